@@ -1,0 +1,47 @@
+cmake_minimum_required(VERSION 3.22)
+project(gesso VERSION 0.1.0 LANGUAGES C)
+
+option(GESSO_CUDA "Build the CUDA plug-in, if nvcc is found" ON)
+option(GESSO_TESTS "Build the tests and benchmarks" ON)
+option(GESSO_WERROR "Treat warnings as errors" OFF)
+set(GESSO_SANITIZE "" CACHE STRING "Sanitizers, such as address,undefined or thread")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+set(CMAKE_C_STANDARD 11)
+set(CMAKE_C_EXTENSIONS OFF)
+set(CMAKE_C_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+
+set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
+             $<$<BOOL:${GESSO_WERROR}>:-Werror>)
+add_compile_options("$<$<COMPILE_LANGUAGE:C>:${warnings}>")
+add_compile_definitions(_GNU_SOURCE GESSO_VERSION="${PROJECT_VERSION}")
+include_directories(include src)
+if(GESSO_SANITIZE)
+  add_compile_options(-fsanitize=${GESSO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)
+  add_link_options(-fsanitize=${GESSO_SANITIZE})
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl nettle)
+
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")
+add_library(gesso_library STATIC ${library_sources})
+set_target_properties(gesso_library PROPERTIES OUTPUT_NAME gesso)
+target_link_libraries(gesso_library PUBLIC PkgConfig::libraries Threads::Threads m ${CMAKE_DL_LIBS})
+
+file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+if(command_sources)
+  add_executable(gesso ${command_sources})
+  target_link_libraries(gesso PRIVATE gesso_library)
+endif()
+
+if(GESSO_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,197 @@
+/* gesso: an inference runtime for diffusion and autoregressive language models.
+ *
+ * Open a model, submit requests, and read each request's events until GESSO_EVENT_END. Requests of one model run
+ * together, on a thread that the model owns. Every function may be called from any thread; one request's events are
+ * read by one thread at a time.
+ *
+ * How this interface grows without breaking programs:
+ *   - A struct that the caller fills in starts with its `size`, and gains members only at its end.
+ *   - A struct that the library fills in is reached through a pointer, and gains members only at its end.
+ *   - Enumerations gain values. Skip events of a kind that you do not know. */
+#ifndef GESSO_GESSO_H
+#define GESSO_GESSO_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#define GESSO_API __attribute__((visibility("default")))
+
+GESSO_API const char *gesso_version(void);
+
+/* ---- Errors ---- */
+
+typedef enum {
+    GESSO_OK,
+    GESSO_INVALID,     /* a bad argument, request or file */
+    GESSO_UNSUPPORTED, /* well formed, but beyond what gesso does */
+    GESSO_NO_MEMORY,
+    GESSO_IO,
+    GESSO_DEVICE,
+    GESSO_NOT_FOUND,
+} gesso_status;
+
+/* The caller's. Every `err` parameter may be NULL. */
+typedef struct {
+    gesso_status kind;
+    char message[512]; /* one line, for a person */
+} gesso_error;
+
+/* ---- Models ---- */
+
+typedef struct gesso_model gesso_model;
+
+typedef enum {
+    GESSO_PRECISION_FAST,
+    GESSO_PRECISION_EXACT, /* float32 activations and cache, on the CPU, for comparison with references */
+} gesso_precision;
+
+/* Zero means the default. Strings are borrowed for the call. */
+typedef struct {
+    size_t size;
+    const char *path;          /* a checkpoint's folder; with `synthetic`, a config.json */
+    const char *device;        /* "auto" (a card that the model fits, else the CPU), "cpu", "cuda" or "cuda:N" */
+    const char *kernels;       /* "auto", or one set: "portable", "avx2", "avx512", "neon", "sm80", "sm90" */
+    const char *chat_template; /* a file to use in place of the checkpoint's template */
+    gesso_precision precision;
+    size_t threads;           /* default: the cores that this process may use */
+    size_t context;           /* the most tokens of a prompt and its reply; default: what the model was trained for */
+    size_t prefill_step_size; /* the most prompt tokens in one pass */
+    size_t memory_budget;     /* bytes for weights, scratch and cache together; default: what the device has free */
+    size_t max_requests;      /* that run at once; more wait their turn */
+    bool synthetic;           /* random weights of the config's shapes and quantization, and no tokenizer */
+    size_t experts_touched;   /* with `synthetic`: skew the routers to about this many experts a layer */
+} gesso_model_options;
+
+#define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
+
+typedef struct {
+    const char *family;  /* the config's model_type */
+    const char *device;  /* such as "cpu" or "cuda:0 (NVIDIA H100 80GB HBM3)" */
+    const char *kernels; /* the set in use */
+    size_t vocabulary;
+    size_t context;
+    size_t canvas_length; /* 0 for an autoregressive model */
+    size_t weight_bytes;  /* as held on the device */
+} gesso_model_info;
+
+/* On success the caller owns *out; on failure *out is NULL and err says why. */
+GESSO_API gesso_status gesso_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
+/* Free the model's requests first. Accepts NULL. */
+GESSO_API void gesso_model_close(gesso_model *model);
+/* Valid until the model is closed. */
+GESSO_API const gesso_model_info *gesso_model_describe(const gesso_model *model);
+/* The most memory in use so far: on a card, all that this process holds there; on the CPU, its resident set. */
+GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
+
+/* ---- Requests ---- */
+
+typedef struct gesso_request gesso_request;
+
+typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND } gesso_diffusion_sampler;
+
+/* Start from gesso_request_defaults. Everything pointed to is copied by gesso_submit. */
+typedef struct {
+    size_t size;
+
+    /* The prompt: exactly one of these three. */
+    const char *chat;   /* JSON for the chat template: an object with `messages`, `tools` and any other variables */
+    const char *prompt; /* text, tokenized as it is */
+    const int32_t *prompt_ids;
+    size_t prompt_id_count;
+
+    size_t max_tokens;       /* 0: until a stop, or the end of the context */
+    const int32_t *stop_ids; /* beside the model's own end tokens */
+    size_t stop_id_count;
+    bool ignore_eos; /* run on through the model's own end tokens */
+    const char *const *stop_strings;
+    size_t stop_string_count;
+    const int32_t *hidden_ids; /* reported among the tokens, but left out of the text */
+    size_t hidden_id_count;
+
+    uint64_t seed;
+    float temperature;
+    float top_p;  /* autoregressive only; 0 and 1 are off */
+    size_t top_k; /* autoregressive only; 0 is off */
+
+    /* Diffusion only. */
+    gesso_diffusion_sampler diffusion_sampler;
+    float diffusion_threshold; /* the probability at which confidence-threshold reveals a position */
+    float entropy_bound;
+    size_t max_denoising_steps;
+    float t_min, t_max;         /* the logits' divisor falls from t_max towards t_min over a block's steps */
+    size_t stability_threshold; /* a block ends early once unchanged for this many steps, ... */
+    float confidence_threshold; /* ... with a mean entropy under this; 0 never ends it early */
+    size_t min_canvas_length, max_canvas_length;
+    bool full_canvas;     /* every block takes the model's full width */
+    size_t empty_retries; /* fresh tries of a chat reply whose first block begins with a stop id */
+    bool drafts;          /* send GESSO_EVENT_DRAFT after each step */
+} gesso_request_options;
+
+/* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
+GESSO_API void gesso_request_defaults(const gesso_model *model, gesso_request_options *options, size_t size);
+
+typedef enum {
+    GESSO_EVENT_TEXT,      /* text */
+    GESSO_EVENT_THOUGHT,   /* text; chat requests only */
+    GESSO_EVENT_TOOL_CALL, /* name, and the arguments as a JSON object in text; chat requests only */
+    GESSO_EVENT_TOKENS,    /* tokens, without the stop id, ahead of their text; for diffusion also block */
+    GESSO_EVENT_DRAFT,     /* tokens and settled: the canvas as it stands; a slow reader gets only the latest */
+    GESSO_EVENT_END,       /* end; always the last event */
+} gesso_event_kind;
+
+typedef enum {
+    GESSO_FINISH_STOP,
+    GESSO_FINISH_LENGTH,
+    GESSO_FINISH_TOOL_CALLS,
+    GESSO_FINISH_CANCELLED,
+    GESSO_FINISH_ERROR,
+} gesso_finish;
+
+/* How one block was denoised. */
+typedef struct {
+    size_t canvas_length;
+    size_t steps;
+    const float *step_ms;  /* [steps], wall time; the first includes the commit of the block before */
+    float experts_touched; /* distinct experts that a layer used in the last step's pass, on average */
+} gesso_block;
+
+typedef struct {
+    gesso_finish finish;
+    int32_t stop_id; /* the id that ended the reply, or -1 */
+    size_t prompt_tokens, cached_tokens, generated_tokens;
+    double prefill_ms, decode_ms;
+    gesso_error error; /* with GESSO_FINISH_ERROR */
+} gesso_end;
+
+typedef struct {
+    gesso_event_kind kind;
+    const char *text; /* whole UTF-8 characters, followed by a NUL */
+    size_t text_length;
+    const char *name;
+    const int32_t *tokens;
+    size_t token_count;
+    const bool *settled; /* [token_count] */
+    const gesso_block *block;
+    const gesso_end *end;
+} gesso_event;
+
+/* Checks the request and queues it. On success the caller owns *out. */
+GESSO_API gesso_status gesso_submit(gesso_model *model, const gesso_request_options *options, gesso_request **out,
+                                    gesso_error *err);
+/* The next event, valid until the next call on this request. NULL if none came within timeout_ms (negative: no
+ * limit), and after GESSO_EVENT_END. */
+GESSO_API const gesso_event *gesso_request_next(gesso_request *request, int timeout_ms);
+/* Ends the request before its next pass. GESSO_EVENT_END still follows. */
+GESSO_API void gesso_request_cancel(gesso_request *request);
+/* Cancels the request if it is still running. Accepts NULL. */
+GESSO_API void gesso_request_free(gesso_request *request);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,202 @@
+/* The table of coarse operations that the forward pass is written against, and that each device implements.
+ *
+ * Pointers are device addresses unless marked as host. "Activations" are dense rows in the backend's own type, float32
+ * or bfloat16 (`activation_bytes`); the residual stream is always float32. One thread at a time uses a backend. */
+#pragma once
+
+#include "backend/batch.h"
+#include "base/error.h"
+#include "checkpoint/weight.h"
+
+typedef struct backend backend;
+
+/* ---- Weights ---- */
+
+typedef struct {
+    size_t length;
+    float *host;
+    const float *data;
+} vector;
+
+typedef enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH } activation;
+
+/* What a matrix will be asked to do, so that a backend can choose its layout. */
+typedef enum {
+    USE_LINEAR = 1,
+    USE_EXPERTS = 2,
+    USE_ROUTER = 4,
+    USE_HEAD = 8,
+    USE_LOOKUP = 16,         /* embed reads its rows */
+    USE_SOFT_EMBEDDING = 32, /* head mixes its rows */
+} matrix_use;
+
+typedef struct {
+    weight_stack source; /* [count * rows, cols]; readable for as long as the matrix lives */
+    size_t count;        /* of experts, else 1 */
+    size_t rows, cols;
+    unsigned uses;
+    activation gate;    /* if set, the product is gate(first half of the rows) * (second half): rows / 2 wide */
+    const vector *bias; /* [rows], added before the gate; or NULL */
+    void *packed;       /* the backend's own */
+} matrix;
+
+static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 2 : m->rows; }
+
+/* ---- Operations ----
+ * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */
+
+/* For every row of the batch: residual = table[token] * scale. With signal_norm, also for the canvas rows:
+ * signal = signal_norm(the span's signal_in). */
+typedef struct {
+    const matrix *table;
+    float scale, epsilon;
+    float *residual; /* [rows, hidden] */
+    const vector *signal_norm;
+    void *signal; /* activations [canvas_rows, hidden] */
+} embed_op;
+
+enum { RESIDUAL_READERS = 3 };
+
+/* All that lies between two sublayers, for the first `rows` rows:
+ *     residual = (residual + sum_norm(branch_norm(branch) + experts_norm(sum of a row's expert outputs))) * scalar
+ *     residual = N(residual), if `normalize`
+ *     readers[i].out = readers[i].norm(residual) */
+typedef struct {
+    size_t rows, hidden;
+    float epsilon;
+    float *residual;
+    const void *branch;  /* activations [rows, hidden], or NULL to add nothing */
+    const void *experts; /* activations [rows, experts_per_row, hidden], or NULL; only beside a branch */
+    size_t experts_per_row;
+    const vector *branch_norm, *experts_norm, *sum_norm;
+    float scalar[2]; /* by the row's span_mode */
+    bool normalize;
+    struct {
+        const vector *norm; /* NULL ends the list */
+        void *out;          /* activations [rows, hidden] */
+    } readers[RESIDUAL_READERS];
+} residual_op;
+
+/* y = x w^T, with w's bias and gate. */
+typedef struct {
+    const matrix *w;
+    size_t rows;
+    const void *x; /* activations [rows, cols] */
+    void *y;       /* activations [rows, matrix_width] */
+} linear_op;
+
+typedef struct {
+    size_t heads, kv_heads, head_dim; /* head_dim is even, and at most 512 */
+    size_t window;                    /* 0: none */
+    float scale;                      /* of the scores */
+    const vector *q_norm, *k_norm;    /* [head_dim] */
+    bool normalize_values;            /* v = N(v) */
+    bool values_from_keys;            /* there is no v projection: v is k before its norm and rotation */
+    /* [head_dim / 2]. Dimensions i and i + head_dim / 2 turn by the float32 product position * frequencies[i]. */
+    const vector *frequencies;
+    size_t cache_kind;
+    size_t page_offset; /* bytes from the start of a page to this layer's part, which is page_bytes long */
+} attention_shape;
+
+/* For every row of the batch: norms and rotates q and k, writes k and v to the pages, and attends. */
+typedef struct {
+    const attention_shape *shape;
+    float epsilon;
+    const void *qkv; /* activations [rows, (heads + kv_heads [+ kv_heads]) * head_dim] */
+    void *out;       /* activations [rows, heads * head_dim]; NULL only writes the pages */
+} attention_op;
+
+/* Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and writes each one's
+ * down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores, times
+ * expert_scale[expert]. Adds the number of experts that any row chose to the batch's experts_touched. */
+typedef struct {
+    const matrix *router, *gate_up, *down;
+    const vector *expert_scale; /* [experts], or NULL */
+    size_t rows, per_row;
+    const void *router_x, *x; /* activations [rows, hidden] */
+    void *y;                  /* activations [rows, per_row, hidden] */
+} experts_op;
+
+/* Fills in every span's choices, logits and signal_out. */
+typedef struct {
+    const matrix *w;     /* [vocabulary, hidden] */
+    const matrix *table; /* the embeddings that signal_out mixes */
+    float table_scale;
+    float cap;     /* logits = cap * tanh(x w^T / cap); 0: none */
+    const void *x; /* activations [rows, hidden], for every row of the batch */
+} head_op;
+
+/* Lets a device run two chains of operations side by side. The operations between LANE_SIDE and LANE_MAIN are
+ * independent of those between LANE_MAIN and LANE_JOIN. Running them in the order given is always right. */
+typedef enum { LANE_SIDE, LANE_MAIN, LANE_JOIN } lane;
+
+/* ---- The table ---- */
+
+/* The most that any pass will ask for, so that scratch memory is taken once. */
+typedef struct {
+    size_t rows, spans, context;
+    size_t canvas_length; /* 0 unless the model denoises */
+    size_t hidden, vocabulary;
+    size_t widest_input, widest_output; /* of the matrices of `linear`: cols, and rows */
+    size_t heads, head_dim;
+    size_t window; /* of the sliding layers */
+    size_t experts, experts_per_row, expert_width;
+} backend_limits;
+
+/* Issues a pass's operations. */
+typedef void backend_program(backend *be, const batch *work, void *context);
+
+typedef struct {
+    void (*close)(backend *be);
+
+    /* How much is free to take, and the most that the process has held. */
+    size_t (*free_bytes)(backend *be);
+    size_t (*peak_bytes)(backend *be);
+    /* Zeroed and 256-byte aligned; NULL when there is no room. */
+    void *(*allocate)(backend *be, size_t bytes);
+    void (*release)(backend *be, void *memory); /* accepts NULL */
+    gesso_status (*upload)(backend *be, void *to, const void *host, size_t bytes, gesso_error *err);
+    gesso_status (*download)(backend *be, void *host, const void *from, size_t bytes, gesso_error *err);
+
+    /* What reserve and load_matrix would take, and the size of one layer's keys and values in a page. */
+    size_t (*scratch_bytes)(const backend *be, const backend_limits *limits);
+    size_t (*matrix_bytes)(const backend *be, const backend_limits *limits, const matrix *m);
+    size_t (*page_bytes)(const backend *be, const attention_shape *shape);
+
+    /* Called once, before any matrix is loaded. */
+    gesso_status (*reserve)(backend *be, const backend_limits *limits, gesso_error *err);
+    gesso_status (*load_matrix)(backend *be, matrix *m, gesso_error *err);
+    void (*free_matrix)(backend *be, matrix *m); /* accepts one that is not loaded */
+
+    /* Runs the program, or a recording of it, and returns once the spans' host results are in. The operations below
+     * are called only from a program. They cannot fail; a device's fault is reported here. */
+    gesso_status (*run)(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+
+    void (*embed)(backend *be, const embed_op *op);
+    void (*residual)(backend *be, const residual_op *op);
+    void (*linear)(backend *be, const linear_op *op);
+    void (*attention)(backend *be, const attention_op *op);
+    void (*experts)(backend *be, const experts_op *op);
+    void (*head)(backend *be, const head_op *op);
+    void (*enter_lane)(backend *be, lane next);
+} backend_ops;
+
+/* The first member of each backend's own struct. */
+struct backend {
+    const backend_ops *ops;
+    char name[128];      /* "cpu", or "cuda:0 (<the card>)" */
+    const char *kernels; /* the set in use */
+    size_t activation_bytes;
+    size_t prefill_rows; /* the prompt chunk that suits the device */
+};
+
+typedef struct {
+    const char *kernels; /* NULL: the best that the device can run */
+    gesso_precision precision;
+    size_t threads; /* 0: every core */
+    int card;
+} backend_options;
+
+gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err);
+/* Loads the CUDA plug-in. GESSO_NOT_FOUND means that there is no plug-in, no driver or no card. */
+gesso_status cuda_backend_open(const backend_options *options, backend **out, gesso_error *err);

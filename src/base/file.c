@@ -1,0 +1,104 @@
+#include "base/file.h"
+
+#include <fcntl.h>
+#include <iconv.h>
+#include <stdint.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/size.h"
+
+gesso_status path_join(char out[PATH_MAX], const char *folder, const char *name, gesso_error *err) {
+    if (snprintf(out, PATH_MAX, "%s/%s", folder, name) < PATH_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the path of %s is too long", name);
+}
+
+bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_is_folder(const char *path) {
+    struct stat info;
+    return stat(path, &info) == 0 && S_ISDIR(info.st_mode);
+}
+
+gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_error *err) {
+    char chunk[1 << 14];
+    for (size_t got; !out->failed && (got = fread(chunk, 1, sizeof chunk, stream));) buffer_append(out, chunk, got);
+    if (ferror(stream)) return error_from_errno(err, "read", name);
+    if (!buffer_reserve(out, 0)) return error_set(err, GESSO_NO_MEMORY, "no memory to read %s", name);
+    return GESSO_OK;
+}
+
+gesso_status file_read(const char *path, buffer *out, gesso_error *err) {
+    FILE *stream = fopen(path, "rbe");
+    if (!stream) return error_from_errno(err, "open", path);
+    const gesso_status status = stream_read(stream, path, out, err);
+    fclose(stream);
+    return status;
+}
+
+static gesso_status convert_utf16(buffer *text, const char *name, gesso_error *err) {
+    iconv_t converter = iconv_open("UTF-8", "UTF-16");
+    if ((intptr_t)converter == -1) return error_set(err, GESSO_UNSUPPORTED, "%s is UTF-16; save it as UTF-8", name);
+    gesso_status status = GESSO_OK;
+    buffer converted = {0};
+    size_t in_left = text->length, out_left = text->length * 2;
+    if (buffer_reserve(&converted, out_left)) {
+        char *in = text->data, *out = converted.data;
+        if (iconv(converter, &in, &in_left, &out, &out_left) == (size_t)-1)
+            status = error_set(err, GESSO_INVALID, "%s is broken UTF-16 at byte %zu", name, text->length - in_left);
+        *out = '\0';
+        converted.length = (size_t)(out - converted.data);
+    } else {
+        status = error_no_memory(err);
+    }
+    iconv_close(converter);
+    buffer_free(text);
+    *text = converted;
+    return status;
+}
+
+gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
+    if (text->length >= 2 && (!memcmp(text->data, "\xFF\xFE", 2) || !memcmp(text->data, "\xFE\xFF", 2)))
+        return convert_utf16(text, name, err);
+    if (text->length >= 3 && !memcmp(text->data, "\xEF\xBB\xBF", 3)) {
+        text->length -= 3;
+        memmove(text->data, text->data + 3, text->length + 1);
+    }
+    return GESSO_OK;
+}
+
+gesso_status file_read_text(const char *path, buffer *out, gesso_error *err) {
+    TRY(file_read(path, out, err));
+    return text_from_saved(out, path, err);
+}
+
+gesso_status file_map(const char *path, mapping *out, gesso_error *err) {
+    *out = (mapping){0};
+    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (fd < 0) return error_from_errno(err, "open", path);
+    gesso_status status = GESSO_OK;
+    struct stat info;
+    if (fstat(fd, &info) != 0) {
+        status = error_from_errno(err, "examine", path);
+    } else if (!S_ISREG(info.st_mode)) {
+        status = error_set(err, GESSO_INVALID, "%s is not a regular file", path);
+    } else if (info.st_size > 0) {
+        void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
+        if (data == MAP_FAILED) status = error_from_errno(err, "map", path);
+        if (data != MAP_FAILED) *out = (mapping){data, (size_t)info.st_size};
+    }
+    close(fd);
+    return status;
+}
+
+void file_unmap(mapping *map) {
+    if (map->data) munmap((void *)map->data, map->bytes);
+    *map = (mapping){0};
+}
+
+void mapping_release(const void *data, size_t bytes) {
+    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = round_up((uintptr_t)data, page) - (uintptr_t)data;
+    if (bytes >= skip + page) madvise((char *)data + skip, (bytes - skip) / page * page, MADV_DONTNEED);
+}

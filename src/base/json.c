@@ -1,0 +1,67 @@
+#include "base/json.h"
+
+#include <ctype.h>
+#include <string.h>
+
+#include "base/file.h"
+
+enum { PARSE_FLAGS = JSON_DECODE_ANY | JSON_ALLOW_NUL };
+
+static bool fits_64_bits(const char *digits, size_t length) {
+    static const char largest[] = "9223372036854775807";
+    return length < sizeof largest - 1 || (length == sizeof largest - 1 && memcmp(digits, largest, length) <= 0);
+}
+
+/* Copies the text, with ".0" after each integer that jansson cannot hold. */
+static void widen_big_integers(const char *text, size_t length, buffer *out) {
+    for (size_t start = 0, end; start < length; start = end) {
+        bool integer = isdigit((unsigned char)text[start]);
+        end = start + 1;
+        if (text[start] == '"') {
+            while (end < length && text[end] != '"') end += text[end] == '\\' ? 2 : 1;
+            end = end < length ? end + 1 : length;
+        } else if (integer) {
+            for (; end < length && text[end] && strchr("0123456789.eE+-", text[end]); end++)
+                integer = integer && isdigit((unsigned char)text[end]);
+        }
+        buffer_append(out, text + start, end - start);
+        if (integer && !fits_64_bits(text + start, end - start)) buffer_append_string(out, ".0");
+    }
+}
+
+gesso_status json_parse(const char *text, size_t length, const char *name, json_t **out, gesso_error *err) {
+    json_error_t problem;
+    *out = json_loadb(length ? text : "", length, PARSE_FLAGS, &problem);
+    if (!*out && json_error_code(&problem) == json_error_numeric_overflow) {
+        buffer widened = {0};
+        widen_big_integers(text, length, &widened);
+        if (!widened.failed) *out = json_loadb(widened.data, widened.length, PARSE_FLAGS, &problem);
+        buffer_free(&widened);
+    }
+    if (*out) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "%s:%d: not valid JSON: %s", name, problem.line, problem.text);
+}
+
+gesso_status json_read_object(const char *path, json_t **out, gesso_error *err) {
+    *out = NULL;
+    buffer text = {0};
+    gesso_status status = file_read_text(path, &text, err);
+    if (status == GESSO_OK) status = json_parse(text.data, text.length, path, out, err);
+    buffer_free(&text);
+    if (status != GESSO_OK || json_is_object(*out)) return status;
+    json_decref(*out);
+    *out = NULL;
+    return error_set(err, GESSO_INVALID, "%s must hold a JSON object", path);
+}
+
+gesso_status json_read_optional(const char *folder, const char *name, json_t **out, gesso_error *err) {
+    char path[PATH_MAX];
+    *out = NULL;
+    TRY(path_join(path, folder, name, err));
+    return path_exists(path) ? json_read_object(path, out, err) : GESSO_OK;
+}
+
+json_t *json_member(const json_t *object, const char *key) {
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}

@@ -1,0 +1,17 @@
+/* JSON through jansson, without its traps. */
+#pragma once
+
+#include <jansson.h>
+
+#include "base/error.h"
+
+/* Parses any JSON value; errors read "<name>:<line>: ...". Strings may hold NUL, and an integer beyond 64 bits, which
+ * many tokenizer configs have, becomes a real. */
+gesso_status json_parse(const char *text, size_t length, const char *name, json_t **out, gesso_error *err);
+/* Reads a file that must hold an object. A missing file is GESSO_NOT_FOUND. */
+gesso_status json_read_object(const char *path, json_t **out, gesso_error *err);
+/* As json_read_object for <folder>/<name>, but a missing file gives GESSO_OK and NULL. */
+gesso_status json_read_optional(const char *folder, const char *name, json_t **out, gesso_error *err);
+
+/* A member, or NULL if it is absent or null, or if `object` is no object. */
+json_t *json_member(const json_t *object, const char *key);

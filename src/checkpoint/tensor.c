@@ -1,0 +1,66 @@
+#include "checkpoint/tensor.h"
+
+#include <math.h>
+
+#include "base/file.h"
+#include "base/float16.h"
+#include "base/size.h"
+
+/* A multiply-xorshift hash of the value's number: any range can be made alone, and the loops below vectorize. */
+static inline uint32_t random_word(uint64_t seed, size_t index) {
+    uint32_t x = (uint32_t)index * 0x9E3779B1U + (uint32_t)seed;
+    x = (x ^ x >> 16) * 0x85EBCA6BU ^ (uint32_t)(seed >> 32);
+    x = (x ^ x >> 13) * 0xC2B2AE35U;
+    return x ^ x >> 16;
+}
+
+/* A router's score for an expert is Gaussian with a deviation in proportion to the gain of its row. With this power
+ * law and 8 of 84 experts chosen, the busiest expert takes over a third of the rows and the last under 3%. */
+static float row_gain(const tensor_recipe *recipe, size_t row) {
+    const size_t rank = (row + recipe->seed % recipe->rows) % recipe->rows;
+    return rank < recipe->skewed_rows ? powf((float)rank + 1, -0.4f) : 0.01f;
+}
+
+static void synthesize_floats(const tensor_recipe *recipe, size_t first, size_t count, bf16 *restrict out) {
+    const uint64_t seed = recipe->seed;
+    for (size_t run; count; first += run, out += run, count -= run) {
+        run = recipe->skewed_rows ? size_min(count, recipe->row_length - first % recipe->row_length) : count;
+        const float gain = recipe->skewed_rows ? row_gain(recipe, first / recipe->row_length) : 1;
+        const float mean = gain * recipe->mean, step = gain * recipe->spread * 0x1p-31f;
+        for (size_t i = 0; i < run; i++)
+            out[i] = (bf16)((f32_to_bits(mean + step * (float)(int32_t)random_word(seed, first + i)) + 0x8000) >> 16);
+    }
+}
+
+static void synthesize_words(uint64_t seed, size_t first, size_t count, uint32_t *out) {
+    for (size_t i = 0; i < count; i++) out[i] = random_word(seed, first + i);
+}
+
+void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
+    if (t->data)
+        memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
+    else if (t->type == DTYPE_U32)
+        synthesize_words(t->recipe.seed, first, count, out);
+    else
+        synthesize_floats(&t->recipe, first, count, out);
+}
+
+void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out) {
+    if (t->type == DTYPE_F32) {
+        tensor_read(t, first, count, out);
+        return;
+    }
+    uint16_t halves[1024];
+    for (size_t run; count; first += run, out += run, count -= run) {
+        run = size_min(count, COUNT(halves));
+        tensor_read(t, first, run, halves);
+        if (t->type == DTYPE_BF16)
+            for (size_t i = 0; i < run; i++) out[i] = bf16_to_f32(halves[i]);
+        else
+            for (size_t i = 0; i < run; i++) out[i] = f16_to_f32(halves[i]);
+    }
+}
+
+void tensor_release(const tensor *t, size_t first, size_t count) {
+    if (t->data) mapping_release(t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
+}

@@ -1,0 +1,32 @@
+/* A run of stored values: part of a mapped file, or synthetic values that are computed as they are read.
+ * Reading changes nothing, so any number of threads may read at once. */
+#pragma once
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef enum { DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_U32, DTYPE_OTHER } dtype;
+
+static inline size_t dtype_bytes(dtype type) { return type == DTYPE_F16 || type == DTYPE_BF16 ? 2 : 4; }
+
+/* Synthetic U32 values are random words. Synthetic BF16 values are gain * (mean + spread * u), with u uniform in
+ * [-1, 1). The gain is 1, except in a skewed router, where it falls with the row's rank. */
+typedef struct {
+    uint64_t seed;
+    float mean, spread;
+    uint32_t skewed_rows; /* the number of rows that keep a useful gain; 0: no skew */
+    uint32_t rows, row_length;
+} tensor_recipe;
+
+typedef struct {
+    dtype type;
+    const unsigned char *data; /* possibly unaligned; NULL when synthetic */
+    tensor_recipe recipe;
+} tensor;
+
+/* Copies `count` values, from number `first` on, in their stored type. */
+void tensor_read(const tensor *t, size_t first, size_t count, void *out);
+/* The same, widened to float32. Not for U32. */
+void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out);
+/* Says that these values have been copied elsewhere, so their pages need not stay resident. */
+void tensor_release(const tensor *t, size_t first, size_t count);

@@ -1,0 +1,15 @@
+/* How a generation reports to whoever asked for it. The calls come on the engine's thread and must not block. */
+#pragma once
+
+#include "gesso/gesso.h"
+
+typedef struct {
+    void *context;
+    /* The reply's next tokens, without any stop id: one, or a block's (perhaps none; `block` is NULL unless the model
+     * denoises). To end the reply here, as for a stop string, return false, and lower *count to the tokens kept. */
+    bool (*tokens)(void *context, const int32_t *ids, size_t *count, const gesso_block *block);
+    /* The canvas after a step. Called only if the request asked for drafts. */
+    void (*draft)(void *context, const int32_t *best, const bool *settled, size_t width);
+    /* The last call, made exactly once. */
+    void (*end)(void *context, const gesso_end *end);
+} listener;

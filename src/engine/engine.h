@@ -1,0 +1,30 @@
+/* One model, and the thread that runs its requests: admit, plan, forward, absorb. It deals in token ids alone.
+ * Every function may be called from any thread. */
+#pragma once
+
+#include "base/error.h"
+#include "decode/listener.h"
+
+typedef struct engine engine;
+
+/* Names a request for as long as the engine lives; never 0. */
+typedef uint64_t engine_ticket;
+
+/* `options` is whole: a shorter struct from an older program has been filled up with zeros. */
+gesso_status engine_open(const gesso_model_options *options, engine **out, gesso_error *err);
+/* Cancels what still runs, and waits for it. Accepts NULL. */
+void engine_close(engine *e);
+
+const gesso_model_info *engine_info(const engine *e);
+size_t engine_peak_bytes(engine *e);
+/* The end tokens of the checkpoint's configs. */
+const int32_t *engine_end_ids(const engine *e, size_t *count);
+/* The defaults for this model, with a freshly drawn seed. */
+gesso_request_options engine_request_defaults(const engine *e);
+
+/* Checks and copies the request, whose prompt is in prompt_ids; its text fields and hidden_ids are not read. On
+ * success `to` is called until its `end`, perhaps before this returns. On failure it is never called. */
+gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
+                           gesso_error *err);
+/* Ends the request before its next pass. Does nothing if it has ended. */
+void engine_cancel(engine *e, engine_ticket ticket);
