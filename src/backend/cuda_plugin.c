@@ -1,0 +1,33 @@
+#include "backend/cuda_plugin.h"
+
+#include <dlfcn.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+
+/* The plug-in beside the program, as in a build folder, else a bare name for the dynamic linker to search for. */
+static void locate_plugin(char path[PATH_MAX]) {
+    char program[PATH_MAX] = "";
+    char *slash = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+    if (slash) *slash = '\0';
+    if (!slash || path_join(path, program, CUDA_PLUGIN_FILE, NULL) != GESSO_OK || !path_exists(path))
+        snprintf(path, PATH_MAX, "%s", CUDA_PLUGIN_FILE);
+}
+
+gesso_status cuda_backend_open(const backend_options *options, backend **out, gesso_error *err) {
+    *out = NULL;
+    /* Looking for the driver first spares machines without one the time that cuBLASLt takes to load.
+     * Neither library is ever closed: CUDA leaves threads and exit handlers behind. */
+    if (!dlopen("libcuda.so.1", RTLD_LAZY)) return error_set(err, GESSO_NOT_FOUND, "no NVIDIA driver is installed");
+    char path[PATH_MAX];
+    locate_plugin(path);
+    void *library = dlopen(path, RTLD_NOW);
+    if (!library)
+        return error_set(err, GESSO_NOT_FOUND, "cannot load the CUDA plug-in (%s); build gesso with nvcc on the PATH",
+                         dlerror());
+    const cuda_plugin *plugin = dlsym(library, CUDA_PLUGIN_SYMBOL);
+    if (!plugin || strcmp(plugin->version, GESSO_VERSION) != 0)
+        return error_set(err, GESSO_UNSUPPORTED, "%s does not belong to gesso " GESSO_VERSION, path);
+    return plugin->open(options, out, err);
+}
