@@ -88,6 +88,23 @@ GESSO_API const gesso_model_info *gesso_model_describe(const gesso_model *model)
 /* The most memory in use so far: on a card, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
 
+/* ---- Text ----
+ * These need a tokenizer, which a synthetic model lacks. The caller releases each result with gesso_free. */
+
+/* The ids of `length` bytes of UTF-8. A special token written out in the text becomes its id. `add_special` adds what
+ * the tokenizer puts around a text, such as a BOS. */
+GESSO_API gesso_status gesso_tokenize(const gesso_model *model, const char *text, size_t length, bool add_special,
+                                      int32_t **ids, size_t *count, gesso_error *err);
+/* The text of the ids, special tokens included, followed by a NUL. Bytes that form no character become U+FFFD.
+ * `length` may be NULL. */
+GESSO_API gesso_status gesso_detokenize(const gesso_model *model, const int32_t *ids, size_t count, char **text,
+                                        size_t *length, gesso_error *err);
+/* The prompt that a request with this `chat` gets, followed by a NUL. `length` may be NULL. */
+GESSO_API gesso_status gesso_render_chat(const gesso_model *model, const char *chat, char **prompt, size_t *length,
+                                         gesso_error *err);
+/* Accepts NULL. */
+GESSO_API void gesso_free(void *memory);
+
 /* ---- Requests ---- */
 
 typedef struct gesso_request gesso_request;
@@ -165,7 +182,8 @@ typedef struct {
     int32_t stop_id; /* the id that ended the reply, or -1 */
     size_t prompt_tokens, cached_tokens, generated_tokens;
     double prefill_ms, decode_ms;
-    gesso_error error; /* with GESSO_FINISH_ERROR */
+    gesso_error error;       /* with GESSO_FINISH_ERROR */
+    const char *stop_string; /* the one that ended the reply, or NULL */
 } gesso_end;
 
 typedef struct {
@@ -186,6 +204,9 @@ GESSO_API gesso_status gesso_submit(gesso_model *model, const gesso_request_opti
 /* The next event, valid until the next call on this request. NULL if none came within timeout_ms (negative: no
  * limit), and after GESSO_EVENT_END. */
 GESSO_API const gesso_event *gesso_request_next(gesso_request *request, int timeout_ms);
+/* For an event loop: a descriptor that polls readable while gesso_request_next has an event to give. The request owns
+ * it; do not read or close it. -1 if the process has no descriptor to spare. */
+GESSO_API int gesso_request_descriptor(gesso_request *request);
 /* Ends the request before its next pass. GESSO_EVENT_END still follows. */
 GESSO_API void gesso_request_cancel(gesso_request *request);
 /* Cancels the request if it is still running. Accepts NULL. */
