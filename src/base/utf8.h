@@ -1,0 +1,38 @@
+/* UTF-8: reading, writing and repairing it. Ill-formed bytes are replaced as Unicode recommends, one U+FFFD for each
+ * maximal subpart, which is also what Python and Rust do. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+
+enum {
+    UTF8_ILL_FORMED = -1,
+    UTF8_INCOMPLETE = -2, /* the text ends inside a character */
+};
+
+/* Reads the character at the start of `text`, whose `length` is not 0, and returns the bytes it takes: at least 1.
+ * *code is its code point, or one of the two negative values above. */
+size_t utf8_decode(const char *text, size_t length, int32_t *code);
+/* Writes a code point and returns its length in bytes. */
+size_t utf8_encode(int32_t code, char out[4]);
+void utf8_append(buffer *out, int32_t code);
+
+/* The length of the longest prefix that is whole, well-formed characters. */
+size_t utf8_valid_prefix(const char *text, size_t length);
+static inline bool utf8_is_valid(const char *text, size_t length) { return utf8_valid_prefix(text, length) == length; }
+static inline bool utf8_is_continuation(char byte) { return ((unsigned char)byte & 0xC0) == 0x80; }
+
+/* Appends `text` with U+FFFD in place of what is ill-formed or cut short. */
+void utf8_append_repaired(buffer *out, const char *text, size_t length);
+
+/* Repairs text that arrives in pieces, holding back a character until it is whole. Starts as {0}. The result does not
+ * depend on where the pieces were cut. */
+typedef struct {
+    char held[4];
+    size_t held_length;
+} utf8_stream;
+
+void utf8_stream_push(utf8_stream *stream, const char *bytes, size_t length, buffer *out);
+/* Ends the text: a character left unfinished becomes U+FFFD. The stream can then be used again. */
+void utf8_stream_flush(utf8_stream *stream, buffer *out);
