@@ -1,0 +1,38 @@
+/* The Hugging Face cache, which gesso shares with huggingface_hub:
+ *
+ *   models--<owner>--<name>/blobs/<id>                 a file's bytes, named by their digest
+ *   models--<owner>--<name>/snapshots/<commit>/<path>  a relative link to a blob
+ *   models--<owner>--<name>/refs/<revision>            a commit, with no newline
+ *   .locks/models--<owner>--<name>/<id>.lock           held with flock while that blob is written
+ *
+ * Callers check names with hub/names.h first. */
+#pragma once
+
+#include "base/file.h"
+#include "hub/names.h"
+
+/* How much of a repository is needed. */
+typedef enum {
+    HUB_TOKENIZER, /* all but the weights */
+    HUB_MODEL,     /* all but weights in formats other than safetensors */
+    HUB_EVERYTHING,
+} hub_parts;
+
+/* Finds a revision's snapshot, if it has those parts. Other programs leave snapshots with only the files they read. */
+bool hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts, char folder[PATH_MAX]);
+/* Finds the one model whose id holds `part`, in any case. A model whose whole name is `part` wins over the others. */
+gesso_status hub_cache_search(const char *cache, const char *part, hub_parts parts, char folder[PATH_MAX],
+                              gesso_error *err);
+
+/* <cache>/<the repository's folder>/<kind>/<name>, where kind is "blobs", "snapshots" or "refs". */
+gesso_status hub_cache_path(char out[PATH_MAX], const char *cache, const char *repo, const char *kind, const char *name,
+                            gesso_error *err);
+/* Opens a blob's lock file, not yet locked. The caller closes *fd. */
+gesso_status hub_cache_open_lock(const char *cache, const char *repo, const char *blob, int *fd, gesso_error *err);
+/* Points <snapshot>/<path> at a blob. */
+gesso_status hub_cache_link(const char *snapshot, const char *path, const char *blob, gesso_error *err);
+/* Points a revision at a commit, atomically. */
+gesso_status hub_cache_write_ref(const char *cache, const char *repo, const char *revision, const char *commit,
+                                 gesso_error *err);
+/* Makes the folders that lead to a file. */
+gesso_status make_parent_folders(const char *path, gesso_error *err);

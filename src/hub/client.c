@@ -1,0 +1,319 @@
+#include "hub/client.h"
+
+#include <curl/curl.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <time.h>
+
+enum {
+    MOST_REDIRECTS = 10,
+    MOST_RETRIES = 5,
+    FIRST_BACKOFF_MS = 250,
+    LONGEST_WAIT_S = 60,
+    CONNECT_TIMEOUT_S = 15,
+    RECEIVE_BUFFER_BYTES = 1 << 18,
+    LONGEST_TEXT = 64 << 20,
+};
+
+typedef struct {
+    char text[320]; /* <scheme>://<host>:<port> */
+    bool secure;
+} origin;
+
+struct hub_client {
+    const hub_settings *settings;
+    CURL *curl; /* kept between calls, and with it the connections */
+    origin home;
+    char problem[CURL_ERROR_SIZE];
+};
+
+/* One call, over its retries and redirects. */
+typedef struct {
+    hub_client *client;
+    hub_sink *sink; /* NULL for HEAD */
+    bool resumes;
+    gesso_error *err;
+    unsigned retries;
+    bool worth_retrying;
+
+    struct {
+        long status;
+        int64_t range_start, length, linked_size, retry_after_s; /* -1 where the header is absent */
+        char etag[80], linked_etag[80];
+        bool body_started;
+        gesso_status body_status;
+    } reply; /* the latest */
+} call;
+
+void url_append_escaped(buffer *url, const char *text, bool keep_slashes) {
+    for (; *text; text++) {
+        const bool plain = strchr("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-._~", *text) ||
+                           (keep_slashes && *text == '/');
+        buffer_printf(url, plain ? "%c" : "%%%02X", (unsigned char)*text);
+    }
+}
+
+/* Uses the parser that will make the connection, so the two cannot disagree on the host. Takes only HTTP and HTTPS. */
+static bool origin_of(const char *url, origin *out) {
+    CURLU *parsed = curl_url();
+    char *scheme = NULL, *host = NULL, *port = NULL;
+    bool valid = parsed && !curl_url_set(parsed, CURLUPART_URL, url, 0) &&
+                 !curl_url_get(parsed, CURLUPART_SCHEME, &scheme, 0) &&
+                 !curl_url_get(parsed, CURLUPART_HOST, &host, 0) &&
+                 !curl_url_get(parsed, CURLUPART_PORT, &port, CURLU_DEFAULT_PORT);
+    if (valid) {
+        out->secure = !strcmp(scheme, "https");
+        valid = (out->secure || !strcmp(scheme, "http")) &&
+                snprintf(out->text, sizeof out->text, "%s://%s:%s", scheme, host, port) < (int)sizeof out->text;
+    }
+    curl_free(scheme);
+    curl_free(host);
+    curl_free(port);
+    curl_url_cleanup(parsed);
+    return valid;
+}
+
+/* ---- One request and its reply ---- */
+
+static const char *header_value(const char *line, const char *name) {
+    const size_t length = strlen(name);
+    if (strncasecmp(line, name, length) != 0 || line[length] != ':') return NULL;
+    return line + length + 1 + strspn(line + length + 1, " \t");
+}
+
+static void read_number(const char *value, int64_t *number) {
+    if (value && *value >= '0' && *value <= '9') *number = strtoll(value, NULL, 10);
+}
+
+static void read_etag(const char *value, char *etag, size_t capacity) {
+    if (!value) return;
+    value += strspn(value, "W/\"");
+    snprintf(etag, capacity, "%.*s", (int)strcspn(value, "\" \r\n"), value);
+}
+
+static size_t on_header(char *bytes, size_t size, size_t count, void *context) {
+    call *c = context;
+    char line[160];
+    snprintf(line, sizeof line, "%.*s", (int)(size * count), bytes);
+    const char *range = header_value(line, "Content-Range");
+    read_number(range ? range + strspn(range, "bytes ") : NULL, &c->reply.range_start);
+    read_number(header_value(line, "Content-Length"), &c->reply.length);
+    read_number(header_value(line, "X-Linked-Size"), &c->reply.linked_size);
+    read_number(header_value(line, "Retry-After"), &c->reply.retry_after_s);
+    read_etag(header_value(line, "ETag"), c->reply.etag, sizeof c->reply.etag);
+    read_etag(header_value(line, "X-Linked-ETag"), c->reply.linked_etag, sizeof c->reply.linked_etag);
+    return size * count;
+}
+
+static gesso_status empty_sink(call *c) {
+    if (!c->sink || !c->sink->length) return GESSO_OK;
+    c->sink->length = 0;
+    return c->sink->empty(c->sink->context, c->err);
+}
+
+static gesso_status start_over(call *c) {
+    TRY(empty_sink(c));
+    c->worth_retrying = true;
+    return error_set(c->err, GESSO_IO, "the server did not send the range that was asked for");
+}
+
+static gesso_status take_body(call *c, const char *bytes, size_t length) {
+    if (!c->reply.body_started) {
+        c->reply.body_started = true;
+        if (c->reply.status == 200) TRY(empty_sink(c));
+        if (c->reply.status == 206 && c->reply.range_start != (int64_t)c->sink->length) return start_over(c);
+    }
+    TRY(c->sink->append(c->sink->context, bytes, length, c->err));
+    c->sink->length += length;
+    return GESSO_OK;
+}
+
+static bool is_success(long status) { return status == 200 || status == 206; }
+
+static size_t on_body(char *bytes, size_t size, size_t count, void *context) {
+    call *c = context;
+    curl_easy_getinfo(c->client->curl, CURLINFO_RESPONSE_CODE, &c->reply.status);
+    if (c->sink && is_success(c->reply.status)) c->reply.body_status = take_body(c, bytes, size * count);
+    return c->reply.body_status == GESSO_OK ? size * count : 0;
+}
+
+static bool add_header(struct curl_slist **headers, const char *line) {
+    struct curl_slist *longer = curl_slist_append(*headers, line);
+    if (longer) *headers = longer;
+    return longer != NULL;
+}
+
+static bool was_dropped(CURLcode code, bool reached_before) {
+    switch (code) {
+    case CURLE_PARTIAL_FILE:
+    case CURLE_GOT_NOTHING:
+    case CURLE_SEND_ERROR:
+    case CURLE_RECV_ERROR:
+    case CURLE_HTTP2:
+    case CURLE_HTTP2_STREAM: return true;
+    /* A machine with no network should hear so at once, but a network that was there may come back. */
+    case CURLE_OPERATION_TIMEDOUT:
+    case CURLE_COULDNT_RESOLVE_HOST:
+    case CURLE_COULDNT_CONNECT:
+    case CURLE_SSL_CONNECT_ERROR: return reached_before;
+    default: return false;
+    }
+}
+
+static gesso_status exchange(call *c, const char *url, const origin *to) {
+    hub_client *client = c->client;
+    memset(&c->reply, 0, sizeof c->reply);
+    c->reply.range_start = c->reply.length = c->reply.linked_size = c->reply.retry_after_s = -1;
+
+    struct curl_slist *headers = NULL;
+    char line[sizeof client->settings->token + 32];
+    bool built = add_header(&headers, "Accept-Encoding: identity");
+    if (*client->settings->token && !strcasecmp(to->text, client->home.text)) {
+        snprintf(line, sizeof line, "Authorization: Bearer %s", client->settings->token);
+        built = built && add_header(&headers, line);
+    }
+    if (c->sink && c->sink->length) {
+        snprintf(line, sizeof line, "Range: bytes=%" PRIu64 "-", c->sink->length);
+        built = built && add_header(&headers, line);
+    }
+    curl_easy_setopt(client->curl, c->sink ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+    curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, c);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, c);
+    CURLcode code = built ? curl_easy_setopt(client->curl, CURLOPT_URL, url) : CURLE_OUT_OF_MEMORY;
+    client->problem[0] = '\0';
+    if (code == CURLE_OK) code = curl_easy_perform(client->curl);
+    curl_slist_free_all(headers);
+    curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &c->reply.status);
+
+    TRY(c->reply.body_status);
+    if (code == CURLE_OK) return GESSO_OK;
+    long sent_bytes = 0;
+    curl_easy_getinfo(client->curl, CURLINFO_REQUEST_SIZE, &sent_bytes);
+    c->worth_retrying = was_dropped(code, c->retries || sent_bytes);
+    return error_set(c->err, GESSO_IO, "the connection to %s failed: %s", to->text,
+                     *client->problem ? client->problem : curl_easy_strerror(code));
+}
+
+/* ---- A call ---- */
+
+static gesso_status judge_reply(call *c, const origin *from) {
+    const long status = c->reply.status;
+    if (is_success(status)) return GESSO_OK;
+    if (status == 416) return start_over(c);
+    if (status == 401 || status == 403)
+        return error_set(c->err, GESSO_NOT_FOUND,
+                         "the Hub refused (%ld): the repository may be gated, private or absent; %s", status,
+                         *c->client->settings->token ? "check its name, and that your token has access"
+                                                     : "check its name, or set HF_TOKEN");
+    if (status == 404)
+        return error_set(c->err, GESSO_NOT_FOUND, "not found on the Hub (404); check the name and the revision");
+    c->worth_retrying = status == 429 || status >= 500;
+    return error_set(c->err, GESSO_IO, "%s answered %ld%s", from->text, status,
+                     c->worth_retrying ? "; try again later" : "");
+}
+
+/* Redirects are followed here and not by libcurl, so that each hop is judged before it is sent the token. */
+static gesso_status follow_redirects(call *c, buffer *url) {
+    origin from = c->client->home, to;
+    for (int hop = 0; hop <= MOST_REDIRECTS; hop++, from = to) {
+        if (url->failed) return error_no_memory(c->err);
+        if (!origin_of(url->data, &to) || (from.secure && !to.secure))
+            return error_set(c->err, GESSO_IO, "%s redirected to an address that is not %s", from.text,
+                             from.secure ? "HTTPS" : "HTTP");
+        TRY(exchange(c, url->data, &to));
+
+        const char *next = NULL;
+        curl_easy_getinfo(c->client->curl, CURLINFO_REDIRECT_URL, &next);
+        if (!next) return judge_reply(c, &to);
+        /* The Hub describes a large file in the redirect to its store, whose own ETag is something else. */
+        if (!c->sink && *c->reply.linked_etag && c->reply.linked_size >= 0) return GESSO_OK;
+        buffer_truncate(url, 0);
+        buffer_append_string(url, next);
+    }
+    return error_set(c->err, GESSO_IO, "%s redirected more than %d times", c->client->home.text, MOST_REDIRECTS);
+}
+
+static void back_off(const call *c) {
+    const int64_t asked_s = c->reply.retry_after_s < LONGEST_WAIT_S ? c->reply.retry_after_s : LONGEST_WAIT_S;
+    const int64_t ms = asked_s >= 0 ? asked_s * 1000 : (int64_t)FIRST_BACKOFF_MS << c->retries;
+    nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);
+}
+
+static gesso_status perform(call *c, const char *route) {
+    for (;; c->retries++) {
+        if (!c->resumes) TRY(empty_sink(c));
+        buffer url = {0};
+        buffer_printf(&url, "%s%s", c->client->settings->endpoint, route);
+        c->worth_retrying = false;
+        const gesso_status status = follow_redirects(c, &url);
+        buffer_free(&url);
+        if (!c->worth_retrying || c->retries == MOST_RETRIES) return status;
+        back_off(c);
+    }
+}
+
+gesso_status hub_get(hub_client *client, const char *route, hub_sink *sink, gesso_error *err) {
+    return perform(&(call){.client = client, .sink = sink, .resumes = true, .err = err}, route);
+}
+
+static gesso_status append_text(void *context, const char *bytes, size_t length, gesso_error *err) {
+    buffer *text = context;
+    if (text->length > LONGEST_TEXT) return error_set(err, GESSO_INVALID, "the Hub's answer is too long");
+    buffer_append(text, bytes, length);
+    return text->failed ? error_no_memory(err) : GESSO_OK;
+}
+
+static gesso_status empty_text(void *context, gesso_error *err) {
+    (void)err;
+    buffer_truncate(context, 0);
+    return GESSO_OK;
+}
+
+gesso_status hub_get_text(hub_client *client, const char *route, buffer *out, gesso_error *err) {
+    hub_sink sink = {.context = out, .append = append_text, .empty = empty_text};
+    return perform(&(call){.client = client, .sink = &sink, .err = err}, route);
+}
+
+gesso_status hub_head(hub_client *client, const char *route, hub_file_headers *out, gesso_error *err) {
+    call c = {.client = client, .err = err};
+    TRY(perform(&c, route));
+    memcpy(out->etag, *c.reply.linked_etag ? c.reply.linked_etag : c.reply.etag, sizeof out->etag);
+    out->bytes = c.reply.linked_size >= 0 ? c.reply.linked_size : c.reply.length;
+    return GESSO_OK;
+}
+
+gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gesso_error *err) {
+    *out = NULL;
+    origin home;
+    if (settings->offline) return error_set(err, GESSO_IO, "HF_HUB_OFFLINE forbids downloads");
+    if (!origin_of(settings->endpoint, &home))
+        return error_set(err, GESSO_INVALID, "HF_ENDPOINT must be an address such as https://huggingface.co");
+    hub_client *client = calloc(1, sizeof *client);
+    if (!client || !(client->curl = curl_easy_init())) {
+        free(client);
+        return error_no_memory(err);
+    }
+    client->settings = settings;
+    client->home = home;
+    curl_easy_setopt(client->curl, CURLOPT_USERAGENT, "gesso/" GESSO_VERSION);
+    curl_easy_setopt(client->curl, CURLOPT_ERRORBUFFER, client->problem);
+    curl_easy_setopt(client->curl, CURLOPT_HEADERFUNCTION, on_header);
+    curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(client->curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
+    curl_easy_setopt(client->curl, CURLOPT_NOSIGNAL, 1L);
+    curl_easy_setopt(client->curl, CURLOPT_BUFFERSIZE, (long)RECEIVE_BUFFER_BYTES);
+    curl_easy_setopt(client->curl, CURLOPT_CONNECTTIMEOUT, (long)CONNECT_TIMEOUT_S);
+    curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
+    curl_easy_setopt(client->curl, CURLOPT_LOW_SPEED_TIME, settings->stall_s);
+    if (*settings->certificates) curl_easy_setopt(client->curl, CURLOPT_CAINFO, settings->certificates);
+    *out = client;
+    return GESSO_OK;
+}
+
+void hub_client_free(hub_client *client) {
+    if (client) curl_easy_cleanup(client->curl);
+    free(client);
+}

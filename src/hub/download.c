@@ -1,0 +1,195 @@
+#include "hub/download.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <nettle/base16.h>
+#include <nettle/nettle-meta.h>
+#include <nettle/sha1.h>
+#include <nettle/sha2.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "hub/listing.h"
+
+typedef struct {
+    const char *cache;
+    const hub_request *request;
+    hub_client *client;
+    hub_progress progress;
+} download;
+
+/* A blob on its way in: <id>.incomplete, and the digest of what that holds. */
+typedef struct {
+    download *owner;
+    const hub_file *file;
+    char path[PATH_MAX];
+    int fd;
+    uint64_t bytes;
+    const struct nettle_hash *hash;
+    union {
+        struct sha1_ctx sha1;
+        struct sha256_ctx sha256;
+    } digest;
+} partial_blob;
+
+static void report(const download *d, uint64_t bytes_of_file, bool waiting) {
+    hub_progress progress = d->progress;
+    progress.done_bytes += bytes_of_file;
+    progress.waiting = waiting;
+    if (d->request->on_progress) d->request->on_progress(d->request->context, &progress);
+}
+
+static void begin_digest(partial_blob *blob) {
+    blob->bytes = 0;
+    blob->hash = strlen(blob->file->id) == SHA256_DIGITS ? &nettle_sha256 : &nettle_sha1;
+    blob->hash->init(&blob->digest);
+    if (blob->hash == &nettle_sha256) return;
+    char header[32];
+    const int length = snprintf(header, sizeof header, "blob %" PRIu64, blob->file->bytes);
+    blob->hash->update(&blob->digest, (size_t)length + 1, (const uint8_t *)header);
+}
+
+static void add_to_digest(partial_blob *blob, const char *bytes, size_t length) {
+    blob->hash->update(&blob->digest, length, (const uint8_t *)bytes);
+    blob->bytes += length;
+    report(blob->owner, blob->bytes, false);
+}
+
+static bool digest_is_right(partial_blob *blob) {
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    char hex[SHA256_DIGITS + 1] = {0};
+    blob->hash->digest(&blob->digest, blob->hash->digest_size, digest);
+    base16_encode_update(hex, blob->hash->digest_size, digest);
+    return !strcmp(hex, blob->file->id);
+}
+
+static gesso_status empty_blob(void *context, gesso_error *err) {
+    partial_blob *blob = context;
+    begin_digest(blob);
+    return ftruncate(blob->fd, 0) == 0 ? GESSO_OK : error_from_errno(err, "empty", blob->path);
+}
+
+static gesso_status append_to_blob(void *context, const char *bytes, size_t length, gesso_error *err) {
+    partial_blob *blob = context;
+    if (length > blob->file->bytes - blob->bytes) {
+        unlink(blob->path);
+        return error_set(err, GESSO_IO, "the server sent more than the file's %" PRIu64 " bytes", blob->file->bytes);
+    }
+    for (size_t done = 0; done < length;) {
+        const ssize_t written = write(blob->fd, bytes + done, length - done);
+        if (written < 0 && errno != EINTR) return error_from_errno(err, "write", blob->path);
+        if (written > 0) done += (size_t)written;
+    }
+    blob->owner->progress.fetched_bytes += length;
+    add_to_digest(blob, bytes, length);
+    return GESSO_OK;
+}
+
+/* Takes in what an earlier try left. */
+static gesso_status read_partial(partial_blob *blob, gesso_error *err) {
+    char chunk[1 << 16];
+    begin_digest(blob);
+    for (ssize_t got; (got = read(blob->fd, chunk, sizeof chunk));) {
+        if (got < 0) return error_from_errno(err, "read", blob->path);
+        if ((uint64_t)got > blob->file->bytes - blob->bytes) return empty_blob(blob, err);
+        add_to_digest(blob, chunk, (size_t)got);
+    }
+    return GESSO_OK;
+}
+
+static gesso_status complete_blob(partial_blob *blob, const char *final_path, gesso_error *err) {
+    const hub_file *file = blob->file;
+    TRY(read_partial(blob, err));
+    hub_sink sink = {.context = blob, .length = blob->bytes, .append = append_to_blob, .empty = empty_blob};
+    if (blob->bytes < file->bytes) TRY(hub_get(blob->owner->client, file->route, &sink, err));
+    if (blob->bytes < file->bytes)
+        return error_set(err, GESSO_IO, "only %" PRIu64 " of %" PRIu64 " bytes came; run this again to resume",
+                         blob->bytes, file->bytes);
+    if (!digest_is_right(blob)) {
+        unlink(blob->path);
+        return error_set(err, GESSO_IO, "its checksum is wrong, so it was discarded; run this again");
+    }
+    /* A blob is never checked again, so it must be on the disk before it has its name. */
+    if (fsync(blob->fd) != 0 || rename(blob->path, final_path) != 0) return error_from_errno(err, "write", final_path);
+    return GESSO_OK;
+}
+
+static gesso_status write_blob(download *d, const hub_file *file, const char *final_path, gesso_error *err) {
+    partial_blob blob = {.owner = d, .file = file};
+    if (snprintf(blob.path, sizeof blob.path, "%s.incomplete", final_path) >= PATH_MAX)
+        return error_set(err, GESSO_INVALID, "the cache's path is too long");
+    TRY(make_parent_folders(blob.path, err));
+    blob.fd = open(blob.path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0666);
+    if (blob.fd < 0) return error_from_errno(err, "open", blob.path);
+    const gesso_status status = complete_blob(&blob, final_path, err);
+    close(blob.fd);
+    return status;
+}
+
+static bool has_blob(const char *path, const hub_file *file) {
+    struct stat info;
+    return stat(path, &info) == 0 && (uint64_t)info.st_size == file->bytes;
+}
+
+static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *err) {
+    char path[PATH_MAX];
+    TRY(hub_cache_path(path, d->cache, d->request->repo, "blobs", file->id, err));
+    if (has_blob(path, file)) return GESSO_OK;
+
+    int lock = -1;
+    TRY(hub_cache_open_lock(d->cache, d->request->repo, file->id, &lock, err));
+    /* Any other failure means a file system without locks, where the download goes ahead unguarded. */
+    if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
+        report(d, 0, true);
+        while (flock(lock, LOCK_EX) != 0 && errno == EINTR) continue;
+    }
+    const gesso_status status = has_blob(path, file) ? GESSO_OK : write_blob(d, file, path, err);
+    close(lock);
+    return status;
+}
+
+static gesso_status fetch_snapshot(download *d, const char *revision, const hub_listing *listing, hub_snapshot *out,
+                                   gesso_error *err) {
+    const hub_file *const end = listing->files + listing->count;
+    for (const hub_file *file = listing->files; file < end; file++) d->progress.total_bytes += file->bytes;
+    for (const hub_file *file = listing->files; file < end; file++) {
+        d->progress.file = file->path;
+        const gesso_status status = fetch_blob(d, file, err);
+        if (status != GESSO_OK) {
+            error_prefix(err, "%s", file->path);
+            return status;
+        }
+        d->progress.done_bytes += file->bytes;
+    }
+
+    /* Links come after all the blobs and the ref after all the links, so no reader meets half a model. */
+    TRY(hub_cache_path(out->folder, d->cache, d->request->repo, "snapshots", listing->commit, err));
+    for (const hub_file *file = listing->files; file < end; file++)
+        TRY(hub_cache_link(out->folder, file->path, file->id, err));
+    memcpy(out->commit, listing->commit, sizeof out->commit);
+    out->bytes = d->progress.total_bytes;
+    out->fetched_bytes = d->progress.fetched_bytes;
+    if (!strcmp(revision, listing->commit)) return GESSO_OK;
+    return hub_cache_write_ref(d->cache, d->request->repo, revision, listing->commit, err);
+}
+
+gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
+                          gesso_error *err) {
+    const char *revision = request->revision ? request->revision : "main";
+    TRY(hub_check_repo(request->repo, err));
+    if (!hub_path_is_safe(revision))
+        return error_set(err, GESSO_INVALID, "\"%.200s\" cannot name a revision", revision);
+
+    download d = {.cache = settings->cache, .request = request};
+    hub_listing listing = {0};
+    gesso_status status = hub_client_new(settings, &d.client, err);
+    if (status == GESSO_OK) status = hub_list(d.client, request->repo, revision, request->parts, &listing, err);
+    if (status == GESSO_OK) status = fetch_snapshot(&d, revision, &listing, out, err);
+    if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
+    hub_listing_free(&listing);
+    hub_client_free(d.client);
+    return status;
+}

@@ -1,0 +1,30 @@
+/* Downloads a repository into the cache, on the calling thread. A download that is cut short goes on from where it
+ * stopped, a file enters the cache only once its digest is right, and several programs may download at once. */
+#pragma once
+
+#include "hub/cache.h"
+#include "hub/settings.h"
+
+typedef struct {
+    const char *file;
+    bool waiting; /* for another program that is downloading this file */
+    uint64_t done_bytes, total_bytes;
+    uint64_t fetched_bytes; /* by this call */
+} hub_progress;
+
+typedef struct {
+    const char *repo;
+    const char *revision; /* a branch, a tag or a commit; NULL is "main" */
+    hub_parts parts;
+    void (*on_progress)(void *context, const hub_progress *progress); /* optional; not called if all is cached */
+    void *context;
+} hub_request;
+
+typedef struct {
+    char folder[PATH_MAX];
+    char commit[COMMIT_DIGITS + 1];
+    uint64_t bytes, fetched_bytes;
+} hub_snapshot;
+
+gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
+                          gesso_error *err);

@@ -1,0 +1,108 @@
+#include "hub/listing.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/json.h"
+#include "base/size.h"
+
+/* Repositories often hold the same weights several times over, for other runtimes. */
+static const char *const other_formats[] = {
+    "*.onnx",   "*.onnx_data",          "*.gguf", "*.pt",       "*.pth",    "*.h5",       "*.msgpack",     "*.ot",
+    "*.tflite", "*pytorch_model*.bin*", "onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*",
+};
+
+/* A string that holds no NUL, or NULL. */
+static const char *plain_string(const json_t *object, const char *key) {
+    const json_t *value = json_member(object, key);
+    const char *text = json_string_value(value);
+    return text && strlen(text) == json_string_length(value) ? text : NULL;
+}
+
+static bool is_wanted(const char *path, hub_parts parts) {
+    if (parts == HUB_EVERYTHING) return true;
+    for (size_t i = 0; i < COUNT(other_formats); i++)
+        if (fnmatch(other_formats[i], path, 0) == 0) return false;
+    return parts == HUB_MODEL || fnmatch("*.safetensors", path, 0) != 0;
+}
+
+static gesso_status set_identity(hub_file *file, const char *id, size_t digits, int64_t bytes, gesso_error *err) {
+    if (!hub_is_hex(id, digits) || bytes < 0)
+        return error_set(err, GESSO_INVALID, "the Hub gave no valid digest and size for %s", file->path);
+    memcpy(file->id, id, digits + 1);
+    file->bytes = (uint64_t)bytes;
+    return GESSO_OK;
+}
+
+static gesso_status identify(hub_client *client, const json_t *sibling, hub_file *file, gesso_error *err) {
+    const json_t *large = json_member(sibling, "lfs"), *size = json_member(large ? large : sibling, "size");
+    const int64_t bytes = json_is_integer(size) ? json_integer_value(size) : -1;
+    if (large) return set_identity(file, plain_string(large, "sha256"), SHA256_DIGITS, bytes, err);
+    if (json_member(sibling, "blobId"))
+        return set_identity(file, plain_string(sibling, "blobId"), COMMIT_DIGITS, bytes, err);
+
+    /* Mirrors list names alone, and leave the rest to each file's headers. */
+    hub_file_headers headers;
+    const gesso_status status = hub_head(client, file->route, &headers, err);
+    if (status != GESSO_OK) {
+        error_prefix(err, "%s", file->path);
+        return status;
+    }
+    const size_t digits = strlen(headers.etag) == SHA256_DIGITS ? SHA256_DIGITS : COMMIT_DIGITS;
+    return set_identity(file, headers.etag, digits, headers.bytes, err);
+}
+
+static gesso_status read_listing(hub_client *client, const char *repo, const json_t *answer, hub_parts parts,
+                                 hub_listing *out, gesso_error *err) {
+    const json_t *siblings = json_member(answer, "siblings"), *sibling;
+    const char *commit = plain_string(answer, "sha");
+    if (!hub_is_hex(commit, COMMIT_DIGITS) || !json_is_array(siblings))
+        return error_set(err, GESSO_INVALID, "the Hub gave no valid commit and list of files");
+    memcpy(out->commit, commit, sizeof out->commit);
+    if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
+
+    size_t index;
+    json_array_foreach (siblings, index, sibling) {
+        const char *path = plain_string(sibling, "rfilename");
+        if (!path || !hub_path_is_safe(path))
+            return error_set(err, GESSO_INVALID, "the Hub lists a file with the unsafe name \"%.200s\"",
+                             path ? path : "");
+        if (!is_wanted(path, parts)) continue;
+
+        buffer route = {0};
+        buffer_printf(&route, "/%s/resolve/%s/", repo, commit);
+        url_append_escaped(&route, path, true);
+        hub_file *file = &out->files[out->count++];
+        *file = (hub_file){.path = strdup(path), .route = route.data};
+        if (!file->path || route.failed) return error_no_memory(err);
+        TRY(identify(client, sibling, file, err));
+    }
+    return out->count ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "the repository holds no files that gesso reads");
+}
+
+gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, hub_listing *out,
+                      gesso_error *err) {
+    *out = (hub_listing){0};
+    buffer route = {0}, text = {0};
+    json_t *answer = NULL;
+    buffer_printf(&route, "/api/models/%s/revision/", repo);
+    url_append_escaped(&route, revision, false);
+    buffer_append_string(&route, "?blobs=true");
+    gesso_status status = route.failed ? error_no_memory(err) : hub_get_text(client, route.data, &text, err);
+    if (status == GESSO_OK) status = json_parse(text.data, text.length, "the Hub's answer", &answer, err);
+    if (status == GESSO_OK) status = read_listing(client, repo, answer, parts, out, err);
+    json_decref(answer);
+    buffer_free(&text);
+    buffer_free(&route);
+    return status;
+}
+
+void hub_listing_free(hub_listing *listing) {
+    for (size_t i = 0; i < listing->count; i++) {
+        free(listing->files[i].path);
+        free(listing->files[i].route);
+    }
+    free(listing->files);
+    *listing = (hub_listing){0};
+}

@@ -1,0 +1,25 @@
+/* The files of one revision of a repository, as the Hub lists them. Every name in it has been checked. */
+#pragma once
+
+#include "hub/cache.h"
+#include "hub/client.h"
+
+typedef struct {
+    char *path;
+    char *route; /* that serves it */
+    /* Its digest, which names its blob: the SHA-256 of a large file, else git's SHA-1 of "blob <size>\0" and its bytes.
+     */
+    char id[SHA256_DIGITS + 1];
+    uint64_t bytes;
+} hub_file;
+
+typedef struct {
+    char commit[COMMIT_DIGITS + 1];
+    hub_file *files;
+    size_t count;
+} hub_listing;
+
+/* Lists the files that make up `parts`. Call hub_listing_free whether or not this succeeds. */
+gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, hub_listing *out,
+                      gesso_error *err);
+void hub_listing_free(hub_listing *listing);

@@ -1,0 +1,84 @@
+#include "hub/settings.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <unistd.h>
+
+#include "base/size.h"
+
+enum { DEFAULT_STALL_S = 30 };
+
+/* An empty variable counts as unset. */
+static const char *variable(const char *name) {
+    const char *value = getenv(name);
+    return value && *value ? value : NULL;
+}
+
+static bool variable_is_true(const char *name) {
+    static const char *const words[] = {"1", "on", "yes", "true"};
+    const char *value = variable(name);
+    for (size_t i = 0; value && i < COUNT(words); i++)
+        if (!strcasecmp(value, words[i])) return true;
+    return false;
+}
+
+/* <path><suffix>, with the home folder for a leading "~", which an .env file or a quoted export leaves unexpanded. */
+static gesso_status expand_path(char out[PATH_MAX], const char *path, const char *suffix, gesso_error *err) {
+    const bool in_home = path[0] == '~' && (!path[1] || path[1] == '/');
+    const char *home = in_home ? variable("HOME") : "";
+    if (!home) return error_set(err, GESSO_INVALID, "HOME is not set; set HF_HOME to a folder for models");
+    if (snprintf(out, PATH_MAX, "%s%s%s", home, path + in_home, suffix) < PATH_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the path %.80s... is too long", path);
+}
+
+/* The path in the variable `name`, or else `leaf` in the Hugging Face home. */
+static gesso_status find_path(char out[PATH_MAX], const char *name, const char *leaf, gesso_error *err) {
+    const char *own = variable(name), *hub_home = variable("HF_HOME"), *caches = variable("XDG_CACHE_HOME");
+    if (own) return expand_path(out, own, "", err);
+    char home[PATH_MAX];
+    TRY(expand_path(home, hub_home ? hub_home : caches ? caches : "~/.cache", hub_home ? "" : "/huggingface", err));
+    return path_join(out, home, leaf, err);
+}
+
+/* The token goes into a header, so it may hold nothing that could end one. Errors never quote it. */
+static gesso_status set_token(hub_settings *hub, const char *text, const char *source, gesso_error *err) {
+    while (isspace((unsigned char)*text)) text++;
+    size_t length = 0;
+    while (isgraph((unsigned char)text[length])) length++;
+    if (length >= sizeof hub->token || text[length + strspn(text + length, " \t\r\n")])
+        return error_set(err, GESSO_INVALID, "%s must hold a Hugging Face token and nothing else", source);
+    memcpy(hub->token, text, length);
+    return GESSO_OK;
+}
+
+static gesso_status read_token(hub_settings *hub, gesso_error *err) {
+    const char *given = variable("HF_TOKEN");
+    if (given) return set_token(hub, given, "HF_TOKEN", err);
+    char path[PATH_MAX];
+    if (find_path(path, "HF_TOKEN_PATH", "token", NULL) != GESSO_OK || access(path, R_OK) != 0) return GESSO_OK;
+    buffer text = {0};
+    gesso_status status = file_read_text(path, &text, err);
+    if (status == GESSO_OK) status = set_token(hub, buffer_text(&text), path, err);
+    buffer_free(&text);
+    return status;
+}
+
+gesso_status hub_settings_from_environment(hub_settings *out, gesso_error *err) {
+    const char *endpoint = variable("HF_ENDPOINT"), *stall = variable("HF_HUB_DOWNLOAD_TIMEOUT");
+    const char *certificates = variable("SSL_CERT_FILE");
+    *out =
+        (hub_settings){.offline = variable_is_true("HF_HUB_OFFLINE"), .stall_s = stall ? strtol(stall, NULL, 10) : 0};
+    if (out->stall_s <= 0 || out->stall_s > SHRT_MAX) out->stall_s = DEFAULT_STALL_S;
+
+    if (!endpoint) endpoint = "https://huggingface.co";
+    size_t length = strlen(endpoint);
+    while (length && endpoint[length - 1] == '/') length--;
+    if (length >= sizeof out->endpoint) return error_set(err, GESSO_INVALID, "HF_ENDPOINT is too long");
+    memcpy(out->endpoint, endpoint, length);
+
+    if (certificates) TRY(expand_path(out->certificates, certificates, "", err));
+    TRY(find_path(out->cache, "HF_HUB_CACHE", "hub", err));
+    return read_token(out, err);
+}
