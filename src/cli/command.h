@@ -1,0 +1,20 @@
+/* A verb of the command. Each is one file that defines one of these, and one row in main.c. */
+#pragma once
+
+#include "cli/flags.h"
+
+enum { MOST_FLAG_TABLES = 4 };
+
+typedef struct {
+    const char *name;
+    const char *operands; /* for the help, such as "MODEL [PROMPT]" */
+    const char *summary;
+    size_t least_operands, most_operands;
+    const flag_table *tables[MOST_FLAG_TABLES + 1];
+    /* Optional: refuses flags that do not go together. Its failure is a wrong call, with exit status 2. */
+    gesso_status (*check)(const arguments *args, gesso_error *err);
+    /* Its failure is printed for it, with exit status 1. */
+    gesso_status (*run)(const arguments *args, gesso_error *err);
+} command;
+
+extern const command command_get;

@@ -1,0 +1,228 @@
+#include "cli/flags.h"
+
+#include <ctype.h>
+#include <errno.h>
+#include <float.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+#include "base/buffer.h"
+
+struct given_flag {
+    const flag_table *table;
+    const flag *row;
+    union {
+        bool on;
+        const char *text;
+        size_t count;
+        uint64_t seed;
+        float real;
+        int choice;
+        struct {
+            void *items;
+            size_t count;
+        } list;
+    } value;
+    size_t list_capacity;
+};
+
+/* Reads the decimal digits at *text and moves past them. */
+static bool read_digits(const char **text, uintmax_t most, uintmax_t *number) {
+    if (!isdigit((unsigned char)**text)) return false;
+    char *end = NULL;
+    errno = 0;
+    *number = strtoumax(*text, &end, 10);
+    *text = end;
+    return errno == 0 && *number <= most;
+}
+
+static bool read_real(const char *text, double most, float *real) {
+    char *end = NULL;
+    const double number = strtod(text, &end);
+    if (end == text || *end || !(number >= 0 && number <= most)) return false;
+    *real = (float)number;
+    return true;
+}
+
+static bool append_item(given_flag *given, const void *item, size_t bytes) {
+    if (!array_reserve(&given->value.list.items, &given->list_capacity, given->value.list.count + 1, bytes))
+        return false;
+    memcpy((char *)given->value.list.items + given->value.list.count++ * bytes, item, bytes);
+    return true;
+}
+
+static bool parse_switch(given_flag *given, const char *text) {
+    given->value.on = true;
+    return !text;
+}
+
+static bool parse_text(given_flag *given, const char *text) {
+    given->value.text = text;
+    return true;
+}
+
+static bool parse_count(given_flag *given, const char *text) {
+    uintmax_t number = 0;
+    if (!read_digits(&text, INT32_MAX, &number) || *text) return false;
+    given->value.count = (size_t)number;
+    return true;
+}
+
+/* K, M, G and T, alone or before "iB", are powers of 1024; before "B" they are powers of 1000. */
+static bool parse_bytes(given_flag *given, const char *text) {
+    static const char prefixes[] = "KMGT";
+    if (!isdigit((unsigned char)*text)) return false;
+    char *unit = NULL;
+    double bytes = strtod(text, &unit);
+    unit += strspn(unit, " ");
+    const char *prefix = *unit ? strchr(prefixes, toupper((unsigned char)*unit)) : NULL;
+    if (prefix) unit++;
+    const bool decimal = !strcasecmp(unit, "B");
+    if (*unit && !decimal && !(prefix && !strcasecmp(unit, "iB"))) return false;
+    if (prefix) bytes *= pow(decimal ? 1000 : 1024, (double)(prefix - prefixes + 1));
+    if (!(bytes < (double)SIZE_MAX)) return false;
+    given->value.count = (size_t)bytes;
+    return true;
+}
+
+static bool parse_seed(given_flag *given, const char *text) {
+    uintmax_t number = 0;
+    if (!read_digits(&text, INT64_MAX, &number) || *text) return false;
+    given->value.seed = number;
+    return true;
+}
+
+static bool parse_real(given_flag *given, const char *text) { return read_real(text, FLT_MAX, &given->value.real); }
+
+static bool parse_fraction(given_flag *given, const char *text) { return read_real(text, 1, &given->value.real); }
+
+static bool parse_choice(given_flag *given, const char *text) {
+    const char *word = given->row->value;
+    for (given->value.choice = 0;; given->value.choice++) {
+        const size_t length = strcspn(word, "|");
+        if (length == strlen(text) && !memcmp(word, text, length)) return true;
+        if (!word[length]) return false;
+        word += length + 1;
+    }
+}
+
+/* Also takes a JSON array, as `gesso tokenize` prints it. */
+static bool parse_ids(given_flag *given, const char *text) {
+    text += strspn(text, "[ ");
+    do {
+        uintmax_t number = 0;
+        if (!read_digits(&text, INT32_MAX, &number)) return false;
+        if (!append_item(given, &(int32_t){(int32_t)number}, sizeof(int32_t))) return false;
+        text += strspn(text, ",] \r\n");
+    } while (*text);
+    return true;
+}
+
+static bool parse_texts(given_flag *given, const char *text) { return *text && append_item(given, &text, sizeof text); }
+
+static const struct {
+    bool (*parse)(given_flag *given, const char *text);
+    size_t bytes;         /* of the value in the verb's struct */
+    const char *expected; /* NULL: the row's own words */
+} types[] = {
+    [FLAG_SWITCH] = {parse_switch, sizeof(bool), "no value"},
+    [FLAG_TEXT] = {parse_text, sizeof(char *), NULL},
+    [FLAG_COUNT] = {parse_count, sizeof(size_t), "a whole number from 0 to 2147483647"},
+    [FLAG_BYTES] = {parse_bytes, sizeof(size_t), "a size such as 512M or 24GB"},
+    [FLAG_SEED] = {parse_seed, sizeof(uint64_t), "a whole number from 0 to 9223372036854775807"},
+    [FLAG_REAL] = {parse_real, sizeof(float), "a number, 0 or more"},
+    [FLAG_FRACTION] = {parse_fraction, sizeof(float), "a number from 0 to 1"},
+    [FLAG_CHOICE] = {parse_choice, sizeof(int), NULL},
+    [FLAG_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
+    [FLAG_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
+};
+
+/* The record of the flag with this name, new if this is its first mention; NULL if there is no such flag. */
+static given_flag *find_flag(arguments *args, const flag_table *const *tables, const char *name, size_t length) {
+    for (; *tables; tables++) {
+        for (const flag *row = (*tables)->rows; row < (*tables)->rows + (*tables)->count; row++) {
+            if (strlen(row->name) != length || memcmp(row->name, name, length) != 0) continue;
+            size_t i = 0;
+            while (i < args->given_count && args->given[i].row != row) i++;
+            if (i == args->given_count) args->given_count++;
+            args->given[i].table = *tables;
+            args->given[i].row = row;
+            return &args->given[i];
+        }
+    }
+    return NULL;
+}
+
+/* "-", "-5 degrees" and "- a list item" are operands. */
+static bool looks_like_flag(const char *word) {
+    return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
+}
+
+gesso_status arguments_parse(int argc, char **argv, const flag_table *const *tables, arguments *out, gesso_error *err) {
+    *out = (arguments){.operands = calloc((size_t)argc + 1, sizeof *out->operands),
+                       .given = calloc((size_t)argc + 1, sizeof *out->given)};
+    if (!out->operands || !out->given) return error_no_memory(err);
+
+    bool flags_ended = false;
+    for (int i = 0; i < argc && !out->help; i++) {
+        const char *word = argv[i];
+        if (flags_ended || !looks_like_flag(word)) {
+            out->operands[out->operand_count++] = word;
+        } else if (!strcmp(word, "--")) {
+            flags_ended = true;
+        } else if (!strcmp(word, "--help") || !strcmp(word, "-h")) {
+            out->help = true;
+        } else {
+            const size_t length = strcspn(word, "=");
+            given_flag *given = word[1] == '-' ? find_flag(out, tables, word + 2, length - 2) : NULL;
+            if (!given) return error_set(err, GESSO_INVALID, "there is no flag %.*s", (int)length, word);
+
+            const flag *row = given->row;
+            const char *text = word[length] ? word + length + 1 : NULL;
+            const char *expected = types[row->type].expected ? types[row->type].expected : row->value;
+            if (!text && row->type != FLAG_SWITCH) {
+                if (++i == argc) return error_set(err, GESSO_INVALID, "--%s needs %s", row->name, expected);
+                text = argv[i];
+            }
+            if (!types[row->type].parse(given, text))
+                return error_set(err, GESSO_INVALID, "--%s takes %s, not \"%.80s\"", row->name, expected, text);
+        }
+    }
+    return GESSO_OK;
+}
+
+void arguments_free(arguments *args) {
+    for (size_t i = 0; i < args->given_count; i++)
+        if (args->given[i].list_capacity) free(args->given[i].value.list.items);
+    free(args->given);
+    free(args->operands);
+    *args = (arguments){0};
+}
+
+void flags_apply(const arguments *args, const flag_table *table, void *values) {
+    for (const given_flag *given = args->given; given < args->given + args->given_count; given++)
+        if (given->table == table)
+            memcpy((char *)values + given->row->offset, &given->value, types[given->row->type].bytes);
+}
+
+bool flag_was_given(const arguments *args, const char *name) {
+    for (size_t i = 0; i < args->given_count; i++)
+        if (!strcmp(args->given[i].row->name, name)) return true;
+    return false;
+}
+
+void flags_print_help(const flag_table *table, FILE *stream) {
+    enum { HELP_COLUMN = 29 };
+    fprintf(stream, "\n%s:\n", table->title);
+    for (const flag *row = table->rows; row < table->rows + table->count; row++) {
+        int column = fprintf(stream, "  --%s%s%s", row->name, row->value ? " " : "", row->value ? row->value : "");
+        if (column + 2 > HELP_COLUMN) {
+            fputc('\n', stream);
+            column = 0;
+        }
+        fprintf(stream, "%*s%s\n", HELP_COLUMN - column, "", row->help);
+    }
+}

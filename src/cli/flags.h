@@ -1,0 +1,60 @@
+/* Flags as tables. A row says where its value goes in some struct, and the help is made from the same row.
+ *
+ * Parsing checks every value before any work starts, and stores none. A verb then lays the flags that were given over
+ * a struct of defaults, which lets those defaults come from a model that is not open yet when the line is parsed. */
+#pragma once
+
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/size.h"
+
+typedef enum {
+    FLAG_SWITCH,   /* bool; takes no value */
+    FLAG_TEXT,     /* const char * */
+    FLAG_COUNT,    /* size_t */
+    FLAG_BYTES,    /* size_t, written as 512M or 1.5GB */
+    FLAG_SEED,     /* uint64_t, below 2^63 so that JSON can carry it */
+    FLAG_REAL,     /* float, 0 or more */
+    FLAG_FRACTION, /* float, from 0 to 1 */
+    FLAG_CHOICE,   /* an enum: the index of the word among those of `value`, such as "fast|exact" */
+    FLAG_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
+    FLAG_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
+} flag_type;
+
+typedef struct {
+    const char *name; /* without the dashes */
+    flag_type type;
+    size_t offset;
+    const char *value; /* how the help writes the value; NULL for a switch */
+    const char *help;
+} flag;
+
+typedef struct {
+    const char *title;
+    const flag *rows;
+    size_t count;
+} flag_table;
+
+#define FLAG_TABLE(title, rows)                                                                                        \
+    { title, rows, COUNT(rows) }
+
+typedef struct given_flag given_flag;
+
+/* A parsed command line. Its strings are argv's. */
+typedef struct {
+    const char **operands; /* the arguments that are not flags; NULL follows the last */
+    size_t operand_count;
+    bool help;
+    given_flag *given;
+    size_t given_count;
+} arguments;
+
+/* `tables` ends with NULL. Call arguments_free whether or not this succeeds. */
+gesso_status arguments_parse(int argc, char **argv, const flag_table *const *tables, arguments *out, gesso_error *err);
+void arguments_free(arguments *args);
+
+/* Stores the table's flags that were given in `values`, and leaves the other members alone. Lists belong to `args`. */
+void flags_apply(const arguments *args, const flag_table *table, void *values);
+bool flag_was_given(const arguments *args, const char *name);
+void flags_print_help(const flag_table *table, FILE *stream);

@@ -1,0 +1,47 @@
+/* gesso get: downloads a model into the Hugging Face cache, and prints its folder. */
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+
+typedef struct {
+    const char *revision;
+    bool all, json;
+} get_options;
+
+static const flag rows[] = {
+    {"revision", FLAG_TEXT, offsetof(get_options, revision), "NAME", "a branch, tag or commit; default: main"},
+    {"all", FLAG_SWITCH, offsetof(get_options, all), NULL, "also weights in other formats, such as ONNX"},
+    {"json", FLAG_SWITCH, offsetof(get_options, json), NULL, "print one JSON object"},
+};
+static const flag_table get_flags = FLAG_TABLE("Flags", rows);
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    get_options options = {0};
+    flags_apply(args, &get_flags, &options);
+    const hub_request request = {
+        .repo = args->operands[0], .revision = options.revision, .parts = options.all ? HUB_EVERYTHING : HUB_MODEL};
+    hub_settings hub;
+    hub_snapshot snapshot;
+    TRY(hub_settings_from_environment(&hub, err));
+    TRY(download_with_progress(&hub, &request, &snapshot, err));
+    if (options.json)
+        return print_json(json_pack("{ss ss ss sI sI}", "repo_id", request.repo, "commit", snapshot.commit, "path",
+                                    snapshot.folder, "size_bytes", (json_int_t)snapshot.bytes, "downloaded_bytes",
+                                    (json_int_t)snapshot.fetched_bytes),
+                          err);
+    print_text(snapshot.folder, strlen(snapshot.folder));
+    putchar('\n');
+    return GESSO_OK;
+}
+
+const command command_get = {
+    .name = "get",
+    .operands = "OWNER/NAME",
+    .summary = "download a model from the Hugging Face Hub",
+    .least_operands = 1,
+    .most_operands = 1,
+    .tables = {&get_flags},
+    .run = run,
+};

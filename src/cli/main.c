@@ -1,0 +1,85 @@
+/* The command: finds the verb, parses its flags, and turns its outcome into a message and an exit status. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/output.h"
+
+enum { EXIT_WRONG_CALL = 2 };
+
+static const command *const commands[] = {
+    &command_get,
+};
+
+static void print_overview(FILE *stream) {
+    fputs("gesso runs diffusion and autoregressive language models.\n\nUsage: gesso VERB [ARGUMENTS]\n\n", stream);
+    for (size_t i = 0; i < COUNT(commands); i++)
+        fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
+    fputs("\nMODEL is a folder, a Hugging Face id (downloaded on first use), or a unique part\n"
+          "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n",
+          stream);
+}
+
+static void print_help(const command *verb) {
+    printf("gesso %s: %s\n\nUsage: gesso %s %s [FLAGS]\n", verb->name, verb->summary, verb->name, verb->operands);
+    for (const flag_table *const *table = verb->tables; *table; table++) flags_print_help(*table, stdout);
+}
+
+static gesso_status check_call(const command *verb, const arguments *args, gesso_error *err) {
+    if (args->operand_count < verb->least_operands)
+        return error_set(err, GESSO_INVALID, "%s needs %s", verb->name, verb->operands);
+    if (args->operand_count > verb->most_operands)
+        return error_set(err, GESSO_INVALID,
+                         "%s takes %s, so \"%.80s\" is one argument too many (quote text with spaces)", verb->name,
+                         verb->operands, args->operands[verb->most_operands]);
+    return verb->check ? verb->check(args, err) : GESSO_OK;
+}
+
+static int exit_status(gesso_status status, gesso_error *err) {
+    if (status == GESSO_OK) status = output_flush(err);
+    if (status != GESSO_OK) note("%s", err->message);
+    return status == GESSO_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+static int run_verb(const command *verb, int argc, char **argv) {
+    gesso_error err;
+    arguments args;
+    gesso_status status = arguments_parse(argc, argv, verb->tables, &args, &err);
+    if (status == GESSO_OK && !args.help) status = check_call(verb, &args, &err);
+
+    int result = EXIT_WRONG_CALL;
+    if (status != GESSO_OK) {
+        note("%s; see `gesso %s --help`", err.message, verb->name);
+    } else if (args.help) {
+        print_help(verb);
+        result = exit_status(GESSO_OK, &err);
+    } else {
+        result = exit_status(verb->run(&args, &err), &err);
+    }
+    arguments_free(&args);
+    return result;
+}
+
+int main(int argc, char **argv) {
+    gesso_error err;
+    if (argc < 2) {
+        print_overview(stderr);
+        return EXIT_WRONG_CALL;
+    }
+    if (!strcmp(argv[1], "--version")) {
+        puts("gesso " GESSO_VERSION);
+        return exit_status(GESSO_OK, &err);
+    }
+    const bool help = !strcmp(argv[1], "help") || !strcmp(argv[1], "--help") || !strcmp(argv[1], "-h");
+    if (help && argc == 2) {
+        print_overview(stdout);
+        return exit_status(GESSO_OK, &err);
+    }
+    const char *name = argv[help ? 2 : 1];
+    for (size_t i = 0; i < COUNT(commands); i++) {
+        if (strcmp(commands[i]->name, name) != 0) continue;
+        return help ? run_verb(commands[i], 1, (char *[]){"--help"}) : run_verb(commands[i], argc - 2, argv + 2);
+    }
+    note("there is no verb \"%.80s\"; see `gesso --help`", name);
+    return EXIT_WRONG_CALL;
+}

@@ -1,0 +1,75 @@
+#include "cli/model.h"
+
+#include <string.h>
+
+#include "cli/progress.h"
+
+#define MODEL(member) offsetof(gesso_model_options, member)
+#define REQUEST(member) offsetof(gesso_request_options, member)
+
+static const flag model_rows[] = {
+    {"device", FLAG_TEXT, MODEL(device), "auto|cpu|cuda[:N]", "auto takes a card that the model fits"},
+    {"threads", FLAG_COUNT, MODEL(threads), "N", "default: the cores that this process may use"},
+    {"precision", FLAG_CHOICE, MODEL(precision), "fast|exact", "exact computes in float32, on the CPU"},
+    {"kernels", FLAG_TEXT, MODEL(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},
+    {"context", FLAG_COUNT, MODEL(context), "N", "the most tokens of a prompt and its reply"},
+    {"prefill-step-size", FLAG_COUNT, MODEL(prefill_step_size), "N", "the most prompt tokens in one pass"},
+    {"memory-budget", FLAG_BYTES, MODEL(memory_budget), "SIZE", "for weights, scratch and cache, such as 24G"},
+    {"chat-template", FLAG_TEXT, MODEL(chat_template), "FILE", "use this template, not the checkpoint's"},
+};
+const flag_table model_flags = FLAG_TABLE("Model", model_rows);
+
+static const flag sampling_rows[] = {
+    {"max-tokens", FLAG_COUNT, REQUEST(max_tokens), "N", "default: until a stop or the end of the context"},
+    {"seed", FLAG_SEED, REQUEST(seed), "N", "default: a fresh one, which is reported"},
+    {"temperature", FLAG_REAL, REQUEST(temperature), "T", "0 takes the likeliest token"},
+    {"top-p", FLAG_FRACTION, REQUEST(top_p), "P", "autoregressive models only; 1 is off"},
+    {"top-k", FLAG_COUNT, REQUEST(top_k), "K", "autoregressive models only; 0 is off"},
+    {"stop", FLAG_TEXTS, REQUEST(stop_strings), "TEXT", "end the reply before this text (repeatable)"},
+    {"stop-id", FLAG_IDS, REQUEST(stop_ids), "IDS", "end the reply before these tokens (repeatable)"},
+    {"hide-id", FLAG_IDS, REQUEST(hidden_ids), "IDS", "leave these tokens out of the text (repeatable)"},
+    {"ignore-eos", FLAG_SWITCH, REQUEST(ignore_eos), NULL, "run on through the model's own end tokens"},
+};
+const flag_table sampling_flags = FLAG_TABLE("Sampling (defaults are the checkpoint's)", sampling_rows);
+
+static const flag diffusion_rows[] = {
+    {"diffusion-sampler", FLAG_CHOICE, REQUEST(diffusion_sampler), "confidence-threshold|entropy-bound",
+     "how a step chooses the positions to keep"},
+    {"diffusion-threshold", FLAG_FRACTION, REQUEST(diffusion_threshold), "P",
+     "the probability that reveals a position"},
+    {"entropy-bound", FLAG_REAL, REQUEST(entropy_bound), "NATS", "the entropy that a step may accept"},
+    {"max-denoising-steps", FLAG_COUNT, REQUEST(max_denoising_steps), "N", "the most steps for one block"},
+    {"t-max", FLAG_REAL, REQUEST(t_max), "T", "the logits' divisor at a block's first step"},
+    {"t-min", FLAG_REAL, REQUEST(t_min), "T", "what that divisor falls towards"},
+    {"stability-threshold", FLAG_COUNT, REQUEST(stability_threshold), "N",
+     "end a block unchanged for this many steps,"},
+    {"confidence-threshold", FLAG_REAL, REQUEST(confidence_threshold), "H", "if its mean entropy is under this"},
+    {"min-canvas-length", FLAG_COUNT, REQUEST(min_canvas_length), "N", "the narrowest block"},
+    {"max-canvas-length", FLAG_COUNT, REQUEST(max_canvas_length), "N", "the widest block"},
+    {"full-canvas", FLAG_SWITCH, REQUEST(full_canvas), NULL, "give every block the model's full width"},
+    {"empty-retries", FLAG_COUNT, REQUEST(empty_retries), "N", "fresh tries of a chat reply that comes out empty"},
+};
+const flag_table diffusion_flags = FLAG_TABLE("Diffusion", diffusion_rows);
+
+gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
+    if (path_is_folder(name)) {
+        snprintf(folder, PATH_MAX, "%s", name);
+        return GESSO_OK;
+    }
+    if (path_exists(name))
+        return error_set(err, GESSO_INVALID, "%s is a file; MODEL is the folder that holds config.json", name);
+    if (hub_check_repo(name, NULL) != GESSO_OK) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
+
+    hub_settings hub;
+    TRY(hub_settings_from_environment(&hub, err));
+    /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
+    if (!strchr(name, '/')) return hub_cache_search(hub.cache, name, parts, folder, err);
+    if (hub_cache_find(hub.cache, name, "main", parts, folder)) return GESSO_OK;
+
+    hub_snapshot snapshot;
+    const gesso_status status =
+        download_with_progress(&hub, &(hub_request){.repo = name, .parts = parts}, &snapshot, err);
+    if (status == GESSO_OK) memcpy(folder, snapshot.folder, PATH_MAX);
+    if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", name);
+    return status;
+}
