@@ -1,0 +1,217 @@
+/* Attention over the cache's pages, with a running softmax, so that no row of scores is ever whole.
+ *
+ * A page holds, for each KV head, keys [PAGE_TOKENS / PANEL, head_dim, PANEL] and then values [head_dim / PANEL,
+ * PAGE_TOKENS, PANEL]. Both are panels, so both products are the float kernel reading memory in order. A query meets
+ * the same pages in the same order whichever tile it is in, which keeps results independent of the batch. */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/norm.h"
+#include "base/size.h"
+
+enum { MOST_QUERIES = 48, ROWS_PER_WRITE = 16 };
+
+typedef struct {
+    const cpu_backend *cpu;
+    const attention_op *op;
+    dtype type;          /* of the cache */
+    size_t group;        /* query heads for each KV head */
+    size_t tile_queries; /* a query is one head of one row */
+} attention_job;
+
+static dtype cache_type(const cpu_backend *cpu) {
+    (void)cpu;
+    return DTYPE_F32;
+}
+
+static size_t head_bytes(dtype type, size_t head_dim) {
+    return PAGE_TOKENS * (head_dim + round_up(head_dim, PANEL)) * dtype_bytes(type);
+}
+
+size_t cpu_page_bytes(const backend *be, const attention_shape *shape) {
+    return shape->kv_heads * head_bytes(cache_type((const cpu_backend *)be), shape->head_dim);
+}
+
+size_t cpu_attention_floats(size_t head_dim) { return MOST_QUERIES * (PAGE_TOKENS + round_up(head_dim, PANEL)); }
+
+static unsigned char *head_in_page(const attention_job *job, const span *s, size_t position, size_t kv_head) {
+    const attention_shape *shape = job->op->shape;
+    unsigned char *page = s->pages[shape->cache_kind][position / PAGE_TOKENS];
+    return page + shape->page_offset + kv_head * head_bytes(job->type, shape->head_dim);
+}
+
+/* Where dimension `dim` of a page's token lies, in values from the start of its head. */
+static size_t key_index(size_t head_dim, size_t token, size_t dim) {
+    return (token / PANEL * head_dim + dim) * PANEL + token % PANEL;
+}
+
+static size_t value_index(size_t head_dim, size_t token, size_t dim) {
+    return PAGE_TOKENS * head_dim + (dim / PANEL * PAGE_TOKENS + token) * PANEL + dim % PANEL;
+}
+
+/* ---- Writing ---- */
+
+typedef struct {
+    float cos[MOST_HEAD_DIM / 2], sin[MOST_HEAD_DIM / 2];
+} rotation;
+
+static void rotate(float *restrict x, size_t half, const rotation *restrict by) {
+    for (size_t i = 0; i < half; i++) {
+        const float a = x[i], b = x[half + i];
+        x[i] = a * by->cos[i] - b * by->sin[i];
+        x[half + i] = b * by->cos[i] + a * by->sin[i];
+    }
+}
+
+static void store_token(const attention_job *job, void *head, size_t token, const float *key, const float *value) {
+    const size_t dim = job->op->shape->head_dim;
+    float *to = head;
+    for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = key[i];
+    for (size_t i = 0; i < dim; i++) to[value_index(dim, token, i)] = value[i];
+}
+
+static void write_row(const attention_job *job, size_t row) {
+    const attention_op *op = job->op;
+    const attention_shape *shape = op->shape;
+    const span *s = span_of_row(job->cpu->work, row);
+    const size_t dim = shape->head_dim, position = s->position + row - s->first_row;
+    const size_t width = (shape->heads + shape->kv_heads * (shape->values_from_keys ? 1 : 2)) * dim;
+    const float *q = (const float *)op->qkv + row * width, *k = q + shape->heads * dim;
+    const float *v = shape->values_from_keys ? k : k + shape->kv_heads * dim;
+
+    rotation turn;
+    for (size_t i = 0; i < dim / 2; i++)
+        sincosf((float)position * shape->frequencies->data[i], &turn.sin[i], &turn.cos[i]);
+    for (size_t h = 0; op->out && h < shape->heads; h++) {
+        float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;
+        norm_row(query, q + h * dim, dim, shape->q_norm, op->epsilon);
+        rotate(query, dim / 2, &turn);
+        scale_row(query, query, dim, shape->scale);
+    }
+    for (size_t h = 0; h < shape->kv_heads; h++, k += dim, v += dim) {
+        float key[MOST_HEAD_DIM], value[MOST_HEAD_DIM];
+        norm_row(key, k, dim, shape->k_norm, op->epsilon);
+        rotate(key, dim / 2, &turn);
+        scale_row(value, v, dim, shape->normalize_values ? norm_factor(v, dim, op->epsilon) : 1);
+        store_token(job, head_in_page(job, s, position, h), position % PAGE_TOKENS, key, value);
+    }
+}
+
+static void write_rows(void *context, size_t index, size_t worker) {
+    (void)worker;
+    const attention_job *job = context;
+    const size_t end = size_min(job->cpu->work->rows, (index + 1) * ROWS_PER_WRITE);
+    for (size_t row = index * ROWS_PER_WRITE; row < end; row++) write_row(job, row);
+}
+
+/* ---- Attending ---- */
+
+/* Consecutive queries of one span that share a KV head. */
+typedef struct {
+    size_t count, stride;
+    const void *queries[MOST_QUERIES];
+    size_t first_key[MOST_QUERIES], end_key[MOST_QUERIES];
+    float top[MOST_QUERIES], mass[MOST_QUERIES];
+    float *scores; /* [count, PAGE_TOKENS] */
+    float *sums;   /* [count, stride]: values weighted by e^(score - top) */
+} query_tile;
+
+static size_t within_page(size_t position, size_t page_start) {
+    return size_min(size_max(position, page_start) - page_start, PAGE_TOKENS);
+}
+
+/* Turns one query's scores for a page into weights, which are 0 for the keys that it does not see. */
+static void weigh_scores(const row_kernels *kernels, query_tile *tile, size_t q, size_t page_start) {
+    float *scores = tile->scores + q * PAGE_TOKENS;
+    const size_t first = within_page(tile->first_key[q], page_start), end = within_page(tile->end_key[q], page_start);
+    if (first) memset(scores, 0, first * sizeof *scores);
+    if (end < PAGE_TOKENS) memset(scores + end, 0, (PAGE_TOKENS - end) * sizeof *scores);
+    const float top = kernels->largest(scores + first, end - first);
+    if (top > tile->top[q]) {
+        const float shrink = expf(tile->top[q] - top);
+        scale_row(tile->sums + q * tile->stride, tile->sums + q * tile->stride, tile->stride, shrink);
+        tile->mass[q] *= shrink;
+        tile->top[q] = top;
+    }
+    tile->mass[q] += (float)kernels->exponentiate(scores + first, end - first, tile->top[q], true).mass;
+}
+
+static void attend_page(const attention_job *job, query_tile *tile, const unsigned char *head, size_t page_start) {
+    const kernel_set *kernels = job->cpu->kernels;
+    const size_t dim = job->op->shape->head_dim, bytes = dtype_bytes(job->type);
+    /* Tokens outside this range may hold anything, even NaN, so they must not be multiplied, not even by 0. */
+    const size_t first = within_page(tile->first_key[0], page_start);
+    const size_t end = within_page(tile->end_key[tile->count - 1], page_start);
+    for (size_t token = first / PANEL * PANEL; token < end; token += PANEL)
+        kernels->floats->multiply(&(float_tile){.w = head + key_index(dim, token, 0) * bytes,
+                                                .type = job->type,
+                                                .depth = dim,
+                                                .x = tile->queries,
+                                                .rows = tile->count,
+                                                .out = tile->scores + token,
+                                                .out_stride = PAGE_TOKENS});
+    const void *weights[MOST_QUERIES];
+    for (size_t q = 0; q < tile->count; q++) {
+        weigh_scores(kernels->rows, tile, q, page_start);
+        weights[q] = tile->scores + q * PAGE_TOKENS + first;
+    }
+    for (size_t i = 0; i < dim; i += PANEL)
+        kernels->floats->multiply(&(float_tile){.w = head + value_index(dim, first, i) * bytes,
+                                                .type = job->type,
+                                                .depth = end - first,
+                                                .x = weights,
+                                                .rows = tile->count,
+                                                .out = tile->sums + i,
+                                                .out_stride = tile->stride,
+                                                .accumulate = true});
+}
+
+static size_t tiles_per_head(const attention_job *job, const span *s) {
+    return div_up(s->rows * job->group, job->tile_queries);
+}
+
+static void attend_tile(void *context, size_t index, size_t worker) {
+    const attention_job *job = context;
+    const attention_shape *shape = job->op->shape;
+    const span *s = job->cpu->work->spans;
+    for (; index >= tiles_per_head(job, s) * shape->kv_heads; s++) index -= tiles_per_head(job, s) * shape->kv_heads;
+    /* Late rows see the most keys, so they go first and the short tiles fill the gaps at the end. */
+    const size_t tiles = tiles_per_head(job, s), kv_head = index / tiles, dim = shape->head_dim;
+    const size_t first_query = (tiles - 1 - index % tiles) * job->tile_queries;
+
+    query_tile tile = {.count = size_min(job->tile_queries, s->rows * job->group - first_query),
+                       .stride = round_up(dim, PANEL),
+                       .scores = worker_scratch(job->cpu, worker)};
+    tile.sums = tile.scores + tile.count * PAGE_TOKENS;
+    memset(tile.sums, 0, tile.count * tile.stride * sizeof(float));
+    size_t offsets[MOST_QUERIES];
+    for (size_t q = 0; q < tile.count; q++) {
+        const size_t row = (first_query + q) / job->group, head = kv_head * job->group + (first_query + q) % job->group;
+        offsets[q] = ((s->first_row + row) * shape->heads + head) * dim;
+        tile.queries[q] = job->cpu->scratch.queries + offsets[q];
+        tile.first_key[q] = span_first_key(s, row, shape->window);
+        tile.end_key[q] = span_end_key(s, row);
+        tile.top[q] = -INFINITY;
+    }
+    const size_t end = tile.end_key[tile.count - 1];
+    for (size_t start = tile.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS)
+        attend_page(job, &tile, head_in_page(job, s, start, kv_head), start);
+    for (size_t q = 0; q < tile.count; q++)
+        scale_row((float *)job->op->out + offsets[q], tile.sums + q * tile.stride, dim, 1 / tile.mass[q]);
+}
+
+void cpu_attention(backend *be, const attention_op *op) {
+    const cpu_backend *cpu = cpu_of(be);
+    const batch *work = cpu->work;
+    attention_job job = {.cpu = cpu,
+                         .op = op,
+                         .type = cache_type(cpu),
+                         .group = op->shape->heads / op->shape->kv_heads,
+                         .tile_queries =
+                             size_min(MOST_QUERIES, div_up(work->rows * op->shape->heads, pool_threads(cpu->team)))};
+    pool_run(cpu->team, div_up(work->rows, ROWS_PER_WRITE), write_rows, &job);
+    if (!op->out) return;
+    size_t tiles = 0;
+    for (size_t i = 0; i < work->count; i++) tiles += tiles_per_head(&job, &work->spans[i]) * op->shape->kv_heads;
+    pool_run(cpu->team, tiles, attend_tile, &job);
+}

@@ -1,0 +1,161 @@
+/* The CPU's table of operations, and the memory that they work in. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/memory.h"
+#include "base/machine.h"
+#include "base/size.h"
+
+enum { CACHE_LINE = 64, PREFILL_ROWS = 256 };
+
+/* Hands out consecutive parts of a block; without a block, only adds up their sizes. */
+typedef struct {
+    unsigned char *block;
+    size_t used;
+} carver;
+
+static void *carve(carver *c, size_t count, size_t element_bytes) {
+    void *part = c->block ? c->block + c->used : NULL;
+    c->used += round_up(count * element_bytes, CACHE_LINE);
+    return part;
+}
+
+static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits *l, carver *c) {
+    const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);
+    const size_t widest = size_max(l->widest_input, size_max(l->hidden, l->expert_width));
+    const size_t padded_hidden = round_up(l->hidden, PANEL);
+    cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, cpu_attention_floats(l->head_dim)), PANEL)};
+    s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats, sizeof(float));
+    s.queries = carve(c, l->rows * l->heads * l->head_dim, sizeof(float));
+    s.scores = carve(c, l->rows * l->experts, sizeof(float));
+    s.chosen = carve(c, slots, sizeof(uint32_t));
+    s.gains = carve(c, slots, sizeof(float));
+    s.order = carve(c, slots, sizeof(uint32_t));
+    s.segments = carve(c, l->experts, sizeof(segment));
+    s.expert_hidden = carve(c, slots * l->expert_width, sizeof(float));
+    s.head_input = carve(c, slice * l->hidden, sizeof(float));
+    s.logits = carve(c, slice * l->vocabulary, sizeof(float));
+    s.table_panels = carve(c, padded_hidden * MIX_DEPTH, sizeof(float));
+    s.mixed = carve(c, slice * padded_hidden, sizeof(float));
+    return s;
+}
+
+static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
+    carver c = {0};
+    lay_out_scratch((const cpu_backend *)be, limits, &c);
+    return c.used;
+}
+
+static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
+    cpu_backend *cpu = cpu_of(be);
+    const size_t bytes = scratch_bytes(be, limits);
+    cpu->scratch_memory = block_new(bytes);
+    if (!cpu->scratch_memory) return error_set(err, GESSO_NO_MEMORY, "no room for %zu MiB of scratch", bytes >> 20);
+    cpu->scratch = lay_out_scratch(cpu, limits, &(carver){.block = cpu->scratch_memory});
+    return GESSO_OK;
+}
+
+static size_t matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
+    (void)be, (void)limits, (void)m;
+    return 0;
+}
+
+static gesso_status load_matrix(backend *be, matrix *m, gesso_error *err) {
+    (void)be, (void)m, (void)err;
+    return GESSO_OK;
+}
+
+static void free_matrix(backend *be, matrix *m) { (void)be, (void)m; }
+
+static size_t free_bytes(backend *be) {
+    (void)be;
+    return machine_free_bytes();
+}
+
+static size_t peak_bytes(backend *be) {
+    (void)be;
+    return machine_peak_bytes();
+}
+
+static void *allocate(backend *be, size_t bytes) {
+    (void)be;
+    return block_new(bytes);
+}
+
+static void release(backend *be, void *memory) {
+    (void)be;
+    block_free(memory);
+}
+
+static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
+    (void)be, (void)err;
+    if (bytes) memcpy(to, from, bytes);
+    return GESSO_OK;
+}
+
+static gesso_status run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+    (void)err;
+    work->experts_touched = 0;
+    cpu_of(be)->work = work;
+    program(be, work, context);
+    cpu_of(be)->work = NULL;
+    return GESSO_OK;
+}
+
+/* Each operation already keeps every thread busy. */
+static void enter_lane(backend *be, lane next) { (void)be, (void)next; }
+
+static void close_backend(backend *be) {
+    if (!be) return;
+    pool_free(cpu_of(be)->team);
+    block_free(cpu_of(be)->scratch_memory);
+    free(be);
+}
+
+static const backend_ops operations = {
+    .close = close_backend,
+    .free_bytes = free_bytes,
+    .peak_bytes = peak_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = copy,
+    .download = copy,
+    .scratch_bytes = scratch_bytes,
+    .matrix_bytes = matrix_bytes,
+    .page_bytes = cpu_page_bytes,
+    .reserve = reserve,
+    .load_matrix = load_matrix,
+    .free_matrix = free_matrix,
+    .run = run,
+    .embed = cpu_embed,
+    .residual = cpu_residual,
+    .linear = cpu_linear,
+    .attention = cpu_attention,
+    .experts = cpu_experts,
+    .head = cpu_head,
+    .enter_lane = enter_lane,
+};
+
+gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {
+    *out = NULL;
+    const kernel_set *kernels;
+    pool *team;
+    TRY(kernel_set_find(options->kernels, &kernels, err));
+    TRY(pool_new(options->threads, &team, err));
+    cpu_backend *cpu = malloc(sizeof *cpu);
+    if (!cpu) {
+        pool_free(team);
+        return error_no_memory(err);
+    }
+    *cpu = (cpu_backend){.base = {.ops = &operations,
+                                  .name = "cpu",
+                                  .kernels = kernels->name,
+                                  .activation_bytes = sizeof(float),
+                                  .prefill_rows = PREFILL_ROWS},
+                         .kernels = kernels,
+                         .exact = options->precision == GESSO_PRECISION_EXACT,
+                         .team = team};
+    *out = &cpu->base;
+    return GESSO_OK;
+}

@@ -1,0 +1,64 @@
+/* The CPU backend's state, and its operations: one file each. The engine's thread calls them, and they share out their
+ * work over the pool. Activations are float32. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "base/pool.h"
+
+enum { MOST_HEAD_DIM = 512, HEAD_SLICE = TILE_ROWS, MIX_DEPTH = 1024 };
+
+/* The slots, among a product's, that one expert serves. */
+typedef struct {
+    size_t expert, first, count;
+} segment;
+
+/* Taken once, by reserve. Pages that no pass touches never become resident. A slot is a row's choice of one expert:
+ * row * experts_per_row + rank. */
+typedef struct {
+    float *workers; /* [threads, worker_floats] */
+    size_t worker_floats;
+    float *queries;       /* [rows, heads * head_dim], after norm, rotation and scale */
+    float *scores;        /* [rows, experts] */
+    uint32_t *chosen;     /* [slots]: the expert */
+    float *gains;         /* [slots]: its weight */
+    uint32_t *order;      /* [slots], sorted by expert */
+    segment *segments;    /* [experts] */
+    float *expert_hidden; /* [slots, expert_width] */
+    float *head_input;    /* [HEAD_SLICE, hidden] */
+    float *logits;        /* [HEAD_SLICE, vocabulary] */
+    float *table_panels;  /* [hidden / PANEL, MIX_DEPTH, PANEL] */
+    float *mixed;         /* [HEAD_SLICE, hidden rounded up to PANEL] */
+} cpu_scratch;
+
+typedef struct {
+    backend base;
+    const kernel_set *kernels;
+    bool exact;
+    pool *team;
+    void *scratch_memory;
+    cpu_scratch scratch;
+    batch *work; /* during a run */
+} cpu_backend;
+
+static inline cpu_backend *cpu_of(backend *be) { return (cpu_backend *)be; }
+
+static inline float *worker_scratch(const cpu_backend *cpu, size_t worker) {
+    return cpu->scratch.workers + worker * cpu->scratch.worker_floats;
+}
+
+static inline const span *span_of_row(const batch *work, size_t row) {
+    const span *s = work->spans;
+    while (row >= s->first_row + s->rows) s++;
+    return s;
+}
+
+void cpu_embed(backend *be, const embed_op *op);
+void cpu_residual(backend *be, const residual_op *op);
+void cpu_linear(backend *be, const linear_op *op);
+void cpu_attention(backend *be, const attention_op *op);
+void cpu_experts(backend *be, const experts_op *op);
+void cpu_head(backend *be, const head_op *op);
+
+size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
+/* What a worker needs for attention. */
+size_t cpu_attention_floats(size_t head_dim);

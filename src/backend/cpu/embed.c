@@ -1,0 +1,33 @@
+/* Token embeddings, and the norm of the self-conditioning signal. */
+#include <string.h>
+
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/norm.h"
+
+typedef struct {
+    const batch *work;
+    const embed_op *op;
+} embedding;
+
+static void embed_row(void *context, size_t row, size_t worker) {
+    (void)worker;
+    const embedding *job = context;
+    const embed_op *op = job->op;
+    const span *s = span_of_row(job->work, row);
+    const size_t hidden = op->table->cols, offset = row - s->first_row;
+    float *residual = op->residual + row * hidden;
+    weight_stack_read_floats(&op->table->source, (size_t)s->tokens[offset], residual);
+    scale_row(residual, residual, hidden, op->scale);
+
+    if (!op->signal_norm || s->mode != SPAN_CANVAS) return;
+    float *signal = (float *)op->signal + row * hidden;
+    if (s->signal_in)
+        norm_row(signal, s->signal_in + offset * hidden, hidden, op->signal_norm, op->epsilon);
+    else
+        memset(signal, 0, hidden * sizeof *signal);
+}
+
+void cpu_embed(backend *be, const embed_op *op) {
+    const cpu_backend *cpu = cpu_of(be);
+    pool_run(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
+}

@@ -1,0 +1,98 @@
+/* Products with floating-point weights, in float32.
+ * Tiling:   a vector spans weight rows, and an activation is broadcast, so no sum crosses lanes. Many activation rows
+ *           take two vectors at a time, to spread the cost of widening. Few take the panel's whole width, to read
+ *           memory in order.
+ * Budget:   one multiply-add a weight and row; with one row, the weights' bytes. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "base/size.h"
+
+enum {
+    PANEL_VECTORS = PANEL / LANES,
+    WIDE_ROWS = ACCUMULATORS / PANEL_VECTORS < 2 ? 1 : 2,
+    NARROW_ROWS = ACCUMULATORS / 2,
+    FLOAT_PREFETCH_BYTES = 2048,
+};
+
+INLINE floats load_as(dtype type, const unsigned char *from) {
+    return type == DTYPE_F32 ? load(from) : type == DTYPE_F16 ? load_f16(from) : load_bf16(from);
+}
+
+/* `type`, `rows` and `vectors` are constants. */
+INLINE void multiply_block(const float_tile *tile, dtype type, size_t row, size_t rows, size_t place, size_t vectors) {
+    const size_t bytes = dtype_bytes(type);
+    const unsigned char *w = (const unsigned char *)tile->w + place * bytes;
+    float *out = tile->out + row * tile->out_stride + place;
+    const float *x[NARROW_ROWS];
+    floats sums[ACCUMULATORS];
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        x[t] = tile->x[row + t];
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            sums[t * vectors + v] = tile->accumulate ? load(out + t * tile->out_stride + v * LANES) : splat(0);
+        }
+    }
+    for (size_t c = 0, depth = tile->depth; c < depth; c++, w += PANEL * bytes) {
+        __builtin_prefetch(w + FLOAT_PREFETCH_BYTES);
+        floats weights[PANEL_VECTORS];
+        UNROLL for (size_t v = 0; v < vectors; v++) weights[v] = load_as(type, w + v * LANES * bytes);
+        UNROLL for (size_t t = 0; t < rows; t++) {
+            const floats value = splat(x[t][c]);
+            UNROLL for (size_t v = 0; v < vectors; v++) {
+                sums[t * vectors + v] = multiply_add(weights[v], value, sums[t * vectors + v]);
+            }
+        }
+    }
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        UNROLL for (size_t v = 0; v < vectors; v++)
+            store(out + t * tile->out_stride + v * LANES, sums[t * vectors + v]);
+    }
+}
+
+INLINE void multiply_narrow(const float_tile *tile, dtype type, size_t row, size_t rows) {
+    for (size_t place = 0; place < PANEL; place += (size_t)2 * LANES) multiply_block(tile, type, row, rows, place, 2);
+}
+
+INLINE void multiply_as(const float_tile *tile, dtype type) {
+    size_t row = 0;
+    for (; tile->rows - row >= NARROW_ROWS; row += NARROW_ROWS) multiply_narrow(tile, type, row, NARROW_ROWS);
+    for (; NARROW_ROWS > 4 && tile->rows - row >= 4; row += 4) multiply_narrow(tile, type, row, 4);
+    for (; tile->rows - row >= WIDE_ROWS; row += WIDE_ROWS)
+        multiply_block(tile, type, row, WIDE_ROWS, 0, PANEL_VECTORS);
+    if (row < tile->rows) multiply_block(tile, type, row, 1, 0, PANEL_VECTORS);
+}
+
+KERNEL void multiply(const float_tile *tile) {
+    switch (tile->type) {
+    case DTYPE_F16: multiply_as(tile, DTYPE_F16); break;
+    case DTYPE_BF16: multiply_as(tile, DTYPE_BF16); break;
+    default: multiply_as(tile, DTYPE_F32); break;
+    }
+}
+
+INLINE void dot_step(floats sums[2][DOT_ROWS], const float *w, size_t cols, const float *const x[2], size_t c,
+                     size_t left) {
+    const floats values[2] = {load_some(x[0] + c, left, 0), load_some(x[1] + c, left, 0)};
+    UNROLL for (size_t j = 0; j < DOT_ROWS; j++) {
+        const floats weights = load_some(w + j * cols + c, left, 0);
+        UNROLL for (size_t t = 0; t < 2; t++) sums[t][j] = multiply_add(weights, values[t], sums[t][j]);
+    }
+}
+
+KERNEL void dot(const float *w, size_t cols, const void *const *x, size_t rows, float *out) {
+    for (size_t first = 0; first < rows; first += 2) {
+        const size_t second = size_min(first + 1, rows - 1); /* an odd row is paired with itself */
+        const float *const pair[2] = {x[first], x[second]};
+        floats sums[2][DOT_ROWS] = {0};
+        size_t c = 0;
+        for (; c + LANES <= cols; c += LANES) dot_step(sums, w, cols, pair, c, LANES);
+        if (c < cols) dot_step(sums, w, cols, pair, c, cols - c);
+        UNROLL for (size_t j = 0; j < DOT_ROWS; j++) {
+            out[first * PANEL + j] = lane_sum(sums[0][j]);
+            out[second * PANEL + j] = lane_sum(sums[1][j]);
+        }
+    }
+}
+
+#define FLOAT_KERNELS                                                                                                  \
+    { .multiply = multiply, .dot = dot }

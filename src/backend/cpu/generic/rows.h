@@ -1,0 +1,67 @@
+/* Functions of each value of a row, most of them built on one exponential. */
+#pragma once
+
+#include "backend/cpu/kernels.h"
+#include "base/size.h"
+
+/* e^x to about two units in the last place; NaN stays NaN. Below e^-60 it gives 0, because products with smaller values
+ * become subnormal, which some processors handle a hundred times more slowly. */
+INLINE floats exponential(floats x) {
+    const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
+    const floats bounded = choose(x > 88.0f, splat(88), x);
+    const floats shifted = multiply_add(bounded, splat(1.44269504f), splat(rounder)), n = shifted - rounder;
+    /* r = x - n ln 2, with ln 2 in two parts so that the first product is exact */
+    const floats r = multiply_add(n, splat(-0x1.7f7d1cp-20f), multiply_add(n, splat(-0x1.62e4p-1f), bounded));
+    static const float taylor[] = {1.0f / 120, 1.0f / 24, 1.0f / 6, 0.5f, 1, 1};
+    floats series = splat(1.0f / 720);
+    UNROLL for (size_t i = 0; i < COUNT(taylor); i++) series = multiply_add(series, r, splat(taylor[i]));
+    return choose(x < -60.0f, splat(0), series * (floats)(((uints)shifted + 127) << 23));
+}
+
+/* Both are x * sigmoid(t): SiLU with t = x, and GELU with t = 2 sqrt(2 / pi) (x + 0.044715 x^3). */
+KERNEL void gate(float *tile, size_t rows, activation kind) {
+    const float linear = kind == ACTIVATION_SILU ? 1 : 1.59576912f;
+    const float cubic = kind == ACTIVATION_SILU ? 0 : 1.59576912f * 0.044715f;
+    for (float *row = tile; row < tile + rows * PANEL; row += PANEL)
+        for (size_t i = 0; i < PANEL / 2; i += LANES) {
+            const floats x = load(row + i), t = x * multiply_add(x * cubic, x, splat(linear));
+            store(row + i, x / (1.0f + exponential(-t)) * load(row + PANEL / 2 + i));
+        }
+}
+
+KERNEL void cap_values(float *x, size_t count, float cap) {
+    for (size_t i = 0; i < count; i += LANES) {
+        const floats e = exponential(load_some(x + i, count - i, 0) * (2 / cap));
+        store_some(x + i, count - i, (e - 1.0f) / (e + 1.0f) * cap);
+    }
+}
+
+KERNEL void divide(float *x, size_t count, float divisor) {
+    for (size_t i = 0; i < count; i += LANES) store_some(x + i, count - i, load_some(x + i, count - i, 0) / divisor);
+}
+
+KERNEL float largest(const float *x, size_t count) {
+    floats top = splat(-INFINITY);
+    for (size_t i = 0; i < count; i += LANES) top = larger(load_some(x + i, count - i, -INFINITY), top);
+    return lane_max(top);
+}
+
+KERNEL softmax_sums exponentiate(float *z, size_t count, float top, bool keep) {
+    enum { RUN = 256 }; /* a long float32 sum that holds the top's 1 would drop the whole tail */
+    softmax_sums sums = {0};
+    for (size_t first = 0; first < count; first += RUN) {
+        floats mass = splat(0), moment = splat(0);
+        for (size_t i = first; i < size_min(first + RUN, count); i += LANES) {
+            const floats d = load_some(z + i, count - i, -0x1p127f) - top, e = exponential(d);
+            mass += e;
+            moment = multiply_add(e, d, moment);
+            if (keep) store_some(z + i, count - i, e);
+        }
+        sums.mass += lane_sum(mass);
+        sums.moment += lane_sum(moment);
+    }
+    return sums;
+}
+
+#define ROW_KERNELS                                                                                                    \
+    { .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .exponentiate = exponentiate }

@@ -1,0 +1,98 @@
+/* Logits, choices and soft embeddings, for HEAD_SLICE output rows at a time so that the logits stay small. */
+#include <string.h>
+
+#include "backend/cpu/choose.h"
+#include "backend/cpu/norm.h"
+#include "backend/cpu/product.h"
+#include "base/size.h"
+
+typedef struct {
+    const cpu_backend *cpu;
+    const head_op *op;
+    size_t count;
+    struct {
+        const span *s;
+        size_t output;
+    } rows[HEAD_SLICE];
+
+    size_t mixed_rows;               /* those with a signal_out, which come first */
+    size_t first_token, token_count; /* the embeddings being mixed */
+} slice;
+
+static void reduce_row(void *context, size_t index, size_t worker) {
+    (void)worker;
+    const slice *job = context;
+    const row_kernels *kernels = job->cpu->kernels->rows;
+    const span *s = job->rows[index].s;
+    const size_t vocabulary = job->op->w->rows, output = job->rows[index].output;
+    float *z = job->cpu->scratch.logits + index * vocabulary;
+    if (job->op->cap) kernels->cap(z, vocabulary, job->op->cap);
+    if (s->logits) memcpy(s->logits + output * vocabulary, z, vocabulary * sizeof *z);
+    if (s->sampling.divisor != 1) kernels->divide(z, vocabulary, s->sampling.divisor);
+    const row_choice choice = choose_token(kernels, s, output, z, vocabulary);
+    if (s->choices) s->choices[output] = choice;
+}
+
+static void spread_embedding(void *context, size_t index, size_t worker) {
+    const slice *job = context;
+    const size_t hidden = job->op->table->cols;
+    float *row = worker_scratch(job->cpu, worker);
+    weight_stack_read_floats(&job->op->table->source, job->first_token + index, row);
+    for (size_t i = 0; i < hidden; i += PANEL)
+        memcpy(job->cpu->scratch.table_panels + i * MIX_DEPTH + index * PANEL, row + i,
+               size_min(PANEL, hidden - i) * sizeof *row);
+}
+
+static void mix_panel(void *context, size_t panel, size_t worker) {
+    (void)worker;
+    const slice *job = context;
+    const cpu_scratch *scratch = &job->cpu->scratch;
+    const void *x[HEAD_SLICE];
+    for (size_t t = 0; t < job->mixed_rows; t++) x[t] = scratch->logits + t * job->op->w->rows + job->first_token;
+    job->cpu->kernels->floats->multiply(&(float_tile){.w = scratch->table_panels + panel * MIX_DEPTH * PANEL,
+                                                      .type = DTYPE_F32,
+                                                      .depth = job->token_count,
+                                                      .x = x,
+                                                      .rows = job->mixed_rows,
+                                                      .out = scratch->mixed + panel * PANEL,
+                                                      .out_stride = round_up(job->op->table->cols, PANEL),
+                                                      .accumulate = job->first_token > 0});
+}
+
+static void mix_embeddings(slice *job) {
+    const size_t vocabulary = job->op->w->rows, hidden = job->op->table->cols;
+    for (job->first_token = 0; job->first_token < vocabulary; job->first_token += MIX_DEPTH) {
+        job->token_count = size_min(MIX_DEPTH, vocabulary - job->first_token);
+        pool_run(job->cpu->team, job->token_count, spread_embedding, job);
+        pool_run(job->cpu->team, div_up(hidden, PANEL), mix_panel, job);
+    }
+    for (size_t t = 0; t < job->mixed_rows; t++)
+        if (job->rows[t].s->signal_out)
+            scale_row(job->rows[t].s->signal_out + job->rows[t].output * hidden,
+                      job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
+}
+
+static void finish_slice(slice *job) {
+    const cpu_scratch *scratch = &job->cpu->scratch;
+    product_run(job->cpu,
+                &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits});
+    pool_run(job->cpu->team, job->count, reduce_row, job);
+    if (job->mixed_rows) mix_embeddings(job);
+    job->count = job->mixed_rows = 0;
+}
+
+void cpu_head(backend *be, const head_op *op) {
+    const cpu_backend *cpu = cpu_of(be);
+    const size_t hidden = op->w->cols;
+    slice job = {.cpu = cpu, .op = op};
+    for (const span *s = cpu->work->spans; s < cpu->work->spans + cpu->work->count; s++)
+        for (size_t output = 0; output < s->outputs; output++) {
+            const float *x = (const float *)op->x + (s->first_row + s->rows - s->outputs + output) * hidden;
+            memcpy(cpu->scratch.head_input + job.count * hidden, x, hidden * sizeof *x);
+            job.rows[job.count].s = s;
+            job.rows[job.count++].output = output;
+            if (s->signal_out) job.mixed_rows = job.count;
+            if (job.count == HEAD_SLICE) finish_slice(&job);
+        }
+    finish_slice(&job);
+}

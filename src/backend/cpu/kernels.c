@@ -1,0 +1,31 @@
+/* Chooses among the kernel sets at run time, so that one build suits every processor of its architecture. */
+#include "backend/cpu/kernels.h"
+
+#include <string.h>
+
+#include "base/size.h"
+
+static bool always(void) { return true; }
+
+#ifdef __x86_64__
+/* Every processor with AVX2 has F16C too. */
+static bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+#endif
+
+/* Fastest first. */
+static const kernel_set sets[] = {
+#ifdef __x86_64__
+    {"avx2", has_avx2, &avx2_floats, &avx2_rows},
+#endif
+    {"portable", always, &portable_floats, &portable_rows},
+};
+
+gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_error *err) {
+    const bool any = !name || !strcmp(name, "auto");
+    for (const kernel_set *set = sets; set < sets + COUNT(sets); set++)
+        if ((any || !strcmp(name, set->name)) && set->supported()) {
+            *out = set;
+            return GESSO_OK;
+        }
+    return error_set(err, GESSO_UNSUPPORTED, "this processor has no kernels named \"%s\"; try \"auto\"", name);
+}

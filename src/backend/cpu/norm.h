@@ -1,0 +1,34 @@
+/* RMS normalization of one row. */
+#pragma once
+
+#include <math.h>
+
+#include "backend/backend.h"
+
+/* 1 / sqrt(mean(x^2) + epsilon) */
+static inline float norm_factor(const float *x, size_t count, float epsilon) {
+    enum { CHAINS = 16 }; /* independent sums, which the compiler may keep in vectors */
+    float sums[CHAINS] = {0}, total = 0;
+    size_t i = 0;
+    for (; i + CHAINS <= count; i += CHAINS)
+        for (size_t j = 0; j < CHAINS; j++) sums[j] += x[i + j] * x[i + j];
+    for (; i < count; i++) total += x[i] * x[i];
+    for (size_t j = 0; j < CHAINS; j++) total += sums[j];
+    return 1 / sqrtf(total / (float)count + epsilon);
+}
+
+static inline void scale_row(float *out, const float *x, size_t count, float factor) {
+    for (size_t i = 0; i < count; i++) out[i] = x[i] * factor;
+}
+
+static inline void weigh_row(float *out, const float *x, size_t count, float factor, const float *weights) {
+    for (size_t i = 0; i < count; i++) out[i] = x[i] * factor * weights[i];
+}
+
+/* out = N(x) * norm, or x without a norm. `out` may be `x`. */
+static inline void norm_row(float *out, const float *x, size_t count, const vector *norm, float epsilon) {
+    if (norm)
+        weigh_row(out, x, count, norm_factor(x, count, epsilon), norm->data);
+    else
+        scale_row(out, x, count, 1);
+}

@@ -1,0 +1,27 @@
+/* The vector primitives for any processor: 16 bytes, which the compiler maps onto what the architecture promises. */
+#pragma once
+
+#include "base/float16.h"
+
+#define KERNEL static
+enum { LANES = 4, ACCUMULATORS = 8 };
+#include "backend/cpu/generic/types.h"
+
+INLINE floats splat(float x) { return (floats){x, x, x, x}; }
+INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
+INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+
+INLINE uints load_halves(const void *from) {
+    uint16_t __attribute__((vector_size(LANES * 2))) halves;
+    memcpy(&halves, from, sizeof halves);
+    return __builtin_convertvector(halves, uints);
+}
+
+INLINE floats load_bf16(const void *from) { return (floats)(load_halves(from) << 16); }
+
+/* f16_to_f32, in every lane. */
+INLINE floats load_f16(const void *from) {
+    const uints halves = load_halves(from), shifted = (halves & 0x7FFF) << 13;
+    const uints special = (uints)((halves & 0x7C00) == 0x7C00) & 0x7F800000;
+    return (floats)((uints)((floats)shifted * 0x1p112f) | special | (halves & 0x8000) << 16);
+}

@@ -1,0 +1,21 @@
+/* Rows of activations times a matrix, or times the expert that each was routed to. */
+#pragma once
+
+#include "backend/cpu/cpu.h"
+
+/* y[slot] = gains[slot] * (x[slot / slots_per_row] w^T), with w's bias and gate. */
+typedef struct {
+    const matrix *w;
+    const float *x; /* [rows, cols] */
+    size_t rows;
+    float *y; /* [slots, matrix_width] */
+
+    /* For experts. Without segments there is one slot a row. */
+    size_t slots_per_row;
+    const segment *segments;
+    size_t segment_count;
+    const uint32_t *order; /* the slots that segments index */
+    const float *gains;    /* or NULL */
+} product_op;
+
+void product_run(const cpu_backend *cpu, const product_op *p);

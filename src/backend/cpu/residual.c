@@ -1,0 +1,52 @@
+/* The sums and norms between two sublayers, fused: a row stays in the first-level cache through all of them. */
+#include "backend/cpu/cpu.h"
+#include "backend/cpu/norm.h"
+#include "base/size.h"
+
+enum { ROWS_PER_TASK = 4 };
+
+typedef struct {
+    const cpu_backend *cpu;
+    const residual_op *op;
+} update;
+
+static void add_row(float *restrict sum, const float *restrict x, size_t count) {
+    for (size_t i = 0; i < count; i++) sum[i] += x[i];
+}
+
+/* `scratch` is [2, hidden]. */
+static void add_branches(const residual_op *op, size_t row, float *scratch) {
+    const size_t hidden = op->hidden;
+    float *sum = scratch, *mixture = scratch + hidden;
+    norm_row(sum, (const float *)op->branch + row * hidden, hidden, op->branch_norm, op->epsilon);
+    if (op->experts) {
+        const float *outputs = (const float *)op->experts + row * op->experts_per_row * hidden;
+        scale_row(mixture, outputs, hidden, 1);
+        for (size_t rank = 1; rank < op->experts_per_row; rank++) add_row(mixture, outputs + rank * hidden, hidden);
+        norm_row(mixture, mixture, hidden, op->experts_norm, op->epsilon);
+        add_row(sum, mixture, hidden);
+    }
+    if (op->sum_norm) norm_row(sum, sum, hidden, op->sum_norm, op->epsilon);
+    add_row(op->residual + row * hidden, sum, hidden);
+}
+
+static void update_rows(void *context, size_t index, size_t worker) {
+    const update *job = context;
+    const residual_op *op = job->op;
+    const size_t hidden = op->hidden;
+    for (size_t row = index * ROWS_PER_TASK; row < size_min(op->rows, (index + 1) * ROWS_PER_TASK); row++) {
+        float *x = op->residual + row * hidden;
+        if (op->branch) add_branches(op, row, worker_scratch(job->cpu, worker));
+        const float scalar = op->scalar[row < job->cpu->work->canvas_rows ? SPAN_CANVAS : SPAN_CAUSAL];
+        if (scalar != 1) scale_row(x, x, hidden, scalar);
+        if (op->normalize) scale_row(x, x, hidden, norm_factor(x, hidden, op->epsilon));
+        const float factor = norm_factor(x, hidden, op->epsilon);
+        for (size_t i = 0; i < RESIDUAL_READERS && op->readers[i].norm; i++)
+            weigh_row((float *)op->readers[i].out + row * hidden, x, hidden, factor, op->readers[i].norm->data);
+    }
+}
+
+void cpu_residual(backend *be, const residual_op *op) {
+    const cpu_backend *cpu = cpu_of(be);
+    pool_run(cpu->team, div_up(op->rows, ROWS_PER_TASK), update_rows, &(update){cpu, op});
+}
