@@ -1,0 +1,65 @@
+/* The two runs of a template's life: the one that parses it, whose arena keeps the tree, and one for each rendering. */
+#include "text/jinja/jinja.h"
+
+#include <stdlib.h>
+
+#include "text/jinja/eval.h"
+
+struct jinja_template {
+    jinja_arena arena;
+    const char *name;
+    const node *body;
+};
+
+typedef struct {
+    jinja_template *template;
+    string source;
+} parse_job;
+
+static void parse(jinja_run *r, void *context) {
+    const parse_job *job = context;
+    job->template->name = jinja_terminated(r, string_of(r->name));
+    job->template->body = jinja_parse_tokens(r, jinja_lex(r, job->source));
+}
+
+gesso_status jinja_parse(const char *source, size_t length, const char *name, jinja_template **out, gesso_error *err) {
+    *out = NULL;
+    parse_job job = {.template = calloc(1, sizeof *job.template), .source = string_at(source, length)};
+    if (!job.template) return error_no_memory(err);
+    jinja_run run = {.name = name, .line = 1, .err = err};
+    const gesso_status status = jinja_protect(&run, parse, &job);
+    job.template->arena = run.arena;
+    if (status == GESSO_OK)
+        *out = job.template;
+    else
+        jinja_free(job.template);
+    return status;
+}
+
+void jinja_free(jinja_template *template) {
+    if (!template) return;
+    jinja_arena_free(&template->arena);
+    free(template);
+}
+
+typedef struct {
+    const node *body;
+    const json_t *variables;
+    string output;
+} render_job;
+
+static void render(jinja_run *r, void *context) {
+    render_job *job = context;
+    job->output = jinja_execute(r, job->body, jinja_from_json(r, job->variables).dict);
+}
+
+gesso_status jinja_render(const jinja_template *template, const json_t *variables, time_t now, buffer *out,
+                          gesso_error *err) {
+    if (!json_is_object(variables)) return error_set(err, GESSO_INVALID, "a template's variables must be an object");
+    render_job job = {.body = template->body, .variables = variables};
+    jinja_run run = {.name = template->name, .line = 1, .now = now, .err = err};
+    const gesso_status status = jinja_protect(&run, render, &job);
+    if (status == GESSO_OK) buffer_append(out, job.output.data, job.output.length);
+    jinja_arena_free(&run.arena);
+    return status == GESSO_OK && out->failed ? error_no_memory(err) : status;
+}

@@ -1,0 +1,53 @@
+/* The tree of a parsed template. */
+#pragma once
+
+#include "text/jinja/lexer.h"
+#include "text/jinja/operators.h"
+
+/* Beside each kind: the members of `node` that it uses. */
+typedef enum {
+    NODE_LITERAL,     /* literal */
+    NODE_NAME,        /* name */
+    NODE_LIST,        /* items */
+    NODE_TUPLE,       /* items */
+    NODE_DICT,        /* items: a key, its value, and so on */
+    NODE_ATTRIBUTE,   /* left.name */
+    NODE_INDEX,       /* left[right] */
+    NODE_SLICE,       /* left[items]: start, stop and step */
+    NODE_CALL,        /* left(items) */
+    NODE_FILTER,      /* left | name(items), and function; without a left, it filters a block's text */
+    NODE_TEST,        /* left is name(items), and function */
+    NODE_NOT,         /* left */
+    NODE_AND,         /* left, right */
+    NODE_OR,          /* left, right */
+    NODE_BINARY,      /* left operation right */
+    NODE_COMPARISON,  /* left, items: each with its operation and its operand in `right` */
+    NODE_CONDITIONAL, /* left if condition else right */
+    NODE_KEYWORD,     /* name=right, among arguments or parameters */
+
+    NODE_PRINT,   /* right; plain text is a literal */
+    NODE_IF,      /* condition, body, otherwise */
+    NODE_FOR,     /* left in right if condition, recursive, body, otherwise */
+    NODE_SET,     /* left = right */
+    NODE_CAPTURE, /* an expression: the text of body, through the filters in right */
+    NODE_MACRO,   /* an expression: name(items), body */
+    NODE_WITH,    /* items: NODE_SET each; body */
+    NODE_BREAK,
+    NODE_CONTINUE,
+} node_kind;
+
+typedef struct node {
+    node_kind kind;
+    int line;
+    jinja_operator operation;
+    bool recursive;
+    string name;
+    value literal;
+    const struct builtin *function; /* NULL if unknown, which is an error only if it is reached */
+    struct node *left, *right, *condition;
+    struct node *items, *body, *otherwise; /* lists, through `next` */
+    struct node *next;
+} node;
+
+/* The template's statements. */
+const node *jinja_parse_tokens(jinja_run *r, const token *tokens);
