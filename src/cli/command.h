@@ -17,4 +17,5 @@ typedef struct {
     gesso_status (*run)(const arguments *args, gesso_error *err);
 } command;
 
+extern const command command_tokenize;
 extern const command command_get;

@@ -1,0 +1,290 @@
+/* The pipeline of a tokenizer.json, whose stages are in tokenizer/:
+ *
+ *   text -> added tokens -> normalizer -> normalized added tokens -> splitter -> BPE -> the tokens around a sequence */
+#include "text/tokenizer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/size.h"
+#include "text/tokenizer/added.h"
+#include "text/tokenizer/bpe.h"
+#include "text/tokenizer/decoder.h"
+#include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/splitter.h"
+
+struct tokenizer {
+    json_t *tree; /* the stages borrow its strings */
+    vocabulary vocabulary;
+    added_set raw_added, normalized_added;
+    normalizer normalizer;
+    splitter splitter;
+    bpe *bpe;
+    token_list before, after; /* a sequence */
+
+    json_t *added_ids;  /* by spelling */
+    string_table bytes; /* of each token */
+    bool *special;      /* [bytes.count] */
+    bool drops_first_space;
+    int32_t eos;
+};
+
+/* ---- Encoding ---- */
+
+/* One call's working memory. */
+typedef struct {
+    const tokenizer *t;
+    token_list *out;
+    buffer normalized[2];
+    splitting splitting;
+    bpe_scratch bpe;
+} encoder;
+
+static gesso_status append_ids(token_list *out, const int32_t *ids, size_t count, gesso_error *err) {
+    for (size_t i = 0; i < count; i++)
+        if (!token_list_append(out, ids[i])) return error_no_memory(err);
+    return GESSO_OK;
+}
+
+static gesso_status encode_word(void *context, const char *word, size_t length, gesso_error *err) {
+    encoder *e = context;
+    if (length > INT32_MAX) return error_set(err, GESSO_INVALID, "the text is too long to tokenize");
+    return bpe_encode(e->t->bpe, word, length, &e->bpe, e->out) ? GESSO_OK : error_no_memory(err);
+}
+
+typedef gesso_status encoder_stage(encoder *e, const char *text, size_t length, bool first, gesso_error *err);
+
+/* Takes the added tokens out of a text, and sends what lies between them on to the next stage. */
+static gesso_status encode_around(encoder *e, added_search search, bool first, encoder_stage *next, gesso_error *err) {
+    for (;;) {
+        const added_segment segment = added_next(&search);
+        if (segment.length) TRY(next(e, search.text + segment.start, segment.length, first && !segment.start, err));
+        if (segment.id == NO_TOKEN) return GESSO_OK;
+        TRY(append_ids(e->out, &segment.id, 1, err));
+    }
+}
+
+static gesso_status encode_normalized(encoder *e, const char *text, size_t length, bool first, gesso_error *err) {
+    return splitting_run(&e->splitting, text, length, first, err);
+}
+
+static gesso_status encode_raw(encoder *e, const char *text, size_t length, bool first, gesso_error *err) {
+    TRY(normalizer_apply(&e->t->normalizer, &text, &length, e->normalized, e->splitting.scratch, err));
+    const added_search search = {.set = &e->t->normalized_added, .text = text, .length = length};
+    return encode_around(e, search, first, encode_normalized, err);
+}
+
+static gesso_status encoder_start(encoder *e, const tokenizer *t, token_list *out, gesso_error *err) {
+    *e = (encoder){.t = t, .out = out, .splitting = {.splitter = &t->splitter, .take_word = encode_word, .context = e}};
+    e->splitting.scratch = pcre2_match_data_create(1, NULL);
+    return e->splitting.scratch ? GESSO_OK : error_no_memory(err);
+}
+
+static void encoder_finish(encoder *e) {
+    pcre2_match_data_free(e->splitting.scratch);
+    splitting_free(&e->splitting);
+    bpe_scratch_free(&e->bpe);
+    buffer_free(&e->normalized[0]);
+    buffer_free(&e->normalized[1]);
+}
+
+gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_list *out,
+                              gesso_error *err) {
+    const size_t valid = utf8_valid_prefix(text, length);
+    if (valid < length)
+        return error_set(err, GESSO_INVALID, "the text is not valid UTF-8 at byte %zu (0x%02X)", valid,
+                         (unsigned char)text[valid]);
+    encoder e;
+    const added_search search = {.set = &t->raw_added, .text = text, .length = length};
+    gesso_status status = encoder_start(&e, t, out, err);
+    if (status == GESSO_OK && add_special) status = append_ids(out, t->before.ids, t->before.count, err);
+    if (status == GESSO_OK) status = encode_around(&e, search, true, encode_raw, err);
+    if (status == GESSO_OK && add_special) status = append_ids(out, t->after.ids, t->after.count, err);
+    encoder_finish(&e);
+    return status;
+}
+
+/* ---- Tokens ---- */
+
+size_t tokenizer_size(const tokenizer *t) { return t->bytes.count; }
+
+int32_t tokenizer_find(const tokenizer *t, const char *text) {
+    int32_t id;
+    return read_token_id(json_member(t->added_ids, text), &id) ? id
+                                                               : vocabulary_find(&t->vocabulary, text, strlen(text));
+}
+
+const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {
+    return string_table_get(&t->bytes, id, length);
+}
+
+bool tokenizer_is_special(const tokenizer *t, int32_t id) {
+    return id >= 0 && (size_t)id < t->bytes.count && t->special[id];
+}
+
+int32_t tokenizer_eos(const tokenizer *t) { return t->eos; }
+
+/* ---- Decoding ---- */
+
+void detokenizer_push(detokenizer *d, int32_t id, buffer *out) {
+    size_t length;
+    const char *bytes = tokenizer_bytes(d->tokenizer, id, &length);
+    if (!length) return;
+    const bool dropped = !d->started && d->tokenizer->drops_first_space && bytes[0] == ' ';
+    d->started = true;
+    utf8_stream_push(&d->stream, bytes + dropped, length - dropped, out);
+}
+
+void detokenizer_flush(detokenizer *d, buffer *out) { utf8_stream_flush(&d->stream, out); }
+
+gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, buffer *out, gesso_error *err) {
+    detokenizer d = {.tokenizer = t};
+    for (size_t i = 0; i < count; i++) {
+        if (ids[i] < 0 || (size_t)ids[i] >= t->bytes.count)
+            return error_set(err, GESSO_INVALID, "there is no token %d; ids run from 0 to %zu", ids[i],
+                             t->bytes.count - 1);
+        detokenizer_push(&d, ids[i], out);
+    }
+    detokenizer_flush(&d, out);
+    return buffer_reserve(out, 0) ? GESSO_OK : error_no_memory(err);
+}
+
+/* ---- Opening ---- */
+
+static gesso_status read_model(tokenizer *t, const merge_list *merges, gesso_error *err) {
+    const json_t *model = json_member(t->tree, "model");
+    const char *type = json_string_value(json_member(model, "type")); /* the oldest files name none */
+    if (type && strcmp(type, "BPE") != 0)
+        return error_set(err, GESSO_UNSUPPORTED, "the model %.80s is not supported, only BPE", type);
+    if (!t->vocabulary.spellings.count || !json_is_array(json_member(model, "merges")))
+        return error_set(err, GESSO_INVALID, "there is no BPE model with a vocab and merges");
+    TRY(vocabulary_index(&t->vocabulary, err));
+    return bpe_new(model, &t->vocabulary, merges, &t->bpe, err);
+}
+
+static gesso_status read_added_token(tokenizer *t, encoder *e, const json_t *given, token_list *special,
+                                     gesso_error *err) {
+    const char *text;
+    size_t length;
+    TRY(member_text(given, "content", &text, &length, err));
+    if (!length) return GESSO_OK;
+    added_token token = {.id = vocabulary_find(&t->vocabulary, text, length),
+                         .single_word = member_flag(given, "single_word", false),
+                         .lstrip = member_flag(given, "lstrip", false),
+                         .rstrip = member_flag(given, "rstrip", false)};
+    if (token.id == NO_TOKEN && !read_token_id(json_member(given, "id"), &token.id))
+        return error_set(err, GESSO_INVALID, "the added token %.80s has no valid id", text);
+    if (!string_table_set(&t->vocabulary.spellings, token.id, text, length) ||
+        json_object_set_new(t->added_ids, text, json_integer(token.id)) != 0)
+        return error_no_memory(err);
+
+    const bool is_special = member_flag(given, "special", false);
+    if (is_special) TRY(append_ids(special, &token.id, 1, err));
+    if (!member_flag(given, "normalized", !is_special)) return added_set_add(&t->raw_added, token, text, length, err);
+    TRY(normalizer_apply(&t->normalizer, &text, &length, e->normalized, e->splitting.scratch, err));
+    return length ? added_set_add(&t->normalized_added, token, text, length, err) : GESSO_OK;
+}
+
+static gesso_status read_added_tokens(tokenizer *t, gesso_error *err) {
+    const json_t *tokens = json_member(t->tree, "added_tokens");
+    token_list special = {0};
+    encoder e;
+    gesso_status status = encoder_start(&e, t, NULL, err);
+    t->added_ids = json_object();
+    for (size_t i = 0; i < json_array_size(tokens) && status == GESSO_OK; i++)
+        status = read_added_token(t, &e, json_array_get(tokens, i), &special, err);
+    added_set_sort(&t->raw_added);
+    added_set_sort(&t->normalized_added);
+    json_object_del(t->tree, "added_tokens"); /* thousands of small objects, and nothing borrows from them */
+
+    if (status == GESSO_OK && !(t->special = calloc(t->vocabulary.spellings.count, sizeof *t->special)))
+        status = error_no_memory(err);
+    for (size_t i = 0; i < special.count && status == GESSO_OK; i++) t->special[special.ids[i]] = true;
+    free(special.ids);
+    encoder_finish(&e);
+    return status;
+}
+
+/* Only the template for a single sequence matters: special tokens, the sequence, and more special tokens. */
+static gesso_status read_template(void *stage, const json_t *step, gesso_error *err) {
+    tokenizer *t = stage;
+    if (t->before.count || t->after.count) return error_set(err, GESSO_UNSUPPORTED, "only one template is supported");
+    const json_t *pieces = json_member(step, "single");
+    size_t sequences = 0;
+    for (size_t i = 0; i < json_array_size(pieces); i++) {
+        const json_t *piece = json_array_get(pieces, i);
+        if (json_member(piece, "Sequence")) {
+            sequences++;
+            continue;
+        }
+        const char *name = json_string_value(json_member(json_member(piece, "SpecialToken"), "id"));
+        const json_t *ids = name ? json_member(json_member(json_member(step, "special_tokens"), name), "ids") : NULL;
+        if (!json_is_array(ids))
+            return error_set(err, GESSO_INVALID, "piece %zu names no special token with ids", i + 1);
+        for (size_t j = 0; j < json_array_size(ids); j++) {
+            int32_t id;
+            if (!read_token_id(json_array_get(ids, j), &id))
+                return error_set(err, GESSO_INVALID, "%.80s has an invalid id", name);
+            TRY(append_ids(sequences ? &t->after : &t->before, &id, 1, err));
+        }
+    }
+    return sequences == 1 ? GESSO_OK : error_set(err, GESSO_UNSUPPORTED, "\"single\" must hold the sequence once");
+}
+
+static gesso_status read_stages(tokenizer *t, const merge_list *merges, gesso_error *err) {
+    static const step_reader processors[] = {{"ByteLevel", NULL}, {"TemplateProcessing", read_template}};
+    TRY(read_model(t, merges, err));
+    TRY(normalizer_read(t->tree, &t->normalizer, err));
+    TRY(splitter_read(t->tree, &t->splitter, err));
+    TRY(read_added_tokens(t, err));
+    TRY(read_stage(t->tree, &(stage_format){"post_processor", "processors", processors, COUNT(processors)}, t, err));
+    return decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err);
+}
+
+static gesso_status read_eos(tokenizer *t, const char *folder, gesso_error *err) {
+    json_t *config;
+    TRY(json_read_optional(folder, "tokenizer_config.json", &config, err));
+    const json_t *token = json_member(config, "eos_token");
+    const char *spelling = json_string_value(json_is_object(token) ? json_member(token, "content") : token);
+    t->eos = spelling ? tokenizer_find(t, spelling) : NO_TOKEN;
+    json_decref(config);
+    return GESSO_OK;
+}
+
+gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *err) {
+    *out = NULL;
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, "tokenizer.json", err));
+    tokenizer *t = calloc(1, sizeof *t);
+    if (!t) return error_no_memory(err);
+
+    merge_list merges = {0};
+    gesso_status status = description_read(path, &t->tree, &t->vocabulary.spellings, &merges, err);
+    if (status == GESSO_OK && (status = read_stages(t, &merges, err)) != GESSO_OK) error_prefix(err, "%s", path);
+    if (status == GESSO_OK) status = read_eos(t, folder, err);
+    merge_list_free(&merges);
+    if (status == GESSO_OK) {
+        *out = t;
+    } else {
+        tokenizer_close(t);
+    }
+    return status;
+}
+
+void tokenizer_close(tokenizer *t) {
+    if (!t) return;
+    free(t->special);
+    string_table_free(&t->bytes);
+    json_decref(t->added_ids);
+    free(t->before.ids);
+    free(t->after.ids);
+    bpe_free(t->bpe);
+    splitter_free(&t->splitter);
+    normalizer_free(&t->normalizer);
+    added_set_free(&t->raw_added);
+    added_set_free(&t->normalized_added);
+    vocabulary_free(&t->vocabulary);
+    json_decref(t->tree);
+    free(t);
+}

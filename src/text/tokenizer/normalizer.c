@@ -1,0 +1,102 @@
+#include "text/tokenizer/normalizer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "text/tokenizer/description.h"
+#include "text/tokenizer/unicode.h"
+
+typedef struct normalizer_step {
+    enum { NORMAL_FORM, LOWERCASE, PREPEND, REPLACE, STRIP } kind;
+    bool composed, compatible; /* NORMAL_FORM */
+    bool left, right;          /* STRIP */
+    pattern pattern;           /* REPLACE */
+    const char *text;          /* PREPEND and REPLACE */
+    size_t length;
+} step;
+
+static gesso_status add_step(normalizer *n, step added, gesso_error *err) {
+    if (!ARRAY_RESERVE(n->steps, n->capacity, n->count + 1)) return error_no_memory(err);
+    n->steps[n->count++] = added;
+    return GESSO_OK;
+}
+
+static gesso_status read_normal_form(void *n, const json_t *given, gesso_error *err) {
+    const char *form = json_string_value(json_member(given, "type"));
+    return add_step(n, (step){.kind = NORMAL_FORM, .composed = strchr(form, 'C'), .compatible = strchr(form, 'K')},
+                    err);
+}
+
+static gesso_status read_lowercase(void *n, const json_t *given, gesso_error *err) {
+    (void)given;
+    return add_step(n, (step){.kind = LOWERCASE}, err);
+}
+
+static gesso_status read_prepend(void *n, const json_t *given, gesso_error *err) {
+    step added = {.kind = PREPEND};
+    TRY(member_text(given, "prepend", &added.text, &added.length, err));
+    return add_step(n, added, err);
+}
+
+static gesso_status read_replace(void *stage, const json_t *given, gesso_error *err) {
+    normalizer *n = stage;
+    step added = {.kind = REPLACE};
+    TRY(member_text(given, "content", &added.text, &added.length, err));
+    TRY(add_step(n, added, err));
+    return pattern_read(given, &n->steps[n->count - 1].pattern, err);
+}
+
+static gesso_status read_strip(void *n, const json_t *given, gesso_error *err) {
+    const bool left = member_flag(given, "strip_left", true), right = member_flag(given, "strip_right", true);
+    return add_step(n, (step){.kind = STRIP, .left = left, .right = right}, err);
+}
+
+gesso_status normalizer_read(const json_t *tree, normalizer *out, gesso_error *err) {
+    static const step_reader readers[] = {
+        {"NFC", read_normal_form},  {"NFD", read_normal_form},     {"NFKC", read_normal_form},
+        {"NFKD", read_normal_form}, {"Lowercase", read_lowercase}, {"Prepend", read_prepend},
+        {"Replace", read_replace},  {"Strip", read_strip},
+    };
+    return read_stage(tree, &(stage_format){"normalizer", "normalizers", readers, COUNT(readers)}, out, err);
+}
+
+void normalizer_free(normalizer *n) {
+    for (size_t i = 0; i < n->count; i++) pattern_free(&n->steps[i].pattern);
+    free(n->steps);
+    *n = (normalizer){0};
+}
+
+static gesso_status apply_step(const step *s, const char *text, size_t length, buffer *out, pcre2_match_data *scratch,
+                               gesso_error *err) {
+    switch (s->kind) {
+    case NORMAL_FORM: append_normal_form(out, text, length, s->composed, s->compatible); break;
+    case LOWERCASE: append_lowercase(out, text, length); break;
+    case PREPEND:
+        buffer_append(out, s->text, s->length);
+        buffer_append(out, text, length);
+        break;
+    case REPLACE: {
+        pattern_search search = {.pattern = &s->pattern, .text = text, .length = length, .scratch = scratch};
+        return pattern_replace(&search, s->text, s->length, out, err);
+    }
+    case STRIP: {
+        const size_t start = s->left ? leading_space(text, length) : 0, rest = length - start;
+        buffer_append(out, text + start, rest - (s->right ? trailing_space(text + start, rest) : 0));
+        break;
+    }
+    }
+    return out->failed ? error_no_memory(err) : GESSO_OK;
+}
+
+gesso_status normalizer_apply(const normalizer *n, const char **text, size_t *length, buffer buffers[2],
+                              pcre2_match_data *scratch, gesso_error *err) {
+    for (size_t i = 0; i < n->count && *length; i++) {
+        buffer *out = &buffers[i % 2];
+        buffer_truncate(out, 0);
+        TRY(apply_step(&n->steps[i], *text, *length, out, scratch, err));
+        *text = out->data;
+        *length = out->length;
+    }
+    return GESSO_OK;
+}
