@@ -18,4 +18,5 @@ typedef struct {
 } command;
 
 extern const command command_tokenize;
+extern const command command_template;
 extern const command command_get;
