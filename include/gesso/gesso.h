@@ -100,7 +100,7 @@ GESSO_API gesso_status gesso_tokenize(const gesso_model *model, const char *text
 GESSO_API gesso_status gesso_detokenize(const gesso_model *model, const int32_t *ids, size_t count, char **text,
                                         size_t *length, gesso_error *err);
 /* The prompt that a request with this `chat` gets, followed by a NUL. `length` may be NULL. */
-GESSO_API gesso_status gesso_render_chat(const gesso_model *model, const char *chat, char **prompt, size_t *length,
+GESSO_API gesso_status gesso_render_chat(const gesso_model *model, const char *chat, char **text, size_t *length,
                                          gesso_error *err);
 /* Accepts NULL. */
 GESSO_API void gesso_free(void *memory);
@@ -117,7 +117,7 @@ typedef struct {
 
     /* The prompt: exactly one of these three. */
     const char *chat;   /* JSON for the chat template: an object with `messages`, `tools` and any other variables */
-    const char *prompt; /* text, tokenized as it is */
+    const char *prompt; /* text, with no template; it gets the tokenizer's BOS unless it starts with it */
     const int32_t *prompt_ids;
     size_t prompt_id_count;
 

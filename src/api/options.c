@@ -1,0 +1,28 @@
+#include "api/options.h"
+
+#include <string.h>
+
+#include "base/size.h"
+
+/* No struct will grow to this, so a larger size was never set. */
+enum { LARGEST_SIZE = 4096 };
+
+gesso_status options_adopt(void *whole, size_t whole_size, const void *given, const char *name, gesso_error *err) {
+    if (!given) return error_set(err, GESSO_INVALID, "the %s are NULL", name);
+    const size_t size = *(const size_t *)given;
+    if (size < sizeof size || size > LARGEST_SIZE)
+        return error_set(err, GESSO_INVALID, "the %s have a size of %zu; set `size` to that of the struct", name, size);
+    for (size_t i = whole_size; i < size; i++)
+        if (((const unsigned char *)given)[i])
+            return error_set(err, GESSO_UNSUPPORTED, "the %s set a member that gesso %s lacks", name, GESSO_VERSION);
+    memcpy(whole, given, size_min(size, whole_size));
+    memcpy(whole, &whole_size, sizeof whole_size);
+    return GESSO_OK;
+}
+
+void options_give(const void *whole, size_t whole_size, void *out, size_t size) {
+    if (size < sizeof size) return;
+    memset(out, 0, size);
+    memcpy(out, whole, size_min(size, whole_size));
+    memcpy(out, &size, sizeof size);
+}

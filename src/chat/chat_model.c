@@ -1,0 +1,104 @@
+#include "chat/chat_model.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static gesso_status repeat_error(const gesso_error *cause, gesso_error *err) {
+    if (err) *err = *cause;
+    return cause->kind != GESSO_OK ? cause->kind : GESSO_INVALID;
+}
+
+static gesso_status open_text(gesso_model *m, const char *folder, gesso_error *err) {
+    /* A missing tokenizer leaves token ids to work with, but a damaged one is a damaged checkpoint. */
+    const gesso_status status = tokenizer_open(folder, &m->tokenizer, &m->no_tokenizer);
+    if (status != GESSO_OK && status != GESSO_NOT_FOUND) return repeat_error(&m->no_tokenizer, err);
+    if (!m->template && chat_template_load(folder, NULL, &m->template, &m->no_template) == GESSO_NOT_FOUND)
+        error_record(&m->no_template, GESSO_UNSUPPORTED,
+                     "this model has no chat template; name one, or send a raw prompt");
+    return GESSO_OK;
+}
+
+static gesso_status open_parts(gesso_model *m, const gesso_model_options *options, gesso_error *err) {
+    const char *folder = options->synthetic ? NULL : options->path;
+    /* First, so that a slip in its name is reported before the weights load. */
+    if (options->chat_template) TRY(chat_template_load(folder, options->chat_template, &m->template, err));
+    TRY(engine_open(options, &m->engine, err));
+    if (folder) {
+        TRY(open_text(m, folder, err));
+    } else {
+        error_record(&m->no_tokenizer, GESSO_UNSUPPORTED, "a synthetic model has no tokenizer; give it token ids");
+        m->no_template = m->no_tokenizer;
+    }
+    if (m->template) {
+        m->traits = template_traits_of(m->template);
+        m->format = reply_format_detect(chat_template_source(m->template, true), m->tokenizer);
+    }
+    return GESSO_OK;
+}
+
+gesso_status chat_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err) {
+    *out = NULL;
+    if (!options->path) return error_set(err, GESSO_INVALID, "a model needs a path");
+    gesso_model *model = calloc(1, sizeof *model);
+    const gesso_status status = model ? open_parts(model, options, err) : error_no_memory(err);
+    if (status == GESSO_OK)
+        *out = model;
+    else
+        chat_model_close(model);
+    return status;
+}
+
+void chat_model_close(gesso_model *model) {
+    if (!model) return;
+    engine_close(model->engine); /* first: its last calls to listeners use the tokenizer */
+    tokenizer_close(model->tokenizer);
+    chat_template_free(model->template);
+    free(model);
+}
+
+gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *err) {
+    return model->tokenizer ? GESSO_OK : repeat_error(&model->no_tokenizer, err);
+}
+
+gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
+    if (!model->template) return repeat_error(&model->no_template, err);
+    conversation prepared;
+    TRY(conversation_prepare(chat, model->traits, &prepared, err));
+    out->is_chat = true;
+    out->tools = json_incref(prepared.tools);
+    const gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
+    conversation_free(&prepared);
+    return status;
+}
+
+gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
+    TRY(chat_model_need_tokenizer(model, err));
+    TRY(prompt_render(model, chat, out, err));
+    return tokenizer_encode(model->tokenizer, buffer_text(&out->text), out->text.length, false, &out->tokens, err);
+}
+
+gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,
+                              gesso_error *err) {
+    TRY(chat_model_need_tokenizer(model, err));
+    token_list *tokens = &out->tokens;
+    TRY(tokenizer_encode(model->tokenizer, "", 0, true, tokens, err)); /* what it adds around any text */
+    size_t opening_length = 0;
+    const char *opening = tokens->count ? tokenizer_bytes(model->tokenizer, tokens->ids[0], &opening_length) : "";
+    const bool opened = opening_length && length >= opening_length && memcmp(text, opening, opening_length) == 0;
+    tokens->count = 0;
+    return tokenizer_encode(model->tokenizer, text, length, !opened, tokens, err);
+}
+
+gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err) {
+    if (!ARRAY_RESERVE(out->tokens.ids, out->tokens.capacity, count)) return error_no_memory(err);
+    if (count) memcpy(out->tokens.ids, ids, count * sizeof *ids);
+    out->tokens.count = count;
+    return GESSO_OK;
+}
+
+void prompt_free(prompt *p) {
+    free(p->tokens.ids);
+    buffer_free(&p->text);
+    json_decref(p->tools);
+    *p = (prompt){0};
+}

@@ -1,0 +1,41 @@
+/* A model that deals in text: an engine, with its checkpoint's tokenizer and chat template. Nothing here changes once
+ * it is open, so any thread may use it. */
+#pragma once
+
+#include "chat/conversation.h"
+#include "engine/engine.h"
+#include "text/reply/reply.h"
+
+/* The public handle is this layer's own, so that the server can take one and work below the public API. */
+struct gesso_model {
+    engine *engine;
+    /* Either may be NULL, with the reason beside it. The model still serves the requests that do not need it. */
+    tokenizer *tokenizer;
+    gesso_error no_tokenizer;
+    chat_template *template;
+    gesso_error no_template;
+    template_traits traits;
+    reply_format format;
+};
+
+/* `options` is whole. */
+gesso_status chat_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
+void chat_model_close(gesso_model *model); /* accepts NULL */
+
+gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *err);
+
+/* What a reply follows. Starts as {0}; release it with prompt_free, whether or not it was made. */
+typedef struct {
+    token_list tokens;
+    bool is_chat;
+    buffer text;   /* of a chat */
+    json_t *tools; /* of a chat, with simplified schemas */
+} prompt;
+
+/* Fills in all but the tokens. `chat` is what conversation_prepare takes. */
+gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
+gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
+/* Gets the tokenizer's BOS, unless the text starts with it. */
+gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out, gesso_error *err);
+gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err);
+void prompt_free(prompt *p);

@@ -1,0 +1,110 @@
+#include "chat/request.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "chat/transcript.h"
+
+struct gesso_request {
+    engine *engine;
+    engine_ticket ticket;
+    event_queue *events;
+    transcript *transcript;
+    /* The caller and the engine. The last to let go frees it, so that freeing never waits for a pass to end. */
+    atomic_int owners;
+};
+
+static void destroy(gesso_request *request) {
+    transcript_free(request->transcript);
+    event_queue_free(request->events);
+    free(request);
+}
+
+static void release(gesso_request *request) {
+    if (atomic_fetch_sub(&request->owners, 1) == 1) destroy(request);
+}
+
+static bool on_tokens(void *context, const int32_t *ids, size_t *count, const gesso_block *block) {
+    const gesso_request *request = context;
+    return transcript_add(request->transcript, ids, count, block);
+}
+
+static void on_draft(void *context, const int32_t *best, const bool *settled, size_t width) {
+    const gesso_request *request = context;
+    event_stage_draft(request->events, best, settled, width);
+    event_publish(request->events); /* a failure sticks, and ends the reply at its next block */
+}
+
+static void on_end(void *context, const gesso_end *end) {
+    gesso_request *request = context;
+    transcript_end(request->transcript, end);
+    release(request);
+}
+
+static gesso_status check_lists(const gesso_model *model, const gesso_request_options *o, gesso_error *err) {
+    const char *missing = o->stop_id_count && !o->stop_ids           ? "stop_ids"
+                          : o->stop_string_count && !o->stop_strings ? "stop_strings"
+                          : o->hidden_id_count && !o->hidden_ids     ? "hidden_ids"
+                                                                     : NULL;
+    if (missing) return error_set(err, GESSO_INVALID, "%s is NULL, but its count is not 0", missing);
+    const size_t vocabulary = engine_info(model->engine)->vocabulary;
+    for (size_t i = 0; i < o->hidden_id_count; i++)
+        if ((size_t)o->hidden_ids[i] >= vocabulary)
+            return error_set(err, GESSO_INVALID, "hidden id %d is outside the vocabulary of %zu", o->hidden_ids[i],
+                             vocabulary);
+    return o->stop_string_count ? chat_model_need_tokenizer(model, err) : GESSO_OK;
+}
+
+static gesso_status start(gesso_model *model, const prompt *p, gesso_request_options options, gesso_request *request,
+                          gesso_error *err) {
+    if (!(request->events = event_queue_new())) return error_no_memory(err);
+    TRY(transcript_new(model->tokenizer, model->format, p, &options, request->events, &request->transcript, err));
+
+    /* Some checkpoints name the token that ends a turn only in their tokenizer's config. */
+    const int32_t eos = model->tokenizer && !options.ignore_eos ? tokenizer_eos(model->tokenizer) : NO_TOKEN;
+    int32_t *stop_ids = options.stop_id_count < SIZE_MAX ? calloc(options.stop_id_count + 1, sizeof eos) : NULL;
+    if (!stop_ids) return error_no_memory(err);
+    if (options.stop_id_count) memcpy(stop_ids, options.stop_ids, options.stop_id_count * sizeof eos);
+    if ((size_t)eos < engine_info(model->engine)->vocabulary) stop_ids[options.stop_id_count++] = eos;
+
+    options.stop_ids = stop_ids;
+    options.chat = options.prompt = NULL;
+    options.prompt_ids = p->tokens.ids;
+    options.prompt_id_count = p->tokens.count;
+    if (!p->is_chat) options.empty_retries = 0; /* a raw text may rightly be complete already */
+    const listener to = {.context = request, .tokens = on_tokens, .draft = on_draft, .end = on_end};
+    const gesso_status status = engine_submit(model->engine, &options, &to, &request->ticket, err);
+    free(stop_ids);
+    return status;
+}
+
+gesso_status request_submit(gesso_model *model, const prompt *p, const gesso_request_options *options,
+                            gesso_request **out, gesso_error *err) {
+    *out = NULL;
+    TRY(check_lists(model, options, err));
+    gesso_request *request = calloc(1, sizeof *request);
+    if (!request) return error_no_memory(err);
+    request->engine = model->engine;
+    atomic_init(&request->owners, 2);
+    const gesso_status status = start(model, p, *options, request, err);
+    if (status == GESSO_OK)
+        *out = request;
+    else
+        destroy(request);
+    return status;
+}
+
+const gesso_event *request_next(gesso_request *request, int timeout_ms) {
+    return event_next(request->events, timeout_ms);
+}
+
+int request_descriptor(gesso_request *request) { return event_descriptor(request->events); }
+
+void request_cancel(gesso_request *request) { engine_cancel(request->engine, request->ticket); }
+
+void request_free(gesso_request *request) {
+    if (!request) return;
+    request_cancel(request);
+    release(request);
+}

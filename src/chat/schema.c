@@ -1,0 +1,127 @@
+#include "chat/schema.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/size.h"
+
+/* References that share parts can double a schema at every level. */
+enum { MAX_SCHEMAS = 100000, MAX_DEPTH = 128 };
+
+typedef struct {
+    json_t *root;
+    const json_t *open[MAX_DEPTH]; /* the schemas that enclose this one */
+    size_t depth, count;
+    bool too_large, failed;
+} walk;
+
+static json_t *simplify(walk *w, json_t *schema);
+
+static bool is_string(const json_t *value, const char *text) {
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
+/* Takes the reference to `value`. */
+static void put(walk *w, json_t *object, const char *key, json_t *value) {
+    w->failed |= json_object_set_new(object, key, value) != 0;
+}
+
+/* Follows a JSON pointer such as "#/$defs/A". NULL if it leads nowhere, or to another document. */
+static json_t *resolve(walk *w, const char *pointer) {
+    if (!pointer || *pointer++ != '#') return NULL;
+    json_t *place = w->root;
+    buffer key = {0};
+    while (place && *pointer == '/') {
+        buffer_truncate(&key, 0);
+        for (pointer++; *pointer && *pointer != '/'; pointer++) {
+            const bool escaped = pointer[0] == '~' && (pointer[1] == '0' || pointer[1] == '1');
+            buffer_append_byte(&key, (char)(!escaped ? *pointer : *++pointer == '0' ? '~' : '/'));
+        }
+        const char *name = buffer_text(&key);
+        place = json_is_array(place) ? json_array_get(place, strtoul(name, NULL, 10)) : json_object_get(place, name);
+    }
+    w->failed |= key.failed;
+    buffer_free(&key);
+    return *pointer || !json_is_object(place) ? NULL : place;
+}
+
+/* Replaces the member `key` with the members of `inner`, whose reference it takes. The schema's own words win. */
+static void absorb(walk *w, json_t *schema, const char *key, json_t *inner) {
+    json_object_del(schema, key);
+    w->failed |= json_object_update_missing(schema, inner) != 0;
+    json_decref(inner);
+}
+
+static void inline_reference(walk *w, json_t *schema) {
+    json_t *target = resolve(w, json_string_value(json_member(schema, "$ref")));
+    if (!target) return;
+    bool encloses = false;
+    for (size_t i = 0; i < w->depth; i++) encloses |= w->open[i] == target;
+    absorb(w, schema, "$ref", encloses ? json_pack("{sO*}", "type", json_member(target, "type")) : simplify(w, target));
+}
+
+/* Takes null out of a list of alternatives, and dissolves the list if one is left. */
+static void dissolve(walk *w, json_t *schema, const char *key) {
+    json_t *choices = json_member(schema, key);
+    const bool types = strcmp(key, "type") == 0;
+    for (size_t i = 0; i < json_array_size(choices) && json_array_size(choices) > 1; i++) {
+        const json_t *choice = json_array_get(choices, i);
+        if (!is_string(types ? choice : json_member(choice, "type"), "null")) continue;
+        json_array_remove(choices, i);
+        put(w, schema, "nullable", json_true());
+    }
+    if (json_array_size(choices) != 1) return;
+    json_t *only = json_array_get(choices, 0);
+    if (types)
+        put(w, schema, key, json_incref(only));
+    else if (json_is_object(only))
+        absorb(w, schema, key, json_incref(only));
+}
+
+/* A list or a map of schemas. */
+static json_t *simplify_each(walk *w, json_t *schemas) {
+    json_t *copy = json_copy(schemas), *member;
+    const char *key;
+    size_t index;
+    json_array_foreach (schemas, index, member) w->failed |= json_array_set_new(copy, index, simplify(w, member)) != 0;
+    json_object_foreach (schemas, key, member) put(w, copy, key, simplify(w, member));
+    return copy;
+}
+
+static json_t *simplify(walk *w, json_t *schema) {
+    static const char *const single[] = {"items", "additionalProperties"};
+    static const char *const several[] = {"properties", "prefixItems", "anyOf", "oneOf", "allOf"};
+    static const char *const alternatives[] = {"type", "anyOf", "oneOf", "allOf"};
+    w->too_large |= ++w->count > MAX_SCHEMAS || w->depth == MAX_DEPTH;
+    if (!json_is_object(schema) || w->too_large) return json_incref(schema);
+    w->open[w->depth++] = schema;
+    json_t *copy = json_copy(schema), *member;
+    json_object_del(copy, "$defs");
+    json_object_del(copy, "definitions");
+    if ((member = json_member(schema, "type"))) put(w, copy, "type", json_copy(member)); /* `dissolve` edits it */
+    for (size_t i = 0; i < COUNT(single); i++)
+        if ((member = json_member(schema, single[i]))) put(w, copy, single[i], simplify(w, member));
+    for (size_t i = 0; i < COUNT(several); i++)
+        if ((member = json_member(schema, several[i]))) put(w, copy, several[i], simplify_each(w, member));
+    for (size_t i = 0; i < COUNT(alternatives); i++) dissolve(w, copy, alternatives[i]);
+    inline_reference(w, copy);
+    w->depth--;
+    return copy;
+}
+
+gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err) {
+    json_t *copy = json_deep_copy(tools);
+    walk w = {.failed = !copy};
+    for (size_t i = 0; i < json_array_size(copy); i++) {
+        json_t *tool = json_array_get(copy, i), *wrapped = json_member(tool, "function");
+        json_t *function = wrapped ? wrapped : tool;
+        if ((w.root = json_member(function, "parameters"))) put(&w, function, "parameters", simplify(&w, w.root));
+    }
+    *out = w.failed || w.too_large ? NULL : copy;
+    if (*out) return GESSO_OK;
+    json_decref(copy);
+    if (w.failed) return error_no_memory(err);
+    return error_set(err, GESSO_INVALID, "with references inlined, the tools have over %d schemas or %d levels",
+                     MAX_SCHEMAS, MAX_DEPTH);
+}

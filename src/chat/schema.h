@@ -1,0 +1,8 @@
+/* Tool schemas in the plain form that simple readers expect: Gemma's template, and the reply parser. */
+#pragma once
+
+#include "base/json.h"
+
+/* Copies `tools`, with local references inlined and each "T or null" turned into T with `nullable`. A reference to a
+ * schema that encloses it becomes that schema's type alone. */
+gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err);

@@ -1,0 +1,129 @@
+#include "chat/transcript.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "chat/stops.h"
+
+struct transcript {
+    event_queue *events;
+    detokenizer detokenizer;
+    reply_format format;
+    reply_parser *parser;
+    stop_filter stops;
+    int32_t *hidden_ids; /* sorted */
+    size_t hidden_id_count;
+    bool is_chat, called, failed;
+    buffer decoded, spoken; /* scratch: before the parser, and after the stop strings */
+};
+
+static int compare_ids(const void *a, const void *b) {
+    const int32_t left = *(const int32_t *)a, right = *(const int32_t *)b;
+    return (left > right) - (left < right);
+}
+
+static void stage_spoken(transcript *t) {
+    event_stage_text(t->events, GESSO_EVENT_TEXT, t->spoken.data, t->spoken.length, NULL);
+    buffer_truncate(&t->spoken, 0);
+}
+
+/* Stop strings see the text alone. Otherwise "\n" would end a reply inside its own empty thought, or a call. */
+static void take_part(void *context, reply_part part, const char *text, size_t length, const char *name) {
+    transcript *t = context;
+    if (t->stops.matched) return;
+    if (part == REPLY_TEXT)
+        stop_filter_push(&t->stops, text, length, &t->spoken);
+    else
+        stop_filter_flush(&t->stops, &t->spoken);
+    stage_spoken(t);
+    if (part == REPLY_TEXT) return;
+    event_stage_text(t->events, part == REPLY_CALL ? GESSO_EVENT_TOOL_CALL : GESSO_EVENT_THOUGHT, text, length, name);
+    t->called |= part == REPLY_CALL;
+}
+
+static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_options *options, gesso_error *err) {
+    for (size_t i = 0; i < options->stop_string_count; i++)
+        TRY(stop_filter_add(&t->stops, options->stop_strings[i], err));
+    if ((t->hidden_id_count = options->hidden_id_count)) {
+        if (!(t->hidden_ids = calloc(t->hidden_id_count, sizeof *t->hidden_ids))) return error_no_memory(err);
+        memcpy(t->hidden_ids, options->hidden_ids, t->hidden_id_count * sizeof *t->hidden_ids);
+        qsort(t->hidden_ids, t->hidden_id_count, sizeof *t->hidden_ids, compare_ids);
+    }
+    t->parser = reply_parser_new(t->format, p->text.data, p->text.length, p->tools, (reply_sink){t, take_part});
+    return t->parser ? GESSO_OK : error_no_memory(err);
+}
+
+gesso_status transcript_new(const tokenizer *t, reply_format format, const prompt *p,
+                            const gesso_request_options *options, event_queue *events, transcript **out,
+                            gesso_error *err) {
+    if (!(*out = calloc(1, sizeof **out))) return error_no_memory(err);
+    **out = (transcript){.events = events, .detokenizer.tokenizer = t, .is_chat = p->is_chat};
+    if (p->is_chat) (*out)->format = format;
+    const gesso_status status = set_up(*out, p, options, err);
+    if (status == GESSO_OK) return status;
+    transcript_free(*out);
+    *out = NULL;
+    return status;
+}
+
+void transcript_free(transcript *t) {
+    if (!t) return;
+    reply_parser_free(t->parser);
+    stop_filter_free(&t->stops);
+    buffer_free(&t->decoded);
+    buffer_free(&t->spoken);
+    free(t->hidden_ids);
+    free(t);
+}
+
+/* A chat reply shows no special token. The format's markers go on even if hidden, since the parser acts on them. */
+static bool has_text(const transcript *t, int32_t id) {
+    const tokenizer *vocabulary = t->detokenizer.tokenizer;
+    const bool hidden = t->hidden_ids && bsearch(&id, t->hidden_ids, t->hidden_id_count, sizeof id, compare_ids);
+    if (!hidden && !(t->is_chat && tokenizer_is_special(vocabulary, id))) return true;
+    size_t length = 0;
+    const char *text = tokenizer_bytes(vocabulary, id, &length);
+    return reply_format_reads(t->format, text, length);
+}
+
+static void parse_decoded(transcript *t) {
+    t->failed |= !reply_parser_feed(t->parser, buffer_text(&t->decoded), t->decoded.length);
+    buffer_truncate(&t->decoded, 0);
+}
+
+static bool publish(transcript *t) {
+    t->failed |= t->decoded.failed || t->spoken.failed || !event_publish(t->events);
+    return !t->failed;
+}
+
+/* Token by token, so that a stop string inside a block keeps the same tokens as it would outside one. */
+bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block) {
+    for (size_t i = 0; t->detokenizer.tokenizer && i < *count; i++) {
+        if (has_text(t, ids[i])) detokenizer_push(&t->detokenizer, ids[i], &t->decoded);
+        parse_decoded(t);
+        if (t->stops.matched) *count = i + 1;
+    }
+    event_stage_tokens(t->events, ids, *count, block);
+    return publish(t) && !t->stops.matched;
+}
+
+void transcript_end(transcript *t, const gesso_end *end) {
+    if (t->detokenizer.tokenizer) detokenizer_flush(&t->detokenizer, &t->decoded);
+    parse_decoded(t);
+    t->failed |= !reply_parser_finish(t->parser);
+    stop_filter_flush(&t->stops, &t->spoken);
+    stage_spoken(t);
+
+    gesso_end result = *end;
+    if (t->stops.matched && (end->finish == GESSO_FINISH_STOP || end->finish == GESSO_FINISH_LENGTH)) {
+        result.finish = GESSO_FINISH_STOP;
+        result.stop_id = -1;
+        result.stop_string = t->stops.matched;
+    }
+    if (t->called && result.finish == GESSO_FINISH_STOP) result.finish = GESSO_FINISH_TOOL_CALLS;
+    if (!publish(t)) {
+        result.finish = GESSO_FINISH_ERROR;
+        error_record(&result.error, GESSO_NO_MEMORY, "out of memory while writing the reply");
+    }
+    event_publish_end(t->events, &result);
+}

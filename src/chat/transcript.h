@@ -1,0 +1,19 @@
+/* Turns one reply's token ids into its events: detokenizer, then reply parser, then stop strings. It is the engine's
+ * listener and runs on the engine's thread, but knows nothing of the engine, so it can be tested with scripted ids. */
+#pragma once
+
+#include "chat/chat_model.h"
+#include "chat/events.h"
+
+typedef struct transcript transcript;
+
+/* Reads the stop strings and hidden ids of `options`. With no tokenizer there are no text events. `events` and the
+ * tokenizer must outlive the transcript, and the transcript its last event. */
+gesso_status transcript_new(const tokenizer *t, reply_format format, const prompt *p,
+                            const gesso_request_options *options, event_queue *events, transcript **out,
+                            gesso_error *err);
+void transcript_free(transcript *t); /* accepts NULL */
+
+/* As the `tokens` and `end` of a listener. */
+bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block);
+void transcript_end(transcript *t, const gesso_end *end);

@@ -1,0 +1,53 @@
+/* Splits what a chat model writes into thought, text and tool calls. The reply may come in pieces of any size: the
+ * parser holds back only what the next bytes could still change, so its result does not depend on the cuts. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/json.h"
+#include "text/tokenizer.h"
+
+typedef enum {
+    CALLS_NONE,
+    CALLS_GEMMA,     /* <|tool_call>call:NAME{KEY:VALUE}<tool_call|> */
+    CALLS_JSON,      /* Qwen2.5, Qwen3: <tool_call>{"name": ..., "arguments": ...}</tool_call> */
+    CALLS_QWEN_XML,  /* Qwen3.5: <tool_call><function=NAME><parameter=KEY>... */
+    CALLS_PARAM_XML, /* MiniCPM5: <function name="NAME"><param name="KEY">... */
+    CALLS_LLAMA,     /* the whole reply is {"name": ..., "parameters": ...} */
+} call_notation;
+
+typedef enum {
+    THOUGHTS_NONE,
+    THOUGHTS_CHANNEL, /* <|channel>thought\n...<channel|> */
+    THOUGHTS_TAG,     /* <think>...</think> */
+} thought_notation;
+
+typedef struct {
+    thought_notation thoughts;
+    call_notation calls;
+} reply_format;
+
+/* Goes by the markers that the chat template writes, and else by those that the tokenizer, if any, has tokens for. */
+reply_format reply_format_detect(const char *template_source, const tokenizer *t);
+/* Whether a token with this text is part of the format's markers, and so must reach the parser. */
+bool reply_format_reads(reply_format format, const char *token, size_t length);
+
+typedef enum { REPLY_TEXT, REPLY_THOUGHT, REPLY_CALL } reply_part;
+
+typedef struct {
+    void *context;
+    /* Text is never empty. A call comes whole, with its `name`, and its arguments as a compact JSON object. */
+    void (*take)(void *context, reply_part part, const char *text, size_t length, const char *name);
+} reply_sink;
+
+typedef struct reply_parser reply_parser;
+
+/* The reply starts inside a thought if `prompt` ends inside one. `tools`, an array or NULL, gives the types of
+ * arguments in the notations that have none; the parser keeps a reference. NULL if memory runs out. */
+reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t prompt_length, json_t *tools,
+                               reply_sink sink);
+void reply_parser_free(reply_parser *p); /* accepts NULL */
+
+/* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, just as it was written.
+ * Both return false if memory ran out. */
+bool reply_parser_feed(reply_parser *p, const char *text, size_t length);
+bool reply_parser_finish(reply_parser *p);
