@@ -1,0 +1,252 @@
+/* attention, against its formula in float64. Pages are private to a backend, so earlier passes fill them. */
+#include <stdio.h>
+
+#include "support/reference.h"
+
+enum { MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
+static const float EPSILON = 1e-3f;
+
+typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL } style;
+
+typedef struct {
+    size_t heads, kv_heads, head_dim;
+    style style;
+} geometry;
+
+typedef struct {
+    const char *name;
+    size_t window;
+    struct {
+        size_t sequence;
+        span_mode mode;
+        size_t position, rows;
+    } spans[MOST_SPANS];
+    bool stale_nan; /* the pages come from a request that overflowed */
+} scenario;
+
+/* Positions [first, end) of a sequence. Those before `cached` are written by earlier passes. */
+typedef struct {
+    size_t first, cached, end;
+    float *qkv;            /* [end - first, width] */
+    double *keys, *values; /* [end - first, kv_heads, head_dim] */
+    void **pages;
+} sequence;
+
+static void program(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->attention(be, op);
+}
+
+static size_t qkv_width(const attention_shape *a) {
+    return (a->heads + a->kv_heads * (a->values_from_keys ? 1 : 2)) * a->head_dim;
+}
+
+static attention_shape shape_of(rig *r, const geometry *g, size_t window) {
+    const size_t dim = g->head_dim, turning = g->style == STYLE_GEMMA_FULL ? dim / 8 : dim / 2;
+    float *frequencies = rig_host(r, dim / 2, sizeof *frequencies);
+    for (size_t i = 0; i < turning; i++) frequencies[i] = powf(1e4f, -2.0f * (float)i / (float)dim);
+    const bool gemma = g->style >= STYLE_GEMMA;
+    const float sharpness = 1.5f / sqrtf((float)dim); /* scores then have a deviation of about 1.5 */
+    attention_shape a = {.heads = g->heads,
+                         .kv_heads = g->kv_heads,
+                         .head_dim = dim,
+                         .window = window,
+                         .scale = gemma ? 1 : sharpness,
+                         .normalize_values = gemma,
+                         .values_from_keys = g->style == STYLE_GEMMA_FULL,
+                         .frequencies = rig_vector_of(r, frequencies, dim / 2),
+                         .cache_kind = window ? 1 : 0};
+    if (g->style != STYLE_LLAMA) {
+        a.q_norm = gemma ? rig_vector(r, dim, sharpness, sharpness / 3) : rig_vector(r, dim, 1, 0.3f);
+        a.k_norm = rig_vector(r, dim, 1, 0.3f);
+    }
+    a.page_offset = (LAYERS - 1) * r->be->ops->page_bytes(r->be, &a);
+    return a;
+}
+
+static void reference_rotate(const attention_shape *a, const float *from, const vector *norm, size_t position,
+                             double *x) {
+    const size_t half = a->head_dim / 2;
+    for (size_t i = 0; i < a->head_dim; i++) x[i] = from[i];
+    if (norm) reference_norm(x, a->head_dim, norm, EPSILON);
+    for (size_t i = 0; i < half; i++) {
+        const double angle = (float)position * a->frequencies->host[i], low = x[i], high = x[half + i];
+        const double cosine = cos(angle), sine = sin(angle);
+        x[i] = low * cosine - high * sine;
+        x[half + i] = high * cosine + low * sine;
+    }
+}
+
+static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool stale_nan) {
+    const size_t dim = a->head_dim, width = qkv_width(a), tokens = s->end - s->first, kv = a->kv_heads * dim;
+    s->qkv = rig_values(r, tokens * width, 1.7f);
+    s->keys = rig_host(r, tokens * kv, sizeof(double));
+    s->values = rig_host(r, tokens * kv, sizeof(double));
+    for (size_t t = 0; t < tokens; t++) {
+        float *k = s->qkv + t * width + a->heads * dim, *v = a->values_from_keys ? k : k + kv;
+        /* One key too many or too few among thousands shows only if its value is large. */
+        const size_t position = s->first + t;
+        if (!a->normalize_values && (position + 1 == s->end || (a->window && position + a->window - s->cached <= 1)))
+            for (size_t i = 0; i < kv; i++) v[i] *= 64;
+        for (size_t i = 0; i < kv; i++) s->values[t * kv + i] = v[i];
+        for (size_t i = 0; i < kv; i += dim) {
+            reference_rotate(a, k + i, a->k_norm, position, s->keys + t * kv + i);
+            if (a->normalize_values) reference_norm(s->values + t * kv + i, dim, NULL, EPSILON);
+        }
+    }
+    s->pages = (void **)rig_host(r, div_up(s->end, PAGE_TOKENS), sizeof(void *));
+    const size_t first_page = span_first_key(&(span){.position = s->first}, 0, a->window) / PAGE_TOKENS;
+    for (size_t page = first_page; page < div_up(s->end, PAGE_TOKENS); page++)
+        s->pages[page] = rig_device(r, LAYERS * r->be->ops->page_bytes(r->be, a), stale_nan ? 0xFF : 0x42);
+}
+
+static void write_history(rig *r, const attention_shape *a, sequence *s) {
+    const size_t width = qkv_width(a);
+    for (size_t position = s->first; position < s->cached; position += HISTORY_CHUNK) {
+        span chunk = {.position = position, .rows = size_min(HISTORY_CHUNK, s->cached - position)};
+        chunk.pages[a->cache_kind] = s->pages;
+        const void *qkv = rig_activations(r, s->qkv + (position - s->first) * width, chunk.rows * width);
+        rig_run(r, &chunk, 1, program, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = qkv});
+    }
+    const size_t kept = span_first_key(&(span){.position = s->cached}, 0, a->window) / PAGE_TOKENS;
+    for (size_t page = 0; page < kept; page++) s->pages[page] = NULL;
+}
+
+/* Rounding q and k moves a score by a share of the root of its terms' squares, and so a weight by that share of itself.
+ * Rounding the weights and the values adds their own shares. `weights` is scratch for [keys, 2]. */
+static void reference_query(const rig *r, const attention_shape *a, const sequence *seq, const span *s, size_t row,
+                            size_t head, double *weights, estimate *out) {
+    const size_t dim = a->head_dim, kv = a->kv_heads * dim, first = span_first_key(s, row, a->window);
+    const size_t keys = span_end_key(s, row) - first;
+    const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
+    double q[512], mass = 0, *shifts = weights + keys;
+    reference_rotate(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
+                     s->position + row, q);
+    for (size_t j = 0; j < keys; j++) {
+        double score = 0, squares = 0;
+        for (size_t i = 0; i < dim; i++) {
+            const double term = q[i] * seq->keys[start + j * kv + i] * a->scale;
+            score += term;
+            squares += term * term;
+        }
+        mass += weights[j] = exp(score);
+        shifts[j] = 2 * squares + 1;
+    }
+    memset(out, 0, dim * sizeof *out);
+    for (size_t j = 0; j < keys; j++)
+        for (size_t i = 0; i < dim; i++) out[i].value += weights[j] / mass * seq->values[start + j * kv + i];
+    for (size_t j = 0; j < keys; j++) {
+        const double p = weights[j] / mass, *v = seq->values + start + j * kv;
+        for (size_t i = 0; i < dim; i++)
+            out[i].bound += p * p * (shifts[j] * (v[i] - out[i].value) * (v[i] - out[i].value) + 2 * v[i] * v[i]);
+    }
+    for (size_t i = 0; i < dim; i++)
+        out[i].bound = MARGIN * r->units.cache * sqrt(out[i].bound) + (r->units.output + 0x1p-18) * fabs(out[i].value);
+}
+
+/* A long span is checked in its first and last rows and on a lattice that meets every head. All must be finite. */
+static void compare_span(rig *r, const attention_shape *a, const sequence *seq, const span *s, const float *out,
+                         tally *t) {
+    const size_t dim = a->head_dim, keys = seq->end - seq->first, queries = s->rows * a->heads;
+    const size_t stride = queries * keys * dim / QUERY_BUDGET / a->heads * a->heads + 1;
+    double *scratch = rig_host(r, 2 * keys, sizeof *scratch);
+    estimate *want = rig_host(r, dim, sizeof *want);
+    for (size_t query = 0; query < queries; query++) {
+        const size_t row = query / a->heads, head = query % a->heads;
+        const bool chosen = query % stride == 0 || row == 0 || row + 1 == s->rows;
+        if (chosen) reference_query(r, a, seq, s, row, head, scratch, want);
+        const float *got = out + (s->first_row * a->heads + query) * dim;
+        for (size_t i = 0; i < dim; i++)
+            tally_add(t, s->first_row + row, head * dim + i, got[i], chosen ? want[i] : (estimate){0, 1e30});
+    }
+}
+
+static void check(rig *r, const geometry *g, const scenario *c) {
+    span spans[MOST_SPANS] = {0};
+    sequence sequences[MOST_SPANS] = {0};
+    backend_limits limits = {.heads = g->heads, .head_dim = g->head_dim, .window = c->window};
+    size_t count = 0, rows = 0;
+    for (; count < MOST_SPANS && c->spans[count].rows; count++) {
+        const span s = {
+            .mode = c->spans[count].mode, .position = c->spans[count].position, .rows = c->spans[count].rows};
+        sequence *seq = &sequences[c->spans[count].sequence];
+        seq->cached = seq->end ? size_min(seq->cached, s.position) : s.position;
+        seq->end = size_max(seq->end, s.position + s.rows);
+        seq->first = c->window && seq->cached > c->window + 10 ? seq->cached - c->window - 10 : 0;
+        limits.context = size_max(limits.context, seq->end);
+        if (s.mode == SPAN_CANVAS) limits.canvas_length = 256;
+        spans[count] = s;
+        rows += s.rows;
+    }
+    limits.spans = count;
+    limits.rows = size_max(rows, HISTORY_CHUNK);
+    if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu", c->name, g->heads, g->kv_heads, g->head_dim)) return;
+
+    const attention_shape a = shape_of(r, g, c->window);
+    for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
+        fill_sequence(r, &a, seq, c->stale_nan);
+        write_history(r, &a, seq);
+    }
+    const size_t width = qkv_width(&a), out_count = rows * a.heads * a.head_dim;
+    float *qkv = rig_host(r, rows * width, sizeof *qkv), *next = qkv;
+    for (size_t i = 0; i < count; next += spans[i++].rows * width) {
+        const sequence *seq = &sequences[c->spans[i].sequence];
+        memcpy(next, seq->qkv + (spans[i].position - seq->first) * width, spans[i].rows * width * sizeof *qkv);
+        spans[i].pages[a.cache_kind] = seq->pages;
+    }
+    attention_op op = {&a, EPSILON, rig_activations(r, qkv, rows * width), rig_activations(r, NULL, out_count)};
+    rig_run(r, spans, count, program, &op);
+
+    const float *out = rig_read_activations(r, op.out, out_count);
+    tally t = {.what = "out"};
+    for (size_t i = 0; i < count; i++) compare_span(r, &a, &sequences[c->spans[i].sequence], &spans[i], out, &t);
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
+static void cases(rig *r) {
+    static const geometry geometries[] = {
+        {2, 2, 64, STYLE_LLAMA},  {3, 1, 64, STYLE_LLAMA}, {4, 1, 80, STYLE_QWEN},        {4, 2, 128, STYLE_QWEN},
+        {2, 1, 256, STYLE_GEMMA}, {4, 2, 32, STYLE_GEMMA}, {8, 1, 512, STYLE_GEMMA_FULL},
+    };
+    static const scenario scenarios[] = {
+        {"first token", 0, {{0, SPAN_CAUSAL, 0, 1}}, false},
+        {"prompt", 0, {{0, SPAN_CAUSAL, 0, 65}}, false},
+        {"later chunk", 0, {{0, SPAN_CAUSAL, 100, 33}}, false},
+        {"prompt past a short window", 5, {{0, SPAN_CAUSAL, 0, 70}}, false},
+        {"chunk in a window", 100, {{0, SPAN_CAUSAL, 300, 63}}, false},
+        {"steps at page edges", 0, {{0, SPAN_CAUSAL, 63, 1}, {1, SPAN_CAUSAL, 64, 1}, {2, SPAN_CAUSAL, 129, 1}}, false},
+        {"step deep in a long context", 0, {{0, SPAN_CAUSAL, 2100, 1}}, false},
+        {"steps in a far window", 128, {{0, SPAN_CAUSAL, 100030, 1}, {1, SPAN_CAUSAL, 191, 1}}, false},
+        {"canvas alone", 0, {{0, SPAN_CANVAS, 0, 17}}, false},
+        {"canvas wider than its window", 24, {{0, SPAN_CANVAS, 150, 64}}, false},
+        {"canvas after its commit", 64, {{0, SPAN_CANVAS, 121, 32}, {0, SPAN_CAUSAL, 90, 31}}, false},
+        {"mixed batch",
+         0,
+         {{0, SPAN_CANVAS, 70, 16}, {1, SPAN_CANVAS, 5, 9}, {2, SPAN_CAUSAL, 200, 1}, {3, SPAN_CAUSAL, 60, 15}},
+         false},
+        {"pages that held NaN", 40, {{0, SPAN_CANVAS, 130, 8}, {1, SPAN_CAUSAL, 200, 1}, {2, SPAN_CAUSAL, 0, 7}}, true},
+    };
+    for (size_t g = 0; g < COUNT(geometries); g++)
+        for (size_t s = 0; s < COUNT(scenarios); s++) check(r, &geometries[g], &scenarios[s]);
+
+    static const size_t edges[] = {2, 7, 8, 9, 15, 16, 17, 31, 32, 64, 127, 128, 129, 300};
+    for (size_t i = 0; i < COUNT(edges); i++) {
+        char name[64];
+        (void)snprintf(name, sizeof name, "chunk of %zu", edges[i]);
+        const scenario c = {name, i % 2 ? 0 : 130, {{0, SPAN_CAUSAL, 3 * edges[i], edges[i]}}, false};
+        check(r, &geometries[i % 5], &c);
+    }
+
+    /* DiffusionGemma 26B-A4B's two kinds of layer, and Qwen3-0.6B's. */
+    const size_t many = rig_heavy_rows(r, 256);
+    const geometry sliding = {16, 8, 256, STYLE_GEMMA}, full = {16, 2, 512, STYLE_GEMMA_FULL};
+    check(r, &sliding, &(scenario){"26B sliding step", 1024, {{0, SPAN_CANVAS, 1500, many}}, false});
+    check(r, &full, &(scenario){"26B full step", 0, {{0, SPAN_CANVAS, 1024, many}}, false});
+    if (!r->cuda) return;
+    check(r, &sliding, &(scenario){"26B sliding chunk", 1024, {{0, SPAN_CAUSAL, 900, 600}}, false});
+    check(r, &full, &(scenario){"26B full commit", 0, {{0, SPAN_CANVAS, 756, 256}, {0, SPAN_CAUSAL, 500, 256}}, false});
+    check(r, &(geometry){16, 8, 128, STYLE_QWEN}, &(scenario){"0.6B step", 0, {{0, SPAN_CAUSAL, 9000, 1}}, false});
+}
+
+int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

@@ -1,0 +1,168 @@
+/* experts, against its formula in float64. */
+#include "base/float16.h"
+#include "support/reference.h"
+
+enum { MOST_PER_ROW = 8, PERIOD = 5 };
+
+typedef struct {
+    const stored_format *format;
+    size_t rows, hidden, width, experts, per_row;
+    bool skewed; /* every row takes the last expert, and none the first */
+    size_t canvas_length;
+} experts_case;
+
+typedef struct {
+    size_t experts[MOST_PER_ROW];
+    estimate gains[MOST_PER_ROW];
+} route;
+
+static void program(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->experts(be, op);
+}
+
+/* Random inputs give scores so close that rounding could reorder them. So the scores are chosen first, and an input
+ * that gives them is found by Kaczmarz's iteration. `router` is [experts, hidden]. */
+static void aim_row(rig *r, const experts_case *c, const double *router, float *x) {
+    double *wanted = rig_host(r, c->experts, sizeof *wanted), *sum = rig_host(r, c->hidden, sizeof *sum);
+    const size_t lowest = c->skewed ? 1 : 0;
+    if (c->skewed) wanted[c->experts - 1] = 1.45;
+    for (size_t rank = lowest; rank < c->per_row;) {
+        const size_t e = lowest + rig_word(r) % (c->experts - lowest);
+        if (!wanted[e]) wanted[e] = 1 + 0.3 * (double)rank++;
+    }
+    for (size_t step = 0; step < 6 * c->experts; step++) {
+        const double *w = router + step % c->experts * c->hidden;
+        double score = 0, squares = 0;
+        for (size_t i = 0; i < c->hidden; i++) {
+            score += w[i] * sum[i];
+            squares += w[i] * w[i];
+        }
+        const double move = (wanted[step % c->experts] - score) / squares;
+        for (size_t i = 0; i < c->hidden; i++) sum[i] += move * w[i];
+    }
+    for (size_t i = 0; i < c->hidden; i++) x[i] = bf16_to_f32(f32_to_bf16((float)sum[i]));
+}
+
+static route reference_route(const rig *r, const experts_op *op, estimate *scores) {
+    route chosen = {0};
+    double mass = 0, slack = 0;
+    for (size_t rank = 0; rank < op->per_row; rank++) {
+        size_t best = 0;
+        for (size_t e = 1; e < op->router->rows; e++)
+            if (scores[e].value > scores[best].value) best = e;
+        chosen.experts[rank] = best;
+        chosen.gains[rank].value = exp(scores[best].value);
+        mass += exp(scores[best].value);
+        slack = fmax(slack, scores[best].bound);
+        scores[best].value = -INFINITY;
+    }
+    for (size_t rank = 0; rank < op->per_row; rank++) {
+        estimate *gain = &chosen.gains[rank];
+        gain->value *= (op->expert_scale ? op->expert_scale->host[chosen.experts[rank]] : 1) / mass;
+        gain->bound = gain->value * (expm1(2 * slack) + 2 * r->units.output);
+    }
+    return chosen;
+}
+
+/* Row 3, if there is one, stays zero: all its scores tie. */
+static float *router_inputs(rig *r, const experts_case *c, const matrix *router, size_t rows) {
+    double *weights = rig_host(r, c->experts * c->hidden, sizeof *weights);
+    for (size_t e = 0; e < c->experts; e++) reference_row(router, e, weights + e * c->hidden);
+    float *x = rig_host(r, rows * c->hidden, sizeof *x);
+    for (size_t row = 0; row < rows; row++)
+        if (row != 3 || c->skewed) aim_row(r, c, weights, x + row * c->hidden);
+    return x;
+}
+
+static void compare(rig *r, const experts_op *op, const float *router_x, const float *x, size_t touched) {
+    const size_t hidden = op->down->rows, experts = op->router->rows;
+    const float *y = rig_read_activations(r, op->y, op->rows * op->per_row * hidden);
+    estimate *scores = reference_product(r, op->router, 0, estimates_of(r, router_x, op->rows * hidden), op->rows);
+    const size_t period = size_min(PERIOD, op->rows);
+    const estimate *inputs = estimates_of(r, x, period * hidden);
+    const estimate **outputs = (const estimate **)rig_host(r, experts, sizeof *outputs); /* each [period, hidden] */
+    size_t used = 0;
+    tally t = {.what = "y (row * per_row + rank)"};
+    for (size_t row = 0; row < op->rows; row++) {
+        const route chosen = reference_route(r, op, scores + row * experts);
+        for (size_t rank = 0; rank < op->per_row; rank++) {
+            const size_t e = chosen.experts[rank], slot = row * op->per_row + rank;
+            if (!outputs[e]) {
+                const estimate *inner = reference_product(r, op->gate_up, e, inputs, period);
+                outputs[e] = reference_product(r, op->down, e, inner, period);
+                used++;
+            }
+            const estimate gain = chosen.gains[rank], *want = outputs[e] + row % period * hidden;
+            for (size_t j = 0; j < hidden; j++)
+                tally_add(&t, slot, j, y[slot * hidden + j],
+                          (estimate){gain.value * want[j].value,
+                                     gain.value * want[j].bound + gain.bound * fabs(want[j].value)});
+        }
+    }
+    rig_judge(r, &t);
+    if (touched != used) rig_fail(r, "experts_touched is %zu, not %zu", touched, used);
+}
+
+static void check(rig *r, experts_case c) {
+    const backend_limits limits = {.rows = c.rows,
+                                   .canvas_length = c.canvas_length,
+                                   .hidden = c.hidden,
+                                   .widest_input = c.hidden,
+                                   .widest_output = c.hidden,
+                                   .experts = c.experts,
+                                   .experts_per_row = c.per_row,
+                                   .expert_width = c.width};
+    if (!rig_begin(r, limits, "%s hidden=%zu width=%zu top %zu of %zu%s rows=%zu canvas_length=%zu", c.format->name,
+                   c.hidden, c.width, c.per_row, c.experts, c.skewed ? " skewed" : "", c.rows, c.canvas_length))
+        return;
+    const stored_format *router_format = c.format == &format_4bit ? &format_8bit : c.format;
+    matrix *router = random_matrix(r, router_format, (matrix){.rows = c.experts, .cols = c.hidden, .uses = USE_ROUTER});
+    matrix *gate_up = random_matrix(r, c.format, (matrix){.count = c.experts, .rows = 2 * c.width, .cols = c.hidden});
+    matrix *down = random_matrix(r, c.format, (matrix){.count = c.experts, .rows = c.hidden, .cols = c.width});
+    gate_up->uses = down->uses = USE_EXPERTS;
+    gate_up->gate = c.rows % 4 == 1 ? ACTIVATION_SILU : ACTIVATION_GELU_TANH;
+    rig_load(r, router);
+    rig_load(r, gate_up);
+    rig_load(r, down);
+
+    const float *router_x = router_inputs(r, &c, router, c.rows), *x = rig_values(r, PERIOD * c.hidden, 1);
+    experts_op op = {.router = router,
+                     .gate_up = gate_up,
+                     .down = down,
+                     .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
+                     .rows = c.rows,
+                     .per_row = c.per_row,
+                     .router_x = rig_activations(r, router_x, c.rows * c.hidden),
+                     .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
+                     .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
+    /* The second pass finds whatever the first left in the scratch memory. */
+    span whole = {.rows = c.rows};
+    rig_run(r, &whole, 1, program, &op);
+    compare(r, &op, router_x, x, rig_run(r, &whole, 1, program, &op).experts_touched);
+    rig_end(r);
+}
+
+static void cases(rig *r) {
+    for (size_t i = 0; i < all_format_count; i++)
+        check(r, (experts_case){all_formats[i], i % 2 ? 20 : 41, 256, 128, 6, 2, false, i % 3 ? 256 : 0});
+
+    static const size_t rows[] = {1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129, 300};
+    const stored_format *const formats[] = {&format_4bit, &format_bf16, &format_8bit};
+    for (size_t i = 0; i < COUNT(rows); i++)
+        for (size_t f = 0; f < COUNT(formats); f++)
+            check(r, (experts_case){formats[f], rows[i], 192, 64, 8, 2, true, (i + f) % 2 ? 256 : 0});
+
+    check(r, (experts_case){&format_bf16, 19, 200, 72, 5, 3, false, 0});
+    check(r, (experts_case){&format_4bit, 10, 128, 64, 4, 4, false, 0});
+    check(r, (experts_case){&format_4bit, 1, 512, 64, 128, 8, false, 0});
+    check(r, (experts_case){&format_4bit, 70, 512, 64, 128, 8, false, 256});
+    /* DiffusionGemma 26B-A4B, with fewer experts. */
+    check(r, (experts_case){&format_4bit, rig_heavy_rows(r, 256), 2816, 704, r->cuda ? 16 : 9, 8, true, 256});
+    if (r->cuda) {
+        check(r, (experts_case){&format_4bit, 1, 2816, 704, 9, 8, false, 0});
+        check(r, (experts_case){&format_bf16, 140, 2816, 704, 10, 8, true, 256});
+    }
+}
+
+int main(int argc, char **argv) { return rig_main(argc, argv, cases); }
