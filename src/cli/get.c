@@ -27,9 +27,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     TRY(hub_settings_from_environment(&hub, err));
     TRY(download_with_progress(&hub, &request, &snapshot, err));
     if (options.json)
-        return print_json(json_pack("{ss ss ss sI sI}", "repo_id", request.repo, "commit", snapshot.commit, "path",
-                                    snapshot.folder, "size_bytes", (json_int_t)snapshot.bytes, "downloaded_bytes",
-                                    (json_int_t)snapshot.fetched_bytes),
+        return print_json(json_pack("{ss ss ss sI}", "repo_id", request.repo, "commit", snapshot.commit, "path",
+                                    snapshot.folder, "downloaded_bytes", (json_int_t)snapshot.fetched_bytes),
                           err);
     print_text(snapshot.folder, strlen(snapshot.folder));
     putchar('\n');

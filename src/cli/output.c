@@ -62,16 +62,6 @@ gesso_status output_flush(gesso_error *err) {
     return error_from_errno(err, "write to", "standard output");
 }
 
-json_t *json_from_ids(const int32_t *ids, size_t count) {
-    json_t *array = json_array();
-    for (size_t i = 0; i < count; i++) {
-        if (json_array_append_new(array, json_integer(ids[i])) == 0) continue;
-        json_decref(array);
-        return NULL;
-    }
-    return array;
-}
-
 short_text format_bytes(double bytes) {
     static const char *const units[] = {"B", "kB", "MB", "GB", "TB"};
     size_t unit = 0;

@@ -16,8 +16,6 @@ gesso_status output_flush(gesso_error *err);
 
 /* What a terminal is shown for a character: itself, or a picture of it if it could act as a command. */
 int32_t visible_character(int32_t code);
-/* A JSON array of token ids, or NULL for lack of memory. */
-json_t *json_from_ids(const int32_t *ids, size_t count);
 
 typedef struct {
     char text[16];

@@ -19,21 +19,25 @@ static const flag rows[] = {
 };
 static const flag_table tokenize_flags = FLAG_TABLE("Flags", rows);
 
+/* Without a JSON tree, which would take longer to build than the ids did. */
+static void print_ids(const token_list *tokens, bool as_object) {
+    fputs(as_object ? "{\"ids\": [" : "[", stdout);
+    for (size_t i = 0; i < tokens->count; i++) printf(i ? ", %d" : "%d", tokens->ids[i]);
+    puts(as_object ? "]}" : "]");
+}
+
 static gesso_status encode(const tokenizer *t, const tokenize_options *options, gesso_error *err) {
     buffer text = {0};
     token_list tokens = {0};
     gesso_status status = input_read_text("-", &text, err);
     if (status == GESSO_OK) status = tokenizer_encode(t, text.data, text.length, !options->no_special, &tokens, err);
-    if (status == GESSO_OK) {
-        json_t *ids = json_from_ids(tokens.ids, tokens.count);
-        status = print_json(options->json ? json_pack("{so}", "ids", ids) : ids, err);
-    }
+    if (status == GESSO_OK) print_ids(&tokens, options->json);
     free(tokens.ids);
     buffer_free(&text);
     return status;
 }
 
-/* Takes either form that `encode` prints. */
+/* Takes either form of print_ids. */
 static gesso_status ids_from_json(const json_t *given, token_list *out, gesso_error *err) {
     const json_t *array = json_is_object(given) ? json_member(given, "ids") : given;
     if (!json_is_array(array)) return error_set(err, GESSO_INVALID, "standard input must hold a JSON array of ids");

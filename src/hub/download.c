@@ -170,7 +170,6 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
     for (const hub_file *file = listing->files; file < end; file++)
         TRY(hub_cache_link(out->folder, file->path, file->id, err));
     memcpy(out->commit, listing->commit, sizeof out->commit);
-    out->bytes = d->progress.total_bytes;
     out->fetched_bytes = d->progress.fetched_bytes;
     if (!strcmp(revision, listing->commit)) return GESSO_OK;
     return hub_cache_write_ref(d->cache, d->request->repo, revision, listing->commit, err);
@@ -182,6 +181,12 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     TRY(hub_check_repo(request->repo, err));
     if (!hub_path_is_safe(revision))
         return error_set(err, GESSO_INVALID, "\"%.200s\" cannot name a revision", revision);
+
+    *out = (hub_snapshot){0};
+    if (settings->offline && hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
+        memcpy(out->commit, strrchr(out->folder, '/') + 1, sizeof out->commit);
+        return GESSO_OK;
+    }
 
     download d = {.cache = settings->cache, .request = request};
     hub_listing listing = {0};

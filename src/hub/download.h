@@ -23,8 +23,9 @@ typedef struct {
 typedef struct {
     char folder[PATH_MAX];
     char commit[COMMIT_DIGITS + 1];
-    uint64_t bytes, fetched_bytes;
+    uint64_t fetched_bytes;
 } hub_snapshot;
 
+/* Offline, it succeeds only if the cache has those parts already. */
 gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
                           gesso_error *err);
