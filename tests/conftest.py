@@ -1,0 +1,52 @@
+"""Fixtures for all the Python tests. They run the programs in $GESSO_BUILD, by default build/."""
+
+import importlib.util
+import os
+from pathlib import Path
+
+import pytest
+
+from support.command import ROOT, Gesso
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("reference") and not all(map(importlib.util.find_spec, ["torch", "transformers"])):
+        pytest.skip("needs torch and transformers: run `make test-reference`")
+
+
+@pytest.fixture(scope="session")
+def build_dir():
+    folder = ROOT / os.environ.get("GESSO_BUILD", "build")
+    assert (folder / "gesso").exists(), f"{folder} holds no gesso: run `make tests`"
+    return folder
+
+
+@pytest.fixture(scope="session")
+def models_dir():
+    """The tiny models, and their reference outputs in expected/."""
+    return ROOT / "tests" / "models"
+
+
+@pytest.fixture
+def gesso(build_dir, tmp_path):
+    """The command, offline and with an empty cache, whatever the user's own settings are."""
+    env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    return Gesso(build_dir / "gesso", env | {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1"})
+
+
+@pytest.fixture(scope="session")
+def online_gesso(build_dir):
+    """The command with the real Hub, and a cache inside the build folder."""
+    return Gesso(build_dir / "gesso", dict(os.environ, HF_HUB_CACHE=str(build_dir / "hub-cache")))
+
+
+@pytest.fixture(scope="session")
+def hub_model(online_gesso):
+    """Fetches a model with `gesso get` and gives its folder. Skips the test if the Hub does not supply it."""
+
+    def fetch(repo):
+        result = online_gesso.run("get", repo, "--json", status=None, timeout=1800)
+        result.skip_if_hub_is_unavailable()
+        return Path(result.json["path"])
+
+    return fetch
