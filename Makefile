@@ -1,0 +1,72 @@
+# The front door to CMake. Each target installs the packages that it needs, on Debian and Ubuntu.
+#
+#   make                  build build/gesso
+#   make run              build it and answer PROMPT with MODEL
+#   make test             the tests that need no GPU, no Hub and no torch
+#   make test-reference   the Python tests again, with torch and transformers installed
+#   make lint             formatting, static analysis and the order of includes
+#   make format           rewrite the sources as `make lint` wants them
+#   make clean
+
+BUILD ?= build
+MODEL ?= Qwen/Qwen3-0.6B
+PROMPT ?= Tell me a story.
+# Such as -DGESSO_CUDA=OFF.
+CMAKE_FLAGS ?=
+# Such as -k tokenizer.
+PYTEST_FLAGS ?=
+# A Python that has the packages of tests/requirements-*.txt. If none is given, they are installed under .venv.
+PYTHON ?=
+
+# The prompt reaches the script through the environment, so that neither make nor a shell reads anything into it.
+override PROMPT := $(value PROMPT)
+export PROMPT
+export CMAKE_GENERATOR ?= Ninja
+
+python = $(or $(PYTHON),.venv/$(1)/bin/python)
+python_packages = $(if $(PYTHON),,.venv/$(1)/installed)
+pytest = GESSO_BUILD=$(BUILD) $(call python,$(1)) -m pytest $(PYTEST_FLAGS)
+
+define compile
+cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
+cmake --build $(BUILD)
+endef
+
+.PHONY: all run tests test test-reference lint format clean
+.NOTPARALLEL:
+
+all:
+	@scripts/install-packages.sh build
+	$(call compile,OFF)
+
+run: all
+	@scripts/run-starter.sh $(BUILD)/gesso "$(MODEL)" "$$PROMPT"
+
+tests:
+	@scripts/install-packages.sh build test
+	$(call compile,ON)
+
+test: tests $(call python_packages,test)
+	ctest --test-dir $(BUILD) --output-on-failure
+	$(call pytest,test)
+
+test-reference: tests $(call python_packages,reference)
+	$(call python,reference) -c 'import torch, transformers'
+	$(call pytest,reference)
+
+lint: tests $(call python_packages,test)
+	@scripts/install-packages.sh lint
+	scripts/lint.sh check $(call python,test) $(BUILD)
+
+format: $(call python_packages,test)
+	@scripts/install-packages.sh lint
+	scripts/lint.sh format $(call python,test)
+
+clean:
+	rm -rf $(BUILD)
+
+.venv/%/installed: tests/requirements-%.txt tests/requirements-test.txt
+	@scripts/install-packages.sh python
+	python3 -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet --no-compile --requirement $<
+	touch $@
