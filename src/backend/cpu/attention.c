@@ -19,10 +19,7 @@ typedef struct {
     size_t tile_queries; /* a query is one head of one row */
 } attention_job;
 
-static dtype cache_type(const cpu_backend *cpu) {
-    (void)cpu;
-    return DTYPE_F32;
-}
+static dtype cache_type(const cpu_backend *cpu) { return cpu->exact ? DTYPE_F32 : DTYPE_F16; }
 
 static size_t head_bytes(dtype type, size_t head_dim) {
     return PAGE_TOKENS * (head_dim + round_up(head_dim, PANEL)) * dtype_bytes(type);
@@ -65,9 +62,18 @@ static void rotate(float *restrict x, size_t half, const rotation *restrict by) 
 
 static void store_token(const attention_job *job, void *head, size_t token, const float *key, const float *value) {
     const size_t dim = job->op->shape->head_dim;
-    float *to = head;
-    for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = key[i];
-    for (size_t i = 0; i < dim; i++) to[value_index(dim, token, i)] = value[i];
+    if (job->type == DTYPE_F32) {
+        float *to = head;
+        for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = key[i];
+        for (size_t i = 0; i < dim; i++) to[value_index(dim, token, i)] = value[i];
+        return;
+    }
+    const row_kernels *kernels = job->cpu->kernels->rows;
+    uint16_t *to = head, halves[MOST_HEAD_DIM];
+    kernels->narrow(key, dim, halves);
+    for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = halves[i];
+    for (size_t i = 0; i < dim; i += PANEL)
+        kernels->narrow(value + i, size_min(PANEL, dim - i), to + value_index(dim, token, i));
 }
 
 static void write_row(const attention_job *job, size_t row) {

@@ -2,8 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
-#include "backend/cpu/memory.h"
+#include "backend/cpu/pack.h"
 #include "base/machine.h"
 #include "base/size.h"
 
@@ -25,8 +24,11 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);
     const size_t widest = size_max(l->widest_input, size_max(l->hidden, l->expert_width));
     const size_t padded_hidden = round_up(l->hidden, PANEL);
+    const size_t mixed_blocks = l->canvas_length ? slice * round_up(l->vocabulary, MIX_GROUP) / BLOCK : 0;
+    const size_t blocks = size_max(size_max(l->rows * widest, slots * l->expert_width) / BLOCK, mixed_blocks);
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, cpu_attention_floats(l->head_dim)), PANEL)};
     s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats, sizeof(float));
+    s.quantized = carve(c, cpu->exact ? 0 : blocks, cpu->kernels->integers->block_bytes(8));
     s.queries = carve(c, l->rows * l->heads * l->head_dim, sizeof(float));
     s.scores = carve(c, l->rows * l->experts, sizeof(float));
     s.chosen = carve(c, slots, sizeof(uint32_t));
@@ -55,18 +57,6 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
     cpu->scratch = lay_out_scratch(cpu, limits, &(carver){.block = cpu->scratch_memory});
     return GESSO_OK;
 }
-
-static size_t matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
-    (void)be, (void)limits, (void)m;
-    return 0;
-}
-
-static gesso_status load_matrix(backend *be, matrix *m, gesso_error *err) {
-    (void)be, (void)m, (void)err;
-    return GESSO_OK;
-}
-
-static void free_matrix(backend *be, matrix *m) { (void)be, (void)m; }
 
 static size_t free_bytes(backend *be) {
     (void)be;
@@ -110,6 +100,7 @@ static void close_backend(backend *be) {
     if (!be) return;
     pool_free(cpu_of(be)->team);
     block_free(cpu_of(be)->scratch_memory);
+    arena_close(&cpu_of(be)->weights);
     free(be);
 }
 
@@ -122,11 +113,11 @@ static const backend_ops operations = {
     .upload = copy,
     .download = copy,
     .scratch_bytes = scratch_bytes,
-    .matrix_bytes = matrix_bytes,
+    .matrix_bytes = cpu_matrix_bytes,
     .page_bytes = cpu_page_bytes,
     .reserve = reserve,
-    .load_matrix = load_matrix,
-    .free_matrix = free_matrix,
+    .load_matrix = cpu_load_matrix,
+    .free_matrix = cpu_free_matrix,
     .run = run,
     .embed = cpu_embed,
     .residual = cpu_residual,

@@ -3,9 +3,14 @@
 #pragma once
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/memory.h"
 #include "base/pool.h"
 
-enum { MOST_HEAD_DIM = 512, HEAD_SLICE = TILE_ROWS, MIX_DEPTH = 1024 };
+enum {
+    MOST_HEAD_DIM = 512,
+    HEAD_SLICE = TILE_ROWS, /* output rows whose logits are held at once */
+    MIX_DEPTH = 1024,       /* embeddings that a soft embedding takes at a time */
+};
 
 /* The slots, among a product's, that one expert serves. */
 typedef struct {
@@ -17,17 +22,18 @@ typedef struct {
 typedef struct {
     float *workers; /* [threads, worker_floats] */
     size_t worker_floats;
-    float *queries;       /* [rows, heads * head_dim], after norm, rotation and scale */
-    float *scores;        /* [rows, experts] */
-    uint32_t *chosen;     /* [slots]: the expert */
-    float *gains;         /* [slots]: its weight */
-    uint32_t *order;      /* [slots], sorted by expert */
-    segment *segments;    /* [experts] */
-    float *expert_hidden; /* [slots, expert_width] */
-    float *head_input;    /* [HEAD_SLICE, hidden] */
-    float *logits;        /* [HEAD_SLICE, vocabulary] */
-    float *table_panels;  /* [hidden / PANEL, MIX_DEPTH, PANEL] */
-    float *mixed;         /* [HEAD_SLICE, hidden rounded up to PANEL] */
+    unsigned char *quantized; /* the input of the product in hand */
+    float *queries;           /* [rows, heads * head_dim], after norm, rotation and scale */
+    float *scores;            /* [rows, experts] */
+    uint32_t *chosen;         /* [slots]: the expert */
+    float *gains;             /* [slots]: its weight */
+    uint32_t *order;          /* [slots], sorted by expert */
+    segment *segments;        /* [experts] */
+    float *expert_hidden;     /* [slots, expert_width] */
+    float *head_input;        /* [HEAD_SLICE, hidden] */
+    float *logits;            /* [HEAD_SLICE, vocabulary] */
+    float *table_panels;      /* [hidden / PANEL, MIX_DEPTH, PANEL] */
+    float *mixed;             /* [HEAD_SLICE, hidden rounded up to PANEL] */
 } cpu_scratch;
 
 typedef struct {
@@ -35,6 +41,7 @@ typedef struct {
     const kernel_set *kernels;
     bool exact;
     pool *team;
+    arena weights;
     void *scratch_memory;
     cpu_scratch scratch;
     batch *work; /* during a run */

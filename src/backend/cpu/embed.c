@@ -1,8 +1,8 @@
 /* Token embeddings, and the norm of the self-conditioning signal. */
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
 #include "backend/cpu/norm.h"
+#include "backend/cpu/pack.h"
 
 typedef struct {
     const batch *work;
@@ -16,7 +16,7 @@ static void embed_row(void *context, size_t row, size_t worker) {
     const span *s = span_of_row(job->work, row);
     const size_t hidden = op->table->cols, offset = row - s->first_row;
     float *residual = op->residual + row * hidden;
-    weight_stack_read_floats(&op->table->source, (size_t)s->tokens[offset], residual);
+    matrix_read_row(op->table, (size_t)s->tokens[offset], residual);
     scale_row(residual, residual, hidden, op->scale);
 
     if (!op->signal_norm || s->mode != SPAN_CANVAS) return;

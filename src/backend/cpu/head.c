@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/cpu/choose.h"
+#include "backend/cpu/mix.h"
 #include "backend/cpu/norm.h"
 #include "backend/cpu/product.h"
 #include "base/size.h"
@@ -14,9 +15,7 @@ typedef struct {
         const span *s;
         size_t output;
     } rows[HEAD_SLICE];
-
-    size_t mixed_rows;               /* those with a signal_out, which come first */
-    size_t first_token, token_count; /* the embeddings being mixed */
+    size_t mixed_rows; /* up to the last that has a signal_out */
 } slice;
 
 static void reduce_row(void *context, size_t index, size_t worker) {
@@ -33,39 +32,9 @@ static void reduce_row(void *context, size_t index, size_t worker) {
     if (s->choices) s->choices[output] = choice;
 }
 
-static void spread_embedding(void *context, size_t index, size_t worker) {
-    const slice *job = context;
+static void write_signals(const slice *job) {
     const size_t hidden = job->op->table->cols;
-    float *row = worker_scratch(job->cpu, worker);
-    weight_stack_read_floats(&job->op->table->source, job->first_token + index, row);
-    for (size_t i = 0; i < hidden; i += PANEL)
-        memcpy(job->cpu->scratch.table_panels + i * MIX_DEPTH + index * PANEL, row + i,
-               size_min(PANEL, hidden - i) * sizeof *row);
-}
-
-static void mix_panel(void *context, size_t panel, size_t worker) {
-    (void)worker;
-    const slice *job = context;
-    const cpu_scratch *scratch = &job->cpu->scratch;
-    const void *x[HEAD_SLICE];
-    for (size_t t = 0; t < job->mixed_rows; t++) x[t] = scratch->logits + t * job->op->w->rows + job->first_token;
-    job->cpu->kernels->floats->multiply(&(float_tile){.w = scratch->table_panels + panel * MIX_DEPTH * PANEL,
-                                                      .type = DTYPE_F32,
-                                                      .depth = job->token_count,
-                                                      .x = x,
-                                                      .rows = job->mixed_rows,
-                                                      .out = scratch->mixed + panel * PANEL,
-                                                      .out_stride = round_up(job->op->table->cols, PANEL),
-                                                      .accumulate = job->first_token > 0});
-}
-
-static void mix_embeddings(slice *job) {
-    const size_t vocabulary = job->op->w->rows, hidden = job->op->table->cols;
-    for (job->first_token = 0; job->first_token < vocabulary; job->first_token += MIX_DEPTH) {
-        job->token_count = size_min(MIX_DEPTH, vocabulary - job->first_token);
-        pool_run(job->cpu->team, job->token_count, spread_embedding, job);
-        pool_run(job->cpu->team, div_up(hidden, PANEL), mix_panel, job);
-    }
+    mix_embeddings(job->cpu, job->op->table, job->mixed_rows);
     for (size_t t = 0; t < job->mixed_rows; t++)
         if (job->rows[t].s->signal_out)
             scale_row(job->rows[t].s->signal_out + job->rows[t].output * hidden,
@@ -77,7 +46,7 @@ static void finish_slice(slice *job) {
     product_run(job->cpu,
                 &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits});
     pool_run(job->cpu->team, job->count, reduce_row, job);
-    if (job->mixed_rows) mix_embeddings(job);
+    if (job->mixed_rows) write_signals(job);
     job->count = job->mixed_rows = 0;
 }
 

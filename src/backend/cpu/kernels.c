@@ -2,6 +2,7 @@
 #include "backend/cpu/kernels.h"
 
 #include <string.h>
+#include <sys/auxv.h>
 
 #include "base/size.h"
 
@@ -10,14 +11,28 @@ static bool always(void) { return true; }
 #ifdef __x86_64__
 /* Every processor with AVX2 has F16C too. */
 static bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
+
+static bool has_avx512(void) {
+    return has_avx2() && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512dq") &&
+           __builtin_cpu_supports("avx512vnni");
+}
+#endif
+
+#ifdef HAVE_NEON_KERNELS
+static bool has_neon(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 #endif
 
 /* Fastest first. */
 static const kernel_set sets[] = {
 #ifdef __x86_64__
-    {"avx2", has_avx2, &avx2_floats, &avx2_rows},
+    {"avx512", has_avx512, &avx512_floats, &avx512_integers, &avx512_rows},
+    {"avx2", has_avx2, &avx2_floats, &avx2_integers, &avx2_rows},
 #endif
-    {"portable", always, &portable_floats, &portable_rows},
+#ifdef HAVE_NEON_KERNELS
+    {"neon", has_neon, &neon_floats, &neon_integers, &neon_rows},
+#endif
+    {"portable", always, &portable_floats, &portable_integers, &portable_rows},
 };
 
 gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_error *err) {

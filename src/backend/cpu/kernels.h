@@ -9,6 +9,7 @@ enum {
     PANEL = 32,     /* weight rows that are multiplied together */
     TILE_ROWS = 64, /* the most activation rows in one call */
     DOT_ROWS = 4,
+    BLOCK = 32, /* activations that share a scale */
 };
 
 /* out[t][j] = sum over c of x[t][c] * w[c][j], by one chain of float32 multiply-adds in the order of c. */
@@ -23,6 +24,27 @@ typedef struct {
     bool accumulate; /* the chain starts from out, not from 0 */
 } float_tile;
 
+/* A panel of affine weights is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
+ * [group * bits / 32, PANEL]. With 8 bits, byte i of a word is its column i. With 4 bits, the low half of byte i is
+ * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane. */
+typedef struct {
+    size_t bits; /* 4 or 8; 0 for a panel of floats */
+    size_t group;
+    dtype type; /* of the floats, or of the scales and biases */
+} panel_format;
+
+/* As float_tile, for a panel of affine weights and rows that `quantize` wrote. */
+typedef struct {
+    const void *w;
+    panel_format format;
+    size_t depth;
+    const void *const *x;
+    size_t rows;
+    float *out;
+    size_t out_stride;
+    bool accumulate;
+} integer_tile;
+
 /* With d = z - top: the sums of e^d and of d e^d. */
 typedef struct {
     double mass, moment;
@@ -33,6 +55,14 @@ typedef struct {
     /* out[t * PANEL + j] = the dot product of x[t] and w[j], for w [DOT_ROWS, cols]. */
     void (*dot)(const float *w, size_t cols, const void *const *x, size_t rows, float *out);
 } float_kernels;
+
+/* How activations are quantized is the set's own affair, and may depend on the weights' bits. */
+typedef struct {
+    size_t (*block_bytes)(size_t bits);
+    /* Writes `blocks` blocks: x [count], and then zeros. */
+    void (*quantize)(const float *x, size_t count, size_t blocks, size_t bits, void *out);
+    void (*multiply)(const integer_tile *tile);
+} integer_kernels;
 
 typedef struct {
     /* For each row of a tile [rows, PANEL]: first half = kind(first half) * second half. */
@@ -45,17 +75,26 @@ typedef struct {
     float (*largest)(const float *x, size_t count);
     /* With `keep`, also z = e^(z - top). */
     softmax_sums (*exponentiate)(float *z, size_t count, float top, bool keep);
+    /* Rounds to float16, and to its largest values rather than to infinity. `out` has room for whole panels. */
+    void (*narrow)(const float *x, size_t count, uint16_t *out);
 } row_kernels;
 
 typedef struct {
     const char *name;
     bool (*supported)(void);
     const float_kernels *floats;
+    const integer_kernels *integers;
     const row_kernels *rows;
 } kernel_set;
 
 /* NULL or "auto" gives the best set that this processor runs. */
 gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_error *err);
 
-extern const float_kernels portable_floats, avx2_floats;
-extern const row_kernels portable_rows, avx2_rows;
+extern const float_kernels portable_floats, avx2_floats, avx512_floats, neon_floats;
+extern const integer_kernels portable_integers, avx2_integers, avx512_integers, neon_integers;
+extern const row_kernels portable_rows, avx2_rows, avx512_rows, neon_rows;
+
+/* Before version 16, Clang's arm_neon.h hides the dot product from functions that ask for it by attribute. */
+#if defined(__aarch64__) && (defined(__ARM_FEATURE_DOTPROD) || !defined(__clang__) || __clang_major__ >= 16)
+#define HAVE_NEON_KERNELS
+#endif

@@ -3,24 +3,59 @@
 
 #include <stdalign.h>
 
-#include "base/size.h"
+#include "backend/cpu/pack.h"
 
-enum { TASKS_PER_THREAD = 4 };
+enum { TASKS_PER_THREAD = 4, VALUES_PER_QUANTIZE = 16384 };
 
 typedef struct {
     const cpu_backend *cpu;
     product_op p;
+    const packed_matrix *packed; /* NULL on the exact path */
+    const unsigned char *input;  /* x as the kernels take it */
+    size_t row_bytes;
     size_t panels, parts; /* of one expert; a part is a task's run of panels */
 } product_job;
 
-/* A gated panel holds the gate's rows and then the rows that they multiply, so it gives half as many outputs. */
-static size_t panel_outputs(const matrix *m) { return m->gate ? PANEL / 2 : PANEL; }
+typedef struct {
+    const cpu_backend *cpu;
+    const float *x;
+    size_t rows, cols, blocks, bits;
+    size_t row_bytes, rows_per_task;
+} quantize_job;
 
-/* The row of an expert at a place in a panel. Places past the end repeat the last row, and their results are dropped.
- */
-static size_t panel_row(const matrix *m, size_t panel, size_t place) {
-    const size_t outputs = panel_outputs(m), width = matrix_width(m);
-    return place / outputs * width + size_min(panel * outputs + place % outputs, width - 1);
+static void quantize_part(void *context, size_t index, size_t worker) {
+    (void)worker;
+    const quantize_job *job = context;
+    const size_t first = index * job->rows_per_task, end = size_min(first + job->rows_per_task, job->rows);
+    for (size_t row = first; row < end; row++)
+        job->cpu->kernels->integers->quantize(job->x + row * job->cols, job->cols, job->blocks, job->bits,
+                                              job->cpu->scratch.quantized + row * job->row_bytes);
+}
+
+size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
+    const size_t blocks = round_up(cols, format.group) / BLOCK;
+    quantize_job job = {.cpu = cpu,
+                        .x = x,
+                        .rows = rows,
+                        .cols = cols,
+                        .blocks = blocks,
+                        .bits = format.bits,
+                        .row_bytes = blocks * cpu->kernels->integers->block_bytes(format.bits),
+                        .rows_per_task = div_up(VALUES_PER_QUANTIZE, cols)};
+    pool_run(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
+    return job.row_bytes;
+}
+
+static void multiply_packed(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
+                            float *tile) {
+    const kernel_set *kernels = job->cpu->kernels;
+    const panel_format format = job->packed->format;
+    const void *w = job->packed->panels + (expert * job->panels + panel) * job->packed->panel_bytes;
+    const size_t depth = job->p.w->cols;
+    if (format.bits)
+        kernels->integers->multiply(&(integer_tile){w, format, depth, x, rows, tile, PANEL, false});
+    else
+        kernels->floats->multiply(&(float_tile){w, format.type, depth, x, rows, tile, PANEL, false});
 }
 
 static void multiply_exactly(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
@@ -65,11 +100,14 @@ static void multiply_part(void *context, size_t index, size_t worker) {
         const void *x[TILE_ROWS];
         for (size_t t = 0; t < rows; t++) {
             slots[t] = p->order ? p->order[s->first + done + t] : done + t;
-            x[t] = p->x + slots[t] / p->slots_per_row * p->w->cols;
+            x[t] = job->input + slots[t] / p->slots_per_row * job->row_bytes;
         }
         for (size_t panel = first_panel; panel < end_panel; panel++) {
             alignas(64) float tile[TILE_ROWS * PANEL];
-            multiply_exactly(job, s->expert, panel, x, rows, tile, worker);
+            if (job->packed)
+                multiply_packed(job, s->expert, panel, x, rows, tile);
+            else
+                multiply_exactly(job, s->expert, panel, x, rows, tile, worker);
             finish_tile(job, panel, slots, rows, tile);
         }
     }
@@ -78,7 +116,16 @@ static void multiply_part(void *context, size_t index, size_t worker) {
 void product_run(const cpu_backend *cpu, const product_op *p) {
     if (!p->rows) return;
     const segment whole = {.count = p->rows};
-    product_job job = {.cpu = cpu, .p = *p, .panels = div_up(matrix_width(p->w), panel_outputs(p->w))};
+    product_job job = {.cpu = cpu,
+                       .p = *p,
+                       .packed = p->w->packed,
+                       .input = (const unsigned char *)p->x,
+                       .row_bytes = p->w->cols * sizeof(float),
+                       .panels = panel_count(p->w)};
+    if (job.packed && job.packed->format.bits) {
+        job.row_bytes = product_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
+        job.input = cpu->scratch.quantized;
+    }
     if (!p->segments) {
         job.p.segments = &whole;
         job.p.segment_count = job.p.slots_per_row = 1;

@@ -19,3 +19,5 @@ typedef struct {
 } product_op;
 
 void product_run(const cpu_backend *cpu, const product_op *p);
+/* Quantizes x [rows, cols] into scratch.quantized, padding each row to whole groups. Returns a row's bytes. */
+size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format);

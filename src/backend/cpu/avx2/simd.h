@@ -14,3 +14,4 @@ INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si12
 INLINE floats load_bf16(const void *from) {
     return (floats)((uints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
+INLINE void store_f16(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }

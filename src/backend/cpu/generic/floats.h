@@ -5,19 +5,12 @@
  * Budget:   one multiply-add a weight and row; with one row, the weights' bytes. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
-#include "base/size.h"
+#include "backend/cpu/generic/panel.h"
 
 enum {
-    PANEL_VECTORS = PANEL / LANES,
     WIDE_ROWS = ACCUMULATORS / PANEL_VECTORS < 2 ? 1 : 2,
     NARROW_ROWS = ACCUMULATORS / 2,
-    FLOAT_PREFETCH_BYTES = 2048,
 };
-
-INLINE floats load_as(dtype type, const unsigned char *from) {
-    return type == DTYPE_F32 ? load(from) : type == DTYPE_F16 ? load_f16(from) : load_bf16(from);
-}
 
 /* `type`, `rows` and `vectors` are constants. */
 INLINE void multiply_block(const float_tile *tile, dtype type, size_t row, size_t rows, size_t place, size_t vectors) {
@@ -33,7 +26,7 @@ INLINE void multiply_block(const float_tile *tile, dtype type, size_t row, size_
         }
     }
     for (size_t c = 0, depth = tile->depth; c < depth; c++, w += PANEL * bytes) {
-        __builtin_prefetch(w + FLOAT_PREFETCH_BYTES);
+        __builtin_prefetch(w + PREFETCH_BYTES);
         floats weights[PANEL_VECTORS];
         UNROLL for (size_t v = 0; v < vectors; v++) weights[v] = load_as(type, w + v * LANES * bytes);
         UNROLL for (size_t t = 0; t < rows; t++) {

@@ -63,5 +63,16 @@ KERNEL softmax_sums exponentiate(float *z, size_t count, float top, bool keep) {
     return sums;
 }
 
+KERNEL void narrow(const float *x, size_t count, uint16_t *out) {
+    const float most = 65504;
+    for (size_t i = 0; i < count; i += LANES) {
+        const floats v = load_some(x + i, count - i, 0);
+        store_f16(out + i, choose(v > most, splat(most), choose(v < -most, splat(-most), v)));
+    }
+}
+
 #define ROW_KERNELS                                                                                                    \
-    { .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .exponentiate = exponentiate }
+    {                                                                                                                  \
+        .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .exponentiate = exponentiate,           \
+        .narrow = narrow                                                                                               \
+    }

@@ -10,7 +10,7 @@
 
 #define INLINE KERNEL inline __attribute__((always_inline))
 /* Loops over a tile must vanish, or its sums would live in memory. */
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));

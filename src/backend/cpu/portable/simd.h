@@ -25,3 +25,13 @@ INLINE floats load_f16(const void *from) {
     const uints special = (uints)((halves & 0x7C00) == 0x7C00) & 0x7F800000;
     return (floats)((uints)((floats)shifted * 0x1p112f) | special | (halves & 0x8000) << 16);
 }
+
+/* For values that float16 can hold, and NaN. Rounds to nearest, ties to even. */
+INLINE void store_f16(void *to, floats v) {
+    const uints size = (uints)v & 0x7FFFFFFF;
+    const uints normal = (size - (112 << 23) + 0xFFF + (size >> 13 & 1)) >> 13;
+    const uints subnormal = (uints)((floats)size + 0.5f) & 0x7FF; /* the sum's last bit is worth 2^-24 */
+    const uints finite = (uints)choose((floats)size < 0x1p-14f, (floats)subnormal, (floats)normal);
+    const uints bits = finite | ((uints)(size > 0x7F800000) & 0x7FFF) | ((uints)v >> 16 & 0x8000);
+    for (size_t i = 0; i < LANES; i++) memcpy((f16 *)to + i, &(f16){(f16)bits[i]}, sizeof(f16));
+}

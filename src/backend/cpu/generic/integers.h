@@ -1,0 +1,165 @@
+/* Products with affine weights. For a block of activations x = step * q, and weights w = scale * code + bias,
+ *     x . w = (step * scale) * (q . code) + (step * sum of q) * bias
+ * where q . code is exact, in integers.
+ * Tiling:   a vector holds one word of codes from each of LANES weight rows, and four bytes of q are broadcast, so no
+ *           sum crosses lanes. A tile is TILE_VECTORS by up to TILE_HEIGHT activation rows, which share the unpacking.
+ *           A lone row takes the panel's whole width, to read memory in order.
+ * Budget:   the set's dot products, plus four float operations a block; with one row, the weights' bytes.
+ *
+ * The set defines TILE_VECTORS, TILE_HEIGHT, and for weights of 4 or 8 bits:
+ *     code_bytes   the size of a q: 1, 2, or 4 for a float that is not rounded at all
+ *     store_codes  stores a vector of q
+ *     unpack       from words of codes, those that meet the word's `part`th four bytes of q
+ *     code_offset  what unpack takes off each code
+ *     add_dots     adds their products to sums that start as zero bits
+ *     finish_dots  those sums, as floats */
+#pragma once
+
+#include "backend/cpu/generic/panel.h"
+
+typedef struct {
+    float step, sum; /* the sum of step * q */
+} block_header;
+
+INLINE size_t block_size(size_t bits) { return sizeof(block_header) + BLOCK * code_bytes(bits); }
+KERNEL size_t block_bytes(size_t bits) { return block_size(bits); }
+
+/* A value that is not finite reaches the block's sum, and so every output. */
+INLINE void quantize_block(const float *x, size_t count, size_t bits, unsigned char *out) {
+    const float most = code_bytes(bits) == 1 ? 127 : 32767, rounder = 0x1.8p23f;
+    floats values[BLOCK / LANES], peaks = splat(0), sums = splat(0);
+    UNROLL for (size_t v = 0; v < BLOCK / LANES; v++) {
+        values[v] = v * LANES < count ? load_some(x + v * LANES, count - v * LANES, 0) : splat(0);
+        peaks = larger((floats)((uints)values[v] & 0x7FFFFFFF), peaks);
+    }
+    const float peak = lane_max(peaks), inverse = peak > 1e-20f ? most / peak : 0;
+    const bool rounded = code_bytes(bits) < sizeof(float);
+    UNROLL for (size_t v = 0; v < BLOCK / LANES; v++) {
+        const floats q = rounded ? multiply_add(values[v], splat(inverse), splat(rounder)) - rounder : values[v];
+        store_codes(bits, out + sizeof(block_header) + v * LANES * code_bytes(bits), q);
+        sums += q;
+    }
+    const float step = !rounded ? 1 : inverse ? peak * (1 / most) : 0;
+    memcpy(out, &(block_header){step, step * lane_sum(sums)}, sizeof(block_header));
+}
+
+INLINE void quantize_as(const float *x, size_t count, size_t blocks, size_t bits, unsigned char *out) {
+    size_t b = 0;
+    for (; b < count / BLOCK; b++) quantize_block(x + b * BLOCK, BLOCK, bits, out + b * block_size(bits));
+    for (size_t left = count % BLOCK; b < blocks; b++, left = 0)
+        quantize_block(x + count - left, left, bits, out + b * block_size(bits));
+}
+
+KERNEL void quantize(const float *x, size_t count, size_t blocks, size_t bits, void *out) {
+    if (bits == 4)
+        quantize_as(x, count, blocks, 4, out);
+    else
+        quantize_as(x, count, blocks, 8, out);
+}
+
+enum {
+    WORD_STRIDE = PANEL * sizeof(uint32_t),
+    MOST_SUMS = TILE_VECTORS * TILE_HEIGHT > PANEL_VECTORS ? TILE_VECTORS *TILE_HEIGHT : PANEL_VECTORS,
+};
+
+/* dots [rows, vectors] = q . code for one block, which lies `offset` bytes into each row of x. */
+INLINE void dot_block(size_t bits, const unsigned char *w, const unsigned char *const *x, size_t offset, size_t rows,
+                      size_t vectors, ints *dots) {
+    const size_t words = BLOCK * bits / 32, parts = BLOCK * code_bytes(bits) / 4 / words;
+    UNROLL for (size_t i = 0; i < rows * vectors; i++) dots[i] = (ints){0};
+    UNROLL for (size_t word = 0; word < words; word++, w += WORD_STRIDE) {
+        UNROLL for (size_t line = 0; line < vectors * sizeof(uints); line += 64) {
+            __builtin_prefetch(w + line + PREFETCH_BYTES);
+        }
+        UNROLL for (size_t part = 0; part < parts; part++) {
+            uints codes[PANEL_VECTORS];
+            UNROLL for (size_t v = 0; v < vectors; v++) codes[v] =
+                unpack(bits, (uints)load(w + v * sizeof(uints)), part);
+            UNROLL for (size_t t = 0; t < rows; t++) {
+                float q;
+                memcpy(&q, x[t] + offset + sizeof(block_header) + (word * parts + part) * sizeof q, sizeof q);
+                UNROLL for (size_t v = 0; v < vectors; v++) {
+                    dots[t * vectors + v] = add_dots(bits, dots[t * vectors + v], codes[v], (uints)splat(q));
+                }
+            }
+        }
+    }
+}
+
+/* `bits`, `rows` and `vectors` are constants. */
+INLINE void multiply_block(const integer_tile *tile, size_t bits, size_t row, size_t rows, size_t place,
+                           size_t vectors) {
+    const dtype type = tile->format.type;
+    const size_t bytes = dtype_bytes(type), group_size = tile->format.group / BLOCK * block_size(bits);
+    const unsigned char *w = tile->w, *x[TILE_HEIGHT];
+    float *out = tile->out + row * tile->out_stride + place;
+    floats totals[MOST_SUMS];
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        x[t] = tile->x[row + t];
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            totals[t * vectors + v] = tile->accumulate ? load(out + t * tile->out_stride + v * LANES) : splat(0);
+        }
+    }
+    for (size_t offset = 0, end = tile->depth / BLOCK * block_size(bits); offset < end;) {
+        floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            scales[v] = load_as(type, w + (place + v * LANES) * bytes);
+            biases[v] = load_as(type, w + (PANEL + place + v * LANES) * bytes);
+            if (code_offset(bits)) biases[v] = multiply_add(scales[v], splat(code_offset(bits)), biases[v]);
+        }
+        __builtin_prefetch(w + PREFETCH_BYTES);
+        __builtin_prefetch(w + PREFETCH_BYTES + 64);
+        w += bytes * 2 * PANEL;
+        for (const size_t group_end = offset + group_size; offset < group_end; offset += block_size(bits)) {
+            ints dots[MOST_SUMS];
+            dot_block(bits, w + place * sizeof(uint32_t), x, offset, rows, vectors, dots);
+            w += BLOCK * bits / 32 * WORD_STRIDE;
+            UNROLL for (size_t t = 0; t < rows; t++) {
+                const block_header *header = (const block_header *)(x[t] + offset);
+                UNROLL for (size_t v = 0; v < vectors; v++) {
+                    floats *total = &totals[t * vectors + v];
+                    *total = multiply_add(finish_dots(bits, dots[t * vectors + v]), scales[v] * header->step,
+                                          multiply_add(biases[v], splat(header->sum), *total));
+                }
+            }
+        }
+    }
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        UNROLL for (size_t v = 0; v < vectors; v++)
+            store(out + t * tile->out_stride + v * LANES, totals[t * vectors + v]);
+    }
+}
+
+INLINE void multiply_rows(const integer_tile *tile, size_t bits, size_t row, size_t rows) {
+    if (rows > TILE_HEIGHT) return; /* never asked for, and this way never compiled */
+    const size_t vectors = rows == 1 ? PANEL_VECTORS : TILE_VECTORS;
+    for (size_t place = 0; place < PANEL; place += vectors * LANES)
+        multiply_block(tile, bits, row, rows, place, vectors);
+}
+
+/* Tiles of even height: an expert's 16 rows as 5, 5, 5 and 1 would unpack for the last row alone. */
+INLINE void multiply_as(const integer_tile *tile, size_t bits) {
+    for (size_t row = 0, tiles = div_up(tile->rows, TILE_HEIGHT); tiles; tiles--) {
+        const size_t rows = div_up(tile->rows - row, tiles);
+        switch (rows) {
+        case 1: multiply_rows(tile, bits, row, 1); break;
+        case 2: multiply_rows(tile, bits, row, 2); break;
+        case 3: multiply_rows(tile, bits, row, 3); break;
+        case 4: multiply_rows(tile, bits, row, 4); break;
+        case 5: multiply_rows(tile, bits, row, 5); break;
+        default: multiply_rows(tile, bits, row, 6); break;
+        }
+        row += rows;
+    }
+}
+_Static_assert(TILE_HEIGHT <= 6, "multiply_as needs a case for each height");
+
+KERNEL void multiply(const integer_tile *tile) {
+    if (tile->format.bits == 4)
+        multiply_as(tile, 4);
+    else
+        multiply_as(tile, 8);
+}
+
+#define INTEGER_KERNELS                                                                                                \
+    { .block_bytes = block_bytes, .quantize = quantize, .multiply = multiply }

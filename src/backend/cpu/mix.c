@@ -1,0 +1,80 @@
+/* Here the sums run down the table's columns, so its own panels do not serve. A quantized table has a transposed copy
+ * for the integer kernels. Any other is turned into float32 panels MIX_DEPTH rows at a time. */
+#include "backend/cpu/mix.h"
+
+#include <string.h>
+
+#include "backend/cpu/pack.h"
+#include "backend/cpu/product.h"
+
+typedef struct {
+    const cpu_backend *cpu;
+    const matrix *table;
+    size_t rows, panels;
+    size_t first, depth;     /* floats: the table's rows in hand */
+    size_t row_bytes, parts; /* integers */
+} mix_job;
+
+static void spread_row(void *context, size_t index, size_t worker) {
+    const mix_job *job = context;
+    const size_t hidden = job->table->cols;
+    float *row = worker_scratch(job->cpu, worker);
+    weight_stack_read_floats(&job->table->source, job->first + index, row);
+    for (size_t i = 0; i < hidden; i += PANEL)
+        memcpy(job->cpu->scratch.table_panels + i * MIX_DEPTH + index * PANEL, row + i,
+               size_min(PANEL, hidden - i) * sizeof *row);
+}
+
+static void mix_floats(void *context, size_t panel, size_t worker) {
+    (void)worker;
+    const mix_job *job = context;
+    const cpu_scratch *scratch = &job->cpu->scratch;
+    const void *x[HEAD_SLICE];
+    for (size_t t = 0; t < job->rows; t++) x[t] = scratch->logits + t * job->table->rows + job->first;
+    job->cpu->kernels->floats->multiply(&(float_tile){.w = scratch->table_panels + panel * MIX_DEPTH * PANEL,
+                                                      .type = DTYPE_F32,
+                                                      .depth = job->depth,
+                                                      .x = x,
+                                                      .rows = job->rows,
+                                                      .out = scratch->mixed + panel * PANEL,
+                                                      .out_stride = job->panels * PANEL,
+                                                      .accumulate = job->first > 0});
+}
+
+static void mix_integers(void *context, size_t part, size_t worker) {
+    (void)worker;
+    const mix_job *job = context;
+    const cpu_scratch *scratch = &job->cpu->scratch;
+    const integer_kernels *kernels = job->cpu->kernels->integers;
+    const size_t vocabulary = round_up(job->table->rows, MIX_GROUP), block_bytes = kernels->block_bytes(8);
+    for (size_t first = 0; first < vocabulary; first += MIX_DEPTH) {
+        const void *x[HEAD_SLICE];
+        for (size_t t = 0; t < job->rows; t++)
+            x[t] = scratch->quantized + t * job->row_bytes + first / BLOCK * block_bytes;
+        for (size_t panel = job->panels * part / job->parts; panel < job->panels * (part + 1) / job->parts; panel++)
+            kernels->multiply(&(integer_tile){.w = transposed_group(job->table, first, panel),
+                                              .format = MIX_FORMAT,
+                                              .depth = size_min(MIX_DEPTH, vocabulary - first),
+                                              .x = x,
+                                              .rows = job->rows,
+                                              .out = scratch->mixed + panel * PANEL,
+                                              .out_stride = job->panels * PANEL,
+                                              .accumulate = first > 0});
+    }
+}
+
+void mix_embeddings(const cpu_backend *cpu, const matrix *table, size_t rows) {
+    const packed_matrix *packed = table->packed;
+    mix_job job = {.cpu = cpu, .table = table, .rows = rows, .panels = div_up(table->cols, PANEL)};
+    if (packed && packed->transposed) {
+        job.row_bytes = product_quantize(cpu, cpu->scratch.logits, rows, table->rows, MIX_FORMAT);
+        job.parts = size_min(job.panels, 4 * pool_threads(cpu->team));
+        pool_run(cpu->team, job.parts, mix_integers, &job);
+        return;
+    }
+    for (; job.first < table->rows; job.first += MIX_DEPTH) {
+        job.depth = size_min(MIX_DEPTH, table->rows - job.first);
+        pool_run(cpu->team, job.depth, spread_row, &job);
+        pool_run(cpu->team, job.panels, mix_floats, &job);
+    }
+}

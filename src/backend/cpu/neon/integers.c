@@ -1,0 +1,41 @@
+/* SDOT adds four products of signed bytes to each 32-bit lane. Flipping an 8-bit code's top bit takes 128 off it. */
+#include "backend/cpu/kernels.h"
+
+#ifdef HAVE_NEON_KERNELS
+#include "backend/cpu/neon/simd.h"
+
+enum { TILE_VECTORS = 4, TILE_HEIGHT = 4 };
+
+INLINE size_t code_bytes(size_t bits) {
+    (void)bits;
+    return 1;
+}
+
+INLINE float code_offset(size_t bits) { return bits == 8 ? 128 : 0; }
+
+INLINE void store_codes(size_t bits, void *to, floats q) {
+    (void)bits;
+    const int16x4_t shorts = vmovn_s32(vcvtq_s32_f32((float32x4_t)q));
+    const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
+    memcpy(to, &bytes, LANES);
+}
+
+INLINE uints unpack(size_t bits, uints words, size_t part) {
+    if (bits == 8) return words ^ 0x80808080;
+    return part ? (uints)vshrq_n_u8((uint8x16_t)words, 4) : words & 0x0F0F0F0F;
+}
+
+INLINE ints add_dots(size_t bits, ints sums, uints codes, uints q) {
+    (void)bits;
+    return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)q);
+}
+
+INLINE floats finish_dots(size_t bits, ints sums) {
+    (void)bits;
+    return (floats)vcvtq_f32_s32((int32x4_t)sums);
+}
+
+#include "backend/cpu/generic/integers.h"
+
+const integer_kernels neon_integers = INTEGER_KERNELS;
+#endif

@@ -1,0 +1,220 @@
+#include "backend/cpu/pack.h"
+
+#include <stdlib.h>
+
+#include "base/float16.h"
+
+enum {
+    HEADER_BYTES = 64,     /* the packed_matrix, before its panels */
+    ROUND_BYTES = 8 << 20, /* about this much of the file is resident at a time */
+};
+_Static_assert(sizeof(packed_matrix) <= HEADER_BYTES, "the panels would overlap their description");
+
+/* ---- Sizes ---- */
+
+static bool is_packed(const cpu_backend *cpu, const matrix *m) { return !cpu->exact && m->uses != USE_LOOKUP; }
+
+static panel_format format_of(const matrix *m) {
+    const weight_stack *source = &m->source;
+    if (source->format == WEIGHT_FLOAT) return (panel_format){.type = source->type};
+    /* A router is small, and rounding its input would change which experts are chosen. */
+    if (m->uses & USE_ROUTER) return (panel_format){.type = DTYPE_F32};
+    return (panel_format){.bits = source->bits <= 4 ? 4 : 8, .group = source->group, .type = source->type};
+}
+
+static size_t factor_bytes(panel_format f) { return dtype_bytes(f.type) * 2 * PANEL; }
+static size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * f.bits / 8 * PANEL; }
+
+static size_t panel_bytes(panel_format f, size_t depth) {
+    return f.bits ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
+}
+
+static size_t transposed_bytes(const matrix *m) {
+    if (!(m->uses & USE_SOFT_EMBEDDING) || !format_of(m).bits) return 0;
+    return div_up(m->rows, MIX_DEPTH) * (m->cols / PANEL) * panel_bytes(MIX_FORMAT, MIX_DEPTH);
+}
+
+size_t cpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
+    (void)limits;
+    if (!is_packed((const cpu_backend *)be, m)) return 0;
+    return HEADER_BYTES + m->count * panel_count(m) * panel_bytes(format_of(m), m->cols) + transposed_bytes(m);
+}
+
+unsigned char *transposed_group(const matrix *table, size_t row, size_t panel) {
+    const packed_matrix *packed = table->packed;
+    return packed->transposed + (row / MIX_DEPTH * (table->cols / PANEL) + panel) * panel_bytes(MIX_FORMAT, MIX_DEPTH) +
+           row % MIX_DEPTH / MIX_GROUP * group_bytes(MIX_FORMAT);
+}
+
+/* ---- Packing ---- */
+
+typedef struct {
+    const cpu_backend *cpu;
+    const matrix *m;
+    size_t first; /* the round's first panel, counted through all the experts; or its first group of table rows */
+    float *rows;  /* for transposing: [threads, MIX_GROUP, cols] */
+} pack_job;
+
+/* Stores values, which `type` holds exactly, `stride` bytes apart. */
+static void scatter(const row_kernels *kernels, const float *values, size_t count, dtype type, unsigned char *to,
+                    size_t stride) {
+    if (type == DTYPE_F32) {
+        for (size_t i = 0; i < count; i++) memcpy(to + i * stride, &values[i], sizeof(float));
+    } else if (type == DTYPE_BF16) {
+        for (size_t i = 0; i < count; i++) memcpy(to + i * stride, &(bf16){(bf16)(f32_to_bits(values[i]) >> 16)}, 2);
+    } else {
+        f16 halves[PANEL];
+        for (size_t i = 0; i < count; i++) {
+            if (i % PANEL == 0) kernels->narrow(values + i, size_min(PANEL, count - i), halves);
+            memcpy(to + i * stride, &halves[i % PANEL], sizeof(f16));
+        }
+    }
+}
+
+/* One group of one row: `to` is the row's first word. */
+static void scatter_codes(const uint8_t *codes, size_t count, size_t bits, unsigned char *to) {
+    for (size_t i = 0; i < count; i += bits == 4 ? 8 : 4, to += sizeof(uint32_t) * PANEL) {
+        uint32_t word, high = 0;
+        memcpy(&word, codes + i, sizeof word);
+        if (bits == 4) memcpy(&high, codes + i + 4, sizeof high);
+        word |= high << 4;
+        memcpy(to, &word, sizeof word);
+    }
+}
+
+static void pack_panel(void *context, size_t index, size_t worker) {
+    const pack_job *job = context;
+    const matrix *m = job->m;
+    const packed_matrix *packed = m->packed;
+    const row_kernels *kernels = job->cpu->kernels->rows;
+    const panel_format f = packed->format;
+    const size_t number = job->first + index, bytes = dtype_bytes(f.type);
+    unsigned char *panel = packed->panels + number * packed->panel_bytes;
+    float *scratch = worker_scratch(job->cpu, worker);
+    for (size_t place = 0; place < PANEL; place++) {
+        const size_t row = number / panel_count(m) * m->rows + panel_row(m, number % panel_count(m), place);
+        if (!f.bits) {
+            weight_stack_read_floats(&m->source, row, scratch);
+            scatter(kernels, scratch, m->cols, f.type, panel + place * bytes, PANEL * bytes);
+            continue;
+        }
+        const size_t groups = m->cols / f.group, stride = group_bytes(f);
+        float *scales = scratch, *biases = scales + groups;
+        uint8_t *codes = (uint8_t *)(biases + groups);
+        weight_stack_read_codes(&m->source, row, codes, scales, biases);
+        scatter(kernels, scales, groups, f.type, panel + place * bytes, stride);
+        scatter(kernels, biases, groups, f.type, panel + (PANEL + place) * bytes, stride);
+        for (size_t g = 0; g < groups; g++)
+            scatter_codes(codes + g * f.group, f.group, f.bits,
+                          panel + g * stride + factor_bytes(f) + place * sizeof(uint32_t));
+    }
+}
+
+static void pack_panels(const cpu_backend *cpu, const matrix *m) {
+    const size_t per_expert = panel_count(m), total = m->count * per_expert, threads = pool_threads(cpu->team);
+    const size_t per_round = round_up(div_up(ROUND_BYTES, ((const packed_matrix *)m->packed)->panel_bytes), threads);
+    for (size_t first = 0; first < total; first += per_round) {
+        const size_t count = size_min(per_round, total - first), expert = first / per_expert;
+        pool_run(cpu->team, count, pack_panel, &(pack_job){.cpu = cpu, .m = m, .first = first});
+        weight_stack_release(&m->source, expert * m->rows, (div_up(first + count, per_expert) - expert) * m->rows);
+    }
+}
+
+/* Quantizes values [MIX_GROUP, stride] down each of PANEL columns, evenly about 0. */
+static void quantize_columns(const float *values, size_t stride, unsigned char *group) {
+    float peaks[PANEL] = {0}, inverses[PANEL];
+    for (size_t i = 0; i < MIX_GROUP; i++)
+        for (size_t j = 0; j < PANEL; j++) {
+            const float size = fabsf(values[i * stride + j]);
+            peaks[j] = size > peaks[j] ? size : peaks[j];
+        }
+    bf16 factors[2][PANEL];
+    for (size_t j = 0; j < PANEL; j++) {
+        factors[0][j] = f32_to_bf16(peaks[j] / 126.9f); /* rounded down, it still keeps the peak under 127.5 steps */
+        const float scale = bf16_to_f32(factors[0][j]);
+        factors[1][j] = f32_to_bf16(-128 * scale);
+        inverses[j] = scale > 1e-30f ? 1 / scale : 0;
+    }
+    memcpy(group, factors, sizeof factors);
+    uint32_t words[MIX_GROUP / 4][PANEL] = {0};
+    for (size_t i = 0; i < MIX_GROUP; i++)
+        for (size_t j = 0; j < PANEL; j++) /* adding 2^23 leaves the nearest integer in the low bits */
+            words[i / 4][j] |= (f32_to_bits(values[i * stride + j] * inverses[j] + (0x1p23f + 128)) & 255) << i % 4 * 8;
+    memcpy(group + sizeof factors, words, sizeof words);
+}
+
+static void transpose_group(void *context, size_t index, size_t worker) {
+    const pack_job *job = context;
+    const matrix *m = job->m;
+    const size_t first = (job->first + index) * MIX_GROUP, count = size_min(MIX_GROUP, m->rows - first);
+    float *rows = job->rows + worker * MIX_GROUP * m->cols;
+    for (size_t i = 0; i < count; i++) weight_stack_read_floats(&m->source, first + i, rows + i * m->cols);
+    memset(rows + count * m->cols, 0, (MIX_GROUP - count) * m->cols * sizeof *rows);
+    for (size_t panel = 0; panel < m->cols / PANEL; panel++)
+        quantize_columns(rows + panel * PANEL, m->cols, transposed_group(m, first, panel));
+}
+
+static gesso_status pack_transposed(const cpu_backend *cpu, const matrix *m, gesso_error *err) {
+    const size_t threads = pool_threads(cpu->team), total = div_up(m->rows, MIX_GROUP);
+    const size_t per_round = round_up(div_up(ROUND_BYTES, MIX_GROUP * m->cols), threads);
+    pack_job job = {.cpu = cpu, .m = m, .rows = malloc(threads * MIX_GROUP * m->cols * sizeof(float))};
+    if (!job.rows) return error_no_memory(err);
+    for (; job.first < total; job.first += per_round) {
+        pool_run(cpu->team, size_min(per_round, total - job.first), transpose_group, &job);
+        weight_stack_release(&m->source, 0, m->rows);
+    }
+    free(job.rows);
+    return GESSO_OK;
+}
+
+gesso_status cpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
+    cpu_backend *cpu = cpu_of(be);
+    if (!is_packed(cpu, m)) return GESSO_OK;
+    const size_t bytes = cpu_matrix_bytes(be, NULL, m), transposed = transposed_bytes(m);
+    unsigned char *memory = arena_take(&cpu->weights, bytes);
+    if (!memory) return error_set(err, GESSO_NO_MEMORY, "no room for %zu MiB more of weights", div_up(bytes, 1 << 20));
+    m->packed = memory;
+    *(packed_matrix *)m->packed = (packed_matrix){.format = format_of(m),
+                                                  .panel_bytes = panel_bytes(format_of(m), m->cols),
+                                                  .panels = memory + HEADER_BYTES,
+                                                  .transposed = transposed ? memory + bytes - transposed : NULL};
+    pack_panels(cpu, m);
+    return transposed ? pack_transposed(cpu, m, err) : GESSO_OK;
+}
+
+void cpu_free_matrix(backend *be, matrix *m) {
+    (void)be;
+    arena_give_back(m->packed);
+    m->packed = NULL;
+}
+
+/* ---- Reading back ---- */
+
+static float float_at(const unsigned char *values, dtype type, size_t index) {
+    if (type == DTYPE_F32) return ((const float *)values)[index];
+    const uint16_t half = ((const uint16_t *)values)[index];
+    return type == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
+}
+
+void matrix_read_row(const matrix *m, size_t row, float *out) {
+    const packed_matrix *packed = m->packed;
+    if (!packed) {
+        weight_stack_read_floats(&m->source, row, out);
+        return;
+    }
+    const panel_format f = packed->format;
+    const unsigned char *group = packed->panels + row / PANEL * packed->panel_bytes;
+    const size_t place = row % PANEL;
+    if (!f.bits) {
+        for (size_t c = 0; c < m->cols; c++) out[c] = float_at(group, f.type, c * PANEL + place);
+        return;
+    }
+    for (size_t first = 0; first < m->cols; first += f.group, group += group_bytes(f)) {
+        const float scale = float_at(group, f.type, place), bias = float_at(group, f.type, PANEL + place);
+        const unsigned char *codes = group + factor_bytes(f) + place * sizeof(uint32_t);
+        for (size_t c = 0; c < f.group; c++) {
+            const unsigned byte = codes[c * f.bits / 32 * sizeof(uint32_t) * PANEL + c % 4];
+            out[first + c] = scale * (float)(f.bits == 8 ? byte : byte >> (c & 4) & 15) + bias;
+        }
+    }
+}

@@ -1,0 +1,36 @@
+/* Matrices repacked into panels, in the order that the kernels read them. The exact path packs nothing. */
+#pragma once
+
+#include "backend/cpu/cpu.h"
+#include "base/size.h"
+
+enum { MIX_GROUP = 64 };
+#define MIX_FORMAT ((panel_format){.bits = 8, .group = MIX_GROUP, .type = DTYPE_BF16})
+
+typedef struct {
+    panel_format format;
+    size_t panel_bytes;
+    unsigned char *panels; /* [count, panel_count] */
+    /* For soft embeddings from a quantized table: its transpose, quantized again in MIX_FORMAT.
+     * [rows / MIX_DEPTH, cols / PANEL] panels, each MIX_DEPTH deep. Else NULL. */
+    unsigned char *transposed;
+} packed_matrix;
+
+/* A gated panel holds the gate's rows and then the rows that they multiply, so it gives half as many outputs. */
+static inline size_t panel_outputs(const matrix *m) { return m->gate ? PANEL / 2 : PANEL; }
+static inline size_t panel_count(const matrix *m) { return div_up(matrix_width(m), panel_outputs(m)); }
+
+/* The row of an expert at a place in a panel. Places past the end repeat the last row; their results are dropped. */
+static inline size_t panel_row(const matrix *m, size_t panel, size_t place) {
+    const size_t outputs = panel_outputs(m), width = matrix_width(m);
+    return place / outputs * width + size_min(panel * outputs + place % outputs, width - 1);
+}
+
+/* The group of the transposed copy that starts at a row of the table, a multiple of MIX_GROUP. */
+unsigned char *transposed_group(const matrix *table, size_t row, size_t panel);
+/* A row of a matrix without a gate: out [cols]. From the panels if there are any, so the file stays out of memory. */
+void matrix_read_row(const matrix *m, size_t row, float *out);
+
+size_t cpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);
+gesso_status cpu_load_matrix(backend *be, matrix *m, gesso_error *err);
+void cpu_free_matrix(backend *be, matrix *m);
