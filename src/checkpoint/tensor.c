@@ -21,7 +21,7 @@ static float row_gain(const tensor_recipe *recipe, size_t row) {
     return rank < recipe->skewed_rows ? powf((float)rank + 1, -0.4f) : 0.01f;
 }
 
-static void synthesize_floats(const tensor_recipe *recipe, size_t first, size_t count, bf16 *restrict out) {
+static void make_floats(const tensor_recipe *recipe, size_t first, size_t count, bf16 *restrict out) {
     const uint64_t seed = recipe->seed;
     for (size_t run; count; first += run, out += run, count -= run) {
         run = recipe->skewed_rows ? size_min(count, recipe->row_length - first % recipe->row_length) : count;
@@ -32,7 +32,7 @@ static void synthesize_floats(const tensor_recipe *recipe, size_t first, size_t 
     }
 }
 
-static void synthesize_words(uint64_t seed, size_t first, size_t count, uint32_t *out) {
+static void make_words(uint64_t seed, size_t first, size_t count, uint32_t *out) {
     for (size_t i = 0; i < count; i++) out[i] = random_word(seed, first + i);
 }
 
@@ -40,9 +40,9 @@ void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
     if (t->data)
         memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
     else if (t->type == DTYPE_U32)
-        synthesize_words(t->recipe.seed, first, count, out);
+        make_words(t->recipe.seed, first, count, out);
     else
-        synthesize_floats(&t->recipe, first, count, out);
+        make_floats(&t->recipe, first, count, out);
 }
 
 void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out) {

@@ -1,0 +1,39 @@
+/* A model's files: its configs, and its tensors by name and shape.
+ *
+ * A synthetic checkpoint has a config alone, and makes up each tensor when it is first asked for. So a family's one
+ * description serves loading, benchmarks and `gesso synth`. */
+#pragma once
+
+#include "checkpoint/config.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/weight.h"
+
+enum { TENSOR_NAME_MAX = 256 };
+
+typedef struct {
+    json_t *config;
+    json_t *generation_config; /* from its own file, else from inside the config; may be NULL */
+    char config_path[PATH_MAX];
+    tensor_set tensors;
+    bool synthetic;
+    size_t experts_touched; /* synthetic: see gesso_model_options */
+} checkpoint;
+
+/* Close the checkpoint whether or not opening succeeds. */
+gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err);
+gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, size_t experts_touched,
+                                       gesso_error *err);
+void checkpoint_close(checkpoint *c);
+
+/* Whether `module` is stored, under its own name or as <module>.weight. Chooses among layouts: a synthetic checkpoint
+ * has nothing yet, so test for the unusual ones. */
+bool checkpoint_has(const checkpoint *c, const char *module);
+/* A tensor of floating-point values. */
+gesso_status checkpoint_floats(checkpoint *c, const char *name, shape wanted, tensor *out, gesso_error *err);
+/* A module's matrix, of shape [rows, cols] or [experts, rows, cols], in whichever format it is stored. */
+gesso_status checkpoint_weight(checkpoint *c, const char *module, shape wanted, weight *out, gesso_error *err);
+/* Fails if a tensor whose name starts with `prefix` was never asked for: it would have changed the model's results. */
+gesso_status checkpoint_check_all_used(const checkpoint *c, const char *prefix, gesso_error *err);
+
+/* Writes the configs and the tensors, in shards, into an empty folder. */
+gesso_status checkpoint_write(const checkpoint *c, const char *folder, gesso_error *err);

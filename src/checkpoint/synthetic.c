@@ -1,0 +1,57 @@
+#include "checkpoint/synthetic.h"
+
+#include <math.h>
+#include <string.h>
+
+static uint64_t seed_of(const char *name) {
+    uint64_t hash = 0xCBF29CE484222325U; /* FNV-1a */
+    for (; *name; name++) hash = (hash ^ (unsigned char)*name) * 0x100000001B3U;
+    return hash;
+}
+
+static gesso_status add(checkpoint *c, const char *module, const char *suffix, dtype type, shape s,
+                        tensor_recipe recipe, gesso_error *err) {
+    char name[TENSOR_NAME_MAX];
+    snprintf(name, sizeof name, "%s%s", module, suffix);
+    if (tensor_set_find(&c->tensors, name)) return GESSO_OK;
+    recipe.seed += recipe.skewed_rows ? seed_of(module) : seed_of(name); /* scales and biases must skew alike */
+    recipe.row_length = (uint32_t)s.extent[s.rank - 1];
+    named_tensor t = {.name = name, .shape = s, .values = {.type = type, .recipe = recipe}};
+    snprintf(t.type_name, sizeof t.type_name, "%s", type == DTYPE_U32 ? "U32" : "BF16");
+    return tensor_set_add(&c->tensors, &t, err);
+}
+
+gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, gesso_error *err) {
+    float mean = 1;
+    /* Gemma's attention has scale 1, and with unit queries it is chaotic. */
+    if (strstr(name, "q_norm")) mean = 1 / sqrtf((float)wanted.extent[0]);
+    /* Random attention gives every row nearly the same average. At full strength that would send all rows to the same
+     * few experts, and a benchmark would read few weights. */
+    if (strstr(name, "post_attention_layernorm")) mean = 0.1f;
+    tensor_recipe recipe = {.mean = mean, .spread = mean / 10};
+    if (wanted.rank > 1 || strstr(name, "bias")) recipe = (tensor_recipe){.spread = 0.03f};
+    return add(c, name, "", DTYPE_BF16, wanted, recipe, err);
+}
+
+gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, size_t bits, size_t group,
+                               gesso_error *err) {
+    size_t *last = &wanted.extent[wanted.rank - 1];
+    const size_t cols = *last;
+    const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range keeps a product's inputs' variance */
+    tensor_recipe recipe = {.spread = range, .rows = (uint32_t)wanted.extent[0]};
+    if (strstr(module, "router")) recipe.skewed_rows = (uint32_t)c->experts_touched;
+    /* Hugging Face stores fused experts as parameters, not as modules. */
+    if (!bits) return add(c, module, wanted.rank == 3 ? "" : ".weight", DTYPE_BF16, wanted, recipe, err);
+
+    *last = cols * bits / 32;
+    TRY(add(c, module, ".weight", DTYPE_U32, wanted, (tensor_recipe){0}, err));
+    /* A power of two, so that rounding to bfloat16 leaves the weights centred on zero. */
+    const float top = (float)((1 << bits) - 1), step = exp2f(roundf(log2f(2 * range / top)));
+    *last = cols / group;
+    recipe.mean = step;
+    recipe.spread = step / 16;
+    TRY(add(c, module, ".scales", DTYPE_BF16, wanted, recipe, err));
+    recipe.mean = -step * top / 2;
+    recipe.spread = recipe.mean / 16;
+    return add(c, module, ".biases", DTYPE_BF16, wanted, recipe, err);
+}

@@ -1,0 +1,9 @@
+/* The values of made-up tensors, chosen so that a model of them stays finite and spreads rows over its experts. */
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+
+/* Each adds the tensors that the checkpoint function of the same name will look for. `bits` 0 stores bfloat16. */
+gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, gesso_error *err);
+gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, size_t bits, size_t group,
+                               gesso_error *err);
