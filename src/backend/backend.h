@@ -86,7 +86,7 @@ typedef struct {
 } linear_op;
 
 typedef struct {
-    size_t heads, kv_heads, head_dim; /* head_dim is even, and at most 512 */
+    size_t heads, kv_heads, head_dim; /* head_dim is a multiple of 8, up to 512 */
     size_t window;                    /* 0: none */
     float scale;                      /* of the scores */
     const vector *q_norm, *k_norm;    /* [head_dim] */
@@ -157,6 +157,7 @@ typedef struct {
     void (*release)(backend *be, void *memory); /* accepts NULL */
     gesso_status (*upload)(backend *be, void *to, const void *host, size_t bytes, gesso_error *err);
     gesso_status (*download)(backend *be, void *host, const void *from, size_t bytes, gesso_error *err);
+    gesso_status (*copy)(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
 
     /* What reserve and load_matrix would take, and the size of one layer's keys and values in a page. */
     size_t (*scratch_bytes)(const backend *be, const backend_limits *limits);

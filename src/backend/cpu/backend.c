@@ -112,6 +112,7 @@ static const backend_ops operations = {
     .release = release,
     .upload = copy,
     .download = copy,
+    .copy = copy,
     .scratch_bytes = scratch_bytes,
     .matrix_bytes = cpu_matrix_bytes,
     .page_bytes = cpu_page_bytes,

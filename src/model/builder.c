@@ -1,0 +1,243 @@
+#include "model/builder.h"
+
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+
+enum { HEAD_DIM_MAX = 512, LAYERS_MAX = 1024, EXPERTS_MAX = 1024 };
+
+typedef struct {
+    char text[TENSOR_NAME_MAX];
+} tensor_name;
+
+__attribute__((format(printf, 2, 3))) static tensor_name scoped(const builder *b, const char *format, ...) {
+    tensor_name name;
+    const size_t used = (size_t)snprintf(name.text, sizeof name.text, "%s", b->scope);
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(name.text + used, sizeof name.text - used, format, arguments);
+    va_end(arguments);
+    return name;
+}
+
+void builder_scope(builder *b, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(b->scope, sizeof b->scope, format, arguments);
+    va_end(arguments);
+}
+
+bool builder_has(const builder *b, const char *module) {
+    return checkpoint_has(&b->m->source, scoped(b, "%s", module).text);
+}
+
+static void *allocate(builder *b, size_t count, size_t bytes) {
+    void *memory = builder_ok(b) ? calloc(count, bytes) : NULL;
+    if (!memory) fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
+    return memory;
+}
+
+void build_layers(builder *b, size_t count) {
+    if (count > LAYERS_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu layers are more than %d", b->top.file, count, LAYERS_MAX);
+    if (!(b->m->layers = allocate(b, count, sizeof(layer)))) return;
+    b->m->layer_count = count;
+    for (size_t i = 0; i < count; i++) b->m->layers[i] = (layer){.scalar = {1, 1}};
+}
+
+/* ---- Vectors ---- */
+
+vector *build_zeros(builder *b, size_t length) {
+    model *m = b->m;
+    if (!ARRAY_RESERVE(m->vectors, m->vector_capacity, m->vector_count + 1))
+        fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
+    vector *v = allocate(b, 1, sizeof *v + length * sizeof(float));
+    if (!v) return NULL;
+    *v = (vector){.length = length, .host = (float *)(v + 1)};
+    return m->vectors[m->vector_count++] = v;
+}
+
+static void read_floats(builder *b, const tensor_name *name, size_t length, float *out) {
+    tensor values;
+    if (builder_ok(b) && checkpoint_floats(&b->m->source, name->text, SHAPE(length), &values, b->fault) == GESSO_OK)
+        tensor_read_floats(&values, 0, length, out);
+}
+
+static vector *named_vector(builder *b, tensor_name name, size_t length) {
+    vector *v = build_zeros(b, length);
+    if (v) read_floats(b, &name, length, v->host);
+    return builder_ok(b) ? v : NULL;
+}
+
+vector *build_vector(builder *b, const char *name, size_t length) {
+    return named_vector(b, scoped(b, "%s", name), length);
+}
+
+vector *build_norm(builder *b, const char *module, size_t length) {
+    return named_vector(b, scoped(b, "%s.weight", module), length);
+}
+
+float build_scalar(builder *b, const char *name) {
+    const tensor_name full = scoped(b, "%s", name);
+    float value = 1;
+    read_floats(b, &full, 1, &value);
+    return value;
+}
+
+/* ---- Matrices ---- */
+
+static weight find_weight(builder *b, tensor_name module, shape wanted) {
+    weight w = {0};
+    if (builder_ok(b)) checkpoint_weight(&b->m->source, module.text, wanted, &w, b->fault);
+    return w;
+}
+
+/* Takes `parts`, which is NULL only after a fault. */
+static matrix *adopt(builder *b, weight *parts, size_t part_count, size_t experts, matrix_use use) {
+    model *m = b->m;
+    if (!ARRAY_RESERVE(m->matrices, m->matrix_capacity, m->matrix_count + 1))
+        fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
+    matrix *w = allocate(b, 1, sizeof *w);
+    if (!w) {
+        free(parts);
+        return NULL;
+    }
+    const weight_stack source = weight_stack_of(parts, part_count);
+    *w = (matrix){.source = source, .count = experts, .rows = source.rows / experts, .cols = source.cols, .uses = use};
+    return m->matrices[m->matrix_count++] = w;
+}
+
+static const vector *stack_biases(builder *b, const matrix_part *parts, size_t count, size_t rows) {
+    vector *bias = build_zeros(b, rows);
+    for (size_t i = 0, row = 0; bias && i < count; row += parts[i++].rows) {
+        const tensor_name name = scoped(b, "%s.bias", parts[i].module);
+        if (parts[i].rows) read_floats(b, &name, parts[i].rows, bias->host + row);
+    }
+    return bias;
+}
+
+matrix *build_stack(builder *b, const matrix_part *parts, size_t count, size_t cols, bool biased) {
+    weight *weights = allocate(b, count, sizeof *weights);
+    size_t found = 0;
+    for (const matrix_part *part = parts; weights && part < parts + count; part++)
+        if (part->rows) weights[found++] = find_weight(b, scoped(b, "%s", part->module), SHAPE(part->rows, cols));
+    matrix *w = adopt(b, weights, found, 1, USE_LINEAR);
+    if (w && biased) w->bias = stack_biases(b, parts, count, w->rows);
+    return w;
+}
+
+matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, matrix_use use) {
+    matrix *w = build_stack(b, &(matrix_part){module, rows}, 1, cols, false);
+    if (w) w->uses = use;
+    return w;
+}
+
+void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out) {
+    builder inner = *b;
+    builder_scope(&inner, "%s%s.", b->scope, module);
+    const matrix_part halves[] = {{"gate_proj", width}, {"up_proj", width}};
+    matrix *gate_up = build_stack(&inner, halves, COUNT(halves), b->m->hidden, biased);
+    if (gate_up) gate_up->gate = gate;
+    out->gate_up = gate_up;
+    out->down = build_stack(&inner, &(matrix_part){"down_proj", b->m->hidden}, 1, width, biased);
+}
+
+/* The ways of storing a layer's experts: Hugging Face's, mlx-lm's, and one module each. */
+typedef enum { EXPERTS_FUSED, EXPERTS_SWITCH, EXPERTS_SINGLE } expert_layout;
+
+/* Each expert's rows are those of every projection in turn. */
+static matrix *stack_experts(builder *b, expert_layout layout, const char *const *projections, size_t projection_count,
+                             shape each) {
+    const size_t experts = each.extent[0], rows = each.extent[1], cols = each.extent[2];
+    const bool whole = layout != EXPERTS_SINGLE && projection_count == 1;
+    const size_t part_count = whole ? 1 : experts * projection_count;
+    weight *parts = allocate(b, part_count, sizeof *parts);
+    for (size_t i = 0; parts && i < part_count; i++) {
+        const size_t expert = i / projection_count;
+        const char *projection = projections[i % projection_count];
+        if (layout == EXPERTS_SINGLE) {
+            parts[i] = find_weight(b, scoped(b, "%zu.%s", expert, projection), SHAPE(rows, cols));
+            continue;
+        }
+        parts[i] = find_weight(b, scoped(b, "%s%s", layout == EXPERTS_SWITCH ? "switch_glu." : "", projection), each);
+        if (whole) break;
+        parts[i].first_row = expert * rows;
+        parts[i].rows = rows;
+    }
+    return adopt(b, parts, part_count, experts, USE_EXPERTS);
+}
+
+void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, mlp *out) {
+    static const char *const fused[] = {"gate_up_proj"}, *const halves[] = {"gate_proj", "up_proj"};
+    static const char *const down[] = {"down_proj"};
+    if (count > EXPERTS_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu experts are more than %d", b->top.file, count, EXPERTS_MAX);
+    builder inner = *b;
+    builder_scope(&inner, "%s%s.", b->scope, module);
+    const expert_layout layout = builder_has(&inner, "switch_glu.gate_proj") ? EXPERTS_SWITCH
+                                 : builder_has(&inner, "0.gate_proj")        ? EXPERTS_SINGLE
+                                                                             : EXPERTS_FUSED;
+    const size_t hidden = b->m->hidden;
+    matrix *gate_up = layout == EXPERTS_FUSED ? stack_experts(&inner, layout, fused, 1, SHAPE(count, 2 * width, hidden))
+                                              : stack_experts(&inner, layout, halves, 2, SHAPE(count, width, hidden));
+    if (gate_up) gate_up->gate = gate;
+    out->gate_up = gate_up;
+    out->down = stack_experts(&inner, layout, down, 1, SHAPE(count, hidden, width));
+}
+
+void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased) {
+    attention_shape *a = &l->attention;
+    if (a->heads % a->kv_heads)
+        fail_once(b->fault, GESSO_INVALID, "%s: %zu attention heads cannot share %zu key-value heads evenly",
+                  b->top.file, a->heads, a->kv_heads);
+    if (!a->head_dim || a->head_dim % 8 || a->head_dim > HEAD_DIM_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a head of %zu is not supported; multiples of 8 up to %d are",
+                  b->top.file, a->head_dim, HEAD_DIM_MAX);
+    a->cache_kind = a->window ? CACHE_SLIDING : CACHE_FULL;
+    const size_t queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
+    const matrix_part parts[] = {{"self_attn.q_proj", queries},
+                                 {"self_attn.k_proj", keys},
+                                 {"self_attn.v_proj", a->values_from_keys ? 0 : keys}};
+    l->qkv = build_stack(b, parts, COUNT(parts), b->m->hidden, qkv_biased);
+    l->out = build_stack(b, &(matrix_part){"self_attn.o_proj", b->m->hidden}, 1, queries, out_biased);
+}
+
+void build_vocabulary(builder *b, bool tied) {
+    model *m = b->m;
+    builder_scope(b, "%s", b->root);
+    matrix *embeddings = build_matrix(b, "embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP);
+    if (embeddings) embeddings->uses |= (tied ? USE_HEAD : 0) | (m->canvas_length ? USE_SOFT_EMBEDDING : 0);
+    m->embeddings = m->head = embeddings;
+    m->final_norm = build_norm(b, "norm", m->hidden);
+    if (tied) return;
+    builder_scope(b, "%s", checkpoint_has(&m->source, "language_model.lm_head") ? "language_model." : "");
+    m->head = build_matrix(b, "lm_head", m->vocabulary, m->hidden, USE_HEAD);
+}
+
+/* ---- Fields that families share ---- */
+
+activation config_activation(config c, const char *key, const char *fallback) {
+    const char *name = config_text(c, key, fallback);
+    if (strcmp(name, "gelu_pytorch_tanh") == 0 || strcmp(name, "gelu_new") == 0) return ACTIVATION_GELU_TANH;
+    if (strcmp(name, "silu") != 0 && strcmp(name, "swish") != 0)
+        fail_once(c.fault, GESSO_UNSUPPORTED,
+                  "%s: the activation \"%s\" is not supported; silu and gelu_pytorch_tanh are", c.file, name);
+    return ACTIVATION_SILU;
+}
+
+bool config_layer_slides(config c, size_t index, bool fallback) {
+    const json_t *types = json_member(c.object, "layer_types");
+    if (!types) return fallback;
+    const char *type = json_string_value(json_array_get(types, index));
+    if (!type) {
+        fail_once(c.fault, GESSO_INVALID, "%s: \"layer_types\" has no entry for layer %zu", c.file, index);
+        return false;
+    }
+    if (strcmp(type, "sliding_attention") == 0) return true;
+    if (strcmp(type, "full_attention") != 0)
+        fail_once(c.fault, GESSO_UNSUPPORTED,
+                  "%s: the layer type \"%s\" is not supported; full_attention and sliding_attention are", c.file, type);
+    return false;
+}

@@ -1,0 +1,50 @@
+/* What a family uses to describe its model. The first fault is kept and later calls do nothing, so a description
+ * reads as a list of facts; after a fault the functions here return NULL. */
+#pragma once
+
+#include "model/model.h"
+
+typedef struct {
+    model *m;
+    config top; /* all of config.json */
+    first_error *fault;
+    char root[TENSOR_NAME_MAX / 4];  /* the text model's tensors start with this */
+    char scope[TENSOR_NAME_MAX / 2]; /* comes before every name below */
+} builder;
+
+static inline bool builder_ok(const builder *b) { return b->fault->kind == GESSO_OK; }
+
+void builder_scope(builder *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool builder_has(const builder *b, const char *module);
+
+/* Sets the number of layers, and gives each its neutral values. */
+void build_layers(builder *b, size_t count);
+/* A vector of zeros, for the caller to fill. */
+vector *build_zeros(builder *b, size_t length);
+vector *build_vector(builder *b, const char *name, size_t length);
+/* <module>.weight, as a vector. */
+vector *build_norm(builder *b, const char *module, size_t length);
+float build_scalar(builder *b, const char *name);
+
+typedef struct {
+    const char *module;
+    size_t rows; /* 0 leaves the part out */
+} matrix_part;
+
+/* The modules' matrices one below the other, with their biases if `biased`. */
+matrix *build_stack(builder *b, const matrix_part *parts, size_t count, size_t cols, bool biased);
+matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, matrix_use use);
+
+/* <module>.{gate,up,down}_proj */
+void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out);
+/* The experts under <module>, fused or not. */
+void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, mlp *out);
+/* self_attn.{q,k,v,o}_proj, for the layer's attention_shape. */
+void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased);
+/* <root>embed_tokens, <root>norm, and unless `tied` the head. */
+void build_vocabulary(builder *b, bool tied);
+
+/* Reads an activation's name. */
+activation config_activation(config c, const char *key, const char *fallback);
+/* Whether entry `index` of "layer_types" is a sliding layer. */
+bool config_layer_slides(config c, size_t index, bool fallback);

@@ -1,0 +1,172 @@
+#include "model/cache.h"
+
+#include <stdlib.h>
+
+#include "base/buffer.h"
+#include "base/size.h"
+#include "model/model.h"
+
+/* Pages are taken from the device several at a time: allocating there is slow, and rounds sizes up. */
+enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };
+
+struct page {
+    void *memory;
+    size_t references;
+    slab *owner;
+    page *next_spare;
+};
+
+struct slab {
+    slab *next;
+    size_t kind, count, in_use;
+    page pages[];
+};
+
+/* ---- The pools ---- */
+
+static bool add_slab(cache *c, size_t kind) {
+    const size_t bytes = c->page_bytes[kind], affordable = (c->budget - c->held_bytes) / bytes;
+    const size_t count = size_min(size_min(div_up(SLAB_BYTES, bytes), SLAB_PAGES_MAX), div_up(affordable, 8));
+    slab *s = count ? calloc(1, sizeof *s + count * sizeof(page)) : NULL;
+    char *memory = s ? c->be->ops->allocate(c->be, count * bytes) : NULL;
+    if (!memory) {
+        free(s);
+        return false;
+    }
+    s->next = c->slabs;
+    s->kind = kind;
+    s->count = count;
+    c->slabs = s;
+    c->held_bytes += count * bytes;
+    for (size_t i = count; i--;) {
+        s->pages[i] = (page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[kind]};
+        c->spare[kind] = &s->pages[i];
+    }
+    return true;
+}
+
+/* Gives back the slabs that are wholly spare, so that one kind's past needs cannot starve the other. */
+static void drop_idle_slabs(cache *c) {
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
+        for (page **link = &c->spare[kind]; *link;) {
+            if ((*link)->owner->in_use)
+                link = &(*link)->next_spare;
+            else
+                *link = (*link)->next_spare;
+        }
+    for (slab **link = &c->slabs, *s; (s = *link);) {
+        if (s->in_use) {
+            link = &s->next;
+            continue;
+        }
+        *link = s->next;
+        c->held_bytes -= s->count * c->page_bytes[s->kind];
+        c->be->ops->release(c->be, s->pages[0].memory);
+        free(s);
+    }
+}
+
+void cache_free(cache *c) { drop_idle_slabs(c); }
+
+static page *page_take(cache *c, size_t kind) {
+    if (!c->spare[kind] && !add_slab(c, kind)) {
+        drop_idle_slabs(c);
+        if (!add_slab(c, kind)) return NULL;
+    }
+    page *p = c->spare[kind];
+    c->spare[kind] = p->next_spare;
+    p->references = 1;
+    p->owner->in_use++;
+    c->pages_in_use++;
+    return p;
+}
+
+static void page_drop(cache *c, page *p) {
+    if (--p->references) return;
+    p->next_spare = c->spare[p->owner->kind];
+    c->spare[p->owner->kind] = p;
+    p->owner->in_use--;
+    c->pages_in_use--;
+}
+
+size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows) {
+    const size_t pages = div_up(tokens, PAGE_TOKENS),
+                 sliding = size_min(pages, div_up(c->window + rows, PAGE_TOKENS) + 1);
+    return pages * c->page_bytes[CACHE_FULL] + sliding * c->page_bytes[CACHE_SLIDING];
+}
+
+/* ---- Sequences ---- */
+
+static bool table_reserve(struct page_table *t, size_t count) {
+    size_t capacity = t->capacity;
+    return ARRAY_RESERVE(t->pages, capacity, count) && ARRAY_RESERVE(t->addresses, t->capacity, count);
+}
+
+static void table_set(struct page_table *t, size_t index, page *p) {
+    t->pages[index] = p;
+    t->addresses[index] = p ? p->memory : NULL;
+}
+
+gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
+    const size_t end = div_up(position + rows, PAGE_TOKENS);
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
+        struct page_table *t = &s->kinds[kind];
+        if (!c->page_bytes[kind]) continue;
+        if (!table_reserve(t, end)) return error_no_memory(err);
+        for (size_t i = size_min(position / PAGE_TOKENS, t->end); i < end; i++) {
+            page *shared = i < t->end ? t->pages[i] : NULL;
+            if (shared && shared->references == 1) continue;
+            page *own = page_take(c, kind);
+            if (!own)
+                return error_set(err, GESSO_NO_MEMORY, "%s has no room to cache %zu tokens; raise the memory budget",
+                                 c->be->name, position + rows);
+            table_set(t, i, own);
+            t->end = size_max(t->end, i + 1);
+            if (!shared) continue;
+            page_drop(c, shared);
+            TRY(c->be->ops->copy(c->be, own->memory, shared->memory, c->page_bytes[kind], err));
+        }
+    }
+    return GESSO_OK;
+}
+
+void cache_attach(const cache_sequence *s, span *to) {
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++) to->pages[kind] = s->kinds[kind].addresses;
+}
+
+static void drop_before(cache *c, struct page_table *t, size_t index) {
+    for (; t->first < size_min(index, t->end); t->first++) {
+        page_drop(c, t->pages[t->first]);
+        table_set(t, t->first, NULL);
+    }
+}
+
+void cache_trim(cache *c, cache_sequence *s, size_t position) {
+    const span next = {.position = position};
+    drop_before(c, &s->kinds[CACHE_SLIDING], span_first_key(&next, 0, c->window) / PAGE_TOKENS);
+}
+
+gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err) {
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
+        const struct page_table *source = &from->kinds[kind];
+        struct page_table *t = &to->kinds[kind];
+        const size_t end = size_min(source->end, div_up(length, PAGE_TOKENS));
+        if (!table_reserve(t, end)) return error_no_memory(err);
+        t->first = size_min(source->first, end);
+        t->end = end;
+        for (size_t i = 0; i < end; i++) {
+            table_set(t, i, source->pages[i]);
+            if (source->pages[i]) source->pages[i]->references++;
+        }
+    }
+    return GESSO_OK;
+}
+
+void cache_release(cache *c, cache_sequence *s) {
+    for (struct page_table *t = s->kinds; t < s->kinds + CACHE_KINDS; t++) {
+        drop_before(c, t, t->end);
+        free((void *)t->pages);
+        free((void *)t->addresses);
+    }
+    *s = (cache_sequence){0};
+}

@@ -1,0 +1,47 @@
+/* The key-value cache: reference-counted pages of PAGE_TOKENS positions, in one pool for each kind of layer. A page
+ * holds all the layers of its kind. The pools grow on demand within one budget, so memory follows the tokens in use
+ * and not the context limit. Used by the engine's thread alone. */
+#pragma once
+
+#include "backend/backend.h"
+
+typedef struct page page;
+typedef struct slab slab;
+
+typedef struct {
+    backend *be;
+    size_t page_bytes[CACHE_KINDS]; /* 0 for a kind that no layer has */
+    size_t window;                  /* of the sliding kind */
+    size_t budget;
+    size_t held_bytes; /* taken from the device */
+    size_t pages_in_use;
+    slab *slabs;
+    page *spare[CACHE_KINDS];
+} cache;
+
+/* One sequence's pages. Starts as {0}. */
+typedef struct {
+    struct page_table {
+        page **pages;     /* by position / PAGE_TOKENS */
+        void **addresses; /* the same, as spans want them */
+        size_t first, end, capacity;
+    } kinds[CACHE_KINDS];
+} cache_sequence;
+
+/* Every sequence must have been released. */
+void cache_free(cache *c);
+
+/* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads page_bytes and window. */
+size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows);
+
+/* Gives the sequence pages of its own for these positions, copying any that it shares. GESSO_NO_MEMORY leaves it
+ * valid. */
+gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err);
+/* Points the span at the sequence's pages. Valid until the next cache_prepare. */
+void cache_attach(const cache_sequence *s, span *to);
+/* Drops the sliding pages that nothing from `position` on can see. */
+void cache_trim(cache *c, cache_sequence *s, size_t position);
+/* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. */
+gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err);
+/* Leaves the sequence empty. */
+void cache_release(cache *c, cache_sequence *s);

@@ -1,0 +1,106 @@
+/* From a checkpoint to a model's description: the choice of family, and the defaults for its requests. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "model/families/families.h"
+
+static const struct {
+    const char *model_type;
+    void (*describe)(builder *b);
+} families[] = {
+    {"diffusion_gemma", describe_diffusion_gemma},
+    {"gemma4", describe_gemma4},
+    {"gemma4_text", describe_gemma4},
+    {"llama", describe_llama},
+    {"qwen2", describe_qwen2},
+    {"qwen3", describe_qwen3},
+};
+
+static void describe_family(builder *b) {
+    const char *model_type = config_text(b->top, "model_type", "");
+    buffer known = {0};
+    for (size_t i = 0; i < COUNT(families) && !b->m->family; i++) {
+        buffer_printf(&known, i ? ", %s" : "%s", families[i].model_type);
+        if (strcmp(model_type, families[i].model_type) != 0) continue;
+        b->m->family = families[i].model_type;
+        families[i].describe(b);
+    }
+    if (!b->m->family)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: the model_type \"%s\" is not supported; gesso runs %s", b->top.file,
+                  model_type, buffer_text(&known));
+    buffer_free(&known);
+}
+
+/* "eos_token_id" is one id or a list. Returns whether the config has it. */
+static bool read_end_ids(config c, model *m) {
+    const json_t *field = json_member(c.object, "eos_token_id");
+    if (!field) return false;
+    m->end_id_count = json_is_array(field) ? json_array_size(field) : 1;
+    bool valid = m->end_id_count <= END_IDS_MAX;
+    for (size_t i = 0; valid && i < m->end_id_count; i++) {
+        const json_t *id = json_is_array(field) ? json_array_get(field, i) : field;
+        valid = json_is_integer(id) && json_integer_value(id) >= 0 && json_integer_value(id) <= INT32_MAX;
+        m->end_ids[i] = (int32_t)json_integer_value(id);
+    }
+    if (!valid)
+        fail_once(c.fault, GESSO_INVALID, "%s: \"eos_token_id\" must be a token id, or a list of at most %d", c.file,
+                  END_IDS_MAX);
+    return true;
+}
+
+static void read_defaults(config c, model *m) {
+    gesso_request_options *d = &m->defaults;
+    *d = (gesso_request_options){.size = sizeof *d};
+    if (!m->canvas_length) {
+        d->temperature = config_real(c, "temperature", 0.7f);
+        d->top_p = config_real(c, "top_p", 0);
+        d->top_k = config_count(c, "top_k", 0);
+        return;
+    }
+    d->diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
+    d->diffusion_threshold = 0.9f;
+    d->entropy_bound = config_real(config_section(c, "sampler_config"), "entropy_bound", 0.1f);
+    d->max_denoising_steps = config_size(c, "max_denoising_steps", 48);
+    d->t_min = config_real(c, "t_min", 0.4f);
+    d->t_max = config_real(c, "t_max", 0.8f);
+    const bool stops_early = config_has(c, "stability_threshold") || config_has(c, "confidence_threshold");
+    d->stability_threshold = config_count(c, "stability_threshold", 1);
+    d->confidence_threshold = stops_early ? config_real(c, "confidence_threshold", 0.005f) : 0;
+    d->max_canvas_length = m->canvas_length;
+    d->min_canvas_length = size_min(64, m->canvas_length);
+    d->empty_retries = 2;
+}
+
+static gesso_status describe(const gesso_model_options *options, model *m, gesso_error *err) {
+    if (options->synthetic)
+        TRY(checkpoint_open_synthetic(&m->source, options->path, options->experts_touched, err));
+    else
+        TRY(checkpoint_open(&m->source, options->path, err));
+
+    first_error fault = {0};
+    builder b = {.m = m, .top = {m->source.config, m->source.config_path, &fault}, .fault = &fault};
+    describe_family(&b);
+    const config generation = {m->source.generation_config, "the generation config", &fault};
+    if (!read_end_ids(generation, m) && !read_end_ids(b.top, m) && !m->end_id_count)
+        read_end_ids(config_section(b.top, "text_config"), m);
+    read_defaults(generation, m);
+    if (fault.kind != GESSO_OK) return error_set(err, fault.kind, "%s", fault.message);
+
+    char layers[TENSOR_NAME_MAX];
+    snprintf(layers, sizeof layers, "%slayers.", b.root);
+    return checkpoint_check_all_used(&m->source, layers, err);
+}
+
+gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err) {
+    *out = NULL;
+    if (!options->path) return error_set(err, GESSO_INVALID, "no model was named");
+    model *m = calloc(1, sizeof *m);
+    if (!m) return error_no_memory(err);
+    const gesso_status status = describe(options, m, err);
+    if (status == GESSO_OK)
+        *out = m;
+    else
+        model_free(m);
+    return status;
+}

@@ -1,0 +1,57 @@
+/* Llama and Qwen: pre-norm layers with a gated MLP. They differ in biases, norms on q and k, and defaults. */
+#include <math.h>
+
+#include "model/families/families.h"
+#include "model/rope.h"
+
+typedef struct {
+    size_t context, head_dim; /* where the config is silent; a head_dim of 0 is hidden / heads */
+    bool qkv_bias_only;       /* q, k and v always have biases, and nothing else does */
+    bool qk_norm;
+} variant;
+
+static void describe(builder *b, variant v) {
+    model *m = b->m;
+    const config c = b->top;
+    snprintf(b->root, sizeof b->root, "model.");
+    m->hidden = config_size(c, "hidden_size", 0);
+    m->vocabulary = config_size(c, "vocab_size", 0);
+    m->context = config_size(c, "max_position_embeddings", v.context);
+    m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    m->embedding_scale = 1;
+
+    attention_shape attention = {.heads = config_size(c, "num_attention_heads", 0)};
+    attention.kv_heads = config_size(c, "num_key_value_heads", attention.heads);
+    attention.head_dim = config_size(c, "head_dim", v.head_dim ? v.head_dim : m->hidden / attention.heads);
+    attention.scale = 1 / sqrtf((float)attention.head_dim);
+    const config rope = config_section(c, config_has(c, "rope_scaling") ? "rope_scaling" : "rope_parameters");
+    const rope_defaults rope_fallback = {"default", config_real(c, "rope_theta", 10000), 1};
+    attention.frequencies = build_rope(b, rope, rope_fallback, attention.head_dim);
+
+    const size_t window = config_flag(c, "use_sliding_window", false) ? config_size(c, "sliding_window", 4096) : 0;
+    const size_t first_sliding = config_count(c, "max_window_layers", 28);
+    const bool attention_bias = !v.qkv_bias_only && config_flag(c, "attention_bias", false);
+    const size_t width = config_size(c, "intermediate_size", 0);
+    const activation gate = config_activation(c, "hidden_act", "silu");
+
+    build_vocabulary(b, config_flag(c, "tie_word_embeddings", false));
+    build_layers(b, config_size(c, "num_hidden_layers", 0));
+    for (size_t i = 0; i < m->layer_count; i++) {
+        layer *l = &m->layers[i];
+        builder_scope(b, "%slayers.%zu.", b->root, i);
+        l->input_norm = build_norm(b, "input_layernorm", m->hidden);
+        l->attention = attention;
+        l->attention.window = config_layer_slides(c, i, i >= first_sliding) ? window : 0;
+        build_attention(b, l, v.qkv_bias_only || attention_bias, attention_bias);
+        if (v.qk_norm) {
+            l->attention.q_norm = build_norm(b, "self_attn.q_norm", attention.head_dim);
+            l->attention.k_norm = build_norm(b, "self_attn.k_norm", attention.head_dim);
+        }
+        l->dense.norm = build_norm(b, "post_attention_layernorm", m->hidden);
+        build_mlp(b, "mlp", width, gate, config_flag(c, "mlp_bias", false), &l->dense);
+    }
+}
+
+void describe_llama(builder *b) { describe(b, (variant){.context = 2048}); }
+void describe_qwen2(builder *b) { describe(b, (variant){.context = 32768, .qkv_bias_only = true}); }
+void describe_qwen3(builder *b) { describe(b, (variant){.context = 32768, .head_dim = 128, .qk_norm = true}); }

@@ -1,0 +1,175 @@
+#include "model/forward.h"
+
+#include "base/size.h"
+
+/* The buffers of a pass, all [rows, ...]. */
+typedef struct {
+    float *residual;
+    void *normed, *experts_in, *router_in, *branch; /* [hidden] */
+    void *qkv;                                      /* [widest_output] */
+    void *inner;                                    /* [widest_input]: attention's output, or an MLP's middle */
+    void *experts_out;                              /* [experts_per_row, hidden] */
+    size_t bytes;
+} workspace;
+
+static void *carve(workspace *w, char *memory, size_t bytes) {
+    void *start = memory ? memory + w->bytes : NULL;
+    w->bytes += round_up(bytes, 256);
+    return start;
+}
+
+static workspace lay_out(const backend *be, const backend_limits *limits, char *memory) {
+    const size_t column = limits->rows * be->activation_bytes, expert_column = limits->experts ? column : 0;
+    workspace w = {0};
+    w.residual = carve(&w, memory, limits->rows * limits->hidden * sizeof(float));
+    w.normed = carve(&w, memory, column * limits->hidden);
+    w.branch = carve(&w, memory, column * limits->hidden);
+    w.qkv = carve(&w, memory, column * limits->widest_output);
+    w.inner = carve(&w, memory, column * limits->widest_input);
+    w.experts_in = carve(&w, memory, expert_column * limits->hidden);
+    w.router_in = carve(&w, memory, expert_column * limits->hidden);
+    w.experts_out = carve(&w, memory, expert_column * limits->experts_per_row * limits->hidden);
+    return w;
+}
+
+size_t forward_workspace_bytes(const backend *be, const backend_limits *limits) {
+    return lay_out(be, limits, NULL).bytes;
+}
+
+typedef struct {
+    backend *be;
+    const model *m;
+    const batch *work;
+    workspace w;
+} pass;
+
+static void linear(const pass *p, const matrix *w, size_t rows, const void *x, void *y) {
+    p->be->ops->linear(p->be, &(linear_op){.w = w, .rows = rows, .x = x, .y = y});
+}
+
+/* normed -> branch */
+static void dense_mlp(const pass *p, const mlp *weights, size_t rows) {
+    linear(p, weights->gate_up, rows, p->w.normed, p->w.inner);
+    linear(p, weights->down, rows, p->w.inner, p->w.branch);
+}
+
+/* Adds `branch` to every row, and leaves `next_norm` of the result in `normed`. Callers adjust it. */
+static residual_op add_branch(const pass *p, const vector *next_norm) {
+    return (residual_op){.rows = p->work->rows,
+                         .hidden = p->m->hidden,
+                         .epsilon = p->m->epsilon,
+                         .residual = p->w.residual,
+                         .branch = p->w.branch,
+                         .scalar = {1, 1},
+                         .readers = {{next_norm, p->w.normed}}};
+}
+
+static void embed(const pass *p) {
+    const model *m = p->m;
+    const size_t canvas_rows = p->work->canvas_rows;
+    p->be->ops->embed(p->be, &(embed_op){.table = m->embeddings,
+                                         .scale = m->embedding_scale,
+                                         .epsilon = m->epsilon,
+                                         .residual = p->w.residual,
+                                         .signal_norm = canvas_rows ? m->self_conditioning.norm : NULL,
+                                         .signal = p->w.normed});
+    if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
+        dense_mlp(p, &m->self_conditioning, canvas_rows);
+        residual_op conditioned = add_branch(p, NULL);
+        conditioned.rows = canvas_rows;
+        conditioned.normalize = true;
+        p->be->ops->residual(p->be, &conditioned);
+    }
+    residual_op first = add_branch(p, m->layers[0].input_norm);
+    first.branch = NULL;
+    p->be->ops->residual(p->be, &first);
+}
+
+/* normed -> the cache, and `out` unless that is NULL */
+static void attend(const pass *p, const layer *l, void *out) {
+    linear(p, l->qkv, p->work->rows, p->w.normed, p->w.qkv);
+    p->be->ops->attention(
+        p->be, &(attention_op){.shape = &l->attention, .epsilon = p->m->epsilon, .qkv = p->w.qkv, .out = out});
+}
+
+static void attention_sublayer(const pass *p, const layer *l) {
+    attend(p, l, p->w.inner);
+    linear(p, l->out, p->work->rows, p->w.inner, p->w.branch);
+    residual_op sum = add_branch(p, l->dense.norm);
+    sum.branch_norm = l->attention_out_norm;
+    sum.readers[1].norm = l->experts.norm;
+    sum.readers[1].out = p->w.experts_in;
+    sum.readers[2].norm = l->router_norm;
+    sum.readers[2].out = p->w.router_in;
+    p->be->ops->residual(p->be, &sum);
+}
+
+static void feed_forward_sublayer(const pass *p, const layer *l, const vector *next_norm) {
+    const backend_ops *ops = p->be->ops;
+    residual_op sum = add_branch(p, next_norm);
+    if (l->router) {
+        ops->enter_lane(p->be, LANE_SIDE);
+        dense_mlp(p, &l->dense, p->work->rows);
+        ops->enter_lane(p->be, LANE_MAIN);
+        ops->experts(p->be, &(experts_op){.router = l->router,
+                                          .gate_up = l->experts.gate_up,
+                                          .down = l->experts.down,
+                                          .expert_scale = l->expert_scale,
+                                          .rows = p->work->rows,
+                                          .per_row = l->experts_per_row,
+                                          .router_x = p->w.router_in,
+                                          .x = p->w.experts_in,
+                                          .y = p->w.experts_out});
+        ops->enter_lane(p->be, LANE_JOIN);
+        sum.experts = p->w.experts_out;
+        sum.experts_per_row = l->experts_per_row;
+        sum.experts_norm = l->experts.out_norm;
+    } else {
+        dense_mlp(p, &l->dense, p->work->rows);
+    }
+    sum.branch_norm = l->dense.out_norm;
+    sum.sum_norm = l->feed_forward_out_norm;
+    sum.scalar[SPAN_CAUSAL] = l->scalar[SPAN_CAUSAL];
+    sum.scalar[SPAN_CANVAS] = l->scalar[SPAN_CANVAS];
+    ops->residual(p->be, &sum);
+}
+
+void forward_program(backend *be, const batch *work, void *context) {
+    const model *m = context;
+    const pass p = {be, m, work, lay_out(be, &m->limits, m->workspace)};
+    embed(&p);
+    for (const layer *l = m->layers, *last = l + m->layer_count - 1; l <= last; l++) {
+        if (l == last && !work->outputs) { /* nothing reads what follows the last keys and values */
+            attend(&p, l, NULL);
+            return;
+        }
+        attention_sublayer(&p, l);
+        feed_forward_sublayer(&p, l, l == last ? m->final_norm : l[1].input_norm);
+    }
+    be->ops->head(be, &(head_op){.w = m->head,
+                                 .table = m->embeddings,
+                                 .table_scale = m->embedding_scale,
+                                 .cap = m->logit_cap,
+                                 .x = p.w.normed});
+}
+
+void forward_prepare(batch *work) {
+    *work = (batch){.spans = work->spans, .count = work->count, .replayable = true};
+    for (size_t i = 0, canvases = 0; i < work->count; i++) {
+        if (work->spans[i].mode != SPAN_CANVAS) continue;
+        const span canvas = work->spans[i];
+        work->spans[i] = work->spans[canvases];
+        work->spans[canvases++] = canvas;
+    }
+    for (span *s = work->spans; s < work->spans + work->count; s++) {
+        s->first_row = work->rows;
+        work->rows += s->rows;
+        work->outputs += s->outputs;
+        if (s->mode == SPAN_CANVAS) work->canvas_rows += s->rows;
+    }
+}
+
+gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
+    forward_prepare(work);
+    return m->be->ops->run(m->be, work, forward_program, (void *)m, err);
+}

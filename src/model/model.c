@@ -1,0 +1,97 @@
+/* Puts a described model on a backend. */
+#include "model/model.h"
+
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "model/forward.h"
+
+enum { VECTOR_ALIGNMENT = 64 }; /* in floats */
+
+backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t context) {
+    backend_limits limits = {.rows = rows,
+                             .spans = spans,
+                             .context = context + m->canvas_length, /* a last canvas may reach past the context */
+                             .canvas_length = m->canvas_length,
+                             .hidden = m->hidden,
+                             .vocabulary = m->vocabulary};
+    for (size_t i = 0; i < m->matrix_count; i++) {
+        const matrix *w = m->matrices[i];
+        if (!(w->uses & USE_LINEAR)) continue;
+        limits.widest_input = size_max(limits.widest_input, w->cols);
+        limits.widest_output = size_max(limits.widest_output, w->rows);
+    }
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
+        limits.heads = size_max(limits.heads, l->attention.heads);
+        limits.head_dim = size_max(limits.head_dim, l->attention.head_dim);
+        limits.window = size_max(limits.window, l->attention.window);
+        if (!l->router) continue;
+        limits.experts = size_max(limits.experts, l->router->rows);
+        limits.experts_per_row = size_max(limits.experts_per_row, l->experts_per_row);
+        limits.expert_width = size_max(limits.expert_width, l->experts.down->cols);
+    }
+    return limits;
+}
+
+static size_t vector_floats(const model *m) {
+    size_t floats = 0;
+    for (size_t i = 0; i < m->vector_count; i++) floats += round_up(m->vectors[i]->length, VECTOR_ALIGNMENT);
+    return floats;
+}
+
+model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits) {
+    model_footprint bytes = {.weights = vector_floats(m) * sizeof(float),
+                             .scratch = be->ops->scratch_bytes(be, limits) + forward_workspace_bytes(be, limits)};
+    for (size_t i = 0; i < m->matrix_count; i++) bytes.weights += be->ops->matrix_bytes(be, limits, m->matrices[i]);
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        bytes.page[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
+    return bytes;
+}
+
+static gesso_status load_vectors(model *m, gesso_error *err) {
+    float *next = m->vector_memory;
+    for (size_t i = 0; i < m->vector_count; i++) {
+        vector *v = m->vectors[i];
+        TRY(m->be->ops->upload(m->be, next, v->host, v->length * sizeof(float), err));
+        v->data = next;
+        next += round_up(v->length, VECTOR_ALIGNMENT);
+    }
+    return GESSO_OK;
+}
+
+gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
+    m->be = be;
+    m->limits = *limits;
+    for (layer *l = m->layers; l < m->layers + m->layer_count; l++) {
+        l->attention.page_offset = m->page_bytes[l->attention.cache_kind];
+        m->page_bytes[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
+    }
+    TRY(be->ops->reserve(be, limits, err));
+    m->workspace = be->ops->allocate(be, forward_workspace_bytes(be, limits));
+    m->vector_memory = be->ops->allocate(be, vector_floats(m) * sizeof(float));
+    if (!m->workspace || !m->vector_memory)
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
+                         be->name, limits->rows);
+    TRY(load_vectors(m, err));
+    for (size_t i = 0; i < m->matrix_count; i++) TRY(be->ops->load_matrix(be, m->matrices[i], err));
+    return GESSO_OK;
+}
+
+void model_free(model *m) {
+    if (!m) return;
+    for (size_t i = 0; i < m->matrix_count; i++) {
+        if (m->be) m->be->ops->free_matrix(m->be, m->matrices[i]);
+        free(m->matrices[i]->source.parts);
+        free(m->matrices[i]);
+    }
+    for (size_t i = 0; i < m->vector_count; i++) free(m->vectors[i]);
+    if (m->be) {
+        m->be->ops->release(m->be, m->vector_memory);
+        m->be->ops->release(m->be, m->workspace);
+    }
+    checkpoint_close(&m->source);
+    free((void *)m->matrices);
+    free((void *)m->vectors);
+    free(m->layers);
+    free(m);
+}

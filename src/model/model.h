@@ -1,0 +1,81 @@
+/* A model as a description: what each layer is, and which weights it uses. A family fills it in from a checkpoint
+ * (families/), a backend takes the weights (model_load), and forward.c runs it. */
+#pragma once
+
+#include "backend/backend.h"
+#include "checkpoint/checkpoint.h"
+
+enum { CACHE_FULL, CACHE_SLIDING };
+enum { END_IDS_MAX = 32 };
+
+typedef struct {
+    const vector *norm; /* of the input */
+    const matrix *gate_up, *down;
+    const vector *out_norm; /* or NULL */
+} mlp;
+
+typedef struct {
+    const vector *input_norm;
+    const matrix *qkv, *out;
+    attention_shape attention;
+    const vector *attention_out_norm; /* or NULL */
+
+    mlp dense;
+    mlp experts; /* beside the dense MLP, if there is a router */
+    const matrix *router;
+    const vector *router_norm, *expert_scale;
+    size_t experts_per_row;
+    const vector *feed_forward_out_norm; /* of the two together; or NULL */
+
+    float scalar[2]; /* on the layer's output, by span_mode */
+} layer;
+
+typedef struct {
+    const char *family;
+    size_t hidden, vocabulary, context;
+    float epsilon;
+
+    const matrix *embeddings, *head;
+    float embedding_scale, logit_cap;
+    layer *layers;
+    size_t layer_count;
+    const vector *final_norm;
+
+    size_t canvas_length; /* 0 unless the model denoises */
+    mlp self_conditioning;
+
+    gesso_request_options defaults;
+    int32_t end_ids[END_IDS_MAX];
+    size_t end_id_count;
+
+    /* Every weight, for loading and freeing. */
+    checkpoint source;
+    matrix **matrices;
+    vector **vectors;
+    size_t matrix_count, matrix_capacity, vector_count, vector_capacity;
+
+    /* From model_load on. */
+    backend *be;
+    backend_limits limits;
+    size_t page_bytes[CACHE_KINDS];
+    void *vector_memory, *workspace;
+} model;
+
+/* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic and
+ * experts_touched. */
+gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
+/* Before its backend is closed. Accepts NULL. */
+void model_free(model *m);
+
+/* The limits for passes of at most `rows` rows in `spans` spans, on sequences of at most `context` tokens. */
+backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t context);
+
+typedef struct {
+    size_t weights, scratch;
+    size_t page[CACHE_KINDS]; /* 0 for a kind that no layer has */
+} model_footprint;
+
+/* The bytes that the model would take on a backend. */
+model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits);
+/* Borrows the backend until model_free. */
+gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err);
