@@ -1,0 +1,48 @@
+/* One token a pass: cache whatever is new, and sample from the last row. */
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "decode/decoder.h"
+#include "sample/random.h"
+
+typedef struct {
+    decoder base;
+    size_t planned_rows;
+    row_choice choice;
+} autoregressive;
+
+static size_t plan(decoder *d, decoder_room room, span *spans) {
+    autoregressive *self = (autoregressive *)d;
+    const gesso_request_options *o = &d->options;
+    span *s = spans;
+    *s = decoder_catch_up(d, size_min(room.rows, room.chunk_rows));
+    self->planned_rows = s->rows;
+    if (!s->rows) return 0;
+    if (d->cached + s->rows < d->count) return 1;
+    s->outputs = 1;
+    s->choices = &self->choice;
+    s->sampling = (sampling){.divisor = 1,
+                             .temperature = o->temperature,
+                             .top_p = o->top_p < 1 ? o->top_p : 0,
+                             .top_k = o->top_k < d->vocabulary ? (uint32_t)o->top_k : 0,
+                             .key = random_step_key(o->seed, d->count - d->end.prompt_tokens)};
+    return 1;
+}
+
+static void absorb(decoder *d, const pass_report *report) {
+    autoregressive *self = (autoregressive *)d;
+    decoder_advance(d, self->planned_rows, report);
+    if (d->cached == d->count && decoder_check_choices(d, &self->choice, 1))
+        decoder_emit(d, &self->choice.pick, 1, NULL);
+}
+
+static void free_autoregressive(decoder *d) { free(d); }
+
+gesso_status autoregressive_new(decoder **out, gesso_error *err) {
+    static const decoder_ops ops = {plan, absorb, free_autoregressive};
+    autoregressive *self = calloc(1, sizeof *self);
+    if (!self) return error_no_memory(err);
+    self->base.ops = &ops;
+    *out = &self->base;
+    return GESSO_OK;
+}

@@ -1,0 +1,140 @@
+/* What every kind of decoder shares: the request, the growing sequence, and the rules that end a reply. */
+#include "decode/decoder.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/buffer.h"
+#include "base/size.h"
+
+static gesso_status check_ids(const int32_t *ids, size_t count, size_t vocabulary, const char *what, gesso_error *err) {
+    if (count && !ids) return error_set(err, GESSO_INVALID, "the %ss are NULL, but their count is %zu", what, count);
+    for (size_t i = 0; i < count; i++)
+        if (ids[i] < 0 || (size_t)ids[i] >= vocabulary)
+            return error_set(err, GESSO_INVALID, "the %s %d is outside the vocabulary of %zu", what, ids[i],
+                             vocabulary);
+    return GESSO_OK;
+}
+
+static gesso_status check_request(const decoder_model *m, const gesso_request_options *o, gesso_error *err) {
+    if (!o->prompt_id_count) return error_set(err, GESSO_INVALID, "the prompt is empty");
+    if (o->prompt_id_count >= m->context)
+        return error_set(
+            err, GESSO_INVALID,
+            "the prompt has %zu tokens, which leaves no room for a reply in the context of %zu; shorten it "
+            "or raise the context",
+            o->prompt_id_count, m->context);
+    TRY(check_ids(o->prompt_ids, o->prompt_id_count, m->vocabulary, "prompt id", err));
+    TRY(check_ids(o->stop_ids, o->stop_id_count, m->vocabulary, "stop id", err));
+    if (!(o->temperature >= 0 && isfinite(o->temperature)))
+        return error_set(err, GESSO_INVALID, "temperature must be 0 or more, not %g", o->temperature);
+    if (!(o->top_p >= 0 && o->top_p <= 1))
+        return error_set(err, GESSO_INVALID, "top_p must be from 0 to 1, not %g", o->top_p);
+    return GESSO_OK;
+}
+
+static bool copy_request(decoder *d, const decoder_model *m, const gesso_request_options *o) {
+    const size_t end_ids = o->ignore_eos ? 0 : m->end_id_count, room = m->context - o->prompt_id_count;
+    d->stop_ids = calloc(end_ids + o->stop_id_count + 1, sizeof *d->stop_ids);
+    if (!d->stop_ids || !ARRAY_RESERVE(d->tokens, d->capacity, o->prompt_id_count + 1024)) return false;
+    for (size_t i = 0; i < end_ids; i++) d->stop_ids[d->stop_id_count++] = m->end_ids[i];
+    for (size_t i = 0; i < o->stop_id_count; i++) d->stop_ids[d->stop_id_count++] = o->stop_ids[i];
+    memcpy(d->tokens, o->prompt_ids, o->prompt_id_count * sizeof *d->tokens);
+    d->count = o->prompt_id_count;
+    d->limit = d->count + (o->max_tokens ? size_min(o->max_tokens, room) : room);
+    d->vocabulary = m->vocabulary;
+    d->end = (gesso_end){.stop_id = -1, .prompt_tokens = d->count};
+
+    d->options = *o;
+    d->options.chat = d->options.prompt = NULL;
+    d->options.prompt_ids = d->options.stop_ids = d->options.hidden_ids = NULL;
+    d->options.stop_strings = NULL;
+    /* Dividing by less would overflow, and could only ever pick the best token. */
+    if (d->options.temperature < 1e-6f) d->options.temperature = 0;
+    return true;
+}
+
+gesso_status decoder_new(const decoder_model *m, const gesso_request_options *options, const listener *to,
+                         decoder **out, gesso_error *err) {
+    decoder *d = *out = NULL;
+    TRY(check_request(m, options, err));
+    TRY(m->canvas_length ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
+    d->to = *to;
+    if (!copy_request(d, m, options)) {
+        decoder_free(d);
+        return error_no_memory(err);
+    }
+    *out = d;
+    return GESSO_OK;
+}
+
+void decoder_free(decoder *d) {
+    if (!d) return;
+    free(d->tokens);
+    free(d->stop_ids);
+    d->ops->free(d);
+}
+
+void decoder_finish(decoder *d, gesso_finish finish) {
+    if (!d->finished) d->end.finish = finish;
+    d->finished = true;
+}
+
+void decoder_fail(decoder *d, const gesso_error *why) {
+    if (!d->finished) d->end.error = *why;
+    decoder_finish(d, GESSO_FINISH_ERROR);
+}
+
+void decoder_report_end(decoder *d, double now_ms) {
+    d->end.generated_tokens = d->count - d->end.prompt_tokens;
+    if (d->prefilled_ms > 0) {
+        d->end.prefill_ms = d->prefilled_ms - d->started_ms;
+        d->end.decode_ms = now_ms - d->prefilled_ms;
+    }
+    d->to.end(d->to.context, &d->end);
+}
+
+span decoder_catch_up(const decoder *d, size_t most_rows) {
+    return (span){.mode = SPAN_CAUSAL,
+                  .tokens = d->tokens + d->cached,
+                  .rows = size_min(d->count - d->cached, most_rows),
+                  .position = d->cached};
+}
+
+void decoder_advance(decoder *d, size_t rows, const pass_report *report) {
+    d->cached += rows;
+    if (d->prefilled_ms == 0 && !decoder_in_prompt(d)) d->prefilled_ms = report->end_ms;
+}
+
+bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (isfinite(choices[i].entropy)) continue;
+        decoder_fail(d, &(gesso_error){GESSO_INVALID, "the model's logits are not finite; its weights may be damaged"});
+        return false;
+    }
+    return true;
+}
+
+bool decoder_is_stop(const decoder *d, int32_t id) {
+    for (size_t i = 0; i < d->stop_id_count; i++)
+        if (d->stop_ids[i] == id) return true;
+    return false;
+}
+
+void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_block *block) {
+    const size_t allowed = size_min(count, d->limit - d->count);
+    size_t kept = 0;
+    while (kept < allowed && !decoder_is_stop(d, ids[kept])) kept++;
+    const int32_t stop_id = kept < allowed ? ids[kept] : -1;
+    if (!ARRAY_RESERVE(d->tokens, d->capacity, d->count + kept)) {
+        decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
+        return;
+    }
+    const bool goes_on = (!kept && !block) || d->to.tokens(d->to.context, ids, &kept, block);
+    memcpy(d->tokens + d->count, ids, kept * sizeof *ids);
+    d->count += kept;
+    if (goes_on) d->end.stop_id = stop_id;
+    if (!goes_on || stop_id >= 0) decoder_finish(d, GESSO_FINISH_STOP);
+    if (d->count == d->limit) decoder_finish(d, GESSO_FINISH_LENGTH);
+}

@@ -1,0 +1,87 @@
+/* A decoder is the state machine of one request. `plan` names its next spans, and `absorb` takes their results and
+ * tells the listener. It knows nothing of threads, devices or cache pages, so it can be tested on scripted results. */
+#pragma once
+
+#include "backend/batch.h"
+#include "base/error.h"
+#include "decode/listener.h"
+
+enum { DECODER_SPANS_MAX = 2 };
+
+typedef struct decoder decoder;
+
+/* What a decoder needs to know of the model. */
+typedef struct {
+    size_t vocabulary, context, canvas_length;
+    const int32_t *end_ids;
+    size_t end_id_count;
+} decoder_model;
+
+/* The rows that a plan may take. */
+typedef struct {
+    size_t rows;
+    size_t chunk_rows; /* at most this many of them from the prompt */
+} decoder_room;
+
+typedef struct {
+    double end_ms;
+    float experts_touched; /* by a layer, on average */
+} pass_report;
+
+typedef struct {
+    /* Fills in up to DECODER_SPANS_MAX spans, but for their pages, and returns how many: 0 if there is too little
+     * room. A plan that is never run leaves no trace. */
+    size_t (*plan)(decoder *d, decoder_room room, span *spans);
+    /* The last plan has been run. */
+    void (*absorb)(decoder *d, const pass_report *report);
+    void (*free)(decoder *d);
+} decoder_ops;
+
+/* The first member of each kind's own struct. */
+struct decoder {
+    const decoder_ops *ops;
+    gesso_request_options options; /* without its pointers */
+    listener to;
+    size_t vocabulary;
+
+    int32_t *tokens; /* the prompt, then the reply so far */
+    size_t count, capacity;
+    size_t limit; /* the count at which the reply is cut */
+    /* How many of the tokens are in the cache. The engine may lower it, and the next plans then catch up. */
+    size_t cached;
+    int32_t *stop_ids;
+    size_t stop_id_count;
+
+    float *signal; /* device [canvas_length, hidden], lent by the engine while the request runs */
+    double started_ms, prefilled_ms;
+    bool finished;
+    gesso_end end;
+};
+
+/* Checks the request against the model, copies it, and makes the kind of decoder that the model needs. */
+gesso_status decoder_new(const decoder_model *m, const gesso_request_options *options, const listener *to,
+                         decoder **out, gesso_error *err);
+void decoder_free(decoder *d); /* accepts NULL */
+
+/* Whether the next plan is a chunk of the prompt. */
+static inline bool decoder_in_prompt(const decoder *d) { return d->cached < d->end.prompt_tokens; }
+/* Marks the reply as over. The listener is told by decoder_report_end. */
+void decoder_finish(decoder *d, gesso_finish finish);
+void decoder_fail(decoder *d, const gesso_error *why);
+void decoder_report_end(decoder *d, double now_ms);
+
+/* ---- For the kinds of decoder ---- */
+
+gesso_status autoregressive_new(decoder **out, gesso_error *err);
+gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
+                           gesso_error *err);
+
+/* A causal span over the next tokens that are not cached. */
+span decoder_catch_up(const decoder *d, size_t most_rows);
+/* `rows` more tokens are cached. */
+void decoder_advance(decoder *d, size_t rows, const pass_report *report);
+/* Fails the request and returns false if any row's logits were not finite. */
+bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count);
+bool decoder_is_stop(const decoder *d, int32_t id);
+/* Adds tokens to the reply, up to a stop id or the limit, and tells the listener. */
+void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_block *block);

@@ -1,0 +1,252 @@
+#include "engine/engine.h"
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "engine/placement.h"
+#include "engine/scheduler.h"
+#include "model/forward.h"
+#include "sample/random.h"
+
+struct engine {
+    model *model;
+    placement place;
+    gesso_model_info info;
+    size_t expert_layers;
+
+    /* The engine thread's own, except that `running` and `count` change only under the lock. */
+    scheduler schedule;
+    span *spans;
+    char *signal_memory;
+    float **spare_signals; /* a stack; the running requests hold the first schedule.count */
+
+    pthread_t thread;
+    bool thread_started;
+    pthread_mutex_t lock; /* guards what follows, and each request's `cancelled` */
+    pthread_cond_t wake;
+    request *waiting, **waiting_end;
+    engine_ticket last_ticket;
+    bool closing;
+};
+
+/* ---- The engine's thread ---- */
+
+/* Under the lock: moves the requests that are over to a list, which it returns. */
+static request *collect_ended(engine *e) {
+    request *ended = NULL;
+    scheduler *s = &e->schedule;
+    for (size_t i = s->count; i--;) {
+        request *r = s->running[i];
+        if (r->cancelled || e->closing) decoder_finish(r->decoder, GESSO_FINISH_CANCELLED);
+        if (!r->decoder->finished) continue;
+        s->count--;
+        memmove((void *)&s->running[i], (void *)&s->running[i + 1], (s->count - i) * sizeof(request *));
+        e->spare_signals[s->count] = r->decoder->signal;
+        r->next = ended;
+        ended = r;
+    }
+    request **link = &e->waiting;
+    for (request *r; (r = *link);) {
+        if (!r->cancelled && !e->closing) {
+            link = &r->next;
+            continue;
+        }
+        decoder_finish(r->decoder, GESSO_FINISH_CANCELLED);
+        *link = r->next;
+        r->next = ended;
+        ended = r;
+    }
+    e->waiting_end = link;
+    return ended;
+}
+
+static size_t bytes_to_go_on(const engine *e, const request *r) {
+    return cache_bytes_for(&e->place.pages, r->decoder->count + e->info.canvas_length, e->place.limits.rows);
+}
+
+/* Under the lock: starts waiting requests, in order, while the cache can hold everyone's tokens so far. */
+static void admit(engine *e) {
+    scheduler *s = &e->schedule;
+    size_t promised = 0;
+    for (size_t i = 0; i < s->count; i++) promised += bytes_to_go_on(e, s->running[i]);
+    while (e->waiting && s->count < e->place.max_requests) {
+        request *r = e->waiting;
+        promised += bytes_to_go_on(e, r);
+        if (s->count && promised > e->place.pages.budget) break;
+        if (!(e->waiting = r->next)) e->waiting_end = &e->waiting;
+        r->decoder->signal = e->spare_signals[s->count];
+        r->decoder->started_ms = clock_ms();
+        s->running[s->count++] = r;
+    }
+}
+
+static void retire(engine *e, request *ended) {
+    for (request *r; (r = ended);) {
+        ended = r->next;
+        cache_release(&e->place.pages, &r->pages);
+        decoder_report_end(r->decoder, clock_ms());
+        decoder_free(r->decoder);
+        free(r);
+    }
+}
+
+static void run_pass(engine *e) {
+    batch work = {.spans = e->spans};
+    scheduler_plan(&e->schedule, &work);
+    if (!work.count) return;
+    gesso_error err;
+    const gesso_status status = model_forward(e->model, &work, &err);
+    const pass_report report = {clock_ms(), (float)work.experts_touched / (float)size_max(e->expert_layers, 1)};
+    scheduler_absorb(&e->schedule, &report, status == GESSO_OK ? NULL : &err);
+}
+
+static void *engine_loop(void *context) {
+    engine *e = context;
+    for (bool closing = false; !closing;) {
+        pthread_mutex_lock(&e->lock);
+        while (!e->waiting && !e->schedule.count && !e->closing) pthread_cond_wait(&e->wake, &e->lock);
+        request *ended = collect_ended(e);
+        admit(e);
+        closing = e->closing;
+        pthread_mutex_unlock(&e->lock);
+
+        retire(e, ended);
+        run_pass(e);
+    }
+    return NULL;
+}
+
+/* ---- Opening and closing ---- */
+
+static gesso_status make_room_for_requests(engine *e, gesso_error *err) {
+    const placement *p = &e->place;
+    e->schedule = (scheduler){.pages = &e->place.pages,
+                              .room = {p->limits.rows, p->chunk_rows},
+                              .running = (request **)calloc(p->max_requests, sizeof(request *))};
+    e->spans = calloc(p->limits.spans, sizeof *e->spans);
+    e->spare_signals = (float **)calloc(p->max_requests, sizeof *e->spare_signals);
+    if (!e->schedule.running || !e->spans || !e->spare_signals) return error_no_memory(err);
+    if (!p->signal_bytes) return GESSO_OK;
+    if (!(e->signal_memory = p->be->ops->allocate(p->be, p->max_requests * p->signal_bytes)))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu requests at once", p->be->name, p->max_requests);
+    for (size_t i = 0; i < p->max_requests; i++)
+        e->spare_signals[i] = (float *)(e->signal_memory + i * p->signal_bytes);
+    return GESSO_OK;
+}
+
+static gesso_status start_thread(engine *e, gesso_error *err) {
+    /* The program's signals are for its own threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    e->thread_started = pthread_create(&e->thread, NULL, engine_loop, e) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return e->thread_started ? GESSO_OK : error_set(err, GESSO_NO_MEMORY, "cannot start the engine's thread");
+}
+
+static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
+    TRY(model_describe(options, &e->model, err));
+    const model *m = e->model;
+    TRY(place_model(m, options, &e->place, err));
+    TRY(model_load(e->model, e->place.be, &e->place.limits, err));
+    TRY(make_room_for_requests(e, err));
+    for (size_t i = 0; i < m->layer_count; i++) e->expert_layers += m->layers[i].router != NULL;
+    e->info = (gesso_model_info){.family = m->family,
+                                 .device = e->place.be->name,
+                                 .kernels = e->place.be->kernels,
+                                 .vocabulary = m->vocabulary,
+                                 .context = e->place.context,
+                                 .canvas_length = m->canvas_length,
+                                 .weight_bytes = e->place.weight_bytes};
+    return start_thread(e, err);
+}
+
+gesso_status engine_open(const gesso_model_options *options, engine **out, gesso_error *err) {
+    *out = NULL;
+    engine *e = calloc(1, sizeof *e);
+    if (!e) return error_no_memory(err);
+    pthread_mutex_init(&e->lock, NULL);
+    pthread_cond_init(&e->wake, NULL);
+    e->waiting_end = &e->waiting;
+    const gesso_status status = start(e, options, err);
+    if (status == GESSO_OK)
+        *out = e;
+    else
+        engine_close(e);
+    return status;
+}
+
+void engine_close(engine *e) {
+    if (!e) return;
+    if (e->thread_started) {
+        pthread_mutex_lock(&e->lock);
+        e->closing = true;
+        pthread_cond_signal(&e->wake);
+        pthread_mutex_unlock(&e->lock);
+        pthread_join(e->thread, NULL);
+    }
+    model_free(e->model);
+    backend *be = e->place.be;
+    if (be) {
+        cache_free(&e->place.pages);
+        be->ops->release(be, e->signal_memory);
+        be->ops->close(be);
+    }
+    free((void *)e->schedule.running);
+    free((void *)e->spare_signals);
+    free(e->spans);
+    pthread_cond_destroy(&e->wake);
+    pthread_mutex_destroy(&e->lock);
+    free(e);
+}
+
+/* ---- Requests ---- */
+
+const gesso_model_info *engine_info(const engine *e) { return &e->info; }
+
+size_t engine_peak_bytes(engine *e) { return e->place.be->ops->peak_bytes(e->place.be); }
+
+const int32_t *engine_end_ids(const engine *e, size_t *count) {
+    *count = e->model->end_id_count;
+    return e->model->end_ids;
+}
+
+gesso_request_options engine_request_defaults(const engine *e) {
+    gesso_request_options options = e->model->defaults;
+    options.seed = random_fresh_seed();
+    return options;
+}
+
+gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
+                           gesso_error *err) {
+    const decoder_model facts = {e->info.vocabulary, e->info.context, e->info.canvas_length, e->model->end_ids,
+                                 e->model->end_id_count};
+    decoder *d = NULL;
+    TRY(decoder_new(&facts, options, to, &d, err));
+    request *r = calloc(1, sizeof *r);
+    if (!r) {
+        decoder_free(d);
+        return error_no_memory(err);
+    }
+    r->decoder = d;
+    pthread_mutex_lock(&e->lock);
+    *ticket = r->ticket = ++e->last_ticket;
+    *e->waiting_end = r;
+    e->waiting_end = &r->next;
+    pthread_cond_signal(&e->wake);
+    pthread_mutex_unlock(&e->lock);
+    return GESSO_OK;
+}
+
+void engine_cancel(engine *e, engine_ticket ticket) {
+    pthread_mutex_lock(&e->lock);
+    for (size_t i = 0; i < e->schedule.count; i++)
+        if (e->schedule.running[i]->ticket == ticket) e->schedule.running[i]->cancelled = true;
+    for (request *r = e->waiting; r; r = r->next)
+        if (r->ticket == ticket) r->cancelled = true;
+    pthread_mutex_unlock(&e->lock);
+}

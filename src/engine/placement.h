@@ -1,0 +1,16 @@
+/* Chooses the device for a model, and divides its memory among weights, scratch and cache. */
+#pragma once
+
+#include "model/cache.h"
+#include "model/model.h"
+
+typedef struct {
+    backend *be; /* the caller closes it */
+    backend_limits limits;
+    size_t context, chunk_rows, max_requests;
+    size_t weight_bytes;
+    size_t signal_bytes; /* of one request */
+    cache pages;         /* empty; its budget holds at least one sequence of the whole context */
+} placement;
+
+gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);

@@ -1,0 +1,90 @@
+#include "support/session.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "model/forward.h"
+
+const setup setup_exact = {"exact", "cpu", NULL, GESSO_PRECISION_EXACT};
+const setup setup_cpu = {"cpu", "cpu", NULL, GESSO_PRECISION_FAST};
+const setup setup_sm90 = {"sm90", "cuda", "sm90", GESSO_PRECISION_FAST};
+const setup setup_sm80 = {"sm80", "cuda", "sm80", GESSO_PRECISION_FAST};
+
+gesso_model_options setup_options(const setup *s, const char *path) {
+    return GESSO_MODEL_OPTIONS(.path = path, .device = s->device, .kernels = s->kernels, .precision = s->precision);
+}
+
+void setup_require(const setup *s) {
+    if (strcmp(s->device, "cuda") != 0) return;
+    gesso_error err;
+    backend *be = NULL;
+    const gesso_status status = cuda_backend_open(&(backend_options){.kernels = s->kernels}, &be, &err);
+    if (status == GESSO_NOT_FOUND || status == GESSO_UNSUPPORTED) {
+        print_message("skipped on %s: %s\n", s->name, err.message);
+        skip();
+    }
+    CHECK_OK(status);
+    be->ops->close(be);
+}
+
+void session_open(session *s, const gesso_model_options *options) {
+    gesso_error err;
+    *s = (session){0};
+    CHECK_OK(model_describe(options, &s->model, &err));
+    CHECK_OK(place_model(s->model, options, &s->place, &err));
+    CHECK_OK(model_load(s->model, s->place.be, &s->place.limits, &err));
+    if (s->place.signal_bytes) s->signal = s->place.be->ops->allocate(s->place.be, s->place.signal_bytes);
+}
+
+void session_close(session *s) {
+    backend *be = s->place.be;
+    cache_release(&s->place.pages, &s->pages);
+    CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
+    cache_free(&s->place.pages);
+    be->ops->release(be, s->signal);
+    model_free(s->model);
+    be->ops->close(be);
+}
+
+static void run_span(session *s, span one) {
+    gesso_error err;
+    one.position = s->length;
+    one.choices = calloc(one.outputs + 1, sizeof *one.choices);
+    CHECK_OK(cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
+    cache_attach(&s->pages, &one);
+    batch work = {.spans = &one, .count = 1};
+    CHECK_OK(model_forward(s->model, &work, &err));
+    free(one.choices);
+}
+
+void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits) {
+    for (size_t first = 0, rows; first < count; first += rows) {
+        rows = size_min(s->place.chunk_rows, count - first);
+        const size_t after = count - first - rows, wanted = outputs > after ? size_min(outputs - after, rows) : 0;
+        run_span(s, (span){.tokens = tokens + first,
+                           .rows = rows,
+                           .outputs = wanted,
+                           .sampling.divisor = 1,
+                           .logits = wanted ? logits + (outputs - after - wanted) * s->model->vocabulary : NULL});
+        s->length += rows;
+        cache_trim(&s->place.pages, &s->pages, s->length);
+    }
+}
+
+void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits) {
+    run_span(s, (span){.mode = SPAN_CANVAS,
+                       .tokens = canvas,
+                       .rows = width,
+                       .outputs = width,
+                       .sampling.divisor = divisor,
+                       .logits = logits,
+                       .signal_in = conditioned ? s->signal : NULL,
+                       .signal_out = s->signal});
+}
+
+int32_t *ids_from_json(const json_t *array) {
+    int32_t *ids = calloc(json_array_size(array) + 1, sizeof *ids);
+    CHECK(ids, "out of memory");
+    for (size_t i = 0; i < json_array_size(array); i++) ids[i] = (int32_t)json_integer_value(json_array_get(array, i));
+    return ids;
+}

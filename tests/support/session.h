@@ -1,0 +1,36 @@
+/* A loaded model and one sequence on it, for tests that look at logits. */
+#pragma once
+
+#include "engine/placement.h"
+#include "support/check.h"
+
+typedef struct {
+    model *model;
+    placement place;
+    cache_sequence pages;
+    size_t length;
+    float *signal;
+} session;
+
+/* The devices and precisions that models are tested on. */
+typedef struct {
+    const char *name, *device, *kernels;
+    gesso_precision precision;
+} setup;
+
+extern const setup setup_exact, setup_cpu, setup_sm90, setup_sm80;
+
+gesso_model_options setup_options(const setup *s, const char *path);
+/* Skips the running test, saying why, if this machine lacks the setup's device. */
+void setup_require(const setup *s);
+
+void session_open(session *s, const gesso_model_options *options);
+void session_close(session *s);
+/* Caches the tokens, in chunks of the options' prefill_step_size. `logits`, if not NULL, gets the last `outputs` rows.
+ */
+void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits);
+/* One denoising pass. A `conditioned` one reads the signal that the pass before it made with its `divisor`. */
+void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits);
+
+/* The ids in a JSON array. The caller frees them. */
+int32_t *ids_from_json(const json_t *array);

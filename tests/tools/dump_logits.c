@@ -1,0 +1,50 @@
+/* Writes a model's logits as raw float32, for the comparisons with transformers.
+ *
+ *     dump_logits JOB.json
+ *
+ * The job has "model", "device", "kernels", "precision", "chunk", "prompt", "outputs" and "file". The file gets the
+ * prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one that is self-conditioned
+ * on the plain one's logits over "divisor". */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "support/session.h"
+
+static void write_rows(FILE *out, const float *logits, size_t rows, size_t vocabulary) {
+    CHECK(fwrite(logits, vocabulary * sizeof *logits, rows, out) == rows, "cannot write the logits");
+}
+
+int main(int argc, char **argv) {
+    CHECK(argc == 2, "usage: dump_logits JOB.json");
+    json_t *job = read_json(argv[1]);
+    const char *precision = json_string_value(json_member(job, "precision"));
+    const setup where = {"", json_string_value(json_member(job, "device")),
+                         json_string_value(json_member(job, "kernels")),
+                         precision && strcmp(precision, "exact") == 0 ? GESSO_PRECISION_EXACT : GESSO_PRECISION_FAST};
+    gesso_model_options options = setup_options(&where, json_string_value(json_member(job, "model")));
+    options.prefill_step_size = (size_t)json_integer_value(json_member(job, "chunk"));
+    session s;
+    session_open(&s, &options);
+
+    const size_t outputs = (size_t)json_integer_value(json_member(job, "outputs")), vocabulary = s.model->vocabulary;
+    const size_t width = json_array_size(json_member(job, "canvas"));
+    int32_t *prompt = ids_from_json(json_member(job, "prompt")), *canvas = ids_from_json(json_member(job, "canvas"));
+    float *logits = calloc(size_max(outputs, width) + 1, vocabulary * sizeof *logits);
+    FILE *out = fopen(json_string_value(json_member(job, "file")), "wb");
+    CHECK(logits && out, "cannot set up the output");
+
+    session_feed(&s, prompt, json_array_size(json_member(job, "prompt")), outputs, logits);
+    write_rows(out, logits, outputs, vocabulary);
+    for (int conditioned = 0; width && conditioned <= 1; conditioned++) {
+        session_denoise(&s, canvas, width, conditioned, (float)json_number_value(json_member(job, "divisor")), logits);
+        write_rows(out, logits, width, vocabulary);
+    }
+    CHECK(fclose(out) == 0, "cannot write the logits");
+    session_close(&s);
+    free(logits);
+    free(prompt);
+    free(canvas);
+    json_decref(job);
+    return 0;
+}
