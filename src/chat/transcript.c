@@ -57,7 +57,9 @@ gesso_status transcript_new(const tokenizer *t, reply_format format, const promp
                             const gesso_request_options *options, event_queue *events, transcript **out,
                             gesso_error *err) {
     if (!(*out = calloc(1, sizeof **out))) return error_no_memory(err);
-    **out = (transcript){.events = events, .detokenizer.tokenizer = t, .is_chat = p->is_chat};
+    /* A raw reply continues its prompt, so it keeps a leading space that the tokenizer would drop from a new text. */
+    **out =
+        (transcript){.events = events, .detokenizer = {.tokenizer = t, .started = !p->is_chat}, .is_chat = p->is_chat};
     if (p->is_chat) (*out)->format = format;
     const gesso_status status = set_up(*out, p, options, err);
     if (status == GESSO_OK) return status;
@@ -76,10 +78,12 @@ void transcript_free(transcript *t) {
     free(t);
 }
 
-/* A chat reply shows no special token. The format's markers go on even if hidden, since the parser acts on them. */
+/* A chat reply shows no special token. Hiding an id never changes how a reply is split, so the format's markers, and
+ * whatever is inside a call, reach the parser regardless. */
 static bool has_text(const transcript *t, int32_t id) {
     const tokenizer *vocabulary = t->detokenizer.tokenizer;
-    const bool hidden = t->hidden_ids && bsearch(&id, t->hidden_ids, t->hidden_id_count, sizeof id, compare_ids);
+    const bool hidden = t->hidden_ids && !reply_parser_in_markup(t->parser) &&
+                        bsearch(&id, t->hidden_ids, t->hidden_id_count, sizeof id, compare_ids);
     if (!hidden && !(t->is_chat && tokenizer_is_special(vocabulary, id))) return true;
     size_t length = 0;
     const char *text = tokenizer_bytes(vocabulary, id, &length);

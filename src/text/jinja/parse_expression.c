@@ -105,6 +105,7 @@ static node *parse_postfix(parser *p, node *n) {
             n = parse_subscript(p, n);
         } else if (accept_word(p, "(")) {
             n = new_node(p, NODE_CALL, n);
+            n->line = n->left->line; /* the arguments often start on the next */
             n->items = parse_arguments(p);
         } else {
             return n;

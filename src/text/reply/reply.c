@@ -106,6 +106,8 @@ void reply_parser_free(reply_parser *p) {
     free(p);
 }
 
+bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
+
 typedef enum { ABSENT, UNDECIDED, PRESENT } presence;
 
 static presence marker_at(const reply_parser *p, size_t at, const char *marker) {

@@ -47,6 +47,9 @@ reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t p
                                reply_sink sink);
 void reply_parser_free(reply_parser *p); /* accepts NULL */
 
+/* Whether the next bytes belong to a call or to a channel's name, and not to prose. */
+bool reply_parser_in_markup(const reply_parser *p);
+
 /* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, just as it was written.
  * Both return false if memory ran out. */
 bool reply_parser_feed(reply_parser *p, const char *text, size_t length);
