@@ -49,7 +49,7 @@ static gesso_status append_ids(token_list *out, const int32_t *ids, size_t count
 
 static gesso_status encode_word(void *context, const char *word, size_t length, gesso_error *err) {
     encoder *e = context;
-    if (length > INT32_MAX) return error_set(err, GESSO_INVALID, "the text is too long to tokenize");
+    if (length > LONGEST_WORD) return error_set(err, GESSO_INVALID, "the text is too long to tokenize");
     return bpe_encode(e->t->bpe, word, length, &e->bpe, e->out) ? GESSO_OK : error_no_memory(err);
 }
 

@@ -1,6 +1,8 @@
 """gesso's tokenizer against the `tokenizers` library, on the same tokenizer.json."""
 
+import itertools
 import json
+import random
 import shutil
 from functools import cache
 
@@ -205,6 +207,20 @@ def test_metaspace_decoder(gesso, tmp_path):
 def test_long_runs(gesso, tmp_path, family):
     runs = [unit * 20_000 for unit in (" ", "\n", "a", "= ", " \n", "é", "0")]
     assert_same_ids(gesso, save(make(**FAMILIES[family]), tmp_path), "x".join(runs))
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_merges_in_any_order(gesso, tmp_path, seed):
+    """In files converted from SentencePiece, a merge can outrank those that make its parts."""
+    rng = random.Random(seed)
+    tokens = ["".join(letters) for length in range(1, 8) for letters in itertools.product("ab", repeat=length)]
+    merges = [(token[:i], token[i:]) for token in tokens for i in range(1, len(token)) if rng.random() < 0.7]
+    merges = sorted({*merges, *itertools.product("ab", repeat=2)})
+    rng.shuffle(merges)
+    tokenizer = Tokenizer(models.BPE({token: i for i, token in enumerate([*tokens, " "])}, merges))
+    tokenizer.decoder = decoders.Fuse()
+    runs = ["".join(rng.choices(rng.choice(["ab", "aaaaaaab"]), k=length)) for length in [*range(100), 50_000]]
+    assert_same_ids(gesso, save(tokenizer, tmp_path), " ".join([*runs, "a" * 999, "ab" * 999]))
 
 
 def test_bytes_that_form_no_character_decode_as_python_does(gesso, models_dir):

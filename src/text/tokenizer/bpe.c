@@ -154,7 +154,7 @@ void bpe_free(bpe *model) {
 
 void bpe_scratch_free(bpe_scratch *scratch) {
     free(scratch->symbols);
-    free(scratch->queue);
+    merge_queue_free(&scratch->queue);
     *scratch = (bpe_scratch){0};
 }
 
@@ -184,55 +184,34 @@ static void merge_short_run(const bpe *model, bpe_scratch *scratch) {
     scratch->symbol_count = count;
 }
 
-/* The queue is a binary min-heap of (rank, position). An entry is stale if its symbol has a different rank by now. */
-static void queue_push(bpe_scratch *scratch, int32_t position) {
+static void offer(bpe_scratch *scratch, int32_t position) {
     const uint32_t rank = scratch->symbols[position].rank;
-    if (rank == NO_MERGE) return;
-    const uint64_t entry = (uint64_t)rank << 32 | (uint32_t)position;
-    size_t at = scratch->queue_count++;
-    for (; at && scratch->queue[(at - 1) / 2] > entry; at = (at - 1) / 2)
-        scratch->queue[at] = scratch->queue[(at - 1) / 2];
-    scratch->queue[at] = entry;
-}
-
-static uint64_t queue_pop(bpe_scratch *scratch) {
-    uint64_t *queue = scratch->queue;
-    const size_t count = --scratch->queue_count;
-    const uint64_t best = queue[0], moved = queue[count];
-    size_t at = 0;
-    for (size_t child = 1; child < count; at = child, child = 2 * at + 1) {
-        child += child + 1 < count && queue[child + 1] < queue[child];
-        if (queue[child] >= moved) break;
-        queue[at] = queue[child];
-    }
-    queue[at] = moved;
-    return best;
+    if (rank != NO_MERGE) merge_queue_push(&scratch->queue, (candidate){rank, position});
 }
 
 static bool merge_long_run(const bpe *model, bpe_scratch *scratch) {
     symbol *symbols = scratch->symbols;
     const int32_t count = (int32_t)scratch->symbol_count;
-    /* It starts with an entry a symbol, and each merge takes one entry and adds at most two. */
-    if (!ARRAY_RESERVE(scratch->queue, scratch->queue_capacity, 2 * scratch->symbol_count)) return false;
+    /* A candidate for each symbol, and at most two more for each merge. */
+    if (!merge_queue_reset(&scratch->queue, 3 * scratch->symbol_count)) return false;
     for (int32_t i = 0; i < count; i++) {
         symbols[i].previous = i - 1;
         symbols[i].next = i + 1 < count ? i + 1 : -1;
-        queue_push(scratch, i);
+        offer(scratch, i);
     }
-    while (scratch->queue_count) {
-        const uint64_t entry = queue_pop(scratch);
-        const int32_t at = (int32_t)(uint32_t)entry;
+    for (candidate best; merge_queue_pop(&scratch->queue, &best);) {
+        const int32_t at = best.position;
         symbol *left = &symbols[at];
-        if (left->rank != entry >> 32) continue;
+        if (left->rank != best.rank) continue; /* one of the pair has been merged since */
         left->id = left->result;
         symbols[left->next].rank = NO_MERGE;
         left->next = symbols[left->next].next;
         if (left->next >= 0) symbols[left->next].previous = at;
         pair_up(model, left, left->next >= 0 ? &symbols[left->next] : NULL);
-        queue_push(scratch, at);
+        offer(scratch, at);
         if (left->previous < 0) continue;
         pair_up(model, &symbols[left->previous], left);
-        queue_push(scratch, left->previous);
+        offer(scratch, left->previous);
     }
     scratch->symbol_count = 0;
     for (int32_t at = 0; at >= 0; at = symbols[at].next) symbols[scratch->symbol_count++].id = symbols[at].id;

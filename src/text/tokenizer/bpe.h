@@ -7,6 +7,9 @@
 #pragma once
 
 #include "text/tokenizer/description.h"
+#include "text/tokenizer/merge_queue.h"
+
+enum { LONGEST_WORD = 1 << 30 }; /* in bytes; positions and queue entries then fit 32 bits */
 
 typedef struct bpe bpe;
 
@@ -18,11 +21,10 @@ void bpe_free(bpe *model);
 typedef struct {
     struct bpe_symbol *symbols;
     size_t symbol_count, symbol_capacity;
-    uint64_t *queue;
-    size_t queue_count, queue_capacity;
+    merge_queue queue;
 } bpe_scratch;
 
 void bpe_scratch_free(bpe_scratch *scratch);
 
-/* Appends the tokens of a word of valid UTF-8, under 2 GB. Fails only for lack of memory. */
+/* Appends the tokens of a word of valid UTF-8. Fails only for lack of memory. */
 bool bpe_encode(const bpe *model, const char *word, size_t length, bpe_scratch *scratch, token_list *out);
