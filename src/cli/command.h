@@ -17,6 +17,7 @@ typedef struct {
     gesso_status (*run)(const arguments *args, gesso_error *err);
 } command;
 
+extern const command command_generate;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;

@@ -8,6 +8,7 @@
 enum { EXIT_WRONG_CALL = 2 };
 
 static const command *const commands[] = {
+    &command_generate,
     &command_tokenize,
     &command_template,
     &command_get,

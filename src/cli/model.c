@@ -73,3 +73,20 @@ gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX]
     if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", name);
     return status;
 }
+
+gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err) {
+    char folder[PATH_MAX];
+    *out = NULL;
+    TRY(model_find(name, HUB_MODEL, folder, err));
+    gesso_model_options options = GESSO_MODEL_OPTIONS(.path = folder);
+    flags_apply(args, &model_flags, &options);
+    return gesso_model_open(&options, out, err);
+}
+
+gesso_request_options request_from_flags(const gesso_model *model, const arguments *args) {
+    gesso_request_options options;
+    gesso_request_defaults(model, &options, sizeof options);
+    flags_apply(args, &sampling_flags, &options);
+    flags_apply(args, &diffusion_flags, &options);
+    return options;
+}

@@ -16,7 +16,7 @@ int32_t visible_character(int32_t code) {
     return code < ' ' ? CONTROL_PICTURES + code : code == 0x7F ? DELETE_PICTURE : code;
 }
 
-static void write_visible(FILE *stream, const char *text, size_t length) {
+void write_visible(FILE *stream, const char *text, size_t length) {
     for (size_t at = 0; at < length;) {
         int32_t code;
         char bytes[4];

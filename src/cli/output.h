@@ -1,6 +1,8 @@
 /* What the command prints: results on standard output, and everything else on standard error. */
 #pragma once
 
+#include <stdio.h>
+
 #include "base/buffer.h"
 #include "base/json.h"
 
@@ -16,6 +18,7 @@ gesso_status output_flush(gesso_error *err);
 
 /* What a terminal is shown for a character: itself, or a picture of it if it could act as a command. */
 int32_t visible_character(int32_t code);
+void write_visible(FILE *stream, const char *text, size_t length);
 
 typedef struct {
     char text[16];

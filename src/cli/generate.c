@@ -1,0 +1,186 @@
+/* gesso generate: one reply. It drives the model through the public API, as any other program would. */
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/utf8.h"
+#include "cli/command.h"
+#include "cli/input.h"
+#include "cli/model.h"
+#include "cli/output.h"
+#include "cli/printer.h"
+#include "cli/terminal.h"
+
+enum { INTERRUPT_CHECK_MS = 50 };
+
+typedef struct {
+    const char *system, *messages;
+    const int32_t *prompt_ids;
+    size_t prompt_id_count;
+    bool raw, think, json, plain;
+} generate_options;
+
+#define OPTION(member) offsetof(generate_options, member)
+
+static const flag rows[] = {
+    {"system", FLAG_TEXT, OPTION(system), "TEXT", "a system message"},
+    {"messages", FLAG_TEXT, OPTION(messages), "FILE", "a conversation as JSON, which PROMPT continues"},
+    {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
+    {"raw", FLAG_SWITCH, OPTION(raw), NULL, "continue PROMPT as it is, with no chat template"},
+    {"prompt-ids", FLAG_IDS, OPTION(prompt_ids), "IDS", "continue these tokens, such as 2,105,9"},
+    {"plain", FLAG_SWITCH, OPTION(plain), NULL, "in a terminal, print as if piped: no live canvas"},
+    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+};
+static const flag_table generate_flags =
+    FLAG_TABLE("Prompt and output (without PROMPT, it is read from standard input)", rows);
+
+static gesso_status check(const arguments *args, gesso_error *err) {
+    static const char *const chat_flags[] = {"system", "messages", "think"};
+    const bool ids = flag_was_given(args, "prompt-ids"), raw = flag_was_given(args, "raw");
+    if (ids && args->operands[1]) return error_set(err, GESSO_INVALID, "give PROMPT or --prompt-ids, not both");
+    for (size_t i = 0; i < COUNT(chat_flags); i++)
+        if ((ids || raw) && flag_was_given(args, chat_flags[i]))
+            return error_set(err, GESSO_INVALID, "--%s needs the chat template, which --%s leaves out", chat_flags[i],
+                             ids ? "prompt-ids" : "raw");
+    return GESSO_OK;
+}
+
+/* ---- The prompt ---- */
+
+static gesso_status check_text(const char *name, const char *text, size_t length, gesso_error *err) {
+    const size_t valid = utf8_valid_prefix(text, size_min(length, strlen(text)));
+    if (valid == length) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "%s is not UTF-8 text: byte %zu is 0x%02X", name, valid,
+                     (unsigned char)text[valid]);
+}
+
+/* How lines end, and that the last one does, belongs to the file and not to the message. */
+static void unify_line_ends(buffer *text) {
+    size_t kept = 0;
+    for (size_t i = 0; i < text->length; i++)
+        if (text->data[i] != '\r' || text->data[i + 1] != '\n') text->data[kept++] = text->data[i];
+    while (kept && text->data[kept - 1] == '\n') kept--;
+    buffer_truncate(text, kept);
+}
+
+static gesso_status read_prompt(const char *operand, bool raw, buffer *out, gesso_error *err) {
+    if (operand && strcmp(operand, "-") != 0) {
+        buffer_append_string(out, operand);
+        if (out->failed) return error_no_memory(err);
+    } else {
+        TRY(input_read_text("-", out, err));
+        if (!raw) unify_line_ends(out);
+        if (!out->length)
+            return error_set(err, GESSO_INVALID, "there is no prompt: give one after MODEL, or on standard input");
+    }
+    return check_text("the prompt", buffer_text(out), out->length, err);
+}
+
+static gesso_status insert_message(json_t *messages, size_t index, const char *role, const char *content,
+                                   gesso_error *err) {
+    json_t *message = json_pack("{ss ss}", "role", role, "content", content);
+    return json_array_insert_new(messages, index, message) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status complete_chat(json_t *chat, const generate_options *options, const char *prompt, gesso_error *err) {
+    json_t *messages = json_member(chat, "messages");
+    if (!json_is_array(messages))
+        return error_set(err, GESSO_INVALID, "%s has no array of \"messages\"", input_name(options->messages));
+    if (options->system) {
+        TRY(check_text("the system message", options->system, strlen(options->system), err));
+        TRY(insert_message(messages, 0, "system", options->system, err));
+    }
+    if (prompt) TRY(insert_message(messages, json_array_size(messages), "user", prompt, err));
+    /* Some templates think unless they are told not to. */
+    if (!options->think && json_member(chat, "enable_thinking")) return GESSO_OK;
+    return json_object_set_new(chat, "enable_thinking", json_boolean(options->think)) == 0 ? GESSO_OK
+                                                                                           : error_no_memory(err);
+}
+
+/* `prompt` may be NULL if there is a file of messages. The caller frees *out. */
+static gesso_status make_chat(const generate_options *options, const char *prompt, char **out, gesso_error *err) {
+    json_t *chat = NULL;
+    if (options->messages) TRY(input_read_chat(options->messages, &chat, err));
+    if (!chat && !(chat = json_pack("{s[]}", "messages"))) return error_no_memory(err);
+    gesso_status status = complete_chat(chat, options, prompt, err);
+    if (status == GESSO_OK && !(*out = json_dumps(chat, JSON_COMPACT))) status = error_no_memory(err);
+    json_decref(chat);
+    return status;
+}
+
+/* ---- The reply ---- */
+
+static volatile sig_atomic_t interrupted;
+
+static void on_interrupt(int signal_number) { interrupted = signal_number; }
+
+/* The first Ctrl-C cancels the request, so that what it wrote is still reported. A second ends the program at once. */
+static gesso_status follow(gesso_request *request, printer *p, gesso_error *err) {
+    sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART}, NULL);
+    for (;;) {
+        if (interrupted) gesso_request_cancel(request);
+        const gesso_event *event = gesso_request_next(request, INTERRUPT_CHECK_MS);
+        if (!event) continue;
+        TRY(printer_take(p, event, err));
+        if (event->kind == GESSO_EVENT_END) return GESSO_OK;
+    }
+}
+
+static gesso_status answer(gesso_model *model, gesso_request_options *wanted, const generate_options *options,
+                           gesso_error *err) {
+    const bool live = !options->plain && terminal_can_redraw(STDOUT_FILENO);
+    const print_style style = options->json ? PRINT_JSON : live ? PRINT_TERMINAL : PRINT_PLAIN;
+    const gesso_model_info *info = gesso_model_describe(model);
+    wanted->drafts = style == PRINT_TERMINAL && info->canvas_length;
+
+    gesso_request *request;
+    TRY(gesso_submit(model, wanted, &request, err));
+    if (style != PRINT_JSON) note("%s on %s, with %s kernels", info->family, info->device, info->kernels);
+    printer p = printer_new(style, model, wanted->seed);
+    const gesso_status status = follow(request, &p, err);
+    printer_free(&p);
+    gesso_request_free(request);
+    return status;
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    generate_options options = {0};
+    flags_apply(args, &generate_flags, &options);
+    const char *operand = args->operands[1];
+    const bool has_prompt = operand || (!options.messages && !options.prompt_ids);
+    buffer prompt = {0};
+    char *chat = NULL;
+    gesso_model *model = NULL;
+
+    /* The prompt comes first: a fault in it should not cost a download or a load. */
+    gesso_status status = has_prompt ? read_prompt(operand, options.raw, &prompt, err) : GESSO_OK;
+    if (status == GESSO_OK && !options.raw && !options.prompt_ids)
+        status = make_chat(&options, has_prompt ? buffer_text(&prompt) : NULL, &chat, err);
+    if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
+    if (status == GESSO_OK) {
+        gesso_request_options request = request_from_flags(model, args);
+        request.chat = chat;
+        request.prompt = has_prompt && !chat ? buffer_text(&prompt) : NULL;
+        request.prompt_ids = options.prompt_ids;
+        request.prompt_id_count = options.prompt_id_count;
+        status = answer(model, &request, &options, err);
+    }
+    gesso_model_close(model);
+    free(chat);
+    buffer_free(&prompt);
+
+    /* A shell stops its script only if the program that it was running died of the signal. */
+    if (status == GESSO_OK && interrupted && (status = output_flush(err)) == GESSO_OK) raise(SIGINT);
+    return status;
+}
+
+const command command_generate = {
+    .name = "generate",
+    .operands = "MODEL [PROMPT]",
+    .summary = "answer one prompt",
+    .least_operands = 1,
+    .most_operands = 2,
+    .tables = {&generate_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,21 @@
+/* A reply on a terminal. Final text is written once and scrolls like any other; a diffusion model's canvas is drawn
+ * after it and redrawn in place at each step, with the positions that have not settled dimmed.
+ *
+ * Between calls the cursor rests at the end of the final text and no mode is left set, so the terminal is in order
+ * whenever the program dies. */
+#pragma once
+
+#include "base/buffer.h"
+#include "gesso/gesso.h"
+
+/* Starts as {.model = model}, and draws on standard output. */
+typedef struct {
+    const gesso_model *model;
+    size_t column; /* of the cursor */
+    bool canvas_shown;
+} screen;
+
+void screen_write(screen *s, const char *text, size_t length, bool dim);
+/* Shows a GESSO_EVENT_DRAFT in place of the last one. */
+void screen_draw_canvas(screen *s, const gesso_event *draft);
+void screen_erase_canvas(screen *s);
