@@ -71,12 +71,11 @@ static void test_text_beside_a_call_keeps_the_turn_open(void **state) {
     (void)state;
     check_variable(gemma, "[" USER "," CALLS("'content': 't'") "," RESULT("a") "]", "messages",
                    "[" USER "," CALLS("'content': '', 'reasoning_content': 't'") "," RESULT("a") "]");
-    check_variable(gemma,
-                   "[" CALLS("'content': 't'") "," RESULT("b") "," RESULT("a") "," SAYS("assistant", "done") "," USER
-                                                                                                             "]",
-                   "messages",
-                   "[" CALLS("'content': '', 'tool_responses': [{'name': 'f', 'response': 'a'}, {'name': 'f', "
-                             "'response': 'b'}]") "," SAYS("assistant", "t\\n\\ndone") "," USER "]");
+    check_variable(
+        gemma, "[" CALLS("'content': 't'") "," RESULT("b") "," RESULT("a") "," SAYS("assistant", "done") "," USER "]",
+        "messages",
+        "[" CALLS("'content': '', 'tool_responses': [{'name': 'f', 'response': 'a'}, {'name': 'f', "
+                  "'response': 'b'}]") "," SAYS("assistant", "t\\n\\ndone") "," USER "]");
 }
 
 static void test_late_system_messages(void **state) {
