@@ -23,6 +23,12 @@ size_t utf8_decode(const char *text, size_t length, int32_t *code) {
     return width;
 }
 
+size_t utf8_decode_last(const char *text, size_t length, int32_t *code) {
+    size_t start = length - 1;
+    while (start && utf8_is_continuation(text[start])) start--;
+    return utf8_decode(text + start, length - start, code);
+}
+
 size_t utf8_encode(int32_t code, char out[4]) {
     static const unsigned char lead_marks[] = {0, 0x00, 0xC0, 0xE0, 0xF0};
     const size_t width = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;

@@ -14,6 +14,8 @@ enum {
 /* Reads the character at the start of `text`, whose `length` is not 0, and returns the bytes it takes: at least 1.
  * *code is its code point, or one of the two negative values above. */
 size_t utf8_decode(const char *text, size_t length, int32_t *code);
+/* The same for the character at the end of well-formed text. */
+size_t utf8_decode_last(const char *text, size_t length, int32_t *code);
 /* Writes a code point and returns its length in bytes. */
 size_t utf8_encode(int32_t code, char out[4]);
 void utf8_append(buffer *out, int32_t code);

@@ -59,15 +59,15 @@ static merge *find_merge(const bpe *model, int32_t left, int32_t right) {
 static size_t seam_bit(int32_t before, int32_t after) { return hash_pair(before, after) >> (64 - SEAM_BITS_LOG2); }
 
 static int32_t first_character(const char *text, size_t length) {
-    int32_t code;
-    utf8_decode(text, length, &code);
+    int32_t code = 0;
+    if (length) utf8_decode(text, length, &code);
     return code;
 }
 
 static int32_t last_character(const char *text, size_t length) {
-    size_t start = length - 1;
-    while (start && utf8_is_continuation(text[start])) start--;
-    return first_character(text + start, length - start);
+    int32_t code = 0;
+    if (length) utf8_decode_last(text, length, &code);
+    return code;
 }
 
 /* ---- Loading ---- */
@@ -95,7 +95,7 @@ static gesso_status index_merges(bpe *model, const merge_list *merges, gesso_err
     model->merge_mask = slots - 1;
 
     /* The table is far larger than the caches, so a batch's slots are fetched while the rest of it is resolved. */
-    const char *text = merges->text.data;
+    const char *text = buffer_text(&merges->text);
     for (size_t first = 0; first < merges->count; first += MERGE_BATCH) {
         merge batch[MERGE_BATCH];
         const size_t count = size_min(MERGE_BATCH, merges->count - first);
@@ -162,8 +162,8 @@ void bpe_scratch_free(bpe_scratch *scratch) {
 
 typedef struct bpe_symbol symbol;
 
-static void pair_up(const bpe *model, symbol *left, const symbol *right) {
-    const merge *found = right ? find_merge(model, left->id, right->id) : &(merge){.rank = NO_MERGE};
+static void pair_up(const bpe *model, symbol *left, int32_t right_id) {
+    const merge *found = right_id != NO_TOKEN ? find_merge(model, left->id, right_id) : &(merge){.rank = NO_MERGE};
     left->rank = found->rank;
     left->result = found->result;
 }
@@ -178,8 +178,8 @@ static void merge_short_run(const bpe *model, bpe_scratch *scratch) {
         if (symbols[best].rank == NO_MERGE) break;
         symbols[best].id = symbols[best].result;
         memmove(&symbols[best + 1], &symbols[best + 2], (count - best - 2) * sizeof *symbols);
-        if (best) pair_up(model, &symbols[best - 1], &symbols[best]);
-        pair_up(model, &symbols[best], best + 2 < count ? &symbols[best + 1] : NULL);
+        if (best) pair_up(model, &symbols[best - 1], symbols[best].id);
+        pair_up(model, &symbols[best], best + 2 < count ? symbols[best + 1].id : NO_TOKEN);
     }
     scratch->symbol_count = count;
 }
@@ -207,10 +207,10 @@ static bool merge_long_run(const bpe *model, bpe_scratch *scratch) {
         symbols[left->next].rank = NO_MERGE;
         left->next = symbols[left->next].next;
         if (left->next >= 0) symbols[left->next].previous = at;
-        pair_up(model, left, left->next >= 0 ? &symbols[left->next] : NULL);
+        pair_up(model, left, left->next >= 0 ? symbols[left->next].id : NO_TOKEN);
         offer(scratch, at);
         if (left->previous < 0) continue;
-        pair_up(model, &symbols[left->previous], left);
+        pair_up(model, &symbols[left->previous], left->id);
         offer(scratch, left->previous);
     }
     scratch->symbol_count = 0;
@@ -232,7 +232,7 @@ static void finish_run(word_encoder *e) {
     bpe_scratch *scratch = e->scratch;
     symbol *symbols = scratch->symbols;
     const size_t count = scratch->symbol_count;
-    for (size_t i = 0; i < count; i++) pair_up(e->model, &symbols[i], i + 1 < count ? &symbols[i + 1] : NULL);
+    for (size_t i = 0; i < count; i++) pair_up(e->model, &symbols[i], i + 1 < count ? symbols[i + 1].id : NO_TOKEN);
     if (count <= SHORT_RUN) {
         merge_short_run(e->model, scratch);
     } else {

@@ -16,13 +16,6 @@ static bool is_word(int32_t code) {
            code == 0x200C || code == 0x200D;
 }
 
-/* As utf8_decode, from the end. */
-static size_t decode_last(const char *text, size_t length, int32_t *code) {
-    size_t start = length - 1;
-    while (start && utf8_is_continuation(text[start])) start--;
-    return utf8_decode(text + start, length - start, code);
-}
-
 size_t leading_space(const char *text, size_t length) {
     size_t at = 0;
     while (at < length) {
@@ -38,7 +31,7 @@ size_t trailing_space(const char *text, size_t length) {
     size_t end = length;
     while (end) {
         int32_t code;
-        const size_t width = decode_last(text, end, &code);
+        const size_t width = utf8_decode_last(text, end, &code);
         if (!is_space(code)) break;
         end -= width;
     }
@@ -52,7 +45,7 @@ bool starts_with_word(const char *text, size_t length) {
 
 bool ends_with_word(const char *text, size_t length) {
     int32_t code;
-    return length && decode_last(text, length, &code) && is_word(code);
+    return length && utf8_decode_last(text, length, &code) && is_word(code);
 }
 
 /* ---- Normal forms ----
