@@ -10,6 +10,7 @@
 
 #define DIM "\033[2m"
 #define NORMAL "\033[22m"
+#define ERASE_LINE_END "\033[K"
 #define ERASE_BELOW "\033[J"
 #define LINE_DOWN "\033D" /* scrolls if it must, and keeps the column */
 #define SAVE_CURSOR "\0337"
@@ -25,9 +26,12 @@ static size_t width_at(int32_t code, size_t column) {
     return code == '\t' ? TAB_STOP - column % TAB_STOP : (size_t)utf8proc_charwidth(code);
 }
 
+/* In two parts, because tmux takes an ERASE_BELOW in the top left corner for `clear`, and copies the canvas into its
+ * history. */
 void screen_erase_canvas(screen *s) {
-    if (s->canvas_shown) fputs(ERASE_BELOW, stdout);
-    s->canvas_shown = false;
+    if (s->canvas_rows) fputs(ERASE_LINE_END, stdout);
+    if (s->canvas_rows > 1) fputs(SAVE_CURSOR LINE_DOWN "\r" ERASE_BELOW RESTORE_CURSOR, stdout);
+    s->canvas_rows = 0;
 }
 
 void screen_write(screen *s, const char *text, size_t length, bool dim) {
@@ -114,16 +118,14 @@ void screen_draw_canvas(screen *s, const gesso_event *draft) {
     l.column = s->column;
     for (size_t at = 0; at < draft->token_count && !l.full;) at += lay_out_token(&l, s->model, draft, at);
 
-    /* A saved position does not follow scrolling, so the rows are made first. */
-    buffer frame = {0};
-    buffer_append_string(&frame, BEGIN_FRAME ERASE_BELOW);
-    for (size_t i = 0; i < l.row; i++) buffer_append_string(&frame, LINE_DOWN);
-    if (l.row) buffer_printf(&frame, "\033[%zuA", l.row);
-    buffer_printf(&frame, SAVE_CURSOR WRAP_OFF "%s" NORMAL RESTORE_CURSOR WRAP_ON END_FRAME, buffer_text(&l.text));
-    if (!frame.failed && !l.text.failed) {
-        fputs(frame.data, stdout);
-        s->canvas_shown = true;
+    if (!l.text.failed) {
+        fputs(BEGIN_FRAME, stdout);
+        screen_erase_canvas(s);
+        /* A saved position does not follow scrolling, so the rows are made first. */
+        for (size_t i = 0; i < l.row; i++) fputs(LINE_DOWN, stdout);
+        if (l.row) printf("\033[%zuA", l.row);
+        printf(SAVE_CURSOR WRAP_OFF "%s" NORMAL RESTORE_CURSOR WRAP_ON END_FRAME, buffer_text(&l.text));
+        s->canvas_rows = l.row + 1;
     }
-    buffer_free(&frame);
     buffer_free(&l.text);
 }

@@ -11,8 +11,8 @@
 /* Starts as {.model = model}, and draws on standard output. */
 typedef struct {
     const gesso_model *model;
-    size_t column; /* of the cursor */
-    bool canvas_shown;
+    size_t column;      /* of the cursor */
+    size_t canvas_rows; /* that the canvas takes, the cursor's included; 0 if none is shown */
 } screen;
 
 void screen_write(screen *s, const char *text, size_t length, bool dim);
