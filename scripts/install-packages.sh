@@ -17,6 +17,7 @@ build   library  libutf8proc   libutf8proc-dev
 build   library  nettle        nettle-dev
 build   library  yajl          libyajl-dev
 build   debian   certificates  ca-certificates
+cuda    program  g++           g++
 test    library  cmocka        libcmocka-dev
 test    program  openssl       openssl
 test    program  tmux          tmux
@@ -38,6 +39,9 @@ have() {
     debian) ! have_program apt-get || dpkg-query -W -f '${Status}' "$3" 2>/dev/null | grep -q 'ok installed' ;;
     esac
 }
+
+# nvcc is never installed here, but where it is present it needs a C++ compiler.
+if have_program nvcc || [ -x /usr/local/cuda/bin/nvcc ]; then set -- "$@" cuda; fi
 
 names='' packages=''
 while read -r group kind name package; do

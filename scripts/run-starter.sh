@@ -5,7 +5,10 @@ set -eu
 gesso=$1 model=$2 prompt=$3
 tiny=$(dirname "$0")/../tests/models/tiny-diffusion
 
-if [ -d "$model" ] || HF_HUB_OFFLINE=1 "$gesso" get "$model" >/dev/null 2>&1 || "$gesso" get "$model" >/dev/null; then
+is_hub_id() { [ ! -e "$model" ] && [ "${model#*/}" != "$model" ]; }
+is_cached() { HF_HUB_OFFLINE=1 "$gesso" get "$model" >/dev/null 2>&1; }
+
+if ! is_hub_id || is_cached || "$gesso" get "$model" >/dev/null; then
     exec "$gesso" generate -- "$model" "$prompt"
 fi
 cat >&2 <<END

@@ -11,7 +11,7 @@
 #include "base/file.h"
 #include "hub/names.h"
 
-/* How much of a repository is needed. */
+/* How much of a repository is needed. Each takes in the one before. */
 typedef enum {
     HUB_TOKENIZER, /* all but the weights */
     HUB_MODEL,     /* all but weights in formats other than safetensors */

@@ -20,11 +20,11 @@ static const char *plain_string(const json_t *object, const char *key) {
     return text && strlen(text) == json_string_length(value) ? text : NULL;
 }
 
-static bool is_wanted(const char *path, hub_parts parts) {
-    if (parts == HUB_EVERYTHING) return true;
+/* The least that a caller must ask for to get this file. */
+static hub_parts part_of(const char *path) {
     for (size_t i = 0; i < COUNT(other_formats); i++)
-        if (fnmatch(other_formats[i], path, 0) == 0) return false;
-    return parts == HUB_MODEL || fnmatch("*.safetensors", path, 0) != 0;
+        if (fnmatch(other_formats[i], path, 0) == 0) return HUB_EVERYTHING;
+    return fnmatch("*.safetensors", path, 0) == 0 ? HUB_MODEL : HUB_TOKENIZER;
 }
 
 static gesso_status set_identity(hub_file *file, const char *id, size_t digits, int64_t bytes, gesso_error *err) {
@@ -63,12 +63,15 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
     if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
 
     size_t index;
+    bool listed[HUB_EVERYTHING + 1] = {0};
     json_array_foreach (siblings, index, sibling) {
         const char *path = plain_string(sibling, "rfilename");
         if (!path || !hub_path_is_safe(path))
             return error_set(err, GESSO_INVALID, "the Hub lists a file with the unsafe name \"%.200s\"",
                              path ? path : "");
-        if (!is_wanted(path, parts)) continue;
+        const hub_parts part = part_of(path);
+        listed[part] = true;
+        if (part > parts) continue;
 
         buffer route = {0};
         buffer_printf(&route, "/%s/resolve/%s/", repo, commit);
@@ -78,6 +81,9 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
         if (!file->path || route.failed) return error_no_memory(err);
         TRY(identify(client, sibling, file, err));
     }
+    if (parts == HUB_MODEL && listed[HUB_EVERYTHING] && !listed[HUB_MODEL])
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "its weights are not in safetensors, the only format that gesso reads");
     return out->count ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "the repository holds no files that gesso reads");
 }
 

@@ -129,6 +129,8 @@ def test_other_formats_come_only_on_request(gesso, hub):
     hub.files |= {"onnx/model.onnx": b"onnx", "pytorch_model.bin": b"pickle"}
     get(gesso)
     assert contents(gesso.run("get", REPO, "--all").out.strip()) == hub.files
+    del hub.files["model.safetensors"]
+    assert "not in safetensors" in gesso.fails("get", REPO)
 
 
 def test_a_lost_or_cut_blob_is_fetched_again(gesso, hub, stored):
