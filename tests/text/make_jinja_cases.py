@@ -124,7 +124,8 @@ TEMPLATES = [
     "{% for n in [1, 1, 2, 1] %}{{ loop.changed(n) }}{% endfor %}",
     "{% for n in numbers if n > 0 %}{{ loop.index }}:{{ n }}{{ ',' if not loop.last }}{% endfor %}",
     "{% for n in missing %}a{% else %}b{% endfor %}{% for n in [1] %}c{% else %}d{% endfor %}",
-    "{% for a, (b, c) in [(1, 'xy'), (2, [3, 4])] %}{{ a }}{{ b }}{{ c }}{% endfor %}{% for k in d %}{{ k }}{% endfor %}",
+    "{% for a, (b, c) in [(1, 'xy'), (2, [3, 4])] %}{{ a }}{{ b }}{{ c }}{% endfor %}",
+    "{% for k in d %}{{ k }}{% endfor %}",
     "{% for a in 'ab' %}{% for b in range(9) %}{% if b == 1 %}{% continue %}{% elif b == 3 %}{% break %}{% endif %}"
     "{{ a }}{{ b }}{% endfor %}{{ loop.index }}{% endfor %}",
     "{% for t in tree recursive %}{{ loop.depth }}:{{ t.n }}({{ loop(t.kids) }}){% endfor %}",

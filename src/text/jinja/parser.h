@@ -14,7 +14,11 @@ static inline bool token_is(const token *t, const char *word) {
     return (t->kind == TOKEN_NAME || t->kind == TOKEN_SYMBOL) && string_is(t->text, word);
 }
 
-static inline bool accept_word(parser *p, const char *word) { return token_is(p->next, word) && p->next++; }
+static inline bool accept_word(parser *p, const char *word) {
+    const bool present = token_is(p->next, word);
+    p->next += present;
+    return present;
+}
 
 static inline _Noreturn void fail_expecting(parser *p, const char *wanted) {
     p->r->line = p->next->line;
