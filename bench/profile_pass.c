@@ -1,0 +1,215 @@
+/* Times one pass of a synthetic model on a card, by operation, each against its ceiling.
+ *
+ *     profile_pass CONFIG.json [prompt=1024] [rows=CANVAS] [batch=1] [experts=0] [prefill=0] [sm80=0]
+ *
+ * The pass is a denoising step, an autoregressive step, or with prefill=1 the prompt. Each kind of operation is timed
+ * by running the model's own program with all other kinds left out, so its weights are as cold as in a real pass. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "engine/placement.h"
+#include "model/forward.h"
+#include "sample/random.h"
+
+/* An H100 80GB HBM3's copy bandwidth and bfloat16 matrix rate. */
+static const double BYTES_PER_MS = 3.03e9, FLOP_PER_MS = 786e9;
+enum { RUNS = 9, BATCH_MAX = 16 };
+
+typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
+static const char *const kind_names[KINDS] = {
+    "embedding and norms", "attention projections", "sliding attention",    "full attention",
+    "dense MLP",           "routing and experts",   "head, soft embedding", "the whole pass"};
+
+/* A backend that passes on one kind of operation, and adds up what that kind must do. */
+typedef struct {
+    backend base;
+    const model *m;
+    const batch *work;
+    kind wanted;
+    double touched_share; /* of the experts */
+    double bytes, flop;
+} sieve;
+
+static backend *passes(backend *be, kind k, double bytes, double flop) {
+    sieve *s = (sieve *)be;
+    if (s->wanted != k && s->wanted != EVERYTHING) return NULL;
+    s->bytes += bytes;
+    s->flop += flop;
+    return s->m->be;
+}
+
+static double weight_bytes(const backend *be, const matrix *w) {
+    const model *m = ((const sieve *)be)->m;
+    return (double)m->be->ops->matrix_bytes(m->be, &m->limits, w);
+}
+
+static double product_flop(const matrix *w, size_t rows) { return 2.0 * (double)(rows * w->rows * w->cols); }
+
+static void sift_embed(backend *be, const embed_op *op) {
+    if ((be = passes(be, ROWS, 0, 0))) be->ops->embed(be, op);
+}
+
+static void sift_residual(backend *be, const residual_op *op) {
+    const size_t value_bytes = 2 * sizeof(float) + (2 + op->experts_per_row) * be->activation_bytes;
+    if ((be = passes(be, ROWS, (double)(op->rows * op->hidden * value_bytes), 0))) be->ops->residual(be, op);
+}
+
+static void sift_linear(backend *be, const linear_op *op) {
+    const model *m = ((sieve *)be)->m;
+    kind k = MLP;
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        if (op->w == l->qkv || op->w == l->out) k = PROJECTIONS;
+    if ((be = passes(be, k, weight_bytes(be, op->w), product_flop(op->w, op->rows)))) be->ops->linear(be, op);
+}
+
+static void sift_attention(backend *be, const attention_op *op) {
+    const batch *work = ((sieve *)be)->work;
+    const attention_shape *a = op->shape;
+    size_t keys = 0, pairs = 0;
+    for (const span *s = work->spans; op->out && s < work->spans + work->count; s++) {
+        keys += s->position + s->rows - span_first_key(s, 0, a->window);
+        for (size_t row = 0; row < s->rows; row++) pairs += span_end_key(s, row) - span_first_key(s, row, a->window);
+    }
+    const double bytes = 4.0 * (double)(keys * a->kv_heads * a->head_dim),
+                 flop = 4.0 * (double)(pairs * a->heads * a->head_dim);
+    if ((be = passes(be, a->window ? SLIDING : FULL, bytes, flop))) be->ops->attention(be, op);
+}
+
+static void sift_experts(backend *be, const experts_op *op) {
+    const size_t pairs = op->rows * op->per_row;
+    const double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
+    if ((be = passes(be, EXPERTS, bytes, product_flop(op->gate_up, pairs) + product_flop(op->down, pairs))))
+        be->ops->experts(be, op);
+}
+
+static void sift_head(backend *be, const head_op *op) {
+    const batch *work = ((sieve *)be)->work;
+    const double products = work->canvas_rows ? 2 : 1;
+    if ((be = passes(be, HEAD, products * weight_bytes(be, op->w), products * product_flop(op->w, work->outputs))))
+        be->ops->head(be, op);
+}
+
+static void sift_lane(backend *be, lane next) {
+    if ((be = passes(be, EVERYTHING, 0, 0))) be->ops->enter_lane(be, next);
+}
+
+static void sifted_program(backend *be, const batch *work, void *context) {
+    (void)be;
+    sieve *s = context;
+    s->work = work;
+    s->bytes = s->flop = 0;
+    forward_program(&s->base, work, (void *)s->m);
+}
+
+static gesso_error err;
+
+static void must(gesso_status status) {
+    if (status == GESSO_OK) return;
+    fprintf(stderr, "profile_pass: %s\n", err.message);
+    exit(EXIT_FAILURE);
+}
+
+static int by_value(const void *a, const void *b) {
+    return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median_ms(sieve *s, batch *work) {
+    backend *be = s->m->be;
+    double times[RUNS];
+    for (int run = -2; run < RUNS; run++) {
+        forward_prepare(work);
+        const double start = clock_ms();
+        must(be->ops->run(be, work, sifted_program, s, &err));
+        must(be->ops->download(be, &(char){0}, s->m->workspace, 1, &err)); /* waits for the soft embedding */
+        if (run >= 0) times[run] = clock_ms() - start;
+    }
+    qsort(times, RUNS, sizeof *times, by_value);
+    return times[RUNS / 2];
+}
+
+static void report(const model *m, batch *work) {
+    static const backend_ops sifting = {.embed = sift_embed,
+                                        .residual = sift_residual,
+                                        .linear = sift_linear,
+                                        .attention = sift_attention,
+                                        .experts = sift_experts,
+                                        .head = sift_head,
+                                        .enter_lane = sift_lane};
+    static sieve sieves[KINDS]; /* apart, because a backend tells its recordings apart by their context */
+    printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
+    for (kind k = 0; k < KINDS; k++) {
+        sieve *s = &sieves[k];
+        *s = (sieve){.base = *m->be, .m = m, .wanted = k};
+        s->base.ops = &sifting;
+        must(model_forward(m, work, &err)); /* leaves real activations behind for the operations that run alone */
+        const double ms = median_ms(s, work);
+        const double touched = (double)work->experts_touched / (double)(m->layer_count - !work->outputs);
+        s->touched_share = m->limits.experts ? touched / (double)m->limits.experts : 0;
+        work->replayable = false;
+        must(m->be->ops->run(m->be, work, sifted_program, s, &err)); /* counts again, now with that share */
+        const double memory_ms = s->bytes / BYTES_PER_MS, arithmetic_ms = s->flop / FLOP_PER_MS;
+        if (s->bytes == 0) continue;
+        printf("%-24s %8.3f %8.2f %8.2f  %3.0f%% of %s", kind_names[k], ms, s->bytes / 1e9, s->flop / 1e12,
+               100 * fmax(memory_ms, arithmetic_ms) / ms, memory_ms > arithmetic_ms ? "memory" : "arithmetic");
+        printf(touched > 0 ? " (%.1f experts a layer)\n" : "\n", touched);
+    }
+}
+
+static size_t setting(char **argv, const char *name, size_t fallback) {
+    for (const size_t length = strlen(name); *argv; argv++)
+        if (strncmp(*argv, name, length) == 0 && (*argv)[length] == '=') return strtoul(*argv + length + 1, NULL, 10);
+    return fallback;
+}
+
+static span place_span(placement *p, cache_sequence *pages, span s) {
+    must(cache_prepare(&p->pages, pages, s.position, s.rows, &err));
+    cache_attach(pages, &s);
+    return s;
+}
+
+int main(int argc, char **argv) {
+    if (argc < 2)
+        must(error_set(&err, GESSO_INVALID, "name a config.json; the top of profile_pass.c lists the settings"));
+    const size_t prompt = setting(argv, "prompt", 1024), requests = size_min(setting(argv, "batch", 1), BATCH_MAX);
+    const gesso_model_options options = GESSO_MODEL_OPTIONS(.path = argv[1], .synthetic = true, .device = "cuda",
+                                                            .experts_touched = setting(argv, "experts", 0),
+                                                            .kernels = setting(argv, "sm80", 0) ? "sm80" : NULL);
+    static model *m;
+    static placement p;
+    must(model_describe(&options, &m, &err));
+    must(place_model(m, &options, &p, &err));
+    must(model_load(m, p.be, &p.limits, &err));
+
+    const size_t rows = m->canvas_length ? size_min(setting(argv, "rows", m->canvas_length), m->canvas_length) : 1;
+    static cache_sequence pages[BATCH_MAX];
+    static span spans[BATCH_MAX];
+    for (size_t i = 0; i < requests; i++) {
+        int32_t *tokens = calloc(prompt + rows, sizeof *tokens);
+        if (!tokens) must(error_no_memory(&err));
+        random_integers(random_seed(i), m->vocabulary, prompt + rows, tokens);
+        for (size_t first = 0; first < prompt; first += p.chunk_rows) {
+            cache_trim(&p.pages, &pages[i], first);
+            const span chunk = {
+                .tokens = tokens + first, .rows = size_min(p.chunk_rows, prompt - first), .position = first};
+            spans[i] = place_span(&p, &pages[i], chunk);
+            must(model_forward(m, &(batch){.spans = &spans[i], .count = 1}, &err));
+        }
+        if (setting(argv, "prefill", 0)) break;
+        float *signal = m->canvas_length ? p.be->ops->allocate(p.be, p.signal_bytes) : NULL;
+        spans[i] = place_span(&p, &pages[i],
+                              (span){.mode = m->canvas_length ? SPAN_CANVAS : SPAN_CAUSAL,
+                                     .tokens = tokens + prompt,
+                                     .rows = rows,
+                                     .position = prompt,
+                                     .outputs = rows,
+                                     .sampling.divisor = 0.6f,
+                                     .signal_in = signal,
+                                     .signal_out = signal});
+    }
+    printf("%s, %s kernels, synthetic weights of %s\n", p.be->name, p.be->kernels, argv[1]);
+    report(m, &(batch){.spans = spans, .count = setting(argv, "prefill", 0) ? 1 : requests});
+    return 0;
+}

@@ -1,0 +1,229 @@
+/* The CUDA plug-in's entry: opening a card, and its memory. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cuda/card.h"
+#include "backend/cuda_plugin.h"
+#include "base/size.h"
+
+enum { PREFILL_ROWS = 4096 };
+/* Left free for what CUDA takes later: cuBLASLt's kernels, recorded passes, and rounding of allocations. */
+static const size_t HEADROOM_BYTES = (size_t)768 << 20;
+
+gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err) {
+    if (result == cudaSuccess) return GESSO_OK;
+    cudaGetLastError();
+    const gesso_status kind = result == cudaErrorMemoryAllocation ? GESSO_NO_MEMORY : GESSO_DEVICE;
+    return error_set(err, kind, "%s failed while %s: %s", c->base.name, doing, cudaGetErrorString(result));
+}
+
+/* ---- Memory. CUDA keeps the current device for each thread, so every entry sets it. ---- */
+
+static size_t free_bytes(backend *be) {
+    size_t available = 0, total = 0;
+    cudaSetDevice(card_of(be)->device);
+    cudaMemGetInfo(&available, &total);
+    return available > HEADROOM_BYTES ? available - HEADROOM_BYTES : 0;
+}
+
+/* Memory goes back to the card only under pressure, so what is in use now stands for the peak. */
+static size_t peak_bytes(backend *be) {
+    size_t available = 0, total = 0;
+    cudaSetDevice(card_of(be)->device);
+    cudaMemGetInfo(&available, &total);
+    return total - available;
+}
+
+static void *allocate(backend *be, size_t bytes) {
+    const card *c = card_of(be);
+    void *memory = NULL;
+    cudaSetDevice(c->device);
+    if (cudaMalloc(&memory, size_max(bytes, 1)) == cudaSuccess &&
+        cudaMemsetAsync(memory, 0, bytes, c->queues[0].stream) == cudaSuccess)
+        return memory;
+    cudaGetLastError();
+    cudaFree(memory);
+    return NULL;
+}
+
+static void release(backend *be, void *memory) {
+    cudaSetDevice(card_of(be)->device);
+    cudaFree(memory);
+}
+
+/* In any direction, after the work that is queued. */
+static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
+    const card *c = card_of(be);
+    cudaSetDevice(c->device);
+    TRY(card_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queues[0].stream), "copying", err));
+    return card_status(c, cudaStreamSynchronize(c->queues[0].stream), "copying", err);
+}
+
+static size_t page_bytes(const backend *be, const attention_shape *shape) {
+    (void)be;
+    return shape->kv_heads * 2 * PAGE_TOKENS * (size_t)cached_head_dim(shape->head_dim) * sizeof(device_bf16);
+}
+
+/* ---- Scratch ---- */
+
+size_t logit_pitch(size_t vocabulary) { return round_up(vocabulary, TILE_ROWS); }
+
+static void *carve(scratch *s, char *memory, size_t count, size_t bytes) {
+    void *start = memory ? memory + s->bytes : NULL;
+    s->bytes += round_up(count * bytes, 1024);
+    return start;
+}
+
+static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
+    const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
+    const size_t head_rows = size_min(l->rows, HEAD_ROWS), mix_rows = l->canvas_length ? head_rows : 0;
+    const size_t split_queries = (size_t)c->queues[0].processors * 128; /* keys are split only up to a block each */
+    scratch s = {0};
+#define CARVE(member, count) s.member = carve(&s, memory, count, sizeof *s.member)
+    CARVE(before_gate, l->rows * l->widest_output);
+    CARVE(queries, l->rows * l->heads * l->head_dim);
+    CARVE(shares, split_queries * 256);
+    CARVE(share_logs, split_queries);
+    CARVE(router_scores, l->rows * l->experts);
+    CARVE(expert_pairs, l->rows * l->experts);
+    CARVE(pair_weights, pairs);
+    CARVE(expert_middle, pairs * l->expert_width);
+    CARVE(head_in, head_rows * l->hidden);
+    CARVE(logits, head_rows * pitch);
+    CARVE(segments, head_rows * div_up(l->vocabulary, HEAD_SEGMENT));
+    CARVE(summaries, head_rows);
+    CARVE(mix_weights, mix_rows * pitch);
+    CARVE(mixed, MIX_PARTS_MAX * mix_rows * l->hidden);
+    CARVE(batch, batch_bytes(l));
+#undef CARVE
+    for (size_t i = 0; i < COUNT(s.blas_workspace); i++)
+        s.blas_workspace[i] = carve(&s, memory, BLAS_WORKSPACE_BYTES, 1);
+    return s;
+}
+
+static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
+    return lay_out((const card *)be, limits, NULL).bytes;
+}
+
+static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
+    card *c = card_of(be);
+    if (limits->hidden > HIDDEN_MAX || limits->hidden % 8)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "CUDA needs a hidden size that is a multiple of 8, up to %d, not %zu; use the CPU", HIDDEN_MAX,
+                         limits->hidden);
+    if (limits->experts > ROUTE_EXPERTS_MAX || limits->experts_per_row > ROUTE_PER_ROW_MAX)
+        return error_set(err, GESSO_UNSUPPORTED, "CUDA routes to at most %d of %d experts; use the CPU",
+                         ROUTE_PER_ROW_MAX, ROUTE_EXPERTS_MAX);
+    c->limits = *limits;
+    if (!(c->scratch_memory = allocate(be, scratch_bytes(be, limits))))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
+                         be->name, limits->rows);
+    c->scratch = lay_out(c, limits, c->scratch_memory);
+    const size_t result_bytes = sizeof *c->results + limits->rows * sizeof(row_choice);
+    TRY(card_status(c, cudaMallocHost((void **)&c->staged_batch, batch_bytes(limits)), "pinning memory", err));
+    return card_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
+}
+
+/* ---- Opening and closing ---- */
+
+static void close_card(backend *be) {
+    card *c = card_of(be);
+    cudaSetDevice(c->device);
+    card_finish_loading(c);
+    cudaFree(c->scratch_memory);
+    cudaFreeHost(c->staged_batch);
+    cudaFreeHost(c->results);
+    for (size_t i = 0; i < RECORDINGS; i++)
+        if (c->recordings[i].graph) cudaGraphExecDestroy(c->recordings[i].graph);
+    blas_free_plans(c);
+    if (c->blas) cublasLtDestroy(c->blas);
+    const cudaEvent_t events[] = {c->forked, c->joined, c->results_ready};
+    for (size_t i = 0; i < COUNT(events); i++)
+        if (events[i]) cudaEventDestroy(events[i]);
+    for (size_t i = 0; i < COUNT(c->queues); i++)
+        if (c->queues[i].stream) cudaStreamDestroy(c->queues[i].stream);
+    free(c);
+}
+
+static const backend_ops operations = {
+    .close = close_card,
+    .free_bytes = free_bytes,
+    .peak_bytes = peak_bytes,
+    .allocate = allocate,
+    .release = release,
+    .upload = copy,
+    .download = copy,
+    .copy = copy,
+    .scratch_bytes = scratch_bytes,
+    .matrix_bytes = card_matrix_bytes,
+    .page_bytes = page_bytes,
+    .reserve = reserve,
+    .load_matrix = card_load_matrix,
+    .free_matrix = card_free_matrix,
+    .run = card_run,
+    .embed = card_embed,
+    .residual = card_residual,
+    .linear = card_linear,
+    .attention = card_attention,
+    .experts = card_experts,
+    .head = card_head,
+    .enter_lane = card_enter_lane,
+};
+
+static gesso_status choose_kernels(card *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {
+    const bool is_hopper = facts->major == 9 && facts->minor == 0;
+    if (facts->major < 8)
+        return error_set(err, GESSO_UNSUPPORTED, "%s has compute capability %d.%d; gesso needs 8.0 or later",
+                         c->base.name, facts->major, facts->minor);
+    const bool hopper = wanted ? strcmp(wanted, "sm90") == 0 : is_hopper;
+    if (wanted && !hopper && strcmp(wanted, "sm80") != 0)
+        return error_set(err, GESSO_INVALID, "the kernels \"%s\" are not for CUDA, which has sm80 and sm90", wanted);
+    if (hopper && !is_hopper)
+        return error_set(err, GESSO_UNSUPPORTED, "%s cannot run the sm90 kernels; use sm80", c->base.name);
+    c->base.kernels = hopper ? "sm90" : "sm80";
+    c->queues[0] = c->queues[1] = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
+    c->queue = &c->queues[0];
+    return GESSO_OK;
+}
+
+static gesso_status start(card *c, const backend_options *options, gesso_error *err) {
+    struct cudaDeviceProp facts;
+    snprintf(c->base.name, sizeof c->base.name, "cuda:%d", c->device);
+    TRY(card_status(c, cudaGetDeviceProperties(&facts, c->device), "starting", err));
+    snprintf(c->base.name, sizeof c->base.name, "cuda:%d (%.100s)", c->device, facts.name);
+    TRY(choose_kernels(c, options->kernels, &facts, err));
+    TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
+    for (size_t i = 0; i < COUNT(c->queues); i++)
+        TRY(card_status(c, cudaStreamCreateWithFlags(&c->queues[i].stream, cudaStreamNonBlocking), "starting", err));
+    cudaEvent_t *const events[] = {&c->forked, &c->joined, &c->results_ready};
+    for (size_t i = 0; i < COUNT(events); i++)
+        TRY(card_status(c, cudaEventCreateWithFlags(events[i], cudaEventDisableTiming), "starting", err));
+    const cublasStatus_t blas = cublasLtCreate(&c->blas);
+    if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
+    return error_set(err, GESSO_DEVICE, "%s cannot start cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));
+}
+
+static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err) {
+    int cards = 0;
+    const cudaError_t found = cudaGetDeviceCount(&cards);
+    if (found != cudaSuccess)
+        return error_set(err, GESSO_NOT_FOUND, "CUDA cannot start: %s", cudaGetErrorString(found));
+    if (options->card >= cards)
+        return error_set(err, GESSO_NOT_FOUND, "there is no card cuda:%d; this machine has %d", options->card, cards);
+    if (options->precision == GESSO_PRECISION_EXACT)
+        return error_set(err, GESSO_UNSUPPORTED, "exact precision runs on the CPU only");
+    card *c = calloc(1, sizeof *c);
+    if (!c) return error_no_memory(err);
+    c->base = (backend){.ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS};
+    c->device = options->card;
+    c->threads = options->threads;
+    const gesso_status status = start(c, options, err);
+    if (status == GESSO_OK)
+        *out = &c->base;
+    else
+        close_card(&c->base);
+    return status;
+}
+
+GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_card};

@@ -1,0 +1,125 @@
+/* The CUDA backend's state, and what its host files call of each other. */
+#pragma once
+
+#include <cublasLt.h>
+
+#include "backend/cuda/kernels.h"
+#include "base/pool.h"
+
+enum {
+    HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
+    MIX_PARTS_MAX = 16, /* into which the soft embedding's sum over the vocabulary may be cut */
+    BLAS_PLANS = 64,
+    RECORDINGS = 32,
+};
+
+/* A library product's shape, and the algorithm that cuBLASLt chose for it. */
+typedef struct {
+    int rows, inner, outputs; /* y [rows, outputs] = x [rows, inner] times w */
+    int x_pitch, y_pitch;
+    int parts;            /* above 1, so many products of consecutive stretches of `inner`, each to a y of its own */
+    int w_is_inner_major; /* w is [inner, outputs], not [outputs, inner] */
+    int y_is_f32;
+} blas_shape;
+
+typedef struct {
+    blas_shape shape;
+    cublasLtMatmulDesc_t product;
+    cublasLtMatrixLayout_t w, x, y;
+    cublasLtMatmulAlgo_t algorithm;
+} blas_plan;
+
+typedef struct {
+    uint64_t signature;
+    size_t last_used;
+    cudaGraphExec_t graph; /* NULL until the signature is seen again */
+} recording;
+
+/* Written by kernels, in host memory. */
+typedef struct {
+    int experts_touched;
+    row_choice choices[];
+} pass_results;
+
+/* The start of the batch on the card. Uploading the batch zeroes it. */
+typedef struct {
+    int experts_touched;
+    int expert_counts[2][ROUTE_EXPERTS_MAX]; /* layers take turns, and each clears the other's */
+} pass_counters;
+
+typedef struct {
+    device_bf16 *before_gate, *queries, *shares, *expert_middle, *head_in, *mix_weights;
+    float *share_logs, *router_scores, *pair_weights, *logits, *mixed;
+    int *expert_pairs;
+    segment_summary *segments;
+    row_summary *summaries;
+    void *blas_workspace[2];
+    char *batch;
+    size_t bytes;
+} scratch;
+
+typedef struct uploader uploader;
+
+typedef struct {
+    backend base;
+    int device;
+    size_t threads;
+    backend_limits limits;
+
+    cuda_queue queues[2]; /* the main lane, and the side lane */
+    cuda_queue *queue;    /* the one in use */
+    cudaEvent_t forked, joined, results_ready;
+    cublasLtHandle_t blas;
+    cublasStatus_t blas_fault;
+    blas_plan plans[BLAS_PLANS];
+    size_t plans_made;
+
+    void *scratch_memory;
+    scratch scratch;
+    uploader *uploader; /* from the first matrix to the first pass */
+    char *staged_batch; /* pinned */
+    pass_results *results;
+
+    /* The pass being issued. */
+    const batch *work;
+    device_batch device_work;
+    size_t key_bound; /* a power of two that no span's end exceeds */
+    size_t expert_layers;
+    bool capturing, published;
+    float least_divisor; /* of the spans with a signal_out, rounded down to one of a few values */
+
+    recording recordings[RECORDINGS];
+    size_t passes;
+} card;
+
+static inline card *card_of(backend *be) { return (card *)be; }
+
+/* backend.c */
+gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err);
+size_t logit_pitch(size_t vocabulary);
+
+/* weights.c */
+size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);
+gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err);
+void card_free_matrix(backend *be, matrix *m);
+void card_finish_loading(card *c);
+
+/* blas.c */
+enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
+void blas_multiply(card *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
+void blas_free_plans(card *c);
+
+/* pass.c */
+size_t batch_bytes(const backend_limits *limits);
+gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+/* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
+void publish_results(card *c);
+
+/* operations.c */
+void card_embed(backend *be, const embed_op *op);
+void card_residual(backend *be, const residual_op *op);
+void card_linear(backend *be, const linear_op *op);
+void card_attention(backend *be, const attention_op *op);
+void card_experts(backend *be, const experts_op *op);
+void card_head(backend *be, const head_op *op);
+void card_enter_lane(backend *be, lane next);

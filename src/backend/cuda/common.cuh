@@ -1,0 +1,146 @@
+/* What every kernel file uses: launching, reductions, and bfloat16 vectors. */
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "backend/cuda/kernels.h"
+
+constexpr int WARP = 32;
+constexpr unsigned ALL_LANES = 0xFFFFFFFFu;
+constexpr float LOG2_E = 1.4426950408889634f;
+
+__host__ __device__ constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
+
+/* On Hopper a kernel may start while the one before it drains, so every kernel calls await_inputs. */
+template <class... Parameters, class... Arguments>
+void launch(cuda_queue *q, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
+            Arguments... arguments) {
+    if (shared_bytes > 32 * 1024)
+        queue_note(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    cudaLaunchAttribute early = {};
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {grid,      dim3(threads), size_t(shared_bytes),
+                                       q->stream, &early,        q->hopper ? 1u : 0u};
+    queue_note(q, cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+/* Before this, a kernel may read only weights and the batch, and write nothing. Pointers to what other kernels wrote
+ * must not be __restrict__, or the compiler may move their loads above it. */
+__device__ inline void await_inputs() {
+#if __CUDA_ARCH__ >= 900
+    asm volatile("griddepcontrol.wait;" ::: "memory");
+    asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+__device__ inline float warp_sum(float x) {
+    for (int step = WARP / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+    return x;
+}
+
+/* A value and whose it is. The lower index wins a tie. */
+struct ranked {
+    float value;
+    int index;
+
+    __device__ static ranked none() { return {-INFINITY, INT_MAX}; }
+    __device__ void keep_better(ranked other) {
+        if (other.value > value || (other.value == value && other.index < index)) *this = other;
+    }
+};
+
+__device__ inline ranked warp_best(ranked x) {
+    for (int step = WARP / 2; step; step /= 2)
+        x.keep_better({__shfl_xor_sync(ALL_LANES, x.value, step), __shfl_xor_sync(ALL_LANES, x.index, step)});
+    return x;
+}
+
+template <class T>
+__device__ T warp_inclusive_sum(T x) {
+    for (int step = 1; step < WARP; step *= 2) {
+        const T below = __shfl_up_sync(ALL_LANES, x, step);
+        if (threadIdx.x % WARP >= step) x += below;
+    }
+    return x;
+}
+
+/* Every thread gets the result. `slots` is shared memory that no other reduction of this kernel uses. */
+__device__ inline float2 block_sum(float2 x, float2 (&slots)[WARP]) {
+    const int lane = threadIdx.x % WARP;
+    x = {warp_sum(x.x), warp_sum(x.y)};
+    if (lane == 0) slots[threadIdx.x / WARP] = x;
+    __syncthreads();
+    x = lane < blockDim.x / WARP ? slots[lane] : float2{};
+    return {warp_sum(x.x), warp_sum(x.y)};
+}
+
+__device__ inline ranked block_best(ranked x, ranked (&slots)[WARP]) {
+    const int lane = threadIdx.x % WARP;
+    x = warp_best(x);
+    if (lane == 0) slots[threadIdx.x / WARP] = x;
+    __syncthreads();
+    return warp_best(lane < blockDim.x / WARP ? slots[lane] : ranked::none());
+}
+
+__device__ inline __nv_bfloat162 as_pair(uint32_t bits) { return reinterpret_cast<__nv_bfloat162 &>(bits); }
+__device__ inline uint32_t as_bits(__nv_bfloat162 pair) { return reinterpret_cast<uint32_t &>(pair); }
+__device__ inline uint32_t pack_pair(float low, float high) { return as_bits(__floats2bfloat162_rn(low, high)); }
+__device__ inline float2 unpack_pair(uint32_t bits) {
+    return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000u)};
+}
+
+/* Eight adjacent values: one 16-byte access in bfloat16. */
+struct eight {
+    float v[8];
+
+    __device__ static eight load(const device_bf16 *from) {
+        const uint4 bits = *reinterpret_cast<const uint4 *>(from);
+        const float2 a = unpack_pair(bits.x), b = unpack_pair(bits.y), c = unpack_pair(bits.z), d = unpack_pair(bits.w);
+        return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+    }
+    __device__ static eight load(const float *from) {
+        const float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
+        return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+    }
+    __device__ void store(device_bf16 *to) const {
+        *reinterpret_cast<uint4 *>(to) = {pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]),
+                                          pack_pair(v[6], v[7])};
+    }
+    __device__ void store(float *to) const {
+        reinterpret_cast<float4 *>(to)[0] = {v[0], v[1], v[2], v[3]};
+        reinterpret_cast<float4 *>(to)[1] = {v[4], v[5], v[6], v[7]};
+    }
+    __device__ eight operator+(eight other) const {
+        for (int i = 0; i < 8; i++) other.v[i] += v[i];
+        return other;
+    }
+    __device__ eight operator*(eight other) const {
+        for (int i = 0; i < 8; i++) other.v[i] *= v[i];
+        return other;
+    }
+    __device__ eight operator*(float factor) const {
+        eight result;
+        for (int i = 0; i < 8; i++) result.v[i] = v[i] * factor;
+        return result;
+    }
+    __device__ float squares() const {
+        float sum = 0;
+        for (int i = 0; i < 8; i++) sum += v[i] * v[i];
+        return sum;
+    }
+};
+
+__device__ inline float fast_exp2(float x) {
+    asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+/* Both activations are x * sigmoid(something): GELU's 0.5 (1 + tanh u) is sigmoid(2 u). */
+__device__ inline float activate(activation kind, float x) {
+    const float argument = kind == ACTIVATION_SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
+    return __fdividef(x, 1 + fast_exp2(-LOG2_E * argument));
+}

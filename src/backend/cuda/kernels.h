@@ -1,0 +1,198 @@
+/* The CUDA kernels, as the C host code calls them. Each launch_* function queues work and returns. */
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#include "backend/backend.h"
+
+typedef uint16_t device_bf16;
+
+typedef struct {
+    cudaStream_t stream;
+    bool hopper;       /* use wgmma, bulk copies and dependent launch */
+    int processors;    /* on the card */
+    cudaError_t fault; /* the first since the last check */
+} cuda_queue;
+
+static inline void queue_note(cuda_queue *q, cudaError_t result) {
+    if (q->fault == cudaSuccess) q->fault = result;
+}
+
+/* ---- The batch, on the card. Kernels read all that changes from pass to pass here, so a recorded pass stays valid. */
+
+typedef struct {
+    int first_row, rows, position;
+    bool canvas;
+    int first_output, outputs;
+    int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
+    sampling choose;
+    const float *signal_in;
+    float *signal_out;
+} device_span;
+
+typedef struct {
+    const device_span *spans;
+    const int *tokens, *row_spans; /* [rows] */
+    const int *output_rows;        /* [outputs] */
+    char *const *pages;
+    int span_count, rows, canvas_rows;
+} device_batch;
+
+/* ---- Weights ---- */
+
+typedef enum {
+    LAYOUT_PLAIN, /* bf16 [rows, cols], for cuBLASLt */
+    LAYOUT_TILES_4,
+    LAYOUT_TILES_8,
+    LAYOUT_TILES_16, /* tiles.cuh describes these three */
+} matrix_layout;
+
+enum { TILE_ROWS = 128, TILE_COLS = 64, TILE_BLOCKS = 8 };
+
+typedef struct {
+    char *data;
+    matrix_layout layout;
+    int count, rows, cols;
+    activation gate;
+    int tiles, steps; /* down and across one expert */
+    int groups;       /* of scales in a step: 0, 1 or 2 */
+    int block_bytes;  /* a tile's step is TILE_BLOCKS blocks */
+} device_matrix;
+
+/* Rows of a checkpoint's matrix, copied to the card as they are stored. */
+typedef struct {
+    const void *values, *scales, *biases;
+    dtype type; /* of the values, or of the scales */
+    int bits;   /* 0: floating point */
+    int group, rows;
+    size_t first_row; /* in the stack */
+} stored_rows;
+
+void launch_repack(cuda_queue *q, const stored_rows *from, const device_matrix *to);
+
+/* ---- Products with tiled weights ---- */
+
+/* Which rows go to which expert. A pair is row * per_row + the rank of the choice. */
+typedef struct {
+    int *counts;    /* [experts] */
+    int *pairs;     /* [experts, rows], in no particular order */
+    float *weights; /* [rows * per_row], by pair */
+    int experts, per_row;
+} routing;
+
+typedef struct {
+    device_matrix w;
+    const float *bias;
+    int rows;
+    const device_bf16 *x; /* [rows, cols]; by pair if `from_pairs` */
+    void *y;              /* [rows, y_pitch]; by pair if routed */
+    int y_pitch;
+    bool y_is_f32;
+    routing route;   /* counts is NULL for a dense product */
+    bool from_pairs; /* the experts' second product, whose results take the pairs' weights */
+} product_job;
+
+enum { MATVEC_ROWS = 8 };
+void launch_matvec(cuda_queue *q, const product_job *job); /* suits a few times MATVEC_ROWS */
+void launch_tiled_product(cuda_queue *q, const product_job *job);
+
+typedef struct {
+    const float *scores; /* [rows, experts] */
+    const float *expert_scale;
+    int rows;
+    routing route;    /* its counts must be zero */
+    int *next_counts; /* zeroed, for the next layer */
+    int *touched;
+} route_job;
+
+enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32 };
+void launch_route(cuda_queue *q, const route_job *job);
+
+/* What a library product leaves undone: y = gate(x + bias), with x [rows, w.rows]. */
+void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
+                          device_bf16 *y);
+
+/* ---- Rows ---- */
+
+enum { HIDDEN_MAX = 8192 };
+void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const embed_op *op);
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows);
+
+/* ---- Attention ---- */
+
+typedef struct {
+    device_batch work;
+    int heads, kv_heads, head_dim, window, cache_kind;
+    size_t page_offset;
+    float scale;
+    device_bf16 *queries; /* [rows, heads, head_dim] */
+    device_bf16 *out;
+    /* When too few blocks would fill the card, each takes a share of the keys, and the shares are merged. */
+    int splits;
+    device_bf16 *shares; /* [splits, rows, heads, head_dim] */
+    float *share_logs;   /* [splits, rows, heads]: log2 of each share's sum of weights */
+} attention_job;
+
+/* The cache pads heads to a size that has a kernel. */
+static inline int cached_head_dim(size_t head_dim) {
+    return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : head_dim <= 256 ? 256 : 512;
+}
+
+/* How many (row, head) queries of one KV head a block takes. */
+static inline int attention_block_queries(size_t head_dim) { return head_dim <= 256 ? 128 : 64; }
+
+void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
+/* `query_blocks` is the sum over spans of their queries for one KV head, in whole blocks. */
+void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
+
+/* ---- The head ---- */
+
+enum { HEAD_SEGMENT = 8192 };
+
+/* What a block found in its segment of a row. */
+typedef struct {
+    float top, sum, moment; /* max z; the sums of exp(z - top), and of that times (z - top) */
+    float pick_score;
+    int best, pick;
+} segment_summary;
+
+typedef struct {
+    float top, log_sum; /* max z, and log of the sum of exp(z - top) */
+    float shift;        /* the row's `weights` are exp(z - shift) */
+} row_summary;
+
+/* One slice of the batch's output rows. */
+typedef struct {
+    device_batch work;
+    int first_output, rows;
+    int vocabulary, pitch, hidden;
+    float cap;
+    const float *logits;       /* [rows, pitch], before the cap */
+    segment_summary *segments; /* [rows, segments] */
+    row_summary *summaries;    /* [rows] */
+    row_choice *choices;       /* [rows], in host memory */
+    device_bf16 *weights;      /* [rows, pitch] for the soft embedding, or NULL */
+    bool bounded;              /* |z| <= HEAD_BOUND in every row */
+    bool draws, filters;       /* some row has a temperature; and top-p or top-k */
+} head_job;
+
+/* With z this small, exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */
+#define HEAD_BOUND 78.0f
+
+void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered);
+/* Fills in choices, summaries and weights. */
+void launch_choose(cuda_queue *q, const head_job *job);
+/* Draws again for the rows that have top-p or top-k. After launch_choose. */
+void launch_filtered_pick(cuda_queue *q, const head_job *job);
+/* Normalizes the sum of `parts` products weights @ table, each [rows, hidden], into the spans' signal_out. */
+void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, int parts, float scale);
+
+void launch_copy_word(cuda_queue *q, const int *from, int *to);
+
+#ifdef __cplusplus
+}
+#endif

@@ -1,0 +1,35 @@
+/* One row of the head's logits, as its span wants it read. */
+#pragma once
+
+#include "backend/cuda/common.cuh"
+
+struct logit_row {
+    const float *raw;
+    sampling choose;
+    float cap, inverse_divisor;
+    uint32_t first_word, words; /* the row's part of its span's random draw */
+
+    __device__ logit_row(const head_job &job, int row) : raw(job.logits + size_t(row) * job.pitch), cap(job.cap) {
+        const int output = job.first_output + row;
+        const device_span &s = job.work.spans[job.work.row_spans[job.work.output_rows[output]]];
+        choose = s.choose;
+        inverse_divisor = 1 / choose.divisor;
+        first_word = uint32_t(output - s.first_output) * job.vocabulary;
+        words = uint32_t(s.outputs) * job.vocabulary;
+    }
+
+    /* tanh u = 1 - 2 / (exp(2u) + 1). The hardware's own tanh would be off by 0.015 in a logit capped at 30. */
+    __device__ float z(float logit) const {
+        if (cap == 0) return logit * inverse_divisor;
+        const float reach = cap * inverse_divisor;
+        return reach - __fdividef(2 * reach, fast_exp2(logit * (2 * LOG2_E / cap)) + 1);
+    }
+
+    __device__ bool is_filtered() const { return choose.temperature > 0 && (choose.top_p > 0 || choose.top_k > 0); }
+
+    /* The token's score in the draw. Gumbel values span less than 20, so one far below `top` needs none. */
+    __device__ ranked draw(float z, float top, int token) const {
+        if (!(top - z < 20 * choose.temperature)) return ranked::none();
+        return {z / choose.temperature + random_gumbel(random_word_at(choose.key, first_word + token, words)), token};
+    }
+};

@@ -1,0 +1,77 @@
+/* y = x w^T for tiled weights and a few rows of x: autoregressive steps.
+ *
+ * Tiling:   a block takes 32 rows of w and 8 rows of x. Its 8 warps take the steps of 64 columns in turn, straight
+ *           from memory to registers, and add their sums at the end.
+ * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its weights while the kernel
+ *           before it is still running.
+ * Numerics: as tiled_product, with the sums in another fixed order. */
+#include "backend/cuda/product.cuh"
+
+namespace {
+
+constexpr int WARPS = 8;
+
+template <int BITS>
+__global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
+    constexpr int AHEAD = 16 / BITS; /* steps whose loads are in flight together */
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = job.w.steps;
+    const size_t step_bytes = TILE_BLOCKS * job.w.block_bytes;
+    if (job.route.counts) await_inputs();
+    const chunk mine = find_chunk<MATVEC_ROWS>(job, blockIdx.y);
+    if (!mine.rows) return;
+    const char *weights = job.w.data + (size_t(mine.expert) * job.w.tiles + blockIdx.x / 4) * steps * step_bytes +
+                          blockIdx.x % 4 * 2 * job.w.block_bytes;
+    for (int step = warp; step < steps; step += WARPS)
+        if (lane * 128 < 2 * job.w.block_bytes) prefetch(weights + step * step_bytes + lane * 128);
+    if (!job.route.counts) await_inputs();
+
+    const bool has_row = lane / 4 < mine.rows;
+    const device_bf16 *x = source_row(job, mine.target(job, has_row ? lane / 4 : 0)) + lane % 4 * 2;
+    float sums[2][4] = {};
+    for (int first = warp; first < steps; first += AHEAD * WARPS) {
+        block_share<BITS> shares[AHEAD][2];
+        uint32_t b[AHEAD][8];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            const int step = first + i * WARPS;
+            const char *blocks = weights + min(step, steps - 1) * step_bytes; /* past the end, x is zero */
+            shares[i][0].load(blocks, job.w.groups);
+            shares[i][1].load(blocks + job.w.block_bytes, job.w.groups);
+#pragma unroll
+            for (int p = 0, col = step * TILE_COLS; p < 8; p++, col += 8)
+                b[i][p] = col < job.w.cols ? *reinterpret_cast<const uint32_t *>(x + col) : 0;
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD * 8; i++) {
+            const int step = i / 8, k = i / 2 % 4, block = i % 2;
+            uint32_t a[4];
+            shares[step][block].operand(k, a);
+            mma(sums[block], a, b[step][2 * k], b[step][2 * k + 1]);
+        }
+    }
+
+    __shared__ float4 partial[WARPS][2][WARP];
+    for (int i = 0; i < 2; i++) partial[warp][i][lane] = {sums[0][i], sums[0][i + 2], sums[1][i], sums[1][i + 2]};
+    __syncthreads();
+    const int row = lane % 4 * 2 + warp;
+    if (warp >= 2 || row >= mine.rows) return;
+    float4 total = {};
+    for (int from = 0; from < WARPS; from++) {
+        const float4 part = partial[from][warp][lane];
+        total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
+    }
+    const int target = mine.target(job, row);
+    result_writer(job, blockIdx.x * 32 + lane / 4 * 4)
+        .write(target, job.from_pairs ? job.route.weights[target] : 1, total);
+}
+
+} // namespace
+
+void launch_matvec(cuda_queue *q, const product_job *job) {
+    const int bits = layout_bits(job->w.layout);
+    launch(q,
+           bits == 4   ? matvec<4>
+           : bits == 8 ? matvec<8>
+                       : matvec<16>,
+           dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS)), WARPS * WARP, 0, *job);
+}

@@ -1,0 +1,202 @@
+/* The tensor cores and the asynchronous copies that feed them.
+ *
+ * Hopper's wgmma and the older mma.sync lay a warp's 16 rows out alike, in the A operand and in the sums. With
+ * g = lane / 4 and t = lane % 4:
+ *     a[0..3]          hold columns (2t, 2t+1) of rows g and g + 8, then columns (2t+8, 2t+9) of the same rows;
+ *     sums[4n..4n+3]   hold columns (8n+2t, 8n+2t+1) of row g, then of row g + 8.
+ * So one kernel serves both, and only the product itself differs.
+ *
+ * Operands in shared memory are made of atoms: 8 rows of 64 bfloat16, with the 16-byte pieces of row r permuted by
+ * xor r. That is wgmma's 128-byte swizzle, and it is free of bank conflicts for ldmatrix too. */
+#pragma once
+
+#include "backend/cuda/common.cuh"
+
+#if defined(__CUDA_ARCH_FEAT_SM90_ALL)
+constexpr bool HAS_HOPPER = true;
+#else
+constexpr bool HAS_HOPPER = false;
+#endif
+
+constexpr int ATOM_BYTES = 1024, ATOM_COLS = 64;
+
+/* Where a row's 16-byte piece lies in an operand that is `cols` wide. Atoms run across, then down, so any run of
+ * whole groups of 8 rows is one run of memory. */
+__host__ __device__ constexpr int swizzled(int cols, int row, int piece) {
+    return (row / 8 * (cols / ATOM_COLS) + piece / 8) * ATOM_BYTES + row % 8 * 128 + ((piece ^ row) & 7) * 16;
+}
+
+__device__ inline uint32_t shared_address(const void *pointer) { return uint32_t(__cvta_generic_to_shared(pointer)); }
+
+/* ---- Copies ---- */
+
+/* 16 bytes, or zeros unless `real`. */
+__device__ inline void copy_async(uint32_t to, const void *from, bool real = true) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
+}
+
+__device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+template <int PENDING>
+__device__ void await_copies() {
+    asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Makes this thread's writes to shared memory visible to wgmma and the bulk copy engine. */
+template <bool HOPPER>
+__device__ void fence_for_async() {
+    if constexpr (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+/* A run of bytes that one warp fetches, and any warp can wait for. */
+template <bool HOPPER>
+struct delivery {
+    uint64_t barrier;
+
+    __device__ void init() {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(HOPPER ? 1 : WARP)
+                     : "memory");
+    }
+    /* By a whole warp. */
+    __device__ void fetch(uint32_t to, const char *from, int bytes) {
+        const uint32_t self = shared_address(this), lane = threadIdx.x % WARP;
+        if constexpr (HOPPER) {
+            if (lane == 0)
+                asm volatile(
+                    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
+                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                    "l"(from), "r"(bytes), "r"(self)
+                    : "memory");
+            __syncwarp();
+        } else {
+#pragma unroll 8
+            for (int at = lane * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
+            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(self) : "memory");
+        }
+    }
+    /* For fetch number `count`, from 0. */
+    __device__ void await(int count) {
+#define AWAIT_WITH(instruction)                                                                                        \
+    asm volatile("{\n.reg .pred done;\nretry:\nmbarrier." instruction ".parity.shared.b64 done, [%0], %1;\n"           \
+                 "@!done bra retry;\n}" ::"r"(shared_address(this)),                                                   \
+                 "r"(count & 1)                                                                                        \
+                 : "memory")
+        if constexpr (HOPPER)
+            AWAIT_WITH("try_wait");
+        else
+            AWAIT_WITH("test_wait");
+#undef AWAIT_WITH
+    }
+};
+
+/* ---- One warp ---- */
+
+__device__ inline void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+/* Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. */
+__device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+__device__ inline void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
+                 : "r"(address)
+                 : "memory");
+}
+
+/* ---- Four warps, on Hopper ---- */
+
+/* Describes an operand that is `cols` wide, from `address` on. */
+__device__ inline uint64_t describe_operand(uint32_t address, int cols) {
+    constexpr uint64_t SWIZZLE_128 = 1ull << 62, ACROSS = uint64_t(ATOM_BYTES >> 4) << 16;
+    return SWIZZLE_128 | uint64_t(cols / ATOM_COLS * ATOM_BYTES >> 4) << 32 | ACROSS | (address & 0x3FFFF) >> 4;
+}
+
+/* Keeps the compiler from moving uses of the sums across the asynchronous product. */
+template <int COUNT>
+__device__ void pin(float (&sums)[COUNT]) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+}
+
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int PENDING>
+__device__ void wgmma_await() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+/* Every form names its N / 2 sums as operands 5 and up. The inputs are passed as outputs so that they can come first.
+ */
+// clang-format off
+#define SUMS_16 "%5,%6,%7,%8,%9,%10,%11,%12"
+#define SUMS_32 SUMS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
+#define SUMS_48 SUMS_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
+#define SUMS_64 SUMS_48 ",%29,%30,%31,%32,%33,%34,%35,%36"
+#define SUMS_80 SUMS_64 ",%37,%38,%39,%40,%41,%42,%43,%44"
+#define SUMS_96 SUMS_80 ",%45,%46,%47,%48,%49,%50,%51,%52"
+#define SUMS_128 SUMS_96 ",%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68"
+#define SUMS_160 SUMS_128 ",%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84"
+#define SUMS_256 SUMS_160 ",%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104" \
+    ",%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124" \
+    ",%125,%126,%127,%128,%129,%130,%131,%132"
+#define BIND_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define BIND_32(i) BIND_16(i), BIND_16(i + 8)
+#define BIND_48(i) BIND_32(i), BIND_16(i + 16)
+#define BIND_64(i) BIND_32(i), BIND_32(i + 16)
+#define BIND_80(i) BIND_64(i), BIND_16(i + 32)
+#define BIND_96(i) BIND_64(i), BIND_32(i + 32)
+#define BIND_128(i) BIND_64(i), BIND_64(i + 32)
+#define BIND_160(i) BIND_128(i), BIND_32(i + 64)
+#define BIND_256(i) BIND_128(i), BIND_128(i + 64)
+#define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" SUMS_##N "}, "
+#define FROM_REGISTERS(N, TRANSPOSED) \
+    asm volatile(WGMMA(N) "{%0,%1,%2,%3}, %4, 1, 1, 1, " #TRANSPOSED ";" \
+                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), BIND_##N(0))
+#define FROM_SHARED(N) \
+    asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %2, 0;\n" WGMMA(N) "%3, %4, add, 1, 1, 0, 0;\n}" \
+                 : "=r"(unused[0]), "=r"(unused[1]), "+r"(add), "+l"(a), "+l"(b), BIND_##N(0))
+
+/* d [64, N] += a [64, 16] b^T, for b [N, 16]. */
+template <int N>
+__device__ void wgmma(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 16) FROM_REGISTERS(16, 0);
+    else if constexpr (N == 32) FROM_REGISTERS(32, 0);
+    else if constexpr (N == 48) FROM_REGISTERS(48, 0);
+    else if constexpr (N == 64) FROM_REGISTERS(64, 0);
+    else if constexpr (N == 80) FROM_REGISTERS(80, 0);
+    else if constexpr (N == 96) FROM_REGISTERS(96, 0);
+    else if constexpr (N == 128) FROM_REGISTERS(128, 0);
+    else if constexpr (N == 160) FROM_REGISTERS(160, 0);
+    else static_assert(N < 0, "no such width");
+}
+
+/* d [64, N] += a [64, 16] b, for b [16, N]. */
+template <int N>
+__device__ void wgmma_transposed(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 64) FROM_REGISTERS(64, 1);
+    else if constexpr (N == 128) FROM_REGISTERS(128, 1);
+    else if constexpr (N == 256) FROM_REGISTERS(256, 1);
+    else static_assert(N < 0, "no such width");
+}
+
+/* d = a b^T, plus d if `add`, with both operands in shared memory. */
+template <int N>
+__device__ void wgmma_shared(float (&d)[N / 2], uint64_t a, uint64_t b, int add) {
+    [[maybe_unused]] uint32_t unused[2];
+    if constexpr (N == 32) FROM_SHARED(32);
+    else if constexpr (N == 64) FROM_SHARED(64);
+    else if constexpr (N == 128) FROM_SHARED(128);
+    else static_assert(N < 0, "no such width");
+}
+// clang-format on

@@ -1,0 +1,95 @@
+/* What the two product kernels share: which rows a block takes, and where its results go. */
+#pragma once
+
+#include "backend/cuda/tiles.cuh"
+
+/* Some of one expert's rows. An expert's rows are divided evenly among as few chunks as will hold them. */
+struct chunk {
+    int expert, first, rows; /* no rows: this block has nothing to do */
+
+    /* The row of y for the chunk's row i. */
+    __device__ int target(const product_job &job, int i) const {
+        return job.route.counts ? job.route.pairs[expert * job.rows + first + i] : first + i;
+    }
+};
+
+__device__ inline const device_bf16 *source_row(const product_job &job, int target) {
+    return job.x + size_t(job.route.counts && !job.from_pairs ? target / job.route.per_row : target) * job.w.cols;
+}
+
+inline int most_chunks(const product_job &job, int capacity) {
+    if (!job.route.counts) return ceil_div(job.rows, capacity);
+    const int pairs = job.rows * job.route.per_row;
+    return min(pairs, job.route.experts + (job.rows > capacity ? pairs / capacity : 0));
+}
+
+/* Chunk number `index`. Each warp works it out from the counts, which spares a sorting kernel. */
+template <int CAPACITY>
+__device__ chunk find_chunk(const product_job &job, int index) {
+    if (!job.route.counts) return {0, index * CAPACITY, min(CAPACITY, job.rows - index * CAPACITY)};
+    constexpr int EACH = 4;
+    for (int base = 0; base < job.route.experts; base += WARP * EACH) {
+        const int first_expert = base + threadIdx.x % WARP * EACH;
+        int counts[EACH], chunks = 0;
+        for (int i = 0; i < EACH; i++) {
+            counts[i] = first_expert + i < job.route.experts ? job.route.counts[first_expert + i] : 0;
+            chunks += ceil_div(counts[i], CAPACITY);
+        }
+        const int through = warp_inclusive_sum(chunks);
+        chunk found = {};
+        for (int i = 0, own = index - (through - chunks); i < EACH; own -= ceil_div(counts[i++], CAPACITY)) {
+            const int parts = ceil_div(counts[i], CAPACITY);
+            if (own < 0 || own >= parts) continue;
+            const int size = ceil_div(counts[i], parts);
+            found = {first_expert + i, own * size, min(size, counts[i] - own * size)};
+        }
+        if (const unsigned finders = __ballot_sync(ALL_LANES, found.rows > 0)) {
+            const int finder = __ffs(finders) - 1;
+            return {__shfl_sync(ALL_LANES, found.expert, finder), __shfl_sync(ALL_LANES, found.first, finder),
+                    __shfl_sync(ALL_LANES, found.rows, finder)};
+        }
+        index -= __shfl_sync(ALL_LANES, through, WARP - 1);
+    }
+    return {};
+}
+
+/* Stores a lane's four results for one row of y. `slot` is the number of the first, in the tiles' order of rows. */
+struct result_writer {
+    char *column;
+    int row_bytes, valid;
+    activation gate;
+    bool is_f32, aligned;
+    float bias[4];
+
+    __device__ result_writer(const product_job &job, int slot) : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
+        const int first = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows, bytes = is_f32 ? 4 : 2;
+        column = static_cast<char *>(job.y) + first * bytes;
+        row_bytes = job.y_pitch * bytes;
+        valid = min(gate ? 2 : 4, width - first);
+        aligned = valid == (gate ? 2 : 4) && job.y_pitch % 4 == 0 && !is_f32;
+        for (int i = 0; job.bias && i < 4; i++)
+            if ((gate ? i / 2 : i) < valid) bias[i] = job.bias[gate ? first + i / 2 + i % 2 * width : first + i];
+    }
+
+    __device__ void write(int target, float weight, float4 sums) const {
+        float4 y = {sums.x + bias[0], sums.y + bias[1], sums.z + bias[2], sums.w + bias[3]};
+        if (gate) y = {activate(gate, y.x) * y.y, activate(gate, y.z) * y.w, 0, 0};
+        y = {y.x * weight, y.y * weight, y.z * weight, y.w * weight};
+        char *to = column + size_t(target) * row_bytes;
+        if (!aligned)
+            write_one_by_one(to, y, valid, is_f32);
+        else if (gate)
+            *reinterpret_cast<uint32_t *>(to) = pack_pair(y.x, y.y);
+        else
+            *reinterpret_cast<uint2 *>(to) = {pack_pair(y.x, y.y), pack_pair(y.z, y.w)};
+    }
+
+    __device__ __noinline__ static void write_one_by_one(char *to, float4 y, int count, bool is_f32) {
+        const float values[4] = {y.x, y.y, y.z, y.w};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            if (i < count && is_f32) reinterpret_cast<float *>(to)[i] = values[i];
+            if (i < count && !is_f32) reinterpret_cast<__nv_bfloat16 *>(to)[i] = __float2bfloat16(values[i]);
+        }
+    }
+};

@@ -1,0 +1,53 @@
+/* Chooses each row's experts, and lists each expert's rows.
+ * Tiling:   a warp takes a row. The work is tiny; what counts is that it is one launch.
+ * Numerics: atomics order an expert's list differently from run to run, but no result depends on that order. */
+#include "backend/cuda/common.cuh"
+
+namespace {
+
+constexpr int WARPS = 4;
+
+template <int EACH>
+__global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
+    const routing &to = job.route;
+    const int lane = threadIdx.x % WARP, row = blockIdx.x * WARPS + threadIdx.x / WARP;
+    if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
+    await_inputs();
+    for (int e = threadIdx.x; blockIdx.x == 0 && e < ROUTE_EXPERTS_MAX; e += WARPS * WARP) job.next_counts[e] = 0;
+    if (row >= job.rows) return;
+
+    /* Scores as unsigned keys of the same order. Even a NaN gets one, so a row always has distinct, real experts. */
+    unsigned keys[EACH];
+#pragma unroll
+    for (int i = 0; i < EACH; i++) {
+        const int expert = i * WARP + lane;
+        const unsigned bits = expert < to.experts ? __float_as_uint(job.scores[row * to.experts + expert] + 0.0f) : 0;
+        keys[i] = expert < to.experts ? max(bits >> 31 ? ~bits : bits | 1u << 31, 1u) : 0;
+    }
+    ranked mine = ranked::none(); /* lane r keeps the choice of rank r */
+    for (int rank = 0; rank < to.per_row; rank++) {
+        unsigned top = 0, expert = UINT_MAX;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) top = max(top, keys[i]);
+        top = __reduce_max_sync(ALL_LANES, top);
+#pragma unroll
+        for (int i = EACH; i--;) expert = keys[i] == top ? i * WARP + lane : expert;
+        expert = __reduce_min_sync(ALL_LANES, expert);
+#pragma unroll
+        for (int i = 0; i < EACH; i++) keys[i] = expert == i * WARP + lane ? 0 : keys[i];
+        if (lane == rank) mine = {__uint_as_float(top >> 31 ? top ^ 1u << 31 : ~top), int(expert)};
+    }
+    const float mass = __expf(mine.value - __shfl_sync(ALL_LANES, mine.value, 0)), total = warp_sum(mass);
+    if (lane >= to.per_row) return;
+    const int pair = row * to.per_row + lane, place = atomicAdd(&to.counts[mine.index], 1);
+    to.weights[pair] = mass / total * (job.expert_scale ? job.expert_scale[mine.index] : 1);
+    to.pairs[mine.index * job.rows + place] = pair;
+    if (place == 0) atomicAdd(job.touched, 1);
+}
+
+} // namespace
+
+void launch_route(cuda_queue *q, const route_job *job) {
+    launch(q, job->route.experts <= 4 * WARP ? route<4> : route<ROUTE_EXPERTS_MAX / WARP>, ceil_div(job->rows, WARPS),
+           WARPS * WARP, 0, *job);
+}

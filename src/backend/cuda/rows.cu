@@ -1,0 +1,139 @@
+/* The kernels that work along rows: embedding, all that lies between sublayers, and biases and gates.
+ * Tiling:   a block takes a row, and a thread keeps 8 of its values in registers through every norm.
+ * Budget:   memory in a prefill; in a step, the latency of one launch and up to three reductions.
+ * Numerics: float32, in a fixed order. */
+#include "backend/cuda/tiles.cuh"
+
+namespace {
+
+int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) * WARP; }
+
+const float *data_of(const vector *v) { return v ? v->data : nullptr; }
+
+__device__ float inverse_rms(float squares, int hidden, float epsilon) { return rsqrtf(squares / hidden + epsilon); }
+
+__global__ void __launch_bounds__(HIDDEN_MAX / 8)
+    embed(device_batch work, device_matrix table, embed_op op, const float *signal_norm) {
+    await_inputs();
+    const int row = blockIdx.x, col = threadIdx.x * 8, hidden = table.cols;
+    const size_t at = size_t(row) * hidden + col;
+    if (col < hidden) (read_weights(table, work.tokens[row], threadIdx.x) * op.scale).store(op.residual + at);
+    if (!signal_norm || row >= work.canvas_rows) return;
+
+    __shared__ float2 slots[WARP];
+    const device_span &s = work.spans[work.row_spans[row]];
+    const eight signal =
+        s.signal_in && col < hidden ? eight::load(s.signal_in + size_t(row - s.first_row) * hidden + col) : eight{};
+    const float factor = inverse_rms(block_sum({signal.squares(), 0}, slots).x, hidden, op.epsilon);
+    if (col < hidden)
+        (signal * factor * eight::load(signal_norm + col)).store(static_cast<device_bf16 *>(op.signal) + at);
+}
+
+struct residual_norms {
+    const float *branch, *experts, *sum, *readers[RESIDUAL_READERS];
+};
+
+__global__ void __launch_bounds__(HIDDEN_MAX / 8) residual(residual_op op, residual_norms norms, int canvas_rows) {
+    __shared__ float2 slots[3][WARP];
+    const int hidden = op.hidden, row = blockIdx.x;
+    /* Threads past the row's end shadow its first values, and count for nothing. */
+    const bool real = threadIdx.x * 8 < hidden;
+    const int col = real ? threadIdx.x * 8 : 0;
+    const size_t at = size_t(row) * hidden + col;
+    const auto factors = [&](const eight &a, const eight &b, int reduction) {
+        const float2 squares = block_sum(real ? float2{a.squares(), b.squares()} : float2{}, slots[reduction]);
+        return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
+    };
+    const float *const all_norms[] = {norms.branch,     norms.experts,    norms.sum,
+                                      norms.readers[0], norms.readers[1], norms.readers[2]};
+#pragma unroll
+    for (const float *norm : all_norms)
+        if (norm && row == 0 && col % 32 == 0) prefetch(norm + col);
+    await_inputs();
+
+    eight x = eight::load(op.residual + at);
+    if (op.branch) {
+        eight added = eight::load(static_cast<const device_bf16 *>(op.branch) + at), experts = {};
+        const device_bf16 *parts =
+            static_cast<const device_bf16 *>(op.experts) + row * op.experts_per_row * hidden + col;
+#pragma unroll 8
+        for (int i = 0; i < (op.experts ? int(op.experts_per_row) : 0); i++)
+            experts = experts + eight::load(parts + i * hidden);
+        if (norms.branch || norms.experts) {
+            const float2 factor = factors(added, experts, 0);
+            if (norms.branch) added = added * factor.x * eight::load(norms.branch + col);
+            if (norms.experts) experts = experts * factor.y * eight::load(norms.experts + col);
+        }
+        added = added + experts;
+        if (norms.sum) added = added * eight::load(norms.sum + col) * factors(added, {}, 1).x;
+        x = x + added;
+    }
+    x = x * (row < canvas_rows ? op.scalar[SPAN_CANVAS] : op.scalar[SPAN_CAUSAL]);
+
+    const float squares = block_sum({real ? x.squares() : 0, 0}, slots[2]).x;
+    float factor = inverse_rms(squares, hidden, op.epsilon);
+    if (op.normalize) {
+        x = x * factor;
+        factor = inverse_rms(squares * factor * factor, hidden, op.epsilon);
+    }
+    if (!real) return;
+    x.store(op.residual + at);
+#pragma unroll
+    for (int i = 0; i < RESIDUAL_READERS; i++) {
+        if (!norms.readers[i]) break;
+        (x * factor * eight::load(norms.readers[i] + col)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
+    }
+}
+
+constexpr int GATE_THREADS = 128;
+
+/* A thread takes EACH outputs: 8 when the rows are aligned for it, else 1. */
+template <int EACH>
+__global__ void __launch_bounds__(GATE_THREADS)
+    bias_and_gate(const device_bf16 *x, const float *bias, activation gate, int width, device_bf16 *y) {
+    await_inputs();
+    const int col = (blockIdx.y * GATE_THREADS + threadIdx.x) * EACH;
+    if (col >= width) return;
+    x += size_t(blockIdx.x) * (gate ? 2 * width : width);
+    y += size_t(blockIdx.x) * width + col;
+    const auto read = [&](int at) {
+        if (EACH == 8) return bias ? eight::load(x + at) + eight::load(bias + at) : eight::load(x + at);
+        return eight{{unpack_pair(x[at]).x + (bias ? bias[at] : 0)}};
+    };
+    eight result = read(col);
+    if (gate) {
+        for (int i = 0; i < EACH; i++) result.v[i] = activate(gate, result.v[i]);
+        result = result * read(width + col);
+    }
+    if (EACH == 8)
+        result.store(y);
+    else
+        *y = device_bf16(pack_pair(result.v[0], 0));
+}
+
+__global__ void copy_word(const int *from, int *to) {
+    await_inputs();
+    *to = *from;
+}
+
+} // namespace
+
+void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const embed_op *op) {
+    launch(q, embed, work->rows, row_threads(table->cols), 0, *work, *table, *op, data_of(op->signal_norm));
+}
+
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows) {
+    residual_norms norms = {
+        data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm), {}};
+    for (int i = 0; i < RESIDUAL_READERS; i++) norms.readers[i] = data_of(op->readers[i].norm);
+    launch(q, residual, op->rows, row_threads(op->hidden), 0, *op, norms, canvas_rows);
+}
+
+void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
+                          device_bf16 *y) {
+    const int width = w->gate ? w->rows / 2 : w->rows, each = width % 8 ? 1 : 8;
+    launch(q, each == 8 ? bias_and_gate<8> : bias_and_gate<1>, dim3(rows, ceil_div(width, each * GATE_THREADS)),
+           GATE_THREADS, 0, x, bias, w->gate, width, y);
+}
+
+void launch_copy_word(cuda_queue *q, const int *from, int *to) { launch(q, copy_word, 1, 1, 0, from, to); }

@@ -1,0 +1,161 @@
+/* Chooses each matrix's layout on the card, and loads it. Host threads copy runs of stored rows to pinned memory, and
+ * a kernel repacks each run, so loading moves only the checkpoint's own bytes over the bus. */
+#include <stdlib.h>
+
+#include "backend/cuda/card.h"
+#include "base/size.h"
+
+enum { RUN_BYTES = 4 << 20, THREADS_MAX = 16 };
+
+typedef struct {
+    cuda_queue queue;
+    char *pinned, *device; /* RUN_BYTES each */
+} upload_lane;
+
+struct uploader {
+    pool *team;
+    upload_lane lanes[THREADS_MAX];
+};
+
+static matrix_layout choose_layout(const backend_limits *limits, const matrix *m) {
+    const bool affine = m->source.format == WEIGHT_AFFINE;
+    const matrix_layout tiled = !affine ? LAYOUT_TILES_16 : m->source.bits <= 4 ? LAYOUT_TILES_4 : LAYOUT_TILES_8;
+    if (m->uses & USE_EXPERTS) return tiled;
+    /* A canvas has rows enough that dense products are bound by arithmetic, where cuBLASLt is hard to beat. On the 26B
+     * the bfloat16 copies hold 2.2 GB more than the 8-bit weights would. */
+    return !affine || limits->canvas_length || m->uses & (USE_ROUTER | USE_SOFT_EMBEDDING) ? LAYOUT_PLAIN : tiled;
+}
+
+static device_matrix describe(const backend_limits *limits, const matrix *m) {
+    device_matrix w = {.layout = choose_layout(limits, m),
+                       .count = (int)m->count,
+                       .rows = (int)m->rows,
+                       .cols = (int)m->cols,
+                       .gate = m->gate,
+                       .tiles = (int)div_up(m->rows, TILE_ROWS),
+                       .steps = (int)div_up(m->cols, TILE_COLS)};
+    const int bits = w.layout == LAYOUT_TILES_4   ? 4
+                     : w.layout == LAYOUT_TILES_8 ? 8
+                                                  : 16,
+              block_rows = TILE_ROWS / TILE_BLOCKS;
+    w.groups = bits == 16 ? 0 : m->source.group < TILE_COLS ? 2 : 1;
+    w.block_bytes = block_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
+    return w;
+}
+
+size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
+    (void)be;
+    const device_matrix w = describe(limits, m);
+    if (w.layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_BLOCKS * w.block_bytes;
+    return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
+}
+
+/* ---- Uploading ---- */
+
+static gesso_status start_uploader(card *c, gesso_error *err) {
+    uploader *u = c->uploader = calloc(1, sizeof *u);
+    if (!u) return error_no_memory(err);
+    TRY(pool_new(size_min(c->threads, THREADS_MAX), &u->team, err));
+    if (pool_threads(u->team) > THREADS_MAX) {
+        pool_free(u->team);
+        TRY(pool_new(THREADS_MAX, &u->team, err));
+    }
+    for (upload_lane *l = u->lanes; l < u->lanes + pool_threads(u->team); l++) {
+        queue_note(&l->queue, cudaStreamCreateWithFlags(&l->queue.stream, cudaStreamNonBlocking));
+        queue_note(&l->queue, cudaMallocHost((void **)&l->pinned, RUN_BYTES));
+        queue_note(&l->queue, cudaMalloc((void **)&l->device, RUN_BYTES));
+        TRY(card_status(c, l->queue.fault, "preparing to load weights", err));
+    }
+    return GESSO_OK;
+}
+
+void card_finish_loading(card *c) {
+    uploader *u = c->uploader;
+    if (!u) return;
+    for (upload_lane *l = u->lanes; l < u->lanes + THREADS_MAX && l->queue.stream; l++) {
+        cudaFree(l->device);
+        cudaFreeHost(l->pinned);
+        cudaStreamDestroy(l->queue.stream);
+    }
+    pool_free(u->team);
+    free(u);
+    c->uploader = NULL;
+}
+
+typedef struct {
+    card *c;
+    const weight_stack *from;
+    const device_matrix *to;
+    size_t run_rows;
+} upload;
+
+/* Appends the rows of one stored tensor to the lane's pinned memory, and returns where they will be on the card. */
+static const void *stage(upload_lane *l, size_t *used, const tensor *t, size_t first_row, size_t rows,
+                         size_t row_length) {
+    const size_t at = *used;
+    tensor_read(t, first_row * row_length, rows * row_length, l->pinned + at);
+    *used = round_up(at + rows * row_length * dtype_bytes(t->type), 16);
+    return l->device + at;
+}
+
+static void upload_run(void *context, size_t index, size_t worker) {
+    const upload *job = context;
+    upload_lane *l = &job->c->uploader->lanes[worker];
+    cudaSetDevice(job->c->device);
+    const size_t end = size_min((index + 1) * job->run_rows, job->from->rows);
+    for (size_t first = index * job->run_rows, rows; first < end; first += rows) {
+        size_t row = first, used = 0;
+        const weight *w = weight_stack_find(job->from, &row);
+        rows = size_min(end - first, w->first_row + w->rows - row);
+        stored_rows staged = {.type = w->values.type, .rows = (int)rows, .first_row = first};
+        if (w->format == WEIGHT_AFFINE) {
+            staged.type = w->scales.type;
+            staged.bits = (int)w->bits;
+            staged.group = (int)w->group;
+            staged.scales = stage(l, &used, &w->scales, row, rows, w->cols / w->group);
+            staged.biases = stage(l, &used, &w->biases, row, rows, w->cols / w->group);
+        }
+        staged.values = stage(l, &used, &w->values, row, rows, staged.bits ? w->cols * w->bits / 32 : w->cols);
+        queue_note(&l->queue, cudaMemcpyAsync(l->device, l->pinned, used, cudaMemcpyHostToDevice, l->queue.stream));
+        launch_repack(&l->queue, &staged, job->to);
+        queue_note(&l->queue, cudaStreamSynchronize(l->queue.stream));
+    }
+}
+
+/* At least the bytes of any of the stack's stored rows. */
+static size_t widest_row_bytes(const weight_stack *stack) {
+    const size_t value_bytes = dtype_bytes(stack->type);
+    if (stack->format == WEIGHT_FLOAT) return stack->cols * value_bytes;
+    return stack->cols * stack->bits / 8 + 2 * stack->cols / stack->group * value_bytes;
+}
+
+gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
+    card *c = card_of(be);
+    const size_t run_rows = (RUN_BYTES - 64) / widest_row_bytes(&m->source),
+                 bytes = card_matrix_bytes(be, &c->limits, m);
+    if (m->cols % 8 || !run_rows)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "CUDA cannot take a matrix of %zu columns, only multiples of 8; use the CPU", m->cols);
+    cudaSetDevice(c->device);
+    if (!c->uploader) TRY(start_uploader(c, err));
+    device_matrix *w = m->packed = malloc(sizeof *w);
+    if (!w) return error_no_memory(err);
+    *w = describe(&c->limits, m);
+    if (!(w->data = be->ops->allocate(be, bytes)))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
+    TRY(card_status(c, cudaStreamSynchronize(c->queues[0].stream), "loading weights", err));
+
+    const size_t threads = pool_threads(c->uploader->team);
+    upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};
+    pool_run(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
+    weight_stack_release(&m->source, 0, m->source.rows);
+    for (size_t i = 0; i < threads; i++) TRY(card_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
+    return GESSO_OK;
+}
+
+void card_free_matrix(backend *be, matrix *m) {
+    device_matrix *w = m->packed;
+    if (w) be->ops->release(be, w->data);
+    free(w);
+    m->packed = NULL;
+}
