@@ -21,3 +21,5 @@ extern const command command_generate;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;
+extern const command command_bench;
+extern const command command_synth;
