@@ -2,17 +2,18 @@
 
     python bench/tokenizer.py [--gesso build/gesso] [--model FOLDER]
 
-Each figure is the best of several whole runs of the command. Loading is a run on no input, so it includes starting the
-process. A speed is the input's size over a run's time less that, so it includes reading the text and printing the ids.
+Each figure is the best of several whole runs of the command, in processor time (user and system): the command has one
+thread, so that is its wall time on an idle machine. Loading is a run on no input, and includes starting the process. A
+speed is the input's size over a run's time less that, and includes reading the text and printing the ids.
 """
 
 import argparse
 import itertools
 import json
 import random
+import resource
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
 TOKENS, MERGES, WORDS = 262_144, 514_000, 200_000
@@ -86,15 +87,20 @@ def make_text(lexicon: list[str], rng: random.Random, size: int) -> str:
     return text.encode()[:size].decode(errors="ignore")
 
 
+def children_seconds() -> float:
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
 def best_seconds(command: list[str], text: str, folder: Path, repeats: int) -> float:
     path = folder / "input.txt"
     path.write_text(text, encoding="utf-8")
     times = []
     for _ in range(repeats):
         with path.open() as stream:
-            start = time.perf_counter()
+            start = children_seconds()
             subprocess.run(command, stdin=stream, stdout=subprocess.DEVNULL, check=True)
-            times.append(time.perf_counter() - start)
+            times.append(children_seconds() - start)
     return min(times)
 
 
