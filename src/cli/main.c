@@ -8,14 +8,7 @@
 enum { EXIT_WRONG_CALL = 2 };
 
 static const command *const commands[] = {
-<<<<<<< Updated upstream
-    &command_generate,
-    &command_tokenize,
-    &command_template,
-    &command_get,
-=======
-    &command_tokenize, &command_template, &command_get, &command_bench, &command_synth,
->>>>>>> Stashed changes
+    &command_generate, &command_tokenize, &command_template, &command_get, &command_bench, &command_synth,
 };
 
 static void print_overview(FILE *stream) {
