@@ -1,0 +1,136 @@
+"""Every family's logits against transformers, on small random checkpoints."""
+
+import itertools
+import json
+
+import pytest
+
+torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-reference`")
+transformers = pytest.importorskip("transformers")
+
+from support import reference  # noqa: E402
+
+pytestmark = pytest.mark.reference
+
+VOCABULARY, PROMPT_TOKENS = 515, 200
+COMMON = {"vocab_size": VOCABULARY, "hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 3}
+COMMON |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
+GEMMA = COMMON | {"num_hidden_layers": 7, "head_dim": 32, "global_head_dim": 64, "sliding_window": 48}
+GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0}
+EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 128, "num_global_key_value_heads": 1}
+LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "original_max_position_embeddings": 256}
+LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+
+FAMILIES = {
+    "smollm2": ("Llama", COMMON | {"hidden_size": 192, "num_attention_heads": 6, "tie_word_embeddings": True}),
+    "minicpm5": ("Llama", COMMON | {"head_dim": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 5e6}}),
+    "llama3": ("Llama", COMMON | {"rope_parameters": LLAMA3_ROPE}),
+    "llama-biased": ("Llama", COMMON | {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("Qwen2", COMMON),
+    "qwen2-sliding": ("Qwen2", COMMON | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
+    "qwen3": ("Qwen3", COMMON | {"head_dim": 128, "tie_word_embeddings": True}),
+    "gemma4-dense": ("Gemma4", GEMMA4 | {"tie_word_embeddings": False}),
+    "gemma4-moe": (
+        "Gemma4",
+        GEMMA4 | EXPERTS | {"enable_moe_block": True, "attention_k_eq_v": True, "final_logit_softcapping": 3.0},
+    ),
+    "diffusion_gemma": (None, GEMMA | EXPERTS),
+}
+
+
+def build(family):
+    """The model, a prompt longer than any window, and a canvas if it denoises."""
+    prefix, fields = FAMILIES[family]
+    # Seed 1 gives two of a router's scores a gap of 3e-8, and then rounding alone chooses the expert.
+    prompt = reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3)
+    if prefix is None:
+        return reference.diffusion_model(fields), prompt, reference.random_ids(70, VOCABULARY, seed=2)
+    config = getattr(transformers, prefix + ("TextConfig" if prefix == "Gemma4" else "Config"))(**fields)
+    return reference.random_model(getattr(transformers, prefix + "ForCausalLM"), config), prompt, None
+
+
+def check_exact(build_dir, folder, model, prompt, canvas, chunks=(PROMPT_TOKENS,)):
+    want = reference.reference_logits(model, prompt, canvas)
+    for chunk in chunks:
+        got = reference.gesso_logits(build_dir, folder, prompt, canvas, precision="exact", chunk=chunk)
+        assert abs(got - want).max() <= 1e-3, f"in chunks of {chunk}"
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
+    model, prompt, canvas = build(family)
+    model.save_pretrained(tmp_path, max_shard_size="1MB")
+    check_exact(build_dir, tmp_path, model, prompt, canvas, chunks=(PROMPT_TOKENS, 64, 23, 1))
+
+
+@pytest.mark.parametrize("family", ["smollm2", "llama-biased", "qwen2-sliding", "qwen3", "gemma4-dense"])
+@pytest.mark.parametrize("bits", [None, 4])
+def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
+    model, prompt, _ = build(family)
+    reference.save(model, tmp_path, formats=bits and (lambda _: (bits, 64)))
+    want = reference.reference_logits(model, prompt)
+    theirs = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
+    assert theirs < 0.05
+    for chunk in (PROMPT_TOKENS, 1):
+        got = reference.gesso_logits(build_dir, tmp_path, prompt, device="cuda", kernels=card_kernels, chunk=chunk)
+        assert reference.row_error(got, want) <= 1.5 * theirs
+
+
+def test_float16_weights_and_the_older_rope_fields(build_dir, tmp_path):
+    model, prompt, _ = build("llama3")
+    for parameter in model.parameters():
+        parameter.copy_(parameter.half())
+    model.config.save_pretrained(tmp_path)
+    reference.save_file({name: t.half() for name, t in model.state_dict().items()}, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = config.pop("rope_parameters")
+    config["rope_theta"] = config["rope_scaling"].pop("rope_theta")
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_exact(build_dir, tmp_path, model, prompt, None)
+
+
+@pytest.mark.parametrize("family", ["qwen3", "diffusion_gemma"])
+def test_every_affine_format_mixed_by_module(build_dir, tmp_path, family):
+    model, prompt, canvas = build(family)
+    formats = itertools.cycle([*itertools.product((2, 3, 4, 5, 6, 8), (32, 64, 128)), None])
+    reference.save(model, tmp_path, formats=lambda _: next(formats))
+    check_exact(build_dir, tmp_path, model, prompt, canvas)
+
+
+@pytest.mark.parametrize("layout", ["mlx-lm", "one module each"])
+def test_expert_layouts(build_dir, tmp_path, layout):
+    model, prompt, _ = build("gemma4-moe")
+    tensors = {}
+    for name, tensor in reference.stored_tensors(model).items():
+        name = "language_model." + name if layout == "mlx-lm" else name
+        module, _, leaf = name.rpartition(".")
+        if not module.endswith(".experts"):
+            tensors[name] = tensor
+            continue
+        parts = {leaf: tensor}
+        if leaf == "gate_up_proj":
+            parts = dict(zip(("gate_proj", "up_proj"), tensor.chunk(2, dim=1), strict=True))
+        for part, values in parts.items():
+            if layout == "mlx-lm":
+                tensors[f"{module}.switch_glu.{part}.weight"] = values
+            else:
+                tensors |= {f"{module}.{expert}.{part}.weight": rows for expert, rows in enumerate(values)}
+    reference.save(model, tmp_path, tensors, formats=lambda module: (4, 64) if ".experts." in module else None)
+    check_exact(build_dir, tmp_path, model, prompt, None)
+
+
+def test_the_bfloat16_error_that_bounds_the_fast_paths(models_dir):
+    """test_logits.c takes transformers' mean bfloat16 error on the recorded logits to be 0.05."""
+    model = transformers.DiffusionGemmaForBlockDiffusion.from_pretrained(
+        models_dir / "tiny-diffusion", dtype=torch.bfloat16
+    ).requires_grad_(False)
+    errors = []
+    for case in json.loads((models_dir / "expected" / "tiny-diffusion.logits.json").read_text())["cases"]:
+        if case["image"]:
+            continue
+        got = torch.from_numpy(reference.reference_logits(model, case["prompt_ids"], case["canvas"]))
+        ids, want = (torch.tensor(case["plain"][k] + case["self_conditioned"][k]) for k in ("top_ids", "top_logits"))
+        errors.append((got.gather(1, ids) - want).abs().flatten())
+    mean = float(torch.cat(errors).mean())
+    print(f"transformers in bfloat16: mean error {mean:.4f}")
+    assert 0.04 <= mean <= 0.07

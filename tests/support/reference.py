@@ -1,0 +1,116 @@
+"""Random checkpoints, and their logits from transformers and from gesso. Needs torch and transformers."""
+
+import json
+import subprocess
+
+import numpy as np
+import torch
+import transformers
+from safetensors.torch import save_file
+
+DIVISOR = 0.8
+
+
+def random_model(model_class, config, device="cpu"):
+    """A float32 model whose weights bfloat16 holds exactly, and none of whose norms or scalars is 1."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        model = model_class(config).eval().requires_grad_(False)
+    scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
+    for name, tensor in [*model.named_parameters(), *scalars]:
+        if tensor.ndim > 1:
+            tensor.normal_(0, tensor.shape[-1] ** -0.5)
+        elif name.endswith("bias"):
+            tensor.normal_(0, 0.3)
+        else:
+            tensor.uniform_(0.8, 1.2)
+        if "q_norm" in name and "gemma" in config.model_type:  # its attention has scale 1, and would be chaotic
+            tensor *= len(tensor) ** -0.5
+        tensor.copy_(tensor.bfloat16())
+    return model
+
+
+def diffusion_model(text_config, device="cpu"):
+    tower = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "head_dim": 32}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.DiffusionGemmaConfig(text_config=dict(text_config), vision_config=tower)
+    return random_model(transformers.DiffusionGemmaForBlockDiffusion, config, device)
+
+
+def to_bfloat16(model):
+    """As from_pretrained would load it: RoPE's frequencies stay in float32."""
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16()
+    return model
+
+
+def stored_tensors(model):
+    """The tensors that a checkpoint holds, sharing memory with the model."""
+    tensors = model.state_dict()
+    if model.config.model_type == "diffusion_gemma":
+        return {name: t for name, t in tensors.items() if name.startswith("model.decoder.") or "layer_scalar" in name}
+    return {name: t for name, t in tensors.items() if name != "lm_head.weight" or not model.config.tie_word_embeddings}
+
+
+def quantize(weight, bits, group):
+    """MLX's affine format. Returns the stored tensors, and replaces `weight` by what they stand for."""
+    groups = weight.view(*weight.shape[:-1], -1, group)
+    top, low, high = 2**bits - 1, groups.amin(-1, keepdim=True), groups.amax(-1, keepdim=True)
+    from_low = low.abs() > high.abs()
+    edge, step = torch.where(from_low, low, high), ((high - low) / top).clamp(min=1e-7)
+    scales = edge / (edge / torch.where(from_low, step, -step)).round()
+    codes = ((groups - edge) / scales).round().clamp(0, top)
+    scales, biases = scales.bfloat16(), edge.bfloat16()
+    groups.copy_(scales.float() * codes + biases.float())
+
+    eights = codes.to(torch.uint8).view(*weight.shape[:-1], -1, 8)  # eight codes fill `bits` bytes
+    stream = sum(eights[..., i].long() << (i * bits) for i in range(8))
+    packed = stream.unsqueeze(-1).view(torch.uint8)[..., :bits].reshape(*weight.shape[:-1], -1)
+    return {"weight": packed.view(torch.uint32), "scales": scales.squeeze(-1), "biases": biases.squeeze(-1)}
+
+
+def save(model, folder, tensors=None, formats=None):
+    """Writes a checkpoint. `formats` gives each matrix's (bits, group) by its module's name, or None."""
+    stored, quantization = {}, {"bits": 4, "group_size": 64}
+    for name, tensor in (tensors or stored_tensors(model)).items():
+        module = name.removesuffix(".weight")
+        chosen = formats(module) if formats and tensor.ndim > 1 else None
+        if not chosen:
+            stored[name] = tensor.bfloat16().contiguous().cpu()
+            continue
+        stored |= {f"{module}.{part}": value.cpu() for part, value in quantize(tensor, *chosen).items()}
+        if chosen != (4, 64):
+            quantization[module] = {"bits": chosen[0], "group_size": chosen[1]}
+    folder.mkdir(exist_ok=True)
+    save_file(stored, folder / "model.safetensors")
+    config = json.loads(model.config.to_json_string()) | ({"quantization": quantization} if formats else {})
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def random_ids(count, vocabulary, seed):
+    return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
+
+
+def reference_logits(model, prompt, canvas=None):
+    """Every row of the prompt; or a plain pass over the canvas, then a self-conditioned one."""
+    ids = torch.tensor([prompt], device=model.device)
+    if canvas is None:
+        return model(input_ids=ids).logits[0].float().cpu().numpy()
+    inputs = {"input_ids": ids, "decoder_input_ids": torch.tensor([canvas], device=model.device)}
+    plain = model(**inputs).logits
+    conditioned = model(**inputs, self_conditioning_logits=(plain / DIVISOR).to(model.dtype)).logits
+    return torch.cat([plain[0], conditioned[0]]).float().cpu().numpy()
+
+
+def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
+    """The same rows as reference_logits. `settings` are those of tests/tools/dump_logits.c."""
+    job = {"model": str(folder), "device": "cpu", "prompt": prompt, "file": str(folder / "logits.f32")}
+    job |= {"canvas": canvas, "divisor": DIVISOR} if canvas else {"outputs": len(prompt)}
+    (folder / "job.json").write_text(json.dumps(job | settings))
+    subprocess.run([build_dir / "tests" / "dump_logits", folder / "job.json"], check=True)
+    return np.fromfile(job["file"], np.float32).reshape(2 * len(canvas) if canvas else len(prompt), -1)
+
+
+def row_error(got, want):
+    """The median over rows of the relative L2 error."""
+    return float(np.median(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
