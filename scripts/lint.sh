@@ -21,8 +21,13 @@ c_and_cuda | xargs -0 clang-format --dry-run --Werror || failed+=(clang-format)
 "$python" -m ruff format --quiet --diff || failed+=("ruff format")
 sources '*.py' ':!tests' | xargs -0 "$python" -m mypy || failed+=(mypy)
 "$python" scripts/check_includes.py || failed+=("the order of includes")
+tidied=('*.c')
+if ! grep -q src/backend/cuda/ "$build/compile_commands.json"; then
+    echo "clang-tidy skips src/backend/cuda: this build has no CUDA" >&2
+    tidied+=(':!src/backend/cuda')
+fi
 # Headers are checked through the files that include them. Its count of warnings in system headers is noise.
-sources '*.c' | xargs -0 -n 4 -P "$(nproc)" clang-tidy --quiet -p "$build" 2>&1 | sed '/ warnings\? generated\.$/d' ||
+sources "${tidied[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy --quiet -p "$build" 2>&1 | sed '/ warnings\? generated\.$/d' ||
     failed+=(clang-tidy)
 
 for check in "${failed[@]}"; do echo "lint failed: $check" >&2; done

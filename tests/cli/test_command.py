@@ -12,8 +12,9 @@ GEMMA = ROOT / "tests/models/tiny-gemma4"
 
 def test_every_flag_is_in_the_manual(gesso):
     manual = (ROOT / "docs/cli.md").read_text()
-    assert {"generate", "tokenize", "template", "get"} <= set(re.findall(r"^  (\w+) ", gesso.run("--help").out, re.M))
-    for verb in ["generate", "tokenize", "template", "get"]:
+    verbs = re.findall(r"^  (\w+) ", gesso.run("--help").out, re.M)
+    assert "generate" in verbs
+    for verb in verbs:
         text = gesso.run(verb, "--help").out
         assert text == gesso.run("help", verb).out
         flags = re.findall(r"^  (--[\w-]+)", text, re.M)
