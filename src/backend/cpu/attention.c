@@ -120,56 +120,56 @@ typedef struct {
     float top[MOST_QUERIES], mass[MOST_QUERIES];
     float *scores; /* [count, PAGE_TOKENS] */
     float *sums;   /* [count, stride]: values weighted by e^(score - top) */
-} query_tile;
+} query_set;
 
 static size_t within_page(size_t position, size_t page_start) {
     return size_min(size_max(position, page_start) - page_start, PAGE_TOKENS);
 }
 
 /* Turns one query's scores for a page into weights, which are 0 for the keys that it does not see. */
-static void weigh_scores(const row_kernels *kernels, query_tile *tile, size_t q, size_t page_start) {
-    float *scores = tile->scores + q * PAGE_TOKENS;
-    const size_t first = within_page(tile->first_key[q], page_start), end = within_page(tile->end_key[q], page_start);
+static void weigh_scores(const row_kernels *kernels, query_set *set, size_t q, size_t page_start) {
+    float *scores = set->scores + q * PAGE_TOKENS;
+    const size_t first = within_page(set->first_key[q], page_start), end = within_page(set->end_key[q], page_start);
     if (first) memset(scores, 0, first * sizeof *scores);
     if (end < PAGE_TOKENS) memset(scores + end, 0, (PAGE_TOKENS - end) * sizeof *scores);
     const float top = kernels->largest(scores + first, end - first);
-    if (top > tile->top[q]) {
-        const float shrink = expf(tile->top[q] - top);
-        scale_row(tile->sums + q * tile->stride, tile->sums + q * tile->stride, tile->stride, shrink);
-        tile->mass[q] *= shrink;
-        tile->top[q] = top;
+    if (top > set->top[q]) {
+        const float shrink = expf(set->top[q] - top);
+        scale_row(set->sums + q * set->stride, set->sums + q * set->stride, set->stride, shrink);
+        set->mass[q] *= shrink;
+        set->top[q] = top;
     }
-    tile->mass[q] += (float)kernels->exponentiate(scores + first, end - first, tile->top[q], true).mass;
+    set->mass[q] += (float)kernels->exponentiate(scores + first, end - first, set->top[q], true).mass;
 }
 
-static void attend_page(const attention_job *job, query_tile *tile, const unsigned char *head, size_t page_start) {
+static void attend_page(const attention_job *job, query_set *set, const unsigned char *head, size_t page_start) {
     const kernel_set *kernels = job->cpu->kernels;
     const size_t dim = job->op->shape->head_dim, bytes = dtype_bytes(job->type);
     /* Tokens outside this range may hold anything, even NaN, so they must not be multiplied, not even by 0. */
-    const size_t first = within_page(tile->first_key[0], page_start);
-    const size_t end = within_page(tile->end_key[tile->count - 1], page_start);
+    const size_t first = within_page(set->first_key[0], page_start);
+    const size_t end = within_page(set->end_key[set->count - 1], page_start);
     for (size_t token = first / PANEL * PANEL; token < end; token += PANEL)
-        kernels->floats->multiply(&(float_tile){.w = head + key_index(dim, token, 0) * bytes,
-                                                .type = job->type,
-                                                .depth = dim,
-                                                .x = tile->queries,
-                                                .rows = tile->count,
-                                                .out = tile->scores + token,
-                                                .out_stride = PAGE_TOKENS});
+        kernels->floats->multiply(&(tile){.w = head + key_index(dim, token, 0) * bytes,
+                                          .format.type = job->type,
+                                          .depth = dim,
+                                          .x = set->queries,
+                                          .rows = set->count,
+                                          .out = set->scores + token,
+                                          .out_stride = PAGE_TOKENS});
     const void *weights[MOST_QUERIES];
-    for (size_t q = 0; q < tile->count; q++) {
-        weigh_scores(kernels->rows, tile, q, page_start);
-        weights[q] = tile->scores + q * PAGE_TOKENS + first;
+    for (size_t q = 0; q < set->count; q++) {
+        weigh_scores(kernels->rows, set, q, page_start);
+        weights[q] = set->scores + q * PAGE_TOKENS + first;
     }
     for (size_t i = 0; i < dim; i += PANEL)
-        kernels->floats->multiply(&(float_tile){.w = head + value_index(dim, first, i) * bytes,
-                                                .type = job->type,
-                                                .depth = end - first,
-                                                .x = weights,
-                                                .rows = tile->count,
-                                                .out = tile->sums + i,
-                                                .out_stride = tile->stride,
-                                                .accumulate = true});
+        kernels->floats->multiply(&(tile){.w = head + value_index(dim, first, i) * bytes,
+                                          .format.type = job->type,
+                                          .depth = end - first,
+                                          .x = weights,
+                                          .rows = set->count,
+                                          .out = set->sums + i,
+                                          .out_stride = set->stride,
+                                          .accumulate = true});
 }
 
 static size_t tiles_per_head(const attention_job *job, const span *s) {
@@ -185,25 +185,25 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     const size_t tiles = tiles_per_head(job, s), kv_head = index / tiles, dim = shape->head_dim;
     const size_t first_query = (tiles - 1 - index % tiles) * job->tile_queries;
 
-    query_tile tile = {.count = size_min(job->tile_queries, s->rows * job->group - first_query),
-                       .stride = round_up(dim, PANEL),
-                       .scores = worker_scratch(job->cpu, worker)};
-    tile.sums = tile.scores + tile.count * PAGE_TOKENS;
-    memset(tile.sums, 0, tile.count * tile.stride * sizeof(float));
+    query_set set = {.count = size_min(job->tile_queries, s->rows * job->group - first_query),
+                     .stride = round_up(dim, PANEL),
+                     .scores = worker_scratch(job->cpu, worker)};
+    set.sums = set.scores + set.count * PAGE_TOKENS;
+    memset(set.sums, 0, set.count * set.stride * sizeof(float));
     size_t offsets[MOST_QUERIES];
-    for (size_t q = 0; q < tile.count; q++) {
+    for (size_t q = 0; q < set.count; q++) {
         const size_t row = (first_query + q) / job->group, head = kv_head * job->group + (first_query + q) % job->group;
         offsets[q] = ((s->first_row + row) * shape->heads + head) * dim;
-        tile.queries[q] = job->cpu->scratch.queries + offsets[q];
-        tile.first_key[q] = span_first_key(s, row, shape->window);
-        tile.end_key[q] = span_end_key(s, row);
-        tile.top[q] = -INFINITY;
+        set.queries[q] = job->cpu->scratch.queries + offsets[q];
+        set.first_key[q] = span_first_key(s, row, shape->window);
+        set.end_key[q] = span_end_key(s, row);
+        set.top[q] = -INFINITY;
     }
-    const size_t end = tile.end_key[tile.count - 1];
-    for (size_t start = tile.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS)
-        attend_page(job, &tile, head_in_page(job, s, start, kv_head), start);
-    for (size_t q = 0; q < tile.count; q++)
-        scale_row((float *)job->op->out + offsets[q], tile.sums + q * tile.stride, dim, 1 / tile.mass[q]);
+    const size_t end = set.end_key[set.count - 1];
+    for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS)
+        attend_page(job, &set, head_in_page(job, s, start, kv_head), start);
+    for (size_t q = 0; q < set.count; q++)
+        scale_row((float *)job->op->out + offsets[q], set.sums + q * set.stride, dim, 1 / set.mass[q]);
 }
 
 void cpu_attention(backend *be, const attention_op *op) {

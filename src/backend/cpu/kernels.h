@@ -9,22 +9,14 @@ enum {
     PANEL = 32,     /* weight rows that are multiplied together */
     TILE_ROWS = 64, /* the most activation rows in one call */
     DOT_ROWS = 4,
+    /* One row's product waits for memory, and a core's prefetcher runs only so far ahead in any one stream of
+     * addresses. So a lone row takes this many distant panels at once. */
+    STREAMS = 3,
     BLOCK = 32, /* activations that share a scale */
 };
 
-/* out[t][j] = sum over c of x[t][c] * w[c][j], by one chain of float32 multiply-adds in the order of c. */
-typedef struct {
-    const void *w; /* [depth, PANEL] */
-    dtype type;
-    size_t depth;
-    const void *const *x; /* [rows] of float [depth] */
-    size_t rows;
-    float *out; /* [rows, out_stride] */
-    size_t out_stride;
-    bool accumulate; /* the chain starts from out, not from 0 */
-} float_tile;
-
-/* A panel of affine weights is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
+/* A panel of floats is [depth, PANEL].
+ * A panel of affine weights is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
  * [group * bits / 32, PANEL]. With 8 bits, byte i of a word is its column i. With 4 bits, the low half of byte i is
  * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane. */
 typedef struct {
@@ -33,17 +25,26 @@ typedef struct {
     dtype type; /* of the floats, or of the scales and biases */
 } panel_format;
 
-/* As float_tile, for a panel of affine weights and rows that `quantize` wrote. */
+static inline size_t factor_bytes(panel_format f) { return dtype_bytes(f.type) * 2 * PANEL; }
+static inline size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * f.bits / 8 * PANEL; }
+
+static inline size_t panel_bytes(panel_format f, size_t depth) {
+    return f.bits ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
+}
+
+/* out[t][j] = sum over c of x[t][c] * w[c][j], added up in float32 in the order of c. */
 typedef struct {
-    const void *w;
+    const void *w; /* a panel */
     panel_format format;
     size_t depth;
-    const void *const *x;
+    const void *const *x; /* [rows] of float [depth]; for affine weights, of what `quantize` wrote */
     size_t rows;
-    float *out;
+    float *out; /* [rows, out_stride] */
     size_t out_stride;
-    bool accumulate;
-} integer_tile;
+    bool accumulate; /* the sums start from out, not from 0 */
+    /* If set, there is one row, and STREAMS panels this far apart, each with a row of out. Not with `accumulate`. */
+    size_t stream_bytes;
+} tile;
 
 /* With d = z - top: the sums of e^d and of d e^d. */
 typedef struct {
@@ -51,7 +52,7 @@ typedef struct {
 } softmax_sums;
 
 typedef struct {
-    void (*multiply)(const float_tile *tile);
+    void (*multiply)(const tile *work);
     /* out[t * PANEL + j] = the dot product of x[t] and w[j], for w [DOT_ROWS, cols]. */
     void (*dot)(const float *w, size_t cols, const void *const *x, size_t rows, float *out);
 } float_kernels;
@@ -61,12 +62,12 @@ typedef struct {
     size_t (*block_bytes)(size_t bits);
     /* Writes `blocks` blocks: x [count], and then zeros. */
     void (*quantize)(const float *x, size_t count, size_t blocks, size_t bits, void *out);
-    void (*multiply)(const integer_tile *tile);
+    void (*multiply)(const tile *work);
 } integer_kernels;
 
 typedef struct {
-    /* For each row of a tile [rows, PANEL]: first half = kind(first half) * second half. */
-    void (*gate)(float *tile, size_t rows, activation kind);
+    /* For each row of sums [rows, PANEL]: first half = kind(first half) * second half. */
+    void (*gate)(float *sums, size_t rows, activation kind);
     /* x = cap * tanh(x / cap) */
     void (*cap)(float *x, size_t count, float cap);
     /* x /= divisor */

@@ -31,14 +31,14 @@ static void mix_floats(void *context, size_t panel, size_t worker) {
     const cpu_scratch *scratch = &job->cpu->scratch;
     const void *x[HEAD_SLICE];
     for (size_t t = 0; t < job->rows; t++) x[t] = scratch->logits + t * job->table->rows + job->first;
-    job->cpu->kernels->floats->multiply(&(float_tile){.w = scratch->table_panels + panel * MIX_DEPTH * PANEL,
-                                                      .type = DTYPE_F32,
-                                                      .depth = job->depth,
-                                                      .x = x,
-                                                      .rows = job->rows,
-                                                      .out = scratch->mixed + panel * PANEL,
-                                                      .out_stride = job->panels * PANEL,
-                                                      .accumulate = job->first > 0});
+    job->cpu->kernels->floats->multiply(&(tile){.w = scratch->table_panels + panel * MIX_DEPTH * PANEL,
+                                                .format.type = DTYPE_F32,
+                                                .depth = job->depth,
+                                                .x = x,
+                                                .rows = job->rows,
+                                                .out = scratch->mixed + panel * PANEL,
+                                                .out_stride = job->panels * PANEL,
+                                                .accumulate = job->first > 0});
 }
 
 static void mix_integers(void *context, size_t part, size_t worker) {
@@ -52,14 +52,14 @@ static void mix_integers(void *context, size_t part, size_t worker) {
         for (size_t t = 0; t < job->rows; t++)
             x[t] = scratch->quantized + t * job->row_bytes + first / BLOCK * block_bytes;
         for (size_t panel = job->panels * part / job->parts; panel < job->panels * (part + 1) / job->parts; panel++)
-            kernels->multiply(&(integer_tile){.w = transposed_group(job->table, first, panel),
-                                              .format = MIX_FORMAT,
-                                              .depth = size_min(MIX_DEPTH, vocabulary - first),
-                                              .x = x,
-                                              .rows = job->rows,
-                                              .out = scratch->mixed + panel * PANEL,
-                                              .out_stride = job->panels * PANEL,
-                                              .accumulate = first > 0});
+            kernels->multiply(&(tile){.w = transposed_group(job->table, first, panel),
+                                      .format = MIX_FORMAT,
+                                      .depth = size_min(MIX_DEPTH, vocabulary - first),
+                                      .x = x,
+                                      .rows = job->rows,
+                                      .out = scratch->mixed + panel * PANEL,
+                                      .out_stride = job->panels * PANEL,
+                                      .accumulate = first > 0});
     }
 }
 

@@ -22,13 +22,6 @@ static panel_format format_of(const matrix *m) {
     return (panel_format){.bits = source->bits <= 4 ? 4 : 8, .group = source->group, .type = source->type};
 }
 
-static size_t factor_bytes(panel_format f) { return dtype_bytes(f.type) * 2 * PANEL; }
-static size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * f.bits / 8 * PANEL; }
-
-static size_t panel_bytes(panel_format f, size_t depth) {
-    return f.bits ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
-}
-
 static size_t transposed_bytes(const matrix *m) {
     if (!(m->uses & USE_SOFT_EMBEDDING) || !format_of(m).bits) return 0;
     return div_up(m->rows, MIX_DEPTH) * (m->cols / PANEL) * panel_bytes(MIX_FORMAT, MIX_DEPTH);

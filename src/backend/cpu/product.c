@@ -46,45 +46,74 @@ size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, siz
     return job.row_bytes;
 }
 
-static void multiply_packed(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
-                            float *tile) {
+/* The activation rows of a tile. */
+typedef struct {
+    size_t count;
+    size_t slots[TILE_ROWS];
+    const void *x[TILE_ROWS];
+} row_set;
+
+/* With a `spacing`, for STREAMS panels that many apart. */
+static void multiply_packed(const product_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
+                            float *out) {
+    const packed_matrix *packed = job->packed;
+    const tile work = {.w = packed->panels + (expert * job->panels + panel) * packed->panel_bytes,
+                       .format = packed->format,
+                       .depth = job->p.w->cols,
+                       .x = rows->x,
+                       .rows = rows->count,
+                       .out = out,
+                       .out_stride = PANEL,
+                       .stream_bytes = spacing * packed->panel_bytes};
     const kernel_set *kernels = job->cpu->kernels;
-    const panel_format format = job->packed->format;
-    const void *w = job->packed->panels + (expert * job->panels + panel) * job->packed->panel_bytes;
-    const size_t depth = job->p.w->cols;
-    if (format.bits)
-        kernels->integers->multiply(&(integer_tile){w, format, depth, x, rows, tile, PANEL, false});
-    else
-        kernels->floats->multiply(&(float_tile){w, format.type, depth, x, rows, tile, PANEL, false});
+    (work.format.bits ? kernels->integers->multiply : kernels->floats->multiply)(&work);
 }
 
 static void multiply_exactly(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
-                             float *tile, size_t worker) {
+                             float *sums, size_t worker) {
     const matrix *m = job->p.w;
     float *weights = worker_scratch(job->cpu, worker);
     for (size_t place = 0; place < PANEL; place += DOT_ROWS) {
         for (size_t j = 0; j < DOT_ROWS; j++)
             weight_stack_read_floats(&m->source, expert * m->rows + panel_row(m, panel, place + j),
                                      weights + j * m->cols);
-        job->cpu->kernels->floats->dot(weights, m->cols, x, rows, tile + place);
+        job->cpu->kernels->floats->dot(weights, m->cols, x, rows, sums + place);
     }
 }
 
-static void finish_tile(const product_job *job, size_t panel, const size_t *slots, size_t rows, float *tile) {
+static void finish_tile(const product_job *job, size_t panel, const row_set *set, float *sums) {
+    const size_t rows = set->count, *slots = set->slots;
     const matrix *m = job->p.w;
     if (m->bias) {
         float bias[PANEL];
         for (size_t place = 0; place < PANEL; place++) bias[place] = m->bias->data[panel_row(m, panel, place)];
         for (size_t t = 0; t < rows; t++)
-            for (size_t place = 0; place < PANEL; place++) tile[t * PANEL + place] += bias[place];
+            for (size_t place = 0; place < PANEL; place++) sums[t * PANEL + place] += bias[place];
     }
-    if (m->gate) job->cpu->kernels->rows->gate(tile, rows, m->gate);
+    if (m->gate) job->cpu->kernels->rows->gate(sums, rows, m->gate);
     const size_t width = matrix_width(m), first = panel * panel_outputs(m);
     const size_t count = size_min(panel_outputs(m), width - first);
     for (size_t t = 0; t < rows; t++) {
         const float gain = job->p.gains ? job->p.gains[slots[t]] : 1;
         float *restrict y = job->p.y + slots[t] * width + first;
-        for (size_t place = 0; place < count; place++) y[place] = tile[t * PANEL + place] * gain;
+        for (size_t place = 0; place < count; place++) y[place] = sums[t * PANEL + place] * gain;
+    }
+}
+
+static void multiply_panels(const product_job *job, size_t expert, size_t first, size_t end, const row_set *rows,
+                            size_t worker) {
+    alignas(64) float out[TILE_ROWS * PANEL];
+    const size_t spacing = job->packed && rows->count == 1 ? (end - first) / STREAMS : 0;
+    for (size_t panel = first; panel < first + spacing; panel++) {
+        multiply_packed(job, expert, panel, spacing, rows, out);
+        for (size_t i = 0; i < STREAMS; i++) finish_tile(job, panel + i * spacing, rows, out + i * PANEL);
+    }
+    for (size_t panel = first + spacing * STREAMS; panel < end; panel++) {
+        if (job->packed)
+            multiply_packed(job, expert, panel, 0, rows, out);
+        else
+            multiply_exactly(job, expert, panel, rows->x, rows->count, out, worker);
+        finish_tile(job, panel, rows, out);
     }
 }
 
@@ -93,23 +122,15 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     const product_op *p = &job->p;
     const segment *s = &p->segments[index / job->parts];
     const size_t part = index % job->parts;
-    const size_t first_panel = job->panels * part / job->parts, end_panel = job->panels * (part + 1) / job->parts;
-    for (size_t done = 0; done < s->count; done += TILE_ROWS) {
-        const size_t rows = size_min(TILE_ROWS, s->count - done);
-        size_t slots[TILE_ROWS];
-        const void *x[TILE_ROWS];
-        for (size_t t = 0; t < rows; t++) {
-            slots[t] = p->order ? p->order[s->first + done + t] : done + t;
-            x[t] = job->input + slots[t] / p->slots_per_row * job->row_bytes;
+    const size_t first = job->panels * part / job->parts, end = job->panels * (part + 1) / job->parts;
+    row_set rows;
+    for (size_t done = 0, tiles = div_up(s->count, TILE_ROWS); tiles; done += rows.count, tiles--) {
+        rows.count = div_up(s->count - done, tiles);
+        for (size_t t = 0; t < rows.count; t++) {
+            rows.slots[t] = p->order ? p->order[s->first + done + t] : done + t;
+            rows.x[t] = job->input + rows.slots[t] / p->slots_per_row * job->row_bytes;
         }
-        for (size_t panel = first_panel; panel < end_panel; panel++) {
-            alignas(64) float tile[TILE_ROWS * PANEL];
-            if (job->packed)
-                multiply_packed(job, s->expert, panel, x, rows, tile);
-            else
-                multiply_exactly(job, s->expert, panel, x, rows, tile, worker);
-            finish_tile(job, panel, slots, rows, tile);
-        }
+        multiply_panels(job, s->expert, first, end, &rows, worker);
     }
 }
 

@@ -13,19 +13,19 @@ enum {
 };
 
 /* `type`, `rows` and `vectors` are constants. */
-INLINE void multiply_block(const float_tile *tile, dtype type, size_t row, size_t rows, size_t place, size_t vectors) {
+INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows, size_t place, size_t vectors) {
     const size_t bytes = dtype_bytes(type);
-    const unsigned char *w = (const unsigned char *)tile->w + place * bytes;
-    float *out = tile->out + row * tile->out_stride + place;
+    const unsigned char *w = (const unsigned char *)work->w + place * bytes;
+    float *out = work->out + row * work->out_stride + place;
     const float *x[NARROW_ROWS];
     floats sums[ACCUMULATORS];
     UNROLL for (size_t t = 0; t < rows; t++) {
-        x[t] = tile->x[row + t];
+        x[t] = work->x[row + t];
         UNROLL for (size_t v = 0; v < vectors; v++) {
-            sums[t * vectors + v] = tile->accumulate ? load(out + t * tile->out_stride + v * LANES) : splat(0);
+            sums[t * vectors + v] = work->accumulate ? load(out + t * work->out_stride + v * LANES) : splat(0);
         }
     }
-    for (size_t c = 0, depth = tile->depth; c < depth; c++, w += PANEL * bytes) {
+    for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
         __builtin_prefetch(w + PREFETCH_BYTES);
         floats weights[PANEL_VECTORS];
         UNROLL for (size_t v = 0; v < vectors; v++) weights[v] = load_as(type, w + v * LANES * bytes);
@@ -38,28 +38,52 @@ INLINE void multiply_block(const float_tile *tile, dtype type, size_t row, size_
     }
     UNROLL for (size_t t = 0; t < rows; t++) {
         UNROLL for (size_t v = 0; v < vectors; v++)
-            store(out + t * tile->out_stride + v * LANES, sums[t * vectors + v]);
+            store(out + t * work->out_stride + v * LANES, sums[t * vectors + v]);
     }
 }
 
-INLINE void multiply_narrow(const float_tile *tile, dtype type, size_t row, size_t rows) {
-    for (size_t place = 0; place < PANEL; place += (size_t)2 * LANES) multiply_block(tile, type, row, rows, place, 2);
+INLINE void multiply_narrow(const tile *work, dtype type, size_t row, size_t rows) {
+    for (size_t place = 0; place < PANEL; place += (size_t)2 * LANES) multiply_block(work, type, row, rows, place, 2);
 }
 
-INLINE void multiply_as(const float_tile *tile, dtype type) {
+INLINE void multiply_streams(const tile *work, dtype type) {
+    const size_t bytes = dtype_bytes(type), stream_bytes = work->stream_bytes;
+    const unsigned char *w = work->w;
+    const float *x = work->x[0];
+    floats sums[STREAMS][PANEL_VECTORS] = {0};
+    for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
+        UNROLL for (size_t i = 0; i < STREAMS; i++) {
+            __builtin_prefetch(w + i * stream_bytes + PREFETCH_BYTES);
+            UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
+                sums[i][v] =
+                    multiply_add(load_as(type, w + i * stream_bytes + v * LANES * bytes), splat(x[c]), sums[i][v]);
+            }
+        }
+    }
+    UNROLL for (size_t i = 0; i < STREAMS; i++) {
+        UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++)
+            store(work->out + i * work->out_stride + v * LANES, sums[i][v]);
+    }
+}
+
+INLINE void multiply_as(const tile *work, dtype type) {
+    if (work->stream_bytes) {
+        multiply_streams(work, type);
+        return;
+    }
     size_t row = 0;
-    for (; tile->rows - row >= NARROW_ROWS; row += NARROW_ROWS) multiply_narrow(tile, type, row, NARROW_ROWS);
-    for (; NARROW_ROWS > 4 && tile->rows - row >= 4; row += 4) multiply_narrow(tile, type, row, 4);
-    for (; tile->rows - row >= WIDE_ROWS; row += WIDE_ROWS)
-        multiply_block(tile, type, row, WIDE_ROWS, 0, PANEL_VECTORS);
-    if (row < tile->rows) multiply_block(tile, type, row, 1, 0, PANEL_VECTORS);
+    for (; work->rows - row >= NARROW_ROWS; row += NARROW_ROWS) multiply_narrow(work, type, row, NARROW_ROWS);
+    for (; NARROW_ROWS > 4 && work->rows - row >= 4; row += 4) multiply_narrow(work, type, row, 4);
+    for (; work->rows - row >= WIDE_ROWS; row += WIDE_ROWS)
+        multiply_block(work, type, row, WIDE_ROWS, 0, PANEL_VECTORS);
+    if (row < work->rows) multiply_block(work, type, row, 1, 0, PANEL_VECTORS);
 }
 
-KERNEL void multiply(const float_tile *tile) {
-    switch (tile->type) {
-    case DTYPE_F16: multiply_as(tile, DTYPE_F16); break;
-    case DTYPE_BF16: multiply_as(tile, DTYPE_BF16); break;
-    default: multiply_as(tile, DTYPE_F32); break;
+KERNEL void multiply(const tile *work) {
+    switch (work->format.type) {
+    case DTYPE_F16: multiply_as(work, DTYPE_F16); break;
+    case DTYPE_BF16: multiply_as(work, DTYPE_BF16); break;
+    default: multiply_as(work, DTYPE_F32); break;
     }
 }
 

@@ -86,79 +86,99 @@ INLINE void dot_block(size_t bits, const unsigned char *w, const unsigned char *
     }
 }
 
-/* `bits`, `rows` and `vectors` are constants. */
-INLINE void multiply_block(const integer_tile *tile, size_t bits, size_t row, size_t rows, size_t place,
-                           size_t vectors) {
-    const dtype type = tile->format.type;
-    const size_t bytes = dtype_bytes(type), group_size = tile->format.group / BLOCK * block_size(bits);
-    const unsigned char *w = tile->w, *x[TILE_HEIGHT];
-    float *out = tile->out + row * tile->out_stride + place;
-    floats totals[MOST_SUMS];
-    UNROLL for (size_t t = 0; t < rows; t++) {
-        x[t] = tile->x[row + t];
-        UNROLL for (size_t v = 0; v < vectors; v++) {
-            totals[t * vectors + v] = tile->accumulate ? load(out + t * tile->out_stride + v * LANES) : splat(0);
-        }
+/* Adds one group's products to totals [rows, vectors]. `bits`, `rows` and `vectors` are constants. */
+INLINE void multiply_group(panel_format format, size_t bits, const unsigned char *w, const unsigned char *const *x,
+                           size_t offset, size_t rows, size_t place, size_t vectors, floats *totals) {
+    const size_t bytes = dtype_bytes(format.type);
+    floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
+    UNROLL for (size_t v = 0; v < vectors; v++) {
+        scales[v] = load_as(format.type, w + (place + v * LANES) * bytes);
+        biases[v] = load_as(format.type, w + (PANEL + place + v * LANES) * bytes);
+        if (code_offset(bits)) biases[v] = multiply_add(scales[v], splat(code_offset(bits)), biases[v]);
     }
-    for (size_t offset = 0, end = tile->depth / BLOCK * block_size(bits); offset < end;) {
-        floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
-        UNROLL for (size_t v = 0; v < vectors; v++) {
-            scales[v] = load_as(type, w + (place + v * LANES) * bytes);
-            biases[v] = load_as(type, w + (PANEL + place + v * LANES) * bytes);
-            if (code_offset(bits)) biases[v] = multiply_add(scales[v], splat(code_offset(bits)), biases[v]);
-        }
-        __builtin_prefetch(w + PREFETCH_BYTES);
-        __builtin_prefetch(w + PREFETCH_BYTES + 64);
-        w += bytes * 2 * PANEL;
-        for (const size_t group_end = offset + group_size; offset < group_end; offset += block_size(bits)) {
-            ints dots[MOST_SUMS];
-            dot_block(bits, w + place * sizeof(uint32_t), x, offset, rows, vectors, dots);
-            w += BLOCK * bits / 32 * WORD_STRIDE;
-            UNROLL for (size_t t = 0; t < rows; t++) {
-                const block_header *header = (const block_header *)(x[t] + offset);
-                UNROLL for (size_t v = 0; v < vectors; v++) {
-                    floats *total = &totals[t * vectors + v];
-                    *total = multiply_add(finish_dots(bits, dots[t * vectors + v]), scales[v] * header->step,
-                                          multiply_add(biases[v], splat(header->sum), *total));
-                }
+    __builtin_prefetch(w + PREFETCH_BYTES);
+    __builtin_prefetch(w + PREFETCH_BYTES + 64);
+    w += factor_bytes(format) + place * sizeof(uint32_t);
+    for (size_t left = format.group / BLOCK; left; left--) {
+        ints dots[MOST_SUMS];
+        dot_block(bits, w, x, offset, rows, vectors, dots);
+        UNROLL for (size_t t = 0; t < rows; t++) {
+            const block_header *header = (const block_header *)(x[t] + offset);
+            UNROLL for (size_t v = 0; v < vectors; v++) {
+                floats *total = &totals[t * vectors + v];
+                *total = multiply_add(finish_dots(bits, dots[t * vectors + v]), scales[v] * header->step,
+                                      multiply_add(biases[v], splat(header->sum), *total));
             }
         }
-    }
-    UNROLL for (size_t t = 0; t < rows; t++) {
-        UNROLL for (size_t v = 0; v < vectors; v++)
-            store(out + t * tile->out_stride + v * LANES, totals[t * vectors + v]);
+        w += BLOCK * bits / 32 * WORD_STRIDE;
+        offset += block_size(bits);
     }
 }
 
-INLINE void multiply_rows(const integer_tile *tile, size_t bits, size_t row, size_t rows) {
+INLINE void multiply_block(const tile *work, size_t bits, size_t row, size_t rows, size_t place, size_t vectors) {
+    const panel_format format = work->format;
+    const unsigned char *w = work->w, *x[TILE_HEIGHT];
+    float *out = work->out + row * work->out_stride + place;
+    floats totals[MOST_SUMS];
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        x[t] = work->x[row + t];
+        UNROLL for (size_t v = 0; v < vectors; v++) {
+            totals[t * vectors + v] = work->accumulate ? load(out + t * work->out_stride + v * LANES) : splat(0);
+        }
+    }
+    const size_t step = format.group / BLOCK * block_size(bits), end = work->depth / BLOCK * block_size(bits);
+    for (size_t offset = 0; offset < end; offset += step, w += group_bytes(format))
+        multiply_group(format, bits, w, x, offset, rows, place, vectors, totals);
+    UNROLL for (size_t t = 0; t < rows; t++) {
+        UNROLL for (size_t v = 0; v < vectors; v++)
+            store(out + t * work->out_stride + v * LANES, totals[t * vectors + v]);
+    }
+}
+
+INLINE void multiply_streams(const tile *work, size_t bits) {
+    const panel_format format = work->format;
+    const unsigned char *w = work->w, *x = work->x[0];
+    floats totals[STREAMS][PANEL_VECTORS] = {0};
+    const size_t step = format.group / BLOCK * block_size(bits), end = work->depth / BLOCK * block_size(bits);
+    for (size_t offset = 0; offset < end; offset += step, w += group_bytes(format))
+        for (size_t i = 0; i < STREAMS; i++)
+            multiply_group(format, bits, w + i * work->stream_bytes, &x, offset, 1, 0, PANEL_VECTORS, totals[i]);
+    for (size_t i = 0; i < STREAMS; i++) memcpy(work->out + i * work->out_stride, totals[i], sizeof totals[i]);
+}
+
+INLINE void multiply_rows(const tile *work, size_t bits, size_t row, size_t rows) {
     if (rows > TILE_HEIGHT) return; /* never asked for, and this way never compiled */
     const size_t vectors = rows == 1 ? PANEL_VECTORS : TILE_VECTORS;
     for (size_t place = 0; place < PANEL; place += vectors * LANES)
-        multiply_block(tile, bits, row, rows, place, vectors);
+        multiply_block(work, bits, row, rows, place, vectors);
 }
 
 /* Tiles of even height: an expert's 16 rows as 5, 5, 5 and 1 would unpack for the last row alone. */
-INLINE void multiply_as(const integer_tile *tile, size_t bits) {
-    for (size_t row = 0, tiles = div_up(tile->rows, TILE_HEIGHT); tiles; tiles--) {
-        const size_t rows = div_up(tile->rows - row, tiles);
+INLINE void multiply_as(const tile *work, size_t bits) {
+    if (work->stream_bytes) {
+        multiply_streams(work, bits);
+        return;
+    }
+    for (size_t row = 0, tiles = div_up(work->rows, TILE_HEIGHT); tiles; tiles--) {
+        const size_t rows = div_up(work->rows - row, tiles);
         switch (rows) {
-        case 1: multiply_rows(tile, bits, row, 1); break;
-        case 2: multiply_rows(tile, bits, row, 2); break;
-        case 3: multiply_rows(tile, bits, row, 3); break;
-        case 4: multiply_rows(tile, bits, row, 4); break;
-        case 5: multiply_rows(tile, bits, row, 5); break;
-        default: multiply_rows(tile, bits, row, 6); break;
+        case 1: multiply_rows(work, bits, row, 1); break;
+        case 2: multiply_rows(work, bits, row, 2); break;
+        case 3: multiply_rows(work, bits, row, 3); break;
+        case 4: multiply_rows(work, bits, row, 4); break;
+        case 5: multiply_rows(work, bits, row, 5); break;
+        default: multiply_rows(work, bits, row, 6); break;
         }
         row += rows;
     }
 }
 _Static_assert(TILE_HEIGHT <= 6, "multiply_as needs a case for each height");
 
-KERNEL void multiply(const integer_tile *tile) {
-    if (tile->format.bits == 4)
-        multiply_as(tile, 4);
+KERNEL void multiply(const tile *work) {
+    if (work->format.bits == 4)
+        multiply_as(work, 4);
     else
-        multiply_as(tile, 8);
+        multiply_as(work, 8);
 }
 
 #define INTEGER_KERNELS                                                                                                \

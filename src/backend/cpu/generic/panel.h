@@ -6,9 +6,9 @@
 
 enum {
     PANEL_VECTORS = PANEL / LANES,
-    /* A core's own prefetcher keeps too few lines in flight to fill its path to memory. Panels lie end to end, so
-     * reading this far ahead also covers the start of the next. */
-    PREFETCH_BYTES = 2048,
+    /* Enough to hide the way from the second-level cache. Further ahead, these requests compete with those of the
+     * core's own prefetcher, and memory is read more slowly. */
+    PREFETCH_BYTES = 512,
 };
 
 INLINE floats load_as(dtype type, const unsigned char *from) {

@@ -19,10 +19,10 @@ INLINE floats exponential(floats x) {
 }
 
 /* Both are x * sigmoid(t): SiLU with t = x, and GELU with t = 2 sqrt(2 / pi) (x + 0.044715 x^3). */
-KERNEL void gate(float *tile, size_t rows, activation kind) {
+KERNEL void gate(float *sums, size_t rows, activation kind) {
     const float linear = kind == ACTIVATION_SILU ? 1 : 1.59576912f;
     const float cubic = kind == ACTIVATION_SILU ? 0 : 1.59576912f * 0.044715f;
-    for (float *row = tile; row < tile + rows * PANEL; row += PANEL)
+    for (float *row = sums; row < sums + rows * PANEL; row += PANEL)
         for (size_t i = 0; i < PANEL / 2; i += LANES) {
             const floats x = load(row + i), t = x * multiply_add(x * cubic, x, splat(linear));
             store(row + i, x / (1.0f + exponential(-t)) * load(row + PANEL / 2 + i));
