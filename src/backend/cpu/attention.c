@@ -142,7 +142,9 @@ static void weigh_scores(const row_kernels *kernels, query_set *set, size_t q, s
     set->mass[q] += (float)kernels->exponentiate(scores + first, end - first, set->top[q], true).mass;
 }
 
-static void attend_page(const attention_job *job, query_set *set, const unsigned char *head, size_t page_start) {
+/* `next` is the head in the page that follows, or in this one again. */
+static void attend_page(const attention_job *job, query_set *set, const unsigned char *head, const unsigned char *next,
+                        size_t page_start) {
     const kernel_set *kernels = job->cpu->kernels;
     const size_t dim = job->op->shape->head_dim, bytes = dtype_bytes(job->type);
     /* Tokens outside this range may hold anything, even NaN, so they must not be multiplied, not even by 0. */
@@ -150,6 +152,7 @@ static void attend_page(const attention_job *job, query_set *set, const unsigned
     const size_t end = within_page(set->end_key[set->count - 1], page_start);
     for (size_t token = first / PANEL * PANEL; token < end; token += PANEL)
         kernels->floats->multiply(&(tile){.w = head + key_index(dim, token, 0) * bytes,
+                                          .next = next + key_index(dim, token, 0) * bytes,
                                           .format.type = job->type,
                                           .depth = dim,
                                           .x = set->queries,
@@ -163,6 +166,7 @@ static void attend_page(const attention_job *job, query_set *set, const unsigned
     }
     for (size_t i = 0; i < dim; i += PANEL)
         kernels->floats->multiply(&(tile){.w = head + value_index(dim, first, i) * bytes,
+                                          .next = next + value_index(dim, 0, i) * bytes,
                                           .format.type = job->type,
                                           .depth = end - first,
                                           .x = weights,
@@ -201,7 +205,8 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     }
     const size_t end = set.end_key[set.count - 1];
     for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS)
-        attend_page(job, &set, head_in_page(job, s, start, kv_head), start);
+        attend_page(job, &set, head_in_page(job, s, start, kv_head),
+                    head_in_page(job, s, size_min(start + PAGE_TOKENS, end - 1), kv_head), start);
     for (size_t q = 0; q < set.count; q++)
         scale_row((float *)job->op->out + offsets[q], set.sums + q * set.stride, dim, 1 / set.mass[q]);
 }

@@ -42,6 +42,8 @@ typedef struct {
     float *out; /* [rows, out_stride] */
     size_t out_stride;
     bool accumulate; /* the sums start from out, not from 0 */
+    /* A panel like w that will be read soon, or NULL. It is prefetched evenly while the arithmetic goes on. */
+    const void *next;
     /* If set, there is one row, and STREAMS panels this far apart, each with a row of out. Not with `accumulate`. */
     size_t stream_bytes;
 } tile;

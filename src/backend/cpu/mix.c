@@ -53,6 +53,7 @@ static void mix_integers(void *context, size_t part, size_t worker) {
             x[t] = scratch->quantized + t * job->row_bytes + first / BLOCK * block_bytes;
         for (size_t panel = job->panels * part / job->parts; panel < job->panels * (part + 1) / job->parts; panel++)
             kernels->multiply(&(tile){.w = transposed_group(job->table, first, panel),
+                                      .next = transposed_group(job->table, first, panel + 1),
                                       .format = MIX_FORMAT,
                                       .depth = size_min(MIX_DEPTH, vocabulary - first),
                                       .x = x,

@@ -57,7 +57,9 @@ typedef struct {
 static void multiply_packed(const product_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
                             float *out) {
     const packed_matrix *packed = job->packed;
-    const tile work = {.w = packed->panels + (expert * job->panels + panel) * packed->panel_bytes,
+    const unsigned char *w = packed->panels + (expert * job->panels + panel) * packed->panel_bytes;
+    const tile work = {.w = w,
+                       .next = rows->count > 1 ? w + packed->panel_bytes : NULL,
                        .format = packed->format,
                        .depth = job->p.w->cols,
                        .x = rows->x,

@@ -13,7 +13,8 @@ enum {
 };
 
 /* `type`, `rows` and `vectors` are constants. */
-INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows, size_t place, size_t vectors) {
+INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows, size_t place, size_t vectors,
+                           prefetcher *ahead) {
     const size_t bytes = dtype_bytes(type);
     const unsigned char *w = (const unsigned char *)work->w + place * bytes;
     float *out = work->out + row * work->out_stride + place;
@@ -26,7 +27,7 @@ INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows
         }
     }
     for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
-        __builtin_prefetch(w + PREFETCH_BYTES);
+        UNROLL for (size_t line = 0; line < vectors * LANES * bytes; line += CACHE_LINE) prefetch_step(ahead);
         floats weights[PANEL_VECTORS];
         UNROLL for (size_t v = 0; v < vectors; v++) weights[v] = load_as(type, w + v * LANES * bytes);
         UNROLL for (size_t t = 0; t < rows; t++) {
@@ -42,8 +43,9 @@ INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows
     }
 }
 
-INLINE void multiply_narrow(const tile *work, dtype type, size_t row, size_t rows) {
-    for (size_t place = 0; place < PANEL; place += (size_t)2 * LANES) multiply_block(work, type, row, rows, place, 2);
+INLINE void multiply_narrow(const tile *work, dtype type, size_t row, size_t rows, prefetcher *ahead) {
+    for (size_t place = 0; place < PANEL; place += (size_t)2 * LANES)
+        multiply_block(work, type, row, rows, place, 2, ahead);
 }
 
 INLINE void multiply_streams(const tile *work, dtype type) {
@@ -53,7 +55,7 @@ INLINE void multiply_streams(const tile *work, dtype type) {
     floats sums[STREAMS][PANEL_VECTORS] = {0};
     for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
         UNROLL for (size_t i = 0; i < STREAMS; i++) {
-            __builtin_prefetch(w + i * stream_bytes + PREFETCH_BYTES);
+            __builtin_prefetch(w + i * stream_bytes + NEAR_BYTES);
             UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
                 sums[i][v] =
                     multiply_add(load_as(type, w + i * stream_bytes + v * LANES * bytes), splat(x[c]), sums[i][v]);
@@ -71,12 +73,14 @@ INLINE void multiply_as(const tile *work, dtype type) {
         multiply_streams(work, type);
         return;
     }
+    const size_t steps_per_line = work->rows < 4 ? 1 : div_up(CACHE_LINE, dtype_bytes(type) * 2 * LANES);
+    prefetcher ahead = prefetch_next(work, div_up(work->rows, NARROW_ROWS) * steps_per_line);
     size_t row = 0;
-    for (; work->rows - row >= NARROW_ROWS; row += NARROW_ROWS) multiply_narrow(work, type, row, NARROW_ROWS);
-    for (; NARROW_ROWS > 4 && work->rows - row >= 4; row += 4) multiply_narrow(work, type, row, 4);
+    for (; work->rows - row >= NARROW_ROWS; row += NARROW_ROWS) multiply_narrow(work, type, row, NARROW_ROWS, &ahead);
+    for (; NARROW_ROWS > 4 && work->rows - row >= 4; row += 4) multiply_narrow(work, type, row, 4, &ahead);
     for (; work->rows - row >= WIDE_ROWS; row += WIDE_ROWS)
-        multiply_block(work, type, row, WIDE_ROWS, 0, PANEL_VECTORS);
-    if (row < work->rows) multiply_block(work, type, row, 1, 0, PANEL_VECTORS);
+        multiply_block(work, type, row, WIDE_ROWS, 0, PANEL_VECTORS, &ahead);
+    if (row < work->rows) multiply_block(work, type, row, 1, 0, PANEL_VECTORS, &ahead);
 }
 
 KERNEL void multiply(const tile *work) {

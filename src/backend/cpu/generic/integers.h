@@ -62,15 +62,17 @@ enum {
     MOST_SUMS = TILE_VECTORS * TILE_HEIGHT > PANEL_VECTORS ? TILE_VECTORS *TILE_HEIGHT : PANEL_VECTORS,
 };
 
+INLINE void prefetch_word(prefetcher *ahead, size_t vectors) {
+    UNROLL for (size_t line = 0; line < vectors * sizeof(uints); line += CACHE_LINE) prefetch_step(ahead);
+}
+
 /* dots [rows, vectors] = q . code for one block, which lies `offset` bytes into each row of x. */
 INLINE void dot_block(size_t bits, const unsigned char *w, const unsigned char *const *x, size_t offset, size_t rows,
-                      size_t vectors, ints *dots) {
+                      size_t vectors, ints *dots, prefetcher *ahead) {
     const size_t words = BLOCK * bits / 32, parts = BLOCK * code_bytes(bits) / 4 / words;
     UNROLL for (size_t i = 0; i < rows * vectors; i++) dots[i] = (ints){0};
     UNROLL for (size_t word = 0; word < words; word++, w += WORD_STRIDE) {
-        UNROLL for (size_t line = 0; line < vectors * sizeof(uints); line += 64) {
-            __builtin_prefetch(w + line + PREFETCH_BYTES);
-        }
+        prefetch_word(ahead, vectors);
         UNROLL for (size_t part = 0; part < parts; part++) {
             uints codes[PANEL_VECTORS];
             UNROLL for (size_t v = 0; v < vectors; v++) codes[v] =
@@ -88,7 +90,8 @@ INLINE void dot_block(size_t bits, const unsigned char *w, const unsigned char *
 
 /* Adds one group's products to totals [rows, vectors]. `bits`, `rows` and `vectors` are constants. */
 INLINE void multiply_group(panel_format format, size_t bits, const unsigned char *w, const unsigned char *const *x,
-                           size_t offset, size_t rows, size_t place, size_t vectors, floats *totals) {
+                           size_t offset, size_t rows, size_t place, size_t vectors, floats *totals,
+                           prefetcher *ahead) {
     const size_t bytes = dtype_bytes(format.type);
     floats scales[PANEL_VECTORS], biases[PANEL_VECTORS];
     UNROLL for (size_t v = 0; v < vectors; v++) {
@@ -96,12 +99,12 @@ INLINE void multiply_group(panel_format format, size_t bits, const unsigned char
         biases[v] = load_as(format.type, w + (PANEL + place + v * LANES) * bytes);
         if (code_offset(bits)) biases[v] = multiply_add(scales[v], splat(code_offset(bits)), biases[v]);
     }
-    __builtin_prefetch(w + PREFETCH_BYTES);
-    __builtin_prefetch(w + PREFETCH_BYTES + 64);
+    prefetch_word(ahead, vectors);
+    if (format.type == DTYPE_F32) prefetch_word(ahead, vectors);
     w += factor_bytes(format) + place * sizeof(uint32_t);
     for (size_t left = format.group / BLOCK; left; left--) {
         ints dots[MOST_SUMS];
-        dot_block(bits, w, x, offset, rows, vectors, dots);
+        dot_block(bits, w, x, offset, rows, vectors, dots, ahead);
         UNROLL for (size_t t = 0; t < rows; t++) {
             const block_header *header = (const block_header *)(x[t] + offset);
             UNROLL for (size_t v = 0; v < vectors; v++) {
@@ -115,7 +118,8 @@ INLINE void multiply_group(panel_format format, size_t bits, const unsigned char
     }
 }
 
-INLINE void multiply_block(const tile *work, size_t bits, size_t row, size_t rows, size_t place, size_t vectors) {
+INLINE void multiply_block(const tile *work, size_t bits, size_t row, size_t rows, size_t place, size_t vectors,
+                           prefetcher *ahead) {
     const panel_format format = work->format;
     const unsigned char *w = work->w, *x[TILE_HEIGHT];
     float *out = work->out + row * work->out_stride + place;
@@ -128,7 +132,7 @@ INLINE void multiply_block(const tile *work, size_t bits, size_t row, size_t row
     }
     const size_t step = format.group / BLOCK * block_size(bits), end = work->depth / BLOCK * block_size(bits);
     for (size_t offset = 0; offset < end; offset += step, w += group_bytes(format))
-        multiply_group(format, bits, w, x, offset, rows, place, vectors, totals);
+        multiply_group(format, bits, w, x, offset, rows, place, vectors, totals, ahead);
     UNROLL for (size_t t = 0; t < rows; t++) {
         UNROLL for (size_t v = 0; v < vectors; v++)
             store(out + t * work->out_stride + v * LANES, totals[t * vectors + v]);
@@ -139,18 +143,21 @@ INLINE void multiply_streams(const tile *work, size_t bits) {
     const panel_format format = work->format;
     const unsigned char *w = work->w, *x = work->x[0];
     floats totals[STREAMS][PANEL_VECTORS] = {0};
+    prefetcher ahead[STREAMS];
+    for (size_t i = 0; i < STREAMS; i++) ahead[i] = prefetch_near(w + i * work->stream_bytes);
     const size_t step = format.group / BLOCK * block_size(bits), end = work->depth / BLOCK * block_size(bits);
     for (size_t offset = 0; offset < end; offset += step, w += group_bytes(format))
         for (size_t i = 0; i < STREAMS; i++)
-            multiply_group(format, bits, w + i * work->stream_bytes, &x, offset, 1, 0, PANEL_VECTORS, totals[i]);
+            multiply_group(format, bits, w + i * work->stream_bytes, &x, offset, 1, 0, PANEL_VECTORS, totals[i],
+                           &ahead[i]);
     for (size_t i = 0; i < STREAMS; i++) memcpy(work->out + i * work->out_stride, totals[i], sizeof totals[i]);
 }
 
-INLINE void multiply_rows(const tile *work, size_t bits, size_t row, size_t rows) {
+INLINE void multiply_rows(const tile *work, size_t bits, size_t row, size_t rows, prefetcher *ahead) {
     if (rows > TILE_HEIGHT) return; /* never asked for, and this way never compiled */
     const size_t vectors = rows == 1 ? PANEL_VECTORS : TILE_VECTORS;
     for (size_t place = 0; place < PANEL; place += vectors * LANES)
-        multiply_block(work, bits, row, rows, place, vectors);
+        multiply_block(work, bits, row, rows, place, vectors, ahead);
 }
 
 /* Tiles of even height: an expert's 16 rows as 5, 5, 5 and 1 would unpack for the last row alone. */
@@ -159,15 +166,17 @@ INLINE void multiply_as(const tile *work, size_t bits) {
         multiply_streams(work, bits);
         return;
     }
-    for (size_t row = 0, tiles = div_up(work->rows, TILE_HEIGHT); tiles; tiles--) {
+    size_t tiles = div_up(work->rows, TILE_HEIGHT);
+    prefetcher ahead = prefetch_next(work, tiles);
+    for (size_t row = 0; tiles; tiles--) {
         const size_t rows = div_up(work->rows - row, tiles);
         switch (rows) {
-        case 1: multiply_rows(work, bits, row, 1); break;
-        case 2: multiply_rows(work, bits, row, 2); break;
-        case 3: multiply_rows(work, bits, row, 3); break;
-        case 4: multiply_rows(work, bits, row, 4); break;
-        case 5: multiply_rows(work, bits, row, 5); break;
-        default: multiply_rows(work, bits, row, 6); break;
+        case 1: multiply_rows(work, bits, row, 1, &ahead); break;
+        case 2: multiply_rows(work, bits, row, 2, &ahead); break;
+        case 3: multiply_rows(work, bits, row, 3, &ahead); break;
+        case 4: multiply_rows(work, bits, row, 4, &ahead); break;
+        case 5: multiply_rows(work, bits, row, 5, &ahead); break;
+        default: multiply_rows(work, bits, row, 6, &ahead); break;
         }
         row += rows;
     }

@@ -6,10 +6,29 @@
 
 enum {
     PANEL_VECTORS = PANEL / LANES,
+    CACHE_LINE = 64,
     /* Enough to hide the way from the second-level cache. Further ahead, these requests compete with those of the
      * core's own prefetcher, and memory is read more slowly. */
-    PREFETCH_BYTES = 512,
+    NEAR_BYTES = 512,
 };
+
+/* An address and not a pointer, because it runs past the end of the last panel. */
+typedef struct {
+    uintptr_t address;
+    size_t pace;
+} prefetcher;
+
+INLINE prefetcher prefetch_near(const void *w) { return (prefetcher){(uintptr_t)w + NEAR_BYTES, CACHE_LINE}; }
+
+/* For a kernel that goes over its panel `passes` times, and steps once for each line that it reads. */
+INLINE prefetcher prefetch_next(const tile *work, size_t passes) {
+    return work->next ? (prefetcher){(uintptr_t)work->next, div_up(CACHE_LINE, passes)} : prefetch_near(work->w);
+}
+
+INLINE void prefetch_step(prefetcher *p) {
+    __builtin_prefetch((const void *)p->address); /* NOLINT(performance-no-int-to-ptr) */
+    p->address += p->pace;
+}
 
 INLINE floats load_as(dtype type, const unsigned char *from) {
     return type == DTYPE_F32 ? load(from) : type == DTYPE_F16 ? load_f16(from) : load_bf16(from);
