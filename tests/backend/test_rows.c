@@ -1,4 +1,4 @@
-/* embed and residual, the operations that take each row by itself, against their formulas in float64. */
+/* embed and residual, the operations that take each row by itself, against their formulas in float64; and memory. */
 #include "support/reference.h"
 
 static const float EPSILON = 1e-2f; /* large enough that leaving it out shows */
@@ -163,7 +163,28 @@ static void check_residual(rig *r, const residual_form *form, size_t rows, size_
     rig_end(r);
 }
 
+/* ---- memory ---- */
+
+static void check_memory(rig *r, size_t count) {
+    if (!rig_begin(r, (backend_limits){.rows = 1}, "allocate and copy %zu floats", count)) return;
+    const float *values = rig_values(r, count, 1);
+    float *fresh = r->be->ops->allocate(r->be, 2 * count * sizeof *fresh);
+    rig_require(r, fresh && (uintptr_t)fresh % 256 == 0, "no memory, or it is not aligned");
+    gesso_error err;
+    if (r->be->ops->copy(r->be, fresh + count, rig_floats(r, values, count), count * sizeof *fresh, &err) != GESSO_OK)
+        rig_fail(r, "%s", err.message);
+    const float *got = rig_read_floats(r, fresh, 2 * count);
+    tally t = {.what = "zeros, then the copy"};
+    for (size_t i = 0; i < 2 * count; i++)
+        tally_add(&t, i / count, i % count, got[i], (estimate){i < count ? 0 : values[i - count], 0});
+    rig_judge(r, &t);
+    r->be->ops->release(r->be, fresh);
+    rig_end(r);
+}
+
 static void cases(rig *r) {
+    check_memory(r, 3);
+    check_memory(r, 600000);
     static const unsigned uses[] = {USE_LOOKUP, USE_LOOKUP | USE_HEAD, USE_LOOKUP | USE_HEAD | USE_SOFT_EMBEDDING};
     for (size_t u = 0; u < COUNT(uses); u++) {
         for (size_t i = 0; i < all_format_count; i++)

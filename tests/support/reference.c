@@ -64,7 +64,7 @@ static weight random_weight(rig *r, dtype type, size_t bits, size_t group, size_
         for (size_t i = 0; i < rows * cols; i++) put_float(&w.values, i, spread * rig_uniform(r));
         return w;
     }
-    CHECK(cols % group == 0, "%s: groups of %zu do not divide %zu columns", r->name, group, cols);
+    rig_require(r, cols % group == 0, "the groups do not divide the columns");
     const size_t words = rows * cols * bits / 32, groups = rows * cols / group;
     w.values = new_tensor(r, DTYPE_U32, words);
     w.scales = new_tensor(r, type, groups);

@@ -1,5 +1,6 @@
 #include "support/rig.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/mman.h>
@@ -7,7 +8,7 @@
 #include "base/buffer.h"
 #include "base/float16.h"
 
-enum { GUARD = 256, GUARD_BYTE = 0xA5, NAN_BYTE = 0xFF };
+enum { GUARD = 256, GUARD_BYTE = 0xA5, NAN_BYTE = 0xFF, EXIT_SKIPPED = 77 };
 
 typedef struct holding {
     enum { HELD_HOST, HELD_MAPPING, HELD_DEVICE, HELD_MATRIX } kind;
@@ -32,11 +33,14 @@ static void run_cases(rig *r, void (*cases)(rig *r)) {
         printf("%-8s SKIPPED: %s\n", r->label, err.message);
         return;
     }
-    CHECK(status == GESSO_OK, "%s: %s", r->label, err.message);
+    rig_require(r, status == GESSO_OK, err.message);
     r->be->ops->close(r->be);
     cases(r);
-    printf("%-8s %zu of %zu cases passed; the largest error was %.2f of its bound\n", r->label, r->cases - r->failures,
-           r->cases, r->worst_share);
+    if (!r->cases)
+        printf("%-8s SKIPPED: no case applies\n", r->label);
+    else
+        printf("%-8s %zu of %zu cases passed; the largest error was %.2f of its bound\n", r->label,
+               r->cases - r->failures, r->cases, r->worst_share);
     free(r->holdings);
 }
 
@@ -91,6 +95,12 @@ bool rig_begin(rig *r, backend_limits limits, const char *format, ...) {
     rig_fail(r, "%s", err.message);
     if (r->be) r->be->ops->close(r->be);
     return false;
+}
+
+void rig_require(const rig *r, bool condition, const char *complaint) {
+    if (condition) return;
+    printf("%-8s FAILED %s: %s\n", r->label, r->name, complaint);
+    abort();
 }
 
 void rig_fail(rig *r, const char *format, ...) {
@@ -156,7 +166,7 @@ size_t rig_heavy_rows(const rig *r, size_t rows) { return r->cuda ? rows : size_
 /* ---- Memory ---- */
 
 static void *hold(rig *r, holding h) {
-    CHECK(h.memory && ARRAY_RESERVE(r->holdings, r->holding_capacity, r->holding_count + 1), "%s: no room", r->name);
+    rig_require(r, h.memory && ARRAY_RESERVE(r->holdings, r->holding_capacity, r->holding_count + 1), "no room");
     r->holdings[r->holding_count++] = h;
     return h.memory;
 }

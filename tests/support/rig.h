@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "backend/backend.h"
-#include "support/check.h"
+#include "base/size.h"
 
 /* The most that one rounding may change a value, as a share of the largest value in its row. */
 typedef struct {
@@ -42,6 +42,8 @@ int rig_main(int argc, char **argv, void (*cases)(rig *r));
 bool rig_begin(rig *r, backend_limits limits, const char *format, ...) __attribute__((format(printf, 3, 4)));
 /* Checks the guard bytes, and frees all that the case took from the rig. */
 void rig_end(rig *r);
+/* For what no later case could survive. The rig needs nothing but libc, so that a bare cross compiler can build it. */
+void rig_require(const rig *r, bool condition, const char *complaint);
 void rig_fail(rig *r, const char *format, ...) __attribute__((format(printf, 2, 3)));
 
 /* Uniform in [-1, 1), and the same for a case on every backend. */

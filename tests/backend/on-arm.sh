@@ -1,0 +1,26 @@
+#!/bin/sh
+# Usage: tests/backend/on-arm.sh [BUILD]
+# Cross-compiles the CPU backend for 64-bit Arm and runs its kernel tests under qemu-user.
+# On Debian it needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
+set -eu
+cd "$(dirname "$0")/../.."
+build=${1:-build/arm}
+mkdir -p "$build"
+
+compile() {
+    aarch64-linux-gnu-gcc -std=c11 -O2 -Wall -Wextra -Wpedantic -Wshadow -Werror -D_GNU_SOURCE -DGESSO_VERSION='""' \
+        -Iinclude -Isrc -Itests "$@"
+}
+emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
+
+compile -r -o "$build/backend.o" src/backend/*.c src/backend/cpu/*.c src/backend/cpu/*/*.c \
+    src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/pool.c \
+    src/checkpoint/tensor.c src/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
+for source in tests/backend/test_*.c; do
+    name=$(basename "$source" .c)
+    compile -o "$build/$name" "$source" "$build/backend.o" -lm
+    printf '%-16s' "$name"
+    emulate cortex-a76 "$build/$name" neon
+done
+# This older core has no dot products, so the same program must fall back to the portable kernels.
+emulate cortex-a53 "$build/test_linear" cpu "rows=67"

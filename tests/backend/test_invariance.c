@@ -1,0 +1,125 @@
+/* On the CPU, a row's results have the same bits whatever shares its pass and however many threads run it. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "support/reference.h"
+
+enum { ROWS = 140, HIDDEN = 128, HEADS = 2, HEAD_DIM = 64, QKV = 256, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
+enum { RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN }; /* of a row: its experts' outputs, logits and signal */
+
+/* One layer, each of whose operations reads the one before. */
+typedef struct {
+    linear_op project;
+    attention_op attend;
+    experts_op mix;
+    head_op head;
+} layer;
+
+static void program(backend *be, const batch *work, void *context) {
+    layer *l = context;
+    l->project.rows = l->mix.rows = work->rows;
+    be->ops->linear(be, &l->project);
+    be->ops->attention(be, &l->attend);
+    be->ops->experts(be, &l->mix);
+    be->ops->head(be, &l->head);
+}
+
+static matrix *loaded(rig *r, const stored_format *format, matrix shape) {
+    matrix *m = random_matrix(r, format, shape);
+    rig_load(r, m);
+    return m;
+}
+
+static layer layer_new(rig *r, const stored_format *format, const attention_shape *shape) {
+    void *qkv = rig_activations(r, NULL, ROWS * QKV), *attended = rig_activations(r, NULL, ROWS * HIDDEN);
+    layer l = {.project = {.y = qkv},
+               .attend = {.shape = shape, .qkv = qkv, .out = attended},
+               .mix = {.per_row = PER_ROW, .router_x = attended, .x = attended},
+               .head = {.table_scale = 1, .cap = 30, .x = attended}};
+    l.project.w = loaded(r, format, (matrix){.rows = QKV, .cols = HIDDEN, .uses = USE_LINEAR});
+    l.mix.router = loaded(r, format, (matrix){.rows = EXPERTS, .cols = HIDDEN, .uses = USE_ROUTER});
+    l.mix.gate_up =
+        loaded(r, format,
+               (matrix){.count = EXPERTS, .rows = 128, .cols = HIDDEN, .uses = USE_EXPERTS, .gate = ACTIVATION_SILU});
+    l.mix.down = loaded(r, format, (matrix){.count = EXPERTS, .rows = HIDDEN, .cols = 64, .uses = USE_EXPERTS});
+    l.mix.y = rig_activations(r, NULL, ROWS * PER_ROW * HIDDEN);
+    l.head.w = l.head.table =
+        loaded(r, format, (matrix){.rows = VOCABULARY, .cols = HIDDEN, .uses = USE_HEAD | USE_SOFT_EMBEDDING});
+    return l;
+}
+
+/* results [ROWS, RESULTS], from passes of `chunk` rows. */
+static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, float *results) {
+    const attention_shape shape = {.heads = HEADS,
+                                   .kv_heads = 1,
+                                   .head_dim = HEAD_DIM,
+                                   .window = 70,
+                                   .scale = 0.3f,
+                                   .frequencies = rig_vector(r, HEAD_DIM / 2, 0.5f, 0.5f),
+                                   .cache_kind = 1};
+    layer l = layer_new(r, format, &shape);
+    const float *x = rig_floats(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
+    float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits), *signal = rig_floats(r, NULL, ROWS * HIDDEN);
+    void *pages[ROWS / PAGE_TOKENS + 1];
+    for (size_t i = 0; i < COUNT(pages); i++) pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
+    for (size_t position = 0; position < ROWS; position += chunk) {
+        const size_t rows = size_min(chunk, ROWS - position);
+        span s = {.rows = rows,
+                  .position = position,
+                  .pages = {NULL, pages},
+                  .outputs = rows,
+                  .sampling.divisor = 0.5f,
+                  .choices = rig_host(r, rows, sizeof(row_choice)),
+                  .logits = logits,
+                  .signal_out = signal};
+        l.project.x = x + position * HIDDEN;
+        rig_run(r, &s, 1, program, &l);
+        for (size_t t = 0; t < rows; t++) {
+            float *to = results + (position + t) * RESULTS;
+            memcpy(to, (const float *)l.mix.y + t * PER_ROW * HIDDEN, sizeof *to * PER_ROW * HIDDEN);
+            memcpy(to + PER_ROW * HIDDEN, logits + t * VOCABULARY, sizeof *to * VOCABULARY);
+            memcpy(to + PER_ROW * HIDDEN + VOCABULARY, signal + t * HIDDEN, sizeof *to * HIDDEN);
+        }
+    }
+}
+
+static void check(rig *r, const stored_format *format) {
+    static const struct { size_t threads, chunk; } ways[] = {{1, ROWS}, {5, ROWS}, {1, 1}, {4, 2}, {2, 37}};
+    const backend_limits limits = {.rows = ROWS,
+                                   .canvas_length = 64,
+                                   .hidden = HIDDEN,
+                                   .vocabulary = VOCABULARY,
+                                   .widest_input = HIDDEN,
+                                   .widest_output = QKV,
+                                   .heads = HEADS,
+                                   .head_dim = HEAD_DIM,
+                                   .experts = EXPERTS,
+                                   .experts_per_row = PER_ROW,
+                                   .expert_width = 64};
+    float *first = calloc(2 * ROWS * RESULTS, sizeof *first);
+    if (!first) abort();
+    for (size_t way = 0; way < COUNT(ways); way++) {
+        r->options.threads = ways[way].threads;
+        /* The name seeds the values, so it is the same each time. */
+        if (!rig_begin(r, limits, "%s", format->name)) break;
+        float *results = way ? first + ROWS * RESULTS : first;
+        run_in_chunks(r, format, ways[way].chunk, results);
+        char what[64];
+        (void)snprintf(what, sizeof what, "%zu threads, chunks of %zu", ways[way].threads, ways[way].chunk);
+        tally t = {.what = what};
+        for (size_t i = 0; i < ROWS * RESULTS; i++)
+            tally_add(&t, i / RESULTS, i % RESULTS, results[i], (estimate){first[i], 0});
+        rig_judge(r, &t);
+        rig_end(r);
+    }
+    free(first);
+}
+
+static void cases(rig *r) {
+    if (r->cuda) return;
+    check(r, &format_bf16);
+    check(r, &format_4bit);
+    check(r, &format_8bit);
+}
+
+int main(int argc, char **argv) { return rig_main(argc, argv, cases); }
