@@ -47,7 +47,7 @@ tests:
 	$(call compile,ON)
 
 test: tests $(call python_packages,test)
-	ctest --test-dir $(BUILD) --output-on-failure
+	ctest --test-dir $(BUILD) --output-on-failure --parallel $$(nproc)
 	$(call pytest,test)
 
 test-reference: tests $(call python_packages,reference)
