@@ -33,6 +33,7 @@ typedef enum {
     GESSO_IO,
     GESSO_DEVICE,
     GESSO_NOT_FOUND,
+    GESSO_BUSY, /* too many requests are waiting; try again later */
 } gesso_status;
 
 /* The caller's. Every `err` parameter may be NULL. */
@@ -58,13 +59,15 @@ typedef struct {
     const char *kernels;       /* "auto", or one set: "portable", "avx2", "avx512", "neon", "sm80", "sm90" */
     const char *chat_template; /* a file to use in place of the checkpoint's template */
     gesso_precision precision;
-    size_t threads;           /* default: the cores that this process may use */
-    size_t context;           /* the most tokens of a prompt and its reply; default: what the model was trained for */
-    size_t prefill_step_size; /* the most prompt tokens in one pass */
-    size_t memory_budget;     /* bytes for weights, scratch and cache together; default: what the device has free */
-    size_t max_requests;      /* that run at once; more wait their turn */
-    bool synthetic;           /* random weights of the config's shapes and quantization, and no tokenizer */
-    size_t experts_touched;   /* with `synthetic`: skew the routers to about this many experts a layer */
+    size_t threads;            /* default: the cores that this process may use */
+    size_t context;            /* the most tokens of a prompt and its reply; default: what the model was trained for */
+    size_t prefill_step_size;  /* the most prompt tokens in one pass */
+    size_t memory_budget;      /* bytes for weights, scratch and cache together; default: what the device has free */
+    size_t max_requests;       /* that run at once; more wait their turn */
+    bool synthetic;            /* random weights of the config's shapes and quantization, and no tokenizer */
+    size_t experts_touched;    /* with `synthetic`: skew the routers to about this many experts a layer */
+    size_t prefix_cache_bytes; /* of finished requests' cache, kept for prompts that start alike; default: none */
+    size_t max_waiting; /* requests beyond max_requests, after which gesso_submit is GESSO_BUSY; default: any number */
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
@@ -147,6 +150,11 @@ typedef struct {
     bool full_canvas;     /* every block takes the model's full width */
     size_t empty_retries; /* fresh tries of a chat reply whose first block begins with a stop id */
     bool drafts;          /* send GESSO_EVENT_DRAFT after each step */
+
+    size_t thinking_budget; /* a chat reply's thought is closed after this many tokens; 0: never */
+    /* With a prefix cache: later prompts are likely to share this many of the prompt's first tokens, and then differ.
+     * 0: for a chat, its system text and tools. */
+    size_t resume_point;
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -184,6 +192,7 @@ typedef struct {
     double prefill_ms, decode_ms;
     gesso_error error;       /* with GESSO_FINISH_ERROR */
     const char *stop_string; /* the one that ended the reply, or NULL */
+    size_t thought_tokens;   /* among the generated ones */
 } gesso_end;
 
 typedef struct {

@@ -23,6 +23,7 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
     /* First, so that a slip in its name is reported before the weights load. */
     if (options->chat_template) TRY(chat_template_load(folder, options->chat_template, &m->template, err));
     TRY(engine_open(options, &m->engine, err));
+    m->keeps_windows = options->prefix_cache_bytes && engine_statistics(m->engine).sliding_layers;
     if (folder) {
         TRY(open_text(m, folder, err));
     } else {
@@ -60,13 +61,38 @@ gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *er
     return model->tokenizer ? GESSO_OK : repeat_error(&model->no_tokenizer, err);
 }
 
+/* How many bytes of the prompt would be the same under another first question. */
+static size_t preamble_bytes(const gesso_model *model, const conversation *c, const buffer *text) {
+    json_t *variables = conversation_preamble(c);
+    buffer other = {0};
+    size_t shared = 0;
+    if (variables && chat_template_render(model->template, variables, &other, NULL) == GESSO_OK)
+        while (shared < other.length && shared < text->length && other.data[shared] == text->data[shared]) shared++;
+    buffer_free(&other);
+    json_decref(variables);
+    return shared;
+}
+
+/* Off by a token or two if the tokenizer normalises its text, which the prefix cache allows for. */
+static size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
+    size_t count = 0;
+    for (size_t length = 0; count < tokens->count; count++, bytes -= length) {
+        tokenizer_bytes(t, tokens->ids[count], &length);
+        if (length > bytes) break;
+    }
+    return count;
+}
+
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     if (!model->template) return repeat_error(&model->no_template, err);
     conversation prepared;
     TRY(conversation_prepare(chat, model->traits, &prepared, err));
     out->is_chat = true;
     out->tools = json_incref(prepared.tools);
-    const gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
+    gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
+    buffer_append(&out->text, json_string_value(prepared.opening), json_string_length(prepared.opening));
+    if (status == GESSO_OK && out->text.failed) status = error_no_memory(err);
+    if (status == GESSO_OK && model->keeps_windows) out->preamble_bytes = preamble_bytes(model, &prepared, &out->text);
     conversation_free(&prepared);
     return status;
 }
@@ -74,7 +100,9 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
     TRY(prompt_render(model, chat, out, err));
-    return tokenizer_encode(model->tokenizer, buffer_text(&out->text), out->text.length, false, &out->tokens, err);
+    TRY(tokenizer_encode(model->tokenizer, buffer_text(&out->text), out->text.length, false, &out->tokens, err));
+    out->preamble_tokens = tokens_within(model->tokenizer, &out->tokens, out->preamble_bytes);
+    return GESSO_OK;
 }
 
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,

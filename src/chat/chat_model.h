@@ -16,6 +16,7 @@ struct gesso_model {
     gesso_error no_template;
     template_traits traits;
     reply_format format;
+    bool keeps_windows; /* it has a prefix cache and sliding layers, so prompts need resume points */
 };
 
 /* `options` is whole. */
@@ -28,8 +29,9 @@ gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *er
 typedef struct {
     token_list tokens;
     bool is_chat;
-    buffer text;   /* of a chat */
-    json_t *tools; /* of a chat, with simplified schemas */
+    buffer text;                            /* of a chat */
+    json_t *tools;                          /* of a chat, with simplified schemas */
+    size_t preamble_bytes, preamble_tokens; /* a chat's system text and tools, if the model keeps windows */
 } prompt;
 
 /* Fills in all but the tokens. `chat` is what conversation_prepare takes. */

@@ -224,6 +224,16 @@ static gesso_status prepare_tools(conversation *c, template_traits traits, gesso
     return traits.plain_schemas ? put(c->variables, "tools", json_incref(c->tools), err) : GESSO_OK;
 }
 
+static gesso_status take_opening(conversation *c, json_t *messages, gesso_error *err) {
+    const size_t last = json_array_size(messages) - 1;
+    const json_t *message = json_array_get(messages, last);
+    if (!last || !has_role(messages, last, "assistant") || json_member(message, "tool_calls"))
+        return error_set(err, GESSO_INVALID, "only an assistant's text, after another message, can be continued");
+    c->opening = json_incref(json_member(message, "content"));
+    json_array_remove(messages, last);
+    return put(c->variables, "add_generation_prompt", json_true(), err);
+}
+
 static gesso_status prepare(conversation *c, template_traits traits, gesso_error *err) {
     json_t *messages = json_member(c->variables, "messages");
     if (!json_array_size(messages)) return error_set(err, GESSO_INVALID, "a chat needs a list of one or more messages");
@@ -233,6 +243,7 @@ static gesso_status prepare(conversation *c, template_traits traits, gesso_error
         error_prefix(err, "messages[%zu]", i);
         return status;
     }
+    if (json_is_true(json_member(c->variables, "continue_final_message"))) TRY(take_opening(c, messages, err));
     if (!traits.late_system) TRY(fold_late_system(messages, err));
     TRY(tidy_tool_rounds(messages, traits, err));
     if (!json_member(c->variables, "add_generation_prompt"))
@@ -251,5 +262,17 @@ gesso_status conversation_prepare(const json_t *chat, template_traits traits, co
 void conversation_free(conversation *c) {
     json_decref(c->variables);
     json_decref(c->tools);
+    json_decref(c->opening);
     *c = (conversation){0};
+}
+
+json_t *conversation_preamble(const conversation *c) {
+    const json_t *messages = json_member(c->variables, "messages");
+    if (!c->tools && !is_system(messages, 0)) return NULL;
+    json_t *variables = json_copy(c->variables), *opening = json_array();
+    for (size_t i = 0; is_system(messages, i); i++) json_array_append(opening, json_array_get(messages, i));
+    json_array_append_new(opening, json_pack("{ssss}", "role", "user", "content", "?"));
+    if (json_object_set_new(variables, "messages", opening) == 0) return variables;
+    json_decref(variables);
+    return NULL;
 }

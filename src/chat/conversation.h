@@ -17,9 +17,14 @@ template_traits template_traits_of(const chat_template *template);
 typedef struct {
     json_t *variables; /* for the template */
     json_t *tools;     /* with simplified schemas, for the reply parser; NULL if none are offered */
+    json_t *opening;   /* with `continue_final_message`: that message's text, which the reply goes on from */
 } conversation;
 
 /* `chat` is an object with `messages`, `tools` and other variables, or just the messages. It is left unchanged.
  * On failure *out holds nothing. */
 gesso_status conversation_prepare(const json_t *chat, template_traits traits, conversation *out, gesso_error *err);
 void conversation_free(conversation *c);
+
+/* New variables with the conversation's system messages and tools, before a made-up question. NULL if it has neither,
+ * or if memory runs out. */
+json_t *conversation_preamble(const conversation *c);

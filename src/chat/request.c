@@ -30,6 +30,11 @@ static bool on_tokens(void *context, const int32_t *ids, size_t *count, const ge
     return transcript_add(request->transcript, ids, count, block);
 }
 
+static size_t on_interject(void *context, const int32_t **ids) {
+    const gesso_request *request = context;
+    return transcript_interject(request->transcript, ids);
+}
+
 static void on_draft(void *context, const int32_t *best, const bool *settled, size_t width) {
     const gesso_request *request = context;
     event_stage_draft(request->events, best, settled, width);
@@ -72,8 +77,10 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
     options.chat = options.prompt = NULL;
     options.prompt_ids = p->tokens.ids;
     options.prompt_id_count = p->tokens.count;
+    if (!options.resume_point) options.resume_point = p->preamble_tokens;
     if (!p->is_chat) options.empty_retries = 0; /* a raw text may rightly be complete already */
-    const listener to = {.context = request, .tokens = on_tokens, .draft = on_draft, .end = on_end};
+    const listener to = {
+        .context = request, .tokens = on_tokens, .draft = on_draft, .end = on_end, .interject = on_interject};
     const gesso_status status = engine_submit(model->engine, &options, &to, &request->ticket, err);
     free(stop_ids);
     return status;

@@ -13,6 +13,10 @@ struct transcript {
     stop_filter stops;
     int32_t *hidden_ids; /* sorted */
     size_t hidden_id_count;
+    size_t thought_tokens, thinking_budget;
+    token_list thought_end;
+    bool thinking; /* in a thought that has some text */
+    enum { WITHIN_BUDGET, MUST_CLOSE, CLOSING } budget_state;
     bool is_chat, called, failed;
     buffer decoded, spoken; /* scratch: before the parser, and after the stop strings */
 };
@@ -31,6 +35,7 @@ static void stage_spoken(transcript *t) {
 static void take_part(void *context, reply_part part, const char *text, size_t length, const char *name) {
     transcript *t = context;
     if (t->stops.matched) return;
+    t->thinking = part == REPLY_THOUGHT;
     if (part == REPLY_TEXT)
         stop_filter_push(&t->stops, text, length, &t->spoken);
     else
@@ -49,6 +54,10 @@ static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_o
         memcpy(t->hidden_ids, options->hidden_ids, t->hidden_id_count * sizeof *t->hidden_ids);
         qsort(t->hidden_ids, t->hidden_id_count, sizeof *t->hidden_ids, compare_ids);
     }
+    const char *end = reply_format_thought_end(t->format);
+    t->thinking_budget = *end ? options->thinking_budget : 0;
+    if (t->thinking_budget)
+        TRY(tokenizer_encode(t->detokenizer.tokenizer, end, strlen(end), false, &t->thought_end, err));
     t->parser = reply_parser_new(t->format, p->text.data, p->text.length, p->tools, (reply_sink){t, take_part});
     return t->parser ? GESSO_OK : error_no_memory(err);
 }
@@ -75,6 +84,7 @@ void transcript_free(transcript *t) {
     buffer_free(&t->decoded);
     buffer_free(&t->spoken);
     free(t->hidden_ids);
+    free(t->thought_end.ids);
     free(t);
 }
 
@@ -100,12 +110,28 @@ static bool publish(transcript *t) {
     return !t->failed;
 }
 
-/* Token by token, so that a stop string inside a block keeps the same tokens as it would outside one. */
+/* Counts the token that was just parsed, and returns whether the thought must end after it. */
+static bool spends_budget(transcript *t) {
+    if (!t->thinking || t->budget_state == CLOSING || !reply_parser_in_thought(t->parser)) return false;
+    t->thought_tokens++;
+    if (!t->thinking_budget || t->thought_tokens < t->thinking_budget || t->detokenizer.stream.held_length)
+        return false;
+    t->budget_state = MUST_CLOSE;
+    return true;
+}
+
+size_t transcript_interject(transcript *t, const int32_t **ids) {
+    t->budget_state = t->budget_state == MUST_CLOSE ? CLOSING : WITHIN_BUDGET;
+    *ids = t->thought_end.ids;
+    return t->budget_state == CLOSING ? t->thought_end.count : 0;
+}
+
+/* Token by token, so that a stop string or a budget keeps the same tokens inside a block as it would outside one. */
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block) {
     for (size_t i = 0; t->detokenizer.tokenizer && i < *count; i++) {
         if (has_text(t, ids[i])) detokenizer_push(&t->detokenizer, ids[i], &t->decoded);
         parse_decoded(t);
-        if (t->stops.matched) *count = i + 1;
+        if (t->stops.matched || spends_budget(t)) *count = i + 1;
     }
     event_stage_tokens(t->events, ids, *count, block);
     return publish(t) && !t->stops.matched;
@@ -119,6 +145,7 @@ void transcript_end(transcript *t, const gesso_end *end) {
     stage_spoken(t);
 
     gesso_end result = *end;
+    result.thought_tokens = t->thought_tokens;
     if (t->stops.matched && (end->finish == GESSO_FINISH_STOP || end->finish == GESSO_FINISH_LENGTH)) {
         result.finish = GESSO_FINISH_STOP;
         result.stop_id = -1;

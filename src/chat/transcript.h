@@ -7,13 +7,14 @@
 
 typedef struct transcript transcript;
 
-/* Reads the stop strings and hidden ids of `options`. With no tokenizer there are no text events. `events` and the
- * tokenizer must outlive the transcript, and the transcript its last event. */
+/* Reads the stop strings, hidden ids and thinking budget of `options`. With no tokenizer there are no text events.
+ * `events` and the tokenizer must outlive the transcript, and the transcript its last event. */
 gesso_status transcript_new(const tokenizer *t, reply_format format, const prompt *p,
                             const gesso_request_options *options, event_queue *events, transcript **out,
                             gesso_error *err);
 void transcript_free(transcript *t); /* accepts NULL */
 
-/* As the `tokens` and `end` of a listener. */
+/* As the `tokens`, `interject` and `end` of a listener. */
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block);
+size_t transcript_interject(transcript *t, const int32_t **ids);
 void transcript_end(transcript *t, const gesso_end *end);

@@ -134,6 +134,12 @@ void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_bloc
     const bool goes_on = (!kept && !block) || d->to.tokens(d->to.context, ids, &kept, block);
     memcpy(d->tokens + d->count, ids, kept * sizeof *ids);
     d->count += kept;
+    const int32_t *forced = NULL;
+    const size_t forced_count = goes_on && d->to.interject ? d->to.interject(d->to.context, &forced) : 0;
+    if (forced_count) {
+        decoder_emit(d, forced, forced_count, NULL);
+        return;
+    }
     if (goes_on) d->end.stop_id = stop_id;
     if (!goes_on || stop_id >= 0) decoder_finish(d, GESSO_FINISH_STOP);
     if (d->count == d->limit) decoder_finish(d, GESSO_FINISH_LENGTH);

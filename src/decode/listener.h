@@ -12,4 +12,7 @@ typedef struct {
     void (*draft)(void *context, const int32_t *best, const bool *settled, size_t width);
     /* The last call, made exactly once. */
     void (*end)(void *context, const gesso_end *end);
+    /* Optional, and asked after each `tokens` that returned true: tokens that the reply must go on with, such as the
+     * end of a thought. Returns how many. If there are any, that `tokens` may have lowered *count too. */
+    size_t (*interject)(void *context, const int32_t **ids);
 } listener;

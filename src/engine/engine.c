@@ -17,10 +17,12 @@ struct engine {
     placement place;
     gesso_model_info info;
     size_t expert_layers;
+    size_t most_requests; /* running and waiting together */
 
     /* The engine thread's own, except that `running` and `count` change only under the lock. */
     scheduler schedule;
     span *spans;
+    size_t passes, rows;
     char *signal_memory;
     float **spare_signals; /* a stack; the running requests hold the first schedule.count */
 
@@ -29,6 +31,8 @@ struct engine {
     pthread_mutex_t lock; /* guards what follows, and each request's `cancelled` */
     pthread_cond_t wake;
     request *waiting, **waiting_end;
+    size_t waiting_count;
+    engine_stats stats;
     engine_ticket last_ticket;
     bool closing;
 };
@@ -57,6 +61,7 @@ static request *collect_ended(engine *e) {
         }
         decoder_finish(r->decoder, GESSO_FINISH_CANCELLED);
         *link = r->next;
+        e->waiting_count--;
         r->next = ended;
         ended = r;
     }
@@ -78,6 +83,8 @@ static void admit(engine *e) {
         promised += bytes_to_go_on(e, r);
         if (s->count && promised > e->place.pages.budget) break;
         if (!(e->waiting = r->next)) e->waiting_end = &e->waiting;
+        e->waiting_count--;
+        r->last_pass = s->passes;
         r->decoder->signal = e->spare_signals[s->count];
         r->decoder->started_ms = clock_ms();
         s->running[s->count++] = r;
@@ -87,7 +94,7 @@ static void admit(engine *e) {
 static void retire(engine *e, request *ended) {
     for (request *r; (r = ended);) {
         ended = r->next;
-        cache_release(&e->place.pages, &r->pages);
+        scheduler_release(&e->schedule, r);
         decoder_report_end(r->decoder, clock_ms());
         decoder_free(r->decoder);
         free(r);
@@ -100,17 +107,37 @@ static void run_pass(engine *e) {
     if (!work.count) return;
     gesso_error err;
     const gesso_status status = model_forward(e->model, &work, &err);
+    e->passes++;
+    e->rows += work.rows;
     const pass_report report = {clock_ms(), (float)work.experts_touched / (float)size_max(e->expert_layers, 1)};
     scheduler_absorb(&e->schedule, &report, status == GESSO_OK ? NULL : &err);
+}
+
+/* Under the lock: copies the counts that are this thread's own to where others may read them. */
+static void publish_stats(engine *e) {
+    const cache *pages = &e->place.pages;
+    engine_stats *stats = &e->stats;
+    stats->running = e->schedule.count;
+    stats->passes = e->passes;
+    stats->rows = e->rows;
+    stats->cache_bytes = pages->held_bytes;
+    stats->cache_pages = pages->pages_in_use;
+    stats->prefixes = e->schedule.prefixes.count;
+    stats->prefix_bytes = pages->retained_bytes;
+    stats->prefix_pages = pages->retained_pages;
+    stats->prefix_hits = e->schedule.hits;
+    stats->prefix_misses = e->schedule.misses;
 }
 
 static void *engine_loop(void *context) {
     engine *e = context;
     for (bool closing = false; !closing;) {
         pthread_mutex_lock(&e->lock);
+        publish_stats(e);
         while (!e->waiting && !e->schedule.count && !e->closing) pthread_cond_wait(&e->wake, &e->lock);
         request *ended = collect_ended(e);
         admit(e);
+        if (e->schedule.count) e->stats.running = e->schedule.count; /* it reads 0 only once the pages are back */
         closing = e->closing;
         pthread_mutex_unlock(&e->lock);
 
@@ -122,11 +149,14 @@ static void *engine_loop(void *context) {
 
 /* ---- Opening and closing ---- */
 
-static gesso_status make_room_for_requests(engine *e, gesso_error *err) {
+static gesso_status make_room_for_requests(engine *e, const gesso_model_options *options, gesso_error *err) {
     const placement *p = &e->place;
-    e->schedule = (scheduler){.pages = &e->place.pages,
-                              .room = {p->limits.rows, p->chunk_rows},
-                              .running = (request **)calloc(p->max_requests, sizeof(request *))};
+    if (!options->max_waiting || !size_add(p->max_requests, options->max_waiting, &e->most_requests))
+        e->most_requests = SIZE_MAX;
+    e->schedule = (scheduler){
+        .prefixes = {.pages = &e->place.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
+        .room = {p->limits.rows, p->chunk_rows},
+        .running = (request **)calloc(p->max_requests, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     e->spare_signals = (float **)calloc(p->max_requests, sizeof *e->spare_signals);
     if (!e->schedule.running || !e->spans || !e->spare_signals) return error_no_memory(err);
@@ -153,8 +183,19 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     const model *m = e->model;
     TRY(place_model(m, options, &e->place, err));
     TRY(model_load(e->model, e->place.be, &e->place.limits, err));
-    TRY(make_room_for_requests(e, err));
-    for (size_t i = 0; i < m->layer_count; i++) e->expert_layers += m->layers[i].router != NULL;
+    TRY(make_room_for_requests(e, options, err));
+    size_t sliding_layers = 0;
+    for (size_t i = 0; i < m->layer_count; i++) {
+        e->expert_layers += m->layers[i].router != NULL;
+        sliding_layers += m->layers[i].attention.cache_kind == CACHE_SLIDING;
+    }
+    e->stats = (engine_stats){.max_requests = e->place.max_requests,
+                              .memory_budget = options->memory_budget,
+                              .usable_bytes = e->place.usable_bytes,
+                              .prefix_budget = e->schedule.prefixes.budget,
+                              .full_layers = m->layer_count - sliding_layers,
+                              .sliding_layers = sliding_layers,
+                              .exact = options->precision == GESSO_PRECISION_EXACT};
     e->info = (gesso_model_info){.family = m->family,
                                  .device = e->place.be->name,
                                  .kernels = e->place.be->kernels,
@@ -192,6 +233,8 @@ void engine_close(engine *e) {
     model_free(e->model);
     backend *be = e->place.be;
     if (be) {
+        while (prefixes_evict(&e->schedule.prefixes)) {
+        }
         cache_free(&e->place.pages);
         be->ops->release(be, e->signal_memory);
         be->ops->close(be);
@@ -210,6 +253,14 @@ const gesso_model_info *engine_info(const engine *e) { return &e->info; }
 
 size_t engine_peak_bytes(engine *e) { return e->place.be->ops->peak_bytes(e->place.be); }
 
+engine_stats engine_statistics(engine *e) {
+    pthread_mutex_lock(&e->lock);
+    engine_stats stats = e->stats;
+    stats.waiting = e->waiting_count;
+    pthread_mutex_unlock(&e->lock);
+    return stats;
+}
+
 const int32_t *engine_end_ids(const engine *e, size_t *count) {
     *count = e->model->end_id_count;
     return e->model->end_ids;
@@ -219,6 +270,21 @@ gesso_request_options engine_request_defaults(const engine *e) {
     gesso_request_options options = e->model->defaults;
     options.seed = random_fresh_seed();
     return options;
+}
+
+/* False if the queue is full. */
+static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
+    pthread_mutex_lock(&e->lock);
+    const bool room = e->schedule.count + e->waiting_count < e->most_requests;
+    if (room) {
+        *ticket = r->ticket = ++e->last_ticket;
+        *e->waiting_end = r;
+        e->waiting_end = &r->next;
+        e->waiting_count++;
+        pthread_cond_signal(&e->wake);
+    }
+    pthread_mutex_unlock(&e->lock);
+    return room;
 }
 
 gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
@@ -233,13 +299,11 @@ gesso_status engine_submit(engine *e, const gesso_request_options *options, cons
         return error_no_memory(err);
     }
     r->decoder = d;
-    pthread_mutex_lock(&e->lock);
-    *ticket = r->ticket = ++e->last_ticket;
-    *e->waiting_end = r;
-    e->waiting_end = &r->next;
-    pthread_cond_signal(&e->wake);
-    pthread_mutex_unlock(&e->lock);
-    return GESSO_OK;
+    if (enqueue(e, r, ticket)) return GESSO_OK;
+    decoder_free(d);
+    free(r);
+    return error_set(err, GESSO_BUSY, "the queue is full: %zu requests are running or waiting; try again shortly",
+                     e->most_requests);
 }
 
 void engine_cancel(engine *e, engine_ticket ticket) {

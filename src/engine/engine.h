@@ -10,6 +10,22 @@ typedef struct engine engine;
 /* Names a request for as long as the engine lives; never 0. */
 typedef uint64_t engine_ticket;
 
+typedef struct {
+    /* These never change. */
+    size_t max_requests;
+    size_t memory_budget, usable_bytes; /* as asked for, or 0; and as found */
+    size_t prefix_budget;
+    size_t full_layers, sliding_layers;
+    bool exact;
+
+    /* As of the end of the last pass. */
+    size_t running, waiting;
+    size_t passes, rows;
+    size_t cache_bytes, cache_pages; /* taken from the device; in use, by requests or by prefixes */
+    size_t prefixes, prefix_bytes, prefix_pages;
+    size_t prefix_hits, prefix_misses; /* in requests */
+} engine_stats;
+
 /* `options` is whole: a shorter struct from an older program has been filled up with zeros. */
 gesso_status engine_open(const gesso_model_options *options, engine **out, gesso_error *err);
 /* Cancels what still runs, and waits for it. Accepts NULL. */
@@ -17,6 +33,7 @@ void engine_close(engine *e);
 
 const gesso_model_info *engine_info(const engine *e);
 size_t engine_peak_bytes(engine *e);
+engine_stats engine_statistics(engine *e);
 /* The end tokens of the checkpoint's configs. */
 const int32_t *engine_end_ids(const engine *e, size_t *count);
 /* The defaults for this model, with a freshly drawn seed. */

@@ -44,6 +44,7 @@ static gesso_status fit(const model *m, const gesso_model_options *o, backend *b
     const model_footprint bytes = model_measure(m, be, &p->limits);
     const size_t fixed = bytes.weights + bytes.scratch + p->max_requests * p->signal_bytes;
     const size_t available = size_min(be->ops->free_bytes(be), o->memory_budget ? o->memory_budget : SIZE_MAX);
+    p->usable_bytes = available;
     p->weight_bytes = bytes.weights;
     p->pages = (cache){.be = be, .window = p->limits.window, .budget = available > fixed ? available - fixed : 0};
     memcpy(p->pages.page_bytes, bytes.page, sizeof bytes.page);

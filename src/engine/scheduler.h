@@ -1,9 +1,12 @@
-/* Decides what goes into each pass: the running replies first, then prompt chunks in the rows that are left.
- * Used by the engine's thread alone. */
+/* Decides what goes into each pass, and whose pages give way when the cache is full. Used by the engine's thread alone.
+ *
+ * Replies go first, and prompt chunks take the rows that are left. If that is under an eighth of the pass, prompts
+ * have first call on half of the next one, so neither side can starve the other. Within a side, whoever has waited
+ * longest goes first. */
 #pragma once
 
 #include "decode/decoder.h"
-#include "model/cache.h"
+#include "engine/prefixes.h"
 
 typedef struct request {
     struct request *next;
@@ -11,20 +14,28 @@ typedef struct request {
     bool cancelled;
     decoder *decoder;
     cache_sequence pages;
-    bool planned;     /* has spans in the current batch */
-    size_t last_pass; /* the number of the last pass that it was in */
+    bool planned;       /* has spans in the current batch */
+    bool begun;         /* has been in a pass */
+    bool restarted;     /* gave up its own pages once, to have them laid out afresh */
+    size_t last_pass;   /* the number of the last pass that it was in, or that came before its admission */
+    size_t last_offer;  /* the number of the last round in which it was offered room */
+    size_t parted_from; /* where its prompt left the kept ones, if it could not resume there; else 0 */
 } request;
 
 typedef struct {
-    cache *pages;
-    decoder_room room; /* of a whole pass */
-    request **running; /* oldest first */
+    prefix_cache prefixes; /* and through it, the pages */
+    decoder_room room;     /* of a whole pass */
+    request **running;     /* oldest first */
     size_t count;
-    size_t passes;
+    size_t passes, rounds;
+    bool prompts_starved;
+    size_t hits, misses; /* requests that began with some of their prompt cached, and with none */
 } scheduler;
 
-/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request. When the cache is full, younger requests give
- * up their pages and wait, so the oldest always moves on. A request that cannot go on is failed. */
+/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request. When the cache is full, kept prefixes go first.
+ * Then younger requests give up their pages and wait, so the oldest always moves on. One that cannot is failed. */
 void scheduler_plan(scheduler *s, batch *work);
 /* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);
+/* Takes the pages of a request that has ended, and keeps what it had cached for later prompts. */
+void scheduler_release(scheduler *s, request *r);

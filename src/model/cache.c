@@ -12,6 +12,7 @@ enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };
 struct page {
     void *memory;
     size_t references;
+    size_t retainers; /* the references from retained sequences */
     slab *owner;
     page *next_spare;
 };
@@ -162,7 +163,39 @@ gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequenc
     return GESSO_OK;
 }
 
+size_t cache_earliest_position(const cache *c, const cache_sequence *s) {
+    const size_t first_key = s->kinds[CACHE_SLIDING].first * PAGE_TOKENS;
+    return first_key ? first_key + c->window - 1 : 0;
+}
+
+size_t cache_sequence_bytes(const cache *c, const cache_sequence *s) {
+    size_t bytes = 0;
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
+        bytes += (s->kinds[kind].end - s->kinds[kind].first) * c->page_bytes[kind];
+    return bytes;
+}
+
+void cache_retain(cache *c, cache_sequence *s) {
+    s->retained = true;
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
+        for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
+            if (s->kinds[kind].pages[i]->retainers++) continue;
+            c->retained_pages++;
+            c->retained_bytes += c->page_bytes[kind];
+        }
+}
+
+static void stop_retaining(cache *c, const cache_sequence *s) {
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
+        for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
+            if (--s->kinds[kind].pages[i]->retainers) continue;
+            c->retained_pages--;
+            c->retained_bytes -= c->page_bytes[kind];
+        }
+}
+
 void cache_release(cache *c, cache_sequence *s) {
+    if (s->retained) stop_retaining(c, s);
     for (struct page_table *t = s->kinds; t < s->kinds + CACHE_KINDS; t++) {
         drop_before(c, t, t->end);
         free((void *)t->pages);

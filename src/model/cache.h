@@ -15,6 +15,7 @@ typedef struct {
     size_t budget;
     size_t held_bytes; /* taken from the device */
     size_t pages_in_use;
+    size_t retained_pages, retained_bytes; /* of those, the ones that retained sequences hold */
     slab *slabs;
     page *spare[CACHE_KINDS];
 } cache;
@@ -26,6 +27,7 @@ typedef struct {
         void **addresses; /* the same, as spans want them */
         size_t first, end, capacity;
     } kinds[CACHE_KINDS];
+    bool retained;
 } cache_sequence;
 
 /* Every sequence must have been released. */
@@ -43,5 +45,10 @@ void cache_attach(const cache_sequence *s, span *to);
 void cache_trim(cache *c, cache_sequence *s, size_t position);
 /* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. */
 gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err);
+/* The least position that the sequence can go on from: before it, sliding layers would need keys that were trimmed. */
+size_t cache_earliest_position(const cache *c, const cache_sequence *s);
+size_t cache_sequence_bytes(const cache *c, const cache_sequence *s);
+/* Counts the sequence's pages as retained until it is released. From here on it may only be forked. */
+void cache_retain(cache *c, cache_sequence *s);
 /* Leaves the sequence empty. */
 void cache_release(cache *c, cache_sequence *s);

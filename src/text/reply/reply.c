@@ -57,6 +57,12 @@ bool reply_format_reads(reply_format format, const char *token, size_t length) {
     return false;
 }
 
+const char *reply_format_thought_end(reply_format format) {
+    static const char *const ends[] = {
+        [THOUGHTS_NONE] = "", [THOUGHTS_CHANNEL] = "<channel|>", [THOUGHTS_TAG] = "\n</think>\n\n"};
+    return ends[format.thoughts];
+}
+
 typedef enum { IN_TEXT, IN_CHANNEL_NAME, IN_THOUGHT, IN_CALL } parser_state;
 
 struct reply_parser {
@@ -107,6 +113,8 @@ void reply_parser_free(reply_parser *p) {
 }
 
 bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
+
+bool reply_parser_in_thought(const reply_parser *p) { return p->state == IN_THOUGHT && !p->input.length; }
 
 typedef enum { ABSENT, UNDECIDED, PRESENT } presence;
 

@@ -31,6 +31,9 @@ reply_format reply_format_detect(const char *template_source, const tokenizer *t
 /* Whether a token with this text is part of the format's markers, and so must reach the parser. */
 bool reply_format_reads(reply_format format, const char *token, size_t length);
 
+/* The text that ends a thought, as the model would write it; empty if the format has no thoughts. */
+const char *reply_format_thought_end(reply_format format);
+
 typedef enum { REPLY_TEXT, REPLY_THOUGHT, REPLY_CALL } reply_part;
 
 typedef struct {
@@ -49,6 +52,8 @@ void reply_parser_free(reply_parser *p); /* accepts NULL */
 
 /* Whether the next bytes belong to a call or to a channel's name, and not to prose. */
 bool reply_parser_in_markup(const reply_parser *p);
+/* Whether the next bytes belong to a thought, with no part of a marker held back. */
+bool reply_parser_in_thought(const reply_parser *p);
 
 /* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, just as it was written.
  * Both return false if memory ran out. */
