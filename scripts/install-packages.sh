@@ -12,6 +12,7 @@ build   program  ninja         ninja-build
 build   program  pkg-config    pkg-config
 build   library  jansson       libjansson-dev
 build   library  libcurl       libcurl4-openssl-dev
+build   library  libmicrohttpd libmicrohttpd-dev
 build   library  libpcre2-8    libpcre2-dev
 build   library  libutf8proc   libutf8proc-dev
 build   library  nettle        nettle-dev

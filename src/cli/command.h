@@ -18,6 +18,7 @@ typedef struct {
 } command;
 
 extern const command command_generate;
+extern const command command_serve;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;

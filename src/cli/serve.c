@@ -1,0 +1,162 @@
+/* gesso serve: opens a model, and answers HTTP requests until it is told to stop. */
+#include <errno.h>
+#include <semaphore.h>
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/resource.h>
+
+#include "cli/command.h"
+#include "cli/model.h"
+#include "cli/output.h"
+#include "server/server.h"
+
+typedef struct {
+    server_options http;
+    const char *model, *model_name, *template_arguments;
+    size_t max_requests, max_queue, prompt_cache_bytes, thinking_budget;
+    float temperature;
+} serve_options;
+
+#define OPTION(member) offsetof(serve_options, member)
+
+static const flag rows[] = {
+    {"host", FLAG_TEXT, OPTION(http.host), "ADDRESS", "default: 127.0.0.1, this machine alone"},
+    {"port", FLAG_COUNT, OPTION(http.port), "N", "default: 8080; 0 takes a free one"},
+    {"api-key", FLAG_TEXT, OPTION(http.api_key), "KEY", "that clients must send; default: $GESSO_API_KEY"},
+    {"allowed-origins", FLAG_TEXTS, OPTION(http.allowed_origins), "LIST", "web pages that may call the server, or *"},
+    {"allowed-hosts", FLAG_TEXTS, OPTION(http.allowed_hosts), "LIST", "further names of the server, such as a proxy's"},
+    {"model", FLAG_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
+    {"model-name", FLAG_TEXT, OPTION(model_name), "NAME", "what replies call the model; default: MODEL"},
+    {"chat-template-args", FLAG_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
+    {"thinking-budget", FLAG_COUNT, OPTION(thinking_budget), "N", "close a thought after this many tokens"},
+    {"temp", FLAG_REAL, OPTION(temperature), "T", "the same as --temperature"},
+    {"prompt-cache-bytes", FLAG_BYTES, OPTION(prompt_cache_bytes), "SIZE", "for kept prefixes; default: 4G; 0 is off"},
+    {"response-store-bytes", FLAG_BYTES, OPTION(http.response_store_bytes), "SIZE",
+     "for stored responses; default: 64M"},
+    {"max-requests", FLAG_COUNT, OPTION(max_requests), "N", "replies that run at once; default: 16"},
+    {"max-queue", FLAG_COUNT, OPTION(max_queue), "N", "replies that may wait; default: 256"},
+    {"max-connections", FLAG_COUNT, OPTION(http.max_connections), "N", "default: 512"},
+    {"max-body-bytes", FLAG_BYTES, OPTION(http.max_body_bytes), "SIZE", "default: 64M"},
+    {"idle-timeout", FLAG_COUNT, OPTION(http.idle_timeout_s), "SECONDS", "drop a silent client; default: 60; 0: never"},
+    {"drain-timeout", FLAG_COUNT, OPTION(http.drain_timeout_s), "SECONDS",
+     "for replies to finish at exit; default: 25"},
+};
+static const flag_table serve_flags = FLAG_TABLE("Server", rows);
+
+static serve_options options_from(const arguments *args) {
+    serve_options options = {.http = server_default_options(),
+                             .model = args->operands[0],
+                             .max_queue = 256,
+                             .prompt_cache_bytes = (size_t)4 << 30};
+    options.http.api_key = getenv("GESSO_API_KEY");
+    flags_apply(args, &serve_flags, &options);
+    return options;
+}
+
+/* *out stays NULL if the flag was not given. */
+static gesso_status read_template_arguments(const char *text, json_t **out, gesso_error *err) {
+    if (text) TRY(json_parse(text, strlen(text), "--chat-template-args", out, err));
+    return !text || json_is_object(*out) ? GESSO_OK
+                                         : error_set(err, GESSO_INVALID, "--chat-template-args must be a JSON object");
+}
+
+static gesso_status check(const arguments *args, gesso_error *err) {
+    const serve_options o = options_from(args);
+    if (flag_was_given(args, "model") == (args->operand_count > 0))
+        return error_set(err, GESSO_INVALID, "serve needs one MODEL, alone or after --model");
+    if (o.http.port > UINT16_MAX) return error_set(err, GESSO_INVALID, "--port may be at most %d", UINT16_MAX);
+    /* An unset variable in a script must not leave the server open. */
+    if (o.http.api_key && !*o.http.api_key) return error_set(err, GESSO_INVALID, "--api-key or GESSO_API_KEY is empty");
+    if (!o.max_queue || !o.http.max_connections || !o.http.max_body_bytes)
+        return error_set(err, GESSO_INVALID, "--max-queue, --max-connections and --max-body-bytes must be 1 or more");
+    json_t *template_arguments = NULL;
+    const gesso_status status = read_template_arguments(o.template_arguments, &template_arguments, err);
+    json_decref(template_arguments);
+    return status;
+}
+
+static gesso_status warn_if_open(const server_options *http, gesso_error *err) {
+    bool loopback = false;
+    TRY(server_host_is_loopback(http->host, &loopback, err));
+    if (!loopback && !http->api_key)
+        note("warning: anyone who can reach %s can use this server; set --api-key", http->host);
+    return GESSO_OK;
+}
+
+/* Each connection and each reply takes a descriptor, and the usual soft limit is 1024. */
+static void raise_descriptor_limit(void) {
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+static gesso_status open_model(const arguments *args, const serve_options *o, const char *folder, served_model *out,
+                               gesso_error *err) {
+    gesso_model_options open =
+        GESSO_MODEL_OPTIONS(.path = folder, .max_requests = o->max_requests, .max_waiting = o->max_queue,
+                            .prefix_cache_bytes = o->prompt_cache_bytes);
+    flags_apply(args, &model_flags, &open);
+    TRY(gesso_model_open(&open, &out->model, err));
+    out->name = o->model_name ? o->model_name : o->model;
+    out->defaults = request_from_flags(out->model, args);
+    out->defaults.thinking_budget = o->thinking_budget;
+    if (flag_was_given(args, "temp")) out->defaults.temperature = o->temperature;
+    out->fixed_temperature = flag_was_given(args, "temp") || flag_was_given(args, "temperature");
+    out->fixed_seed = flag_was_given(args, "seed");
+    return read_template_arguments(o->template_arguments, &out->template_arguments, err);
+}
+
+static sem_t stop_requested;
+
+/* The first signal starts the drain. A second ends the program at once. */
+static void on_stop_signal(int signal_number) {
+    (void)signal_number;
+    signal(SIGTERM, SIG_DFL);
+    signal(SIGINT, SIG_DFL);
+    sem_post(&stop_requested);
+}
+
+static void serve_until_stopped(server *s, const served_model *served) {
+    sem_init(&stop_requested, 0, 0);
+    const struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
+    sigaction(SIGTERM, &action, NULL);
+    sigaction(SIGINT, &action, NULL);
+    signal(SIGPIPE, SIG_IGN); /* whoever read the log may be gone by the last note */
+    server_serve(s, served);
+    const gesso_model_info *info = gesso_model_describe(served->model);
+    note("%s on %s, with %s kernels and a context of %zu", info->family, info->device, info->kernels, info->context);
+    note("serving %s at %s", served->name, server_url(s));
+    while (sem_wait(&stop_requested) != 0 && errno == EINTR) {
+    }
+    note("stopping once the running requests have finished");
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    const serve_options o = options_from(args);
+    char folder[PATH_MAX];
+    server *s = NULL;
+    TRY(warn_if_open(&o.http, err));
+    TRY(model_find(o.model, HUB_MODEL, folder, err));
+    raise_descriptor_limit();
+    TRY(server_start(&o.http, &s, err));
+
+    served_model served = {0};
+    const gesso_status status = open_model(args, &o, folder, &served, err);
+    if (status == GESSO_OK) serve_until_stopped(s, &served);
+    server_stop(s);
+    gesso_model_close(served.model);
+    json_decref(served.template_arguments);
+    return status;
+}
+
+const command command_serve = {
+    .name = "serve",
+    .operands = "MODEL",
+    .summary = "serve the OpenAI and Anthropic APIs over HTTP",
+    .most_operands = 1,
+    .tables = {&serve_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,65 @@
+/* One HTTP request and its answer, and the state that all of them share. An exchange belongs to its connection's
+ * thread. */
+#pragma once
+
+#include <microhttpd.h>
+#include <stdatomic.h>
+
+#include "base/buffer.h"
+#include "server/fields.h"
+#include "server/metrics.h"
+#include "server/response_store.h"
+#include "server/server.h"
+
+typedef enum { SERVER_LOADING, SERVER_READY, SERVER_DRAINING } server_phase;
+
+struct server {
+    server_options options;
+    bool loopback;
+    char url[128];
+    time_t started_at;
+    struct MHD_Daemon *daemon;
+    int abort_descriptor; /* polls readable once the drain has run out of time */
+
+    _Atomic server_phase phase;
+    served_model served; /* written before the phase becomes SERVER_READY */
+    atomic_size_t connections, exchanges;
+    atomic_size_t body_bytes; /* of all the requests that are under way */
+    metrics *metrics;
+    response_store *responses;
+};
+
+/* Whose error shape a client expects. */
+typedef enum { DIALECT_OPENAI, DIALECT_ANTHROPIC } dialect;
+
+typedef struct route route;
+
+typedef struct {
+    server *server;
+    struct MHD_Connection *connection;
+    const route *route;
+    const char *tail; /* what a route's closing "*" matched */
+    dialect dialect;
+    const char *allowed_origin; /* for the CORS headers, or NULL */
+    char allowed_methods[48];   /* of this path, for 405 and for a preflight */
+    bool last_on_connection, answered;
+    buffer upload;
+    size_t received_bytes, reserved_bytes;
+    json_t *body; /* of a POST; an object */
+    refusal refusal;
+} exchange;
+
+/* NULL if the request has no such header. */
+const char *exchange_header(const exchange *x, const char *name);
+
+/* A route's handler calls one of these, or sets x->refusal. Each takes over its last argument, and treats NULL or a
+ * failed buffer as lack of memory. */
+void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
+void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
+void answer_json(exchange *x, unsigned status, json_t *value);
+void answer_refusal(exchange *x);
+
+/* The body of an error. */
+json_t *refusal_json(const refusal *r, dialect d);
+/* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
+void append_json(buffer *out, json_t *value);

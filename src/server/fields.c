@@ -1,0 +1,191 @@
+#include "server/fields.h"
+
+#include <ctype.h>
+#include <math.h>
+#include <microhttpd.h>
+#include <stdarg.h>
+#include <string.h>
+
+#include "base/file.h"
+#include "base/utf8.h"
+
+/* Templates, schemas and jansson itself all recurse over what a request nests. */
+enum { NESTING_MAX = 128 };
+
+/* ---- Refusals ---- */
+
+void refuse(refusal *r, unsigned status, const char *format, ...) {
+    if (r->status) return;
+    char message[sizeof r->cause.message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(message, sizeof message, format, arguments);
+    va_end(arguments);
+    r->status = status;
+    error_record(&r->cause, GESSO_INVALID, "%s", message);
+}
+
+void refuse_field(refusal *r, const char *field, const char *format, ...) {
+    if (r->status) return;
+    char rest[sizeof r->cause.message];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(rest, sizeof rest, format, arguments);
+    va_end(arguments);
+    refuse(r, MHD_HTTP_BAD_REQUEST, "%s %s", field, rest);
+    r->field = field;
+}
+
+static unsigned status_of(gesso_status kind) {
+    switch (kind) {
+    case GESSO_INVALID:
+    case GESSO_UNSUPPORTED: return MHD_HTTP_BAD_REQUEST;
+    case GESSO_NOT_FOUND: return MHD_HTTP_NOT_FOUND;
+    case GESSO_BUSY: return MHD_HTTP_TOO_MANY_REQUESTS;
+    case GESSO_NO_MEMORY: return MHD_HTTP_SERVICE_UNAVAILABLE;
+    default: return MHD_HTTP_INTERNAL_SERVER_ERROR;
+    }
+}
+
+void refuse_error(refusal *r, const gesso_error *err) { refuse(r, status_of(err->kind), "%s", err->message); }
+
+void refuse_no_memory(refusal *r) { refuse(r, status_of(GESSO_NO_MEMORY), "the server is out of memory"); }
+
+/* ---- Bodies ---- */
+
+/* Whether the text, which a NUL follows, starts with the escape of a surrogate whose second digit is in `digits`. */
+static bool is_surrogate(const char *text, const char *digits) {
+    return text[0] == '\\' && text[1] == 'u' && (text[2] == 'd' || text[2] == 'D') && text[3] &&
+           strchr(digits, text[3]) && isxdigit((unsigned char)text[4]) && isxdigit((unsigned char)text[5]);
+}
+
+/* Returns the length of the escape at `text`. JavaScript clients that shorten a string may cut a surrogate pair, and
+ * jansson would refuse the half that is left, so that becomes U+FFFD. */
+static size_t mend_escape(char *text) {
+    static const char replacement[] = {'f', 'f', 'f', 'd'};
+    if (is_surrogate(text, "89abAB") && is_surrogate(text + 6, "cdefCDEF")) return 12;
+    if (is_surrogate(text, "89abcdefABCDEF")) memcpy(text + 2, replacement, sizeof replacement);
+    return 2;
+}
+
+/* Returns whether the nesting stays within its limit. */
+static bool scan_body(buffer *text) {
+    bool in_string = false;
+    for (size_t i = 0, depth = 0; i < text->length; i++) {
+        const char c = text->data[i];
+        if (c == '"') in_string = !in_string;
+        if (in_string && c == '\\') i += mend_escape(text->data + i) - 1;
+        if (!in_string && (c == '[' || c == '{') && ++depth > NESTING_MAX) return false;
+        if (!in_string && (c == ']' || c == '}') && depth) depth--;
+    }
+    return true;
+}
+
+json_t *parse_body(refusal *r, buffer *text) {
+    static const char name[] = "the request's body";
+    gesso_error err;
+    json_t *body = NULL;
+    gesso_status status = text->failed ? error_no_memory(&err) : text_from_saved(text, name, &err);
+    if (status == GESSO_OK && !scan_body(text))
+        status = error_set(&err, GESSO_INVALID, "%s nests more than %d levels deep", name, NESTING_MAX);
+    if (status == GESSO_OK) status = json_parse(text->data, text->length, name, &body, &err);
+    if (status == GESSO_OK && !json_is_object(body))
+        status = error_set(&err, GESSO_INVALID, "%s must be a JSON object", name);
+    if (status == GESSO_OK) return body;
+    refuse_error(r, &err);
+    json_decref(body);
+    return NULL;
+}
+
+/* ---- Fields ---- */
+
+static json_t *field_of_type(refusal *r, const json_t *object, const char *name, json_type type, const char *expected) {
+    json_t *value = json_member(object, name);
+    if (!value || json_typeof(value) == type) return value;
+    refuse_field(r, name, "must be %s", expected);
+    return NULL;
+}
+
+json_t *field_object(refusal *r, const json_t *object, const char *name) {
+    return field_of_type(r, object, name, JSON_OBJECT, "an object");
+}
+
+json_t *field_array(refusal *r, const json_t *object, const char *name) {
+    return field_of_type(r, object, name, JSON_ARRAY, "a list");
+}
+
+json_t *field_string(refusal *r, const json_t *object, const char *name) {
+    return field_of_type(r, object, name, JSON_STRING, "a string");
+}
+
+const char *field_word(refusal *r, const json_t *object, const char *name) {
+    const json_t *value = field_string(r, object, name);
+    if (!value || strlen(json_string_value(value)) == json_string_length(value)) return json_string_value(value);
+    refuse_field(r, name, "must not hold a NUL");
+    return NULL;
+}
+
+bool field_flag(refusal *r, const json_t *object, const char *name, bool fallback) {
+    const json_t *value = json_member(object, name);
+    if (value && !json_is_boolean(value)) refuse_field(r, name, "must be true or false");
+    return json_is_boolean(value) ? json_is_true(value) : fallback;
+}
+
+size_t field_count(refusal *r, const json_t *object, const char *name, size_t least, size_t fallback) {
+    const json_t *value = json_member(object, name);
+    if (!value) return fallback;
+    const double number = json_number_value(value);
+    if (json_is_number(value) && number >= (double)least && number == floor(number))
+        return (size_t)fmin(number, INT32_MAX);
+    refuse_field(r, name, "must be a whole number, %zu or more", least);
+    return fallback;
+}
+
+float field_real(refusal *r, const json_t *object, const char *name, float fallback) {
+    const json_t *value = json_member(object, name);
+    if (!value) return fallback;
+    if (json_is_number(value) && fabs(json_number_value(value)) < 1e30) return (float)json_number_value(value);
+    refuse_field(r, name, "must be a number of ordinary size");
+    return fallback;
+}
+
+int field_choice(refusal *r, const json_t *object, const char *name, const char *words) {
+    const char *given = field_word(r, object, name), *word = words;
+    if (!given) return -1;
+    for (int index = 0;; index++) {
+        const size_t length = strcspn(word, "|");
+        if (length == strlen(given) && memcmp(word, given, length) == 0) return index;
+        if (!word[length]) break;
+        word += length + 1;
+    }
+    refuse_field(r, name, "must be one of %s, not \"%.80s\"", words, given);
+    return -1;
+}
+
+json_t *required(refusal *r, const char *name, json_t *value) {
+    if (!value) refuse_field(r, name, "is required");
+    return value;
+}
+
+bool string_is(const json_t *value, const char *text) {
+    return json_is_string(value) && json_string_length(value) == strlen(text) &&
+           !strcmp(json_string_value(value), text);
+}
+
+/* ---- Building ---- */
+
+void put(refusal *r, json_t *object, const char *key, json_t *value) {
+    if (json_object_set_new(object, key, value) != 0) refuse_no_memory(r);
+}
+
+void push(refusal *r, json_t *array, json_t *value) {
+    if (json_array_append_new(array, value) != 0) refuse_no_memory(r);
+}
+
+json_t *text_json(const char *text) {
+    buffer repaired = {0};
+    utf8_append_repaired(&repaired, text, strlen(text));
+    json_t *string = repaired.failed ? NULL : buffer_json(&repaired);
+    buffer_free(&repaired);
+    return string;
+}

@@ -1,0 +1,302 @@
+#include "server/generation.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "chat/request.h"
+#include "sample/random.h"
+
+enum { HEARTBEAT_MS = 10000, STREAM_CHUNK_BYTES = 16 << 10 };
+
+/* A stored response is open to whoever knows its id, so ids are drawn, not counted. */
+static void draw_id(char id[ID_DIGITS + 1]) {
+    const uint64_t mask = (UINT64_C(1) << 48) - 1;
+    snprintf(id, ID_DIGITS + 1, "%012" PRIx64 "%012" PRIx64, random_fresh_seed() & mask, random_fresh_seed() & mask);
+}
+
+json_t *id_json(const char *prefix, const char *id) { return json_pack("s+", prefix, id); }
+
+json_t *generation_model_json(const generation *g) { return text_json(g->server->served.name); }
+
+void generation_send(generation *g, const char *name, json_t *data) {
+    if (name) buffer_printf(&g->out, "event: %s\n", name);
+    buffer_append_string(&g->out, "data: ");
+    append_json(&g->out, data);
+    buffer_append_string(&g->out, "\n\n");
+    g->events++;
+}
+
+/* ---- Submitting ---- */
+
+static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
+    if (!ARRAY_RESERVE(g->choices, g->choice_capacity, g->choice_count + 1)) {
+        refuse_no_memory(&g->refusal);
+        return;
+    }
+    gesso_request_options options = g->options;
+    options.seed = seed;
+    gesso_request *request = NULL;
+    gesso_error err;
+    if (request_submit(g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
+        refuse_error(&g->refusal, &err);
+        return;
+    }
+    g->choices[g->choice_count] = (choice){.index = g->choice_count, .request = request};
+    g->choice_count++;
+    if (request_descriptor(request) < 0)
+        refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");
+}
+
+void generation_submit(generation *g, const prompt *p) {
+    const size_t most = engine_info(g->server->served.model->engine)->context - 1;
+    if (!g->refusal.status && p->tokens.count > most) {
+        /* Coding agents look for this code, or these words, and then shorten their history. */
+        refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "prompt is too long: %zu tokens > %zu maximum", p->tokens.count,
+               most);
+        g->refusal.code = "context_length_exceeded";
+    }
+    if (g->choice_count + g->replies_per_prompt > CHOICES_MAX)
+        refuse_field(&g->refusal, "n", "times the number of prompts may be at most %d", CHOICES_MAX);
+    for (size_t i = 0; i < g->replies_per_prompt && !g->refusal.status; i++) submit_choice(g, p, g->options.seed + i);
+}
+
+void generation_submit_chat(generation *g, json_t *chat) {
+    prompt p = {0};
+    gesso_error err;
+    if (!g->refusal.status && prompt_from_chat(g->server->served.model, chat, &p, &err) != GESSO_OK)
+        refuse_error(&g->refusal, &err);
+    generation_submit(g, &p);
+    prompt_free(&p);
+    json_decref(chat);
+}
+
+/* ---- From events to parts ---- */
+
+static void close_last_part(generation *g, const choice *c) {
+    if (g->streamed && c->part_count && g->protocol->close_part)
+        g->protocol->close_part(g, c, &c->parts[c->part_count - 1]);
+}
+
+static bool open_part(generation *g, choice *c, const gesso_event *event) {
+    close_last_part(g, c);
+    if (!ARRAY_RESERVE(c->parts, c->part_capacity, c->part_count + 1)) return false;
+    part *p = &c->parts[c->part_count++];
+    *p = (part){.kind = event->kind};
+    draw_id(p->id);
+    if (event->kind == GESSO_EVENT_TOOL_CALL) {
+        buffer_append_string(&p->name, event->name);
+        c->calls++;
+    }
+    if (g->streamed && g->protocol->open_part) g->protocol->open_part(g, c, p);
+    return !p->name.failed;
+}
+
+static void take_text(generation *g, choice *c, const gesso_event *event) {
+    const bool is_call = event->kind == GESSO_EVENT_TOOL_CALL;
+    if (is_call && g->single_call && c->calls) return;
+    const bool goes_on = !is_call && c->part_count && c->parts[c->part_count - 1].kind == event->kind;
+    if (!goes_on && !open_part(g, c, event)) {
+        refuse_no_memory(&g->refusal);
+        return;
+    }
+    part *p = &c->parts[c->part_count - 1];
+    buffer_append(&p->text, event->text, event->text_length);
+    if (p->text.failed) refuse_no_memory(&g->refusal);
+    if (g->streamed) g->protocol->extend_part(g, c, p, json_stringn(event->text, event->text_length));
+}
+
+static void take_tokens(generation *g, choice *c, const gesso_event *event) {
+    metrics *m = g->server->metrics;
+    if (!c->tokens.count && !c->blocks) metrics_observe(m, FIRST_TOKEN_SECONDS, (clock_ms() - g->arrived_ms) / 1e3);
+    metrics_add(m, COUNT_GENERATED_TOKENS, event->token_count);
+    if (event->block) {
+        c->blocks++;
+        c->steps += event->block->steps;
+        metrics_observe(m, BLOCK_STEPS, (double)event->block->steps);
+        for (size_t i = 0; i < event->block->steps; i++)
+            metrics_observe(m, STEP_SECONDS, event->block->step_ms[i] / 1e3);
+    }
+    if (!ARRAY_RESERVE(c->tokens.ids, c->tokens.capacity, c->tokens.count + event->token_count)) {
+        refuse_no_memory(&g->refusal);
+        return;
+    }
+    for (size_t i = 0; i < event->token_count; i++) c->tokens.ids[c->tokens.count++] = event->tokens[i];
+}
+
+static void take_draft(generation *g, const choice *c, const gesso_event *event) {
+    json_t *pieces = json_array(), *settled = json_array();
+    detokenizer decoder = {.tokenizer = g->server->served.model->tokenizer, .started = true};
+    buffer piece = {0};
+    for (size_t i = 0; i < event->token_count; i++) {
+        buffer_truncate(&piece, 0);
+        if (decoder.tokenizer) detokenizer_push(&decoder, event->tokens[i], &piece);
+        push(&g->refusal, pieces, buffer_json(&piece));
+        push(&g->refusal, settled, json_boolean(event->settled[i]));
+    }
+    buffer_free(&piece);
+    g->protocol->draft(g, json_pack("{so so so so}", "index", count_json(c->index), "block", count_json(c->blocks),
+                                    "pieces", pieces, "settled", settled));
+}
+
+static void take_end(generation *g, choice *c, const gesso_end *end) {
+    metrics *m = g->server->metrics;
+    c->end = *end;
+    c->ended = true;
+    g->ended_count++;
+    metrics_add(m, COUNT_PROMPT_TOKENS, end->prompt_tokens);
+    metrics_add(m, COUNT_CACHED_TOKENS, end->cached_tokens);
+    metrics_observe(m, REQUEST_SECONDS, (clock_ms() - g->arrived_ms) / 1e3);
+    if (end->finish == GESSO_FINISH_ERROR) {
+        /* The request was checked when it was submitted, so whatever the kind, the fault is the server's. */
+        refuse(&g->refusal,
+               end->error.kind == GESSO_NO_MEMORY ? MHD_HTTP_SERVICE_UNAVAILABLE : MHD_HTTP_INTERNAL_SERVER_ERROR, "%s",
+               end->error.message);
+        return;
+    }
+    close_last_part(g, c);
+    if (g->streamed && g->protocol->end_choice) g->protocol->end_choice(g, c);
+}
+
+static void take_events(generation *g, choice *c) {
+    for (const gesso_event *event; !g->refusal.status && (event = request_next(c->request, 0));) {
+        switch (event->kind) {
+        case GESSO_EVENT_TOKENS: take_tokens(g, c, event); break;
+        case GESSO_EVENT_DRAFT: take_draft(g, c, event); break;
+        case GESSO_EVENT_END: take_end(g, c, event->end); break;
+        default: take_text(g, c, event);
+        }
+    }
+}
+
+/* ---- Waiting ---- */
+
+/* Takes whatever comes within the timeout. libmicrohttpd does not look at a socket while its handler runs, so the
+ * hang-up is watched for here. */
+static void advance(generation *g, int timeout_ms) {
+    enum { CLIENT, ABORT, FIRST_CHOICE };
+    struct pollfd watched[FIRST_CHOICE + CHOICES_MAX];
+    watched[CLIENT] = (struct pollfd){.fd = g->socket, .events = POLLRDHUP};
+    watched[ABORT] = (struct pollfd){.fd = g->server->abort_descriptor, .events = POLLIN};
+    for (size_t i = 0; i < g->choice_count; i++)
+        watched[FIRST_CHOICE + i] = (struct pollfd){.fd = request_descriptor(g->choices[i].request), .events = POLLIN};
+    if (poll(watched, FIRST_CHOICE + g->choice_count, timeout_ms) < 0 && errno != EINTR) refuse_no_memory(&g->refusal);
+
+    for (size_t i = 0; i < g->choice_count; i++)
+        if (watched[FIRST_CHOICE + i].revents) take_events(g, &g->choices[i]);
+    const bool complete = g->ended_count == g->choice_count;
+    if (watched[ABORT].revents && !complete)
+        refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server shut down before the reply was finished");
+    g->hung_up = watched[CLIENT].revents != 0;
+    g->over = complete || g->hung_up || g->refusal.status;
+}
+
+static void generation_free(void *context) {
+    generation *g = context;
+    for (size_t index = 0; index < g->choice_count; index++) {
+        choice *c = &g->choices[index];
+        request_free(c->request);
+        if (!c->ended) metrics_add(g->server->metrics, COUNT_ABANDONED, 1);
+        for (size_t i = 0; i < c->part_count; i++) {
+            buffer_free(&c->parts[i].text);
+            buffer_free(&c->parts[i].name);
+        }
+        free(c->parts);
+        free(c->tokens.ids);
+    }
+    free(g->choices);
+    free((void *)g->stop_strings);
+    free(g->stop_ids);
+    json_decref(g->notes);
+    json_decref(g->body);
+    buffer_free(&g->out);
+    free(g);
+}
+
+/* ---- Answering ---- */
+
+/* Waits until there is something to send. A comment goes out during a long queue or prompt, so that neither a proxy nor
+ * our own timeout takes the connection for idle. */
+static void refill(generation *g) {
+    const size_t idle_ms = g->server->options.idle_timeout_s * 1000;
+    const double deadline_ms = clock_ms() + (double)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS);
+    buffer_truncate(&g->out, g->sent = 0);
+    while (!g->over && !g->out.length && !g->out.failed) {
+        const double left_ms = deadline_ms - clock_ms();
+        if (left_ms <= 0) {
+            buffer_append_string(&g->out, ": waiting\n\n");
+            return;
+        }
+        advance(g, (int)left_ms + 1);
+        if (!g->over || g->hung_up) continue;
+        if (g->refusal.status)
+            g->protocol->fail(g, &g->refusal);
+        else
+            g->protocol->finish(g);
+    }
+}
+
+/* libmicrohttpd calls this only when the socket has room. A slow reader so holds up its own thread, and no other. */
+static ssize_t read_stream(void *context, uint64_t position, char *to, size_t room) {
+    (void)position;
+    generation *g = context;
+    if (g->sent == g->out.length) refill(g);
+    if (g->hung_up || g->out.failed) return MHD_CONTENT_READER_END_WITH_ERROR;
+    const size_t length = size_min(room, g->out.length - g->sent);
+    if (!length) return MHD_CONTENT_READER_END_OF_STREAM;
+    memcpy(to, g->out.data + g->sent, length);
+    g->sent += length;
+    return (ssize_t)length;
+}
+
+/* The response owns the generation from here on. */
+static void answer_streamed(exchange *x, generation *g) {
+    if (g->protocol->begin) g->protocol->begin(g);
+    struct MHD_Response *response =
+        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_CHUNK_BYTES, read_stream, g, generation_free);
+    if (response)
+        MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
+    else
+        generation_free(g);
+    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+}
+
+static void answer_whole(exchange *x, generation *g) {
+    while (!g->over && !g->refusal.status) advance(g, -1);
+    json_t *whole = g->hung_up || g->refusal.status ? NULL : g->protocol->whole(g);
+    if (g->refusal.status) {
+        x->refusal = g->refusal;
+        json_decref(whole);
+    } else if (!g->hung_up) {
+        answer_json(x, MHD_HTTP_OK, whole);
+    }
+    generation_free(g);
+}
+
+void generation_run(exchange *x, const protocol *p) {
+    generation *g = malloc(sizeof *g);
+    if (!g) {
+        refuse_no_memory(&x->refusal);
+        return;
+    }
+    *g = (generation){.protocol = p,
+                      .server = x->server,
+                      .body = json_incref(x->body),
+                      .created = time(NULL),
+                      .options = x->server->served.defaults,
+                      .replies_per_prompt = 1,
+                      .notes = json_object(),
+                      .socket = MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
+                      .arrived_ms = clock_ms()};
+    draw_id(g->id);
+    p->read(g);
+    if (g->streamed && !g->refusal.status)
+        answer_streamed(x, g);
+    else
+        answer_whole(x, g);
+}

@@ -1,0 +1,90 @@
+/* The replies to one HTTP request, from submission to the last byte. This is all the generation logic that the server
+ * has: it waits on the engine and on the client's socket, and gathers events into parts. A protocol only reads the
+ * request, and spells the parts out. Runs on the connection's thread. */
+#pragma once
+
+#include "chat/chat_model.h"
+#include "server/exchange.h"
+
+enum { CHOICES_MAX = 128, ID_DIGITS = 24 };
+
+/* A run of thought, a run of text, or one tool call. */
+typedef struct {
+    gesso_event_kind kind;
+    buffer text; /* of a call: its arguments */
+    buffer name; /* of a call */
+    char id[ID_DIGITS + 1];
+} part;
+
+/* One reply. */
+typedef struct {
+    size_t index;
+    gesso_request *request;
+    part *parts;
+    size_t part_count, part_capacity;
+    size_t calls;
+    token_list tokens;
+    size_t blocks, steps;
+    bool ended;
+    gesso_end end;
+} choice;
+
+typedef struct generation generation;
+
+typedef struct {
+    /* Reads the body into the generation's settings, and calls generation_submit. */
+    void (*read)(generation *g);
+    /* The body of an answer that is not streamed. */
+    json_t *(*whole)(generation *g);
+
+    /* A stream, in the order of their calls. The part in question is the choice's last. Those marked may be NULL. */
+    void (*begin)(generation *g);                                     /* optional */
+    void (*open_part)(generation *g, const choice *c, const part *p); /* optional; the part has no text yet */
+    void (*extend_part)(generation *g, const choice *c, const part *p, json_t *text); /* takes the reference */
+    void (*close_part)(generation *g, const choice *c, const part *p);                /* optional */
+    void (*draft)(generation *g, json_t *draft);                                      /* takes the reference */
+    void (*end_choice)(generation *g, const choice *c);                               /* optional */
+    void (*finish)(generation *g);
+    void (*fail)(generation *g, const refusal *why); /* in place of whatever was still to come */
+} protocol;
+
+struct generation {
+    const protocol *protocol;
+    server *server;
+    json_t *body;
+    refusal refusal;
+    char id[ID_DIGITS + 1];
+    json_int_t created;
+
+    /* What the protocol reads from the request. */
+    gesso_request_options options;
+    const char **stop_strings; /* behind the options; they point into the body */
+    int32_t *stop_ids;
+    size_t replies_per_prompt;
+    bool streamed, single_call;
+    json_t *notes; /* the protocol's own; an object */
+
+    choice *choices; /* [CHOICES_MAX] at most */
+    size_t choice_count, choice_capacity, ended_count;
+
+    int socket;
+    double arrived_ms;
+    bool over, hung_up;
+    buffer out; /* of a stream: what is ready to send, from `sent` on */
+    size_t sent, events;
+};
+
+/* The whole of a route: reads the request, generates, and answers. */
+void generation_run(exchange *x, const protocol *p);
+
+/* Starts `replies_per_prompt` replies. Does nothing once the request is refused. */
+void generation_submit(generation *g, const prompt *p);
+/* Renders a chat, as conversation_prepare takes it, and submits that. Takes the reference. */
+void generation_submit_chat(generation *g, json_t *chat);
+
+/* Adds a server-sent event to the stream. `name` may be NULL. Takes the reference. */
+void generation_send(generation *g, const char *name, json_t *data);
+
+/* A prefix and an id, such as "call_" and a part's. */
+json_t *id_json(const char *prefix, const char *id);
+json_t *generation_model_json(const generation *g);

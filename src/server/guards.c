@@ -1,0 +1,107 @@
+#include "server/guards.h"
+
+#include <arpa/inet.h>
+#include <nettle/memops.h>
+#include <nettle/sha2.h>
+#include <string.h>
+#include <strings.h>
+
+static bool is_listed(const char *const *lists, size_t count, const char *name) {
+    for (size_t i = 0; i < count; i++)
+        for (const char *item = lists[i]; *(item += strspn(item, ", "));) {
+            const size_t length = strcspn(item, ", "), compared = length - (item[length - 1] == '/');
+            if (length == 1 && *item == '*') return true;
+            if (compared == strlen(name) && strncasecmp(item, name, compared) == 0) return true;
+            item += length;
+        }
+    return false;
+}
+
+typedef struct {
+    char name[256]; /* without the port or brackets; empty if the header is malformed */
+    bool is_address, is_loopback;
+} host;
+
+static host read_host(const char *header) {
+    static const char local[] = ".localhost";
+    host h = {0};
+    const bool bracketed = *header == '[';
+    const size_t length = strcspn(header += bracketed, bracketed ? "]" : ":");
+    if (length >= sizeof h.name || (bracketed && !header[length])) return h;
+    const char *port = header + length + bracketed;
+    if (*port && (*port != ':' || port[1 + strspn(port + 1, "0123456789")])) return h;
+    memcpy(h.name, header, length);
+
+    struct in_addr v4;
+    struct in6_addr v6;
+    if (inet_pton(AF_INET, h.name, &v4) == 1) {
+        h.is_address = true;
+        h.is_loopback = ntohl(v4.s_addr) >> 24 == IN_LOOPBACKNET;
+    } else if (inet_pton(AF_INET6, h.name, &v6) == 1) {
+        h.is_address = true;
+        h.is_loopback = IN6_IS_ADDR_LOOPBACK(&v6);
+    } else {
+        h.is_loopback = !strcasecmp(h.name, local + 1) ||
+                        (length > strlen(local) && !strcasecmp(h.name + length - strlen(local), local));
+    }
+    return h;
+}
+
+void guard_host(exchange *x) {
+    const server_options *o = &x->server->options;
+    const char *header = exchange_header(x, "Host");
+    /* Browsers always send the header. A wide listener cannot know its own names, unless it is told them. */
+    if (!header || (!x->server->loopback && !o->allowed_host_count)) return;
+    const host h = read_host(header);
+    if (h.is_loopback || (h.is_address && !x->server->loopback) || !strcasecmp(h.name, o->host)) return;
+    if (is_listed(o->allowed_hosts, o->allowed_host_count, h.name)) return;
+    refuse(&x->refusal, MHD_HTTP_FORBIDDEN, "the Host \"%.100s\" is not this server; --allowed-hosts can add it",
+           header);
+}
+
+/* A page that this server gave out, under a name that no one else can point here. */
+static bool is_own_origin(const exchange *x, const char *origin) {
+    static const char scheme[] = "http://";
+    const char *header = exchange_header(x, "Host");
+    if (!header || strncmp(origin, scheme, strlen(scheme)) != 0 || strcasecmp(origin + strlen(scheme), header) != 0)
+        return false;
+    const host h = read_host(header);
+    return h.is_loopback || h.is_address;
+}
+
+void guard_origin(exchange *x) {
+    const server_options *o = &x->server->options;
+    const char *origin = exchange_header(x, "Origin");
+    if (!origin || is_own_origin(x, origin)) return;
+    if (is_listed(o->allowed_origins, o->allowed_origin_count, origin))
+        x->allowed_origin = origin;
+    else
+        refuse(&x->refusal, MHD_HTTP_FORBIDDEN, "the Origin \"%.100s\" is not allowed; --allowed-origins can add it",
+               origin);
+}
+
+static void digest(const char *text, uint8_t out[SHA256_DIGEST_SIZE]) {
+    struct sha256_ctx context;
+    sha256_init(&context);
+    sha256_update(&context, strlen(text), (const uint8_t *)text);
+    sha256_digest(&context, SHA256_DIGEST_SIZE, out);
+}
+
+/* Digests are compared, so that the time taken tells neither how much of a guess was right nor the key's length. */
+static bool is_key(const char *given, const char *key) {
+    uint8_t a[SHA256_DIGEST_SIZE], b[SHA256_DIGEST_SIZE];
+    if (!given) return false;
+    digest(given, a);
+    digest(key, b);
+    return memeql_sec(a, b, sizeof a);
+}
+
+void guard_key(exchange *x) {
+    static const char scheme[] = "Bearer ";
+    const char *key = x->server->options.api_key, *bearer = exchange_header(x, "Authorization");
+    bearer = bearer && strncasecmp(bearer, scheme, strlen(scheme)) == 0 ? bearer + strlen(scheme) : NULL;
+    if (!key || is_key(bearer, key) || is_key(exchange_header(x, "x-api-key"), key)) return;
+    if (!x->refusal.status) x->refusal.code = "invalid_api_key";
+    refuse(&x->refusal, MHD_HTTP_UNAUTHORIZED,
+           "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\"");
+}

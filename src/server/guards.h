@@ -1,0 +1,10 @@
+/* Who may use the server. A page in the user's browser can send requests to a loopback port, and can rebind its own
+ * name to it, so listening on loopback is not enough. Each guard sets x->refusal if the request must not go on. */
+#pragma once
+
+#include "server/exchange.h"
+
+void guard_host(exchange *x);
+/* Also sets x->allowed_origin. */
+void guard_origin(exchange *x);
+void guard_key(exchange *x);

@@ -1,0 +1,135 @@
+#include "server/intake.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "server/guards.h"
+#include "server/routes.h"
+
+/* Bodies of the largest size that may be in memory at once. */
+enum { BODIES_MAX = 4 };
+
+/* A connection beyond the limit is marked, and lives just long enough to be told so. */
+void intake_connection(void *context, struct MHD_Connection *connection, void **mark,
+                       enum MHD_ConnectionNotificationCode event) {
+    (void)connection;
+    server *s = context;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        if (!*mark) s->connections--;
+    } else if (s->connections < s->options.max_connections) {
+        s->connections++;
+    } else {
+        *mark = s;
+    }
+}
+
+static void check_connection(exchange *x) {
+    if (!MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context) return;
+    x->last_on_connection = true;
+    if (x->route && x->route->is_probe) return; /* a busy server must not be taken for a dead one */
+    refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has its limit of %zu connections; try again shortly",
+           x->server->options.max_connections);
+}
+
+static void check_route(exchange *x, const char *method, const char *path) {
+    const server_phase phase = x->server->phase;
+    if (x->route && x->route->is_probe) return;
+    guard_key(x);
+    if (!*x->allowed_methods)
+        refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no route %.200s", path);
+    else if (!x->route)
+        refuse(&x->refusal, MHD_HTTP_METHOD_NOT_ALLOWED, "%.200s takes %s, not %.20s", path, x->allowed_methods,
+               method);
+    else if (phase == SERVER_LOADING)
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the model is still loading");
+    else if (phase == SERVER_DRAINING && (!strcmp(method, "POST") || !x->server->served.model))
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
+}
+
+static bool check_size(exchange *x, size_t bytes) {
+    const size_t most = x->server->options.max_body_bytes;
+    if (bytes > most)
+        refuse(&x->refusal, MHD_HTTP_CONTENT_TOO_LARGE, "the request's body is over the limit of %zu bytes", most);
+    return bytes <= most;
+}
+
+/* Returns whether to answer at once. Otherwise even a refused body is read to its end, since a client that is cut off
+ * while it sends may never look at the answer. */
+static bool take_headers(exchange *x, const char *method, const char *path) {
+    route_find(x, method, path);
+    guard_host(x);
+    guard_origin(x);
+    check_connection(x);
+    /* A browser's preflight carries no key. */
+    if (strcmp(method, "OPTIONS") != 0 || !*x->allowed_methods) check_route(x, method, path);
+    const char *length = exchange_header(x, "Content-Length");
+    return !check_size(x, length ? strtoull(length, NULL, 10) : 0) ||
+           (x->refusal.status && exchange_header(x, "Expect"));
+}
+
+static void drop_body(exchange *x) {
+    buffer_free(&x->upload);
+    x->server->body_bytes -= x->reserved_bytes;
+    x->reserved_bytes = 0;
+}
+
+/* Returns false once a body of no declared length has gone on for too long to wait for its end. */
+static bool take_upload(exchange *x, const char *bytes, size_t count) {
+    server *s = x->server;
+    check_size(x, x->received_bytes += count);
+    x->reserved_bytes += count;
+    if ((atomic_fetch_add(&s->body_bytes, count) + count) / BODIES_MAX > s->options.max_body_bytes)
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE,
+               "the server holds too many large requests; try again shortly");
+    if (x->refusal.status)
+        drop_body(x);
+    else
+        buffer_append(&x->upload, bytes, count);
+    return x->received_bytes / 2 <= s->options.max_body_bytes;
+}
+
+static void run_route(exchange *x) {
+    if (!x->route) {
+        answer_text(x, MHD_HTTP_NO_CONTENT, NULL, &(buffer){0});
+        return;
+    }
+    if (strcmp(x->route->method, "POST") == 0 && !(x->body = parse_body(&x->refusal, &x->upload))) return;
+    buffer_free(&x->upload);
+    /* A client that waits for its answer is not idle. */
+    MHD_set_connection_option(x->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
+    x->route->handle(x);
+    MHD_set_connection_option(x->connection, MHD_CONNECTION_OPTION_TIMEOUT,
+                              (unsigned)x->server->options.idle_timeout_s);
+}
+
+enum MHD_Result intake_request(void *context, struct MHD_Connection *connection, const char *path, const char *method,
+                               const char *version, const char *upload, size_t *upload_bytes, void **state) {
+    (void)version;
+    exchange *x = *state;
+    if (!x) {
+        if (!(*state = x = malloc(sizeof *x))) return MHD_NO;
+        *x = (exchange){.server = context, .connection = connection};
+        x->server->exchanges++;
+        if (!take_headers(x, method, path)) return MHD_YES;
+    } else if (*upload_bytes) {
+        const size_t count = *upload_bytes;
+        *upload_bytes = 0;
+        return take_upload(x, upload, count) ? MHD_YES : MHD_NO;
+    }
+    if (!x->refusal.status) run_route(x);
+    if (!x->answered && x->refusal.status) answer_refusal(x);
+    return x->answered ? MHD_YES : MHD_NO;
+}
+
+void intake_completed(void *context, struct MHD_Connection *connection, void **state,
+                      enum MHD_RequestTerminationCode how) {
+    (void)connection, (void)how;
+    server *s = context;
+    exchange *x = *state;
+    if (!x) return;
+    drop_body(x);
+    json_decref(x->body);
+    free(x);
+    *state = NULL;
+    s->exchanges--;
+}

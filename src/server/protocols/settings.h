@@ -1,0 +1,26 @@
+/* The fields that every protocol shares: sampling, diffusion, stops and thinking. What gesso cannot do is refused by
+ * name, unless its value asks for nothing. Fields that it has never heard of are skipped, as clients expect. */
+#pragma once
+
+#include "server/generation.h"
+
+/* Reads `stream`, and the sampling and diffusion fields, over the server's defaults. */
+void settings_read(generation *g);
+/* A string, or a list of them. */
+void settings_read_stops(generation *g, const char *name);
+/* An object whose `type` must be "text". */
+void settings_read_format(refusal *r, const json_t *object, const char *name);
+/* Returns whether the tools are to be offered. */
+bool settings_read_tool_choice(refusal *r, const json_t *body);
+
+typedef enum { THINKING_UNSAID, THINKING_OFF, THINKING_ON } thinking_switch;
+
+/* A new chat with only its template variables: the server's, then the thinking switch, then `chat_template_kwargs`.
+ * `effort` is an object with the effort under `effort_name`, or NULL. `fallback` holds if nothing sets the switch. */
+json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, const json_t *effort,
+                          const char *effort_name, thinking_switch fallback);
+/* Applies the defaults that depend on whether the chat thinks, and submits it. Takes the reference. */
+void settings_submit_chat(generation *g, json_t *chat);
+
+/* A tool as chat templates take it. `parameters` and `description` may be NULL. */
+json_t *function_tool_json(const char *name, json_t *description, json_t *parameters);

@@ -1,0 +1,157 @@
+#include "server/server.h"
+
+#include <netdb.h>
+#include <netinet/in.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/eventfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "server/exchange.h"
+#include "server/intake.h"
+
+enum {
+    SURPLUS_CONNECTIONS = 64, /* beyond the limit, accepted only to be refused in words */
+    LAST_WORDS_MS = 1000,     /* for aborted requests to send their error */
+    RESPONSE_TTL_MS = 60 * 60 * 1000,
+};
+
+server_options server_default_options(void) {
+    return (server_options){.host = "127.0.0.1",
+                            .port = 8080,
+                            .max_body_bytes = 64 << 20,
+                            .max_connections = 512,
+                            .idle_timeout_s = 60,
+                            .drain_timeout_s = 25,
+                            .response_store_bytes = 64 << 20};
+}
+
+/* ---- Listening ---- */
+
+typedef struct {
+    union {
+        struct sockaddr any;
+        struct sockaddr_in v4;
+        struct sockaddr_in6 v6;
+    };
+    socklen_t length;
+} address;
+
+static gesso_status resolve(const char *host, size_t port, address *out, gesso_error *err) {
+    char service[24];
+    snprintf(service, sizeof service, "%zu", port);
+    struct addrinfo *found = NULL;
+    const int code = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
+    if (code != 0) return error_set(err, GESSO_INVALID, "cannot listen on \"%.100s\": %s", host, gai_strerror(code));
+    /* Of a name with both kinds of address, such as localhost, every client tries the IPv4 one. */
+    const struct addrinfo *chosen = found;
+    while (chosen->ai_family != AF_INET && chosen->ai_next) chosen = chosen->ai_next;
+    *out = (address){.length = chosen->ai_addrlen};
+    memcpy(&out->v6, chosen->ai_addr, chosen->ai_addrlen);
+    freeaddrinfo(found);
+    return GESSO_OK;
+}
+
+static bool is_loopback(const address *a) {
+    if (a->any.sa_family == AF_INET6) return IN6_IS_ADDR_LOOPBACK(&a->v6.sin6_addr);
+    return ntohl(a->v4.sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
+}
+
+gesso_status server_host_is_loopback(const char *host, bool *loopback, gesso_error *err) {
+    address a;
+    TRY(resolve(host, 0, &a, err));
+    *loopback = is_loopback(&a);
+    return GESSO_OK;
+}
+
+static void write_url(server *s, const address *a) {
+    char host[64] = "", port[8] = "";
+    getnameinfo(&a->any, a->length, host, sizeof host, port, sizeof port, NI_NUMERICHOST | NI_NUMERICSERV);
+    snprintf(s->url, sizeof s->url, a->any.sa_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
+}
+
+/* The socket is ours and not libmicrohttpd's, so that a failure has its reason. */
+static gesso_status open_listener(server *s, int *listener, gesso_error *err) {
+    address a;
+    TRY(resolve(s->options.host, s->options.port, &a, err));
+    s->loopback = is_loopback(&a);
+    write_url(s, &a);
+    *listener = socket(a.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (*listener < 0) return error_from_errno(err, "listen on", s->url);
+    if (setsockopt(*listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(*listener, &a.any, a.length) != 0 || listen(*listener, SOMAXCONN) != 0 ||
+        getsockname(*listener, &a.any, &a.length) != 0) {
+        const gesso_status status = error_from_errno(err, "listen on", s->url);
+        close(*listener);
+        return status;
+    }
+    write_url(s, &a);
+    return GESSO_OK;
+}
+
+static gesso_status start_daemon(server *s, gesso_error *err) {
+    int listener = -1;
+    TRY(open_listener(s, &listener, err));
+    /* The program's signals are for its own threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    s->daemon =
+        MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
+                         intake_request, s, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION,
+                         intake_connection, s, MHD_OPTION_NOTIFY_COMPLETED, intake_completed, s,
+                         MHD_OPTION_CONNECTION_LIMIT, (unsigned)s->options.max_connections + SURPLUS_CONNECTIONS,
+                         MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)s->options.idle_timeout_s, MHD_OPTION_END);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return s->daemon ? GESSO_OK : error_set(err, GESSO_IO, "cannot start the server's threads");
+}
+
+gesso_status server_start(const server_options *options, server **out, gesso_error *err) {
+    server *s = *out = calloc(1, sizeof *s);
+    if (!s) return error_no_memory(err);
+    json_object_seed(0); /* now, or jansson's first users would race to do it */
+    s->options = *options;
+    s->started_at = time(NULL);
+    s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
+    s->metrics = metrics_new();
+    s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
+    const gesso_status status =
+        s->abort_descriptor >= 0 && s->metrics && s->responses ? start_daemon(s, err) : error_no_memory(err);
+    if (status == GESSO_OK) return GESSO_OK;
+    server_stop(s);
+    *out = NULL;
+    return status;
+}
+
+const char *server_url(const server *s) { return s->url; }
+
+void server_serve(server *s, const served_model *served) {
+    s->served = *served;
+    s->phase = SERVER_READY;
+}
+
+/* ---- Stopping ---- */
+
+static void wait_for_exchanges(const server *s, double timeout_ms) {
+    const double deadline = clock_ms() + timeout_ms;
+    while (s->exchanges && clock_ms() < deadline) nanosleep(&(struct timespec){.tv_nsec = 5000000}, NULL);
+}
+
+void server_stop(server *s) {
+    if (!s) return;
+    if (s->daemon) {
+        /* The port stays open, so that /ready can tell a load balancer to look elsewhere. */
+        s->phase = SERVER_DRAINING;
+        wait_for_exchanges(s, (double)s->options.drain_timeout_s * 1e3);
+        eventfd_write(s->abort_descriptor, 1);
+        wait_for_exchanges(s, LAST_WORDS_MS);
+        MHD_stop_daemon(s->daemon);
+    }
+    if (s->abort_descriptor >= 0) close(s->abort_descriptor);
+    metrics_free(s->metrics);
+    response_store_free(s->responses);
+    free(s);
+}

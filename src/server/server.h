@@ -1,0 +1,43 @@
+/* The HTTP server. It listens as soon as it starts, so that a taken port is found and /health answers while the model
+ * still loads. Each connection has a thread of its own. These functions are for one thread, the server's owner. */
+#pragma once
+
+#include "base/json.h"
+
+typedef struct server server;
+
+/* Strings and lists are borrowed until server_stop. */
+typedef struct {
+    const char *host;
+    size_t port;                        /* 0: any that is free */
+    const char *api_key;                /* or NULL */
+    const char *const *allowed_origins; /* each may be a list with commas; "*" allows all */
+    size_t allowed_origin_count;
+    const char *const *allowed_hosts; /* likewise */
+    size_t allowed_host_count;
+    size_t max_body_bytes, max_connections;
+    size_t idle_timeout_s, drain_timeout_s;
+    size_t response_store_bytes;
+} server_options;
+
+/* All borrowed until server_stop. */
+typedef struct {
+    gesso_model *model;
+    const char *name;
+    gesso_request_options defaults;
+    bool fixed_seed, fixed_temperature; /* the operator chose these defaults */
+    json_t *template_arguments;         /* an object, or NULL */
+} served_model;
+
+server_options server_default_options(void);
+/* Whether a listener on `host` could be reached from this machine alone. */
+gesso_status server_host_is_loopback(const char *host, bool *loopback, gesso_error *err);
+
+gesso_status server_start(const server_options *options, server **out, gesso_error *err);
+/* Such as http://127.0.0.1:8080. */
+const char *server_url(const server *s);
+/* Makes the server ready. Called once. */
+void server_serve(server *s, const served_model *served);
+/* Refuses new work, lets what is under way finish within the drain timeout, ends the rest with an error, and frees
+ * the server. Accepts NULL. */
+void server_stop(server *s);

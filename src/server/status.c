@@ -1,0 +1,113 @@
+/* The routes that describe the server: its model, its health and its counts. */
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "base/machine.h"
+#include "base/size.h"
+#include "chat/chat_model.h"
+#include "server/routes.h"
+
+void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
+
+void route_ready(exchange *x) {
+    static const char *const names[] = {
+        [SERVER_LOADING] = "loading", [SERVER_READY] = "ready", [SERVER_DRAINING] = "draining"};
+    const server_phase phase = x->server->phase;
+    answer_json(x, phase == SERVER_READY ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE,
+                json_pack("{ss}", "status", names[phase]));
+}
+
+/* Both dialects ask at one path, so the object has the members of both. */
+static json_t *model_json(const server *s) {
+    char created_at[32];
+    struct tm utc;
+    strftime(created_at, sizeof created_at, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&s->started_at, &utc));
+    const char *name = s->served.name;
+    return json_pack("{so ss sI ss so ss so ss ss}", "id", text_json(name), "object", "model", "created",
+                     (json_int_t)s->started_at, "owned_by", "gesso", "context_length",
+                     count_json(engine_info(s->served.model->engine)->context), "type", "model", "display_name",
+                     text_json(name), "created_at", created_at, "lifecycle", "active");
+}
+
+void route_models(exchange *x) {
+    const char *name = x->server->served.name;
+    answer_json(x, MHD_HTTP_OK,
+                json_pack("{ss s[o] sb so so}", "object", "list", "data", model_json(x->server), "has_more", false,
+                          "first_id", text_json(name), "last_id", text_json(name)));
+}
+
+void route_model(exchange *x) {
+    const char *name = x->server->served.name;
+    if (strcmp(x->tail, name) == 0)
+        answer_json(x, MHD_HTTP_OK, model_json(x->server));
+    else
+        refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has \"%.100s\"", x->tail,
+               name);
+}
+
+void route_stats(exchange *x) {
+    const server *s = x->server;
+    const gesso_model_info *info = engine_info(s->served.model->engine);
+    const engine_stats e = engine_statistics(s->served.model->engine);
+    const response_store_stats stored = response_store_statistics(s->responses);
+    const char *cache_type = e.exact ? "f32" : "bf16";
+    refusal *r = &x->refusal;
+    json_t *stats = json_object();
+    put(r, stats, "server",
+        json_pack("{so sI ss}", "model", text_json(s->served.name), "started_at", (json_int_t)s->started_at * 1000,
+                  "device", info->device));
+    put(r, stats, "prompt_cache",
+        json_pack("{so so so so so}", "entries", count_json(e.prefixes), "bytes", count_json(e.prefix_bytes),
+                  "max_bytes", count_json(e.prefix_budget), "hits", count_json(e.prefix_hits), "misses",
+                  count_json(e.prefix_misses)));
+    put(r, stats, "response_store",
+        json_pack("{so so so so}", "entries", count_json(stored.entries), "bytes", count_json(stored.bytes),
+                  "max_bytes", count_json(stored.max_bytes), "ttl_ms", count_json(stored.ttl_ms)));
+    put(r, stats, "kv_quant",
+        json_pack("{ss s{so} s{so so}}", "mode", cache_type, "layers", cache_type,
+                  count_json(e.full_layers + e.sliding_layers), "attention", "global", count_json(e.full_layers),
+                  "sliding_window", count_json(e.sliding_layers)));
+    put(r, stats, "admission",
+        json_pack("{so so so so}", "max_safe_context", count_json(info->context), "memory_budget_bytes",
+                  e.memory_budget ? count_json(e.memory_budget) : json_null(), "usable_bytes",
+                  count_json(e.usable_bytes), "weights_bytes", count_json(info->weight_bytes)));
+    put(r, stats, "batch",
+        json_pack("{so sb so so}", "configured", count_json(e.max_requests), "batched", e.max_requests > 1,
+                  "active_rows", count_json(e.running), "waiting", count_json(e.waiting)));
+    if (r->status)
+        json_decref(stats);
+    else
+        answer_json(x, MHD_HTTP_OK, stats);
+}
+
+void route_metrics(exchange *x) {
+    const server *s = x->server;
+    const engine_stats e = engine_statistics(s->served.model->engine);
+    const struct {
+        const char *name, *help;
+        size_t value;
+    } values[] = {
+        {"requests_running", "Replies that the engine is working on.", e.running},
+        {"requests_waiting", "Replies in the queue.", e.waiting},
+        {"connections", "Open HTTP connections.", s->connections},
+        {"request_body_bytes", "Bodies of the requests that are under way.", s->body_bytes},
+        {"passes_total", "Forward passes.", e.passes},
+        {"pass_rows_total", "Rows of all forward passes.", e.rows},
+        {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", e.prefix_hits},
+        {"prefix_cache_misses_total", "Replies that began with none of it cached.", e.prefix_misses},
+        {"prefix_cache_bytes", "Cache that kept prefixes hold.", e.prefix_bytes},
+        {"prefix_cache_pages", "The same, in pages.", e.prefix_pages},
+        {"cache_pages", "Cache pages that replies or prefixes hold.", e.cache_pages},
+        {"cache_bytes", "Memory taken from the device for cache pages.", e.cache_bytes},
+        {"weight_bytes", "The model's weights, as held on the device.",
+         engine_info(s->served.model->engine)->weight_bytes},
+        {"usable_bytes", "Memory that weights, scratch and cache may take together.", e.usable_bytes},
+        {"peak_resident_bytes", "The process's largest resident set so far.", machine_peak_bytes()},
+    };
+    buffer text = {0};
+    for (size_t i = 0; i < COUNT(values); i++)
+        metrics_write_value(&text, values[i].name, values[i].help, values[i].value);
+    metrics_write(s->metrics, &text);
+    answer_text(x, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &text);
+}

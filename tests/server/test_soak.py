@@ -1,0 +1,92 @@
+"""Mixed requests from 64 clients, a third of which hang up or stall. `make soak` runs the long form."""
+
+import os
+import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, receive, recorded_cases
+
+REQUESTS = int(os.environ.get("GESSO_SOAK_REQUESTS", "256"))
+CLIENTS = 64
+NAMES = ["fact", "memory", "json", "thinking", "needle"]
+
+
+def text_of(path, answer, stream):
+    if path == RESPONSES:
+        output = (answer.events[-1]["response"] if stream else answer.json)["output"]
+        return output[-1]["content"][0]["text"]
+    if path == MESSAGES:
+        return (
+            "".join(e.get("delta", {}).get("text", "") for e in answer.events)
+            if stream
+            else answer.json["content"][-1]["text"]
+        )
+    choices = [choice for event in (answer.events if stream else [answer.json]) for choice in event["choices"]]
+    if path == COMPLETIONS:
+        return "".join(choice["text"] for choice in choices).rpartition("<channel|>")[2]
+    return "".join(choice["delta" if stream else "message"].get("content", "") for choice in choices)
+
+
+def one_request(server, cases, number):
+    """Returns whether there was a reply to check."""
+    draw = random.Random(number)
+    case, path, stream = (
+        cases[draw.choice(NAMES)],
+        draw.choice([CHAT, COMPLETIONS, MESSAGES, RESPONSES]),
+        draw.random() < 0.5,
+    )
+    prompt = {"prompt": case["prompt_ids"]} if path == COMPLETIONS else {"input": case["messages"]}
+    body = case.chat | prompt | {"stream": stream, "max_tokens": 64, "stream_options": {"include_drafts": True}}
+    hangs_up, stalls = number % 6 == 0, number % 6 == 3
+    connection = server.send(path, body | {"ignore_eos": True, "max_tokens": 2000} if hangs_up else body)
+    if hangs_up or stalls:
+        time.sleep(draw.random() ** 2)
+    if hangs_up:
+        connection.close()
+        return False
+    answer = receive(connection)
+    assert answer.status == 200, answer.text
+    assert text_of(path, answer, stream) == case.content
+    return True
+
+
+def resident_bytes(server):
+    return 1024 * int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+
+@pytest.fixture(scope="module", params=["tiny-diffusion", "tiny-gemma4"])
+def soaked(request):
+    """Runs the requests in four waves. Gives the server, the replies checked, and its memory after each wave."""
+    cases, checked, memory = recorded_cases(request.param), 0, []
+    budgets = ["--prompt-cache-bytes", "1M", "--response-store-bytes", "64K"]  # small, so that both keep evicting
+    with Server(request.param, *budgets) as server, ThreadPoolExecutor(CLIENTS) as pool:
+        for wave in range(4):
+            numbers = range(wave * REQUESTS // 4, (wave + 1) * REQUESTS // 4)
+            checked += sum(pool.map(lambda number: one_request(server, cases, number), numbers))
+            server.wait_for(requests_running=0, requests_waiting=0)
+            memory.append(resident_bytes(server))
+        print(
+            f"{request.param}: {checked} of {REQUESTS} checked; MB after each wave: {[round(m / 1e6, 1) for m in memory]}"
+        )
+        yield server, checked, memory
+
+
+def test_no_reply_is_wrong_and_no_page_leaks(soaked):
+    server, checked, _ = soaked
+    assert checked == REQUESTS - len(range(0, REQUESTS, 6))
+    server.check_no_page_leaked()
+    server.wait_for(connections=1, request_body_bytes=0)
+
+
+def test_memory_stays_flat(soaked):
+    server, _, memory = soaked
+    if REQUESTS < 1000:
+        pytest.skip("needs the long form: run `make soak`")
+    if re.search(r"lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text()):
+        pytest.skip("a sanitizer's own memory grows")
+    assert memory[-1] <= 1.1 * memory[1]
