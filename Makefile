@@ -4,6 +4,7 @@
 #   make run              build it and answer PROMPT with MODEL
 #   make test             the tests that need no GPU, no Hub and no torch
 #   make test-reference   the Python tests again, with torch and transformers installed
+#   make soak             2,000 requests from 64 clients to the server, plainly and under ThreadSanitizer
 #   make lint             formatting, static analysis and the order of includes
 #   make format           rewrite the sources as `make lint` wants them
 #   make clean
@@ -32,7 +33,7 @@ cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
 cmake --build $(BUILD)
 endef
 
-.PHONY: all run tests test test-reference lint format clean
+.PHONY: all run tests test test-reference soak lint format clean
 .NOTPARALLEL:
 
 all:
@@ -53,6 +54,13 @@ test: tests $(call python_packages,test)
 test-reference: tests $(call python_packages,reference)
 	$(call python,reference) -c 'import torch, transformers'
 	$(call pytest,reference)
+
+soak: all $(call python_packages,test)
+	$(MAKE) all BUILD=$(BUILD)-tsan CMAKE_FLAGS="-DGESSO_SANITIZE=thread -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O2"
+	for build in $(BUILD) $(BUILD)-tsan; do \
+	    GESSO_SOAK_REQUESTS=2000 GESSO_BUILD=$$build $(call python,test) -m pytest -s $(PYTEST_FLAGS) \
+	        tests/server/test_soak.py || exit; \
+	done
 
 lint: tests $(call python_packages,test)
 	@scripts/install-packages.sh lint

@@ -112,10 +112,11 @@ static bool publish(transcript *t) {
 
 /* Counts the token that was just parsed, and returns whether the thought must end after it. */
 static bool spends_budget(transcript *t) {
-    if (!t->thinking || t->budget_state == CLOSING || !reply_parser_in_thought(t->parser)) return false;
-    t->thought_tokens++;
-    if (!t->thinking_budget || t->thought_tokens < t->thinking_budget || t->detokenizer.stream.held_length)
-        return false;
+    const bool inside_character = t->detokenizer.stream.held_length > 0;
+    t->thinking = reply_parser_in_thought(t->parser) && (t->thinking || inside_character);
+    if (!t->thinking || t->budget_state == CLOSING) return false;
+    if (++t->thought_tokens < t->thinking_budget || !t->thinking_budget) return false;
+    if (inside_character || reply_parser_is_undecided(t->parser)) return false;
     t->budget_state = MUST_CLOSE;
     return true;
 }

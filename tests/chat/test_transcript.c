@@ -118,6 +118,40 @@ static void test_a_slow_reader_gets_the_latest_draft(void **state) {
     event_queue_free(q);
 }
 
+/* The budget runs out at the first of a character's four byte tokens, and the character is finished. */
+static void test_a_budget_cuts_at_the_same_token_in_any_block(void **state) {
+    const tokenizer *t = *state;
+    static const char text[] = "<|channel>thought\n🎨🎨🎨<channel|>Done.";
+    enum { OPENING = 3, CHARACTER = 4, CLOSE = 101 };
+    gesso_error err = {0};
+    token_list reply = {0};
+    CHECK_OK(tokenizer_encode(t, text, strlen(text), false, &reply, &err));
+    for (size_t width = 1; width <= reply.count; width++) {
+        event_queue *events = event_queue_new();
+        transcript *tr = NULL;
+        CHECK_OK(transcript_new(t, reply_format_detect("", t), &(prompt){.is_chat = true},
+                                &(gesso_request_options){.thinking_budget = CHARACTER + 1}, events, &tr, &err));
+        const int32_t *forced = NULL;
+        size_t at = 0, forced_count = 0;
+        for (size_t count; !forced_count && at < reply.count; at += count) {
+            count = size_min(width, reply.count - at);
+            assert_true(transcript_add(tr, reply.ids + at, &count, NULL));
+            forced_count = transcript_interject(tr, &forced);
+        }
+        CHECK(at == OPENING + 2 * CHARACTER && forced_count == 1 && forced[0] == CLOSE, "cut at %zu", at);
+        assert_true(transcript_add(tr, forced, &forced_count, NULL) && !transcript_interject(tr, &forced));
+        transcript_end(tr, &(gesso_end){.finish = GESSO_FINISH_STOP});
+        gathered g = {0};
+        while (!g.ended) gather(&g, event_next(events, 0));
+        assert_string_equal(buffer_text(&g.thought), "🎨🎨");
+        assert_int_equal(g.end.thought_tokens, 2 * CHARACTER);
+        gathered_free(&g);
+        transcript_free(tr);
+        event_queue_free(events);
+    }
+    free(reply.ids);
+}
+
 static int open_tokenizer(void **state) {
     tokenizer *t = NULL;
     const gesso_status status = tokenizer_open("tests/models/tiny-gemma4", &t, NULL);
@@ -135,6 +169,7 @@ int main(void) {
         cmocka_unit_test(test_parts),
         cmocka_unit_test(test_hidden_ids),
         cmocka_unit_test(test_stop_strings),
+        cmocka_unit_test(test_a_budget_cuts_at_the_same_token_in_any_block),
         cmocka_unit_test(test_a_slow_reader_gets_the_latest_draft),
     };
     return cmocka_run_group_tests(tests, open_tokenizer, close_tokenizer);

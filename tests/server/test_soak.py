@@ -70,9 +70,7 @@ def soaked(request):
             checked += sum(pool.map(lambda number: one_request(server, cases, number), numbers))
             server.wait_for(requests_running=0, requests_waiting=0)
             memory.append(resident_bytes(server))
-        print(
-            f"{request.param}: {checked} of {REQUESTS} checked; MB after each wave: {[round(m / 1e6, 1) for m in memory]}"
-        )
+        print(f"{request.param}: {checked} of {REQUESTS} checked; MB:", *(f"{size / 1e6:.1f}" for size in memory))
         yield server, checked, memory
 
 

@@ -114,7 +114,9 @@ void reply_parser_free(reply_parser *p) {
 
 bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
 
-bool reply_parser_in_thought(const reply_parser *p) { return p->state == IN_THOUGHT && !p->input.length; }
+bool reply_parser_in_thought(const reply_parser *p) { return p->state == IN_THOUGHT; }
+
+bool reply_parser_is_undecided(const reply_parser *p) { return p->input.length > 0; }
 
 typedef enum { ABSENT, UNDECIDED, PRESENT } presence;
 

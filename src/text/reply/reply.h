@@ -52,8 +52,10 @@ void reply_parser_free(reply_parser *p); /* accepts NULL */
 
 /* Whether the next bytes belong to a call or to a channel's name, and not to prose. */
 bool reply_parser_in_markup(const reply_parser *p);
-/* Whether the next bytes belong to a thought, with no part of a marker held back. */
+/* Whether the next bytes belong to a thought. */
 bool reply_parser_in_thought(const reply_parser *p);
+/* Whether the last bytes were held back, as the possible start of a marker. */
+bool reply_parser_is_undecided(const reply_parser *p);
 
 /* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, just as it was written.
  * Both return false if memory ran out. */
