@@ -128,8 +128,7 @@ static void compare_signal(rig *r, const head_op *op, const span *s, const float
     const double units = MARGIN * hypot(r->units.table, 3 * r->units.input);
     const float *got = rig_read_floats(r, s->signal_out, s->rows * hidden);
     tally t = {.what = "signal_out"};
-    for (size_t i = 0; i < s->rows; i++) {
-        const size_t like = i % period;
+    for (size_t i = 0, like = 0; i < s->rows; i++, like = like + 1 < period ? like + 1 : 0) {
         const double slack = z_slack(s, logits + like * vocabulary, vocabulary);
         if (isnan(squares[like])) continue;
         for (size_t j = 0; j < hidden; j++)

@@ -33,7 +33,7 @@ static void run_cases(rig *r, void (*cases)(rig *r)) {
         printf("%-8s SKIPPED: %s\n", r->label, err.message);
         return;
     }
-    rig_require(r, status == GESSO_OK, err.message);
+    rig_require(r, status == GESSO_OK && r->be, err.message);
     r->be->ops->close(r->be);
     cases(r);
     if (!r->cases)

@@ -194,7 +194,7 @@ static void attend_tile(void *context, size_t index, size_t worker) {
                      .scores = worker_scratch(job->cpu, worker)};
     set.sums = set.scores + set.count * PAGE_TOKENS;
     memset(set.sums, 0, set.count * set.stride * sizeof(float));
-    size_t offsets[MOST_QUERIES];
+    size_t offsets[MOST_QUERIES] = {0};
     for (size_t q = 0; q < set.count; q++) {
         const size_t row = (first_query + q) / job->group, head = kv_head * job->group + (first_query + q) % job->group;
         offsets[q] = ((s->first_row + row) * shape->heads + head) * dim;

@@ -1,0 +1,90 @@
+/* Measures what this machine could do at best, to hold the CPU backend's figures against. Prints one JSON object.
+ *
+ *     cpu_ceilings [THREADS]
+ *
+ * Memory is read in huge pages, in the best of several numbers of streams. Arithmetic is AVX2's, on registers alone,
+ * with a multiply-add counted as two operations. Each figure is the best of many short runs. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "backend/cpu/memory.h"
+#include "base/clock.h"
+#include "base/pool.h"
+
+enum { RUNS = 40, MEMORY_BYTES = 1 << 30, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };
+
+typedef struct {
+    const unsigned char *memory;
+    size_t threads, streams, run;
+} experiment;
+
+static double best_per_second(pool *team, pool_task *task, experiment *e, double work) {
+    double best = 0;
+    for (e->run = 0; e->run < RUNS; e->run++) {
+        const double start_ms = clock_ms();
+        pool_run(team, e->threads, task, e);
+        const double rate = work / (clock_ms() - start_ms) * 1e3;
+        if (rate > best) best = rate;
+    }
+    return best;
+}
+
+/* One byte brings in its whole line. Runs take turns among parts of the memory, so that none is still in a cache. */
+static void read_share(void *context, size_t index, size_t worker) {
+    (void)worker;
+    const experiment *e = context;
+    const size_t share = READ_BYTES / e->threads, length = share / e->streams / LINE * LINE - LINE;
+    const volatile unsigned char *from = e->memory + e->run * READ_BYTES % MEMORY_BYTES + index * share;
+    for (size_t i = 0; i < length; i += LINE)
+        for (size_t stream = 0; stream < e->streams; stream++) (void)from[stream * length + i];
+}
+
+#ifdef __x86_64__
+/* Ten independent chains of `step`, in which \r is a chain's register. */
+#define ARITHMETIC(name, step)                                                                                         \
+    static void name(void *context, size_t index, size_t worker) {                                                     \
+        (void)context, (void)index, (void)worker;                                                                      \
+        __asm__ volatile("vzeroall");                                                                                  \
+        for (size_t i = 0; i < REPEATS; i++) __asm__ volatile(".irp r,0,1,2,3,4,5,6,7,8,9\n" step "\n.endr");          \
+        __asm__ volatile("vzeroupper");                                                                                \
+    }
+ARITHMETIC(multiply_floats, "vfmadd231ps %ymm14, %ymm15, %ymm\\r")
+ARITHMETIC(multiply_shorts, "vpmaddwd %ymm14, %ymm15, %ymm13; vpaddd %ymm13, %ymm\\r, %ymm\\r")
+ARITHMETIC(multiply_bytes, "vpmaddubsw %ymm14, %ymm15, %ymm13; vpaddw %ymm13, %ymm\\r, %ymm\\r")
+
+static void print_arithmetic(pool *team, experiment *e) {
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
+    const double per_lane = 2e-9 * 10 * REPEATS * (double)e->threads;
+    printf(", \"avx2_float32_gops\": %.0f", best_per_second(team, multiply_floats, e, 8 * per_lane));
+    printf(", \"avx2_int16_gops\": %.0f", best_per_second(team, multiply_shorts, e, 16 * per_lane));
+    printf(", \"avx2_int8_gops\": %.0f", best_per_second(team, multiply_bytes, e, 32 * per_lane));
+}
+#else
+static void print_arithmetic(pool *team, experiment *e) { (void)team, (void)e; }
+#endif
+
+int main(int argc, char **argv) {
+    gesso_error err = {.message = "out of memory"};
+    pool *team = NULL;
+    unsigned char *memory = block_new(MEMORY_BYTES);
+    if (!memory || pool_new(argc > 1 ? strtoul(argv[1], NULL, 10) : 0, &team, &err) != GESSO_OK) {
+        fprintf(stderr, "%s\n", err.message);
+        block_free(memory);
+        return EXIT_FAILURE;
+    }
+    memset(memory, 1, MEMORY_BYTES);
+    experiment e = {.memory = memory, .threads = pool_threads(team)};
+    double bandwidth = 0;
+    for (e.streams = 1; e.streams <= MOST_STREAMS; e.streams++) {
+        const double rate = best_per_second(team, read_share, &e, READ_BYTES * 1e-9);
+        if (rate > bandwidth) bandwidth = rate;
+    }
+    printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f", e.threads, bandwidth);
+    print_arithmetic(team, &e);
+    puts("}");
+    pool_free(team);
+    block_free(memory);
+    return EXIT_SUCCESS;
+}
