@@ -9,7 +9,7 @@ enum {
     CACHE_LINE = 64,
     /* Enough to hide the way from the second-level cache. Further ahead, these requests compete with those of the
      * core's own prefetcher, and memory is read more slowly. */
-    NEAR_BYTES = 512,
+    NEAR_BYTES = 1024,
 };
 
 /* An address and not a pointer, because it runs past the end of the last panel. */
