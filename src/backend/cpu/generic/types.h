@@ -9,8 +9,15 @@
 #include <string.h>
 
 #define INLINE KERNEL inline __attribute__((always_inline))
-/* Loops over a tile must vanish, or its sums would live in memory. */
+/* Loops over a tile must vanish, or its sums would live in memory. With a sanitizer's checks in every copy of the body,
+ * that takes the compiler minutes. */
+#if defined(__SANITIZE_ADDRESS__)
+#define UNROLL
+#elif defined(__clang__) /* given a count, it would unroll before the bounds are known */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 32")
+#endif
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
