@@ -92,10 +92,6 @@ static void sift_head(backend *be, const head_op *op) {
         be->ops->head(be, op);
 }
 
-static void sift_lane(backend *be, lane next) {
-    if ((be = passes(be, EVERYTHING, 0, 0))) be->ops->enter_lane(be, next);
-}
-
 static void sifted_program(backend *be, const batch *work, void *context) {
     (void)be;
     sieve *s = context;
@@ -136,8 +132,7 @@ static void report(const model *m, batch *work) {
                                         .linear = sift_linear,
                                         .attention = sift_attention,
                                         .experts = sift_experts,
-                                        .head = sift_head,
-                                        .enter_lane = sift_lane};
+                                        .head = sift_head};
     static sieve sieves[KINDS]; /* apart, because a backend tells its recordings apart by their context */
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {

@@ -126,10 +126,6 @@ typedef struct {
     const void *x; /* activations [rows, hidden], for every row of the batch */
 } head_op;
 
-/* Lets a device run two chains of operations side by side. The operations between LANE_SIDE and LANE_MAIN are
- * independent of those between LANE_MAIN and LANE_JOIN. Running them in the order given is always right. */
-typedef enum { LANE_SIDE, LANE_MAIN, LANE_JOIN } lane;
-
 /* ---- The table ---- */
 
 /* The most that any pass will ask for, so that scratch memory is taken once. */
@@ -179,8 +175,7 @@ typedef struct {
     void (*attention)(backend *be, const attention_op *op);
     void (*experts)(backend *be, const experts_op *op);
     void (*head)(backend *be, const head_op *op);
-    void (*enter_lane)(backend *be, lane next);
-} backend_ops;
+    } backend_ops;
 
 /* The first member of each backend's own struct. */
 struct backend {

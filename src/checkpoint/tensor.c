@@ -50,7 +50,7 @@ void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out)
         tensor_read(t, first, count, out);
         return;
     }
-    uint16_t halves[1024];
+    uint16_t halves[256] = {0};
     for (size_t run; count; first += run, out += run, count -= run) {
         run = size_min(count, COUNT(halves));
         tensor_read(t, first, run, halves);

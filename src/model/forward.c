@@ -107,10 +107,8 @@ static void attention_sublayer(const pass *p, const layer *l) {
 static void feed_forward_sublayer(const pass *p, const layer *l, const vector *next_norm) {
     const backend_ops *ops = p->be->ops;
     residual_op sum = add_branch(p, next_norm);
+    dense_mlp(p, &l->dense, p->work->rows);
     if (l->router) {
-        ops->enter_lane(p->be, LANE_SIDE);
-        dense_mlp(p, &l->dense, p->work->rows);
-        ops->enter_lane(p->be, LANE_MAIN);
         ops->experts(p->be, &(experts_op){.router = l->router,
                                           .gate_up = l->experts.gate_up,
                                           .down = l->experts.down,
@@ -120,12 +118,9 @@ static void feed_forward_sublayer(const pass *p, const layer *l, const vector *n
                                           .router_x = p->w.router_in,
                                           .x = p->w.experts_in,
                                           .y = p->w.experts_out});
-        ops->enter_lane(p->be, LANE_JOIN);
         sum.experts = p->w.experts_out;
         sum.experts_per_row = l->experts_per_row;
         sum.experts_norm = l->experts.out_norm;
-    } else {
-        dense_mlp(p, &l->dense, p->work->rows);
     }
     sum.branch_norm = l->dense.out_norm;
     sum.sum_norm = l->feed_forward_out_norm;

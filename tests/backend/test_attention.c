@@ -77,6 +77,16 @@ static void reference_rotate(const attention_shape *a, const float *from, const 
     }
 }
 
+/* Leaves in a page what a request that overflowed would. */
+static void poison_page(rig *r, const attention_shape *a, void *page) {
+    const size_t count = PAGE_TOKENS * qkv_width(a);
+    float *qkv = rig_host(r, count, sizeof *qkv);
+    for (size_t i = 0; i < count; i++) qkv[i] = i % 3 ? NAN : -INFINITY;
+    span whole = {.rows = PAGE_TOKENS};
+    whole.pages[a->cache_kind] = &page;
+    rig_run(r, &whole, 1, program, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
+}
+
 static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool stale_nan) {
     const size_t dim = a->head_dim, width = qkv_width(a), tokens = s->end - s->first, kv = a->kv_heads * dim;
     s->qkv = rig_values(r, tokens * width, 1.7f);
@@ -96,8 +106,10 @@ static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool st
     }
     s->pages = (void **)rig_host(r, div_up(s->end, PAGE_TOKENS), sizeof(void *));
     const size_t first_page = span_first_key(&(span){.position = s->first}, 0, a->window) / PAGE_TOKENS;
-    for (size_t page = first_page; page < div_up(s->end, PAGE_TOKENS); page++)
-        s->pages[page] = rig_device(r, LAYERS * r->be->ops->page_bytes(r->be, a), stale_nan ? 0xFF : 0x42);
+    for (size_t page = first_page; page < div_up(s->end, PAGE_TOKENS); page++) {
+        s->pages[page] = rig_device(r, LAYERS * r->be->ops->page_bytes(r->be, a), 0x42);
+        if (stale_nan) poison_page(r, a, s->pages[page]);
+    }
 }
 
 static void write_history(rig *r, const attention_shape *a, sequence *s) {
@@ -194,7 +206,7 @@ static void check(rig *r, const geometry *g, const scenario *c) {
         memcpy(next, seq->qkv + (spans[i].position - seq->first) * width, spans[i].rows * width * sizeof *qkv);
         spans[i].pages[a.cache_kind] = seq->pages;
     }
-    attention_op op = {&a, EPSILON, rig_activations(r, qkv, rows * width), rig_activations(r, NULL, out_count)};
+    attention_op op = {.shape = &a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, rows * width), .out = rig_activations(r, NULL, out_count)};
     rig_run(r, spans, count, program, &op);
 
     const float *out = rig_read_activations(r, op.out, out_count);

@@ -201,7 +201,7 @@ static void cases(rig *r) {
         {"plain experts", BRANCH | EXPERTS, 1},
         {"everything", BRANCH | BRANCH_NORM | EXPERTS | EXPERTS_NORM | SUM_NORM | SCALAR | NORMALIZE, 3},
     };
-    static const size_t shapes[][2] = {{1, 1024}, {9, 72}, {300, 128}, {17, 2816}, {2, 8200}};
+    static const size_t shapes[][2] = {{1, 1024}, {9, 72}, {300, 128}, {17, 2816}, {2, 8192}};
     for (size_t f = 0; f < COUNT(forms); f++)
         for (size_t i = 0; i < COUNT(shapes); i++) check_residual(r, &forms[f], shapes[i][0], shapes[i][1]);
 }

@@ -14,14 +14,33 @@ PROMPTS = [
 ]
 
 
-@pytest.fixture(scope="module", params=["HuggingFaceTB/SmolLM2-135M-Instruct", "Qwen/Qwen3-0.6B"])
-def published(request, hub_model):
-    folder = hub_model(request.param)
+SMOLLM2, RANDOM_QWEN3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3"
+
+
+def write_random_qwen3(folder, tokenizer):
+    """Stands in where the Hub lacks Qwen3-0.6B: two random layers of its geometry, with SmolLM2's tokenizer."""
+    from transformers import Qwen3Config, Qwen3ForCausalLM
+
+    from support.reference import random_model
+
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "num_attention_heads": 16, "num_key_value_heads": 8}
+    config = Qwen3Config(vocab_size=len(tokenizer), num_hidden_layers=2, eos_token_id=tokenizer.eos_token_id, **sizes)
+    random_model(Qwen3ForCausalLM, config).bfloat16().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module", params=[SMOLLM2, "Qwen/Qwen3-0.6B", RANDOM_QWEN3])
+def published(request, hub_model, tmp_path_factory):
+    name = request.param
+    folder = hub_model(SMOLLM2 if name == RANDOM_QWEN3 else name)
     import torch
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    return request.param, AutoTokenizer.from_pretrained(folder), model
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    if name == RANDOM_QWEN3:
+        name = folder = write_random_qwen3(tmp_path_factory.mktemp(RANDOM_QWEN3), tokenizer)
+    return name, tokenizer, AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
 
 
 @pytest.mark.parametrize("prompt", PROMPTS, ids=range(len(PROMPTS)))

@@ -23,6 +23,18 @@ def published_format(module):
     return (4, 64) if "experts" in module or "self_conditioning" in module else (8, 64)
 
 
+def skew_routers(model):
+    """The first and last layers spread their rows over all 128 experts, and the others favour a few dozen.
+
+    In a layer that spreads evenly, bfloat16 swaps a row's last expert about one time in eight, which moves that row's
+    logits by 0.1. With six such layers that is over half of the rows, and the median would measure only those swaps.
+    """
+    for layer in model.model.decoder.layers[1:-1]:
+        weight = layer.router.proj.weight
+        ranks = 1 + torch.randperm(len(weight), device=weight.device)
+        weight.copy_((weight / ranks[:, None] ** 2).bfloat16())
+
+
 def logits_and_busiest_expert(model, prompt, canvas):
     chosen = []
     experts = model.model.decoder.layers[0].experts
@@ -51,6 +63,7 @@ def test_logits_are_as_close_as_transformers_in_bfloat16(build_dir, tmp_path, qu
     text = json.loads((ROOT / "bench/geometry/diffusiongemma-26b-bf16.json").read_text())["text_config"]
     text |= {"num_hidden_layers": LAYERS, "layer_types": text["layer_types"][:LAYERS]}
     model = reference.diffusion_model(text, "cuda")
+    skew_routers(model)
     reference.save(model, tmp_path, formats=published_format if quantized else None)
     prompt = reference.random_ids(PROMPT_TOKENS, text["vocab_size"], seed=1)
     canvas = reference.random_ids(CANVAS, text["vocab_size"], seed=2)

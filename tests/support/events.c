@@ -14,7 +14,8 @@ static void gather_tokens(gathered *g, const gesso_event *event) {
 
 void gather(gathered *g, const gesso_event *event) {
     CHECK(event && !g->ended, "an event is missing, or follows the end");
-    CHECK(utf8_is_valid(event->text, event->text_length) && !event->text[event->text_length], "bad text: %s", event->text);
+    CHECK(utf8_is_valid(event->text, event->text_length) && !event->text[event->text_length], "bad text: %s",
+          event->text);
     switch (event->kind) {
     case GESSO_EVENT_TEXT: buffer_append(&g->text, event->text, event->text_length); break;
     case GESSO_EVENT_THOUGHT: buffer_append(&g->thought, event->text, event->text_length); break;

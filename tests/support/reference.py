@@ -113,4 +113,5 @@ def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
 
 def row_error(got, want):
     """The median over rows of the relative L2 error."""
-    return float(np.median(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
+    got, want = torch.from_numpy(got), torch.from_numpy(want)
+    return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).median())

@@ -93,9 +93,6 @@ static gesso_status run(backend *be, batch *work, backend_program *program, void
     return GESSO_OK;
 }
 
-/* Each operation already keeps every thread busy. */
-static void enter_lane(backend *be, lane next) { (void)be, (void)next; }
-
 static void close_backend(backend *be) {
     if (!be) return;
     pool_free(cpu_of(be)->team);
@@ -126,8 +123,7 @@ static const backend_ops operations = {
     .attention = cpu_attention,
     .experts = cpu_experts,
     .head = cpu_head,
-    .enter_lane = enter_lane,
-};
+    };
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {
     *out = NULL;

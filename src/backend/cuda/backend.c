@@ -40,7 +40,7 @@ static void *allocate(backend *be, size_t bytes) {
     void *memory = NULL;
     cudaSetDevice(c->device);
     if (cudaMalloc(&memory, size_max(bytes, 1)) == cudaSuccess &&
-        cudaMemsetAsync(memory, 0, bytes, c->queues[0].stream) == cudaSuccess)
+        cudaMemsetAsync(memory, 0, bytes, c->queue.stream) == cudaSuccess)
         return memory;
     cudaGetLastError();
     cudaFree(memory);
@@ -56,8 +56,8 @@ static void release(backend *be, void *memory) {
 static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
     const card *c = card_of(be);
     cudaSetDevice(c->device);
-    TRY(card_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queues[0].stream), "copying", err));
-    return card_status(c, cudaStreamSynchronize(c->queues[0].stream), "copying", err);
+    TRY(card_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queue.stream), "copying", err));
+    return card_status(c, cudaStreamSynchronize(c->queue.stream), "copying", err);
 }
 
 static size_t page_bytes(const backend *be, const attention_shape *shape) {
@@ -78,7 +78,7 @@ static void *carve(scratch *s, char *memory, size_t count, size_t bytes) {
 static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), mix_rows = l->canvas_length ? head_rows : 0;
-    const size_t split_queries = (size_t)c->queues[0].processors * 128; /* keys are split only up to a block each */
+    const size_t split_queries = (size_t)c->queue.processors * 128; /* keys are split only up to a block each */
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&s, memory, count, sizeof *s.member)
     CARVE(before_gate, l->rows * l->widest_output);
@@ -88,17 +88,17 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     CARVE(router_scores, l->rows * l->experts);
     CARVE(expert_pairs, l->rows * l->experts);
     CARVE(pair_weights, pairs);
+    CARVE(tiles_done, l->experts + pairs / 64);
     CARVE(expert_middle, pairs * l->expert_width);
     CARVE(head_in, head_rows * l->hidden);
     CARVE(logits, head_rows * pitch);
     CARVE(segments, head_rows * div_up(l->vocabulary, HEAD_SEGMENT));
     CARVE(summaries, head_rows);
     CARVE(mix_weights, mix_rows * pitch);
-    CARVE(mixed, MIX_PARTS_MAX * mix_rows * l->hidden);
+    CARVE(mixed, mix_rows * l->hidden);
     CARVE(batch, batch_bytes(l));
+    CARVE(blas_workspace, BLAS_WORKSPACE_BYTES);
 #undef CARVE
-    for (size_t i = 0; i < COUNT(s.blas_workspace); i++)
-        s.blas_workspace[i] = carve(&s, memory, BLAS_WORKSPACE_BYTES, 1);
     return s;
 }
 
@@ -138,11 +138,8 @@ static void close_card(backend *be) {
         if (c->recordings[i].graph) cudaGraphExecDestroy(c->recordings[i].graph);
     blas_free_plans(c);
     if (c->blas) cublasLtDestroy(c->blas);
-    const cudaEvent_t events[] = {c->forked, c->joined, c->results_ready};
-    for (size_t i = 0; i < COUNT(events); i++)
-        if (events[i]) cudaEventDestroy(events[i]);
-    for (size_t i = 0; i < COUNT(c->queues); i++)
-        if (c->queues[i].stream) cudaStreamDestroy(c->queues[i].stream);
+    if (c->results_ready) cudaEventDestroy(c->results_ready);
+    if (c->queue.stream) cudaStreamDestroy(c->queue.stream);
     free(c);
 }
 
@@ -168,7 +165,7 @@ static const backend_ops operations = {
     .attention = card_attention,
     .experts = card_experts,
     .head = card_head,
-    .enter_lane = card_enter_lane,
+
 };
 
 static gesso_status choose_kernels(card *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {
@@ -182,8 +179,7 @@ static gesso_status choose_kernels(card *c, const char *wanted, const struct cud
     if (hopper && !is_hopper)
         return error_set(err, GESSO_UNSUPPORTED, "%s cannot run the sm90 kernels; use sm80", c->base.name);
     c->base.kernels = hopper ? "sm90" : "sm80";
-    c->queues[0] = c->queues[1] = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
-    c->queue = &c->queues[0];
+    c->queue = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
     return GESSO_OK;
 }
 
@@ -194,11 +190,8 @@ static gesso_status start(card *c, const backend_options *options, gesso_error *
     snprintf(c->base.name, sizeof c->base.name, "cuda:%d (%.100s)", c->device, facts.name);
     TRY(choose_kernels(c, options->kernels, &facts, err));
     TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
-    for (size_t i = 0; i < COUNT(c->queues); i++)
-        TRY(card_status(c, cudaStreamCreateWithFlags(&c->queues[i].stream, cudaStreamNonBlocking), "starting", err));
-    cudaEvent_t *const events[] = {&c->forked, &c->joined, &c->results_ready};
-    for (size_t i = 0; i < COUNT(events); i++)
-        TRY(card_status(c, cudaEventCreateWithFlags(events[i], cudaEventDisableTiming), "starting", err));
+    TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
+    TRY(card_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
     const cublasStatus_t blas = cublasLtCreate(&c->blas);
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
     return error_set(err, GESSO_DEVICE, "%s cannot start cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));

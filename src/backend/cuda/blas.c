@@ -20,14 +20,9 @@ void blas_free_plans(card *c) {
     for (size_t i = 0; i < BLAS_PLANS; i++) free_plan(&c->plans[i]);
 }
 
-static cublasLtMatrixLayout_t make_layout(card *c, cudaDataType type, int along, int across, int pitch, int parts,
-                                          int64_t part_stride) {
+static cublasLtMatrixLayout_t make_layout(card *c, cudaDataType type, int along, int across) {
     cublasLtMatrixLayout_t layout = NULL;
-    note(c, cublasLtMatrixLayoutCreate(&layout, type, (uint64_t)along, (uint64_t)across, pitch));
-    if (!layout || parts <= 1) return layout;
-    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &parts, sizeof parts));
-    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &part_stride,
-                                             sizeof part_stride));
+    note(c, cublasLtMatrixLayoutCreate(&layout, type, (uint64_t)along, (uint64_t)across, along));
     return layout;
 }
 
@@ -35,12 +30,10 @@ static void make_plan(card *c, const blas_shape *s, blas_plan *plan) {
     const cublasOperation_t turn = s->w_is_inner_major ? CUBLAS_OP_N : CUBLAS_OP_T;
     note(c, cublasLtMatmulDescCreate(&plan->product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     note(c, cublasLtMatmulDescSetAttribute(plan->product, CUBLASLT_MATMUL_DESC_TRANSA, &turn, sizeof turn));
-    plan->w = s->w_is_inner_major ? make_layout(c, CUDA_R_16BF, s->outputs, s->inner, s->outputs, s->parts,
-                                                (int64_t)s->inner * s->outputs)
-                                  : make_layout(c, CUDA_R_16BF, s->inner, s->outputs, s->inner, 1, 0);
-    plan->x = make_layout(c, CUDA_R_16BF, s->inner, s->rows, s->x_pitch, s->parts, s->inner);
-    plan->y = make_layout(c, s->y_is_f32 ? CUDA_R_32F : CUDA_R_16BF, s->outputs, s->rows, s->y_pitch, s->parts,
-                          (int64_t)s->rows * s->y_pitch);
+    plan->w = s->w_is_inner_major ? make_layout(c, CUDA_R_16BF, s->outputs, s->inner)
+                                  : make_layout(c, CUDA_R_16BF, s->inner, s->outputs);
+    plan->x = make_layout(c, CUDA_R_16BF, s->inner, s->rows);
+    plan->y = make_layout(c, s->y_is_f32 ? CUDA_R_32F : CUDA_R_16BF, s->outputs, s->rows);
 
     const uint64_t workspace = BLAS_WORKSPACE_BYTES;
     const uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* partial sums stay in float32 */
@@ -73,6 +66,5 @@ void blas_multiply(card *c, const blas_shape *shape, const void *w, const device
     const float one = 1, zero = 0;
     if (c->blas_fault != CUBLAS_STATUS_SUCCESS) return;
     note(c, cublasLtMatmul(c->blas, plan->product, &one, w, plan->w, x, plan->x, &zero, y, plan->y, y, plan->y,
-                           &plan->algorithm, c->scratch.blas_workspace[c->queue - c->queues], BLAS_WORKSPACE_BYTES,
-                           c->queue->stream));
+                           &plan->algorithm, c->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, c->queue.stream));
 }

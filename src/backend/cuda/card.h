@@ -7,8 +7,7 @@
 #include "base/pool.h"
 
 enum {
-    HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
-    MIX_PARTS_MAX = 16, /* into which the soft embedding's sum over the vocabulary may be cut */
+    HEAD_ROWS = 256, /* output rows in a slice of the head; their logits are 268 MB on the 26B */
     BLAS_PLANS = 64,
     RECORDINGS = 32,
 };
@@ -16,9 +15,7 @@ enum {
 /* A library product's shape, and the algorithm that cuBLASLt chose for it. */
 typedef struct {
     int rows, inner, outputs; /* y [rows, outputs] = x [rows, inner] times w */
-    int x_pitch, y_pitch;
-    int parts;            /* above 1, so many products of consecutive stretches of `inner`, each to a y of its own */
-    int w_is_inner_major; /* w is [inner, outputs], not [outputs, inner] */
+    int w_is_inner_major;     /* w is [inner, outputs], not [outputs, inner] */
     int y_is_f32;
 } blas_shape;
 
@@ -50,11 +47,10 @@ typedef struct {
 typedef struct {
     device_bf16 *before_gate, *queries, *shares, *expert_middle, *head_in, *mix_weights;
     float *share_logs, *router_scores, *pair_weights, *logits, *mixed;
-    int *expert_pairs;
+    int *expert_pairs, *tiles_done;
     segment_summary *segments;
     row_summary *summaries;
-    void *blas_workspace[2];
-    char *batch;
+    char *blas_workspace, *batch;
     size_t bytes;
 } scratch;
 
@@ -66,9 +62,8 @@ typedef struct {
     size_t threads;
     backend_limits limits;
 
-    cuda_queue queues[2]; /* the main lane, and the side lane */
-    cuda_queue *queue;    /* the one in use */
-    cudaEvent_t forked, joined, results_ready;
+    cuda_queue queue;
+    cudaEvent_t results_ready;
     cublasLtHandle_t blas;
     cublasStatus_t blas_fault;
     blas_plan plans[BLAS_PLANS];
@@ -122,4 +117,3 @@ void card_linear(backend *be, const linear_op *op);
 void card_attention(backend *be, const attention_op *op);
 void card_experts(backend *be, const experts_op *op);
 void card_head(backend *be, const head_op *op);
-void card_enter_lane(backend *be, lane next);

@@ -114,19 +114,16 @@ __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const de
         eight::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
 }
 
-__global__ void __launch_bounds__(THREADS) store_signals(head_job job, const float *mixed, int parts, float scale) {
+__global__ void __launch_bounds__(THREADS) store_signals(head_job job, const float *mixed, float scale) {
     const int row = job.work.output_rows[job.first_output + blockIdx.x];
     const device_span &s = job.work.spans[job.work.row_spans[row]];
     await_inputs();
     if (!s.signal_out) return;
     const row_summary summary = job.summaries[blockIdx.x];
     const float factor = expf(summary.shift - summary.top - summary.log_sum);
-    for (int col = threadIdx.x * 8; col < job.hidden; col += THREADS * 8) {
-        eight sum = {};
-        for (int part = 0; part < parts; part++)
-            sum = sum + eight::load(mixed + (size_t(part) * job.rows + blockIdx.x) * job.hidden + col);
-        (sum * factor * scale).store(s.signal_out + size_t(row - s.first_row) * job.hidden + col);
-    }
+    float *signal = s.signal_out + size_t(row - s.first_row) * job.hidden;
+    for (int col = threadIdx.x * 8; col < job.hidden; col += THREADS * 8)
+        (eight::load(mixed + size_t(blockIdx.x) * job.hidden + col) * factor * scale).store(signal + col);
 }
 
 } // namespace
@@ -142,6 +139,6 @@ void launch_choose(cuda_queue *q, const head_job *job) {
     if (job->weights && !job->bounded) launch(q, write_weights, grid, THREADS, 0, *job);
 }
 
-void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, int parts, float scale) {
-    launch(q, store_signals, job->rows, THREADS, 0, *job, mixed, parts, scale);
+void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale) {
+    launch(q, store_signals, job->rows, THREADS, 0, *job, mixed, scale);
 }

@@ -51,7 +51,7 @@ typedef enum {
     LAYOUT_TILES_16, /* tiles.cuh describes these three */
 } matrix_layout;
 
-enum { TILE_ROWS = 128, TILE_COLS = 64, TILE_BLOCKS = 8 };
+enum { TILE_ROWS = 128, TILE_COLS = 64, TILE_STRIPS = 4 };
 
 typedef struct {
     char *data;
@@ -60,7 +60,7 @@ typedef struct {
     activation gate;
     int tiles, steps; /* down and across one expert */
     int groups;       /* of scales in a step: 0, 1 or 2 */
-    int block_bytes;  /* a tile's step is TILE_BLOCKS blocks */
+    int strip_bytes;  /* a tile's step is TILE_STRIPS strips */
 } device_matrix;
 
 /* Rows of a checkpoint's matrix, copied to the card as they are stored. */
@@ -78,9 +78,10 @@ void launch_repack(cuda_queue *q, const stored_rows *from, const device_matrix *
 
 /* Which rows go to which expert. A pair is row * per_row + the rank of the choice. */
 typedef struct {
-    int *counts;    /* [experts] */
-    int *pairs;     /* [experts, rows], in no particular order */
-    float *weights; /* [rows * per_row], by pair */
+    int *counts;     /* [experts] */
+    int *pairs;      /* [experts, rows], in no particular order */
+    float *weights;  /* [rows * per_row], by pair */
+    int *tiles_done; /* [experts + rows * per_row / 64], by chunk of an expert's rows; zeroed by launch_route */
     int experts, per_row;
 } routing;
 
@@ -92,6 +93,7 @@ typedef struct {
     void *y;              /* [rows, y_pitch]; by pair if routed */
     int y_pitch;
     bool y_is_f32;
+
     routing route;   /* counts is NULL for a dense product */
     bool from_pairs; /* the experts' second product, whose results take the pairs' weights */
 } product_job;
@@ -99,6 +101,8 @@ typedef struct {
 enum { MATVEC_ROWS = 8 };
 void launch_matvec(cuda_queue *q, const product_job *job); /* suits a few times MATVEC_ROWS */
 void launch_tiled_product(cuda_queue *q, const product_job *job);
+/* The experts' two products. */
+void launch_tiled_experts(cuda_queue *q, const product_job *gate_up, const product_job *down);
 
 typedef struct {
     const float *scores; /* [rows, experts] */
@@ -188,8 +192,8 @@ void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16
 void launch_choose(cuda_queue *q, const head_job *job);
 /* Draws again for the rows that have top-p or top-k. After launch_choose. */
 void launch_filtered_pick(cuda_queue *q, const head_job *job);
-/* Normalizes the sum of `parts` products weights @ table, each [rows, hidden], into the spans' signal_out. */
-void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, int parts, float scale);
+/* Normalizes `mixed`, the product weights @ table, into the spans' signal_out. */
+void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale);
 
 void launch_copy_word(cuda_queue *q, const int *from, int *to);
 

@@ -13,40 +13,50 @@ constexpr int WARPS = 8;
 
 template <int BITS>
 __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
-    constexpr int AHEAD = 16 / BITS; /* steps whose loads are in flight together */
+    constexpr int AHEAD = BITS == 4 ? 3 : 2; /* steps whose loads are in flight together */
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = job.w.steps;
-    const size_t step_bytes = TILE_BLOCKS * job.w.block_bytes;
+    const size_t step_bytes = TILE_STRIPS * job.w.strip_bytes;
     if (job.route.counts) await_inputs();
     const chunk mine = find_chunk<MATVEC_ROWS>(job, blockIdx.y);
     if (!mine.rows) return;
     const char *weights = job.w.data + (size_t(mine.expert) * job.w.tiles + blockIdx.x / 4) * steps * step_bytes +
-                          blockIdx.x % 4 * 2 * job.w.block_bytes;
-    for (int step = warp; step < steps; step += WARPS)
-        if (lane * 128 < 2 * job.w.block_bytes) prefetch(weights + step * step_bytes + lane * 128);
+                          blockIdx.x % 4 * job.w.strip_bytes;
+    const typename strip_share<BITS>::offsets own(job.w.groups);
+    strip_share<BITS> shares[AHEAD];
+    const auto load_weights = [&](int slot, int step) {
+        if (step < steps) shares[slot].load(weights + step * step_bytes, own);
+    };
+#pragma unroll
+    for (int slot = 0; slot < AHEAD; slot++) load_weights(slot, warp + slot * WARPS);
+    for (int step = warp + AHEAD * WARPS; step < steps; step += WARPS)
+        if (lane * 128 < job.w.strip_bytes) prefetch(weights + step * step_bytes + lane * 128);
     if (!job.route.counts) await_inputs();
 
-    const bool has_row = lane / 4 < mine.rows;
-    const device_bf16 *x = source_row(job, mine.target(job, has_row ? lane / 4 : 0)) + lane % 4 * 2;
+    const device_bf16 *x = source_row(job, mine.target(job, lane / 4 < mine.rows ? lane / 4 : 0)) + lane % 4 * 2;
+    uint32_t b[AHEAD][8];
+    const auto load_x = [&](int slot, int step) {
+#pragma unroll
+        for (int p = 0, col = step * TILE_COLS; p < 8; p++, col += 8)
+            b[slot][p] = col < job.w.cols ? *reinterpret_cast<const uint32_t *>(x + col) : 0;
+    };
+#pragma unroll
+    for (int slot = 0; slot < AHEAD; slot++) load_x(slot, warp + slot * WARPS);
+
     float sums[2][4] = {};
-    for (int first = warp; first < steps; first += AHEAD * WARPS) {
-        block_share<BITS> shares[AHEAD][2];
-        uint32_t b[AHEAD][8];
+    for (int step = warp; step < steps;) {
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            const int step = first + i * WARPS;
-            const char *blocks = weights + min(step, steps - 1) * step_bytes; /* past the end, x is zero */
-            shares[i][0].load(blocks, job.w.groups);
-            shares[i][1].load(blocks + job.w.block_bytes, job.w.groups);
+        for (int slot = 0; slot < AHEAD; slot++, step += WARPS) {
+            if (step >= steps) break;
 #pragma unroll
-            for (int p = 0, col = step * TILE_COLS; p < 8; p++, col += 8)
-                b[i][p] = col < job.w.cols ? *reinterpret_cast<const uint32_t *>(x + col) : 0;
-        }
-#pragma unroll
-        for (int i = 0; i < AHEAD * 8; i++) {
-            const int step = i / 8, k = i / 2 % 4, block = i % 2;
-            uint32_t a[4];
-            shares[step][block].operand(k, a);
-            mma(sums[block], a, b[step][2 * k], b[step][2 * k + 1]);
+            for (int i = 0; i < 8; i++) {
+                const int k = i / 2, block = i % 2;
+                uint32_t a[4];
+                shares[slot].operand(block, k, a);
+                mma(sums[block], a, b[slot][2 * k], b[slot][2 * k + 1]);
+            }
+            if (step + AHEAD * WARPS >= steps) continue;
+            load_weights(slot, step + AHEAD * WARPS);
+            load_x(slot, step + AHEAD * WARPS);
         }
     }
 

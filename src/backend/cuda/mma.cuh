@@ -142,8 +142,7 @@ __device__ void wgmma_await() {
 #define SUMS_32 SUMS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
 #define SUMS_48 SUMS_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
 #define SUMS_64 SUMS_48 ",%29,%30,%31,%32,%33,%34,%35,%36"
-#define SUMS_80 SUMS_64 ",%37,%38,%39,%40,%41,%42,%43,%44"
-#define SUMS_96 SUMS_80 ",%45,%46,%47,%48,%49,%50,%51,%52"
+#define SUMS_96 SUMS_64 ",%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52"
 #define SUMS_128 SUMS_96 ",%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68"
 #define SUMS_160 SUMS_128 ",%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84"
 #define SUMS_256 SUMS_160 ",%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104" \
@@ -154,7 +153,6 @@ __device__ void wgmma_await() {
 #define BIND_32(i) BIND_16(i), BIND_16(i + 8)
 #define BIND_48(i) BIND_32(i), BIND_16(i + 16)
 #define BIND_64(i) BIND_32(i), BIND_32(i + 16)
-#define BIND_80(i) BIND_64(i), BIND_16(i + 32)
 #define BIND_96(i) BIND_64(i), BIND_32(i + 32)
 #define BIND_128(i) BIND_64(i), BIND_64(i + 32)
 #define BIND_160(i) BIND_128(i), BIND_32(i + 64)
@@ -174,7 +172,6 @@ __device__ void wgmma(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
     else if constexpr (N == 32) FROM_REGISTERS(32, 0);
     else if constexpr (N == 48) FROM_REGISTERS(48, 0);
     else if constexpr (N == 64) FROM_REGISTERS(64, 0);
-    else if constexpr (N == 80) FROM_REGISTERS(80, 0);
     else if constexpr (N == 96) FROM_REGISTERS(96, 0);
     else if constexpr (N == 128) FROM_REGISTERS(128, 0);
     else if constexpr (N == 160) FROM_REGISTERS(160, 0);
@@ -196,7 +193,6 @@ __device__ void wgmma_shared(float (&d)[N / 2], uint64_t a, uint64_t b, int add)
     [[maybe_unused]] uint32_t unused[2];
     if constexpr (N == 32) FROM_SHARED(32);
     else if constexpr (N == 64) FROM_SHARED(64);
-    else if constexpr (N == 128) FROM_SHARED(128);
     else static_assert(N < 0, "no such width");
 }
 // clang-format on

@@ -1,6 +1,5 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
 #include <math.h>
-#include <stdlib.h>
 
 #include "backend/cuda/card.h"
 #include "base/size.h"
@@ -9,33 +8,20 @@ static const device_matrix *on_card(const matrix *m) { return m->packed; }
 
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);
-    launch_embed(c->queue, &c->device_work, on_card(op->table), op);
+    launch_embed(&c->queue, &c->device_work, on_card(op->table), op);
 }
 
 void card_residual(backend *be, const residual_op *op) {
     card *c = card_of(be);
-    launch_residual(c->queue, op, (int)c->work->canvas_rows);
-}
-
-void card_enter_lane(backend *be, lane next) {
-    card *c = card_of(be);
-    cuda_queue *main_lane = &c->queues[0], *side_lane = &c->queues[1];
-    if (getenv("X_NOSIDE")) return;
-    if (next == LANE_SIDE) {
-        queue_note(main_lane, cudaEventRecord(c->forked, main_lane->stream));
-        queue_note(main_lane, cudaStreamWaitEvent(side_lane->stream, c->forked, 0));
-    } else if (next == LANE_JOIN) {
-        queue_note(main_lane, cudaEventRecord(c->joined, side_lane->stream));
-        queue_note(main_lane, cudaStreamWaitEvent(main_lane->stream, c->joined, 0));
-    }
-    c->queue = next == LANE_SIDE ? side_lane : main_lane;
+    launch_residual(&c->queue, op, (int)c->work->canvas_rows);
 }
 
 /* ---- Products ---- */
 
 static void multiply_tiles(card *c, const product_job *job) {
-    const int few_rows = job->route.counts ? MATVEC_ROWS : 3 * MATVEC_ROWS;
-    (job->rows <= few_rows ? launch_matvec : launch_tiled_product)(c->queue, job);
+    /* A router is too short to fill the card with tiles, whatever the rows. */
+    const int few_rows = job->w.tiles == 1 ? 64 * MATVEC_ROWS : 3 * MATVEC_ROWS;
+    (job->rows <= few_rows ? launch_matvec : launch_tiled_product)(&c->queue, job);
 }
 
 /* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
@@ -45,8 +31,7 @@ static void multiply_to_f32(card *c, const device_matrix *w, int rows, const dev
                       &(blas_shape){.rows = rows,
                                     .inner = w->cols,
                                     .outputs = pitch,
-                                    .x_pitch = w->cols,
-                                    .y_pitch = pitch,
+
                                     .y_is_f32 = true},
                       w->data, x, y);
     else
@@ -65,10 +50,14 @@ void card_linear(backend *be, const linear_op *op) {
         return;
     }
     device_bf16 *product = w->gate ? c->scratch.before_gate : op->y;
-    blas_multiply(
-        c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = w->rows, .x_pitch = w->cols, .y_pitch = w->rows},
-        w->data, op->x, product);
-    if (bias || w->gate) launch_bias_and_gate(c->queue, w, bias, rows, product, op->y);
+    blas_multiply(c,
+                  &(blas_shape){
+                      .rows = rows,
+                      .inner = w->cols,
+                      .outputs = w->rows,
+                  },
+                  w->data, op->x, product);
+    if (bias || w->gate) launch_bias_and_gate(&c->queue, w, bias, rows, product, op->y);
 }
 
 void card_experts(backend *be, const experts_op *op) {
@@ -77,28 +66,35 @@ void card_experts(backend *be, const experts_op *op) {
     pass_counters *counters = (pass_counters *)s->batch;
     const size_t turn = c->expert_layers++ % 2;
     const int rows = (int)op->rows, experts = (int)op->router->rows;
-    const routing route = {counters->expert_counts[turn], s->expert_pairs, s->pair_weights, experts, (int)op->per_row};
+    const routing route = {
+        counters->expert_counts[turn], s->expert_pairs, s->pair_weights, s->tiles_done, experts, (int)op->per_row};
 
     multiply_to_f32(c, on_card(op->router), rows, op->router_x, s->router_scores, experts);
-    launch_route(c->queue, &(route_job){.scores = s->router_scores,
-                                        .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
-                                        .rows = rows,
-                                        .route = route,
-                                        .next_counts = counters->expert_counts[1 - turn],
-                                        .touched = &counters->experts_touched});
-    multiply_tiles(c, &(product_job){.w = *on_card(op->gate_up),
-                                     .rows = rows,
-                                     .x = op->x,
-                                     .y = s->expert_middle,
-                                     .y_pitch = (int)op->down->cols,
-                                     .route = route});
-    multiply_tiles(c, &(product_job){.w = *on_card(op->down),
-                                     .rows = rows,
-                                     .x = s->expert_middle,
-                                     .y = op->y,
-                                     .y_pitch = (int)op->down->rows,
-                                     .route = route,
-                                     .from_pairs = true});
+    launch_route(&c->queue, &(route_job){.scores = s->router_scores,
+                                         .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
+                                         .rows = rows,
+                                         .route = route,
+                                         .next_counts = counters->expert_counts[1 - turn],
+                                         .touched = &counters->experts_touched});
+    const product_job gate_up = {.w = *on_card(op->gate_up),
+                                 .rows = rows,
+                                 .x = op->x,
+                                 .y = s->expert_middle,
+                                 .y_pitch = (int)op->down->cols,
+                                 .route = route};
+    const product_job down = {.w = *on_card(op->down),
+                              .rows = rows,
+                              .x = s->expert_middle,
+                              .y = op->y,
+                              .y_pitch = (int)op->down->rows,
+                              .route = route,
+                              .from_pairs = true};
+    if (rows > MATVEC_ROWS) {
+        launch_tiled_experts(&c->queue, &gate_up, &down);
+        return;
+    }
+    launch_matvec(&c->queue, &gate_up);
+    launch_matvec(&c->queue, &down);
 }
 
 /* ---- Attention ---- */
@@ -114,7 +110,7 @@ void card_attention(backend *be, const attention_op *op) {
     }
     const size_t keys = shape->window ? size_min(c->key_bound, shape->window + widest) : c->key_bound;
     const size_t splits =
-        size_min((size_t)c->queue->processors / (query_blocks * shape->kv_heads), keys / (2 * PAGE_TOKENS));
+        size_min((size_t)c->queue.processors / size_max(query_blocks * shape->kv_heads, 1), keys / (2 * PAGE_TOKENS));
     const attention_job job = {.work = c->device_work,
                                .heads = (int)shape->heads,
                                .kv_heads = (int)shape->kv_heads,
@@ -128,8 +124,8 @@ void card_attention(backend *be, const attention_op *op) {
                                .splits = (int)size_max(splits, 1),
                                .shares = c->scratch.shares,
                                .share_logs = c->scratch.share_logs};
-    launch_rotate_and_cache(c->queue, &job, op);
-    if (op->out) launch_attention(c->queue, &job, (int)query_blocks);
+    launch_rotate_and_cache(&c->queue, &job, op);
+    if (op->out) launch_attention(&c->queue, &job, (int)query_blocks);
 }
 
 /* ---- The head ---- */
@@ -137,9 +133,9 @@ void card_attention(backend *be, const attention_op *op) {
 /* Raw logits are for tests and measurements, so their cap is left to the host. */
 static void download_logits(card *c, const head_job *job, size_t first, size_t rows, float *to) {
     const size_t row_bytes = (size_t)job->vocabulary * sizeof *to;
-    queue_note(c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
-                                           row_bytes, rows, cudaMemcpyDeviceToHost, c->queue->stream));
-    queue_note(c->queue, cudaStreamSynchronize(c->queue->stream));
+    queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
+                                            row_bytes, rows, cudaMemcpyDeviceToHost, c->queue.stream));
+    queue_note(&c->queue, cudaStreamSynchronize(c->queue.stream));
     for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
 }
 
@@ -161,18 +157,15 @@ static void serve_spans(card *c, head_job *job) {
 }
 
 static void soft_embedding(card *c, const head_job *job, const head_op *op) {
-    const int parts = getenv("X_PARTS") ? atoi(getenv("X_PARTS")) : 1;
     blas_multiply(c,
                   &(blas_shape){.rows = job->rows,
-                                .inner = job->pitch / parts,
+                                .inner = job->pitch,
                                 .outputs = job->hidden,
-                                .x_pitch = job->pitch,
-                                .y_pitch = job->hidden,
-                                .parts = parts,
+
                                 .w_is_inner_major = true,
                                 .y_is_f32 = true},
                   on_card(op->table)->data, job->weights, c->scratch.mixed);
-    launch_store_signals(c->queue, job, c->scratch.mixed, parts, op->table_scale);
+    launch_store_signals(&c->queue, job, c->scratch.mixed, op->table_scale);
 }
 
 void card_head(backend *be, const head_op *op) {
@@ -193,13 +186,13 @@ void card_head(backend *be, const head_op *op) {
                         .bounded = op->cap > 0 && op->cap <= HEAD_BOUND * c->least_divisor};
         const device_bf16 *x = (const device_bf16 *)op->x + first * op->w->cols;
         if (c->work->outputs < c->work->rows) {
-            launch_gather_outputs(c->queue, &job, op->x, s->head_in);
+            launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
             x = s->head_in;
         }
         multiply_to_f32(c, on_card(op->w), job.rows, x, s->logits, job.pitch);
         serve_spans(c, &job);
-        launch_choose(c->queue, &job);
-        if (job.filters) launch_filtered_pick(c->queue, &job);
+        launch_choose(&c->queue, &job);
+        if (job.filters) launch_filtered_pick(&c->queue, &job);
         /* The host samples, and queues the next pass, while the card makes the last soft embedding. */
         if (first + HEAD_ROWS >= c->work->outputs) publish_results(c);
         if (job.weights) soft_embedding(c, &job, op);

@@ -1,5 +1,4 @@
 /* Runs a pass: uploads the batch, issues the program or replays a CUDA graph of it, and hands back the results. */
-#include <math.h>
 #include <string.h>
 
 #include "backend/cuda/card.h"
@@ -123,7 +122,7 @@ static recording *seen_before(card *c, uint64_t signature) {
 }
 
 void publish_results(card *c) {
-    cuda_queue *q = &c->queues[0];
+    cuda_queue *q = &c->queue;
     launch_copy_word(q, &((pass_counters *)c->scratch.batch)->experts_touched, &c->results->experts_touched);
     queue_note(q, cudaEventRecordWithFlags(c->results_ready, q->stream,
                                            c->capturing ? cudaEventRecordExternal : cudaEventRecordDefault));
@@ -137,13 +136,10 @@ static void issue(card *c, backend_program *program, void *context) {
     if (!c->published) publish_results(c);
 }
 
-static bool is_sound(const card *c) {
-    return c->queues[0].fault == cudaSuccess && c->queues[1].fault == cudaSuccess &&
-           c->blas_fault == CUBLAS_STATUS_SUCCESS;
-}
+static bool is_sound(const card *c) { return c->queue.fault == cudaSuccess && c->blas_fault == CUBLAS_STATUS_SUCCESS; }
 
 static void record(card *c, recording *r, backend_program *program, void *context) {
-    cuda_queue *q = &c->queues[0];
+    cuda_queue *q = &c->queue;
     cudaGraph_t graph = NULL;
     queue_note(q, cudaStreamBeginCapture(q->stream, cudaStreamCaptureModeRelaxed));
     c->capturing = true;
@@ -157,9 +153,9 @@ static void record(card *c, recording *r, backend_program *program, void *contex
 /* ---- Running ---- */
 
 static gesso_status take_fault(card *c, gesso_error *err) {
-    const cudaError_t fault = c->queues[0].fault != cudaSuccess ? c->queues[0].fault : c->queues[1].fault;
+    const cudaError_t fault = c->queue.fault;
     const cublasStatus_t blas = c->blas_fault;
-    c->queues[0].fault = c->queues[1].fault = cudaSuccess;
+    c->queue.fault = cudaSuccess;
     c->blas_fault = CUBLAS_STATUS_SUCCESS;
     TRY(card_status(c, fault, "running the model", err));
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
@@ -168,7 +164,7 @@ static gesso_status take_fault(card *c, gesso_error *err) {
 
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
     card *c = card_of(be);
-    cuda_queue *q = &c->queues[0];
+    cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
     card_finish_loading(c);
     c->work = work;

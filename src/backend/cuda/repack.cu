@@ -31,7 +31,7 @@ __global__ void repack(stored_rows from, device_matrix to) {
     if (local_row >= from.rows) return;
     const size_t row = from.first_row + local_row, row_start = size_t(local_row) * to.cols;
     const row_place at = place_row(to, row / to.rows, row % to.rows);
-    char *block = at.block + size_t(step) * TILE_BLOCKS * to.block_bytes;
+    char *strip = at.strip + size_t(step) * TILE_STRIPS * to.strip_bytes;
     /* 8-bit codes are read back less 128. Centring them there keeps the adjusted bias small, so it rounds finely. */
     const int centre = bits == 8 ? 1 << (from.bits - 1) : 0, raise = bits == 8 ? 128 - centre : 0;
 
@@ -46,15 +46,16 @@ __global__ void repack(stored_rows from, device_matrix to) {
         else
             word = (shift ? word : 0) | (read_code(from, index) + raise | read_code(from, index + 1) + raise << 16)
                                             << shift;
-        char *place = to.layout == LAYOUT_PLAIN ? to.data + (row * to.cols + col) * sizeof(device_bf16)
-                                                : block + word_offset(bits, at.g * 4 + t, at.half, p);
+        char *place = to.layout == LAYOUT_PLAIN
+                          ? to.data + (row * to.cols + col) * sizeof(device_bf16)
+                          : strip + at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p);
         *reinterpret_cast<uint32_t *>(place) = word;
     }
     const int group_col = step * TILE_COLS + 32 * t;
     if (t >= to.groups || group_col >= to.cols) return;
     const size_t group = (row_start + group_col) / from.group;
     const float scale = read_float(from.scales, from.type, group), bias = read_float(from.biases, from.type, group);
-    *reinterpret_cast<uint32_t *>(block + scale_offset(bits, t, at.g, at.half)) =
+    *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.block, at.half)) =
         pack_pair(scale, bias + centre * scale);
 }
 

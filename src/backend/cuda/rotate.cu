@@ -40,6 +40,10 @@ __device__ void rotate(float &a, float &b, float angle) {
     a = first;
 }
 
+/* Attention gives a page's stale values a weight of zero, which would not cancel a NaN that another request left there.
+ * A value this large still overflows the request that it belongs to. */
+__device__ float finite(float value) { return fmaxf(fminf(value, 1e38f), -1e38f); }
+
 template <int RUNS>
 __global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job job, rotate_job op, int cached_dim) {
     const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, half = job.head_dim / 2;
@@ -81,7 +85,10 @@ __global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job jo
         if (first_dim(run) >= half) break;
         for (int i = 0; i < 4; i++) {
             for (int side = 0; side < 2; side++) x[run][side].v[i] *= factor * weights[run][side].v[i];
-            if (!is_value) rotate(x[run][0].v[i], x[run][1].v[i], __fmul_rn(float(position), frequencies[run].v[i]));
+            if (is_value)
+                for (int side = 0; side < 2; side++) x[run][side].v[i] = finite(x[run][side].v[i]);
+            else
+                rotate(x[run][0].v[i], x[run][1].v[i], __fmul_rn(float(position), frequencies[run].v[i]));
         }
         for (int side = 0; side < 2; side++) {
             const int dim = side * half + first_dim(run);

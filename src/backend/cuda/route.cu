@@ -13,7 +13,10 @@ __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
     const int lane = threadIdx.x % WARP, row = blockIdx.x * WARPS + threadIdx.x / WARP;
     if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
     await_inputs();
-    for (int e = threadIdx.x; blockIdx.x == 0 && e < ROUTE_EXPERTS_MAX; e += WARPS * WARP) job.next_counts[e] = 0;
+    if (blockIdx.x + 1 == gridDim.x) { /* a block with no rows */
+        for (int e = threadIdx.x; e < ROUTE_EXPERTS_MAX; e += WARPS * WARP) job.next_counts[e] = 0;
+        for (int i = threadIdx.x; i < to.experts + job.rows * to.per_row / 64; i += WARPS * WARP) to.tiles_done[i] = 0;
+    }
     if (row >= job.rows) return;
 
     /* Scores as unsigned keys of the same order. Even a NaN gets one, so a row always has distinct, real experts. */
@@ -48,6 +51,6 @@ __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
 } // namespace
 
 void launch_route(cuda_queue *q, const route_job *job) {
-    launch(q, job->route.experts <= 4 * WARP ? route<4> : route<ROUTE_EXPERTS_MAX / WARP>, ceil_div(job->rows, WARPS),
-           WARPS * WARP, 0, *job);
+    launch(q, job->route.experts <= 4 * WARP ? route<4> : route<ROUTE_EXPERTS_MAX / WARP>,
+           ceil_div(job->rows, WARPS) + 1, WARPS * WARP, 0, *job);
 }

@@ -29,11 +29,18 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
         (signal * factor * eight::load(signal_norm + col)).store(static_cast<device_bf16 *>(op.signal) + at);
 }
 
+enum { BRANCH, EXPERTS, SUM, READER, NORMS = READER + RESIDUAL_READERS };
 struct residual_norms {
-    const float *branch, *experts, *sum, *readers[RESIDUAL_READERS];
+    const float *of[NORMS];
 };
 
-__global__ void __launch_bounds__(HIDDEN_MAX / 8) residual(residual_op op, residual_norms norms, int canvas_rows) {
+constexpr int NARROW_THREADS = 384;
+
+/* Norms are cold when their turn comes, and each would add a trip to memory. So the four that a layer uses at this
+ * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
+template <bool WIDE, bool AFTER_EXPERTS>
+__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
+    residual(residual_op op, residual_norms norms, int canvas_rows) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
     /* Threads past the row's end shadow its first values, and count for nothing. */
@@ -44,28 +51,34 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8) residual(residual_op op, resid
         const float2 squares = block_sum(real ? float2{a.squares(), b.squares()} : float2{}, slots[reduction]);
         return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
     };
-    const float *const all_norms[] = {norms.branch,     norms.experts,    norms.sum,
-                                      norms.readers[0], norms.readers[1], norms.readers[2]};
+    const auto is_early = [](int norm) {
+        return norm == READER || (!WIDE && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
+    };
+    eight early[NORMS];
 #pragma unroll
-    for (const float *norm : all_norms)
-        if (norm && row == 0 && col % 32 == 0) prefetch(norm + col);
+    for (int norm = 0; norm < NORMS; norm++) {
+        if (norms.of[norm] && is_early(norm)) early[norm] = eight::load(norms.of[norm] + col);
+        if (norms.of[norm] && !is_early(norm) && row == 0) prefetch(norms.of[norm] + col);
+    }
+    const auto weights = [&](int norm) { return is_early(norm) ? early[norm] : eight::load(norms.of[norm] + col); };
     await_inputs();
 
     eight x = eight::load(op.residual + at);
     if (op.branch) {
         eight added = eight::load(static_cast<const device_bf16 *>(op.branch) + at), experts = {};
-        const device_bf16 *parts =
-            static_cast<const device_bf16 *>(op.experts) + row * op.experts_per_row * hidden + col;
+        if constexpr (AFTER_EXPERTS) {
+            const device_bf16 *parts =
+                static_cast<const device_bf16 *>(op.experts) + row * op.experts_per_row * hidden + col;
 #pragma unroll 8
-        for (int i = 0; i < (op.experts ? int(op.experts_per_row) : 0); i++)
-            experts = experts + eight::load(parts + i * hidden);
-        if (norms.branch || norms.experts) {
+            for (int i = 0; i < int(op.experts_per_row); i++) experts = experts + eight::load(parts + i * hidden);
+        }
+        if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
-            if (norms.branch) added = added * factor.x * eight::load(norms.branch + col);
-            if (norms.experts) experts = experts * factor.y * eight::load(norms.experts + col);
+            if (norms.of[BRANCH]) added = added * factor.x * weights(BRANCH);
+            if (AFTER_EXPERTS && norms.of[EXPERTS]) experts = experts * factor.y * weights(EXPERTS);
         }
         added = added + experts;
-        if (norms.sum) added = added * eight::load(norms.sum + col) * factors(added, {}, 1).x;
+        if (norms.of[SUM]) added = added * weights(SUM) * factors(added, {}, 1).x;
         x = x + added;
     }
     x = x * (row < canvas_rows ? op.scalar[SPAN_CANVAS] : op.scalar[SPAN_CAUSAL]);
@@ -80,8 +93,8 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8) residual(residual_op op, resid
     x.store(op.residual + at);
 #pragma unroll
     for (int i = 0; i < RESIDUAL_READERS; i++) {
-        if (!norms.readers[i]) break;
-        (x * factor * eight::load(norms.readers[i] + col)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
+        if (!norms.of[READER + i]) break;
+        (x * factor * weights(READER + i)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
     }
 }
 
@@ -124,9 +137,13 @@ void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *
 
 void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows) {
     residual_norms norms = {
-        data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm), {}};
-    for (int i = 0; i < RESIDUAL_READERS; i++) norms.readers[i] = data_of(op->readers[i].norm);
-    launch(q, residual, op->rows, row_threads(op->hidden), 0, *op, norms, canvas_rows);
+        {data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm)}};
+    for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
+    const int threads = row_threads(op->hidden);
+    const auto kernel = threads > NARROW_THREADS ? op->experts ? residual<true, true> : residual<true, false>
+                        : op->experts ? residual<false, true>
+                                                 : residual<false, false>;
+    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows);
 }
 
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,

@@ -1,36 +1,39 @@
 /* The tiled weight layouts, in which weights are the tall (A) operand of the tensor cores.
  *
- *     [experts, tiles of 128 rows, steps of 64 columns, 8 blocks]
+ *     [experts, tiles of 128 rows, steps of 64 columns, 4 strips]
  *
- * A block is 16 rows by 64 columns, stored as the lanes of a warp need it: planes of 16 bytes a lane (one plane at
- * 4 bits, two at 8, four at 16), and then for each group of columns a bfloat16 scale and bias for each row.
- * Lane 4g + t holds rows g and g + 8 (halves 0 and 1), and of each the pairs p = 0..7 at columns (8p + 2t, +1).
+ * A strip is one warp's 32 rows: two blocks of 16 rows by 64 columns, then for each group of columns a bfloat16 scale
+ * and bias for each row. A block is stored as the lanes need it, in planes of 16 bytes a lane: one plane at 4 bits, two
+ * at 8, four at 16. Lane 4g + t holds rows g and g + 8 of a block (halves 0 and 1), and of each the pairs p = 0..7 at
+ * columns (8p + 2t, +1).
  *
- * A warp takes two adjacent blocks, and the rows are dealt out so that a lane's results can be stored as they lie:
- * its four rows are four adjacent outputs, or in a gated matrix the gate and up rows of two adjacent outputs.
+ * The rows are dealt out so that a lane's results can be stored as they lie: its four rows are four adjacent outputs,
+ * or in a gated matrix the gate and up rows of two adjacent outputs.
  *
  * Codes of 2 and 3 bits are kept in 4, and codes of 5 and 6 bits in 8. */
 #pragma once
 
 #include "backend/cuda/mma.cuh"
 
-constexpr int PLANE_BYTES = WARP * 16, GROUP_BYTES = 16 * 4;
+constexpr int PLANE_BYTES = WARP * 16, GROUP_BYTES = 32 * 4;
 
 __host__ __device__ constexpr int layout_bits(matrix_layout layout) {
     return layout == LAYOUT_TILES_4 ? 4 : layout == LAYOUT_TILES_8 ? 8 : 16;
 }
 
+__host__ __device__ constexpr int block_bytes(int bits) { return bits / 4 * PLANE_BYTES; }
+
 struct row_place {
-    char *block; /* in the first step */
-    int g, half;
+    char *strip; /* in the first step */
+    int block, g, half;
 };
 
 __device__ inline row_place place_row(const device_matrix &w, int expert, int row) {
     const bool up = w.gate && row >= w.rows / 2;
-    const int slot = w.gate ? (row - (up ? w.rows / 2 : 0)) * 2 + up : row, in_tile = slot % TILE_ROWS;
+    const int slot = w.gate ? (row - (up ? w.rows / 2 : 0)) * 2 + up : row;
     const size_t first_step = (size_t(expert) * w.tiles + slot / TILE_ROWS) * w.steps;
-    const int block = in_tile / 32 * 2 + in_tile / 2 % 2;
-    return {w.data + (first_step * TILE_BLOCKS + block) * w.block_bytes, in_tile % 32 / 4, in_tile % 2};
+    return {w.data + (first_step * TILE_STRIPS + slot % TILE_ROWS / 32) * w.strip_bytes, slot / 2 % 2, slot % 32 / 4,
+            slot % 2};
 }
 
 /* The 32-bit word of a block that holds pair p of a lane's row. A word never mixes rows. The pair's first code is at
@@ -41,8 +44,9 @@ __device__ inline int word_offset(int bits, int lane, int half, int p) {
     return p / 2 * PLANE_BYTES + lane * 16 + (p % 2 * 2 + half) * 4;
 }
 
-__device__ inline int scale_offset(int bits, int group, int g, int half) {
-    return bits / 4 * PLANE_BYTES + group * GROUP_BYTES + g * 8 + half * 4;
+/* In a strip. */
+__device__ inline int scale_offset(int bits, int group, int g, int block, int half) {
+    return 2 * block_bytes(bits) + group * GROUP_BYTES + g * 16 + block * 8 + half * 4;
 }
 
 /* (word & mask) ^ flip, in one instruction. */
@@ -64,34 +68,43 @@ __device__ uint32_t dequantize_pair(uint32_t word, uint32_t scale_and_bias) {
     return as_bits(__hfma2(codes, __low2bfloat162(both), __high2bfloat162(both)));
 }
 
-/* A lane's share of one block. */
-template <int BITS>
-struct block_share {
-    uint4 planes[BITS / 4];
-    uint2 scales[2]; /* for the first and the last 32 columns */
+__device__ inline uint32_t word_of(uint4 words, int index) {
+    return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
+}
 
-    __device__ void load(const char *block, int groups) {
-        const int lane = threadIdx.x % WARP;
-#pragma unroll
-        for (int i = 0; i < BITS / 4; i++)
-            planes[i] = *reinterpret_cast<const uint4 *>(block + i * PLANE_BYTES + lane * 16);
-        if constexpr (BITS < 16) {
-            scales[0] = *reinterpret_cast<const uint2 *>(block + scale_offset(BITS, 0, lane / 4, 0));
-            scales[1] = *reinterpret_cast<const uint2 *>(block + scale_offset(BITS, groups - 1, lane / 4, 0));
+/* A lane's share of one strip. */
+template <int BITS>
+struct strip_share {
+    uint4 planes[2 * BITS / 4];
+    uint4 scales[2]; /* for the first and the last 32 columns */
+
+    /* Where a lane's parts lie in any strip. */
+    struct offsets {
+        int planes, scales[2];
+
+        __device__ offsets(int groups, int base = 0) {
+            const int lane = threadIdx.x % WARP;
+            planes = base + lane * 16;
+            for (int i = 0; i < 2; i++) scales[i] = base + scale_offset(BITS, i * (groups - 1), lane / 4, 0, 0);
         }
+    };
+
+    __device__ void load(const char *strip, const offsets &at) {
+#pragma unroll
+        for (int i = 0; i < 2 * BITS / 4; i++)
+            planes[i] = *reinterpret_cast<const uint4 *>(strip + at.planes + i * PLANE_BYTES);
+        if constexpr (BITS < 16)
+            for (int i = 0; i < 2; i++) scales[i] = *reinterpret_cast<const uint4 *>(strip + at.scales[i]);
     }
 
-    /* The A operand for columns 16k to 16k + 15. */
-    __device__ void operand(int k, uint32_t (&a)[4]) const {
+    /* A block's A operand for columns 16k to 16k + 15. */
+    __device__ void operand(int block, int k, uint32_t (&a)[4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const int half = i % 2, p = 2 * k + i / 2, at = word_offset(BITS, 0, half, p);
-            const uint4 plane = planes[at / PLANE_BYTES];
-            const uint32_t words[4] = {plane.x, plane.y, plane.z, plane.w}, word = words[at % PLANE_BYTES / 4];
-            if constexpr (BITS == 16)
-                a[i] = word;
-            else
-                a[i] = dequantize_pair<BITS>(word >> p % (16 / BITS) * BITS, half ? scales[k / 2].y : scales[k / 2].x);
+            const int half = i % 2, p = 2 * k + i / 2, at = block * block_bytes(BITS) + word_offset(BITS, 0, half, p);
+            a[i] = word_of(planes[at / PLANE_BYTES], at % PLANE_BYTES / 4);
+            if constexpr (BITS < 16)
+                a[i] = dequantize_pair<BITS>(a[i] >> p % (16 / BITS) * BITS, word_of(scales[k / 2], 2 * block + half));
         }
     }
 };
@@ -102,13 +115,15 @@ __device__ inline eight read_weights(const device_matrix &w, int row, int piece)
         return eight::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
     const int bits = layout_bits(w.layout), p = piece % 8;
     const row_place at = place_row(w, 0, row);
-    const char *block = at.block + size_t(piece / 8) * TILE_BLOCKS * w.block_bytes;
-    const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(block + offset); };
+    const char *strip = at.strip + size_t(piece / 8) * TILE_STRIPS * w.strip_bytes;
+    const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(strip + offset); };
     eight result;
     for (int t = 0; t < 4; t++) {
-        uint32_t pair = word_at(word_offset(bits, at.g * 4 + t, at.half, p)) >> p % (16 / bits) * bits;
+        uint32_t pair = word_at(at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p)) >>
+                        p % (16 / bits) * bits;
         if (bits < 16) {
-            const uint32_t scale_and_bias = word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.half));
+            const uint32_t scale_and_bias =
+                word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.block, at.half));
             pair = bits == 4 ? dequantize_pair<4>(pair, scale_and_bias) : dequantize_pair<8>(pair, scale_and_bias);
         }
         result.v[2 * t] = unpack_pair(pair).x;

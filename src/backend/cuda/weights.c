@@ -20,10 +20,10 @@ struct uploader {
 static matrix_layout choose_layout(const backend_limits *limits, const matrix *m) {
     const bool affine = m->source.format == WEIGHT_AFFINE;
     const matrix_layout tiled = !affine ? LAYOUT_TILES_16 : m->source.bits <= 4 ? LAYOUT_TILES_4 : LAYOUT_TILES_8;
-    if (m->uses & USE_EXPERTS) return tiled;
+    if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
     /* A canvas has rows enough that dense products are bound by arithmetic, where cuBLASLt is hard to beat. On the 26B
      * the bfloat16 copies hold 2.2 GB more than the 8-bit weights would. */
-    return !affine || limits->canvas_length || m->uses & (USE_ROUTER | USE_SOFT_EMBEDDING) ? LAYOUT_PLAIN : tiled;
+    return !affine || limits->canvas_length || m->uses & USE_SOFT_EMBEDDING ? LAYOUT_PLAIN : tiled;
 }
 
 static device_matrix describe(const backend_limits *limits, const matrix *m) {
@@ -37,16 +37,16 @@ static device_matrix describe(const backend_limits *limits, const matrix *m) {
     const int bits = w.layout == LAYOUT_TILES_4   ? 4
                      : w.layout == LAYOUT_TILES_8 ? 8
                                                   : 16,
-              block_rows = TILE_ROWS / TILE_BLOCKS;
+              strip_rows = TILE_ROWS / TILE_STRIPS;
     w.groups = bits == 16 ? 0 : m->source.group < TILE_COLS ? 2 : 1;
-    w.block_bytes = block_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
+    w.strip_bytes = strip_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
     return w;
 }
 
 size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     (void)be;
     const device_matrix w = describe(limits, m);
-    if (w.layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_BLOCKS * w.block_bytes;
+    if (w.layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_STRIPS * w.strip_bytes;
     return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
 }
 
@@ -143,7 +143,7 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     *w = describe(&c->limits, m);
     if (!(w->data = be->ops->allocate(be, bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
-    TRY(card_status(c, cudaStreamSynchronize(c->queues[0].stream), "loading weights", err));
+    TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
 
     const size_t threads = pool_threads(c->uploader->team);
     upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};

@@ -1,0 +1,98 @@
+"""Checks the CUDA kernels, then profiles and times the published geometries on a card. The weights are synthetic.
+
+    python3 bench/card.py [--build build] [--output figures.json] [check] [profile] [workloads]
+
+With no part named, all three run, in about two minutes. The bf16 workload needs 52 GB on the card, and the loading one
+17 GB of temporary files.
+"""
+
+import argparse
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+from typing import Any
+
+GEOMETRY = Path(__file__).resolve().parent / "geometry"
+FOUR_BIT, BF16, QWEN = (
+    GEOMETRY / f"{name}.json" for name in ("diffusiongemma-26b-4bit", "diffusiongemma-26b-bf16", "qwen3-8b-4bit")
+)
+KERNEL_TESTS = ["backend_linear", "backend_rows", "backend_attention", "backend_experts", "backend_head"]
+SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
+
+PROFILES = {
+    "even": [str(FOUR_BIT)],
+    "skewed": [str(FOUR_BIT), "prompt=4096", "experts=84"],
+    "8 requests": [str(FOUR_BIT), "batch=8"],
+    "qwen3-8b": [str(QWEN), "prompt=512"],
+}
+WORKLOADS: dict[str, tuple[Path, list[str]]] = {
+    "even": (FOUR_BIT, []),
+    "even, temperature 1": (FOUR_BIT, ["--temperature", "1"]),
+    "even, sm80": (FOUR_BIT, ["--kernels", "sm80"]),
+    "skewed": (FOUR_BIT, SKEWED),
+    "skewed, sm80": (FOUR_BIT, [*SKEWED, "--kernels", "sm80"]),
+    "bf16, even": (BF16, []),
+    "64-token canvas": (FOUR_BIT, ["--tokens", "64", "--prompt-tokens", "256", "--experts-touched", "84"]),
+    "prefill of 4096": (FOUR_BIT, ["--prompt-tokens", "4096", "--steps", "2"]),
+    "32768-token prompt": (FOUR_BIT, ["--prompt-tokens", "32768", "--rounds", "2"]),
+    "8 requests": (FOUR_BIT, ["--batch", "8", "--rounds", "1"]),
+    "context of 8192": (FOUR_BIT, ["--context", "8192", "--prompt-tokens", "7680", "--rounds", "1"]),
+    "qwen3-8b": (QWEN, ["--prompt-tokens", "512"]),
+    "qwen3-8b, temperature 1": (QWEN, ["--prompt-tokens", "512", "--temperature", "1"]),
+}
+SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s", "experts_touched", "load_s"]
+
+
+def check(build: Path) -> None:
+    tests = [subprocess.Popen([build / "tests" / name, "cuda"]) for name in KERNEL_TESTS]
+    if any([test.wait() for test in tests]):
+        raise SystemExit("a kernel test failed or was skipped, so no figure would count")
+
+
+def profile(build: Path) -> None:
+    for name, settings in PROFILES.items():
+        print(f"\n{name}:", flush=True)
+        subprocess.run([str(build / "bench" / "profile_pass"), *settings], check=True)
+
+
+def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
+    command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", *arguments]
+    report: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    figures = "  ".join(f"{key} {report[key]:.2f}" for key in SHOWN if key in report)
+    print(f"{name:24}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
+    return report
+
+
+def workloads(build: Path) -> dict[str, Any]:
+    reports = {
+        name: bench(build, name, ["--synthetic", str(config), *flags]) for name, (config, flags) in WORKLOADS.items()
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run([build / "gesso", "synth", FOUR_BIT, "--output", f"{folder}/model"], check=True)
+        reports["from files"] = bench(build, "from files", [f"{folder}/model", "--rounds", "1"])
+    return reports
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--output", type=Path, help="where to save the workloads' reports")
+    args = parser.parse_args()
+    known = ["check", "profile", "workloads"]
+    parts = args.parts or known
+    if not set(parts) <= set(known):
+        parser.error(f"a part is one of {', '.join(known)}")
+    if "check" in parts:
+        check(args.build)
+    if "profile" in parts:
+        profile(args.build)
+    if "workloads" in parts:
+        reports = workloads(args.build)
+        if args.output:
+            args.output.write_text(json.dumps(reports, indent=1) + "\n")
+
+
+if __name__ == "__main__":
+    main()
