@@ -47,7 +47,8 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
         refuse_error(&g->refusal, &err);
         return;
     }
-    g->choices[g->choice_count] = (choice){.index = g->choice_count, .request = request};
+    g->choices[g->choice_count] =
+        (choice){.index = g->choice_count, .request = request, .end.prompt_tokens = p->tokens.count};
     g->choice_count++;
     if (request_descriptor(request) < 0)
         refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");

@@ -26,7 +26,7 @@ typedef struct {
     token_list tokens;
     size_t blocks, steps;
     bool ended;
-    gesso_end end;
+    gesso_end end; /* until then, only its prompt_tokens */
 } choice;
 
 typedef struct generation generation;

@@ -1,5 +1,7 @@
 """Anthropic's messages, through the official client."""
 
+import itertools
+
 import anthropic
 import pytest
 
@@ -79,6 +81,15 @@ def test_stop_reasons(ask, cases):
     assert (reply.stop_reason, reply.stop_sequence) == ("stop_sequence", "Earth")
     assert reply.content[0].text == case.content.partition("Earth")[0]
     assert ask(messages=case["messages"], max_tokens=9).stop_reason == "max_tokens"
+
+
+def test_a_streams_events(server, cases):
+    case = cases["thinking"]
+    events = server.post(MESSAGES, {"messages": case["messages"], "thinking": THINKING, "stream": True}).events
+    block = ["content_block_start", "content_block_delta", "content_block_stop"]
+    kinds = [kind for kind, _ in itertools.groupby(event["type"] for event in events)]
+    assert kinds == ["message_start", *block, *block, "message_delta", "message_stop"]
+    assert events[0]["message"]["usage"]["input_tokens"] == len(case["prompt_ids"])
 
 
 def test_count_tokens(client, cases):

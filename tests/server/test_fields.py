@@ -23,6 +23,7 @@ def content(reply):
         {"stop_token_ids": [2**40]}, {"min_p": 0.1}, {"repetition_penalty": 1.1}, {"presence_penalty": -1},
         {"frequency_penalty": 0.5}, {"logit_bias": {"5": 1}}, {"xtc_probability": 0.5}, {"logprobs": True},
         {"top_logprobs": 3}, {"hlg": {"enabled": True}}, {"tool_choice": "required"}, {"adapters": "a"},
+        {"messages": [{"role": "user", "contents": "Hello"}]},
         {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}},
     ],
     ids=json.dumps,

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from support.serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, Server, receive, user
+from support.serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, RESPONSES, Server, receive, user
 
 HELLO = {"messages": user("Hello"), "max_tokens": 2}
 SITE = "https://site.example"
@@ -116,6 +116,14 @@ def test_a_full_queue():
             server.wait_for(requests_waiting=1)
             assert "queue" in server.post(CHAT, HELLO | {"stream": True}).refusal(429)
         assert receive(waiting).status == 200
+
+
+def test_a_client_that_stops_reading_is_dropped():
+    """The stream opens with more metadata than a socket's buffers hold."""
+    body = {"input": "Hello", "ignore_eos": True, "stream": True, "metadata": {"note": "x" * 5_000_000}}
+    with Server("tiny-gemma4", "--idle-timeout", 1, "--threads", 1) as server, server.send(RESPONSES, body):
+        server.wait_for(abandoned_replies_total=1)
+        server.check_no_page_leaked()
 
 
 def test_silent_clients_are_dropped_but_waiting_ones_are_not():

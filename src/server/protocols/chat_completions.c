@@ -5,11 +5,22 @@
 
 static const completion_kind kind = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
+/* A template would render a misspelt `content` as an empty turn, and the model would answer that. */
+static json_t *read_messages(refusal *r, const json_t *body) {
+    json_t *messages = required(r, "messages", field_array(r, body, "messages"));
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        const json_t *message = json_array_get(messages, i), *role = json_member(message, "role");
+        if (role && !string_is(role, "assistant") && !string_is(role, "tool") && !json_member(message, "content"))
+            refuse_field(r, "messages", "need content, and messages[%zu] has none", i);
+    }
+    return messages;
+}
+
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
     openai_read(g);
     json_t *chat = settings_new_chat(r, &g->server->served, g->body, g->body, "reasoning_effort", THINKING_UNSAID);
-    put(r, chat, "messages", json_incref(required(r, "messages", field_array(r, g->body, "messages"))));
+    put(r, chat, "messages", json_incref(read_messages(r, g->body)));
     json_t *tools = field_array(r, g->body, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_string(json_member(json_member(json_array_get(tools, i), "function"), "name")))
