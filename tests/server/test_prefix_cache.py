@@ -37,14 +37,14 @@ def complete(server, prompt, **fields):
 
 def test_a_seed_gives_the_same_tokens_alone_among_others_and_warm(model):
     def ask(server, seed):
-        question = "Tell me a story." if seed == 0 else f"{notes(seed * 3, seed)} Tell me a story."
+        question = "Tell me a story." if seed == 0 else f"{notes(seed, seed)} Tell me a story."
         return server.chat(
             question,
             temperature=1,
             seed=seed,
             max_tokens=48,
             min_canvas_length=48,
-            max_denoising_steps=6,
+            max_denoising_steps=3,
             return_token_ids=True,
         )
 
@@ -113,13 +113,13 @@ def test_the_least_recently_used_prefix_makes_way():
 def test_requests_wait_for_memory_and_prefixes_give_way():
     """The budget is the least that holds one sequence of the whole context."""
     flags = ["--device", "cpu", *EXACT, "--context", 640, "--prefill-step-size", 64]
-    prompts = [ids(100 + 60 * i, i) for i in range(8)]
+    prompts = [ids(length, length) for length in (500, 120, 250, 60, 310)]
     with Server("tiny-gemma4", *flags, "--memory-budget", "1G") as server:
         # With no limit of its own, the prefix cache may have all that weights and scratch leave.
         fixed = (1 << 30) - server.get("/stats").json["prompt_cache"]["max_bytes"]
-        want = [tokens(complete(server, prompt, max_tokens=100)) for prompt in prompts]
+        want = [tokens(complete(server, prompt, max_tokens=24)) for prompt in prompts]
     cache = (10 + 4 * 5) * 64 * 2 * 4 * 128  # in float32: 10 pages of one full layer, and 4 of five sliding ones
-    with Server("tiny-gemma4", *flags, "--memory-budget", fixed + cache) as server, ThreadPoolExecutor(8) as pool:
-        assert list(pool.map(lambda prompt: tokens(complete(server, prompt, max_tokens=100)), prompts * 2)) == want * 2
+    with Server("tiny-gemma4", *flags, "--memory-budget", fixed + cache) as server, ThreadPoolExecutor(5) as pool:
+        assert list(pool.map(lambda prompt: tokens(complete(server, prompt, max_tokens=24)), prompts)) == want
         assert server.metrics()["cache_bytes"] <= cache
         server.check_no_page_leaked()

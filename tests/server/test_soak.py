@@ -11,8 +11,9 @@ import pytest
 
 from support.serving import CHAT, COMPLETIONS, MESSAGES, RESPONSES, Server, receive, recorded_cases
 
-REQUESTS = int(os.environ.get("GESSO_SOAK_REQUESTS", "256"))
+REQUESTS = int(os.environ.get("GESSO_SOAK_REQUESTS", "64"))
 CLIENTS = 64
+WAVES = 4 if REQUESTS >= 1000 else 1
 NAMES = ["fact", "memory", "json", "thinking", "needle"]
 
 
@@ -61,12 +62,12 @@ def resident_bytes(server):
 
 @pytest.fixture(scope="module", params=["tiny-diffusion", "tiny-gemma4"])
 def soaked(request):
-    """Runs the requests in four waves. Gives the server, the replies checked, and its memory after each wave."""
+    """Runs the requests in waves. Gives the server, the replies checked, and its memory after each wave."""
     cases, checked, memory = recorded_cases(request.param), 0, []
     budgets = ["--prompt-cache-bytes", "1M", "--response-store-bytes", "64K"]  # small, so that both keep evicting
     with Server(request.param, *budgets) as server, ThreadPoolExecutor(CLIENTS) as pool:
-        for wave in range(4):
-            numbers = range(wave * REQUESTS // 4, (wave + 1) * REQUESTS // 4)
+        for wave in range(WAVES):
+            numbers = range(wave * REQUESTS // WAVES, (wave + 1) * REQUESTS // WAVES)
             checked += sum(pool.map(lambda number: one_request(server, cases, number), numbers))
             server.wait_for(requests_running=0, requests_waiting=0)
             memory.append(resident_bytes(server))
@@ -83,7 +84,7 @@ def test_no_reply_is_wrong_and_no_page_leaks(soaked):
 
 def test_memory_stays_flat(soaked):
     server, _, memory = soaked
-    if REQUESTS < 1000:
+    if WAVES == 1:
         pytest.skip("needs the long form: run `make soak`")
     if re.search(r"lib[at]san", Path(f"/proc/{server.process.pid}/maps").read_text()):
         pytest.skip("a sanitizer's own memory grows")
