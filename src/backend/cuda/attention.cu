@@ -21,12 +21,15 @@ struct config {
     static constexpr int TILE_BYTES = DIM <= 128 ? PAGE_TOKENS * DIM * 2 : (HOPPER ? 32 : 16) * 1024;
     static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = HOPPER || DIM <= 128 ? 4 : 2;
     static constexpr int QUERY_BYTES = QUERIES * DIM * 2, RING_END = QUERY_BYTES + SLOTS * TILE_BYTES;
+    /* Groups that share queries each score half of the dimensions, if there is room to exchange the halves. */
+    static constexpr bool HALVES = HOPPER && DIM > OUT_DIM;
 };
 
 template <class C>
 struct ring_state {
     delivery<C::HOPPER> filled[C::SLOTS];
     unsigned readers_done[C::SLOTS];
+    float4 halves[C::HALVES ? 2 : 1][C::HALVES ? C::KEYS / 8 : 1][C::HALVES ? THREADS : 1]; /* for even and odd tiles */
 };
 
 /* scores [64, KEYS] = queries keys^T */
@@ -36,7 +39,7 @@ __device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t k
         const uint64_t a = describe_operand(queries, C::DIM), b = describe_operand(keys, C::DIM);
         wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < C::DIM / 16; k++) {
+        for (int k = 0; k < C::OUT_DIM / 16; k++) { /* all of the head, or with HALVES the group's half */
             const int along = swizzled(C::DIM, 0, 2 * k) >> 4;
             wgmma_shared<C::KEYS>(scores, a + along, b + along, k > 0);
         }
@@ -60,6 +63,21 @@ __device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t k
                 mma(&scores[8 * n + 4], a, b[2], b[3]);
             }
         }
+    }
+}
+
+/* Adds the scores of the thread at the same place in the other group. */
+template <int COUNT>
+__device__ void add_other_half(float (&scores)[COUNT], float4 (&exchange)[COUNT / 4][THREADS]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++)
+        exchange[i][threadIdx.x] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+    asm volatile("bar.sync %0, %1;" ::"r"(3 + threadIdx.x / WARP % 4), "n"(2 * WARP) : "memory");
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++) {
+        const float4 other = exchange[i][threadIdx.x ^ GROUP_THREADS];
+        scores[4 * i] += other.x, scores[4 * i + 1] += other.y, scores[4 * i + 2] += other.z,
+            scores[4 * i + 3] += other.w;
     }
 }
 
@@ -233,8 +251,10 @@ __device__ void attend(const attention_job &job) {
         const char *next_keys = source(item + C::SLOTS);
         float scores[C::KEYS / 2];
         ring.filled[item % C::SLOTS].await(item / C::SLOTS);
-        score<C>(scores, shared_address(shared) + group_query * C::DIM * 2, slot_of(item));
+        const int scored = C::HALVES ? group_dim / ATOM_COLS * ATOM_BYTES : 0;
+        score<C>(scores, shared_address(shared) + group_query * C::DIM * 2 + scored, slot_of(item) + scored);
         finish_with(item, next_keys);
+        if constexpr (C::HALVES) add_other_half(scores, ring.halves[item / 2 % 2]);
 
         const int first_key = (mine.first_tile + item / 2) * C::KEYS;
         const float factors[2] = {softmax[0].absorb(scores, 0, first_key, job.scale * LOG2_E),
@@ -288,6 +308,7 @@ __global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ 
 constexpr int MERGE_THREADS = 128;
 
 /* A thread takes 8 dimensions of one query, and weighs each split's output by its share of the softmax. */
+template <int AHEAD>
 __global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job) {
     await_inputs();
     const size_t queries = size_t(job.work.rows) * job.heads,
@@ -296,7 +317,6 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job)
     if (query >= queries) return;
     float top = -1e30f, sum = 0;
     eight out = {};
-    constexpr int AHEAD = 4;
     for (int first = 0; first < job.splits; first += AHEAD) {
         float logs[AHEAD];
         eight shares[AHEAD];
@@ -339,6 +359,6 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
     default: launch_dim<512>(q, *job, query_blocks);
     }
     if (job->splits > 1)
-        launch(q, merge_shares, ceil_div(job->work.rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS,
-               0, *job);
+        launch(q, job->splits <= 4 ? merge_shares<4> : merge_shares<8>,
+               ceil_div(job->work.rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS, 0, *job);
 }

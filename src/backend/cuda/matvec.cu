@@ -2,9 +2,8 @@
  *
  * Tiling:   a block takes 32 rows of w and 8 rows of x. Its 8 warps take the steps of 64 columns in turn, straight
  *           from memory to registers, and add their sums at the end.
- * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its weights while the kernel
- *           before it is still running.
- * Numerics: as tiled_product, with the sums in another fixed order. */
+ * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its first weights while the
+ * kernel before it is still running. Numerics: as tiled_product, with the sums in another fixed order. */
 #include "backend/cuda/product.cuh"
 
 namespace {
@@ -28,8 +27,6 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
     };
 #pragma unroll
     for (int slot = 0; slot < AHEAD; slot++) load_weights(slot, warp + slot * WARPS);
-    for (int step = warp + AHEAD * WARPS; step < steps; step += WARPS)
-        if (lane * 128 < job.w.strip_bytes) prefetch(weights + step * step_bytes + lane * 128);
     if (!job.route.counts) await_inputs();
 
     const device_bf16 *x = source_row(job, mine.target(job, lane / 4 < mine.rows ? lane / 4 : 0)) + lane % 4 * 2;

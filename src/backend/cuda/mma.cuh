@@ -30,7 +30,8 @@ __device__ inline uint32_t shared_address(const void *pointer) { return uint32_t
 
 /* ---- Copies ---- */
 
-/* 16 bytes, or zeros unless `real`. */
+/* 16 bytes, or zeros unless `real`. No cache hint: with one, ptxas 13.0 can give the copy an odd descriptor register.
+ */
 __device__ inline void copy_async(uint32_t to, const void *from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }

@@ -118,6 +118,7 @@ __device__ void multiply_chunk(const product_job &job, int tile, chunk mine, chu
 #pragma unroll 1
     for (int step = 0, now = 0, before = (STAGES - 1) * STAGE_BYTES; step < steps; step++) {
         await_copies<STAGES - 2>();
+        fence_for_async<HOPPER>();
         __syncthreads();
         strip_share<BITS> share;
         share.load(ring + now, own);
