@@ -155,6 +155,9 @@ typedef struct {
     gesso_status (*download)(backend *be, void *host, const void *from, size_t bytes, gesso_error *err);
     gesso_status (*copy)(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
 
+    /* GESSO_UNSUPPORTED, with the reason, if the device's kernels cannot take this matrix or these limits. NULL takes
+     * all. */
+    gesso_status (*accepts)(const backend_limits *limits, const matrix *m, gesso_error *err);
     /* What reserve and load_matrix would take, and the size of one layer's keys and values in a page. */
     size_t (*scratch_bytes)(const backend *be, const backend_limits *limits);
     size_t (*matrix_bytes)(const backend *be, const backend_limits *limits, const matrix *m);
@@ -175,7 +178,7 @@ typedef struct {
     void (*attention)(backend *be, const attention_op *op);
     void (*experts)(backend *be, const experts_op *op);
     void (*head)(backend *be, const head_op *op);
-    } backend_ops;
+} backend_ops;
 
 /* The first member of each backend's own struct. */
 struct backend {

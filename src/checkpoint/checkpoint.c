@@ -64,11 +64,24 @@ static gesso_status add_indexed_shards(checkpoint *c, const char *folder, json_t
     return GESSO_OK;
 }
 
+/* Whether the index names files, but none that is there. */
+static bool is_stale(const char *folder, json_t *weight_map) {
+    const char *name = NULL;
+    const json_t *value = NULL;
+    json_object_foreach (weight_map, name, value) {
+        char path[PATH_MAX];
+        const char *shard = json_string_value(value);
+        if (!shard || strchr(shard, '/') || path_join(path, folder, shard, NULL) != GESSO_OK || path_exists(path))
+            return false;
+    }
+    return json_object_size(weight_map) > 0;
+}
+
 static int is_shard(const struct dirent *entry) {
     return strncmp(entry->d_name, "model", 5) == 0 && ends_with(entry->d_name, ".safetensors");
 }
 
-/* Some MLX checkpoints have shards and no index. */
+/* Some MLX checkpoints have shards and no index, or the index of the checkpoint that they were made from. */
 static gesso_status add_unlisted_shards(checkpoint *c, const char *folder, gesso_error *err) {
     struct dirent **entries = NULL;
     const int count = scandir(folder, &entries, is_shard, alphasort);
@@ -97,9 +110,10 @@ gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err
     if (path_exists(single)) return tensor_set_add_file(&c->tensors, single, err);
     json_t *index = NULL;
     TRY(json_read_optional(folder, INDEX_FILE, &index, err));
-    if (!index) return add_unlisted_shards(c, folder, err);
-    json_t *seen = json_object();
-    const gesso_status status = add_indexed_shards(c, folder, json_object_get(index, "weight_map"), seen, err);
+    json_t *weight_map = json_object_get(index, "weight_map"), *seen = json_object();
+    const gesso_status status = !index || is_stale(folder, weight_map)
+                                    ? add_unlisted_shards(c, folder, err)
+                                    : add_indexed_shards(c, folder, weight_map, seen, err);
     json_decref(seen);
     json_decref(index);
     return status;

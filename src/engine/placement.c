@@ -7,6 +7,7 @@
 #include "decode/decoder.h"
 
 enum {
+    CARDS_MAX = 64,
     DEFAULT_REQUESTS = 16,
     REQUESTS_MAX = 1024,
     CHUNK_ROWS_MAX = 1 << 16,
@@ -41,6 +42,8 @@ static gesso_status fit(const model *m, const gesso_model_options *o, backend *b
     const size_t rows = size_max(size_max(p->chunk_rows, 2 * m->canvas_length), p->max_requests);
     p->limits = model_limits(m, rows, p->max_requests * DECODER_SPANS_MAX, wanted);
 
+    for (size_t i = 0; be->ops->accepts && i < m->matrix_count; i++)
+        TRY(be->ops->accepts(&p->limits, m->matrices[i], err));
     const model_footprint bytes = model_measure(m, be, &p->limits);
     const size_t fixed = bytes.weights + bytes.scratch + p->max_requests * p->signal_bytes;
     const size_t available = size_min(be->ops->free_bytes(be), o->memory_budget ? o->memory_budget : SIZE_MAX);
@@ -79,7 +82,8 @@ static gesso_status try_device(const model *m, const gesso_model_options *o, int
 static gesso_status try_cards(const model *m, const gesso_model_options *o, placement *p, gesso_error *err) {
     const gesso_status first = try_device(m, o, 0, p, err);
     gesso_status status = first;
-    for (int card = 1; status == GESSO_NO_MEMORY; card++) status = try_device(m, o, card, p, NULL);
+    for (int card = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && card < CARDS_MAX; card++)
+        status = try_device(m, o, card, p, NULL);
     return status == GESSO_OK ? GESSO_OK : first;
 }
 
@@ -109,7 +113,7 @@ gesso_status place_model(const model *m, const gesso_model_options *o, placement
     }
     char *end = NULL;
     const long card = strncmp(device, "cuda:", 5) == 0 ? strtol(device + 5, &end, 10) : -1;
-    if (card < 0 || card > 1023 || *end || end == device + 5)
+    if (card < 0 || card >= CARDS_MAX || *end || end == device + 5)
         return error_set(err, GESSO_INVALID, "the device \"%s\" is unknown; use auto, cpu, cuda or cuda:N", device);
     return try_device(m, o, (int)card, out, err);
 }

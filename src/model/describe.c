@@ -35,17 +35,17 @@ static void describe_family(builder *b) {
 /* "eos_token_id" is one id or a list. Returns whether the config has it. */
 static bool read_end_ids(config c, model *m) {
     const json_t *field = json_member(c.object, "eos_token_id");
-    if (!field) return false;
+    if (!field || (json_is_array(field) && !json_array_size(field))) return false;
     m->end_id_count = json_is_array(field) ? json_array_size(field) : 1;
     bool valid = m->end_id_count <= END_IDS_MAX;
     for (size_t i = 0; valid && i < m->end_id_count; i++) {
         const json_t *id = json_is_array(field) ? json_array_get(field, i) : field;
-        valid = json_is_integer(id) && json_integer_value(id) >= 0 && json_integer_value(id) <= INT32_MAX;
+        valid = json_is_integer(id) && json_integer_value(id) >= 0 && (size_t)json_integer_value(id) < m->vocabulary;
         m->end_ids[i] = (int32_t)json_integer_value(id);
     }
     if (!valid)
-        fail_once(c.fault, GESSO_INVALID, "%s: \"eos_token_id\" must be a token id, or a list of at most %d", c.file,
-                  END_IDS_MAX);
+        fail_once(c.fault, GESSO_INVALID,
+                  "%s: \"eos_token_id\" must be an id of the vocabulary, or a list of at most %d", c.file, END_IDS_MAX);
     return true;
 }
 
@@ -53,7 +53,7 @@ static void read_defaults(config c, model *m) {
     gesso_request_options *d = &m->defaults;
     *d = (gesso_request_options){.size = sizeof *d};
     if (!m->canvas_length) {
-        d->temperature = config_real(c, "temperature", 0.7f);
+        d->temperature = config_flag(c, "do_sample", true) ? config_real(c, "temperature", 0.7f) : 0;
         d->top_p = config_real(c, "top_p", 0);
         d->top_k = config_count(c, "top_k", 0);
         return;
@@ -87,9 +87,7 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
     read_defaults(generation, m);
     if (fault.kind != GESSO_OK) return error_set(err, fault.kind, "%s", fault.message);
 
-    char layers[TENSOR_NAME_MAX];
-    snprintf(layers, sizeof layers, "%slayers.", b.root);
-    return checkpoint_check_all_used(&m->source, layers, err);
+    return checkpoint_check_all_used(&m->source, b.root, err);
 }
 
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err) {

@@ -84,7 +84,8 @@ static void poison_page(rig *r, const attention_shape *a, void *page) {
     for (size_t i = 0; i < count; i++) qkv[i] = i % 3 ? NAN : -INFINITY;
     span whole = {.rows = PAGE_TOKENS};
     whole.pages[a->cache_kind] = &page;
-    rig_run(r, &whole, 1, program, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
+    rig_run(r, &whole, 1, program,
+            &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
 }
 
 static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool stale_nan) {
@@ -206,7 +207,10 @@ static void check(rig *r, const geometry *g, const scenario *c) {
         memcpy(next, seq->qkv + (spans[i].position - seq->first) * width, spans[i].rows * width * sizeof *qkv);
         spans[i].pages[a.cache_kind] = seq->pages;
     }
-    attention_op op = {.shape = &a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, rows * width), .out = rig_activations(r, NULL, out_count)};
+    attention_op op = {.shape = &a,
+                       .epsilon = EPSILON,
+                       .qkv = rig_activations(r, qkv, rows * width),
+                       .out = rig_activations(r, NULL, out_count)};
     rig_run(r, spans, count, program, &op);
 
     const float *out = rig_read_activations(r, op.out, out_count);

@@ -143,6 +143,34 @@ def test_too_little_memory_and_too_little_context(plain):
     assert "no room for a reply in the context of 5" in plain.error("--context", "5")
 
 
+def test_end_ids(plain):
+    plain.edit_json(lambda config: config.update(eos_token_id=[]), "generation_config.json")
+    assert plain.reply() == "Hello! How can I help you today?"  # config.json has them too
+    plain.edit_json(lambda config: config.update(eos_token_id=999_999), "generation_config.json")
+    assert '"eos_token_id" must be an id of the vocabulary' in plain.error()
+
+
+def test_the_index_of_another_checkpoint_is_ignored(quantized):
+    stale = {"weight_map": {"a": "model-00001-of-00005.safetensors"}}
+    quantized.edit_json(lambda index: index.update(stale), "model.safetensors.index.json")
+    assert quantized.reply() == "Hello! How can I help you today?"
+
+
+def test_a_missing_rope_field_takes_the_published_value(plain, models_dir):
+    plain.edit_json(lambda c: c["text_config"]["rope_parameters"]["full_attention"].pop("partial_rotary_factor"))
+    cases = json.loads((models_dir / "expected/tiny-diffusion.generation.json").read_text())["cases"]
+    story = next(case for case in cases if case["name"] == "story/confidence-threshold")
+    flags = ["--seed", story["seed"], "--precision", "exact", "--json"]
+    reply = plain.gesso.run("generate", plain.folder, story["messages"][0]["content"], *flags).json
+    assert reply["tokens"] == story["generated"] and reply["blocks"][0]["steps"] == story["blocks"][0]["steps"]
+
+
+def test_do_sample_false_is_greedy(gesso, models_dir, tmp_path):
+    gemma = Checkpoint(gesso, models_dir / "tiny-gemma4", tmp_path / "gemma")
+    gemma.edit_json(lambda c: c.update(do_sample=False, temperature=50, top_p=1, top_k=0), "generation_config.json")
+    assert gemma.reply() == "Hello! How can I help you today?"
+
+
 def test_harmless_differences_give_the_same_reply(quantized):
     (quantized.folder / "model.safetensors.index.json").unlink()
     generation = quantized.folder / "generation_config.json"

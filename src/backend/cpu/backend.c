@@ -123,7 +123,7 @@ static const backend_ops operations = {
     .attention = cpu_attention,
     .experts = cpu_experts,
     .head = cpu_head,
-    };
+};
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {
     *out = NULL;

@@ -106,15 +106,22 @@ static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
     return lay_out((const card *)be, limits, NULL).bytes;
 }
 
-static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
-    card *c = card_of(be);
-    if (limits->hidden > HIDDEN_MAX || limits->hidden % 8)
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "CUDA needs a hidden size that is a multiple of 8, up to %d, not %zu; use the CPU", HIDDEN_MAX,
-                         limits->hidden);
+static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
+    if (limits->hidden > HIDDEN_MAX)
+        return error_set(err, GESSO_UNSUPPORTED, "CUDA takes a hidden size of at most %d, not %zu; use the CPU",
+                         HIDDEN_MAX, limits->hidden);
     if (limits->experts > ROUTE_EXPERTS_MAX || limits->experts_per_row > ROUTE_PER_ROW_MAX)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA routes to at most %d of %d experts; use the CPU",
                          ROUTE_PER_ROW_MAX, ROUTE_EXPERTS_MAX);
+    if (m->cols % 8 || m->cols > COLS_MAX)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "CUDA takes matrices whose width is a multiple of 8, up to %d, not %zu; use the CPU", COLS_MAX,
+                         m->cols);
+    return GESSO_OK;
+}
+
+static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
+    card *c = card_of(be);
     c->limits = *limits;
     if (!(c->scratch_memory = allocate(be, scratch_bytes(be, limits))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
@@ -152,6 +159,7 @@ static const backend_ops operations = {
     .upload = copy,
     .download = copy,
     .copy = copy,
+    .accepts = accepts,
     .scratch_bytes = scratch_bytes,
     .matrix_bytes = card_matrix_bytes,
     .page_bytes = page_bytes,

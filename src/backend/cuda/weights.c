@@ -133,9 +133,6 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     card *c = card_of(be);
     const size_t run_rows = (RUN_BYTES - 64) / widest_row_bytes(&m->source),
                  bytes = card_matrix_bytes(be, &c->limits, m);
-    if (m->cols % 8 || !run_rows)
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "CUDA cannot take a matrix of %zu columns, only multiples of 8; use the CPU", m->cols);
     cudaSetDevice(c->device);
     if (!c->uploader) TRY(start_uploader(c, err));
     device_matrix *w = m->packed = malloc(sizeof *w);

@@ -53,7 +53,8 @@ static void describe_attention(builder *b, config c, const gemma_defaults *d, si
     a->k_norm = build_norm(b, "self_attn.k_norm", a->head_dim);
     const config rope =
         config_section(config_section(c, "rope_parameters"), slides ? "sliding_attention" : "full_attention");
-    const rope_defaults sliding = {"default", 1e4f, 1}, full = {"proportional", 1e6f, rope.object ? 1 : 0.25f};
+    const rope_defaults sliding = {"default", 1e4f, 1},
+                        full = {"proportional", 1e6f, rope.object && !b->m->canvas_length ? 1 : 0.25f};
     a->frequencies = build_rope(b, rope, slides ? sliding : full, a->head_dim);
 }
 
