@@ -3,7 +3,8 @@
 #   make                  build build/gesso
 #   make run              build it and answer PROMPT with MODEL
 #   make test             the tests that need no GPU, no Hub and no torch
-#   make test-reference   the Python tests again, with torch and transformers installed
+#   make test-reference   the comparisons with torch and transformers
+#   make test-slow        the checks that take minutes
 #   make soak             2,000 requests from 64 clients to the server, plainly and under ThreadSanitizer
 #   make lint             formatting, static analysis and the order of includes
 #   make format           rewrite the sources as `make lint` wants them
@@ -26,14 +27,14 @@ export CMAKE_GENERATOR ?= Ninja
 
 python = $(or $(PYTHON),.venv/$(1)/bin/python)
 python_packages = $(if $(PYTHON),,.venv/$(1)/installed)
-pytest = GESSO_BUILD=$(BUILD) $(call python,$(1)) -m pytest $(PYTEST_FLAGS)
+pytest = GESSO_BUILD=$(BUILD) $(call python,$(1)) -m pytest -m '$(2)' $(PYTEST_FLAGS)
 
 define compile
 cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
 cmake --build $(BUILD)
 endef
 
-.PHONY: all run tests test test-reference soak lint format clean
+.PHONY: all run tests test test-reference test-slow soak lint format clean
 .NOTPARALLEL:
 
 all:
@@ -49,11 +50,14 @@ tests:
 
 test: tests $(call python_packages,test)
 	ctest --test-dir $(BUILD) --output-on-failure --parallel $$(nproc)
-	$(call pytest,test)
+	$(call pytest,test,not reference and not slow)
 
 test-reference: tests $(call python_packages,reference)
 	$(call python,reference) -c 'import torch, transformers'
-	$(call pytest,reference)
+	$(call pytest,reference,reference and not slow)
+
+test-slow: tests $(call python_packages,slow)
+	$(call pytest,slow,slow)
 
 soak: all $(call python_packages,test)
 	$(MAKE) all BUILD=$(BUILD)-tsan CMAKE_FLAGS="-DGESSO_SANITIZE=thread -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O2"
