@@ -112,6 +112,14 @@ GESSO_API void gesso_free(void *memory);
 
 typedef struct gesso_request gesso_request;
 
+enum { GESSO_TOP_LOGPROBS_MAX = 20 };
+
+/* A token, and the natural logarithm of its probability. It is used in arrays, so it will never grow. */
+typedef struct {
+    int32_t id;
+    float logprob;
+} gesso_logprob;
+
 typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND } gesso_diffusion_sampler;
 
 /* Start from gesso_request_defaults. Everything pointed to is copied by gesso_submit. */

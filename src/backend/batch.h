@@ -4,11 +4,13 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "gesso/gesso.h"
 #include "sample/threefry.h"
 
 enum {
     PAGE_TOKENS = 64,
     CACHE_KINDS = 2, /* layers that attend to everything, and layers with a sliding window */
+    LOGPROB_IDS_MAX = 256,
 };
 
 typedef enum {
@@ -33,6 +35,18 @@ typedef struct {
     float entropy;     /* of softmax(z), in nats. NaN if z is not finite, and then the rest means nothing */
 } row_choice;
 
+/* The logprobs that a span wants of its output rows: values of log softmax(z * divisor), which no divisor, temperature
+ * or filter touches. All zeros asks for none. In a row whose entropy is NaN they mean nothing. */
+typedef struct {
+    size_t id_count;    /* up to LOGPROB_IDS_MAX */
+    const int32_t *ids; /* host [outputs, id_count]; a negative id pads a row's list, and gets minus infinity */
+    float *of_ids;      /* host [outputs, id_count] */
+    size_t top_count;   /* up to GESSO_TOP_LOGPROBS_MAX */
+    /* host [outputs, top_count]: the best tokens, best first and the lower id first among equals. Places for which no
+     * token with a finite logit is left get the id -1. */
+    gesso_logprob *top;
+} logprob_query;
+
 /* A run of tokens of one sequence. All spans' keys and values are written before any is attended to, so a span sees
  * what another span of its sequence writes in the same pass. A canvas's keys and values go to the pages after the
  * cached tokens too: that is scratch space, until a commit overwrites it. */
@@ -45,9 +59,11 @@ typedef struct {
      * span's end exist. */
     void *const *pages[CACHE_KINDS];
 
-    size_t outputs; /* the last this many rows go through the head */
+    size_t outputs;              /* this many rows go through the head */
+    const uint32_t *output_rows; /* host [outputs], rising, counted from the span's first row; NULL: the last rows */
     sampling sampling;
-    row_choice *choices; /* host [outputs] */
+    logprob_query logprobs;
+    row_choice *choices; /* host [outputs], or NULL */
     float *logits;       /* host [outputs, vocabulary], after the cap and before the divisor; or NULL */
 
     /* Self-conditioning: device [rows, hidden], or NULL. They may be the same memory. */
@@ -65,6 +81,13 @@ typedef struct {
     bool replayable;        /* the same operations are issued for every batch of this shape, so they may be recorded */
     size_t experts_touched; /* a result: distinct experts used, summed over the layers */
 } batch;
+
+/* The row of the batch that gives a span's output number `output`. */
+static inline size_t span_output_row(const span *s, size_t output) {
+    return s->first_row + (s->output_rows ? s->output_rows[output] : s->rows - s->outputs + output);
+}
+
+static inline bool span_wants_logprobs(const span *s) { return s->logprobs.id_count || s->logprobs.top_count; }
 
 /* Row `row` of a span attends to positions [span_first_key, span_end_key). A window of 0 has no limit. */
 static inline size_t span_first_key(const span *s, size_t row, size_t window) {

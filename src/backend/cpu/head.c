@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "backend/cpu/choose.h"
+#include "backend/cpu/logprobs.h"
 #include "backend/cpu/mix.h"
 #include "backend/cpu/norm.h"
 #include "backend/cpu/product.h"
@@ -27,6 +28,7 @@ static void reduce_row(void *context, size_t index, size_t worker) {
     float *z = job->cpu->scratch.logits + index * vocabulary;
     if (job->op->cap) kernels->cap(z, vocabulary, job->op->cap);
     if (s->logits) memcpy(s->logits + output * vocabulary, z, vocabulary * sizeof *z);
+    if (span_wants_logprobs(s)) answer_logprobs(kernels, &s->logprobs, output, z, vocabulary);
     if (s->sampling.divisor != 1) kernels->divide(z, vocabulary, s->sampling.divisor);
     const row_choice choice = choose_token(kernels, s, output, z, vocabulary);
     if (s->choices) s->choices[output] = choice;
@@ -56,7 +58,7 @@ void cpu_head(backend *be, const head_op *op) {
     slice job = {.cpu = cpu, .op = op};
     for (const span *s = cpu->work->spans; s < cpu->work->spans + cpu->work->count; s++)
         for (size_t output = 0; output < s->outputs; output++) {
-            const float *x = (const float *)op->x + (s->first_row + s->rows - s->outputs + output) * hidden;
+            const float *x = (const float *)op->x + span_output_row(s, output) * hidden;
             memcpy(cpu->scratch.head_input + job.count * hidden, x, hidden * sizeof *x);
             job.rows[job.count].s = s;
             job.rows[job.count++].output = output;

@@ -61,8 +61,7 @@ static size_t stage_batch(card *c, const batch *work) {
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);
         if (s->tokens) memcpy(tokens + s->first_row, s->tokens, s->rows * sizeof *tokens);
         for (size_t row = 0; row < s->rows; row++) row_spans[s->first_row + row] = (int)i;
-        for (size_t row = s->rows - s->outputs; row < s->rows; row++)
-            output_rows[outputs++] = (int)(s->first_row + row);
+        for (size_t output = 0; output < s->outputs; output++) output_rows[outputs++] = (int)span_output_row(s, output);
     }
     c->device_work = (device_batch){.spans = (const device_span *)(device + at.spans),
                                     .tokens = (const int *)(device + at.tokens),
@@ -165,6 +164,9 @@ static gesso_status take_fault(card *c, gesso_error *err) {
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
     card *c = card_of(be);
     cuda_queue *q = &c->queue;
+    for (size_t i = 0; i < work->count; i++)
+        if (span_wants_logprobs(&work->spans[i]))
+            return error_set(err, GESSO_UNSUPPORTED, "%s cannot give logprobs; run on the CPU", be->name);
     cudaSetDevice(c->device);
     card_finish_loading(c);
     c->work = work;
