@@ -1,4 +1,4 @@
-/* gesso serve: opens a model, and answers HTTP requests until it is told to stop. */
+/* gesso serve: answers HTTP requests until it is told to stop, and opens the models that the server asks for. */
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
@@ -63,8 +63,10 @@ static gesso_status read_template_arguments(const char *text, json_t **out, gess
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     const serve_options o = options_from(args);
-    if (flag_was_given(args, "model") == (args->operand_count > 0))
-        return error_set(err, GESSO_INVALID, "serve needs one MODEL, alone or after --model");
+    if (flag_was_given(args, "model") && args->operand_count)
+        return error_set(err, GESSO_INVALID, "serve takes one MODEL, alone or after --model");
+    if (!o.model && (o.model_name || flag_was_given(args, "chat-template")))
+        return error_set(err, GESSO_INVALID, "--model-name and --chat-template need a MODEL");
     if (o.http.port > UINT16_MAX) return error_set(err, GESSO_INVALID, "--port may be at most %d", UINT16_MAX);
     /* An unset variable in a script must not leave the server open. */
     if (o.http.api_key && !*o.http.api_key) return error_set(err, GESSO_INVALID, "--api-key or GESSO_API_KEY is empty");
@@ -92,14 +94,28 @@ static void raise_descriptor_limit(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-static gesso_status open_model(const arguments *args, const serve_options *o, const char *folder, served_model *out,
+typedef struct {
+    const arguments *args;
+    serve_options options;
+    char first_folder[PATH_MAX]; /* of the command line's MODEL, without links; or empty */
+} serve_call;
+
+static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,
                                gesso_error *err) {
+    const serve_call *call = context;
+    const arguments *args = call->args;
+    const serve_options *o = &call->options;
     gesso_model_options open =
         GESSO_MODEL_OPTIONS(.path = folder, .max_requests = o->max_requests, .max_waiting = o->max_queue,
                             .prefix_cache_bytes = o->prompt_cache_bytes);
     flags_apply(args, &model_flags, &open);
+    /* Files that were made for one model do not suit another. */
+    char resolved[PATH_MAX];
+    if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) open.chat_template = NULL;
     TRY(gesso_model_open(&open, &out->model, err));
-    out->name = o->model_name ? o->model_name : o->model;
+    const gesso_model_info *info = gesso_model_describe(out->model);
+    note("%s is %s on %s, with %s kernels and a context of %zu", name, info->family, info->device, info->kernels,
+         info->context);
     out->defaults = request_from_flags(out->model, args);
     out->defaults.thinking_budget = o->thinking_budget;
     if (flag_was_given(args, "temp")) out->defaults.temperature = o->temperature;
@@ -118,42 +134,40 @@ static void on_stop_signal(int signal_number) {
     sem_post(&stop_requested);
 }
 
-static void serve_until_stopped(server *s, const served_model *served) {
+static void serve_until_stopped(server *s, const char *name) {
     sem_init(&stop_requested, 0, 0);
     const struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
     signal(SIGPIPE, SIG_IGN); /* whoever read the log may be gone by the last note */
-    server_serve(s, served);
-    const gesso_model_info *info = gesso_model_describe(served->model);
-    note("%s on %s, with %s kernels and a context of %zu", info->family, info->device, info->kernels, info->context);
-    note("serving %s at %s", served->name, server_url(s));
+    note("serving %s at %s", name ? name : "no model yet", server_url(s));
     while (sem_wait(&stop_requested) != 0 && errno == EINTR) {
     }
     note("stopping once the running requests have finished");
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
-    const serve_options o = options_from(args);
+    serve_call call = {.args = args, .options = options_from(args)};
+    serve_options *o = &call.options;
+    o->http.opener = (model_opener){open_model, &call};
     char folder[PATH_MAX];
     server *s = NULL;
-    TRY(warn_if_open(&o.http, err));
-    TRY(model_find(o.model, HUB_MODEL, folder, err));
+    TRY(warn_if_open(&o->http, err));
+    if (o->model) TRY(model_find(o->model, HUB_MODEL, folder, err));
+    if (o->model && !realpath(folder, call.first_folder)) return error_from_errno(err, "open", folder);
     raise_descriptor_limit();
-    TRY(server_start(&o.http, &s, err));
+    TRY(server_start(&o->http, &s, err));
 
-    served_model served = {0};
-    const gesso_status status = open_model(args, &o, folder, &served, err);
-    if (status == GESSO_OK) serve_until_stopped(s, &served);
+    const char *name = o->model_name ? o->model_name : o->model;
+    const gesso_status status = server_serve(s, name, o->model ? folder : NULL, err);
+    if (status == GESSO_OK) serve_until_stopped(s, name);
     server_stop(s);
-    gesso_model_close(served.model);
-    json_decref(served.template_arguments);
     return status;
 }
 
 const command command_serve = {
     .name = "serve",
-    .operands = "MODEL",
+    .operands = "[MODEL]",
     .summary = "serve the OpenAI and Anthropic APIs over HTTP",
     .most_operands = 1,
     .tables = {&serve_flags, &sampling_flags, &diffusion_flags, &model_flags},

@@ -6,6 +6,11 @@ const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
 }
 
+const char *exchange_query(const exchange *x, const char *name) {
+    const char *value = MHD_lookup_connection_value(x->connection, MHD_GET_ARGUMENT_KIND, name);
+    return value && *value ? value : NULL;
+}
+
 static void add_header(struct MHD_Response *response, const char *name, const char *value) {
     if (value && *value) MHD_add_response_header(response, name, value);
 }
@@ -50,6 +55,15 @@ void answer_json(exchange *x, unsigned status, json_t *value) {
     answer_text(x, status, "application/json", &text);
 }
 
+void answer_ok(exchange *x, json_t *members) {
+    json_t *reply = json_pack("{sb}", "ok", true);
+    if (json_object_update_new(reply, members) != 0) refuse_no_memory(&x->refusal);
+    if (x->refusal.status)
+        json_decref(reply);
+    else
+        answer_json(x, MHD_HTTP_OK, reply);
+}
+
 void answer_refusal(exchange *x) { answer_json(x, x->refusal.status, refusal_json(&x->refusal, x->dialect)); }
 
 static const char *error_type(unsigned status, dialect d) {
@@ -69,6 +83,7 @@ static const char *error_type(unsigned status, dialect d) {
 json_t *refusal_json(const refusal *r, dialect d) {
     const char *type = error_type(r->status, d);
     json_t *message = text_json(r->cause.message);
+    if (d == DIALECT_API) return json_pack("{sb so}", "ok", false, "error", message);
     if (d == DIALECT_ANTHROPIC)
         return json_pack("{ss s{ss so}}", "type", "error", "error", "type", type, "message", message);
     return json_pack("{s{so ss ss? ss?}}", "error", "message", message, "type", type, "param", r->field, "code",

@@ -10,6 +10,7 @@
 #include "server/metrics.h"
 #include "server/response_store.h"
 #include "server/server.h"
+#include "server/slot.h"
 
 typedef enum { SERVER_LOADING, SERVER_READY, SERVER_DRAINING } server_phase;
 
@@ -22,15 +23,16 @@ struct server {
     int abort_descriptor; /* polls readable once the drain has run out of time */
 
     _Atomic server_phase phase;
-    served_model served; /* written before the phase becomes SERVER_READY */
+    model_slot slot;
+    served_model served; /* read it only while holding the slot, as an exchange does for its route */
     atomic_size_t connections, exchanges;
     atomic_size_t body_bytes; /* of all the requests that are under way */
     metrics *metrics;
     response_store *responses;
 };
 
-/* Whose error shape a client expects. */
-typedef enum { DIALECT_OPENAI, DIALECT_ANTHROPIC } dialect;
+/* Whose error shape a client expects. Every path under /api has gesso's own: {"ok": false, "error": message}. */
+typedef enum { DIALECT_OPENAI, DIALECT_ANTHROPIC, DIALECT_API } dialect;
 
 typedef struct route route;
 
@@ -39,24 +41,29 @@ typedef struct {
     struct MHD_Connection *connection;
     const route *route;
     const char *tail; /* what a route's closing "*" matched */
+    char id[80];      /* what a route's "{id}" matched */
     dialect dialect;
     const char *allowed_origin; /* for the CORS headers, or NULL */
     char allowed_methods[48];   /* of this path, for 405 and for a preflight */
-    bool last_on_connection, answered;
+    bool last_on_connection, answered, holds_slot;
     buffer upload;
     size_t received_bytes, reserved_bytes;
-    json_t *body; /* of a POST; an object */
+    json_t *body; /* an object; of a POST, and under /api of a DELETE too */
     refusal refusal;
 } exchange;
 
 /* NULL if the request has no such header. */
 const char *exchange_header(const exchange *x, const char *name);
+/* A parameter after the path's "?", decoded; it may not be UTF-8. NULL if it is absent or empty. */
+const char *exchange_query(const exchange *x, const char *name);
 
 /* A route's handler calls one of these, or sets x->refusal. Each takes over its last argument, and treats NULL or a
  * failed buffer as lack of memory. */
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
 void answer_json(exchange *x, unsigned status, json_t *value);
+/* A success under /api: {"ok": true} and the members of an object. If the exchange is refused, that stands. */
+void answer_ok(exchange *x, json_t *members);
 void answer_refusal(exchange *x);
 
 /* The body of an error. */

@@ -216,6 +216,7 @@ static void generation_free(void *context) {
     json_decref(g->notes);
     json_decref(g->body);
     buffer_free(&g->out);
+    slot_release(&g->server->slot);
     free(g);
 }
 
@@ -294,6 +295,7 @@ void generation_run(exchange *x, const protocol *p) {
                       .notes = json_object(),
                       .socket = MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
                       .arrived_ms = clock_ms()};
+    slot_hold_now(&g->server->slot); /* a stream outlives its handler */
     draw_id(g->id);
     p->read(g);
     if (g->streamed && !g->refusal.status)

@@ -80,6 +80,14 @@ void guard_origin(exchange *x) {
                origin);
 }
 
+void guard_site(exchange *x) {
+    const server_options *o = &x->server->options;
+    const char *site = exchange_header(x, "Sec-Fetch-Site");
+    if (!site || strcasecmp(site, "cross-site") != 0 || x->allowed_origin) return;
+    if (is_listed(o->allowed_origins, o->allowed_origin_count, "*")) return;
+    refuse(&x->refusal, MHD_HTTP_FORBIDDEN, "a page of another site sent this; --allowed-origins can allow it");
+}
+
 static void digest(const char *text, uint8_t out[SHA256_DIGEST_SIZE]) {
     struct sha256_ctx context;
     sha256_init(&context);

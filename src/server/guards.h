@@ -7,4 +7,6 @@
 void guard_host(exchange *x);
 /* Also sets x->allowed_origin. */
 void guard_origin(exchange *x);
+/* Browsers send no Origin with an image's or a script's GET, but do say that it comes from another site. */
+void guard_site(exchange *x);
 void guard_key(exchange *x);

@@ -34,15 +34,16 @@ static void check_connection(exchange *x) {
 static void check_route(exchange *x, const char *method, const char *path) {
     const server_phase phase = x->server->phase;
     if (x->route && x->route->is_probe) return;
+    guard_site(x);
     guard_key(x);
     if (!*x->allowed_methods)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no route %.200s", path);
     else if (!x->route)
         refuse(&x->refusal, MHD_HTTP_METHOD_NOT_ALLOWED, "%.200s takes %s, not %.20s", path, x->allowed_methods,
                method);
-    else if (phase == SERVER_LOADING)
+    else if (phase == SERVER_LOADING && x->route->model != MODEL_UNUSED)
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the model is still loading");
-    else if (phase == SERVER_DRAINING && (!strcmp(method, "POST") || !x->server->served.model))
+    else if (phase == SERVER_DRAINING && !strcmp(method, "POST"))
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
 }
 
@@ -88,16 +89,36 @@ static bool take_upload(exchange *x, const char *bytes, size_t count) {
     return x->received_bytes / 2 <= s->options.max_body_bytes;
 }
 
+static bool read_body(exchange *x) {
+    const bool is_api = x->dialect == DIALECT_API;
+    if (strcmp(x->route->method, "POST") != 0 && (!is_api || strcmp(x->route->method, "DELETE") != 0)) return true;
+    if (is_api && !x->received_bytes) buffer_append_string(&x->upload, "{}");
+    return (x->body = parse_body(&x->refusal, &x->upload)) != NULL;
+}
+
+/* Returns whether the route may run. */
+static bool hold_model(exchange *x) {
+    if (x->route->is_probe || x->route->model == MODEL_UNUSED) return true;
+    if (!(x->holds_slot = slot_hold(&x->server->slot))) {
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
+    } else if (x->route->model == MODEL_NEEDED && !x->server->served.model) {
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; choose one with POST /api/hub/serve");
+        x->refusal.code = "no_model";
+    }
+    return !x->refusal.status;
+}
+
 static void run_route(exchange *x) {
     if (!x->route) {
         answer_text(x, MHD_HTTP_NO_CONTENT, NULL, &(buffer){0});
         return;
     }
-    if (strcmp(x->route->method, "POST") == 0 && !(x->body = parse_body(&x->refusal, &x->upload))) return;
+    if (!read_body(x)) return;
     buffer_free(&x->upload);
     /* A client that waits for its answer is not idle. */
     MHD_set_connection_option(x->connection, MHD_CONNECTION_OPTION_TIMEOUT, 0U);
-    x->route->handle(x);
+    if (hold_model(x)) x->route->handle(x);
+    if (x->holds_slot) slot_release(&x->server->slot);
     MHD_set_connection_option(x->connection, MHD_CONNECTION_OPTION_TIMEOUT,
                               (unsigned)x->server->options.idle_timeout_s);
 }

@@ -9,31 +9,36 @@ static const route routes[] = {
     {"POST", "/v1/chat/completions", .handle = route_chat_completions},
     {"POST", "/v1/completions", .handle = route_completions},
     {"POST", "/v1/responses", .handle = route_responses},
-    {"GET", "/v1/responses/*", .handle = route_get_response},
-    {"DELETE", "/v1/responses/*", .handle = route_delete_response},
+    {"GET", "/v1/responses/*", .handle = route_get_response, .model = MODEL_UNUSED},
+    {"DELETE", "/v1/responses/*", .handle = route_delete_response, .model = MODEL_UNUSED},
     {"POST", "/v1/messages", .handle = route_messages, .dialect = DIALECT_ANTHROPIC},
     {"POST", "/v1/messages/count_tokens", .handle = route_count_tokens, .dialect = DIALECT_ANTHROPIC},
-    {"GET", "/v1/models", .handle = route_models},
-    {"GET", "/v1/models/*", .handle = route_model},
+    {"GET", "/v1/models", .handle = route_models, .model = MODEL_OPTIONAL},
+    {"GET", "/v1/models/*", .handle = route_model, .model = MODEL_OPTIONAL},
     {"GET", "/health", .handle = route_health, .is_probe = true},
     {"GET", "/ready", .handle = route_ready, .is_probe = true},
-    {"GET", "/stats", .handle = route_stats},
-    {"GET", "/metrics", .handle = route_metrics},
+    {"GET", "/stats", .handle = route_stats, .model = MODEL_OPTIONAL},
+    {"GET", "/metrics", .handle = route_metrics, .model = MODEL_UNUSED},
 };
 
 /* What follows the route's own part of the path, or NULL if they do not match. */
-static const char *match(const route *r, const char *path) {
-    const size_t length = strcspn(r->path, "*");
-    if (strncmp(r->path, path, length) != 0) return NULL;
+static const char *match(const char *pattern, const char *path) {
+    static const char placeholder[] = "{id}";
+    const size_t length = strcspn(pattern, "*{");
+    if (strncmp(pattern, path, length) != 0) return NULL;
     const char *tail = path + length;
-    return (r->path[length] ? *tail != '\0' : !*tail || !strcmp(tail, "/")) ? tail : NULL;
+    if (!pattern[length]) return !*tail || !strcmp(tail, "/") ? tail : NULL;
+    if (pattern[length] == '*') return *tail ? tail : NULL;
+    const size_t id_length = strcspn(tail, "/");
+    return id_length && match(pattern + length + strlen(placeholder), tail + id_length) ? tail : NULL;
 }
 
 void route_find(exchange *x, const char *method, const char *path) {
     if (strcmp(method, "HEAD") == 0) method = "GET"; /* libmicrohttpd leaves the body out */
     if (exchange_header(x, "anthropic-version")) x->dialect = DIALECT_ANTHROPIC;
+    if (strncmp(path, "/api/", strlen("/api/")) == 0) x->dialect = DIALECT_API;
     for (const route *r = routes; r < routes + COUNT(routes); r++) {
-        const char *tail = match(r, path);
+        const char *tail = match(r->path, path);
         if (!tail) continue;
         const size_t used = strlen(x->allowed_methods);
         snprintf(x->allowed_methods + used, sizeof x->allowed_methods - used, "%s%s", used ? ", " : "", r->method);
@@ -41,5 +46,6 @@ void route_find(exchange *x, const char *method, const char *path) {
         if (strcmp(r->method, method) != 0) continue;
         x->route = r;
         x->tail = tail;
+        snprintf(x->id, sizeof x->id, "%.*s", (int)strcspn(tail, "/"), tail);
     }
 }

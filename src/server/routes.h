@@ -3,12 +3,21 @@
 
 #include "server/exchange.h"
 
+/* What a route has to do with the served model. The first two wait while models are switched, and then keep the next
+ * switch waiting until their handler returns; a stream that goes on using the model takes a hold of its own. */
+typedef enum {
+    MODEL_NEEDED,   /* refused if there is none */
+    MODEL_OPTIONAL, /* server->served.model may be NULL */
+    MODEL_UNUSED,   /* must not read server->served */
+} model_use;
+
 struct route {
     const char *method;
-    const char *path; /* a closing "*" matches any rest */
+    const char *path; /* a closing "*" matches any rest, and "{id}" one part between slashes */
     void (*handle)(exchange *x);
     dialect dialect;
-    bool is_probe; /* needs no key, and answers before the model is ready */
+    model_use model;
+    bool is_probe; /* needs no key and no model, and answers in every phase */
 };
 
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */

@@ -115,6 +115,7 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     json_object_seed(0); /* now, or jansson's first users would race to do it */
     s->options = *options;
     s->started_at = time(NULL);
+    slot_init(&s->slot, &s->served, options->opener);
     s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
@@ -128,9 +129,10 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
 
 const char *server_url(const server *s) { return s->url; }
 
-void server_serve(server *s, const served_model *served) {
-    s->served = *served;
+gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err) {
+    if (folder) TRY(slot_switch(&s->slot, name, folder, err));
     s->phase = SERVER_READY;
+    return GESSO_OK;
 }
 
 /* ---- Stopping ---- */
@@ -147,10 +149,12 @@ void server_stop(server *s) {
         s->phase = SERVER_DRAINING;
         wait_for_exchanges(s, (double)s->options.drain_timeout_s * 1e3);
         eventfd_write(s->abort_descriptor, 1);
+        slot_close(&s->slot);
         wait_for_exchanges(s, LAST_WORDS_MS);
         MHD_stop_daemon(s->daemon);
     }
     if (s->abort_descriptor >= 0) close(s->abort_descriptor);
+    slot_destroy(&s->slot);
     metrics_free(s->metrics);
     response_store_free(s->responses);
     free(s);

@@ -6,6 +6,22 @@
 
 typedef struct server server;
 
+/* The server owns the model and the arguments. */
+typedef struct {
+    gesso_model *model;
+    const char *name;
+    gesso_request_options defaults;
+    bool fixed_seed, fixed_temperature; /* the operator chose these defaults */
+    json_t *template_arguments;         /* an object, or NULL */
+} served_model;
+
+/* Opens each model that the server is to serve, with the operator's settings. One call at a time, on any thread. */
+typedef struct {
+    /* Fills in all of `out` but the name. The server releases what a failure leaves there. */
+    gesso_status (*open)(void *context, const char *name, const char *folder, served_model *out, gesso_error *err);
+    void *context;
+} model_opener;
+
 /* Strings and lists are borrowed until server_stop. */
 typedef struct {
     const char *host;
@@ -18,16 +34,8 @@ typedef struct {
     size_t max_body_bytes, max_connections;
     size_t idle_timeout_s, drain_timeout_s;
     size_t response_store_bytes;
+    model_opener opener;
 } server_options;
-
-/* All borrowed until server_stop. */
-typedef struct {
-    gesso_model *model;
-    const char *name;
-    gesso_request_options defaults;
-    bool fixed_seed, fixed_temperature; /* the operator chose these defaults */
-    json_t *template_arguments;         /* an object, or NULL */
-} served_model;
 
 server_options server_default_options(void);
 /* Whether a listener on `host` could be reached from this machine alone. */
@@ -36,8 +44,8 @@ gesso_status server_host_is_loopback(const char *host, bool *loopback, gesso_err
 gesso_status server_start(const server_options *options, server **out, gesso_error *err);
 /* Such as http://127.0.0.1:8080. */
 const char *server_url(const server *s);
-/* Makes the server ready. Called once. */
-void server_serve(server *s, const served_model *served);
+/* Opens the first model, or with a `folder` of NULL begins without one. Called once. */
+gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err);
 /* Refuses new work, lets what is under way finish within the drain timeout, ends the rest with an error, and frees
  * the server. Accepts NULL. */
 void server_stop(server *s);

@@ -10,12 +10,18 @@
 
 void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
 
+/* A server that is switching models stays ready, since its requests wait and are not lost. */
 void route_ready(exchange *x) {
-    static const char *const names[] = {
-        [SERVER_LOADING] = "loading", [SERVER_READY] = "ready", [SERVER_DRAINING] = "draining"};
     const server_phase phase = x->server->phase;
-    answer_json(x, phase == SERVER_READY ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE,
-                json_pack("{ss}", "status", names[phase]));
+    slot_view slot;
+    slot_look(&x->server->slot, &slot);
+    const char *status = phase == SERVER_LOADING    ? "loading"
+                         : phase == SERVER_DRAINING ? "draining"
+                         : slot.switching           ? "switching"
+                         : *slot.folder             ? "ready"
+                                                    : "no_model";
+    const bool ready = phase == SERVER_READY && *slot.folder;
+    answer_json(x, ready ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE, json_pack("{ss}", "status", status));
 }
 
 /* Both dialects ask at one path, so the object has the members of both. */
@@ -30,33 +36,44 @@ static json_t *model_json(const server *s) {
                      text_json(name), "created_at", created_at, "lifecycle", "active");
 }
 
+static json_t *name_json(const server *s) { return s->served.model ? text_json(s->served.name) : json_null(); }
+
 void route_models(exchange *x) {
-    const char *name = x->server->served.name;
+    const server *s = x->server;
     answer_json(x, MHD_HTTP_OK,
-                json_pack("{ss s[o] sb so so}", "object", "list", "data", model_json(x->server), "has_more", false,
-                          "first_id", text_json(name), "last_id", text_json(name)));
+                json_pack("{ss s[o*] sb so so}", "object", "list", "data", s->served.model ? model_json(s) : NULL,
+                          "has_more", false, "first_id", name_json(s), "last_id", name_json(s)));
 }
 
 void route_model(exchange *x) {
-    const char *name = x->server->served.name;
-    if (strcmp(x->tail, name) == 0)
-        answer_json(x, MHD_HTTP_OK, model_json(x->server));
-    else
+    const served_model *served = &x->server->served;
+    if (!served->model)
+        refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has none loaded", x->tail);
+    else if (strcmp(x->tail, served->name) != 0)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has \"%.100s\"", x->tail,
-               name);
+               served->name);
+    else
+        answer_json(x, MHD_HTTP_OK, model_json(x->server));
+}
+
+/* Without a model, every figure is zero. */
+static void read_engine(const gesso_model *model, gesso_model_info *info, engine_stats *stats) {
+    *info = model ? *engine_info(model->engine) : (gesso_model_info){0};
+    *stats = model ? engine_statistics(model->engine) : (engine_stats){0};
 }
 
 void route_stats(exchange *x) {
     const server *s = x->server;
-    const gesso_model_info *info = engine_info(s->served.model->engine);
-    const engine_stats e = engine_statistics(s->served.model->engine);
+    gesso_model_info info;
+    engine_stats e;
+    read_engine(s->served.model, &info, &e);
     const response_store_stats stored = response_store_statistics(s->responses);
     const char *cache_type = e.exact ? "f32" : "bf16";
     refusal *r = &x->refusal;
     json_t *stats = json_object();
     put(r, stats, "server",
-        json_pack("{so sI ss}", "model", text_json(s->served.name), "started_at", (json_int_t)s->started_at * 1000,
-                  "device", info->device));
+        json_pack("{so sI ss?}", "model", name_json(s), "started_at", (json_int_t)s->started_at * 1000, "device",
+                  info.device));
     put(r, stats, "prompt_cache",
         json_pack("{so so so so so}", "entries", count_json(e.prefixes), "bytes", count_json(e.prefix_bytes),
                   "max_bytes", count_json(e.prefix_budget), "hits", count_json(e.prefix_hits), "misses",
@@ -69,9 +86,9 @@ void route_stats(exchange *x) {
                   count_json(e.full_layers + e.sliding_layers), "attention", "global", count_json(e.full_layers),
                   "sliding_window", count_json(e.sliding_layers)));
     put(r, stats, "admission",
-        json_pack("{so so so so}", "max_safe_context", count_json(info->context), "memory_budget_bytes",
+        json_pack("{so so so so}", "max_safe_context", count_json(info.context), "memory_budget_bytes",
                   e.memory_budget ? count_json(e.memory_budget) : json_null(), "usable_bytes",
-                  count_json(e.usable_bytes), "weights_bytes", count_json(info->weight_bytes)));
+                  count_json(e.usable_bytes), "weights_bytes", count_json(info.weight_bytes)));
     put(r, stats, "batch",
         json_pack("{so sb so so}", "configured", count_json(e.max_requests), "batched", e.max_requests > 1,
                   "active_rows", count_json(e.running), "waiting", count_json(e.waiting)));
@@ -82,8 +99,12 @@ void route_stats(exchange *x) {
 }
 
 void route_metrics(exchange *x) {
-    const server *s = x->server;
-    const engine_stats e = engine_statistics(s->served.model->engine);
+    server *s = x->server;
+    gesso_model_info info;
+    engine_stats e;
+    const bool held = slot_hold_now(&s->slot); /* a scrape must not wait for a model to load */
+    read_engine(held ? s->served.model : NULL, &info, &e);
+    if (held) slot_release(&s->slot);
     const struct {
         const char *name, *help;
         size_t value;
@@ -100,8 +121,7 @@ void route_metrics(exchange *x) {
         {"prefix_cache_pages", "The same, in pages.", e.prefix_pages},
         {"cache_pages", "Cache pages that replies or prefixes hold.", e.cache_pages},
         {"cache_bytes", "Memory taken from the device for cache pages.", e.cache_bytes},
-        {"weight_bytes", "The model's weights, as held on the device.",
-         engine_info(s->served.model->engine)->weight_bytes},
+        {"weight_bytes", "The model's weights, as held on the device.", info.weight_bytes},
         {"usable_bytes", "Memory that weights, scratch and cache may take together.", e.usable_bytes},
         {"peak_resident_bytes", "The process's largest resident set so far.", machine_peak_bytes()},
     };
