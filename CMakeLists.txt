@@ -27,7 +27,8 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle)
+pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle
+                  sqlite3)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")

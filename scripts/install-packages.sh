@@ -16,6 +16,7 @@ build   library  libmicrohttpd libmicrohttpd-dev
 build   library  libpcre2-8    libpcre2-dev
 build   library  libutf8proc   libutf8proc-dev
 build   library  nettle        nettle-dev
+build   library  sqlite3       libsqlite3-dev
 build   library  yajl          libyajl-dev
 build   debian   certificates  ca-certificates
 cuda    program  g++           g++

@@ -14,6 +14,12 @@ def pytest_runtest_setup(item):
         pytest.skip("needs torch and transformers: run `make test-reference`")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_home(tmp_path_factory):
+    """Keeps every test out of the user's own store."""
+    os.environ["GESSO_HOME"] = str(tmp_path_factory.mktemp("home"))
+
+
 @pytest.fixture(scope="session")
 def build_dir():
     folder = ROOT / os.environ.get("GESSO_BUILD", "build")
@@ -29,9 +35,10 @@ def models_dir():
 
 @pytest.fixture
 def gesso(build_dir, tmp_path):
-    """The command, offline and with an empty cache, whatever the user's own settings are."""
+    """The command, offline and with an empty cache and store, whatever the user's own settings are."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
-    return Gesso(build_dir / "gesso", env | {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1"})
+    env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "GESSO_HOME": str(tmp_path / "home")}
+    return Gesso(build_dir / "gesso", env)
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,248 @@
+/* The store keeps SQLite's rollback journal. A write-ahead log would let reads overlap a write, but it does not work
+ * on a network home folder, and would make the store three files that must be copied together. */
+#include "store/store.h"
+
+#include <math.h>
+#include <pthread.h>
+#include <sqlite3.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/home.h"
+#include "base/utf8.h"
+#include "store/migrations.h"
+
+enum {
+    APPLICATION_ID = 0x6773736F, /* "gsso" */
+    LOCK_WAIT_MS = 30000,
+};
+
+struct store {
+    sqlite3 *db;
+    pthread_mutex_t lock; /* recursive, since a transaction holds it across its statements */
+    char path[PATH_MAX];
+};
+
+static gesso_status check(const store *s, int code, gesso_error *err) {
+    if (code == SQLITE_OK || code == SQLITE_ROW || code == SQLITE_DONE) return GESSO_OK;
+    if (code == SQLITE_NOMEM) return error_no_memory(err);
+    if (code == SQLITE_BUSY)
+        return error_set(err, GESSO_BUSY, "%s is locked by another program; close it and try again", s->path);
+    if (code == SQLITE_NOTADB || code == SQLITE_CORRUPT)
+        return error_set(err, GESSO_INVALID, "%s is damaged, or is no store; move it away to start a new one", s->path);
+    const gesso_status kind = code == SQLITE_CONSTRAINT || code == SQLITE_TOOBIG ? GESSO_INVALID : GESSO_IO;
+    return error_set(err, kind, "%s: %s", s->path, sqlite3_errmsg(s->db));
+}
+
+static gesso_status run_script(store *s, const char *sql, gesso_error *err) {
+    return check(s, sqlite3_exec(s->db, sql, NULL, NULL, NULL), err);
+}
+
+/* ---- Parameters ---- */
+
+store_value store_integer(int64_t value) { return (store_value){.kind = STORE_INTEGER, .integer = value}; }
+
+store_value store_real(double value) {
+    return (store_value){.kind = isnan(value) ? STORE_NULL : STORE_REAL, .real = value};
+}
+
+store_value store_text(const char *text) { return store_text_n(text, text ? strlen(text) : 0); }
+
+store_value store_text_n(const char *text, size_t length) {
+    return (store_value){.kind = text ? STORE_TEXT : STORE_NULL, .data = text, .length = length};
+}
+
+store_value store_json(const json_t *value) {
+    return (store_value){.kind = value ? STORE_JSON : STORE_NULL, .data = value};
+}
+
+static int bind_value(sqlite3_stmt *prepared, int index, const store_value *value) {
+    switch (value->kind) {
+    case STORE_INTEGER: return sqlite3_bind_int64(prepared, index, value->integer);
+    case STORE_REAL: return sqlite3_bind_double(prepared, index, value->real);
+    case STORE_TEXT: {
+        buffer text = {0};
+        utf8_append_repaired(&text, value->data, value->length);
+        if (buffer_reserve(&text, 0))
+            return sqlite3_bind_text64(prepared, index, text.data, text.length, free, SQLITE_UTF8);
+        buffer_free(&text);
+        return SQLITE_NOMEM;
+    }
+    case STORE_JSON: {
+        char *text = json_dumps(value->data, JSON_COMPACT | JSON_ENCODE_ANY);
+        return text ? sqlite3_bind_text(prepared, index, text, -1, free) : SQLITE_NOMEM;
+    }
+    default: return sqlite3_bind_null(prepared, index);
+    }
+}
+
+/* ---- Rows ---- */
+
+static bool is_json_column(const char *name) {
+    const char *suffix = strrchr(name, '_');
+    return suffix && strcmp(suffix, "_json") == 0;
+}
+
+/* Other programs may write to the store too, so text that is not what its column promises is given as a string. */
+static json_t *text_column(sqlite3_stmt *prepared, int column, const char *name) {
+    const char *text = (const char *)sqlite3_column_text(prepared, column);
+    const size_t length = (size_t)sqlite3_column_bytes(prepared, column);
+    json_t *value = NULL;
+    if (is_json_column(name) && json_parse(text, length, name, &value, NULL) == GESSO_OK) return value;
+    buffer repaired = {0};
+    utf8_append_repaired(&repaired, text, length);
+    value = repaired.failed ? NULL : json_stringn_nocheck(buffer_text(&repaired), repaired.length);
+    buffer_free(&repaired);
+    return value;
+}
+
+static json_t *column_value(sqlite3_stmt *prepared, int column, const char *name) {
+    switch (sqlite3_column_type(prepared, column)) {
+    case SQLITE_NULL: return json_null();
+    case SQLITE_INTEGER: return json_integer(sqlite3_column_int64(prepared, column));
+    case SQLITE_FLOAT: {
+        const double real = sqlite3_column_double(prepared, column);
+        return isfinite(real) ? json_real(real) : json_null();
+    }
+    default: return text_column(prepared, column, name);
+    }
+}
+
+static bool append_row(sqlite3_stmt *prepared, json_t *rows) {
+    json_t *row = json_object();
+    bool ok = json_array_append_new(rows, row) == 0;
+    for (int column = 0; ok && column < sqlite3_column_count(prepared); column++) {
+        const char *name = sqlite3_column_name(prepared, column);
+        ok = name && json_object_set_new(row, name, column_value(prepared, column, name)) == 0;
+    }
+    return ok;
+}
+
+/* ---- Statements ---- */
+
+static gesso_status step_through(store *s, sqlite3_stmt *prepared, statement what, json_t *rows, gesso_error *err) {
+    if ((size_t)sqlite3_bind_parameter_count(prepared) != what.value_count)
+        return error_set(err, GESSO_INVALID, "%zu values do not fit \"%s\"", what.value_count, what.sql);
+    for (size_t i = 0; i < what.value_count; i++) TRY(check(s, bind_value(prepared, (int)i + 1, &what.values[i]), err));
+    int code = SQLITE_OK;
+    while ((code = sqlite3_step(prepared)) == SQLITE_ROW)
+        if (rows && !append_row(prepared, rows)) return error_no_memory(err);
+    return check(s, code, err);
+}
+
+static gesso_status run(store *s, statement what, json_t *rows, store_change *change, gesso_error *err) {
+    pthread_mutex_lock(&s->lock);
+    sqlite3_stmt *prepared = NULL;
+    gesso_status status = check(s, sqlite3_prepare_v2(s->db, what.sql, -1, &prepared, NULL), err);
+    if (status == GESSO_OK) status = step_through(s, prepared, what, rows, err);
+    sqlite3_finalize(prepared);
+    if (change) *change = (store_change){sqlite3_changes(s->db), sqlite3_last_insert_rowid(s->db)};
+    pthread_mutex_unlock(&s->lock);
+    return status;
+}
+
+gesso_status store_execute(store *s, statement what, store_change *change, gesso_error *err) {
+    return run(s, what, NULL, change, err);
+}
+
+gesso_status store_query(store *s, statement what, json_t **rows, gesso_error *err) {
+    if (!(*rows = json_array())) return error_no_memory(err);
+    const gesso_status status = run(s, what, *rows, NULL, err);
+    if (status == GESSO_OK) return GESSO_OK;
+    json_decref(*rows);
+    *rows = NULL;
+    return status;
+}
+
+gesso_status store_query_row(store *s, statement what, json_t **row, gesso_error *err) {
+    json_t *rows = NULL;
+    const gesso_status status = store_query(s, what, &rows, err);
+    *row = json_incref(json_array_get(rows, 0));
+    json_decref(rows);
+    return status;
+}
+
+gesso_status store_transaction(store *s, store_work *work, void *context, gesso_error *err) {
+    pthread_mutex_lock(&s->lock);
+    /* IMMEDIATE takes the write lock now. SQLite does not wait for it in a transaction that has already read. */
+    gesso_status status = run_script(s, "BEGIN IMMEDIATE", err);
+    if (status == GESSO_OK) {
+        status = work(s, context, err);
+        if (status == GESSO_OK) status = run_script(s, "COMMIT", err);
+        if (status != GESSO_OK) run_script(s, "ROLLBACK", NULL);
+    }
+    pthread_mutex_unlock(&s->lock);
+    return status;
+}
+
+/* ---- Opening ---- */
+
+/* The version of a store that this build can use; 0 for an empty file. */
+static gesso_status read_version(store *s, size_t *version, gesso_error *err) {
+    json_t *row = NULL;
+    TRY(store_query_row(s,
+                        SQL_PLAIN("SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master) AS objects"
+                                  " FROM pragma_user_version, pragma_application_id"),
+                        &row, err));
+    *version = (size_t)json_integer_value(json_object_get(row, "user_version"));
+    const bool ours = json_integer_value(json_object_get(row, "application_id")) == APPLICATION_ID;
+    const bool empty = !*version && !json_integer_value(json_object_get(row, "objects"));
+    json_decref(row);
+    if (!ours && !empty)
+        return error_set(err, GESSO_INVALID, "%s is another program's database; move it away, or set GESSO_HOME",
+                         s->path);
+    if (*version <= store_version) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED,
+                     "%s was written by a newer gesso (schema %zu; this one knows %zu); upgrade, or set GESSO_HOME to "
+                     "another folder",
+                     s->path, *version, store_version);
+}
+
+static gesso_status migrate(store *s, void *context, gesso_error *err) {
+    (void)context;
+    size_t version = 0;
+    TRY(read_version(s, &version, err)); /* again, since another process may have got the lock first */
+    for (; version < store_version; version++) TRY(run_script(s, store_migrations[version], err));
+    char stamp[96];
+    snprintf(stamp, sizeof stamp, "PRAGMA application_id = %d; PRAGMA user_version = %zu", APPLICATION_ID, version);
+    return run_script(s, stamp, err);
+}
+
+static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
+    if (!path)
+        TRY(home_path(s->path, "gesso.db", err));
+    else if (snprintf(s->path, sizeof s->path, "%s", path) >= (int)sizeof s->path)
+        return error_set(err, GESSO_INVALID, "the store's path is too long");
+    TRY(home_make_parents(s->path, err));
+    TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
+    sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
+    size_t version = 0;
+    TRY(read_version(s, &version, err));
+    if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));
+    /* Only now, so that a step which rebuilds a table does not cascade. */
+    return run_script(s, "PRAGMA foreign_keys = ON", err);
+}
+
+gesso_status store_open(const char *path, store **out, gesso_error *err) {
+    *out = NULL;
+    store *s = calloc(1, sizeof *s);
+    if (!s) return error_no_memory(err);
+    pthread_mutexattr_t recursive;
+    pthread_mutexattr_init(&recursive);
+    pthread_mutexattr_settype(&recursive, PTHREAD_MUTEX_RECURSIVE);
+    pthread_mutex_init(&s->lock, &recursive);
+    pthread_mutexattr_destroy(&recursive);
+    const gesso_status status = connect_to(s, path, err);
+    if (status == GESSO_OK)
+        *out = s;
+    else
+        store_close(s);
+    return status;
+}
+
+void store_close(store *s) {
+    if (!s) return;
+    sqlite3_close(s->db);
+    pthread_mutex_destroy(&s->lock);
+    free(s);
+}
