@@ -30,6 +30,11 @@ static void widen_big_integers(const char *text, size_t length, buffer *out) {
 }
 
 gesso_status json_parse(const char *text, size_t length, const char *name, json_t **out, gesso_error *err) {
+    return json_parse_at(text, length, name, 1, out, err);
+}
+
+gesso_status json_parse_at(const char *text, size_t length, const char *name, size_t first_line, json_t **out,
+                           gesso_error *err) {
     json_error_t problem;
     *out = json_loadb(length ? text : "", length, PARSE_FLAGS, &problem);
     if (!*out && json_error_code(&problem) == json_error_numeric_overflow) {
@@ -39,7 +44,8 @@ gesso_status json_parse(const char *text, size_t length, const char *name, json_
         buffer_free(&widened);
     }
     if (*out) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "%s:%d: not valid JSON: %s", name, problem.line, problem.text);
+    const size_t line = first_line + (problem.line > 1 ? (size_t)problem.line - 1 : 0);
+    return error_set(err, GESSO_INVALID, "%s:%zu: not valid JSON: %s", name, line, problem.text);
 }
 
 gesso_status json_read_object(const char *path, json_t **out, gesso_error *err) {
