@@ -69,6 +69,24 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
     return GESSO_OK;
 }
 
+gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_model *m, const int32_t *tokens,
+                          size_t count, const listener *to, gesso_error *err) {
+    d->ops = ops;
+    d->to = *to;
+    if (!count) return error_set(err, GESSO_INVALID, "the input is empty");
+    if (count > m->context)
+        return error_set(err, GESSO_INVALID,
+                         "the input has %zu tokens, but the context holds %zu; shorten it or raise the context", count,
+                         m->context);
+    TRY(check_ids(tokens, count, m->vocabulary, "token id", err));
+    if (!ARRAY_RESERVE(d->tokens, d->capacity, count)) return error_no_memory(err);
+    memcpy(d->tokens, tokens, count * sizeof *tokens);
+    d->count = d->limit = count;
+    d->vocabulary = m->vocabulary;
+    d->end = (gesso_end){.stop_id = -1, .prompt_tokens = count};
+    return GESSO_OK;
+}
+
 void decoder_free(decoder *d) {
     if (!d) return;
     free(d->tokens);

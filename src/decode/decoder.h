@@ -11,7 +11,7 @@ enum { DECODER_SPANS_MAX = 2 };
 typedef struct decoder decoder;
 
 /* What a decoder needs to know of the model. */
-typedef struct {
+typedef struct decoder_model {
     size_t vocabulary, context, canvas_length;
     const int32_t *end_ids;
     size_t end_id_count;
@@ -49,6 +49,10 @@ struct decoder {
     size_t limit; /* the count at which the reply is cut */
     /* How many of the tokens are in the cache. The engine may lower it, and the next plans then catch up. */
     size_t cached;
+    /* How many tokens before the last have rows whose results are still wanted, so that no kept prefix may stand in
+     * for them. */
+    size_t rows_owed;
+    bool transient; /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;
 
@@ -75,6 +79,11 @@ void decoder_report_end(decoder *d, double now_ms);
 gesso_status autoregressive_new(decoder **out, gesso_error *err);
 gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
                            gesso_error *err);
+
+/* For a kind that writes no reply: checks the tokens against the model, and copies them into the zeroed `d` as its
+ * prompt. Of the listener only `end` is needed. Whatever the result, decoder_free releases `d`. */
+gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_model *m, const int32_t *tokens,
+                          size_t count, const listener *to, gesso_error *err);
 
 /* A causal span over the next tokens that are not cached. */
 span decoder_catch_up(const decoder *d, size_t most_rows);

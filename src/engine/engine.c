@@ -287,12 +287,20 @@ static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
     return room;
 }
 
+decoder_model engine_decoder_model(const engine *e) {
+    return (decoder_model){e->info.vocabulary, e->info.context, e->info.canvas_length, e->model->end_ids,
+                           e->model->end_id_count};
+}
+
 gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
                            gesso_error *err) {
-    const decoder_model facts = {e->info.vocabulary, e->info.context, e->info.canvas_length, e->model->end_ids,
-                                 e->model->end_id_count};
+    const decoder_model facts = engine_decoder_model(e);
     decoder *d = NULL;
     TRY(decoder_new(&facts, options, to, &d, err));
+    return engine_run(e, d, ticket, err);
+}
+
+gesso_status engine_run(engine *e, decoder *d, engine_ticket *ticket, gesso_error *err) {
     request *r = calloc(1, sizeof *r);
     if (!r) {
         decoder_free(d);

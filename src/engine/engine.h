@@ -6,6 +6,8 @@
 #include "decode/listener.h"
 
 typedef struct engine engine;
+struct decoder;
+struct decoder_model;
 
 /* Names a request for as long as the engine lives; never 0. */
 typedef uint64_t engine_ticket;
@@ -43,5 +45,9 @@ gesso_request_options engine_request_defaults(const engine *e);
  * success `to` is called until its `end`, perhaps before this returns. On failure it is never called. */
 gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
                            gesso_error *err);
+/* What a decoder of any kind is made against. */
+struct decoder_model engine_decoder_model(const engine *e);
+/* Queues a decoder of any kind, and takes it over even on failure. Its listener is called as engine_submit's is. */
+gesso_status engine_run(engine *e, struct decoder *d, engine_ticket *ticket, gesso_error *err);
 /* Ends the request before its next pass. Does nothing if it has ended. */
 void engine_cancel(engine *e, engine_ticket ticket);

@@ -49,7 +49,7 @@ static bool find_pages(scheduler *s, size_t index, size_t position, size_t rows)
 /* Whether an older request is still reading the very same prompt, as the first of several choices is. */
 static bool has_forerunner(const scheduler *s, size_t index) {
     const decoder *d = s->running[index]->decoder;
-    for (size_t i = 0; s->prefixes.budget && d->count > PAGE_TOKENS && i < index; i++) {
+    for (size_t i = 0; s->prefixes.budget && d->count - d->rows_owed > PAGE_TOKENS && i < index; i++) {
         const decoder *older = s->running[i]->decoder;
         if (decoder_in_prompt(older) && older->count == d->count &&
             memcmp(older->tokens, d->tokens, d->count * sizeof *d->tokens) == 0)
@@ -61,7 +61,7 @@ static bool has_forerunner(const scheduler *s, size_t index) {
 static void resume(scheduler *s, request *r) {
     decoder *d = r->decoder;
     /* The last token is always run, since its row gives the first logits. */
-    const prefix_match match = prefixes_resume(&s->prefixes, d->tokens, d->count - 1, &r->pages);
+    const prefix_match match = prefixes_resume(&s->prefixes, d->tokens, d->count - 1 - d->rows_owed, &r->pages);
     d->cached = match.resumed;
     r->parted_from = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
@@ -70,14 +70,15 @@ static void resume(scheduler *s, request *r) {
 static void keep_passed_points(scheduler *s, const request *r, size_t cached_before) {
     const decoder *d = r->decoder;
     const size_t points[] = {d->options.resume_point, r->parted_from, d->end.prompt_tokens};
-    for (size_t i = 0; i < COUNT(points); i++)
+    for (size_t i = 0; !d->transient && i < COUNT(points); i++)
         if (points[i] > cached_before && points[i] <= d->cached)
             prefixes_keep(&s->prefixes, d->tokens, points[i], &r->pages);
 }
 
 void scheduler_release(scheduler *s, request *r) {
     const decoder *d = r->decoder;
-    if (d->end.finish != GESSO_FINISH_ERROR) prefixes_keep(&s->prefixes, d->tokens, d->cached, &r->pages);
+    if (d->end.finish != GESSO_FINISH_ERROR && !d->transient)
+        prefixes_keep(&s->prefixes, d->tokens, d->cached, &r->pages);
     cache_release(s->prefixes.pages, &r->pages);
 }
 
