@@ -28,13 +28,14 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle
-                  sqlite3)
+                  sqlite3 libjpeg libpng libwebpdemux)
+find_package(GIF REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")
 add_library(gesso_library STATIC ${library_sources})
 set_target_properties(gesso_library PROPERTIES OUTPUT_NAME gesso)
-target_link_libraries(gesso_library PUBLIC PkgConfig::libraries Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF Threads::Threads m ${CMAKE_DL_LIBS})
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gesso ${command_sources})

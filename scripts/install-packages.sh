@@ -7,14 +7,18 @@ set -eu
 needs='
 build   program  cc            gcc
 build   header   stdio.h       libc6-dev
+build   header   gif_lib.h     libgif-dev
 build   program  cmake         cmake
 build   program  ninja         ninja-build
 build   program  pkg-config    pkg-config
 build   library  jansson       libjansson-dev
 build   library  libcurl       libcurl4-openssl-dev
+build   library  libjpeg       libjpeg-dev
 build   library  libmicrohttpd libmicrohttpd-dev
 build   library  libpcre2-8    libpcre2-dev
+build   library  libpng        libpng-dev
 build   library  libutf8proc   libutf8proc-dev
+build   library  libwebpdemux  libwebp-dev
 build   library  nettle        nettle-dev
 build   library  sqlite3       libsqlite3-dev
 build   library  yajl          libyajl-dev

@@ -1,0 +1,66 @@
+#include "image/image.h"
+
+#include <math.h>
+#include <nettle/sha2.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/size.h"
+
+_Static_assert(DIGEST_BYTES == SHA256_DIGEST_SIZE, "a digest is SHA-256");
+
+typedef struct {
+    image image;
+    atomic_size_t references;
+} counted_image;
+
+/* The arithmetic is in the order of transformers' processor, so that a side on the edge of a token rounds alike. */
+static gesso_status fit(image *to, image_budget budget, gesso_error *err) {
+    const size_t side = budget.patch * budget.pool, width = to->pixels.width, height = to->pixels.height;
+    const double factor = sqrt((double)(budget.most_tokens * side * side) / (double)(width * height));
+    size_t across = (size_t)(factor * (double)width / (double)side);
+    size_t down = (size_t)(factor * (double)height / (double)side);
+    if (!across || !down) { /* a thin strip is stretched to one token's thickness */
+        across = size_max(size_min(width / height, budget.most_tokens), 1);
+        down = size_max(size_min(height / width, budget.most_tokens), 1);
+    }
+    to->tokens = across * down;
+    return bitmap_resize(&to->pixels, across * side, down * side, err);
+}
+
+static void take_digest(image *of) {
+    const bitmap *b = &of->pixels;
+    struct sha256_ctx context;
+    sha256_init(&context);
+    sha256_update(&context, sizeof b->width, (const uint8_t *)&b->width);
+    sha256_update(&context, b->width * b->height * CHANNELS, b->rgb);
+    sha256_digest(&context, sizeof of->digest, of->digest);
+}
+
+gesso_status image_new(const void *bytes, size_t length, image_budget budget, const image **out, gesso_error *err) {
+    *out = NULL;
+    counted_image *made = calloc(1, sizeof *made);
+    if (!made) return error_no_memory(err);
+    atomic_init(&made->references, 1);
+    gesso_status status = bitmap_decode(bytes, length, &made->image.pixels, err);
+    if (status == GESSO_OK) status = fit(&made->image, budget, err);
+    if (status != GESSO_OK) {
+        image_release(&made->image);
+        return status;
+    }
+    take_digest(&made->image);
+    *out = &made->image;
+    return GESSO_OK;
+}
+
+const image *image_retain(const image *shared) {
+    atomic_fetch_add(&((counted_image *)shared)->references, 1);
+    return shared;
+}
+
+void image_release(const image *shared) {
+    counted_image *counted = (counted_image *)shared;
+    if (!counted || atomic_fetch_sub(&counted->references, 1) > 1) return;
+    free(counted->image.pixels.rgb);
+    free(counted);
+}

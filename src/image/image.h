@@ -1,0 +1,34 @@
+/* An image as a vision tower takes it. It never changes once it is made, and is counted by references, so that the
+ * replies to one prompt share it across threads. */
+#pragma once
+
+#include "image/bitmap.h"
+
+enum { DIGEST_BYTES = 32 };
+
+/* A tower cuts an image into square patches, and pools squares of those into tokens. */
+typedef struct {
+    size_t patch; /* pixels on a side */
+    size_t pool;  /* patches on a side */
+    size_t most_tokens;
+} image_budget;
+
+typedef struct {
+    bitmap pixels; /* both sides are whole tokens */
+    size_t tokens;
+    uint8_t digest[DIGEST_BYTES]; /* of the pixels and their shape */
+} image;
+
+/* An image in a sequence: its features take the place of the tokens from `position` on. */
+typedef struct {
+    const image *image;
+    size_t position;
+} placed_image;
+
+static inline size_t image_end(const placed_image *p) { return p->position + p->image->tokens; }
+
+/* Decodes a file's bytes, and scales it up or down to the most tokens that keep its shape within the budget. The
+ * caller owns one reference to *out. */
+gesso_status image_new(const void *bytes, size_t length, image_budget budget, const image **out, gesso_error *err);
+const image *image_retain(const image *shared);
+void image_release(const image *shared); /* accepts NULL */

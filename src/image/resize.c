@@ -1,0 +1,120 @@
+/* Bicubic resizing, across and then down, with bytes between the two passes and weights in fixed point. Those are
+ * Pillow's roundings, and so the pixels that the models were tested with. */
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "image/formats.h"
+
+enum {
+    FRACTION_BITS = 22, /* a byte, and the overshoot of the filter, fill the rest of 32 */
+    STRIP_ROWS = 16,
+    RUN = STRIP_ROWS * CHANNELS, /* bytes that are blended together */
+};
+
+/* Which inputs make each output along one axis. */
+typedef struct {
+    size_t most_taps;
+    struct taps {
+        size_t first, count;
+    } * taps;         /* [outputs] */
+    int32_t *weights; /* [outputs, most_taps] */
+} filter;
+
+/* Keys' cubic, with a = -1/2. */
+static double cubic(double x) {
+    x = fabs(x);
+    return x < 1 ? (1.5 * x - 2.5) * x * x + 1 : x < 2 ? (((x - 5) * x + 8) * x - 4) * -0.5 : 0;
+}
+
+static bool filter_new(size_t inputs, size_t outputs, filter *f) {
+    const double scale = (double)inputs / (double)outputs, stretch = fmax(scale, 1), reach = 2 * stretch;
+    f->most_taps = 2 * (size_t)ceil(reach) + 1;
+    f->taps = calloc(outputs, sizeof *f->taps);
+    f->weights = calloc(outputs * f->most_taps, sizeof *f->weights);
+    if (!f->taps || !f->weights) return false;
+    for (size_t o = 0; o < outputs; o++) {
+        const double centre = ((double)o + 0.5) * scale;
+        const size_t first = (size_t)fmax(centre - reach + 0.5, 0),
+                     end = size_min((size_t)(centre + reach + 0.5), inputs);
+        f->taps[o] = (struct taps){first, end - first};
+        double sum = 0;
+        for (size_t i = first; i < end; i++) sum += cubic(((double)i - centre + 0.5) / stretch);
+        for (size_t i = first; i < end; i++)
+            f->weights[o * f->most_taps + i - first] =
+                (int32_t)lround(cubic(((double)i - centre + 0.5) / stretch) / sum * (1 << FRACTION_BITS));
+    }
+    return true;
+}
+
+/* One output of RUN lanes, whose inputs are `stride` bytes apart. A weight is taken as two 16-bit halves, since every
+ * instruction set has a vector product of those. */
+static void blend(const filter *f, size_t output, const uint8_t *in, size_t stride, uint8_t *restrict out) {
+    int32_t low_sums[RUN] = {0};
+    int16_t high_sums[RUN] = {0};
+    in += f->taps[output].first * stride;
+    for (size_t t = 0; t < f->taps[output].count; t++, in += stride) {
+        const int32_t weight = f->weights[output * f->most_taps + t];
+        const int16_t low = (int16_t)weight, high = (int16_t)((weight - low) / 65536);
+        for (size_t i = 0; i < RUN; i++) {
+            low_sums[i] += (int16_t)in[i] * low;
+            high_sums[i] = (int16_t)(high_sums[i] + in[i] * high);
+        }
+    }
+    for (size_t i = 0; i < RUN; i++) {
+        const int16_t level =
+            (int16_t)((high_sums[i] * 65536 + low_sums[i] + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS);
+        out[i] = (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level);
+    }
+}
+
+/* A strip of rows is turned on its side, so that this pass too blends whole runs. */
+static bool resize_across(const bitmap *from, const filter *f, bitmap *to) {
+    uint8_t *strip = calloc(from->width, RUN), column[RUN];
+    if (!strip) return false;
+    for (size_t top = 0; top < from->height; top += STRIP_ROWS) {
+        const size_t rows = size_min(STRIP_ROWS, from->height - top);
+        for (size_t y = 0; y < rows; y++) {
+            const uint8_t *row = from->rgb + (top + y) * from->width * CHANNELS;
+            for (size_t x = 0, width = from->width; x < width; x++)
+                memcpy(strip + x * RUN + y * CHANNELS, row + x * CHANNELS, CHANNELS);
+        }
+        const size_t stride = to->width * CHANNELS;
+        for (size_t x = 0; x < to->width; x++) {
+            blend(f, x, strip, RUN, column);
+            uint8_t *corner = to->rgb + top * stride + x * CHANNELS;
+            for (size_t y = 0; y < rows; y++) memcpy(corner + y * stride, column + y * CHANNELS, CHANNELS);
+        }
+    }
+    free(strip);
+    return true;
+}
+
+/* A row's last run spills into the next row, which is written later, or into the slack after the last. */
+static void resize_down(const bitmap *from, const filter *f, bitmap *to) {
+    const size_t stride = from->width * CHANNELS;
+    for (size_t y = 0; y < to->height; y++)
+        for (size_t at = 0; at < stride; at += RUN) blend(f, y, from->rgb + at, stride, to->rgb + y * stride + at);
+}
+
+static bitmap with_slack(size_t width, size_t height) {
+    return (bitmap){width, height, calloc(width * height * CHANNELS + RUN, 1)};
+}
+
+gesso_status bitmap_resize(bitmap *b, size_t width, size_t height, gesso_error *err) {
+    if (width == b->width && height == b->height) return GESSO_OK;
+    bitmap between = with_slack(width, b->height), result = with_slack(width, height);
+    filter across = {0}, down = {0};
+    const bool done = between.rgb && result.rgb && filter_new(b->width, width, &across) &&
+                      filter_new(b->height, height, &down) && resize_across(b, &across, &between);
+    if (done) resize_down(&between, &down, &result);
+    free(across.taps);
+    free(across.weights);
+    free(down.taps);
+    free(down.weights);
+    free(between.rgb);
+    free(done ? b->rgb : result.rgb);
+    if (done) *b = result;
+    return done ? GESSO_OK : error_no_memory(err);
+}
