@@ -80,6 +80,7 @@ typedef struct {
     size_t context;
     size_t canvas_length; /* 0 for an autoregressive model */
     size_t weight_bytes;  /* as held on the device */
+    size_t hidden_size;   /* the length of an embedding */
 } gesso_model_info;
 
 /* On success the caller owns *out; on failure *out is NULL and err says why. */
@@ -228,6 +229,31 @@ GESSO_API int gesso_request_descriptor(gesso_request *request);
 GESSO_API void gesso_request_cancel(gesso_request *request);
 /* Cancels the request if it is still running. Accepts NULL. */
 GESSO_API void gesso_request_free(gesso_request *request);
+
+/* ---- Embeddings ---- */
+
+/* Zero means the default. Everything pointed to is borrowed for the call. */
+typedef struct {
+    size_t size;
+    const char *const *texts; /* UTF-8 */
+    size_t text_count;
+    const size_t *text_lengths; /* in bytes; default: each text ends at a NUL */
+    const char *instruction;    /* what a query is for; documents take none */
+    size_t dimensions;          /* keep this many values of each vector, before it is scaled; default: all */
+} gesso_embed_options;
+
+#define GESSO_EMBED_OPTIONS(...) ((gesso_embed_options){.size = sizeof(gesso_embed_options), __VA_ARGS__})
+
+typedef struct {
+    size_t count, dimensions;
+    const float *vectors; /* [count, dimensions], each of length 1 */
+    size_t tokens;        /* of all the inputs, with their end tokens */
+} gesso_embeddings;
+
+/* Waits for one vector for each text. The texts share passes with each other and with the model's requests. The caller
+ * releases *out, vectors and all, with gesso_free. */
+GESSO_API gesso_status gesso_embed(gesso_model *model, const gesso_embed_options *options, gesso_embeddings **out,
+                                   gesso_error *err);
 
 #ifdef __cplusplus
 }

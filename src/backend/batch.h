@@ -65,6 +65,7 @@ typedef struct {
     logprob_query logprobs;
     row_choice *choices; /* host [outputs], or NULL */
     float *logits;       /* host [outputs, vocabulary], after the cap and before the divisor; or NULL */
+    float *last_state;   /* host [hidden]: the last row after the final norm; or NULL. model_forward fills it in */
 
     /* Self-conditioning: device [rows, hidden], or NULL. They may be the same memory. */
     const float *signal_in; /* NULL stands for zeros */
@@ -78,6 +79,7 @@ typedef struct {
     span *spans;
     size_t count;
     size_t rows, canvas_rows, outputs;
+    bool wants_states;      /* some span has a last_state */
     bool replayable;        /* the same operations are issued for every batch of this shape, so they may be recorded */
     size_t experts_touched; /* a result: distinct experts used, summed over the layers */
 } batch;

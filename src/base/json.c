@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/utf8.h"
 
 enum { PARSE_FLAGS = JSON_DECODE_ANY | JSON_ALLOW_NUL };
 
@@ -70,4 +71,22 @@ gesso_status json_read_optional(const char *folder, const char *name, json_t **o
 json_t *json_member(const json_t *object, const char *key) {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
+}
+
+json_t *text_json(const char *text) {
+    buffer repaired = {0};
+    utf8_append_repaired(&repaired, text, strlen(text));
+    json_t *string = repaired.failed ? NULL : json_stringn(buffer_text(&repaired), repaired.length);
+    buffer_free(&repaired);
+    return string;
+}
+
+static int append_piece(const char *piece, size_t length, void *out) {
+    buffer_append(out, piece, length);
+    return 0;
+}
+
+void append_json(buffer *out, json_t *value) {
+    out->failed |= !value || json_dump_callback(value, append_piece, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
+    json_decref(value);
 }

@@ -3,6 +3,7 @@
 
 #include <jansson.h>
 
+#include "base/buffer.h"
 #include "base/error.h"
 
 /* Parses any JSON value; errors read "<name>:<line>: ...". Strings may hold NUL, and an integer beyond 64 bits, which
@@ -18,3 +19,8 @@ gesso_status json_read_optional(const char *folder, const char *name, json_t **o
 
 /* A member, or NULL if it is absent or null, or if `object` is no object. */
 json_t *json_member(const json_t *object, const char *key);
+
+/* A string of bytes that may not be UTF-8, such as a header's. */
+json_t *text_json(const char *text);
+/* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
+void append_json(buffer *out, json_t *value);

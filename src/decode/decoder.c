@@ -58,6 +58,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
 gesso_status decoder_new(const decoder_model *m, const gesso_request_options *options, const listener *to,
                          decoder **out, gesso_error *err) {
     decoder *d = *out = NULL;
+    TRY(decoder_need_head(m, err));
     TRY(check_request(m, options, err));
     TRY(m->canvas_length ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
     d->to = *to;
@@ -111,6 +112,11 @@ void decoder_report_end(decoder *d, double now_ms) {
         d->end.decode_ms = now_ms - d->prefilled_ms;
     }
     d->to.end(d->to.context, &d->end);
+}
+
+gesso_status decoder_need_head(const decoder_model *m, gesso_error *err) {
+    if (!m->headless) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED, "this checkpoint has no lm_head, so it can only give embeddings");
 }
 
 span decoder_catch_up(const decoder *d, size_t most_rows) {

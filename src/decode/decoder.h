@@ -15,6 +15,7 @@ typedef struct decoder_model {
     size_t vocabulary, context, canvas_length;
     const int32_t *end_ids;
     size_t end_id_count;
+    bool headless;
 } decoder_model;
 
 /* The rows that a plan may take. */
@@ -52,6 +53,7 @@ struct decoder {
     /* How many tokens before the last have rows whose results are still wanted, so that no kept prefix may stand in
      * for them. */
     size_t rows_owed;
+    bool packed;    /* it ends with its prompt and needs no signal, so it runs beside the engine's max_requests */
     bool transient; /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;
@@ -85,6 +87,8 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
 gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_model *m, const int32_t *tokens,
                           size_t count, const listener *to, gesso_error *err);
 
+/* Fails for a model that has no logits to give. */
+gesso_status decoder_need_head(const decoder_model *m, gesso_error *err);
 /* A causal span over the next tokens that are not cached. */
 span decoder_catch_up(const decoder *d, size_t most_rows);
 /* `rows` more tokens are cached. */

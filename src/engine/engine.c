@@ -17,21 +17,22 @@ struct engine {
     placement place;
     gesso_model_info info;
     size_t expert_layers;
-    size_t most_requests; /* running and waiting together */
+    size_t most_requests; /* running and waiting together, but for the packed ones, which a series bounds */
 
     /* The engine thread's own, except that `running` and `count` change only under the lock. */
     scheduler schedule;
     span *spans;
     size_t passes, rows;
     char *signal_memory;
-    float **spare_signals; /* a stack; the running requests hold the first schedule.count */
+    size_t seated;         /* running requests that are not packed */
+    float **spare_signals; /* a stack; those requests hold the first `seated` */
 
     pthread_t thread;
     bool thread_started;
     pthread_mutex_t lock; /* guards what follows, and each request's `cancelled` */
     pthread_cond_t wake;
     request *waiting, **waiting_end;
-    size_t waiting_count;
+    size_t waiting_count, unpacked_count; /* the second, of running and waiting together */
     engine_stats stats;
     engine_ticket last_ticket;
     bool closing;
@@ -49,7 +50,7 @@ static request *collect_ended(engine *e) {
         if (!r->decoder->finished) continue;
         s->count--;
         memmove((void *)&s->running[i], (void *)&s->running[i + 1], (s->count - i) * sizeof(request *));
-        e->spare_signals[s->count] = r->decoder->signal;
+        if (!r->decoder->packed) e->spare_signals[--e->seated] = r->decoder->signal;
         r->next = ended;
         ended = r;
     }
@@ -66,6 +67,7 @@ static request *collect_ended(engine *e) {
         ended = r;
     }
     e->waiting_end = link;
+    for (const request *r = ended; r; r = r->next) e->unpacked_count -= !r->decoder->packed;
     return ended;
 }
 
@@ -73,19 +75,34 @@ static size_t bytes_to_go_on(const engine *e, const request *r) {
     return cache_bytes_for(&e->place.pages, r->decoder->count + e->info.canvas_length, e->place.limits.rows);
 }
 
-/* Under the lock: starts waiting requests, in order, while the cache can hold everyone's tokens so far. */
+/* A long text counts for half a pass, so that it never keeps all the others waiting. */
+static size_t packed_rows_of(const engine *e, const decoder *d) {
+    return d->packed ? size_min(d->count - d->cached, div_up(e->place.limits.rows, 2)) : 0;
+}
+
+/* Under the lock: starts waiting requests, in order within their kind, while the cache can hold everyone's tokens so
+ * far. Packed ones start only until they fill a pass: more would hold pages and finish no sooner. */
 static void admit(engine *e) {
     scheduler *s = &e->schedule;
-    size_t promised = 0;
-    for (size_t i = 0; i < s->count; i++) promised += bytes_to_go_on(e, s->running[i]);
-    while (e->waiting && s->count < e->place.max_requests) {
-        request *r = e->waiting;
+    size_t promised = 0, packed_rows = 0;
+    for (size_t i = 0; i < s->count; i++) {
+        promised += bytes_to_go_on(e, s->running[i]);
+        packed_rows += packed_rows_of(e, s->running[i]->decoder);
+    }
+    for (request **link = &e->waiting, *r; (r = *link);) {
+        const bool packed = r->decoder->packed;
+        if (packed ? s->count - e->seated == e->place.max_packed || packed_rows >= e->place.limits.rows
+                   : e->seated == e->place.max_requests) {
+            link = &r->next;
+            continue;
+        }
         promised += bytes_to_go_on(e, r);
         if (s->count && promised > e->place.pages.budget) break;
-        if (!(e->waiting = r->next)) e->waiting_end = &e->waiting;
+        if (!(*link = r->next)) e->waiting_end = link;
         e->waiting_count--;
         r->last_pass = s->passes;
-        r->decoder->signal = e->spare_signals[s->count];
+        packed_rows += packed_rows_of(e, r->decoder);
+        if (!packed) r->decoder->signal = e->spare_signals[e->seated++];
         r->decoder->started_ms = clock_ms();
         s->running[s->count++] = r;
     }
@@ -156,7 +173,7 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
     e->schedule = (scheduler){
         .prefixes = {.pages = &e->place.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
         .room = {p->limits.rows, p->chunk_rows},
-        .running = (request **)calloc(p->max_requests, sizeof(request *))};
+        .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     e->spare_signals = (float **)calloc(p->max_requests, sizeof *e->spare_signals);
     if (!e->schedule.running || !e->spans || !e->spare_signals) return error_no_memory(err);
@@ -190,6 +207,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
         sliding_layers += m->layers[i].attention.cache_kind == CACHE_SLIDING;
     }
     e->stats = (engine_stats){.max_requests = e->place.max_requests,
+                              .max_packed = e->place.max_packed,
                               .memory_budget = options->memory_budget,
                               .usable_bytes = e->place.usable_bytes,
                               .prefix_budget = e->schedule.prefixes.budget,
@@ -202,7 +220,8 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
                                  .vocabulary = m->vocabulary,
                                  .context = e->place.context,
                                  .canvas_length = m->canvas_length,
-                                 .weight_bytes = e->place.weight_bytes};
+                                 .weight_bytes = e->place.weight_bytes,
+                                 .hidden_size = m->hidden};
     return start_thread(e, err);
 }
 
@@ -275,12 +294,13 @@ gesso_request_options engine_request_defaults(const engine *e) {
 /* False if the queue is full. */
 static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
     pthread_mutex_lock(&e->lock);
-    const bool room = e->schedule.count + e->waiting_count < e->most_requests;
+    const bool room = r->decoder->packed || e->unpacked_count < e->most_requests;
     if (room) {
         *ticket = r->ticket = ++e->last_ticket;
         *e->waiting_end = r;
         e->waiting_end = &r->next;
         e->waiting_count++;
+        e->unpacked_count += !r->decoder->packed;
         pthread_cond_signal(&e->wake);
     }
     pthread_mutex_unlock(&e->lock);
@@ -288,8 +308,8 @@ static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
 }
 
 decoder_model engine_decoder_model(const engine *e) {
-    return (decoder_model){e->info.vocabulary, e->info.context, e->info.canvas_length, e->model->end_ids,
-                           e->model->end_id_count};
+    return (decoder_model){e->info.vocabulary, e->info.context,        e->info.canvas_length,
+                           e->model->end_ids,  e->model->end_id_count, !e->model->head};
 }
 
 gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,

@@ -14,7 +14,7 @@ typedef uint64_t engine_ticket;
 
 typedef struct {
     /* These never change. */
-    size_t max_requests;
+    size_t max_requests, max_packed;
     size_t memory_budget, usable_bytes; /* as asked for, or 0; and as found */
     size_t prefix_budget;
     size_t full_layers, sliding_layers;

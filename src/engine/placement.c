@@ -10,6 +10,8 @@ enum {
     CARDS_MAX = 64,
     DEFAULT_REQUESTS = 16,
     REQUESTS_MAX = 1024,
+    PACKED_MAX = 256,
+    SHORT_TEXT_TOKENS = 8, /* there is room for a pass full of texts this short */
     CHUNK_ROWS_MAX = 1 << 16,
     LEAST_USEFUL_CONTEXT = 2048,
 };
@@ -40,7 +42,8 @@ static gesso_status fit(const model *m, const gesso_model_options *o, backend *b
                      .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
                      .signal_bytes = m->canvas_length * m->hidden * sizeof(float)};
     const size_t rows = size_max(size_max(p->chunk_rows, 2 * m->canvas_length), p->max_requests);
-    p->limits = model_limits(m, rows, p->max_requests * DECODER_SPANS_MAX, wanted);
+    p->max_packed = m->canvas_length ? 1 : size_min(div_up(rows, SHORT_TEXT_TOKENS), PACKED_MAX);
+    p->limits = model_limits(m, rows, p->max_requests * DECODER_SPANS_MAX + p->max_packed, wanted);
 
     for (size_t i = 0; be->ops->accepts && i < m->matrix_count; i++)
         TRY(be->ops->accepts(&p->limits, m->matrices[i], err));

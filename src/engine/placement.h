@@ -8,6 +8,7 @@ typedef struct {
     backend *be; /* the caller closes it */
     backend_limits limits;
     size_t context, chunk_rows, max_requests;
+    size_t max_packed; /* packed decoders that may run beside those */
     size_t usable_bytes, weight_bytes;
     size_t signal_bytes; /* of one request */
     cache pages;         /* empty; its budget holds at least one sequence of the whole context */

@@ -212,6 +212,8 @@ void build_vocabulary(builder *b, bool tied) {
     m->embeddings = m->head = embeddings;
     m->final_norm = build_norm(b, "norm", m->hidden);
     if (tied) return;
+    m->head = NULL;
+    if (!*b->root && !checkpoint_has(&m->source, "lm_head")) return;
     builder_scope(b, "%s", checkpoint_has(&m->source, "language_model.lm_head") ? "language_model." : "");
     m->head = build_matrix(b, "lm_head", m->vocabulary, m->hidden, USE_HEAD);
 }

@@ -1,5 +1,8 @@
 #include "model/forward.h"
 
+#include <string.h>
+
+#include "base/float16.h"
 #include "base/size.h"
 
 /* The buffers of a pass, all [rows, ...]. */
@@ -134,13 +137,15 @@ void forward_program(backend *be, const batch *work, void *context) {
     const pass p = {be, m, work, lay_out(be, &m->limits, m->workspace)};
     embed(&p);
     for (const layer *l = m->layers, *last = l + m->layer_count - 1; l <= last; l++) {
-        if (l == last && !work->outputs) { /* nothing reads what follows the last keys and values */
+        if (l == last && !work->outputs &&
+            !work->wants_states) { /* nothing reads what follows the last keys and values */
             attend(&p, l, NULL);
             return;
         }
         attention_sublayer(&p, l);
         feed_forward_sublayer(&p, l, l == last ? m->final_norm : l[1].input_norm);
     }
+    if (!work->outputs) return;
     be->ops->head(be, &(head_op){.w = m->head,
                                  .table = m->embeddings,
                                  .table_scale = m->embedding_scale,
@@ -161,10 +166,30 @@ void forward_prepare(batch *work) {
         work->rows += s->rows;
         work->outputs += s->outputs;
         if (s->mode == SPAN_CANVAS) work->canvas_rows += s->rows;
+        if (s->last_state) work->wants_states = true;
     }
+    /* A recording is found by the batch's shape, which does not show that the last layer is needed. */
+    if (work->wants_states) work->replayable = false;
+}
+
+static gesso_status fetch_last_state(const model *m, const span *s, gesso_error *err) {
+    backend *be = m->be;
+    const size_t bytes = m->hidden * be->activation_bytes;
+    const char *normed = lay_out(be, &m->limits, m->workspace).normed;
+    TRY(be->ops->download(be, s->last_state, normed + (s->first_row + s->rows - 1) * bytes, bytes, err));
+    /* Widened in place, from the end. */
+    for (size_t i = m->hidden; be->activation_bytes == sizeof(bf16) && i--;) {
+        bf16 narrow = 0;
+        memcpy(&narrow, (const char *)s->last_state + i * sizeof narrow, sizeof narrow);
+        s->last_state[i] = bf16_to_f32(narrow);
+    }
+    return GESSO_OK;
 }
 
 gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     forward_prepare(work);
-    return m->be->ops->run(m->be, work, forward_program, (void *)m, err);
+    TRY(m->be->ops->run(m->be, work, forward_program, (void *)m, err));
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        if (s->last_state) TRY(fetch_last_state(m, s, err));
+    return GESSO_OK;
 }

@@ -35,7 +35,7 @@ typedef struct {
     size_t hidden, vocabulary, context;
     float epsilon;
 
-    const matrix *embeddings, *head;
+    const matrix *embeddings, *head; /* a model that only embeds has no head */
     float embedding_scale, logit_cap;
     layer *layers;
     size_t layer_count;

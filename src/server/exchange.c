@@ -89,13 +89,3 @@ json_t *refusal_json(const refusal *r, dialect d) {
     return json_pack("{s{so ss ss? ss?}}", "error", "message", message, "type", type, "param", r->field, "code",
                      r->code);
 }
-
-static int append_piece(const char *piece, size_t length, void *out) {
-    buffer_append(out, piece, length);
-    return 0;
-}
-
-void append_json(buffer *out, json_t *value) {
-    out->failed |= !value || json_dump_callback(value, append_piece, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
-    json_decref(value);
-}

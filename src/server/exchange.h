@@ -68,5 +68,3 @@ void answer_refusal(exchange *x);
 
 /* The body of an error. */
 json_t *refusal_json(const refusal *r, dialect d);
-/* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
-void append_json(buffer *out, json_t *value);

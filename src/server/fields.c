@@ -7,7 +7,6 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "base/utf8.h"
 
 /* Templates, schemas and jansson itself all recurse over what a request nests. */
 enum { NESTING_MAX = 128 };
@@ -180,12 +179,4 @@ void put(refusal *r, json_t *object, const char *key, json_t *value) {
 
 void push(refusal *r, json_t *array, json_t *value) {
     if (json_array_append_new(array, value) != 0) refuse_no_memory(r);
-}
-
-json_t *text_json(const char *text) {
-    buffer repaired = {0};
-    utf8_append_repaired(&repaired, text, strlen(text));
-    json_t *string = repaired.failed ? NULL : buffer_json(&repaired);
-    buffer_free(&repaired);
-    return string;
 }

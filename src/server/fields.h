@@ -43,7 +43,5 @@ static inline bool has_type(const json_t *object, const char *type) {
 /* Building JSON. These two take the reference to `value`; if it or its place is NULL, memory has run out. */
 void put(refusal *r, json_t *object, const char *key, json_t *value);
 void push(refusal *r, json_t *array, json_t *value);
-/* A string of bytes that may not be UTF-8, such as a header's. */
-json_t *text_json(const char *text);
 static inline json_t *buffer_json(const buffer *text) { return json_stringn(buffer_text(text), text->length); }
 static inline json_t *count_json(size_t count) { return json_integer((json_int_t)count); }

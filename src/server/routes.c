@@ -8,6 +8,7 @@
 static const route routes[] = {
     {"POST", "/v1/chat/completions", .handle = route_chat_completions},
     {"POST", "/v1/completions", .handle = route_completions},
+    {"POST", "/v1/embeddings", .handle = route_embeddings},
     {"POST", "/v1/responses", .handle = route_responses},
     {"GET", "/v1/responses/*", .handle = route_get_response, .model = MODEL_UNUSED},
     {"DELETE", "/v1/responses/*", .handle = route_delete_response, .model = MODEL_UNUSED},

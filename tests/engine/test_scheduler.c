@@ -72,7 +72,7 @@ static const request *admit(stage *b, size_t prompt_tokens) {
                                            .max_canvas_length = b->canvas_length};
     request *r = b->running[b->s.count] = &b->requests[b->s.count];
     gesso_error err;
-    CHECK_OK(decoder_new(&(decoder_model){VOCABULARY, 1 << 16, b->canvas_length, NULL, 0}, &options,
+    CHECK_OK(decoder_new(&(decoder_model){VOCABULARY, 1 << 16, .canvas_length = b->canvas_length}, &options,
                          &(listener){.tokens = on_tokens}, &r->decoder, &err));
     r->last_pass = b->s.passes;
     b->s.count++;

@@ -13,7 +13,8 @@ typedef struct {
 static void describe(builder *b, variant v) {
     model *m = b->m;
     const config c = b->top;
-    snprintf(b->root, sizeof b->root, "model.");
+    /* Embedding models are saved as the bare stack of layers, with no prefix and no head. */
+    snprintf(b->root, sizeof b->root, "%s", checkpoint_has(&m->source, "embed_tokens") ? "" : "model.");
     m->hidden = config_size(c, "hidden_size", 0);
     m->vocabulary = config_size(c, "vocab_size", 0);
     m->context = config_size(c, "max_position_embeddings", v.context);

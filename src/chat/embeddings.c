@@ -1,0 +1,164 @@
+#include "chat/embeddings.h"
+
+#include <math.h>
+#include <nettle/base64.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/size.h"
+#include "decode/embed.h"
+
+typedef struct {
+    token_list tokens; /* of all the texts, one after another */
+    size_t *starts;    /* [count + 1] */
+    size_t hidden, window;
+    float *states; /* [window, hidden] */
+    float *vectors;
+    size_t dimensions;
+} embedding_job;
+
+/* ---- Tokens ---- */
+
+/* In Qwen3 this is not the token that ends a chat's turn. */
+static int32_t end_token(const gesso_model *model) {
+    const int32_t id = tokenizer_find(model->tokenizer, "<|endoftext|>");
+    if (id != NO_TOKEN) return id;
+    size_t count = 0;
+    const int32_t *ends = engine_end_ids(model->engine, &count);
+    return count ? ends[0] : tokenizer_eos(model->tokenizer);
+}
+
+static gesso_status append_input(const gesso_model *model, const buffer *text, int32_t end, token_list *tokens,
+                                 gesso_error *err) {
+    const size_t start = tokens->count, context = engine_info(model->engine)->context;
+    if (text->failed) return error_no_memory(err);
+    TRY(tokenizer_encode(model->tokenizer, buffer_text(text), text->length, false, tokens, err));
+    if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, tokens->count + 1)) return error_no_memory(err);
+    tokens->ids[tokens->count++] = end;
+    if (tokens->count - start <= context) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "it has %zu tokens, but the context holds %zu; split it or raise the context",
+                     tokens->count - start, context);
+}
+
+static gesso_status tokenize_inputs(const gesso_model *model, const gesso_embed_options *o, embedding_job *job,
+                                    gesso_error *err) {
+    const int32_t end = end_token(model);
+    if (end == NO_TOKEN) return error_set(err, GESSO_UNSUPPORTED, "this model names no end token to embed at");
+    buffer text = {0};
+    if (o->instruction && *o->instruction) buffer_printf(&text, "Instruct: %s\nQuery:", o->instruction);
+    const size_t opening = text.length;
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0; i < o->text_count && status == GESSO_OK; i++) {
+        buffer_truncate(&text, opening);
+        buffer_append(&text, o->texts[i], o->text_lengths ? o->text_lengths[i] : strlen(o->texts[i]));
+        status = append_input(model, &text, end, &job->tokens, err);
+        if (status != GESSO_OK) error_prefix(err, "input %zu of %zu", i + 1, o->text_count);
+        job->starts[i + 1] = job->tokens.count;
+    }
+    buffer_free(&text);
+    return status;
+}
+
+/* ---- Vectors ---- */
+
+static gesso_status make_decoder(void *context, size_t index, const decoder_model *m, const listener *to, decoder **out,
+                                 gesso_error *err) {
+    const embedding_job *job = context;
+    return embed_new(m, job->tokens.ids + job->starts[index], job->starts[index + 1] - job->starts[index],
+                     job->states + index % job->window * job->hidden, to, out, err);
+}
+
+static gesso_status take_state(void *context, size_t index, const gesso_end *end, gesso_error *err) {
+    (void)end;
+    const embedding_job *job = context;
+    const float *state = job->states + index % job->window * job->hidden;
+    double squares = 0;
+    for (size_t i = 0; i < job->dimensions; i++) squares += (double)state[i] * state[i];
+    if (!isfinite(squares))
+        return error_set(err, GESSO_INVALID, "the model's hidden state is not finite; its weights may be damaged");
+    const double length = fmax(sqrt(squares), 1e-12);
+    for (size_t i = 0; i < job->dimensions; i++) job->vectors[index * job->dimensions + i] = (float)(state[i] / length);
+    return GESSO_OK;
+}
+
+static gesso_status check_options(const gesso_model *model, const gesso_embed_options *o, gesso_error *err) {
+    const gesso_model_info *info = engine_info(model->engine);
+    if (info->canvas_length)
+        return error_set(err, GESSO_UNSUPPORTED, "a diffusion model gives no embeddings; use an autoregressive one");
+    if (!o->text_count || !o->texts) return error_set(err, GESSO_INVALID, "there is no text to embed");
+    for (size_t i = 0; i < o->text_count; i++)
+        if (!o->texts[i]) return error_set(err, GESSO_INVALID, "texts[%zu] is NULL", i);
+    if (o->dimensions > info->hidden_size)
+        return error_set(err, GESSO_INVALID, "dimensions may be at most %zu for this model, not %zu", info->hidden_size,
+                         o->dimensions);
+    return chat_model_need_tokenizer(model, err);
+}
+
+gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, watcher watch, gesso_embeddings **out,
+                             gesso_error *err) {
+    *out = NULL;
+    TRY(check_options(model, o, err));
+    embedding_job job = {.hidden = engine_info(model->engine)->hidden_size,
+                         .window = size_min(series_window(model->engine), o->text_count)};
+    job.dimensions = o->dimensions ? o->dimensions : job.hidden;
+    job.starts = calloc(o->text_count + 1, sizeof *job.starts);
+    job.states = calloc(job.window * job.hidden, sizeof *job.states);
+    gesso_embeddings *result = NULL;
+    size_t bytes = 0;
+    if (size_mul(o->text_count, job.dimensions * sizeof(float), &bytes) && size_add(bytes, sizeof *result, &bytes))
+        result = malloc(bytes);
+
+    gesso_status status = job.starts && job.states && result ? GESSO_OK : error_no_memory(err);
+    if (status == GESSO_OK) status = tokenize_inputs(model, o, &job, err);
+    if (status == GESSO_OK) {
+        job.vectors = (float *)(result + 1);
+        *result = (gesso_embeddings){o->text_count, job.dimensions, job.vectors, job.tokens.count};
+        status =
+            series_run(model->engine, &(series){o->text_count, job.window, &job, make_decoder, take_state, watch}, err);
+    }
+    if (status == GESSO_OK)
+        *out = result;
+    else
+        free(result);
+    free(job.tokens.ids);
+    free(job.starts);
+    free(job.states);
+    return status;
+}
+
+/* ---- JSON ---- */
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "base64 vectors are little-endian");
+
+static void append_base64(buffer *out, const float *vector, size_t dimensions) {
+    const size_t bytes = dimensions * sizeof *vector, length = BASE64_ENCODE_RAW_LENGTH(bytes);
+    buffer_append_byte(out, '"');
+    if (!buffer_reserve(out, length)) return;
+    base64_encode_raw(out->data + out->length, bytes, (const uint8_t *)vector);
+    out->length += length;
+    buffer_append_byte(out, '"');
+}
+
+void embeddings_append_json(const gesso_embeddings *e, const char *model_name, bool base64, buffer *out) {
+    buffer_append_string(out, "{\"object\":\"list\",\"data\":[");
+    for (size_t index = 0; index < e->count; index++) {
+        const float *vector = e->vectors + index * e->dimensions;
+        buffer_printf(out, "%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", index ? "," : "", index);
+        if (base64)
+            append_base64(out, vector, e->dimensions);
+        else
+            embedding_append_array(vector, e->dimensions, out);
+        buffer_append_byte(out, '}');
+    }
+    buffer_append_string(out, "],\"model\":");
+    append_json(out, text_json(model_name));
+    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"total_tokens\":%zu}}", e->tokens, e->tokens);
+}
+
+void embedding_append_array(const float *vector, size_t dimensions, buffer *out) {
+    for (size_t i = 0; i < dimensions; i++) {
+        char number[24]; /* nine digits tell any two floats apart */
+        buffer_append(out, number, (size_t)snprintf(number, sizeof number, "%c%.9g", i ? ',' : '[', vector[i]));
+    }
+    buffer_append_byte(out, ']');
+}

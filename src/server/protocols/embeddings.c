@@ -1,0 +1,55 @@
+/* POST /v1/embeddings. */
+#include "chat/embeddings.h"
+
+#include <stdlib.h>
+
+#include "server/routes.h"
+#include "server/waiting.h"
+
+enum { INPUTS_MAX = 2048, FORMAT_BASE64 = 1 };
+
+/* The texts point into the body. */
+static void read_inputs(refusal *r, const json_t *input, size_t count, const char **texts, size_t *lengths) {
+    for (size_t i = 0; i < count; i++) {
+        const json_t *text = json_is_array(input) ? json_array_get(input, i) : input;
+        /* Clients that send token ids have taken them from another model's tokenizer. */
+        if (!json_is_string(text)) refuse_field(r, "input", "must be a string or a list of strings, not token ids");
+        texts[i] = json_string_value(text);
+        lengths[i] = json_string_length(text);
+    }
+}
+
+static void embed(exchange *x, const gesso_embed_options *options, bool base64) {
+    const served_model *served = &x->server->served;
+    client_watch client = client_watch_of(x);
+    gesso_embeddings *vectors = NULL;
+    gesso_error err;
+    if (embeddings_make(served->model, options, (watcher){client_is_waiting, &client}, &vectors, &err) != GESSO_OK) {
+        client_refuse(&client, &x->refusal, &err);
+        return;
+    }
+    metrics_add(x->server->metrics, COUNT_PROMPT_TOKENS, vectors->tokens);
+    buffer reply = {0};
+    embeddings_append_json(vectors, served->name, base64, &reply);
+    free(vectors);
+    answer_text(x, MHD_HTTP_OK, "application/json", &reply);
+}
+
+void route_embeddings(exchange *x) {
+    refusal *r = &x->refusal;
+    const json_t *input = required(r, "input", json_member(x->body, "input"));
+    const size_t count = json_is_array(input) ? json_array_size(input) : 1;
+    if (!count || count > INPUTS_MAX) refuse_field(r, "input", "must list from 1 to %d strings", INPUTS_MAX);
+    const bool base64 = field_choice(r, x->body, "encoding_format", "float|base64") == FORMAT_BASE64;
+    gesso_embed_options options = GESSO_EMBED_OPTIONS(.instruction = field_word(r, x->body, "instruction"),
+                                                      .dimensions = field_count(r, x->body, "dimensions", 1, 0));
+    if (r->status) return;
+
+    const char *texts[INPUTS_MAX];
+    size_t lengths[INPUTS_MAX];
+    read_inputs(r, input, count, texts, lengths);
+    options.texts = texts;
+    options.text_lengths = lengths;
+    options.text_count = count;
+    if (!r->status) embed(x, &options, base64);
+}

@@ -1,0 +1,31 @@
+#include "server/waiting.h"
+
+#include <poll.h>
+
+#include "base/size.h"
+
+client_watch client_watch_of(const exchange *x) {
+    return (client_watch){.server = x->server,
+                          .socket =
+                              MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd};
+}
+
+bool client_is_waiting(void *context, size_t done, size_t total) {
+    client_watch *client = context;
+    struct pollfd watched[] = {{.fd = client->socket, .events = POLLRDHUP},
+                               {.fd = client->server->abort_descriptor, .events = POLLIN}};
+    if (done == total || poll(watched, COUNT(watched), 0) <= 0) return true;
+    client->hung_up = watched[0].revents;
+    client->aborted = watched[1].revents;
+    return false;
+}
+
+void client_refuse(const client_watch *client, refusal *r, const gesso_error *err) {
+    if (client->hung_up) metrics_add(client->server->metrics, COUNT_ABANDONED, 1);
+    if (client->aborted)
+        refuse(r, MHD_HTTP_SERVICE_UNAVAILABLE, "the server shut down before the reply was finished");
+    else if (client->hung_up)
+        refuse(r, MHD_HTTP_BAD_REQUEST, "the client hung up");
+    else
+        refuse_error(r, err);
+}
