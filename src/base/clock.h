@@ -1,6 +1,7 @@
-/* Elapsed time. */
+/* Telling the time, and waiting. */
 #pragma once
 
+#include <stdint.h>
 #include <time.h>
 
 /* Milliseconds since some fixed moment; never goes back. */
@@ -8,4 +9,16 @@ static inline double clock_ms(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (double)now.tv_sec * 1e3 + (double)now.tv_nsec * 1e-6;
+}
+
+/* Milliseconds since 1970. */
+static inline int64_t clock_epoch_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
+}
+
+/* A signal may cut it short. */
+static inline void clock_sleep_ms(long ms) {
+    nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);
 }

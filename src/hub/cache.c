@@ -122,16 +122,6 @@ gesso_status hub_cache_search(const char *cache, const char *part, hub_parts par
 
 /* ---- Writing ---- */
 
-gesso_status make_parent_folders(const char *path, gesso_error *err) {
-    char folder[PATH_MAX];
-    for (const char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        snprintf(folder, sizeof folder, "%.*s", (int)(slash - path), path);
-        if (!path_is_folder(folder) && mkdir(folder, 0777) != 0 && errno != EEXIST)
-            return error_from_errno(err, "make the folder", folder);
-    }
-    return GESSO_OK;
-}
-
 gesso_status hub_cache_open_lock(const char *cache, const char *repo, const char *blob, int *fd, gesso_error *err) {
     char name[NAME_MAX + 1], path[PATH_MAX];
     snprintf(name, sizeof name, "%s.lock", blob);
@@ -141,46 +131,23 @@ gesso_status hub_cache_open_lock(const char *cache, const char *repo, const char
     return *fd >= 0 ? GESSO_OK : error_from_errno(err, "open", path);
 }
 
-/* A name beside `path` that no other thread or process is using, to be renamed over it. */
-static gesso_status temporary_beside(char out[PATH_MAX], const char *path, gesso_error *err) {
-    TRY(make_parent_folders(path, err));
-    if (snprintf(out, PATH_MAX, "%.*s/.gesso-%d", (int)(strrchr(path, '/') - path), path, (int)gettid()) >= PATH_MAX)
-        return error_set(err, GESSO_INVALID, "the path %.80s... is too long", path);
-    unlink(out);
-    return GESSO_OK;
-}
-
-static gesso_status move_into_place(const char *temporary, bool written, const char *path, gesso_error *err) {
-    if (written && rename(temporary, path) == 0) return GESSO_OK;
-    const gesso_status status = error_from_errno(err, "write", path);
-    unlink(temporary);
-    return status;
-}
-
 gesso_status hub_cache_link(const char *snapshot, const char *path, const char *blob, gesso_error *err) {
-    char link[PATH_MAX], temporary[PATH_MAX];
+    char link[PATH_MAX];
     TRY(path_join(link, snapshot, path, err));
-    if (path_exists(link)) return GESSO_OK;
-    TRY(temporary_beside(temporary, link, err)); /* the link may be there already, and dangle */
+    if (path_exists(link)) return GESSO_OK; /* one that dangles is replaced */
 
     buffer target = {0};
     for (const char *slash = strchr(path, '/'); slash; slash = strchr(slash + 1, '/'))
         buffer_append_string(&target, "../");
     buffer_printf(&target, "../../blobs/%s", blob);
-    const gesso_status status = target.failed
-                                    ? error_no_memory(err)
-                                    : move_into_place(temporary, symlink(target.data, temporary) == 0, link, err);
+    const gesso_status status = target.failed ? error_no_memory(err) : link_replace(link, target.data, err);
     buffer_free(&target);
     return status;
 }
 
 gesso_status hub_cache_write_ref(const char *cache, const char *repo, const char *revision, const char *commit,
                                  gesso_error *err) {
-    char path[PATH_MAX], temporary[PATH_MAX];
+    char path[PATH_MAX];
     TRY(hub_cache_path(path, cache, repo, "refs", revision, err));
-    TRY(temporary_beside(temporary, path, err));
-    FILE *stream = fopen(temporary, "we");
-    if (!stream) return error_from_errno(err, "write", path);
-    const bool written = fputs(commit, stream) >= 0 && fflush(stream) == 0 && fsync(fileno(stream)) == 0;
-    return move_into_place(temporary, fclose(stream) == 0 && written, path, err);
+    return file_replace(path, commit, strlen(commit), 0666, err);
 }

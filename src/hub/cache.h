@@ -8,7 +8,7 @@
  * Callers check names with hub/names.h first. */
 #pragma once
 
-#include "base/file.h"
+#include "base/folder.h"
 #include "hub/names.h"
 
 /* How much of a repository is needed. Each takes in the one before. */
@@ -34,5 +34,3 @@ gesso_status hub_cache_link(const char *snapshot, const char *path, const char *
 /* Points a revision at a commit, atomically. */
 gesso_status hub_cache_write_ref(const char *cache, const char *repo, const char *revision, const char *commit,
                                  gesso_error *err);
-/* Makes the folders that lead to a file. */
-gesso_status make_parent_folders(const char *path, gesso_error *err);

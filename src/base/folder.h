@@ -1,0 +1,55 @@
+/* Folders: listing, walking and removing them, replacing their entries, and marking them as in use. Nothing here
+ * follows a link inside a folder. */
+#pragma once
+
+#include <stdint.h>
+#include <sys/stat.h>
+
+#include "base/file.h"
+
+/* Starts as {0}. */
+typedef struct {
+    char **names;
+    size_t count, capacity;
+} name_list;
+
+/* Copies the name. False if memory runs out. */
+bool name_list_add(name_list *list, const char *name);
+void name_list_free(name_list *list);
+
+/* Appends a folder's entries, sorted. A missing folder has none. Free the list whether or not this succeeds. */
+gesso_status folder_list(const char *folder, name_list *out, gesso_error *err);
+
+typedef struct {
+    const char *path;
+    const char *relative; /* to the folder where the walk began */
+    const char *name;
+    struct stat info; /* of a link itself */
+} folder_entry;
+
+typedef gesso_status folder_visitor(void *context, const folder_entry *entry, gesso_error *err);
+/* Visits everything below the folder, each folder after its contents, and stops at the first failure. */
+gesso_status folder_walk(const char *folder, folder_visitor *visit, void *context, gesso_error *err);
+/* Adds the sizes of the regular files below the folder. */
+gesso_status folder_add_bytes(const char *folder, uint64_t *bytes, gesso_error *err);
+/* Removes a folder with all that it holds, or a file, or a link. One that is missing is no error. */
+gesso_status folder_remove(const char *path, gesso_error *err);
+
+/* Whether `path` lies below `folder`. Neither may have links or dots in it. */
+bool path_is_below(const char *path, const char *folder);
+
+/* Makes the folders that lead to a file. */
+gesso_status make_parent_folders(const char *path, gesso_error *err);
+/* These two make the folders that lead to `path`, and put a new entry there whole or not at all. `mode` is open's. */
+gesso_status file_replace(const char *path, const char *bytes, size_t length, mode_t mode, gesso_error *err);
+gesso_status link_replace(const char *path, const char *target, gesso_error *err);
+
+/* A pin tells every thread and process that a folder is in use, and ends with its process however that ends. It is a
+ * shared flock on the folder itself, so it writes nothing. A file system without locks shows no pins.
+ *
+ * folder_pin waits for a seizure to end. It gives a descriptor, or -1 if the folder cannot be opened. */
+int folder_pin(const char *folder);
+/* Fails if the folder is pinned or seized. Otherwise no pin is given until *hold, which may be -1, is let go. */
+bool folder_seize(const char *folder, int *hold);
+/* Ends a pin or a seizure, and sets it to -1. Accepts -1. */
+void folder_let_go(int *hold);
