@@ -113,13 +113,31 @@ GESSO_API void gesso_free(void *memory);
 
 typedef struct gesso_request gesso_request;
 
-enum { GESSO_TOP_LOGPROBS_MAX = 20 };
+enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_CURVE_POINTS_MAX = 64 };
 
-/* A token, and the natural logarithm of its probability. It is used in arrays, so it will never grow. */
+/* These three are used in arrays, so they will never grow. */
 typedef struct {
     int32_t id;
-    float logprob;
+    float logprob; /* the natural logarithm of the token's probability */
 } gesso_logprob;
+
+typedef struct {
+    int32_t id;
+    float bias; /* added to the token's logit */
+} gesso_logit_bias;
+
+typedef struct {
+    float x_pct, y_pct; /* a token with a probability of x_pct percent is drawn with the weight y_pct */
+} gesso_curve_point;
+
+typedef enum {
+    GESSO_HLG_PIECEWISE,
+    GESSO_HLG_OETF,
+    GESSO_HLG_EOTF,
+    GESSO_HLG_PIPELINE,
+    GESSO_HLG_SHAPER
+} gesso_hlg_mode;
+typedef enum { GESSO_PIVOT_TOP, GESSO_PIVOT_ENTROPY, GESSO_PIVOT_MEDIAN } gesso_hlg_pivot;
 
 typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND } gesso_diffusion_sampler;
 
@@ -164,6 +182,30 @@ typedef struct {
     /* With a prefix cache: later prompts are likely to share this many of the prompt's first tokens, and then differ.
      * 0: for a chat, its system text and tools. */
     size_t resume_point;
+
+    /* docs/sampling.md has the formulas of what follows. */
+    bool logprobs;       /* GESSO_EVENT_TOKENS carries them, ... */
+    size_t top_logprobs; /* ... and this many of the best tokens for each place; above 0, it implies `logprobs` */
+    const gesso_logit_bias *logit_bias;
+    size_t logit_bias_count;
+
+    /* Autoregressive only. A penalty of 0 is off, and a context size of 0 is the whole history. */
+    float repetition_penalty, presence_penalty, frequency_penalty;
+    size_t repetition_context_size, presence_context_size, frequency_context_size;
+    float min_p; /* 0 is off */
+    size_t min_tokens_to_keep;
+    float xtc_probability, xtc_threshold;
+    const int32_t *xtc_exempt; /* NULL: the end tokens and the newline */
+    size_t xtc_exempt_count;
+    bool hlg; /* an HLG tone curve takes the place of the filters */
+    gesso_hlg_mode hlg_mode;
+    gesso_hlg_pivot hlg_pivot;
+    float hlg_gain, hlg_lw, hlg_max_brightness; /* 0: the mode's default */
+    float hlg_width, hlg_shoulder, hlg_toe, hlg_pivot_offset;
+    float hlg_window, hlg_x_m, hlg_y_m, hlg_x_floor, hlg_y_floor, hlg_p, hlg_s_m, hlg_shoulder_a;
+    float hlg_target_gap, hlg_ref_gap;
+    const gesso_curve_point *curve; /* takes the place of the temperature, the filters and hlg */
+    size_t curve_point_count;
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -214,6 +256,12 @@ typedef struct {
     const bool *settled; /* [token_count] */
     const gesso_block *block;
     const gesso_end *end;
+
+    /* Of GESSO_EVENT_TOKENS, if the request asked for logprobs; else NULL. */
+    const float *logprobs;             /* [token_count] */
+    const bool *in_text;               /* [token_count]: the token is of the text, not of a thought, call or marker */
+    const gesso_logprob *top_logprobs; /* [token_count, top_logprob_count], best first; the id -1 pads */
+    size_t top_logprob_count;
 } gesso_event;
 
 /* Checks the request and queues it. On success the caller owns *out. */

@@ -117,7 +117,7 @@ typedef struct {
     void *y;                  /* activations [rows, per_row, hidden] */
 } experts_op;
 
-/* Fills in every span's choices, logits and signal_out. */
+/* Fills in every span's choices, logprobs, logits, signal_out and states_out. */
 typedef struct {
     const matrix *w;     /* [vocabulary, hidden] */
     const matrix *table; /* the embeddings that signal_out mixes */
@@ -187,6 +187,7 @@ struct backend {
     const char *kernels; /* the set in use */
     size_t activation_bytes;
     size_t prefill_rows; /* the prompt chunk that suits the device */
+    bool plain_head;     /* its head has only temperature, top-p and top-k, and gives no logprobs */
 };
 
 typedef struct {

@@ -4,8 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "gesso/gesso.h"
-#include "sample/threefry.h"
+#include "sample/sampling.h"
 
 enum {
     PAGE_TOKENS = 64,
@@ -18,21 +17,12 @@ typedef enum {
     SPAN_CANVAS, /* a denoising step: every row sees the whole span */
 } span_mode;
 
-/* What the head does with a span's output rows. With z = cap(logits) / divisor: */
-typedef struct {
-    float divisor;
-    float temperature; /* 0: pick the best. Else the v with the largest z[v] / temperature + a Gumbel value: for
-                          output row r, that of word r * vocabulary + v in a draw of outputs * vocabulary */
-    float top_p;       /* in (0, 1): pick only among tokens that have less than this mass of softmax(z) before them */
-    uint32_t top_k;    /* above 0: pick only among this many best. Equal values rank by lower id first */
-    random_key key;
-} sampling;
-
+/* What the head makes of an output row, whose z the span's `sampling` defines. */
 typedef struct {
     int32_t best;      /* argmax of z; the lowest id among equals */
     int32_t pick;      /* the sample */
     float probability; /* softmax(z)[pick] */
-    float entropy;     /* of softmax(z), in nats. NaN if z is not finite, and then the rest means nothing */
+    float entropy;     /* of softmax(z), in nats. NaN if z has a NaN or no live token; the rest then means nothing */
 } row_choice;
 
 /* The logprobs that a span wants of its output rows: values of log softmax(z * divisor), which no divisor, temperature
@@ -43,8 +33,9 @@ typedef struct {
     float *of_ids;      /* host [outputs, id_count] */
     size_t top_count;   /* up to GESSO_TOP_LOGPROBS_MAX */
     /* host [outputs, top_count]: the best tokens, best first and the lower id first among equals. Places for which no
-     * token with a finite logit is left get the id -1. */
+     * live token is left get the id -1. */
     gesso_logprob *top;
+    float *of_picks; /* host [outputs], or NULL; not with a signal_out */
 } logprob_query;
 
 /* A run of tokens of one sequence. All spans' keys and values are written before any is attended to, so a span sees
@@ -64,12 +55,17 @@ typedef struct {
     sampling sampling;
     logprob_query logprobs;
     row_choice *choices; /* host [outputs], or NULL */
-    float *logits;       /* host [outputs, vocabulary], after the cap and before the divisor; or NULL */
+    float *logits;       /* host [outputs, vocabulary], after the cap and before any edit; or NULL */
     float *last_state;   /* host [hidden]: the last row after the final norm; or NULL. model_forward fills it in */
 
     /* Self-conditioning: device [rows, hidden], or NULL. They may be the same memory. */
     const float *signal_in; /* NULL stands for zeros */
     float *signal_out;      /* gets softmax(z) @ embeddings * their scale; needs outputs == rows */
+
+    /* Device activations [rows, hidden], or NULL. The head's inputs take a hundredth of the room of its logits, so a
+     * decoder that may have more to ask of a pass keeps those. */
+    void *states_out;      /* gets the head's inputs; needs outputs == rows */
+    const void *states_in; /* model_forward runs only the head, on these; tokens and pages are not read */
 
     size_t first_row; /* in the batch */
 } span;
@@ -89,7 +85,9 @@ static inline size_t span_output_row(const span *s, size_t output) {
     return s->first_row + (s->output_rows ? s->output_rows[output] : s->rows - s->outputs + output);
 }
 
-static inline bool span_wants_logprobs(const span *s) { return s->logprobs.id_count || s->logprobs.top_count; }
+static inline bool span_wants_logprobs(const span *s) {
+    return s->logprobs.id_count || s->logprobs.top_count || s->logprobs.of_picks;
+}
 
 /* Row `row` of a span attends to positions [span_first_key, span_end_key). A window of 0 has no limit. */
 static inline size_t span_first_key(const span *s, size_t row, size_t window) {

@@ -1,5 +1,6 @@
 #include "chat/events.h"
 
+#include <math.h>
 #include <pthread.h>
 #include <stdlib.h>
 #include <sys/eventfd.h>
@@ -16,6 +17,7 @@ typedef struct slot {
     gesso_block block;
     buffer body;  /* the text, or the tokens */
     buffer extra; /* the name, the step times, or what has settled */
+    buffer logprobs, top_logprobs, in_text;
 } slot;
 
 typedef TAILQ_HEAD(slot_list, slot) slot_list;
@@ -62,6 +64,9 @@ void event_queue_free(event_queue *q) {
         next = TAILQ_NEXT(s, link);
         buffer_free(&s->body);
         buffer_free(&s->extra);
+        buffer_free(&s->logprobs);
+        buffer_free(&s->top_logprobs);
+        buffer_free(&s->in_text);
         free(s);
     }
     if (q->descriptor >= 0) close(q->descriptor);
@@ -115,6 +120,25 @@ void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, const 
     s->block = *block;
     s->block.step_ms = copy_into(q, &s->extra, block->step_ms, block->steps * sizeof *block->step_ms);
     s->event.block = &s->block;
+}
+
+void event_stage_logprobs(event_queue *q, token_logprobs given, size_t top_count, const bool *in_text) {
+    slot *s = TAILQ_FIRST(&q->staged);
+    if (q->failed || !s || s->event.kind != GESSO_EVENT_TOKENS || !s->event.token_count) return;
+    buffer_truncate(&s->logprobs, 0);
+    buffer_truncate(&s->top_logprobs, 0);
+    buffer_truncate(&s->in_text, 0);
+    for (size_t i = 0; i < s->event.token_count; i++) {
+        s->event.logprobs =
+            copy_into(q, &s->logprobs, given.of_tokens ? &given.of_tokens[i] : &(float){0}, sizeof(float));
+        for (size_t rank = 0; rank < top_count; rank++) {
+            const gesso_logprob certain = {rank ? -1 : s->event.tokens[i], rank ? -INFINITY : 0};
+            const gesso_logprob *entry = given.of_tokens ? &given.top[i * top_count + rank] : &certain;
+            s->event.top_logprobs = copy_into(q, &s->top_logprobs, entry, sizeof *entry);
+        }
+    }
+    s->event.in_text = copy_into(q, &s->in_text, in_text, s->event.token_count * sizeof *in_text);
+    s->event.top_logprob_count = top_count;
 }
 
 void event_stage_draft(event_queue *q, const int32_t *best, const bool *settled, size_t width) {

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/error.h"
+#include "decode/listener.h"
 
 typedef struct event_queue event_queue;
 
@@ -13,6 +14,8 @@ void event_queue_free(event_queue *q); /* accepts NULL */
  * same kind before it; staged tokens go ahead of all that is staged. Everything is copied. */
 void event_stage_text(event_queue *q, gesso_event_kind kind, const char *text, size_t length, const char *name);
 void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, const gesso_block *block);
+/* Adds to the tokens that were just staged. Without `given.of_tokens`, each token was the only choice. */
+void event_stage_logprobs(event_queue *q, token_logprobs given, size_t top_count, const bool *in_text);
 void event_stage_draft(event_queue *q, const int32_t *best, const bool *settled, size_t width);
 /* False if memory ran out, now or before; events from then on are lost. */
 bool event_publish(event_queue *q);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "chat/transcript.h"
 
 struct gesso_request {
@@ -28,6 +29,11 @@ static void release(gesso_request *request) {
 static bool on_tokens(void *context, const int32_t *ids, size_t *count, const gesso_block *block) {
     const gesso_request *request = context;
     return transcript_add(request->transcript, ids, count, block);
+}
+
+static void on_logprobs(void *context, token_logprobs of_next) {
+    const gesso_request *request = context;
+    transcript_note_logprobs(request->transcript, of_next);
 }
 
 static size_t on_interject(void *context, const int32_t **ids) {
@@ -61,6 +67,33 @@ static gesso_status check_lists(const gesso_model *model, const gesso_request_op
     return o->stop_string_count ? chat_model_need_tokenizer(model, err) : GESSO_OK;
 }
 
+/* The tokens that end a reply or a line. XTC would otherwise drop them just when they are due. */
+static gesso_status list_endings(const gesso_model *model, token_list *out, gesso_error *err) {
+    const tokenizer *t = model->tokenizer;
+    size_t end_count = 0;
+    const int32_t *ends = engine_end_ids(model->engine, &end_count);
+    if (t) TRY(tokenizer_encode(t, "\n", 1, false, out, err));
+    const int32_t others[] = {out->count ? out->ids[out->count - 1] : NO_TOKEN, t ? tokenizer_eos(t) : NO_TOKEN};
+    if (!ARRAY_RESERVE(out->ids, out->capacity, end_count + COUNT(others))) return error_no_memory(err);
+    for (out->count = 0; out->count < end_count; out->count++) out->ids[out->count] = ends[out->count];
+    for (size_t i = 0; i < COUNT(others); i++)
+        if ((size_t)others[i] < engine_info(model->engine)->vocabulary) out->ids[out->count++] = others[i];
+    return GESSO_OK;
+}
+
+static gesso_status enqueue(const gesso_model *model, gesso_request_options options, const listener *to,
+                            engine_ticket *ticket, gesso_error *err) {
+    if (!(options.xtc_probability > 0) || options.xtc_exempt)
+        return engine_submit(model->engine, &options, to, ticket, err);
+    token_list endings = {0};
+    gesso_status status = list_endings(model, &endings, err);
+    options.xtc_exempt = endings.ids;
+    options.xtc_exempt_count = endings.count;
+    if (status == GESSO_OK) status = engine_submit(model->engine, &options, to, ticket, err);
+    free(endings.ids);
+    return status;
+}
+
 static gesso_status start(gesso_model *model, const prompt *p, gesso_request_options options, gesso_request *request,
                           gesso_error *err) {
     if (!(request->events = event_queue_new())) return error_no_memory(err);
@@ -79,9 +112,13 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
     options.prompt_id_count = p->tokens.count;
     if (!options.resume_point) options.resume_point = p->preamble_tokens;
     if (!p->is_chat) options.empty_retries = 0; /* a raw text may rightly be complete already */
-    const listener to = {
-        .context = request, .tokens = on_tokens, .draft = on_draft, .end = on_end, .interject = on_interject};
-    const gesso_status status = engine_submit(model->engine, &options, &to, &request->ticket, err);
+    const listener to = {.context = request,
+                         .tokens = on_tokens,
+                         .draft = on_draft,
+                         .end = on_end,
+                         .interject = on_interject,
+                         .logprobs = on_logprobs};
+    const gesso_status status = enqueue(model, options, &to, &request->ticket, err);
     free(stop_ids);
     return status;
 }

@@ -19,6 +19,11 @@ struct transcript {
     enum { WITHIN_BUDGET, MUST_CLOSE, CLOSING } budget_state;
     bool is_chat, called, failed;
     buffer decoded, spoken; /* scratch: before the parser, and after the stop strings */
+
+    bool wants_logprobs;
+    size_t top_logprobs;
+    token_logprobs logprobs; /* of the next tokens */
+    buffer in_text;          /* scratch: a bool for each of them */
 };
 
 static int compare_ids(const void *a, const void *b) {
@@ -54,6 +59,8 @@ static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_o
         memcpy(t->hidden_ids, options->hidden_ids, t->hidden_id_count * sizeof *t->hidden_ids);
         qsort(t->hidden_ids, t->hidden_id_count, sizeof *t->hidden_ids, compare_ids);
     }
+    t->top_logprobs = options->top_logprobs;
+    t->wants_logprobs = options->logprobs || t->top_logprobs;
     const char *end = reply_format_thought_end(t->format);
     t->thinking_budget = *end ? options->thinking_budget : 0;
     if (t->thinking_budget)
@@ -83,6 +90,7 @@ void transcript_free(transcript *t) {
     stop_filter_free(&t->stops);
     buffer_free(&t->decoded);
     buffer_free(&t->spoken);
+    buffer_free(&t->in_text);
     free(t->hidden_ids);
     free(t->thought_end.ids);
     free(t);
@@ -127,14 +135,34 @@ size_t transcript_interject(transcript *t, const int32_t **ids) {
     return t->budget_state == CLOSING ? t->thought_end.count : 0;
 }
 
+void transcript_note_logprobs(transcript *t, token_logprobs of_next) { t->logprobs = of_next; }
+
+static bool is_speaking(const transcript *t) {
+    return !reply_parser_in_thought(t->parser) && !reply_parser_in_markup(t->parser);
+}
+
+/* Returns whether the token went into the text. */
+static bool read_token(transcript *t, int32_t id) {
+    if (!t->detokenizer.tokenizer) return false;
+    const bool shown = has_text(t, id), spoke = is_speaking(t);
+    if (shown) detokenizer_push(&t->detokenizer, id, &t->decoded);
+    parse_decoded(t);
+    return shown && spoke && is_speaking(t);
+}
+
 /* Token by token, so that a stop string or a budget keeps the same tokens inside a block as it would outside one. */
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block) {
-    for (size_t i = 0; t->detokenizer.tokenizer && i < *count; i++) {
-        if (has_text(t, ids[i])) detokenizer_push(&t->detokenizer, ids[i], &t->decoded);
-        parse_decoded(t);
+    buffer_truncate(&t->in_text, 0);
+    for (size_t i = 0; i < *count; i++) {
+        const bool in_text = read_token(t, ids[i]);
+        if (t->wants_logprobs) buffer_append(&t->in_text, &in_text, sizeof in_text);
         if (t->stops.matched || spends_budget(t)) *count = i + 1;
     }
     event_stage_tokens(t->events, ids, *count, block);
+    t->failed |= t->in_text.failed;
+    if (t->wants_logprobs && !t->failed)
+        event_stage_logprobs(t->events, t->logprobs, t->top_logprobs, (const bool *)t->in_text.data);
+    t->logprobs = (token_logprobs){0};
     return publish(t) && !t->stops.matched;
 }
 

@@ -97,6 +97,13 @@ static bool parse_seed(given_flag *given, const char *text) {
 
 static bool parse_real(given_flag *given, const char *text) { return read_real(text, FLT_MAX, &given->value.real); }
 
+static bool parse_signed(given_flag *given, const char *text) {
+    const bool negative = *text == '-';
+    if (!read_real(text + negative, FLT_MAX, &given->value.real)) return false;
+    if (negative) given->value.real = -given->value.real;
+    return true;
+}
+
 static bool parse_fraction(given_flag *given, const char *text) { return read_real(text, 1, &given->value.real); }
 
 static bool parse_choice(given_flag *given, const char *text) {
@@ -123,6 +130,41 @@ static bool parse_ids(given_flag *given, const char *text) {
 
 static bool parse_texts(given_flag *given, const char *text) { return *text && append_item(given, &text, sizeof text); }
 
+/* Reads two numbers with = or : between them, and moves on to the next pair. A JSON object of numbers is such a list.
+ */
+static bool read_pair(const char **text, double pair[2]) {
+    for (size_t i = 0; i < 2; i++) {
+        char *end = NULL;
+        *text += strspn(*text, "{\" ");
+        pair[i] = strtod(*text, &end);
+        if (end == *text || !(fabs(pair[i]) <= FLT_MAX)) return false;
+        *text = end + strspn(end, "\"} ");
+        if (!strspn(*text, i ? "," : "=:") && (!i || **text)) return false;
+        *text += **text != '\0';
+    }
+    return true;
+}
+
+static bool parse_biases(given_flag *given, const char *text) {
+    do {
+        double pair[2];
+        if (!read_pair(&text, pair) || pair[0] < 0 || pair[0] > INT32_MAX || pair[0] != floor(pair[0])) return false;
+        if (!append_item(given, &(gesso_logit_bias){(int32_t)pair[0], (float)pair[1]}, sizeof(gesso_logit_bias)))
+            return false;
+    } while (*text);
+    return true;
+}
+
+static bool parse_points(given_flag *given, const char *text) {
+    do {
+        double pair[2];
+        if (!read_pair(&text, pair)) return false;
+        if (!append_item(given, &(gesso_curve_point){(float)pair[0], (float)pair[1]}, sizeof(gesso_curve_point)))
+            return false;
+    } while (*text);
+    return true;
+}
+
 static const struct {
     bool (*parse)(given_flag *given, const char *text);
     size_t bytes;         /* of the value in the verb's struct */
@@ -134,10 +176,13 @@ static const struct {
     [FLAG_BYTES] = {parse_bytes, sizeof(size_t), "a size such as 512M or 24GB"},
     [FLAG_SEED] = {parse_seed, sizeof(uint64_t), "a whole number from 0 to 9223372036854775807"},
     [FLAG_REAL] = {parse_real, sizeof(float), "a number, 0 or more"},
+    [FLAG_SIGNED] = {parse_signed, sizeof(float), "a number"},
     [FLAG_FRACTION] = {parse_fraction, sizeof(float), "a number from 0 to 1"},
     [FLAG_CHOICE] = {parse_choice, sizeof(int), NULL},
     [FLAG_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
     [FLAG_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
+    [FLAG_BIASES] = {parse_biases, sizeof(void *) + sizeof(size_t), "token ids and numbers, such as 13=-100,7=2"},
+    [FLAG_POINTS] = {parse_points, sizeof(void *) + sizeof(size_t), "pairs of percentages, such as 1:0.2,100:60"},
 };
 
 /* The record of the flag with this name, new if this is its first mention; NULL if there is no such flag. */

@@ -16,10 +16,13 @@ typedef enum {
     FLAG_BYTES,    /* size_t, written as 512M or 1.5GB */
     FLAG_SEED,     /* uint64_t, below 2^63 so that JSON can carry it */
     FLAG_REAL,     /* float, 0 or more */
+    FLAG_SIGNED,   /* float, of any sign */
     FLAG_FRACTION, /* float, from 0 to 1 */
     FLAG_CHOICE,   /* an enum: the index of the word among those of `value`, such as "fast|exact" */
     FLAG_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
     FLAG_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
+    FLAG_BIASES,   /* const gesso_logit_bias *, and a count likewise; repeatable, and takes 13=-100,7=2 */
+    FLAG_POINTS,   /* const gesso_curve_point *, and a count likewise; repeatable, and takes 1:0.2,100:60 */
 } flag_type;
 
 typedef struct {

@@ -38,6 +38,8 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     static const char *const chat_flags[] = {"system", "messages", "think"};
     const bool ids = flag_was_given(args, "prompt-ids"), raw = flag_was_given(args, "raw");
     if (ids && args->operands[1]) return error_set(err, GESSO_INVALID, "give PROMPT or --prompt-ids, not both");
+    if ((flag_was_given(args, "logprobs") || flag_was_given(args, "top-logprobs")) && !flag_was_given(args, "json"))
+        return error_set(err, GESSO_INVALID, "logprobs are printed only with --json");
     for (size_t i = 0; i < COUNT(chat_flags); i++)
         if ((ids || raw) && flag_was_given(args, chat_flags[i]))
             return error_set(err, GESSO_INVALID, "--%s needs the chat template, which --%s leaves out", chat_flags[i],

@@ -32,6 +32,7 @@ void printer_free(printer *p) {
     json_decref(p->tokens);
     json_decref(p->tool_calls);
     json_decref(p->blocks);
+    json_decref(p->logprobs);
 }
 
 static gesso_status tool_call_json(const gesso_event *call, json_t **out, gesso_error *err) {
@@ -111,7 +112,7 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
     const gesso_model_info *info = gesso_model_describe(p->model);
     if (p->text.failed || p->reasoning.failed) return error_no_memory(err);
     /* clang-format off */
-    return print_json(json_pack("{ss% ss% sO sO ss so sI sI sI sf sf ss sO*}",
+    return print_json(json_pack("{ss% ss% sO sO ss so sI sI sI sf sf ss sO* sO*}",
         "text", buffer_text(&p->text), p->text.length,
         "reasoning", buffer_text(&p->reasoning), p->reasoning.length,
         "tool_calls", p->tool_calls,
@@ -124,12 +125,38 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
         "prefill_ms", to_microseconds(end->prefill_ms),
         "decode_ms", to_microseconds(end->decode_ms),
         "device", info->device,
+        "logprobs", p->logprobs,
         "blocks", info->canvas_length ? p->blocks : NULL), err);
     /* clang-format on */
 }
 
 static gesso_status append(json_t *array, json_t *item, gesso_error *err) {
     return json_array_append_new(array, item) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
+/* NULL if memory runs out. */
+static json_t *logprob_json(const printer *p, gesso_logprob token) {
+    char *text = NULL;
+    size_t length = 0;
+    gesso_detokenize(p->model, &token.id, 1, &text, &length, NULL); /* a model may have no tokenizer */
+    json_t *entry =
+        json_pack("{si ss% sf}", "id", token.id, "token", text ? text : "", length, "logprob", token.logprob);
+    gesso_free(text);
+    return entry;
+}
+
+static gesso_status collect_logprobs(printer *p, const gesso_event *event, gesso_error *err) {
+    if (!p->logprobs) p->logprobs = json_array();
+    for (size_t i = 0; i < event->token_count; i++) {
+        json_t *entry = logprob_json(p, (gesso_logprob){event->tokens[i], event->logprobs[i]});
+        TRY(append(p->logprobs, entry, err));
+        if (json_object_set_new(entry, "top_logprobs", json_array()) != 0) return error_no_memory(err);
+        for (size_t rank = 0; rank < event->top_logprob_count; rank++) {
+            const gesso_logprob other = event->top_logprobs[i * event->top_logprob_count + rank];
+            if (other.id >= 0) TRY(append(json_member(entry, "top_logprobs"), logprob_json(p, other), err));
+        }
+    }
+    return GESSO_OK;
 }
 
 static gesso_status collect(printer *p, const gesso_event *event, gesso_error *err) {
@@ -140,6 +167,7 @@ static gesso_status collect(printer *p, const gesso_event *event, gesso_error *e
     case GESSO_EVENT_THOUGHT: buffer_append(&p->reasoning, event->text, event->text_length); return GESSO_OK;
     case GESSO_EVENT_TOKENS:
         for (size_t i = 0; i < event->token_count; i++) TRY(append(p->tokens, json_integer(event->tokens[i]), err));
+        if (event->logprobs) TRY(collect_logprobs(p, event, err));
         if (!block) return GESSO_OK;
         return append(
             p->blocks,

@@ -21,6 +21,7 @@ typedef struct {
 
     buffer text, reasoning; /* these and the arrays, for PRINT_JSON */
     json_t *tokens, *tool_calls, *blocks;
+    json_t *logprobs; /* NULL until an event has some */
 } printer;
 
 printer printer_new(print_style style, const gesso_model *model, uint64_t seed);

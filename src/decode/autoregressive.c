@@ -3,12 +3,13 @@
 
 #include "base/size.h"
 #include "decode/decoder.h"
-#include "sample/random.h"
 
 typedef struct {
     decoder base;
     size_t planned_rows;
     row_choice choice;
+    float logprob;
+    gesso_logprob top[GESSO_TOP_LOGPROBS_MAX];
 } autoregressive;
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
@@ -21,19 +22,18 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     if (d->cached + s->rows < d->count) return 1;
     s->outputs = 1;
     s->choices = &self->choice;
-    s->sampling = (sampling){.divisor = 1,
-                             .temperature = o->temperature,
-                             .top_p = o->top_p < 1 ? o->top_p : 0,
-                             .top_k = o->top_k < d->vocabulary ? (uint32_t)o->top_k : 0,
-                             .key = random_step_key(o->seed, d->count - d->end.prompt_tokens)};
+    s->sampling = sampler_step(d->sampler, d->tokens, d->count, d->count - d->end.prompt_tokens);
+    if (o->logprobs)
+        s->logprobs = (logprob_query){.top_count = o->top_logprobs, .top = self->top, .of_picks = &self->logprob};
     return 1;
 }
 
 static void absorb(decoder *d, const pass_report *report) {
     autoregressive *self = (autoregressive *)d;
     decoder_advance(d, self->planned_rows, report);
-    if (d->cached == d->count && decoder_check_choices(d, &self->choice, 1))
-        decoder_emit(d, &self->choice.pick, 1, NULL);
+    if (d->cached < d->count || !decoder_check_choices(d, &self->choice, 1)) return;
+    if (d->options.logprobs) d->to.logprobs(d->to.context, (token_logprobs){&self->logprob, self->top});
+    decoder_emit(d, &self->choice.pick, 1, NULL);
 }
 
 static void free_autoregressive(decoder *d) { free(d); }

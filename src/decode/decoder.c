@@ -26,12 +26,7 @@ static gesso_status check_request(const decoder_model *m, const gesso_request_op
             "or raise the context",
             o->prompt_id_count, m->context);
     TRY(check_ids(o->prompt_ids, o->prompt_id_count, m->vocabulary, "prompt id", err));
-    TRY(check_ids(o->stop_ids, o->stop_id_count, m->vocabulary, "stop id", err));
-    if (!(o->temperature >= 0 && isfinite(o->temperature)))
-        return error_set(err, GESSO_INVALID, "temperature must be 0 or more, not %g", o->temperature);
-    if (!(o->top_p >= 0 && o->top_p <= 1))
-        return error_set(err, GESSO_INVALID, "top_p must be from 0 to 1, not %g", o->top_p);
-    return GESSO_OK;
+    return check_ids(o->stop_ids, o->stop_id_count, m->vocabulary, "stop id", err);
 }
 
 static bool copy_request(decoder *d, const decoder_model *m, const gesso_request_options *o) {
@@ -50,8 +45,11 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     d->options.chat = d->options.prompt = NULL;
     d->options.prompt_ids = d->options.stop_ids = d->options.hidden_ids = NULL;
     d->options.stop_strings = NULL;
-    /* Dividing by less would overflow, and could only ever pick the best token. */
-    if (d->options.temperature < 1e-6f) d->options.temperature = 0;
+    d->options.xtc_exempt = NULL;
+    d->options.logit_bias = NULL;
+    d->options.curve = NULL;
+    d->options.logprobs |= o->top_logprobs > 0;
+    if (d->options.temperature < TEMPERATURE_MIN) d->options.temperature = 0;
     return true;
 }
 
@@ -62,12 +60,13 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
     TRY(check_request(m, options, err));
     TRY(m->canvas_length ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
     d->to = *to;
-    if (!copy_request(d, m, options)) {
+    gesso_status status = sampler_new(options, m->vocabulary, &d->sampler, err);
+    if (status == GESSO_OK && !copy_request(d, m, options)) status = error_no_memory(err);
+    if (status == GESSO_OK)
+        *out = d;
+    else
         decoder_free(d);
-        return error_no_memory(err);
-    }
-    *out = d;
-    return GESSO_OK;
+    return status;
 }
 
 gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_model *m, const int32_t *tokens,
@@ -92,6 +91,7 @@ void decoder_free(decoder *d) {
     if (!d) return;
     free(d->tokens);
     free(d->stop_ids);
+    sampler_free(d->sampler);
     d->ops->free(d);
 }
 

@@ -5,6 +5,7 @@
 #include "backend/batch.h"
 #include "base/error.h"
 #include "decode/listener.h"
+#include "sample/sampler.h"
 
 enum { DECODER_SPANS_MAX = 2 };
 
@@ -43,6 +44,7 @@ struct decoder {
     const decoder_ops *ops;
     gesso_request_options options; /* without its pointers */
     listener to;
+    sampler *sampler; /* NULL if it writes no reply */
     size_t vocabulary;
 
     int32_t *tokens; /* the prompt, then the reply so far */
@@ -59,6 +61,7 @@ struct decoder {
     size_t stop_id_count;
 
     float *signal; /* device [canvas_length, hidden], lent by the engine while the request runs */
+    void *states;  /* likewise, for a span's states_out */
     double started_ms, prefilled_ms;
     bool finished;
     gesso_end end;

@@ -16,6 +16,11 @@ typedef struct {
     uint32_t position;
 } ranked_position;
 
+typedef enum {
+    DENOISING,
+    SCORING, /* the block is final, and the head is asked for its logprobs */
+} phase;
+
 typedef struct {
     decoder base;
     random_key stream;
@@ -28,11 +33,15 @@ typedef struct {
 
     /* The block under way; a width of 0 means that the next one has not been drawn. */
     size_t width, steps_done, unchanged_steps;
+    phase phase;
+    float experts_touched;
     int32_t *canvas, *best, *noise;
     bool *settled;
     row_choice *choices;
     ranked_position *ranking;
     float *step_ms;
+    float *logprobs;    /* [width], if the request wants them */
+    gesso_logprob *top; /* [width, top_logprobs] */
 } diffusion;
 
 static void begin_block(diffusion *self) {
@@ -40,6 +49,7 @@ static void begin_block(diffusion *self) {
     const size_t wanted = size_max(d->limit - d->count, d->options.min_canvas_length);
     self->width = d->options.full_canvas ? self->widest : size_min(self->widest, wanted);
     self->steps_done = self->unchanged_steps = 0;
+    self->phase = DENOISING;
     random_integers(random_next(&self->stream), d->vocabulary, self->width, self->canvas);
     for (size_t i = 0; i < self->width; i++) self->settled[i] = false;
 }
@@ -53,17 +63,36 @@ static span step_span(diffusion *self) {
     const gesso_request_options *o = &d->options;
     const double remaining = (double)(o->max_denoising_steps - self->steps_done) / (double)o->max_denoising_steps;
     random_key stream = self->stream; /* absorb makes the same draw for real */
+    sampling how = sampler_bias(d->sampler);
+    how.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining);
+    how.temperature = is_last_step(self) ? 0 : o->temperature;
+    how.key = random_next(&stream);
     return (span){.mode = SPAN_CANVAS,
                   .tokens = self->canvas,
                   .rows = self->width,
                   .position = d->count,
                   .outputs = self->width,
-                  .sampling = {.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining),
-                               .temperature = is_last_step(self) ? 0 : o->temperature,
-                               .key = random_next(&stream)},
+                  .sampling = how,
                   .choices = self->choices,
                   .signal_in = self->steps_done ? d->signal : NULL,
-                  .signal_out = is_last_step(self) ? NULL : d->signal};
+                  .signal_out = is_last_step(self) ? NULL : d->signal,
+                  .states_out = o->logprobs ? d->states : NULL};
+}
+
+/* Asks the head alone about the last step. */
+static span review_span(diffusion *self) {
+    const decoder *d = &self->base;
+    return (span){.mode = SPAN_CANVAS,
+                  .rows = self->width,
+                  .position = d->count,
+                  .outputs = self->width,
+                  .sampling = sampler_bias(d->sampler),
+                  .logprobs = {.id_count = 1,
+                               .ids = self->best,
+                               .of_ids = self->logprobs,
+                               .top_count = d->options.top_logprobs,
+                               .top = self->top},
+                  .states_in = d->states};
 }
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
@@ -77,7 +106,7 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     self->planned_causal_rows = causal.rows;
     size_t count = 0;
     if (causal.rows) spans[count++] = causal;
-    if (self->planned_step) spans[count++] = step_span(self);
+    if (self->planned_step) spans[count++] = self->phase == DENOISING ? step_span(self) : review_span(self);
     return count;
 }
 
@@ -149,14 +178,24 @@ static void note_best(diffusion *self) {
     self->unchanged_steps = unchanged ? self->unchanged_steps + 1 : 0;
 }
 
-static void end_block(diffusion *self, const pass_report *report) {
+static void send_block(diffusion *self) {
     decoder *d = &self->base;
-    const gesso_block block = {self->width, self->steps_done, self->step_ms, report->experts_touched};
+    const gesso_block block = {self->width, self->steps_done, self->step_ms, self->experts_touched};
     self->width = 0;
-    if (d->count == d->end.prompt_tokens && self->retries_left && decoder_is_stop(d, self->best[0]))
+    if (d->options.logprobs) d->to.logprobs(d->to.context, (token_logprobs){self->logprobs, self->top});
+    decoder_emit(d, self->best, block.canvas_length, &block);
+}
+
+static void end_block(diffusion *self) {
+    decoder *d = &self->base;
+    if (d->count == d->end.prompt_tokens && self->retries_left && decoder_is_stop(d, self->best[0])) {
         self->retries_left--;
-    else
-        decoder_emit(d, self->best, block.canvas_length, &block);
+        self->width = 0;
+    } else if (d->options.logprobs) {
+        self->phase = SCORING;
+    } else {
+        send_block(self);
+    }
 }
 
 static void absorb(decoder *d, const pass_report *report) {
@@ -164,14 +203,19 @@ static void absorb(decoder *d, const pass_report *report) {
     const double elapsed_ms = report->end_ms - (self->last_pass_ms > 0 ? self->last_pass_ms : d->started_ms);
     self->last_pass_ms = report->end_ms;
     decoder_advance(d, self->planned_causal_rows, report);
+    if (self->planned_step && self->phase == SCORING) {
+        send_block(self);
+        return;
+    }
     if (!self->planned_step || !decoder_check_choices(d, self->choices, self->width)) return;
 
+    self->experts_touched = report->experts_touched;
     note_best(self);
     const bool finished = is_last_step(self) || resample(self);
     self->step_ms[self->steps_done++] = (float)elapsed_ms;
     for (size_t i = 0; finished && i < self->width; i++) self->settled[i] = true;
     if (d->options.drafts) d->to.draft(d->to.context, self->best, self->settled, self->width);
-    if (finished) end_block(self, report);
+    if (finished) end_block(self);
 }
 
 /* ---- Making one ---- */
@@ -185,6 +229,8 @@ static void free_diffusion(decoder *d) {
     free(self->choices);
     free(self->ranking);
     free(self->step_ms);
+    free(self->logprobs);
+    free(self->top);
     free(self);
 }
 
@@ -220,19 +266,22 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
     diffusion *self = calloc(1, sizeof *self);
     if (!self) return error_no_memory(err);
     const size_t widest = options->full_canvas ? m->canvas_length : options->max_canvas_length;
-    *self = (diffusion){.base.ops = &ops,
-                        .stream = random_seed(options->seed),
-                        .retries_left = options->empty_retries,
-                        .widest = widest,
-                        .canvas = calloc(widest, sizeof *self->canvas),
-                        .best = calloc(widest, sizeof *self->best),
-                        .noise = calloc(widest, sizeof *self->noise),
-                        .settled = calloc(widest, sizeof *self->settled),
-                        .choices = calloc(widest, sizeof *self->choices),
-                        .ranking = calloc(widest, sizeof *self->ranking),
-                        .step_ms = calloc(options->max_denoising_steps, sizeof *self->step_ms)};
+    *self = (diffusion){
+        .base.ops = &ops,
+        .stream = random_seed(options->seed),
+        .retries_left = options->empty_retries,
+        .widest = widest,
+        .canvas = calloc(widest, sizeof *self->canvas),
+        .best = calloc(widest, sizeof *self->best),
+        .noise = calloc(widest, sizeof *self->noise),
+        .settled = calloc(widest, sizeof *self->settled),
+        .choices = calloc(widest, sizeof *self->choices),
+        .ranking = calloc(widest, sizeof *self->ranking),
+        .step_ms = calloc(options->max_denoising_steps, sizeof *self->step_ms),
+        .logprobs = calloc(widest, sizeof *self->logprobs),
+        .top = calloc(widest * size_min(options->top_logprobs, GESSO_TOP_LOGPROBS_MAX) + 1, sizeof *self->top)};
     if (!self->canvas || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||
-        !self->step_ms) {
+        !self->step_ms || !self->logprobs || !self->top) {
         free_diffusion(&self->base);
         return error_no_memory(err);
     }

@@ -4,6 +4,11 @@
 #include "gesso/gesso.h"
 
 typedef struct {
+    const float *of_tokens;   /* [tokens] */
+    const gesso_logprob *top; /* [tokens, the request's top_logprobs] */
+} token_logprobs;
+
+typedef struct {
     void *context;
     /* The reply's next tokens, without any stop id: one, or a block's (perhaps none; `block` is NULL unless the model
      * denoises). To end the reply here, as for a stop string, return false, and lower *count to the tokens kept. */
@@ -15,4 +20,7 @@ typedef struct {
     /* Optional, and asked after each `tokens` that returned true: tokens that the reply must go on with, such as the
      * end of a thought. Returns how many. If there are any, that `tokens` may have lowered *count too. */
     size_t (*interject)(void *context, const int32_t **ids);
+    /* Called only if the request asked for logprobs: those of the next `tokens`, which they outlast. Interjected
+     * tokens have none. */
+    void (*logprobs)(void *context, token_logprobs of_next);
 } listener;

@@ -103,6 +103,7 @@ static void admit(engine *e) {
         r->last_pass = s->passes;
         packed_rows += packed_rows_of(e, r->decoder);
         if (!packed) r->decoder->signal = e->spare_signals[e->seated++];
+        if (r->decoder->signal) r->decoder->states = (char *)r->decoder->signal + e->place.signal_bytes / 2;
         r->decoder->started_ms = clock_ms();
         s->running[s->count++] = r;
     }
@@ -288,6 +289,7 @@ const int32_t *engine_end_ids(const engine *e, size_t *count) {
 gesso_request_options engine_request_defaults(const engine *e) {
     gesso_request_options options = e->model->defaults;
     options.seed = random_fresh_seed();
+    if (e->place.be->plain_head) options.repetition_penalty = 0;
     return options;
 }
 
@@ -314,6 +316,14 @@ decoder_model engine_decoder_model(const engine *e) {
 
 gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
                            gesso_error *err) {
+    const gesso_request_options *o = options;
+    const bool shaped = o->min_p > 0 || o->xtc_probability > 0 || o->hlg || o->curve || o->presence_penalty != 0 ||
+                        o->frequency_penalty != 0 || (o->repetition_penalty != 0 && o->repetition_penalty != 1);
+    if (e->place.be->plain_head &&
+        (o->logprobs || o->top_logprobs || o->logit_bias_count || (shaped && !e->info.canvas_length)))
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "%s samples with top-p and top-k alone, and gives no logprobs; run on the CPU",
+                         e->info.device);
     const decoder_model facts = engine_decoder_model(e);
     decoder *d = NULL;
     TRY(decoder_new(&facts, options, to, &d, err));

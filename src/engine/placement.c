@@ -40,7 +40,7 @@ static gesso_status fit(const model *m, const gesso_model_options *o, backend *b
     *p = (placement){.be = be,
                      .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, wanted),
                      .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
-                     .signal_bytes = m->canvas_length * m->hidden * sizeof(float)};
+                     .signal_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
     const size_t rows = size_max(size_max(p->chunk_rows, 2 * m->canvas_length), p->max_requests);
     p->max_packed = m->canvas_length ? 1 : size_min(div_up(rows, SHORT_TEXT_TOKENS), PACKED_MAX);
     p->limits = model_limits(m, rows, p->max_requests * DECODER_SPANS_MAX + p->max_packed, wanted);

@@ -10,7 +10,7 @@ typedef struct {
     size_t context, chunk_rows, max_requests;
     size_t max_packed; /* packed decoders that may run beside those */
     size_t usable_bytes, weight_bytes;
-    size_t signal_bytes; /* of one request */
+    size_t signal_bytes; /* of one request: its signal, and as much again for the head's states */
     cache pages;         /* empty; its budget holds at least one sequence of the whole context */
 } placement;
 

@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "model/families/families.h"
+#include "sample/sampler.h"
 
 static const struct {
     const char *model_type;
@@ -52,10 +53,12 @@ static bool read_end_ids(config c, model *m) {
 static void read_defaults(config c, model *m) {
     gesso_request_options *d = &m->defaults;
     *d = (gesso_request_options){.size = sizeof *d};
+    sampler_defaults(d);
     if (!m->canvas_length) {
         d->temperature = config_flag(c, "do_sample", true) ? config_real(c, "temperature", 0.7f) : 0;
         d->top_p = config_real(c, "top_p", 0);
         d->top_k = config_count(c, "top_k", 0);
+        d->repetition_penalty = config_real(c, "repetition_penalty", 0);
         return;
     }
     d->diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;

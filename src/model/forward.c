@@ -132,6 +132,12 @@ static void feed_forward_sublayer(const pass *p, const layer *l, const vector *n
     ops->residual(p->be, &sum);
 }
 
+static void head(backend *be, const model *m, const void *x) {
+    be->ops->head(
+        be, &(head_op){
+                .w = m->head, .table = m->embeddings, .table_scale = m->embedding_scale, .cap = m->logit_cap, .x = x});
+}
+
 void forward_program(backend *be, const batch *work, void *context) {
     const model *m = context;
     const pass p = {be, m, work, lay_out(be, &m->limits, m->workspace)};
@@ -146,11 +152,7 @@ void forward_program(backend *be, const batch *work, void *context) {
         feed_forward_sublayer(&p, l, l == last ? m->final_norm : l[1].input_norm);
     }
     if (!work->outputs) return;
-    be->ops->head(be, &(head_op){.w = m->head,
-                                 .table = m->embeddings,
-                                 .table_scale = m->embedding_scale,
-                                 .cap = m->logit_cap,
-                                 .x = p.w.normed});
+    head(be, m, p.w.normed);
 }
 
 void forward_prepare(batch *work) {
@@ -186,8 +188,28 @@ static gesso_status fetch_last_state(const model *m, const span *s, gesso_error 
     return GESSO_OK;
 }
 
+static void head_program(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
+
+/* Runs the spans that need only the head, each as a batch of its own, and takes them out of `work`. */
+static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
+    size_t others = 0;
+    for (span *s = work->spans; s < work->spans + work->count; s++) {
+        if (!s->states_in) {
+            work->spans[others++] = *s;
+            continue;
+        }
+        batch alone = {.spans = s, .count = 1, .rows = s->rows, .outputs = s->outputs};
+        s->first_row = 0;
+        TRY(m->be->ops->run(m->be, &alone, head_program, (void *)m, err));
+    }
+    work->count = others;
+    return GESSO_OK;
+}
+
 gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
+    TRY(run_heads(m, work, err));
     forward_prepare(work);
+    if (!work->count) return GESSO_OK;
     TRY(m->be->ops->run(m->be, work, forward_program, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         if (s->last_state) TRY(fetch_last_state(m, s, err));

@@ -6,22 +6,22 @@
 #include <stdint.h>
 
 #ifdef __CUDACC__
-#define RANDOM_INLINE static inline __host__ __device__
+#define SHARED_INLINE static inline __host__ __device__
 #else
-#define RANDOM_INLINE static inline
+#define SHARED_INLINE static inline
 #endif
 
 typedef struct {
     uint32_t first, second;
 } random_key;
 
-RANDOM_INLINE void threefry_round(random_key *x, int rotation) {
+SHARED_INLINE void threefry_round(random_key *x, int rotation) {
     x->first += x->second;
     x->second = (x->second << rotation | x->second >> (32 - rotation)) ^ x->first;
 }
 
 /* Threefry-2x32 with 20 rounds. */
-RANDOM_INLINE random_key threefry(random_key key, uint32_t counter0, uint32_t counter1) {
+SHARED_INLINE random_key threefry(random_key key, uint32_t counter0, uint32_t counter1) {
     const uint32_t schedule[3] = {key.first, key.second, key.first ^ key.second ^ 0x1BD11BDAU};
     random_key x = {counter0 + key.first, counter1 + key.second};
     for (uint32_t i = 1; i <= 5; i++) {
@@ -36,16 +36,16 @@ RANDOM_INLINE random_key threefry(random_key key, uint32_t counter0, uint32_t co
 }
 
 /* Word `index` of a draw of `count`. One block fills one place in each half of the draw. */
-RANDOM_INLINE uint32_t random_word_at(random_key key, uint32_t index, uint32_t count) {
+SHARED_INLINE uint32_t random_word_at(random_key key, uint32_t index, uint32_t count) {
     const uint32_t half = count - count / 2, block = index < half ? index : index - half;
     const random_key words = threefry(key, block, block + half < count ? block + half : 0);
     return index < half ? words.first : words.second;
 }
 
 /* In [0, 1). The conversion rounds to nearest; it is not a shift into the mantissa. */
-RANDOM_INLINE float random_uniform(uint32_t word) {
+SHARED_INLINE float random_uniform(uint32_t word) {
     const float u = (float)word * 0x1p-32f;
     return u < 1 ? u : 0x1.fffffep-1f;
 }
 
-RANDOM_INLINE float random_gumbel(uint32_t word) { return -logf(-logf(random_uniform(word))); }
+SHARED_INLINE float random_gumbel(uint32_t word) { return -logf(-logf(random_uniform(word))); }

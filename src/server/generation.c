@@ -49,6 +49,9 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
     }
     g->choices[g->choice_count] =
         (choice){.index = g->choice_count, .request = request, .end.prompt_tokens = p->tokens.count};
+    if ((options.logprobs || options.top_logprobs) &&
+        !(g->choices[g->choice_count].logprobs = calloc(1, sizeof(logprob_list))))
+        refuse_no_memory(&g->refusal);
     g->choice_count++;
     if (request_descriptor(request) < 0)
         refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");
@@ -89,6 +92,9 @@ static bool open_part(generation *g, choice *c, const gesso_event *event) {
     if (!ARRAY_RESERVE(c->parts, c->part_capacity, c->part_count + 1)) return false;
     part *p = &c->parts[c->part_count++];
     *p = (part){.kind = event->kind};
+    for (const part *before = c->parts; before < p; before++)
+        p->first_logprob = size_max(p->first_logprob, before->end_logprob);
+    p->end_logprob = p->first_logprob;
     draw_id(p->id);
     if (event->kind == GESSO_EVENT_TOOL_CALL) {
         buffer_append_string(&p->name, event->name);
@@ -109,6 +115,7 @@ static void take_text(generation *g, choice *c, const gesso_event *event) {
     part *p = &c->parts[c->part_count - 1];
     buffer_append(&p->text, event->text, event->text_length);
     if (p->text.failed) refuse_no_memory(&g->refusal);
+    if (c->logprobs && p->kind == GESSO_EVENT_TEXT) p->end_logprob = c->logprobs->count;
     if (g->streamed) g->protocol->extend_part(g, c, p, json_stringn(event->text, event->text_length));
 }
 
@@ -123,6 +130,7 @@ static void take_tokens(generation *g, choice *c, const gesso_event *event) {
         for (size_t i = 0; i < event->block->steps; i++)
             metrics_observe(m, STEP_SECONDS, event->block->step_ms[i] / 1e3);
     }
+    if (c->logprobs) logprobs_add(&g->refusal, c->logprobs, event);
     if (!ARRAY_RESERVE(c->tokens.ids, c->tokens.capacity, c->tokens.count + event->token_count)) {
         refuse_no_memory(&g->refusal);
         return;
@@ -209,10 +217,13 @@ static void generation_free(void *context) {
         }
         free(c->parts);
         free(c->tokens.ids);
+        if (c->logprobs) free(c->logprobs->entries);
+        free(c->logprobs);
     }
     free(g->choices);
     free((void *)g->stop_strings);
     free(g->stop_ids);
+    sampling_lists_free(&g->lists);
     json_decref(g->notes);
     json_decref(g->body);
     buffer_free(&g->out);

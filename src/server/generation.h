@@ -5,6 +5,8 @@
 
 #include "chat/chat_model.h"
 #include "server/exchange.h"
+#include "server/protocols/logprobs.h"
+#include "server/protocols/sampling_fields.h"
 
 enum { CHOICES_MAX = 128, ID_DIGITS = 24 };
 
@@ -14,6 +16,7 @@ typedef struct {
     buffer text; /* of a call: its arguments */
     buffer name; /* of a call */
     char id[ID_DIGITS + 1];
+    size_t first_logprob, end_logprob; /* of a text: the entries among which its own are */
 } part;
 
 /* One reply. */
@@ -24,6 +27,7 @@ typedef struct {
     size_t part_count, part_capacity;
     size_t calls;
     token_list tokens;
+    logprob_list *logprobs; /* NULL unless they were asked for. The protocol notes in it what it has sent */
     size_t blocks, steps;
     bool ended;
     gesso_end end; /* until then, only its prompt_tokens */
@@ -60,6 +64,7 @@ struct generation {
     gesso_request_options options;
     const char **stop_strings; /* behind the options; they point into the body */
     int32_t *stop_ids;
+    sampling_lists lists;
     size_t replies_per_prompt;
     bool streamed, single_call;
     json_t *notes; /* the protocol's own; an object */

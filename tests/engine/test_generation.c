@@ -73,7 +73,7 @@ static engine_ticket submit(engine *e, const json_t *recorded, reply *r) {
     o.drafts = true;
     gesso_error err;
     engine_ticket ticket = 0;
-    CHECK_OK(engine_submit(e, &o, &(listener){r, on_tokens, on_draft, on_end, NULL}, &ticket, &err));
+    CHECK_OK(engine_submit(e, &o, &(listener){r, on_tokens, on_draft, .end = on_end}, &ticket, &err));
     free(stop_ids);
     free(prompt);
     return ticket;

@@ -38,6 +38,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.expert_hidden = carve(c, slots * l->expert_width, sizeof(float));
     s.head_input = carve(c, slice * l->hidden, sizeof(float));
     s.logits = carve(c, slice * l->vocabulary, sizeof(float));
+    s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary, sizeof(candidate));
     s.table_panels = carve(c, padded_hidden * MIX_DEPTH, sizeof(float));
     s.mixed = carve(c, slice * padded_hidden, sizeof(float));
     return s;

@@ -1,8 +1,16 @@
-/* Reduces one row of logits to a row_choice. Any thread may call this. */
+/* Reduces one row of logits to a row_choice. Any thread may call these, with a list of its own. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
+#include "backend/cpu/ranking.h"
 
-/* `z` [vocabulary] is output number `output` of the span, capped and divided. If the span has a signal_out, z becomes
- * softmax(z). */
-row_choice choose_token(const row_kernels *kernels, const span *s, size_t output, float *z, size_t vocabulary);
+/* Applies the bias, the penalties and the mask to capped logits [vocabulary]. */
+void edit_logits(const sampling *how, float *logits, size_t vocabulary);
+
+/* `z` [vocabulary] is output number `output` of the span, edited and divided; `list` is scratch [vocabulary]. The
+ * tokens that XTC drops are masked in z. */
+row_choice choose_token(const row_kernels *kernels, const span *s, size_t output, float *z, size_t vocabulary,
+                        candidate *list);
+
+/* The middle of choose_token: lists the tokens that may be picked, each with its score in the draw as its value, and
+ * returns how many there are. `sums` are those of z. */
+size_t score_tokens(ranking *r, const sampling *how, float *z, softmax_sums sums);

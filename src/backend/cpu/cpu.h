@@ -4,6 +4,7 @@
 
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/memory.h"
+#include "backend/cpu/ranking.h"
 #include "base/pool.h"
 
 enum {
@@ -32,6 +33,7 @@ typedef struct {
     float *expert_hidden;     /* [slots, expert_width] */
     float *head_input;        /* [HEAD_SLICE, hidden] */
     float *logits;            /* [HEAD_SLICE, vocabulary] */
+    candidate *candidates;    /* [threads, vocabulary] */
     float *table_panels;      /* [hidden / PANEL, MIX_DEPTH, PANEL] */
     float *mixed;             /* [HEAD_SLICE, hidden rounded up to PANEL] */
 } cpu_scratch;

@@ -20,7 +20,6 @@ typedef struct {
 } slice;
 
 static void reduce_row(void *context, size_t index, size_t worker) {
-    (void)worker;
     const slice *job = context;
     const row_kernels *kernels = job->cpu->kernels->rows;
     const span *s = job->rows[index].s;
@@ -28,9 +27,13 @@ static void reduce_row(void *context, size_t index, size_t worker) {
     float *z = job->cpu->scratch.logits + index * vocabulary;
     if (job->op->cap) kernels->cap(z, vocabulary, job->op->cap);
     if (s->logits) memcpy(s->logits + output * vocabulary, z, vocabulary * sizeof *z);
-    if (span_wants_logprobs(s)) answer_logprobs(kernels, &s->logprobs, output, z, vocabulary);
+    edit_logits(&s->sampling, z, vocabulary);
+    log_softmax scale = {0};
+    if (span_wants_logprobs(s)) scale = answer_logprobs(kernels, &s->logprobs, output, z, vocabulary);
     if (s->sampling.divisor != 1) kernels->divide(z, vocabulary, s->sampling.divisor);
-    const row_choice choice = choose_token(kernels, s, output, z, vocabulary);
+    const row_choice choice =
+        choose_token(kernels, s, output, z, vocabulary, job->cpu->scratch.candidates + worker * vocabulary);
+    if (s->logprobs.of_picks) s->logprobs.of_picks[output] = logprob_of(scale, z[choice.pick] * s->sampling.divisor);
     if (s->choices) s->choices[output] = choice;
 }
 
@@ -60,6 +63,7 @@ void cpu_head(backend *be, const head_op *op) {
         for (size_t output = 0; output < s->outputs; output++) {
             const float *x = (const float *)op->x + span_output_row(s, output) * hidden;
             memcpy(cpu->scratch.head_input + job.count * hidden, x, hidden * sizeof *x);
+            if (s->states_out) memcpy((float *)s->states_out + output * hidden, x, hidden * sizeof *x);
             job.rows[job.count].s = s;
             job.rows[job.count++].output = output;
             if (s->signal_out) job.mixed_rows = job.count;

@@ -76,6 +76,8 @@ typedef struct {
     void (*divide)(float *x, size_t count, float divisor);
     /* The largest value that is not NaN, or minus infinity. */
     float (*largest)(const float *x, size_t count);
+    /* Writes the places of the values that reach `bar`, in order, and returns how many. `count` is under 2^16. */
+    size_t (*find_at_least)(const float *x, size_t count, float bar, uint16_t *places);
     /* With `keep`, also z = e^(z - top). */
     softmax_sums (*exponentiate)(float *z, size_t count, float top, bool keep);
     /* Rounds to float16, and to its largest values rather than to infinity. `out` has room for whole panels. */

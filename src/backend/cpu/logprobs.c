@@ -11,14 +11,15 @@ static void find_best(const float *logits, size_t vocabulary, gesso_logprob *top
     }
 }
 
-void answer_logprobs(const row_kernels *kernels, const logprob_query *query, size_t output, float *logits,
-                     size_t vocabulary) {
+log_softmax answer_logprobs(const row_kernels *kernels, const logprob_query *query, size_t output, float *logits,
+                            size_t vocabulary) {
     const float peak = kernels->largest(logits, vocabulary);
-    const float log_mass = (float)log(kernels->exponentiate(logits, vocabulary, peak, false).mass);
+    const log_softmax scale = {peak, (float)log(kernels->exponentiate(logits, vocabulary, peak, false).mass)};
     for (size_t i = output * query->id_count; i < (output + 1) * query->id_count; i++)
-        query->of_ids[i] = query->ids[i] < 0 ? -INFINITY : logits[query->ids[i]] - peak - log_mass;
-    if (!query->top_count) return;
+        query->of_ids[i] = query->ids[i] < 0 ? -INFINITY : logprob_of(scale, logits[query->ids[i]]);
+    if (!query->top_count) return scale;
     gesso_logprob *top = query->top + output * query->top_count;
     find_best(logits, vocabulary, top, query->top_count);
-    for (size_t i = 0; i < query->top_count; i++) top[i].logprob = top[i].logprob - peak - log_mass;
+    for (size_t i = 0; i < query->top_count; i++) top[i].logprob = logprob_of(scale, top[i].logprob);
+    return scale;
 }

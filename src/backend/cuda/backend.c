@@ -216,7 +216,8 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
         return error_set(err, GESSO_UNSUPPORTED, "exact precision runs on the CPU only");
     card *c = calloc(1, sizeof *c);
     if (!c) return error_no_memory(err);
-    c->base = (backend){.ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS};
+    c->base = (backend){
+        .ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS, .plain_head = true};
     c->device = options->card;
     c->threads = options->threads;
     const gesso_status status = start(c, options, err);

@@ -165,8 +165,11 @@ gesso_status card_run(backend *be, batch *work, backend_program *program, void *
     card *c = card_of(be);
     cuda_queue *q = &c->queue;
     for (size_t i = 0; i < work->count; i++)
-        if (span_wants_logprobs(&work->spans[i]))
-            return error_set(err, GESSO_UNSUPPORTED, "%s cannot give logprobs; run on the CPU", be->name);
+        if (span_wants_logprobs(&work->spans[i]) || sampling_edits_logits(&work->spans[i].sampling) ||
+            work->spans[i].sampling.tone || work->spans[i].sampling.xtc || work->spans[i].sampling.min_p > 0 ||
+            work->spans[i].states_out)
+            return error_set(err, GESSO_UNSUPPORTED,
+                             "%s samples with top-p and top-k alone, and gives no logprobs; run on the CPU", be->name);
     cudaSetDevice(c->device);
     card_finish_loading(c);
     c->work = work;

@@ -57,15 +57,27 @@ static json_t *message_json(generation *g, const choice *c) {
     return message;
 }
 
+/* Adds those of the tokens that came since the last call. */
+static json_t *with_logprobs(generation *g, const choice *c, json_t *members) {
+    logprob_list *list = c->logprobs;
+    if (!list || (g->streamed && list->sent == list->count)) return members;
+    json_t *content =
+        logprobs_content_json(&g->refusal, g->server->served.model->tokenizer, list, list->sent, list->count, false);
+    put(&g->refusal, members, "logprobs", json_pack("{so sn}", "content", content, "refusal"));
+    list->sent = list->count;
+    return members;
+}
+
 static json_t *whole(generation *g) {
     json_t *choices = json_array();
     for (const choice *c = g->choices; c < g->choices + g->choice_count; c++)
-        push(&g->refusal, choices, openai_choice(g, c, json_pack("{so}", "message", message_json(g, c))));
+        push(&g->refusal, choices,
+             openai_choice(g, c, with_logprobs(g, c, json_pack("{so}", "message", message_json(g, c)))));
     return openai_whole(g, &kind, choices);
 }
 
 static void send_delta(generation *g, const choice *c, json_t *delta) {
-    openai_send_choice(g, &kind, c, json_pack("{so}", "delta", delta));
+    openai_send_choice(g, &kind, c, with_logprobs(g, c, json_pack("{so}", "delta", delta)));
 }
 
 static void begin(generation *g) {

@@ -34,25 +34,33 @@ static void read_request(generation *g) {
     }
 }
 
+/* Some text, with the logprobs of the tokens that came since the last call. Takes the reference. */
+static json_t *piece_json(generation *g, const choice *c, json_t *text) {
+    const bool any = c->logprobs && (!g->streamed || c->logprobs->sent < c->logprobs->count);
+    json_t *logprobs =
+        any ? logprobs_completion_json(&g->refusal, g->server->served.model->tokenizer, c->logprobs) : NULL;
+    return json_pack("{so so*}", "text", text, "logprobs", logprobs);
+}
+
 /* A raw reply is not split, so it has one part at most. */
 static json_t *whole(generation *g) {
     json_t *choices = json_array();
     for (const choice *c = g->choices; c < g->choices + g->choice_count; c++) {
         json_t *text = c->part_count ? buffer_json(&c->parts[0].text) : json_string("");
-        push(&g->refusal, choices, openai_choice(g, c, json_pack("{so}", "text", text)));
+        push(&g->refusal, choices, openai_choice(g, c, piece_json(g, c, text)));
     }
     return openai_whole(g, &kind, choices);
 }
 
 static void extend_part(generation *g, const choice *c, const part *p, json_t *text) {
     (void)p;
-    openai_send_choice(g, &kind, c, json_pack("{so}", "text", text));
+    openai_send_choice(g, &kind, c, piece_json(g, c, text));
 }
 
 static void draft(generation *g, json_t *canvas) { openai_send_draft(g, &kind, canvas); }
 
 static void end_choice(generation *g, const choice *c) {
-    openai_send_choice(g, &kind, c, json_pack("{ss}", "text", ""));
+    openai_send_choice(g, &kind, c, piece_json(g, c, json_string("")));
 }
 
 static void finish(generation *g) { openai_finish(g, &kind); }

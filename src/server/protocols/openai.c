@@ -28,7 +28,7 @@ static const char *finish_reason(const choice *c) {
 json_t *openai_choice(generation *g, const choice *c, json_t *members) {
     refusal *r = &g->refusal;
     put(r, members, "index", count_json(c->index));
-    put(r, members, "logprobs", json_null());
+    if (!json_object_get(members, "logprobs")) put(r, members, "logprobs", json_null());
     put(r, members, "finish_reason", c->ended ? json_string(finish_reason(c)) : json_null());
     if (!c->ended || !wants_token_ids(g)) return members;
     json_t *ids = json_array();

@@ -3,6 +3,7 @@
  * The generation's notes hold `items`, the conversation so far, and `offered`, from responses_read_chat. A stored
  * response keeps its whole conversation, so it outlives the ones before it. */
 #include <stdio.h>
+#include <string.h>
 
 #include "base/size.h"
 #include "server/protocols/responses_input.h"
@@ -36,6 +37,9 @@ static void read_request(generation *g) {
     settings_read(g);
     settings_read_stops(g, "stop");
     settings_read_format(r, field_object(r, g->body, "text"), "format");
+    const json_t *included = field_array(r, g->body, "include");
+    for (size_t i = 0; i < json_array_size(included); i++)
+        g->options.logprobs |= string_is(json_array_get(included, i), "message.output_text.logprobs");
     if (json_member(g->body, "prompt")) refuse_field(r, "prompt", "is not supported here; send the text as input");
     put(r, g->notes, "store", json_boolean(field_flag(r, g->body, "store", true)));
     put(r, g->notes, "items", json_array());
@@ -57,11 +61,17 @@ static json_t *item_id(const part *p) {
     return id_json(p->kind == GESSO_EVENT_TEXT ? "msg_" : p->kind == GESSO_EVENT_THOUGHT ? "rs_" : "fc_", p->id);
 }
 
-static json_t *content_json(const part *p) {
+/* Those of a text part's tokens, from entry `first` on. */
+static json_t *logprobs_json(generation *g, const part *p, size_t first) {
+    return logprobs_content_json(&g->refusal, g->server->served.model->tokenizer, g->choices->logprobs, first,
+                                 p->end_logprob, true);
+}
+
+static json_t *content_json(generation *g, const part *p) {
     if (p->kind == GESSO_EVENT_THOUGHT)
         return json_pack("{ss so}", "type", "reasoning_text", "text", buffer_json(&p->text));
-    return json_pack("{ss so s[] s[]}", "type", "output_text", "text", buffer_json(&p->text), "annotations",
-                     "logprobs");
+    return json_pack("{ss so s[] so}", "type", "output_text", "text", buffer_json(&p->text), "annotations", "logprobs",
+                     logprobs_json(g, p, p->first_logprob));
 }
 
 static json_t *call_json(generation *g, const part *p) {
@@ -79,7 +89,7 @@ static json_t *item_json(generation *g, const part *p) {
     json_t *item = is_call                       ? call_json(g, p)
                    : p->kind == GESSO_EVENT_TEXT ? json_pack("{ss ss}", "type", "message", "role", "assistant")
                                                  : json_pack("{ss s[]}", "type", "reasoning", "summary");
-    if (!is_call) put(&g->refusal, item, "content", open ? json_array() : json_pack("[o]", content_json(p)));
+    if (!is_call) put(&g->refusal, item, "content", open ? json_array() : json_pack("[o]", content_json(g, p)));
     put(&g->refusal, item, "id", item_id(p));
     put(&g->refusal, item, "status", json_string(open ? "in_progress" : cut ? "incomplete" : "completed"));
     return item;
@@ -160,7 +170,10 @@ static void send_text(generation *g, const choice *c, const part *p, const char 
     const char *subject = p->kind == GESSO_EVENT_TEXT      ? "output_text"
                           : p->kind == GESSO_EVENT_THOUGHT ? "reasoning_text"
                                                            : "function_call_arguments";
-    json_t *logprobs = p->kind == GESSO_EVENT_TEXT ? json_array() : NULL;
+    const bool is_delta = strcmp(key, "delta") == 0 && c->logprobs;
+    json_t *logprobs =
+        p->kind == GESSO_EVENT_TEXT ? logprobs_json(g, p, is_delta ? c->logprobs->sent : p->first_logprob) : NULL;
+    if (is_delta && logprobs) c->logprobs->sent = p->end_logprob;
     send_within_item(g, c, p, subject, action, json_pack("{so so*}", key, text, "logprobs", logprobs));
 }
 
@@ -172,7 +185,7 @@ static void begin(generation *g) {
 static void open_part(generation *g, const choice *c, const part *p) {
     send_item(g, c, p, ".added");
     if (p->kind != GESSO_EVENT_TOOL_CALL)
-        send_within_item(g, c, p, "content_part", ".added", json_pack("{so}", "part", content_json(p)));
+        send_within_item(g, c, p, "content_part", ".added", json_pack("{so}", "part", content_json(g, p)));
 }
 
 static void extend_part(generation *g, const choice *c, const part *p, json_t *text) {
@@ -182,7 +195,7 @@ static void extend_part(generation *g, const choice *c, const part *p, json_t *t
 static void close_part(generation *g, const choice *c, const part *p) {
     const bool is_call = p->kind == GESSO_EVENT_TOOL_CALL;
     send_text(g, c, p, ".done", is_call ? "arguments" : "text", buffer_json(&p->text));
-    if (!is_call) send_within_item(g, c, p, "content_part", ".done", json_pack("{so}", "part", content_json(p)));
+    if (!is_call) send_within_item(g, c, p, "content_part", ".done", json_pack("{so}", "part", content_json(g, p)));
     send_item(g, c, p, ".done");
 }
 

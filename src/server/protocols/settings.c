@@ -16,25 +16,9 @@ static const struct {
     const char *name;
     double off[2];
 } unsupported[] = {
-    {"min_p", {0, 0}},
-    {"repetition_penalty", {0, 1}},
-    {"presence_penalty", {0, 0}},
-    {"frequency_penalty", {0, 0}},
-    {"logit_bias", {0, 0}},
-    {"xtc_probability", {0, 0}},
-    {"logprobs", {0, 0}},
-    {"top_logprobs", {0, -1}},
-    {"curve", {0, 0}},
-    {"echo", {0, 0}},
-    {"suffix", {0, 0}},
-    {"best_of", {1, 1}},
-    {"functions", {0, 0}},
-    {"audio", {0, 0}},
-    {"background", {0, 0}},
-    {"conversation", {0, 0}},
-    {"adapters", {0, 0}},
-    {"draft_model", {0, 0}},
-    {"role_mapping", {0, 0}},
+    {"echo", {0, 0}},        {"suffix", {0, 0}},       {"best_of", {1, 1}},      {"functions", {0, 0}},
+    {"audio", {0, 0}},       {"background", {0, 0}},   {"conversation", {0, 0}}, {"adapters", {0, 0}},
+    {"draft_model", {0, 0}}, {"role_mapping", {0, 0}},
 };
 
 static bool is_off(const json_t *value, const double off[2]) {
@@ -46,8 +30,6 @@ static void refuse_unsupported(refusal *r, const json_t *body) {
     for (size_t i = 0; i < COUNT(unsupported); i++)
         if (!is_off(json_member(body, unsupported[i].name), unsupported[i].off))
             refuse_field(r, unsupported[i].name, "is not supported; leave it out");
-    if (field_flag(r, field_object(r, body, "hlg"), "enabled", false))
-        refuse_field(r, "hlg", "is not supported; leave it out");
 }
 
 void settings_read_format(refusal *r, const json_t *object, const char *name) {
@@ -80,20 +62,9 @@ static void read_seed(generation *g) {
 }
 
 static void read_stop_ids(generation *g) {
-    const json_t *ids = field_array(&g->refusal, g->body, "stop_token_ids");
-    const size_t count = json_array_size(ids);
-    if (count > STOPS_MAX) refuse_field(&g->refusal, "stop_token_ids", "may list at most %d", STOPS_MAX);
-    if (!count || g->refusal.status) return;
-    if (!(g->stop_ids = calloc(count, sizeof *g->stop_ids))) {
-        refuse_no_memory(&g->refusal);
-        return;
-    }
-    for (size_t i = 0; i < count; i++) {
-        const json_t *id = json_array_get(ids, i);
-        g->stop_ids[i] = (int32_t)json_integer_value(id);
-        if (!json_is_integer(id) || g->stop_ids[i] != json_integer_value(id))
-            refuse_field(&g->refusal, "stop_token_ids", "must be a list of token ids");
-    }
+    size_t count = 0;
+    g->stop_ids = field_token_ids(&g->refusal, g->body, "stop_token_ids", STOPS_MAX, &count);
+    if (!count) return;
     g->options.stop_ids = g->stop_ids;
     g->options.stop_id_count = count;
 }
@@ -148,10 +119,7 @@ void settings_read(generation *g) {
 
     static const char *const limits[] = {"max_tokens", "max_completion_tokens", "max_output_tokens"};
     for (size_t i = 0; i < COUNT(limits); i++) o->max_tokens = field_count(r, body, limits[i], 1, o->max_tokens);
-    o->temperature = field_real(r, body, "temperature", o->temperature);
-    o->top_p = field_real(r, body, "top_p", o->top_p);
-    /* Some clients write "off" as -1. */
-    o->top_k = json_number_value(json_member(body, "top_k")) == -1 ? 0 : field_count(r, body, "top_k", 0, o->top_k);
+    sampling_fields_read(r, body, o, &g->lists);
     o->ignore_eos = field_flag(r, body, "ignore_eos", o->ignore_eos);
     o->thinking_budget = field_count(r, field_object(r, body, "thinking"), "budget_tokens", 1, o->thinking_budget);
     o->thinking_budget = field_count(r, body, "thinking_budget", 1, o->thinking_budget);

@@ -10,6 +10,7 @@ enum { LANES = 8, ACCUMULATORS = 12 };
 INLINE floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE floats larger(floats a, floats b) { return _mm256_max_ps(a, b); }
+INLINE unsigned lanes_reaching(floats v, float bar) { return (unsigned)_mm256_movemask_ps((floats)(v >= bar)); }
 INLINE floats load_f16(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE floats load_bf16(const void *from) {
     return (floats)((uints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);

@@ -10,6 +10,7 @@ enum { LANES = 16, ACCUMULATORS = 16 };
 INLINE floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE floats larger(floats a, floats b) { return _mm512_max_ps(a, b); }
+INLINE unsigned lanes_reaching(floats v, float bar) { return _mm512_cmp_ps_mask(v, splat(bar), _CMP_GE_OQ); }
 INLINE floats load_f16(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE floats load_bf16(const void *from) {
     return (floats)((uints)_mm512_cvtepu16_epi32(_mm256_loadu_si256(from)) << 16);

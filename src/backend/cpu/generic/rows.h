@@ -40,10 +40,32 @@ KERNEL void divide(float *x, size_t count, float divisor) {
     for (size_t i = 0; i < count; i += LANES) store_some(x + i, count - i, load_some(x + i, count - i, 0) / divisor);
 }
 
+enum { SCAN = 4 * LANES };
+
+/* Lane by lane. Kept apart from a running maximum, these do not wait for the ones before. */
+INLINE floats largest_of_scan(const float *x) {
+    floats top = splat(-INFINITY);
+    UNROLL for (size_t i = 0; i < SCAN; i += LANES) top = larger(load(x + i), top);
+    return top;
+}
+
 KERNEL float largest(const float *x, size_t count) {
     floats top = splat(-INFINITY);
-    for (size_t i = 0; i < count; i += LANES) top = larger(load_some(x + i, count - i, -INFINITY), top);
+    size_t i = 0;
+    for (; i + SCAN <= count; i += SCAN) top = larger(largest_of_scan(x + i), top);
+    for (; i < count; i += LANES) top = larger(load_some(x + i, count - i, -INFINITY), top);
     return lane_max(top);
+}
+
+KERNEL size_t find_at_least(const float *x, size_t count, float bar, uint16_t *places) {
+    size_t found = 0;
+    for (size_t i = 0; i < count; i += LANES) {
+        if (i % SCAN == 0)
+            while (i + SCAN <= count && !lanes_reaching(largest_of_scan(x + i), bar)) i += SCAN;
+        const unsigned lanes = i < count ? lanes_reaching(load_some(x + i, count - i, NAN), bar) : 0;
+        for (unsigned left = lanes; left; left &= left - 1) places[found++] = (uint16_t)(i + __builtin_ctz(left));
+    }
+    return found;
 }
 
 KERNEL softmax_sums exponentiate(float *z, size_t count, float top, bool keep) {
@@ -54,7 +76,7 @@ KERNEL softmax_sums exponentiate(float *z, size_t count, float top, bool keep) {
         for (size_t i = first; i < size_min(first + RUN, count); i += LANES) {
             const floats d = load_some(z + i, count - i, -0x1p127f) - top, e = exponential(d);
             mass += e;
-            moment = multiply_add(e, d, moment);
+            moment = multiply_add(e, larger(d, splat(-0x1p127f)), moment); /* a masked token adds 0, not NaN */
             if (keep) store_some(z + i, count - i, e);
         }
         sums.mass += lane_sum(mass);
@@ -73,6 +95,6 @@ KERNEL void narrow(const float *x, size_t count, uint16_t *out) {
 
 #define ROW_KERNELS                                                                                                    \
     {                                                                                                                  \
-        .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .exponentiate = exponentiate,           \
-        .narrow = narrow                                                                                               \
+        .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .find_at_least = find_at_least,         \
+        .exponentiate = exponentiate, .narrow = narrow                                                                 \
     }

@@ -2,7 +2,8 @@
  *     KERNEL        how its functions are declared, with their target
  *     LANES         the floats in a vector
  *     ACCUMULATORS  the vectors of sums that a tile may keep in registers
- * then includes this file, and adds the primitives that C's operators lack. larger(a, b) is b where a is NaN. */
+ * then includes this file, and adds the primitives that C's operators lack. larger(a, b) is b where a is NaN.
+ * lanes_reaching(v, bar) has bit i set where v[i] >= bar. */
 #pragma once
 
 #include <stdint.h>

@@ -10,6 +10,10 @@ enum { LANES = 4, ACCUMULATORS = 8 };
 INLINE floats splat(float x) { return (floats){x, x, x, x}; }
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
 INLINE floats larger(floats a, floats b) { return choose(a > b, a, b); }
+INLINE unsigned lanes_reaching(floats v, float bar) {
+    const ints bits = (v >= bar) & (ints){1, 2, 4, 8};
+    return (unsigned)(bits[0] | bits[1] | bits[2] | bits[3]);
+}
 
 INLINE uints load_halves(const void *from) {
     uint16_t __attribute__((vector_size(LANES * 2))) halves;

@@ -1,0 +1,39 @@
+/* The head of one row's ranking, found without sorting. A sample of the row suggests a bar that a few thousand tokens
+ * reach, one vector scan lists them, and a selection works on that list. The bar is lowered only if the list runs out.
+ * Any thread may use its own. */
+#pragma once
+
+#include <float.h>
+
+#include "backend/cpu/kernels.h"
+
+typedef struct {
+    uint32_t id;
+    float value;
+    float mass; /* e^(value - top), where a search needs it */
+} candidate;
+
+/* Starts with its first five members. */
+typedef struct {
+    const row_kernels *kernels;
+    const float *z; /* [vocabulary], with no NaN */
+    size_t vocabulary;
+    float top;
+    candidate *list; /* room for the vocabulary */
+    size_t count;    /* 0, or the number of tokens that reach `bar`: the list holds them in no order */
+    float bar;
+} ranking;
+
+static inline bool ranks_before(candidate a, candidate b) {
+    return (a.value > b.value) | ((a.value == b.value) & (a.id < b.id));
+}
+
+/* What every live token ranks before. */
+#define AFTER_ALL_LIVE ((candidate){.id = UINT32_MAX, .value = -FLT_MAX})
+
+/* The last live token that has fewer than `most_tokens`, and less than `most_mass`, before it. */
+candidate ranking_last(ranking *r, size_t most_tokens, double most_mass);
+/* Leaves in the list just the tokens up to `last`. It then serves no further search until `count` is set to 0. */
+void ranking_cut(ranking *r, candidate last);
+/* Makes sure that the list holds every token that reaches `bar`. */
+void ranking_reach(ranking *r, float bar);
