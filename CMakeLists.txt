@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(gesso VERSION 0.1.0 LANGUAGES C)
+project(gesso LANGUAGES C)
 
 option(GESSO_CUDA "Build the CUDA plug-in, if nvcc is found" ON)
 option(GESSO_TESTS "Build the tests and benchmarks" ON)
@@ -18,7 +18,7 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 set(warnings -Wall -Wextra -Wpedantic -Wshadow -Wstrict-prototypes -Wmissing-prototypes -Wvla -Wformat=2
              $<$<BOOL:${GESSO_WERROR}>:-Werror>)
 add_compile_options("$<$<COMPILE_LANGUAGE:C>:${warnings}>")
-add_compile_definitions(_GNU_SOURCE GESSO_VERSION="${PROJECT_VERSION}")
+add_compile_definitions(_GNU_SOURCE)
 include_directories(include src)
 if(GESSO_SANITIZE)
   add_compile_options(-fsanitize=${GESSO_SANITIZE} -fno-sanitize-recover=all -fno-omit-frame-pointer -g)

@@ -21,6 +21,8 @@ extern "C" {
 
 #define GESSO_API __attribute__((visibility("default")))
 
+/* Of this header; and of the library that the program runs with. */
+#define GESSO_VERSION "0.1.0"
 GESSO_API const char *gesso_version(void);
 
 /* ---- Errors ---- */

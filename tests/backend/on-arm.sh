@@ -8,7 +8,7 @@ build=${1:-build/arm}
 mkdir -p "$build"
 
 compile() {
-    aarch64-linux-gnu-gcc -std=c11 -O2 -Wall -Wextra -Wpedantic -Wshadow -Werror -D_GNU_SOURCE -DGESSO_VERSION='""' \
+    aarch64-linux-gnu-gcc -std=c11 -O2 -Wall -Wextra -Wpedantic -Wshadow -Werror -D_GNU_SOURCE \
         -Iinclude -Isrc -Itests "$@"
 }
 emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
