@@ -15,7 +15,7 @@ ROWS = [
     ["decode"],
     ["engine"],
     ["chat"],
-    ["decide", "eval", "train", "memory"],
+    ["decide", "eval", "train", "memory", "library"],
     ["convert", "assistant"],
     ["jobs"],
     ["api"],

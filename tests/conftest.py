@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from support.command import ROOT, Gesso
+from support.hub import Hub
 
 
 def pytest_runtest_setup(item):
@@ -39,6 +40,21 @@ def gesso(build_dir, tmp_path):
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "GESSO_HOME": str(tmp_path / "home")}
     return Gesso(build_dir / "gesso", env)
+
+
+@pytest.fixture
+def hub(gesso):
+    """An empty stand-in for the Hub, which `gesso` then calls."""
+    hub = Hub({})
+    gesso.env |= hub.env
+    yield hub
+    hub.close()
+
+
+@pytest.fixture
+def cache(gesso):
+    """The Hugging Face cache of `gesso`."""
+    return Path(gesso.env["HF_HOME"]) / "hub"
 
 
 @pytest.fixture(scope="session")

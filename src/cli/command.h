@@ -22,5 +22,8 @@ extern const command command_serve;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;
+extern const command command_rm;
+extern const command command_gc;
+extern const command command_upload;
 extern const command command_bench;
 extern const command command_synth;

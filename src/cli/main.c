@@ -8,8 +8,8 @@
 enum { EXIT_WRONG_CALL = 2 };
 
 static const command *const commands[] = {
-    &command_generate, &command_serve, &command_tokenize, &command_template,
-    &command_get,      &command_bench, &command_synth,
+    &command_generate, &command_serve, &command_tokenize, &command_template, &command_get,
+    &command_rm,       &command_gc,    &command_upload,   &command_bench,    &command_synth,
 };
 
 static void print_overview(FILE *stream) {

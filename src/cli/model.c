@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "cli/progress.h"
+#include "library/find.h"
 
 #define MODEL(member) offsetof(gesso_model_options, member)
 #define REQUEST(member) offsetof(gesso_request_options, member)
@@ -89,27 +90,31 @@ static const flag diffusion_rows[] = {
 };
 const flag_table diffusion_flags = FLAG_TABLE("Diffusion", diffusion_rows);
 
-gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
-    if (path_is_folder(name)) {
-        snprintf(folder, PATH_MAX, "%s", name);
-        return GESSO_OK;
-    }
-    if (path_exists(name))
-        return error_set(err, GESSO_INVALID, "%s is a file; MODEL is the folder that holds config.json", name);
-    if (hub_check_repo(name, NULL) != GESSO_OK) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
-
+static gesso_status find_or_download(const char *repo, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
     hub_settings hub;
     TRY(hub_settings_from_environment(&hub, err));
-    /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
-    if (!strchr(name, '/')) return hub_cache_search(hub.cache, name, parts, folder, err);
-    if (hub_cache_find(hub.cache, name, "main", parts, folder)) return GESSO_OK;
+    if (hub_cache_find(hub.cache, repo, "main", parts, folder)) return GESSO_OK;
 
     hub_snapshot snapshot;
     const gesso_status status =
-        download_with_progress(&hub, &(hub_request){.repo = name, .parts = parts}, &snapshot, err);
+        download_with_progress(&hub, &(hub_request){.repo = repo, .parts = parts}, &snapshot, err);
     if (status == GESSO_OK) memcpy(folder, snapshot.folder, PATH_MAX);
-    if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", name);
+    if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", repo);
     return status;
+}
+
+gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
+    if (library_is_hub_id(name)) return find_or_download(name, parts, folder, err);
+    local_model found;
+    TRY(library_find(name, parts, &found, err));
+    memcpy(folder, found.folder, PATH_MAX);
+    return GESSO_OK;
+}
+
+gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
+    TRY(model_locate(name, parts, folder, err));
+    folder_pin(folder);
+    return GESSO_OK;
 }
 
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err) {

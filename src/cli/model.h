@@ -10,6 +10,8 @@ extern const flag_table diffusion_flags; /* over gesso_request_options */
 
 /* The folder of MODEL: itself, a Hub id, or a unique part of a cached model's name. A Hub id whose `parts` are not in
  * the cache is downloaded. */
+gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err);
+/* The same, and keeps `gc` and `rm` off the folder until the program ends. */
 gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err);
 /* Finds and opens MODEL with the model flags in `args`. */
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err);

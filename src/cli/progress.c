@@ -70,3 +70,15 @@ gesso_status download_with_progress(const hub_settings *hub, const hub_request *
     erase(&bar);
     return status;
 }
+
+static void announce_file(void *context, const char *path, uint64_t bytes) {
+    (void)context;
+    note("uploading %s (%s)", path, format_bytes((double)bytes).text);
+}
+
+gesso_status upload_with_progress(const hub_settings *hub, const hub_upload_request *request, hub_uploaded *out,
+                                  gesso_error *err) {
+    hub_upload_request watched = *request;
+    watched.on_file = announce_file;
+    return hub_upload(hub, &watched, out, err);
+}

@@ -153,7 +153,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     char folder[PATH_MAX];
     server *s = NULL;
     TRY(warn_if_open(&o->http, err));
-    if (o->model) TRY(model_find(o->model, HUB_MODEL, folder, err));
+    if (o->model) TRY(model_locate(o->model, HUB_MODEL, folder, err));
     if (o->model && !realpath(folder, call.first_folder)) return error_from_errno(err, "open", folder);
     raise_descriptor_limit();
     TRY(server_start(&o->http, &s, err));

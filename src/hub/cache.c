@@ -1,34 +1,38 @@
 #include "hub/cache.h"
 
-#include <dirent.h>
-#include <errno.h>
 #include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/json.h"
 
 static const char model_prefix[] = "models--";
 
-/* Writes "<prefix>models--<owner>--<name>/<rest>" under the cache. */
+/* Writes "<prefix>models--<owner>--<name>" under the cache. */
 static gesso_status repo_path(char out[PATH_MAX], const char *cache, const char *prefix, const char *repo,
-                              const char *rest, gesso_error *err) {
+                              gesso_error *err) {
     const int owner = (int)strcspn(repo, "/");
     const bool owned = repo[owner] == '/';
-    if (snprintf(out, PATH_MAX, "%s/%s%s%.*s%s%s/%s", cache, prefix, model_prefix, owner, repo, owned ? "--" : "",
-                 repo + owner + owned, rest) < PATH_MAX)
+    if (snprintf(out, PATH_MAX, "%s/%s%s%.*s%s%s", cache, prefix, model_prefix, owner, repo, owned ? "--" : "",
+                 repo + owner + owned) < PATH_MAX)
         return GESSO_OK;
     return error_set(err, GESSO_INVALID, "the path of %s in the cache is too long", repo);
 }
 
+gesso_status hub_cache_repo_folder(char out[PATH_MAX], const char *cache, const char *repo, gesso_error *err) {
+    return repo_path(out, cache, "", repo, err);
+}
+
+gesso_status hub_cache_lock_folder(char out[PATH_MAX], const char *cache, const char *repo, gesso_error *err) {
+    return repo_path(out, cache, ".locks/", repo, err);
+}
+
 gesso_status hub_cache_path(char out[PATH_MAX], const char *cache, const char *repo, const char *kind, const char *name,
                             gesso_error *err) {
-    char rest[PATH_MAX];
+    char folder[PATH_MAX], rest[PATH_MAX];
+    TRY(hub_cache_repo_folder(folder, cache, repo, err));
     TRY(path_join(rest, kind, name, err));
-    return repo_path(out, cache, "", repo, rest, err);
+    return path_join(out, folder, rest, err);
 }
 
 /* ---- Reading ---- */
@@ -38,8 +42,26 @@ static bool has_file(const char *folder, const char *name) {
     return name && path_join(path, folder, name, NULL) == GESSO_OK && path_exists(path);
 }
 
+/* Shards that say in their names how many they are, as model-00001-of-00002.safetensors does. Some checkpoints have
+ * them with no index, or with the index of the checkpoint that they were made from. */
+static bool has_numbered_shards(const char *folder) {
+    static const char first[] = "model-00001-of-";
+    name_list files = {0};
+    folder_list(folder, &files, NULL);
+    unsigned long count = 0, present = 0;
+    for (size_t i = 0; i < files.count; i++)
+        if (strncmp(files.names[i], first, strlen(first)) == 0)
+            count = strtoul(files.names[i] + strlen(first), NULL, 10);
+    name_list_free(&files);
+    for (char name[80]; present < count; present++) {
+        snprintf(name, sizeof name, "model-%05lu-of-%05lu.safetensors", present + 1, count);
+        if (!has_file(folder, name)) return false;
+    }
+    return count > 0;
+}
+
 static bool has_weights(const char *folder) {
-    if (has_file(folder, "model.safetensors")) return true;
+    if (has_file(folder, "model.safetensors") || has_numbered_shards(folder)) return true;
     json_t *index = NULL, *shard;
     const char *tensor;
     json_read_optional(folder, "model.safetensors.index.json", &index, NULL);
@@ -51,8 +73,14 @@ static bool has_weights(const char *folder) {
 }
 
 static bool has_parts(const char *folder, hub_parts parts) {
-    return has_file(folder, "tokenizer.json") &&
+    return (parts == HUB_WEIGHTS || has_file(folder, "tokenizer.json")) &&
            (parts == HUB_TOKENIZER || (has_file(folder, "config.json") && has_weights(folder)));
+}
+
+gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *err) {
+    TRY(file_read_text(path, commit, err));
+    buffer_truncate(commit, strcspn(commit->data, " \t\r\n"));
+    return GESSO_OK;
 }
 
 bool hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts, char folder[PATH_MAX]) {
@@ -60,10 +88,8 @@ bool hub_cache_find(const char *cache, const char *repo, const char *revision, h
     buffer ref = {0};
     const char *commit = revision;
     if (hub_cache_path(path, cache, repo, "refs", revision, NULL) == GESSO_OK &&
-        file_read(path, &ref, NULL) == GESSO_OK) {
-        buffer_truncate(&ref, strcspn(ref.data, "\r\n"));
+        hub_cache_read_ref(path, &ref, NULL) == GESSO_OK)
         commit = ref.data;
-    }
     const bool found = hub_is_hex(commit, COMMIT_DIGITS) &&
                        hub_cache_path(folder, cache, repo, "snapshots", commit, NULL) == GESSO_OK &&
                        has_parts(folder, parts);
@@ -83,49 +109,24 @@ static bool repo_of_folder(const char *name, char repo[NAME_MAX + 1]) {
     return hub_check_repo(repo, NULL) == GESSO_OK;
 }
 
-gesso_status hub_cache_search(const char *cache, const char *part, hub_parts parts, char folder[PATH_MAX],
-                              gesso_error *err) {
-    struct dirent **entries = NULL;
-    const int entry_count = scandir(cache, &entries, NULL, alphasort);
-    buffer names = {0};
-    size_t matches = 0;
-    bool best_is_whole = false;
-    for (int i = 0; i < entry_count; free(entries[i++])) {
-        char repo[NAME_MAX + 1], snapshot[PATH_MAX];
-        if (!repo_of_folder(entries[i]->d_name, repo) || !strcasestr(repo, part)) continue;
-        const char *slash = strchr(repo, '/');
-        const bool whole = !strcasecmp(slash ? slash + 1 : repo, part);
-        if ((best_is_whole && !whole) || !hub_cache_find(cache, repo, "main", parts, snapshot)) continue;
-        if (whole && !best_is_whole) {
-            matches = 0;
-            buffer_truncate(&names, 0);
-        }
-        best_is_whole = whole;
-        buffer_printf(&names, "%s%s", matches++ ? ", " : "", repo);
-        memcpy(folder, snapshot, PATH_MAX);
+gesso_status hub_cache_repos(const char *cache, name_list *out, gesso_error *err) {
+    name_list folders = {0};
+    gesso_status status = folder_list(cache, &folders, err);
+    for (size_t i = 0; status == GESSO_OK && i < folders.count; i++) {
+        char repo[NAME_MAX + 1];
+        if (repo_of_folder(folders.names[i], repo) && !name_list_add(out, repo)) status = error_no_memory(err);
     }
-    free(entries);
-
-    gesso_status status = GESSO_OK;
-    if (matches == 0)
-        status =
-            error_set(err, GESSO_NOT_FOUND,
-                      "%s is neither a folder nor part of a downloaded model's name; to download a model, give its "
-                      "Hub id, as in Qwen/Qwen3-0.6B",
-                      part);
-    if (matches > 1)
-        status = error_set(err, GESSO_INVALID, "%s could mean %zu models; name one of %s", part, matches,
-                           buffer_text(&names));
-    buffer_free(&names);
+    name_list_free(&folders);
     return status;
 }
 
 /* ---- Writing ---- */
 
 gesso_status hub_cache_open_lock(const char *cache, const char *repo, const char *blob, int *fd, gesso_error *err) {
-    char name[NAME_MAX + 1], path[PATH_MAX];
+    char name[NAME_MAX + 1], folder[PATH_MAX], path[PATH_MAX];
     snprintf(name, sizeof name, "%s.lock", blob);
-    TRY(repo_path(path, cache, ".locks/", repo, name, err));
+    TRY(hub_cache_lock_folder(folder, cache, repo, err));
+    TRY(path_join(path, folder, name, err));
     TRY(make_parent_folders(path, err));
     *fd = open(path, O_RDWR | O_CREAT | O_CLOEXEC, 0666);
     return *fd >= 0 ? GESSO_OK : error_from_errno(err, "open", path);

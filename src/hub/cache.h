@@ -11,19 +11,23 @@
 #include "base/folder.h"
 #include "hub/names.h"
 
-/* How much of a repository is needed. Each takes in the one before. */
+/* How much of a repository is needed. Of the first three, each takes in the one before. */
 typedef enum {
     HUB_TOKENIZER, /* all but the weights */
     HUB_MODEL,     /* all but weights in formats other than safetensors */
     HUB_EVERYTHING,
+    HUB_WEIGHTS, /* for looking in the cache alone: a config and safetensors, with or without a tokenizer */
 } hub_parts;
 
 /* Finds a revision's snapshot, if it has those parts. Other programs leave snapshots with only the files they read. */
 bool hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts, char folder[PATH_MAX]);
-/* Finds the one model whose id holds `part`, in any case. A model whose whole name is `part` wins over the others. */
-gesso_status hub_cache_search(const char *cache, const char *part, hub_parts parts, char folder[PATH_MAX],
-                              gesso_error *err);
+/* Appends the ids of the cache's model repositories, sorted. Free the list whether or not this succeeds. */
+gesso_status hub_cache_repos(const char *cache, name_list *out, gesso_error *err);
+/* Reads the commit in a ref's file into an empty buffer. */
+gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *err);
 
+gesso_status hub_cache_repo_folder(char out[PATH_MAX], const char *cache, const char *repo, gesso_error *err);
+gesso_status hub_cache_lock_folder(char out[PATH_MAX], const char *cache, const char *repo, gesso_error *err);
 /* <cache>/<the repository's folder>/<kind>/<name>, where kind is "blobs", "snapshots" or "refs". */
 gesso_status hub_cache_path(char out[PATH_MAX], const char *cache, const char *repo, const char *kind, const char *name,
                             gesso_error *err);

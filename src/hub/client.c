@@ -2,10 +2,13 @@
 
 #include <curl/curl.h>
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <time.h>
+
+#include "base/clock.h"
+#include "base/size.h"
 
 enum {
     MOST_REDIRECTS = 10,
@@ -15,6 +18,7 @@ enum {
     CONNECT_TIMEOUT_S = 15,
     RECEIVE_BUFFER_BYTES = 1 << 18,
     LONGEST_TEXT = 64 << 20,
+    CANCEL_POLL_MS = 50,
 };
 
 typedef struct {
@@ -26,14 +30,17 @@ struct hub_client {
     const hub_settings *settings;
     CURL *curl; /* kept between calls, and with it the connections */
     origin home;
+    double deadline_ms; /* by clock_ms; 0 for none */
     char problem[CURL_ERROR_SIZE];
 };
 
 /* One call, over its retries and redirects. */
 typedef struct {
     hub_client *client;
-    hub_sink *sink; /* NULL for HEAD */
+    hub_sink *sink;             /* NULL for HEAD */
+    const hub_message *message; /* NULL for GET and HEAD */
     bool resumes;
+    uint64_t wanted_bytes; /* from the start of the body; 0 for all of it */
     gesso_error *err;
     unsigned retries;
     bool worth_retrying;
@@ -41,8 +48,9 @@ typedef struct {
     struct {
         long status;
         int64_t range_start, length, linked_size, retry_after_s; /* -1 where the header is absent */
-        char etag[80], linked_etag[80];
-        bool body_started;
+        char etag[80], linked_etag[80], exact_etag[160];
+        char complaint[512]; /* the start of a failure's body */
+        bool body_started, has_enough;
         gesso_status body_status;
     } reply; /* the latest */
 } call;
@@ -95,7 +103,7 @@ static void read_etag(const char *value, char *etag, size_t capacity) {
 
 static size_t on_header(char *bytes, size_t size, size_t count, void *context) {
     call *c = context;
-    char line[160];
+    char line[192];
     snprintf(line, sizeof line, "%.*s", (int)(size * count), bytes);
     const char *range = header_value(line, "Content-Range");
     read_number(range ? range + strspn(range, "bytes ") : NULL, &c->reply.range_start);
@@ -104,6 +112,8 @@ static size_t on_header(char *bytes, size_t size, size_t count, void *context) {
     read_number(header_value(line, "Retry-After"), &c->reply.retry_after_s);
     read_etag(header_value(line, "ETag"), c->reply.etag, sizeof c->reply.etag);
     read_etag(header_value(line, "X-Linked-ETag"), c->reply.linked_etag, sizeof c->reply.linked_etag);
+    const char *etag = header_value(line, "ETag");
+    if (etag) snprintf(c->reply.exact_etag, sizeof c->reply.exact_etag, "%.*s", (int)strcspn(etag, "\r\n"), etag);
     return size * count;
 }
 
@@ -125,18 +135,30 @@ static gesso_status take_body(call *c, const char *bytes, size_t length) {
         if (c->reply.status == 200) TRY(empty_sink(c));
         if (c->reply.status == 206 && c->reply.range_start != (int64_t)c->sink->length) return start_over(c);
     }
+    /* A server that ignores the range would go on to send gigabytes. */
+    c->reply.has_enough = c->wanted_bytes && length > c->wanted_bytes - c->sink->length;
+    if (c->reply.has_enough) length = c->wanted_bytes - c->sink->length;
     TRY(c->sink->append(c->sink->context, bytes, length, c->err));
     c->sink->length += length;
     return GESSO_OK;
 }
 
-static bool is_success(long status) { return status == 200 || status == 206; }
+static bool is_success(long status) { return status >= 200 && status < 300; }
 
 static size_t on_body(char *bytes, size_t size, size_t count, void *context) {
     call *c = context;
     curl_easy_getinfo(c->client->curl, CURLINFO_RESPONSE_CODE, &c->reply.status);
     if (c->sink && is_success(c->reply.status)) c->reply.body_status = take_body(c, bytes, size * count);
-    return c->reply.body_status == GESSO_OK ? size * count : 0;
+    const size_t used = strlen(c->reply.complaint);
+    if (c->reply.status >= 400)
+        memcpy(c->reply.complaint + used, bytes, size_min(size * count, sizeof c->reply.complaint - 1 - used));
+    return c->reply.body_status == GESSO_OK && !c->reply.has_enough ? size * count : 0;
+}
+
+static int on_tick(void *context, curl_off_t to_receive, curl_off_t received, curl_off_t to_send, curl_off_t sent) {
+    (void)to_receive, (void)received, (void)to_send, (void)sent;
+    const hub_client *client = context;
+    return hub_is_cancelled(client->settings);
 }
 
 static bool add_header(struct curl_slist **headers, const char *line) {
@@ -162,23 +184,49 @@ static bool was_dropped(CURLcode code, bool reached_before) {
     }
 }
 
+static bool build_headers(const call *c, const origin *to, struct curl_slist **headers) {
+    const hub_client *client = c->client;
+    const hub_message *message = c->message;
+    char line[sizeof client->settings->token + 32];
+    bool built = add_header(headers, "Accept-Encoding: identity");
+    if (*client->settings->token && !strcasecmp(to->text, client->home.text) && !(message && message->anonymous)) {
+        snprintf(line, sizeof line, "Authorization: Bearer %s", client->settings->token);
+        built = built && add_header(headers, line);
+    }
+    if (c->sink && (c->sink->length || c->wanted_bytes)) {
+        const int length = snprintf(line, sizeof line, "Range: bytes=%" PRIu64 "-", c->sink->length);
+        if (c->wanted_bytes) snprintf(line + length, sizeof line - (size_t)length, "%" PRIu64, c->wanted_bytes - 1);
+        built = built && add_header(headers, line);
+    }
+    if (!message) return built;
+    /* A header with no value takes the place of one that libcurl would add. */
+    const char *type = message->type ? message->type : "";
+    snprintf(line, sizeof line, "Content-Type: %s", type);
+    built = built && add_header(headers, line) && add_header(headers, "Expect:");
+    snprintf(line, sizeof line, "Accept: %s", type);
+    return built && (!strstr(type, "+json") || add_header(headers, line));
+}
+
+static void set_method(const call *c) {
+    CURL *curl = c->client->curl;
+    const hub_message *message = c->message;
+    curl_easy_setopt(curl, CURLOPT_CUSTOMREQUEST, message ? message->method : NULL);
+    curl_easy_setopt(curl, c->sink ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+    if (!message) return;
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE_LARGE, (curl_off_t)message->bytes);
+    curl_easy_setopt(curl, CURLOPT_POSTFIELDS, message->body);
+}
+
 static gesso_status exchange(call *c, const char *url, const origin *to) {
     hub_client *client = c->client;
     memset(&c->reply, 0, sizeof c->reply);
     c->reply.range_start = c->reply.length = c->reply.linked_size = c->reply.retry_after_s = -1;
 
     struct curl_slist *headers = NULL;
-    char line[sizeof client->settings->token + 32];
-    bool built = add_header(&headers, "Accept-Encoding: identity");
-    if (*client->settings->token && !strcasecmp(to->text, client->home.text)) {
-        snprintf(line, sizeof line, "Authorization: Bearer %s", client->settings->token);
-        built = built && add_header(&headers, line);
-    }
-    if (c->sink && c->sink->length) {
-        snprintf(line, sizeof line, "Range: bytes=%" PRIu64 "-", c->sink->length);
-        built = built && add_header(&headers, line);
-    }
-    curl_easy_setopt(client->curl, c->sink ? CURLOPT_HTTPGET : CURLOPT_NOBODY, 1L);
+    const bool built = build_headers(c, to, &headers);
+    set_method(c);
+    if (client->deadline_ms)
+        curl_easy_setopt(client->curl, CURLOPT_TIMEOUT_MS, lround(fmax(client->deadline_ms - clock_ms(), 1)));
     curl_easy_setopt(client->curl, CURLOPT_HTTPHEADER, headers);
     curl_easy_setopt(client->curl, CURLOPT_HEADERDATA, c);
     curl_easy_setopt(client->curl, CURLOPT_WRITEDATA, c);
@@ -189,7 +237,8 @@ static gesso_status exchange(call *c, const char *url, const origin *to) {
     curl_easy_getinfo(client->curl, CURLINFO_RESPONSE_CODE, &c->reply.status);
 
     TRY(c->reply.body_status);
-    if (code == CURLE_OK) return GESSO_OK;
+    if (code == CURLE_OK || c->reply.has_enough) return GESSO_OK;
+    if (code == CURLE_ABORTED_BY_CALLBACK) return error_set(c->err, GESSO_IO, "cancelled");
     long sent_bytes = 0;
     curl_easy_getinfo(client->curl, CURLINFO_REQUEST_SIZE, &sent_bytes);
     c->worth_retrying = was_dropped(code, c->retries || sent_bytes);
@@ -199,9 +248,37 @@ static gesso_status exchange(call *c, const char *url, const origin *to) {
 
 /* ---- A call ---- */
 
+gesso_status hub_quote_refusal(const hub_client *client, const char *what, const char *words, gesso_error *err) {
+    const char *token = client->settings->token;
+    buffer quoted = {0};
+    for (const char *found; *token && (found = strstr(words, token)); words = found + strlen(token))
+        buffer_printf(&quoted, "%.*s[token]", (int)(found - words), words);
+    buffer_append_string(&quoted, words);
+    error_record(err, GESSO_IO, "%s%s%s", what, quoted.length ? ": " : "", buffer_text(&quoted));
+    buffer_free(&quoted);
+    return GESSO_IO;
+}
+
+/* The Hub explains why it will not take something, in {"error": words}. */
+static gesso_status judge_refused_message(const call *c, const origin *from) {
+    const long status = c->reply.status;
+    char what[sizeof from->text + 128];
+    snprintf(what, sizeof what, "%s answered %ld%s", from->text, status,
+             status == 401 || status == 403
+                 ? " (the token may not write there, or the repository is gated, private or absent)"
+                 : "");
+    json_t *complaint = json_loads(c->reply.complaint, 0, NULL);
+    const char *words = json_string_value(json_member(complaint, "error"));
+    hub_quote_refusal(c->client, what, words ? words : "", c->err);
+    json_decref(complaint);
+    return GESSO_IO;
+}
+
 static gesso_status judge_reply(call *c, const origin *from) {
     const long status = c->reply.status;
     if (is_success(status)) return GESSO_OK;
+    c->worth_retrying = status == 429 || status >= 500;
+    if (c->message && !c->worth_retrying) return judge_refused_message(c, from);
     if (status == 416) return start_over(c);
     if (status == 401 || status == 403)
         return error_set(c->err, GESSO_NOT_FOUND,
@@ -210,7 +287,6 @@ static gesso_status judge_reply(call *c, const origin *from) {
                                                      : "check its name, or set HF_TOKEN");
     if (status == 404)
         return error_set(c->err, GESSO_NOT_FOUND, "not found on the Hub (404); check the name and the revision");
-    c->worth_retrying = status == 429 || status >= 500;
     return error_set(c->err, GESSO_IO, "%s answered %ld%s", from->text, status,
                      c->worth_retrying ? "; try again later" : "");
 }
@@ -236,22 +312,25 @@ static gesso_status follow_redirects(call *c, buffer *url) {
     return error_set(c->err, GESSO_IO, "%s redirected more than %d times", c->client->home.text, MOST_REDIRECTS);
 }
 
-static void back_off(const call *c) {
+/* Waits, unless the next try would come too late. Returns whether to make it. */
+static bool back_off(const call *c) {
+    const hub_client *client = c->client;
     const int64_t asked_s = c->reply.retry_after_s < LONGEST_WAIT_S ? c->reply.retry_after_s : LONGEST_WAIT_S;
-    const int64_t ms = asked_s >= 0 ? asked_s * 1000 : (int64_t)FIRST_BACKOFF_MS << c->retries;
-    nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);
+    const double until_ms = clock_ms() + (asked_s >= 0 ? (double)asked_s * 1e3 : FIRST_BACKOFF_MS << c->retries);
+    if (client->deadline_ms && until_ms >= client->deadline_ms) return false;
+    while (clock_ms() < until_ms && !hub_is_cancelled(client->settings)) clock_sleep_ms(CANCEL_POLL_MS);
+    return !hub_is_cancelled(client->settings);
 }
 
-static gesso_status perform(call *c, const char *route) {
+static gesso_status perform(call *c, const char *address) {
     for (;; c->retries++) {
         if (!c->resumes) TRY(empty_sink(c));
         buffer url = {0};
-        buffer_printf(&url, "%s%s", c->client->settings->endpoint, route);
+        buffer_printf(&url, "%s%s", *address == '/' ? c->client->settings->endpoint : "", address);
         c->worth_retrying = false;
         const gesso_status status = follow_redirects(c, &url);
         buffer_free(&url);
-        if (!c->worth_retrying || c->retries == MOST_RETRIES) return status;
-        back_off(c);
+        if (!c->worth_retrying || c->retries == MOST_RETRIES || !back_off(c)) return status;
     }
 }
 
@@ -272,9 +351,56 @@ static gesso_status empty_text(void *context, gesso_error *err) {
     return GESSO_OK;
 }
 
+static hub_sink text_sink(buffer *out) {
+    return (hub_sink){.context = out, .length = out->length, .append = append_text, .empty = empty_text};
+}
+
 gesso_status hub_get_text(hub_client *client, const char *route, buffer *out, gesso_error *err) {
-    hub_sink sink = {.context = out, .append = append_text, .empty = empty_text};
+    hub_sink sink = text_sink(out);
     return perform(&(call){.client = client, .sink = &sink, .err = err}, route);
+}
+
+gesso_status hub_get_start(hub_client *client, const char *route, size_t bytes, buffer *out, gesso_error *err) {
+    hub_sink sink = text_sink(out);
+    TRY(perform(&(call){.client = client, .sink = &sink, .resumes = true, .wanted_bytes = bytes, .err = err}, route));
+    return out->length == bytes ? GESSO_OK : error_set(err, GESSO_IO, "only %zu of %zu bytes came", out->length, bytes);
+}
+
+static gesso_status call_for_json(hub_client *client, const char *address, const hub_message *message, json_t **out,
+                                  gesso_error *err) {
+    if (out) *out = NULL;
+    buffer text = {0};
+    hub_sink sink = text_sink(&text);
+    call c = {.client = client, .sink = &sink, .message = message, .err = err};
+    gesso_status status = perform(&c, address);
+    if (status == GESSO_OK && out && json_parse(text.data, text.length, "", out, NULL) != GESSO_OK)
+        status = error_set(err, GESSO_IO, "the Hub's answer is not valid JSON; check HF_ENDPOINT and any proxy");
+    if (message && message->reply) {
+        message->reply->status = c.reply.status;
+        memcpy(message->reply->etag, c.reply.exact_etag, sizeof message->reply->etag);
+    }
+    buffer_free(&text);
+    return status;
+}
+
+gesso_status hub_get_json(hub_client *client, const char *route, json_t **out, gesso_error *err) {
+    return call_for_json(client, route, NULL, out, err);
+}
+
+gesso_status hub_send(hub_client *client, const hub_message *message, json_t **answer, gesso_error *err) {
+    return call_for_json(client, message->address, message, answer, err);
+}
+
+gesso_status hub_post_json(hub_client *client, hub_message message, json_t *body, json_t **answer, gesso_error *err) {
+    buffer text = {0};
+    append_json(&text, body);
+    message.method = "POST";
+    message.body = text.data;
+    message.bytes = text.length;
+    if (!message.type) message.type = "application/json";
+    const gesso_status status = text.failed ? error_no_memory(err) : hub_send(client, &message, answer, err);
+    buffer_free(&text);
+    return status;
 }
 
 gesso_status hub_head(hub_client *client, const char *route, hub_file_headers *out, gesso_error *err) {
@@ -288,7 +414,7 @@ gesso_status hub_head(hub_client *client, const char *route, hub_file_headers *o
 gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gesso_error *err) {
     *out = NULL;
     origin home;
-    if (settings->offline) return error_set(err, GESSO_IO, "HF_HUB_OFFLINE forbids downloads");
+    if (settings->offline) return error_set(err, GESSO_IO, "HF_HUB_OFFLINE forbids calls to the Hub");
     if (!origin_of(settings->endpoint, &home))
         return error_set(err, GESSO_INVALID, "HF_ENDPOINT must be an address such as https://huggingface.co");
     hub_client *client = calloc(1, sizeof *client);
@@ -302,6 +428,9 @@ gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gess
     curl_easy_setopt(client->curl, CURLOPT_ERRORBUFFER, client->problem);
     curl_easy_setopt(client->curl, CURLOPT_HEADERFUNCTION, on_header);
     curl_easy_setopt(client->curl, CURLOPT_WRITEFUNCTION, on_body);
+    curl_easy_setopt(client->curl, CURLOPT_XFERINFOFUNCTION, on_tick);
+    curl_easy_setopt(client->curl, CURLOPT_XFERINFODATA, client);
+    curl_easy_setopt(client->curl, CURLOPT_NOPROGRESS, 0L);
     curl_easy_setopt(client->curl, CURLOPT_SUPPRESS_CONNECT_HEADERS, 1L);
     curl_easy_setopt(client->curl, CURLOPT_NOSIGNAL, 1L);
     curl_easy_setopt(client->curl, CURLOPT_BUFFERSIZE, (long)RECEIVE_BUFFER_BYTES);
@@ -312,6 +441,8 @@ gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gess
     *out = client;
     return GESSO_OK;
 }
+
+void hub_client_limit_time(hub_client *client, double limit_ms) { client->deadline_ms = clock_ms() + limit_ms; }
 
 void hub_client_free(hub_client *client) {
     if (client) curl_easy_cleanup(client->curl);

@@ -10,12 +10,18 @@
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "hub/listing.h"
 
+enum { LOCK_POLL_MS = 50 };
+
 typedef struct {
+    const hub_settings *settings;
     const char *cache;
+    int pin; /* on the repository: until they are linked, new blobs would look dead to gc */
     const hub_request *request;
     hub_client *client;
     hub_progress progress;
@@ -134,6 +140,16 @@ static bool has_blob(const char *path, const hub_file *file) {
     return stat(path, &info) == 0 && (uint64_t)info.st_size == file->bytes;
 }
 
+/* Any other failure of flock means a file system without locks, where the download goes ahead unguarded. */
+static gesso_status wait_for_lock(const download *d, int lock, gesso_error *err) {
+    for (bool told = false; flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK; told = true) {
+        if (hub_is_cancelled(d->settings)) return error_set(err, GESSO_IO, "cancelled");
+        if (!told) report(d, 0, true);
+        clock_sleep_ms(LOCK_POLL_MS);
+    }
+    return GESSO_OK;
+}
+
 static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *err) {
     char path[PATH_MAX];
     TRY(hub_cache_path(path, d->cache, d->request->repo, "blobs", file->id, err));
@@ -141,19 +157,54 @@ static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *e
 
     int lock = -1;
     TRY(hub_cache_open_lock(d->cache, d->request->repo, file->id, &lock, err));
-    /* Any other failure means a file system without locks, where the download goes ahead unguarded. */
-    if (flock(lock, LOCK_EX | LOCK_NB) != 0 && errno == EWOULDBLOCK) {
-        report(d, 0, true);
-        while (flock(lock, LOCK_EX) != 0 && errno == EINTR) continue;
-    }
-    const gesso_status status = has_blob(path, file) ? GESSO_OK : write_blob(d, file, path, err);
+    gesso_status status = wait_for_lock(d, lock, err);
+    if (status == GESSO_OK && !has_blob(path, file)) status = write_blob(d, file, path, err);
     close(lock);
     return status;
+}
+
+static uint64_t bytes_to_come(const download *d, const hub_file *file) {
+    char name[sizeof file->id + 16], path[PATH_MAX];
+    struct stat partial;
+    if (hub_cache_path(path, d->cache, d->request->repo, "blobs", file->id, NULL) != GESSO_OK || has_blob(path, file))
+        return 0;
+    snprintf(name, sizeof name, "%s.incomplete", file->id);
+    if (hub_cache_path(path, d->cache, d->request->repo, "blobs", name, NULL) != GESSO_OK || stat(path, &partial) != 0)
+        return file->bytes;
+    return (uint64_t)partial.st_size < file->bytes ? file->bytes - (uint64_t)partial.st_size : 0;
+}
+
+/* Better to say so now than to fill the disk first. Some network file systems report no size at all. */
+static gesso_status check_room(const download *d, const hub_listing *listing, gesso_error *err) {
+    double needed = 0;
+    for (size_t i = 0; i < listing->count; i++) needed += (double)bytes_to_come(d, &listing->files[i]);
+    struct statvfs disk;
+    if (fstatvfs(d->pin, &disk) != 0 || !disk.f_blocks) return GESSO_OK;
+    const double room = (double)disk.f_bavail * (double)disk.f_frsize;
+    if (needed <= room) return GESSO_OK;
+    return error_set(err, GESSO_IO,
+                     "it needs %.3g GB more, but the disk of %s has %.3g GB free; make room, or set HF_HUB_CACHE",
+                     needed / 1e9, d->cache, room / 1e9);
+}
+
+/* With `make`, the repository's folder is made if it is missing, as it may be again after the wait for `gesso rm`. */
+static gesso_status pin_repo(download *d, bool make, gesso_error *err) {
+    char folder[PATH_MAX], blobs[PATH_MAX];
+    TRY(hub_cache_repo_folder(folder, d->cache, d->request->repo, err));
+    TRY(path_join(blobs, folder, "blobs", err));
+    if (make) TRY(make_parent_folders(blobs, err));
+    const int pin = folder_pin(folder);
+    folder_let_go(&d->pin);
+    d->pin = pin;
+    return GESSO_OK;
 }
 
 static gesso_status fetch_snapshot(download *d, const char *revision, const hub_listing *listing, hub_snapshot *out,
                                    gesso_error *err) {
     const hub_file *const end = listing->files + listing->count;
+    TRY(pin_repo(d, true, err));
+    TRY(check_room(d, listing, err));
+    d->progress.total_files = listing->count;
     for (const hub_file *file = listing->files; file < end; file++) d->progress.total_bytes += file->bytes;
     for (const hub_file *file = listing->files; file < end; file++) {
         d->progress.file = file->path;
@@ -163,6 +214,7 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
             return status;
         }
         d->progress.done_bytes += file->bytes;
+        d->progress.done_files++;
     }
 
     /* Links come after all the blobs and the ref after all the links, so no reader meets half a model. */
@@ -171,6 +223,8 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
         TRY(hub_cache_link(out->folder, file->path, file->id, err));
     memcpy(out->commit, listing->commit, sizeof out->commit);
     out->fetched_bytes = d->progress.fetched_bytes;
+    out->bytes = d->progress.total_bytes;
+    out->files = listing->count;
     if (!strcmp(revision, listing->commit)) return GESSO_OK;
     return hub_cache_write_ref(d->cache, d->request->repo, revision, listing->commit, err);
 }
@@ -179,8 +233,7 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
                           gesso_error *err) {
     const char *revision = request->revision ? request->revision : "main";
     TRY(hub_check_repo(request->repo, err));
-    if (!hub_path_is_safe(revision))
-        return error_set(err, GESSO_INVALID, "\"%.200s\" cannot name a revision", revision);
+    TRY(hub_check_revision(revision, err));
 
     *out = (hub_snapshot){0};
     if (settings->offline && hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
@@ -188,7 +241,8 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
         return GESSO_OK;
     }
 
-    download d = {.cache = settings->cache, .request = request};
+    download d = {.settings = settings, .cache = settings->cache, .pin = -1, .request = request};
+    TRY(pin_repo(&d, false, err));
     hub_listing listing = {0};
     gesso_status status = hub_client_new(settings, &d.client, err);
     if (status == GESSO_OK) status = hub_list(d.client, request->repo, revision, request->parts, &listing, err);
@@ -196,5 +250,6 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
     hub_listing_free(&listing);
     hub_client_free(d.client);
+    folder_let_go(&d.pin);
     return status;
 }

@@ -9,6 +9,7 @@ typedef struct {
     const char *file;
     bool waiting; /* for another program that is downloading this file */
     uint64_t done_bytes, total_bytes;
+    size_t done_files, total_files;
     uint64_t fetched_bytes; /* by this call */
 } hub_progress;
 
@@ -24,6 +25,8 @@ typedef struct {
     char folder[PATH_MAX];
     char commit[COMMIT_DIGITS + 1];
     uint64_t fetched_bytes;
+    uint64_t bytes; /* of all its `files`; both are 0 offline */
+    size_t files;
 } hub_snapshot;
 
 /* Offline, it succeeds only if the cache has those parts already. */

@@ -90,16 +90,14 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
 gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, hub_listing *out,
                       gesso_error *err) {
     *out = (hub_listing){0};
-    buffer route = {0}, text = {0};
+    buffer route = {0};
     json_t *answer = NULL;
     buffer_printf(&route, "/api/models/%s/revision/", repo);
     url_append_escaped(&route, revision, false);
     buffer_append_string(&route, "?blobs=true");
-    gesso_status status = route.failed ? error_no_memory(err) : hub_get_text(client, route.data, &text, err);
-    if (status == GESSO_OK) status = json_parse(text.data, text.length, "the Hub's answer", &answer, err);
+    gesso_status status = route.failed ? error_no_memory(err) : hub_get_json(client, route.data, &answer, err);
     if (status == GESSO_OK) status = read_listing(client, repo, answer, parts, out, err);
     json_decref(answer);
-    buffer_free(&text);
     buffer_free(&route);
     return status;
 }

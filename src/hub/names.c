@@ -1,5 +1,6 @@
 #include "hub/names.h"
 
+#include <limits.h>
 #include <string.h>
 
 enum { LONGEST_NAME = 96 };
@@ -29,6 +30,11 @@ bool hub_path_is_safe(const char *path) {
         part += length;
         if (!*part) return true;
     }
+}
+
+gesso_status hub_check_revision(const char *revision, gesso_error *err) {
+    if (hub_path_is_safe(revision) && strlen(revision) <= NAME_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "\"%.200s\" cannot name a revision", revision);
 }
 
 bool hub_is_hex(const char *text, size_t digits) {

@@ -7,7 +7,9 @@ enum { COMMIT_DIGITS = 40, SHA256_DIGITS = 64 };
 
 /* [owner/]name, each of at most 96 letters, digits, dots, dashes and underscores, without "--" or "..". */
 gesso_status hub_check_repo(const char *repo, gesso_error *err);
-/* Whether a file's path or a revision stays inside the folder that it is joined to. */
+/* A branch, a tag or a commit. */
+gesso_status hub_check_revision(const char *revision, gesso_error *err);
+/* Whether a file's path stays inside the folder that it is joined to. */
 bool hub_path_is_safe(const char *path);
 /* Whether the text is exactly that many lower-case hexadecimal digits. */
 bool hub_is_hex(const char *text, size_t digits);

@@ -6,9 +6,13 @@
 #include <strings.h>
 #include <unistd.h>
 
+#include "base/folder.h"
+#include "base/home.h"
 #include "base/size.h"
 
 enum { DEFAULT_STALL_S = 30 };
+
+static const char saved_token[] = "hf-token";
 
 /* An empty variable counts as unset. */
 static const char *variable(const char *name) {
@@ -53,17 +57,37 @@ static gesso_status set_token(hub_settings *hub, const char *text, const char *s
     return GESSO_OK;
 }
 
-static gesso_status read_token(hub_settings *hub, gesso_error *err) {
-    const char *given = variable("HF_TOKEN");
-    if (given) return set_token(hub, given, "HF_TOKEN", err);
-    char path[PATH_MAX];
-    if (find_path(path, "HF_TOKEN_PATH", "token", NULL) != GESSO_OK || access(path, R_OK) != 0) return GESSO_OK;
+static gesso_status read_token_file(hub_settings *hub, const char *path, gesso_error *err) {
+    if (access(path, R_OK) != 0) return GESSO_OK;
     buffer text = {0};
     gesso_status status = file_read_text(path, &text, err);
     if (status == GESSO_OK) status = set_token(hub, buffer_text(&text), path, err);
     buffer_free(&text);
     return status;
 }
+
+static gesso_status read_token(hub_settings *hub, gesso_error *err) {
+    char path[PATH_MAX];
+    if (home_path(path, saved_token, NULL) == GESSO_OK) TRY(read_token_file(hub, path, err));
+    if (*hub->token) return GESSO_OK;
+    const char *given = variable("HF_TOKEN");
+    if (given) return set_token(hub, given, "HF_TOKEN", err);
+    return find_path(path, "HF_TOKEN_PATH", "token", NULL) == GESSO_OK ? read_token_file(hub, path, err) : GESSO_OK;
+}
+
+gesso_status hub_save_token(const char *token, gesso_error *err) {
+    hub_settings checked = {0};
+    for (const char *at = token; *at; at++)
+        if (iscntrl((unsigned char)*at)) return error_set(err, GESSO_INVALID, "the token holds a control character");
+    TRY(set_token(&checked, token, "token", err));
+    if (!*checked.token) return error_set(err, GESSO_INVALID, "the token is empty");
+    char path[PATH_MAX];
+    TRY(home_path(path, saved_token, err));
+    TRY(home_make_parents(path, err));
+    return file_replace(path, checked.token, strlen(checked.token), 0600, err);
+}
+
+gesso_status hub_find_cache(char out[PATH_MAX], gesso_error *err) { return find_path(out, "HF_HUB_CACHE", "hub", err); }
 
 gesso_status hub_settings_from_environment(hub_settings *out, gesso_error *err) {
     const char *endpoint = variable("HF_ENDPOINT"), *stall = variable("HF_HUB_DOWNLOAD_TIMEOUT");
@@ -79,6 +103,6 @@ gesso_status hub_settings_from_environment(hub_settings *out, gesso_error *err) 
     memcpy(out->endpoint, endpoint, length);
 
     if (certificates) TRY(expand_path(out->certificates, certificates, "", err));
-    TRY(find_path(out->cache, "HF_HUB_CACHE", "hub", err));
+    TRY(hub_find_cache(out->cache, err));
     return read_token(out, err);
 }

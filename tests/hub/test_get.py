@@ -5,16 +5,17 @@ import json
 import os
 import pty
 import random
+import resource
+import signal
 import ssl
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from stand_in import REPO, Hub, Reply, blob_id
 
-from support.command import ROOT
+from support.command import ROOT, Gesso
+from support.hub import REPO, Hub, Reply, blob_id, contents, run_huggingface_hub, tokens
 
 WEIGHTS = random.Random(0).randbytes(600_000)
 WEIGHTS_ID = blob_id("model.safetensors", WEIGHTS)
@@ -30,16 +31,9 @@ AT_ONCE = {"Retry-After": 0}
 
 
 @pytest.fixture
-def hub(gesso):
-    hub = Hub(dict(FILES))
-    gesso.env |= {"HF_ENDPOINT": hub.front.url + "/", "HF_HUB_OFFLINE": "0", "no_proxy": "*"}
-    yield hub
-    hub.close()
-
-
-@pytest.fixture
-def cache(gesso):
-    return Path(gesso.env["HF_HOME"]) / "hub"
+def hub(hub):
+    hub.files = dict(FILES)
+    return hub
 
 
 @pytest.fixture
@@ -51,10 +45,6 @@ def stored(cache):
 def partial(stored):
     (stored / "blobs").mkdir(parents=True)
     return stored / "blobs" / f"{WEIGHTS_ID}.incomplete"
-
-
-def contents(folder):
-    return {str(p.relative_to(folder)): p.read_bytes() for p in Path(folder).rglob("*") if not p.is_dir()}
 
 
 def get(gesso, *flags, **env):
@@ -70,11 +60,6 @@ def cut(length):
 
 def ranges(server):
     return [request.headers.get("Range") for request in server.requests if request.path.endswith("safetensors")]
-
-
-def run_huggingface_hub(gesso, code):
-    script = f"from huggingface_hub import *\n{code}"
-    return subprocess.run([sys.executable, "-c", script], env=gesso.env, check=True, stdout=subprocess.PIPE, text=True)
 
 
 # ---- The cache ----
@@ -108,6 +93,27 @@ def test_gesso_finds_and_completes_what_huggingface_hub_fetched(gesso, hub):
     assert gesso.run("tokenize", REPO, stdin="<bos>", HF_HUB_OFFLINE="1").json == [2]
     assert "HF_HUB_OFFLINE" in gesso.fails("get", REPO, HF_HUB_OFFLINE="1")  # it has no config.json
     assert get(gesso)["downloaded_bytes"] == len(b"{}" + b"nested")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["gesso", "huggingface_hub"])
+def test_a_real_download_is_shared(gesso, online_gesso, first):
+    repo = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    online = Gesso(gesso.program, online_gesso.env | {"HF_HUB_CACHE": gesso.env["HF_HOME"] + "/hub"})
+    fetch = f"print(snapshot_download('{repo}', allow_patterns=['*.json', 'model.safetensors']))"
+    if first == "gesso":
+        (made := online.run("get", repo, status=None)).skip_if_hub_is_unavailable()
+        assert run_huggingface_hub(gesso, fetch).stdout == made.out
+    else:
+        online.run(
+            "tokenize", repo, status=None, HF_HUB_CACHE=gesso.env["HF_HOME"] + "/probe"
+        ).skip_if_hub_is_unavailable()
+        folder = run_huggingface_hub(online, fetch).stdout
+        assert gesso.run("get", repo).out == folder
+    assert (
+        "Paris"
+        in gesso.run("generate", "smollm2", "The capital of France?", "--temperature", 0, "--max-tokens", 12).out
+    )
 
 
 def test_a_new_commit_fetches_only_what_changed(gesso, hub, stored):
@@ -217,6 +223,28 @@ def test_a_bad_file_never_enters_the_cache(gesso, hub, stored, partial, body, wo
     get(gesso)
 
 
+def test_a_write_that_fails_midway_is_resumed(gesso, hub, stored, partial):
+    def fill_the_disk_at_250_kb():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (250_000, 250_000))
+
+    hub.files = {"model.safetensors": WEIGHTS}
+    process = gesso.start("get", REPO, preexec_fn=fill_the_disk_at_250_kb)
+    assert f"cannot write {partial}".encode() in process.communicate()[1] and process.returncode == 1
+    assert contents(stored) == {f"blobs/{partial.name}": WEIGHTS[:250_000]}
+    hub.files = dict(FILES)
+    get(gesso)
+    assert ranges(hub.store) == [None, "bytes=250000-"]
+
+
+def test_a_model_larger_than_the_disk_is_refused_at_once(gesso, hub, stored):
+    listing = hub.listing()
+    listing["siblings"][2]["lfs"]["size"] = 10**18
+    hub.front.script(LISTING, Reply(200, json.dumps(listing).encode()))
+    assert "make room" in gesso.fails("get", REPO)
+    assert contents(stored) == {} and hub.store.requests == []
+
+
 def test_small_files_are_verified_too(gesso, hub):
     hub.front.script("config.json", Reply(200, b"[]"))
     assert "config.json: its checksum is wrong" in gesso.fails("get", REPO)
@@ -241,10 +269,6 @@ def test_offline_makes_no_call(gesso, hub):
 
 
 # ---- Tokens and redirects ----
-
-
-def tokens(server):
-    return {request.headers.get("Authorization") for request in server.requests}
 
 
 def test_the_token_goes_only_to_the_endpoint(gesso, hub):

@@ -1,0 +1,53 @@
+/* gesso rm: deletes a model, with all its revisions, from the Hugging Face cache. */
+#include <string.h>
+#include <unistd.h>
+
+#include "cli/command.h"
+#include "cli/output.h"
+#include "hub/gc.h"
+#include "hub/settings.h"
+#include "library/find.h"
+
+typedef struct {
+    bool yes, json;
+} rm_options;
+
+static const flag rows[] = {
+    {"yes", FLAG_SWITCH, offsetof(rm_options, yes), NULL, "do not ask, on a terminal, what a part of a name meant"},
+    {"json", FLAG_SWITCH, offsetof(rm_options, json), NULL, "print one JSON object"},
+};
+static const flag_table rm_flags = FLAG_TABLE("Flags", rows);
+
+static bool user_agrees(const char *repo) {
+    char answer[16];
+    fprintf(stderr, "gesso: delete %s? [y/N] ", repo);
+    return fgets(answer, sizeof answer, stdin) && (*answer == 'y' || *answer == 'Y');
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    rm_options options = {0};
+    flags_apply(args, &rm_flags, &options);
+    const char *name = args->operands[0];
+    char cache[PATH_MAX], repo[NAME_MAX + 1];
+    TRY(hub_find_cache(cache, err));
+    TRY(library_find_repo(cache, name, repo, err));
+    if (strcmp(name, repo) != 0 && !options.yes && isatty(STDIN_FILENO) && !user_agrees(repo))
+        return error_set(err, GESSO_INVALID, "nothing was deleted");
+
+    uint64_t bytes = 0;
+    TRY(hub_remove(cache, repo, &bytes, err));
+    if (options.json)
+        return print_json(json_pack("{ss sI}", "repo_id", repo, "reclaimed_bytes", (json_int_t)bytes), err);
+    printf("deleted %s (%s)\n", repo, format_bytes((double)bytes).text);
+    return GESSO_OK;
+}
+
+const command command_rm = {
+    .name = "rm",
+    .operands = "MODEL",
+    .summary = "delete a downloaded model",
+    .least_operands = 1,
+    .most_operands = 1,
+    .tables = {&rm_flags},
+    .run = run,
+};

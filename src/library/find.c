@@ -1,0 +1,114 @@
+#include "library/find.h"
+
+#include <fnmatch.h>
+#include <string.h>
+#include <strings.h>
+
+#include "hub/settings.h"
+
+static bool is_later(struct timespec a, struct timespec b) {
+    return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
+}
+
+bool library_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]) {
+    if (hub_cache_find(cache, repo, "main", parts, folder)) return true;
+    char snapshots[PATH_MAX], candidate[PATH_MAX];
+    name_list commits = {0};
+    if (hub_cache_path(snapshots, cache, repo, "snapshots", "", NULL) == GESSO_OK)
+        folder_list(snapshots, &commits, NULL);
+    struct stat newest = {0}, info;
+    bool found = false;
+    for (size_t i = 0; i < commits.count; i++) {
+        if (!hub_cache_find(cache, repo, commits.names[i], parts, candidate) || stat(candidate, &info) != 0) continue;
+        if (found && !is_later(info.st_mtim, newest.st_mtim)) continue;
+        memcpy(folder, candidate, PATH_MAX);
+        newest = info;
+        found = true;
+    }
+    name_list_free(&commits);
+    return found;
+}
+
+/* `parts` is NULL to take any repository. */
+static gesso_status search(const char *cache, const char *part, const hub_parts *parts, local_model *out,
+                           gesso_error *err) {
+    name_list repos = {0};
+    buffer names = {0};
+    size_t matches = 0;
+    bool best_is_whole = false;
+    gesso_status status = hub_cache_repos(cache, &repos, err);
+    for (size_t i = 0; i < repos.count; i++) {
+        const char *repo = repos.names[i], *slash = strchr(repo, '/');
+        const bool whole = !strcasecmp(slash ? slash + 1 : repo, part);
+        if (!*part || !strcasestr(repo, part) || (best_is_whole && !whole)) continue;
+        local_model match = {0};
+        if (parts && !library_snapshot(cache, repo, *parts, match.folder)) continue;
+        if (whole && !best_is_whole) {
+            matches = 0;
+            buffer_truncate(&names, 0);
+        }
+        best_is_whole = whole;
+        buffer_printf(&names, "%s%s", matches++ ? ", " : "", repo);
+        snprintf(match.repo, sizeof match.repo, "%s", repo);
+        *out = match;
+    }
+    if (status == GESSO_OK && matches == 0)
+        status = error_set(err, GESSO_NOT_FOUND,
+                           parts ? "%s is neither a folder nor part of a downloaded model's name; to download a model, "
+                                   "give its Hub id, as in Qwen/Qwen3-0.6B"
+                                 : "%s is no part of a downloaded model's name; `gesso ls` lists them",
+                           part);
+    if (matches > 1)
+        status = error_set(err, GESSO_INVALID, "%s could mean %zu models; name one of %s", part, matches,
+                           buffer_text(&names));
+    buffer_free(&names);
+    name_list_free(&repos);
+    return status;
+}
+
+bool library_is_hub_id(const char *name) {
+    return strchr(name, '/') && hub_check_repo(name, NULL) == GESSO_OK && !path_exists(name);
+}
+
+gesso_status library_find(const char *name, hub_parts parts, local_model *out, gesso_error *err) {
+    *out = (local_model){0};
+    if (path_is_folder(name)) {
+        snprintf(out->folder, PATH_MAX, "%s", name);
+        return GESSO_OK;
+    }
+    if (path_exists(name))
+        return error_set(err, GESSO_INVALID, "%s is a file; MODEL is the folder that holds config.json", name);
+    char cache[PATH_MAX];
+    TRY(hub_find_cache(cache, err));
+    /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
+    if (!strchr(name, '/')) return search(cache, name, &parts, out, err);
+    if (!library_is_hub_id(name)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
+    snprintf(out->repo, sizeof out->repo, "%s", name);
+    if (library_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
+    return error_set(err, GESSO_NOT_FOUND, "%s is neither a folder nor a downloaded model; download it first", name);
+}
+
+gesso_status library_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err) {
+    local_model found = {0};
+    if (strchr(name, '/'))
+        TRY(hub_check_repo(name, err));
+    else
+        TRY(search(cache, name, NULL, &found, err));
+    snprintf(repo, NAME_MAX + 1, "%s", *found.repo ? found.repo : name);
+    return GESSO_OK;
+}
+
+uint64_t library_weight_bytes(const char *folder) {
+    name_list files = {0};
+    folder_list(folder, &files, NULL);
+    uint64_t bytes = 0;
+    for (size_t i = 0; i < files.count; i++) {
+        char path[PATH_MAX];
+        struct stat info;
+        if (fnmatch("*.safetensors", files.names[i], FNM_PERIOD) == 0 &&
+            path_join(path, folder, files.names[i], NULL) == GESSO_OK && stat(path, &info) == 0)
+            bytes += (uint64_t)info.st_size;
+    }
+    name_list_free(&files);
+    return bytes;
+}
