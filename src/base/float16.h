@@ -34,3 +34,12 @@ static inline float f16_to_f32(f16 value) {
     /* The product corrects the exponent's bias and normalizes subnormals in one step. */
     return f32_from_bits(sign | f32_to_bits(f32_from_bits(shifted) * 0x1p112f));
 }
+
+/* Rounds to nearest, ties to even. */
+static inline f16 f32_to_f16(float value) {
+    const uint32_t sign = f32_to_bits(value) >> 16 & 0x8000, size = f32_to_bits(value) & 0x7FFFFFFF;
+    if (size >= 0x47800000) return (f16)(sign | (size > 0x7F800000 ? 0x7E00 : 0x7C00));
+    if (size < 0x38800000)
+        return (f16)(sign | (f32_to_bits(f32_from_bits(size) + 0.5f) & 0x7FF)); /* in units of 2^-24 */
+    return (f16)(sign | (size - (112U << 23) + 0xFFF + (size >> 13 & 1)) >> 13);
+}

@@ -15,6 +15,7 @@ typedef struct {
     json_t *generation_config; /* from its own file, else from inside the config; may be NULL */
     char config_path[PATH_MAX];
     tensor_set tensors;
+    json_t *module_names; /* holds the text that weights and tensors point to */
     bool synthetic;
     size_t experts_touched; /* synthetic: see gesso_model_options */
 } checkpoint;
@@ -25,7 +26,7 @@ gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, s
                                        gesso_error *err);
 void checkpoint_close(checkpoint *c);
 
-/* Whether `module` is stored, under its own name or as <module>.weight. Chooses among layouts: a synthetic checkpoint
+/* Whether `module` is stored, in any format. Chooses among layouts: a synthetic checkpoint
  * has nothing yet, so test for the unusual ones. */
 bool checkpoint_has(const checkpoint *c, const char *module);
 /* A tensor of floating-point values. */
@@ -34,6 +35,5 @@ gesso_status checkpoint_floats(checkpoint *c, const char *name, shape wanted, te
 gesso_status checkpoint_weight(checkpoint *c, const char *module, shape wanted, weight *out, gesso_error *err);
 /* Fails if a tensor whose name starts with `prefix` was never asked for: it would have changed the model's results. */
 gesso_status checkpoint_check_all_used(const checkpoint *c, const char *prefix, gesso_error *err);
-
-/* Writes the configs and the tensors, in shards, into an empty folder. */
-gesso_status checkpoint_write(const checkpoint *c, const char *folder, gesso_error *err);
+/* Whether no run of the model reads this tensor: it is derived from the config, or serves to quantize activations. */
+bool checkpoint_ignores(const named_tensor *t);

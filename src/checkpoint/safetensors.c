@@ -14,9 +14,9 @@ static const struct {
     dtype type;
 } stored_types[] = {
     {"F32", 32, DTYPE_F32},      {"F16", 16, DTYPE_F16},      {"BF16", 16, DTYPE_BF16},    {"U32", 32, DTYPE_U32},
-    {"F64", 64, DTYPE_OTHER},    {"I64", 64, DTYPE_OTHER},    {"U64", 64, DTYPE_OTHER},    {"I32", 32, DTYPE_OTHER},
-    {"I16", 16, DTYPE_OTHER},    {"U16", 16, DTYPE_OTHER},    {"I8", 8, DTYPE_OTHER},      {"U8", 8, DTYPE_OTHER},
-    {"BOOL", 8, DTYPE_OTHER},    {"F8_E4M3", 8, DTYPE_OTHER}, {"F8_E5M2", 8, DTYPE_OTHER}, {"F8_E8M0", 8, DTYPE_OTHER},
+    {"F64", 64, DTYPE_OTHER},    {"I64", 64, DTYPE_OTHER},    {"U64", 64, DTYPE_OTHER},    {"I32", 32, DTYPE_U32},
+    {"I16", 16, DTYPE_OTHER},    {"U16", 16, DTYPE_OTHER},    {"I8", 8, DTYPE_OTHER},      {"U8", 8, DTYPE_U8},
+    {"BOOL", 8, DTYPE_OTHER},    {"F8_E4M3", 8, DTYPE_E4M3},  {"F8_E5M2", 8, DTYPE_OTHER}, {"F8_E8M0", 8, DTYPE_E8M0},
     {"F6_E2M3", 6, DTYPE_OTHER}, {"F6_E3M2", 6, DTYPE_OTHER}, {"F4", 4, DTYPE_OTHER},      {"C64", 64, DTYPE_OTHER},
 };
 
@@ -39,6 +39,15 @@ shape_text shape_format(const shape *s) {
     return out;
 }
 
+named_tensor tensor_named(char *name, dtype type, shape s) {
+    size_t kind = 0;
+    while (stored_types[kind].type != type) kind++;
+    named_tensor t = {.shape = s, .bytes = shape_elements(&s) * dtype_bytes(type), .values.type = type};
+    t.name = name;
+    snprintf(t.type_name, sizeof t.type_name, "%s", stored_types[kind].name);
+    return t;
+}
+
 named_tensor *tensor_set_find(const tensor_set *set, const char *name) {
     const json_t *number = json_object_get(set->numbers, name);
     return number ? &set->tensors[json_integer_value(number)] : NULL;
@@ -56,6 +65,12 @@ gesso_status tensor_set_add(tensor_set *set, const named_tensor *t, gesso_error 
     set->tensors[set->count] = *t;
     set->tensors[set->count++].name = name;
     return GESSO_OK;
+}
+
+size_t tensor_set_bytes(const tensor_set *set) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < set->count; i++) bytes += set->tensors[i].bytes;
+    return bytes;
 }
 
 void tensor_set_free(tensor_set *set) {
@@ -104,6 +119,7 @@ static gesso_status read_entry(const char *name, const json_t *entry, named_tens
         return error_set(err, GESSO_INVALID, "tensor %s has %zu bytes, which is not the size of %s %s", name,
                          offsets[1] - offsets[0], type, shape_format(&t->shape).text);
     t->name = (char *)name;
+    t->bytes = bits / 8;
     t->values.type = stored_types[kind].type;
     snprintf(t->type_name, sizeof t->type_name, "%s", type);
     *where = (extent){offsets[0], offsets[1], name};
@@ -191,7 +207,7 @@ static char *header_text(const named_tensor *tensors, size_t count) {
         json_t *extents = json_array();
         for (size_t i = 0; i < t->shape.rank; i++)
             whole = whole && json_array_append_new(extents, json_integer((json_int_t)t->shape.extent[i])) == 0;
-        const json_int_t end = offset + (json_int_t)(shape_elements(&t->shape) * dtype_bytes(t->values.type));
+        const json_int_t end = offset + (json_int_t)t->bytes;
         json_t *entry =
             json_pack("{s:s,s:o,s:[I,I]}", "dtype", t->type_name, "shape", extents, "data_offsets", offset, end);
         whole = json_object_set_new(header, t->name, entry) == 0 && whole;
@@ -202,26 +218,33 @@ static char *header_text(const named_tensor *tensors, size_t count) {
     return text;
 }
 
-static bool write_values(FILE *out, const named_tensor *t) {
+gesso_status tensor_write_stored(void *context, const named_tensor *t, FILE *out, gesso_error *err) {
+    (void)context, (void)err;
     uint32_t run[1 << 14];
-    const size_t elements = shape_elements(&t->shape);
-    for (size_t first = 0; first < elements; first += COUNT(run)) {
+    const size_t each = dtype_bytes(t->values.type), elements = t->bytes / each;
+    for (size_t first = 0; first < elements && !ferror(out); first += COUNT(run)) {
         const size_t count = size_min(COUNT(run), elements - first);
         tensor_read(&t->values, first, count, run);
-        if (fwrite(run, dtype_bytes(t->values.type), count, out) != count) return false;
+        fwrite(run, each, count, out);
     }
-    return true;
+    tensor_release(&t->values, 0, elements);
+    return GESSO_OK;
 }
 
-gesso_status safetensors_write(const char *path, const named_tensor *tensors, size_t count, gesso_error *err) {
+gesso_status safetensors_write(const char *path, const named_tensor *tensors, size_t count, tensor_writer *write,
+                               void *context, gesso_error *err) {
     char *header = header_text(tensors, count);
     if (!header) return error_no_memory(err);
     const uint64_t length = round_up(strlen(header), LENGTH_BYTES); /* padded with spaces, to align the data */
     FILE *out = fopen(path, "wbxe");
-    bool written = out && fwrite(&length, LENGTH_BYTES, 1, out) == 1 && fprintf(out, "%-*s", (int)length, header) > 0;
-    for (size_t i = 0; written && i < count; i++) written = write_values(out, &tensors[i]);
-    gesso_status status = written ? GESSO_OK : error_from_errno(err, "write", path);
-    if (out && fclose(out) != 0 && written) status = error_from_errno(err, "write", path);
+    const bool begun =
+        out && fwrite(&length, LENGTH_BYTES, 1, out) == 1 && fprintf(out, "%-*s", (int)length, header) > 0;
+    gesso_status status = begun ? GESSO_OK : error_from_errno(err, "write", path);
+    for (size_t i = 0; status == GESSO_OK && i < count; i++) {
+        status = write(context, &tensors[i], out, err);
+        if (status == GESSO_OK && ferror(out)) status = error_from_errno(err, "write", path);
+    }
+    if (out && fclose(out) != 0 && status == GESSO_OK) status = error_from_errno(err, "write", path);
     free(header);
     return status;
 }

@@ -25,8 +25,10 @@ typedef struct {
     char *name;
     char type_name[12];
     shape shape;
+    size_t bytes;
     tensor values;
     bool used;
+    const char *module; /* the matrix that it is a part of, once that has been asked for; else NULL */
 } named_tensor;
 
 /* Starts as {0}. */
@@ -43,7 +45,16 @@ gesso_status tensor_set_add_file(tensor_set *set, const char *path, gesso_error 
 /* Copies the name. */
 gesso_status tensor_set_add(tensor_set *set, const named_tensor *t, gesso_error *err);
 named_tensor *tensor_set_find(const tensor_set *set, const char *name);
+size_t tensor_set_bytes(const tensor_set *set);
 void tensor_set_free(tensor_set *set);
 
-/* Writes the tensors to a new file. */
-gesso_status safetensors_write(const char *path, const named_tensor *tensors, size_t count, gesso_error *err);
+/* A tensor with no values yet. It borrows the name. */
+named_tensor tensor_named(char *name, dtype type, shape s);
+
+/* Writes the `bytes` of one tensor. */
+typedef gesso_status tensor_writer(void *context, const named_tensor *t, FILE *out, gesso_error *err);
+/* The writer of a tensor's own `values`. */
+tensor_writer tensor_write_stored;
+/* Makes a new file, and calls `write` for each tensor in turn. A writer need not check its writes. */
+gesso_status safetensors_write(const char *path, const named_tensor *tensors, size_t count, tensor_writer *write,
+                               void *context, gesso_error *err);

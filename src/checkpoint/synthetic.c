@@ -1,7 +1,10 @@
 #include "checkpoint/synthetic.h"
 
+#include <fnmatch.h>
 #include <math.h>
 #include <string.h>
+
+#include "checkpoint/layouts.h"
 
 static uint64_t seed_of(const char *name) {
     uint64_t hash = 0xCBF29CE484222325U; /* FNV-1a */
@@ -16,8 +19,8 @@ static gesso_status add(checkpoint *c, const char *module, const char *suffix, d
     if (tensor_set_find(&c->tensors, name)) return GESSO_OK;
     recipe.seed += recipe.skewed_rows ? seed_of(module) : seed_of(name); /* scales and biases must skew alike */
     recipe.row_length = (uint32_t)s.extent[s.rank - 1];
-    named_tensor t = {.name = name, .shape = s, .values = {.type = type, .recipe = recipe}};
-    snprintf(t.type_name, sizeof t.type_name, "%s", type == DTYPE_U32 ? "U32" : "BF16");
+    named_tensor t = tensor_named(name, type, s);
+    t.values.recipe = recipe;
     return tensor_set_add(&c->tensors, &t, err);
 }
 
@@ -33,15 +36,60 @@ gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, ge
     return add(c, name, "", DTYPE_BF16, wanted, recipe, err);
 }
 
-gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, size_t bits, size_t group,
-                               gesso_error *err) {
+/* Whether ModelOpt's "ignore" list of patterns leaves the module unquantized. */
+static bool is_ignored(config settings, const char *module) {
+    size_t index = 0;
+    const json_t *pattern = NULL;
+    json_array_foreach (json_member(settings.object, "ignore"), index, pattern)
+        if (json_is_string(pattern) && fnmatch(json_string_value(pattern), module, 0) == 0) return true;
+    return false;
+}
+
+/* `recipe` is that of the same matrix in bfloat16. */
+static gesso_status add_modelopt(checkpoint *c, const char *module, shape wanted, bool nvfp4, tensor_recipe recipe,
+                                 gesso_error *err) {
     size_t *last = &wanted.extent[wanted.rank - 1];
+    const size_t cols = *last;
+    const float range = recipe.spread;
+    if (!nvfp4) {
+        recipe.spread = 256;
+        TRY(add(c, module, ".weight", DTYPE_E4M3, wanted, recipe, err));
+        return add(c, module, ".weight_scale", DTYPE_BF16, SHAPE(1), (tensor_recipe){.mean = range / 256}, err);
+    }
+    *last = cols / 2;
+    TRY(add(c, module, ".weight", DTYPE_U8, wanted, (tensor_recipe){0}, err));
+    *last = cols / 16;
+    recipe.mean = 256;
+    recipe.spread = 64;
+    TRY(add(c, module, ".weight_scale", DTYPE_E4M3, wanted, recipe, err));
+    /* Random codes have the variance of values that are uniform within 5. */
+    return add(c, module, ".weight_scale_2", DTYPE_BF16, SHAPE(1), (tensor_recipe){.mean = range / 5 / 256}, err);
+}
+
+gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err) {
+    size_t *last = &wanted.extent[wanted.rank - 1], bits = 0, group = 0;
     const size_t cols = *last;
     const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range keeps a product's inputs' variance */
     tensor_recipe recipe = {.spread = range, .rows = (uint32_t)wanted.extent[0]};
     if (strstr(module, "router")) recipe.skewed_rows = (uint32_t)c->experts_touched;
+
+    first_error fault = {0};
+    const config settings = layouts_settings(c, &fault);
+    const char *method = config_text(settings, "quant_method", config_text(settings, "mode", "affine"));
+    const char *algorithm = config_text(settings, "quant_algo", "");
+    const bool nvfp4 = strcmp(algorithm, "NVFP4") == 0;
+    if (strcmp(method, "modelopt") == 0 && (nvfp4 || strcmp(algorithm, "FP8") == 0)) {
+        if (!is_ignored(settings, module) && cols % 16 == 0) return add_modelopt(c, module, wanted, nvfp4, recipe, err);
+    } else if (strcmp(method, "affine") == 0 || strcmp(method, "mlx") == 0) {
+        TRY(layouts_affine_format(c, module, &bits, &group, err));
+    } else {
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "%s: synthetic weights are MLX affine, or ModelOpt's NVFP4 or FP8, not \"%s\"", c->config_path,
+                         method);
+    }
     /* Hugging Face stores fused experts as parameters, not as modules. */
-    if (!bits) return add(c, module, wanted.rank == 3 ? "" : ".weight", DTYPE_BF16, wanted, recipe, err);
+    if (!bits || cols % group)
+        return add(c, module, wanted.rank == 3 ? "" : ".weight", DTYPE_BF16, wanted, recipe, err);
 
     *last = cols * bits / 32;
     TRY(add(c, module, ".weight", DTYPE_U32, wanted, (tensor_recipe){0}, err));

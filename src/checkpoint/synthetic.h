@@ -3,7 +3,7 @@
 
 #include "checkpoint/checkpoint.h"
 
-/* Each adds the tensors that the checkpoint function of the same name will look for. `bits` 0 stores bfloat16. */
+/* Each adds the tensors that the checkpoint function of the same name will look for. A matrix is bfloat16, MLX affine,
+ * or ModelOpt's NVFP4 or FP8, as the config's quantization says. */
 gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, gesso_error *err);
-gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, size_t bits, size_t group,
-                               gesso_error *err);
+gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err);

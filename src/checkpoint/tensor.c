@@ -3,7 +3,7 @@
 #include <math.h>
 
 #include "base/file.h"
-#include "base/float16.h"
+#include "base/minifloat.h"
 #include "base/size.h"
 
 /* A multiply-xorshift hash of the value's number: any range can be made alone, and the loops below vectorize. */
@@ -36,11 +36,33 @@ static void make_words(uint64_t seed, size_t first, size_t count, uint32_t *out)
     for (size_t i = 0; i < count; i++) out[i] = random_word(seed, first + i);
 }
 
+/* A run of them starts and ends on whole words. */
+static void make_bytes(uint64_t seed, size_t first, size_t count, uint8_t *out) {
+    for (size_t i = 0; i < count / 4; i++) memcpy(out + 4 * i, &(uint32_t){random_word(seed, first / 4 + i)}, 4);
+}
+
+/* Truncates, and takes what is under the least normal value for zero. */
+static void make_e4m3(const tensor_recipe *recipe, size_t first, size_t count, uint8_t *restrict out) {
+    bf16 wide[256];
+    for (size_t run; count; first += run, out += run, count -= run) {
+        run = size_min(count, COUNT(wide));
+        make_floats(recipe, first, run, wide);
+        for (size_t i = 0; i < run; i++) {
+            const int size = ((wide[i] & 0x7FFF) >> 4) - (120 << 3);
+            out[i] = (uint8_t)((wide[i] >> 8 & 0x80) | (size < 8 ? 0 : size));
+        }
+    }
+}
+
 void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
     if (t->data)
         memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
     else if (t->type == DTYPE_U32)
         make_words(t->recipe.seed, first, count, out);
+    else if (t->type == DTYPE_U8)
+        make_bytes(t->recipe.seed, first, count, out);
+    else if (t->type == DTYPE_E4M3)
+        make_e4m3(&t->recipe, first, count, out);
     else
         make_floats(&t->recipe, first, count, out);
 }
@@ -51,13 +73,34 @@ void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out)
         return;
     }
     uint16_t halves[256] = {0};
+    const uint8_t *bytes = (const uint8_t *)halves;
     for (size_t run; count; first += run, out += run, count -= run) {
         run = size_min(count, COUNT(halves));
         tensor_read(t, first, run, halves);
         if (t->type == DTYPE_BF16)
             for (size_t i = 0; i < run; i++) out[i] = bf16_to_f32(halves[i]);
-        else
+        else if (t->type == DTYPE_F16)
             for (size_t i = 0; i < run; i++) out[i] = f16_to_f32(halves[i]);
+        else if (t->type == DTYPE_E4M3)
+            for (size_t i = 0; i < run; i++) out[i] = e4m3_to_f32(bytes[i]);
+        else
+            for (size_t i = 0; i < run; i++) out[i] = e8m0_to_f32(bytes[i]);
+    }
+}
+
+void floats_narrow(const float *values, size_t count, dtype type, void *out) {
+    if (type == DTYPE_F32) {
+        memmove(out, values, count * sizeof *values);
+        return;
+    }
+    uint16_t halves[256];
+    for (size_t first = 0; first < count; first += COUNT(halves)) {
+        const size_t run = size_min(count - first, COUNT(halves));
+        if (type == DTYPE_BF16)
+            for (size_t i = 0; i < run; i++) halves[i] = f32_to_bf16(values[first + i]);
+        else
+            for (size_t i = 0; i < run; i++) halves[i] = f32_to_f16(values[first + i]);
+        memcpy((uint16_t *)out + first, halves, run * sizeof *halves);
     }
 }
 

@@ -2,14 +2,29 @@
  * Reading changes nothing, so any number of threads may read at once. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
-typedef enum { DTYPE_F32, DTYPE_F16, DTYPE_BF16, DTYPE_U32, DTYPE_OTHER } dtype;
+typedef enum {
+    DTYPE_F32,
+    DTYPE_F16,
+    DTYPE_BF16,
+    DTYPE_E4M3,
+    DTYPE_E8M0,
+    DTYPE_U8,
+    DTYPE_U32, /* or I32: both hold packed codes */
+    DTYPE_OTHER,
+} dtype;
 
-static inline size_t dtype_bytes(dtype type) { return type == DTYPE_F16 || type == DTYPE_BF16 ? 2 : 4; }
+static inline bool dtype_is_wide_float(dtype type) { return type <= DTYPE_BF16; }
 
-/* Synthetic U32 values are random words. Synthetic BF16 values are gain * (mean + spread * u), with u uniform in
+static inline size_t dtype_bytes(dtype type) {
+    return type == DTYPE_F32 || type == DTYPE_U32 ? 4 : type == DTYPE_F16 || type == DTYPE_BF16 ? 2 : 1;
+}
+
+/* Synthetic U8 and U32 values are random. Synthetic BF16 and E4M3 values are gain * (mean + spread * u), with u uniform
+ * in
  * [-1, 1). The gain is 1, except in a skewed router, where it falls with the row's rank. */
 typedef struct {
     uint64_t seed;
@@ -24,9 +39,11 @@ typedef struct {
     tensor_recipe recipe;
 } tensor;
 
-/* Copies `count` values, from number `first` on, in their stored type. */
+/* Copies `count` values, from number `first` on, in their stored type. For DTYPE_OTHER both count bytes. */
 void tensor_read(const tensor *t, size_t first, size_t count, void *out);
-/* The same, widened to float32. Not for U32. */
+/* The same, widened to float32. Not for packed codes. */
 void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out);
+/* Rounds values to f32, f16 or bf16, and stores them as that. `out` may be `values`. */
+void floats_narrow(const float *values, size_t count, dtype type, void *out);
 /* Says that these values have been copied elsewhere, so their pages need not stay resident. */
 void tensor_release(const tensor *t, size_t first, size_t count);

@@ -1,24 +1,39 @@
 #include "checkpoint/weight.h"
 
+#include "base/minifloat.h"
 #include "base/size.h"
 
-enum { RUN = 1024, SMALLEST_GROUP = 32 }; /* rows are read in runs of RUN values, a multiple of every group */
+enum { RUN = 1024, WIDEST_GROUP = 128 }; /* rows are read in runs of RUN values, a multiple of every group */
 
-static dtype float_type(const weight *w) { return w->format == WEIGHT_AFFINE ? w->scales.type : w->values.type; }
+size_t weight_group(const weight *w) {
+    const size_t both = w->cols | w->scales.block_cols | WIDEST_GROUP;
+    return both & -both; /* the largest power of two that divides them all */
+}
+
+/* The type that holds the values, or the scales and biases, exactly. */
+static dtype float_type(const weight *w) {
+    if (w->format == WEIGHT_FLOAT) return w->values.type;
+    return w->bias == BIAS_STORED || w->bias == BIAS_CENTRE ? w->scales.values.type : DTYPE_F32;
+}
 
 weight_stack weight_stack_of(weight *parts, size_t count) {
     weight_stack stack = {.parts = parts,
                           .part_count = count,
                           .cols = parts->cols,
                           .format = parts->format,
-                          .group = parts->group,
+                          .group = WIDEST_GROUP,
                           .type = float_type(parts)};
+    bool tiles = true;
     for (const weight *part = parts; part < parts + count; part++) {
         stack.rows += part->rows;
         stack.bits = size_max(stack.bits, part->bits);
-        stack.group = size_min(stack.group, part->group);
-        if (part->format != parts->format) stack.format = WEIGHT_FLOAT;
-        if (part->format != parts->format || float_type(part) != stack.type) stack.type = DTYPE_F32;
+        stack.group = size_min(stack.group, weight_group(part));
+        if (float_type(part) != stack.type) stack.type = DTYPE_F32;
+        tiles = tiles && part->format == parts->format;
+    }
+    if (!tiles || (stack.bits && stack.group < (stack.format == WEIGHT_E2M1 ? 16 : 32))) {
+        stack.format = WEIGHT_FLOAT;
+        stack.type = DTYPE_F32;
     }
     return stack;
 }
@@ -30,24 +45,88 @@ const weight *weight_stack_find(const weight_stack *stack, size_t *row) {
     return part;
 }
 
-/* `first` counts values from the start of the stored matrix; it and `count` are multiples of the group. */
-static void read_codes(const weight *w, size_t first, size_t count, uint8_t *restrict codes) {
+/* ---- Codes ---- */
+
+static unsigned code_at(const uint8_t *bytes, size_t bit, size_t bits) {
+    return (unsigned)(bytes[bit / 8] | bytes[bit / 8 + 1] << 8) >> bit % 8 & ((1U << bits) - 1);
+}
+
+/* `col` is a multiple of RUN, and `count` at most that. */
+static void read_codes(const weight *w, size_t row, size_t col, size_t count, uint8_t *restrict codes) {
     uint32_t words[RUN / 4 + 1];
-    const size_t bits = w->bits, word_count = count * bits / 32;
-    tensor_read(&w->values, first * bits / 32, word_count, words);
-    words[word_count] = 0;
-    const uint8_t *bytes = (const uint8_t *)words;
+    uint8_t *bytes = (uint8_t *)words;
+    const size_t bits = w->bits, element_bits = 8 * dtype_bytes(w->values.type);
+    tensor_read(&w->values, (row * w->cols + col) * bits / element_bits, count * bits / element_bits, words);
+    bytes[count * bits / 8] = 0;
     if (bits == 8) {
-        for (size_t i = 0; i < count; i++) codes[i] = bytes[i];
+        memcpy(codes, bytes, count);
     } else if (bits == 4) {
         for (size_t i = 0; i < count / 2; i++) {
             codes[2 * i] = bytes[i] & 15;
             codes[2 * i + 1] = bytes[i] >> 4;
         }
     } else {
-        for (size_t i = 0, bit = 0; i < count; i++, bit += bits)
-            codes[i] = (uint8_t)((bytes[bit / 8] | bytes[bit / 8 + 1] << 8) >> bit % 8 & ((1 << bits) - 1));
+        for (size_t i = 0; i < count; i++) codes[i] = (uint8_t)code_at(bytes, i * bits, bits);
     }
+}
+
+/* ---- Scales and biases ---- */
+
+static size_t grid_row(const block_grid *grid, size_t row) {
+    return row / grid->expert_rows * grid->expert_stride + row % grid->expert_rows / grid->block_rows * grid->across;
+}
+
+/* out [count]: the numbers in `values`, which lie as the grid says, of consecutive groups from column `col` on. */
+static void read_grid(const block_grid *grid, const tensor *values, size_t row, size_t col, size_t group, size_t count,
+                      float *out) {
+    const size_t first = col / grid->block_cols, last = (col + (count - 1) * group) / grid->block_cols;
+    tensor_read_floats(values, grid_row(grid, row) + first, last - first + 1, out);
+    if (grid->block_cols != group)
+        for (size_t i = count; i--;) out[i] = out[(col + i * group) / grid->block_cols - first];
+}
+
+static float zero_point(const weight *w, size_t row, size_t col) {
+    const block_grid *grid = &w->scales;
+    const size_t words_down = div_up(grid->expert_rows * w->bits, 32), bit = row % grid->expert_rows * w->bits;
+    const size_t at = (row / grid->expert_rows * words_down + bit / 32) * grid->across + col / grid->block_cols;
+    uint32_t words[2] = {0};
+    tensor_read(&w->biases, at, 1, words);
+    if (bit % 32 + w->bits > 32) tensor_read(&w->biases, at + grid->across, 1, words + 1);
+    return (float)code_at((const uint8_t *)words, bit % 32, w->bits);
+}
+
+static void read_factors(const weight *w, size_t row, size_t col, size_t group, size_t count, float *scales,
+                         float *biases) {
+    read_grid(&w->scales, &w->scales.values, row, col, group, count, scales);
+    if (w->global.block_rows) {
+        float global;
+        tensor_read_floats(&w->global.values, grid_row(&w->global, row), 1, &global);
+        global = w->global_divides ? 1 / global : global * w->global_gain;
+        for (size_t i = 0; i < count; i++) scales[i] *= global;
+    }
+    if (w->bias == BIAS_STORED) {
+        read_grid(&w->scales, &w->biases, row, col, group, count, biases);
+        return;
+    }
+    const float centre = w->bias == BIAS_CENTRE ? (float)(1 << (w->bits - 1)) : 0;
+    for (size_t i = 0; i < count; i++)
+        biases[i] = -scales[i] * (w->bias == BIAS_ZERO_POINTS ? zero_point(w, row, col + i * group) : centre);
+}
+
+void weight_read_factors(const weight *w, size_t row, size_t group, float *scales, float *biases) {
+    read_factors(w, row, 0, group, w->cols / group, scales, biases);
+}
+
+/* ---- Rows of a stack ---- */
+
+static void dequantize(weight_format format, const uint8_t *codes, size_t count, float scale, float bias,
+                       float *restrict out) {
+    if (format == WEIGHT_AFFINE)
+        for (size_t i = 0; i < count; i++) out[i] = scale * (float)codes[i] + bias;
+    else if (format == WEIGHT_E2M1)
+        for (size_t i = 0; i < count; i++) out[i] = scale * e2m1_to_f32(codes[i]);
+    else
+        for (size_t i = 0; i < count; i++) out[i] = scale * e4m3_to_f32(codes[i]);
 }
 
 void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out) {
@@ -56,32 +135,22 @@ void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out)
         tensor_read_floats(&w->values, row * w->cols, w->cols, out);
         return;
     }
+    const size_t group = weight_group(w);
     uint8_t codes[RUN];
-    float scales[RUN / SMALLEST_GROUP], biases[RUN / SMALLEST_GROUP];
+    float scales[RUN], biases[RUN];
     for (size_t col = 0; col < w->cols; col += RUN) {
-        const size_t first = row * w->cols + col, count = size_min(RUN, w->cols - col), groups = count / w->group;
-        read_codes(w, first, count, codes);
-        tensor_read_floats(&w->scales, first / w->group, groups, scales);
-        tensor_read_floats(&w->biases, first / w->group, groups, biases);
+        const size_t count = size_min(RUN, w->cols - col), groups = count / group;
+        read_codes(w, row, col, count, codes);
+        read_factors(w, row, col, group, groups, scales, biases);
         for (size_t g = 0; g < groups; g++)
-            for (size_t i = g * w->group; i < (g + 1) * w->group; i++)
-                out[col + i] = scales[g] * (float)codes[i] + biases[g];
+            dequantize(w->format, codes + g * group, group, scales[g], biases[g], out + col + g * group);
     }
-}
-
-/* Reads a row's scales or biases, each repeated to suit groups that are `repeat` times smaller. */
-static void read_group_values(const tensor *t, size_t row, size_t groups, size_t repeat, float *out) {
-    tensor_read_floats(t, row * groups, groups, out);
-    if (repeat > 1)
-        for (size_t i = groups * repeat; i--;) out[i] = out[i / repeat];
 }
 
 void weight_stack_read_codes(const weight_stack *stack, size_t row, uint8_t *codes, float *scales, float *biases) {
     const weight *w = weight_stack_find(stack, &row);
-    for (size_t col = 0; col < w->cols; col += RUN)
-        read_codes(w, row * w->cols + col, size_min(RUN, w->cols - col), codes + col);
-    read_group_values(&w->scales, row, w->cols / w->group, w->group / stack->group, scales);
-    read_group_values(&w->biases, row, w->cols / w->group, w->group / stack->group, biases);
+    for (size_t col = 0; col < w->cols; col += RUN) read_codes(w, row, col, size_min(RUN, w->cols - col), codes + col);
+    weight_read_factors(w, row, stack->group, scales, biases);
 }
 
 void weight_stack_release(const weight_stack *stack, size_t first_row, size_t rows) {
@@ -89,13 +158,10 @@ void weight_stack_release(const weight_stack *stack, size_t first_row, size_t ro
         size_t row = first_row;
         const weight *w = weight_stack_find(stack, &row);
         run = size_min(rows, w->first_row + w->rows - row);
-        if (w->format == WEIGHT_FLOAT) {
-            tensor_release(&w->values, row * w->cols, run * w->cols);
-            continue;
-        }
-        const size_t words = w->cols * w->bits / 32, groups = w->cols / w->group;
-        tensor_release(&w->values, row * words, run * words);
-        tensor_release(&w->scales, row * groups, run * groups);
-        tensor_release(&w->biases, row * groups, run * groups);
+        tensor_release(&w->values, row * weight_row_elements(w), run * weight_row_elements(w));
+        if (w->format == WEIGHT_FLOAT) continue;
+        const size_t first = grid_row(&w->scales, row), end = grid_row(&w->scales, row + run - 1) + w->scales.across;
+        tensor_release(&w->scales.values, first, end - first);
+        if (w->bias == BIAS_STORED) tensor_release(&w->biases, first, end - first);
     }
 }

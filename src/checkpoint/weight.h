@@ -6,30 +6,72 @@
 
 #include "checkpoint/tensor.h"
 
+/* A quantized value is scale * (what its code stands for) + bias. Scales are often negative. */
 typedef enum {
-    WEIGHT_FLOAT,  /* values: f32, f16 or bf16 */
-    WEIGHT_AFFINE, /* MLX: value = scale * code + bias, by groups along a row; scales are often negative */
+    WEIGHT_FLOAT,  /* f32, f16 or bf16, with no scale */
+    WEIGHT_AFFINE, /* codes are unsigned integers of 2 to 8 bits */
+    WEIGHT_E2M1,   /* codes are floats of 4 bits, with no bias */
+    WEIGHT_E4M3,   /* codes are floats of 8 bits, with no bias */
 } weight_format;
+
+/* One number for each block of a stored matrix. Each expert's blocks start afresh, and its last ones may be cut short.
+ */
+typedef struct {
+    tensor values;
+    size_t block_rows, block_cols; /* 0: there are no such numbers */
+    size_t across;                 /* blocks in a row */
+    size_t expert_rows, expert_stride;
+} block_grid;
+
+/* A grid with a number for each `group` columns of every row. */
+static inline block_grid grid_of_groups(tensor values, size_t cols, size_t group) {
+    return (block_grid){values, 1, group, cols / group, 1, cols / group};
+}
+
+typedef enum {
+    BIAS_NONE,
+    BIAS_STORED,      /* `biases` lie as the scales do */
+    BIAS_CENTRE,      /* the code 2^(bits - 1) stands for zero */
+    BIAS_ZERO_POINTS, /* `biases` are the codes that stand for zero, packed down the columns of the scales */
+} bias_kind;
 
 /* Consecutive rows of one stored matrix. */
 typedef struct {
+    const char *module; /* its name, which belongs to the checkpoint */
     weight_format format;
+    size_t experts; /* of the stored matrix, if it has that axis; else 0 */
     size_t first_row, rows, cols;
-    size_t bits, group;    /* affine: 2, 3, 4, 5, 6 or 8; 32, 64 or 128, which divides cols */
-    tensor values;         /* [stored rows, cols]; affine: U32 [stored rows, cols * bits / 32], lowest bit first */
-    tensor scales, biases; /* affine: [stored rows, cols / group] */
+    size_t bits;   /* of a code */
+    tensor values; /* [stored rows, cols]; codes are one stream of bits, the lowest first */
+    block_grid scales;
+    /* Scales are times global_gain * global, or with `global_divides` over it. It is constant along a row. */
+    block_grid global;
+    float global_gain;
+    bool global_divides;
+    bias_kind bias;
+    tensor biases;
 } weight;
 
 /* Weights of equal width, one below the other: q, k and v; gate and up; the experts of a layer. Their formats may
- * differ. The stack's own format is the smallest that holds every part exactly. */
+ * differ. The stack's own format is the smallest that holds every part exactly, and that kernels can tile. */
 typedef struct {
     weight *parts;
     size_t part_count;
     size_t rows, cols;
-    weight_format format; /* affine only if every part is */
-    size_t bits, group;   /* affine: the most bits and the smallest group of any part */
-    dtype type;           /* of the values, or if affine of the scales; F32 if the parts differ */
+    weight_format format; /* quantized only if every part is so in the same way */
+    size_t bits;          /* the most of any part */
+    size_t group;         /* columns that share a scale in every part: 32, 64 or 128, or for E2M1 also 16 */
+    dtype type;           /* of the values, or of an affine stack's scales and biases; F32 if nothing less will do */
 } weight_stack;
+
+/* The most columns, up to 128, that every scale covers whole and that divide the row. */
+size_t weight_group(const weight *w);
+/* The scales and biases [cols / group] of a quantized weight's stored row, for a `group` that divides its own. */
+void weight_read_factors(const weight *w, size_t row, size_t group, float *scales, float *biases);
+/* How many of the elements of `values` make a row. */
+static inline size_t weight_row_elements(const weight *w) {
+    return w->format == WEIGHT_FLOAT ? w->cols : w->cols * w->bits / 8 / dtype_bytes(w->values.type);
+}
 
 /* The stack borrows `parts`. */
 weight_stack weight_stack_of(weight *parts, size_t count);
@@ -37,7 +79,7 @@ weight_stack weight_stack_of(weight *parts, size_t count);
 const weight *weight_stack_find(const weight_stack *stack, size_t *row);
 /* One row's values: out [cols]. */
 void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out);
-/* One row of an affine stack: codes [cols], a byte each; scales and biases [cols / stack->group]. */
+/* One row of a quantized stack: codes [cols], a byte each; scales and biases [cols / stack->group]. */
 void weight_stack_read_codes(const weight_stack *stack, size_t row, uint8_t *codes, float *scales, float *biases);
 /* tensor_release for a range of the stack's rows. */
 void weight_stack_release(const weight_stack *stack, size_t first_row, size_t rows);

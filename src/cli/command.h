@@ -27,3 +27,4 @@ extern const command command_gc;
 extern const command command_upload;
 extern const command command_bench;
 extern const command command_synth;
+extern const command command_convert;

@@ -1,11 +1,11 @@
 /* gesso generate: one reply. It drives the model through the public API, as any other program would. */
-#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/utf8.h"
 #include "cli/command.h"
 #include "cli/input.h"
+#include "cli/interrupt.h"
 #include "cli/model.h"
 #include "cli/output.h"
 #include "cli/printer.h"
@@ -112,15 +112,11 @@ static gesso_status make_chat(const generate_options *options, const char *promp
 
 /* ---- The reply ---- */
 
-static volatile sig_atomic_t interrupted;
-
-static void on_interrupt(int signal_number) { interrupted = signal_number; }
-
 /* The first Ctrl-C cancels the request, so that what it wrote is still reported. A second ends the program at once. */
 static gesso_status follow(gesso_request *request, printer *p, gesso_error *err) {
-    sigaction(SIGINT, &(struct sigaction){.sa_handler = on_interrupt, .sa_flags = SA_RESETHAND | SA_RESTART}, NULL);
+    interrupts_catch();
     for (;;) {
-        if (interrupted) gesso_request_cancel(request);
+        if (interrupted()) gesso_request_cancel(request);
         const gesso_event *event = gesso_request_next(request, INTERRUPT_CHECK_MS);
         if (!event) continue;
         TRY(printer_take(p, event, err));
@@ -172,7 +168,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     buffer_free(&prompt);
 
     /* A shell stops its script only if the program that it was running died of the signal. */
-    if (status == GESSO_OK && interrupted && (status = output_flush(err)) == GESSO_OK) raise(SIGINT);
+    if (status == GESSO_OK && interrupted() && (status = output_flush(err)) == GESSO_OK) interrupts_deliver();
     return status;
 }
 

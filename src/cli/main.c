@@ -7,10 +7,21 @@
 
 enum { EXIT_WRONG_CALL = 2 };
 
+// clang-format off
 static const command *const commands[] = {
-    &command_generate, &command_serve, &command_tokenize, &command_template, &command_get,
-    &command_rm,       &command_gc,    &command_upload,   &command_bench,    &command_synth,
+    &command_generate,
+    &command_serve,
+    &command_tokenize,
+    &command_template,
+    &command_get,
+    &command_rm,
+    &command_gc,
+    &command_upload,
+    &command_convert,
+    &command_bench,
+    &command_synth,
 };
+// clang-format on
 
 static void print_overview(FILE *stream) {
     fputs("gesso runs diffusion and autoregressive language models.\n\nUsage: gesso VERB [ARGUMENTS]\n\n", stream);

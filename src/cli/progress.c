@@ -1,6 +1,7 @@
 #include "cli/progress.h"
 
 #include <math.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/size.h"
@@ -9,23 +10,26 @@
 
 enum { REDRAW_MS = 100, WIDEST_BAR = 40, NARROWEST_BAR = 8 };
 
-typedef struct {
-    const char *repo;
-    bool redraws, announced, on_screen;
-    double start_ms, drawn_ms;
-} progress_bar;
-
-static void erase(progress_bar *bar) {
+void progress_erase(progress_bar *bar) {
     if (bar->on_screen) fputs("\r\033[K", stderr);
     bar->on_screen = false;
 }
 
-static void draw(progress_bar *bar, const hub_progress *progress, double now_ms) {
-    const double done = (double)progress->done_bytes, total = fmax((double)progress->total_bytes, 1);
-    const double per_s = (double)progress->fetched_bytes / fmax(now_ms - bar->start_ms, 1) * 1000;
-    char figures[96];
-    int length = snprintf(figures, sizeof figures, "%3.0f%%  %s of %s  %s/s", floor(100 * done / total),
-                          format_bytes(done).text, format_bytes(total).text, format_bytes(per_s).text);
+/* `fresh` is the part of `done` that this run did, and sets the pace. */
+static void draw(progress_bar *bar, double done, double fresh, double total) {
+    const double now_ms = clock_ms();
+    if (!bar->start_ms) bar->start_ms = now_ms;
+    if (now_ms - bar->drawn_ms < REDRAW_MS) return;
+    bar->drawn_ms = now_ms;
+    if (!terminal_can_redraw(STDERR_FILENO)) return;
+
+    total = fmax(total, 1);
+    const double per_s = fresh / fmax(now_ms - bar->start_ms, 1) * 1000, percent = floor(100 * done / total);
+    char figures[128];
+    int length = bar->unit
+                     ? snprintf(figures, sizeof figures, "%3.0f%%  %.0f of %.0f %.20s", percent, done, total, bar->unit)
+                     : snprintf(figures, sizeof figures, "%3.0f%%  %s of %s  %s/s", percent, format_bytes(done).text,
+                                format_bytes(total).text, format_bytes(per_s).text);
     if (per_s > 0) {
         const long left_s = lround((total - done) / per_s);
         length +=
@@ -33,41 +37,46 @@ static void draw(progress_bar *bar, const hub_progress *progress, double now_ms)
     }
 
     /* A line that wrapped could not be drawn over, so the bar gives way first and then the figures are cut. */
-    const size_t columns = terminal_measure(STDERR_FILENO).columns - 1;
-    const size_t width = size_min(WIDEST_BAR, columns - size_min(columns, (size_t)length + 1));
+    size_t columns = terminal_measure(STDERR_FILENO).columns - 1;
     buffer line = {0};
+    if (bar->what && strlen(bar->what) + (size_t)length + 2 <= columns) buffer_printf(&line, "%s ", bar->what);
+    columns -= line.length;
+    const size_t width = size_min(WIDEST_BAR, columns - size_min(columns, (size_t)length + 1));
     for (size_t i = 0; width >= NARROWEST_BAR && i <= width; i++)
         buffer_append_string(&line, i == width ? " " : (double)i < done / total * (double)width ? "█" : "░");
     fprintf(stderr, "\r%s%.*s\033[K", buffer_text(&line), (int)columns, figures);
     buffer_free(&line);
     bar->on_screen = true;
-    bar->drawn_ms = now_ms;
 }
 
-static void show_progress(void *context, const hub_progress *progress) {
-    progress_bar *bar = context;
-    const double now_ms = clock_ms();
-    if (!bar->announced) {
-        note("downloading %s (%s)", bar->repo, format_bytes((double)progress->total_bytes).text);
-        bar->announced = true;
-        bar->start_ms = now_ms;
-    }
+void progress_show(progress_bar *bar, double done, double total) { draw(bar, done, done, total); }
+
+typedef struct {
+    const char *repo;
+    bool announced;
+    progress_bar bar;
+} download_view;
+
+static void show_download(void *context, const hub_progress *progress) {
+    download_view *view = context;
+    if (!view->announced) note("downloading %s (%s)", view->repo, format_bytes((double)progress->total_bytes).text);
+    view->announced = true;
     if (progress->waiting) {
-        erase(bar);
+        progress_erase(&view->bar);
         note("waiting for another program that is downloading %s", progress->file);
-    } else if (bar->redraws && now_ms - bar->drawn_ms >= REDRAW_MS) {
-        draw(bar, progress, now_ms);
+    } else {
+        draw(&view->bar, (double)progress->done_bytes, (double)progress->fetched_bytes, (double)progress->total_bytes);
     }
 }
 
 gesso_status download_with_progress(const hub_settings *hub, const hub_request *request, hub_snapshot *out,
                                     gesso_error *err) {
-    progress_bar bar = {.repo = request->repo, .redraws = terminal_can_redraw(STDERR_FILENO)};
+    download_view view = {.repo = request->repo};
     hub_request watched = *request;
-    watched.on_progress = show_progress;
-    watched.context = &bar;
+    watched.on_progress = show_download;
+    watched.context = &view;
     const gesso_status status = hub_download(hub, &watched, out, err);
-    erase(&bar);
+    progress_erase(&view.bar);
     return status;
 }
 

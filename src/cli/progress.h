@@ -1,10 +1,23 @@
-/* The progress of downloads and uploads, on standard error. */
+/* Progress on standard error: a bar with the time left, which is drawn only in a terminal. */
 #pragma once
 
 #include "hub/download.h"
 #include "hub/upload.h"
 
-/* A bar in a terminal, and elsewhere a line when it starts. */
+/* Starts as {.what = ..., .unit = ...}. Its clock starts when it is first shown. */
+typedef struct {
+    const char *what; /* before the bar, or NULL */
+    const char *unit; /* such as "rows"; NULL for bytes */
+    bool on_screen;
+    double start_ms, drawn_ms;
+} progress_bar;
+
+/* Cheap enough to call for every item. */
+void progress_show(progress_bar *bar, double done, double total);
+/* Call it before printing anything else, and at the end. */
+void progress_erase(progress_bar *bar);
+
+/* Outside a terminal it prints one line, when the download starts. */
 gesso_status download_with_progress(const hub_settings *hub, const hub_request *request, hub_snapshot *out,
                                     gesso_error *err);
 /* Names each large file as it is sent. */

@@ -1,10 +1,6 @@
 /* gesso synth: writes the checkpoint that `bench --synthetic` builds. The folder appears whole or not at all. */
-#include <dirent.h>
-#include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
-#include <unistd.h>
-
+#include "base/staging.h"
+#include "checkpoint/writer.h"
 #include "cli/command.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -14,6 +10,7 @@ typedef struct {
     const char *output, *tokenizer;
     size_t experts_touched;
     bool json;
+    const checkpoint *source;
 } synth_options;
 
 #define OPTION(member) offsetof(synth_options, member)
@@ -25,60 +22,23 @@ static const flag rows[] = {
 };
 static const flag_table synth_flags = FLAG_TABLE("Flags", rows);
 
-static gesso_status copy_file(const char *from, const char *to, gesso_error *err) {
-    mapping source;
-    TRY(file_map(from, &source, err));
-    FILE *out = fopen(to, "wbxe");
-    bool written = out && (!source.bytes || fwrite(source.data, source.bytes, 1, out) == 1);
-    if (out && fclose(out) != 0) written = false;
-    const gesso_status status = written ? GESSO_OK : error_from_errno(err, "write", to);
-    file_unmap(&source);
-    return status;
-}
-
 static gesso_status copy_tokenizer(const char *from_folder, const char *to_folder, gesso_error *err) {
     static const char *const names[] = {"tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
                                         "chat_template.jinja", "chat_template.json",    "processor_config.json"};
     for (size_t i = 0; i < COUNT(names); i++) {
-        char from[PATH_MAX], to[PATH_MAX];
+        char from[PATH_MAX];
         TRY(path_join(from, from_folder, names[i], err));
-        TRY(path_join(to, to_folder, names[i], err));
-        if (i == 0 || path_exists(from)) TRY(copy_file(from, to, err)); /* only the first is required */
+        /* Only the first is required. */
+        if (i == 0 || path_exists(from)) TRY(staging_copy_file(from_folder, names[i], to_folder, err));
     }
     return GESSO_OK;
 }
 
-static void remove_flat_folder(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder) return;
-    for (const struct dirent *entry; (entry = readdir(folder));) unlinkat(dirfd(folder), entry->d_name, 0);
-    closedir(folder);
-    rmdir(path);
-}
-
-static bool is_free_for_a_folder(const char *path) {
-    DIR *folder = opendir(path);
-    if (!folder) return !path_exists(path);
-    size_t entries = 0;
-    while (readdir(folder)) entries++;
-    closedir(folder);
-    return entries <= 2; /* . and .. */
-}
-
-static gesso_status write_folder(const model *m, const synth_options *o, gesso_error *err) {
-    if (!is_free_for_a_folder(o->output))
-        return error_set(err, GESSO_INVALID, "%s already exists; remove it, or name another folder", o->output);
-    size_t length = strlen(o->output);
-    while (length > 1 && o->output[length - 1] == '/') length--;
-    char partial[PATH_MAX];
-    snprintf(partial, sizeof partial, "%.*s.partial-%ld", (int)length, o->output, (long)getpid());
-    if (mkdir(partial, 0777) != 0) return error_from_errno(err, "create", o->output);
-
-    gesso_status status = o->tokenizer ? copy_tokenizer(o->tokenizer, partial, err) : GESSO_OK;
-    if (status == GESSO_OK) status = checkpoint_write(&m->source, partial, err);
-    if (status == GESSO_OK && rename(partial, o->output) != 0) status = error_from_errno(err, "create", o->output);
-    if (status != GESSO_OK) remove_flat_folder(partial);
-    return status;
+static gesso_status fill_folder(void *context, const char *folder, gesso_error *err) {
+    const synth_options *o = context;
+    if (o->tokenizer) TRY(copy_tokenizer(o->tokenizer, folder, err));
+    TRY(checkpoint_write_json(folder, "config.json", o->source->config, err));
+    return checkpoint_write_tensors(folder, &o->source->tensors, tensor_write_stored, NULL, err);
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
@@ -89,12 +49,11 @@ static gesso_status run(const arguments *args, gesso_error *err) {
         &GESSO_MODEL_OPTIONS(.path = args->operands[0], .synthetic = true, .experts_touched = o.experts_touched), &m,
         err));
     const tensor_set *set = &m->source.tensors;
-    size_t bytes = 0;
-    for (const named_tensor *t = set->tensors; t < set->tensors + set->count; t++)
-        bytes += shape_elements(&t->shape) * dtype_bytes(t->values.type);
+    const size_t bytes = tensor_set_bytes(set);
     note("writing %s of synthetic weights to %s", format_bytes((double)bytes).text, o.output);
 
-    gesso_status status = write_folder(m, &o, err);
+    o.source = &m->source;
+    gesso_status status = staging_make_folder(o.output, fill_folder, &o, err);
     if (status == GESSO_OK && o.json)
         status = print_json(json_pack("{ss sI sI}", "path", o.output, "tensors", (json_int_t)set->count, "size_bytes",
                                       (json_int_t)bytes),

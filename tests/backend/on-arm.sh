@@ -15,7 +15,7 @@ emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
 
 compile -r -o "$build/backend.o" src/backend/*.c src/backend/cpu/*.c src/backend/cpu/*/*.c \
     src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/pool.c \
-    src/checkpoint/tensor.c src/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
+    src/checkpoint/affine.c src/checkpoint/tensor.c src/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
 for source in tests/backend/test_*.c; do
     name=$(basename "$source" .c)
     compile -o "$build/$name" "$source" "$build/backend.o" -lm

@@ -67,9 +67,12 @@ static void check_edges(rig *r, size_t canvas) {
         check(r, (linear_case){floats[i], 1, 24, cols[i], ACTIVATION_NONE, true, canvas});
         check(r, (linear_case){floats[i], 37, 272, cols[i], ACTIVATION_SILU, false, canvas});
     }
-    const stored_format small_groups = {"4bit/32", {{DTYPE_BF16, 4, 32}}, 1};
+    const stored_format small_groups = {"4bit/32", {{DTYPE_BF16, 4, 32, WEIGHT_AFFINE}}, 1};
     check(r, (linear_case){&small_groups, 2, 8, 96, ACTIVATION_NONE, false, canvas});
     check(r, (linear_case){&small_groups, 40, 72, 160, ACTIVATION_NONE, false, canvas});
+    const stored_format nvfp4 = {"e2m1/16", {{DTYPE_F32, 4, 16, WEIGHT_E2M1}}, 1};
+    check(r, (linear_case){&nvfp4, 2, 8, 48, ACTIVATION_NONE, false, canvas});
+    check(r, (linear_case){&nvfp4, 40, 72, 208, ACTIVATION_NONE, false, canvas});
 }
 
 static void cases(rig *r) {

@@ -24,14 +24,15 @@ static void embed_program(backend *be, const batch *work, void *op) {
 static void compare_embeddings(rig *r, const embed_op *op, const int32_t *tokens, size_t rows) {
     const size_t hidden = op->table->cols;
     const float *got = rig_read_floats(r, op->residual, rows * hidden);
-    const double peak = 4 / sqrt((double)hidden) * op->scale;
     double *want = rig_host(r, hidden, sizeof *want);
     tally t = {.what = "residual"};
     for (size_t row = 0; row < rows; row++) {
         reference_row(op->table, (size_t)tokens[row], want);
+        double peak = 0;
+        for (size_t i = 0; i < hidden; i++) peak = fmax(peak, fabs(want[i]) * op->scale);
         for (size_t i = 0; i < hidden; i++) {
             estimate e = in_float32(want[i] * op->scale, peak);
-            e.bound += 2 * r->units.weight * peak;
+            e.bound += 2 * weight_rounding(r, op->table) * peak;
             tally_add(&t, row, i, got[row * hidden + i], e);
         }
     }

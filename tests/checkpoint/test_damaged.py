@@ -111,7 +111,7 @@ def test_missing_and_escaping_shards(quantized):
         (None, {"model_type": "made_up"}, '"made_up" is not supported; gesso runs diffusion_gemma, gemma4'),
         (None, {"quantization": {"quant_method": "awq"}}, '"awq" is not supported; gesso reads f32'),
         (None, {"quantization": None, "quantization_config": None}, "has scales, but"),
-        ("quantization", {"mode": "mxfp4"}, '"mxfp4" is not supported'),
+        ("quantization", {"mode": "mxfp6"}, '"mxfp6" is not supported'),
         ("quantization", {"bits": 7}, "7 bits in groups of 64"),
         ("quantization", {"bits": 8}, "config.json implies"),
         ("text_config", {"hidden_size": "192"}, '"hidden_size" must be a whole number'),

@@ -1,7 +1,8 @@
-/* Reading affine weights, against vectors that MLX made. */
+/* Reading and making affine weights, against vectors that MLX made. */
 #include <math.h>
 
 #include "base/float16.h"
+#include "checkpoint/affine.h"
 #include "checkpoint/weight.h"
 #include "support/check.h"
 
@@ -26,9 +27,10 @@ static void check_case(const json_t *recorded) {
                 .rows = ROWS,
                 .cols = COLS,
                 .bits = bits,
-                .group = group,
+                .bias = BIAS_STORED,
                 .values = {.type = DTYPE_U32, .data = (const unsigned char *)packed},
-                .scales = {.type = DTYPE_F32, .data = (const unsigned char *)scales},
+                .scales =
+                    grid_of_groups((tensor){.type = DTYPE_F32, .data = (const unsigned char *)scales}, COLS, group),
                 .biases = {.type = DTYPE_F32, .data = (const unsigned char *)biases}};
     const weight_stack stack = weight_stack_of(&w, 1);
     for (size_t row = 0; row < ROWS; row++) {
@@ -44,12 +46,30 @@ static void check_case(const json_t *recorded) {
     }
 }
 
+static void check_quantizing(const json_t *file, const json_t *recorded) {
+    const size_t bits = (size_t)json_integer_value(json_member(recorded, "bits"));
+    const size_t group = (size_t)json_integer_value(json_member(recorded, "group_size"));
+    for (size_t first = 0; first < (size_t)ROWS * COLS; first += group) {
+        float values[COLS];
+        uint8_t codes[COLS];
+        uint32_t packed[COLS / 4];
+        for (size_t i = 0; i < group; i++) values[i] = (float)entry(file, "weights", COLS, first + i);
+        affine_quantize(values, group, bits, codes);
+        affine_pack(codes, group, bits, (uint8_t *)packed);
+        for (size_t i = 0; i < group * bits / 32; i++)
+            assert_int_equal(packed[i], (uint32_t)entry(recorded, "packed", COLS * bits / 32, first * bits / 32 + i));
+    }
+}
+
 static void test_affine_matches_mlx(void **state) {
     (void)state;
     json_t *file = read_json("tests/models/expected/quantization.json");
     size_t index = 0;
     const json_t *recorded = NULL;
-    json_array_foreach (json_member(file, "cases"), index, recorded) check_case(recorded);
+    json_array_foreach (json_member(file, "cases"), index, recorded) {
+        check_case(recorded);
+        check_quantizing(file, recorded);
+    }
     CHECK(index >= 18, "the vectors are missing");
     json_decref(file);
 }

@@ -5,11 +5,11 @@
 #define FORMAT(name, count, ...)                                                                                       \
     &(const stored_format) { name, {__VA_ARGS__}, count }
 
-const stored_format format_f32 = {"f32", {{DTYPE_F32, 0, 0}}, 1};
-const stored_format format_f16 = {"f16", {{DTYPE_F16, 0, 0}}, 1};
-const stored_format format_bf16 = {"bf16", {{DTYPE_BF16, 0, 0}}, 1};
-const stored_format format_4bit = {"4bit/64", {{DTYPE_BF16, 4, 64}}, 1};
-const stored_format format_8bit = {"8bit/64", {{DTYPE_BF16, 8, 64}}, 1};
+const stored_format format_f32 = {"f32", {{DTYPE_F32, 0, 0, WEIGHT_FLOAT}}, 1};
+const stored_format format_f16 = {"f16", {{DTYPE_F16, 0, 0, WEIGHT_FLOAT}}, 1};
+const stored_format format_bf16 = {"bf16", {{DTYPE_BF16, 0, 0, WEIGHT_FLOAT}}, 1};
+const stored_format format_4bit = {"4bit/64", {{DTYPE_BF16, 4, 64, WEIGHT_AFFINE}}, 1};
+const stored_format format_8bit = {"8bit/64", {{DTYPE_BF16, 8, 64, WEIGHT_AFFINE}}, 1};
 
 const stored_format *const all_formats[] = {
     &format_f32,
@@ -17,20 +17,27 @@ const stored_format *const all_formats[] = {
     &format_bf16,
     &format_4bit,
     &format_8bit,
-    FORMAT("2bit/32", 1, {DTYPE_BF16, 2, 32}),
-    FORMAT("2bit/128", 1, {DTYPE_BF16, 2, 128}),
-    FORMAT("3bit/64", 1, {DTYPE_BF16, 3, 64}),
-    FORMAT("4bit/32", 1, {DTYPE_BF16, 4, 32}),
-    FORMAT("4bit/128", 1, {DTYPE_BF16, 4, 128}),
-    FORMAT("5bit/32", 1, {DTYPE_BF16, 5, 32}),
-    FORMAT("6bit/64", 1, {DTYPE_BF16, 6, 64}),
-    FORMAT("8bit/32", 1, {DTYPE_BF16, 8, 32}),
-    FORMAT("8bit/128", 1, {DTYPE_BF16, 8, 128}),
-    FORMAT("4bit/64/f16", 1, {DTYPE_F16, 4, 64}),
-    FORMAT("8bit/64/f32", 1, {DTYPE_F32, 8, 64}),
-    FORMAT("4bit/128+3bit/32", 2, {DTYPE_BF16, 4, 128}, {DTYPE_BF16, 3, 32}),
-    FORMAT("4bit/64+8bit/128+6bit/64/f16", 3, {DTYPE_BF16, 4, 64}, {DTYPE_BF16, 8, 128}, {DTYPE_F16, 6, 64}),
-    FORMAT("bf16+4bit/64", 2, {DTYPE_BF16, 0, 0}, {DTYPE_BF16, 4, 64}),
+    FORMAT("2bit/32", 1, {DTYPE_BF16, 2, 32, WEIGHT_AFFINE}),
+    FORMAT("2bit/128", 1, {DTYPE_BF16, 2, 128, WEIGHT_AFFINE}),
+    FORMAT("3bit/64", 1, {DTYPE_BF16, 3, 64, WEIGHT_AFFINE}),
+    FORMAT("4bit/32", 1, {DTYPE_BF16, 4, 32, WEIGHT_AFFINE}),
+    FORMAT("4bit/128", 1, {DTYPE_BF16, 4, 128, WEIGHT_AFFINE}),
+    FORMAT("5bit/32", 1, {DTYPE_BF16, 5, 32, WEIGHT_AFFINE}),
+    FORMAT("6bit/64", 1, {DTYPE_BF16, 6, 64, WEIGHT_AFFINE}),
+    FORMAT("8bit/32", 1, {DTYPE_BF16, 8, 32, WEIGHT_AFFINE}),
+    FORMAT("8bit/128", 1, {DTYPE_BF16, 8, 128, WEIGHT_AFFINE}),
+    FORMAT("4bit/64/f16", 1, {DTYPE_F16, 4, 64, WEIGHT_AFFINE}),
+    FORMAT("8bit/64/f32", 1, {DTYPE_F32, 8, 64, WEIGHT_AFFINE}),
+    FORMAT("4bit/128+3bit/32", 2, {DTYPE_BF16, 4, 128, WEIGHT_AFFINE}, {DTYPE_BF16, 3, 32, WEIGHT_AFFINE}),
+    FORMAT("4bit/64+8bit/128+6bit/64/f16", 3, {DTYPE_BF16, 4, 64, WEIGHT_AFFINE}, {DTYPE_BF16, 8, 128, WEIGHT_AFFINE},
+           {DTYPE_F16, 6, 64, WEIGHT_AFFINE}),
+    FORMAT("bf16+4bit/64", 2, {DTYPE_BF16, 0, 0, WEIGHT_FLOAT}, {DTYPE_BF16, 4, 64, WEIGHT_AFFINE}),
+    FORMAT("e2m1/16", 1, {DTYPE_F32, 4, 16, WEIGHT_E2M1}),
+    FORMAT("e2m1/32", 1, {DTYPE_BF16, 4, 32, WEIGHT_E2M1}),
+    FORMAT("e2m1/128", 1, {DTYPE_BF16, 4, 128, WEIGHT_E2M1}),
+    FORMAT("e4m3/32", 1, {DTYPE_BF16, 8, 32, WEIGHT_E4M3}),
+    FORMAT("e4m3/128", 1, {DTYPE_F32, 8, 128, WEIGHT_E4M3}),
+    FORMAT("e2m1/16+e4m3/64", 2, {DTYPE_F32, 4, 16, WEIGHT_E2M1}, {DTYPE_F32, 8, 64, WEIGHT_E4M3}),
 };
 const size_t all_format_count = COUNT(all_formats);
 
@@ -55,10 +62,21 @@ static tensor new_tensor(rig *r, dtype type, size_t count) {
     return (tensor){.type = type, .data = rig_mapping(r, count * dtype_bytes(type) + 1) + 1};
 }
 
-static weight random_weight(rig *r, dtype type, size_t bits, size_t group, size_t rows, size_t cols) {
+/* What a code stands for, from the formats' definitions. */
+static double code_value(weight_format format, unsigned code) {
+    if (format == WEIGHT_AFFINE) return code;
+    const unsigned fraction_bits = format == WEIGHT_E2M1 ? 1 : 3, sign = format == WEIGHT_E2M1 ? 8 : 128;
+    const int exponent = (int)((code & (sign - 1)) >> fraction_bits), exponent_bias = format == WEIGHT_E2M1 ? 1 : 7;
+    const double fraction = (double)(code % (1U << fraction_bits)) / (1U << fraction_bits);
+    return (code & sign ? -1 : 1) *
+           (exponent ? ldexp(1 + fraction, exponent - exponent_bias) : ldexp(fraction, 1 - exponent_bias));
+}
+
+static weight random_weight(rig *r, const stored_format *format, size_t part, size_t rows, size_t cols) {
     const float spread = 3 / sqrtf((float)cols);
-    weight w = {
-        .format = bits ? WEIGHT_AFFINE : WEIGHT_FLOAT, .rows = rows, .cols = cols, .bits = bits, .group = group};
+    const dtype type = format->parts[part].type;
+    const size_t bits = format->parts[part].bits, group = format->parts[part].group;
+    weight w = {.format = format->parts[part].format, .rows = rows, .cols = cols, .bits = bits};
     if (!bits) {
         w.values = new_tensor(r, type, rows * cols);
         for (size_t i = 0; i < rows * cols; i++) put_float(&w.values, i, spread * rig_uniform(r));
@@ -67,13 +85,19 @@ static weight random_weight(rig *r, dtype type, size_t bits, size_t group, size_
     rig_require(r, cols % group == 0, "the groups do not divide the columns");
     const size_t words = rows * cols * bits / 32, groups = rows * cols / group;
     w.values = new_tensor(r, DTYPE_U32, words);
-    w.scales = new_tensor(r, type, groups);
+    w.scales = grid_of_groups(new_tensor(r, type, groups), cols, group);
     w.biases = new_tensor(r, type, groups);
-    for (size_t i = 0; i < words; i++) memcpy((unsigned char *)w.values.data + 4 * i, &(uint32_t){rig_word(r)}, 4);
+    w.bias = w.format == WEIGHT_AFFINE ? BIAS_STORED : BIAS_NONE;
+    unsigned char *bytes = (unsigned char *)w.values.data;
+    for (size_t i = 0; i < words; i++) memcpy(bytes + 4 * i, &(uint32_t){rig_word(r)}, 4);
+    for (size_t i = 0; w.format == WEIGHT_E4M3 && i < 4 * words; i++) bytes[i] -= (bytes[i] & 0x7F) == 0x7F; /* NaN */
+    /* Random floating-point codes have the variance of values that are uniform within these. */
+    const float range = w.format == WEIGHT_E2M1 ? 5 : 170;
     for (size_t i = 0; i < groups; i++) {
         const float edge = spread * (0.9f + 0.3f * rig_uniform(r)) * (rig_word(r) & 1 ? 1.0f : -1.0f);
-        put_float(&w.biases, i, edge);
-        put_float(&w.scales, i, -edge * (1.9f + 0.1f * rig_uniform(r)) / (float)((1 << bits) - 1));
+        const float step = -edge * (1.9f + 0.1f * rig_uniform(r)) / (float)((1 << bits) - 1);
+        put_float(&w.biases, i, w.bias ? edge : 0);
+        put_float(&w.scales.values, i, w.bias ? step : edge / range);
     }
     return w;
 }
@@ -85,8 +109,7 @@ matrix *random_matrix(rig *r, const stored_format *format, matrix shape) {
     weight *parts = rig_host(r, runs * shares, sizeof *parts);
     for (size_t i = 0; i < shares; i++) {
         const size_t rows = (shape.rows * (i + 1) / shares - shape.rows * i / shares) * shape.count;
-        weight whole =
-            random_weight(r, format->parts[i].type, format->parts[i].bits, format->parts[i].group, rows, shape.cols);
+        weight whole = random_weight(r, format, i, rows, shape.cols);
         whole.rows /= runs;
         for (size_t run = 0; run < runs; run++, whole.first_row += whole.rows) parts[run * shares + i] = whole;
     }
@@ -103,10 +126,10 @@ static void copy_run(const tensor *t, size_t to, size_t from, size_t length) {
 
 void copy_matrix_row(matrix *m, size_t to, size_t from) {
     const weight *w = m->source.parts;
-    copy_run(&w->values, to, from, w->bits ? w->cols * w->bits / 32 : w->cols);
+    copy_run(&w->values, to, from, weight_row_elements(w));
     if (!w->bits) return;
-    copy_run(&w->scales, to, from, w->cols / w->group);
-    copy_run(&w->biases, to, from, w->cols / w->group);
+    copy_run(&w->scales.values, to, from, w->scales.across);
+    copy_run(&w->biases, to, from, w->scales.across);
 }
 
 /* ---- The formulas ---- */
@@ -129,15 +152,22 @@ void reference_row(const matrix *m, size_t row, double *out) {
         for (size_t c = 0; c < w->cols; c++) out[c] = get_float(&w->values, first + c);
         return;
     }
-    for (size_t start = 0; start < w->cols; start += w->group) {
-        const size_t group = (first + start) / w->group;
-        const double scale = get_float(&w->scales, group), bias = get_float(&w->biases, group);
-        for (size_t c = start; c < start + w->group; c++) {
+    const size_t length = w->scales.block_cols;
+    for (size_t start = 0; start < w->cols; start += length) {
+        const size_t group = (first + start) / length;
+        const double scale = get_float(&w->scales.values, group), bias = get_float(&w->biases, group);
+        for (size_t c = start; c < start + length; c++) {
             const size_t bit = (first + c) * w->bits;
             const unsigned window = w->values.data[bit / 8] | w->values.data[(bit + w->bits - 1) / 8] << 8;
-            out[c] = scale * (window >> bit % 8 & ((1U << w->bits) - 1)) + bias;
+            out[c] = scale * code_value(w->format, window >> bit % 8 & ((1U << w->bits) - 1)) + bias;
         }
     }
+}
+
+/* The integer kernels round E2M1's scales to bfloat16, and quantize E4M3 again to 255 steps across a group. */
+double weight_rounding(const rig *r, const matrix *m) {
+    const bool float_codes = m->source.format == WEIGHT_E2M1 || m->source.format == WEIGHT_E4M3;
+    return fmax(r->units.weight, float_codes ? 2 * r->units.table : 0);
 }
 
 estimate *estimates_of(rig *r, const float *values, size_t count) {
@@ -195,7 +225,7 @@ estimate *reference_product(rig *r, const matrix *m, size_t expert, const estima
         for (size_t t = 0; t < rows; t++) {
             const double sum = dot(w, values + t * padded, padded) + (m->bias ? m->bias->host[j] : 0);
             const double operands = hypot(r->units.input * inputs[t].peak * weights.length,
-                                          r->units.weight * weights.peak * inputs[t].length);
+                                          weight_rounding(r, m) * weights.peak * inputs[t].length);
             /* No partial sum exceeds the product of the lengths. */
             const double additions = 0x1p-24 * sqrt((double)cols) * weights.length * inputs[t].length;
             const estimate e = {sum, MARGIN * (operands + additions) + carried[t] * weights.length +

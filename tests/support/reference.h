@@ -14,6 +14,7 @@ typedef struct {
     struct {
         dtype type;         /* of the values, or of the scales */
         size_t bits, group; /* 0: floats */
+        weight_format format;
     } parts[3];
     size_t part_count; /* each takes an equal share of an expert's rows */
 } stored_format;
@@ -28,6 +29,8 @@ extern const size_t all_format_count;
 matrix *random_matrix(rig *r, const stored_format *format, matrix shape);
 /* Makes two rows of a matrix of one part equal. */
 void copy_matrix_row(matrix *m, size_t to, size_t from);
+/* The most that a backend may change a weight of this matrix, as a share of the largest in its row. */
+double weight_rounding(const rig *r, const matrix *m);
 /* out [cols]; `row` counts through all the experts. */
 void reference_row(const matrix *m, size_t row, double *out);
 

@@ -1,14 +1,15 @@
 """Random checkpoints, and their logits from transformers and from gesso. Needs torch and transformers."""
 
 import json
-import subprocess
 
 import numpy as np
 import torch
 import transformers
 from safetensors.torch import save_file
 
-DIVISOR = 0.8
+from support.logits import DIVISOR
+from support.logits import gesso_logits as gesso_logits
+from support.logits import row_error as row_error
 
 
 def random_model(model_class, config, device="cpu"):
@@ -100,18 +101,3 @@ def reference_logits(model, prompt, canvas=None):
     plain = model(**inputs).logits
     conditioned = model(**inputs, self_conditioning_logits=(plain / DIVISOR).to(model.dtype)).logits
     return torch.cat([plain[0], conditioned[0]]).float().cpu().numpy()
-
-
-def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
-    """The same rows as reference_logits. `settings` are those of tests/tools/dump_logits.c."""
-    job = {"model": str(folder), "device": "cpu", "prompt": prompt, "file": str(folder / "logits.f32")}
-    job |= {"canvas": canvas, "divisor": DIVISOR} if canvas else {"outputs": len(prompt)}
-    (folder / "job.json").write_text(json.dumps(job | settings))
-    subprocess.run([build_dir / "tests" / "dump_logits", folder / "job.json"], check=True)
-    return np.fromfile(job["file"], np.float32).reshape(2 * len(canvas) if canvas else len(prompt), -1)
-
-
-def row_error(got, want):
-    """The median over rows of the relative L2 error."""
-    got, want = torch.from_numpy(got), torch.from_numpy(want)
-    return float(((got - want).norm(dim=-1) / want.norm(dim=-1)).median())

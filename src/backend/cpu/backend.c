@@ -24,11 +24,14 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);
     const size_t widest = size_max(l->widest_input, size_max(l->hidden, l->expert_width));
     const size_t padded_hidden = round_up(l->hidden, PANEL);
-    const size_t mixed_blocks = l->canvas_length ? slice * round_up(l->vocabulary, MIX_GROUP) / BLOCK : 0;
-    const size_t blocks = size_max(size_max(l->rows * widest, slots * l->expert_width) / BLOCK, mixed_blocks);
+    const size_t mixed = l->canvas_length ? slice * round_up(l->vocabulary, MIX_GROUP) : 0;
+    const size_t inputs = round_up(size_max(size_max(l->rows * widest, slots * l->expert_width), mixed), MIX_GROUP);
+    const integer_kernels *integers = cpu->kernels->integers;
+    const size_t quantized =
+        size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, cpu_attention_floats(l->head_dim)), PANEL)};
     s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats, sizeof(float));
-    s.quantized = carve(c, cpu->exact ? 0 : blocks, cpu->kernels->integers->block_bytes(8));
+    s.quantized = carve(c, cpu->exact ? 0 : quantized, 1);
     s.queries = carve(c, l->rows * l->heads * l->head_dim, sizeof(float));
     s.scores = carve(c, l->rows * l->experts, sizeof(float));
     s.chosen = carve(c, slots, sizeof(uint32_t));

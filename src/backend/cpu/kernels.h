@@ -12,24 +12,37 @@ enum {
     /* One row's product waits for memory, and a core's prefetcher runs only so far ahead in any one stream of
      * addresses. So a lone row takes this many distant panels at once. */
     STREAMS = 3,
-    BLOCK = 32, /* activations that share a scale */
 };
 
+typedef enum { CODES_NONE, CODES_4, CODES_8, CODES_E2M1 } code_kind;
+
+static inline size_t code_bits(code_kind kind) { return kind == CODES_8 ? 8 : 4; }
+/* The activations that share a scale. */
+static inline size_t block_length(code_kind kind) { return kind == CODES_E2M1 ? 16 : 32; }
+
+/* Twice an E2M1 value is an integer. Raised by E2M1_RAISE it is a level that the kernels take as they would a code. */
+enum { E2M1_RAISE = 12 };
+static const uint8_t e2m1_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
 /* A panel of floats is [depth, PANEL].
- * A panel of affine weights is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
+ * A panel of codes is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
  * [group * bits / 32, PANEL]. With 8 bits, byte i of a word is its column i. With 4 bits, the low half of byte i is
- * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane. */
+ * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane.
+ * E2M1 has no biases, and a weight is scale * (level - E2M1_RAISE). */
 typedef struct {
-    size_t bits; /* 4 or 8; 0 for a panel of floats */
+    code_kind codes;
     size_t group;
     dtype type; /* of the floats, or of the scales and biases */
 } panel_format;
 
-static inline size_t factor_bytes(panel_format f) { return dtype_bytes(f.type) * 2 * PANEL; }
-static inline size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * f.bits / 8 * PANEL; }
+static inline size_t factor_bytes(panel_format f) {
+    return dtype_bytes(f.type) * PANEL * (f.codes == CODES_E2M1 ? 1 : 2);
+}
+
+static inline size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * code_bits(f.codes) / 8 * PANEL; }
 
 static inline size_t panel_bytes(panel_format f, size_t depth) {
-    return f.bits ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
+    return f.codes ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
 }
 
 /* out[t][j] = sum over c of x[t][c] * w[c][j], added up in float32 in the order of c. */
@@ -37,7 +50,7 @@ typedef struct {
     const void *w; /* a panel */
     panel_format format;
     size_t depth;
-    const void *const *x; /* [rows] of float [depth]; for affine weights, of what `quantize` wrote */
+    const void *const *x; /* [rows] of float [depth]; for codes, of what `quantize` wrote */
     size_t rows;
     float *out; /* [rows, out_stride] */
     size_t out_stride;
@@ -59,11 +72,12 @@ typedef struct {
     void (*dot)(const float *w, size_t cols, const void *const *x, size_t rows, float *out);
 } float_kernels;
 
-/* How activations are quantized is the set's own affair, and may depend on the weights' bits. */
+/* How activations are quantized is the set's own affair, and may depend on the weights' codes. */
 typedef struct {
-    size_t (*block_bytes)(size_t bits);
-    /* Writes `blocks` blocks: x [count], and then zeros. */
-    void (*quantize)(const float *x, size_t count, size_t blocks, size_t bits, void *out);
+    /* Of `count` activations, in whole blocks. */
+    size_t (*quantized_bytes)(code_kind kind, size_t count);
+    /* Writes x [count], and then zeros up to `padded`. */
+    void (*quantize)(const float *x, size_t count, size_t padded, code_kind kind, void *out);
     void (*multiply)(const tile *work);
 } integer_kernels;
 

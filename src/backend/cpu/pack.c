@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "base/float16.h"
+#include "checkpoint/affine.h"
 
 enum {
     HEADER_BYTES = 64,     /* the packed_matrix, before its panels */
@@ -19,11 +20,13 @@ static panel_format format_of(const matrix *m) {
     if (source->format == WEIGHT_FLOAT) return (panel_format){.type = source->type};
     /* A router is small, and rounding its input would change which experts are chosen. */
     if (m->uses & USE_ROUTER) return (panel_format){.type = DTYPE_F32};
-    return (panel_format){.bits = source->bits <= 4 ? 4 : 8, .group = source->group, .type = source->type};
+    if (source->format == WEIGHT_E2M1) return (panel_format){CODES_E2M1, source->group, DTYPE_BF16};
+    if (source->format == WEIGHT_E4M3) return (panel_format){CODES_8, source->group, DTYPE_F32};
+    return (panel_format){source->bits <= 4 ? CODES_4 : CODES_8, source->group, source->type};
 }
 
 static size_t transposed_bytes(const matrix *m) {
-    if (!(m->uses & USE_SOFT_EMBEDDING) || !format_of(m).bits) return 0;
+    if (!(m->uses & USE_SOFT_EMBEDDING) || !format_of(m).codes || m->cols % PANEL) return 0;
     return div_up(m->rows, MIX_DEPTH) * (m->cols / PANEL) * panel_bytes(MIX_FORMAT, MIX_DEPTH);
 }
 
@@ -75,6 +78,25 @@ static void scatter_codes(const uint8_t *codes, size_t count, size_t bits, unsig
     }
 }
 
+/* A row as its panel holds it. No processor multiplies FP8, so that is quantized again to 8-bit integers, whose steps
+ * are a sixteenth of FP8's at the top of a group's range. */
+static void read_codes(const weight_stack *source, size_t row, uint8_t *codes, float *scales, float *biases,
+                       float *values) {
+    const size_t group = source->group, groups = source->cols / group;
+    if (source->format == WEIGHT_E4M3) {
+        weight_stack_read_floats(source, row, values);
+        for (size_t g = 0; g < groups; g++) {
+            const affine_factors f = affine_quantize(values + g * group, group, 8, codes + g * group);
+            scales[g] = f.scale;
+            biases[g] = f.bias;
+        }
+        return;
+    }
+    weight_stack_read_codes(source, row, codes, scales, biases);
+    for (size_t g = 0; source->format == WEIGHT_E2M1 && g < groups; g++)
+        scales[g] = bf16_to_f32(f32_to_bf16(scales[g] / 2));
+}
+
 static void pack_panel(void *context, size_t index, size_t worker) {
     const pack_job *job = context;
     const matrix *m = job->m;
@@ -86,19 +108,19 @@ static void pack_panel(void *context, size_t index, size_t worker) {
     float *scratch = worker_scratch(job->cpu, worker);
     for (size_t place = 0; place < PANEL; place++) {
         const size_t row = number / panel_count(m) * m->rows + panel_row(m, number % panel_count(m), place);
-        if (!f.bits) {
+        if (!f.codes) {
             weight_stack_read_floats(&m->source, row, scratch);
             scatter(kernels, scratch, m->cols, f.type, panel + place * bytes, PANEL * bytes);
             continue;
         }
         const size_t groups = m->cols / f.group, stride = group_bytes(f);
-        float *scales = scratch, *biases = scales + groups;
+        float *scales = scratch + m->cols, *biases = scales + groups;
         uint8_t *codes = (uint8_t *)(biases + groups);
-        weight_stack_read_codes(&m->source, row, codes, scales, biases);
+        read_codes(&m->source, row, codes, scales, biases, scratch);
         scatter(kernels, scales, groups, f.type, panel + place * bytes, stride);
-        scatter(kernels, biases, groups, f.type, panel + (PANEL + place) * bytes, stride);
+        if (f.codes != CODES_E2M1) scatter(kernels, biases, groups, f.type, panel + (PANEL + place) * bytes, stride);
         for (size_t g = 0; g < groups; g++)
-            scatter_codes(codes + g * f.group, f.group, f.bits,
+            scatter_codes(codes + g * f.group, f.group, code_bits(f.codes),
                           panel + g * stride + factor_bytes(f) + place * sizeof(uint32_t));
     }
 }
@@ -198,16 +220,19 @@ void matrix_read_row(const matrix *m, size_t row, float *out) {
     const panel_format f = packed->format;
     const unsigned char *group = packed->panels + row / PANEL * packed->panel_bytes;
     const size_t place = row % PANEL;
-    if (!f.bits) {
+    if (!f.codes) {
         for (size_t c = 0; c < m->cols; c++) out[c] = float_at(group, f.type, c * PANEL + place);
         return;
     }
     for (size_t first = 0; first < m->cols; first += f.group, group += group_bytes(f)) {
-        const float scale = float_at(group, f.type, place), bias = float_at(group, f.type, PANEL + place);
+        const bool e2m1 = f.codes == CODES_E2M1;
+        const float scale = float_at(group, f.type, place);
+        const float bias = e2m1 ? -E2M1_RAISE * scale : float_at(group, f.type, PANEL + place);
         const unsigned char *codes = group + factor_bytes(f) + place * sizeof(uint32_t);
         for (size_t c = 0; c < f.group; c++) {
-            const unsigned byte = codes[c * f.bits / 32 * sizeof(uint32_t) * PANEL + c % 4];
-            out[first + c] = scale * (float)(f.bits == 8 ? byte : byte >> (c & 4) & 15) + bias;
+            const unsigned byte = codes[c * code_bits(f.codes) / 32 * sizeof(uint32_t) * PANEL + c % 4];
+            const unsigned code = f.codes == CODES_8 ? byte : byte >> (c & 4) & 15;
+            out[first + c] = scale * (float)(e2m1 ? e2m1_levels[code] : code) + bias;
         }
     }
 }

@@ -5,7 +5,7 @@
 #include "base/size.h"
 
 enum { MIX_GROUP = 64 };
-#define MIX_FORMAT ((panel_format){.bits = 8, .group = MIX_GROUP, .type = DTYPE_BF16})
+#define MIX_FORMAT ((panel_format){.codes = CODES_8, .group = MIX_GROUP, .type = DTYPE_BF16})
 
 typedef struct {
     panel_format format;

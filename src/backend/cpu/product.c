@@ -19,7 +19,8 @@ typedef struct {
 typedef struct {
     const cpu_backend *cpu;
     const float *x;
-    size_t rows, cols, blocks, bits;
+    size_t rows, cols, padded;
+    code_kind codes;
     size_t row_bytes, rows_per_task;
 } quantize_job;
 
@@ -28,19 +29,19 @@ static void quantize_part(void *context, size_t index, size_t worker) {
     const quantize_job *job = context;
     const size_t first = index * job->rows_per_task, end = size_min(first + job->rows_per_task, job->rows);
     for (size_t row = first; row < end; row++)
-        job->cpu->kernels->integers->quantize(job->x + row * job->cols, job->cols, job->blocks, job->bits,
+        job->cpu->kernels->integers->quantize(job->x + row * job->cols, job->cols, job->padded, job->codes,
                                               job->cpu->scratch.quantized + row * job->row_bytes);
 }
 
 size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
-    const size_t blocks = round_up(cols, format.group) / BLOCK;
+    const size_t padded = round_up(cols, format.group);
     quantize_job job = {.cpu = cpu,
                         .x = x,
                         .rows = rows,
                         .cols = cols,
-                        .blocks = blocks,
-                        .bits = format.bits,
-                        .row_bytes = blocks * cpu->kernels->integers->block_bytes(format.bits),
+                        .padded = padded,
+                        .codes = format.codes,
+                        .row_bytes = cpu->kernels->integers->quantized_bytes(format.codes, padded),
                         .rows_per_task = div_up(VALUES_PER_QUANTIZE, cols)};
     pool_run(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
     return job.row_bytes;
@@ -68,7 +69,7 @@ static void multiply_packed(const product_job *job, size_t expert, size_t panel,
                        .out_stride = PANEL,
                        .stream_bytes = spacing * packed->panel_bytes};
     const kernel_set *kernels = job->cpu->kernels;
-    (work.format.bits ? kernels->integers->multiply : kernels->floats->multiply)(&work);
+    (work.format.codes ? kernels->integers->multiply : kernels->floats->multiply)(&work);
 }
 
 static void multiply_exactly(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
@@ -145,7 +146,7 @@ void product_run(const cpu_backend *cpu, const product_op *p) {
                        .input = (const unsigned char *)p->x,
                        .row_bytes = p->w->cols * sizeof(float),
                        .panels = panel_count(p->w)};
-    if (job.packed && job.packed->format.bits) {
+    if (job.packed && job.packed->format.codes) {
         job.row_bytes = product_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
         job.input = cpu->scratch.quantized;
     }

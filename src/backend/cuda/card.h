@@ -8,7 +8,7 @@
 
 enum {
     HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
-    COLS_MAX = 1 << 19, /* a stored row must fit the uploader's buffers */
+    COLS_MAX = 1 << 18, /* a stored row must fit the uploader's buffers */
     BLAS_PLANS = 64,
     RECORDINGS = 32,
 };

@@ -45,11 +45,18 @@ typedef struct {
 /* ---- Weights ---- */
 
 typedef enum {
-    LAYOUT_PLAIN, /* bf16 [rows, cols], for cuBLASLt */
-    LAYOUT_TILES_4,
+    LAYOUT_PLAIN,   /* bf16 [rows, cols], for cuBLASLt */
+    LAYOUT_TILES_4, /* tiles.cuh describes this and the rest */
     LAYOUT_TILES_8,
-    LAYOUT_TILES_16, /* tiles.cuh describes these three */
+    LAYOUT_TILES_16,
+    LAYOUT_TILES_E2M1,
+    LAYOUT_TILES_E4M3,
 } matrix_layout;
+
+#define LAYOUT_BITS(layout)                                                                                            \
+    ((layout) == LAYOUT_TILES_4 || (layout) == LAYOUT_TILES_E2M1   ? 4                                                 \
+     : (layout) == LAYOUT_TILES_8 || (layout) == LAYOUT_TILES_E4M3 ? 8                                                 \
+                                                                   : 16)
 
 enum { TILE_ROWS = 128, TILE_COLS = 64, TILE_STRIPS = 4 };
 
@@ -63,12 +70,13 @@ typedef struct {
     int strip_bytes;  /* a tile's step is TILE_STRIPS strips */
 } device_matrix;
 
-/* Rows of a checkpoint's matrix, copied to the card as they are stored. */
+/* Rows of a checkpoint's matrix, copied to the card: its values or codes as they are stored. */
 typedef struct {
-    const void *values, *scales, *biases;
-    dtype type; /* of the values, or of the scales */
-    int bits;   /* 0: floating point */
-    int group, rows;
+    weight_format format;
+    const void *values;
+    const float *scales, *biases; /* [rows, cols / group] */
+    dtype type;                   /* of floating-point values */
+    int bits, group, rows;
     size_t first_row; /* in the stack */
 } stored_rows;
 

@@ -3,16 +3,17 @@
  * Tiling:   a block takes 32 rows of w and 8 rows of x. Its 8 warps take the steps of 64 columns in turn, straight
  *           from memory to registers, and add their sums at the end.
  * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its first weights while the
- * kernel before it is still running. Numerics: as tiled_product, with the sums in another fixed order. */
+ *           kernel before it is still running.
+ * Numerics: as tiled_product, with the sums in another fixed order. */
 #include "backend/cuda/product.cuh"
 
 namespace {
 
 constexpr int WARPS = 8;
 
-template <int BITS>
+template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
-    constexpr int AHEAD = BITS == 4 ? 3 : 2; /* steps whose loads are in flight together */
+    constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps whose loads are in flight together */
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = job.w.steps;
     const size_t step_bytes = TILE_STRIPS * job.w.strip_bytes;
     if (job.route.counts) await_inputs();
@@ -20,8 +21,8 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
     if (!mine.rows) return;
     const char *weights = job.w.data + (size_t(mine.expert) * job.w.tiles + blockIdx.x / 4) * steps * step_bytes +
                           blockIdx.x % 4 * job.w.strip_bytes;
-    const typename strip_share<BITS>::offsets own(job.w.groups);
-    strip_share<BITS> shares[AHEAD];
+    const typename strip_share<LAYOUT>::offsets own(job.w.groups);
+    strip_share<LAYOUT> shares[AHEAD];
     const auto load_weights = [&](int slot, int step) {
         if (step < steps) shares[slot].load(weights + step * step_bytes, own);
     };
@@ -69,16 +70,12 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
     }
     const int target = mine.target(job, row);
     result_writer(job, blockIdx.x * 32 + lane / 4 * 4)
-        .write(target, job.from_pairs ? job.route.weights[target] : 1, total);
+        .write(target, job.from_pairs ? job.route.weights[target] : 1, true_sums<LAYOUT>(total));
 }
 
 } // namespace
 
 void launch_matvec(cuda_queue *q, const product_job *job) {
-    const int bits = layout_bits(job->w.layout);
-    launch(q,
-           bits == 4   ? matvec<4>
-           : bits == 8 ? matvec<8>
-                       : matvec<16>,
-           dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS)), WARPS * WARP, 0, *job);
+    const auto kernel = with_layout(job->w.layout, [](auto layout) { return matvec<decltype(layout)::value>; });
+    launch(q, kernel, dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS)), WARPS * WARP, 0, *job);
 }

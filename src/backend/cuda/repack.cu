@@ -18,34 +18,39 @@ __device__ uint32_t read_code(const stored_rows &from, size_t index) {
     return (bytes[0] | (shift + from.bits > 8 ? bytes[1] << 8 : 0)) >> shift & ((1 << from.bits) - 1);
 }
 
+__device__ float value_of_code(weight_format format, uint32_t code) {
+    if (format == WEIGHT_E2M1) return __uint_as_float((code & 8) << 28 | (code & 7) << 22) * 0x1p126f;
+    if (format == WEIGHT_E4M3) return __uint_as_float((code & 0x80) << 24 | (code & 0x7F) << 20) * 0x1p120f;
+    return code;
+}
+
 __device__ float read_value(const stored_rows &from, size_t index) {
-    if (!from.bits) return read_float(from.values, from.type, index);
-    return read_float(from.scales, from.type, index / from.group) * read_code(from, index) +
-           read_float(from.biases, from.type, index / from.group);
+    if (from.format == WEIGHT_FLOAT) return read_float(from.values, from.type, index);
+    return from.scales[index / from.group] * value_of_code(from.format, read_code(from, index)) +
+           from.biases[index / from.group];
 }
 
 __global__ void repack(stored_rows from, device_matrix to) {
     await_inputs();
     const int thread = blockIdx.x * THREADS + threadIdx.x, t = thread % 4, step = thread / 4 % to.steps;
-    const int local_row = thread / 4 / to.steps, bits = layout_bits(to.layout);
+    const int local_row = thread / 4 / to.steps, bits = LAYOUT_BITS(to.layout);
     if (local_row >= from.rows) return;
     const size_t row = from.first_row + local_row, row_start = size_t(local_row) * to.cols;
     const row_place at = place_row(to, row / to.rows, row % to.rows);
     char *strip = at.strip + size_t(step) * TILE_STRIPS * to.strip_bytes;
     /* 8-bit codes are read back less 128. Centring them there keeps the adjusted bias small, so it rounds finely. */
-    const int centre = bits == 8 ? 1 << (from.bits - 1) : 0, raise = bits == 8 ? 128 - centre : 0;
+    const int centre = to.layout == LAYOUT_TILES_8 ? 1 << (from.bits - 1) : 0, raise = centre ? 128 - centre : 0;
 
     uint32_t word = 0;
     for (int p = 0; p < 8; p++) {
         const int col = step * TILE_COLS + 8 * p + 2 * t;
         if (col >= to.cols) break; /* the memory starts as zeros */
         const size_t index = row_start + col;
-        const int shift = p % (16 / bits) * bits;
         if (bits == 16)
             word = pack_pair(read_value(from, index), read_value(from, index + 1));
         else
-            word = (shift ? word : 0) | (read_code(from, index) + raise | read_code(from, index + 1) + raise << 16)
-                                            << shift;
+            word = (p % (16 / bits) ? word : 0) | place_code(to.layout, read_code(from, index) + raise, p) |
+                   place_code(to.layout, read_code(from, index + 1) + raise, p) << 16;
         char *place = to.layout == LAYOUT_PLAIN
                           ? to.data + (row * to.cols + col) * sizeof(device_bf16)
                           : strip + at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p);
@@ -54,9 +59,11 @@ __global__ void repack(stored_rows from, device_matrix to) {
     const int group_col = step * TILE_COLS + 32 * t;
     if (t >= to.groups || group_col >= to.cols) return;
     const size_t group = (row_start + group_col) / from.group;
-    const float scale = read_float(from.scales, from.type, group), bias = read_float(from.biases, from.type, group);
+    const size_t next_group = (row_start + min(group_col + 16, to.cols - 1)) / from.group;
+    const float scale = from.scales[group], gain = scale_gain(to.layout);
     *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.block, at.half)) =
-        pack_pair(scale, bias + centre * scale);
+        has_float_codes(to.layout) ? pack_pair(scale * gain, from.scales[next_group] * gain)
+                                   : pack_pair(scale, from.biases[group] + centre * scale);
 }
 
 } // namespace

@@ -13,16 +13,17 @@ namespace {
 
 constexpr int THREADS = 4 * WARP;
 
-template <int BITS, int CAPACITY, bool HOPPER>
+template <matrix_layout LAYOUT, int CAPACITY, bool HOPPER>
 struct config {
+    static constexpr int BITS = LAYOUT_BITS(LAYOUT);
     static constexpr int STEP_BYTES = TILE_STRIPS * (2 * block_bytes(BITS) + (BITS < 16 ? 2 * GROUP_BYTES : 0));
     static constexpr int WIDTH_STEP = CAPACITY > 64 ? 32 : 16;
     static constexpr int BLOCKS = CAPACITY > 64 || BITS == 16 ? 2 : BITS == 8 ? 3 : 4; /* on a processor */
     static constexpr int SHARED_BYTES = BLOCKS == 2 ? (HOPPER ? 110 : 97) * 1024 : BLOCKS == 3 ? 73 * 1024 : 54 * 1024;
 };
 
-template <int N, bool HOPPER, int BITS>
-__device__ void multiply_step(float (&sums)[2][N / 2], const strip_share<BITS> &share, uint32_t x_tile) {
+template <int N, bool HOPPER, matrix_layout LAYOUT>
+__device__ void multiply_step(float (&sums)[2][N / 2], const strip_share<LAYOUT> &share, uint32_t x_tile) {
     if constexpr (HOPPER) {
         uint32_t a[2][4][4];
 #pragma unroll
@@ -68,7 +69,7 @@ struct chunk_row {
     float weight;
 };
 
-template <class Config, int BITS, int N, bool HOPPER>
+template <class Config, matrix_layout LAYOUT, int N, bool HOPPER>
 __device__ void multiply_chunk(const product_job &job, int tile, chunk mine, chunk_row *rows, char *ring) {
     constexpr int X_BYTES = N * TILE_COLS * 2, ROOM = Config::SHARED_BYTES / (Config::STEP_BYTES + X_BYTES);
     constexpr int STAGES = ROOM < 8 ? ROOM : 8;
@@ -93,7 +94,7 @@ __device__ void multiply_chunk(const product_job &job, int tile, chunk mine, chu
         if (steps_left-- > 0) {
 #pragma unroll
             for (int at = 0; at < Config::STEP_BYTES; at += THREADS * 16)
-                if (at < TILE_STRIPS * 2 * block_bytes(BITS) || at + thread * 16 < step_bytes)
+                if (at < TILE_STRIPS * 2 * block_bytes(Config::BITS) || at + thread * 16 < step_bytes)
                     copy_async(weights_to + stage_offset + at, weights + at);
 #pragma unroll
             for (int i = 0; i < N / 16; i++)
@@ -114,13 +115,13 @@ __device__ void multiply_chunk(const product_job &job, int tile, chunk mine, chu
     }
 
     float sums[2][N / 2] = {};
-    const typename strip_share<BITS>::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
+    const typename strip_share<LAYOUT>::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
 #pragma unroll 1
     for (int step = 0, now = 0, before = (STAGES - 1) * STAGE_BYTES; step < steps; step++) {
         await_copies<STAGES - 2>();
         fence_for_async<HOPPER>();
         __syncthreads();
-        strip_share<BITS> share;
+        strip_share<LAYOUT> share;
         share.load(ring + now, own);
         fetch_next(before);
         multiply_step<N, HOPPER>(sums, share, ring_address + now);
@@ -134,18 +135,18 @@ __device__ void multiply_chunk(const product_job &job, int tile, chunk mine, chu
         const int row = i / 2 * 8 + thread % 4 * 2 + i % 2, at = i / 2 * 4 + i % 2;
         if (row < mine.rows)
             writer.write(rows[row].target, rows[row].weight,
-                         {sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]});
+                         true_sums<LAYOUT>({sums[0][at], sums[0][at + 2], sums[1][at], sums[1][at + 2]}));
     }
 }
 
 /* With the narrowest loop that holds the chunk. */
-template <class Config, int BITS, int N, bool HOPPER>
+template <class Config, matrix_layout LAYOUT, int N, bool HOPPER>
 __device__ void multiply_narrowest(const product_job &job, int tile, chunk mine, chunk_row *rows, char *ring) {
     constexpr int NARROWER = N - Config::WIDTH_STEP;
     if constexpr (NARROWER > 0)
         if (mine.rows <= NARROWER)
-            return multiply_narrowest<Config, BITS, NARROWER, HOPPER>(job, tile, mine, rows, ring);
-    multiply_chunk<Config, BITS, N, HOPPER>(job, tile, mine, rows, ring);
+            return multiply_narrowest<Config, LAYOUT, NARROWER, HOPPER>(job, tile, mine, rows, ring);
+    multiply_chunk<Config, LAYOUT, N, HOPPER>(job, tile, mine, rows, ring);
 }
 
 /* One product, or two of which the second reads the first. The second's blocks come later in the grid, and each waits
@@ -172,11 +173,11 @@ __device__ void add_to_count(int *counter) {
     if (threadIdx.x == 0) asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-template <int BITS, int CAPACITY, bool HOPPER>
-__global__ void __launch_bounds__(THREADS, config<BITS, CAPACITY, HOPPER>::BLOCKS)
+template <matrix_layout LAYOUT, int CAPACITY, bool HOPPER>
+__global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY, HOPPER>::BLOCKS)
     tiled_product(const __grid_constant__ product_chain chain) {
     if constexpr (HAS_HOPPER || !HOPPER) {
-        using Config = config<BITS, CAPACITY, HOPPER>;
+        using Config = config<LAYOUT, CAPACITY, HOPPER>;
         extern __shared__ __align__(ATOM_BYTES) char ring[];
         chunk_row *rows = reinterpret_cast<chunk_row *>(ring + Config::SHARED_BYTES);
         const bool second = blockIdx.x >= chain.first_blocks;
@@ -189,36 +190,33 @@ __global__ void __launch_bounds__(THREADS, config<BITS, CAPACITY, HOPPER>::BLOCK
         if (mine.rows == 0) return;
         if (second) await_count(&job.route.tiles_done[index], chain.jobs[0].w.tiles);
 
-        multiply_narrowest<Config, BITS, CAPACITY, HOPPER>(job, tile, mine, rows, ring);
+        multiply_narrowest<Config, LAYOUT, CAPACITY, HOPPER>(job, tile, mine, rows, ring);
         if (chain.length == 2 && !second) add_to_count(&job.route.tiles_done[index]);
     }
 }
 
-template <int BITS, int CAPACITY, bool HOPPER>
+template <matrix_layout LAYOUT, int CAPACITY, bool HOPPER>
 void launch_chunks(cuda_queue *q, product_chain chain) {
     const int chunks = most_chunks(chain.jobs[0], CAPACITY);
 
     chain.first_blocks = chunks * chain.jobs[0].w.tiles;
-    launch(q, tiled_product<BITS, CAPACITY, HOPPER>, chain.first_blocks + chunks * chain.jobs[1].w.tiles, THREADS,
-           config<BITS, CAPACITY, HOPPER>::SHARED_BYTES + CAPACITY * sizeof(chunk_row), chain);
+    launch(q, tiled_product<LAYOUT, CAPACITY, HOPPER>, chain.first_blocks + chunks * chain.jobs[1].w.tiles, THREADS,
+           config<LAYOUT, CAPACITY, HOPPER>::SHARED_BYTES + CAPACITY * sizeof(chunk_row), chain);
 }
 
-template <int BITS, bool HOPPER>
-void launch_bits(cuda_queue *q, const product_chain &chain) {
+template <matrix_layout LAYOUT, bool HOPPER>
+void launch_layout(cuda_queue *q, const product_chain &chain) {
     const product_job &job = chain.jobs[0];
     const bool wide = job.route.counts ? job.rows * job.route.per_row > 48 * job.route.experts
                                        : job.w.tiles * ceil_div(job.rows, 128) >= 2 * q->processors;
-    (wide ? launch_chunks < BITS, HOPPER ? 160 : 128, HOPPER > : launch_chunks<BITS, 64, HOPPER>)(q, chain);
-}
-
-template <bool HOPPER>
-void launch_layout(cuda_queue *q, const product_chain &chain) {
-    const int bits = layout_bits(chain.jobs[0].w.layout);
-    (bits == 4 ? launch_bits<4, HOPPER> : bits == 8 ? launch_bits<8, HOPPER> : launch_bits<16, HOPPER>)(q, chain);
+    (wide ? launch_chunks < LAYOUT, HOPPER ? 160 : 128, HOPPER > : launch_chunks<LAYOUT, 64, HOPPER>)(q, chain);
 }
 
 void launch_chain(cuda_queue *q, const product_chain &chain) {
-    (q->hopper ? launch_layout<true> : launch_layout<false>)(q, chain);
+    with_layout(chain.jobs[0].w.layout, [&](auto layout) {
+        constexpr matrix_layout LAYOUT = decltype(layout)::value;
+        (q->hopper ? launch_layout<LAYOUT, true> : launch_layout<LAYOUT, false>)(q, chain);
+    });
 }
 
 } // namespace

@@ -10,15 +10,49 @@
  * The rows are dealt out so that a lane's results can be stored as they lie: its four rows are four adjacent outputs,
  * or in a gated matrix the gate and up rows of two adjacent outputs.
  *
- * Codes of 2 and 3 bits are kept in 4, and codes of 5 and 6 bits in 8. */
+ * Codes of 2 and 3 bits are kept in 4, and codes of 5 and 6 bits in 8. Floating-point codes have no bias: in its place
+ * is a second scale, and the two serve 16 columns each in turn. */
 #pragma once
 
 #include "backend/cuda/mma.cuh"
 
 constexpr int PLANE_BYTES = WARP * 16, GROUP_BYTES = 32 * 4;
 
-__host__ __device__ constexpr int layout_bits(matrix_layout layout) {
-    return layout == LAYOUT_TILES_4 ? 4 : layout == LAYOUT_TILES_8 ? 8 : 16;
+__host__ __device__ constexpr bool has_float_codes(matrix_layout layout) {
+    return layout == LAYOUT_TILES_E2M1 || layout == LAYOUT_TILES_E4M3;
+}
+
+/* A floating-point code, moved to the bottom of a bfloat16's exponent, reads as its value times 2^-126 (E2M1) or 2^-120
+ * (E4M3). The stored scale makes up for all of that but CODE_HEADROOM, which keeps it finite and is left to the sums.
+ */
+constexpr float CODE_HEADROOM = 256;
+__host__ __device__ constexpr float scale_gain(matrix_layout layout) {
+    return (layout == LAYOUT_TILES_E2M1 ? 0x1p126f : 0x1p120f) / CODE_HEADROOM;
+}
+
+template <matrix_layout LAYOUT>
+__device__ float4 true_sums(float4 sums) {
+    if constexpr (has_float_codes(LAYOUT))
+        sums = {sums.x * CODE_HEADROOM, sums.y * CODE_HEADROOM, sums.z * CODE_HEADROOM, sums.w * CODE_HEADROOM};
+    return sums;
+}
+
+/* Calls `action` with a tiled layout as a constant. */
+template <matrix_layout LAYOUT>
+struct layout_constant {
+    static constexpr matrix_layout value = LAYOUT;
+};
+
+#pragma nv_exec_check_disable
+template <class Action>
+__host__ __device__ auto with_layout(matrix_layout layout, Action action) {
+    switch (layout) {
+    case LAYOUT_TILES_4: return action(layout_constant<LAYOUT_TILES_4>());
+    case LAYOUT_TILES_8: return action(layout_constant<LAYOUT_TILES_8>());
+    case LAYOUT_TILES_E2M1: return action(layout_constant<LAYOUT_TILES_E2M1>());
+    case LAYOUT_TILES_E4M3: return action(layout_constant<LAYOUT_TILES_E4M3>());
+    default: return action(layout_constant<LAYOUT_TILES_16>());
+    }
 }
 
 __host__ __device__ constexpr int block_bytes(int bits) { return bits / 4 * PLANE_BYTES; }
@@ -37,11 +71,20 @@ __device__ inline row_place place_row(const device_matrix &w, int expert, int ro
 }
 
 /* The 32-bit word of a block that holds pair p of a lane's row. A word never mixes rows. The pair's first code is at
- * bit p % (16 / bits) * bits of the low half, and its second at the same place in the high half. */
+ * bit p % (16 / bits) * bits of the low half, and its second at the same place in the high half. E2M1
+ * codes are spread over their half instead, as place_code says. */
 __device__ inline int word_offset(int bits, int lane, int half, int p) {
     if (bits == 4) return lane * 16 + half * 8 + p / 4 * 4;
     if (bits == 8) return half * PLANE_BYTES + lane * 16 + p / 2 * 4;
     return p / 2 * PLANE_BYTES + lane * 16 + (p % 2 * 2 + half) * 4;
+}
+
+/* Pair p's code, in a half of a word. Three of E2M1's four codes lie so that one shift and mask makes a bfloat16. */
+__device__ inline uint32_t place_code(matrix_layout layout, uint32_t code, int p) {
+    const int bits = LAYOUT_BITS(layout), slot = p % (16 / bits);
+    if (layout != LAYOUT_TILES_E2M1) return code << slot * bits;
+    if (slot < 3) return ((code & 8) << 12 | (code & 7) << 6) >> 3 * slot;
+    return (code & 12) << 11 | (code & 3) << 10;
 }
 
 /* In a strip. */
@@ -68,13 +111,39 @@ __device__ uint32_t dequantize_pair(uint32_t word, uint32_t scale_and_bias) {
     return as_bits(__hfma2(codes, __low2bfloat162(both), __high2bfloat162(both)));
 }
 
+template <matrix_layout LAYOUT>
+__device__ uint32_t widen_float_codes(uint32_t word, int p) {
+    constexpr uint32_t SIGNS = 0x80008000;
+    if constexpr (LAYOUT == LAYOUT_TILES_E4M3)
+        return p % 2 ? (word & SIGNS) | (word >> 4 & 0x07F007F0) : (word << 8 & SIGNS) | (word << 4 & 0x07F007F0);
+    else if (p % 4 < 3)
+        return word << p % 4 * 3 & 0x81C081C0;
+    else
+        return (word << 1 & SIGNS) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00C000C0);
+}
+
+/* Pair p of a row's step, from the word that holds it and the word of factors for its columns. */
+template <matrix_layout LAYOUT>
+__device__ uint32_t weight_pair(uint32_t word, int p, uint32_t factors) {
+    constexpr int BITS = LAYOUT_BITS(LAYOUT);
+    if constexpr (has_float_codes(LAYOUT)) {
+        const __nv_bfloat162 scale = p / 2 % 2 ? __high2bfloat162(as_pair(factors)) : __low2bfloat162(as_pair(factors));
+        return as_bits(__hmul2(as_pair(widen_float_codes<LAYOUT>(word, p)), scale));
+    } else if constexpr (BITS < 16) {
+        return dequantize_pair<BITS>(word >> p % (16 / BITS) * BITS, factors);
+    } else {
+        return word;
+    }
+}
+
 __device__ inline uint32_t word_of(uint4 words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
 /* A lane's share of one strip. */
-template <int BITS>
+template <matrix_layout LAYOUT>
 struct strip_share {
+    static constexpr int BITS = LAYOUT_BITS(LAYOUT);
     uint4 planes[2 * BITS / 4];
     uint4 scales[2]; /* for the first and the last 32 columns */
 
@@ -103,8 +172,7 @@ struct strip_share {
         for (int i = 0; i < 4; i++) {
             const int half = i % 2, p = 2 * k + i / 2, at = block * block_bytes(BITS) + word_offset(BITS, 0, half, p);
             a[i] = word_of(planes[at / PLANE_BYTES], at % PLANE_BYTES / 4);
-            if constexpr (BITS < 16)
-                a[i] = dequantize_pair<BITS>(a[i] >> p % (16 / BITS) * BITS, word_of(scales[k / 2], 2 * block + half));
+            if constexpr (BITS < 16) a[i] = weight_pair<LAYOUT>(a[i], p, word_of(scales[k / 2], 2 * block + half));
         }
     }
 };
@@ -113,21 +181,19 @@ struct strip_share {
 __device__ inline eight read_weights(const device_matrix &w, int row, int piece) {
     if (w.layout == LAYOUT_PLAIN)
         return eight::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
-    const int bits = layout_bits(w.layout), p = piece % 8;
+    const int bits = LAYOUT_BITS(w.layout), p = piece % 8;
     const row_place at = place_row(w, 0, row);
     const char *strip = at.strip + size_t(piece / 8) * TILE_STRIPS * w.strip_bytes;
     const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(strip + offset); };
+    const uint32_t factors =
+        bits < 16 ? word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.block, at.half)) : 0;
     eight result;
     for (int t = 0; t < 4; t++) {
-        uint32_t pair = word_at(at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p)) >>
-                        p % (16 / bits) * bits;
-        if (bits < 16) {
-            const uint32_t scale_and_bias =
-                word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.block, at.half));
-            pair = bits == 4 ? dequantize_pair<4>(pair, scale_and_bias) : dequantize_pair<8>(pair, scale_and_bias);
-        }
-        result.v[2 * t] = unpack_pair(pair).x;
-        result.v[2 * t + 1] = unpack_pair(pair).y;
+        const uint32_t word = word_at(at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p));
+        const float2 pair = unpack_pair(
+            with_layout(w.layout, [&](auto layout) { return weight_pair<decltype(layout)::value>(word, p, factors); }));
+        result.v[2 * t] = pair.x;
+        result.v[2 * t + 1] = pair.y;
     }
-    return result;
+    return has_float_codes(w.layout) ? result * CODE_HEADROOM : result;
 }

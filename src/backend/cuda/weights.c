@@ -1,5 +1,5 @@
 /* Chooses each matrix's layout on the card, and loads it. Host threads copy runs of stored rows to pinned memory, and
- * a kernel repacks each run, so loading moves only the checkpoint's own bytes over the bus. */
+ * a kernel repacks each run, so loading moves little more than the checkpoint's own bytes over the bus. */
 #include <stdlib.h>
 
 #include "backend/cuda/card.h"
@@ -17,13 +17,21 @@ struct uploader {
     upload_lane lanes[THREADS_MAX];
 };
 
+static matrix_layout tiled_layout(const weight_stack *source) {
+    switch (source->format) {
+    case WEIGHT_AFFINE: return source->bits <= 4 ? LAYOUT_TILES_4 : LAYOUT_TILES_8;
+    case WEIGHT_E2M1: return LAYOUT_TILES_E2M1;
+    case WEIGHT_E4M3: return LAYOUT_TILES_E4M3;
+    default: return LAYOUT_TILES_16;
+    }
+}
+
 static matrix_layout choose_layout(const backend_limits *limits, const matrix *m) {
-    const bool affine = m->source.format == WEIGHT_AFFINE;
-    const matrix_layout tiled = !affine ? LAYOUT_TILES_16 : m->source.bits <= 4 ? LAYOUT_TILES_4 : LAYOUT_TILES_8;
+    const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
     /* A canvas has rows enough that dense products are bound by arithmetic, where cuBLASLt is hard to beat. On the 26B
      * the bfloat16 copies hold 2.2 GB more than the 8-bit weights would. */
-    return !affine || limits->canvas_length || m->uses & USE_SOFT_EMBEDDING ? LAYOUT_PLAIN : tiled;
+    return tiled == LAYOUT_TILES_16 || limits->canvas_length || m->uses & USE_SOFT_EMBEDDING ? LAYOUT_PLAIN : tiled;
 }
 
 static device_matrix describe(const backend_limits *limits, const matrix *m) {
@@ -34,10 +42,7 @@ static device_matrix describe(const backend_limits *limits, const matrix *m) {
                        .gate = m->gate,
                        .tiles = (int)div_up(m->rows, TILE_ROWS),
                        .steps = (int)div_up(m->cols, TILE_COLS)};
-    const int bits = w.layout == LAYOUT_TILES_4   ? 4
-                     : w.layout == LAYOUT_TILES_8 ? 8
-                                                  : 16,
-              strip_rows = TILE_ROWS / TILE_STRIPS;
+    const int bits = LAYOUT_BITS(w.layout), strip_rows = TILE_ROWS / TILE_STRIPS;
     w.groups = bits == 16 ? 0 : m->source.group < TILE_COLS ? 2 : 1;
     w.strip_bytes = strip_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
     return w;
@@ -89,13 +94,28 @@ typedef struct {
     size_t run_rows;
 } upload;
 
-/* Appends the rows of one stored tensor to the lane's pinned memory, and returns where they will be on the card. */
-static const void *stage(upload_lane *l, size_t *used, const tensor *t, size_t first_row, size_t rows,
-                         size_t row_length) {
-    const size_t at = *used;
-    tensor_read(t, first_row * row_length, rows * row_length, l->pinned + at);
-    *used = round_up(at + rows * row_length * dtype_bytes(t->type), 16);
-    return l->device + at;
+static size_t row_groups(const weight *w) { return w->format == WEIGHT_FLOAT ? 0 : w->cols / weight_group(w); }
+
+static size_t staged_row_bytes(const weight *w) {
+    return weight_row_elements(w) * dtype_bytes(w->values.type) + 2 * row_groups(w) * sizeof(float);
+}
+
+/* Fills the lane's pinned memory with scales, biases and then values, and says where they will be on the card. */
+static stored_rows stage(const upload_lane *l, const weight *w, size_t row, size_t rows) {
+    const size_t groups = row_groups(w), factors = rows * groups, length = weight_row_elements(w);
+    float *scales = (float *)l->pinned, *biases = scales + factors;
+    for (size_t i = 0; groups && i < rows; i++)
+        weight_read_factors(w, row + i, w->cols / groups, scales + i * groups, biases + i * groups);
+    tensor_read(&w->values, row * length, rows * length, biases + factors);
+    const float *device = (const float *)l->device;
+    return (stored_rows){.format = w->format,
+                         .scales = device,
+                         .biases = device + factors,
+                         .values = device + 2 * factors,
+                         .type = w->values.type,
+                         .bits = (int)w->bits,
+                         .group = (int)weight_group(w),
+                         .rows = (int)rows};
 }
 
 static void upload_run(void *context, size_t index, size_t worker) {
@@ -104,35 +124,27 @@ static void upload_run(void *context, size_t index, size_t worker) {
     cudaSetDevice(job->c->device);
     const size_t end = size_min((index + 1) * job->run_rows, job->from->rows);
     for (size_t first = index * job->run_rows, rows; first < end; first += rows) {
-        size_t row = first, used = 0;
+        size_t row = first;
         const weight *w = weight_stack_find(job->from, &row);
         rows = size_min(end - first, w->first_row + w->rows - row);
-        stored_rows staged = {.type = w->values.type, .rows = (int)rows, .first_row = first};
-        if (w->format == WEIGHT_AFFINE) {
-            staged.type = w->scales.type;
-            staged.bits = (int)w->bits;
-            staged.group = (int)w->group;
-            staged.scales = stage(l, &used, &w->scales, row, rows, w->cols / w->group);
-            staged.biases = stage(l, &used, &w->biases, row, rows, w->cols / w->group);
-        }
-        staged.values = stage(l, &used, &w->values, row, rows, staged.bits ? w->cols * w->bits / 32 : w->cols);
+        stored_rows staged = stage(l, w, row, rows);
+        staged.first_row = first;
+        const size_t used = rows * staged_row_bytes(w);
         queue_note(&l->queue, cudaMemcpyAsync(l->device, l->pinned, used, cudaMemcpyHostToDevice, l->queue.stream));
         launch_repack(&l->queue, &staged, job->to);
         queue_note(&l->queue, cudaStreamSynchronize(l->queue.stream));
     }
 }
 
-/* At least the bytes of any of the stack's stored rows. */
 static size_t widest_row_bytes(const weight_stack *stack) {
-    const size_t value_bytes = dtype_bytes(stack->type);
-    if (stack->format == WEIGHT_FLOAT) return stack->cols * value_bytes;
-    return stack->cols * stack->bits / 8 + 2 * stack->cols / stack->group * value_bytes;
+    size_t bytes = 1;
+    for (size_t i = 0; i < stack->part_count; i++) bytes = size_max(bytes, staged_row_bytes(&stack->parts[i]));
+    return bytes;
 }
 
 gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     card *c = card_of(be);
-    const size_t run_rows = (RUN_BYTES - 64) / widest_row_bytes(&m->source),
-                 bytes = card_matrix_bytes(be, &c->limits, m);
+    const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = card_matrix_bytes(be, &c->limits, m);
     cudaSetDevice(c->device);
     if (!c->uploader) TRY(start_uploader(c, err));
     device_matrix *w = m->packed = malloc(sizeof *w);

@@ -1,6 +1,6 @@
 /* AVX2 multiplies bytes only into pairs of 16-bit sums. With 4-bit codes a whole block fits them: 16 * 15 * 127 is
- * under 2^15. With 8-bit codes one pair would not, so those meet 16-bit activations, which costs no more than the
- * detours that bytes would need. */
+ * under 2^15, and so is E2M1's 8 * 24 * 127. With 8-bit codes one pair would not, so those meet 16-bit activations,
+ * which costs no more than the detours that bytes would need. */
 #include "backend/cpu/kernels.h"
 
 #ifdef __x86_64__
@@ -8,37 +8,40 @@
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 5 };
 
-INLINE size_t code_bytes(size_t bits) { return bits / 4; }
+INLINE size_t code_bytes(code_kind kind) { return code_bits(kind) / 4; }
 
-INLINE float code_offset(size_t bits) {
-    (void)bits;
+INLINE float code_offset(code_kind kind) {
+    (void)kind;
     return 0;
 }
 
-INLINE void store_codes(size_t bits, void *to, floats q) {
+INLINE void store_codes(code_kind kind, void *to, floats q) {
     /* unpack gives a word's even bytes and then its odd ones, so 16-bit activations go in the order 0, 2, 1, 3. */
-    const __m256i wide = _mm256_cvtps_epi32(bits == 4 ? (__m256)q : _mm256_permute_ps(q, _MM_SHUFFLE(3, 1, 2, 0)));
+    const __m256i wide =
+        _mm256_cvtps_epi32(kind != CODES_8 ? (__m256)q : _mm256_permute_ps(q, _MM_SHUFFLE(3, 1, 2, 0)));
     const __m128i shorts = _mm_packs_epi32(_mm256_castsi256_si128(wide), _mm256_extracti128_si256(wide, 1));
-    if (bits == 4)
+    if (kind != CODES_8)
         _mm_storel_epi64(to, _mm_packs_epi16(shorts, shorts));
     else
         _mm_storeu_si128(to, shorts);
 }
 
-INLINE uints unpack(size_t bits, uints words, size_t part) {
-    if (bits == 4) return (part ? words >> 4 : words) & 0x0F0F0F0F;
-    return part ? (uints)_mm256_srli_epi16((__m256i)words, 8) : words & 0x00FF00FF;
+INLINE uints unpack(code_kind kind, uints words, size_t part) {
+    if (kind == CODES_8) return part ? (uints)_mm256_srli_epi16((__m256i)words, 8) : words & 0x00FF00FF;
+    const uints codes = (part ? words >> 4 : words) & 0x0F0F0F0F;
+    const __m256i levels = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)e2m1_levels));
+    return kind == CODES_4 ? codes : (uints)_mm256_shuffle_epi8(levels, (__m256i)codes);
 }
 
-INLINE ints add_dots(size_t bits, ints sums, uints codes, uints q) {
-    __m256i result = bits == 4 ? _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)q))
-                               : _mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)codes, (__m256i)q));
+INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {
+    __m256i result = kind != CODES_8 ? _mm256_add_epi16((__m256i)sums, _mm256_maddubs_epi16((__m256i)codes, (__m256i)q))
+                                     : _mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)codes, (__m256i)q));
     __asm__("" : "+x"(result)); /* or the compiler regroups the additions into trees, and runs out of registers */
     return (ints)result;
 }
 
-INLINE floats finish_dots(size_t bits, ints sums) {
-    return _mm256_cvtepi32_ps(bits == 4 ? _mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : (__m256i)sums);
+INLINE floats finish_dots(code_kind kind, ints sums) {
+    return _mm256_cvtepi32_ps(kind != CODES_8 ? _mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : (__m256i)sums);
 }
 
 #include "backend/cpu/generic/integers.h"

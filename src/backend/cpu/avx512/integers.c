@@ -6,32 +6,35 @@
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 6 };
 
-INLINE size_t code_bytes(size_t bits) {
-    (void)bits;
+INLINE size_t code_bytes(code_kind kind) {
+    (void)kind;
     return 1;
 }
 
-INLINE float code_offset(size_t bits) {
-    (void)bits;
+INLINE float code_offset(code_kind kind) {
+    (void)kind;
     return 0;
 }
 
-INLINE void store_codes(size_t bits, void *to, floats q) {
-    (void)bits;
+INLINE void store_codes(code_kind kind, void *to, floats q) {
+    (void)kind;
     _mm_storeu_si128(to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(q)));
 }
 
-INLINE uints unpack(size_t bits, uints words, size_t part) {
-    return bits == 8 ? words : (part ? words >> 4 : words) & 0x0F0F0F0F;
+INLINE uints unpack(code_kind kind, uints words, size_t part) {
+    if (kind == CODES_8) return words;
+    const uints codes = (part ? words >> 4 : words) & 0x0F0F0F0F;
+    const __m512i levels = _mm512_maskz_broadcast_i32x4(0xFFFF, _mm_loadu_si128((const void *)e2m1_levels));
+    return kind == CODES_4 ? codes : (uints)_mm512_shuffle_epi8(levels, (__m512i)codes);
 }
 
-INLINE ints add_dots(size_t bits, ints sums, uints codes, uints q) {
-    (void)bits;
+INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {
+    (void)kind;
     return (ints)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)codes, (__m512i)q);
 }
 
-INLINE floats finish_dots(size_t bits, ints sums) {
-    (void)bits;
+INLINE floats finish_dots(code_kind kind, ints sums) {
+    (void)kind;
     return _mm512_cvtepi32_ps((__m512i)sums);
 }
 

@@ -6,32 +6,33 @@
 
 enum { TILE_VECTORS = 4, TILE_HEIGHT = 4 };
 
-INLINE size_t code_bytes(size_t bits) {
-    (void)bits;
+INLINE size_t code_bytes(code_kind kind) {
+    (void)kind;
     return 1;
 }
 
-INLINE float code_offset(size_t bits) { return bits == 8 ? 128 : 0; }
+INLINE float code_offset(code_kind kind) { return kind == CODES_8 ? 128 : 0; }
 
-INLINE void store_codes(size_t bits, void *to, floats q) {
-    (void)bits;
+INLINE void store_codes(code_kind kind, void *to, floats q) {
+    (void)kind;
     const int16x4_t shorts = vmovn_s32(vcvtq_s32_f32((float32x4_t)q));
     const int8x8_t bytes = vmovn_s16(vcombine_s16(shorts, shorts));
     memcpy(to, &bytes, LANES);
 }
 
-INLINE uints unpack(size_t bits, uints words, size_t part) {
-    if (bits == 8) return words ^ 0x80808080;
-    return part ? (uints)vshrq_n_u8((uint8x16_t)words, 4) : words & 0x0F0F0F0F;
+INLINE uints unpack(code_kind kind, uints words, size_t part) {
+    if (kind == CODES_8) return words ^ 0x80808080;
+    const uints codes = part ? (uints)vshrq_n_u8((uint8x16_t)words, 4) : words & 0x0F0F0F0F;
+    return kind == CODES_4 ? codes : (uints)vqtbl1q_u8(vld1q_u8(e2m1_levels), (uint8x16_t)codes);
 }
 
-INLINE ints add_dots(size_t bits, ints sums, uints codes, uints q) {
-    (void)bits;
+INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {
+    (void)kind;
     return (ints)vdotq_s32((int32x4_t)sums, (int8x16_t)codes, (int8x16_t)q);
 }
 
-INLINE floats finish_dots(size_t bits, ints sums) {
-    (void)bits;
+INLINE floats finish_dots(code_kind kind, ints sums) {
+    (void)kind;
     return (floats)vcvtq_f32_s32((int32x4_t)sums);
 }
 

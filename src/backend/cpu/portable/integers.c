@@ -1,32 +1,34 @@
 /* Plain C has no dot product of bytes, so the codes are turned into floats and the activations are left as they are. */
+#include "backend/cpu/kernels.h"
 #include "backend/cpu/portable/simd.h"
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 4 };
 
-INLINE size_t code_bytes(size_t bits) {
-    (void)bits;
+INLINE size_t code_bytes(code_kind kind) {
+    (void)kind;
     return sizeof(float);
 }
 
-INLINE float code_offset(size_t bits) { return bits == 4 ? 8 : 128; }
+INLINE float code_offset(code_kind kind) { return kind == CODES_4 ? 8 : kind == CODES_8 ? 128 : E2M1_RAISE; }
 
-INLINE void store_codes(size_t bits, void *to, floats q) {
-    (void)bits;
+INLINE void store_codes(code_kind kind, void *to, floats q) {
+    (void)kind;
     store(to, q);
 }
 
-INLINE uints unpack(size_t bits, uints words, size_t part) {
-    const uints codes = words >> (uint32_t)(part % 4 * 8 + part / 4 * 4) & ((1U << bits) - 1);
-    return (uints)(__builtin_convertvector((ints)codes, floats) - code_offset(bits));
+INLINE uints unpack(code_kind kind, uints words, size_t part) {
+    uints codes = words >> (uint32_t)(part % 4 * 8 + part / 4 * 4) & ((1U << code_bits(kind)) - 1);
+    for (size_t i = 0; kind == CODES_E2M1 && i < LANES; i++) codes[i] = e2m1_levels[codes[i]];
+    return (uints)(__builtin_convertvector((ints)codes, floats) - code_offset(kind));
 }
 
-INLINE ints add_dots(size_t bits, ints sums, uints codes, uints q) {
-    (void)bits;
+INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {
+    (void)kind;
     return (ints)multiply_add((floats)codes, (floats)q, (floats)sums);
 }
 
-INLINE floats finish_dots(size_t bits, ints sums) {
-    (void)bits;
+INLINE floats finish_dots(code_kind kind, ints sums) {
+    (void)kind;
     return (floats)sums;
 }
 

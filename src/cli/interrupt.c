@@ -1,0 +1,21 @@
+#include "cli/interrupt.h"
+
+#include <signal.h>
+#include <stdatomic.h>
+#include <stddef.h>
+
+static atomic_int caught;
+
+static void on_signal(int number) { caught = number; }
+
+void interrupts_catch(void) {
+    const struct sigaction action = {.sa_handler = on_signal, .sa_flags = SA_RESETHAND | SA_RESTART};
+    sigaction(SIGINT, &action, NULL);
+    sigaction(SIGTERM, &action, NULL);
+}
+
+bool interrupted(void) { return caught != 0; }
+
+void interrupts_deliver(void) {
+    if (caught) raise(caught);
+}

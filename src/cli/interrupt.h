@@ -1,0 +1,9 @@
+/* Lets a verb finish tidily after Ctrl-C or SIGTERM. A second signal ends the process at once. */
+#pragma once
+
+#include <stdbool.h>
+
+void interrupts_catch(void);
+bool interrupted(void);
+/* If a signal was caught, dies of it, so that a calling shell knows. */
+void interrupts_deliver(void);

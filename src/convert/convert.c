@@ -1,0 +1,138 @@
+/* Checks the options, and writes what the plan says, a few megabytes at a time. */
+#include "convert/convert.h"
+
+#include <fnmatch.h>
+#include <stdlib.h>
+
+#include "base/folder.h"
+#include "base/size.h"
+#include "base/staging.h"
+#include "checkpoint/affine.h"
+#include "checkpoint/writer.h"
+#include "convert/encode.h"
+
+enum { ROUND_WEIGHTS = 1 << 21 };
+
+typedef struct {
+    plan p;
+    pool *team;
+    convert_progress progress;
+    buffer round, factors; /* `factors` holds a module's scales and then its biases, until its codes are written */
+} conversion;
+
+static gesso_status write_bytes(conversion *c, const void *data, size_t bytes, FILE *out, gesso_error *err) {
+    const convert_options *o = c->p.options;
+    if (data) fwrite(data, 1, bytes, out);
+    if (ferror(out)) return GESSO_OK; /* the caller reports it, from errno */
+    c->progress.done += bytes;
+    if (!o->on_progress || o->on_progress(o->context, &c->progress)) return GESSO_OK;
+    return error_set(err, GESSO_IO, "the conversion was cancelled");
+}
+
+static gesso_status write_values(conversion *c, const planned_module *m, FILE *out, gesso_error *err) {
+    const size_t rows = module_rows(&m->from), per_round = div_up(ROUND_WEIGHTS, m->from.in->cols);
+    if (!buffer_reserve(&c->round, per_round * encoded_row_bytes(m)) ||
+        !buffer_reserve(&c->factors, 2 * rows * factor_row_bytes(m)))
+        return error_no_memory(err);
+    for (size_t first = 0; first < rows && !ferror(out); first += per_round) {
+        const size_t count = size_min(per_round, rows - first);
+        unsigned char *scales = (unsigned char *)c->factors.data + first * factor_row_bytes(m);
+        const encoded_rows to = {(unsigned char *)c->round.data, scales, scales + rows * factor_row_bytes(m)};
+        TRY(encode_rows(c->team, m, first, count, to, err));
+        TRY(write_bytes(c, to.values, count * encoded_row_bytes(m), out, err));
+    }
+    return GESSO_OK;
+}
+
+static gesso_status write_cast(conversion *c, const named_tensor *from, dtype type, FILE *out, gesso_error *err) {
+    float run[1 << 12];
+    const size_t elements = shape_elements(&from->shape);
+    for (size_t first = 0; first < elements; first += COUNT(run)) {
+        const size_t count = size_min(COUNT(run), elements - first);
+        tensor_read_floats(&from->values, first, count, run);
+        floats_narrow(run, count, type, run);
+        TRY(write_bytes(c, run, count * dtype_bytes(type), out, err));
+    }
+    tensor_release(&from->values, 0, elements);
+    return GESSO_OK;
+}
+
+static gesso_status write_tensor(void *context, const named_tensor *t, FILE *out, gesso_error *err) {
+    conversion *c = context;
+    const tensor_origin *origin = &c->p.origins[t - c->p.tensors.tensors];
+    if (origin->module && origin->part == PART_VALUES) return write_values(c, origin->module, out, err);
+    if (origin->module)
+        return write_bytes(c, c->factors.data + (origin->part == PART_BIASES ? t->bytes : 0), t->bytes, out, err);
+    if (origin->stored->values.type != t->values.type) return write_cast(c, origin->stored, t->values.type, out, err);
+    TRY(tensor_write_stored(NULL, origin->stored, out, err));
+    return write_bytes(c, NULL, t->bytes, out, err);
+}
+
+/* All but other copies of the weights, and what describes the old ones. */
+static bool is_carried_over(const convert_options *o, const char *name) {
+    static const char *const left[] = {".*",           "config.json",   "README.md", "quantization_report.json",
+                                       "*.index.json", "*.safetensors", "*.bin",     "*.pt",
+                                       "*.pth",        "*.gguf",        "*.onnx",    "*.h5",
+                                       "*.msgpack"};
+    for (size_t i = 0; i < COUNT(left); i++)
+        if (fnmatch(left[i], name, 0) == 0) return false;
+    return fnmatch("hf_quant_config.json", name, 0) != 0 || !(o->bits || o->dequantize);
+}
+
+static gesso_status copy_files(const convert_options *o, const char *folder, gesso_error *err) {
+    name_list files = {0};
+    gesso_status status = folder_list(o->source, &files, err);
+    for (size_t i = 0; status == GESSO_OK && i < files.count; i++) {
+        char path[PATH_MAX];
+        status = path_join(path, o->source, files.names[i], err);
+        if (status == GESSO_OK && is_carried_over(o, files.names[i]) && path_exists(path) && !path_is_folder(path))
+            status = staging_copy_file(o->source, files.names[i], folder, err);
+    }
+    name_list_free(&files);
+    return status;
+}
+
+static gesso_status fill_folder(void *context, const char *folder, gesso_error *err) {
+    conversion *c = context;
+    TRY(copy_files(c->p.options, folder, err));
+    c->progress = (convert_progress){"writing", NULL, 0, tensor_set_bytes(&c->p.tensors)};
+    TRY(checkpoint_write_tensors(folder, &c->p.tensors, write_tensor, c, err));
+    return checkpoint_write_json(folder, "config.json", c->p.config, err); /* last, as it marks a folder as a model */
+}
+
+gesso_status convert_check(const convert_options *o, gesso_error *err) {
+    if (o->bits && !affine_format_is_known(o->bits, 64))
+        return error_set(err, GESSO_INVALID, "bits must be 2, 3, 4, 5, 6 or 8, not %zu", o->bits);
+    if (o->group_size && !affine_format_is_known(4, o->group_size))
+        return error_set(err, GESSO_INVALID, "the group size must be 32, 64 or 128, not %zu", o->group_size);
+    if (o->bits && o->dequantize) return error_set(err, GESSO_INVALID, "either quantize or dequantize, not both");
+    if (!o->bits && (o->group_size || o->uniform))
+        return error_set(err, GESSO_INVALID, "a group size and uniform bits apply only when quantizing; give the bits");
+    return GESSO_OK;
+}
+
+static gesso_status convert(conversion *c, convert_result *out, gesso_error *err) {
+    plan *p = &c->p;
+    TRY(convert_check(p->options, err));
+    TRY(staging_check_free(p->options->output, err));
+    TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
+    TRY(pool_new(0, &c->team, err));
+    TRY(plan_modules(p, err));
+    TRY(plan_files(p, err));
+    *out = (convert_result){p->tensors.count, tensor_set_bytes(&p->tensors), 0, plan_bits_per_weight(p)};
+    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
+    if (plan_quantizes(p) && !out->quantized_modules)
+        return error_set(err, GESSO_INVALID, "no matrix's width is a multiple of the group size; try a smaller one");
+    return staging_make_folder(p->options->output, fill_folder, c, err);
+}
+
+gesso_status convert_run(const convert_options *options, convert_result *out, gesso_error *err) {
+    conversion c = {.p.options = options};
+    const gesso_status status = convert(&c, out, err);
+    buffer_free(&c.round);
+    buffer_free(&c.factors);
+    pool_free(c.team);
+    plan_free(&c.p);
+    model_free(c.p.m);
+    return status;
+}

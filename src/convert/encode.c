@@ -1,0 +1,56 @@
+#include "convert/encode.h"
+
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "checkpoint/affine.h"
+
+enum { WIDEST_GROUP = 128 };
+
+typedef struct {
+    const planned_module *m;
+    size_t first;
+    encoded_rows out;
+    float *rows; /* [threads, 2, cols] */
+    atomic_bool not_finite;
+} encode_job;
+
+static void encode_row(void *context, size_t index, size_t worker) {
+    encode_job *job = context;
+    const planned_module *m = job->m;
+    const size_t cols = m->from.in->cols, bytes = dtype_bytes(m->type);
+    float *row = job->rows + 2 * worker * cols;
+    unsigned char *values = job->out.values + index * encoded_row_bytes(m);
+    weight_stack_read_floats(&m->from.in->source, module_stack_row(&m->from, job->first + index), row);
+
+    /* MLX quantizes values of the checkpoint's type, so they are rounded to that first. */
+    unsigned char *narrow = m->bits ? (unsigned char *)(row + cols) : values;
+    floats_narrow(row, cols, m->type, narrow);
+    tensor_read_floats(&(tensor){.type = m->type, .data = narrow}, 0, cols, row);
+    int finite = 1;
+    for (size_t c = 0; c < cols; c++) finite &= fabsf(row[c]) < INFINITY;
+    if (!finite) job->not_finite = true;
+
+    for (size_t g = 0; m->bits && g < cols / m->group; g++) {
+        uint8_t codes[WIDEST_GROUP];
+        const affine_factors f = affine_quantize(row + g * m->group, m->group, m->bits, codes);
+        affine_pack(codes, m->group, m->bits, values + g * m->group * m->bits / 8);
+        floats_narrow(&f.scale, 1, m->type, job->out.scales + index * factor_row_bytes(m) + g * bytes);
+        floats_narrow(&f.bias, 1, m->type, job->out.biases + index * factor_row_bytes(m) + g * bytes);
+    }
+}
+
+gesso_status encode_rows(pool *team, const planned_module *m, size_t first, size_t count, encoded_rows out,
+                         gesso_error *err) {
+    encode_job job = {m, first, out, malloc(pool_threads(team) * 2 * m->from.in->cols * sizeof(float)), false};
+    if (!job.rows) return error_no_memory(err);
+    pool_run(team, count, encode_row, &job);
+    free(job.rows);
+    const size_t from = module_stack_row(&m->from, first), last = module_stack_row(&m->from, first + count - 1);
+    weight_stack_release(&m->from.in->source, from, last + 1 - from);
+    if (!job.not_finite) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "%s has weights that are not finite%s", m->from.name,
+                     m->type == DTYPE_F16 ? " in float16; try bfloat16" : "");
+}

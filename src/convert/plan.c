@@ -1,0 +1,188 @@
+#include "convert/plan.h"
+
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "base/text.h"
+#include "convert/names.h"
+
+enum { USUAL_GROUP = 64 };
+
+static const struct {
+    dtype type;
+    const char *name;
+} types[] = {[CONVERT_FLOAT16] = {DTYPE_F16, "float16"},
+             [CONVERT_BFLOAT16] = {DTYPE_BF16, "bfloat16"},
+             [CONVERT_FLOAT32] = {DTYPE_F32, "float32"}};
+
+static size_t group_size(const plan *p) { return p->options->group_size ? p->options->group_size : USUAL_GROUP; }
+
+/* Whether no module stays in the quantization that it was stored in. */
+static bool expands(const plan *p) { return plan_quantizes(p) || p->options->dequantize; }
+
+/* ---- Modules ---- */
+
+static dtype float_type(const plan *p, const weight *w) {
+    if (p->options->type) return types[p->options->type].type;
+    if (w->format == WEIGHT_FLOAT) return w->values.type;
+    return w->format == WEIGHT_AFFINE ? w->scales.values.type : DTYPE_BF16;
+}
+
+/* Routers choose among near ties, so they keep 8 bits. For DiffusionGemma, so does what mlx-vlm's converter spares. */
+static size_t bits_for(const plan *p, const module *m) {
+    if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.")) return 0;
+    const bool dense = !(m->in->uses & USE_EXPERTS) && (module_layer(m->name) != SIZE_MAX || m->in == p->m->embeddings);
+    return m->in->uses & USE_ROUTER || (p->m->canvas_length && dense && !p->options->uniform) ? 8 : p->options->bits;
+}
+
+static gesso_status add_module(plan *p, const module *from, const char *name, gesso_error *err) {
+    if (!ARRAY_RESERVE(p->modules, p->module_capacity, p->module_count + 1)) return error_no_memory(err);
+    planned_module *to = &p->modules[p->module_count++];
+    *to = (planned_module){.from = *from,
+                           .copied = !expands(p) && from->stored->format != WEIGHT_FLOAT,
+                           .bits = bits_for(p, from),
+                           .group = group_size(p),
+                           .type = float_type(p, from->stored)};
+    snprintf(to->name, sizeof to->name, "%s", name);
+    return GESSO_OK;
+}
+
+static gesso_status add_as_mlx(plan *p, const module *from, gesso_error *err) {
+    module parts[MLX_EXPERT_MODULES_MAX];
+    char names[MLX_EXPERT_MODULES_MAX][TENSOR_NAME_MAX];
+    if (!(from->in->uses & USE_EXPERTS)) {
+        mlx_name(p->m, from->name, names[0]);
+        return add_module(p, from, names[0], err);
+    }
+    const size_t count = from->first_row || from->first_expert ? 0 : mlx_expert_modules(p->m, from, parts, names);
+    for (size_t i = 0; i < count; i++) TRY(add_module(p, &parts[i], names[i], err));
+    return GESSO_OK;
+}
+
+gesso_status plan_modules(plan *p, gesso_error *err) {
+    module_list list = {0};
+    gesso_status status = modules_list(p->m, &list, err);
+    for (const module *m = list.modules; status == GESSO_OK && m < list.modules + list.count; m++)
+        status = plan_quantizes(p) ? add_as_mlx(p, m, err) : add_module(p, m, m->name, err);
+    free(list.modules);
+    return status;
+}
+
+double plan_bits_per_weight(const plan *p) {
+    double bits = 0, weights = 0;
+    for (const planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
+        if (!m->bits) continue;
+        bits += (double)planned_weights(m) * ((double)m->bits + 32.0 / (double)m->group);
+        weights += (double)planned_weights(m);
+    }
+    return weights ? bits / weights : 0;
+}
+
+/* ---- Tensors ---- */
+
+static gesso_status add_tensor(plan *p, const named_tensor *t, tensor_origin origin, gesso_error *err) {
+    if (!ARRAY_RESERVE(p->origins, p->origin_capacity, p->tensors.count + 1)) return error_no_memory(err);
+    p->origins[p->tensors.count] = origin;
+    return tensor_set_add(&p->tensors, t, err);
+}
+
+static gesso_status add_module_tensors(plan *p, const planned_module *m, gesso_error *err) {
+    static const char *const suffixes[] = {".weight", ".scales", ".biases"};
+    const size_t cols = m->from.in->cols;
+    /* Hugging Face stores fused experts as parameters, not as modules. */
+    const bool bare = m->from.stacked && !plan_quantizes(p) && !m->bits && !strstr(m->name, ".switch_");
+    for (size_t part = 0; part < (m->bits ? COUNT(suffixes) : 1); part++) {
+        char name[TENSOR_NAME_MAX + 8];
+        snprintf(name, sizeof name, "%s%s", m->name, bare ? "" : suffixes[part]);
+        const size_t across = part ? cols / m->group : m->bits ? cols * m->bits / 32 : cols;
+        const shape s = m->from.stacked ? SHAPE(m->from.experts, m->from.rows, across) : SHAPE(m->from.rows, across);
+        const named_tensor t = tensor_named(name, m->bits && !part ? DTYPE_U32 : m->type, s);
+        TRY(add_tensor(p, &t, (tensor_origin){.module = m, .part = part}, err));
+    }
+    return GESSO_OK;
+}
+
+static gesso_status add_copy(plan *p, const named_tensor *stored, gesso_error *err) {
+    char name[TENSOR_NAME_MAX];
+    named_tensor t = *stored;
+    if (plan_quantizes(p) && strlen(stored->name) < sizeof name / 2) mlx_name(p->m, stored->name, t.name = name);
+    /* The scales of FP8 and NVFP4 need their range and their type. */
+    const bool castable = !stored->module || text_ends_with(t.name, ".scales") || text_ends_with(t.name, ".biases");
+    if (p->options->type && dtype_is_wide_float(t.values.type) && castable && !checkpoint_ignores(stored))
+        t = tensor_named(t.name, types[p->options->type].type, t.shape);
+    return add_tensor(p, &t, (tensor_origin){.stored = stored}, err);
+}
+
+static gesso_status add_other_tensor(plan *p, const named_tensor *t, gesso_error *err) {
+    if (!expands(p)) return add_copy(p, t, err);
+    if (checkpoint_ignores(t) || (!t->used && strstr(t->name, "lm_head."))) return GESSO_OK; /* a tied head's copy */
+    if (dtype_is_wide_float(t->values.type) || t->values.type == DTYPE_OTHER) return add_copy(p, t, err);
+    return error_set(err, GESSO_UNSUPPORTED,
+                     "tensor %s is quantized, in a part of the model that gesso does not run; convert the unquantized "
+                     "checkpoint instead",
+                     t->name);
+}
+
+static gesso_status add_tensors(plan *p, json_t *copied_modules, gesso_error *err) {
+    for (const planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
+        if (!m->copied) TRY(add_module_tensors(p, m, err));
+        if (m->copied && json_object_set_new(copied_modules, m->from.name, json_true())) return error_no_memory(err);
+    }
+    const tensor_set *stored = &p->m->source.tensors;
+    for (const named_tensor *t = stored->tensors; t < stored->tensors + stored->count; t++) {
+        if (!t->module) TRY(add_other_tensor(p, t, err));
+        if (t->module && json_object_get(copied_modules, t->module)) TRY(add_copy(p, t, err));
+    }
+    return GESSO_OK;
+}
+
+/* ---- The config ---- */
+
+static json_t *quantization_json(const plan *p) {
+    json_t *all = json_pack("{sI sI ss}", "group_size", (json_int_t)group_size(p), "bits", (json_int_t)p->options->bits,
+                            "mode", "affine");
+    for (const planned_module *m = p->modules; all && m < p->modules + p->module_count; m++) {
+        if (m->bits == p->options->bits) continue;
+        json_t *own = m->bits ? json_pack("{sI sI}", "bits", (json_int_t)m->bits, "group_size", (json_int_t)m->group)
+                              : json_false();
+        if (json_object_set_new(all, m->name, own) == 0) continue;
+        json_decref(all);
+        return NULL;
+    }
+    return all;
+}
+
+static gesso_status plan_config(plan *p, gesso_error *err) {
+    static const char *const type_keys[] = {"dtype", "torch_dtype"};
+    static const char *const quantization_keys[] = {"quantization", "quantization_config"};
+    if (!(p->config = json_deep_copy(p->m->source.config))) return error_no_memory(err);
+    json_t *const sections[] = {p->config, json_member(p->config, "text_config"),
+                                json_member(p->config, "vision_config")};
+    int failed = 0;
+    for (size_t s = 0; s < COUNT(sections); s++)
+        for (size_t k = 0; k < COUNT(type_keys); k++) {
+            if (expands(p)) json_object_del(sections[s], quantization_keys[k]);
+            if (p->options->type && json_member(sections[s], type_keys[k]))
+                failed |= json_object_set_new(sections[s], type_keys[k], json_string(types[p->options->type].name));
+        }
+    for (size_t k = 0; plan_quantizes(p) && k < COUNT(quantization_keys); k++)
+        failed |= json_object_set_new(p->config, quantization_keys[k], quantization_json(p));
+    /* mlx-lm lets this override the text model's, even when it is missing. */
+    if (plan_quantizes(p) && !p->m->canvas_length && !json_member(p->config, "vocab_size"))
+        failed |= json_object_set_new(p->config, "vocab_size", json_integer((json_int_t)p->m->vocabulary));
+    return failed ? error_no_memory(err) : GESSO_OK;
+}
+
+gesso_status plan_files(plan *p, gesso_error *err) {
+    json_t *copied_modules = json_object();
+    const gesso_status status = add_tensors(p, copied_modules, err);
+    json_decref(copied_modules);
+    return status == GESSO_OK ? plan_config(p, err) : status;
+}
+
+void plan_free(plan *p) {
+    free(p->modules);
+    free(p->origins);
+    tensor_set_free(&p->tensors);
+    json_decref(p->config);
+}

@@ -1,0 +1,41 @@
+/* What a conversion will write: each module's name and format, and then each tensor and where it comes from. */
+#pragma once
+
+#include "convert/convert.h"
+#include "model/modules.h"
+
+typedef struct {
+    module from;
+    char name[TENSOR_NAME_MAX];
+    bool copied;        /* as it is stored; the rest does not apply */
+    size_t bits, group; /* MLX affine; 0 bits for floats */
+    dtype type;         /* of the floats, or of the scales and biases */
+} planned_module;
+
+typedef struct {
+    const planned_module *module; /* or NULL, for a copy of `stored` */
+    const named_tensor *stored;
+    enum { PART_VALUES, PART_SCALES, PART_BIASES } part; /* a module's tensors follow each other in this order */
+} tensor_origin;
+
+/* Starts as {.options = ..., .m = ...}. */
+typedef struct {
+    const convert_options *options;
+    model *m;
+    planned_module *modules;
+    size_t module_count, module_capacity;
+    tensor_set tensors;
+    tensor_origin *origins; /* [tensors.count] */
+    size_t origin_capacity;
+    json_t *config;
+} plan;
+
+static inline bool plan_quantizes(const plan *p) { return p->options->bits > 0; }
+
+static inline size_t planned_weights(const planned_module *m) { return module_rows(&m->from) * m->from.in->cols; }
+
+gesso_status plan_modules(plan *p, gesso_error *err);
+/* Once the modules' formats are final: fills in the tensors and the config. */
+gesso_status plan_files(plan *p, gesso_error *err);
+double plan_bits_per_weight(const plan *p);
+void plan_free(plan *p);
