@@ -53,6 +53,13 @@ typedef enum {
     GESSO_PRECISION_EXACT, /* float32 activations and cache, on the CPU, for comparison with references */
 } gesso_precision;
 
+/* Which image addresses in a chat are followed, beside data: URLs. */
+typedef enum {
+    GESSO_FETCH_NONE,
+    GESSO_FETCH_PUBLIC, /* http and https, but not to this machine or a private network */
+    GESSO_FETCH_ANY,    /* http and https */
+} gesso_fetching;
+
 /* Zero means the default. Strings are borrowed for the call. */
 typedef struct {
     size_t size;
@@ -69,7 +76,9 @@ typedef struct {
     bool synthetic;            /* random weights of the config's shapes and quantization, and no tokenizer */
     size_t experts_touched;    /* with `synthetic`: skew the routers to about this many experts a layer */
     size_t prefix_cache_bytes; /* of finished requests' cache, kept for prompts that start alike; default: none */
-    size_t max_waiting; /* requests beyond max_requests, after which gesso_submit is GESSO_BUSY; default: any number */
+    size_t max_waiting;  /* requests beyond max_requests, after which gesso_submit is GESSO_BUSY; default: any number */
+    size_t image_tokens; /* the most that one image is scaled to; default: the checkpoint's */
+    gesso_fetching fetch_images;
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
@@ -83,6 +92,7 @@ typedef struct {
     size_t canvas_length; /* 0 for an autoregressive model */
     size_t weight_bytes;  /* as held on the device */
     size_t hidden_size;   /* the length of an embedding */
+    size_t image_tokens;  /* the most that one image takes; 0 if the model takes no images */
 } gesso_model_info;
 
 /* On success the caller owns *out; on failure *out is NULL and err says why. */

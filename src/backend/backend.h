@@ -45,14 +45,15 @@ static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 
 /* ---- Operations ----
  * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */
 
-/* For every row of the batch: residual = table[token] * scale. With signal_norm, also for the canvas rows:
- * signal = signal_norm(the span's signal_in). */
+/* For every row of the batch: residual = table[token] * scale, or for the rows of images, residual = features. With
+ * signal_norm, also for the canvas rows: signal = signal_norm(the span's signal_in). */
 typedef struct {
     const matrix *table;
     float scale, epsilon;
     float *residual; /* [rows, hidden] */
     const vector *signal_norm;
-    void *signal; /* activations [canvas_rows, hidden] */
+    void *signal;         /* activations [canvas_rows, hidden] */
+    const void *features; /* activations [rows, hidden]; only the rows of images are read */
 } embed_op;
 
 enum { RESIDUAL_READERS = 3 };
@@ -85,6 +86,13 @@ typedef struct {
     void *y;       /* activations [rows, matrix_width] */
 } linear_op;
 
+/* What a row of an image sees beside what any causal row does. */
+typedef enum {
+    IMAGES_CAUSAL, /* nothing */
+    IMAGES_AHEAD,  /* the rest of its image */
+    IMAGES_WHOLE,  /* all of its image, even what has left the window */
+} image_sight;
+
 typedef struct {
     size_t heads, kv_heads, head_dim; /* head_dim is a multiple of 8, up to 512 */
     size_t window;                    /* 0: none */
@@ -94,6 +102,7 @@ typedef struct {
     bool values_from_keys;            /* there is no v projection: v is k before its norm and rotation */
     /* [head_dim / 2]. Dimensions i and i + head_dim / 2 turn by the float32 product position * frequencies[i]. */
     const vector *frequencies;
+    image_sight images;
     size_t cache_kind;
     size_t page_offset; /* bytes from the start of a page to this layer's part, which is page_bytes long */
 } attention_shape;
@@ -104,6 +113,9 @@ typedef struct {
     float epsilon;
     const void *qkv; /* activations [rows, (heads + kv_heads [+ kv_heads]) * head_dim] */
     void *out;       /* activations [rows, heads * head_dim]; NULL only writes the pages */
+    /* Above 0, positions number the patches of a grid this wide, and there are head_dim / 4 frequencies. The first half
+     * of a head turns by the patch's column as a whole head otherwise does, and the second by its line. */
+    size_t grid_across;
 } attention_op;
 
 /* Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and writes each one's
@@ -126,6 +138,32 @@ typedef struct {
     const void *x; /* activations [rows, hidden], for every row of the batch */
 } head_op;
 
+/* An image's patches, which are rows line by line. */
+typedef struct {
+    size_t across, down;
+} patch_grid;
+
+/* Cuts an image into patches: values = 2 * pixel / 255 - 1, and residual = positions[column] + positions[half + line],
+ * where half is half of the table's rows. */
+typedef struct {
+    patch_grid grid;
+    size_t side;           /* of a patch, in pixels */
+    const uint8_t *pixels; /* [down * side, across * side, CHANNELS] */
+    const matrix *positions;
+    void *values;    /* activations [patches, side, side, CHANNELS] */
+    float *residual; /* [patches, hidden] */
+} patches_op;
+
+/* For each square of patches: out = N((their mean * sqrt(hidden) - bias) * scale). */
+typedef struct {
+    patch_grid grid;
+    size_t side, hidden; /* a square's side divides both of the grid's */
+    float epsilon;
+    const float *residual;      /* [patches, hidden] */
+    const vector *bias, *scale; /* both, or neither */
+    void *out;                  /* activations [squares, hidden] */
+} pool_op;
+
 /* ---- The table ---- */
 
 /* The most that any pass will ask for, so that scratch memory is taken once. */
@@ -144,6 +182,8 @@ typedef void backend_program(backend *be, const batch *work, void *context);
 
 typedef struct {
     void (*close)(backend *be);
+    /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs. */
+    gesso_status (*open_sibling)(const backend *be, backend **out, gesso_error *err);
 
     /* How much is free to take, and the most that the process has held. */
     size_t (*free_bytes)(backend *be);
@@ -178,6 +218,8 @@ typedef struct {
     void (*attention)(backend *be, const attention_op *op);
     void (*experts)(backend *be, const experts_op *op);
     void (*head)(backend *be, const head_op *op);
+    void (*patches)(backend *be, const patches_op *op);
+    void (*pool)(backend *be, const pool_op *op);
 } backend_ops;
 
 /* The first member of each backend's own struct. */

@@ -4,6 +4,7 @@
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "image/image.h"
 #include "sample/sampling.h"
 
 enum {
@@ -49,6 +50,11 @@ typedef struct {
     /* Device addresses, indexed by position / PAGE_TOKENS. Only the pages from span_first_key of the first row to the
      * span's end exist. */
     void *const *pages[CACHE_KINDS];
+    /* It continues the sequence, but is no part of it: the scheduler gives it pages of its own for this pass, so the
+     * branches of one sequence do not see each other. All before `position` must have been cached by earlier passes. */
+    bool branch;
+    const placed_image *images; /* of a causal span, in order; each lies wholly inside it */
+    size_t image_count;
 
     size_t outputs;              /* this many rows go through the head */
     const uint32_t *output_rows; /* host [outputs], rising, counted from the span's first row; NULL: the last rows */
@@ -76,6 +82,7 @@ typedef struct {
     size_t count;
     size_t rows, canvas_rows, outputs;
     bool wants_states;      /* some span has a last_state */
+    bool has_images;        /* some span has */
     bool replayable;        /* the same operations are issued for every batch of this shape, so they may be recorded */
     size_t experts_touched; /* a result: distinct experts used, summed over the layers */
 } batch;
@@ -89,7 +96,16 @@ static inline bool span_wants_logprobs(const span *s) {
     return s->logprobs.id_count || s->logprobs.top_count || s->logprobs.of_picks;
 }
 
-/* Row `row` of a span attends to positions [span_first_key, span_end_key). A window of 0 has no limit. */
+/* The image that a span's row belongs to, or NULL. */
+static inline const placed_image *span_image_at(const span *s, size_t row) {
+    for (size_t i = 0; i < s->image_count; i++)
+        if (s->position + row >= s->images[i].position && s->position + row < image_end(&s->images[i]))
+            return &s->images[i];
+    return NULL;
+}
+
+/* Outside images, row `row` of a span attends to positions [span_first_key, span_end_key). A window of 0 has no limit.
+ */
 static inline size_t span_first_key(const span *s, size_t row, size_t window) {
     const size_t anchor = s->position + (s->mode == SPAN_CAUSAL ? row : 0);
     return window && anchor >= window ? anchor - window + 1 : 0;

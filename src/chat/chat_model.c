@@ -23,6 +23,7 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
     /* First, so that a slip in its name is reported before the weights load. */
     if (options->chat_template) TRY(chat_template_load(folder, options->chat_template, &m->template, err));
     TRY(engine_open(options, &m->engine, err));
+    m->fetching = options->fetch_images;
     m->keeps_windows = options->prefix_cache_bytes && engine_statistics(m->engine).sliding_layers;
     if (folder) {
         TRY(open_text(m, folder, err));
@@ -83,6 +84,17 @@ static size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t
     return count;
 }
 
+static gesso_status place_images(const gesso_model *model, const image_marks *marks, prompt *out, gesso_error *err) {
+    if (!marks->parts) return GESSO_OK;
+    const image_format *format = NULL;
+    TRY(engine_image_format(model->engine, &format, err));
+    TRY(chat_model_need_tokenizer(model, err));
+    size_t length = 0;
+    const char *spelling = tokenizer_bytes(model->tokenizer, format->soft_id, &length);
+    out->image_parts = json_incref(marks->parts);
+    return image_marks_resolve(marks, spelling, length, &out->text, &out->image_places, &out->image_place_count, err);
+}
+
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     if (!model->template) return repeat_error(&model->no_template, err);
     conversation prepared;
@@ -93,14 +105,46 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
     buffer_append(&out->text, json_string_value(prepared.opening), json_string_length(prepared.opening));
     if (status == GESSO_OK && out->text.failed) status = error_no_memory(err);
     if (status == GESSO_OK && model->keeps_windows) out->preamble_bytes = preamble_bytes(model, &prepared, &out->text);
+    if (status == GESSO_OK) status = place_images(model, &prepared.images, out, err);
     conversation_free(&prepared);
+    return status;
+}
+
+gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err) {
+    token_list *tokens = &p->tokens;
+    if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, tokens->count + picture->tokens + 2) ||
+        !ARRAY_RESERVE(p->images, p->image_capacity, p->image_count + 1))
+        return error_no_memory(err);
+    tokens->ids[tokens->count++] = format->begin_id;
+    p->images[p->image_count++] = (placed_image){image_retain(picture), tokens->count};
+    for (size_t i = 0; i < picture->tokens; i++) tokens->ids[tokens->count++] = format->soft_id;
+    tokens->ids[tokens->count++] = format->end_id;
+    return GESSO_OK;
+}
+
+static gesso_status add_image_part(const gesso_model *model, const json_t *part, prompt *out, gesso_error *err) {
+    const image_format *format = NULL;
+    const image *picture = NULL;
+    TRY(engine_image_format(model->engine, &format, err));
+    gesso_status status = image_from_part(part, model->fetching, format->budget, &picture, err);
+    if (status == GESSO_OK) status = prompt_add_image(out, format, picture, err);
+    if (status != GESSO_OK) error_prefix(err, "image %zu", out->image_count + 1);
+    image_release(picture);
     return status;
 }
 
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
     TRY(prompt_render(model, chat, out, err));
-    TRY(tokenizer_encode(model->tokenizer, buffer_text(&out->text), out->text.length, false, &out->tokens, err));
+    const char *text = buffer_text(&out->text);
+    size_t done = 0;
+    for (size_t i = 0; i < out->image_place_count; i++) {
+        const image_place *place = &out->image_places[i];
+        TRY(tokenizer_encode(model->tokenizer, text + done, place->start - done, false, &out->tokens, err));
+        TRY(add_image_part(model, place->part, out, err));
+        done = place->end;
+    }
+    TRY(tokenizer_encode(model->tokenizer, text + done, out->text.length - done, false, &out->tokens, err));
     out->preamble_tokens = tokens_within(model->tokenizer, &out->tokens, out->preamble_bytes);
     return GESSO_OK;
 }
@@ -128,5 +172,9 @@ void prompt_free(prompt *p) {
     free(p->tokens.ids);
     buffer_free(&p->text);
     json_decref(p->tools);
+    for (size_t i = 0; i < p->image_count; i++) image_release(p->images[i].image);
+    free(p->images);
+    json_decref(p->image_parts);
+    free(p->image_places);
     *p = (prompt){0};
 }

@@ -16,6 +16,7 @@ struct gesso_model {
     gesso_error no_template;
     template_traits traits;
     reply_format format;
+    gesso_fetching fetching;
     bool keeps_windows; /* it has a prefix cache and sliding layers, so prompts need resume points */
 };
 
@@ -32,12 +33,19 @@ typedef struct {
     buffer text;                            /* of a chat */
     json_t *tools;                          /* of a chat, with simplified schemas */
     size_t preamble_bytes, preamble_tokens; /* a chat's system text and tools, if the model keeps windows */
+    placed_image *images;                   /* it holds a reference to each */
+    size_t image_count, image_capacity;
+    json_t *image_parts;       /* of a chat, ... */
+    image_place *image_places; /* ... and where they stand in `text` */
+    size_t image_place_count;
 } prompt;
 
-/* Fills in all but the tokens. `chat` is what conversation_prepare takes. */
+/* Fills in all but the tokens and the images. `chat` is what conversation_prepare takes. */
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
 /* Gets the tokenizer's BOS, unless the text starts with it. */
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out, gesso_error *err);
 gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err);
+/* Appends an image's tokens. */
+gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err);
 void prompt_free(prompt *p);

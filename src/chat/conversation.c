@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "chat/schema.h"
+#include "text/trim.h"
 
 static bool shows_late_system(const chat_template *template) {
     static const char note[] = "a late note";
@@ -60,27 +61,38 @@ static gesso_status put_joined(json_t *object, const char *key, const json_t *fi
 
 /* ---- One message ---- */
 
-static gesso_status append_parts(const json_t *parts, buffer *out, gesso_error *err) {
+/* A template that is given parts trims each text and puts nothing around an image, so the same is done here. */
+static gesso_status append_parts(const json_t *parts, image_marks *images, buffer *out, gesso_error *err) {
     for (size_t i = 0; i < json_array_size(parts); i++) {
-        const json_t *part = json_array_get(parts, i), *text = json_is_string(part) ? part : json_member(part, "text");
+        json_t *part = json_array_get(parts, i);
+        if (part_is_image(part)) {
+            TRY(image_marks_add(images, part, out, err));
+            continue;
+        }
+        const json_t *text = json_is_string(part) ? part : json_member(part, "text");
         const char *type = json_string_value(json_member(part, "type"));
         if (!json_is_string(text) && type && strcmp(type, "text") != 0)
-            return error_set(err, GESSO_UNSUPPORTED, "content of type \"%s\" is not supported; only text is", type);
+            return error_set(err, GESSO_UNSUPPORTED,
+                             "content of type \"%s\" is not supported; only text and images are", type);
         if (!json_is_string(text)) return error_set(err, GESSO_INVALID, "content[%zu] has no text", i);
-        if (i) buffer_append_byte(out, '\n');
-        buffer_append(out, json_string_value(text), json_string_length(text));
+        const bool after_image = i && part_is_image(json_array_get(parts, i - 1));
+        const text_range kept = text_trimmed(json_string_value(text), json_string_length(text));
+        const size_t end = part_is_image(json_array_get(parts, i + 1)) ? kept.end : json_string_length(text);
+        const size_t start = after_image ? kept.start : 0;
+        if (i && !after_image) buffer_append_byte(out, '\n');
+        buffer_append(out, json_string_value(text) + start, end - start);
     }
     return out->failed ? error_no_memory(err) : GESSO_OK;
 }
 
-static gesso_status flatten_content(json_t *message, gesso_error *err) {
+static gesso_status flatten_content(json_t *message, image_marks *images, gesso_error *err) {
     const json_t *content = json_member(message, "content");
     if (json_is_string(content) || (content && !json_is_array(content) && member_is(message, "role", "tool")))
         return GESSO_OK; /* templates have their own ways to write a structured result */
     if (content && !json_is_array(content))
         return error_set(err, GESSO_INVALID, "content must be a string, a list of parts or null");
     buffer text = {0};
-    gesso_status status = append_parts(content, &text, err);
+    gesso_status status = append_parts(content, images, &text, err);
     if (status == GESSO_OK)
         status = put(message, "content", json_stringn_nocheck(buffer_text(&text), text.length), err);
     buffer_free(&text);
@@ -102,11 +114,11 @@ static gesso_status parse_arguments(json_t *function, gesso_error *err) {
     return error_set(err, GESSO_INVALID, "a tool call's arguments must be a JSON object");
 }
 
-static gesso_status tidy_message(json_t *message, template_traits traits, gesso_error *err) {
+static gesso_status tidy_message(json_t *message, template_traits traits, image_marks *images, gesso_error *err) {
     if (!json_is_string(json_member(message, "role"))) return error_set(err, GESSO_INVALID, "a message needs a role");
     if (!traits.developer_role && member_is(message, "role", "developer"))
         TRY(put(message, "role", json_string("system"), err));
-    TRY(flatten_content(message, err));
+    TRY(flatten_content(message, images, err));
 
     json_t *reasoning = json_member(message, "reasoning"); /* the other name that clients use */
     if (json_is_string(reasoning)) {
@@ -238,7 +250,7 @@ static gesso_status prepare(conversation *c, template_traits traits, gesso_error
     json_t *messages = json_member(c->variables, "messages");
     if (!json_array_size(messages)) return error_set(err, GESSO_INVALID, "a chat needs a list of one or more messages");
     for (size_t i = 0; i < json_array_size(messages); i++) {
-        const gesso_status status = tidy_message(json_array_get(messages, i), traits, err);
+        const gesso_status status = tidy_message(json_array_get(messages, i), traits, &c->images, err);
         if (status == GESSO_OK) continue;
         error_prefix(err, "messages[%zu]", i);
         return status;
@@ -263,6 +275,7 @@ void conversation_free(conversation *c) {
     json_decref(c->variables);
     json_decref(c->tools);
     json_decref(c->opening);
+    json_decref(c->images.parts);
     *c = (conversation){0};
 }
 

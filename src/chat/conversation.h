@@ -1,6 +1,7 @@
 /* Turns a conversation as clients send it into one that chat templates render well. */
 #pragma once
 
+#include "chat/images.h"
 #include "text/chat_template.h"
 
 /* What a template copes with by itself, and what it needs. */
@@ -18,6 +19,7 @@ typedef struct {
     json_t *variables; /* for the template */
     json_t *tools;     /* with simplified schemas, for the reply parser; NULL if none are offered */
     json_t *opening;   /* with `continue_final_message`: that message's text, which the reply goes on from */
+    image_marks images;
 } conversation;
 
 /* `chat` is an object with `messages`, `tools` and other variables, or just the messages. It is left unchanged.

@@ -81,15 +81,15 @@ static gesso_status list_endings(const gesso_model *model, token_list *out, gess
     return GESSO_OK;
 }
 
-static gesso_status enqueue(const gesso_model *model, gesso_request_options options, const listener *to,
-                            engine_ticket *ticket, gesso_error *err) {
+static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_request_options options,
+                            const listener *to, engine_ticket *ticket, gesso_error *err) {
     if (!(options.xtc_probability > 0) || options.xtc_exempt)
-        return engine_submit(model->engine, &options, to, ticket, err);
+        return engine_submit(model->engine, &options, p->images, p->image_count, to, ticket, err);
     token_list endings = {0};
     gesso_status status = list_endings(model, &endings, err);
     options.xtc_exempt = endings.ids;
     options.xtc_exempt_count = endings.count;
-    if (status == GESSO_OK) status = engine_submit(model->engine, &options, to, ticket, err);
+    if (status == GESSO_OK) status = engine_submit(model->engine, &options, p->images, p->image_count, to, ticket, err);
     free(endings.ids);
     return status;
 }
@@ -118,7 +118,7 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
                          .end = on_end,
                          .interject = on_interject,
                          .logprobs = on_logprobs};
-    const gesso_status status = enqueue(model, options, &to, &request->ticket, err);
+    const gesso_status status = enqueue(model, p, options, &to, &request->ticket, err);
     free(stop_ids);
     return status;
 }

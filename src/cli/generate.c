@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/utf8.h"
 #include "cli/command.h"
 #include "cli/input.h"
@@ -10,11 +11,15 @@
 #include "cli/output.h"
 #include "cli/printer.h"
 #include "cli/terminal.h"
+#include "image/bitmap.h"
+#include "image/data_url.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 
 typedef struct {
     const char *system, *messages;
+    const char *const *images;
+    size_t image_count;
     const int32_t *prompt_ids;
     size_t prompt_id_count;
     bool raw, think, json, plain;
@@ -25,6 +30,7 @@ typedef struct {
 static const flag rows[] = {
     {"system", FLAG_TEXT, OPTION(system), "TEXT", "a system message"},
     {"messages", FLAG_TEXT, OPTION(messages), "FILE", "a conversation as JSON, which PROMPT continues"},
+    {"image", FLAG_TEXTS, OPTION(images), "FILE", "a JPEG, PNG, WebP or GIF to show before PROMPT (repeatable)"},
     {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
     {"raw", FLAG_SWITCH, OPTION(raw), NULL, "continue PROMPT as it is, with no chat template"},
     {"prompt-ids", FLAG_IDS, OPTION(prompt_ids), "IDS", "continue these tokens, such as 2,105,9"},
@@ -35,7 +41,7 @@ static const flag_table generate_flags =
     FLAG_TABLE("Prompt and output (without PROMPT, it is read from standard input)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
-    static const char *const chat_flags[] = {"system", "messages", "think"};
+    static const char *const chat_flags[] = {"system", "messages", "image", "think"};
     const bool ids = flag_was_given(args, "prompt-ids"), raw = flag_was_given(args, "raw");
     if (ids && args->operands[1]) return error_set(err, GESSO_INVALID, "give PROMPT or --prompt-ids, not both");
     if ((flag_was_given(args, "logprobs") || flag_was_given(args, "top-logprobs")) && !flag_was_given(args, "json"))
@@ -84,6 +90,34 @@ static gesso_status insert_message(json_t *messages, size_t index, const char *r
     return json_array_insert_new(messages, index, message) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
+/* It is decoded here too, so that a fault is reported with the file's name, and before the model loads. */
+static gesso_status add_image(json_t *parts, const char *path, gesso_error *err) {
+    buffer file = {0}, url = {0};
+    bitmap pixels = {0};
+    gesso_status status = file_read(path, &file, err);
+    if (status == GESSO_OK && (status = bitmap_decode(buffer_text(&file), file.length, &pixels, err)) != GESSO_OK)
+        error_prefix(err, "%s", path);
+    free(pixels.rgb);
+    if (status == GESSO_OK) data_url_append(&url, "application/octet-stream", file.data, file.length);
+    if (status == GESSO_OK &&
+        (url.failed || json_array_append_new(parts, json_pack("{ss ss}", "type", "image", "url", url.data)) != 0))
+        status = error_no_memory(err);
+    buffer_free(&file);
+    buffer_free(&url);
+    return status;
+}
+
+static gesso_status add_question(json_t *messages, const generate_options *options, const char *prompt,
+                                 gesso_error *err) {
+    const size_t last = json_array_size(messages);
+    if (!options->image_count) return prompt ? insert_message(messages, last, "user", prompt, err) : GESSO_OK;
+    if (json_array_append_new(messages, json_pack("{ss s[]}", "role", "user", "content")) != 0)
+        return error_no_memory(err);
+    json_t *parts = json_member(json_array_get(messages, last), "content");
+    for (size_t i = 0; i < options->image_count; i++) TRY(add_image(parts, options->images[i], err));
+    return !prompt || json_array_append_new(parts, json_string(prompt)) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
 static gesso_status complete_chat(json_t *chat, const generate_options *options, const char *prompt, gesso_error *err) {
     json_t *messages = json_member(chat, "messages");
     if (!json_is_array(messages))
@@ -92,7 +126,7 @@ static gesso_status complete_chat(json_t *chat, const generate_options *options,
         TRY(check_text("the system message", options->system, strlen(options->system), err));
         TRY(insert_message(messages, 0, "system", options->system, err));
     }
-    if (prompt) TRY(insert_message(messages, json_array_size(messages), "user", prompt, err));
+    TRY(add_question(messages, options, prompt, err));
     /* Some templates think unless they are told not to. */
     if (!options->think && json_member(chat, "enable_thinking")) return GESSO_OK;
     return json_object_set_new(chat, "enable_thinking", json_boolean(options->think)) == 0 ? GESSO_OK

@@ -87,8 +87,21 @@ gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_mode
     return GESSO_OK;
 }
 
+gesso_status decoder_add_images(decoder *d, const placed_image *images, size_t count, gesso_error *err) {
+    if (count && !(d->images = calloc(count, sizeof *images))) return error_no_memory(err);
+    for (size_t i = 0; i < count; i++) {
+        const placed_image *p = &images[i];
+        d->images[d->image_count++] = (placed_image){image_retain(p->image), p->position};
+        if (!key_add(&d->key, p->position, image_end(p), p->image->digest)) return error_no_memory(err);
+    }
+    return GESSO_OK;
+}
+
 void decoder_free(decoder *d) {
     if (!d) return;
+    for (size_t i = 0; i < d->image_count; i++) image_release(d->images[i].image);
+    free(d->images);
+    free(d->key.parts);
     free(d->tokens);
     free(d->stop_ids);
     sampler_free(d->sampler);

@@ -4,6 +4,7 @@
 
 #include "backend/batch.h"
 #include "base/error.h"
+#include "decode/key.h"
 #include "decode/listener.h"
 #include "sample/sampler.h"
 
@@ -23,6 +24,7 @@ typedef struct decoder_model {
 typedef struct {
     size_t rows;
     size_t chunk_rows; /* at most this many of them from the prompt */
+    size_t branches;   /* spans with `branch` set, beside the others */
 } decoder_room;
 
 typedef struct {
@@ -31,8 +33,8 @@ typedef struct {
 } pass_report;
 
 typedef struct {
-    /* Fills in up to DECODER_SPANS_MAX spans, but for their pages, and returns how many: 0 if there is too little
-     * room. A plan that is never run leaves no trace. */
+    /* Fills in up to DECODER_SPANS_MAX spans and then any branches, but for their pages and images, and returns how
+     * many: 0 if there is too little room. A plan that is never run leaves no trace. */
     size_t (*plan)(decoder *d, decoder_room room, span *spans);
     /* The last plan has been run. */
     void (*absorb)(decoder *d, const pass_report *report);
@@ -49,6 +51,9 @@ struct decoder {
 
     int32_t *tokens; /* the prompt, then the reply so far */
     size_t count, capacity;
+    placed_image *images; /* in the prompt, in order */
+    size_t image_count;
+    sequence_key key;
     size_t limit; /* the count at which the reply is cut */
     /* How many of the tokens are in the cache. The engine may lower it, and the next plans then catch up. */
     size_t cached;
@@ -71,6 +76,8 @@ struct decoder {
 gesso_status decoder_new(const decoder_model *m, const gesso_request_options *options, const listener *to,
                          decoder **out, gesso_error *err);
 void decoder_free(decoder *d); /* accepts NULL */
+/* Gives a new decoder of any kind its prompt's images, and takes a reference to each. */
+gesso_status decoder_add_images(decoder *d, const placed_image *images, size_t count, gesso_error *err);
 
 /* Whether the next plan is a chunk of the prompt. */
 static inline bool decoder_in_prompt(const decoder *d) { return d->cached < d->end.prompt_tokens; }

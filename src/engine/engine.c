@@ -173,7 +173,8 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         e->most_requests = SIZE_MAX;
     e->schedule = (scheduler){
         .prefixes = {.pages = &e->place.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
-        .room = {p->limits.rows, p->chunk_rows},
+        .vision.tower = e->model->vision,
+        .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     e->spare_signals = (float **)calloc(p->max_requests, sizeof *e->spare_signals);
@@ -222,7 +223,8 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
                                  .context = e->place.context,
                                  .canvas_length = m->canvas_length,
                                  .weight_bytes = e->place.weight_bytes,
-                                 .hidden_size = m->hidden};
+                                 .hidden_size = m->hidden,
+                                 .image_tokens = m->vision ? m->vision->format.budget.most_tokens : 0};
     return start_thread(e, err);
 }
 
@@ -286,6 +288,13 @@ const int32_t *engine_end_ids(const engine *e, size_t *count) {
     return e->model->end_ids;
 }
 
+gesso_status engine_image_format(const engine *e, const image_format **out, gesso_error *err) {
+    const model *m = e->model;
+    if (!m->vision) return error_set(err, GESSO_UNSUPPORTED, "%s", m->no_vision.message);
+    *out = &m->vision->format;
+    return GESSO_OK;
+}
+
 gesso_request_options engine_request_defaults(const engine *e) {
     gesso_request_options options = e->model->defaults;
     options.seed = random_fresh_seed();
@@ -314,8 +323,8 @@ decoder_model engine_decoder_model(const engine *e) {
                            e->model->end_ids,  e->model->end_id_count, !e->model->head};
 }
 
-gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
-                           gesso_error *err) {
+gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to, decoder **out,
+                               gesso_error *err) {
     const gesso_request_options *o = options;
     const bool shaped = o->min_p > 0 || o->xtc_probability > 0 || o->hlg || o->curve || o->presence_penalty != 0 ||
                         o->frequency_penalty != 0 || (o->repetition_penalty != 0 && o->repetition_penalty != 1);
@@ -325,8 +334,18 @@ gesso_status engine_submit(engine *e, const gesso_request_options *options, cons
                          "%s samples with top-p and top-k alone, and gives no logprobs; run on the CPU",
                          e->info.device);
     const decoder_model facts = engine_decoder_model(e);
+    return decoder_new(&facts, options, to, out, err);
+}
+
+gesso_status engine_submit(engine *e, const gesso_request_options *options, const placed_image *images,
+                           size_t image_count, const listener *to, engine_ticket *ticket, gesso_error *err) {
     decoder *d = NULL;
-    TRY(decoder_new(&facts, options, to, &d, err));
+    TRY(engine_make_reply(e, options, to, &d, err));
+    const gesso_status status = decoder_add_images(d, images, image_count, err);
+    if (status != GESSO_OK) {
+        decoder_free(d);
+        return status;
+    }
     return engine_run(e, d, ticket, err);
 }
 

@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "decode/listener.h"
+#include "image/image.h"
 
 typedef struct engine engine;
 struct decoder;
@@ -38,13 +39,18 @@ size_t engine_peak_bytes(engine *e);
 engine_stats engine_statistics(engine *e);
 /* The end tokens of the checkpoint's configs. */
 const int32_t *engine_end_ids(const engine *e, size_t *count);
+/* Fails, with the reason, for a model that takes no images. */
+gesso_status engine_image_format(const engine *e, const image_format **out, gesso_error *err);
 /* The defaults for this model, with a freshly drawn seed. */
 gesso_request_options engine_request_defaults(const engine *e);
 
 /* Checks and copies the request, whose prompt is in prompt_ids; its text fields and hidden_ids are not read. On
  * success `to` is called until its `end`, perhaps before this returns. On failure it is never called. */
-gesso_status engine_submit(engine *e, const gesso_request_options *options, const listener *to, engine_ticket *ticket,
-                           gesso_error *err);
+gesso_status engine_submit(engine *e, const gesso_request_options *options, const placed_image *images,
+                           size_t image_count, const listener *to, engine_ticket *ticket, gesso_error *err);
+/* The decoder that engine_submit would queue. */
+gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to,
+                               struct decoder **out, gesso_error *err);
 /* What a decoder of any kind is made against. */
 struct decoder_model engine_decoder_model(const engine *e);
 /* Queues a decoder of any kind, and takes it over even on failure. Its listener is called as engine_submit's is. */

@@ -4,14 +4,15 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "decode/decoder.h"
+#include "engine/scheduler.h"
 
 enum {
     CARDS_MAX = 64,
     DEFAULT_REQUESTS = 16,
     REQUESTS_MAX = 1024,
     PACKED_MAX = 256,
-    SHORT_TEXT_TOKENS = 8, /* there is room for a pass full of texts this short */
+    SHORT_TEXT_TOKENS = 8,   /* there is room for a pass full of texts this short */
+    SHORT_READ_TOKENS = 128, /* or on a diffusion model, of prompts and canvases */
     CHUNK_ROWS_MAX = 1 << 16,
     LEAST_USEFUL_CONTEXT = 2048,
 };
@@ -41,9 +42,10 @@ static gesso_status fit(const model *m, const gesso_model_options *o, backend *b
                      .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, wanted),
                      .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
                      .signal_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
-    const size_t rows = size_max(size_max(p->chunk_rows, 2 * m->canvas_length), p->max_requests);
-    p->max_packed = m->canvas_length ? 1 : size_min(div_up(rows, SHORT_TEXT_TOKENS), PACKED_MAX);
-    p->limits = model_limits(m, rows, p->max_requests * DECODER_SPANS_MAX + p->max_packed, wanted);
+    const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
+    const size_t rows = size_max(size_max(p->chunk_rows, 2 * m->canvas_length), size_max(p->max_requests, image_rows));
+    p->max_packed = size_min(div_up(rows, m->canvas_length ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
+    p->limits = model_limits(m, rows, (p->max_requests + p->max_packed) * DECODER_SPANS_MAX + BRANCHES_MAX, wanted);
 
     for (size_t i = 0; be->ops->accepts && i < m->matrix_count; i++)
         TRY(be->ops->accepts(&p->limits, m->matrices[i], err));

@@ -5,17 +5,18 @@
 
 #include "base/size.h"
 
-static size_t common_length(const prefix *entry, const int32_t *tokens, size_t length) {
+static size_t common_length(const prefix *entry, const int32_t *tokens, const sequence_key *key, size_t length) {
     const size_t most = size_min(entry->length, length);
     size_t i = 0;
     while (i < most && entry->tokens[i] == tokens[i]) i++;
-    return i;
+    return key_agreement(&entry->key, key, i);
 }
 
 /* Whether `a` serves every prompt that `b` does. */
 static bool covers(const prefix *a, const prefix *b) {
     return a->earliest <= b->earliest && a->length >= b->length &&
-           memcmp(a->tokens, b->tokens, b->length * sizeof *b->tokens) == 0;
+           memcmp(a->tokens, b->tokens, b->length * sizeof *b->tokens) == 0 &&
+           key_agreement(&a->key, &b->key, b->length) == b->length;
 }
 
 static prefix take_out(prefix_cache *p, size_t index) {
@@ -27,6 +28,7 @@ static prefix take_out(prefix_cache *p, size_t index) {
 static void discard(prefix_cache *p, prefix entry) {
     cache_release(p->pages, &entry.pages);
     free(entry.tokens);
+    free(entry.key.parts);
 }
 
 static void mark_used(prefix_cache *p, size_t index) {
@@ -40,11 +42,12 @@ bool prefixes_evict(prefix_cache *p) {
     return true;
 }
 
-prefix_match prefixes_resume(prefix_cache *p, const int32_t *tokens, size_t most, cache_sequence *to) {
+prefix_match prefixes_resume(prefix_cache *p, const int32_t *tokens, const sequence_key *key, size_t most,
+                             cache_sequence *to) {
     prefix_match match = {0};
     size_t best = 0;
     for (size_t i = 0; i < p->count; i++) {
-        const size_t length = common_length(&p->entries[i], tokens, most);
+        const size_t length = common_length(&p->entries[i], tokens, key, most);
         match.shared = size_max(match.shared, length);
         if (length < p->entries[i].earliest || length < match.resumed) continue;
         match.resumed = length;
@@ -70,10 +73,11 @@ static bool make_entry(prefix_cache *p, const int32_t *tokens, const cache_seque
     return true;
 }
 
-void prefixes_keep(prefix_cache *p, const int32_t *tokens, size_t length, const cache_sequence *from) {
+void prefixes_keep(prefix_cache *p, const int32_t *tokens, const sequence_key *key, size_t length,
+                   const cache_sequence *from) {
     if (!p->budget || !length) return;
     prefix entry = {.length = length};
-    bool wanted = make_entry(p, tokens, from, &entry);
+    bool wanted = key_add_prefix(&entry.key, key, length) && make_entry(p, tokens, from, &entry);
     for (size_t i = p->count; wanted && i--;) {
         if (covers(&p->entries[i], &entry)) {
             mark_used(p, i);

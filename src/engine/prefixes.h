@@ -6,6 +6,7 @@
  * of the entry, and a sequence is kept once for each point at which later prompts are likely to part from it. */
 #pragma once
 
+#include "decode/key.h"
 #include "model/cache.h"
 
 enum {
@@ -17,6 +18,7 @@ enum {
 
 typedef struct {
     int32_t *tokens;
+    sequence_key key;
     size_t length;
     size_t earliest; /* the least position that its windows let a prompt resume at */
     cache_sequence pages;
@@ -36,8 +38,10 @@ typedef struct {
 } prefix_match;
 
 /* Makes the empty `to` share as many of the first `most` tokens as any entry can give. */
-prefix_match prefixes_resume(prefix_cache *p, const int32_t *tokens, size_t most, cache_sequence *to);
+prefix_match prefixes_resume(prefix_cache *p, const int32_t *tokens, const sequence_key *key, size_t most,
+                             cache_sequence *to);
 /* Keeps the first `length` tokens of `from`, if the budget allows. Older entries make way. */
-void prefixes_keep(prefix_cache *p, const int32_t *tokens, size_t length, const cache_sequence *from);
+void prefixes_keep(prefix_cache *p, const int32_t *tokens, const sequence_key *key, size_t length,
+                   const cache_sequence *from);
 /* Drops the least recently used entry; false if there is none. */
 bool prefixes_evict(prefix_cache *p);

@@ -27,12 +27,22 @@ static bool others_hold_pages(const scheduler *s, const request *r) {
     return false;
 }
 
-static bool find_pages(scheduler *s, size_t index, size_t position, size_t rows) {
+static gesso_status take_memory(scheduler *s, request *r, const span *first, const span *last, gesso_error *err) {
+    cache *pages = s->prefixes.pages;
+    if (first->image_count) TRY(tower_hold(&s->vision, pages, err));
+    return cache_prepare(pages, &r->pages, first->position, last->position + last->rows - first->position, err);
+}
+
+/* For a request's own spans, of which only the first may hold images. */
+static bool find_pages(scheduler *s, size_t index, const span *first, const span *last) {
     request *r = s->running[index];
+    const bool tower_idle = !s->tower_needed && !first->image_count;
     gesso_error err;
     gesso_status status = GESSO_OK;
-    do status = cache_prepare(s->prefixes.pages, &r->pages, position, rows, &err);
-    while (status == GESSO_NO_MEMORY && (prefixes_evict(&s->prefixes) || evict_younger(s, index)));
+    do status = take_memory(s, r, first, last, &err);
+    while (status == GESSO_NO_MEMORY &&
+           (prefixes_evict(&s->prefixes) || (tower_idle && tower_evict(&s->vision, s->prefixes.pages)) ||
+            evict_younger(s, index)));
     if (status == GESSO_OK) return true;
 
     const bool alone = !others_hold_pages(s, r);
@@ -44,6 +54,21 @@ static bool find_pages(scheduler *s, size_t index, size_t position, size_t rows)
     return false;
 }
 
+static void drop_branches(scheduler *s, size_t kept) {
+    while (s->branch_count > kept) cache_release(s->prefixes.pages, &s->branches[--s->branch_count]);
+}
+
+/* A branch can wait for a later pass, so it takes no pages from other requests. */
+static bool find_branch_pages(scheduler *s, const request *r, span *branch) {
+    cache_sequence *own = &s->branches[s->branch_count++];
+    if (cache_fork(&r->pages, branch->position, own, NULL) != GESSO_OK) return false;
+    gesso_status status = GESSO_OK;
+    do status = cache_prepare(s->prefixes.pages, own, branch->position, branch->rows, NULL);
+    while (status == GESSO_NO_MEMORY && prefixes_evict(&s->prefixes));
+    cache_attach(own, branch);
+    return status == GESSO_OK;
+}
+
 /* ---- Prefixes ---- */
 
 /* Whether an older request is still reading the very same prompt, as the first of several choices is. */
@@ -52,7 +77,8 @@ static bool has_forerunner(const scheduler *s, size_t index) {
     for (size_t i = 0; s->prefixes.budget && d->count - d->rows_owed > PAGE_TOKENS && i < index; i++) {
         const decoder *older = s->running[i]->decoder;
         if (decoder_in_prompt(older) && older->count == d->count &&
-            memcmp(older->tokens, d->tokens, d->count * sizeof *d->tokens) == 0)
+            memcmp(older->tokens, d->tokens, d->count * sizeof *d->tokens) == 0 &&
+            key_agreement(&older->key, &d->key, d->count) == d->count)
             return true;
     }
     return false;
@@ -61,7 +87,8 @@ static bool has_forerunner(const scheduler *s, size_t index) {
 static void resume(scheduler *s, request *r) {
     decoder *d = r->decoder;
     /* The last token is always run, since its row gives the first logits. */
-    const prefix_match match = prefixes_resume(&s->prefixes, d->tokens, d->count - 1 - d->rows_owed, &r->pages);
+    const prefix_match match =
+        prefixes_resume(&s->prefixes, d->tokens, &d->key, d->count - 1 - d->rows_owed, &r->pages);
     d->cached = match.resumed;
     r->parted_from = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
@@ -72,35 +99,73 @@ static void keep_passed_points(scheduler *s, const request *r, size_t cached_bef
     const size_t points[] = {d->options.resume_point, r->parted_from, d->end.prompt_tokens};
     for (size_t i = 0; !d->transient && i < COUNT(points); i++)
         if (points[i] > cached_before && points[i] <= d->cached)
-            prefixes_keep(&s->prefixes, d->tokens, points[i], &r->pages);
+            prefixes_keep(&s->prefixes, d->tokens, &d->key, points[i], &r->pages);
 }
 
 void scheduler_release(scheduler *s, request *r) {
     const decoder *d = r->decoder;
     if (d->end.finish != GESSO_FINISH_ERROR && !d->transient)
-        prefixes_keep(&s->prefixes, d->tokens, d->cached, &r->pages);
+        prefixes_keep(&s->prefixes, d->tokens, &d->key, d->cached, &r->pages);
     cache_release(s->prefixes.pages, &r->pages);
 }
 
 /* ---- Passes ---- */
 
+/* Ends the chunk before an image that it would split. One that the chunk starts with is taken whole, if there is room.
+ */
+static size_t chunk_rows_for(scheduler *s, const decoder *d, size_t most_rows) {
+    const size_t end = d->cached + size_min(most_rows, s->room.chunk_rows);
+    for (size_t i = 0; i < d->image_count; i++) {
+        const placed_image *p = &d->images[i];
+        if (p->position >= end || image_end(p) <= end) continue;
+        if (p->position > d->cached) return p->position - d->cached;
+        if (p->image->tokens <= most_rows) return p->image->tokens;
+        s->owed_rows = size_max(s->owed_rows, p->image->tokens);
+        return 0;
+    }
+    return s->room.chunk_rows;
+}
+
+static void attach_images(const decoder *d, span *to) {
+    for (size_t i = 0; i < d->image_count; i++) {
+        const placed_image *p = &d->images[i];
+        if (p->position >= to->position && p->position < to->position + to->rows && !to->image_count++) to->images = p;
+    }
+}
+
 /* Returns the rows that it took. */
+static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *work) {
+    request *r = s->running[index];
+    span *spans = work->spans + work->count;
+    const size_t count = r->decoder->ops->plan(r->decoder, room, spans), branches_before = s->branch_count;
+    if (!count) return 0;
+    size_t own = 1, rows = 0;
+    while (own < count && !spans[own].branch) own++;
+    attach_images(r->decoder, spans);
+    if (!find_pages(s, index, spans, &spans[own - 1])) return 0;
+    for (size_t i = 0; i < count; rows += spans[i++].rows) {
+        if (i < own) {
+            cache_attach(&r->pages, &spans[i]);
+        } else if (!find_branch_pages(s, r, &spans[i])) {
+            drop_branches(s, branches_before);
+            room.branches = i - own;
+            return plan_spans(s, index, room, work);
+        }
+    }
+    s->tower_needed |= spans->image_count > 0;
+    r->planned = true;
+    work->count += count;
+    return rows;
+}
+
 static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *work) {
     request *r = s->running[index];
     if (!r->decoder->cached) {
         if (has_forerunner(s, index)) return 0;
         resume(s, r);
     }
-    span *spans = work->spans + work->count;
-    const size_t count = r->decoder->ops->plan(r->decoder, (decoder_room){most_rows, s->room.chunk_rows}, spans);
-    if (!count) return 0;
-
-    const size_t rows = spans[count - 1].position + spans[count - 1].rows - spans[0].position;
-    if (!find_pages(s, index, spans[0].position, rows)) return 0;
-    for (size_t i = 0; i < count; i++) cache_attach(&r->pages, &spans[i]);
-    r->planned = true;
-    work->count += count;
-    return rows;
+    const decoder_room room = {most_rows, chunk_rows_for(s, r->decoder, most_rows), BRANCHES_MAX - s->branch_count};
+    return plan_spans(s, index, room, work);
 }
 
 typedef enum { REPLIES, PROMPTS } side;
@@ -131,13 +196,17 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
 void scheduler_plan(scheduler *s, batch *work) {
     work->count = 0;
     s->passes++;
-    const size_t owed = s->prompts_starved ? plan_round(s, PROMPTS, s->room.rows / 2, work) : 0;
+    const size_t promised = s->owed_rows;
+    s->owed_rows = 0;
+    s->tower_needed = false;
+    const size_t owed = plan_round(s, PROMPTS, promised, work);
     const size_t left = s->room.rows - owed - plan_round(s, REPLIES, s->room.rows - owed, work);
     plan_round(s, PROMPTS, left, work);
-    s->prompts_starved = owed + left < div_up(s->room.rows, 8);
+    if (owed + left < div_up(s->room.rows, 8)) s->owed_rows = size_max(s->owed_rows, s->room.rows / 2);
 }
 
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure) {
+    drop_branches(s, 0);
     for (size_t i = 0; i < s->count; i++) {
         request *r = s->running[i];
         if (!r->planned) continue;
@@ -156,6 +225,7 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         else
             d->ops->absorb(d, report);
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
+        if (d->cached < cached_before) evict(s, r); /* its tokens changed */
         cache_trim(s->prefixes.pages, &r->pages, d->cached);
     }
 }

@@ -1,12 +1,16 @@
 /* Decides what goes into each pass, and whose pages give way when the cache is full. Used by the engine's thread alone.
  *
  * Replies go first, and prompt chunks take the rows that are left. If that is under an eighth of the pass, prompts
- * have first call on half of the next one, so neither side can starve the other. Within a side, whoever has waited
+ * have first call on half of the next one, so neither side can starve the other. A chunk never splits an image, so a
+ * prompt that lacks the rows for one has first call on those. Within a side, whoever has waited
  * longest goes first. */
 #pragma once
 
 #include "decode/decoder.h"
 #include "engine/prefixes.h"
+#include "engine/tower.h"
+
+enum { BRANCHES_MAX = 32 }; /* in a pass */
 
 typedef struct request {
     struct request *next;
@@ -24,16 +28,21 @@ typedef struct request {
 
 typedef struct {
     prefix_cache prefixes; /* and through it, the pages */
-    decoder_room room;     /* of a whole pass */
-    request **running;     /* oldest first */
+    tower_lease vision;
+    decoder_room room; /* of a whole pass; its branches are not read */
+    request **running; /* oldest first */
     size_t count;
     size_t passes, rounds;
-    bool prompts_starved;
+    size_t owed_rows;                      /* of the next pass, to prompts */
+    bool tower_needed;                     /* by the pass in hand */
+    cache_sequence branches[BRANCHES_MAX]; /* of the pass in hand */
+    size_t branch_count;
     size_t hits, misses; /* requests that began with some of their prompt cached, and with none */
 } scheduler;
 
-/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request. When the cache is full, kept prefixes go first.
- * Then younger requests give up their pages and wait, so the oldest always moves on. One that cannot is failed. */
+/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request and BRANCHES_MAX. When the cache is full, kept
+ * prefixes go first, and an idle vision tower. Then younger requests give up their pages and wait, so the oldest always
+ * moves on. One that cannot is failed. */
 void scheduler_plan(scheduler *s, batch *work);
 /* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);

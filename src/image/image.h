@@ -13,6 +13,12 @@ typedef struct {
     size_t most_tokens;
 } image_budget;
 
+/* How images enter a prompt: `begin_id`, then `soft_id` for each of the image's tokens, then `end_id`. */
+typedef struct {
+    image_budget budget;
+    int32_t begin_id, soft_id, end_id;
+} image_format;
+
 typedef struct {
     bitmap pixels; /* both sides are whole tokens */
     size_t tokens;

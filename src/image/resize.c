@@ -1,4 +1,4 @@
-/* Bicubic resizing, across and then down, with bytes between the two passes and weights in fixed point. Those are
+/* Bicubic resizing, one side at a time, with bytes between the two passes and weights in fixed point. Those are
  * Pillow's roundings, and so the pixels that the models were tested with. */
 #include <math.h>
 #include <stdlib.h>
@@ -70,17 +70,16 @@ static void blend(const filter *f, size_t output, const uint8_t *in, size_t stri
 }
 
 /* A strip of rows is turned on its side, so that this pass too blends whole runs. */
-static bool resize_across(const bitmap *from, const filter *f, bitmap *to) {
-    uint8_t *strip = calloc(from->width, RUN), column[RUN];
+static bool resize_across(bitmap *from, const filter *f, bitmap *to) {
+    const size_t width = from->width, stride = to->width * CHANNELS;
+    uint8_t *strip = calloc(width, RUN), column[RUN];
     if (!strip) return false;
     for (size_t top = 0; top < from->height; top += STRIP_ROWS) {
         const size_t rows = size_min(STRIP_ROWS, from->height - top);
         for (size_t y = 0; y < rows; y++) {
-            const uint8_t *row = from->rgb + (top + y) * from->width * CHANNELS;
-            for (size_t x = 0, width = from->width; x < width; x++)
-                memcpy(strip + x * RUN + y * CHANNELS, row + x * CHANNELS, CHANNELS);
+            const uint8_t *row = from->rgb + (top + y) * width * CHANNELS;
+            for (size_t x = 0; x < width; x++) memcpy(strip + x * RUN + y * CHANNELS, row + x * CHANNELS, CHANNELS);
         }
-        const size_t stride = to->width * CHANNELS;
         for (size_t x = 0; x < to->width; x++) {
             blend(f, x, strip, RUN, column);
             uint8_t *corner = to->rgb + top * stride + x * CHANNELS;
@@ -92,29 +91,35 @@ static bool resize_across(const bitmap *from, const filter *f, bitmap *to) {
 }
 
 /* A row's last run spills into the next row, which is written later, or into the slack after the last. */
-static void resize_down(const bitmap *from, const filter *f, bitmap *to) {
+static bool resize_down(bitmap *from, const filter *f, bitmap *to) {
     const size_t stride = from->width * CHANNELS;
+    uint8_t *padded = realloc(from->rgb, from->height * stride + RUN);
+    if (!padded) return false;
+    from->rgb = padded;
+    memset(padded + from->height * stride, 0, RUN);
     for (size_t y = 0; y < to->height; y++)
-        for (size_t at = 0; at < stride; at += RUN) blend(f, y, from->rgb + at, stride, to->rgb + y * stride + at);
+        for (size_t at = 0; at < stride; at += RUN) blend(f, y, padded + at, stride, to->rgb + y * stride + at);
+    return true;
 }
 
-static bitmap with_slack(size_t width, size_t height) {
-    return (bitmap){width, height, calloc(width * height * CHANNELS + RUN, 1)};
-}
-
-gesso_status bitmap_resize(bitmap *b, size_t width, size_t height, gesso_error *err) {
-    if (width == b->width && height == b->height) return GESSO_OK;
-    bitmap between = with_slack(width, b->height), result = with_slack(width, height);
-    filter across = {0}, down = {0};
-    const bool done = between.rgb && result.rgb && filter_new(b->width, width, &across) &&
-                      filter_new(b->height, height, &down) && resize_across(b, &across, &between);
-    if (done) resize_down(&between, &down, &result);
-    free(across.taps);
-    free(across.weights);
-    free(down.taps);
-    free(down.weights);
-    free(between.rgb);
+/* At most one side changes. */
+static gesso_status resize_side(bitmap *b, size_t width, size_t height, gesso_error *err) {
+    const bool across = width != b->width;
+    if (!across && height == b->height) return GESSO_OK;
+    bitmap result = {width, height, malloc(width * height * CHANNELS + RUN)};
+    filter f = {0};
+    const bool done = result.rgb && filter_new(across ? b->width : b->height, across ? width : height, &f) &&
+                      (across ? resize_across : resize_down)(b, &f, &result);
+    free(f.taps);
+    free(f.weights);
     free(done ? b->rgb : result.rgb);
     if (done) *b = result;
     return done ? GESSO_OK : error_no_memory(err);
+}
+
+gesso_status bitmap_resize(bitmap *b, size_t width, size_t height, gesso_error *err) {
+    /* The order shows in the roundings. Pillow goes down first where that loses twice as many lines. */
+    const bool down_first = b->height > height && b->height + 2 * width > height + 2 * b->width;
+    TRY(resize_side(b, down_first ? b->width : width, down_first ? height : b->height, err));
+    return resize_side(b, width, height, err);
 }

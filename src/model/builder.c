@@ -30,7 +30,7 @@ void builder_scope(builder *b, const char *format, ...) {
 }
 
 bool builder_has(const builder *b, const char *module) {
-    return checkpoint_has(&b->m->source, scoped(b, "%s", module).text);
+    return checkpoint_has(b->source, scoped(b, "%s", module).text);
 }
 
 static void *allocate(builder *b, size_t count, size_t bytes) {
@@ -61,7 +61,7 @@ vector *build_zeros(builder *b, size_t length) {
 
 static void read_floats(builder *b, const tensor_name *name, size_t length, float *out) {
     tensor values;
-    if (builder_ok(b) && checkpoint_floats(&b->m->source, name->text, SHAPE(length), &values, b->fault) == GESSO_OK)
+    if (builder_ok(b) && checkpoint_floats(b->source, name->text, SHAPE(length), &values, b->fault) == GESSO_OK)
         tensor_read_floats(&values, 0, length, out);
 }
 
@@ -88,9 +88,20 @@ float build_scalar(builder *b, const char *name) {
 
 /* ---- Matrices ---- */
 
+static weight float_weight(builder *b, const char *name, shape stored, size_t rows) {
+    weight w = {.format = WEIGHT_FLOAT, .rows = rows, .cols = stored.extent[stored.rank - 1]};
+    if (builder_ok(b)) checkpoint_floats(b->source, name, stored, &w.values, b->fault);
+    return w;
+}
+
 static weight find_weight(builder *b, tensor_name module, shape wanted) {
+    if (b->never_quantize && b->source->synthetic) {
+        char name[TENSOR_NAME_MAX + sizeof ".weight"];
+        snprintf(name, sizeof name, "%s.weight", module.text);
+        return float_weight(b, name, wanted, wanted.extent[0]);
+    }
     weight w = {0};
-    if (builder_ok(b)) checkpoint_weight(&b->m->source, module.text, wanted, &w, b->fault);
+    if (builder_ok(b)) checkpoint_weight(b->source, module.text, wanted, &w, b->fault);
     return w;
 }
 
@@ -132,6 +143,16 @@ matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, m
     matrix *w = build_stack(b, &(matrix_part){module, rows}, 1, cols, false);
     if (w) w->uses = use;
     return w;
+}
+
+matrix *build_tables(builder *b, const char *name, shape stored, size_t rows) {
+    const size_t count = stored.extent[0];
+    weight *tables = allocate(b, count, sizeof *tables);
+    for (size_t i = 0; tables && i < count; i++) {
+        tables[i] = float_weight(b, scoped(b, "%s", name).text, stored, rows);
+        tables[i].first_row = i * stored.extent[1];
+    }
+    return adopt(b, tables, count, 1, USE_LOOKUP);
 }
 
 void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out) {
@@ -187,14 +208,18 @@ void build_experts(builder *b, const char *module, size_t count, size_t width, a
     out->down = stack_experts(&inner, layout, down, 1, SHAPE(count, hidden, width));
 }
 
-void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased) {
-    attention_shape *a = &l->attention;
+void check_attention_shape(builder *b, const attention_shape *a) {
     if (a->heads % a->kv_heads)
         fail_once(b->fault, GESSO_INVALID, "%s: %zu attention heads cannot share %zu key-value heads evenly",
                   b->top.file, a->heads, a->kv_heads);
     if (!a->head_dim || a->head_dim % 8 || a->head_dim > HEAD_DIM_MAX)
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a head of %zu is not supported; multiples of 8 up to %d are",
                   b->top.file, a->head_dim, HEAD_DIM_MAX);
+}
+
+void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased) {
+    attention_shape *a = &l->attention;
+    check_attention_shape(b, a);
     a->cache_kind = a->window ? CACHE_SLIDING : CACHE_FULL;
     const size_t queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
     const matrix_part parts[] = {{"self_attn.q_proj", queries},
@@ -213,8 +238,8 @@ void build_vocabulary(builder *b, bool tied) {
     m->final_norm = build_norm(b, "norm", m->hidden);
     if (tied) return;
     m->head = NULL;
-    if (!*b->root && !checkpoint_has(&m->source, "lm_head")) return;
-    builder_scope(b, "%s", checkpoint_has(&m->source, "language_model.lm_head") ? "language_model." : "");
+    if (!*b->root && !checkpoint_has(b->source, "lm_head")) return;
+    builder_scope(b, "%s", checkpoint_has(b->source, "language_model.lm_head") ? "language_model." : "");
     m->head = build_matrix(b, "lm_head", m->vocabulary, m->hidden, USE_HEAD);
 }
 

@@ -6,7 +6,10 @@
 
 typedef struct {
     model *m;
-    config top; /* all of config.json */
+    checkpoint *source;
+    size_t image_tokens; /* as in gesso_model_options */
+    bool never_quantize; /* in a synthetic checkpoint */
+    config top;          /* all of config.json */
     first_error *fault;
     char root[TENSOR_NAME_MAX / 4];  /* the text model's tensors start with this */
     char scope[TENSOR_NAME_MAX / 2]; /* comes before every name below */
@@ -34,11 +37,15 @@ typedef struct {
 /* The modules' matrices one below the other, with their biases if `biased`. */
 matrix *build_stack(builder *b, const matrix_part *parts, size_t count, size_t cols, bool biased);
 matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, matrix_use use);
+/* The first `rows` rows of each table in a tensor of [tables, any rows, cols], one below the other, for lookup. */
+matrix *build_tables(builder *b, const char *name, shape stored, size_t rows);
 
 /* <module>.{gate,up,down}_proj */
 void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out);
 /* The experts under <module>, fused or not. */
 void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, mlp *out);
+/* Refuses heads that no backend takes. */
+void check_attention_shape(builder *b, const attention_shape *a);
 /* self_attn.{q,k,v,o}_proj, for the layer's attention_shape. */
 void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased);
 /* <root>embed_tokens, <root>norm, and unless `tied` the head. */

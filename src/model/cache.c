@@ -69,6 +69,13 @@ static void drop_idle_slabs(cache *c) {
 
 void cache_free(cache *c) { drop_idle_slabs(c); }
 
+bool cache_give_up(cache *c, size_t bytes) {
+    if (c->budget - c->held_bytes < bytes) drop_idle_slabs(c);
+    if (c->budget - c->held_bytes < bytes) return false;
+    c->budget -= bytes;
+    return true;
+}
+
 static page *page_take(cache *c, size_t kind) {
     if (!c->spare[kind] && !add_slab(c, kind)) {
         drop_idle_slabs(c);

@@ -33,6 +33,9 @@ typedef struct {
 /* Every sequence must have been released. */
 void cache_free(cache *c);
 
+/* Takes `bytes` out of the budget for another use. False if pages in use are in the way. */
+bool cache_give_up(cache *c, size_t bytes);
+
 /* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads page_bytes and window. */
 size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows);
 

@@ -82,7 +82,12 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
         TRY(checkpoint_open(&m->source, options->path, err));
 
     first_error fault = {0};
-    builder b = {.m = m, .top = {m->source.config, m->source.config_path, &fault}, .fault = &fault};
+    error_record(&m->no_vision, GESSO_UNSUPPORTED, "this model has no vision tower, so it cannot take images");
+    builder b = {.m = m,
+                 .source = &m->source,
+                 .image_tokens = options->image_tokens,
+                 .top = {m->source.config, m->source.config_path, &fault},
+                 .fault = &fault};
     describe_family(&b);
     const config generation = {m->source.generation_config, "the generation config", &fault};
     if (!read_end_ids(generation, m) && !read_end_ids(b.top, m) && !m->end_id_count)

@@ -4,6 +4,7 @@
 
 #include "base/float16.h"
 #include "base/size.h"
+#include "model/vision.h"
 
 /* The buffers of a pass, all [rows, ...]. */
 typedef struct {
@@ -75,7 +76,8 @@ static void embed(const pass *p) {
                                          .epsilon = m->epsilon,
                                          .residual = p->w.residual,
                                          .signal_norm = canvas_rows ? m->self_conditioning.norm : NULL,
-                                         .signal = p->w.normed});
+                                         .signal = p->w.normed,
+                                         .features = p->w.branch});
     if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
         dense_mlp(p, &m->self_conditioning, canvas_rows);
         residual_op conditioned = add_branch(p, NULL);
@@ -169,6 +171,7 @@ void forward_prepare(batch *work) {
         work->outputs += s->outputs;
         if (s->mode == SPAN_CANVAS) work->canvas_rows += s->rows;
         if (s->last_state) work->wants_states = true;
+        if (s->image_count) work->has_images = true;
     }
     /* A recording is found by the batch's shape, which does not show that the last layer is needed. */
     if (work->wants_states) work->replayable = false;
@@ -206,10 +209,25 @@ static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
     return GESSO_OK;
 }
 
+/* Leaves each image's features in its rows of `branch`, which is free until the embedding has read it. */
+static gesso_status encode_images(const model *m, const span *s, gesso_error *err) {
+    const size_t row_bytes = m->hidden * m->be->activation_bytes;
+    char *rows = (char *)lay_out(m->be, &m->limits, m->workspace).branch + s->first_row * row_bytes;
+    for (size_t i = 0; i < s->image_count; i++) {
+        const placed_image *p = &s->images[i];
+        const void *features = NULL;
+        TRY(vision_encode(m->vision, p->image, &features, err));
+        TRY(m->be->ops->copy(m->be, rows + (p->position - s->position) * row_bytes, features,
+                             p->image->tokens * row_bytes, err));
+    }
+    return GESSO_OK;
+}
+
 gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     TRY(run_heads(m, work, err));
     forward_prepare(work);
     if (!work->count) return GESSO_OK;
+    for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
     TRY(m->be->ops->run(m->be, work, forward_program, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         if (s->last_state) TRY(fetch_last_state(m, s, err));

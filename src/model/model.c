@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "model/forward.h"
+#include "model/vision.h"
 
 enum { VECTOR_ALIGNMENT = 64 }; /* in floats */
 
@@ -39,10 +40,15 @@ static size_t vector_floats(const model *m) {
     return floats;
 }
 
+size_t model_weight_bytes(const model *m, const backend *be, const backend_limits *limits) {
+    size_t bytes = vector_floats(m) * sizeof(float);
+    for (size_t i = 0; i < m->matrix_count; i++) bytes += be->ops->matrix_bytes(be, limits, m->matrices[i]);
+    return bytes;
+}
+
 model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits) {
-    model_footprint bytes = {.weights = vector_floats(m) * sizeof(float),
+    model_footprint bytes = {.weights = model_weight_bytes(m, be, limits),
                              .scratch = be->ops->scratch_bytes(be, limits) + forward_workspace_bytes(be, limits)};
-    for (size_t i = 0; i < m->matrix_count; i++) bytes.weights += be->ops->matrix_bytes(be, limits, m->matrices[i]);
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
         bytes.page[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
     return bytes;
@@ -59,6 +65,15 @@ static gesso_status load_vectors(model *m, gesso_error *err) {
     return GESSO_OK;
 }
 
+gesso_status model_load_weights(model *m, backend *be, gesso_error *err) {
+    m->be = be;
+    if (!(m->vector_memory = be->ops->allocate(be, vector_floats(m) * sizeof(float))))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for the weights", be->name);
+    TRY(load_vectors(m, err));
+    for (size_t i = 0; i < m->matrix_count; i++) TRY(be->ops->load_matrix(be, m->matrices[i], err));
+    return GESSO_OK;
+}
+
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
     m->be = be;
     m->limits = *limits;
@@ -67,31 +82,37 @@ gesso_status model_load(model *m, backend *be, const backend_limits *limits, ges
         m->page_bytes[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
     }
     TRY(be->ops->reserve(be, limits, err));
-    m->workspace = be->ops->allocate(be, forward_workspace_bytes(be, limits));
-    m->vector_memory = be->ops->allocate(be, vector_floats(m) * sizeof(float));
-    if (!m->workspace || !m->vector_memory)
+    if (!(m->workspace = be->ops->allocate(be, forward_workspace_bytes(be, limits))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
                          be->name, limits->rows);
-    TRY(load_vectors(m, err));
-    for (size_t i = 0; i < m->matrix_count; i++) TRY(be->ops->load_matrix(be, m->matrices[i], err));
-    return GESSO_OK;
+    return model_load_weights(m, be, err);
 }
 
-void model_free(model *m) {
-    if (!m) return;
+void model_unload_weights(model *m) {
+    if (!m->be) return;
+    for (size_t i = 0; i < m->matrix_count; i++) m->be->ops->free_matrix(m->be, m->matrices[i]);
+    m->be->ops->release(m->be, m->vector_memory);
+    m->be->ops->release(m->be, m->workspace);
+    m->vector_memory = m->workspace = NULL;
+    m->be = NULL;
+}
+
+void model_free_description(model *m) {
     for (size_t i = 0; i < m->matrix_count; i++) {
-        if (m->be) m->be->ops->free_matrix(m->be, m->matrices[i]);
         free(m->matrices[i]->source.parts);
         free(m->matrices[i]);
     }
     for (size_t i = 0; i < m->vector_count; i++) free(m->vectors[i]);
-    if (m->be) {
-        m->be->ops->release(m->be, m->vector_memory);
-        m->be->ops->release(m->be, m->workspace);
-    }
-    checkpoint_close(&m->source);
     free((void *)m->matrices);
     free((void *)m->vectors);
     free(m->layers);
+}
+
+void model_free(model *m) {
+    if (!m) return;
+    vision_free(m->vision);
+    model_unload_weights(m);
+    model_free_description(m);
+    checkpoint_close(&m->source);
     free(m);
 }

@@ -8,6 +8,8 @@
 enum { CACHE_FULL, CACHE_SLIDING };
 enum { END_IDS_MAX = 32 };
 
+typedef struct vision_tower vision_tower;
+
 typedef struct {
     const vector *norm; /* of the input */
     const matrix *gate_up, *down;
@@ -44,6 +46,9 @@ typedef struct {
     size_t canvas_length; /* 0 unless the model denoises */
     mlp self_conditioning;
 
+    vision_tower *vision; /* or NULL, with the reason beside it */
+    gesso_error no_vision;
+
     gesso_request_options defaults;
     int32_t end_ids[END_IDS_MAX];
     size_t end_id_count;
@@ -61,8 +66,8 @@ typedef struct {
     void *vector_memory, *workspace;
 } model;
 
-/* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic and
- * experts_touched. */
+/* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
+ * experts_touched and image_tokens. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
 /* Before its backend is closed. Accepts NULL. */
 void model_free(model *m);
@@ -79,3 +84,9 @@ typedef struct {
 model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits);
 /* Borrows the backend until model_free. */
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err);
+
+/* The parts of the above that a vision tower's own description needs too. */
+size_t model_weight_bytes(const model *m, const backend *be, const backend_limits *limits);
+gesso_status model_load_weights(model *m, backend *be, gesso_error *err);
+void model_unload_weights(model *m);
+void model_free_description(model *m);

@@ -6,7 +6,8 @@
 enum { MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
 static const float EPSILON = 1e-3f;
 
-typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL } style;
+typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL, STYLE_TOWER } style;
+enum { GRID_ACROSS = 9 }; /* of STYLE_TOWER, which is told by its fewer frequencies */
 
 typedef struct {
     size_t heads, kv_heads, head_dim;
@@ -54,7 +55,7 @@ static attention_shape shape_of(rig *r, const geometry *g, size_t window) {
                          .scale = gemma ? 1 : sharpness,
                          .normalize_values = gemma,
                          .values_from_keys = g->style == STYLE_GEMMA_FULL,
-                         .frequencies = rig_vector_of(r, frequencies, dim / 2),
+                         .frequencies = rig_vector_of(r, frequencies, g->style == STYLE_TOWER ? dim / 4 : dim / 2),
                          .cache_kind = window ? 1 : 0};
     if (g->style != STYLE_LLAMA) {
         a.q_norm = gemma ? rig_vector(r, dim, sharpness, sharpness / 3) : rig_vector(r, dim, 1, 0.3f);
@@ -64,17 +65,26 @@ static attention_shape shape_of(rig *r, const geometry *g, size_t window) {
     return a;
 }
 
-static void reference_rotate(const attention_shape *a, const float *from, const vector *norm, size_t position,
-                             double *x) {
-    const size_t half = a->head_dim / 2;
-    for (size_t i = 0; i < a->head_dim; i++) x[i] = from[i];
-    if (norm) reference_norm(x, a->head_dim, norm, EPSILON);
+static size_t grid_across(const attention_shape *a) {
+    return a->frequencies->length < a->head_dim / 2 ? GRID_ACROSS : 0;
+}
+
+static void reference_turn(const vector *frequencies, size_t place, double *x) {
+    const size_t half = frequencies->length;
     for (size_t i = 0; i < half; i++) {
-        const double angle = (float)position * a->frequencies->host[i], low = x[i], high = x[half + i];
+        const double angle = (float)place * frequencies->host[i], low = x[i], high = x[half + i];
         const double cosine = cos(angle), sine = sin(angle);
         x[i] = low * cosine - high * sine;
         x[half + i] = high * cosine + low * sine;
     }
+}
+
+static void reference_rotate(const attention_shape *a, const float *from, const vector *norm, size_t position,
+                             double *x) {
+    for (size_t i = 0; i < a->head_dim; i++) x[i] = from[i];
+    if (norm) reference_norm(x, a->head_dim, norm, EPSILON);
+    reference_turn(a->frequencies, grid_across(a) ? position % GRID_ACROSS : position, x);
+    if (grid_across(a)) reference_turn(a->frequencies, position / GRID_ACROSS, x + a->head_dim / 2);
 }
 
 /* Leaves in a page what a request that overflowed would. */
@@ -129,8 +139,14 @@ static void write_history(rig *r, const attention_shape *a, sequence *s) {
  * Rounding the weights and the values adds their own shares. `weights` is scratch for [keys, 2]. */
 static void reference_query(const rig *r, const attention_shape *a, const sequence *seq, const span *s, size_t row,
                             size_t head, double *weights, estimate *out) {
-    const size_t dim = a->head_dim, kv = a->kv_heads * dim, first = span_first_key(s, row, a->window);
-    const size_t keys = span_end_key(s, row) - first;
+    const size_t dim = a->head_dim, kv = a->kv_heads * dim, position = s->position + row;
+    size_t first = span_first_key(s, row, a->window), end = span_end_key(s, row);
+    for (size_t i = 0; a->images != IMAGES_CAUSAL && i < s->image_count; i++) {
+        if (position - s->images[i].position >= s->images[i].image->tokens) continue;
+        end = image_end(&s->images[i]);
+        if (a->images == IMAGES_WHOLE) first = size_min(first, s->images[i].position);
+    }
+    const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
     double q[512], mass = 0, *shifts = weights + keys;
     reference_rotate(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
@@ -174,7 +190,10 @@ static void compare_span(rig *r, const attention_shape *a, const sequence *seq, 
     }
 }
 
-static void check(rig *r, const geometry *g, const scenario *c) {
+/* With `images`, the last span is of 200 rows from position 90, and holds two. */
+static void check_seeing(rig *r, const geometry *g, const scenario *c, bool images, image_sight sight) {
+    static const image small = {.tokens = 5}, large = {.tokens = 140};
+    static const placed_image shown[] = {{&small, 90}, {&large, 120}};
     span spans[MOST_SPANS] = {0};
     sequence sequences[MOST_SPANS] = {0};
     backend_limits limits = {.heads = g->heads, .head_dim = g->head_dim, .window = c->window};
@@ -195,7 +214,10 @@ static void check(rig *r, const geometry *g, const scenario *c) {
     limits.rows = size_max(rows, HISTORY_CHUNK);
     if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu", c->name, g->heads, g->kv_heads, g->head_dim)) return;
 
-    const attention_shape a = shape_of(r, g, c->window);
+    attention_shape a = shape_of(r, g, c->window);
+    a.images = sight;
+    spans[count - 1].images = shown;
+    spans[count - 1].image_count = images ? COUNT(shown) : 0;
     for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
         fill_sequence(r, &a, seq, c->stale_nan);
         write_history(r, &a, seq);
@@ -210,7 +232,8 @@ static void check(rig *r, const geometry *g, const scenario *c) {
     attention_op op = {.shape = &a,
                        .epsilon = EPSILON,
                        .qkv = rig_activations(r, qkv, rows * width),
-                       .out = rig_activations(r, NULL, out_count)};
+                       .out = rig_activations(r, NULL, out_count),
+                       .grid_across = grid_across(&a)};
     rig_run(r, spans, count, program, &op);
 
     const float *out = rig_read_activations(r, op.out, out_count);
@@ -218,6 +241,15 @@ static void check(rig *r, const geometry *g, const scenario *c) {
     for (size_t i = 0; i < count; i++) compare_span(r, &a, &sequences[c->spans[i].sequence], &spans[i], out, &t);
     rig_judge(r, &t);
     rig_end(r);
+}
+
+static void check(rig *r, const geometry *g, const scenario *c) { check_seeing(r, g, c, false, IMAGES_CAUSAL); }
+
+static void check_images(rig *r, const geometry *g) {
+    static const char *const names[] = {"images, causal", "images, seen ahead", "images, seen whole"};
+    for (image_sight sight = IMAGES_CAUSAL; sight <= IMAGES_WHOLE; sight++)
+        check_seeing(r, g, &(scenario){names[sight], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
+                     true, sight);
 }
 
 static void cases(rig *r) {
@@ -245,6 +277,10 @@ static void cases(rig *r) {
     };
     for (size_t g = 0; g < COUNT(geometries); g++)
         for (size_t s = 0; s < COUNT(scenarios); s++) check(r, &geometries[g], &scenarios[s]);
+
+    for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
+    check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 135}}, false});
+    check(r, &(geometry){2, 1, 32, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 27}}, false});
 
     static const size_t edges[] = {2, 7, 8, 9, 15, 16, 17, 31, 32, 64, 127, 128, 129, 300};
     for (size_t i = 0; i < COUNT(edges); i++) {

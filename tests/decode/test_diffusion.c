@@ -43,7 +43,7 @@ static gesso_status try_start(script *s, const gesso_request_options *options, g
 }
 
 static const span *plan(script *s) {
-    s->span_count = s->d->ops->plan(s->d, (decoder_room){64, 64}, s->spans);
+    s->span_count = s->d->ops->plan(s->d, (decoder_room){.rows = 64, .chunk_rows = 64}, s->spans);
     CHECK(s->span_count, "nothing was planned");
     return &s->spans[s->span_count - 1];
 }

@@ -80,7 +80,12 @@ static engine_ticket submit(engine *e, const json_t *recorded, reply *r) {
     o.drafts = true;
     gesso_error err;
     engine_ticket ticket = 0;
-    CHECK_OK(engine_submit(e, &o, &(listener){r, on_tokens, on_draft, .end = on_end}, &ticket, &err));
+    const image_format *format = NULL;
+    engine_image_format(e, &format, NULL);
+    const placed_image shown = recorded_image(recorded, format);
+    CHECK_OK(engine_submit(e, &o, &shown, shown.image != NULL, &(listener){r, on_tokens, on_draft, .end = on_end},
+                           &ticket, &err));
+    image_release(shown.image);
     free(stop_ids);
     free(prompt);
     return ticket;
@@ -122,7 +127,6 @@ static void check_reply(reply *r, bool step_for_step) {
 
 /* Whether the reply must come out as recorded. Only `exact` follows the close calls. */
 static bool is_binding(const json_t *recorded, bool exact) {
-    if (json_member(recorded, "image")) return false;
     if (json_member(recorded, "min_margin")) return exact || json_number_value(json_member(recorded, "min_margin")) > 1;
     return json_is_true(json_member(recorded, exact ? "steady" : "robust"));
 }

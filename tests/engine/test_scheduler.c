@@ -42,8 +42,9 @@ static stage *stage_new(size_t canvas_length, size_t prefix_budget) {
     CHECK(b, "out of memory");
     b->be.ops = &ops;
     b->pages = (cache){.be = &b->be, .page_bytes = {PAGE_BYTES, PAGE_BYTES}, .window = WINDOW, .budget = 1 << 24};
-    b->s = (scheduler){
-        .prefixes = {.pages = &b->pages, .budget = prefix_budget}, .room = {ROWS, ROWS}, .running = b->running};
+    b->s = (scheduler){.prefixes = {.pages = &b->pages, .budget = prefix_budget},
+                       .room = {.rows = ROWS, .chunk_rows = ROWS},
+                       .running = b->running};
     b->canvas_length = canvas_length;
     for (int32_t i = 0; i < LONG; i++) b->tokens[i] = i;
     return b;
@@ -137,7 +138,7 @@ static void test_canvases_and_a_prompt_share_the_passes(void **state) {
 
 static prefix_match try_resume(stage *b, size_t shared_tokens) {
     cache_sequence resumed = {0};
-    const prefix_match match = prefixes_resume(&b->s.prefixes, b->tokens, shared_tokens, &resumed);
+    const prefix_match match = prefixes_resume(&b->s.prefixes, b->tokens, &(sequence_key){0}, shared_tokens, &resumed);
     span next = {.position = match.resumed};
     cache_attach(&resumed, &next);
     for (size_t key = 0; key < match.resumed; key++) {

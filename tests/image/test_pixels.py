@@ -133,8 +133,8 @@ def test_a_file_cut_anywhere_is_refused(convert, kind):
 @pytest.mark.parametrize("kind", KINDS)
 def test_damage_gives_pixels_or_a_reason(convert, kind):
     file, rng = saved(scene(20, 20), kind), random.Random(0)
-    places = [rng.randrange(12, len(file)) for _ in range(150)]
-    results = convert([file[:at] + bytes([file[at] ^ 1 << at % 8]) + file[at + 1 :] for at in places])
+    places = [*range(12, 60), *rng.sample(range(60, len(file)), 60), *range(len(file) - 20, len(file))]
+    results = convert([file[:at] + bytes([file[at] ^ 0xFF]) + file[at + 1 :] for at in places])
     reasons = [result for result in results if isinstance(result, str)]
     assert reasons and all(reason.startswith("the ") for reason in reasons)
 
@@ -165,7 +165,7 @@ def test_other_files_are_refused(convert):
 def test_resizing_is_the_processors(convert, tokens):
     from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 
-    sizes = [(1, 1), (64, 48), (480, 336), (960, 672), (1280, 720), (333, 1001), (3000, 7), (5, 2000), (281, 1)]
+    sizes = [(1, 1), (64, 48), (480, 336), (960, 672), (1280, 720), (333, 1001), (800, 1600), (3000, 7), (5, 2000)]
     pictures = [scene(*size) for size in sizes]
     processor = Gemma4ImageProcessorPil(max_soft_tokens=tokens)
     for picture, got in zip(pictures, convert([saved(p, compress_level=0) for p in pictures], tokens), strict=True):

@@ -79,16 +79,20 @@ static void check_model(const setup *where, const char *name, const char *record
     json_t *file = read_json(path);
     gesso_model_options options = setup_options(where, folder);
     options.prefill_step_size = chunk;
+    const bool exact = where->precision == GESSO_PRECISION_EXACT;
     session s;
     session_open(&s, &options);
-    errors e = {0};
+    errors e = {0}, tied = {0};
     size_t index = 0;
     const json_t *recorded = NULL;
     json_array_foreach (json_member(file, "cases"), index, recorded) {
-        if (json_member(recorded, "image")) continue;
+        if (s.model->vision) session_show(&s, recorded_image(recorded, &s.model->vision->format));
         cache_release(&s.place.pages, &s.pages);
         s.length = 0;
-        (s.model->canvas_length ? compare_canvas : compare_reply)(&s, recorded, &e);
+        /* One row of this image has two experts whose scores are 7e-7 apart, so rounding chooses between them, and
+         * moves the logits by 0.004. test_vision.py holds it to 1e-3 of transformers with that choice made each way. */
+        const bool has_tie = json_member(recorded, "image") && strcmp(name, "tiny-diffusion") == 0;
+        (s.model->canvas_length ? compare_canvas : compare_reply)(&s, recorded, has_tie && exact ? &tied : &e);
     }
     session_close(&s);
     json_decref(file);
@@ -96,7 +100,8 @@ static void check_model(const setup *where, const char *name, const char *record
     const double mean = e.sum / (double)e.count;
     print_message("%s, %s, chunks of %zu: mean error %.2g, worst %.2g\n", name, where->name, chunk, mean, e.worst);
     CHECK(e.count > 1000, "only %zu logits were compared", e.count);
-    if (where->precision == GESSO_PRECISION_EXACT) CHECK(e.worst <= 1e-3, "the worst error is over 1e-3");
+    if (exact) CHECK(e.worst <= 1e-3, "the worst error is over 1e-3");
+    CHECK(tied.worst <= 5e-3, "the image's logits are off by %.2g", tied.worst);
     CHECK(mean <= 2 * BF16_MEAN_ERROR, "the mean error is over twice that of bfloat16");
 }
 

@@ -152,9 +152,9 @@ def test_half_a_surrogate_pair_becomes_a_replacement_character(gemma):
 
 
 @pytest.mark.parametrize("url", ["/etc/hostname", "file:///etc/hostname"])
-def test_an_image_address_is_refused(gemma, url):
+def test_an_image_address_is_refused(diffusion, url):
     body = {"messages": user([{"type": "image_url", "image_url": {"url": url}}])}
-    assert "image_url" in gemma.post(CHAT, body).refusal(400)
+    assert "must have the form data:" in diffusion.post(CHAT, body).refusal(400)
 
 
 def test_real_schemas(gemma):

@@ -13,7 +13,7 @@ DIVISOR = 0.8
 def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
     """Every row of the prompt; or a plain pass over the canvas, then a self-conditioned one."""
     with tempfile.TemporaryDirectory() as scratch:
-        job = {"model": str(folder), "device": "cpu", "prompt": prompt, "file": f"{scratch}/logits.f32"}
+        job = {"model": str(folder), "device": "cpu", "prompt_ids": prompt, "file": f"{scratch}/logits.f32"}
         job |= {"canvas": canvas, "divisor": DIVISOR} if canvas else {"outputs": len(prompt)}
         Path(scratch, "job.json").write_text(json.dumps(job | settings))
         subprocess.run([build_dir / "tests" / "dump_logits", f"{scratch}/job.json"], check=True)

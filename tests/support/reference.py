@@ -92,12 +92,42 @@ def random_ids(count, vocabulary, seed):
     return np.random.default_rng(seed).integers(3, vocabulary, count).tolist()
 
 
-def reference_logits(model, prompt, canvas=None):
-    """Every row of the prompt; or a plain pass over the canvas, then a self-conditioned one."""
+def image_inputs(images, tokens, device="cpu"):
+    """What the model takes for some pictures, and the first one's number of tokens."""
+    from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
+
+    made = Gemma4ImageProcessorPil(max_soft_tokens=tokens)(images, return_tensors="pt")
+    inputs = {name: made[name].to(device) for name in ["pixel_values", "image_position_ids"]}
+    return inputs, int(made["num_soft_tokens_per_image"][0])
+
+
+def prompt_inputs(model, prompt, images=None):
     ids = torch.tensor([prompt], device=model.device)
+    if not images:
+        return {"input_ids": ids}
+    return {"input_ids": ids, "mm_token_type_ids": (ids == model.config.image_token_id).long(), **images}
+
+
+def canvas_logits(model, prompt, images=None):
+    """Caches the prompt, with the masks that `generate` makes. Gives a function that runs a canvas after it."""
+    inputs, encoder = prompt_inputs(model, prompt, images), model.model.encoder
+    cache = transformers.DynamicCache(config=model.config.text_config)
+    shape = torch.empty(1, len(prompt), 0, dtype=model.dtype, device=model.device)
+    masks = encoder.create_masks_for_generate(model.config, shape, None, cache, None, inputs.get("mm_token_type_ids"))
+    cache = encoder(**inputs, attention_mask=masks, past_key_values=cache).past_key_values
+
+    def run(canvas, conditioning=None):
+        ids = torch.tensor([canvas], device=model.device)
+        return model(past_key_values=cache, decoder_input_ids=ids, self_conditioning_logits=conditioning).logits
+
+    return run
+
+
+def reference_logits(model, prompt, canvas=None, images=None):
+    """Every row of the prompt; or a plain pass over the canvas, then a self-conditioned one."""
     if canvas is None:
-        return model(input_ids=ids).logits[0].float().cpu().numpy()
-    inputs = {"input_ids": ids, "decoder_input_ids": torch.tensor([canvas], device=model.device)}
-    plain = model(**inputs).logits
-    conditioned = model(**inputs, self_conditioning_logits=(plain / DIVISOR).to(model.dtype)).logits
+        return model(**prompt_inputs(model, prompt, images)).logits[0].float().cpu().numpy()
+    run = canvas_logits(model, prompt, images)
+    plain = run(canvas)
+    conditioned = run(canvas, (plain / DIVISOR).to(model.dtype))
     return torch.cat([plain[0], conditioned[0]]).float().cpu().numpy()

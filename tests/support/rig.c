@@ -252,6 +252,7 @@ batch rig_run(rig *r, span *spans, size_t count, backend_program *program, void 
     for (span *s = spans; s < spans + count; s++) {
         s->first_row = work.rows;
         work.rows += s->rows;
+        work.has_images |= s->image_count > 0;
         work.outputs += s->outputs;
         if (s->mode == SPAN_CANVAS) work.canvas_rows += s->rows;
         if (!s->tokens) s->tokens = rig_host(r, s->rows, sizeof *s->tokens);

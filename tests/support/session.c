@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "model/forward.h"
 
 const setup setup_exact = {"exact", "cpu", NULL, GESSO_PRECISION_EXACT};
@@ -57,18 +58,31 @@ static void run_span(session *s, span one) {
     free(one.choices);
 }
 
+void session_show(session *s, placed_image shown) {
+    gesso_error err;
+    if (shown.image && !s->model->vision->be) CHECK_OK(vision_load(s->model->vision, s->place.be, &err));
+    s->image = shown;
+}
+
 void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits) {
     for (size_t first = 0, rows; first < count; first += rows) {
         rows = size_min(s->place.chunk_rows, count - first);
+        const size_t until_image = s->image.image ? s->image.position - s->length : SIZE_MAX;
+        const bool shows = until_image == 0;
+        rows = shows ? s->image.image->tokens : size_min(rows, until_image);
         const size_t after = count - first - rows, wanted = outputs > after ? size_min(outputs - after, rows) : 0;
         run_span(s, (span){.tokens = tokens + first,
                            .rows = rows,
+                           .images = &s->image,
+                           .image_count = shows,
                            .outputs = wanted,
                            .sampling.divisor = 1,
                            .logits = wanted ? logits + (outputs - after - wanted) * s->model->vocabulary : NULL});
         s->length += rows;
         cache_trim(&s->place.pages, &s->pages, s->length);
     }
+    image_release(s->image.image);
+    s->image.image = NULL;
 }
 
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits) {
@@ -87,4 +101,23 @@ int32_t *ids_from_json(const json_t *array) {
     CHECK(ids, "out of memory");
     for (size_t i = 0; i < json_array_size(array); i++) ids[i] = (int32_t)json_integer_value(json_array_get(array, i));
     return ids;
+}
+
+placed_image recorded_image(const json_t *recorded, const image_format *format) {
+    const char *name = json_string_value(json_member(recorded, "image"));
+    placed_image placed = {0};
+    if (!name) return placed;
+    gesso_error err;
+    char path[PATH_MAX];
+    buffer file = {0};
+    CHECK_OK(path_join(path, *name == '/' ? "" : "tests/models/expected", name, &err));
+    CHECK_OK(file_read(path, &file, &err));
+    CHECK_OK(image_new(file.data, file.length, format->budget, &placed.image, &err));
+    buffer_free(&file);
+    const json_t *ids = json_member(recorded, "prompt_ids");
+    size_t soft = 0;
+    for (size_t i = json_array_size(ids); i--;)
+        if (json_integer_value(json_array_get(ids, i)) == format->soft_id) placed.position = i, soft++;
+    CHECK(soft == placed.image->tokens, "the image has %zu tokens, not %zu", placed.image->tokens, soft);
+    return placed;
 }

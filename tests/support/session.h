@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/placement.h"
+#include "model/vision.h"
 #include "support/check.h"
 
 typedef struct {
@@ -10,6 +11,7 @@ typedef struct {
     cache_sequence pages;
     size_t length;
     float *signal;
+    placed_image image; /* of the next prompt, if any */
 } session;
 
 /* The devices and precisions that models are tested on. */
@@ -26,6 +28,8 @@ void setup_require(const setup *s);
 
 void session_open(session *s, const gesso_model_options *options);
 void session_close(session *s);
+/* Puts an image in the prompt that is fed next, and takes over the reference. */
+void session_show(session *s, placed_image shown);
 /* Caches the tokens, in chunks of the options' prefill_step_size. `logits`, if not NULL, gets the last `outputs` rows.
  */
 void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits);
@@ -34,3 +38,5 @@ void session_denoise(session *s, const int32_t *canvas, size_t width, bool condi
 
 /* The ids in a JSON array. The caller frees them. */
 int32_t *ids_from_json(const json_t *array);
+/* The image of a recorded case, if it has one, at its place among the case's prompt_ids. The caller releases it. */
+placed_image recorded_image(const json_t *recorded, const image_format *format);

@@ -2,17 +2,38 @@
  *
  *     dump_logits JOB.json
  *
- * The job has "model", "device", "kernels", "precision", "chunk", "prompt", "outputs" and "file". The file gets the
+ * The job has "model", "device", "kernels", "precision", "chunk", "prompt_ids", "outputs" and "file". The file gets the
  * prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one that is self-conditioned
- * on the plain one's logits over "divisor". */
+ * on the plain one's logits over "divisor". The prompt may hold an "image", of at most "image_tokens", whose features
+ * go to the file "features". */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/float16.h"
 #include "support/session.h"
 
 static void write_rows(FILE *out, const float *logits, size_t rows, size_t vocabulary) {
     CHECK(fwrite(logits, vocabulary * sizeof *logits, rows, out) == rows, "cannot write the logits");
+}
+
+static void write_features(const session *s, const char *path) {
+    gesso_error err;
+    backend *be = s->place.be;
+    const size_t count = s->image.image->tokens * s->model->hidden;
+    const void *features = NULL;
+    void *stored = calloc(count, be->activation_bytes);
+    FILE *out = fopen(path, "wb");
+    CHECK(stored && out, "cannot set up the output");
+    CHECK_OK(vision_encode(s->model->vision, s->image.image, &features, &err));
+    CHECK_OK(be->ops->download(be, stored, features, count * be->activation_bytes, &err));
+    for (size_t i = 0; i < count; i++) {
+        const float value =
+            be->activation_bytes == sizeof value ? ((float *)stored)[i] : bf16_to_f32(((bf16 *)stored)[i]);
+        write_rows(out, &value, 1, 1);
+    }
+    CHECK(fclose(out) == 0, "cannot write the features");
+    free(stored);
 }
 
 int main(int argc, char **argv) {
@@ -24,17 +45,24 @@ int main(int argc, char **argv) {
                          precision && strcmp(precision, "exact") == 0 ? GESSO_PRECISION_EXACT : GESSO_PRECISION_FAST};
     gesso_model_options options = setup_options(&where, json_string_value(json_member(job, "model")));
     options.prefill_step_size = (size_t)json_integer_value(json_member(job, "chunk"));
+    options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
     session s;
     session_open(&s, &options);
+    if (json_member(job, "image")) {
+        CHECK(s.model->vision, "%s", s.model->no_vision.message);
+        session_show(&s, recorded_image(job, &s.model->vision->format));
+        write_features(&s, json_string_value(json_member(job, "features")));
+    }
 
     const size_t outputs = (size_t)json_integer_value(json_member(job, "outputs")), vocabulary = s.model->vocabulary;
     const size_t width = json_array_size(json_member(job, "canvas"));
-    int32_t *prompt = ids_from_json(json_member(job, "prompt")), *canvas = ids_from_json(json_member(job, "canvas"));
+    int32_t *prompt = ids_from_json(json_member(job, "prompt_ids")),
+            *canvas = ids_from_json(json_member(job, "canvas"));
     float *logits = calloc(size_max(outputs, width) + 1, vocabulary * sizeof *logits);
     FILE *out = fopen(json_string_value(json_member(job, "file")), "wb");
     CHECK(logits && out, "cannot set up the output");
 
-    session_feed(&s, prompt, json_array_size(json_member(job, "prompt")), outputs, logits);
+    session_feed(&s, prompt, json_array_size(json_member(job, "prompt_ids")), outputs, logits);
     write_rows(out, logits, outputs, vocabulary);
     for (int conditioned = 0; width && conditioned <= 1; conditioned++) {
         session_denoise(&s, canvas, width, conditioned, (float)json_number_value(json_member(job, "divisor")), logits);

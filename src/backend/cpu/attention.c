@@ -49,15 +49,29 @@ static size_t value_index(size_t head_dim, size_t token, size_t dim) {
 /* ---- Writing ---- */
 
 typedef struct {
+    size_t axes, pairs; /* a head has one part for each axis, of twice `pairs` dimensions */
     float cos[MOST_HEAD_DIM / 2], sin[MOST_HEAD_DIM / 2];
 } rotation;
 
-static void rotate(float *restrict x, size_t half, const rotation *restrict by) {
-    for (size_t i = 0; i < half; i++) {
-        const float a = x[i], b = x[half + i];
-        x[i] = a * by->cos[i] - b * by->sin[i];
-        x[half + i] = b * by->cos[i] + a * by->sin[i];
+static void rotation_at(const attention_op *op, size_t position, rotation *out) {
+    const size_t across = op->grid_across;
+    out->axes = across ? 2 : 1;
+    out->pairs = op->shape->head_dim / 2 / out->axes;
+    for (size_t axis = 0, at = 0; axis < out->axes; axis++) {
+        const size_t place = !across ? position : axis ? position / across : position % across;
+        for (size_t i = 0; i < out->pairs; i++, at++)
+            sincosf((float)place * op->shape->frequencies->data[i], &out->sin[at], &out->cos[at]);
     }
+}
+
+static void rotate(float *restrict x, const rotation *restrict by) {
+    const size_t pairs = by->pairs;
+    for (size_t first = 0; first < by->axes * pairs; first += pairs, x += 2 * pairs)
+        for (size_t i = 0; i < pairs; i++) {
+            const float a = x[i], b = x[pairs + i];
+            x[i] = a * by->cos[first + i] - b * by->sin[first + i];
+            x[pairs + i] = b * by->cos[first + i] + a * by->sin[first + i];
+        }
 }
 
 static void store_token(const attention_job *job, void *head, size_t token, const float *key, const float *value) {
@@ -86,18 +100,17 @@ static void write_row(const attention_job *job, size_t row) {
     const float *v = shape->values_from_keys ? k : k + shape->kv_heads * dim;
 
     rotation turn;
-    for (size_t i = 0; i < dim / 2; i++)
-        sincosf((float)position * shape->frequencies->data[i], &turn.sin[i], &turn.cos[i]);
+    rotation_at(op, position, &turn);
     for (size_t h = 0; op->out && h < shape->heads; h++) {
         float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;
         norm_row(query, q + h * dim, dim, shape->q_norm, op->epsilon);
-        rotate(query, dim / 2, &turn);
+        rotate(query, &turn);
         scale_row(query, query, dim, shape->scale);
     }
     for (size_t h = 0; h < shape->kv_heads; h++, k += dim, v += dim) {
         float key[MOST_HEAD_DIM], value[MOST_HEAD_DIM];
         norm_row(key, k, dim, shape->k_norm, op->epsilon);
-        rotate(key, dim / 2, &turn);
+        rotate(key, &turn);
         scale_row(value, v, dim, shape->normalize_values ? norm_factor(v, dim, op->epsilon) : 1);
         store_token(job, head_in_page(job, s, position, h), position % PAGE_TOKENS, key, value);
     }
@@ -201,6 +214,9 @@ static void attend_tile(void *context, size_t index, size_t worker) {
         set.queries[q] = job->cpu->scratch.queries + offsets[q];
         set.first_key[q] = span_first_key(s, row, shape->window);
         set.end_key[q] = span_end_key(s, row);
+        const placed_image *own = shape->images == IMAGES_CAUSAL ? NULL : span_image_at(s, row);
+        if (own) set.end_key[q] = image_end(own);
+        if (own && shape->images == IMAGES_WHOLE) set.first_key[q] = size_min(set.first_key[q], own->position);
         set.top[q] = -INFINITY;
     }
     const size_t end = set.end_key[set.count - 1];

@@ -105,8 +105,17 @@ static void close_backend(backend *be) {
     free(be);
 }
 
+static gesso_status open_sibling(const backend *be, backend **out, gesso_error *err) {
+    const cpu_backend *cpu = (const cpu_backend *)be;
+    return cpu_backend_open(&(backend_options){.kernels = be->kernels,
+                                               .precision = cpu->exact ? GESSO_PRECISION_EXACT : GESSO_PRECISION_FAST,
+                                               .threads = pool_threads(cpu->team)},
+                            out, err);
+}
+
 static const backend_ops operations = {
     .close = close_backend,
+    .open_sibling = open_sibling,
     .free_bytes = free_bytes,
     .peak_bytes = peak_bytes,
     .allocate = allocate,
@@ -127,6 +136,8 @@ static const backend_ops operations = {
     .attention = cpu_attention,
     .experts = cpu_experts,
     .head = cpu_head,
+    .patches = cpu_patches,
+    .pool = cpu_pool,
 };
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {

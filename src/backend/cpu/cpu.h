@@ -67,6 +67,8 @@ void cpu_linear(backend *be, const linear_op *op);
 void cpu_attention(backend *be, const attention_op *op);
 void cpu_experts(backend *be, const experts_op *op);
 void cpu_head(backend *be, const head_op *op);
+void cpu_patches(backend *be, const patches_op *op);
+void cpu_pool(backend *be, const pool_op *op);
 
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* What a worker needs for attention. */

@@ -16,6 +16,10 @@ static void embed_row(void *context, size_t row, size_t worker) {
     const span *s = span_of_row(job->work, row);
     const size_t hidden = op->table->cols, offset = row - s->first_row;
     float *residual = op->residual + row * hidden;
+    if (span_image_at(s, offset)) {
+        memcpy(residual, (const float *)op->features + row * hidden, hidden * sizeof *residual);
+        return;
+    }
     matrix_read_row(op->table, (size_t)s->tokens[offset], residual);
     scale_row(residual, residual, hidden, op->scale);
 

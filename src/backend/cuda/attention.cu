@@ -13,10 +13,11 @@ namespace {
 
 constexpr int GROUP_THREADS = 4 * WARP, THREADS = 2 * GROUP_THREADS;
 
-template <int DIM_, bool HOPPER_>
+/* Batches with images have kernels of their own, so that text alone pays nothing for them. */
+template <int DIM_, bool HOPPER_, bool IMAGES_>
 struct config {
     static constexpr int DIM = DIM_, OUT_DIM = DIM < 256 ? DIM : 256, QUERIES = DIM <= 256 ? 128 : 64;
-    static constexpr bool HOPPER = HOPPER_;
+    static constexpr bool HOPPER = HOPPER_, IMAGES = IMAGES_;
     /* Without Hopper, everything must fit in 99 KB. */
     static constexpr int TILE_BYTES = DIM <= 128 ? PAGE_TOKENS * DIM * 2 : (HOPPER ? 32 : 16) * 1024;
     static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = HOPPER || DIM <= 128 ? 4 : 2;
@@ -117,9 +118,15 @@ struct key_range {
     int first, end;
 };
 
-__device__ key_range visible_keys(const device_span &s, int row, int window) {
-    const int anchor = s.position + (s.canvas ? 0 : row);
-    return {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
+template <class C>
+__device__ key_range visible_keys(const attention_job &job, const device_span &s, int row) {
+    const int anchor = s.position + (s.canvas ? 0 : row), window = job.window;
+    key_range keys = {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
+    if constexpr (C::IMAGES) {
+        const image_extent own = job.row_images[s.first_row + row];
+        if (own.end) keys = {job.whole_images ? min(keys.first, own.first) : keys.first, own.end};
+    }
+    return keys;
 }
 
 /* The running softmax of one of a thread's two queries, in powers of 2. Four lanes share a query. */
@@ -175,8 +182,8 @@ struct assignment {
         a.s = *s;
         a.first_query = block * C::QUERIES;
         a.count = min(C::QUERIES, a.s.rows * a.sharing - a.first_query);
-        const int first = visible_keys(a.s, a.row(0), job.window).first / C::KEYS;
-        const int all = ceil_div(visible_keys(a.s, a.row(a.count - 1), job.window).end, C::KEYS) - first;
+        const int first = visible_keys<C>(job, a.s, a.row(0)).first / C::KEYS;
+        const int all = ceil_div(visible_keys<C>(job, a.s, a.row(a.count - 1)).end, C::KEYS) - first;
         a.first_tile = first + all * int(blockIdx.z) / job.splits;
         a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
         return a;
@@ -244,7 +251,7 @@ __device__ void attend(const attention_job &job) {
     running_softmax softmax[2];
     for (int half = 0; half < 2; half++)
         softmax[half].sees =
-            visible_keys(mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)), job.window);
+            visible_keys<C>(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
     float out[C::OUT_DIM / 2] = {};
 #pragma unroll 1
     for (int item = 0; item < 2 * mine.tiles; item += 2) {
@@ -338,15 +345,20 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job)
     (out * (1 / sum)).store(job.out + at);
 }
 
-template <int DIM>
-void launch_dim(cuda_queue *q, const attention_job &job, int query_blocks) {
+template <int DIM, bool IMAGES>
+void launch_kind(cuda_queue *q, const attention_job &job, int query_blocks) {
     const dim3 grid(job.kv_heads, query_blocks, job.splits);
-    using Hopper = config<DIM, true>;
-    using Common = config<DIM, false>;
+    using Hopper = config<DIM, true, IMAGES>;
+    using Common = config<DIM, false, IMAGES>;
     if (q->hopper)
         launch(q, attention<Hopper>, grid, THREADS, Hopper::RING_END + sizeof(ring_state<Hopper>), job);
     else
         launch(q, attention<Common>, grid, THREADS, Common::RING_END + sizeof(ring_state<Common>), job);
+}
+
+template <int DIM>
+void launch_dim(cuda_queue *q, const attention_job &job, int query_blocks) {
+    (job.row_images ? launch_kind<DIM, true> : launch_kind<DIM, false>)(q, job, query_blocks);
 }
 
 } // namespace

@@ -150,8 +150,16 @@ static void close_card(backend *be) {
     free(c);
 }
 
+static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err);
+
+static gesso_status open_sibling(const backend *be, backend **out, gesso_error *err) {
+    const card *c = (const card *)be;
+    return open_card(&(backend_options){.kernels = be->kernels, .threads = c->threads, .card = c->device}, out, err);
+}
+
 static const backend_ops operations = {
     .close = close_card,
+    .open_sibling = open_sibling,
     .free_bytes = free_bytes,
     .peak_bytes = peak_bytes,
     .allocate = allocate,
@@ -173,7 +181,8 @@ static const backend_ops operations = {
     .attention = card_attention,
     .experts = card_experts,
     .head = card_head,
-
+    .patches = card_patches,
+    .pool = card_pool,
 };
 
 static gesso_status choose_kernels(card *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {

@@ -79,7 +79,8 @@ typedef struct {
     /* The pass being issued. */
     const batch *work;
     device_batch device_work;
-    size_t key_bound; /* a power of two that no span's end exceeds */
+    const image_extent *row_images; /* on the card: [rows], or NULL for text alone */
+    size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t expert_layers;
     bool capturing, published;
     float least_divisor; /* of the spans with a signal_out, rounded down to one of a few values */
@@ -118,3 +119,5 @@ void card_linear(backend *be, const linear_op *op);
 void card_attention(backend *be, const attention_op *op);
 void card_experts(backend *be, const experts_op *op);
 void card_head(backend *be, const head_op *op);
+void card_patches(backend *be, const patches_op *op);
+void card_pool(backend *be, const pool_op *op);

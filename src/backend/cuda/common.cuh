@@ -12,6 +12,11 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 __host__ __device__ constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
 
+/* For a block that takes a row, and whose threads take 8 values each. */
+inline int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) * WARP; }
+
+inline const float *data_of(const vector *v) { return v ? v->data : nullptr; }
+
 /* On Hopper a kernel may start while the one before it drains, so every kernel calls await_inputs. */
 template <class... Parameters, class... Arguments>
 void launch(cuda_queue *q, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,

@@ -42,6 +42,11 @@ typedef struct {
     int span_count, rows, canvas_rows;
 } device_batch;
 
+/* The positions of the image that a row belongs to; zeros for a row of text. */
+typedef struct {
+    int first, end;
+} image_extent;
+
 /* ---- Weights ---- */
 
 typedef enum {
@@ -145,8 +150,10 @@ typedef struct {
     device_bf16 *out;
     /* When too few blocks would fill the card, each takes a share of the keys, and the shares are merged. */
     int splits;
-    device_bf16 *shares; /* [splits, rows, heads, head_dim] */
-    float *share_logs;   /* [splits, rows, heads]: log2 of each share's sum of weights */
+    device_bf16 *shares;            /* [splits, rows, heads, head_dim] */
+    float *share_logs;              /* [splits, rows, heads]: log2 of each share's sum of weights */
+    const image_extent *row_images; /* [rows]; NULL if no row sees more for being of an image */
+    bool whole_images;              /* IMAGES_WHOLE */
 } attention_job;
 
 /* The cache pads heads to a size that has a kernel. */
@@ -160,6 +167,15 @@ static inline int attention_block_queries(size_t head_dim) { return head_dim <= 
 void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
 /* `query_blocks` is the sum over spans of their queries for one KV head, in whole blocks. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
+
+/* ---- Images ---- */
+
+void launch_patches(cuda_queue *q, const device_matrix *positions, const patches_op *op);
+void launch_pool(cuda_queue *q, const pool_op *op);
+/* In place of launch_rotate_and_cache, for an op with a grid. */
+void launch_rotate_grid_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
+/* After launch_embed: overwrites the rows of images. */
+void launch_splice_features(cuda_queue *q, const image_extent *row_images, int rows, int hidden, const embed_op *op);
 
 /* ---- The head ---- */
 

@@ -9,7 +9,14 @@ static const device_matrix *on_card(const matrix *m) { return m->packed; }
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);
     launch_embed(&c->queue, &c->device_work, on_card(op->table), op);
+    if (c->row_images) launch_splice_features(&c->queue, c->row_images, (int)c->work->rows, (int)op->table->cols, op);
 }
+
+void card_patches(backend *be, const patches_op *op) {
+    launch_patches(&card_of(be)->queue, on_card(op->positions), op);
+}
+
+void card_pool(backend *be, const pool_op *op) { launch_pool(&card_of(be)->queue, op); }
 
 void card_residual(backend *be, const residual_op *op) {
     card *c = card_of(be);
@@ -123,8 +130,10 @@ void card_attention(backend *be, const attention_op *op) {
                                .out = op->out,
                                .splits = (int)size_max(splits, 1),
                                .shares = c->scratch.shares,
-                               .share_logs = c->scratch.share_logs};
-    launch_rotate_and_cache(&c->queue, &job, op);
+                               .share_logs = c->scratch.share_logs,
+                               .row_images = shape->images == IMAGES_CAUSAL ? NULL : c->row_images,
+                               .whole_images = shape->images == IMAGES_WHOLE};
+    (op->grid_across ? launch_rotate_grid_and_cache : launch_rotate_and_cache)(&c->queue, &job, op);
     if (op->out) launch_attention(&c->queue, &job, (int)query_blocks);
 }
 

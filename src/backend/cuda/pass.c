@@ -4,7 +4,8 @@
 #include "backend/cuda/card.h"
 #include "base/size.h"
 
-/* ---- The batch on the card: counters, spans, tokens, each row's span, each output's row, page addresses ---- */
+/* ---- The batch on the card: counters, spans, tokens, each row's span, each output's row, page addresses, and
+ * if it has images, each row's image ---- */
 
 typedef struct {
     size_t spans, tokens, row_spans, output_rows, pages;
@@ -22,7 +23,8 @@ static batch_offsets offsets_for(size_t spans, size_t rows) {
 
 size_t batch_bytes(const backend_limits *limits) {
     const size_t pages = limits->spans * CACHE_KINDS * div_up(limits->context, PAGE_TOKENS);
-    return offsets_for(limits->spans, limits->rows).pages + pages * sizeof(void *);
+    return offsets_for(limits->spans, limits->rows).pages + pages * sizeof(void *) +
+           limits->rows * sizeof(image_extent);
 }
 
 /* Appends the pages that the span can reach. Returns how many pages there now are. */
@@ -36,6 +38,20 @@ static size_t stage_pages(const span *s, device_span *to, void **pages, size_t c
         for (size_t i = first; i < end; i++) pages[count++] = s->pages[kind][i];
     }
     return count;
+}
+
+/* Appends each row's image, if there is any, to `bytes` of the staged batch. Returns how many there now are. */
+static size_t stage_images(card *c, const batch *work, size_t bytes) {
+    c->row_images = work->has_images ? (const image_extent *)(c->scratch.batch + bytes) : NULL;
+    if (!work->has_images) return bytes;
+    image_extent *rows = (image_extent *)(c->staged_batch + bytes);
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        for (size_t row = 0; row < s->rows; row++) {
+            const placed_image *own = span_image_at(s, row);
+            rows[s->first_row + row] =
+                own ? (image_extent){(int)own->position, (int)image_end(own)} : (image_extent){0};
+        }
+    return bytes + work->rows * sizeof *rows;
 }
 
 /* Returns the bytes staged. */
@@ -71,7 +87,7 @@ static size_t stage_batch(card *c, const batch *work) {
                                     .span_count = (int)work->count,
                                     .rows = (int)work->rows,
                                     .canvas_rows = (int)work->canvas_rows};
-    return at.pages + pages * sizeof(void *);
+    return stage_images(c, work, at.pages + pages * sizeof(void *));
 }
 
 /* ---- Recordings ---- */
@@ -178,7 +194,7 @@ gesso_status card_run(backend *be, batch *work, backend_program *program, void *
     queue_note(
         q, cudaMemcpyAsync(c->scratch.batch, c->staged_batch, stage_batch(c, work), cudaMemcpyHostToDevice, q->stream));
 
-    bool replayable = work->replayable;
+    bool replayable = work->replayable && !work->has_images;
     for (size_t i = 0; i < work->count; i++) replayable = replayable && !work->spans[i].logits;
     recording *r = replayable ? seen_before(c, signature_of(c, work, program, context)) : NULL;
     if (r && !r->graph) record(c, r, program, context);

@@ -31,19 +31,6 @@ struct four {
     }
 };
 
-__device__ void rotate(float &a, float &b, float angle) {
-    const float turns = rintf(angle * 0.15915494f);
-    float sine, cosine;
-    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine); /* 2 pi, in two parts */
-    const float first = a * cosine - b * sine;
-    b = b * cosine + a * sine;
-    a = first;
-}
-
-/* Attention gives a page's stale values a weight of zero, which would not cancel a NaN that another request left there.
- * A value this large still overflows the request that it belongs to. */
-__device__ float finite(float value) { return fmaxf(fminf(value, 1e38f), -1e38f); }
-
 template <int RUNS>
 __global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job job, rotate_job op, int cached_dim) {
     const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, half = job.head_dim / 2;

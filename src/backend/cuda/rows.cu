@@ -6,10 +6,6 @@
 
 namespace {
 
-int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) * WARP; }
-
-const float *data_of(const vector *v) { return v ? v->data : nullptr; }
-
 __device__ float inverse_rms(float squares, int hidden, float epsilon) { return rsqrtf(squares / hidden + epsilon); }
 
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)

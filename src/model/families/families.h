@@ -9,5 +9,6 @@ void describe_llama(builder *b);
 void describe_qwen2(builder *b);
 void describe_qwen3(builder *b);
 
-/* Asks for the tensors of Gemma 4's vision tower and its projection, so that a synthetic checkpoint is whole. */
-void list_gemma_vision(builder *b, const char *prefix);
+/* Gemma 4's tower, if the checkpoint has one under `prefix`. A fault in it leaves the model without vision, and with
+ * the reason, since the text model is still of use. */
+void describe_gemma_vision(const builder *text, const char *prefix);

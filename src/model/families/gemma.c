@@ -47,6 +47,10 @@ static void describe_attention(builder *b, config c, const gemma_defaults *d, si
             a->kv_heads =
                 config_size(c, "num_global_key_value_heads", d->full_kv_heads ? d->full_kv_heads : a->kv_heads);
     }
+    /* transformers writes null to turn it off, so only DiffusionGemma's silence means the published "vision". */
+    const bool implied = b->m->canvas_length && !json_object_get(c.object, "use_bidirectional_attention");
+    if (implied || strcmp(config_text(c, "use_bidirectional_attention", ""), "vision") == 0)
+        a->images = b->m->canvas_length ? IMAGES_WHOLE : slides ? IMAGES_AHEAD : IMAGES_CAUSAL;
     const bool biased = config_flag(c, "attention_bias", false);
     build_attention(b, l, biased, biased);
     a->q_norm = build_norm(b, "self_attn.q_norm", a->head_dim);
@@ -125,7 +129,7 @@ void describe_gemma4(builder *b) {
     if (checkpoint_has(source, "model.embed_tokens")) root = "model.";
     snprintf(b->root, sizeof b->root, "%s", root);
     describe_text(b, c, &defaults);
-    list_gemma_vision(b, "model.");
+    describe_gemma_vision(b, "model.");
 }
 
 void describe_diffusion_gemma(builder *b) {
@@ -153,5 +157,5 @@ void describe_diffusion_gemma(builder *b) {
         builder_scope(b, "model.encoder.language_model.layers.%zu.", i);
         m->layers[i].scalar[SPAN_CAUSAL] = build_scalar(b, "layer_scalar");
     }
-    list_gemma_vision(b, "model.encoder.");
+    describe_gemma_vision(b, "model.encoder.");
 }

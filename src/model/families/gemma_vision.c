@@ -1,53 +1,156 @@
-/* The tensors of Gemma 4's vision tower. */
+/* Gemma 4's vision tower, which DiffusionGemma has too. */
+#include <libgen.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
 #include "base/size.h"
 #include "model/families/families.h"
+#include "model/vision.h"
 
-static void list(builder *b, const char *name, shape s) {
-    char full[TENSOR_NAME_MAX];
-    snprintf(full, sizeof full, "%s%s", b->scope, name);
-    tensor unread;
-    if (builder_ok(b)) checkpoint_floats(&b->m->source, full, s, &unread, b->fault);
+enum { PATCH_MAX = 64, POOL_MAX = 16, PATCHES_MAX = 1 << 16 };
+
+/* What holds where the config is silent: transformers' defaults for Gemma 4, the published 26B for DiffusionGemma. */
+typedef struct {
+    size_t hidden, width, layers, heads, head_dim;
+} tower_defaults;
+
+static int32_t read_id(config top, const char *key, size_t fallback, size_t vocabulary) {
+    const size_t id = config_count(top, key, fallback);
+    if (id >= vocabulary) fail_once(top.fault, GESSO_INVALID, "%s: \"%s\" is outside the vocabulary", top.file, key);
+    return (int32_t)id;
 }
 
-void list_gemma_vision(builder *b, const char *prefix) {
-    const config c = config_section(b->top, "vision_config");
-    if (!c.object || !b->m->source.synthetic) return;
-    const size_t hidden = config_size(c, "hidden_size", 1152), width = config_size(c, "intermediate_size", 4304);
-    const size_t head = config_size(c, "head_dim", 72), patch = config_size(c, "patch_size", 16);
-    const size_t queries = config_size(c, "num_attention_heads", 16) * head;
-    const size_t keys = config_size(c, "num_key_value_heads", 16) * head;
-    const struct {
-        const char *name;
-        shape shape;
-    } per_layer[] = {
-        {"input_layernorm.weight", SHAPE(hidden)},
-        {"self_attn.q_proj.linear.weight", SHAPE(queries, hidden)},
-        {"self_attn.k_proj.linear.weight", SHAPE(keys, hidden)},
-        {"self_attn.v_proj.linear.weight", SHAPE(keys, hidden)},
-        {"self_attn.o_proj.linear.weight", SHAPE(hidden, queries)},
-        {"self_attn.q_norm.weight", SHAPE(head)},
-        {"self_attn.k_norm.weight", SHAPE(head)},
-        {"post_attention_layernorm.weight", SHAPE(hidden)},
-        {"pre_feedforward_layernorm.weight", SHAPE(hidden)},
-        {"mlp.gate_proj.linear.weight", SHAPE(width, hidden)},
-        {"mlp.up_proj.linear.weight", SHAPE(width, hidden)},
-        {"mlp.down_proj.linear.weight", SHAPE(hidden, width)},
-        {"post_feedforward_layernorm.weight", SHAPE(hidden)},
-    };
-    for (size_t i = 0; builder_ok(b) && i < config_size(c, "num_hidden_layers", 27); i++) {
+/* The processor's file has the last word, as in transformers. */
+static size_t published_tokens(const builder *b) {
+    char folder[PATH_MAX];
+    json_t *file = NULL;
+    memcpy(folder, b->source->config_path, sizeof folder);
+    if (!b->source->synthetic && builder_ok(b))
+        json_read_optional(dirname(folder), "processor_config.json", &file, b->fault);
+    const config processor = config_section((config){file, "processor_config.json", b->fault}, "image_processor");
+    const size_t tokens =
+        config_size(processor, "max_soft_tokens", config_size(b->top, "vision_soft_tokens_per_image", 280));
+    json_decref(file);
+    return tokens;
+}
+
+static image_format read_format(const builder *b, config c, const model *text) {
+    const image_budget budget = {.patch = config_size(c, "patch_size", 16),
+                                 .pool = config_size(c, "pooling_kernel_size", 3),
+                                 .most_tokens = b->image_tokens ? b->image_tokens : published_tokens(b)};
+    if (budget.patch > PATCH_MAX || budget.pool > POOL_MAX ||
+        budget.most_tokens > PATCHES_MAX / (budget.pool * budget.pool))
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%zu tokens of %zu x %zu patches of %zu pixels a side are too many",
+                  budget.most_tokens, budget.pool, budget.pool, budget.patch);
+    return (image_format){.budget = budget,
+                          .begin_id = read_id(b->top, "boi_token_id", 255999, text->vocabulary),
+                          .soft_id = read_id(b->top, "image_token_id", 258880, text->vocabulary),
+                          .end_id = read_id(b->top, "eoi_token_id", 258882, text->vocabulary)};
+}
+
+static attention_shape describe_attention(builder *b, config c, const tower_defaults *d) {
+    attention_shape a = {.heads = config_size(c, "num_attention_heads", d->heads),
+                         .kv_heads = config_size(c, "num_key_value_heads", d->heads),
+                         .head_dim = config_size(c, "head_dim", d->head_dim),
+                         .scale = 1,
+                         .normalize_values = true};
+    check_attention_shape(b, &a);
+    const config rope = config_section(c, "rope_parameters");
+    const char *type = config_text(rope, "rope_type", "axial"); /* older configs call it "default" */
+    if (strcmp(type, "axial") != 0 && strcmp(type, "default") != 0)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: the tower's RoPE type \"%s\" is not supported", c.file, type);
+    const float theta = config_real(rope, "rope_theta", 100);
+    vector *frequencies = build_zeros(b, a.head_dim / 4);
+    for (size_t i = 0; frequencies && i < frequencies->length; i++)
+        frequencies->host[i] = 1 / powf(theta, (float)i / (float)frequencies->length);
+    a.frequencies = frequencies;
+    return a;
+}
+
+static void describe_layer(builder *b, size_t width, activation gate, layer *l) {
+    attention_shape *a = &l->attention;
+    const size_t hidden = b->m->hidden, queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
+    const matrix_part qkv[] = {
+        {"self_attn.q_proj.linear", queries}, {"self_attn.k_proj.linear", keys}, {"self_attn.v_proj.linear", keys}};
+    const matrix_part halves[] = {{"mlp.gate_proj.linear", width}, {"mlp.up_proj.linear", width}};
+    l->input_norm = build_norm(b, "input_layernorm", hidden);
+    l->qkv = build_stack(b, qkv, COUNT(qkv), hidden, false);
+    a->q_norm = build_norm(b, "self_attn.q_norm", a->head_dim);
+    a->k_norm = build_norm(b, "self_attn.k_norm", a->head_dim);
+    l->out = build_matrix(b, "self_attn.o_proj.linear", hidden, queries, USE_LINEAR);
+    l->attention_out_norm = build_norm(b, "post_attention_layernorm", hidden);
+    l->dense.norm = build_norm(b, "pre_feedforward_layernorm", hidden);
+    matrix *gate_up = build_stack(b, halves, COUNT(halves), hidden, false);
+    if (gate_up) gate_up->gate = gate;
+    l->dense.gate_up = gate_up;
+    l->dense.down = build_matrix(b, "mlp.down_proj.linear", hidden, width, USE_LINEAR);
+    l->dense.out_norm = build_norm(b, "post_feedforward_layernorm", hidden);
+}
+
+static void describe_ends(builder *b, config c, vision_tower *t) {
+    const image_budget *budget = &t->format.budget;
+    const size_t hidden = b->m->hidden, places = config_size(c, "position_embedding_size", 10240);
+    const size_t longest_side = budget->most_tokens * budget->pool;
+    if (longest_side > places)
+        fail_once(b->fault, GESSO_INVALID, "the tower has positions for images of at most %zu tokens, not %zu",
+                  places / budget->pool, budget->most_tokens);
+    t->patch_projection =
+        build_matrix(b, "patch_embedder.input_proj", hidden, CHANNELS * budget->patch * budget->patch, USE_LINEAR);
+    t->positions = build_tables(b, "patch_embedder.position_embedding_table", SHAPE(2, places, hidden), longest_side);
+    if (config_flag(c, "standardize", builder_has(b, "std_bias"))) {
+        t->pooled_bias = build_vector(b, "std_bias", hidden);
+        t->pooled_scale = build_vector(b, "std_scale", hidden);
+    }
+}
+
+static void describe_tower(builder *b, config c, const char *prefix, const model *text, vision_tower *t) {
+    static const tower_defaults gemma4 = {768, 3072, 16, 12, 64}, diffusion = {1152, 4304, 27, 16, 72};
+    const tower_defaults *d = text->canvas_length ? &diffusion : &gemma4;
+    if (config_flag(c, "use_clipped_linears", false))
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: \"use_clipped_linears\" is not supported", c.file);
+    t->format = read_format(b, c, text);
+    b->never_quantize = true; /* as in the published checkpoints */
+    b->m->hidden = config_size(c, "hidden_size", d->hidden);
+    b->m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    const attention_shape attention = describe_attention(b, c, d);
+    const activation gate = config_activation(c, "hidden_activation", "gelu_pytorch_tanh");
+    build_layers(b, config_size(c, "num_hidden_layers", d->layers));
+    for (size_t i = 0; i < b->m->layer_count; i++) {
         builder_scope(b, "%svision_tower.encoder.layers.%zu.", prefix, i);
-        for (size_t t = 0; t < COUNT(per_layer); t++) list(b, per_layer[t].name, per_layer[t].shape);
+        b->m->layers[i].attention = attention;
+        describe_layer(b, config_size(c, "intermediate_size", d->width), gate, &b->m->layers[i]);
     }
     builder_scope(b, "%svision_tower.", prefix);
-    list(b, "patch_embedder.input_proj.weight", SHAPE(hidden, 3 * patch * patch));
-    list(b, "patch_embedder.position_embedding_table",
-         SHAPE(2, config_size(c, "position_embedding_size", 10240), hidden));
-    if (config_flag(c, "standardize", false)) {
-        list(b, "std_bias", SHAPE(hidden));
-        list(b, "std_scale", SHAPE(hidden));
+    describe_ends(b, c, t);
+    if (builder_ok(b)) checkpoint_check_all_used(b->source, b->scope, b->fault);
+    builder_scope(b, "%sembed_vision.", prefix);
+    b->never_quantize = false;
+    t->projection = build_matrix(b, "embedding_projection", text->hidden, b->m->hidden, USE_LINEAR);
+}
+
+void describe_gemma_vision(const builder *text, const char *prefix) {
+    model *m = text->m;
+    first_error fault = {0};
+    builder b = *text;
+    b.fault = b.top.fault = &fault;
+    if (checkpoint_has(b.source, "vision_tower.patch_embedder.input_proj")) prefix = ""; /* MLX */
+    builder_scope(&b, "%svision_tower.", prefix);
+    const config c = config_section(b.top, "vision_config");
+    if (!builder_ok(text) || !(b.source->synthetic ? c.object != NULL : builder_has(&b, "patch_embedder.input_proj")))
+        return;
+
+    vision_tower *t = calloc(1, sizeof *t);
+    if (!t) {
+        fail_once(text->fault, GESSO_NO_MEMORY, "out of memory");
+        return;
     }
-    char projection[TENSOR_NAME_MAX];
-    snprintf(projection, sizeof projection, "%sembed_vision.embedding_projection", prefix);
-    weight unread;
-    if (builder_ok(b)) checkpoint_weight(&b->m->source, projection, SHAPE(b->m->hidden, hidden), &unread, b->fault);
+    b.m = &t->encoder;
+    describe_tower(&b, c, prefix, m, t);
+    if (builder_ok(&b)) {
+        m->vision = t;
+        return;
+    }
+    error_record(&m->no_vision, fault.kind, "this model's vision tower cannot be used: %s", fault.message);
+    vision_free(t);
 }

@@ -1,0 +1,22 @@
+#include "engine/tower.h"
+
+gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err) {
+    if (lease->bytes) return GESSO_OK;
+    const size_t bytes = vision_bytes(lease->tower, pages->be);
+    if (!cache_give_up(pages, bytes))
+        return error_set(err, GESSO_NO_MEMORY,
+                         "%s has no room for the vision tower's %.3g GB beside the prompt; raise the memory budget",
+                         pages->be->name, (double)bytes / 1e9);
+    lease->bytes = bytes;
+    const gesso_status status = vision_load(lease->tower, pages->be, err);
+    if (status != GESSO_OK) tower_evict(lease, pages);
+    return status;
+}
+
+bool tower_evict(tower_lease *lease, cache *pages) {
+    if (!lease->bytes) return false;
+    vision_unload(lease->tower);
+    pages->budget += lease->bytes;
+    lease->bytes = 0;
+    return true;
+}

@@ -1,0 +1,17 @@
+/* The vision tower's place on the device. It borrows its memory from the cache's budget when an image comes, and gives
+ * it back when pages are short, so that text alone has all the room that it would have without a tower. Used by the
+ * engine's thread alone. */
+#pragma once
+
+#include "model/cache.h"
+#include "model/vision.h"
+
+typedef struct {
+    vision_tower *tower; /* NULL if the model has none */
+    size_t bytes;        /* borrowed; 0 while the tower is not loaded */
+} tower_lease;
+
+/* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if pages are in the way. */
+gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err);
+/* Unloads the tower; false if it is not loaded. */
+bool tower_evict(tower_lease *lease, cache *pages);

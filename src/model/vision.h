@@ -1,0 +1,30 @@
+/* A vision tower: a second, smaller model that turns an image into features, which stand in for tokens' embeddings.
+ *
+ * It is described with its model, but goes on the device only when an image comes, and may leave again. So text alone
+ * never pays for it. Used by the engine's thread alone, but for `format`, which never changes. */
+#pragma once
+
+#include "model/model.h"
+
+struct vision_tower {
+    image_format format;
+    model encoder; /* only its sizes, its layers and its lists of weights, which hold those below too */
+    const matrix *patch_projection, *positions;
+    const vector *pooled_bias, *pooled_scale;
+    const matrix *projection; /* to the text model's width */
+
+    /* While it is loaded. It has a backend of its own, so that the text model's scratch need not fit its passes. */
+    backend *be;
+    void **pages; /* the keys and values of one layer at a time */
+};
+
+/* All that vision_load takes of the device. */
+size_t vision_bytes(const vision_tower *t, const backend *be);
+/* Puts the tower on the device of the text model's backend. After a failure it is not loaded. */
+gesso_status vision_load(vision_tower *t, const backend *beside, gesso_error *err);
+void vision_unload(vision_tower *t);
+void vision_free(vision_tower *t); /* accepts NULL */
+
+/* Runs the loaded tower. *features is on the device until the next call: activations [the image's tokens, the text
+ * model's hidden]. */
+gesso_status vision_encode(const vision_tower *t, const image *picture, const void **features, gesso_error *err);
