@@ -218,6 +218,11 @@ typedef struct {
     float hlg_target_gap, hlg_ref_gap;
     const gesso_curve_point *curve; /* takes the place of the temperature, the filters and hlg */
     size_t curve_point_count;
+
+    /* A JSON Schema that the reply's text fits, unless it is cut by GESSO_FINISH_LENGTH. A chat's `tool_choice` and
+     * strict tools bind its calls likewise. See docs/structured-output.md. */
+    const char *json_schema;
+    size_t max_repairs; /* diffusion only: how often a block that does not fit may be denoised again */
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -246,6 +251,7 @@ typedef struct {
     size_t steps;
     const float *step_ms;  /* [steps], wall time; the first includes the commit of the block before */
     float experts_touched; /* distinct experts that a layer used in the last step's pass, on average */
+    size_t repairs;        /* how often it was denoised again, to fit a grammar; `steps` counts those steps too */
 } gesso_block;
 
 typedef struct {

@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "grammar/lexicon.h"
+
 static gesso_status repeat_error(const gesso_error *cause, gesso_error *err) {
     if (err) *err = *cause;
     return cause->kind != GESSO_OK ? cause->kind : GESSO_INVALID;
@@ -42,7 +44,9 @@ gesso_status chat_model_open(const gesso_model_options *options, gesso_model **o
     *out = NULL;
     if (!options->path) return error_set(err, GESSO_INVALID, "a model needs a path");
     gesso_model *model = calloc(1, sizeof *model);
-    const gesso_status status = model ? open_parts(model, options, err) : error_no_memory(err);
+    if (!model) return error_no_memory(err);
+    pthread_mutex_init(&model->lexicon_lock, NULL);
+    const gesso_status status = open_parts(model, options, err);
     if (status == GESSO_OK)
         *out = model;
     else
@@ -53,6 +57,8 @@ gesso_status chat_model_open(const gesso_model_options *options, gesso_model **o
 void chat_model_close(gesso_model *model) {
     if (!model) return;
     engine_close(model->engine); /* first: its last calls to listeners use the tokenizer */
+    lexicon_free(model->lexicon);
+    pthread_mutex_destroy(&model->lexicon_lock);
     tokenizer_close(model->tokenizer);
     chat_template_free(model->template);
     free(model);
@@ -100,6 +106,7 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
     conversation prepared;
     TRY(conversation_prepare(chat, model->traits, &prepared, err));
     out->is_chat = true;
+    out->chat = json_incref((json_t *)chat);
     out->tools = json_incref(prepared.tools);
     gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
     buffer_append(&out->text, json_string_value(prepared.opening), json_string_length(prepared.opening));
@@ -171,6 +178,7 @@ gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gess
 void prompt_free(prompt *p) {
     free(p->tokens.ids);
     buffer_free(&p->text);
+    json_decref(p->chat);
     json_decref(p->tools);
     for (size_t i = 0; i < p->image_count; i++) image_release(p->images[i].image);
     free(p->images);

@@ -1,6 +1,8 @@
-/* A model that deals in text: an engine, with its checkpoint's tokenizer and chat template. Nothing here changes once
- * it is open, so any thread may use it. */
+/* A model that deals in text: an engine, with its checkpoint's tokenizer and chat template. Nothing but the lexicon
+ * changes once it is open, so any thread may use it. */
 #pragma once
+
+#include <pthread.h>
 
 #include "chat/conversation.h"
 #include "engine/engine.h"
@@ -17,7 +19,9 @@ struct gesso_model {
     template_traits traits;
     reply_format format;
     gesso_fetching fetching;
-    bool keeps_windows; /* it has a prefix cache and sliding layers, so prompts need resume points */
+    bool keeps_windows;      /* it has a prefix cache and sliding layers, so prompts need resume points */
+    struct lexicon *lexicon; /* made under its lock, by the first request that needs it */
+    pthread_mutex_t lexicon_lock;
 };
 
 /* `options` is whole. */
@@ -30,6 +34,7 @@ gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *er
 typedef struct {
     token_list tokens;
     bool is_chat;
+    json_t *chat;                           /* as it was given */
     buffer text;                            /* of a chat */
     json_t *tools;                          /* of a chat, with simplified schemas */
     size_t preamble_bytes, preamble_tokens; /* a chat's system text and tools, if the model keeps windows */

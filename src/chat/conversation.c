@@ -231,7 +231,8 @@ static gesso_status prepare_tools(conversation *c, template_traits traits, gesso
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_object(json_array_get(tools, i)))
             return error_set(err, GESSO_INVALID, "tools[%zu] must be an object", i);
-    if (!json_array_size(tools)) return put(c->variables, "tools", json_null(), err);
+    if (!json_array_size(tools) || member_is(c->variables, "tool_choice", "none"))
+        return put(c->variables, "tools", json_null(), err);
     TRY(tools_simplify(tools, &c->tools, err));
     return traits.plain_schemas ? put(c->variables, "tools", json_incref(c->tools), err) : GESSO_OK;
 }

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "chat/constraint.h"
 #include "chat/transcript.h"
 
 struct gesso_request {
@@ -12,12 +13,14 @@ struct gesso_request {
     engine_ticket ticket;
     event_queue *events;
     transcript *transcript;
+    constraint constraint;
     /* The caller and the engine. The last to let go frees it, so that freeing never waits for a pass to end. */
     atomic_int owners;
 };
 
 static void destroy(gesso_request *request) {
     transcript_free(request->transcript);
+    matcher_free(request->constraint.matcher);
     event_queue_free(request->events);
     free(request);
 }
@@ -97,7 +100,10 @@ static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_req
 static gesso_status start(gesso_model *model, const prompt *p, gesso_request_options options, gesso_request *request,
                           gesso_error *err) {
     if (!(request->events = event_queue_new())) return error_no_memory(err);
-    TRY(transcript_new(model->tokenizer, model->format, p, &options, request->events, &request->transcript, err));
+    const constraint *must = &request->constraint;
+    TRY(constraint_for(model, p, options.json_schema, &request->constraint, err));
+    if (must->governs_text) options.stop_string_count = options.hidden_id_count = 0; /* they would break the text */
+    TRY(transcript_new(model->tokenizer, must->format, p, &options, request->events, &request->transcript, err));
 
     /* Some checkpoints name the token that ends a turn only in their tokenizer's config. */
     const int32_t eos = model->tokenizer && !options.ignore_eos ? tokenizer_eos(model->tokenizer) : NO_TOKEN;
@@ -117,7 +123,8 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
                          .draft = on_draft,
                          .end = on_end,
                          .interject = on_interject,
-                         .logprobs = on_logprobs};
+                         .logprobs = on_logprobs,
+                         .matcher = must->matcher};
     const gesso_status status = enqueue(model, p, options, &to, &request->ticket, err);
     free(stop_ids);
     return status;

@@ -1,10 +1,9 @@
 #include "chat/schema.h"
 
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/buffer.h"
-#include "base/size.h"
+#include "grammar/schema_set.h"
+#include "text/reply/calls.h"
 
 /* References that share parts can double a schema at every level. */
 enum { MAX_SCHEMAS = 100000, MAX_DEPTH = 128 };
@@ -27,25 +26,6 @@ static void put(walk *w, json_t *object, const char *key, json_t *value) {
     w->failed |= json_object_set_new(object, key, value) != 0;
 }
 
-/* Follows a JSON pointer such as "#/$defs/A". NULL if it leads nowhere, or to another document. */
-static json_t *resolve(walk *w, const char *pointer) {
-    if (!pointer || *pointer++ != '#') return NULL;
-    json_t *place = w->root;
-    buffer key = {0};
-    while (place && *pointer == '/') {
-        buffer_truncate(&key, 0);
-        for (pointer++; *pointer && *pointer != '/'; pointer++) {
-            const bool escaped = pointer[0] == '~' && (pointer[1] == '0' || pointer[1] == '1');
-            buffer_append_byte(&key, (char)(!escaped ? *pointer : *++pointer == '0' ? '~' : '/'));
-        }
-        const char *name = buffer_text(&key);
-        place = json_is_array(place) ? json_array_get(place, strtoul(name, NULL, 10)) : json_object_get(place, name);
-    }
-    w->failed |= key.failed;
-    buffer_free(&key);
-    return *pointer || !json_is_object(place) ? NULL : place;
-}
-
 /* Replaces the member `key` with the members of `inner`, whose reference it takes. The schema's own words win. */
 static void absorb(walk *w, json_t *schema, const char *key, json_t *inner) {
     json_object_del(schema, key);
@@ -54,8 +34,8 @@ static void absorb(walk *w, json_t *schema, const char *key, json_t *inner) {
 }
 
 static void inline_reference(walk *w, json_t *schema) {
-    json_t *target = resolve(w, json_string_value(json_member(schema, "$ref")));
-    if (!target) return;
+    json_t *target = schema_resolve(w->root, json_string_value(json_member(schema, "$ref")));
+    if (!json_is_object(target)) return;
     bool encloses = false;
     for (size_t i = 0; i < w->depth; i++) encloses |= w->open[i] == target;
     absorb(w, schema, "$ref", encloses ? json_pack("{sO*}", "type", json_member(target, "type")) : simplify(w, target));
@@ -114,8 +94,7 @@ gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err)
     json_t *copy = json_deep_copy(tools);
     walk w = {.failed = !copy};
     for (size_t i = 0; i < json_array_size(copy); i++) {
-        json_t *tool = json_array_get(copy, i), *wrapped = json_member(tool, "function");
-        json_t *function = wrapped ? wrapped : tool;
+        json_t *function = tool_function(json_array_get(copy, i));
         if ((w.root = json_member(function, "parameters"))) put(&w, function, "parameters", simplify(&w, w.root));
     }
     *out = w.failed || w.too_large ? NULL : copy;

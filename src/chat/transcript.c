@@ -66,6 +66,7 @@ static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_o
     if (t->thinking_budget)
         TRY(tokenizer_encode(t->detokenizer.tokenizer, end, strlen(end), false, &t->thought_end, err));
     t->parser = reply_parser_new(t->format, p->text.data, p->text.length, p->tools, (reply_sink){t, take_part});
+    if (t->parser && options->json_schema) reply_parser_expect_json(t->parser);
     return t->parser ? GESSO_OK : error_no_memory(err);
 }
 

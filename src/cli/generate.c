@@ -17,7 +17,7 @@
 enum { INTERRUPT_CHECK_MS = 50 };
 
 typedef struct {
-    const char *system, *messages;
+    const char *system, *messages, *json_schema;
     const char *const *images;
     size_t image_count;
     const int32_t *prompt_ids;
@@ -32,6 +32,7 @@ static const flag rows[] = {
     {"messages", FLAG_TEXT, OPTION(messages), "FILE", "a conversation as JSON, which PROMPT continues"},
     {"image", FLAG_TEXTS, OPTION(images), "FILE", "a JPEG, PNG, WebP or GIF to show before PROMPT (repeatable)"},
     {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
+    {"json-schema", FLAG_TEXT, OPTION(json_schema), "FILE", "a JSON Schema that the answer must fit"},
     {"raw", FLAG_SWITCH, OPTION(raw), NULL, "continue PROMPT as it is, with no chat template"},
     {"prompt-ids", FLAG_IDS, OPTION(prompt_ids), "IDS", "continue these tokens, such as 2,105,9"},
     {"plain", FLAG_SWITCH, OPTION(plain), NULL, "in a terminal, print as if piped: no live canvas"},
@@ -144,6 +145,15 @@ static gesso_status make_chat(const generate_options *options, const char *promp
     return status;
 }
 
+/* The caller frees *out. */
+static gesso_status read_schema(const char *path, char **out, gesso_error *err) {
+    json_t *schema = NULL;
+    TRY(input_read_json(path, &schema, err));
+    *out = json_dumps(schema, JSON_COMPACT | JSON_ENCODE_ANY);
+    json_decref(schema);
+    return *out ? GESSO_OK : error_no_memory(err);
+}
+
 /* ---- The reply ---- */
 
 /* The first Ctrl-C cancels the request, so that what it wrote is still reported. A second ends the program at once. */
@@ -181,17 +191,19 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const char *operand = args->operands[1];
     const bool has_prompt = operand || (!options.messages && !options.prompt_ids);
     buffer prompt = {0};
-    char *chat = NULL;
+    char *chat = NULL, *schema = NULL;
     gesso_model *model = NULL;
 
     /* The prompt comes first: a fault in it should not cost a download or a load. */
     gesso_status status = has_prompt ? read_prompt(operand, options.raw, &prompt, err) : GESSO_OK;
     if (status == GESSO_OK && !options.raw && !options.prompt_ids)
         status = make_chat(&options, has_prompt ? buffer_text(&prompt) : NULL, &chat, err);
+    if (status == GESSO_OK && options.json_schema) status = read_schema(options.json_schema, &schema, err);
     if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
     if (status == GESSO_OK) {
         gesso_request_options request = request_from_flags(model, args);
         request.chat = chat;
+        request.json_schema = schema;
         request.prompt = has_prompt && !chat ? buffer_text(&prompt) : NULL;
         request.prompt_ids = options.prompt_ids;
         request.prompt_id_count = options.prompt_id_count;
@@ -199,6 +211,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     }
     gesso_model_close(model);
     free(chat);
+    free(schema);
     buffer_free(&prompt);
 
     /* A shell stops its script only if the program that it was running died of the signal. */

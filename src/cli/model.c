@@ -88,6 +88,7 @@ static const flag diffusion_rows[] = {
     {"min-canvas-length", FLAG_COUNT, REQUEST(min_canvas_length), "N", "the narrowest block"},
     {"max-canvas-length", FLAG_COUNT, REQUEST(max_canvas_length), "N", "the widest block"},
     {"full-canvas", FLAG_SWITCH, REQUEST(full_canvas), NULL, "give every block the model's full width"},
+    {"max-repairs", FLAG_COUNT, REQUEST(max_repairs), "N", "fresh tries of the part of a block that breaks a schema"},
     {"empty-retries", FLAG_COUNT, REQUEST(empty_retries), "N", "fresh tries of a chat reply that comes out empty"},
 };
 const flag_table diffusion_flags = FLAG_TABLE("Diffusion", diffusion_rows);

@@ -25,7 +25,7 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     s->sampling = sampler_step(d->sampler, d->tokens, d->count, d->count - d->end.prompt_tokens);
     if (o->logprobs)
         s->logprobs = (logprob_query){.top_count = o->top_logprobs, .top = self->top, .of_picks = &self->logprob};
-    return 1;
+    return decoder_mask(d, &s->sampling) ? 1 : 0;
 }
 
 static void absorb(decoder *d, const pass_report *report) {

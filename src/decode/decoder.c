@@ -35,6 +35,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     if (!d->stop_ids || !ARRAY_RESERVE(d->tokens, d->capacity, o->prompt_id_count + 1024)) return false;
     for (size_t i = 0; i < end_ids; i++) d->stop_ids[d->stop_id_count++] = m->end_ids[i];
     for (size_t i = 0; i < o->stop_id_count; i++) d->stop_ids[d->stop_id_count++] = o->stop_ids[i];
+    if (d->to.matcher) matcher_set_stops(d->to.matcher, d->stop_ids, d->stop_id_count);
     memcpy(d->tokens, o->prompt_ids, o->prompt_id_count * sizeof *d->tokens);
     d->count = o->prompt_id_count;
     d->limit = d->count + (o->max_tokens ? size_min(o->max_tokens, room) : room);
@@ -42,7 +43,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = d->count};
 
     d->options = *o;
-    d->options.chat = d->options.prompt = NULL;
+    d->options.chat = d->options.prompt = d->options.json_schema = NULL;
     d->options.prompt_ids = d->options.stop_ids = d->options.hidden_ids = NULL;
     d->options.stop_strings = NULL;
     d->options.xtc_exempt = NULL;
@@ -153,6 +154,13 @@ bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count) 
     return true;
 }
 
+bool decoder_mask(decoder *d, sampling *how) {
+    gesso_error err;
+    if (!d->to.matcher || matcher_mask(d->to.matcher, &how->allowed, &err) == GESSO_OK) return true;
+    decoder_fail(d, &err);
+    return false;
+}
+
 bool decoder_is_stop(const decoder *d, int32_t id) {
     for (size_t i = 0; i < d->stop_id_count; i++)
         if (d->stop_ids[i] == id) return true;
@@ -171,6 +179,10 @@ void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_bloc
     const bool goes_on = (!kept && !block) || d->to.tokens(d->to.context, ids, &kept, block);
     memcpy(d->tokens + d->count, ids, kept * sizeof *ids);
     d->count += kept;
+    if (d->to.matcher && !matcher_commit(d->to.matcher, ids, kept)) {
+        decoder_fail(d, &(gesso_error){GESSO_INVALID, "the reply has left its grammar"});
+        return;
+    }
     const int32_t *forced = NULL;
     const size_t forced_count = goes_on && d->to.interject ? d->to.interject(d->to.context, &forced) : 0;
     if (forced_count) {
@@ -178,6 +190,7 @@ void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_bloc
         return;
     }
     if (goes_on) d->end.stop_id = stop_id;
-    if (!goes_on || stop_id >= 0) decoder_finish(d, GESSO_FINISH_STOP);
+    if (!goes_on || stop_id >= 0 || (d->to.matcher && matcher_is_over(d->to.matcher)))
+        decoder_finish(d, GESSO_FINISH_STOP);
     if (d->count == d->limit) decoder_finish(d, GESSO_FINISH_LENGTH);
 }

@@ -6,6 +6,7 @@
 #include "base/error.h"
 #include "decode/key.h"
 #include "decode/listener.h"
+#include "grammar/matcher.h"
 #include "sample/sampler.h"
 
 enum { DECODER_SPANS_MAX = 2 };
@@ -105,6 +106,8 @@ span decoder_catch_up(const decoder *d, size_t most_rows);
 void decoder_advance(decoder *d, size_t rows, const pass_report *report);
 /* Fails the request and returns false if any row's logits were not finite. */
 bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count);
+/* Masks what the reply's grammar, if it has one, forbids next. Fails the request and returns false if that fails. */
+bool decoder_mask(decoder *d, sampling *how);
 bool decoder_is_stop(const decoder *d, int32_t id);
 /* Adds tokens to the reply, up to a stop id or the limit, and tells the listener. */
 void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_block *block);

@@ -1,7 +1,11 @@
 /* Block diffusion: a canvas of random tokens is denoised step by step, sent, and committed to the cache.
  *
  * The backend reduces each row of logits to a row_choice. The samplers and the stop test run here on those few
- * numbers, while a card is still busy with the step's soft embedding. */
+ * numbers, while a card is still busy with the step's soft embedding.
+ *
+ * A block settles in any order, so a grammar is checked only once it has. The first token that is forbidden gives way
+ * to the best allowed one, all up to there is pinned, and the rest is denoised again. After max_repairs of those, the
+ * remaining faults are corrected from the last pass alone. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -9,7 +13,7 @@
 #include "decode/decoder.h"
 #include "sample/random.h"
 
-enum { STEPS_MAX = 4096 };
+enum { STEPS_MAX = 4096, REPAIRS_MAX = 256 };
 
 typedef struct {
     float entropy;
@@ -18,7 +22,8 @@ typedef struct {
 
 typedef enum {
     DENOISING,
-    SCORING, /* the block is final, and the head is asked for its logprobs */
+    CORRECTING, /* the head is asked for the best allowed token after the pinned ones */
+    SCORING,    /* the block is final, and the head is asked for its logprobs */
 } phase;
 
 typedef struct {
@@ -32,7 +37,11 @@ typedef struct {
     bool planned_step;
 
     /* The block under way; a width of 0 means that the next one has not been drawn. */
-    size_t width, steps_done, unchanged_steps;
+    size_t width;
+    size_t steps_done, unchanged_steps; /* since its last repair */
+    size_t block_steps, repairs;
+    size_t length;   /* of it that is sent: less than the width if the grammar ends in it */
+    uint32_t pinned; /* the first positions, which the grammar has passed */
     phase phase;
     float experts_touched;
     int32_t *canvas, *best, *noise;
@@ -44,14 +53,20 @@ typedef struct {
     gesso_logprob *top; /* [width, top_logprobs] */
 } diffusion;
 
+static void begin_denoising(diffusion *self) {
+    self->steps_done = self->unchanged_steps = 0;
+    self->phase = DENOISING;
+    random_integers(random_next(&self->stream), self->base.vocabulary, self->width, self->canvas);
+    for (size_t i = 0; i < self->width; i++) self->settled[i] = i < self->pinned;
+    for (size_t i = 0; i < self->pinned; i++) self->canvas[i] = self->best[i];
+}
+
 static void begin_block(diffusion *self) {
     const decoder *d = &self->base;
     const size_t wanted = size_max(d->limit - d->count, d->options.min_canvas_length);
-    self->width = d->options.full_canvas ? self->widest : size_min(self->widest, wanted);
-    self->steps_done = self->unchanged_steps = 0;
-    self->phase = DENOISING;
-    random_integers(random_next(&self->stream), d->vocabulary, self->width, self->canvas);
-    for (size_t i = 0; i < self->width; i++) self->settled[i] = false;
+    self->length = self->width = d->options.full_canvas ? self->widest : size_min(self->widest, wanted);
+    self->block_steps = self->repairs = self->pinned = 0;
+    begin_denoising(self);
 }
 
 static bool is_last_step(const diffusion *self) {
@@ -76,23 +91,30 @@ static span step_span(diffusion *self) {
                   .choices = self->choices,
                   .signal_in = self->steps_done ? d->signal : NULL,
                   .signal_out = is_last_step(self) ? NULL : d->signal,
-                  .states_out = o->logprobs ? d->states : NULL};
+                  .states_out = o->logprobs || d->to.matcher ? d->states : NULL};
 }
 
 /* Asks the head alone about the last step. */
 static span review_span(diffusion *self) {
     const decoder *d = &self->base;
-    return (span){.mode = SPAN_CANVAS,
-                  .rows = self->width,
-                  .position = d->count,
-                  .outputs = self->width,
-                  .sampling = sampler_bias(d->sampler),
-                  .logprobs = {.id_count = 1,
-                               .ids = self->best,
-                               .of_ids = self->logprobs,
-                               .top_count = d->options.top_logprobs,
-                               .top = self->top},
-                  .states_in = d->states};
+    span s = {.mode = SPAN_CANVAS,
+              .rows = self->width,
+              .position = d->count,
+              .sampling = sampler_bias(d->sampler),
+              .states_in = d->states};
+    if (self->phase == CORRECTING) {
+        s.outputs = 1;
+        s.output_rows = &self->pinned;
+        s.choices = self->choices;
+        return s;
+    }
+    s.outputs = self->width;
+    s.logprobs = (logprob_query){.id_count = 1,
+                                 .ids = self->best,
+                                 .of_ids = self->logprobs,
+                                 .top_count = d->options.top_logprobs,
+                                 .top = self->top};
+    return s;
 }
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
@@ -107,6 +129,7 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     size_t count = 0;
     if (causal.rows) spans[count++] = causal;
     if (self->planned_step) spans[count++] = self->phase == DENOISING ? step_span(self) : review_span(self);
+    if (self->planned_step && self->phase == CORRECTING && !decoder_mask(d, &spans[count - 1].sampling)) return 0;
     return count;
 }
 
@@ -170,6 +193,8 @@ static bool resample(diffusion *self) {
 /* ---- Taking a step's results ---- */
 
 static void note_best(diffusion *self) {
+    /* To the samplers, a pinned position is one that the model is certain of. */
+    for (size_t i = 0; i < self->pinned; i++) self->choices[i] = (row_choice){self->best[i], self->best[i], 1, 0};
     bool unchanged = self->steps_done > 0;
     for (size_t i = 0; i < self->width; i++) {
         unchanged = unchanged && self->best[i] == self->choices[i].best;
@@ -180,22 +205,89 @@ static void note_best(diffusion *self) {
 
 static void send_block(diffusion *self) {
     decoder *d = &self->base;
-    const gesso_block block = {self->width, self->steps_done, self->step_ms, self->experts_touched};
+    const gesso_block block = {self->width, self->block_steps, self->step_ms, self->experts_touched, self->repairs};
     self->width = 0;
     if (d->options.logprobs) d->to.logprobs(d->to.context, (token_logprobs){self->logprobs, self->top});
-    decoder_emit(d, self->best, block.canvas_length, &block);
+    decoder_emit(d, self->best, self->length, &block);
 }
+
+static void accept_block(diffusion *self) {
+    if (self->base.options.logprobs)
+        self->phase = SCORING;
+    else
+        send_block(self);
+}
+
+/* ---- The grammar ---- */
+
+/* Whether any of the block that will be sent is still to be pinned. */
+static bool has_unchecked(diffusion *self) {
+    decoder *d = &self->base;
+    if (self->pinned == size_min(self->width, d->limit - d->count)) return false;
+    if (self->pinned && decoder_is_stop(d, self->best[self->pinned - 1])) return false;
+    if (!matcher_is_over(d->to.matcher)) return true;
+    self->length = self->pinned;
+    return false;
+}
+
+static bool pin(diffusion *self, int32_t id) {
+    const bool allowed = id >= 0 && matcher_try(self->base.to.matcher, id);
+    if (allowed) self->best[self->pinned++] = id;
+    return allowed;
+}
+
+/* Goes on along the block. Where the grammar leaves no choice, a fault is corrected with no pass. */
+static void check_block(diffusion *self, bool corrected) {
+    matcher *grammar = self->base.to.matcher;
+    while (has_unchecked(self)) {
+        if (corrected && self->repairs < self->base.options.max_repairs) {
+            /* Or the next repair would be spent on the rest of a key. */
+            if (pin(self, matcher_forced(grammar))) continue;
+            self->repairs++;
+            begin_denoising(self);
+            return;
+        }
+        if (pin(self, self->best[self->pinned])) continue;
+        if (!(corrected = pin(self, matcher_forced(grammar)))) {
+            self->phase = CORRECTING;
+            return;
+        }
+    }
+    accept_block(self);
+}
+
+static void take_correction(diffusion *self) {
+    if (!decoder_check_choices(&self->base, self->choices, 1)) return;
+    if (pin(self, self->choices->best))
+        check_block(self, true);
+    else
+        decoder_fail(&self->base, &(gesso_error){GESSO_INVALID, "the reply has left its grammar"});
+}
+
+/* ---- A pass's end ---- */
 
 static void end_block(diffusion *self) {
     decoder *d = &self->base;
-    if (d->count == d->end.prompt_tokens && self->retries_left && decoder_is_stop(d, self->best[0])) {
+    if (d->count == d->end.prompt_tokens && !self->pinned && self->retries_left && decoder_is_stop(d, self->best[0])) {
         self->retries_left--;
         self->width = 0;
-    } else if (d->options.logprobs) {
-        self->phase = SCORING;
+    } else if (d->to.matcher) {
+        check_block(self, false);
     } else {
-        send_block(self);
+        accept_block(self);
     }
+}
+
+static void take_step(diffusion *self, const pass_report *report, double elapsed_ms) {
+    const decoder *d = &self->base;
+    self->experts_touched = report->experts_touched;
+    note_best(self);
+    const bool finished = is_last_step(self) || resample(self);
+    self->step_ms[self->block_steps++] = (float)elapsed_ms;
+    self->steps_done++;
+    for (size_t i = 0; finished && i < self->width; i++) self->settled[i] = true;
+    if (d->options.drafts) d->to.draft(d->to.context, self->best, self->settled, self->width);
+    if (finished) end_block(self);
 }
 
 static void absorb(decoder *d, const pass_report *report) {
@@ -203,19 +295,13 @@ static void absorb(decoder *d, const pass_report *report) {
     const double elapsed_ms = report->end_ms - (self->last_pass_ms > 0 ? self->last_pass_ms : d->started_ms);
     self->last_pass_ms = report->end_ms;
     decoder_advance(d, self->planned_causal_rows, report);
-    if (self->planned_step && self->phase == SCORING) {
+    if (!self->planned_step) return;
+    if (self->phase == SCORING)
         send_block(self);
-        return;
-    }
-    if (!self->planned_step || !decoder_check_choices(d, self->choices, self->width)) return;
-
-    self->experts_touched = report->experts_touched;
-    note_best(self);
-    const bool finished = is_last_step(self) || resample(self);
-    self->step_ms[self->steps_done++] = (float)elapsed_ms;
-    for (size_t i = 0; finished && i < self->width; i++) self->settled[i] = true;
-    if (d->options.drafts) d->to.draft(d->to.context, self->best, self->settled, self->width);
-    if (finished) end_block(self);
+    else if (self->phase == CORRECTING)
+        take_correction(self);
+    else if (decoder_check_choices(d, self->choices, self->width))
+        take_step(self, report, elapsed_ms);
 }
 
 /* ---- Making one ---- */
@@ -256,6 +342,7 @@ static gesso_status check_settings(const decoder_model *m, const gesso_request_o
     TRY(check_count("max_denoising_steps", o->max_denoising_steps, 1, STEPS_MAX, err));
     TRY(check_count("max_canvas_length", o->max_canvas_length, 1, m->canvas_length, err));
     TRY(check_count("min_canvas_length", o->min_canvas_length, 1, m->canvas_length, err));
+    TRY(check_count("max_repairs", o->max_repairs, 0, REPAIRS_MAX, err));
     return check_count("empty_retries", o->empty_retries, 0, 64, err);
 }
 
@@ -277,7 +364,7 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
         .settled = calloc(widest, sizeof *self->settled),
         .choices = calloc(widest, sizeof *self->choices),
         .ranking = calloc(widest, sizeof *self->ranking),
-        .step_ms = calloc(options->max_denoising_steps, sizeof *self->step_ms),
+        .step_ms = calloc(options->max_denoising_steps * (options->max_repairs + 1), sizeof *self->step_ms),
         .logprobs = calloc(widest, sizeof *self->logprobs),
         .top = calloc(widest * size_min(options->top_logprobs, GESSO_TOP_LOGPROBS_MAX) + 1, sizeof *self->top)};
     if (!self->canvas || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||

@@ -23,4 +23,6 @@ typedef struct {
     /* Called only if the request asked for logprobs: those of the next `tokens`, which they outlast. Interjected
      * tokens have none. */
     void (*logprobs)(void *context, token_logprobs of_next);
+    /* Optional: what the reply must fit. The generation has the use of it until `end`. */
+    struct matcher *matcher;
 } listener;

@@ -329,10 +329,11 @@ gesso_status engine_make_reply(const engine *e, const gesso_request_options *opt
     const bool shaped = o->min_p > 0 || o->xtc_probability > 0 || o->hlg || o->curve || o->presence_penalty != 0 ||
                         o->frequency_penalty != 0 || (o->repetition_penalty != 0 && o->repetition_penalty != 1);
     if (e->place.be->plain_head &&
-        (o->logprobs || o->top_logprobs || o->logit_bias_count || (shaped && !e->info.canvas_length)))
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "%s samples with top-p and top-k alone, and gives no logprobs; run on the CPU",
-                         e->info.device);
+        (o->logprobs || o->top_logprobs || to->matcher || o->logit_bias_count || (shaped && !e->info.canvas_length)))
+        return error_set(
+            err, GESSO_UNSUPPORTED,
+            "%s samples with top-p and top-k alone, and gives no logprobs or structured output; run on the CPU",
+            e->info.device);
     const decoder_model facts = engine_decoder_model(e);
     return decoder_new(&facts, options, to, out, err);
 }

@@ -61,6 +61,7 @@ static void read_defaults(config c, model *m) {
         d->repetition_penalty = config_real(c, "repetition_penalty", 0);
         return;
     }
+    d->max_repairs = 4;
     d->diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
     d->diffusion_threshold = 0.9f;
     d->entropy_bound = config_real(config_section(c, "sampler_config"), "entropy_bound", 0.1f);

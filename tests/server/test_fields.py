@@ -25,7 +25,7 @@ def content(reply):
         {"top_logprobs": 21}, {"hlg": {"enabled": True, "lw": 1}}, {"hlg": {"mode": "x"}}, {"curve": {"points": []}},
         {"min_tokens_to_keep": 0}, {"xtc_exempt": [-1]}, {"tool_choice": "required"}, {"adapters": "a"},
         {"messages": [{"role": "user", "contents": "Hello"}]},
-        {"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}},
+        {"response_format": {"type": "regex"}},
     ],
     ids=json.dumps,
 )  # fmt: skip

@@ -25,7 +25,7 @@ static void read_request(generation *g) {
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_string(json_member(json_member(json_array_get(tools, i), "function"), "name")))
             refuse_field(r, "tools", "must each be a function with a name, and tools[%zu] is not", i);
-    if (settings_read_tool_choice(r, g->body) && tools) put(r, chat, "tools", json_incref(tools));
+    if (settings_read_tool_choice(r, g->body, chat) && tools) put(r, chat, "tools", json_incref(tools));
     if (field_flag(r, g->body, "continue_final_message", false)) put(r, chat, "continue_final_message", json_true());
     settings_submit_chat(g, chat);
 }

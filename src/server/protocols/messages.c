@@ -7,8 +7,8 @@ static void read_request(generation *g) {
     refusal *r = &g->refusal;
     settings_read(g);
     settings_read_stops(g, "stop_sequences");
-    settings_read_format(r, g->body, "output_format");
-    settings_read_format(r, field_object(r, g->body, "output_config"), "format");
+    settings_read_format(g, g->body, "output_format");
+    settings_read_format(g, field_object(r, g->body, "output_config"), "format");
     g->single_call |= field_flag(r, json_member(g->body, "tool_choice"), "disable_parallel_tool_use", false);
     settings_submit_chat(g, messages_read_chat(r, &g->server->served, g->body));
 }

@@ -85,7 +85,8 @@ static json_t *read_tools(refusal *r, const json_t *given) {
         if (json_member(tool, "type") && !has_type(tool, "custom")) continue;
         const char *name = json_string_value(required(r, "tools[].name", field_string(r, tool, "name")));
         push(r, tools,
-             function_tool_json(name, field_string(r, tool, "description"), field_object(r, tool, "input_schema")));
+             function_tool_json(name, field_string(r, tool, "description"), field_object(r, tool, "input_schema"),
+                                field_flag(r, tool, "strict", false)));
     }
     return tools;
 }
@@ -103,6 +104,6 @@ json_t *messages_read_chat(refusal *r, const served_model *served, const json_t 
         put(r, chat, "enable_thinking", json_false());
     }
     put(r, chat, "messages", messages);
-    if (settings_read_tool_choice(r, body)) put(r, chat, "tools", read_tools(r, field_array(r, body, "tools")));
+    if (settings_read_tool_choice(r, body, chat)) put(r, chat, "tools", read_tools(r, field_array(r, body, "tools")));
     return chat;
 }

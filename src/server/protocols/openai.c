@@ -13,7 +13,7 @@ static bool wants_token_ids(generation *g) { return field_flag(&g->refusal, g->b
 void openai_read(generation *g) {
     settings_read(g);
     settings_read_stops(g, "stop");
-    settings_read_format(&g->refusal, g->body, "response_format");
+    settings_read_format(g, g->body, "response_format");
     g->replies_per_prompt = field_count(&g->refusal, g->body, "n", 1, 1);
     /* They are used later, but a wrong type must be refused now. */
     wants_usage(g);

@@ -36,7 +36,7 @@ static void read_request(generation *g) {
     refusal *r = &g->refusal;
     settings_read(g);
     settings_read_stops(g, "stop");
-    settings_read_format(r, field_object(r, g->body, "text"), "format");
+    settings_read_format(g, field_object(r, g->body, "text"), "format");
     const json_t *included = field_array(r, g->body, "include");
     for (size_t i = 0; i < json_array_size(included); i++)
         g->options.logprobs |= string_is(json_array_get(included, i), "message.output_text.logprobs");
@@ -110,12 +110,13 @@ static json_t *response_json(generation *g, const char *status) {
     refusal *r = &g->refusal;
     const choice *c = g->choices;
     json_t *output = json_array(), *tools = json_member(g->body, "tools");
+    json_t *tool_choice = json_member(g->body, "tool_choice");
     for (size_t i = 0; i < c->part_count; i++) push(r, output, item_json(g, &c->parts[i]));
     json_t *response =
-        json_pack("{so ss sI so ss so sn sn sb ss so sO so? sI}", "id", id_json("resp_", g->id), "object", "response",
+        json_pack("{so ss sI so ss so sn sn sb so so sO so? sI}", "id", id_json("resp_", g->id), "object", "response",
                   "created_at", g->created, "model", generation_model_json(g), "status", status, "output", output,
                   "error", "incomplete_details", "parallel_tool_calls", !g->single_call, "tool_choice",
-                  settings_read_tool_choice(r, g->body) ? "auto" : "none", "tools",
+                  tool_choice ? json_incref(tool_choice) : json_string("auto"), "tools",
                   tools ? json_incref(tools) : json_array(), "store", json_member(g->notes, "store"), "usage",
                   c->ended ? usage_json(&c->end) : NULL, "seed", (json_int_t)g->options.seed);
     for (size_t i = 0; i < COUNT(repeated); i++) {

@@ -17,7 +17,7 @@ static void offer_function(refusal *r, const json_t *tool, const char *space, js
     put(r, offered, json_string_value(known_as), json_pack("{ss ss*}", "name", name, "namespace", space));
     push(r, tools,
          function_tool_json(json_string_value(known_as), field_string(r, tool, "description"),
-                            field_object(r, tool, "parameters")));
+                            field_object(r, tool, "parameters"), field_flag(r, tool, "strict", false)));
     json_decref(known_as);
 }
 
@@ -90,7 +90,7 @@ static void read_item(refusal *r, const json_t *item, const json_t *offered, jso
 json_t *responses_read_chat(refusal *r, const served_model *served, const json_t *body, const json_t *items,
                             json_t *offered) {
     json_t *chat = settings_new_chat(r, served, body, field_object(r, body, "reasoning"), "effort", THINKING_UNSAID);
-    if (settings_read_tool_choice(r, body))
+    if (settings_read_tool_choice(r, body, chat))
         put(r, chat, "tools", read_tools(r, field_array(r, body, "tools"), offered));
     json_t *messages = json_array(), *instructions = field_string(r, body, "instructions");
     if (json_string_length(instructions)) turns_add(r, messages, "system", instructions);

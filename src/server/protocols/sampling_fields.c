@@ -167,4 +167,5 @@ void sampling_lists_free(sampling_lists *lists) {
     free(lists->logit_bias);
     free(lists->curve);
     free(lists->xtc_exempt);
+    free(lists->json_schema);
 }

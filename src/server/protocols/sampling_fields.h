@@ -9,6 +9,7 @@ typedef struct {
     gesso_logit_bias *logit_bias;
     gesso_curve_point *curve;
     int32_t *xtc_exempt;
+    char *json_schema;
 } sampling_lists;
 
 /* Lays the body's fields over `options`. */

@@ -16,9 +16,23 @@ static const struct {
     const char *name;
     double off[2];
 } unsupported[] = {
-    {"echo", {0, 0}},        {"suffix", {0, 0}},       {"best_of", {1, 1}},      {"functions", {0, 0}},
-    {"audio", {0, 0}},       {"background", {0, 0}},   {"conversation", {0, 0}}, {"adapters", {0, 0}},
-    {"draft_model", {0, 0}}, {"role_mapping", {0, 0}},
+    {"echo", {0, 0}},
+    {"suffix", {0, 0}},
+    {"best_of", {1, 1}},
+    {"functions", {0, 0}},
+    {"audio", {0, 0}},
+    {"background", {0, 0}},
+    {"conversation", {0, 0}},
+    {"adapters", {0, 0}},
+    {"draft_model", {0, 0}},
+    {"role_mapping", {0, 0}},
+    {"grammar", {0, 0}},
+    {"json_schema", {0, 0}},
+    {"structured_outputs", {0, 0}},
+    {"guided_json", {0, 0}},
+    {"guided_regex", {0, 0}},
+    {"guided_choice", {0, 0}},
+    {"guided_grammar", {0, 0}},
 };
 
 static bool is_off(const json_t *value, const double off[2]) {
@@ -32,17 +46,33 @@ static void refuse_unsupported(refusal *r, const json_t *body) {
             refuse_field(r, unsupported[i].name, "is not supported; leave it out");
 }
 
-void settings_read_format(refusal *r, const json_t *object, const char *name) {
-    const json_t *format = field_object(r, object, name);
-    if (format && !has_type(format, "text"))
-        refuse_field(r, name, "asks for structured output, which is not supported; only the type \"text\" is");
+/* ---- Constraints ---- */
+
+void settings_read_format(generation *g, const json_t *object, const char *name) {
+    refusal *r = &g->refusal;
+    const json_t *format = field_object(r, object, name), *wrapped = json_member(format, "json_schema");
+    const json_t *schema = json_member(wrapped ? wrapped : format, "schema");
+    if (!format || has_type(format, "text")) return;
+    if (!has_type(format, "json_object") && !has_type(format, "json_schema"))
+        refuse_field(r, name, "must have the type \"text\", \"json_object\" or \"json_schema\"");
+    if (has_type(format, "json_schema") && !schema) refuse_field(r, name, "needs a schema");
+    if (r->status) return;
+    free(g->lists.json_schema);
+    g->lists.json_schema =
+        schema ? json_dumps(schema, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("{\"type\":\"object\"}");
+    if (!(g->options.json_schema = g->lists.json_schema)) refuse_no_memory(r);
 }
 
-bool settings_read_tool_choice(refusal *r, const json_t *body) {
-    const json_t *given = json_member(body, "tool_choice");
+bool settings_read_tool_choice(refusal *r, const json_t *body, json_t *chat) {
+    const json_t *given = json_member(body, "tool_choice"), *function = json_member(given, "function");
     const json_t *type = json_is_object(given) ? json_member(given, "type") : given;
-    if (given && !string_is(type, "auto") && !string_is(type, "none"))
-        refuse_field(r, "tool_choice", "must be \"auto\" or \"none\"; forcing a call is not supported");
+    json_t *name = json_member(function ? function : given, "name");
+    if (string_is(type, "required") || string_is(type, "any"))
+        put(r, chat, "tool_choice", json_string("required"));
+    else if ((string_is(type, "function") || string_is(type, "tool")) && json_is_string(name))
+        put(r, chat, "tool_choice", json_pack("{ss s{sO}}", "type", "function", "function", "name", name));
+    else if (given && !string_is(type, "auto") && !string_is(type, "none"))
+        refuse_field(r, "tool_choice", "must be \"auto\" or \"none\", require a call, or name one function");
     return !string_is(type, "none");
 }
 
@@ -105,6 +135,7 @@ static void read_diffusion(refusal *r, const json_t *body, gesso_request_options
     o->min_canvas_length = field_count(r, body, "min_canvas_length", 1, o->min_canvas_length);
     o->max_canvas_length = field_count(r, body, "max_canvas_length", 1, o->max_canvas_length);
     o->full_canvas = field_flag(r, body, "full_canvas", o->full_canvas);
+    o->max_repairs = field_count(r, body, "max_repairs", 0, o->max_repairs);
     o->empty_retries = field_count(r, body, "empty_retries", 0, o->empty_retries);
 }
 
@@ -162,10 +193,11 @@ void settings_submit_chat(generation *g, json_t *chat) {
     const bool chosen = g->server->served.fixed_temperature || json_member(g->body, "temperature");
     if (!chosen && json_is_false(json_member(chat, "enable_thinking")))
         g->options.temperature = fminf(g->options.temperature, 0.7f);
+    if (g->single_call) put(&g->refusal, chat, "parallel_tool_calls", json_false());
     generation_submit_chat(g, chat);
 }
 
-json_t *function_tool_json(const char *name, json_t *description, json_t *parameters) {
-    return json_pack("{ss s{ss sO* sO*}}", "type", "function", "function", "name", name, "description", description,
-                     "parameters", parameters);
+json_t *function_tool_json(const char *name, json_t *description, json_t *parameters, bool strict) {
+    return json_pack("{ss s{ss sO* sO* so*}}", "type", "function", "function", "name", name, "description", description,
+                     "parameters", parameters, "strict", strict ? json_true() : NULL);
 }

@@ -8,10 +8,10 @@
 void settings_read(generation *g);
 /* A string, or a list of them. */
 void settings_read_stops(generation *g, const char *name);
-/* An object whose `type` must be "text". */
-void settings_read_format(refusal *r, const json_t *object, const char *name);
-/* Returns whether the tools are to be offered. */
-bool settings_read_tool_choice(refusal *r, const json_t *body);
+/* A `response_format`, or what stands for it in another protocol. */
+void settings_read_format(generation *g, const json_t *object, const char *name);
+/* Puts any protocol's `tool_choice` into the chat, and returns whether the tools are to be offered. */
+bool settings_read_tool_choice(refusal *r, const json_t *body, json_t *chat);
 
 typedef enum { THINKING_UNSAID, THINKING_OFF, THINKING_ON } thinking_switch;
 
@@ -23,4 +23,4 @@ json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *
 void settings_submit_chat(generation *g, json_t *chat);
 
 /* A tool as chat templates take it. `parameters` and `description` may be NULL. */
-json_t *function_tool_json(const char *name, json_t *description, json_t *parameters);
+json_t *function_tool_json(const char *name, json_t *description, json_t *parameters, bool strict);

@@ -8,10 +8,14 @@ static bool is_string(const json_t *value, const char *text) {
     return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
 }
 
+json_t *tool_function(const json_t *tool) {
+    json_t *wrapped = json_member(tool, "function");
+    return wrapped ? wrapped : (json_t *)tool;
+}
+
 static const json_t *find_function(const json_t *tools, const buffer *name) {
     for (size_t i = 0; i < json_array_size(tools); i++) {
-        const json_t *tool = json_array_get(tools, i), *wrapped = json_member(tool, "function");
-        const json_t *function = wrapped ? wrapped : tool;
+        const json_t *function = tool_function(json_array_get(tools, i));
         if (is_string(json_member(function, "name"), buffer_text(name))) return function;
     }
     return NULL;
@@ -97,14 +101,17 @@ static bool read_whole_literal(const buffer *text, buffer *json) {
     return false;
 }
 
+bool call_argument_is_text(const json_t *schema) {
+    const json_t *type = json_member(schema, "type");
+    return type ? is_string(type, "string") : json_is_string(json_array_get(json_member(schema, "enum"), 0));
+}
+
 static void write_argument(const json_t *tools, const buffer *key, const buffer *text, bool verbatim, tool_call *call) {
     const json_t *parameters = json_member(find_function(tools, &call->name), "parameters");
     const json_t *schema = json_member(json_member(parameters, "properties"), buffer_text(key));
-    const json_t *type = json_member(schema, "type");
     const bool null = json_is_true(json_member(schema, "nullable")) &&
                       (!strcmp(buffer_text(text), "None") || !strcmp(buffer_text(text), "null"));
-    const bool textual =
-        type ? is_string(type, "string") : verbatim || json_is_string(json_array_get(json_member(schema, "enum"), 0));
+    const bool textual = call_argument_is_text(schema) || (verbatim && !json_member(schema, "type"));
     buffer *json = &call->arguments;
     if (json->length > 1) buffer_append_byte(json, ',');
     literal_write_string(key->data, key->length, json);

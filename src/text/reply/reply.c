@@ -79,13 +79,20 @@ struct reply_parser {
     bool after_frame; /* white space here follows a marker, and is dropped */
     bool spoke;       /* text has been passed on */
     bool ended;       /* no more input will come */
+    bool expects_json;
     tool_call call;
 };
 
-static bool ends_inside_thought(const markers *thoughts, const char *prompt, size_t length) {
+reply_markers reply_format_markers(reply_format format) {
+    const markers *thoughts = &thought_markers[format.thoughts], *calls = &call_markers[format.calls];
+    return (reply_markers){thoughts->open, thoughts->close, calls->open, calls->close};
+}
+
+bool reply_starts_in_thought(reply_format format, const char *prompt, size_t prompt_length) {
+    const markers *thoughts = &thought_markers[format.thoughts];
     /* A closing marker, or the start of a later turn, would be the last tag instead. */
-    const char *tag = thoughts->open && length ? memrchr(prompt, '<', length) : NULL;
-    return tag && take_text(&(cursor){.at = tag, .end = prompt + length}, thoughts->open);
+    const char *tag = thoughts->open && prompt_length ? memrchr(prompt, '<', prompt_length) : NULL;
+    return tag && take_text(&(cursor){.at = tag, .end = prompt + prompt_length}, thoughts->open);
 }
 
 reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t prompt_length, json_t *tools,
@@ -97,7 +104,7 @@ reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t p
     p->calls = &call_markers[format.calls];
     p->tools = json_incref(tools);
     p->sink = sink;
-    p->after_frame = ends_inside_thought(p->thoughts, prompt, prompt_length);
+    p->after_frame = reply_starts_in_thought(format, prompt, prompt_length);
     p->state = p->after_frame ? IN_THOUGHT : IN_TEXT;
     return p;
 }
@@ -111,6 +118,8 @@ void reply_parser_free(reply_parser *p) {
     buffer_free(&p->call.arguments);
     free(p);
 }
+
+void reply_parser_expect_json(reply_parser *p) { p->expects_json = true; }
 
 bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
 
@@ -160,6 +169,7 @@ static bool take_prose(reply_parser *p) {
 /* Each step returns false if it needs more input. */
 static bool step_prose(reply_parser *p) {
     if (p->at == p->input.length) return false;
+    if (p->expects_json && p->spoke) return take_prose(p);
     const bool thinking = p->state == IN_THOUGHT, channel = p->format.thoughts == THOUGHTS_CHANNEL;
     /* Once the answer has begun, <think> is something that it talks about. Gemma's markers never are. */
     const bool may_think = channel || thinking || !p->spoke;

@@ -34,6 +34,14 @@ bool reply_format_reads(reply_format format, const char *token, size_t length);
 /* The text that ends a thought, as the model would write it; empty if the format has no thoughts. */
 const char *reply_format_thought_end(reply_format format);
 
+/* NULL where the format has none. */
+typedef struct {
+    const char *thought_open, *thought_close, *call_open, *call_close;
+} reply_markers;
+
+reply_markers reply_format_markers(reply_format format);
+bool reply_starts_in_thought(reply_format format, const char *prompt, size_t prompt_length);
+
 typedef enum { REPLY_TEXT, REPLY_THOUGHT, REPLY_CALL } reply_part;
 
 typedef struct {
@@ -49,6 +57,9 @@ typedef struct reply_parser reply_parser;
 reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t prompt_length, json_t *tools,
                                reply_sink sink);
 void reply_parser_free(reply_parser *p); /* accepts NULL */
+
+/* Once the answer has begun, no marker is looked for: in JSON, one could only be part of a string. */
+void reply_parser_expect_json(reply_parser *p);
 
 /* Whether the next bytes belong to a call or to a channel's name, and not to prose. */
 bool reply_parser_in_markup(const reply_parser *p);

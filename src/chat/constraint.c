@@ -1,0 +1,103 @@
+#include "chat/constraint.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "grammar/lexicon.h"
+#include "grammar/replies.h"
+#include "grammar/schema.h"
+#include "text/reply/calls.h"
+
+/* The grammar must see just the text that the reply parser will, so a special token is its text if it is one of the
+ * format's markers, and is otherwise never allowed. */
+static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
+    const size_t vocabulary = engine_info(model->engine)->vocabulary;
+    token_text *texts = calloc(vocabulary, sizeof *texts);
+    if (!texts) return error_no_memory(err);
+    for (int32_t id = 0; (size_t)id < vocabulary; id++) {
+        token_text *text = &texts[id];
+        text->bytes = tokenizer_bytes(model->tokenizer, id, &text->length);
+        if (tokenizer_is_special(model->tokenizer, id) && !reply_format_reads(model->format, text->bytes, text->length))
+            text->length = 0;
+    }
+    return lexicon_new(texts, vocabulary, &model->lexicon, err);
+}
+
+static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
+    TRY(chat_model_need_tokenizer(model, err));
+    pthread_mutex_lock(&model->lexicon_lock);
+    const gesso_status status = model->lexicon ? GESSO_OK : make_lexicon(model, err);
+    pthread_mutex_unlock(&model->lexicon_lock);
+    return status;
+}
+
+static bool is_word(const json_t *value, const char *word) {
+    return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
+}
+
+/* Sets *constrains if the tools alone call for a grammar. */
+static gesso_status read_tools(const prompt *p, reply_rules *rules, bool *constrains, gesso_error *err) {
+    const json_t *choice = json_member(p->chat, "tool_choice");
+    rules->tools_as_read = p->tools;
+    rules->tools = p->tools ? json_member(p->chat, "tools") : NULL;
+    rules->only_tool = json_string_value(json_member(tool_function(choice), "name"));
+    rules->must_call = rules->only_tool || is_word(choice, "required");
+    rules->single_call = rules->only_tool || json_is_false(json_member(p->chat, "parallel_tool_calls"));
+    if (choice && !rules->must_call && !is_word(choice, "auto") && !is_word(choice, "none"))
+        return error_set(err, GESSO_INVALID,
+                         "tool_choice must be \"auto\", \"none\", \"required\" or a named function");
+
+    bool offered = false, strict = false;
+    for (size_t i = 0; i < json_array_size(rules->tools); i++) {
+        const json_t *function = tool_function(json_array_get(rules->tools, i));
+        offered |= !rules->only_tool || is_word(json_member(function, "name"), rules->only_tool);
+        strict |= json_is_true(json_member(function, "strict"));
+    }
+    if (rules->only_tool && !offered)
+        return error_set(err, GESSO_INVALID, "tool_choice names \"%.80s\", which is not among the tools",
+                         rules->only_tool);
+    if (rules->must_call && !offered)
+        return error_set(err, GESSO_INVALID, "tool_choice requires a call, but there are no tools");
+    *constrains = rules->must_call || (strict && rules->format.calls != CALLS_NONE);
+    return GESSO_OK;
+}
+
+/* With thinking off, a model that has lost its way must not be able to run on in a thought. Gemma's templates have it
+ * off unless they are told otherwise. */
+static thought_rule thought_of(const prompt *p, const constraint *c) {
+    if (reply_starts_in_thought(c->format, p->text.data, p->text.length)) return THOUGHT_OPEN;
+    const json_t *given = json_member(p->chat, "enable_thinking");
+    const bool thinks = given ? !json_is_false(given) : c->format.thoughts != THOUGHTS_CHANNEL;
+    return thinks || !c->governs_text ? THOUGHT_FREE : THOUGHT_NONE;
+}
+
+static gesso_status parse_schema(const char *text, json_t **out, gesso_error *err) {
+    const size_t length = strlen(text);
+    if (length <= SCHEMA_BYTES_MAX) return json_parse(text, length, "json_schema", out, err);
+    return error_set(err, GESSO_UNSUPPORTED, "the JSON Schema is too large: it has more than %d bytes",
+                     SCHEMA_BYTES_MAX);
+}
+
+gesso_status constraint_for(gesso_model *model, const prompt *p, const char *json_schema, constraint *out,
+                            gesso_error *err) {
+    reply_rules rules = {.format = p->is_chat ? model->format : (reply_format){0}};
+    bool tools_constrain = false;
+    TRY(read_tools(p, &rules, &tools_constrain, err));
+    /* A model that knows no calls can still be made to write one. */
+    if (rules.must_call && rules.format.calls == CALLS_NONE) rules.format.calls = CALLS_JSON;
+    *out = (constraint){.format = rules.format, .governs_text = json_schema || rules.must_call};
+    if (!json_schema && !tools_constrain) return GESSO_OK;
+    if (out->governs_text && json_is_true(json_member(p->chat, "continue_final_message")))
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "a reply that must fit a schema or make a call cannot continue an assistant's message");
+    rules.thought = thought_of(p, out);
+
+    if (json_schema) TRY(parse_schema(json_schema, &rules.schema, err));
+    grammar *g = NULL;
+    gesso_status status = reply_grammar(&rules, &g, err);
+    json_decref(rules.schema);
+    if (status == GESSO_OK) status = need_lexicon(model, err);
+    if (status == GESSO_OK) return matcher_new(g, model->lexicon, &out->matcher, err);
+    grammar_free(g);
+    return status;
+}

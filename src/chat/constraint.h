@@ -1,0 +1,16 @@
+/* What a reply must fit: a request's JSON Schema, and a chat's strict tools and `tool_choice`. Runs on the thread that
+ * submits the request. */
+#pragma once
+
+#include "chat/chat_model.h"
+#include "grammar/matcher.h"
+
+typedef struct {
+    matcher *matcher;    /* the caller's; NULL if the reply is free */
+    reply_format format; /* in which to read the reply */
+    bool governs_text;   /* no part of the answer is free */
+} constraint;
+
+/* `json_schema` may be NULL. */
+gesso_status constraint_for(gesso_model *model, const prompt *p, const char *json_schema, constraint *out,
+                            gesso_error *err);

@@ -1,0 +1,52 @@
+#include "grammar/formats.h"
+
+#include <string.h>
+
+#include "base/size.h"
+
+/* There is no year 0, and February has a 29th only in leap years. */
+#define BY_FOUR "(0[48]|[2468][048]|[13579][26])"
+#define YEAR "([1-9]\\d{3}|0[1-9]\\d\\d|00[1-9]\\d|000[1-9])"
+#define DAY "((0[1-9]|1[0-2])-(0[1-9]|1\\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+#define DATE "(" YEAR "-" DAY "|(\\d\\d" BY_FOUR "|" BY_FOUR "00)-02-29)"
+#define CLOCK "([01]\\d|2[0-3]):[0-5]\\d"
+#define TIME CLOCK ":[0-5]\\d(\\.\\d{1,6})?(Z|[+-]" CLOCK ")"
+
+/* RFC 3339 skips no unit between two that it names. */
+#define N "\\d{1,4}"
+#define SPAN_OF_TIME "T(" N "H(" N "M(" N "S)?)?|" N "M(" N "S)?|" N "S)"
+#define SPAN_OF_DAYS "(" N "Y(" N "M(" N "D)?)?|" N "M(" N "D)?|" N "D)"
+
+#define OCTET "(25[0-5]|2[0-4]\\d|1\\d\\d|[1-9]?\\d)"
+#define HEX "[0-9a-fA-F]"
+#define GROUPS(counts) "(" HEX "{1,4}(:" HEX "{1,4})" counts ")?"
+#define LABEL "[a-z0-9](-?[a-z0-9]){0,23}"
+#define UUID(version, variant) "^" HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}$"
+#define URI "^https?://(" LABEL "\\.){0,3}[a-z]{2,12}(:[1-9]\\d{0,3})?(/([\\w.~/?=&+:@-]|%" HEX HEX "){0,128})?$"
+
+const char *format_pattern(const char *name) {
+    static const struct {
+        const char *name, *pattern;
+    } formats[] = {
+        {"date", "^" DATE "$"},
+        {"time", "^" TIME "$"},
+        {"date-time", "^" DATE "T" TIME "$"},
+        {"duration", "^P(" N "W|" SPAN_OF_DAYS "(" SPAN_OF_TIME ")?|" SPAN_OF_TIME ")$"},
+        {"email", "^\\w([.+-]?\\w){0,31}@(" LABEL "\\.){1,3}[a-z]{2,12}$"},
+        {"hostname", "^(" LABEL "\\.){0,4}[a-z]{2,12}$"},
+        {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
+        {"ipv6", "^(" HEX "{1,4}(:" HEX
+                 "{1,4}){7}|" GROUPS("{0,2}") "::" GROUPS("{0,3}") "|" GROUPS("{0,5}") "::" GROUPS("{0}") ")$"},
+        {"uuid", UUID(HEX, HEX)},
+        {"uuid4", UUID("4", "[89abAB]")},
+        {"uri", URI},
+        {"url", URI},
+        /* These say how a string is used, and not what it holds. */
+        {"password", ""},
+        {"binary", ""},
+        {"path", ""},
+    };
+    for (size_t i = 0; i < COUNT(formats); i++)
+        if (strcmp(formats[i].name, name) == 0) return formats[i].pattern;
+    return NULL;
+}

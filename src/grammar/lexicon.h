@@ -1,0 +1,48 @@
+/* A vocabulary, arranged for making masks. It never changes once it is made, so any number of threads may use it.
+ *
+ * Most of a reply is the inside of strings, where nearly every token is allowed and a walk over all of them would take
+ * milliseconds. So the plain tokens have ready-made sets by length, and only the few others need walking there. */
+#pragma once
+
+#include "base/error.h"
+#include "sample/sampling.h"
+
+enum { TOKEN_BYTES_MAX = 255, READY_LENGTHS = 32 };
+
+/* In preorder, so a walk runs through memory, and skips a subtree by a jump. */
+typedef struct {
+    uint8_t byte, depth; /* the root's children have depth 0 */
+    uint8_t characters;  /* of the token, if it is plain */
+    int32_t token;       /* that ends here, or -1 */
+    uint32_t end;        /* the first node after its subtree */
+} trie_node;
+
+typedef struct {
+    trie_node *nodes;
+    size_t count, capacity;
+} trie;
+
+typedef struct {
+    const char *bytes;
+    size_t length;
+} token_text;
+
+typedef struct lexicon {
+    size_t vocabulary;
+    token_text *texts; /* [vocabulary]; empty for a token that is never allowed */
+    trie plain, others;
+    uint32_t *plain_sets;  /* [READY_LENGTHS + 1, words]: the plain tokens of up to so many characters */
+    trie_node *long_plain; /* the rest of them */
+    size_t long_count, long_capacity;
+} lexicon;
+
+/* Takes over `texts`, even on failure. The bytes that they point to must outlive the lexicon. */
+gesso_status lexicon_new(token_text *texts, size_t vocabulary, lexicon **out, gesso_error *err);
+void lexicon_free(lexicon *l); /* accepts NULL */
+
+/* Writes the set of the plain tokens that have up to `characters`. */
+void lexicon_plain_set(const lexicon *l, size_t characters, uint32_t *set);
+/* The longest token that `text` starts with, or -1. */
+int32_t lexicon_longest(const lexicon *l, const char *text, size_t length);
+
+static inline void token_set_add(uint32_t *set, uint32_t id) { set[id / 32] |= 1U << id % 32; }

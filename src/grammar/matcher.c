@@ -1,0 +1,148 @@
+#include "grammar/matcher.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "grammar/automaton.h"
+#include "grammar/lexicon.h"
+
+enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20 };
+enum { COMMITTED, TRIED, PLACES };
+
+struct matcher {
+    grammar *g;
+    const lexicon *lexicon;
+    automaton automaton;
+    state_id at[PLACES];
+    const int32_t *stop_ids;
+    size_t stop_count;
+
+    uint32_t *masks; /* [KEPT_MASKS, words], reused in turn */
+    state_id masked[KEPT_MASKS];
+    size_t masks_made;
+};
+
+gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_error *err) {
+    matcher *m = *out = malloc(sizeof *m);
+    if (!m) {
+        grammar_free(g);
+        return error_no_memory(err);
+    }
+    *m = (matcher){g, l, {.g = g}, .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
+    m->at[COMMITTED] = m->at[TRIED] = automaton_start(&m->automaton);
+    if (m->masks && !m->automaton.failed) return GESSO_OK;
+    matcher_free(m);
+    *out = NULL;
+    return error_no_memory(err);
+}
+
+void matcher_free(matcher *m) {
+    if (!m) return;
+    automaton_free(&m->automaton);
+    grammar_free(m->g);
+    free(m->masks);
+    free(m);
+}
+
+void matcher_set_stops(matcher *m, const int32_t *ids, size_t count) {
+    m->stop_ids = ids;
+    m->stop_count = count;
+}
+
+/* Counters make new states for as long as a reply runs. */
+static void bound_memory(matcher *m) {
+    if (automaton_bytes(&m->automaton) < AUTOMATON_BYTES_MAX) return;
+    automaton_compact(&m->automaton, m->at, PLACES);
+    memset(m->masked, 0, sizeof m->masked);
+}
+
+static bool is_stop(const matcher *m, int32_t id) {
+    for (size_t i = 0; i < m->stop_count; i++)
+        if (m->stop_ids[i] == id) return true;
+    return false;
+}
+
+bool matcher_try(matcher *m, int32_t id) {
+    if (is_stop(m, id)) return automaton_accepts(&m->automaton, m->at[TRIED]);
+    bound_memory(m);
+    const token_text text = m->lexicon->texts[id];
+    state_id state = text.length ? m->at[TRIED] : DEAD;
+    for (size_t i = 0; i < text.length; i++) state = automaton_next(&m->automaton, state, (unsigned char)text.bytes[i]);
+    if (state != DEAD) m->at[TRIED] = state;
+    return state != DEAD;
+}
+
+bool matcher_commit(matcher *m, const int32_t *ids, size_t count) {
+    m->at[TRIED] = m->at[COMMITTED];
+    for (size_t i = 0; i < count; i++)
+        if (!matcher_try(m, ids[i])) return false;
+    m->at[COMMITTED] = m->at[TRIED];
+    return true;
+}
+
+/* Counts the bytes that may follow, up to 2, and gives the last that it found. */
+static size_t count_ways_on(matcher *m, state_id state, char *byte) {
+    size_t ways = 0;
+    for (int next = 0; next < 256 && ways < 2; next++) {
+        if (automaton_next(&m->automaton, state, (unsigned char)next) == DEAD) continue;
+        *byte = (char)next;
+        ways++;
+    }
+    return ways;
+}
+
+bool matcher_is_over(matcher *m) {
+    return automaton_accepts(&m->automaton, m->at[TRIED]) && !count_ways_on(m, m->at[TRIED], &(char){0});
+}
+
+int32_t matcher_forced(matcher *m) {
+    automaton *a = &m->automaton;
+    char text[TOKEN_BYTES_MAX];
+    size_t length = 0;
+    state_id state = m->at[TRIED];
+    while (length < sizeof text && !automaton_accepts(a, state) && count_ways_on(m, state, &text[length]) == 1)
+        state = automaton_next(a, state, (unsigned char)text[length++]);
+    const int32_t id = lexicon_longest(m->lexicon, text, length);
+    return id >= 0 && m->lexicon->texts[id].length < length && !is_stop(m, id) ? id : -1;
+}
+
+static void walk(automaton *a, const trie *t, state_id from, uint32_t *set) {
+    state_id path[TOKEN_BYTES_MAX + 1] = {from};
+    for (size_t at = 0; at < t->count;) {
+        const trie_node node = t->nodes[at];
+        const state_id state = path[node.depth + 1] = automaton_next(a, path[node.depth], node.byte);
+        if (state != DEAD && node.token >= 0) token_set_add(set, (uint32_t)node.token);
+        at = state != DEAD ? at + 1 : node.end;
+    }
+}
+
+static void make_mask(matcher *m, state_id state, uint32_t *set) {
+    automaton *a = &m->automaton;
+    uint32_t room = 0;
+    const bool ready = automaton_takes_any_plain(a, state, &room);
+    lexicon_plain_set(m->lexicon, ready ? room : 0, set);
+    if (!ready) walk(a, &m->lexicon->plain, state, set);
+    walk(a, &m->lexicon->others, state, set);
+    for (size_t i = 0; i < m->stop_count; i++) {
+        const uint32_t id = (uint32_t)m->stop_ids[i];
+        set[id / 32] &= ~(1U << id % 32);
+        if (automaton_accepts(a, state)) token_set_add(set, id);
+    }
+}
+
+gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err) {
+    const size_t words = token_set_words(m->lexicon->vocabulary);
+    bound_memory(m);
+    size_t slot = 0;
+    while (slot < KEPT_MASKS && m->masked[slot] != m->at[TRIED]) slot++;
+    if (slot == KEPT_MASKS) {
+        slot = m->masks_made++ % KEPT_MASKS;
+        m->masked[slot] = m->at[TRIED];
+        make_mask(m, m->at[TRIED], m->masks + slot * words);
+    }
+    if (m->automaton.failed) return error_no_memory(err);
+    *out = m->masks + slot * words;
+    for (size_t i = 0; i < words; i++)
+        if ((*out)[i]) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED, "the model has no token with which its reply can go on to fit the schema");
+}

@@ -1,0 +1,30 @@
+/* Follows one reply through a grammar, token by token, and says which tokens may come next. Tokens are first tried, and
+ * later committed, since a block may be cut short after it was checked. One thread at a time may use it. */
+#pragma once
+
+#include "base/error.h"
+
+typedef struct matcher matcher;
+struct grammar;
+struct lexicon;
+
+/* Takes over the grammar, even on failure. The lexicon must outlive the matcher. */
+gesso_status matcher_new(struct grammar *g, const struct lexicon *l, matcher **out, gesso_error *err);
+void matcher_free(matcher *m); /* accepts NULL */
+
+/* These are allowed exactly where the grammar may end, whatever their text. They are borrowed. Call it first. */
+void matcher_set_stops(matcher *m, const int32_t *ids, size_t count);
+
+/* Moves on if the token is allowed. A stop id leaves the matcher where it is. */
+bool matcher_try(matcher *m, int32_t id);
+/* Undoes all that was tried, and moves on for good. False if a token is not allowed. */
+bool matcher_commit(matcher *m, const int32_t *ids, size_t count);
+/* Whether the grammar has ended, and nothing can follow. */
+bool matcher_is_over(matcher *m);
+
+/* The set of the tokens that are allowed, valid until the next call of this function. Fails if it is empty, as it
+ * may be where the vocabulary lacks a byte. */
+gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err);
+/* Where the grammar leaves no choice, the token to spell that with; else -1. The last token of such a stretch is never
+ * given, since the model may want a longer one that runs on past it. */
+int32_t matcher_forced(matcher *m);

@@ -1,0 +1,13 @@
+/* JSON Schema's regular expressions as automata. PCRE2 can only test a whole text, and a mask must know of a beginning
+ * whether it can still become a match.
+ *
+ * Validators disagree on whether \d, \w and \s reach beyond ASCII, so an automaton takes only what all of them take. */
+#pragma once
+
+#include "base/buffer.h"
+#include "grammar/dfa.h"
+
+/* Accepts the texts in which the pattern is found. Lookaheads may follow an opening ^, and stand nowhere else. */
+gesso_status regex_compile(const char *pattern, size_t *budget, dfa *out, gesso_error *err);
+/* Appends the pattern that matches just this text. */
+void regex_quote(buffer *out, const char *text, size_t length);

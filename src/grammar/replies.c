@@ -1,0 +1,138 @@
+#include "grammar/replies.h"
+
+#include <string.h>
+
+#include "grammar/regex.h"
+#include "grammar/schema.h"
+#include "text/reply/calls.h"
+
+/* ---- Calls ---- */
+
+/* A tool that is not strict was promised nothing, so a schema that cannot be enforced leaves its arguments free. */
+static rule_id arguments_of(grammar *g, const json_t *function, const json_t *as_read, call_notation calls) {
+    json_t *none = json_pack("{s{}}", "properties"), *given = json_member(function, "parameters");
+    const bool strict = json_is_true(json_member(function, "strict"));
+    const size_t reserve = strict ? 0 : g->budget / 2;
+    g->budget -= reserve;
+    rule_id id = schema_arguments(g, given ? given : none, json_member(as_read, "parameters"), calls);
+    g->budget += reserve;
+    json_decref(none);
+    if (strict || !grammar_failed(g) || g->fault.kind == GESSO_NO_MEMORY) return id;
+    g->fault.kind = GESSO_OK;
+    return schema_arguments(g, NULL, NULL, calls);
+}
+
+static bool is_plain_name(const char *name) {
+    for (const char *at = name; *at; at++)
+        if ((unsigned char)*at <= ' ' || strchr("\"'\\<>{}()[],", *at)) return false;
+    return *name;
+}
+
+static rule_id json_call(grammar *g, rule_id name, const char *arguments_key, rule_id arguments) {
+    return SEQUENCE(g, grammar_text(g, "{"), g->blank, grammar_text(g, "\"name\":"), g->blank, grammar_text(g, "\""),
+                    name, grammar_text(g, "\","), g->blank, grammar_text(g, arguments_key), g->blank, arguments,
+                    g->blank, grammar_text(g, "}"));
+}
+
+static rule_id call_of(grammar *g, reply_format format, rule_id name, rule_id arguments) {
+    const reply_markers markers = reply_format_markers(format);
+    const rule_id open = grammar_text(g, markers.call_open);
+    if (format.calls == CALLS_LLAMA)
+        return SEQUENCE(g, OPTIONAL(g, open), json_call(g, name, "\"parameters\":", arguments));
+    const rule_id close = grammar_text(g, markers.call_close);
+    switch (format.calls) {
+    case CALLS_GEMMA: return SEQUENCE(g, open, grammar_text(g, "call:"), name, arguments, close);
+    case CALLS_QWEN_XML:
+        return SEQUENCE(g, open, grammar_text(g, "\n<function="), name, grammar_text(g, ">\n"), arguments,
+                        grammar_text(g, "</function>\n"), close);
+    case CALLS_PARAM_XML:
+        return SEQUENCE(g, open, grammar_text(g, "\""), name, grammar_text(g, "\">"), arguments, close);
+    default: return SEQUENCE(g, open, g->blank, json_call(g, name, "\"arguments\":", arguments), g->blank, close);
+    }
+}
+
+static rule_id any_call(grammar *g, const reply_rules *rules) {
+    buffer calls = {0};
+    for (size_t i = 0; i < json_array_size(rules->tools) && !grammar_failed(g); i++) {
+        const json_t *function = tool_function(json_array_get(rules->tools, i));
+        const json_t *as_read = tool_function(json_array_get(rules->tools_as_read, i));
+        const char *name = json_string_value(json_member(function, "name"));
+        if (!name || (rules->only_tool && strcmp(name, rules->only_tool) != 0)) continue;
+        const rule_id arguments =
+            is_plain_name(name) ? arguments_of(g, function, as_read, rules->format.calls)
+                                : grammar_fail(g, GESSO_INVALID, "a name may not hold spaces, quotes or brackets");
+        links_add(&calls, call_of(g, rules->format, grammar_text(g, name), arguments), false);
+        if (grammar_failed(g)) error_prefix(&g->fault, "the tool \"%.80s\"", name);
+    }
+    return grammar_choice(g, &calls);
+}
+
+/* One call or more, with `between` them. */
+static rule_id calls_of(grammar *g, const reply_rules *rules, rule_id between) {
+    const rule_id call = any_call(g, rules);
+    if (rules->single_call || rules->format.calls == CALLS_LLAMA) return call;
+    return grammar_list(g, &(buffer){0}, (list_rule){LIST_IN_TURN, call, between, 1, NO_LIMIT});
+}
+
+/* ---- Prose ---- */
+
+/* Any text with none of the format's markers. `opening` is a pattern for how it starts. */
+static rule_id prose(grammar *g, const char *const *markers, size_t count, const char *opening) {
+    buffer pattern = {0};
+    buffer_append_string(&pattern, "^(?![^]*([]");
+    for (size_t i = 0; i < count; i++) {
+        if (!markers[i]) continue;
+        buffer_append_byte(&pattern, '|');
+        regex_quote(&pattern, markers[i], strlen(markers[i]));
+    }
+    buffer_printf(&pattern, "))%s", opening);
+    const rule_id id =
+        pattern.failed ? grammar_fail(g, GESSO_NO_MEMORY, "out of memory") : grammar_matching(g, pattern.data);
+    buffer_free(&pattern);
+    return id;
+}
+
+/* ---- The whole ---- */
+
+/* With `calls`, which may end one of Gemma's thoughts too. */
+static rule_id after_thought(grammar *g, const reply_rules *rules, rule_id rest, rule_id calls) {
+    const reply_markers m = reply_format_markers(rules->format);
+    const bool channel = rules->format.thoughts == THOUGHTS_CHANNEL;
+    if (!m.thought_open || (rules->thought == THOUGHT_NONE && !channel)) return rest;
+    const rule_id open = grammar_text(g, m.thought_open);
+    const rule_id closed = SEQUENCE(g, grammar_text(g, m.thought_close), rest);
+    if (rules->thought == THOUGHT_NONE) return CHOICE(g, rest, SEQUENCE(g, open, grammar_text(g, "thought\n"), closed));
+    const char *const enders[] = {m.thought_close, channel ? m.thought_open : NULL, channel ? m.call_open : NULL};
+    const rule_id inside =
+        SEQUENCE(g, prose(g, enders, COUNT(enders), ""), CHOICE(g, closed, channel ? calls : NOTHING));
+    return rules->thought == THOUGHT_OPEN ? inside : CHOICE(g, rest, SEQUENCE(g, open, inside));
+}
+
+static rule_id whole_reply(grammar *g, const reply_rules *rules) {
+    const reply_markers m = reply_format_markers(rules->format);
+    const bool may_call = json_array_size(rules->tools) && m.call_open, llama = rules->format.calls == CALLS_LLAMA;
+    if (rules->must_call || rules->schema) {
+        const rule_id answer = rules->schema ? schema_value(g, rules->schema) : NOTHING;
+        if (grammar_failed(g)) error_prefix(&g->fault, "the JSON Schema");
+        const rule_id calls = may_call ? calls_of(g, rules, g->blank) : NOTHING;
+        return after_thought(g, rules, SEQUENCE(g, g->blank, CHOICE(g, calls, rules->must_call ? NOTHING : answer)),
+                             calls);
+    }
+    /* Llama's parser takes a reply that opens with a brace for a call. */
+    const char *const markers[] = {m.thought_open, m.thought_close, m.call_open};
+    const rule_id text = prose(g, markers, COUNT(markers), llama ? "(?![ \t\r\n]*\\{)" : "");
+    const rule_id calls = llama ? calls_of(g, rules, NOTHING) : SEQUENCE(g, calls_of(g, rules, text), text);
+    return after_thought(g, rules, CHOICE(g, text, SEQUENCE(g, llama ? g->blank : text, calls)), calls);
+}
+
+gesso_status reply_grammar(const reply_rules *rules, grammar **out, gesso_error *err) {
+    grammar *g = *out = grammar_new();
+    if (!g) return error_no_memory(err);
+    g->root = whole_reply(g, rules);
+    if (grammar_measure(g, g->root)) return GESSO_OK;
+    grammar_fail(g, GESSO_INVALID, "no reply that gesso can write fits the schemas");
+    const gesso_error fault = g->fault;
+    grammar_free(g);
+    *out = NULL;
+    return error_set(err, fault.kind, "%s", fault.message);
+}
