@@ -177,11 +177,21 @@ typedef struct {
     size_t experts, experts_per_row, expert_width;
 } backend_limits;
 
+enum { DEVICE_NAME_MAX = 128 };
+
+typedef struct {
+    char chip[DEVICE_NAME_MAX];
+    size_t memory_bytes;     /* all of it, free or not */
+    size_t runtime_bytes;    /* what the program and the driver take there, whatever the model */
+    double bandwidth, flops; /* the ceilings, in bytes and bfloat16 operations a second; 0 if unknown */
+} device_facts;
+
 /* Issues a pass's operations. */
 typedef void backend_program(backend *be, const batch *work, void *context);
 
 typedef struct {
     void (*close)(backend *be);
+    device_facts (*describe)(const backend *be);
     /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs. */
     gesso_status (*open_sibling)(const backend *be, backend **out, gesso_error *err);
 
@@ -225,8 +235,8 @@ typedef struct {
 /* The first member of each backend's own struct. */
 struct backend {
     const backend_ops *ops;
-    char name[128];      /* "cpu", or "cuda:0 (<the card>)" */
-    const char *kernels; /* the set in use */
+    char name[DEVICE_NAME_MAX]; /* "cpu", or "cuda:0 (<the card>)" */
+    const char *kernels;        /* the set in use */
     size_t activation_bytes;
     size_t prefill_rows; /* the prompt chunk that suits the device */
     bool plain_head;     /* its head has only temperature, top-p and top-k, and gives no logprobs */

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include "base/file.h"
@@ -39,6 +40,7 @@ static void limit_cores(container_limits *limits, size_t quota, size_t period) {
 static void limit_memory(container_limits *limits, size_t most, size_t anonymous) {
     if (most == SIZE_MAX) return;
     const size_t used = anonymous == SIZE_MAX ? 0 : size_min(anonymous, most);
+    limits->total_bytes = size_min(limits->total_bytes, most);
     limits->free_bytes = size_min(limits->free_bytes, most - used);
 }
 
@@ -63,7 +65,7 @@ static void read_ancestors(container_limits *limits, const char *root, const cha
 }
 
 container_limits container_limits_read(const char *root) {
-    container_limits limits = {SIZE_MAX, SIZE_MAX};
+    container_limits limits = {SIZE_MAX, SIZE_MAX, SIZE_MAX};
     char line[PATH_MAX];
     const int length = snprintf(line, sizeof line, "%s/proc/self/cgroup", root);
     FILE *file = length > 0 && (size_t)length < sizeof line ? fopen(line, "re") : NULL;
@@ -83,6 +85,26 @@ size_t machine_cores(void) {
     const long cores =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) : sysconf(_SC_NPROCESSORS_ONLN);
     return size_max(1, size_min(cores > 0 ? (size_t)cores : 1, container_limits_read("").cores));
+}
+
+void machine_chip(char *out, size_t capacity) {
+    struct utsname system = {0};
+    uname(&system);
+    snprintf(out, capacity, "%s", system.machine);
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file) return;
+    char line[256], name[128];
+    while (fgets(line, sizeof line, file)) {
+        if (sscanf(line, "model name : %127[^\n]", name) != 1) continue;
+        snprintf(out, capacity, "%s", name);
+        break;
+    }
+    (void)fclose(file);
+}
+
+size_t machine_total_bytes(void) {
+    const size_t installed = (size_t)sysconf(_SC_PHYS_PAGES) * (size_t)sysconf(_SC_PAGESIZE);
+    return size_min(installed, container_limits_read("").total_bytes);
 }
 
 size_t machine_free_bytes(void) {

@@ -6,7 +6,7 @@
 /* What the process's control groups allow, in either version of them. SIZE_MAX stands for no limit. */
 typedef struct {
     size_t cores; /* the CPU quota, rounded up */
-    size_t free_bytes;
+    size_t total_bytes, free_bytes;
 } container_limits;
 
 /* `root` is put before /proc and /sys: "" for this machine's own. */
@@ -14,6 +14,10 @@ container_limits container_limits_read(const char *root);
 
 /* The smaller of the CPU affinity and the container's quota; at least 1. */
 size_t machine_cores(void);
+/* The processor's name, or else its architecture. */
+void machine_chip(char *out, size_t capacity);
+/* The smaller of the installed memory and the container's limit. */
+size_t machine_total_bytes(void);
 /* What can be taken without swapping or passing the container's limit. Cached files count as free. */
 size_t machine_free_bytes(void);
 /* The largest resident set so far. */

@@ -9,6 +9,7 @@ typedef struct {
     const char *name;
     const char *operands; /* for the help, such as "MODEL [PROMPT]" */
     const char *summary;
+    bool unlisted; /* left out of the overview */
     size_t least_operands, most_operands;
     const flag_table *tables[MOST_FLAG_TABLES + 1];
     /* Optional: refuses flags that do not go together. Its failure is a wrong call, with exit status 2. */
@@ -22,6 +23,9 @@ extern const command command_serve;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;
+extern const command command_ls;
+extern const command command_fit;
+extern const command command_run_job;
 extern const command command_rm;
 extern const command command_gc;
 extern const command command_upload;

@@ -10,6 +10,7 @@
 
 typedef struct {
     convert_options work;
+    hub_upload_request upload; /* if it has a repo */
     bool json;
 } convert_flags;
 
@@ -23,6 +24,8 @@ static const flag rows[] = {
     {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "expand quantized weights to floats"},
     {"dtype", FLAG_CHOICE, OPTION(work.type), "auto|float16|bfloat16|float32",
      "the type of floats; auto keeps the source's"},
+    {"upload-repo", FLAG_TEXT, OPTION(upload.repo), "OWNER/NAME", "then publish the result on the Hugging Face Hub"},
+    {"private", FLAG_SWITCH, OPTION(upload.is_private), NULL, "if that repository is new, make it private"},
     {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
 };
 static const flag_table table = FLAG_TABLE("Flags", rows);
@@ -34,24 +37,38 @@ static bool show(void *context, const convert_progress *progress) {
     return !interrupted();
 }
 
-static gesso_status report(const convert_flags *o, const convert_result *r, gesso_error *err) {
+static gesso_status report(const convert_flags *o, const convert_result *r, const char *url, gesso_error *err) {
     if (o->json)
-        return print_json(json_pack("{so sI sI sI so}", "path", text_json(o->work.output), "tensors",
+        return print_json(json_pack("{so sI sI sI so so*}", "path", text_json(o->work.output), "tensors",
                                     (json_int_t)r->tensors, "size_bytes", (json_int_t)r->bytes, "quantized_modules",
                                     (json_int_t)r->quantized_modules, "bits_per_weight",
-                                    r->quantized_modules ? json_real(r->bits_per_weight) : json_null()),
+                                    r->quantized_modules ? json_real(r->bits_per_weight) : json_null(), "url",
+                                    *url ? text_json(url) : NULL),
                           err);
     if (r->quantized_modules)
         note("wrote %s to %s, at %.2f bits a weight", format_bytes((double)r->bytes).text, o->work.output,
              r->bits_per_weight);
     else
         note("wrote %s to %s", format_bytes((double)r->bytes).text, o->work.output);
+    if (*url) puts(url);
     return GESSO_OK;
+}
+
+static gesso_status publish(const hub_settings *hub, convert_flags *o, hub_uploaded *out, gesso_error *err) {
+    o->upload.folder = o->work.output;
+    const gesso_status status = upload_with_progress(hub, &o->upload, out, err);
+    if (status != GESSO_OK) error_prefix(err, "%s is written, and `gesso upload` can send it", o->work.output);
+    return status;
 }
 
 static gesso_status convert(const char *name, convert_flags o, gesso_error *err) {
     char folder[PATH_MAX];
     TRY(staging_check_free(o.work.output, err)); /* before any download */
+    hub_settings hub;
+    if (o.upload.repo) {
+        TRY(hub_settings_from_environment(&hub, err));
+        TRY(hub_check_upload(&hub, o.upload.repo, err));
+    }
     TRY(model_find(name, HUB_MODEL, folder, err));
     progress_bar bar = {0};
     o.work.source = folder;
@@ -62,7 +79,10 @@ static gesso_status convert(const char *name, convert_flags o, gesso_error *err)
     const gesso_status status = convert_run(&o.work, &result, err);
     progress_erase(&bar);
     interrupts_deliver();
-    return status == GESSO_OK ? report(&o, &result, err) : status;
+    TRY(status);
+    hub_uploaded uploaded = {0};
+    if (o.upload.repo) TRY(publish(&hub, &o, &uploaded, err));
+    return report(&o, &result, uploaded.url, err);
 }
 
 static convert_flags read_flags(const arguments *args) {
@@ -74,6 +94,7 @@ static convert_flags read_flags(const arguments *args) {
 static gesso_status check(const arguments *args, gesso_error *err) {
     const convert_flags o = read_flags(args);
     if (!o.work.output) return error_set(err, GESSO_INVALID, "convert needs --output DIR");
+    if (o.upload.is_private && !o.upload.repo) return error_set(err, GESSO_INVALID, "--private needs --upload-repo");
     return convert_check(&o.work, err);
 }
 

@@ -17,5 +17,7 @@ void interrupts_catch(void) {
 bool interrupted(void) { return caught != 0; }
 
 void interrupts_deliver(void) {
+    signal(SIGINT, SIG_DFL);
+    signal(SIGTERM, SIG_DFL);
     if (caught) raise(caught);
 }

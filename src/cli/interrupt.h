@@ -5,5 +5,5 @@
 
 void interrupts_catch(void);
 bool interrupted(void);
-/* If a signal was caught, dies of it, so that a calling shell knows. */
+/* Stops catching. If a signal was caught, dies of it, so that a calling shell knows. */
 void interrupts_deliver(void);

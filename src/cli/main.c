@@ -14,19 +14,22 @@ static const command *const commands[] = {
     &command_tokenize,
     &command_template,
     &command_get,
+    &command_ls,
+    &command_fit,
     &command_rm,
     &command_gc,
     &command_upload,
     &command_convert,
     &command_bench,
     &command_synth,
+    &command_run_job,
 };
 // clang-format on
 
 static void print_overview(FILE *stream) {
     fputs("gesso runs diffusion and autoregressive language models.\n\nUsage: gesso VERB [ARGUMENTS]\n\n", stream);
     for (size_t i = 0; i < COUNT(commands); i++)
-        fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
+        if (!commands[i]->unlisted) fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\nMODEL is a folder, a Hugging Face id (downloaded on first use), or a unique part\n"
           "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n",
           stream);

@@ -105,10 +105,8 @@ static gesso_status open_model(void *context, const char *name, const char *fold
     const serve_call *call = context;
     const arguments *args = call->args;
     const serve_options *o = &call->options;
-    gesso_model_options open =
-        GESSO_MODEL_OPTIONS(.path = folder, .max_requests = o->max_requests, .max_waiting = o->max_queue,
-                            .prefix_cache_bytes = o->prompt_cache_bytes);
-    flags_apply(args, &model_flags, &open);
+    gesso_model_options open = o->http.model_settings;
+    open.path = folder;
     /* Files that were made for one model do not suit another. */
     char resolved[PATH_MAX];
     if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) open.chat_template = NULL;
@@ -150,6 +148,11 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     serve_call call = {.args = args, .options = options_from(args)};
     serve_options *o = &call.options;
     o->http.opener = (model_opener){open_model, &call};
+    o->http.model_settings = GESSO_MODEL_OPTIONS(.max_requests = o->max_requests, .max_waiting = o->max_queue,
+                                                 .prefix_cache_bytes = o->prompt_cache_bytes);
+    flags_apply(args, &model_flags, &o->http.model_settings);
+    /* This very build, even if the file has been replaced since. */
+    o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
     char folder[PATH_MAX];
     server *s = NULL;
     TRY(warn_if_open(&o->http, err));

@@ -10,8 +10,21 @@ typedef struct {
     size_t context, chunk_rows, max_requests;
     size_t max_packed; /* packed decoders that may run beside those */
     size_t usable_bytes, weight_bytes;
-    size_t signal_bytes; /* of one request: its signal, and as much again for the head's states */
-    cache pages;         /* empty; its budget holds at least one sequence of the whole context */
+    size_t scratch_bytes; /* with every request's signal */
+    size_t signal_bytes;  /* of one request: its signal, and as much again for the head's states */
+    cache pages;          /* empty; its budget holds at least one sequence of the whole context */
 } placement;
 
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
+
+/* ---- Its parts, from which engine/fit.h predicts what it would do ---- */
+
+gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err);
+/* The context without which a device will not do. */
+size_t placement_least_context(const model *m, const gesso_model_options *o);
+/* The limits and sizes for sequences of up to `context` tokens. The cache has no budget yet. */
+placement placement_measure(const model *m, const gesso_model_options *o, backend *be, size_t context);
+/* Whether the backend's kernels take the model. */
+gesso_status placement_check_kernels(const model *m, const placement *p, gesso_error *err);
+/* The most cache that one sequence holds. */
+size_t placement_sequence_bytes(const placement *p, size_t context);

@@ -6,6 +6,8 @@
 #include <stdatomic.h>
 
 #include "base/buffer.h"
+#include "hub/background.h"
+#include "jobs/runner.h"
 #include "server/fields.h"
 #include "server/metrics.h"
 #include "server/response_store.h"
@@ -21,6 +23,7 @@ struct server {
     time_t started_at;
     struct MHD_Daemon *daemon;
     int abort_descriptor; /* polls readable once the drain has run out of time */
+    atomic_bool aborted;  /* the same, as a flag */
 
     _Atomic server_phase phase;
     model_slot slot;
@@ -29,6 +32,9 @@ struct server {
     atomic_size_t body_bytes; /* of all the requests that are under way */
     metrics *metrics;
     response_store *responses;
+    hub_downloads *downloads;
+    job_runner *jobs;
+    _Atomic double cpu_bandwidth; /* measured at first need */
 };
 
 /* Whose error shape a client expects. Every path under /api has gesso's own: {"ok": false, "error": message}. */

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "server/workbench/workbench.h"
 
 static const route routes[] = {
     {"POST", "/v1/chat/completions", .handle = route_chat_completions},
@@ -20,6 +21,29 @@ static const route routes[] = {
     {"GET", "/ready", .handle = route_ready, .is_probe = true},
     {"GET", "/stats", .handle = route_stats, .model = MODEL_OPTIONAL},
     {"GET", "/metrics", .handle = route_metrics, .model = MODEL_UNUSED},
+
+    {"GET", "/library", .handle = route_library, .model = MODEL_UNUSED},
+    {"GET", "/fit", .handle = route_fit, .model = MODEL_UNUSED},
+    {"GET", "/downloads", .handle = route_downloads, .model = MODEL_UNUSED},
+    {"GET", "/api/hub/local", .handle = route_local_models, .model = MODEL_UNUSED},
+    {"GET", "/api/hub/search", .handle = route_search, .model = MODEL_UNUSED},
+    {"POST", "/api/hub/download", .handle = route_download, .model = MODEL_UNUSED},
+    {"POST", "/api/hub/serve", .handle = route_serve, .model = MODEL_UNUSED},
+    {"GET", "/api/gc/plan", .handle = route_gc_plan, .model = MODEL_UNUSED},
+    {"POST", "/api/gc/execute", .handle = route_gc_execute, .model = MODEL_UNUSED},
+    {"GET", "/api/settings/hf-token", .handle = route_has_token, .model = MODEL_UNUSED},
+    {"POST", "/api/settings/hf-token", .handle = route_save_token, .model = MODEL_UNUSED},
+    {"POST", "/api/quantize/inspect", .handle = route_inspect_model, .model = MODEL_UNUSED},
+    {"POST", "/api/quantize/submit", .handle = route_submit, .model = MODEL_UNUSED},
+    {"POST", "/api/quantize/push", .handle = route_push, .model = MODEL_UNUSED},
+    {"POST", "/api/finetune/push", .handle = route_push, .model = MODEL_UNUSED},
+    {"GET", "/api/dataset/templates", .handle = route_dataset_templates, .model = MODEL_UNUSED},
+    {"POST", "/api/dataset/submit", .handle = route_submit, .model = MODEL_UNUSED},
+    {"POST", "/api/dataset/push", .handle = route_push, .model = MODEL_UNUSED},
+    {"GET", "/api/jobs", .handle = route_jobs, .model = MODEL_UNUSED},
+    {"GET", "/api/jobs/{id}", .handle = route_job, .model = MODEL_UNUSED},
+    {"GET", "/api/jobs/{id}/stream", .handle = route_job_stream, .model = MODEL_UNUSED},
+    {"POST", "/api/jobs/{id}/cancel", .handle = route_cancel_job, .model = MODEL_UNUSED},
 };
 
 /* What follows the route's own part of the path, or NULL if they do not match. */

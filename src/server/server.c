@@ -12,6 +12,7 @@
 #include "base/clock.h"
 #include "server/exchange.h"
 #include "server/intake.h"
+#include "server/workbench/workbench.h"
 
 enum {
     SURPLUS_CONNECTIONS = 64, /* beyond the limit, accepted only to be refused in words */
@@ -119,8 +120,10 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
-    const gesso_status status =
-        s->abort_descriptor >= 0 && s->metrics && s->responses ? start_daemon(s, err) : error_no_memory(err);
+    s->downloads = hub_downloads_new();
+    s->jobs = jobs_new(options->job_command, served_job_model(s));
+    const bool whole = s->abort_descriptor >= 0 && s->metrics && s->responses && s->downloads && s->jobs;
+    const gesso_status status = whole ? start_daemon(s, err) : error_no_memory(err);
     if (status == GESSO_OK) return GESSO_OK;
     server_stop(s);
     *out = NULL;
@@ -147,13 +150,17 @@ void server_stop(server *s) {
     if (s->daemon) {
         /* The port stays open, so that /ready can tell a load balancer to look elsewhere. */
         s->phase = SERVER_DRAINING;
+        jobs_stop(s->jobs); /* first, so that their streams end */
         wait_for_exchanges(s, (double)s->options.drain_timeout_s * 1e3);
+        s->aborted = true;
         eventfd_write(s->abort_descriptor, 1);
         slot_close(&s->slot);
         wait_for_exchanges(s, LAST_WORDS_MS);
         MHD_stop_daemon(s->daemon);
     }
     if (s->abort_descriptor >= 0) close(s->abort_descriptor);
+    jobs_free(s->jobs);
+    hub_downloads_free(s->downloads);
     slot_destroy(&s->slot);
     metrics_free(s->metrics);
     response_store_free(s->responses);

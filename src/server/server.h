@@ -35,6 +35,8 @@ typedef struct {
     size_t idle_timeout_s, drain_timeout_s;
     size_t response_store_bytes;
     model_opener opener;
+    gesso_model_options model_settings; /* those that the opener uses, for predicting what would fit */
+    char *const *job_command;           /* starts a job's child process; see jobs/child.h */
 } server_options;
 
 server_options server_default_options(void);

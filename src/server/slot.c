@@ -4,8 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/folder.h"
+
 void slot_init(model_slot *slot, served_model *served, model_opener opener) {
-    *slot = (model_slot){.served = served, .opener = opener};
+    *slot = (model_slot){.served = served, .opener = opener, .pin = -1, .next_pin = -1};
     pthread_mutex_init(&slot->lock, NULL);
     pthread_cond_init(&slot->changed, NULL);
 }
@@ -31,6 +33,8 @@ void slot_close(model_slot *slot) {
 
 void slot_destroy(model_slot *slot) {
     unload(slot);
+    folder_let_go(&slot->pin);
+    folder_let_go(&slot->next_pin);
     pthread_cond_destroy(&slot->changed);
     pthread_mutex_destroy(&slot->lock);
 }
@@ -70,8 +74,8 @@ void slot_look(model_slot *slot, slot_view *out) {
 
 /* ---- Switching ---- */
 
-/* On success the state is SLOT_LOADING, and the model is the caller's alone. */
-static gesso_status begin_switch(model_slot *slot, const char *folder, gesso_error *err) {
+/* On success the state is SLOT_LOADING, and the model is the caller's alone. It may take over the pin. */
+static gesso_status begin_switch(model_slot *slot, const char *folder, int *pin, gesso_error *err) {
     gesso_status status = GESSO_OK;
     pthread_mutex_lock(&slot->lock);
     if (slot->state != SLOT_STEADY) {
@@ -79,6 +83,8 @@ static gesso_status begin_switch(model_slot *slot, const char *folder, gesso_err
     } else {
         slot->state = SLOT_EMPTYING;
         memcpy(slot->next_folder, folder, PATH_MAX);
+        slot->next_pin = *pin;
+        *pin = -1;
         while (slot->holders && !slot->closed) pthread_cond_wait(&slot->changed, &slot->lock);
         if (slot->closed)
             status = error_set(err, GESSO_IO, "the server is shutting down");
@@ -92,12 +98,16 @@ static gesso_status begin_switch(model_slot *slot, const char *folder, gesso_err
 /* `name` is the new model's, or NULL if it did not load. */
 static void end_switch(model_slot *slot, const char *name) {
     pthread_mutex_lock(&slot->lock);
+    if (name || !slot->served->model) folder_let_go(&slot->pin);
     if (name) {
+        slot->pin = slot->next_pin;
+        slot->next_pin = -1;
         snprintf(slot->name, sizeof slot->name, "%s", name);
         memcpy(slot->folder, slot->next_folder, PATH_MAX);
     }
     if (!slot->served->model) *slot->name = *slot->folder = '\0';
     *slot->next_folder = '\0';
+    folder_let_go(&slot->next_pin);
     slot->served->name = slot->name;
     slot->state = SLOT_STEADY;
     pthread_cond_broadcast(&slot->changed);
@@ -107,7 +117,10 @@ static void end_switch(model_slot *slot, const char *name) {
 gesso_status slot_switch(model_slot *slot, const char *name, const char *folder, gesso_error *err) {
     char resolved[PATH_MAX];
     if (!realpath(folder, resolved)) return error_from_errno(err, "open", folder);
-    TRY(begin_switch(slot, resolved, err));
+    int pin = folder_pin(resolved);
+    const gesso_status begun = begin_switch(slot, resolved, &pin, err);
+    folder_let_go(&pin);
+    TRY(begun);
     unload(slot);
     const gesso_status status = load(slot, name, folder, err);
     gesso_error relapse;

@@ -18,6 +18,7 @@ typedef struct {
     bool closed;
     char name[PATH_MAX], folder[PATH_MAX]; /* of the served model; during a switch, of the one to fall back on */
     char next_folder[PATH_MAX];            /* during a switch */
+    int pin, next_pin;                     /* keep gc and rm off those two */
 } model_slot;
 
 void slot_init(model_slot *slot, served_model *served, model_opener opener);

@@ -20,8 +20,19 @@ static const char measurements[] = "CREATE TABLE quality_runs ("
                                    "  prompt_tokens INTEGER, cached_tokens INTEGER, generated_tokens INTEGER,"
                                    "  prefill_tps REAL, decode_tps REAL, peak_bytes INTEGER, notes TEXT);";
 
+static const char jobs[] = "CREATE TABLE jobs ("
+                           "  number INTEGER PRIMARY KEY AUTOINCREMENT, id TEXT NOT NULL UNIQUE, kind TEXT NOT NULL,"
+                           "  status TEXT NOT NULL, config_json TEXT NOT NULL, progress REAL NOT NULL, message TEXT,"
+                           "  output_path TEXT, staging_path TEXT NOT NULL, error TEXT,"
+                           "  started_at TEXT NOT NULL, ended_at TEXT);"
+                           "CREATE TABLE job_events ("
+                           "  number INTEGER PRIMARY KEY AUTOINCREMENT,"
+                           "  job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, event_json TEXT NOT NULL);"
+                           "CREATE INDEX job_events_by_job ON job_events (job, number);";
+
 const char *const store_migrations[] = {
     measurements,
+    jobs,
 };
 
 const size_t store_version = COUNT(store_migrations);

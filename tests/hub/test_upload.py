@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from support.hub import REPO, TOKEN, Reply, run_huggingface_hub, send_json, tokens
+from support.hub import REPO, TOKEN, Reply, contents, run_huggingface_hub, send_json, tokens
 
 FILES = {
     "config.json": b"{}",
@@ -91,3 +91,10 @@ def test_refusals_name_the_cause_and_never_the_token(gesso, hub, folder):
     hub.front.script("/batch", send_json({"objects": [{"error": {"code": 507, "message": "over quota"}}]}))
     assert "model.safetensors: the Hub will not store it: over quota" in failure(gesso, folder, "a/b")
     assert hub.uploads.repos["models/a/b"]["files"] == {}
+
+
+def test_convert_publishes_what_it_wrote(gesso, hub, models_dir, tmp_path):
+    call = ["convert", models_dir / "tiny-gemma4", "--bits", 8, "--output", tmp_path / "out", "--upload-repo", "a/b"]
+    assert "needs a Hugging Face token" in gesso.fails(*call) and not (tmp_path / "out").exists()
+    assert gesso.run(*call, "--private", "--json", HF_TOKEN=TOKEN).json["url"] == f"{hub.front.url}/a/b"
+    assert hub.uploads.repos == {"models/a/b": {"visibility": "private", "files": contents(tmp_path / "out")}}

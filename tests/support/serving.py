@@ -188,3 +188,36 @@ def recorded_cases(model):
         for case in cases
         if not case.get("image") and not case.get("suffix")
     }
+
+
+class Workbench(Server):
+    """A server that shares the cache, the store and the Hub of a `gesso` fixture."""
+
+    def __init__(self, gesso, model=None, *flags):
+        unset = {name: "" for name in os.environ if name.startswith("HF_")}
+        super().__init__(model, *flags, **(unset | gesso.env))
+
+    def api(self, path, body=None, status=200):
+        """Gives a success's members, or a failure's message."""
+        answer = self.ask("GET" if body is None else "POST", "/api/" + path, body)
+        reply = answer.json
+        assert (answer.status, reply.pop("ok")) == (status, status == 200), answer.text
+        return reply if status == 200 else reply["error"]
+
+    def job(self, job_id):
+        return self.api(f"jobs/{job_id}")["job"]
+
+    def follow(self, job_id):
+        """Waits for the job to end, and gives its events."""
+        answer = self.get(f"/api/jobs/{job_id}/stream")
+        assert answer.text.startswith("retry: 1500\n\n") and answer.text.endswith("\n\nevent: end\ndata: {}\n\n")
+        return answer.events[:-1]
+
+
+def eventually(look):
+    """Waits until `look` gives something true, and gives that."""
+    deadline = time.monotonic() + 120
+    while not (found := look()):
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+    return found

@@ -7,6 +7,7 @@
 #include "base/size.h"
 
 enum { CACHE_LINE = 64, PREFILL_ROWS = 256 };
+enum { PROGRAM_BYTES = 12 << 20 }; /* the resident parts of its code and libraries */
 
 /* Hands out consecutive parts of a block; without a block, only adds up their sizes. */
 typedef struct {
@@ -62,6 +63,13 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
     return GESSO_OK;
 }
 
+static device_facts describe(const backend *be) {
+    (void)be;
+    device_facts facts = {.memory_bytes = machine_total_bytes(), .runtime_bytes = PROGRAM_BYTES};
+    machine_chip(facts.chip, sizeof facts.chip);
+    return facts;
+}
+
 static size_t free_bytes(backend *be) {
     (void)be;
     return machine_free_bytes();
@@ -115,6 +123,7 @@ static gesso_status open_sibling(const backend *be, backend **out, gesso_error *
 
 static const backend_ops operations = {
     .close = close_backend,
+    .describe = describe,
     .open_sibling = open_sibling,
     .free_bytes = free_bytes,
     .peak_bytes = peak_bytes,

@@ -10,6 +10,8 @@
 enum { PREFILL_ROWS = 4096 };
 /* Left free for what CUDA takes later: cuBLASLt's kernels, recorded passes, and rounding of allocations. */
 static const size_t HEADROOM_BYTES = (size_t)768 << 20;
+/* An allowance for the context itself, which a card cannot report apart from other programs' memory. */
+static const size_t CONTEXT_BYTES = (size_t)640 << 20;
 
 gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err) {
     if (result == cudaSuccess) return GESSO_OK;
@@ -134,6 +136,27 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
 
 /* ---- Opening and closing ---- */
 
+/* Of one processor's tensor cores in a cycle, on dense bfloat16 with float32 sums. GeForce cards have the least. */
+static double operations_per_cycle(const struct cudaDeviceProp *chip) {
+    if (chip->major == 9 || chip->major == 10) return 4096;
+    return chip->major == 8 && chip->minor == 0 ? 2048 : 512;
+}
+
+static device_facts describe(const backend *be) {
+    const int device = ((const card *)be)->device;
+    struct cudaDeviceProp chip = {0};
+    int clock_khz = 0, memory_khz = 0;
+    cudaGetDeviceProperties(&chip, device);
+    cudaDeviceGetAttribute(&clock_khz, cudaDevAttrClockRate, device);
+    cudaDeviceGetAttribute(&memory_khz, cudaDevAttrMemoryClockRate, device);
+    device_facts facts = {.memory_bytes = chip.totalGlobalMem,
+                          .runtime_bytes = CONTEXT_BYTES,
+                          .bandwidth = 2e3 * memory_khz * chip.memoryBusWidth / 8, /* two transfers a cycle */
+                          .flops = 1e3 * clock_khz * chip.multiProcessorCount * operations_per_cycle(&chip)};
+    snprintf(facts.chip, sizeof facts.chip, "%.100s", chip.name);
+    return facts;
+}
+
 static void close_card(backend *be) {
     card *c = card_of(be);
     cudaSetDevice(c->device);
@@ -159,6 +182,7 @@ static gesso_status open_sibling(const backend *be, backend **out, gesso_error *
 
 static const backend_ops operations = {
     .close = close_card,
+    .describe = describe,
     .open_sibling = open_sibling,
     .free_bytes = free_bytes,
     .peak_bytes = peak_bytes,

@@ -1,0 +1,137 @@
+#include "jobs/child.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <poll.h>
+#include <signal.h>
+#include <spawn.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+enum { CANCEL_POLL_MS = 50, LONGEST_LINE = 1 << 20 };
+
+/* ---- The child ---- */
+
+static void print_event(void *out, json_t *event) {
+    json_dumpf(event, out, JSON_COMPACT);
+    fputc('\n', out);
+    fflush(out);
+    json_decref(event);
+}
+
+int job_child_main(FILE *in, FILE *out) {
+    prctl(PR_SET_PDEATHSIG, SIGKILL);
+    json_t *order = json_loadf(in, 0, NULL);
+    const job_kind *kind = job_kind_named(json_string_value(json_member(order, "kind")));
+    const job_run run = {
+        .folder = json_string_value(json_member(order, "folder")), .emit = print_event, .context = out};
+    const bool parent_lives = json_integer_value(json_member(order, "parent")) == getppid();
+    gesso_error err;
+    const gesso_status status = kind && kind->in_child && run.folder && parent_lives
+                                    ? kind->run(json_member(order, "task"), &run, &err)
+                                    : error_set(&err, GESSO_INVALID, "only a server starts jobs");
+    if (status != GESSO_OK) job_emit(&run, json_pack("{ss so}", "type", "failed", "error", text_json(err.message)));
+    json_decref(order);
+    return status == GESSO_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+}
+
+/* ---- The parent ---- */
+
+/* The child has a process group of its own, so that Ctrl-C reaches only the server, which then ends it in order. */
+static int spawn(char *const *command, int input, int output, pid_t *child) {
+    posix_spawn_file_actions_t files;
+    posix_spawnattr_t settings;
+    sigset_t none, all;
+    sigemptyset(&none);
+    sigfillset(&all);
+    posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_adddup2(&files, input, STDIN_FILENO);
+    posix_spawn_file_actions_adddup2(&files, output, STDOUT_FILENO);
+    posix_spawn_file_actions_adddup2(&files, output, STDERR_FILENO);
+    posix_spawnattr_init(&settings);
+    posix_spawnattr_setsigmask(&settings, &none);
+    posix_spawnattr_setsigdefault(&settings, &all);
+    posix_spawnattr_setflags(&settings, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSIGDEF | POSIX_SPAWN_SETPGROUP);
+    const int problem = posix_spawn(child, command[0], &files, &settings, command, environ);
+    posix_spawnattr_destroy(&settings);
+    posix_spawn_file_actions_destroy(&files);
+    return problem;
+}
+
+/* Releases the order. On success the caller closes *events, and waits for the child. */
+static gesso_status start(char *const *command, json_t *order, pid_t *child, int *events, gesso_error *err) {
+    int ends[2] = {-1, -1};
+    const int input = memfd_create("task", MFD_CLOEXEC);
+    bool started = input >= 0 && json_dumpfd(order, input, JSON_COMPACT) == 0 && lseek(input, 0, SEEK_SET) == 0 &&
+                   pipe2(ends, O_CLOEXEC) == 0;
+    if (started) {
+        errno = spawn(command, input, ends[1], child);
+        started = errno == 0;
+    }
+    const gesso_status status = started ? GESSO_OK : error_from_errno(err, "start", "the job's process");
+    if (input >= 0) close(input);
+    if (ends[1] >= 0) close(ends[1]);
+    if (!started && ends[0] >= 0) close(ends[0]);
+    *events = ends[0];
+    json_decref(order);
+    return status;
+}
+
+/* The child's own account of its failure goes to `reason`. How a job ends is for the runner to record. */
+static void relay(const job_run *run, buffer *line, gesso_error *reason) {
+    json_t *event = json_loadb(buffer_text(line), line->length, 0, NULL);
+    const char *type = json_string_value(json_member(event, "type"));
+    const char *error = json_string_value(json_member(event, "error"));
+    if (type && error && strcmp(type, "failed") == 0)
+        error_record(reason, GESSO_IO, "%s", error);
+    else if (type)
+        job_emit(run, json_incref(event));
+    else if (line->length)
+        job_log(run, "%s", line->data);
+    json_decref(event);
+    buffer_truncate(line, 0);
+}
+
+/* Until the child closes its output. False if the job was cancelled first. */
+static bool follow(int events, const job_run *run, gesso_error *reason) {
+    buffer line = {0};
+    char chunk[4096];
+    bool closed = false;
+    while (!closed && !*run->cancelled) {
+        if (poll(&(struct pollfd){.fd = events, .events = POLLIN}, 1, CANCEL_POLL_MS) <= 0) continue;
+        const ssize_t length = read(events, chunk, sizeof chunk);
+        closed = length <= 0;
+        for (ssize_t i = 0; i < length; i++) {
+            if (chunk[i] != '\n') buffer_append_byte(&line, chunk[i]);
+            if (chunk[i] == '\n' || line.length == LONGEST_LINE) relay(run, &line, reason);
+        }
+    }
+    if (closed) relay(run, &line, reason);
+    buffer_free(&line);
+    return closed;
+}
+
+gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t *task, const job_run *run,
+                              gesso_error *err) {
+    pid_t child = 0;
+    int events = -1, how = -1;
+    json_t *order = json_pack("{ss so si sO}", "kind", kind->name, "folder", text_json(run->folder), "parent",
+                              (int)getpid(), "task", task);
+    if (!order) return error_no_memory(err);
+    TRY(start(command, order, &child, &events, err));
+    gesso_error reason = {0};
+    if (!follow(events, run, &reason)) kill(child, SIGKILL);
+    close(events);
+    while (waitpid(child, &how, 0) < 0)
+        if (errno != EINTR) return error_from_errno(err, "wait for", "the job's process");
+
+    if (reason.kind != GESSO_OK) return error_set(err, reason.kind, "%s", reason.message);
+    if (WIFSIGNALED(how))
+        return error_set(err, GESSO_IO, "the job's process died of signal %d%s", WTERMSIG(how),
+                         WTERMSIG(how) == SIGKILL ? "; the system may have run out of memory" : "");
+    return how ? error_set(err, GESSO_IO, "the job's process ended with status %d", WEXITSTATUS(how)) : GESSO_OK;
+}

@@ -1,0 +1,137 @@
+/* The quantize job: converts a model into a new repository of the cache, local/<name>-<bits>bit. The whole repository
+ * is staged, ref and all, under the cache's .locks, where huggingface_hub does not look. */
+#include <nettle/base16.h>
+#include <nettle/sha1.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "checkpoint/config.h"
+#include "convert/convert.h"
+#include "hub/settings.h"
+#include "jobs/kind.h"
+#include "library/catalog.h"
+#include "library/find.h"
+
+enum { DEFAULT_BITS = 4, DEFAULT_GROUP = 64, REPORT_MS = 500 };
+
+static gesso_status read_options(const json_t *request, convert_options *out, gesso_error *err) {
+    first_error fault = {0};
+    const config c = {request, "the request", &fault};
+    *out = (convert_options){.bits = config_size(c, "bits", DEFAULT_BITS),
+                             .group_size = config_size(c, "group_size", DEFAULT_GROUP)};
+    static const char *const mixed[] = {"target_bpw", "candidate_bits", "calibration_mix", "n_calibration"};
+    for (size_t i = 0; i < sizeof mixed / sizeof *mixed; i++)
+        if (config_has(c, mixed[i])) fail_once(&fault, GESSO_UNSUPPORTED, "%s is not supported; give bits", mixed[i]);
+    return fault.kind == GESSO_OK ? convert_check(out, err) : error_set(err, fault.kind, "%s", fault.message);
+}
+
+/* ---- Planning ---- */
+
+static gesso_status find_source(const char *name, local_model *out, char folder[PATH_MAX], gesso_error *err) {
+    if (!name || !*name) return error_set(err, GESSO_INVALID, "model_id is required");
+    TRY(library_find(name, HUB_WEIGHTS, out, err));
+    if (!realpath(out->folder, folder)) return error_from_errno(err, "open", out->folder);
+    json_t *row = NULL;
+    TRY(catalog_describe(folder, &row, err));
+    const char *reason = json_string_value(json_member(row, "unsupported_reason"));
+    const gesso_status status = reason ? error_set(err, GESSO_UNSUPPORTED, "%s", reason) : GESSO_OK;
+    json_decref(row);
+    return status;
+}
+
+/* A folder's name may have characters that an id may not. Each run of those becomes a dash. */
+static gesso_status name_output(const char *source, const convert_options *options, char repo[NAME_MAX + 1],
+                                gesso_error *err) {
+    static const char letters[] = "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789_";
+    const char *slash = strrchr(source, '/'), *at = slash ? slash + 1 : source;
+    buffer id = {0};
+    buffer_append_string(&id, "local/");
+    for (size_t length; *(at += strcspn(at, letters)); at += length) {
+        length = strspn(at, letters);
+        buffer_printf(&id, "%.*s%c", (int)length, at,
+                      at[length] == '.' && strspn(at + length + 1, letters) ? '.' : '-');
+    }
+    buffer_printf(&id, "%zubit", options->bits);
+    snprintf(repo, NAME_MAX + 1, "%s", buffer_text(&id));
+    buffer_free(&id);
+    return hub_check_repo(repo, err);
+}
+
+static void name_commit(const char *repo, char commit[COMMIT_DIGITS + 1]) {
+    struct sha1_ctx context;
+    uint8_t digest[SHA1_DIGEST_SIZE];
+    sha1_init(&context);
+    sha1_update(&context, strlen(repo), (const uint8_t *)repo);
+    sha1_digest(&context, sizeof digest, digest);
+    base16_encode_update(commit, sizeof digest, digest);
+    commit[COMMIT_DIGITS] = '\0';
+}
+
+static json_t *options_json(const convert_options *o) {
+    return json_pack("{sI sI}", "bits", (json_int_t)o->bits, "group_size", (json_int_t)o->group_size);
+}
+
+static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *err) {
+    convert_options options;
+    local_model source;
+    char cache[PATH_MAX], repo[NAME_MAX + 1], commit[COMMIT_DIGITS + 1], staged[64];
+    TRY(read_options(request, &options, err));
+    TRY(find_source(json_string_value(json_member(request, "model_id")), &source, plan->input, err));
+    const char *source_name = *source.repo ? source.repo : plan->input;
+    TRY(name_output(source_name, &options, repo, err));
+    name_commit(repo, commit);
+
+    snprintf(staged, sizeof staged, ".locks/gesso-%s", plan->id);
+    TRY(hub_find_cache(cache, err));
+    TRY(path_join(plan->staging, cache, staged, err));
+    TRY(hub_cache_repo_folder(plan->destination, cache, repo, err));
+    TRY(hub_cache_path(plan->output, cache, repo, "snapshots", commit, err));
+    plan->config = json_pack("{so ss}", "model_id", text_json(source_name), "output_id", repo);
+    if (json_object_update_new(plan->config, options_json(&options)) != 0) return error_no_memory(err);
+    plan->task =
+        json_pack("{so so ss}", "options", options_json(&options), "source", text_json(plan->input), "commit", commit);
+    return GESSO_OK;
+}
+
+/* ---- Running ---- */
+
+typedef struct {
+    const job_run *run;
+    const char *stage;
+    double reported_ms;
+} reporter;
+
+/* Each event is a write to the store, so they are spaced. */
+static bool report(void *context, const convert_progress *progress) {
+    reporter *r = context;
+    if (progress->stage == r->stage && clock_ms() < r->reported_ms + REPORT_MS) return true;
+    r->stage = progress->stage;
+    r->reported_ms = clock_ms();
+    job_stage(r->run, progress->stage, progress->total ? (double)progress->done / (double)progress->total : 0, NULL);
+    return true;
+}
+
+static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_error *err) {
+    const char *commit = json_string_value(json_member(task, "commit"));
+    if (!hub_is_hex(commit, COMMIT_DIGITS)) return error_set(err, GESSO_INVALID, "the task names no commit");
+    char snapshots[PATH_MAX], snapshot[PATH_MAX], ref[PATH_MAX];
+    TRY(path_join(snapshots, run->folder, "snapshots", err));
+    TRY(path_join(snapshot, snapshots, commit, err));
+    TRY(path_join(ref, run->folder, "refs/main", err));
+    TRY(make_parent_folders(snapshot, err));
+
+    convert_options options;
+    convert_result result;
+    TRY(read_options(json_member(task, "options"), &options, err));
+    options.source = json_string_value(json_member(task, "source"));
+    options.output = snapshot;
+    options.on_progress = report;
+    options.context = &(reporter){.run = run};
+    TRY(convert_run(&options, &result, err));
+    job_log(run, "wrote %zu bytes, at %.2f bits a weight", result.bytes, result.bits_per_weight);
+    return file_replace(ref, commit, COMMIT_DIGITS, 0666, err);
+}
+
+const job_kind job_quantize = {
+    .name = "quantize", .output_member = "output_dir", .in_child = true, .plan = plan_quantize, .run = run_quantize};

@@ -1,0 +1,195 @@
+#include "jobs/records.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/folder.h"
+
+/* json_quote keeps the config a string. */
+#define SELECT_JOBS                                                                                                    \
+    "SELECT id, kind, status, json_quote(config_json) AS config_json, progress, message, output_path, error,"          \
+    " started_at, ended_at FROM jobs"
+#define UNFINISHED "status IN ('queued', 'running')"
+
+static const char *text_of(const json_t *object, const char *key) {
+    return json_string_value(json_member(object, key));
+}
+
+/* ---- Queueing ---- */
+
+typedef struct {
+    const job_kind *kind;
+    const job_plan *plan;
+    int *pin;
+} addition;
+
+static gesso_status add(store *s, void *context, gesso_error *err) {
+    const addition *a = context;
+    const job_plan *plan = a->plan;
+    json_t *rival = NULL;
+    TRY(store_query_row(s, SQL("SELECT id FROM jobs WHERE output_path = ? AND " UNFINISHED, store_text(plan->output)),
+                        &rival, err));
+    if (rival) error_record(err, GESSO_BUSY, "%s is already making %s", text_of(rival, "id"), plan->destination);
+    json_decref(rival);
+    if (rival) return GESSO_BUSY;
+    if (path_exists(plan->destination)) return error_set(err, GESSO_BUSY, "%s exists already", plan->destination);
+
+    TRY(store_execute(
+        s,
+        SQL("INSERT INTO jobs (id, kind, status, config_json, progress, output_path, staging_path, started_at)"
+            " VALUES (?, ?, 'queued', ?, 0, ?, ?, datetime('now'))",
+            store_text(plan->id), store_text(a->kind->name), store_json(plan->config), store_text(plan->output),
+            store_text(plan->staging)),
+        NULL, err));
+    TRY(make_parent_folders(plan->staging, err));
+    if (mkdir(plan->staging, 0777) != 0) return error_from_errno(err, "make the folder", plan->staging);
+    *a->pin = folder_pin(plan->staging);
+    return GESSO_OK;
+}
+
+gesso_status records_add(store *s, const job_kind *kind, const job_plan *plan, int *pin, gesso_error *err) {
+    TRY(records_sweep(s, err));
+    return store_transaction(s, add, &(addition){kind, plan, pin}, err);
+}
+
+/* ---- Events ---- */
+
+typedef struct {
+    const char *id;
+    json_t *event;
+} report;
+
+/* Releases the event. */
+static gesso_status insert_event(store *s, const char *id, json_t *event, gesso_error *err) {
+    if (!event) return error_no_memory(err);
+    const gesso_status status = store_execute(
+        s, SQL("INSERT INTO job_events (job, event_json) VALUES (?, ?)", store_text(id), store_json(event)), NULL, err);
+    json_decref(event);
+    return status;
+}
+
+static gesso_status apply_event(store *s, void *context, gesso_error *err) {
+    const report *r = context;
+    TRY(insert_event(s, r->id, json_incref(r->event), err));
+    const char *type = text_of(r->event, "type"), *message = text_of(r->event, "message");
+    if (type && strcmp(type, "started") == 0)
+        return store_execute(s, SQL("UPDATE jobs SET status = 'running' WHERE id = ?", store_text(r->id)), NULL, err);
+    if (!type || strcmp(type, "stage") != 0) return GESSO_OK;
+    return store_execute(s,
+                         SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = ? WHERE id = ?",
+                             store_real(json_number_value(json_member(r->event, "progress"))),
+                             store_text(message ? message : text_of(r->event, "stage")), store_text(r->id)),
+                         NULL, err);
+}
+
+gesso_status records_add_event(store *s, const char *id, json_t *event, gesso_error *err) {
+    const gesso_status status = store_transaction(s, apply_event, &(report){id, event}, err);
+    json_decref(event);
+    return status;
+}
+
+/* ---- Ending ---- */
+
+/* The rename is inside the transaction, so that no sweep finds the job unfinished and its folder gone. */
+static gesso_status publish(store *s, void *context, gesso_error *err) {
+    const job_plan *plan = context;
+    TRY(store_execute(s,
+                      SQL("UPDATE jobs SET status = 'done', progress = 1, ended_at = datetime('now') WHERE id = ?",
+                          store_text(plan->id)),
+                      NULL, err));
+    TRY(insert_event(s, plan->id,
+                     json_pack("{ss sI so}", "type", "done", "ts", (json_int_t)clock_epoch_ms(), "output_dir",
+                               text_json(plan->output)),
+                     err));
+    TRY(make_parent_folders(plan->destination, err));
+    /* This replaces an empty folder at most. */
+    return rename(plan->staging, plan->destination) == 0 ? GESSO_OK : error_from_errno(err, "make", plan->destination);
+}
+
+gesso_status records_publish(store *s, const job_plan *plan, gesso_error *err) {
+    return store_transaction(s, publish, (void *)plan, err);
+}
+
+typedef struct {
+    const char *id, *status, *reason;
+} failure;
+
+static gesso_status mark_failed(store *s, void *context, gesso_error *err) {
+    const failure *f = context;
+    store_change change;
+    TRY(store_execute(s,
+                      SQL("UPDATE jobs SET status = ?, error = ?, output_path = NULL, ended_at = datetime('now')"
+                          " WHERE id = ? AND " UNFINISHED,
+                          store_text(f->status), store_text(f->reason), store_text(f->id)),
+                      &change, err));
+    if (!change.rows) return GESSO_OK;
+    return insert_event(
+        s, f->id,
+        json_pack("{ss sI so}", "type", "failed", "ts", (json_int_t)clock_epoch_ms(), "error", text_json(f->reason)),
+        err);
+}
+
+gesso_status records_fail(store *s, const job_plan *plan, const char *reason, gesso_error *err) {
+    folder_remove(plan->staging, NULL); /* first, since a full disk may be why it failed */
+    return store_transaction(s, mark_failed, &(failure){plan->id, "failed", reason}, err);
+}
+
+static gesso_status sweep_one(store *s, const char *id, const char *staging, gesso_error *err) {
+    int hold = -1;
+    if (!id || !staging || !strstr(staging, id) || !folder_seize(staging, &hold)) return GESSO_OK;
+    folder_remove(staging, NULL);
+    const gesso_status status =
+        store_transaction(s, mark_failed, &(failure){id, "zombie", "the server that ran this job has died"}, err);
+    folder_let_go(&hold);
+    return status;
+}
+
+gesso_status records_sweep(store *s, gesso_error *err) {
+    json_t *rows = NULL;
+    gesso_status status = store_query(s, SQL_PLAIN("SELECT id, staging_path FROM jobs WHERE " UNFINISHED), &rows, err);
+    for (size_t i = 0; status == GESSO_OK && i < json_array_size(rows); i++) {
+        const json_t *row = json_array_get(rows, i);
+        status = sweep_one(s, text_of(row, "id"), text_of(row, "staging_path"), err);
+    }
+    json_decref(rows);
+    return status;
+}
+
+/* ---- Reading ---- */
+
+gesso_status records_get(store *s, const char *id, json_t **out, gesso_error *err) {
+    TRY(store_query_row(s, SQL(SELECT_JOBS " WHERE id = ?", store_text(id)), out, err));
+    return *out ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "job not found");
+}
+
+gesso_status records_list(store *s, const char *kind, size_t limit, json_t **out, gesso_error *err) {
+    return store_query(s,
+                       SQL(SELECT_JOBS " WHERE kind = coalesce(?, kind) ORDER BY number DESC LIMIT ?", store_text(kind),
+                           store_integer((int64_t)limit)),
+                       out, err);
+}
+
+gesso_status records_events(store *s, const char *id, int64_t after, json_t **out, gesso_error *err) {
+    return store_query(
+        s,
+        SQL("SELECT number, event_json FROM job_events WHERE job = ? AND number > ? ORDER BY number LIMIT 256",
+            store_text(id), store_integer(after)),
+        out, err);
+}
+
+bool records_have_output(store *s, const char *folder) {
+    json_t *rows = NULL;
+    store_query(s, SQL_PLAIN("SELECT output_path FROM jobs WHERE status = 'done'"), &rows, NULL);
+    bool found = false;
+    for (size_t i = 0; !found && i < json_array_size(rows); i++) {
+        char resolved[PATH_MAX];
+        const char *output = text_of(json_array_get(rows, i), "output_path");
+        found = output && realpath(output, resolved) && strcmp(resolved, folder) == 0;
+    }
+    json_decref(rows);
+    return found;
+}

@@ -1,0 +1,237 @@
+#include "jobs/runner.h"
+
+#include <inttypes.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/folder.h"
+#include "base/home.h"
+#include "jobs/child.h"
+#include "jobs/records.h"
+#include "sample/random.h"
+
+enum { MOST_UNFINISHED = 64 };
+
+typedef struct job {
+    job_runner *runner;
+    const job_kind *kind;
+    job_plan plan;
+    int staging_pin, input_pin;
+    pthread_t thread;
+    atomic_bool cancelled;
+
+    /* Under the runner's lock. */
+    struct job *next;
+    const char *why_cancelled;
+    bool committed; /* its outcome is settled, so it is too late to cancel */
+    bool ended;
+} job;
+
+struct job_runner {
+    char *const *child_command;
+    job_model model;
+
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+    store *store;
+    job *first; /* in order of arrival; ended ones stay until their threads are joined */
+    bool stopped;
+};
+
+static void let_go(job *j) {
+    folder_let_go(&j->staging_pin);
+    folder_let_go(&j->input_pin);
+    json_decref(j->plan.config);
+    json_decref(j->plan.task);
+    j->plan.config = j->plan.task = NULL;
+}
+
+/* ---- A job's thread ---- */
+
+static bool has_turn(const job *j) {
+    for (const job *earlier = j->runner->first; j->kind->in_child && earlier != j; earlier = earlier->next)
+        if (earlier->kind->in_child && !earlier->ended) return false;
+    return true;
+}
+
+/* A job goes on though an event cannot be stored. If the store stays broken, publishing fails. */
+static void record_event(void *context, json_t *event) {
+    const job *j = context;
+    records_add_event(j->runner->store, j->plan.id, event, NULL);
+}
+
+static gesso_status work(job *j, gesso_error *err) {
+    job_runner *r = j->runner;
+    pthread_mutex_lock(&r->lock);
+    while (!j->cancelled && !has_turn(j)) pthread_cond_wait(&r->changed, &r->lock);
+    pthread_mutex_unlock(&r->lock);
+    if (j->cancelled) return error_set(err, GESSO_IO, "cancelled");
+
+    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model};
+    job_emit(&run, json_pack("{ss sI}", "type", "started", "ts", (json_int_t)clock_epoch_ms()));
+    return j->kind->in_child ? job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err)
+                             : j->kind->run(j->plan.task, &run, err);
+}
+
+static void *run_job(void *context) {
+    job *j = context;
+    job_runner *r = j->runner;
+    gesso_error error;
+    gesso_status status = work(j, &error);
+
+    pthread_mutex_lock(&r->lock);
+    j->committed = true;
+    if (j->why_cancelled) status = error_set(&error, GESSO_IO, "%s", j->why_cancelled);
+    pthread_mutex_unlock(&r->lock);
+    folder_let_go(&j->input_pin); /* before anyone can see that the job has ended */
+    if (status == GESSO_OK) status = records_publish(r->store, &j->plan, &error);
+    if (status != GESSO_OK) records_fail(r->store, &j->plan, error.message, NULL);
+    let_go(j);
+
+    pthread_mutex_lock(&r->lock);
+    j->ended = true;
+    pthread_cond_broadcast(&r->changed);
+    pthread_mutex_unlock(&r->lock);
+    return NULL;
+}
+
+/* ---- Under the lock ---- */
+
+/* Frees the jobs that have ended, and counts the rest. Gives the end of the list. */
+static job **reap(job_runner *r, size_t *unfinished) {
+    job **link = &r->first;
+    *unfinished = 0;
+    for (job *j; (j = *link);) {
+        if (j->ended) {
+            *link = j->next;
+            pthread_join(j->thread, NULL);
+            free(j);
+        } else {
+            link = &j->next;
+            ++*unfinished;
+        }
+    }
+    return link;
+}
+
+static gesso_status launch(job_runner *r, job *j, gesso_error *err) {
+    size_t unfinished = 0;
+    job **end = reap(r, &unfinished);
+    if (r->stopped) return error_set(err, GESSO_BUSY, "the server is shutting down");
+    if (unfinished == MOST_UNFINISHED)
+        return error_set(err, GESSO_BUSY, "%d jobs are unfinished; wait for one to end", MOST_UNFINISHED);
+    TRY(records_add(r->store, j->kind, &j->plan, &j->staging_pin, err));
+    if (pthread_create(&j->thread, NULL, run_job, j) != 0) {
+        records_fail(r->store, &j->plan, "cannot start a thread", NULL);
+        return error_set(err, GESSO_NO_MEMORY, "cannot start a thread");
+    }
+    *end = j;
+    return GESSO_OK;
+}
+
+static job *find_unfinished(const job_runner *r, const char *id) {
+    for (job *j = r->first; j; j = j->next)
+        if (!j->ended && strcmp(j->plan.id, id) == 0) return j;
+    return NULL;
+}
+
+static void cancel(job *j, const char *why) {
+    if (!j->why_cancelled) j->why_cancelled = why;
+    j->cancelled = true;
+    pthread_cond_broadcast(&j->runner->changed);
+}
+
+/* ---- Callers ---- */
+
+gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err) {
+    pthread_mutex_lock(&runner->lock);
+    const gesso_status status = runner->store ? GESSO_OK : store_open(NULL, &runner->store, err);
+    *out = runner->store;
+    pthread_mutex_unlock(&runner->lock);
+    return status;
+}
+
+job_runner *jobs_new(char *const *child_command, job_model model) {
+    job_runner *runner = calloc(1, sizeof *runner);
+    if (!runner) return NULL;
+    runner->child_command = child_command;
+    runner->model = model;
+    pthread_mutex_init(&runner->lock, NULL);
+    pthread_cond_init(&runner->changed, NULL);
+    /* A store that does not open is reported to whoever asks about jobs, and does not stop the server. */
+    char path[PATH_MAX];
+    store *s = NULL;
+    if (home_path(path, "gesso.db", NULL) == GESSO_OK && path_exists(path) && jobs_store(runner, &s, NULL) == GESSO_OK)
+        records_sweep(s, NULL);
+    return runner;
+}
+
+void jobs_stop(job_runner *runner) {
+    pthread_mutex_lock(&runner->lock);
+    runner->stopped = true;
+    for (job *j = runner->first; j; j = j->next) cancel(j, "the server was stopped");
+    pthread_mutex_unlock(&runner->lock);
+}
+
+void jobs_free(job_runner *runner) {
+    if (!runner) return;
+    jobs_stop(runner);
+    pthread_mutex_lock(&runner->lock);
+    for (size_t unfinished = 0; reap(runner, &unfinished) != &runner->first;)
+        pthread_cond_wait(&runner->changed, &runner->lock);
+    pthread_mutex_unlock(&runner->lock);
+    store_close(runner->store);
+    pthread_cond_destroy(&runner->changed);
+    pthread_mutex_destroy(&runner->lock);
+    free(runner);
+}
+
+static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **reply, gesso_error *err) {
+    store *s = NULL;
+    snprintf(j->plan.id, sizeof j->plan.id, "job_%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
+             (uint32_t)random_fresh_seed());
+    TRY(j->kind->plan(request, &j->plan, err));
+    *reply = json_pack("{ss so}", "job_id", j->plan.id, j->kind->output_member, text_json(j->plan.output));
+    if (!*reply || !j->plan.config || !j->plan.task) return error_no_memory(err);
+    TRY(jobs_store(runner, &s, err));
+    if (*j->plan.input) j->input_pin = folder_pin(j->plan.input);
+    pthread_mutex_lock(&runner->lock);
+    const gesso_status status = launch(runner, j, err);
+    pthread_mutex_unlock(&runner->lock);
+    return status;
+}
+
+gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err) {
+    *out = NULL;
+    job *j = malloc(sizeof *j);
+    if (!j) return error_no_memory(err);
+    *j = (job){.runner = runner, .kind = kind, .staging_pin = -1, .input_pin = -1};
+    const gesso_status status = queue(runner, j, request, out, err);
+    if (status == GESSO_OK) return GESSO_OK;
+    json_decref(*out);
+    *out = NULL;
+    let_go(j);
+    free(j);
+    return status;
+}
+
+gesso_status jobs_cancel(job_runner *runner, const char *id, gesso_error *err) {
+    store *s = NULL;
+    TRY(jobs_store(runner, &s, err));
+    pthread_mutex_lock(&runner->lock);
+    job *j = find_unfinished(runner, id);
+    const bool in_time = j && !j->committed;
+    if (in_time) cancel(j, "cancelled");
+    while (find_unfinished(runner, id)) pthread_cond_wait(&runner->changed, &runner->lock);
+    pthread_mutex_unlock(&runner->lock);
+    if (in_time) return GESSO_OK;
+
+    json_t *record = NULL;
+    TRY(records_sweep(s, err));
+    TRY(records_get(s, id, &record, err));
+    const bool ended = json_member(record, "ended_at") != NULL;
+    json_decref(record);
+    return error_set(err, GESSO_BUSY, "%s", ended ? "the job has ended" : "another server is running this job");
+}

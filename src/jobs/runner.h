@@ -1,0 +1,21 @@
+/* Runs one server's jobs, each on a thread of its own. Any thread may call these. */
+#pragma once
+
+#include "jobs/kind.h"
+#include "store/store.h"
+
+typedef struct job_runner job_runner;
+
+/* Marks the jobs that dead servers left. `child_command` is borrowed; see jobs/child.h. NULL if memory runs out. */
+job_runner *jobs_new(char *const *child_command, job_model model);
+/* Fails the unfinished jobs, without waiting for them, and takes no more. */
+void jobs_stop(job_runner *runner);
+void jobs_free(job_runner *runner); /* stops and waits; accepts NULL */
+
+/* Where the records are. It is opened at first need, so that a server which runs no job writes nothing. */
+gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err);
+
+/* Checks and queues a job. *out is {job_id, <the kind's output member>}, which the caller owns. */
+gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err);
+/* Returns once the job has ended. GESSO_BUSY if it had ended before, or is another server's. */
+gesso_status jobs_cancel(job_runner *runner, const char *id, gesso_error *err);

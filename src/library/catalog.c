@@ -1,0 +1,164 @@
+#include "library/catalog.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/home.h"
+#include "base/size.h"
+#include "engine/fit.h"
+#include "hub/outline.h"
+#include "library/find.h"
+#include "store/store.h"
+
+static json_t *bytes_json(size_t count) { return json_integer((json_int_t)count); }
+static json_t *positive_or_null(double value) { return value > 0 ? json_real(value) : json_null(); }
+
+static gesso_status describe(gesso_model_options options, const char *path, model **out, gesso_error *err) {
+    options.path = path;
+    return model_describe(&options, out, err);
+}
+
+/* ---- Rows ---- */
+
+static json_t *integer_or_null(const json_t *object, const char *key) {
+    json_t *value = json_member(object, key);
+    return json_is_integer(value) ? json_incref(value) : json_null();
+}
+
+/* `refusal` is why gesso cannot run the model, or NULL. A config that cannot be read is such a reason too. */
+static json_t *row_json(const char *folder, const gesso_error *refusal) {
+    json_t *file = NULL;
+    json_read_optional(folder, "config.json", &file, NULL);
+    const json_t *quantization = json_member(file, "quantization");
+    if (!quantization) quantization = json_member(file, "quantization_config");
+    json_t *row = json_pack(
+        "{so ss? so so so sb sb so}", "path", text_json(folder), "model_type",
+        json_string_value(json_member(file, "model_type")), "size_bytes", bytes_json(library_weight_bytes(folder)),
+        "quant_bits", integer_or_null(quantization, "bits"), "quant_group_size",
+        integer_or_null(quantization, "group_size"), "vision", json_member(file, "vision_config") != NULL, "supported",
+        !refusal, "unsupported_reason", refusal ? text_json(refusal->message) : json_null());
+    json_decref(file);
+    return row;
+}
+
+gesso_status catalog_describe(const char *folder, json_t **out, gesso_error *err) {
+    model *m = NULL;
+    gesso_error refusal;
+    describe(GESSO_MODEL_OPTIONS(.path = NULL), folder, &m, &refusal);
+    *out = row_json(folder, m ? NULL : &refusal);
+    model_free(m);
+    return *out ? GESSO_OK : error_no_memory(err);
+}
+
+static json_t *assessment_json(const catalog_setting *setting, const model *m) {
+    gesso_model_options options = setting->options;
+    options.context = size_min(FIT_TYPICAL_CONTEXT, m->context);
+    fit_report fit;
+    if (fit_model(m, &options, setting->cpu_bandwidth, &fit, NULL) != GESSO_OK) return json_null();
+    return json_pack("{sb so so so so}", "fits", fit.asked.fits, "max_safe_context", bytes_json(fit.max_safe_context),
+                     "predicted_decode_tps", positive_or_null(fit.asked.decode_tps), "total_bytes",
+                     bytes_json(fit.asked.total_bytes), "device", text_json(fit.device));
+}
+
+static json_t *listed_row(const catalog_setting *setting, const char *repo, const char *folder, const char *served) {
+    model *m = NULL;
+    gesso_error refusal;
+    char resolved[PATH_MAX];
+    describe(setting->options, folder, &m, &refusal);
+    json_t *row = json_pack("{ss sb so}", "repo_id", repo, "serving",
+                            served && realpath(folder, resolved) && strcmp(resolved, served) == 0, "assessment",
+                            m ? assessment_json(setting, m) : json_null());
+    const bool whole = json_object_update_new(row, row_json(folder, m ? NULL : &refusal)) == 0;
+    model_free(m);
+    if (whole) return row;
+    json_decref(row);
+    return NULL;
+}
+
+gesso_status catalog_list(const catalog_setting *setting, const char *served_folder, json_t **out, gesso_error *err) {
+    char cache[PATH_MAX], folder[PATH_MAX];
+    *out = NULL;
+    TRY(hub_find_cache(cache, err));
+    name_list repos = {0};
+    json_t *rows = json_array();
+    gesso_status status = rows ? hub_cache_repos(cache, &repos, err) : error_no_memory(err);
+    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
+        if (library_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder) &&
+            json_array_append_new(rows, listed_row(setting, repos.names[i], folder, served_folder)) != 0)
+            status = error_no_memory(err);
+    if (status == GESSO_OK) *out = json_incref(rows);
+    json_decref(rows);
+    name_list_free(&repos);
+    return status;
+}
+
+/* ---- Fit ---- */
+
+/* The latest run that was recorded of this model, or NULL. No store is made just to be asked. */
+static json_t *latest_run(const char *folder) {
+    char path[PATH_MAX], resolved[PATH_MAX];
+    store *s = NULL;
+    json_t *run = NULL;
+    if (realpath(folder, resolved) && home_path(path, "gesso.db", NULL) == GESSO_OK && path_exists(path) &&
+        store_open(path, &s, NULL) == GESSO_OK)
+        store_query_row(s,
+                        SQL("SELECT decode_tps, ts FROM runs WHERE model_path = ? AND decode_tps IS NOT NULL"
+                            " ORDER BY id DESC LIMIT 1",
+                            store_text(resolved)),
+                        &run, NULL);
+    store_close(s);
+    return run;
+}
+
+static json_t *fit_json(const char *family, const fit_report *fit, const json_t *run) {
+    const fit_point *at = &fit->asked;
+    json_t *machine =
+        json_pack("{so so so}", "chip", text_json(fit->facts.chip), "ram_bytes", bytes_json(fit->facts.memory_bytes),
+                  "bandwidth_gbs", positive_or_null(fit->facts.bandwidth / 1e9));
+    json_t *report = json_pack(
+        "{sb so so so so so so so}", "fits", at->fits, "weights_bytes", bytes_json(at->weight_bytes), "kv_bytes",
+        bytes_json(at->kv_bytes), "transient_bytes", bytes_json(at->transient_bytes), "total_bytes",
+        bytes_json(at->total_bytes), "usable_bytes", bytes_json(fit->usable_bytes), "max_safe_context",
+        bytes_json(fit->max_safe_context), "predicted_decode_tps", positive_or_null(at->decode_tps));
+    return json_pack("{ss so so so so so sO? sO? so}", "model_type", family, "device", text_json(fit->device),
+                     "machine", machine, "context_tokens", bytes_json(at->context), "typical_context_tokens",
+                     bytes_json(fit->typical.context), "typical_decode_tps", positive_or_null(fit->typical.decode_tps),
+                     "measured_decode_tps", json_member(run, "decode_tps"), "measured_at", json_member(run, "ts"),
+                     "report", report);
+}
+
+static gesso_status fit_path(const catalog_setting *setting, const char *path, json_t **out, gesso_error *err) {
+    model *m = NULL;
+    fit_report fit;
+    TRY(describe(setting->options, path, &m, err));
+    const gesso_status status = fit_model(m, &setting->options, setting->cpu_bandwidth, &fit, err);
+    const char *family = m->family; /* a literal */
+    model_free(m);
+    TRY(status);
+    json_t *run = latest_run(path);
+    *out = fit_json(family, &fit, run);
+    json_decref(run);
+    return *out ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status fit_from_headers(const catalog_setting *setting, const char *repo, json_t **out, gesso_error *err) {
+    hub_settings hub;
+    TRY(hub_settings_from_environment(&hub, err));
+    char folder[PATH_MAX];
+    const char *temporary = getenv("TMPDIR");
+    TRY(path_join(folder, temporary && *temporary ? temporary : "/tmp", "gesso-headers-XXXXXX", err));
+    if (!mkdtemp(folder)) return error_from_errno(err, "make the folder", folder);
+    gesso_status status = hub_fetch_outline(&hub, repo, NULL, folder, err);
+    if (status == GESSO_OK && (status = fit_path(setting, folder, out, err)) != GESSO_OK) error_prefix(err, "%s", repo);
+    folder_remove(folder, NULL);
+    return status;
+}
+
+gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_t **out, gesso_error *err) {
+    *out = NULL;
+    if (setting->options.synthetic) return fit_path(setting, name, out, err);
+    local_model found;
+    const gesso_status status = library_find(name, HUB_WEIGHTS, &found, err);
+    if (status == GESSO_OK) return fit_path(setting, found.folder, out, err);
+    return library_is_hub_id(name) ? fit_from_headers(setting, name, out, err) : status;
+}

@@ -1,0 +1,123 @@
+/* The routes of the models on this machine: listing, fitting, switching and cleaning up. */
+#include <string.h>
+
+#include "base/bandwidth.h"
+#include "chat/chat_model.h"
+#include "hub/gc.h"
+#include "hub/settings.h"
+#include "library/catalog.h"
+#include "library/find.h"
+#include "server/workbench/workbench.h"
+
+static catalog_setting setting_of(server *s) {
+    catalog_setting setting = {.options = s->options.model_settings};
+    setting.options.context = 0;
+    /* Other work can only slow the probe, so first callers that overlap keep the best figure. */
+    if (!s->cpu_bandwidth) {
+        const double measured = bandwidth_measure(setting.options.threads);
+        if (measured > s->cpu_bandwidth) s->cpu_bandwidth = measured;
+    }
+    setting.cpu_bandwidth = s->cpu_bandwidth;
+    return setting;
+}
+
+static json_t *models_json(exchange *x) {
+    const catalog_setting setting = setting_of(x->server);
+    slot_view slot;
+    slot_look(&x->server->slot, &slot);
+    json_t *rows = NULL;
+    gesso_error err;
+    if (catalog_list(&setting, slot.folder, &rows, &err) != GESSO_OK)
+        refuse(&x->refusal, MHD_HTTP_BAD_REQUEST, "%s", err.message);
+    return json_pack("{so}", "models", rows);
+}
+
+void route_library(exchange *x) {
+    json_t *models = models_json(x);
+    if (!x->refusal.status) answer_json(x, MHD_HTTP_OK, models);
+}
+
+void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
+
+/* The served model's folder, and its device as the options spell it. */
+static bool look_at_served(exchange *x, slot_view *slot, char device[32]) {
+    server *s = x->server;
+    if (!slot_hold(&s->slot)) {
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
+        return false;
+    }
+    slot_look(&s->slot, slot);
+    const char *name = s->served.model ? engine_info(s->served.model->engine)->device : "";
+    snprintf(device, 32, "%.*s", (int)strcspn(name, " "), name);
+    slot_release(&s->slot);
+    if (!*device) refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");
+    return *device;
+}
+
+void route_fit(exchange *x) {
+    catalog_setting setting = setting_of(x->server);
+    const char *name = exchange_query(x, "model");
+    slot_view slot;
+    char device[32];
+    if (!name) {
+        if (!look_at_served(x, &slot, device)) return;
+        name = slot.folder;
+        setting.options.device = device;
+    }
+    json_t *fit = NULL;
+    gesso_error err;
+    const gesso_status status = catalog_fit(&setting, name, &fit, &err);
+    if (status == GESSO_OK)
+        answer_json(x, MHD_HTTP_OK, fit);
+    else
+        refuse(&x->refusal, status == GESSO_NOT_FOUND ? MHD_HTTP_NOT_FOUND : MHD_HTTP_BAD_REQUEST, "%s", err.message);
+}
+
+void route_inspect_model(exchange *x) {
+    const char *name = required_word(x, "model_id");
+    if (!name) return;
+    local_model found;
+    json_t *row = NULL;
+    gesso_error err;
+    gesso_status status = library_find(name, HUB_WEIGHTS, &found, &err);
+    if (status == GESSO_OK) status = catalog_describe(found.folder, &row, &err);
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST,
+                   json_pack("{ss sO sO sf sO sO}", "model_id", *found.repo ? found.repo : name, "arch",
+                             json_object_get(row, "model_type"), "support", json_object_get(row, "supported"),
+                             "size_gb", json_number_value(json_object_get(row, "size_bytes")) / 1e9, "quant_bits",
+                             json_object_get(row, "quant_bits"), "unsupported_reason",
+                             json_object_get(row, "unsupported_reason")));
+    json_decref(row);
+}
+
+void route_serve(exchange *x) {
+    const char *name = required_word(x, "model");
+    if (!name) return;
+    local_model found;
+    gesso_error err;
+    gesso_status status = library_find(name, HUB_WEIGHTS, &found, &err);
+    if (*found.repo) name = found.repo;
+    if (status == GESSO_OK && x->server->phase == SERVER_LOADING)
+        status = error_set(&err, GESSO_BUSY, "the server is loading its first model; try again when it has finished");
+    const unsigned if_missing = status == GESSO_OK ? MHD_HTTP_BAD_REQUEST : MHD_HTTP_NOT_FOUND;
+    if (status == GESSO_OK) status = slot_switch(&x->server->slot, name, found.folder, &err);
+    answer_outcome(x, status, &err, if_missing, json_pack("{ss}", "model", name));
+}
+
+static void answer_gc(exchange *x, gc_options options) {
+    char cache[PATH_MAX];
+    json_t *result = NULL;
+    gesso_error err;
+    gesso_status status = hub_find_cache(cache, &err);
+    if (status == GESSO_OK) status = hub_gc(cache, options, &result, &err);
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, result);
+}
+
+void route_gc_plan(exchange *x) { answer_gc(x, (gc_options){.execute = false}); }
+
+void route_gc_execute(exchange *x) {
+    if (json_object_size(x->body) == 1 && json_is_true(json_member(x->body, "yes")))
+        answer_gc(x, (gc_options){.execute = true});
+    else
+        refuse(&x->refusal, MHD_HTTP_BAD_REQUEST, "this deletes files, so the body must be exactly {\"yes\": true}");
+}

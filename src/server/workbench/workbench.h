@@ -1,0 +1,40 @@
+/* The routes of the model library and of jobs, which docs/workbench.md describes. */
+#pragma once
+
+#include "jobs/kind.h"
+#include "server/exchange.h"
+
+void route_library(exchange *x);
+void route_local_models(exchange *x);
+void route_fit(exchange *x);
+void route_serve(exchange *x);
+void route_gc_plan(exchange *x);
+void route_gc_execute(exchange *x);
+
+void route_search(exchange *x);
+void route_download(exchange *x);
+void route_downloads(exchange *x);
+void route_has_token(exchange *x);
+void route_save_token(exchange *x);
+/* These two take the kind of job from their path, /api/<kind>/.... */
+void route_submit(exchange *x);
+void route_push(exchange *x);
+
+void route_inspect_model(exchange *x);
+void route_dataset_templates(exchange *x);
+void route_jobs(exchange *x);
+void route_job(exchange *x);
+void route_job_stream(exchange *x);
+void route_cancel_job(exchange *x);
+
+/* The served model, as jobs ask it: through the queue, like any other client. */
+job_model served_job_model(server *s);
+
+/* ---- For these routes ---- */
+
+/* answer_ok, or a refusal: 409 for GESSO_BUSY, `if_missing` for GESSO_NOT_FOUND, and otherwise 400. */
+void answer_outcome(exchange *x, gesso_status status, const gesso_error *err, unsigned if_missing, json_t *members);
+/* A member of the body that must be a string, and not empty. NULL if the request is refused. */
+const char *required_word(exchange *x, const char *name);
+/* The <kind> of the route's path. */
+void route_job_kind(const exchange *x, char kind[32]);
