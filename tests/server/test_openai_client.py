@@ -153,7 +153,7 @@ def test_errors(chat):
     with pytest.raises(openai.BadRequestError, match="temperature"):
         chat(messages=user("Hello"), temperature=-1)
     with pytest.raises(openai.BadRequestError) as raised:
-        chat(messages=user("Hello"), response_format={"type": "json_object"})
+        chat(messages=user("Hello"), response_format={"type": "yaml"})
     assert (raised.value.param, raised.value.type) == ("response_format", "invalid_request_error")
     with pytest.raises(openai.BadRequestError) as raised:
         chat(messages=user("Hello " * 9000))
