@@ -56,7 +56,7 @@ def log_probabilities(args: argparse.Namespace, model: Path, ids: list[int], pre
         job, logits = Path(scratch, "job.json"), Path(scratch, "logits")
         settings = {"model": str(model), "device": "cpu", "kernels": args.kernels, "precision": precision}
         job.write_text(
-            json.dumps(settings | {"chunk": len(ids), "prompt": ids, "outputs": len(ids), "file": str(logits)})
+            json.dumps(settings | {"chunk": len(ids), "prompt_ids": ids, "outputs": len(ids), "file": str(logits)})
         )
         subprocess.run([args.build / "tests/dump_logits", job], check=True)
         return torch.from_numpy(np.fromfile(logits, np.float32)).reshape(len(ids), -1).double().log_softmax(-1)

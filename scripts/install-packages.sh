@@ -19,6 +19,7 @@ build   library  libpcre2-8    libpcre2-dev
 build   library  libpng        libpng-dev
 build   library  libutf8proc   libutf8proc-dev
 build   library  libwebpdemux  libwebp-dev
+build   library  libzstd       libzstd-dev
 build   library  nettle        nettle-dev
 build   library  sqlite3       libsqlite3-dev
 build   library  yajl          libyajl-dev

@@ -321,6 +321,22 @@ typedef struct {
 GESSO_API gesso_status gesso_embed(gesso_model *model, const gesso_embed_options *options, gesso_embeddings **out,
                                    gesso_error *err);
 
+/* ---- Decisions ---- */
+
+/* Zero means the default. Strings are borrowed for the call. */
+typedef struct {
+    size_t size;
+    const char *request;    /* JSON: a body of /v1/systemone, which may leave out `model` */
+    const char *model_name; /* what the reply calls the model; default: its family */
+} gesso_decide_options;
+
+#define GESSO_DECIDE_OPTIONS(...) ((gesso_decide_options){.size = sizeof(gesso_decide_options), __VA_ARGS__})
+
+/* Waits for the answers to typed questions about a state. Calls from several threads share passes. *reply is that
+ * route's JSON, followed by a NUL; the caller releases it with gesso_free. */
+GESSO_API gesso_status gesso_decide(gesso_model *model, const gesso_decide_options *options, char **reply,
+                                    gesso_error *err);
+
 #ifdef __cplusplus
 }
 #endif

@@ -80,8 +80,7 @@ static size_t preamble_bytes(const gesso_model *model, const conversation *c, co
     return shared;
 }
 
-/* Off by a token or two if the tokenizer normalises its text, which the prefix cache allows for. */
-static size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
+size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
     size_t count = 0;
     for (size_t length = 0; count < tokens->count; count++, bytes -= length) {
         tokenizer_bytes(t, tokens->ids[count], &length);

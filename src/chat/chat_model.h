@@ -54,3 +54,7 @@ gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gess
 /* Appends an image's tokens. */
 gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err);
 void prompt_free(prompt *p);
+
+/* How many of a text's tokens lie in its first `bytes`. Off by a token or two if the tokenizer normalises its text,
+ * which the prefix cache allows for. */
+size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes);

@@ -20,6 +20,7 @@ typedef struct {
 
 extern const command command_generate;
 extern const command command_serve;
+extern const command command_decide;
 extern const command command_tokenize;
 extern const command command_template;
 extern const command command_get;

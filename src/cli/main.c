@@ -11,6 +11,7 @@ enum { EXIT_WRONG_CALL = 2 };
 static const command *const commands[] = {
     &command_generate,
     &command_serve,
+    &command_decide,
     &command_tokenize,
     &command_template,
     &command_get,

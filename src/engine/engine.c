@@ -319,8 +319,14 @@ static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
 }
 
 decoder_model engine_decoder_model(const engine *e) {
-    return (decoder_model){e->info.vocabulary, e->info.context,        e->info.canvas_length,
-                           e->model->end_ids,  e->model->end_id_count, !e->model->head};
+    return (decoder_model){.vocabulary = e->info.vocabulary,
+                           .context = e->info.context,
+                           .canvas_length = e->info.canvas_length,
+                           .end_ids = e->model->end_ids,
+                           .end_id_count = e->model->end_id_count,
+                           .headless = !e->model->head,
+                           .plain_head = e->place.be->plain_head,
+                           .hidden = e->model->hidden};
 }
 
 gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to, decoder **out,

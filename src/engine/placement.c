@@ -12,6 +12,7 @@ enum {
     PACKED_MAX = 256,
     SHORT_TEXT_TOKENS = 8,   /* there is room for a pass full of texts this short */
     SHORT_READ_TOKENS = 128, /* or on a diffusion model, of prompts and canvases */
+    ROWS_LEAST = 16,         /* a probe of an autoregressive model is never split */
     CHUNK_ROWS_MAX = 1 << 16,
     LEAST_USEFUL_CONTEXT = 2048,
 };
@@ -41,7 +42,8 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
                    .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
                    .signal_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
     const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
-    const size_t rows = size_max(size_max(p.chunk_rows, 2 * m->canvas_length), size_max(p.max_requests, image_rows));
+    const size_t whole_rows = size_max(size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
+    const size_t rows = size_max(size_max(p.chunk_rows, whole_rows), p.max_requests);
     p.max_packed = size_min(div_up(rows, m->canvas_length ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
     p.limits = model_limits(m, rows, (p.max_requests + p.max_packed) * DECODER_SPANS_MAX + BRANCHES_MAX, context);
 

@@ -225,7 +225,7 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         else
             d->ops->absorb(d, report);
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
-        if (d->cached < cached_before) evict(s, r); /* its tokens changed */
+        if (!d->cached) evict(s, r); /* its tokens changed */
         cache_trim(s->prefixes.pages, &r->pages, d->cached);
     }
 }

@@ -2,6 +2,8 @@
 
 #include <stdlib.h>
 
+#include "server/protocols/typesafe.h"
+
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
 }
@@ -35,7 +37,9 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     if (x->allowed_origin) add_cors_headers(x, status, response);
     if (status == MHD_HTTP_UNAUTHORIZED) add_header(response, "WWW-Authenticate", "Bearer");
     if (status == MHD_HTTP_METHOD_NOT_ALLOWED) add_header(response, "Allow", x->allowed_methods);
-    if (status == MHD_HTTP_TOO_MANY_REQUESTS || status == MHD_HTTP_SERVICE_UNAVAILABLE)
+    if (x->dialect == DIALECT_TYPESAFE)
+        typesafe_add_headers(x, status, response);
+    else if (status == MHD_HTTP_TOO_MANY_REQUESTS || status == MHD_HTTP_SERVICE_UNAVAILABLE)
         add_header(response, "Retry-After", "1");
     if (x->last_on_connection || x->server->phase == SERVER_DRAINING) add_header(response, "Connection", "close");
     x->answered = MHD_queue_response(x->connection, status, response) == MHD_YES;
@@ -64,7 +68,12 @@ void answer_ok(exchange *x, json_t *members) {
         answer_json(x, MHD_HTTP_OK, reply);
 }
 
-void answer_refusal(exchange *x) { answer_json(x, x->refusal.status, refusal_json(&x->refusal, x->dialect)); }
+void answer_refusal(exchange *x) {
+    if (x->dialect == DIALECT_TYPESAFE)
+        typesafe_answer_refusal(x);
+    else
+        answer_json(x, x->refusal.status, refusal_json(&x->refusal, x->dialect));
+}
 
 static const char *error_type(unsigned status, dialect d) {
     const bool anthropic = d == DIALECT_ANTHROPIC;

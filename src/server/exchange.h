@@ -28,7 +28,7 @@ struct server {
     _Atomic server_phase phase;
     model_slot slot;
     served_model served; /* read it only while holding the slot, as an exchange does for its route */
-    atomic_size_t connections, exchanges;
+    atomic_size_t connections, exchanges, decisions;
     atomic_size_t body_bytes; /* of all the requests that are under way */
     metrics *metrics;
     response_store *responses;
@@ -38,7 +38,9 @@ struct server {
 };
 
 /* Whose error shape a client expects. Every path under /api has gesso's own: {"ok": false, "error": message}. */
-typedef enum { DIALECT_OPENAI, DIALECT_ANTHROPIC, DIALECT_API } dialect;
+typedef enum { DIALECT_OPENAI, DIALECT_ANTHROPIC, DIALECT_API, DIALECT_TYPESAFE } dialect;
+
+enum { HTTP_OVERLOADED = 529 }; /* TypeSafe's */
 
 typedef struct route route;
 
@@ -56,6 +58,7 @@ typedef struct {
     size_t received_bytes, reserved_bytes;
     json_t *body; /* an object; of a POST, and under /api of a DELETE too */
     refusal refusal;
+    double started_ms, model_ms;
 } exchange;
 
 /* NULL if the request has no such header. */

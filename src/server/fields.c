@@ -80,7 +80,7 @@ static bool scan_body(buffer *text) {
     return true;
 }
 
-json_t *parse_body(refusal *r, buffer *text) {
+json_t *parse_any_body(refusal *r, buffer *text) {
     static const char name[] = "the request's body";
     gesso_error err;
     json_t *body = NULL;
@@ -88,10 +88,16 @@ json_t *parse_body(refusal *r, buffer *text) {
     if (status == GESSO_OK && !scan_body(text))
         status = error_set(&err, GESSO_INVALID, "%s nests more than %d levels deep", name, NESTING_MAX);
     if (status == GESSO_OK) status = json_parse(text->data, text->length, name, &body, &err);
-    if (status == GESSO_OK && !json_is_object(body))
-        status = error_set(&err, GESSO_INVALID, "%s must be a JSON object", name);
     if (status == GESSO_OK) return body;
     refuse_error(r, &err);
+    r->not_json = status == GESSO_INVALID;
+    return NULL;
+}
+
+json_t *parse_body(refusal *r, buffer *text) {
+    json_t *body = parse_any_body(r, text);
+    if (!body || json_is_object(body)) return body;
+    refuse(r, MHD_HTTP_BAD_REQUEST, "the request's body must be a JSON object");
     json_decref(body);
     return NULL;
 }

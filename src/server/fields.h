@@ -10,6 +10,7 @@ typedef struct {
     unsigned status;          /* of HTTP; 0 while nothing is refused */
     const char *field, *code; /* literals, or NULL */
     gesso_error cause;
+    bool not_json; /* the body could not be parsed */
 } refusal;
 
 void refuse(refusal *r, unsigned status, const char *format, ...) __attribute__((format(printf, 3, 4)));
@@ -21,6 +22,7 @@ void refuse_no_memory(refusal *r);
 
 /* Parses a body, which must be an object. It may rewrite the text. NULL if it is refused. */
 json_t *parse_body(refusal *r, buffer *text);
+json_t *parse_any_body(refusal *r, buffer *text); /* of any type */
 
 /* Each gives NULL, or the fallback, for a field that is absent or refused. */
 json_t *field_object(refusal *r, const json_t *object, const char *name);

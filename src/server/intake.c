@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "server/guards.h"
+#include "server/packing.h"
 #include "server/routes.h"
 
 /* Bodies of the largest size that may be in memory at once. */
@@ -27,8 +29,8 @@ static void check_connection(exchange *x) {
     if (!MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context) return;
     x->last_on_connection = true;
     if (x->route && x->route->is_probe) return; /* a busy server must not be taken for a dead one */
-    refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has its limit of %zu connections; try again shortly",
-           x->server->options.max_connections);
+    refuse(&x->refusal, x->dialect == DIALECT_TYPESAFE ? HTTP_OVERLOADED : MHD_HTTP_SERVICE_UNAVAILABLE,
+           "the server has its limit of %zu connections; try again shortly", x->server->options.max_connections);
 }
 
 static void check_route(exchange *x, const char *method, const char *path) {
@@ -74,26 +76,36 @@ static void drop_body(exchange *x) {
     x->reserved_bytes = 0;
 }
 
-/* Returns false once a body of no declared length has gone on for too long to wait for its end. */
-static bool take_upload(exchange *x, const char *bytes, size_t count) {
+static void reserve_body(exchange *x, size_t count) {
     server *s = x->server;
     check_size(x, x->received_bytes += count);
     x->reserved_bytes += count;
     if ((atomic_fetch_add(&s->body_bytes, count) + count) / BODIES_MAX > s->options.max_body_bytes)
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE,
                "the server holds too many large requests; try again shortly");
+}
+
+/* Returns false once a body of no declared length has gone on for too long to wait for its end. */
+static bool take_upload(exchange *x, const char *bytes, size_t count) {
+    reserve_body(x, count);
     if (x->refusal.status)
         drop_body(x);
     else
         buffer_append(&x->upload, bytes, count);
-    return x->received_bytes / 2 <= s->options.max_body_bytes;
+    return x->received_bytes / 2 <= x->server->options.max_body_bytes;
 }
 
 static bool read_body(exchange *x) {
     const bool is_api = x->dialect == DIALECT_API;
     if (strcmp(x->route->method, "POST") != 0 && (!is_api || strcmp(x->route->method, "DELETE") != 0)) return true;
     if (is_api && !x->received_bytes) buffer_append_string(&x->upload, "{}");
-    return (x->body = parse_body(&x->refusal, &x->upload)) != NULL;
+    body_decompress(&x->refusal, exchange_header(x, "Content-Encoding"), x->server->options.max_body_bytes, &x->upload);
+    if (x->upload.length > x->received_bytes) reserve_body(x, x->upload.length - x->received_bytes);
+    if (x->refusal.status) return false;
+    const bool decides = x->route->dialect == DIALECT_TYPESAFE; /* it reports a wrong shape in its own way */
+    x->body = decides ? parse_body_or_form(&x->refusal, exchange_header(x, "Content-Type"), &x->upload)
+                      : parse_body(&x->refusal, &x->upload);
+    return x->body != NULL;
 }
 
 /* Returns whether the route may run. */
@@ -129,7 +141,7 @@ enum MHD_Result intake_request(void *context, struct MHD_Connection *connection,
     exchange *x = *state;
     if (!x) {
         if (!(*state = x = malloc(sizeof *x))) return MHD_NO;
-        *x = (exchange){.server = context, .connection = connection};
+        *x = (exchange){.server = context, .connection = connection, .started_ms = clock_ms()};
         x->server->exchanges++;
         if (!take_headers(x, method, path)) return MHD_YES;
     } else if (*upload_bytes) {

@@ -15,6 +15,7 @@ static const route routes[] = {
     {"DELETE", "/v1/responses/*", .handle = route_delete_response, .model = MODEL_UNUSED},
     {"POST", "/v1/messages", .handle = route_messages, .dialect = DIALECT_ANTHROPIC},
     {"POST", "/v1/messages/count_tokens", .handle = route_count_tokens, .dialect = DIALECT_ANTHROPIC},
+    {"POST", "/v1/systemone", .handle = route_decide, .dialect = DIALECT_TYPESAFE, .model = MODEL_OPTIONAL},
     {"GET", "/v1/models", .handle = route_models, .model = MODEL_OPTIONAL},
     {"GET", "/v1/models/*", .handle = route_model, .model = MODEL_OPTIONAL},
     {"GET", "/health", .handle = route_health, .is_probe = true},
@@ -61,13 +62,14 @@ static const char *match(const char *pattern, const char *path) {
 void route_find(exchange *x, const char *method, const char *path) {
     if (strcmp(method, "HEAD") == 0) method = "GET"; /* libmicrohttpd leaves the body out */
     if (exchange_header(x, "anthropic-version")) x->dialect = DIALECT_ANTHROPIC;
+    if (exchange_header(x, "x-typesafe-sdk")) x->dialect = DIALECT_TYPESAFE;
     if (strncmp(path, "/api/", strlen("/api/")) == 0) x->dialect = DIALECT_API;
     for (const route *r = routes; r < routes + COUNT(routes); r++) {
         const char *tail = match(r->path, path);
         if (!tail) continue;
         const size_t used = strlen(x->allowed_methods);
         snprintf(x->allowed_methods + used, sizeof x->allowed_methods - used, "%s%s", used ? ", " : "", r->method);
-        if (r->dialect == DIALECT_ANTHROPIC) x->dialect = DIALECT_ANTHROPIC;
+        if (r->dialect != DIALECT_OPENAI) x->dialect = r->dialect;
         if (strcmp(r->method, method) != 0) continue;
         x->route = r;
         x->tail = tail;

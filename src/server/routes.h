@@ -26,6 +26,7 @@ void route_find(exchange *x, const char *method, const char *path);
 void route_chat_completions(exchange *x);
 void route_completions(exchange *x);
 void route_embeddings(exchange *x);
+void route_decide(exchange *x);
 void route_responses(exchange *x);
 void route_get_response(exchange *x);
 void route_delete_response(exchange *x);

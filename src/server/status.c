@@ -6,6 +6,7 @@
 #include "base/machine.h"
 #include "base/size.h"
 #include "chat/chat_model.h"
+#include "server/protocols/typesafe.h"
 #include "server/routes.h"
 
 void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
@@ -41,8 +42,9 @@ static json_t *name_json(const server *s) { return s->served.model ? text_json(s
 void route_models(exchange *x) {
     const server *s = x->server;
     answer_json(x, MHD_HTTP_OK,
-                json_pack("{ss s[o*] sb so so}", "object", "list", "data", s->served.model ? model_json(s) : NULL,
-                          "has_more", false, "first_id", name_json(s), "last_id", name_json(s)));
+                json_pack("{ss s[o*] sb so so so}", "object", "list", "data", s->served.model ? model_json(s) : NULL,
+                          "has_more", false, "first_id", name_json(s), "last_id", name_json(s), "models",
+                          typesafe_models(s)));
 }
 
 void route_model(exchange *x) {

@@ -27,7 +27,7 @@ struct tokenizer {
     string_table bytes; /* of each token */
     bool *special;      /* [bytes.count] */
     bool drops_first_space;
-    int32_t eos;
+    int32_t eos, pad;
 };
 
 /* ---- Encoding ---- */
@@ -89,20 +89,33 @@ static void encoder_finish(encoder *e) {
     buffer_free(&e->normalized[1]);
 }
 
-gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_list *out,
-                              gesso_error *err) {
+static gesso_status encode(const tokenizer *t, added_search search, bool add_special, token_list *out,
+                           gesso_error *err) {
+    const char *text = search.text;
+    const size_t length = search.length;
     const size_t valid = utf8_valid_prefix(text, length);
     if (valid < length)
         return error_set(err, GESSO_INVALID, "the text is not valid UTF-8 at byte %zu (0x%02X)", valid,
                          (unsigned char)text[valid]);
     encoder e;
-    const added_search search = {.set = &t->raw_added, .text = text, .length = length};
+    search.set = &t->raw_added;
     gesso_status status = encoder_start(&e, t, out, err);
     if (status == GESSO_OK && add_special) status = append_ids(out, t->before.ids, t->before.count, err);
     if (status == GESSO_OK) status = encode_around(&e, search, true, encode_raw, err);
     if (status == GESSO_OK && add_special) status = append_ids(out, t->after.ids, t->after.count, err);
     encoder_finish(&e);
     return status;
+}
+
+gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_list *out,
+                              gesso_error *err) {
+    return encode(t, (added_search){.text = text, .length = length}, add_special, out, err);
+}
+
+gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size_t length, const text_range *plain,
+                                      size_t plain_count, token_list *out, gesso_error *err) {
+    const added_search search = {.text = text, .length = length, .plain = plain, .plain_count = plain_count};
+    return encode(t, search, false, out, err);
 }
 
 /* ---- Tokens ---- */
@@ -124,6 +137,8 @@ bool tokenizer_is_special(const tokenizer *t, int32_t id) {
 }
 
 int32_t tokenizer_eos(const tokenizer *t) { return t->eos; }
+
+int32_t tokenizer_pad(const tokenizer *t) { return t->pad; }
 
 /* ---- Decoding ---- */
 
@@ -179,9 +194,10 @@ static gesso_status read_added_token(tokenizer *t, encoder *e, const json_t *giv
         json_object_set_new(t->added_ids, text, json_integer(token.id)) != 0)
         return error_no_memory(err);
 
-    const bool is_special = member_flag(given, "special", false);
-    if (is_special) TRY(append_ids(special, &token.id, 1, err));
-    if (!member_flag(given, "normalized", !is_special)) return added_set_add(&t->raw_added, token, text, length, err);
+    token.special = member_flag(given, "special", false);
+    if (token.special) TRY(append_ids(special, &token.id, 1, err));
+    if (!member_flag(given, "normalized", !token.special))
+        return added_set_add(&t->raw_added, token, text, length, err);
     TRY(normalizer_apply(&t->normalizer, &text, &length, e->normalized, e->splitting.scratch, err));
     return length ? added_set_add(&t->normalized_added, token, text, length, err) : GESSO_OK;
 }
@@ -242,12 +258,16 @@ static gesso_status read_stages(tokenizer *t, const merge_list *merges, gesso_er
     return decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err);
 }
 
-static gesso_status read_eos(tokenizer *t, const char *folder, gesso_error *err) {
+static int32_t named_token(const tokenizer *t, const json_t *token) {
+    const char *spelling = json_string_value(json_is_object(token) ? json_member(token, "content") : token);
+    return spelling ? tokenizer_find(t, spelling) : NO_TOKEN;
+}
+
+static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_error *err) {
     json_t *config;
     TRY(json_read_optional(folder, "tokenizer_config.json", &config, err));
-    const json_t *token = json_member(config, "eos_token");
-    const char *spelling = json_string_value(json_is_object(token) ? json_member(token, "content") : token);
-    t->eos = spelling ? tokenizer_find(t, spelling) : NO_TOKEN;
+    t->eos = named_token(t, json_member(config, "eos_token"));
+    t->pad = named_token(t, json_member(config, "pad_token"));
     json_decref(config);
     return GESSO_OK;
 }
@@ -262,7 +282,7 @@ gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *er
     merge_list merges = {0};
     gesso_status status = description_read(path, &t->tree, &t->vocabulary.spellings, &merges, err);
     if (status == GESSO_OK && (status = read_stages(t, &merges, err)) != GESSO_OK) error_prefix(err, "%s", path);
-    if (status == GESSO_OK) status = read_eos(t, folder, err);
+    if (status == GESSO_OK) status = read_named_tokens(t, folder, err);
     merge_list_free(&merges);
     if (status == GESSO_OK) {
         *out = t;

@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "base/error.h"
 #include "base/utf8.h"
+#include "text/trim.h"
 
 typedef struct tokenizer tokenizer;
 
@@ -26,6 +27,9 @@ void tokenizer_close(tokenizer *t);
  * has those already. */
 gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_list *out,
                               gesso_error *err);
+/* The same without `add_special`, but within the `plain` ranges a special token's spelling is ordinary text. */
+gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size_t length, const text_range *plain,
+                                      size_t plain_count, token_list *out, gesso_error *err);
 /* Appends the text of a whole sequence, special tokens included. Fails on an id that the tokenizer lacks. */
 gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, buffer *out, gesso_error *err);
 
@@ -38,8 +42,9 @@ int32_t tokenizer_find(const tokenizer *t, const char *text);
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 /* Whether the token is an added one that is marked special. */
 bool tokenizer_is_special(const tokenizer *t, int32_t id);
-/* The eos_token of tokenizer_config.json, or NO_TOKEN. */
+/* The eos_token and the pad_token of tokenizer_config.json, or NO_TOKEN. */
 int32_t tokenizer_eos(const tokenizer *t);
+int32_t tokenizer_pad(const tokenizer *t);
 
 /* Turns ids into text as they come, in whole characters. Starts as {.tokenizer = t} and holds no memory. */
 typedef struct {

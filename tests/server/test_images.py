@@ -1,7 +1,6 @@
 """Images through each API and the command. tiny-diffusion names the colour of a plain one."""
 
 import http.server
-import re
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -10,7 +9,7 @@ import openai
 import pytest
 
 from support.pictures import data_url, encoded, plain, saved, scene
-from support.serving import CHAT, MODELS, Server, StartError, user
+from support.serving import CHAT, MODELS, Server, least_budget, user
 
 QUESTION = "What colour is this image?"
 COLOURS = {"red": (220, 30, 30), "green": (30, 170, 50), "blue": (30, 60, 220), "yellow": (240, 225, 40)}
@@ -91,10 +90,8 @@ def test_refusals(diffusion, gemma):
 
 def test_the_tower_gives_way_to_pages():
     """The context takes all of this budget, so a long prompt fits only once the tower has left."""
-    with pytest.raises(StartError) as refusal:
-        Server("tiny-diffusion", "--context", 9000, "--memory-budget", 1)
-    budget = round(float(re.search(r"needs (\S+) GB", str(refusal.value))[1]) * 1e3 + 0.2, 1)
-    with Server("tiny-diffusion", "--context", 9000, "--memory-budget", f"{budget}MB") as server:
+    budget = least_budget("tiny-diffusion", "--context", 9000)
+    with Server("tiny-diffusion", "--context", 9000, "--memory-budget", budget) as server:
         assert text_of(server.chat(showing(of("red")))) == "The image is red."
         long = {"prompt": [500] * 8999, "max_tokens": 1, "max_denoising_steps": 1}
         assert server.post("/v1/completions", long).status == 200

@@ -131,6 +131,15 @@ class Server:
         assert metrics["cache_pages"] == metrics["prefix_cache_pages"]
 
 
+def least_budget(model, *flags):
+    """A --memory-budget that holds one sequence of the context in `flags`, and hardly more."""
+    try:
+        Server(model, *flags, "--memory-budget", 1)
+    except StartError as refusal:
+        return f"{float(re.search(r'needs ([0-9.]+) GB', str(refusal))[1]) * 1e3 + 0.1:.1f}MB"
+    raise AssertionError("the server started with no memory")
+
+
 def receive(connection):
     with connection, http.client.HTTPResponse(connection) as response:
         response.begin()

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/python_json.h"
+
 /* For numbers, which are short. */
 static __attribute__((format(printf, 3, 4))) void append_printf(jinja_run *r, string *out, const char *format, ...) {
     char text[512];
@@ -23,14 +25,9 @@ static void write_float(jinja_run *r, string *out, double x) {
         jinja_append_text(r, out, isnan(x) ? "nan" : x < 0 ? "-inf" : "inf");
         return;
     }
-    char text[32];
-    int decimals = 0;
-    for (; snprintf(text, sizeof text, "%.*e", decimals, x), strtod(text, NULL) != x; decimals++) jinja_spend(r, 16);
-    const int exponent = (int)strtol(strchr(text, 'e') + 1, NULL, 10);
-    if (exponent < -4 || exponent >= 16)
-        jinja_append_text(r, out, text);
-    else
-        append_printf(r, out, "%.*f", decimals > exponent ? decimals - exponent : 1, x);
+    const python_float shortest = python_float_of(x);
+    jinja_spend(r, 16 * strlen(shortest.text)); /* each digit took a try */
+    jinja_append_text(r, out, shortest.text);
 }
 
 static bool is_printable(int32_t code) {

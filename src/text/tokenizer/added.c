@@ -58,13 +58,19 @@ static const added_token *longest_at(const added_set *set, const char *text, siz
     return longest;
 }
 
+static bool touches_plain_text(const added_search *s, size_t start, size_t end) {
+    for (size_t i = 0; i < s->plain_count; i++)
+        if (size_max(start, s->plain[i].start) < size_min(end, s->plain[i].end)) return true;
+    return false;
+}
+
 added_segment added_next(added_search *s) {
     added_segment segment = {.start = s->consumed, .length = s->length - s->consumed, .id = NO_TOKEN};
     while (s->set->count && s->scanned < s->length) {
         const size_t start = s->scanned++;
         if (!s->set->opens_a_token[(unsigned char)s->text[start]]) continue;
         const added_token *token = longest_at(s->set, s->text + start, s->length - start);
-        if (!token) continue;
+        if (!token || (token->special && touches_plain_text(s, start, start + token->length))) continue;
         const size_t end = s->scanned = start + token->length;
         if (token->single_word && (ends_with_word(s->text, start) || starts_with_word(s->text + end, s->length - end)))
             continue;

@@ -2,11 +2,13 @@
 #pragma once
 
 #include "text/tokenizer/vocabulary.h"
+#include "text/trim.h"
 
 typedef struct {
     char *text; /* as it is looked for */
     size_t length;
     int32_t id;
+    bool special;
     bool single_word;    /* not if a word character touches it */
     bool lstrip, rstrip; /* it swallows the white space on that side */
 } added_token;
@@ -23,11 +25,14 @@ gesso_status added_set_add(added_set *set, added_token token, const char *text, 
 void added_set_sort(added_set *set);
 void added_set_free(added_set *set);
 
-/* Walks over a text of valid UTF-8, taking the leftmost token and of those the longest. Set the first three members. */
+/* Walks over a text of valid UTF-8, taking the leftmost token and of those the longest. Set all but the last two
+ * members. */
 typedef struct {
     const added_set *set;
     const char *text;
     size_t length;
+    const text_range *plain; /* no special token may touch these */
+    size_t plain_count;
     size_t scanned, consumed;
 } added_search;
 

@@ -1,0 +1,57 @@
+/* Typed decisions: questions about a state, answered with probabilities that are read from the model's logits. The
+ * library, the command and the server all come through here. One thread at a time uses a decision. */
+#pragma once
+
+#include "chat/chat_model.h"
+#include "engine/series.h"
+
+enum { QUESTIONS_MAX = 256, CHOICES_MAX_PER_QUESTION = 255, DECISION_IMAGES_MAX = 8, SAMPLES_MAX = 32 };
+
+typedef enum { QUESTION_NOUL, QUESTION_CHOICE, QUESTION_SCORE } question_type;
+
+typedef struct {
+    const char *id;
+    question_type type;
+    json_t *instructions, *criteria; /* or NULL */
+    size_t label_count;              /* with 1, the question is forced, and the model never sees it */
+    double *probabilities;           /* [label_count]: the answer */
+} question;
+
+/* Starts as {0}; release it with decision_free, whatever became of it. */
+typedef struct {
+    json_t *body; /* which all that follows points into */
+    json_t *state;
+    question *questions;
+    size_t question_count;
+    size_t steps, samples, think; /* 0 samples: one read, and more if the model is unsure */
+    bool sequential;
+    json_t *image_urls; /* an array */
+    const image *images[DECISION_IMAGES_MAX];
+    size_t image_count;
+
+    size_t input_tokens, output_tokens;
+    double model_ms;
+
+    /* How the contract reports a failure to parse, beside its message. */
+    json_t *bad_fields;                                     /* an array, if the body's shape is wrong */
+    enum { MISUSE_NONE, MISUSE_TYPE, MISUSE_MODEL } misuse; /* a question's type, or the model, is unknown */
+} decision;
+
+/* Checks all that can be checked without running the model, and decodes the images. `model` is NULL if there is none
+ * yet, and `name` is what a body may call it. */
+gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model, const char *name, gesso_error *err);
+/* Waits for the answers. */
+gesso_status decision_run(decision *d, gesso_model *model, watcher watch, gesso_error *err);
+void decision_append_reply(const decision *d, const char *name, buffer *out);
+void decision_free(decision *d);
+
+/* All of the above, for a caller who need not name the model in the body. Appends the reply. */
+gesso_status decide(gesso_model *model, const char *name, const json_t *body, watcher watch, buffer *out,
+                    gesso_error *err);
+
+/* The other names by which a body may ask for the model. NULL follows the last. */
+extern const char *const decision_aliases[];
+/* Of the request's noise. False if memory runs out. */
+bool decision_seed(const decision *d, uint32_t *seed);
+/* The index of the first most likely label. */
+size_t question_best(const question *q);

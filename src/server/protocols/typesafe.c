@@ -1,0 +1,111 @@
+/* POST /v1/systemone, and the dialect of TypeSafe's API. */
+#include "server/protocols/typesafe.h"
+
+#include <inttypes.h>
+
+#include "base/clock.h"
+#include "decide/decision.h"
+#include "sample/random.h"
+#include "server/routes.h"
+#include "server/waiting.h"
+
+enum { WAITING_MAX = 512 };
+static const char USAGE_ERROR[] = "api_usage_error";
+
+void typesafe_add_headers(const exchange *x, unsigned status, struct MHD_Response *response) {
+    char id[40], timing[128];
+    snprintf(id, sizeof id, "req_%08" PRIx32 "%08" PRIx32 "%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
+             (uint32_t)random_fresh_seed(), (uint32_t)random_fresh_seed(), (uint32_t)random_fresh_seed());
+    const double total_ms = clock_ms() - x->started_ms;
+    snprintf(timing, sizeof timing, "model;dur=%.1f, server;dur=%.1f, total;dur=%.1f", x->model_ms,
+             total_ms - x->model_ms, total_ms);
+    MHD_add_response_header(response, "x-request-id", id);
+    MHD_add_response_header(response, "x-typesafe-request-id", id);
+    MHD_add_response_header(response, "server-timing", timing);
+    if (status == HTTP_OVERLOADED || status == MHD_HTTP_SERVICE_UNAVAILABLE)
+        MHD_add_response_header(response, "retry-after", status == HTTP_OVERLOADED ? "1" : "2");
+}
+
+static void answer_detail(exchange *x, unsigned status, json_t *detail) {
+    answer_json(x, status, json_pack("{so}", "detail", detail));
+}
+
+static void answer_typed(exchange *x, unsigned status, const char *type, json_t *message) {
+    answer_detail(x, status, json_pack("{ss so}", "error_type", type, "message", message));
+}
+
+void typesafe_answer_refusal(exchange *x) {
+    const refusal *r = &x->refusal;
+    const bool keyless = !exchange_header(x, "Authorization") && !exchange_header(x, "x-api-key");
+    if (r->status == MHD_HTTP_CONTENT_TOO_LARGE) {
+        answer_typed(x, r->status, USAGE_ERROR,
+                     json_sprintf("request body is larger than %zu bytes", x->server->options.max_body_bytes));
+        return;
+    }
+    json_t *message = text_json(r->cause.message);
+    if (r->status == MHD_HTTP_UNAUTHORIZED)
+        answer_typed(x, keyless ? MHD_HTTP_FORBIDDEN : r->status, "authentication_error", message);
+    else if (r->not_json)
+        answer_detail(x, MHD_HTTP_UNPROCESSABLE_CONTENT,
+                      json_pack("[{ss s[s] so s{}}]", "type", "json_invalid", "loc", "body", "msg", message, "input"));
+    else if (r->status == MHD_HTTP_TOO_MANY_REQUESTS || r->status == HTTP_OVERLOADED)
+        answer_typed(x, HTTP_OVERLOADED, "overloaded_error", message);
+    else if (r->status >= MHD_HTTP_INTERNAL_SERVER_ERROR)
+        answer_typed(x, MHD_HTTP_SERVICE_UNAVAILABLE, "api_error", message);
+    else
+        answer_detail(x, r->status, message);
+}
+
+json_t *typesafe_models(const server *s) {
+    json_t *models = json_array();
+    if (!s->served.model) return models;
+    char date[16];
+    struct tm utc;
+    strftime(date, sizeof date, "%Y-%m-%d", gmtime_r(&s->started_at, &utc));
+    json_array_append_new(models, json_pack("{so ss ss}", "name", text_json(s->served.name), "description",
+                                            "The served model.", "release_date", date));
+    for (const char *const *alias = decision_aliases; *alias; alias++)
+        json_array_append_new(models, json_pack("{ss ss ss}", "name", *alias, "description",
+                                                "Another name for the served model.", "release_date", date));
+    return models;
+}
+
+static void answer_decision(exchange *x, decision *d) {
+    const served_model *served = &x->server->served;
+    client_watch client = client_watch_of(x);
+    gesso_error err;
+    if (decision_run(d, served->model, (watcher){client_is_waiting, &client}, &err) != GESSO_OK) {
+        client_refuse(&client, &x->refusal, &err);
+        return;
+    }
+    x->model_ms = d->model_ms;
+    metrics_add(x->server->metrics, COUNT_PROMPT_TOKENS, d->input_tokens);
+    metrics_add(x->server->metrics, COUNT_GENERATED_TOKENS, d->output_tokens);
+    buffer reply = {0};
+    decision_append_reply(d, served->name, &reply);
+    answer_text(x, MHD_HTTP_OK, "application/json", &reply);
+}
+
+void route_decide(exchange *x) {
+    server *s = x->server;
+    const served_model *served = &s->served;
+    decision d = {0};
+    gesso_error err;
+    const gesso_status status = decision_parse(&d, x->body, served->model, served->model ? served->name : NULL, &err);
+    const size_t waiting = s->decisions++;
+    if (d.bad_fields)
+        answer_detail(x, MHD_HTTP_UNPROCESSABLE_CONTENT, json_incref(d.bad_fields));
+    else if (d.misuse)
+        answer_typed(x, MHD_HTTP_BAD_REQUEST, USAGE_ERROR,
+                     text_json(d.misuse == MISUSE_TYPE ? "Invalid request." : err.message));
+    else if (status != GESSO_OK)
+        refuse_error(&x->refusal, &err);
+    else if (waiting >= WAITING_MAX)
+        refuse(&x->refusal, HTTP_OVERLOADED, "%d requests are already waiting", WAITING_MAX);
+    else if (!served->model)
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded");
+    else
+        answer_decision(x, &d);
+    s->decisions--;
+    decision_free(&d);
+}
