@@ -239,7 +239,6 @@ struct backend {
     const char *kernels;        /* the set in use */
     size_t activation_bytes;
     size_t prefill_rows; /* the prompt chunk that suits the device */
-    bool plain_head;     /* its head has only temperature, top-p and top-k, and gives no logprobs */
 };
 
 typedef struct {

@@ -19,7 +19,6 @@ typedef struct decoder_model {
     const int32_t *end_ids;
     size_t end_id_count;
     bool headless;
-    bool plain_head; /* the device gives no logprobs */
     size_t hidden;
 } decoder_model;
 

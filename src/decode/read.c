@@ -126,7 +126,6 @@ gesso_status read_new(const decoder_model *m, const read_script *script, const l
     static const decoder_ops ops = {.plan = plan, .absorb = absorb, .free = free_reader};
     *out = NULL;
     TRY(decoder_need_head(m, err));
-    if (m->plain_head) return error_set(err, GESSO_UNSUPPORTED, "this device gives no logprobs; run on the CPU");
     reader *self = calloc(1, sizeof *self);
     if (!self) return error_no_memory(err);
     *self = (reader){.base = {.packed = script->steps == 1, .options.resume_point = script->resume_point},

@@ -298,7 +298,6 @@ gesso_status engine_image_format(const engine *e, const image_format **out, gess
 gesso_request_options engine_request_defaults(const engine *e) {
     gesso_request_options options = e->model->defaults;
     options.seed = random_fresh_seed();
-    if (e->place.be->plain_head) options.repetition_penalty = 0;
     return options;
 }
 
@@ -325,21 +324,11 @@ decoder_model engine_decoder_model(const engine *e) {
                            .end_ids = e->model->end_ids,
                            .end_id_count = e->model->end_id_count,
                            .headless = !e->model->head,
-                           .plain_head = e->place.be->plain_head,
                            .hidden = e->model->hidden};
 }
 
 gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to, decoder **out,
                                gesso_error *err) {
-    const gesso_request_options *o = options;
-    const bool shaped = o->min_p > 0 || o->xtc_probability > 0 || o->hlg || o->curve || o->presence_penalty != 0 ||
-                        o->frequency_penalty != 0 || (o->repetition_penalty != 0 && o->repetition_penalty != 1);
-    if (e->place.be->plain_head &&
-        (o->logprobs || o->top_logprobs || to->matcher || o->logit_bias_count || (shaped && !e->info.canvas_length)))
-        return error_set(
-            err, GESSO_UNSUPPORTED,
-            "%s samples with top-p and top-k alone, and gives no logprobs or structured output; run on the CPU",
-            e->info.device);
     const decoder_model facts = engine_decoder_model(e);
     return decoder_new(&facts, options, to, out, err);
 }

@@ -53,6 +53,11 @@ typedef struct {
 
 SHARED_INLINE bool sampling_edits_logits(const sampling *how) { return how->edit_count || how->allowed; }
 
+/* Whether the draw takes more than a temperature, top-p and top-k. */
+SHARED_INLINE bool sampling_shapes_draw(const sampling *how) {
+    return how->temperature > 0 && (how->min_p > 0 || how->xtc || how->tone);
+}
+
 SHARED_INLINE bool sampling_exempts(const sampling *how, int32_t id) {
     for (uint32_t i = 0; i < how->xtc_exempt_count; i++)
         if (how->xtc_exempt[i] == id) return true;

@@ -137,7 +137,7 @@ row_choice choose_token(const row_kernels *kernels, const span *s, size_t output
                        .record = -INFINITY};
     const uint32_t best = first_at(kernels, z, vocabulary, top);
     uint32_t pick = best;
-    if (how->temperature > 0 && (how->tone || how->top_p > 0 || how->min_p > 0 || how->xtc || how->top_k)) {
+    if (sampling_shapes_draw(how) || (how->temperature > 0 && (how->top_p > 0 || how->top_k))) {
         ranking r = {.kernels = kernels, .z = z, .vocabulary = vocabulary, .top = top, .list = list};
         pick = draw_from_list(l, list, score_tokens(&r, how, z, sums));
     } else if (how->temperature > 0) {

@@ -131,6 +131,8 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
     c->scratch = lay_out(c, limits, c->scratch_memory);
     const size_t result_bytes = sizeof *c->results + limits->rows * sizeof(row_choice);
     TRY(card_status(c, cudaMallocHost((void **)&c->staged_batch, batch_bytes(limits)), "pinning memory", err));
+    TRY(card_status(c, cudaMallocHost((void **)&c->logprobs, limits->rows * sizeof *c->logprobs), "pinning memory",
+                    err));
     return card_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
 }
 
@@ -164,6 +166,8 @@ static void close_card(backend *be) {
     cudaFree(c->scratch_memory);
     cudaFreeHost(c->staged_batch);
     cudaFreeHost(c->results);
+    cudaFreeHost(c->logprobs);
+    extras_free(c);
     for (size_t i = 0; i < RECORDINGS; i++)
         if (c->recordings[i].graph) cudaGraphExecDestroy(c->recordings[i].graph);
     blas_free_plans(c);
@@ -249,8 +253,7 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
         return error_set(err, GESSO_UNSUPPORTED, "exact precision runs on the CPU only");
     card *c = calloc(1, sizeof *c);
     if (!c) return error_no_memory(err);
-    c->base = (backend){
-        .ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS, .plain_head = true};
+    c->base = (backend){.ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS};
     c->device = options->card;
     c->threads = options->threads;
     const gesso_status status = start(c, options, err);

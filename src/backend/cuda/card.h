@@ -75,6 +75,9 @@ typedef struct {
     uploader *uploader; /* from the first matrix to the first pass */
     char *staged_batch; /* pinned */
     pass_results *results;
+    row_logprobs *logprobs;       /* pinned: [limits.rows], by output */
+    char *extras, *staged_extras; /* on the card; pinned */
+    size_t extras_capacity;
 
     /* The pass being issued. */
     const batch *work;
@@ -111,6 +114,13 @@ size_t batch_bytes(const backend_limits *limits);
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
 /* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
 void publish_results(card *c);
+
+/* extras.c */
+/* Copies what the pass's spans point to onto the card, and makes the staged spans point there. */
+gesso_status extras_upload(card *c, device_span *staged, gesso_error *err);
+/* Once the pass's choices have been handed back. */
+void extras_deliver(const card *c);
+void extras_free(card *c);
 
 /* operations.c */
 void card_embed(backend *be, const embed_op *op);

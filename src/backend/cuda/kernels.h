@@ -25,13 +25,21 @@ static inline void queue_note(cuda_queue *q, cudaError_t result) {
 /* ---- The batch, on the card. Kernels read all that changes from pass to pass here, so a recorded pass stays valid. */
 
 typedef struct {
+    bool wanted;
+    int id_count, top_count;
+    const int32_t *ids; /* [outputs, id_count] */
+} device_query;
+
+typedef struct {
     int first_row, rows, position;
     bool canvas;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
-    sampling choose;
+    sampling choose;            /* its pointers are the card's */
     const float *signal_in;
     float *signal_out;
+    device_bf16 *states_out;
+    device_query query;
 } device_span;
 
 typedef struct {
@@ -211,11 +219,27 @@ typedef struct {
 /* With z this small, exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */
 #define HEAD_BOUND 78.0f
 
+/* Finite, so that the sums over a row need no special case, and far below any edited logit. */
+#define MASKED_LOGIT (-1e30f)
+
+typedef struct {
+    float of_ids[LOGPROB_IDS_MAX], of_pick;
+    gesso_logprob top[GESSO_TOP_LOGPROBS_MAX];
+} row_logprobs;
+
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered);
+/* Copies the slice's inputs, x [rows, hidden], to the spans' states_out. */
+void launch_store_states(cuda_queue *q, const head_job *job, const device_bf16 *x);
+/* Caps, masks and edits the job's logits in place. Later launches must take them as uncapped and unbounded. */
+void launch_edit_logits(cuda_queue *q, const head_job *job, float *logits);
 /* Fills in choices, summaries and weights. */
 void launch_choose(cuda_queue *q, const head_job *job);
 /* Draws again for the rows that have top-p or top-k. After launch_choose. */
 void launch_filtered_pick(cuda_queue *q, const head_job *job);
+/* Draws again for the rows that have min-p, XTC or a tone curve. After launch_filtered_pick. */
+void launch_shaped_pick(cuda_queue *q, const head_job *job);
+/* `answers` [rows] is in host memory. After the last draw. */
+void launch_logprobs(cuda_queue *q, const head_job *job, row_logprobs *answers);
 /* Normalizes `mixed`, the product weights @ table, into the spans' signal_out. */
 void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale);
 

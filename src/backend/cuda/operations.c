@@ -148,8 +148,14 @@ static void download_logits(card *c, const head_job *job, size_t first, size_t r
     for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
 }
 
+/* The steps that a slice takes only if one of its spans asks. */
+typedef struct {
+    bool states, edits, shapes, logprobs;
+} head_extras;
+
 /* Notes what the spans with outputs in the slice ask for, and fetches the logits that they want. */
-static void serve_spans(card *c, head_job *job) {
+static head_extras serve_spans(card *c, head_job *job) {
+    head_extras extras = {0};
     const size_t slice_first = (size_t)job->first_output, slice_end = slice_first + (size_t)job->rows;
     size_t span_first = 0;
     for (const span *s = c->work->spans; s < c->work->spans + c->work->count; span_first += s++->outputs) {
@@ -158,11 +164,16 @@ static void serve_spans(card *c, head_job *job) {
         const bool draws = s->sampling.temperature > 0;
         job->draws |= draws;
         job->filters |= draws && (s->sampling.top_p > 0 || s->sampling.top_k);
+        extras.states |= s->states_out != NULL;
+        extras.edits |= sampling_edits_logits(&s->sampling);
+        extras.shapes |= sampling_shapes_draw(&s->sampling);
+        extras.logprobs |= span_wants_logprobs(s);
         if (s->signal_out) job->weights = c->scratch.mix_weights;
         if (s->logits)
             download_logits(c, job, first - slice_first, end - first,
                             s->logits + (first - span_first) * job->vocabulary);
     }
+    return extras;
 }
 
 static void soft_embedding(card *c, const head_job *job, const head_op *op) {
@@ -199,9 +210,17 @@ void card_head(backend *be, const head_op *op) {
             x = s->head_in;
         }
         multiply_to_f32(c, on_card(op->w), job.rows, x, s->logits, job.pitch);
-        serve_spans(c, &job);
+        const head_extras extras = serve_spans(c, &job);
+        if (extras.states) launch_store_states(&c->queue, &job, x);
+        if (extras.edits) {
+            launch_edit_logits(&c->queue, &job, s->logits);
+            job.cap = 0;
+            job.bounded = false;
+        }
         launch_choose(&c->queue, &job);
         if (job.filters) launch_filtered_pick(&c->queue, &job);
+        if (extras.shapes) launch_shaped_pick(&c->queue, &job);
+        if (extras.logprobs) launch_logprobs(&c->queue, &job, c->logprobs + first);
         /* The host samples, and queues the next pass, while the card makes the last soft embedding. */
         if (first + HEAD_ROWS >= c->work->outputs) publish_results(c);
         if (job.weights) soft_embedding(c, &job, op);

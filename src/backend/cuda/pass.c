@@ -73,7 +73,8 @@ static size_t stage_batch(card *c, const batch *work) {
                             .outputs = (int)s->outputs,
                             .choose = s->sampling,
                             .signal_in = s->signal_in,
-                            .signal_out = s->signal_out};
+                            .signal_out = s->signal_out,
+                            .states_out = s->states_out};
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);
         if (s->tokens) memcpy(tokens + s->first_row, s->tokens, s->rows * sizeof *tokens);
         for (size_t row = 0; row < s->rows; row++) row_spans[s->first_row + row] = (int)i;
@@ -113,8 +114,10 @@ static uint64_t signature_of(const card *c, const batch *work, backend_program *
         mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context), c->key_bound + (c->least_divisor > 0));
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         const sampling *how = &s->sampling;
-        const bool facts[] = {s->mode == SPAN_CANVAS, s->signal_out, how->temperature > 0,
-                              how->top_p > 0 || how->top_k};
+        const bool facts[] = {s->mode == SPAN_CANVAS,     s->signal_out,
+                              how->temperature > 0,       how->top_p > 0 || how->top_k,
+                              sampling_edits_logits(how), sampling_shapes_draw(how),
+                              span_wants_logprobs(s),     s->states_out};
         hash = mixed_with(mixed_with(hash, s->rows), s->outputs);
         for (size_t i = 0; i < COUNT(facts); i++) hash = mixed_with(hash, facts[i]);
     }
@@ -180,19 +183,14 @@ static gesso_status take_fault(card *c, gesso_error *err) {
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
     card *c = card_of(be);
     cuda_queue *q = &c->queue;
-    for (size_t i = 0; i < work->count; i++)
-        if (span_wants_logprobs(&work->spans[i]) || sampling_edits_logits(&work->spans[i].sampling) ||
-            work->spans[i].sampling.tone || work->spans[i].sampling.xtc || work->spans[i].sampling.min_p > 0 ||
-            work->spans[i].states_out)
-            return error_set(err, GESSO_UNSUPPORTED,
-                             "%s samples with top-p and top-k alone, and gives no logprobs; run on the CPU", be->name);
     cudaSetDevice(c->device);
     card_finish_loading(c);
     c->work = work;
     c->passes++;
     bound_batch(c, work);
-    queue_note(
-        q, cudaMemcpyAsync(c->scratch.batch, c->staged_batch, stage_batch(c, work), cudaMemcpyHostToDevice, q->stream));
+    const size_t staged_bytes = stage_batch(c, work);
+    TRY(extras_upload(c, (device_span *)(c->staged_batch + offsets_for(work->count, work->rows).spans), err));
+    queue_note(q, cudaMemcpyAsync(c->scratch.batch, c->staged_batch, staged_bytes, cudaMemcpyHostToDevice, q->stream));
 
     bool replayable = work->replayable && !work->has_images;
     for (size_t i = 0; i < work->count; i++) replayable = replayable && !work->spans[i].logits;
@@ -206,6 +204,7 @@ gesso_status card_run(backend *be, batch *work, backend_program *program, void *
     const row_choice *choices = c->results->choices;
     for (const span *s = work->spans; s < work->spans + work->count; choices += s++->outputs)
         if (s->choices) memcpy(s->choices, choices, s->outputs * sizeof *choices);
+    extras_deliver(c);
     work->experts_touched += (size_t)c->results->experts_touched;
     return GESSO_OK;
 }

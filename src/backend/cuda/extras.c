@@ -1,0 +1,89 @@
+/* What only some spans have: the lists behind their sampling and their logprob queries, on the way to the card, and the
+ * answers on the way back. A pass with none of them touches nothing here. */
+#include <string.h>
+
+#include "backend/cuda/card.h"
+#include "base/size.h"
+
+/* Above this the head's kernels could draw a MASKED_LOGIT. No live logit is large enough to tell the difference. */
+static const float MASKED_TEMPERATURE_MAX = 1e24f;
+
+typedef struct {
+    char *host, *device; /* NULL while the bytes are only counted */
+    size_t bytes;
+} staging;
+
+/* Returns where the copy will be on the card. */
+static const void *stage(staging *to, const void *from, size_t bytes) {
+    if (!from || !bytes) return NULL;
+    const size_t at = to->bytes;
+    to->bytes += round_up(bytes, 16);
+    if (!to->host) return NULL;
+    memcpy(to->host + at, from, bytes);
+    return to->device + at;
+}
+
+static void stage_span(staging *to, const span *s, size_t vocabulary, device_span *out) {
+    const sampling *how = &s->sampling;
+    const logprob_query *query = &s->logprobs;
+    out->choose.edits = stage(to, how->edits, how->edit_count * sizeof *how->edits);
+    out->choose.allowed = stage(to, how->allowed, token_set_words(vocabulary) * sizeof *how->allowed);
+    out->choose.xtc_exempt = stage(to, how->xtc_exempt, how->xtc_exempt_count * sizeof *how->xtc_exempt);
+    out->choose.tone = stage(to, how->tone, sizeof *how->tone);
+    if (how->allowed) out->choose.temperature = fminf(how->temperature, MASKED_TEMPERATURE_MAX);
+    out->query = (device_query){.wanted = span_wants_logprobs(s),
+                                .id_count = (int)query->id_count,
+                                .top_count = (int)query->top_count,
+                                .ids = stage(to, query->ids, s->outputs * query->id_count * sizeof *query->ids)};
+}
+
+void extras_free(card *c) {
+    cudaFree(c->extras);
+    cudaFreeHost(c->staged_extras);
+    c->extras = c->staged_extras = NULL;
+    c->extras_capacity = 0;
+}
+
+/* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. */
+static gesso_status make_room(card *c, size_t bytes, gesso_error *err) {
+    if (bytes <= c->extras_capacity) return GESSO_OK;
+    const size_t capacity = size_max(2 * bytes, 1 << 20);
+    TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
+    extras_free(c);
+    TRY(card_status(c, cudaMalloc((void **)&c->extras, capacity), "making room for masks and biases", err));
+    TRY(card_status(c, cudaMallocHost((void **)&c->staged_extras, capacity), "pinning memory", err));
+    c->extras_capacity = capacity;
+    return GESSO_OK;
+}
+
+gesso_status extras_upload(card *c, device_span *staged, gesso_error *err) {
+    const batch *work = c->work;
+    staging counted = {0};
+    for (size_t i = 0; i < work->count; i++) stage_span(&counted, &work->spans[i], c->limits.vocabulary, &staged[i]);
+    if (!counted.bytes) return GESSO_OK;
+    TRY(make_room(c, counted.bytes, err));
+    staging to = {c->staged_extras, c->extras, 0};
+    for (size_t i = 0; i < work->count; i++) stage_span(&to, &work->spans[i], c->limits.vocabulary, &staged[i]);
+    queue_note(&c->queue, cudaMemcpyAsync(to.device, to.host, to.bytes, cudaMemcpyHostToDevice, c->queue.stream));
+    return GESSO_OK;
+}
+
+static void deliver_row(const span *s, size_t output, const row_logprobs *answer) {
+    const logprob_query *q = &s->logprobs;
+    if (q->id_count) memcpy(q->of_ids + output * q->id_count, answer->of_ids, q->id_count * sizeof *q->of_ids);
+    if (q->top_count) memcpy(q->top + output * q->top_count, answer->top, q->top_count * sizeof *q->top);
+    if (q->of_picks) q->of_picks[output] = answer->of_pick;
+}
+
+void extras_deliver(const card *c) {
+    const row_logprobs *answers = c->logprobs;
+    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; answers += s++->outputs) {
+        for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);
+        /* To the kernels, a row with no live token is one of equal logits. */
+        for (size_t i = 0; s->sampling.allowed && s->choices && i < s->outputs; i++) {
+            row_choice *choice = &s->choices[i];
+            if (!isnan(choice->entropy) && !token_set_has(s->sampling.allowed, (uint32_t)choice->best))
+                choice->entropy = NAN;
+        }
+    }
+}
