@@ -17,7 +17,7 @@ typedef struct {
     json_t *config;             /* the options, for the record; never a secret */
     json_t *task;               /* all that `run` needs */
     char input[PATH_MAX];       /* a folder to keep from gc and rm until the job ends; or empty */
-    char staging[PATH_MAX];     /* named after the id, on the destination's file system */
+    char staging[PATH_MAX];     /* ends with the id, and is on the destination's file system */
     char destination[PATH_MAX]; /* must not exist */
     char output[PATH_MAX];      /* what users are told: the destination, or a folder in it */
 } job_plan;

@@ -1,13 +1,12 @@
 #include "jobs/records.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/folder.h"
+#include "base/text.h"
 
 /* json_quote keeps the config a string. */
 #define SELECT_JOBS                                                                                                    \
@@ -115,7 +114,7 @@ gesso_status records_publish(store *s, const job_plan *plan, gesso_error *err) {
 }
 
 typedef struct {
-    const char *id, *status, *reason;
+    const char *id, *staging, *status, *reason;
 } failure;
 
 static gesso_status mark_failed(store *s, void *context, gesso_error *err) {
@@ -127,23 +126,34 @@ static gesso_status mark_failed(store *s, void *context, gesso_error *err) {
                           store_text(f->status), store_text(f->reason), store_text(f->id)),
                       &change, err));
     if (!change.rows) return GESSO_OK;
+    rmdir(f->staging);
     return insert_event(
         s, f->id,
         json_pack("{ss sI so}", "type", "failed", "ts", (json_int_t)clock_epoch_ms(), "error", text_json(f->reason)),
         err);
 }
 
+/* The files go first, since a full disk may be why the job failed. The pinned folder itself stays until the job is
+ * marked, or a sweep in between would take it for a zombie. */
+static gesso_status fail(store *s, failure f, gesso_error *err) {
+    name_list entries = {0};
+    char path[PATH_MAX];
+    folder_list(f.staging, &entries, NULL);
+    for (size_t i = 0; i < entries.count; i++)
+        if (path_join(path, f.staging, entries.names[i], NULL) == GESSO_OK) folder_remove(path, NULL);
+    name_list_free(&entries);
+    return store_transaction(s, mark_failed, &f, err);
+}
+
 gesso_status records_fail(store *s, const job_plan *plan, const char *reason, gesso_error *err) {
-    folder_remove(plan->staging, NULL); /* first, since a full disk may be why it failed */
-    return store_transaction(s, mark_failed, &(failure){plan->id, "failed", reason}, err);
+    return fail(s, (failure){plan->id, plan->staging, "failed", reason}, err);
 }
 
 static gesso_status sweep_one(store *s, const char *id, const char *staging, gesso_error *err) {
     int hold = -1;
-    if (!id || !staging || !strstr(staging, id) || !folder_seize(staging, &hold)) return GESSO_OK;
-    folder_remove(staging, NULL);
-    const gesso_status status =
-        store_transaction(s, mark_failed, &(failure){id, "zombie", "the server that ran this job has died"}, err);
+    /* Other programs may write to the store, so only a folder that bears the job's id is ever removed. */
+    if (!id || !*id || !staging || !text_ends_with(staging, id) || !folder_seize(staging, &hold)) return GESSO_OK;
+    const gesso_status status = fail(s, (failure){id, staging, "zombie", "the server that ran this job has died"}, err);
     folder_let_go(&hold);
     return status;
 }

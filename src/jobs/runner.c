@@ -4,10 +4,12 @@
 #include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/folder.h"
 #include "base/home.h"
+#include "base/utf8.h"
 #include "jobs/child.h"
 #include "jobs/records.h"
 #include "sample/random.h"
@@ -188,11 +190,25 @@ void jobs_free(job_runner *runner) {
     free(runner);
 }
 
+/* The store keeps paths as text, for servers that may have another working folder. */
+static gesso_status make_storable(char path[PATH_MAX], gesso_error *err) {
+    char here[PATH_MAX], given[PATH_MAX];
+    if (*path != '/') {
+        memcpy(given, path, PATH_MAX);
+        if (!getcwd(here, sizeof here)) return error_from_errno(err, "find", "the working folder");
+        TRY(path_join(path, here, given, err));
+    }
+    if (utf8_is_valid(path, strlen(path))) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "a job cannot write to %s, whose name is not UTF-8", path);
+}
+
 static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **reply, gesso_error *err) {
     store *s = NULL;
     snprintf(j->plan.id, sizeof j->plan.id, "job_%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
              (uint32_t)random_fresh_seed());
     TRY(j->kind->plan(request, &j->plan, err));
+    TRY(make_storable(j->plan.staging, err));
+    TRY(make_storable(j->plan.output, err));
     *reply = json_pack("{ss so}", "job_id", j->plan.id, j->kind->output_member, text_json(j->plan.output));
     if (!*reply || !j->plan.config || !j->plan.task) return error_no_memory(err);
     TRY(jobs_store(runner, &s, err));

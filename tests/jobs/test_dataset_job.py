@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -88,6 +89,16 @@ def test_json_lines_become_a_dataset_that_can_be_pushed(gesso, hub):
         assert json.loads(job["config_json"])["inputs"]["input_jsonl"] == lines.encode()[:1000].decode() + "…"
         assert server.api("dataset/push", {"repo_id": "a/b", "job_id": job["id"]})["url"].endswith("/datasets/a/b")
     assert hub.uploads.repos["datasets/a/b"] == {"visibility": "public", "files": contents(job["output_path"])}
+
+
+def test_paths_are_recorded_so_that_any_server_can_follow_them(gesso, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    gesso.env["GESSO_HOME"] = "relative"
+    with Workbench(gesso) as server:
+        assert run(server, "sft_qa_pairs", pairs_text="Q: a\nA: b")[1].parent == tmp_path / "relative" / "datasets"
+    gesso.env["GESSO_HOME"] = os.fsdecode(b"caf\xe9")
+    with Workbench(gesso) as server:
+        assert "not UTF-8" in server.api("dataset/submit", {"template_id": "rag_qa", "inputs": {"documents": "a"}}, 400)
 
 
 def test_inputs_are_checked_at_submit(server):

@@ -117,14 +117,18 @@ def test_options_are_checked_at_submit(gesso, source, tmp_path):
             server.api(f"jobs?limit={limit}", status=400)
 
 
-def test_jobs_run_in_turn_and_a_crash_or_a_cancel_fails_only_one(gesso, source, cache):
+def test_jobs_run_in_turn_and_a_crash_or_a_cancel_fails_only_one(gesso, hub, source, cache):
     with Workbench(gesso) as server:
         first, child = stall_a_job(server, source, cache)
         second, third = submit(server, bits=3), submit(server, bits=2)
         assert first in server.api("quantize/submit", {"model_id": REPO}, 409)
         assert [job["status"] for job in server.api("jobs?limit=3")["jobs"]] == ["queued", "queued", "running"]
         assert server.api("jobs?kind=dataset") == {"jobs": []}
+        hub.files["config.json"] += b" "
+        gesso.run("get", REPO)
+        assert gesso.run("gc", "--force", "--json").json["snapshots"] == 0
         assert "is using it" in gesso.fails("rm", REPO)
+        (source.parent.parent / "refs" / "main").write_text(source.name)
 
         assert server.api(f"jobs/{second}/cancel", {}) == {}
         assert server.job(second).items() >= {"status": "failed", "error": "cancelled"}.items()

@@ -118,7 +118,8 @@ static json_t *read_input(config given, const field *f) {
     const char *text = config_text(given, f->name, "");
     if (strlen(text) != json_string_length(json_member(given.object, f->name)))
         fail_once(given.fault, GESSO_INVALID, "inputs: \"%s\" holds a NUL; send UTF-8, not UTF-16", f->name);
-    if (!*text && !f->default_text) fail_once(given.fault, GESSO_INVALID, "inputs lacks \"%s\"", f->name);
+    if (!*text && !f->default_text)
+        fail_once(given.fault, GESSO_INVALID, "inputs: \"%s\" is missing or empty", f->name);
     return plain_text_json(*text || !f->default_text ? text : f->default_text);
 }
 
