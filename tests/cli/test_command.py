@@ -11,7 +11,7 @@ GEMMA = ROOT / "tests/models/tiny-gemma4"
 
 
 def test_every_flag_is_in_the_manual(gesso):
-    manual = (ROOT / "docs/cli.md").read_text()
+    manual = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
     verbs = re.findall(r"^  (\w+) ", gesso.run("--help").out, re.M)
     assert "generate" in verbs
     for verb in verbs:
