@@ -113,6 +113,7 @@ static gesso_status run_batch(batch_run *b, gesso_error *err) {
     }
     while (b->finished < b->started) finish_task(b);
     progress_erase(&b->bar);
+    if (status == GESSO_OK && !b->finished) return error_set(err, GESSO_INVALID, "%s holds no state", b->path);
     if (status != GESSO_OK || !b->failed) return status;
     return error_set(err, GESSO_INVALID, "%zu of %zu states failed; their lines hold a \"detail\"", b->failed,
                      b->finished);

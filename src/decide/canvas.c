@@ -104,7 +104,7 @@ static gesso_status lay_out(const layout *l, group *g, token_list *scratch, gess
 
 static gesso_status make_readings(layout *l, token_list *scratch, reading *out, size_t *count, gesso_error *err) {
     const wording *w = l->w;
-    question_range ranges[QUESTIONS_MAX];
+    question_range ranges[QUESTIONS_MAX] = {0};
     size_t groups = 0;
     uint32_t seed = 0;
     if (!decision_seed(w->decision, &seed)) return error_no_memory(err);

@@ -26,7 +26,7 @@ typedef struct {
 
 /* With several steps, each probe under way holds a part of the request's signal. */
 static size_t most_at_once(const reader *self) {
-    return self->script.steps == 1 ? self->probe_count : self->canvas_length / self->probes->rows;
+    return self->script.steps > 1 ? size_max(self->canvas_length / self->probes->rows, 1) : SIZE_MAX;
 }
 
 static span probe_span(const reader *self, size_t index) {

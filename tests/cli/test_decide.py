@@ -36,6 +36,8 @@ def test_a_bad_line_loses_no_other(gesso, tmp_path):
     assert broken["detail"].startswith(f"{file}:2: not valid JSON")
     assert number["detail"] == f"{file}:4: body.state: Input should be a valid string"
     assert "2 of 4 states failed" in result.err
+    file.write_text("\n")
+    assert "holds no state" in gesso.fails("decide", MODEL, "--batch", file, stdin=json.dumps(QUESTIONS))
 
 
 def test_a_bad_body_is_found_before_the_model_is(gesso):

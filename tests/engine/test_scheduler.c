@@ -118,6 +118,27 @@ static void test_a_short_prompt_need_not_wait_for_a_long_one(void **state) {
     stage_free(b);
 }
 
+/* The image needs a whole pass, and the replies would always take some of it. */
+static void test_an_image_is_neither_split_nor_starved(void **state) {
+    (void)state;
+    stage *b = stage_new(0, 0);
+    b->s.vision.bytes = 1; /* as if the tower were loaded */
+    for (size_t i = 0; i < 3; i++) admit(b, 2);
+    run_pass(b);
+    decoder *d = admit(b, 2 * (size_t)ROWS)->decoder;
+    placed_image shown = {&(image){.tokens = ROWS}, 10};
+    d->images = &shown;
+    d->image_count = 1;
+    static const size_t cached[] = {10, 10, 10 + ROWS};
+    for (size_t pass = 0; pass < COUNT(cached); pass++) {
+        run_pass(b);
+        CHECK(d->cached == cached[pass], "%zu tokens are cached after pass %zu", d->cached, pass);
+    }
+    d->images = NULL;
+    d->image_count = 0;
+    stage_free(b);
+}
+
 /* Eight canvases of 16 rows would fill every pass twice over. */
 static void test_canvases_and_a_prompt_share_the_passes(void **state) {
     (void)state;
@@ -180,6 +201,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_long_prompts_never_hold_up_a_reply),
         cmocka_unit_test(test_a_short_prompt_need_not_wait_for_a_long_one),
+        cmocka_unit_test(test_an_image_is_neither_split_nor_starved),
         cmocka_unit_test(test_canvases_and_a_prompt_share_the_passes),
         cmocka_unit_test(test_a_prompt_resumes_only_where_its_window_was_kept),
         cmocka_unit_test(test_a_prefix_beyond_the_budget_pushes_nothing_out),
