@@ -30,9 +30,28 @@ static const char jobs[] = "CREATE TABLE jobs ("
                            "  job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, event_json TEXT NOT NULL);"
                            "CREATE INDEX job_events_by_job ON job_events (job, number);";
 
+/* A message is never updated, and its id is never used again, so the index and the wiki may both go by ids. */
+static const char chats[] =
+    "CREATE TABLE chats ("
+    "  id TEXT NOT NULL PRIMARY KEY, title TEXT, system TEXT,"
+    "  created_at INTEGER NOT NULL, updated_at INTEGER NOT NULL);"
+    "CREATE INDEX chats_by_age ON chats (updated_at);"
+    "CREATE TABLE messages ("
+    "  id INTEGER PRIMARY KEY AUTOINCREMENT, chat TEXT NOT NULL REFERENCES chats (id) ON DELETE CASCADE,"
+    "  role TEXT NOT NULL, ts INTEGER NOT NULL, text TEXT NOT NULL, details_json TEXT NOT NULL);"
+    "CREATE INDEX messages_by_chat ON messages (chat);"
+    "CREATE VIRTUAL TABLE message_index USING fts5 (text, content = messages, content_rowid = id, tokenize = "
+    "'trigram');"
+    "CREATE TRIGGER message_added AFTER INSERT ON messages WHEN new.role <> 'tool' BEGIN"
+    "  INSERT INTO message_index (rowid, text) VALUES (new.id, new.text); END;"
+    "CREATE TRIGGER message_removed AFTER DELETE ON messages WHEN old.role <> 'tool' BEGIN"
+    "  INSERT INTO message_index (message_index, rowid, text) VALUES ('delete', old.id, old.text); END;"
+    "CREATE TABLE tool_approvals (tool TEXT NOT NULL PRIMARY KEY) WITHOUT ROWID;";
+
 const char *const store_migrations[] = {
     measurements,
     jobs,
+    chats,
 };
 
 const size_t store_version = COUNT(store_migrations);
