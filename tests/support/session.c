@@ -50,7 +50,7 @@ void session_close(session *s) {
 static void run_span(session *s, span one) {
     gesso_error err;
     one.position = s->length;
-    one.choices = calloc(one.outputs + 1, sizeof *one.choices);
+    one.choices = calloc(size_max(one.outputs, 1), sizeof *one.choices);
     CHECK_OK(cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
     cache_attach(&s->pages, &one);
     batch work = {.spans = &one, .count = 1};
