@@ -146,13 +146,14 @@ def check_published_tower(build_dir, folder, device, tokens, runs):
     save(model, folder)
     features = {name: scene.run(build_dir, [5], **settings)[0] for name, settings in runs.items()}
     measured = {name: row_error(got, want) for name, got in features.items()}
+    worst = {f"{name}_worst": float(np.abs(got - want).max()) for name, got in features.items()}
+    print(json.dumps(measured | worst), flush=True)
     theirs = row_error(reference_features(reference.to_bfloat16(model), scene.inputs), want)
     model.model.encoder.vision_tower.encoder.layers[0].mlp.down_proj.linear.weight.zero_()
     save(model, folder)
     faulty = row_error(scene.run(build_dir, [5], **next(iter(runs.values())))[0], want)
     shutil.rmtree(folder)
-    worst = {f"{name}_worst": float(np.abs(got - want).max()) for name, got in features.items()}
-    print(json.dumps({"transformers_bf16": theirs, **measured, **worst, "one_mlp_zeroed": faulty}))
+    print(json.dumps({"transformers_bf16": theirs, "one_mlp_zeroed": faulty}))
 
     assert theirs < 0.05, "the model is chaotic, so the comparison says nothing"
     assert faulty > 1.5 * theirs, "the comparison does not notice a planted fault"
