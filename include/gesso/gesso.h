@@ -35,7 +35,8 @@ typedef enum {
     GESSO_IO,
     GESSO_DEVICE,
     GESSO_NOT_FOUND,
-    GESSO_BUSY, /* too many requests are waiting; try again later */
+    GESSO_BUSY,     /* too many requests are waiting; try again later */
+    GESSO_CONFLICT, /* the name is taken */
 } gesso_status;
 
 /* The caller's. Every `err` parameter may be NULL. */
@@ -79,6 +80,9 @@ typedef struct {
     size_t max_waiting;  /* requests beyond max_requests, after which gesso_submit is GESSO_BUSY; default: any number */
     size_t image_tokens; /* the most that one image is scaled to; default: the checkpoint's */
     gesso_fetching fetch_images;
+    const char *const
+        *adapters; /* folders of LoRA adapters: mounted under their names, and stacked for every request */
+    size_t adapter_count;
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
@@ -103,6 +107,25 @@ GESSO_API void gesso_model_close(gesso_model *model);
 GESSO_API const gesso_model_info *gesso_model_describe(const gesso_model *model);
 /* The most memory in use so far: on a card, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
+
+/* ---- Adapters ---- */
+
+typedef struct {
+    const char *id, *path;
+    size_t rank; /* the largest of any module */
+    float scale;
+    size_t bytes;    /* of its tensors, as stored */
+    size_t modules;  /* that it changes */
+    bool is_default; /* it is one of the model options' */
+} gesso_adapter_info;
+
+/* Reads a LoRA adapter in mlx-lm's or PEFT's layout, while requests go on. Mounting an id again from the same folder
+ * does nothing, and from another is GESSO_CONFLICT. */
+GESSO_API gesso_status gesso_adapter_mount(gesso_model *m, const char *id, const char *path, gesso_error *err);
+/* New requests lose the adapter at once. Returns when those that use it have ended. */
+GESSO_API gesso_status gesso_adapter_unmount(gesso_model *m, const char *id, gesso_error *err);
+/* The mounted adapters, oldest first. The caller releases *out, and with it all that it points to, with gesso_free. */
+GESSO_API gesso_status gesso_adapter_list(gesso_model *m, gesso_adapter_info ***out, size_t *count, gesso_error *err);
 
 /* ---- Text ----
  * These need a tokenizer, which a synthetic model lacks. The caller releases each result with gesso_free. */
@@ -222,7 +245,8 @@ typedef struct {
     /* A JSON Schema that the reply's text fits, unless it is cut by GESSO_FINISH_LENGTH. A chat's `tool_choice` and
      * strict tools bind its calls likewise. See docs/structured-output.md. */
     const char *json_schema;
-    size_t max_repairs; /* diffusion only: how often a block that does not fit may be denoised again */
+    size_t max_repairs;  /* diffusion only: how often a block that does not fit may be denoised again */
+    const char *adapter; /* a mounted adapter's id, "a+b" for a stack, or "none"; NULL: the model options' `adapters` */
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */

@@ -28,10 +28,12 @@ typedef enum {
     USE_HEAD = 8,
     USE_LOOKUP = 16,         /* embed reads its rows */
     USE_SOFT_EMBEDDING = 32, /* head mixes its rows */
+    USE_ADAPTER = 64,        /* half of a low_rank term */
 } matrix_use;
 
 typedef struct {
     weight_stack source; /* [count * rows, cols]; readable for as long as the matrix lives */
+    size_t number;       /* among its model's */
     size_t count;        /* of experts, else 1 */
     size_t rows, cols;
     unsigned uses;

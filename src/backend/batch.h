@@ -39,6 +39,8 @@ typedef struct {
     float *of_picks; /* host [outputs], or NULL; not with a signal_out */
 } logprob_query;
 
+typedef struct adapter_terms adapter_terms; /* backend/adapters.h */
+
 /* A run of tokens of one sequence. All spans' keys and values are written before any is attended to, so a span sees
  * what another span of its sequence writes in the same pass. A canvas's keys and values go to the pages after the
  * cached tokens too: that is scratch space, until a commit overwrites it. */
@@ -50,6 +52,8 @@ typedef struct {
     /* Device addresses, indexed by position / PAGE_TOKENS. Only the pages from span_first_key of the first row to the
      * span's end exist. */
     void *const *pages[CACHE_KINDS];
+    const adapter_terms *const *adapters; /* host [adapter_count] */
+    size_t adapter_count;
     /* It continues the sequence, but is no part of it: the scheduler gives it pages of its own for this pass, so the
      * branches of one sequence do not see each other. All before `position` must have been cached by earlier passes. */
     bool branch;

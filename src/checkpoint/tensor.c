@@ -105,5 +105,5 @@ void floats_narrow(const float *values, size_t count, dtype type, void *out) {
 }
 
 void tensor_release(const tensor *t, size_t first, size_t count) {
-    if (t->data) mapping_release(t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
+    if (t->data && !t->unmapped) mapping_release(t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
 }

@@ -36,6 +36,7 @@ typedef struct {
 typedef struct {
     dtype type;
     const unsigned char *data; /* possibly unaligned; NULL when synthetic */
+    bool unmapped;             /* `data` is ordinary memory, which cannot be released and read again */
     tensor_recipe recipe;
 } tensor;
 

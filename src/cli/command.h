@@ -33,3 +33,4 @@ extern const command command_upload;
 extern const command command_bench;
 extern const command command_synth;
 extern const command command_convert;
+extern const command command_fuse;

@@ -1,4 +1,4 @@
-/* gesso convert: writes a model again, quantized or in another type. */
+/* gesso convert and gesso fuse: write a model again, quantized, in another type, or with an adapter added. */
 #include "convert/convert.h"
 
 #include "base/staging.h"
@@ -29,6 +29,15 @@ static const flag rows[] = {
     {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
 };
 static const flag_table table = FLAG_TABLE("Flags", rows);
+
+static const flag fuse_rows[] = {
+    {"adapter", FLAG_TEXT, OPTION(work.adapter), "DIR", "the LoRA adapter"},
+    {"adapter-path", FLAG_TEXT, OPTION(work.adapter), "DIR", "the same as --adapter"},
+    {"save-path", FLAG_TEXT, OPTION(work.output), "DIR", "the folder to make; default: fused_model"},
+    {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "write floats, so that no small change is rounded away"},
+    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+};
+static const flag_table fuse_table = FLAG_TABLE("Flags", fuse_rows);
 
 static bool show(void *context, const convert_progress *progress) {
     progress_bar *bar = context;
@@ -111,4 +120,29 @@ const command command_convert = {
     .tables = {&table},
     .check = check,
     .run = run,
+};
+
+static convert_flags read_fuse_flags(const arguments *args) {
+    convert_flags o = {.work.output = "fused_model"};
+    flags_apply(args, &fuse_table, &o);
+    return o;
+}
+
+static gesso_status check_fuse(const arguments *args, gesso_error *err) {
+    return read_fuse_flags(args).work.adapter ? GESSO_OK : error_set(err, GESSO_INVALID, "fuse needs --adapter DIR");
+}
+
+static gesso_status run_fuse(const arguments *args, gesso_error *err) {
+    return convert(args->operands[0], read_fuse_flags(args), err);
+}
+
+const command command_fuse = {
+    .name = "fuse",
+    .operands = "MODEL",
+    .summary = "add an adapter into a model's weights",
+    .least_operands = 1,
+    .most_operands = 1,
+    .tables = {&fuse_table},
+    .check = check_fuse,
+    .run = run_fuse,
 };

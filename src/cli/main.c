@@ -21,6 +21,7 @@ static const command *const commands[] = {
     &command_gc,
     &command_upload,
     &command_convert,
+    &command_fuse,
     &command_bench,
     &command_synth,
     &command_run_job,

@@ -17,6 +17,7 @@ static const flag model_rows[] = {
     {"prefill-step-size", FLAG_COUNT, MODEL(prefill_step_size), "N", "the most prompt tokens in one pass"},
     {"memory-budget", FLAG_BYTES, MODEL(memory_budget), "SIZE", "for weights, scratch and cache, such as 24G"},
     {"chat-template", FLAG_TEXT, MODEL(chat_template), "FILE", "use this template, not the checkpoint's"},
+    {"adapter", FLAG_TEXTS, MODEL(adapters), "DIR", "apply a LoRA adapter (repeatable)"},
     {"image-tokens", FLAG_COUNT, MODEL(image_tokens), "N", "the most that an image takes; default: the checkpoint's"},
     {"fetch-images", FLAG_CHOICE, MODEL(fetch_images), "none|public|any", "the image URLs to follow; default: none"},
 };

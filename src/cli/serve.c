@@ -13,7 +13,7 @@
 
 typedef struct {
     server_options http;
-    const char *model, *model_name, *template_arguments;
+    const char *model, *model_name, *template_arguments, *adapter;
     size_t max_requests, max_queue, prompt_cache_bytes, thinking_budget;
     float temperature;
 } serve_options;
@@ -31,6 +31,7 @@ static const flag rows[] = {
     {"chat-template-args", FLAG_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
     {"thinking-budget", FLAG_COUNT, OPTION(thinking_budget), "N", "close a thought after this many tokens"},
     {"temp", FLAG_REAL, OPTION(temperature), "T", "the same as --temperature"},
+    {"adapter-path", FLAG_TEXT, OPTION(adapter), "DIR", "the same as one --adapter"},
     {"prompt-cache-bytes", FLAG_BYTES, OPTION(prompt_cache_bytes), "SIZE", "for kept prefixes; default: 4G; 0 is off"},
     {"response-store-bytes", FLAG_BYTES, OPTION(http.response_store_bytes), "SIZE",
      "for stored responses; default: 64M"},
@@ -65,8 +66,11 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     const serve_options o = options_from(args);
     if (flag_was_given(args, "model") && args->operand_count)
         return error_set(err, GESSO_INVALID, "serve takes one MODEL, alone or after --model");
-    if (!o.model && (o.model_name || flag_was_given(args, "chat-template")))
-        return error_set(err, GESSO_INVALID, "--model-name and --chat-template need a MODEL");
+    if (!o.model && (o.model_name || flag_was_given(args, "chat-template") || flag_was_given(args, "adapter") ||
+                     flag_was_given(args, "adapter-path")))
+        return error_set(err, GESSO_INVALID, "--model-name, --chat-template and --adapter need a MODEL");
+    if (o.adapter && flag_was_given(args, "adapter"))
+        return error_set(err, GESSO_INVALID, "give --adapter or --adapter-path, not both");
     if (o.http.port > UINT16_MAX) return error_set(err, GESSO_INVALID, "--port may be at most %d", UINT16_MAX);
     /* An unset variable in a script must not leave the server open. */
     if (o.http.api_key && !*o.http.api_key) return error_set(err, GESSO_INVALID, "--api-key or GESSO_API_KEY is empty");
@@ -107,9 +111,16 @@ static gesso_status open_model(void *context, const char *name, const char *fold
     const serve_options *o = &call->options;
     gesso_model_options open = o->http.model_settings;
     open.path = folder;
+    if (o->adapter) {
+        open.adapters = &o->adapter;
+        open.adapter_count = 1;
+    }
     /* Files that were made for one model do not suit another. */
     char resolved[PATH_MAX];
-    if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) open.chat_template = NULL;
+    if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
+        open.chat_template = NULL;
+        open.adapter_count = 0;
+    }
     TRY(gesso_model_open(&open, &out->model, err));
     const gesso_model_info *info = gesso_model_describe(out->model);
     note("%s is %s on %s, with %s kernels and a context of %zu", name, info->family, info->device, info->kernels,

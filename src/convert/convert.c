@@ -38,7 +38,7 @@ static gesso_status write_values(conversion *c, const planned_module *m, FILE *o
         const size_t count = size_min(per_round, rows - first);
         unsigned char *scales = (unsigned char *)c->factors.data + first * factor_row_bytes(m);
         const encoded_rows to = {(unsigned char *)c->round.data, scales, scales + rows * factor_row_bytes(m)};
-        TRY(encode_rows(c->team, m, first, count, to, err));
+        TRY(encode_rows(c->team, c->p.fused, m, first, count, to, err));
         TRY(write_bytes(c, to.values, count * encoded_row_bytes(m), out, err));
     }
     return GESSO_OK;

@@ -17,6 +17,7 @@ typedef struct {
     bool uniform;                /* DiffusionGemma's dense modules take `bits` too, and not 8 */
     bool dequantize;
     convert_type type;
+    const char *adapter; /* a folder, or NULL */
 
     /* Optional, and called often. Returning false ends the work, which then fails and leaves nothing. */
     bool (*on_progress)(void *context, const convert_progress *progress);

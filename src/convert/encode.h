@@ -1,4 +1,4 @@
-/* Turns a module's rows into their planned format. */
+/* Turns a module's rows into their planned format, with any adapter added. */
 #pragma once
 
 #include "base/pool.h"
@@ -18,5 +18,5 @@ typedef struct {
     unsigned char *values, *scales, *biases;
 } encoded_rows;
 
-gesso_status encode_rows(pool *team, const planned_module *m, size_t first, size_t count, encoded_rows out,
-                         gesso_error *err);
+gesso_status encode_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
+                         encoded_rows out, gesso_error *err);

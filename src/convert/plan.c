@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "convert/names.h"
+#include "model/vision.h"
 
 enum { USUAL_GROUP = 64 };
 
@@ -35,16 +36,36 @@ static size_t bits_for(const plan *p, const module *m) {
     return m->in->uses & USE_ROUTER || (p->m->canvas_length && dense && !p->options->uniform) ? 8 : p->options->bits;
 }
 
+static bool is_adapted(const plan *p, const module *m) {
+    for (size_t i = 0; p->fused && i < p->fused->pair_count; i++) {
+        const adapter_pair *pair = &p->fused->pairs[i];
+        if (pair->target == m->in && pair->first_row < m->first_row + m->rows &&
+            m->first_row < pair->first_row + pair->rows)
+            return true;
+    }
+    return false;
+}
+
+static gesso_status keep_format(planned_module *m, gesso_error *err) {
+    const weight *stored = m->from.stored;
+    if (stored->format != WEIGHT_FLOAT && stored->bias != BIAS_STORED)
+        return error_set(err, GESSO_UNSUPPORTED, "%s is in a format that gesso does not write; add --dequantize",
+                         m->name);
+    m->bits = stored->bits;
+    m->group = stored->scales.block_cols;
+    return GESSO_OK;
+}
+
 static gesso_status add_module(plan *p, const module *from, const char *name, gesso_error *err) {
     if (!ARRAY_RESERVE(p->modules, p->module_capacity, p->module_count + 1)) return error_no_memory(err);
     planned_module *to = &p->modules[p->module_count++];
     *to = (planned_module){.from = *from,
-                           .copied = !expands(p) && from->stored->format != WEIGHT_FLOAT,
+
                            .bits = bits_for(p, from),
                            .group = group_size(p),
                            .type = float_type(p, from->stored)};
     snprintf(to->name, sizeof to->name, "%s", name);
-    return GESSO_OK;
+    return expands(p) ? GESSO_OK : keep_format(to, err);
 }
 
 static gesso_status add_as_mlx(plan *p, const module *from, gesso_error *err) {
@@ -59,11 +80,35 @@ static gesso_status add_as_mlx(plan *p, const module *from, gesso_error *err) {
     return GESSO_OK;
 }
 
+static gesso_status consider(plan *p, const module *m, gesso_error *err) {
+    const bool cast = p->options->type && m->stored->format == WEIGHT_FLOAT;
+    if (!expands(p) && !cast && !is_adapted(p, m)) return GESSO_OK;
+    if (json_object_set_new(p->rewritten, m->name, json_true()) != 0) return error_no_memory(err);
+    return plan_quantizes(p) ? add_as_mlx(p, m, err) : add_module(p, m, m->name, err);
+}
+
+/* One set of weights must serve every use of a matrix. */
+static gesso_status check_fusable(const plan *p, gesso_error *err) {
+    for (const adapter_pair *pair = p->fused->pairs; pair < p->fused->pairs + p->fused->pair_count; pair++) {
+        const unsigned uses = pair->target->uses;
+        const bool shared = pair->on_lookups != !!(uses & USE_LOOKUP) || pair->on_products != (uses != USE_LOOKUP);
+        if (pair->modes != EVERY_MODE || shared || uses & USE_SOFT_EMBEDDING)
+            return error_set(
+                err, GESSO_UNSUPPORTED,
+                "%s adapts one use of weights that have several, so it cannot be fused; apply it with --adapter",
+                pair->name);
+    }
+    return GESSO_OK;
+}
+
 gesso_status plan_modules(plan *p, gesso_error *err) {
+    if (p->options->adapter) TRY(adapter_read(p->m, p->options->adapter, &p->fused, err));
+    if (p->fused) TRY(check_fusable(p, err));
+    if (!(p->rewritten = json_object())) return error_no_memory(err);
     module_list list = {0};
     gesso_status status = modules_list(p->m, &list, err);
-    for (const module *m = list.modules; status == GESSO_OK && m < list.modules + list.count; m++)
-        status = plan_quantizes(p) ? add_as_mlx(p, m, err) : add_module(p, m, m->name, err);
+    if (status == GESSO_OK && p->m->vision) status = modules_list(&p->m->vision->encoder, &list, err);
+    for (size_t i = 0; status == GESSO_OK && i < list.count; i++) status = consider(p, &list.modules[i], err);
     free(list.modules);
     return status;
 }
@@ -123,16 +168,11 @@ static gesso_status add_other_tensor(plan *p, const named_tensor *t, gesso_error
                      t->name);
 }
 
-static gesso_status add_tensors(plan *p, json_t *copied_modules, gesso_error *err) {
-    for (const planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
-        if (!m->copied) TRY(add_module_tensors(p, m, err));
-        if (m->copied && json_object_set_new(copied_modules, m->from.name, json_true())) return error_no_memory(err);
-    }
+static gesso_status add_tensors(plan *p, gesso_error *err) {
+    for (size_t i = 0; i < p->module_count; i++) TRY(add_module_tensors(p, &p->modules[i], err));
     const tensor_set *stored = &p->m->source.tensors;
-    for (const named_tensor *t = stored->tensors; t < stored->tensors + stored->count; t++) {
-        if (!t->module) TRY(add_other_tensor(p, t, err));
-        if (t->module && json_object_get(copied_modules, t->module)) TRY(add_copy(p, t, err));
-    }
+    for (const named_tensor *t = stored->tensors; t < stored->tensors + stored->count; t++)
+        if (!t->module || !json_object_get(p->rewritten, t->module)) TRY(add_other_tensor(p, t, err));
     return GESSO_OK;
 }
 
@@ -174,13 +214,13 @@ static gesso_status plan_config(plan *p, gesso_error *err) {
 }
 
 gesso_status plan_files(plan *p, gesso_error *err) {
-    json_t *copied_modules = json_object();
-    const gesso_status status = add_tensors(p, copied_modules, err);
-    json_decref(copied_modules);
-    return status == GESSO_OK ? plan_config(p, err) : status;
+    TRY(add_tensors(p, err));
+    return plan_config(p, err);
 }
 
 void plan_free(plan *p) {
+    adapter_free(p->fused);
+    json_decref(p->rewritten);
     free(p->modules);
     free(p->origins);
     tensor_set_free(&p->tensors);

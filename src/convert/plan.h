@@ -2,12 +2,11 @@
 #pragma once
 
 #include "convert/convert.h"
-#include "model/modules.h"
+#include "model/adapter.h"
 
 typedef struct {
     module from;
     char name[TENSOR_NAME_MAX];
-    bool copied;        /* as it is stored; the rest does not apply */
     size_t bits, group; /* MLX affine; 0 bits for floats */
     dtype type;         /* of the floats, or of the scales and biases */
 } planned_module;
@@ -22,6 +21,8 @@ typedef struct {
 typedef struct {
     const convert_options *options;
     model *m;
+    adapter *fused;    /* or NULL */
+    json_t *rewritten; /* as keys, the stored modules whose tensors are not copied */
     planned_module *modules;
     size_t module_count, module_capacity;
     tensor_set tensors;

@@ -15,6 +15,7 @@
 struct engine {
     model *model;
     placement place;
+    mount_table mounts;
     gesso_model_info info;
     size_t expert_layers;
     size_t most_requests; /* running and waiting together, but for the packed ones, which a series bounds */
@@ -109,13 +110,18 @@ static void admit(engine *e) {
     }
 }
 
+static void request_destroy(engine *e, request *r) {
+    mounts_release(&e->mounts, &r->adapters);
+    decoder_free(r->decoder);
+    free(r);
+}
+
 static void retire(engine *e, request *ended) {
     for (request *r; (r = ended);) {
         ended = r->next;
         scheduler_release(&e->schedule, r);
         decoder_report_end(r->decoder, clock_ms());
-        decoder_free(r->decoder);
-        free(r);
+        request_destroy(e, r);
     }
 }
 
@@ -159,8 +165,10 @@ static void *engine_loop(void *context) {
         closing = e->closing;
         pthread_mutex_unlock(&e->lock);
 
+        mounts_take_device(&e->mounts);
         retire(e, ended);
         run_pass(e);
+        mounts_leave_device(&e->mounts);
     }
     return NULL;
 }
@@ -203,6 +211,8 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(place_model(m, options, &e->place, err));
     TRY(model_load(e->model, e->place.be, &e->place.limits, err));
     TRY(make_room_for_requests(e, options, err));
+    e->mounts.m = m;
+    TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
     size_t sliding_layers = 0;
     for (size_t i = 0; i < m->layer_count; i++) {
         e->expert_layers += m->layers[i].router != NULL;
@@ -234,6 +244,7 @@ gesso_status engine_open(const gesso_model_options *options, engine **out, gesso
     if (!e) return error_no_memory(err);
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->wake, NULL);
+    mounts_init(&e->mounts);
     e->waiting_end = &e->waiting;
     const gesso_status status = start(e, options, err);
     if (status == GESSO_OK)
@@ -252,6 +263,7 @@ void engine_close(engine *e) {
         pthread_mutex_unlock(&e->lock);
         pthread_join(e->thread, NULL);
     }
+    mounts_destroy(&e->mounts);
     model_free(e->model);
     backend *be = e->place.be;
     if (be) {
@@ -282,6 +294,8 @@ engine_stats engine_statistics(engine *e) {
     pthread_mutex_unlock(&e->lock);
     return stats;
 }
+
+mount_table *engine_mounts(engine *e) { return &e->mounts; }
 
 const int32_t *engine_end_ids(const engine *e, size_t *count) {
     *count = e->model->end_id_count;
@@ -345,6 +359,18 @@ gesso_status engine_submit(engine *e, const gesso_request_options *options, cons
     return engine_run(e, d, ticket, err);
 }
 
+static gesso_status choose_adapters(engine *e, request *r, gesso_error *err) {
+    decoder *d = r->decoder;
+    TRY(mounts_choose(&e->mounts, d->options.adapter, &r->adapters, err));
+    d->options.adapter = NULL;
+    for (size_t i = 0; i < r->adapters.count; i++) {
+        uint8_t digest[DIGEST_BYTES] = {0};
+        memcpy(digest, &r->adapters.serials[i], sizeof r->adapters.serials[i]);
+        if (!key_add(&d->key, 0, 0, digest)) return error_no_memory(err);
+    }
+    return GESSO_OK;
+}
+
 gesso_status engine_run(engine *e, decoder *d, engine_ticket *ticket, gesso_error *err) {
     request *r = calloc(1, sizeof *r);
     if (!r) {
@@ -352,11 +378,12 @@ gesso_status engine_run(engine *e, decoder *d, engine_ticket *ticket, gesso_erro
         return error_no_memory(err);
     }
     r->decoder = d;
-    if (enqueue(e, r, ticket)) return GESSO_OK;
-    decoder_free(d);
-    free(r);
-    return error_set(err, GESSO_BUSY, "the queue is full: %zu requests are running or waiting; try again shortly",
-                     e->most_requests);
+    gesso_status status = choose_adapters(e, r, err);
+    if (status == GESSO_OK && !enqueue(e, r, ticket))
+        status = error_set(err, GESSO_BUSY, "the queue is full: %zu requests are running or waiting; try again shortly",
+                           e->most_requests);
+    if (status != GESSO_OK) request_destroy(e, r);
+    return status;
 }
 
 void engine_cancel(engine *e, engine_ticket ticket) {

@@ -9,6 +9,7 @@
 typedef struct engine engine;
 struct decoder;
 struct decoder_model;
+struct mount_table;
 
 /* Names a request for as long as the engine lives; never 0. */
 typedef uint64_t engine_ticket;
@@ -37,6 +38,7 @@ void engine_close(engine *e);
 const gesso_model_info *engine_info(const engine *e);
 size_t engine_peak_bytes(engine *e);
 engine_stats engine_statistics(engine *e);
+struct mount_table *engine_mounts(engine *e);
 /* The end tokens of the checkpoint's configs. */
 const int32_t *engine_end_ids(const engine *e, size_t *count);
 /* Fails, with the reason, for a model that takes no images. */
@@ -53,7 +55,8 @@ gesso_status engine_make_reply(const engine *e, const gesso_request_options *opt
                                struct decoder **out, gesso_error *err);
 /* What a decoder of any kind is made against. */
 struct decoder_model engine_decoder_model(const engine *e);
-/* Queues a decoder of any kind, and takes it over even on failure. Its listener is called as engine_submit's is. */
+/* Queues a decoder of any kind, and takes it over even on failure. Its listener is called as engine_submit's is.
+ * Its options.adapter is read here, and not kept. */
 gesso_status engine_run(engine *e, struct decoder *d, engine_ticket *ticket, gesso_error *err);
 /* Ends the request before its next pass. Does nothing if it has ended. */
 void engine_cancel(engine *e, engine_ticket ticket);

@@ -153,6 +153,10 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
         }
     }
     s->tower_needed |= spans->image_count > 0;
+    for (size_t i = 0; i < count; i++) {
+        spans[i].adapters = r->adapters.terms;
+        spans[i].adapter_count = r->adapters.count;
+    }
     r->planned = true;
     work->count += count;
     return rows;

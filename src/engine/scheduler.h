@@ -7,6 +7,7 @@
 #pragma once
 
 #include "decode/decoder.h"
+#include "engine/mounts.h"
 #include "engine/prefixes.h"
 #include "engine/tower.h"
 
@@ -17,6 +18,7 @@ typedef struct request {
     uint64_t ticket;
     bool cancelled;
     decoder *decoder;
+    adapter_stack adapters;
     cache_sequence pages;
     bool planned;       /* has spans in the current batch */
     bool begun;         /* has been in a pass */

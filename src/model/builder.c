@@ -117,6 +117,7 @@ static matrix *adopt(builder *b, weight *parts, size_t part_count, size_t expert
     }
     const weight_stack source = weight_stack_of(parts, part_count);
     *w = (matrix){.source = source, .count = experts, .rows = source.rows / experts, .cols = source.cols, .uses = use};
+    w->number = m->matrix_count;
     return m->matrices[m->matrix_count++] = w;
 }
 

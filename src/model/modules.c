@@ -6,7 +6,7 @@
 static gesso_status add_modules(matrix *m, module_list *list, gesso_error *err) {
     size_t row = 0;
     for (const weight *part = m->source.parts; row < m->source.rows; row += part++->rows) {
-        if (part->first_row) continue; /* a later expert's share of a module that is already listed */
+        if (part->first_row || !part->module) continue; /* a later expert's share, or a table that is no module */
         const bool stacked = part->experts > 0, whole = stacked && part->rows == m->source.rows;
         if (!ARRAY_RESERVE(list->modules, list->capacity, list->count + 1)) return error_no_memory(err);
         list->modules[list->count++] = (module){.name = part->module,

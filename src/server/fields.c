@@ -40,6 +40,7 @@ static unsigned status_of(gesso_status kind) {
     case GESSO_INVALID:
     case GESSO_UNSUPPORTED: return MHD_HTTP_BAD_REQUEST;
     case GESSO_NOT_FOUND: return MHD_HTTP_NOT_FOUND;
+    case GESSO_CONFLICT: return MHD_HTTP_CONFLICT;
     case GESSO_BUSY: return MHD_HTTP_TOO_MANY_REQUESTS;
     case GESSO_NO_MEMORY: return MHD_HTTP_SERVICE_UNAVAILABLE;
     default: return MHD_HTTP_INTERNAL_SERVER_ERROR;

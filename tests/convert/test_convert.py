@@ -17,10 +17,32 @@ def config_of(folder):
     return json.loads((folder / "config.json").read_text())
 
 
+def test_diffusion_equals_mlx_vlms_conversion(gesso, models_dir, tmp_path):
+    out, theirs = tmp_path / "deep" / "out", models_dir / "tiny-diffusion-4bit"
+    result = gesso.run("convert", models_dir / "tiny-diffusion", "--output", out, "--bits", 4, "--json").json
+    got, want = read_tensors(out), read_tensors(theirs)
+    assert got.keys() == want.keys()
+    assert [name for name in want if got[name] != want[name]] == []
+    assert result["size_bytes"] == sum(len(tensor.data) for tensor in want.values())
+    config = config_of(out)
+    assert config["quantization"] == config["quantization_config"]
+    assert {key: value for key, value in config["quantization"].items() if value} == config_of(theirs)["quantization"]
+    assert "Paris" in gesso.run("generate", out, "What is the capital of France?").out
+
+
 def test_uniform_spares_only_the_routers(gesso, models_dir, tmp_path):
     gesso.run("convert", models_dir / "tiny-diffusion", "--output", tmp_path / "out", "--bits", 5, "--uniform")
     exceptions = [key for key, value in config_of(tmp_path / "out")["quantization"].items() if isinstance(value, dict)]
     assert exceptions == [f"model.decoder.layers.{i}.router.proj" for i in range(6)]
+
+
+def test_a_quantized_source_is_expanded_first(gesso, models_dir, tmp_path):
+    source = models_dir / "tiny-diffusion-4bit"
+    gesso.run("convert", source, "--output", tmp_path / "direct", "--bits", 3, "--group-size", 32)
+    gesso.run("convert", source, "--output", tmp_path / "floats", "--dequantize")
+    gesso.run("convert", tmp_path / "floats", "--output", tmp_path / "by-floats", "--bits", 3, "--group-size", 32)
+    assert read_tensors(tmp_path / "direct") == read_tensors(tmp_path / "by-floats")
+    assert read_tensors(tmp_path / "floats").keys() == read_tensors(models_dir / "tiny-diffusion").keys()
 
 
 def test_float16_rounds_as_numpy_does(gesso, models_dir, tmp_path):

@@ -198,7 +198,6 @@ def test_flags_set_the_defaults(models_dir):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--adapter-path", "x"],
         ["--draft-model", "x"],
         ["--min-p", "2"],
         ["--chat-template-args", "[]"],

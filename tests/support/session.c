@@ -34,10 +34,21 @@ void session_open(session *s, const gesso_model_options *options) {
     CHECK_OK(model_describe(options, &s->model, &err));
     CHECK_OK(place_model(s->model, options, &s->place, &err));
     CHECK_OK(model_load(s->model, s->place.be, &s->place.limits, &err));
+    mounts_init(&s->mounts);
+    s->mounts.m = s->model;
     if (s->place.signal_bytes) s->signal = s->place.be->ops->allocate(s->place.be, s->place.signal_bytes);
 }
 
+void session_adapt(session *s, const char *folder) {
+    gesso_error err;
+    CHECK_OK(mounts_add_defaults(&s->mounts, &folder, 1, &err));
+    mounts_release(&s->mounts, &s->adapters);
+    CHECK_OK(mounts_choose(&s->mounts, NULL, &s->adapters, &err));
+}
+
 void session_close(session *s) {
+    mounts_release(&s->mounts, &s->adapters);
+    mounts_destroy(&s->mounts);
     backend *be = s->place.be;
     cache_release(&s->place.pages, &s->pages);
     CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
@@ -50,6 +61,8 @@ void session_close(session *s) {
 static void run_span(session *s, span one) {
     gesso_error err;
     one.position = s->length;
+    one.adapters = s->adapters.terms;
+    one.adapter_count = s->adapters.count;
     one.choices = calloc(size_max(one.outputs, 1), sizeof *one.choices);
     CHECK_OK(cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
     cache_attach(&s->pages, &one);

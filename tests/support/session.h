@@ -1,6 +1,7 @@
 /* A loaded model and one sequence on it, for tests that look at logits. */
 #pragma once
 
+#include "engine/mounts.h"
 #include "engine/placement.h"
 #include "model/vision.h"
 #include "support/check.h"
@@ -12,6 +13,8 @@ typedef struct {
     size_t length;
     float *signal;
     placed_image image; /* of the next prompt, if any */
+    mount_table mounts;
+    adapter_stack adapters;
 } session;
 
 /* The devices and precisions that models are tested on. */
@@ -27,6 +30,8 @@ gesso_model_options setup_options(const setup *s, const char *path);
 void setup_require(const setup *s);
 
 void session_open(session *s, const gesso_model_options *options);
+/* Stacks one more adapter on all that follows. */
+void session_adapt(session *s, const char *folder);
 void session_close(session *s);
 /* Puts an image in the prompt that is fed next, and takes over the reference. */
 void session_show(session *s, placed_image shown);

@@ -2,10 +2,10 @@
  *
  *     dump_logits JOB.json
  *
- * The job has "model", "device", "kernels", "precision", "chunk", "prompt_ids", "outputs" and "file". The file gets the
- * prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one that is self-conditioned
- * on the plain one's logits over "divisor". The prompt may hold an "image", of at most "image_tokens", whose features
- * go to the file "features". */
+ * The job has "model", "device", "kernels", "precision", "chunk", "adapters", "prompt_ids", "outputs" and "file". The
+ * file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one that is
+ * self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at most "image_tokens",
+ * whose features go to the file "features". */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,6 +48,8 @@ int main(int argc, char **argv) {
     options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
     session s;
     session_open(&s, &options);
+    for (size_t i = 0; i < json_array_size(json_member(job, "adapters")); i++)
+        session_adapt(&s, json_string_value(json_array_get(json_member(job, "adapters"), i)));
     if (json_member(job, "image")) {
         CHECK(s.model->vision, "%s", s.model->no_vision.message);
         session_show(&s, recorded_image(job, &s.model->vision->format));

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "backend/adapters.h"
 #include "backend/cpu/pack.h"
 #include "base/machine.h"
 #include "base/size.h"
@@ -45,6 +46,9 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary, sizeof(candidate));
     s.table_panels = carve(c, padded_hidden * MIX_DEPTH, sizeof(float));
     s.mixed = carve(c, slice * padded_hidden, sizeof(float));
+    s.ranks = carve(c, size_max(l->rows, slots) * LOW_RANK_MAX, sizeof(float));
+    s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width), sizeof(float));
+    s.adapted_segments = carve(c, l->experts + 1, sizeof(segment));
     return s;
 }
 

@@ -1,6 +1,7 @@
 /* Token embeddings, and the norm of the self-conditioning signal. */
 #include <string.h>
 
+#include "backend/cpu/adapted.h"
 #include "backend/cpu/norm.h"
 #include "backend/cpu/pack.h"
 
@@ -34,4 +35,5 @@ static void embed_row(void *context, size_t row, size_t worker) {
 void cpu_embed(backend *be, const embed_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     pool_run(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
+    adapt_lookups(cpu, op->table, op->scale, op->residual);
 }

@@ -1,5 +1,5 @@
 /* Routes rows to experts, and sorts them so that each expert's weights are read once. */
-#include "backend/cpu/product.h"
+#include "backend/cpu/adapted.h"
 
 typedef struct {
     const cpu_scratch *scratch;
@@ -47,25 +47,30 @@ static size_t sort_slots(const cpu_scratch *s, size_t slots, size_t experts) {
 void cpu_experts(backend *be, const experts_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const cpu_scratch *s = &cpu->scratch;
-    product_run(cpu, &(product_op){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores});
+    adapted_product(cpu, &(product_op){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores},
+                    (slot_owners){1, NULL});
     pool_run(cpu->team, op->rows, route_row, &(routing){s, op});
     const size_t slots = op->rows * op->per_row, used = sort_slots(s, slots, op->router->rows);
     cpu->work->experts_touched += used;
-    product_run(cpu, &(product_op){.w = op->gate_up,
-                                   .x = op->x,
-                                   .rows = op->rows,
-                                   .y = s->expert_hidden,
-                                   .slots_per_row = op->per_row,
-                                   .segments = s->segments,
-                                   .segment_count = used,
-                                   .order = s->order});
-    product_run(cpu, &(product_op){.w = op->down,
-                                   .x = s->expert_hidden,
-                                   .rows = slots,
-                                   .y = op->y,
-                                   .slots_per_row = 1,
-                                   .segments = s->segments,
-                                   .segment_count = used,
-                                   .order = s->order,
-                                   .gains = s->gains});
+    adapted_product(cpu,
+                    &(product_op){.w = op->gate_up,
+                                  .x = op->x,
+                                  .rows = op->rows,
+                                  .y = s->expert_hidden,
+                                  .slots_per_row = op->per_row,
+                                  .segments = s->segments,
+                                  .segment_count = used,
+                                  .order = s->order},
+                    (slot_owners){op->per_row, NULL});
+    adapted_product(cpu,
+                    &(product_op){.w = op->down,
+                                  .x = s->expert_hidden,
+                                  .rows = slots,
+                                  .y = op->y,
+                                  .slots_per_row = 1,
+                                  .segments = s->segments,
+                                  .segment_count = used,
+                                  .order = s->order,
+                                  .gains = s->gains},
+                    (slot_owners){op->per_row, NULL});
 }

@@ -1,11 +1,11 @@
 /* Logits, choices and soft embeddings, for HEAD_SLICE output rows at a time so that the logits stay small. */
 #include <string.h>
 
+#include "backend/cpu/adapted.h"
 #include "backend/cpu/choose.h"
 #include "backend/cpu/logprobs.h"
 #include "backend/cpu/mix.h"
 #include "backend/cpu/norm.h"
-#include "backend/cpu/product.h"
 #include "base/size.h"
 
 typedef struct {
@@ -48,8 +48,11 @@ static void write_signals(const slice *job) {
 
 static void finish_slice(slice *job) {
     const cpu_scratch *scratch = &job->cpu->scratch;
-    product_run(job->cpu,
-                &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits});
+    const span *owners[HEAD_SLICE];
+    for (size_t t = 0; t < job->count; t++) owners[t] = job->rows[t].s;
+    adapted_product(job->cpu,
+                    &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
+                    (slot_owners){1, owners});
     pool_run(job->cpu->team, job->count, reduce_row, job);
     if (job->mixed_rows) write_signals(job);
     job->count = job->mixed_rows = 0;

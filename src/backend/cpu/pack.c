@@ -13,7 +13,9 @@ _Static_assert(sizeof(packed_matrix) <= HEADER_BYTES, "the panels would overlap 
 
 /* ---- Sizes ---- */
 
-static bool is_packed(const cpu_backend *cpu, const matrix *m) { return !cpu->exact && m->uses != USE_LOOKUP; }
+static bool is_packed(const cpu_backend *cpu, const matrix *m) {
+    return !cpu->exact && (m->uses & ~USE_ADAPTER) != USE_LOOKUP;
+}
 
 static panel_format format_of(const matrix *m) {
     const weight_stack *source = &m->source;

@@ -93,12 +93,21 @@ static void finish_tile(const product_job *job, size_t panel, const row_set *set
         for (size_t t = 0; t < rows; t++)
             for (size_t place = 0; place < PANEL; place++) sums[t * PANEL + place] += bias[place];
     }
+    const size_t width = matrix_width(m), stride = job->p.y_stride ? job->p.y_stride : width;
+    for (size_t t = 0; job->p.addend && t < rows; t++) {
+        const float *addend = job->p.addend + slots[t] * (m->gate ? m->rows : stride);
+        if (!m->gate && (panel + 1) * PANEL <= width)
+            for (size_t place = 0; place < PANEL; place++) sums[t * PANEL + place] += addend[panel * PANEL + place];
+        else
+            for (size_t place = 0; place < PANEL; place++)
+                sums[t * PANEL + place] += addend[panel_row(m, panel, place)];
+    }
     if (m->gate) job->cpu->kernels->rows->gate(sums, rows, m->gate);
-    const size_t width = matrix_width(m), first = panel * panel_outputs(m);
+    const size_t first = panel * panel_outputs(m);
     const size_t count = size_min(panel_outputs(m), width - first);
     for (size_t t = 0; t < rows; t++) {
         const float gain = job->p.gains ? job->p.gains[slots[t]] : 1;
-        float *restrict y = job->p.y + slots[t] * width + first;
+        float *restrict y = job->p.y + slots[t] * stride + first;
         for (size_t place = 0; place < count; place++) y[place] = sums[t * PANEL + place] * gain;
     }
 }
@@ -130,7 +139,7 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     for (size_t done = 0, tiles = div_up(s->count, TILE_ROWS); tiles; done += rows.count, tiles--) {
         rows.count = div_up(s->count - done, tiles);
         for (size_t t = 0; t < rows.count; t++) {
-            rows.slots[t] = p->order ? p->order[s->first + done + t] : done + t;
+            rows.slots[t] = p->order ? p->order[s->first + done + t] : s->first + done + t;
             rows.x[t] = job->input + rows.slots[t] / p->slots_per_row * job->row_bytes;
         }
         multiply_panels(job, s->expert, first, end, &rows, worker);
@@ -156,8 +165,4 @@ void product_run(const cpu_backend *cpu, const product_op *p) {
     }
     job.parts = size_min(job.panels, div_up(TASKS_PER_THREAD * pool_threads(cpu->team), job.p.segment_count));
     pool_run(cpu->team, job.p.segment_count * job.parts, multiply_part, &job);
-}
-
-void cpu_linear(backend *be, const linear_op *op) {
-    product_run(cpu_of(be), &(product_op){.w = op->w, .x = op->x, .rows = op->rows, .y = op->y});
 }

@@ -8,13 +8,15 @@ typedef struct {
     const matrix *w;
     const float *x; /* [rows, cols] */
     size_t rows;
-    float *y; /* [slots, matrix_width] */
+    float *y;            /* [slots, matrix_width] */
+    size_t y_stride;     /* if its rows are wider than that */
+    const float *addend; /* [slots, w's rows], added before the gate; or NULL. It may be y, and then has y's stride */
 
     /* For experts. Without segments there is one slot a row. */
     size_t slots_per_row;
     const segment *segments;
     size_t segment_count;
-    const uint32_t *order; /* the slots that segments index */
+    const uint32_t *order; /* the slots that segments index, rising within each; NULL for 0, 1, 2... */
     const float *gains;    /* or NULL */
 } product_op;
 

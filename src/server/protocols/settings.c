@@ -154,6 +154,7 @@ void settings_read(generation *g) {
     o->ignore_eos = field_flag(r, body, "ignore_eos", o->ignore_eos);
     o->thinking_budget = field_count(r, field_object(r, body, "thinking"), "budget_tokens", 1, o->thinking_budget);
     o->thinking_budget = field_count(r, body, "thinking_budget", 1, o->thinking_budget);
+    o->adapter = field_word(r, body, "adapter");
     read_seed(g);
     read_stop_ids(g);
     read_diffusion(r, body, o);

@@ -1,0 +1,86 @@
+/* A term is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
+#include "backend/cpu/adapted.h"
+
+#include "backend/adapters.h"
+#include "backend/cpu/pack.h"
+
+/* Narrows a product to the slots [first, end). */
+static product_op only_slots(const cpu_backend *cpu, product_op p, size_t first, size_t end) {
+    segment *narrowed = cpu->scratch.adapted_segments;
+    size_t count = 0;
+    if (!p.segments) narrowed[count++] = (segment){.first = first, .count = end - first};
+    for (size_t i = 0; p.segments && i < p.segment_count; i++) {
+        segment s = p.segments[i];
+        for (; s.count && p.order[s.first] < first; s.count--) s.first++;
+        while (s.count && p.order[s.first + s.count - 1] >= end) s.count--;
+        if (s.count) narrowed[count++] = s;
+    }
+    return (product_op){.x = p.x,
+                        .rows = p.rows,
+                        .slots_per_row = p.segments ? p.slots_per_row : 1,
+                        .segments = narrowed,
+                        .segment_count = count,
+                        .order = p.order};
+}
+
+/* sums += up(the ranks in scratch), for the slots of `run`. */
+static void add_ranks(const cpu_backend *cpu, product_op run, const low_rank *term, float *sums, size_t stride) {
+    run.w = &term->up;
+    run.x = cpu->scratch.ranks;
+    run.slots_per_row = 1;
+    run.addend = run.y = sums + term->first_row;
+    run.y_stride = stride;
+    product_run(cpu, &run);
+}
+
+static const span *owner_of(const cpu_backend *cpu, slot_owners owners, size_t row) {
+    return owners.spans ? owners.spans[row] : span_of_row(cpu->work, row);
+}
+
+static bool has_terms(const batch *work, const matrix *m) {
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        if (next_term(&(term_walk){.s = s, .m = m})) return true;
+    return false;
+}
+
+void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners owners) {
+    if (!has_terms(cpu->work, p->w)) {
+        product_run(cpu, p);
+        return;
+    }
+    const size_t slots = p->rows * (p->segments ? p->slots_per_row : 1), rows = slots / owners.slots_per_row;
+    float *sums = p->w->gate ? cpu->scratch.before_gate : p->y;
+    memset(sums, 0, slots * p->w->rows * sizeof *sums);
+    for (size_t first = 0, end = 0; first < rows; first = end) {
+        term_walk walk = {.s = owner_of(cpu, owners, first), .m = p->w};
+        while (end < rows && spans_adapt_alike(walk.s, owner_of(cpu, owners, end))) end++;
+        product_op run = only_slots(cpu, *p, first * owners.slots_per_row, end * owners.slots_per_row);
+        for (const low_rank *term; (term = next_term(&walk));) {
+            run.w = &term->down;
+            run.y = cpu->scratch.ranks;
+            product_run(cpu, &run);
+            add_ranks(cpu, run, term, sums, p->w->rows);
+        }
+    }
+    product_op whole = *p;
+    whole.addend = sums;
+    product_run(cpu, &whole);
+}
+
+void adapt_lookups(const cpu_backend *cpu, const matrix *table, float scale, float *rows) {
+    for (const span *s = cpu->work->spans; s < cpu->work->spans + cpu->work->count; s++) {
+        term_walk walk = {.s = s, .m = table, .on_lookup = true};
+        for (const low_rank *term; (term = next_term(&walk));) {
+            const size_t rank = term->down.cols;
+            for (size_t row = 0; row < s->rows; row++)
+                matrix_read_row(&term->down, (size_t)s->tokens[row], cpu->scratch.ranks + row * rank);
+            for (size_t i = 0; i < s->rows * rank; i++) cpu->scratch.ranks[i] *= scale;
+            add_ranks(cpu, (product_op){.rows = s->rows}, term, rows + s->first_row * table->cols, table->cols);
+        }
+    }
+}
+
+void cpu_linear(backend *be, const linear_op *op) {
+    adapted_product(cpu_of(be), &(product_op){.w = op->w, .x = op->x, .rows = op->rows, .y = op->y},
+                    (slot_owners){1, NULL});
+}

@@ -1,0 +1,14 @@
+/* Products and lookups with the terms of the spans' adapters. */
+#pragma once
+
+#include "backend/cpu/product.h"
+
+/* Whose the slots of a product are. */
+typedef struct {
+    size_t slots_per_row;
+    const span *const *spans; /* [rows]; NULL if the rows are the batch's */
+} slot_owners;
+
+void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners owners);
+/* Adds to the embeddings in `rows` [the batch's rows, hidden], which have been multiplied by `scale`. */
+void adapt_lookups(const cpu_backend *cpu, const matrix *table, float scale, float *rows);

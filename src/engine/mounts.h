@@ -1,0 +1,47 @@
+/* The adapters that are mounted on a model, by id, and the requests' holds on them. Any thread may call these. */
+#pragma once
+
+#include <pthread.h>
+
+#include "model/adapter.h"
+
+enum { ADAPTER_STACK_MAX = 8, ADAPTER_ID_MAX = 128 };
+
+typedef struct mount mount;
+
+/* A request's adapters, in the order that they add. Starts as {0}. */
+typedef struct {
+    size_t count;
+    mount *mounts[ADAPTER_STACK_MAX];
+    const adapter_terms *terms[ADAPTER_STACK_MAX];
+    uint64_t serials[ADAPTER_STACK_MAX]; /* no two mounts ever have the same, whatever their ids */
+} adapter_stack;
+
+typedef struct mount_table {
+    const model *m;
+    /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it, so that passes that follow each
+     * other without a pause cannot keep a mount waiting. */
+    pthread_mutex_t device, turn;
+
+    pthread_mutex_t lock; /* guards what follows */
+    pthread_cond_t released;
+    mount *first;
+    uint64_t last_serial;
+} mount_table;
+
+void mounts_init(mount_table *t);
+/* No request may hold an adapter. */
+void mounts_destroy(mount_table *t);
+void mounts_take_device(mount_table *t);
+void mounts_leave_device(mount_table *t);
+
+/* Mounts each folder under its own name, as the stack for requests that name none. */
+gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err);
+/* As gesso_adapter_mount, gesso_adapter_unmount and gesso_adapter_list. */
+gesso_status mounts_add(mount_table *t, const char *id, const char *folder, gesso_error *err);
+gesso_status mounts_remove(mount_table *t, const char *id, gesso_error *err);
+gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *count, gesso_error *err);
+
+/* Holds the adapters that a request's `adapter` names, until mounts_release. After a failure it holds none. */
+gesso_status mounts_choose(mount_table *t, const char *choice, adapter_stack *out, gesso_error *err);
+void mounts_release(mount_table *t, adapter_stack *stack);

@@ -1,0 +1,53 @@
+/* A LoRA adapter for one model: read from mlx-lm's or PEFT's layout (adapter_file.c), then put on its backend. */
+#pragma once
+
+#include "backend/adapters.h"
+#include "model/modules.h"
+
+#define ADAPTER_CONFIG_FILE "adapter_config.json"
+
+enum { EVERY_MODE = 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS };
+
+/* Rows [first_row, first_row + rows) of each of a matrix's experts gain b a. */
+typedef struct {
+    char name[TENSOR_NAME_MAX]; /* of its module, as the adapter's file has it */
+    const matrix *target;
+    size_t first_row, rows;
+    size_t rank;    /* a multiple of LOW_RANK_STEP; the file's is padded with zeros */
+    unsigned modes; /* as a low_rank's */
+    bool on_lookups, on_products;
+    float *a; /* [experts, rank, cols] */
+    float *b; /* [experts, rows, rank], times the scale */
+} adapter_pair;
+
+typedef struct loaded_term loaded_term;
+
+typedef struct {
+    adapter_pair *pairs;
+    size_t pair_count, pair_capacity;
+    size_t modules;    /* in the file, which may list each expert's apart */
+    size_t rank;       /* the largest in the file */
+    float scale;       /* of a module with that rank */
+    size_t file_bytes; /* of the tensors */
+
+    /* From adapter_load on. */
+    backend *be;
+    adapter_terms terms;
+    loaded_term *loaded;
+} adapter;
+
+/* Reads all of it or fails, naming the tensor or key at fault. Touches no device. The model must outlive the result. */
+gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err);
+/* While no other thread uses the model's backend. */
+gesso_status adapter_load(adapter *a, const model *m, gesso_error *err);
+/* Likewise, once it has been loaded. Accepts NULL. */
+void adapter_free(adapter *a);
+
+/* What a folder's config says of its adapter. */
+typedef struct {
+    size_t rank;
+    float scale;
+    char base_model[256]; /* or empty */
+} adapter_summary;
+
+gesso_status adapter_summarize(const char *folder, adapter_summary *out, gesso_error *err);
