@@ -29,8 +29,8 @@ static fixed smaller(fixed a, fixed b) { return a < b ? a : b; }
 static fixed larger(fixed a, fixed b) { return a > b ? a : b; }
 
 static fixed common_multiple(fixed a, fixed b) {
-    fixed divisor = a;
-    for (fixed rest = b, next; rest; divisor = rest, rest = next) next = divisor % rest;
+    fixed divisor = b;
+    for (fixed rest = a % b, next; rest; divisor = rest, rest = next) next = divisor % rest;
     return a / divisor > BEYOND / b ? BEYOND : a / divisor * b;
 }
 

@@ -94,9 +94,8 @@ static gesso_status take_processors(sampler *s, const gesso_request_options *o, 
     if (o->logit_bias_count && !o->logit_bias)
         return error_set(err, GESSO_INVALID, "logit_bias is NULL, but its count is not 0");
 
-    s->edits =
-        calloc(size_min(vocabulary, size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary)),
-               sizeof *s->edits);
+    const size_t most_edits = size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary);
+    s->edits = calloc(most_edits + 1, sizeof *s->edits);
     s->places = calloc(vocabulary, sizeof *s->places);
     if (!s->edits || !s->places) return error_no_memory(err);
     for (size_t i = 0; i < o->logit_bias_count; i++) {
