@@ -41,6 +41,19 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gesso ${command_sources})
 target_link_libraries(gesso PRIVATE gesso_library)
 
+# Recorded measurements name the commit. Git writes to its log whenever that changes, which has CMake look again.
+if(EXISTS ${PROJECT_SOURCE_DIR}/.git)
+  execute_process(COMMAND git rev-parse HEAD --git-path logs/HEAD WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
+                  OUTPUT_VARIABLE git_facts ERROR_QUIET)
+  if(git_facts MATCHES "^([0-9a-f]+)\n([^\n]+)")
+    set_property(SOURCE src/cli/measuring.c PROPERTY COMPILE_DEFINITIONS GESSO_COMMIT="${CMAKE_MATCH_1}")
+    get_filename_component(git_log "${CMAKE_MATCH_2}" ABSOLUTE)
+    if(EXISTS ${git_log})
+      set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${git_log})
+    endif()
+  endif()
+endif()
+
 if(GESSO_CUDA AND NOT GESSO_SANITIZE)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   include(CheckLanguage)

@@ -179,6 +179,16 @@ gesso_status data_file_object(data_file *f, json_t **out, gesso_error *err) {
     return data_file_blame(f, error_set(err, GESSO_INVALID, "each line must hold one JSON object"), err);
 }
 
+gesso_status data_file_text_member(data_file *f, json_t **out, gesso_error *err) {
+    json_t *row = *out = NULL;
+    TRY(data_file_object(f, &row, err));
+    if (!row) return GESSO_OK;
+    if (json_is_string(json_member(row, "text"))) *out = json_incref(json_member(row, "text"));
+    json_decref(row);
+    if (*out) return GESSO_OK;
+    return data_file_blame(f, error_set(err, GESSO_INVALID, "each line needs a string called \"text\""), err);
+}
+
 static gesso_status read_rows(data_file *f, row_check *check, void *context, json_t *rows, gesso_error *err) {
     for (;;) {
         json_t *row = NULL;

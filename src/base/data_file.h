@@ -24,6 +24,8 @@ gesso_status data_file_line(data_file *file, data_line *out, gesso_error *err);
 gesso_status data_file_filled_line(data_file *file, data_line *out, gesso_error *err);
 /* The JSON object on the next line that is not blank, which the caller owns; NULL at the end. */
 gesso_status data_file_object(data_file *file, json_t **out, gesso_error *err);
+/* The string called `text` of the next such object, which the caller owns; NULL at the end. */
+gesso_status data_file_text_member(data_file *file, json_t **out, gesso_error *err);
 /* Puts "<file>:<line>: " of the last line read before the message in `err`, and returns `status`. */
 gesso_status data_file_blame(const data_file *file, gesso_status status, gesso_error *err);
 

@@ -121,3 +121,16 @@ size_t machine_peak_bytes(void) {
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss * 1024 : 0;
 }
+
+void machine_processor(char *name, size_t room) {
+    snprintf(name, room, "cpu");
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file) return;
+    for (char line[256]; fgets(line, sizeof line, file);) {
+        const char *colon = strstr(line, ": ");
+        if (!colon || strncmp(line, "model name", strlen("model name")) != 0) continue;
+        snprintf(name, room, "%.*s", (int)strcspn(colon + 2, "\n"), colon + 2);
+        break;
+    }
+    fclose(file);
+}

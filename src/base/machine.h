@@ -20,5 +20,7 @@ void machine_chip(char *out, size_t capacity);
 size_t machine_total_bytes(void);
 /* What can be taken without swapping or passing the container's limit. Cached files count as free. */
 size_t machine_free_bytes(void);
+/* The processor's name, or "cpu" where the system gives none. */
+void machine_processor(char *name, size_t room);
 /* The largest resident set so far. */
 size_t machine_peak_bytes(void);

@@ -14,7 +14,9 @@ static gesso_status open_text(gesso_model *m, const char *folder, gesso_error *e
     /* A missing tokenizer leaves token ids to work with, but a damaged one is a damaged checkpoint. */
     const gesso_status status = tokenizer_open(folder, &m->tokenizer, &m->no_tokenizer);
     if (status != GESSO_OK && status != GESSO_NOT_FOUND) return repeat_error(&m->no_tokenizer, err);
-    if (!m->template && chat_template_load(folder, NULL, &m->template, &m->no_template) == GESSO_NOT_FOUND)
+    m->lacks_template =
+        !m->template && chat_template_load(folder, NULL, &m->template, &m->no_template) == GESSO_NOT_FOUND;
+    if (m->lacks_template)
         error_record(&m->no_template, GESSO_UNSUPPORTED,
                      "this model has no chat template; name one, or send a raw prompt");
     return GESSO_OK;

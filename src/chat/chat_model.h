@@ -16,6 +16,7 @@ struct gesso_model {
     gesso_error no_tokenizer;
     chat_template *template;
     gesso_error no_template;
+    bool lacks_template; /* the checkpoint has none at all, as a base model may not */
     template_traits traits;
     reply_format format;
     gesso_fetching fetching;

@@ -4,6 +4,7 @@
 
 #include "base/clock.h"
 #include "cli/command.h"
+#include "cli/measuring.h"
 #include "cli/model.h"
 #include "cli/output.h"
 #include "sample/random.h"
@@ -12,7 +13,7 @@ typedef struct {
     const char *synthetic;
     size_t prompt_tokens, tokens, steps, batch, experts_touched, rounds, warmups;
     float temperature;
-    bool json;
+    record_options output;
 } bench_options;
 
 #define OPTION(member) offsetof(bench_options, member)
@@ -26,7 +27,6 @@ static const flag rows[] = {
     {"batch", FLAG_COUNT, OPTION(batch), "N", "requests at once; default: 1"},
     {"rounds", FLAG_COUNT, OPTION(rounds), "N", "that are timed; default: 3"},
     {"warmups", FLAG_COUNT, OPTION(warmups), "N", "rounds before those; default: 1"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
 };
 static const flag_table bench_flags = FLAG_TABLE("Flags", rows);
 
@@ -145,7 +145,7 @@ static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
     for (int figure = 0; figure < FIGURES; figure++)
         if (b->samples[figure].length)
             json_object_set_new(report, figure_names[figure], json_real(median(&b->samples[figure])));
-    if (o->json || !report) return print_json(report, err);
+    if (o->output.json || !report) return print_json(report, err);
 
     const char *name = NULL;
     const json_t *value = NULL;
@@ -158,9 +158,24 @@ static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
     return GESSO_OK;
 }
 
+/* A store that cannot be written costs only a note, since the figures have been printed. */
+static void record_speed(bench *b, const char *folder) {
+    const bench_options *o = &b->options;
+    const speed_figures speed = {o->prompt_tokens, o->tokens, gesso_model_peak_bytes(b->model),
+                                 median(&b->samples[PREFILL]),
+                                 median(&b->samples[b->info->canvas_length ? TOKENS : DECODE])};
+    const run_origin origin = {.folder = folder, .commit = build_commit, .notes = o->output.notes};
+    store *s = NULL;
+    gesso_error err;
+    if (store_open(NULL, &s, &err) != GESSO_OK || runs_add_speed(s, &origin, &speed, &err) != GESSO_OK)
+        note("the run was not recorded: %s", err.message);
+    store_close(s);
+}
+
 static bench_options options_from(const arguments *args) {
     bench_options options = {.prompt_tokens = 1024, .steps = 16, .batch = 1, .rounds = 3, .warmups = 1};
     flags_apply(args, &bench_flags, &options);
+    flags_apply(args, &record_flags, &options.output);
     return options;
 }
 
@@ -181,7 +196,10 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
     for (size_t round = 0; round < o->warmups; round++) TRY(run_round(b, round, err));
     for (int figure = 0; figure < FIGURES; figure++) buffer_truncate(&b->samples[figure], 0);
     for (size_t round = 0; round < o->rounds; round++) TRY(run_round(b, o->warmups + round, err));
-    return print_report(b, load_s, err);
+    TRY(print_report(b, load_s, err));
+    /* The table holds one request's speeds, and a batch's would pass for those. */
+    if (!o->synthetic && !o->output.no_record && o->batch == 1) record_speed(b, folder);
+    return GESSO_OK;
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
@@ -209,7 +227,7 @@ const command command_bench = {
     .operands = "[MODEL]",
     .summary = "measure a model's speed and memory",
     .most_operands = 1,
-    .tables = {&bench_flags, &model_flags},
+    .tables = {&bench_flags, &record_flags, &model_flags},
     .check = check,
     .run = run,
 };

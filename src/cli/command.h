@@ -3,7 +3,7 @@
 
 #include "cli/flags.h"
 
-enum { MOST_FLAG_TABLES = 4 };
+enum { MOST_FLAG_TABLES = 6 };
 
 typedef struct {
     const char *name;
@@ -12,6 +12,9 @@ typedef struct {
     bool unlisted; /* left out of the overview */
     size_t least_operands, most_operands;
     const flag_table *tables[MOST_FLAG_TABLES + 1];
+    /* Optional: one of those whose flags do nothing here, and are left out of the help. They are accepted so that one
+     * set of flags can be given to several verbs. */
+    const flag_table *idle_table;
     /* Optional: refuses flags that do not go together. Its failure is a wrong call, with exit status 2. */
     gesso_status (*check)(const arguments *args, gesso_error *err);
     /* Its failure is printed for it, with exit status 1. */
@@ -30,6 +33,11 @@ extern const command command_run_job;
 extern const command command_rm;
 extern const command command_gc;
 extern const command command_upload;
+extern const command command_embed;
+extern const command command_perplexity;
+extern const command command_kl;
+extern const command command_eval;
+extern const command command_evals;
 extern const command command_bench;
 extern const command command_synth;
 extern const command command_convert;

@@ -10,6 +10,7 @@
 #include <strings.h>
 
 #include "base/buffer.h"
+#include "base/file.h"
 
 struct given_flag {
     const flag_table *table;
@@ -68,6 +69,12 @@ static bool parse_count(given_flag *given, const char *text) {
     uintmax_t number = 0;
     if (!read_digits(&text, INT32_MAX, &number) || *text) return false;
     given->value.count = (size_t)number;
+    return true;
+}
+
+static bool parse_limit(given_flag *given, const char *text) {
+    if (!parse_count(given, text + (*text == '-'))) return false;
+    if (*text == '-') given->value.count = 0;
     return true;
 }
 
@@ -155,7 +162,26 @@ static bool parse_biases(given_flag *given, const char *text) {
     return true;
 }
 
+/* The file holds a request's `curve`: {"points": [{"x_pct": 1, "y_pct": 0.2}, ...]}. */
+static bool read_points_file(given_flag *given, const char *path) {
+    json_t *curve = NULL;
+    json_read_object(path, &curve, NULL);
+    const json_t *points = json_member(curve, "points");
+    bool ok = json_array_size(points);
+    for (size_t i = 0; ok && i < json_array_size(points); i++) {
+        const json_t *x = json_member(json_array_get(points, i), "x_pct");
+        const json_t *y = json_member(json_array_get(points, i), "y_pct");
+        ok = json_is_number(x) && json_is_number(y) &&
+             fmax(fabs(json_number_value(x)), fabs(json_number_value(y))) <= FLT_MAX &&
+             append_item(given, &(gesso_curve_point){(float)json_number_value(x), (float)json_number_value(y)},
+                         sizeof(gesso_curve_point));
+    }
+    json_decref(curve);
+    return ok;
+}
+
 static bool parse_points(given_flag *given, const char *text) {
+    if (path_exists(text)) return read_points_file(given, text);
     do {
         double pair[2];
         if (!read_pair(&text, pair)) return false;
@@ -173,6 +199,7 @@ static const struct {
     [FLAG_SWITCH] = {parse_switch, sizeof(bool), "no value"},
     [FLAG_TEXT] = {parse_text, sizeof(char *), NULL},
     [FLAG_COUNT] = {parse_count, sizeof(size_t), "a whole number from 0 to 2147483647"},
+    [FLAG_LIMIT] = {parse_limit, sizeof(size_t), "a whole number up to 2147483647"},
     [FLAG_BYTES] = {parse_bytes, sizeof(size_t), "a size such as 512M or 24GB"},
     [FLAG_SEED] = {parse_seed, sizeof(uint64_t), "a whole number from 0 to 9223372036854775807"},
     [FLAG_REAL] = {parse_real, sizeof(float), "a number, 0 or more"},
@@ -182,7 +209,8 @@ static const struct {
     [FLAG_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
     [FLAG_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
     [FLAG_BIASES] = {parse_biases, sizeof(void *) + sizeof(size_t), "token ids and numbers, such as 13=-100,7=2"},
-    [FLAG_POINTS] = {parse_points, sizeof(void *) + sizeof(size_t), "pairs of percentages, such as 1:0.2,100:60"},
+    [FLAG_POINTS] = {parse_points, sizeof(void *) + sizeof(size_t),
+                     "pairs of percentages, such as 1:0.2,100:60, or a JSON file of points with x_pct and y_pct"},
 };
 
 /* The record of the flag with this name, new if this is its first mention; NULL if there is no such flag. */
@@ -257,6 +285,57 @@ bool flag_was_given(const arguments *args, const char *name) {
     for (size_t i = 0; i < args->given_count; i++)
         if (!strcmp(args->given[i].row->name, name)) return true;
     return false;
+}
+
+/* As it was typed: 0.7, and not the float's 0.699999988. */
+static json_t *real_json(float value) {
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.7g", value);
+    return json_real(strtod(digits, NULL));
+}
+
+static json_t *choice_json(const char *words, int index) {
+    while (index--) words += strcspn(words, "|") + 1;
+    return json_stringn(words, strcspn(words, "|"));
+}
+
+/* Of a list, its item number `i`. */
+static json_t *value_json(const given_flag *given, size_t i) {
+    const void *items = given->value.list.items;
+    switch (given->row->type) {
+    case FLAG_SWITCH: return json_true();
+    case FLAG_TEXT: return text_json(given->value.text);
+    case FLAG_COUNT:
+    case FLAG_LIMIT:
+    case FLAG_BYTES: return json_integer((json_int_t)given->value.count);
+    case FLAG_SEED: return json_integer((json_int_t)given->value.seed);
+    case FLAG_REAL:
+    case FLAG_SIGNED:
+    case FLAG_FRACTION: return real_json(given->value.real);
+    case FLAG_CHOICE: return choice_json(given->row->value, given->value.choice);
+    case FLAG_IDS: return json_integer(((const int32_t *)items)[i]);
+    case FLAG_TEXTS: return text_json(((const char *const *)items)[i]);
+    case FLAG_BIASES: {
+        const gesso_logit_bias *bias = (const gesso_logit_bias *)items + i;
+        return json_pack("[io]", bias->id, real_json(bias->bias));
+    }
+    case FLAG_POINTS: {
+        const gesso_curve_point *point = (const gesso_curve_point *)items + i;
+        return json_pack("[oo]", real_json(point->x_pct), real_json(point->y_pct));
+    }
+    }
+    return NULL;
+}
+
+bool flags_as_given(const arguments *args, const flag_table *table, json_t *object) {
+    for (const given_flag *given = args->given; given < args->given + args->given_count; given++) {
+        if (given->table != table) continue;
+        json_t *value = given->list_capacity ? json_array() : value_json(given, 0);
+        if (json_object_set_new(object, given->row->name, value) != 0) return false;
+        for (size_t i = 0; given->list_capacity && i < given->value.list.count; i++)
+            if (json_array_append_new(value, value_json(given, i)) != 0) return false;
+    }
+    return true;
 }
 
 void flags_print_help(const flag_table *table, FILE *stream) {

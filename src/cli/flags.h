@@ -6,13 +6,14 @@
 
 #include <stdio.h>
 
-#include "base/error.h"
+#include "base/json.h"
 #include "base/size.h"
 
 typedef enum {
     FLAG_SWITCH,   /* bool; takes no value */
     FLAG_TEXT,     /* const char * */
     FLAG_COUNT,    /* size_t */
+    FLAG_LIMIT,    /* size_t; a negative number is 0 too, which stands for no limit */
     FLAG_BYTES,    /* size_t, written as 512M or 1.5GB */
     FLAG_SEED,     /* uint64_t, below 2^63 so that JSON can carry it */
     FLAG_REAL,     /* float, 0 or more */
@@ -22,7 +23,7 @@ typedef enum {
     FLAG_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
     FLAG_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
     FLAG_BIASES,   /* const gesso_logit_bias *, and a count likewise; repeatable, and takes 13=-100,7=2 */
-    FLAG_POINTS,   /* const gesso_curve_point *, and a count likewise; repeatable, and takes 1:0.2,100:60 */
+    FLAG_POINTS,   /* const gesso_curve_point *, and a count likewise; repeatable, and takes 1:0.2,100:60 or a file */
 } flag_type;
 
 typedef struct {
@@ -60,4 +61,6 @@ void arguments_free(arguments *args);
 /* Stores the table's flags that were given in `values`, and leaves the other members alone. Lists belong to `args`. */
 void flags_apply(const arguments *args, const flag_table *table, void *values);
 bool flag_was_given(const arguments *args, const char *name);
+/* Sets a member of the object for each of the table's flags that was given. False if memory runs out. */
+bool flags_as_given(const arguments *args, const flag_table *table, json_t *object);
 void flags_print_help(const flag_table *table, FILE *stream);

@@ -22,6 +22,11 @@ static const command *const commands[] = {
     &command_upload,
     &command_convert,
     &command_fuse,
+    &command_embed,
+    &command_perplexity,
+    &command_kl,
+    &command_eval,
+    &command_evals,
     &command_bench,
     &command_synth,
     &command_run_job,
@@ -39,7 +44,8 @@ static void print_overview(FILE *stream) {
 
 static void print_help(const command *verb) {
     printf("gesso %s: %s\n\nUsage: gesso %s %s [FLAGS]\n", verb->name, verb->summary, verb->name, verb->operands);
-    for (const flag_table *const *table = verb->tables; *table; table++) flags_print_help(*table, stdout);
+    for (const flag_table *const *table = verb->tables; *table; table++)
+        if (*table != verb->idle_table) flags_print_help(*table, stdout);
 }
 
 static gesso_status check_call(const command *verb, const arguments *args, gesso_error *err) {

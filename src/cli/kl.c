@@ -1,0 +1,115 @@
+/* gesso kl: how far one checkpoint's predictions are from another's. docs/evaluation.md has the method. */
+#include "eval/kl.h"
+
+#include "cli/command.h"
+#include "cli/measuring.h"
+#include "cli/model.h"
+#include "cli/output.h"
+
+typedef struct {
+    const char *data_path;
+    size_t sequence_length, num_samples;
+    gesso_precision reference_precision;
+} kl_settings;
+
+#define OPTION(member) offsetof(kl_settings, member)
+static const flag rows[] = {
+    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a text, or JSONL with a \"text\" on each line"},
+    {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "the most tokens of a prompt; default: 256"},
+    {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "prompts; default: 64; 0: all"},
+    {"reference-precision", FLAG_CHOICE, OPTION(reference_precision), "fast|exact", "MODEL's; --precision is OTHER's"},
+};
+static const flag_table kl_flags = FLAG_TABLE("Data (MODEL is the reference, and OTHER the candidate)", rows);
+
+static kl_settings settings_from(const arguments *args) {
+    kl_settings o = {.sequence_length = 256, .num_samples = 64};
+    flags_apply(args, &kl_flags, &o);
+    return o;
+}
+
+static gesso_status check(const arguments *args, gesso_error *err) {
+    const kl_settings o = settings_from(args);
+    if (!o.data_path) return error_set(err, GESSO_INVALID, "kl needs --data-path FILE");
+    return o.sequence_length ? GESSO_OK : error_set(err, GESSO_INVALID, "--sequence-length must be 1 or more");
+}
+
+static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
+    if (json) return print_json(json_incref(report), err);
+    printf("KL mean %.4g ± %.2g, median %.4g, 95th percentile %.4g over %.0f positions in %.0f prompts",
+           figure_of(report, "kl_mean"), figure_of(report, "standard_error"), figure_of(report, "kl_median"),
+           figure_of(report, "kl_p95"), figure_of(report, "positions"), figure_of(report, "prompts"));
+    print_run_number(report);
+    return GESSO_OK;
+}
+
+typedef struct {
+    measuring session; /* the candidate's */
+    char reference_folder[PATH_MAX];
+    gesso_model *reference;
+    corpus *text;
+    passages prompts;
+    measurement result;
+} kl_run;
+
+/* It shares only the options that say where to run. Every other flag belongs to the arm. */
+static gesso_status open_reference(kl_run *r, gesso_precision precision, gesso_error *err) {
+    const gesso_model_options *candidate = &r->session.options;
+    const gesso_model_options options =
+        GESSO_MODEL_OPTIONS(.path = r->reference_folder, .precision = precision,
+                            .device = precision == GESSO_PRECISION_EXACT ? "cpu" : candidate->device,
+                            .threads = candidate->threads, .context = candidate->context,
+                            .prefill_step_size = candidate->prefill_step_size,
+                            .memory_budget = candidate->memory_budget,
+                            .prefix_cache_bytes = candidate->prefix_cache_bytes);
+    TRY(gesso_model_open(&options, &r->reference, err));
+    return chat_model_need_tokenizer(r->reference, err);
+}
+
+static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) {
+    const kl_settings o = settings_from(args);
+    measuring *m = &r->session;
+    TRY(measuring_begin(m, args, err));
+    TRY(corpus_open(o.data_path, &r->text, err));
+    TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
+    TRY(model_find(args->operands[0], HUB_MODEL, r->reference_folder, err));
+    TRY(measuring_open(m, args->operands[1], 0, err));
+    TRY(open_reference(r, o.reference_precision, err));
+    TRY(corpus_openings(r->text, r->reference->tokenizer, o.sequence_length, o.num_samples, &r->prompts, err));
+    TRY(kl_measure(&(kl_options){.reference = r->reference,
+                                 .candidate = m->model,
+                                 .prompts = &r->prompts,
+                                 .threads = m->options.threads,
+                                 .watch = measuring_watch(m, "kl", "positions")},
+                   &r->result, err));
+
+    json_t *config = json_pack("{sI sI ss so}", "sequence_length", (json_int_t)o.sequence_length, "num_samples",
+                               (json_int_t)o.num_samples, "reference_precision",
+                               o.reference_precision == GESSO_PRECISION_EXACT ? "exact" : "fast", "reference_backend",
+                               text_json(gesso_model_describe(r->reference)->device));
+    const gesso_status recorded = measuring_record(m, &r->result, config, r->reference_folder, err);
+    TRY(print_report(r->result.report, m->output.json, err));
+    return recorded;
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    kl_run r = {0};
+    const gesso_status status = measure(&r, args, err);
+    measuring_end(&r.session);
+    gesso_model_close(r.reference);
+    corpus_close(r.text);
+    passages_free(&r.prompts);
+    measurement_free(&r.result);
+    return status;
+}
+
+const command command_kl = {
+    .name = "kl",
+    .operands = "MODEL OTHER",
+    .summary = "measure how far one model's predictions are from another's",
+    .least_operands = 2,
+    .most_operands = 2,
+    .tables = {&kl_flags, &record_flags, &model_flags, &sampling_flags},
+    .idle_table = &sampling_flags,
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,89 @@
+#include "cli/measuring.h"
+
+#include <math.h>
+
+#include "base/clock.h"
+#include "cli/model.h"
+#include "cli/output.h"
+#include "cli/terminal.h"
+
+enum { NOTE_INTERVAL_MS = 60000, PREFIX_CACHE_BYTES = 1 << 30 };
+
+#ifdef GESSO_COMMIT
+const char *const build_commit = GESSO_COMMIT;
+#else
+const char *const build_commit = NULL;
+#endif
+
+static const flag rows[] = {
+    {"json", FLAG_SWITCH, offsetof(record_options, json), NULL, "print one JSON object"},
+    {"notes", FLAG_TEXT, offsetof(record_options, notes), "TEXT", "to keep with the recorded run"},
+    {"no-record", FLAG_SWITCH, offsetof(record_options, no_record), NULL, "do not record this run"},
+};
+const flag_table record_flags = FLAG_TABLE("Results", rows);
+
+gesso_status measuring_begin(measuring *m, const arguments *args, gesso_error *err) {
+    *m = (measuring){.args = args};
+    flags_apply(args, &record_flags, &m->output);
+    const gesso_status status = m->output.no_record ? GESSO_OK : store_open(NULL, &m->store, err);
+    if (status != GESSO_OK) error_prefix(err, "cannot record the run (--no-record goes without)");
+    return status;
+}
+
+void measuring_end(measuring *m) {
+    progress_erase(&m->bar);
+    gesso_model_close(m->model);
+    store_close(m->store);
+}
+
+gesso_status measuring_open(measuring *m, const char *name, size_t max_requests, gesso_error *err) {
+    TRY(model_find(name, HUB_MODEL, m->folder, err));
+    m->options =
+        GESSO_MODEL_OPTIONS(.path = m->folder, .max_requests = max_requests, .prefix_cache_bytes = PREFIX_CACHE_BYTES);
+    flags_apply(m->args, &model_flags, &m->options);
+    TRY(gesso_model_open(&m->options, &m->model, err));
+    return chat_model_need_tokenizer(m->model, err);
+}
+
+static bool show_progress(void *context, size_t done, size_t total) {
+    measuring *m = context;
+    progress_show(&m->bar, (double)done, (double)total);
+    if (done == total) progress_erase(&m->bar);
+    const double now_ms = clock_ms();
+    if (!done || now_ms - m->noted_ms < NOTE_INTERVAL_MS || terminal_can_redraw(STDERR_FILENO)) return true;
+    m->noted_ms = now_ms;
+    note("%s: %zu of %zu %s, about %.0f min left", m->bar.what, done, total, m->bar.unit,
+         ceil((now_ms - m->bar.start_ms) / (double)done * (double)(total - done) / 60000));
+    return true;
+}
+
+watcher measuring_watch(measuring *m, const char *what, const char *unit) {
+    m->noted_ms = clock_ms();
+    m->bar = (progress_bar){.what = what, .unit = unit, .start_ms = m->noted_ms};
+    return (watcher){show_progress, m};
+}
+
+static gesso_status record(measuring *m, measurement *result, json_t *config, const char *reference_folder,
+                           gesso_error *err) {
+    if (!json_member(config, "arm") && json_object_set_new(config, "arm", json_object()) != 0)
+        return error_no_memory(err);
+    if (!flags_as_given(m->args, &model_flags, json_member(config, "arm"))) return error_no_memory(err);
+    const run_origin origin = {m->folder,          reference_folder, gesso_model_describe(m->model),
+                               m->options.threads, build_commit,     m->output.notes};
+    int64_t id = 0;
+    TRY(runs_add(m->store, &origin, config, result, &id, err));
+    return measurement_report(result, json_pack("{sI}", "run", (json_int_t)id), err);
+}
+
+gesso_status measuring_record(measuring *m, measurement *result, json_t *config, const char *reference_folder,
+                              gesso_error *err) {
+    const gesso_status status = m->store ? record(m, result, config, reference_folder, err) : GESSO_OK;
+    if (status != GESSO_OK) error_prefix(err, "the run was not recorded");
+    json_decref(config);
+    return status;
+}
+
+void print_run_number(const json_t *report) {
+    if (json_member(report, "run")) printf("  (run %.0f)", figure_of(report, "run"));
+    putchar('\n');
+}

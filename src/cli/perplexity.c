@@ -1,0 +1,91 @@
+/* gesso perplexity: how well a model predicts a text. docs/evaluation.md has the method. */
+#include "eval/perplexity.h"
+
+#include "cli/command.h"
+#include "cli/measuring.h"
+#include "cli/model.h"
+#include "cli/output.h"
+
+typedef struct {
+    const char *data_path;
+    size_t sequence_length, num_samples, batch_size;
+    uint64_t seed;
+} perplexity_options;
+
+#define OPTION(member) offsetof(perplexity_options, member)
+static const flag rows[] = {
+    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a text, or JSONL with a \"text\" on each line"},
+    {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "tokens in a row; default: 512"},
+    {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "rows to score; default: 256; 0: all"},
+    {"batch-size", FLAG_COUNT, OPTION(batch_size), "N", "rows in flight, which changes only the speed; default: 8"},
+    {"seed", FLAG_SEED, OPTION(seed), "N", "of the samples' order; default: 123"},
+};
+static const flag_table perplexity_flags = FLAG_TABLE("Data", rows);
+
+static perplexity_options options_from(const arguments *args) {
+    perplexity_options o = {.sequence_length = 512, .num_samples = 256, .batch_size = 8, .seed = 123};
+    flags_apply(args, &perplexity_flags, &o);
+    return o;
+}
+
+static gesso_status check(const arguments *args, gesso_error *err) {
+    const perplexity_options o = options_from(args);
+    if (!o.data_path) return error_set(err, GESSO_INVALID, "perplexity needs --data-path FILE");
+    if (o.sequence_length < 2) return error_set(err, GESSO_INVALID, "--sequence-length must be 2 or more");
+    return o.batch_size ? GESSO_OK : error_set(err, GESSO_INVALID, "--batch-size must be 1 or more");
+}
+
+static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
+    if (json) return print_json(json_incref(report), err);
+    printf("perplexity %.4f ± %.4f over %.0f tokens in %.0f rows", figure_of(report, "perplexity"),
+           figure_of(report, "standard_error"), figure_of(report, "tokens"), figure_of(report, "rows"));
+    print_run_number(report);
+    return GESSO_OK;
+}
+
+typedef struct {
+    measuring session;
+    corpus *text;
+    passages rows;
+    measurement result;
+} perplexity_run;
+
+static gesso_status measure(perplexity_run *r, const arguments *args, gesso_error *err) {
+    const perplexity_options o = options_from(args);
+    measuring *m = &r->session;
+    TRY(measuring_begin(m, args, err));
+    TRY(corpus_open(o.data_path, &r->text, err));
+    TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
+    TRY(measuring_open(m, args->operands[0], 0, err));
+    TRY(corpus_rows(r->text, m->model->tokenizer, o.sequence_length, o.num_samples, (uint32_t)o.seed, &r->rows, err));
+    TRY(perplexity_measure(m->model->engine, &r->rows, o.batch_size, measuring_watch(m, "perplexity", "rows"),
+                           &r->result, err));
+
+    json_t *config = json_pack("{sI sI sI}", "seed", (json_int_t)o.seed, "sequence_length",
+                               (json_int_t)o.sequence_length, "num_samples", (json_int_t)o.num_samples);
+    const gesso_status recorded = measuring_record(m, &r->result, config, NULL, err);
+    TRY(print_report(r->result.report, m->output.json, err));
+    return recorded;
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    perplexity_run r = {0};
+    const gesso_status status = measure(&r, args, err);
+    measuring_end(&r.session);
+    corpus_close(r.text);
+    passages_free(&r.rows);
+    measurement_free(&r.result);
+    return status;
+}
+
+const command command_perplexity = {
+    .name = "perplexity",
+    .operands = "MODEL",
+    .summary = "measure how well a model predicts a text",
+    .least_operands = 1,
+    .most_operands = 1,
+    .tables = {&perplexity_flags, &record_flags, &model_flags, &sampling_flags},
+    .idle_table = &sampling_flags,
+    .check = check,
+    .run = run,
+};

@@ -1,0 +1,36 @@
+/* The text that perplexity and KL are measured on. In a JSONL file each line's `text` is a sample, and only the samples
+ * that are used are ever held; any other file is one sample. */
+#pragma once
+
+#include "text/tokenizer.h"
+
+typedef struct corpus corpus;
+
+/* Checks the whole file, so that a bad line is found before a model is loaded. `path` must outlive the corpus. */
+gesso_status corpus_open(const char *path, corpus **out, gesso_error *err);
+void corpus_close(corpus *c); /* accepts NULL */
+
+/* Runs of tokens. Starts as {0}; release it with passages_free, whether or not it was filled. */
+typedef struct {
+    token_list tokens;
+    size_t *ends; /* [count] */
+    size_t count, capacity;
+} passages;
+
+static inline size_t passage_start(const passages *p, size_t index) { return index ? p->ends[index - 1] : 0; }
+static inline size_t passage_length(const passages *p, size_t index) {
+    return p->ends[index] - passage_start(p, index);
+}
+static inline const int32_t *passage_tokens(const passages *p, size_t index) {
+    return p->tokens.ids + passage_start(p, index);
+}
+void passages_free(passages *p);
+
+/* Both give at least one passage and at most `most`, where 0 is no limit. */
+
+/* The samples, shuffled and joined, in rows of just `length` tokens. */
+gesso_status corpus_rows(corpus *c, const tokenizer *t, size_t length, size_t most, uint32_t seed, passages *out,
+                         gesso_error *err);
+/* The first samples, each cut to `length` tokens; of a plain text, its rows. */
+gesso_status corpus_openings(corpus *c, const tokenizer *t, size_t length, size_t most, passages *out,
+                             gesso_error *err);

@@ -1,0 +1,101 @@
+/* GSM8K: three worked problems, and then a reply whose final number must be right. */
+#include <math.h>
+
+#include "eval/excerpt.h"
+#include "eval/task.h"
+
+enum { SHOTS = 3 };
+
+#define NUMBER "-?[0-9][0-9,]*(?:\\.[0-9]+)?"
+#define AFTER_MARK "(?s)####.*?\\K" NUMBER
+#define IN_A_BOX "\\\\boxed\\{[^}]*?\\K" NUMBER
+
+static const char next_question[] = "\nQ:";
+
+/* By hand, because strtod follows the program's locale. NaN for none. */
+static double value_of(excerpt number) {
+    if (!number.data) return NAN;
+    const double sign = take_prefix(&number, "-") ? -1 : 1;
+    double digits = 0, divisor = 1;
+    bool fraction = false;
+    for (const char *c = number.data; c < number.data + number.length; c++) {
+        fraction |= *c == '.';
+        if (*c == '.' || *c == ',') continue;
+        digits = digits * 10 + (*c - '0');
+        if (fraction) divisor *= 10;
+    }
+    return sign * digits / divisor;
+}
+
+static double expected_of(searcher *s, const json_t *row) {
+    return value_of(search(s, excerpt_of_json(json_member(row, "answer")), AFTER_MARK, NULL).last);
+}
+
+static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
+    (void)context;
+    TRY(row_needs(row, "question", JSON_STRING, err));
+    TRY(row_needs(row, "answer", JSON_STRING, err));
+    searcher s = {0};
+    const double expected = expected_of(&s, row);
+    TRY(searcher_status(&s, err));
+    return isfinite(expected) ? GESSO_OK : error_set(err, GESSO_INVALID, "\"answer\" must end in \"#### NUMBER\"");
+}
+
+static gesso_status load(task_data *data, gesso_error *err) {
+    TRY(task_read(data, "gsm8k.jsonl", check_row, NULL, &data->rows, err));
+    const gesso_status status = task_read(data, "gsm8k_train.jsonl", check_row, NULL, &data->examples, err);
+    return status == GESSO_NOT_FOUND ? GESSO_OK : status;
+}
+
+static void append_question(buffer *out, const json_t *row) {
+    const excerpt question = excerpt_of_json(json_member(row, "question"));
+    buffer_append_string(out, "Q: ");
+    buffer_append(out, question.data, question.length);
+    buffer_append_string(out, "\nA:");
+}
+
+/* A worked answer has notes for a calculator, such as <<2*3=6>>. */
+static void append_without_notes(buffer *out, excerpt answer) {
+    while (answer.data) {
+        const excerpt whole = answer, prose = take_piece(&answer, "<<");
+        if (answer.data) take_piece(&answer, ">>");
+        buffer_append(out, whole.data, answer.data ? prose.length : whole.length);
+    }
+}
+
+static json_t *ask(const task_run *run, const json_t *row) {
+    buffer text = {0};
+    for (size_t i = 0; i < SHOTS && i < json_array_size(run->data->examples); i++) {
+        const json_t *example = json_array_get(run->data->examples, i);
+        append_question(&text, example);
+        buffer_append_byte(&text, ' ');
+        append_without_notes(&text, excerpt_of_json(json_member(example, "answer")));
+        buffer_append_string(&text, "\n\n");
+    }
+    append_question(&text, row);
+    return chat_of_question(&text);
+}
+
+static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
+    excerpt whole = excerpt_of_json(json_member(reply, "reply"));
+    const excerpt text = take_piece(&whole, next_question);
+    searcher s = {0};
+    excerpt number = search(&s, text, AFTER_MARK, NULL).first;
+    if (!number.data) number = search(&s, text, IN_A_BOX, NULL).last;
+    if (!number.data) number = search(&s, text, NUMBER, NULL).last;
+    const double predicted = value_of(number), expected = expected_of(&s, row);
+    TRY(searcher_status(&s, err));
+    *verdict = json_pack("{sb sf so?}", "correct", fabs(predicted - expected) < 1e-3, "expected", expected, "predicted",
+                         json_real(predicted));
+    return *verdict ? GESSO_OK : error_no_memory(err);
+}
+
+const task task_gsm8k = {
+    .name = "gsm8k",
+    .default_n = 1000,
+    .max_tokens = 512,
+    .stop = next_question,
+    .load = load,
+    .ask = ask,
+    .judge = judge,
+};

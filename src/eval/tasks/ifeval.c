@@ -1,0 +1,141 @@
+/* IFEval: prompts with instructions that a program can check. A reply is right if it strictly meets them all. */
+#include "base/size.h"
+#include "eval/task.h"
+#include "eval/tasks/instructions.h"
+
+static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
+    (void)context;
+    TRY(row_needs(row, "prompt", JSON_STRING, err));
+    const json_t *ids = json_member(row, "instruction_id_list"), *arguments = json_member(row, "kwargs");
+    if (!json_array_size(ids) || json_array_size(ids) != json_array_size(arguments))
+        return error_set(err, GESSO_INVALID, "\"instruction_id_list\" and \"kwargs\" must be lists of one length");
+    for (size_t i = 0; i < json_array_size(ids); i++)
+        TRY(instruction_check(excerpt_of_json(json_array_get(ids, i)).data, json_array_get(arguments, i), err));
+    return GESSO_OK;
+}
+
+static gesso_status load(task_data *data, gesso_error *err) {
+    return task_read(data, "ifeval.jsonl", check_row, NULL, &data->rows, err);
+}
+
+static json_t *ask(const task_run *run, const json_t *row) {
+    (void)run;
+    return json_pack("{s[{ss sO}]}", "messages", "role", "user", "content", json_member(row, "prompt"));
+}
+
+/* ---- Judging ---- */
+
+static excerpt without_first_line(excerpt text) {
+    take_piece(&text, "\n");
+    return text.data ? text : excerpt_of("");
+}
+
+static excerpt without_last_line(excerpt text) {
+    const char *end = memrchr(text.data, '\n', text.length);
+    return (excerpt){text.data, end ? (size_t)(end - text.data) : 0};
+}
+
+/* The loose reading forgives an opening line, a closing line and Markdown's stars. */
+static bool is_met_loosely(searcher *s, const char *id, const json_t *arguments, excerpt reply) {
+    const excerpt forms[] = {reply, trimmed(without_first_line(reply)), trimmed(without_last_line(reply)),
+                             trimmed(without_last_line(without_first_line(reply)))};
+    bool met = false;
+    buffer plain = {0};
+    for (const excerpt *form = forms; !met && form < forms + COUNT(forms); form++) {
+        buffer_truncate(&plain, 0);
+        for (size_t i = 0; i < form->length; i++)
+            if (form->data[i] != '*') buffer_append_byte(&plain, form->data[i]);
+        met = instruction_is_met(s, id, arguments, *form) ||
+              instruction_is_met(s, id, arguments, excerpt_of_buffer(&plain));
+    }
+    if (plain.failed) error_record(&s->error, GESSO_NO_MEMORY, "out of memory");
+    buffer_free(&plain);
+    return met;
+}
+
+static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
+    const excerpt text = excerpt_of_json(json_member(reply, "reply"));
+    const json_t *ids = json_member(row, "instruction_id_list");
+    json_t *results = json_array();
+    searcher s = {0};
+    bool all_strict = true, all_loose = true;
+    for (size_t i = 0; i < json_array_size(ids); i++) {
+        const char *id = json_string_value(json_array_get(ids, i));
+        const json_t *arguments = json_array_get(json_member(row, "kwargs"), i);
+        const bool strict = instruction_is_met(&s, id, arguments, text);
+        const bool loose = strict || is_met_loosely(&s, id, arguments, text);
+        all_strict &= strict;
+        all_loose &= loose;
+        if (json_array_append_new(results, json_pack("{ss sb sb}", "id", id, "strict", strict, "loose", loose)) != 0)
+            error_record(&s.error, GESSO_NO_MEMORY, "out of memory");
+    }
+    if (searcher_status(&s, err) != GESSO_OK) {
+        json_decref(results);
+        return s.error.kind;
+    }
+    *verdict = json_pack("{sb sb sO* so}", "correct", all_strict, "loose", all_loose, "key", json_member(row, "key"),
+                         "instructions", results);
+    return *verdict ? GESSO_OK : error_no_memory(err);
+}
+
+/* ---- Figures ---- */
+
+typedef struct {
+    size_t count, strict, loose;
+} tally;
+
+static double percent(size_t part, size_t whole) { return 100 * (double)part / (double)size_max(whole, 1); }
+
+/* Of the instructions with this id, or of all if it is NULL. */
+static tally tally_instructions(const json_t *verdicts, const json_t *id) {
+    tally sum = {0};
+    for (size_t item = 0; item < json_array_size(verdicts); item++) {
+        const json_t *results = json_member(json_array_get(verdicts, item), "instructions");
+        for (size_t i = 0; i < json_array_size(results); i++) {
+            const json_t *result = json_array_get(results, i);
+            if (id && !json_equal(id, json_member(result, "id"))) continue;
+            sum.count++;
+            sum.strict += json_is_true(json_member(result, "strict"));
+            sum.loose += json_is_true(json_member(result, "loose"));
+        }
+    }
+    return sum;
+}
+
+static json_t *rates_by_instruction(const json_t *verdicts) {
+    json_t *rates = json_object();
+    for (size_t item = 0; item < json_array_size(verdicts); item++) {
+        const json_t *results = json_member(json_array_get(verdicts, item), "instructions");
+        for (size_t i = 0; i < json_array_size(results); i++) {
+            const json_t *id = json_member(json_array_get(results, i), "id");
+            if (json_object_get(rates, json_string_value(id))) continue;
+            const tally t = tally_instructions(verdicts, id);
+            json_t *rate = json_pack("{sI sf sf}", "n", (json_int_t)t.count, "pct", percent(t.strict, t.count),
+                                     "loose_pct", percent(t.loose, t.count));
+            if (json_object_set_new(rates, json_string_value(id), rate) == 0) continue;
+            json_decref(rates);
+            return NULL;
+        }
+    }
+    return rates;
+}
+
+static json_t *summarize(const json_t *verdicts) {
+    size_t loose = 0;
+    for (size_t i = 0; i < json_array_size(verdicts); i++)
+        loose += json_is_true(json_member(json_array_get(verdicts, i), "loose"));
+    const tally all = tally_instructions(verdicts, NULL);
+    return json_pack("{sf sf sf so}", "loose_pct", percent(loose, json_array_size(verdicts)), "instruction_pct",
+                     percent(all.strict, all.count), "instruction_loose_pct", percent(all.loose, all.count),
+                     "by_instruction", rates_by_instruction(verdicts));
+}
+
+const task task_ifeval = {
+    .name = "ifeval",
+    .default_n = SIZE_MAX,
+    .max_tokens = 1280,
+    .load = load,
+    .ask = ask,
+    .judge = judge,
+    .summarize = summarize,
+};
