@@ -286,6 +286,7 @@ typedef struct {
     gesso_error error;       /* with GESSO_FINISH_ERROR */
     const char *stop_string; /* the one that ended the reply, or NULL */
     size_t thought_tokens;   /* among the generated ones */
+    float stop_logprob;      /* of stop_id, if an autoregressive request asked for logprobs */
 } gesso_end;
 
 typedef struct {

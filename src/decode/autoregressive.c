@@ -34,6 +34,7 @@ static void absorb(decoder *d, const pass_report *report) {
     if (d->cached < d->count || !decoder_check_choices(d, &self->choice, 1)) return;
     if (d->options.logprobs) d->to.logprobs(d->to.context, (token_logprobs){&self->logprob, self->top});
     decoder_emit(d, &self->choice.pick, 1, NULL);
+    if (d->end.stop_id >= 0) d->end.stop_logprob = self->logprob;
 }
 
 static void free_autoregressive(decoder *d) { free(d); }

@@ -43,30 +43,40 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
     options.seed = seed;
     gesso_request *request = NULL;
     gesso_error err;
-    if (request_submit(g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
+    if (!g->prompt_only && request_submit(g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
         refuse_error(&g->refusal, &err);
         return;
     }
-    g->choices[g->choice_count] =
-        (choice){.index = g->choice_count, .request = request, .end.prompt_tokens = p->tokens.count};
-    if ((options.logprobs || options.top_logprobs) &&
-        !(g->choices[g->choice_count].logprobs = calloc(1, sizeof(logprob_list))))
+    choice *c = &g->choices[g->choice_count];
+    *c = (choice){
+        .index = g->choice_count++, .request = request, .end = {.stop_id = -1, .prompt_tokens = p->tokens.count}};
+    if ((options.logprobs || options.top_logprobs) && !(c->logprobs = calloc(1, sizeof *c->logprobs)))
         refuse_no_memory(&g->refusal);
-    g->choice_count++;
-    if (request_descriptor(request) < 0)
+    if (g->prompt_only) {
+        c->end.finish = GESSO_FINISH_LENGTH;
+        c->ended = g->over = true;
+        metrics_add(g->server->metrics, COUNT_PROMPT_TOKENS, p->tokens.count);
+    } else if (request_descriptor(request) < 0) {
         refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");
+    }
+}
+
+void generation_check_choices(generation *g, size_t prompts) {
+    if (g->replies_per_prompt > CHOICES_MAX || g->choice_count + prompts * g->replies_per_prompt > CHOICES_MAX)
+        refuse_field(&g->refusal, "n", "times the number of prompts may be at most %d", CHOICES_MAX);
+}
+
+void generation_check_prompt(generation *g, const prompt *p) {
+    const size_t most = engine_info(g->server->served.model->engine)->context - !g->prompt_only;
+    if (g->refusal.status || p->tokens.count <= most) return;
+    /* Coding agents look for this code, or these words, and then shorten their history. */
+    refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "prompt is too long: %zu tokens > %zu maximum", p->tokens.count, most);
+    g->refusal.code = "context_length_exceeded";
 }
 
 void generation_submit(generation *g, const prompt *p) {
-    const size_t most = engine_info(g->server->served.model->engine)->context - 1;
-    if (!g->refusal.status && p->tokens.count > most) {
-        /* Coding agents look for this code, or these words, and then shorten their history. */
-        refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "prompt is too long: %zu tokens > %zu maximum", p->tokens.count,
-               most);
-        g->refusal.code = "context_length_exceeded";
-    }
-    if (g->choice_count + g->replies_per_prompt > CHOICES_MAX)
-        refuse_field(&g->refusal, "n", "times the number of prompts may be at most %d", CHOICES_MAX);
+    generation_check_prompt(g, p);
+    generation_check_choices(g, 1);
     for (size_t i = 0; i < g->replies_per_prompt && !g->refusal.status; i++) submit_choice(g, p, g->options.seed + i);
 }
 

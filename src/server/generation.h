@@ -67,7 +67,8 @@ struct generation {
     sampling_lists lists;
     size_t replies_per_prompt;
     bool streamed, single_call;
-    json_t *notes; /* the protocol's own; an object */
+    bool prompt_only; /* each choice ends as it is submitted, and has no request */
+    json_t *notes;    /* the protocol's own; an object */
 
     choice *choices; /* [CHOICES_MAX] at most */
     size_t choice_count, choice_capacity, ended_count;
@@ -82,6 +83,9 @@ struct generation {
 /* The whole of a route: reads the request, generates, and answers. */
 void generation_run(exchange *x, const protocol *p);
 
+/* What generation_submit checks, for a protocol that has work to do before it. */
+void generation_check_choices(generation *g, size_t prompts);
+void generation_check_prompt(generation *g, const prompt *p);
 /* Starts `replies_per_prompt` replies. Does nothing once the request is refused. */
 void generation_submit(generation *g, const prompt *p);
 /* Renders a chat, as conversation_prepare takes it, and submits that. Takes the reference. */
