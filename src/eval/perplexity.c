@@ -8,14 +8,14 @@
 
 typedef struct {
     const passages *rows;
-    size_t targets, batch; /* a row's first token is no target */
-    float *logprobs;       /* [batch, targets] */
+    size_t targets, window; /* a row's first token is no target */
+    float *logprobs;        /* [window, targets] */
     moments losses;
     measurement *result;
 } perplexity_job;
 
 static float *logprobs_of(const perplexity_job *job, size_t row) {
-    return job->logprobs + row % job->batch * job->targets;
+    return job->logprobs + row % job->window * job->targets;
 }
 
 static gesso_status start_row(void *context, size_t row, const decoder_model *m, const listener *to, decoder **out,
@@ -41,13 +41,14 @@ static gesso_status take_row(void *context, size_t row, const gesso_end *end, ge
                                 sum / (double)job->targets, err);
 }
 
-gesso_status perplexity_measure(engine *e, const passages *rows, size_t batch, watcher watch, measurement *out,
+gesso_status perplexity_measure(engine *e, const passages *rows, size_t window, watcher watch, measurement *out,
                                 gesso_error *err) {
     out->task = "perplexity";
     perplexity_job job = {
-        .rows = rows, .targets = passage_length(rows, 0) - 1, .batch = size_min(batch, rows->count), .result = out};
-    if (!(job.logprobs = calloc(job.batch * job.targets, sizeof *job.logprobs))) return error_no_memory(err);
-    const gesso_status status = series_run(e, &(series){rows->count, job.batch, &job, start_row, take_row, watch}, err);
+        .rows = rows, .targets = passage_length(rows, 0) - 1, .window = size_min(window, rows->count), .result = out};
+    if (!(job.logprobs = calloc(job.window * job.targets, sizeof *job.logprobs))) return error_no_memory(err);
+    const gesso_status status =
+        series_run(e, &(series){rows->count, job.window, &job, start_row, take_row, watch}, err);
     free(job.logprobs);
     TRY(status);
 

@@ -6,7 +6,7 @@
 #include "eval/corpus.h"
 #include "eval/measurement.h"
 
-/* The rows have one length, of 2 or more. `batch` of them are in flight at once. An item is a row, and its score is its
- * mean loss. */
-gesso_status perplexity_measure(engine *e, const passages *rows, size_t batch, watcher watch, measurement *out,
+/* The rows have one length, of 2 or more. `window` of them are in flight at once. An item is a row, and its score is
+ * its mean loss. */
+gesso_status perplexity_measure(engine *e, const passages *rows, size_t window, watcher watch, measurement *out,
                                 gesso_error *err);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "decode/score.h"
+#include "engine/series.h"
 #include "server/waiting.h"
 
 void echo_free(echo *e) {

@@ -1,0 +1,81 @@
+"""/v1/embeddings and `gesso embed`. tests/eval/test_against_transformers.py has their values."""
+
+import base64
+import math
+import struct
+
+import openai
+import pytest
+
+from support.eval_data import GEMMA, SAVED_FORMS, write_jsonl
+from support.serving import Server
+
+ROUTE = "/v1/embeddings"
+TEXTS = ["a", "a longer one", "Café 🎨"]
+
+
+def vectors(reply):
+    return [item["embedding"] for item in reply["data"]]
+
+
+def test_the_official_client_gets_what_the_command_prints(gemma, gesso):
+    client = openai.OpenAI(base_url=f"{gemma.url}/v1", api_key="none")
+    raw = client.embeddings.with_raw_response.create(model="tiny/model", input=TEXTS)
+    sent, reply = raw.http_response.json(), raw.parse()
+    printed = gesso.run("embed", GEMMA, "--json", stdin="\n".join(TEXTS)).json
+    assert printed["usage"] == sent["usage"] and printed["object"] == "list"
+    for index, (item, want) in enumerate(zip(reply.data, vectors(printed), strict=True)):
+        assert item.index == index and item.embedding == pytest.approx(want, abs=1e-7)
+        assert list(struct.unpack("<128f", base64.b64decode(vectors(sent)[index]))) == item.embedding
+        assert math.hypot(*item.embedding) == pytest.approx(1)
+
+
+def test_instruction_dimensions_and_usage(gemma, gesso):
+    reply = gemma.post(ROUTE, {"input": "Rome", "instruction": "Find it", "dimensions": 8}).json
+    spelled = "Instruct: Find it\nQuery:Rome"
+    [whole] = vectors(gemma.post(ROUTE, {"input": spelled, "instruction": ""}).json)
+    assert vectors(reply)[0] == pytest.approx([x / math.hypot(*whole[:8]) for x in whole[:8]], abs=1e-6)
+    tokens = len(gesso.run("tokenize", GEMMA, "--no-special", "--json", stdin=spelled).json["ids"]) + 1
+    assert reply["usage"] == {"prompt_tokens": tokens, "total_tokens": tokens}
+    line = gesso.run("embed", GEMMA, "--text", "Rome", "--instruction", "Find it", "--dimensions", 8).json
+    assert line == pytest.approx(vectors(reply)[0], abs=1e-7)
+
+
+def test_many_inputs_share_passes():
+    texts = [f"text {i}" for i in range(300)]
+    with Server("tiny-gemma4") as server:
+        together = vectors(server.post(ROUTE, {"input": texts}).json)
+        assert server.wait_for(requests_running=0, cache_pages=0)["passes_total"] < len(texts) / 8
+        for i in (0, 150, 299):
+            assert vectors(server.post(ROUTE, {"input": texts[i]}).json)[0] == pytest.approx(together[i], abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({"input": None}, "input"),
+        ({"input": []}, "from 1 to"),
+        ({"input": ["a", 3]}, "string"),
+        ({"input": ["a", "\x01" * 9000]}, "input 2 of 2"),
+        ({"dimensions": 129}, "at most 128"),
+        ({"encoding_format": "hex"}, "encoding_format"),
+    ],
+)
+def test_refusals(gemma, fields, words):
+    answer = gemma.post(ROUTE, {"input": "a"} | fields)
+    assert words in answer.refusal(400) and answer.json["error"]["type"] == "invalid_request_error"
+
+
+def test_a_diffusion_model_is_refused(diffusion):
+    assert "diffusion" in diffusion.post(ROUTE, {"input": "a"}).refusal(400)
+
+
+def test_the_command_reads_files_as_people_save_them(gesso, tmp_path):
+    want = gesso.run("embed", GEMMA, *(word for text in TEXTS for word in ("--text", text))).out
+    assert len(want.splitlines()) == 3
+    for name, form in SAVED_FORMS.items():
+        assert gesso.run("embed", GEMMA, stdin=form("\n".join(TEXTS) + "\n")).out == want, name
+    rows = write_jsonl(tmp_path / "texts.JSONL", [{"text": text} for text in TEXTS])
+    assert gesso.run("embed", GEMMA, "--input", rows).out == want
+    assert "standard input:2: " in gesso.fails("embed", GEMMA, stdin=b"a\ncaf\xe9\n")
+    assert "no text" in gesso.fails("embed", GEMMA)
