@@ -4,11 +4,11 @@
 
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/unicode.h"
+#include "text/trim.h"
 
 excerpt trimmed(excerpt text) {
-    const size_t lead = leading_space(text.data, text.length);
-    text = (excerpt){text.data + lead, text.length - lead};
-    return (excerpt){text.data, text.length - trailing_space(text.data, text.length)};
+    const text_range kept = text_trimmed(text.data, text.length);
+    return (excerpt){text.data + kept.start, kept.end - kept.start};
 }
 
 excerpt stripped(excerpt text, char left, char right) {

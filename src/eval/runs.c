@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/folder.h"
 #include "base/machine.h"
+#include "base/text.h"
 #include "eval/excerpt.h"
 #include "eval/moments.h"
 
@@ -22,9 +23,8 @@ static double weights_gib(const char *folder) {
     for (size_t i = 0; i < entries.count; i++) {
         char path[PATH_MAX];
         struct stat info;
-        excerpt name = excerpt_of(entries.names[i]);
-        if (take_suffix(&name, ".safetensors") && path_join(path, folder, entries.names[i], NULL) == GESSO_OK &&
-            stat(path, &info) == 0)
+        if (text_ends_with(entries.names[i], ".safetensors") &&
+            path_join(path, folder, entries.names[i], NULL) == GESSO_OK && stat(path, &info) == 0)
             bytes += (double)info.st_size;
     }
     name_list_free(&entries);

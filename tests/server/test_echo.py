@@ -1,19 +1,27 @@
 """/v1/completions as a scorer: batches, `echo` and the prompt's logprobs, against what transformers recorded."""
 
 import json
+import shutil
 
 import openai
 import pytest
+import tokenizers
 
 from support.serving import COMPLETIONS, MODELS, Server
 
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for this route
 CASES = json.loads((MODELS / "expected" / "tiny-gemma4.generation.json").read_text(encoding="utf-8"))["cases"]
 SHORT = [case for case in CASES if len(case["generated"]) < 60 and case["finish_reason"] == "stop"][:5]
 
 
 @pytest.fixture(scope="module")
-def exact():
-    with Server("tiny-gemma4", "--precision", "exact", "--context", 512, "--prefill-step-size", 32) as server:
+def exact(tmp_path_factory):
+    """tiny-gemma4, with a tokenizer that adds a BOS."""
+    folder = shutil.copytree(MODELS / "tiny-gemma4", tmp_path_factory.mktemp("echo") / "tiny-gemma4")
+    tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.post_processor = tokenizers.processors.TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 2)])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    with Server(folder, "--precision", "exact", "--context", 512, "--prefill-step-size", 32) as server:
         yield server
 
 
