@@ -121,7 +121,7 @@ static void test_each_instruction(void **state) {
         {"keywords:letter_frequency", "{'letter': '#', 'let_frequency': 2, 'let_relation': 'at least'}", "#a #b", "#a"},
         {"language:response_language", "{'language': 'hi'}", "नमस्ते दुनिया, ok", "Hello world, जी"},
         {"language:response_language", "{'language': 'ja'}", "日本語です。", "123"},
-        {"length_constraints:number_words", "{'num_words': 4, 'relation': 'less than'}", "a-b ç", "it's a-b"},
+        {"length_constraints:number_words", "{'num_words': 4, 'relation': 'less than'}", "a-b नमस्ते", "it's a-b"},
         {"length_constraints:number_sentences", "{'num_sentences': 3, 'relation': 'at least'}", "A. B?! C",
          "A 3.5. B. "},
         {"length_constraints:number_paragraphs", "{'num_paragraphs': 2}", "***a\n***\nb***", "a *** *** b"},

@@ -92,7 +92,10 @@ static bool is_in_language(const trial *t) {
 
 /* ---- Length ---- */
 
-static bool has_word_count(const trial *t) { return within_bound(t, count_of(t, "\\w+")); }
+/* Unicode's word characters. PCRE2's \w leaves out the marks, and would split a Hindi word at its vowels. */
+static bool has_word_count(const trial *t) {
+    return within_bound(t, count_of(t, "[\\p{L}\\p{M}\\p{Nd}\\p{Nl}\\p{Pc}\\x{200C}\\x{200D}]+"));
+}
 
 /* Approximate. */
 static bool has_sentence_count(const trial *t) {
