@@ -17,6 +17,7 @@ void echo_free(echo *e) {
 typedef struct {
     echo *prompts[CHOICES_MAX]; /* those with a second token */
     size_t top_count;
+    const char *adapter;
 } scoring;
 
 static gesso_status start_prompt(void *context, size_t index, const decoder_model *m, const listener *to, decoder **out,
@@ -30,13 +31,15 @@ static gesso_status start_prompt(void *context, size_t index, const decoder_mode
     if (!e->logprobs || !e->top) return error_no_memory(err);
     const logprob_query wanted = {
         .id_count = 1, .ids = tokens->ids + 1, .of_ids = e->logprobs, .top_count = job->top_count, .top = e->top};
-    return score_new(m, &(score_request){.tokens = tokens->ids, .count = rows, .logprobs = wanted, .keep = true}, to,
-                     out, err);
+    const score_request request = {.tokens = tokens->ids, .count = rows, .logprobs = wanted, .keep = true};
+    TRY(score_new(m, &request, to, out, err));
+    (*out)->options.adapter = job->adapter;
+    return GESSO_OK;
 }
 
 void echo_score(generation *g, echo *prompts, size_t count) {
     engine *e = g->server->served.model->engine;
-    scoring job = {.top_count = g->options.top_logprobs};
+    scoring job = {.top_count = g->options.top_logprobs, .adapter = g->options.adapter};
     client_watch client = {.server = g->server, .socket = g->socket};
     series work = {
         .window = series_window(e), .context = &job, .make = start_prompt, .watch = {client_is_waiting, &client}};
