@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from support.adapters import random_adapter
 from support.eval_data import DIFFUSION, GEMMA, SAVED_FORMS, TEXTS, write_jsonl
 
 
@@ -58,6 +59,16 @@ def test_kl_of_a_model_with_itself_is_zero_and_an_arm_is_the_candidates(gesso, s
         assert (same["prompts"], same["positions"]) == (6, 120)
     assert kl("--precision", "exact")["kl_mean"] > 0
     assert gesso.run("evals", "--json").json["runs"][0]["kl_ref"] == str(GEMMA)
+
+
+def test_an_adapter_is_an_arm(gesso, samples, tmp_path):
+    adapter, fused = tmp_path / "adapter", tmp_path / "fused"
+    random_adapter(GEMMA, adapter, seed=1)
+    gesso.run("fuse", GEMMA, "--adapter", adapter, "--save-path", fused)
+    flags = ["--data-path", samples, "--sequence-length", 16, "--adapter", adapter, "--json"]
+    from_base, from_fused = (gesso.run("kl", reference, GEMMA, *flags).json["kl_mean"] for reference in (GEMMA, fused))
+    assert from_fused < from_base / 20
+    assert gesso.run("evals", "--json").json["runs"][0]["config_json"]["arm"] == {"adapter": [str(adapter)]}
 
 
 def test_refusals(gesso, samples, tmp_path):

@@ -7,6 +7,7 @@ import openai
 import pytest
 import tokenizers
 
+from support.adapters import random_adapter
 from support.serving import COMPLETIONS, MODELS, Server
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client's word for this route
@@ -71,6 +72,18 @@ def test_offsets_point_into_the_text_and_a_stream_gives_the_same(exact, max_toke
         assert "".join(chunk.text for chunk in own) == choice.text
         assert [t for chunk in own if chunk.logprobs for t in chunk.logprobs.tokens] == choice.logprobs.tokens
         assert [chunk.finish_reason for chunk in own if chunk.finish_reason] == [choice.finish_reason]
+
+
+def test_a_prompt_is_scored_with_its_requests_adapter(tmp_path):
+    random_adapter(MODELS / "tiny-gemma4", tmp_path / "random", seed=1)
+    case = SHORT[0]
+    prompt = [*case["prompt_ids"], case["top_ids"][0][3]]
+    with Server("tiny-gemma4", "--precision", "exact", "--adapter", tmp_path / "random") as server:
+        replies = [
+            complete(server, prompt=prompt, logprobs=0, max_tokens=0, extra_body={"adapter": a}) for a in (None, "none")
+        ]
+    adapted, plain = (reply.choices[0].logprobs.token_logprobs[-1] for reply in replies)
+    assert plain == pytest.approx(case["top_logprobs"][0][3], abs=2e-3) and abs(adapted - plain) > 0.02
 
 
 def test_a_prompt_may_be_one_token_or_fill_the_context(exact):
