@@ -202,9 +202,10 @@ static gesso_status read_rows(data_file *f, row_check *check, void *context, jso
 gesso_status jsonl_read(const char *path, row_check *check, void *context, json_t **out, gesso_error *err) {
     *out = NULL;
     data_file *f = NULL;
-    TRY(data_file_open(path, &f, err));
+    gesso_status status = data_file_open(path, &f, err);
+    if (!f) return status;
     json_t *rows = json_array();
-    const gesso_status status = rows ? read_rows(f, check, context, rows, err) : error_no_memory(err);
+    status = rows ? read_rows(f, check, context, rows, err) : error_no_memory(err);
     data_file_close(f);
     if (status == GESSO_OK)
         *out = rows;
