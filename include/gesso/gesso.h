@@ -83,6 +83,9 @@ typedef struct {
     const char *const
         *adapters; /* folders of LoRA adapters: mounted under their names, and stacked for every request */
     size_t adapter_count;
+    size_t kv_bits, kv_group_size; /* quantize every layer's cache to 4 or 8 bits, by default in groups of 64 */
+    const char *kv_config;     /* or as this file says, layer by layer; "auto": the checkpoint's own, if it has one */
+    size_t quantized_kv_start; /* the positions before this stay unquantized */
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})

@@ -107,7 +107,20 @@ typedef struct {
     image_sight images;
     size_t cache_kind;
     size_t page_offset; /* bytes from the start of a page to this layer's part, which is page_bytes long */
+    /* With 4 or 8 bits, each token's keys and values are cached as MLX affine groups along the head, with float16
+     * scales and biases. A sequence's first `plain_pages` stay unquantized, and have the layer at an offset of their
+     * own. */
+    size_t cache_bits, cache_group;
+    size_t plain_pages, plain_page_offset;
 } attention_shape;
+
+static inline bool page_is_quantized(const attention_shape *a, size_t position) {
+    return a->cache_bits && position / PAGE_TOKENS >= a->plain_pages;
+}
+
+static inline size_t offset_in_page(const attention_shape *a, size_t position) {
+    return position / PAGE_TOKENS < a->plain_pages ? a->plain_page_offset : a->page_offset;
+}
 
 /* For every row of the batch: norms and rotates q and k, writes k and v to the pages, and attends. */
 typedef struct {
@@ -177,6 +190,7 @@ typedef struct {
     size_t heads, head_dim;
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
+    bool quantized_cache;
 } backend_limits;
 
 enum { DEVICE_NAME_MAX = 128 };

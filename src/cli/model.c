@@ -18,6 +18,11 @@ static const flag model_rows[] = {
     {"memory-budget", FLAG_BYTES, MODEL(memory_budget), "SIZE", "for weights, scratch and cache, such as 24G"},
     {"chat-template", FLAG_TEXT, MODEL(chat_template), "FILE", "use this template, not the checkpoint's"},
     {"adapter", FLAG_TEXTS, MODEL(adapters), "DIR", "apply a LoRA adapter (repeatable)"},
+    {"kv-bits", FLAG_COUNT, MODEL(kv_bits), "4|8", "quantize the cache"},
+    {"kv-group-size", FLAG_COUNT, MODEL(kv_group_size), "N", "32, 64 (the default) or 128"},
+    {"kv-config", FLAG_TEXT, MODEL(kv_config), "FILE|auto", "quantize the cache layer by layer"},
+    {"quantized-kv-start", FLAG_COUNT, MODEL(quantized_kv_start), "N",
+     "leave the cache of this many first tokens as it is"},
     {"image-tokens", FLAG_COUNT, MODEL(image_tokens), "N", "the most that an image takes; default: the checkpoint's"},
     {"fetch-images", FLAG_CHOICE, MODEL(fetch_images), "none|public|any", "the image URLs to follow; default: none"},
 };

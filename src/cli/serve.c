@@ -120,6 +120,7 @@ static gesso_status open_model(void *context, const char *name, const char *fold
     if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
         open.chat_template = NULL;
         open.adapter_count = 0;
+        if (open.kv_config) open.kv_config = "auto";
     }
     TRY(gesso_model_open(&open, &out->model, err));
     const gesso_model_info *info = gesso_model_describe(out->model);

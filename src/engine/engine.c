@@ -226,6 +226,11 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
                               .full_layers = m->layer_count - sliding_layers,
                               .sliding_layers = sliding_layers,
                               .exact = options->precision == GESSO_PRECISION_EXACT};
+    e->stats.cache_by_file = m->cache_by_file;
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
+        e->stats.kv4_layers += l->attention.cache_bits == 4;
+        e->stats.kv8_layers += l->attention.cache_bits == 8;
+    }
     e->info = (gesso_model_info){.family = m->family,
                                  .device = e->place.be->name,
                                  .kernels = e->place.be->kernels,

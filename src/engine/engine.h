@@ -20,7 +20,8 @@ typedef struct {
     size_t memory_budget, usable_bytes; /* as asked for, or 0; and as found */
     size_t prefix_budget;
     size_t full_layers, sliding_layers;
-    bool exact;
+    size_t kv4_layers, kv8_layers; /* of those, the ones with a quantized cache */
+    bool cache_by_file, exact;
 
     /* As of the end of the last pass. */
     size_t running, waiting;

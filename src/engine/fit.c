@@ -48,12 +48,18 @@ static double predict_speed(const fitting *f, const backend_limits *limits, cons
     return efficiency * rows / (PASSES_PER_BLOCK * fmax(reading_s, operations / device->flops));
 }
 
+/* Of a sequence's first tokens, without what their last page leaves empty. */
+static size_t token_bytes(const cache *c, size_t kind, size_t tokens) {
+    const size_t pages = tokens / PAGE_TOKENS;
+    return cache_range_bytes(c, kind, 0, pages) +
+           cache_range_bytes(c, kind, pages, pages + 1) * (tokens % PAGE_TOKENS) / PAGE_TOKENS;
+}
+
 static fit_point fit_at(const fitting *f, size_t context) {
     const placement p = placement_measure(f->m, f->options, f->be, context);
-    const size_t *bytes = p.pages.page_bytes;
     fit_point at = {.context = context, .weight_bytes = p.weight_bytes};
-    at.kv_bytes =
-        (bytes[CACHE_FULL] * context + bytes[CACHE_SLIDING] * size_min(context, p.pages.window)) / PAGE_TOKENS;
+    at.kv_bytes = token_bytes(&p.pages, CACHE_FULL, context) +
+                  token_bytes(&p.pages, CACHE_SLIDING, size_min(context, p.pages.window));
     at.total_bytes =
         p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context) + f->report->facts.runtime_bytes;
     if (is_cpu(f->be) && !f->m->source.synthetic) at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;

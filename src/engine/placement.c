@@ -50,7 +50,7 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     const model_footprint bytes = model_measure(m, be, &p.limits);
     p.weight_bytes = bytes.weights;
     p.scratch_bytes = bytes.scratch + p.max_requests * p.signal_bytes;
-    p.pages = (cache){.be = be, .window = p.limits.window};
+    p.pages = (cache){.be = be, .plain_pages = m->layers->attention.plain_pages, .window = p.limits.window};
     memcpy(p.pages.page_bytes, bytes.page, sizeof bytes.page);
     return p;
 }

@@ -19,14 +19,14 @@ struct page {
 
 struct slab {
     slab *next;
-    size_t kind, count, in_use;
+    size_t pool, count, in_use;
     page pages[];
 };
 
 /* ---- The pools ---- */
 
-static bool add_slab(cache *c, size_t kind) {
-    const size_t bytes = c->page_bytes[kind], affordable = (c->budget - c->held_bytes) / bytes;
+static bool add_slab(cache *c, size_t pool) {
+    const size_t bytes = c->page_bytes[pool], affordable = (c->budget - c->held_bytes) / bytes;
     const size_t count = size_min(size_min(div_up(SLAB_BYTES, bytes), SLAB_PAGES_MAX), div_up(affordable, 8));
     slab *s = count ? calloc(1, sizeof *s + count * sizeof(page)) : NULL;
     char *memory = s ? c->be->ops->allocate(c->be, count * bytes) : NULL;
@@ -35,21 +35,21 @@ static bool add_slab(cache *c, size_t kind) {
         return false;
     }
     s->next = c->slabs;
-    s->kind = kind;
+    s->pool = pool;
     s->count = count;
     c->slabs = s;
     c->held_bytes += count * bytes;
     for (size_t i = count; i--;) {
-        s->pages[i] = (page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[kind]};
-        c->spare[kind] = &s->pages[i];
+        s->pages[i] = (page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[pool]};
+        c->spare[pool] = &s->pages[i];
     }
     return true;
 }
 
-/* Gives back the slabs that are wholly spare, so that one kind's past needs cannot starve the other. */
+/* Gives back the slabs that are wholly spare, so that one pool's past needs cannot starve the others. */
 static void drop_idle_slabs(cache *c) {
-    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
-        for (page **link = &c->spare[kind]; *link;) {
+    for (size_t pool = 0; pool < CACHE_POOLS; pool++)
+        for (page **link = &c->spare[pool]; *link;) {
             if ((*link)->owner->in_use)
                 link = &(*link)->next_spare;
             else
@@ -61,7 +61,7 @@ static void drop_idle_slabs(cache *c) {
             continue;
         }
         *link = s->next;
-        c->held_bytes -= s->count * c->page_bytes[s->kind];
+        c->held_bytes -= s->count * c->page_bytes[s->pool];
         c->be->ops->release(c->be, s->pages[0].memory);
         free(s);
     }
@@ -76,13 +76,13 @@ bool cache_give_up(cache *c, size_t bytes) {
     return true;
 }
 
-static page *page_take(cache *c, size_t kind) {
-    if (!c->spare[kind] && !add_slab(c, kind)) {
+static page *page_take(cache *c, size_t pool) {
+    if (!c->spare[pool] && !add_slab(c, pool)) {
         drop_idle_slabs(c);
-        if (!add_slab(c, kind)) return NULL;
+        if (!add_slab(c, pool)) return NULL;
     }
-    page *p = c->spare[kind];
-    c->spare[kind] = p->next_spare;
+    page *p = c->spare[pool];
+    c->spare[pool] = p->next_spare;
     p->references = 1;
     p->owner->in_use++;
     c->pages_in_use++;
@@ -91,16 +91,23 @@ static page *page_take(cache *c, size_t kind) {
 
 static void page_drop(cache *c, page *p) {
     if (--p->references) return;
-    p->next_spare = c->spare[p->owner->kind];
-    c->spare[p->owner->kind] = p;
+    p->next_spare = c->spare[p->owner->pool];
+    c->spare[p->owner->pool] = p;
     p->owner->in_use--;
     c->pages_in_use--;
+}
+
+static size_t bytes_of(const cache *c, const page *p) { return c->page_bytes[p->owner->pool]; }
+
+size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end) {
+    const size_t plain = size_min(size_max(c->plain_pages, first), end) - first;
+    return plain * c->page_bytes[CACHE_KINDS + kind] + (end - first - plain) * c->page_bytes[kind];
 }
 
 size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows) {
     const size_t pages = div_up(tokens, PAGE_TOKENS),
                  sliding = size_min(pages, div_up(c->window + rows, PAGE_TOKENS) + 1);
-    return pages * c->page_bytes[CACHE_FULL] + sliding * c->page_bytes[CACHE_SLIDING];
+    return cache_range_bytes(c, CACHE_FULL, 0, pages) + cache_range_bytes(c, CACHE_SLIDING, 0, sliding);
 }
 
 /* ---- Sequences ---- */
@@ -124,7 +131,7 @@ gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t 
         for (size_t i = size_min(position / PAGE_TOKENS, t->end); i < end; i++) {
             page *shared = i < t->end ? t->pages[i] : NULL;
             if (shared && shared->references == 1) continue;
-            page *own = page_take(c, kind);
+            page *own = page_take(c, i < c->plain_pages ? CACHE_KINDS + kind : kind);
             if (!own)
                 return error_set(err, GESSO_NO_MEMORY, "%s has no room to cache %zu tokens; raise the memory budget",
                                  c->be->name, position + rows);
@@ -132,7 +139,7 @@ gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t 
             t->end = size_max(t->end, i + 1);
             if (!shared) continue;
             page_drop(c, shared);
-            TRY(c->be->ops->copy(c->be, own->memory, shared->memory, c->page_bytes[kind], err));
+            TRY(c->be->ops->copy(c->be, own->memory, shared->memory, bytes_of(c, own), err));
         }
     }
     return GESSO_OK;
@@ -178,7 +185,7 @@ size_t cache_earliest_position(const cache *c, const cache_sequence *s) {
 size_t cache_sequence_bytes(const cache *c, const cache_sequence *s) {
     size_t bytes = 0;
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
-        bytes += (s->kinds[kind].end - s->kinds[kind].first) * c->page_bytes[kind];
+        bytes += cache_range_bytes(c, kind, s->kinds[kind].first, s->kinds[kind].end);
     return bytes;
 }
 
@@ -188,7 +195,7 @@ void cache_retain(cache *c, cache_sequence *s) {
         for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
             if (s->kinds[kind].pages[i]->retainers++) continue;
             c->retained_pages++;
-            c->retained_bytes += c->page_bytes[kind];
+            c->retained_bytes += bytes_of(c, s->kinds[kind].pages[i]);
         }
 }
 
@@ -197,7 +204,7 @@ static void stop_retaining(cache *c, const cache_sequence *s) {
         for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
             if (--s->kinds[kind].pages[i]->retainers) continue;
             c->retained_pages--;
-            c->retained_bytes -= c->page_bytes[kind];
+            c->retained_bytes -= bytes_of(c, s->kinds[kind].pages[i]);
         }
 }
 

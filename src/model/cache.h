@@ -5,19 +5,23 @@
 
 #include "backend/backend.h"
 
+/* With a quantized cache, a sequence's first pages may be plain. They come from a second pool of their kind. */
+enum { CACHE_POOLS = 2 * CACHE_KINDS };
+
 typedef struct page page;
 typedef struct slab slab;
 
 typedef struct {
     backend *be;
-    size_t page_bytes[CACHE_KINDS]; /* 0 for a kind that no layer has */
-    size_t window;                  /* of the sliding kind */
+    size_t page_bytes[CACHE_POOLS]; /* by kind, and then again for plain pages; 0 for a kind that no layer has */
+    size_t plain_pages;
+    size_t window; /* of the sliding kind */
     size_t budget;
     size_t held_bytes; /* taken from the device */
     size_t pages_in_use;
     size_t retained_pages, retained_bytes; /* of those, the ones that retained sequences hold */
     slab *slabs;
-    page *spare[CACHE_KINDS];
+    page *spare[CACHE_POOLS];
 } cache;
 
 /* One sequence's pages. Starts as {0}. */
@@ -36,7 +40,9 @@ void cache_free(cache *c);
 /* Takes `bytes` out of the budget for another use. False if pages in use are in the way. */
 bool cache_give_up(cache *c, size_t bytes);
 
-/* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads page_bytes and window. */
+/* The bytes of a sequence's pages [first, end) of one kind. */
+size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end);
+/* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads only the sizes. */
 size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows);
 
 /* Gives the sequence pages of its own for these positions, copying any that it shares. GESSO_NO_MEMORY leaves it

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "model/cache_scheme.h"
 #include "model/families/families.h"
 #include "sample/sampler.h"
 
@@ -96,7 +97,8 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
     read_defaults(generation, m);
     if (fault.kind != GESSO_OK) return error_set(err, fault.kind, "%s", fault.message);
 
-    return checkpoint_check_all_used(&m->source, b.root, err);
+    TRY(checkpoint_check_all_used(&m->source, b.root, err));
+    return cache_scheme_apply(m, options, err);
 }
 
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err) {

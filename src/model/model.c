@@ -26,6 +26,7 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
         limits.heads = size_max(limits.heads, l->attention.heads);
         limits.head_dim = size_max(limits.head_dim, l->attention.head_dim);
         limits.window = size_max(limits.window, l->attention.window);
+        limits.quantized_cache |= l->attention.cache_bits > 0;
         if (!l->router) continue;
         limits.experts = size_max(limits.experts, l->router->rows);
         limits.experts_per_row = size_max(limits.experts_per_row, l->experts_per_row);
@@ -46,11 +47,17 @@ size_t model_weight_bytes(const model *m, const backend *be, const backend_limit
     return bytes;
 }
 
+/* Adds a layer to the sizes of its pages. */
+static void grow_pages(const backend *be, attention_shape a, size_t page[2 * CACHE_KINDS]) {
+    page[a.cache_kind] += be->ops->page_bytes(be, &a);
+    a.cache_bits = 0;
+    page[CACHE_KINDS + a.cache_kind] += be->ops->page_bytes(be, &a);
+}
+
 model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits) {
     model_footprint bytes = {.weights = model_weight_bytes(m, be, limits),
                              .scratch = be->ops->scratch_bytes(be, limits) + forward_workspace_bytes(be, limits)};
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        bytes.page[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) grow_pages(be, l->attention, bytes.page);
     return bytes;
 }
 
@@ -77,9 +84,11 @@ gesso_status model_load_weights(model *m, backend *be, gesso_error *err) {
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
     m->be = be;
     m->limits = *limits;
+    size_t page[2 * CACHE_KINDS] = {0};
     for (layer *l = m->layers; l < m->layers + m->layer_count; l++) {
-        l->attention.page_offset = m->page_bytes[l->attention.cache_kind];
-        m->page_bytes[l->attention.cache_kind] += be->ops->page_bytes(be, &l->attention);
+        l->attention.page_offset = page[l->attention.cache_kind];
+        l->attention.plain_page_offset = page[CACHE_KINDS + l->attention.cache_kind];
+        grow_pages(be, l->attention, page);
     }
     TRY(be->ops->reserve(be, limits, err));
     if (!(m->workspace = be->ops->allocate(be, forward_workspace_bytes(be, limits))))

@@ -46,6 +46,8 @@ typedef struct {
     size_t canvas_length; /* 0 unless the model denoises */
     mlp self_conditioning;
 
+    bool cache_by_file; /* a kv_config.json chose the layers' cache_bits */
+
     vision_tower *vision; /* or NULL, with the reason beside it */
     gesso_error no_vision;
 
@@ -62,12 +64,11 @@ typedef struct {
     /* From model_load on. */
     backend *be;
     backend_limits limits;
-    size_t page_bytes[CACHE_KINDS];
     void *vector_memory, *workspace;
 } model;
 
 /* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
- * experts_touched and image_tokens. */
+ * experts_touched, image_tokens and the cache's quantization. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
 /* Before its backend is closed. Accepts NULL. */
 void model_free(model *m);
@@ -77,7 +78,7 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
 
 typedef struct {
     size_t weights, scratch;
-    size_t page[CACHE_KINDS]; /* 0 for a kind that no layer has */
+    size_t page[2 * CACHE_KINDS]; /* as a cache's page_bytes */
 } model_footprint;
 
 /* The bytes that the model would take on a backend. */

@@ -64,13 +64,27 @@ static void read_engine(const gesso_model *model, gesso_model_info *info, engine
     *stats = model ? engine_statistics(model->engine) : (engine_stats){0};
 }
 
+static json_t *cache_json(refusal *r, const engine_stats *e) {
+    const char *plain = e->exact ? "f32" : "bf16";
+    const char *mode = e->cache_by_file ? "mixed (kv_config.json)"
+                       : e->kv4_layers  ? "uniform-kv4"
+                       : e->kv8_layers  ? "uniform-kv8"
+                                        : plain;
+    const size_t quantized = e->kv4_layers + e->kv8_layers, others = e->full_layers + e->sliding_layers - quantized;
+    json_t *layers = json_object();
+    if (e->kv4_layers) put(r, layers, "kv4", count_json(e->kv4_layers));
+    if (e->kv8_layers) put(r, layers, "kv8", count_json(e->kv8_layers));
+    if (others || !quantized) put(r, layers, plain, count_json(others));
+    return json_pack("{ss so s{so so}}", "mode", mode, "layers", layers, "attention", "global",
+                     count_json(e->full_layers), "sliding_window", count_json(e->sliding_layers));
+}
+
 void route_stats(exchange *x) {
     const server *s = x->server;
     gesso_model_info info;
     engine_stats e;
     read_engine(s->served.model, &info, &e);
     const response_store_stats stored = response_store_statistics(s->responses);
-    const char *cache_type = e.exact ? "f32" : "bf16";
     refusal *r = &x->refusal;
     json_t *stats = json_object();
     put(r, stats, "server",
@@ -83,10 +97,7 @@ void route_stats(exchange *x) {
     put(r, stats, "response_store",
         json_pack("{so so so so}", "entries", count_json(stored.entries), "bytes", count_json(stored.bytes),
                   "max_bytes", count_json(stored.max_bytes), "ttl_ms", count_json(stored.ttl_ms)));
-    put(r, stats, "kv_quant",
-        json_pack("{ss s{so} s{so so}}", "mode", cache_type, "layers", cache_type,
-                  count_json(e.full_layers + e.sliding_layers), "attention", "global", count_json(e.full_layers),
-                  "sliding_window", count_json(e.sliding_layers)));
+    put(r, stats, "kv_quant", cache_json(r, &e));
     put(r, stats, "admission",
         json_pack("{so so so so}", "max_safe_context", count_json(info.context), "memory_budget_bytes",
                   e.memory_budget ? count_json(e.memory_budget) : json_null(), "usable_bytes",

@@ -1,6 +1,8 @@
 /* attention, against its formula in float64. Pages are private to a backend, so earlier passes fill them. */
 #include <stdio.h>
 
+#include "base/float16.h"
+#include "checkpoint/affine.h"
 #include "support/reference.h"
 
 enum { MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
@@ -24,6 +26,13 @@ typedef struct {
     } spans[MOST_SPANS];
     bool stale_nan; /* the pages come from a request that overflowed */
 } scenario;
+
+/* What a case may have beside those two. */
+typedef struct {
+    bool images; /* the last span is of 200 rows from position 90, and holds two */
+    image_sight sight;
+    size_t cache_bits, cache_group, plain_pages;
+} extras;
 
 /* Positions [first, end) of a sequence. Those before `cached` are written by earlier passes. */
 typedef struct {
@@ -98,6 +107,28 @@ static void poison_page(rig *r, const attention_shape *a, void *page) {
             &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
 }
 
+/* Replaces values by what their codes stand for. affine_quantize is itself checked against MLX. */
+static void round_to_codes(const attention_shape *a, double *x, size_t count) {
+    for (size_t first = 0; first < count; first += a->cache_group) {
+        float values[128] = {0};
+        uint8_t codes[128];
+        for (size_t i = 0; i < a->cache_group; i++) values[i] = (float)x[first + i];
+        const affine_factors f = affine_quantize(values, a->cache_group, a->cache_bits, codes);
+        for (size_t i = 0; i < a->cache_group; i++)
+            x[first + i] = (double)f16_to_f32(f32_to_f16(f.scale)) * codes[i] + f16_to_f32(f32_to_f16(f.bias));
+    }
+}
+
+/* Keys that are not turned reach the quantizer as they are given, so no rounding before it can change a code. */
+static void quantize_cache(rig *r, attention_shape *a, const extras *more) {
+    a->frequencies = rig_vector(r, a->head_dim / 2, 0, 0);
+    a->plain_pages = more->plain_pages;
+    a->plain_page_offset = a->page_offset;
+    a->cache_bits = more->cache_bits;
+    a->cache_group = more->cache_group;
+    a->page_offset = (LAYERS - 1) * r->be->ops->page_bytes(r->be, a);
+}
+
 static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool stale_nan) {
     const size_t dim = a->head_dim, width = qkv_width(a), tokens = s->end - s->first, kv = a->kv_heads * dim;
     s->qkv = rig_values(r, tokens * width, 1.7f);
@@ -114,12 +145,15 @@ static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool st
             reference_rotate(a, k + i, a->k_norm, position, s->keys + t * kv + i);
             if (a->normalize_values) reference_norm(s->values + t * kv + i, dim, NULL, EPSILON);
         }
+        if (!page_is_quantized(a, position)) continue;
+        round_to_codes(a, s->keys + t * kv, kv);
+        round_to_codes(a, s->values + t * kv, kv);
     }
     s->pages = (void **)rig_host(r, div_up(s->end, PAGE_TOKENS), sizeof(void *));
     const size_t first_page = span_first_key(&(span){.position = s->first}, 0, a->window) / PAGE_TOKENS;
     for (size_t page = first_page; page < div_up(s->end, PAGE_TOKENS); page++) {
-        s->pages[page] = rig_device(r, LAYERS * r->be->ops->page_bytes(r->be, a), 0x42);
-        if (stale_nan) poison_page(r, a, s->pages[page]);
+        s->pages[page] = rig_device(r, offset_in_page(a, page * PAGE_TOKENS) / (LAYERS - 1) * LAYERS, 0x42);
+        if (stale_nan && !a->plain_pages) poison_page(r, a, s->pages[page]);
     }
 }
 
@@ -190,8 +224,7 @@ static void compare_span(rig *r, const attention_shape *a, const sequence *seq, 
     }
 }
 
-/* With `images`, the last span is of 200 rows from position 90, and holds two. */
-static void check_seeing(rig *r, const geometry *g, const scenario *c, bool images, image_sight sight) {
+static void check_with(rig *r, const geometry *g, const scenario *c, extras more) {
     static const image small = {.tokens = 5}, large = {.tokens = 140};
     static const placed_image shown[] = {{&small, 90}, {&large, 120}};
     span spans[MOST_SPANS] = {0};
@@ -212,12 +245,15 @@ static void check_seeing(rig *r, const geometry *g, const scenario *c, bool imag
     }
     limits.spans = count;
     limits.rows = size_max(rows, HISTORY_CHUNK);
-    if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu", c->name, g->heads, g->kv_heads, g->head_dim)) return;
+    if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu cache_bits=%zu", c->name, g->heads, g->kv_heads,
+                   g->head_dim, more.cache_bits))
+        return;
 
     attention_shape a = shape_of(r, g, c->window);
-    a.images = sight;
+    if (more.cache_bits) quantize_cache(r, &a, &more);
+    a.images = more.sight;
     spans[count - 1].images = shown;
-    spans[count - 1].image_count = images ? COUNT(shown) : 0;
+    spans[count - 1].image_count = more.images ? COUNT(shown) : 0;
     for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
         fill_sequence(r, &a, seq, c->stale_nan);
         write_history(r, &a, seq);
@@ -243,13 +279,13 @@ static void check_seeing(rig *r, const geometry *g, const scenario *c, bool imag
     rig_end(r);
 }
 
-static void check(rig *r, const geometry *g, const scenario *c) { check_seeing(r, g, c, false, IMAGES_CAUSAL); }
+static void check(rig *r, const geometry *g, const scenario *c) { check_with(r, g, c, (extras){0}); }
 
 static void check_images(rig *r, const geometry *g) {
     static const char *const names[] = {"images, causal", "images, seen ahead", "images, seen whole"};
     for (image_sight sight = IMAGES_CAUSAL; sight <= IMAGES_WHOLE; sight++)
-        check_seeing(r, g, &(scenario){names[sight], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
-                     true, sight);
+        check_with(r, g, &(scenario){names[sight], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
+                   (extras){.images = true, .sight = sight});
 }
 
 static void cases(rig *r) {
@@ -278,6 +314,10 @@ static void cases(rig *r) {
     for (size_t g = 0; g < COUNT(geometries); g++)
         for (size_t s = 0; s < COUNT(scenarios); s++) check(r, &geometries[g], &scenarios[s]);
 
+    for (size_t s = 0; !r->cuda && s < COUNT(scenarios); s++) { /* CUDA refuses a quantized cache */
+        const extras cache = {.cache_bits = s % 2 ? 4 : 8, .cache_group = 32U << s % 3, .plain_pages = s % 4 == 2};
+        check_with(r, &(geometry){4, 2, s % 3 ? 128 : 96, STYLE_LLAMA}, &scenarios[s], cache);
+    }
     for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
     check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 135}}, false});
     check(r, &(geometry){2, 1, 32, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 27}}, false});

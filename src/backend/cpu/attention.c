@@ -1,49 +1,23 @@
 /* Attention over the cache's pages, with a running softmax, so that no row of scores is ever whole.
  *
- * A page holds, for each KV head, keys [PAGE_TOKENS / PANEL, head_dim, PANEL] and then values [head_dim / PANEL,
- * PAGE_TOKENS, PANEL]. Both are panels, so both products are the float kernel reading memory in order. A query meets
- * the same pages in the same order whichever tile it is in, which keeps results independent of the batch. */
+ * A query meets the same pages in the same order whichever tile it is in, which keeps results independent of the batch.
+ */
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
 #include "backend/cpu/norm.h"
-#include "base/size.h"
+#include "backend/cpu/pages.h"
 
 enum { MOST_QUERIES = 48, ROWS_PER_WRITE = 16 };
 
 typedef struct {
     const cpu_backend *cpu;
     const attention_op *op;
-    dtype type;          /* of the cache */
     size_t group;        /* query heads for each KV head */
     size_t tile_queries; /* a query is one head of one row */
 } attention_job;
 
-static dtype cache_type(const cpu_backend *cpu) { return cpu->exact ? DTYPE_F32 : DTYPE_F16; }
-
-static size_t head_bytes(dtype type, size_t head_dim) {
-    return PAGE_TOKENS * (head_dim + round_up(head_dim, PANEL)) * dtype_bytes(type);
-}
-
-size_t cpu_page_bytes(const backend *be, const attention_shape *shape) {
-    return shape->kv_heads * head_bytes(cache_type((const cpu_backend *)be), shape->head_dim);
-}
-
-size_t cpu_attention_floats(size_t head_dim) { return MOST_QUERIES * (PAGE_TOKENS + round_up(head_dim, PANEL)); }
-
-static unsigned char *head_in_page(const attention_job *job, const span *s, size_t position, size_t kv_head) {
-    const attention_shape *shape = job->op->shape;
-    unsigned char *page = s->pages[shape->cache_kind][position / PAGE_TOKENS];
-    return page + shape->page_offset + kv_head * head_bytes(job->type, shape->head_dim);
-}
-
-/* Where dimension `dim` of a page's token lies, in values from the start of its head. */
-static size_t key_index(size_t head_dim, size_t token, size_t dim) {
-    return (token / PANEL * head_dim + dim) * PANEL + token % PANEL;
-}
-
-static size_t value_index(size_t head_dim, size_t token, size_t dim) {
-    return PAGE_TOKENS * head_dim + (dim / PANEL * PAGE_TOKENS + token) * PANEL + dim % PANEL;
+size_t cpu_attention_floats(size_t head_dim) {
+    return MOST_QUERIES * (PAGE_TOKENS + round_up(head_dim, PANEL)) + head_floats(head_dim);
 }
 
 /* ---- Writing ---- */
@@ -74,22 +48,6 @@ static void rotate(float *restrict x, const rotation *restrict by) {
         }
 }
 
-static void store_token(const attention_job *job, void *head, size_t token, const float *key, const float *value) {
-    const size_t dim = job->op->shape->head_dim;
-    if (job->type == DTYPE_F32) {
-        float *to = head;
-        for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = key[i];
-        for (size_t i = 0; i < dim; i++) to[value_index(dim, token, i)] = value[i];
-        return;
-    }
-    const row_kernels *kernels = job->cpu->kernels->rows;
-    uint16_t *to = head, halves[MOST_HEAD_DIM];
-    kernels->narrow(key, dim, halves);
-    for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = halves[i];
-    for (size_t i = 0; i < dim; i += PANEL)
-        kernels->narrow(value + i, size_min(PANEL, dim - i), to + value_index(dim, token, i));
-}
-
 static void write_row(const attention_job *job, size_t row) {
     const attention_op *op = job->op;
     const attention_shape *shape = op->shape;
@@ -112,7 +70,7 @@ static void write_row(const attention_job *job, size_t row) {
         norm_row(key, k, dim, shape->k_norm, op->epsilon);
         rotate(key, &turn);
         scale_row(value, v, dim, shape->normalize_values ? norm_factor(v, dim, op->epsilon) : 1);
-        store_token(job, head_in_page(job, s, position, h), position % PAGE_TOKENS, key, value);
+        page_store(job->cpu, shape, s, position, h, key, value);
     }
 }
 
@@ -156,17 +114,17 @@ static void weigh_scores(const row_kernels *kernels, query_set *set, size_t q, s
 }
 
 /* `next` is the head in the page that follows, or in this one again. */
-static void attend_page(const attention_job *job, query_set *set, const unsigned char *head, const unsigned char *next,
+static void attend_page(const attention_job *job, query_set *set, float_head head, const unsigned char *next,
                         size_t page_start) {
     const kernel_set *kernels = job->cpu->kernels;
-    const size_t dim = job->op->shape->head_dim, bytes = dtype_bytes(job->type);
+    const size_t dim = job->op->shape->head_dim, bytes = dtype_bytes(head.type);
     /* Tokens outside this range may hold anything, even NaN, so they must not be multiplied, not even by 0. */
     const size_t first = within_page(set->first_key[0], page_start);
     const size_t end = within_page(set->end_key[set->count - 1], page_start);
     for (size_t token = first / PANEL * PANEL; token < end; token += PANEL)
-        kernels->floats->multiply(&(tile){.w = head + key_index(dim, token, 0) * bytes,
+        kernels->floats->multiply(&(tile){.w = head.data + key_index(dim, token, 0) * bytes,
                                           .next = next + key_index(dim, token, 0) * bytes,
-                                          .format.type = job->type,
+                                          .format.type = head.type,
                                           .depth = dim,
                                           .x = set->queries,
                                           .rows = set->count,
@@ -178,9 +136,9 @@ static void attend_page(const attention_job *job, query_set *set, const unsigned
         weights[q] = set->scores + q * PAGE_TOKENS + first;
     }
     for (size_t i = 0; i < dim; i += PANEL)
-        kernels->floats->multiply(&(tile){.w = head + value_index(dim, first, i) * bytes,
+        kernels->floats->multiply(&(tile){.w = head.data + value_index(dim, first, i) * bytes,
                                           .next = next + value_index(dim, 0, i) * bytes,
-                                          .format.type = job->type,
+                                          .format.type = head.type,
                                           .depth = end - first,
                                           .x = weights,
                                           .rows = set->count,
@@ -220,9 +178,12 @@ static void attend_tile(void *context, size_t index, size_t worker) {
         set.top[q] = -INFINITY;
     }
     const size_t end = set.end_key[set.count - 1];
-    for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS)
-        attend_page(job, &set, head_in_page(job, s, start, kv_head),
-                    head_in_page(job, s, size_min(start + PAGE_TOKENS, end - 1), kv_head), start);
+    for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
+        const float_head head = head_as_floats(job->cpu, shape, s, start, kv_head, set.sums + set.count * set.stride);
+        const size_t later = size_min(start + PAGE_TOKENS, end - 1);
+        const bool expanded = page_is_quantized(shape, later); /* and then too short to be prefetched as floats */
+        attend_page(job, &set, head, expanded ? head.data : head_in_page(job->cpu, shape, s, later, kv_head), start);
+    }
     for (size_t q = 0; q < set.count; q++)
         scale_row((float *)job->op->out + offsets[q], set.sums + q * set.stride, dim, 1 / set.mass[q]);
 }
@@ -232,7 +193,6 @@ void cpu_attention(backend *be, const attention_op *op) {
     const batch *work = cpu->work;
     attention_job job = {.cpu = cpu,
                          .op = op,
-                         .type = cache_type(cpu),
                          .group = op->shape->heads / op->shape->kv_heads,
                          .tile_queries =
                              size_min(MOST_QUERIES, div_up(work->rows * op->shape->heads, pool_threads(cpu->team)))};

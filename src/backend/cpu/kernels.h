@@ -81,6 +81,13 @@ typedef struct {
     void (*multiply)(const tile *work);
 } integer_kernels;
 
+/* Lines of PANEL codes from a cache page, with float16 scales and biases. */
+typedef struct {
+    const uint8_t *codes;
+    size_t bits, lines;
+    const uint16_t *scales, *biases;
+} code_lines;
+
 typedef struct {
     /* For each row of sums [rows, PANEL]: first half = kind(first half) * second half. */
     void (*gate)(float *sums, size_t rows, activation kind);
@@ -96,6 +103,10 @@ typedef struct {
     softmax_sums (*exponentiate)(float *z, size_t count, float top, bool keep);
     /* Rounds to float16, and to its largest values rather than to infinity. `out` has room for whole panels. */
     void (*narrow)(const float *x, size_t count, uint16_t *out);
+    /* out [lines, PANEL]. Keys have factors for each place in a line, and a byte's two codes are of adjacent lines.
+     * Values have factors for each of PAGE_TOKENS lines, and a byte's two codes are half a line apart. */
+    void (*expand_keys)(const code_lines *from, float *out);
+    void (*expand_values)(const code_lines *from, float *out);
 } row_kernels;
 
 typedef struct {

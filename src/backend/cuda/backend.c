@@ -111,6 +111,8 @@ static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
 static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
     if (m->uses & USE_ADAPTER)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot apply adapters; use the CPU, or `gesso fuse`");
+    if (limits->quantized_cache)
+        return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot quantize the cache; use the CPU");
     if (limits->hidden > HIDDEN_MAX)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA takes a hidden size of at most %d, not %zu; use the CPU",
                          HIDDEN_MAX, limits->hidden);

@@ -16,3 +16,4 @@ INLINE floats load_bf16(const void *from) {
     return (floats)((uints)_mm256_cvtepu16_epi32(_mm_loadu_si128(from)) << 16);
 }
 INLINE void store_f16(void *to, floats v) { _mm_storeu_si128(to, _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT)); }
+INLINE uints load_bytes(const void *from) { return (uints)_mm256_cvtepu8_epi32(_mm_loadl_epi64(from)); }

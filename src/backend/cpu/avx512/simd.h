@@ -18,3 +18,4 @@ INLINE floats load_bf16(const void *from) {
 INLINE void store_f16(void *to, floats v) {
     _mm256_storeu_si256(to, _mm512_maskz_cvtps_ph(0xFFFF, v, _MM_FROUND_TO_NEAREST_INT));
 }
+INLINE uints load_bytes(const void *from) { return (uints)_mm512_cvtepu8_epi32(_mm_loadu_si128(from)); }

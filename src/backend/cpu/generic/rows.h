@@ -93,8 +93,45 @@ KERNEL void narrow(const float *x, size_t count, uint16_t *out) {
     }
 }
 
+INLINE floats expand(uints codes, floats scale, floats bias) {
+    return multiply_add(__builtin_convertvector((ints)codes, floats), scale, bias);
+}
+
+KERNEL void expand_keys(const code_lines *from, float *out) {
+    const code_lines c = *from;
+    for (size_t place = 0; place < PANEL; place += LANES) {
+        const floats scale = load_f16(c.scales + place), bias = load_f16(c.biases + place);
+        for (size_t line = 0; c.bits == 8 && line < c.lines; line++)
+            store(out + line * PANEL + place, expand(load_bytes(c.codes + line * PANEL + place), scale, bias));
+        for (size_t line = 0; c.bits == 4 && line < c.lines; line += 2) {
+            const uints pairs = load_bytes(c.codes + line / 2 * PANEL + place);
+            store(out + line * PANEL + place, expand(pairs & 15, scale, bias));
+            store(out + (line + 1) * PANEL + place, expand(pairs >> 4, scale, bias));
+        }
+    }
+}
+
+KERNEL void expand_values(const code_lines *from, float *out) {
+    const code_lines c = *from;
+    float scales[PAGE_TOKENS], biases[PAGE_TOKENS];
+    for (size_t line = 0; line < PAGE_TOKENS; line += LANES) {
+        store(scales + line, load_f16(c.scales + line));
+        store(biases + line, load_f16(c.biases + line));
+    }
+    for (size_t line = 0; line < PAGE_TOKENS; line++, out += PANEL) {
+        const floats scale = splat(scales[line]), bias = splat(biases[line]);
+        for (size_t place = 0; c.bits == 8 && place < PANEL; place += LANES)
+            store(out + place, expand(load_bytes(c.codes + line * PANEL + place), scale, bias));
+        for (size_t place = 0; c.bits == 4 && place < PANEL / 2; place += LANES) {
+            const uints pairs = load_bytes(c.codes + line * PANEL / 2 + place);
+            store(out + place, expand(pairs & 15, scale, bias));
+            store(out + place + PANEL / 2, expand(pairs >> 4, scale, bias));
+        }
+    }
+}
+
 #define ROW_KERNELS                                                                                                    \
     {                                                                                                                  \
         .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .find_at_least = find_at_least,         \
-        .exponentiate = exponentiate, .narrow = narrow                                                                 \
+        .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys, .expand_values = expand_values     \
     }

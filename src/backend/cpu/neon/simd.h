@@ -27,3 +27,5 @@ INLINE unsigned lanes_reaching(floats v, float bar) {
 INLINE floats load_f16(const void *from) { return (floats)vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(from))); }
 INLINE floats load_bf16(const void *from) { return (floats)vshll_n_u16(vld1_u16(from), 16); }
 INLINE void store_f16(void *to, floats v) { vst1_u16(to, vreinterpret_u16_f16(vcvt_f16_f32((float32x4_t)v))); }
+
+INLINE uints load_bytes(const uint8_t *from) { return (uints){from[0], from[1], from[2], from[3]}; }

@@ -39,3 +39,5 @@ INLINE void store_f16(void *to, floats v) {
     const uints bits = finite | ((uints)(size > 0x7F800000) & 0x7FFF) | ((uints)v >> 16 & 0x8000);
     for (size_t i = 0; i < LANES; i++) memcpy((f16 *)to + i, &(f16){(f16)bits[i]}, sizeof(f16));
 }
+
+INLINE uints load_bytes(const uint8_t *from) { return (uints){from[0], from[1], from[2], from[3]}; }
