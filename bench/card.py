@@ -17,7 +17,7 @@ GEOMETRY = Path(__file__).resolve().parent / "geometry"
 FOUR_BIT, BF16, QWEN = (
     GEOMETRY / f"{name}.json" for name in ("diffusiongemma-26b-4bit", "diffusiongemma-26b-bf16", "qwen3-8b-4bit")
 )
-KERNEL_TESTS = ["backend_linear", "backend_rows", "backend_attention", "backend_experts", "backend_head"]
+OPERATIONS = ["linear", "rows", "attention", "experts", "head", "logprobs", "sampling", "patches"]
 SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
 
 PROFILES = {
@@ -33,6 +33,8 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "skewed": (FOUR_BIT, SKEWED),
     "skewed, sm80": (FOUR_BIT, [*SKEWED, "--kernels", "sm80"]),
     "bf16, even": (BF16, []),
+    "NVFP4, skewed": (GEOMETRY / "diffusiongemma-26b-nvfp4.json", SKEWED),
+    "FP8, skewed": (GEOMETRY / "diffusiongemma-26b-fp8.json", SKEWED),
     "64-token canvas": (FOUR_BIT, ["--tokens", "64", "--prompt-tokens", "256", "--experts-touched", "84"]),
     "prefill of 4096": (FOUR_BIT, ["--prompt-tokens", "4096", "--steps", "2"]),
     "32768-token prompt": (FOUR_BIT, ["--prompt-tokens", "32768", "--rounds", "2"]),
@@ -45,7 +47,7 @@ SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s
 
 
 def check(build: Path) -> None:
-    tests = [subprocess.Popen([build / "tests" / name, "cuda"]) for name in KERNEL_TESTS]
+    tests = [subprocess.Popen([build / "tests" / f"backend_{name}", "cuda"]) for name in OPERATIONS]
     if any([test.wait() for test in tests]):
         raise SystemExit("a kernel test failed or was skipped, so no figure would count")
 

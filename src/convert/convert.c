@@ -9,24 +9,26 @@
 #include "base/staging.h"
 #include "checkpoint/affine.h"
 #include "checkpoint/writer.h"
+#include "convert/calibration.h"
 #include "convert/encode.h"
+#include "convert/mixed.h"
 
 enum { ROUND_WEIGHTS = 1 << 21 };
 
 typedef struct {
+    convert_options options; /* for mixed precision, with the lowest candidate as `bits` */
     plan p;
+    json_t *report;
     pool *team;
     convert_progress progress;
     buffer round, factors; /* `factors` holds a module's scales and then its biases, until its codes are written */
 } conversion;
 
 static gesso_status write_bytes(conversion *c, const void *data, size_t bytes, FILE *out, gesso_error *err) {
-    const convert_options *o = c->p.options;
     if (data) fwrite(data, 1, bytes, out);
     if (ferror(out)) return GESSO_OK; /* the caller reports it, from errno */
     c->progress.done += bytes;
-    if (!o->on_progress || o->on_progress(o->context, &c->progress)) return GESSO_OK;
-    return error_set(err, GESSO_IO, "the conversion was cancelled");
+    return plan_report(&c->p, &c->progress, err);
 }
 
 static gesso_status write_values(conversion *c, const planned_module *m, FILE *out, gesso_error *err) {
@@ -95,18 +97,34 @@ static gesso_status copy_files(const convert_options *o, const char *folder, ges
 static gesso_status fill_folder(void *context, const char *folder, gesso_error *err) {
     conversion *c = context;
     TRY(copy_files(c->p.options, folder, err));
+    if (c->report) TRY(checkpoint_write_json(folder, "quantization_report.json", c->report, err));
     c->progress = (convert_progress){"writing", NULL, 0, tensor_set_bytes(&c->p.tensors)};
     TRY(checkpoint_write_tensors(folder, &c->p.tensors, write_tensor, c, err));
     return checkpoint_write_json(folder, "config.json", c->p.config, err); /* last, as it marks a folder as a model */
 }
 
+static gesso_status check_mixed(const convert_options *o, gesso_error *err) {
+    if (!o->target_bpw && (o->candidate_count || o->calibration || o->calibration_rows))
+        return error_set(err, GESSO_INVALID,
+                         "candidate bits and calibration apply only with a target of bits a weight");
+    if (o->target_bpw && (o->bits || o->dequantize || o->adapter))
+        return error_set(err, GESSO_INVALID, "give either a target of bits a weight, or the bits, or dequantize");
+    for (size_t i = 0; i < o->candidate_count; i++)
+        if (!affine_format_is_known((size_t)o->candidate_bits[i], 64))
+            return error_set(err, GESSO_INVALID, "candidate bits must be 2, 3, 4, 5, 6 or 8, not %d",
+                             o->candidate_bits[i]);
+    if (o->calibration_rows <= CALIBRATION_ROWS_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "there may be at most %d calibration rows", CALIBRATION_ROWS_MAX);
+}
+
 gesso_status convert_check(const convert_options *o, gesso_error *err) {
+    TRY(check_mixed(o, err));
     if (o->bits && !affine_format_is_known(o->bits, 64))
         return error_set(err, GESSO_INVALID, "bits must be 2, 3, 4, 5, 6 or 8, not %zu", o->bits);
     if (o->group_size && !affine_format_is_known(4, o->group_size))
         return error_set(err, GESSO_INVALID, "the group size must be 32, 64 or 128, not %zu", o->group_size);
     if (o->bits && o->dequantize) return error_set(err, GESSO_INVALID, "either quantize or dequantize, not both");
-    if (!o->bits && (o->group_size || o->uniform))
+    if (!o->bits && !o->target_bpw && (o->group_size || o->uniform))
         return error_set(err, GESSO_INVALID, "a group size and uniform bits apply only when quantizing; give the bits");
     return GESSO_OK;
 }
@@ -115,9 +133,12 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     plan *p = &c->p;
     TRY(convert_check(p->options, err));
     TRY(staging_check_free(p->options->output, err));
+    size_t candidates[CONVERT_CANDIDATES_MAX];
+    if (c->options.target_bpw && mixed_candidates(&c->options, candidates)) c->options.bits = candidates[0];
     TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
     TRY(pool_new(0, &c->team, err));
     TRY(plan_modules(p, err));
+    if (c->options.target_bpw) TRY(mixed_choose(p, c->team, &c->report, err));
     TRY(plan_files(p, err));
     *out = (convert_result){p->tensors.count, tensor_set_bytes(&p->tensors), 0, plan_bits_per_weight(p)};
     for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
@@ -127,10 +148,11 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
 }
 
 gesso_status convert_run(const convert_options *options, convert_result *out, gesso_error *err) {
-    conversion c = {.p.options = options};
+    conversion c = {.options = *options, .p.options = &c.options};
     const gesso_status status = convert(&c, out, err);
     buffer_free(&c.round);
     buffer_free(&c.factors);
+    json_decref(c.report);
     pool_free(c.team);
     plan_free(&c.p);
     model_free(c.p.m);

@@ -3,6 +3,8 @@
 
 #include "base/error.h"
 
+enum { CONVERT_CANDIDATES_MAX = 6 };
+
 typedef enum { CONVERT_KEEP_TYPE, CONVERT_FLOAT16, CONVERT_BFLOAT16, CONVERT_FLOAT32 } convert_type;
 
 typedef struct {
@@ -18,6 +20,13 @@ typedef struct {
     bool dequantize;
     convert_type type;
     const char *adapter; /* a folder, or NULL */
+
+    /* Mixed precision, in place of `bits`. Zero means the default. */
+    float target_bpw;
+    const int32_t *candidate_bits; /* 4 and 8 */
+    size_t candidate_count;
+    const char *calibration; /* a data file, as for perplexity; a built-in text */
+    size_t calibration_rows; /* 2 */
 
     /* Optional, and called often. Returning false ends the work, which then fails and leaves nothing. */
     bool (*on_progress)(void *context, const convert_progress *progress);

@@ -218,6 +218,11 @@ gesso_status plan_files(plan *p, gesso_error *err) {
     return plan_config(p, err);
 }
 
+gesso_status plan_report(const plan *p, const convert_progress *progress, gesso_error *err) {
+    if (!p->options->on_progress || p->options->on_progress(p->options->context, progress)) return GESSO_OK;
+    return error_set(err, GESSO_IO, "the conversion was cancelled");
+}
+
 void plan_free(plan *p) {
     adapter_free(p->fused);
     json_decref(p->rewritten);

@@ -15,15 +15,36 @@
 
 enum { DEFAULT_BITS = 4, DEFAULT_GROUP = 64, REPORT_MS = 500 };
 
-static gesso_status read_options(const json_t *request, convert_options *out, gesso_error *err) {
+typedef struct {
+    convert_options work; /* its strings are the request's */
+    int32_t candidates[CONVERT_CANDIDATES_MAX];
+} quantize_options;
+
+static void read_candidates(config c, quantize_options *out) {
+    const json_t *list = json_member(c.object, "candidate_bits");
+    bool valid = !list || (json_array_size(list) && json_array_size(list) <= CONVERT_CANDIDATES_MAX);
+    for (size_t i = 0; valid && i < json_array_size(list); i++) {
+        const json_int_t bits = json_integer_value(json_array_get(list, i));
+        valid = bits > 0 && bits <= 8;
+        out->candidates[out->work.candidate_count++] = (int32_t)bits;
+    }
+    out->work.candidate_bits = out->candidates;
+    if (!valid) fail_once(c.fault, GESSO_INVALID, "candidate_bits must be a list such as [4, 8]");
+}
+
+static gesso_status read_options(const json_t *request, quantize_options *out, gesso_error *err) {
     first_error fault = {0};
     const config c = {request, "the request", &fault};
-    *out = (convert_options){.bits = config_size(c, "bits", DEFAULT_BITS),
-                             .group_size = config_size(c, "group_size", DEFAULT_GROUP)};
-    static const char *const mixed[] = {"target_bpw", "candidate_bits", "calibration_mix", "n_calibration"};
-    for (size_t i = 0; i < sizeof mixed / sizeof *mixed; i++)
-        if (config_has(c, mixed[i])) fail_once(&fault, GESSO_UNSUPPORTED, "%s is not supported; give bits", mixed[i]);
-    return fault.kind == GESSO_OK ? convert_check(out, err) : error_set(err, fault.kind, "%s", fault.message);
+    const float target = config_real(c, "target_bpw", 0);
+    out->work = (convert_options){.bits = target ? 0 : config_size(c, "bits", DEFAULT_BITS),
+                                  .group_size = config_size(c, "group_size", DEFAULT_GROUP),
+                                  .target_bpw = target,
+                                  .calibration = config_text(c, "calibration_mix", NULL),
+                                  .calibration_rows = config_count(c, "n_calibration", 0)};
+    read_candidates(c, out);
+    if (out->work.calibration && !path_exists(out->work.calibration))
+        fail_once(&fault, GESSO_INVALID, "calibration_mix must be the path of a data file");
+    return fault.kind == GESSO_OK ? convert_check(&out->work, err) : error_set(err, fault.kind, "%s", fault.message);
 }
 
 /* ---- Planning ---- */
@@ -52,7 +73,10 @@ static gesso_status name_output(const char *source, const convert_options *optio
         buffer_printf(&id, "%.*s%c", (int)length, at,
                       at[length] == '.' && strspn(at + length + 1, letters) ? '.' : '-');
     }
-    buffer_printf(&id, "%zubit", options->bits);
+    if (options->target_bpw)
+        buffer_printf(&id, "mixed-%gbpw", (double)options->target_bpw);
+    else
+        buffer_printf(&id, "%zubit", options->bits);
     snprintf(repo, NAME_MAX + 1, "%s", buffer_text(&id));
     buffer_free(&id);
     return hub_check_repo(repo, err);
@@ -68,18 +92,23 @@ static void name_commit(const char *repo, char commit[COMMIT_DIGITS + 1]) {
     commit[COMMIT_DIGITS] = '\0';
 }
 
-static json_t *options_json(const convert_options *o) {
-    return json_pack("{sI sI}", "bits", (json_int_t)o->bits, "group_size", (json_int_t)o->group_size);
+static json_t *options_json(const json_t *request, const convert_options *o) {
+    if (!o->target_bpw)
+        return json_pack("{sI sI}", "bits", (json_int_t)o->bits, "group_size", (json_int_t)o->group_size);
+    return json_pack("{sO sI sO* sO* sO*}", "target_bpw", json_member(request, "target_bpw"), "group_size",
+                     (json_int_t)o->group_size, "candidate_bits", json_member(request, "candidate_bits"),
+                     "calibration_mix", json_member(request, "calibration_mix"), "n_calibration",
+                     json_member(request, "n_calibration"));
 }
 
 static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *err) {
-    convert_options options;
+    quantize_options options;
     local_model source;
     char cache[PATH_MAX], repo[NAME_MAX + 1], commit[COMMIT_DIGITS + 1], staged[64];
     TRY(read_options(request, &options, err));
     TRY(find_source(json_string_value(json_member(request, "model_id")), &source, plan->input, err));
     const char *source_name = *source.repo ? source.repo : plan->input;
-    TRY(name_output(source_name, &options, repo, err));
+    TRY(name_output(source_name, &options.work, repo, err));
     name_commit(repo, commit);
 
     snprintf(staged, sizeof staged, ".locks/gesso-%s", plan->id);
@@ -88,9 +117,9 @@ static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *
     TRY(hub_cache_repo_folder(plan->destination, cache, repo, err));
     TRY(hub_cache_path(plan->output, cache, repo, "snapshots", commit, err));
     plan->config = json_pack("{so ss}", "model_id", text_json(source_name), "output_id", repo);
-    if (json_object_update_new(plan->config, options_json(&options)) != 0) return error_no_memory(err);
-    plan->task =
-        json_pack("{so so ss}", "options", options_json(&options), "source", text_json(plan->input), "commit", commit);
+    if (json_object_update_new(plan->config, options_json(request, &options.work)) != 0) return error_no_memory(err);
+    plan->task = json_pack("{so so ss}", "options", options_json(request, &options.work), "source",
+                           text_json(plan->input), "commit", commit);
     return GESSO_OK;
 }
 
@@ -121,14 +150,14 @@ static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_e
     TRY(path_join(ref, run->folder, "refs/main", err));
     TRY(make_parent_folders(snapshot, err));
 
-    convert_options options;
+    quantize_options options;
     convert_result result;
     TRY(read_options(json_member(task, "options"), &options, err));
-    options.source = json_string_value(json_member(task, "source"));
-    options.output = snapshot;
-    options.on_progress = report;
-    options.context = &(reporter){.run = run};
-    TRY(convert_run(&options, &result, err));
+    options.work.source = json_string_value(json_member(task, "source"));
+    options.work.output = snapshot;
+    options.work.on_progress = report;
+    options.work.context = &(reporter){.run = run};
+    TRY(convert_run(&options.work, &result, err));
     job_log(run, "wrote %zu bytes, at %.2f bits a weight", result.bytes, result.bits_per_weight);
     return file_replace(ref, commit, COMMIT_DIGITS, 0666, err);
 }

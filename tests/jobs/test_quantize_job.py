@@ -170,3 +170,13 @@ def test_after_kill_9_the_job_is_a_zombie_and_nothing_looks_finished(gesso, sour
         assert server.follow(submit(server))[-1]["type"] == "done"
         server.api("hub/serve", {"model": "local/model-4bit"})
         assert server.post(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1}).status == 200
+
+
+def test_mixed_precision(gesso, source, cache):
+    with Workbench(gesso) as server:
+        for bad in [{"candidate_bits": "4,8"}, {"candidate_bits": [4, 7]}, {"calibration_mix": "absent.txt"}]:
+            server.api("quantize/submit", {"model_id": REPO, "target_bpw": 5.5} | bad, 400)
+        job = submit(server, target_bpw=5.5, candidate_bits=[4], n_calibration=1)
+        assert server.follow(job)[-1]["type"] == "done"
+    (report,) = cache.glob("models--local--model-mixed-5.5bpw/snapshots/*/quantization_report.json")
+    assert {module["bits"] for module in json.loads(report.read_text())["per_layer"].values()} == {4}

@@ -1,0 +1,122 @@
+#include "convert/mixed.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "convert/sensitivity.h"
+
+/* Two rows of text understate what these modules cost on other text. */
+enum { PROTECTED_GAIN = 100 };
+
+typedef struct {
+    planned_module *m;
+    size_t level; /* among the candidates */
+    double kl[CONVERT_CANDIDATES_MAX];
+} contender;
+
+typedef struct {
+    plan *p;
+    size_t candidates[CONVERT_CANDIDATES_MAX], levels;
+    contender *all;
+    size_t count;
+} contest;
+
+size_t mixed_candidates(const convert_options *o, size_t out[CONVERT_CANDIDATES_MAX]) {
+    size_t count = 0;
+    for (int32_t bits = 2; bits <= 8; bits++) {
+        bool listed = !o->candidate_count && (bits == 4 || bits == 8);
+        for (size_t i = 0; i < o->candidate_count; i++) listed |= o->candidate_bits[i] == bits;
+        if (listed) out[count++] = (size_t)bits;
+    }
+    return count;
+}
+
+static gesso_status measure(const contest *c, probe *with, gesso_error *err) {
+    convert_progress progress = {"measuring", "trials", 0, c->count * c->levels};
+    for (; progress.done < progress.total; progress.done++) {
+        TRY(plan_report(c->p, &progress, err));
+        contender *next = &c->all[progress.done / c->levels];
+        planned_module trial = *next->m;
+        trial.bits = c->candidates[progress.done % c->levels];
+        TRY(probe_measure(with, &trial, &next->kl[progress.done % c->levels], err));
+    }
+    return GESSO_OK;
+}
+
+/* What the next candidate saves, for each bit that it adds. */
+static double gain_of(const contest *c, const contender *one) {
+    const size_t in_layer = module_layer(one->m->name);
+    const bool protected = in_layer == SIZE_MAX || in_layer == 0 || in_layer + 1 == c->p->m->layer_count ||
+                           strstr(one->m->name, "shared_expert");
+    const double *kl = one->kl + one->level;
+    if (isnan(kl[0])) return DBL_MAX;
+    const size_t added = (c->candidates[one->level + 1] - c->candidates[one->level]) * planned_weights(one->m);
+    return (kl[0] - kl[1]) * (protected ? PROTECTED_GAIN : 1) / (double)added;
+}
+
+static void spend(const contest *c) {
+    double weights = 0;
+    for (size_t i = 0; i < c->p->module_count; i++)
+        weights += c->p->modules[i].bits ? (double)planned_weights(&c->p->modules[i]) : 0;
+    for (;;) {
+        const double spare = (c->p->options->target_bpw - plan_bits_per_weight(c->p)) * weights;
+        contender *best = NULL;
+        double most = 0;
+        for (contender *one = c->all; one < c->all + c->count; one++) {
+            if (one->level + 1 == c->levels ||
+                (double)((c->candidates[one->level + 1] - one->m->bits) * planned_weights(one->m)) > spare + 0.5)
+                continue;
+            const double gain = gain_of(c, one);
+            if (!(gain > most || (best && gain == most && strcmp(one->m->name, best->m->name) < 0))) continue;
+            best = one;
+            most = gain;
+        }
+        if (!best) return;
+        best->m->bits = c->candidates[++best->level];
+    }
+}
+
+static json_t *real_json(double value) { return isfinite(value) ? json_real(value) : json_null(); }
+
+static json_t *report_json(const contest *c) {
+    json_t *layers = json_object();
+    int failed = 0;
+    for (const contender *one = c->all; one < c->all + c->count; one++) {
+        json_t *by_bits = json_object();
+        for (size_t level = 0; level < c->levels; level++)
+            failed |= json_object_set_new(by_bits, (char[]){(char)('0' + c->candidates[level]), 0},
+                                          real_json(one->kl[level]));
+        failed |= json_object_set_new(layers, one->m->name,
+                                      json_pack("{sI so so}", "bits", (json_int_t)one->m->bits, "kl",
+                                                real_json(one->kl[one->level]), "kl_by_bits", by_bits));
+    }
+    json_t *report = json_pack("{sf sf so}", "target_bpw", round(c->p->options->target_bpw * 1e5) / 1e5, "achieved_bpw",
+                               plan_bits_per_weight(c->p), "per_layer", layers);
+    if (!failed) return report;
+    json_decref(report);
+    return NULL;
+}
+
+gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err) {
+    if (p->options->target_bpw + 1e-6 < plan_bits_per_weight(p))
+        return error_set(err, GESSO_INVALID,
+                         "the lowest candidate already takes %.3f bits a weight, which is over the target",
+                         plan_bits_per_weight(p));
+    contest c = {.p = p, .all = calloc(p->module_count + 1, sizeof(contender))};
+    if (!c.all) return error_no_memory(err);
+    c.levels = mixed_candidates(p->options, c.candidates);
+    for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
+        const size_t number = m->from.in->number; /* the calibration text never reaches a vision tower's matrices */
+        const bool in_text_model = number < p->m->matrix_count && p->m->matrices[number] == m->from.in;
+        if (m->bits && in_text_model && !(m->from.in->uses & USE_ROUTER)) c.all[c.count++].m = m;
+    }
+    probe *with = NULL;
+    gesso_status status = probe_open(p, team, &with, err);
+    if (status == GESSO_OK) status = measure(&c, with, err);
+    probe_close(with);
+    if (status == GESSO_OK) spend(&c);
+    if (status == GESSO_OK && !(*report = report_json(&c))) status = error_no_memory(err);
+    free(c.all);
+    return status;
+}
