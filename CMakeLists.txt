@@ -33,13 +33,15 @@ find_package(GIF REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")
-add_library(gesso_library STATIC ${library_sources})
+include(cmake/page.cmake)
+add_library(gesso_library STATIC ${library_sources} ${page_source})
 set_target_properties(gesso_library PROPERTIES OUTPUT_NAME gesso)
 target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF Threads::Threads m ${CMAKE_DL_LIBS})
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gesso ${command_sources})
-target_link_libraries(gesso PRIVATE gesso_library)
+pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit)
+target_link_libraries(gesso PRIVATE gesso_library PkgConfig::editline)
 
 # Recorded measurements name the commit. Git writes to its log whenever that changes, which has CMake look again.
 if(EXISTS ${PROJECT_SOURCE_DIR}/.git)

@@ -13,6 +13,7 @@ build   program  ninja         ninja-build
 build   program  pkg-config    pkg-config
 build   library  jansson       libjansson-dev
 build   library  libcurl       libcurl4-openssl-dev
+build   library  libedit       libedit-dev
 build   library  libjpeg       libjpeg-dev
 build   library  libmicrohttpd libmicrohttpd-dev
 build   library  libpcre2-8    libpcre2-dev
@@ -24,8 +25,11 @@ build   library  nettle        nettle-dev
 build   library  sqlite3       libsqlite3-dev
 build   library  yajl          libyajl-dev
 build   debian   certificates  ca-certificates
+build   debian   marked        libjs-marked
+build   debian   DOMPurify     node-dompurify
 cuda    program  g++           g++
 test    library  cmocka        libcmocka-dev
+test    program  chromium      chromium
 test    program  openssl       openssl
 test    program  tmux          tmux
 python  module   ensurepip     python3-venv

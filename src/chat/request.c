@@ -159,3 +159,13 @@ void request_free(gesso_request *request) {
     request_cancel(request);
     release(request);
 }
+
+const char *finish_name(gesso_finish finish) {
+    switch (finish) {
+    case GESSO_FINISH_STOP: return "stop";
+    case GESSO_FINISH_LENGTH: return "length";
+    case GESSO_FINISH_TOOL_CALLS: return "tool_calls";
+    case GESSO_FINISH_CANCELLED: return "cancelled";
+    default: return "error";
+    }
+}

@@ -12,3 +12,6 @@ const gesso_event *request_next(gesso_request *request, int timeout_ms);
 int request_descriptor(gesso_request *request);
 void request_cancel(gesso_request *request);
 void request_free(gesso_request *request);
+
+/* Such as "stop" or "tool_calls". */
+const char *finish_name(gesso_finish finish);

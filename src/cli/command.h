@@ -22,6 +22,7 @@ typedef struct {
 } command;
 
 extern const command command_generate;
+extern const command command_chat;
 extern const command command_serve;
 extern const command command_decide;
 extern const command command_tokenize;

@@ -11,8 +11,6 @@
 #include "cli/output.h"
 #include "cli/printer.h"
 #include "cli/terminal.h"
-#include "image/bitmap.h"
-#include "image/data_url.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 
@@ -91,21 +89,11 @@ static gesso_status insert_message(json_t *messages, size_t index, const char *r
     return json_array_insert_new(messages, index, message) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
-/* It is decoded here too, so that a fault is reported with the file's name, and before the model loads. */
 static gesso_status add_image(json_t *parts, const char *path, gesso_error *err) {
-    buffer file = {0}, url = {0};
-    bitmap pixels = {0};
-    gesso_status status = file_read(path, &file, err);
-    if (status == GESSO_OK && (status = bitmap_decode(buffer_text(&file), file.length, &pixels, err)) != GESSO_OK)
-        error_prefix(err, "%s", path);
-    free(pixels.rgb);
-    if (status == GESSO_OK) data_url_append(&url, "application/octet-stream", file.data, file.length);
-    if (status == GESSO_OK &&
-        (url.failed || json_array_append_new(parts, json_pack("{ss ss}", "type", "image", "url", url.data)) != 0))
-        status = error_no_memory(err);
-    buffer_free(&file);
-    buffer_free(&url);
-    return status;
+    json_t *url = NULL;
+    TRY(input_read_image(path, &url, err));
+    return json_array_append_new(parts, json_pack("{ss so}", "type", "image", "url", url)) == 0 ? GESSO_OK
+                                                                                                : error_no_memory(err);
 }
 
 static gesso_status add_question(json_t *messages, const generate_options *options, const char *prompt,

@@ -16,6 +16,12 @@ void interrupts_catch(void) {
 
 bool interrupted(void) { return caught != 0; }
 
+bool interrupt_forgive(void) {
+    if (!atomic_compare_exchange_strong(&caught, &(int){SIGINT}, 0)) return false;
+    interrupts_catch();
+    return true;
+}
+
 void interrupts_deliver(void) {
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);

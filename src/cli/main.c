@@ -10,6 +10,7 @@ enum { EXIT_WRONG_CALL = 2 };
 // clang-format off
 static const command *const commands[] = {
     &command_generate,
+    &command_chat,
     &command_serve,
     &command_decide,
     &command_tokenize,
@@ -38,7 +39,8 @@ static void print_overview(FILE *stream) {
     for (size_t i = 0; i < COUNT(commands); i++)
         if (!commands[i]->unlisted) fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
     fputs("\nMODEL is a folder, a Hugging Face id (downloaded on first use), or a unique part\n"
-          "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n",
+          "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n"
+          "With no verb, gesso serves, and prints the address of its chat page.\n",
           stream);
 }
 
@@ -85,10 +87,7 @@ static int run_verb(const command *verb, int argc, char **argv) {
 
 int main(int argc, char **argv) {
     gesso_error err;
-    if (argc < 2) {
-        print_overview(stderr);
-        return EXIT_WRONG_CALL;
-    }
+    if (argc < 2) return run_verb(&command_serve, 0, argv + 1);
     if (!strcmp(argv[1], "--version")) {
         puts("gesso " GESSO_VERSION);
         return exit_status(GESSO_OK, &err);
@@ -98,6 +97,7 @@ int main(int argc, char **argv) {
         print_overview(stdout);
         return exit_status(GESSO_OK, &err);
     }
+    if (!help && !strncmp(argv[1], "--", 2)) return run_verb(&command_serve, argc - 1, argv + 1);
     const char *name = argv[help ? 2 : 1];
     for (size_t i = 0; i < COUNT(commands); i++) {
         if (strcmp(commands[i]->name, name) != 0) continue;

@@ -127,10 +127,15 @@ gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX]
 }
 
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err) {
+    return model_open_with(name, args, GESSO_MODEL_OPTIONS(.path = NULL), out, err);
+}
+
+gesso_status model_open_with(const char *name, const arguments *args, gesso_model_options options, gesso_model **out,
+                             gesso_error *err) {
     char folder[PATH_MAX];
     *out = NULL;
     TRY(model_find(name, HUB_MODEL, folder, err));
-    gesso_model_options options = GESSO_MODEL_OPTIONS(.path = folder);
+    options.path = folder;
     flags_apply(args, &model_flags, &options);
     return gesso_model_open(&options, out, err);
 }

@@ -15,6 +15,9 @@ gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MA
 gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err);
 /* Finds and opens MODEL with the model flags in `args`. */
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err);
+/* The same, with the flags laid over a verb's own options. */
+gesso_status model_open_with(const char *name, const arguments *args, gesso_model_options options, gesso_model **out,
+                             gesso_error *err);
 
 /* The model's defaults, under the sampling and diffusion flags in `args`. */
 gesso_request_options request_from_flags(const gesso_model *model, const arguments *args);

@@ -4,17 +4,8 @@
 #include <math.h>
 #include <stdio.h>
 
+#include "chat/request.h"
 #include "cli/output.h"
-
-static const char *finish_name(gesso_finish finish) {
-    switch (finish) {
-    case GESSO_FINISH_STOP: return "stop";
-    case GESSO_FINISH_LENGTH: return "length";
-    case GESSO_FINISH_TOOL_CALLS: return "tool_calls";
-    case GESSO_FINISH_CANCELLED: return "cancelled";
-    default: return "error";
-    }
-}
 
 printer printer_new(print_style style, const gesso_model *model, uint64_t seed) {
     return (printer){.style = style,

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <sys/resource.h>
 
+#include "assistant/workspace.h"
 #include "cli/command.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -26,6 +27,7 @@ static const flag rows[] = {
     {"api-key", FLAG_TEXT, OPTION(http.api_key), "KEY", "that clients must send; default: $GESSO_API_KEY"},
     {"allowed-origins", FLAG_TEXTS, OPTION(http.allowed_origins), "LIST", "web pages that may call the server, or *"},
     {"allowed-hosts", FLAG_TEXTS, OPTION(http.allowed_hosts), "LIST", "further names of the server, such as a proxy's"},
+    {"workspace", FLAG_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
     {"model", FLAG_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
     {"model-name", FLAG_TEXT, OPTION(model_name), "NAME", "what replies call the model; default: MODEL"},
     {"chat-template-args", FLAG_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
@@ -151,6 +153,7 @@ static void serve_until_stopped(server *s, const char *name) {
     sigaction(SIGINT, &action, NULL);
     signal(SIGPIPE, SIG_IGN); /* whoever read the log may be gone by the last note */
     note("serving %s at %s", name ? name : "no model yet", server_url(s));
+    note("to chat, open %s/ in a browser", server_url(s));
     while (sem_wait(&stop_requested) != 0 && errno == EINTR) {
     }
     note("stopping once the running requests have finished");
@@ -167,6 +170,11 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
     char folder[PATH_MAX];
     server *s = NULL;
+    char workspace[PATH_MAX];
+    if (o->http.workspace) {
+        TRY(workspace_open(o->http.workspace, workspace, err));
+        o->http.workspace = workspace;
+    }
     TRY(warn_if_open(&o->http, err));
     if (o->model) TRY(model_locate(o->model, HUB_MODEL, folder, err));
     if (o->model && !realpath(folder, call.first_folder)) return error_from_errno(err, "open", folder);
@@ -183,7 +191,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
 const command command_serve = {
     .name = "serve",
     .operands = "[MODEL]",
-    .summary = "serve the OpenAI and Anthropic APIs over HTTP",
+    .summary = "serve the chat page, and the OpenAI and Anthropic APIs",
     .most_operands = 1,
     .tables = {&serve_flags, &sampling_flags, &diffusion_flags, &model_flags},
     .check = check,

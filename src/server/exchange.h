@@ -8,6 +8,7 @@
 #include "base/buffer.h"
 #include "hub/background.h"
 #include "jobs/runner.h"
+#include "server/assistant/live_turns.h"
 #include "server/fields.h"
 #include "server/metrics.h"
 #include "server/response_store.h"
@@ -34,6 +35,7 @@ struct server {
     response_store *responses;
     hub_downloads *downloads;
     job_runner *jobs;
+    live_turns turns;
     _Atomic double cpu_bandwidth; /* measured at first need */
 };
 

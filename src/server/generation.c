@@ -129,16 +129,25 @@ static void take_text(generation *g, choice *c, const gesso_event *event) {
     if (g->streamed) g->protocol->extend_part(g, c, p, json_stringn(event->text, event->text_length));
 }
 
+void generation_count(generation *g, const gesso_event *event) {
+    metrics *m = g->server->metrics;
+    if (event->kind == GESSO_EVENT_END) {
+        metrics_add(m, COUNT_PROMPT_TOKENS, event->end->prompt_tokens);
+        metrics_add(m, COUNT_CACHED_TOKENS, event->end->cached_tokens);
+    }
+    if (event->kind != GESSO_EVENT_TOKENS) return;
+    metrics_add(m, COUNT_GENERATED_TOKENS, event->token_count);
+    if (!event->block) return;
+    metrics_observe(m, BLOCK_STEPS, (double)event->block->steps);
+    for (size_t i = 0; i < event->block->steps; i++) metrics_observe(m, STEP_SECONDS, event->block->step_ms[i] / 1e3);
+}
+
 static void take_tokens(generation *g, choice *c, const gesso_event *event) {
     metrics *m = g->server->metrics;
     if (!c->tokens.count && !c->blocks) metrics_observe(m, FIRST_TOKEN_SECONDS, (clock_ms() - g->arrived_ms) / 1e3);
-    metrics_add(m, COUNT_GENERATED_TOKENS, event->token_count);
     if (event->block) {
         c->blocks++;
         c->steps += event->block->steps;
-        metrics_observe(m, BLOCK_STEPS, (double)event->block->steps);
-        for (size_t i = 0; i < event->block->steps; i++)
-            metrics_observe(m, STEP_SECONDS, event->block->step_ms[i] / 1e3);
     }
     if (c->logprobs) logprobs_add(&g->refusal, c->logprobs, event);
     if (!ARRAY_RESERVE(c->tokens.ids, c->tokens.capacity, c->tokens.count + event->token_count)) {
@@ -148,7 +157,7 @@ static void take_tokens(generation *g, choice *c, const gesso_event *event) {
     for (size_t i = 0; i < event->token_count; i++) c->tokens.ids[c->tokens.count++] = event->tokens[i];
 }
 
-static void take_draft(generation *g, const choice *c, const gesso_event *event) {
+json_t *generation_draft_json(generation *g, size_t index, size_t block, const gesso_event *event) {
     json_t *pieces = json_array(), *settled = json_array();
     detokenizer decoder = {.tokenizer = g->server->served.model->tokenizer, .started = true};
     buffer piece = {0};
@@ -159,8 +168,8 @@ static void take_draft(generation *g, const choice *c, const gesso_event *event)
         push(&g->refusal, settled, json_boolean(event->settled[i]));
     }
     buffer_free(&piece);
-    g->protocol->draft(g, json_pack("{so so so so}", "index", count_json(c->index), "block", count_json(c->blocks),
-                                    "pieces", pieces, "settled", settled));
+    return json_pack("{so so so so}", "index", count_json(index), "block", count_json(block), "pieces", pieces,
+                     "settled", settled);
 }
 
 static void take_end(generation *g, choice *c, const gesso_end *end) {
@@ -168,8 +177,6 @@ static void take_end(generation *g, choice *c, const gesso_end *end) {
     c->end = *end;
     c->ended = true;
     g->ended_count++;
-    metrics_add(m, COUNT_PROMPT_TOKENS, end->prompt_tokens);
-    metrics_add(m, COUNT_CACHED_TOKENS, end->cached_tokens);
     metrics_observe(m, REQUEST_SECONDS, (clock_ms() - g->arrived_ms) / 1e3);
     if (end->finish == GESSO_FINISH_ERROR) {
         /* The request was checked when it was submitted, so whatever the kind, the fault is the server's. */
@@ -184,9 +191,10 @@ static void take_end(generation *g, choice *c, const gesso_end *end) {
 
 static void take_events(generation *g, choice *c) {
     for (const gesso_event *event; !g->refusal.status && (event = request_next(c->request, 0));) {
+        generation_count(g, event);
         switch (event->kind) {
         case GESSO_EVENT_TOKENS: take_tokens(g, c, event); break;
-        case GESSO_EVENT_DRAFT: take_draft(g, c, event); break;
+        case GESSO_EVENT_DRAFT: g->protocol->draft(g, generation_draft_json(g, c->index, c->blocks, event)); break;
         case GESSO_EVENT_END: take_end(g, c, event->end); break;
         default: take_text(g, c, event);
         }
@@ -217,6 +225,7 @@ static void advance(generation *g, int timeout_ms) {
 
 static void generation_free(void *context) {
     generation *g = context;
+    if (g->protocol->release) g->protocol->release(g);
     for (size_t index = 0; index < g->choice_count; index++) {
         choice *c = &g->choices[index];
         request_free(c->request);
@@ -255,7 +264,7 @@ static void refill(generation *g) {
             buffer_append_string(&g->out, ": waiting\n\n");
             return;
         }
-        advance(g, (int)left_ms + 1);
+        (g->protocol->advance ? g->protocol->advance : advance)(g, (int)left_ms + 1);
         if (!g->over || g->hung_up) continue;
         if (g->refusal.status)
             g->protocol->fail(g, &g->refusal);

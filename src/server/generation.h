@@ -50,6 +50,11 @@ typedef struct {
     void (*end_choice)(generation *g, const choice *c);                               /* optional */
     void (*finish)(generation *g);
     void (*fail)(generation *g, const refusal *why); /* in place of whatever was still to come */
+
+    /* For a protocol whose replies are not choices, since another part of gesso submits them. `advance` waits for them
+     * no longer than the timeout, sends what comes, and sets `over`. `release` frees `state`. */
+    void (*advance)(generation *g, int timeout_ms);
+    void (*release)(generation *g);
 } protocol;
 
 struct generation {
@@ -69,6 +74,7 @@ struct generation {
     bool streamed, single_call;
     bool prompt_only; /* each choice ends as it is submitted, and has no request */
     json_t *notes;    /* the protocol's own; an object */
+    void *state;      /* likewise */
 
     choice *choices; /* [CHOICES_MAX] at most */
     size_t choice_count, choice_capacity, ended_count;
@@ -93,6 +99,10 @@ void generation_submit_chat(generation *g, json_t *chat);
 
 /* Adds a server-sent event to the stream. `name` may be NULL. Takes the reference. */
 void generation_send(generation *g, const char *name, json_t *data);
+
+/* Adds an event's tokens and steps to the metrics. */
+void generation_count(generation *g, const gesso_event *event);
+json_t *generation_draft_json(generation *g, size_t index, size_t block, const gesso_event *event);
 
 /* A prefix and an id, such as "call_" and a part's. */
 json_t *id_json(const char *prefix, const char *id);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "server/assistant/routes.h"
 #include "server/workbench/workbench.h"
 
 static const route routes[] = {
@@ -26,6 +27,21 @@ static const route routes[] = {
     {"GET", "/ready", .handle = route_ready, .is_probe = true},
     {"GET", "/stats", .handle = route_stats, .model = MODEL_OPTIONAL},
     {"GET", "/metrics", .handle = route_metrics, .model = MODEL_UNUSED},
+
+    {"GET", "/", .handle = route_page, .is_probe = true},
+    {"GET", "/web/*", .handle = route_page, .is_probe = true},
+    {"GET", "/api/assistant", .handle = route_assistant, .model = MODEL_OPTIONAL},
+    {"POST", "/api/sessions/send", .handle = route_send},
+    {"POST", "/api/sessions/stop", .handle = route_stop, .model = MODEL_UNUSED},
+    {"POST", "/api/sessions/approve", .handle = route_approve, .model = MODEL_UNUSED},
+    {"GET", "/api/sessions", .handle = route_sessions, .model = MODEL_UNUSED},
+    {"GET", "/api/sessions/get", .handle = route_session, .model = MODEL_UNUSED},
+    {"GET", "/api/sessions/search", .handle = route_search_sessions, .model = MODEL_UNUSED},
+    {"GET", "/api/sessions/export", .handle = route_export_session, .model = MODEL_UNUSED},
+    {"POST", "/api/sessions/rename", .handle = route_rename_session, .model = MODEL_UNUSED},
+    {"POST", "/api/sessions/delete", .handle = route_delete_session, .model = MODEL_UNUSED},
+    {"GET", "/api/settings/tool-approvals", .handle = route_approvals, .model = MODEL_UNUSED},
+    {"DELETE", "/api/settings/tool-approvals", .handle = route_approvals, .model = MODEL_UNUSED},
 
     {"GET", "/library", .handle = route_library, .model = MODEL_UNUSED},
     {"GET", "/fit", .handle = route_fit, .model = MODEL_UNUSED},

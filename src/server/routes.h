@@ -17,7 +17,7 @@ struct route {
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
-    bool is_probe; /* needs no key and no model, and answers in every phase */
+    bool is_probe; /* or the page: needs no key and no model, and answers in every phase */
 };
 
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */

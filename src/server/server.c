@@ -116,6 +116,7 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     json_object_seed(0); /* now, or jansson's first users would race to do it */
     s->options = *options;
     s->started_at = time(NULL);
+    s->turns = (live_turns){.lock = PTHREAD_MUTEX_INITIALIZER};
     slot_init(&s->slot, &s->served, options->opener);
     s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
     s->metrics = metrics_new();

@@ -34,6 +34,7 @@ typedef struct {
     size_t max_body_bytes, max_connections;
     size_t idle_timeout_s, drain_timeout_s;
     size_t response_store_bytes;
+    const char *workspace; /* of the page's chat, from workspace_open; or NULL */
     model_opener opener;
     gesso_model_options model_settings; /* those that the opener uses, for predicting what would fit */
     char *const *job_command;           /* starts a job's child process; see jobs/child.h */

@@ -21,9 +21,8 @@ def test_every_flag_is_in_the_manual(gesso):
         assert flags and [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
 
 
-def test_version_and_no_verb(gesso):
+def test_version(gesso):
     assert re.fullmatch(r"gesso \d+\.\d+\.\d+\n", gesso.run("--version").out)
-    assert "Usage" in gesso.run(status=2).err
 
 
 @pytest.mark.parametrize(

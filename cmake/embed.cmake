@@ -1,0 +1,14 @@
+# Writes OUTPUT, a C file that holds each of FILES under the name at the same place in NAMES.
+# src/server/assistant/page.h declares what it defines.
+set(arrays "")
+set(rows "")
+foreach(path name IN ZIP_LISTS FILES NAMES)
+  string(MAKE_C_IDENTIFIER "${name}" array)
+  file(READ "${path}" digits HEX)
+  string(REGEX REPLACE "(..)" "0x\\1," bytes "${digits}")
+  string(APPEND arrays "static const unsigned char ${array}[] = {${bytes}};\n")
+  string(APPEND rows "    {\"${name}\", ${array}, sizeof ${array}},\n")
+endforeach()
+list(LENGTH NAMES count)
+file(WRITE "${OUTPUT}" "#include \"server/assistant/page.h\"\n${arrays}"
+                       "const page_file page_files[] = {\n${rows}};\nconst size_t page_file_count = ${count};\n")

@@ -1,0 +1,164 @@
+/* SQLite names the chats that hold the query, and the matches are then placed here, a code point at a time. */
+#include "assistant/search.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <utf8proc.h>
+
+#include "assistant/chats.h"
+#include "base/utf8.h"
+
+enum { MATCHES_MAX = 50, MATCHES_PER_CHAT = 10, CONTEXT_CHARACTERS = 60, TRIGRAM = 3, QUERY_CHARACTERS_MAX = 1000 };
+
+typedef struct {
+    const char *text;
+    int32_t folded[QUERY_CHARACTERS_MAX];
+    size_t length;
+} needle;
+
+/* By way of the capital, so that a final sigma equals any other. */
+static int32_t fold(int32_t code) {
+    if (code < 0x80) return code >= 'A' && code <= 'Z' ? code + ('a' - 'A') : code;
+    return utf8proc_tolower(utf8proc_toupper(code));
+}
+
+static gesso_status read_needle(const char *query, needle *out, gesso_error *err) {
+    const size_t bytes = strlen(query);
+    if (!bytes) return error_set(err, GESSO_INVALID, "there is nothing to search for");
+    if (!utf8_is_valid(query, bytes)) return error_set(err, GESSO_INVALID, "the query is not UTF-8");
+    *out = (needle){.text = query};
+    for (size_t at = 0; at < bytes;) {
+        if (out->length == QUERY_CHARACTERS_MAX)
+            return error_set(err, GESSO_INVALID, "a query may have at most %d characters", QUERY_CHARACTERS_MAX);
+        int32_t code;
+        at += utf8_decode(query + at, bytes - at, &code);
+        out->folded[out->length++] = fold(code);
+    }
+    return GESSO_OK;
+}
+
+/* ---- Which chats ---- */
+
+/* Chats are walked newest first, so a common query stops early. */
+#define CHATS_WITH(condition)                                                                                          \
+    "SELECT id AS sessionId, " CHAT_TITLE_SQL " AS sessionTitle FROM chats c WHERE EXISTS"                             \
+    " (SELECT 1 FROM messages m WHERE m.chat = c.id AND " condition ") ORDER BY updated_at DESC, rowid DESC LIMIT ?1"
+
+static gesso_status look_up(store *s, const needle *n, json_t **chats, gesso_error *err) {
+    /* The plus keeps the planner from probing each chat for every hit of the index. */
+    return store_query(s,
+                       SQL(CHATS_WITH("+m.id IN (SELECT rowid FROM message_index"
+                                      " WHERE message_index MATCH '\"' || replace(?2, '\"', '\"\"') || '\"')"),
+                           store_integer(MATCHES_MAX), store_text(n->text)),
+                       chats, err);
+}
+
+/* LIKE ignores the case of ASCII alone, so each other letter doubles the patterns. Bit i of `capitals` says how
+ * character i is spelled. A pattern that would repeat another is left empty. */
+static void write_pattern(const needle *n, unsigned capitals, buffer *out) {
+    buffer_append_byte(out, '%');
+    for (size_t i = 0; i < TRIGRAM - 1; i++) {
+        const int32_t small = i < n->length ? n->folded[i] : 0;
+        const int32_t code = capitals >> i & 1 && small >= 0x80 ? utf8proc_toupper(small) : small;
+        if (capitals >> i & 1 && code == small) {
+            buffer_truncate(out, 0);
+            return;
+        }
+        if (code == '%' || code == '_' || code == '\\') buffer_append_byte(out, '\\');
+        if (code) utf8_append(out, code);
+    }
+    buffer_append_byte(out, '%');
+}
+
+/* The index has nothing shorter than a trigram. */
+static gesso_status scan(store *s, const needle *n, json_t **chats, gesso_error *err) {
+    enum { SPELLINGS = 4 };
+    buffer patterns[SPELLINGS] = {0};
+    store_value values[SPELLINGS];
+    bool failed = false;
+    for (unsigned i = 0; i < SPELLINGS; i++) {
+        write_pattern(n, i, &patterns[i]);
+        values[i] = store_text(patterns[i].length ? patterns[i].data : NULL);
+        failed |= patterns[i].failed;
+    }
+#define LIKE(parameter) "(" parameter " NOT NULL AND m.text LIKE " parameter " ESCAPE '\\')"
+    const gesso_status status =
+        failed ? error_no_memory(err)
+               : store_query(s,
+                             SQL(CHATS_WITH("m.role <> 'tool' AND (" LIKE("?2") " OR " LIKE("?3") " OR " LIKE(
+                                     "?4") " OR " LIKE("?5") ")"),
+                                 store_integer(MATCHES_MAX), values[0], values[1], values[2], values[3]),
+                             chats, err);
+    for (size_t i = 0; i < SPELLINGS; i++) buffer_free(&patterns[i]);
+    return status;
+}
+
+/* ---- Where in a message ---- */
+
+/* Moves on by `count` characters, or to the end. */
+static const char *skip(const char *at, const char *end, size_t count) {
+    for (int32_t code; count && at < end; count--) at += utf8_decode(at, (size_t)(end - at), &code);
+    return at;
+}
+
+static bool starts_with(const char *at, const char *end, const needle *n) {
+    for (size_t i = 0; i < n->length; i++) {
+        if (at == end) return false;
+        int32_t code;
+        at += utf8_decode(at, (size_t)(end - at), &code);
+        if (fold(code) != n->folded[i]) return false;
+    }
+    return true;
+}
+
+/* Appends the message's first match, if it has one. */
+static gesso_status add_match(const json_t *message, const needle *n, json_t *matches, gesso_error *err) {
+    const char *text = json_string_value(json_member(message, "text"));
+    const char *end = text + json_string_length(json_member(message, "text")), *match = text;
+    size_t before = 0;
+    for (; match < end && !starts_with(match, end, n); before++) match = skip(match, end, 1);
+    if (match == end) return GESSO_OK;
+
+    const size_t dropped = before > CONTEXT_CHARACTERS ? before - CONTEXT_CHARACTERS : 0;
+    const char *from = skip(text, end, dropped), *to = skip(match, end, n->length + CONTEXT_CHARACTERS);
+    const json_int_t start = (json_int_t)(before - dropped + (dropped ? 1 : 0));
+    json_t *entry = json_pack("{ss+%+ s[[II]] sO sO}", "snippet", dropped ? "…" : "", from, (size_t)(to - from),
+                              to < end ? "…" : "", "ranges", start, start + (json_int_t)n->length, "role",
+                              json_member(message, "role"), "messageId", json_member(message, "id"));
+    return json_array_append_new(matches, entry) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status add_matches(store *s, json_t *chat, const needle *n, size_t *room, gesso_error *err) {
+    json_t *messages = NULL, *matches = json_array();
+    if (json_object_set_new(chat, "matches", matches) != 0) return error_no_memory(err);
+    TRY(store_query(s,
+                    SQL("SELECT id, role, text FROM messages WHERE chat = ? AND role <> 'tool' ORDER BY id",
+                        store_text(json_string_value(json_member(chat, "sessionId")))),
+                    &messages, err));
+    const size_t most = *room < MATCHES_PER_CHAT ? *room : MATCHES_PER_CHAT;
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0; status == GESSO_OK && i < json_array_size(messages) && json_array_size(matches) < most; i++)
+        status = add_match(json_array_get(messages, i), n, matches, err);
+    *room -= json_array_size(matches);
+    json_decref(messages);
+    return status;
+}
+
+gesso_status chats_search(store *s, const char *query, json_t **out, gesso_error *err) {
+    needle n;
+    json_t *chats = NULL;
+    TRY(read_needle(query, &n, err));
+    TRY(n.length < TRIGRAM ? scan(s, &n, &chats, err) : look_up(s, &n, &chats, err));
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0, room = MATCHES_MAX; status == GESSO_OK && i < json_array_size(chats);) {
+        json_t *chat = json_array_get(chats, i);
+        if (room) status = add_matches(s, chat, &n, &room, err);
+        if (json_array_size(json_member(chat, "matches")))
+            i++;
+        else
+            json_array_remove(chats, i);
+    }
+    *out = status == GESSO_OK ? chats : NULL;
+    if (!*out) json_decref(chats);
+    return status;
+}

@@ -1,0 +1,168 @@
+/* POST /api/sessions/send streams a turn of a saved chat. The routes beside it steer a turn that is under way. */
+#include <stdlib.h>
+#include <string.h>
+
+#include "assistant/tools.h"
+#include "server/assistant/routes.h"
+#include "server/protocols/settings.h"
+#include "server/waiting.h"
+#include "server/workbench/workbench.h"
+
+enum { CLIENT_CHECK_MS = 50 };
+
+typedef struct {
+    store *store;
+    json_t *variables;
+    live_turn live;
+    size_t blocks; /* of the reply that is being written */
+} turn_stream;
+
+/* Takes the reference to `value`. */
+static void send_event(generation *g, const char *type, const char *name, json_t *value) {
+    generation_send(g, NULL, json_pack("{ss so}", "type", type, name, value));
+}
+
+static json_t *read_images(refusal *r, const json_t *body) {
+    json_t *images = field_array(r, body, "images");
+    for (size_t i = 0; i < json_array_size(images); i++) {
+        const char *url = json_string_value(json_array_get(images, i));
+        if (!url || strncmp(url, "data:", strlen("data:")) != 0) refuse_field(r, "images", "must be data: URLs");
+    }
+    return images;
+}
+
+static void read_request(generation *g) {
+    refusal *r = &g->refusal;
+    const served_model *served = &g->server->served;
+    turn_stream *s = g->state = calloc(1, sizeof *s);
+    if (!s) {
+        refuse_no_memory(r);
+        return;
+    }
+    settings_read(g);
+    settings_read_stops(g, "stop");
+    g->streamed = true;
+    g->options.drafts = true;
+    s->variables = settings_new_chat(r, served, g->body, g->body, "reasoning_effort", THINKING_OFF);
+    settings_suit_thinking(g, s->variables);
+    turn_options options = {.model = served->model,
+                            .model_name = served->name,
+                            .request = g->options,
+                            .variables = s->variables,
+                            .workspace = g->server->options.workspace,
+                            .chat = field_word(r, g->body, "id"),
+                            .system = field_word(r, g->body, "system"),
+                            .replace_from = (int64_t)field_count(r, g->body, "replace_from", 1, 0),
+                            .text = field_word(r, g->body, "content"),
+                            .images = read_images(r, g->body)};
+    if (r->status) return;
+    gesso_error err;
+    gesso_status status = store_open(NULL, &s->store, &err);
+    options.store = s->store;
+    if (status == GESSO_OK) status = live_turn_start(&g->server->turns, &s->live, &options, &err);
+    if (status == GESSO_BUSY) refuse(r, MHD_HTTP_CONFLICT, "%s", err.message);
+    if (status == GESSO_NOT_FOUND && options.chat) refuse(r, MHD_HTTP_NOT_FOUND, "%s", err.message);
+    if (status != GESSO_OK) refuse_error(r, &err);
+}
+
+static void begin(generation *g) {
+    const turn_stream *s = g->state;
+    send_event(g, "session", "id", json_string(turn_chat(s->live.turn)));
+}
+
+static void send_model_event(generation *g, const gesso_event *event) {
+    turn_stream *s = g->state;
+    generation_count(g, event);
+    switch (event->kind) {
+    case GESSO_EVENT_TEXT: send_event(g, "text", "text", json_stringn(event->text, event->text_length)); break;
+    case GESSO_EVENT_THOUGHT: send_event(g, "thought", "text", json_stringn(event->text, event->text_length)); break;
+    case GESSO_EVENT_DRAFT: send_event(g, "draft", "draft", generation_draft_json(g, 0, s->blocks, event)); break;
+    case GESSO_EVENT_TOKENS: s->blocks += event->block != NULL; break;
+    case GESSO_EVENT_END: s->blocks = 0; break;
+    default: break;
+    }
+}
+
+static void advance(generation *g, int timeout_ms) {
+    turn_stream *s = g->state;
+    client_watch client = {.server = g->server, .socket = g->socket};
+    if (!client_is_waiting(&client, 0, 1)) {
+        client_refuse(&client, &g->refusal, NULL);
+        g->hung_up = client.hung_up;
+        g->over = true;
+        return;
+    }
+    const turn_event *event = turn_next(s->live.turn, timeout_ms < CLIENT_CHECK_MS ? timeout_ms : CLIENT_CHECK_MS);
+    if (!event) return;
+    switch (event->kind) {
+    case TURN_MODEL: send_model_event(g, event->model); break;
+    case TURN_MESSAGE: send_event(g, "message", "message", json_incref(event->value)); break;
+    case TURN_APPROVAL: send_event(g, "approval", "call", json_incref(event->value)); break;
+    case TURN_END:
+        if (event->error) refuse_error(&g->refusal, event->error);
+        live_turn_end(&g->server->turns, &s->live); /* before the client hears, since it may send again at once */
+        g->over = true;
+        break;
+    }
+}
+
+static void finish(generation *g) { generation_send(g, NULL, json_pack("{ss}", "type", "done")); }
+
+static void fail(generation *g, const refusal *why) { send_event(g, "error", "error", text_json(why->cause.message)); }
+
+static void release(generation *g) {
+    turn_stream *s = g->state;
+    if (!s) return;
+    live_turn_end(&g->server->turns, &s->live);
+    store_close(s->store);
+    json_decref(s->variables);
+    free(s);
+}
+
+void route_send(exchange *x) {
+    static const protocol turns = {
+        .read = read_request, .advance = advance, .release = release, .begin = begin, .finish = finish, .fail = fail};
+    generation_run(x, &turns);
+}
+
+void route_stop(exchange *x) {
+    const char *id = required_word(x, "id");
+    if (id) answer_ok(x, json_pack("{sb}", "stopped", live_turn_stop(&x->server->turns, id)));
+}
+
+void route_approve(exchange *x) {
+    const int answer = field_choice(&x->refusal, x->body, "answer", "deny|allow|always");
+    if (answer < 0) refuse_field(&x->refusal, "answer", "is required");
+    const char *id = required_word(x, "id"), *call = required_word(x, "call_id");
+    if (id && call && !live_turn_answer(&x->server->turns, id, call, (approval_answer)answer))
+        refuse(&x->refusal, MHD_HTTP_CONFLICT, "that call is not waiting for an answer");
+    answer_ok(x, json_object());
+}
+
+/* What the page needs to know of the served model. */
+void route_assistant(exchange *x) {
+    const served_model *served = &x->server->served;
+    const char *workspace = x->server->options.workspace;
+    if (!served->model) {
+        answer_ok(x, json_pack("{sn}", "model"));
+        return;
+    }
+    json_t *tools = NULL;
+    gesso_error err;
+    const gesso_status status = tools_offered(served->model, workspace, &tools, &err);
+    for (size_t i = 0; i < json_array_size(tools); i++)
+        json_array_set(tools, i, json_member(json_member(json_array_get(tools, i), "function"), "name"));
+    const gesso_model_info *info = engine_info(served->model->engine);
+    /* clang-format off */
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so ss ss so sb sb sb so so*}}", "model",
+        "name", text_json(served->name),
+        "family", info->family,
+        "device", info->device,
+        "context", count_json(info->context),
+        "diffusion", info->canvas_length > 0,
+        "images", info->image_tokens > 0,
+        "thinks", served->model->format.thoughts != THOUGHTS_NONE,
+        "tools", tools,
+        "workspace", workspace ? text_json(workspace) : NULL));
+    /* clang-format on */
+}

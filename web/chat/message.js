@@ -1,0 +1,112 @@
+// Saved messages, as elements.
+import { badge, button, copyButton, fill, form, h, iconButton, submit } from "../lib/dom.js";
+import { count, number } from "../lib/format.js";
+import { markdown } from "../lib/markdown.js";
+
+/**
+ * @typedef {{id: string, name: string, arguments: Record<string, unknown>}} Call
+ * @typedef {{model: string, finish_reason: string, tokens: number, decode_ms: number, prompt_tokens: number,
+ *   cached_tokens: number, prefill_ms: number, blocks: number, steps: number, seed: string}} Stats
+ * @typedef {{id: number, role: "user" | "assistant" | "tool", content: string, images?: string[], reasoning?: string,
+ *   tool_calls?: Call[], stats?: Stats, tool_call_id?: string, outcome?: "done" | "failed" | "denied"}} Message
+ */
+
+/** @param {string} text @param {boolean} running */
+export const thought = (text, running) =>
+  h(
+    "details",
+    { class: "thought", open: running },
+    h("summary", {}, running ? "Thinking…" : "Thought"),
+    markdown(text),
+  );
+
+/** @param {Stats} stats */
+function statistics(
+  { model, finish_reason, tokens, decode_ms, prompt_tokens, cached_tokens, prefill_ms, blocks, steps, seed },
+) {
+  const figures = [
+    count(tokens, "token"),
+    tokens && decode_ms && `${number(tokens / decode_ms * 1000)} tokens/s`,
+    blocks && `${count(steps, "step")} in ${count(blocks, "block")}`,
+    { cancelled: "stopped", length: "cut at the limit", error: "failed" }[finish_reason],
+  ];
+  const title = `${model}\nPrompt: ${count(prompt_tokens, "token")}, ${cached_tokens} cached, ${
+    number(prefill_ms)
+  } ms\nSeed: ${seed}`;
+  return h("span", { class: "stats", title }, figures.filter(Boolean).join(" · "));
+}
+
+/** A call, which is later asked about, and then given its result. */
+export class CallCard {
+  #state = h("span");
+  #outcome = h("div");
+
+  /** @param {Call} call */
+  constructor({ name, arguments: given }) {
+    const rows = Object.entries(given).map(([key, value]) => [
+      h("dt", {}, key),
+      h("dd", {}, typeof value === "string" ? value : JSON.stringify(value)),
+    ]);
+    const summary = h("summary", {}, h("code", {}, name), this.#state);
+    this.element = h("details", { class: "call" }, summary, h("dl", {}, rows), this.#outcome);
+  }
+
+  /** The focus is not moved here: a key meant for the message box must not approve anything.
+   * @param {(answer: "allow" | "always" | "deny") => Promise<unknown>} answer */
+  ask(answer) {
+    this.element.open = true;
+    this.element.classList.add("asking");
+    fill(this.#state, badge("needs your approval", "busy"));
+    fill(
+      this.#outcome,
+      h(
+        "div",
+        { class: "row", role: "alert" },
+        button("Allow", () => answer("allow"), "primary"),
+        button("Always allow", () => answer("always")),
+        button("Deny", () => answer("deny")),
+      ),
+    );
+  }
+
+  /** @param {Message} result */
+  settle({ content, outcome = "done" }) {
+    this.element.open = false;
+    this.element.classList.remove("asking");
+    fill(this.#state, badge(outcome, outcome === "done" ? "good" : "bad"));
+    fill(this.#outcome, h("pre", {}, content));
+  }
+}
+
+/** @param {Message} message @param {CallCard[]} calls @param {() => unknown} regenerate */
+export function assistantMessage({ content, reasoning, stats }, calls, regenerate) {
+  const actions = [content && copyButton(() => content), iconButton("again", "Regenerate", regenerate)];
+  return h(
+    "article",
+    { class: "message assistant", "aria-label": "Reply" },
+    reasoning && thought(reasoning, false),
+    content && markdown(content),
+    calls.map((call) => call.element),
+    h("footer", { class: "row" }, !calls.length && actions, stats && statistics(stats)),
+  );
+}
+
+/** @param {Message} message @param {(text: string) => unknown} resend */
+export function userMessage({ content, images = [] }, resend) {
+  const element = h("article", { class: "message user", "aria-label": "Your message" });
+  const pictures = images.length > 0 &&
+    h("div", { class: "row end" }, images.map((src) => h("img", { src, alt: "Attached image" })));
+  function show() {
+    const actions = h("footer", { class: "row end" }, copyButton(() => content), iconButton("edit", "Edit", edit));
+    fill(element, pictures, content && h("div", { class: "bubble", dir: "auto" }, content), actions);
+  }
+  function edit() {
+    const box = h("textarea", { "aria-label": "Edit your message", rows: 3, required: !pictures }, content);
+    const warning = h("span", { class: "muted" }, "This replaces all that follows.");
+    const actions = h("div", { class: "row end" }, warning, button("Cancel", show), submit("Send again"));
+    fill(element, pictures, form("stack", () => resend(box.value), box, actions));
+    box.focus();
+  }
+  show();
+  return element;
+}

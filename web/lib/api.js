@@ -1,0 +1,77 @@
+// Calls to the server, with its API key if it wants one. Paths are relative, so a proxy may serve gesso in a folder.
+import { askForText } from "./dialog.js";
+import { recall, remember } from "./storage.js";
+
+/** @typedef {{body?: unknown, method?: string, signal?: AbortSignal}} Options */
+
+export class ApiError extends Error {
+  /** @param {string} message @param {number} status 0 if the server was not reached */
+  constructor(message, status) {
+    super(message.charAt(0).toUpperCase() + message.slice(1));
+    this.status = status;
+  }
+}
+
+let key = recall("key", "");
+/** @type {Promise<boolean> | null} */
+let keyQuestion = null;
+
+/** One dialog serves all the calls that wait for the key. */
+function askForKey() {
+  const label = key ? "That key was refused. API key" : "API key";
+  return keyQuestion ??= askForText("This server needs a key", label, {
+    type: "password",
+    required: true,
+    pattern: "[ -~]+",
+  })
+    .then((given) => {
+      keyQuestion = null;
+      if (given) remember("key", key = given);
+      return Boolean(given);
+    });
+}
+
+/** Each family of routes has an error shape of its own. @param {Response} response */
+async function failureOf(response) {
+  const { error, detail } = await response.json().catch(() => ({}));
+  const cause = error ?? (Array.isArray(detail) ? detail[0].msg : detail);
+  return new ApiError(cause?.message ?? cause ?? `the server answered ${response.status}`, response.status);
+}
+
+/** @param {string} path @param {Options} options @returns {Promise<Response>} */
+async function send(path, options) {
+  const { body, method = body === undefined ? "GET" : "POST", signal } = options;
+  const used = key;
+  const headers = { "Content-Type": "application/json", ...(used && { Authorization: `Bearer ${used}` }) };
+  const response = await fetch(`.${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch((error) => {
+    throw signal?.aborted ? error : new ApiError("the server cannot be reached. Is gesso still running?", 0);
+  });
+  if (response.status === 401 && (used !== key || await askForKey())) return send(path, options);
+  if (!response.ok) throw await failureOf(response);
+  return response;
+}
+
+/** A GET, or with a body a POST. Throws an ApiError. @param {string} path @param {Options} options */
+export const call = async (path, options = {}) => (await send(path, options)).json();
+
+/** @param {string} path @param {Record<string, string | number>} query */
+export const get = (path, query) =>
+  call(`${path}?${Object.entries(query).map(([name, value]) => `${name}=${encodeURIComponent(value)}`).join("&")}`);
+
+/** The JSON objects of a stream of server-sent events. EventSource could send neither a key nor a body.
+ * @param {string} path @param {Options} options */
+export async function* events(path, options = {}) {
+  const reader = (await send(path, options)).body?.pipeThrough(new TextDecoderStream()).getReader();
+  for (let pending = ""; reader;) {
+    const { done, value } = await reader.read().catch((error) => {
+      throw options.signal?.aborted ? error : new ApiError("the connection to the server was lost", 0);
+    });
+    if (done) return;
+    const lines = (pending + value).split("\n");
+    pending = lines.pop() ?? "";
+    for (const line of lines) if (line.startsWith("data: {")) yield JSON.parse(line.slice("data: ".length));
+  }
+}
+
+/** @param {number} ms */
+export const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));

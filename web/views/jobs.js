@@ -1,0 +1,211 @@
+// The Jobs view: #/jobs lists and starts them, and #/jobs/ID follows one.
+import { call, events } from "../lib/api.js";
+import { lineChart } from "../lib/chart.js";
+import {
+  badge,
+  button,
+  card,
+  empty,
+  field,
+  fill,
+  form,
+  h,
+  heading,
+  loading,
+  notice,
+  region,
+  select,
+  submit,
+} from "../lib/dom.js";
+import { dateTime } from "../lib/format.js";
+
+/**
+ * @typedef {{id: string, kind: string, status: string, config_json: string, progress: number, message: string | null,
+ *   output_path: string | null, error: string | null, started_at: string}} Job
+ * @typedef {{id: string, label: string, description: string,
+ *   fields: {name: string, type: string, label: string, required: boolean, default: string | number | null}[]}} Template
+ */
+
+const POLL_MS = 1500, LOG_LINES = 2000;
+/** The members of a metric that place it, and are not measurements. */
+const NOT_CHARTED = ["step", "t", "ts", "progress"];
+
+/** @param {Job} job */
+const isActive = ({ status }) => status === "queued" || status === "running";
+
+/** @param {Job} job */
+const statusBadge = (job) => badge(job.status, isActive(job) ? "busy" : job.status === "done" ? "good" : "bad");
+
+/** @param {Job} job */
+function titleOf({ kind, config_json }) {
+  const { model_id, model_dir, template_id } = JSON.parse(config_json);
+  return `${kind[0].toUpperCase()}${kind.slice(1)} ${model_id ?? model_dir ?? template_id ?? ""}`;
+}
+
+/** @param {Job} job */
+const startedAt = ({ started_at }) => dateTime(Date.parse(`${started_at.replace(" ", "T")}Z`));
+
+/** @param {string} kind @param {object} body */
+async function start(kind, body) {
+  location.hash = `#/jobs/${(await call(`/api/${kind}/submit`, { body })).job_id}`;
+}
+
+async function quantizeForm() {
+  /** @type {{models: {repo_id: string, supported: boolean}[]}} */
+  const { models } = await call("/library");
+  const model = select(models.filter(({ supported }) => supported).map(({ repo_id }) => [repo_id, repo_id]));
+  if (!model.length) return empty("First ", h("a", { href: "#/models" }, "download a model"), ".");
+  const bits = select([2, 3, 4, 5, 6, 8].map((n) => [`${n}`, `${n} bits`]), "4");
+  const group = select([32, 64, 128].map((n) => [`${n}`, `${n} weights`]), "64");
+  return form(
+    "stack",
+    () => start("quantize", { model_id: model.value, bits: Number(bits.value), group_size: Number(group.value) }),
+    field("Model", model),
+    h("div", { class: "columns" }, field("Width", bits), field("Group", group)),
+    h("div", { class: "row end" }, submit("Quantize")),
+  );
+}
+
+/** @param {Template} template */
+function templateForm({ id, description, fields }) {
+  const controls = fields.map(({ type, required, default: value }) =>
+    type === "textarea" ? h("textarea", { rows: 5, required }, value) : h("input", { type, required, value })
+  );
+  const inputs = () =>
+    fields.flatMap(({ name, type }, i) =>
+      controls[i].value ? [[name, (type === "number" ? Number : String)(controls[i].value)]] : []
+    );
+  return form(
+    "stack",
+    () => start("dataset", { template_id: id, inputs: Object.fromEntries(inputs()) }),
+    h("p", { class: "muted" }, description),
+    fields.map(({ label }, i) => field(label, controls[i])),
+    h("div", { class: "row end" }, submit("Build the dataset")),
+  );
+}
+
+async function datasetForm() {
+  /** @type {{templates: Template[]}} */
+  const { templates } = await call("/api/dataset/templates");
+  const forms = templates.map(templateForm), chosen = h("div", {}, forms[0]);
+  const choice = select(templates.map(({ id, label }) => [id, label]));
+  choice.onchange = () => fill(chosen, forms[choice.selectedIndex]);
+  return h("div", { class: "stack" }, field("Template", choice), chosen);
+}
+
+/** @param {Job} job */
+const jobRow = (job) =>
+  h(
+    "a",
+    { class: "item", href: `#/jobs/${job.id}` },
+    h(
+      "div",
+      { class: "grow" },
+      h("strong", {}, titleOf(job)),
+      h("small", {}, startedAt(job), job.error && ` · ${job.error}`),
+    ),
+    h(
+      "div",
+      { class: "row" },
+      isActive(job) && h("progress", { value: job.progress, "aria-label": "Progress" }),
+      statusBadge(job),
+    ),
+  );
+
+/** @param {HTMLElement} root @param {AbortSignal} signal */
+function showList(root, signal) {
+  const list = region(async () => {
+    /** @type {{jobs: Job[]}} */
+    const { jobs } = await call("/api/jobs");
+    if (jobs.some(isActive)) setTimeout(() => signal.aborted || list.reload(), POLL_MS);
+    return jobs.length ? jobs.map(jobRow) : empty("No job has run yet. Start one below.");
+  });
+  fill(
+    root,
+    heading("Jobs", "Long work runs in the background, and goes on when you close this page."),
+    card("Recent", list.element),
+    h(
+      "div",
+      { class: "pair" },
+      card("Quantize a model", region(quantizeForm).element),
+      card("Build a dataset", region(datasetForm).element),
+    ),
+  );
+}
+
+/** A chart for each number in the `metric` events, with a line for each kind of event. */
+function metricCharts() {
+  /** @type {Map<string, Map<string, [number, number][]>>} */
+  const charts = new Map();
+  const element = h("div", { class: "charts" });
+  let frame = 0;
+  /** @param {{kind?: string, step?: number}} metric */
+  function add(metric) {
+    for (const [name, value] of Object.entries(metric)) {
+      if (typeof value !== "number" || NOT_CHARTED.includes(name)) continue;
+      const series = charts.get(name) ?? new Map(), points = series.get(metric.kind ?? "") ?? [];
+      points.push([metric.step ?? points.length, value]);
+      charts.set(name, series.set(metric.kind ?? "", points));
+    }
+    frame ||= requestAnimationFrame(() => {
+      frame = 0;
+      fill(element, [...charts].map(([name, series]) => lineChart(name.replaceAll("_", " "), series)));
+    });
+  }
+  return { element, add };
+}
+
+/** @param {HTMLElement} root @param {string} id @param {AbortSignal} signal */
+async function showJob(root, id, signal) {
+  const path = `/api/jobs/${encodeURIComponent(id)}`;
+  const summary = h("div", { class: "stack" }),
+    progress = h("progress", { "aria-label": "Progress" }),
+    charts = metricCharts();
+  const log = h("pre", { class: "log", tabindex: 0, "aria-label": "Log" });
+
+  async function describe() {
+    /** @type {{job: Job}} */
+    const { job } = await call(path);
+    const cancel = button("Cancel the job", () => call(`${path}/cancel`, { body: {} }));
+    progress.value = job.progress;
+    fill(
+      summary,
+      h(
+        "div",
+        { class: "row spread" },
+        heading(titleOf(job), `Started ${startedAt(job)}`),
+        h("div", { class: "row" }, statusBadge(job), isActive(job) && cancel),
+      ),
+      progress,
+      job.error && notice(job.error),
+      job.status === "done" && h("p", {}, "Saved in ", h("code", {}, job.output_path)),
+    );
+  }
+
+  /** @param {string} line */
+  function write(line) {
+    const atEnd = log.scrollHeight - log.scrollTop - log.clientHeight < 20;
+    log.append(`${line}\n`);
+    if (log.childNodes.length > LOG_LINES) log.firstChild?.remove();
+    if (atEnd) log.scrollTop = log.scrollHeight;
+  }
+
+  fill(root, loading());
+  await describe();
+  fill(root, h("a", { href: "#/jobs" }, "← All jobs"), summary, charts.element, card("Log", log));
+  let lastStage = "";
+  for await (const event of events(`${path}/stream`, { signal })) {
+    const stage = event.type === "stage" && [event.stage, event.message].filter(Boolean).join(": ");
+    if (typeof event.progress === "number") progress.value = event.progress;
+    if (stage && stage !== lastStage) write(lastStage = stage);
+    if (event.type === "log") write(event.line);
+    if (event.type === "metric") charts.add(event);
+    if (["started", "done", "failed"].includes(event.type)) {
+      write(event.error ? `failed: ${event.error}` : event.type);
+      await describe();
+    }
+  }
+}
+
+/** @type {import("../app.js").View} */
+export const showJobs = (root, id, signal) => id ? showJob(root, id, signal) : showList(root, signal);
