@@ -6,10 +6,8 @@
 
 #include "backend/backend.h"
 
-enum { LOW_RANK_MAX = 512, LOW_RANK_STEP = 8 };
-
-/* Outputs [first_row, first_row + up.rows) gain up(down(x)). Both are float32 matrices of USE_ADAPTER, with as many
- * experts as the matrix. Their rank is padded with zeros to a multiple of LOW_RANK_STEP. */
+/* Outputs [first_row, first_row + up.rows) gain up(down(x)). Both are matrices of USE_ADAPTER, one run of
+ * float32 each, with as many experts as the matrix. Their rank is padded with zeros to a multiple of LOW_RANK_STEP. */
 typedef struct low_rank {
     const struct low_rank *next; /* for the same matrix */
     unsigned modes;              /* 1 << span_mode, for each that it acts in */
@@ -20,6 +18,7 @@ typedef struct low_rank {
 
 struct adapter_terms {
     const low_rank **by_matrix; /* indexed by a matrix's number */
+    uint64_t serial; /* no other adapter of the model ever has it, so it may key what is cached or recorded */
 };
 
 /* Starts as {span, matrix, on_lookup}. */
@@ -46,4 +45,10 @@ static inline bool spans_adapt_alike(const span *a, const span *b) {
     if (a->adapter_count != b->adapter_count) return false;
     return !a->adapter_count || (a->mode == b->mode && !memcmp((const void *)a->adapters, (const void *)b->adapters,
                                                                a->adapter_count * sizeof *a->adapters));
+}
+
+static inline bool batch_adapts(const batch *work, const matrix *m) {
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        if (next_term(&(term_walk){.s = s, .m = m})) return true;
+    return false;
 }

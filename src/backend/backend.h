@@ -44,6 +44,8 @@ typedef struct {
 
 static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 2 : m->rows; }
 
+enum { LOW_RANK_MAX = 512, LOW_RANK_STEP = 8 }; /* of the terms of backend/adapters.h */
+
 /* ---- Operations ----
  * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */
 

@@ -370,7 +370,7 @@ static gesso_status choose_adapters(engine *e, request *r, gesso_error *err) {
     d->options.adapter = NULL;
     for (size_t i = 0; i < r->adapters.count; i++) {
         uint8_t digest[DIGEST_BYTES] = {0};
-        memcpy(digest, &r->adapters.serials[i], sizeof r->adapters.serials[i]);
+        memcpy(digest, &r->adapters.terms[i]->serial, sizeof r->adapters.terms[i]->serial);
         if (!key_add(&d->key, 0, 0, digest)) return error_no_memory(err);
     }
     return GESSO_OK;

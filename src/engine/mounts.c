@@ -10,7 +10,6 @@ struct mount {
     mount *next;
     char id[ADAPTER_ID_MAX + 1], folder[PATH_MAX];
     adapter *adapter;
-    uint64_t serial;
     size_t holds;
     bool is_default;
 };
@@ -81,7 +80,7 @@ static gesso_status add(mount_table *t, mount *entry, bool *present, gesso_error
 
     pthread_mutex_lock(&t->lock);
     status = check_free(t, entry, present, err); /* another thread may have been quicker */
-    entry->serial = ++t->last_serial;
+    entry->adapter->terms.serial = ++t->last_serial;
     if (!*present) *find(t, entry->id, strlen(entry->id)) = entry;
     pthread_mutex_unlock(&t->lock);
     return status;
@@ -167,8 +166,7 @@ gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *coun
 
 static void push(adapter_stack *stack, mount *entry) {
     stack->mounts[stack->count] = entry;
-    stack->terms[stack->count] = &entry->adapter->terms;
-    stack->serials[stack->count++] = entry->serial;
+    stack->terms[stack->count++] = &entry->adapter->terms;
 }
 
 /* Under the lock. */

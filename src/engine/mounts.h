@@ -14,7 +14,6 @@ typedef struct {
     size_t count;
     mount *mounts[ADAPTER_STACK_MAX];
     const adapter_terms *terms[ADAPTER_STACK_MAX];
-    uint64_t serials[ADAPTER_STACK_MAX]; /* no two mounts ever have the same, whatever their ids */
 } adapter_stack;
 
 typedef struct mount_table {

@@ -197,7 +197,7 @@ static double dot(const double *a, const double *b, size_t count) {
 }
 
 /* The slope of either activation is at most 1.13. A device's fast tanh is good to about 2^-11 of 1. */
-static estimate gated(const rig *r, activation kind, estimate g, estimate up) {
+estimate reference_gate(const rig *r, activation kind, estimate g, estimate up) {
     const double x = g.value;
     const double active =
         kind == ACTIVATION_SILU ? x / (1 + exp(-x)) : 0.5 * x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
@@ -231,7 +231,7 @@ estimate *reference_product(rig *r, const matrix *m, size_t expert, const estima
             const estimate e = {sum, MARGIN * (operands + additions) + carried[t] * weights.length +
                                          2 * r->units.output * fabs(sum)};
             estimate *out = &y[t * width + j % width];
-            *out = j < width ? e : gated(r, m->gate, *out, e);
+            *out = j < width ? e : reference_gate(r, m->gate, *out, e);
         }
     }
     return y;

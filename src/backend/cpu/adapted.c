@@ -37,14 +37,8 @@ static const span *owner_of(const cpu_backend *cpu, slot_owners owners, size_t r
     return owners.spans ? owners.spans[row] : span_of_row(cpu->work, row);
 }
 
-static bool has_terms(const batch *work, const matrix *m) {
-    for (const span *s = work->spans; s < work->spans + work->count; s++)
-        if (next_term(&(term_walk){.s = s, .m = m})) return true;
-    return false;
-}
-
 void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners owners) {
-    if (!has_terms(cpu->work, p->w)) {
+    if (!batch_adapts(cpu->work, p->w)) {
         product_run(cpu, p);
         return;
     }

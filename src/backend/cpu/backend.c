@@ -2,7 +2,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/adapters.h"
 #include "backend/cpu/pack.h"
 #include "base/machine.h"
 #include "base/size.h"

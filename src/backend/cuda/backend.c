@@ -83,7 +83,9 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     const size_t split_queries = (size_t)c->queue.processors * 128; /* keys are split only up to a block each */
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&s, memory, count, sizeof *s.member)
-    CARVE(before_gate, l->rows * l->widest_output);
+    /* With adapters, experts' gates wait in the room for their outputs, if that is wide enough. */
+    CARVE(before_gate,
+          size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
     CARVE(queries, l->rows * l->heads * l->head_dim);
     CARVE(shares, split_queries * 256);
     CARVE(share_logs, split_queries);
@@ -109,8 +111,6 @@ static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
 }
 
 static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
-    if (m->uses & USE_ADAPTER)
-        return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot apply adapters; use the CPU, or `gesso fuse`");
     if (limits->quantized_cache)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot quantize the cache; use the CPU");
     if (limits->hidden > HIDDEN_MAX)

@@ -122,6 +122,11 @@ gesso_status extras_upload(card *c, device_span *staged, gesso_error *err);
 void extras_deliver(const card *c);
 void extras_free(card *c);
 
+/* adapters.c: each adds to what has been written, and launches nothing for a batch without adapters. */
+void adapt_product(card *c, const matrix *m, const product_job *product);
+void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output);
+void adapt_embeddings(card *c, const embed_op *op);
+
 /* operations.c */
 void card_embed(backend *be, const embed_op *op);
 void card_residual(backend *be, const residual_op *op);

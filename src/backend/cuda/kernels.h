@@ -59,6 +59,7 @@ typedef struct {
 
 typedef enum {
     LAYOUT_PLAIN,   /* bf16 [rows, cols], for cuBLASLt */
+    LAYOUT_FLOATS,  /* float32 [count, rows, cols], for adapters */
     LAYOUT_TILES_4, /* tiles.cuh describes this and the rest */
     LAYOUT_TILES_8,
     LAYOUT_TILES_16,
@@ -140,6 +141,23 @@ void launch_route(cuda_queue *q, const route_job *job);
 /* What a library product leaves undone: y = gate(x + bias), with x [rows, w.rows]. */
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
                           device_bf16 *y);
+
+/* ---- Adapters ---- */
+
+/* Adds one low_rank term to what `product` has written, in rows [first_row, end_row). */
+typedef struct {
+    product_job product; /* its w.gate is set if y holds each gate's output beside the one that it multiplies */
+    int first_row, end_row;
+    const float *down, *up; /* [experts, rank, cols] and [experts, outputs, rank] */
+    int rank, first_output, outputs;
+    const int *tokens; /* for a lookup: down(x) is the token's row of `down` [vocabulary, rank], times `scale` */
+    float scale;
+} term_job;
+
+void launch_term(cuda_queue *q, const term_job *job);
+/* y [rows, w.rows / 2] from x [rows, w.rows] in the tiles' order of rows. */
+void launch_gate_pairs(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
+                       device_bf16 *y);
 
 /* ---- Rows ---- */
 

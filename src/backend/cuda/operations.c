@@ -1,6 +1,7 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
 #include <math.h>
 
+#include "backend/adapters.h"
 #include "backend/cuda/card.h"
 #include "base/size.h"
 
@@ -9,6 +10,7 @@ static const device_matrix *on_card(const matrix *m) { return m->packed; }
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);
     launch_embed(&c->queue, &c->device_work, on_card(op->table), op);
+    adapt_embeddings(c, op);
     if (c->row_images) launch_splice_features(&c->queue, c->row_images, (int)c->work->rows, (int)op->table->cols, op);
 }
 
@@ -32,39 +34,54 @@ static void multiply_tiles(card *c, const product_job *job) {
 }
 
 /* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
-static void multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y, int pitch) {
+static product_job multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y,
+                                   int pitch) {
+    const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
     if (w->layout == LAYOUT_PLAIN)
-        blas_multiply(c,
-                      &(blas_shape){.rows = rows,
-                                    .inner = w->cols,
-                                    .outputs = pitch,
-
-                                    .y_is_f32 = true},
-                      w->data, x, y);
+        blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
+                      y);
     else
-        multiply_tiles(c, &(product_job){.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true});
+        multiply_tiles(c, &job);
+    return job;
+}
+
+/* Terms come before the gate, so a gated product that has some is first written whole, to `before_gate`. */
+static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
+    if (!job->w.gate || !batch_adapts(c->work, m)) {
+        multiply_tiles(c, job);
+        adapt_product(c, m, job);
+        return;
+    }
+    product_job whole = *job;
+    whole.w.gate = ACTIVATION_NONE;
+    whole.bias = NULL;
+    whole.y = before_gate;
+    whole.y_pitch = job->w.rows;
+    multiply_tiles(c, &whole);
+    whole.w.gate = job->w.gate;
+    adapt_product(c, m, &whole);
+    launch_gate_pairs(&c->queue, &job->w, job->bias, job->rows * (job->route.counts ? job->route.per_row : 1),
+                      before_gate, job->y);
 }
 
 void card_linear(backend *be, const linear_op *op) {
     card *c = card_of(be);
     const device_matrix *w = on_card(op->w);
-    const float *bias = op->w->bias ? op->w->bias->data : NULL;
-    const int rows = (int)op->rows;
+    const product_job job = {.w = *w,
+                             .bias = op->w->bias ? op->w->bias->data : NULL,
+                             .rows = (int)op->rows,
+                             .x = op->x,
+                             .y = op->y,
+                             .y_pitch = (int)matrix_width(op->w)};
     if (w->layout != LAYOUT_PLAIN) {
-        multiply_tiles(
-            c, &(product_job){
-                   .w = *w, .bias = bias, .rows = rows, .x = op->x, .y = op->y, .y_pitch = (int)matrix_width(op->w)});
+        multiply_adapted_tiles(c, op->w, &job, c->scratch.before_gate);
         return;
     }
     device_bf16 *product = w->gate ? c->scratch.before_gate : op->y;
-    blas_multiply(c,
-                  &(blas_shape){
-                      .rows = rows,
-                      .inner = w->cols,
-                      .outputs = w->rows,
-                  },
-                  w->data, op->x, product);
-    if (bias || w->gate) launch_bias_and_gate(&c->queue, w, bias, rows, product, op->y);
+    blas_multiply(c, &(blas_shape){.rows = job.rows, .inner = w->cols, .outputs = w->rows}, w->data, op->x, product);
+    adapt_product(c, op->w,
+                  &(product_job){.w.cols = w->cols, .rows = job.rows, .x = op->x, .y = product, .y_pitch = w->rows});
+    if (job.bias || w->gate) launch_bias_and_gate(&c->queue, w, job.bias, job.rows, product, op->y);
 }
 
 void card_experts(backend *be, const experts_op *op) {
@@ -76,7 +93,8 @@ void card_experts(backend *be, const experts_op *op) {
     const routing route = {
         counters->expert_counts[turn], s->expert_pairs, s->pair_weights, s->tiles_done, experts, (int)op->per_row};
 
-    multiply_to_f32(c, on_card(op->router), rows, op->router_x, s->router_scores, experts);
+    const product_job scores = multiply_to_f32(c, on_card(op->router), rows, op->router_x, s->router_scores, experts);
+    adapt_product(c, op->router, &scores);
     launch_route(&c->queue, &(route_job){.scores = s->router_scores,
                                          .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
                                          .rows = rows,
@@ -96,6 +114,11 @@ void card_experts(backend *be, const experts_op *op) {
                               .y_pitch = (int)op->down->rows,
                               .route = route,
                               .from_pairs = true};
+    if (batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down)) {
+        multiply_adapted_tiles(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
+        multiply_adapted_tiles(c, op->down, &down, NULL);
+        return;
+    }
     if (rows > MATVEC_ROWS) {
         launch_tiled_experts(&c->queue, &gate_up, &down);
         return;
@@ -177,14 +200,11 @@ static head_extras serve_spans(card *c, head_job *job) {
 }
 
 static void soft_embedding(card *c, const head_job *job, const head_op *op) {
-    blas_multiply(c,
-                  &(blas_shape){.rows = job->rows,
-                                .inner = job->pitch,
-                                .outputs = job->hidden,
-
-                                .w_is_inner_major = true,
-                                .y_is_f32 = true},
-                  on_card(op->table)->data, job->weights, c->scratch.mixed);
+    blas_multiply(
+        c,
+        &(blas_shape){
+            .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true},
+        on_card(op->table)->data, job->weights, c->scratch.mixed);
     launch_store_signals(&c->queue, job, c->scratch.mixed, op->table_scale);
 }
 
@@ -209,7 +229,8 @@ void card_head(backend *be, const head_op *op) {
             launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
             x = s->head_in;
         }
-        multiply_to_f32(c, on_card(op->w), job.rows, x, s->logits, job.pitch);
+        const product_job logits = multiply_to_f32(c, on_card(op->w), job.rows, x, s->logits, job.pitch);
+        adapt_logits(c, op->w, &logits, first);
         const head_extras extras = serve_spans(c, &job);
         if (extras.states) launch_store_states(&c->queue, &job, x);
         if (extras.edits) {

@@ -1,6 +1,7 @@
 /* Runs a pass: uploads the batch, issues the program or replays a CUDA graph of it, and hands back the results. */
 #include <string.h>
 
+#include "backend/adapters.h"
 #include "backend/cuda/card.h"
 #include "base/size.h"
 
@@ -118,7 +119,8 @@ static uint64_t signature_of(const card *c, const batch *work, backend_program *
                               how->temperature > 0,       how->top_p > 0 || how->top_k,
                               sampling_edits_logits(how), sampling_shapes_draw(how),
                               span_wants_logprobs(s),     s->states_out};
-        hash = mixed_with(mixed_with(hash, s->rows), s->outputs);
+        hash = mixed_with(mixed_with(mixed_with(hash, s->rows), s->outputs), s->adapter_count);
+        for (size_t i = 0; i < s->adapter_count; i++) hash = mixed_with(hash, s->adapters[i]->serial);
         for (size_t i = 0; i < COUNT(facts); i++) hash = mixed_with(hash, facts[i]);
     }
     return hash;

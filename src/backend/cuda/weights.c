@@ -27,6 +27,7 @@ static matrix_layout tiled_layout(const weight_stack *source) {
 }
 
 static matrix_layout choose_layout(const backend_limits *limits, const matrix *m) {
+    if (m->uses & USE_ADAPTER) return LAYOUT_FLOATS;
     const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
     /* A canvas has rows enough that dense products are bound by arithmetic, where cuBLASLt is hard to beat. On the 26B
@@ -51,6 +52,7 @@ static device_matrix describe(const backend_limits *limits, const matrix *m) {
 size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     (void)be;
     const device_matrix w = describe(limits, m);
+    if (w.layout == LAYOUT_FLOATS) return m->source.rows * m->cols * sizeof(float);
     if (w.layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_STRIPS * w.strip_bytes;
     return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
 }
@@ -146,12 +148,13 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     card *c = card_of(be);
     const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = card_matrix_bytes(be, &c->limits, m);
     cudaSetDevice(c->device);
-    if (!c->uploader) TRY(start_uploader(c, err));
     device_matrix *w = m->packed = malloc(sizeof *w);
     if (!w) return error_no_memory(err);
     *w = describe(&c->limits, m);
     if (!(w->data = be->ops->allocate(be, bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
+    if (w->layout == LAYOUT_FLOATS) return be->ops->upload(be, w->data, m->source.parts->values.data, bytes, err);
+    if (!c->uploader) TRY(start_uploader(c, err));
     TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
 
     const size_t threads = pool_threads(c->uploader->team);

@@ -1,0 +1,46 @@
+/* Launches the terms of the spans' adapters: once for each run of spans that have the same. */
+#include "backend/adapters.h"
+
+#include "backend/cuda/card.h"
+#include "base/size.h"
+
+static const float *floats_of(const matrix *m) { return (const float *)((const device_matrix *)m->packed)->data; }
+
+static void launch_terms(card *c, term_walk walk, term_job job) {
+    for (const low_rank *term; (term = next_term(&walk));) {
+        job.down = floats_of(&term->down);
+        job.up = floats_of(&term->up);
+        job.rank = (int)term->up.cols;
+        job.first_output = (int)term->first_row;
+        job.outputs = (int)term->up.rows;
+        launch_term(&c->queue, &job);
+    }
+}
+
+/* The product's rows are those of the batch, or of its outputs, from `first` on. */
+static void adapt_runs(card *c, const matrix *m, term_job job, bool by_outputs, size_t first) {
+    const span *last = c->work->spans + c->work->count;
+    size_t end = 0;
+    for (const span *s = c->work->spans; s < last;) {
+        const term_walk walk = {.s = s, .m = m, .on_lookup = job.tokens != NULL};
+        job.first_row = (int)(size_max(end, first) - first);
+        for (; s < last && spans_adapt_alike(walk.s, s); s++) end += by_outputs ? s->outputs : s->rows;
+        job.end_row = (int)size_min(size_max(end, first) - first, (size_t)job.product.rows);
+        if (job.first_row < job.end_row) launch_terms(c, walk, job);
+    }
+}
+
+void adapt_product(card *c, const matrix *m, const product_job *product) {
+    adapt_runs(c, m, (term_job){.product = *product}, false, 0);
+}
+
+void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output) {
+    adapt_runs(c, m, (term_job){.product = *product}, true, first_output);
+}
+
+void adapt_embeddings(card *c, const embed_op *op) {
+    const product_job rows = {
+        .rows = (int)c->work->rows, .y = op->residual, .y_pitch = (int)op->table->cols, .y_is_f32 = true};
+    adapt_runs(c, op->table, (term_job){.product = rows, .tokens = c->device_work.tokens, .scale = op->scale}, false,
+               0);
+}
