@@ -8,12 +8,22 @@
 #include "assistant/chats.h"
 #include "base/utf8.h"
 
-enum { MATCHES_MAX = 50, MATCHES_PER_CHAT = 10, CONTEXT_CHARACTERS = 60, TRIGRAM = 3, QUERY_CHARACTERS_MAX = 1000 };
+enum {
+    MATCHES_MAX = 50,
+    MATCHES_PER_CHAT = 10,
+    CONTEXT_CHARACTERS = 60,
+    TRIGRAM = 3,
+    QUERY_CHARACTERS_MAX = 1000,
+    CASED_END = 0x20000, /* no letter from here on has a case */
+};
 
 typedef struct {
     const char *text;
     int32_t folded[QUERY_CHARACTERS_MAX];
     size_t length;
+    /* Whether a match may have a byte as its first, or as its second. Few places pass both, and only those are folded.
+     */
+    bool may_begin[256], may_follow[256];
 } needle;
 
 /* By way of the capital, so that a final sigma equals any other. */
@@ -22,19 +32,52 @@ static int32_t fold(int32_t code) {
     return utf8proc_tolower(utf8proc_toupper(code));
 }
 
-static gesso_status read_needle(const char *query, needle *out, gesso_error *err) {
+/* Notes one way in which the first or the second character may be written. */
+static void allow(needle *n, size_t position, int32_t code) {
+    unsigned char bytes[4];
+    const size_t length = utf8_encode(code, (char *)bytes);
+    (position ? n->may_follow : n->may_begin)[bytes[0]] = true;
+    if (!position && length > 1) n->may_follow[bytes[1]] = true;
+    if (!position && length == 1 && n->length == 1) memset(n->may_follow, true, sizeof n->may_follow);
+}
+
+static gesso_status read_needle(const char *query, needle *n, gesso_error *err) {
     const size_t bytes = strlen(query);
     if (!bytes) return error_set(err, GESSO_INVALID, "there is nothing to search for");
     if (!utf8_is_valid(query, bytes)) return error_set(err, GESSO_INVALID, "the query is not UTF-8");
-    *out = (needle){.text = query};
+    *n = (needle){.text = query};
     for (size_t at = 0; at < bytes;) {
-        if (out->length == QUERY_CHARACTERS_MAX)
+        if (n->length == QUERY_CHARACTERS_MAX)
             return error_set(err, GESSO_INVALID, "a query may have at most %d characters", QUERY_CHARACTERS_MAX);
         int32_t code;
         at += utf8_decode(query + at, bytes - at, &code);
-        out->folded[out->length++] = fold(code);
+        n->folded[n->length++] = fold(code);
+    }
+    for (size_t i = 0; i < 2 && i < n->length; i++) {
+        allow(n, i, n->folded[i]);
+        for (int32_t code = 0; code < CASED_END; code++)
+            if (fold(code) == n->folded[i]) allow(n, i, code);
     }
     return GESSO_OK;
+}
+
+static bool starts_with(const char *at, const char *end, const needle *n) {
+    for (size_t i = 0; i < n->length; i++) {
+        if (at == end) return false;
+        int32_t code;
+        at += utf8_decode(at, (size_t)(end - at), &code);
+        if (fold(code) != n->folded[i]) return false;
+    }
+    return true;
+}
+
+/* The first match, or NULL. */
+static const char *find(const needle *n, const char *text, size_t length) {
+    const unsigned char *bytes = (const unsigned char *)text;
+    for (size_t i = 0; i + 1 < length; i++)
+        if (n->may_begin[bytes[i]] & n->may_follow[bytes[i + 1]] && starts_with(text + i, text + length, n))
+            return text + i;
+    return length && starts_with(text + length - 1, text + length, n) ? text + length - 1 : NULL;
 }
 
 /* ---- Which chats ---- */
@@ -53,44 +96,14 @@ static gesso_status look_up(store *s, const needle *n, json_t **chats, gesso_err
                        chats, err);
 }
 
-/* LIKE ignores the case of ASCII alone, so each other letter doubles the patterns. Bit i of `capitals` says how
- * character i is spelled. A pattern that would repeat another is left empty. */
-static void write_pattern(const needle *n, unsigned capitals, buffer *out) {
-    buffer_append_byte(out, '%');
-    for (size_t i = 0; i < TRIGRAM - 1; i++) {
-        const int32_t small = i < n->length ? n->folded[i] : 0;
-        const int32_t code = capitals >> i & 1 && small >= 0x80 ? utf8proc_toupper(small) : small;
-        if (capitals >> i & 1 && code == small) {
-            buffer_truncate(out, 0);
-            return;
-        }
-        if (code == '%' || code == '_' || code == '\\') buffer_append_byte(out, '\\');
-        if (code) utf8_append(out, code);
-    }
-    buffer_append_byte(out, '%');
-}
+static bool holds_needle(const void *n, const char *text, size_t length) { return find(n, text, length) != NULL; }
 
 /* The index has nothing shorter than a trigram. */
 static gesso_status scan(store *s, const needle *n, json_t **chats, gesso_error *err) {
-    enum { SPELLINGS = 4 };
-    buffer patterns[SPELLINGS] = {0};
-    store_value values[SPELLINGS];
-    bool failed = false;
-    for (unsigned i = 0; i < SPELLINGS; i++) {
-        write_pattern(n, i, &patterns[i]);
-        values[i] = store_text(patterns[i].length ? patterns[i].data : NULL);
-        failed |= patterns[i].failed;
-    }
-#define LIKE(parameter) "(" parameter " NOT NULL AND m.text LIKE " parameter " ESCAPE '\\')"
-    const gesso_status status =
-        failed ? error_no_memory(err)
-               : store_query(s,
-                             SQL(CHATS_WITH("m.role <> 'tool' AND (" LIKE("?2") " OR " LIKE("?3") " OR " LIKE(
-                                     "?4") " OR " LIKE("?5") ")"),
-                                 store_integer(MATCHES_MAX), values[0], values[1], values[2], values[3]),
-                             chats, err);
-    for (size_t i = 0; i < SPELLINGS; i++) buffer_free(&patterns[i]);
-    return status;
+    const text_test test = {holds_needle, n};
+    return store_query(
+        s, SQL(CHATS_WITH("m.role <> 'tool' AND passes(?2, m.text)"), store_integer(MATCHES_MAX), store_test(&test)),
+        chats, err);
 }
 
 /* ---- Where in a message ---- */
@@ -101,27 +114,18 @@ static const char *skip(const char *at, const char *end, size_t count) {
     return at;
 }
 
-static bool starts_with(const char *at, const char *end, const needle *n) {
-    for (size_t i = 0; i < n->length; i++) {
-        if (at == end) return false;
-        int32_t code;
-        at += utf8_decode(at, (size_t)(end - at), &code);
-        if (fold(code) != n->folded[i]) return false;
-    }
-    return true;
-}
-
 /* Appends the message's first match, if it has one. */
 static gesso_status add_match(const json_t *message, const needle *n, json_t *matches, gesso_error *err) {
     const char *text = json_string_value(json_member(message, "text"));
-    const char *end = text + json_string_length(json_member(message, "text")), *match = text;
-    size_t before = 0;
-    for (; match < end && !starts_with(match, end, n); before++) match = skip(match, end, 1);
-    if (match == end) return GESSO_OK;
+    const size_t length = json_string_length(json_member(message, "text"));
+    const char *end = text + length, *match = find(n, text, length);
+    if (!match) return GESSO_OK;
 
+    size_t before = 0;
+    for (const char *at = text; at < match; at++) before += !utf8_is_continuation(*at);
     const size_t dropped = before > CONTEXT_CHARACTERS ? before - CONTEXT_CHARACTERS : 0;
     const char *from = skip(text, end, dropped), *to = skip(match, end, n->length + CONTEXT_CHARACTERS);
-    const json_int_t start = (json_int_t)(before - dropped + (dropped ? 1 : 0));
+    const json_int_t start = dropped ? 1 + CONTEXT_CHARACTERS : (json_int_t)before;
     json_t *entry = json_pack("{ss+%+ s[[II]] sO sO}", "snippet", dropped ? "…" : "", from, (size_t)(to - from),
                               to < end ? "…" : "", "ranges", start, start + (json_int_t)n->length, "role",
                               json_member(message, "role"), "messageId", json_member(message, "id"));

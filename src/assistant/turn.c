@@ -13,7 +13,7 @@
 #include "chat/request.h"
 #include "sample/random.h"
 
-enum { REPLIES_MAX = 32, ANSWER_POLL_MS = 20, UNANSWERED = -1 };
+enum { REPLIES_MAX = 32, APPROVAL_TIMEOUT_MS = 120 * 1000, ANSWER_POLL_MS = 20, UNANSWERED = -1 };
 
 typedef enum { OPENING, REPLYING, SAVING_REPLY, CALLING, ASKING, ENDING, ENDED } phase;
 
@@ -227,7 +227,7 @@ static gesso_status take_call(turn *t, json_t *call, gesso_error *err) {
     if (t->stopped) return deny(t, "The user stopped the reply.", err);
     if (!tool_needs_approval(o->workspace, name) || approval_is_standing(o->store, name)) return run_call(t, call, err);
     ask(t, word(call, "id"));
-    t->deadline_ms = clock_ms() + (o->approval_timeout_ms ? o->approval_timeout_ms : APPROVAL_TIMEOUT_MS);
+    t->deadline_ms = clock_ms() + APPROVAL_TIMEOUT_MS;
     t->phase = ASKING;
     t->event = (turn_event){TURN_APPROVAL, .value = call};
     return GESSO_OK;

@@ -5,8 +5,6 @@
 
 #include "assistant/chats.h"
 
-enum { APPROVAL_TIMEOUT_MS = 120 * 1000 };
-
 typedef struct turn turn;
 
 /* The model, the store, the strings and what `request` points to are borrowed until turn_free. */
@@ -16,7 +14,6 @@ typedef struct {
     gesso_request_options request; /* without a prompt */
     json_t *variables;             /* for the template: an object, or NULL */
     const char *workspace;         /* a root from workspace_open, or NULL */
-    int approval_timeout_ms;       /* 0: APPROVAL_TIMEOUT_MS */
 
     store *store;
     const char *chat;     /* its id; NULL begins a new one */

@@ -56,6 +56,18 @@ store_value store_json(const json_t *value) {
     return (store_value){.kind = value ? STORE_JSON : STORE_NULL, .data = value};
 }
 
+store_value store_test(const text_test *test) { return (store_value){.kind = STORE_TEST, .data = test}; }
+
+static const char test_type[] = "text_test";
+
+static void passes(sqlite3_context *call, int count, sqlite3_value **arguments) {
+    (void)count;
+    const text_test *test = sqlite3_value_pointer(arguments[0], test_type);
+    const char *text = sqlite3_value_blob(arguments[1]); /* as text, it would be copied to add a NUL */
+    sqlite3_result_int(call,
+                       test && text && test->holds(test->context, text, (size_t)sqlite3_value_bytes(arguments[1])));
+}
+
 static int bind_value(sqlite3_stmt *prepared, int index, const store_value *value) {
     switch (value->kind) {
     case STORE_INTEGER: return sqlite3_bind_int64(prepared, index, value->integer);
@@ -72,6 +84,7 @@ static int bind_value(sqlite3_stmt *prepared, int index, const store_value *valu
         char *text = json_dumps(value->data, JSON_COMPACT | JSON_ENCODE_ANY);
         return text ? sqlite3_bind_text(prepared, index, text, -1, free) : SQLITE_NOMEM;
     }
+    case STORE_TEST: return sqlite3_bind_pointer(prepared, index, (void *)value->data, test_type, NULL);
     default: return sqlite3_bind_null(prepared, index);
     }
 }
@@ -216,6 +229,8 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     TRY(home_make_parents(s->path, err));
     TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
     sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
+    TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
+              err));
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));

@@ -15,7 +15,7 @@ void store_close(store *s); /* accepts NULL */
 
 /* A parameter. What it points to is borrowed for the call. */
 typedef struct {
-    enum { STORE_NULL, STORE_INTEGER, STORE_REAL, STORE_TEXT, STORE_JSON } kind;
+    enum { STORE_NULL, STORE_INTEGER, STORE_REAL, STORE_TEXT, STORE_JSON, STORE_TEST } kind;
     int64_t integer;
     double real;
     const void *data;
@@ -28,6 +28,14 @@ store_value store_real(double value);
 store_value store_text(const char *text);
 store_value store_text_n(const char *text, size_t length);
 store_value store_json(const json_t *value);
+
+/* A condition that is written in C. With one bound, `passes(?, column)` is whether it holds for the column's text. */
+typedef struct {
+    bool (*holds)(const void *context, const char *text, size_t length);
+    const void *context;
+} text_test;
+
+store_value store_test(const text_test *test);
 
 /* One statement, and a value for each of its parameters. */
 typedef struct {

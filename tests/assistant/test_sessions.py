@@ -3,6 +3,7 @@
 import http.client
 import json
 import os
+import signal
 import sqlite3
 import uuid
 from contextlib import closing
@@ -12,13 +13,13 @@ from urllib.parse import quote
 import pytest
 
 from support.puppet import AFTER_TOOLS, ENDLESS, UNSCRIPTED, call, write_puppet
-from support.serving import Workbench, eventually
+from support.serving import TIMEOUT, Workbench, eventually
 
 WRITE = call("write_file", path="notes/a.txt", content="one\n")
 
 
 def stream(server, **body):
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=120)) as connection:
+    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=TIMEOUT)) as connection:
         connection.request("POST", "/api/sessions/send", json.dumps(body))
         with connection.getresponse() as response:
             assert response.status == 200, response.read()
@@ -102,6 +103,8 @@ def test_search_is_literal_ignores_case_and_is_bounded(server, gesso):
         (match, *_) = search(query)[0]["matches"]
         assert match["snippet"] == f"…{text[start - 60 : start + len(query) + 60]}…"
         assert (match["ranges"], match["role"]) == ([[61, 61 + len(query)]], "user")
+    send(server, content="ΟΔΟΣ 你好 ς µ!")
+    assert all(len(search(query)) == 1 for query in ["οδος", "ος", "σ µ", "你好", "好", "!", "Μ!", " Σ"])
     assert search("uni") == search("%z") == search("a b") == search("z_") == []
 
     with closing(sqlite3.connect(Path(gesso.env["GESSO_HOME"]) / "gesso.db")) as store, store:
@@ -136,6 +139,34 @@ def test_a_tool_runs_only_when_it_is_allowed(server, work):
     assert server.ask("DELETE", "/api/settings/tool-approvals", {"tool": "x"}).json["alwaysAllow"] == ["write_file"]
     assert server.ask("DELETE", "/api/settings/tool-approvals", {"tool": "write_file"}).json["alwaysAllow"] == []
     assert server.ask("DELETE", "/api/settings/tool-approvals").status == 400
+
+
+@pytest.mark.slow
+def test_no_answer_is_a_denial(server, work):
+    *_, asked, result, reply = (event["message"] for event in stream(server, content="Write.") if "message" in event)
+    assert result["timestamp"] - asked["timestamp"] >= 120_000
+    assert (result["outcome"], reply["content"]) == ("denied", AFTER_TOOLS) and not list(work.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("how", "told"),
+    [
+        (signal.SIGKILL, "The chat was interrupted before this call ended."),
+        (signal.SIGTERM, "The user stopped the reply. The tool was not run."),
+    ],
+)
+def test_a_chat_outlives_a_server_that_was_asking(server, gesso, tmp_path, work, how, told):
+    doomed = Workbench(gesso, tmp_path / "puppet", "--workspace", work, "--drain-timeout", 600)
+    with closing(stream(doomed, content="Write.", system="Be brief.")) as events:
+        chat = next(events)["id"]
+        next(event for event in events if event["type"] == "approval")
+        doomed.process.send_signal(how)
+        doomed.wait()
+    _, (_, reply) = send(server, id=chat, content="Hi")
+    # The puppet has a token for each byte, and one for its cue.
+    tools = "list_files read_file write_file edit_file "
+    prompt = f"{tools}system: Be brief.\nuser: Write.\nassistant: \ntool: {told}\nuser: Hi\n"
+    assert reply["stats"]["prompt_tokens"] == len(prompt) + 1
 
 
 def test_a_reply_that_loses_its_reader_is_kept(server):

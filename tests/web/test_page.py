@@ -12,6 +12,7 @@ import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
+from support.adapters import random_adapter
 from support.hub import REPO, contents
 from support.puppet import AFTER_TOOLS, ENDLESS, call, write_puppet
 from support.serving import MODELS
@@ -113,7 +114,7 @@ def test_a_chat_is_streamed_saved_found_and_edited(open_page):
 
 def test_approvals_markup_and_stop_behind_a_key(open_page, tmp_path):
     (work := tmp_path / "work").mkdir()
-    script = {"Write.": call("write_file", path="a.txt", content="<b>hi</b>"), "Attack.": MARKUP}
+    script = {"Write.": call("write_file", path="a.txt", content="<b>\u202ehi</b>"), "Attack.": MARKUP}
     puppet = write_puppet(tmp_path / "puppet", script)
     page, _ = open_page(puppet, "--workspace", work, "--api-key", "secret", tolerated="status of 401")
     for label, key in [("API key", "wrong"), ("That key was refused", "secret")]:
@@ -122,12 +123,12 @@ def test_approvals_markup_and_stop_behind_a_key(open_page, tmp_path):
 
     for answer, outcome in [("Deny", "denied"), ("Allow", "done")]:
         say(page, "Write.")
-        expect(page.locator(".asking dd")).to_have_text(["a.txt", "<b>hi</b>"])
+        expect(page.locator(".asking dd")).to_have_text(["a.txt", r"<b>\u202ehi</b>"])
         assert not (work / "a.txt").exists()
         press(page, answer)
         expect(page.locator(".call .badge").last).to_have_text(outcome)
         expect(last_reply(page)).to_contain_text(AFTER_TOOLS)
-    assert (work / "a.txt").read_text() == "<b>hi</b>"
+    assert (work / "a.txt").read_text() == "<b>\u202ehi</b>"
 
     say(page, "Attack.")
     prose = last_reply(page).locator(".prose")
@@ -192,14 +193,18 @@ def test_from_no_model_through_a_job_to_a_switch_at_phone_width(open_page, gesso
     value = page.evaluate("import('./web/lib/spline.js').then((m) => m.spline([[0, 0], [1, 1], [3, 2]])(0.5))")
     assert value == pytest.approx(0.5 + (1 - 9 / 13) / 8)
 
+    random_adapter(MODELS / "tiny-gemma4", Path(gesso.env["GESSO_HOME"]) / "adapters" / "mild", seed=1, scale=0.01)
     go("Chat")
     press(page, "Chat settings")
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Seed").fill("9007199254740993")
+    with page.expect_response("**/v1/adapters"):
+        page.get_by_label("Adapter").select_option("mild")
     press(page, "Done")
     with page.expect_request("**/send") as request:
         say(page, "What is the capital of France?")
     expect(last_reply(page)).to_contain_text("Paris")
     sent = request.value.post_data_json
     assert (sent["system"], sent["seed"], len(sent["curve"]["points"])) == ("Be brief.", 9007199254740993, 3)
+    assert sent["adapter"] == "mild"
     assert "-4bit" in last_reply(page).locator(".stats").get_attribute("title")

@@ -11,14 +11,12 @@ import { markdown } from "../lib/markdown.js";
  *   tool_calls?: Call[], stats?: Stats, tool_call_id?: string, outcome?: "done" | "failed" | "denied"}} Message
  */
 
-/** @param {string} text @param {boolean} running */
-export const thought = (text, running) =>
-  h(
-    "details",
-    { class: "thought", open: running },
-    h("summary", {}, running ? "Thinking…" : "Thought"),
-    markdown(text),
-  );
+/** @param {string} text */
+export const thought = (text) => h("details", { class: "thought" }, h("summary", {}, "Thought"), markdown(text));
+
+/** Spells out the characters that could reorder or hide what the user approves. @param {string} text */
+const plainly = (text) =>
+  text.replace(/[^\P{Cc}\t\n]|\p{Bidi_Control}/gu, (c) => `\\u${c.charCodeAt(0).toString(16).padStart(4, "0")}`);
 
 /** @param {Stats} stats */
 function statistics(
@@ -45,7 +43,7 @@ export class CallCard {
   constructor({ name, arguments: given }) {
     const rows = Object.entries(given).map(([key, value]) => [
       h("dt", {}, key),
-      h("dd", {}, typeof value === "string" ? value : JSON.stringify(value)),
+      h("dd", {}, plainly(typeof value === "string" ? value : JSON.stringify(value))),
     ]);
     const summary = h("summary", {}, h("code", {}, name), this.#state);
     this.element = h("details", { class: "call" }, summary, h("dl", {}, rows), this.#outcome);
@@ -84,8 +82,8 @@ export function assistantMessage({ content, reasoning, stats }, calls, regenerat
   return h(
     "article",
     { class: "message assistant", "aria-label": "Reply" },
-    reasoning && thought(reasoning, false),
-    content && markdown(content),
+    reasoning && thought(reasoning),
+    content ? markdown(content) : !calls.length && h("p", { class: "muted" }, "The reply has no text."),
     calls.map((call) => call.element),
     h("footer", { class: "row" }, !calls.length && actions, stats && statistics(stats)),
   );

@@ -5,11 +5,11 @@ import { thought } from "./message.js";
 
 /** @typedef {{block: number, pieces: string[], settled: boolean[]}} Draft */
 
-/** Markers and padding, such as <turn|> and <pad>, will not be in the reply. */
+/** Markers and padding, such as <turn|> and <pad>, will not be in the reply. Nor will the line after <|channel>. */
 const MARKER = /^<.+>$/;
 
 export class LiveReply {
-  #thought = h("div");
+  #thought = Object.assign(thought(""), { hidden: true });
   #text = h("div");
   #tokens = h("div", { class: "tokens" });
   #progress = h("progress", { "aria-label": "Settled tokens" });
@@ -37,7 +37,11 @@ export class LiveReply {
     this.#frame ||= requestAnimationFrame(() => {
       this.#frame = 0;
       const { thought: thinking, text } = this.#written;
-      fill(this.#thought, thinking && thought(thinking, !text));
+      const [summary, body] = this.#thought.children, label = text ? "Thought" : "Thinking…";
+      if (this.#thought.hidden || summary.textContent !== label) this.#thought.open = !text; // else as the user left it
+      this.#thought.hidden = !thinking;
+      summary.textContent = label;
+      body.replaceWith(markdown(thinking));
       fill(this.#text, text && markdown(text));
     });
   }
@@ -46,9 +50,13 @@ export class LiveReply {
   draw({ block, pieces, settled }) {
     const spans = this.#tokens.children;
     if (this.#canvas.hidden || spans.length !== pieces.length) fill(this.#tokens, pieces.map(() => h("span")));
+    let inChannelName = false;
     pieces.forEach((piece, i) => {
+      const isMarkup = inChannelName || MARKER.test(piece);
+      inChannelName = isMarkup && (MARKER.test(piece) ? piece === "<|channel>" : !piece.includes("\n"));
       const calm = settled[i] ? piece : piece.replace(/\s+/g, " "); // or the noise would shake the page
-      spans[i].textContent = !MARKER.test(piece) ? calm : settled[i] ? "" : " ·";
+      const shown = !isMarkup ? calm : settled[i] ? "" : " ·", word = shown.trimStart();
+      fill(spans[i], shown.slice(0, shown.length - word.length), word && h("span", {}, word));
       spans[i].className = settled[i] ? "settled" : "unsettled";
     });
     const done = settled.filter(Boolean).length;

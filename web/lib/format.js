@@ -2,7 +2,7 @@
 
 /** @param {number} value */
 export const number = (value) =>
-  value.toLocaleString(
+  value && Math.abs(value) < 0.01 ? value.toExponential(1) : value.toLocaleString(
     undefined,
     Math.abs(value) < 100 ? { maximumSignificantDigits: 3 } : { maximumFractionDigits: 0 },
   );

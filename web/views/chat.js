@@ -16,7 +16,7 @@ function welcome(chat) {
   if (problem) return loading(problem);
   if (!model) {
     return [
-      h("h2", {}, "No model is loaded yet"),
+      h("h2", {}, "No model yet"),
       h("p", {}, "Pick one that is on this machine, or download one."),
       h("a", { class: "button primary", href: "#/models" }, "Choose a model"),
     ];
@@ -98,7 +98,7 @@ export async function showChat(root, id, signal) {
   function update() {
     title.textContent = chat.title;
     document.title = `${chat.title} · gesso`;
-    tools.hidden = !chat.id;
+    title.hidden = tools.hidden = !chat.id;
     greeting.hidden = Boolean(chat.id);
     if (chat.id) history.replaceState(null, "", `#/chat/${chat.id}`);
     if (chat.busy) followAgain();

@@ -13,8 +13,8 @@ const LEFT = 62, TOP = 14, SIDE = 360;
 /** @type {Record<string, Knot[]>} */
 const presets = {
   "Neutral": [[-4, -4], [-1, -1], [2, 2]],
-  "Cut the tail": [[-2, -4], [0, -0.3], [1, 1], [2, 2]],
-  "Level the leaders": [[-3, -4], [0, 0], [1, 1.4], [2, 1.8]],
+  "Trim the tail": [[-2, -4], [0, -0.3], [1, 1], [2, 2]],
+  "Flatten": [[-3, -4], [0, 0], [1, 1.4], [2, 1.8]],
   "Sharpen": [[-1, -4], [0.5, -1], [2, 2]],
 };
 
@@ -56,7 +56,10 @@ function editor(changed) {
 
   function draw() {
     const curve = spline(knots), xs = Array.from({ length: 241 }, (_, i) => LOW + (HIGH - LOW) * i / 240);
-    line.setAttribute("points", xs.map((x) => [across(x), up(clamp(curve(x)))]).join(" "));
+    line.setAttribute(
+      "points",
+      xs.filter((x) => curve(x) === clamp(curve(x))).map((x) => [across(x), up(curve(x))]).join(" "),
+    );
     knots.forEach(([x, y], i) => {
       handles.children[i].setAttribute("transform", `translate(${across(x)} ${up(y)})`);
       handles.children[i].ariaLabel = `Point ${i + 1}: ${percent(x)}% becomes ${percent(y)}%`;
@@ -199,7 +202,7 @@ export function showCurve(root, _rest, signal) {
   plot.set(
     settings.curve.length
       ? settings.curve.map(({ x_pct, y_pct }) => [Math.log10(x_pct), Math.log10(y_pct)])
-      : presets["Level the leaders"],
+      : presets["Flatten"],
   );
   watchModel(({ model }) => warning.hidden = !model?.diffusion, signal);
   fill(

@@ -66,8 +66,8 @@ function questionForm(question, remove) {
     "div",
     { class: "question", oninput: update },
     instructions,
-    type,
     iconButton("close", "Remove the question", remove),
+    type,
     options,
   );
 }
@@ -133,6 +133,7 @@ export function showDecisions(root) {
     } catch (error) {
       fill(answers, notice(error));
     }
+    answers.scrollIntoView({ block: "nearest" });
   }
 
   const add = button(

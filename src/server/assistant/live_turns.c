@@ -17,7 +17,7 @@ gesso_status live_turn_start(live_turns *list, live_turn *entry, const turn_opti
         list->first = entry;
     }
     pthread_mutex_unlock(&list->lock);
-    if (busy) return error_set(err, GESSO_BUSY, "this chat is still being answered");
+    if (busy) return error_set(err, GESSO_CONFLICT, "this chat is still being answered");
 
     turn *t = NULL;
     TRY(turn_start(options, &t, err));

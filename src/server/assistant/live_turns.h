@@ -18,7 +18,7 @@ typedef struct {
     live_turn *first;
 } live_turns;
 
-/* Starts a turn, and lists it under `entry`. A chat has one at a time: a second is GESSO_BUSY. */
+/* Starts a turn, and lists it under `entry`. A chat has one at a time: a second is GESSO_CONFLICT. */
 gesso_status live_turn_start(live_turns *list, live_turn *entry, const turn_options *options, gesso_error *err);
 /* Frees the turn. Accepts an entry that was never listed, or has been ended. */
 void live_turn_end(live_turns *list, live_turn *entry);

@@ -15,6 +15,7 @@ typedef struct {
     json_t *variables;
     live_turn live;
     size_t blocks; /* of the reply that is being written */
+    bool asking;
 } turn_stream;
 
 /* Takes the reference to `value`. */
@@ -60,7 +61,6 @@ static void read_request(generation *g) {
     gesso_status status = store_open(NULL, &s->store, &err);
     options.store = s->store;
     if (status == GESSO_OK) status = live_turn_start(&g->server->turns, &s->live, &options, &err);
-    if (status == GESSO_BUSY) refuse(r, MHD_HTTP_CONFLICT, "%s", err.message);
     if (status == GESSO_NOT_FOUND && options.chat) refuse(r, MHD_HTTP_NOT_FOUND, "%s", err.message);
     if (status != GESSO_OK) refuse_error(r, &err);
 }
@@ -92,8 +92,10 @@ static void advance(generation *g, int timeout_ms) {
         g->over = true;
         return;
     }
+    if (s->asking && g->server->phase == SERVER_DRAINING) turn_stop(s->live.turn); /* no answer would be let in */
     const turn_event *event = turn_next(s->live.turn, timeout_ms < CLIENT_CHECK_MS ? timeout_ms : CLIENT_CHECK_MS);
     if (!event) return;
+    s->asking = event->kind == TURN_APPROVAL;
     switch (event->kind) {
     case TURN_MODEL: send_model_event(g, event->model); break;
     case TURN_MESSAGE: send_event(g, "message", "message", json_incref(event->value)); break;
