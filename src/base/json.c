@@ -73,6 +73,11 @@ json_t *json_member(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
+const char *json_text(const json_t *object, const char *key) {
+    const char *text = json_string_value(json_object_get(object, key));
+    return text ? text : "";
+}
+
 json_t *text_json(const char *text) {
     buffer repaired = {0};
     utf8_append_repaired(&repaired, text, strlen(text));

@@ -19,6 +19,11 @@ gesso_status json_read_optional(const char *folder, const char *name, json_t **o
 
 /* A member, or NULL if it is absent or null, or if `object` is no object. */
 json_t *json_member(const json_t *object, const char *key);
+/* A member's text, or "" if it has none; and its integer, or 0. */
+const char *json_text(const json_t *object, const char *key);
+static inline json_int_t json_number(const json_t *object, const char *key) {
+    return json_integer_value(json_object_get(object, key));
+}
 
 /* A string of bytes that may not be UTF-8, such as a header's. */
 json_t *text_json(const char *text);
