@@ -28,7 +28,7 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle
-                  sqlite3 libjpeg libpng libwebpdemux libzstd)
+                  sqlite3 libjpeg libpng libwebpdemux libzstd libgit2)
 find_package(GIF REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)

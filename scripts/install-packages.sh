@@ -14,6 +14,7 @@ build   program  pkg-config    pkg-config
 build   library  jansson       libjansson-dev
 build   library  libcurl       libcurl4-openssl-dev
 build   library  libedit       libedit-dev
+build   library  libgit2       libgit2-dev
 build   library  libjpeg       libjpeg-dev
 build   library  libmicrohttpd libmicrohttpd-dev
 build   library  libpcre2-8    libpcre2-dev
@@ -30,6 +31,7 @@ build   debian   DOMPurify     node-dompurify
 cuda    program  g++           g++
 test    library  cmocka        libcmocka-dev
 test    program  chromium      chromium
+test    program  git           git
 test    program  openssl       openssl
 test    program  tmux          tmux
 python  module   ensurepip     python3-venv

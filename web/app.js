@@ -7,6 +7,7 @@ import { showChat } from "./views/chat.js";
 import { showCurve } from "./views/curve.js";
 import { showDecisions } from "./views/decisions.js";
 import { showJobs } from "./views/jobs.js";
+import { showMemory } from "./views/memory.js";
 import { showModels } from "./views/models.js";
 
 /**
@@ -18,6 +19,7 @@ const views = [
   { name: "chat", title: "Chat", show: showChat },
   { name: "models", title: "Models", show: showModels },
   { name: "jobs", title: "Jobs", show: showJobs },
+  { name: "memory", title: "Memory", show: showMemory },
   { name: "decisions", title: "Decisions", show: showDecisions },
   { name: "curve", title: "Curve", show: showCurve },
 ];

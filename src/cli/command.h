@@ -42,4 +42,5 @@ extern const command command_evals;
 extern const command command_bench;
 extern const command command_synth;
 extern const command command_convert;
+extern const command command_memory;
 extern const command command_fuse;

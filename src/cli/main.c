@@ -13,6 +13,7 @@ static const command *const commands[] = {
     &command_chat,
     &command_serve,
     &command_decide,
+    &command_memory,
     &command_tokenize,
     &command_template,
     &command_get,

@@ -98,7 +98,7 @@ static bool take_upload(exchange *x, const char *bytes, size_t count) {
 static bool read_body(exchange *x) {
     const bool is_api = x->dialect == DIALECT_API;
     if (strcmp(x->route->method, "POST") != 0 && (!is_api || strcmp(x->route->method, "DELETE") != 0)) return true;
-    if (is_api && !x->received_bytes) buffer_append_string(&x->upload, "{}");
+    if ((is_api || x->route->needs_no_body) && !x->received_bytes) buffer_append_string(&x->upload, "{}");
     body_decompress(&x->refusal, exchange_header(x, "Content-Encoding"), x->server->options.max_body_bytes, &x->upload);
     if (x->upload.length > x->received_bytes) reserve_body(x, x->upload.length - x->received_bytes);
     if (x->refusal.status) return false;

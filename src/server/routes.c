@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "server/assistant/routes.h"
+#include "server/workbench/memory.h"
 #include "server/workbench/workbench.h"
 
 static const route routes[] = {
@@ -65,6 +66,17 @@ static const route routes[] = {
     {"GET", "/api/jobs/{id}", .handle = route_job, .model = MODEL_UNUSED},
     {"GET", "/api/jobs/{id}/stream", .handle = route_job_stream, .model = MODEL_UNUSED},
     {"POST", "/api/jobs/{id}/cancel", .handle = route_cancel_job, .model = MODEL_UNUSED},
+
+    {"GET", "/api/memory/status", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/list", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/search", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/article", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/links", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/history", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/diff", .handle = route_memory_view, .model = MODEL_UNUSED},
+    {"POST", "/api/memory/init", .handle = route_memory_init, .model = MODEL_UNUSED},
+    {"GET", "/v1/memory/synthesize", .handle = route_synthesize, .model = MODEL_UNUSED},
+    {"POST", "/v1/memory/synthesize", .handle = route_synthesize, .model = MODEL_UNUSED, .needs_no_body = true},
 };
 
 /* What follows the route's own part of the path, or NULL if they do not match. */

@@ -17,7 +17,8 @@ struct route {
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
-    bool is_probe; /* or the page: needs no key and no model, and answers in every phase */
+    bool needs_no_body; /* though it is a POST; no route under /api needs one */
+    bool is_probe;      /* or the page: needs no key and no model, and answers in every phase */
 };
 
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */

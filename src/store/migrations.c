@@ -48,10 +48,26 @@ static const char chats[] =
     "  INSERT INTO message_index (message_index, rowid, text) VALUES ('delete', old.id, old.text); END;"
     "CREATE TABLE tool_approvals (tool TEXT NOT NULL PRIMARY KEY) WITHOUT ROWID;";
 
+/* All that synthesis keeps of a chat goes when the chat does. */
+static const char memory[] =
+    "CREATE TABLE memory_chunks ("
+    "  id TEXT NOT NULL PRIMARY KEY, chat TEXT NOT NULL REFERENCES chats (id) ON DELETE CASCADE,"
+    "  first INTEGER NOT NULL, last INTEGER NOT NULL, ts INTEGER NOT NULL, extracted INTEGER NOT NULL);"
+    "CREATE INDEX memory_chunks_by_chat ON memory_chunks (chat);"
+    "CREATE TABLE memory_mentions ("
+    "  chunk TEXT NOT NULL REFERENCES memory_chunks (id) ON DELETE CASCADE, key TEXT NOT NULL, name TEXT NOT NULL,"
+    "  PRIMARY KEY (chunk, key));"
+    "CREATE TABLE memory_folds ("
+    "  chunk TEXT NOT NULL REFERENCES memory_chunks (id) ON DELETE CASCADE, wiki TEXT NOT NULL, key TEXT NOT NULL,"
+    "  outcome TEXT NOT NULL, PRIMARY KEY (chunk, wiki, key)) WITHOUT ROWID;"
+    "CREATE TABLE memory_leads ("
+    "  wiki TEXT NOT NULL, stem TEXT NOT NULL, hash TEXT NOT NULL, PRIMARY KEY (wiki, stem)) WITHOUT ROWID;";
+
 const char *const store_migrations[] = {
     measurements,
     jobs,
     chats,
+    memory,
 };
 
 const size_t store_version = COUNT(store_migrations);

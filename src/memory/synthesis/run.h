@@ -1,0 +1,28 @@
+/* What the stages of a run share. */
+#pragma once
+
+#include "memory/synthesis.h"
+#include "memory/synthesis/prompts.h"
+#include "memory/synthesis/routes.h"
+#include "memory/synthesis/state.h"
+#include "memory/writer.h"
+
+struct synthesis {
+    synthesis_options options;
+    wiki_writer writer;
+    memory_state state;
+    policy policy;
+    wiki wiki;
+    routes routes;
+    json_t *chats, *chunks; /* sets of those that had work waiting */
+    size_t created, patched, rejected;
+};
+
+void synthesis_log(const synthesis *s, const char *format, ...) __attribute__((format(printf, 2, 3)));
+/* Fails once the run has been asked to stop. */
+gesso_status synthesis_go_on(const synthesis *s, gesso_error *err);
+/* Asks the model, and releases the prompt. *reply is as `ask` leaves it, but always UTF-8 without a NUL. */
+gesso_status synthesis_consult(const synthesis *s, buffer *prompt, size_t max_tokens, buffer *reply, gesso_error *err);
+
+gesso_status stage_write(synthesis *s, gesso_error *err);
+gesso_status stage_link(synthesis *s, gesso_error *err);

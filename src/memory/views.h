@@ -1,0 +1,32 @@
+/* What can be asked of the wiki, as the JSON that docs/memory.md describes. The routes send it, and the verbs and the
+ * tools word it. */
+#pragma once
+
+#include "memory/wiki.h"
+
+enum { VIEW_DEFAULT_LIMIT = 50, VIEW_LIMIT_MAX = 200 };
+
+/* A view reads only the members that it needs. What is not given is NULL or 0. */
+typedef struct {
+    slice name, query;
+    const char *scope, *revision, *anchor;
+    size_t limit;
+} view_request;
+
+/* *out is an object, and the caller's; NULL on failure. An unknown article, section or commit is GESSO_NOT_FOUND. */
+typedef gesso_status wiki_view(wiki *w, const view_request *request, json_t **out, gesso_error *err);
+
+wiki_view view_status, view_list, view_search, view_article, view_toc, view_section, view_links, view_history,
+    view_diff;
+
+/* Opens the wiki for one view. */
+gesso_status wiki_look(wiki_view *view, const view_request *request, json_t **out, gesso_error *err);
+
+/* ---- For views ---- */
+
+size_t view_limit(const view_request *request);
+/* Hands over a result, which is NULL if memory ran out. */
+gesso_status view_give(json_t *value, json_t **out, gesso_error *err);
+/* Appends to an array, and on failure releases it and leaves NULL, so that a view checks once, at the end. */
+void view_push(json_t **array, json_t *value);
+json_t *anchor_json(slice heading);

@@ -1,0 +1,133 @@
+/* /v1/memory/synthesize. The run has a thread of its own, and writes its events into a socket pair, whose other end the
+ * connection's thread passes on. The slot is held for one reply at a time, as by a job. */
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "memory/synthesis.h"
+#include "server/waiting.h"
+#include "server/workbench/memory.h"
+
+enum { STREAM_CHUNK_BYTES = 4096, HEARTBEAT_MS = 10000, QUEUE_POLL_MS = 50 };
+
+typedef struct {
+    server *server;
+    int client, reading, writing;
+    synthesis *run; /* NULL if it could not be opened */
+    gesso_error err;
+    pthread_t thread;
+    bool started;
+    atomic_bool abandoned;
+} synthesis_stream;
+
+/* ---- The run's thread ---- */
+
+static void send_text(const synthesis_stream *s, const char *text, size_t length) {
+    for (ssize_t sent; length && (sent = send(s->writing, text, length, MSG_NOSIGNAL)) > 0; length -= (size_t)sent)
+        text += sent;
+}
+
+static void emit(void *context, json_t *event) {
+    buffer frame = {0};
+    buffer_append_string(&frame, "data: ");
+    append_json(&frame, json_incref(event));
+    buffer_append_string(&frame, "\n\n");
+    if (!frame.failed) send_text(context, frame.data, frame.length);
+    buffer_free(&frame);
+}
+
+static bool should_stop(void *context) {
+    const synthesis_stream *s = context;
+    return s->abandoned || s->server->phase == SERVER_DRAINING;
+}
+
+static gesso_status ask(void *context, const char *prompt, size_t max_tokens, buffer *reply, gesso_error *err) {
+    server *host = ((synthesis_stream *)context)->server;
+    for (; slot_hold(&host->slot); clock_sleep_ms(QUEUE_POLL_MS)) {
+        const served_model *served = &host->served;
+        const gesso_status status =
+            served->model ? synthesis_ask(served->model, served->template_arguments, prompt, max_tokens, &host->aborted,
+                                          reply, err)
+                          : error_set(err, GESSO_INVALID, "synthesis asks the served model, and none is loaded");
+        slot_release(&host->slot);
+        if (status != GESSO_BUSY) return status; /* a full queue is waited out */
+    }
+    return error_set(err, GESSO_IO, "the server is shutting down");
+}
+
+static void *work(void *context) {
+    static const char done[] = "data: [DONE]\n\n";
+    synthesis_stream *s = context;
+    const bool succeeded = s->run && synthesis_run(s->run, &s->err) == GESSO_OK;
+    synthesis_close(s->run); /* before the last frame, after which a client may start another run */
+    s->run = NULL;
+    json_t *failure = succeeded ? NULL : json_pack("{ss so}", "type", "error", "message", text_json(s->err.message));
+    if (succeeded) send_text(s, done, strlen(done));
+    if (failure) emit(s, failure);
+    json_decref(failure);
+    shutdown(s->writing, SHUT_WR);
+    return NULL;
+}
+
+/* ---- The connection's thread ---- */
+
+/* A frame is sent in one piece, so a comment in a silence cannot fall inside one. */
+static ssize_t read_stream(void *context, uint64_t position, char *to, size_t room) {
+    static const char heartbeat[] = ": working\n\n";
+    (void)position;
+    const synthesis_stream *s = context;
+    const size_t idle_ms = s->server->options.idle_timeout_s * 1000;
+    struct pollfd watched[] = {{.fd = s->reading, .events = POLLIN}, {.fd = s->client, .events = POLLRDHUP}};
+    const int ready =
+        poll(watched, COUNT(watched), (int)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS));
+    if (ready < 0 || watched[1].revents) return MHD_CONTENT_READER_END_WITH_ERROR;
+    if (!ready) return room > strlen(heartbeat) ? snprintf(to, room, "%s", heartbeat) : 0;
+    const ssize_t length = read(s->reading, to, room);
+    return length > 0 ? length : MHD_CONTENT_READER_END_OF_STREAM;
+}
+
+static void free_stream(void *context) {
+    synthesis_stream *s = context;
+    s->abandoned = true;
+    close(s->reading);
+    if (s->started) pthread_join(s->thread, NULL);
+    synthesis_close(s->run);
+    close(s->writing);
+    free(s);
+}
+
+void route_synthesize(exchange *x) {
+    const char *dry = exchange_query(x, "dry");
+    const bool is_dry = dry && (!strcmp(dry, "1") || !strcmp(dry, "true"));
+    if (dry && !is_dry && strcmp(dry, "0") != 0 && strcmp(dry, "false") != 0) {
+        refuse_field(&x->refusal, "dry", "must be 1 or 0");
+        return;
+    }
+    int ends[2];
+    synthesis_stream *s = calloc(1, sizeof *s);
+    if (!s || socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) != 0) {
+        free(s);
+        refuse_no_memory(&x->refusal);
+        return;
+    }
+    *s = (synthesis_stream){x->server, client_watch_of(x).socket, .reading = ends[0], .writing = ends[1]};
+    const synthesis_options options = {.dry = is_dry,
+                                       .limit = SYNTHESIS_DEFAULT_LIMIT,
+                                       .ask = ask,
+                                       .emit = emit,
+                                       .should_stop = should_stop,
+                                       .context = s};
+    struct MHD_Response *response = NULL;
+    if (synthesis_open(&options, &s->run, &s->err) == GESSO_BUSY)
+        refuse(&x->refusal, MHD_HTTP_CONFLICT, "%s", s->err.message);
+    else if ((s->started = pthread_create(&s->thread, NULL, work, s) == 0))
+        response = MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_CHUNK_BYTES, read_stream, s, free_stream);
+    if (response)
+        MHD_add_response_header(response, "X-Accel-Buffering", "no");
+    else
+        free_stream(s);
+    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+}
