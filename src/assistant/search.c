@@ -14,6 +14,7 @@ enum {
     CONTEXT_CHARACTERS = 60,
     TRIGRAM = 3,
     QUERY_CHARACTERS_MAX = 1000,
+    SPELLINGS_MAX = 8,   /* of one letter; Unicode has at most four */
     CASED_END = 0x20000, /* no letter from here on has a case */
 };
 
@@ -21,9 +22,7 @@ typedef struct {
     const char *text;
     int32_t folded[QUERY_CHARACTERS_MAX];
     size_t length;
-    /* Whether a match may have a byte as its first, or as its second. Few places pass both, and only those are folded.
-     */
-    bool may_begin[256], may_follow[256];
+    bool may_begin[256][256]; /* a match, by its first two bytes. Few places pass, and only those are folded */
 } needle;
 
 /* By way of the capital, so that a final sigma equals any other. */
@@ -32,13 +31,26 @@ static int32_t fold(int32_t code) {
     return utf8proc_tolower(utf8proc_toupper(code));
 }
 
-/* Notes one way in which the first or the second character may be written. */
-static void allow(needle *n, size_t position, int32_t code) {
-    unsigned char bytes[4];
-    const size_t length = utf8_encode(code, (char *)bytes);
-    (position ? n->may_follow : n->may_begin)[bytes[0]] = true;
-    if (!position && length > 1) n->may_follow[bytes[1]] = true;
-    if (!position && length == 1 && n->length == 1) memset(n->may_follow, true, sizeof n->may_follow);
+/* The characters that fold to this one. Returns their number. */
+static size_t find_spellings(int32_t folded, int32_t spellings[SPELLINGS_MAX]) {
+    size_t count = 0;
+    spellings[count++] = folded;
+    for (int32_t code = 0; code < CASED_END && count < SPELLINGS_MAX; code++)
+        if (code != folded && fold(code) == folded) spellings[count++] = code;
+    return count;
+}
+
+static void mark_beginnings(needle *n) {
+    int32_t firsts[SPELLINGS_MAX], seconds[SPELLINGS_MAX] = {0};
+    const size_t first_count = find_spellings(n->folded[0], firsts);
+    const size_t second_count = n->length > 1 ? find_spellings(n->folded[1], seconds) : 1;
+    for (size_t i = 0; i < first_count * second_count; i++) {
+        unsigned char bytes[8];
+        const size_t length = utf8_encode(firsts[i / second_count], (char *)bytes);
+        utf8_encode(seconds[i % second_count], (char *)bytes + length);
+        n->may_begin[bytes[0]][bytes[1]] = true;
+        if (length == 1 && n->length == 1) memset(n->may_begin[bytes[0]], true, sizeof *n->may_begin);
+    }
 }
 
 static gesso_status read_needle(const char *query, needle *n, gesso_error *err) {
@@ -53,11 +65,7 @@ static gesso_status read_needle(const char *query, needle *n, gesso_error *err) 
         at += utf8_decode(query + at, bytes - at, &code);
         n->folded[n->length++] = fold(code);
     }
-    for (size_t i = 0; i < 2 && i < n->length; i++) {
-        allow(n, i, n->folded[i]);
-        for (int32_t code = 0; code < CASED_END; code++)
-            if (fold(code) == n->folded[i]) allow(n, i, code);
-    }
+    mark_beginnings(n);
     return GESSO_OK;
 }
 
@@ -75,8 +83,7 @@ static bool starts_with(const char *at, const char *end, const needle *n) {
 static const char *find(const needle *n, const char *text, size_t length) {
     const unsigned char *bytes = (const unsigned char *)text;
     for (size_t i = 0; i + 1 < length; i++)
-        if (n->may_begin[bytes[i]] & n->may_follow[bytes[i + 1]] && starts_with(text + i, text + length, n))
-            return text + i;
+        if (n->may_begin[bytes[i]][bytes[i + 1]] && starts_with(text + i, text + length, n)) return text + i;
     return length && starts_with(text + length - 1, text + length, n) ? text + length - 1 : NULL;
 }
 
