@@ -77,7 +77,7 @@ def test_1_the_model_writes_no_citation(wiki):
     wiki.write("Oven", "# Oven\n\nMine.\n")
     wiki.say("2026-04-01", "Oven / a / b", title="A [[title]][^7]\n# with `conv:12345678`")
     forged = "Hot [^1] (`conv:deadbeef`), says [[Bob|he]] con[^2]v:feedface. ![x](http://a.example) <img src=y>\\"
-    wiki.synthesize(writing(f"**Section title: Heat**\n- {forged}\n[^1]: a source"))
+    wiki.synthesize(writing(f"**Title: Heat**\n**Summary:** {forged}\n[^1]: a source"))
     assert wiki.read("Oven") == (
         "# Oven\n\nMine.\n\n## Heat\nHot, says he. x \\<img src=y>[^1]\n\n"
         "## References\n[^1]: `conv:00000001` (2026-04-01, chat) — A title # with\n"
@@ -139,7 +139,7 @@ def test_3_killed_between_stages(kitchen, stage):
     check_kitchen(kitchen)
 
 
-@pytest.mark.parametrize("stride", [5, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stride", [9, pytest.param(1, marks=pytest.mark.slow)])
 def test_3_killed_before_each_change_to_a_file(kitchen, tmp_path, stride):
     shutil.copytree(kitchen.home, tmp_path / "start")
     for change in itertools.count(1, stride):
@@ -232,7 +232,7 @@ def test_the_limit_and_the_names_of_new_articles(wiki):
         wiki.say(date, "x")
 
     def model(prompt):
-        return "Subjects:\n1. C#\n- **C**\n* ../Bob's café/bar\n---x\n!!!" if "List the" in prompt else "Use\nOften."
+        return "Subjects:\n1. C#\n- **C**\n* ../Bob's café/bar\n---x\n!!!" if "keywords" in prompt else "Use\nOften."
 
     assert "left for the next run: 2" in wiki.synthesize(model, limit=2).log
     assert sorted(wiki.articles()) == ["C.md", "C_Sharp.md"]

@@ -41,7 +41,7 @@ The user feeds it daily with [[Rye_Flour|rye flour]].[^1]
 def faithful(prompt):
     """A model for chats whose user says lines such as "Oven / Heat / It is hot.": a subject, a section, a fact."""
     facts = re.findall(r"^> (?:User: )?([^/\n:]+) / (.*) / (.*)$", prompt, re.M)
-    if "List the specific" in prompt:
+    if "What are the keywords" in prompt:
         return "\n".join(dict.fromkeys(name for name, _, _ in facts)) or "NONE"
     if prompt.startswith("These are notes"):
         return "Lately: " + re.findall(r"^> (.*)", prompt, re.M)[-1]

@@ -180,16 +180,19 @@ static verdict read_paragraph(slice text, buffer *out) {
     return usable ? VERDICT_USABLE : VERDICT_REJECTED;
 }
 
+/* What follows "<label>:", with any emphasis around that; or all of the text, if it starts otherwise. */
+static slice without_label(slice text, const char *label) {
+    slice value = text;
+    if (!slice_is(bare_name(slice_next(&value, ':')), label)) return text;
+    return slice_from(value, slice_starts_with(value, "**") ? 2 : 0);
+}
+
 verdict read_statement(const buffer *reply, buffer *section, buffer *paragraph) {
-    static const char *const labels[] = {"Section title", "Section", "Title"};
     slice first, rest;
     verdict v = begin(reply, &first, &rest);
     if (v != VERDICT_USABLE) return v;
-    slice value = first;
-    const slice label = bare_name(slice_next(&value, ':'));
-    for (size_t i = 0; i < COUNT(labels); i++)
-        if (slice_is(label, labels[i])) first = value;
-    read_name(first, section);
+    rest = without_label(slice_trimmed(rest), "Summary");
+    read_name(without_label(first, "Title"), section);
     v = section->failed ? VERDICT_NO_MEMORY : read_paragraph(rest, paragraph);
     return v == VERDICT_USABLE && !section->length ? VERDICT_REJECTED : v;
 }
