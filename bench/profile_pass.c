@@ -18,9 +18,9 @@
 static const double BYTES_PER_MS = 3.03e9, FLOP_PER_MS = 786e9;
 enum { RUNS = 9, BATCH_MAX = 16 };
 
-typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
+typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, DELTA, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
 static const char *const kind_names[KINDS] = {
-    "embedding and norms", "attention projections", "sliding attention",    "full attention",
+    "embedding and norms", "attention projections", "sliding attention",    "full attention", "delta rule",
     "dense MLP",           "routing and experts",   "head, soft embedding", "the whole pass"};
 
 /* A backend that passes on one kind of operation, and adds up what that kind must do. */
@@ -78,6 +78,17 @@ static void sift_attention(backend *be, const attention_op *op) {
     if ((be = passes(be, a->window ? SLIDING : FULL, bytes, flop))) be->ops->attention(be, op);
 }
 
+static void sift_layer_input(backend *be, const layer_input_op *op) {
+    if ((be = passes(be, ROWS, 0, 0))) be->ops->layer_input(be, op);
+}
+
+static void sift_delta(backend *be, const delta_op *op) {
+    const batch *work = ((sieve *)be)->work;
+    const double floats = (double)delta_state_floats(op->shape);
+    if ((be = passes(be, DELTA, 8 * floats * (double)work->count, 7 * floats * (double)work->rows)))
+        be->ops->delta(be, op);
+}
+
 static void sift_experts(backend *be, const experts_op *op) {
     const size_t pairs = op->rows * op->per_row;
     const double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
@@ -132,7 +143,9 @@ static void report(const model *m, batch *work) {
                                         .linear = sift_linear,
                                         .attention = sift_attention,
                                         .experts = sift_experts,
-                                        .head = sift_head};
+                                        .head = sift_head,
+                                        .layer_input = sift_layer_input,
+                                        .delta = sift_delta};
     static sieve sieves[KINDS]; /* apart, because a backend tells its recordings apart by their context */
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {

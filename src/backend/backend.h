@@ -58,7 +58,21 @@ typedef struct {
     const vector *signal_norm;
     void *signal;         /* activations [canvas_rows, hidden] */
     const void *features; /* activations [rows, hidden]; only the rows of images are read */
+    int32_t image_token;  /* without features, the rows of images look this up */
+    void *copy;           /* activations [rows, hidden], which get the residual too; or NULL */
 } embed_op;
+
+/* Gemma 4's input to one layer: x = gate(x) * (norm(projected) + looked_up) / sqrt(2). */
+typedef struct {
+    size_t rows, width;
+    size_t stride; /* from row to row of `projected` and `looked_up`, which hold every layer's input */
+    float epsilon;
+    activation gate;
+    const vector *norm;
+    const void *projected; /* activations */
+    const float *looked_up;
+    void *x; /* activations [rows, width] */
+} layer_input_op;
 
 enum { RESIDUAL_READERS = 3 };
 
@@ -73,6 +87,7 @@ typedef struct {
     const void *branch;  /* activations [rows, hidden], or NULL to add nothing */
     const void *experts; /* activations [rows, experts_per_row, hidden], or NULL; only beside a branch */
     size_t experts_per_row;
+    const void *branch_gate; /* activations [rows]: branch_norm(branch) is times their sigmoid; or NULL */
     const vector *branch_norm, *experts_norm, *sum_norm;
     float scalar[2]; /* by the row's span_mode */
     bool normalize;
@@ -80,6 +95,7 @@ typedef struct {
         const vector *norm; /* NULL ends the list */
         void *out;          /* activations [rows, hidden] */
     } readers[RESIDUAL_READERS];
+    void *copy; /* activations [rows, hidden], which get the residual with no norm; or NULL */
 } residual_op;
 
 /* y = x w^T, with w's bias and gate. */
@@ -104,7 +120,10 @@ typedef struct {
     const vector *q_norm, *k_norm;    /* [head_dim] */
     bool normalize_values;            /* v = N(v) */
     bool values_from_keys;            /* there is no v projection: v is k before its norm and rotation */
-    /* [head_dim / 2]. Dimensions i and i + head_dim / 2 turn by the float32 product position * frequencies[i]. */
+    bool borrows_cache; /* there is no k or v: the layer reads those that an earlier one has written at page_offset */
+    bool gated;         /* each head of q is followed by as many gates, and its output is times their sigmoid */
+    /* Dimensions i and i + length turn by the float32 product position * frequencies[i]. A length under head_dim / 2
+     * leaves the rest of the head as it is. */
     const vector *frequencies;
     image_sight images;
     size_t cache_kind;
@@ -115,6 +134,15 @@ typedef struct {
     size_t cache_bits, cache_group;
     size_t plain_pages, plain_page_offset;
 } attention_shape;
+
+/* Of a row of attention_op's qkv. */
+static inline size_t attention_query_width(const attention_shape *a) {
+    return a->heads * a->head_dim * (a->gated ? 2 : 1);
+}
+
+static inline size_t attention_input_width(const attention_shape *a) {
+    return attention_query_width(a) + a->kv_heads * a->head_dim * (a->borrows_cache ? 0 : a->values_from_keys ? 1 : 2);
+}
 
 static inline bool page_is_quantized(const attention_shape *a, size_t position) {
     return a->cache_bits && position / PAGE_TOKENS >= a->plain_pages;
@@ -128,12 +156,46 @@ static inline size_t offset_in_page(const attention_shape *a, size_t position) {
 typedef struct {
     const attention_shape *shape;
     float epsilon;
-    const void *qkv; /* activations [rows, (heads + kv_heads [+ kv_heads]) * head_dim] */
+    const void *qkv; /* activations [rows, attention_input_width] */
     void *out;       /* activations [rows, heads * head_dim]; NULL only writes the pages */
     /* Above 0, positions number the patches of a grid this wide, and there are head_dim / 4 frequencies. The first half
      * of a head turns by the patch's column as a whole head otherwise does, and the second by its line. */
     size_t grid_across;
 } attention_op;
+
+/* A gated delta-rule layer. In place of keys and values it has a float32 state of a fixed size: a matrix S of
+ * [key_dim, value_dim] for each value head, and then the convolution's last inputs, [taps - 1, channels]. */
+typedef struct {
+    size_t key_heads, value_heads; /* consecutive value heads share a key head */
+    size_t key_dim, value_dim;     /* up to 512 */
+    size_t taps;
+    const vector *convolution;        /* [taps, channels], the oldest input's first */
+    const vector *decay, *decay_bias; /* [value_heads] */
+    const vector *out_norm;           /* [value_dim] */
+    size_t state_offset;              /* floats from the start of a span's state to this layer's part */
+} delta_shape;
+
+/* Of q, k and v together. */
+static inline size_t delta_channels(const delta_shape *d) {
+    return 2 * d->key_heads * d->key_dim + d->value_heads * d->value_dim;
+}
+
+static inline size_t delta_state_floats(const delta_shape *d) {
+    return d->value_heads * d->key_dim * d->value_dim + (d->taps - 1) * delta_channels(d);
+}
+
+/* For each row of each span in turn, and each value head, with L(x) = x / sqrt(sum(x^2) + 1e-6):
+ *     q, k, v = silu(each channel's causal convolution);  q = L(q) / sqrt(key_dim);  k = L(k)
+ *     S = S * exp(-decay * softplus(a + decay_bias))
+ *     S = S + k^T (v - k S) * sigmoid(b)
+ *     out = out_norm(q S) * silu(z) */
+typedef struct {
+    const delta_shape *shape;
+    float epsilon;
+    const void *qkvz;  /* activations [rows, channels + value_heads * value_dim] */
+    const void *rates; /* activations [rows, 2, value_heads]: b, then a */
+    void *out;         /* activations [rows, value_heads * value_dim] */
+} delta_op;
 
 /* Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and writes each one's
  * down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores, times
@@ -142,6 +204,7 @@ typedef struct {
     const matrix *router, *gate_up, *down;
     const vector *expert_scale; /* [experts], or NULL */
     size_t rows, per_row;
+    bool softmax_of_all;      /* the weights are the chosen ones' shares of the softmax of every score */
     const void *router_x, *x; /* activations [rows, hidden] */
     void *y;                  /* activations [rows, per_row, hidden] */
 } experts_op;
@@ -181,7 +244,27 @@ typedef struct {
     void *out;                  /* activations [squares, hidden] */
 } pool_op;
 
+/* With c = x held within [low, high]: y = c, or with a gate y = gate(y) * c. */
+typedef struct {
+    size_t rows, width;
+    float low, high;
+    activation gate;
+    const void *x; /* activations [rows, width] */
+    void *y;       /* activations [rows, y_stride], of which the first `width` are used */
+    size_t y_stride;
+} clip_op;
+
 /* ---- The table ---- */
+
+/* What only some families ask for, and a backend may therefore lack. */
+typedef enum {
+    FEATURE_SOFTMAX_OF_ALL = 1, /* in experts_op */
+    FEATURE_LAYER_INPUTS = 2,   /* layer_input, embed_op's image_token, and the copies of the residual */
+    FEATURE_BORROWED_CACHE = 4,
+    FEATURE_DELTA = 8,
+    FEATURE_GATES = 16, /* gated attention, with RoPE on a part of each head; and residual_op's branch_gate */
+    FEATURE_CLIP = 32,
+} backend_feature;
 
 /* The most that any pass will ask for, so that scratch memory is taken once. */
 typedef struct {
@@ -192,6 +275,9 @@ typedef struct {
     size_t heads, head_dim;
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
+    size_t layer_inputs;                              /* a row's, for all layers together */
+    size_t delta_channels, delta_heads, delta_matrix; /* value heads, and the floats of one's S */
+    unsigned features;
     bool quantized_cache;
 } backend_limits;
 
@@ -248,6 +334,10 @@ typedef struct {
     void (*head)(backend *be, const head_op *op);
     void (*patches)(backend *be, const patches_op *op);
     void (*pool)(backend *be, const pool_op *op);
+    /* NULL if `accepts` refuses their features. */
+    void (*layer_input)(backend *be, const layer_input_op *op);
+    void (*delta)(backend *be, const delta_op *op);
+    void (*clip)(backend *be, const clip_op *op);
 } backend_ops;
 
 /* The first member of each backend's own struct. */

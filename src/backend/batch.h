@@ -52,6 +52,12 @@ typedef struct {
     /* Device addresses, indexed by position / PAGE_TOKENS. Only the pages from span_first_key of the first row to the
      * span's end exist. */
     void *const *pages[CACHE_KINDS];
+    /* Device memory: what the recurrent layers have made of all before `position`, and then of the span too. At
+     * position 0 it is not read. */
+    float *recurrent_state;
+    /* It will not become part of its sequence, so it leaves the recurrent state as it finds it: after the sequence's
+     * other span in the pass, if there is one. */
+    bool tentative;
     const adapter_terms *const *adapters; /* host [adapter_count] */
     size_t adapter_count;
     /* It continues the sequence, but is no part of it: the scheduler gives it pages of its own for this pass, so the

@@ -28,7 +28,8 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
     if (options->chat_template) TRY(chat_template_load(folder, options->chat_template, &m->template, err));
     TRY(engine_open(options, &m->engine, err));
     m->fetching = options->fetch_images;
-    m->keeps_windows = options->prefix_cache_bytes && engine_statistics(m->engine).sliding_layers;
+    const engine_stats stats = engine_statistics(m->engine);
+    m->needs_points = options->prefix_cache_bytes && (stats.sliding_layers || stats.recurrent);
     if (folder) {
         TRY(open_text(m, folder, err));
     } else {
@@ -112,7 +113,7 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
     gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
     buffer_append(&out->text, json_string_value(prepared.opening), json_string_length(prepared.opening));
     if (status == GESSO_OK && out->text.failed) status = error_no_memory(err);
-    if (status == GESSO_OK && model->keeps_windows) out->preamble_bytes = preamble_bytes(model, &prepared, &out->text);
+    if (status == GESSO_OK && model->needs_points) out->preamble_bytes = preamble_bytes(model, &prepared, &out->text);
     if (status == GESSO_OK) status = place_images(model, &prepared.images, out, err);
     conversation_free(&prepared);
     return status;

@@ -20,7 +20,7 @@ struct gesso_model {
     template_traits traits;
     reply_format format;
     gesso_fetching fetching;
-    bool keeps_windows;      /* it has a prefix cache and sliding layers, so prompts need resume points */
+    bool needs_points;       /* to resume at: it has a prefix cache, and sliding or recurrent layers */
     struct lexicon *lexicon; /* made under its lock, by the first request that needs it */
     pthread_mutex_t lexicon_lock;
 };

@@ -139,7 +139,12 @@ bool checkpoint_ignores(const named_tensor *t) {
         ".prob_scale"};
     for (size_t i = 0; i < COUNT(endings); i++)
         if (text_ends_with(t->name, endings[i])) return true;
-    return false;
+    return t->skipped;
+}
+
+void checkpoint_skip(checkpoint *c, const char *prefix) {
+    for (named_tensor *t = c->tensors.tensors; t < c->tensors.tensors + c->tensors.count; t++)
+        t->skipped |= text_starts_with(t->name, prefix);
 }
 
 gesso_status checkpoint_check_all_used(const checkpoint *c, const char *prefix, gesso_error *err) {

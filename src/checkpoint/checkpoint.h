@@ -33,7 +33,10 @@ bool checkpoint_has(const checkpoint *c, const char *module);
 gesso_status checkpoint_floats(checkpoint *c, const char *name, shape wanted, tensor *out, gesso_error *err);
 /* A module's matrix, of shape [rows, cols] or [experts, rows, cols], in whichever format it is stored. */
 gesso_status checkpoint_weight(checkpoint *c, const char *module, shape wanted, weight *out, gesso_error *err);
+/* Says that the tensors whose names start with `prefix`, if there are any, have no effect on the model. */
+void checkpoint_skip(checkpoint *c, const char *prefix);
 /* Fails if a tensor whose name starts with `prefix` was never asked for: it would have changed the model's results. */
 gesso_status checkpoint_check_all_used(const checkpoint *c, const char *prefix, gesso_error *err);
-/* Whether no run of the model reads this tensor: it is derived from the config, or serves to quantize activations. */
+/* Whether no run of the model reads this tensor: it was skipped, is derived from the config, or serves to quantize
+ * activations. */
 bool checkpoint_ignores(const named_tensor *t);

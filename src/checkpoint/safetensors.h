@@ -27,7 +27,7 @@ typedef struct {
     shape shape;
     size_t bytes;
     tensor values;
-    bool used;
+    bool used, skipped; /* by the model's description; a skipped one is known to have no effect */
     const char *module; /* the matrix that it is a part of, once that has been asked for; else NULL */
 } named_tensor;
 

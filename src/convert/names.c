@@ -8,6 +8,13 @@ void mlx_name(const model *m, const char *stored, char out[TENSOR_NAME_MAX]) {
         const char *from, *to;
     } nested[] = {
         {"model.language_model.", "language_model.model."}, {"lm_head", "language_model.lm_head"}, {"model.", ""}};
+    /* mlx-lm nests Qwen3.5 even if it is text alone, and drops its tower only under Hugging Face's name. */
+    if (text_starts_with(m->family, "qwen3_5") && !text_starts_with(stored, nested->from)) {
+        const bool placed = text_starts_with(stored, "language_model.") || strstr(stored, "visual.") ||
+                            text_starts_with(stored, "vision_tower.");
+        snprintf(out, TENSOR_NAME_MAX, "%s%s", placed ? "" : "language_model.", stored);
+        return;
+    }
     const bool is_nested = text_starts_with(m->embeddings->source.parts->module, nested->from);
     for (size_t i = 0; is_nested && i < COUNT(nested); i++) {
         if (!text_starts_with(stored, nested[i].from)) continue;
@@ -36,4 +43,32 @@ size_t mlx_expert_modules(const model *m, const module *first, module out[MLX_EX
         out[i].stacked = true;
     }
     return count;
+}
+
+static bool set_if_missing(json_t *object, const char *key, json_t *value) {
+    return !value || json_member(object, key) || json_object_set(object, key, value) == 0;
+}
+
+static bool set_size_if_missing(json_t *object, const char *key, size_t size) {
+    return json_member(object, key) || json_object_set_new(object, key, json_integer((json_int_t)size)) == 0;
+}
+
+bool mlx_complete_config(const model *m, json_t *settings) {
+    const attention_shape *last = &m->layers[m->layer_count - 1].attention;
+    if (m->canvas_length) return true;
+    if (text_starts_with(m->family, "qwen3_5")) {
+        const char *type = strstr(m->family, "moe") ? "qwen3_5_moe" : "qwen3_5";
+        return json_object_set_new(settings, "model_type", json_string(type)) == 0;
+    }
+    if (text_starts_with(m->family, "gemma")) { /* transformers writes these under "per_layer_config" */
+        json_t *text = json_member(settings, "text_config") ? json_member(settings, "text_config") : settings;
+        return set_size_if_missing(text, "global_head_dim", last->head_dim) &&
+               (!last->values_from_keys || set_size_if_missing(text, "num_global_key_value_heads", last->kv_heads));
+    }
+    json_t *rope = json_member(settings, "rope_parameters");
+    const char *type = json_string_value(json_member(rope, "rope_type"));
+    return set_size_if_missing(settings, "head_dim", last->head_dim) &&
+           set_if_missing(settings, "rope_theta", json_member(rope, "rope_theta")) &&
+           set_if_missing(settings, "rope_scaling", type && strcmp(type, "default") != 0 ? rope : NULL) &&
+           set_if_missing(settings, "num_experts", json_member(settings, "num_local_experts"));
 }

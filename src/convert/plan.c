@@ -207,6 +207,7 @@ static gesso_status plan_config(plan *p, gesso_error *err) {
         }
     for (size_t k = 0; plan_quantizes(p) && k < COUNT(quantization_keys); k++)
         failed |= json_object_set_new(p->config, quantization_keys[k], quantization_json(p));
+    if (plan_quantizes(p)) failed |= !mlx_complete_config(p->m, p->config);
     /* mlx-lm lets this override the text model's, even when it is missing. */
     if (plan_quantizes(p) && !p->m->canvas_length && !json_member(p->config, "vocab_size"))
         failed |= json_object_set_new(p->config, "vocab_size", json_integer((json_int_t)p->m->vocabulary));

@@ -213,23 +213,24 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(make_room_for_requests(e, options, err));
     e->mounts.m = m;
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
-    size_t sliding_layers = 0;
+    size_t paged_layers[CACHE_KINDS] = {0};
     for (size_t i = 0; i < m->layer_count; i++) {
         e->expert_layers += m->layers[i].router != NULL;
-        sliding_layers += m->layers[i].attention.cache_kind == CACHE_SLIDING;
+        paged_layers[m->layers[i].attention.cache_kind] += layer_has_pages(&m->layers[i]);
     }
     e->stats = (engine_stats){.max_requests = e->place.max_requests,
                               .max_packed = e->place.max_packed,
                               .memory_budget = options->memory_budget,
                               .usable_bytes = e->place.usable_bytes,
                               .prefix_budget = e->schedule.prefixes.budget,
-                              .full_layers = m->layer_count - sliding_layers,
-                              .sliding_layers = sliding_layers,
+                              .full_layers = paged_layers[CACHE_FULL],
+                              .sliding_layers = paged_layers[CACHE_SLIDING],
+                              .recurrent = cache_is_recurrent(&e->place.pages),
                               .exact = options->precision == GESSO_PRECISION_EXACT};
     e->stats.cache_by_file = m->cache_by_file;
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
-        e->stats.kv4_layers += l->attention.cache_bits == 4;
-        e->stats.kv8_layers += l->attention.cache_bits == 8;
+        e->stats.kv4_layers += layer_has_pages(l) && l->attention.cache_bits == 4;
+        e->stats.kv8_layers += layer_has_pages(l) && l->attention.cache_bits == 8;
     }
     e->info = (gesso_model_info){.family = m->family,
                                  .device = e->place.be->name,

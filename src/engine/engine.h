@@ -21,7 +21,7 @@ typedef struct {
     size_t prefix_budget;
     size_t full_layers, sliding_layers;
     size_t kv4_layers, kv8_layers; /* of those, the ones with a quantized cache */
-    bool cache_by_file, exact;
+    bool cache_by_file, recurrent, exact;
 
     /* As of the end of the last pass. */
     size_t running, waiting;

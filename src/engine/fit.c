@@ -59,7 +59,8 @@ static fit_point fit_at(const fitting *f, size_t context) {
     const placement p = placement_measure(f->m, f->options, f->be, context);
     fit_point at = {.context = context, .weight_bytes = p.weight_bytes};
     at.kv_bytes = token_bytes(&p.pages, CACHE_FULL, context) +
-                  token_bytes(&p.pages, CACHE_SLIDING, size_min(context, p.pages.window));
+                  token_bytes(&p.pages, CACHE_SLIDING, size_min(context, p.pages.window)) +
+                  p.pages.page_bytes[CACHE_STATES];
     at.total_bytes =
         p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context) + f->report->facts.runtime_bytes;
     if (is_cpu(f->be) && !f->m->source.synthetic) at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;

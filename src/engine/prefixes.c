@@ -66,7 +66,7 @@ prefix_match prefixes_resume(prefix_cache *p, const int32_t *tokens, const seque
 static bool make_entry(prefix_cache *p, const int32_t *tokens, const cache_sequence *from, prefix *entry) {
     if (cache_fork(from, entry->length, &entry->pages, NULL) != GESSO_OK) return false;
     cache_trim(p->pages, &entry->pages, entry->length - size_min(entry->length, PREFIX_SLACK));
-    entry->earliest = cache_earliest_position(p->pages, &entry->pages);
+    entry->earliest = cache_earliest_position(p->pages, &entry->pages, entry->length);
     if (entry->earliest > entry->length || cache_sequence_bytes(p->pages, &entry->pages) > p->budget) return false;
     if (!(entry->tokens = calloc(entry->length, sizeof *tokens))) return false;
     memcpy(entry->tokens, tokens, entry->length * sizeof *tokens);

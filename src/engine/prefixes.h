@@ -3,7 +3,8 @@
  *
  * An entry is a fork, so keeping one copies no page. Where every layer attends to everything, a prompt can resume
  * anywhere in an entry. Sliding layers keep only the window before an entry's end, so there it must match nearly all
- * of the entry, and a sequence is kept once for each point at which later prompts are likely to part from it. */
+ * of the entry, and a sequence is kept once for each point at which later prompts are likely to part from it. A
+ * recurrent state stands at one position, so there a prompt must match all of the entry. */
 #pragma once
 
 #include "decode/key.h"
@@ -20,7 +21,7 @@ typedef struct {
     int32_t *tokens;
     sequence_key key;
     size_t length;
-    size_t earliest; /* the least position that its windows let a prompt resume at */
+    size_t earliest; /* the least position that a prompt can resume at */
     cache_sequence pages;
 } prefix;
 

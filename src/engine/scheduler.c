@@ -63,7 +63,7 @@ static bool find_branch_pages(scheduler *s, const request *r, span *branch) {
     cache_sequence *own = &s->branches[s->branch_count++];
     if (cache_fork(&r->pages, branch->position, own, NULL) != GESSO_OK) return false;
     gesso_status status = GESSO_OK;
-    do status = cache_prepare(s->prefixes.pages, own, branch->position, branch->rows, NULL);
+    do status = cache_prepare_pages(s->prefixes.pages, own, branch->position, branch->rows, NULL);
     while (status == GESSO_NO_MEMORY && prefixes_evict(&s->prefixes));
     cache_attach(own, branch);
     return status == GESSO_OK;
@@ -93,13 +93,36 @@ static void resume(scheduler *s, request *r) {
     r->parted_from = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
 
-/* The windows are trimmed only after this, so a point in the middle of a chunk needs no pass of its own. */
+/* The lengths at which a request's sequence is kept; 0 stands for none. */
+typedef struct {
+    size_t at[3];
+} resume_points;
+
+static resume_points points_of(const scheduler *s, const request *r) {
+    const decoder *d = r->decoder;
+    if (d->transient || !s->prefixes.budget) return (resume_points){0};
+    /* A window reaches back by the slack. A state does not, so it is kept that much earlier. */
+    const size_t early = cache_is_recurrent(s->prefixes.pages) ? size_min(PREFIX_SLACK, d->end.prompt_tokens) : 0;
+    return (resume_points){{d->options.resume_point, r->parted_from, d->end.prompt_tokens - early}};
+}
+
+/* A recurrent state can be kept only where a chunk ends. */
+static size_t rows_to_next_point(const scheduler *s, const request *r) {
+    const resume_points points = points_of(s, r);
+    size_t rows = SIZE_MAX;
+    for (size_t i = 0; cache_is_recurrent(s->prefixes.pages) && i < COUNT(points.at); i++)
+        if (points.at[i] > r->decoder->cached) rows = size_min(rows, points.at[i] - r->decoder->cached);
+    return rows;
+}
+
+/* The windows are trimmed only after this, so for them a point in the middle of a chunk needs no pass of its own. */
 static void keep_passed_points(scheduler *s, const request *r, size_t cached_before) {
     const decoder *d = r->decoder;
-    const size_t points[] = {d->options.resume_point, r->parted_from, d->end.prompt_tokens};
-    for (size_t i = 0; !d->transient && i < COUNT(points); i++)
-        if (points[i] > cached_before && points[i] <= d->cached)
-            prefixes_keep(&s->prefixes, d->tokens, &d->key, points[i], &r->pages);
+    const resume_points points = points_of(s, r);
+    const size_t earliest = size_max(cached_before + 1, cache_is_recurrent(s->prefixes.pages) ? d->cached : 0);
+    for (size_t i = 0; i < COUNT(points.at); i++)
+        if (points.at[i] >= earliest && points.at[i] <= d->cached)
+            prefixes_keep(&s->prefixes, d->tokens, &d->key, points.at[i], &r->pages);
 }
 
 void scheduler_release(scheduler *s, request *r) {
@@ -154,6 +177,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     }
     s->tower_needed |= spans->image_count > 0;
     for (size_t i = 0; i < count; i++) {
+        spans[i].tentative = spans[i].position >= r->decoder->count;
         spans[i].adapters = r->adapters.terms;
         spans[i].adapter_count = r->adapters.count;
     }
@@ -168,7 +192,8 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
         if (has_forerunner(s, index)) return 0;
         resume(s, r);
     }
-    const decoder_room room = {most_rows, chunk_rows_for(s, r->decoder, most_rows), BRANCHES_MAX - s->branch_count};
+    const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
+    const decoder_room room = {most_rows, chunk_rows, BRANCHES_MAX - s->branch_count};
     return plan_spans(s, index, room, work);
 }
 

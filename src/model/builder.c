@@ -6,7 +6,7 @@
 
 #include "base/size.h"
 
-enum { HEAD_DIM_MAX = 512, LAYERS_MAX = 1024, EXPERTS_MAX = 1024 };
+enum { LAYERS_MAX = 1024, EXPERTS_MAX = 1024 };
 
 typedef struct {
     char text[TENSOR_NAME_MAX];
@@ -31,6 +31,18 @@ void builder_scope(builder *b, const char *format, ...) {
 
 bool builder_has(const builder *b, const char *module) {
     return checkpoint_has(b->source, scoped(b, "%s", module).text);
+}
+
+void builder_skip(builder *b, const char *module) { checkpoint_skip(b->source, scoped(b, "%s.", module).text); }
+
+config builder_find_text(builder *b) {
+    const bool nested = config_has(b->top, "text_config");
+    const char *root =
+        nested || checkpoint_has(b->source, "model.language_model.embed_tokens") ? "model.language_model." : "model.";
+    if (checkpoint_has(b->source, "language_model.model.embed_tokens")) root = "language_model.model."; /* MLX */
+    if (checkpoint_has(b->source, "model.embed_tokens")) root = "model.";
+    snprintf(b->root, sizeof b->root, "%s", root);
+    return nested ? config_section(b->top, "text_config") : b->top;
 }
 
 static void *allocate(builder *b, size_t count, size_t bytes) {
@@ -183,7 +195,7 @@ static matrix *stack_experts(builder *b, expert_layout layout, const char *const
             parts[i] = find_weight(b, scoped(b, "%zu.%s", expert, projection), SHAPE(rows, cols));
             continue;
         }
-        parts[i] = find_weight(b, scoped(b, "%s%s", layout == EXPERTS_SWITCH ? "switch_glu." : "", projection), each);
+        parts[i] = find_weight(b, scoped(b, "%s", projection), each);
         if (whole) break;
         parts[i].first_row = expert * rows;
         parts[i].rows = rows;
@@ -198,9 +210,10 @@ void build_experts(builder *b, const char *module, size_t count, size_t width, a
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu experts are more than %d", b->top.file, count, EXPERTS_MAX);
     builder inner = *b;
     builder_scope(&inner, "%s%s.", b->scope, module);
-    const expert_layout layout = builder_has(&inner, "switch_glu.gate_proj") ? EXPERTS_SWITCH
-                                 : builder_has(&inner, "0.gate_proj")        ? EXPERTS_SINGLE
-                                                                             : EXPERTS_FUSED;
+    if (builder_has(&inner, "switch_glu.gate_proj")) builder_scope(&inner, "%s%s.switch_glu.", b->scope, module);
+    const expert_layout layout = builder_has(&inner, "gate_proj")     ? EXPERTS_SWITCH
+                                 : builder_has(&inner, "0.gate_proj") ? EXPERTS_SINGLE
+                                                                      : EXPERTS_FUSED;
     const size_t hidden = b->m->hidden;
     matrix *gate_up = layout == EXPERTS_FUSED ? stack_experts(&inner, layout, fused, 1, SHAPE(count, 2 * width, hidden))
                                               : stack_experts(&inner, layout, halves, 2, SHAPE(count, width, hidden));
@@ -222,8 +235,8 @@ void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased) {
     attention_shape *a = &l->attention;
     check_attention_shape(b, a);
     a->cache_kind = a->window ? CACHE_SLIDING : CACHE_FULL;
-    const size_t queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
-    const matrix_part parts[] = {{"self_attn.q_proj", queries},
+    const size_t queries = a->heads * a->head_dim, keys = a->borrows_cache ? 0 : a->kv_heads * a->head_dim;
+    const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(a)},
                                  {"self_attn.k_proj", keys},
                                  {"self_attn.v_proj", a->values_from_keys ? 0 : keys}};
     l->qkv = build_stack(b, parts, COUNT(parts), b->m->hidden, qkv_biased);
@@ -255,7 +268,13 @@ activation config_activation(config c, const char *key, const char *fallback) {
     return ACTIVATION_SILU;
 }
 
-bool config_layer_slides(config c, size_t index, bool fallback) {
+size_t config_experts_per_row(config c, const char *key, size_t fallback, size_t count) {
+    const size_t per_row = config_size(c, key, fallback);
+    if (per_row > count) fail_once(c.fault, GESSO_INVALID, "%s: \"%s\" is more than \"num_experts\"", c.file, key);
+    return per_row;
+}
+
+bool config_layer_is(config c, size_t index, const char *other_type, bool fallback) {
     const json_t *types = json_member(c.object, "layer_types");
     if (!types) return fallback;
     const char *type = json_string_value(json_array_get(types, index));
@@ -263,9 +282,9 @@ bool config_layer_slides(config c, size_t index, bool fallback) {
         fail_once(c.fault, GESSO_INVALID, "%s: \"layer_types\" has no entry for layer %zu", c.file, index);
         return false;
     }
-    if (strcmp(type, "sliding_attention") == 0) return true;
+    if (strcmp(type, other_type) == 0) return true;
     if (strcmp(type, "full_attention") != 0)
-        fail_once(c.fault, GESSO_UNSUPPORTED,
-                  "%s: the layer type \"%s\" is not supported; full_attention and sliding_attention are", c.file, type);
+        fail_once(c.fault, GESSO_UNSUPPORTED, "%s: the layer type \"%s\" is not supported; full_attention and %s are",
+                  c.file, type, other_type);
     return false;
 }

@@ -4,6 +4,8 @@
 
 #include "model/model.h"
 
+enum { HEAD_DIM_MAX = 512 };
+
 typedef struct {
     model *m;
     checkpoint *source;
@@ -19,6 +21,11 @@ static inline bool builder_ok(const builder *b) { return b->fault->kind == GESSO
 
 void builder_scope(builder *b, const char *format, ...) __attribute__((format(printf, 2, 3)));
 bool builder_has(const builder *b, const char *module);
+/* For a module that may be stored, but that the model never runs. */
+void builder_skip(builder *b, const char *module);
+
+/* For a text model that may be one part of a larger one: sets the root, and returns its section of the config. */
+config builder_find_text(builder *b);
 
 /* Sets the number of layers, and gives each its neutral values. */
 void build_layers(builder *b, size_t count);
@@ -53,5 +60,7 @@ void build_vocabulary(builder *b, bool tied);
 
 /* Reads an activation's name. */
 activation config_activation(config c, const char *key, const char *fallback);
-/* Whether entry `index` of "layer_types" is a sliding layer. */
-bool config_layer_slides(config c, size_t index, bool fallback);
+/* Reads how many of `count` experts a token takes. */
+size_t config_experts_per_row(config c, const char *key, size_t fallback, size_t count);
+/* Whether entry `index` of "layer_types" is the one type that the family has beside "full_attention". */
+bool config_layer_is(config c, size_t index, const char *other_type, bool fallback);

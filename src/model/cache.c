@@ -107,7 +107,8 @@ size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end) 
 size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows) {
     const size_t pages = div_up(tokens, PAGE_TOKENS),
                  sliding = size_min(pages, div_up(c->window + rows, PAGE_TOKENS) + 1);
-    return cache_range_bytes(c, CACHE_FULL, 0, pages) + cache_range_bytes(c, CACHE_SLIDING, 0, sliding);
+    return cache_range_bytes(c, CACHE_FULL, 0, pages) + cache_range_bytes(c, CACHE_SLIDING, 0, sliding) +
+           c->page_bytes[CACHE_STATES];
 }
 
 /* ---- Sequences ---- */
@@ -122,31 +123,46 @@ static void table_set(struct page_table *t, size_t index, page *p) {
     t->addresses[index] = p ? p->memory : NULL;
 }
 
-gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
+/* Makes *slot, which may be NULL, a page that no other sequence has. */
+static gesso_status own_page(cache *c, size_t pool, page **slot, size_t tokens, gesso_error *err) {
+    page *shared = *slot;
+    if (shared && shared->references == 1) return GESSO_OK;
+    page *own = page_take(c, pool);
+    if (!own)
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room to cache %zu tokens; raise the memory budget",
+                         c->be->name, tokens);
+    *slot = own;
+    if (!shared) return GESSO_OK;
+    page_drop(c, shared);
+    return c->be->ops->copy(c->be, own->memory, shared->memory, bytes_of(c, own), err);
+}
+
+gesso_status cache_prepare_pages(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
     const size_t end = div_up(position + rows, PAGE_TOKENS);
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
         struct page_table *t = &s->kinds[kind];
         if (!c->page_bytes[kind]) continue;
         if (!table_reserve(t, end)) return error_no_memory(err);
         for (size_t i = size_min(position / PAGE_TOKENS, t->end); i < end; i++) {
-            page *shared = i < t->end ? t->pages[i] : NULL;
-            if (shared && shared->references == 1) continue;
-            page *own = page_take(c, i < c->plain_pages ? CACHE_KINDS + kind : kind);
-            if (!own)
-                return error_set(err, GESSO_NO_MEMORY, "%s has no room to cache %zu tokens; raise the memory budget",
-                                 c->be->name, position + rows);
-            table_set(t, i, own);
-            t->end = size_max(t->end, i + 1);
-            if (!shared) continue;
-            page_drop(c, shared);
-            TRY(c->be->ops->copy(c->be, own->memory, shared->memory, bytes_of(c, own), err));
+            page *p = i < t->end ? t->pages[i] : NULL;
+            const gesso_status status =
+                own_page(c, i < c->plain_pages ? CACHE_KINDS + kind : kind, &p, position + rows, err);
+            table_set(t, i, p);
+            if (p) t->end = size_max(t->end, i + 1);
+            TRY(status);
         }
     }
     return GESSO_OK;
 }
 
+gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
+    if (cache_is_recurrent(c)) TRY(own_page(c, CACHE_STATES, &s->state, position + rows, err));
+    return cache_prepare_pages(c, s, position, rows, err);
+}
+
 void cache_attach(const cache_sequence *s, span *to) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) to->pages[kind] = s->kinds[kind].addresses;
+    to->recurrent_state = s->state ? s->state->memory : NULL;
 }
 
 static void drop_before(cache *c, struct page_table *t, size_t index) {
@@ -174,44 +190,51 @@ gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequenc
             if (source->pages[i]) source->pages[i]->references++;
         }
     }
+    to->state = from->state;
+    if (to->state) to->state->references++;
     return GESSO_OK;
 }
 
-size_t cache_earliest_position(const cache *c, const cache_sequence *s) {
+size_t cache_earliest_position(const cache *c, const cache_sequence *s, size_t length) {
+    if (s->state) return length;
     const size_t first_key = s->kinds[CACHE_SLIDING].first * PAGE_TOKENS;
     return first_key ? first_key + c->window - 1 : 0;
 }
 
 size_t cache_sequence_bytes(const cache *c, const cache_sequence *s) {
-    size_t bytes = 0;
+    size_t bytes = s->state ? bytes_of(c, s->state) : 0;
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
         bytes += cache_range_bytes(c, kind, s->kinds[kind].first, s->kinds[kind].end);
     return bytes;
 }
 
-void cache_retain(cache *c, cache_sequence *s) {
-    s->retained = true;
-    for (size_t kind = 0; kind < CACHE_KINDS; kind++)
-        for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
-            if (s->kinds[kind].pages[i]->retainers++) continue;
-            c->retained_pages++;
-            c->retained_bytes += bytes_of(c, s->kinds[kind].pages[i]);
-        }
+static void page_retain(cache *c, page *p) {
+    if (p->retainers++) return;
+    c->retained_pages++;
+    c->retained_bytes += bytes_of(c, p);
 }
 
-static void stop_retaining(cache *c, const cache_sequence *s) {
+static void page_stop_retaining(cache *c, page *p) {
+    if (--p->retainers) return;
+    c->retained_pages--;
+    c->retained_bytes -= bytes_of(c, p);
+}
+
+static void for_each_page(cache *c, const cache_sequence *s, void (*visit)(cache *c, page *p)) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
-        for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) {
-            if (--s->kinds[kind].pages[i]->retainers) continue;
-            c->retained_pages--;
-            c->retained_bytes -= bytes_of(c, s->kinds[kind].pages[i]);
-        }
+        for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) visit(c, s->kinds[kind].pages[i]);
+    if (s->state) visit(c, s->state);
+}
+
+void cache_retain(cache *c, cache_sequence *s) {
+    s->retained = true;
+    for_each_page(c, s, page_retain);
 }
 
 void cache_release(cache *c, cache_sequence *s) {
-    if (s->retained) stop_retaining(c, s);
+    if (s->retained) for_each_page(c, s, page_stop_retaining);
+    for_each_page(c, s, page_drop);
     for (struct page_table *t = s->kinds; t < s->kinds + CACHE_KINDS; t++) {
-        drop_before(c, t, t->end);
         free((void *)t->pages);
         free((void *)t->addresses);
     }

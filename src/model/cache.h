@@ -4,16 +4,14 @@
 #pragma once
 
 #include "backend/backend.h"
-
-/* With a quantized cache, a sequence's first pages may be plain. They come from a second pool of their kind. */
-enum { CACHE_POOLS = 2 * CACHE_KINDS };
+#include "model/pools.h"
 
 typedef struct page page;
 typedef struct slab slab;
 
 typedef struct {
     backend *be;
-    size_t page_bytes[CACHE_POOLS]; /* by kind, and then again for plain pages; 0 for a kind that no layer has */
+    size_t page_bytes[CACHE_POOLS]; /* 0 for a pool that no layer uses */
     size_t plain_pages;
     size_t window; /* of the sliding kind */
     size_t budget;
@@ -31,8 +29,11 @@ typedef struct {
         void **addresses; /* the same, as spans want them */
         size_t first, end, capacity;
     } kinds[CACHE_KINDS];
+    page *state; /* of the recurrent layers, after the last cached token. There is no way back from it */
     bool retained;
 } cache_sequence;
+
+static inline bool cache_is_recurrent(const cache *c) { return c->page_bytes[CACHE_STATES] > 0; }
 
 /* Every sequence must have been released. */
 void cache_free(cache *c);
@@ -45,17 +46,21 @@ size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end);
 /* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads only the sizes. */
 size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows);
 
-/* Gives the sequence pages of its own for these positions, copying any that it shares. GESSO_NO_MEMORY leaves it
- * valid. */
+/* Gives the sequence pages of its own for these positions, and a state of its own, copying any that it shares.
+ * GESSO_NO_MEMORY leaves it valid. */
 gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err);
+/* The same without the state, which a tentative span only reads. */
+gesso_status cache_prepare_pages(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err);
 /* Points the span at the sequence's pages. Valid until the next cache_prepare. */
 void cache_attach(const cache_sequence *s, span *to);
 /* Drops the sliding pages that nothing from `position` on can see. */
 void cache_trim(cache *c, cache_sequence *s, size_t position);
-/* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. */
+/* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. With a
+ * recurrent state, they must be all that it has cached. */
 gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err);
-/* The least position that the sequence can go on from: before it, sliding layers would need keys that were trimmed. */
-size_t cache_earliest_position(const cache *c, const cache_sequence *s);
+/* The least position that a sequence of `length` can go on from: before it, sliding layers would need keys that were
+ * trimmed, or recurrent layers a state that is gone. */
+size_t cache_earliest_position(const cache *c, const cache_sequence *s, size_t length);
 size_t cache_sequence_bytes(const cache *c, const cache_sequence *s);
 /* Counts the sequence's pages as retained until it is released. From here on it may only be forked. */
 void cache_retain(cache *c, cache_sequence *s);

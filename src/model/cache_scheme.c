@@ -10,6 +10,7 @@ enum { USUAL_GROUP = 64 };
 static gesso_status quantize_layer(model *m, size_t index, size_t bits, size_t group, gesso_error *err) {
     if (index >= m->layer_count)
         return error_set(err, GESSO_INVALID, "there is no layer %zu; the model has %zu", index, m->layer_count);
+    if (!layer_has_pages(&m->layers[index])) return GESSO_OK;
     attention_shape *a = &m->layers[index].attention;
     if (a->cache_bits) return error_set(err, GESSO_INVALID, "layer %zu is listed twice", index);
     if ((bits != 4 && bits != 8) || !affine_format_is_known(bits, group))
@@ -67,6 +68,10 @@ gesso_status cache_scheme_apply(model *m, const gesso_model_options *o, gesso_er
             TRY(quantize_layer(m, i, o->kv_bits, o->kv_group_size ? o->kv_group_size : USUAL_GROUP, err));
         if (file || o->kv_bits)
             m->layers[i].attention.plain_pages = div_up(size_min(o->quantized_kv_start, CONFIG_SIZE_MAX), PAGE_TOKENS);
+        layer *l = &m->layers[i];
+        if (!l->attention.borrows_cache) continue;
+        l->attention.cache_bits = m->layers[l->cache_owner].attention.cache_bits;
+        l->attention.cache_group = m->layers[l->cache_owner].attention.cache_group;
     }
     return GESSO_OK;
 }

@@ -17,6 +17,11 @@ static const struct {
     {"llama", describe_llama},
     {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},
+    {"qwen3_moe", describe_qwen3_moe},
+    {"qwen3_5", describe_qwen3_5},
+    {"qwen3_5_text", describe_qwen3_5},
+    {"qwen3_5_moe", describe_qwen3_5_moe},
+    {"qwen3_5_moe_text", describe_qwen3_5_moe},
 };
 
 static void describe_family(builder *b) {

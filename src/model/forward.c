@@ -1,5 +1,6 @@
 #include "model/forward.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "base/float16.h"
@@ -13,6 +14,10 @@ typedef struct {
     void *qkv;                                      /* [widest_output] */
     void *inner;                                    /* [widest_input]: attention's output, or an MLP's middle */
     void *experts_out;                              /* [experts_per_row, hidden] */
+    void *zeros;     /* [hidden], never written: the branch beside experts that have no dense MLP */
+    void *gates;     /* [2, delta_heads] for a recurrent layer, or [1] for a dense_gate */
+    void *projected; /* [layer_inputs] */
+    float *looked_up;
     size_t bytes;
 } workspace;
 
@@ -33,6 +38,10 @@ static workspace lay_out(const backend *be, const backend_limits *limits, char *
     w.experts_in = carve(&w, memory, expert_column * limits->hidden);
     w.router_in = carve(&w, memory, expert_column * limits->hidden);
     w.experts_out = carve(&w, memory, expert_column * limits->experts_per_row * limits->hidden);
+    w.zeros = carve(&w, memory, expert_column * limits->hidden);
+    w.gates = carve(&w, memory, column * size_max(2 * limits->delta_heads, 1));
+    w.projected = carve(&w, memory, column * limits->layer_inputs);
+    w.looked_up = carve(&w, memory, limits->rows * limits->layer_inputs * sizeof(float));
     return w;
 }
 
@@ -68,6 +77,16 @@ static residual_op add_branch(const pass *p, const vector *next_norm) {
                          .readers = {{next_norm, p->w.normed}}};
 }
 
+/* normed, which holds the embeddings -> projected and looked_up */
+static void embed_for_layers(const pass *p) {
+    const layer_inputs *inputs = &p->m->inputs;
+    linear(p, inputs->projection, p->work->rows, p->w.normed, p->w.projected);
+    p->be->ops->embed(p->be, &(embed_op){.table = inputs->table,
+                                         .scale = sqrtf((float)inputs->width),
+                                         .residual = p->w.looked_up,
+                                         .image_token = inputs->image_token});
+}
+
 static void embed(const pass *p) {
     const model *m = p->m;
     const size_t canvas_rows = p->work->canvas_rows;
@@ -77,7 +96,9 @@ static void embed(const pass *p) {
                                          .residual = p->w.residual,
                                          .signal_norm = canvas_rows ? m->self_conditioning.norm : NULL,
                                          .signal = p->w.normed,
-                                         .features = p->w.branch});
+                                         .features = p->w.branch,
+                                         .copy = m->inputs.width ? p->w.normed : NULL});
+    if (m->inputs.width) embed_for_layers(p);
     if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
         dense_mlp(p, &m->self_conditioning, canvas_rows);
         residual_op conditioned = add_branch(p, NULL);
@@ -97,8 +118,21 @@ static void attend(const pass *p, const layer *l, void *out) {
         p->be, &(attention_op){.shape = &l->attention, .epsilon = p->m->epsilon, .qkv = p->w.qkv, .out = out});
 }
 
+/* normed -> the recurrent state, and inner */
+static void recur(const pass *p, const layer *l) {
+    linear(p, l->qkv, p->work->rows, p->w.normed, p->w.qkv);
+    linear(p, l->delta_rates, p->work->rows, p->w.normed, p->w.gates);
+    p->be->ops->delta(
+        p->be,
+        &(delta_op){
+            .shape = &l->delta, .epsilon = p->m->epsilon, .qkvz = p->w.qkv, .rates = p->w.gates, .out = p->w.inner});
+}
+
 static void attention_sublayer(const pass *p, const layer *l) {
-    attend(p, l, p->w.inner);
+    if (l->delta_rates)
+        recur(p, l);
+    else
+        attend(p, l, p->w.inner);
     linear(p, l->out, p->work->rows, p->w.inner, p->w.branch);
     residual_op sum = add_branch(p, l->dense.norm);
     sum.branch_norm = l->attention_out_norm;
@@ -109,29 +143,69 @@ static void attention_sublayer(const pass *p, const layer *l) {
     p->be->ops->residual(p->be, &sum);
 }
 
-static void feed_forward_sublayer(const pass *p, const layer *l, const vector *next_norm) {
-    const backend_ops *ops = p->be->ops;
+/* Issues the MLPs, and returns the sum that they wait for. */
+static residual_op feed_forward(const pass *p, const layer *l, const vector *next_norm) {
     residual_op sum = add_branch(p, next_norm);
-    dense_mlp(p, &l->dense, p->work->rows);
+    if (l->dense.gate_up)
+        dense_mlp(p, &l->dense, p->work->rows);
+    else
+        sum.branch = p->w.zeros;
+    if (l->dense_gate) {
+        linear(p, l->dense_gate, p->work->rows, p->w.normed, p->w.gates);
+        sum.branch_gate = p->w.gates;
+    }
     if (l->router) {
-        ops->experts(p->be, &(experts_op){.router = l->router,
-                                          .gate_up = l->experts.gate_up,
-                                          .down = l->experts.down,
-                                          .expert_scale = l->expert_scale,
-                                          .rows = p->work->rows,
-                                          .per_row = l->experts_per_row,
-                                          .router_x = p->w.router_in,
-                                          .x = p->w.experts_in,
-                                          .y = p->w.experts_out});
+        p->be->ops->experts(p->be, &(experts_op){.router = l->router,
+                                                 .gate_up = l->experts.gate_up,
+                                                 .down = l->experts.down,
+                                                 .expert_scale = l->expert_scale,
+                                                 .rows = p->work->rows,
+                                                 .per_row = l->experts_per_row,
+                                                 .softmax_of_all = l->softmax_of_all,
+                                                 .router_x = l->router_norm ? p->w.router_in : p->w.normed,
+                                                 .x = l->experts.norm ? p->w.experts_in : p->w.normed,
+                                                 .y = p->w.experts_out});
         sum.experts = p->w.experts_out;
         sum.experts_per_row = l->experts_per_row;
         sum.experts_norm = l->experts.out_norm;
     }
     sum.branch_norm = l->dense.out_norm;
     sum.sum_norm = l->feed_forward_out_norm;
+    return sum;
+}
+
+/* normed, which holds the residual as it is -> branch. Returns the sum, likewise. */
+static residual_op feed_layer_input(const pass *p, const layer *l, const vector *next_norm) {
+    const model *m = p->m;
+    const size_t first = (size_t)(l - m->layers) * m->inputs.width;
+    linear(p, l->input_gate, p->work->rows, p->w.normed, p->w.inner);
+    /* The projection is defined over sqrt(hidden), of which its norm leaves only an effect on epsilon. */
+    p->be->ops->layer_input(p->be,
+                            &(layer_input_op){.rows = p->work->rows,
+                                              .width = m->inputs.width,
+                                              .stride = m->limits.layer_inputs,
+                                              .epsilon = m->epsilon * (float)m->hidden,
+                                              .gate = m->inputs.gate,
+                                              .norm = m->inputs.norm,
+                                              .projected = (char *)p->w.projected + first * p->be->activation_bytes,
+                                              .looked_up = p->w.looked_up + first,
+                                              .x = p->w.inner});
+    linear(p, l->input_up, p->work->rows, p->w.inner, p->w.branch);
+    residual_op sum = add_branch(p, next_norm);
+    sum.branch_norm = l->input_out_norm;
+    return sum;
+}
+
+static void feed_forward_sublayers(const pass *p, const layer *l, const vector *next_norm) {
+    residual_op sum = feed_forward(p, l, l->input_gate ? NULL : next_norm);
+    if (l->input_gate) {
+        sum.copy = p->w.normed;
+        p->be->ops->residual(p->be, &sum);
+        sum = feed_layer_input(p, l, next_norm);
+    }
     sum.scalar[SPAN_CAUSAL] = l->scalar[SPAN_CAUSAL];
     sum.scalar[SPAN_CANVAS] = l->scalar[SPAN_CANVAS];
-    ops->residual(p->be, &sum);
+    p->be->ops->residual(p->be, &sum);
 }
 
 static void head(backend *be, const model *m, const void *x) {
@@ -140,18 +214,25 @@ static void head(backend *be, const model *m, const void *x) {
                 .w = m->head, .table = m->embeddings, .table_scale = m->embedding_scale, .cap = m->logit_cap, .x = x});
 }
 
+static const layer *last_to_cache(const model *m) {
+    const layer *l = m->layers + m->layer_count - 1;
+    while (l->attention.borrows_cache) l--;
+    return l;
+}
+
 void forward_program(backend *be, const batch *work, void *context) {
     const model *m = context;
     const pass p = {be, m, work, lay_out(be, &m->limits, m->workspace)};
+    /* Without outputs, nothing reads what follows the last keys and values. */
+    const layer *last_needed = work->outputs || work->wants_states ? NULL : last_to_cache(m);
     embed(&p);
     for (const layer *l = m->layers, *last = l + m->layer_count - 1; l <= last; l++) {
-        if (l == last && !work->outputs &&
-            !work->wants_states) { /* nothing reads what follows the last keys and values */
+        if (l == last_needed && layer_has_pages(l)) {
             attend(&p, l, NULL);
             return;
         }
         attention_sublayer(&p, l);
-        feed_forward_sublayer(&p, l, l == last ? m->final_norm : l[1].input_norm);
+        feed_forward_sublayers(&p, l, l == last ? m->final_norm : l[1].input_norm);
     }
     if (!work->outputs) return;
     head(be, m, p.w.normed);

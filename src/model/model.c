@@ -9,13 +9,21 @@
 
 enum { VECTOR_ALIGNMENT = 64 }; /* in floats */
 
+static unsigned features_of(const layer *l) {
+    const attention_shape *a = &l->attention;
+    return (l->softmax_of_all ? FEATURE_SOFTMAX_OF_ALL : 0) | (l->input_gate ? FEATURE_LAYER_INPUTS : 0) |
+           (a->borrows_cache ? FEATURE_BORROWED_CACHE : 0) | (l->delta_rates ? FEATURE_DELTA : 0) |
+           (a->gated || l->dense_gate ? FEATURE_GATES : 0) | (l->clipped->w ? FEATURE_CLIP : 0);
+}
+
 backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t context) {
     backend_limits limits = {.rows = rows,
                              .spans = spans,
                              .context = context + m->canvas_length, /* a last canvas may reach past the context */
                              .canvas_length = m->canvas_length,
                              .hidden = m->hidden,
-                             .vocabulary = m->vocabulary};
+                             .vocabulary = m->vocabulary,
+                             .layer_inputs = m->layer_count * m->inputs.width};
     for (size_t i = 0; i < m->matrix_count; i++) {
         const matrix *w = m->matrices[i];
         if (!(w->uses & USE_LINEAR)) continue;
@@ -27,6 +35,10 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
         limits.head_dim = size_max(limits.head_dim, l->attention.head_dim);
         limits.window = size_max(limits.window, l->attention.window);
         limits.quantized_cache |= l->attention.cache_bits > 0;
+        limits.features |= features_of(l);
+        limits.delta_channels = size_max(limits.delta_channels, delta_channels(&l->delta));
+        limits.delta_heads = size_max(limits.delta_heads, l->delta.value_heads);
+        limits.delta_matrix = size_max(limits.delta_matrix, l->delta.key_dim * l->delta.value_dim);
         if (!l->router) continue;
         limits.experts = size_max(limits.experts, l->router->rows);
         limits.experts_per_row = size_max(limits.experts_per_row, l->experts_per_row);
@@ -48,7 +60,10 @@ size_t model_weight_bytes(const model *m, const backend *be, const backend_limit
 }
 
 /* Adds a layer to the sizes of its pages. */
-static void grow_pages(const backend *be, attention_shape a, size_t page[2 * CACHE_KINDS]) {
+static void grow_pages(const backend *be, const layer *l, size_t page[CACHE_POOLS]) {
+    if (l->delta_rates) page[CACHE_STATES] += delta_state_floats(&l->delta) * sizeof(float);
+    if (!layer_has_pages(l)) return;
+    attention_shape a = l->attention;
     page[a.cache_kind] += be->ops->page_bytes(be, &a);
     a.cache_bits = 0;
     page[CACHE_KINDS + a.cache_kind] += be->ops->page_bytes(be, &a);
@@ -57,7 +72,7 @@ static void grow_pages(const backend *be, attention_shape a, size_t page[2 * CAC
 model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits) {
     model_footprint bytes = {.weights = model_weight_bytes(m, be, limits),
                              .scratch = be->ops->scratch_bytes(be, limits) + forward_workspace_bytes(be, limits)};
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) grow_pages(be, l->attention, bytes.page);
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) grow_pages(be, l, bytes.page);
     return bytes;
 }
 
@@ -81,15 +96,22 @@ gesso_status model_load_weights(model *m, backend *be, gesso_error *err) {
     return GESSO_OK;
 }
 
+static void place_in_pages(model *m) {
+    size_t page[CACHE_POOLS] = {0};
+    for (layer *l = m->layers; l < m->layers + m->layer_count; l++) {
+        attention_shape *a = &l->attention;
+        const attention_shape *owner = a->borrows_cache ? &m->layers[l->cache_owner].attention : NULL;
+        a->page_offset = owner ? owner->page_offset : page[a->cache_kind];
+        a->plain_page_offset = owner ? owner->plain_page_offset : page[CACHE_KINDS + a->cache_kind];
+        l->delta.state_offset = page[CACHE_STATES] / sizeof(float);
+        grow_pages(m->be, l, page);
+    }
+}
+
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
     m->be = be;
     m->limits = *limits;
-    size_t page[2 * CACHE_KINDS] = {0};
-    for (layer *l = m->layers; l < m->layers + m->layer_count; l++) {
-        l->attention.page_offset = page[l->attention.cache_kind];
-        l->attention.plain_page_offset = page[CACHE_KINDS + l->attention.cache_kind];
-        grow_pages(be, l->attention, page);
-    }
+    place_in_pages(m);
     TRY(be->ops->reserve(be, limits, err));
     if (!(m->workspace = be->ops->allocate(be, forward_workspace_bytes(be, limits))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",

@@ -4,8 +4,8 @@
 
 #include "backend/backend.h"
 #include "checkpoint/checkpoint.h"
+#include "model/pools.h"
 
-enum { CACHE_FULL, CACHE_SLIDING };
 enum { END_IDS_MAX = 32 };
 
 typedef struct vision_tower vision_tower;
@@ -16,21 +16,54 @@ typedef struct {
     const vector *out_norm; /* or NULL */
 } mlp;
 
+/* A product whose inputs and outputs are held within bounds. */
+typedef struct {
+    const matrix *w;
+    float input_min, input_max, output_min, output_max;
+} clipped_product;
+
+enum { CLIPPED_Q, CLIPPED_K, CLIPPED_V, CLIPPED_OUT, CLIPPED_GATE, CLIPPED_UP, CLIPPED_DOWN, CLIPPED_PRODUCTS };
+
 typedef struct {
     const vector *input_norm;
     const matrix *qkv, *out;
     attention_shape attention;
+    size_t cache_owner; /* the number of the layer whose cache it borrows, if it does */
+    /* If there are rates, the layer is recurrent: it has no attention, and qkv ends with z. */
+    const matrix *delta_rates;
+    delta_shape delta;
     const vector *attention_out_norm; /* or NULL */
 
-    mlp dense;
-    mlp experts; /* beside the dense MLP, if there is a router */
+    mlp dense;                /* beside experts, it may have only its norm */
+    const matrix *dense_gate; /* [1, hidden]: the dense MLP's output is times its sigmoid; or NULL */
+    mlp experts;              /* if there is a router. Without norms of their own, both read what the dense MLP does */
     const matrix *router;
     const vector *router_norm, *expert_scale;
     size_t experts_per_row;
+    bool softmax_of_all;                 /* as in experts_op */
     const vector *feed_forward_out_norm; /* of the two together; or NULL */
+
+    /* A third sublayer, in a model with layer_inputs: out_norm(up(layer_input(gate(residual)))). */
+    const matrix *input_gate, *input_up;
+    const vector *input_out_norm;
+
+    /* In some vision towers these stand for all the matrices above, since each has bounds of its own. */
+    clipped_product clipped[CLIPPED_PRODUCTS];
+    activation clipped_gate;
 
     float scalar[2]; /* on the layer's output, by span_mode */
 } layer;
+
+static inline bool layer_has_pages(const layer *l) { return !l->delta_rates && !l->attention.borrows_cache; }
+
+/* Each token's own input to each layer, from a second table and from its embedding. */
+typedef struct {
+    size_t width;                     /* for one layer; 0 if the model has none */
+    const matrix *table, *projection; /* both give [layers, width] */
+    const vector *norm;
+    activation gate;
+    int32_t image_token; /* what the rows of images look up */
+} layer_inputs;
 
 typedef struct {
     const char *family;
@@ -42,6 +75,7 @@ typedef struct {
     layer *layers;
     size_t layer_count;
     const vector *final_norm;
+    layer_inputs inputs;
 
     size_t canvas_length; /* 0 unless the model denoises */
     mlp self_conditioning;
@@ -78,7 +112,7 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
 
 typedef struct {
     size_t weights, scratch;
-    size_t page[2 * CACHE_KINDS]; /* as a cache's page_bytes */
+    size_t page[CACHE_POOLS]; /* as a cache's page_bytes */
 } model_footprint;
 
 /* The bytes that the model would take on a backend. */

@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/size.h"
+
 /* Llama 3 slows long waves by `factor`, leaves short ones alone, and blends those between. */
 static float llama3_frequency(config parameters, float frequency, float factor) {
     const float low = config_real(parameters, "low_freq_factor", 1),
@@ -15,29 +17,78 @@ static float llama3_frequency(config parameters, float frequency, float factor) 
     return (1 - blend) * frequency / factor + blend * frequency;
 }
 
-const vector *build_rope(builder *b, config parameters, rope_defaults defaults, size_t head_dim) {
+/* YaRN does the same, with a blend that is linear in the pair's number. */
+static void yarn_frequencies(config parameters, double theta, double trained, float factor, vector *frequencies) {
+    const double pairs = (double)frequencies->length;
+    /* The pairs that turn this many times within the trained context. */
+    double fast = pairs * log(trained / (2 * M_PI * config_real(parameters, "beta_fast", 32))) / log(theta);
+    double slow = pairs * log(trained / (2 * M_PI * config_real(parameters, "beta_slow", 1))) / log(theta);
+    const bool whole = config_flag(parameters, "truncate", true);
+    fast = fmax(whole ? floor(fast) : fast, 0);
+    slow = fmin(whole ? ceil(slow) : slow, 2 * pairs - 1);
+    for (size_t i = 0; i < frequencies->length; i++) {
+        const float slowed = (float)fmin(fmax(((double)i - fast) / (slow == fast ? 0.001 : slow - fast), 0), 1);
+        frequencies->host[i] *= slowed / factor + 1 - slowed;
+    }
+}
+
+/* What the turned dimensions of both q and k are multiplied by. */
+static float yarn_gain(config parameters, float factor) {
+    const float growth = 0.1f * logf(fmaxf(factor, 1));
+    const float own = config_real(parameters, "mscale", 0), all = config_real(parameters, "mscale_all_dim", 0);
+    return config_real(parameters, "attention_factor",
+                       own > 0 && all > 0 ? (1 + own * growth) / (1 + all * growth) : 1 + growth);
+}
+
+static void apply_yarn(builder *b, config parameters, float theta, vector *frequencies, attention_shape *a) {
+    static const char *const trained_key = "original_max_position_embeddings";
+    model *m = b->m;
+    const double trained = (double)config_size(parameters, trained_key, m->context);
+    const float factor = config_real(parameters, "factor", (float)((double)m->context / trained));
+    yarn_frequencies(parameters, theta, trained, factor, frequencies);
+    /* Model cards tell users to add the scaling, and to leave max_position_embeddings as it was. */
+    if (config_has(parameters, trained_key))
+        m->context = size_max(m->context, (size_t)fmin(trained * factor, CONFIG_SIZE_MAX));
+
+    /* Only products of q and k matter, so q takes both gains. */
+    const float gain = powf(yarn_gain(parameters, factor), 2);
+    if (frequencies->length == a->head_dim / 2)
+        a->scale *= gain;
+    else
+        for (size_t i = 0; i < 2 * frequencies->length; i++) a->q_norm->host[i] *= gain;
+}
+
+void build_rope(builder *b, config parameters, rope_defaults defaults, attention_shape *a) {
     const char *type = config_text(parameters, "rope_type", config_text(parameters, "type", defaults.type));
     const bool plain = strcmp(type, "default") == 0, llama3 = strcmp(type, "llama3") == 0;
-    const bool proportional = strcmp(type, "proportional") == 0;
+    const bool proportional = strcmp(type, "proportional") == 0, yarn = strcmp(type, "yarn") == 0;
+    const bool shares = proportional || defaults.partial;
     const float theta = config_real(parameters, "rope_theta", defaults.theta);
     const float factor = plain ? 1 : config_real(parameters, "factor", 1);
-    const float share = config_real(parameters, "partial_rotary_factor", proportional ? defaults.rotated_share : 1);
-    if (!plain && !llama3 && !proportional && strcmp(type, "linear") != 0)
+    const float share = config_real(parameters, "partial_rotary_factor", shares ? defaults.rotated_share : 1);
+    if (!plain && !llama3 && !proportional && !yarn && strcmp(type, "linear") != 0)
         fail_once(b->fault, GESSO_UNSUPPORTED,
-                  "%s: the RoPE type \"%s\" is not supported; default, linear, llama3 and proportional are",
+                  "%s: the RoPE type \"%s\" is not supported; default, linear, llama3, proportional and yarn are",
                   parameters.file, type);
-    if (share != 1 && !proportional)
-        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: \"partial_rotary_factor\" is supported only in proportional RoPE",
+    if (share != 1 && !shares)
+        fail_once(b->fault, GESSO_UNSUPPORTED,
+                  "%s: in this family \"partial_rotary_factor\" is supported only in proportional RoPE",
                   parameters.file);
     if (theta < 1 || factor == 0 || share > 1)
         fail_once(b->fault, GESSO_INVALID, "%s: RoPE's theta, factor or partial_rotary_factor is out of range",
                   parameters.file);
+    if (!builder_ok(b)) return;
 
-    vector *frequencies = build_zeros(b, head_dim / 2);
     /* Proportional RoPE keeps the spacing of the whole head, and leaves the slowest pairs unturned. */
-    for (size_t i = 0; frequencies && i < (size_t)(share * (float)head_dim) / 2; i++) {
-        const float frequency = 1 / powf(theta, (float)(2 * i) / (float)head_dim);
-        frequencies->host[i] = llama3 ? llama3_frequency(parameters, frequency, factor) : frequency / factor;
+    const size_t turned = (size_t)(share * (float)a->head_dim) / 2, pairs = proportional ? a->head_dim / 2 : turned;
+    vector *frequencies = build_zeros(b, pairs);
+    if (!frequencies) return;
+    for (size_t i = 0; i < turned; i++) {
+        const float frequency = 1 / powf(theta, (float)i / (float)pairs);
+        frequencies->host[i] = llama3 ? llama3_frequency(parameters, frequency, factor)
+                               : yarn ? frequency
+                                      : frequency / factor;
     }
-    return frequencies;
+    if (yarn) apply_yarn(b, parameters, theta, frequencies, a);
+    a->frequencies = frequencies;
 }

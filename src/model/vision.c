@@ -16,10 +16,11 @@ static backend_limits limits_of(const vision_tower *t) {
 typedef struct {
     uint8_t *pixels;
     float *residual;
-    void *normed, *branch; /* [hidden] */
-    void *qkv;             /* [widest_output] */
-    void *inner;           /* [widest_input]: a patch's values, attention's output, or the MLP's middle */
-    void *features;        /* [tokens, the text model's hidden] */
+    void *normed, *branch;   /* [hidden] */
+    void *qkv;               /* [attention_input_width] */
+    void *inner;             /* [widest_input]: a patch's values, attention's output, or the MLP's middle */
+    void *features;          /* [tokens, the text model's hidden] */
+    void *clipped, *product; /* a clipped product's input and output */
     char *pages;
     size_t page_count, page_bytes, bytes;
 } workspace;
@@ -40,8 +41,11 @@ static workspace lay_out(const vision_tower *t, const backend *be, char *memory)
     w.residual = carve(&w, memory, limits.rows * hidden * sizeof(float));
     w.normed = carve(&w, memory, column * hidden);
     w.branch = carve(&w, memory, column * hidden);
-    w.qkv = carve(&w, memory, column * limits.widest_output);
+    w.qkv = carve(&w, memory, column * attention_input_width(&t->encoder.layers->attention));
     w.inner = carve(&w, memory, column * limits.widest_input);
+    const size_t clipped_column = limits.features & FEATURE_CLIP ? column : 0;
+    w.clipped = carve(&w, memory, clipped_column * limits.widest_input);
+    w.product = carve(&w, memory, clipped_column * limits.widest_output);
     w.features = carve(&w, memory, t->format.budget.most_tokens * t->projection->rows * be->activation_bytes);
     return w;
 }
@@ -117,6 +121,32 @@ static void add_branch(backend *be, const pass *p, const vector *branch_norm, co
                                          .readers = {{next_norm, p->w.normed}}});
 }
 
+/* Each of `count` products of x, side by side in y; or with a gate, gate(the first) * the second. */
+static void project_clipped(backend *be, const pass *p, const clipped_product *first, size_t count, activation gate,
+                            const void *x, void *y) {
+    const size_t rows = p->grid.across * p->grid.down;
+    size_t stride = 0, offset = 0;
+    for (size_t i = 0; i < (gate ? 1 : count); i++) stride += first[i].w->rows;
+    for (const clipped_product *c = first; c < first + count; offset += gate ? 0 : c->w->rows, c++) {
+        be->ops->clip(
+            be, &(clip_op){rows, c->w->cols, c->input_min, c->input_max, ACTIVATION_NONE, x, p->w.clipped, c->w->cols});
+        project(be, c->w, rows, p->w.clipped, p->w.product);
+        be->ops->clip(be,
+                      &(clip_op){rows, c->w->rows, c->output_min, c->output_max, c == first ? ACTIVATION_NONE : gate,
+                                 p->w.product, (char *)y + offset * be->activation_bytes, stride});
+    }
+}
+
+/* One of a layer's matrices, or if it has none, the clipped products [first, last] that stand for it. */
+static void project_layer(backend *be, const pass *p, const layer *l, const matrix *w, size_t first, size_t last,
+                          const void *x, void *y) {
+    if (w)
+        project(be, w, p->grid.across * p->grid.down, x, y);
+    else
+        project_clipped(be, p, &l->clipped[first], last - first + 1,
+                        first == CLIPPED_GATE ? l->clipped_gate : ACTIVATION_NONE, x, y);
+}
+
 static void program(backend *be, const batch *work, void *context) {
     const pass *p = context;
     const vision_tower *t = p->t;
@@ -131,16 +161,16 @@ static void program(backend *be, const batch *work, void *context) {
     project(be, t->patch_projection, work->rows, w->inner, w->branch);
     add_branch(be, p, NULL, m->layers->input_norm);
     for (const layer *l = m->layers, *last = l + m->layer_count - 1; l <= last; l++) {
-        project(be, l->qkv, work->rows, w->normed, w->qkv);
+        project_layer(be, p, l, l->qkv, CLIPPED_Q, CLIPPED_V, w->normed, w->qkv);
         be->ops->attention(be, &(attention_op){.shape = &l->attention,
                                                .epsilon = m->epsilon,
                                                .qkv = w->qkv,
                                                .out = w->inner,
                                                .grid_across = p->grid.across});
-        project(be, l->out, work->rows, w->inner, w->branch);
+        project_layer(be, p, l, l->out, CLIPPED_OUT, CLIPPED_OUT, w->inner, w->branch);
         add_branch(be, p, l->attention_out_norm, l->dense.norm);
-        project(be, l->dense.gate_up, work->rows, w->normed, w->inner);
-        project(be, l->dense.down, work->rows, w->inner, w->branch);
+        project_layer(be, p, l, l->dense.gate_up, CLIPPED_GATE, CLIPPED_UP, w->normed, w->inner);
+        project_layer(be, p, l, l->dense.down, CLIPPED_DOWN, CLIPPED_DOWN, w->inner, w->branch);
         add_branch(be, p, l->dense.out_norm, l == last ? NULL : l[1].input_norm);
     }
     be->ops->pool(be, &(pool_op){.grid = p->grid,

@@ -1,5 +1,6 @@
 """Every family's logits against transformers, on small random checkpoints."""
 
+import copy
 import itertools
 import json
 
@@ -20,6 +21,14 @@ GEMMA4 = GEMMA | {"hidden_size_per_layer_input": 0}
 EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 128, "num_global_key_value_heads": 1}
 LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "original_max_position_embeddings": 256}
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
+TUNED_YARN = YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
+QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SMALL_GEMMA = GEMMA | {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": VOCABULARY}
+SMALL_GEMMA |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
+QWEN3_5 = COMMON | {"num_hidden_layers": 5, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
+QWEN3_5 |= {"linear_key_head_dim": 32, "linear_value_head_dim": 80}
+SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
 
 FAMILIES = {
     "smollm2": ("Llama", COMMON | {"hidden_size": 192, "num_attention_heads": 6, "tie_word_embeddings": True}),
@@ -29,6 +38,15 @@ FAMILIES = {
     "qwen2": ("Qwen2", COMMON),
     "qwen2-sliding": ("Qwen2", COMMON | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("Qwen3", COMMON | {"head_dim": 128, "tie_word_embeddings": True}),
+    "qwen3-yarn": ("Qwen3", COMMON | {"head_dim": 64, "rope_parameters": YARN}),
+    "qwen2-tuned-yarn": ("Qwen2", COMMON | {"rope_parameters": TUNED_YARN}),
+    "qwen3_moe": ("Qwen3Moe", COMMON | QWEN_EXPERTS | {"norm_topk_prob": True}),
+    "qwen3_moe-sparse": ("Qwen3Moe", COMMON | QWEN_EXPERTS | {"mlp_only_layers": [1]}),
+    "qwen3_5": ("Qwen3_5", QWEN3_5 | {"tie_word_embeddings": True}),
+    "qwen3_5-yarn": ("Qwen3_5", QWEN3_5 | {"num_hidden_layers": 4, "rope_parameters": YARN | SECTIONS}),
+    "qwen3_5_moe": ("Qwen3_5Moe", QWEN3_5 | QWEN_EXPERTS | {"shared_expert_intermediate_size": 64}),
+    "gemma4-e2b": ("Gemma4", SMALL_GEMMA | {"num_kv_shared_layers": 3, "use_double_wide_mlp": True}),
+    "gemma4-e4b": ("Gemma4", SMALL_GEMMA | {"num_kv_shared_layers": 2}),
     "gemma4-dense": ("Gemma4", GEMMA4 | {"tie_word_embeddings": False}),
     "gemma4-moe": (
         "Gemma4",
@@ -45,8 +63,8 @@ def build(family):
     prompt = reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3)
     if prefix is None:
         return reference.diffusion_model(fields), prompt, reference.random_ids(70, VOCABULARY, seed=2)
-    config = getattr(transformers, prefix + ("TextConfig" if prefix == "Gemma4" else "Config"))(**fields)
-    return reference.random_model(getattr(transformers, prefix + "ForCausalLM"), config), prompt, None
+    model_class = getattr(transformers, prefix + "ForCausalLM")
+    return reference.random_model(model_class, model_class.config_class(**copy.deepcopy(fields))), prompt, None
 
 
 def check_exact(build_dir, folder, model, prompt, canvas, chunks=(PROMPT_TOKENS,)):
@@ -63,7 +81,7 @@ def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
     check_exact(build_dir, tmp_path, model, prompt, canvas, chunks=(PROMPT_TOKENS, 64, 23, 1))
 
 
-@pytest.mark.parametrize("family", ["smollm2", "llama-biased", "qwen2-sliding", "qwen3", "gemma4-dense"])
+@pytest.mark.parametrize("family", ["smollm2", "llama-biased", "qwen2-sliding", "qwen3", "qwen3-yarn", "gemma4-dense"])
 @pytest.mark.parametrize("bits", [None, 4])
 def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
     model, prompt, _ = build(family)
@@ -89,7 +107,7 @@ def test_float16_weights_and_the_older_rope_fields(build_dir, tmp_path):
     check_exact(build_dir, tmp_path, model, prompt, None)
 
 
-@pytest.mark.parametrize("family", ["qwen3", "diffusion_gemma"])
+@pytest.mark.parametrize("family", ["qwen3", "diffusion_gemma", "gemma4-e2b"])
 def test_every_affine_format_mixed_by_module(build_dir, tmp_path, family):
     model, prompt, canvas = build(family)
     formats = itertools.cycle([*itertools.product((2, 3, 4, 5, 6, 8), (32, 64, 128)), None])
@@ -117,6 +135,43 @@ def test_expert_layouts(build_dir, tmp_path, layout):
                 tensors |= {f"{module}.{expert}.{part}.weight": rows for expert, rows in enumerate(values)}
     reference.save(model, tmp_path, tensors, formats=lambda module: (4, 64) if ".experts." in module else None)
     check_exact(build_dir, tmp_path, model, prompt, None)
+
+
+def test_yarn_as_model_cards_add_it(build_dir, tmp_path):
+    model, prompt, _ = build("qwen3-yarn")
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["rope_scaling"] = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    config |= {"rope_theta": config.pop("rope_parameters")["rope_theta"], "max_position_embeddings": 128}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_exact(build_dir, tmp_path, model, prompt, None)  # the prompt is longer than max_position_embeddings
+
+
+def test_shared_layers_ignore_keys_of_their_own(build_dir, tmp_path):
+    model, prompt, _ = build("gemma4-e2b")
+    tensors = reference.stored_tensors(model)
+    for module in ("k_proj", "v_proj", "k_norm"):
+        tensors[f"model.layers.4.self_attn.{module}.weight"] = tensors[f"model.layers.0.self_attn.{module}.weight"] + 1
+    reference.save(model, tmp_path, tensors)
+    check_exact(build_dir, tmp_path, model, prompt, None)
+
+
+@pytest.mark.parametrize("family", ["gemma4-e2b", "qwen3_5"])
+def test_the_last_row_after_chunks_with_no_output(build_dir, tmp_path, family):
+    """Such chunks stop at the last layer that caches anything."""
+    model, prompt, _ = build(family)
+    model.save_pretrained(tmp_path)
+    got = reference.gesso_logits(build_dir, tmp_path, prompt, precision="exact", chunk=50, outputs=PROMPT_TOKENS // 10)
+    assert abs(got - reference.reference_logits(model, prompt)[-len(got) :]).max() <= 1e-3
+
+
+def test_qwen3_5_with_its_tower_and_draft_head(build_dir, tmp_path):
+    fields = copy.deepcopy(FAMILIES["qwen3_5_moe"][1])
+    tower = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 128}
+    config = transformers.Qwen3_5MoeConfig(text_config=fields, vision_config=tower | {"num_position_embeddings": 16})
+    model = reference.random_model(transformers.Qwen3_5MoeForConditionalGeneration, config)
+    reference.save(model, tmp_path, reference.stored_tensors(model) | {"mtp.fc.weight": torch.ones(8, 8)})
+    check_exact(build_dir, tmp_path, model, reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3), None)
 
 
 def test_the_bfloat16_error_that_bounds_the_fast_paths(models_dir):

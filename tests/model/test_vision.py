@@ -43,12 +43,13 @@ TOWER = {
     "position_embedding_size": 256,
     "standardize": True,
 }
+SMALL = {"hidden_size_per_layer_input": 32, "vocab_size_per_layer_input": 320, "num_kv_shared_layers": 1}
 PUBLISHED = json.loads((ROOT / "bench/geometry/diffusiongemma-26b-bf16.json").read_text())["vision_config"]
 
 
 def make_model(family, tower, text=TEXT, device="cpu"):
     if family == "gemma4":
-        text = text | {"hidden_size_per_layer_input": 0}
+        text = {"hidden_size_per_layer_input": 0} | text
         config = transformers.Gemma4Config(text_config=text, vision_config=dict(tower), **IDS)
         model = reference.random_model(transformers.Gemma4ForConditionalGeneration, config, device)
     else:
@@ -58,6 +59,8 @@ def make_model(family, tower, text=TEXT, device="cpu"):
     for name, buffer in model.named_buffers():
         if "std_" in name:
             buffer.copy_(buffer.uniform_(0.5, 1.5).bfloat16())
+        if name.endswith(("put_min", "put_max")):  # tight enough to clip a good share of the values
+            buffer.copy_((buffer.uniform_(0.7, 1.5) * (-1 if name.endswith("min") else 1)).bfloat16())
     return model
 
 
@@ -96,6 +99,7 @@ class Scene:
         ("diffusion_gemma", {"standardize": False}, {"use_bidirectional_attention": None}, 4),
         ("gemma4", {}, {}, 8),
         ("gemma4", {"num_key_value_heads": 1}, {"use_bidirectional_attention": None}, None),
+        ("gemma4", {"use_clipped_linears": True, "num_key_value_heads": 1}, SMALL, None),
     ],
 )
 def test_features_and_logits(build_dir, tmp_path, family, tower, text, bits):

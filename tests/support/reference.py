@@ -25,6 +25,10 @@ def random_model(model_class, config, device="cpu"):
             tensor.normal_(0, 0.3)
         else:
             tensor.uniform_(0.8, 1.2)
+        if name.endswith("A_log"):  # from heads that remember the whole prompt to those that forget at once
+            tensor.copy_(torch.linspace(-5, 1, len(tensor)))
+        if "qwen3_5" in config.model_type and name.endswith("norm.weight") and "linear_attn" not in name:
+            tensor -= 1  # as it stores them
         if "q_norm" in name and "gemma" in config.model_type:  # its attention has scale 1, and would be chaotic
             tensor *= len(tensor) ** -0.5
         tensor.copy_(tensor.bfloat16())

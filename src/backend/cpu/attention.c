@@ -30,7 +30,7 @@ typedef struct {
 static void rotation_at(const attention_op *op, size_t position, rotation *out) {
     const size_t across = op->grid_across;
     out->axes = across ? 2 : 1;
-    out->pairs = op->shape->head_dim / 2 / out->axes;
+    out->pairs = op->shape->frequencies->length;
     for (size_t axis = 0, at = 0; axis < out->axes; axis++) {
         const size_t place = !across ? position : axis ? position / across : position % across;
         for (size_t i = 0; i < out->pairs; i++, at++)
@@ -53,18 +53,18 @@ static void write_row(const attention_job *job, size_t row) {
     const attention_shape *shape = op->shape;
     const span *s = span_of_row(job->cpu->work, row);
     const size_t dim = shape->head_dim, position = s->position + row - s->first_row;
-    const size_t width = (shape->heads + shape->kv_heads * (shape->values_from_keys ? 1 : 2)) * dim;
-    const float *q = (const float *)op->qkv + row * width, *k = q + shape->heads * dim;
-    const float *v = shape->values_from_keys ? k : k + shape->kv_heads * dim;
+    const float *q = (const float *)op->qkv + row * attention_input_width(shape);
 
     rotation turn;
     rotation_at(op, position, &turn);
     for (size_t h = 0; op->out && h < shape->heads; h++) {
         float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;
-        norm_row(query, q + h * dim, dim, shape->q_norm, op->epsilon);
+        norm_row(query, q + h * dim * (shape->gated ? 2 : 1), dim, shape->q_norm, op->epsilon);
         rotate(query, &turn);
         scale_row(query, query, dim, shape->scale);
     }
+    if (shape->borrows_cache) return;
+    const float *k = q + attention_query_width(shape), *v = shape->values_from_keys ? k : k + shape->kv_heads * dim;
     for (size_t h = 0; h < shape->kv_heads; h++, k += dim, v += dim) {
         float key[MOST_HEAD_DIM], value[MOST_HEAD_DIM];
         norm_row(key, k, dim, shape->k_norm, op->epsilon);
@@ -151,6 +151,14 @@ static size_t tiles_per_head(const attention_job *job, const span *s) {
     return div_up(s->rows * job->group, job->tile_queries);
 }
 
+/* `offset` is that of one head of one row in the output. */
+static void gate_output(const attention_op *op, size_t offset) {
+    const size_t dim = op->shape->head_dim, width = op->shape->heads * dim;
+    const float *gates =
+        (const float *)op->qkv + offset / width * attention_input_width(op->shape) + 2 * (offset % width) + dim;
+    for (size_t i = 0; i < dim; i++) ((float *)op->out)[offset + i] *= sigmoid(gates[i]);
+}
+
 static void attend_tile(void *context, size_t index, size_t worker) {
     const attention_job *job = context;
     const attention_shape *shape = job->op->shape;
@@ -186,6 +194,7 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     }
     for (size_t q = 0; q < set.count; q++)
         scale_row((float *)job->op->out + offsets[q], set.sums + q * set.stride, dim, 1 / set.mass[q]);
+    for (size_t q = 0; shape->gated && q < set.count; q++) gate_output(job->op, offsets[q]);
 }
 
 void cpu_attention(backend *be, const attention_op *op) {

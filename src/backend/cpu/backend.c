@@ -30,7 +30,8 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const integer_kernels *integers = cpu->kernels->integers;
     const size_t quantized =
         size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
-    cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, cpu_attention_floats(l->head_dim)), PANEL)};
+    const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->delta_matrix);
+    cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
     s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats, sizeof(float));
     s.quantized = carve(c, cpu->exact ? 0 : quantized, 1);
     s.queries = carve(c, l->rows * l->heads * l->head_dim, sizeof(float));
@@ -48,6 +49,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.ranks = carve(c, size_max(l->rows, slots) * LOW_RANK_MAX, sizeof(float));
     s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width), sizeof(float));
     s.adapted_segments = carve(c, l->experts + 1, sizeof(segment));
+    s.convolved = carve(c, l->rows * l->delta_channels, sizeof(float));
     return s;
 }
 
@@ -150,6 +152,9 @@ static const backend_ops operations = {
     .head = cpu_head,
     .patches = cpu_patches,
     .pool = cpu_pool,
+    .layer_input = cpu_layer_input,
+    .delta = cpu_delta,
+    .clip = cpu_clip,
 };
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {

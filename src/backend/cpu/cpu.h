@@ -2,6 +2,8 @@
  * work over the pool. Activations are float32. */
 #pragma once
 
+#include <math.h>
+
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/memory.h"
 #include "backend/cpu/ranking.h"
@@ -39,6 +41,7 @@ typedef struct {
     float *ranks;              /* [slots, LOW_RANK_MAX]: an adapter's down(x) */
     float *before_gate;        /* [slots, a gated matrix's rows]: the sum of its adapters' terms */
     segment *adapted_segments; /* [experts] */
+    float *convolved;          /* [rows, delta_channels] */
 } cpu_scratch;
 
 typedef struct {
@@ -58,6 +61,8 @@ static inline float *worker_scratch(const cpu_backend *cpu, size_t worker) {
     return cpu->scratch.workers + worker * cpu->scratch.worker_floats;
 }
 
+static inline float sigmoid(float x) { return 1 / (1 + expf(-x)); }
+
 static inline const span *span_of_row(const batch *work, size_t row) {
     const span *s = work->spans;
     while (row >= s->first_row + s->rows) s++;
@@ -72,6 +77,9 @@ void cpu_experts(backend *be, const experts_op *op);
 void cpu_head(backend *be, const head_op *op);
 void cpu_patches(backend *be, const patches_op *op);
 void cpu_pool(backend *be, const pool_op *op);
+void cpu_layer_input(backend *be, const layer_input_op *op);
+void cpu_delta(backend *be, const delta_op *op);
+void cpu_clip(backend *be, const clip_op *op);
 
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* What a worker needs for attention. */

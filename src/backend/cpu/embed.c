@@ -17,11 +17,12 @@ static void embed_row(void *context, size_t row, size_t worker) {
     const span *s = span_of_row(job->work, row);
     const size_t hidden = op->table->cols, offset = row - s->first_row;
     float *residual = op->residual + row * hidden;
-    if (span_image_at(s, offset)) {
+    const bool in_image = span_image_at(s, offset) != NULL;
+    if (in_image && op->features) {
         memcpy(residual, (const float *)op->features + row * hidden, hidden * sizeof *residual);
         return;
     }
-    matrix_read_row(op->table, (size_t)s->tokens[offset], residual);
+    matrix_read_row(op->table, (size_t)(in_image ? op->image_token : s->tokens[offset]), residual);
     scale_row(residual, residual, hidden, op->scale);
 
     if (!op->signal_norm || s->mode != SPAN_CANVAS) return;
@@ -36,4 +37,5 @@ void cpu_embed(backend *be, const embed_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     pool_run(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
     adapt_lookups(cpu, op->table, op->scale, op->residual);
+    if (op->copy) memcpy(op->copy, op->residual, cpu->work->rows * op->table->cols * sizeof(float));
 }

@@ -26,8 +26,9 @@ static void route_row(void *context, size_t row, size_t worker) {
     choose_experts(scores, op->router->rows, chosen, op->per_row);
     for (size_t rank = 0; rank < op->per_row; rank++) {
         gains[rank] = expf(scores[chosen[rank]] - scores[chosen[0]]);
-        mass += gains[rank];
+        if (!op->softmax_of_all) mass += gains[rank];
     }
+    for (size_t e = 0; op->softmax_of_all && e < op->router->rows; e++) mass += expf(scores[e] - scores[chosen[0]]);
     for (size_t rank = 0; rank < op->per_row; rank++)
         gains[rank] = gains[rank] / mass * (op->expert_scale ? op->expert_scale->data[chosen[rank]] : 1);
 }

@@ -88,6 +88,15 @@ typedef struct {
     const uint16_t *scales, *biases;
 } code_lines;
 
+/* One token in one head of delta_op: state *= kept;  state += k^T (v - k state) * rate;  out = q state. */
+typedef struct {
+    size_t key_dim, value_dim;
+    const float *q, *k, *v;
+    float kept, rate;
+    float *state; /* [key_dim, value_dim] */
+    float *out;
+} delta_step;
+
 typedef struct {
     /* For each row of sums [rows, PANEL]: first half = kind(first half) * second half. */
     void (*gate)(float *sums, size_t rows, activation kind);
@@ -107,6 +116,7 @@ typedef struct {
      * Values have factors for each of PAGE_TOKENS lines, and a byte's two codes are half a line apart. */
     void (*expand_keys)(const code_lines *from, float *out);
     void (*expand_values)(const code_lines *from, float *out);
+    void (*delta_rule)(const delta_step *step);
 } row_kernels;
 
 typedef struct {

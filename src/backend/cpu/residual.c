@@ -19,6 +19,7 @@ static void add_branches(const residual_op *op, size_t row, float *scratch) {
     const size_t hidden = op->hidden;
     float *sum = scratch, *mixture = scratch + hidden;
     norm_row(sum, (const float *)op->branch + row * hidden, hidden, op->branch_norm, op->epsilon);
+    if (op->branch_gate) scale_row(sum, sum, hidden, sigmoid(((const float *)op->branch_gate)[row]));
     if (op->experts) {
         const float *outputs = (const float *)op->experts + row * op->experts_per_row * hidden;
         scale_row(mixture, outputs, hidden, 1);
@@ -40,6 +41,7 @@ static void update_rows(void *context, size_t index, size_t worker) {
         const float scalar = op->scalar[row < job->cpu->work->canvas_rows ? SPAN_CANVAS : SPAN_CAUSAL];
         if (scalar != 1) scale_row(x, x, hidden, scalar);
         if (op->normalize) scale_row(x, x, hidden, norm_factor(x, hidden, op->epsilon));
+        if (op->copy) scale_row((float *)op->copy + row * hidden, x, hidden, 1);
         const float factor = norm_factor(x, hidden, op->epsilon);
         for (size_t i = 0; i < RESIDUAL_READERS && op->readers[i].norm; i++)
             weigh_row((float *)op->readers[i].out + row * hidden, x, hidden, factor, op->readers[i].norm->data);

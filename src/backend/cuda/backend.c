@@ -111,6 +111,16 @@ static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
 }
 
 static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
+    static const struct {
+        backend_feature feature;
+        const char *name;
+    } lacking[] = {
+        {FEATURE_DELTA, "gated delta-rule layers"},   {FEATURE_LAYER_INPUTS, "per-layer inputs"},
+        {FEATURE_BORROWED_CACHE, "shared KV layers"}, {FEATURE_GATES, "gated attention or shared experts"},
+        {FEATURE_CLIP, "clipped products"},           {FEATURE_SOFTMAX_OF_ALL, "routers without \"norm_topk_prob\""}};
+    for (size_t i = 0; i < COUNT(lacking); i++)
+        if (limits->features & lacking[i].feature)
+            return error_set(err, GESSO_UNSUPPORTED, "CUDA has no kernel for %s; use the CPU", lacking[i].name);
     if (limits->quantized_cache)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot quantize the cache; use the CPU");
     if (limits->hidden > HIDDEN_MAX)

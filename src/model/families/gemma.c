@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "model/families/families.h"
 #include "model/rope.h"
 
@@ -26,9 +27,31 @@ static config layer_overrides(config c, size_t index) {
     return (config){NULL, c.file, c.fault};
 }
 
+/* In the small variants, the last layers have no keys or values of their own. */
+static bool shares_cache(const builder *b, config c, size_t index) {
+    return !b->m->canvas_length && index + config_count(c, "num_kv_shared_layers", 0) >= b->m->layer_count;
+}
+
+/* Each reads those of the last layer of its kind that has any. */
+static void borrow_cache(builder *b, config c, size_t index, layer *l) {
+    static const char *const unused[] = {"self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"};
+    for (size_t i = 0; i < COUNT(unused); i++) builder_skip(b, unused[i]); /* the published files have them */
+    attention_shape *a = &l->attention;
+    a->borrows_cache = true;
+    for (l->cache_owner = index; l->cache_owner--;) {
+        const attention_shape *owner = &b->m->layers[l->cache_owner].attention;
+        if (owner->borrows_cache || owner->window != a->window) continue;
+        a->kv_heads = owner->kv_heads;
+        if (owner->head_dim == a->head_dim) return;
+        break;
+    }
+    fail_once(b->fault, GESSO_INVALID, "%s: \"num_kv_shared_layers\" leaves layer %zu no layer like it to share with",
+              c.file, index);
+}
+
 static void describe_attention(builder *b, config c, const gemma_defaults *d, size_t index, layer *l) {
     const bool last = index + 1 == b->m->layer_count;
-    const bool slides = config_layer_slides(c, index, (index + 1) % FULL_LAYER_PERIOD != 0) && !last;
+    const bool slides = config_layer_is(c, index, "sliding_attention", (index + 1) % FULL_LAYER_PERIOD != 0) && !last;
     attention_shape *a = &l->attention;
     *a = (attention_shape){.heads = config_size(c, "num_attention_heads", d->heads),
                            .kv_heads = config_size(c, "num_key_value_heads", d->kv_heads),
@@ -52,21 +75,20 @@ static void describe_attention(builder *b, config c, const gemma_defaults *d, si
     if (implied || strcmp(config_text(c, "use_bidirectional_attention", ""), "vision") == 0)
         a->images = b->m->canvas_length ? IMAGES_WHOLE : slides ? IMAGES_AHEAD : IMAGES_CAUSAL;
     const bool biased = config_flag(c, "attention_bias", false);
+    if (shares_cache(b, c, index)) borrow_cache(b, c, index, l);
     build_attention(b, l, biased, biased);
     a->q_norm = build_norm(b, "self_attn.q_norm", a->head_dim);
-    a->k_norm = build_norm(b, "self_attn.k_norm", a->head_dim);
+    if (!a->borrows_cache) a->k_norm = build_norm(b, "self_attn.k_norm", a->head_dim);
     const config rope =
         config_section(config_section(c, "rope_parameters"), slides ? "sliding_attention" : "full_attention");
-    const rope_defaults sliding = {"default", 1e4f, 1},
-                        full = {"proportional", 1e6f, rope.object && !b->m->canvas_length ? 1 : 0.25f};
-    a->frequencies = build_rope(b, rope, slides ? sliding : full, a->head_dim);
+    const rope_defaults sliding = {"default", 1e4f, 1, false},
+                        full = {"proportional", 1e6f, rope.object && !b->m->canvas_length ? 1 : 0.25f, false};
+    build_rope(b, rope, slides ? sliding : full, a);
 }
 
 static void describe_experts(builder *b, config c, const gemma_defaults *d, activation gate, layer *l) {
     const size_t hidden = b->m->hidden, count = config_size(c, "num_experts", d->experts);
-    l->experts_per_row = config_size(c, "top_k_experts", d->experts_per_row);
-    if (l->experts_per_row > count)
-        fail_once(b->fault, GESSO_INVALID, "%s: \"top_k_experts\" is more than \"num_experts\"", c.file);
+    l->experts_per_row = config_experts_per_row(c, "top_k_experts", d->experts_per_row, count);
     l->dense.out_norm = build_norm(b, "post_feedforward_layernorm_1", hidden);
     l->experts.norm = build_norm(b, "pre_feedforward_layernorm_2", hidden);
     l->experts.out_norm = build_norm(b, "post_feedforward_layernorm_2", hidden);
@@ -78,6 +100,29 @@ static void describe_experts(builder *b, config c, const gemma_defaults *d, acti
     l->router_norm = router_norm;
     l->router = build_matrix(b, "router.proj", count, hidden, USE_ROUTER);
     l->expert_scale = build_vector(b, "router.per_expert_scale", count);
+}
+
+static void describe_layer_inputs(builder *b, config c, activation gate) {
+    model *m = b->m;
+    builder_scope(b, "%s", b->root);
+    const size_t width =
+        config_count(c, "hidden_size_per_layer_input", builder_has(b, "embed_tokens_per_layer") ? 256 : 0);
+    if (!width) return;
+    const size_t tokens = config_size(c, "vocab_size_per_layer_input", 262144),
+                 pad = config_count(c, "pad_token_id", 0);
+    if (tokens < m->vocabulary || pad >= tokens)
+        fail_once(b->fault, GESSO_INVALID, "%s: \"vocab_size_per_layer_input\" must cover every token", c.file);
+    m->inputs = (layer_inputs){.width = width, .gate = gate, .image_token = (int32_t)pad};
+    m->inputs.table = build_matrix(b, "embed_tokens_per_layer", tokens, m->layer_count * width, USE_LOOKUP);
+    m->inputs.projection = build_matrix(b, "per_layer_model_projection", m->layer_count * width, m->hidden, USE_LINEAR);
+    m->inputs.norm = build_norm(b, "per_layer_projection_norm", width);
+    for (size_t i = 0; i < m->layer_count; i++) {
+        layer *l = &m->layers[i];
+        builder_scope(b, "%slayers.%zu.", b->root, i);
+        l->input_gate = build_matrix(b, "per_layer_input_gate", width, m->hidden, USE_LINEAR);
+        l->input_up = build_matrix(b, "per_layer_projection", m->hidden, width, USE_LINEAR);
+        l->input_out_norm = build_norm(b, "post_per_layer_input_norm", m->hidden);
+    }
 }
 
 static void describe_text(builder *b, config c, const gemma_defaults *d) {
@@ -108,27 +153,19 @@ static void describe_text(builder *b, config c, const gemma_defaults *d) {
         describe_attention(b, c, d, i, l);
         l->attention_out_norm = build_norm(b, "post_attention_layernorm", m->hidden);
         l->dense.norm = build_norm(b, "pre_feedforward_layernorm", m->hidden);
-        build_mlp(b, "mlp", width, gate, false, &l->dense);
+        const bool doubled = l->attention.borrows_cache && config_flag(c, "use_double_wide_mlp", false);
+        build_mlp(b, "mlp", doubled ? 2 * width : width, gate, false, &l->dense);
         if (config_flag(c, "enable_moe_block", d->has_experts)) describe_experts(b, c, d, gate, l);
         l->feed_forward_out_norm = build_norm(b, "post_feedforward_layernorm", m->hidden);
         l->scalar[SPAN_CAUSAL] = l->scalar[SPAN_CANVAS] = build_scalar(b, "layer_scalar");
     }
+    if (!m->canvas_length) describe_layer_inputs(b, c, gate);
 }
 
 void describe_gemma4(builder *b) {
     static const gemma_defaults defaults = {
         .hidden = 2304, .width = 9216, .heads = 8, .kv_heads = 4, .window = 512, .context = 131072};
-    const bool nested = config_has(b->top, "text_config");
-    const config c = nested ? config_section(b->top, "text_config") : b->top;
-    if (config_count(c, "hidden_size_per_layer_input", 0) || config_count(c, "num_kv_shared_layers", 0))
-        fail_once(b->fault, GESSO_UNSUPPORTED,
-                  "%s: Gemma 4's per-layer inputs and shared KV layers (E2B, E4B) are not supported", c.file);
-    const checkpoint *source = &b->m->source;
-    const char *root = nested ? "model.language_model." : "model.";
-    if (checkpoint_has(source, "language_model.model.embed_tokens")) root = "language_model.model."; /* MLX */
-    if (checkpoint_has(source, "model.embed_tokens")) root = "model.";
-    snprintf(b->root, sizeof b->root, "%s", root);
-    describe_text(b, c, &defaults);
+    describe_text(b, builder_find_text(b), &defaults);
     describe_gemma_vision(b, "model.");
 }
 

@@ -68,23 +68,63 @@ static attention_shape describe_attention(builder *b, config c, const tower_defa
     return a;
 }
 
-static void describe_layer(builder *b, size_t width, activation gate, layer *l) {
-    attention_shape *a = &l->attention;
+static void describe_products(builder *b, size_t width, activation gate, layer *l) {
+    const attention_shape *a = &l->attention;
     const size_t hidden = b->m->hidden, queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
     const matrix_part qkv[] = {
         {"self_attn.q_proj.linear", queries}, {"self_attn.k_proj.linear", keys}, {"self_attn.v_proj.linear", keys}};
     const matrix_part halves[] = {{"mlp.gate_proj.linear", width}, {"mlp.up_proj.linear", width}};
-    l->input_norm = build_norm(b, "input_layernorm", hidden);
     l->qkv = build_stack(b, qkv, COUNT(qkv), hidden, false);
-    a->q_norm = build_norm(b, "self_attn.q_norm", a->head_dim);
-    a->k_norm = build_norm(b, "self_attn.k_norm", a->head_dim);
     l->out = build_matrix(b, "self_attn.o_proj.linear", hidden, queries, USE_LINEAR);
-    l->attention_out_norm = build_norm(b, "post_attention_layernorm", hidden);
-    l->dense.norm = build_norm(b, "pre_feedforward_layernorm", hidden);
     matrix *gate_up = build_stack(b, halves, COUNT(halves), hidden, false);
     if (gate_up) gate_up->gate = gate;
     l->dense.gate_up = gate_up;
     l->dense.down = build_matrix(b, "mlp.down_proj.linear", hidden, width, USE_LINEAR);
+}
+
+/* A tensor of no axes. As in transformers, a bound that is not stored is infinite. */
+static float build_bound(builder *b, const char *name, float fallback) {
+    char full[TENSOR_NAME_MAX];
+    snprintf(full, sizeof full, "%s%s", b->scope, name);
+    tensor stored;
+    float bound = fallback;
+    if (builder_ok(b) && checkpoint_has(b->source, full) &&
+        checkpoint_floats(b->source, full, (shape){0}, &stored, b->fault) == GESSO_OK)
+        tensor_read_floats(&stored, 0, 1, &bound);
+    return bound;
+}
+
+static clipped_product build_clipped(const builder *outer, const char *module, size_t rows, size_t cols) {
+    builder b = *outer;
+    builder_scope(&b, "%s%s.", outer->scope, module);
+    clipped_product c = {.w = build_matrix(&b, "linear", rows, cols, USE_LINEAR)};
+    c.input_min = build_bound(&b, "input_min", -INFINITY);
+    c.input_max = build_bound(&b, "input_max", INFINITY);
+    c.output_min = build_bound(&b, "output_min", -INFINITY);
+    c.output_max = build_bound(&b, "output_max", INFINITY);
+    return c;
+}
+
+static void describe_clipped_products(builder *b, size_t width, activation gate, layer *l) {
+    const attention_shape *a = &l->attention;
+    const size_t hidden = b->m->hidden, queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
+    l->clipped[CLIPPED_Q] = build_clipped(b, "self_attn.q_proj", queries, hidden);
+    l->clipped[CLIPPED_K] = build_clipped(b, "self_attn.k_proj", keys, hidden);
+    l->clipped[CLIPPED_V] = build_clipped(b, "self_attn.v_proj", keys, hidden);
+    l->clipped[CLIPPED_OUT] = build_clipped(b, "self_attn.o_proj", hidden, queries);
+    l->clipped[CLIPPED_GATE] = build_clipped(b, "mlp.gate_proj", width, hidden);
+    l->clipped[CLIPPED_UP] = build_clipped(b, "mlp.up_proj", width, hidden);
+    l->clipped[CLIPPED_DOWN] = build_clipped(b, "mlp.down_proj", hidden, width);
+    l->clipped_gate = gate;
+}
+
+static void describe_norms(builder *b, layer *l) {
+    const size_t hidden = b->m->hidden;
+    l->input_norm = build_norm(b, "input_layernorm", hidden);
+    l->attention.q_norm = build_norm(b, "self_attn.q_norm", l->attention.head_dim);
+    l->attention.k_norm = build_norm(b, "self_attn.k_norm", l->attention.head_dim);
+    l->attention_out_norm = build_norm(b, "post_attention_layernorm", hidden);
+    l->dense.norm = build_norm(b, "pre_feedforward_layernorm", hidden);
     l->dense.out_norm = build_norm(b, "post_feedforward_layernorm", hidden);
 }
 
@@ -107,8 +147,7 @@ static void describe_ends(builder *b, config c, vision_tower *t) {
 static void describe_tower(builder *b, config c, const char *prefix, const model *text, vision_tower *t) {
     static const tower_defaults gemma4 = {768, 3072, 16, 12, 64}, diffusion = {1152, 4304, 27, 16, 72};
     const tower_defaults *d = text->canvas_length ? &diffusion : &gemma4;
-    if (config_flag(c, "use_clipped_linears", false))
-        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: \"use_clipped_linears\" is not supported", c.file);
+    const bool clipped = config_flag(c, "use_clipped_linears", false);
     t->format = read_format(b, c, text);
     b->never_quantize = true; /* as in the published checkpoints */
     b->m->hidden = config_size(c, "hidden_size", d->hidden);
@@ -119,7 +158,9 @@ static void describe_tower(builder *b, config c, const char *prefix, const model
     for (size_t i = 0; i < b->m->layer_count; i++) {
         builder_scope(b, "%svision_tower.encoder.layers.%zu.", prefix, i);
         b->m->layers[i].attention = attention;
-        describe_layer(b, config_size(c, "intermediate_size", d->width), gate, &b->m->layers[i]);
+        describe_norms(b, &b->m->layers[i]);
+        (clipped ? describe_clipped_products : describe_products)(b, config_size(c, "intermediate_size", d->width),
+                                                                  gate, &b->m->layers[i]);
     }
     builder_scope(b, "%svision_tower.", prefix);
     describe_ends(b, c, t);

@@ -130,8 +130,42 @@ KERNEL void expand_values(const code_lines *from, float *out) {
     }
 }
 
+enum { DELTA_VECTORS = 4 }; /* sums in flight, to hide the latency of each */
+
+/* The state's columns are independent, so a strip of `count` is read twice while it is in the first-level cache. */
+INLINE void delta_strip(const delta_step s, size_t first, size_t vectors, size_t count) {
+    floats change[DELTA_VECTORS] = {0}, out[DELTA_VECTORS] = {0};
+    for (size_t i = 0; i < s.key_dim; i++) {
+        const float *line = s.state + i * s.value_dim + first;
+        UNROLL for (size_t j = 0; j < vectors; j++) {
+            change[j] = multiply_add(load_some(line + j * LANES, count - j * LANES, 0), splat(s.k[i]), change[j]);
+        }
+    }
+    UNROLL for (size_t j = 0; j < vectors; j++) {
+        change[j] = (load_some(s.v + first + j * LANES, count - j * LANES, 0) - change[j] * s.kept) * s.rate;
+    }
+    for (size_t i = 0; i < s.key_dim; i++) {
+        float *line = s.state + i * s.value_dim + first;
+        const floats k = splat(s.k[i]), q = splat(s.q[i]);
+        UNROLL for (size_t j = 0; j < vectors; j++) {
+            const floats now = multiply_add(change[j], k, load_some(line + j * LANES, count - j * LANES, 0) * s.kept);
+            store_some(line + j * LANES, count - j * LANES, now);
+            out[j] = multiply_add(now, q, out[j]);
+        }
+    }
+    UNROLL for (size_t j = 0; j < vectors; j++) store_some(s.out + first + j * LANES, count - j * LANES, out[j]);
+}
+
+KERNEL void delta_rule(const delta_step *step) {
+    enum { STRIP = DELTA_VECTORS * LANES };
+    size_t first = 0;
+    for (; first + STRIP <= step->value_dim; first += STRIP) delta_strip(*step, first, DELTA_VECTORS, STRIP);
+    for (; first < step->value_dim; first += LANES) delta_strip(*step, first, 1, step->value_dim - first);
+}
+
 #define ROW_KERNELS                                                                                                    \
     {                                                                                                                  \
         .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .find_at_least = find_at_least,         \
-        .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys, .expand_values = expand_values     \
+        .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys, .expand_values = expand_values,    \
+        .delta_rule = delta_rule                                                                                       \
     }

@@ -1,0 +1,205 @@
+/* The operations that only some families use (delta, layer_input and clip), against their formulas in float64. */
+#include <math.h>
+#include <stdio.h>
+
+#include "support/rig.h"
+
+enum { TOKENS = 14, STATE_OFFSET = 5 };
+#define EPSILON 1e-6f
+/* Outputs are near 1, and the rule never enlarges an error in its state: a few hundred float32 roundings at most. */
+#define BOUND 1e-4
+
+static double logistic(double x) { return 1 / (1 + exp(-x)); }
+
+static double sum_of_squares(const double *x, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) sum += x[i] * x[i];
+    return sum;
+}
+
+typedef struct {
+    delta_shape d;
+    size_t width, outputs;
+    float *qkvz, *rates; /* [TOKENS, ...] */
+} sequence;
+
+static void reference_convolve(const sequence *s, size_t token, double *out) {
+    const delta_shape *d = &s->d;
+    for (size_t c = 0; c < delta_channels(d); c++) {
+        double sum = 0;
+        for (size_t back = 0; back < d->taps && back <= token; back++)
+            sum += (double)s->qkvz[(token - back) * s->width + c] *
+                   d->convolution->host[(d->taps - 1 - back) * delta_channels(d) + c];
+        out[c] = sum * logistic(sum);
+    }
+    for (double *x = out; x < out + 2 * d->key_heads * d->key_dim; x += d->key_dim) {
+        const double length = sqrt(sum_of_squares(x, d->key_dim) + 1e-6);
+        for (size_t i = 0; i < d->key_dim; i++) x[i] /= length;
+    }
+}
+
+static void reference_step(const sequence *s, size_t token, size_t head, const double *qkv, double *state,
+                           double *out) {
+    const delta_shape *d = &s->d;
+    const size_t keys = d->key_heads * d->key_dim;
+    const double *q = qkv + head * d->key_heads / d->value_heads * d->key_dim, *k = q + keys;
+    const float *b = s->rates + token * 2 * d->value_heads + head;
+    const double kept = exp(-d->decay->host[head] * log1p(exp((double)b[d->value_heads] + d->decay_bias->host[head])));
+    for (size_t j = 0; j < d->value_dim; j++) {
+        double *column = state + j * d->key_dim, change = qkv[2 * keys + head * d->value_dim + j];
+        for (size_t i = 0; i < d->key_dim; i++) change -= k[i] * (column[i] *= kept);
+        for (size_t i = 0; i < d->key_dim; i++) column[i] += k[i] * change * logistic(*b);
+        for (size_t i = 0; i < d->key_dim; i++) out[j] += q[i] * column[i] / sqrt((double)d->key_dim);
+    }
+    const double size = sqrt(sum_of_squares(out, d->value_dim) / (double)d->value_dim + EPSILON);
+    const float *z = s->qkvz + token * s->width + delta_channels(d) + head * d->value_dim;
+    for (size_t j = 0; j < d->value_dim; j++) out[j] *= d->out_norm->host[j] / size * z[j] * logistic(z[j]);
+}
+
+static const double *reference(rig *r, const sequence *s) {
+    const delta_shape *d = &s->d;
+    const size_t floats = d->key_dim * d->value_dim;
+    double *out = rig_host(r, TOKENS * s->outputs, sizeof *out), *qkv = rig_host(r, s->width, sizeof *qkv);
+    double *states = rig_host(r, d->value_heads * floats, sizeof *states);
+    for (size_t t = 0; t < TOKENS; t++) {
+        reference_convolve(s, t, qkv);
+        for (size_t h = 0; h < d->value_heads; h++)
+            reference_step(s, t, h, qkv, states + h * floats, out + t * s->outputs + h * d->value_dim);
+    }
+    return out;
+}
+
+static void delta_program(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->delta(be, op);
+}
+
+/* The spans follow each other in the sequence. */
+static void check_pass(rig *r, const sequence *s, const double *want, span *spans, size_t count) {
+    const size_t first = spans->position, rows = spans[count - 1].position + spans[count - 1].rows - first;
+    const size_t rates = 2 * s->d.value_heads;
+    delta_op op = {.shape = &s->d,
+                   .epsilon = EPSILON,
+                   .qkvz = rig_activations(r, s->qkvz + first * s->width, rows * s->width),
+                   .rates = rig_activations(r, s->rates + first * rates, rows * rates),
+                   .out = rig_activations(r, NULL, rows * s->outputs)};
+    rig_run(r, spans, count, delta_program, &op);
+    const float *got = rig_read_activations(r, op.out, rows * s->outputs);
+    tally t = {.what = "out"};
+    for (size_t i = 0; i < rows * s->outputs; i++)
+        tally_add(&t, first + i / s->outputs, i % s->outputs, got[i], (estimate){want[first * s->outputs + i], BOUND});
+    rig_judge(r, &t);
+}
+
+static void check_delta(rig *r, size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim, size_t taps) {
+    sequence s = {.d = {key_heads, value_heads, key_dim, value_dim, taps, .state_offset = STATE_OFFSET}};
+    delta_shape *d = &s.d;
+    const backend_limits limits = {.rows = TOKENS,
+                                   .spans = 2,
+                                   .delta_channels = delta_channels(d),
+                                   .delta_heads = value_heads,
+                                   .delta_matrix = key_dim * value_dim};
+    if (!rig_begin(r, limits, "delta %zu/%zu heads of %zu x %zu, %zu taps", key_heads, value_heads, key_dim, value_dim,
+                   taps))
+        return;
+    d->convolution = rig_vector(r, taps * delta_channels(d), 0, 1);
+    d->decay = rig_vector(r, value_heads, 0.3f, 0.25f);
+    d->decay_bias = rig_vector(r, value_heads, 0, 1);
+    d->out_norm = rig_vector(r, value_dim, 1, 0.2f);
+    s.outputs = value_heads * value_dim;
+    s.width = delta_channels(d) + s.outputs;
+    s.qkvz = rig_values(r, TOKENS * s.width, 2);
+    s.rates = rig_values(r, value_heads * 2 * TOKENS, 2);
+    const double *want = reference(r, &s);
+
+    /* The state starts as NaN. The tentative rows come again, and must find the state as it was. */
+    float *state = rig_floats(r, NULL, STATE_OFFSET + delta_state_floats(d));
+    span spans[] = {{.position = 0, .rows = 1},
+                    {.position = 1, .rows = 5},
+                    {.position = 6, .rows = 4, .tentative = true},
+                    {.position = 6, .rows = 2},
+                    {.position = 8, .rows = TOKENS - 8}};
+    for (size_t i = 0; i < COUNT(spans); i++) spans[i].recurrent_state = state;
+    check_pass(r, &s, want, &spans[0], 1);
+    check_pass(r, &s, want, &spans[1], 2);
+    check_pass(r, &s, want, &spans[3], 1);
+    check_pass(r, &s, want, &spans[4], 1);
+    rig_end(r);
+}
+
+static void layer_input_program(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->layer_input(be, op);
+}
+
+static void check_layer_input(rig *r, size_t width, activation gate) {
+    enum { ROWS = 3, LAYERS = 2 };
+    if (!rig_begin(r, (backend_limits){.rows = ROWS}, "layer_input of %zu", width)) return;
+    const size_t stride = LAYERS * width;
+    const float *x = rig_values(r, ROWS * width, 3), *projected = rig_values(r, ROWS * stride, 2);
+    const float *looked_up = rig_values(r, ROWS * stride, 1);
+    layer_input_op op = {ROWS,
+                         width,
+                         stride,
+                         0.1f,
+                         gate,
+                         rig_vector(r, width, 1, 0.2f),
+                         rig_activations(r, projected, ROWS * stride),
+                         rig_floats(r, looked_up, ROWS * stride),
+                         rig_activations(r, x, ROWS * width)};
+    rig_run(r, &(span){.rows = ROWS}, 1, layer_input_program, &op);
+    const float *got = rig_read_activations(r, op.x, ROWS * width);
+    tally t = {.what = "x"};
+    for (size_t row = 0; row < ROWS; row++, projected += stride, looked_up += stride) {
+        double mean = 0;
+        for (size_t i = 0; i < width; i++) mean += (double)projected[i] * projected[i] / (double)width;
+        for (size_t i = 0; i < width; i++) {
+            const double g = x[row * width + i], gelu = (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2;
+            const double input = projected[i] / sqrt(mean + op.epsilon) * op.norm->host[i] + looked_up[i];
+            const double want = g * (gate == ACTIVATION_SILU ? logistic(g) : gelu) * input / sqrt(2);
+            tally_add(&t, row, i, got[row * width + i], (estimate){want, BOUND});
+        }
+    }
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
+static void clip_program(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->clip(be, op);
+}
+
+static void check_clip(rig *r, activation gate) {
+    const size_t rows = 3, width = 21, stride = 30;
+    if (!rig_begin(r, (backend_limits){.rows = rows}, "clip%s", gate ? " and gate" : "")) return;
+    const float *x = rig_values(r, rows * width, 2), *y = rig_values(r, rows * stride, 2);
+    clip_op op = {
+        rows, width, -0.5f, 1, gate, rig_activations(r, x, rows * width), rig_activations(r, y, rows * stride), stride};
+    rig_run(r, &(span){.rows = rows}, 1, clip_program, &op);
+    const float *got = rig_read_activations(r, op.y, rows * stride);
+    tally t = {.what = "y"};
+    for (size_t i = 0; i < rows * stride; i++) {
+        const size_t row = i / stride, col = i % stride;
+        const double gain = gate ? y[i] * logistic(y[i]) : 1;
+        const double want = col < width ? fminf(fmaxf(x[row * width + col], op.low), op.high) * gain : y[i];
+        tally_add(&t, row, col, got[i], (estimate){want, BOUND});
+    }
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
+static void cases(rig *r) {
+    if (r->cuda) {
+        printf("%-8s skipped: it has no kernels for delta, layer_input or clip\n", r->label);
+        return;
+    }
+    check_delta(r, 1, 1, 8, 7, 1);
+    check_delta(r, 2, 6, 24, 85, 4);
+    check_delta(r, 1, 2, 128, 128, 4); /* Qwen3.5's heads */
+    check_layer_input(r, 9, ACTIVATION_SILU);
+    check_layer_input(r, 256, ACTIVATION_GELU_TANH);
+    check_clip(r, ACTIVATION_NONE);
+    check_clip(r, ACTIVATION_SILU);
+}
+
+int main(int argc, char **argv) { return rig_main(argc, argv, cases); }
