@@ -178,4 +178,4 @@ def test_real_models_are_asked_and_nothing_leaves_the_machine(gesso, wiki, hub, 
     wiki.say("2026-04-02", "Hello")
     assert gesso.run("memory", "synthesize", "--model", MODELS / model, "--json").json["type"] == "summary"
     assert wiki.sql("SELECT sum(extracted) FROM memory_chunks") == [(2,)]
-    assert not hub.requests
+    assert not hub.front.requests

@@ -90,10 +90,10 @@ def test_refusals(diffusion, gemma):
 
 def test_the_tower_gives_way_to_pages():
     """The context takes all of this budget, so a long prompt fits only once the tower has left."""
-    budget = least_budget("tiny-diffusion", "--context", 9000)
-    with Server("tiny-diffusion", "--context", 9000, "--memory-budget", budget) as server:
+    budget = least_budget("tiny-diffusion", "--context", 12000)
+    with Server("tiny-diffusion", "--context", 12000, "--memory-budget", budget) as server:
         assert text_of(server.chat(showing(of("red")))) == "The image is red."
-        long = {"prompt": [500] * 8999, "max_tokens": 1, "max_denoising_steps": 1}
+        long = {"prompt": [500] * 11999, "max_tokens": 1, "max_denoising_steps": 1}
         assert server.post("/v1/completions", long).status == 200
         assert text_of(server.chat(showing(of("blue")))) == "The image is blue."
 

@@ -52,10 +52,7 @@ static void keep_history(const delta_job *job, const span *s) {
     for (size_t i = 0; i + 1 < d->taps; i++) {
         const float *from = input_at(job, s, s->rows + i);
         float *to = history_of(d, s) + i * job->channels;
-        if (from)
-            memcpy(to, from, job->channels * sizeof *to);
-        else
-            memset(to, 0, job->channels * sizeof *to);
+        for (size_t c = 0; c < job->channels; c++) to[c] = from ? from[c] : 0;
     }
 }
 
