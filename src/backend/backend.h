@@ -9,6 +9,7 @@
 #include "checkpoint/weight.h"
 
 typedef struct backend backend;
+typedef struct training_ops training_ops; /* backend/training.h */
 
 /* ---- Weights ---- */
 
@@ -338,6 +339,8 @@ typedef struct {
     void (*layer_input)(backend *be, const layer_input_op *op);
     void (*delta)(backend *be, const delta_op *op);
     void (*clip)(backend *be, const clip_op *op);
+
+    const training_ops *training;
 } backend_ops;
 
 /* The first member of each backend's own struct. */

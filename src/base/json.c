@@ -95,3 +95,9 @@ void append_json(buffer *out, json_t *value) {
     out->failed |= !value || json_dump_callback(value, append_piece, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
     json_decref(value);
 }
+
+json_t *float_json(float value) {
+    char digits[32];
+    snprintf(digits, sizeof digits, "%.7g", value);
+    return json_real(strtod(digits, NULL));
+}

@@ -27,5 +27,7 @@ static inline json_int_t json_number(const json_t *object, const char *key) {
 
 /* A string of bytes that may not be UTF-8, such as a header's. */
 json_t *text_json(const char *text);
+/* As it would be typed: 0.7, and not the float's 0.699999988. */
+json_t *float_json(float value);
 /* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
 void append_json(buffer *out, json_t *value);

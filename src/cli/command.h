@@ -44,3 +44,4 @@ extern const command command_synth;
 extern const command command_convert;
 extern const command command_memory;
 extern const command command_fuse;
+extern const command command_train;

@@ -287,13 +287,6 @@ bool flag_was_given(const arguments *args, const char *name) {
     return false;
 }
 
-/* As it was typed: 0.7, and not the float's 0.699999988. */
-static json_t *real_json(float value) {
-    char digits[32];
-    snprintf(digits, sizeof digits, "%.7g", value);
-    return json_real(strtod(digits, NULL));
-}
-
 static json_t *choice_json(const char *words, int index) {
     while (index--) words += strcspn(words, "|") + 1;
     return json_stringn(words, strcspn(words, "|"));
@@ -311,17 +304,17 @@ static json_t *value_json(const given_flag *given, size_t i) {
     case FLAG_SEED: return json_integer((json_int_t)given->value.seed);
     case FLAG_REAL:
     case FLAG_SIGNED:
-    case FLAG_FRACTION: return real_json(given->value.real);
+    case FLAG_FRACTION: return float_json(given->value.real);
     case FLAG_CHOICE: return choice_json(given->row->value, given->value.choice);
     case FLAG_IDS: return json_integer(((const int32_t *)items)[i]);
     case FLAG_TEXTS: return text_json(((const char *const *)items)[i]);
     case FLAG_BIASES: {
         const gesso_logit_bias *bias = (const gesso_logit_bias *)items + i;
-        return json_pack("[io]", bias->id, real_json(bias->bias));
+        return json_pack("[io]", bias->id, float_json(bias->bias));
     }
     case FLAG_POINTS: {
         const gesso_curve_point *point = (const gesso_curve_point *)items + i;
-        return json_pack("[oo]", real_json(point->x_pct), real_json(point->y_pct));
+        return json_pack("[oo]", float_json(point->x_pct), float_json(point->y_pct));
     }
     }
     return NULL;

@@ -23,6 +23,7 @@ static const command *const commands[] = {
     &command_gc,
     &command_upload,
     &command_convert,
+    &command_train,
     &command_fuse,
     &command_embed,
     &command_perplexity,

@@ -13,10 +13,11 @@ static const flag model_rows[] = {
     {"threads", FLAG_COUNT, MODEL(threads), "N", "default: the cores that this process may use"},
     {"precision", FLAG_CHOICE, MODEL(precision), "fast|exact", "exact computes in float32, on the CPU"},
     {"kernels", FLAG_TEXT, MODEL(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},
-    {"context", FLAG_COUNT, MODEL(context), "N", "the most tokens of a prompt and its reply"},
-    {"prefill-step-size", FLAG_COUNT, MODEL(prefill_step_size), "N", "the most prompt tokens in one pass"},
     {"memory-budget", FLAG_BYTES, MODEL(memory_budget), "SIZE", "for weights, scratch and cache, such as 24G"},
     {"chat-template", FLAG_TEXT, MODEL(chat_template), "FILE", "use this template, not the checkpoint's"},
+    /* loading_flags ends here. */
+    {"context", FLAG_COUNT, MODEL(context), "N", "the most tokens of a prompt and its reply"},
+    {"prefill-step-size", FLAG_COUNT, MODEL(prefill_step_size), "N", "the most prompt tokens in one pass"},
     {"adapter", FLAG_TEXTS, MODEL(adapters), "DIR", "apply a LoRA adapter (repeatable)"},
     {"kv-bits", FLAG_COUNT, MODEL(kv_bits), "4|8", "quantize the cache"},
     {"kv-group-size", FLAG_COUNT, MODEL(kv_group_size), "N", "32, 64 (the default) or 128"},
@@ -27,6 +28,7 @@ static const flag model_rows[] = {
     {"fetch-images", FLAG_CHOICE, MODEL(fetch_images), "none|public|any", "the image URLs to follow; default: none"},
 };
 const flag_table model_flags = FLAG_TABLE("Model", model_rows);
+const flag_table loading_flags = {"Model", model_rows, 6};
 
 static const flag sampling_rows[] = {
     {"max-tokens", FLAG_COUNT, REQUEST(max_tokens), "N", "default: until a stop or the end of the context"},

@@ -5,6 +5,7 @@
 #include "hub/download.h"
 
 extern const flag_table model_flags;     /* over gesso_model_options */
+extern const flag_table loading_flags;   /* those of them that count without an engine */
 extern const flag_table sampling_flags;  /* over gesso_request_options */
 extern const flag_table diffusion_flags; /* over gesso_request_options */
 

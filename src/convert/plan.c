@@ -4,7 +4,7 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "convert/names.h"
+#include "model/mlx_names.h"
 #include "model/vision.h"
 
 enum { USUAL_GROUP = 64 };

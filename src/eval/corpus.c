@@ -4,7 +4,7 @@
 
 #include "base/data_file.h"
 #include "base/size.h"
-#include "eval/shuffle.h"
+#include "sample/shuffle.h"
 
 struct corpus {
     const char *path;

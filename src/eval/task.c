@@ -8,7 +8,7 @@
 #include "eval/excerpt.h"
 #include "eval/moments.h"
 #include "eval/replies.h"
-#include "eval/shuffle.h"
+#include "sample/shuffle.h"
 
 const task *const tasks[] = {&task_mmlu, &task_gsm8k, &task_ifeval, &task_bfcl};
 _Static_assert(COUNT(tasks) == TASK_COUNT, "TASK_COUNT counts the tasks");

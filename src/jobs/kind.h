@@ -48,7 +48,7 @@ typedef struct {
     gesso_status (*run)(const json_t *task, const job_run *run, gesso_error *err);
 } job_kind;
 
-extern const job_kind job_quantize, job_dataset;
+extern const job_kind job_quantize, job_finetune, job_dataset;
 
 /* NULL if there is none. */
 const job_kind *job_kind_named(const char *name);

@@ -4,7 +4,7 @@
 #include "base/size.h"
 #include "jobs/kind.h"
 
-static const job_kind *const kinds[] = {&job_quantize, &job_dataset};
+static const job_kind *const kinds[] = {&job_quantize, &job_finetune, &job_dataset};
 
 const job_kind *job_kind_named(const char *name) {
     for (size_t i = 0; name && i < COUNT(kinds); i++)

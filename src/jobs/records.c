@@ -77,12 +77,13 @@ static gesso_status apply_event(store *s, void *context, gesso_error *err) {
     const char *type = text_of(r->event, "type"), *message = text_of(r->event, "message");
     if (type && strcmp(type, "started") == 0)
         return store_execute(s, SQL("UPDATE jobs SET status = 'running' WHERE id = ?", store_text(r->id)), NULL, err);
-    if (!type || strcmp(type, "stage") != 0) return GESSO_OK;
-    return store_execute(s,
-                         SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = ? WHERE id = ?",
-                             store_real(json_number_value(json_member(r->event, "progress"))),
-                             store_text(message ? message : text_of(r->event, "stage")), store_text(r->id)),
-                         NULL, err);
+    if (!type || (strcmp(type, "stage") != 0 && strcmp(type, "metric") != 0)) return GESSO_OK;
+    return store_execute(
+        s,
+        SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = coalesce(?, message) WHERE id = ?",
+            store_real(json_number_value(json_member(r->event, "progress"))),
+            store_text(message ? message : text_of(r->event, "stage")), store_text(r->id)),
+        NULL, err);
 }
 
 gesso_status records_add_event(store *s, const char *id, json_t *event, gesso_error *err) {

@@ -5,6 +5,8 @@
 #include "model/modules.h"
 
 #define ADAPTER_CONFIG_FILE "adapter_config.json"
+#define ADAPTER_WEIGHTS_FILE "adapters.safetensors"
+#define PEFT_WEIGHTS_FILE "adapter_model.safetensors"
 
 enum { EVERY_MODE = 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS };
 
@@ -51,3 +53,6 @@ typedef struct {
 } adapter_summary;
 
 gesso_status adapter_summarize(const char *folder, adapter_summary *out, gesso_error *err);
+gesso_status adapter_map_tensors(const char *folder, tensor_set *out, gesso_error *err);
+/* What modules are matched by: from "layers.<n>." on; outside the layers, from the module's own name on. */
+const char *adapter_relative_name(const char *name);

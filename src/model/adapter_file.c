@@ -39,8 +39,7 @@ typedef struct {
 
 /* ---- Names ---- */
 
-/* From "layers.<n>." on; outside the layers, from the module's own name on. */
-static const char *relative_name(const char *name) {
+const char *adapter_relative_name(const char *name) {
     static const char *const starts[] = {"layers.", "self_conditioning."};
     for (size_t i = 0; i < COUNT(starts); i++)
         if (strstr(name, starts[i])) return strstr(name, starts[i]);
@@ -49,14 +48,14 @@ static const char *relative_name(const char *name) {
 
 /* Finds a name among the model's plain modules. */
 static bool find_module(const reader *r, const char *name, adapter_pair *place) {
-    const char *wanted = relative_name(name);
+    const char *wanted = adapter_relative_name(name);
     if (strcmp(wanted, "lm_head") == 0 && r->m->head) {
         place->target = r->m->head;
         place->rows = r->m->vocabulary;
         return true;
     }
     for (const module *m = r->modules.modules; m < r->modules.modules + r->modules.count; m++) {
-        if (strcmp(relative_name(m->name), wanted) != 0 || strstr(m->name, "_tower.")) continue;
+        if (strcmp(adapter_relative_name(m->name), wanted) != 0 || strstr(m->name, "_tower.")) continue;
         place->target = m->in;
         place->first_row = m->first_row;
         place->rows = m->rows;
@@ -254,12 +253,12 @@ static gesso_status check_left_over(const reader *r, const named_tensor *t, gess
                      t->name);
 }
 
-static gesso_status map_tensors(reader *r, const char *folder, gesso_error *err) {
-    static const char *const names[] = {"adapters.safetensors", "adapter_model.safetensors"};
+gesso_status adapter_map_tensors(const char *folder, tensor_set *out, gesso_error *err) {
+    static const char *const names[] = {ADAPTER_WEIGHTS_FILE, PEFT_WEIGHTS_FILE};
     char path[PATH_MAX];
     for (size_t i = 0; i < COUNT(names); i++) {
         TRY(path_join(path, folder, names[i], err));
-        if (path_exists(path)) return tensor_set_add_file(&r->tensors, path, err);
+        if (path_exists(path)) return tensor_set_add_file(out, path, err);
     }
     return error_set(err, GESSO_NOT_FOUND,
                      "there is no %s or %s; gesso does not read pickles such as adapter_model.bin", names[0], names[1]);
@@ -269,7 +268,7 @@ static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err
     adapter_config_check(r->settings);
     const first_error *fault = r->settings.fault;
     if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
-    TRY(map_tensors(r, folder, err));
+    TRY(adapter_map_tensors(folder, &r->tensors, err));
     TRY(modules_list(r->m, &r->modules, err));
     named_tensor *const all = r->tensors.tensors;
     for (size_t i = 0; i < r->tensors.count; i++)

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "eval/kl.h"
-#include "eval/shuffle.h"
+#include "sample/shuffle.h"
 #include "support/check.h"
 
 static gesso_error err;

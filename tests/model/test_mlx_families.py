@@ -9,9 +9,9 @@ pytestmark = pytest.mark.slow
 mx = pytest.importorskip("mlx.core", reason="needs MLX: run `make test-slow`")
 
 from mlx_lm import utils as mlx_lm  # noqa: E402
-from test_families import build  # noqa: E402
 
 from support import reference  # noqa: E402
+from support.families import build  # noqa: E402
 
 FAMILIES = ["qwen3-yarn", "qwen3_moe", "gemma4-e2b", "qwen3_5", "qwen3_5_moe"]
 

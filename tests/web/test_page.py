@@ -14,6 +14,7 @@ from playwright.sync_api import expect
 
 from support.adapters import random_adapter
 from support.hub import REPO, contents
+from support.page import last_reply, message_box, press, say
 from support.puppet import AFTER_TOOLS, ENDLESS, call, write_puppet
 from support.serving import MODELS
 
@@ -39,27 +40,6 @@ HAND_OVER_FILE = """(box, [kind, base64]) => {
   box.dispatchEvent(kind === "drop" ? new DragEvent(kind, {dataTransfer: data, bubbles: true, cancelable: true})
                                     : new ClipboardEvent(kind, {clipboardData: data}));
 }"""
-
-
-def press(page, name):
-    page.get_by_role("button", name=name, exact=True).last.click()
-
-
-def message_box(page):
-    return page.get_by_label("Message", exact=True)
-
-
-def say(page, text):
-    message_box(page).fill(text)
-    expect(page.get_by_label("Send", exact=True)).to_be_visible()
-    expect(page.get_by_label("Send", exact=True)).to_be_enabled()
-    message_box(page).press("Enter")
-    expect(message_box(page)).to_have_value("")
-
-
-def last_reply(page):
-    expect(page.get_by_label("Stop", exact=True)).to_be_hidden()
-    return page.get_by_label("Reply", exact=True).last
 
 
 def test_a_chat_is_streamed_saved_found_and_edited(open_page):

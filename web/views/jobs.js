@@ -1,34 +1,18 @@
 // The Jobs view: #/jobs lists and starts them, and #/jobs/ID follows one.
 import { call, events } from "../lib/api.js";
 import { lineChart } from "../lib/chart.js";
-import {
-  badge,
-  button,
-  card,
-  empty,
-  field,
-  fill,
-  form,
-  h,
-  heading,
-  loading,
-  notice,
-  region,
-  select,
-  submit,
-} from "../lib/dom.js";
+import { badge, button, card, empty, fill, h, heading, loading, notice, region } from "../lib/dom.js";
+import { datasetForm, finetuneForm, quantizeForm } from "../jobs/forms.js";
 import { dateTime } from "../lib/format.js";
 
 /**
  * @typedef {{id: string, kind: string, status: string, config_json: string, progress: number, message: string | null,
  *   output_path: string | null, error: string | null, started_at: string}} Job
- * @typedef {{id: string, label: string, description: string,
- *   fields: {name: string, type: string, label: string, required: boolean, default: string | number | null}[]}} Template
  */
 
 const POLL_MS = 1500, LOG_LINES = 2000;
 /** The members of a metric that place it, and are not measurements. */
-const NOT_CHARTED = ["step", "t", "ts", "progress"];
+const NOT_CHARTED = ["step", "t", "ts", "progress", "val_rows_used", "val_rows_skipped"];
 
 /** @param {Job} job */
 const isActive = ({ status }) => status === "queued" || status === "running";
@@ -44,54 +28,6 @@ function titleOf({ kind, config_json }) {
 
 /** @param {Job} job */
 const startedAt = ({ started_at }) => dateTime(Date.parse(`${started_at.replace(" ", "T")}Z`));
-
-/** @param {string} kind @param {object} body */
-async function start(kind, body) {
-  location.hash = `#/jobs/${(await call(`/api/${kind}/submit`, { body })).job_id}`;
-}
-
-async function quantizeForm() {
-  /** @type {{models: {repo_id: string, supported: boolean}[]}} */
-  const { models } = await call("/library");
-  const model = select(models.filter(({ supported }) => supported).map(({ repo_id }) => [repo_id, repo_id]));
-  if (!model.length) return empty("First ", h("a", { href: "#/models" }, "download a model"), ".");
-  const bits = select([2, 3, 4, 5, 6, 8].map((n) => [`${n}`, `${n} bits`]), "4");
-  const group = select([32, 64, 128].map((n) => [`${n}`, `${n} weights`]), "64");
-  return form(
-    "stack",
-    () => start("quantize", { model_id: model.value, bits: Number(bits.value), group_size: Number(group.value) }),
-    field("Model", model),
-    h("div", { class: "columns" }, field("Width", bits), field("Group", group)),
-    h("div", { class: "row end" }, submit("Quantize")),
-  );
-}
-
-/** @param {Template} template */
-function templateForm({ id, description, fields }) {
-  const controls = fields.map(({ type, required, default: value }) =>
-    type === "textarea" ? h("textarea", { rows: 5, required }, value) : h("input", { type, required, value })
-  );
-  const inputs = () =>
-    fields.flatMap(({ name, type }, i) =>
-      controls[i].value ? [[name, (type === "number" ? Number : String)(controls[i].value)]] : []
-    );
-  return form(
-    "stack",
-    () => start("dataset", { template_id: id, inputs: Object.fromEntries(inputs()) }),
-    h("p", { class: "muted" }, description),
-    fields.map(({ label }, i) => field(label, controls[i])),
-    h("div", { class: "row end" }, submit("Build the dataset")),
-  );
-}
-
-async function datasetForm() {
-  /** @type {{templates: Template[]}} */
-  const { templates } = await call("/api/dataset/templates");
-  const forms = templates.map(templateForm), chosen = h("div", {}, forms[0]);
-  const choice = select(templates.map(({ id, label }) => [id, label]));
-  choice.onchange = () => fill(chosen, forms[choice.selectedIndex]);
-  return h("div", { class: "stack" }, field("Template", choice), chosen);
-}
 
 /** @param {Job} job */
 const jobRow = (job) =>
@@ -124,6 +60,7 @@ function showList(root, signal) {
     root,
     heading("Jobs", "Long work runs in the background, and goes on when you close this page."),
     card("Recent", list.element),
+    card("Fine-tune a model", region(finetuneForm).element),
     h(
       "div",
       { class: "pair" },
@@ -179,6 +116,8 @@ async function showJob(root, id, signal) {
       progress,
       job.error && notice(job.error),
       job.status === "done" && h("p", {}, "Saved in ", h("code", {}, job.output_path)),
+      job.status === "done" && job.kind === "finetune" &&
+        h("p", { class: "muted" }, "With its model in use, choose this adapter in the chat's settings."),
     );
   }
 

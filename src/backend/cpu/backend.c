@@ -155,6 +155,7 @@ static const backend_ops operations = {
     .layer_input = cpu_layer_input,
     .delta = cpu_delta,
     .clip = cpu_clip,
+    .training = &cpu_training,
 };
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {

@@ -80,6 +80,7 @@ void cpu_pool(backend *be, const pool_op *op);
 void cpu_layer_input(backend *be, const layer_input_op *op);
 void cpu_delta(backend *be, const delta_op *op);
 void cpu_clip(backend *be, const clip_op *op);
+extern const training_ops cpu_training;
 
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* What a worker needs for attention. */

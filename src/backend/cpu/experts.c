@@ -1,36 +1,20 @@
 /* Routes rows to experts, and sorts them so that each expert's weights are read once. */
 #include "backend/cpu/adapted.h"
+#include "backend/routing.h"
 
 typedef struct {
     const cpu_scratch *scratch;
     const experts_op *op;
 } routing;
 
-/* An insertion sort that keeps the best `wanted`. Whatever the scores, even NaN, the experts are distinct. */
-static void choose_experts(const float *scores, size_t experts, uint32_t *chosen, size_t wanted) {
-    for (uint32_t expert = 0; expert < experts; expert++) {
-        size_t rank = expert < wanted ? expert : wanted;
-        for (; rank && scores[expert] > scores[chosen[rank - 1]]; rank--)
-            if (rank < wanted) chosen[rank] = chosen[rank - 1];
-        if (rank < wanted) chosen[rank] = expert;
-    }
-}
-
 static void route_row(void *context, size_t row, size_t worker) {
     (void)worker;
     const routing *job = context;
     const experts_op *op = job->op;
-    const float *scores = job->scratch->scores + row * op->router->rows;
-    uint32_t *chosen = job->scratch->chosen + row * op->per_row;
-    float *gains = job->scratch->gains + row * op->per_row, mass = 0;
-    choose_experts(scores, op->router->rows, chosen, op->per_row);
-    for (size_t rank = 0; rank < op->per_row; rank++) {
-        gains[rank] = expf(scores[chosen[rank]] - scores[chosen[0]]);
-        if (!op->softmax_of_all) mass += gains[rank];
-    }
-    for (size_t e = 0; op->softmax_of_all && e < op->router->rows; e++) mass += expf(scores[e] - scores[chosen[0]]);
-    for (size_t rank = 0; rank < op->per_row; rank++)
-        gains[rank] = gains[rank] / mass * (op->expert_scale ? op->expert_scale->data[chosen[rank]] : 1);
+    const routing_rule rule = {op->router->rows, op->per_row, op->softmax_of_all,
+                               op->expert_scale ? op->expert_scale->data : NULL};
+    route_scores(rule, job->scratch->scores + row * rule.experts, job->scratch->chosen + row * op->per_row,
+                 job->scratch->gains + row * op->per_row);
 }
 
 /* A counting sort. Returns the number of segments: one for each expert in use. */

@@ -52,7 +52,8 @@ typedef struct {
     size_t depth;
     const void *const *x; /* [rows] of float [depth]; for codes, of what `quantize` wrote */
     size_t rows;
-    float *out; /* [rows, out_stride] */
+    size_t x_gap; /* floats to skip after each that is read; only with a float32 panel, and not with stream_bytes */
+    float *out;   /* [rows, out_stride] */
     size_t out_stride;
     bool accumulate; /* the sums start from out, not from 0 */
     /* A panel like w that will be read soon, or NULL. It is prefetched evenly while the arithmetic goes on. */
@@ -100,6 +101,8 @@ typedef struct {
 typedef struct {
     /* For each row of sums [rows, PANEL]: first half = kind(first half) * second half. */
     void (*gate)(float *sums, size_t rows, activation kind);
+    /* The values and the derivatives of kind(x). */
+    void (*activate)(const float *x, size_t count, activation kind, float *values, float *slopes);
     /* x = cap * tanh(x / cap) */
     void (*cap)(float *x, size_t count, float cap);
     /* x /= divisor */

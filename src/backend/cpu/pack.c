@@ -213,28 +213,35 @@ static float float_at(const unsigned char *values, dtype type, size_t index) {
     return type == DTYPE_BF16 ? bf16_to_f32(half) : f16_to_f32(half);
 }
 
-void matrix_read_row(const matrix *m, size_t row, float *out) {
+void matrix_read_packed(const matrix *m, size_t expert, size_t row, size_t first, size_t count, float *out) {
     const packed_matrix *packed = m->packed;
-    if (!packed) {
-        weight_stack_read_floats(&m->source, row, out);
-        return;
-    }
     const panel_format f = packed->format;
-    const unsigned char *group = packed->panels + row / PANEL * packed->panel_bytes;
-    const size_t place = row % PANEL;
+    const bool multiplied = row >= matrix_width(m); /* by the gate */
+    const size_t output = multiplied ? row - matrix_width(m) : row;
+    const size_t panel = m->gate ? output / (PANEL / 2) : output / PANEL;
+    const size_t place = output - panel * panel_outputs(m) + (multiplied ? PANEL / 2 : 0);
+    const unsigned char *data = packed->panels + (expert * panel_count(m) + panel) * packed->panel_bytes;
     if (!f.codes) {
-        for (size_t c = 0; c < m->cols; c++) out[c] = float_at(group, f.type, c * PANEL + place);
+        for (size_t c = 0; c < count; c++) out[c] = float_at(data, f.type, (first + c) * PANEL + place);
         return;
     }
-    for (size_t first = 0; first < m->cols; first += f.group, group += group_bytes(f)) {
+    const unsigned char *group = data + first / f.group * group_bytes(f);
+    for (size_t c = first % f.group; count; c = 0, group += group_bytes(f)) {
         const bool e2m1 = f.codes == CODES_E2M1;
         const float scale = float_at(group, f.type, place);
         const float bias = e2m1 ? -E2M1_RAISE * scale : float_at(group, f.type, PANEL + place);
         const unsigned char *codes = group + factor_bytes(f) + place * sizeof(uint32_t);
-        for (size_t c = 0; c < f.group; c++) {
+        for (; c < f.group && count; c++, count--) {
             const unsigned byte = codes[c * code_bits(f.codes) / 32 * sizeof(uint32_t) * PANEL + c % 4];
             const unsigned code = f.codes == CODES_8 ? byte : byte >> (c & 4) & 15;
-            out[first + c] = scale * (float)(e2m1 ? e2m1_levels[code] : code) + bias;
+            *out++ = scale * (float)(e2m1 ? e2m1_levels[code] : code) + bias;
         }
     }
+}
+
+void matrix_read_row(const matrix *m, size_t row, float *out) {
+    if (m->packed)
+        matrix_read_packed(m, 0, row, 0, m->cols, out);
+    else
+        weight_stack_read_floats(&m->source, row, out);
 }

@@ -2,6 +2,7 @@
 #include "backend/cpu/product.h"
 
 #include <stdalign.h>
+#include <string.h>
 
 #include "backend/cpu/pack.h"
 
@@ -13,7 +14,8 @@ typedef struct {
     const packed_matrix *packed; /* NULL on the exact path */
     const unsigned char *input;  /* x as the kernels take it */
     size_t row_bytes;
-    size_t panels, parts; /* of one expert; a part is a task's run of panels */
+    size_t panels;                     /* of one expert */
+    size_t first_panel, wanted, parts; /* a part is a task's run of the wanted panels */
 } product_job;
 
 typedef struct {
@@ -102,13 +104,15 @@ static void finish_tile(const product_job *job, size_t panel, const row_set *set
             for (size_t place = 0; place < PANEL; place++)
                 sums[t * PANEL + place] += addend[panel_row(m, panel, place)];
     }
-    if (m->gate) job->cpu->kernels->rows->gate(sums, rows, m->gate);
+    const bool halves = m->gate && job->p.plain_outputs;
+    if (m->gate && !halves) job->cpu->kernels->rows->gate(sums, rows, m->gate);
     const size_t first = panel * panel_outputs(m);
     const size_t count = size_min(panel_outputs(m), width - first);
     for (size_t t = 0; t < rows; t++) {
         const float gain = job->p.gains ? job->p.gains[slots[t]] : 1;
-        float *restrict y = job->p.y + slots[t] * stride + first;
+        float *restrict y = job->p.y + slots[t] * stride + (first - job->p.first_output);
         for (size_t place = 0; place < count; place++) y[place] = sums[t * PANEL + place] * gain;
+        if (halves) memcpy(y + width, sums + t * PANEL + PANEL / 2, count * sizeof *y);
     }
 }
 
@@ -134,7 +138,8 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     const product_op *p = &job->p;
     const segment *s = &p->segments[index / job->parts];
     const size_t part = index % job->parts;
-    const size_t first = job->panels * part / job->parts, end = job->panels * (part + 1) / job->parts;
+    const size_t first = job->first_panel + job->wanted * part / job->parts;
+    const size_t end = job->first_panel + job->wanted * (part + 1) / job->parts;
     row_set rows;
     for (size_t done = 0, tiles = div_up(s->count, TILE_ROWS); tiles; done += rows.count, tiles--) {
         rows.count = div_up(s->count - done, tiles);
@@ -154,7 +159,9 @@ void product_run(const cpu_backend *cpu, const product_op *p) {
                        .packed = p->w->packed,
                        .input = (const unsigned char *)p->x,
                        .row_bytes = p->w->cols * sizeof(float),
-                       .panels = panel_count(p->w)};
+                       .panels = panel_count(p->w),
+                       .first_panel = p->first_output / PANEL,
+                       .wanted = p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w)};
     if (job.packed && job.packed->format.codes) {
         job.row_bytes = product_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
         job.input = cpu->scratch.quantized;
@@ -163,6 +170,6 @@ void product_run(const cpu_backend *cpu, const product_op *p) {
         job.p.segments = &whole;
         job.p.segment_count = job.p.slots_per_row = 1;
     }
-    job.parts = size_min(job.panels, div_up(TASKS_PER_THREAD * pool_threads(cpu->team), job.p.segment_count));
+    job.parts = size_min(job.wanted, div_up(TASKS_PER_THREAD * pool_threads(cpu->team), job.p.segment_count));
     pool_run(cpu->team, job.p.segment_count * job.parts, multiply_part, &job);
 }

@@ -11,6 +11,8 @@ typedef struct {
     float *y;            /* [slots, matrix_width] */
     size_t y_stride;     /* if its rows are wider than that */
     const float *addend; /* [slots, w's rows], added before the gate; or NULL. It may be y, and then has y's stride */
+    /* If set, y gets only this many of w's rows, and no gate. The first starts a panel. A gated matrix gives all. */
+    size_t plain_outputs, first_output;
 
     /* For experts. Without segments there is one slot a row. */
     size_t slots_per_row;

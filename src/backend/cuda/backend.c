@@ -225,6 +225,7 @@ static const backend_ops operations = {
     .head = card_head,
     .patches = card_patches,
     .pool = card_pool,
+    .training = &card_training,
 };
 
 static gesso_status choose_kernels(card *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {

@@ -109,9 +109,21 @@ enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
 void blas_multiply(card *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
 void blas_free_plans(card *c);
 
+/* As a factor of backend/training.h, in either type. */
+typedef struct {
+    const void *data;
+    size_t rows, width, stride, step;
+    bool turned, is_bf16;
+} blas_operand;
+
+/* As multiply_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
+void blas_multiply_any(card *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
+
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+/* Reports and forgets the first fault since the last call. */
+gesso_status take_fault(card *c, gesso_error *err);
 /* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
 void publish_results(card *c);
 
@@ -126,6 +138,9 @@ void extras_free(card *c);
 void adapt_product(card *c, const matrix *m, const product_job *product);
 void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output);
 void adapt_embeddings(card *c, const embed_op *op);
+
+/* training.c */
+extern const training_ops card_training;
 
 /* operations.c */
 void card_embed(backend *be, const embed_op *op);

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-#include "backend/backend.h"
+#include "backend/training.h"
 
 typedef uint16_t device_bf16;
 
@@ -262,6 +262,23 @@ void launch_logprobs(cuda_queue *q, const head_job *job, row_logprobs *answers);
 void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale);
 
 void launch_copy_word(cuda_queue *q, const int *from, int *to);
+
+/* ---- Training ---- */
+
+/* Each makes a bfloat16 matrix with no gaps. */
+void launch_narrow_sheet(cuda_queue *q, sheet from, device_bf16 *to);
+void launch_expand(cuda_queue *q, const device_matrix *w, int expert, int first_row, int rows, device_bf16 *to);
+void launch_add_bias(cuda_queue *q, sheet y, const float *bias);
+
+void launch_look_up(cuda_queue *q, const device_matrix *table, const int32_t *ids, sheet out);
+void launch_combine(cuda_queue *q, const combine_op *op);
+void launch_dots(cuda_queue *q, const dots_op *op);
+void launch_norm(cuda_queue *q, const norm_op *op);
+void launch_gate(cuda_queue *q, const gate_op *op);
+void launch_turn(cuda_queue *q, const rotate_op *op);
+void launch_softmax(cuda_queue *q, const softmax_op *op);
+void launch_drop(cuda_queue *q, const drop_op *op);
+void launch_fold(cuda_queue *q, const fold_op *op);
 
 #ifdef __cplusplus
 }

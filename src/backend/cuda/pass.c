@@ -172,7 +172,7 @@ static void record(card *c, recording *r, backend_program *program, void *contex
 
 /* ---- Running ---- */
 
-static gesso_status take_fault(card *c, gesso_error *err) {
+gesso_status take_fault(card *c, gesso_error *err) {
     const cudaError_t fault = c->queue.fault;
     const cublasStatus_t blas = c->blas_fault;
     c->queue.fault = cudaSuccess;

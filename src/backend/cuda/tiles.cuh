@@ -178,11 +178,11 @@ struct strip_share {
 };
 
 /* Eight weights of a row, from column 8 * piece on, in any layout. */
-__device__ inline eight read_weights(const device_matrix &w, int row, int piece) {
+__device__ inline eight read_weights(const device_matrix &w, int row, int piece, int expert = 0) {
     if (w.layout == LAYOUT_PLAIN)
         return eight::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
     const int bits = LAYOUT_BITS(w.layout), p = piece % 8;
-    const row_place at = place_row(w, 0, row);
+    const row_place at = place_row(w, expert, row);
     const char *strip = at.strip + size_t(piece / 8) * TILE_STRIPS * w.strip_bytes;
     const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(strip + offset); };
     const uint32_t factors =

@@ -5,8 +5,8 @@
 #include "base/size.h"
 #include "decode/score.h"
 #include "eval/excerpt.h"
-#include "eval/shuffle.h"
 #include "eval/task.h"
+#include "sample/shuffle.h"
 
 enum {
     CHOICES = 4,

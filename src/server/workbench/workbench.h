@@ -21,6 +21,8 @@ void route_submit(exchange *x);
 void route_push(exchange *x);
 
 void route_inspect_model(exchange *x);
+void route_inspect_dataset(exchange *x);
+void route_merge_adapters(exchange *x);
 void route_dataset_templates(exchange *x);
 void route_jobs(exchange *x);
 void route_job(exchange *x);

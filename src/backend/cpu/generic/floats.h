@@ -26,7 +26,8 @@ INLINE void multiply_block(const tile *work, dtype type, size_t row, size_t rows
             sums[t * vectors + v] = work->accumulate ? load(out + t * work->out_stride + v * LANES) : splat(0);
         }
     }
-    for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
+    const size_t step = type == DTYPE_F32 ? 1 + work->x_gap : 1;
+    for (size_t c = 0, end = work->depth * step; c < end; c += step, w += PANEL * bytes) {
         UNROLL for (size_t line = 0; line < vectors * LANES * bytes; line += CACHE_LINE) prefetch_step(ahead);
         floats weights[PANEL_VECTORS];
         UNROLL for (size_t v = 0; v < vectors; v++) weights[v] = load_as(type, w + v * LANES * bytes);

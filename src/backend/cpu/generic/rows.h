@@ -19,14 +19,26 @@ INLINE floats exponential(floats x) {
 }
 
 /* Both are x * sigmoid(t): SiLU with t = x, and GELU with t = 2 sqrt(2 / pi) (x + 0.044715 x^3). */
+INLINE float linear_part(activation kind) { return kind == ACTIVATION_SILU ? 1 : 1.59576912f; }
+INLINE float cubic_part(activation kind) { return kind == ACTIVATION_SILU ? 0 : 1.59576912f * 0.044715f; }
+
 KERNEL void gate(float *sums, size_t rows, activation kind) {
-    const float linear = kind == ACTIVATION_SILU ? 1 : 1.59576912f;
-    const float cubic = kind == ACTIVATION_SILU ? 0 : 1.59576912f * 0.044715f;
+    const float linear = linear_part(kind), cubic = cubic_part(kind);
     for (float *row = sums; row < sums + rows * PANEL; row += PANEL)
         for (size_t i = 0; i < PANEL / 2; i += LANES) {
             const floats x = load(row + i), t = x * multiply_add(x * cubic, x, splat(linear));
             store(row + i, x / (1.0f + exponential(-t)) * load(row + PANEL / 2 + i));
         }
+}
+
+KERNEL void activate(const float *from, size_t count, activation kind, float *values, float *slopes) {
+    const float linear = linear_part(kind), cubic = cubic_part(kind);
+    for (size_t i = 0; i < count; i += LANES) {
+        const floats x = load_some(from + i, count - i, 0), square = x * x * cubic;
+        const floats s = 1.0f / (1.0f + exponential(-x * (square + linear)));
+        store_some(values + i, count - i, x * s);
+        store_some(slopes + i, count - i, s + x * s * (1.0f - s) * (3.0f * square + linear));
+    }
 }
 
 KERNEL void cap_values(float *x, size_t count, float cap) {
@@ -165,7 +177,7 @@ KERNEL void delta_rule(const delta_step *step) {
 
 #define ROW_KERNELS                                                                                                    \
     {                                                                                                                  \
-        .gate = gate, .cap = cap_values, .divide = divide, .largest = largest, .find_at_least = find_at_least,         \
-        .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys, .expand_values = expand_values,    \
-        .delta_rule = delta_rule                                                                                       \
+        .gate = gate, .activate = activate, .cap = cap_values, .divide = divide, .largest = largest,                   \
+        .find_at_least = find_at_least, .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys,    \
+        .expand_values = expand_values, .delta_rule = delta_rule                                                       \
     }

@@ -1,4 +1,4 @@
-#include "convert/names.h"
+#include "model/mlx_names.h"
 
 #include "base/size.h"
 #include "base/text.h"

@@ -1,4 +1,4 @@
-#include "eval/shuffle.h"
+#include "sample/shuffle.h"
 
 #include <stdlib.h>
 

@@ -1,0 +1,132 @@
+/* A frozen matrix goes forward through serving's kernels. Every other product lays its right factor out as float32
+ * panels, a small piece at a time, so that nothing is ever held transposed or expanded.
+ *
+ * Each sum runs through its terms in order, whatever the threads. */
+#include "backend/cpu/training/products.h"
+
+#include <stdalign.h>
+#include <string.h>
+
+#include "backend/cpu/pack.h"
+#include "backend/cpu/product.h"
+
+enum {
+    DEPTH = 192,     /* of a piece, which stays in the first-level cache */
+    BLOCK_ROWS = 60, /* whole tiles of every kernel set */
+    TASKS_PER_THREAD = 4,
+};
+
+typedef struct {
+    const cpu_backend *cpu;
+    multiply_op op;
+    const project_op *frozen;    /* stands for b, or NULL */
+    size_t depth, panels, parts; /* a part is a task's run of c's rows */
+} product;
+
+static void read_frozen(const project_op *op, size_t row, size_t first, size_t count, float *scratch, float *out) {
+    if (op->w->packed) {
+        matrix_read_packed(op->w, op->expert, op->first_row + row, first, count, out);
+        return;
+    }
+    weight_stack_read_floats(&op->w->source, op->expert * op->w->rows + op->first_row + row, scratch);
+    memcpy(out, scratch + first, count * sizeof *out);
+}
+
+typedef struct {
+    size_t item;         /* among the op's `count` */
+    size_t first, width; /* c's columns */
+    size_t from, depth;  /* the terms of their sums */
+} piece;
+
+static void lay_out(const product *p, piece at, size_t worker, float *restrict panel) {
+    const factor b = p->op.b;
+    const float scale = p->op.scale;
+    if (at.width < PANEL) memset(panel, 0, at.depth * PANEL * sizeof *panel);
+    if (p->frozen) {
+        for (size_t i = 0; i < at.depth; i++)
+            read_frozen(p->frozen, at.from + i, at.first, at.width, worker_scratch(p->cpu, worker), panel + i * PANEL);
+    } else if (b.turned) {
+        const float *from = b.first.data + at.item * b.step + at.first * b.first.stride + at.from;
+        for (size_t j = 0; j < at.width; j++)
+            for (size_t i = 0; i < at.depth; i++) panel[i * PANEL + j] = from[j * b.first.stride + i] * scale;
+    } else {
+        const float *from = b.first.data + at.item * b.step + at.from * b.first.stride + at.first;
+        for (size_t i = 0; i < at.depth; i++)
+            for (size_t j = 0; j < at.width; j++) panel[i * PANEL + j] = from[i * b.first.stride + j] * scale;
+    }
+}
+
+static void multiply_block(const product *p, piece at, const float *panel, size_t row, size_t rows) {
+    const factor a = p->op.a, c = p->op.c;
+    const size_t across = a.turned ? 1 : a.first.stride, along = a.turned ? a.first.stride : 1;
+    const void *x[BLOCK_ROWS];
+    for (size_t t = 0; t < rows; t++) x[t] = a.first.data + at.item * a.step + (row + t) * across + at.from * along;
+    float *out = c.first.data + at.item * c.step + row * c.first.stride + at.first;
+    tile work = {.w = panel,
+                 .format.type = DTYPE_F32,
+                 .depth = at.depth,
+                 .x = x,
+                 .rows = rows,
+                 .x_gap = along - 1,
+                 .out = out,
+                 .out_stride = c.first.stride,
+                 .accumulate = p->op.add || at.from};
+    if (at.width == PANEL) {
+        p->cpu->kernels->floats->multiply(&work);
+        return;
+    }
+    alignas(64) float whole[BLOCK_ROWS * PANEL];
+    const bool add = work.accumulate;
+    work.out = whole;
+    work.out_stride = PANEL;
+    work.accumulate = false;
+    p->cpu->kernels->floats->multiply(&work);
+    for (size_t t = 0; t < rows; t++, out += c.first.stride)
+        for (size_t j = 0; j < at.width; j++) out[j] = whole[t * PANEL + j] + (add ? out[j] : 0);
+}
+
+static void multiply_part(void *context, size_t index, size_t worker) {
+    const product *p = context;
+    const sheet c = p->op.c.first;
+    const size_t part = index / p->panels % p->parts, blocks = div_up(c.rows, BLOCK_ROWS);
+    const size_t end = size_min(blocks * (part + 1) / p->parts * BLOCK_ROWS, c.rows);
+    piece at = {.item = index / p->panels / p->parts, .first = index % p->panels * PANEL};
+    at.width = size_min(PANEL, c.width - at.first);
+    alignas(64) float panel[DEPTH * PANEL];
+    for (; at.from < p->depth; at.from += DEPTH) {
+        at.depth = size_min(DEPTH, p->depth - at.from);
+        lay_out(p, at, worker, panel);
+        for (size_t row = blocks * part / p->parts * BLOCK_ROWS; row < end; row += BLOCK_ROWS)
+            multiply_block(p, at, panel, row, size_min(BLOCK_ROWS, end - row));
+    }
+}
+
+static void multiply(const cpu_backend *cpu, const multiply_op *op, const project_op *frozen) {
+    product p = {.cpu = cpu,
+                 .op = *op,
+                 .frozen = frozen,
+                 .depth = op->a.turned ? op->a.first.rows : op->a.first.width,
+                 .panels = div_up(op->c.first.width, PANEL)};
+    p.parts = size_min(div_up(TASKS_PER_THREAD * pool_threads(cpu->team), op->count * p.panels),
+                       div_up(op->c.first.rows, BLOCK_ROWS));
+    pool_run(cpu->team, op->count * p.panels * p.parts, multiply_part, &p);
+}
+
+void cpu_multiply(backend *be, const multiply_op *op) { multiply(cpu_of(be), op, NULL); }
+
+void cpu_project(backend *be, const project_op *op) {
+    if (op->back) {
+        multiply(cpu_of(be), &(multiply_op){.a.first = op->y, .c.first = op->x, .count = 1, .add = true}, op);
+        return;
+    }
+    product_run(cpu_of(be), &(product_op){.w = op->w,
+                                          .x = op->x.data,
+                                          .rows = op->x.rows,
+                                          .y = op->y.data,
+                                          .y_stride = op->y.stride,
+                                          .plain_outputs = op->y.width,
+                                          .first_output = op->first_row,
+                                          .slots_per_row = 1,
+                                          .segments = &(segment){.expert = op->expert, .count = op->x.rows},
+                                          .segment_count = 1});
+}

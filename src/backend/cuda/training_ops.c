@@ -1,0 +1,82 @@
+/* Training's operations, as launches and library products. A frozen matrix multiplies in bfloat16, and one that is
+ * tiled is expanded to that first; every other product is in TF32. Sums and results are float32. */
+#include "backend/cuda/card.h"
+#include "base/size.h"
+
+static cuda_queue *queue_of(backend *be) { return &card_of(be)->queue; }
+
+static blas_operand operand_of(factor f) {
+    return (blas_operand){f.first.data, f.first.rows, f.first.width, f.first.stride, f.step, f.turned, false};
+}
+
+static blas_operand narrow_operand(const device_bf16 *data, size_t rows, size_t width, bool turned) {
+    return (blas_operand){data, rows, width, width, 0, turned, true};
+}
+
+/* Scratch holds the weights, and then the activations. */
+static size_t weight_room(size_t outputs, size_t cols) { return round_up(outputs * cols, 128); }
+
+static size_t project_bytes(size_t rows, size_t outputs, size_t cols) {
+    return (weight_room(outputs, cols) + rows * size_max(outputs, cols)) * sizeof(device_bf16);
+}
+
+static void project(backend *be, const project_op *op) {
+    card *c = card_of(be);
+    const device_matrix *w = op->w->packed;
+    const size_t outputs = op->y.width, cols = op->w->cols;
+    const sheet from = op->back ? op->y : op->x, to = op->back ? op->x : op->y;
+    device_bf16 *weights = op->scratch, *narrowed = weights + weight_room(outputs, cols);
+    if (w->layout == LAYOUT_PLAIN)
+        weights = (device_bf16 *)w->data + op->first_row * cols;
+    else
+        launch_expand(&c->queue, w, (int)op->expert, (int)op->first_row, (int)outputs, weights);
+    launch_narrow_sheet(&c->queue, from, narrowed);
+    blas_multiply_any(c, narrow_operand(narrowed, from.rows, from.width, false),
+                      narrow_operand(weights, outputs, cols, !op->back), operand_of((factor){.first = to}), 1, 1,
+                      op->back);
+    if (op->w->bias && !op->back) launch_add_bias(&c->queue, to, op->w->bias->data + op->first_row);
+}
+
+static void multiply(backend *be, const multiply_op *op) {
+    blas_multiply_any(card_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
+                      op->add);
+}
+
+static void clear(backend *be, float *values, size_t count) {
+    queue_note(queue_of(be), cudaMemsetAsync(values, 0, count * sizeof *values, queue_of(be)->stream));
+}
+
+static void look_up(backend *be, const matrix *table, const int32_t *ids, sheet out) {
+    launch_look_up(queue_of(be), table->packed, ids, out);
+}
+
+static void combine(backend *be, const combine_op *op) { launch_combine(queue_of(be), op); }
+static void dots(backend *be, const dots_op *op) { launch_dots(queue_of(be), op); }
+static void norm(backend *be, const norm_op *op) { launch_norm(queue_of(be), op); }
+static void gate(backend *be, const gate_op *op) { launch_gate(queue_of(be), op); }
+static void rotate(backend *be, const rotate_op *op) { launch_turn(queue_of(be), op); }
+static void softmax(backend *be, const softmax_op *op) { launch_softmax(queue_of(be), op); }
+static void drop(backend *be, const drop_op *op) { launch_drop(queue_of(be), op); }
+static void fold(backend *be, const fold_op *op) { launch_fold(queue_of(be), op); }
+
+static gesso_status check(backend *be, gesso_error *err) {
+    card_finish_loading(card_of(be));
+    return take_fault(card_of(be), err);
+}
+
+const training_ops card_training = {
+    .project_bytes = project_bytes,
+    .clear = clear,
+    .look_up = look_up,
+    .project = project,
+    .multiply = multiply,
+    .combine = combine,
+    .dots = dots,
+    .norm = norm,
+    .gate = gate,
+    .rotate = rotate,
+    .softmax = softmax,
+    .drop = drop,
+    .fold = fold,
+    .check = check,
+};

@@ -1,0 +1,191 @@
+/* gesso train: teach a model with a LoRA adapter. docs/training.md has the method. */
+#include "train/train.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "cli/command.h"
+#include "cli/interrupt.h"
+#include "cli/model.h"
+#include "cli/output.h"
+#include "cli/progress.h"
+#include "library/find.h"
+#include "train/options.h"
+
+typedef struct {
+    const char *data, *adapter_path;
+    bool json;
+} train_flags;
+
+static const flag rows[] = {
+    {"data", FLAG_TEXT, offsetof(train_flags, data), "DIR", "holds train.jsonl, and perhaps valid.jsonl"},
+    {"adapter-path", FLAG_TEXT, offsetof(train_flags, adapter_path), "DIR", "the folder to write; default: adapters"},
+    {"json", FLAG_SWITCH, offsetof(train_flags, json), NULL, "print one JSON object"},
+};
+static const flag_table table = FLAG_TABLE("Files", rows);
+
+/* These become the JSON that a job takes, so they have no place in a struct. */
+static const flag option_rows[] = {
+    {"method", FLAG_CHOICE, 0, "sft|dpo|orpo", "the loss; a diffusion model takes sft"},
+    {"iters", FLAG_COUNT, 0, "N", "optimiser steps; default: 100, or 200 for a diffusion model"},
+    {"learning-rate", FLAG_REAL, 0, "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5"},
+    {"batch-size", FLAG_COUNT, 0, "N", "rows that may share a pass; default: 1"},
+    {"grad-accumulation-steps", FLAG_COUNT, 0, "N", "batches in a step; default: 1"},
+    {"max-seq-length", FLAG_COUNT, 0, "N", "longer rows are shortened; default: 512"},
+    {"seed", FLAG_SEED, 0, "N", "default: 0"},
+    {"rank", FLAG_COUNT, 0, "N", "default: 8"},
+    {"scale", FLAG_REAL, 0, "S", "of the adapter's output; default: 1, or 8 for a diffusion model"},
+    {"rs-lora", FLAG_SWITCH, 0, NULL, "divide the scale by the square root of the rank"},
+    {"rank-scaling", FLAG_CHOICE, 0, "constant|by_bits", "by_bits sets a quantized module's rank by its bits"},
+    {"target-modules", FLAG_TEXTS, 0, "NAME,...", "default: the projections of attention and the MLP"},
+    {"num-layers", FLAG_LIMIT, 0, "N", "adapt only the last layers; default: -1, all"},
+    {"lora-dropout", FLAG_FRACTION, 0, "P", "on the adapter's input; default: 0"},
+    {"lora-plus-ratio", FLAG_REAL, 0, "R", "B's learning rate over A's; default: 1"},
+    {"weight-decay", FLAG_REAL, 0, "D", "default: 0.01"},
+    {"grad-clip-norm", FLAG_REAL, 0, "N", "default: 1; 0 is off"},
+    {"warm-start-adapter", FLAG_TEXT, 0, "DIR", "start from this adapter's weights"},
+    {"dpo-beta", FLAG_REAL, 0, "B", "default: 0.1"},
+    {"dpo-warmup-iters", FLAG_COUNT, 0, "N", "default: 0"},
+    {"dpo-lr-schedule", FLAG_CHOICE, 0, "cosine|constant", "after the warm-up"},
+    {"orpo-lambda", FLAG_REAL, 0, "L", "the weight of the odds ratio; default: 0.1"},
+    {"orpo-warmup-iters", FLAG_COUNT, 0, "N", "default: 0"},
+    {"orpo-lr-schedule", FLAG_CHOICE, 0, "cosine|constant", "after the warm-up"},
+    {"sft-scope", FLAG_CHOICE, 0, "full|response", "the tokens of ORPO's likelihood term"},
+    {"steps-per-report", FLAG_COUNT, 0, "N", "default: 10"},
+    {"steps-per-eval", FLAG_COUNT, 0, "N", "default: 50"},
+    {"val-max-examples", FLAG_COUNT, 0, "N", "default: 256"},
+    {"save-checkpoints", FLAG_SWITCH, 0, NULL, "keep the adapter as it is at each evaluation"},
+};
+static const flag_table option_table = FLAG_TABLE("Training", option_rows);
+
+static json_t *split_at_commas(const json_t *lists) {
+    json_t *names = json_array();
+    for (size_t i = 0; i < json_array_size(lists); i++)
+        for (const char *at = json_string_value(json_array_get(lists, i)); *(at += strspn(at, ", "));
+             at += strcspn(at, ", "))
+            if (json_array_append_new(names, json_stringn(at, strcspn(at, ", "))) != 0) {
+                json_decref(names);
+                return NULL;
+            }
+    return names;
+}
+
+/* NULL if memory runs out. */
+static json_t *options_from(const arguments *args) {
+    json_t *given = json_object(), *options = json_object(), *value;
+    bool whole = options && flags_as_given(args, &option_table, given);
+    const char *name;
+    json_object_foreach (given, name, value) {
+        char key[64];
+        snprintf(key, sizeof key, "%s", name);
+        for (char *dash = key; (dash = strchr(dash, '-'));) *dash = '_';
+        whole = whole && json_object_set_new(options, key,
+                                             json_is_array(value) ? split_at_commas(value) : json_incref(value)) == 0;
+    }
+    json_decref(given);
+    if (!whole) json_decref(options);
+    return whole ? options : NULL;
+}
+
+static train_flags read_flags(const arguments *args) {
+    train_flags o = {.adapter_path = "adapters"};
+    flags_apply(args, &table, &o);
+    return o;
+}
+
+static gesso_status check(const arguments *args, gesso_error *err) {
+    const train_flags o = read_flags(args);
+    if (!o.data) return error_set(err, GESSO_INVALID, "train needs --data DIR");
+    if (!*o.adapter_path) return error_set(err, GESSO_INVALID, "--adapter-path needs a folder's name");
+    json_t *options = options_from(args);
+    const gesso_status status =
+        options ? train_options_read(options, false, &(train_options){0}, err) : error_no_memory(err);
+    json_decref(options);
+    return status;
+}
+
+static void show_note(void *bar, const char *line) {
+    progress_erase(bar);
+    note("%s", line);
+}
+
+static double figure(const json_t *metric, const char *key) { return json_number_value(json_member(metric, key)); }
+
+static void show_metric(void *bar, const json_t *metric) {
+    const bool validation = strcmp(json_text(metric, "kind"), "val") == 0;
+    buffer line = {0};
+    buffer_printf(&line, "step %.0f: %sloss %.4f", figure(metric, "step"), validation ? "validation " : "",
+                  figure(metric, "loss"));
+    if (json_member(metric, "margin"))
+        buffer_printf(&line, ", accuracy %.2f, margin %.3f", figure(metric, "accuracy"), figure(metric, "margin"));
+    if (!validation) buffer_printf(&line, ", %.0f tokens/s", figure(metric, "tokens_per_sec"));
+    show_note(bar, buffer_text(&line));
+    buffer_free(&line);
+}
+
+/* Until the first step there is nothing to save, and Ctrl-C ends the program at once. */
+static void show_step(void *bar, size_t done, size_t total) {
+    if (!done) interrupts_catch();
+    progress_show(bar, (double)done, (double)total);
+}
+
+static bool stop(void *bar) {
+    (void)bar;
+    return interrupted();
+}
+
+static gesso_status report(const train_flags *o, train_result r, gesso_error *err) {
+    if (!r.steps) {
+        note("stopped before the first step was done, so no adapter was written");
+        return GESSO_OK;
+    }
+    note("saved the adapter in %s after %zu steps; use it with --adapter", o->adapter_path, r.steps);
+    if (!o->json) return GESSO_OK;
+    TRY(print_json(json_pack("{so sI sf so}", "adapter_path", text_json(o->adapter_path), "steps", (json_int_t)r.steps,
+                             "loss", r.loss, "val_loss", isnan(r.val_loss) ? json_null() : json_real(r.val_loss)),
+                   err));
+    return output_flush(err);
+}
+
+static gesso_status run(const arguments *args, gesso_error *err) {
+    const train_flags o = read_flags(args);
+    char folder[PATH_MAX], whole[PATH_MAX];
+    local_model found;
+    TRY(model_find(args->operands[0], HUB_MODEL, folder, err));
+    TRY(library_find(args->operands[0], HUB_MODEL, &found, err));
+    json_t *options = options_from(args);
+    if (!options) return error_no_memory(err);
+    progress_bar bar = {.what = "training", .unit = "steps"};
+    train_request request = {.model = GESSO_MODEL_OPTIONS(.path = folder),
+                             .model_name = *found.repo               ? found.repo
+                                           : realpath(folder, whole) ? whole
+                                                                     : folder,
+                             .data = o.data,
+                             .options = options,
+                             .folder = o.adapter_path,
+                             .context = &bar,
+                             .on_note = show_note,
+                             .on_metric = show_metric,
+                             .on_step = show_step,
+                             .stop = stop};
+    flags_apply(args, &loading_flags, &request.model);
+    train_result result;
+    gesso_status status = train_run(&request, &result, err);
+    json_decref(options);
+    progress_erase(&bar);
+    if (status == GESSO_OK) status = report(&o, result, err);
+    if (status == GESSO_OK) interrupts_deliver();
+    return status;
+}
+
+const command command_train = {
+    .name = "train",
+    .operands = "MODEL",
+    .summary = "fine-tune a LoRA adapter",
+    .least_operands = 1,
+    .most_operands = 1,
+    .tables = {&table, &option_table, &loading_flags},
+    .check = check,
+    .run = run,
+};

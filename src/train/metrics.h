@@ -1,0 +1,21 @@
+/* A run's metrics.jsonl. */
+#pragma once
+
+#include "base/file.h"
+#include "train/losses.h"
+#include "train/train.h"
+
+/* Starts as {0}. */
+typedef struct {
+    const train_request *request;
+    const train_options *options;
+    char path[PATH_MAX];
+    FILE *file;
+} metrics_log;
+
+/* Starts the file afresh. Close the log whether or not this succeeds. */
+gesso_status metrics_log_open(metrics_log *log, const train_request *r, const train_options *o, gesso_error *err);
+void metrics_log_close(metrics_log *log);
+/* Writes a line and tells the request of it. `more` has the members of its kind, and is released. */
+gesso_status metrics_log_add(metrics_log *log, const char *kind, size_t step, tally means, json_t *more,
+                             gesso_error *err);

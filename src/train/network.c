@@ -1,0 +1,292 @@
+#include "train/network.h"
+
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "engine/devices.h"
+#include "engine/placement.h"
+#include "train/attend.h"
+#include "train/head.h"
+#include "train/route.h"
+
+struct network {
+    model *m;
+    lora *adapter;
+    const gesso_model_options *where;
+    backend_limits limits;
+    graph g;
+    head head;
+
+    char *memory;
+    size_t bytes;
+    int32_t *tokens;
+    float *residuals;    /* [kept_residuals, rows, hidden] */
+    float *gradients;    /* [2, rows, hidden]: of a layer's output and of its input, in turns */
+    float *layer_inputs; /* [rows, limits.layer_inputs] */
+    float **lent;        /* for each layer whose keys others borrow: [keys, values, and their gradients] */
+};
+
+static size_t key_width(const layer *l) { return l->attention.kv_heads * l->attention.head_dim; }
+
+static bool lends_keys(const model *m, size_t number) {
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        if (l->attention.borrows_cache && l->cache_owner == number) return true;
+    return false;
+}
+
+/* ---- The edges of the graphs ---- */
+
+/* The part of a buffer that has room for several passes' rows, for the rows of this one. */
+static sheet part_of(const network *n, float *parts, size_t index, size_t width) {
+    return sheet_rows(sheet_of(parts, 0, width), index * n->limits.rows, n->g.work.rows);
+}
+
+/* What enters a layer. The frozen layers below the first trained one work in place. */
+static kept residual_at(const network *n, size_t number) {
+    const size_t first = n->adapter->first_layer, hidden = n->m->hidden;
+    return (kept){part_of(n, n->residuals, size_max(number, first) - first, hidden),
+                  number > first ? part_of(n, n->gradients, number % 2, hidden) : (sheet){0}};
+}
+
+static void build_layer(network *n, span_list work, size_t number, const adaptation *with) {
+    const layer *l = &n->m->layers[number];
+    graph_begin(&n->g, work);
+    layer_edges edges = {.in = residual_at(n, number),
+                         .out = residual_at(n, number + 1),
+                         .inputs = part_of(n, n->layer_inputs, 0, n->limits.layer_inputs)};
+    if (l->attention.borrows_cache || lends_keys(n->m, number)) {
+        float *lent = n->lent[l->attention.borrows_cache ? l->cache_owner : number];
+        edges.keys = (kept){part_of(n, lent, 0, key_width(l)), part_of(n, lent, 2, key_width(l))};
+        edges.values = (kept){part_of(n, lent, 1, key_width(l)), part_of(n, lent, 3, key_width(l))};
+    }
+    layer_graph(&n->g, n->m, l, with, &edges);
+}
+
+static void build_embedding(network *n, span_list work) {
+    graph_begin(&n->g, work);
+    embedding_graph(&n->g, n->m, n->tokens, residual_at(n, 0).value,
+                    part_of(n, n->layer_inputs, 0, n->limits.layer_inputs));
+}
+
+/* ---- Memory ---- */
+
+static size_t largest_graph(network *n) {
+    const span_list full = {.rows = n->limits.rows};
+    build_embedding(n, full);
+    size_t floats = n->g.floats;
+    for (size_t i = 0; i < n->m->layer_count; i++) {
+        build_layer(n, full, i, &(adaptation){.pairs = n->adapter, .dropout = 0.5f});
+        floats = size_max(floats, n->g.floats);
+    }
+    if (!n->m->canvas_length) return floats;
+    const sheet canvas = sheet_of(NULL, size_min(n->m->canvas_length, full.rows), n->m->hidden);
+    graph_begin(&n->g, full);
+    conditioning_graph(&n->g, n->m, canvas, canvas);
+    return size_max(floats, n->g.floats);
+}
+
+static size_t project_bytes(const network *n, const training_ops *ops) {
+    size_t bytes = 0;
+    for (size_t i = 0; ops->project_bytes && i < n->m->matrix_count; i++) {
+        const matrix *w = n->m->matrices[i];
+        const size_t outputs = w->uses & (USE_HEAD | USE_LOOKUP) ? VOCABULARY_SLICE : w->rows;
+        bytes = size_max(bytes, ops->project_bytes(n->limits.rows, outputs, w->cols));
+    }
+    return bytes;
+}
+
+static void *carve(network *n, size_t count, size_t each) {
+    void *part = n->memory ? n->memory + n->bytes : NULL;
+    n->bytes += round_up(count * each, 256);
+    return part;
+}
+
+/* Without memory, only adds up `bytes`. */
+static void lay_out(network *n, const backend *be) {
+    const model *m = n->m;
+    const size_t rows = n->limits.rows, graph_floats = largest_graph(n);
+    size_t scores = 0;
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        scores = size_max(scores, attend_floats(be, &l->attention, rows));
+    n->bytes = 0;
+#define CARVE(member, count) n->member = carve(n, count, sizeof *n->member)
+    CARVE(adapter->device, 2 * n->adapter->floats);
+    CARVE(g.values, graph_floats);
+    CARVE(g.gradients, graph_floats);
+    CARVE(g.scores, scores);
+    CARVE(tokens, rows);
+    CARVE(residuals, (n->adapter->layers + 1) * rows * m->hidden);
+    CARVE(gradients, 2 * rows * m->hidden);
+    CARVE(layer_inputs, rows * n->limits.layer_inputs);
+    for (size_t i = 0; i < m->layer_count; i++)
+        if (lends_keys(m, i)) CARVE(lent[i], 4 * rows * key_width(&m->layers[i]));
+    CARVE(head.states, rows * m->hidden);
+    CARVE(head.sums, rows * m->hidden);
+    CARVE(head.logits, rows * VOCABULARY_SLICE);
+    CARVE(head.targets, rows);
+    CARVE(head.gains, 2 * rows);
+    CARVE(head.known, rows);
+#undef CARVE
+    n->g.project_scratch = carve(n, project_bytes(n, be->ops->training), 1);
+}
+
+static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
+    network *n = context;
+    TRY(placement_check_kernels(n->m, &(placement){.be = be, .limits = n->limits}, err));
+    lay_out(n, be);
+    const size_t weights = model_weight_bytes(n->m, be, &n->limits);
+    const size_t work = n->bytes + be->ops->scratch_bytes(be, &n->limits);
+    const size_t available =
+        size_min(be->ops->free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
+    if (weights + work <= available) return GESSO_OK;
+    return error_set(
+        err, GESSO_NO_MEMORY,
+        "training needs %.3g GB on %s for the weights and %.3g GB for %zu tokens at a time, but %.3g GB is "
+        "to be had; lower max_seq_length or num_layers, or quantize the model",
+        (double)weights / 1e9, be->name, (double)work / 1e9, n->limits.rows, (double)available / 1e9);
+}
+
+static gesso_status load(network *n, gesso_error *err) {
+    n->lent = (float **)calloc(n->m->layer_count, sizeof *n->lent);
+    n->head.host_gains = calloc(n->limits.rows, 2 * sizeof(float));
+    n->head.known_on_host = calloc(n->limits.rows, sizeof(logit_summary));
+    if (!n->lent || !n->head.host_gains || !n->head.known_on_host) return error_no_memory(err);
+    TRY(placement_check_options(n->where, err));
+    TRY(device_choose(n->where, fits_on, n, &n->g.be, err));
+    backend *be = n->g.be;
+    n->g.ops = be->ops->training;
+    TRY(be->ops->reserve(be, &n->limits, err));
+    if (!(n->memory = be->ops->allocate(be, n->bytes)) ||
+        (n->limits.experts && !(n->g.routes = route_plan_new(be, &n->limits))))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room to train on %zu tokens at a time", be->name,
+                         n->limits.rows);
+    lay_out(n, be);
+    return model_load_weights(n->m, be, err);
+}
+
+gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, size_t rows, network **out,
+                          gesso_error *err) {
+    *out = NULL;
+    TRY(layers_check(m, err));
+    network *n = calloc(1, sizeof *n);
+    if (!n) return error_no_memory(err);
+    n->head.m = n->m = m;
+    n->adapter = adapter;
+    n->where = where;
+    n->limits = model_limits(m, rows, 1, rows);
+    const gesso_status status = load(n, err);
+    if (status == GESSO_OK)
+        *out = n;
+    else
+        network_close(n);
+    return status;
+}
+
+void network_close(network *n) {
+    if (!n) return;
+    backend *be = n->g.be;
+    if (be) {
+        model_unload_weights(n->m);
+        route_plan_free(be, n->g.routes);
+        be->ops->release(be, n->memory);
+        be->ops->close(be);
+    }
+    n->adapter->device = NULL;
+    free((void *)n->lent);
+    free(n->head.host_gains);
+    free(n->head.known_on_host);
+    free(n);
+}
+
+backend *network_backend(const network *n) { return n->g.be; }
+
+/* ---- Passes ---- */
+
+static gesso_status outcome(network *n, gesso_error *err) {
+    const first_error *fault = &n->g.fault;
+    if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
+    return n->g.ops->check ? n->g.ops->check(n->g.be, err) : GESSO_OK;
+}
+
+gesso_status network_begin_step(network *n, gesso_error *err) {
+    const lora *l = n->adapter;
+    graph_upload(&n->g, l->device, l->values, l->floats * sizeof(float));
+    n->g.ops->clear(n->g.be, l->device + l->floats, l->floats);
+    return outcome(n, err);
+}
+
+gesso_status network_end_step(network *n, gesso_error *err) {
+    const lora *l = n->adapter;
+    graph_download(&n->g, l->gradients, l->device + l->floats, l->floats * sizeof(float));
+    return outcome(n, err);
+}
+
+/* The outputs' rows of the last residual -> the head's states; or `back`, the head's sums -> that residual's gradient
+ */
+static void final_norm(network *n, span_list work, bool back) {
+    const kept last = residual_at(n, n->m->layer_count);
+    const sheet states = sheet_of(back ? n->head.sums : n->head.states, 0, n->m->hidden);
+    n->head.rows = 0;
+    for (const span *s = work.spans; s < work.spans + work.count; n->head.rows += s++->outputs) {
+        if (!s->outputs) continue;
+        const size_t first = span_output_row(s, 0);
+        n->g.ops->norm(n->g.be, &(norm_op){.x = sheet_rows(last.value, first, s->outputs),
+                                           .y = sheet_rows(states, n->head.rows, s->outputs),
+                                           .gradient = back ? sheet_rows(last.gradient, first, s->outputs) : (sheet){0},
+                                           .length = n->m->hidden,
+                                           .weights = n->m->final_norm,
+                                           .epsilon = n->m->epsilon});
+    }
+}
+
+/* The tokens -> the head's states. The signals, if any are `ready`, are the head's sums. */
+static void run_layers(network *n, const training_pass *p, const adaptation *with, bool ready) {
+    build_embedding(n, p->work);
+    graph_forward(&n->g);
+    for (size_t i = 0, output = 0; i < p->work.count; output += p->work.spans[i++].outputs) {
+        const span *s = &p->work.spans[i];
+        if (s->mode != SPAN_CANVAS) continue;
+        const size_t signal_rows = ready && p->conditioned[i] ? s->rows : 0;
+        graph_begin(&n->g, p->work);
+        conditioning_graph(&n->g, n->m, sheet_rows(sheet_of(n->head.sums, 0, n->m->hidden), output, signal_rows),
+                           sheet_rows(residual_at(n, 0).value, s->first_row, s->rows));
+        graph_forward(&n->g);
+    }
+    for (size_t i = 0; i < n->m->layer_count; i++) {
+        build_layer(n, p->work, i, with);
+        graph_forward(&n->g);
+    }
+    final_norm(n, p->work, false);
+}
+
+gesso_status network_forward(network *n, const training_pass *p, float *logprobs, gesso_error *err) {
+    graph_upload(&n->g, n->tokens, p->tokens, p->work.rows * sizeof *p->tokens);
+    bool conditions = false;
+    for (size_t i = 0; i < p->work.count; i++) conditions |= p->conditioned[i];
+    if (conditions) {
+        run_layers(n, p, &(adaptation){.pairs = p->with.pairs}, false);
+        head_mix(&n->head, &n->g);
+    }
+    run_layers(n, p, &p->with, conditions);
+    head_score(&n->head, &n->g, p->targets, p->for_gradient, logprobs);
+    return outcome(n, err);
+}
+
+static void clear(network *n, sheet s) {
+    if (s.data) n->g.ops->clear(n->g.be, s.data, s.rows * s.width);
+}
+
+gesso_status network_backward(network *n, const training_pass *p, const float *slopes, gesso_error *err) {
+    const model *m = n->m;
+    head_differentiate(&n->head, &n->g, slopes);
+    clear(n, residual_at(n, m->layer_count).gradient);
+    final_norm(n, p->work, true);
+    for (size_t i = 0; i < m->layer_count; i++)
+        for (size_t part = 2; part < 4; part++) clear(n, part_of(n, n->lent[i], part, key_width(&m->layers[i])));
+    for (size_t i = m->layer_count; i-- > n->adapter->first_layer;) {
+        clear(n, residual_at(n, i).gradient);
+        build_layer(n, p->work, i, &p->with);
+        graph_backward(&n->g);
+    }
+    return outcome(n, err);
+}

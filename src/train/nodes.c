@@ -1,0 +1,210 @@
+#include "train/nodes.h"
+
+enum { FIRST = 1, SECOND = 2, THIRD = 4 }; /* of a node's inputs */
+
+static node *like(graph *g, const node_kind *kind, node *x, node *other) {
+    return graph_add(g, kind, x->value.rows, x->value.width, INPUTS(x, other));
+}
+
+static sheet gradient_if_learning(const node *n) { return n->learns ? n->gradient : (sheet){0}; }
+
+node *node_columns(graph *g, node *x, size_t first, size_t count) {
+    static const node_kind kind = {0};
+    return graph_add_alias(g, &kind, first, count, INPUTS(x));
+}
+
+static void look_up(graph *g, node *n) { g->ops->look_up(g->be, n->rows.table, n->rows.ids, n->value); }
+
+node *node_look_up(graph *g, const matrix *table, const int32_t *ids) {
+    static const node_kind kind = {look_up, NULL, 0};
+    node *n = graph_add(g, &kind, g->work.rows, table->cols, INPUTS(NULL));
+    n->rows.table = table;
+    n->rows.ids = ids;
+    return n;
+}
+
+/* ---- Sums ---- */
+
+static void move_scaled(graph *g, const float scalar[2], sheet from, sheet to, bool add) {
+    if (scalar[SPAN_CAUSAL] == scalar[SPAN_CANVAS]) {
+        g->ops->combine(g->be, &(combine_op){.x = from, .out = to, .scale = scalar[0], .add = add});
+        return;
+    }
+    for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
+        g->ops->combine(g->be, &(combine_op){.x = sheet_rows(from, s->first_row, s->rows),
+                                             .out = sheet_rows(to, s->first_row, s->rows),
+                                             .scale = scalar[s->mode],
+                                             .add = add});
+}
+
+static void sum(graph *g, node *n) {
+    for (size_t i = 0; i < 2 && n->in[i]; i++) move_scaled(g, n->scalar, n->in[i]->value, n->value, i > 0);
+}
+
+static void sum_back(graph *g, node *n) {
+    for (size_t i = 0; i < 2 && n->in[i]; i++)
+        if (n->in[i]->learns) move_scaled(g, n->scalar, n->gradient, n->in[i]->gradient, true);
+}
+
+node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]) {
+    static const node_kind kind = {sum, sum_back, 0};
+    if (!b && scalar[0] == 1 && scalar[1] == 1) return a;
+    node *n = like(g, &kind, a, b);
+    n->scalar[0] = scalar[0];
+    n->scalar[1] = scalar[1];
+    return n;
+}
+
+node *node_sum(graph *g, node *a, node *b) { return a ? node_scaled_sum(g, a, b, (float[]){1, 1}) : b; }
+
+/* ---- Rows ---- */
+
+static void norm(graph *g, node *n) {
+    norm_op op = n->norm;
+    op.x = n->in[0]->value;
+    op.y = n->value;
+    g->ops->norm(g->be, &op);
+}
+
+static void norm_back(graph *g, node *n) {
+    norm_op op = n->norm;
+    op.x = n->in[0]->value;
+    op.y = n->gradient;
+    op.gradient = n->in[0]->gradient;
+    g->ops->norm(g->be, &op);
+}
+
+node *node_norm(graph *g, node *x, size_t length, const vector *weights, float epsilon) {
+    static const node_kind kind = {norm, norm_back, FIRST};
+    node *n = like(g, &kind, x, NULL);
+    n->norm = (norm_op){.length = length, .weights = weights, .epsilon = epsilon};
+    return n;
+}
+
+static void gate(graph *g, node *n) {
+    g->ops->gate(g->be, &(gate_op){.gate = n->gate, .x = n->in[0]->value, .u = n->in[1]->value, .y = n->value});
+}
+
+static void gate_back(graph *g, node *n) {
+    g->ops->gate(g->be, &(gate_op){.gate = n->gate,
+                                   .x = n->in[0]->value,
+                                   .u = n->in[1]->value,
+                                   .y = n->gradient,
+                                   .back = true,
+                                   .x_gradient = gradient_if_learning(n->in[0]),
+                                   .u_gradient = gradient_if_learning(n->in[1])});
+}
+
+node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
+    static const node_kind kind = {gate, gate_back, FIRST | SECOND};
+    node *n = like(g, &kind, x, u);
+    n->gate = kind_of_gate;
+    return n;
+}
+
+static void turn(graph *g, const attention_shape *shape, sheet x, sheet y, bool back) {
+    for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
+        g->ops->rotate(g->be, &(rotate_op){.x = sheet_rows(x, s->first_row, s->rows),
+                                           .y = sheet_rows(y, s->first_row, s->rows),
+                                           .head_dim = shape->head_dim,
+                                           .position = s->position,
+                                           .frequencies = shape->frequencies,
+                                           .back = back});
+}
+
+static void rotate(graph *g, node *n) { turn(g, n->attention, n->in[0]->value, n->value, false); }
+static void rotate_back(graph *g, node *n) { turn(g, n->attention, n->in[0]->gradient, n->gradient, true); }
+
+node *node_rotate(graph *g, node *x, const attention_shape *shape) {
+    static const node_kind kind = {rotate, rotate_back, 0};
+    node *n = like(g, &kind, x, NULL);
+    n->attention = shape;
+    return n;
+}
+
+/* ---- Products ---- */
+
+static void project(graph *g, node *n) {
+    g->ops->project(g->be,
+                    &(project_op){.w = n->w, .x = n->in[0]->value, .y = n->value, .scratch = g->project_scratch});
+}
+
+static void project_back(graph *g, node *n) {
+    g->ops->project(
+        g->be, &(project_op){
+                   .w = n->w, .x = n->in[0]->gradient, .y = n->gradient, .back = true, .scratch = g->project_scratch});
+}
+
+node *node_project(graph *g, node *x, const matrix *w) {
+    static const node_kind kind = {project, project_back, 0};
+    node *n = graph_add(g, &kind, x->value.rows, w->rows, INPUTS(x));
+    n->w = w;
+    return n;
+}
+
+/* ---- Adapters ---- */
+
+static void mask(graph *g, const node *n, sheet x, sheet y) {
+    g->ops->drop(g->be, &(drop_op){x, y, n->drop.rate, n->drop.seed});
+}
+
+static void drop(graph *g, node *n) {
+    g->ops->clear(g->be, n->value.data, n->value.rows * n->value.width);
+    mask(g, n, n->in[0]->value, n->value);
+}
+
+static void drop_back(graph *g, node *n) { mask(g, n, n->gradient, n->in[0]->gradient); }
+
+node *node_drop(graph *g, node *x, float rate, uint32_t seed) {
+    static const node_kind kind = {drop, drop_back, 0};
+    if (!rate) return x;
+    node *n = like(g, &kind, x, NULL);
+    n->drop = (drop_op){.rate = rate, .seed = seed};
+    return n;
+}
+
+static factor plain(sheet s) { return (factor){.first = s}; }
+static factor turned(sheet s) { return (factor){.first = s, .turned = true}; }
+
+static void add_product(graph *g, sheet sum_of, factor a, factor b, float scale) {
+    g->ops->multiply(g->be, &(multiply_op){a, b, plain(sum_of), .count = 1, .scale = scale, .add = true});
+}
+
+static void down(graph *g, node *n) {
+    g->ops->multiply(g->be, &(multiply_op){plain(n->in[0]->value), turned(n->in[1]->value), plain(n->value), .count = 1,
+                                           .scale = 1});
+}
+
+static void down_back(graph *g, node *n) {
+    const node *x = n->in[0], *a = n->in[1];
+    add_product(g, a->gradient, turned(n->gradient), plain(x->value), 1);
+    if (x->learns) add_product(g, x->gradient, plain(n->gradient), plain(a->value), 1);
+}
+
+node *node_down(graph *g, node *x, node *a) {
+    static const node_kind kind = {down, down_back, FIRST};
+    return graph_add(g, &kind, x->value.rows, a->value.rows, INPUTS(x, a));
+}
+
+static sheet adapted_columns(const node *n, sheet of) {
+    return sheet_columns(of, n->term.first_column, n->in[2]->value.width);
+}
+
+static void up(graph *g, node *n) {
+    add_product(g, adapted_columns(n, n->value), plain(n->in[1]->value), plain(n->in[2]->value), n->term.scale);
+}
+
+static void up_back(graph *g, node *n) {
+    const node *ranks = n->in[1], *b = n->in[2];
+    const sheet dy = adapted_columns(n, n->gradient);
+    add_product(g, b->gradient, turned(ranks->value), plain(dy), n->term.scale);
+    add_product(g, ranks->gradient, plain(dy), turned(b->value), n->term.scale);
+}
+
+node *node_up(graph *g, node *y, size_t first_column, node *ranks, node *b, float scale) {
+    static const node_kind kind = {up, up_back, SECOND | THIRD};
+    node *n = graph_add_alias(g, &kind, 0, y->value.width, INPUTS(y, ranks, b));
+    n->term.first_column = first_column;
+    n->term.scale = scale;
+    return n;
+}

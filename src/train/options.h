@@ -1,0 +1,36 @@
+/* The options of a training run. The command and the job both give them as JSON; docs/training.md lists them. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/json.h"
+
+typedef enum { METHOD_SFT, METHOD_DPO, METHOD_ORPO } train_method;
+
+extern const char *const train_method_names[3];
+
+typedef struct {
+    train_method method;
+    float dpo_beta, orpo_lambda;
+    bool orpo_scores_prompt;
+
+    size_t rank;
+    float scale;
+    bool rs_lora, rank_by_bits;
+    const json_t *target_modules; /* strings; NULL: the usual seven */
+    size_t layers;                /* the last so many; 0: all */
+    float dropout;
+    const char *warm_start; /* an adapter's folder, or NULL */
+
+    size_t iters, batch_size, accumulation, max_length;
+    uint64_t seed;
+    float learning_rate, weight_decay, clip_norm, b_rate_ratio;
+    bool cosine;
+    size_t warmup;
+
+    size_t steps_per_report, steps_per_eval, val_max_examples;
+    bool save_checkpoints;
+} train_options;
+
+/* Refuses a member that is no option. The result borrows from `given`. */
+gesso_status train_options_read(const json_t *given, bool diffusion, train_options *out, gesso_error *err);

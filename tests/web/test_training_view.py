@@ -1,0 +1,51 @@
+"""Teaching a model from the page: a dataset, the job with its chart, and the adapter in a chat."""
+
+import re
+
+import pytest
+from playwright.sync_api import expect
+
+from support.hub import REPO, contents
+from support.page import last_reply, press, say
+from support.serving import MODELS, eventually
+from support.training import ANSWER, QUESTION, SMOLLM2
+
+
+def test_a_model_is_taught_from_the_page(open_page, gesso, hub):
+    hub.files = contents(MODELS / "tiny-diffusion")
+    folder = gesso.run("get", REPO, "--json").json["path"]
+    teach_from_the_page(*open_page(folder, at="#/jobs"), REPO, {"Steps": 40, "Learning rate": 0.001})
+
+
+@pytest.mark.slow
+def test_smollm2_is_taught_from_the_page(open_page, gesso, online_gesso, hub_model):
+    folder = hub_model(SMOLLM2)
+    gesso.env["HF_HUB_CACHE"] = online_gesso.env["HF_HUB_CACHE"]
+    teach_from_the_page(*open_page(folder, at="#/jobs"), SMOLLM2, {"Steps": 20, "Learning rate": 0.002})
+
+
+def teach_from_the_page(page, server, model, options):
+    page.get_by_label("Template").select_option("sft_qa_pairs")
+    page.locator("form", has_text="Build the dataset").locator("textarea").fill(f"Q: {QUESTION}\nA: {ANSWER}\n\n" * 2)
+    press(page, "Build the dataset")
+    expect(page.get_by_text("Saved in")).to_be_visible()
+    page.get_by_role("link", name="All jobs").click()
+    page.get_by_label("Base model").select_option(model)
+    page.get_by_label("Data folder").dispatch_event("change")
+    expect(page.get_by_text("1 messages rows to train on, and 1 to validate with")).to_be_visible()
+    for label, value in options.items():
+        page.get_by_label(label, exact=True).fill(str(value))
+    press(page, "Train")
+    expect(page.get_by_text("choose this adapter")).to_be_visible()
+    expect(page.locator(".chart figcaption").first).to_have_text(re.compile(r"^losstrain \d.*val \d"))
+
+    (adapter,) = server.get("/v1/adapters/available").json["adapters"]
+    for choice, reply in [(adapter["id"], ANSWER), ("none", "Paris")]:
+        page.goto(server.url)
+        press(page, "Chat settings")
+        page.get_by_label("Temperature").fill("0")
+        page.get_by_label("Adapter").select_option(choice)
+        eventually(lambda: server.get("/v1/adapters").json["adapters"])
+        press(page, "Done")
+        say(page, QUESTION)
+        expect(last_reply(page)).to_contain_text(reply)

@@ -1,0 +1,127 @@
+// The forms that start jobs.
+import { call } from "../lib/api.js";
+import { empty, field, fill, form, h, select, submit } from "../lib/dom.js";
+
+/**
+ * @typedef {{id: string, label: string, description: string,
+ *   fields: {name: string, type: string, label: string, required: boolean, default: string | number | null}[]}} Template
+ */
+
+/** @param {string} kind @param {object} body */
+async function start(kind, body) {
+  location.hash = `#/jobs/${(await call(`/api/${kind}/submit`, { body })).job_id}`;
+}
+
+/** A choice among the downloaded models that gesso runs. */
+async function modelChoice() {
+  /** @type {{models: {repo_id: string, supported: boolean}[]}} */
+  const { models } = await call("/library");
+  return select(models.filter(({ supported }) => supported).map(({ repo_id }) => [repo_id, repo_id]));
+}
+
+const noModels = () => empty("First ", h("a", { href: "#/models" }, "download a model"), ".");
+
+export async function quantizeForm() {
+  const model = await modelChoice();
+  if (!model.length) return noModels();
+  const bits = select([2, 3, 4, 5, 6, 8].map((n) => [`${n}`, `${n} bits`]), "4");
+  const group = select([32, 64, 128].map((n) => [`${n}`, `${n} weights`]), "64");
+  return form(
+    "stack",
+    () => start("quantize", { model_id: model.value, bits: Number(bits.value), group_size: Number(group.value) }),
+    field("Model", model),
+    h("div", { class: "columns" }, field("Width", bits), field("Group", group)),
+    h("div", { class: "row end" }, submit("Quantize")),
+  );
+}
+
+/** @param {Template} template */
+function templateForm({ id, description, fields }) {
+  const controls = fields.map(({ type, required, default: value }) =>
+    type === "textarea" ? h("textarea", { rows: 5, required }, value) : h("input", { type, required, value })
+  );
+  const inputs = () =>
+    fields.flatMap(({ name, type }, i) =>
+      controls[i].value ? [[name, (type === "number" ? Number : String)(controls[i].value)]] : []
+    );
+  return form(
+    "stack",
+    () => start("dataset", { template_id: id, inputs: Object.fromEntries(inputs()) }),
+    h("p", { class: "muted" }, description),
+    fields.map(({ label }, i) => field(label, controls[i])),
+    h("div", { class: "row end" }, submit("Build the dataset")),
+  );
+}
+
+export async function datasetForm() {
+  /** @type {{templates: Template[]}} */
+  const { templates } = await call("/api/dataset/templates");
+  const forms = templates.map(templateForm), chosen = h("div", {}, forms[0]);
+  const choice = select(templates.map(({ id, label }) => [id, label]));
+  choice.onchange = () => fill(chosen, forms[choice.selectedIndex]);
+  return h("div", { class: "stack" }, field("Template", choice), chosen);
+}
+
+/** An option that is left empty takes the default for its model and method.
+ * @type {{name: string, label: string, step?: 1}[]} */
+const trainingOptions = [
+  { name: "iters", label: "Steps", step: 1 },
+  { name: "learning_rate", label: "Learning rate" },
+  { name: "batch_size", label: "Batch size", step: 1 },
+  { name: "max_seq_length", label: "Longest row", step: 1 },
+  { name: "rank", label: "Rank", step: 1 },
+  { name: "scale", label: "Scale" },
+  { name: "num_layers", label: "Last layers", step: 1 },
+];
+
+/** A field for a folder of data, which offers those that jobs have built and says what the chosen one holds. */
+async function dataChoice() {
+  /** @type {{jobs: {status: string, output_path: string}[]}} */
+  const { jobs } = await call("/api/jobs?kind=dataset");
+  const built = jobs.filter(({ status }) => status === "done").map(({ output_path }) => output_path);
+  const path = h("input", {
+    required: true,
+    list: "built-datasets",
+    value: built[0],
+    placeholder: "holds train.jsonl",
+  });
+  const summary = h("small", { class: "muted", role: "status" });
+  path.onchange = async () => {
+    const asked = path.value;
+    const text = asked && await call("/api/finetune/inspect-dataset", { body: { path: asked } }).then(
+      ({ n_train, n_valid, format }) => `${n_train} ${format} rows to train on, and ${n_valid} to validate with`,
+      (error) => error.message,
+    );
+    if (asked === path.value) summary.textContent = text;
+  };
+  const offers = h("datalist", { id: "built-datasets" }, built.map((value) => h("option", { value })));
+  return { path, parts: [field("Data folder", path), offers, summary] };
+}
+
+export async function finetuneForm() {
+  const [model, data] = await Promise.all([modelChoice(), dataChoice()]);
+  if (!model.length) return noModels();
+  const method = select([["sft", "SFT: imitate the replies"], ["dpo", "DPO: preferences"], [
+    "orpo",
+    "ORPO: preferences",
+  ]]);
+  const controls = trainingOptions.map(({ step }) =>
+    h("input", { type: "number", placeholder: "default", min: step ?? 0, step: step ?? "any" })
+  );
+  const options = () =>
+    trainingOptions.flatMap(({ name }, i) => controls[i].value ? [[name, Number(controls[i].value)]] : []);
+  return form(
+    "stack",
+    () =>
+      start("finetune", {
+        model_dir: model.value,
+        data_dir: data.path.value,
+        method: method.value,
+        ...Object.fromEntries(options()),
+      }),
+    h("div", { class: "columns" }, field("Base model", model), field("Method", method)),
+    data.parts,
+    h("div", { class: "columns" }, trainingOptions.map(({ label }, i) => field(label, controls[i]))),
+    h("div", { class: "row end" }, submit("Train")),
+  );
+}
