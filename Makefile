@@ -2,10 +2,13 @@
 #
 #   make                  build build/gesso
 #   make run              build it and answer PROMPT with MODEL
+#   make install          into PREFIX; `make uninstall` takes it out again
+#   make package          Debian packages and a tarball, in build/packages
 #   make test             the tests that need no GPU, no Hub and no torch
 #   make test-reference   the comparisons with torch and transformers
 #   make test-slow        the checks that take minutes
 #   make soak             2,000 requests from 64 clients to the server, plainly and under ThreadSanitizer
+#   make fuzz             each parser under libFuzzer, for FUZZ_SECONDS
 #   make lint             formatting, static analysis and the order of includes
 #   make format           rewrite the sources as `make lint` wants them
 #   make clean
@@ -13,6 +16,8 @@
 BUILD ?= build
 MODEL ?= Qwen/Qwen3-0.6B
 PROMPT ?= Tell me a story.
+PREFIX ?= /usr/local
+FUZZ_SECONDS ?= 600
 # Such as -DGESSO_CUDA=OFF.
 CMAKE_FLAGS ?=
 # Such as -k tokenizer.
@@ -34,7 +39,7 @@ cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
 cmake --build $(BUILD)
 endef
 
-.PHONY: all run tests test test-reference test-slow soak lint format clean
+.PHONY: all run install uninstall package tests test test-reference test-slow soak fuzz lint format clean
 .NOTPARALLEL:
 
 all:
@@ -43,6 +48,20 @@ all:
 
 run: all
 	@scripts/run-starter.sh $(BUILD)/gesso "$(MODEL)" "$$PROMPT"
+
+refresh_libraries = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || /sbin/ldconfig
+
+install: all
+	cmake --install $(BUILD) --prefix "$(PREFIX)"
+	@$(refresh_libraries)
+
+uninstall:
+	@scripts/uninstall.sh "$(DESTDIR)$(PREFIX)"
+	@$(refresh_libraries)
+
+package: all
+	@scripts/install-packages.sh package
+	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/packages
 
 tests:
 	@scripts/install-packages.sh build test
@@ -65,6 +84,13 @@ soak: all $(call python_packages,test)
 	    GESSO_SOAK_REQUESTS=2000 GESSO_BUILD=$$build $(call python,test) -m pytest -s $(PYTEST_FLAGS) \
 	        tests/server/test_soak.py || exit; \
 	done
+
+fuzz:
+	@scripts/install-packages.sh build test fuzz
+	CC=clang cmake -B $(BUILD)-fuzz --log-level=WARNING -DGESSO_FUZZ=ON -DGESSO_SANITIZE=address,undefined \
+	    -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O1
+	cmake --build $(BUILD)-fuzz --target fuzzers
+	scripts/fuzz.sh $(BUILD)-fuzz $(FUZZ_SECONDS)
 
 lint: tests $(call python_packages,test)
 	@scripts/install-packages.sh lint

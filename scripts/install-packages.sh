@@ -31,15 +31,21 @@ build   debian   DOMPurify     node-dompurify
 cuda    program  g++           g++
 test    library  cmocka        libcmocka-dev
 test    program  chromium      chromium
+test    program  haproxy       haproxy
 test    program  git           git
 test    program  openssl       openssl
 test    program  tmux          tmux
+package program  dpkg-shlibdeps dpkg-dev
+package program  file          file
+fuzz    program  clang         clang
+fuzz    debian   libFuzzer     libclang-rt-dev
 python  module   ensurepip     python3-venv
 lint    program  clang-format  clang-format
 lint    program  clang-tidy    clang-tidy
 lint    program  git           git
 '
 
+PATH=$PATH:/usr/sbin
 have_program() { command -v "$1" >/dev/null 2>&1; }
 
 # Usage: have KIND NAME PACKAGE

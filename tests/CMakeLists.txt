@@ -22,3 +22,26 @@ foreach(source ${tool_sources})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
 endforeach()
+
+# Each tests/fuzz/fuzz_<name>.c is a target for libFuzzer, or without that a property test on its seeds.
+add_library(fuzz_support OBJECT fuzz/mutate.c fuzz/scratch.c $<$<NOT:$<BOOL:${GESSO_FUZZ}>>:fuzz/replay.c>)
+target_include_directories(fuzz_support PUBLIC .)
+target_link_libraries(fuzz_support PUBLIC gesso_library)
+target_link_options(fuzz_support INTERFACE $<$<BOOL:${GESSO_FUZZ}>:-fsanitize=fuzzer>)
+add_custom_target(fuzzers)
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/fuzz_*.c)
+foreach(source ${fuzz_sources})
+  string(REGEX REPLACE ".*/fuzz_(.*)\\.c" "\\1" name ${source})
+  add_executable(fuzz_${name} ${source})
+  target_link_libraries(fuzz_${name} PRIVATE fuzz_support)
+  add_dependencies(fuzzers fuzz_${name})
+  string(REGEX MATCH "config|request" runs_a_model ${name})
+  add_test(NAME fuzz_${name} COMMAND fuzz_${name} tests/fuzz/seeds/${name} $<IF:$<BOOL:${runs_a_model}>,100,2000>
+           WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
+endforeach()
+
+# Each tests/faults/<name>.c is a library that makes something fail on request.
+foreach(name failing_card failing_malloc)
+  add_library(${name} MODULE faults/${name}.c)
+endforeach()
+target_link_libraries(failing_card PRIVATE gesso_library)

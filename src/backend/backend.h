@@ -297,6 +297,8 @@ typedef void backend_program(backend *be, const batch *work, void *context);
 typedef struct {
     void (*close)(backend *be);
     device_facts (*describe)(const backend *be);
+    /* After a failure: GESSO_DEVICE if nothing can run on the device again in this process. NULL if that cannot be. */
+    gesso_status (*check_alive)(backend *be, gesso_error *err);
     /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs. */
     gesso_status (*open_sibling)(const backend *be, backend **out, gesso_error *err);
 

@@ -1,6 +1,7 @@
 #include "base/json.h"
 
 #include <ctype.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "base/file.h"
@@ -30,6 +31,30 @@ static void widen_big_integers(const char *text, size_t length, buffer *out) {
     }
 }
 
+/* jansson's reader drops the characters that it has no memory for, and may then run past the end of a string. So its
+ * allocator is watched, and once that has failed in a parse it goes on failing. The program's own use sees no change.
+ */
+static json_malloc_t plain_malloc;
+static _Thread_local enum { NOT_PARSING, PARSING, STARVED } parse_state;
+
+static void *watched_malloc(size_t bytes) {
+    void *memory = parse_state == STARVED ? NULL : plain_malloc(bytes);
+    if (!memory && parse_state == PARSING) parse_state = STARVED;
+    return memory;
+}
+
+static void watch_allocations(void) {
+    json_free_t plain_free;
+    json_get_alloc_funcs(&plain_malloc, &plain_free);
+    json_set_alloc_funcs(watched_malloc, plain_free);
+}
+
+void json_prepare(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, watch_allocations);
+    json_object_seed(0);
+}
+
 gesso_status json_parse(const char *text, size_t length, const char *name, json_t **out, gesso_error *err) {
     return json_parse_at(text, length, name, 1, out, err);
 }
@@ -37,12 +62,22 @@ gesso_status json_parse(const char *text, size_t length, const char *name, json_
 gesso_status json_parse_at(const char *text, size_t length, const char *name, size_t first_line, json_t **out,
                            gesso_error *err) {
     json_error_t problem;
+    json_prepare();
+    parse_state = PARSING;
     *out = json_loadb(length ? text : "", length, PARSE_FLAGS, &problem);
     if (!*out && json_error_code(&problem) == json_error_numeric_overflow) {
         buffer widened = {0};
         widen_big_integers(text, length, &widened);
+        if (widened.failed) parse_state = STARVED;
         if (!widened.failed) *out = json_loadb(widened.data, widened.length, PARSE_FLAGS, &problem);
         buffer_free(&widened);
+    }
+    const bool starved = parse_state == STARVED;
+    parse_state = NOT_PARSING;
+    if (starved) {
+        json_decref(*out);
+        *out = NULL;
+        return error_no_memory(err);
     }
     if (*out) return GESSO_OK;
     const size_t line = first_line + (problem.line > 1 ? (size_t)problem.line - 1 : 0);
@@ -94,6 +129,12 @@ static int append_piece(const char *piece, size_t length, void *out) {
 void append_json(buffer *out, json_t *value) {
     out->failed |= !value || json_dump_callback(value, append_piece, out, JSON_COMPACT | JSON_ENCODE_ANY) != 0;
     json_decref(value);
+}
+
+char *json_to_text(const json_t *value, size_t flags) {
+    buffer text = {0};
+    if (json_dump_callback(value, append_piece, &text, flags) != 0 || text.failed) buffer_free(&text);
+    return text.data;
 }
 
 json_t *float_json(float value) {

@@ -6,6 +6,9 @@
 #include "base/buffer.h"
 #include "base/error.h"
 
+/* Sets jansson up for the process. Call it before starting threads that use JSON; parsing does too. */
+void json_prepare(void);
+
 /* Parses any JSON value; errors read "<name>:<line>: ...". Strings may hold NUL, and an integer beyond 64 bits, which
  * many tokenizer configs have, becomes a real. */
 gesso_status json_parse(const char *text, size_t length, const char *name, json_t **out, gesso_error *err);
@@ -31,3 +34,5 @@ json_t *text_json(const char *text);
 json_t *float_json(float value);
 /* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
 void append_json(buffer *out, json_t *value);
+/* As json_dumps, which may leave a key out when memory runs short. The caller frees the result; NULL on failure. */
+char *json_to_text(const json_t *value, size_t flags);

@@ -213,7 +213,7 @@ static char *header_text(const named_tensor *tensors, size_t count) {
         whole = json_object_set_new(header, t->name, entry) == 0 && whole;
         offset = end;
     }
-    char *text = whole ? json_dumps(header, JSON_COMPACT) : NULL;
+    char *text = whole ? json_to_text(header, JSON_COMPACT) : NULL;
     json_decref(header);
     return text;
 }

@@ -1,4 +1,4 @@
-/* A verb of the command. Each is one file that defines one of these, and one row in main.c. */
+/* A verb of the command. Each is one file that defines one of these, and one row in commands.c. */
 #pragma once
 
 #include "cli/flags.h"
@@ -20,6 +20,23 @@ typedef struct {
     /* Its failure is printed for it, with exit status 1. */
     gesso_status (*run)(const arguments *args, gesso_error *err);
 } command;
+
+/* The verbs, in the help's order; NULL follows the last. */
+extern const command *const commands[];
+
+#define ABOUT_ARGUMENTS                                                                                                \
+    "MODEL is a folder, a Hugging Face id (downloaded on first use), or a unique part\n"                               \
+    "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n"                                        \
+    "With no verb, gesso serves, and prints the address of its chat page.\n"
+
+/* Starts as {.verb = ...}. */
+typedef struct {
+    const command *verb;
+    size_t table, row;
+} flag_walk;
+
+/* The next of the flags that the verb's help lists, or NULL. */
+const flag *next_flag(flag_walk *walk);
 
 extern const command command_generate;
 extern const command command_chat;
@@ -45,3 +62,5 @@ extern const command command_convert;
 extern const command command_memory;
 extern const command command_fuse;
 extern const command command_train;
+extern const command command_completion;
+extern const command command_man;

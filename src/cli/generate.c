@@ -128,7 +128,7 @@ static gesso_status make_chat(const generate_options *options, const char *promp
     if (options->messages) TRY(input_read_chat(options->messages, &chat, err));
     if (!chat && !(chat = json_pack("{s[]}", "messages"))) return error_no_memory(err);
     gesso_status status = complete_chat(chat, options, prompt, err);
-    if (status == GESSO_OK && !(*out = json_dumps(chat, JSON_COMPACT))) status = error_no_memory(err);
+    if (status == GESSO_OK && !(*out = json_to_text(chat, JSON_COMPACT))) status = error_no_memory(err);
     json_decref(chat);
     return status;
 }
@@ -137,7 +137,7 @@ static gesso_status make_chat(const generate_options *options, const char *promp
 static gesso_status read_schema(const char *path, char **out, gesso_error *err) {
     json_t *schema = NULL;
     TRY(input_read_json(path, &schema, err));
-    *out = json_dumps(schema, JSON_COMPACT | JSON_ENCODE_ANY);
+    *out = json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY);
     json_decref(schema);
     return *out ? GESSO_OK : error_no_memory(err);
 }

@@ -7,43 +7,11 @@
 
 enum { EXIT_WRONG_CALL = 2 };
 
-// clang-format off
-static const command *const commands[] = {
-    &command_generate,
-    &command_chat,
-    &command_serve,
-    &command_decide,
-    &command_memory,
-    &command_tokenize,
-    &command_template,
-    &command_get,
-    &command_ls,
-    &command_fit,
-    &command_rm,
-    &command_gc,
-    &command_upload,
-    &command_convert,
-    &command_train,
-    &command_fuse,
-    &command_embed,
-    &command_perplexity,
-    &command_kl,
-    &command_eval,
-    &command_evals,
-    &command_bench,
-    &command_synth,
-    &command_run_job,
-};
-// clang-format on
-
 static void print_overview(FILE *stream) {
     fputs("gesso runs diffusion and autoregressive language models.\n\nUsage: gesso VERB [ARGUMENTS]\n\n", stream);
-    for (size_t i = 0; i < COUNT(commands); i++)
-        if (!commands[i]->unlisted) fprintf(stream, "  %-12s%s\n", commands[i]->name, commands[i]->summary);
-    fputs("\nMODEL is a folder, a Hugging Face id (downloaded on first use), or a unique part\n"
-          "of a downloaded model's name. `gesso VERB --help` lists a verb's flags.\n"
-          "With no verb, gesso serves, and prints the address of its chat page.\n",
-          stream);
+    for (const command *const *verb = commands; *verb; verb++)
+        if (!(*verb)->unlisted) fprintf(stream, "  %-12s%s\n", (*verb)->name, (*verb)->summary);
+    fputs("\n" ABOUT_ARGUMENTS, stream);
 }
 
 static void print_help(const command *verb) {
@@ -75,7 +43,9 @@ static int run_verb(const command *verb, int argc, char **argv) {
     if (status == GESSO_OK && !args.help) status = check_call(verb, &args, &err);
 
     int result = EXIT_WRONG_CALL;
-    if (status != GESSO_OK) {
+    if (status == GESSO_NO_MEMORY) {
+        result = exit_status(status, &err);
+    } else if (status != GESSO_OK) {
         note("%s; see `gesso %s --help`", err.message, verb->name);
     } else if (args.help) {
         print_help(verb);
@@ -101,7 +71,7 @@ int main(int argc, char **argv) {
     }
     if (!help && !strncmp(argv[1], "--", 2)) return run_verb(&command_serve, argc - 1, argv + 1);
     const char *name = argv[help ? 2 : 1];
-    for (size_t i = 0; i < COUNT(commands); i++) {
+    for (size_t i = 0; commands[i]; i++) {
         if (strcmp(commands[i]->name, name) != 0) continue;
         return help ? run_verb(commands[i], 1, (char *[]){"--help"}) : run_verb(commands[i], argc - 2, argv + 2);
     }

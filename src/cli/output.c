@@ -48,7 +48,7 @@ void print_text(const char *text, size_t length) {
 
 gesso_status print_json(json_t *value, gesso_error *err) {
     enum { DIGITS_OF_A_FLOAT = 9 };
-    char *text = json_dumps(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(DIGITS_OF_A_FLOAT));
+    char *text = json_to_text(value, JSON_ENCODE_ANY | JSON_REAL_PRECISION(DIGITS_OF_A_FLOAT));
     json_decref(value);
     if (!text) return error_no_memory(err);
     print_text(text, strlen(text));

@@ -1,10 +1,10 @@
 /* gesso serve: answers HTTP requests until it is told to stop, and opens the models that the server asks for. */
-#include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
+#include <time.h>
 
 #include "assistant/workspace.h"
 #include "cli/command.h"
@@ -146,7 +146,14 @@ static void on_stop_signal(int signal_number) {
     sem_post(&stop_requested);
 }
 
-static void serve_until_stopped(server *s, const char *name) {
+static bool stop_comes_within_a_second(void) {
+    struct timespec deadline;
+    clock_gettime(CLOCK_MONOTONIC, &deadline);
+    deadline.tv_sec++;
+    return sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &deadline) == 0;
+}
+
+static gesso_status serve_until_stopped(server *s, const char *name, gesso_error *err) {
     sem_init(&stop_requested, 0, 0);
     const struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
@@ -154,9 +161,9 @@ static void serve_until_stopped(server *s, const char *name) {
     signal(SIGPIPE, SIG_IGN); /* whoever read the log may be gone by the last note */
     note("serving %s at %s", name ? name : "no model yet", server_url(s));
     note("to chat, open %s/ in a browser", server_url(s));
-    while (sem_wait(&stop_requested) != 0 && errno == EINTR) {
-    }
+    while (!stop_comes_within_a_second()) TRY(server_check(s, err));
     note("stopping once the running requests have finished");
+    return GESSO_OK;
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
@@ -182,8 +189,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     TRY(server_start(&o->http, &s, err));
 
     const char *name = o->model_name ? o->model_name : o->model;
-    const gesso_status status = server_serve(s, name, o->model ? folder : NULL, err);
-    if (status == GESSO_OK) serve_until_stopped(s, name);
+    gesso_status status = server_serve(s, name, o->model ? folder : NULL, err);
+    if (status == GESSO_OK) status = serve_until_stopped(s, name, err);
     server_stop(s);
     return status;
 }

@@ -24,6 +24,7 @@ struct engine {
     scheduler schedule;
     span *spans;
     size_t passes, rows;
+    gesso_error loss;
     char *signal_memory;
     size_t seated;         /* running requests that are not packed */
     float **spare_signals; /* a stack; those requests hold the first `seated` */
@@ -119,6 +120,10 @@ static void request_destroy(engine *e, request *r) {
 static void retire(engine *e, request *ended) {
     for (request *r; (r = ended);) {
         ended = r->next;
+        backend *be = e->place.be;
+        gesso_end *end = &r->decoder->end;
+        if (end->finish == GESSO_FINISH_ERROR && be->ops->check_alive && be->ops->check_alive(be, &e->loss) != GESSO_OK)
+            end->error = e->loss; /* and not, say, the lack of memory that it first looked like */
         scheduler_release(&e->schedule, r);
         decoder_report_end(r->decoder, clock_ms());
         request_destroy(e, r);
@@ -142,6 +147,7 @@ static void publish_stats(engine *e) {
     const cache *pages = &e->place.pages;
     engine_stats *stats = &e->stats;
     stats->running = e->schedule.count;
+    if (e->loss.kind != GESSO_OK) stats->loss = e->loss;
     stats->passes = e->passes;
     stats->rows = e->rows;
     stats->cache_bytes = pages->held_bytes;

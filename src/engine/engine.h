@@ -29,6 +29,7 @@ typedef struct {
     size_t cache_bytes, cache_pages; /* taken from the device; in use, by requests or by prefixes */
     size_t prefixes, prefix_bytes, prefix_pages;
     size_t prefix_hits, prefix_misses; /* in requests */
+    gesso_error loss;                  /* GESSO_DEVICE once no request can succeed in this process */
 } engine_stats;
 
 /* `options` is whole: a shorter struct from an older program has been filled up with zeros. */

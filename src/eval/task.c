@@ -66,7 +66,7 @@ gesso_status task_finish_item(task_run *run, size_t item, json_t *exchange, json
     if (json_array_append_new(run->verdicts, verdict) != 0) return error_no_memory(err);
     const bool correct = json_is_true(json_member(verdict, "correct"));
     run->correct += correct;
-    char *content = json_dumps(json_array_get(run->data->rows, run->chosen[item]), JSON_COMPACT | JSON_SORT_KEYS);
+    char *content = json_to_text(json_array_get(run->data->rows, run->chosen[item]), JSON_COMPACT | JSON_SORT_KEYS);
     gesso_status status = content
                               ? measurement_add_item(&run->data->result, content, strlen(content), 100 * correct, err)
                               : error_no_memory(err);

@@ -34,6 +34,7 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     add_header(response, "Content-Type", content_type);
     add_header(response, "Cache-Control", "no-store");
     add_header(response, "X-Content-Type-Options", "nosniff");
+    if (*x->response_id && status == MHD_HTTP_OK) add_header(response, "X-Response-Id", x->response_id);
     if (x->allowed_origin) add_cors_headers(x, status, response);
     if (status == MHD_HTTP_UNAUTHORIZED) add_header(response, "WWW-Authenticate", "Bearer");
     if (status == MHD_HTTP_METHOD_NOT_ALLOWED) add_header(response, "Allow", x->allowed_methods);

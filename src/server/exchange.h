@@ -55,6 +55,7 @@ typedef struct {
     dialect dialect;
     const char *allowed_origin; /* for the CORS headers, or NULL */
     char allowed_methods[48];   /* of this path, for 405 and for a preflight */
+    char response_id[40];       /* for a proxy to know where a stored response is; or empty */
     bool last_on_connection, answered, holds_slot;
     buffer upload;
     size_t received_bytes, reserved_bytes;

@@ -10,6 +10,7 @@
 
 /* Templates, schemas and jansson itself all recurse over what a request nests. */
 enum { NESTING_MAX = 128 };
+enum { VALUES_MAX = 2000000 }; /* one takes three bytes to send, and up to a hundred times that to hold */
 
 /* ---- Refusals ---- */
 
@@ -68,17 +69,21 @@ static size_t mend_escape(char *text) {
     return 2;
 }
 
-/* Returns whether the nesting stays within its limit. */
-static bool scan_body(buffer *text) {
+static gesso_status scan_body(buffer *text, const char *name, gesso_error *err) {
     bool in_string = false;
-    for (size_t i = 0, depth = 0; i < text->length; i++) {
+    for (size_t i = 0, depth = 0, values = 0; i < text->length; i++) {
         const char c = text->data[i];
         if (c == '"') in_string = !in_string;
         if (in_string && c == '\\') i += mend_escape(text->data + i) - 1;
-        if (!in_string && (c == '[' || c == '{') && ++depth > NESTING_MAX) return false;
-        if (!in_string && (c == ']' || c == '}') && depth) depth--;
+        if (in_string) continue;
+        const bool opens = c == '[' || c == '{';
+        if (opens && ++depth > NESTING_MAX)
+            return error_set(err, GESSO_INVALID, "%s nests more than %d levels deep", name, NESTING_MAX);
+        if ((opens || c == ',') && ++values > VALUES_MAX)
+            return error_set(err, GESSO_INVALID, "%s has more than %d values", name, VALUES_MAX);
+        if ((c == ']' || c == '}') && depth) depth--;
     }
-    return true;
+    return GESSO_OK;
 }
 
 json_t *parse_any_body(refusal *r, buffer *text) {
@@ -86,8 +91,7 @@ json_t *parse_any_body(refusal *r, buffer *text) {
     gesso_error err;
     json_t *body = NULL;
     gesso_status status = text->failed ? error_no_memory(&err) : text_from_saved(text, name, &err);
-    if (status == GESSO_OK && !scan_body(text))
-        status = error_set(&err, GESSO_INVALID, "%s nests more than %d levels deep", name, NESTING_MAX);
+    if (status == GESSO_OK) status = scan_body(text, name, &err);
     if (status == GESSO_OK) status = json_parse(text->data, text->length, name, &body, &err);
     if (status == GESSO_OK) return body;
     refuse_error(r, &err);

@@ -327,6 +327,7 @@ void generation_run(exchange *x, const protocol *p) {
                       .arrived_ms = clock_ms()};
     slot_hold_now(&g->server->slot); /* a stream outlives its handler */
     draw_id(g->id);
+    if (p->stored_as) snprintf(x->response_id, sizeof x->response_id, "%s%s", p->stored_as, g->id);
     p->read(g);
     if (g->streamed && !g->refusal.status)
         answer_streamed(x, g);

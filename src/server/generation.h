@@ -36,6 +36,7 @@ typedef struct {
 typedef struct generation generation;
 
 typedef struct {
+    const char *stored_as; /* what an id starts with, if its reply can be asked for again; else NULL */
     /* Reads the body into the generation's settings, and calls generation_submit. */
     void (*read)(generation *g);
     /* The body of an answer that is not streamed. */

@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "chat/chat_model.h"
 #include "server/exchange.h"
 #include "server/intake.h"
 #include "server/workbench/workbench.h"
@@ -75,18 +76,18 @@ static void write_url(server *s, const address *a) {
 }
 
 /* The socket is ours and not libmicrohttpd's, so that a failure has its reason. */
-static gesso_status open_listener(server *s, int *listener, gesso_error *err) {
+static gesso_status open_listener(server *s, int *descriptor, gesso_error *err) {
     address a;
     TRY(resolve(s->options.host, s->options.port, &a, err));
     s->loopback = is_loopback(&a);
     write_url(s, &a);
-    *listener = socket(a.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
-    if (*listener < 0) return error_from_errno(err, "listen on", s->url);
-    if (setsockopt(*listener, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
-        bind(*listener, &a.any, a.length) != 0 || listen(*listener, SOMAXCONN) != 0 ||
-        getsockname(*listener, &a.any, &a.length) != 0) {
+    *descriptor = socket(a.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    if (*descriptor < 0) return error_from_errno(err, "listen on", s->url);
+    if (setsockopt(*descriptor, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) != 0 ||
+        bind(*descriptor, &a.any, a.length) != 0 || listen(*descriptor, SOMAXCONN) != 0 ||
+        getsockname(*descriptor, &a.any, &a.length) != 0) {
         const gesso_status status = error_from_errno(err, "listen on", s->url);
-        close(*listener);
+        close(*descriptor);
         return status;
     }
     write_url(s, &a);
@@ -94,15 +95,15 @@ static gesso_status open_listener(server *s, int *listener, gesso_error *err) {
 }
 
 static gesso_status start_daemon(server *s, gesso_error *err) {
-    int listener = -1;
-    TRY(open_listener(s, &listener, err));
+    int descriptor = -1;
+    TRY(open_listener(s, &descriptor, err));
     /* The program's signals are for its own threads. */
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     s->daemon =
         MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
-                         intake_request, s, MHD_OPTION_LISTEN_SOCKET, listener, MHD_OPTION_NOTIFY_CONNECTION,
+                         intake_request, s, MHD_OPTION_LISTEN_SOCKET, descriptor, MHD_OPTION_NOTIFY_CONNECTION,
                          intake_connection, s, MHD_OPTION_NOTIFY_COMPLETED, intake_completed, s,
                          MHD_OPTION_CONNECTION_LIMIT, (unsigned)s->options.max_connections + SURPLUS_CONNECTIONS,
                          MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)s->options.idle_timeout_s, MHD_OPTION_END);
@@ -113,7 +114,7 @@ static gesso_status start_daemon(server *s, gesso_error *err) {
 gesso_status server_start(const server_options *options, server **out, gesso_error *err) {
     server *s = *out = calloc(1, sizeof *s);
     if (!s) return error_no_memory(err);
-    json_object_seed(0); /* now, or jansson's first users would race to do it */
+    json_prepare();
     s->options = *options;
     s->started_at = time(NULL);
     s->turns = (live_turns){.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -137,6 +138,13 @@ gesso_status server_serve(server *s, const char *name, const char *folder, gesso
     if (folder) TRY(slot_switch(&s->slot, name, folder, err));
     s->phase = SERVER_READY;
     return GESSO_OK;
+}
+
+gesso_status server_check(server *s, gesso_error *err) {
+    if (!slot_hold_now(&s->slot)) return GESSO_OK;
+    const gesso_error loss = s->served.model ? engine_statistics(s->served.model->engine).loss : (gesso_error){0};
+    slot_release(&s->slot);
+    return loss.kind == GESSO_OK ? GESSO_OK : error_set(err, loss.kind, "stopping, since %s", loss.message);
 }
 
 /* ---- Stopping ---- */

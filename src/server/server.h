@@ -49,6 +49,8 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
 const char *server_url(const server *s);
 /* Opens the first model, or with a `folder` of NULL begins without one. Called once. */
 gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err);
+/* Fails once the model's device is lost, which only a new process can mend. */
+gesso_status server_check(server *s, gesso_error *err);
 /* Refuses new work, lets what is under way finish within the drain timeout, ends the rest with an error, and frees
  * the server. Accepts NULL. */
 void server_stop(server *s);

@@ -81,7 +81,7 @@ static int bind_value(sqlite3_stmt *prepared, int index, const store_value *valu
         return SQLITE_NOMEM;
     }
     case STORE_JSON: {
-        char *text = json_dumps(value->data, JSON_COMPACT | JSON_ENCODE_ANY);
+        char *text = json_to_text(value->data, JSON_COMPACT | JSON_ENCODE_ANY);
         return text ? sqlite3_bind_text(prepared, index, text, -1, free) : SQLITE_NOMEM;
     }
     case STORE_TEST: return sqlite3_bind_pointer(prepared, index, (void *)value->data, test_type, NULL);

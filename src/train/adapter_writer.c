@@ -66,7 +66,7 @@ static json_t *config_of(const adapter_writer *w, adapter_heading h) {
 gesso_status adapter_writer_finish(adapter_writer *w, adapter_heading heading, const char *folder, gesso_error *err) {
     char path[PATH_MAX];
     json_t *settings = w->failed ? NULL : config_of(w, heading);
-    char *text = json_dumps(settings, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
+    char *text = json_to_text(settings, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
     gesso_status status = text ? path_join(path, folder, ADAPTER_CONFIG_FILE, err) : error_no_memory(err);
     if (status == GESSO_OK) status = write_weights(&w->tensors, folder, err);
     if (status == GESSO_OK) status = file_replace(path, text, strlen(text), 0666, err);

@@ -44,39 +44,9 @@ class Answer:
         return self.json["error"]["message"]
 
 
-class Server:
-    """As a context manager it stops the server, and checks that it exited cleanly, as sanitizers may have it not."""
-
-    def __init__(self, model, *flags, **env):
-        command = [PROGRAM, "serve", *([MODELS / model] if model else []), "--port", 0, *flags]
-        inherited = {name: value for name, value in os.environ.items() if name != "GESSO_API_KEY"}
-        self.process = subprocess.Popen(list(map(str, command)), stderr=subprocess.PIPE, text=True, env=inherited | env)
-        self.log = []
-        for line in self.process.stderr:
-            self.log.append(line)
-            if found := re.search(r" at (http://127\.0\.0\.1:(\d+))$", line):
-                self.url, self.port = found[1], int(found[2])
-                break
-        else:
-            self.process.communicate()
-            raise StartError("".join(self.log))
-        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
-        self.reader.start()
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        self.process.terminate()
-        assert self.wait() == 0, "".join(self.log)
-
-    def wait(self):
-        try:
-            return self.process.wait(120)
-        finally:
-            self.process.kill()
-            self.reader.join()
-            self.process.stderr.close()
+class Client:
+    def __init__(self, port):
+        self.port = port
 
     def ask(self, method, path, body=None, headers=None):
         connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=TIMEOUT)
@@ -113,6 +83,43 @@ class Server:
             f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode() + data
         )
         return connection
+
+
+class Server(Client):
+    """As a context manager it stops the server, and checks that it exited cleanly, as sanitizers may have it not."""
+
+    def __init__(self, model, *flags, program=PROGRAM, preexec_fn=None, **env):
+        command = [program, "serve", *([MODELS / model] if model else []), "--port", 0, *flags]
+        inherited = {name: value for name, value in os.environ.items() if name != "GESSO_API_KEY"}
+        self.process = subprocess.Popen(
+            list(map(str, command)), stderr=subprocess.PIPE, text=True, env=inherited | env, preexec_fn=preexec_fn
+        )
+        self.log = []
+        for line in self.process.stderr:
+            self.log.append(line)
+            if found := re.search(r" at (http://127\.0\.0\.1:(\d+))$", line):
+                self.url, self.port = found[1], int(found[2])
+                break
+        else:
+            self.process.communicate()
+            raise StartError("".join(self.log))
+        self.reader = threading.Thread(target=self.log.extend, args=[self.process.stderr])
+        self.reader.start()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.terminate()
+        assert self.wait() == 0, "".join(self.log)
+
+    def wait(self):
+        try:
+            return self.process.wait(120)
+        finally:
+            self.process.kill()
+            self.reader.join()
+            self.process.stderr.close()
 
     def metrics(self):
         lines = [line.split() for line in self.get("/metrics").text.splitlines() if not line.startswith("#")]

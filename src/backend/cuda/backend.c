@@ -173,6 +173,17 @@ static device_facts describe(const backend *be) {
     return facts;
 }
 
+/* The errors that spoil a context are the ones that every later call returns again. */
+static gesso_status check_alive(backend *be, gesso_error *err) {
+    const card *c = card_of(be);
+    cudaSetDevice(c->device);
+    cudaStreamSynchronize(c->queue.stream);
+    cudaGetLastError();
+    const cudaError_t again = cudaStreamSynchronize(c->queue.stream);
+    return again == cudaSuccess ? GESSO_OK
+                                : error_set(err, GESSO_DEVICE, "%s is lost: %s", be->name, cudaGetErrorString(again));
+}
+
 static void close_card(backend *be) {
     card *c = card_of(be);
     cudaSetDevice(c->device);
@@ -201,6 +212,7 @@ static gesso_status open_sibling(const backend *be, backend **out, gesso_error *
 static const backend_ops operations = {
     .close = close_card,
     .describe = describe,
+    .check_alive = check_alive,
     .open_sibling = open_sibling,
     .free_bytes = free_bytes,
     .peak_bytes = peak_bytes,

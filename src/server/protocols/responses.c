@@ -216,7 +216,8 @@ static void fail(generation *g, const refusal *why) {
 /* ---- Routes ---- */
 
 void route_responses(exchange *x) {
-    static const protocol responses = {.read = read_request,
+    static const protocol responses = {.stored_as = "resp_",
+                                       .read = read_request,
                                        .whole = whole,
                                        .begin = begin,
                                        .open_part = open_part,

@@ -59,7 +59,7 @@ void settings_read_format(generation *g, const json_t *object, const char *name)
     if (r->status) return;
     free(g->lists.json_schema);
     g->lists.json_schema =
-        schema ? json_dumps(schema, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("{\"type\":\"object\"}");
+        schema ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("{\"type\":\"object\"}");
     if (!(g->options.json_schema = g->lists.json_schema)) refuse_no_memory(r);
 }
 

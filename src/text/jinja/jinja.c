@@ -2,8 +2,12 @@
 #include "text/jinja/jinja.h"
 
 #include <stdlib.h>
+#include <string.h>
 
+#include "base/size.h"
 #include "text/jinja/eval.h"
+
+enum { LEAST_STEPS = 5000000, STEPS_PER_VALUE = 50000, STEPS_PER_BYTE = 100 };
 
 struct jinja_template {
     jinja_arena arena;
@@ -26,7 +30,7 @@ gesso_status jinja_parse(const char *source, size_t length, const char *name, ji
     *out = NULL;
     parse_job job = {.template = calloc(1, sizeof *job.template), .source = string_at(source, length)};
     if (!job.template) return error_no_memory(err);
-    jinja_run run = {.name = name, .line = 1, .err = err};
+    jinja_run run = {.name = name, .line = 1, .most_steps = JINJA_MAX_STEPS, .err = err};
     const gesso_status status = jinja_protect(&run, parse, &job);
     job.template->arena = run.arena;
     if (status == GESSO_OK)
@@ -53,11 +57,23 @@ static void render(jinja_run *r, void *context) {
     job->output = jinja_execute(r, job->body, jinja_from_json(r, job->variables).dict);
 }
 
+/* The steps follow the input, so that a runaway template is stopped soon. A value is worth many, since Gemma 4's
+ * template scans the rest of the conversation at each message. */
+static size_t steps_earned(json_t *input) {
+    size_t steps = STEPS_PER_VALUE + STEPS_PER_BYTE * json_string_length(input), index;
+    const char *key;
+    json_t *part;
+    json_object_foreach (input, key, part) steps += STEPS_PER_BYTE * strlen(key) + steps_earned(part);
+    json_array_foreach (input, index, part) steps += steps_earned(part);
+    return steps;
+}
+
 gesso_status jinja_render(const jinja_template *template, const json_t *variables, time_t now, buffer *out,
                           gesso_error *err) {
     if (!json_is_object(variables)) return error_set(err, GESSO_INVALID, "a template's variables must be an object");
     render_job job = {.body = template->body, .variables = variables};
     jinja_run run = {.name = template->name, .line = 1, .now = now, .err = err};
+    run.most_steps = size_min(LEAST_STEPS + steps_earned((json_t *)variables), JINJA_MAX_STEPS);
     const gesso_status status = jinja_protect(&run, render, &job);
     if (status == GESSO_OK) buffer_append(out, job.output.data, job.output.length);
     jinja_arena_free(&run.arena);

@@ -7,8 +7,7 @@
 
 #include "base/error.h"
 
-/* Gemma 4's template scans the rest of the conversation at each message, so the steps must cover the square of a few
- * thousand messages. The depth is Python's own limit, and fits a stack of 1 MiB. */
+/* The depth is Python's own limit, and fits a stack of 1 MiB. */
 enum { JINJA_MAX_STEPS = 200000000, JINJA_MAX_DEPTH = 1000, JINJA_MAX_BYTES = 512 << 20 };
 
 typedef struct {
@@ -23,7 +22,7 @@ typedef struct {
     int line;
     time_t now;
     jinja_arena arena;
-    size_t steps;
+    size_t steps, most_steps;
     int depth;
     gesso_error *err;
     gesso_status status;
@@ -42,7 +41,7 @@ void *jinja_grow(jinja_run *r, void *items, size_t count, size_t *capacity, size
 void jinja_arena_free(jinja_arena *arena);
 
 static inline void jinja_spend(jinja_run *r, size_t steps) {
-    if ((r->steps += steps) > JINJA_MAX_STEPS) jinja_fail(r, "the template takes more than %d steps", JINJA_MAX_STEPS);
+    if ((r->steps += steps) > r->most_steps) jinja_fail(r, "the template takes more than %zu steps", r->most_steps);
 }
 
 /* Brackets every recursion. */

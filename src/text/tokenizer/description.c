@@ -1,10 +1,12 @@
 #include "text/tokenizer/description.h"
 
+#include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <yajl/yajl_parse.h>
 
 #include "base/file.h"
+#include "base/size.h"
 
 enum { DEEPEST = 32 }; /* yajl has no limit of its own, and the tree is read and freed by recursion */
 
@@ -18,6 +20,8 @@ typedef struct {
     uint32_t pair[2]; /* the lengths of the merge being read */
     size_t pair_count;
     gesso_error problem;
+    void *blocks[16]; /* all that yajl holds */
+    jmp_buf escape;
 } reader;
 
 /* yajl's callbacks return 0 to stop. */
@@ -128,6 +132,21 @@ static int on_end(void *context) {
     return 1;
 }
 
+/* yajl never checks an allocation, so one that fails must not return to it. */
+static void *resize_block(void *context, void *block, size_t bytes) {
+    reader *r = context;
+    size_t slot = 0;
+    while (slot < COUNT(r->blocks) && r->blocks[slot] != block) slot++;
+    void *resized = slot < COUNT(r->blocks) ? realloc(block, bytes) : NULL;
+    if (!resized) longjmp(r->escape, 1);
+    return r->blocks[slot] = resized;
+}
+
+static void *new_block(void *context, size_t bytes) { return resize_block(context, NULL, bytes); }
+
+/* They are freed together, at the end. */
+static void keep_block(void *context, void *block) { (void)context, (void)block; }
+
 static gesso_status parse(reader *r, const char *path, const unsigned char *text, size_t length, gesso_error *err) {
     static const yajl_callbacks callbacks = {
         .yajl_null = on_null,
@@ -141,8 +160,8 @@ static gesso_status parse(reader *r, const char *path, const unsigned char *text
         .yajl_end_array = on_end,
     };
     if (length > UINT32_MAX) return error_set(err, GESSO_UNSUPPORTED, "%s is over 4 GB", path);
-    yajl_handle parser = yajl_alloc(&callbacks, NULL, r);
-    if (!parser) return error_no_memory(err);
+    if (setjmp(r->escape)) return error_no_memory(err);
+    yajl_handle parser = yajl_alloc(&callbacks, &(yajl_alloc_funcs){new_block, resize_block, keep_block, r}, r);
     /* yajl's check is slow and lets surrogates through. The tree's strings are checked above; an ill-formed spelling
      * is harmless, since no text matches it and the detokenizer repairs it. */
     yajl_config(parser, yajl_dont_validate_strings, 1);
@@ -153,9 +172,7 @@ static gesso_status parse(reader *r, const char *path, const unsigned char *text
         unsigned char *reason = yajl_get_error(parser, 0, text, length);
         const char *words = reason ? (const char *)reason : "";
         error_record(&r->problem, GESSO_INVALID, "not valid JSON: %.*s", (int)strcspn(words, "\n"), words);
-        yajl_free_error(parser, reason);
     }
-    yajl_free(parser);
     if (outcome == yajl_status_ok) return GESSO_OK;
 
     size_t line = 1;
@@ -175,6 +192,7 @@ gesso_status description_read(const char *path, json_t **tree, string_table *spe
         status = file_read_text(path, &converted, err);
         if (status == GESSO_OK) status = parse(&r, path, (const unsigned char *)converted.data, converted.length, err);
     }
+    for (size_t i = 0; i < COUNT(r.blocks); i++) free(r.blocks[i]);
     file_unmap(&file);
     buffer_free(&converted);
     buffer_free(&r.key);

@@ -1,0 +1,37 @@
+/* Stands in for the CUDA plug-in: the CPU, but full while the file $CARD_FULL exists, and lost once $CARD_LOST does. */
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "backend/cuda_plugin.h"
+#include "base/file.h"
+
+static backend_ops sound, failing;
+
+static bool is_marked(const char *variable) { return getenv(variable) && path_exists(getenv(variable)); }
+
+static gesso_status check_alive(backend *be, gesso_error *err) {
+    return is_marked("CARD_LOST") ? error_set(err, GESSO_DEVICE, "%s is lost", be->name) : GESSO_OK;
+}
+
+static void *allocate(backend *be, size_t bytes) {
+    return is_marked("CARD_FULL") || is_marked("CARD_LOST") ? NULL : sound.allocate(be, bytes);
+}
+
+static gesso_status run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+    TRY(check_alive(be, err));
+    return sound.run(be, work, program, context, err);
+}
+
+static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err) {
+    if (options->card) return error_set(err, GESSO_NOT_FOUND, "there is one card");
+    TRY(cpu_backend_open(options, out, err));
+    failing = sound = *(*out)->ops;
+    failing.allocate = allocate;
+    failing.run = run;
+    failing.check_alive = check_alive;
+    (*out)->ops = &failing;
+    snprintf((*out)->name, sizeof(*out)->name, "cuda:0");
+    return GESSO_OK;
+}
+
+GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_card};

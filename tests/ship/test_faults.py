@@ -1,0 +1,120 @@
+"""When memory, the disk or the card fails, gesso says so, and goes on or exits. It never answers wrongly."""
+
+import itertools
+import resource
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from support.command import Gesso
+from support.serving import CHAT, MODELS, Server, user
+from support.training import LESSON, write_data
+
+QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
+ASKED = {"messages": user(QUESTION), "temperature": 0, "max_tokens": 20}
+FAILED = "an allocation was failed"
+STRIDES = [23, pytest.param(1, marks=pytest.mark.slow)]
+
+
+@pytest.fixture
+def failing_malloc(build_dir):
+    if not (build_dir / "libgesso.so").exists():
+        pytest.skip("a sanitizer has its own malloc")
+    return {"LD_PRELOAD": str(build_dir / "tests/libfailing_malloc.so")}
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+@pytest.mark.parametrize("model", ["tiny-gemma4", "tiny-diffusion-4bit"])
+def test_each_allocation_of_a_run_may_fail(gesso, failing_malloc, model, stride):
+    call, faults = ["generate", MODELS / model, QUESTION, "--temperature", 0, "--seed", 1, "--max-tokens", 20], {}
+    for site in itertools.count(1, stride):
+        result = gesso.run(*call, status=None, FAILING_SITE=str(site), **failing_malloc)
+        if FAILED not in result.err:
+            break
+        named = any(cause in result.err for cause in ["memory", "no room", "cannot start"])
+        refused = result.status == 1 and named and ANSWER.startswith(result.out.strip())
+        if not refused and (result.status, result.out) != (0, ANSWER + "\n"):
+            faults[site] = result
+    assert site > 100 and not faults
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_each_allocation_of_a_request_may_fail(failing_malloc, tmp_path, stride):
+    armed, faults = tmp_path / "armed", {}
+    for site in itertools.count(1, stride):
+        with Server("tiny-gemma4", FAILING_SITE=str(site), FAILING_FROM=str(armed), **failing_malloc) as server:
+            armed.touch()
+            try:
+                answer = server.post(CHAT, ASKED)
+            except ConnectionError:  # there was no memory even for a refusal
+                answer = None
+            armed.unlink()
+            refused = not answer or (answer.status >= 500 and "memory" in answer.text)
+            if not refused and not (answer.status == 200 and answer.json["choices"][0]["message"]["content"] == ANSWER):
+                faults[site] = answer.text
+            assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER, site
+            server.check_no_page_leaked()
+        if FAILED not in "".join(server.log):
+            break
+    assert site > 50 and not faults
+
+
+@pytest.fixture
+def card(build_dir, gesso, tmp_path):
+    """A program that finds tests/faults/failing_card.c in place of the driver and of the plug-in."""
+    for name in ["libcuda.so.1", "libgesso-cuda.so"]:
+        (tmp_path / name).symlink_to(build_dir / "tests/libfailing_card.so")
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "CARD_FULL": str(tmp_path / "full"), "CARD_LOST": str(tmp_path / "lost")}
+    return Gesso(shutil.copy(build_dir / "gesso", tmp_path), gesso.env | env)
+
+
+def test_a_full_card_fails_a_load_or_a_request_and_the_server_goes_on(card, tmp_path):
+    with Server("tiny-gemma4", "--device", "cuda", program=card.program, **card.env) as server:
+        (tmp_path / "full").touch()
+        assert "cuda:0 has no room" in card.fails("generate", MODELS / "tiny-gemma4", "Hi", "--device", "cuda")
+        answer = server.post(CHAT, ASKED)
+        assert answer.status >= 500 and "cuda:0 has no room" in answer.text
+        (tmp_path / "full").unlink()
+        assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
+        server.check_no_page_leaked()
+
+
+@pytest.mark.parametrize("has_pages", [False, True])
+def test_a_lost_card_ends_the_server_for_its_supervisor(card, tmp_path, has_pages):
+    server = Server("tiny-gemma4", "--device", "cuda", "--prompt-cache-bytes", 0, program=card.program, **card.env)
+    try:
+        assert not has_pages or server.post(CHAT, ASKED).status == 200
+        (tmp_path / "lost").touch()
+        assert server.post(CHAT, ASKED).refusal(500) == "cuda:0 is lost"
+    finally:
+        status = server.wait()
+    assert status == 1 and server.log[-1] == "gesso: stopping, since cuda:0 is lost\n"
+
+
+def limit_files_to(size):
+    def limit():
+        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+        resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+    return limit
+
+
+def test_a_full_disk_keeps_the_older_adapter(gesso, tmp_path):
+    call = ["train", MODELS / "tiny-gemma4", "--data", write_data(tmp_path, [LESSON]), "--adapter-path", tmp_path / "a"]
+    gesso.run(*call, "--iters", 1)
+    before = {path.name: path.read_bytes() for path in (tmp_path / "a").glob("adapter*")}
+    command = gesso.command(*call, "--iters", 2, "--rank", 4)
+    done = subprocess.run(command, env=gesso.env, capture_output=True, text=True, preexec_fn=limit_files_to(10_000))
+    assert done.returncode == 1 and "cannot write" in done.stderr and "File too large" in done.stderr
+    assert {path.name: path.read_bytes() for path in (tmp_path / "a").glob("adapter*")} == before
+
+
+def test_a_server_with_a_full_disk_refuses_to_save_and_still_answers(gesso):
+    with Server("tiny-gemma4", preexec_fn=limit_files_to(0), **gesso.env) as server:
+        refusal = server.post(
+            "/api/dataset/submit", {"template_id": "sft_qa_pairs", "inputs": {"pairs_text": "Q: a\nA: b"}}
+        )
+        assert refusal.status >= 400 and "disk" in refusal.text
+        assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
