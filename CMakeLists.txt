@@ -28,7 +28,8 @@ if(GESSO_SANITIZE)
   add_link_options(-fsanitize=${GESSO_SANITIZE})
 endif()
 if(GESSO_FUZZ)
-  add_compile_options(-fsanitize=fuzzer-no-link)
+  # Clang alone objects to NULL + 0, the end of an empty array, which C2y defines.
+  add_compile_options(-fsanitize=fuzzer-no-link -fno-sanitize=pointer-overflow)
 endif()
 
 find_package(Threads REQUIRED)

@@ -39,7 +39,7 @@ static void stage_spoken(transcript *t) {
 /* Stop strings see the text alone. Otherwise "\n" would end a reply inside its own empty thought, or a call. */
 static void take_part(void *context, reply_part part, const char *text, size_t length, const char *name) {
     transcript *t = context;
-    if (t->stops.matched) return;
+    if (t->stops.matched || t->failed) return; /* what follows a gap would be a wrong reply */
     t->thinking = part == REPLY_THOUGHT;
     if (part == REPLY_TEXT)
         stop_filter_push(&t->stops, text, length, &t->spoken);

@@ -96,7 +96,7 @@ static void attend(graph *g, node *n) { for_slices(g, n, attend_slice); }
 static void attend_back(graph *g, node *n) { for_slices(g, n, attend_slice_back); }
 
 node *node_attend(graph *g, node *q, node *k, node *v, const attention_shape *shape) {
-    static const node_kind kind = {attend, attend_back, ~0U};
+    static const node_kind kind = {.forward = attend, .backward = attend_back, .rereads = ~0U, .costly = true};
     node *n = graph_add(g, &kind, q->value.rows, q->value.width, INPUTS(q, k, v));
     n->attention = shape;
     return n;

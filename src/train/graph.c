@@ -52,7 +52,7 @@ static void read_gradient(graph *g, node *n) {
         g->ops->combine(g->be, &(combine_op){.x = n->copy[1], .out = n->gradient, .scale = 1, .add = true});
 }
 
-static const node_kind output_kind = {write_output, read_gradient, 0};
+static const node_kind output_kind = {.forward = write_output, .backward = read_gradient};
 
 void graph_output(graph *g, node *x, sheet value, sheet gradient) {
     node *n = graph_add_alias(g, &output_kind, 0, x->value.width, INPUTS(x));
@@ -62,27 +62,38 @@ void graph_output(graph *g, node *x, sheet value, sheet gradient) {
 
 /* ---- Running ---- */
 
+static void mark_wanted(graph *g, bool for_gradients) {
+    for (node *n = g->nodes; n < g->nodes + g->count; n++) n->wanted = !for_gradients && n->kind == &output_kind;
+    for (size_t number = g->count; number--;) {
+        node *n = &g->nodes[number];
+        n->wanted &= !(for_gradients && n->saved);
+        const unsigned read = n->wanted ? ~0U : for_gradients && n->learns ? n->kind->rereads : 0;
+        for (size_t i = 0; i < NODE_INPUTS && n->in[i]; i++) n->in[i]->wanted |= read >> i & 1;
+    }
+}
+
 static void place(graph *g) {
+    mark_wanted(g, true);
     size_t used = 0;
     for (node *n = g->nodes; n < g->nodes + g->count; used += floats_of(n++)) {
         if (n->aliased) {
             n->gradient = sheet_columns(n->in[0]->gradient, n->first_column, n->value.width);
             n->value = sheet_columns(n->in[0]->value, n->first_column, n->value.width);
+            n->saved = n->in[0]->saved;
         } else if (!n->borrowed) {
-            n->value.data = g->values + used;
+            n->saved = n->wanted && n->kind->costly && floats_of(n) <= g->savings_room;
+            n->value.data = n->saved ? g->savings : g->values + used;
             n->gradient = sheet_of(g->gradients + used, n->value.rows, n->value.width);
         }
+        if (!n->saved) continue;
+        g->savings += floats_of(n);
+        g->savings_room -= floats_of(n);
     }
 }
 
 static void compute(graph *g, bool for_gradients) {
     place(g);
-    for (size_t number = g->count; number--;) {
-        node *n = &g->nodes[number];
-        n->wanted |= !for_gradients && n->kind == &output_kind;
-        const unsigned read = n->wanted ? ~0U : for_gradients && n->learns ? n->kind->rereads : 0;
-        for (size_t i = 0; i < NODE_INPUTS && n->in[i]; i++) n->in[i]->wanted |= read >> i & 1;
-    }
+    mark_wanted(g, for_gradients);
     for (node *n = g->nodes; n < g->nodes + g->count && g->fault.kind == GESSO_OK; n++)
         if (n->wanted && n->kind->forward) n->kind->forward(g, n);
 }

@@ -23,6 +23,7 @@ typedef struct {
     void (*forward)(graph *g, node *n);  /* may be NULL, as may the next */
     void (*backward)(graph *g, node *n); /* adds to the gradients of the inputs that learn */
     unsigned rereads;                    /* bit i: backward reads the value of input i */
+    bool costly;                         /* its value is better saved than computed again */
 } node_kind;
 
 struct node {
@@ -34,6 +35,7 @@ struct node {
     size_t first_column;
     bool learns; /* something that is trained lies before it */
     bool wanted; /* its value is, in this run */
+    bool saved;  /* its value lasts from graph_forward to graph_backward */
     union {
         sheet copy[2]; /* of an output: the value and the gradient */
         float scalar[2];
@@ -61,6 +63,9 @@ struct graph {
     float *scores;             /* for attention */
     void *project_scratch;
     route_plan *routes;
+    /* Costly values are saved here while there is room, and both are moved on. Going back, set them as they were. */
+    float *savings;
+    size_t savings_room;
 
     span_list work;
     size_t count, floats;

@@ -9,6 +9,9 @@
 #include "train/head.h"
 #include "train/route.h"
 
+/* Spares much of the second forward pass of a small model, for which speed counts more than memory. */
+enum { SAVINGS_FLOATS = 48 << 20 };
+
 struct network {
     model *m;
     lora *adapter;
@@ -20,6 +23,8 @@ struct network {
     char *memory;
     size_t bytes;
     int32_t *tokens;
+    float *savings;
+    size_t savings_floats, *saved_before; /* the second, for each layer */
     float *residuals;    /* [kept_residuals, rows, hidden] */
     float *gradients;    /* [2, rows, hidden]: of a layer's output and of its input, in turns */
     float *layer_inputs; /* [rows, limits.layer_inputs] */
@@ -59,6 +64,8 @@ static void build_layer(network *n, span_list work, size_t number, const adaptat
         edges.keys = (kept){part_of(n, lent, 0, key_width(l)), part_of(n, lent, 2, key_width(l))};
         edges.values = (kept){part_of(n, lent, 1, key_width(l)), part_of(n, lent, 3, key_width(l))};
     }
+    n->g.savings = n->savings ? n->savings + n->saved_before[number] : NULL;
+    n->g.savings_room = n->savings_floats - n->saved_before[number];
     layer_graph(&n->g, n->m, l, with, &edges);
 }
 
@@ -115,6 +122,7 @@ static void lay_out(network *n, const backend *be) {
     CARVE(g.gradients, graph_floats);
     CARVE(g.scores, scores);
     CARVE(tokens, rows);
+    CARVE(savings, n->savings_floats);
     CARVE(residuals, (n->adapter->layers + 1) * rows * m->hidden);
     CARVE(gradients, 2 * rows * m->hidden);
     CARVE(layer_inputs, rows * n->limits.layer_inputs);
@@ -133,12 +141,17 @@ static void lay_out(network *n, const backend *be) {
 static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
     network *n = context;
     TRY(placement_check_kernels(n->m, &(placement){.be = be, .limits = n->limits}, err));
+    n->savings_floats = 0;
     lay_out(n, be);
     const size_t weights = model_weight_bytes(n->m, be, &n->limits);
     const size_t work = n->bytes + be->ops->scratch_bytes(be, &n->limits);
     const size_t available =
         size_min(be->ops->free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
-    if (weights + work <= available) return GESSO_OK;
+    if (weights + work <= available) {
+        n->savings_floats = size_min(SAVINGS_FLOATS, (available - weights - work) / sizeof(float));
+        lay_out(n, be);
+        return GESSO_OK;
+    }
     return error_set(
         err, GESSO_NO_MEMORY,
         "training needs %.3g GB on %s for the weights and %.3g GB for %zu tokens at a time, but %.3g GB is "
@@ -150,7 +163,8 @@ static gesso_status load(network *n, gesso_error *err) {
     n->lent = (float **)calloc(n->m->layer_count, sizeof *n->lent);
     n->head.host_gains = calloc(n->limits.rows, 2 * sizeof(float));
     n->head.known_on_host = calloc(n->limits.rows, sizeof(logit_summary));
-    if (!n->lent || !n->head.host_gains || !n->head.known_on_host) return error_no_memory(err);
+    n->saved_before = calloc(n->m->layer_count + 1, sizeof *n->saved_before);
+    if (!n->saved_before || !n->lent || !n->head.host_gains || !n->head.known_on_host) return error_no_memory(err);
     TRY(placement_check_options(n->where, err));
     TRY(device_choose(n->where, fits_on, n, &n->g.be, err));
     backend *be = n->g.be;
@@ -193,6 +207,7 @@ void network_close(network *n) {
     }
     n->adapter->device = NULL;
     free((void *)n->lent);
+    free(n->saved_before);
     free(n->head.host_gains);
     free(n->head.known_on_host);
     free(n);
@@ -255,6 +270,7 @@ static void run_layers(network *n, const training_pass *p, const adaptation *wit
     for (size_t i = 0; i < n->m->layer_count; i++) {
         build_layer(n, p->work, i, with);
         graph_forward(&n->g);
+        n->saved_before[i + 1] = n->savings_floats - n->g.savings_room;
     }
     final_norm(n, p->work, false);
 }

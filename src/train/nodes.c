@@ -16,7 +16,7 @@ node *node_columns(graph *g, node *x, size_t first, size_t count) {
 static void look_up(graph *g, node *n) { g->ops->look_up(g->be, n->rows.table, n->rows.ids, n->value); }
 
 node *node_look_up(graph *g, const matrix *table, const int32_t *ids) {
-    static const node_kind kind = {look_up, NULL, 0};
+    static const node_kind kind = {.forward = look_up};
     node *n = graph_add(g, &kind, g->work.rows, table->cols, INPUTS(NULL));
     n->rows.table = table;
     n->rows.ids = ids;
@@ -47,7 +47,7 @@ static void sum_back(graph *g, node *n) {
 }
 
 node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]) {
-    static const node_kind kind = {sum, sum_back, 0};
+    static const node_kind kind = {.forward = sum, .backward = sum_back};
     if (!b && scalar[0] == 1 && scalar[1] == 1) return a;
     node *n = like(g, &kind, a, b);
     n->scalar[0] = scalar[0];
@@ -75,7 +75,7 @@ static void norm_back(graph *g, node *n) {
 }
 
 node *node_norm(graph *g, node *x, size_t length, const vector *weights, float epsilon) {
-    static const node_kind kind = {norm, norm_back, FIRST};
+    static const node_kind kind = {.forward = norm, .backward = norm_back, .rereads = FIRST};
     node *n = like(g, &kind, x, NULL);
     n->norm = (norm_op){.length = length, .weights = weights, .epsilon = epsilon};
     return n;
@@ -96,7 +96,7 @@ static void gate_back(graph *g, node *n) {
 }
 
 node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
-    static const node_kind kind = {gate, gate_back, FIRST | SECOND};
+    static const node_kind kind = {.forward = gate, .backward = gate_back, .rereads = FIRST | SECOND};
     node *n = like(g, &kind, x, u);
     n->gate = kind_of_gate;
     return n;
@@ -116,7 +116,7 @@ static void rotate(graph *g, node *n) { turn(g, n->attention, n->in[0]->value, n
 static void rotate_back(graph *g, node *n) { turn(g, n->attention, n->in[0]->gradient, n->gradient, true); }
 
 node *node_rotate(graph *g, node *x, const attention_shape *shape) {
-    static const node_kind kind = {rotate, rotate_back, 0};
+    static const node_kind kind = {.forward = rotate, .backward = rotate_back};
     node *n = like(g, &kind, x, NULL);
     n->attention = shape;
     return n;
@@ -136,7 +136,7 @@ static void project_back(graph *g, node *n) {
 }
 
 node *node_project(graph *g, node *x, const matrix *w) {
-    static const node_kind kind = {project, project_back, 0};
+    static const node_kind kind = {.forward = project, .backward = project_back, .costly = true};
     node *n = graph_add(g, &kind, x->value.rows, w->rows, INPUTS(x));
     n->w = w;
     return n;
@@ -156,7 +156,7 @@ static void drop(graph *g, node *n) {
 static void drop_back(graph *g, node *n) { mask(g, n, n->gradient, n->in[0]->gradient); }
 
 node *node_drop(graph *g, node *x, float rate, uint32_t seed) {
-    static const node_kind kind = {drop, drop_back, 0};
+    static const node_kind kind = {.forward = drop, .backward = drop_back};
     if (!rate) return x;
     node *n = like(g, &kind, x, NULL);
     n->drop = (drop_op){.rate = rate, .seed = seed};
@@ -182,7 +182,7 @@ static void down_back(graph *g, node *n) {
 }
 
 node *node_down(graph *g, node *x, node *a) {
-    static const node_kind kind = {down, down_back, FIRST};
+    static const node_kind kind = {.forward = down, .backward = down_back, .rereads = FIRST};
     return graph_add(g, &kind, x->value.rows, a->value.rows, INPUTS(x, a));
 }
 
@@ -202,7 +202,7 @@ static void up_back(graph *g, node *n) {
 }
 
 node *node_up(graph *g, node *y, size_t first_column, node *ranks, node *b, float scale) {
-    static const node_kind kind = {up, up_back, SECOND | THIRD};
+    static const node_kind kind = {.forward = up, .backward = up_back, .rereads = SECOND | THIRD};
     node *n = graph_add_alias(g, &kind, 0, y->value.width, INPUTS(y, ranks, b));
     n->term.first_column = first_column;
     n->term.scale = scale;

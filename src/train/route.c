@@ -97,7 +97,7 @@ static void spread(graph *g, node *n) {
 static void spread_back(graph *g, node *n) { to_rows(g, n->gradient, n->in[0]->gradient, NULL, true); }
 
 node *node_spread(graph *g, node *x, node *scores, routing_rule rule) {
-    static const node_kind kind = {spread, spread_back, 0};
+    static const node_kind kind = {.forward = spread, .backward = spread_back};
     if (g->routes) g->routes->rule = rule;
     return graph_add(g, &kind, x->value.rows * rule.per_row, x->value.width, INPUTS(x, scores));
 }
@@ -118,7 +118,7 @@ static void project(graph *g, node *n) { project_each(g, n->w, n->in[0]->value, 
 static void project_back(graph *g, node *n) { project_each(g, n->w, n->in[0]->gradient, n->gradient, true); }
 
 node *node_project_routed(graph *g, node *x, const matrix *w) {
-    static const node_kind kind = {project, project_back, 0};
+    static const node_kind kind = {.forward = project, .backward = project_back};
     node *n = graph_add(g, &kind, x->value.rows, w->rows, INPUTS(x));
     n->w = w;
     return n;
@@ -152,6 +152,6 @@ static void gather_back(graph *g, node *n) {
 }
 
 node *node_gather(graph *g, node *y, node *scores) {
-    static const node_kind kind = {gather, gather_back, ~0U};
+    static const node_kind kind = {.forward = gather, .backward = gather_back, .rereads = ~0U};
     return graph_add(g, &kind, scores->value.rows, y->value.width, INPUTS(y, scores));
 }

@@ -38,14 +38,19 @@ static void edit(const article *before, const buffer *text) {
     buffer_free(&edited);
 }
 
+static void require_plain(const buffer *paragraph) {
+    REQUIRE(utf8_is_valid(paragraph->data, paragraph->length) && !strchr(paragraph->data, '\n'));
+    markup piece;
+    for (slice rest = slice_of(paragraph->data); markup_next(&rest, &piece);)
+        REQUIRE(piece.kind == MARKUP_PLAIN || piece.kind == MARKUP_OPAQUE);
+}
+
 static void read_as_reply(const buffer *text) {
     buffer section = {0}, paragraph = {0}, lead = {0};
     name_list names = {0};
     read_names(text, &names);
-    if (read_statement(text, &section, &paragraph) == VERDICT_USABLE)
-        REQUIRE(!strchr(buffer_text(&paragraph), '\n') && !strstr(buffer_text(&paragraph), "[^"));
-    if (read_lead(text, &lead) == VERDICT_USABLE)
-        REQUIRE(utf8_is_valid(lead.data, lead.length) && !strstr(lead.data, "[["));
+    if (read_statement(text, &section, &paragraph) == VERDICT_USABLE) require_plain(&paragraph);
+    if (read_lead(text, &lead) == VERDICT_USABLE) require_plain(&lead);
     name_list_free(&names);
     buffer_free(&section);
     buffer_free(&paragraph);

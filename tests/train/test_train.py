@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import signal
 
@@ -132,6 +133,15 @@ def test_the_seed_decides_the_adapter_and_the_threads_do_not(train, model):
         return (adapter / "adapters.safetensors").read_bytes()
 
     assert weights("--threads", 1) == weights("--threads", 3) != weights("--seed", 1)
+
+
+def test_the_memory_budget_changes_no_bit(train):
+    """With no room to spare, everything is computed again in the backward pass."""
+    needs = re.findall(r"([\d.e-]+) GB", train.fails([LESSON], "--memory-budget", 1))
+    least = (float(needs[0]) + float(needs[1])) * 1.003e3
+    budgets = [f"{megabytes:.2f}MB" for megabytes in (least, least + 0.3, 1000)]
+    made = {(train([LESSON], "--iters", 3, "--memory-budget", b) / "adapters.safetensors").read_bytes() for b in budgets}
+    assert len(made) == 1
 
 
 def test_each_epoch_takes_every_row_once_in_a_new_order(train):

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "base/utf8.h"
 #include "text/jinja/eval.h"
 
 enum { LEAST_STEPS = 5000000, STEPS_PER_VALUE = 50000, STEPS_PER_BYTE = 100 };
@@ -28,6 +29,7 @@ static void parse(jinja_run *r, void *context) {
 
 gesso_status jinja_parse(const char *source, size_t length, const char *name, jinja_template **out, gesso_error *err) {
     *out = NULL;
+    if (!utf8_is_valid(source, length)) return error_set(err, GESSO_INVALID, "%s is not UTF-8", name);
     parse_job job = {.template = calloc(1, sizeof *job.template), .source = string_at(source, length)};
     if (!job.template) return error_no_memory(err);
     jinja_run run = {.name = name, .line = 1, .most_steps = JINJA_MAX_STEPS, .err = err};

@@ -140,7 +140,7 @@ static presence marker_at(const reply_parser *p, size_t at, const char *marker) 
 static void pass_on(reply_parser *p, size_t length) {
     const reply_part part = p->state == IN_THOUGHT ? REPLY_THOUGHT : REPLY_TEXT;
     if (p->space.length) p->sink.take(p->sink.context, part, p->space.data, p->space.length, NULL);
-    if (length) p->sink.take(p->sink.context, part, p->input.data + p->at, length, NULL);
+    if (length && !p->space.failed) p->sink.take(p->sink.context, part, p->input.data + p->at, length, NULL);
     buffer_truncate(&p->space, 0);
     p->at += length;
     p->after_frame = false;

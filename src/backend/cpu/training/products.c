@@ -1,7 +1,7 @@
 /* A frozen matrix goes forward through serving's kernels. Every other product lays its right factor out as float32
  * panels, a small piece at a time, so that nothing is ever held transposed or expanded.
  *
- * Each sum runs through its terms in order, whatever the threads. */
+ * The order of a sum depends on the shapes alone, and not on the threads. */
 #include "backend/cpu/training/products.h"
 
 #include <stdalign.h>
@@ -13,6 +13,7 @@
 enum {
     DEPTH = 192,     /* of a piece, which stays in the first-level cache */
     BLOCK_ROWS = 60, /* whole tiles of every kernel set */
+    STRIP_ROWS = 12, /* likewise, and few enough for the processor to prefetch along each */
     TASKS_PER_THREAD = 4,
 };
 
@@ -101,12 +102,47 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     }
 }
 
+/* With an adapter's rank for its depth, a product only waits for c, so it goes along c's rows. */
+static void multiply_strip(void *context, size_t index, size_t worker) {
+    const product *p = context;
+    const sheet c = p->op.c.first;
+    alignas(64) float panel[PANEL * PANEL];
+    for (piece at = {.depth = p->depth}; at.first < c.width; at.first += PANEL) {
+        at.width = size_min(PANEL, c.width - at.first);
+        lay_out(p, at, worker, panel);
+        multiply_block(p, at, panel, index * STRIP_ROWS, size_min(STRIP_ROWS, c.rows - index * STRIP_ROWS));
+    }
+}
+
+/* With an adapter's rank for its width, a product would leave most of a panel empty. */
+static void dot_strip(void *context, size_t index, size_t worker) {
+    (void)worker;
+    const product *p = context;
+    const sheet a = p->op.a.first, b = p->op.b.first, c = p->op.c.first;
+    const size_t first = index * STRIP_ROWS, rows = size_min(STRIP_ROWS, c.rows - first);
+    const void *x[STRIP_ROWS];
+    float sums[STRIP_ROWS * PANEL];
+    for (size_t t = 0; t < rows; t++) x[t] = a.data + (first + t) * a.stride;
+    for (size_t j = 0; j < c.width; j += DOT_ROWS)
+        p->cpu->kernels->floats->dot(b.data + j * b.width, b.width, x, rows, sums + j);
+    for (size_t t = 0; t < rows; t++) {
+        float *out = c.data + (first + t) * c.stride;
+        for (size_t j = 0; j < c.width; j++) out[j] = sums[t * PANEL + j] * p->op.scale + (p->op.add ? out[j] : 0);
+    }
+}
+
 static void multiply(const cpu_backend *cpu, const multiply_op *op, const project_op *frozen) {
     product p = {.cpu = cpu,
                  .op = *op,
                  .frozen = frozen,
                  .depth = op->a.turned ? op->a.first.rows : op->a.first.width,
                  .panels = div_up(op->c.first.width, PANEL)};
+    const sheet b = op->b.first;
+    const bool narrow = op->b.turned && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
+    if (op->count == 1 && !frozen && (narrow || p.depth <= PANEL)) {
+        pool_run(cpu->team, div_up(op->c.first.rows, STRIP_ROWS), narrow ? dot_strip : multiply_strip, &p);
+        return;
+    }
     p.parts = size_min(div_up(TASKS_PER_THREAD * pool_threads(cpu->team), op->count * p.panels),
                        div_up(op->c.first.rows, BLOCK_ROWS));
     pool_run(cpu->team, op->count * p.panels * p.parts, multiply_part, &p);
