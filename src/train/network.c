@@ -25,10 +25,10 @@ struct network {
     int32_t *tokens;
     float *savings;
     size_t savings_floats, *saved_before; /* the second, for each layer */
-    float *residuals;    /* [kept_residuals, rows, hidden] */
-    float *gradients;    /* [2, rows, hidden]: of a layer's output and of its input, in turns */
-    float *layer_inputs; /* [rows, limits.layer_inputs] */
-    float **lent;        /* for each layer whose keys others borrow: [keys, values, and their gradients] */
+    float *residuals;                     /* [kept_residuals, rows, hidden] */
+    float *gradients;                     /* [2, rows, hidden]: of a layer's output and of its input, in turns */
+    float *layer_inputs;                  /* [rows, limits.layer_inputs] */
+    float **lent; /* for each layer whose keys others borrow: [keys, values, and their gradients] */
 };
 
 static size_t key_width(const layer *l) { return l->attention.kv_heads * l->attention.head_dim; }

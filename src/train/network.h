@@ -1,6 +1,7 @@
 /* A frozen model and its adapter on a device: log-probabilities forward, and the adapter's gradient backward.
  *
- * Each layer's input is kept, and up to 200 MB of products. The backward pass computes the rest again, layer by layer. */
+ * Each layer's input is kept, and up to 200 MB of products. The backward pass computes the rest again, layer by layer.
+ */
 #pragma once
 
 #include "train/layers.h"

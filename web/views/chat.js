@@ -73,14 +73,19 @@ function actions(chat, renamed) {
 /** Follows the end of the messages, unless the user has scrolled up from it.
  * @param {HTMLElement} pane @param {HTMLElement} content @param {AbortSignal} signal */
 function followEnd(pane, content, signal) {
-  let following = true, lastTop = 0;
+  let following = true, lastTop = 0, lastHeight = 0;
   pane.onscroll = () => {
     if (pane.scrollHeight - pane.scrollTop - pane.clientHeight < NEAR_THE_END_PX) following = true;
-    else if (pane.scrollTop < lastTop) following = false;
+    // A canvas that gives way to its text moves the pane up too, but then the height has changed.
+    else if (pane.scrollTop < lastTop && pane.scrollHeight === lastHeight) following = false;
     lastTop = pane.scrollTop;
   };
-  const observer = new ResizeObserver(() => following && pane.scrollTo(0, pane.scrollHeight));
+  const observer = new ResizeObserver(() => {
+    lastHeight = pane.scrollHeight;
+    if (following) pane.scrollTo(0, lastHeight);
+  });
   observer.observe(content);
+  observer.observe(pane);
   signal.addEventListener("abort", () => observer.disconnect());
   return () => following = true;
 }

@@ -23,7 +23,8 @@ const statusBadge = (job) => badge(job.status, isActive(job) ? "busy" : job.stat
 /** @param {Job} job */
 function titleOf({ kind, config_json }) {
   const { model_id, model_dir, template_id } = JSON.parse(config_json);
-  return `${kind[0].toUpperCase()}${kind.slice(1)} ${model_id ?? model_dir ?? template_id ?? ""}`;
+  const subject = (model_id ?? model_dir ?? template_id ?? "").replace(/^\/.*\/(?=.)/, "");
+  return `${kind[0].toUpperCase()}${kind.slice(1)} ${subject}`;
 }
 
 /** @param {Job} job */
