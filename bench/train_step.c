@@ -25,7 +25,9 @@ typedef struct {
 
 static gesso_status set_up(bench *b, size_t tokens, gesso_error *err) {
     static int32_t ids[MOST_TOKENS];
-    TRY(model_describe(&b->where, &b->m, err));
+    model *described = NULL;
+    TRY(model_describe(&b->where, &described, err));
+    b->m = described;
     TRY(train_options_read(NULL, b->m->canvas_length > 0, &b->options, err));
     TRY(lora_init(&b->adapter, b->m, &b->options, err));
     random_integers(random_seed(0), b->m->vocabulary, tokens, ids);

@@ -31,7 +31,7 @@ static void sweep(head *h, graph *g, const int32_t *targets, const matrix *mixed
 
 /* -softplus(the other tokens' log-odds) */
 static double logprob_of(logit_summary s) {
-    const double odds = (double)s.top - s.target + log(s.others);
+    const double odds = (double)s.top - s.target + log((double)s.others);
     return odds > 0 ? -odds - log1p(exp(-odds)) : -log1p(exp(odds));
 }
 

@@ -148,7 +148,7 @@ static gesso_status write_merged(void *context, const char *folder, gesso_error 
     adapter_heading heading = {.base = m->sources[!*m->sources->summary.base_model].summary.base_model, .scale = 1};
     gesso_status status = GESSO_OK;
     for (size_t side = 0; side < 2; side++)
-        for (size_t i = 0; status == GESSO_OK && i < m->sources[side].count; i++) {
+        for (size_t i = 0; status == GESSO_OK && m->sources[side].pairs && i < m->sources[side].count; i++) {
             const stored_pair *p = &m->sources[side].pairs[i], *other = find_pair(&m->sources[!side], p->module);
             if (side && other) continue;
             ++*(other ? &m->result.in_both : &m->result.in_one);

@@ -22,7 +22,8 @@ __attribute__((constructor)) static void start(void) {
     void *frame;
     backtrace(&frame, 1); /* its first call loads a library */
     signal_file = getenv("FAILING_FROM");
-    sites_left = getenv("FAILING_SITE") ? strtol(getenv("FAILING_SITE"), NULL, 10) : 0;
+    const char *site = getenv("FAILING_SITE");
+    sites_left = site ? strtol(site, NULL, 10) : 0;
 }
 
 static bool is_new_site(void) {

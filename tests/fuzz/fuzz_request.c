@@ -39,7 +39,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     size_t route = 0;
     while (route < COUNT(routes) && !memmem(data, size, routes[route], strlen(routes[route]))) route++;
     buffer text = {0};
-    buffer_printf(&text, "POST %s HTTP/1.1\r\nHost: localhost\r\nConnection: close\r\nContent-Length: %zu\r\n\r\n",
+    /* Version 1.0 has no chunks, whose frames could split a character. */
+    buffer_printf(&text, "POST %s HTTP/1.0\r\nHost: localhost\r\nContent-Length: %zu\r\n\r\n",
                   routes[route % COUNT(routes)], size);
     buffer_append(&text, data, size);
     const struct sockaddr_in address = {

@@ -50,9 +50,11 @@ static void convolve_row(void *context, size_t row, size_t worker) {
 static void keep_history(const delta_job *job, const span *s) {
     const delta_shape *d = job->op->shape;
     for (size_t i = 0; i + 1 < d->taps; i++) {
-        const float *from = input_at(job, s, s->rows + i);
         float *to = history_of(d, s) + i * job->channels;
-        for (size_t c = 0; c < job->channels; c++) to[c] = from ? from[c] : 0;
+        if (s->position || s->rows + i >= d->taps - 1)
+            memcpy(to, input_at(job, s, s->rows + i), job->channels * sizeof *to);
+        else
+            memset(to, 0, job->channels * sizeof *to);
     }
 }
 

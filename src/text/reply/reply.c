@@ -206,6 +206,15 @@ static bool step_channel_name(reply_parser *p) {
 typedef enum { CALL_READ, CALL_CUT_SHORT, CALL_GARBLED } call_outcome;
 
 /* Tries the next `length` bytes as one call, and passes it on if they are. */
+/* Some JSON is beyond most readers, ours too: 1e999, or a NUL in a key. Such a call would arrive with no arguments. */
+static bool arguments_can_be_read(buffer *arguments) {
+    json_t *value = NULL;
+    const gesso_status status = json_parse(arguments->data, arguments->length, "arguments", &value, NULL);
+    json_decref(value);
+    arguments->failed |= status == GESSO_NO_MEMORY;
+    return status == GESSO_OK && !arguments->failed;
+}
+
 static call_outcome try_call(reply_parser *p, size_t length) {
     cursor c = {.at = p->input.data + p->at, .end = p->input.data + p->at + length};
     buffer_truncate(&p->call.name, 0);
@@ -214,7 +223,7 @@ static call_outcome try_call(reply_parser *p, size_t length) {
         return c.inside_string ? CALL_CUT_SHORT : CALL_GARBLED;
     skip_blanks(&c);
     if (p->calls->close) take_text(&c, p->calls->close);
-    if (c.at != c.end) return CALL_GARBLED;
+    if (c.at != c.end || !arguments_can_be_read(&p->call.arguments)) return CALL_GARBLED;
     p->sink.take(p->sink.context, REPLY_CALL, p->call.arguments.data, p->call.arguments.length, p->call.name.data);
     cross_frame(p, length, IN_TEXT);
     return CALL_READ;
