@@ -24,12 +24,16 @@ typedef struct {
 static void parse(jinja_run *r, void *context) {
     const parse_job *job = context;
     job->template->name = jinja_terminated(r, string_of(r->name));
+    const size_t valid = utf8_valid_prefix(job->source.data, job->source.length);
+    if (valid < job->source.length) {
+        for (size_t i = 0; i < valid; i++) r->line += job->source.data[i] == '\n';
+        jinja_fail(r, "the text is not UTF-8");
+    }
     job->template->body = jinja_parse_tokens(r, jinja_lex(r, job->source));
 }
 
 gesso_status jinja_parse(const char *source, size_t length, const char *name, jinja_template **out, gesso_error *err) {
     *out = NULL;
-    if (!utf8_is_valid(source, length)) return error_set(err, GESSO_INVALID, "%s is not UTF-8", name);
     parse_job job = {.template = calloc(1, sizeof *job.template), .source = string_at(source, length)};
     if (!job.template) return error_no_memory(err);
     jinja_run run = {.name = name, .line = 1, .most_steps = JINJA_MAX_STEPS, .err = err};
