@@ -240,7 +240,7 @@ static gesso_status read_template(void *stage, const json_t *step, gesso_error *
             return error_set(err, GESSO_INVALID, "piece %zu names no special token with ids", i + 1);
         for (size_t j = 0; j < json_array_size(ids); j++) {
             int32_t id;
-            if (!read_token_id(json_array_get(ids, j), &id))
+            if (!read_token_id(json_array_get(ids, j), &id) || (size_t)id >= t->vocabulary.spellings.count)
                 return error_set(err, GESSO_INVALID, "%.80s has an invalid id", name);
             TRY(append_ids(sequences ? &t->after : &t->before, &id, 1, err));
         }
