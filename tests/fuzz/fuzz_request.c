@@ -1,6 +1,7 @@
 /* A body for the route that it names, sent to a server in this process, on loopback. Nothing that a client sends is the
  * server's fault, so the answer is never a 5xx. */
 #include <arpa/inet.h>
+#include <errno.h>
 #include <unistd.h>
 
 #include "fuzz/fuzz.h"
@@ -49,8 +50,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     REQUIRE(connection >= 0 && connect(connection, (const struct sockaddr *)&address, sizeof address) == 0);
     REQUIRE(write(connection, text.data, text.length) == (ssize_t)text.length);
     buffer_truncate(&text, 0);
-    char chunk[4096];
-    for (ssize_t length; (length = read(connection, chunk, sizeof chunk)) > 0;)
+    char chunk[4096]; /* the timer of libFuzzer interrupts reads */
+    for (ssize_t length; (length = TEMP_FAILURE_RETRY(read(connection, chunk, sizeof chunk))) > 0;)
         buffer_append(&text, chunk, (size_t)length);
     close(connection);
     const bool answered = text.length > 9 && (text.data[9] == '2' || text.data[9] == '4'); /* after "HTTP/1.1 " */
