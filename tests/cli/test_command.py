@@ -18,7 +18,8 @@ def test_every_flag_is_in_the_manual(gesso):
         text = gesso.run(verb, "--help").out
         assert text == gesso.run("help", verb).out
         flags = re.findall(r"^  (--[\w-]+)", text, re.M)
-        assert flags and [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
+        assert flags or verb == "completion"
+        assert [flag for flag in flags if not re.search(f"`{flag}[ `]", manual)] == []
 
 
 def test_version(gesso):
