@@ -8,6 +8,8 @@ import { copyButton, h } from "./dom.js";
  *   DOMPurify: {sanitize(html: string, options: object): DocumentFragment},
  * }} */
 const { marked, DOMPurify } = Object(globalThis);
+// Debian's DOMPurify 2.4.1 of deb12u1 has a check out of place, which reads this name and would throw at every call.
+Object.assign(globalThis, { shadowNode: { __depth: 0 } });
 
 /** @param {string} text */
 const escaped = (text) => h("div", {}, text).innerHTML.replaceAll('"', "&quot;");
