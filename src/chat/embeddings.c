@@ -102,7 +102,7 @@ gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, w
                          .window = size_min(series_window(model->engine), o->text_count)};
     job.dimensions = o->dimensions ? o->dimensions : job.hidden;
     job.starts = calloc(o->text_count + 1, sizeof *job.starts);
-    job.states = calloc(job.window * job.hidden, sizeof *job.states);
+    job.states = calloc(size_max(job.window, 1), job.hidden * sizeof *job.states);
     gesso_embeddings *result = NULL;
     size_t bytes = 0;
     if (size_mul(o->text_count, job.dimensions * sizeof(float), &bytes) && size_add(bytes, sizeof *result, &bytes))
