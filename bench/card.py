@@ -17,7 +17,7 @@ GEOMETRY = Path(__file__).resolve().parent / "geometry"
 FOUR_BIT, BF16, QWEN = (
     GEOMETRY / f"{name}.json" for name in ("diffusiongemma-26b-4bit", "diffusiongemma-26b-bf16", "qwen3-8b-4bit")
 )
-OPERATIONS = ["linear", "rows", "attention", "experts", "head", "logprobs", "sampling", "patches", "adapters"]
+OPERATIONS = "linear rows attention experts head logprobs sampling patches adapters features"
 SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
 
 PROFILES = {
@@ -47,7 +47,7 @@ SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s
 
 
 def check(build: Path) -> None:
-    tests = [subprocess.Popen([build / "tests" / f"backend_{name}", "cuda"]) for name in OPERATIONS]
+    tests = [subprocess.Popen([build / "tests" / f"backend_{name}", "cuda"]) for name in OPERATIONS.split()]
     if any([test.wait() for test in tests]):
         raise SystemExit("a kernel test failed or was skipped, so no figure would count")
 

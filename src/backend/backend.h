@@ -165,7 +165,8 @@ typedef struct {
 } attention_op;
 
 /* A gated delta-rule layer. In place of keys and values it has a float32 state of a fixed size: a matrix S of
- * [key_dim, value_dim] for each value head, and then the convolution's last inputs, [taps - 1, channels]. */
+ * [key_dim, value_dim] for each value head, in the backend's own order, and then the convolution's last inputs,
+ * [taps - 1, channels]. */
 typedef struct {
     size_t key_heads, value_heads; /* consecutive value heads share a key head */
     size_t key_dim, value_dim;     /* up to 512 */
@@ -257,14 +258,11 @@ typedef struct {
 
 /* ---- The table ---- */
 
-/* What only some families ask for, and a backend may therefore lack. */
+/* What only some families have. */
 typedef enum {
-    FEATURE_SOFTMAX_OF_ALL = 1, /* in experts_op */
-    FEATURE_LAYER_INPUTS = 2,   /* layer_input, embed_op's image_token, and the copies of the residual */
-    FEATURE_BORROWED_CACHE = 4,
-    FEATURE_DELTA = 8,
-    FEATURE_GATES = 16, /* gated attention, with RoPE on a part of each head; and residual_op's branch_gate */
-    FEATURE_CLIP = 32,
+    FEATURE_DELTA = 1,
+    FEATURE_GATES = 2, /* gated attention, with RoPE on a part of each head; and residual_op's branch_gate */
+    FEATURE_CLIP = 4,
 } backend_feature;
 
 /* The most that any pass will ask for, so that scratch memory is taken once. */
@@ -279,7 +277,6 @@ typedef struct {
     size_t layer_inputs;                              /* a row's, for all layers together */
     size_t delta_channels, delta_heads, delta_matrix; /* value heads, and the floats of one's S */
     unsigned features;
-    bool quantized_cache;
 } backend_limits;
 
 enum { DEVICE_NAME_MAX = 128 };
@@ -337,7 +334,6 @@ typedef struct {
     void (*head)(backend *be, const head_op *op);
     void (*patches)(backend *be, const patches_op *op);
     void (*pool)(backend *be, const pool_op *op);
-    /* NULL if `accepts` refuses their features. */
     void (*layer_input)(backend *be, const layer_input_op *op);
     void (*delta)(backend *be, const delta_op *op);
     void (*clip)(backend *be, const clip_op *op);

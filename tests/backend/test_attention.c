@@ -314,9 +314,11 @@ static void cases(rig *r) {
     for (size_t g = 0; g < COUNT(geometries); g++)
         for (size_t s = 0; s < COUNT(scenarios); s++) check(r, &geometries[g], &scenarios[s]);
 
-    for (size_t s = 0; !r->cuda && s < COUNT(scenarios); s++) { /* CUDA refuses a quantized cache */
+    for (size_t s = 0; s < COUNT(scenarios); s++) {
         const extras cache = {.cache_bits = s % 2 ? 4 : 8, .cache_group = 32U << s % 3, .plain_pages = s % 4 == 2};
         check_with(r, &(geometry){4, 2, s % 3 ? 128 : 96, STYLE_LLAMA}, &scenarios[s], cache);
+        if (r->cuda) /* where each size of head has a kernel of its own */
+            check_with(r, &(geometry){4, 1, 64U << (s % 3 ? 2 + s / 2 % 2 : 0), STYLE_LLAMA}, &scenarios[s], cache);
     }
     for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
     check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 135}}, false});

@@ -1,13 +1,14 @@
 /* The operations that only some families use (delta, layer_input and clip), against their formulas in float64. */
 #include <math.h>
-#include <stdio.h>
 
 #include "support/rig.h"
 
 enum { TOKENS = 14, STATE_OFFSET = 5 };
 #define EPSILON 1e-6f
 /* Outputs are near 1, and the rule never enlarges an error in its state: a few hundred float32 roundings at most. */
-#define BOUND 1e-4
+static estimate as_output(const rig *r, double value) {
+    return (estimate){value, 1e-4 + r->units.output * fabs(value)};
+}
 
 static double logistic(double x) { return 1 / (1 + exp(-x)); }
 
@@ -87,7 +88,7 @@ static void check_pass(rig *r, const sequence *s, const double *want, span *span
     const float *got = rig_read_activations(r, op.out, rows * s->outputs);
     tally t = {.what = "out"};
     for (size_t i = 0; i < rows * s->outputs; i++)
-        tally_add(&t, first + i / s->outputs, i % s->outputs, got[i], (estimate){want[first * s->outputs + i], BOUND});
+        tally_add(&t, first + i / s->outputs, i % s->outputs, got[i], as_output(r, want[first * s->outputs + i]));
     rig_judge(r, &t);
 }
 
@@ -157,7 +158,7 @@ static void check_layer_input(rig *r, size_t width, activation gate) {
             const double g = x[row * width + i], gelu = (1 + tanh(sqrt(2 / M_PI) * (g + 0.044715 * g * g * g))) / 2;
             const double input = projected[i] / sqrt(mean + op.epsilon) * op.norm->host[i] + looked_up[i];
             const double want = g * (gate == ACTIVATION_SILU ? logistic(g) : gelu) * input / sqrt(2);
-            tally_add(&t, row, i, got[row * width + i], (estimate){want, BOUND});
+            tally_add(&t, row, i, got[row * width + i], as_output(r, want));
         }
     }
     rig_judge(r, &t);
@@ -182,20 +183,17 @@ static void check_clip(rig *r, activation gate) {
         const size_t row = i / stride, col = i % stride;
         const double gain = gate ? y[i] * logistic(y[i]) : 1;
         const double want = col < width ? fminf(fmaxf(x[row * width + col], op.low), op.high) * gain : y[i];
-        tally_add(&t, row, col, got[i], (estimate){want, BOUND});
+        tally_add(&t, row, col, got[i], as_output(r, want));
     }
     rig_judge(r, &t);
     rig_end(r);
 }
 
 static void cases(rig *r) {
-    if (r->cuda) {
-        printf("%-8s skipped: it has no kernels for delta, layer_input or clip\n", r->label);
-        return;
-    }
     check_delta(r, 1, 1, 8, 7, 1);
     check_delta(r, 2, 6, 24, 85, 4);
     check_delta(r, 1, 2, 128, 128, 4); /* Qwen3.5's heads */
+    check_delta(r, 1, 1, 200, 20, 2);
     check_layer_input(r, 9, ACTIVATION_SILU);
     check_layer_input(r, 256, ACTIVATION_GELU_TANH);
     check_clip(r, ACTIVATION_NONE);

@@ -29,7 +29,7 @@ def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
     check_exact(build_dir, tmp_path, model, prompt, canvas, chunks=(PROMPT_TOKENS, 64, 23, 1))
 
 
-@pytest.mark.parametrize("family", ["smollm2", "llama-biased", "qwen2-sliding", "qwen3", "qwen3-yarn", "gemma4-dense"])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "diffusion_gemma"])
 @pytest.mark.parametrize("bits", [None, 4])
 def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
     model, prompt, _ = build(family)
@@ -40,6 +40,20 @@ def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_ker
     for chunk in (PROMPT_TOKENS, 1):
         got = reference.gesso_logits(build_dir, tmp_path, prompt, device="cuda", kernels=card_kernels, chunk=chunk)
         assert reference.row_error(got, want) <= 1.5 * theirs
+
+
+@pytest.mark.parametrize("family", ["qwen3", "gemma4-dense"])
+@pytest.mark.parametrize("kv_bits", [4, 8])
+def test_a_quantized_cache_costs_as_much_on_a_card_as_on_the_cpu(build_dir, tmp_path, card_kernels, family, kv_bits):
+    model, prompt, _ = build(family)
+    reference.save(model, tmp_path)
+    want = reference.reference_logits(model, prompt)
+    rounding = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
+    cost = reference.row_error(reference.gesso_logits(build_dir, tmp_path, prompt, kv_bits=kv_bits), want)
+    for chunk in (PROMPT_TOKENS, 1):
+        card = {"device": "cuda", "kernels": card_kernels, "chunk": chunk, "kv_bits": kv_bits}
+        error = reference.row_error(reference.gesso_logits(build_dir, tmp_path, prompt, **card), want)
+        assert cost / 1.5 <= error <= 1.5 * (cost + rounding)
 
 
 def test_float16_weights_and_the_older_rope_fields(build_dir, tmp_path):

@@ -120,6 +120,21 @@ def test_features_and_logits(build_dir, tmp_path, family, tower, text, bits):
     assert row_error(scene.run(build_dir, canvas)[0], features) <= 1.5 * bfloat16
 
 
+def test_a_clipped_tower_and_layer_inputs_on_a_card(build_dir, tmp_path, card_kernels):
+    model = make_model("gemma4", TOWER | {"use_clipped_linears": True}, TEXT | SMALL)
+    save(model, tmp_path)
+    scene = Scene(tmp_path, (300, 170), 70)
+
+    def outputs_of(model):
+        features = reference_features(model, scene.inputs)
+        return features, reference.reference_logits(model, scene.prompt, None, scene.inputs)
+
+    wanted, rounded = outputs_of(model), outputs_of(reference.to_bfloat16(model))
+    ours = scene.run(build_dir, device="cuda", kernels=card_kernels)
+    for got, theirs, want in zip(ours, rounded, wanted, strict=True):
+        assert row_error(got, want) <= 1.5 * row_error(theirs, want)
+
+
 def test_the_recorded_image(build_dir, models_dir, tmp_path):
     """Its logits hang on a tie between two experts, so transformers is run with the tie broken each way."""
     folder = shutil.copytree(models_dir / "tiny-diffusion", tmp_path / "model")

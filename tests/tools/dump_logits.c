@@ -2,10 +2,10 @@
  *
  *     dump_logits JOB.json
  *
- * The job has "model", "device", "kernels", "precision", "chunk", "adapters", "prompt_ids", "outputs" and "file". The
- * file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one that is
- * self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at most "image_tokens",
- * whose features go to the file "features". */
+ * The job has "model", "device", "kernels", "precision", "chunk", "kv_bits", "adapters", "prompt_ids", "outputs" and
+ * "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one
+ * that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at most
+ * "image_tokens", whose features go to the file "features". */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -46,6 +46,8 @@ int main(int argc, char **argv) {
     gesso_model_options options = setup_options(&where, json_string_value(json_member(job, "model")));
     options.prefill_step_size = (size_t)json_integer_value(json_member(job, "chunk"));
     options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
+    options.kv_bits = (size_t)json_integer_value(json_member(job, "kv_bits"));
+    options.kv_group_size = options.kv_bits ? 32 : 0;
     session s;
     session_open(&s, &options);
     for (size_t i = 0; i < json_array_size(json_member(job, "adapters")); i++)

@@ -5,6 +5,7 @@
  *           there, so both groups then take the same 64 queries, and half of the output's dimensions each.
  *           Tiles of keys and of values pass through a ring in shared memory. The last warp to finish with a slot
  *           refills it, so no warp waits for another, and one group's softmax overlaps the other's products.
+ *           A quantized cache has no ring: the whole block expands one tile at a time into shared memory.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
  * Numerics: float32 scores and sums; the weights are rounded to bfloat16 for their product with the values. */
 #include "backend/cuda/pages.cuh"
@@ -13,14 +14,13 @@ namespace {
 
 constexpr int GROUP_THREADS = 4 * WARP, THREADS = 2 * GROUP_THREADS;
 
-/* Batches with images have kernels of their own, so that text alone pays nothing for them. */
-template <int DIM_, bool HOPPER_, bool IMAGES_>
+template <int DIM_, bool HOPPER_, bool QUANTIZED_>
 struct config {
     static constexpr int DIM = DIM_, OUT_DIM = DIM < 256 ? DIM : 256, QUERIES = DIM <= 256 ? 128 : 64;
-    static constexpr bool HOPPER = HOPPER_, IMAGES = IMAGES_;
+    static constexpr bool HOPPER = HOPPER_, QUANTIZED = QUANTIZED_;
     /* Without Hopper, everything must fit in 99 KB. */
     static constexpr int TILE_BYTES = DIM <= 128 ? PAGE_TOKENS * DIM * 2 : (HOPPER ? 32 : 16) * 1024;
-    static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = HOPPER || DIM <= 128 ? 4 : 2;
+    static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = !QUANTIZED && (HOPPER || DIM <= 128) ? 4 : 2;
     static constexpr int QUERY_BYTES = QUERIES * DIM * 2, RING_END = QUERY_BYTES + SLOTS * TILE_BYTES;
     /* Groups that share queries each score half of the dimensions, if there is room to exchange the halves. */
     static constexpr bool HALVES = HOPPER && DIM > OUT_DIM;
@@ -118,11 +118,10 @@ struct key_range {
     int first, end;
 };
 
-template <class C>
 __device__ key_range visible_keys(const attention_job &job, const device_span &s, int row) {
     const int anchor = s.position + (s.canvas ? 0 : row), window = job.window;
     key_range keys = {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
-    if constexpr (C::IMAGES) {
+    if (job.row_images) {
         const image_extent own = job.row_images[s.first_row + row];
         if (own.end) keys = {job.whole_images ? min(keys.first, own.first) : keys.first, own.end};
     }
@@ -182,8 +181,8 @@ struct assignment {
         a.s = *s;
         a.first_query = block * C::QUERIES;
         a.count = min(C::QUERIES, a.s.rows * a.sharing - a.first_query);
-        const int first = visible_keys<C>(job, a.s, a.row(0)).first / C::KEYS;
-        const int all = ceil_div(visible_keys<C>(job, a.s, a.row(a.count - 1)).end, C::KEYS) - first;
+        const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
+        const int all = ceil_div(visible_keys(job, a.s, a.row(a.count - 1)).end, C::KEYS) - first;
         a.first_tile = first + all * int(blockIdx.z) / job.splits;
         a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
         return a;
@@ -194,6 +193,32 @@ struct assignment {
         return size_t(s.first_row + row(query)) * job.heads + blockIdx.x * sharing + (first_query + query) % sharing;
     }
 };
+
+/* By the whole block: the keys from `position` on to the first slot, and their values to the second. */
+template <class C>
+__device__ void fill_slots(const attention_job &job, int page_base, int position, char *slots) {
+    __syncthreads();
+#pragma unroll 1
+    for (int is_value = 0; is_value < 2; is_value++, slots += C::TILE_BYTES) {
+        const int token = position % PAGE_TOKENS;
+        if (is_quantized(job, position)) {
+            const coded_head head(job, page_base, position, blockIdx.x, is_value);
+            if (head.bits == 8)
+                expand_tile<8, C::KEYS, C::DIM, THREADS>(head, token, is_value, slots);
+            else
+                expand_tile<4, C::KEYS, C::DIM, THREADS>(head, token, is_value, slots);
+        } else {
+            const char *from =
+                page_keys(job, page_base, position, blockIdx.x, C::DIM) + (is_value * PAGE_TOKENS + token) * C::DIM * 2;
+            for (int at = threadIdx.x * 16; at < C::TILE_BYTES; at += THREADS * 16)
+                copy_async(shared_address(slots + at), from + at);
+        }
+    }
+    commit_copies();
+    await_copies<0>();
+    fence_for_async<C::HOPPER>();
+    __syncthreads();
+}
 
 template <class C>
 __device__ void attend(const attention_job &job) {
@@ -208,7 +233,7 @@ __device__ void attend(const attention_job &job) {
 
     /* The ring carries each tile's keys, then its values. */
     const auto source = [&](int item) -> const char * {
-        if (item >= 2 * mine.tiles) return nullptr;
+        if (C::QUANTIZED || item >= 2 * mine.tiles) return nullptr;
         const int position = (mine.first_tile + item / 2) * C::KEYS;
         return page_keys(job, page_base, position, blockIdx.x, C::DIM) +
                (item % 2 * PAGE_TOKENS + position % PAGE_TOKENS) * C::DIM * 2;
@@ -245,35 +270,41 @@ __device__ void attend(const attention_job &job) {
     await_copies<0>();
     fence_for_async<C::HOPPER>();
     __syncthreads();
-    if (warp >= readers) return;
+    if (!C::QUANTIZED && warp >= readers) return;
 
     const int warp_query = group_query + warp % 4 * 16;
     running_softmax softmax[2];
     for (int half = 0; half < 2; half++)
-        softmax[half].sees =
-            visible_keys<C>(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
+        softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
     float out[C::OUT_DIM / 2] = {};
 #pragma unroll 1
     for (int item = 0; item < 2 * mine.tiles; item += 2) {
+        const int first_key = (mine.first_tile + item / 2) * C::KEYS;
         const char *next_keys = source(item + C::SLOTS);
         float scores[C::KEYS / 2];
-        ring.filled[item % C::SLOTS].await(item / C::SLOTS);
+        if constexpr (C::QUANTIZED) {
+            fill_slots<C>(job, page_base, first_key, shared + C::QUERY_BYTES);
+            if (warp >= readers) continue;
+        } else {
+            ring.filled[item % C::SLOTS].await(item / C::SLOTS);
+        }
         const int scored = C::HALVES ? group_dim / ATOM_COLS * ATOM_BYTES : 0;
         score<C>(scores, shared_address(shared) + group_query * C::DIM * 2 + scored, slot_of(item) + scored);
         finish_with(item, next_keys);
         if constexpr (C::HALVES) add_other_half(scores, ring.halves[item / 2 % 2]);
 
-        const int first_key = (mine.first_tile + item / 2) * C::KEYS;
         const float factors[2] = {softmax[0].absorb(scores, 0, first_key, job.scale * LOG2_E),
                                   softmax[1].absorb(scores, 1, first_key, job.scale * LOG2_E)};
         if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) {
 #pragma unroll
             for (int i = 0; i < C::OUT_DIM / 2; i++) out[i] *= factors[i / 2 % 2];
         }
-        ring.filled[(item + 1) % C::SLOTS].await(item / C::SLOTS);
+        if constexpr (!C::QUANTIZED) ring.filled[(item + 1) % C::SLOTS].await(item / C::SLOTS);
         mix<C>(out, scores, slot_of(item + 1) + group_dim / ATOM_COLS * ATOM_BYTES);
         finish_with(item + 1, next_keys ? next_keys + PAGE_TOKENS * C::DIM * 2 : nullptr);
     }
+
+    if (warp >= readers) return;
 
     /* The output goes through the queries' shared memory, to leave in whole 16-byte pieces. */
     asm volatile("bar.sync %0, %1;" ::"r"(C::QUERIES == 128 ? 1 + group : 1),
@@ -345,11 +376,11 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job)
     (out * (1 / sum)).store(job.out + at);
 }
 
-template <int DIM, bool IMAGES>
+template <int DIM, bool QUANTIZED>
 void launch_kind(cuda_queue *q, const attention_job &job, int query_blocks) {
     const dim3 grid(job.kv_heads, query_blocks, job.splits);
-    using Hopper = config<DIM, true, IMAGES>;
-    using Common = config<DIM, false, IMAGES>;
+    using Hopper = config<DIM, true, QUANTIZED>;
+    using Common = config<DIM, false, QUANTIZED>;
     if (q->hopper)
         launch(q, attention<Hopper>, grid, THREADS, Hopper::RING_END + sizeof(ring_state<Hopper>), job);
     else
@@ -358,7 +389,7 @@ void launch_kind(cuda_queue *q, const attention_job &job, int query_blocks) {
 
 template <int DIM>
 void launch_dim(cuda_queue *q, const attention_job &job, int query_blocks) {
-    (job.row_images ? launch_kind<DIM, true> : launch_kind<DIM, false>)(q, job, query_blocks);
+    (job.cache_bits ? launch_kind<DIM, true> : launch_kind<DIM, false>)(q, job, query_blocks);
 }
 
 } // namespace

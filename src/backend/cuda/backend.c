@@ -64,7 +64,11 @@ static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, 
 
 static size_t page_bytes(const backend *be, const attention_shape *shape) {
     (void)be;
-    return shape->kv_heads * 2 * PAGE_TOKENS * (size_t)cached_head_dim(shape->head_dim) * sizeof(device_bf16);
+    const size_t dim = shape->head_dim;
+    const size_t token_bytes = shape->cache_bits
+                                   ? dim * shape->cache_bits / 8 + dim / shape->cache_group * 2 * sizeof(uint16_t)
+                                   : (size_t)cached_head_dim(dim) * sizeof(device_bf16);
+    return shape->kv_heads * 2 * PAGE_TOKENS * token_bytes;
 }
 
 /* ---- Scratch ---- */
@@ -89,6 +93,7 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     CARVE(queries, l->rows * l->heads * l->head_dim);
     CARVE(shares, split_queries * 256);
     CARVE(share_logs, split_queries);
+    CARVE(convolved, l->rows * l->delta_channels);
     CARVE(router_scores, l->rows * l->experts);
     CARVE(expert_pairs, l->rows * l->experts);
     CARVE(pair_weights, pairs);
@@ -111,18 +116,6 @@ static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
 }
 
 static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
-    static const struct {
-        backend_feature feature;
-        const char *name;
-    } lacking[] = {
-        {FEATURE_DELTA, "gated delta-rule layers"},   {FEATURE_LAYER_INPUTS, "per-layer inputs"},
-        {FEATURE_BORROWED_CACHE, "shared KV layers"}, {FEATURE_GATES, "gated attention or shared experts"},
-        {FEATURE_CLIP, "clipped products"},           {FEATURE_SOFTMAX_OF_ALL, "routers without \"norm_topk_prob\""}};
-    for (size_t i = 0; i < COUNT(lacking); i++)
-        if (limits->features & lacking[i].feature)
-            return error_set(err, GESSO_UNSUPPORTED, "CUDA has no kernel for %s; use the CPU", lacking[i].name);
-    if (limits->quantized_cache)
-        return error_set(err, GESSO_UNSUPPORTED, "CUDA cannot quantize the cache; use the CPU");
     if (limits->hidden > HIDDEN_MAX)
         return error_set(err, GESSO_UNSUPPORTED, "CUDA takes a hidden size of at most %d, not %zu; use the CPU",
                          HIDDEN_MAX, limits->hidden);
@@ -237,6 +230,9 @@ static const backend_ops operations = {
     .head = card_head,
     .patches = card_patches,
     .pool = card_pool,
+    .layer_input = card_layer_input,
+    .delta = card_delta,
+    .clip = card_clip,
     .training = &card_training,
 };
 

@@ -47,7 +47,7 @@ typedef struct {
 
 typedef struct {
     device_bf16 *before_gate, *queries, *shares, *expert_middle, *head_in, *mix_weights;
-    float *share_logs, *router_scores, *pair_weights, *logits, *mixed;
+    float *share_logs, *router_scores, *pair_weights, *logits, *mixed, *convolved;
     int *expert_pairs, *tiles_done;
     segment_summary *segments;
     row_summary *summaries;
@@ -139,7 +139,7 @@ void adapt_product(card *c, const matrix *m, const product_job *product);
 void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output);
 void adapt_embeddings(card *c, const embed_op *op);
 
-/* training.c */
+/* training_ops.c */
 extern const training_ops card_training;
 
 /* operations.c */
@@ -151,3 +151,6 @@ void card_experts(backend *be, const experts_op *op);
 void card_head(backend *be, const head_op *op);
 void card_patches(backend *be, const patches_op *op);
 void card_pool(backend *be, const pool_op *op);
+void card_layer_input(backend *be, const layer_input_op *op);
+void card_delta(backend *be, const delta_op *op);
+void card_clip(backend *be, const clip_op *op);

@@ -98,6 +98,9 @@ __device__ inline float2 unpack_pair(uint32_t bits) {
     return {__uint_as_float(bits << 16), __uint_as_float(bits & 0xFFFF0000u)};
 }
 
+__device__ inline float widen(device_bf16 value) { return unpack_pair(value).x; }
+__device__ inline device_bf16 narrow(float value) { return device_bf16(pack_pair(value, 0)); }
+
 /* Eight adjacent values: one 16-byte access in bfloat16. */
 struct eight {
     float v[8];
@@ -143,6 +146,8 @@ __device__ inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
+
+__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
 
 /* Both activations are x * sigmoid(something): GELU's 0.5 (1 + tanh u) is sigmoid(2 u). */
 __device__ inline float activate(activation kind, float x) {

@@ -32,12 +32,12 @@ typedef struct {
 
 typedef struct {
     int first_row, rows, position;
-    bool canvas;
+    bool canvas, tentative;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
     sampling choose;            /* its pointers are the card's */
     const float *signal_in;
-    float *signal_out;
+    float *signal_out, *recurrent_state;
     device_bf16 *states_out;
     device_query query;
 } device_span;
@@ -133,6 +133,7 @@ typedef struct {
     routing route;    /* its counts must be zero */
     int *next_counts; /* zeroed, for the next layer */
     int *touched;
+    bool softmax_of_all;
 } route_job;
 
 enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32 };
@@ -162,15 +163,23 @@ void launch_gate_pairs(cuda_queue *q, const device_matrix *w, const float *bias,
 /* ---- Rows ---- */
 
 enum { HIDDEN_MAX = 8192 };
-void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const embed_op *op);
+/* `row_images` is NULL for text alone. Leaves op->features and op->copy to later launches. */
+void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
+                  const embed_op *op);
 void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows);
+void launch_layer_input(cuda_queue *q, const layer_input_op *op);
+void launch_clip(cuda_queue *q, const clip_op *op);
+
+/* For the spans that are tentative, or for those that are not. `convolved` is scratch for [rows, channels]. */
+void launch_delta(cuda_queue *q, const device_batch *work, const delta_op *op, bool tentative, float *convolved);
 
 /* ---- Attention ---- */
 
 typedef struct {
     device_batch work;
     int heads, kv_heads, head_dim, window, cache_kind;
-    size_t page_offset;
+    int cache_bits, cache_group, plain_pages;
+    size_t page_offset, plain_page_offset;
     float scale;
     device_bf16 *queries; /* [rows, heads, head_dim] */
     device_bf16 *out;
@@ -193,13 +202,12 @@ static inline int attention_block_queries(size_t head_dim) { return head_dim <= 
 void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
 /* `query_blocks` is the sum over spans of their queries for one KV head, in whole blocks. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
+void launch_gate_heads(cuda_queue *q, int rows, const attention_op *op);
 
 /* ---- Images ---- */
 
 void launch_patches(cuda_queue *q, const device_matrix *positions, const patches_op *op);
 void launch_pool(cuda_queue *q, const pool_op *op);
-/* In place of launch_rotate_and_cache, for an op with a grid. */
-void launch_rotate_grid_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
 /* After launch_embed: overwrites the rows of images. */
 void launch_splice_features(cuda_queue *q, const image_extent *row_images, int rows, int hidden, const embed_op *op);
 

@@ -39,8 +39,7 @@ __device__ void add_outputs(const term_job &job, int expert, int target, const f
         if (p.y_is_f32)
             static_cast<float *>(p.y)[at] += sum;
         else
-            static_cast<device_bf16 *>(p.y)[at] =
-                device_bf16(pack_pair(unpack_pair(static_cast<device_bf16 *>(p.y)[at]).x + sum, 0));
+            static_cast<device_bf16 *>(p.y)[at] = narrow(widen(static_cast<device_bf16 *>(p.y)[at]) + sum);
     }
 }
 
@@ -68,8 +67,7 @@ __global__ void __launch_bounds__(THREADS)
     if (col >= width) return;
     const size_t at = size_t(blockIdx.x) * width + col;
     const float2 pair = unpack_pair(reinterpret_cast<const uint32_t *>(x)[at]);
-    y[at] = device_bf16(
-        pack_pair(activate(gate, pair.x + (bias ? bias[col] : 0)) * (pair.y + (bias ? bias[width + col] : 0)), 0));
+    y[at] = narrow(activate(gate, pair.x + (bias ? bias[col] : 0)) * (pair.y + (bias ? bias[width + col] : 0)));
 }
 
 } // namespace

@@ -9,9 +9,11 @@ static const device_matrix *on_card(const matrix *m) { return m->packed; }
 
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);
-    launch_embed(&c->queue, &c->device_work, on_card(op->table), op);
+    const size_t rows = c->work->rows, width = op->table->cols;
+    launch_embed(&c->queue, &c->device_work, on_card(op->table), c->row_images, op);
     adapt_embeddings(c, op);
-    if (c->row_images) launch_splice_features(&c->queue, c->row_images, (int)c->work->rows, (int)op->table->cols, op);
+    if (c->row_images && op->features) launch_splice_features(&c->queue, c->row_images, (int)rows, (int)width, op);
+    if (op->copy) launch_narrow_sheet(&c->queue, (sheet){op->residual, rows, width, width}, op->copy);
 }
 
 void card_patches(backend *be, const patches_op *op) {
@@ -23,6 +25,19 @@ void card_pool(backend *be, const pool_op *op) { launch_pool(&card_of(be)->queue
 void card_residual(backend *be, const residual_op *op) {
     card *c = card_of(be);
     launch_residual(&c->queue, op, (int)c->work->canvas_rows);
+}
+
+void card_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&card_of(be)->queue, op); }
+
+void card_clip(backend *be, const clip_op *op) { launch_clip(&card_of(be)->queue, op); }
+
+/* Tentative spans start from the state that their sequence's other span leaves, so they get a second round. */
+void card_delta(backend *be, const delta_op *op) {
+    card *c = card_of(be);
+    bool any_tentative = false;
+    for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
+    launch_delta(&c->queue, &c->device_work, op, false, c->scratch.convolved);
+    if (any_tentative) launch_delta(&c->queue, &c->device_work, op, true, c->scratch.convolved);
 }
 
 /* ---- Products ---- */
@@ -100,7 +115,8 @@ void card_experts(backend *be, const experts_op *op) {
                                          .rows = rows,
                                          .route = route,
                                          .next_counts = counters->expert_counts[1 - turn],
-                                         .touched = &counters->experts_touched});
+                                         .touched = &counters->experts_touched,
+                                         .softmax_of_all = op->softmax_of_all});
     const product_job gate_up = {.w = *on_card(op->gate_up),
                                  .rows = rows,
                                  .x = op->x,
@@ -147,7 +163,11 @@ void card_attention(backend *be, const attention_op *op) {
                                .head_dim = (int)shape->head_dim,
                                .window = (int)shape->window,
                                .cache_kind = (int)shape->cache_kind,
+                               .cache_bits = (int)shape->cache_bits,
+                               .cache_group = (int)shape->cache_group,
+                               .plain_pages = (int)shape->plain_pages,
                                .page_offset = shape->page_offset,
+                               .plain_page_offset = shape->plain_page_offset,
                                .scale = shape->scale,
                                .queries = c->scratch.queries,
                                .out = op->out,
@@ -156,8 +176,10 @@ void card_attention(backend *be, const attention_op *op) {
                                .share_logs = c->scratch.share_logs,
                                .row_images = shape->images == IMAGES_CAUSAL ? NULL : c->row_images,
                                .whole_images = shape->images == IMAGES_WHOLE};
-    (op->grid_across ? launch_rotate_grid_and_cache : launch_rotate_and_cache)(&c->queue, &job, op);
-    if (op->out) launch_attention(&c->queue, &job, (int)query_blocks);
+    launch_rotate_and_cache(&c->queue, &job, op);
+    if (!op->out) return;
+    launch_attention(&c->queue, &job, (int)query_blocks);
+    if (shape->gated) launch_gate_heads(&c->queue, (int)c->work->rows, op);
 }
 
 /* ---- The head ---- */

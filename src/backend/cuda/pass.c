@@ -70,11 +70,13 @@ static size_t stage_batch(card *c, const batch *work) {
                             .rows = (int)s->rows,
                             .position = (int)s->position,
                             .canvas = s->mode == SPAN_CANVAS,
+                            .tentative = s->tentative,
                             .first_output = (int)outputs,
                             .outputs = (int)s->outputs,
                             .choose = s->sampling,
                             .signal_in = s->signal_in,
                             .signal_out = s->signal_out,
+                            .recurrent_state = s->recurrent_state,
                             .states_out = s->states_out};
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);
         if (s->tokens) memcpy(tokens + s->first_row, s->tokens, s->rows * sizeof *tokens);
@@ -115,10 +117,15 @@ static uint64_t signature_of(const card *c, const batch *work, backend_program *
         mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context), c->key_bound + (c->least_divisor > 0));
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         const sampling *how = &s->sampling;
-        const bool facts[] = {s->mode == SPAN_CANVAS,     s->signal_out,
-                              how->temperature > 0,       how->top_p > 0 || how->top_k,
-                              sampling_edits_logits(how), sampling_shapes_draw(how),
-                              span_wants_logprobs(s),     s->states_out};
+        const bool facts[] = {s->mode == SPAN_CANVAS,
+                              s->signal_out,
+                              how->temperature > 0,
+                              how->top_p > 0 || how->top_k,
+                              sampling_edits_logits(how),
+                              sampling_shapes_draw(how),
+                              span_wants_logprobs(s),
+                              s->states_out,
+                              s->tentative};
         hash = mixed_with(mixed_with(mixed_with(hash, s->rows), s->outputs), s->adapter_count);
         for (size_t i = 0; i < s->adapter_count; i++) hash = mixed_with(hash, s->adapters[i]->serial);
         for (size_t i = 0; i < COUNT(facts); i++) hash = mixed_with(hash, facts[i]);

@@ -38,8 +38,6 @@ __global__ void repack(stored_rows from, device_matrix to) {
     const size_t row = from.first_row + local_row, row_start = size_t(local_row) * to.cols;
     const row_place at = place_row(to, row / to.rows, row % to.rows);
     char *strip = at.strip + size_t(step) * TILE_STRIPS * to.strip_bytes;
-    /* 8-bit codes are read back less 128. Centring them there keeps the adjusted bias small, so it rounds finely. */
-    const int centre = to.layout == LAYOUT_TILES_8 ? 1 << (from.bits - 1) : 0, raise = centre ? 128 - centre : 0;
 
     uint32_t word = 0;
     for (int p = 0; p < 8; p++) {
@@ -49,8 +47,8 @@ __global__ void repack(stored_rows from, device_matrix to) {
         if (bits == 16)
             word = pack_pair(read_value(from, index), read_value(from, index + 1));
         else
-            word = (p % (16 / bits) ? word : 0) | place_code(to.layout, read_code(from, index) + raise, p) |
-                   place_code(to.layout, read_code(from, index + 1) + raise, p) << 16;
+            word = (p % (16 / bits) ? word : 0) | place_code(to.layout, read_code(from, index), p) |
+                   place_code(to.layout, read_code(from, index + 1), p) << 16;
         char *place = to.layout == LAYOUT_PLAIN
                           ? to.data + (row * to.cols + col) * sizeof(device_bf16)
                           : strip + at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p);
@@ -61,9 +59,11 @@ __global__ void repack(stored_rows from, device_matrix to) {
     const size_t group = (row_start + group_col) / from.group;
     const size_t next_group = (row_start + min(group_col + 16, to.cols - 1)) / from.group;
     const float scale = from.scales[group], gain = scale_gain(to.layout);
+    /* A scale that was not bfloat16 has an error that grows with the code. The bias centres it. */
+    const float rounding = (scale - widen(narrow(scale))) * (1 << (from.bits - 1));
     *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.block, at.half)) =
-        has_float_codes(to.layout) ? pack_pair(scale * gain, from.scales[next_group] * gain)
-                                   : pack_pair(scale, from.biases[group] + centre * scale);
+        pack_pair(scale * gain, has_float_codes(to.layout) ? from.scales[next_group] * gain
+                                                           : (from.biases[group] + rounding) / CODE_HEADROOM);
 }
 
 } // namespace

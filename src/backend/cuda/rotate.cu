@@ -1,19 +1,71 @@
 /* Before attention: norms and rotates q and k, and writes k and v to the cache pages.
- * Tiling:   a warp takes one head of one row. A lane holds dimensions i..i+3 and their partners half a head on.
+ * Tiling:   a warp takes one head of one row. Usually a lane holds dimensions i..i+3 and their partners half a head on.
+ *           A head that turns in another pattern, or is quantized, passes through shared memory instead.
  * Budget:   memory: one read and one write of q, k and v.
  * Numerics: the angle is the float32 product, as in the references, and is reduced to one turn before the fast sine. */
 #include "backend/cuda/pages.cuh"
 
 namespace {
 
-constexpr int WARPS = 8;
+constexpr int WARPS = 8, HEAD_DIM_MAX = 512;
 
 struct rotate_job {
     const device_bf16 *qkv;
     const float *q_norm, *k_norm, *frequencies;
     float epsilon;
+    int pairs, grid_across; /* of dimensions that turn, on each axis; and as in attention_op */
+    int row_width, query_stride, written_heads, cached_dim;
     bool normalize_values, values_from_keys;
 };
+
+/* The head that a warp takes: they are numbered through the queries, the keys and the values. */
+struct head_task {
+    const attention_job &job;
+    const rotate_job &op;
+    int row, head, kv_head, position, page_base;
+    bool is_query, is_value;
+    const float *norm;
+
+    __device__ head_task(const attention_job &job, const rotate_job &op)
+        : job(job), op(op), row(blockIdx.x), head(blockIdx.y * WARPS + threadIdx.x / WARP) {
+        const device_span &s = job.work.spans[job.work.row_spans[row]];
+        is_query = head < job.heads;
+        is_value = head >= job.heads + job.kv_heads;
+        kv_head = head - job.heads - is_value * job.kv_heads;
+        position = s.position + row - s.first_row;
+        page_base = s.page_base[job.cache_kind];
+        norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
+    }
+    __device__ bool exists() const { return head < op.written_heads; }
+    __device__ const device_bf16 *source() const {
+        const int after_queries = kv_head + (is_value && !op.values_from_keys) * job.kv_heads;
+        return op.qkv + size_t(row) * op.row_width +
+               (is_query ? head * op.query_stride : job.heads * op.query_stride + after_queries * job.head_dim);
+    }
+    /* From each lane's sum of squares. */
+    __device__ float norm_factor(float squares) const {
+        const bool normalize = is_value ? op.normalize_values : norm != nullptr;
+        return normalize ? rsqrtf(warp_sum(squares) / job.head_dim + op.epsilon) : 1;
+    }
+    /* Unless it is quantized. */
+    __device__ char *target() const {
+        if (is_query) return reinterpret_cast<char *>(job.queries + (size_t(row) * job.heads + head) * job.head_dim);
+        return page_keys(job, page_base, position, kv_head, op.cached_dim) +
+               is_value * PAGE_TOKENS * op.cached_dim * sizeof(device_bf16);
+    }
+    __device__ int offset_in_target(int dim) const {
+        return is_query ? dim * 2 : swizzled(op.cached_dim, position % PAGE_TOKENS, dim / 8) + dim % 8 * 2;
+    }
+};
+
+__device__ void rotate(float &a, float &b, int place, float frequency) {
+    const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
+    float sine, cosine;
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine); /* 2 pi, in two parts */
+    const float first = a * cosine - b * sine;
+    b = b * cosine + a * sine;
+    a = first;
+}
 
 struct four {
     float v[4];
@@ -32,11 +84,10 @@ struct four {
 };
 
 template <int RUNS>
-__global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job job, rotate_job op, int cached_dim) {
-    const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, half = job.head_dim / 2;
-    const bool is_query = head < job.heads, is_value = head >= job.heads + job.kv_heads;
-    const bool exists = head < job.heads + 2 * job.kv_heads;
-    const float *norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
+__global__ void __launch_bounds__(WARPS *WARP)
+    rotate_halves(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    const head_task task(job, op);
+    const int half = job.head_dim / 2;
     const auto first_dim = [](int run) { return int(run * WARP + threadIdx.x % WARP) * 4; };
     four frequencies[RUNS], weights[RUNS][2], x[RUNS][2] = {};
 #pragma unroll
@@ -44,43 +95,92 @@ __global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job jo
         const int dim = min(first_dim(run), half - 4);
         frequencies[run] = four::load(op.frequencies + dim);
         for (int side = 0; side < 2; side++)
-            weights[run][side] = norm ? four::load(norm + side * half + dim) : four{{1, 1, 1, 1}};
+            weights[run][side] = task.norm ? four::load(task.norm + side * half + dim) : four{{1, 1, 1, 1}};
     }
-    const device_span &s = job.work.spans[job.work.row_spans[row]];
+    char *to = task.target();
     await_inputs();
-    if (!exists) return;
+    if (!task.exists()) return;
 
-    const int stored_heads = job.heads + (op.values_from_keys ? 1 : 2) * job.kv_heads;
-    const device_bf16 *from =
-        op.qkv + (size_t(row) * stored_heads + head - (head < stored_heads ? 0 : job.kv_heads)) * job.head_dim;
     float squares = 0;
 #pragma unroll
     for (int run = 0; run < RUNS; run++)
         for (int side = 0; side < 2; side++) {
-            if (first_dim(run) < half) x[run][side] = four::load(from + side * half + first_dim(run));
+            if (first_dim(run) < half) x[run][side] = four::load(task.source() + side * half + first_dim(run));
             for (float value : x[run][side].v) squares += value * value;
         }
-    const int position = s.position + row - s.first_row;
-    char *to = is_query ? reinterpret_cast<char *>(job.queries + (size_t(row) * job.heads + head) * job.head_dim)
-                        : page_keys(job, s.page_base[job.cache_kind], position, (head - job.heads) % job.kv_heads,
-                                    cached_dim) +
-                              is_value * PAGE_TOKENS * cached_dim * sizeof(device_bf16);
-    const bool normalize = is_value ? op.normalize_values : norm != nullptr;
-    const float factor = normalize ? rsqrtf(warp_sum(squares) / job.head_dim + op.epsilon) : 1;
+    const float factor = task.norm_factor(squares);
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
         if (first_dim(run) >= half) break;
         for (int i = 0; i < 4; i++) {
             for (int side = 0; side < 2; side++) x[run][side].v[i] *= factor * weights[run][side].v[i];
-            if (is_value)
+            if (task.is_value)
                 for (int side = 0; side < 2; side++) x[run][side].v[i] = finite(x[run][side].v[i]);
             else
-                rotate(x[run][0].v[i], x[run][1].v[i], __fmul_rn(float(position), frequencies[run].v[i]));
+                rotate(x[run][0].v[i], x[run][1].v[i], task.position, frequencies[run].v[i]);
         }
-        for (int side = 0; side < 2; side++) {
-            const int dim = side * half + first_dim(run);
-            x[run][side].store(
-                to + (is_query ? dim * 2 : swizzled(cached_dim, position % PAGE_TOKENS, dim / 8) + dim % 8 * 2));
+        for (int side = 0; side < 2; side++)
+            x[run][side].store(to + task.offset_in_target(side * half + first_dim(run)));
+    }
+}
+
+/* affine_quantize of checkpoint/affine.c, by a whole warp. A group is held by adjacent lanes. */
+__device__ void store_codes(const coded_head &head, int token, int piece, const eight &x) {
+    float low = x.v[0], high = x.v[0], poison = 0; /* a NaN has no code, but must still spoil its request */
+    for (float value : x.v) low = fminf(low, value), high = fmaxf(high, value), poison += 0 * value;
+    for (int step = 1; step < 1 << head.group_shift; step *= 2) {
+        low = fminf(low, __shfl_xor_sync(ALL_LANES, low, step));
+        high = fmaxf(high, __shfl_xor_sync(ALL_LANES, high, step));
+        poison += __shfl_xor_sync(ALL_LANES, poison, step);
+    }
+    if (piece >= head.pieces) return;
+    const bool from_low = fabsf(low) > fabsf(high);
+    const float top = (1 << head.bits) - 1, size = fmaxf((high - low) / top, 1e-7f);
+    const float edge = from_low ? low : high, step = from_low ? size : -size, steps = rintf(edge / step);
+    const float scale = steps != 0 ? edge / steps : step, bias = steps != 0 ? edge : 0;
+    uint64_t codes = 0;
+    for (int i = 0; i < 8; i++)
+        codes |= uint64_t(rintf(fminf(fmaxf((x.v[i] - bias) / scale, 0), top))) << i * head.bits;
+    if (head.bits == 8)
+        *reinterpret_cast<uint64_t *>(head.codes_of(token, piece)) = codes;
+    else
+        *reinterpret_cast<uint32_t *>(head.codes_of(token, piece)) = codes;
+    if (piece % (1 << head.group_shift) == 0) head.factors_of(token, piece) = __floats2half2_rn(scale + poison, bias);
+}
+
+__global__ void __launch_bounds__(WARPS *WARP)
+    rotate_any(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
+    const head_task task(job, op);
+    const int lane = threadIdx.x % WARP;
+    float *x = heads[threadIdx.x / WARP], squares = 0;
+    await_inputs();
+    if (!task.exists()) return;
+
+    for (int dim = lane * 8; dim < job.head_dim; dim += WARP * 8) {
+        const eight values = eight::load(task.source() + dim);
+        squares += values.squares();
+        (task.norm ? values * eight::load(task.norm + dim) : values).store(x + dim);
+    }
+    const float factor = task.norm_factor(squares);
+    __syncwarp();
+    for (int i = lane; !task.is_value && i < (op.grid_across ? 2 : 1) * op.pairs; i += WARP) {
+        const int axis = i >= op.pairs, first = i + axis * op.pairs;
+        const int place = !op.grid_across ? task.position
+                          : axis          ? task.position / op.grid_across
+                                          : task.position % op.grid_across;
+        rotate(x[first], x[first + op.pairs], place, op.frequencies[i - axis * op.pairs]);
+    }
+    __syncwarp();
+    for (int piece = lane; (piece - lane) * 8 < job.head_dim; piece += WARP) {
+        const bool real = piece * 8 < job.head_dim;
+        eight values = real ? eight::load(x + piece * 8) * factor : eight{};
+        if (!task.is_query && is_quantized(job, task.position)) {
+            store_codes(coded_head(job, task.page_base, task.position, task.kv_head, task.is_value),
+                        task.position % PAGE_TOKENS, piece, values);
+        } else if (real) {
+            for (int i = 0; task.is_value && i < 8; i++) values.v[i] = finite(values.v[i]);
+            values.store(reinterpret_cast<device_bf16 *>(task.target() + task.offset_in_target(piece * 8)));
         }
     }
 }
@@ -90,13 +190,20 @@ __global__ void __launch_bounds__(WARPS *WARP) rotate_and_cache(attention_job jo
 void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op) {
     const attention_shape &shape = *op->shape;
     const rotate_job rotation = {static_cast<const device_bf16 *>(op->qkv),
-                                 shape.q_norm ? shape.q_norm->data : nullptr,
-                                 shape.k_norm ? shape.k_norm->data : nullptr,
+                                 data_of(shape.q_norm),
+                                 data_of(shape.k_norm),
                                  shape.frequencies->data,
                                  op->epsilon,
+                                 int(shape.frequencies->length),
+                                 int(op->grid_across),
+                                 int(attention_input_width(&shape)),
+                                 int(attention_query_width(&shape) / shape.heads),
+                                 job->heads + (shape.borrows_cache ? 0 : 2 * job->kv_heads),
+                                 cached_head_dim(shape.head_dim),
                                  shape.normalize_values,
                                  shape.values_from_keys};
-    launch(q, job->head_dim <= 256 ? rotate_and_cache<1> : rotate_and_cache<2>,
-           dim3(job->work.rows, ceil_div(job->heads + 2 * job->kv_heads, WARPS)), WARPS * WARP, 0, *job, rotation,
-           cached_head_dim(shape.head_dim));
+    const auto kernel = job->cache_bits || 2 * rotation.pairs != job->head_dim ? rotate_any
+                        : job->head_dim <= 256                                 ? rotate_halves<1>
+                                                                               : rotate_halves<2>;
+    launch(q, kernel, dim3(job->work.rows, ceil_div(rotation.written_heads, WARPS)), WARPS * WARP, 0, *job, rotation);
 }

@@ -7,6 +7,8 @@ namespace {
 
 constexpr int WARPS = 4;
 
+__device__ float score_of(unsigned key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
+
 template <int EACH>
 __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
     const routing &to = job.route;
@@ -38,9 +40,15 @@ __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
         expert = __reduce_min_sync(ALL_LANES, expert);
 #pragma unroll
         for (int i = 0; i < EACH; i++) keys[i] = expert == i * WARP + lane ? 0 : keys[i];
-        if (lane == rank) mine = {__uint_as_float(top >> 31 ? top ^ 1u << 31 : ~top), int(expert)};
+        if (lane == rank) mine = {score_of(top), int(expert)};
     }
-    const float mass = __expf(mine.value - __shfl_sync(ALL_LANES, mine.value, 0)), total = warp_sum(mass);
+    const float best = __shfl_sync(ALL_LANES, mine.value, 0), mass = __expf(mine.value - best);
+    float total = mass;
+    if (job.softmax_of_all) {
+#pragma unroll
+        for (int i = 0; i < EACH; i++) total += keys[i] ? __expf(score_of(keys[i]) - best) : 0;
+    }
+    total = warp_sum(total);
     if (lane >= to.per_row) return;
     const int pair = row * to.per_row + lane, place = atomicAdd(&to.counts[mine.index], 1);
     to.weights[pair] = mass / total * (job.expert_scale ? job.expert_scale[mine.index] : 1);

@@ -8,12 +8,15 @@ namespace {
 
 __device__ float inverse_rms(float squares, int hidden, float epsilon) { return rsqrtf(squares / hidden + epsilon); }
 
+/* A table of per-layer inputs can be wider than a block, but has no signal. */
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)
-    embed(device_batch work, device_matrix table, embed_op op, const float *signal_norm) {
+    embed(device_batch work, device_matrix table, const image_extent *row_images, embed_op op,
+          const float *signal_norm) {
     await_inputs();
-    const int row = blockIdx.x, col = threadIdx.x * 8, hidden = table.cols;
+    const int row = blockIdx.x, col = blockIdx.y * HIDDEN_MAX + threadIdx.x * 8, hidden = table.cols;
+    const int token = row_images && row_images[row].end ? op.image_token : work.tokens[row];
     const size_t at = size_t(row) * hidden + col;
-    if (col < hidden) (read_weights(table, work.tokens[row], threadIdx.x) * op.scale).store(op.residual + at);
+    if (col < hidden) (read_weights(table, token, col / 8) * op.scale).store(op.residual + at);
     if (!signal_norm || row >= work.canvas_rows) return;
 
     __shared__ float2 slots[WARP];
@@ -73,6 +76,7 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
             if (norms.of[BRANCH]) added = added * factor.x * weights(BRANCH);
             if (AFTER_EXPERTS && norms.of[EXPERTS]) experts = experts * factor.y * weights(EXPERTS);
         }
+        if (op.branch_gate) added = added * sigmoid(widen(static_cast<const device_bf16 *>(op.branch_gate)[row]));
         added = added + experts;
         if (norms.of[SUM]) added = added * weights(SUM) * factors(added, {}, 1).x;
         x = x + added;
@@ -87,6 +91,7 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
     }
     if (!real) return;
     x.store(op.residual + at);
+    if (op.copy) x.store(static_cast<device_bf16 *>(op.copy) + at);
 #pragma unroll
     for (int i = 0; i < RESIDUAL_READERS; i++) {
         if (!norms.of[READER + i]) break;
@@ -107,7 +112,7 @@ __global__ void __launch_bounds__(GATE_THREADS)
     y += size_t(blockIdx.x) * width + col;
     const auto read = [&](int at) {
         if (EACH == 8) return bias ? eight::load(x + at) + eight::load(bias + at) : eight::load(x + at);
-        return eight{{unpack_pair(x[at]).x + (bias ? bias[at] : 0)}};
+        return eight{{widen(x[at]) + (bias ? bias[at] : 0)}};
     };
     eight result = read(col);
     if (gate) {
@@ -117,7 +122,7 @@ __global__ void __launch_bounds__(GATE_THREADS)
     if (EACH == 8)
         result.store(y);
     else
-        *y = device_bf16(pack_pair(result.v[0], 0));
+        *y = narrow(result.v[0]);
 }
 
 __global__ void copy_word(const int *from, int *to) {
@@ -127,8 +132,10 @@ __global__ void copy_word(const int *from, int *to) {
 
 } // namespace
 
-void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const embed_op *op) {
-    launch(q, embed, work->rows, row_threads(table->cols), 0, *work, *table, *op, data_of(op->signal_norm));
+void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
+                  const embed_op *op) {
+    launch(q, embed, dim3(work->rows, ceil_div(table->cols, HIDDEN_MAX)), row_threads(min(table->cols, HIDDEN_MAX)), 0,
+           *work, *table, row_images, *op, data_of(op->signal_norm));
 }
 
 void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows) {

@@ -22,17 +22,17 @@ __host__ __device__ constexpr bool has_float_codes(matrix_layout layout) {
     return layout == LAYOUT_TILES_E2M1 || layout == LAYOUT_TILES_E4M3;
 }
 
-/* A floating-point code, moved to the bottom of a bfloat16's exponent, reads as its value times 2^-126 (E2M1) or 2^-120
- * (E4M3). The stored scale makes up for all of that but CODE_HEADROOM, which keeps it finite and is left to the sums.
- */
-constexpr float CODE_HEADROOM = 256;
+/* A code is unpacked by masking alone. At the bottom of a bfloat16 an integer reads as its value times 2^-133, and at
+ * the bottom of the exponent a floating-point code as its value times 2^-126 (E2M1) or 2^-120 (E4M3). The stored scale
+ * makes up for all of that but CODE_HEADROOM, which keeps it finite and is left to the sums. */
+constexpr float CODE_HEADROOM = 0x1p16f;
 __host__ __device__ constexpr float scale_gain(matrix_layout layout) {
-    return (layout == LAYOUT_TILES_E2M1 ? 0x1p126f : 0x1p120f) / CODE_HEADROOM;
+    return (layout == LAYOUT_TILES_E2M1 ? 0x1p126 : layout == LAYOUT_TILES_E4M3 ? 0x1p120 : 0x1p133) / CODE_HEADROOM;
 }
 
 template <matrix_layout LAYOUT>
 __device__ float4 true_sums(float4 sums) {
-    if constexpr (has_float_codes(LAYOUT))
+    if constexpr (LAYOUT_BITS(LAYOUT) < 16)
         sums = {sums.x * CODE_HEADROOM, sums.y * CODE_HEADROOM, sums.z * CODE_HEADROOM, sums.w * CODE_HEADROOM};
     return sums;
 }
@@ -92,23 +92,20 @@ __device__ inline int scale_offset(int bits, int group, int g, int block, int ha
     return 2 * block_bytes(bits) + group * GROUP_BYTES + g * 16 + block * 8 + half * 4;
 }
 
-/* (word & mask) ^ flip, in one instruction. */
-__device__ inline __nv_bfloat162 masked(uint32_t word, uint32_t mask, uint32_t flip) {
-    asm("lop3.b32 %0, %0, %1, %2, 0x6A;" : "+r"(word) : "r"(mask), "r"(flip));
-    return as_pair(word);
-}
-
-/* Two weights from the codes at the bottom of each half of `word`. A code placed in the mantissa of 128.0 reads as
- * 128 + code, so the codes come out exact and the product rounds once. 8-bit codes come out less 128, which their
- * stored bias allows for. */
+/* Pair p, in one multiply-add that rounds once. Subnormal numbers run on evenly into the first normal ones, so all of
+ * a low byte reads as an integer. Its upper four bits need no shift, but a sixteenth of the scale. */
 template <int BITS>
-__device__ uint32_t dequantize_pair(uint32_t word, uint32_t scale_and_bias) {
-    constexpr uint32_t PLUS_128 = 0x43004300, MINUS_128 = 0xC300C300, MINUS_256 = 0xC380C380;
-    const __nv_bfloat162 codes = BITS == 4
-                                     ? __hadd2(masked(word, 0x000F000F, PLUS_128), as_pair(MINUS_128))
-                                     : __hadd2(masked(word, 0x007F007F, PLUS_128), masked(word, 0x00800080, MINUS_256));
-    const __nv_bfloat162 both = as_pair(scale_and_bias);
-    return as_bits(__hfma2(codes, __low2bfloat162(both), __high2bfloat162(both)));
+__device__ uint32_t dequantize_pair(uint32_t word, int p, uint32_t scale_and_bias) {
+    constexpr uint32_t SIXTEENTH_AND_ONE = 0x3F803D80;
+    __nv_bfloat162 factors = as_pair(scale_and_bias);
+    uint32_t codes;
+    if constexpr (BITS == 8) {
+        codes = __byte_perm(word, 0, p % 2 ? 0x4341 : 0x4240);
+    } else {
+        codes = word >> p % 4 / 2 * 8 & (p % 2 ? 0x00F000F0 : 0x000F000F);
+        if (p % 2) factors = __hmul2_rn(factors, as_pair(SIXTEENTH_AND_ONE));
+    }
+    return as_bits(__hfma2(as_pair(codes), __low2bfloat162(factors), __high2bfloat162(factors)));
 }
 
 template <matrix_layout LAYOUT>
@@ -130,7 +127,7 @@ __device__ uint32_t weight_pair(uint32_t word, int p, uint32_t factors) {
         const __nv_bfloat162 scale = p / 2 % 2 ? __high2bfloat162(as_pair(factors)) : __low2bfloat162(as_pair(factors));
         return as_bits(__hmul2(as_pair(widen_float_codes<LAYOUT>(word, p)), scale));
     } else if constexpr (BITS < 16) {
-        return dequantize_pair<BITS>(word >> p % (16 / BITS) * BITS, factors);
+        return dequantize_pair<BITS>(word, p, factors);
     } else {
         return word;
     }
@@ -195,5 +192,5 @@ __device__ inline eight read_weights(const device_matrix &w, int row, int piece,
         result.v[2 * t] = pair.x;
         result.v[2 * t + 1] = pair.y;
     }
-    return has_float_codes(w.layout) ? result * CODE_HEADROOM : result;
+    return bits < 16 ? result * CODE_HEADROOM : result;
 }

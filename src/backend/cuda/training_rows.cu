@@ -27,7 +27,7 @@ __device__ float warp_dot(const float *a, const float *b, size_t count) {
 __global__ void narrow_sheet(sheet from, device_bf16 *to) {
     await_inputs();
     for (size_t i = threadIdx.x; i < from.width; i += THREADS)
-        to[blockIdx.x * from.width + i] = device_bf16(pack_pair(row_of(from, blockIdx.x)[i], 0));
+        to[blockIdx.x * from.width + i] = narrow(row_of(from, blockIdx.x)[i]);
 }
 
 __global__ void expand(device_matrix w, int expert, int first_row, device_bf16 *to) {

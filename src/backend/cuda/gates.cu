@@ -1,0 +1,61 @@
+/* The gates that only some families have: attention's, and those of Gemma 4's small variants.
+ * Tiling:   a block takes a row.
+ * Budget:   the latency of one launch.
+ * Numerics: float32, rounded once. */
+#include "backend/cuda/common.cuh"
+
+namespace {
+
+constexpr int THREADS = 256;
+
+__global__ void __launch_bounds__(THREADS)
+    gate_heads(const device_bf16 *qkv, int stride, int head_dim, int width, device_bf16 *out) {
+    await_inputs();
+    qkv += size_t(blockIdx.x) * stride;
+    out += size_t(blockIdx.x) * width;
+    for (int col = threadIdx.x * 8; col < width; col += THREADS * 8) {
+        eight gates = eight::load(qkv + col + (col / head_dim + 1) * head_dim);
+        for (float &gate : gates.v) gate = sigmoid(gate);
+        (eight::load(out + col) * gates).store(out + col);
+    }
+}
+
+__global__ void __launch_bounds__(THREADS) gate_layer_input(layer_input_op op, const float *norm) {
+    __shared__ float2 slots[WARP];
+    await_inputs();
+    const device_bf16 *projected = static_cast<const device_bf16 *>(op.projected) + blockIdx.x * op.stride;
+    const float *looked_up = op.looked_up + blockIdx.x * op.stride;
+    device_bf16 *x = static_cast<device_bf16 *>(op.x) + blockIdx.x * op.width;
+    float squares = 0;
+    for (int i = threadIdx.x; i < op.width; i += THREADS) squares += widen(projected[i]) * widen(projected[i]);
+    const float factor = rsqrtf(block_sum({squares, 0}, slots).x / op.width + op.epsilon);
+    for (int i = threadIdx.x; i < op.width; i += THREADS) {
+        const float input = widen(projected[i]) * factor * norm[i] + looked_up[i];
+        x[i] = narrow(activate(op.gate, widen(x[i])) * input * float(M_SQRT1_2));
+    }
+}
+
+__global__ void __launch_bounds__(THREADS) clip(clip_op op) {
+    await_inputs();
+    const device_bf16 *x = static_cast<const device_bf16 *>(op.x) + blockIdx.x * op.width;
+    device_bf16 *y = static_cast<device_bf16 *>(op.y) + blockIdx.x * op.y_stride;
+    for (int i = threadIdx.x; i < op.width; i += THREADS) {
+        const float value = widen(x[i]), clipped = value < op.low ? op.low : value > op.high ? op.high : value;
+        y[i] = narrow(op.gate ? activate(op.gate, widen(y[i])) * clipped : clipped);
+    }
+}
+
+} // namespace
+
+void launch_gate_heads(cuda_queue *q, int rows, const attention_op *op) {
+    const attention_shape &shape = *op->shape;
+    launch(q, gate_heads, rows, THREADS, 0, static_cast<const device_bf16 *>(op->qkv),
+           int(attention_input_width(&shape)), int(shape.head_dim), int(shape.heads * shape.head_dim),
+           static_cast<device_bf16 *>(op->out));
+}
+
+void launch_layer_input(cuda_queue *q, const layer_input_op *op) {
+    launch(q, gate_layer_input, op->rows, THREADS, 0, *op, op->norm->data);
+}
+
+void launch_clip(cuda_queue *q, const clip_op *op) { launch(q, clip, op->rows, THREADS, 0, *op); }
