@@ -28,12 +28,14 @@ static gesso_status fit(image *to, image_budget budget, gesso_error *err) {
     return bitmap_resize(&to->pixels, across * side, down * side, err);
 }
 
-static void take_digest(image *of) {
+/* Of the file, which is usually far smaller than its pixels. */
+static void take_digest(image *of, const void *file, size_t length) {
     const bitmap *b = &of->pixels;
     struct sha256_ctx context;
     sha256_init(&context);
     sha256_update(&context, sizeof b->width, (const uint8_t *)&b->width);
-    sha256_update(&context, b->width * b->height * CHANNELS, b->rgb);
+    sha256_update(&context, sizeof b->height, (const uint8_t *)&b->height);
+    sha256_update(&context, length, file);
     sha256_digest(&context, sizeof of->digest, of->digest);
 }
 
@@ -48,7 +50,7 @@ gesso_status image_new(const void *bytes, size_t length, image_budget budget, co
         image_release(&made->image);
         return status;
     }
-    take_digest(&made->image);
+    take_digest(&made->image, bytes, length);
     *out = &made->image;
     return GESSO_OK;
 }

@@ -22,7 +22,7 @@ typedef struct {
 typedef struct {
     bitmap pixels; /* both sides are whole tokens */
     size_t tokens;
-    uint8_t digest[DIGEST_BYTES]; /* of the pixels and their shape */
+    uint8_t digest[DIGEST_BYTES]; /* of the file and the pixels' shape */
 } image;
 
 /* An image in a sequence: its features take the place of the tokens from `position` on. */

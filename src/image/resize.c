@@ -48,23 +48,30 @@ static bool filter_new(size_t inputs, size_t outputs, filter *f) {
     return true;
 }
 
-/* One output of RUN lanes, whose inputs are `stride` bytes apart. A weight is taken as two 16-bit halves, since every
- * instruction set has a vector product of those. */
-static void blend(const filter *f, size_t output, const uint8_t *in, size_t stride, uint8_t *restrict out) {
-    int32_t low_sums[RUN] = {0};
-    int16_t high_sums[RUN] = {0};
-    in += f->taps[output].first * stride;
-    for (size_t t = 0; t < f->taps[output].count; t++, in += stride) {
-        const int32_t weight = f->weights[output * f->most_taps + t];
-        const int16_t low = (int16_t)weight, high = (int16_t)((weight - low) / 65536);
-        for (size_t i = 0; i < RUN; i++) {
-            low_sums[i] += (int16_t)in[i] * low;
-            high_sums[i] = (int16_t)(high_sums[i] + in[i] * high);
-        }
-    }
+typedef struct {
+    int32_t low[RUN];
+    int16_t high[RUN];
+} run_sums;
+
+/* A weight is taken as two 16-bit halves, since every instruction set has a vector product of those. */
+static inline void add_tap(run_sums *restrict sums, bool is_first, const uint8_t *restrict in, int32_t weight) {
+    const int16_t low = (int16_t)weight, high = (int16_t)((weight - low) / 65536);
     for (size_t i = 0; i < RUN; i++) {
-        const int16_t level =
-            (int16_t)((high_sums[i] * 65536 + low_sums[i] + (1 << (FRACTION_BITS - 1))) >> FRACTION_BITS);
+        sums->low[i] = (is_first ? 1 << (FRACTION_BITS - 1) : sums->low[i]) + (int16_t)in[i] * low;
+        sums->high[i] = (int16_t)((is_first ? 0 : sums->high[i]) + in[i] * high);
+    }
+}
+
+/* One output of RUN lanes, whose inputs are `stride` bytes apart. Clearing the sums would take as long as a few taps.
+ */
+static void blend(const filter *f, size_t output, const uint8_t *in, size_t stride, uint8_t *restrict out) {
+    const int32_t *weights = f->weights + output * f->most_taps;
+    run_sums sums;
+    in += f->taps[output].first * stride;
+    add_tap(&sums, true, in, weights[0]);
+    for (size_t t = 1; t < f->taps[output].count; t++) add_tap(&sums, false, in + t * stride, weights[t]);
+    for (size_t i = 0; i < RUN; i++) {
+        const int16_t level = (int16_t)((int16_t)(sums.high[i] + (int16_t)(sums.low[i] >> 16)) >> (FRACTION_BITS - 16));
         out[i] = (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level);
     }
 }
