@@ -20,8 +20,8 @@ enum { RUNS = 9, BATCH_MAX = 16 };
 
 typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, DELTA, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
 static const char *const kind_names[KINDS] = {
-    "embedding and norms", "attention projections", "sliding attention",    "full attention", "delta rule",
-    "dense MLP",           "routing and experts",   "head, soft embedding", "the whole pass"};
+    "embedding and norms", "attention projections",  "sliding attention",    "full attention", "delta rule",
+    "dense MLP",           "experts and shared MLP", "head, soft embedding", "the whole pass"};
 
 /* A backend that passes on one kind of operation, and adds up what that kind must do. */
 typedef struct {
@@ -59,7 +59,7 @@ static void sift_residual(backend *be, const residual_op *op) {
 
 static void sift_linear(backend *be, const linear_op *op) {
     const model *m = ((sieve *)be)->m;
-    kind k = MLP;
+    kind k = op->beside_experts ? EXPERTS : MLP;
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
         if (op->w == l->qkv || op->w == l->out) k = PROJECTIONS;
     if ((be = passes(be, k, weight_bytes(be, op->w), product_flop(op->w, op->rows)))) be->ops->linear(be, op);
@@ -99,8 +99,10 @@ static void sift_experts(backend *be, const experts_op *op) {
 static void sift_head(backend *be, const head_op *op) {
     const batch *work = ((sieve *)be)->work;
     const double products = work->canvas_rows ? 2 : 1;
-    if ((be = passes(be, HEAD, products * weight_bytes(be, op->w), products * product_flop(op->w, work->outputs))))
-        be->ops->head(be, op);
+    const double table_bytes = work->canvas_rows ? 2.0 * (double)(op->w->rows * op->w->cols) : 0;
+    /* Where the head has a bfloat16 copy for the soft embedding, its bytes already count both. */
+    const double held = weight_bytes(be, op->w), bytes = held > table_bytes ? held : held + table_bytes;
+    if ((be = passes(be, HEAD, bytes, products * product_flop(op->w, work->outputs)))) be->ops->head(be, op);
 }
 
 static void sifted_program(backend *be, const batch *work, void *context) {

@@ -105,6 +105,9 @@ typedef struct {
     size_t rows;
     const void *x; /* activations [rows, cols] */
     void *y;       /* activations [rows, matrix_width] */
+    /* Two promises, which a backend may use. */
+    bool is_branch;      /* only the next residual reads y, as its branch */
+    bool beside_experts; /* until the next residual, only products with this promise touch y or change x */
 } linear_op;
 
 /* What a row of an image sees beside what any causal row does. */

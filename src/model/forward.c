@@ -60,10 +60,23 @@ static void linear(const pass *p, const matrix *w, size_t rows, const void *x, v
     p->be->ops->linear(p->be, &(linear_op){.w = w, .rows = rows, .x = x, .y = y});
 }
 
+/* inner -> branch */
+static void project_branch(const pass *p, const matrix *w, size_t rows, bool beside_experts) {
+    p->be->ops->linear(p->be, &(linear_op){.w = w,
+                                           .rows = rows,
+                                           .x = p->w.inner,
+                                           .y = p->w.branch,
+                                           .is_branch = true,
+                                           .beside_experts = beside_experts});
+}
+
 /* normed -> branch */
-static void dense_mlp(const pass *p, const mlp *weights, size_t rows) {
-    linear(p, weights->gate_up, rows, p->w.normed, p->w.inner);
-    linear(p, weights->down, rows, p->w.inner, p->w.branch);
+static void dense_mlp(const pass *p, const mlp *weights, size_t rows, bool beside_experts) {
+    p->be->ops->linear(
+        p->be,
+        &(linear_op){
+            .w = weights->gate_up, .rows = rows, .x = p->w.normed, .y = p->w.inner, .beside_experts = beside_experts});
+    project_branch(p, weights->down, rows, beside_experts);
 }
 
 /* Adds `branch` to every row, and leaves `next_norm` of the result in `normed`. Callers adjust it. */
@@ -100,7 +113,7 @@ static void embed(const pass *p) {
                                          .copy = m->inputs.width ? p->w.normed : NULL});
     if (m->inputs.width) embed_for_layers(p);
     if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
-        dense_mlp(p, &m->self_conditioning, canvas_rows);
+        dense_mlp(p, &m->self_conditioning, canvas_rows, false);
         residual_op conditioned = add_branch(p, NULL);
         conditioned.rows = canvas_rows;
         conditioned.normalize = true;
@@ -133,7 +146,7 @@ static void attention_sublayer(const pass *p, const layer *l) {
         recur(p, l);
     else
         attend(p, l, p->w.inner);
-    linear(p, l->out, p->work->rows, p->w.inner, p->w.branch);
+    project_branch(p, l->out, p->work->rows, false);
     residual_op sum = add_branch(p, l->dense.norm);
     sum.branch_norm = l->attention_out_norm;
     sum.readers[1].norm = l->experts.norm;
@@ -147,7 +160,7 @@ static void attention_sublayer(const pass *p, const layer *l) {
 static residual_op feed_forward(const pass *p, const layer *l, const vector *next_norm) {
     residual_op sum = add_branch(p, next_norm);
     if (l->dense.gate_up)
-        dense_mlp(p, &l->dense, p->work->rows);
+        dense_mlp(p, &l->dense, p->work->rows, l->router != NULL);
     else
         sum.branch = p->w.zeros;
     if (l->dense_gate) {
@@ -190,7 +203,7 @@ static residual_op feed_layer_input(const pass *p, const layer *l, const vector 
                                               .projected = (char *)p->w.projected + first * p->be->activation_bytes,
                                               .looked_up = p->w.looked_up + first,
                                               .x = p->w.inner});
-    linear(p, l->input_up, p->work->rows, p->w.inner, p->w.branch);
+    project_branch(p, l->input_up, p->work->rows, false);
     residual_op sum = add_branch(p, next_norm);
     sum.branch_norm = l->input_out_norm;
     return sum;

@@ -9,17 +9,30 @@ typedef struct {
     size_t canvas_length;
 } linear_case;
 
-static void program(backend *be, const batch *work, void *op) {
+/* What the op promises. Such a y may be read only through the residual stream. */
+enum { IS_BRANCH = 1, BESIDE_EXPERTS = 2 };
+
+typedef struct {
+    linear_op product;
+    residual_op sum;
+} operations;
+
+static void program(backend *be, const batch *work, void *context) {
     (void)work;
-    be->ops->linear(be, op);
+    const operations *ops = context;
+    be->ops->linear(be, &ops->product);
+    if (ops->sum.residual) be->ops->residual(be, &ops->sum);
 }
 
-static void check(rig *r, linear_case c) {
+static void check_with(rig *r, linear_case c, unsigned promises) {
     static const char *const gates[] = {"", " silu", " gelu"};
-    const backend_limits limits = {
-        .rows = c.rows, .canvas_length = c.canvas_length, .widest_input = c.cols, .widest_output = c.outputs};
-    if (!rig_begin(r, limits, "%s [%zu, %zu]%s%s rows=%zu canvas_length=%zu", c.format->name, c.outputs, c.cols,
-                   gates[c.gate], c.bias ? " bias" : "", c.rows, c.canvas_length))
+    const backend_limits limits = {.rows = c.rows,
+                                   .canvas_length = c.canvas_length,
+                                   .hidden = promises ? c.outputs : 0,
+                                   .widest_input = c.cols,
+                                   .widest_output = c.outputs};
+    if (!rig_begin(r, limits, "%s [%zu, %zu]%s%s rows=%zu canvas_length=%zu promises=%u", c.format->name, c.outputs,
+                   c.cols, gates[c.gate], c.bias ? " bias" : "", c.rows, c.canvas_length, promises))
         return;
     matrix *w = random_matrix(r, c.format, (matrix){.rows = c.outputs, .cols = c.cols, .uses = USE_LINEAR});
     w->gate = c.gate;
@@ -30,19 +43,39 @@ static void check(rig *r, linear_case c) {
     float *x = rig_values(r, period * c.cols, 1);
     /* Blocks of unlike sizes, one of them all zeros, so that a scale taken from the wrong block shows. */
     for (size_t i = 0; i < period * c.cols; i++) x[i] *= i / 32 == 5 ? 0 : i / 32 % 3 ? 1 : 0.5f;
-    linear_op op = {.w = w,
-                    .rows = c.rows,
-                    .x = rig_activations(r, repeat_rows(r, x, period, c.rows, c.cols), c.rows * c.cols),
-                    .y = rig_activations(r, NULL, c.rows * width)};
-    rig_run(r, &(span){.rows = c.rows}, 1, program, &op);
+    operations ops = {.product = {.w = w,
+                                  .rows = c.rows,
+                                  .x = rig_activations(r, repeat_rows(r, x, period, c.rows, c.cols), c.rows * c.cols),
+                                  .y = rig_activations(r, NULL, c.rows * width),
+                                  .is_branch = promises & IS_BRANCH,
+                                  .beside_experts = promises & BESIDE_EXPERTS}};
+    if (promises)
+        ops.sum = (residual_op){.rows = c.rows,
+                                .hidden = width,
+                                .branch = ops.product.y,
+                                .scalar = {1, 1},
+                                .residual = rig_floats(r, rig_host(r, c.rows * width, sizeof(float)), c.rows * width)};
+    rig_run(r, &(span){.rows = c.rows}, 1, program, &ops);
 
-    const float *y = rig_read_activations(r, op.y, c.rows * width);
+    const float *y = promises ? rig_read_floats(r, ops.sum.residual, c.rows * width)
+                              : rig_read_activations(r, ops.product.y, c.rows * width);
     const estimate *want = reference_product(r, w, 0, estimates_of(r, x, period * c.cols), period);
     tally t = {.what = "y"};
     for (size_t row = 0; row < c.rows; row++)
         for (size_t j = 0; j < width; j++) tally_add(&t, row, j, y[row * width + j], want[row % period * width + j]);
     rig_judge(r, &t);
     rig_end(r);
+}
+
+static void check(rig *r, linear_case c) { check_with(r, c, 0); }
+
+static void check_promises(rig *r) {
+    static const size_t rows[] = {3, 40, 130, 520};
+    for (unsigned promises = 1; promises <= (IS_BRANCH | BESIDE_EXPERTS); promises++)
+        for (size_t i = 0; i < COUNT(rows); i++)
+            check_with(
+                r, (linear_case){i % 2 ? &format_8bit : &format_4bit, rows[i], 328, 1088, ACTIVATION_NONE, true, 256},
+                promises);
 }
 
 static void check_formats(rig *r, size_t canvas) {
@@ -81,11 +114,19 @@ static void cases(rig *r) {
         check_formats(r, canvas);
         check_edges(r, canvas);
     }
+    check_promises(r);
     /* DiffusionGemma 26B-A4B's dense MLP and self-conditioning, then Qwen3-0.6B's projections. */
     const size_t many = rig_heavy_rows(r, 256);
     check(r, (linear_case){&format_8bit, many, 4224, 2816, ACTIVATION_GELU_TANH, false, 256});
     check(r, (linear_case){&format_4bit, many, 2816, 2112, ACTIVATION_NONE, false, 256});
     check(r, (linear_case){&format_bf16, many, 2816, 2112, ACTIVATION_NONE, false, 256});
+    if (r->cuda) { /* its attention: in a narrow step, a full one, and a prefill that gives a block several pieces */
+        check_with(r, (linear_case){&format_8bit, 64, 2816, 4096, ACTIVATION_NONE, false, 256}, IS_BRANCH);
+        check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, IS_BRANCH);
+        check(r, (linear_case){&format_8bit, 256, 8192, 2816, ACTIVATION_NONE, false, 256});
+        check(r, (linear_case){&format_8bit, 1500, 8192, 2816, ACTIVATION_NONE, true, 256});
+        check(r, (linear_case){&format_4bit, 2000, 4224, 2816, ACTIVATION_GELU_TANH, true, 256});
+    }
     check(r, (linear_case){&format_4bit, 1, 6144, 1024, ACTIVATION_SILU, false, 0});
     check(r, (linear_case){&format_8bit, many, 1024, 3072, ACTIVATION_NONE, false, 0});
 }

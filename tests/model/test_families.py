@@ -32,8 +32,9 @@ def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "diffusion_gemma"])
 @pytest.mark.parametrize("bits", [None, 4])
 def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
-    model, prompt, _ = build(family)
-    reference.save(model, tmp_path, formats=bits and (lambda _: (bits, 64)))
+    # A recurrent state carries each expert that rounding swaps to every later row, so here none can be swapped.
+    model, prompt, _ = build(family, **({"num_experts_per_tok": 6} if family == "qwen3_5_moe" else {}))
+    reference.save(model, tmp_path, formats=bits and (lambda module: None if "conv1d" in module else (bits, 64)))
     want = reference.reference_logits(model, prompt)
     theirs = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
     assert theirs < 0.05

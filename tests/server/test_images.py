@@ -64,9 +64,9 @@ def test_chunks_and_neighbours_change_nothing():
         reply = server.chat(messages, logprobs=True, max_tokens=12, max_denoising_steps=1, seed=1, ignore_eos=True)
         return [token["logprob"] for token in reply["choices"][0]["logprobs"]["content"]]
 
-    with Server("tiny-diffusion", "--prompt-cache-bytes", 0) as server:
+    with Server("tiny-diffusion", "--device", "cpu", "--prompt-cache-bytes", 0) as server:
         whole = logprobs(server)
-    with Server("tiny-diffusion", "--prefill-step-size", 7) as server, ThreadPoolExecutor(3) as pool:
+    with Server("tiny-diffusion", "--device", "cpu", "--prefill-step-size", 7) as server, ThreadPoolExecutor(3) as pool:
         others = [pool.submit(server.chat, "Tell me a story.") for _ in range(2)]
         assert whole and logprobs(server) == whole
         assert all(text_of(other.result()) for other in others)

@@ -49,9 +49,9 @@ FAMILIES = {
 }
 
 
-def build(family):
+def build(family, **changes):
     """The model, a prompt longer than any window, and a canvas if it denoises."""
-    prefix, fields = FAMILIES[family]
+    prefix, fields = FAMILIES[family][0], FAMILIES[family][1] | changes
     # Seed 1 gives two of a router's scores a gap of 3e-8, and then rounding alone chooses the expert.
     prompt = reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3)
     if prefix is None:

@@ -4,7 +4,7 @@
 #include "backend/cuda/card.h"
 #include "base/size.h"
 
-static const float *floats_of(const matrix *m) { return (const float *)((const device_matrix *)m->packed)->data; }
+static const float *floats_of(const matrix *m) { return (const float *)on_card(m)->data; }
 
 static void launch_terms(card *c, term_walk walk, term_job job) {
     for (const low_rank *term; (term = next_term(&walk));) {

@@ -90,6 +90,7 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     /* With adapters, experts' gates wait in the room for their outputs, if that is wide enough. */
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
+    CARVE(branch_parts, (size_t)c->queue.processors * TILE_ROWS * DENSE_ROWS_MAX);
     CARVE(queries, l->rows * l->heads * l->head_dim);
     CARVE(shares, split_queries * 256);
     CARVE(share_logs, split_queries);
@@ -191,6 +192,8 @@ static void close_card(backend *be) {
     blas_free_plans(c);
     if (c->blas) cublasLtDestroy(c->blas);
     if (c->results_ready) cudaEventDestroy(c->results_ready);
+    if (c->handover) cudaEventDestroy(c->handover);
+    if (c->side.stream) cudaStreamDestroy(c->side.stream);
     if (c->queue.stream) cudaStreamDestroy(c->queue.stream);
     free(c);
 }
@@ -247,7 +250,7 @@ static gesso_status choose_kernels(card *c, const char *wanted, const struct cud
     if (hopper && !is_hopper)
         return error_set(err, GESSO_UNSUPPORTED, "%s cannot run the sm90 kernels; use sm80", c->base.name);
     c->base.kernels = hopper ? "sm90" : "sm80";
-    c->queue = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
+    c->queue = c->side = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
     return GESSO_OK;
 }
 
@@ -260,6 +263,9 @@ static gesso_status start(card *c, const backend_options *options, gesso_error *
     TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
     TRY(card_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
+    /* Its few blocks must not queue behind the experts' thousands. */
+    TRY(card_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
+    TRY(card_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));
     const cublasStatus_t blas = cublasLtCreate(&c->blas);
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
     return error_set(err, GESSO_DEVICE, "%s cannot start cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));

@@ -46,7 +46,7 @@ typedef struct {
 } pass_counters;
 
 typedef struct {
-    device_bf16 *before_gate, *queries, *shares, *expert_middle, *head_in, *mix_weights;
+    device_bf16 *before_gate, *branch_parts, *queries, *shares, *expert_middle, *head_in, *mix_weights;
     float *share_logs, *router_scores, *pair_weights, *logits, *mixed, *convolved;
     int *expert_pairs, *tiles_done;
     segment_summary *segments;
@@ -63,8 +63,8 @@ typedef struct {
     size_t threads;
     backend_limits limits;
 
-    cuda_queue queue;
-    cudaEvent_t results_ready;
+    cuda_queue queue, side; /* the second, for what runs beside the experts */
+    cudaEvent_t results_ready, handover;
     cublasLtHandle_t blas;
     cublasStatus_t blas_fault;
     blas_plan plans[BLAS_PLANS];
@@ -85,7 +85,8 @@ typedef struct {
     const image_extent *row_images; /* on the card: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t expert_layers;
-    bool capturing, published;
+    int branch_parts; /* that wait in scratch for the next residual, if above 1 */
+    bool capturing, published, side_is_busy;
     float least_divisor; /* of the spans with a signal_out, rounded down to one of a few values */
 
     recording recordings[RECORDINGS];
@@ -99,6 +100,13 @@ gesso_status card_status(const card *c, cudaError_t result, const char *doing, g
 size_t logit_pitch(size_t vocabulary);
 
 /* weights.c */
+typedef struct {
+    device_matrix w;
+    device_matrix plain; /* for the soft embedding: a second copy, unless w is plain */
+} card_matrix;
+
+static inline const device_matrix *on_card(const matrix *m) { return &((const card_matrix *)m->packed)->w; }
+
 size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);
 gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err);
 void card_free_matrix(backend *be, matrix *m);
@@ -124,6 +132,9 @@ size_t batch_bytes(const backend_limits *limits);
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
 /* Reports and forgets the first fault since the last call. */
 gesso_status take_fault(card *c, gesso_error *err);
+/* Gives the side queue, whose work follows all that is queued so far; and makes the main queue wait for that work. */
+cuda_queue *fork_side(card *c);
+void join_side(card *c);
 /* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
 void publish_results(card *c);
 
@@ -142,12 +153,16 @@ void adapt_embeddings(card *c, const embed_op *op);
 /* training_ops.c */
 extern const training_ops card_training;
 
+/* products.c */
+/* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
+product_job multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y, int pitch);
+void card_linear(backend *be, const linear_op *op);
+void card_experts(backend *be, const experts_op *op);
+
 /* operations.c */
 void card_embed(backend *be, const embed_op *op);
 void card_residual(backend *be, const residual_op *op);
-void card_linear(backend *be, const linear_op *op);
 void card_attention(backend *be, const attention_op *op);
-void card_experts(backend *be, const experts_op *op);
 void card_head(backend *be, const head_op *op);
 void card_patches(backend *be, const patches_op *op);
 void card_pool(backend *be, const pool_op *op);

@@ -19,16 +19,22 @@ inline const float *data_of(const vector *v) { return v ? v->data : nullptr; }
 
 /* On Hopper a kernel may start while the one before it drains, so every kernel calls await_inputs. */
 template <class... Parameters, class... Arguments>
-void launch(cuda_queue *q, void (*kernel)(Parameters...), dim3 grid, int threads, int shared_bytes,
-            Arguments... arguments) {
+void launch_clusters(cuda_queue *q, unsigned cluster_blocks, void (*kernel)(Parameters...), dim3 grid, int threads,
+                     int shared_bytes, const Arguments &...arguments) {
     if (shared_bytes > 32 * 1024)
         queue_note(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
-    cudaLaunchAttribute early = {};
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-    const cudaLaunchConfig_t config = {grid,      dim3(threads), size_t(shared_bytes),
-                                       q->stream, &early,        q->hopper ? 1u : 0u};
+    cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
+                                         {cudaLaunchAttributeClusterDimension}};
+    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
+    const unsigned count = !q->hopper ? 0 : cluster_blocks > 1 ? 2 : 1;
+    const cudaLaunchConfig_t config = {grid, dim3(threads), size_t(shared_bytes), q->stream, attributes, count};
     queue_note(q, cudaLaunchKernelEx(&config, kernel, arguments...));
+}
+
+template <class Kernel, class... Arguments>
+void launch(cuda_queue *q, Kernel kernel, dim3 grid, int threads, int shared_bytes, const Arguments &...arguments) {
+    launch_clusters(q, 1, kernel, grid, threads, shared_bytes, arguments...);
 }
 
 /* Before this, a kernel may read only weights and the batch, and write nothing. Pointers to what other kernels wrote
@@ -105,11 +111,11 @@ __device__ inline device_bf16 narrow(float value) { return device_bf16(pack_pair
 struct eight {
     float v[8];
 
-    __device__ static eight load(const device_bf16 *from) {
-        const uint4 bits = *reinterpret_cast<const uint4 *>(from);
+    __device__ static eight unpack(uint4 bits) {
         const float2 a = unpack_pair(bits.x), b = unpack_pair(bits.y), c = unpack_pair(bits.z), d = unpack_pair(bits.w);
         return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
     }
+    __device__ static eight load(const device_bf16 *from) { return unpack(*reinterpret_cast<const uint4 *>(from)); }
     __device__ static eight load(const float *from) {
         const float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};

@@ -123,6 +123,12 @@ typedef struct {
 enum { MATVEC_ROWS = 8 };
 void launch_matvec(cuda_queue *q, const product_job *job); /* suits a few times MATVEC_ROWS */
 void launch_tiled_product(cuda_queue *q, const product_job *job);
+
+/* For Hopper and quantized weights. It takes whole processors. Without a gate, y_pitch must be even.
+ * Given `parts`, with room for processors * TILE_ROWS * DENSE_ROWS_MAX, it may write several [rows, y_pitch] there that
+ * add up to y. Returns how many, or 1 if it has written y. */
+enum { DENSE_ROWS_MAX = 256 };
+int launch_dense_product(cuda_queue *q, const product_job *product, device_bf16 *parts);
 /* The experts' two products. */
 void launch_tiled_experts(cuda_queue *q, const product_job *gate_up, const product_job *down);
 
@@ -166,7 +172,8 @@ enum { HIDDEN_MAX = 8192 };
 /* `row_images` is NULL for text alone. Leaves op->features and op->copy to later launches. */
 void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
                   const embed_op *op);
-void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows);
+/* op->branch holds `branch_parts` of [rows, hidden], which add up to the branch. */
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, int branch_parts);
 void launch_layer_input(cuda_queue *q, const layer_input_op *op);
 void launch_clip(cuda_queue *q, const clip_op *op);
 

@@ -15,16 +15,14 @@ template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
     constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps whose loads are in flight together */
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = job.w.steps;
-    const size_t step_bytes = TILE_STRIPS * job.w.strip_bytes;
     if (job.route.counts) await_inputs();
     const chunk mine = find_chunk<MATVEC_ROWS>(job, blockIdx.y);
     if (!mine.rows) return;
-    const char *weights = job.w.data + (size_t(mine.expert) * job.w.tiles + blockIdx.x / 4) * steps * step_bytes +
-                          blockIdx.x % 4 * job.w.strip_bytes;
+    const char *weights = first_step(job.w, mine.expert, blockIdx.x / 4) + blockIdx.x % 4 * job.w.strip_bytes;
     const typename strip_share<LAYOUT>::offsets own(job.w.groups);
     strip_share<LAYOUT> shares[AHEAD];
     const auto load_weights = [&](int slot, int step) {
-        if (step < steps) shares[slot].load(weights + step * step_bytes, own);
+        if (step < steps) shares[slot].load(weights + size_t(step) * step_bytes(job.w), own);
     };
 #pragma unroll
     for (int slot = 0; slot < AHEAD; slot++) load_weights(slot, warp + slot * WARPS);

@@ -49,33 +49,20 @@ __device__ void fence_for_async() {
     if constexpr (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* A run of bytes that one warp fetches, and any warp can wait for. */
-template <bool HOPPER>
-struct delivery {
-    uint64_t barrier;
+/* Completes a phase each time that it has had its arrivals, and any bytes that they told it to expect. */
+struct barrier {
+    uint64_t state;
 
-    __device__ void init() {
-        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(HOPPER ? 1 : WARP)
+    __device__ void init(int arrivals) {
+        asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+    }
+    /* An arrival. Hopper only. */
+    __device__ void expect(int bytes) {
+        asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
     }
-    /* By a whole warp. */
-    __device__ void fetch(uint32_t to, const char *from, int bytes) {
-        const uint32_t self = shared_address(this), lane = threadIdx.x % WARP;
-        if constexpr (HOPPER) {
-            if (lane == 0)
-                asm volatile(
-                    "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%3], %2;\n"
-                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                    "l"(from), "r"(bytes), "r"(self)
-                    : "memory");
-            __syncwarp();
-        } else {
-#pragma unroll 8
-            for (int at = lane * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(self) : "memory");
-        }
-    }
-    /* For fetch number `count`, from 0. */
+    /* For phase number `count`, from 0. */
+    template <bool HOPPER>
     __device__ void await(int count) {
 #define AWAIT_WITH(instruction)                                                                                        \
     asm volatile("{\n.reg .pred done;\nretry:\nmbarrier." instruction ".parity.shared.b64 done, [%0], %1;\n"           \
@@ -88,6 +75,44 @@ struct delivery {
             AWAIT_WITH("test_wait");
 #undef AWAIT_WITH
     }
+};
+
+/* Hopper's bulk copy, for weights. They are the first to leave the L2 cache, or they would sweep out the activations
+ * and the code of every other kernel. */
+__device__ inline void stream_bulk(uint32_t to, const char *from, int bytes, barrier &filled) {
+    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
+                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                 " [%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(shared_address(&filled))
+                 : "memory");
+}
+
+/* A run of bytes that one warp fetches, and any warp can wait for. */
+template <bool HOPPER>
+struct delivery {
+    barrier filled;
+
+    __device__ void init() { filled.init(HOPPER ? 1 : WARP); }
+    /* By a whole warp. */
+    __device__ void fetch(uint32_t to, const char *from, int bytes) {
+        const uint32_t self = shared_address(&filled), lane = threadIdx.x % WARP;
+        if constexpr (HOPPER) {
+            if (lane == 0) {
+                filled.expect(bytes);
+                asm volatile(
+                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                    "l"(from), "r"(bytes), "r"(self)
+                    : "memory");
+            }
+            __syncwarp();
+        } else {
+#pragma unroll 8
+            for (int at = lane * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
+            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(self) : "memory");
+        }
+    }
+    /* For fetch number `count`, from 0. */
+    __device__ void await(int count) { filled.await<HOPPER>(count); }
 };
 
 /* ---- One warp ---- */
@@ -176,6 +201,7 @@ __device__ void wgmma(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
     else if constexpr (N == 96) FROM_REGISTERS(96, 0);
     else if constexpr (N == 128) FROM_REGISTERS(128, 0);
     else if constexpr (N == 160) FROM_REGISTERS(160, 0);
+    else if constexpr (N == 256) FROM_REGISTERS(256, 0);
     else static_assert(N < 0, "no such width");
 }
 

@@ -1,11 +1,8 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
 #include <math.h>
 
-#include "backend/adapters.h"
 #include "backend/cuda/card.h"
 #include "base/size.h"
-
-static const device_matrix *on_card(const matrix *m) { return m->packed; }
 
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);
@@ -24,7 +21,11 @@ void card_pool(backend *be, const pool_op *op) { launch_pool(&card_of(be)->queue
 
 void card_residual(backend *be, const residual_op *op) {
     card *c = card_of(be);
-    launch_residual(&c->queue, op, (int)c->work->canvas_rows);
+    residual_op own = *op;
+    if (c->branch_parts > 1) own.branch = c->scratch.branch_parts;
+    join_side(c);
+    launch_residual(&c->queue, &own, (int)c->work->canvas_rows, c->branch_parts);
+    c->branch_parts = 1;
 }
 
 void card_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&card_of(be)->queue, op); }
@@ -38,109 +39,6 @@ void card_delta(backend *be, const delta_op *op) {
     for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
     launch_delta(&c->queue, &c->device_work, op, false, c->scratch.convolved);
     if (any_tentative) launch_delta(&c->queue, &c->device_work, op, true, c->scratch.convolved);
-}
-
-/* ---- Products ---- */
-
-static void multiply_tiles(card *c, const product_job *job) {
-    /* A router is too short to fill the card with tiles, whatever the rows. */
-    const int few_rows = job->w.tiles == 1 ? 64 * MATVEC_ROWS : 3 * MATVEC_ROWS;
-    (job->rows <= few_rows ? launch_matvec : launch_tiled_product)(&c->queue, job);
-}
-
-/* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
-static product_job multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y,
-                                   int pitch) {
-    const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
-    if (w->layout == LAYOUT_PLAIN)
-        blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
-                      y);
-    else
-        multiply_tiles(c, &job);
-    return job;
-}
-
-/* Terms come before the gate, so a gated product that has some is first written whole, to `before_gate`. */
-static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
-    if (!job->w.gate || !batch_adapts(c->work, m)) {
-        multiply_tiles(c, job);
-        adapt_product(c, m, job);
-        return;
-    }
-    product_job whole = *job;
-    whole.w.gate = ACTIVATION_NONE;
-    whole.bias = NULL;
-    whole.y = before_gate;
-    whole.y_pitch = job->w.rows;
-    multiply_tiles(c, &whole);
-    whole.w.gate = job->w.gate;
-    adapt_product(c, m, &whole);
-    launch_gate_pairs(&c->queue, &job->w, job->bias, job->rows * (job->route.counts ? job->route.per_row : 1),
-                      before_gate, job->y);
-}
-
-void card_linear(backend *be, const linear_op *op) {
-    card *c = card_of(be);
-    const device_matrix *w = on_card(op->w);
-    const product_job job = {.w = *w,
-                             .bias = op->w->bias ? op->w->bias->data : NULL,
-                             .rows = (int)op->rows,
-                             .x = op->x,
-                             .y = op->y,
-                             .y_pitch = (int)matrix_width(op->w)};
-    if (w->layout != LAYOUT_PLAIN) {
-        multiply_adapted_tiles(c, op->w, &job, c->scratch.before_gate);
-        return;
-    }
-    device_bf16 *product = w->gate ? c->scratch.before_gate : op->y;
-    blas_multiply(c, &(blas_shape){.rows = job.rows, .inner = w->cols, .outputs = w->rows}, w->data, op->x, product);
-    adapt_product(c, op->w,
-                  &(product_job){.w.cols = w->cols, .rows = job.rows, .x = op->x, .y = product, .y_pitch = w->rows});
-    if (job.bias || w->gate) launch_bias_and_gate(&c->queue, w, job.bias, job.rows, product, op->y);
-}
-
-void card_experts(backend *be, const experts_op *op) {
-    card *c = card_of(be);
-    const scratch *s = &c->scratch;
-    pass_counters *counters = (pass_counters *)s->batch;
-    const size_t turn = c->expert_layers++ % 2;
-    const int rows = (int)op->rows, experts = (int)op->router->rows;
-    const routing route = {
-        counters->expert_counts[turn], s->expert_pairs, s->pair_weights, s->tiles_done, experts, (int)op->per_row};
-
-    const product_job scores = multiply_to_f32(c, on_card(op->router), rows, op->router_x, s->router_scores, experts);
-    adapt_product(c, op->router, &scores);
-    launch_route(&c->queue, &(route_job){.scores = s->router_scores,
-                                         .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
-                                         .rows = rows,
-                                         .route = route,
-                                         .next_counts = counters->expert_counts[1 - turn],
-                                         .touched = &counters->experts_touched,
-                                         .softmax_of_all = op->softmax_of_all});
-    const product_job gate_up = {.w = *on_card(op->gate_up),
-                                 .rows = rows,
-                                 .x = op->x,
-                                 .y = s->expert_middle,
-                                 .y_pitch = (int)op->down->cols,
-                                 .route = route};
-    const product_job down = {.w = *on_card(op->down),
-                              .rows = rows,
-                              .x = s->expert_middle,
-                              .y = op->y,
-                              .y_pitch = (int)op->down->rows,
-                              .route = route,
-                              .from_pairs = true};
-    if (batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down)) {
-        multiply_adapted_tiles(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
-        multiply_adapted_tiles(c, op->down, &down, NULL);
-        return;
-    }
-    if (rows > MATVEC_ROWS) {
-        launch_tiled_experts(&c->queue, &gate_up, &down);
-        return;
-    }
-    launch_matvec(&c->queue, &gate_up);
-    launch_matvec(&c->queue, &down);
 }
 
 /* ---- Attention ---- */
@@ -226,7 +124,7 @@ static void soft_embedding(card *c, const head_job *job, const head_op *op) {
         c,
         &(blas_shape){
             .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true},
-        on_card(op->table)->data, job->weights, c->scratch.mixed);
+        ((const card_matrix *)op->table->packed)->plain.data, job->weights, c->scratch.mixed);
     launch_store_signals(&c->queue, job, c->scratch.mixed, op->table_scale);
 }
 

@@ -148,8 +148,28 @@ static recording *seen_before(card *c, uint64_t signature) {
     return NULL;
 }
 
+static void follow(card *c, cuda_queue *later, const cuda_queue *earlier) {
+    queue_note(later, cudaEventRecord(c->handover, earlier->stream));
+    queue_note(later, cudaStreamWaitEvent(later->stream, c->handover, 0));
+}
+
+cuda_queue *fork_side(card *c) {
+    if (!c->side_is_busy) follow(c, &c->side, &c->queue);
+    c->side_is_busy = true;
+    return &c->side;
+}
+
+void join_side(card *c) {
+    if (!c->side_is_busy) return;
+    follow(c, &c->queue, &c->side);
+    queue_note(&c->queue, c->side.fault);
+    c->side.fault = cudaSuccess;
+    c->side_is_busy = false;
+}
+
 void publish_results(card *c) {
     cuda_queue *q = &c->queue;
+    join_side(c);
     launch_copy_word(q, &((pass_counters *)c->scratch.batch)->experts_touched, &c->results->experts_touched);
     queue_note(q, cudaEventRecordWithFlags(c->results_ready, q->stream,
                                            c->capturing ? cudaEventRecordExternal : cudaEventRecordDefault));
@@ -158,6 +178,7 @@ void publish_results(card *c) {
 
 static void issue(card *c, backend_program *program, void *context) {
     c->expert_layers = 0;
+    c->branch_parts = 1;
     c->published = false;
     program(&c->base, c->work, context);
     if (!c->published) publish_results(c);

@@ -33,13 +33,29 @@ struct residual_norms {
     const float *of[NORMS];
 };
 
+/* The loads of AHEAD parts are in flight together. */
+template <int AHEAD>
+__device__ eight add_parts(const void *parts, size_t at, size_t stride, int count) {
+    eight sum = {};
+    for (int first = 0; first < count; first += AHEAD) {
+        uint4 bits[AHEAD] = {};
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++, at += stride)
+            if (first + i < count)
+                bits[i] = *reinterpret_cast<const uint4 *>(static_cast<const device_bf16 *>(parts) + at);
+#pragma unroll
+        for (const uint4 &part : bits) sum = sum + eight::unpack(part);
+    }
+    return sum;
+}
+
 constexpr int NARROW_THREADS = 384;
 
 /* Norms are cold when their turn comes, and each would add a trip to memory. So the four that a layer uses at this
  * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
 template <bool WIDE, bool AFTER_EXPERTS>
 __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
-    residual(residual_op op, residual_norms norms, int canvas_rows) {
+    residual(residual_op op, residual_norms norms, int canvas_rows, int branch_parts) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
     /* Threads past the row's end shadow its first values, and count for nothing. */
@@ -64,13 +80,9 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
 
     eight x = eight::load(op.residual + at);
     if (op.branch) {
-        eight added = eight::load(static_cast<const device_bf16 *>(op.branch) + at), experts = {};
-        if constexpr (AFTER_EXPERTS) {
-            const device_bf16 *parts =
-                static_cast<const device_bf16 *>(op.experts) + row * op.experts_per_row * hidden + col;
-#pragma unroll 8
-            for (int i = 0; i < int(op.experts_per_row); i++) experts = experts + eight::load(parts + i * hidden);
-        }
+        eight added = add_parts < AFTER_EXPERTS ? 1 : 6 > (op.branch, at, op.rows * hidden, branch_parts), experts = {};
+        if constexpr (AFTER_EXPERTS)
+            experts = add_parts<8>(op.experts, row * op.experts_per_row * hidden + col, hidden, op.experts_per_row);
         if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
             if (norms.of[BRANCH]) added = added * factor.x * weights(BRANCH);
@@ -138,7 +150,7 @@ void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *
            *work, *table, row_images, *op, data_of(op->signal_norm));
 }
 
-void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows) {
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, int branch_parts) {
     residual_norms norms = {
         {data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm)}};
     for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
@@ -146,7 +158,7 @@ void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows) {
     const auto kernel = threads > NARROW_THREADS ? op->experts ? residual<true, true> : residual<true, false>
                         : op->experts ? residual<false, true>
                                                  : residual<false, false>;
-    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows);
+    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch_parts);
 }
 
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,

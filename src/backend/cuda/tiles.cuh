@@ -14,6 +14,8 @@
  * is a second scale, and the two serve 16 columns each in turn. */
 #pragma once
 
+#include <type_traits>
+
 #include "backend/cuda/mma.cuh"
 
 constexpr int PLANE_BYTES = WARP * 16, GROUP_BYTES = 32 * 4;
@@ -30,11 +32,14 @@ __host__ __device__ constexpr float scale_gain(matrix_layout layout) {
     return (layout == LAYOUT_TILES_E2M1 ? 0x1p126 : layout == LAYOUT_TILES_E4M3 ? 0x1p120 : 0x1p133) / CODE_HEADROOM;
 }
 
+__host__ __device__ constexpr float sum_gain(matrix_layout layout) {
+    return LAYOUT_BITS(layout) < 16 ? CODE_HEADROOM : 1;
+}
+
 template <matrix_layout LAYOUT>
 __device__ float4 true_sums(float4 sums) {
-    if constexpr (LAYOUT_BITS(LAYOUT) < 16)
-        sums = {sums.x * CODE_HEADROOM, sums.y * CODE_HEADROOM, sums.z * CODE_HEADROOM, sums.w * CODE_HEADROOM};
-    return sums;
+    constexpr float GAIN = sum_gain(LAYOUT);
+    return {sums.x * GAIN, sums.y * GAIN, sums.z * GAIN, sums.w * GAIN};
 }
 
 /* Calls `action` with a tiled layout as a constant. */
@@ -57,6 +62,16 @@ __host__ __device__ auto with_layout(matrix_layout layout, Action action) {
 
 __host__ __device__ constexpr int block_bytes(int bits) { return bits / 4 * PLANE_BYTES; }
 
+__device__ inline int step_bytes(const device_matrix &w) { return TILE_STRIPS * w.strip_bytes; }
+
+__host__ __device__ constexpr int most_step_bytes(matrix_layout layout) {
+    return TILE_STRIPS * (2 * block_bytes(LAYOUT_BITS(layout)) + (LAYOUT_BITS(layout) < 16 ? 2 * GROUP_BYTES : 0));
+}
+
+__device__ inline char *first_step(const device_matrix &w, int expert, int tile) {
+    return w.data + (size_t(expert) * w.tiles + tile) * w.steps * step_bytes(w);
+}
+
 struct row_place {
     char *strip; /* in the first step */
     int block, g, half;
@@ -65,9 +80,8 @@ struct row_place {
 __device__ inline row_place place_row(const device_matrix &w, int expert, int row) {
     const bool up = w.gate && row >= w.rows / 2;
     const int slot = w.gate ? (row - (up ? w.rows / 2 : 0)) * 2 + up : row;
-    const size_t first_step = (size_t(expert) * w.tiles + slot / TILE_ROWS) * w.steps;
-    return {w.data + (first_step * TILE_STRIPS + slot % TILE_ROWS / 32) * w.strip_bytes, slot / 2 % 2, slot % 32 / 4,
-            slot % 2};
+    return {first_step(w, expert, slot / TILE_ROWS) + slot % TILE_ROWS / 32 * w.strip_bytes, slot / 2 % 2,
+            slot % 32 / 4, slot % 2};
 }
 
 /* The 32-bit word of a block that holds pair p of a lane's row. A word never mixes rows. The pair's first code is at
@@ -137,30 +151,38 @@ __device__ inline uint32_t word_of(uint4 words, int index) {
     return index == 0 ? words.x : index == 1 ? words.y : index == 2 ? words.z : words.w;
 }
 
-/* A lane's share of one strip. */
-template <matrix_layout LAYOUT>
+__device__ inline uint32_t word_of(uint2 words, int index) { return index == 0 ? words.x : words.y; }
+
+/* A lane's share of one strip: of both of its blocks, or of one. */
+template <matrix_layout LAYOUT, int BLOCKS = 2>
 struct strip_share {
-    static constexpr int BITS = LAYOUT_BITS(LAYOUT);
-    uint4 planes[2 * BITS / 4];
-    uint4 scales[2]; /* for the first and the last 32 columns */
+    static constexpr int BITS = LAYOUT_BITS(LAYOUT), PLANES = BLOCKS * BITS / 4;
+    using factors = std::conditional_t<BLOCKS == 2, uint4, uint2>;
+    uint4 planes[PLANES];
+    factors scales[2]; /* for the first and the last 32 columns */
 
     /* Where a lane's parts lie in any strip. */
     struct offsets {
         int planes, scales[2];
 
-        __device__ offsets(int groups, int base = 0) {
-            const int lane = threadIdx.x % WARP;
-            planes = base + lane * 16;
-            for (int i = 0; i < 2; i++) scales[i] = base + scale_offset(BITS, i * (groups - 1), lane / 4, 0, 0);
+        __device__ offsets(int groups, int base = 0, int lane = threadIdx.x % WARP, int block = 0) {
+            planes = base + block * block_bytes(BITS) + lane * 16;
+            for (int i = 0; i < 2; i++) scales[i] = base + scale_offset(BITS, i * (groups - 1), lane / 4, block, 0);
         }
     };
 
     __device__ void load(const char *strip, const offsets &at) {
 #pragma unroll
-        for (int i = 0; i < 2 * BITS / 4; i++)
+        for (int i = 0; i < PLANES; i++)
             planes[i] = *reinterpret_cast<const uint4 *>(strip + at.planes + i * PLANE_BYTES);
         if constexpr (BITS < 16)
-            for (int i = 0; i < 2; i++) scales[i] = *reinterpret_cast<const uint4 *>(strip + at.scales[i]);
+            for (int i = 0; i < 2; i++) scales[i] = *reinterpret_cast<const factors *>(strip + at.scales[i]);
+    }
+
+    /* Keeps the compiler from working out an operand before this point. */
+    __device__ void pin() {
+        static_assert(BITS < 16 && BLOCKS == 1);
+        for (factors &words : scales) asm volatile("" : "+r"(words.x), "+r"(words.y));
     }
 
     /* A block's A operand for columns 16k to 16k + 15. */
@@ -180,7 +202,7 @@ __device__ inline eight read_weights(const device_matrix &w, int row, int piece,
         return eight::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
     const int bits = LAYOUT_BITS(w.layout), p = piece % 8;
     const row_place at = place_row(w, expert, row);
-    const char *strip = at.strip + size_t(piece / 8) * TILE_STRIPS * w.strip_bytes;
+    const char *strip = at.strip + size_t(piece / 8) * step_bytes(w);
     const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(strip + offset); };
     const uint32_t factors =
         bits < 16 ? word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.block, at.half)) : 0;

@@ -22,7 +22,7 @@ static size_t project_bytes(size_t rows, size_t outputs, size_t cols) {
 
 static void project(backend *be, const project_op *op) {
     card *c = card_of(be);
-    const device_matrix *w = op->w->packed;
+    const device_matrix *w = on_card(op->w);
     const size_t outputs = op->y.width, cols = op->w->cols;
     const sheet from = op->back ? op->y : op->x, to = op->back ? op->x : op->y;
     device_bf16 *weights = op->scratch, *narrowed = weights + weight_room(outputs, cols);
@@ -47,7 +47,7 @@ static void clear(backend *be, float *values, size_t count) {
 }
 
 static void look_up(backend *be, const matrix *table, const int32_t *ids, sheet out) {
-    launch_look_up(queue_of(be), table->packed, ids, out);
+    launch_look_up(queue_of(be), on_card(table), ids, out);
 }
 
 static void combine(backend *be, const combine_op *op) { launch_combine(queue_of(be), op); }

@@ -26,17 +26,22 @@ static matrix_layout tiled_layout(const weight_stack *source) {
     }
 }
 
-static matrix_layout choose_layout(const backend_limits *limits, const matrix *m) {
+static matrix_layout choose_layout(const card *c, const backend_limits *limits, const matrix *m) {
     if (m->uses & USE_ADAPTER) return LAYOUT_FLOATS;
     const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
-    /* A canvas has rows enough that dense products are bound by arithmetic, where cuBLASLt is hard to beat. On the 26B
-     * the bfloat16 copies hold 2.2 GB more than the 8-bit weights would. */
-    return tiled == LAYOUT_TILES_16 || limits->canvas_length || m->uses & USE_SOFT_EMBEDDING ? LAYOUT_PLAIN : tiled;
+    if (tiled == LAYOUT_TILES_16 || (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD))) return LAYOUT_PLAIN;
+    /* A canvas has rows enough that dense products are bound by arithmetic, and without Hopper's kernel cuBLASLt is
+     * twice as quick at that. On the 26B its bfloat16 copies hold 0.8 GB more. */
+    return limits->canvas_length && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
 }
 
-static device_matrix describe(const backend_limits *limits, const matrix *m) {
-    device_matrix w = {.layout = choose_layout(limits, m),
+static bool needs_plain_copy(const matrix *m, matrix_layout layout) {
+    return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN;
+}
+
+static device_matrix describe(const matrix *m, matrix_layout layout) {
+    device_matrix w = {.layout = layout,
                        .count = (int)m->count,
                        .rows = (int)m->rows,
                        .cols = (int)m->cols,
@@ -49,12 +54,16 @@ static device_matrix describe(const backend_limits *limits, const matrix *m) {
     return w;
 }
 
-size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
-    (void)be;
-    const device_matrix w = describe(limits, m);
-    if (w.layout == LAYOUT_FLOATS) return m->source.rows * m->cols * sizeof(float);
-    if (w.layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_STRIPS * w.strip_bytes;
+static size_t layout_bytes(const matrix *m, matrix_layout layout) {
+    const device_matrix w = describe(m, layout);
+    if (layout == LAYOUT_FLOATS) return m->source.rows * m->cols * sizeof(float);
+    if (layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_STRIPS * w.strip_bytes;
     return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
+}
+
+size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
+    const matrix_layout layout = choose_layout((const card *)be, limits, m);
+    return layout_bytes(m, layout) + (needs_plain_copy(m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0);
 }
 
 /* ---- Uploading ---- */
@@ -144,13 +153,10 @@ static size_t widest_row_bytes(const weight_stack *stack) {
     return bytes;
 }
 
-gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
+static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, device_matrix *w, gesso_error *err) {
     card *c = card_of(be);
-    const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = card_matrix_bytes(be, &c->limits, m);
-    cudaSetDevice(c->device);
-    device_matrix *w = m->packed = malloc(sizeof *w);
-    if (!w) return error_no_memory(err);
-    *w = describe(&c->limits, m);
+    const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = layout_bytes(m, layout);
+    *w = describe(m, layout);
     if (!(w->data = be->ops->allocate(be, bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
     if (w->layout == LAYOUT_FLOATS) return be->ops->upload(be, w->data, m->source.parts->values.data, bytes, err);
@@ -160,14 +166,27 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     const size_t threads = pool_threads(c->uploader->team);
     upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};
     pool_run(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
-    weight_stack_release(&m->source, 0, m->source.rows);
     for (size_t i = 0; i < threads; i++) TRY(card_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
     return GESSO_OK;
 }
 
+gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
+    const card *c = card_of(be);
+    const matrix_layout layout = choose_layout(c, &c->limits, m);
+    card_matrix *copies = m->packed = calloc(1, sizeof *copies);
+    if (!copies) return error_no_memory(err);
+    TRY(load_as(be, m, layout, &copies->w, err));
+    if (layout == LAYOUT_PLAIN) copies->plain = copies->w;
+    if (needs_plain_copy(m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
+    if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
+    return GESSO_OK;
+}
+
 void card_free_matrix(backend *be, matrix *m) {
-    device_matrix *w = m->packed;
-    if (w) be->ops->release(be, w->data);
-    free(w);
+    card_matrix *copies = m->packed;
+    if (!copies) return;
+    if (copies->plain.data != copies->w.data) be->ops->release(be, copies->plain.data);
+    be->ops->release(be, copies->w.data);
+    free(copies);
     m->packed = NULL;
 }

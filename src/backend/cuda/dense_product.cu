@@ -1,0 +1,267 @@
+/* y = x w^T for one quantized matrix and many rows, on Hopper.
+ *
+ * Tiling:   a block stays on its processor, and takes pieces of work in turn: 128 rows of w, N rows of x, and all of
+ *           the columns or a split of them. Two warps feed a ring, one with weights and one with x. Eight warps each
+ *           unpack 16 rows of w in registers. The blocks are paired, and each fetches half of the x that both need.
+ * Budget:   memory up to about 128 rows of 8-bit weights, and then arithmetic. The L2 cache is never far behind: at
+ *           N = 128 a block would take 49 bytes a cycle from it alone, and takes 33 as one of a pair.
+ * Numerics: as tiled_product. Each split writes a y of its own, for the residual kernel to add: adding them here costs
+ *           5 us, in waits for memory. */
+#include <cuda.h>
+
+#include "backend/cuda/tiles.cuh"
+
+namespace {
+
+constexpr int PAIR = 2, MULTIPLIERS = 8;
+
+/* The widest sums need more than an equal share of the registers, and those are handed over by fours of warps. */
+__host__ __device__ constexpr bool trades_registers(int width) { return width == 256; }
+__host__ __device__ constexpr int block_threads(int width) {
+    return (MULTIPLIERS + (trades_registers(width) ? 4 : 2)) * WARP;
+}
+
+template <matrix_layout LAYOUT, int N>
+struct ring {
+    static constexpr int X_BYTES = N * TILE_COLS * 2, STAGE_BYTES = X_BYTES + most_step_bytes(LAYOUT);
+    static constexpr int STAGES = 208 * 1024 / STAGE_BYTES;
+
+    char stages[STAGES][STAGE_BYTES];
+    barrier filled[STAGES], drained[STAGES];
+
+    struct cursor {
+        int stage = 0, lap = 0;
+
+        __device__ void advance() {
+            if (++stage == STAGES) stage = 0, lap++;
+        }
+    };
+};
+
+struct dense_job {
+    CUtensorMap x; /* in boxes of N / PAIR rows and one step */
+    product_job product;
+    int chunks, splits, pieces;
+};
+
+/* Pieces that share weights are adjacent, so that the weights are read from memory once. The last pair of an odd
+ * number of tiles has one that only keeps its partner company. */
+struct piece {
+    int tile, chunk, split, first_step, end_step;
+
+    __device__ piece(const dense_job &job, int index) {
+        split = index / PAIR % job.splits;
+        chunk = index / PAIR / job.splits % job.chunks;
+        tile = index / PAIR / job.splits / job.chunks * PAIR + index % PAIR;
+        first_step = job.product.w.steps * split / job.splits;
+        end_step = job.product.w.steps * (split + 1) / job.splits;
+    }
+};
+
+/* Calls fetch(piece, step, stage) for each of the block's steps, once both blocks have drained that stage. */
+template <class Ring, class Fetch>
+__device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
+    typename Ring::cursor at;
+    for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
+        const piece mine(job, index);
+        for (int step = mine.first_step; step < mine.end_step; step++, at.advance()) {
+            if (at.lap) r.drained[at.stage].template await<true>(at.lap - 1);
+            fetch(mine, step, at.stage);
+        }
+    }
+}
+
+/* Starts while the kernel before is still running. */
+template <matrix_layout LAYOUT, int N>
+__device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
+    const device_matrix &w = job.product.w;
+    feed(job, r, [&](const piece &mine, int step, int stage) {
+        r.filled[stage].expect(r.X_BYTES + step_bytes(w));
+        stream_bulk(shared_address(r.stages[stage]) + r.X_BYTES,
+                    first_step(w, 0, min(mine.tile, w.tiles - 1)) + size_t(step) * step_bytes(w), step_bytes(w),
+                    r.filled[stage]);
+    });
+}
+
+/* Each copy lands in both blocks of the pair. */
+template <matrix_layout LAYOUT, int N>
+__device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
+    const int own_row = blockIdx.x % PAIR * (N / PAIR);
+    await_inputs();
+    feed(job, r, [&](const piece &mine, int step, int stage) {
+        asm volatile(
+            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+            " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(r.stages[stage]) + own_row * TILE_COLS * 2),
+            "l"(&job.x), "r"(step * TILE_COLS), "r"(mine.chunk * N + own_row), "r"(shared_address(&r.filled[stage])),
+            "h"(uint16_t((1 << PAIR) - 1))
+            : "memory");
+    });
+}
+
+__device__ void arrive_in_block(barrier &drained, int block) {
+    asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+                 "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(shared_address(&drained)),
+                 "r"(block)
+                 : "memory");
+}
+
+__device__ void meet_partner() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+/* A lane has the tile's rows `slot` and the next, for a quarter of the chunk's rows. */
+template <matrix_layout LAYOUT, int N>
+__device__ void store_results(const product_job &job, int slot, int first_row, int split, const float (&sums)[N / 2]) {
+    if (slot >= job.w.rows) return;
+    const activation gate = job.w.gate;
+    const int output = gate ? slot / 2 : slot, second = gate ? output + job.w.rows / 2 : min(slot + 1, job.w.rows - 1);
+    const float2 bias = job.bias && split == 0 ? float2{job.bias[output], job.bias[second]} : float2{};
+    const auto for_each_row = [&](auto *y, auto store) {
+        y += (size_t(split) * job.rows + first_row) * job.y_pitch + output;
+#pragma unroll
+        for (int i = 0; i < N / 4; i++) {
+            const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
+            if (first_row + row < job.rows)
+                store(y + row * job.y_pitch, sums[at] * sum_gain(LAYOUT) + bias.x,
+                      sums[at + 2] * sum_gain(LAYOUT) + bias.y);
+        }
+    };
+    if (job.y_is_f32)
+        for_each_row(static_cast<float *>(job.y), [](float *to, float a, float b) {
+            __stcs(reinterpret_cast<float2 *>(to), {a, b});
+        });
+    else if (gate)
+        for_each_row(static_cast<device_bf16 *>(job.y),
+                     [&](device_bf16 *to, float a, float b) { *to = narrow(activate(gate, a) * b); });
+    else
+        for_each_row(static_cast<device_bf16 *>(job.y),
+                     [](device_bf16 *to, float a, float b) { *reinterpret_cast<uint32_t *>(to) = pack_pair(a, b); });
+}
+
+template <matrix_layout LAYOUT, int N>
+__device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
+    const device_matrix &w = job.product.w;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    /* Half of the lanes of each of a strip's blocks make 16 adjacent outputs, which fill a sector of y. */
+    const int block = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
+    const typename strip_share<LAYOUT, 1>::offsets own(w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane,
+                                                       block);
+    typename ring<LAYOUT, N>::cursor at;
+    for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
+        const piece mine(job, index);
+        float sums[N / 2] = {};
+        int last_stage = -1;
+        pin(sums);
+#pragma unroll 1
+        for (int step = mine.first_step; step < mine.end_step; step++, last_stage = at.stage, at.advance()) {
+            r.filled[at.stage].template await<true>(at.lap);
+            strip_share<LAYOUT, 1> share;
+            share.load(r.stages[at.stage], own);
+            uint32_t a[4][4];
+#pragma unroll
+            for (int k = 0; k < 4; k++) { /* two products stay in flight while the next is unpacked */
+                share.pin();              /* a[k] was in flight until the last wait */
+                share.operand(0, k, a[k]);
+                wgmma_begin();
+                wgmma<N>(sums, a[k], describe_operand(shared_address(r.stages[at.stage]), TILE_COLS) + 2 * k);
+                wgmma_commit();
+                wgmma_await<2>();
+                if (k == 1 && last_stage >= 0 && lane < PAIR) arrive_in_block(r.drained[last_stage], lane);
+            }
+        }
+        wgmma_await<0>();
+        pin(sums);
+        if (lane < PAIR) arrive_in_block(r.drained[last_stage], lane);
+        store_results<LAYOUT, N>(job.product, mine.tile * TILE_ROWS + warp / 2 * 32 + strip_lane / 4 * 4 + 2 * block,
+                                 mine.chunk * N + lane % 4 * 2, mine.split, sums);
+    }
+}
+
+template <matrix_layout LAYOUT, int N>
+__global__ void __launch_bounds__(block_threads(N), 1) dense_product(const __grid_constant__ dense_job job) {
+    if constexpr (HAS_HOPPER) {
+        extern __shared__ __align__(ATOM_BYTES) char shared[];
+        auto &r = *reinterpret_cast<ring<LAYOUT, N> *>(shared);
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+        if (threadIdx.x < r.STAGES) {
+            r.filled[threadIdx.x].init(1);
+            r.drained[threadIdx.x].init(PAIR * MULTIPLIERS);
+            fence_for_async<true>();
+        }
+        if (threadIdx.x == WARP) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.x));
+        meet_partner();
+        if (warp < MULTIPLIERS) {
+            if constexpr (trades_registers(N)) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+            await_inputs();
+            multiply(job, r);
+        } else {
+            if constexpr (trades_registers(N)) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
+            if (threadIdx.x == MULTIPLIERS * WARP) feed_weights(job, r);
+            if (threadIdx.x == (MULTIPLIERS + 1) * WARP) feed_x(job, r);
+        }
+        meet_partner(); /* which may still have to signal this block */
+    }
+}
+
+/* Rows and columns past the ends of x read as zeros. */
+void map_rows(cuda_queue *q, const product_job &job, int box_rows, CUtensorMap *map) {
+    static const auto encode = [] {
+        void *function = nullptr;
+#if CUDART_VERSION >= 12050
+        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
+#else
+        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
+#endif
+        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+    }();
+    const cuuint64_t size[] = {cuuint64_t(job.w.cols), cuuint64_t(job.rows)}, pitch = job.w.cols * sizeof *job.x;
+    const cuuint32_t box[] = {TILE_COLS, cuuint32_t(box_rows)}, strides[] = {1, 1};
+    if (!encode || encode(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<device_bf16 *>(job.x), size, &pitch, box,
+                          strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
+        queue_note(q, cudaErrorInvalidValue);
+}
+
+struct plan {
+    int width, splits;
+};
+
+/* The quickest by a count of cycles. A timed choice would change the sums from run to run. */
+plan choose_plan(const product_job &job, int tiles, int processors, bool may_split) {
+    constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 500;
+    plan best = {};
+    int64_t least = INT64_MAX;
+    for (int width = 64; width <= DENSE_ROWS_MAX; width *= 2) {
+        const int whole = tiles * ceil_div(job.rows, width), step_cycles = max(4 * width + 100, 450);
+        const int most_splits = may_split ? max(1, min(processors / whole, job.w.steps)) : 1;
+        for (int splits = 1; splits <= most_splits; splits++) {
+            const int64_t cycles = int64_t(ceil_div(whole * splits, processors)) *
+                                       (ceil_div(job.w.steps, splits) * step_cycles + PIECE_CYCLES) +
+                                   splits * SPLIT_CYCLES;
+            if (cycles < least) least = cycles, best = {width, splits};
+        }
+    }
+    return best;
+}
+
+template <matrix_layout LAYOUT, int N>
+void launch_width(cuda_queue *q, const dense_job &job, int blocks) {
+    launch_clusters(q, PAIR, dense_product<LAYOUT, N>, blocks, block_threads(N), sizeof(ring<LAYOUT, N>), job);
+}
+
+} // namespace
+
+int launch_dense_product(cuda_queue *q, const product_job *product, device_bf16 *parts) {
+    const int tiles = ceil_div(product->w.tiles, PAIR) * PAIR, processors = q->processors / PAIR * PAIR;
+    const plan chosen = choose_plan(*product, tiles, processors, parts);
+    dense_job job = {{}, *product, ceil_div(product->rows, chosen.width), chosen.splits};
+    job.pieces = tiles * job.chunks * job.splits;
+    if (job.splits > 1) job.product.y = parts;
+    map_rows(q, *product, chosen.width / PAIR, &job.x);
+    with_layout(product->w.layout, [&](auto layout) {
+        constexpr matrix_layout LAYOUT = decltype(layout)::value;
+        if constexpr (LAYOUT_BITS(LAYOUT) < 16)
+            (chosen.width == 64    ? launch_width<LAYOUT, 64>
+             : chosen.width == 128 ? launch_width<LAYOUT, 128>
+                                   : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, processors));
+    });
+    return job.splits;
+}
