@@ -26,8 +26,8 @@ struct head_task {
     bool is_query, is_value;
     const float *norm;
 
-    __device__ head_task(const attention_job &job, const rotate_job &op)
-        : job(job), op(op), row(blockIdx.x), head(blockIdx.y * WARPS + threadIdx.x / WARP) {
+    __device__ head_task(const attention_job &job, const rotate_job &op, int head)
+        : job(job), op(op), row(blockIdx.x), head(head) {
         const device_span &s = job.work.spans[job.work.row_spans[row]];
         is_query = head < job.heads;
         is_value = head >= job.heads + job.kv_heads;
@@ -58,12 +58,17 @@ struct head_task {
     }
 };
 
-__device__ void rotate(float &a, float &b, int place, float frequency) {
+/* The cosine and the sine. */
+__device__ float2 turn_at(int place, float frequency) {
     const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
-    float sine, cosine;
-    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &sine, &cosine); /* 2 pi, in two parts */
-    const float first = a * cosine - b * sine;
-    b = b * cosine + a * sine;
+    float2 turn;
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &turn.y, &turn.x); /* 2 pi, in two parts */
+    return turn;
+}
+
+__device__ void rotate(float &a, float &b, float2 turn) {
+    const float first = a * turn.x - b * turn.y;
+    b = b * turn.x + a * turn.y;
     a = first;
 }
 
@@ -86,7 +91,7 @@ struct four {
 template <int RUNS>
 __global__ void __launch_bounds__(WARPS *WARP)
     rotate_halves(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
-    const head_task task(job, op);
+    const head_task task(job, op, blockIdx.y * WARPS + threadIdx.x / WARP);
     const int half = job.head_dim / 2;
     const auto first_dim = [](int run) { return int(run * WARP + threadIdx.x % WARP) * 4; };
     four frequencies[RUNS], weights[RUNS][2], x[RUNS][2] = {};
@@ -117,7 +122,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
             if (task.is_value)
                 for (int side = 0; side < 2; side++) x[run][side].v[i] = finite(x[run][side].v[i]);
             else
-                rotate(x[run][0].v[i], x[run][1].v[i], task.position, frequencies[run].v[i]);
+                rotate(x[run][0].v[i], x[run][1].v[i], turn_at(task.position, frequencies[run].v[i]));
         }
         for (int side = 0; side < 2; side++)
             x[run][side].store(to + task.offset_in_target(side * half + first_dim(run)));
@@ -148,15 +153,12 @@ __device__ void store_codes(const coded_head &head, int token, int piece, const 
     if (piece % (1 << head.group_shift) == 0) head.factors_of(token, piece) = __floats2half2_rn(scale + poison, bias);
 }
 
-__global__ void __launch_bounds__(WARPS *WARP)
-    rotate_any(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
-    __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
-    const head_task task(job, op);
-    const int lane = threadIdx.x % WARP;
-    float *x = heads[threadIdx.x / WARP], squares = 0;
-    await_inputs();
-    if (!task.exists()) return;
-
+/* By one warp, through `x` in shared memory. */
+__device__ void rotate_head(const head_task &task, const float2 *turns, int turn_count, float *x) {
+    const attention_job &job = task.job;
+    const int lane = threadIdx.x % WARP, pairs = task.op.pairs;
+    float squares = 0;
+    __syncwarp();
     for (int dim = lane * 8; dim < job.head_dim; dim += WARP * 8) {
         const eight values = eight::load(task.source() + dim);
         squares += values.squares();
@@ -164,12 +166,9 @@ __global__ void __launch_bounds__(WARPS *WARP)
     }
     const float factor = task.norm_factor(squares);
     __syncwarp();
-    for (int i = lane; !task.is_value && i < (op.grid_across ? 2 : 1) * op.pairs; i += WARP) {
-        const int axis = i >= op.pairs, first = i + axis * op.pairs;
-        const int place = !op.grid_across ? task.position
-                          : axis          ? task.position / op.grid_across
-                                          : task.position % op.grid_across;
-        rotate(x[first], x[first + op.pairs], place, op.frequencies[i - axis * op.pairs]);
+    for (int i = lane; !task.is_value && i < turn_count; i += WARP) {
+        const int first = i < pairs ? i : i + pairs;
+        rotate(x[first], x[first + pairs], turns[i]);
     }
     __syncwarp();
     for (int piece = lane; (piece - lane) * 8 < job.head_dim; piece += WARP) {
@@ -183,6 +182,23 @@ __global__ void __launch_bounds__(WARPS *WARP)
             values.store(reinterpret_cast<device_bf16 *>(task.target() + task.offset_in_target(piece * 8)));
         }
     }
+}
+
+__global__ void __launch_bounds__(WARPS *WARP)
+    rotate_any(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
+    __shared__ float2 turns[HEAD_DIM_MAX / 2];
+    const int warp = threadIdx.x / WARP, position = head_task(job, op, 0).position;
+    const int turn_count = (op.grid_across ? 2 : 1) * op.pairs;
+    for (int i = threadIdx.x; i < turn_count; i += WARPS * WARP) {
+        const int axis = i >= op.pairs;
+        const int place = !op.grid_across ? position : axis ? position / op.grid_across : position % op.grid_across;
+        turns[i] = turn_at(place, op.frequencies[i - axis * op.pairs]);
+    }
+    __syncthreads();
+    await_inputs();
+    for (int head = blockIdx.y * WARPS + warp; head < op.written_heads; head += gridDim.y * WARPS)
+        rotate_head(head_task(job, op, head), turns, turn_count, heads[warp]);
 }
 
 } // namespace
@@ -202,8 +218,9 @@ void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const atte
                                  cached_head_dim(shape.head_dim),
                                  shape.normalize_values,
                                  shape.values_from_keys};
-    const auto kernel = job->cache_bits || 2 * rotation.pairs != job->head_dim ? rotate_any
-                        : job->head_dim <= 256                                 ? rotate_halves<1>
-                                                                               : rotate_halves<2>;
-    launch(q, kernel, dim3(job->work.rows, ceil_div(rotation.written_heads, WARPS)), WARPS * WARP, 0, *job, rotation);
+    const bool halves = !job->cache_bits && 2 * rotation.pairs == job->head_dim;
+    const auto kernel = !halves ? rotate_any : job->head_dim <= 256 ? rotate_halves<1> : rotate_halves<2>;
+    /* Where there are rows enough to fill the card, a block takes all of its row's heads, which share their angles. */
+    const int blocks = !halves && job->work.rows >= 4 * q->processors ? 1 : ceil_div(rotation.written_heads, WARPS);
+    launch(q, kernel, dim3(job->work.rows, blocks), WARPS * WARP, 0, *job, rotation);
 }
