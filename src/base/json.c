@@ -108,6 +108,10 @@ json_t *json_member(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
+bool json_is_text(const json_t *value, const char *text) {
+    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
+}
+
 const char *json_text(const json_t *object, const char *key) {
     const char *text = json_string_value(json_object_get(object, key));
     return text ? text : "";

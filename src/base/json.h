@@ -28,6 +28,15 @@ static inline json_int_t json_number(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
 }
 
+/* A member's text, or NULL if it has none; and its number, or 0. */
+static inline const char *json_text_or_null(const json_t *object, const char *key) {
+    return json_string_value(json_object_get(object, key));
+}
+static inline double json_figure(const json_t *object, const char *key) {
+    return json_number_value(json_object_get(object, key));
+}
+bool json_is_text(const json_t *value, const char *text);
+
 /* A string of bytes that may not be UTF-8, such as a header's. */
 json_t *text_json(const char *text);
 /* As it would be typed: 0.7, and not the float's 0.699999988. */

@@ -14,6 +14,13 @@ void interrupts_catch(void) {
     sigaction(SIGTERM, &action, NULL);
 }
 
+void interrupts_outlast_terminal(void) {
+    /* A hang-up often comes twice, and under nohup is to be ignored. */
+    if (signal(SIGHUP, SIG_IGN) != SIG_IGN)
+        sigaction(SIGHUP, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
+    signal(SIGPIPE, SIG_IGN);
+}
+
 bool interrupted(void) { return caught != 0; }
 
 bool interrupt_forgive(void) {
@@ -25,5 +32,7 @@ bool interrupt_forgive(void) {
 void interrupts_deliver(void) {
     signal(SIGINT, SIG_DFL);
     signal(SIGTERM, SIG_DFL);
-    if (caught) raise(caught);
+    if (!caught) return;
+    signal(caught, SIG_DFL);
+    raise(caught);
 }

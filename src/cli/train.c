@@ -39,7 +39,7 @@ static const flag option_rows[] = {
     {"rs-lora", FLAG_SWITCH, 0, NULL, "divide the scale by the square root of the rank"},
     {"rank-scaling", FLAG_CHOICE, 0, "constant|by_bits", "by_bits sets a quantized module's rank by its bits"},
     {"target-modules", FLAG_TEXTS, 0, "NAME,...", "default: the projections of attention and the MLP"},
-    {"num-layers", FLAG_LIMIT, 0, "N", "adapt only the last layers; default: -1, all"},
+    {"num-layers", FLAG_LIMIT, 0, "N", "adapt only the last layers; default: all"},
     {"lora-dropout", FLAG_FRACTION, 0, "P", "on the adapter's input; default: 0"},
     {"lora-plus-ratio", FLAG_REAL, 0, "R", "B's learning rate over A's; default: 1"},
     {"weight-decay", FLAG_REAL, 0, "D", "default: 0.01"},
@@ -110,23 +110,25 @@ static void show_note(void *bar, const char *line) {
     note("%s", line);
 }
 
-static double figure(const json_t *metric, const char *key) { return json_number_value(json_member(metric, key)); }
-
 static void show_metric(void *bar, const json_t *metric) {
     const bool validation = strcmp(json_text(metric, "kind"), "val") == 0;
     buffer line = {0};
-    buffer_printf(&line, "step %.0f: %sloss %.4f", figure(metric, "step"), validation ? "validation " : "",
-                  figure(metric, "loss"));
+    buffer_printf(&line, "step %.0f: %sloss %.4f", json_figure(metric, "step"), validation ? "validation " : "",
+                  json_figure(metric, "loss"));
     if (json_member(metric, "margin"))
-        buffer_printf(&line, ", accuracy %.2f, margin %.3f", figure(metric, "accuracy"), figure(metric, "margin"));
-    if (!validation) buffer_printf(&line, ", %.0f tokens/s", figure(metric, "tokens_per_sec"));
+        buffer_printf(&line, ", accuracy %.2f, margin %.3f", json_figure(metric, "accuracy"),
+                      json_figure(metric, "margin"));
+    if (!validation) buffer_printf(&line, ", %.0f tokens/s", json_figure(metric, "tokens_per_sec"));
     show_note(bar, buffer_text(&line));
     buffer_free(&line);
 }
 
 /* Until the first step there is nothing to save, and Ctrl-C ends the program at once. */
 static void show_step(void *bar, size_t done, size_t total) {
-    if (!done) interrupts_catch();
+    if (!done) {
+        interrupts_catch();
+        interrupts_outlast_terminal();
+    }
     progress_show(bar, (double)done, (double)total);
 }
 
@@ -140,7 +142,8 @@ static gesso_status report(const train_flags *o, train_result r, gesso_error *er
         note("stopped before the first step was done, so no adapter was written");
         return GESSO_OK;
     }
-    note("saved the adapter in %s after %zu steps; use it with --adapter", o->adapter_path, r.steps);
+    note("saved the adapter in %s after %zu step%s; use it with --adapter", o->adapter_path, r.steps,
+         r.steps == 1 ? "" : "s");
     if (!o->json) return GESSO_OK;
     TRY(print_json(json_pack("{so sI sf so}", "adapter_path", text_json(o->adapter_path), "steps", (json_int_t)r.steps,
                              "loss", r.loss, "val_loss", isnan(r.val_loss) ? json_null() : json_real(r.val_loss)),

@@ -7,9 +7,10 @@
 gesso_status layers_check(const model *m, gesso_error *err) {
     if (!m->head)
         return error_set(err, GESSO_UNSUPPORTED, "this %s model only embeds, so it cannot be trained", m->family);
-    if (model_limits(m, 1, 1, 1).features & (FEATURE_DELTA | FEATURE_GATES))
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "the %s family cannot be trained: it has recurrent layers or gated attention", m->family);
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
+        if (l->delta_rates || l->attention.gated || l->dense_gate)
+            return error_set(err, GESSO_UNSUPPORTED,
+                             "the %s family cannot be trained: it has recurrent layers or gated attention", m->family);
     return GESSO_OK;
 }
 

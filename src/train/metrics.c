@@ -1,14 +1,7 @@
 #include "train/metrics.h"
 
-#include <time.h>
-
+#include "base/clock.h"
 #include "base/folder.h"
-
-static json_int_t epoch_ms(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_REALTIME, &now);
-    return (json_int_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
-}
 
 static gesso_status write_line(const metrics_log *log, const json_t *line, gesso_error *err) {
     if (!line) return error_no_memory(err);
@@ -24,7 +17,7 @@ gesso_status metrics_log_open(metrics_log *log, const train_request *r, const tr
     TRY(make_parent_folders(log->path, err));
     if (!(log->file = fopen(log->path, "we"))) return error_from_errno(err, "write", log->path);
     json_t *meta =
-        json_pack("{ss sI ss so sI so sI sI sI so so}", "type", "meta", "t", epoch_ms(), "method",
+        json_pack("{ss sI ss so sI so sI sI sI so so}", "type", "meta", "t", clock_epoch_ms(), "method",
                   train_method_names[o->method], "model", text_json(r->model_name), "iters", (json_int_t)o->iters,
                   "learning_rate", float_json(o->learning_rate), "max_seq_length", (json_int_t)o->max_length,
                   "batch_size", (json_int_t)o->batch_size, "rank", (json_int_t)o->rank, "scale", float_json(o->scale),
@@ -47,7 +40,7 @@ gesso_status metrics_log_add(metrics_log *log, const char *kind, size_t step, ta
                   float_json((float)means.loss), "accuracy", pairs ? float_json((float)means.accuracy) : NULL, "margin",
                   pairs ? float_json((float)means.margin) : NULL);
     json_t *when =
-        json_pack("{so sI}", "progress", float_json((float)step / (float)log->options->iters), "t", epoch_ms());
+        json_pack("{so sI}", "progress", float_json((float)step / (float)log->options->iters), "t", clock_epoch_ms());
     const bool has_more = json_object_update_new(line, more) == 0, whole = json_object_update_new(line, when) == 0;
     const gesso_status status = write_line(log, has_more && whole ? line : NULL, err);
     if (status == GESSO_OK) log->request->on_metric(log->request->context, line);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/carver.h"
 #include "base/size.h"
 #include "engine/devices.h"
 #include "engine/placement.h"
@@ -25,7 +26,7 @@ struct network {
     int32_t *tokens;
     float *savings;
     size_t savings_floats, *saved_before; /* the second, for each layer */
-    float *residuals;                     /* [kept_residuals, rows, hidden] */
+    float *residuals;                     /* [the adapted layers + 1, rows, hidden] */
     float *gradients;                     /* [2, rows, hidden]: of a layer's output and of its input, in turns */
     float *layer_inputs;                  /* [rows, limits.layer_inputs] */
     float **lent; /* for each layer whose keys others borrow: [keys, values, and their gradients] */
@@ -102,12 +103,6 @@ static size_t project_bytes(const network *n, const training_ops *ops) {
     return bytes;
 }
 
-static void *carve(network *n, size_t count, size_t each) {
-    void *part = n->memory ? n->memory + n->bytes : NULL;
-    n->bytes += round_up(count * each, 256);
-    return part;
-}
-
 /* Without memory, only adds up `bytes`. */
 static void lay_out(network *n, const backend *be) {
     const model *m = n->m;
@@ -115,8 +110,8 @@ static void lay_out(network *n, const backend *be) {
     size_t scores = 0;
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
         scores = size_max(scores, attend_floats(be, &l->attention, rows));
-    n->bytes = 0;
-#define CARVE(member, count) n->member = carve(n, count, sizeof *n->member)
+    carver parts = {.memory = n->memory, .alignment = BACKEND_ALIGNMENT};
+#define CARVE(member, count) n->member = carve(&parts, sizeof *n->member * (count))
     CARVE(adapter->device, 2 * n->adapter->floats);
     CARVE(g.values, graph_floats);
     CARVE(g.gradients, graph_floats);
@@ -135,7 +130,8 @@ static void lay_out(network *n, const backend *be) {
     CARVE(head.gains, 2 * rows);
     CARVE(head.known, rows);
 #undef CARVE
-    n->g.project_scratch = carve(n, project_bytes(n, be->ops->training), 1);
+    n->g.project_scratch = carve(&parts, project_bytes(n, be->ops->training));
+    n->bytes = parts.bytes;
 }
 
 static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
@@ -184,6 +180,8 @@ gesso_status network_open(model *m, lora *adapter, const gesso_model_options *wh
     TRY(layers_check(m, err));
     network *n = calloc(1, sizeof *n);
     if (!n) return error_no_memory(err);
+    /* head_mix needs no second copy of the table. */
+    for (size_t i = 0; i < m->matrix_count; i++) m->matrices[i]->uses &= ~(unsigned)USE_SOFT_EMBEDDING;
     n->head.m = n->m = m;
     n->adapter = adapter;
     n->where = where;

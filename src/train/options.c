@@ -71,6 +71,7 @@ static void read_adapter(reader *r, bool diffusion, train_options *o) {
     o->dropout = real(r, "lora_dropout", 0);
     require(r, o->dropout < 1, "lora_dropout", "below 1");
     o->warm_start = config_text(r->c, take(r, "warm_start_adapter"), NULL);
+    require(r, !o->warm_start || *o->warm_start, "warm_start_adapter", "a folder's name");
     if (json_integer_value(json_member(r->c.object, take(r, "num_layers"))) != -1)
         o->layers = config_count(r->c, "num_layers", 0);
 

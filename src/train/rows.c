@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <sys/stat.h>
 
 #include "base/data_file.h"
 #include "base/folder.h"
@@ -24,12 +25,18 @@ static gesso_status find_in(const char *folder, const name_list *entries, const 
     return GESSO_OK;
 }
 
+static gesso_status check_rereadable(const char *path, gesso_error *err) {
+    struct stat facts;
+    if (stat(path, &facts) != 0 || S_ISREG(facts.st_mode)) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "%s is read twice, so it must be a file and not a pipe", path);
+}
+
 gesso_status data_files_find(const char *path, data_files *out, gesso_error *err) {
     *out->train = *out->valid = '\0';
     if (!path_exists(path)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", path);
     if (!path_is_folder(path)) {
         snprintf(out->train, PATH_MAX, "%s", path);
-        return GESSO_OK;
+        return check_rereadable(path, err);
     }
     name_list entries = {0};
     gesso_status status = folder_list(path, &entries, err);
@@ -40,28 +47,69 @@ gesso_status data_files_find(const char *path, data_files *out, gesso_error *err
     return *out->train ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "%s has no train.jsonl", path);
 }
 
+static bool is_assistant(const json_t *message) { return json_is_text(json_member(message, "role"), "assistant"); }
+static json_t *last_of(const json_t *list) { return json_array_get(list, json_array_size(list) - 1); }
+
+/* Templates print any role, and an empty turn for a misspelt member, so a typing error would be learned. */
+static gesso_status check_message(const json_t *message, gesso_error *err) {
+    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool", "function", "ipython"};
+    size_t role = 0;
+    while (role < COUNT(roles) && !json_is_text(json_member(message, "role"), roles[role])) role++;
+    if (role == COUNT(roles))
+        return error_set(err, GESSO_INVALID, "the role must be system, user, assistant or tool, not \"%.40s\"",
+                         json_text(message, "role"));
+    if (json_member(message, "content") || json_member(message, "tool_calls")) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "a message needs \"content\" or \"tool_calls\"");
+}
+
+static gesso_status check_messages(const json_t *row, const char *key, gesso_error *err) {
+    const json_t *messages = json_member(row, key);
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        if (check_message(json_array_get(messages, i), err) == GESSO_OK) continue;
+        error_prefix(err, "%s[%zu]", key, i);
+        return GESSO_INVALID;
+    }
+    return GESSO_OK;
+}
+
 static gesso_status check_text(const json_t *row, const char *key, bool or_messages, gesso_error *err) {
     const json_t *value = json_member(row, key);
-    if (json_is_string(value) || (or_messages && json_array_size(value))) return GESSO_OK;
+    if (json_is_string(value) || (or_messages && json_array_size(value))) return check_messages(row, key, err);
     return error_set(err, GESSO_INVALID, "\"%s\" must be a string%s", key, or_messages ? " or a list of messages" : "");
+}
+
+/* Many preference sets give each reply as the whole conversation, of which the prompt is a part. */
+static bool is_whole_conversation(const json_t *reply) {
+    return json_is_array(reply) && !is_assistant(json_array_get(reply, 0));
+}
+
+static gesso_status check_reply(const json_t *row, const char *key, gesso_error *err) {
+    TRY(check_text(row, key, true, err));
+    const json_t *reply = json_member(row, key), *prompt = json_member(row, "prompt");
+    if (!is_whole_conversation(reply)) return GESSO_OK;
+    const json_t *question = json_is_array(prompt) ? json_member(last_of(prompt), "content") : prompt;
+    for (size_t i = 0; is_assistant(last_of(reply)) && i + 1 < json_array_size(reply); i++)
+        if (json_equal(json_member(json_array_get(reply, i), "content"), question)) return GESSO_OK;
+    return error_set(err, GESSO_INVALID,
+                     "\"%s\" must start with an assistant's message, or repeat the prompt and end with one", key);
 }
 
 static gesso_status classify(const json_t *row, row_kind *kind, gesso_error *err) {
     if (json_member(row, "chosen") || json_member(row, "rejected")) {
         *kind = ROW_PREFERENCE;
         TRY(check_text(row, "prompt", true, err));
-        TRY(check_text(row, "chosen", true, err));
-        return check_text(row, "rejected", true, err);
+        TRY(check_reply(row, "chosen", err));
+        return check_reply(row, "rejected", err);
     }
     if (json_member(row, "messages")) {
         *kind = ROW_MESSAGES;
-        if (json_array_size(json_member(row, "messages"))) return GESSO_OK;
+        if (json_array_size(json_member(row, "messages"))) return check_messages(row, "messages", err);
         return error_set(err, GESSO_INVALID, "\"messages\" must be a list of one or more messages");
     }
     if (json_member(row, "completion") || (json_member(row, "prompt") && !json_member(row, "text"))) {
         *kind = ROW_COMPLETION;
         TRY(check_text(row, "prompt", true, err));
-        return check_text(row, "completion", true, err);
+        return check_reply(row, "completion", err);
     }
     *kind = ROW_TEXT;
     if (json_member(row, "text")) return check_text(row, "text", false, err);
@@ -188,14 +236,12 @@ static gesso_status spell_chat(reader *r, const json_t *row, const json_t *messa
     return keep_empty_thought(r, whole, err);
 }
 
-static gesso_status spell_messages(reader *r, const json_t *row, token_list *whole, gesso_error *err) {
-    const json_t *messages = json_member(row, "messages");
+/* Without an assistant's turn there is nothing to learn, and `whole` stays empty. */
+static gesso_status spell_messages(reader *r, const json_t *row, const char *key, token_list *whole, gesso_error *err) {
+    const json_t *messages = json_member(row, key);
     for (size_t end = json_array_size(messages); end; end--)
-        if (strcmp(json_text(json_array_get(messages, end - 1), "role"), "assistant") == 0)
+        if (is_assistant(json_array_get(messages, end - 1)))
             return spell_chat(r, row, messages, end - 1, end, whole, err);
-    /* There is nothing to learn, but a misspelt role should still be named. */
-    TRY(spell_chat(r, row, messages, 0, json_array_size(messages), whole, err));
-    whole->count = 0;
     return GESSO_OK;
 }
 
@@ -225,6 +271,7 @@ static bool append_turns(json_t *messages, json_t *turns, const char *role) {
 
 static gesso_status spell_reply(reader *r, const json_t *row, const char *key, token_list *whole, gesso_error *err) {
     json_t *prompt = json_member(row, "prompt"), *reply = json_member(row, key);
+    if (is_whole_conversation(reply)) return spell_messages(r, row, key, whole, err);
     if (!r->how->template && json_is_string(prompt) && json_is_string(reply))
         return spell_plainly(r, prompt, reply, whole, err);
     json_t *messages = json_array();
@@ -248,7 +295,7 @@ static gesso_status read_row(void *context, const json_t *row, row_kind kind, ge
         if (kind == ROW_TEXT)
             TRY(spell_plainly(r, NULL, json_member(row, "text"), whole, err));
         else if (kind == ROW_MESSAGES)
-            TRY(spell_messages(r, row, whole, err));
+            TRY(spell_messages(r, row, "messages", whole, err));
         else
             TRY(spell_reply(r, row, kind == ROW_COMPLETION ? "completion" : i ? "rejected" : "chosen", whole, err));
         sides[i] = (whole_sequence){whole->ids, whole->count, shared_start(&r->prompt, whole)};

@@ -56,7 +56,7 @@ static random_key key_for(const training *t, uint32_t purpose, size_t number) {
 
 static gesso_status check(training *t, gesso_error *err) {
     const train_request *r = t->request;
-    char peft[PATH_MAX];
+    char peft[PATH_MAX], checkpoints[PATH_MAX];
     data_summary summary;
     TRY(model_describe(&r->model, &t->m, err));
     TRY(layers_check(t->m, err));
@@ -68,6 +68,10 @@ static gesso_status check(training *t, gesso_error *err) {
     if (path_exists(peft))
         return error_set(err, GESSO_INVALID, "%s holds a PEFT adapter, whose config would be lost; name another folder",
                          r->folder);
+    TRY(path_join(checkpoints, r->folder, "checkpoints", err));
+    if (t->options.save_checkpoints && path_exists(checkpoints))
+        return error_set(err, GESSO_INVALID, "%s exists, and would mix two runs; move it, or name another folder",
+                         checkpoints);
     return lora_init(&t->adapter, t->m, &t->options, err);
 }
 
@@ -120,8 +124,8 @@ static gesso_status set_up(training *t, gesso_error *err) {
     t->goal.rows = size_max(objective_rows(t->m, o, &t->train), objective_rows(t->m, o, &t->valid));
     TRY(objective_init(&t->goal, err));
     TRY(network_open(t->m, &t->adapter, &t->request->model, t->goal.rows, &t->goal.net, err));
-    tell(t, "training %zu modules on %zu rows, on %s", t->adapter.count, t->train.count,
-         network_backend(t->goal.net)->name);
+    tell(t, "training %zu modules on %zu row%s, on %s", t->adapter.count, t->train.count,
+         t->train.count == 1 ? "" : "s", network_backend(t->goal.net)->name);
     return metrics_log_open(&t->log, t->request, o, err);
 }
 
@@ -229,8 +233,16 @@ static gesso_status run_steps(training *t, gesso_error *err) {
         if (t->val_count) TRY(validate(t, err));
         if (o->save_checkpoints) TRY(save_checkpoint(t, err));
     }
-    if (t->unreported) TRY(report(t, err));
-    return t->result.steps ? save(t, r->folder, err) : GESSO_OK;
+    return t->unreported ? report(t, err) : GESSO_OK;
+}
+
+/* A log or a checkpoint that cannot be written is no reason to lose what was learned. */
+static gesso_status run_and_save(training *t, gesso_error *err) {
+    const gesso_status status = run_steps(t, err);
+    if (!t->result.steps || (status != GESSO_OK && status != GESSO_IO)) return status;
+    TRY(save(t, t->request->folder, err));
+    if (status != GESSO_OK) error_prefix(err, "stopped after step %zu, and saved the adapter", t->result.steps);
+    return status;
 }
 
 gesso_status train_check(const train_request *r, gesso_error *err) {
@@ -243,7 +255,7 @@ gesso_status train_check(const train_request *r, gesso_error *err) {
 gesso_status train_run(const train_request *r, train_result *out, gesso_error *err) {
     training t = {.request = r, .result = {.loss = NAN, .val_loss = NAN}};
     gesso_status status = set_up(&t, err);
-    if (status == GESSO_OK) status = run_steps(&t, err);
+    if (status == GESSO_OK) status = run_and_save(&t, err);
     *out = t.result;
     tear_down(&t);
     return status;

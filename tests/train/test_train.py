@@ -207,6 +207,12 @@ def test_data_as_people_save_it(gesso, train, tmp_path):
         ({"text": 5}, '"text" must be a string'),
         ({"messages": []}, '"messages" must be a list'),
         ({"messages": ["Hello"]}, "messages[0]"),
+        ({"messages": [*user("Q"), {"role": "asistant", "content": "A"}]}, "messages[1]: the role must be"),
+        (
+            {"prompt": "Q", "completion": [{"role": "assistant", "text": "A"}]},
+            'completion[0]: a message needs "content"',
+        ),
+        ({"prompt": "Q", "completion": user("Q")}, '"completion" must start with an assistant'),
         (PREFERENCE, "a preference row cannot stand among prompt-completion rows"),
         (
             {"prompt": user([{"type": "image_url", "image_url": {"url": "data:,"}}]), "completion": "A"},
@@ -218,6 +224,19 @@ def test_a_bad_row_is_named_before_training(train, tmp_path, row, words):
     assert f"train.jsonl:2: {words}" in train.fails([LESSON, row])
     assert f"valid.jsonl:1: {words}" in train.fails([LESSON], valid=[row])
     assert not (tmp_path / "failed").exists()
+
+
+def test_replies_that_repeat_the_prompt_are_the_same_pair(train):
+    asked = user(PREFERENCE["prompt"])
+    whole = {side: [*asked, {"role": "assistant", "content": PREFERENCE[side]}] for side in ("chosen", "rejected")}
+    rows = [PREFERENCE, PREFERENCE | whole, {"prompt": asked} | whole]
+    assert len({first_loss(train, row, "--method", "orpo", "--sft-scope", "response") for row in rows}) == 1
+
+
+def test_two_runs_do_not_mix_their_checkpoints(gesso, train, tmp_path):
+    folder = train([LESSON], "--iters", 1, "--save-checkpoints")
+    again = ["train", GEMMA, "--data", tmp_path / "data", "--adapter-path", folder, "--save-checkpoints"]
+    assert "would mix two runs" in gesso.fails(*again)
 
 
 def test_refusals(gesso, train, tmp_path):
@@ -247,3 +266,13 @@ def test_ctrl_c_saves_what_was_learned(gesso, train, tmp_path):
     assert process.returncode == -signal.SIGINT and metrics_of(stopped)[-1]["step"] == steps
     whole = train([LESSON], "--iters", steps)
     assert (stopped / "adapters.safetensors").read_bytes() == (whole / "adapters.safetensors").read_bytes()
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGHUP])
+def test_the_adapter_is_saved_when_the_output_has_gone(gesso, tmp_path, number):
+    data, folder = write_data(tmp_path / "data", [LESSON]), tmp_path / "adapter"
+    process = gesso.start("train", GEMMA, "--data", data, "--adapter-path", folder, "--iters", 10**6)
+    eventually(lambda: (folder / "metrics.jsonl").exists() and '"step":10,' in (folder / "metrics.jsonl").read_text())
+    process.stderr.close()
+    process.send_signal(number)
+    assert process.wait(timeout=60) == -number and adapter_values(folder)
