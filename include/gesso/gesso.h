@@ -39,7 +39,7 @@ typedef enum {
     GESSO_CONFLICT, /* the name is taken */
 } gesso_status;
 
-/* The caller's. Every `err` parameter may be NULL. */
+/* The caller's, so it never grows. Every `err` parameter may be NULL. */
 typedef struct {
     gesso_status kind;
     char message[512]; /* one line, for a person */

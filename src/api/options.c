@@ -7,6 +7,14 @@
 /* No struct will grow to this, so a larger size was never set. */
 enum { LARGEST_SIZE = 4096 };
 
+/* Padding at the end of a struct would be read, from older programs, as whatever member came next. */
+#define ENDS_WITH(type, member)                                                                                        \
+    _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
+ENDS_WITH(gesso_model_options, quantized_kv_start);
+ENDS_WITH(gesso_request_options, adapter);
+ENDS_WITH(gesso_embed_options, dimensions);
+ENDS_WITH(gesso_decide_options, model_name);
+
 gesso_status options_adopt(void *whole, size_t whole_size, const void *given, const char *name, gesso_error *err) {
     if (!given) return error_set(err, GESSO_INVALID, "the %s are NULL", name);
     const size_t size = *(const size_t *)given;

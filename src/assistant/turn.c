@@ -44,7 +44,6 @@ struct turn {
     int answer;
 };
 
-static const char *word(const json_t *object, const char *name) { return json_string_value(json_member(object, name)); }
 static json_t *last_message(const turn *t) { return json_array_get(t->messages, json_array_size(t->messages) - 1); }
 
 /* NULL if memory has run out. */
@@ -182,8 +181,8 @@ static gesso_status deny(turn *t, const char *why, gesso_error *err) {
 static gesso_status run_call(turn *t, const json_t *call, gesso_error *err) {
     buffer result = {0};
     gesso_error failure;
-    const bool done = tool_run(t->options.workspace, word(call, "name"), json_member(call, "arguments"), &result,
-                               &failure) == GESSO_OK;
+    const bool done = tool_run(t->options.workspace, json_text_or_null(call, "name"), json_member(call, "arguments"),
+                               &result, &failure) == GESSO_OK;
     if (!done) {
         buffer_truncate(&result, 0);
         buffer_printf(&result, "Error: %s", failure.message);
@@ -223,10 +222,10 @@ bool turn_answer(turn *t, const char *call_id, approval_answer answer) {
 
 static gesso_status take_call(turn *t, json_t *call, gesso_error *err) {
     const turn_options *o = &t->options;
-    const char *name = word(call, "name");
+    const char *name = json_text_or_null(call, "name");
     if (t->stopped) return deny(t, "The user stopped the reply.", err);
     if (!tool_needs_approval(o->workspace, name) || approval_is_standing(o->store, name)) return run_call(t, call, err);
-    ask(t, word(call, "id"));
+    ask(t, json_text_or_null(call, "id"));
     t->deadline_ms = clock_ms() + APPROVAL_TIMEOUT_MS;
     t->phase = ASKING;
     t->event = (turn_event){TURN_APPROVAL, .value = call};
@@ -244,7 +243,7 @@ static gesso_status await_answer(turn *t, const json_t *call, int timeout_ms, bo
     if (answer == ANSWER_DENY) return deny(t, "The user denied this call.", err);
     if (answer == UNANSWERED)
         return deny(t, t->stopped ? "The user stopped the reply." : "The user did not answer in time.", err);
-    if (answer == ANSWER_ALWAYS) TRY(approval_add(t->options.store, word(call, "name"), err));
+    if (answer == ANSWER_ALWAYS) TRY(approval_add(t->options.store, json_text_or_null(call, "name"), err));
     return run_call(t, call, err);
 }
 
@@ -306,7 +305,7 @@ static gesso_status open_turn(turn *t, gesso_error *err) {
         json_t *message = json_pack("{ss so sO*}", "role", "user", "content", text_json(o->text), "images",
                                     json_array_size(o->images) ? o->images : NULL);
         if (json_array_append_new(t->messages, message) != 0) return error_no_memory(err);
-    } else if (!last_message(t) || !strcmp(word(last_message(t), "role"), "assistant")) {
+    } else if (!last_message(t) || !strcmp(json_text_or_null(last_message(t), "role"), "assistant")) {
         return error_set(err, GESSO_INVALID, "there is no message to answer");
     }
     TRY(tools_offered(o->model, o->workspace, &t->tools, err));

@@ -261,13 +261,6 @@ typedef struct {
 
 /* ---- The table ---- */
 
-/* What only some families have. */
-typedef enum {
-    FEATURE_DELTA = 1,
-    FEATURE_GATES = 2, /* gated attention, with RoPE on a part of each head; and residual_op's branch_gate */
-    FEATURE_CLIP = 4,
-} backend_feature;
-
 /* The most that any pass will ask for, so that scratch memory is taken once. */
 typedef struct {
     size_t rows, spans, context;
@@ -279,10 +272,9 @@ typedef struct {
     size_t experts, experts_per_row, expert_width;
     size_t layer_inputs;                              /* a row's, for all layers together */
     size_t delta_channels, delta_heads, delta_matrix; /* value heads, and the floats of one's S */
-    unsigned features;
 } backend_limits;
 
-enum { DEVICE_NAME_MAX = 128 };
+enum { DEVICE_NAME_MAX = 128, BACKEND_ALIGNMENT = 256 };
 
 typedef struct {
     char chip[DEVICE_NAME_MAX];
@@ -305,7 +297,7 @@ typedef struct {
     /* How much is free to take, and the most that the process has held. */
     size_t (*free_bytes)(backend *be);
     size_t (*peak_bytes)(backend *be);
-    /* Zeroed and 256-byte aligned; NULL when there is no room. */
+    /* Zeroed, at a multiple of BACKEND_ALIGNMENT; NULL when there is no room. */
     void *(*allocate)(backend *be, size_t bytes);
     void (*release)(backend *be, void *memory); /* accepts NULL */
     gesso_status (*upload)(backend *be, void *to, const void *host, size_t bytes, gesso_error *err);

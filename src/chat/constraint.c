@@ -31,26 +31,22 @@ static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
     return status;
 }
 
-static bool is_word(const json_t *value, const char *word) {
-    return json_is_string(value) && strcmp(json_string_value(value), word) == 0;
-}
-
 /* Sets *constrains if the tools alone call for a grammar. */
 static gesso_status read_tools(const prompt *p, reply_rules *rules, bool *constrains, gesso_error *err) {
     const json_t *choice = json_member(p->chat, "tool_choice");
     rules->tools_as_read = p->tools;
     rules->tools = p->tools ? json_member(p->chat, "tools") : NULL;
     rules->only_tool = json_string_value(json_member(tool_function(choice), "name"));
-    rules->must_call = rules->only_tool || is_word(choice, "required");
+    rules->must_call = rules->only_tool || json_is_text(choice, "required");
     rules->single_call = rules->only_tool || json_is_false(json_member(p->chat, "parallel_tool_calls"));
-    if (choice && !rules->must_call && !is_word(choice, "auto") && !is_word(choice, "none"))
+    if (choice && !rules->must_call && !json_is_text(choice, "auto") && !json_is_text(choice, "none"))
         return error_set(err, GESSO_INVALID,
                          "tool_choice must be \"auto\", \"none\", \"required\" or a named function");
 
     bool offered = false, strict = false;
     for (size_t i = 0; i < json_array_size(rules->tools); i++) {
         const json_t *function = tool_function(json_array_get(rules->tools, i));
-        offered |= !rules->only_tool || is_word(json_member(function, "name"), rules->only_tool);
+        offered |= !rules->only_tool || json_is_text(json_member(function, "name"), rules->only_tool);
         strict |= json_is_true(json_member(function, "strict"));
     }
     if (rules->only_tool && !offered)

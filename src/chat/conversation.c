@@ -30,8 +30,7 @@ template_traits template_traits_of(const chat_template *template) {
 }
 
 static bool member_is(const json_t *object, const char *key, const char *text) {
-    const char *value = json_string_value(json_member(object, key));
-    return value && strcmp(value, text) == 0;
+    return json_is_text(json_member(object, key), text);
 }
 
 static bool has_role(const json_t *messages, size_t index, const char *role) {

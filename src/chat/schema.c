@@ -17,10 +17,6 @@ typedef struct {
 
 static json_t *simplify(walk *w, json_t *schema);
 
-static bool is_string(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
-
 /* Takes the reference to `value`. */
 static void put(walk *w, json_t *object, const char *key, json_t *value) {
     w->failed |= json_object_set_new(object, key, value) != 0;
@@ -47,7 +43,7 @@ static void dissolve(walk *w, json_t *schema, const char *key) {
     const bool types = strcmp(key, "type") == 0;
     for (size_t i = 0; i < json_array_size(choices) && json_array_size(choices) > 1; i++) {
         const json_t *choice = json_array_get(choices, i);
-        if (!is_string(types ? choice : json_member(choice, "type"), "null")) continue;
+        if (!json_is_text(types ? choice : json_member(choice, "type"), "null")) continue;
         json_array_remove(choices, i);
         put(w, schema, "nullable", json_true());
     }

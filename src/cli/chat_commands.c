@@ -12,8 +12,6 @@
 
 enum { LISTED = 20 };
 
-static const char *word(const json_t *object, const char *name) { return json_string_value(json_member(object, name)); }
-
 static void print_as_line(const char *text) {
     for (size_t length; *text; text += length + (text[length] != 0)) {
         print_text(text, length = strcspn(text, "\n"));
@@ -43,8 +41,8 @@ static gesso_status list(terminal_chat *c, const char *rest, gesso_error *err) {
         struct tm local;
         char date[16];
         strftime(date, sizeof date, "%Y-%m-%d", localtime_r(&updated, &local));
-        printf("%.8s  %s  ", word(chat, "id"), date);
-        print_as_line(word(chat, "title"));
+        printf("%.8s  %s  ", json_text_or_null(chat, "id"), date);
+        print_as_line(json_text_or_null(chat, "title"));
     }
     if (!i) note("there are no saved chats");
     json_decref(chats);
@@ -56,8 +54,8 @@ static gesso_status search(terminal_chat *c, const char *query, gesso_error *err
     TRY(chats_search(c->next.store, query, &results, err));
     size_t i = 0;
     json_array_foreach (results, i, result) {
-        printf("%.8s  ", word(result, "sessionId"));
-        print_as_line(word(json_array_get(json_member(result, "matches"), 0), "snippet"));
+        printf("%.8s  ", json_text_or_null(result, "sessionId"));
+        print_as_line(json_text_or_null(json_array_get(json_member(result, "matches"), 0), "snippet"));
     }
     if (!i) note("no chat has that text");
     json_decref(results);
@@ -99,7 +97,7 @@ static gesso_status retry(terminal_chat *c, const char *rest, gesso_error *err) 
     json_int_t first_reply = 0; /* to the user's last message */
     size_t i = 0;
     json_array_foreach (json_member(chat, "messages"), i, message) {
-        if (!strcmp(word(message, "role"), "user"))
+        if (!strcmp(json_text_or_null(message, "role"), "user"))
             first_reply = 0;
         else if (!first_reply)
             first_reply = json_integer_value(json_member(message, "id"));

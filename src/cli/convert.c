@@ -108,6 +108,8 @@ static convert_flags read_flags(const arguments *args) {
 static gesso_status check(const arguments *args, gesso_error *err) {
     const convert_flags o = read_flags(args);
     if (!o.work.output) return error_set(err, GESSO_INVALID, "convert needs --output DIR");
+    if (flag_was_given(args, "bits") && !o.work.bits)
+        return error_set(err, GESSO_INVALID, "--bits cannot be 0; for floats, leave it out or give --dequantize");
     if (o.upload.is_private && !o.upload.repo) return error_set(err, GESSO_INVALID, "--private needs --upload-repo");
     return convert_check(&o.work, err);
 }

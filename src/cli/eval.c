@@ -154,8 +154,8 @@ static void record(evaluation *e, const task *t, measurement *result) {
 static void print_task(json_t *report) {
     static const char common[] = " task n correct pct standard_error run ";
     printf("%-11s%5.1f%% ± %.1f  %.0f of %.0f", json_string_value(json_member(report, "task")),
-           figure_of(report, "pct"), figure_of(report, "standard_error"), figure_of(report, "correct"),
-           figure_of(report, "n"));
+           json_figure(report, "pct"), json_figure(report, "standard_error"), json_figure(report, "correct"),
+           json_figure(report, "n"));
     const char *name = NULL;
     const json_t *value = NULL;
     json_object_foreach (report, name, value) {
@@ -179,7 +179,8 @@ static gesso_status conclude(evaluation *e, gesso_error *err) {
         return print_json(ok ? json_incref(report) : NULL, err);
     }
     if (e->count == 1) return GESSO_OK;
-    printf("%-11s%5.1f%% ± %.1f", "capability", figure_of(report, "capability"), figure_of(report, "standard_error"));
+    printf("%-11s%5.1f%% ± %.1f", "capability", json_figure(report, "capability"),
+           json_figure(report, "standard_error"));
     print_run_number(report);
     return GESSO_OK;
 }

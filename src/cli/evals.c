@@ -44,9 +44,9 @@ static const char *text_of(const json_t *object, const char *name) {
     return excerpt_of_json(json_member(object, name)).data;
 }
 
-static void write_number(const json_t *run, buffer *out) { buffer_printf(out, "%.0f", figure_of(run, "id")); }
+static void write_number(const json_t *run, buffer *out) { buffer_printf(out, "%.0f", json_figure(run, "id")); }
 static void write_task(const json_t *run, buffer *out) { buffer_append_string(out, text_of(run, "task")); }
-static void write_count(const json_t *run, buffer *out) { buffer_printf(out, "%.0f", figure_of(run, "n_samples")); }
+static void write_count(const json_t *run, buffer *out) { buffer_printf(out, "%.0f", json_figure(run, "n_samples")); }
 static void write_notes(const json_t *run, buffer *out) { buffer_append_string(out, text_of(run, "notes")); }
 
 static void write_time(const json_t *run, buffer *out) {
@@ -77,13 +77,13 @@ static void write_model(const json_t *run, buffer *out) {
 }
 
 static void write_score(const json_t *run, buffer *out) {
-    const double error = figure_of(json_member(run, "details_json"), "standard_error");
+    const double error = json_figure(json_member(run, "details_json"), "standard_error");
     if (json_member(run, "ppl"))
-        buffer_printf(out, "%.3f ± %.3f", figure_of(run, "ppl"), error);
+        buffer_printf(out, "%.3f ± %.3f", json_figure(run, "ppl"), error);
     else if (json_member(run, "kl_mean"))
-        buffer_printf(out, "%.4g ± %.2g", figure_of(run, "kl_mean"), error);
+        buffer_printf(out, "%.4g ± %.2g", json_figure(run, "kl_mean"), error);
     else
-        buffer_printf(out, "%.1f%% ± %.1f", figure_of(run, json_member(run, "pct") ? "pct" : "capability_score"),
+        buffer_printf(out, "%.1f%% ± %.1f", json_figure(run, json_member(run, "pct") ? "pct" : "capability_score"),
                       error);
 }
 
@@ -130,15 +130,15 @@ static gesso_status print_list(const json_t *runs, gesso_error *err) {
 static void print_difference(const json_t *pairing) {
     const char *task = text_of(pairing, "task");
     const bool is_loss = strcmp(task, "perplexity") == 0;
-    const double difference = figure_of(pairing, "difference"), error = figure_of(pairing, "standard_error");
+    const double difference = json_figure(pairing, "difference"), error = json_figure(pairing, "standard_error");
     print_text(task, strlen(task));
     if (is_loss || strcmp(task, "kl") == 0)
         printf(", B - A: %+.4g ± %.2g nats%s", difference, error, is_loss ? " of loss" : "");
     else
         printf(", B - A: %+.1f ± %.1f points", difference, error);
     if (is_loss) printf(" (%+.2f%% perplexity)", 100 * expm1(difference));
-    printf(" over %.0f shared items; B is higher on %.0f and lower on %.0f\n", figure_of(pairing, "pairs"),
-           figure_of(pairing, "higher"), figure_of(pairing, "lower"));
+    printf(" over %.0f shared items; B is higher on %.0f and lower on %.0f\n", json_figure(pairing, "pairs"),
+           json_figure(pairing, "higher"), json_figure(pairing, "lower"));
 }
 
 static gesso_status print_comparison(const json_t *comparison, gesso_error *err) {

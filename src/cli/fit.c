@@ -18,29 +18,27 @@ static const flag rows[] = {
 };
 static const flag_table fit_flags = FLAG_TABLE("Flags", rows);
 
-static double number(const json_t *object, const char *key) { return json_number_value(json_member(object, key)); }
-
 static void print_bytes(const char *label, const json_t *report, const char *key) {
-    printf("  %-10s%9s\n", label, format_bytes(number(report, key)).text);
+    printf("  %-10s%9s\n", label, format_bytes(json_figure(report, key)).text);
 }
 
 static void print_report(const json_t *fit) {
     const json_t *report = json_member(fit, "report");
     printf("%s %s with a context of %.0f tokens:\n",
            json_is_true(json_member(report, "fits")) ? "Fits" : "Does not fit",
-           json_string_value(json_member(fit, "device")), number(fit, "context_tokens"));
+           json_string_value(json_member(fit, "device")), json_figure(fit, "context_tokens"));
     print_bytes("weights", report, "weights_bytes");
     print_bytes("cache", report, "kv_bytes");
     print_bytes("scratch", report, "transient_bytes");
     print_bytes("total", report, "total_bytes");
     print_bytes("usable", report, "usable_bytes");
-    if (!number(report, "max_safe_context")) return;
-    printf("The longest context that fits is %.0f tokens.\n", number(report, "max_safe_context"));
-    if (number(fit, "typical_decode_tps"))
-        printf("Predicted at %.0f tokens: %.1f tokens/s.\n", number(fit, "typical_context_tokens"),
-               number(fit, "typical_decode_tps"));
-    if (number(fit, "measured_decode_tps"))
-        printf("Last measured: %.1f tokens/s.\n", number(fit, "measured_decode_tps"));
+    if (!json_figure(report, "max_safe_context")) return;
+    printf("The longest context that fits is %.0f tokens.\n", json_figure(report, "max_safe_context"));
+    if (json_figure(fit, "typical_decode_tps"))
+        printf("Predicted at %.0f tokens: %.1f tokens/s.\n", json_figure(fit, "typical_context_tokens"),
+               json_figure(fit, "typical_decode_tps"));
+    if (json_figure(fit, "measured_decode_tps"))
+        printf("Last measured: %.1f tokens/s.\n", json_figure(fit, "measured_decode_tps"));
 }
 
 static gesso_status check(const arguments *args, gesso_error *err) {

@@ -1,6 +1,8 @@
 /* gesso generate: one reply. It drives the model through the public API, as any other program would. */
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
 
 #include "base/file.h"
 #include "base/utf8.h"
@@ -173,6 +175,13 @@ static gesso_status answer(gesso_model *model, gesso_request_options *wanted, co
     return status;
 }
 
+/* `cat file | gesso generate MODEL "Explain this"` looks as if it showed the model the file. */
+static void note_unread_input(void) {
+    int waiting = 0;
+    if (!isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &waiting) == 0 && waiting > 0)
+        note("standard input is not read when there is a PROMPT; to use it, put \"$(cat)\" in PROMPT");
+}
+
 static gesso_status run(const arguments *args, gesso_error *err) {
     generate_options options = {0};
     flags_apply(args, &generate_flags, &options);
@@ -189,6 +198,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     if (status == GESSO_OK && options.json_schema) status = read_schema(options.json_schema, &schema, err);
     if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
     if (status == GESSO_OK) {
+        if (operand) note_unread_input();
         gesso_request_options request = request_from_flags(model, args);
         request.chat = chat;
         request.json_schema = schema;

@@ -36,8 +36,8 @@ static gesso_status check(const arguments *args, gesso_error *err) {
 static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
     if (json) return print_json(json_incref(report), err);
     printf("KL mean %.4g ± %.2g, median %.4g, 95th percentile %.4g over %.0f positions in %.0f prompts",
-           figure_of(report, "kl_mean"), figure_of(report, "standard_error"), figure_of(report, "kl_median"),
-           figure_of(report, "kl_p95"), figure_of(report, "positions"), figure_of(report, "prompts"));
+           json_figure(report, "kl_mean"), json_figure(report, "standard_error"), json_figure(report, "kl_median"),
+           json_figure(report, "kl_p95"), json_figure(report, "positions"), json_figure(report, "prompts"));
     print_run_number(report);
     return GESSO_OK;
 }

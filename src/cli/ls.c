@@ -51,7 +51,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     if (json_array_size(models))
         status = print_table(models, err);
     else
-        note("no such models are downloaded; `gesso get OWNER/NAME` fetches one");
+        note("no %smodels are downloaded; `gesso get OWNER/NAME` fetches one", args->operand_count ? "such " : "");
     json_decref(models);
     return status;
 }

@@ -15,7 +15,8 @@ static void print_overview(FILE *stream) {
 }
 
 static void print_help(const command *verb) {
-    printf("gesso %s: %s\n\nUsage: gesso %s %s [FLAGS]\n", verb->name, verb->summary, verb->name, verb->operands);
+    printf("gesso %s: %s\n\nUsage: gesso %s %s%s[FLAGS]\n", verb->name, verb->summary, verb->name, verb->operands,
+           *verb->operands ? " " : "");
     for (const flag_table *const *table = verb->tables; *table; table++)
         if (*table != verb->idle_table) flags_print_help(*table, stdout);
 }
@@ -24,9 +25,9 @@ static gesso_status check_call(const command *verb, const arguments *args, gesso
     if (args->operand_count < verb->least_operands)
         return error_set(err, GESSO_INVALID, "%s needs %s", verb->name, verb->operands);
     if (args->operand_count > verb->most_operands)
-        return error_set(err, GESSO_INVALID,
-                         "%s takes %s, so \"%.80s\" is one argument too many (quote text with spaces)", verb->name,
-                         verb->operands, args->operands[verb->most_operands]);
+        return error_set(err, GESSO_INVALID, "%s takes %s, so \"%.80s\" is one argument too many%s", verb->name,
+                         *verb->operands ? verb->operands : "no operand", args->operands[verb->most_operands],
+                         strstr(verb->operands, "PROMPT") ? " (quote text with spaces)" : "");
     return verb->check ? verb->check(args, err) : GESSO_OK;
 }
 

@@ -84,6 +84,6 @@ gesso_status measuring_record(measuring *m, measurement *result, json_t *config,
 }
 
 void print_run_number(const json_t *report) {
-    if (json_member(report, "run")) printf("  (run %.0f)", figure_of(report, "run"));
+    if (json_member(report, "run")) printf("  (run %.0f)", json_figure(report, "run"));
     putchar('\n');
 }

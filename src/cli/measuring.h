@@ -45,8 +45,5 @@ watcher measuring_watch(measuring *m, const char *what, const char *unit);
 gesso_status measuring_record(measuring *m, measurement *result, json_t *config, const char *reference_folder,
                               gesso_error *err);
 
-static inline double figure_of(const json_t *report, const char *name) {
-    return json_number_value(json_member(report, name));
-}
 /* Ends a line of results, with the number of its run if it has one. */
 void print_run_number(const json_t *report);

@@ -37,8 +37,8 @@ static gesso_status check(const arguments *args, gesso_error *err) {
 
 static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
     if (json) return print_json(json_incref(report), err);
-    printf("perplexity %.4f ± %.4f over %.0f tokens in %.0f rows", figure_of(report, "perplexity"),
-           figure_of(report, "standard_error"), figure_of(report, "tokens"), figure_of(report, "rows"));
+    printf("perplexity %.4f ± %.4f over %.0f tokens in %.0f rows", json_figure(report, "perplexity"),
+           json_figure(report, "standard_error"), json_figure(report, "tokens"), json_figure(report, "rows"));
     print_run_number(report);
     return GESSO_OK;
 }

@@ -60,14 +60,17 @@ static void stream_text(printer *p, const gesso_event *event) {
 }
 
 static void summarize(const printer *p, const gesso_end *end) {
-    /* A diffusion model's first block is part of decode_ms, and only the tokens of the reply count. */
-    const double per_s = end->decode_ms > 0 ? (double)end->generated_tokens / end->decode_ms * 1000 : 0;
+    /* A diffusion model's first block is part of decode_ms, but another's first token comes with the prompt. */
+    const size_t timed = end->generated_tokens - (end->generated_tokens && !p->block_count);
+    char rate[40] = "";
+    if (timed && end->decode_ms > 0) snprintf(rate, sizeof rate, " at %.1f/s", (double)timed / end->decode_ms * 1000);
     char blocks[80] = "";
     if (p->block_count)
         snprintf(blocks, sizeof blocks, " (%zu step%s in %zu block%s)", p->step_count, p->step_count == 1 ? "" : "s",
                  p->block_count, p->block_count == 1 ? "" : "s");
-    note("%s after %zu tokens at %.1f/s%s; prompt of %zu in %.0f ms; seed %" PRIu64, finish_name(end->finish),
-         end->generated_tokens, per_s, blocks, end->prompt_tokens, end->prefill_ms, p->seed);
+    note("%s after %zu token%s%s%s; prompt of %zu in %.0f ms; seed %" PRIu64, finish_name(end->finish),
+         end->generated_tokens, end->generated_tokens == 1 ? "" : "s", rate, blocks, end->prompt_tokens,
+         end->prefill_ms, p->seed);
 }
 
 static gesso_status stream(printer *p, const gesso_event *event, gesso_error *err) {

@@ -13,7 +13,7 @@ typedef struct {
 } rm_options;
 
 static const flag rows[] = {
-    {"yes", FLAG_SWITCH, offsetof(rm_options, yes), NULL, "do not ask, on a terminal, what a part of a name meant"},
+    {"yes", FLAG_SWITCH, offsetof(rm_options, yes), NULL, "take a part of a name without asking"},
     {"json", FLAG_SWITCH, offsetof(rm_options, json), NULL, "print one JSON object"},
 };
 static const flag_table rm_flags = FLAG_TABLE("Flags", rows);
@@ -31,8 +31,10 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     char cache[PATH_MAX], repo[NAME_MAX + 1];
     TRY(hub_find_cache(cache, err));
     TRY(library_find_repo(cache, name, repo, err));
-    if (strcmp(name, repo) != 0 && !options.yes && isatty(STDIN_FILENO) && !user_agrees(repo))
-        return error_set(err, GESSO_INVALID, "nothing was deleted");
+    const bool must_ask = strcmp(name, repo) != 0 && !options.yes;
+    if (must_ask && !isatty(STDIN_FILENO))
+        return error_set(err, GESSO_INVALID, "to delete %s, give that whole id, or --yes", repo);
+    if (must_ask && !user_agrees(repo)) return error_set(err, GESSO_INVALID, "nothing was deleted");
 
     uint64_t bytes = 0;
     TRY(hub_remove(cache, repo, &bytes, err));

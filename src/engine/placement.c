@@ -98,6 +98,8 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {
     if (o->precision != GESSO_PRECISION_FAST && o->precision != GESSO_PRECISION_EXACT)
         return error_set(err, GESSO_INVALID, "precision %d is unknown", (int)o->precision);
+    if ((unsigned)o->fetch_images > GESSO_FETCH_ANY)
+        return error_set(err, GESSO_INVALID, "fetch_images %d is unknown", (int)o->fetch_images);
     if (o->context > CONFIG_SIZE_MAX)
         return error_set(err, GESSO_INVALID, "the context may be at most %d tokens", CONFIG_SIZE_MAX);
     if (o->prefill_step_size > CHUNK_ROWS_MAX)

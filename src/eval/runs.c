@@ -121,8 +121,6 @@ gesso_status runs_list(store *s, const char *model, const char *task, size_t lim
                        rows, err);
 }
 
-static double number_of(const json_t *object, const char *name) { return json_number_value(json_member(object, name)); }
-
 static gesso_status read_run(store *s, int64_t id, const char *side, json_t *comparison, gesso_error *err) {
     json_t *row = NULL;
     TRY(store_query_row(s, SQL("SELECT * FROM quality_runs WHERE id = ?", store_integer(id)), &row, err));
@@ -141,8 +139,8 @@ static gesso_status pair_items(store *s, int64_t a, int64_t b, json_t *compariso
     moments of_a = {0}, of_b = {0}, differences = {0};
     json_int_t higher = 0, lower = 0;
     for (size_t i = 0; i < json_array_size(pairs); i++) {
-        const double score_a = number_of(json_array_get(pairs, i), "a"),
-                     score_b = number_of(json_array_get(pairs, i), "b");
+        const double score_a = json_figure(json_array_get(pairs, i), "a"),
+                     score_b = json_figure(json_array_get(pairs, i), "b");
         moments_add(&of_a, score_a);
         moments_add(&of_b, score_b);
         moments_add(&differences, score_b - score_a);
@@ -176,12 +174,12 @@ static gesso_status pair_tasks(store *s, json_t *comparison, gesso_error *err) {
         json_t *part = json_pack("{ss}", "task", task);
         if (json_array_append_new(parts, part) != 0) return error_no_memory(err);
         TRY(pair_items(s, json_integer_value(a), json_integer_value(b), part, err));
-        mean_a += number_of(part, "mean_a");
-        mean_b += number_of(part, "mean_b");
-        variance += pow(number_of(part, "standard_error"), 2);
-        pairs += number_of(part, "pairs");
-        higher += number_of(part, "higher");
-        lower += number_of(part, "lower");
+        mean_a += json_figure(part, "mean_a");
+        mean_b += json_figure(part, "mean_b");
+        variance += pow(json_figure(part, "standard_error"), 2);
+        pairs += json_figure(part, "pairs");
+        higher += json_figure(part, "higher");
+        lower += json_figure(part, "lower");
     }
     const double count = (double)json_array_size(parts);
     if (!count) return error_set(err, GESSO_INVALID, "the two runs share no task");

@@ -14,10 +14,6 @@
     " started_at, ended_at FROM jobs"
 #define UNFINISHED "status IN ('queued', 'running')"
 
-static const char *text_of(const json_t *object, const char *key) {
-    return json_string_value(json_member(object, key));
-}
-
 /* ---- Queueing ---- */
 
 typedef struct {
@@ -32,9 +28,12 @@ static gesso_status add(store *s, void *context, gesso_error *err) {
     json_t *rival = NULL;
     TRY(store_query_row(s, SQL("SELECT id FROM jobs WHERE output_path = ? AND " UNFINISHED, store_text(plan->output)),
                         &rival, err));
-    if (rival) error_record(err, GESSO_BUSY, "%s is already making %s", text_of(rival, "id"), plan->destination);
+    if (rival)
+        error_record(err, GESSO_BUSY, "%s is already making %s", json_text_or_null(rival, "id"), plan->destination);
     json_decref(rival);
     if (rival) return GESSO_BUSY;
+    if (*plan->destination == '~')
+        return error_set(err, GESSO_INVALID, "%s starts with ~, which only a shell expands", plan->destination);
     if (path_exists(plan->destination)) return error_set(err, GESSO_BUSY, "%s exists already", plan->destination);
 
     TRY(store_execute(
@@ -74,7 +73,7 @@ static gesso_status insert_event(store *s, const char *id, json_t *event, gesso_
 static gesso_status apply_event(store *s, void *context, gesso_error *err) {
     const report *r = context;
     TRY(insert_event(s, r->id, json_incref(r->event), err));
-    const char *type = text_of(r->event, "type"), *message = text_of(r->event, "message");
+    const char *type = json_text_or_null(r->event, "type"), *message = json_text_or_null(r->event, "message");
     if (type && strcmp(type, "started") == 0)
         return store_execute(s, SQL("UPDATE jobs SET status = 'running' WHERE id = ?", store_text(r->id)), NULL, err);
     if (!type || (strcmp(type, "stage") != 0 && strcmp(type, "metric") != 0)) return GESSO_OK;
@@ -82,7 +81,7 @@ static gesso_status apply_event(store *s, void *context, gesso_error *err) {
         s,
         SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = coalesce(?, message) WHERE id = ?",
             store_real(json_number_value(json_member(r->event, "progress"))),
-            store_text(message ? message : text_of(r->event, "stage")), store_text(r->id)),
+            store_text(message ? message : json_text_or_null(r->event, "stage")), store_text(r->id)),
         NULL, err);
 }
 
@@ -164,7 +163,7 @@ gesso_status records_sweep(store *s, gesso_error *err) {
     gesso_status status = store_query(s, SQL_PLAIN("SELECT id, staging_path FROM jobs WHERE " UNFINISHED), &rows, err);
     for (size_t i = 0; status == GESSO_OK && i < json_array_size(rows); i++) {
         const json_t *row = json_array_get(rows, i);
-        status = sweep_one(s, text_of(row, "id"), text_of(row, "staging_path"), err);
+        status = sweep_one(s, json_text_or_null(row, "id"), json_text_or_null(row, "staging_path"), err);
     }
     json_decref(rows);
     return status;
@@ -198,7 +197,7 @@ bool records_have_output(store *s, const char *folder) {
     bool found = false;
     for (size_t i = 0; !found && i < json_array_size(rows); i++) {
         char resolved[PATH_MAX];
-        const char *output = text_of(json_array_get(rows, i), "output_path");
+        const char *output = json_text_or_null(json_array_get(rows, i), "output_path");
         found = output && realpath(output, resolved) && strcmp(resolved, folder) == 0;
     }
     json_decref(rows);

@@ -53,11 +53,12 @@ static gesso_status search(const char *cache, const char *part, const hub_parts 
         *out = match;
     }
     if (status == GESSO_OK && matches == 0)
-        status = error_set(err, GESSO_NOT_FOUND,
-                           parts ? "%s is neither a folder nor part of a downloaded model's name; to download a model, "
-                                   "give its Hub id, as in Qwen/Qwen3-0.6B"
-                                 : "%s is no part of a downloaded model's name; `gesso ls` lists them",
-                           part);
+        status =
+            error_set(err, GESSO_NOT_FOUND,
+                      parts ? "\"%s\" is neither a folder nor part of a downloaded model's name; to download a model, "
+                              "give its Hub id, as in Qwen/Qwen3-0.6B"
+                            : "\"%s\" is no part of a downloaded model's name; `gesso ls` lists them",
+                      part);
     if (matches > 1)
         status = error_set(err, GESSO_INVALID, "%s could mean %zu models; name one of %s", part, matches,
                            buffer_text(&names));

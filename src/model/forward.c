@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/carver.h"
 #include "base/float16.h"
 #include "base/size.h"
 #include "model/vision.h"
@@ -21,27 +22,23 @@ typedef struct {
     size_t bytes;
 } workspace;
 
-static void *carve(workspace *w, char *memory, size_t bytes) {
-    void *start = memory ? memory + w->bytes : NULL;
-    w->bytes += round_up(bytes, 256);
-    return start;
-}
-
 static workspace lay_out(const backend *be, const backend_limits *limits, char *memory) {
     const size_t column = limits->rows * be->activation_bytes, expert_column = limits->experts ? column : 0;
+    carver c = {.memory = memory, .alignment = BACKEND_ALIGNMENT};
     workspace w = {0};
-    w.residual = carve(&w, memory, limits->rows * limits->hidden * sizeof(float));
-    w.normed = carve(&w, memory, column * limits->hidden);
-    w.branch = carve(&w, memory, column * limits->hidden);
-    w.qkv = carve(&w, memory, column * limits->widest_output);
-    w.inner = carve(&w, memory, column * limits->widest_input);
-    w.experts_in = carve(&w, memory, expert_column * limits->hidden);
-    w.router_in = carve(&w, memory, expert_column * limits->hidden);
-    w.experts_out = carve(&w, memory, expert_column * limits->experts_per_row * limits->hidden);
-    w.zeros = carve(&w, memory, expert_column * limits->hidden);
-    w.gates = carve(&w, memory, column * size_max(2 * limits->delta_heads, 1));
-    w.projected = carve(&w, memory, column * limits->layer_inputs);
-    w.looked_up = carve(&w, memory, limits->rows * limits->layer_inputs * sizeof(float));
+    w.residual = carve(&c, limits->rows * limits->hidden * sizeof(float));
+    w.normed = carve(&c, column * limits->hidden);
+    w.branch = carve(&c, column * limits->hidden);
+    w.qkv = carve(&c, column * limits->widest_output);
+    w.inner = carve(&c, column * limits->widest_input);
+    w.experts_in = carve(&c, expert_column * limits->hidden);
+    w.router_in = carve(&c, expert_column * limits->hidden);
+    w.experts_out = carve(&c, expert_column * limits->experts_per_row * limits->hidden);
+    w.zeros = carve(&c, expert_column * limits->hidden);
+    w.gates = carve(&c, column * size_max(2 * limits->delta_heads, 1));
+    w.projected = carve(&c, column * limits->layer_inputs);
+    w.looked_up = carve(&c, limits->rows * limits->layer_inputs * sizeof(float));
+    w.bytes = c.bytes;
     return w;
 }
 

@@ -9,12 +9,6 @@
 
 enum { VECTOR_ALIGNMENT = 64 }; /* in floats */
 
-static unsigned features_of(const layer *l) {
-    const attention_shape *a = &l->attention;
-    return (l->delta_rates ? FEATURE_DELTA : 0) | (a->gated || l->dense_gate ? FEATURE_GATES : 0) |
-           (l->clipped->w ? FEATURE_CLIP : 0);
-}
-
 backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t context) {
     backend_limits limits = {.rows = rows,
                              .spans = spans,
@@ -33,7 +27,6 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
         limits.heads = size_max(limits.heads, l->attention.heads);
         limits.head_dim = size_max(limits.head_dim, l->attention.head_dim);
         limits.window = size_max(limits.window, l->attention.window);
-        limits.features |= features_of(l);
         limits.delta_channels = size_max(limits.delta_channels, delta_channels(&l->delta));
         limits.delta_heads = size_max(limits.delta_heads, l->delta.value_heads);
         limits.delta_matrix = size_max(limits.delta_matrix, l->delta.key_dim * l->delta.value_dim);

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/carver.h"
 #include "base/size.h"
 
 static backend_limits limits_of(const vision_tower *t) {
@@ -25,28 +26,24 @@ typedef struct {
     size_t page_count, page_bytes, bytes;
 } workspace;
 
-static void *carve(workspace *w, char *memory, size_t bytes) {
-    void *start = memory ? memory + w->bytes : NULL;
-    w->bytes += round_up(bytes, 256);
-    return start;
-}
-
 static workspace lay_out(const vision_tower *t, const backend *be, char *memory) {
     const backend_limits limits = limits_of(t);
     const size_t hidden = t->encoder.hidden, column = limits.rows * be->activation_bytes;
+    carver c = {.memory = memory, .alignment = BACKEND_ALIGNMENT};
     workspace w = {.page_count = div_up(limits.rows, PAGE_TOKENS),
                    .page_bytes = be->ops->page_bytes(be, &t->encoder.layers->attention)};
-    w.pages = carve(&w, memory, w.page_count * w.page_bytes);
-    w.pixels = carve(&w, memory, limits.rows * t->patch_projection->cols);
-    w.residual = carve(&w, memory, limits.rows * hidden * sizeof(float));
-    w.normed = carve(&w, memory, column * hidden);
-    w.branch = carve(&w, memory, column * hidden);
-    w.qkv = carve(&w, memory, column * attention_input_width(&t->encoder.layers->attention));
-    w.inner = carve(&w, memory, column * limits.widest_input);
-    const size_t clipped_column = limits.features & FEATURE_CLIP ? column : 0;
-    w.clipped = carve(&w, memory, clipped_column * limits.widest_input);
-    w.product = carve(&w, memory, clipped_column * limits.widest_output);
-    w.features = carve(&w, memory, t->format.budget.most_tokens * t->projection->rows * be->activation_bytes);
+    w.pages = carve(&c, w.page_count * w.page_bytes);
+    w.pixels = carve(&c, limits.rows * t->patch_projection->cols);
+    w.residual = carve(&c, limits.rows * hidden * sizeof(float));
+    w.normed = carve(&c, column * hidden);
+    w.branch = carve(&c, column * hidden);
+    w.qkv = carve(&c, column * attention_input_width(&t->encoder.layers->attention));
+    w.inner = carve(&c, column * limits.widest_input);
+    const size_t clipped_column = t->encoder.layers->clipped->w ? column : 0;
+    w.clipped = carve(&c, clipped_column * limits.widest_input);
+    w.product = carve(&c, clipped_column * limits.widest_output);
+    w.features = carve(&c, t->format.budget.most_tokens * t->projection->rows * be->activation_bytes);
+    w.bytes = c.bytes;
     return w;
 }
 

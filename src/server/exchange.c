@@ -48,6 +48,17 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     metrics_count_answer(x->server->metrics, status);
 }
 
+void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context) {
+    enum { CHUNK_BYTES = 16 * 1024 };
+    struct MHD_Response *response =
+        context ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read, context, release) : NULL;
+    if (response)
+        MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
+    else if (context)
+        release(context);
+    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+}
+
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text) {
     answer(x, status, content_type,
            text->failed ? NULL : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_COPY));

@@ -74,6 +74,8 @@ const char *exchange_query(const exchange *x, const char *name);
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
 void answer_json(exchange *x, unsigned status, json_t *value);
+/* Server-sent events. `release` gets the context when the response ends, or cannot be made. */
+void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context);
 /* A success under /api: {"ok": true} and the members of an object. If the exchange is refused, that stands. */
 void answer_ok(exchange *x, json_t *members);
 void answer_refusal(exchange *x);

@@ -12,7 +12,7 @@
 #include "chat/request.h"
 #include "sample/random.h"
 
-enum { HEARTBEAT_MS = 10000, STREAM_CHUNK_BYTES = 16 << 10 };
+enum { HEARTBEAT_MS = 10000 };
 
 /* A stored response is open to whoever knows its id, so ids are drawn, not counted. */
 static void draw_id(char id[ID_DIGITS + 1]) {
@@ -289,13 +289,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *to, size_t ro
 /* The response owns the generation from here on. */
 static void answer_streamed(exchange *x, generation *g) {
     if (g->protocol->begin) g->protocol->begin(g);
-    struct MHD_Response *response =
-        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_CHUNK_BYTES, read_stream, g, generation_free);
-    if (response)
-        MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
-    else
-        generation_free(g);
-    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+    answer_events(x, read_stream, generation_free, g);
 }
 
 static void answer_whole(exchange *x, generation *g) {

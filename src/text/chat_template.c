@@ -46,15 +46,6 @@ static gesso_status gather_special_tokens(const char *folder, json_t *config, js
     return error_no_memory(err);
 }
 
-gesso_status special_tokens_read(const char *folder, json_t **out, gesso_error *err) {
-    json_t *config = NULL;
-    *out = NULL;
-    TRY(json_read_optional(folder, "tokenizer_config.json", &config, err));
-    const gesso_status status = gather_special_tokens(folder, config, out, err);
-    json_decref(config);
-    return status;
-}
-
 static gesso_status parse_file(variant *v, const char *path, const char *name, gesso_error *err) {
     TRY(file_read_text(path, &v->source, err));
     return jinja_parse(buffer_text(&v->source), v->source.length, name, &v->tree, err);

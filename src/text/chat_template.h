@@ -26,6 +26,3 @@ gesso_status chat_template_render_at(const chat_template *template, const json_t
 
 /* The source of the template that a request with or without tools gets: some checkpoints have one for each. */
 const char *chat_template_source(const chat_template *template, bool with_tools);
-
-/* The special tokens that the checkpoint's tokenizer files name, as an object such as {"eos_token": "</s>"}. */
-gesso_status special_tokens_read(const char *folder, json_t **out, gesso_error *err);

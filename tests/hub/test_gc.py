@@ -147,12 +147,18 @@ def test_rm(gesso, cache):
         for name, in_use, download in [("Free", [], None), ("used", [commit], None), ("coming", [], "huggingface_hub")]:
             lay_out(Repo(name, {"a": 100}, {commit: {"f": "a"}}, {"main": commit}, in_use, download), cache, stack)
         before = contents(cache)
-        assert "is using it" in gesso.fails("rm", "used") and "is using it" in gesso.fails("rm", "coming")
+        assert "is using it" in gesso.fails("rm", "used", "--yes") and "is using it" in gesso.fails(
+            "rm", "coming", "--yes"
+        )
         assert "could mean 3 models" in gesso.fails("rm", "owner")
         assert "is not in" in gesso.fails("rm", "owner/Fre")
         assert "no part of" in gesso.fails("rm", "") and "not a Hub id" in gesso.fails("rm", "../hub")
         assert contents(cache) == before
-        assert gesso.run("rm", "fre", "--json").json == {"repo_id": "owner/Free", "reclaimed_bytes": 100 + 40 + 4}
+        assert "to delete owner/Free, give that whole id" in gesso.fails("rm", "fre")
+        assert gesso.run("rm", "fre", "--yes", "--json").json == {
+            "repo_id": "owner/Free",
+            "reclaimed_bytes": 100 + 40 + 4,
+        }
         assert contents(cache) == {
             path: data for path, data in before.items() if not path.startswith("models--owner--Free")
         }

@@ -135,7 +135,7 @@ def test_jobs_run_in_turn_and_a_crash_or_a_cancel_fails_only_one(gesso, hub, sou
         os.kill(child, signal.SIGKILL)
         assert "signal 9" in server.follow(first)[-1]["error"]
         assert server.follow(third)[-1]["type"] == "done"
-        gesso.run("rm", "2bit")
+        gesso.run("rm", "2bit", "--yes")
 
         running, child = stall_a_job(server, source, cache)
         server.api(f"jobs/{running}/cancel", {})

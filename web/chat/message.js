@@ -22,9 +22,10 @@ const plainly = (text) =>
 function statistics(
   { model, finish_reason, tokens, decode_ms, prompt_tokens, cached_tokens, prefill_ms, blocks, steps, seed },
 ) {
+  const timed = blocks ? tokens : tokens - 1; // a first token comes with the prompt, and a first block does not
   const figures = [
     count(tokens, "token"),
-    tokens && decode_ms && `${number(tokens / decode_ms * 1000)} tokens/s`,
+    timed > 0 && decode_ms && `${number(timed / decode_ms * 1000)} tokens/s`,
     blocks && `${count(steps, "step")} in ${count(blocks, "block")}`,
     { cancelled: "stopped", length: "cut at the limit", error: "failed" }[finish_reason],
   ];

@@ -3,23 +3,12 @@
 #include <string.h>
 
 #include "backend/cpu/pack.h"
+#include "base/carver.h"
 #include "base/machine.h"
 #include "base/size.h"
 
 enum { CACHE_LINE = 64, PREFILL_ROWS = 256 };
 enum { PROGRAM_BYTES = 12 << 20 }; /* the resident parts of its code and libraries */
-
-/* Hands out consecutive parts of a block; without a block, only adds up their sizes. */
-typedef struct {
-    unsigned char *block;
-    size_t used;
-} carver;
-
-static void *carve(carver *c, size_t count, size_t element_bytes) {
-    void *part = c->block ? c->block + c->used : NULL;
-    c->used += round_up(count * element_bytes, CACHE_LINE);
-    return part;
-}
 
 static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits *l, carver *c) {
     const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);
@@ -32,31 +21,31 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
         size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
     const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->delta_matrix);
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
-    s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats, sizeof(float));
-    s.quantized = carve(c, cpu->exact ? 0 : quantized, 1);
-    s.queries = carve(c, l->rows * l->heads * l->head_dim, sizeof(float));
-    s.scores = carve(c, l->rows * l->experts, sizeof(float));
-    s.chosen = carve(c, slots, sizeof(uint32_t));
-    s.gains = carve(c, slots, sizeof(float));
-    s.order = carve(c, slots, sizeof(uint32_t));
-    s.segments = carve(c, l->experts, sizeof(segment));
-    s.expert_hidden = carve(c, slots * l->expert_width, sizeof(float));
-    s.head_input = carve(c, slice * l->hidden, sizeof(float));
-    s.logits = carve(c, slice * l->vocabulary, sizeof(float));
-    s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary, sizeof(candidate));
-    s.table_panels = carve(c, padded_hidden * MIX_DEPTH, sizeof(float));
-    s.mixed = carve(c, slice * padded_hidden, sizeof(float));
-    s.ranks = carve(c, size_max(l->rows, slots) * LOW_RANK_MAX, sizeof(float));
-    s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width), sizeof(float));
-    s.adapted_segments = carve(c, l->experts + 1, sizeof(segment));
-    s.convolved = carve(c, l->rows * l->delta_channels, sizeof(float));
+    s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats * sizeof(float));
+    s.quantized = carve(c, cpu->exact ? 0 : quantized);
+    s.queries = carve(c, l->rows * l->heads * l->head_dim * sizeof(float));
+    s.scores = carve(c, l->rows * l->experts * sizeof(float));
+    s.chosen = carve(c, slots * sizeof(uint32_t));
+    s.gains = carve(c, slots * sizeof(float));
+    s.order = carve(c, slots * sizeof(uint32_t));
+    s.segments = carve(c, l->experts * sizeof(segment));
+    s.expert_hidden = carve(c, slots * l->expert_width * sizeof(float));
+    s.head_input = carve(c, slice * l->hidden * sizeof(float));
+    s.logits = carve(c, slice * l->vocabulary * sizeof(float));
+    s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary * sizeof(candidate));
+    s.table_panels = carve(c, padded_hidden * MIX_DEPTH * sizeof(float));
+    s.mixed = carve(c, slice * padded_hidden * sizeof(float));
+    s.ranks = carve(c, size_max(l->rows, slots) * LOW_RANK_MAX * sizeof(float));
+    s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width) * sizeof(float));
+    s.adapted_segments = carve(c, (l->experts + 1) * sizeof(segment));
+    s.convolved = carve(c, l->rows * l->delta_channels * sizeof(float));
     return s;
 }
 
 static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
-    carver c = {0};
+    carver c = {.alignment = CACHE_LINE};
     lay_out_scratch((const cpu_backend *)be, limits, &c);
-    return c.used;
+    return c.bytes;
 }
 
 static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
@@ -64,7 +53,7 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
     const size_t bytes = scratch_bytes(be, limits);
     cpu->scratch_memory = block_new(bytes);
     if (!cpu->scratch_memory) return error_set(err, GESSO_NO_MEMORY, "no room for %zu MiB of scratch", bytes >> 20);
-    cpu->scratch = lay_out_scratch(cpu, limits, &(carver){.block = cpu->scratch_memory});
+    cpu->scratch = lay_out_scratch(cpu, limits, &(carver){.memory = cpu->scratch_memory, .alignment = CACHE_LINE});
     return GESSO_OK;
 }
 

@@ -5,6 +5,7 @@
 
 #include "backend/cuda/card.h"
 #include "backend/cuda_plugin.h"
+#include "base/carver.h"
 #include "base/size.h"
 
 enum { PREFILL_ROWS = 4096 };
@@ -75,18 +76,13 @@ static size_t page_bytes(const backend *be, const attention_shape *shape) {
 
 size_t logit_pitch(size_t vocabulary) { return round_up(vocabulary, TILE_ROWS); }
 
-static void *carve(scratch *s, char *memory, size_t count, size_t bytes) {
-    void *start = memory ? memory + s->bytes : NULL;
-    s->bytes += round_up(count * bytes, 1024);
-    return start;
-}
-
 static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), mix_rows = l->canvas_length ? head_rows : 0;
     const size_t split_queries = (size_t)c->queue.processors * 128; /* keys are split only up to a block each */
+    carver parts = {.memory = memory, .alignment = 1024};
     scratch s = {0};
-#define CARVE(member, count) s.member = carve(&s, memory, count, sizeof *s.member)
+#define CARVE(member, count) s.member = carve(&parts, sizeof *s.member * (count))
     /* With adapters, experts' gates wait in the room for their outputs, if that is wide enough. */
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
@@ -109,6 +105,7 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     CARVE(batch, batch_bytes(l));
     CARVE(blas_workspace, BLAS_WORKSPACE_BYTES);
 #undef CARVE
+    s.bytes = parts.bytes;
     return s;
 }
 
@@ -263,8 +260,7 @@ static gesso_status start(card *c, const backend_options *options, gesso_error *
     TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
     TRY(card_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
-    /* Its few blocks must not queue behind the experts' thousands. */
-    TRY(card_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
+    TRY(card_status(c, cudaStreamCreateWithFlags(&c->side.stream, cudaStreamNonBlocking), "starting", err));
     TRY(card_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));
     const cublasStatus_t blas = cublasLtCreate(&c->blas);
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;

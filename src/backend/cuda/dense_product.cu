@@ -5,8 +5,8 @@
  *           unpack 16 rows of w in registers. The blocks are paired, and each fetches half of the x that both need.
  * Budget:   memory up to about 128 rows of 8-bit weights, and then arithmetic. The L2 cache is never far behind: at
  *           N = 128 a block would take 49 bytes a cycle from it alone, and takes 33 as one of a pair.
- * Numerics: as tiled_product. Each split writes a y of its own, for the residual kernel to add: adding them here costs
- *           5 us, in waits for memory. */
+ * Numerics: as tiled_product. Each split writes a y of its own in bfloat16, for the residual kernel to add: adding them
+ *           here costs 5 us, in waits for memory. How many there are depends on the rows. */
 #include <cuda.h>
 
 #include "backend/cuda/tiles.cuh"

@@ -9,7 +9,7 @@
 #include "jobs/records.h"
 #include "server/workbench/workbench.h"
 
-enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100, HEARTBEAT_MS = 10000, STREAM_CHUNK_BYTES = 4096 };
+enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100, HEARTBEAT_MS = 10000 };
 
 void route_submit(exchange *x) {
     char kind[32];
@@ -128,7 +128,6 @@ void route_job_stream(exchange *x) {
     json_decref(find_job(x, &records));
     if (x->refusal.status) return;
     job_stream *s = malloc(sizeof *s);
-    struct MHD_Response *response = NULL;
     if (s) {
         *s = (job_stream){.server = x->server,
                           .records = records,
@@ -136,11 +135,6 @@ void route_job_stream(exchange *x) {
                               MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd};
         memcpy(s->id, x->id, JOB_ID_LENGTH);
         buffer_append_string(&s->out, "retry: 1500\n\n");
-        response = MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_CHUNK_BYTES, read_stream, s, free_stream);
     }
-    if (response)
-        MHD_add_response_header(response, "X-Accel-Buffering", "no");
-    else
-        free_stream(s);
-    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+    answer_events(x, read_stream, free_stream, s);
 }

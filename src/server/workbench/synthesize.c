@@ -11,7 +11,7 @@
 #include "server/waiting.h"
 #include "server/workbench/memory.h"
 
-enum { STREAM_CHUNK_BYTES = 4096, HEARTBEAT_MS = 10000, QUEUE_POLL_MS = 50 };
+enum { HEARTBEAT_MS = 10000, QUEUE_POLL_MS = 50 };
 
 typedef struct {
     server *server;
@@ -120,14 +120,11 @@ void route_synthesize(exchange *x) {
                                        .emit = emit,
                                        .should_stop = should_stop,
                                        .context = s};
-    struct MHD_Response *response = NULL;
     if (synthesis_open(&options, &s->run, &s->err) == GESSO_BUSY)
         refuse(&x->refusal, MHD_HTTP_CONFLICT, "%s", s->err.message);
-    else if ((s->started = pthread_create(&s->thread, NULL, work, s) == 0))
-        response = MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, STREAM_CHUNK_BYTES, read_stream, s, free_stream);
-    if (response)
-        MHD_add_response_header(response, "X-Accel-Buffering", "no");
     else
-        free_stream(s);
-    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+        s->started = pthread_create(&s->thread, NULL, work, s) == 0;
+    const bool started = s->started;
+    if (!started) free_stream(s);
+    answer_events(x, read_stream, free_stream, started ? s : NULL);
 }

@@ -1,5 +1,7 @@
 #include "text/jinja/lexer.h"
 
+#include "base/text.h"
+
 #include <ctype.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -13,7 +15,6 @@ typedef struct {
 } lexer;
 
 static string rest(const lexer *l) { return string_at(l->cursor, (size_t)(l->end - l->cursor)); }
-static bool starts(const char *at, const char *text) { return strncmp(at, text, strlen(text)) == 0; }
 
 static void advance_to(lexer *l, const char *place) {
     for (; l->cursor < place; l->cursor++) l->r->line += *l->cursor == '\n';
@@ -51,7 +52,7 @@ static void take_text(lexer *l, const char *tag) {
 static bool close_tag(lexer *l, const char *closing, bool trims_newline) {
     const char sign = *l->cursor;
     const char *at = l->cursor + (sign == '-' || sign == '+');
-    if (!starts(at, closing)) return false;
+    if (!text_starts_with(at, closing)) return false;
     advance_to(l, at + 2);
     if (sign == '-') skip_space(l);
     if (sign != '-' && sign != '+' && trims_newline && *l->cursor == '\n') advance_to(l, l->cursor + 1);
@@ -131,7 +132,7 @@ static size_t name_length(string s) {
 static size_t symbol_length(lexer *l) {
     static const char *const pairs[] = {"==", "!=", "<=", ">=", "//", "**", NULL};
     for (const char *const *pair = pairs; *pair; pair++)
-        if (starts(l->cursor, *pair)) return 2;
+        if (text_starts_with(l->cursor, *pair)) return 2;
     if (*l->cursor && strchr("+-*/%~<>=.,:|()[]{}", *l->cursor)) return 1;
     size_t length = 0;
     jinja_next_character(rest(l), &length);
@@ -178,10 +179,10 @@ static void skip_comment(lexer *l) {
 /* If the tag whose inside starts at `at` holds only `word`: where its closing starts. Else NULL. */
 static const char *lone_word(const char *at, const char *word) {
     at += strspn(at, " \t\n");
-    if (!starts(at, word)) return NULL;
+    if (!text_starts_with(at, word)) return NULL;
     at += strlen(word);
     at += strspn(at, " \t\n");
-    return starts(at + (*at == '-' || *at == '+'), "%}") ? at : NULL;
+    return text_starts_with(at + (*at == '-' || *at == '+'), "%}") ? at : NULL;
 }
 
 static bool take_raw(lexer *l) {
@@ -190,7 +191,8 @@ static bool take_raw(lexer *l) {
     advance_to(l, closing);
     close_tag(l, "%}", false);
     for (const char *tag = l->cursor; tag < l->end; tag++) {
-        if (!starts(tag, "{%") || !(closing = lone_word(tag + 2 + (tag[2] == '-' || tag[2] == '+'), "endraw")))
+        if (!text_starts_with(tag, "{%") ||
+            !(closing = lone_word(tag + 2 + (tag[2] == '-' || tag[2] == '+'), "endraw")))
             continue;
         take_text(l, tag);
         advance_to(l, closing);

@@ -92,7 +92,7 @@ static void write_repr(jinja_run *r, string *out, value v) {
     jinja_leave(r);
 }
 
-string jinja_repr(jinja_run *r, value v) {
+static string jinja_repr(jinja_run *r, value v) {
     string out = {0};
     write_repr(r, &out, v);
     return out;

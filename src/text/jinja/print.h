@@ -3,9 +3,8 @@
 
 #include "text/jinja/value.h"
 
-/* str(v) and repr(v). An undefined value prints as nothing. */
+/* str(v). An undefined value prints as nothing. */
 string jinja_str(jinja_run *r, value v);
-string jinja_repr(jinja_run *r, value v);
 
 /* The arguments of json.dumps. */
 typedef struct {

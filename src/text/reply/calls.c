@@ -4,10 +4,6 @@ static cursor cursor_over(const buffer *text) {
     return (cursor){.at = buffer_text(text), .end = buffer_text(text) + text->length};
 }
 
-static bool is_string(const json_t *value, const char *text) {
-    return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
-}
-
 json_t *tool_function(const json_t *tool) {
     json_t *wrapped = json_member(tool, "function");
     return wrapped ? wrapped : (json_t *)tool;
@@ -16,7 +12,7 @@ json_t *tool_function(const json_t *tool) {
 static const json_t *find_function(const json_t *tools, const buffer *name) {
     for (size_t i = 0; i < json_array_size(tools); i++) {
         const json_t *function = tool_function(json_array_get(tools, i));
-        if (is_string(json_member(function, "name"), buffer_text(name))) return function;
+        if (json_is_text(json_member(function, "name"), buffer_text(name))) return function;
     }
     return NULL;
 }
@@ -103,7 +99,7 @@ static bool read_whole_literal(const buffer *text, buffer *json) {
 
 bool call_argument_is_text(const json_t *schema) {
     const json_t *type = json_member(schema, "type");
-    return type ? is_string(type, "string") : json_is_string(json_array_get(json_member(schema, "enum"), 0));
+    return type ? json_is_text(type, "string") : json_is_string(json_array_get(json_member(schema, "enum"), 0));
 }
 
 static void write_argument(const json_t *tools, const buffer *key, const buffer *text, bool verbatim, tool_call *call) {
