@@ -66,7 +66,7 @@ def test_the_reply(server):
     assert re.fullmatch(r"model;dur=\d+\.\d, server;dur=\d+\.\d, total;dur=\d+\.\d", answer.headers["server-timing"])
 
 
-def test_equal_requests_get_equal_answers(server, model):
+def test_equal_requests_get_equal_answers(model):
     """Cold or cached, alone or in a crowd, and when there are neither rows nor pages for all the reads at once."""
     many = {f"{i}": {"type": "noul"} for i in range(40)}
     bodies = [
@@ -74,8 +74,9 @@ def test_equal_requests_get_equal_answers(server, model):
         {"think": 9},
         {"questions": many, "samples": 2},
     ]
-    want = [ask(server, **body)["answers"] for body in bodies]
-    flags = ["--context", 1024, "--prefill-step-size", 33]
+    with Server(model, "--device", "cpu") as roomy:  # on a card, rounding depends on what shares the pass
+        want = [ask(roomy, **body)["answers"] for body in bodies]
+    flags = ["--device", "cpu", "--context", 1024, "--prefill-step-size", 33]
     with Server(model, *flags, "--memory-budget", least_budget(model, *flags)) as tight, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda body: ask(tight, **body)["answers"], bodies * 2)) == want * 2
         tight.check_no_page_leaked()

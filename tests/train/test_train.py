@@ -137,11 +137,12 @@ def test_the_seed_decides_the_adapter_and_the_threads_do_not(train, model):
 
 def test_the_memory_budget_changes_no_bit(train):
     """With no room to spare, everything is computed again in the backward pass."""
-    needs = re.findall(r"([\d.e-]+) GB", train.fails([LESSON], "--memory-budget", 1))
+    needs = re.findall(r"([\d.e-]+) GB", train.fails([LESSON], "--device", "cpu", "--memory-budget", 1))
     least = (float(needs[0]) + float(needs[1])) * 1.003e3
     budgets = [f"{megabytes:.2f}MB" for megabytes in (least, least + 0.3, 1000)]
     made = {
-        (train([LESSON], "--iters", 3, "--memory-budget", b) / "adapters.safetensors").read_bytes() for b in budgets
+        (train([LESSON], "--iters", 3, "--device", "cpu", "--memory-budget", b) / "adapters.safetensors").read_bytes()
+        for b in budgets
     }
     assert len(made) == 1
 

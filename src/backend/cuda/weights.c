@@ -32,7 +32,7 @@ static matrix_layout choose_layout(const card *c, const backend_limits *limits, 
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
     if (tiled == LAYOUT_TILES_16 || (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD))) return LAYOUT_PLAIN;
     /* A canvas has rows enough that dense products are bound by arithmetic, and without Hopper's kernel cuBLASLt is
-     * twice as quick at that. On the 26B its bfloat16 copies hold 0.8 GB more. */
+     * twice as quick at that. On the 26B its bfloat16 copies hold 0.7 GB more. */
     return limits->canvas_length && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
 }
 
