@@ -16,6 +16,12 @@ foreach(source ${test_sources})
   set_tests_properties(${name} PROPERTIES SKIP_RETURN_CODE 77)
 endforeach()
 
+# The kernels' float64 references would take half of a sanitized run. The kernels themselves stay checked.
+if(GESSO_SANITIZE)
+  file(GLOB references backend/*.c support/reference.c)
+  set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
+endif()
+
 file(GLOB tool_sources CONFIGURE_DEPENDS tools/*.c)
 foreach(source ${tool_sources})
   get_filename_component(name ${source} NAME_WE)
