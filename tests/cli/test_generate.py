@@ -150,3 +150,12 @@ def test_the_starter_falls_back_on_the_tiny_model(gesso):
     script = [ROOT / "scripts/run-starter.sh", gesso.program, "Qwen/Qwen3-0.6B", FRANCE]
     done = subprocess.run(script, env=gesso.env, capture_output=True, text=True, check=True)
     assert done.stdout == PARIS + "\n" and "could not supply Qwen/Qwen3-0.6B" in done.stderr
+
+
+def test_piped_input_that_goes_unread_is_noted(gesso):
+    assert "standard input is not read" in gesso.run("generate", GEMMA, FRANCE, stdin="A file").err
+    assert "standard input" not in gesso.run("generate", GEMMA, stdin=FRANCE).err
+
+
+def test_a_token_that_comes_with_the_prompt_has_no_rate(gesso):
+    assert "after 1 token; prompt of" in gesso.run("generate", GEMMA, FRANCE, "--max-tokens", 1).err

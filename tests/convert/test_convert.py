@@ -78,6 +78,7 @@ def test_other_files_are_carried_over(gesso, models_dir, tmp_path):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
+        (["--bits", 0], "--bits cannot be 0"),
         (["--bits", 7], "bits must be 2, 3, 4, 5, 6 or 8, not 7"),
         (["--bits", 4, "--group-size", 48], "32, 64 or 128, not 48"),
         (["--bits", 4, "--dequantize"], "not both"),

@@ -60,6 +60,8 @@ def test_options_are_checked_at_submit(server, lesson):
         ({"target_modules": "q_proj"}, "must be a list of names"),
         ({"target_modules": ["query"]}, 'is called "query"'),
         ({"method": "dpo"}, "dpo needs rows with"),
+        ({"adapter_path": "~/mine"}, "only a shell expands"),
+        ({"warm_start_adapter": ""}, "must be a folder's name"),
     ]:
         assert words in server.api("finetune/submit", lesson | change, 400)
     assert server.api("jobs")["jobs"] == []

@@ -250,6 +250,7 @@ def test_refusals(gesso, train, tmp_path):
     assert "lower max_seq_length" in train.fails([LESSON], "--memory-budget", "1M")
     assert "is not finite" in train.fails([LESSON], "--learning-rate", 1e30, "--scale", 1e30)
     assert "has no train.jsonl" in gesso.fails("train", GEMMA, "--data", GEMMA)
+    assert "not a pipe" in gesso.fails("train", GEMMA, "--data", "/dev/stdin", stdin=json.dumps(LESSON))
     wide = train([LESSON], "--iters", 1, "--rank", 9)
     assert "has rank 9, more than this run's 8" in train.fails([LESSON], "--warm-start-adapter", wide)
     assert "leave out" in train.fails([LESSON], "--warm-start-adapter", wide, "--rank", 9, "--num-layers", 1)
