@@ -44,6 +44,13 @@ include(cmake/page.cmake)
 add_library(gesso_library STATIC ${library_sources} ${page_source})
 target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF Threads::Threads m ${CMAKE_DL_LIBS})
 
+# Most of a sanitized run is spent in the float kernels. Tracking the scopes of their locals would keep the sums in memory.
+if(GESSO_SANITIZE MATCHES address)
+  file(GLOB float_kernels src/backend/cpu/*/floats.c)
+  set_source_files_properties(${float_kernels} PROPERTIES COMPILE_DEFINITIONS UNROLL_UNDER_SANITIZERS
+                              COMPILE_OPTIONS "-O2;-fno-sanitize-address-use-after-scope")
+endif()
+
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gesso ${command_sources})
 pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit)

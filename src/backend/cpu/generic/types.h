@@ -11,8 +11,8 @@
 
 #define INLINE KERNEL inline __attribute__((always_inline))
 /* Loops over a tile must vanish, or its sums would live in memory. With a sanitizer's checks in every copy of the body,
- * that takes the compiler minutes. */
-#if defined(__SANITIZE_ADDRESS__)
+ * that takes the compiler minutes, except in the small float kernels. */
+#if defined(__SANITIZE_ADDRESS__) && !defined(UNROLL_UNDER_SANITIZERS)
 #define UNROLL
 #elif defined(__clang__) /* given a count, it would unroll before the bounds are known */
 #define UNROLL _Pragma("clang loop unroll(full)")
