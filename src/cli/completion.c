@@ -4,9 +4,15 @@
 
 #include "cli/command.h"
 
-/* A flag's choices, with spaces between them. */
+static bool has_choices(const flag *row) { return row->type == FLAG_CHOICE || row->type == FLAG_WORD; }
+
+/* A flag's choices, with spaces between them. One that needs a number cannot be offered. */
 static void print_choices(const flag *row) {
-    for (const char *at = row->value; *at; at++) putchar(*at == '|' ? ' ' : *at);
+    for (const char *word = row->value; *word; word += *word == '|') {
+        const size_t length = strcspn(word, "|");
+        if (word[length - 1] != 'N') printf("%s%.*s", word == row->value ? "" : " ", (int)length, word);
+        word += length;
+    }
 }
 
 /* For the inside of single quotes. Each character of `special` gets a backslash. */
@@ -28,7 +34,7 @@ static void print_bash(void) {
     for (const command *const *verb = commands; *verb; verb++) {
         flag_walk walk = {.verb = *verb};
         for (const flag *row; (row = next_flag(&walk));) {
-            if (row->type != FLAG_CHOICE) continue;
+            if (!has_choices(row)) continue;
             printf("    *:%s:--%s:*) offered='", (*verb)->name, row->name);
             print_choices(row);
             puts("' ;;");
@@ -57,9 +63,9 @@ static void print_zsh(void) {
         for (const flag *row; (row = next_flag(&walk));) {
             printf(" \\\n  '*--%s%s[", row->name, row->value ? "=" : "");
             print_quoted(row->help, "[]\\");
-            fputs(row->type == FLAG_CHOICE ? "]:value:(" : row->value ? "]:value:_files" : "]", stdout);
-            if (row->type == FLAG_CHOICE) print_choices(row);
-            fputs(row->type == FLAG_CHOICE ? ")'" : "'", stdout);
+            fputs(has_choices(row) ? "]:value:(" : row->value ? "]:value:_files" : "]", stdout);
+            if (has_choices(row)) print_choices(row);
+            fputs(has_choices(row) ? ")'" : "'", stdout);
         }
         puts(" '*:file:_files' ;;");
     }
@@ -75,9 +81,9 @@ static void print_fish(void) {
         flag_walk walk = {.verb = *verb};
         for (const flag *row; (row = next_flag(&walk));) {
             printf("complete -c gesso -n '__fish_seen_subcommand_from %s' -l %s ", (*verb)->name, row->name);
-            fputs(row->type == FLAG_CHOICE ? "-x -a '" : row->value ? "-r " : "", stdout);
-            if (row->type == FLAG_CHOICE) print_choices(row);
-            fputs(row->type == FLAG_CHOICE ? "' -d '" : "-d '", stdout);
+            fputs(has_choices(row) ? "-x -a '" : row->value ? "-r " : "", stdout);
+            if (has_choices(row)) print_choices(row);
+            fputs(has_choices(row) ? "' -d '" : "-d '", stdout);
             print_quoted(row->help, "\\");
             puts("'");
         }

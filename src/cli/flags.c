@@ -123,6 +123,18 @@ static bool parse_choice(given_flag *given, const char *text) {
     }
 }
 
+static bool parse_word(given_flag *given, const char *text) {
+    for (const char *word = given->row->value;;) {
+        const size_t length = strcspn(word, "|");
+        const bool numbered = word[length - 1] == 'N';
+        const size_t stem = length - numbered;
+        if (!strncmp(word, text, stem) && (numbered ? parse_count(given, text + stem) : !text[stem]))
+            return parse_text(given, text);
+        if (!word[length]) return false;
+        word += length + 1;
+    }
+}
+
 /* Also takes a JSON array, as `gesso tokenize` prints it. */
 static bool parse_ids(given_flag *given, const char *text) {
     text += strspn(text, "[ ");
@@ -206,6 +218,7 @@ static const struct {
     [FLAG_SIGNED] = {parse_signed, sizeof(float), "a number"},
     [FLAG_FRACTION] = {parse_fraction, sizeof(float), "a number from 0 to 1"},
     [FLAG_CHOICE] = {parse_choice, sizeof(int), NULL},
+    [FLAG_WORD] = {parse_word, sizeof(char *), NULL},
     [FLAG_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
     [FLAG_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
     [FLAG_BIASES] = {parse_biases, sizeof(void *) + sizeof(size_t), "token ids and numbers, such as 13=-100,7=2"},
@@ -297,7 +310,8 @@ static json_t *value_json(const given_flag *given, size_t i) {
     const void *items = given->value.list.items;
     switch (given->row->type) {
     case FLAG_SWITCH: return json_true();
-    case FLAG_TEXT: return text_json(given->value.text);
+    case FLAG_TEXT:
+    case FLAG_WORD: return text_json(given->value.text);
     case FLAG_COUNT:
     case FLAG_LIMIT:
     case FLAG_BYTES: return json_integer((json_int_t)given->value.count);

@@ -20,6 +20,7 @@ typedef enum {
     FLAG_SIGNED,   /* float, of any sign */
     FLAG_FRACTION, /* float, from 0 to 1 */
     FLAG_CHOICE,   /* an enum: the index of the word among those of `value`, such as "fast|exact" */
+    FLAG_WORD,     /* const char *: one of the words of `value`, in which a final N stands for a number */
     FLAG_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
     FLAG_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
     FLAG_BIASES,   /* const gesso_logit_bias *, and a count likewise; repeatable, and takes 13=-100,7=2 */

@@ -23,7 +23,7 @@ typedef struct {
 
 static const flag rows[] = {
     {"import", FLAG_TEXT, OPTION(import), "DIR", "init: copy DIR/*.md into articles/, replacing none"},
-    {"scope", FLAG_TEXT, OPTION(scope), "all|articles|reference", "search: where to look"},
+    {"scope", FLAG_WORD, OPTION(scope), "all|articles|reference", "search: where to look"},
     {"limit", FLAG_COUNT, OPTION(limit), "N", "search, history: lines (50); synthesize: new articles (20)"},
     {"dry-run", FLAG_SWITCH, OPTION(dry_run), NULL, "synthesize: count what waits, and change nothing"},
     {"since", FLAG_TEXT, OPTION(since), "YYYY-MM-DD", "synthesize: leave earlier messages for another run"},

@@ -9,10 +9,10 @@
 #define REQUEST(member) offsetof(gesso_request_options, member)
 
 static const flag model_rows[] = {
-    {"device", FLAG_TEXT, MODEL(device), "auto|cpu|cuda[:N]", "auto takes a card that the model fits"},
+    {"device", FLAG_WORD, MODEL(device), "auto|cpu|cuda|cuda:N", "auto takes a card that the model fits"},
     {"threads", FLAG_COUNT, MODEL(threads), "N", "default: the cores that this process may use"},
     {"precision", FLAG_CHOICE, MODEL(precision), "fast|exact", "exact computes in float32, on the CPU"},
-    {"kernels", FLAG_TEXT, MODEL(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},
+    {"kernels", FLAG_WORD, MODEL(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},
     {"memory-budget", FLAG_BYTES, MODEL(memory_budget), "SIZE", "for weights, scratch and cache, such as 24G"},
     {"chat-template", FLAG_TEXT, MODEL(chat_template), "FILE", "use this template, not the checkpoint's"},
     /* loading_flags ends here. */

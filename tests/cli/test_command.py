@@ -43,6 +43,12 @@ def test_version(gesso):
         ("generate M --temperature 0,7", "--temperature takes"),
         ("generate M --top-p 1.5", "from 0 to 1"),
         ("generate M --precision half", "fast|exact"),
+        ("generate M --device gpu", 'takes auto|cpu|cuda|cuda:N, not "gpu"'),
+        ("generate M --device cuda:", "--device takes"),
+        ("generate M --device cuda:N", "--device takes"),
+        ("generate M --device cpu:0", "--device takes"),
+        ("generate M --kernels avx", "--kernels takes"),
+        ("memory search x --scope some", "all|articles|reference"),
         ("generate M --memory-budget 5X", "a size"),
         ("generate M --stop=", "--stop takes"),
         ("generate M --stop-id 1,x", "token ids"),
@@ -53,6 +59,10 @@ def test_version(gesso):
 )
 def test_a_wrong_call_exits_with_2(gesso, words, cause):
     assert cause in gesso.fails(*words.split(), status=2)
+
+
+def test_a_card_that_is_absent_is_a_failure_and_no_wrong_call(gesso, models_dir):
+    assert "takes" not in gesso.fails("generate", models_dir / "tiny-gemma4", "Hi", "--device", "cuda:15")
 
 
 def test_template_of_a_model(gesso):

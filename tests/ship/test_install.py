@@ -87,7 +87,8 @@ def test_completion(prefix, shell):
         'COMP_CWORD=$((${#COMP_WORDS[@]} - 1)); _gesso; printf "%s\\n" "${COMPREPLY[@]}"',
         "fish": "source share/fish/vendor_completions.d/gesso.fish; complete -C $LINE | cut -f 1",
     }
-    for line, offers in {"tr": ["train"], "serve --api": ["--api-key"], "train --method or": ["orpo"]}.items():
+    lines = {"tr": ["train"], "serve --api": ["--api-key"], "train --method or": ["orpo"], "fit --device cu": ["cuda"]}
+    for line, offers in lines.items():
         env = os.environ | {"LINE": f"gesso {line}", "PATH": f"{prefix}/bin:{os.environ['PATH']}"}
         assert output(shell, "-c", scripts[shell], cwd=prefix, env=env).split() == offers
 
