@@ -4,13 +4,14 @@ set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME gesso)
 set(made ${PROJECT_BINARY_DIR}/share)
 file(MAKE_DIRECTORY ${made})
 
-# This is how each finds the CUDA plug-in.
-set_target_properties(gesso gesso_shared PROPERTIES INSTALL_RPATH "$ORIGIN/../lib")
+# This is how each finds the CUDA plug-in. The path is set at link time: CMake would otherwise reserve room for it with
+# empty entries, which the loader reads as the current folder.
+set_target_properties(gesso gesso_shared PROPERTIES INSTALL_RPATH "$ORIGIN/../lib" BUILD_WITH_INSTALL_RPATH ON)
 install(TARGETS gesso DESTINATION bin)
 install(TARGETS gesso_shared gesso_static EXPORT gesso DESTINATION lib)
 install(DIRECTORY include/gesso DESTINATION include)
 if(TARGET gesso-cuda)
-  set_target_properties(gesso-cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
+  set_target_properties(gesso-cuda PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
   install(TARGETS gesso-cuda DESTINATION lib COMPONENT cuda)
 endif()
 

@@ -42,6 +42,12 @@ def test_the_program(gesso, prefix):
     assert output(prefix / "bin/gesso", "--version") == f"gesso {version}"
 
 
+def test_no_library_is_taken_from_the_current_folder(build_dir, prefix, tmp_path):
+    (tmp_path / "libjansson.so.4").write_text("not a library")
+    for program in build_dir / "gesso", build_dir / "example_chat", prefix / "bin/gesso":
+        assert "libjansson.so.4 => /" in output("ldd", program, cwd=tmp_path)
+
+
 def test_the_libraries_export_the_header_and_nothing_else(prefix):
     declared = set(re.findall(r"^GESSO_API [^(;]*?(\w+)\(", (prefix / "include/gesso/gesso.h").read_text(), re.M))
     assert len(declared) > 10 and all(name.startswith("gesso_") for name in declared)
