@@ -84,11 +84,6 @@ struct survivors {
     }
 };
 
-/* Not inlined: the unrolled sweeps would hold 32 copies of every curve. */
-__device__ __noinline__ float curve_score(const tone_curve *curve, float below_best, tone_levels levels) {
-    return tone_score(curve, below_best, levels);
-}
-
 __global__ void __launch_bounds__(SWEEP_THREADS) shaped_pick(const __grid_constant__ head_job job) {
     const logit_row row(job, blockIdx.x);
     const sampling &how = row.choose;
@@ -105,7 +100,7 @@ __global__ void __launch_bounds__(SWEEP_THREADS) shaped_pick(const __grid_consta
         kept.filter(how);
     }
     const auto score_of = [&](float z) {
-        return how.tone ? curve_score(how.tone, z - top, levels) : z / how.temperature;
+        return how.tone ? tone_score(how.tone, z - top, levels) : z / how.temperature;
     };
 
     ranked leader = ranked::none();
