@@ -28,14 +28,14 @@ void intake_connection(void *context, struct MHD_Connection *connection, void **
 static void check_connection(exchange *x) {
     if (!MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context) return;
     x->last_on_connection = true;
-    if (x->route && x->route->is_probe) return; /* a busy server must not be taken for a dead one */
+    if (x->route && x->route->level == OPEN) return; /* a busy server must not be taken for a dead one */
     refuse(&x->refusal, x->dialect == DIALECT_TYPESAFE ? HTTP_OVERLOADED : MHD_HTTP_SERVICE_UNAVAILABLE,
            "the server has its limit of %zu connections; try again shortly", x->server->options.max_connections);
 }
 
 static void check_route(exchange *x, const char *method, const char *path) {
     const server_phase phase = x->server->phase;
-    if (x->route && x->route->is_probe) return;
+    if (x->route && x->route->level == OPEN) return;
     guard_site(x);
     guard_key(x);
     if (!*x->allowed_methods)
@@ -110,7 +110,7 @@ static bool read_body(exchange *x) {
 
 /* Returns whether the route may run. */
 static bool hold_model(exchange *x) {
-    if (x->route->is_probe || x->route->model == MODEL_UNUSED) return true;
+    if (x->route->model == MODEL_UNUSED) return true;
     if (!(x->holds_slot = slot_hold(&x->server->slot))) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
     } else if (x->route->model == MODEL_NEEDED && !x->server->served.model) {

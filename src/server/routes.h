@@ -11,14 +11,21 @@ typedef enum {
     MODEL_UNUSED,   /* must not read server->served */
 } model_use;
 
+/* Who may use a route. Each level includes those below it. */
+typedef enum {
+    ADMIN,     /* reaches the host's files, or changes the server for everyone */
+    INFERENCE, /* asks the served model, or reads the server's counts */
+    OPEN,      /* the probes and the page's files: needs no key, and answers in every phase */
+} access_level;
+
 struct route {
     const char *method;
     const char *path; /* a closing "*" matches any rest, and "{id}" one part between slashes */
+    access_level level;
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
-    bool is_probe;      /* or the page: needs no key and no model, and answers in every phase */
 };
 
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */
