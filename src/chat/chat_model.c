@@ -161,13 +161,7 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,
                               gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
-    token_list *tokens = &out->tokens;
-    TRY(tokenizer_encode(model->tokenizer, "", 0, true, tokens, err)); /* what it adds around any text */
-    size_t opening_length = 0;
-    const char *opening = tokens->count ? tokenizer_bytes(model->tokenizer, tokens->ids[0], &opening_length) : "";
-    const bool opened = opening_length && length >= opening_length && memcmp(text, opening, opening_length) == 0;
-    tokens->count = 0;
-    return tokenizer_encode(model->tokenizer, text, length, !opened, tokens, err);
+    return tokenizer_encode_sequence(model->tokenizer, text, length, &out->tokens, err);
 }
 
 gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err) {

@@ -49,7 +49,7 @@ typedef struct {
 /* Fills in all but the tokens and the images. `chat` is what conversation_prepare takes. */
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
-/* Gets the tokenizer's BOS, unless the text starts with it. */
+/* Gets the model's BOS, unless the text starts with it. */
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out, gesso_error *err);
 gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err);
 /* Appends an image's tokens. */

@@ -32,9 +32,10 @@ static gesso_status append_input(const gesso_model *model, const buffer *text, i
                                  gesso_error *err) {
     const size_t start = tokens->count, context = engine_info(model->engine)->context;
     if (text->failed) return error_no_memory(err);
-    TRY(tokenizer_encode(model->tokenizer, buffer_text(text), text->length, false, tokens, err));
+    TRY(tokenizer_encode_sequence(model->tokenizer, buffer_text(text), text->length, tokens, err));
     if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, tokens->count + 1)) return error_no_memory(err);
-    tokens->ids[tokens->count++] = end;
+    /* Qwen3-Embedding's tokenizer appends it itself. */
+    if (tokens->count == start || tokens->ids[tokens->count - 1] != end) tokens->ids[tokens->count++] = end;
     if (tokens->count - start <= context) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "it has %zu tokens, but the context holds %zu; split it or raise the context",
                      tokens->count - start, context);

@@ -1,6 +1,6 @@
 #include "convert/calibration.h"
 
-#include "base/size.h"
+#include <stdlib.h>
 
 enum { USUAL_ROWS = 2 };
 
@@ -26,15 +26,19 @@ static const char built_in_text[] =
     "to repair the bridge rather than replace it, since the money for a new one would not arrive for three more "
     "years.\n";
 
-static gesso_status read_file(const char *path, const tokenizer *t, size_t most, token_list *rows, gesso_error *err) {
+static gesso_status read_file(const char *path, const tokenizer *t, size_t most, passages *out, gesso_error *err) {
     corpus *c = NULL;
-    passages found = {0};
     TRY(corpus_open(path, &c, err));
-    const gesso_status status = corpus_rows(c, t, CALIBRATION_TOKENS, most, 0, &found, err);
-    *rows = found.tokens;
-    found.tokens = (token_list){0};
-    passages_free(&found);
+    const gesso_status status = corpus_rows(c, t, CALIBRATION_TOKENS, most, 0, out, err);
     corpus_close(c);
+    return status;
+}
+
+static gesso_status read_built_in(const tokenizer *t, size_t most, passages *out, gesso_error *err) {
+    token_list stream = {0};
+    gesso_status status = tokenizer_encode_sequence(t, built_in_text, sizeof built_in_text - 1, &stream, err);
+    if (status == GESSO_OK) status = passages_cut(&stream, tokenizer_bos(t), CALIBRATION_TOKENS, most, out, err);
+    free(stream.ids);
     return status;
 }
 
@@ -42,12 +46,14 @@ gesso_status calibration_read(const convert_options *o, token_list *rows, gesso_
     const size_t most = o->calibration_rows ? o->calibration_rows : USUAL_ROWS;
     tokenizer *t = NULL;
     TRY(tokenizer_open(o->source, &t, err));
-    const gesso_status status = o->calibration
-                                    ? read_file(o->calibration, t, most, rows, err)
-                                    : tokenizer_encode(t, built_in_text, sizeof built_in_text - 1, true, rows, err);
+    passages found = {0};
+    const gesso_status status =
+        o->calibration ? read_file(o->calibration, t, most, &found, err) : read_built_in(t, most, &found, err);
     tokenizer_close(t);
+    *rows = found.tokens;
+    found.tokens = (token_list){0};
+    passages_free(&found);
     TRY(status);
-    rows->count = size_min(rows->count / CALIBRATION_TOKENS, most) * CALIBRATION_TOKENS;
     return rows->count ? GESSO_OK
                        : error_set(err, GESSO_INVALID, "the calibration text is under %d tokens", CALIBRATION_TOKENS);
 }

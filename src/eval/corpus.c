@@ -1,6 +1,7 @@
 #include "eval/corpus.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/data_file.h"
 #include "base/size.h"
@@ -66,12 +67,13 @@ void corpus_close(corpus *c) {
 }
 
 static gesso_status append_sample(corpus *c, size_t index, const tokenizer *t, token_list *out, gesso_error *err) {
-    if (!c->places) return tokenizer_encode(t, c->text.data, c->text.length, true, out, err);
+    if (!c->places) return tokenizer_encode_sequence(t, c->text.data, c->text.length, out, err);
     json_t *text = NULL;
     TRY(data_file_seek(c->file, c->places[index], err));
     TRY(data_file_text_member(c->file, &text, err));
     if (!text) return error_set(err, GESSO_IO, "%s changed while it was being read", c->path);
-    const gesso_status status = tokenizer_encode(t, json_string_value(text), json_string_length(text), true, out, err);
+    const gesso_status status =
+        tokenizer_encode_sequence(t, json_string_value(text), json_string_length(text), out, err);
     json_decref(text);
     return data_file_blame(c->file, status, err);
 }
@@ -90,22 +92,41 @@ void passages_free(passages *p) {
     *p = (passages){0};
 }
 
+gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, size_t most, passages *out,
+                          gesso_error *err) {
+    token_list *tokens = &out->tokens;
+    for (size_t at = 0; at < stream->count && out->count < most;) {
+        const bool needs_bos = bos != NO_TOKEN && stream->ids[at] != bos;
+        const size_t taken = length - needs_bos;
+        if (taken > stream->count - at) break;
+        if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, tokens->count + length)) return error_no_memory(err);
+        if (needs_bos) tokens->ids[tokens->count++] = bos;
+        memcpy(tokens->ids + tokens->count, stream->ids + at, taken * sizeof *tokens->ids);
+        tokens->count += taken;
+        at += taken;
+        TRY(end_passage(out, tokens->count, err));
+    }
+    return GESSO_OK;
+}
+
 gesso_status corpus_rows(corpus *c, const tokenizer *t, size_t length, size_t most, uint32_t seed, passages *out,
                          gesso_error *err) {
     size_t *order = calloc(c->count, sizeof *order);
     if (!order) return error_no_memory(err);
     shuffle(c->count, seed, order);
     if (!most) most = SIZE_MAX;
+    token_list stream = {0};
     gesso_status status = GESSO_OK;
-    for (size_t i = 0; status == GESSO_OK && i < c->count && out->tokens.count / length < most; i++)
-        status = append_sample(c, order[i], t, &out->tokens, err);
+    for (size_t i = 0; status == GESSO_OK && i < c->count && stream.count / length < most; i++)
+        status = append_sample(c, order[i], t, &stream, err);
+    if (status == GESSO_OK) status = passages_cut(&stream, tokenizer_bos(t), length, most, out, err);
+    if (status == GESSO_OK && !out->count)
+        status =
+            error_set(err, GESSO_INVALID, "%s has %zu tokens, too few for one row of %zu; lower the sequence length",
+                      c->path, stream.count, length);
+    free(stream.ids);
     free(order);
-    TRY(status);
-    while (out->count < size_min(out->tokens.count / length, most))
-        TRY(end_passage(out, (out->count + 1) * length, err));
-    if (out->count) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "%s has %zu tokens, too few for one row of %zu; lower the sequence length",
-                     c->path, out->tokens.count, length);
+    return status;
 }
 
 gesso_status corpus_openings(corpus *c, const tokenizer *t, size_t length, size_t most, passages *out,

@@ -27,7 +27,7 @@ struct tokenizer {
     string_table bytes; /* of each token */
     bool *special;      /* [bytes.count] */
     bool drops_first_space;
-    int32_t eos, pad;
+    int32_t bos, eos, pad;
 };
 
 /* ---- Encoding ---- */
@@ -112,6 +112,18 @@ gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t lengt
     return encode(t, (added_search){.text = text, .length = length}, add_special, out, err);
 }
 
+gesso_status tokenizer_encode_sequence(const tokenizer *t, const char *text, size_t length, token_list *out,
+                                       gesso_error *err) {
+    const size_t start = out->count;
+    if (t->bos != NO_TOKEN) TRY(append_ids(out, &t->bos, 1, err));
+    TRY(tokenizer_encode(t, text, length, true, out, err));
+    size_t surplus = 0;
+    while (start + 1 + surplus < out->count && out->ids[start + 1 + surplus] == t->bos) surplus++;
+    out->count -= surplus;
+    if (surplus) memmove(out->ids + start, out->ids + start + surplus, (out->count - start) * sizeof *out->ids);
+    return GESSO_OK;
+}
+
 gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size_t length, const text_range *plain,
                                       size_t plain_count, token_list *out, gesso_error *err) {
     const added_search search = {.text = text, .length = length, .plain = plain, .plain_count = plain_count};
@@ -135,6 +147,8 @@ const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length) {
 bool tokenizer_is_special(const tokenizer *t, int32_t id) {
     return id >= 0 && (size_t)id < t->bytes.count && t->special[id];
 }
+
+int32_t tokenizer_bos(const tokenizer *t) { return t->bos; }
 
 int32_t tokenizer_eos(const tokenizer *t) { return t->eos; }
 
@@ -263,9 +277,19 @@ static int32_t named_token(const tokenizer *t, const json_t *token) {
     return spelling ? tokenizer_find(t, spelling) : NO_TOKEN;
 }
 
+/* That a config names a bos_token says nothing: Qwen and SmolLM2 were trained without theirs. Gemma was trained with
+ * <bos> and writes nonsense without it, but Gemma 4's tokenizer.json leaves it to the chat template. */
+static int32_t find_bos(const tokenizer *t, const json_t *config) {
+    if (t->before.count) return t->before.ids[0];
+    if (member_flag(config, "add_bos_token", false)) return named_token(t, json_member(config, "bos_token"));
+    const int32_t gemma_bos = tokenizer_find(t, "<bos>");
+    return tokenizer_is_special(t, gemma_bos) ? gemma_bos : NO_TOKEN;
+}
+
 static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_error *err) {
     json_t *config;
     TRY(json_read_optional(folder, "tokenizer_config.json", &config, err));
+    t->bos = find_bos(t, config);
     t->eos = named_token(t, json_member(config, "eos_token"));
     t->pad = named_token(t, json_member(config, "pad_token"));
     json_decref(config);

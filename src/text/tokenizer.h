@@ -27,7 +27,12 @@ void tokenizer_close(tokenizer *t);
  * has those already. */
 gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t length, bool add_special, token_list *out,
                               gesso_error *err);
-/* The same without `add_special`, but within the `plain` ranges a special token's spelling is ordinary text. */
+/* Appends raw text as a whole sequence for the model: what `add_special` gives, starting with exactly one BOS if the
+ * model has one, whether or not the text spells it out. */
+gesso_status tokenizer_encode_sequence(const tokenizer *t, const char *text, size_t length, token_list *out,
+                                       gesso_error *err);
+/* As tokenizer_encode without `add_special`, but within the `plain` ranges a special token's spelling is ordinary text.
+ */
 gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size_t length, const text_range *plain,
                                       size_t plain_count, token_list *out, gesso_error *err);
 /* Appends the text of a whole sequence, special tokens included. Fails on an id that the tokenizer lacks. */
@@ -42,6 +47,8 @@ int32_t tokenizer_find(const tokenizer *t, const char *text);
 const char *tokenizer_bytes(const tokenizer *t, int32_t id, size_t *length);
 /* Whether the token is an added one that is marked special. */
 bool tokenizer_is_special(const tokenizer *t, int32_t id);
+/* The token that the model's sequences started with in training, or NO_TOKEN if there is none. */
+int32_t tokenizer_bos(const tokenizer *t);
 /* The eos_token and the pad_token of tokenizer_config.json, or NO_TOKEN. */
 int32_t tokenizer_eos(const tokenizer *t);
 int32_t tokenizer_pad(const tokenizer *t);

@@ -254,8 +254,8 @@ static gesso_status spell_plainly(reader *r, const json_t *prompt, const json_t 
     const size_t prompt_bytes = text.length;
     buffer_append(&text, json_string_value(rest), json_string_length(rest));
     gesso_status status = text.failed ? error_no_memory(err) : GESSO_OK;
-    if (status == GESSO_OK) status = tokenizer_encode(t, buffer_text(&text), prompt_bytes, true, &r->prompt, err);
-    if (status == GESSO_OK) status = tokenizer_encode(t, buffer_text(&text), text.length, true, whole, err);
+    if (status == GESSO_OK) status = tokenizer_encode_sequence(t, buffer_text(&text), prompt_bytes, &r->prompt, err);
+    if (status == GESSO_OK) status = tokenizer_encode_sequence(t, buffer_text(&text), text.length, whole, err);
     buffer_free(&text);
     TRY(status);
     if (whole->count && whole->ids[whole->count - 1] == r->how->end_token) return GESSO_OK;
