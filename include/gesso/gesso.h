@@ -153,6 +153,9 @@ typedef struct gesso_request gesso_request;
 
 enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_CURVE_POINTS_MAX = 64 };
 
+/* As a penalty's context size: all of the reply, and none of the prompt. */
+#define GESSO_WHOLE_REPLY SIZE_MAX
+
 /* These three are used in arrays, so they will never grow. */
 typedef struct {
     int32_t id;
@@ -185,7 +188,7 @@ typedef struct {
 
     /* The prompt: exactly one of these three. */
     const char *chat;   /* JSON for the chat template: an object with `messages`, `tools` and any other variables */
-    const char *prompt; /* text, with no template; it gets the tokenizer's BOS unless it starts with it */
+    const char *prompt; /* text, with no template; it gets the model's BOS unless it starts with it */
     const int32_t *prompt_ids;
     size_t prompt_id_count;
 
@@ -227,7 +230,8 @@ typedef struct {
     const gesso_logit_bias *logit_bias;
     size_t logit_bias_count;
 
-    /* Autoregressive only. A penalty of 0 is off, and a context size of 0 is the whole history. */
+    /* Autoregressive only. A penalty of 0 is off. A context size counts back through the reply and the prompt; 0 is
+     * all of both. */
     float repetition_penalty, presence_penalty, frequency_penalty;
     size_t repetition_context_size, presence_context_size, frequency_context_size;
     float min_p; /* 0 is off */
@@ -250,6 +254,9 @@ typedef struct {
     const char *json_schema;
     size_t max_repairs;  /* diffusion only: how often a block that does not fit may be denoised again */
     const char *adapter; /* a mounted adapter's id, "a+b" for a stack, or "none"; NULL: the model options' `adapters` */
+
+    const int32_t *suppress_tokens; /* never generated; the checkpoint's own list lasts as long as the model */
+    size_t suppress_token_count;
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -308,6 +315,10 @@ typedef struct {
     const bool *in_text;               /* [token_count]: the token is of the text, not of a thought, call or marker */
     const gesso_logprob *top_logprobs; /* [token_count, top_logprob_count], best first; the id -1 pads */
     size_t top_logprob_count;
+
+    /* Of GESSO_EVENT_TOKENS: this many of the first tokens spell the empty thought of a model that was told not to
+     * think. They count towards neither max_tokens nor generated_tokens. */
+    size_t uncounted_tokens;
 } gesso_event;
 
 /* Checks the request and queues it. On success the caller owns *out. */

@@ -111,11 +111,12 @@ void event_stage_text(event_queue *q, gesso_event_kind kind, const char *text, s
     s->event.name = s->extra.data;
 }
 
-void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, const gesso_block *block) {
+void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, size_t uncounted, const gesso_block *block) {
     slot *s = count || block ? stage(q, GESSO_EVENT_TOKENS) : NULL;
     if (!s) return;
     s->event.tokens = copy_into(q, &s->body, ids, count * sizeof *ids);
     s->event.token_count = count;
+    s->event.uncounted_tokens = uncounted;
     if (!block) return;
     s->block = *block;
     s->block.step_ms = copy_into(q, &s->extra, block->step_ms, block->steps * sizeof *block->step_ms);

@@ -13,7 +13,7 @@ void event_queue_free(event_queue *q); /* accepts NULL */
 /* The writer stages events, and the reader sees them once they are published. Staged text joins the staged text of the
  * same kind before it; staged tokens go ahead of all that is staged. Everything is copied. */
 void event_stage_text(event_queue *q, gesso_event_kind kind, const char *text, size_t length, const char *name);
-void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, const gesso_block *block);
+void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, size_t uncounted, const gesso_block *block);
 /* Adds to the tokens that were just staged. Without `given.of_tokens`, each token was the only choice. */
 void event_stage_logprobs(event_queue *q, token_logprobs given, size_t top_count, const bool *in_text);
 void event_stage_draft(event_queue *q, const int32_t *best, const bool *settled, size_t width);

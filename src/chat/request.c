@@ -44,6 +44,11 @@ static size_t on_interject(void *context, const int32_t **ids) {
     return transcript_interject(request->transcript, ids);
 }
 
+static size_t on_uncounted(void *context, const int32_t *ids, size_t count) {
+    const gesso_request *request = context;
+    return transcript_uncounted(request->transcript, ids, count);
+}
+
 static void on_draft(void *context, const int32_t *best, const bool *settled, size_t width) {
     const gesso_request *request = context;
     event_stage_draft(request->events, best, settled, width);
@@ -70,18 +75,40 @@ static gesso_status check_lists(const gesso_model *model, const gesso_request_op
     return o->stop_string_count ? chat_model_need_tokenizer(model, err) : GESSO_OK;
 }
 
+static gesso_status append_ids(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
+    size_t total = 0;
+    if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
+        return error_no_memory(err);
+    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
+    list->count = total;
+    return GESSO_OK;
+}
+
+/* Configs often list only the token that ends a document, or leave the one that ends a turn to the tokenizer's config.
+ * A model that ran on through these would go on to write its user's part, or its tools' results. */
+static gesso_status append_turn_ends(const gesso_model *model, token_list *out, gesso_error *err) {
+    static const char *const spellings[] = {"<turn|>",    "<|tool_response>", "<end_of_turn>",
+                                            "<|eot_id|>", "<|eom_id|>",       "<|im_end|>"};
+    const tokenizer *t = model->tokenizer;
+    for (size_t i = 0; t && i <= COUNT(spellings); i++) {
+        const bool is_eos = i == COUNT(spellings);
+        const int32_t id = is_eos ? tokenizer_eos(t) : tokenizer_find(t, spellings[i]);
+        if ((is_eos || tokenizer_is_special(t, id)) && (size_t)id < engine_info(model->engine)->vocabulary)
+            TRY(append_ids(out, &id, 1, err));
+    }
+    return GESSO_OK;
+}
+
 /* The tokens that end a reply or a line. XTC would otherwise drop them just when they are due. */
 static gesso_status list_endings(const gesso_model *model, token_list *out, gesso_error *err) {
-    const tokenizer *t = model->tokenizer;
+    if (model->tokenizer) TRY(tokenizer_encode(model->tokenizer, "\n", 1, false, out, err));
+    const int32_t newline = out->count ? out->ids[out->count - 1] : NO_TOKEN;
+    out->count = 0;
+    if ((size_t)newline < engine_info(model->engine)->vocabulary) TRY(append_ids(out, &newline, 1, err));
     size_t end_count = 0;
     const int32_t *ends = engine_end_ids(model->engine, &end_count);
-    if (t) TRY(tokenizer_encode(t, "\n", 1, false, out, err));
-    const int32_t others[] = {out->count ? out->ids[out->count - 1] : NO_TOKEN, t ? tokenizer_eos(t) : NO_TOKEN};
-    if (!ARRAY_RESERVE(out->ids, out->capacity, end_count + COUNT(others))) return error_no_memory(err);
-    for (out->count = 0; out->count < end_count; out->count++) out->ids[out->count] = ends[out->count];
-    for (size_t i = 0; i < COUNT(others); i++)
-        if ((size_t)others[i] < engine_info(model->engine)->vocabulary) out->ids[out->count++] = others[i];
-    return GESSO_OK;
+    TRY(append_ids(out, ends, end_count, err));
+    return append_turn_ends(model, out, err);
 }
 
 static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_request_options options,
@@ -105,14 +132,11 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
     if (must->governs_text) options.stop_string_count = options.hidden_id_count = 0; /* they would break the text */
     TRY(transcript_new(model->tokenizer, must->format, p, &options, request->events, &request->transcript, err));
 
-    /* Some checkpoints name the token that ends a turn only in their tokenizer's config. */
-    const int32_t eos = model->tokenizer && !options.ignore_eos ? tokenizer_eos(model->tokenizer) : NO_TOKEN;
-    int32_t *stop_ids = options.stop_id_count < SIZE_MAX ? calloc(options.stop_id_count + 1, sizeof eos) : NULL;
-    if (!stop_ids) return error_no_memory(err);
-    if (options.stop_id_count) memcpy(stop_ids, options.stop_ids, options.stop_id_count * sizeof eos);
-    if ((size_t)eos < engine_info(model->engine)->vocabulary) stop_ids[options.stop_id_count++] = eos;
-
-    options.stop_ids = stop_ids;
+    token_list stops = {0};
+    gesso_status status = append_ids(&stops, options.stop_ids, options.stop_id_count, err);
+    if (status == GESSO_OK && !options.ignore_eos) status = append_turn_ends(model, &stops, err);
+    options.stop_ids = stops.ids;
+    options.stop_id_count = stops.count;
     options.chat = options.prompt = NULL;
     options.prompt_ids = p->tokens.ids;
     options.prompt_id_count = p->tokens.count;
@@ -123,10 +147,11 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
                          .draft = on_draft,
                          .end = on_end,
                          .interject = on_interject,
+                         .uncounted = on_uncounted,
                          .logprobs = on_logprobs,
                          .matcher = must->matcher};
-    const gesso_status status = enqueue(model, p, options, &to, &request->ticket, err);
-    free(stop_ids);
+    if (status == GESSO_OK) status = enqueue(model, p, options, &to, &request->ticket, err);
+    free(stops.ids);
     return status;
 }
 

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/size.h"
 #include "chat/stops.h"
 
 struct transcript {
@@ -15,6 +16,9 @@ struct transcript {
     size_t hidden_id_count;
     size_t thought_tokens, thinking_budget;
     token_list thought_end;
+    /* With thinking off, a model may still open its reply with these. Emptied once the reply parts from them. */
+    token_list empty_thought;
+    size_t empty_thought_read;
     bool thinking; /* in a thought that has some text */
     enum { WITHIN_BUDGET, MUST_CLOSE, CLOSING } budget_state;
     bool is_chat, called, failed;
@@ -51,6 +55,14 @@ static void take_part(void *context, reply_part part, const char *text, size_t l
     t->called |= part == REPLY_CALL;
 }
 
+/* Gemma thinks only if it is told to, and the others unless they are told not to. */
+static const char *expected_empty_thought(reply_format format, const prompt *p) {
+    const json_t *thinking = json_member(p->chat, "enable_thinking");
+    if (reply_starts_in_thought(format, p->text.data, p->text.length)) return NULL;
+    if (format.thoughts == THOUGHTS_CHANNEL && !json_is_true(thinking)) return "<|channel>thought\n<channel|>";
+    return format.thoughts == THOUGHTS_TAG && json_is_false(thinking) ? "<think>\n\n</think>\n\n" : NULL;
+}
+
 static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_options *options, gesso_error *err) {
     for (size_t i = 0; i < options->stop_string_count; i++)
         TRY(stop_filter_add(&t->stops, options->stop_strings[i], err));
@@ -65,6 +77,8 @@ static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_o
     t->thinking_budget = *end ? options->thinking_budget : 0;
     if (t->thinking_budget)
         TRY(tokenizer_encode(t->detokenizer.tokenizer, end, strlen(end), false, &t->thought_end, err));
+    const char *empty = expected_empty_thought(t->format, p);
+    if (empty) TRY(tokenizer_encode(t->detokenizer.tokenizer, empty, strlen(empty), false, &t->empty_thought, err));
     t->parser = reply_parser_new(t->format, p->text.data, p->text.length, p->tools, (reply_sink){t, take_part});
     if (t->parser && options->json_schema) reply_parser_expect_json(t->parser);
     return t->parser ? GESSO_OK : error_no_memory(err);
@@ -94,6 +108,7 @@ void transcript_free(transcript *t) {
     buffer_free(&t->in_text);
     free(t->hidden_ids);
     free(t->thought_end.ids);
+    free(t->empty_thought.ids);
     free(t);
 }
 
@@ -136,6 +151,13 @@ size_t transcript_interject(transcript *t, const int32_t **ids) {
     return t->budget_state == CLOSING ? t->thought_end.count : 0;
 }
 
+size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t count) {
+    const size_t most = size_min(count, t->empty_thought.count - t->empty_thought_read);
+    size_t same = 0;
+    while (same < most && (!ids || ids[same] == t->empty_thought.ids[t->empty_thought_read + same])) same++;
+    return same;
+}
+
 void transcript_note_logprobs(transcript *t, token_logprobs of_next) { t->logprobs = of_next; }
 
 static bool is_speaking(const transcript *t) {
@@ -159,7 +181,10 @@ bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gess
         if (t->wants_logprobs) buffer_append(&t->in_text, &in_text, sizeof in_text);
         if (t->stops.matched || spends_budget(t)) *count = i + 1;
     }
-    event_stage_tokens(t->events, ids, *count, block);
+    const size_t uncounted = transcript_uncounted(t, ids, *count);
+    t->empty_thought_read += uncounted;
+    if (uncounted < *count) t->empty_thought.count = t->empty_thought_read;
+    event_stage_tokens(t->events, ids, *count, uncounted, block);
     t->failed |= t->in_text.failed;
     if (t->wants_logprobs && !t->failed)
         event_stage_logprobs(t->events, t->logprobs, t->top_logprobs, (const bool *)t->in_text.data);

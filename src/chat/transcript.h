@@ -14,8 +14,9 @@ gesso_status transcript_new(const tokenizer *t, reply_format format, const promp
                             gesso_error *err);
 void transcript_free(transcript *t); /* accepts NULL */
 
-/* As the `logprobs`, `tokens`, `interject` and `end` of a listener. */
+/* As the `logprobs`, `tokens`, `interject`, `uncounted` and `end` of a listener. */
 void transcript_note_logprobs(transcript *t, token_logprobs of_next);
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block);
 size_t transcript_interject(transcript *t, const int32_t **ids);
+size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t count);
 void transcript_end(transcript *t, const gesso_end *end);

@@ -131,7 +131,6 @@ static gesso_status open_model(void *context, const char *name, const char *fold
     out->defaults = request_from_flags(out->model, args);
     out->defaults.thinking_budget = o->thinking_budget;
     if (flag_was_given(args, "temp")) out->defaults.temperature = o->temperature;
-    out->fixed_temperature = flag_was_given(args, "temp") || flag_was_given(args, "temperature");
     out->fixed_seed = flag_was_given(args, "seed");
     return read_template_arguments(o->template_arguments, &out->template_arguments, err);
 }

@@ -39,6 +39,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     memcpy(d->tokens, o->prompt_ids, o->prompt_id_count * sizeof *d->tokens);
     d->count = o->prompt_id_count;
     d->limit = d->count + (o->max_tokens ? size_min(o->max_tokens, room) : room);
+    d->context = m->context;
     d->vocabulary = m->vocabulary;
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = d->count};
 
@@ -46,7 +47,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     d->options.chat = d->options.prompt = d->options.json_schema = NULL;
     d->options.prompt_ids = d->options.stop_ids = d->options.hidden_ids = NULL;
     d->options.stop_strings = NULL;
-    d->options.xtc_exempt = NULL;
+    d->options.xtc_exempt = d->options.suppress_tokens = NULL;
     d->options.logit_bias = NULL;
     d->options.curve = NULL;
     d->options.logprobs |= o->top_logprobs > 0;
@@ -82,7 +83,7 @@ gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_mode
     TRY(check_ids(tokens, count, m->vocabulary, "token id", err));
     if (!ARRAY_RESERVE(d->tokens, d->capacity, count)) return error_no_memory(err);
     memcpy(d->tokens, tokens, count * sizeof *tokens);
-    d->count = d->limit = count;
+    d->count = d->limit = d->context = count;
     d->vocabulary = m->vocabulary;
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = count};
     return GESSO_OK;
@@ -120,7 +121,7 @@ void decoder_fail(decoder *d, const gesso_error *why) {
 }
 
 void decoder_report_end(decoder *d, double now_ms) {
-    d->end.generated_tokens = d->count - d->end.prompt_tokens;
+    d->end.generated_tokens = d->count - d->end.prompt_tokens - d->uncounted;
     if (d->prefilled_ms > 0) {
         d->end.prefill_ms = d->prefilled_ms - d->started_ms;
         d->end.decode_ms = now_ms - d->prefilled_ms;
@@ -167,8 +168,16 @@ bool decoder_is_stop(const decoder *d, int32_t id) {
     return false;
 }
 
+static size_t uncounted_among(const decoder *d, const int32_t *ids, size_t count) {
+    return d->to.uncounted ? d->to.uncounted(d->to.context, ids, count) : 0;
+}
+
+size_t decoder_tokens_left(const decoder *d, const int32_t *ids, size_t count) {
+    return size_min(d->limit + uncounted_among(d, ids, count), d->context) - d->count;
+}
+
 void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_block *block) {
-    const size_t allowed = size_min(count, d->limit - d->count);
+    const size_t allowed = size_min(count, decoder_tokens_left(d, ids, count));
     size_t kept = 0;
     while (kept < allowed && !decoder_is_stop(d, ids[kept])) kept++;
     const int32_t stop_id = kept < allowed ? ids[kept] : -1;
@@ -176,9 +185,12 @@ void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_bloc
         decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
         return;
     }
+    const size_t uncounted = uncounted_among(d, ids, kept);
     const bool goes_on = (!kept && !block) || d->to.tokens(d->to.context, ids, &kept, block);
     memcpy(d->tokens + d->count, ids, kept * sizeof *ids);
     d->count += kept;
+    d->uncounted += size_min(uncounted, kept);
+    d->limit = size_min(d->limit + size_min(uncounted, kept), d->context);
     if (d->to.matcher && !matcher_commit(d->to.matcher, ids, kept)) {
         decoder_fail(d, &(gesso_error){GESSO_INVALID, "the reply has left its grammar"});
         return;

@@ -56,7 +56,9 @@ struct decoder {
     placed_image *images; /* in the prompt, in order */
     size_t image_count;
     sequence_key key;
-    size_t limit; /* the count at which the reply is cut */
+    size_t limit;     /* the count at which the reply is cut */
+    size_t context;   /* which the limit never passes */
+    size_t uncounted; /* tokens of the reply that raised the limit */
     /* How many of the tokens are in the cache. The engine may lower it, and the next plans then catch up. */
     size_t cached;
     /* How many tokens before the last have rows whose results are still wanted, so that no kept prefix may stand in
@@ -110,5 +112,7 @@ bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count);
 /* Masks what the reply's grammar, if it has one, forbids next. Fails the request and returns false if that fails. */
 bool decoder_mask(decoder *d, sampling *how);
 bool decoder_is_stop(const decoder *d, int32_t id);
+/* How many more tokens the reply may take if it goes on with these. Without `ids`, the most that it could. */
+size_t decoder_tokens_left(const decoder *d, const int32_t *ids, size_t count);
 /* Adds tokens to the reply, up to a stop id or the limit, and tells the listener. */
 void decoder_emit(decoder *d, const int32_t *ids, size_t count, const gesso_block *block);

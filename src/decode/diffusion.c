@@ -63,7 +63,7 @@ static void begin_denoising(diffusion *self) {
 
 static void begin_block(diffusion *self) {
     const decoder *d = &self->base;
-    const size_t wanted = size_max(d->limit - d->count, d->options.min_canvas_length);
+    const size_t wanted = size_max(decoder_tokens_left(d, NULL, self->widest), d->options.min_canvas_length);
     self->length = self->width = d->options.full_canvas ? self->widest : size_min(self->widest, wanted);
     self->block_steps = self->repairs = self->pinned = 0;
     begin_denoising(self);
@@ -223,7 +223,7 @@ static void accept_block(diffusion *self) {
 /* Whether any of the block that will be sent is still to be pinned. */
 static bool has_unchecked(diffusion *self) {
     decoder *d = &self->base;
-    if (self->pinned == size_min(self->width, d->limit - d->count)) return false;
+    if (self->pinned == size_min(self->width, decoder_tokens_left(d, self->best, self->pinned))) return false;
     if (self->pinned && decoder_is_stop(d, self->best[self->pinned - 1])) return false;
     if (!matcher_is_over(d->to.matcher)) return true;
     self->length = self->pinned;

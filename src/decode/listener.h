@@ -20,6 +20,9 @@ typedef struct {
     /* Optional, and asked after each `tokens` that returned true: tokens that the reply must go on with, such as the
      * end of a thought. Returns how many. If there are any, that `tokens` may have lowered *count too. */
     size_t (*interject)(void *context, const int32_t **ids);
+    /* Optional: how many of these next tokens, from the first on, do not count towards the reply's length. Without
+     * `ids`, the most that could. It changes nothing. */
+    size_t (*uncounted)(void *context, const int32_t *ids, size_t count);
     /* Called only if the request asked for logprobs: those of the next `tokens`, which they outlast. Interjected
      * tokens have none. */
     void (*logprobs)(void *context, token_logprobs of_next);

@@ -56,30 +56,66 @@ static bool read_end_ids(config c, model *m) {
     return true;
 }
 
-static void read_defaults(config c, model *m) {
-    gesso_request_options *d = &m->defaults;
-    *d = (gesso_request_options){.size = sizeof *d};
-    sampler_defaults(d);
-    if (!m->canvas_length) {
-        d->temperature = config_flag(c, "do_sample", true) ? config_real(c, "temperature", 0.7f) : 0;
-        d->top_p = config_real(c, "top_p", 0);
-        d->top_k = config_count(c, "top_k", 0);
-        d->repetition_penalty = config_real(c, "repetition_penalty", 0);
+static void read_suppressed(config c, model *m) {
+    const json_t *field = json_member(c.object, "suppress_tokens");
+    if (!field) return;
+    const size_t count = json_array_size(field);
+    if (!(m->suppressed_ids = calloc(count + 1, sizeof *m->suppressed_ids))) {
+        fail_once(c.fault, GESSO_NO_MEMORY, "out of memory");
         return;
     }
-    d->max_repairs = 4;
-    d->diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
-    d->diffusion_threshold = 0.9f;
-    d->entropy_bound = config_real(config_section(c, "sampler_config"), "entropy_bound", 0.1f);
+    bool valid = json_is_array(field);
+    for (size_t i = 0; valid && i < count; i++) {
+        const json_t *id = json_array_get(field, i);
+        valid = json_is_integer(id);
+        /* As in transformers, an id that the model lacks is never written anyway. */
+        if ((size_t)json_integer_value(id) < m->vocabulary)
+            m->suppressed_ids[m->defaults.suppress_token_count++] = (int32_t)json_integer_value(id);
+    }
+    if (!valid) fail_once(c.fault, GESSO_INVALID, "%s: \"suppress_tokens\" must be a list of token ids", c.file);
+    m->defaults.suppress_tokens = m->suppressed_ids;
+}
+
+static void read_autoregressive_defaults(config c, gesso_request_options *d) {
+    d->temperature = config_flag(c, "do_sample", true) ? config_real(c, "temperature", 0.7f) : 0;
+    d->top_p = config_real(c, "top_p", 0);
+    d->top_k = config_count(c, "top_k", 0);
+    d->min_p = config_real(c, "min_p", 0);
+    d->repetition_penalty = config_real(c, "repetition_penalty", 0);
+    /* A checkpoint's own penalty was tuned under transformers, which has no window. */
+    if (d->repetition_penalty != 0 && d->repetition_penalty != 1) d->repetition_context_size = 0;
+}
+
+/* Where the config is silent, these are transformers' values, which has no other sampler or temperature. */
+static void read_diffusion_defaults(config c, size_t canvas_length, gesso_request_options *d) {
+    const config sampler_config = config_section(c, "sampler_config");
+    const char *name = config_text(sampler_config, "_cls_name", "EntropyBoundSamplerConfig");
+    if (strcmp(name, "EntropyBoundSamplerConfig") != 0)
+        fail_once(c.fault, GESSO_UNSUPPORTED, "%s: the sampler \"%s\" is not supported", c.file, name);
+    d->diffusion_sampler = GESSO_SAMPLER_ENTROPY_BOUND;
+    d->temperature = 1;
+    d->entropy_bound = config_real(sampler_config, "entropy_bound", 0.1f);
     d->max_denoising_steps = config_size(c, "max_denoising_steps", 48);
     d->t_min = config_real(c, "t_min", 0.4f);
     d->t_max = config_real(c, "t_max", 0.8f);
-    const bool stops_early = config_has(c, "stability_threshold") || config_has(c, "confidence_threshold");
     d->stability_threshold = config_count(c, "stability_threshold", 1);
-    d->confidence_threshold = stops_early ? config_real(c, "confidence_threshold", 0.005f) : 0;
-    d->max_canvas_length = m->canvas_length;
-    d->min_canvas_length = size_min(64, m->canvas_length);
+    d->confidence_threshold = config_real(c, "confidence_threshold", 0.005f);
+
+    d->diffusion_threshold = 0.9f;
+    d->max_canvas_length = canvas_length;
+    d->min_canvas_length = size_min(64, canvas_length);
+    d->max_repairs = 4;
     d->empty_retries = 2;
+}
+
+static void read_defaults(config c, model *m) {
+    m->defaults = (gesso_request_options){.size = sizeof m->defaults};
+    sampler_defaults(&m->defaults);
+    read_suppressed(c, m);
+    if (m->canvas_length)
+        read_diffusion_defaults(c, m->canvas_length, &m->defaults);
+    else
+        read_autoregressive_defaults(c, &m->defaults);
 }
 
 static gesso_status describe(const gesso_model_options *options, model *m, gesso_error *err) {

@@ -128,6 +128,7 @@ void model_free_description(model *m) {
     free((void *)m->matrices);
     free((void *)m->vectors);
     free(m->layers);
+    free(m->suppressed_ids);
 }
 
 void model_free(model *m) {

@@ -86,6 +86,7 @@ typedef struct {
     gesso_error no_vision;
 
     gesso_request_options defaults;
+    int32_t *suppressed_ids; /* the defaults' */
     int32_t end_ids[END_IDS_MAX];
     size_t end_id_count;
 

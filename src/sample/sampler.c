@@ -6,11 +6,12 @@
 #include "base/size.h"
 #include "sample/random.h"
 
-enum { DEFAULT_WINDOW = 20, XTC_EXEMPT_MAX = 1024 };
+enum { REPETITION_WINDOW = 20, XTC_EXEMPT_MAX = 1024 };
 
 typedef struct {
     float amount;
     size_t window; /* in tokens; 0 if the penalty is off */
+    bool reply_only;
 } penalty;
 
 struct sampler {
@@ -29,7 +30,8 @@ struct sampler {
 };
 
 void sampler_defaults(gesso_request_options *o) {
-    o->repetition_context_size = o->presence_context_size = o->frequency_context_size = DEFAULT_WINDOW;
+    o->repetition_context_size = REPETITION_WINDOW;
+    o->presence_context_size = o->frequency_context_size = GESSO_WHOLE_REPLY;
     o->min_tokens_to_keep = 1;
     o->xtc_threshold = 0.1f;
     tone_defaults(o);
@@ -73,7 +75,7 @@ static gesso_status check_id(const char *name, int32_t id, size_t vocabulary, ge
 }
 
 static penalty penalty_of(float amount, bool on, size_t context_size) {
-    return (penalty){amount, !on ? 0 : context_size ? context_size : SIZE_MAX};
+    return (penalty){amount, !on ? 0 : context_size ? context_size : SIZE_MAX, context_size == GESSO_WHOLE_REPLY};
 }
 
 static logit_edit *edit_of(sampler *s, int32_t id) {
@@ -90,11 +92,14 @@ static gesso_status take_processors(sampler *s, const gesso_request_options *o, 
     s->presence = penalty_of(o->presence_penalty, o->presence_penalty != 0, o->presence_context_size);
     s->frequency = penalty_of(o->frequency_penalty, o->frequency_penalty != 0, o->frequency_context_size);
     s->widest_window = size_max(s->repetition.window, size_max(s->presence.window, s->frequency.window));
-    if (!s->widest_window && !o->logit_bias_count) return GESSO_OK;
+    if (!s->widest_window && !o->logit_bias_count && !o->suppress_token_count) return GESSO_OK;
     if (o->logit_bias_count && !o->logit_bias)
         return error_set(err, GESSO_INVALID, "logit_bias is NULL, but its count is not 0");
+    if (o->suppress_token_count && !o->suppress_tokens)
+        return error_set(err, GESSO_INVALID, "suppress_tokens is NULL, but its count is not 0");
 
-    const size_t most_edits = size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary);
+    const size_t most_edits = size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary) +
+                              size_min(o->suppress_token_count, vocabulary);
     s->edits = calloc(most_edits + 1, sizeof *s->edits);
     s->places = calloc(vocabulary, sizeof *s->places);
     if (!s->edits || !s->places) return error_no_memory(err);
@@ -103,6 +108,10 @@ static gesso_status take_processors(sampler *s, const gesso_request_options *o, 
         TRY(check_id("logit_bias", given.id, vocabulary, err));
         if (!isfinite(edit_of(s, given.id)->bias += given.bias))
             return error_set(err, GESSO_INVALID, "logit_bias must be finite, and is not for the id %d", given.id);
+    }
+    for (size_t i = 0; i < o->suppress_token_count; i++) {
+        TRY(check_id("suppress_tokens", o->suppress_tokens[i], vocabulary, err));
+        edit_of(s, o->suppress_tokens[i])->bias = -EDITED_LOGIT_MAX;
     }
     s->bias_count = s->edit_count;
     return GESSO_OK;
@@ -178,20 +187,24 @@ static void forget_penalties(sampler *s) {
         *edit = (logit_edit){.id = edit->id, .bias = edit->bias, .repetition = 1};
 }
 
+static size_t reach(penalty p, size_t count, size_t reply_count) {
+    return size_min(p.reply_only ? reply_count : count, p.window);
+}
+
 /* `end` is just past the history's last token. Presence goes first, so that it may set what frequency adds to. */
-static void penalize(sampler *s, const int32_t *end, size_t count) {
-    for (const int32_t *id = end - size_min(count, s->repetition.window); id < end; id++)
+static void penalize(sampler *s, const int32_t *end, size_t count, size_t reply_count) {
+    for (const int32_t *id = end - reach(s->repetition, count, reply_count); id < end; id++)
         edit_of(s, *id)->repetition = s->repetition.amount;
-    for (const int32_t *id = end - size_min(count, s->presence.window); id < end; id++)
+    for (const int32_t *id = end - reach(s->presence, count, reply_count); id < end; id++)
         edit_of(s, *id)->penalty = s->presence.amount;
-    for (const int32_t *id = end - size_min(count, s->frequency.window); id < end; id++)
+    for (const int32_t *id = end - reach(s->frequency, count, reply_count); id < end; id++)
         edit_of(s, *id)->penalty += s->frequency.amount;
 }
 
 sampling sampler_step(sampler *s, const int32_t *history, size_t count, size_t step) {
     if (s->widest_window) {
         forget_penalties(s);
-        penalize(s, history + count, count);
+        penalize(s, history + count, count, size_min(step, count));
     }
     sampling how = s->fixed;
     how.edits = s->edits;

@@ -17,7 +17,7 @@ void sampler_free(sampler *s); /* accepts NULL */
 
 /* These two return pointers into the sampler, which hold until the next call. */
 
-/* An autoregressive step, the first being 0. `history` [count] is the prompt and the reply so far. */
+/* An autoregressive step, the first being 0. `history` [count] is the prompt and the reply's `step` tokens. */
 sampling sampler_step(sampler *s, const int32_t *history, size_t count, size_t step);
 /* The logit bias alone, with a greedy pick. */
 sampling sampler_bias(const sampler *s);

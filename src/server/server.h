@@ -11,8 +11,8 @@ typedef struct {
     gesso_model *model;
     const char *name;
     gesso_request_options defaults;
-    bool fixed_seed, fixed_temperature; /* the operator chose these defaults */
-    json_t *template_arguments;         /* an object, or NULL */
+    bool fixed_seed;            /* the operator chose the default one */
+    json_t *template_arguments; /* an object, or NULL */
 } served_model;
 
 /* Opens each model that the server is to serve, with the operator's settings. One call at a time, on any thread. */

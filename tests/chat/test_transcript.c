@@ -101,7 +101,7 @@ static void test_a_slow_reader_gets_the_latest_draft(void **state) {
         float step_ms[] = {1, 2};
         event_stage_text(q, GESSO_EVENT_TEXT, "a", 1, NULL);
         event_stage_text(q, GESSO_EVENT_TEXT, "b", 1, NULL);
-        event_stage_tokens(q, &step, 1, &(gesso_block){.steps = 2, .step_ms = step_ms});
+        event_stage_tokens(q, &step, 1, 0, &(gesso_block){.steps = 2, .step_ms = step_ms});
         assert_true(event_publish(q));
     }
     assert_true(readable(descriptor));

@@ -45,7 +45,6 @@ static void read_request(generation *g) {
     g->streamed = true;
     g->options.drafts = true;
     s->variables = settings_new_chat(r, served, g->body, g->body, "reasoning_effort", THINKING_OFF);
-    settings_suit_thinking(g, s->variables);
     turn_options options = {.model = served->model,
                             .model_name = served->name,
                             .request = g->options,

@@ -9,7 +9,7 @@ void logprobs_add(refusal *r, logprob_list *list, const gesso_event *event) {
         refuse_no_memory(r);
         return;
     }
-    for (size_t i = 0; i < event->token_count; i++) {
+    for (size_t i = event->uncounted_tokens; i < event->token_count; i++) {
         logprob_entry *entry = &list->entries[list->count++];
         *entry = (logprob_entry){.token = {event->tokens[i], event->logprobs[i]}, .in_text = event->in_text[i]};
         const gesso_logprob *top = event->top_logprobs + i * event->top_logprob_count;

@@ -189,15 +189,7 @@ json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *
     return chat;
 }
 
-void settings_suit_thinking(generation *g, const json_t *chat) {
-    /* A checkpoint's own temperature is tuned for thinking, and makes plain answers wander. */
-    const bool chosen = g->server->served.fixed_temperature || json_member(g->body, "temperature");
-    if (!chosen && json_is_false(json_member(chat, "enable_thinking")))
-        g->options.temperature = fminf(g->options.temperature, 0.7f);
-}
-
 void settings_submit_chat(generation *g, json_t *chat) {
-    settings_suit_thinking(g, chat);
     if (g->single_call) put(&g->refusal, chat, "parallel_tool_calls", json_false());
     generation_submit_chat(g, chat);
 }

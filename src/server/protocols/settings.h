@@ -19,9 +19,7 @@ typedef enum { THINKING_UNSAID, THINKING_OFF, THINKING_ON } thinking_switch;
  * `effort` is an object with the effort under `effort_name`, or NULL. `fallback` holds if nothing sets the switch. */
 json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, const json_t *effort,
                           const char *effort_name, thinking_switch fallback);
-/* Applies the defaults that depend on whether the chat thinks. */
-void settings_suit_thinking(generation *g, const json_t *chat);
-/* Does that, and submits the chat. Takes the reference. */
+/* Takes the reference. */
 void settings_submit_chat(generation *g, json_t *chat);
 
 /* A tool as chat templates take it. `parameters` and `description` may be NULL. */
