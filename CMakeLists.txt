@@ -37,12 +37,14 @@ find_package(PkgConfig REQUIRED)
 pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle
                   sqlite3 libjpeg libpng libwebpdemux libzstd libgit2)
 find_package(GIF REQUIRED)
+find_library(csv_library csv REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
 list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")
 include(cmake/page.cmake)
 add_library(gesso_library STATIC ${library_sources} ${page_source})
-target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF Threads::Threads m ${CMAKE_DL_LIBS})
+target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF ${csv_library} Threads::Threads m
+                                           ${CMAKE_DL_LIBS})
 
 # Most of a sanitized run is spent in the float kernels. Tracking the scopes of their locals would keep the sums in memory.
 if(GESSO_SANITIZE MATCHES address)

@@ -8,7 +8,7 @@ from pathlib import Path
 ROWS = [
     ["gesso"],  # the public header
     ["base"],
-    ["checkpoint", "text", "image", "sample", "store"],
+    ["checkpoint", "data", "text", "image", "sample", "store"],
     ["grammar", "hub"],
     ["backend"],
     ["model"],

@@ -8,6 +8,7 @@ needs='
 build   program  cc            gcc
 build   header   stdio.h       libc6-dev
 build   header   gif_lib.h     libgif-dev
+build   header   csv.h         libcsv-dev
 build   program  cmake         cmake
 build   program  ninja         ninja-build
 build   program  pkg-config    pkg-config

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/size.h"
+#include "base/utf8.h"
 
 gesso_status path_join(char out[PATH_MAX], const char *folder, const char *name, gesso_error *err) {
     if (snprintf(out, PATH_MAX, "%s/%s", folder, name) < PATH_MAX) return GESSO_OK;
@@ -38,16 +39,19 @@ gesso_status file_read(const char *path, buffer *out, gesso_error *err) {
     return status;
 }
 
-static gesso_status convert_utf16(buffer *text, const char *name, gesso_error *err) {
-    iconv_t converter = iconv_open("UTF-8", "UTF-16");
-    if ((intptr_t)converter == -1) return error_set(err, GESSO_UNSUPPORTED, "%s is UTF-16; save it as UTF-8", name);
+/* `encoding` takes its byte order from the mark, and drops that. */
+static gesso_status convert_marked(buffer *text, const char *encoding, const char *name, gesso_error *err) {
+    iconv_t converter = iconv_open("UTF-8", encoding);
+    if ((intptr_t)converter == -1)
+        return error_set(err, GESSO_UNSUPPORTED, "%s is %s; save it as UTF-8", name, encoding);
     gesso_status status = GESSO_OK;
     buffer converted = {0};
     size_t in_left = text->length, out_left = text->length * 2;
     if (buffer_reserve(&converted, out_left)) {
         char *in = text->data, *out = converted.data;
         if (iconv(converter, &in, &in_left, &out, &out_left) == (size_t)-1)
-            status = error_set(err, GESSO_INVALID, "%s is broken UTF-16 at byte %zu", name, text->length - in_left);
+            status =
+                error_set(err, GESSO_INVALID, "%s is broken %s at byte %zu", name, encoding, text->length - in_left);
         *out = '\0';
         converted.length = (size_t)(out - converted.data);
     } else {
@@ -59,14 +63,27 @@ static gesso_status convert_utf16(buffer *text, const char *name, gesso_error *e
     return status;
 }
 
+static bool starts_with(const buffer *text, const char *mark, size_t bytes) {
+    return text->length >= bytes && memcmp(text->data, mark, bytes) == 0;
+}
+
 gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
-    if (text->length >= 2 && (!memcmp(text->data, "\xFF\xFE", 2) || !memcmp(text->data, "\xFE\xFF", 2)))
-        return convert_utf16(text, name, err);
-    if (text->length >= 3 && !memcmp(text->data, "\xEF\xBB\xBF", 3)) {
+    if (starts_with(text, "\xFF\xFE\0\0", 4) || starts_with(text, "\0\0\xFE\xFF", 4)) {
+        TRY(convert_marked(text, "UTF-32", name, err));
+    } else if (starts_with(text, "\xFF\xFE", 2) || starts_with(text, "\xFE\xFF", 2)) {
+        TRY(convert_marked(text, "UTF-16", name, err));
+    } else if (starts_with(text, "\xEF\xBB\xBF", 3)) {
         text->length -= 3;
         memmove(text->data, text->data + 3, text->length + 1);
     }
-    return GESSO_OK;
+    const char *bytes = buffer_text(text);
+    const size_t good = utf8_valid_prefix(bytes, strlen(bytes));
+    if (good == text->length) return GESSO_OK;
+    size_t line = 1;
+    for (size_t i = 0; i < good; i++) line += bytes[i] == '\n';
+    return error_set(err, GESSO_INVALID, "%s:%zu: not UTF-8 text (%s); save it as UTF-8", name, line,
+                     bytes[good] ? "perhaps Windows-1252 or another legacy encoding"
+                                 : "it holds a NUL, as UTF-16 without a byte-order mark does");
 }
 
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err) {

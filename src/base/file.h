@@ -15,7 +15,8 @@ bool path_is_folder(const char *path);
 gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_error *err);
 /* Appends the file's bytes. A missing file is GESSO_NOT_FOUND. */
 gesso_status file_read(const char *path, buffer *out, gesso_error *err);
-/* Turns text as editors save it into plain UTF-8: drops a byte-order mark, and converts UTF-16 that has one. */
+/* The one place where bytes become text: UTF-8, or what a byte-order mark declares, which is dropped. Other bytes, and
+ * NUL, are refused, and stay in the buffer. */
 gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err);
 /* file_read into an empty buffer, then text_from_saved. */
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err);

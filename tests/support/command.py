@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+PROGRESS = ("gesso: downloading ", "gesso: read ")
 
 
 @dataclass
@@ -49,7 +50,7 @@ class Gesso:
     def fails(self, *arguments, status=1, **options):
         """Expects no result and one line of error, after any progress. Gives that line."""
         result = self.run(*arguments, status=status, **options)
-        lines = [line for line in result.err.splitlines() if not line.startswith("gesso: downloading ")]
+        lines = [line for line in result.err.splitlines() if not line.startswith(PROGRESS)]
         assert result.out == ""
         assert len(lines) == 1 and lines[0].startswith("gesso: "), result.err
         return lines[0]
