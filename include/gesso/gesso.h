@@ -37,6 +37,7 @@ typedef enum {
     GESSO_NOT_FOUND,
     GESSO_BUSY,     /* too many requests are waiting; try again later */
     GESSO_CONFLICT, /* the name is taken */
+    GESSO_FAULT,    /* the call was sound, but gesso's own state is not: damaged weights, or an unusable store */
 } gesso_status;
 
 /* The caller's, so it never grows. Every `err` parameter may be NULL. */
@@ -86,6 +87,7 @@ typedef struct {
     size_t kv_bits, kv_group_size; /* quantize every layer's cache to 4 or 8 bits, by default in groups of 64 */
     const char *kv_config;     /* or as this file says, layer by layer; "auto": the checkpoint's own, if it has one */
     size_t quantized_kv_start; /* the positions before this stay unquantized */
+    size_t spare_host_bytes;   /* on the CPU, the cache leaves this much free memory to the program, if it can */
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
@@ -123,7 +125,8 @@ typedef struct {
 } gesso_adapter_info;
 
 /* Reads a LoRA adapter in mlx-lm's or PEFT's layout, while requests go on. Mounting an id again from the same folder
- * does nothing, and from another is GESSO_CONFLICT. */
+ * gives new requests the weights that are there now, and from another is GESSO_CONFLICT. Adapters count against the
+ * memory budget, and equal ones share their memory. */
 GESSO_API gesso_status gesso_adapter_mount(gesso_model *m, const char *id, const char *path, gesso_error *err);
 /* New requests lose the adapter at once. Returns when those that use it have ended. */
 GESSO_API gesso_status gesso_adapter_unmount(gesso_model *m, const char *id, gesso_error *err);

@@ -5,13 +5,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 
 bool array_reserve(void *items, size_t *capacity, size_t needed, size_t element_bytes) {
     if (needed <= *capacity) return true;
     const size_t grown = size_max(size_max(needed, 16), *capacity + *capacity / 2);
     size_t bytes = 0;
-    if (!size_mul(grown, element_bytes, &bytes)) return false;
+    if (!size_mul(grown, element_bytes, &bytes) || !account_charge(bytes - *capacity * element_bytes)) return false;
     void *memory = NULL;
     memcpy(&memory, items, sizeof memory);
     if (!(memory = realloc(memory, bytes))) return false;
@@ -59,6 +60,7 @@ void buffer_truncate(buffer *b, size_t length) {
 const char *buffer_text(const buffer *b) { return b->data ? b->data : ""; }
 
 void buffer_free(buffer *b) {
+    account_credit(b->capacity);
     free(b->data);
     *b = (buffer){0};
 }

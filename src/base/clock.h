@@ -18,6 +18,14 @@ static inline int64_t clock_epoch_ms(void) {
     return (int64_t)now.tv_sec * 1000 + now.tv_nsec / 1000000;
 }
 
+/* A deadline on CLOCK_MONOTONIC. */
+static inline struct timespec clock_after_ms(long ms) {
+    struct timespec at;
+    clock_gettime(CLOCK_MONOTONIC, &at);
+    const long nanoseconds = at.tv_nsec + ms % 1000 * 1000000;
+    return (struct timespec){at.tv_sec + ms / 1000 + nanoseconds / 1000000000, nanoseconds % 1000000000};
+}
+
 /* A signal may cut it short. */
 static inline void clock_sleep_ms(long ms) {
     nanosleep(&(struct timespec){.tv_sec = ms / 1000, .tv_nsec = ms % 1000 * 1000000}, NULL);

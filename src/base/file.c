@@ -1,14 +1,12 @@
 #include "base/file.h"
 
-#include <fcntl.h>
 #include <iconv.h>
 #include <stdint.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/size.h"
+#include "base/account.h"
 #include "base/utf8.h"
 
 gesso_status path_join(char out[PATH_MAX], const char *folder, const char *name, gesso_error *err) {
@@ -31,9 +29,18 @@ gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_erro
     return GESSO_OK;
 }
 
+gesso_status file_open(const char *path, FILE **out, gesso_error *err) {
+    struct stat info;
+    *out = NULL;
+    if (account_current() && stat(path, &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode))
+        return error_set(err, GESSO_INVALID, "%s is not a regular file", path);
+    *out = fopen(path, "rbe");
+    return *out ? GESSO_OK : error_from_errno(err, "open", path);
+}
+
 gesso_status file_read(const char *path, buffer *out, gesso_error *err) {
-    FILE *stream = fopen(path, "rbe");
-    if (!stream) return error_from_errno(err, "open", path);
+    FILE *stream = NULL;
+    TRY(file_open(path, &stream, err));
     const gesso_status status = stream_read(stream, path, out, err);
     fclose(stream);
     return status;
@@ -89,33 +96,4 @@ gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err) {
     TRY(file_read(path, out, err));
     return text_from_saved(out, path, err);
-}
-
-gesso_status file_map(const char *path, mapping *out, gesso_error *err) {
-    *out = (mapping){0};
-    const int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (fd < 0) return error_from_errno(err, "open", path);
-    gesso_status status = GESSO_OK;
-    struct stat info;
-    if (fstat(fd, &info) != 0) {
-        status = error_from_errno(err, "examine", path);
-    } else if (!S_ISREG(info.st_mode)) {
-        status = error_set(err, GESSO_INVALID, "%s is not a regular file", path);
-    } else if (info.st_size > 0) {
-        void *data = mmap(NULL, (size_t)info.st_size, PROT_READ, MAP_PRIVATE, fd, 0);
-        if (data == MAP_FAILED) status = error_from_errno(err, "map", path);
-        if (data != MAP_FAILED) *out = (mapping){data, (size_t)info.st_size};
-    }
-    close(fd);
-    return status;
-}
-
-void file_unmap(mapping *map) {
-    if (map->data) munmap((void *)map->data, map->bytes);
-    *map = (mapping){0};
-}
-
-void mapping_release(const void *data, size_t bytes) {
-    const size_t page = (size_t)sysconf(_SC_PAGESIZE), skip = round_up((uintptr_t)data, page) - (uintptr_t)data;
-    if (bytes >= skip + page) madvise((char *)data + skip, (bytes - skip) / page * page, MADV_DONTNEED);
 }

@@ -1,4 +1,4 @@
-/* Reading and mapping files. */
+/* Reading files. */
 #pragma once
 
 #include <limits.h>
@@ -6,11 +6,15 @@
 
 #include "base/buffer.h"
 #include "base/error.h"
+#include "base/mapping.h"
 
 gesso_status path_join(char out[PATH_MAX], const char *folder, const char *name, gesso_error *err);
 bool path_exists(const char *path);
 bool path_is_folder(const char *path);
 
+/* Opens a file for reading. A thread that works for a server's request is refused a FIFO or a device, which could keep
+ * it waiting for ever. */
+gesso_status file_open(const char *path, FILE **out, gesso_error *err);
 /* Appends all that is left of the stream, which errors call `name`. */
 gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_error *err);
 /* Appends the file's bytes. A missing file is GESSO_NOT_FOUND. */
@@ -20,13 +24,3 @@ gesso_status file_read(const char *path, buffer *out, gesso_error *err);
 gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err);
 /* file_read into an empty buffer, then text_from_saved. */
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err);
-
-typedef struct {
-    const unsigned char *data; /* NULL for an empty file */
-    size_t bytes;
-} mapping;
-
-gesso_status file_map(const char *path, mapping *out, gesso_error *err);
-void file_unmap(mapping *map);
-/* Takes the whole pages of a mapped range out of the resident set. They stay readable. */
-void mapping_release(const void *data, size_t bytes);

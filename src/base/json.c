@@ -1,9 +1,11 @@
 #include "base/json.h"
 
 #include <ctype.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/file.h"
 #include "base/utf8.h"
 
@@ -32,21 +34,36 @@ static void widen_big_integers(const char *text, size_t length, buffer *out) {
 }
 
 /* jansson's reader drops the characters that it has no memory for, and may then run past the end of a string. So its
- * allocator is watched, and once that has failed in a parse it goes on failing. The program's own use sees no change.
- */
+ * allocator is watched, and once that has failed in a parse it goes on failing. Its memory is charged to the thread's
+ * account too. The program's own use sees no change. */
 static json_malloc_t plain_malloc;
+static json_free_t plain_free;
 static _Thread_local enum { NOT_PARSING, PARSING, STARVED } parse_state;
 
+/* With malloc's own header, which is a third of a small value. */
+static size_t footprint(void *memory) { return malloc_usable_size(memory) + sizeof(size_t); }
+
+static void *charged_malloc(size_t bytes) {
+    void *memory = account_charge(bytes) ? plain_malloc(bytes) : NULL;
+    if (!memory || !account_current() || account_charge(footprint(memory) - bytes)) return memory;
+    plain_free(memory);
+    return NULL;
+}
+
 static void *watched_malloc(size_t bytes) {
-    void *memory = parse_state == STARVED ? NULL : plain_malloc(bytes);
+    void *memory = parse_state == STARVED ? NULL : charged_malloc(bytes);
     if (!memory && parse_state == PARSING) parse_state = STARVED;
     return memory;
 }
 
+static void watched_free(void *memory) {
+    if (memory && account_current()) account_credit(footprint(memory));
+    plain_free(memory);
+}
+
 static void watch_allocations(void) {
-    json_free_t plain_free;
     json_get_alloc_funcs(&plain_malloc, &plain_free);
-    json_set_alloc_funcs(watched_malloc, plain_free);
+    json_set_alloc_funcs(watched_malloc, watched_free);
 }
 
 void json_prepare(void) {

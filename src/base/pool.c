@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/machine.h"
+#include "base/mapping.h"
 
 enum { CACHE_LINE = 64, MOST_THREADS = 1024, SPINS_PER_CLOCK = 32 };
 
@@ -104,9 +105,8 @@ static void *serve(void *argument) {
 
 /* Returns 0 or an error number. Signals are for the program's own threads, so the workers block them. */
 static int start_workers(pool *team, size_t threads) {
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before;
+    signals_block_for_worker(&before);
     int failure = 0;
     while (!failure && team->threads < threads) {
         worker *next = &team->workers[team->threads];

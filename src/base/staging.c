@@ -59,7 +59,7 @@ gesso_status staging_copy_file(const char *from_folder, const char *name, const 
     FILE *out = fopen(to, "wbxe");
     bool written = out && (!source.bytes || fwrite(source.data, source.bytes, 1, out) == 1);
     if (out && fclose(out) != 0) written = false;
-    const gesso_status status = written ? GESSO_OK : error_from_errno(err, "write", to);
+    const gesso_status status = written ? mapping_check(&source, from, err) : error_from_errno(err, "write", to);
     file_unmap(&source);
     return status;
 }

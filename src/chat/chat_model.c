@@ -57,6 +57,19 @@ gesso_status chat_model_open(const gesso_model_options *options, gesso_model **o
     return status;
 }
 
+gesso_status chat_model_rehearse(const gesso_model_options *options, gesso_error *err) {
+    gesso_model text = {0};
+    gesso_status status = options->chat_template
+                              ? chat_template_load(options->path, options->chat_template, &text.template, err)
+                              : GESSO_OK;
+    if (status == GESSO_OK) status = engine_rehearse(options, err);
+    if (status == GESSO_OK) status = open_text(&text, options->path, err);
+    if (status == GESSO_OK) status = chat_model_need_tokenizer(&text, err);
+    tokenizer_close(text.tokenizer);
+    chat_template_free(text.template);
+    return status;
+}
+
 void chat_model_close(gesso_model *model) {
     if (!model) return;
     engine_close(model->engine); /* first: its last calls to listeners use the tokenizer */
@@ -142,9 +155,18 @@ static gesso_status add_image_part(const gesso_model *model, const json_t *part,
     return status;
 }
 
+static gesso_status check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err) {
+    const size_t fewest = tokenizer_fewest_tokens(model->tokenizer, bytes);
+    p->too_long = p->most_tokens && fewest > p->most_tokens;
+    if (!p->too_long) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "prompt is too long: at least %zu tokens > %zu maximum", fewest,
+                     p->most_tokens);
+}
+
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
     TRY(prompt_render(model, chat, out, err));
+    TRY(check_length(model, out->text.length, out, err));
     const char *text = buffer_text(&out->text);
     size_t done = 0;
     for (size_t i = 0; i < out->image_place_count; i++) {
@@ -161,6 +183,7 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,
                               gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
+    TRY(check_length(model, length, out, err));
     return tokenizer_encode_sequence(model->tokenizer, text, length, &out->tokens, err);
 }
 

@@ -27,12 +27,16 @@ struct gesso_model {
 
 /* `options` is whole. */
 gesso_status chat_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
+/* Fails if the model would not open on an empty device, or has no tokenizer. It loads no weights. */
+gesso_status chat_model_rehearse(const gesso_model_options *options, gesso_error *err);
 void chat_model_close(gesso_model *model); /* accepts NULL */
 
 gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *err);
 
 /* What a reply follows. Starts as {0}; release it with prompt_free, whether or not it was made. */
 typedef struct {
+    size_t most_tokens; /* the caller may set it, so that a text which is far longer is refused without tokenizing it */
+    bool too_long;      /* it was */
     token_list tokens;
     bool is_chat;
     json_t *chat;                           /* as it was given */

@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "grammar/lexicon.h"
 #include "grammar/replies.h"
 #include "grammar/schema.h"
@@ -26,7 +27,9 @@ static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
 static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
     pthread_mutex_lock(&model->lexicon_lock);
+    account *client = account_enter(NULL); /* the lexicon is the model's */
     const gesso_status status = model->lexicon ? GESSO_OK : make_lexicon(model, err);
+    account_enter(client);
     pthread_mutex_unlock(&model->lexicon_lock);
     return status;
 }
@@ -96,4 +99,9 @@ gesso_status constraint_for(gesso_model *model, const prompt *p, const char *jso
     if (status == GESSO_OK) return matcher_new(g, model->lexicon, &out->matcher, err);
     grammar_free(g);
     return status;
+}
+
+gesso_status constraint_copy(const constraint *from, constraint *out, gesso_error *err) {
+    *out = *from;
+    return from->matcher ? matcher_new_alike(from->matcher, &out->matcher, err) : GESSO_OK;
 }

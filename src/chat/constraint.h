@@ -14,3 +14,5 @@ typedef struct {
 /* `json_schema` may be NULL. */
 gesso_status constraint_for(gesso_model *model, const prompt *p, const char *json_schema, constraint *out,
                             gesso_error *err);
+/* The same constraint for another reply, without compiling it again. */
+gesso_status constraint_copy(const constraint *from, constraint *out, gesso_error *err);

@@ -5,12 +5,17 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 #include "decode/embed.h"
 
 typedef struct {
-    token_list tokens; /* of all the texts, one after another */
-    size_t *starts;    /* [count + 1] */
+    const gesso_model *model;
+    const gesso_embed_options *options;
+    /* The input in hand. Each repeats the instruction, so all of them at once could be far larger than the request. */
+    buffer text;
+    token_list tokens;
+    size_t total_tokens;
     size_t hidden, window;
     float *states; /* [window, hidden] */
     float *vectors;
@@ -28,45 +33,56 @@ static int32_t end_token(const gesso_model *model) {
     return count ? ends[0] : tokenizer_eos(model->tokenizer);
 }
 
-static gesso_status append_input(const gesso_model *model, const buffer *text, int32_t end, token_list *tokens,
-                                 gesso_error *err) {
-    const size_t start = tokens->count, context = engine_info(model->engine)->context;
+static gesso_status tokenize_input(embedding_job *job, size_t index, gesso_error *err) {
+    const gesso_embed_options *o = job->options;
+    const int32_t end = end_token(job->model);
+    const size_t context = engine_info(job->model->engine)->context;
+    buffer *text = &job->text;
+    token_list *tokens = &job->tokens;
+    buffer_truncate(text, tokens->count = 0);
+    if (o->instruction && *o->instruction) buffer_printf(text, "Instruct: %s\nQuery:", o->instruction);
+    buffer_append(text, o->texts[index], o->text_lengths ? o->text_lengths[index] : strlen(o->texts[index]));
     if (text->failed) return error_no_memory(err);
-    TRY(tokenizer_encode_sequence(model->tokenizer, buffer_text(text), text->length, tokens, err));
+    const size_t fewest = tokenizer_fewest_tokens(job->model->tokenizer, text->length);
+    if (fewest > context)
+        return error_set(err, GESSO_INVALID,
+                         "it has %zu tokens or more, but the context holds %zu; split it or raise the context", fewest,
+                         context);
+    TRY(tokenizer_encode_sequence(job->model->tokenizer, buffer_text(text), text->length, tokens, err));
     if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, tokens->count + 1)) return error_no_memory(err);
     /* Qwen3-Embedding's tokenizer appends it itself. */
-    if (tokens->count == start || tokens->ids[tokens->count - 1] != end) tokens->ids[tokens->count++] = end;
-    if (tokens->count - start <= context) return GESSO_OK;
+    if (!tokens->count || tokens->ids[tokens->count - 1] != end) tokens->ids[tokens->count++] = end;
+    if (tokens->count <= context) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "it has %zu tokens, but the context holds %zu; split it or raise the context",
-                     tokens->count - start, context);
+                     tokens->count, context);
 }
 
-static gesso_status tokenize_inputs(const gesso_model *model, const gesso_embed_options *o, embedding_job *job,
-                                    gesso_error *err) {
-    const int32_t end = end_token(model);
-    if (end == NO_TOKEN) return error_set(err, GESSO_UNSUPPORTED, "this model names no end token to embed at");
-    buffer text = {0};
-    if (o->instruction && *o->instruction) buffer_printf(&text, "Instruct: %s\nQuery:", o->instruction);
-    const size_t opening = text.length;
-    gesso_status status = GESSO_OK;
-    for (size_t i = 0; i < o->text_count && status == GESSO_OK; i++) {
-        buffer_truncate(&text, opening);
-        buffer_append(&text, o->texts[i], o->text_lengths ? o->text_lengths[i] : strlen(o->texts[i]));
-        status = append_input(model, &text, end, &job->tokens, err);
-        if (status != GESSO_OK) error_prefix(err, "input %zu of %zu", i + 1, o->text_count);
-        job->starts[i + 1] = job->tokens.count;
-    }
-    buffer_free(&text);
+static gesso_status take_input(embedding_job *job, size_t index, gesso_error *err) {
+    const gesso_status status = tokenize_input(job, index, err);
+    if (status != GESSO_OK) error_prefix(err, "input %zu of %zu", index + 1, job->options->text_count);
     return status;
+}
+
+/* So that a bad input is refused before the model has worked on the others. */
+static gesso_status check_inputs(embedding_job *job, gesso_error *err) {
+    if (end_token(job->model) == NO_TOKEN)
+        return error_set(err, GESSO_UNSUPPORTED, "this model names no end token to embed at");
+    for (size_t i = 0; i < job->options->text_count; i++) {
+        if (!account_goes_on()) return error_no_memory(err);
+        TRY(take_input(job, i, err));
+        job->total_tokens += job->tokens.count;
+    }
+    return GESSO_OK;
 }
 
 /* ---- Vectors ---- */
 
 static gesso_status make_decoder(void *context, size_t index, const decoder_model *m, const listener *to, decoder **out,
                                  gesso_error *err) {
-    const embedding_job *job = context;
-    return embed_new(m, job->tokens.ids + job->starts[index], job->starts[index + 1] - job->starts[index],
-                     job->states + index % job->window * job->hidden, to, out, err);
+    embedding_job *job = context;
+    TRY(take_input(job, index, err));
+    return embed_new(m, job->tokens.ids, job->tokens.count, job->states + index % job->window * job->hidden, to, out,
+                     err);
 }
 
 static gesso_status take_state(void *context, size_t index, const gesso_end *end, gesso_error *err) {
@@ -76,7 +92,7 @@ static gesso_status take_state(void *context, size_t index, const gesso_end *end
     double squares = 0;
     for (size_t i = 0; i < job->dimensions; i++) squares += (double)state[i] * state[i];
     if (!isfinite(squares))
-        return error_set(err, GESSO_INVALID, "the model's hidden state is not finite; its weights may be damaged");
+        return error_set(err, GESSO_FAULT, "the model's hidden state is not finite; its weights may be damaged");
     const double length = fmax(sqrt(squares), 1e-12);
     for (size_t i = 0; i < job->dimensions; i++) job->vectors[index * job->dimensions + i] = (float)(state[i] / length);
     return GESSO_OK;
@@ -99,21 +115,23 @@ gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, w
                              gesso_error *err) {
     *out = NULL;
     TRY(check_options(model, o, err));
-    embedding_job job = {.hidden = engine_info(model->engine)->hidden_size,
+    embedding_job job = {.model = model,
+                         .options = o,
+                         .hidden = engine_info(model->engine)->hidden_size,
                          .window = size_min(series_window(model->engine), o->text_count)};
     job.dimensions = o->dimensions ? o->dimensions : job.hidden;
-    job.starts = calloc(o->text_count + 1, sizeof *job.starts);
     job.states = calloc(size_max(job.window, 1), job.hidden * sizeof *job.states);
     gesso_embeddings *result = NULL;
     size_t bytes = 0;
-    if (size_mul(o->text_count, job.dimensions * sizeof(float), &bytes) && size_add(bytes, sizeof *result, &bytes))
+    if (size_mul(o->text_count, job.dimensions * sizeof(float), &bytes) && size_add(bytes, sizeof *result, &bytes) &&
+        account_charge(bytes + job.window * job.hidden * sizeof(float)))
         result = malloc(bytes);
 
-    gesso_status status = job.starts && job.states && result ? GESSO_OK : error_no_memory(err);
-    if (status == GESSO_OK) status = tokenize_inputs(model, o, &job, err);
+    gesso_status status = job.states && result ? GESSO_OK : error_no_memory(err);
+    if (status == GESSO_OK) status = check_inputs(&job, err);
     if (status == GESSO_OK) {
         job.vectors = (float *)(result + 1);
-        *result = (gesso_embeddings){o->text_count, job.dimensions, job.vectors, job.tokens.count};
+        *result = (gesso_embeddings){o->text_count, job.dimensions, job.vectors, job.total_tokens};
         status =
             series_run(model->engine, &(series){o->text_count, job.window, &job, make_decoder, take_state, watch}, err);
     }
@@ -122,7 +140,7 @@ gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, w
     else
         free(result);
     free(job.tokens.ids);
-    free(job.starts);
+    buffer_free(&job.text);
     free(job.states);
     return status;
 }

@@ -8,7 +8,11 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/buffer.h"
+#include "base/size.h"
+
+enum { MALLOC_HEADER_BYTES = 16 };
 
 /* An event and the memory behind its pointers. Read ones are used again, so a steady stream allocates nothing. */
 typedef struct slot {
@@ -35,6 +39,8 @@ struct event_queue {
 
     /* The writer's alone. */
     slot_list staged;
+    size_t bytes; /* of all the slots, which pile up while a reader is slow */
+    holding memory;
     bool failed;
 };
 
@@ -51,6 +57,7 @@ event_queue *event_queue_new(void) {
     TAILQ_INIT(&q->spare);
     TAILQ_INIT(&q->staged);
     q->descriptor = -1;
+    q->memory = holding_open();
     q->end_event = (gesso_event){.kind = GESSO_EVENT_END, .text = "", .end = &q->end};
     return q;
 }
@@ -69,10 +76,17 @@ void event_queue_free(event_queue *q) {
         buffer_free(&s->in_text);
         free(s);
     }
+    holding_close(&q->memory);
     if (q->descriptor >= 0) close(q->descriptor);
     pthread_cond_destroy(&q->arrived);
     pthread_mutex_destroy(&q->lock);
     free(q);
+}
+
+static bool count_bytes(event_queue *q, size_t more) {
+    enum { STEP_BYTES = 8 << 10 };
+    q->failed |= !holding_grow(&q->memory, round_up(q->bytes += more, STEP_BYTES));
+    return !q->failed;
 }
 
 static slot *stage(event_queue *q, gesso_event_kind kind) {
@@ -80,7 +94,7 @@ static slot *stage(event_queue *q, gesso_event_kind kind) {
     slot *s = TAILQ_FIRST(&q->spare);
     if (s) TAILQ_REMOVE(&q->spare, s, link);
     pthread_mutex_unlock(&q->lock);
-    if (!s && !(s = calloc(1, sizeof *s))) {
+    if (!s && !(count_bytes(q, sizeof *s) && (s = calloc(1, sizeof *s)))) {
         q->failed = true;
         return NULL;
     }
@@ -95,7 +109,9 @@ static slot *stage(event_queue *q, gesso_event_kind kind) {
 }
 
 static const void *copy_into(event_queue *q, buffer *b, const void *bytes, size_t length) {
+    const size_t capacity = b->capacity;
     buffer_append(b, bytes, length);
+    count_bytes(q, b->capacity - capacity + (capacity ? 0 : MALLOC_HEADER_BYTES));
     q->failed |= b->failed;
     return b->data;
 }

@@ -124,11 +124,12 @@ static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_req
     return status;
 }
 
-static gesso_status start(gesso_model *model, const prompt *p, gesso_request_options options, gesso_request *request,
-                          gesso_error *err) {
+static gesso_status start(const gesso_request *first, gesso_model *model, const prompt *p,
+                          gesso_request_options options, gesso_request *request, gesso_error *err) {
     if (!(request->events = event_queue_new())) return error_no_memory(err);
     const constraint *must = &request->constraint;
-    TRY(constraint_for(model, p, options.json_schema, &request->constraint, err));
+    TRY(first ? constraint_copy(&first->constraint, &request->constraint, err)
+              : constraint_for(model, p, options.json_schema, &request->constraint, err));
     if (must->governs_text) options.stop_string_count = options.hidden_id_count = 0; /* they would break the text */
     TRY(transcript_new(model->tokenizer, must->format, p, &options, request->events, &request->transcript, err));
 
@@ -157,13 +158,18 @@ static gesso_status start(gesso_model *model, const prompt *p, gesso_request_opt
 
 gesso_status request_submit(gesso_model *model, const prompt *p, const gesso_request_options *options,
                             gesso_request **out, gesso_error *err) {
+    return request_submit_alike(NULL, model, p, options, out, err);
+}
+
+gesso_status request_submit_alike(const gesso_request *first, gesso_model *model, const prompt *p,
+                                  const gesso_request_options *options, gesso_request **out, gesso_error *err) {
     *out = NULL;
     TRY(check_lists(model, options, err));
     gesso_request *request = calloc(1, sizeof *request);
     if (!request) return error_no_memory(err);
     request->engine = model->engine;
     atomic_init(&request->owners, 2);
-    const gesso_status status = start(model, p, *options, request, err);
+    const gesso_status status = start(first, model, p, *options, request, err);
     if (status == GESSO_OK)
         *out = request;
     else

@@ -73,6 +73,11 @@ size_t tensor_set_bytes(const tensor_set *set) {
     return bytes;
 }
 
+gesso_status tensor_set_check(const tensor_set *set, gesso_error *err) {
+    for (size_t i = 0; i < set->file_count; i++) TRY(mapping_check(&set->files[i], "a file of weights", err));
+    return GESSO_OK;
+}
+
 void tensor_set_free(tensor_set *set) {
     for (size_t i = 0; i < set->count; i++) free(set->tensors[i].name);
     for (size_t i = 0; i < set->file_count; i++) file_unmap(&set->files[i]);

@@ -46,6 +46,8 @@ gesso_status tensor_set_add_file(tensor_set *set, const char *path, gesso_error 
 gesso_status tensor_set_add(tensor_set *set, const named_tensor *t, gesso_error *err);
 named_tensor *tensor_set_find(const tensor_set *set, const char *name);
 size_t tensor_set_bytes(const tensor_set *set);
+/* Fails if a file has changed since it was mapped, so that what was read from it cannot be trusted. */
+gesso_status tensor_set_check(const tensor_set *set, gesso_error *err);
 void tensor_set_free(tensor_set *set);
 
 /* A tensor with no values yet. It borrows the name. */

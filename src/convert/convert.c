@@ -100,6 +100,7 @@ static gesso_status fill_folder(void *context, const char *folder, gesso_error *
     if (c->report) TRY(checkpoint_write_json(folder, "quantization_report.json", c->report, err));
     c->progress = (convert_progress){"writing", NULL, 0, tensor_set_bytes(&c->p.tensors)};
     TRY(checkpoint_write_tensors(folder, &c->p.tensors, write_tensor, c, err));
+    TRY(tensor_set_check(&c->p.m->source.tensors, err));
     return checkpoint_write_json(folder, "config.json", c->p.config, err); /* last, as it marks a folder as a model */
 }
 

@@ -110,6 +110,12 @@ void decoder_free(decoder *d) {
     d->ops->free(d);
 }
 
+size_t decoder_host_bytes(const decoder *d) {
+    enum { STRUCT_BYTES = 4096 };
+    return STRUCT_BYTES + d->kind_bytes + d->capacity * sizeof *d->tokens +
+           (d->sampler ? sampler_bytes(d->sampler) : 0) + (d->to.matcher ? matcher_bytes(d->to.matcher) : 0);
+}
+
 void decoder_finish(decoder *d, gesso_finish finish) {
     if (!d->finished) d->end.finish = finish;
     d->finished = true;
@@ -149,7 +155,7 @@ void decoder_advance(decoder *d, size_t rows, const pass_report *report) {
 bool decoder_check_choices(decoder *d, const row_choice *choices, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (isfinite(choices[i].entropy)) continue;
-        decoder_fail(d, &(gesso_error){GESSO_INVALID, "the model's logits are not finite; its weights may be damaged"});
+        decoder_fail(d, &(gesso_error){GESSO_FAULT, "the model's logits are not finite; its weights may be damaged"});
         return false;
     }
     return true;

@@ -68,6 +68,7 @@ struct decoder {
     bool transient; /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;
+    size_t kind_bytes; /* of its kind's own arrays */
 
     float *signal; /* device [canvas_length, hidden], lent by the engine while the request runs */
     void *states;  /* likewise, for a span's states_out */
@@ -82,6 +83,9 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
 void decoder_free(decoder *d); /* accepts NULL */
 /* Gives a new decoder of any kind its prompt's images, and takes a reference to each. */
 gesso_status decoder_add_images(decoder *d, const placed_image *images, size_t count, gesso_error *err);
+
+/* About how much host memory it has touched, with its sampler and its matcher. */
+size_t decoder_host_bytes(const decoder *d);
 
 /* Whether the next plan is a chunk of the prompt. */
 static inline bool decoder_in_prompt(const decoder *d) { return d->cached < d->end.prompt_tokens; }

@@ -353,20 +353,23 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
     diffusion *self = calloc(1, sizeof *self);
     if (!self) return error_no_memory(err);
     const size_t widest = options->full_canvas ? m->canvas_length : options->max_canvas_length;
-    *self = (diffusion){
-        .base.ops = &ops,
-        .stream = random_seed(options->seed),
-        .retries_left = options->empty_retries,
-        .widest = widest,
-        .canvas = calloc(widest, sizeof *self->canvas),
-        .best = calloc(widest, sizeof *self->best),
-        .noise = calloc(widest, sizeof *self->noise),
-        .settled = calloc(widest, sizeof *self->settled),
-        .choices = calloc(widest, sizeof *self->choices),
-        .ranking = calloc(widest, sizeof *self->ranking),
-        .step_ms = calloc(options->max_denoising_steps * (options->max_repairs + 1), sizeof *self->step_ms),
-        .logprobs = calloc(widest, sizeof *self->logprobs),
-        .top = calloc(widest * size_min(options->top_logprobs, GESSO_TOP_LOGPROBS_MAX) + 1, sizeof *self->top)};
+    const size_t most_steps = options->max_denoising_steps * (options->max_repairs + 1);
+    const size_t top_count = size_min(options->top_logprobs, GESSO_TOP_LOGPROBS_MAX);
+    const size_t position_bytes =
+        5 * sizeof(int32_t) + sizeof(row_choice) + sizeof(ranked_position) + top_count * sizeof(gesso_logprob);
+    *self = (diffusion){.base = {.ops = &ops, .kind_bytes = widest * position_bytes + most_steps * sizeof(float)},
+                        .stream = random_seed(options->seed),
+                        .retries_left = options->empty_retries,
+                        .widest = widest,
+                        .canvas = calloc(widest, sizeof *self->canvas),
+                        .best = calloc(widest, sizeof *self->best),
+                        .noise = calloc(widest, sizeof *self->noise),
+                        .settled = calloc(widest, sizeof *self->settled),
+                        .choices = calloc(widest, sizeof *self->choices),
+                        .ranking = calloc(widest, sizeof *self->ranking),
+                        .step_ms = calloc(most_steps, sizeof *self->step_ms),
+                        .logprobs = calloc(widest, sizeof *self->logprobs),
+                        .top = calloc(widest * top_count + 1, sizeof *self->top)};
     if (!self->canvas || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||
         !self->step_ms || !self->logprobs || !self->top) {
         free_diffusion(&self->base);

@@ -14,12 +14,6 @@ bool key_add(sequence_key *key, size_t first, size_t end, const uint8_t digest[D
     return true;
 }
 
-bool key_add_prefix(sequence_key *key, const sequence_key *from, size_t length) {
-    for (size_t i = 0; i < from->count && from->parts[i].first < length; i++)
-        if (!key_add(key, from->parts[i].first, from->parts[i].end, from->parts[i].digest)) return false;
-    return true;
-}
-
 static size_t first_of(const sequence_key *key, size_t index) {
     return index < key->count ? key->parts[index].first : SIZE_MAX;
 }

@@ -19,7 +19,5 @@ typedef struct {
 
 /* False if memory runs out. */
 bool key_add(sequence_key *key, size_t first, size_t end, const uint8_t digest[DIGEST_BYTES]);
-/* Adds the parts of `from` that bear on its first `length` tokens. */
-bool key_add_prefix(sequence_key *key, const sequence_key *from, size_t length);
 /* Of `length` tokens that are the same in two sequences, how many have the same cache in both. */
 size_t key_agreement(const sequence_key *a, const sequence_key *b, size_t length);

@@ -7,8 +7,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "engine/placement.h"
-#include "engine/scheduler.h"
+#include "engine/admission.h"
 #include "model/forward.h"
 #include "sample/random.h"
 
@@ -18,23 +17,22 @@ struct engine {
     mount_table mounts;
     gesso_model_info info;
     size_t expert_layers;
-    size_t most_requests; /* running and waiting together, but for the packed ones, which a series bounds */
+    size_t tower_bytes, cache_budget; /* the second before the tower and the adapters borrow from it */
+    bool reads_files;                 /* some weights are used where they are mapped, and were not copied */
 
-    /* The engine thread's own, except that `running` and `count` change only under the lock. */
+    /* The engine thread's own, except that `running` and `count` change only under the lock, and that whoever has the
+     * device may take memory from the cache. */
     scheduler schedule;
     span *spans;
     size_t passes, rows;
-    gesso_error loss;
+    gesso_error loss, damage;
     char *signal_memory;
-    size_t seated;         /* running requests that are not packed */
-    float **spare_signals; /* a stack; those requests hold the first `seated` */
 
     pthread_t thread;
     bool thread_started;
-    pthread_mutex_t lock; /* guards what follows, and each request's `cancelled` */
+    pthread_mutex_t lock; /* guards what follows, and each request's `cancelled`. It is taken after the device */
     pthread_cond_t wake;
-    request *waiting, **waiting_end;
-    size_t waiting_count, unpacked_count; /* the second, of running and waiting together */
+    admission queue;
     engine_stats stats;
     engine_ticket last_ticket;
     bool closing;
@@ -42,78 +40,11 @@ struct engine {
 
 /* ---- The engine's thread ---- */
 
-/* Under the lock: moves the requests that are over to a list, which it returns. */
-static request *collect_ended(engine *e) {
-    request *ended = NULL;
-    scheduler *s = &e->schedule;
-    for (size_t i = s->count; i--;) {
-        request *r = s->running[i];
-        if (r->cancelled || e->closing) decoder_finish(r->decoder, GESSO_FINISH_CANCELLED);
-        if (!r->decoder->finished) continue;
-        s->count--;
-        memmove((void *)&s->running[i], (void *)&s->running[i + 1], (s->count - i) * sizeof(request *));
-        if (!r->decoder->packed) e->spare_signals[--e->seated] = r->decoder->signal;
-        r->next = ended;
-        ended = r;
-    }
-    request **link = &e->waiting;
-    for (request *r; (r = *link);) {
-        if (!r->cancelled && !e->closing) {
-            link = &r->next;
-            continue;
-        }
-        decoder_finish(r->decoder, GESSO_FINISH_CANCELLED);
-        *link = r->next;
-        e->waiting_count--;
-        r->next = ended;
-        ended = r;
-    }
-    e->waiting_end = link;
-    for (const request *r = ended; r; r = r->next) e->unpacked_count -= !r->decoder->packed;
-    return ended;
-}
-
-static size_t bytes_to_go_on(const engine *e, const request *r) {
-    return cache_bytes_for(&e->place.pages, r->decoder->count + e->info.canvas_length, e->place.limits.rows);
-}
-
-/* A long text counts for half a pass, so that it never keeps all the others waiting. */
-static size_t packed_rows_of(const engine *e, const decoder *d) {
-    return d->packed ? size_min(d->count - d->cached, div_up(e->place.limits.rows, 2)) : 0;
-}
-
-/* Under the lock: starts waiting requests, in order within their kind, while the cache can hold everyone's tokens so
- * far. Packed ones start only until they fill a pass: more would hold pages and finish no sooner. */
-static void admit(engine *e) {
-    scheduler *s = &e->schedule;
-    size_t promised = 0, packed_rows = 0;
-    for (size_t i = 0; i < s->count; i++) {
-        promised += bytes_to_go_on(e, s->running[i]);
-        packed_rows += packed_rows_of(e, s->running[i]->decoder);
-    }
-    for (request **link = &e->waiting, *r; (r = *link);) {
-        const bool packed = r->decoder->packed;
-        if (packed ? s->count - e->seated == e->place.max_packed || packed_rows >= e->place.limits.rows
-                   : e->seated == e->place.max_requests) {
-            link = &r->next;
-            continue;
-        }
-        promised += bytes_to_go_on(e, r);
-        if (s->count && promised > e->place.pages.budget) break;
-        if (!(*link = r->next)) e->waiting_end = link;
-        e->waiting_count--;
-        r->last_pass = s->passes;
-        packed_rows += packed_rows_of(e, r->decoder);
-        if (!packed) r->decoder->signal = e->spare_signals[e->seated++];
-        if (r->decoder->signal) r->decoder->states = (char *)r->decoder->signal + e->place.signal_bytes / 2;
-        r->decoder->started_ms = clock_ms();
-        s->running[s->count++] = r;
-    }
-}
-
 static void request_destroy(engine *e, request *r) {
     mounts_release(&e->mounts, &r->adapters);
     decoder_free(r->decoder);
+    free(r->saved_signal);
+    holding_close(&r->memory);
     free(r);
 }
 
@@ -130,24 +61,36 @@ static void retire(engine *e, request *ended) {
     }
 }
 
+/* Comes after a pass, since a file may change while the pass reads it. */
+static gesso_status check_weights(engine *e, gesso_error *err) {
+    const tensor_set *files = &e->model->source.tensors;
+    if (!e->reads_files) return e->schedule.tower_needed ? tensor_set_check(files, err) : GESSO_OK;
+    if (e->damage.kind == GESSO_OK) tensor_set_check(files, &e->damage);
+    *err = e->damage;
+    return err->kind;
+}
+
 static void run_pass(engine *e) {
     batch work = {.spans = e->spans};
     scheduler_plan(&e->schedule, &work);
     if (!work.count) return;
     gesso_error err;
-    const gesso_status status = model_forward(e->model, &work, &err);
+    gesso_status status = model_forward(e->model, &work, &err);
+    if (status == GESSO_OK) status = check_weights(e, &err);
     e->passes++;
     e->rows += work.rows;
     const pass_report report = {clock_ms(), (float)work.experts_touched / (float)size_max(e->expert_layers, 1)};
     scheduler_absorb(&e->schedule, &report, status == GESSO_OK ? NULL : &err);
 }
 
-/* Under the lock: copies the counts that are this thread's own to where others may read them. */
+/* Copies the counts that are this thread's own to where others may read them. */
 static void publish_stats(engine *e) {
     const cache *pages = &e->place.pages;
     engine_stats *stats = &e->stats;
+    pthread_mutex_lock(&e->lock);
     stats->running = e->schedule.count;
     if (e->loss.kind != GESSO_OK) stats->loss = e->loss;
+    stats->damaged = e->damage.kind != GESSO_OK;
     stats->passes = e->passes;
     stats->rows = e->rows;
     stats->cache_bytes = pages->held_bytes;
@@ -157,23 +100,27 @@ static void publish_stats(engine *e) {
     stats->prefix_pages = pages->retained_pages;
     stats->prefix_hits = e->schedule.hits;
     stats->prefix_misses = e->schedule.misses;
+    pthread_mutex_unlock(&e->lock);
 }
 
 static void *engine_loop(void *context) {
     engine *e = context;
     for (bool closing = false; !closing;) {
         pthread_mutex_lock(&e->lock);
-        publish_stats(e);
-        while (!e->waiting && !e->schedule.count && !e->closing) pthread_cond_wait(&e->wake, &e->lock);
-        request *ended = collect_ended(e);
-        admit(e);
-        if (e->schedule.count) e->stats.running = e->schedule.count; /* it reads 0 only once the pages are back */
-        closing = e->closing;
+        while (!e->queue.waiting && !e->schedule.count && !e->closing) pthread_cond_wait(&e->wake, &e->lock);
         pthread_mutex_unlock(&e->lock);
 
         mounts_take_device(&e->mounts);
+        pthread_mutex_lock(&e->lock);
+        closing = e->closing;
+        request *ended = admission_collect(&e->queue, &e->schedule, closing);
+        admission_fill(&e->queue, &e->schedule);
+        if (e->schedule.count) e->stats.running = e->schedule.count; /* it reads 0 only once the pages are back */
+        pthread_mutex_unlock(&e->lock);
         retire(e, ended);
+        mounts_free_unused(&e->mounts);
         run_pass(e);
+        publish_stats(e);
         mounts_leave_device(&e->mounts);
     }
     return NULL;
@@ -183,29 +130,29 @@ static void *engine_loop(void *context) {
 
 static gesso_status make_room_for_requests(engine *e, const gesso_model_options *options, gesso_error *err) {
     const placement *p = &e->place;
-    if (!options->max_waiting || !size_add(p->max_requests, options->max_waiting, &e->most_requests))
-        e->most_requests = SIZE_MAX;
+    admission *queue = &e->queue;
+    queue->place = p;
+    if (!options->max_waiting || !size_add(p->max_requests, options->max_waiting, &queue->capacity))
+        queue->capacity = SIZE_MAX;
     e->schedule = (scheduler){
         .prefixes = {.pages = &e->place.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
-        .vision.tower = e->model->vision,
+        .vision = {e->model->vision, &e->model->source.tensors},
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
-    e->spare_signals = (float **)calloc(p->max_requests, sizeof *e->spare_signals);
-    if (!e->schedule.running || !e->spans || !e->spare_signals) return error_no_memory(err);
+    queue->spare_signals = (float **)calloc(p->max_requests, sizeof(float *));
+    if (!e->schedule.running || !e->spans || !queue->spare_signals) return error_no_memory(err);
     if (!p->signal_bytes) return GESSO_OK;
     if (!(e->signal_memory = p->be->ops->allocate(p->be, p->max_requests * p->signal_bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu requests at once", p->be->name, p->max_requests);
     for (size_t i = 0; i < p->max_requests; i++)
-        e->spare_signals[i] = (float *)(e->signal_memory + i * p->signal_bytes);
+        queue->spare_signals[i] = (float *)(e->signal_memory + i * p->signal_bytes);
     return GESSO_OK;
 }
 
 static gesso_status start_thread(engine *e, gesso_error *err) {
-    /* The program's signals are for its own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before;
+    signals_block_for_worker(&before);
     e->thread_started = pthread_create(&e->thread, NULL, engine_loop, e) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
     return e->thread_started ? GESSO_OK : error_set(err, GESSO_NO_MEMORY, "cannot start the engine's thread");
@@ -217,7 +164,14 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(place_model(m, options, &e->place, err));
     TRY(model_load(e->model, e->place.be, &e->place.limits, err));
     TRY(make_room_for_requests(e, options, err));
+    TRY(tensor_set_check(&m->source.tensors, err));
+    for (size_t i = 0; i < m->matrix_count; i++) e->reads_files |= !m->matrices[i]->packed;
+    e->tower_bytes = m->vision ? vision_bytes(m->vision, e->place.be) : 0;
+    e->cache_budget = e->place.pages.budget;
     e->mounts.m = m;
+    e->mounts.prefixes = &e->schedule.prefixes;
+    e->mounts.room =
+        e->cache_budget - placement_sequence_bytes(&e->place, size_min(e->place.context, LEAST_USEFUL_CONTEXT));
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
     size_t paged_layers[CACHE_KINDS] = {0};
     for (size_t i = 0; i < m->layer_count; i++) {
@@ -226,6 +180,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     }
     e->stats = (engine_stats){.max_requests = e->place.max_requests,
                               .max_packed = e->place.max_packed,
+                              .queue_capacity = e->queue.capacity,
                               .memory_budget = options->memory_budget,
                               .usable_bytes = e->place.usable_bytes,
                               .prefix_budget = e->schedule.prefixes.budget,
@@ -257,12 +212,19 @@ gesso_status engine_open(const gesso_model_options *options, engine **out, gesso
     pthread_mutex_init(&e->lock, NULL);
     pthread_cond_init(&e->wake, NULL);
     mounts_init(&e->mounts);
-    e->waiting_end = &e->waiting;
     const gesso_status status = start(e, options, err);
     if (status == GESSO_OK)
         *out = e;
     else
         engine_close(e);
+    return status;
+}
+
+gesso_status engine_rehearse(const gesso_model_options *options, gesso_error *err) {
+    model *m = NULL;
+    gesso_status status = model_describe(options, &m, err);
+    if (status == GESSO_OK) status = placement_rehearse(m, options, err);
+    model_free(m);
     return status;
 }
 
@@ -286,7 +248,7 @@ void engine_close(engine *e) {
         be->ops->close(be);
     }
     free((void *)e->schedule.running);
-    free((void *)e->spare_signals);
+    free((void *)e->queue.spare_signals);
     free(e->spans);
     pthread_cond_destroy(&e->wake);
     pthread_mutex_destroy(&e->lock);
@@ -302,7 +264,8 @@ size_t engine_peak_bytes(engine *e) { return e->place.be->ops->peak_bytes(e->pla
 engine_stats engine_statistics(engine *e) {
     pthread_mutex_lock(&e->lock);
     engine_stats stats = e->stats;
-    stats.waiting = e->waiting_count;
+    stats.waiting = e->queue.waiting;
+    stats.preemptions = e->queue.preemptions;
     pthread_mutex_unlock(&e->lock);
     return stats;
 }
@@ -327,20 +290,18 @@ gesso_request_options engine_request_defaults(const engine *e) {
     return options;
 }
 
-/* False if the queue is full. */
-static bool enqueue(engine *e, request *r, engine_ticket *ticket) {
+gesso_status engine_join(engine *e, party **out, gesso_error *err) {
     pthread_mutex_lock(&e->lock);
-    const bool room = r->decoder->packed || e->unpacked_count < e->most_requests;
-    if (room) {
-        *ticket = r->ticket = ++e->last_ticket;
-        *e->waiting_end = r;
-        e->waiting_end = &r->next;
-        e->waiting_count++;
-        e->unpacked_count += !r->decoder->packed;
-        pthread_cond_signal(&e->wake);
-    }
+    const gesso_status status = admission_join(&e->queue, account_current(), out, err);
     pthread_mutex_unlock(&e->lock);
-    return room;
+    return status;
+}
+
+void engine_leave(engine *e, party *p) {
+    if (!p) return;
+    pthread_mutex_lock(&e->lock);
+    admission_leave(&e->queue, p);
+    pthread_mutex_unlock(&e->lock);
 }
 
 decoder_model engine_decoder_model(const engine *e) {
@@ -368,11 +329,15 @@ gesso_status engine_submit(engine *e, const gesso_request_options *options, cons
         decoder_free(d);
         return status;
     }
-    return engine_run(e, d, ticket, err);
+    return engine_run(e, NULL, d, ticket, err);
 }
 
-static gesso_status choose_adapters(engine *e, request *r, gesso_error *err) {
+/* Adds what all of a sequence's cache depends on: its client's salt, and its adapters. */
+static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
+    _Static_assert((size_t)SALT_BYTES == DIGEST_BYTES, "a salt is a part of a key");
     decoder *d = r->decoder;
+    const account_terms *terms = account_current() ? account_terms_of(account_current()) : NULL;
+    if (terms && terms->salted && !key_add(&d->key, 0, 0, terms->salt)) return error_no_memory(err);
     TRY(mounts_choose(&e->mounts, d->options.adapter, &r->adapters, err));
     d->options.adapter = NULL;
     for (size_t i = 0; i < r->adapters.count; i++) {
@@ -383,26 +348,48 @@ static gesso_status choose_adapters(engine *e, request *r, gesso_error *err) {
     return GESSO_OK;
 }
 
-gesso_status engine_run(engine *e, decoder *d, engine_ticket *ticket, gesso_error *err) {
-    request *r = calloc(1, sizeof *r);
+/* The budget holds any one sequence, but perhaps not beside the tower. */
+static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_error *err) {
+    if (!d->image_count) return GESSO_OK;
+    const size_t tokens = image_end(&d->images[d->image_count - 1]);
+    if (e->tower_bytes + cache_bytes_for(&e->place.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
+    return error_set(err, GESSO_INVALID,
+                     "the memory budget has no room for the vision tower's %.3g GB beside %zu tokens; raise it",
+                     (double)e->tower_bytes / 1e9, tokens);
+}
+
+static gesso_status enqueue(engine *e, party *joined, request *r, engine_ticket *ticket, gesso_error *err) {
+    party *p = joined;
+    r->counted = !joined;
+    pthread_mutex_lock(&e->lock);
+    gesso_status status = joined ? GESSO_OK : admission_join(&e->queue, account_current(), &p, err);
+    if (status == GESSO_OK) status = admission_add(&e->queue, p, r, err);
+    if (status == GESSO_OK) *ticket = r->ticket = ++e->last_ticket;
+    if (p && !joined) admission_leave(&e->queue, p);
+    pthread_cond_signal(&e->wake);
+    pthread_mutex_unlock(&e->lock);
+    return status;
+}
+
+gesso_status engine_run(engine *e, party *joined, decoder *d, engine_ticket *ticket, gesso_error *err) {
+    request *r = malloc(sizeof *r);
     if (!r) {
         decoder_free(d);
         return error_no_memory(err);
     }
-    r->decoder = d;
-    gesso_status status = choose_adapters(e, r, err);
-    if (status == GESSO_OK && !enqueue(e, r, ticket))
-        status = error_set(err, GESSO_BUSY, "the queue is full: %zu requests are running or waiting; try again shortly",
-                           e->most_requests);
+    *r = (request){.decoder = d, .memory = holding_open()};
+    account_credit(d->capacity *
+                   sizeof *d->tokens); /* the holding takes them over, since this thread will not free them */
+    gesso_status status = holding_grow(&r->memory, decoder_host_bytes(d)) ? GESSO_OK : error_no_memory(err);
+    if (status == GESSO_OK) status = check_images_fit(e, d, err);
+    if (status == GESSO_OK) status = complete_key(e, r, err);
+    if (status == GESSO_OK) status = enqueue(e, joined, r, ticket, err);
     if (status != GESSO_OK) request_destroy(e, r);
     return status;
 }
 
 void engine_cancel(engine *e, engine_ticket ticket) {
     pthread_mutex_lock(&e->lock);
-    for (size_t i = 0; i < e->schedule.count; i++)
-        if (e->schedule.running[i]->ticket == ticket) e->schedule.running[i]->cancelled = true;
-    for (request *r = e->waiting; r; r = r->next)
-        if (r->ticket == ticket) r->cancelled = true;
+    admission_cancel(&e->queue, &e->schedule, ticket);
     pthread_mutex_unlock(&e->lock);
 }

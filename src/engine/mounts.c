@@ -1,15 +1,24 @@
 #include "engine/mounts.h"
 
+#include <nettle/sha2.h>
 #include <stdlib.h>
 
 #include "base/size.h"
 
 #define SEPARATORS "+,"
 
+struct loaded_adapter {
+    loaded_adapter *next;
+    adapter *adapter;
+    uint8_t digest[SHA256_DIGEST_SIZE];
+    size_t bytes;
+    size_t references; /* from ids and requests */
+};
+
 struct mount {
     mount *next;
     char id[ADAPTER_ID_MAX + 1], folder[PATH_MAX];
-    adapter *adapter;
+    loaded_adapter *weights;
     size_t holds;
     bool is_default;
 };
@@ -18,6 +27,7 @@ void mounts_init(mount_table *t) {
     *t = (mount_table){0};
     pthread_mutex_init(&t->device, NULL);
     pthread_mutex_init(&t->turn, NULL);
+    pthread_mutex_init(&t->mounting, NULL);
     pthread_mutex_init(&t->lock, NULL);
     pthread_cond_init(&t->released, NULL);
 }
@@ -30,20 +40,38 @@ void mounts_take_device(mount_table *t) {
 
 void mounts_leave_device(mount_table *t) { pthread_mutex_unlock(&t->device); }
 
-static void mount_free(mount_table *t, mount *entry) {
+void mounts_free_unused(mount_table *t) {
+    pthread_mutex_lock(&t->lock);
+    for (loaded_adapter **link = &t->loaded, *w; (w = *link);) {
+        if (w->references) {
+            link = &w->next;
+            continue;
+        }
+        *link = w->next;
+        t->room += w->bytes;
+        t->prefixes->pages->budget += w->bytes;
+        adapter_free(w->adapter);
+        free(w);
+    }
+    pthread_mutex_unlock(&t->lock);
+}
+
+static void take_device_and_free_unused(mount_table *t) {
     mounts_take_device(t);
-    adapter_free(entry->adapter);
+    mounts_free_unused(t);
     mounts_leave_device(t);
-    free(entry);
 }
 
 void mounts_destroy(mount_table *t) {
     for (mount *entry; (entry = t->first);) {
         t->first = entry->next;
-        mount_free(t, entry);
+        entry->weights->references--;
+        free(entry);
     }
+    mounts_free_unused(t);
     pthread_cond_destroy(&t->released);
     pthread_mutex_destroy(&t->lock);
+    pthread_mutex_destroy(&t->mounting);
     pthread_mutex_destroy(&t->turn);
     pthread_mutex_destroy(&t->device);
 }
@@ -55,35 +83,121 @@ static mount **find(mount_table *t, const char *id, size_t length) {
     return link;
 }
 
-/* ---- Mounting ---- */
+/* ---- Loading ---- */
 
-/* Under the lock. An id that is mounted from the same folder is no conflict. */
-static gesso_status check_free(mount_table *t, const mount *entry, bool *present, gesso_error *err) {
-    const mount *old = *find(t, entry->id, strlen(entry->id));
-    *present = old != NULL;
-    if (!old || strcmp(old->folder, entry->folder) == 0) return GESSO_OK;
-    return error_set(err, GESSO_CONFLICT, "the adapter \"%s\" is already mounted, from %s", old->id, old->folder);
+static size_t pair_bytes(const adapter_pair *p, size_t width) {
+    return p->target->count * p->rank * width * sizeof(float);
 }
 
-/* The table takes the entry, unless this fails or finds it present. */
-static gesso_status add(mount_table *t, mount *entry, bool *present, gesso_error *err) {
-    pthread_mutex_lock(&t->lock);
-    gesso_status status = check_free(t, entry, present, err);
-    pthread_mutex_unlock(&t->lock);
-    if (*present) return status;
+/* Of all that its replies, and its entry in a list, depend on. */
+static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
+    struct sha256_ctx context;
+    sha256_init(&context);
+    const double summary[] = {(double)a->modules, (double)a->rank, a->scale, (double)a->file_bytes};
+    sha256_update(&context, sizeof summary, (const uint8_t *)summary);
+    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
+        const size_t place[] = {p->target->number, p->first_row,  p->rows,       p->rank,
+                                p->modes,          p->on_lookups, p->on_products};
+        sha256_update(&context, sizeof place, (const uint8_t *)place);
+        sha256_update(&context, pair_bytes(p, p->target->cols), (const uint8_t *)p->a);
+        sha256_update(&context, pair_bytes(p, p->rows), (const uint8_t *)p->b);
+    }
+    sha256_digest(&context, SHA256_DIGEST_SIZE, digest);
+}
 
-    TRY(adapter_read(t->m, entry->folder, &entry->adapter, err));
+/* The floats as they were read, and the backend's copy, which is no larger. */
+static size_t loaded_bytes(const adapter *a) {
+    size_t bytes = 0;
+    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
+        bytes += (1U + p->on_lookups + p->on_products) * pair_bytes(p, p->target->cols + p->rows);
+    return bytes;
+}
+
+/* With the device. */
+static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error *err) {
+    if (bytes > t->room)
+        return error_set(err, GESSO_INVALID,
+                         "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",
+                         (double)bytes / 1e6, (double)t->room / 1e6);
+    while (!cache_give_up(t->prefixes->pages, bytes))
+        if (!prefixes_evict(t->prefixes))
+            return error_set(err, GESSO_NO_MEMORY,
+                             "running requests have the memory that the adapter needs; try again");
+    t->room -= bytes;
+    return GESSO_OK;
+}
+
+/* Takes over the adapter. */
+static gesso_status load(mount_table *t, loaded_adapter wanted, loaded_adapter **out, gesso_error *err) {
+    loaded_adapter *w = malloc(sizeof *w);
     mounts_take_device(t);
-    status = adapter_load(entry->adapter, t->m, err);
+    gesso_status status = w ? borrow_from_cache(t, wanted.bytes, err) : error_no_memory(err);
+    if (status != GESSO_OK) {
+        adapter_free(wanted.adapter);
+        free(w);
+    } else {
+        status = adapter_load(wanted.adapter, t->m, err);
+        pthread_mutex_lock(&t->lock);
+        wanted.adapter->terms.serial = ++t->last_serial;
+        wanted.references = status == GESSO_OK;
+        wanted.next = t->loaded;
+        *w = wanted;
+        *out = t->loaded = w;
+        pthread_mutex_unlock(&t->lock);
+    }
     mounts_leave_device(t);
-    TRY(status);
+    return status;
+}
 
+/* On success the caller has a reference to the weights that are in the folder now. */
+static gesso_status read_weights(mount_table *t, const char *folder, loaded_adapter **out, gesso_error *err) {
+    loaded_adapter wanted = {0};
+    TRY(adapter_read(t->m, folder, &wanted.adapter, err));
+    take_digest(wanted.adapter, wanted.digest);
+    wanted.bytes = loaded_bytes(wanted.adapter);
     pthread_mutex_lock(&t->lock);
-    status = check_free(t, entry, present, err); /* another thread may have been quicker */
-    entry->adapter->terms.serial = ++t->last_serial;
-    if (!*present) *find(t, entry->id, strlen(entry->id)) = entry;
+    loaded_adapter *same = t->loaded;
+    while (same && (!same->references || memcmp(same->digest, wanted.digest, sizeof wanted.digest) != 0))
+        same = same->next;
+    if (same) same->references++;
+    pthread_mutex_unlock(&t->lock);
+    if (!same) return load(t, wanted, out, err);
+    adapter_free(wanted.adapter);
+    *out = same;
+    return GESSO_OK;
+}
+
+/* ---- Mounting ---- */
+
+static gesso_status check_free(mount_table *t, const mount *entry, gesso_error *err) {
+    pthread_mutex_lock(&t->lock);
+    const mount *old = *find(t, entry->id, strlen(entry->id));
+    const gesso_status status =
+        !old || strcmp(old->folder, entry->folder) == 0
+            ? GESSO_OK
+            : error_set(err, GESSO_CONFLICT, "the adapter \"%s\" is already mounted, from %s", old->id, old->folder);
     pthread_mutex_unlock(&t->lock);
     return status;
+}
+
+/* Under `mounting`. An id that is mounted already gets the new weights, and its running requests keep the old. */
+static gesso_status add(mount_table *t, const mount *wanted, gesso_error *err) {
+    loaded_adapter *weights = NULL;
+    TRY(check_free(t, wanted, err));
+    TRY(read_weights(t, wanted->folder, &weights, err));
+    pthread_mutex_lock(&t->lock);
+    mount **link = find(t, wanted->id, strlen(wanted->id));
+    if (*link)
+        (*link)->weights->references--;
+    else if ((*link = malloc(sizeof **link)))
+        **link = *wanted;
+    const bool added = *link != NULL;
+    if (added)
+        (*link)->weights = weights;
+    else
+        weights->references--;
+    pthread_mutex_unlock(&t->lock);
+    return added ? GESSO_OK : error_no_memory(err);
 }
 
 static gesso_status add_named(mount_table *t, const char *id, const char *folder, bool is_default, gesso_error *err) {
@@ -92,14 +206,13 @@ static gesso_status add_named(mount_table *t, const char *id, const char *folder
                          ADAPTER_ID_MAX);
     if (!folder || !path_is_folder(folder))
         return error_set(err, GESSO_NOT_FOUND, "there is no adapter folder %s", folder ? folder : "");
-    mount *entry = calloc(1, sizeof *entry);
-    if (!entry) return error_no_memory(err);
-    snprintf(entry->id, sizeof entry->id, "%s", id);
-    entry->is_default = is_default;
-    bool present = false;
-    const gesso_status status =
-        realpath(folder, entry->folder) ? add(t, entry, &present, err) : error_from_errno(err, "open", folder);
-    if (status != GESSO_OK || present) mount_free(t, entry);
+    mount wanted = {.is_default = is_default};
+    snprintf(wanted.id, sizeof wanted.id, "%s", id);
+    if (!realpath(folder, wanted.folder)) return error_from_errno(err, "open", folder);
+    pthread_mutex_lock(&t->mounting);
+    const gesso_status status = add(t, &wanted, err);
+    take_device_and_free_unused(t);
+    pthread_mutex_unlock(&t->mounting);
     return status;
 }
 
@@ -134,9 +247,11 @@ gesso_status mounts_remove(mount_table *t, const char *id, gesso_error *err) {
     mount **link = find(t, id, id ? strlen(id) : 0), *entry = *link;
     if (entry) *link = entry->next;
     while (entry && entry->holds) pthread_cond_wait(&t->released, &t->lock);
+    if (entry) entry->weights->references--;
     pthread_mutex_unlock(&t->lock);
     if (!entry) return error_set(err, GESSO_NOT_FOUND, "no adapter \"%.128s\" is mounted", id ? id : "");
-    mount_free(t, entry);
+    free(entry);
+    take_device_and_free_unused(t);
     return GESSO_OK;
 }
 
@@ -151,7 +266,7 @@ gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *coun
     gesso_adapter_info **list = *out = (gesso_adapter_info **)malloc(*count * (sizeof *list + sizeof(listed)) + 1);
     listed *to = list ? (listed *)(list + *count) : NULL;
     for (const mount *entry = t->first; to && entry; entry = entry->next, to++) {
-        const adapter *a = entry->adapter;
+        const adapter *a = entry->weights->adapter;
         to->copy = *entry;
         to->info = (gesso_adapter_info){to->copy.id,   to->copy.folder, a->rank,          a->scale,
                                         a->file_bytes, a->modules,      entry->is_default};
@@ -166,7 +281,8 @@ gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *coun
 
 static void push(adapter_stack *stack, mount *entry) {
     stack->mounts[stack->count] = entry;
-    stack->terms[stack->count++] = &entry->adapter->terms;
+    stack->weights[stack->count] = entry->weights;
+    stack->terms[stack->count++] = &entry->weights->adapter->terms;
 }
 
 /* Under the lock. */
@@ -191,7 +307,10 @@ gesso_status mounts_choose(mount_table *t, const char *choice, adapter_stack *ou
     pthread_mutex_lock(&t->lock);
     const gesso_status status = resolve(t, choice, out, err);
     if (status != GESSO_OK) out->count = 0;
-    for (size_t i = 0; i < out->count; i++) out->mounts[i]->holds++;
+    for (size_t i = 0; i < out->count; i++) {
+        out->mounts[i]->holds++;
+        out->weights[i]->references++;
+    }
     pthread_mutex_unlock(&t->lock);
     return status;
 }
@@ -199,7 +318,10 @@ gesso_status mounts_choose(mount_table *t, const char *choice, adapter_stack *ou
 void mounts_release(mount_table *t, adapter_stack *stack) {
     if (!stack->count) return;
     pthread_mutex_lock(&t->lock);
-    while (stack->count) stack->mounts[--stack->count]->holds--;
+    while (stack->count) {
+        stack->mounts[--stack->count]->holds--;
+        stack->weights[stack->count]->references--;
+    }
     pthread_cond_broadcast(&t->released);
     pthread_mutex_unlock(&t->lock);
 }

@@ -1,18 +1,22 @@
-/* The adapters that are mounted on a model, by id, and the requests' holds on them. Any thread may call these. */
+/* The adapters that are mounted on a model, by id, and the requests' holds on them. Ids whose
+ * weights are equal share one copy, whose memory comes out of the cache's budget. Any thread may call these. */
 #pragma once
 
 #include <pthread.h>
 
+#include "engine/prefixes.h"
 #include "model/adapter.h"
 
 enum { ADAPTER_STACK_MAX = 8, ADAPTER_ID_MAX = 128 };
 
 typedef struct mount mount;
+typedef struct loaded_adapter loaded_adapter;
 
 /* A request's adapters, in the order that they add. Starts as {0}. */
 typedef struct {
     size_t count;
     mount *mounts[ADAPTER_STACK_MAX];
+    loaded_adapter *weights[ADAPTER_STACK_MAX];
     const adapter_terms *terms[ADAPTER_STACK_MAX];
 } adapter_stack;
 
@@ -21,10 +25,14 @@ typedef struct mount_table {
     /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it, so that passes that follow each
      * other without a pause cannot keep a mount waiting. */
     pthread_mutex_t device, turn;
+    prefix_cache *prefixes;   /* and through it, the pages; under `device`, as `room` is */
+    size_t room;              /* the bytes that further adapters may take */
+    pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
 
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t released;
     mount *first;
+    loaded_adapter *loaded;
     uint64_t last_serial;
 } mount_table;
 
@@ -33,6 +41,8 @@ void mounts_init(mount_table *t);
 void mounts_destroy(mount_table *t);
 void mounts_take_device(mount_table *t);
 void mounts_leave_device(mount_table *t);
+/* Frees the weights that no id and no request has any more. The caller has the device. */
+void mounts_free_unused(mount_table *t);
 
 /* Mounts each folder under its own name, as the stack for requests that name none. */
 gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err);

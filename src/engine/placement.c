@@ -14,7 +14,6 @@ enum {
     SHORT_READ_TOKENS = 128, /* or on a diffusion model, of prompts and canvases */
     ROWS_LEAST = 16,         /* a probe of an autoregressive model is never split */
     CHUNK_ROWS_MAX = 1 << 16,
-    LEAST_USEFUL_CONTEXT = 2048,
 };
 
 static double gigabytes(size_t bytes) { return (double)bytes / 1e9; }
@@ -66,9 +65,16 @@ size_t placement_least_context(const model *m, const gesso_model_options *o) {
     return o->context ? o->context : size_min(m->context, LEAST_USEFUL_CONTEXT);
 }
 
+/* The context does not give way to this. */
+static void leave_spare(placement *p, size_t free_bytes, size_t spare) {
+    const size_t most = size_max(free_bytes - size_min(spare, free_bytes), placement_sequence_bytes(p, p->context));
+    p->pages.budget = size_min(p->pages.budget, most);
+}
+
 typedef struct {
     const model *m;
     const gesso_model_options *options;
+    bool alone; /* as if the device were empty */
     placement *result;
 } placing;
 
@@ -81,18 +87,24 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     TRY(placement_check_kernels(call->m, p, err));
 
     const size_t fixed = p->weight_bytes + p->scratch_bytes;
-    const size_t available = size_min(be->ops->free_bytes(be), o->memory_budget ? o->memory_budget : SIZE_MAX);
+    const size_t free_bytes = call->alone ? be->ops->describe(be).memory_bytes : be->ops->free_bytes(be);
+    const size_t available = size_min(free_bytes, o->memory_budget ? o->memory_budget : SIZE_MAX);
     p->usable_bytes = available;
     p->pages.budget = available > fixed ? available - fixed : 0;
     p->context = context_that_fits(p, wanted);
-    if (p->context >= least) return GESSO_OK;
+    if (p->context >= least) {
+        if (strcmp(be->name, "cpu") == 0) leave_spare(p, free_bytes - fixed, o->spare_host_bytes);
+        return GESSO_OK;
+    }
     return error_set(
         err, GESSO_NO_MEMORY,
         "the model needs %.3g GB on %s (weights %.3g, scratch %.3g, and %.3g for a context of %zu tokens), "
         "but %.3g GB %s",
         gigabytes(fixed + placement_sequence_bytes(p, least)), be->name, gigabytes(p->weight_bytes),
         gigabytes(p->scratch_bytes), gigabytes(placement_sequence_bytes(p, least)), least, gigabytes(available),
-        available == o->memory_budget ? "is the memory budget" : "is free");
+        available == o->memory_budget ? "is the memory budget"
+        : call->alone                 ? "is all that it has"
+                                      : "is free");
 }
 
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {
@@ -113,7 +125,15 @@ gesso_status place_model(const model *m, const gesso_model_options *o, placement
     *out = (placement){0};
     TRY(placement_check_options(o, err));
     backend *be = NULL;
-    const gesso_status status = device_choose(o, place_on, &(placing){m, o, out}, &be, err);
+    const gesso_status status = device_choose(o, place_on, &(placing){m, o, false, out}, &be, err);
     out->be = be;
+    return status;
+}
+
+gesso_status placement_rehearse(const model *m, const gesso_model_options *o, gesso_error *err) {
+    TRY(placement_check_options(o, err));
+    backend *be = NULL;
+    const gesso_status status = device_choose(o, place_on, &(placing){m, o, true, &(placement){0}}, &be, err);
+    if (be) be->ops->close(be);
     return status;
 }

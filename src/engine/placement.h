@@ -4,6 +4,8 @@
 #include "model/cache.h"
 #include "model/model.h"
 
+enum { LEAST_USEFUL_CONTEXT = 2048 };
+
 typedef struct {
     backend *be; /* the caller closes it */
     backend_limits limits;
@@ -16,6 +18,8 @@ typedef struct {
 } placement;
 
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
+/* Fails as place_model would on devices that held nothing else. */
+gesso_status placement_rehearse(const model *m, const gesso_model_options *options, gesso_error *err);
 
 /* ---- Its parts, from which engine/fit.h predicts what it would do ---- */
 

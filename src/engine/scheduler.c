@@ -84,18 +84,20 @@ static bool has_forerunner(const scheduler *s, size_t index) {
     return false;
 }
 
+static prefix_text text_of(const decoder *d, size_t length) { return (prefix_text){d->tokens, &d->key, length}; }
+
 static void resume(scheduler *s, request *r) {
     decoder *d = r->decoder;
     /* The last token is always run, since its row gives the first logits. */
-    const prefix_match match =
-        prefixes_resume(&s->prefixes, d->tokens, &d->key, d->count - 1 - d->rows_owed, &r->pages);
+    const prefix_match match = prefixes_resume(&s->prefixes, text_of(d, d->count - 1 - d->rows_owed), &r->pages);
     d->cached = match.resumed;
     r->parted_from = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
 
-/* The lengths at which a request's sequence is kept; 0 stands for none. */
+/* The lengths at which a request's sequence is kept; 0 stands for none. Other conversations may share the first two. */
+enum { SYSTEM_POINT, PARTING_POINT, PROMPT_POINT, POINTS };
 typedef struct {
-    size_t at[3];
+    size_t at[POINTS];
 } resume_points;
 
 static resume_points points_of(const scheduler *s, const request *r) {
@@ -120,16 +122,17 @@ static void keep_passed_points(scheduler *s, const request *r, size_t cached_bef
     const decoder *d = r->decoder;
     const resume_points points = points_of(s, r);
     const size_t earliest = size_max(cached_before + 1, cache_is_recurrent(s->prefixes.pages) ? d->cached : 0);
-    for (size_t i = 0; i < COUNT(points.at); i++)
+    for (size_t i = 0; i < POINTS; i++)
         if (points.at[i] >= earliest && points.at[i] <= d->cached)
-            prefixes_keep(&s->prefixes, d->tokens, &d->key, points.at[i], &r->pages);
+            prefixes_keep(&s->prefixes, text_of(d, points.at[i]), i == PROMPT_POINT ? d->end.prompt_tokens : 0,
+                          &r->pages);
 }
 
 void scheduler_release(scheduler *s, request *r) {
     const decoder *d = r->decoder;
     if (d->end.finish != GESSO_FINISH_ERROR && !d->transient)
-        prefixes_keep(&s->prefixes, d->tokens, &d->key, d->cached, &r->pages);
-    cache_release(s->prefixes.pages, &r->pages);
+        prefixes_keep(&s->prefixes, text_of(d, d->cached), d->end.prompt_tokens, &r->pages);
+    evict(s, r);
 }
 
 /* ---- Passes ---- */
@@ -197,16 +200,23 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
     return plan_spans(s, index, room, work);
 }
 
-typedef enum { REPLIES, PROMPTS } side;
+static side side_of(const request *r) { return decoder_in_prompt(r->decoder) ? PROMPTS : REPLIES; }
 
-/* The index of the side's request that has waited longest and has had no offer in this round; s->count if none. */
+/* Of two parties that were served in the same pass, the smaller goes first. */
+static bool goes_before(const request *a, const request *b) {
+    const size_t a_served = a->party->last_pass[side_of(a)], b_served = b->party->last_pass[side_of(b)];
+    if (a_served != b_served) return a_served < b_served;
+    if (party_running(a->party) != party_running(b->party)) return party_running(a->party) < party_running(b->party);
+    return a->last_pass < b->last_pass;
+}
+
+/* The index of the side's first request that has had no offer in this round; s->count if none. */
 static size_t next_in_line(const scheduler *s, side wanted) {
     size_t next = s->count;
     for (size_t i = 0; i < s->count; i++) {
         const request *r = s->running[i];
         if (r->planned || r->decoder->finished || r->last_offer == s->rounds) continue;
-        if ((decoder_in_prompt(r->decoder) ? PROMPTS : REPLIES) != wanted) continue;
-        if (next == s->count || r->last_pass < s->running[next]->last_pass) next = i;
+        if (side_of(r) == wanted && (next == s->count || goes_before(r, s->running[next]))) next = i;
     }
     return next;
 }
@@ -216,8 +226,10 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
     size_t taken = 0;
     s->rounds++;
     for (size_t i; taken < rows && (i = next_in_line(s, wanted)) < s->count;) {
-        s->running[i]->last_offer = s->rounds;
+        request *r = s->running[i];
+        r->last_offer = s->rounds;
         taken += plan_request(s, i, rows - taken, work);
+        if (r->planned) r->party->last_pass[wanted] = s->passes;
     }
     return taken;
 }
@@ -228,6 +240,12 @@ void scheduler_plan(scheduler *s, batch *work) {
     const size_t promised = s->owed_rows;
     s->owed_rows = 0;
     s->tower_needed = false;
+    for (size_t i = 0; i < s->count; i++) {
+        request *r = s->running[i];
+        if (!r->suspect || r->decoder->finished) continue;
+        r->suspect = false;
+        if (plan_request(s, i, s->room.rows, work)) return;
+    }
     const size_t owed = plan_round(s, PROMPTS, promised, work);
     const size_t left = s->room.rows - owed - plan_round(s, REPLIES, s->room.rows - owed, work);
     plan_round(s, PROMPTS, left, work);
@@ -236,23 +254,29 @@ void scheduler_plan(scheduler *s, batch *work) {
 
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure) {
     drop_branches(s, 0);
+    size_t planned = 0;
+    for (size_t i = 0; i < s->count; i++) planned += s->running[i]->planned;
     for (size_t i = 0; i < s->count; i++) {
         request *r = s->running[i];
         if (!r->planned) continue;
+        r->planned = false;
+        if ((r->suspect = failure && failure->kind == GESSO_NO_MEMORY && planned > 1)) continue;
         decoder *d = r->decoder;
         const size_t cached_before = d->cached;
         if (!r->begun) {
             d->end.cached_tokens = cached_before;
             s->hits += cached_before > 0;
             s->misses += cached_before == 0;
+            if (!d->transient) prefixes_supersede(&s->prefixes, text_of(d, d->end.prompt_tokens));
         }
         r->begun = true;
-        r->planned = false;
         r->last_pass = s->passes;
         if (failure)
             decoder_fail(d, failure);
         else
             d->ops->absorb(d, report);
+        if (!holding_grow(&r->memory, decoder_host_bytes(d)))
+            decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
         if (!d->cached) evict(s, r); /* its tokens changed */
         cache_trim(s->prefixes.pages, &r->pages, d->cached);

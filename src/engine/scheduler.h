@@ -2,10 +2,11 @@
  *
  * Replies go first, and prompt chunks take the rows that are left. If that is under an eighth of the pass, prompts
  * have first call on half of the next one, so neither side can starve the other. A chunk never splits an image, so a
- * prompt that lacks the rows for one has first call on those. Within a side, whoever has waited
- * longest goes first. */
+ * prompt that lacks the rows for one has first call on those. Within a side the parties take turns, and within a party
+ * whoever has waited longest goes first. */
 #pragma once
 
+#include "base/account.h"
 #include "decode/decoder.h"
 #include "engine/mounts.h"
 #include "engine/prefixes.h"
@@ -13,15 +14,37 @@
 
 enum { BRANCHES_MAX = 32 }; /* in a pass */
 
+typedef enum { REPLIES, PROMPTS, SIDES } side;
+typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
+
+/* The requests of one client's call. See engine/admission.h, which owns all but `last_pass`. */
+typedef struct party {
+    struct party *next;
+    const account *client;   /* or NULL */
+    size_t members;          /* its requests, and the callers that have joined it */
+    size_t replies;          /* its requests that count against the queue */
+    struct request *waiting; /* in order */
+    size_t running[REQUEST_KINDS];
+    uint64_t turn; /* its number in line, drawn anew whenever one of its requests starts */
+    size_t last_pass[SIDES];
+} party;
+
+static inline size_t party_running(const party *p) { return p->running[UNPACKED] + p->running[PACKED]; }
+
 typedef struct request {
     struct request *next;
+    party *party;
     uint64_t ticket;
     bool cancelled;
+    bool counted; /* against the queue. A series bounds its own, and counts as one */
+    holding memory;
+    void *saved_signal; /* on the host, while it is preempted */
     decoder *decoder;
     adapter_stack adapters;
     cache_sequence pages;
     bool planned;       /* has spans in the current batch */
     bool begun;         /* has been in a pass */
+    bool suspect;       /* was in a pass that lacked memory, and so gets the next to itself */
     bool restarted;     /* gave up its own pages once, to have them laid out afresh */
     size_t last_pass;   /* the number of the last pass that it was in, or that came before its admission */
     size_t last_offer;  /* the number of the last round in which it was offered room */
@@ -46,7 +69,8 @@ typedef struct {
  * prefixes go first, and an idle vision tower. Then younger requests give up their pages and wait, so the oldest always
  * moves on. One that cannot is failed. */
 void scheduler_plan(scheduler *s, batch *work);
-/* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. */
+/* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. GESSO_NO_MEMORY
+ * means that nothing ran. One request's masks may have caused it, so each then tries alone. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);
-/* Takes the pages of a request that has ended, and keeps what it had cached for later prompts. */
+/* Takes the pages of a request that has ended or is preempted, and keeps what it had cached for later prompts. */
 void scheduler_release(scheduler *s, request *r);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <time.h>
 
+#include "base/clock.h"
 #include "base/size.h"
 #include "decode/decoder.h"
 
@@ -18,6 +19,7 @@ typedef struct {
 
 struct flight {
     engine *engine;
+    struct party *party;
     const series *work;
     size_t window, made, taken;
     seat *seats;          /* [window]; item i has number i % window */
@@ -41,11 +43,7 @@ static void on_end(void *context, const gesso_end *end) {
 
 /* Whether the item has ended, after a wait of WATCH_INTERVAL_MS at most. */
 static bool wait_for(flight *f, const seat *s) {
-    struct timespec until;
-    clock_gettime(CLOCK_MONOTONIC, &until);
-    until.tv_nsec += WATCH_INTERVAL_MS * 1000000L;
-    until.tv_sec += until.tv_nsec / 1000000000L;
-    until.tv_nsec %= 1000000000L;
+    const struct timespec until = clock_after_ms(WATCH_INTERVAL_MS);
     pthread_mutex_lock(&f->lock);
     while (!s->ended && pthread_cond_timedwait(&f->wake, &f->lock, &until) == 0) {
     }
@@ -60,13 +58,14 @@ static gesso_status launch_next(flight *f, gesso_error *err) {
     *s = (seat){.owner = f};
     decoder *d = NULL;
     TRY(f->work->make(f->work->context, f->made, &facts, &(listener){.context = s, .end = on_end}, &d, err));
-    TRY(engine_run(f->engine, d, &s->ticket, err));
+    TRY(engine_run(f->engine, f->party, d, &s->ticket, err));
     f->made++;
     return GESSO_OK;
 }
 
 static gesso_status fly(flight *f, gesso_error *err) {
     const series *work = f->work;
+    TRY(engine_join(f->engine, &f->party, err));
     while (f->taken < work->count) {
         while (f->made < size_min(work->count, f->taken + f->window)) TRY(launch_next(f, err));
         const seat *oldest = &f->seats[f->taken % f->window];
@@ -100,6 +99,7 @@ gesso_status series_run(engine *e, const series *s, gesso_error *err) {
     for (size_t i = f.taken; i < f.made; i++) engine_cancel(e, f.seats[i % f.window].ticket);
     while (f.taken < f.made) f.taken += wait_for(&f, &f.seats[f.taken % f.window]);
 
+    engine_leave(e, f.party);
     pthread_mutex_destroy(&f.lock);
     pthread_cond_destroy(&f.wake);
     free(f.seats);

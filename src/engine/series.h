@@ -29,5 +29,6 @@ typedef struct {
 
 /* The window that keeps this engine's passes full of short texts. */
 size_t series_window(engine *e);
-/* Stops at the first failure. However it ends, none of its decoders is still running. */
+/* The series takes one place in the queue. It stops at the first failure. However it ends, none of its decoders is
+ * still running. */
 gesso_status series_run(engine *e, const series *s, gesso_error *err);

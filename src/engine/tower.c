@@ -1,6 +1,7 @@
 #include "engine/tower.h"
 
 gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err) {
+    TRY(tensor_set_check(lease->files, err));
     if (lease->bytes) return GESSO_OK;
     const size_t bytes = vision_bytes(lease->tower, pages->be);
     if (!cache_give_up(pages, bytes))

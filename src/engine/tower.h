@@ -7,11 +7,13 @@
 #include "model/vision.h"
 
 typedef struct {
-    vision_tower *tower; /* NULL if the model has none */
-    size_t bytes;        /* borrowed; 0 while the tower is not loaded */
+    vision_tower *tower;     /* NULL if the model has none */
+    const tensor_set *files; /* that it is read from */
+    size_t bytes;            /* borrowed; 0 while the tower is not loaded */
 } tower_lease;
 
-/* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if pages are in the way. */
+/* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if pages are in the way, and GESSO_FAULT if its files have
+ * changed. */
 gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err);
 /* Unloads the tower; false if it is not loaded. */
 bool tower_evict(tower_lease *lease, cache *pages);

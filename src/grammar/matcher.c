@@ -1,5 +1,6 @@
 #include "grammar/matcher.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -9,8 +10,13 @@
 enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20 };
 enum { COMMITTED, TRIED, PLACES };
 
-struct matcher {
+typedef struct {
     grammar *g;
+    atomic_size_t matchers;
+} shared_grammar;
+
+struct matcher {
+    shared_grammar *shared;
     const lexicon *lexicon;
     automaton automaton;
     state_id at[PLACES];
@@ -22,13 +28,21 @@ struct matcher {
     size_t masks_made;
 };
 
-gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_error *err) {
+static void release_grammar(shared_grammar *shared) {
+    if (atomic_fetch_sub(&shared->matchers, 1) > 1) return;
+    grammar_free(shared->g);
+    free(shared);
+}
+
+static gesso_status start(shared_grammar *shared, const lexicon *l, matcher **out, gesso_error *err) {
+    atomic_fetch_add(&shared->matchers, 1);
     matcher *m = *out = malloc(sizeof *m);
     if (!m) {
-        grammar_free(g);
+        release_grammar(shared);
         return error_no_memory(err);
     }
-    *m = (matcher){g, l, {.g = g}, .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
+    *m = (matcher){
+        shared, l, {.g = shared->g}, .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
     m->at[COMMITTED] = m->at[TRIED] = automaton_start(&m->automaton);
     if (m->masks && !m->automaton.failed) return GESSO_OK;
     matcher_free(m);
@@ -36,12 +50,32 @@ gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_erro
     return error_no_memory(err);
 }
 
+gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_error *err) {
+    shared_grammar *shared = malloc(sizeof *shared);
+    *out = NULL;
+    if (!shared) {
+        grammar_free(g);
+        return error_no_memory(err);
+    }
+    *shared = (shared_grammar){g, 0};
+    return start(shared, l, out, err);
+}
+
+gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err) {
+    return start(original->shared, original->lexicon, out, err);
+}
+
 void matcher_free(matcher *m) {
     if (!m) return;
     automaton_free(&m->automaton);
-    grammar_free(m->g);
+    release_grammar(m->shared);
     free(m->masks);
     free(m);
+}
+
+size_t matcher_bytes(const matcher *m) {
+    const size_t mask_bytes = token_set_words(m->lexicon->vocabulary) * sizeof *m->masks;
+    return automaton_bytes(&m->automaton) + size_min(m->masks_made, KEPT_MASKS) * mask_bytes;
 }
 
 void matcher_set_stops(matcher *m, const int32_t *ids, size_t count) {

@@ -10,7 +10,11 @@ struct lexicon;
 
 /* Takes over the grammar, even on failure. The lexicon must outlive the matcher. */
 gesso_status matcher_new(struct grammar *g, const struct lexicon *l, matcher **out, gesso_error *err);
+/* A matcher at the start of the same grammar, which the two share. Another thread may be using `original`. */
+gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err);
 void matcher_free(matcher *m); /* accepts NULL */
+/* The memory that it has touched, without the grammar. */
+size_t matcher_bytes(const matcher *m);
 
 /* These are allowed exactly where the grammar may end, whatever their text. They are borrowed. Call it first. */
 void matcher_set_stops(matcher *m, const int32_t *ids, size_t count);

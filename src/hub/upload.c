@@ -137,12 +137,13 @@ static gesso_status add_file(upload *u, const char *name, const json_t *verdict,
     TRY(map_file(u, name, &file, err));
     u->result->files++;
     u->result->bytes += file.bytes;
-    const gesso_status status = file.bytes && strcmp(mode, "lfs") == 0
-                                    ? add_large_file(u, name, file, err)
-                                    : add_to_commit(u, "file",
-                                                    json_pack("{ss so ss}", "path", name, "content",
-                                                              base64_json(file.data, file.bytes), "encoding", "base64"),
-                                                    err);
+    gesso_status status = file.bytes && strcmp(mode, "lfs") == 0
+                              ? add_large_file(u, name, file, err)
+                              : add_to_commit(u, "file",
+                                              json_pack("{ss so ss}", "path", name, "content",
+                                                        base64_json(file.data, file.bytes), "encoding", "base64"),
+                                              err);
+    if (status == GESSO_OK) status = mapping_check(&file, name, err);
     file_unmap(&file);
     return status;
 }

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 #include "image/formats.h"
 
@@ -47,6 +48,7 @@ gesso_status bitmap_allocate(bitmap *b, size_t width, size_t height, size_t chan
         return error_set(err, GESSO_INVALID,
                          "the image is %zu x %zu; the limit is %d pixels, and %d on a side. Scale it down", width,
                          height, BITMAP_PIXELS_MAX, BITMAP_SIDE_MAX);
+    if (!account_charge(width * height * channels)) return error_no_memory(err);
     *b = (bitmap){width, height, calloc(width * height, channels)};
     return b->rgb ? GESSO_OK : error_no_memory(err);
 }

@@ -3,6 +3,7 @@
 #include <curl/curl.h>
 #include <netinet/in.h>
 
+#include "base/account.h"
 #include "base/size.h"
 
 typedef struct {
@@ -66,6 +67,12 @@ static size_t take_bytes(char *bytes, size_t size, size_t count, void *context) 
     return t->out->failed ? 0 : size * count;
 }
 
+/* curl calls this about once a second, however silent the other side is. */
+static int stop_if_unwanted(void *context, curl_off_t a, curl_off_t b, curl_off_t c, curl_off_t d) {
+    (void)context, (void)a, (void)b, (void)c, (void)d;
+    return !account_goes_on();
+}
+
 gesso_status image_fetch(const char *url, address_check *allows, buffer *out, gesso_error *err) {
     CURL *curl = curl_easy_init();
     if (!curl) return error_no_memory(err);
@@ -83,6 +90,8 @@ gesso_status image_fetch(const char *url, address_check *allows, buffer *out, ge
     curl_easy_setopt(curl, CURLOPT_OPENSOCKETDATA, &t);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_bytes);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, &t);
+    curl_easy_setopt(curl, CURLOPT_XFERINFOFUNCTION, stop_if_unwanted);
+    curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
     const CURLcode result = curl_easy_perform(curl);
     long status = 0;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);

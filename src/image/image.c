@@ -5,6 +5,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
+#include "base/account.h"
 #include "base/size.h"
 
 _Static_assert(DIGEST_BYTES == SHA256_DIGEST_SIZE, "a digest is SHA-256");
@@ -12,6 +13,7 @@ _Static_assert(DIGEST_BYTES == SHA256_DIGEST_SIZE, "a digest is SHA-256");
 typedef struct {
     image image;
     atomic_size_t references;
+    holding memory;
 } counted_image;
 
 /* The arithmetic is in the order of transformers' processor, so that a side on the edge of a token rounds alike. */
@@ -44,8 +46,15 @@ gesso_status image_new(const void *bytes, size_t length, image_budget budget, co
     counted_image *made = calloc(1, sizeof *made);
     if (!made) return error_no_memory(err);
     atomic_init(&made->references, 1);
-    gesso_status status = bitmap_decode(bytes, length, &made->image.pixels, err);
+    const size_t balance = account_balance();
+    gesso_status status = account_goes_on() ? GESSO_OK : error_no_memory(err);
+    if (status == GESSO_OK) status = bitmap_decode(bytes, length, &made->image.pixels, err);
     if (status == GESSO_OK) status = fit(&made->image, budget, err);
+    account_rewind(balance);
+    made->memory = holding_open();
+    const bitmap *kept = &made->image.pixels;
+    if (status == GESSO_OK && !holding_grow(&made->memory, kept->width * kept->height * CHANNELS))
+        status = error_no_memory(err);
     if (status != GESSO_OK) {
         image_release(&made->image);
         return status;
@@ -64,5 +73,6 @@ void image_release(const image *shared) {
     counted_image *counted = (counted_image *)shared;
     if (!counted || atomic_fetch_sub(&counted->references, 1) > 1) return;
     free(counted->image.pixels.rgb);
+    holding_close(&counted->memory);
     free(counted);
 }

@@ -7,6 +7,7 @@
 
 #include <jerror.h>
 
+#include "base/account.h"
 #include "image/formats.h"
 
 enum { MARKER = 0xFF, START_OF_IMAGE = 0xD8, START_OF_SCAN = 0xDA, APP1 = JPEG_APP0 + 1, INKS = 4 };
@@ -76,6 +77,12 @@ static gesso_status decompress(jpeg_reader *reader, byte_run file, bitmap *out, 
     const size_t channels = state->num_components == INKS ? INKS : CHANNELS;
     state->out_color_space = channels == INKS ? JCS_CMYK : JCS_RGB;
     TRY(bitmap_allocate(out, state->image_width, state->image_height, channels, err));
+    /* A progressive file's coefficients are all kept until its last scan. */
+    for (int i = 0; i < state->num_components && jpeg_has_multiple_scans(state); i++) {
+        const jpeg_component_info *c = &state->comp_info[i];
+        if (!account_charge((size_t)c->width_in_blocks * c->height_in_blocks * sizeof(JBLOCK)))
+            return error_no_memory(err);
+    }
     jpeg_start_decompress(state);
     while (state->output_scanline < state->output_height)
         jpeg_read_scanlines(state, &(JSAMPROW){out->rgb + state->output_scanline * out->width * channels}, 1);

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 #include "image/formats.h"
 
@@ -113,6 +114,7 @@ static bool resize_down(bitmap *from, const filter *f, bitmap *to) {
 static gesso_status resize_side(bitmap *b, size_t width, size_t height, gesso_error *err) {
     const bool across = width != b->width;
     if (!across && height == b->height) return GESSO_OK;
+    if (!account_charge(width * height * CHANNELS)) return error_no_memory(err);
     bitmap result = {width, height, malloc(width * height * CHANNELS + RUN)};
     filter f = {0};
     const bool done = result.rgb && filter_new(across ? b->width : b->height, across ? width : height, &f) &&

@@ -1,12 +1,15 @@
 /* WebP, through libwebp: lossy or lossless, still or animated. */
 #include <webp/demux.h>
 
+#include "base/account.h"
 #include "image/formats.h"
 
 enum { RIFF_HEADER_BYTES = 8, RGBA = CHANNELS + 1 };
 
 /* The frame may cover only part of the canvas, which starts transparent. */
 static gesso_status draw_first_frame(const WebPDemuxer *parts, bitmap *out, gesso_error *err) {
+    /* The library keeps a lossless frame, or a lossy one's transparency, in a buffer of its own. */
+    if (!account_charge(out->width * out->height * RGBA)) return error_no_memory(err);
     WebPIterator frame;
     if (!WebPDemuxGetFrame(parts, 1, &frame)) return error_damaged(err, "WebP", "it has no frame");
     const size_t stride = out->width * RGBA, start = (size_t)frame.y_offset * stride + (size_t)frame.x_offset * RGBA;

@@ -276,6 +276,7 @@ static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err
             if (text_ends_with(all[i].name, endings[kind][0])) TRY(read_pair(r, &all[i], (layout)kind, err));
     for (size_t i = 0; i < r->tensors.count; i++) TRY(check_left_over(r, &all[i], err));
     if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
+    TRY(tensor_set_check(&r->tensors, err));
     r->out->file_bytes = tensor_set_bytes(&r->tensors);
     return r->out->pair_count ? GESSO_OK : error_set(err, GESSO_INVALID, "it has no tensors");
 }

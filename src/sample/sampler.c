@@ -19,7 +19,7 @@ struct sampler {
     uint64_t seed;
     float xtc_probability;
     penalty repetition, presence, frequency;
-    size_t widest_window;
+    size_t widest_window, vocabulary;
 
     /* The biased tokens come first, and stay. Those of the penalties' windows follow, for one step. */
     logit_edit *edits;
@@ -101,7 +101,7 @@ static gesso_status take_processors(sampler *s, const gesso_request_options *o, 
     const size_t most_edits = size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary) +
                               size_min(o->suppress_token_count, vocabulary);
     s->edits = calloc(most_edits + 1, sizeof *s->edits);
-    s->places = calloc(vocabulary, sizeof *s->places);
+    s->places = calloc(s->vocabulary = vocabulary, sizeof *s->places);
     if (!s->edits || !s->places) return error_no_memory(err);
     for (size_t i = 0; i < o->logit_bias_count; i++) {
         const gesso_logit_bias given = o->logit_bias[i];
@@ -169,6 +169,10 @@ gesso_status sampler_new(const gesso_request_options *options, size_t vocabulary
     sampler_free(*out);
     *out = NULL;
     return status;
+}
+
+size_t sampler_bytes(const sampler *s) {
+    return sizeof *s + s->edit_count * sizeof *s->edits + s->vocabulary * sizeof *s->places;
 }
 
 void sampler_free(sampler *s) {

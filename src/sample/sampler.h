@@ -14,6 +14,8 @@ void sampler_defaults(gesso_request_options *options);
 
 gesso_status sampler_new(const gesso_request_options *options, size_t vocabulary, sampler **out, gesso_error *err);
 void sampler_free(sampler *s); /* accepts NULL */
+/* The memory that it has touched. */
+size_t sampler_bytes(const sampler *s);
 
 /* These two return pointers into the sampler, which hold until the next call. */
 

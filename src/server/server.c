@@ -97,10 +97,8 @@ static gesso_status open_listener(server *s, int *descriptor, gesso_error *err) 
 static gesso_status start_daemon(server *s, gesso_error *err) {
     int descriptor = -1;
     TRY(open_listener(s, &descriptor, err));
-    /* The program's signals are for its own threads. */
-    sigset_t all, before;
-    sigfillset(&all);
-    pthread_sigmask(SIG_SETMASK, &all, &before);
+    sigset_t before;
+    signals_block_for_worker(&before);
     s->daemon =
         MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
                          intake_request, s, MHD_OPTION_LISTEN_SOCKET, descriptor, MHD_OPTION_NOTIFY_CONNECTION,

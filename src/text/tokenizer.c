@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/file.h"
 #include "base/size.h"
 #include "text/tokenizer/added.h"
@@ -26,6 +27,7 @@ struct tokenizer {
     json_t *added_ids;  /* by spelling */
     string_table bytes; /* of each token */
     bool *special;      /* [bytes.count] */
+    size_t longest;     /* in bytes */
     bool drops_first_space;
     int32_t bos, eos, pad;
 };
@@ -97,6 +99,7 @@ static gesso_status encode(const tokenizer *t, added_search search, bool add_spe
     if (valid < length)
         return error_set(err, GESSO_INVALID, "the text is not valid UTF-8 at byte %zu (0x%02X)", valid,
                          (unsigned char)text[valid]);
+    const size_t balance = account_balance(), capacity = out->capacity;
     encoder e;
     search.set = &t->raw_added;
     gesso_status status = encoder_start(&e, t, out, err);
@@ -104,6 +107,7 @@ static gesso_status encode(const tokenizer *t, added_search search, bool add_spe
     if (status == GESSO_OK) status = encode_around(&e, search, true, encode_raw, err);
     if (status == GESSO_OK && add_special) status = append_ids(out, t->after.ids, t->after.count, err);
     encoder_finish(&e);
+    account_rewind(balance + (out->capacity - capacity) * sizeof *out->ids);
     return status;
 }
 
@@ -129,6 +133,8 @@ gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size
     const added_search search = {.text = text, .length = length, .plain = plain, .plain_count = plain_count};
     return encode(t, search, false, out, err);
 }
+
+size_t tokenizer_fewest_tokens(const tokenizer *t, size_t length) { return length / size_max(t->longest, 1); }
 
 /* ---- Tokens ---- */
 
@@ -269,7 +275,12 @@ static gesso_status read_stages(tokenizer *t, const merge_list *merges, gesso_er
     TRY(splitter_read(t->tree, &t->splitter, err));
     TRY(read_added_tokens(t, err));
     TRY(read_stage(t->tree, &(stage_format){"post_processor", "processors", processors, COUNT(processors)}, t, err));
-    return decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err);
+    TRY(decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err));
+    for (size_t id = 0, length = 0; id < t->bytes.count; id++) {
+        tokenizer_bytes(t, (int32_t)id, &length);
+        t->longest = size_max(t->longest, length);
+    }
+    return GESSO_OK;
 }
 
 static int32_t named_token(const tokenizer *t, const json_t *token) {

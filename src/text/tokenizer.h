@@ -35,6 +35,9 @@ gesso_status tokenizer_encode_sequence(const tokenizer *t, const char *text, siz
  */
 gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size_t length, const text_range *plain,
                                       size_t plain_count, token_list *out, gesso_error *err);
+/* How many tokens a text of this length would have if each were the longest. Tokenizing takes many times a text's
+ * memory, so this refuses a huge one first. */
+size_t tokenizer_fewest_tokens(const tokenizer *t, size_t length);
 /* Appends the text of a whole sequence, special tokens included. Fails on an id that the tokenizer lacks. */
 gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, buffer *out, gesso_error *err);
 

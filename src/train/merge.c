@@ -154,6 +154,8 @@ static gesso_status write_merged(void *context, const char *folder, gesso_error 
             ++*(other ? &m->result.in_both : &m->result.in_one);
             status = join(m, p, (const stored_pair *[]){side ? NULL : p, side ? p : other}, &w, &heading.rank, err);
         }
+    for (size_t side = 0; status == GESSO_OK && side < 2; side++)
+        status = tensor_set_check(&m->sources[side].tensors, err);
     if (status == GESSO_OK) return adapter_writer_finish(&w, heading, folder, err);
     adapter_writer_free(&w);
     return status;

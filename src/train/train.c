@@ -211,6 +211,7 @@ static gesso_status save(const training *t, const char *folder, gesso_error *err
     double sum = 0;
     for (size_t i = 0; i < t->adapter.floats; i++) sum += t->adapter.values[i];
     TRY(check_finite(t, sum, "adapter", err));
+    TRY(tensor_set_check(&t->m->source.tensors, err));
     return lora_save(&t->adapter, t->adapter.values, t->request->model_name, folder, err);
 }
 

@@ -32,6 +32,7 @@ typedef struct {
     cache pages;
     scheduler s;
     size_t canvas_length;
+    party parties[REQUESTS];
     request requests[REQUESTS], *running[REQUESTS];
     int32_t tokens[LONG]; /* 0, 1, 2, ... */
 } stage;
@@ -75,7 +76,8 @@ static const request *admit(stage *b, size_t prompt_tokens) {
     gesso_error err;
     CHECK_OK(decoder_new(&(decoder_model){VOCABULARY, 1 << 16, .canvas_length = b->canvas_length}, &options,
                          &(listener){.tokens = on_tokens}, &r->decoder, &err));
-    r->last_pass = b->s.passes;
+    r->party = &b->parties[b->s.count];
+    r->last_pass = r->party->last_pass[REPLIES] = r->party->last_pass[PROMPTS] = b->s.passes;
     b->s.count++;
     return r;
 }
@@ -122,7 +124,7 @@ static void test_a_short_prompt_need_not_wait_for_a_long_one(void **state) {
 static void test_an_image_is_neither_split_nor_starved(void **state) {
     (void)state;
     stage *b = stage_new(0, 0);
-    b->s.vision.bytes = 1; /* as if the tower were loaded */
+    b->s.vision = (tower_lease){.files = &(tensor_set){0}, .bytes = 1}; /* as if the tower were loaded */
     for (size_t i = 0; i < 3; i++) admit(b, 2);
     run_pass(b);
     decoder *d = admit(b, 2 * (size_t)ROWS)->decoder;
@@ -159,7 +161,8 @@ static void test_canvases_and_a_prompt_share_the_passes(void **state) {
 
 static prefix_match try_resume(stage *b, size_t shared_tokens) {
     cache_sequence resumed = {0};
-    const prefix_match match = prefixes_resume(&b->s.prefixes, b->tokens, &(sequence_key){0}, shared_tokens, &resumed);
+    const prefix_match match =
+        prefixes_resume(&b->s.prefixes, (prefix_text){b->tokens, &(sequence_key){0}, shared_tokens}, &resumed);
     span next = {.position = match.resumed};
     cache_attach(&resumed, &next);
     for (size_t key = 0; key < match.resumed; key++) {

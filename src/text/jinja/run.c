@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 
 enum { CHUNK_BYTES = 32 << 10 };
@@ -42,7 +43,7 @@ void jinja_fail(jinja_run *r, const char *format, ...) {
 }
 
 static char *new_chunk(jinja_run *r, size_t bytes) {
-    struct jinja_chunk *chunk = calloc(1, sizeof *chunk + bytes);
+    struct jinja_chunk *chunk = account_charge(bytes) ? calloc(1, sizeof *chunk + bytes) : NULL;
     if (!chunk) {
         r->status = error_no_memory(r->err);
         longjmp(r->escape, 1);
@@ -81,5 +82,6 @@ void jinja_arena_free(jinja_arena *arena) {
         previous = chunk->previous;
         free(chunk);
     }
+    account_credit(arena->bytes);
     *arena = (jinja_arena){0};
 }

@@ -1,0 +1,248 @@
+#include "base/account.h"
+
+#include <malloc.h>
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+
+enum {
+    GRANT_BYTES = 32 << 10,  /* the least that a thread takes from the ledger at a time, so that it seldom locks */
+    WATCH_BYTES = 256 << 10, /* of charges between two looks at the client */
+    TIDY_BYTES = 16 << 20,
+    WAIT_MS = 30000,
+    WATCH_MS = 100,
+};
+
+struct ledger {
+    size_t bound;
+    pthread_mutex_t lock;
+    pthread_cond_t returned;
+    size_t used, peak;
+    size_t stalled; /* of `used`, what waiting requests have */
+    size_t freed;   /* since the last trim, so malloc may still keep it resident */
+};
+
+struct account {
+    ledger *ledger;
+    account_terms terms;
+    atomic_size_t references;
+    _Atomic denial denial;
+    size_t held; /* under the ledger's lock: the grant and all holdings */
+
+    /* Its thread's own. */
+    size_t balance, grant, unwatched_bytes;
+};
+
+static _Thread_local account *current;
+
+/* ---- The ledger ---- */
+
+static size_t most_for_one(const ledger *l) { return l->bound / 4 * 3; }
+
+/* How full a request of this size may make the ledger. Large ones leave room for the usual ones, and those for the
+ * smallest, so no crowd of large requests shuts a chat out. */
+static size_t fill_limit(const ledger *l, size_t request_bytes) {
+    if (request_bytes > l->bound / 64) return most_for_one(l);
+    return request_bytes > l->bound / 512 ? l->bound / 8 * 7 : l->bound;
+}
+
+ledger *ledger_new(size_t bound) {
+    ledger *l = malloc(sizeof *l);
+    if (l) *l = (ledger){.bound = bound, .lock = PTHREAD_MUTEX_INITIALIZER, .returned = PTHREAD_COND_INITIALIZER};
+    return l;
+}
+
+void ledger_free(ledger *l) { free(l); }
+
+ledger_stats ledger_statistics(ledger *l) {
+    pthread_mutex_lock(&l->lock);
+    const ledger_stats stats = {l->bound, most_for_one(l), l->used, l->peak};
+    pthread_mutex_unlock(&l->lock);
+    return stats;
+}
+
+/* Under the lock, which it gives up. */
+static void unlock_and_trim(ledger *l, bool needed) {
+    if (needed) l->freed = 0;
+    pthread_mutex_unlock(&l->lock);
+    if (needed) malloc_trim(0);
+}
+
+void ledger_tidy(ledger *l) {
+    pthread_mutex_lock(&l->lock);
+    unlock_and_trim(l, l->freed >= TIDY_BYTES);
+}
+
+/* Under the lock. A request waits only if it would fit once all that do not wait have ended, so some can always go on.
+ */
+static denial wait_for_room(account *a, size_t bytes, size_t limit) {
+    ledger *l = a->ledger;
+    const size_t held = a->held;
+    if (a != current || l->stalled + held + bytes > limit) return DENIED_FOR_NOW;
+    denial outcome = DENIED_NOTHING;
+    l->stalled += held;
+    for (const double deadline_ms = clock_ms() + WAIT_MS; !outcome && l->used + bytes > limit;) {
+        const struct timespec until = clock_after_ms(WATCH_MS);
+        pthread_cond_clockwait(&l->returned, &l->lock, CLOCK_MONOTONIC, &until);
+        if (!a->terms.is_wanted(a->terms.context)) outcome = DENIED_UNWANTED;
+        if (clock_ms() > deadline_ms) outcome = DENIED_FOR_NOW;
+    }
+    l->stalled -= held;
+    return outcome;
+}
+
+static bool deny(account *a, denial why) {
+    denial none = DENIED_NOTHING;
+    atomic_compare_exchange_strong(&a->denial, &none, why);
+    return false;
+}
+
+static bool take(account *a, size_t bytes) {
+    ledger *l = a->ledger;
+    pthread_mutex_lock(&l->lock);
+    denial outcome = bytes > most_for_one(l) - size_min(a->held, most_for_one(l)) ? DENIED_TOO_LARGE : DENIED_NOTHING;
+    const size_t limit = fill_limit(l, a->held + bytes);
+    if (!outcome && l->used + bytes > limit) outcome = wait_for_room(a, bytes, limit);
+    if (!outcome) {
+        a->held += bytes;
+        l->used += bytes;
+        l->peak = size_max(l->peak, l->used);
+    }
+    unlock_and_trim(l, l->freed > l->bound - l->used);
+    return !outcome || deny(a, outcome);
+}
+
+static void give_back(account *a, size_t bytes) {
+    ledger *l = a->ledger;
+    if (!bytes) return;
+    pthread_mutex_lock(&l->lock);
+    a->held -= bytes;
+    l->used -= bytes;
+    l->freed += bytes;
+    pthread_cond_broadcast(&l->returned);
+    pthread_mutex_unlock(&l->lock);
+}
+
+/* What an account may still take. */
+static size_t headroom(account *a) {
+    ledger *l = a->ledger;
+    pthread_mutex_lock(&l->lock);
+    const size_t bytes = most_for_one(l) - size_min(a->held, most_for_one(l));
+    pthread_mutex_unlock(&l->lock);
+    return bytes;
+}
+
+/* ---- Accounts ---- */
+
+account *account_open(ledger *l, account_terms terms) {
+    account *a = malloc(sizeof *a);
+    if (a) *a = (account){.ledger = l, .terms = terms, .references = 1};
+    return a;
+}
+
+static void release(account *a) {
+    if (atomic_fetch_sub(&a->references, 1) == 1) free(a);
+}
+
+void account_close(account *a) {
+    if (!a) return;
+    give_back(a, a->grant);
+    release(a);
+}
+
+account_terms *account_terms_of(account *a) { return &a->terms; }
+
+denial account_denial(const account *a) { return a ? a->denial : DENIED_NOTHING; }
+
+ledger *account_ledger(const account *a) { return a->ledger; }
+
+account *account_enter(account *a) {
+    account *before = current;
+    current = a;
+    return before;
+}
+
+account *account_current(void) { return current; }
+
+/* ---- This thread's account ---- */
+
+static account *charged(void) { return current && !current->terms.exempt ? current : NULL; }
+
+bool account_goes_on(void) {
+    account *a = charged();
+    if (!a) return true;
+    a->unwatched_bytes = 0;
+    if (a->terms.interruptible && !a->terms.is_wanted(a->terms.context)) return deny(a, DENIED_UNWANTED);
+    return !a->denial;
+}
+
+static bool extend_grant(account *a, size_t bytes) {
+    if (!take(a, bytes)) return false;
+    a->grant += bytes;
+    return true;
+}
+
+bool account_charge(size_t bytes) {
+    account *a = charged();
+    if (!a) return true;
+    if (a->denial || ((a->unwatched_bytes += bytes) >= WATCH_BYTES && !account_goes_on())) return false;
+    const size_t spare = a->grant - a->balance;
+    if (bytes > spare && !extend_grant(a, size_max(bytes - spare, GRANT_BYTES))) return false;
+    a->balance += bytes;
+    return true;
+}
+
+void account_credit(size_t bytes) {
+    account *a = charged();
+    if (a) a->balance -= size_min(bytes, a->balance);
+}
+
+bool account_expect(size_t bytes) {
+    account *a = charged();
+    if (!a || bytes <= a->grant - a->balance) return true;
+    return !a->denial && extend_grant(a, size_min(bytes - (a->grant - a->balance), headroom(a)));
+}
+
+bool account_could_hold(size_t bytes) {
+    account *a = charged();
+    return !a || bytes <= a->grant - a->balance + headroom(a) || deny(a, DENIED_TOO_LARGE);
+}
+
+void account_settle(void) {
+    account *a = charged();
+    if (!a || a->grant - a->balance <= 2 * (size_t)GRANT_BYTES) return;
+    give_back(a, a->grant - a->balance - GRANT_BYTES);
+    a->grant = a->balance + GRANT_BYTES;
+}
+
+size_t account_balance(void) { return current ? current->balance : 0; }
+
+void account_rewind(size_t balance) {
+    if (current) current->balance = size_min(current->balance, balance);
+}
+
+/* ---- Holdings ---- */
+
+holding holding_open(void) {
+    account *a = charged();
+    if (a) atomic_fetch_add(&a->references, 1);
+    return (holding){a, 0};
+}
+
+bool holding_grow(holding *h, size_t total) {
+    if (!h->owner || total <= h->bytes) return true;
+    if (h->owner == current) account_settle();
+    if (h->owner->denial || !take(h->owner, total - h->bytes)) return false;
+    h->bytes = total;
+    return true;
+}
+
+void holding_close(holding *h) {
+    if (!h->owner) return;
+    give_back(h->owner, h->bytes);
+    release(h->owner);
+    *h = (holding){0};
+}
