@@ -97,6 +97,17 @@ gesso_status folder_remove(const char *path, gesso_error *err) {
     return remove_one(path, err);
 }
 
+bool path_stays_inside(const char *path) {
+    for (const char *at = path; *at; at++)
+        if ((unsigned char)*at < ' ') return false;
+    for (const char *part = path;; part++) {
+        const size_t length = strcspn(part, "/");
+        if (length <= 2 && strspn(part, ".") == length) return false; /* "", "." or ".." */
+        part += length;
+        if (!*part) return true;
+    }
+}
+
 bool path_is_below(const char *path, const char *folder) {
     const size_t length = strlen(folder);
     return strncmp(path, folder, length) == 0 && path[length] == '/' && path[length + 1];

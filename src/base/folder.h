@@ -37,6 +37,9 @@ gesso_status folder_remove(const char *path, gesso_error *err);
 
 /* Whether `path` lies below `folder`. Neither may have links or dots in it. */
 bool path_is_below(const char *path, const char *folder);
+/* Whether a path that a file or a server gave is relative, and has no control character and no part that is empty, "."
+ * or "..". */
+bool path_stays_inside(const char *path);
 
 /* Makes the folders that lead to a file. */
 gesso_status make_parent_folders(const char *path, gesso_error *err);

@@ -4,11 +4,14 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/folder.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "checkpoint/layouts.h"
 #include "checkpoint/synthetic.h"
 #include "checkpoint/writer.h"
+
+#define VISION_SIDECAR_FILE "optiq_vision.safetensors"
 
 /* ---- Opening ---- */
 
@@ -24,6 +27,22 @@ static gesso_status add_shard(checkpoint *c, const char *folder, const char *nam
     return tensor_set_add_file(&c->tensors, path, err);
 }
 
+/* OptiQ keeps the vision tower in a file of its own, which its index may or may not name. Its versions differ in where
+ * they put it, and LM Studio moves it out of its subfolder. NULL if there is none. */
+static const char *find_vision_sidecar(const char *folder) {
+    static const char *const places[] = {"optiq/" VISION_SIDECAR_FILE, VISION_SIDECAR_FILE};
+    char path[PATH_MAX];
+    for (size_t i = 0; i < COUNT(places); i++)
+        if (path_join(path, folder, places[i], NULL) == GESSO_OK && path_exists(path)) return places[i];
+    return NULL;
+}
+
+static bool has_vision_tensors(const checkpoint *c) {
+    for (const named_tensor *t = c->tensors.tensors; t < c->tensors.tensors + c->tensors.count; t++)
+        if (strstr(t->name, "vision_tower.") || strstr(t->name, "vision_embedder.")) return true;
+    return false;
+}
+
 static gesso_status add_indexed_shards(checkpoint *c, const char *folder, json_t *weight_map, json_t *seen,
                                        gesso_error *err) {
     if (!json_object_size(weight_map))
@@ -32,26 +51,27 @@ static gesso_status add_indexed_shards(checkpoint *c, const char *folder, json_t
     const json_t *value = NULL;
     json_object_foreach (weight_map, name, value) {
         const char *shard = json_string_value(value);
-        if (!shard || strchr(shard, '/'))
+        if (!shard || !path_stays_inside(shard))
             return error_set(err, GESSO_INVALID,
                              "%s/" SHARD_INDEX_FILE " puts %s in \"%s\", which is no file of that folder", folder, name,
                              shard ? shard : "");
         if (json_object_get(seen, shard)) continue;
         if (json_object_set_new(seen, shard, json_true()) != 0) return error_no_memory(err);
-        TRY(add_shard(c, folder, shard, err));
+        if (!text_ends_with(shard, VISION_SIDECAR_FILE) || !find_vision_sidecar(folder))
+            TRY(add_shard(c, folder, shard, err));
     }
     return GESSO_OK;
 }
 
-/* Whether the index names files, but none that is there. */
+/* Whether the index names shards, but none that is there. */
 static bool is_stale(const char *folder, json_t *weight_map) {
     const char *name = NULL;
     const json_t *value = NULL;
     json_object_foreach (weight_map, name, value) {
         char path[PATH_MAX];
         const char *shard = json_string_value(value);
-        if (!shard || strchr(shard, '/') || path_join(path, folder, shard, NULL) != GESSO_OK || path_exists(path))
-            return false;
+        if (!shard || !path_stays_inside(shard) || path_join(path, folder, shard, NULL) != GESSO_OK) return false;
+        if (path_exists(path) && !text_ends_with(shard, VISION_SIDECAR_FILE)) return false;
     }
     return json_object_size(weight_map) > 0;
 }
@@ -77,12 +97,7 @@ static gesso_status add_unlisted_shards(checkpoint *c, const char *folder, gesso
     return status;
 }
 
-gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err) {
-    *c = (checkpoint){0};
-    TRY(path_join(c->config_path, folder, "config.json", err));
-    TRY(json_read_optional(folder, "generation_config.json", &c->generation_config, err));
-    TRY(read_config(c, err));
-
+static gesso_status add_shards(checkpoint *c, const char *folder, gesso_error *err) {
     /* As in transformers, the single file wins: converters leave stale indexes behind. */
     char single[PATH_MAX];
     TRY(path_join(single, folder, SINGLE_SHARD_FILE, err));
@@ -96,6 +111,26 @@ gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err
     json_decref(seen);
     json_decref(index);
     return status;
+}
+
+gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err) {
+    *c = (checkpoint){0};
+    TRY(path_join(c->config_path, folder, "config.json", err));
+    TRY(json_read_optional(folder, "generation_config.json", &c->generation_config, err));
+    TRY(read_config(c, err));
+    TRY(add_shards(c, folder, err));
+    const char *sidecar = find_vision_sidecar(folder);
+    return sidecar && !has_vision_tensors(c) ? add_shard(c, folder, sidecar, err) : GESSO_OK;
+}
+
+gesso_status checkpoint_open_config(checkpoint *c, const json_t *settings, gesso_error *err) {
+    *c = (checkpoint){.synthetic = true, .config_path = "config.json", .config = json_deep_copy(settings)};
+    if (!c->config) return error_no_memory(err);
+    TRY(layouts_check_config(c, err));
+    /* Not every format that can be read can be made up. */
+    json_object_del(c->config, "quantization");
+    json_object_del(c->config, "quantization_config");
+    return GESSO_OK;
 }
 
 gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, size_t experts_touched,
@@ -136,7 +171,7 @@ bool checkpoint_ignores(const named_tensor *t) {
     static const char *const endings[] = {
         "rotary_emb.inv_freq", "input_scale",  "input_global_scale", "input_zero_point", "activation_scale",
         "output_scale",        "weight_shape", ".q_scale",           ".k_scale",         ".v_scale",
-        ".prob_scale"};
+        ".prob_scale",         "_proj_shape"};
     for (size_t i = 0; i < COUNT(endings); i++)
         if (text_ends_with(t->name, endings[i])) return true;
     return t->skipped;

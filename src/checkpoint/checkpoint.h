@@ -24,6 +24,8 @@ typedef struct {
 gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err);
 gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, size_t experts_touched,
                                        gesso_error *err);
+/* A synthetic checkpoint of unquantized weights, if gesso reads the quantization that this config.json names. */
+gesso_status checkpoint_open_config(checkpoint *c, const json_t *settings, gesso_error *err);
 void checkpoint_close(checkpoint *c);
 
 /* Whether `module` is stored, in any format. Chooses among layouts: a synthetic checkpoint

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "base/text.h"
 #include "checkpoint/affine.h"
 
 #define SUPPORTED                                                                                                      \
@@ -92,13 +93,17 @@ typedef struct {
     weight w;
 } reader;
 
-/* Fused experts are parameters and not modules, so an underscore joins their names. */
+/* Fused experts are parameters and not modules, so an underscore joins their names, and the parameter's own name may
+ * stand for "weight": gate_up_proj_packed, gate_up_proj_scale. */
 static named_tensor *find_part(const checkpoint *c, const char *module, const char *part) {
     char name[TENSOR_NAME_MAX];
     snprintf(name, sizeof name, "%s.%s", module, part);
     named_tensor *t = tensor_set_find(&c->tensors, name);
     snprintf(name, sizeof name, "%s_%s", module, part);
-    return t ? t : tensor_set_find(&c->tensors, name);
+    if (!t) t = tensor_set_find(&c->tensors, name);
+    if (t || !text_starts_with(part, "weight_")) return t;
+    snprintf(name, sizeof name, "%s%s", module, part + strlen("weight"));
+    return tensor_set_find(&c->tensors, name);
 }
 
 named_tensor *layouts_find_values(const checkpoint *c, const char *module) {

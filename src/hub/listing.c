@@ -66,7 +66,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
     bool listed[HUB_EVERYTHING + 1] = {0};
     json_array_foreach (siblings, index, sibling) {
         const char *path = plain_string(sibling, "rfilename");
-        if (!path || !hub_path_is_safe(path))
+        if (!path || !path_stays_inside(path))
             return error_set(err, GESSO_INVALID, "the Hub lists a file with the unsafe name \"%.200s\"",
                              path ? path : "");
         const hub_parts part = part_of(path);

@@ -3,6 +3,8 @@
 #include <limits.h>
 #include <string.h>
 
+#include "base/folder.h"
+
 enum { LONGEST_NAME = 96 };
 
 /* The length of the owner or name at the start of `text`, or 0 if there is none. */
@@ -21,19 +23,8 @@ gesso_status hub_check_repo(const char *repo, gesso_error *err) {
     return error_set(err, GESSO_INVALID, "\"%.200s\" is not a Hub id, which looks like Qwen/Qwen3-0.6B", repo);
 }
 
-bool hub_path_is_safe(const char *path) {
-    for (const char *at = path; *at; at++)
-        if ((unsigned char)*at < ' ') return false;
-    for (const char *part = path;; part++) {
-        const size_t length = strcspn(part, "/");
-        if (length <= 2 && strspn(part, ".") == length) return false; /* "", "." or ".." */
-        part += length;
-        if (!*part) return true;
-    }
-}
-
 gesso_status hub_check_revision(const char *revision, gesso_error *err) {
-    if (hub_path_is_safe(revision) && strlen(revision) <= NAME_MAX) return GESSO_OK;
+    if (path_stays_inside(revision) && strlen(revision) <= NAME_MAX) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "\"%.200s\" cannot name a revision", revision);
 }
 

@@ -9,7 +9,5 @@ enum { COMMIT_DIGITS = 40, SHA256_DIGITS = 64 };
 gesso_status hub_check_repo(const char *repo, gesso_error *err);
 /* A branch, a tag or a commit. */
 gesso_status hub_check_revision(const char *revision, gesso_error *err);
-/* Whether a file's path stays inside the folder that it is joined to. */
-bool hub_path_is_safe(const char *path);
 /* Whether the text is exactly that many lower-case hexadecimal digits. */
 bool hub_is_hex(const char *text, size_t digits);

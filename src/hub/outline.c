@@ -24,7 +24,7 @@ static gesso_status fetch_header(hub_client *client, const hub_file *file, buffe
 }
 
 static gesso_status outline_file(hub_client *client, const hub_file *file, const char *folder, gesso_error *err) {
-    const bool is_weights = fnmatch("*.safetensors", file->path, FNM_PATHNAME) == 0;
+    const bool is_weights = fnmatch("*.safetensors", file->path, 0) == 0;
     const bool is_config = fnmatch("*config.json", file->path, FNM_PATHNAME) == 0 ||
                            strcmp(file->path, "model.safetensors.index.json") == 0;
     if (!is_weights && !is_config) return GESSO_OK;

@@ -26,7 +26,7 @@ typedef struct {
 static gesso_status add_path(void *context, const folder_entry *entry, gesso_error *err) {
     upload *u = context;
     if (S_ISDIR(entry->info.st_mode) || *entry->relative == '.' || strstr(entry->relative, "/.")) return GESSO_OK;
-    if (!hub_path_is_safe(entry->relative) || !utf8_is_valid(entry->relative, strlen(entry->relative)))
+    if (!path_stays_inside(entry->relative) || !utf8_is_valid(entry->relative, strlen(entry->relative)))
         return error_set(err, GESSO_INVALID, "the Hub cannot take the name of %s; rename it", entry->path);
     char target[PATH_MAX];
     struct stat info;

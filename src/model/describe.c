@@ -14,6 +14,8 @@ static const struct {
     {"diffusion_gemma", describe_diffusion_gemma},
     {"gemma4", describe_gemma4},
     {"gemma4_text", describe_gemma4},
+    {"gemma4_unified", describe_gemma4_unified},
+    {"gemma4_unified_text", describe_gemma4_unified},
     {"llama", describe_llama},
     {"qwen2", describe_qwen2},
     {"qwen3", describe_qwen3},
@@ -23,6 +25,12 @@ static const struct {
     {"qwen3_5_moe", describe_qwen3_5_moe},
     {"qwen3_5_moe_text", describe_qwen3_5_moe},
 };
+
+bool model_type_is_known(const char *model_type) {
+    for (size_t i = 0; i < COUNT(families); i++)
+        if (strcmp(model_type, families[i].model_type) == 0) return true;
+    return false;
+}
 
 static void describe_family(builder *b) {
     const char *model_type = config_text(b->top, "model_type", "");
@@ -118,12 +126,8 @@ static void read_defaults(config c, model *m) {
         read_autoregressive_defaults(c, &m->defaults);
 }
 
+/* The model's source is open. */
 static gesso_status describe(const gesso_model_options *options, model *m, gesso_error *err) {
-    if (options->synthetic)
-        TRY(checkpoint_open_synthetic(&m->source, options->path, options->experts_touched, err));
-    else
-        TRY(checkpoint_open(&m->source, options->path, err));
-
     first_error fault = {0};
     error_record(&m->no_vision, GESSO_UNSUPPORTED, "this model has no vision tower, so it cannot take images");
     builder b = {.m = m,
@@ -147,10 +151,22 @@ gesso_status model_describe(const gesso_model_options *options, model **out, ges
     if (!options->path) return error_set(err, GESSO_INVALID, "no model was named");
     model *m = calloc(1, sizeof *m);
     if (!m) return error_no_memory(err);
-    const gesso_status status = describe(options, m, err);
+    gesso_status status = options->synthetic
+                              ? checkpoint_open_synthetic(&m->source, options->path, options->experts_touched, err)
+                              : checkpoint_open(&m->source, options->path, err);
+    if (status == GESSO_OK) status = describe(options, m, err);
     if (status == GESSO_OK)
         *out = m;
     else
         model_free(m);
+    return status;
+}
+
+gesso_status model_check_config(const json_t *settings, gesso_error *err) {
+    model *m = calloc(1, sizeof *m);
+    if (!m) return error_no_memory(err);
+    gesso_status status = checkpoint_open_config(&m->source, settings, err);
+    if (status == GESSO_OK) status = describe(&GESSO_MODEL_OPTIONS(.path = NULL), m, err);
+    model_free(m);
     return status;
 }

@@ -105,6 +105,9 @@ typedef struct {
 /* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
  * experts_touched, image_tokens and the cache's quantization. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
+/* Fails as model_describe would for what a config.json says, with no need for the tensors. */
+gesso_status model_check_config(const json_t *settings, gesso_error *err);
+bool model_type_is_known(const char *model_type);
 /* Before its backend is closed. Accepts NULL. */
 void model_free(model *m);
 

@@ -47,10 +47,13 @@ static workspace lay_out(const vision_tower *t, const backend *be, char *memory)
     return w;
 }
 
+static size_t workspace_bytes(const vision_tower *t, const backend *be) {
+    return t->embedder.dense ? patch_embedder_workspace_bytes(t, be) : lay_out(t, be, NULL).bytes;
+}
+
 size_t vision_bytes(const vision_tower *t, const backend *be) {
     const backend_limits limits = limits_of(t);
-    return model_weight_bytes(&t->encoder, be, &limits) + be->ops->scratch_bytes(be, &limits) +
-           lay_out(t, be, NULL).bytes;
+    return model_weight_bytes(&t->encoder, be, &limits) + be->ops->scratch_bytes(be, &limits) + workspace_bytes(t, be);
 }
 
 static gesso_status load(vision_tower *t, const backend *beside, gesso_error *err) {
@@ -62,8 +65,9 @@ static gesso_status load(vision_tower *t, const backend *beside, gesso_error *er
     backend *be = t->be;
     TRY(be->ops->reserve(be, &limits, err));
     TRY(model_load_weights(m, be, err));
-    if (!(m->workspace = be->ops->allocate(be, lay_out(t, be, NULL).bytes)))
+    if (!(m->workspace = be->ops->allocate(be, workspace_bytes(t, be))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room to run it", be->name);
+    if (t->embedder.dense) return patch_embedder_load(t, err);
     const workspace w = lay_out(t, be, m->workspace);
     if (!(t->pages = (void **)calloc(w.page_count, sizeof *t->pages))) return error_no_memory(err);
     for (size_t i = 0; i < w.page_count; i++) t->pages[i] = w.pages + i * w.page_bytes;
@@ -82,6 +86,8 @@ void vision_unload(vision_tower *t) {
     model_unload_weights(&t->encoder);
     if (t->be) t->be->ops->close(t->be);
     free((void *)t->pages);
+    free(t->embedder.positions);
+    t->embedder.positions = NULL;
     t->be = NULL;
     t->pages = NULL;
 }
@@ -182,6 +188,7 @@ static void program(backend *be, const batch *work, void *context) {
 }
 
 gesso_status vision_encode(const vision_tower *t, const image *picture, const void **features, gesso_error *err) {
+    if (t->embedder.dense) return patch_embedder_encode(t, picture, features, err);
     backend *be = t->be;
     const bitmap *b = &picture->pixels;
     const size_t patch = t->format.budget.patch;

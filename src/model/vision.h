@@ -4,13 +4,14 @@
  * never pays for it. Used by the engine's thread alone, but for `format`, which never changes. */
 #pragma once
 
-#include "model/model.h"
+#include "model/patch_embedder.h"
 
 struct vision_tower {
     image_format format;
     model encoder; /* only its sizes, its layers and its lists of weights, which hold those below too */
     const matrix *patch_projection, *positions;
     const vector *pooled_bias, *pooled_scale;
+    patch_embedder embedder;  /* in place of the four above, and of the layers */
     const matrix *projection; /* to the text model's width */
 
     /* While it is loaded. It has a backend of its own, so that the text model's scratch need not fit its passes. */

@@ -160,7 +160,17 @@ def test_a_missing_rope_field_takes_the_published_value(plain, models_dir):
     plain.edit_json(lambda c: c["text_config"]["rope_parameters"]["full_attention"].pop("partial_rotary_factor"))
     cases = json.loads((models_dir / "expected/tiny-diffusion.generation.json").read_text())["cases"]
     story = next(case for case in cases if case["name"] == "story/confidence-threshold")
-    flags = ["--seed", story["seed"], "--precision", "exact", "--json"]
+    flags = [
+        "--seed",
+        story["seed"],
+        "--precision",
+        "exact",
+        "--json",
+        "--diffusion-sampler",
+        "confidence-threshold",
+        "--temperature",
+        0,
+    ]
     reply = plain.gesso.run("generate", plain.folder, story["messages"][0]["content"], *flags).json
     assert reply["tokens"] == story["generated"] and reply["blocks"][0]["steps"] == story["blocks"][0]["steps"]
 

@@ -100,6 +100,32 @@ def test_expert_layouts(build_dir, tmp_path, layout):
     check_exact(build_dir, tmp_path, model, prompt, None)
 
 
+@pytest.mark.parametrize("family", ["gemma4-moe", "diffusion_gemma"])
+@pytest.mark.parametrize("kind", ["int4", "nvfp4"])
+def test_fused_packed_experts(build_dir, tmp_path, family, kind):
+    """Random codes in compressed-tensors' formats, lowest bits first, and transformers on what they stand for."""
+    model, prompt, canvas = build(family)
+    tensors, packed = reference.stored_tensors(model), {}
+    for name in [name for name in tensors if ".experts." in name]:
+        weight = tensors.pop(name)
+        codes, group = torch.randint(0, 16, weight.shape), 32 if kind == "int4" else 16
+        scales = torch.empty(*weight.shape[:2], weight.shape[2] // group).uniform_(1, 2)
+        pairs = (codes[..., 0::2] | codes[..., 1::2] << 4).to(torch.uint8)
+        if kind == "int4":
+            scales, values = (scales / 64).bfloat16(), codes - 8
+            packed |= {f"{name}_packed": pairs.view(torch.int32), f"{name}_shape": torch.tensor(weight.shape)}
+        else:
+            scales, divisors = scales.to(torch.float8_e4m3fn), 32.0 + torch.arange(len(weight))
+            magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+            values = torch.cat([magnitudes, -magnitudes])[codes] / divisors[:, None, None]
+            packed |= {f"{name}_packed": pairs, f"{name}_global_scale": divisors}
+        packed[f"{name}_scale"] = scales
+        weight.copy_(values * scales.float().repeat_interleave(group, -1))
+    reference.save(model, tmp_path, tensors)
+    reference.save_file({name: t.bfloat16() for name, t in tensors.items()} | packed, tmp_path / "model.safetensors")
+    check_exact(build_dir, tmp_path, model, prompt, canvas)
+
+
 def test_yarn_as_model_cards_add_it(build_dir, tmp_path):
     model, prompt, _ = build("qwen3-yarn")
     model.save_pretrained(tmp_path)

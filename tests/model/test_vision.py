@@ -135,6 +135,52 @@ def test_a_clipped_tower_and_layer_inputs_on_a_card(build_dir, tmp_path, card_ke
         assert row_error(got, want) <= 1.5 * row_error(theirs, want)
 
 
+def check_gemma4_12b(build_dir, folder, write, **settings):
+    embedder = {"mm_embed_dim": 128, "output_proj_dims": 128, "mm_posemb_size": 80}
+    text = {name: value for name, value in TEXT.items() if name != "use_bidirectional_attention"}
+    config = transformers.Gemma4UnifiedConfig(text_config=text, vision_config=embedder, audio_config={}, **IDS)
+    model = reference.random_model(transformers.Gemma4UnifiedForConditionalGeneration, config)
+    write(model, folder)
+    scene = Scene(folder, (300, 170), 70)
+    # Its own processor needs torchvision. It differs from Gemma 4's only in merging each square of 3 x 3 patches.
+    across, down = ((scene.inputs["image_position_ids"][0].amax(0) + 1) // 3).tolist()
+    patches = scene.inputs["pixel_values"][0, : 9 * across * down].view(down, 3, across, 3, 16, 16, 3)
+    places = torch.tensor([[[x, y] for y in range(down) for x in range(across)]])
+    merged = patches.permute(0, 2, 1, 4, 3, 5, 6).reshape(1, across * down, -1)
+    inputs = reference.prompt_inputs(model, scene.prompt, {"pixel_values": merged, "image_position_ids": places})
+
+    def outputs_of(model):
+        shape = torch.empty(1, len(scene.prompt), 0, dtype=model.dtype)
+        masks = model.create_masks_for_generate(config, shape, None, None, None, inputs["mm_token_type_ids"])
+        return reference_features(model, inputs), model(**inputs, attention_mask=masks).logits[0].float().numpy()
+
+    wanted = outputs_of(model)
+    for got, want in zip(scene.run(build_dir, precision="exact", chunk=50), wanted, strict=True):
+        assert np.abs(got - want).max() <= 1e-3
+    rounded = outputs_of(reference.to_bfloat16(model))
+    for got, theirs, want in zip(scene.run(build_dir, **settings), rounded, wanted, strict=True):
+        assert row_error(got, want) <= 1.5 * row_error(theirs, want)
+
+
+def save_as_mlx(model, folder):
+    """With mlx-vlm's names, and the embedder's two matrices in 8 bits."""
+    tensors = {}
+    for name, tensor in reference.stored_tensors(model).items():
+        name = name.removeprefix("model.").replace("language_model.", "language_model.model.")
+        tensors[name.replace("embed_vision.p", "vision_embedder.p").replace("multimodal_embedder.", "")] = tensor
+    reference.save(model, folder, tensors, lambda module: (8, 64) if module.endswith(("dense", "projection")) else None)
+
+
+@pytest.mark.parametrize("write", [transformers.PreTrainedModel.save_pretrained, save, save_as_mlx])
+def test_gemma4_12b(build_dir, tmp_path, write):
+    check_gemma4_12b(build_dir, tmp_path, write)
+
+
+@pytest.mark.parametrize("write", [save, save_as_mlx])
+def test_gemma4_12b_on_a_gpu(build_dir, tmp_path, card_kernels, write):
+    check_gemma4_12b(build_dir, tmp_path, write, device="cuda", kernels=card_kernels)
+
+
 def test_the_recorded_image(build_dir, models_dir, tmp_path):
     """Its logits hang on a tie between two experts, so transformers is run with the tie broken each way."""
     folder = shutil.copytree(models_dir / "tiny-diffusion", tmp_path / "model")

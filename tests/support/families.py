@@ -45,6 +45,7 @@ FAMILIES = {
         "Gemma4",
         GEMMA4 | EXPERTS | {"enable_moe_block": True, "attention_k_eq_v": True, "final_logit_softcapping": 3.0},
     ),
+    "gemma4-12b": ("Gemma4Unified", GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
     "diffusion_gemma": (None, GEMMA | EXPERTS),
 }
 

@@ -14,6 +14,7 @@ typedef struct {
     size_t hidden, width, heads, kv_heads, full_kv_heads, window, context;
     size_t experts, experts_per_row, expert_width;
     bool has_experts, values_from_keys;
+    bool images_look_ahead; /* "use_bidirectional_attention" is "vision" */
     float logit_cap;
 } gemma_defaults;
 
@@ -70,8 +71,8 @@ static void describe_attention(builder *b, config c, const gemma_defaults *d, si
             a->kv_heads =
                 config_size(c, "num_global_key_value_heads", d->full_kv_heads ? d->full_kv_heads : a->kv_heads);
     }
-    /* transformers writes null to turn it off, so only DiffusionGemma's silence means the published "vision". */
-    const bool implied = b->m->canvas_length && !json_object_get(c.object, "use_bidirectional_attention");
+    /* transformers writes null to turn it off, so null is not silence. */
+    const bool implied = d->images_look_ahead && !json_object_get(c.object, "use_bidirectional_attention");
     if (implied || strcmp(config_text(c, "use_bidirectional_attention", ""), "vision") == 0)
         a->images = b->m->canvas_length ? IMAGES_WHOLE : slides ? IMAGES_AHEAD : IMAGES_CAUSAL;
     const bool biased = config_flag(c, "attention_bias", false);
@@ -166,7 +167,19 @@ void describe_gemma4(builder *b) {
     static const gemma_defaults defaults = {
         .hidden = 2304, .width = 9216, .heads = 8, .kv_heads = 4, .window = 512, .context = 131072};
     describe_text(b, builder_find_text(b), &defaults);
-    describe_gemma_vision(b, "model.");
+    describe_gemma_vision(b, "model.", false);
+}
+
+void describe_gemma4_unified(builder *b) {
+    static const gemma_defaults defaults = {.hidden = 2304,
+                                            .width = 9216,
+                                            .heads = 8,
+                                            .kv_heads = 4,
+                                            .window = 1024,
+                                            .context = 262144,
+                                            .images_look_ahead = true};
+    describe_text(b, builder_find_text(b), &defaults);
+    describe_gemma_vision(b, "model.", true);
 }
 
 void describe_diffusion_gemma(builder *b) {
@@ -182,6 +195,7 @@ void describe_diffusion_gemma(builder *b) {
                                             .expert_width = 704,
                                             .has_experts = true,
                                             .values_from_keys = true,
+                                            .images_look_ahead = true,
                                             .logit_cap = 30};
     static const int32_t published_end_ids[] = {1, 106, 50};
     model *m = b->m;
@@ -189,10 +203,11 @@ void describe_diffusion_gemma(builder *b) {
     m->end_id_count = sizeof published_end_ids / sizeof *published_end_ids;
     m->canvas_length = config_size(b->top, "canvas_length", 256);
     snprintf(b->root, sizeof b->root, "model.decoder.");
-    describe_text(b, config_section(b->top, "text_config"), &defaults);
+    const config text = config_section(b->top, "text_config");
+    describe_text(b, json_object_size(text.object) ? text : b->top, &defaults);
     for (size_t i = 0; i < m->layer_count; i++) { /* the encoder mode's only weights of its own */
         builder_scope(b, "model.encoder.language_model.layers.%zu.", i);
         m->layers[i].scalar[SPAN_CAUSAL] = build_scalar(b, "layer_scalar");
     }
-    describe_gemma_vision(b, "model.encoder.");
+    describe_gemma_vision(b, "model.encoder.", false);
 }

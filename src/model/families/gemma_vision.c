@@ -1,10 +1,11 @@
-/* Gemma 4's vision tower, which DiffusionGemma has too. */
+/* Gemma 4's vision tower, which DiffusionGemma has too, and the patch embedder that Gemma 4 12B has in its place. */
 #include <libgen.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
+#include "base/text.h"
 #include "model/families/families.h"
 #include "model/vision.h"
 
@@ -29,8 +30,9 @@ static size_t published_tokens(const builder *b) {
     if (!b->source->synthetic && builder_ok(b))
         json_read_optional(dirname(folder), "processor_config.json", &file, b->fault);
     const config processor = config_section((config){file, "processor_config.json", b->fault}, "image_processor");
-    const size_t tokens =
-        config_size(processor, "max_soft_tokens", config_size(b->top, "vision_soft_tokens_per_image", 280));
+    const size_t in_config = config_size(config_section(b->top, "vision_config"), "num_soft_tokens",
+                                         config_size(b->top, "vision_soft_tokens_per_image", 280));
+    const size_t tokens = config_size(processor, "max_soft_tokens", in_config);
     json_decref(file);
     return tokens;
 }
@@ -165,21 +167,58 @@ static void describe_tower(builder *b, config c, const char *prefix, const model
     builder_scope(b, "%svision_tower.", prefix);
     describe_ends(b, c, t);
     if (builder_ok(b)) checkpoint_check_all_used(b->source, b->scope, b->fault);
-    builder_scope(b, "%sembed_vision.", prefix);
     b->never_quantize = false;
-    t->projection = build_matrix(b, "embedding_projection", text->hidden, b->m->hidden, USE_LINEAR);
 }
 
-void describe_gemma_vision(const builder *text, const char *prefix) {
+static layer_norm build_layer_norm(builder *b, const char *module, size_t length) {
+    char bias[TENSOR_NAME_MAX / 4];
+    snprintf(bias, sizeof bias, "%s.bias", module);
+    const vector *gain = build_norm(b, module, length);
+    return (layer_norm){gain, build_vector(b, bias, length)};
+}
+
+/* The scope is the embedder's. */
+static void describe_patch_embedder(builder *b, config c, const model *text, vision_tower *t) {
+    t->format = read_format(b, c, text);
+    image_budget *budget = &t->format.budget;
+    budget->patch *= budget->pool; /* it merges patches before it embeds them */
+    budget->pool = 1;
+    const size_t hidden = b->m->hidden = config_size(c, "mm_embed_dim", 3840);
+    const size_t values = CHANNELS * budget->patch * budget->patch, places = config_size(c, "mm_posemb_size", 1120);
+    b->m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    if (budget->most_tokens > places)
+        fail_once(b->fault, GESSO_INVALID, "the tower has positions for images of at most %zu tokens, not %zu", places,
+                  budget->most_tokens);
+
+    patch_embedder *e = &t->embedder;
+    e->patch_norm = build_layer_norm(b, "patch_ln1", values);
+    e->dense = build_stack(b, &(matrix_part){"patch_dense", hidden}, 1, values, true);
+    e->dense_norm = build_layer_norm(b, "patch_ln2", hidden);
+    e->position_norm = build_layer_norm(b, "pos_norm", hidden);
+    char name[TENSOR_NAME_MAX];
+    snprintf(name, sizeof name, "%spos_embedding", b->scope);
+    if (builder_ok(b)) checkpoint_floats(b->source, name, SHAPE(places, 2, hidden), &e->stored_positions, b->fault);
+}
+
+/* Sets the scope to `part` of the model, if `module` is stored there. MLX and OptiQ leave Hugging Face's prefix out. */
+static bool find_scope(builder *b, const char *prefix, const char *part, const char *module) {
+    builder_scope(b, "%s.", part);
+    if (builder_has(b, module)) return true;
+    builder_scope(b, "%s%s.", prefix, part);
+    return builder_has(b, module);
+}
+
+void describe_gemma_vision(const builder *text, const char *prefix, bool unified) {
     model *m = text->m;
     first_error fault = {0};
     builder b = *text;
     b.fault = b.top.fault = &fault;
-    if (checkpoint_has(b.source, "vision_tower.patch_embedder.input_proj")) prefix = ""; /* MLX */
-    builder_scope(&b, "%svision_tower.", prefix);
     const config c = config_section(b.top, "vision_config");
-    if (!builder_ok(text) || !(b.source->synthetic ? c.object != NULL : builder_has(&b, "patch_embedder.input_proj")))
-        return;
+    /* transformers renames the embedder as it loads it, and a state_dict that is saved as it is keeps those names. */
+    const bool stored = unified ? find_scope(&b, prefix, "embed_vision", "patch_dense") ||
+                                      find_scope(&b, prefix, "vision_embedder", "patch_dense")
+                                : find_scope(&b, prefix, "vision_tower", "patch_embedder.input_proj");
+    if (!builder_ok(text) || !(b.source->synthetic ? c.object != NULL : stored)) return;
 
     vision_tower *t = calloc(1, sizeof *t);
     if (!t) {
@@ -187,7 +226,13 @@ void describe_gemma_vision(const builder *text, const char *prefix) {
         return;
     }
     b.m = &t->encoder;
-    describe_tower(&b, c, prefix, m, t);
+    if (unified)
+        describe_patch_embedder(&b, c, m, t);
+    else
+        describe_tower(&b, c, text_starts_with(b.scope, prefix) ? prefix : "", m, t);
+    if (!find_scope(&b, prefix, "embed_vision.multimodal_embedder", "embedding_projection"))
+        find_scope(&b, prefix, "embed_vision", "embedding_projection");
+    t->projection = build_matrix(&b, "embedding_projection", m->hidden, t->encoder.hidden, USE_LINEAR);
     if (builder_ok(&b)) {
         m->vision = t;
         return;
