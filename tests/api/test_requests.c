@@ -23,7 +23,7 @@ static const char *member_text(const json_t *object, const char *key) {
     return text ? text : "";
 }
 
-/* The first case whose name starts so. The diffusion model's first are those of its default sampler. */
+/* The first case whose name starts so. The diffusion model's first are those of confidence-threshold. */
 static const json_t *find_case(const subject *s, const char *name) {
     for (size_t i = 0; i < json_array_size(s->cases); i++)
         if (!strncmp(member_text(json_array_get(s->cases, i), "name"), name, strlen(name)))
@@ -43,6 +43,7 @@ static gesso_request_options defaults(const subject *s) {
     gesso_request_options options;
     gesso_request_defaults(s->model, &options, sizeof options);
     options.temperature = 0;
+    options.diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
     options.max_tokens = 1024;
     options.seed = 1;
     return options;
@@ -64,7 +65,7 @@ static gesso_request *submit(const subject *s, const char *name, gesso_request_o
 static void finish(gesso_request *request, gathered *g) {
     while (!g->ended) gather(g, gesso_request_next(request, -1));
     assert_null(gesso_request_next(request, -1));
-    assert_int_equal(g->end.generated_tokens, g->token_count);
+    assert_int_equal(g->end.generated_tokens, g->token_count - g->uncounted);
     gesso_request_free(request);
 }
 
@@ -162,7 +163,7 @@ static void test_stops_and_limits(void **state) {
     options.ignore_eos = true;
     options.max_tokens = 30;
     finish(submit(s, "fact", options), &g);
-    assert_true(g.end.finish == GESSO_FINISH_LENGTH && g.token_count == 30);
+    assert_true(g.end.finish == GESSO_FINISH_LENGTH && g.end.generated_tokens == 30);
     gathered_free(&g);
 }
 

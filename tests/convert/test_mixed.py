@@ -76,7 +76,7 @@ def test_the_budget_goes_where_it_helps_most(gesso, build_dir, source, tmp_path)
         one / "model.safetensors",
         read_tensors(source) | {"model.language_model.layers.1.self_attn.k_proj.weight": changed},
     )
-    ids = gesso.run("tokenize", source, "--json", stdin=TEXT).json["ids"][:128]
+    ids = gesso.run("tokenize", source, "--json", stdin="<bos>" + TEXT).json["ids"][:128]
     p, q = (log_softmax(gesso_logits(build_dir, folder, ids)) for folder in (source, one))
     want = (np.exp(p) * (p - q)).sum(-1).mean()
     assert modules[PREFIX + "layers.1.self_attn.k_proj"]["kl_by_bits"]["2"] == pytest.approx(want, rel=0.02)

@@ -21,6 +21,15 @@ def load(folder, kind=transformers.AutoModelForCausalLM):
     return model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
+def opening(tokenizer):
+    """What the model's own chat template starts a sequence with, beside its turn markers."""
+    return [tokenizer.bos_token_id] if tokenizer.bos_token == "<bos>" else []
+
+
+def sequence(tokenizer, text):
+    return opening(tokenizer) + tokenizer.encode(text, add_special_tokens=False)
+
+
 def logprobs(model, ids):
     return model(input_ids=torch.tensor([ids])).logits[0].double().log_softmax(-1)
 
@@ -45,7 +54,7 @@ def check_embeddings(gesso, folder, end_token, tmp_path):
     path = write_jsonl(tmp_path / "texts.jsonl", [{"text": text} for text in texts])
 
     def want(text):
-        ids = [*tokenizer.encode(text, add_special_tokens=False), tokenizer.convert_tokens_to_ids(end_token)]
+        ids = [*sequence(tokenizer, text), tokenizer.convert_tokens_to_ids(end_token)]
         return torch.nn.functional.normalize(
             model(input_ids=torch.tensor([ids])).last_hidden_state[0, -1].double(), dim=0
         )
@@ -85,8 +94,15 @@ def test_embeddings_of_qwen3_embedding(gesso, hub_model, tmp_path):
 
 def check_perplexity(gesso, folder, texts, length, most, tolerances, tmp_path):
     model, tokenizer = load(folder)
-    stream = [token for i in shuffled(len(texts), 123) for token in tokenizer.encode(texts[i])]
-    rows = [stream[at : at + length] for at in range(0, len(stream) - length + 1, length)][:most]
+    stream = [token for i in shuffled(len(texts), 123) for token in sequence(tokenizer, texts[i])]
+    rows = []
+    while len(stream) >= length and len(rows) < most:
+        rows.append(stream[:length])
+        stream = (
+            stream[length:]
+            if stream[length : length + 1] == opening(tokenizer)
+            else opening(tokenizer) + stream[length:]
+        )
     losses = torch.cat([-logprobs(model, row)[range(length - 1), row[1:]] for row in rows])
     want = float(losses.mean().exp())
 
@@ -118,7 +134,7 @@ def test_kl(gesso, tmp_path):
     (reference, tokenizer), (candidate, _) = load(GEMMA), load(other)
     texts = ["Hi", *TEXTS]
     each = []
-    for ids in (tokenizer.encode(text)[:20] for text in texts[:5]):
+    for ids in (sequence(tokenizer, text)[:20] for text in texts[:5]):
         p, q = logprobs(reference, ids), logprobs(candidate, ids)
         each.append((p.exp() * (p - q)).sum(-1))
     pooled = torch.cat(each).sort().values.tolist()
@@ -141,5 +157,5 @@ def test_mmlu_logprobs(gesso, tmp_path):
     assert len(items) == 12
     for item in items:
         assert item["logprobs"] == pytest.approx(
-            logprobs(model, tokenizer.encode(item["prompt"]))[-1, letters].tolist(), abs=2e-3
+            logprobs(model, sequence(tokenizer, item["prompt"]))[-1, letters].tolist(), abs=2e-3
         )

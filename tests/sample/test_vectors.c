@@ -33,6 +33,7 @@ static sampler *sampler_for(const json_t *example) {
     gesso_request_options options = {.temperature = 1,
                                      .seed = (uint64_t)json_integer_value(json_member(fields, "seed"))};
     sampler_defaults(&options);
+    options.presence_context_size = options.frequency_context_size = 20; /* as the vectors assume */
     refusal refused = {0};
     sampling_lists lists = {0};
     sampling_fields_read(&refused, fields, &options, &lists);

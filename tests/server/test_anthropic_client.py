@@ -45,7 +45,7 @@ def test_chat(ask, cases, name):
     case = cases[name]
     reply = ask(messages=case["messages"])
     assert ([block.text for block in reply.content], reply.stop_reason) == ([case.content], "end_turn")
-    assert (prompt_tokens(reply), reply.usage.output_tokens) == (len(case["prompt_ids"]), len(case["generated"]))
+    assert (prompt_tokens(reply), reply.usage.output_tokens) == (len(case["prompt_ids"]), case.billed)
 
 
 def test_thought(ask, cases):

@@ -35,7 +35,7 @@ def test_instruction_dimensions_and_usage(gemma, gesso):
     spelled = "Instruct: Find it\nQuery:Rome"
     [whole] = vectors(gemma.post(ROUTE, {"input": spelled, "instruction": ""}).json)
     assert vectors(reply)[0] == pytest.approx([x / math.hypot(*whole[:8]) for x in whole[:8]], abs=1e-6)
-    tokens = len(gesso.run("tokenize", GEMMA, "--no-special", "--json", stdin=spelled).json["ids"]) + 1
+    tokens = len(gesso.run("tokenize", GEMMA, "--no-special", "--json", stdin=spelled).json["ids"]) + 2  # <bos>, <eos>
     assert reply["usage"] == {"prompt_tokens": tokens, "total_tokens": tokens}
     line = gesso.run("embed", GEMMA, "--text", "Rome", "--instruction", "Find it", "--dimensions", 8).json
     assert line == pytest.approx(vectors(reply)[0], abs=1e-7)

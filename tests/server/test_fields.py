@@ -50,10 +50,10 @@ def test_values_that_ask_for_nothing_are_accepted(server, cases):
 
 def test_diffusion_fields_reach_the_denoiser(diffusion):
     assert diffusion.post(CHAT, HELLO | {"max_canvas_length": 257}).refusal(400).startswith("max_canvas_length")
-    timings = diffusion.chat("Hello", max_tokens=16, ignore_eos=True, max_canvas_length=8, max_denoising_steps=1)[
+    timings = diffusion.chat("Hello", max_tokens=12, ignore_eos=True, max_canvas_length=8, max_denoising_steps=1)[
         "timings"
     ]
-    assert (timings["blocks"], timings["steps"]) == (2, 2)
+    assert (timings["blocks"], timings["steps"]) == (2, 2)  # the empty thought takes four more tokens
 
 
 @pytest.mark.parametrize("path", [CHAT, COMPLETIONS, RESPONSES, MESSAGES, f"{MESSAGES}/count_tokens"])

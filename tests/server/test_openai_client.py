@@ -40,7 +40,7 @@ def test_chat(chat, cases, name):
     assert not choice.message.tool_calls and not hasattr(choice.message, "reasoning_content")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
         len(case["prompt_ids"]),
-        len(case["generated"]),
+        case.billed,
     )
 
 

@@ -44,7 +44,7 @@ def test_chat(respond, cases, name):
     assert (response.output_text, response.status) == (case.content, "completed")
     assert (response.usage.input_tokens, response.usage.output_tokens) == (
         len(case["prompt_ids"]),
-        len(case["generated"]),
+        case.billed,
     )
 
 

@@ -6,6 +6,7 @@
 static void gather_tokens(gathered *g, const gesso_event *event) {
     CHECK(g->token_count + event->token_count <= COUNT(g->tokens), "the reply is too long");
     for (size_t i = 0; i < event->token_count; i++) g->tokens[g->token_count++] = event->tokens[i];
+    g->uncounted += event->uncounted_tokens;
     if (!event->block) return;
     g->blocks++;
     g->steps += event->block->steps;

@@ -9,7 +9,7 @@ typedef struct {
     buffer text, thought;
     buffer calls; /* "name arguments\n" for each */
     int32_t tokens[2048];
-    size_t token_count, blocks, steps, drafts;
+    size_t token_count, uncounted, blocks, steps, drafts;
     bool ended;
     gesso_end end;
 } gathered;

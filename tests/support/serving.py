@@ -16,6 +16,7 @@ MODELS = ROOT / "tests" / "models"
 PROGRAM = ROOT / os.environ.get("GESSO_BUILD", "build") / "gesso"
 TIMEOUT = 600
 CHAT, COMPLETIONS, RESPONSES, MESSAGES = "/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"
+EMPTY_THOUGHT = "<|channel>thought\n<channel|>"
 # A reply that does not end within any test's patience.
 ENDLESS = {"prompt": "Hello", "ignore_eos": True}
 
@@ -175,6 +176,11 @@ class Case:
         return self["text"].rpartition("<channel|>")[2].partition("<|tool_call>")[0]
 
     @property
+    def billed(self):
+        """The reply's tokens, less the four of an empty thought that the model wrote with thinking off."""
+        return len(self["generated"]) - 4 * (not self["thinking"] and self["text"].startswith(EMPTY_THOUGHT))
+
+    @property
     def settings(self):
         given = self.recorded.get("settings", {"temperature": 0, "max_tokens": 1024})
         names = {
@@ -197,7 +203,7 @@ class Case:
 
 
 def recorded_cases(model):
-    """By name; the default sampler's name is left off. Images, and prompts that no template wrote, are left out."""
+    """By name; confidence-threshold's name is left off. Images, and prompts that no template wrote, are left out."""
     cases = json.loads((MODELS / "expected" / f"{model}.generation.json").read_text(encoding="utf-8"))["cases"]
     return {
         case["name"].removesuffix("/confidence-threshold"): Case(case)

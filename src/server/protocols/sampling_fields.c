@@ -7,7 +7,7 @@
 
 #include "base/size.h"
 
-enum { EXEMPT_IDS_MAX = 1024 };
+enum { EXEMPT_IDS_MAX = 1024, SUPPRESSED_IDS_MAX = 1 << 16 };
 
 /* Never NULL for an empty list, which is not the same as none. */
 static void *new_list(refusal *r, size_t count, size_t element_bytes) {
@@ -157,6 +157,8 @@ void sampling_fields_read(refusal *r, const json_t *body, gesso_request_options 
     o->top_k = count_or_off(r, body, "top_k", o->top_k);
     lists->xtc_exempt = field_token_ids(r, body, "xtc_exempt", EXEMPT_IDS_MAX, &o->xtc_exempt_count);
     if (lists->xtc_exempt) o->xtc_exempt = lists->xtc_exempt;
+    lists->suppress_tokens = field_token_ids(r, body, "suppress_tokens", SUPPRESSED_IDS_MAX, &o->suppress_token_count);
+    if (lists->suppress_tokens) o->suppress_tokens = lists->suppress_tokens;
     read_logit_bias(r, body, o, lists);
     read_logprobs(r, body, o);
     read_hlg(r, body, o);
@@ -167,5 +169,6 @@ void sampling_lists_free(sampling_lists *lists) {
     free(lists->logit_bias);
     free(lists->curve);
     free(lists->xtc_exempt);
+    free(lists->suppress_tokens);
     free(lists->json_schema);
 }

@@ -8,7 +8,7 @@
 typedef struct {
     gesso_logit_bias *logit_bias;
     gesso_curve_point *curve;
-    int32_t *xtc_exempt;
+    int32_t *xtc_exempt, *suppress_tokens;
     char *json_schema;
 } sampling_lists;
 
