@@ -31,7 +31,7 @@ static gesso_status set_up(bench *b, size_t tokens, gesso_error *err) {
     TRY(train_options_read(NULL, b->m->canvas_length > 0, &b->options, err));
     TRY(lora_init(&b->adapter, b->m, &b->options, err));
     random_integers(random_seed(0), b->m->vocabulary, tokens, ids);
-    TRY(examples_add(&b->data, &(whole_sequence){ids, tokens, tokens - REPLY_TOKENS}, tokens, err));
+    TRY(examples_add(&b->data, &(whole_sequence){ids, tokens, tokens - REPLY_TOKENS, NULL}, tokens, err));
     if (!(b->moments = calloc(b->adapter.floats, 2 * sizeof(float)))) return error_no_memory(err);
     b->goal = (objective){
         .m = b->m, .options = &b->options, .adapter = &b->adapter, .rows = objective_rows(b->m, &b->options, &b->data)};

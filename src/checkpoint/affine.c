@@ -3,11 +3,15 @@
 #include <math.h>
 #include <string.h>
 
-enum { LANES = 8 }; /* of independent minima and maxima, so that the loop vectorizes */
+#include "base/size.h"
 
-/* Code 0 stands for the end of the range that is farther from zero, and the step is stretched to put zero on the grid.
- */
-affine_factors affine_quantize(const float *values, size_t count, size_t bits, uint8_t *restrict codes) {
+enum { LANES = 8 }; /* of independent sums, minima and maxima, so that the loops vectorize */
+
+typedef struct {
+    float low, high;
+} range;
+
+static range range_of(const float *values, size_t count) {
     float lows[LANES], highs[LANES];
     for (size_t j = 0; j < LANES; j++) lows[j] = highs[j] = values[j];
     for (size_t i = LANES; i < count; i += LANES)
@@ -15,23 +19,132 @@ affine_factors affine_quantize(const float *values, size_t count, size_t bits, u
             lows[j] = values[i + j] < lows[j] ? values[i + j] : lows[j];
             highs[j] = values[i + j] > highs[j] ? values[i + j] : highs[j];
         }
-    float low = lows[0], high = highs[0];
+    range r = {lows[0], highs[0]};
     for (size_t j = 1; j < LANES; j++) {
-        low = lows[j] < low ? lows[j] : low;
-        high = highs[j] > high ? highs[j] : high;
+        r.low = lows[j] < r.low ? lows[j] : r.low;
+        r.high = highs[j] > r.high ? highs[j] : r.high;
     }
-    const bool from_low = fabsf(low) > fabsf(high);
-    const float top = (float)((1 << bits) - 1), size = fmaxf((high - low) / top, 1e-7f);
-    const float edge = from_low ? low : high, step = from_low ? size : -size, steps = rintf(edge / step);
-    const affine_factors f = steps != 0 ? (affine_factors){edge / steps, edge} : (affine_factors){step, 0};
+    return r;
+}
+
+static float top_code(size_t bits) { return (float)((1 << bits) - 1); }
+
+/* The nearest code plus 2^23, whose low bits are that code. A NaN gives code 0. */
+static float raised_code(float level, float top) {
+    const float above = level > 0 ? level : 0;
+    return (above < top ? above : top) + 0x1p23f;
+}
+
+static affine_factors write_codes(const float *values, size_t count, float top, affine_factors f,
+                                  uint8_t *restrict codes) {
     for (size_t i = 0; i < count; i++) {
-        const float level = (values[i] - f.bias) / f.scale, above = level > 0 ? level : 0;
-        const float nearest = (above < top ? above : top) + 0x1p23f; /* the sum's low bits are the rounded value */
+        const float nearest = raised_code((values[i] - f.bias) / f.scale, top);
         uint32_t word;
         memcpy(&word, &nearest, sizeof word);
         codes[i] = (uint8_t)word;
     }
     return f;
+}
+
+/* Code 0 stands for the end of the range that is farther from zero, and the step is stretched to put zero on the grid.
+ */
+static affine_factors mlx_factors(range r, float top) {
+    const bool from_low = fabsf(r.low) > fabsf(r.high);
+    const float size = fmaxf((r.high - r.low) / top, 1e-7f);
+    const float edge = from_low ? r.low : r.high, step = from_low ? size : -size, steps = rintf(edge / step);
+    return steps != 0 ? (affine_factors){edge / steps, edge} : (affine_factors){step, 0};
+}
+
+affine_factors affine_quantize(const float *values, size_t count, size_t bits, uint8_t *codes) {
+    return write_codes(values, count, top_code(bits), mlx_factors(range_of(values, count), top_code(bits)), codes);
+}
+
+static float stored(float value, dtype type) {
+    unsigned char bytes[sizeof value];
+    floats_narrow(&value, 1, type, bytes);
+    tensor_read_floats(&(tensor){.type = type, .data = bytes}, 0, 1, &value);
+    return value;
+}
+
+affine_factors affine_span(const float *values, size_t count, size_t bits, dtype type, uint8_t *codes) {
+    const range r = range_of(values, count);
+    const float bias = stored(r.low, type), top = top_code(bits);
+    return write_codes(values, count, top, (affine_factors){stored((r.high - bias) / top, type), bias}, codes);
+}
+
+/* ---- Searching ---- */
+
+typedef struct {
+    const float *values;
+    size_t count;
+    float top;
+    dtype type;
+    float shares[AFFINE_GROUP_MAX]; /* of the error; they sum to 1 */
+} group;
+
+/* A grid's error, and the grid that least squares fits to the same codes. */
+typedef struct {
+    affine_factors factors, refitted;
+    float error;
+} trial;
+
+static float sum_lanes(const float lanes[LANES]) {
+    float sum = 0;
+    for (size_t j = 0; j < LANES; j++) sum += lanes[j];
+    return sum;
+}
+
+/* The fit is a regression of the residuals on the codes, which keeps its sums small enough for float32. */
+static trial try_grid(const group *g, affine_factors f) {
+    const float inverse = 1 / f.scale, top = g->top, middle = top / 2;
+    float codes[AFFINE_GROUP_MAX];
+    for (size_t i = 0; i < g->count; i++) codes[i] = raised_code((g->values[i] - f.bias) * inverse, top);
+    float c[LANES] = {0}, cc[LANES] = {0}, r[LANES] = {0}, cr[LANES] = {0}, rr[LANES] = {0};
+    for (size_t i = 0; i < g->count; i += LANES)
+#pragma GCC unroll 1 /* or GCC unrolls it first, and then vectorizes the outer loop, badly */
+        for (size_t j = 0; j < LANES; j++) {
+            const float code = codes[i + j] - 0x1p23f, centred = code - middle, share = g->shares[i + j];
+            const float residual = g->values[i + j] - (f.scale * code + f.bias);
+            c[j] += share * centred;
+            cc[j] += share * centred * centred;
+            r[j] += share * residual;
+            cr[j] += share * centred * residual;
+            rr[j] += share * residual * residual;
+        }
+    const float mean = sum_lanes(c), variance = sum_lanes(cc) - mean * mean, offset = sum_lanes(r);
+    const float slope = variance > 1e-3f ? (sum_lanes(cr) - mean * offset) / variance : 0;
+    const float scale = stored(f.scale + slope, g->type);
+    return (trial){f, {scale, stored(f.bias + offset - (scale - f.scale) * (mean + middle), g->type)}, sum_lanes(rr)};
+}
+
+/* Keeps the better of `best` and a grid once it has been refitted. */
+static void try_refitted(const group *g, affine_factors start, trial *best) {
+    const trial t = try_grid(g, try_grid(g, start).refitted);
+    if (t.error < best->error) *best = t;
+}
+
+affine_factors affine_search(const float *values, const float *importance, size_t count, size_t bits, dtype type,
+                             uint8_t *codes) {
+    /* Grids to start from, as the steps by which they fall short of each end of the range. */
+    static const range insets[] = {{-0.3f, -0.3f}, {0.25f, 0.25f}, {0.55f, 0.55f}, {-0.2f, 0.5f},
+                                   {0.5f, -0.2f},  {0.1f, 1},      {1, 0.1f}};
+    group g = {.values = values, .count = count, .top = top_code(bits), .type = type};
+    /* A short text leaves some channels quiet that others use, so each gets a share of the group's mean. */
+    const float floor = 0.02f;
+    float sum = 0;
+    for (size_t i = 0; importance && i < count; i++) sum += importance[i];
+    for (size_t i = 0; i < count; i++)
+        g.shares[i] = sum > 0 ? (importance[i] / sum + floor / (float)count) / (1 + floor) : 1 / (float)count;
+
+    const range r = range_of(values, count);
+    const affine_factors plain = mlx_factors(r, g.top);
+    trial best = try_grid(&g, (affine_factors){stored(plain.scale, type), stored(plain.bias, type)});
+    for (size_t i = 0; i < COUNT(insets); i++) {
+        const float scale = (r.high - r.low) / (g.top + insets[i].low + insets[i].high);
+        try_refitted(&g, (affine_factors){scale, r.low + insets[i].low * scale}, &best);
+    }
+    try_refitted(&g, best.refitted, &best);
+    return write_codes(values, count, g.top, best.factors, codes);
 }
 
 void affine_pack(const uint8_t *codes, size_t count, size_t bits, uint8_t *out) {

@@ -1,9 +1,9 @@
-/* Quantizing as MLX does, bit for bit. */
+/* Quantizing one group of weights to MLX's affine format: value = scale * code + bias. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
+#include "checkpoint/tensor.h"
+
+enum { AFFINE_GROUP_MAX = 128 };
 
 static inline bool affine_format_is_known(size_t bits, size_t group) {
     return ((bits >= 2 && bits <= 6) || bits == 8) && (group == 32 || group == 64 || group == 128);
@@ -13,7 +13,16 @@ typedef struct {
     float scale, bias;
 } affine_factors;
 
-/* codes [count], a byte each. The factors are not yet rounded to the type that stores them. */
+/* All three write codes [count], a byte each, and `count` is a group's size. */
+
+/* MLX's own rule, bit for bit. The factors are not yet rounded to the type that stores them. */
 affine_factors affine_quantize(const float *values, size_t count, size_t bits, uint8_t *codes);
+/* The grid from the least value to the greatest, with factors that `type` holds. */
+affine_factors affine_span(const float *values, size_t count, size_t bits, dtype type, uint8_t *codes);
+/* Searches for the factors that `type` holds with the least squared error, each value's weighted by its `importance`
+ * [count], which may be NULL. */
+affine_factors affine_search(const float *values, const float *importance, size_t count, size_t bits, dtype type,
+                             uint8_t *codes);
+
 /* Writes count * bits / 8 bytes, the lowest bit first. `count` is a multiple of 8. */
 void affine_pack(const uint8_t *codes, size_t count, size_t bits, uint8_t *out);

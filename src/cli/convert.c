@@ -3,6 +3,7 @@
 
 #include "base/staging.h"
 #include "cli/command.h"
+#include "cli/input.h"
 #include "cli/interrupt.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -20,15 +21,18 @@ static const flag rows[] = {
     {"bits", FLAG_COUNT, OPTION(work.bits), "N", "quantize to 2, 3, 4, 5, 6 or 8 bits"},
     {"group-size", FLAG_COUNT, OPTION(work.group_size), "N",
      "the weights that share a scale: 32, 64 (the default) or 128"},
-    {"uniform", FLAG_SWITCH, OPTION(work.uniform), NULL, "do not keep DiffusionGemma's dense weights at 8 bits"},
+    {"uniform", FLAG_SWITCH, OPTION(work.uniform), NULL, "keep no module wider than --bits, but for routers"},
+    {"plain", FLAG_SWITCH, OPTION(work.plain), NULL, "quantize as MLX does: faster, and less faithful"},
     {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "expand quantized weights to floats"},
     {"dtype", FLAG_CHOICE, OPTION(work.type), "auto|float16|bfloat16|float32",
      "the type of floats; auto keeps the source's"},
     {"target-bpw", FLAG_REAL, OPTION(work.target_bpw), "BITS",
      "choose each module's bits, for this many a weight in all"},
-    {"candidate-bits", FLAG_IDS, OPTION(work.candidate_bits), "LIST", "to choose from; default: 4,8"},
-    {"calibration", FLAG_TEXT, OPTION(work.calibration), "FILE", "the text to choose by; default: a built-in one"},
-    {"n-calibration", FLAG_COUNT, OPTION(work.calibration_rows), "N", "its rows of 128 tokens; default: 2"},
+    {"candidate-bits", FLAG_IDS, OPTION(work.candidate_bits), "LIST", "to choose from; default: 4,5,6,8"},
+    {"calibration", FLAG_TEXT, OPTION(work.calibration), "FILE",
+     "the text to choose scales and bits by; default: a built-in one"},
+    {"n-calibration", FLAG_COUNT, OPTION(work.calibration_rows), "N",
+     "its rows of 128 tokens; default: 16 for scales, 2 for bits"},
     {"upload-repo", FLAG_TEXT, OPTION(upload.repo), "OWNER/NAME", "then publish the result on the Hugging Face Hub"},
     {"private", FLAG_SWITCH, OPTION(upload.is_private), NULL, "if that repository is new, make it private"},
     {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
@@ -39,7 +43,9 @@ static const flag fuse_rows[] = {
     {"adapter", FLAG_TEXT, OPTION(work.adapter), "DIR", "the LoRA adapter"},
     {"adapter-path", FLAG_TEXT, OPTION(work.adapter), "DIR", "the same as --adapter"},
     {"save-path", FLAG_TEXT, OPTION(work.output), "DIR", "the folder to make; default: fused_model"},
-    {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "write floats, so that no small change is rounded away"},
+    {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "write every module as floats"},
+    {"keep-format", FLAG_SWITCH, OPTION(work.keep_format), NULL,
+     "do not widen the adapted modules, though much of the change may be rounded away"},
     {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
 };
 static const flag_table fuse_table = FLAG_TABLE("Flags", fuse_rows);
@@ -51,19 +57,30 @@ static bool show(void *context, const convert_progress *progress) {
     return !interrupted();
 }
 
+static void show_data(void *bar, const data_file *calibration) {
+    progress_erase(bar);
+    note_data(calibration);
+}
+
 static gesso_status report(const convert_flags *o, const convert_result *r, const char *url, gesso_error *err) {
+    const bool fused = o->work.adapter;
     if (o->json)
-        return print_json(json_pack("{so sI sI sI so so*}", "path", text_json(o->work.output), "tensors",
+        return print_json(json_pack("{so sI sI sI so so* so*}", "path", text_json(o->work.output), "tensors",
                                     (json_int_t)r->tensors, "size_bytes", (json_int_t)r->bytes, "quantized_modules",
                                     (json_int_t)r->quantized_modules, "bits_per_weight",
-                                    r->quantized_modules ? json_real(r->bits_per_weight) : json_null(), "url",
+                                    r->quantized_modules ? json_real(r->bits_per_weight) : json_null(), "change_kept",
+                                    fused ? float_json((float)r->change_kept) : NULL, "url",
                                     *url ? text_json(url) : NULL),
                           err);
-    if (r->quantized_modules)
-        note("wrote %s to %s, at %.2f bits a weight", format_bytes((double)r->bytes).text, o->work.output,
-             r->bits_per_weight);
+    const short_text size = format_bytes((double)r->bytes);
+    if (fused)
+        note("wrote %s to %s (the base has %s); the adapted modules, in %s, hold %.0f%% of the adapter's change",
+             size.text, o->work.output, format_bytes((double)r->source_bytes).text,
+             r->adapted_format ? r->adapted_format : "their own format", 100 * r->change_kept);
+    else if (r->quantized_modules)
+        note("wrote %s to %s, at %.2f bits a weight", size.text, o->work.output, r->bits_per_weight);
     else
-        note("wrote %s to %s", format_bytes((double)r->bytes).text, o->work.output);
+        note("wrote %s to %s", size.text, o->work.output);
     if (*url) puts(url);
     return GESSO_OK;
 }
@@ -87,6 +104,7 @@ static gesso_status convert(const char *name, convert_flags o, gesso_error *err)
     progress_bar bar = {0};
     o.work.source = folder;
     o.work.on_progress = show;
+    o.work.on_data = show_data;
     o.work.context = &bar;
     convert_result result;
     interrupts_catch();
@@ -100,7 +118,7 @@ static gesso_status convert(const char *name, convert_flags o, gesso_error *err)
 }
 
 static convert_flags read_flags(const arguments *args) {
-    convert_flags o = {0};
+    convert_flags o = {.work.reading = data_options_from(args)};
     flags_apply(args, &table, &o);
     return o;
 }
@@ -124,7 +142,7 @@ const command command_convert = {
     .summary = "quantize a model, or change its type",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&table},
+    .tables = {&table, &data_flags},
     .check = check,
     .run = run,
 };

@@ -1,26 +1,30 @@
-/* gesso decide: answers typed questions about one state, or about each line of a file. */
+/* gesso decide: answers typed questions about one state, or about each row of a file. */
 #include <pthread.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/data_file.h"
 #include "cli/command.h"
 #include "cli/input.h"
 #include "cli/model.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "data/example.h"
 #include "decide/decision.h"
 
 enum { STATES_AT_ONCE = 32 };
 
 typedef struct {
     const char *batch;
+    data_options data;
     bool json;
 } decide_options;
 
 static const flag rows[] = {
-    {"batch", FLAG_TEXT, offsetof(decide_options, batch), "FILE",
-     "ask about each line of this JSONL file, as the state"},
+    {"batch", FLAG_TEXT, offsetof(decide_options, batch), "FILE", "ask about each row of this data file, as the state"},
+    {"data-format", FLAG_CHOICE, offsetof(decide_options, data.format), DATA_FORMAT_NAMES,
+     "of that file; default: by its name and content"},
+    {"text-column", FLAG_TEXT, offsetof(decide_options, data.columns.of[COLUMN_TEXT]), "NAME",
+     "the state is this column, and not the whole row"},
     {"json", FLAG_SWITCH, offsetof(decide_options, json), NULL, "changes nothing: the replies are JSON"},
 };
 static const flag_table decide_flags = FLAG_TABLE("Input (a body of /v1/systemone is read from standard input)", rows);
@@ -30,7 +34,7 @@ typedef struct {
     gesso_model *model;
     const char *name;
     json_t *body;
-    size_t line;
+    bool blamed; /* its error names its row already */
     pthread_t thread;
     bool threaded;
     gesso_status status;
@@ -55,31 +59,23 @@ static void print_reply(buffer *reply) {
 typedef struct {
     task shared; /* what every task starts from */
     const char *path;
+    data_options options;
     data_file *file;
     task tasks[STATES_AT_ONCE];
-    size_t started, finished, failed, total;
+    size_t started, finished, failed;
     progress_bar bar;
 } batch_run;
 
-/* Leaves the total 0 for a pipe, which can be read only once. */
-static gesso_status count_states(batch_run *b, gesso_error *err) {
-    const data_place start = data_file_tell(b->file);
-    if (data_file_seek(b->file, start, NULL) != GESSO_OK) return GESSO_OK;
-    for (data_line line;; b->total++) {
-        TRY(data_file_filled_line(b->file, &line, err));
-        if (!line.text) return data_file_seek(b->file, start, err);
-    }
-}
-
-static void start_task(batch_run *b, const data_line *line) {
-    task *t = &b->tasks[b->started++ % STATES_AT_ONCE];
+static void start_task(batch_run *b) {
+    const size_t row = b->started++;
+    task *t = &b->tasks[row % STATES_AT_ONCE];
     *t = b->shared;
-    t->line = data_file_tell(b->file).lines_before;
     t->body = json_deep_copy(t->body);
     json_t *state = NULL;
-    t->status = json_parse_at(line->text, line->length, b->path, t->line, &state, &t->error);
+    t->status = b->options.columns.of[COLUMN_TEXT] ? example_read_text(b->file, row, &state, &t->error)
+                                                   : data_file_row(b->file, row, &state, &t->error);
     if (t->status != GESSO_OK) {
-        t->line = 0; /* the message has it */
+        t->blamed = true;
     } else if (json_object_set_new(t->body, "state", state) != 0) {
         t->status = error_no_memory(&t->error);
     } else if (!(t->threaded = pthread_create(&t->thread, NULL, perform, t) == 0)) {
@@ -94,29 +90,45 @@ static void finish_task(batch_run *b) {
     json_decref(t->body);
     if (t->status != GESSO_OK || isatty(STDOUT_FILENO)) progress_erase(&b->bar);
     if (t->status != GESSO_OK) {
-        if (t->line) error_prefix(&t->error, "%s:%zu", b->path, t->line);
+        if (!t->blamed) data_file_blame(b->file, b->finished - 1, t->status, &t->error);
         if (!b->failed++) note("%s", t->error.message);
         buffer_free(&t->reply);
         append_json(&t->reply, json_pack("{so}", "detail", text_json(t->error.message)));
     }
     print_reply(&t->reply);
     fflush(stdout);
-    if (b->total) progress_show(&b->bar, (double)b->finished, (double)b->total);
+    progress_show(&b->bar, (double)b->finished, (double)b->file->count);
 }
 
 static gesso_status run_batch(batch_run *b, gesso_error *err) {
-    data_line line;
-    gesso_status status = GESSO_OK;
-    while (!ferror(stdout) && (status = data_file_filled_line(b->file, &line, err)) == GESSO_OK && line.text) {
+    while (!ferror(stdout) && b->started < b->file->count) {
         if (b->started - b->finished == STATES_AT_ONCE) finish_task(b);
-        start_task(b, &line);
+        start_task(b);
     }
     while (b->finished < b->started) finish_task(b);
     progress_erase(&b->bar);
-    if (status == GESSO_OK && !b->finished) return error_set(err, GESSO_INVALID, "%s holds no state", b->path);
-    if (status != GESSO_OK || !b->failed) return status;
+    if (!b->failed) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "%zu of %zu states failed; their lines hold a \"detail\"", b->failed,
                      b->finished);
+}
+
+/* A table's rows all have its columns, so the first shows them. */
+static gesso_status open_batch(batch_run *b, gesso_error *err) {
+    const bool by_column = b->options.columns.of[COLUMN_TEXT];
+    TRY(data_file_open(b->path, &b->options, by_column ? DATA_CSV : DATA_JSON, &b->file, err));
+    if (!b->file->count) return error_set(err, GESSO_INVALID, "%s holds no state", b->path);
+    json_t *first = NULL;
+    if (by_column) TRY(example_read_text(b->file, 0, &first, err));
+    buffer line = {0};
+    data_file_describe(b->file, &line);
+    if (!by_column && b->file->rows->record) {
+        buffer_append_string(&line, "; took ");
+        columns_append(&line, b->file->rows->record);
+    }
+    note("%s", buffer_text(&line));
+    buffer_free(&line);
+    json_decref(first);
+    return GESSO_OK;
 }
 
 /* ---- The verb ---- */
@@ -139,8 +151,7 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
     task *t = &b->shared;
     TRY(input_read_json("-", &t->body, err));
     TRY(check_body(t->body, t->name, b->path, err));
-    if (b->path) TRY(data_file_open(b->path, &b->file, err));
-    if (b->path) TRY(count_states(b, err));
+    if (b->path) TRY(open_batch(b, err));
 
     char folder[PATH_MAX];
     TRY(model_find(t->name, HUB_MODEL, folder, err));
@@ -157,7 +168,8 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
 static gesso_status run(const arguments *args, gesso_error *err) {
     decide_options options = {0};
     flags_apply(args, &decide_flags, &options);
-    batch_run b = {.shared.name = args->operands[0], .path = options.batch, .bar.unit = "states"};
+    batch_run b = {
+        .shared.name = args->operands[0], .path = options.batch, .options = options.data, .bar.unit = "states"};
     const gesso_status status = decide_all(args, &b, err);
     gesso_model_close(b.shared.model);
     data_file_close(b.file);

@@ -2,13 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/data_file.h"
 #include "chat/embeddings.h"
 #include "cli/command.h"
 #include "cli/input.h"
 #include "cli/model.h"
 #include "cli/output.h"
 #include "cli/progress.h"
+#include "data/example.h"
 
 typedef struct {
     const char *const *texts;
@@ -22,14 +22,13 @@ typedef struct {
 #define OPTION(member) offsetof(embed_options, member)
 static const flag rows[] = {
     {"text", FLAG_TEXTS, OPTION(texts), "TEXT", "a text to embed (repeatable)"},
-    {"input", FLAG_TEXT, OPTION(input), "FILE", "a text on each line, or JSONL with a \"text\" on each"},
+    {"input", FLAG_TEXT, OPTION(input), "FILE", "a data file with a text in each row or line"},
     {"instruction", FLAG_TEXT, OPTION(instruction), "TEXT", "what the queries are for; documents take none"},
     {"dimensions", FLAG_COUNT, OPTION(dimensions), "N", "keep this many values of each vector"},
     {"encoding-format", FLAG_CHOICE, OPTION(encoding_format), "float|base64", "of the vectors in --json"},
     {"json", FLAG_SWITCH, OPTION(json), NULL, "print the reply of /v1/embeddings, not an array on each line"},
 };
-static const flag_table embed_flags =
-    FLAG_TABLE("Texts (without --text or --input, the lines of standard input)", rows);
+static const flag_table embed_flags = FLAG_TABLE("Texts (without --text or --input, standard input)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     if (flag_was_given(args, "text") && flag_was_given(args, "input"))
@@ -55,28 +54,22 @@ static gesso_status add_text(text_list *list, const char *text, size_t length, g
     return GESSO_OK;
 }
 
-static gesso_status add_lines(data_file *file, text_list *list, gesso_error *err) {
-    for (data_line line;;) {
-        TRY(data_file_filled_line(file, &line, err));
-        if (!line.text) return GESSO_OK;
-        TRY(add_text(list, line.text, line.length, err));
-    }
-}
-
 static gesso_status add_rows(data_file *file, text_list *list, gesso_error *err) {
-    for (json_t *text = NULL;;) {
-        TRY(data_file_text_member(file, &text, err));
-        if (!text) return GESSO_OK;
+    for (size_t i = 0; i < file->count; i++) {
+        json_t *text = NULL;
+        TRY(example_read_text(file, i, &text, err));
         const gesso_status status = add_text(list, json_string_value(text), json_string_length(text), err);
         json_decref(text);
         TRY(status);
     }
+    return GESSO_OK;
 }
 
-static gesso_status read_texts(const char *path, text_list *list, gesso_error *err) {
+static gesso_status read_texts(const char *path, data_options options, text_list *list, gesso_error *err) {
     data_file *file = NULL;
-    TRY(data_file_open(path, &file, err));
-    const gesso_status status = path_is_jsonl(path) ? add_rows(file, list, err) : add_lines(file, list, err);
+    TRY(data_file_open(path, &options, DATA_LINES, &file, err));
+    const gesso_status status = add_rows(file, list, err);
+    if (status == GESSO_OK && list->count) note_data(file);
     data_file_close(file);
     TRY(status);
     if (!list->count) return error_set(err, GESSO_INVALID, "%s holds no text to embed", input_name(path));
@@ -115,7 +108,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     gesso_model *model = NULL;
     gesso_embeddings *vectors = NULL;
 
-    gesso_status status = o.texts ? GESSO_OK : read_texts(o.input, &list, err);
+    gesso_status status = o.texts ? GESSO_OK : read_texts(o.input, data_options_from(args), &list, err);
     if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
     if (status == GESSO_OK) {
         const gesso_embed_options wanted =
@@ -141,7 +134,7 @@ const command command_embed = {
     .summary = "turn texts into vectors",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&embed_flags, &model_flags},
+    .tables = {&embed_flags, &data_flags, &model_flags},
     .check = check,
     .run = run,
 };

@@ -3,11 +3,12 @@
 
 #include "base/home.h"
 #include "cli/command.h"
+#include "cli/input.h"
 #include "cli/measuring.h"
 #include "cli/model.h"
 #include "cli/output.h"
 #include "eval/excerpt.h"
-#include "eval/task.h"
+#include "eval/fetch.h"
 
 enum { DEFAULT_SEED = 42 };
 
@@ -20,7 +21,8 @@ typedef struct {
 
 #define OPTION(member) offsetof(eval_options, member)
 static const flag rows[] = {
-    {"data-dir", FLAG_TEXT, OPTION(data_dir), "DIR", "holds the tasks' files; default: eval-data in gesso's folder"},
+    {"data-dir", FLAG_TEXT, OPTION(data_dir), "DIR",
+     "holds the tasks' files, or gets them; default: eval-data in gesso's folder"},
     {"n", FLAG_COUNT, OPTION(n), "N", "the most items of a task; default: the task's"},
     {"seed", FLAG_SEED, OPTION(seed), "N", "chooses the items, and seeds their replies; default: 42"},
     {"max-tokens", FLAG_COUNT, OPTION(max_tokens), "N", "of a reply; default: the task's"},
@@ -28,18 +30,23 @@ static const flag rows[] = {
     {"batch-size", FLAG_COUNT, OPTION(batch_size), "N", "replies that run at once; default: 16"},
     {"output", FLAG_TEXT, OPTION(output), "FILE", "write each item's prompt, reply and verdict there, as JSONL"},
 };
-static const flag_table eval_flags =
-    FLAG_TABLE("Tasks (mmlu, gsm8k, ifeval, bfcl; decoding is greedy unless the sampling flags say otherwise)", rows);
+static const flag_table eval_flags = FLAG_TABLE(
+    "Tasks (mmlu, gsm8k, ifeval, bfcl, or your FILE of questions and answers; greedy but for sampling flags)", rows);
 
 /* The tasks that the operand names, each once. */
 typedef struct {
     const task *list[TASK_COUNT];
     size_t count;
-    bool all; /* so one that has no files is passed over */
+    bool all;         /* so one that has no files is passed over */
+    const char *file; /* the user's own questions, in place of the list */
 } task_choice;
 
 static gesso_status choose_tasks(const char *names, task_choice *out, gesso_error *err) {
     *out = (task_choice){.all = strcmp(names, "all") == 0};
+    if (strpbrk(names, "./")) {
+        out->file = names;
+        return GESSO_OK;
+    }
     for (; out->all && out->count < TASK_COUNT; out->count++) out->list[out->count] = tasks[out->count];
     bool taken[TASK_COUNT] = {0};
     for (excerpt rest = excerpt_of(names); !out->all && rest.data;) {
@@ -47,8 +54,8 @@ static gesso_status choose_tasks(const char *names, task_choice *out, gesso_erro
         size_t i = 0;
         while (i < TASK_COUNT && !excerpts_equal(name, excerpt_of(tasks[i]->name))) i++;
         if (i == TASK_COUNT)
-            return error_set(err, GESSO_INVALID, "there is no task \"%.*s\"", (int)size_min(name.length, 80),
-                             name.data);
+            return error_set(err, GESSO_INVALID, "there is no task \"%.*s\"; name a file as ./FILE",
+                             (int)size_min(name.length, 80), name.data);
         if (!taken[i]) out->list[out->count++] = tasks[i];
         taken[i] = true;
     }
@@ -76,14 +83,32 @@ typedef struct {
 
 /* ---- Getting ready ---- */
 
+static gesso_status load_questions(evaluation *e, const char *path, gesso_error *err) {
+    const data_options reading = data_options_from(e->session.args);
+    data_file *file = NULL;
+    TRY(data_file_open(path, &reading, DATA_CSV, &file, err));
+    const gesso_status status = task_load_questions(file, path, &e->data[e->count++], err);
+    if (status == GESSO_OK) note_data(file);
+    data_file_close(file);
+    return status;
+}
+
+/* A task whose files cannot be fetched is as one that lacks them. */
+static gesso_status load_task(const task *t, const char *folder, task_data *out, gesso_error *err) {
+    if (task_needs_fetching(t, folder)) {
+        note("downloading the data of %s into %s", t->name, folder);
+        if (task_fetch(t, folder, err) != GESSO_OK) return err->kind = GESSO_NOT_FOUND;
+    }
+    return task_load(t, folder, out, err);
+}
+
 static gesso_status load_tasks(evaluation *e, const task_choice *wanted, gesso_error *err) {
+    if (wanted->file) return load_questions(e, wanted->file, err);
     if (!e->options.data_dir) TRY(home_path(e->default_folder, "eval-data", err));
+    if (!e->options.data_dir) TRY(home_make_parents(e->default_folder, err));
     const char *folder = e->options.data_dir ? e->options.data_dir : e->default_folder;
-    if (!path_is_folder(folder))
-        return error_set(err, GESSO_NOT_FOUND, "there is no folder %s; put the tasks' files there, or give --data-dir",
-                         folder);
     for (size_t i = 0; i < wanted->count; i++) {
-        const gesso_status status = task_load(wanted->list[i], folder, &e->data[e->count++], err);
+        const gesso_status status = load_task(wanted->list[i], folder, &e->data[e->count++], err);
         if (status != GESSO_NOT_FOUND || !wanted->all) {
             TRY(status);
             continue;
@@ -231,11 +256,11 @@ static gesso_status run(const arguments *args, gesso_error *err) {
 
 const command command_eval = {
     .name = "eval",
-    .operands = "MODEL TASK[,TASK...]|all",
-    .summary = "score a model on tasks",
+    .operands = "MODEL TASK[,TASK...]|all|FILE",
+    .summary = "score a model on tasks, or on your own questions",
     .least_operands = 2,
     .most_operands = 2,
-    .tables = {&eval_flags, &record_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .tables = {&eval_flags, &data_flags, &record_flags, &sampling_flags, &diffusion_flags, &model_flags},
     .check = check,
     .run = run,
 };

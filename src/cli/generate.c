@@ -138,7 +138,7 @@ static gesso_status make_chat(const generate_options *options, const char *promp
 /* The caller frees *out. */
 static gesso_status read_schema(const char *path, char **out, gesso_error *err) {
     json_t *schema = NULL;
-    TRY(input_read_json(path, &schema, err));
+    TRY(input_read_schema(path, &schema, err));
     *out = json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY);
     json_decref(schema);
     return *out ? GESSO_OK : error_no_memory(err);

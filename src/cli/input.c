@@ -51,3 +51,49 @@ gesso_status input_read_image(const char *path, json_t **out, gesso_error *err) 
     buffer_free(&url);
     return status;
 }
+
+/* None of the wrappers' members is a keyword of JSON Schema, so a wrapper taken as a schema would allow anything. */
+gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err) {
+    static const char *const wrappers[] = {"response_format", "text", "format", "json_schema", "schema"};
+    static const char *const keywords[] = {"properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"};
+    TRY(input_read_json(path, out, err));
+    json_t *whole = *out;
+    for (size_t i = 0; i < COUNT(wrappers); i++) {
+        bool is_schema = json_member(*out, "type") && !json_is_text(json_member(*out, "type"), "json_schema");
+        for (size_t k = 0; k < COUNT(keywords); k++) is_schema |= json_member(*out, keywords[k]) != NULL;
+        if (!is_schema && json_is_object(json_member(*out, wrappers[i]))) *out = json_member(*out, wrappers[i]);
+    }
+    json_incref(*out);
+    json_decref(whole);
+    return GESSO_OK;
+}
+
+#define COLUMN(role) offsetof(data_options, columns.of[role])
+static const flag data_rows[] = {
+    {"data-format", FLAG_CHOICE, offsetof(data_options, format), DATA_FORMAT_NAMES,
+     "lines has a row on each, and text is one; default: by name and content"},
+    {"text-column", FLAG_TEXT, COLUMN(COLUMN_TEXT), "NAME", "default: text"},
+    {"messages-column", FLAG_TEXT, COLUMN(COLUMN_MESSAGES), "NAME", "default: messages or conversations"},
+    {"system-column", FLAG_TEXT, COLUMN(COLUMN_SYSTEM), "NAME", "default: system"},
+    {"prompt-column", FLAG_TEXT, COLUMN(COLUMN_PROMPT), "NAME", "default: prompt, question, instruction or query"},
+    {"input-column", FLAG_TEXT, COLUMN(COLUMN_INPUT), "NAME", "what follows the prompt; default: input or context"},
+    {"completion-column", FLAG_TEXT, COLUMN(COLUMN_COMPLETION), "NAME",
+     "default: completion, answer, output or response"},
+    {"chosen-column", FLAG_TEXT, COLUMN(COLUMN_CHOSEN), "NAME", "default: chosen"},
+    {"rejected-column", FLAG_TEXT, COLUMN(COLUMN_REJECTED), "NAME", "default: rejected"},
+    {"tools-column", FLAG_TEXT, COLUMN(COLUMN_TOOLS), "NAME", "default: tools"},
+};
+const flag_table data_flags = FLAG_TABLE("Reading data (JSONL, a JSON array, CSV, TSV or plain text)", data_rows);
+
+data_options data_options_from(const arguments *args) {
+    data_options options = {0};
+    flags_apply(args, &data_flags, &options);
+    return options;
+}
+
+void note_data(const data_file *file) {
+    buffer line = {0};
+    data_file_describe(file, &line);
+    note("%s", buffer_text(&line));
+    buffer_free(&line);
+}

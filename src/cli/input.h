@@ -3,13 +3,22 @@
 
 #include "base/buffer.h"
 #include "base/json.h"
+#include "cli/flags.h"
+#include "data/file.h"
 
 /* What errors call the path. Here and below, "-" is standard input. */
 const char *input_name(const char *path);
-/* Reads UTF-8, with or without a byte-order mark, or UTF-16 with one, into an empty buffer. */
+/* Reads text, as text_from_saved takes it, into an empty buffer. */
 gesso_status input_read_text(const char *path, buffer *out, gesso_error *err);
 gesso_status input_read_json(const char *path, json_t **out, gesso_error *err);
 /* Reads a chat template's variables: an object with `messages`, or just the array of messages. */
 gesso_status input_read_chat(const char *path, json_t **out, gesso_error *err);
 /* Gives an image file as a data: URL. */
 gesso_status input_read_image(const char *path, json_t **out, gesso_error *err);
+/* Reads a JSON Schema, which may stand in one of the wrappers that requests put around it. */
+gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err);
+
+extern const flag_table data_flags; /* over data_options */
+data_options data_options_from(const arguments *args);
+/* Says how a file was read, once all its rows have been. */
+void note_data(const data_file *file);

@@ -2,6 +2,7 @@
 #include "eval/kl.h"
 
 #include "cli/command.h"
+#include "cli/input.h"
 #include "cli/measuring.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -14,7 +15,7 @@ typedef struct {
 
 #define OPTION(member) offsetof(kl_settings, member)
 static const flag rows[] = {
-    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a text, or JSONL with a \"text\" on each line"},
+    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
     {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "the most tokens of a prompt; default: 256"},
     {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "prompts; default: 64; 0: all"},
     {"reference-precision", FLAG_CHOICE, OPTION(reference_precision), "fast|exact", "MODEL's; --precision is OTHER's"},
@@ -46,7 +47,7 @@ typedef struct {
     measuring session; /* the candidate's */
     char reference_folder[PATH_MAX];
     gesso_model *reference;
-    corpus *text;
+    data_file *text;
     passages prompts;
     measurement result;
 } kl_run;
@@ -69,7 +70,9 @@ static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) 
     const kl_settings o = settings_from(args);
     measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
-    TRY(corpus_open(o.data_path, &r->text, err));
+    const data_options reading = data_options_from(args);
+    TRY(corpus_open(o.data_path, &reading, &r->text, err));
+    note_data(r->text);
     TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
     TRY(model_find(args->operands[0], HUB_MODEL, r->reference_folder, err));
     TRY(measuring_open(m, args->operands[1], 0, err));
@@ -96,7 +99,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const gesso_status status = measure(&r, args, err);
     measuring_end(&r.session);
     gesso_model_close(r.reference);
-    corpus_close(r.text);
+    data_file_close(r.text);
     passages_free(&r.prompts);
     measurement_free(&r.result);
     return status;
@@ -108,7 +111,7 @@ const command command_kl = {
     .summary = "measure how far one model's predictions are from another's",
     .least_operands = 2,
     .most_operands = 2,
-    .tables = {&kl_flags, &record_flags, &model_flags, &sampling_flags},
+    .tables = {&kl_flags, &data_flags, &record_flags, &model_flags, &sampling_flags},
     .idle_table = &sampling_flags,
     .check = check,
     .run = run,

@@ -2,6 +2,7 @@
 #include "eval/perplexity.h"
 
 #include "cli/command.h"
+#include "cli/input.h"
 #include "cli/measuring.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -14,7 +15,7 @@ typedef struct {
 
 #define OPTION(member) offsetof(perplexity_options, member)
 static const flag rows[] = {
-    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a text, or JSONL with a \"text\" on each line"},
+    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
     {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "tokens in a row; default: 512"},
     {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "rows to score; default: 256; 0: all"},
     {"batch-size", FLAG_COUNT, OPTION(batch_size), "N", "rows in flight, which changes only the speed; default: 8"},
@@ -45,7 +46,7 @@ static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
 
 typedef struct {
     measuring session;
-    corpus *text;
+    data_file *text;
     passages rows;
     measurement result;
 } perplexity_run;
@@ -54,7 +55,9 @@ static gesso_status measure(perplexity_run *r, const arguments *args, gesso_erro
     const perplexity_options o = options_from(args);
     measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
-    TRY(corpus_open(o.data_path, &r->text, err));
+    const data_options reading = data_options_from(args);
+    TRY(corpus_open(o.data_path, &reading, &r->text, err));
+    note_data(r->text);
     TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
     TRY(measuring_open(m, args->operands[0], 0, err));
     TRY(corpus_rows(r->text, m->model->tokenizer, o.sequence_length, o.num_samples, (uint32_t)o.seed, &r->rows, err));
@@ -72,7 +75,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     perplexity_run r = {0};
     const gesso_status status = measure(&r, args, err);
     measuring_end(&r.session);
-    corpus_close(r.text);
+    data_file_close(r.text);
     passages_free(&r.rows);
     measurement_free(&r.result);
     return status;
@@ -84,7 +87,7 @@ const command command_perplexity = {
     .summary = "measure how well a model predicts a text",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&perplexity_flags, &record_flags, &model_flags, &sampling_flags},
+    .tables = {&perplexity_flags, &data_flags, &record_flags, &model_flags, &sampling_flags},
     .idle_table = &sampling_flags,
     .check = check,
     .run = run,

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "cli/command.h"
+#include "cli/input.h"
 #include "cli/interrupt.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -15,12 +16,16 @@
 
 typedef struct {
     const char *data, *adapter_path;
-    bool json;
+    bool overwrite, resume, json;
 } train_flags;
 
 static const flag rows[] = {
-    {"data", FLAG_TEXT, offsetof(train_flags, data), "DIR", "holds train.jsonl, and perhaps valid.jsonl"},
+    {"data", FLAG_TEXT, offsetof(train_flags, data), "PATH",
+     "a data file, or a folder with train.jsonl (or .csv, ...) and perhaps valid.jsonl"},
     {"adapter-path", FLAG_TEXT, offsetof(train_flags, adapter_path), "DIR", "the folder to write; default: adapters"},
+    {"overwrite", FLAG_SWITCH, offsetof(train_flags, overwrite), NULL, "replace an adapter that is in that folder"},
+    {"resume", FLAG_SWITCH, offsetof(train_flags, resume), NULL,
+     "go on from that folder's checkpoint, with its options"},
     {"json", FLAG_SWITCH, offsetof(train_flags, json), NULL, "print one JSON object"},
 };
 static const flag_table table = FLAG_TABLE("Files", rows);
@@ -28,7 +33,8 @@ static const flag_table table = FLAG_TABLE("Files", rows);
 /* These become the JSON that a job takes, so they have no place in a struct. */
 static const flag option_rows[] = {
     {"method", FLAG_CHOICE, 0, "sft|dpo|orpo", "the loss; a diffusion model takes sft"},
-    {"iters", FLAG_COUNT, 0, "N", "optimiser steps; default: 100, or 200 for a diffusion model"},
+    {"epochs", FLAG_REAL, 0, "N", "passes over the data; default: 1, but at least 100 steps (diffusion: 200)"},
+    {"iters", FLAG_COUNT, 0, "N", "optimiser steps, in place of --epochs"},
     {"learning-rate", FLAG_REAL, 0, "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5"},
     {"batch-size", FLAG_COUNT, 0, "N", "rows that may share a pass; default: 1"},
     {"grad-accumulation-steps", FLAG_COUNT, 0, "N", "batches in a step; default: 1"},
@@ -53,8 +59,9 @@ static const flag option_rows[] = {
     {"orpo-lr-schedule", FLAG_CHOICE, 0, "cosine|constant", "after the warm-up"},
     {"sft-scope", FLAG_CHOICE, 0, "full|response", "the tokens of ORPO's likelihood term"},
     {"steps-per-report", FLAG_COUNT, 0, "N", "default: 10"},
-    {"steps-per-eval", FLAG_COUNT, 0, "N", "default: 50"},
+    {"steps-per-eval", FLAG_COUNT, 0, "N", "default: 50; without --iters, a tenth of a long run"},
     {"val-max-examples", FLAG_COUNT, 0, "N", "default: 256"},
+    {"checkpoint-seconds", FLAG_REAL, 0, "S", "between the checkpoints that --resume goes on from; default: 60"},
     {"save-checkpoints", FLAG_SWITCH, 0, NULL, "keep the adapter as it is at each evaluation"},
 };
 static const flag_table option_table = FLAG_TABLE("Training", option_rows);
@@ -74,7 +81,7 @@ static json_t *split_at_commas(const json_t *lists) {
 /* NULL if memory runs out. */
 static json_t *options_from(const arguments *args) {
     json_t *given = json_object(), *options = json_object(), *value;
-    bool whole = options && flags_as_given(args, &option_table, given);
+    bool whole = options && flags_as_given(args, &option_table, given) && flags_as_given(args, &data_flags, given);
     const char *name;
     json_object_foreach (given, name, value) {
         char key[64];
@@ -96,7 +103,7 @@ static train_flags read_flags(const arguments *args) {
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     const train_flags o = read_flags(args);
-    if (!o.data) return error_set(err, GESSO_INVALID, "train needs --data DIR");
+    if (!o.data) return error_set(err, GESSO_INVALID, "train needs --data PATH");
     if (!*o.adapter_path) return error_set(err, GESSO_INVALID, "--adapter-path needs a folder's name");
     json_t *options = options_from(args);
     const gesso_status status =
@@ -125,7 +132,7 @@ static void show_metric(void *bar, const json_t *metric) {
 
 /* Until the first step there is nothing to save, and Ctrl-C ends the program at once. */
 static void show_step(void *bar, size_t done, size_t total) {
-    if (!done) {
+    if (!((progress_bar *)bar)->start_ms) {
         interrupts_catch();
         interrupts_outlast_terminal();
     }
@@ -144,6 +151,7 @@ static gesso_status report(const train_flags *o, train_result r, gesso_error *er
     }
     note("saved the adapter in %s after %zu step%s; use it with --adapter", o->adapter_path, r.steps,
          r.steps == 1 ? "" : "s");
+    if (r.steps < r.planned) note("%zu steps are left; to go on, add --resume", r.planned - r.steps);
     if (!o->json) return GESSO_OK;
     TRY(print_json(json_pack("{so sI sf so}", "adapter_path", text_json(o->adapter_path), "steps", (json_int_t)r.steps,
                              "loss", r.loss, "val_loss", isnan(r.val_loss) ? json_null() : json_real(r.val_loss)),
@@ -167,6 +175,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
                              .data = o.data,
                              .options = options,
                              .folder = o.adapter_path,
+                             .overwrite = o.overwrite,
+                             .resume = o.resume,
                              .context = &bar,
                              .on_note = show_note,
                              .on_metric = show_metric,
@@ -188,7 +198,7 @@ const command command_train = {
     .summary = "fine-tune a LoRA adapter",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&table, &option_table, &loading_flags},
+    .tables = {&table, &option_table, &data_flags, &loading_flags},
     .check = check,
     .run = run,
 };

@@ -1,8 +1,7 @@
 #include "convert/calibration.h"
 
+#include "model/forward.h"
 #include <stdlib.h>
-
-enum { USUAL_ROWS = 2 };
 
 static const char built_in_text[] =
     "The ferry left at six, before the fog had lifted from the harbour. Most of the passengers slept, but a girl by "
@@ -26,14 +25,6 @@ static const char built_in_text[] =
     "to repair the bridge rather than replace it, since the money for a new one would not arrive for three more "
     "years.\n";
 
-static gesso_status read_file(const char *path, const tokenizer *t, size_t most, passages *out, gesso_error *err) {
-    corpus *c = NULL;
-    TRY(corpus_open(path, &c, err));
-    const gesso_status status = corpus_rows(c, t, CALIBRATION_TOKENS, most, 0, out, err);
-    corpus_close(c);
-    return status;
-}
-
 static gesso_status read_built_in(const tokenizer *t, size_t most, passages *out, gesso_error *err) {
     token_list stream = {0};
     gesso_status status = tokenizer_encode_sequence(t, built_in_text, sizeof built_in_text - 1, &stream, err);
@@ -42,18 +33,34 @@ static gesso_status read_built_in(const tokenizer *t, size_t most, passages *out
     return status;
 }
 
-gesso_status calibration_read(const convert_options *o, token_list *rows, gesso_error *err) {
-    const size_t most = o->calibration_rows ? o->calibration_rows : USUAL_ROWS;
+gesso_status calibration_read(const plan *p, size_t usual, token_list *rows, gesso_error *err) {
+    const size_t most = p->options->calibration_rows ? p->options->calibration_rows : usual;
     tokenizer *t = NULL;
-    TRY(tokenizer_open(o->source, &t, err));
+    TRY(tokenizer_open(p->options->source, &t, err));
     passages found = {0};
-    const gesso_status status =
-        o->calibration ? read_file(o->calibration, t, most, &found, err) : read_built_in(t, most, &found, err);
+    const gesso_status status = p->calibration
+                                    ? corpus_rows(p->calibration, t, CALIBRATION_TOKENS, most, 0, &found, err)
+                                    : read_built_in(t, most, &found, err);
     tokenizer_close(t);
     *rows = found.tokens;
     found.tokens = (token_list){0};
     passages_free(&found);
     TRY(status);
+    for (size_t i = 0; i < rows->count; i++)
+        if ((size_t)rows->ids[i] >= p->m->vocabulary)
+            return error_set(err, GESSO_INVALID, "the tokenizer's id %d is outside the model's vocabulary",
+                             rows->ids[i]);
     return rows->count ? GESSO_OK
                        : error_set(err, GESSO_INVALID, "the calibration text is under %d tokens", CALIBRATION_TOKENS);
+}
+
+gesso_status calibration_run(const model *m, cache *pages, const int32_t *row, float *logits, gesso_error *err) {
+    cache_sequence held = {0};
+    span s = {.tokens = row, .rows = CALIBRATION_TOKENS, .outputs = CALIBRATION_TOKENS, .sampling.divisor = 1};
+    s.logits = logits;
+    gesso_status status = cache_prepare(pages, &held, 0, s.rows, err);
+    cache_attach(&held, &s);
+    if (status == GESSO_OK) status = model_forward(m, &(batch){.spans = &s, .count = 1}, err);
+    cache_release(pages, &held);
+    return status;
 }

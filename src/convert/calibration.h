@@ -1,10 +1,14 @@
-/* The rows of tokens on which modules are compared. */
+/* The rows of tokens by which a conversion judges what matters in a model. */
 #pragma once
 
-#include "convert/convert.h"
+#include "convert/plan.h"
 #include "eval/corpus.h"
+#include "model/cache.h"
 
 enum { CALIBRATION_TOKENS = 128, CALIBRATION_ROWS_MAX = 64 };
 
-/* Of CALIBRATION_TOKENS each. There are fewer than were asked for if the text runs out. */
-gesso_status calibration_read(const convert_options *options, token_list *rows, gesso_error *err);
+/* Rows of CALIBRATION_TOKENS each: as many as the options ask for, else `usual`, and fewer if the text runs out. Free
+ * them whether or not this succeeds. A checkpoint without a tokenizer is GESSO_NOT_FOUND. */
+gesso_status calibration_read(const plan *p, size_t usual, token_list *rows, gesso_error *err);
+/* One pass of a loaded model over one row. `logits` is [CALIBRATION_TOKENS, vocabulary], or NULL. */
+gesso_status calibration_run(const model *m, cache *pages, const int32_t *row, float *logits, gesso_error *err);

@@ -11,6 +11,8 @@
 #include "checkpoint/writer.h"
 #include "convert/calibration.h"
 #include "convert/encode.h"
+#include "convert/fusion.h"
+#include "convert/importance.h"
 #include "convert/mixed.h"
 
 enum { ROUND_WEIGHTS = 1 << 21 };
@@ -105,9 +107,10 @@ static gesso_status fill_folder(void *context, const char *folder, gesso_error *
 }
 
 static gesso_status check_mixed(const convert_options *o, gesso_error *err) {
-    if (!o->target_bpw && (o->candidate_count || o->calibration || o->calibration_rows))
-        return error_set(err, GESSO_INVALID,
-                         "candidate bits and calibration apply only with a target of bits a weight");
+    if (!o->target_bpw && o->candidate_count)
+        return error_set(err, GESSO_INVALID, "candidate bits apply only with a target of bits a weight");
+    if (!o->target_bpw && (!o->bits || o->plain) && (o->calibration || o->calibration_rows))
+        return error_set(err, GESSO_INVALID, "calibration applies only when quantizing, and not by the plain rule");
     if (o->target_bpw && (o->bits || o->dequantize || o->adapter))
         return error_set(err, GESSO_INVALID, "give either a target of bits a weight, or the bits, or dequantize");
     for (size_t i = 0; i < o->candidate_count; i++)
@@ -125,9 +128,25 @@ gesso_status convert_check(const convert_options *o, gesso_error *err) {
     if (o->group_size && !affine_format_is_known(4, o->group_size))
         return error_set(err, GESSO_INVALID, "the group size must be 32, 64 or 128, not %zu", o->group_size);
     if (o->bits && o->dequantize) return error_set(err, GESSO_INVALID, "either quantize or dequantize, not both");
-    if (!o->bits && !o->target_bpw && (o->group_size || o->uniform))
-        return error_set(err, GESSO_INVALID, "a group size and uniform bits apply only when quantizing; give the bits");
+    if (!o->bits && !o->target_bpw && (o->group_size || o->uniform || o->plain))
+        return error_set(err, GESSO_INVALID,
+                         "a group size, uniform bits and the plain rule apply only when quantizing; give the bits");
     return GESSO_OK;
+}
+
+static gesso_status choose_formats(conversion *c, convert_result *out, gesso_error *err) {
+    plan *p = &c->p;
+    const convert_options *o = &c->options;
+    TRY(plan_modules(p, err));
+    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
+    if (plan_quantizes(p) && !out->quantized_modules)
+        return error_set(err, GESSO_INVALID, "no matrix's width is a multiple of the group size; try a smaller one");
+    if (o->target_bpw) TRY(mixed_check(p, err));
+    if (o->calibration) TRY(corpus_open(o->calibration, &o->reading, &p->calibration, err));
+    if (o->calibration && o->on_data) o->on_data(o->context, p->calibration);
+    if (plan_quantizes(p) && !o->plain) TRY(importance_measure(p, err));
+    if (o->target_bpw) TRY(mixed_choose(p, c->team, &c->report, err));
+    return p->fused ? fusion_widen(p, out, err) : GESSO_OK;
 }
 
 static gesso_status convert(conversion *c, convert_result *out, gesso_error *err) {
@@ -137,14 +156,13 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     size_t candidates[CONVERT_CANDIDATES_MAX];
     if (c->options.target_bpw && mixed_candidates(&c->options, candidates)) c->options.bits = candidates[0];
     TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
-    TRY(pool_new(0, &c->team, err));
-    TRY(plan_modules(p, err));
-    if (c->options.target_bpw) TRY(mixed_choose(p, c->team, &c->report, err));
+    TRY(pool_new(c->options.threads, &c->team, err));
+    *out = (convert_result){.source_bytes = tensor_set_bytes(&p->m->source.tensors)};
+    TRY(choose_formats(c, out, err));
     TRY(plan_files(p, err));
-    *out = (convert_result){p->tensors.count, tensor_set_bytes(&p->tensors), 0, plan_bits_per_weight(p)};
-    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
-    if (plan_quantizes(p) && !out->quantized_modules)
-        return error_set(err, GESSO_INVALID, "no matrix's width is a multiple of the group size; try a smaller one");
+    out->tensors = p->tensors.count;
+    out->bytes = tensor_set_bytes(&p->tensors);
+    out->bits_per_weight = plan_bits_per_weight(p);
     return staging_make_folder(p->options->output, fill_folder, c, err);
 }
 

@@ -1,7 +1,7 @@
 /* Writes a checkpoint anew: quantized, expanded, in another type, or with an adapter fused in. Any thread may call. */
 #pragma once
 
-#include "base/error.h"
+#include "data/file.h"
 
 enum { CONVERT_CANDIDATES_MAX = 6 };
 
@@ -16,20 +16,26 @@ typedef struct {
     const char *source, *output; /* folders */
     size_t bits;                 /* 0: quantize nothing, unless there is a target_bpw */
     size_t group_size;           /* 0: 64 */
-    bool uniform;                /* DiffusionGemma's dense modules take `bits` too, and not 8 */
+    bool uniform;                /* every module but the routers takes `bits`, and none is kept wider */
+    bool plain;                  /* MLX's rule for the scales and its converters' widths, with no calibration */
     bool dequantize;
     convert_type type;
     const char *adapter; /* a folder, or NULL */
+    bool keep_format;    /* adapted modules are not widened to hold the change */
+    size_t threads;      /* 0: every core */
+
+    const char *calibration; /* a data file, as for perplexity; NULL: a built-in text */
+    data_options reading;    /* of that file */
+    size_t calibration_rows; /* 0: the default */
 
     /* Mixed precision, in place of `bits`. Zero means the default. */
     float target_bpw;
-    const int32_t *candidate_bits; /* 4 and 8 */
+    const int32_t *candidate_bits; /* 4, 5, 6 and 8 */
     size_t candidate_count;
-    const char *calibration; /* a data file, as for perplexity; a built-in text */
-    size_t calibration_rows; /* 2 */
 
     /* Optional, and called often. Returning false ends the work, which then fails and leaves nothing. */
     bool (*on_progress)(void *context, const convert_progress *progress);
+    void (*on_data)(void *context, const data_file *calibration); /* optional: told once that has been read */
     void *context;
 } convert_options;
 
@@ -37,6 +43,11 @@ typedef struct {
     size_t tensors, bytes;
     size_t quantized_modules;
     double bits_per_weight; /* over those, with their scales and biases */
+
+    /* Of a fusion. */
+    size_t source_bytes;
+    const char *adapted_format; /* static, such as "8 bits"; NULL if the adapted modules kept theirs */
+    double change_kept;         /* the share of the adapter's change that the new weights hold */
 } convert_result;
 
 /* What can be refused without reading the source. convert_run checks it too. */

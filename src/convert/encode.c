@@ -5,17 +5,13 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "checkpoint/affine.h"
-
-enum { WIDEST_GROUP = 128 };
 
 typedef struct {
     const planned_module *m;
     size_t first;
     encoded_rows out;
-    float *rows;                /* [threads, 2, cols] */
-    const adapter_pair **pairs; /* of the module's matrix */
-    size_t pair_count;
+    const adapter *fused;
+    float *rows; /* [threads, 2, cols] */
     atomic_bool not_finite;
 } encode_job;
 
@@ -27,27 +23,39 @@ static void add_pair(const adapter_pair *p, size_t stack_row, float *restrict va
         for (size_t c = 0; c < cols; c++) values[c] += b[j] * a[j * cols + c];
 }
 
+void encode_add_change(const adapter *fused, const planned_module *m, size_t row, float *values) {
+    for (size_t i = 0; i < fused->pair_count; i++)
+        if (fused->pairs[i].target == m->from.in) add_pair(&fused->pairs[i], module_stack_row(&m->from, row), values);
+}
+
+affine_factors encode_group(const planned_module *m, const float *row, size_t first, uint8_t *codes) {
+    if (m->rule == RULE_PLAIN) return affine_quantize(row + first, m->group, m->bits, codes);
+    if (m->rule == RULE_SPAN) return affine_span(row + first, m->group, m->bits, m->type, codes);
+    return affine_search(row + first, m->importance ? m->importance + first : NULL, m->group, m->bits, m->type, codes);
+}
+
 static void encode_row(void *context, size_t index, size_t worker) {
     encode_job *job = context;
     const planned_module *m = job->m;
     const size_t cols = m->from.in->cols, bytes = dtype_bytes(m->type);
     float *row = job->rows + 2 * worker * cols;
     unsigned char *values = job->out.values + index * encoded_row_bytes(m);
-    const size_t stack_row = module_stack_row(&m->from, job->first + index);
-    weight_stack_read_floats(&m->from.in->source, stack_row, row);
-    for (size_t i = 0; i < job->pair_count; i++) add_pair(job->pairs[i], stack_row, row);
+    weight_stack_read_floats(&m->from.in->source, module_stack_row(&m->from, job->first + index), row);
+    if (m->adapted) encode_add_change(job->fused, m, job->first + index, row);
 
-    /* MLX quantizes values of the checkpoint's type, so they are rounded to that first. */
-    unsigned char *narrow = m->bits ? (unsigned char *)(row + cols) : values;
-    floats_narrow(row, cols, m->type, narrow);
-    tensor_read_floats(&(tensor){.type = m->type, .data = narrow}, 0, cols, row);
+    /* MLX quantizes values of the checkpoint's type. Rounding to that first would lose part of an adapter's change. */
+    if (!m->bits || m->rule != RULE_SPAN) {
+        unsigned char *narrow = m->bits ? (unsigned char *)(row + cols) : values;
+        floats_narrow(row, cols, m->type, narrow);
+        tensor_read_floats(&(tensor){.type = m->type, .data = narrow}, 0, cols, row);
+    }
     int finite = 1;
     for (size_t c = 0; c < cols; c++) finite &= fabsf(row[c]) < INFINITY;
     if (!finite) job->not_finite = true;
 
     for (size_t g = 0; m->bits && g < cols / m->group; g++) {
-        uint8_t codes[WIDEST_GROUP];
-        const affine_factors f = affine_quantize(row + g * m->group, m->group, m->bits, codes);
+        uint8_t codes[AFFINE_GROUP_MAX];
+        const affine_factors f = encode_group(m, row, g * m->group, codes);
         affine_pack(codes, m->group, m->bits, values + g * m->group * m->bits / 8);
         floats_narrow(&f.scale, 1, m->type, job->out.scales + index * factor_row_bytes(m) + g * bytes);
         floats_narrow(&f.bias, 1, m->type, job->out.biases + index * factor_row_bytes(m) + g * bytes);
@@ -56,19 +64,14 @@ static void encode_row(void *context, size_t index, size_t worker) {
 
 gesso_status encode_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
                          encoded_rows out, gesso_error *err) {
-    const size_t pairs = fused ? fused->pair_count : 0;
     encode_job job = {.m = m,
                       .first = first,
                       .out = out,
-                      .rows = malloc(pool_threads(team) * 2 * m->from.in->cols * sizeof(float)),
-                      .pairs = (const adapter_pair **)calloc(pairs + 1, sizeof(adapter_pair *))};
-    const bool ready = job.rows && job.pairs;
-    for (size_t i = 0; ready && i < pairs; i++)
-        if (fused->pairs[i].target == m->from.in) job.pairs[job.pair_count++] = &fused->pairs[i];
-    if (ready) pool_run(team, count, encode_row, &job);
+                      .fused = fused,
+                      .rows = malloc(pool_threads(team) * 2 * m->from.in->cols * sizeof(float))};
+    if (!job.rows) return error_no_memory(err);
+    pool_run(team, count, encode_row, &job);
     free(job.rows);
-    free((void *)job.pairs);
-    if (!ready) return error_no_memory(err);
     const size_t from = module_stack_row(&m->from, first), last = module_stack_row(&m->from, first + count - 1);
     weight_stack_release(&m->from.in->source, from, last + 1 - from);
     if (!job.not_finite) return GESSO_OK;

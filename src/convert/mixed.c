@@ -25,21 +25,23 @@ typedef struct {
 size_t mixed_candidates(const convert_options *o, size_t out[CONVERT_CANDIDATES_MAX]) {
     size_t count = 0;
     for (int32_t bits = 2; bits <= 8; bits++) {
-        bool listed = !o->candidate_count && (bits == 4 || bits == 8);
+        bool listed = !o->candidate_count && bits >= 4 && bits != 7;
         for (size_t i = 0; i < o->candidate_count; i++) listed |= o->candidate_bits[i] == bits;
         if (listed) out[count++] = (size_t)bits;
     }
     return count;
 }
 
+/* Only the lowest candidate is tried. KL grows as the squared error does, and so as the square of the grid's step. */
 static gesso_status measure(const contest *c, probe *with, gesso_error *err) {
-    convert_progress progress = {"measuring", "trials", 0, c->count * c->levels};
+    convert_progress progress = {"measuring", "modules", 0, c->count};
     for (; progress.done < progress.total; progress.done++) {
         TRY(plan_report(c->p, &progress, err));
-        contender *next = &c->all[progress.done / c->levels];
-        planned_module trial = *next->m;
-        trial.bits = c->candidates[progress.done % c->levels];
-        TRY(probe_measure(with, &trial, &next->kl[progress.done % c->levels], err));
+        contender *next = &c->all[progress.done];
+        TRY(probe_measure(with, next->m, next->kl, err));
+        for (size_t level = 1; level < c->levels; level++)
+            next->kl[level] =
+                next->kl[0] * pow(((1 << c->candidates[0]) - 1.0) / ((1 << c->candidates[level]) - 1.0), 2);
     }
     return GESSO_OK;
 }
@@ -98,19 +100,23 @@ static json_t *report_json(const contest *c) {
     return NULL;
 }
 
-gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err) {
+gesso_status mixed_check(const plan *p, gesso_error *err) {
+    if (p->m->canvas_length || !p->m->head)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "mixed precision needs a model that predicts the next token; give the bits");
     if (p->options->target_bpw + 1e-6 < plan_bits_per_weight(p))
         return error_set(err, GESSO_INVALID,
                          "the lowest candidate already takes %.3f bits a weight, which is over the target",
                          plan_bits_per_weight(p));
+    return GESSO_OK;
+}
+
+gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err) {
     contest c = {.p = p, .all = calloc(p->module_count + 1, sizeof(contender))};
     if (!c.all) return error_no_memory(err);
     c.levels = mixed_candidates(p->options, c.candidates);
-    for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
-        const size_t number = m->from.in->number; /* the calibration text never reaches a vision tower's matrices */
-        const bool in_text_model = number < p->m->matrix_count && p->m->matrices[number] == m->from.in;
-        if (m->bits && in_text_model && !(m->from.in->uses & USE_ROUTER)) c.all[c.count++].m = m;
-    }
+    for (planned_module *m = p->modules; m < p->modules + p->module_count; m++)
+        if (m->bits && plan_is_text(p, m) && !(m->from.in->uses & USE_ROUTER)) c.all[c.count++].m = m;
     probe *with = NULL;
     gesso_status status = probe_open(p, team, &with, err);
     if (status == GESSO_OK) status = measure(&c, with, err);

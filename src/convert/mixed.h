@@ -6,5 +6,7 @@
 
 /* The options' candidates, or the usual ones, rising and without repeats. Returns how many. */
 size_t mixed_candidates(const convert_options *options, size_t out[CONVERT_CANDIDATES_MAX]);
-/* Raises modules of a plan that was made at the lowest candidate. The caller owns *report. */
+/* Refuses a plan, made at the lowest candidate, whose model or target will not do. */
+gesso_status mixed_check(const plan *p, gesso_error *err);
+/* Raises modules of such a plan. The caller owns *report. */
 gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err);

@@ -29,11 +29,25 @@ static dtype float_type(const plan *p, const weight *w) {
     return w->format == WEIGHT_AFFINE ? w->scales.values.type : DTYPE_BF16;
 }
 
+/* The modules that lose most for their size: the embeddings and the head, attention's values, and the dense MLP's
+ * output in the first and last eighth of the layers. */
+static bool is_sensitive(const model *m, const module *one) {
+    if (one->in == m->embeddings || one->in == m->head || text_ends_with(one->name, ".v_proj")) return true;
+    const size_t number = module_layer(one->name), eighth = m->layer_count / 8;
+    return number < m->layer_count && one->in == m->layers[number].dense.down &&
+           (number < eighth || number >= m->layer_count - eighth);
+}
+
 /* Routers choose among near ties, so they keep 8 bits. For DiffusionGemma, so does what mlx-vlm's converter spares. */
 static size_t bits_for(const plan *p, const module *m) {
+    const convert_options *o = p->options;
     if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.")) return 0;
+    if (m->in->uses & USE_ROUTER) return 8;
+    if (o->uniform || o->target_bpw) return o->bits;
     const bool dense = !(m->in->uses & USE_EXPERTS) && (module_layer(m->name) != SIZE_MAX || m->in == p->m->embeddings);
-    return m->in->uses & USE_ROUTER || (p->m->canvas_length && dense && !p->options->uniform) ? 8 : p->options->bits;
+    if (p->m->canvas_length && dense) return 8;
+    if (o->plain || !is_sensitive(p->m, m)) return o->bits;
+    return o->bits <= 4 ? o->bits + 2 : 8;
 }
 
 static bool is_adapted(const plan *p, const module *m) {
@@ -60,7 +74,8 @@ static gesso_status add_module(plan *p, const module *from, const char *name, ge
     if (!ARRAY_RESERVE(p->modules, p->module_capacity, p->module_count + 1)) return error_no_memory(err);
     planned_module *to = &p->modules[p->module_count++];
     *to = (planned_module){.from = *from,
-
+                           .rule = p->options->plain || p->fused ? RULE_PLAIN : RULE_SEARCH,
+                           .adapted = is_adapted(p, from),
                            .bits = bits_for(p, from),
                            .group = group_size(p),
                            .type = float_type(p, from->stored)};
@@ -178,18 +193,30 @@ static gesso_status add_tensors(plan *p, gesso_error *err) {
 
 /* ---- The config ---- */
 
+static json_t *format_json(const planned_module *m) {
+    if (!m->bits) return json_false();
+    return json_pack("{sI sI}", "bits", (json_int_t)m->bits, "group_size", (json_int_t)m->group);
+}
+
 static json_t *quantization_json(const plan *p) {
     json_t *all = json_pack("{sI sI ss}", "group_size", (json_int_t)group_size(p), "bits", (json_int_t)p->options->bits,
                             "mode", "affine");
     for (const planned_module *m = p->modules; all && m < p->modules + p->module_count; m++) {
         if (m->bits == p->options->bits) continue;
-        json_t *own = m->bits ? json_pack("{sI sI}", "bits", (json_int_t)m->bits, "group_size", (json_int_t)m->group)
-                              : json_false();
-        if (json_object_set_new(all, m->name, own) == 0) continue;
+        if (json_object_set_new(all, m->name, format_json(m)) == 0) continue;
         json_decref(all);
         return NULL;
     }
     return all;
+}
+
+/* A fusion keeps the source's settings, and adds the modules that it has widened. */
+static bool note_widened(const plan *p, json_t *settings) {
+    for (const planned_module *m = p->modules; settings && m < p->modules + p->module_count; m++)
+        if (m->bits != m->from.stored->bits && m->from.stored->format != WEIGHT_FLOAT &&
+            json_object_set_new(settings, m->name, format_json(m)) != 0)
+            return false;
+    return true;
 }
 
 static gesso_status plan_config(plan *p, gesso_error *err) {
@@ -202,6 +229,7 @@ static gesso_status plan_config(plan *p, gesso_error *err) {
     for (size_t s = 0; s < COUNT(sections); s++)
         for (size_t k = 0; k < COUNT(type_keys); k++) {
             if (expands(p)) json_object_del(sections[s], quantization_keys[k]);
+            if (p->fused) failed |= !note_widened(p, json_member(sections[s], quantization_keys[k]));
             if (p->options->type && json_member(sections[s], type_keys[k]))
                 failed |= json_object_set_new(sections[s], type_keys[k], json_string(types[p->options->type].name));
         }
@@ -225,6 +253,9 @@ gesso_status plan_report(const plan *p, const convert_progress *progress, gesso_
 }
 
 void plan_free(plan *p) {
+    for (size_t i = 0; p->importance && i < p->m->matrix_count; i++) free(p->importance[i]);
+    free((void *)p->importance);
+    data_file_close(p->calibration);
     adapter_free(p->fused);
     json_decref(p->rewritten);
     free(p->modules);

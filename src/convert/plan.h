@@ -4,11 +4,17 @@
 #include "convert/convert.h"
 #include "model/adapter.h"
 
+/* How a group's scale and bias are chosen; checkpoint/affine.h has each. */
+typedef enum { RULE_SEARCH, RULE_PLAIN, RULE_SPAN } affine_rule;
+
 typedef struct {
     module from;
     char name[TENSOR_NAME_MAX];
     size_t bits, group; /* MLX affine; 0 bits for floats */
     dtype type;         /* of the floats, or of the scales and biases */
+    affine_rule rule;
+    const float *importance; /* [cols], or NULL */
+    bool adapted;
 } planned_module;
 
 typedef struct {
@@ -21,8 +27,10 @@ typedef struct {
 typedef struct {
     const convert_options *options;
     model *m;
-    adapter *fused;    /* or NULL */
-    json_t *rewritten; /* as keys, the stored modules whose tensors are not copied */
+    adapter *fused;         /* or NULL */
+    data_file *calibration; /* or NULL, for the built-in text */
+    float **importance;     /* by matrix number; NULL until it is measured */
+    json_t *rewritten;      /* as keys, the stored modules whose tensors are not copied */
     planned_module *modules;
     size_t module_count, module_capacity;
     tensor_set tensors;
@@ -34,6 +42,12 @@ typedef struct {
 static inline bool plan_quantizes(const plan *p) { return p->options->bits > 0; }
 
 static inline size_t planned_weights(const planned_module *m) { return module_rows(&m->from) * m->from.in->cols; }
+
+/* Whether the module is the text model's, and not a vision tower's. */
+static inline bool plan_is_text(const plan *p, const planned_module *m) {
+    const size_t number = m->from.in->number;
+    return number < p->m->matrix_count && p->m->matrices[number] == m->from.in;
+}
 
 gesso_status plan_modules(plan *p, gesso_error *err);
 /* Once the modules' formats are final: fills in the tensors and the config. */

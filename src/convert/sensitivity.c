@@ -8,7 +8,8 @@
 #include "convert/encode.h"
 #include "engine/placement.h"
 #include "eval/kl.h"
-#include "model/forward.h"
+
+enum { USUAL_ROWS = 2 };
 
 struct probe {
     model *m;
@@ -22,32 +23,15 @@ struct probe {
 };
 
 static gesso_status run_row(probe *p, size_t first, float *logits, gesso_error *err) {
-    cache_sequence pages = {0};
-    span row = {.tokens = p->tokens.ids + first,
-                .rows = CALIBRATION_TOKENS,
-                .outputs = CALIBRATION_TOKENS,
-                .sampling.divisor = 1};
-    row.logits = logits;
-    gesso_status status = cache_prepare(&p->place.pages, &pages, 0, row.rows, err);
-    cache_attach(&pages, &row);
-    if (status == GESSO_OK) status = model_forward(p->m, &(batch){.spans = &row, .count = 1}, err);
-    cache_release(&p->place.pages, &pages);
-    return status;
+    return calibration_run(p->m, &p->place.pages, p->tokens.ids + first, logits, err);
 }
 
 gesso_status probe_open(plan *from, pool *team, probe **out, gesso_error *err) {
     probe *p = *out = calloc(1, sizeof *p);
     if (!p) return error_no_memory(err);
     *p = (probe){.m = from->m, .team = team};
-    if (p->m->canvas_length || !p->m->head)
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "mixed precision needs a model that predicts the next token; give the bits");
-    TRY(calibration_read(from->options, &p->tokens, err));
+    TRY(calibration_read(from, USUAL_ROWS, &p->tokens, err));
     const size_t vocabulary = p->m->vocabulary;
-    for (size_t i = 0; i < p->tokens.count; i++)
-        if ((size_t)p->tokens.ids[i] >= vocabulary)
-            return error_set(err, GESSO_INVALID, "the tokenizer's id %d is outside the model's vocabulary",
-                             p->tokens.ids[i]);
     p->reference = malloc((p->tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float));
     if (!p->reference) return error_no_memory(err);
     p->logits = p->reference + p->tokens.count * vocabulary;

@@ -1,14 +1,11 @@
-/* The text that perplexity and KL are measured on. In a JSONL file each line's `text` is a sample, and only the samples
- * that are used are ever held; any other file is one sample. */
+/* The text that perplexity and KL are measured on. Each row of a data file is a sample, and a plain text is one. */
 #pragma once
 
+#include "data/file.h"
 #include "text/tokenizer.h"
 
-typedef struct corpus corpus;
-
-/* Checks the whole file, so that a bad line is found before a model is loaded. `path` must outlive the corpus. */
-gesso_status corpus_open(const char *path, corpus **out, gesso_error *err);
-void corpus_close(corpus *c); /* accepts NULL */
+/* Checks every row, so that a bad one is found before a model is loaded. `options` may be NULL. */
+gesso_status corpus_open(const char *path, const data_options *options, data_file **out, gesso_error *err);
 
 /* Runs of tokens. Starts as {0}; release it with passages_free, whether or not it was filled. */
 typedef struct {
@@ -33,8 +30,8 @@ gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, 
 /* Both give at least one passage and at most `most`, where 0 is no limit. */
 
 /* The samples, shuffled and joined, in rows of just `length` tokens. */
-gesso_status corpus_rows(corpus *c, const tokenizer *t, size_t length, size_t most, uint32_t seed, passages *out,
+gesso_status corpus_rows(data_file *c, const tokenizer *t, size_t length, size_t most, uint32_t seed, passages *out,
                          gesso_error *err);
 /* The first samples, each cut to `length` tokens; of a plain text, its rows. */
-gesso_status corpus_openings(corpus *c, const tokenizer *t, size_t length, size_t most, passages *out,
+gesso_status corpus_openings(data_file *c, const tokenizer *t, size_t length, size_t most, passages *out,
                              gesso_error *err);

@@ -1,9 +1,7 @@
 #include "eval/task.h"
 
 #include <stdlib.h>
-#include <strings.h>
 
-#include "base/folder.h"
 #include "base/size.h"
 #include "eval/excerpt.h"
 #include "eval/moments.h"
@@ -15,26 +13,24 @@ _Static_assert(COUNT(tasks) == TASK_COUNT, "TASK_COUNT counts the tasks");
 
 /* ---- Files ---- */
 
-/* Respells the last part of the path as its folder has it. */
-static gesso_status match_case(char *path, gesso_error *err) {
-    char *slash = strrchr(path, '/');
-    if (!slash || path_exists(path)) return GESSO_OK;
-    name_list entries = {0};
-    *slash = '\0';
-    const gesso_status status = path_is_folder(path) ? folder_list(path, &entries, err) : GESSO_OK;
-    *slash = '/';
-    for (size_t i = 0; i < entries.count; i++)
-        if (strcasecmp(entries.names[i], slash + 1) == 0) memcpy(slash + 1, entries.names[i], strlen(slash + 1));
-    name_list_free(&entries);
-    return status;
+gesso_status task_find_file(const char *folder, const char *name, char out[PATH_MAX], gesso_error *err) {
+    char parent[PATH_MAX], found[PATH_MAX];
+    TRY(path_join(out, folder, name, err));
+    memcpy(parent, out, PATH_MAX);
+    char *stem = strrchr(parent, '/');
+    *stem++ = '\0';
+    stem[strcspn(stem, ".")] = '\0';
+    if (path_exists(out) || !path_is_folder(parent)) return GESSO_OK;
+    TRY(data_find(parent, (const char *[]){stem, NULL}, found, err));
+    if (*found) memcpy(out, found, PATH_MAX);
+    return GESSO_OK;
 }
 
 gesso_status task_read(task_data *data, const char *name, row_check *check, void *context, json_t **rows,
                        gesso_error *err) {
     char path[PATH_MAX];
-    TRY(path_join(path, data->folder, name, err));
-    TRY(match_case(path, err));
-    TRY(jsonl_read(path, check, context, rows, err));
+    TRY(task_find_file(data->folder, name, path, err));
+    TRY(data_read_objects(path, check, context, rows, err));
     if (!json_array_size(*rows)) return error_set(err, GESSO_INVALID, "%s holds no rows", path);
     return measurement_add_file(&data->result, path, name, err);
 }

@@ -2,8 +2,9 @@
  * tasks/ and add a row in task.c. */
 #pragma once
 
-#include "base/data_file.h"
+#include "base/file.h"
 #include "chat/chat_model.h"
+#include "data/file.h"
 #include "engine/series.h"
 #include "eval/measurement.h"
 
@@ -41,8 +42,17 @@ typedef struct {
     json_t *verdicts;
 } task_run;
 
+/* One of a task's files, and where it is published, if that is in a format that gesso reads. */
+typedef struct {
+    const char *name, *route;
+    bool on_github; /* else on the Hub */
+} task_file;
+
+enum { TASK_FILES_MAX = 2 };
+
 struct task {
     const char *name;
+    task_file files[TASK_FILES_MAX]; /* the first holds the questions */
     size_t default_n, max_tokens;
     const char *stop; /* where a reply is cut; may be NULL */
     /* Reads and checks the files, with task_read. */
@@ -62,12 +72,14 @@ struct task {
     gesso_status (*score)(task_run *run, size_t n, gesso_error *err);
 };
 
-extern const task task_mmlu, task_gsm8k, task_ifeval, task_bfcl;
-extern const task *const tasks[];
+extern const task task_mmlu, task_gsm8k, task_ifeval, task_bfcl, task_questions;
+extern const task *const tasks[]; /* the standard ones */
 enum { TASK_COUNT = 4 };
 
 /* A missing file is GESSO_NOT_FOUND. `folder` must outlive the data. */
 gesso_status task_load(const task *t, const char *folder, task_data *out, gesso_error *err);
+/* The task "questions", on the rows of a file that was opened at `path`. */
+gesso_status task_load_questions(data_file *file, const char *path, task_data *out, gesso_error *err);
 void task_data_free(task_data *data);
 
 /* Whether this kind of model can take the task at all. */
@@ -79,7 +91,9 @@ gesso_status capability_measure(const task_data *done, size_t count, measurement
 
 /* ---- For the tasks ---- */
 
-/* Reads one of the folder's JSONL files. The case of its name does not matter. */
+/* The path of one of a folder's files, whatever its case and the extension of its format. It need not exist. */
+gesso_status task_find_file(const char *folder, const char *name, char out[PATH_MAX], gesso_error *err);
+/* Reads that file's rows. */
 gesso_status task_read(task_data *data, const char *name, row_check *check, void *context, json_t **rows,
                        gesso_error *err);
 /* Fails unless the row has this member, of this type: a string, an array or an object. */

@@ -12,6 +12,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+
+enum { SAVING_MS = 20000 }; /* for a cancelled job to end its pass and write a checkpoint */
 enum { CANCEL_POLL_MS = 50, LONGEST_LINE = 1 << 20 };
 
 /* ---- The child ---- */
@@ -96,12 +99,16 @@ static void relay(const job_run *run, buffer *line, gesso_error *reason) {
     buffer_truncate(line, 0);
 }
 
-/* Until the child closes its output. False if the job was cancelled first. */
-static bool follow(int events, const job_run *run, gesso_error *reason) {
+/* Until the child closes its output. False if the job was cancelled, and `grace_ms` have passed since. */
+static bool follow(pid_t child, double grace_ms, int events, const job_run *run, gesso_error *reason) {
     buffer line = {0};
     char chunk[4096];
     bool closed = false;
-    while (!closed && !*run->cancelled) {
+    for (double deadline_ms = 0; !closed && (!deadline_ms || clock_ms() < deadline_ms);) {
+        if (*run->cancelled && !deadline_ms) {
+            kill(child, SIGTERM);
+            deadline_ms = clock_ms() + grace_ms;
+        }
         if (poll(&(struct pollfd){.fd = events, .events = POLLIN}, 1, CANCEL_POLL_MS) <= 0) continue;
         const ssize_t length = read(events, chunk, sizeof chunk);
         closed = length <= 0;
@@ -124,7 +131,7 @@ gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t
     if (!order) return error_no_memory(err);
     TRY(start(command, order, &child, &events, err));
     gesso_error reason = {0};
-    if (!follow(events, run, &reason)) kill(child, SIGKILL);
+    if (!follow(child, kind->checkpoint ? SAVING_MS : 0, events, run, &reason)) kill(child, SIGKILL);
     close(events);
     while (waitpid(child, &how, 0) < 0)
         if (errno != EINTR) return error_from_errno(err, "wait for", "the job's process");

@@ -1,4 +1,5 @@
 /* The finetune job: trains an adapter, by default into gesso's own folder of them. */
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -7,6 +8,7 @@
 #include "base/staging.h"
 #include "jobs/kind.h"
 #include "library/find.h"
+#include "train/resume.h"
 #include "train/train.h"
 
 static const char *const places[] = {"model_dir", "data_dir", "adapter_path"};
@@ -54,11 +56,33 @@ static gesso_status plan_finetune(json_t *request, job_plan *plan, gesso_error *
                            text_json(*base.repo ? base.repo : plan->input), "data", json_member(request, "data_dir"),
                            "options", options, "output", text_json(plan->output));
     if (!plan->task) return error_no_memory(err);
-    const train_request work = request_of(plan->task);
+    train_request work = request_of(plan->task);
+    work.overwrite = true; /* the runner refuses any destination that exists */
     return train_check(&work, err);
 }
 
+static bool ask_again(json_t *request, const char *staging) {
+    const char *mark = strrchr(staging, '.'); /* of STAGING_MARK, since an id has no dot */
+    return mark && json_object_set_new(request, "adapter_path", json_stringn(staging, (size_t)(mark - staging))) == 0;
+}
+
 /* ---- Running ---- */
+
+/* The job has its process to itself. */
+static volatile sig_atomic_t terminated;
+
+static void note_signal(int number) { terminated = number; }
+
+/* Until the first step there is nothing to save, and the signal ends the process at once. */
+static void catch_termination(void *run, size_t done, size_t total) {
+    (void)run, (void)done, (void)total;
+    sigaction(SIGTERM, &(struct sigaction){.sa_handler = note_signal, .sa_flags = SA_RESTART}, NULL);
+}
+
+static bool is_terminated(void *run) {
+    (void)run;
+    return terminated;
+}
 
 static void log_note(void *run, const char *line) { job_log(run, "%s", line); }
 static void emit_metric(void *run, const json_t *metric) { job_emit(run, json_deep_copy(metric)); }
@@ -70,9 +94,21 @@ static gesso_status run_finetune(const json_t *task, const job_run *run, gesso_e
     work.context = (void *)run;
     work.on_note = log_note;
     work.on_metric = emit_metric;
+    work.on_step = catch_termination;
+    work.stop = is_terminated;
+    char saved[PATH_MAX];
+    TRY(path_join(saved, run->folder, CHECKPOINT_FILE, err));
+    work.resume = path_exists(saved);
     job_stage(run, "training", 0, NULL);
-    return train_run(&work, &(train_result){0}, err);
+    train_result result;
+    TRY(train_run(&work, &result, err));
+    return terminated ? error_set(err, GESSO_IO, "stopped after step %zu", result.steps) : GESSO_OK;
 }
 
-const job_kind job_finetune = {
-    .name = "finetune", .output_member = "adapter_path", .in_child = true, .plan = plan_finetune, .run = run_finetune};
+const job_kind job_finetune = {.name = "finetune",
+                               .output_member = "adapter_path",
+                               .in_child = true,
+                               .plan = plan_finetune,
+                               .run = run_finetune,
+                               .checkpoint = CHECKPOINT_FILE,
+                               .ask_again = ask_again};

@@ -1,7 +1,8 @@
 /* What a kind of job is. A new kind is a file that defines one of these, and a row in kinds.c.
  *
  * A job works in a hidden staging folder, which is renamed to its destination only once the job has succeeded. So a
- * kind never cleans up, and nothing half-written looks finished however the job ends. */
+ * kind never cleans up, and nothing half-written looks finished however the job ends. If a job fails
+ * after it has written a checkpoint, the folder stays, and a job that resumes it starts there. */
 #pragma once
 
 #include <stdatomic.h>
@@ -20,6 +21,8 @@ typedef struct {
     char staging[PATH_MAX];     /* ends with the id, and is on the destination's file system */
     char destination[PATH_MAX]; /* must not exist */
     char output[PATH_MAX];      /* what users are told: the destination, or a folder in it */
+    const char
+        *resumes; /* the id of the failed job whose staging folder it takes over, or NULL. Read only while queueing */
 } job_plan;
 
 /* The served model, for jobs that ask it. */
@@ -31,10 +34,10 @@ typedef struct {
 
 /* A running job's view of its runner. */
 typedef struct {
-    const char *folder; /* the staging folder, empty at first */
+    const char *folder; /* the staging folder: empty at first, or as the job that this one resumes left it */
     void (*emit)(void *context, json_t *event);
     void *context;
-    /* Not for a job in a child process, which is simply killed. */
+    /* Not for a job in a child process, which is killed, or sent SIGTERM first if it has checkpoints. */
     const atomic_bool *cancelled;
     job_model model;
 } job_run;
@@ -46,6 +49,11 @@ typedef struct {
     /* Checks a request, at once. */
     gesso_status (*plan)(json_t *request, job_plan *plan, gesso_error *err);
     gesso_status (*run)(const json_t *task, const job_run *run, gesso_error *err);
+
+    /* Only for a kind that can be resumed. */
+    const char *checkpoint; /* the file in the staging folder that makes it worth keeping */
+    /* Makes a failed job's config the request that goes on with it. False if memory runs out. */
+    bool (*ask_again)(json_t *config, const char *staging);
 } job_kind;
 
 extern const job_kind job_quantize, job_finetune, job_dataset;

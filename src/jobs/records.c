@@ -11,10 +11,38 @@
 /* json_quote keeps the config a string. */
 #define SELECT_JOBS                                                                                                    \
     "SELECT id, kind, status, json_quote(config_json) AS config_json, progress, message, output_path, error,"          \
-    " started_at, ended_at FROM jobs"
+    " started_at, ended_at, staging_path FROM jobs"
 #define UNFINISHED "status IN ('queued', 'running')"
 
+static bool has_checkpoint(const job_kind *kind, const char *staging) {
+    char path[PATH_MAX];
+    return kind && kind->checkpoint && staging && path_join(path, staging, kind->checkpoint, NULL) == GESSO_OK &&
+           path_exists(path);
+}
+
 /* ---- Queueing ---- */
+
+/* The folder moves at once, so that the checkpoint is the new job's to keep even if that never starts. */
+static gesso_status take_over(store *s, const job_plan *plan, gesso_error *err) {
+    json_t *row = NULL;
+    TRY(store_query_row(s,
+                        SQL("SELECT staging_path, (SELECT id FROM jobs WHERE id != ?2 AND json_valid(config_json) AND"
+                            " json_extract(config_json, '$.resumes') = ?1) AS heir FROM jobs WHERE id = ?1",
+                            store_text(plan->resumes), store_text(plan->id)),
+                        &row, err));
+    const char *old = json_text(row, "staging_path");
+    int hold = -1;
+    gesso_status status = GESSO_OK;
+    if (json_member(row, "heir"))
+        status = error_set(err, GESSO_BUSY, "%s has resumed this job already", json_text(row, "heir"));
+    else if (!folder_seize(old, &hold))
+        status = error_set(err, GESSO_BUSY, "another run is writing to %s", old);
+    else if (path_exists(old) && rename(old, plan->staging) != 0)
+        status = error_from_errno(err, "move", old);
+    folder_let_go(&hold);
+    json_decref(row);
+    return status;
+}
 
 typedef struct {
     const job_kind *kind;
@@ -44,7 +72,9 @@ static gesso_status add(store *s, void *context, gesso_error *err) {
             store_text(plan->staging)),
         NULL, err));
     TRY(make_parent_folders(plan->staging, err));
-    if (mkdir(plan->staging, 0777) != 0) return error_from_errno(err, "make the folder", plan->staging);
+    if (plan->resumes) TRY(take_over(s, plan, err));
+    if (!path_exists(plan->staging) && mkdir(plan->staging, 0777) != 0)
+        return error_from_errno(err, "make the folder", plan->staging);
     *a->pin = folder_pin(plan->staging);
     return GESSO_OK;
 }
@@ -114,6 +144,7 @@ gesso_status records_publish(store *s, const job_plan *plan, gesso_error *err) {
 }
 
 typedef struct {
+    const job_kind *kind;
     const char *id, *staging, *status, *reason;
 } failure;
 
@@ -133,54 +164,101 @@ static gesso_status mark_failed(store *s, void *context, gesso_error *err) {
         err);
 }
 
-/* The files go first, since a full disk may be why the job failed. The pinned folder itself stays until the job is
- * marked, or a sweep in between would take it for a zombie. */
+/* Unless they hold a checkpoint, the files go first, since a full disk may be why the job failed. The pinned folder
+ * itself stays until the job is marked, or a sweep in between would take it for a zombie. */
 static gesso_status fail(store *s, failure f, gesso_error *err) {
     name_list entries = {0};
     char path[PATH_MAX];
-    folder_list(f.staging, &entries, NULL);
+    if (!has_checkpoint(f.kind, f.staging)) folder_list(f.staging, &entries, NULL);
     for (size_t i = 0; i < entries.count; i++)
         if (path_join(path, f.staging, entries.names[i], NULL) == GESSO_OK) folder_remove(path, NULL);
     name_list_free(&entries);
     return store_transaction(s, mark_failed, &f, err);
 }
 
-gesso_status records_fail(store *s, const job_plan *plan, const char *reason, gesso_error *err) {
-    return fail(s, (failure){plan->id, plan->staging, "failed", reason}, err);
+gesso_status records_fail(store *s, const job_kind *kind, const job_plan *plan, const char *reason, gesso_error *err) {
+    return fail(s, (failure){kind, plan->id, plan->staging, "failed", reason}, err);
 }
 
-static gesso_status sweep_one(store *s, const char *id, const char *staging, gesso_error *err) {
+static gesso_status sweep_one(store *s, const json_t *row, gesso_error *err) {
+    const char *id = json_text_or_null(row, "id"), *staging = json_text_or_null(row, "staging_path");
+    const job_kind *kind = job_kind_named(json_text_or_null(row, "kind"));
     int hold = -1;
     /* Other programs may write to the store, so only a folder that bears the job's id is ever removed. */
     if (!id || !*id || !staging || !text_ends_with(staging, id) || !folder_seize(staging, &hold)) return GESSO_OK;
-    const gesso_status status = fail(s, (failure){id, staging, "zombie", "the server that ran this job has died"}, err);
+    const gesso_status status =
+        fail(s, (failure){kind, id, staging, "zombie", "the server that ran this job has died"}, err);
     folder_let_go(&hold);
     return status;
 }
 
 gesso_status records_sweep(store *s, gesso_error *err) {
     json_t *rows = NULL;
-    gesso_status status = store_query(s, SQL_PLAIN("SELECT id, staging_path FROM jobs WHERE " UNFINISHED), &rows, err);
-    for (size_t i = 0; status == GESSO_OK && i < json_array_size(rows); i++) {
-        const json_t *row = json_array_get(rows, i);
-        status = sweep_one(s, json_text_or_null(row, "id"), json_text_or_null(row, "staging_path"), err);
-    }
+    gesso_status status =
+        store_query(s, SQL_PLAIN("SELECT id, kind, staging_path FROM jobs WHERE " UNFINISHED), &rows, err);
+    for (size_t i = 0; status == GESSO_OK && i < json_array_size(rows); i++)
+        status = sweep_one(s, json_array_get(rows, i), err);
     json_decref(rows);
     return status;
 }
 
 /* ---- Reading ---- */
 
-gesso_status records_get(store *s, const char *id, json_t **out, gesso_error *err) {
+/* Users are told of the staging folder only while it holds a failed job's checkpoint. */
+static gesso_status show_checkpoint(json_t *job, gesso_error *err) {
+    const bool kept = json_member(job, "error") &&
+                      has_checkpoint(job_kind_named(json_text(job, "kind")), json_text_or_null(job, "staging_path"));
+    if (json_object_set(job, "checkpoint_path", kept ? json_member(job, "staging_path") : json_null()) != 0)
+        return error_no_memory(err);
+    json_object_del(job, "staging_path");
+    return GESSO_OK;
+}
+
+static gesso_status find(store *s, const char *id, json_t **out, gesso_error *err) {
     TRY(store_query_row(s, SQL(SELECT_JOBS " WHERE id = ?", store_text(id)), out, err));
     return *out ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "job not found");
 }
 
+static gesso_status drop_on_failure(gesso_status status, json_t **value) {
+    if (status == GESSO_OK) return GESSO_OK;
+    json_decref(*value);
+    *value = NULL;
+    return status;
+}
+
+gesso_status records_get(store *s, const char *id, json_t **out, gesso_error *err) {
+    TRY(find(s, id, out, err));
+    return drop_on_failure(show_checkpoint(*out, err), out);
+}
+
 gesso_status records_list(store *s, const char *kind, size_t limit, json_t **out, gesso_error *err) {
-    return store_query(s,
-                       SQL(SELECT_JOBS " WHERE kind = coalesce(?, kind) ORDER BY number DESC LIMIT ?", store_text(kind),
-                           store_integer((int64_t)limit)),
-                       out, err);
+    TRY(store_query(s,
+                    SQL(SELECT_JOBS " WHERE kind = coalesce(?, kind) ORDER BY number DESC LIMIT ?", store_text(kind),
+                        store_integer((int64_t)limit)),
+                    out, err));
+    for (size_t i = 0; i < json_array_size(*out); i++)
+        TRY(drop_on_failure(show_checkpoint(json_array_get(*out, i), err), out));
+    return GESSO_OK;
+}
+
+static gesso_status make_request(const json_t *job, const job_kind *kind, json_t **out, gesso_error *err) {
+    if (!kind || !kind->ask_again)
+        return error_set(err, GESSO_INVALID, "a %s job cannot be resumed; submit it again", json_text(job, "kind"));
+    if (!json_member(job, "error")) return error_set(err, GESSO_BUSY, "the job is %s", json_text(job, "status"));
+    const json_t *config = json_member(job, "config_json");
+    TRY(json_parse(json_string_value(config), json_string_length(config), "the job's config", out, err));
+    json_object_del(*out, "resumes");
+    return kind->ask_again(*out, json_text(job, "staging_path")) ? GESSO_OK : error_no_memory(err);
+}
+
+gesso_status records_resumption(store *s, const char *id, const job_kind **kind, json_t **request, gesso_error *err) {
+    json_t *job = *request = NULL;
+    TRY(records_sweep(s, err));
+    TRY(find(s, id, &job, err));
+    *kind = job_kind_named(json_text(job, "kind"));
+    const gesso_status status = make_request(job, *kind, request, err);
+    json_decref(job);
+    return drop_on_failure(status, request);
 }
 
 gesso_status records_events(store *s, const char *id, int64_t after, json_t **out, gesso_error *err) {

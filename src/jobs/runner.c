@@ -89,7 +89,7 @@ static void *run_job(void *context) {
     pthread_mutex_unlock(&r->lock);
     folder_let_go(&j->input_pin); /* before anyone can see that the job has ended */
     if (status == GESSO_OK) status = records_publish(r->store, &j->plan, &error);
-    if (status != GESSO_OK) records_fail(r->store, &j->plan, error.message, NULL);
+    if (status != GESSO_OK) records_fail(r->store, j->kind, &j->plan, error.message, NULL);
     let_go(j);
 
     pthread_mutex_lock(&r->lock);
@@ -126,7 +126,7 @@ static gesso_status launch(job_runner *r, job *j, gesso_error *err) {
         return error_set(err, GESSO_BUSY, "%d jobs are unfinished; wait for one to end", MOST_UNFINISHED);
     TRY(records_add(r->store, j->kind, &j->plan, &j->staging_pin, err));
     if (pthread_create(&j->thread, NULL, run_job, j) != 0) {
-        records_fail(r->store, &j->plan, "cannot start a thread", NULL);
+        records_fail(r->store, j->kind, &j->plan, "cannot start a thread", NULL);
         return error_set(err, GESSO_NO_MEMORY, "cannot start a thread");
     }
     *end = j;
@@ -207,6 +207,8 @@ static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **
     snprintf(j->plan.id, sizeof j->plan.id, "job_%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
              (uint32_t)random_fresh_seed());
     TRY(j->kind->plan(request, &j->plan, err));
+    if (j->plan.resumes && json_object_set_new(j->plan.config, "resumes", json_string(j->plan.resumes)) != 0)
+        return error_no_memory(err);
     TRY(make_storable(j->plan.staging, err));
     TRY(make_storable(j->plan.output, err));
     *reply = json_pack("{ss so}", "job_id", j->plan.id, j->kind->output_member, text_json(j->plan.output));
@@ -219,17 +221,33 @@ static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **
     return status;
 }
 
-gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err) {
+static gesso_status submit(job_runner *runner, const job_kind *kind, json_t *request, const char *resumes, json_t **out,
+                           gesso_error *err) {
     *out = NULL;
     job *j = malloc(sizeof *j);
     if (!j) return error_no_memory(err);
-    *j = (job){.runner = runner, .kind = kind, .staging_pin = -1, .input_pin = -1};
+    *j = (job){.runner = runner, .kind = kind, .plan.resumes = resumes, .staging_pin = -1, .input_pin = -1};
     const gesso_status status = queue(runner, j, request, out, err);
     if (status == GESSO_OK) return GESSO_OK;
     json_decref(*out);
     *out = NULL;
     let_go(j);
     free(j);
+    return status;
+}
+
+gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err) {
+    return submit(runner, kind, request, NULL, out, err);
+}
+
+gesso_status jobs_resume(job_runner *runner, const char *id, json_t **out, gesso_error *err) {
+    store *s = NULL;
+    const job_kind *kind = NULL;
+    json_t *request = *out = NULL;
+    TRY(jobs_store(runner, &s, err));
+    TRY(records_resumption(s, id, &kind, &request, err));
+    const gesso_status status = submit(runner, kind, request, id, out, err);
+    json_decref(request);
     return status;
 }
 

@@ -17,5 +17,7 @@ gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err);
 
 /* Checks and queues a job. *out is {job_id, <the kind's output member>}, which the caller owns. */
 gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err);
+/* Queues a new job that goes on from where a failed one stopped. *out is as above. */
+gesso_status jobs_resume(job_runner *runner, const char *id, json_t **out, gesso_error *err);
 /* Returns once the job has ended. GESSO_BUSY if it had ended before, or is another server's. */
 gesso_status jobs_cancel(job_runner *runner, const char *id, gesso_error *err);

@@ -69,6 +69,7 @@ static const route routes[] = {
     {"GET", "/api/jobs/{id}", ADMIN, .handle = route_job, .model = MODEL_UNUSED},
     {"GET", "/api/jobs/{id}/stream", ADMIN, .handle = route_job_stream, .model = MODEL_UNUSED},
     {"POST", "/api/jobs/{id}/cancel", ADMIN, .handle = route_cancel_job, .model = MODEL_UNUSED},
+    {"POST", "/api/jobs/{id}/resume", ADMIN, .handle = route_resume_job, .model = MODEL_UNUSED},
 
     {"GET", "/api/memory/status", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
     {"GET", "/api/memory/list", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},

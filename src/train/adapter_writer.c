@@ -33,14 +33,15 @@ written_pair adapter_writer_add(adapter_writer *w, const char *name, shape a, sh
     return w->failed ? (written_pair){0} : pair;
 }
 
-static gesso_status write_weights(const tensor_set *set, const char *folder, gesso_error *err) {
-    char path[PATH_MAX], partial[PATH_MAX], name[64];
-    snprintf(name, sizeof name, ADAPTER_WEIGHTS_FILE STAGING_MARK "%d", (int)getpid());
-    TRY(path_join(path, folder, ADAPTER_WEIGHTS_FILE, err));
-    TRY(path_join(partial, folder, name, err));
+gesso_status tensors_replace(const char *folder, const char *name, const named_tensor *tensors, size_t count,
+                             gesso_error *err) {
+    char path[PATH_MAX], partial[PATH_MAX], partial_name[64];
+    snprintf(partial_name, sizeof partial_name, "%s" STAGING_MARK "%d", name, (int)getpid());
+    TRY(path_join(path, folder, name, err));
+    TRY(path_join(partial, folder, partial_name, err));
     TRY(make_parent_folders(path, err));
     unlink(partial);
-    gesso_status status = safetensors_write(partial, set->tensors, set->count, tensor_write_stored, NULL, err);
+    gesso_status status = safetensors_write(partial, tensors, count, tensor_write_stored, NULL, err);
     const int file = status == GESSO_OK ? open(partial, O_RDONLY | O_CLOEXEC) : -1;
     if (status == GESSO_OK && (file < 0 || fsync(file) != 0 || rename(partial, path) != 0))
         status = error_from_errno(err, "write", path);
@@ -68,7 +69,8 @@ gesso_status adapter_writer_finish(adapter_writer *w, adapter_heading heading, c
     json_t *settings = w->failed ? NULL : config_of(w, heading);
     char *text = json_to_text(settings, JSON_INDENT(2) | JSON_REAL_PRECISION(9));
     gesso_status status = text ? path_join(path, folder, ADAPTER_CONFIG_FILE, err) : error_no_memory(err);
-    if (status == GESSO_OK) status = write_weights(&w->tensors, folder, err);
+    if (status == GESSO_OK)
+        status = tensors_replace(folder, ADAPTER_WEIGHTS_FILE, w->tensors.tensors, w->tensors.count, err);
     if (status == GESSO_OK) status = file_replace(path, text, strlen(text), 0666, err);
     free(text);
     json_decref(settings);

@@ -26,3 +26,7 @@ typedef struct {
 /* Makes the folder if need be, and replaces each of the two files whole. Frees the writer, as the next does. */
 gesso_status adapter_writer_finish(adapter_writer *w, adapter_heading heading, const char *folder, gesso_error *err);
 void adapter_writer_free(adapter_writer *w);
+
+/* Puts a safetensors file in the folder, whole or not at all, even if the power fails. */
+gesso_status tensors_replace(const char *folder, const char *name, const named_tensor *tensors, size_t count,
+                             gesso_error *err);

@@ -52,13 +52,20 @@ static void add_orpo(double lambda, const scored *sides, double weight, tally *s
     set_slopes(&sides[1], 0, pull * slopes[1]);
 }
 
+static void add_sft(const scored *s, double weight, tally *sum) {
+    double total = 0;
+    for (size_t i = 0; i < s->count; i++) {
+        const bool counts = !s->learned || s->learned[i];
+        total += counts ? s->logprobs[i] : 0;
+        s->slopes[i] = counts ? (float)-weight : 0;
+    }
+    sum->loss -= weight * total;
+}
+
 void loss_add(const train_options *o, const scored *sides, double weight, tally *sum) {
     switch (o->method) {
     case METHOD_DPO: add_dpo(o->dpo_beta, sides, weight, sum); break;
     case METHOD_ORPO: add_orpo(o->orpo_lambda, sides, weight, sum); break;
-    case METHOD_SFT:
-        sum->loss -= weight * sum_of_last(sides, sides->logprobs, sides->count);
-        set_slopes(sides, -weight, 0);
-        break;
+    case METHOD_SFT: add_sft(sides, weight, sum); break;
     }
 }

@@ -9,7 +9,8 @@ typedef struct {
     const float *reference; /* the base's, for DPO */
     float *slopes;          /* gets dL/dlogprob */
     size_t count;
-    size_t response; /* the last so many; the others are the prompt's */
+    size_t response;     /* the last so many; the others are the prompt's */
+    const bool *learned; /* [count]: the outputs that SFT counts; NULL: all */
 } scored;
 
 /* Weighted sums over examples. Starts as {0}. */

@@ -1,5 +1,7 @@
 #include "train/metrics.h"
 
+#include <unistd.h>
+
 #include "base/clock.h"
 #include "base/folder.h"
 
@@ -10,12 +12,18 @@ static gesso_status write_line(const metrics_log *log, const json_t *line, gesso
     return written ? GESSO_OK : error_from_errno(err, "write", log->path);
 }
 
-gesso_status metrics_log_open(metrics_log *log, const train_request *r, const train_options *o, gesso_error *err) {
+gesso_status metrics_log_open(metrics_log *log, const train_request *r, const train_options *o, size_t kept_bytes,
+                              gesso_error *err) {
     log->request = r;
     log->options = o;
     TRY(path_join(log->path, r->folder, "metrics.jsonl", err));
-    TRY(make_parent_folders(log->path, err));
-    if (!(log->file = fopen(log->path, "we"))) return error_from_errno(err, "write", log->path);
+    if (!(log->file = fopen(log->path, "ae")) || fseeko(log->file, 0, SEEK_END) != 0)
+        return error_from_errno(err, "write", log->path);
+    if (metrics_log_bytes(log) < kept_bytes) kept_bytes = 0; /* it was removed, or a power cut took its end */
+    if (metrics_log_bytes(log) > kept_bytes &&
+        (ftruncate(fileno(log->file), (off_t)kept_bytes) != 0 || fseeko(log->file, 0, SEEK_END) != 0))
+        return error_from_errno(err, "write", log->path);
+    if (kept_bytes) return GESSO_OK;
     json_t *meta =
         json_pack("{ss sI ss so sI so sI sI sI so so}", "type", "meta", "t", clock_epoch_ms(), "method",
                   train_method_names[o->method], "model", text_json(r->model_name), "iters", (json_int_t)o->iters,

@@ -11,6 +11,7 @@ typedef struct {
     random_key key;
 } noisy_block;
 
+/* The block is the one that follows the prompt. */
 noisy_block noise_choose(const model *m, const sequence *s, random_key key);
 /* The most rows that any choice takes. */
 size_t noise_most_rows(const model *m, const sequence *s);

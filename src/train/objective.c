@@ -16,6 +16,12 @@ static size_t example_rows(const model *m, const example_list *data, size_t numb
     return s[0].length - 1 + (data->sides == 2 ? s[1].length - 1 : 0);
 }
 
+size_t objective_tokens(const model *m, const example_list *data) {
+    size_t sum = 0;
+    for (size_t i = 0; i < data->count; i++) sum += example_rows(m, data, i);
+    return sum;
+}
+
 size_t objective_rows(const model *m, const train_options *o, const example_list *data) {
     size_t longest = 0;
     for (size_t i = 0; i < data->count; i++) longest = size_max(longest, example_rows(m, data, i));
@@ -56,9 +62,10 @@ static int32_t *add_span(objective *o, span s, bool conditioned) {
 }
 
 /* Returns where its targets go. */
-static int32_t *add_side(objective *o, size_t count, size_t response) {
+static int32_t *add_side(objective *o, size_t count, size_t response, const bool *learned) {
     const size_t first = o->outputs;
-    o->sides[o->side_count++] = (scored){o->logprobs + first, o->reference + first, o->slopes + first, count, response};
+    o->sides[o->side_count++] =
+        (scored){o->logprobs + first, o->reference + first, o->slopes + first, count, response, learned};
     o->outputs += count;
     return o->targets + first;
 }
@@ -80,13 +87,14 @@ static void add_example(objective *o, const minibatch *b, size_t index) {
             memcpy(add_span(o, (span){.rows = at.start}, false), ids, at.start * sizeof *ids);
             const span canvas = {.mode = SPAN_CANVAS, .rows = at.width, .position = at.start, .outputs = at.width};
             noise_fill(o->m, &at, ids, s->length, o->pad, add_span(o, canvas, at.conditioned),
-                       add_side(o, at.width, at.width));
+                       add_side(o, at.width, at.width, NULL));
             continue;
         }
         const bool with_prompt = o->options->method == METHOD_ORPO && o->options->orpo_scores_prompt && !side;
         const size_t rows = s->length - 1, response = s->length - s->prompt, outputs = with_prompt ? rows : response;
         memcpy(add_span(o, (span){.rows = rows, .outputs = outputs}, false), ids, rows * sizeof *ids);
-        memcpy(add_side(o, outputs, response), ids + s->length - outputs, outputs * sizeof *ids);
+        const bool *learned = b->data->learned + s->first + s->length - outputs;
+        memcpy(add_side(o, outputs, response, learned), ids + s->length - outputs, outputs * sizeof *ids);
     }
 }
 
@@ -107,8 +115,7 @@ static size_t count_terms(const objective *o, const minibatch *b) {
     if (o->options->method != METHOD_SFT) return b->count;
     size_t count = 0;
     for (size_t i = 0; i < b->count; i++)
-        count +=
-            o->m->canvas_length ? block_of(o, b, i).width : sequences_of(b, i)->length - sequences_of(b, i)->prompt;
+        count += o->m->canvas_length ? block_of(o, b, i).width : sequences_of(b, i)->supervised;
     return count;
 }
 

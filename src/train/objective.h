@@ -7,6 +7,8 @@
 
 /* The rows that a pass needs for these examples. */
 size_t objective_rows(const model *m, const train_options *o, const example_list *data);
+/* The most rows that go through the model for all of them, once. */
+size_t objective_tokens(const model *m, const example_list *data);
 
 typedef struct {
     const model *m;

@@ -1,5 +1,6 @@
 #include "train/options.h"
 
+#include <math.h>
 #include <string.h>
 
 #include "backend/backend.h"
@@ -7,6 +8,7 @@
 #include "checkpoint/config.h"
 
 enum { STEP_ROWS_MAX = 1 << 16, LENGTH_MAX = 1 << 16 };
+enum { EVALUATIONS = 10 }; /* of a long run; every 50 steps, they would take longer than the training */
 
 const char *const train_method_names[] = {"sft", "dpo", "orpo"};
 
@@ -81,8 +83,26 @@ static void read_adapter(reader *r, bool diffusion, train_options *o) {
     require(r, valid, "target_modules", "a list of names, such as [\"q_proj\", \"v_proj\"]");
 }
 
-static void read_steps(reader *r, bool diffusion, train_options *o) {
-    o->iters = positive(r, "iters", diffusion ? 200 : 100);
+static void read_columns(reader *r, data_options *o) {
+    static const char *const formats[] = {"auto", "json", "csv", "lines", "text"};
+    const char *format = config_text(r->c, take(r, "data_format"), formats[DATA_AUTO]);
+    while (o->format < DATA_TEXT && strcmp(format, formats[o->format]) != 0) o->format++;
+    require(r, strcmp(format, formats[o->format]) == 0, "data_format", "auto, json, csv, lines or text");
+    for (column_role role = 0; role < COLUMN_ROLES; role++) {
+        char key[32];
+        snprintf(key, sizeof key, "%s_column", column_role_name(role));
+        o->columns.of[role] = config_text(r->c, take(r, key), NULL);
+    }
+}
+
+/* 0 if it is not given. */
+static size_t optional(reader *r, const char *key) { return config_has(r->c, take(r, key)) ? positive(r, key, 0) : 0; }
+
+static void read_steps(reader *r, train_options *o) {
+    o->iters = optional(r, "iters");
+    o->epochs = real(r, "epochs", 0);
+    require(r, o->epochs || !config_has(r->c, "epochs"), "epochs", "above 0");
+    require(r, !o->epochs || !o->iters, "epochs", "left out if \"iters\" is given");
     o->batch_size = positive(r, "batch_size", 1);
     o->accumulation = positive(r, "grad_accumulation_steps", 1);
     require(r, o->batch_size * o->accumulation <= STEP_ROWS_MAX, "batch_size",
@@ -96,8 +116,9 @@ static void read_steps(reader *r, bool diffusion, train_options *o) {
     o->clip_norm = real(r, "grad_clip_norm", 1);
     o->b_rate_ratio = real(r, "lora_plus_ratio", 1);
     o->steps_per_report = positive(r, "steps_per_report", 10);
-    o->steps_per_eval = positive(r, "steps_per_eval", 50);
+    o->steps_per_eval = optional(r, "steps_per_eval");
     o->val_max_examples = positive(r, "val_max_examples", 256);
+    o->checkpoint_seconds = real(r, "checkpoint_seconds", 60);
     o->save_checkpoints = flag(r, "save_checkpoints");
 }
 
@@ -108,10 +129,40 @@ gesso_status train_options_read(const json_t *given, bool diffusion, train_optio
     *out = (train_options){0};
     read_method(&r, diffusion, out);
     read_adapter(&r, diffusion, out);
-    read_steps(&r, diffusion, out);
+    read_steps(&r, out);
+    read_columns(&r, &out->reading);
     if (json_object_size(r.unread))
         fail_once(&fault, GESSO_INVALID, "\"%.80s\" is no option of training",
                   json_object_iter_key(json_object_iter(r.unread)));
     json_decref(r.unread);
     return fault.kind == GESSO_OK ? GESSO_OK : error_set(err, fault.kind, "%s", fault.message);
+}
+
+/* A few rows need more than one pass to be learned, so the default has a least number of steps. */
+gesso_status train_options_plan(train_options *o, bool diffusion, size_t rows, gesso_error *err) {
+    const bool counted = o->iters > 0;
+    /* A float holds 0.1 as a little more, which must not add a step. */
+    const double taken = ceil((o->epochs ? round(o->epochs * 1e6) : 1e6) * (double)rows / 1e6);
+    const double steps = ceil(taken / (double)(o->batch_size * o->accumulation));
+    if (!counted && steps > CONFIG_SIZE_MAX)
+        return error_set(err, GESSO_INVALID, "%.0f steps are more than the %d that a run may have", steps,
+                         CONFIG_SIZE_MAX);
+    if (!counted) o->iters = size_max((size_t)steps, o->epochs ? 1 : diffusion ? 200 : 100);
+    if (!o->steps_per_eval) o->steps_per_eval = size_max(50, counted ? 0 : round_up(o->iters / EVALUATIONS, 50));
+    return GESSO_OK;
+}
+
+/* The columns and the length limit need no check, as the tokens that they give are compared. */
+bool train_options_continue(const train_options *a, const train_options *b) {
+    const bool same_loss = a->method == b->method && a->dpo_beta == b->dpo_beta && a->orpo_lambda == b->orpo_lambda &&
+                           a->orpo_scores_prompt == b->orpo_scores_prompt;
+    const bool same_adapter =
+        a->rank == b->rank && a->scale == b->scale && a->rs_lora == b->rs_lora && a->rank_by_bits == b->rank_by_bits &&
+        a->layers == b->layers && a->dropout == b->dropout &&
+        (a->target_modules == b->target_modules || json_equal(a->target_modules, b->target_modules));
+    const bool same_steps = a->batch_size == b->batch_size && a->accumulation == b->accumulation &&
+                            a->seed == b->seed && a->learning_rate == b->learning_rate &&
+                            a->weight_decay == b->weight_decay && a->clip_norm == b->clip_norm &&
+                            a->b_rate_ratio == b->b_rate_ratio && a->cosine == b->cosine && a->warmup == b->warmup;
+    return same_loss && same_adapter && same_steps;
 }

@@ -2,176 +2,11 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <strings.h>
-#include <sys/stat.h>
 
-#include "base/data_file.h"
-#include "base/folder.h"
 #include "base/size.h"
 #include "chat/conversation.h"
+#include "data/example.h"
 #include "text/reply/reply.h"
-
-typedef enum { ROW_PREFERENCE, ROW_MESSAGES, ROW_COMPLETION, ROW_TEXT } row_kind;
-
-static const char *const kind_names[] = {"preference", "messages", "prompt-completion", "text"};
-
-/* ---- Files ---- */
-
-static gesso_status find_in(const char *folder, const name_list *entries, const char *name, char out[PATH_MAX],
-                            gesso_error *err) {
-    for (size_t i = 0; i < entries->count; i++)
-        if (*out ? strcmp(entries->names[i], name) == 0 : strcasecmp(entries->names[i], name) == 0)
-            TRY(path_join(out, folder, entries->names[i], err));
-    return GESSO_OK;
-}
-
-static gesso_status check_rereadable(const char *path, gesso_error *err) {
-    struct stat facts;
-    if (stat(path, &facts) != 0 || S_ISREG(facts.st_mode)) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "%s is read twice, so it must be a file and not a pipe", path);
-}
-
-gesso_status data_files_find(const char *path, data_files *out, gesso_error *err) {
-    *out->train = *out->valid = '\0';
-    if (!path_exists(path)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", path);
-    if (!path_is_folder(path)) {
-        snprintf(out->train, PATH_MAX, "%s", path);
-        return check_rereadable(path, err);
-    }
-    name_list entries = {0};
-    gesso_status status = folder_list(path, &entries, err);
-    if (status == GESSO_OK) status = find_in(path, &entries, "train.jsonl", out->train, err);
-    if (status == GESSO_OK) status = find_in(path, &entries, "valid.jsonl", out->valid, err);
-    name_list_free(&entries);
-    TRY(status);
-    return *out->train ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "%s has no train.jsonl", path);
-}
-
-static bool is_assistant(const json_t *message) { return json_is_text(json_member(message, "role"), "assistant"); }
-static json_t *last_of(const json_t *list) { return json_array_get(list, json_array_size(list) - 1); }
-
-/* Templates print any role, and an empty turn for a misspelt member, so a typing error would be learned. */
-static gesso_status check_message(const json_t *message, gesso_error *err) {
-    static const char *const roles[] = {"system", "developer", "user", "assistant", "tool", "function", "ipython"};
-    size_t role = 0;
-    while (role < COUNT(roles) && !json_is_text(json_member(message, "role"), roles[role])) role++;
-    if (role == COUNT(roles))
-        return error_set(err, GESSO_INVALID, "the role must be system, user, assistant or tool, not \"%.40s\"",
-                         json_text(message, "role"));
-    if (json_member(message, "content") || json_member(message, "tool_calls")) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "a message needs \"content\" or \"tool_calls\"");
-}
-
-static gesso_status check_messages(const json_t *row, const char *key, gesso_error *err) {
-    const json_t *messages = json_member(row, key);
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        if (check_message(json_array_get(messages, i), err) == GESSO_OK) continue;
-        error_prefix(err, "%s[%zu]", key, i);
-        return GESSO_INVALID;
-    }
-    return GESSO_OK;
-}
-
-static gesso_status check_text(const json_t *row, const char *key, bool or_messages, gesso_error *err) {
-    const json_t *value = json_member(row, key);
-    if (json_is_string(value) || (or_messages && json_array_size(value))) return check_messages(row, key, err);
-    return error_set(err, GESSO_INVALID, "\"%s\" must be a string%s", key, or_messages ? " or a list of messages" : "");
-}
-
-/* Many preference sets give each reply as the whole conversation, of which the prompt is a part. */
-static bool is_whole_conversation(const json_t *reply) {
-    return json_is_array(reply) && !is_assistant(json_array_get(reply, 0));
-}
-
-static gesso_status check_reply(const json_t *row, const char *key, gesso_error *err) {
-    TRY(check_text(row, key, true, err));
-    const json_t *reply = json_member(row, key), *prompt = json_member(row, "prompt");
-    if (!is_whole_conversation(reply)) return GESSO_OK;
-    const json_t *question = json_is_array(prompt) ? json_member(last_of(prompt), "content") : prompt;
-    for (size_t i = 0; is_assistant(last_of(reply)) && i + 1 < json_array_size(reply); i++)
-        if (json_equal(json_member(json_array_get(reply, i), "content"), question)) return GESSO_OK;
-    return error_set(err, GESSO_INVALID,
-                     "\"%s\" must start with an assistant's message, or repeat the prompt and end with one", key);
-}
-
-static gesso_status classify(const json_t *row, row_kind *kind, gesso_error *err) {
-    if (json_member(row, "chosen") || json_member(row, "rejected")) {
-        *kind = ROW_PREFERENCE;
-        TRY(check_text(row, "prompt", true, err));
-        TRY(check_reply(row, "chosen", err));
-        return check_reply(row, "rejected", err);
-    }
-    if (json_member(row, "messages")) {
-        *kind = ROW_MESSAGES;
-        if (json_array_size(json_member(row, "messages"))) return check_messages(row, "messages", err);
-        return error_set(err, GESSO_INVALID, "\"messages\" must be a list of one or more messages");
-    }
-    if (json_member(row, "completion") || (json_member(row, "prompt") && !json_member(row, "text"))) {
-        *kind = ROW_COMPLETION;
-        TRY(check_text(row, "prompt", true, err));
-        return check_reply(row, "completion", err);
-    }
-    *kind = ROW_TEXT;
-    if (json_member(row, "text")) return check_text(row, "text", false, err);
-    return error_set(err, GESSO_INVALID,
-                     "a row needs \"messages\", or \"prompt\" and \"completion\", or \"text\", or \"prompt\", "
-                     "\"chosen\" and \"rejected\"");
-}
-
-typedef gesso_status row_visitor(void *context, const json_t *row, row_kind kind, gesso_error *err);
-
-static gesso_status for_rows(const char *path, row_visitor *visit, void *context, gesso_error *err) {
-    data_file *file = NULL;
-    json_t *row = NULL;
-    TRY(data_file_open(path, &file, err));
-    gesso_status status = data_file_object(file, &row, err);
-    while (status == GESSO_OK && row) {
-        row_kind kind = ROW_TEXT;
-        status = classify(row, &kind, err);
-        if (status == GESSO_OK) status = visit(context, row, kind, err);
-        json_decref(row);
-        status = status == GESSO_OK ? data_file_object(file, &row, err) : data_file_blame(file, status, err);
-    }
-    data_file_close(file);
-    return status;
-}
-
-/* ---- Inspecting ---- */
-
-typedef struct {
-    size_t rows;
-    row_kind first;
-    bool mixed;
-} census;
-
-static gesso_status count_row(void *context, const json_t *row, row_kind kind, gesso_error *err) {
-    (void)row;
-    census *c = context;
-    if (!c->rows++) c->first = kind;
-    c->mixed |= kind != c->first;
-    if ((kind == ROW_PREFERENCE) == (c->first == ROW_PREFERENCE)) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "a %s row cannot stand among %s rows", kind_names[kind], kind_names[c->first]);
-}
-
-gesso_status data_inspect(const data_files *files, data_summary *out, gesso_error *err) {
-    census c = {0};
-    TRY(for_rows(files->train, count_row, &c, err));
-    if (!(out->train_rows = c.rows)) return error_set(err, GESSO_INVALID, "%s has no rows", files->train);
-    if (*files->valid) TRY(for_rows(files->valid, count_row, &c, err));
-    out->valid_rows = c.rows - out->train_rows;
-    out->format = c.mixed ? "mixed" : kind_names[c.first];
-    return GESSO_OK;
-}
-
-gesso_status data_check_method(const data_summary *summary, train_method method, gesso_error *err) {
-    const bool pairs = summary->format == kind_names[ROW_PREFERENCE];
-    if (pairs == (method != METHOD_SFT)) return GESSO_OK;
-    if (pairs) return error_set(err, GESSO_INVALID, "the rows are preferences, so the method must be dpo or orpo");
-    return error_set(err, GESSO_INVALID, "%s needs rows with \"prompt\", \"chosen\" and \"rejected\"",
-                     train_method_names[method]);
-}
-
-/* ---- Tokens ---- */
 
 typedef struct {
     const spelling *how;
@@ -179,17 +14,24 @@ typedef struct {
     int32_t thought_open, thought_close; /* or NO_TOKEN */
     size_t max_length;
     example_list *out;
-    token_list prompt, whole[2];
+    token_list prompt, history, whole[2];
+
+    /* The turns so far that share one sequence. */
+    token_list joined;
+    bool *learned;
+    size_t learned_capacity, joined_prompt;
 } reader;
 
+/* ---- One reply ---- */
+
 /* The first `count` messages, as the server would render them. */
-static gesso_status render(const reader *r, const json_t *row, const json_t *messages, size_t count, bool to_answer,
+static gesso_status render(const reader *r, const example *e, const json_t *messages, size_t count, bool to_answer,
                            token_list *out, gesso_error *err) {
+    out->count = 0;
     json_t *some = json_array();
     bool whole = true;
     for (size_t i = 0; i < count; i++) whole = json_array_append(some, json_array_get(messages, i)) == 0 && whole;
-    json_t *chat = json_pack("{so sO* sb}", "messages", some, "tools", json_member(row, "tools"),
-                             "add_generation_prompt", to_answer);
+    json_t *chat = json_pack("{so sO* sb}", "messages", some, "tools", e->tools, "add_generation_prompt", to_answer);
     conversation c = {0};
     buffer text = {0};
     gesso_status status = chat && whole ? conversation_prepare(chat, r->traits, &c, err) : error_no_memory(err);
@@ -210,103 +52,177 @@ static size_t shared_start(const token_list *a, const token_list *b) {
     return count;
 }
 
-/* Gemma 4's template ends a prompt with an empty thought, which it leaves out of past turns. A reply that was learned
- * without it would not come after it. */
-static gesso_status keep_empty_thought(const reader *r, token_list *whole, gesso_error *err) {
-    const token_list *prompt = &r->prompt;
-    const size_t shared = shared_start(prompt, whole), extra = prompt->count - shared;
-    size_t close = shared;
-    while (close < prompt->count && prompt->ids[close] != r->thought_close) close++;
-    if (close == prompt->count || prompt->ids[shared] != r->thought_open) return GESSO_OK;
-    if (!ARRAY_RESERVE(whole->ids, whole->capacity, whole->count + extra)) return error_no_memory(err);
-    memmove(whole->ids + prompt->count, whole->ids + shared, (whole->count - shared) * sizeof *whole->ids);
-    memcpy(whole->ids + shared, prompt->ids + shared, extra * sizeof *whole->ids);
-    whole->count += extra;
+/* Puts the prompt in place of the first `replaced` tokens of `whole`. */
+static gesso_status splice_prompt(const token_list *prompt, size_t replaced, token_list *whole, gesso_error *err) {
+    const size_t reply = whole->count - replaced;
+    if (!ARRAY_RESERVE(whole->ids, whole->capacity, prompt->count + reply)) return error_no_memory(err);
+    memmove(whole->ids + prompt->count, whole->ids + replaced, reply * sizeof *whole->ids);
+    memcpy(whole->ids, prompt->ids, prompt->count * sizeof *whole->ids);
+    whole->count = prompt->count + reply;
     return GESSO_OK;
 }
 
-/* The messages from `answer` up to `end` are supervised. */
-static gesso_status spell_chat(reader *r, const json_t *row, const json_t *messages, size_t answer, size_t end,
+static bool ends_in_empty_thought(const reader *r, size_t from) {
+    size_t close = from;
+    while (close < r->prompt.count && r->prompt.ids[close] != r->thought_close) close++;
+    return close < r->prompt.count && r->prompt.ids[from] == r->thought_open;
+}
+
+/* Where in `whole` the longest ending of the prompt ends; the last such place, or 0 if there is none. */
+static size_t find_prompt_end(const token_list *prompt, const token_list *whole) {
+    size_t best = 0, longest = 1;
+    for (size_t end = 1; end <= whole->count; end++) {
+        size_t run = 0;
+        while (run < size_min(end, prompt->count) && whole->ids[end - 1 - run] == prompt->ids[prompt->count - 1 - run])
+            run++;
+        if (run >= longest) best = end;
+        longest = size_max(longest, run);
+    }
+    return best;
+}
+
+/* The messages from `answer` up to `end` are the reply, and follow r->prompt. A template may write the prompt
+ * differently once it is answered: Gemma 4's drops the empty thought that ends it, and Mistral's the system text, which
+ * it puts in the last turn. A reply that was learned after that would not come after the prompt that is served. */
+static gesso_status spell_chat(reader *r, const example *e, const json_t *messages, size_t answer, size_t end,
                                token_list *whole, gesso_error *err) {
-    if (!r->how->template)
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "the model has no chat template; name one, or give rows of plain text");
-    TRY(render(r, row, messages, end, false, whole, err));
-    if (answer) TRY(render(r, row, messages, answer, true, &r->prompt, err));
-    return keep_empty_thought(r, whole, err);
+    TRY(render(r, e, messages, end, false, whole, err));
+    r->prompt.count = 0;
+    if (answer) TRY(render(r, e, messages, answer, true, &r->prompt, err));
+    const size_t shared = shared_start(&r->prompt, whole);
+    if (shared == r->prompt.count) return GESSO_OK;
+    if (ends_in_empty_thought(r, shared)) return splice_prompt(&r->prompt, shared, whole, err);
+    TRY(render(r, e, messages, answer, false, &r->history, err));
+    const size_t replaced = shared < shared_start(&r->prompt, &r->history) ? find_prompt_end(&r->prompt, whole) : 0;
+    return replaced > shared ? splice_prompt(&r->prompt, replaced, whole, err) : GESSO_OK;
 }
 
-/* Without an assistant's turn there is nothing to learn, and `whole` stays empty. */
-static gesso_status spell_messages(reader *r, const json_t *row, const char *key, token_list *whole, gesso_error *err) {
-    const json_t *messages = json_member(row, key);
-    for (size_t end = json_array_size(messages); end; end--)
-        if (is_assistant(json_array_get(messages, end - 1)))
-            return spell_chat(r, row, messages, end - 1, end, whole, err);
-    return GESSO_OK;
-}
-
-static gesso_status spell_plainly(reader *r, const json_t *prompt, const json_t *rest, token_list *whole,
+/* The first `prompt_bytes` of the text become r->prompt, and all of it `whole`, with an end token. */
+static gesso_status spell_plainly(reader *r, const char *text, size_t prompt_bytes, size_t length, token_list *whole,
                                   gesso_error *err) {
-    const tokenizer *t = r->how->tokenizer;
     if (r->how->end_token == NO_TOKEN) return error_set(err, GESSO_UNSUPPORTED, "the model names no end token");
-    buffer text = {0};
-    buffer_append(&text, json_string_value(prompt), json_string_length(prompt));
-    const size_t prompt_bytes = text.length;
-    buffer_append(&text, json_string_value(rest), json_string_length(rest));
-    gesso_status status = text.failed ? error_no_memory(err) : GESSO_OK;
-    if (status == GESSO_OK) status = tokenizer_encode_sequence(t, buffer_text(&text), prompt_bytes, &r->prompt, err);
-    if (status == GESSO_OK) status = tokenizer_encode_sequence(t, buffer_text(&text), text.length, whole, err);
-    buffer_free(&text);
-    TRY(status);
-    if (whole->count && whole->ids[whole->count - 1] == r->how->end_token) return GESSO_OK;
+    r->prompt.count = whole->count = 0;
+    TRY(tokenizer_encode_sequence(r->how->tokenizer, text, prompt_bytes, &r->prompt, err));
+    TRY(tokenizer_encode_sequence(r->how->tokenizer, text, length, whole, err));
+    if (!length || (whole->count && whole->ids[whole->count - 1] == r->how->end_token)) return GESSO_OK;
     if (!ARRAY_RESERVE(whole->ids, whole->capacity, whole->count + 1)) return error_no_memory(err);
     whole->ids[whole->count++] = r->how->end_token;
     return GESSO_OK;
 }
 
-static bool append_turns(json_t *messages, json_t *turns, const char *role) {
-    if (json_is_array(turns)) return json_array_extend(messages, turns) == 0;
-    return json_array_append_new(messages, json_pack("{ss sO}", "role", role, "content", turns)) == 0;
+static gesso_status spell_text(reader *r, const json_t *text, token_list *whole, gesso_error *err) {
+    return spell_plainly(r, json_string_value(text), 0, json_string_length(text), whole, err);
 }
 
-static gesso_status spell_reply(reader *r, const json_t *row, const char *key, token_list *whole, gesso_error *err) {
-    json_t *prompt = json_member(row, "prompt"), *reply = json_member(row, key);
-    if (is_whole_conversation(reply)) return spell_messages(r, row, key, whole, err);
-    if (!r->how->template && json_is_string(prompt) && json_is_string(reply))
-        return spell_plainly(r, prompt, reply, whole, err);
-    json_t *messages = json_array();
-    const bool begun = append_turns(messages, prompt, "user");
-    const size_t answer = json_array_size(messages);
-    const gesso_status status = begun && append_turns(messages, reply, "assistant")
-                                    ? spell_chat(r, row, messages, answer, json_array_size(messages), whole, err)
-                                    : error_no_memory(err);
-    json_decref(messages);
+/* Without a template, one exchange is plain text: any system text and a blank line, the prompt, and the reply. */
+static gesso_status spell_reply(reader *r, const example *e, const json_t *messages, size_t answer, size_t end,
+                                token_list *whole, gesso_error *err) {
+    if (r->how->template) return spell_chat(r, e, messages, answer, end, whole, err);
+    const json_t *reply = json_member(json_array_get(messages, answer), "content");
+    const size_t opening = message_is_from(json_array_get(messages, 0), "system") ? 2 : 1;
+    if (answer != opening || end != answer + 1 || !json_is_string(reply) || e->tools)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "the model has no chat template; name one, or give rows of plain text or of one exchange");
+    buffer text = {0};
+    messages_append_text(&text, messages, answer);
+    const size_t prompt_bytes = text.length;
+    buffer_append(&text, json_string_value(reply), json_string_length(reply));
+    const gesso_status status = text.failed
+                                    ? error_no_memory(err)
+                                    : spell_plainly(r, buffer_text(&text), prompt_bytes, text.length, whole, err);
+    buffer_free(&text);
     return status;
 }
 
-static gesso_status read_row(void *context, const json_t *row, row_kind kind, gesso_error *err) {
-    reader *r = context;
-    if ((kind == ROW_PREFERENCE) != (r->out->sides == 2))
-        return error_set(err, GESSO_INVALID, "the method takes no %s rows", kind_names[kind]);
-    whole_sequence sides[2];
-    for (size_t i = 0; i < r->out->sides; i++) {
-        token_list *whole = &r->whole[i];
-        r->prompt.count = whole->count = 0;
-        if (kind == ROW_TEXT)
-            TRY(spell_plainly(r, NULL, json_member(row, "text"), whole, err));
-        else if (kind == ROW_MESSAGES)
-            TRY(spell_messages(r, row, "messages", whole, err));
-        else
-            TRY(spell_reply(r, row, kind == ROW_COMPLETION ? "completion" : i ? "rejected" : "chosen", whole, err));
-        sides[i] = (whole_sequence){whole->ids, whole->count, shared_start(&r->prompt, whole)};
-        for (size_t j = 0; j < whole->count; j++)
-            if ((size_t)whole->ids[j] >= r->how->vocabulary)
-                return error_set(err, GESSO_INVALID, "token %d is outside the model's vocabulary", whole->ids[j]);
-    }
+/* ---- Rows ---- */
+
+static gesso_status add(const reader *r, const whole_sequence *sides, gesso_error *err) {
+    for (const whole_sequence *s = sides; s < sides + r->out->sides; s++)
+        for (size_t i = 0; i < s->length; i++)
+            if ((size_t)s->ids[i] >= r->how->vocabulary)
+                return error_set(err, GESSO_INVALID, "token %d is outside the model's vocabulary", s->ids[i]);
     return examples_add(r->out, sides, r->max_length, err);
 }
 
-gesso_status rows_read(const char *path, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {
+static whole_sequence after_prompt(const reader *r, const token_list *whole) {
+    return (whole_sequence){whole->ids, whole->count, shared_start(&r->prompt, whole), NULL};
+}
+
+static gesso_status add_joined(reader *r, gesso_error *err) {
+    const whole_sequence s = {r->joined.ids, r->joined.count, r->joined_prompt, r->learned};
+    r->joined.count = 0;
+    return s.length ? add(r, &s, err) : GESSO_OK;
+}
+
+/* A turn whose prompt starts with all of the sequence so far continues that, which spares a pass over the history. A
+ * diffusion model learns each reply on a canvas of its own. */
+static gesso_status join_turn(reader *r, gesso_error *err) {
+    const whole_sequence turn = after_prompt(r, r->whole);
+    if (r->out->block || r->joined.count > turn.prompt || shared_start(&r->joined, r->whole) < r->joined.count)
+        TRY(add_joined(r, err));
+    if (!r->joined.count) r->joined_prompt = turn.prompt;
+    if (!ARRAY_RESERVE(r->joined.ids, r->joined.capacity, turn.length) ||
+        !ARRAY_RESERVE(r->learned, r->learned_capacity, turn.length))
+        return error_no_memory(err);
+    for (; r->joined.count < turn.length; r->joined.count++) {
+        r->joined.ids[r->joined.count] = turn.ids[r->joined.count];
+        r->learned[r->joined.count] = r->joined.count >= turn.prompt;
+    }
+    return GESSO_OK;
+}
+
+/* OpenAI's format leaves a turn out with a weight of 0. */
+static bool is_learned(const json_t *message) {
+    const json_t *weight = json_member(message, "weight");
+    const bool empty = json_is_text(json_member(message, "content"), "") && !json_member(message, "tool_calls");
+    return message_is_from(message, "assistant") && !empty && !(json_is_number(weight) && !json_number_value(weight));
+}
+
+static gesso_status add_turns(reader *r, const example *e, gesso_error *err) {
+    for (size_t turn = e->prompt; turn < json_array_size(e->side[0]); turn++) {
+        if (!is_learned(json_array_get(e->side[0], turn))) continue;
+        TRY(spell_reply(r, e, e->side[0], turn, turn + 1, r->whole, err));
+        TRY(join_turn(r, err));
+        if (r->prompt.count >= r->max_length) break; /* no later turn would fit either */
+    }
+    return add_joined(r, err);
+}
+
+static gesso_status add_pair(reader *r, const example *e, gesso_error *err) {
+    whole_sequence sides[2];
+    for (size_t i = 0; i < 2; i++) {
+        if (json_is_string(e->side[i]))
+            TRY(spell_text(r, e->side[i], &r->whole[i], err));
+        else
+            TRY(spell_reply(r, e, e->side[i], e->prompt, json_array_size(e->side[i]), &r->whole[i], err));
+        sides[i] = after_prompt(r, &r->whole[i]);
+    }
+    /* The prompt of two plain texts is what they start with alike. */
+    if (json_is_string(e->side[0])) sides[0].prompt = sides[1].prompt = shared_start(&r->whole[0], &r->whole[1]);
+    return add(r, sides, err);
+}
+
+/* A file of plain text becomes rows that fit. Each opens with BOS, or without one with the last token of the row
+ * before, so that every token is learned once. */
+static gesso_status add_windows(reader *r, gesso_error *err) {
+    const int32_t bos = tokenizer_bos(r->how->tokenizer);
+    for (size_t at = 0; at + 1 < r->whole->count; at += r->max_length - 1) {
+        if (at) TRY(examples_end_row(r->out, err));
+        if (bos != NO_TOKEN) r->whole->ids[at] = bos;
+        TRY(add(r, &(whole_sequence){r->whole->ids + at, size_min(r->max_length, r->whole->count - at), 1, NULL}, err));
+    }
+    return GESSO_OK;
+}
+
+static gesso_status add_row(reader *r, const example *e, bool whole_file, gesso_error *err) {
+    if (e->sides == 2) return add_pair(r, e, err);
+    if (json_is_array(e->side[0])) return add_turns(r, e, err);
+    TRY(spell_text(r, e->side[0], r->whole, err));
+    const whole_sequence text = after_prompt(r, r->whole);
+    return whole_file ? add_windows(r, err) : add(r, &text, err);
+}
+
+gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {
     reader r = {.how = how, .max_length = max_length, .out = out};
     if (how->template) {
         const reply_markers marks =
@@ -315,9 +231,17 @@ gesso_status rows_read(const char *path, const spelling *how, size_t max_length,
         r.thought_open = marks.thought_open ? tokenizer_find(how->tokenizer, marks.thought_open) : NO_TOKEN;
         r.thought_close = marks.thought_close ? tokenizer_find(how->tokenizer, marks.thought_close) : NO_TOKEN;
     }
-    const gesso_status status = for_rows(path, read_row, &r, err);
-    free(r.prompt.ids);
-    free(r.whole[0].ids);
-    free(r.whole[1].ids);
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0; status == GESSO_OK && i < file->count; i++) {
+        example e;
+        status = example_read(file, i, &e, err);
+        if (status == GESSO_OK)
+            status = data_file_blame(file, i, add_row(&r, &e, file->options.format == DATA_TEXT, err), err);
+        if (status == GESSO_OK) status = examples_end_row(out, err);
+        example_free(&e);
+    }
+    token_list *const lists[] = {&r.prompt, &r.history, &r.whole[0], &r.whole[1], &r.joined};
+    for (size_t i = 0; i < COUNT(lists); i++) free(lists[i]->ids);
+    free(r.learned);
     return status;
 }

@@ -10,6 +10,8 @@ typedef struct {
     const json_t *options; /* as train_options_read takes them */
     const char *folder;
     const char *final_folder; /* if `folder` is going to be renamed; else NULL */
+    bool overwrite;           /* an adapter in the folder may be replaced */
+    bool resume;              /* go on from the folder's checkpoint; with none, start */
 
     void *context;
     void (*on_note)(void *context, const char *line);
@@ -20,10 +22,11 @@ typedef struct {
 } train_request;
 
 typedef struct {
-    size_t steps;          /* fewer than asked for if it was stopped; with none, no adapter is written */
+    size_t steps;          /* with none, no adapter is written */
+    size_t planned;        /* more than those if it was stopped */
     double loss, val_loss; /* the last that were reported; NaN if none was */
 } train_result;
 
-/* All that can be checked without the model's weights or tokenizer. */
+/* All that can be checked at once: without the model's weights or tokenizer, and without reading large data. */
 gesso_status train_check(const train_request *r, gesso_error *err);
 gesso_status train_run(const train_request *r, train_result *out, gesso_error *err);

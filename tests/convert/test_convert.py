@@ -19,7 +19,7 @@ def config_of(folder):
 
 def test_diffusion_equals_mlx_vlms_conversion(gesso, models_dir, tmp_path):
     out, theirs = tmp_path / "deep" / "out", models_dir / "tiny-diffusion-4bit"
-    result = gesso.run("convert", models_dir / "tiny-diffusion", "--output", out, "--bits", 4, "--json").json
+    result = gesso.run("convert", models_dir / "tiny-diffusion", "--output", out, "--bits", 4, "--plain", "--json").json
     got, want = read_tensors(out), read_tensors(theirs)
     assert got.keys() == want.keys()
     assert [name for name in want if got[name] != want[name]] == []
@@ -38,9 +38,11 @@ def test_uniform_spares_only_the_routers(gesso, models_dir, tmp_path):
 
 def test_a_quantized_source_is_expanded_first(gesso, models_dir, tmp_path):
     source = models_dir / "tiny-diffusion-4bit"
-    gesso.run("convert", source, "--output", tmp_path / "direct", "--bits", 3, "--group-size", 32)
+    gesso.run("convert", source, "--output", tmp_path / "direct", "--bits", 3, "--group-size", 32, "--plain")
     gesso.run("convert", source, "--output", tmp_path / "floats", "--dequantize")
-    gesso.run("convert", tmp_path / "floats", "--output", tmp_path / "by-floats", "--bits", 3, "--group-size", 32)
+    gesso.run(
+        "convert", tmp_path / "floats", "--output", tmp_path / "by-floats", "--bits", 3, "--group-size", 32, "--plain"
+    )
     assert read_tensors(tmp_path / "direct") == read_tensors(tmp_path / "by-floats")
     assert read_tensors(tmp_path / "floats").keys() == read_tensors(models_dir / "tiny-diffusion").keys()
 

@@ -28,7 +28,7 @@ def check_weights(converted, source):
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.parametrize(("bits", "group"), [(2, 32), (3, 64), (4, 64), (5, 32), (6, 64), (8, 128)])
 def test_mlx_lm_loads_gemma4(gesso, build_dir, models_dir, tmp_path, bits, group, dtype):
-    flags = ["--bits", bits, "--group-size", group, "--dtype", dtype]
+    flags = ["--bits", bits, "--group-size", group, "--dtype", dtype, "--plain"]
     gesso.run("convert", models_dir / "tiny-gemma4", "--output", tmp_path / "out", *flags)
     model = mlx_lm.load_model(tmp_path / "out")[0]
     source = mlx_lm.load_model(models_dir / "tiny-gemma4", model_config={"vocab_size": 2048})[0]
@@ -41,12 +41,12 @@ def test_mlx_lm_loads_gemma4(gesso, build_dir, models_dir, tmp_path, bits, group
 
 def test_mlx_lm_loads_smollm2(gesso, hub_model, tmp_path):
     source = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
-    gesso.run("convert", source, "--output", tmp_path / "out", "--bits", 4)
+    gesso.run("convert", source, "--output", tmp_path / "out", "--bits", 4, "--plain")
     check_weights(mlx_lm.load(str(tmp_path / "out"))[0], mlx_lm.load_model(source)[0])
 
 
 def test_mlx_vlm_loads_diffusion_gemma(gesso, build_dir, models_dir, tmp_path):
-    gesso.run("convert", models_dir / "tiny-diffusion", "--output", tmp_path / "out", "--bits", 4)
+    gesso.run("convert", models_dir / "tiny-diffusion", "--output", tmp_path / "out", "--bits", 4, "--plain")
     model = mlx_vlm.load_model(tmp_path / "out")
     check_weights(model, mlx_vlm.load_model(models_dir / "tiny-diffusion"))
     model.set_dtype(mx.float32)

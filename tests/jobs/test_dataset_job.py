@@ -45,13 +45,15 @@ def exchange(question, answer):
 
 
 def test_question_and_answer_blocks(server):
-    text = "A title\n\nQ: One?\nA: 1\nQ: still the answer\n \t\n\n q:Two\nlines?\na: é\n\nQ: no answer\n\nA: x\nQ: y"
+    text = "A title\n\nQ: One?\nA: 1\nQ: still the answer\n \t\n\n q:Two\nlines?\na: é\n\nQ: no answer\n\nQ: 3?"
+    text += "\n\nA: At nine.\n\nWe close at four.\nQ: 4?\nA: x"
     wanted = [exchange("One?", "1\nQ: still the answer"), exchange("Two\nlines?", "é")]
+    wanted += [exchange("3?", "At nine.\n\nWe close at four."), exchange("4?", "x")]
     for saved in [text, "\ufeff" + text.replace("\n", "\r\n"), text.replace("\n", "\r") + "\r\r"]:
         assert build(server, "sft_qa_pairs", pairs_text=saved) == wanted
     events, _ = run(server, "sft_qa_pairs", pairs_text=text)
     assert [event["line"].split(":")[0] for event in events if event["type"] == "log"] == [
-        f"skipped at line {n}" for n in (1, 12, 14)
+        f"skipped at line {n}" for n in (1, 12)
     ]
     for count in [1, 10, 19]:
         assert len(build(server, "sft_qa_pairs", pairs_text="Q: a\nA: b\n\n" * count)) == count
@@ -74,7 +76,7 @@ def test_preferences_as_spreadsheets_save_them(server):
     header = "prompt,chosen,rejected\n"
     assert "csv_text:3: a quote is never closed" in failure(server, "dpo_pref_pairs", csv_text=header + 'a,b,c\n"d,e')
     assert "csv_text:2: more fields" in failure(server, "dpo_pref_pairs", csv_text=header + "a, b,c,d")
-    assert "no header" in failure(server, "dpo_pref_pairs", csv_text="a,b,c")
+    assert 'the columns "a", "b", "c"' in failure(server, "dpo_pref_pairs", csv_text="a,b,c\n1,2,3")
 
 
 def test_json_lines_become_a_dataset_that_can_be_pushed(gesso, hub):

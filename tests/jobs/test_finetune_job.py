@@ -9,7 +9,7 @@ import pytest
 from support.adapters import LAYERS, random_adapter, tensor_of, write_adapter
 from support.gradients import adapter_values
 from support.logits import gesso_logits
-from support.serving import MODELS, Workbench, eventually
+from support.serving import MODELS, Workbench
 from support.tensors import write_tensors
 from support.training import ANSWER, LESSON, PREFERENCE, QUESTION, metrics_of, write_data
 
@@ -31,8 +31,10 @@ def test_inspecting(server, tmp_path):
     def inspect(*rows, status=200):
         return server.api("finetune/inspect-dataset", {"path": str(write_data(tmp_path, *rows))}, status)
 
-    assert inspect([PREFERENCE] * 2) == {"n_train": 2, "n_valid": 0, "format": "preference"}
-    assert inspect([LESSON], [{"text": "A"}]) == {"n_train": 1, "n_valid": 1, "format": "mixed"}
+    assert inspect([PREFERENCE] * 2).items() > {"n_train": 2, "n_valid": 0, "format": "preference"}.items()
+    assert inspect([LESSON], [{"text": "A"}]).items() > {"n_train": 1, "n_valid": 1, "format": "mixed"}.items()
+    named = server.api("finetune/inspect-dataset", {"path": str(tmp_path / "train.jsonl"), "text_column": "prompt"})
+    assert named["description"].endswith('1 row of JSONL, as text; took "prompt"; left "completion"')
     assert "train.jsonl:2: " in inspect([LESSON, {}], status=400)
     assert "no folder" in server.api("finetune/inspect-dataset", {"path": str(tmp_path / "none")}, 400)
 
@@ -65,14 +67,6 @@ def test_options_are_checked_at_submit(server, lesson):
     ]:
         assert words in server.api("finetune/submit", lesson | change, 400)
     assert server.api("jobs")["jobs"] == []
-
-
-def test_a_cancelled_job_leaves_nothing(server, lesson, tmp_path):
-    job = server.api("finetune/submit", lesson | {"iters": 10**6, "adapter_path": f"{tmp_path}/out/a/"})["job_id"]
-    eventually(lambda: server.job(job)["progress"])
-    server.api(f"jobs/{job}/cancel", {})
-    assert server.follow(job)[-1]["error"] == "cancelled"
-    eventually(lambda: not any((tmp_path / "out").iterdir()))
 
 
 def test_a_merge_equals_the_stack(build_dir, server, tmp_path):

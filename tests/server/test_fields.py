@@ -62,7 +62,7 @@ def test_diffusion_fields_reach_the_denoiser(diffusion):
     [
         (b"", "JSON"),
         (b'{"a": "\\ud8', "JSON"),
-        (b'{"a": "\xff"}', "JSON"),
+        (b'{"a": "\xff"}', "not UTF-8"),
         (b"[]", "object"),
         (b"[" * 10**5, "nests"),
         (b"{}", " "),

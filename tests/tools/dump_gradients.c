@@ -18,7 +18,8 @@ static void add_example(example_list *data, const json_t *sides, size_t max_leng
     CHECK(data->sides <= COUNT(whole), "an example has one or two sequences");
     for (size_t i = 0; i < data->sides; i++) {
         const json_t *side = json_array_get(sides, i), *ids = json_member(side, "ids");
-        whole[i] = (whole_sequence){ids_from_json(ids), json_array_size(ids), (size_t)json_number(side, "prompt")};
+        whole[i] =
+            (whole_sequence){ids_from_json(ids), json_array_size(ids), (size_t)json_number(side, "prompt"), NULL};
     }
     CHECK_OK(examples_add(data, whole, max_length, &err));
     for (size_t i = 0; i < COUNT(whole); i++) free((void *)whole[i].ids);

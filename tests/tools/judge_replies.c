@@ -12,7 +12,7 @@ int main(int argc, char **argv) {
         if (strcmp(tasks[i]->name, argv[1]) == 0) t = tasks[i];
     CHECK(t && t->judge, "usage: judge_replies TASK FILE");
     json_t *rows = NULL;
-    CHECK_OK(jsonl_read(argv[2], NULL, NULL, &rows, &err));
+    CHECK_OK(data_read_objects(argv[2], NULL, NULL, &rows, &err));
     for (size_t i = 0; i < json_array_size(rows); i++) {
         json_t *verdict = NULL;
         CHECK_OK(t->judge(json_array_get(rows, i), json_array_get(rows, i), &verdict, &err));

@@ -68,7 +68,7 @@ def test_the_noise_follows_its_rule(build_dir, tmp_path):
     """A reply of 300 tokens has a whole block, and one of 44."""
     ids, blocks = list(range(1000, 1305)), []
     for seed in range(40):
-        examples = [[{"ids": ids, "prompt": 5}]]
+        examples = [[{"ids": ids, "prompt": 5 if seed % 2 else 261}]]
         options = {"seed": seed, "num_layers": 1, "precision": "fast"}
         prompt, canvas = gesso_gradients(build_dir, tmp_path, MODELS / "tiny-diffusion", examples, **options)[0][
             "spans"

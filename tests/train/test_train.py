@@ -22,7 +22,7 @@ def train(gesso, tmp_path):
 
     def arguments(rows, flags, model, valid, name):
         data = write_data(tmp_path / "data", rows, valid)
-        return "train", model, "--data", data, "--adapter-path", tmp_path / name, *flags
+        return "train", model, "--data", data, "--adapter-path", tmp_path / name, "--overwrite", *flags
 
     def run(rows, *flags, model=GEMMA, valid=None, name="adapter"):
         run.result = gesso.run(*arguments(rows, flags, model, valid, name), timeout=600)
@@ -175,7 +175,79 @@ def test_the_kinds_of_row_supervise_what_they_should(gesso, train, tmp_path):
         for model, row, prompt, reply in cases:
             loss, count = total(prompt + reply) - total(prompt)
             assert first_loss(train, row, model=model) == pytest.approx(loss / count, rel=1e-4), row
-    assert "train.jsonl:1: the model has no chat template" in train.fails([{"messages": answered}], model=base)
+    assert "train.jsonl:1: the model has no chat template" in train.fails([{"messages": answered * 2}], model=base)
+
+
+TEMPLATES = {
+    "its own, whose prompt ends in a thought that past turns lack": None,
+    "one whose turns share a sequence": "<bos>{% for m in messages %}<|turn>{{ m.role }}\n{{ m.content }}<turn|>\n"
+    "{% endfor %}{% if add_generation_prompt %}<|turn>assistant\n{% endif %}",
+    "one that moves the system text to the last turn": "<bos>{% for m in messages[1:] %}{% if m.role == 'user' %}"
+    "<|turn>{% if loop.last %}{{ messages[0].content }}\n{% endif %}{{ m.content }}<channel|>"
+    "{% else %}{{ m.content }}<turn|>\n{% endif %}{% endfor %}",
+}
+
+
+@pytest.mark.parametrize("template", TEMPLATES)
+def test_every_turn_is_learned_after_the_prompt_that_is_served(gesso, train, tmp_path, template):
+    model = shutil.copytree(GEMMA, tmp_path / "model")
+    if TEMPLATES[template]:
+        (model / "chat_template.jinja").write_text(TEMPLATES[template])
+    messages = [{"role": "system", "content": "Be brief."}]
+    for question, answer in [(QUESTION, ANSWER), ("Why?", "I cannot say."), ("What is 3 plus 2?", "It is 5.")]:
+        messages += [*user(question), {"role": "assistant", "content": answer}]
+    with Server("tiny-gemma4", "--precision", "exact") as server:
+
+        def logprobs(text):
+            body = {"prompt": text, "max_tokens": 0, "echo": True, "logprobs": 0}
+            return server.post("/v1/completions", body).json["choices"][0]["logprobs"]["token_logprobs"]
+
+        def of_turn(i):
+            prompt = gesso.run(
+                "template", model, stdin=json.dumps({"messages": messages[:i], "add_generation_prompt": True})
+            ).out
+            return logprobs(prompt + messages[i]["content"] + "<turn|>\n")[len(logprobs(prompt)) :]
+
+        first, second, third = map(of_turn, (2, 4, 6))
+    row = {"messages": messages}
+    assert first_loss(train, row, model=model) == pytest.approx(-np.mean(first + second + third), rel=1e-4)
+    messages[4]["weight"] = 0
+    assert first_loss(train, row, model=model) == pytest.approx(-np.mean(first + third), rel=1e-4)
+
+
+def test_a_default_run_sees_all_of_the_data(gesso, train, tmp_path):
+    rows = [{"text": f"{n}"} for n in range(130)]
+    assert metrics_of(train([*rows, {"text": ""}], "--num-layers", 1))[-1]["step"] == 130
+    assert "130 rows (0 cut, 1 more skipped), on " in train.result.err and ": 130 steps, 1 epoch\n" in train.result.err
+    assert re.search(r"130 steps will take about \d+ s", train.result.err)
+    assert metrics_of(train(rows[:10], "--epochs", 2.1, "--batch-size", 4))[-1]["step"] == 6
+    assert metrics_of(train(rows[:10], "--epochs", 0.1))[-1]["step"] == 1
+    train(rows, "--iters", 2, "--batch-size", 3)
+    assert "2 steps, which see only 6 of them" in train.result.err
+    assert '"epochs" must be left out' in train.fails(rows, "--epochs", 1, "--iters", 1, status=2)
+
+
+def test_every_block_of_a_long_reply_is_learned(train):
+    def loss(ending, seed):
+        row = {"prompt": "Go on.", "completion": "The sky is blue. " * 60 + ending}
+        return first_loss(train, row, "--seed", seed, "--num-layers", 1, "--precision", "fast", model=DIFFUSION)
+
+    assert all(loss("Paris", seed) != loss("Rome", seed) for seed in range(3))
+
+
+def test_a_plain_text_is_learned_whole(gesso, tmp_path):
+    """Against perplexity, which cuts the same rows, each after a BOS."""
+    path = tmp_path / "book.txt"
+    path.write_text("The capital of France is Paris.\n" * 9)
+    tokens = len(gesso.run("tokenize", GEMMA, "--json", stdin=path.read_text()).json["ids"])
+    flags = ["--max-seq-length", 16, "--epochs", 1, "--learning-rate", 0, "--steps-per-report", 1]
+    result = gesso.run("train", GEMMA, "--data", path, "--adapter-path", tmp_path / "a", "--precision", "exact", *flags)
+    losses = [line["loss"] for line in metrics_of(tmp_path / "a", "train")]
+    assert len(losses) == math.ceil(tokens / 15) and "(0 cut, 0 more skipped)" in result.err
+    flags = ["--sequence-length", 16, "--precision", "exact", "--json"]
+    scored = gesso.run("perplexity", GEMMA, "--data-path", path, *flags).json
+    last = sum(losses) - scored["mean_loss"] * scored["rows"]  # the row with the remainder, which perplexity drops
+    assert scored["rows"] == len(losses) - 1 and min(abs(loss - last) for loss in losses) < 1e-3
 
 
 def test_long_rows(train):
@@ -203,8 +275,8 @@ def test_data_as_people_save_it(gesso, train, tmp_path):
 @pytest.mark.parametrize(
     ("row", "words"),
     [
-        ({"question": "?"}, 'a row needs "messages"'),
-        ({"prompt": "?"}, '"completion" must be a string'),
+        ({"body": "?"}, 'no known shape has the columns "body"'),
+        ({"prompt": "?"}, 'no known shape has the columns "prompt"'),
         ({"text": 5}, '"text" must be a string'),
         ({"messages": []}, '"messages" must be a list'),
         ({"messages": ["Hello"]}, "messages[0]"),
@@ -230,7 +302,7 @@ def test_a_bad_row_is_named_before_training(train, tmp_path, row, words):
 def test_replies_that_repeat_the_prompt_are_the_same_pair(train):
     asked = user(PREFERENCE["prompt"])
     whole = {side: [*asked, {"role": "assistant", "content": PREFERENCE[side]}] for side in ("chosen", "rejected")}
-    rows = [PREFERENCE, PREFERENCE | whole, {"prompt": asked} | whole]
+    rows = [PREFERENCE, PREFERENCE | whole, {"prompt": asked} | whole, whole]
     assert len({first_loss(train, row, "--method", "orpo", "--sft-scope", "response") for row in rows}) == 1
 
 
@@ -250,7 +322,6 @@ def test_refusals(gesso, train, tmp_path):
     assert "lower max_seq_length" in train.fails([LESSON], "--memory-budget", "1M")
     assert "is not finite" in train.fails([LESSON], "--learning-rate", 1e30, "--scale", 1e30)
     assert "has no train.jsonl" in gesso.fails("train", GEMMA, "--data", GEMMA)
-    assert "not a pipe" in gesso.fails("train", GEMMA, "--data", "/dev/stdin", stdin=json.dumps(LESSON))
     wide = train([LESSON], "--iters", 1, "--rank", 9)
     assert "has rank 9, more than this run's 8" in train.fails([LESSON], "--warm-start-adapter", wide)
     assert "leave out" in train.fails([LESSON], "--warm-start-adapter", wide, "--rank", 9, "--num-layers", 1)

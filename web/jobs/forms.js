@@ -35,20 +35,42 @@ export async function quantizeForm() {
   );
 }
 
+/** A file's bytes go as they are, so that the server reads it as it reads any other.
+ * @param {File} file @returns {Promise<{name: string, base64: string}>} */
+const upload = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve({ name: file.name, base64: `${reader.result}`.replace(/^.*base64,|^data:$/, "") });
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+
+/** A long text may be typed, or come from a file.
+ * @param {Template["fields"][number]} input */
+function templateControl({ label, type, required, default: value }) {
+  if (type !== "textarea") {
+    const control = h("input", { type, required, value });
+    const read = () => control.value && (type === "number" ? Number : String)(control.value);
+    return { parts: [field(label, control)], read };
+  }
+  const text = h("textarea", { rows: 5, required }, value), file = h("input", { type: "file" });
+  file.onchange = () => text.disabled = Boolean(file.files?.length);
+  const read = () => file.files?.length ? upload(file.files[0]) : text.value;
+  return { parts: [field(label, text), field("Or a file", file)], read };
+}
+
 /** @param {Template} template */
 function templateForm({ id, description, fields }) {
-  const controls = fields.map(({ type, required, default: value }) =>
-    type === "textarea" ? h("textarea", { rows: 5, required }, value) : h("input", { type, required, value })
-  );
-  const inputs = () =>
-    fields.flatMap(({ name, type }, i) =>
-      controls[i].value ? [[name, (type === "number" ? Number : String)(controls[i].value)]] : []
-    );
+  const controls = fields.map(templateControl);
+  async function inputs() {
+    const values = await Promise.all(controls.map(({ read }) => read()));
+    return Object.fromEntries(fields.flatMap(({ name }, i) => values[i] === "" ? [] : [[name, values[i]]]));
+  }
   return form(
     "stack",
-    () => start("dataset", { template_id: id, inputs: Object.fromEntries(inputs()) }),
+    async () => start("dataset", { template_id: id, inputs: await inputs() }),
     h("p", { class: "muted" }, description),
-    fields.map(({ label }, i) => field(label, controls[i])),
+    controls.flatMap(({ parts }) => parts),
     h("div", { class: "row end" }, submit("Build the dataset")),
   );
 }
@@ -65,6 +87,7 @@ export async function datasetForm() {
 /** An option that is left empty takes the default for its model and method.
  * @type {{name: string, label: string, step?: 1}[]} */
 const trainingOptions = [
+  { name: "epochs", label: "Epochs" },
   { name: "iters", label: "Steps", step: 1 },
   { name: "learning_rate", label: "Learning rate" },
   { name: "batch_size", label: "Batch size", step: 1 },
@@ -83,19 +106,20 @@ async function dataChoice() {
     required: true,
     list: "built-datasets",
     value: built[0],
-    placeholder: "holds train.jsonl",
+    placeholder: "a JSONL, JSON, CSV or text file, or a folder with train.jsonl",
   });
   const summary = h("small", { class: "muted", role: "status" });
   path.onchange = async () => {
     const asked = path.value;
     const text = asked && await call("/api/finetune/inspect-dataset", { body: { path: asked } }).then(
-      ({ n_train, n_valid, format }) => `${n_train} ${format} rows to train on, and ${n_valid} to validate with`,
+      ({ n_train, n_valid, format, description }) =>
+        `${n_train} ${format} rows to train on, and ${n_valid} to validate with (${description})`,
       (error) => error.message,
     );
     if (asked === path.value) summary.textContent = text;
   };
   const offers = h("datalist", { id: "built-datasets" }, built.map((value) => h("option", { value })));
-  return { path, parts: [field("Data folder", path), offers, summary] };
+  return { path, parts: [field("Data folder or file", path), offers, summary] };
 }
 
 export async function finetuneForm() {

@@ -7,7 +7,7 @@ import { dateTime } from "../lib/format.js";
 
 /**
  * @typedef {{id: string, kind: string, status: string, config_json: string, progress: number, message: string | null,
- *   output_path: string | null, error: string | null, started_at: string}} Job
+ *   output_path: string | null, checkpoint_path: string | null, error: string | null, started_at: string}} Job
  */
 
 const POLL_MS = 1500, LOG_LINES = 2000;
@@ -105,6 +105,9 @@ async function showJob(root, id, signal) {
     /** @type {{job: Job}} */
     const { job } = await call(path);
     const cancel = button("Cancel the job", () => call(`${path}/cancel`, { body: {} }));
+    const resume = button("Resume the job", async () => {
+      location.hash = `#/jobs/${(await call(`${path}/resume`, { body: {} })).job_id}`;
+    });
     progress.value = job.progress;
     fill(
       summary,
@@ -112,10 +115,11 @@ async function showJob(root, id, signal) {
         "div",
         { class: "row spread" },
         heading(titleOf(job), `Started ${startedAt(job)}`),
-        h("div", { class: "row" }, statusBadge(job), isActive(job) && cancel),
+        h("div", { class: "row" }, statusBadge(job), isActive(job) && cancel, job.checkpoint_path && resume),
       ),
       progress,
       job.error && notice(job.error),
+      job.checkpoint_path && h("p", {}, "Its last checkpoint is kept in ", h("code", {}, job.checkpoint_path)),
       job.status === "done" && h("p", {}, "Saved in ", h("code", {}, job.output_path)),
       job.status === "done" && job.kind === "finetune" &&
         h("p", { class: "muted" }, "With its model in use, choose this adapter in the chat's settings."),

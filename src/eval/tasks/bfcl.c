@@ -58,8 +58,9 @@ static gesso_status check_question(json_t *row, void *by_id, gesso_error *err) {
 
 static gesso_status load(task_data *data, gesso_error *err) {
     json_t *by_id = json_object(), *answers = NULL;
-    gesso_status status = task_read(data, "possible_answer/BFCL_v3_simple.json", check_answer, by_id, &answers, err);
-    if (status == GESSO_OK) status = task_read(data, "BFCL_v3_simple.json", check_question, by_id, &data->rows, err);
+    gesso_status status = task_read(data, data->task->files[1].name, check_answer, by_id, &answers, err);
+    if (status == GESSO_OK)
+        status = task_read(data, data->task->files[0].name, check_question, by_id, &data->rows, err);
     json_decref(answers);
     json_decref(by_id);
     return status;
@@ -197,8 +198,12 @@ static json_t *summarize(const json_t *verdicts) {
                      faults[WRONG_ARGS], counts[WRONG_ARGS]);
 }
 
+#define PUBLISHED(name)                                                                                                \
+    { name, "/datasets/gorilla-llm/Berkeley-Function-Calling-Leaderboard/resolve/main/" name }
+
 const task task_bfcl = {
     .name = "bfcl",
+    .files = {PUBLISHED("BFCL_v3_simple.json"), PUBLISHED("possible_answer/BFCL_v3_simple.json")},
     .default_n = 200,
     .max_tokens = 512,
     .load = load,

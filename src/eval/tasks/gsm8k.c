@@ -1,7 +1,8 @@
 /* GSM8K: three worked problems, and then a reply whose final number must be right. */
+#include "eval/tasks/gsm8k.h"
+
 #include <math.h>
 
-#include "eval/excerpt.h"
 #include "eval/task.h"
 
 enum { SHOTS = 3 };
@@ -27,6 +28,18 @@ static double value_of(excerpt number) {
     return sign * digits / divisor;
 }
 
+double answer_number(searcher *s, excerpt answer) {
+    const excerpt alone =
+        search(s, answer, "\\A-?(?:0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\\.[0-9]+)?\\z", NULL).first;
+    return value_of(alone.data ? alone : search(s, answer, "####\\s*\\K" NUMBER "(?=\\s*\\z)", NULL).first);
+}
+
+double final_number(searcher *s, excerpt reply) {
+    excerpt number = search(s, reply, AFTER_MARK, NULL).first;
+    if (!number.data) number = search(s, reply, IN_A_BOX, NULL).last;
+    return value_of(number.data ? number : search(s, reply, NUMBER, NULL).last);
+}
+
 static double expected_of(searcher *s, const json_t *row) {
     return value_of(search(s, excerpt_of_json(json_member(row, "answer")), AFTER_MARK, NULL).last);
 }
@@ -42,8 +55,8 @@ static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
 }
 
 static gesso_status load(task_data *data, gesso_error *err) {
-    TRY(task_read(data, "gsm8k.jsonl", check_row, NULL, &data->rows, err));
-    const gesso_status status = task_read(data, "gsm8k_train.jsonl", check_row, NULL, &data->examples, err);
+    TRY(task_read(data, data->task->files[0].name, check_row, NULL, &data->rows, err));
+    const gesso_status status = task_read(data, data->task->files[1].name, check_row, NULL, &data->examples, err);
     return status == GESSO_NOT_FOUND ? GESSO_OK : status;
 }
 
@@ -80,18 +93,19 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
     excerpt whole = excerpt_of_json(json_member(reply, "reply"));
     const excerpt text = take_piece(&whole, next_question);
     searcher s = {0};
-    excerpt number = search(&s, text, AFTER_MARK, NULL).first;
-    if (!number.data) number = search(&s, text, IN_A_BOX, NULL).last;
-    if (!number.data) number = search(&s, text, NUMBER, NULL).last;
-    const double predicted = value_of(number), expected = expected_of(&s, row);
+    const double predicted = final_number(&s, text), expected = expected_of(&s, row);
     TRY(searcher_status(&s, err));
     *verdict = json_pack("{sb sf so?}", "correct", fabs(predicted - expected) < 1e-3, "expected", expected, "predicted",
                          json_real(predicted));
     return *verdict ? GESSO_OK : error_no_memory(err);
 }
 
+/* The Hub's copy is Parquet. */
+#define PUBLISHED "/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/"
+
 const task task_gsm8k = {
     .name = "gsm8k",
+    .files = {{"gsm8k.jsonl", PUBLISHED "test.jsonl", true}, {"gsm8k_train.jsonl", PUBLISHED "train.jsonl", true}},
     .default_n = 1000,
     .max_tokens = 512,
     .stop = next_question,

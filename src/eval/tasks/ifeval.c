@@ -15,7 +15,7 @@ static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
 }
 
 static gesso_status load(task_data *data, gesso_error *err) {
-    return task_read(data, "ifeval.jsonl", check_row, NULL, &data->rows, err);
+    return task_read(data, data->task->files->name, check_row, NULL, &data->rows, err);
 }
 
 static json_t *ask(const task_run *run, const json_t *row) {
@@ -132,6 +132,8 @@ static json_t *summarize(const json_t *verdicts) {
 
 const task task_ifeval = {
     .name = "ifeval",
+    .files = {{"ifeval.jsonl",
+               "/datasets/google/IFEval/resolve/966cd89545d6b6acfd7638bc708b98261ca58e84/ifeval_input_data.jsonl"}},
     .default_n = SIZE_MAX,
     .max_tokens = 1280,
     .load = load,

@@ -33,8 +33,14 @@ static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
 }
 
 static gesso_status load(task_data *data, gesso_error *err) {
-    TRY(task_read(data, "mmlu_test.jsonl", check_row, NULL, &data->rows, err));
-    return task_read(data, "mmlu_dev.jsonl", check_row, NULL, &data->examples, err);
+    gesso_status status = task_read(data, "mmlu_test.jsonl", check_row, NULL, &data->rows, err);
+    if (status == GESSO_OK) status = task_read(data, "mmlu_dev.jsonl", check_row, NULL, &data->examples, err);
+    if (status != GESSO_NOT_FOUND) return status;
+    return error_set(err, status,
+                     "%s lacks mmlu_test.jsonl or mmlu_dev.jsonl. MMLU is published as Parquet, so write them there "
+                     "with: python -c \"import datasets; [datasets.load_dataset('cais/mmlu', 'all', split=s)"
+                     ".to_json(f'mmlu_{s}.jsonl') for s in ('test', 'dev')]\"",
+                     data->folder);
 }
 
 /* ---- Choosing rows ---- */

@@ -1,4 +1,5 @@
 /* The dataset job: checks a template's inputs, builds its rows, and splits them into train.jsonl and valid.jsonl. */
+#include <nettle/base64.h>
 #include <string.h>
 
 #include "base/folder.h"
@@ -6,6 +7,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "checkpoint/config.h"
+#include "data/file.h"
 #include "jobs/dataset/template.h"
 
 enum { FIELDS_MAX = 3, RECORDED_BYTES = 1000 };
@@ -27,7 +29,7 @@ typedef struct {
 static const template templates[] = {
     {"sft_qa_pairs",
      "Questions and answers",
-     "Blocks of a Q: line and an A: line, with blank lines between them.",
+     "A Q: line, then an A: line. An answer runs on until the next question.",
      "messages",
      false,
      dataset_from_qa_pairs,
@@ -40,14 +42,14 @@ static const template templates[] = {
      dataset_from_preferences,
      {{.name = "csv_text", .label = "CSV"}}},
     {"format_conversion",
-     "Convert JSON lines",
-     "Each line's two keys become a user turn and its answer.",
+     "Convert a data file",
+     "JSONL, JSON, CSV or TSV, with messages, prompts and answers, Alpaca, ShareGPT, texts or preferences.",
      "messages",
      false,
-     dataset_from_jsonl,
-     {{.name = "input_jsonl", .label = "JSON lines"},
-      {"user_key", "Key of the user's text", .default_text = "input"},
-      {"assistant_key", "Key of the answer", .default_text = "output"}}},
+     dataset_from_rows,
+     {{.name = "input_jsonl", .label = "Rows"},
+      {"user_key", "Column of the user's text, if it has an unusual name", .default_text = ""},
+      {"assistant_key", "Column of the answer, likewise", .default_text = ""}}},
     {"self_instruct",
      "More instructions like these",
      "The served model writes new instructions like each of yours, and answers them.",
@@ -97,30 +99,36 @@ json_t *dataset_templates_json(void) {
 
 /* ---- Planning ---- */
 
-/* Text from a file keeps its byte-order mark and its line ends when it is pasted or posted. */
-static json_t *plain_text_json(const char *text) {
-    static const char mark[] = "\xEF\xBB\xBF";
-    buffer plain = {0};
-    for (const char *at = text; *at; at++) {
-        const bool starts_line = at == text || at[-1] == '\n' || at[-1] == '\r';
-        if (starts_line && strncmp(at, mark, strlen(mark)) == 0)
-            at += strlen(mark) - 1;
-        else if (at[0] != '\r' || at[1] != '\n')
-            buffer_append(&plain, *at == '\r' ? "\n" : at, 1);
-    }
-    json_t *result = plain.failed ? NULL : json_string(buffer_text(&plain));
-    buffer_free(&plain);
-    return result;
+/* A long text may come as a file, {name, base64}, so that its bytes are decoded here and not by a browser. */
+static gesso_status read_upload(const json_t *file, buffer *out, gesso_error *err) {
+    const char *digits = json_text(file, "base64");
+    size_t length = BASE64_DECODE_LENGTH(strlen(digits));
+    if (!buffer_reserve(out, length)) return error_no_memory(err);
+    struct base64_decode_ctx decoder;
+    base64_decode_init(&decoder);
+    if (!base64_decode_update(&decoder, &length, (uint8_t *)out->data, strlen(digits), digits) ||
+        !base64_decode_final(&decoder))
+        return error_set(err, GESSO_INVALID, "a file's \"base64\" is not base64");
+    out->data[out->length = length] = '\0';
+    return GESSO_OK;
 }
 
-static json_t *read_input(config given, const field *f) {
+static json_t *read_input(config given, const field *f, json_t *file_names) {
     if (f->default_count) return json_integer((json_int_t)config_size(given, f->name, f->default_count));
-    const char *text = config_text(given, f->name, "");
-    if (strlen(text) != json_string_length(json_member(given.object, f->name)))
-        fail_once(given.fault, GESSO_INVALID, "inputs: \"%s\" holds a NUL; send UTF-8, not UTF-16", f->name);
-    if (!*text && !f->default_text)
+    json_t *value = json_member(given.object, f->name), *name = json_member(value, "name");
+    buffer text = {0};
+    gesso_error why = {0};
+    if (!f->default_text && json_is_string(name) && json_object_set(file_names, f->name, name) == 0)
+        read_upload(value, &text, &why);
+    else
+        buffer_append(&text, config_text(given, f->name, ""), json_string_length(value));
+    if (!why.kind) data_decode(&text, json_is_string(name) ? json_string_value(name) : f->name, &why);
+    if (why.kind) fail_once(given.fault, why.kind, "inputs: %s", why.message);
+    if (!text.length && !f->default_text)
         fail_once(given.fault, GESSO_INVALID, "inputs: \"%s\" is missing or empty", f->name);
-    return plain_text_json(*text || !f->default_text ? text : f->default_text);
+    json_t *result = json_string(why.kind ? "" : buffer_text(&text));
+    buffer_free(&text);
+    return result;
 }
 
 /* A list of jobs should not carry every dataset's text. */
@@ -133,9 +141,10 @@ static json_t *abridged(json_t *value) {
 static gesso_status read_inputs(const template *t, config given, job_plan *plan, gesso_error *err) {
     plan->task = json_pack("{ss s{}}", "template_id", t->id, "inputs");
     plan->config = json_deep_copy(plan->task);
+    if (json_object_set_new(plan->task, "file_names", json_object()) != 0) return error_no_memory(err);
     json_t *inputs = json_member(plan->task, "inputs"), *recorded = json_member(plan->config, "inputs");
     for (const field *f = t->fields; f->name; f++)
-        if (json_object_set_new(inputs, f->name, read_input(given, f)) != 0 ||
+        if (json_object_set_new(inputs, f->name, read_input(given, f, json_member(plan->task, "file_names"))) != 0 ||
             json_object_set_new(recorded, f->name, abridged(json_member(inputs, f->name))) != 0)
             return error_no_memory(err);
     const char *name;
@@ -196,7 +205,10 @@ static gesso_status build_and_write(const template *t, dataset *d, gesso_error *
 }
 
 static gesso_status run_dataset(const json_t *task, const job_run *run, gesso_error *err) {
-    dataset d = {.run = run, .inputs = json_member(task, "inputs"), .rows = json_array()};
+    dataset d = {.run = run,
+                 .inputs = json_member(task, "inputs"),
+                 .file_names = json_member(task, "file_names"),
+                 .rows = json_array()};
     const template *t = template_named(json_string_value(json_member(task, "template_id")));
     const gesso_status status = t && d.rows ? build_and_write(t, &d, err) : error_no_memory(err);
     json_decref(d.rows);

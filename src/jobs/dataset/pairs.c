@@ -1,64 +1,54 @@
-/* The templates whose input holds the exchanges already: Q and A blocks, and JSON lines. */
+/* The template of "Q:" and "A:" lines. */
 #include <ctype.h>
 #include <string.h>
 
 #include "jobs/dataset/template.h"
 
-/* The start of the first line, from `from` on, that opens with a label such as "Q:"; or `end`. */
-static const char *find_label(const char *from, const char *end, char letter) {
-    for (const char *line = from; line < end; line += strcspn(line, "\n") + 1) {
-        const char *first = line + strspn(line, " \t");
-        if (toupper((unsigned char)*first) == letter && first[1] == ':') return first;
+/* What follows the label, if the line opens with one such as "Q:"; else NULL. */
+static const char *after_label(slice line, char letter) {
+    line = slice_trim(line);
+    return line.length >= 2 && toupper((unsigned char)*line.text) == letter && line.text[1] == ':' ? line.text + 2
+                                                                                                   : NULL;
+}
+
+static bool answer_comes_next(reader text) {
+    for (slice line; read_line(&text, &line) && !after_label(line, 'Q');)
+        if (after_label(line, 'A')) return true;
+    return false;
+}
+
+typedef struct {
+    size_t line; /* 0 before any text */
+    const char *question, *question_end, *answer;
+} pair;
+
+static gesso_status add_pair(dataset *d, pair p, const char *end, gesso_error *err) {
+    if (p.answer) {
+        const slice question = slice_trim((slice){p.question, (size_t)(p.question_end - p.question)});
+        const slice answer = slice_trim((slice){p.answer, (size_t)(end - p.answer)});
+        if (question.length && answer.length)
+            return dataset_add_messages(d, messages_json(NULL, slice_json(question), slice_json(answer)), err);
     }
-    return end;
+    if (p.line) dataset_skip(d, p.line, "the block lacks a \"Q:\" line, or an \"A:\" line after it");
+    return GESSO_OK;
 }
 
-static slice after_label(const char *label, const char *end) {
-    return slice_trim((slice){label + strlen("Q:"), (size_t)(end - label) - strlen("Q:")});
-}
-
+/* An answer runs on, over blank lines, until the next question. A "Q:" in the middle of a paragraph of an answer is a
+ * question only if it gets an answer of its own. */
 gesso_status dataset_from_qa_pairs(dataset *d, gesso_error *err) {
     reader text = dataset_reader(d, "pairs_text");
-    for (slice block; read_paragraph(&text, &block);) {
-        const char *end = block.text + block.length;
-        const char *q = find_label(block.text, end, 'Q'), *a = find_label(q, end, 'A');
-        if (a == end || !after_label(q, a).length || !after_label(a, end).length)
-            dataset_skip(d, text.line, "the block lacks a \"Q:\" line, or an \"A:\" line after it");
-        else
-            TRY(dataset_add_messages(
-                d, messages_json(NULL, slice_json(after_label(q, a)), slice_json(after_label(a, end))), err));
+    pair p = {0};
+    bool after_blank = true;
+    for (slice line; read_line(&text, &line); after_blank = !slice_trim(line).length) {
+        if (after_label(line, 'Q') && (after_blank || !p.answer || answer_comes_next(text))) {
+            TRY(add_pair(d, p, line.text, err));
+            p = (pair){.line = text.line, .question = after_label(line, 'Q')};
+        } else if (p.question && !p.answer && after_label(line, 'A')) {
+            p.question_end = line.text;
+            p.answer = after_label(line, 'A');
+        } else if (!p.line && slice_trim(line).length) {
+            p.line = text.line;
+        }
     }
-    return GESSO_OK;
-}
-
-/* A value that is no string, such as a number, becomes its JSON. */
-static json_t *content_json(json_t *value) {
-    if (json_is_string(value)) return json_incref(value);
-    buffer text = {0};
-    append_json(&text, json_incref(value));
-    json_t *content = text.failed ? NULL : json_stringn(text.data, text.length);
-    buffer_free(&text);
-    return content;
-}
-
-static gesso_status convert_line(dataset *d, slice line, size_t number, gesso_error *err) {
-    json_t *object = NULL;
-    json_parse(line.text, line.length, "", &object, NULL);
-    json_t *user = json_member(object, json_string_value(json_member(d->inputs, "user_key")));
-    json_t *assistant = json_member(object, json_string_value(json_member(d->inputs, "assistant_key")));
-    gesso_status status = GESSO_OK;
-    if (user && assistant)
-        status = dataset_add_messages(d, messages_json(NULL, content_json(user), content_json(assistant)), err);
-    else
-        dataset_skip(d, number,
-                     json_is_object(object) ? "it lacks one of the two keys" : "it is not a JSON object on one line");
-    json_decref(object);
-    return status;
-}
-
-gesso_status dataset_from_jsonl(dataset *d, gesso_error *err) {
-    reader text = dataset_reader(d, "input_jsonl");
-    for (slice line; read_line(&text, &line);)
-        if (slice_trim(line).length) TRY(convert_line(d, line, text.line, err));
-    return GESSO_OK;
+    return add_pair(d, p, text.rest, err);
 }

@@ -5,14 +5,15 @@
 
 typedef struct {
     const job_run *run;
-    json_t *inputs; /* every field of the template, checked. Text has LF line ends and no byte-order mark */
+    json_t *inputs;     /* every field of the template, checked. Text has LF line ends and no byte-order mark */
+    json_t *file_names; /* of the fields that were uploaded as files */
     json_t *rows;
     size_t skipped;
 } dataset;
 
 gesso_status dataset_from_qa_pairs(dataset *d, gesso_error *err);
 gesso_status dataset_from_preferences(dataset *d, gesso_error *err);
-gesso_status dataset_from_jsonl(dataset *d, gesso_error *err);
+gesso_status dataset_from_rows(dataset *d, gesso_error *err);
 gesso_status dataset_by_self_instruction(dataset *d, gesso_error *err);
 gesso_status dataset_from_documents(dataset *d, gesso_error *err);
 

@@ -6,20 +6,30 @@
 #include "base/home.h"
 #include "sample/random.h"
 #include "server/workbench/workbench.h"
+#include "train/data.h"
 #include "train/merge.h"
-#include "train/rows.h"
 
 void route_inspect_dataset(exchange *x) {
     const char *path = required_word(x, "path");
     if (!path) return;
-    data_files files;
-    data_summary summary = {.format = ""};
+    json_t *given = json_copy(x->body), *reply = NULL;
+    json_object_del(given, "path");
+    train_options options;
+    training_data data = {0};
     gesso_error err;
-    gesso_status status = data_files_find(path, &files, &err);
-    if (status == GESSO_OK) status = data_inspect(&files, &summary, &err);
-    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST,
-                   json_pack("{sI sI ss}", "n_train", (json_int_t)summary.train_rows, "n_valid",
-                             (json_int_t)summary.valid_rows, "format", summary.format));
+    gesso_status status = given ? train_options_read(given, false, &options, &err) : error_no_memory(&err);
+    if (status == GESSO_OK) status = training_data_open(path, &options.reading, &data, &err);
+    if (status == GESSO_OK) {
+        buffer line = {0};
+        data_file_describe(data.train, &line);
+        reply = json_pack("{sI sI ss so}", "n_train", (json_int_t)data.train->count, "n_valid",
+                          (json_int_t)(data.valid ? data.valid->count : 0), "format", data.shape, "description",
+                          text_json(buffer_text(&line)));
+        buffer_free(&line);
+    }
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, reply);
+    training_data_close(&data);
+    json_decref(given);
 }
 
 static const float *read_scales(exchange *x, float scales[2]) {

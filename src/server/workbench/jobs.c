@@ -58,6 +58,13 @@ void route_cancel_job(exchange *x) {
     answer_outcome(x, jobs_cancel(x->server->jobs, x->id, &err), &err, MHD_HTTP_NOT_FOUND, json_object());
 }
 
+void route_resume_job(exchange *x) {
+    json_t *reply = NULL;
+    gesso_error err;
+    const gesso_status status = jobs_resume(x->server->jobs, x->id, &reply, &err);
+    answer_outcome(x, status, &err, MHD_HTTP_NOT_FOUND, reply);
+}
+
 /* ---- Streams ---- */
 
 typedef struct {

@@ -28,6 +28,7 @@ void route_jobs(exchange *x);
 void route_job(exchange *x);
 void route_job_stream(exchange *x);
 void route_cancel_job(exchange *x);
+void route_resume_job(exchange *x);
 
 /* The served model, as jobs ask it: through the queue, like any other client. */
 job_model served_job_model(server *s);

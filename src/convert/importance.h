@@ -1,0 +1,9 @@
+/* How much each column of each matrix matters: the mean square of its input over the calibration text, which llama.cpp
+ * calls an importance matrix. A few channels carry activations hundreds of times the others', so an error in their
+ * weights costs that much more. */
+#pragma once
+
+#include "convert/plan.h"
+
+/* Gives the plan's modules their `importance`, which the plan owns. A checkpoint with no tokenizer gets none. */
+gesso_status importance_measure(plan *p, gesso_error *err);

@@ -1,0 +1,102 @@
+/* The templates whose input is a data file, which they write again in the plainest shape. */
+#include <string.h>
+
+#include "data/example.h"
+#include "jobs/dataset/template.h"
+
+static bool has_empty_turn(const json_t *side) {
+    for (size_t i = 0; i < json_array_size(side); i++) {
+        const json_t *message = json_array_get(side, i);
+        if (json_is_text(json_member(message, "content"), "") && !json_member(message, "tool_calls") &&
+            (message_is_from(message, "user") || message_is_from(message, "assistant")))
+            return true;
+    }
+    return json_is_text(side, "");
+}
+
+/* Messages [first, end) as a list, or just the text of a lone one of this role. NULL if memory runs out. */
+static json_t *turns_json(const json_t *messages, size_t first, size_t end, const char *role) {
+    json_t *message = json_array_get(messages, first), *content = json_member(message, "content");
+    if (end == first + 1 && message_is_from(message, role) && json_object_size(message) == 2 && json_is_string(content))
+        return json_incref(content);
+    json_t *list = json_array();
+    for (size_t i = first; i < end; i++)
+        if (json_array_append(list, json_array_get(messages, i)) != 0) {
+            json_decref(list);
+            return NULL;
+        }
+    return list;
+}
+
+static json_t *reply_json(const example *e, size_t side) {
+    return turns_json(e->side[side], e->prompt, json_array_size(e->side[side]), "assistant");
+}
+
+static bool prompt_has_replies(const example *e) {
+    for (size_t i = 0; i < e->prompt; i++)
+        if (message_is_from(json_array_get(e->side[0], i), "assistant")) return true;
+    return false;
+}
+
+static json_t *row_json(const example *e) {
+    if (json_is_string(e->side[0]))
+        return e->sides == 1 ? json_pack("{sO}", "text", e->side[0])
+                             : json_pack("{sO sO}", "chosen", e->side[0], "rejected", e->side[1]);
+    if (e->sides == 1 && !prompt_has_replies(e))
+        return json_pack("{sO sO*}", "messages", e->side[0], "tools", e->tools);
+    json_t *prompt = turns_json(e->side[0], 0, e->prompt, "user");
+    if (e->sides == 1)
+        return json_pack("{so so sO*}", "prompt", prompt, "completion", reply_json(e, 0), "tools", e->tools);
+    return json_pack("{so so so sO*}", "prompt", prompt, "chosen", reply_json(e, 0), "rejected", reply_json(e, 1),
+                     "tools", e->tools);
+}
+
+/* A bad row is skipped. If that leaves none, the first one's fault is the job's. */
+static gesso_status add_rows(dataset *d, data_file *file, bool only_pairs, gesso_error *err) {
+    gesso_error first = {0};
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0; status == GESSO_OK && i < file->count; i++) {
+        example e;
+        gesso_error why;
+        gesso_status read = example_read(file, i, &e, &why);
+        if (read == GESSO_OK && only_pairs && e.sides != 2)
+            read = error_set(&why, GESSO_INVALID, "there are no columns chosen and rejected");
+        if (read == GESSO_OK && (has_empty_turn(e.side[0]) || has_empty_turn(e.side[1])))
+            read = error_set(&why, GESSO_INVALID, "a prompt or a reply is empty");
+        if (read != GESSO_OK) dataset_skip(d, file->rows[i].line, why.message);
+        if (read != GESSO_OK && !first.kind) first = why;
+        if (read == GESSO_OK) status = dataset_add(d, row_json(&e), err);
+        if (read == GESSO_NO_MEMORY) status = error_no_memory(err);
+        example_free(&e);
+    }
+    TRY(status);
+    if (json_array_size(d->rows) || !first.kind) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the input gave no rows: %s", first.message);
+}
+
+static gesso_status convert(dataset *d, const char *field, const data_options *options, data_format usual,
+                            gesso_error *err) {
+    const char *name = json_text_or_null(d->file_names, field);
+    buffer text = {0};
+    buffer_append_string(&text, json_text(d->inputs, field));
+    data_file *file = NULL;
+    TRY(data_file_from_bytes(name ? name : field, &text, options, usual, &file, err));
+    const gesso_status status = add_rows(d, file, usual == DATA_CSV, err);
+    data_file_describe(file, &text);
+    job_log(d->run, "%s", buffer_text(&text));
+    buffer_free(&text);
+    data_file_close(file);
+    return status;
+}
+
+gesso_status dataset_from_preferences(dataset *d, gesso_error *err) {
+    return convert(d, "csv_text", NULL, DATA_CSV, err);
+}
+
+gesso_status dataset_from_rows(dataset *d, gesso_error *err) {
+    const char *user = json_text(d->inputs, "user_key"), *assistant = json_text(d->inputs, "assistant_key");
+    data_options options = {0};
+    options.columns.of[COLUMN_PROMPT] = *user ? user : NULL;
+    options.columns.of[COLUMN_COMPLETION] = *assistant ? assistant : NULL;
+    return convert(d, "input_jsonl", &options, DATA_JSON, err);
+}
