@@ -3,6 +3,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "base/float16.h"
 #include "base/size.h"
 
 enum { LANES = 8 }; /* of independent sums, minima and maxima, so that the loops vectorize */
@@ -60,10 +61,8 @@ affine_factors affine_quantize(const float *values, size_t count, size_t bits, u
 }
 
 static float stored(float value, dtype type) {
-    unsigned char bytes[sizeof value];
-    floats_narrow(&value, 1, type, bytes);
-    tensor_read_floats(&(tensor){.type = type, .data = bytes}, 0, 1, &value);
-    return value;
+    if (type == DTYPE_BF16) return bf16_to_f32(f32_to_bf16(value));
+    return type == DTYPE_F16 ? f16_to_f32(f32_to_f16(value)) : value;
 }
 
 affine_factors affine_span(const float *values, size_t count, size_t bits, dtype type, uint8_t *codes) {

@@ -38,6 +38,7 @@ static gesso_status read_options(const json_t *request, quantize_options *out, g
     const float target = config_real(c, "target_bpw", 0);
     out->work = (convert_options){.bits = target ? 0 : config_size(c, "bits", DEFAULT_BITS),
                                   .group_size = config_size(c, "group_size", DEFAULT_GROUP),
+                                  .plain = config_flag(c, "plain", false),
                                   .target_bpw = target,
                                   .calibration = config_text(c, "calibration_mix", NULL),
                                   .calibration_rows = config_count(c, "n_calibration", 0)};
@@ -93,12 +94,11 @@ static void name_commit(const char *repo, char commit[COMMIT_DIGITS + 1]) {
 }
 
 static json_t *options_json(const json_t *request, const convert_options *o) {
-    if (!o->target_bpw)
-        return json_pack("{sI sI}", "bits", (json_int_t)o->bits, "group_size", (json_int_t)o->group_size);
-    return json_pack("{sO sI sO* sO* sO*}", "target_bpw", json_member(request, "target_bpw"), "group_size",
-                     (json_int_t)o->group_size, "candidate_bits", json_member(request, "candidate_bits"),
-                     "calibration_mix", json_member(request, "calibration_mix"), "n_calibration",
-                     json_member(request, "n_calibration"));
+    return json_pack("{so* sO* sI sO* sO* sO* sO*}", "bits", o->bits ? json_integer((json_int_t)o->bits) : NULL,
+                     "target_bpw", o->target_bpw ? json_member(request, "target_bpw") : NULL, "group_size",
+                     (json_int_t)o->group_size, "plain", json_member(request, "plain"), "candidate_bits",
+                     json_member(request, "candidate_bits"), "calibration_mix", json_member(request, "calibration_mix"),
+                     "n_calibration", json_member(request, "n_calibration"));
 }
 
 static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *err) {

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.adapters import random_adapter
 from support.logits import gesso_logits
 
 pytestmark = pytest.mark.slow
@@ -43,6 +44,21 @@ def test_mlx_lm_loads_smollm2(gesso, hub_model, tmp_path):
     source = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct")
     gesso.run("convert", source, "--output", tmp_path / "out", "--bits", 4, "--plain")
     check_weights(mlx_lm.load(str(tmp_path / "out"))[0], mlx_lm.load_model(source)[0])
+
+
+@pytest.mark.parametrize("flags", [["--bits", 4], ["--bits", 3], ["--target-bpw", 5.5, "--n-calibration", 1]])
+def test_mlx_lm_loads_the_default_recipes_and_their_fusions(gesso, build_dir, models_dir, tmp_path, flags):
+    gesso.run("convert", models_dir / "tiny-gemma4", "--output", tmp_path / "out", *flags)
+    folders = [tmp_path / "out"]
+    for scale in (2, 0.001):  # which take 8 bits, and floats
+        random_adapter(models_dir / "tiny-gemma4", tmp_path / "a", seed=1, scale=scale)
+        folders.append(tmp_path / f"fused-{scale}")
+        gesso.run("fuse", tmp_path / "out", "--adapter", tmp_path / "a", "--save-path", folders[-1])
+    for folder in folders:
+        model = mlx_lm.load_model(folder)[0]
+        model.set_dtype(mx.float32)
+        got = gesso_logits(build_dir, folder, PROMPT, precision="exact")
+        assert abs(got - np.array(model(mx.array([PROMPT]))[0])).max() <= 1e-3
 
 
 def test_mlx_vlm_loads_diffusion_gemma(gesso, build_dir, models_dir, tmp_path):

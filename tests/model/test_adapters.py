@@ -56,13 +56,14 @@ def test_fusing_floats(gesso, base, tmp_path):
         np.testing.assert_allclose(floats_of(got[name]), floats_of(before[name]) + change, rtol=2**-8, atol=1e-6)
 
 
-def test_fusing_keeps_each_modules_quantization(gesso, base, tmp_path):
+def test_fusing_can_keep_each_modules_quantization(gesso, base, tmp_path):
     random_adapter(base, tmp_path / "a", seed=1)
-    gesso.run("convert", base, "--output", tmp_path / "small", "--bits", 4, "--group-size", 32)
-    fuse = ["fuse", tmp_path / "small", "--adapter", tmp_path / "a", "--save-path"]
+    plainly = ["--bits", 4, "--group-size", 32, "--plain"]
+    gesso.run("convert", base, "--output", tmp_path / "small", *plainly)
+    fuse = ["fuse", tmp_path / "small", "--adapter", tmp_path / "a", "--keep-format", "--save-path"]
     gesso.run(*fuse, tmp_path / "fused")
     gesso.run(*fuse, tmp_path / "floats", "--dequantize")
-    gesso.run("convert", tmp_path / "floats", "--output", tmp_path / "again", "--bits", 4, "--group-size", 32)
+    gesso.run("convert", tmp_path / "floats", "--output", tmp_path / "again", *plainly)
     small, fused, again = (read_tensors(tmp_path / name) for name in ["small", "fused", "again"])
     changed = [name for name in small if fused[name] != small[name]]
     assert len(changed) == 8 * 3 and all(fused[name] == again[name] for name in changed)
