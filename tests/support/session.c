@@ -35,7 +35,10 @@ void session_open(session *s, const gesso_model_options *options) {
     CHECK_OK(place_model(s->model, options, &s->place, &err));
     CHECK_OK(model_load(s->model, s->place.be, &s->place.limits, &err));
     mounts_init(&s->mounts);
+    s->prefixes.pages = &s->place.pages;
     s->mounts.m = s->model;
+    s->mounts.prefixes = &s->prefixes;
+    s->mounts.room = s->place.pages.budget;
     if (s->place.signal_bytes) s->signal = s->place.be->ops->allocate(s->place.be, s->place.signal_bytes);
 }
 

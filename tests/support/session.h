@@ -13,6 +13,7 @@ typedef struct {
     size_t length;
     float *signal;
     placed_image image; /* of the next prompt, if any */
+    prefix_cache prefixes; /* empty; adapters borrow from the pages through it */
     mount_table mounts;
     adapter_stack adapters;
 } session;
