@@ -183,6 +183,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
                               .queue_capacity = e->queue.capacity,
                               .memory_budget = options->memory_budget,
                               .usable_bytes = e->place.usable_bytes,
+                              .fixed_bytes = e->place.weight_bytes + e->place.scratch_bytes,
                               .prefix_budget = e->schedule.prefixes.budget,
                               .full_layers = paged_layers[CACHE_FULL],
                               .sliding_layers = paged_layers[CACHE_SLIDING],

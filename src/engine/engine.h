@@ -20,6 +20,7 @@ typedef struct {
     size_t max_requests, max_packed;
     size_t queue_capacity;              /* running and waiting together */
     size_t memory_budget, usable_bytes; /* as asked for, or 0; and as found */
+    size_t fixed_bytes;                 /* of weights and scratch */
     size_t prefix_budget;
     size_t full_layers, sliding_layers;
     size_t kv4_layers, kv8_layers; /* of those, the ones with a quantized cache */

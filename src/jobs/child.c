@@ -31,7 +31,10 @@ int job_child_main(FILE *in, FILE *out) {
     json_t *order = json_loadf(in, 0, NULL);
     const job_kind *kind = job_kind_named(json_string_value(json_member(order, "kind")));
     const job_run run = {
-        .folder = json_string_value(json_member(order, "folder")), .emit = print_event, .context = out};
+        .folder = json_string_value(json_member(order, "folder")),
+        .emit = print_event,
+        .context = out,
+        .limits = {(size_t)json_number(order, "threads"), (size_t)json_number(order, "memory_budget")}};
     const bool parent_lives = json_integer_value(json_member(order, "parent")) == getppid();
     gesso_error err;
     const gesso_status status = kind && kind->in_child && run.folder && parent_lives
@@ -126,8 +129,9 @@ gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t
                               gesso_error *err) {
     pid_t child = 0;
     int events = -1, how = -1;
-    json_t *order = json_pack("{ss so si sO}", "kind", kind->name, "folder", text_json(run->folder), "parent",
-                              (int)getpid(), "task", task);
+    json_t *order = json_pack("{ss so si sO sI sI}", "kind", kind->name, "folder", text_json(run->folder), "parent",
+                              (int)getpid(), "task", task, "threads", (json_int_t)run->limits.threads, "memory_budget",
+                              (json_int_t)run->limits.memory_budget);
     if (!order) return error_no_memory(err);
     TRY(start(command, order, &child, &events, err));
     gesso_error reason = {0};

@@ -25,10 +25,16 @@ typedef struct {
         *resumes; /* the id of the failed job whose staging folder it takes over, or NULL. Read only while queueing */
 } job_plan;
 
-/* The served model, for jobs that ask it. */
+/* As in gesso_model_options: 0 is no limit. */
+typedef struct {
+    size_t threads, memory_budget;
+} job_limits;
+
+/* The served model, for jobs that ask it, and that share the machine with it. */
 typedef struct {
     /* Appends the reply to an array of messages. Fails soon after `cancelled` is set. */
     gesso_status (*ask)(void *context, json_t *messages, const atomic_bool *cancelled, buffer *reply, gesso_error *err);
+    job_limits (*limits)(void *context); /* for a job that starts now */
     void *context;
 } job_model;
 
@@ -40,6 +46,7 @@ typedef struct {
     /* Not for a job in a child process, which is killed, or sent SIGTERM first if it has checkpoints. */
     const atomic_bool *cancelled;
     job_model model;
+    job_limits limits;
 } job_run;
 
 typedef struct {

@@ -29,6 +29,7 @@ typedef struct job {
     const char *why_cancelled;
     bool committed; /* its outcome is settled, so it is too late to cancel */
     bool ended;
+    gesso_error unrecorded; /* why it failed, while the store cannot be written, as on a full disk */
 } job;
 
 struct job_runner {
@@ -39,7 +40,7 @@ struct job_runner {
     pthread_cond_t changed;
     store *store;
     job *first; /* in order of arrival; ended ones stay until their threads are joined */
-    bool stopped;
+    bool stopped, closing;
 };
 
 static void let_go(job *j) {
@@ -71,7 +72,7 @@ static gesso_status work(job *j, gesso_error *err) {
     pthread_mutex_unlock(&r->lock);
     if (j->cancelled) return error_set(err, GESSO_IO, "cancelled");
 
-    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model};
+    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->model.limits(r->model.context)};
     job_emit(&run, json_pack("{ss sI}", "type", "started", "ts", (json_int_t)clock_epoch_ms()));
     return j->kind->in_child ? job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err)
                              : j->kind->run(j->plan.task, &run, err);
@@ -89,10 +90,12 @@ static void *run_job(void *context) {
     pthread_mutex_unlock(&r->lock);
     folder_let_go(&j->input_pin); /* before anyone can see that the job has ended */
     if (status == GESSO_OK) status = records_publish(r->store, &j->plan, &error);
-    if (status != GESSO_OK) records_fail(r->store, j->kind, &j->plan, error.message, NULL);
-    let_go(j);
+    const bool recorded =
+        status == GESSO_OK || records_fail(r->store, j->kind, &j->plan, error.message, NULL) == GESSO_OK;
+    if (recorded) let_go(j); /* or else it keeps its pin, so that no sweep takes it for a zombie */
 
     pthread_mutex_lock(&r->lock);
+    if (!recorded) j->unrecorded = error;
     j->ended = true;
     pthread_cond_broadcast(&r->changed);
     pthread_mutex_unlock(&r->lock);
@@ -101,18 +104,23 @@ static void *run_job(void *context) {
 
 /* ---- Under the lock ---- */
 
-/* Frees the jobs that have ended, and counts the rest. Gives the end of the list. */
+/* Frees the jobs that have ended and are recorded so, and counts those that have not ended. Gives the end of the list.
+ */
 static job **reap(job_runner *r, size_t *unfinished) {
     job **link = &r->first;
     *unfinished = 0;
     for (job *j; (j = *link);) {
-        if (j->ended) {
+        if (j->unrecorded.kind &&
+            (records_fail(r->store, j->kind, &j->plan, j->unrecorded.message, NULL) == GESSO_OK || r->closing))
+            j->unrecorded.kind = GESSO_OK;
+        if (j->ended && !j->unrecorded.kind) {
             *link = j->next;
             pthread_join(j->thread, NULL);
+            let_go(j);
             free(j);
         } else {
             link = &j->next;
-            ++*unfinished;
+            *unfinished += !j->ended;
         }
     }
     return link;
@@ -151,8 +159,18 @@ gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err) {
     pthread_mutex_lock(&runner->lock);
     const gesso_status status = runner->store ? GESSO_OK : store_open(NULL, &runner->store, err);
     *out = runner->store;
+    reap(runner, &(size_t){0});
     pthread_mutex_unlock(&runner->lock);
     return status;
+}
+
+bool jobs_unrecorded_failure(job_runner *runner, const char *id, gesso_error *why) {
+    pthread_mutex_lock(&runner->lock);
+    const job *j = runner->first;
+    while (j && strcmp(j->plan.id, id) != 0) j = j->next;
+    *why = j ? j->unrecorded : (gesso_error){0};
+    pthread_mutex_unlock(&runner->lock);
+    return why->kind != GESSO_OK;
 }
 
 job_runner *jobs_new(char *const *child_command, job_model model) {
@@ -181,6 +199,7 @@ void jobs_free(job_runner *runner) {
     if (!runner) return;
     jobs_stop(runner);
     pthread_mutex_lock(&runner->lock);
+    runner->closing = true;
     for (size_t unfinished = 0; reap(runner, &unfinished) != &runner->first;)
         pthread_cond_wait(&runner->changed, &runner->lock);
     pthread_mutex_unlock(&runner->lock);
@@ -265,7 +284,7 @@ gesso_status jobs_cancel(job_runner *runner, const char *id, gesso_error *err) {
     json_t *record = NULL;
     TRY(records_sweep(s, err));
     TRY(records_get(s, id, &record, err));
-    const bool ended = json_member(record, "ended_at") != NULL;
+    const bool ended = json_member(record, "ended_at") || jobs_unrecorded_failure(runner, id, &(gesso_error){0});
     json_decref(record);
     return error_set(err, GESSO_BUSY, "%s", ended ? "the job has ended" : "another server is running this job");
 }

@@ -14,6 +14,9 @@ void jobs_free(job_runner *runner); /* stops and waits; accepts NULL */
 
 /* Where the records are. It is opened at first need, so that a server which runs no job writes nothing. */
 gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err);
+/* Whether the job has failed though its record does not say so, since the store could not be written. Each call of
+ * jobs_store tries again. */
+bool jobs_unrecorded_failure(job_runner *runner, const char *id, gesso_error *why);
 
 /* Checks and queues a job. *out is {job_id, <the kind's output member>}, which the caller owns. */
 gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err);

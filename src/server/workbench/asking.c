@@ -1,7 +1,9 @@
-/* Lets a job ask the served model. The slot is held for one reply at a time, so a long job does not keep the server
- * from switching models. Runs on the job's thread. */
+/* Lets a job ask the served model, and tells it what the model leaves of the machine. The slot is held for one reply at
+ * a time, so a long job does not keep the server from switching models. Runs on the job's thread. */
 #include "base/clock.h"
+#include "base/size.h"
 #include "chat/answer.h"
+#include "chat/chat_model.h"
 #include "sample/random.h"
 #include "server/workbench/workbench.h"
 
@@ -27,4 +29,17 @@ static gesso_status ask(void *context, json_t *messages, const atomic_bool *canc
     return error_set(err, GESSO_IO, "cancelled");
 }
 
-job_model served_job_model(server *s) { return (job_model){ask, s}; }
+/* The budget is for the served model and the job together. */
+static job_limits limits(void *context) {
+    server *s = context;
+    const gesso_model_options *o = &s->options.model_settings;
+    size_t taken = 0;
+    if (o->memory_budget && slot_hold(&s->slot)) {
+        const engine_stats stats = s->served.model ? engine_statistics(s->served.model->engine) : (engine_stats){0};
+        taken = size_min(stats.fixed_bytes + stats.cache_bytes, o->memory_budget - 1);
+        slot_release(&s->slot);
+    }
+    return (job_limits){o->threads, o->memory_budget - taken};
+}
+
+job_model served_job_model(server *s) { return (job_model){ask, limits, s}; }

@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "jobs/dataset/template.h"
 #include "jobs/records.h"
+#include "server/redact.h"
 #include "server/workbench/workbench.h"
 
 enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100, HEARTBEAT_MS = 10000 };
@@ -22,6 +23,15 @@ void route_submit(exchange *x) {
 
 void route_dataset_templates(exchange *x) { answer_ok(x, json_pack("{so}", "templates", dataset_templates_json())); }
 
+/* Brings a record up to date with what the store could not take. */
+static void amend(exchange *x, json_t *job) {
+    gesso_error why;
+    if (!jobs_unrecorded_failure(x->server->jobs, json_text(job, "id"), &why)) return;
+    put(&x->refusal, job, "status", json_string("failed"));
+    put(&x->refusal, job, "error", text_json(why.message));
+    put(&x->refusal, job, "output_path", json_null());
+}
+
 void route_jobs(exchange *x) {
     const char *given = exchange_query(x, "limit");
     char *end = NULL;
@@ -35,7 +45,8 @@ void route_jobs(exchange *x) {
     gesso_error err;
     gesso_status status = jobs_store(x->server->jobs, &records, &err);
     if (status == GESSO_OK) status = records_list(records, exchange_query(x, "kind"), (size_t)limit, &jobs, &err);
-    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{so}", "jobs", jobs));
+    for (size_t i = 0; i < json_array_size(jobs); i++) amend(x, json_array_get(jobs, i));
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{so}", "jobs", redact_errors(jobs)));
 }
 
 /* NULL if the request is refused. */
@@ -45,7 +56,8 @@ static json_t *find_job(exchange *x, store **records) {
     gesso_status status = jobs_store(x->server->jobs, records, &err);
     if (status == GESSO_OK) status = records_get(*records, x->id, &job, &err);
     if (status != GESSO_OK) answer_outcome(x, status, &err, MHD_HTTP_NOT_FOUND, NULL);
-    return job;
+    if (job) amend(x, job);
+    return redact_errors(job);
 }
 
 void route_job(exchange *x) {
@@ -78,20 +90,29 @@ typedef struct {
     size_t sent;
 } job_stream;
 
-/* A job's last event is stored together with its end. */
+/* Takes the reference. */
+static void send_event(job_stream *s, json_t *event) {
+    s->ended |= has_type(event, "done") || has_type(event, "failed");
+    buffer_append_string(&s->out, "data: ");
+    append_json(&s->out, redact_errors(event));
+    buffer_append_string(&s->out, "\n\n");
+}
+
+/* A job's last event is stored together with its end, if the disk has room. */
 static void take_events(job_stream *s) {
     json_t *rows = NULL;
     const json_t *row;
     size_t index;
+    gesso_error why;
+    const bool failed = jobs_unrecorded_failure(s->server->jobs, s->id, &why);
     s->broken = records_events(s->records, s->id, s->last_number, &rows, NULL) != GESSO_OK;
     json_array_foreach (rows, index, row) {
-        json_t *event = json_member(row, "event_json");
         s->last_number = json_integer_value(json_member(row, "number"));
-        s->ended |= has_type(event, "done") || has_type(event, "failed");
-        buffer_append_string(&s->out, "data: ");
-        append_json(&s->out, json_incref(event));
-        buffer_append_string(&s->out, "\n\n");
+        send_event(s, json_incref(json_member(row, "event_json")));
     }
+    if (failed && !json_array_size(rows))
+        send_event(s, json_pack("{ss sI so}", "type", "failed", "ts", (json_int_t)clock_epoch_ms(), "error",
+                                text_json(why.message)));
     if (s->ended) buffer_append_string(&s->out, "event: end\ndata: {}\n\n");
     json_decref(rows);
 }
