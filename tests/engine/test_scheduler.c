@@ -1,7 +1,7 @@
 /* Fairness and the prefix cache, with no model: pages are plain memory, and every pass's results are scripted. */
 #include <stdlib.h>
 
-#include "engine/scheduler.h"
+#include "engine/admission.h"
 #include "model/model.h"
 #include "support/check.h"
 
@@ -31,7 +31,7 @@ typedef struct {
     backend be;
     cache pages;
     scheduler s;
-    size_t canvas_length;
+    size_t canvas_length, steps, made;
     party parties[REQUESTS];
     request requests[REQUESTS], *running[REQUESTS];
     int32_t tokens[LONG]; /* 0, 1, 2, ... */
@@ -47,6 +47,7 @@ static stage *stage_new(size_t canvas_length, size_t prefix_budget) {
                        .room = {.rows = ROWS, .chunk_rows = ROWS},
                        .running = b->running};
     b->canvas_length = canvas_length;
+    b->steps = 4096;
     for (int32_t i = 0; i < LONG; i++) b->tokens[i] = i;
     return b;
 }
@@ -64,18 +65,24 @@ static void stage_free(stage *b) {
     free(b);
 }
 
-static const request *admit(stage *b, size_t prompt_tokens) {
+static request *make_request(stage *b, size_t prompt_tokens) {
     const gesso_request_options options = {.prompt_ids = b->tokens,
                                            .prompt_id_count = prompt_tokens,
                                            .t_max = 1,
                                            .diffusion_threshold = 1,
-                                           .max_denoising_steps = 4096,
+                                           .max_denoising_steps = b->steps,
                                            .min_canvas_length = 1,
                                            .max_canvas_length = b->canvas_length};
-    request *r = b->running[b->s.count] = &b->requests[b->s.count];
+    request *r = &b->requests[b->made++];
     gesso_error err;
     CHECK_OK(decoder_new(&(decoder_model){VOCABULARY, 1 << 16, .canvas_length = b->canvas_length}, &options,
                          &(listener){.tokens = on_tokens}, &r->decoder, &err));
+    return r;
+}
+
+/* As a party of its own. */
+static const request *admit(stage *b, size_t prompt_tokens) {
+    request *r = b->running[b->s.count] = make_request(b, prompt_tokens);
     r->party = &b->parties[b->s.count];
     r->last_pass = r->party->last_pass[REPLIES] = r->party->last_pass[PROMPTS] = b->s.passes;
     b->s.count++;
@@ -159,6 +166,86 @@ static void test_canvases_and_a_prompt_share_the_passes(void **state) {
     stage_free(b);
 }
 
+/* The backend refuses any pass that has the third request in it, as it would one whose masks it has no room for. */
+static void test_a_pass_without_memory_fails_only_the_request_that_caused_it(void **state) {
+    (void)state;
+    stage *b = stage_new(0, 0);
+    for (size_t i = 0; i < 4; i++) admit(b, 3);
+    run_pass(b);
+    for (size_t pass = 0; pass < 1 + 4; pass++) {
+        span spans[REQUESTS * DECODER_SPANS_MAX];
+        batch work = {.spans = spans};
+        scheduler_plan(&b->s, &work);
+        for (size_t i = 0; i < work.count; i++) *spans[i].choices = (row_choice){7, 7, 0.5f, 1};
+        scheduler_absorb(&b->s, &(pass_report){1, 0},
+                         b->running[2]->planned ? &(gesso_error){GESSO_NO_MEMORY, "no room"} : NULL);
+    }
+    for (size_t i = 0; i < 4; i++) {
+        const decoder *d = b->running[i]->decoder;
+        CHECK(d->finished == (i == 2) && d->count == (i == 2 ? 4 : 5), "request %zu has %zu tokens", i, d->count);
+    }
+    stage_free(b);
+}
+
+/* ---- Parties ---- */
+
+static const request *queue_up(stage *b, admission *a, party *p, size_t prompt_tokens) {
+    request *r = make_request(b, prompt_tokens);
+    gesso_error err;
+    CHECK_OK(admission_add(a, p, r, &err));
+    return r;
+}
+
+/* The passes from a newcomer's arrival to its first token, beside a party that has this many endless replies. */
+static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t their_prompt) {
+    enum { PLACES = 8 };
+    stage *b = stage_new(canvas_length, 0);
+    b->steps = 6;
+    const placement place = {.limits = {.rows = ROWS}, .max_requests = PLACES, .pages = b->pages};
+    admission a = {.place = &place, .capacity = SIZE_MAX, .spare_signals = (float *[PLACES]){0}};
+    party *hog = NULL, *newcomer = NULL;
+    gesso_error err;
+    CHECK_OK(admission_join(&a, NULL, &hog, &err));
+    CHECK_OK(admission_join(&a, NULL, &newcomer, &err));
+    for (size_t i = 0; i < choices; i++) queue_up(b, &a, hog, their_prompt);
+    for (size_t pass = 0; choices && pass < 10; pass++) {
+        admission_fill(&a, &b->s);
+        run_pass(b);
+    }
+    const decoder *d = queue_up(b, &a, newcomer, 5)->decoder;
+    size_t passes = 0;
+    for (; d->count == 5 && passes < 100; passes++) {
+        admission_fill(&a, &b->s);
+        run_pass(b);
+    }
+    CHECK(a.preemptions == (choices >= PLACES), "%zu replies were preempted", a.preemptions);
+    for (request *r = admission_collect(&a, &b->s, true); r; r = r->next) {
+        scheduler_release(&b->s, r);
+        decoder_free(r->decoder);
+    }
+    admission_leave(&a, hog);
+    admission_leave(&a, newcomer);
+    CHECK(!a.parties && !a.waiting && !a.running[UNPACKED], "the queue is not empty");
+    stage_free(b);
+    return passes;
+}
+
+static void test_a_newcomer_is_within_three_passes_of_an_idle_engine(void **state) {
+    (void)state;
+    static const size_t canvases[] = {0, ROWS / 2}, prompts[] = {2, LONG};
+    for (size_t i = 0; i < COUNT(canvases); i++) {
+        const size_t idle = passes_to_first_token(canvases[i], 0, 0);
+        CHECK(idle == (canvases[i] ? 1 + 6 : 1), "%zu passes when idle", idle);
+        for (size_t j = 0; j < COUNT(prompts); j++) {
+            const size_t beside = passes_to_first_token(canvases[i], REQUESTS - 1, prompts[j]);
+            CHECK(beside <= idle + 3, "canvas %zu, prompt %zu: %zu passes, and %zu when idle", canvases[i], prompts[j],
+                  beside, idle);
+        }
+    }
+}
+
+/* ---- Prefixes ---- */
+
 static prefix_match try_resume(stage *b, size_t shared_tokens) {
     cache_sequence resumed = {0};
     const prefix_match match =
@@ -200,12 +287,101 @@ static void test_a_prefix_beyond_the_budget_pushes_nothing_out(void **state) {
     stage_free(b);
 }
 
+static void keep(stage *b, prefix_text text, size_t turn) {
+    cache_sequence pages = {0};
+    gesso_error err;
+    CHECK_OK(cache_prepare(&b->pages, &pages, 0, text.length, &err));
+    prefixes_supersede(&b->s.prefixes, text);
+    prefixes_keep(&b->s.prefixes, text, turn, &pages);
+    cache_release(&b->pages, &pages);
+}
+
+static size_t resumed(stage *b, prefix_text text) {
+    cache_sequence pages = {0};
+    const size_t length = prefixes_resume(&b->s.prefixes, text, &pages).resumed;
+    cache_release(&b->pages, &pages);
+    return length;
+}
+
+enum { SAMPLE_TOKENS = 400 };
+
+typedef struct {
+    int32_t tokens[SAMPLE_TOKENS];
+    key_part parts[2];
+    sequence_key key;
+    size_t length;
+} sample;
+
+static size_t draw(uint64_t *state, size_t count) {
+    *state = *state * 6364136223846793005U + 1442695040888963407U;
+    return (*state >> 33) % count;
+}
+
+/* Few choices, so that samples share much: a token that differs here and there, an adapter, and an image. */
+static prefix_text draw_sample(uint64_t *state, sample *s) {
+    *s = (sample){.key.parts = s->parts, .length = 1 + draw(state, SAMPLE_TOKENS)};
+    for (size_t i = 0; i < SAMPLE_TOKENS; i++) s->tokens[i] = i % 50 == 49 && !draw(state, 4);
+    if (draw(state, 2)) s->parts[s->key.count++] = (key_part){0, 0, {(uint8_t)draw(state, 2)}};
+    if (draw(state, 2)) s->parts[s->key.count++] = (key_part){70, 90, {(uint8_t)draw(state, 2)}};
+    return (prefix_text){s->tokens, &s->key, s->length};
+}
+
+/* An entry keeps whole pages from the first key that the position PREFIX_SLACK before its end sees. */
+static size_t resumable_by_definition(const sample *kept, const sample *asked) {
+    size_t shared = 0;
+    while (shared < size_min(kept->length, asked->length) && kept->tokens[shared] == asked->tokens[shared]) shared++;
+    shared = key_agreement(&kept->key, &asked->key, shared);
+    const size_t reach = PREFIX_SLACK + WINDOW - 1;
+    const size_t first_key = (kept->length - size_min(kept->length, reach)) / PAGE_TOKENS * PAGE_TOKENS;
+    return !first_key || shared >= first_key + WINDOW - 1 ? shared : 0;
+}
+
+static void test_the_tree_finds_what_a_search_of_every_entry_does(void **state) {
+    (void)state;
+    enum { KEPT = 400 };
+    stage *b = stage_new(0, SIZE_MAX);
+    sample *kept = calloc(KEPT, sizeof *kept), asked;
+    CHECK(kept, "out of memory");
+    uint64_t random = 1;
+    for (size_t count = 1; count <= KEPT; count++) {
+        const prefix_text text = draw_sample(&random, &kept[count - 1]);
+        keep(b, text, draw(&random, 2) * text.length);
+        for (size_t i = 0; i < 10; i++) {
+            const size_t got = resumed(b, draw_sample(&random, &asked));
+            size_t want = 0;
+            for (size_t k = 0; k < count; k++) want = size_max(want, resumable_by_definition(&kept[k], &asked));
+            CHECK(got == want, "with %zu kept, it resumed at %zu, not %zu", count, got, want);
+        }
+    }
+    CHECK(b->s.prefixes.count > 128, "only %zu entries are kept", b->s.prefixes.count);
+    free(kept);
+    stage_free(b);
+}
+
+static void test_superseded_turns_go_first(void **state) {
+    (void)state;
+    stage *b = stage_new(0, SIZE_MAX);
+    const sequence_key plain = {0};
+    const prefix_text other = {b->tokens + 1, &plain, 300}, system = {b->tokens, &plain, 300};
+    keep(b, other, other.length);
+    keep(b, system, 0);
+    for (size_t length = 600; length <= 1500; length += 300) keep(b, (prefix_text){b->tokens, &plain, length}, length);
+    for (size_t i = 0; i < 3; i++) prefixes_evict(&b->s.prefixes);
+    CHECK(resumed(b, other) == 300 && resumed(b, system) == 300, "an older entry that is still wanted was evicted");
+    CHECK(resumed(b, (prefix_text){b->tokens, &plain, 1500}) == 1500, "the last turn was evicted");
+    stage_free(b);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_long_prompts_never_hold_up_a_reply),
         cmocka_unit_test(test_a_short_prompt_need_not_wait_for_a_long_one),
         cmocka_unit_test(test_an_image_is_neither_split_nor_starved),
         cmocka_unit_test(test_canvases_and_a_prompt_share_the_passes),
+        cmocka_unit_test(test_a_pass_without_memory_fails_only_the_request_that_caused_it),
+        cmocka_unit_test(test_a_newcomer_is_within_three_passes_of_an_idle_engine),
+        cmocka_unit_test(test_the_tree_finds_what_a_search_of_every_entry_does),
+        cmocka_unit_test(test_superseded_turns_go_first),
         cmocka_unit_test(test_a_prompt_resumes_only_where_its_window_was_kept),
         cmocka_unit_test(test_a_prefix_beyond_the_budget_pushes_nothing_out),
     };
