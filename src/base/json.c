@@ -125,6 +125,24 @@ json_t *json_member(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
+static char *terminated_key(const char *key, size_t length) {
+    return length && memchr(key, 0, length) ? NULL : strndup(length ? key : "", length);
+}
+
+json_t *json_get_sized(const json_t *object, const char *key, size_t length) {
+    char *terminated = terminated_key(key, length);
+    json_t *value = json_object_get(object, terminated);
+    free(terminated);
+    return value;
+}
+
+int json_set_sized(json_t *object, const char *key, size_t length, json_t *value) {
+    char *terminated = terminated_key(key, length);
+    const int result = json_object_set_new(object, terminated, value);
+    free(terminated);
+    return result;
+}
+
 bool json_is_text(const json_t *value, const char *text) {
     return json_is_string(value) && strcmp(json_string_value(value), text) == 0;
 }

@@ -35,6 +35,10 @@ static inline const char *json_text_or_null(const json_t *object, const char *ke
 static inline double json_figure(const json_t *object, const char *key) {
     return json_number_value(json_object_get(object, key));
 }
+/* For keys that are not followed by a NUL, as jansson 2.14's json_object_getn and json_object_setn_new, which Ubuntu
+ * 22.04 lacks. No key may hold a NUL. */
+json_t *json_get_sized(const json_t *object, const char *key, size_t length);
+int json_set_sized(json_t *object, const char *key, size_t length, json_t *value);
 bool json_is_text(const json_t *value, const char *text);
 
 /* A string of bytes that may not be UTF-8, such as a header's. */

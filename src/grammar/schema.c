@@ -180,14 +180,16 @@ static rule_id member_value(compiler *c, const task *object, const char *key, si
 static json_t *names_of(const compiler *c, const schema_set *set) {
     json_t *names = json_object(), *value;
     const char *key;
-    size_t length;
     int failures = !names;
     for (size_t i = 0; i < set->count; i++)
-        json_object_keylen_foreach (json_member(set->parts[i], "properties"), key, length, value)
-            failures |= json_object_setn_new_nocheck(names, key, length, json_false());
+        json_object_foreach (json_member(set->parts[i], "properties"), key, value)
+            failures |= json_object_set_new_nocheck(names, key, json_false());
     for (size_t i = 0; i < set->count; i++)
-        for (size_t j = 0; (value = json_array_get(json_member(set->parts[i], "required"), j)); j++)
-            failures |= json_object_setn_new(names, json_string_value(value), json_string_length(value), json_true());
+        for (size_t j = 0; (value = json_array_get(json_member(set->parts[i], "required"), j)); j++) {
+            if (strlen(json_string_value(value)) != json_string_length(value))
+                schema_refuse(&c->reader, "required", "may not name a property with a NUL in it");
+            failures |= json_object_set_new(names, json_string_value(value), json_true());
+        }
     if (failures) out_of_memory(c);
     return names;
 }
@@ -196,11 +198,11 @@ static json_t *names_of(const compiler *c, const schema_set *set) {
 static uint32_t exclusion_of(compiler *c, const schema_set *set, json_t *names) {
     buffer pattern = {0};
     const char *key;
-    size_t length, patterns = 0;
+    size_t patterns = 0;
     const json_t *value;
-    json_object_keylen_foreach (names, key, length, value) {
+    json_object_foreach (names, key, value) {
         buffer_append_string(&pattern, pattern.length ? "|" : "^(?!(");
-        regex_quote(&pattern, key, length);
+        regex_quote(&pattern, key, strlen(key));
     }
     if (pattern.length) buffer_append(&pattern, ")$)", sizeof ")$)");
     for (size_t i = 0; i < set->count; i++)
@@ -234,8 +236,9 @@ static rule_id object_of(compiler *c, const task *t) {
 
     buffer members = {0};
     const char *key;
-    size_t length, required_count = 0;
-    json_object_keylen_foreach (names, key, length, required) {
+    size_t required_count = 0;
+    json_object_foreach (names, key, required) {
+        const size_t length = strlen(key);
         json_t *name = json_stringn_nocheck(key, length);
         const rule_id spelled =
             set_allows(r, &keys.set, name, NULL) ? key_constant(c, keys.role, key, length) : NOTHING;
@@ -272,12 +275,12 @@ static rule_id constant(compiler *c, role as, json_t *value) {
     if (as == AS_ARGUMENTS)
         return schema_refuse(&c->reader, "const", "or \"enum\" cannot be all of a call's arguments");
     const char *key;
-    size_t length;
     json_t *item;
     for (size_t i = 0; i < json_array_size(value); i++)
         links_add(&parts, constant(c, AS_VALUE, json_array_get(value, i)), true);
-    json_object_keylen_foreach (value, key, length, item)
-        links_add(&parts, member(c, AS_VALUE, key_constant(c, AS_KEY, key, length), constant(c, AS_VALUE, item)), true);
+    json_object_foreach (value, key, item)
+        links_add(&parts, member(c, AS_VALUE, key_constant(c, AS_KEY, key, strlen(key)), constant(c, AS_VALUE, item)),
+                  true);
     return bracketed(c, json_is_array(value) ? "[]" : "{}", &parts, (list_rule){LIST_IN_ORDER, .most = NO_LIMIT});
 }
 

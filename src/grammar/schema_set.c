@@ -210,7 +210,7 @@ schema_set set_of_member(const schema_reader *r, const schema_set *set, const ch
     const schema_reader inner = {r->g, r->root, key ? key : r->property};
     schema_set member = ANY_VALUE;
     for (size_t i = 0; i < set->count; i++) {
-        json_t *own = key ? json_object_getn(json_member(set->parts[i], "properties"), key, key_length)
+        json_t *own = key ? json_get_sized(json_member(set->parts[i], "properties"), key, key_length)
                           : json_object_iter_value(json_object_iter(json_member(set->parts[i], "patternProperties")));
         set_add(&inner, &member, own ? own : json_member(set->parts[i], "additionalProperties"));
     }

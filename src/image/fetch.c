@@ -78,7 +78,11 @@ gesso_status image_fetch(const char *url, address_check *allows, buffer *out, ge
     if (!curl) return error_no_memory(err);
     transfer t = {.allows = allows, .out = out, .room = FETCH_BYTES_MAX};
     curl_easy_setopt(curl, CURLOPT_URL, url);
+#if CURL_AT_LEAST_VERSION(7, 85, 0)
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+#else
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
+#endif
     if (allows) curl_easy_setopt(curl, CURLOPT_PROXY, ""); /* a proxy would dial addresses that are never seen here */
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, (long)FETCH_REDIRECTS_MAX);

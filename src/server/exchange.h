@@ -15,6 +15,11 @@
 #include "server/server.h"
 #include "server/slot.h"
 
+#ifndef MHD_HTTP_CONTENT_TOO_LARGE /* before libmicrohttpd 0.9.74 */
+#define MHD_HTTP_CONTENT_TOO_LARGE 413
+#define MHD_HTTP_UNPROCESSABLE_CONTENT 422
+#endif
+
 typedef enum { SERVER_LOADING, SERVER_READY, SERVER_DRAINING } server_phase;
 
 struct server {

@@ -175,7 +175,7 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
     json_t *call = NULL, *expected = json_member(row, "expected");
     TRY(first_call(reply, &call, err));
     const excerpt name = excerpt_of_json(json_member(call, "name"));
-    json_t *accepted = json_object_getn(expected, name.data, name.length);
+    json_t *accepted = json_get_sized(expected, name.data, name.length);
     searcher s = {0};
     const char *fault = !call                                                          ? faults[NO_CALL]
                         : !accepted                                                    ? faults[WRONG_NAME]

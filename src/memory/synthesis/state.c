@@ -38,8 +38,8 @@ static gesso_status read_trailers(void *context, git_commit *commit, bool *stop,
                                            json_pack("{so so}", "chunk", slice_json(value), "stem", slice_json(stem)));
         } else if (slice_is(name, "Lead:")) {
             const slice hash = slice_next(&value, ' ');
-            if (!json_object_getn(state->trailed_leads, value.text, value.length)) /* the newest comes first */
-                failed = json_object_setn_new(state->trailed_leads, value.text, value.length, slice_json(hash));
+            if (!json_get_sized(state->trailed_leads, value.text, value.length)) /* the newest comes first */
+                failed = json_set_sized(state->trailed_leads, value.text, value.length, slice_json(hash));
         }
     }
     return failed ? error_no_memory(err) : GESSO_OK;

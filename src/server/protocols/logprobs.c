@@ -23,11 +23,13 @@ static const char *bytes_of(const tokenizer *t, int32_t id, size_t *length) {
     return t ? tokenizer_bytes(t, id, length) : "";
 }
 
-/* Part of a character is written as OpenAI writes it, such as "bytes:\xe2\x80", so that no two tokens look alike. */
+/* Part of a character is written as OpenAI writes it, such as "bytes:\xe2\x80", so that no two tokens look alike. So
+ * is a NUL, which no key can hold. */
 static json_t *spelling_json(const tokenizer *t, int32_t id) {
     size_t length = 0;
     const char *bytes = bytes_of(t, id, &length);
-    if (utf8_is_valid(bytes, length)) return json_stringn(length ? bytes : "", length);
+    if (utf8_is_valid(bytes, length) && !(length && memchr(bytes, 0, length)))
+        return json_stringn(length ? bytes : "", length);
     buffer escaped = {0};
     buffer_append_string(&escaped, "bytes:");
     for (size_t i = 0; i < length; i++) buffer_printf(&escaped, "\\x%02x", (unsigned char)bytes[i]);
@@ -63,9 +65,7 @@ json_t *logprobs_content_json(refusal *r, const tokenizer *t, const logprob_list
 static void put_alternative(refusal *r, json_t *top, const tokenizer *t, gesso_logprob token) {
     json_t *spelling = spelling_json(t, token.id);
     const char *key = json_string_value(spelling);
-    const size_t length = json_string_length(spelling);
-    if (!json_object_getn(top, key, length) && json_object_setn_new(top, key, length, json_real(token.logprob)) != 0)
-        refuse_no_memory(r);
+    if (!json_object_get(top, key) && json_object_set_new(top, key, json_real(token.logprob)) != 0) refuse_no_memory(r);
     json_decref(spelling);
 }
 

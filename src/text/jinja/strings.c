@@ -120,7 +120,7 @@ string jinja_strip(jinja_run *r, string s, const string *set, int sides) {
 static bool next_is_capital(int32_t code, letter_case to) {
     switch (to) {
     case CASE_UPPER: return true;
-    case CASE_TITLE: return !utf8proc_islower(code) && !utf8proc_isupper(code);
+    case CASE_TITLE: return utf8proc_tolower(code) == code && utf8proc_toupper(code) == code; /* it has no case */
     case CASE_TITLE_WORDS: return jinja_is_space(code) || (code > 0 && code < 0x80 && strchr("-({[<", code));
     default: return false;
     }

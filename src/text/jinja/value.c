@@ -61,7 +61,7 @@ value jinja_from_json(jinja_run *r, const json_t *json) {
         jinja_push(r, &result.list, jinja_from_json(r, json_array_get(json, i)));
     json_t *object = (json_t *)json; /* jansson's iterators take no const, but change nothing */
     for (void *it = json_object_iter(object); it; it = json_object_iter_next(object, it)) {
-        const string key = string_at(json_object_iter_key(it), json_object_iter_key_len(it));
+        const string key = string_at(json_object_iter_key(it), strlen(json_object_iter_key(it)));
         add_entry(r, result.dict, string_value(key), jinja_from_json(r, json_object_iter_value(it)));
     }
     jinja_leave(r);
