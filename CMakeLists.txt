@@ -4,6 +4,7 @@ string(REGEX MATCH "[0-9.]+" version "${version}")
 project(gesso VERSION ${version} LANGUAGES C DESCRIPTION "Runs diffusion and autoregressive language models")
 
 option(GESSO_CUDA "Build the CUDA plug-in, if nvcc is found" ON)
+set(GESSO_CUDA_ARCHITECTURES native CACHE STRING "native (this machine's GPUs, or none), all, or a list such as 80;90a")
 option(GESSO_TESTS "Build the tests and benchmarks" ON)
 option(GESSO_WERROR "Treat warnings as errors" OFF)
 option(GESSO_FUZZ "Link the fuzz targets with libFuzzer, which needs Clang" OFF)
@@ -34,9 +35,11 @@ endif()
 
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson yajl libutf8proc libpcre2-8 libcurl libmicrohttpd nettle
-                  sqlite3 libjpeg libpng libwebpdemux libzstd libgit2)
-find_package(GIF REQUIRED)
+# The versions are Debian 11's, whose headers CI compiles against. Ubuntu 22.04's are the same or later.
+pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson>=2.13 yajl>=2.1 libutf8proc>=2.5 libpcre2-8>=10.36
+                  libcurl>=7.74 libmicrohttpd>=0.9.72 nettle>=3.7 sqlite3>=3.34 libjpeg>=2.0 libpng>=1.6
+                  libwebpdemux>=0.6 libzstd>=1.4 libgit2>=1.1)
+find_package(GIF 5.1 REQUIRED)
 find_library(csv_library csv REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
@@ -55,7 +58,7 @@ endif()
 
 file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
 add_executable(gesso ${command_sources})
-pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit)
+pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit>=3.1)
 target_link_libraries(gesso PRIVATE gesso_library PkgConfig::editline)
 
 # Recorded measurements name the commit. Git writes to its log whenever that changes, which has CMake look again.
@@ -72,17 +75,14 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/.git)
 endif()
 
 if(GESSO_CUDA AND NOT GESSO_SANITIZE)
+  include(cmake/cuda.cmake)
+endif()
+if(cuda_architectures)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(CMAKE_CUDA_COMPILER)
-    enable_language(CUDA)
-  endif()
-  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.3)
-    add_subdirectory(src/backend/cuda)
-  else()
-    message(STATUS "No nvcc 12.3 or later was found, so this build runs on the CPU only")
-  endif()
+  enable_language(CUDA)
+  add_subdirectory(src/backend/cuda)
+else()
+  file(REMOVE ${PROJECT_BINARY_DIR}/libgesso-cuda.so) # an earlier build's would not match this one
 endif()
 
 if(NOT GESSO_SANITIZE)

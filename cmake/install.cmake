@@ -36,7 +36,7 @@ if(NOT CMAKE_CROSSCOMPILING)
 endif()
 
 install(FILES deploy/gesso.service DESTINATION lib/systemd/system)
-install(FILES README.md LICENSE NOTICES.md DESTINATION share/doc/gesso)
+install(FILES README.md CHANGELOG.md LICENSE NOTICES.md DESTINATION share/doc/gesso)
 install(DIRECTORY docs deploy examples DESTINATION share/doc/gesso PATTERN __pycache__ EXCLUDE)
 foreach(package libjs-marked node-dompurify)
   install(FILES /usr/share/doc/${package}/copyright DESTINATION share/doc/gesso/licenses RENAME ${package} OPTIONAL)

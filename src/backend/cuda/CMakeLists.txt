@@ -1,22 +1,16 @@
 # The CUDA plug-in. It carries its own copy of the few library files that it calls.
 find_package(CUDAToolkit 12.3 REQUIRED)
 
-# Code for 8.0 also runs on 8.6 and 8.9, and its PTX is compiled by the driver for any later card not named here.
-set(architectures 80 90a)
-if(CUDAToolkit_VERSION VERSION_GREATER_EQUAL 12.8)
-  list(APPEND architectures 120)
-endif()
-set(GESSO_CUDA_ARCHITECTURES "${architectures}" CACHE STRING "The compute capabilities to build for")
 set(cuda_flags --compress-mode=size -Xcompiler=-Wall,-Wno-sign-compare,-Wno-unknown-pragmas,-fno-exceptions)
 if(CUDAToolkit_VERSION VERSION_LESS 12.8)
   list(POP_FRONT cuda_flags)
 endif()
 # "Declared but never referenced": the Hopper kernels have no body in the passes for other cards.
 list(APPEND cuda_flags --diag-suppress=177)
-foreach(architecture ${GESSO_CUDA_ARCHITECTURES})
+foreach(architecture ${cuda_architectures})
   list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})
 endforeach()
-if(80 IN_LIST GESSO_CUDA_ARCHITECTURES)
+if(80 IN_LIST cuda_architectures)
   list(APPEND cuda_flags -gencode=arch=compute_80,code=compute_80)
 endif()
 if(GESSO_WERROR)
