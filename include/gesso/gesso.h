@@ -98,10 +98,11 @@ typedef struct {
     const char *kernels; /* the set in use */
     size_t vocabulary;
     size_t context;
-    size_t canvas_length; /* 0 for an autoregressive model */
-    size_t weight_bytes;  /* as held on the device */
-    size_t hidden_size;   /* the length of an embedding */
-    size_t image_tokens;  /* the most that one image takes; 0 if the model takes no images */
+    size_t canvas_length;        /* 0 for an autoregressive model */
+    size_t weight_bytes;         /* as held on the device */
+    size_t hidden_size;          /* the length of an embedding */
+    size_t image_tokens;         /* the most that one image takes; 0 if the model takes no images */
+    const char *gpu_passed_over; /* why the machine's first GPU was not chosen; NULL if it was, or was not an option */
 } gesso_model_info;
 
 /* On success the caller owns *out; on failure *out is NULL and err says why. */

@@ -342,7 +342,9 @@ struct backend {
     char name[DEVICE_NAME_MAX]; /* "cpu", or "cuda:0 (<the card>)" */
     const char *kernels;        /* the set in use */
     size_t activation_bytes;
-    size_t prefill_rows; /* the prompt chunk that suits the device */
+    size_t prefill_rows;                   /* the prompt chunk that suits the device */
+    bool shares_host_memory;               /* a GPU with no memory of its own, as in DGX Spark */
+    char passed_over[sizeof(gesso_error)]; /* why the first GPU was not chosen instead; or empty */
 };
 
 typedef struct {
@@ -353,5 +355,7 @@ typedef struct {
 } backend_options;
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err);
+/* Whether there is an NVIDIA driver, or a GPU that lacks one. */
+bool cuda_is_expected(void);
 /* Loads the CUDA plug-in. GESSO_NOT_FOUND means that there is no plug-in, no driver or no card. */
 gesso_status cuda_backend_open(const backend_options *options, backend **out, gesso_error *err);

@@ -1,6 +1,8 @@
 #include "backend/cuda_plugin.h"
 
 #include <dlfcn.h>
+#include <fnmatch.h>
+#include <glob.h>
 #include <string.h>
 #include <unistd.h>
 
@@ -15,11 +17,30 @@ static void locate_plugin(char path[PATH_MAX]) {
         snprintf(path, PATH_MAX, "%s", CUDA_PLUGIN_FILE);
 }
 
+static bool has_driver(void) { return dlopen("libcuda.so.1", RTLD_LAZY) != NULL; }
+
+/* A PCI device's modalias spells its vendor and its class: here NVIDIA, and a display controller. */
+static bool has_gpu_on_the_bus(void) {
+    glob_t devices;
+    bool found = false;
+    if (glob("/sys/bus/pci/devices/*/modalias", 0, NULL, &devices) != 0) return false;
+    for (size_t i = 0; i < devices.gl_pathc && !found; i++) {
+        buffer alias = {0};
+        found = file_read(devices.gl_pathv[i], &alias, NULL) == GESSO_OK &&
+                fnmatch("pci:v000010DE*bc03*", buffer_text(&alias), 0) == 0;
+        buffer_free(&alias);
+    }
+    globfree(&devices);
+    return found;
+}
+
+bool cuda_is_expected(void) { return has_driver() || has_gpu_on_the_bus(); }
+
 gesso_status cuda_backend_open(const backend_options *options, backend **out, gesso_error *err) {
     *out = NULL;
     /* Looking for the driver first spares machines without one the time that cuBLASLt takes to load.
      * Neither library is ever closed: CUDA leaves threads and exit handlers behind. */
-    if (!dlopen("libcuda.so.1", RTLD_LAZY)) return error_set(err, GESSO_NOT_FOUND, "no NVIDIA driver is installed");
+    if (!has_driver()) return error_set(err, GESSO_NOT_FOUND, "no NVIDIA driver is installed");
     char path[PATH_MAX];
     locate_plugin(path);
     void *library = dlopen(path, RTLD_NOW);

@@ -188,7 +188,7 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
                             .experts_touched = o->experts_touched, .max_requests = o->batch);
     flags_apply(args, &model_flags, &open);
     const double start_ms = clock_ms();
-    TRY(gesso_model_open(&open, &b->model, err));
+    TRY(model_open(&open, &b->model, err));
     const double load_s = (clock_ms() - start_ms) / 1e3;
     b->info = gesso_model_describe(b->model);
 

@@ -158,7 +158,7 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
     /* States share their questions, and a read its thought's prompt. */
     gesso_model_options options = GESSO_MODEL_OPTIONS(.path = folder, .prefix_cache_bytes = (size_t)1 << 30);
     flags_apply(args, &model_flags, &options);
-    TRY(gesso_model_open(&options, &t->model, err));
+    TRY(model_open(&options, &t->model, err));
     if (b->path) return run_batch(b, err);
     TRY(decide(t->model, t->name, t->body, (watcher){0}, &t->reply, err));
     print_reply(&t->reply);

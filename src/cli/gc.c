@@ -1,33 +1,58 @@
 /* gesso gc: deletes what newer revisions have superseded in the Hugging Face cache. */
-#include "hub/gc.h"
+#include <unistd.h>
+
 #include "cli/command.h"
 #include "cli/output.h"
+#include "hub/gc.h"
 #include "hub/settings.h"
+#include "library/catalog.h"
 
 typedef struct {
-    bool dry_run, force, json;
+    bool dry_run, yes, force, json;
 } gc_call;
 
 static const flag rows[] = {
     {"dry-run", FLAG_SWITCH, offsetof(gc_call, dry_run), NULL, "say what would go, and delete nothing"},
-    {"force", FLAG_SWITCH, offsetof(gc_call, force), NULL, "also old snapshots with files that the new ones lack"},
+    {"yes", FLAG_SWITCH, offsetof(gc_call, yes), NULL, "delete without asking"},
+    {"force", FLAG_SWITCH, offsetof(gc_call, force), NULL, "also the old revisions that are spared by default"},
     {"json", FLAG_SWITCH, offsetof(gc_call, json), NULL, "print one JSON object"},
 };
 static const flag_table gc_flags = FLAG_TABLE("Flags", rows);
 
 static long long count(const json_t *object, const char *key) { return json_integer_value(json_member(object, key)); }
 
-static void print_plan(const json_t *plan) {
+static void print_plan(FILE *out, const json_t *plan) {
     size_t index;
     const json_t *row;
     json_array_foreach (json_member(plan, "superseded"), index, row) {
-        printf("%s: %lld snapshots and %lld blobs, %s", json_string_value(json_member(row, "repo_id")),
-               count(row, "prune_snapshots"), count(row, "dead_blobs"),
-               format_bytes((double)count(row, "reclaim_bytes")).text);
-        if (count(row, "skipped_snapshots")) printf("; %lld more with --force", count(row, "skipped_snapshots"));
-        putchar('\n');
+        fprintf(out, "%s: %lld snapshots and %lld blobs, %s", json_string_value(json_member(row, "repo_id")),
+                count(row, "prune_snapshots"), count(row, "dead_blobs"),
+                format_bytes((double)count(row, "reclaim_bytes")).text);
+        if (count(row, "skipped_snapshots")) fprintf(out, "; %lld more with --force", count(row, "skipped_snapshots"));
+        fputc('\n', out);
     }
-    printf("would free %s\n", format_bytes((double)count(plan, "reclaim_bytes")).text);
+    fprintf(out, "would free %s\n", format_bytes((double)count(plan, "reclaim_bytes")).text);
+}
+
+static bool deletes_anything(const json_t *plan) {
+    size_t index;
+    const json_t *row;
+    json_array_foreach (json_member(plan, "superseded"), index, row)
+        if (count(row, "prune_snapshots") || count(row, "dead_blobs")) return true;
+    return count(plan, "reclaim_bytes") > 0;
+}
+
+/* Other programs share the cache, so the user sees what would go before it does. */
+static gesso_status confirm(const char *cache, gc_options options, gesso_error *err) {
+    json_t *plan = NULL;
+    options.execute = false;
+    TRY(hub_gc(cache, options, &plan, err));
+    const bool must_ask = deletes_anything(plan);
+    if (must_ask) print_plan(stderr, plan);
+    json_decref(plan);
+    if (!must_ask) return GESSO_OK;
+    if (!isatty(STDIN_FILENO)) return error_set(err, GESSO_INVALID, "nothing was deleted; to delete these, give --yes");
+    return user_agrees("delete these?") ? GESSO_OK : error_set(err, GESSO_INVALID, "nothing was deleted");
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
@@ -36,10 +61,12 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     char cache[PATH_MAX];
     json_t *result = NULL;
     TRY(hub_find_cache(cache, err));
-    TRY(hub_gc(cache, (gc_options){.execute = !call.dry_run, .force = call.force}, &result, err));
+    const gc_options options = {.execute = !call.dry_run, .force = call.force, .runs = catalog_knows_family};
+    if (options.execute && !call.yes) TRY(confirm(cache, options, err));
+    TRY(hub_gc(cache, options, &result, err));
     if (call.json) return print_json(result, err);
     if (call.dry_run)
-        print_plan(result);
+        print_plan(stdout, result);
     else
         printf("deleted %lld snapshots and %lld blobs (%s)\n", count(result, "snapshots"), count(result, "blobs"),
                format_bytes((double)count(result, "reclaimed_bytes")).text);

@@ -62,7 +62,7 @@ static gesso_status open_reference(kl_run *r, gesso_precision precision, gesso_e
                             .prefill_step_size = candidate->prefill_step_size,
                             .memory_budget = candidate->memory_budget,
                             .prefix_cache_bytes = candidate->prefix_cache_bytes);
-    TRY(gesso_model_open(&options, &r->reference, err));
+    TRY(model_open(&options, &r->reference, err));
     return chat_model_need_tokenizer(r->reference, err);
 }
 

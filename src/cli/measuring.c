@@ -41,7 +41,7 @@ gesso_status measuring_open(measuring *m, const char *name, size_t max_requests,
     m->options =
         GESSO_MODEL_OPTIONS(.path = m->folder, .max_requests = max_requests, .prefix_cache_bytes = PREFIX_CACHE_BYTES);
     flags_apply(m->args, &model_flags, &m->options);
-    TRY(gesso_model_open(&m->options, &m->model, err));
+    TRY(model_open(&m->options, &m->model, err));
     return chat_model_need_tokenizer(m->model, err);
 }
 

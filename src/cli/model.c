@@ -2,7 +2,9 @@
 
 #include <string.h>
 
+#include "cli/output.h"
 #include "cli/progress.h"
+#include "library/catalog.h"
 #include "library/find.h"
 
 #define MODEL(member) offsetof(gesso_model_options, member)
@@ -110,8 +112,9 @@ static gesso_status find_or_download(const char *repo, hub_parts parts, char fol
     if (hub_cache_find(hub.cache, repo, "main", parts, folder)) return GESSO_OK;
 
     hub_snapshot snapshot;
-    const gesso_status status =
-        download_with_progress(&hub, &(hub_request){.repo = repo, .parts = parts}, &snapshot, err);
+    const hub_request request = {
+        .repo = repo, .parts = parts, .check_config = parts == HUB_MODEL ? catalog_check_config : NULL};
+    const gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
     if (status == GESSO_OK) memcpy(folder, snapshot.folder, PATH_MAX);
     if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", repo);
     return status;
@@ -131,6 +134,13 @@ gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX]
     return GESSO_OK;
 }
 
+gesso_status model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err) {
+    TRY(gesso_model_open(options, out, err));
+    const gesso_model_info *info = gesso_model_describe(*out);
+    if (info->gpu_passed_over) note("running on %s: %s", info->device, info->gpu_passed_over);
+    return GESSO_OK;
+}
+
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err) {
     return model_open_with(name, args, GESSO_MODEL_OPTIONS(.path = NULL), out, err);
 }
@@ -142,7 +152,7 @@ gesso_status model_open_with(const char *name, const arguments *args, gesso_mode
     TRY(model_find(name, HUB_MODEL, folder, err));
     options.path = folder;
     flags_apply(args, &model_flags, &options);
-    return gesso_model_open(&options, out, err);
+    return model_open(&options, out, err);
 }
 
 gesso_request_options request_from_flags(const gesso_model *model, const arguments *args) {

@@ -38,6 +38,17 @@ void note(const char *format, ...) {
     fputc('\n', stderr);
 }
 
+bool user_agrees(const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    fputs("gesso: ", stderr);
+    vfprintf(stderr, format, arguments);
+    fputs(" [y/N] ", stderr);
+    va_end(arguments);
+    char answer[16];
+    return fgets(answer, sizeof answer, stdin) && (*answer == 'y' || *answer == 'Y');
+}
+
 void print_text(const char *text, size_t length) {
     if (isatty(STDOUT_FILENO)) {
         write_visible(stdout, text, length);

@@ -9,6 +9,9 @@
 /* One line on standard error, after "gesso: ". */
 void note(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
+/* Asks a question on standard error, and reads yes or no from standard input. */
+bool user_agrees(const char *format, ...) __attribute__((format(printf, 1, 2)));
+
 /* Writes a result byte for byte, unless standard output is a terminal: there control characters become visible. */
 void print_text(const char *text, size_t length);
 /* Prints the value on one line and releases it. NULL, which a failed json_pack gives, is reported as lack of memory. */

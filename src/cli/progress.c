@@ -59,6 +59,11 @@ typedef struct {
 
 static void show_download(void *context, const hub_progress *progress) {
     download_view *view = context;
+    if (progress->retry_in_s) {
+        progress_erase(&view->bar);
+        note("the Hub asks for a pause; going on in %ld s", progress->retry_in_s);
+        return;
+    }
     if (!view->announced) note("downloading %s (%s)", view->repo, format_bytes((double)progress->total_bytes).text);
     view->announced = true;
     if (progress->waiting) {

@@ -18,12 +18,6 @@ static const flag rows[] = {
 };
 static const flag_table rm_flags = FLAG_TABLE("Flags", rows);
 
-static bool user_agrees(const char *repo) {
-    char answer[16];
-    fprintf(stderr, "gesso: delete %s? [y/N] ", repo);
-    return fgets(answer, sizeof answer, stdin) && (*answer == 'y' || *answer == 'Y');
-}
-
 static gesso_status run(const arguments *args, gesso_error *err) {
     rm_options options = {0};
     flags_apply(args, &rm_flags, &options);
@@ -34,7 +28,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const bool must_ask = strcmp(name, repo) != 0 && !options.yes;
     if (must_ask && !isatty(STDIN_FILENO))
         return error_set(err, GESSO_INVALID, "to delete %s, give that whole id, or --yes", repo);
-    if (must_ask && !user_agrees(repo)) return error_set(err, GESSO_INVALID, "nothing was deleted");
+    if (must_ask && !user_agrees("delete %s?", repo)) return error_set(err, GESSO_INVALID, "nothing was deleted");
 
     uint64_t bytes = 0;
     TRY(hub_remove(cache, repo, &bytes, err));

@@ -10,6 +10,7 @@
 #include "cli/command.h"
 #include "cli/model.h"
 #include "cli/output.h"
+#include "library/catalog.h"
 #include "server/server.h"
 
 typedef struct {
@@ -124,7 +125,8 @@ static gesso_status open_model(void *context, const char *name, const char *fold
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
     }
-    TRY(gesso_model_open(&open, &out->model, err));
+    if (catalog_knows_family(folder)) TRY(catalog_check_tokenizer(folder, err)); /* or the loader has more to say */
+    TRY(model_open(&open, &out->model, err));
     const gesso_model_info *info = gesso_model_describe(out->model);
     note("%s is %s on %s, with %s kernels and a context of %zu", name, info->family, info->device, info->kernels,
          info->context);

@@ -1,7 +1,10 @@
 #include "engine/devices.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "base/machine.h"
 
 enum { CARDS_MAX = 64, THE_CPU = -1 };
 
@@ -26,13 +29,30 @@ static gesso_status try_device(const search *s, int card, gesso_error *err) {
     return status;
 }
 
-/* If no card will do, the reason is the first card's. */
-static gesso_status try_cards(const search *s, gesso_error *err) {
-    const gesso_status first = try_device(s, 0, err);
-    gesso_status status = first;
+/* Whether or not a later GPU will do, `first` gets the reason why the first would not. */
+static gesso_status try_cards(const search *s, gesso_error *first) {
+    gesso_status status = try_device(s, 0, first);
     for (int card = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && card < CARDS_MAX; card++)
         status = try_device(s, card, NULL);
-    return status == GESSO_OK ? GESSO_OK : first;
+    return status == GESSO_OK ? GESSO_OK : first->kind;
+}
+
+static gesso_status try_any(const search *s, bool cpu_too, gesso_error *err) {
+    gesso_error first = {0};
+    if (try_cards(s, &first) != GESSO_OK) {
+        if (!cpu_too) return error_set(err, first.kind, "%s", first.message);
+        TRY(try_device(s, THE_CPU, err));
+    }
+    backend *be = *s->chosen;
+    if (first.kind != GESSO_OK && cuda_is_expected())
+        snprintf(be->passed_over, sizeof be->passed_over, "%s", first.message);
+    return GESSO_OK;
+}
+
+size_t device_free_bytes(backend *be) {
+    /* CUDA counts the page cache as taken, though the kernel gives it up on demand. After a download it is most of
+     * the memory. */
+    return be->shares_host_memory ? machine_free_bytes() : be->ops->free_bytes(be);
 }
 
 gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
@@ -42,12 +62,11 @@ gesso_status device_choose(const gesso_model_options *options, device_test *test
     const char *device = options->device ? options->device : "auto";
     const char *kernels = options->kernels ? options->kernels : "auto";
     if (strcmp(device, "cpu") == 0) return try_device(&s, THE_CPU, err);
-    if (strcmp(device, "cuda") == 0) return try_cards(&s, err);
+    if (strcmp(device, "cuda") == 0) return try_any(&s, false, err);
     if (strcmp(device, "auto") == 0) {
-        if (strncmp(kernels, "sm", 2) == 0) return try_cards(&s, err);
+        if (strncmp(kernels, "sm", 2) == 0) return try_any(&s, false, err);
         const bool any_device = strcmp(kernels, "auto") == 0 && options->precision == GESSO_PRECISION_FAST;
-        if (any_device && try_cards(&s, NULL) == GESSO_OK) return GESSO_OK;
-        return try_device(&s, THE_CPU, err);
+        return any_device ? try_any(&s, true, err) : try_device(&s, THE_CPU, err);
     }
     char *end = NULL;
     const long card = strncmp(device, "cuda:", 5) == 0 ? strtol(device + 5, &end, 10) : -1;

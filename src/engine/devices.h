@@ -9,3 +9,6 @@ typedef gesso_status device_test(void *context, backend *be, gesso_error *err);
 /* Opens the first device that passes the test: cards come before the CPU. The caller closes *out. */
 gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
                            gesso_error *err);
+
+/* What a model may still take of the device. */
+size_t device_free_bytes(backend *be);

@@ -195,6 +195,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
         e->stats.kv8_layers += layer_has_pages(l) && l->attention.cache_bits == 8;
     }
     e->info = (gesso_model_info){.family = m->family,
+                                 .gpu_passed_over = *e->place.be->passed_over ? e->place.be->passed_over : NULL,
                                  .device = e->place.be->name,
                                  .kernels = e->place.be->kernels,
                                  .vocabulary = m->vocabulary,

@@ -95,7 +95,8 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     r->facts = be->ops->describe(be);
     if (is_cpu(be)) r->facts.bandwidth = f->cpu_bandwidth;
     /* The rest of a machine's memory is for its other programs, of which a card has few. */
-    r->usable_bytes = o->memory_budget ? o->memory_budget : r->facts.memory_bytes / 100 * (is_cpu(be) ? 75 : 90);
+    r->usable_bytes = o->memory_budget ? o->memory_budget
+                                       : r->facts.memory_bytes / 100 * (is_cpu(be) || be->shares_host_memory ? 75 : 90);
     r->max_safe_context = find_max_safe_context(f);
     r->asked = fit_at(f, o->context ? o->context : size_max(r->max_safe_context, least));
     r->typical = fit_at(f, size_min(FIT_TYPICAL_CONTEXT, r->max_safe_context));
@@ -109,6 +110,7 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
     fitting f = {.m = m, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;
     const gesso_status status = device_choose(options, report_on, &f, &be, err);
+    if (be) memcpy(out->passed_over, be->passed_over, sizeof out->passed_over);
     if (be) be->ops->close(be);
     return status == GESSO_NO_MEMORY && *out->device ? GESSO_OK : status;
 }

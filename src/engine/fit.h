@@ -18,6 +18,7 @@ typedef struct {
 
 typedef struct {
     char device[DEVICE_NAME_MAX];
+    char passed_over[sizeof(gesso_error)]; /* as a backend's */
     device_facts facts;
     size_t usable_bytes, max_safe_context;
     fit_point asked;   /* at the options' context, or without one at max_safe_context */

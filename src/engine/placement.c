@@ -87,7 +87,7 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     TRY(placement_check_kernels(call->m, p, err));
 
     const size_t fixed = p->weight_bytes + p->scratch_bytes;
-    const size_t free_bytes = call->alone ? be->ops->describe(be).memory_bytes : be->ops->free_bytes(be);
+    const size_t free_bytes = call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be);
     const size_t available = size_min(free_bytes, o->memory_budget ? o->memory_budget : SIZE_MAX);
     p->usable_bytes = available;
     p->pages.budget = available > fixed ? available - fixed : 0;
@@ -102,9 +102,9 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
         "but %.3g GB %s",
         gigabytes(fixed + placement_sequence_bytes(p, least)), be->name, gigabytes(p->weight_bytes),
         gigabytes(p->scratch_bytes), gigabytes(placement_sequence_bytes(p, least)), least, gigabytes(available),
-        available == o->memory_budget ? "is the memory budget"
-        : call->alone                 ? "is all that it has"
-                                      : "is free");
+        available && available == o->memory_budget ? "is the memory budget"
+        : call->alone                              ? "is all that it has"
+                                                   : "is free");
 }
 
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {

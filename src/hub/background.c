@@ -67,6 +67,7 @@ static double turn_ring(download *d) {
 
 static void on_progress(void *context, const hub_progress *progress) {
     download *d = context;
+    if (progress->retry_in_s) return;
     pthread_mutex_lock(&d->owner->lock);
     turn_ring(d);
     d->fetched_in[d->sample % SAMPLES] += progress->fetched_bytes - d->progress.fetched_bytes;

@@ -152,3 +152,28 @@ gesso_status hub_cache_write_ref(const char *cache, const char *repo, const char
     TRY(hub_cache_path(path, cache, repo, "refs", revision, err));
     return file_replace(path, commit, strlen(commit), 0666, err);
 }
+
+static gesso_status mark_path(char out[PATH_MAX], const char *snapshot, gesso_error *err) {
+    const char *commit = strrchr(snapshot, '/');
+    const int repo_length = (int)(commit - snapshot) - (int)strlen("/snapshots");
+    if (snprintf(out, PATH_MAX, "%.*s/.gesso%s", repo_length, snapshot, commit) < PATH_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the cache's path is too long");
+}
+
+bool hub_cache_is_wanted(const char *snapshot) {
+    char mark[PATH_MAX];
+    return mark_path(mark, snapshot, NULL) == GESSO_OK && path_exists(mark);
+}
+
+gesso_status hub_cache_mark_wanted(const char *snapshot, gesso_error *err) {
+    char mark[PATH_MAX];
+    TRY(mark_path(mark, snapshot, err));
+    return path_exists(mark) ? GESSO_OK : file_replace(mark, "", 0, 0666, err);
+}
+
+gesso_status hub_cache_remove_snapshot(const char *snapshot, gesso_error *err) {
+    char mark[PATH_MAX];
+    TRY(mark_path(mark, snapshot, err));
+    TRY(folder_remove(snapshot, err));
+    return folder_remove(mark, err);
+}

@@ -3,6 +3,7 @@
  *   models--<owner>--<name>/blobs/<id>                 a file's bytes, named by their digest
  *   models--<owner>--<name>/snapshots/<commit>/<path>  a relative link to a blob
  *   models--<owner>--<name>/refs/<revision>            a commit, with no newline
+ *   models--<owner>--<name>/.gesso/<commit>            gesso's own: empty, and says that the commit was asked for
  *   .locks/models--<owner>--<name>/<id>.lock           held with flock while that blob is written
  *
  * Callers check names with hub/names.h first. */
@@ -38,3 +39,9 @@ gesso_status hub_cache_link(const char *snapshot, const char *path, const char *
 /* Points a revision at a commit, atomically. */
 gesso_status hub_cache_write_ref(const char *cache, const char *repo, const char *revision, const char *commit,
                                  gesso_error *err);
+
+/* A snapshot that was asked for by its commit has no ref to keep it. These mark it, and read the mark. */
+gesso_status hub_cache_mark_wanted(const char *snapshot, gesso_error *err);
+bool hub_cache_is_wanted(const char *snapshot);
+/* With its mark, but not its blobs. */
+gesso_status hub_cache_remove_snapshot(const char *snapshot, gesso_error *err);

@@ -14,7 +14,8 @@ enum {
     MOST_REDIRECTS = 10,
     MOST_RETRIES = 5,
     FIRST_BACKOFF_MS = 250,
-    LONGEST_WAIT_S = 60,
+    LONGEST_WAIT_S = 600, /* the Hub counts requests in windows of 300 */
+    NOTICEABLE_WAIT_S = 2,
     CONNECT_TIMEOUT_S = 15,
     RECEIVE_BUFFER_BYTES = 1 << 18,
     LONGEST_TEXT = 64 << 20,
@@ -31,6 +32,8 @@ struct hub_client {
     CURL *curl; /* kept between calls, and with it the connections */
     origin home;
     double deadline_ms; /* by clock_ms; 0 for none */
+    void (*on_pause)(void *context, long seconds);
+    void *pause_context;
     char problem[CURL_ERROR_SIZE];
 };
 
@@ -42,12 +45,12 @@ typedef struct {
     bool resumes;
     uint64_t wanted_bytes; /* from the start of the body; 0 for all of it */
     gesso_error *err;
-    unsigned retries;
-    bool worth_retrying;
+    unsigned retries; /* since it last got further */
+    bool tried_before, worth_retrying;
 
     struct {
         long status;
-        int64_t range_start, length, linked_size, retry_after_s; /* -1 where the header is absent */
+        int64_t range_start, length, linked_size, retry_after_s, limit_reset_s; /* -1 where the header is absent */
         char etag[80], linked_etag[80], exact_etag[160];
         char complaint[512]; /* the start of a failure's body */
         bool body_started, has_enough;
@@ -101,6 +104,19 @@ static void read_etag(const char *value, char *etag, size_t capacity) {
     snprintf(etag, capacity, "%.*s", (int)strcspn(value, "\" \r\n"), value);
 }
 
+/* RateLimit lists quotas, as in `"api";r=0;t=55`: the requests that remain, and the seconds until there are more. */
+static void read_rate_limit(const char *value, int64_t *reset_s) {
+    for (int64_t remaining = -1, seconds = -1; value && *value;) {
+        value += strspn(value, " \t");
+        if (!strncmp(value, "r=", 2)) read_number(value + 2, &remaining);
+        if (!strncmp(value, "t=", 2)) read_number(value + 2, &seconds);
+        if (remaining == 0 && seconds > *reset_s) *reset_s = seconds;
+        value += strcspn(value, ";,");
+        if (*value == ',') remaining = seconds = -1;
+        if (*value) value++;
+    }
+}
+
 static size_t on_header(char *bytes, size_t size, size_t count, void *context) {
     call *c = context;
     char line[192];
@@ -110,6 +126,7 @@ static size_t on_header(char *bytes, size_t size, size_t count, void *context) {
     read_number(header_value(line, "Content-Length"), &c->reply.length);
     read_number(header_value(line, "X-Linked-Size"), &c->reply.linked_size);
     read_number(header_value(line, "Retry-After"), &c->reply.retry_after_s);
+    read_rate_limit(header_value(line, "RateLimit"), &c->reply.limit_reset_s);
     read_etag(header_value(line, "ETag"), c->reply.etag, sizeof c->reply.etag);
     read_etag(header_value(line, "X-Linked-ETag"), c->reply.linked_etag, sizeof c->reply.linked_etag);
     const char *etag = header_value(line, "ETag");
@@ -220,7 +237,8 @@ static void set_method(const call *c) {
 static gesso_status exchange(call *c, const char *url, const origin *to) {
     hub_client *client = c->client;
     memset(&c->reply, 0, sizeof c->reply);
-    c->reply.range_start = c->reply.length = c->reply.linked_size = c->reply.retry_after_s = -1;
+    c->reply.range_start = c->reply.length = c->reply.linked_size = c->reply.retry_after_s = c->reply.limit_reset_s =
+        -1;
 
     struct curl_slist *headers = NULL;
     const bool built = build_headers(c, to, &headers);
@@ -241,7 +259,7 @@ static gesso_status exchange(call *c, const char *url, const origin *to) {
     if (code == CURLE_ABORTED_BY_CALLBACK) return error_set(c->err, GESSO_IO, "cancelled");
     long sent_bytes = 0;
     curl_easy_getinfo(client->curl, CURLINFO_REQUEST_SIZE, &sent_bytes);
-    c->worth_retrying = was_dropped(code, c->retries || sent_bytes);
+    c->worth_retrying = was_dropped(code, c->tried_before || sent_bytes);
     return error_set(c->err, GESSO_IO, "the connection to %s failed: %s", to->text,
                      *client->problem ? client->problem : curl_easy_strerror(code));
 }
@@ -277,7 +295,7 @@ static gesso_status judge_refused_message(const call *c, const origin *from) {
 static gesso_status judge_reply(call *c, const origin *from) {
     const long status = c->reply.status;
     if (is_success(status)) return GESSO_OK;
-    c->worth_retrying = status == 429 || status >= 500;
+    c->worth_retrying = status == 408 || status == 429 || status >= 500;
     if (c->message && !c->worth_retrying) return judge_refused_message(c, from);
     if (status == 416) return start_over(c);
     if (status == 401 || status == 403)
@@ -315,21 +333,33 @@ static gesso_status follow_redirects(call *c, buffer *url) {
 /* Waits, unless the next try would come too late. Returns whether to make it. */
 static bool back_off(const call *c) {
     const hub_client *client = c->client;
-    const int64_t asked_s = c->reply.retry_after_s < LONGEST_WAIT_S ? c->reply.retry_after_s : LONGEST_WAIT_S;
+    const bool limited = c->reply.status == 429 && c->reply.limit_reset_s >= 0;
+    const int64_t asked_s = limited ? c->reply.limit_reset_s : c->reply.retry_after_s;
+    if (asked_s > LONGEST_WAIT_S) {
+        error_record(c->err, GESSO_IO, "the Hub answered %ld, and asks for a pause of %" PRId64 " s; try again later",
+                     c->reply.status, asked_s);
+        return false;
+    }
     const double until_ms = clock_ms() + (asked_s >= 0 ? (double)asked_s * 1e3 : FIRST_BACKOFF_MS << c->retries);
     if (client->deadline_ms && until_ms >= client->deadline_ms) return false;
+    if (client->on_pause && asked_s >= NOTICEABLE_WAIT_S) client->on_pause(client->pause_context, (long)asked_s);
     while (clock_ms() < until_ms && !hub_is_cancelled(client->settings)) clock_sleep_ms(CANCEL_POLL_MS);
     return !hub_is_cancelled(client->settings);
 }
 
 static gesso_status perform(call *c, const char *address) {
-    for (;; c->retries++) {
+    /* A server that ignores ranges sends the same start again and again, which is no progress. */
+    for (uint64_t furthest = c->resumes ? c->sink->length : 0;; c->retries++, c->tried_before = true) {
         if (!c->resumes) TRY(empty_sink(c));
         buffer url = {0};
         buffer_printf(&url, "%s%s", *address == '/' ? c->client->settings->endpoint : "", address);
         c->worth_retrying = false;
         const gesso_status status = follow_redirects(c, &url);
         buffer_free(&url);
+        if (c->resumes && c->sink->length > furthest) {
+            furthest = c->sink->length;
+            c->retries = 0;
+        }
         if (!c->worth_retrying || c->retries == MOST_RETRIES || !back_off(c)) return status;
     }
 }
@@ -443,6 +473,11 @@ gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gess
 }
 
 void hub_client_limit_time(hub_client *client, double limit_ms) { client->deadline_ms = clock_ms() + limit_ms; }
+
+void hub_client_watch_pauses(hub_client *client, void (*on_pause)(void *context, long seconds), void *context) {
+    client->on_pause = on_pause;
+    client->pause_context = context;
+}
 
 void hub_client_free(hub_client *client) {
     if (client) curl_easy_cleanup(client->curl);

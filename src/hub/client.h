@@ -13,6 +13,9 @@ void hub_client_free(hub_client *client); /* accepts NULL */
 /* From now on, calls fail once this much time has passed, retries included. */
 void hub_client_limit_time(hub_client *client, double limit_ms);
 
+/* From now on, `on_pause` hears of each wait of several seconds that the Hub asks for. */
+void hub_client_watch_pauses(hub_client *client, void (*on_pause)(void *context, long seconds), void *context);
+
 /* Where a body goes. A sink that holds bytes is sent only those that follow, if the server can do that. */
 typedef struct {
     void *context;

@@ -199,6 +199,26 @@ static gesso_status pin_repo(download *d, bool make, gesso_error *err) {
     return GESSO_OK;
 }
 
+static gesso_status check_config(const download *d, const hub_listing *listing, gesso_error *err) {
+    for (const hub_file *file = listing->files; file < listing->files + listing->count; file++) {
+        if (strcmp(file->path, "config.json") != 0) continue;
+        buffer text = {0};
+        json_t *config = NULL;
+        gesso_status status = hub_get_text(d->client, file->route, &text, err);
+        if (status == GESSO_OK) status = json_parse(text.data, text.length, file->path, &config, err);
+        if (status == GESSO_OK) status = d->request->check_config(config, err);
+        json_decref(config);
+        buffer_free(&text);
+        return status;
+    }
+    return error_set(err, GESSO_UNSUPPORTED, "it has no config.json, so it is no model that gesso can run");
+}
+
+static void report_pause(void *context, long seconds) {
+    const hub_request *request = ((const download *)context)->request;
+    if (request->on_progress) request->on_progress(request->context, &(hub_progress){.retry_in_s = seconds});
+}
+
 static gesso_status fetch_snapshot(download *d, const char *revision, const hub_listing *listing, hub_snapshot *out,
                                    gesso_error *err) {
     const hub_file *const end = listing->files + listing->count;
@@ -225,7 +245,7 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
     out->fetched_bytes = d->progress.fetched_bytes;
     out->bytes = d->progress.total_bytes;
     out->files = listing->count;
-    if (!strcmp(revision, listing->commit)) return GESSO_OK;
+    if (!strcmp(revision, listing->commit)) return hub_cache_mark_wanted(out->folder, err);
     return hub_cache_write_ref(d->cache, d->request->repo, revision, listing->commit, err);
 }
 
@@ -238,6 +258,7 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     *out = (hub_snapshot){0};
     if (settings->offline && hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
         memcpy(out->commit, strrchr(out->folder, '/') + 1, sizeof out->commit);
+        if (!strcmp(revision, out->commit)) hub_cache_mark_wanted(out->folder, NULL); /* the cache may be read-only */
         return GESSO_OK;
     }
 
@@ -245,7 +266,9 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     TRY(pin_repo(&d, false, err));
     hub_listing listing = {0};
     gesso_status status = hub_client_new(settings, &d.client, err);
+    if (status == GESSO_OK) hub_client_watch_pauses(d.client, report_pause, &d);
     if (status == GESSO_OK) status = hub_list(d.client, request->repo, revision, request->parts, &listing, err);
+    if (status == GESSO_OK && request->check_config) status = check_config(&d, &listing, err);
     if (status == GESSO_OK) status = fetch_snapshot(&d, revision, &listing, out, err);
     if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
     hub_listing_free(&listing);

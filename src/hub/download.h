@@ -2,12 +2,14 @@
  * stopped, a file enters the cache only once its digest is right, and several programs may download at once. */
 #pragma once
 
+#include "base/json.h"
 #include "hub/cache.h"
 #include "hub/settings.h"
 
 typedef struct {
     const char *file;
-    bool waiting; /* for another program that is downloading this file */
+    bool waiting;    /* for another program that is downloading this file */
+    long retry_in_s; /* above 0: the Hub has asked for a pause, and nothing else here is set */
     uint64_t done_bytes, total_bytes;
     size_t done_files, total_files;
     uint64_t fetched_bytes; /* by this call */
@@ -17,6 +19,8 @@ typedef struct {
     const char *repo;
     const char *revision; /* a branch, a tag or a commit; NULL is "main" */
     hub_parts parts;
+    /* Optional: sees config.json before any file is fetched, and may refuse the repository. */
+    gesso_status (*check_config)(const json_t *config, gesso_error *err);
     void (*on_progress)(void *context, const hub_progress *progress); /* optional; not called if all is cached */
     void *context;
 } hub_request;

@@ -10,6 +10,7 @@
 
 #include "base/folder.h"
 #include "hub/cache.h"
+#include "hub/shared_blobs.h"
 
 typedef struct {
     char path[PATH_MAX];
@@ -152,19 +153,26 @@ static gesso_status judge_blob(void *context, const folder_entry *entry, gesso_e
     const bool is_blob = !S_ISDIR(entry->info.st_mode) && !strchr(entry->relative, '/') && *entry->name != '.' &&
                          fnmatch("*.incomplete", entry->name, 0) != 0 && fnmatch("*.lock", entry->name, 0) != 0;
     if (!is_blob || json_object_get(r->linked, entry->name)) return GESSO_OK;
-    if (S_ISREG(entry->info.st_mode)) r->bytes += (uint64_t)entry->info.st_size;
     return name_list_add(&r->dead_blobs, entry->path) ? GESSO_OK : error_no_memory(err);
 }
 
-static gesso_status plan(repository *r, bool force, gesso_error *err) {
+static bool is_spared(repository *r, const snapshot *s, gc_options options) {
+    return hub_cache_is_wanted(s->path) || !options.runs(s->path) ||
+           folder_walk(s->path, find_in_kept, r, NULL) != GESSO_OK;
+}
+
+static gesso_status plan(repository *r, gc_options options, gesso_error *err) {
     TRY(keep_named(r, err));
+    bool any_runs = false;
     for (snapshot *s = r->snapshots; s < r->snapshots + r->snapshot_count; s++) {
-        if (s->fate == PRUNED && !force && folder_walk(s->path, find_in_kept, r, NULL) != GESSO_OK) s->fate = SKIPPED;
+        any_runs = any_runs || options.runs(s->path);
+        if (s->fate == PRUNED && !options.force && is_spared(r, s, options)) s->fate = SKIPPED;
         r->pruned += s->fate == PRUNED;
         r->skipped += s->fate == SKIPPED;
         TRY(s->fate == PRUNED ? folder_add_bytes(s->path, &r->bytes, err)
                               : folder_walk(s->path, note_link, r->linked, err));
     }
+    if (!any_runs && !options.force) return GESSO_OK;
     char blobs[PATH_MAX];
     TRY(path_join(blobs, r->folder, "blobs", err));
     return folder_walk(blobs, judge_blob, r, err);
@@ -172,11 +180,12 @@ static gesso_status plan(repository *r, bool force, gesso_error *err) {
 
 /* ---- Deleting ---- */
 
-/* Snapshots go first, so that an interruption leaves no link dangling. */
-static gesso_status execute(const repository *r, gesso_error *err) {
-    for (const snapshot *s = r->snapshots; s < r->snapshots + r->snapshot_count; s++)
-        if (s->fate == PRUNED) TRY(folder_remove(s->path, err));
-    for (size_t i = 0; i < r->dead_blobs.count; i++) TRY(folder_remove(r->dead_blobs.names[i], err));
+/* Snapshots go first, so that an interruption leaves no link dangling. In a plan, this only counts the blobs' bytes. */
+static gesso_status prune(repository *r, shared_blobs *store, gesso_error *err) {
+    for (const snapshot *s = r->snapshots; store->execute && s < r->snapshots + r->snapshot_count; s++)
+        if (s->fate == PRUNED) TRY(hub_cache_remove_snapshot(s->path, err));
+    for (size_t i = 0; i < r->dead_blobs.count; i++)
+        TRY(shared_blobs_drop(store, r->dead_blobs.names[i], &r->bytes, err));
     return GESSO_OK;
 }
 
@@ -197,12 +206,12 @@ static gesso_status count_in(totals *sum, const char *repo, const repository *r,
 }
 
 /* A repository that is busy, or cannot be read in full, is left alone. */
-static gesso_status collect(const char *cache, const char *repo, gc_options options, totals *sum, gesso_error *err) {
+static gesso_status collect(shared_blobs *store, const char *repo, gc_options options, totals *sum, gesso_error *err) {
     repository r;
     gesso_status status = GESSO_OK;
-    if (seize(&r, cache, repo, NULL) == GESSO_OK && plan(&r, options.force, NULL) == GESSO_OK) {
-        status = count_in(sum, repo, &r, err);
-        if (status == GESSO_OK && options.execute) status = execute(&r, err);
+    if (seize(&r, store->cache, repo, NULL) == GESSO_OK && plan(&r, options, NULL) == GESSO_OK) {
+        status = prune(&r, store, err);
+        if (status == GESSO_OK) status = count_in(sum, repo, &r, err);
     }
     let_go(&r);
     return status;
@@ -212,10 +221,17 @@ gesso_status hub_gc(const char *cache, gc_options options, json_t **out, gesso_e
     *out = NULL;
     int turn = wait_for_turn(cache);
     totals sum = {.rows = json_array()};
+    shared_blobs store = shared_blobs_open(cache, options.execute);
     name_list repos = {0};
     gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        status = collect(cache, repos.names[i], options, &sum, err);
+        status = collect(&store, repos.names[i], options, &sum, err);
+    size_t orphans = 0;
+    uint64_t orphan_bytes = 0;
+    if (status == GESSO_OK) status = shared_blobs_sweep(&store, &orphans, &orphan_bytes, err);
+    sum.blobs += (json_int_t)orphans;
+    sum.bytes += (json_int_t)orphan_bytes;
+    shared_blobs_close(&store);
     if (status == GESSO_OK) {
         *out = options.execute ? json_pack("{sI sI sI}", "snapshots", sum.snapshots, "blobs", sum.blobs,
                                            "reclaimed_bytes", sum.bytes)
@@ -228,14 +244,31 @@ gesso_status hub_gc(const char *cache, gc_options options, json_t **out, gesso_e
     return status;
 }
 
-static gesso_status remove_seized(const repository *r, uint64_t *bytes, gesso_error *err) {
+static gesso_status remove_blobs(const repository *r, const char *cache, uint64_t *bytes, gesso_error *err) {
+    char folder[PATH_MAX], path[PATH_MAX];
+    TRY(path_join(folder, r->folder, "blobs", err));
+    if (!is_real_folder(folder)) return GESSO_OK;
+    shared_blobs store = shared_blobs_open(cache, true);
+    name_list names = {0};
+    gesso_status status = folder_list(folder, &names, err);
+    for (size_t i = 0; status == GESSO_OK && i < names.count; i++)
+        if ((status = path_join(path, folder, names.names[i], err)) == GESSO_OK)
+            status = shared_blobs_drop(&store, path, bytes, err);
+    name_list_free(&names);
+    shared_blobs_close(&store);
+    return status;
+}
+
+static gesso_status remove_seized(const repository *r, const char *cache, uint64_t *bytes, gesso_error *err) {
     for (size_t i = 0; i < r->snapshot_count; i++)
         if (r->snapshots[i].fate == KEPT) return busy(err);
     if (is_real_folder(r->folder)) {
-        TRY(folder_add_bytes(r->folder, bytes, err));
         char snapshots[PATH_MAX];
         TRY(path_join(snapshots, r->folder, "snapshots", err));
+        if (is_real_folder(snapshots)) TRY(folder_add_bytes(snapshots, bytes, err));
         TRY(folder_remove(snapshots, err));
+        TRY(remove_blobs(r, cache, bytes, err));
+        TRY(folder_add_bytes(r->folder, bytes, err));
     }
     return folder_remove(r->folder, err);
 }
@@ -247,7 +280,7 @@ gesso_status hub_remove(const char *cache, const char *repo, uint64_t *reclaimed
     repository r;
     gesso_status status = seize(&r, cache, repo, err);
     if (status == GESSO_OK && r.hold < 0) status = error_set(err, GESSO_NOT_FOUND, "it is not in %s", cache);
-    if (status == GESSO_OK) status = remove_seized(&r, reclaimed_bytes, err);
+    if (status == GESSO_OK) status = remove_seized(&r, cache, reclaimed_bytes, err);
     if (status != GESSO_OK) error_prefix(err, "cannot remove %s", repo);
     let_go(&r);
     folder_let_go(&turn);

@@ -6,7 +6,10 @@
 
 typedef struct {
     bool execute; /* or else only plan */
-    bool force;   /* also prune snapshots with a path that no kept one has */
+    /* Also prune the snapshots that are spared otherwise: those with a path that no kept one has, those that gesso
+     * fetched by their commit, and those of models that gesso does not run, which other programs may have pinned. */
+    bool force;
+    bool (*runs)(const char *snapshot);
 } gc_options;
 
 /* *out is {superseded: [{repo_id, prune_snapshots, skipped_snapshots, dead_blobs, reclaim_bytes}], reclaim_bytes} for a

@@ -18,6 +18,26 @@ static gesso_status describe(gesso_model_options options, const char *path, mode
     return model_describe(&options, out, err);
 }
 
+gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {
+    return model_check_config(settings, err);
+}
+
+gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
+    char path[PATH_MAX];
+    TRY(path_join(path, folder, "tokenizer.json", err));
+    if (path_exists(path)) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED, "the model has no tokenizer.json, so it can neither read nor write text");
+}
+
+bool catalog_knows_family(const char *folder) {
+    json_t *file = NULL;
+    json_read_optional(folder, "config.json", &file, NULL);
+    const char *type = json_string_value(json_member(file, "model_type"));
+    const bool known = type && model_type_is_known(type);
+    json_decref(file);
+    return known;
+}
+
 /* ---- Rows ---- */
 
 static json_t *integer_or_null(const json_t *object, const char *key) {
@@ -25,8 +45,10 @@ static json_t *integer_or_null(const json_t *object, const char *key) {
     return json_is_integer(value) ? json_incref(value) : json_null();
 }
 
-/* `refusal` is why gesso cannot run the model, or NULL. A config that cannot be read is such a reason too. */
+/* `refusal` is why the loader does not take the model, or NULL. A config that cannot be read is such a reason too. */
 static json_t *row_json(const char *folder, const gesso_error *refusal) {
+    gesso_error no_tokenizer;
+    if (!refusal && catalog_check_tokenizer(folder, &no_tokenizer) != GESSO_OK) refusal = &no_tokenizer;
     json_t *file = NULL;
     json_read_optional(folder, "config.json", &file, NULL);
     const json_t *quantization = json_member(file, "quantization");
@@ -120,8 +142,9 @@ static json_t *fit_json(const char *family, const fit_report *fit, const json_t 
         bytes_json(at->kv_bytes), "transient_bytes", bytes_json(at->transient_bytes), "total_bytes",
         bytes_json(at->total_bytes), "usable_bytes", bytes_json(fit->usable_bytes), "max_safe_context",
         bytes_json(fit->max_safe_context), "predicted_decode_tps", positive_or_null(at->decode_tps));
-    return json_pack("{ss so so so so so sO? sO? so}", "model_type", family, "device", text_json(fit->device),
-                     "machine", machine, "context_tokens", bytes_json(at->context), "typical_context_tokens",
+    return json_pack("{ss so so so so so so sO? sO? so}", "model_type", family, "device", text_json(fit->device),
+                     "gpu_passed_over", *fit->passed_over ? text_json(fit->passed_over) : json_null(), "machine",
+                     machine, "context_tokens", bytes_json(at->context), "typical_context_tokens",
                      bytes_json(fit->typical.context), "typical_decode_tps", positive_or_null(fit->typical.decode_tps),
                      "measured_decode_tps", json_member(run, "decode_tps"), "measured_at", json_member(run, "ts"),
                      "report", report);

@@ -10,6 +10,13 @@ typedef struct {
     double cpu_bandwidth;        /* in bytes a second; 0 if unknown */
 } catalog_setting;
 
+/* Whether gesso would run the model of this config.json. */
+gesso_status catalog_check_config(const json_t *settings, gesso_error *err);
+/* Without a tokenizer a model takes only token ids, and cannot be served. */
+gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err);
+/* Whether the folder's config.json names a family that gesso has. */
+bool catalog_knows_family(const char *folder);
+
 /* A row for each repository of the cache that has a config and safetensors. `served_folder` has no links; or is NULL.
  * The caller owns each *out. */
 gesso_status catalog_list(const catalog_setting *setting, const char *served_folder, json_t **out, gesso_error *err);

@@ -99,17 +99,17 @@ gesso_status library_find_repo(const char *cache, const char *name, char repo[NA
     return GESSO_OK;
 }
 
+static gesso_status add_weight_bytes(void *context, const folder_entry *entry, gesso_error *err) {
+    (void)err;
+    struct stat info; /* of what a link leads to */
+    const bool loaded = fnmatch("*.safetensors", entry->relative, FNM_PATHNAME | FNM_PERIOD) == 0 ||
+                        strcmp(entry->relative, "optiq/optiq_vision.safetensors") == 0;
+    if (loaded && stat(entry->path, &info) == 0) *(uint64_t *)context += (uint64_t)info.st_size;
+    return GESSO_OK;
+}
+
 uint64_t library_weight_bytes(const char *folder) {
-    name_list files = {0};
-    folder_list(folder, &files, NULL);
     uint64_t bytes = 0;
-    for (size_t i = 0; i < files.count; i++) {
-        char path[PATH_MAX];
-        struct stat info;
-        if (fnmatch("*.safetensors", files.names[i], FNM_PERIOD) == 0 &&
-            path_join(path, folder, files.names[i], NULL) == GESSO_OK && stat(path, &info) == 0)
-            bytes += (uint64_t)info.st_size;
-    }
-    name_list_free(&files);
+    folder_walk(folder, add_weight_bytes, &bytes, NULL);
     return bytes;
 }

@@ -142,7 +142,7 @@ static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
     const size_t weights = model_weight_bytes(n->m, be, &n->limits);
     const size_t work = n->bytes + be->ops->scratch_bytes(be, &n->limits);
     const size_t available =
-        size_min(be->ops->free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
+        size_min(device_free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
     if (weights + work <= available) {
         n->savings_floats = size_min(SAVINGS_FLOATS, (available - weights - work) / sizeof(float));
         lay_out(n, be);

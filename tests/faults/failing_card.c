@@ -22,6 +22,12 @@ static gesso_status run(backend *be, batch *work, backend_program *program, void
     return sound.run(be, work, program, context, err);
 }
 
+/* As DGX Spark's, whose CUDA counts the page cache as taken. */
+static size_t nothing_free(backend *be) {
+    (void)be;
+    return 0;
+}
+
 static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err) {
     if (options->card) return error_set(err, GESSO_NOT_FOUND, "there is one card");
     TRY(cpu_backend_open(options, out, err));
@@ -29,6 +35,8 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
     failing.allocate = allocate;
     failing.run = run;
     failing.check_alive = check_alive;
+    if (getenv("GPU_REPORTS_NOTHING_FREE")) failing.free_bytes = nothing_free;
+    (*out)->shares_host_memory = getenv("GPU_SHARES_HOST_MEMORY") != NULL;
     (*out)->ops = &failing;
     snprintf((*out)->name, sizeof(*out)->name, "cuda:0");
     return GESSO_OK;

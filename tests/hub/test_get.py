@@ -9,6 +9,7 @@ import resource
 import signal
 import ssl
 import subprocess
+import time
 from dataclasses import replace
 from pathlib import Path
 
@@ -181,12 +182,23 @@ def test_resumes_after_dropped_connections(gesso, hub):
     assert ranges(hub.front) == ranges(hub.store) == [None, "bytes=100000-", "bytes=150000-"]
 
 
-def test_gives_up_after_five_retries_and_keeps_what_came(gesso, hub, stored, partial):
-    hub.store.script("safetensors", *[cut(1000)] * 6)
+def test_gives_up_after_five_retries_without_progress_and_keeps_what_came(gesso, hub, stored, partial):
+    hub.store.script("safetensors", cut(6000), *[cut(0)] * 5)
     assert "model.safetensors" in gesso.fails("get", REPO)
     assert partial.read_bytes() == WEIGHTS[:6000] and not (stored / "refs").exists()
     get(gesso)
     assert ranges(hub.store)[6:] == ["bytes=6000-"]
+
+
+def test_progress_resets_the_retries(gesso, hub):
+    hub.store.script("safetensors", *[cut(1000)] * 20)
+    assert get(gesso)["downloaded_bytes"] == sum(map(len, FILES.values()))
+
+
+def test_the_same_start_again_is_no_progress(gesso, hub):
+    hub.store.script("safetensors", *[Reply(200, WEIGHTS, AT_ONCE, cut_after=1000)] * 20)
+    gesso.fails("get", REPO)
+    assert len(hub.store.requests) == 6
 
 
 @pytest.mark.parametrize(
@@ -252,8 +264,24 @@ def test_small_files_are_verified_too(gesso, hub):
 
 def test_retries_a_busy_hub(gesso, hub):
     hub.front.script(LISTING, Reply(429, b"slow down", AT_ONCE), cut(20), Reply(503))
-    hub.store.script("safetensors", Reply(500, b"oops", AT_ONCE))
+    hub.store.script("safetensors", Reply(500, b"oops", AT_ONCE), Reply(408, headers=AT_ONCE))
     get(gesso)
+
+
+def test_a_rate_limit_is_waited_out(gesso, hub):
+    """The Hub refuses until the quota that is spent has come back. The other quota, and Retry-After, say less."""
+    limit = {"RateLimit": '"pages";r=7;t=250, "api";r=0;t=2', "Retry-After": 0}
+    asked_at = []
+
+    def limited(usual):
+        asked_at.append(time.monotonic())
+        return Reply(429, headers=limit) if asked_at[-1] < asked_at[0] + 2 else usual
+
+    hub.front.script(LISTING, *[limited] * 9)
+    assert "going on in 2 s" in gesso.run("get", REPO).err
+    assert len(asked_at) == 2
+    hub.front.script(LISTING, Reply(429, headers={"RateLimit": '"api";r=0;t=86400'}))
+    assert "a pause of 86400 s" in gesso.fails("get", REPO)
 
 
 @pytest.mark.parametrize(("status", "words"), [(401, "gated, private or absent"), (403, "gated"), (404, "not found")])
@@ -356,6 +384,36 @@ def test_a_hub_id_is_downloaded_on_first_use(gesso, hub):
     calls = len(hub.front.requests)
     assert gesso.run("tokenize", REPO, stdin="<bos>").err == ""
     assert len(hub.front.requests) == calls
+
+
+@pytest.mark.parametrize("verb", [["generate", "Hello"], ["serve"], ["bench"], ["convert", "--output", "never"]])
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"model_type": "made_up"}, '"made_up" is not supported'),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, '"bitsandbytes" is not supported'),
+        ({"text_config": {"hidden_activation": "relu2"}}, '"relu2" is not supported'),
+    ],
+)
+def test_a_model_that_cannot_run_is_refused_before_its_weights_come(gesso, hub, cache, verb, changes, named):
+    config = json.loads((ROOT / "tests/models/tiny-gemma4/config.json").read_text())
+    hub.files["config.json"] = json.dumps(config | changes).encode()
+    assert named in gesso.fails(verb[0], REPO, *verb[1:])
+    assert not any("safetensors" in request.path for request in hub.front.requests) and not cache.exists()
+
+
+@pytest.mark.parametrize("geometry", sorted((ROOT / "bench/geometry").glob("*.json")), ids=lambda path: path.stem)
+def test_the_published_configs_are_not_refused(gesso, hub, geometry):
+    hub.files["config.json"] = geometry.read_bytes()
+    assert "not a safetensors file" in gesso.fails("generate", REPO, "Hello")
+
+
+def test_a_model_without_a_tokenizer_is_not_served(gesso, hub):
+    hub.files = contents(ROOT / "tests/models/tiny-gemma4")
+    del hub.files["tokenizer.json"]
+    assert "no tokenizer.json" in gesso.fails("serve", REPO, "--port", 0)
+    (row,) = gesso.run("ls", "--json").json["models"]
+    assert not row["supported"] and "no tokenizer.json" in row["unsupported_reason"]
 
 
 def test_part_of_a_name(gesso, cache):

@@ -1,6 +1,7 @@
 """When memory, the disk or the card fails, gesso says so, and goes on or exits. It never answers wrongly."""
 
 import itertools
+import re
 import resource
 import shutil
 import signal
@@ -68,6 +69,23 @@ def card(build_dir, gesso, tmp_path):
         (tmp_path / name).symlink_to(build_dir / "tests/libfailing_card.so")
     env = {"LD_LIBRARY_PATH": str(tmp_path), "CARD_FULL": str(tmp_path / "full"), "CARD_LOST": str(tmp_path / "lost")}
     return Gesso(shutil.copy(build_dir / "gesso", tmp_path), gesso.env | env)
+
+
+def test_auto_says_why_it_passes_a_gpu_over(card, tmp_path):
+    generate = ["generate", MODELS / "tiny-gemma4", "Hello", "--json"]
+    taken = card.run(*generate)
+    assert (taken.json["device"], taken.err) == ("cuda:0", "")
+    full = card.run(*generate, GPU_REPORTS_NOTHING_FREE="1")
+    assert full.json["device"] == "cpu"
+    assert re.search(r"running on cpu: the model needs .* GB on cuda:0 .*, but 0 GB is free", full.err)
+    (tmp_path / "libgesso-cuda.so").unlink()
+    assert "running on cpu: cannot load the CUDA plug-in" in card.run(*generate).err
+    assert "Not on the GPU: cannot load the CUDA plug-in" in card.run("fit", MODELS / "tiny-gemma4").out
+
+
+def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(card):
+    generate = ["generate", MODELS / "tiny-gemma4", "Hello", "--json"]
+    assert card.run(*generate, GPU_REPORTS_NOTHING_FREE="1", GPU_SHARES_HOST_MEMORY="1").json["device"] == "cuda:0"
 
 
 def test_a_full_card_fails_a_load_or_a_request_and_the_server_goes_on(card, tmp_path):

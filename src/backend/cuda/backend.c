@@ -256,6 +256,7 @@ static gesso_status start(card *c, const backend_options *options, gesso_error *
     snprintf(c->base.name, sizeof c->base.name, "cuda:%d", c->device);
     TRY(card_status(c, cudaGetDeviceProperties(&facts, c->device), "starting", err));
     snprintf(c->base.name, sizeof c->base.name, "cuda:%d (%.100s)", c->device, facts.name);
+    c->base.shares_host_memory = facts.integrated;
     TRY(choose_kernels(c, options->kernels, &facts, err));
     TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));

@@ -108,6 +108,7 @@ static void answer_gc(exchange *x, gc_options options) {
     char cache[PATH_MAX];
     json_t *result = NULL;
     gesso_error err;
+    options.runs = catalog_knows_family;
     gesso_status status = hub_find_cache(cache, &err);
     if (status == GESSO_OK) status = hub_gc(cache, options, &result, &err);
     answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, result);
