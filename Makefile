@@ -1,9 +1,10 @@
 # The front door to CMake. Each target installs the packages that it needs, on Debian and Ubuntu.
 #
-#   make                  build build/gesso
+#   make                  build build/gesso, for this machine's GPUs
 #   make run              build it and answer PROMPT with MODEL
+#   make check-model      compare gesso with transformers on MODEL
 #   make install          into PREFIX; `make uninstall` takes it out again
-#   make package          Debian packages and a tarball, in build/packages
+#   make package          Debian packages and a tarball for all GPUs, in build/packages
 #   make test             the tests that need no GPU, no Hub and no torch
 #   make test-reference   the comparisons with torch and transformers
 #   make test-slow        the checks that take minutes
@@ -22,6 +23,8 @@ FUZZ_SECONDS ?= 600
 CMAKE_FLAGS ?=
 # Such as -k tokenizer.
 PYTEST_FLAGS ?=
+# Such as --device cpu.
+CHECK_FLAGS ?=
 # A Python that has the packages of tests/requirements-*.txt. If none is given, they are installed under .venv.
 PYTHON ?=
 
@@ -35,11 +38,11 @@ python_packages = $(if $(PYTHON),,.venv/$(1)/installed)
 pytest = GESSO_BUILD=$(BUILD) $(call python,$(1)) -m pytest -m '$(2)' $(PYTEST_FLAGS)
 
 define compile
-cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
+cmake -B $(BUILD) --log-level=NOTICE -DGESSO_TESTS=$(1) $(CMAKE_FLAGS)
 cmake --build $(BUILD)
 endef
 
-.PHONY: all run install uninstall package tests test test-reference test-slow soak fuzz lint format clean
+.PHONY: all run check-model install uninstall package tests test test-reference test-slow soak fuzz lint format clean
 .NOTPARALLEL:
 
 all:
@@ -48,6 +51,12 @@ all:
 
 run: all
 	@scripts/run-starter.sh $(BUILD)/gesso "$(MODEL)" "$$PROMPT"
+
+check-model: all $(call python_packages,reference)
+	@scripts/install-packages.sh check
+	cmake -B $(BUILD) --log-level=WARNING -DGESSO_TESTS=ON
+	cmake --build $(BUILD) --target dump_logits
+	@$(call python,reference) scripts/check_model/check.py --build $(BUILD) $(CHECK_FLAGS) -- "$(MODEL)"
 
 refresh_libraries = [ -n "$(DESTDIR)" ] || [ "$$(id -u)" != 0 ] || /sbin/ldconfig
 
@@ -59,9 +68,10 @@ uninstall:
 	@scripts/uninstall.sh "$(DESTDIR)$(PREFIX)"
 	@$(refresh_libraries)
 
-package: all
+package:
+	$(MAKE) all BUILD=$(BUILD)-package CMAKE_FLAGS="-DGESSO_CUDA_ARCHITECTURES=all $(CMAKE_FLAGS)"
 	@scripts/install-packages.sh package
-	cpack --config $(BUILD)/CPackConfig.cmake -B $(BUILD)/packages
+	cpack --config $(BUILD)-package/CPackConfig.cmake -B $(BUILD)/packages
 
 tests:
 	@scripts/install-packages.sh build test

@@ -30,6 +30,7 @@ build   debian   certificates  ca-certificates
 build   debian   marked        libjs-marked
 build   debian   DOMPurify     node-dompurify
 cuda    program  g++           g++
+check   library  cmocka        libcmocka-dev
 test    library  cmocka        libcmocka-dev
 test    program  chromium      chromium
 test    program  haproxy       haproxy

@@ -42,6 +42,18 @@ HAND_OVER_FILE = """(box, [kind, base64]) => {
 }"""
 
 
+def test_the_empty_page_offers_the_repositories_of_the_readme(open_page, hub):
+    page, _ = open_page()
+    named = re.findall(
+        r"^\| .* \| `([\w-]+/diffusiongemma[\w-]+)`", (MODELS.parents[1] / "README.md").read_text(), re.M
+    )
+    assert len(named) == 4
+    for repo in named:
+        expect(page.locator(".starters").get_by_text(f"{repo} (")).to_be_visible()
+    page.get_by_role("button", name="Download").first.click()
+    expect(page.get_by_text(f"cannot download {named[0]}")).to_be_visible()  # the stand-in Hub lacks it
+
+
 def test_a_chat_is_streamed_saved_found_and_edited(open_page):
     page, server = open_page("tiny-diffusion", "--seed", 7)
     page.evaluate(WATCH_CANVAS)

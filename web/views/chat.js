@@ -2,6 +2,7 @@
 import { composer } from "../chat/composer.js";
 import { Conversation } from "../chat/conversation.js";
 import { chatsChanged } from "../chat/list.js";
+import { starters } from "../chat/starters.js";
 import { call, get } from "../lib/api.js";
 import { ask, askForText } from "../lib/dialog.js";
 import { button, fill, h, icon, iconButton, loading, saveAsJson } from "../lib/dom.js";
@@ -17,7 +18,8 @@ function welcome(chat) {
   if (!model) {
     return [
       h("h2", {}, "No model yet"),
-      h("p", {}, "Pick one that is on this machine, or download one."),
+      h("p", {}, "Download the DiffusionGemma that suits this machine, or pick another model."),
+      ...starters(),
       h("a", { class: "button primary", href: "#/models" }, "Choose a model"),
     ];
   }
