@@ -7,7 +7,7 @@
 #include "grammar/lexicon.h"
 #include "grammar/replies.h"
 #include "grammar/schema.h"
-#include "text/reply/calls.h"
+#include "text/reply/shape.h"
 
 /* The grammar must see just the text that the reply parser will, so a special token is its text if it is one of the
  * format's markers, and is otherwise never allowed. */

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "grammar/schema_set.h"
-#include "text/reply/calls.h"
+#include "text/reply/shape.h"
 
 /* References that share parts can double a schema at every level. */
 enum { MAX_SCHEMAS = 100000, MAX_DEPTH = 128 };

@@ -4,7 +4,7 @@
 
 #include "grammar/regex.h"
 #include "grammar/schema.h"
-#include "text/reply/calls.h"
+#include "text/reply/shape.h"
 
 /* ---- Calls ---- */
 

@@ -7,7 +7,8 @@
 
 #include "grammar/regex.h"
 #include "grammar/schema_set.h"
-#include "text/reply/calls.h"
+#include "text/reply/literal.h"
+#include "text/reply/shape.h"
 
 /* ---- Notations ---- */
 
@@ -167,7 +168,7 @@ static rule_id member(compiler *c, role as, rule_id key, rule_id value) {
 static rule_id member_value(compiler *c, const task *object, const char *key, size_t length) {
     task t = {.set = set_of_member(&c->reader, &object->set, key, length)};
     const json_t *as_read = key ? json_member(json_member(c->as_read, "properties"), key) : NULL;
-    if (object->role != AS_ARGUMENTS || (c->reader.root && !call_argument_is_text(as_read))) return rule_of(c, t, key);
+    if (object->role != AS_ARGUMENTS || (c->reader.root && !shape_is_text(as_read))) return rule_of(c, t, key);
     const bool nullable = t.set.types & TYPE_NULL && json_is_true(json_member(as_read, "nullable"));
     task wrapped = {.role = AS_CDATA, .set = t.set};
     wrapped.set.types &= c->notation->strings[AS_CDATA].open ? TYPE_STRING : 0;

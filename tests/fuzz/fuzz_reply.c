@@ -1,16 +1,23 @@
 /* Two digits for the notations of calls and thoughts, and a reply. Its parts do not depend on how it is cut, and a
- * call's arguments are a JSON object. */
+ * call's arguments are a JSON object that starts with what was foreseen of it. */
 #include "fuzz/fuzz.h"
 #include "text/reply/reply.h"
 
 typedef struct {
-    buffer record;
+    buffer record, foreseen;
     int last;
 } parts;
 
 static void take(void *context, reply_part part, const char *text, size_t length, const char *name) {
     parts *p = context;
     REQUIRE(length && utf8_is_valid(text, length));
+    if (part == REPLY_CALL_PIECE) {
+        buffer_append(&p->foreseen, text, length);
+        return;
+    }
+    const size_t foreseen = p->foreseen.length;
+    REQUIRE(part != REPLY_CALL || !foreseen || (foreseen < length && !memcmp(text, p->foreseen.data, foreseen)));
+    buffer_free(&p->foreseen);
     if (part == REPLY_CALL) {
         json_t *arguments = NULL;
         REQUIRE(json_parse(text, length, "arguments", &arguments, NULL) == GESSO_OK && json_is_object(arguments));
@@ -31,10 +38,11 @@ static buffer parse(reply_format format, const char *text, size_t length, size_t
     reply_parser *p = reply_parser_new(format, "", 0, tools, (reply_sink){&found, take});
     for (size_t first = 0, end; first < length; first = end) {
         for (end = size_min(first + piece, length); end < length && (text[end] & 0xC0) == 0x80;) end++;
-        REQUIRE(reply_parser_feed(p, text + first, end - first));
+        REQUIRE(reply_parser_feed(p, text + first, end - first) && (piece >= length || reply_parser_foresee(p)));
     }
     REQUIRE(reply_parser_finish(p));
     reply_parser_free(p);
+    buffer_free(&found.foreseen);
     return found.record;
 }
 

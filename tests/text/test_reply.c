@@ -83,22 +83,21 @@ static void test_gemma(void **state) {
 
 static void test_garbled_calls_stay_as_text(void **state) {
     (void)state;
-    check_unchanged(gemma, "So\n<|tool_call>call:a{x:}<tool_call|> and");
-    check_unchanged(gemma, "<|tool_call>call:a{x:" Q "cut");
-    check_unchanged(gemma, "<|tool_call>call:a{x:007}<tool_call|>");
-    check(gemma, "<|tool_call>call:a{x:'open}<tool_call|><|tool_call>call:b{}<tool_call|>",
-          "<|tool_call>call:a{x:'open}<tool_call|>((b {}))");
-    check_unchanged(qwen3, "<tool_call>\n{\"arguments\": {}}\n</tool_call>");
-    check_unchanged(qwen3, "<tool_call>{\"name\": \"a\", \"city\": \"Rome\"}</tool_call>");
-    check_unchanged(qwen3, "<tool_call>{\"name\": \"a\", \"arguments\": [1]}</tool_call>");
-    check_unchanged(qwen35, "<tool_call>\n<function=a>\n<parameter=x>\n1\n</parameter>\n");
-    check_unchanged(minicpm, "<function name=\"a\"><param name=\"x\">1</function>");
+    check(gemma, "So\n<|tool_call>call:a{x:}<tool_call|> and", "So\ncall:a{x:} and");
+    check(gemma, "<|tool_call>call:a{x:" Q "cut", "call:a{x:\"cut");
+    check(gemma, "<|tool_call>call:a{x:007}<tool_call|>", "call:a{x:007}");
+    check(gemma, "<|tool_call>call:a{x:'open}<tool_call|><|tool_call>call:b{}<tool_call|>", "call:a{x:'open}((b {}))");
+    check(qwen3, "<tool_call>{\"arguments\": {}}</tool_call>", "{\"arguments\": {}}");
+    check(qwen3, "<tool_call>{\"name\": \"a\", \"city\": 1}</tool_call>", "{\"name\": \"a\", \"city\": 1}");
+    check(qwen3, "<tool_call>{\"name\": \"a\", \"arguments\": [1]}</tool_call>", "{\"name\": \"a\", \"arguments\": [1]}");
+    check(qwen35, "<tool_call><function=a><parameter=x>1</parameter>", "a: x: 1");
+    check(minicpm, "<function name=\"a\"><param name=\"x\">1</function>", "\"a\": \"x\": 1");
 
     buffer deep = {0};
     buffer_append_string(&deep, "<|tool_call>call:a{x:");
     for (int i = 0; i < 400; i++) buffer_append_byte(&deep, i < 200 ? '[' : ']');
-    buffer_append_string(&deep, "}<tool_call|>");
-    check_unchanged(gemma, buffer_text(&deep));
+    buffer_append_string(&deep, "}");
+    check(gemma, buffer_text(&deep), buffer_text(&deep) + strlen("<|tool_call>"));
     buffer_free(&deep);
 }
 

@@ -85,6 +85,7 @@ static json_t *walk(matcher *m, const lexicon *l, const reply_rules *rules, uint
         const char *prompt = rules->thought == THOUGHT_OPEN ? reply_format_markers(rules->format).thought_open : "";
         reply_parser *p = reply_parser_new(rules->format, prompt, strlen(prompt), (json_t *)rules->tools_as_read,
                                            (reply_sink){parts, take_part});
+        reply_parser_expect_exact(p);
         if (rules->schema) reply_parser_expect_json(p);
         require(reply_parser_feed(p, buffer_text(&text), text.length) && reply_parser_finish(p), "out of memory");
         reply_parser_free(p);

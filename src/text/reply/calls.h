@@ -1,23 +1,33 @@
-/* One reader for each notation of tool calls. */
+/* Reads one tool call. A sound call is read as it stands. A damaged one is read with the fewest repairs that make it fit
+ * an offered tool's schema, and only if no other reading needs as few. */
 #pragma once
 
 #include "base/json.h"
 #include "text/reply/literal.h"
+#include "text/reply/reply.h"
 
+typedef struct {
+    call_notation notation;
+    const json_t *tools; /* with none, nothing is repaired */
+    bool exact;          /* a grammar has shaped the text, so it means just what it says */
+    bool cut;            /* the model was stopped, so the end of the text closes nothing */
+    cursor text;         /* from the call's opening marker, or from where that is missing */
+} call_source;
+
+/* Starts as {0}. Its buffers fail if memory runs out. */
 typedef struct {
     buffer name;
     buffer arguments; /* a JSON object */
+    size_t length;    /* of the text that it took */
+    bool is_offered;
 } tool_call;
 
-/* Reads from the call's opening marker. It leaves an outer closing marker, which models sometimes omit, unread. */
-typedef bool call_reader(cursor *c, const json_t *tools, tool_call *call);
+void tool_call_free(tool_call *call);
 
-call_reader call_read_gemma;
-call_reader call_read_tagged; /* JSON or Qwen's XML, whichever is inside <tool_call> */
-call_reader call_read_param_xml;
-call_reader call_read_llama;
-
-/* A tool's function: itself, or what it wraps. */
-json_t *tool_function(const json_t *tool);
-/* Whether XML's readers take an argument with this simplified schema as a string, whatever it looks like. */
-bool call_argument_is_text(const json_t *schema);
+/* For a text that may go on: true only if the call is sound and whole. */
+bool call_read_sound(const call_source *source, tool_call *out);
+/* For a text that has ended. */
+bool call_read(const call_source *source, tool_call *out);
+/* For a text that may go on: false if it can no longer become a call. Otherwise gives the name and the start of the
+ * arguments that every way to finish and repair it has in common. That may be nothing, and is never a whole object. */
+bool call_foresee(const call_source *source, tool_call *out);

@@ -4,10 +4,13 @@
 
 #include "base/size.h"
 #include "base/utf8.h"
+#include "text/reply/shape.h"
 
-enum { MAX_DEPTH = 128, REPLACEMENT = 0xFFFD };
+enum { REPLACEMENT = 0xFFFD };
 
-static const char gemma_quote[] = "<|\"|>";
+const quoting gemma_quotes = {"<|\"|>", "<|\"|>", false};
+const quoting double_quotes = {"\"", "\"", true};
+const quoting single_quotes = {"'", "'", true};
 
 void literal_write_string(const char *text, size_t length, buffer *json) {
     static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
@@ -22,15 +25,6 @@ void literal_write_string(const char *text, size_t length, buffer *json) {
             buffer_append_byte(json, text[i]);
     }
     buffer_append_byte(json, '"');
-}
-
-bool take_string_until(cursor *c, const char *ending, buffer *out) {
-    const char *found = memmem(c->at, (size_t)(c->end - c->at), ending, strlen(ending));
-    c->inside_string = !found;
-    if (!found) return false;
-    buffer_append(out, c->at, (size_t)(found - c->at));
-    c->at = found + strlen(ending);
-    return true;
 }
 
 /* Moves only if `prefix` and all the digits are there. */
@@ -64,39 +58,26 @@ static void take_escape(cursor *c, buffer *out) {
     c->at += known ? 2 : 1;
 }
 
-static bool at_string(cursor c) { return take_text(&c, "\"") || take_text(&c, "'") || take_text(&c, gemma_quote); }
-
-static bool take_string(cursor *c, buffer *out) {
-    if (take_text(c, gemma_quote)) return take_string_until(c, gemma_quote, out);
-    const char quote = *c->at++;
-    while (c->at < c->end && *c->at != quote) {
-        if (*c->at == '\\')
-            take_escape(c, out);
-        else
-            buffer_append_byte(out, *c->at++);
+void literal_unescape(cursor c, buffer *out) {
+    while (c.at < c.end) {
+        const cursor plain = take_until(&c, "\\");
+        buffer_append(out, plain.at, cursor_length(plain));
+        if (c.at < c.end) take_escape(&c, out);
     }
-    c->inside_string = c->at == c->end;
-    return take_text(c, (const char[]){quote, '\0'});
 }
 
-bool take_name(cursor *c, const char *delimiters, buffer *out) {
-    skip_blanks(c);
-    if (at_string(*c)) return take_string(c, out);
-    const char *start = c->at, *end = start;
-    while (c->at < c->end && *c->at != '\n' && !strchr(delimiters, *c->at))
-        if (!is_blank(*c->at++)) end = c->at;
-    buffer_append(out, start, (size_t)(end - start));
-    return end > start;
+const quoting *quoting_at(cursor c) {
+    static const quoting backticks = {"`", "`", false}, curly_quotes = {"“", "”", false};
+    static const quoting *const all[] = {&gemma_quotes, &double_quotes, &single_quotes, &backticks, &curly_quotes};
+    for (size_t i = 0; i < COUNT(all); i++)
+        if (at_text(c, all[i]->open)) return all[i];
+    return NULL;
 }
 
-/* A string, or where `delimiters` are given a key. */
-static bool read_string(cursor *c, const char *delimiters, buffer *json) {
-    buffer text = {0};
-    const bool read = take_name(c, delimiters, &text);
-    literal_write_string(text.data, text.length, json);
-    json->failed |= text.failed;
-    buffer_free(&text);
-    return read;
+const char *find_closing(cursor c, const quoting *q) {
+    if (!q->escapes) return find_text(c, q->close);
+    while (c.at < c.end && *c.at != *q->close) c.at += *c.at == '\\' && c.at + 1 < c.end ? 2 : 1;
+    return c.at;
 }
 
 static bool take_digits(cursor *c) {
@@ -105,53 +86,26 @@ static bool take_digits(cursor *c) {
     return c->at > start;
 }
 
-static bool read_number(cursor *c, buffer *json) {
-    const char *start = c->at;
-    take_text(c, "-");
-    if (!take_text(c, "0") && !take_digits(c)) return false;
-    if (take_text(c, ".") && !take_digits(c)) return false;
-    if (take_text(c, "e") || take_text(c, "E")) {
-        if (!take_text(c, "+")) take_text(c, "-");
-        if (!take_digits(c)) return false;
-    }
-    buffer_append(json, start, (size_t)(c->at - start));
-    return true;
-}
-
-/* An array's items have no `separator`, and no keys. A comma may follow the last. */
-static bool read_items(cursor *c, const char *separator, const char *closing, buffer *json) {
-    if (++c->depth > MAX_DEPTH) return false;
-    buffer_append_byte(json, separator ? '{' : '[');
-    for (bool first = true, more = true; !take_after_blanks(c, closing); first = false) {
-        if (!more) return false;
-        if (!first) buffer_append_byte(json, ',');
-        if (separator) {
-            if (!read_string(c, ":=,{}()<", json) || !take_after_blanks(c, separator)) return false;
-            buffer_append_byte(json, ':');
-        }
-        if (!literal_read(c, json)) return false;
-        more = take_after_blanks(c, ",");
-    }
-    buffer_append_byte(json, separator ? '}' : ']');
-    c->depth--;
-    return true;
-}
-
-bool literal_read_members(cursor *c, const char *separator, const char *closing, buffer *json) {
-    return read_items(c, separator, closing, json);
-}
-
-bool literal_read(cursor *c, buffer *json) {
+unsigned take_scalar(cursor *c, cursor *json) {
     static const struct {
         const char *json, *python;
-    } words[] = {{"true", "True"}, {"false", "False"}, {"null", "None"}};
-    if (take_after_blanks(c, "{")) return read_items(c, ":", "}", json);
-    if (take_text(c, "[")) return read_items(c, NULL, "]", json);
-    if (at_string(*c)) return read_string(c, "", json);
+        unsigned type;
+    } words[] = {{"true", "True", SHAPE_BOOLEAN}, {"false", "False", SHAPE_BOOLEAN}, {"null", "None", SHAPE_NULL}};
     for (size_t i = 0; i < COUNT(words); i++) {
         if (!take_text(c, words[i].json) && !take_text(c, words[i].python)) continue;
-        buffer_append_string(json, words[i].json);
-        return true;
+        *json = cursor_over(words[i].json);
+        return words[i].type;
     }
-    return read_number(c, json);
+    cursor number = *c;
+    take_text(&number, "-");
+    if (!take_text(&number, "0") && !take_digits(&number)) return 0;
+    if (take_text(&number, ".") && !take_digits(&number)) return 0;
+    cursor exponent = number;
+    if (take_text(&exponent, "e") || take_text(&exponent, "E")) {
+        if (!take_text(&exponent, "+")) take_text(&exponent, "-");
+        if (take_digits(&exponent)) number = exponent;
+    }
+    *json = (cursor){c->at, number.at};
+    *c = number;
+    return SHAPE_NUMBER;
 }

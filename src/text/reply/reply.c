@@ -1,15 +1,18 @@
 #include "text/reply/reply.h"
 
+#include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
 #include "text/reply/calls.h"
+#include "text/reply/shape.h"
 
 typedef struct {
     const char *open, *close;
     const char *inner; /* further markers, run together */
-    call_reader *read;
+    /* How a call starts if `open` is missing, up to its name. A space stands for any white space. */
+    const char *bare;
 } markers;
 
 static const markers thought_markers[] = {
@@ -20,13 +23,23 @@ static const markers thought_markers[] = {
 
 static const markers call_markers[] = {
     [CALLS_NONE] = {0},
-    [CALLS_GEMMA] = {"<|tool_call>", "<tool_call|>", "<|\"|>", call_read_gemma},
-    [CALLS_JSON] = {"<tool_call>", "</tool_call>", NULL, call_read_tagged},
-    [CALLS_QWEN_XML] = {"<tool_call>", "</tool_call>", "<function=</function><parameter=</parameter>",
-                        call_read_tagged},
-    [CALLS_PARAM_XML] = {"<function name=", "</function>", "<param name=</param><![CDATA[", call_read_param_xml},
-    [CALLS_LLAMA] = {"<|python_tag|>", NULL, NULL, call_read_llama},
+    [CALLS_GEMMA] = {"<|tool_call>", "<tool_call|>", "<|\"|>", "call:"},
+    [CALLS_JSON] = {"<tool_call>", "</tool_call>", NULL, "{ \"name\" : \""},
+    [CALLS_QWEN_XML] = {"<tool_call>", "</tool_call>", "<function=</function><parameter=</parameter>", "<function="},
+    [CALLS_PARAM_XML] = {"<function name=", "</function>", "<param name=</param><![CDATA[", NULL},
+    [CALLS_LLAMA] = {"<|python_tag|>", NULL, NULL, NULL},
 };
+
+/* The markup of a call that is passed on as text. A tag's name is kept, and its ">" becomes a colon. */
+static const struct {
+    const char *text;
+    bool is_named;
+} call_markup[] = {{"<function=", true},   {"<function name=", true}, {"<parameter=", true}, {"<param name=", true},
+                   {"</function>", false}, {"</parameter>", false},   {"</param>", false},   {"<![CDATA[", false},
+                   {"]]>", false}};
+
+/* A call's arguments are foreseen from this length on. A shorter one comes whole, so it is never begun in vain. */
+enum { FORESEEN_BYTES_LEAST = 48, FORESIGHT_STEP_BYTES = 16, FORESIGHT_STEP_SHARE = 64 };
 
 static const char channel_name[] = "thought";
 
@@ -63,24 +76,37 @@ const char *reply_format_thought_end(reply_format format) {
     return ends[format.thoughts];
 }
 
-typedef enum { IN_TEXT, IN_CHANNEL_NAME, IN_THOUGHT, IN_CALL } parser_state;
+typedef enum {
+    IN_TEXT,
+    IN_CHANNEL_NAME,
+    IN_THOUGHT,
+    IN_CALL,
+    IN_UNOPENED_THOUGHT, /* the reply opens with the channel's name alone: a thought, if a marker ends it */
+    IN_THOUGHT_CALL,     /* a call inside a thought: a real one, if the thought never closes */
+} parser_state;
 
 struct reply_parser {
     reply_format format;
     const markers *thoughts, *calls;
     json_t *tools;
     reply_sink sink;
+    bool expects_json, exact, forbids_calls;
 
     parser_state state;
     buffer input;     /* from `at` on, not yet passed on */
-    size_t at;        /* in a call: where its opening marker starts */
-    size_t searched;  /* in a call: the bytes from `at` in which no closing marker is left to try */
+    size_t at;        /* in a call: where it starts */
+    size_t searched;  /* while waiting for a marker: the bytes from `at` in which none is left to try */
     buffer space;     /* white space that is dropped if a marker follows it */
+    char previous;    /* the last byte of prose; a newline after a marker */
     bool after_frame; /* white space here follows a marker, and is dropped */
     bool spoke;       /* text has been passed on */
-    bool ended;       /* no more input will come */
-    bool expects_json;
+    bool quotes_tags; /* the text has had a <think> of its own */
+    bool ended, cut;  /* no more input will come; and the model was stopped */
+
+    bool in_garbled_call, in_tag_name; /* its text is being passed on */
+    bool skips_opening;                /* what is at `at` has been tried, and is prose */
     tool_call call;
+    size_t foreseen, next_look; /* bytes of the arguments that were passed on; and of the call, for the next try */
 };
 
 reply_markers reply_format_markers(reply_format format) {
@@ -92,7 +118,7 @@ bool reply_starts_in_thought(reply_format format, const char *prompt, size_t pro
     const markers *thoughts = &thought_markers[format.thoughts];
     /* A closing marker, or the start of a later turn, would be the last tag instead. */
     const char *tag = thoughts->open && prompt_length ? memrchr(prompt, '<', prompt_length) : NULL;
-    return tag && take_text(&(cursor){.at = tag, .end = prompt + prompt_length}, thoughts->open);
+    return tag && at_text((cursor){tag, prompt + prompt_length}, thoughts->open);
 }
 
 reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t prompt_length, json_t *tools,
@@ -104,6 +130,7 @@ reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t p
     p->calls = &call_markers[format.calls];
     p->tools = json_incref(tools);
     p->sink = sink;
+    p->previous = '\n';
     p->after_frame = reply_starts_in_thought(format, prompt, prompt_length);
     p->state = p->after_frame ? IN_THOUGHT : IN_TEXT;
     return p;
@@ -114,20 +141,33 @@ void reply_parser_free(reply_parser *p) {
     json_decref(p->tools);
     buffer_free(&p->input);
     buffer_free(&p->space);
-    buffer_free(&p->call.name);
-    buffer_free(&p->call.arguments);
+    tool_call_free(&p->call);
     free(p);
 }
 
 void reply_parser_expect_json(reply_parser *p) { p->expects_json = true; }
 
+void reply_parser_expect_exact(reply_parser *p) { p->exact = true; }
+
+void reply_parser_forbid_calls(reply_parser *p) { p->forbids_calls = true; }
+
 bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
 
-bool reply_parser_in_thought(const reply_parser *p) { return p->state == IN_THOUGHT; }
+bool reply_parser_in_thought(const reply_parser *p) {
+    return p->state == IN_THOUGHT || p->state == IN_THOUGHT_CALL || p->state == IN_UNOPENED_THOUGHT;
+}
 
-bool reply_parser_is_undecided(const reply_parser *p) { return p->input.length > 0; }
+bool reply_parser_is_undecided(const reply_parser *p) {
+    return p->input.length > 0 && p->state != IN_THOUGHT_CALL && p->state != IN_UNOPENED_THOUGHT;
+}
+
+/* ---- Prose ---- */
 
 typedef enum { ABSENT, UNDECIDED, PRESENT } presence;
+
+static cursor unread(const reply_parser *p) {
+    return (cursor){buffer_text(&p->input) + p->at, buffer_text(&p->input) + p->input.length};
+}
 
 static presence marker_at(const reply_parser *p, size_t at, const char *marker) {
     if (!marker) return ABSENT;
@@ -136,34 +176,101 @@ static presence marker_at(const reply_parser *p, size_t at, const char *marker) 
     return left >= length ? PRESENT : p->ended ? ABSENT : UNDECIDED;
 }
 
-/* Passes on the held white space, and the next `length` bytes. */
-static void pass_on(reply_parser *p, size_t length) {
+static bool may_repair(const reply_parser *p) { return !p->exact && json_array_size(p->tools); }
+
+/* Whether a call of an offered tool starts here, without its opening marker. */
+static presence bare_call_at(const reply_parser *p) {
+    if (!p->calls->bare || !may_repair(p) || p->in_garbled_call) return ABSENT;
+    if (*p->calls->bare != '<' && isalnum((unsigned char)p->previous)) return ABSENT;
+    cursor c = unread(p);
+    for (const char *wanted = p->calls->bare; *wanted; wanted++) {
+        if (*wanted == ' ')
+            skip_blanks(&c);
+        else if (c.at == c.end)
+            return p->ended ? ABSENT : UNDECIDED;
+        else if (*c.at++ != *wanted)
+            return ABSENT;
+    }
+    presence found = ABSENT;
+    for (size_t i = 0; i < json_array_size(p->tools) && found != PRESENT; i++) {
+        const char *name = json_text(tool_function(json_array_get(p->tools, i)), "name");
+        const presence named = marker_at(p, (size_t)(c.at - p->input.data), name);
+        if (named != ABSENT) found = named;
+    }
+    return found;
+}
+
+/* Passes on the held white space and `text`, in place of the next `length` bytes. */
+static void pass_on(reply_parser *p, cursor text, size_t length) {
     const reply_part part = p->state == IN_THOUGHT ? REPLY_THOUGHT : REPLY_TEXT;
     if (p->space.length) p->sink.take(p->sink.context, part, p->space.data, p->space.length, NULL);
-    if (length && !p->space.failed) p->sink.take(p->sink.context, part, p->input.data + p->at, length, NULL);
+    if (text.at < text.end && !p->space.failed) p->sink.take(p->sink.context, part, text.at, cursor_length(text), NULL);
     buffer_truncate(&p->space, 0);
+    if (text.at < text.end) p->previous = text.end[-1];
     p->at += length;
-    p->after_frame = false;
+    p->after_frame = p->skips_opening = false;
     p->spoke |= part == REPLY_TEXT;
 }
 
 static void cross_frame(reply_parser *p, size_t length, parser_state next) {
     buffer_truncate(&p->space, 0);
     p->at += length;
+    p->previous = '\n';
     p->after_frame = true;
+    p->in_garbled_call = p->in_tag_name = p->skips_opening = false;
     p->state = next;
 }
 
+static void wait_in(reply_parser *p, parser_state state) {
+    p->state = state;
+    p->searched = p->foreseen = p->next_look = 0;
+}
+
+/* Goes as far as the next byte that could start a marker or a call. */
 static bool take_prose(reply_parser *p) {
-    const char *start = p->input.data + p->at, *end = p->input.data + p->input.length, *next = start + 1;
+    cursor c = unread(p);
+    const char *start = c.at++;
     if (is_blank(*start)) {
         if (!p->after_frame) buffer_append_byte(&p->space, *start);
+        p->previous = *start;
         p->at++;
         return true;
     }
-    while (next < end && *next != '<' && !is_blank(*next)) next++;
-    pass_on(p, (size_t)(next - start));
+    take_until(&c, p->in_garbled_call ? "<>] \n\t\r" : may_repair(p) ? "<{c \n\t\r" : "< \n\t\r");
+    pass_on(p, (cursor){start, c.at}, (size_t)(c.at - start));
     return true;
+}
+
+static presence drop_marker(reply_parser *p, const char *marker) {
+    const presence found = marker_at(p, p->at, marker);
+    if (found == PRESENT) p->at += strlen(marker);
+    return found;
+}
+
+/* A call's markers are dropped wherever they stray. Its other markup is only within a call, since an answer may well
+ * have XML of its own. Returns PRESENT if it took anything. */
+static presence drop_markup(reply_parser *p) {
+    const bool closes_like_xml = p->format.calls == CALLS_PARAM_XML && !p->in_garbled_call && !p->after_frame;
+    presence found = drop_marker(p, closes_like_xml ? NULL : p->calls->close);
+    if (found == PRESENT) p->in_garbled_call = p->in_tag_name = false;
+    if (found == ABSENT && p->format.calls == CALLS_GEMMA && (found = drop_marker(p, gemma_quotes.open)) == PRESENT)
+        pass_on(p, cursor_over("\""), 0);
+    if (found == ABSENT && p->in_tag_name && (found = drop_marker(p, ">")) == PRESENT) {
+        pass_on(p, cursor_over(": "), 0);
+        p->in_tag_name = false;
+    }
+    for (size_t i = 0; found == ABSENT && p->in_garbled_call && i < COUNT(call_markup); i++)
+        if ((found = drop_marker(p, call_markup[i].text)) == PRESENT) p->in_tag_name = call_markup[i].is_named;
+    return found;
+}
+
+static presence call_at(const reply_parser *p) {
+    const bool thinking = p->state == IN_THOUGHT, channel = p->format.thoughts == THOUGHTS_CHANNEL;
+    if (p->skips_opening || (thinking && !channel && !may_repair(p))) return ABSENT;
+    if (p->format.calls == CALLS_LLAMA && !thinking && !p->spoke && json_array_size(p->tools) && *unread(p).at == '{')
+        return PRESENT;
+    const presence marked = marker_at(p, p->at, p->calls->open);
+    return marked != ABSENT || (thinking && channel) ? marked : bare_call_at(p);
 }
 
 /* Each step returns false if it needs more input. */
@@ -173,24 +280,31 @@ static bool step_prose(reply_parser *p) {
     const bool thinking = p->state == IN_THOUGHT, channel = p->format.thoughts == THOUGHTS_CHANNEL;
     /* Once the answer has begun, <think> is something that it talks about. Gemma's markers never are. */
     const bool may_think = channel || thinking || !p->spoke;
-    const presence opens = may_think ? marker_at(p, p->at, p->thoughts->open) : ABSENT;
-    const presence closes = may_think ? marker_at(p, p->at, p->thoughts->close) : ABSENT;
-    const presence calls = channel || !thinking ? marker_at(p, p->at, p->calls->open) : ABSENT;
-    const bool bare_call = p->format.calls == CALLS_LLAMA && !thinking && !p->spoke && json_array_size(p->tools) &&
-                           p->input.data[p->at] == '{';
-    if (opens == PRESENT && (channel || !thinking || p->after_frame)) {
+    const bool may_close = may_think || (p->previous == '\n' && !p->quotes_tags);
+    const bool may_lack_opening = channel && !thinking && !p->spoke && !p->exact && !p->skips_opening;
+    const presence opens = marker_at(p, p->at, p->thoughts->open), calls = call_at(p);
+    const presence closes = may_close ? marker_at(p, p->at, p->thoughts->close) : ABSENT;
+    const presence named = may_lack_opening && !p->after_frame ? marker_at(p, p->at, channel_name) : ABSENT;
+    if (opens == PRESENT && may_think && (channel || !thinking || p->after_frame)) {
         cross_frame(p, strlen(p->thoughts->open), channel ? IN_CHANNEL_NAME : IN_THOUGHT);
     } else if (closes == PRESENT) {
         cross_frame(p, strlen(p->thoughts->close), IN_TEXT);
-    } else if (calls == PRESENT || bare_call) {
-        if (thinking) cross_frame(p, 0, IN_TEXT);
-        p->state = IN_CALL;
-        p->searched = 0;
+    } else if (calls == PRESENT) {
+        if (thinking && channel) cross_frame(p, 0, IN_TEXT);
+        wait_in(p, thinking && !channel ? IN_THOUGHT_CALL : IN_CALL);
+    } else if (named == PRESENT) {
+        wait_in(p, IN_UNOPENED_THOUGHT);
+    } else if (opens == UNDECIDED || closes == UNDECIDED || calls == UNDECIDED || named == UNDECIDED) {
+        return false;
     } else {
-        return opens != UNDECIDED && closes != UNDECIDED && calls != UNDECIDED && take_prose(p);
+        p->quotes_tags |= opens == PRESENT && !thinking;
+        const presence markup = thinking ? ABSENT : drop_markup(p);
+        return markup == ABSENT ? take_prose(p) : markup == PRESENT;
     }
     return true;
 }
+
+/* ---- Thoughts ---- */
 
 /* The name is dropped only as a whole word: a thought may well begin with "thoughts". */
 static bool step_channel_name(reply_parser *p) {
@@ -203,60 +317,111 @@ static bool step_channel_name(reply_parser *p) {
     return true;
 }
 
-typedef enum { CALL_READ, CALL_CUT_SHORT, CALL_GARBLED } call_outcome;
-
-/* Tries the next `length` bytes as one call, and passes it on if they are. */
-/* Some JSON is beyond most readers, ours too: 1e999, or a NUL in a key. Such a call would arrive with no arguments. */
-static bool arguments_can_be_read(buffer *arguments) {
-    json_t *value = NULL;
-    const gesso_status status = json_parse(arguments->data, arguments->length, "arguments", &value, NULL);
-    json_decref(value);
-    arguments->failed |= status == GESSO_NO_MEMORY;
-    return status == GESSO_OK && !arguments->failed;
+/* The bytes from `at` through the first `marker` that has not been tried; 0 if there is none. */
+static size_t through_next(const reply_parser *p, const char *marker) {
+    const cursor rest = {unread(p).at + p->searched, unread(p).end};
+    const char *found = find_text(rest, marker);
+    return found < rest.end ? (size_t)(found - unread(p).at) + strlen(marker) : 0;
 }
 
-static call_outcome try_call(reply_parser *p, size_t length) {
-    cursor c = {.at = p->input.data + p->at, .end = p->input.data + p->at + length};
-    buffer_truncate(&p->call.name, 0);
-    buffer_truncate(&p->call.arguments, 0);
-    if (!p->calls->read(&c, p->tools, &p->call) || !p->call.name.length)
-        return c.inside_string ? CALL_CUT_SHORT : CALL_GARBLED;
-    skip_blanks(&c);
-    if (p->calls->close) take_text(&c, p->calls->close);
-    if (c.at != c.end || !arguments_can_be_read(&p->call.arguments)) return CALL_GARBLED;
-    p->sink.take(p->sink.context, REPLY_CALL, p->call.arguments.data, p->call.arguments.length, p->call.name.data);
-    cross_frame(p, length, IN_TEXT);
-    return CALL_READ;
+/* Notes that no marker is in the input so far, but for one that its last bytes may start. */
+static bool keep_waiting(reply_parser *p) {
+    const size_t left = p->input.length - p->at;
+    p->searched = size_max(p->searched, left - size_min(left, strlen("</tool_call>")));
+    return false;
 }
 
-/* The bytes from `at` through the first closing marker that starts at or after `from`; 0 if there is none. */
-static size_t through_closing(const reply_parser *p, size_t from) {
-    const char *close = p->calls->close, *start = p->input.data + p->at;
-    const char *found = close ? memmem(start + from, p->input.length - p->at - from, close, strlen(close)) : NULL;
-    return found ? (size_t)(found - start) + strlen(close) : 0;
+static void resume_prose(reply_parser *p, parser_state state) {
+    p->state = state;
+    p->skips_opening = true;
 }
 
-/* A closing marker inside a string is text, so each one is only a place where the call may end. */
-static bool step_call(reply_parser *p) {
-    const size_t left = p->input.length - p->at, length = through_closing(p, p->searched);
-    if (!length && !p->ended) {
-        const size_t marker = p->calls->close ? strlen(p->calls->close) : 0;
-        p->searched = size_max(p->searched, left - size_min(left, marker));
-        return false;
-    }
-    const call_outcome outcome = try_call(p, length ? length : left);
-    if (outcome == CALL_CUT_SHORT && length) {
-        p->searched = length;
-    } else if (outcome != CALL_READ) {
-        const size_t first = through_closing(p, 0); /* what follows it may be a sound call */
-        p->state = IN_TEXT;
-        pass_on(p, first ? first : left);
-    }
+static bool step_unopened_thought(reply_parser *p) {
+    const cursor after = {unread(p).at + strlen(channel_name), unread(p).end};
+    const bool is_named = after.at == after.end || at_one_of(after, "\n<");
+    if (is_named && (through_next(p, p->thoughts->close) || through_next(p, p->calls->open)))
+        p->state = IN_CHANNEL_NAME;
+    else if (is_named && !p->ended)
+        return keep_waiting(p);
+    else
+        resume_prose(p, IN_TEXT);
     return true;
 }
 
+/* ---- Calls ---- */
+
+static call_source source_of(const reply_parser *p) {
+    return (call_source){p->format.calls, p->tools, p->exact, p->cut, unread(p)};
+}
+
+static void pass_on_call(reply_parser *p) {
+    p->sink.take(p->sink.context, REPLY_CALL, p->call.arguments.data, p->call.arguments.length, p->call.name.data);
+    cross_frame(p, p->call.length, IN_TEXT);
+}
+
+/* It is still the model's answer, and the client or the model's next turn can see what went wrong. */
+static void pass_on_garbled(reply_parser *p) {
+    const bool is_marked = drop_marker(p, p->calls->open) == PRESENT;
+    resume_prose(p, IN_TEXT);
+    p->skips_opening = !is_marked;
+    p->in_garbled_call = is_marked || *unread(p).at == '<';
+    p->in_tag_name = is_marked && p->format.calls == CALLS_PARAM_XML;
+}
+
+/* A closing marker inside a string is text, so each one is only a place where the call may end. What follows a damaged
+ * call bears on its repair, which therefore waits for the end of the reply. */
+static bool step_call(reply_parser *p) {
+    call_source source = source_of(p);
+    if (p->forbids_calls) {
+        pass_on_garbled(p);
+        return true;
+    }
+    for (size_t length; (length = through_next(p, p->calls->close)); p->searched = length) {
+        source.text.end = source.text.at + length;
+        if (!call_read_sound(&source, &p->call)) continue;
+        pass_on_call(p);
+        return true;
+    }
+    if (!p->ended) return keep_waiting(p);
+    source = source_of(p);
+    if (call_read(&source, &p->call))
+        pass_on_call(p);
+    else if (p->cut && call_foresee(&source, &p->call) && (*source.text.at != '{' || p->call.is_offered))
+        cross_frame(p, cursor_length(source.text), IN_TEXT);
+    else
+        pass_on_garbled(p);
+    return true;
+}
+
+/* A model that forgets to close its thought stops after its calls. One that only thinks of a call goes on. */
+static bool step_thought_call(reply_parser *p) {
+    const bool closes = through_next(p, p->thoughts->close);
+    if (!closes && !p->ended) return keep_waiting(p);
+    const call_source source = source_of(p);
+    if (!closes && !p->cut && !p->forbids_calls && call_read(&source, &p->call)) {
+        cursor rest = {source.text.at + p->call.length, source.text.end};
+        skip_blanks(&rest);
+        if (rest.at == rest.end || *rest.at == '<') {
+            pass_on_call(p);
+            return true;
+        }
+    }
+    resume_prose(p, IN_THOUGHT);
+    return true;
+}
+
+/* ---- The whole ---- */
+
 static bool advance(reply_parser *p) {
-    while (p->state == IN_CALL ? step_call(p) : p->state == IN_CHANNEL_NAME ? step_channel_name(p) : step_prose(p)) {
+    static bool (*const steps[])(reply_parser *) = {
+        [IN_TEXT] = step_prose,
+        [IN_CHANNEL_NAME] = step_channel_name,
+        [IN_THOUGHT] = step_prose,
+        [IN_CALL] = step_call,
+        [IN_UNOPENED_THOUGHT] = step_unopened_thought,
+        [IN_THOUGHT_CALL] = step_thought_call,
+    };
+    while (steps[p->state](p)) {
     }
     if (p->at) {
         memmove(p->input.data, p->input.data + p->at, p->input.length - p->at);
@@ -275,9 +440,31 @@ bool reply_parser_feed(reply_parser *p, const char *text, size_t length) {
     return advance(p);
 }
 
+/* Each look reads the call from its start, so the steps between them grow with it. */
+bool reply_parser_foresee(reply_parser *p) {
+    const size_t length = p->input.length;
+    if (p->state != IN_CALL || length < p->next_look) return true;
+    p->next_look = length + size_max(FORESIGHT_STEP_BYTES, length / FORESIGHT_STEP_SHARE);
+    const call_source source = source_of(p);
+    const buffer *known = &p->call.arguments;
+    if (!call_foresee(&source, &p->call)) {
+        pass_on_garbled(p);
+    } else if (known->length >= FORESEEN_BYTES_LEAST && known->length > p->foreseen && p->call.is_offered) {
+        p->sink.take(p->sink.context, REPLY_CALL_PIECE, known->data + p->foreseen, known->length - p->foreseen,
+                     p->call.name.data);
+        p->foreseen = known->length;
+    }
+    return advance(p);
+}
+
 bool reply_parser_finish(reply_parser *p) {
     p->ended = true;
     const bool sound = advance(p);
-    if (p->state == IN_TEXT) pass_on(p, 0);
+    if (p->state == IN_TEXT) pass_on(p, cursor_over(""), 0);
     return sound;
+}
+
+bool reply_parser_cut(reply_parser *p) {
+    p->cut = true;
+    return reply_parser_finish(p);
 }

@@ -42,7 +42,7 @@ typedef struct {
 reply_markers reply_format_markers(reply_format format);
 bool reply_starts_in_thought(reply_format format, const char *prompt, size_t prompt_length);
 
-typedef enum { REPLY_TEXT, REPLY_THOUGHT, REPLY_CALL } reply_part;
+typedef enum { REPLY_TEXT, REPLY_THOUGHT, REPLY_CALL, REPLY_CALL_PIECE } reply_part;
 
 typedef struct {
     void *context;
@@ -53,13 +53,17 @@ typedef struct {
 typedef struct reply_parser reply_parser;
 
 /* The reply starts inside a thought if `prompt` ends inside one. `tools`, an array or NULL, gives the types of
- * arguments in the notations that have none; the parser keeps a reference. NULL if memory runs out. */
+ * arguments and guides repairs; the parser keeps a reference. NULL if memory runs out. */
 reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t prompt_length, json_t *tools,
                                reply_sink sink);
 void reply_parser_free(reply_parser *p); /* accepts NULL */
 
 /* Once the answer has begun, no marker is looked for: in JSON, one could only be part of a string. */
 void reply_parser_expect_json(reply_parser *p);
+/* A grammar shapes the reply. Nothing is repaired, since that could make a call that the grammar has not checked. */
+void reply_parser_expect_exact(reply_parser *p);
+/* A call is passed on as text. */
+void reply_parser_forbid_calls(reply_parser *p);
 
 /* Whether the next bytes belong to a call or to a channel's name, and not to prose. */
 bool reply_parser_in_markup(const reply_parser *p);
@@ -68,7 +72,14 @@ bool reply_parser_in_thought(const reply_parser *p);
 /* Whether the last bytes were held back, as the possible start of a marker. */
 bool reply_parser_is_undecided(const reply_parser *p);
 
-/* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, just as it was written.
- * Both return false if memory ran out. */
+/* These four return false if memory ran out. */
+
+/* Takes whole UTF-8 characters. A call that cannot be read is passed on as text, without its markers. */
 bool reply_parser_feed(reply_parser *p, const char *text, size_t length);
+/* Optional, between feeds: passes on more of a long call's arguments, as REPLY_CALL_PIECE. If the call is read in the
+ * end, the pieces are the start of its arguments. They never add up to a whole object. */
+bool reply_parser_foresee(reply_parser *p);
+/* The model has ended its reply. */
 bool reply_parser_finish(reply_parser *p);
+/* The model was stopped. A call that it was writing is dropped. */
+bool reply_parser_cut(reply_parser *p);
