@@ -2,7 +2,8 @@
 
 #include <string.h>
 
-#include "grammar/schema_set.h"
+#include "base/size.h"
+#include "grammar/references.h"
 #include "text/reply/shape.h"
 
 /* References that share parts can double a schema at every level. */
@@ -30,7 +31,7 @@ static void absorb(walk *w, json_t *schema, const char *key, json_t *inner) {
 }
 
 static void inline_reference(walk *w, json_t *schema) {
-    json_t *target = schema_resolve(w->root, json_string_value(json_member(schema, "$ref")));
+    json_t *target = schema_resolve(w->root, json_string_value(json_member(schema, "$ref")), NULL);
     if (!json_is_object(target)) return;
     bool encloses = false;
     for (size_t i = 0; i < w->depth; i++) encloses |= w->open[i] == target;

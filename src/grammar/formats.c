@@ -22,7 +22,14 @@
 #define GROUPS(counts) "(" HEX "{1,4}(:" HEX "{1,4})" counts ")?"
 #define LABEL "[a-z0-9](-?[a-z0-9]){0,23}"
 #define UUID(version, variant) "^" HEX "{8}-" HEX "{4}-" version HEX "{3}-" variant HEX "{3}-" HEX "{12}$"
-#define URI "^https?://(" LABEL "\\.){0,3}[a-z]{2,12}(:[1-9]\\d{0,3})?(/([\\w.~/?=&+:@-]|%" HEX HEX "){0,128})?$"
+#define URI "https?://(" LABEL "\\.){0,3}[a-z]{2,12}(:[1-9]\\d{0,3})?(/([\\w.~/?=&+:@-]|%" HEX HEX "){0,128})?"
+#define RELATIVE_URI "/?([\\w.~-][\\w.~/-]{0,127})?(#[\\w./-]{0,32})?"
+#define POINTER "(/([^/~]|~[01])*)*"
+#define EMAIL "^\\w([.+-]?\\w){0,31}@(" LABEL "\\.){1,3}[a-z]{2,12}$"
+#define HOSTNAME "^(" LABEL "\\.){0,4}[a-z]{2,12}$"
+#define IPV4 OCTET "(\\." OCTET "){3}"
+#define IPV6                                                                                                           \
+    "(" HEX "{1,4}(:" HEX "{1,4}){7}|" GROUPS("{0,2}") "::" GROUPS("{0,3}") "|" GROUPS("{0,5}") "::" GROUPS("{0}") ")"
 
 const char *format_pattern(const char *name) {
     static const struct {
@@ -32,19 +39,25 @@ const char *format_pattern(const char *name) {
         {"time", "^" TIME "$"},
         {"date-time", "^" DATE "T" TIME "$"},
         {"duration", "^P(" N "W|" SPAN_OF_DAYS "(" SPAN_OF_TIME ")?|" SPAN_OF_TIME ")$"},
-        {"email", "^\\w([.+-]?\\w){0,31}@(" LABEL "\\.){1,3}[a-z]{2,12}$"},
-        {"hostname", "^(" LABEL "\\.){0,4}[a-z]{2,12}$"},
-        {"ipv4", "^" OCTET "(\\." OCTET "){3}$"},
-        {"ipv6", "^(" HEX "{1,4}(:" HEX
-                 "{1,4}){7}|" GROUPS("{0,2}") "::" GROUPS("{0,3}") "|" GROUPS("{0,5}") "::" GROUPS("{0}") ")$"},
+        {"email", EMAIL},
+        {"idn-email", EMAIL},
+        {"hostname", HOSTNAME},
+        {"idn-hostname", HOSTNAME},
+        {"ipv4", "^" IPV4 "$"},
+        {"ipv6", "^" IPV6 "$"},
         {"uuid", UUID(HEX, HEX)},
         {"uuid4", UUID("4", "[89abAB]")},
-        {"uri", URI},
-        {"url", URI},
-        /* These say how a string is used, and not what it holds. */
-        {"password", ""},
-        {"binary", ""},
-        {"path", ""},
+        {"uri", "^" URI "$"},
+        {"url", "^" URI "$"},
+        {"iri", "^" URI "$"},
+        {"uri-reference", "^(" URI "|" RELATIVE_URI ")$"},
+        {"iri-reference", "^(" URI "|" RELATIVE_URI ")$"},
+        {"uri-template", "^(" URI "|" RELATIVE_URI ")(\\{[a-z_]{1,24}\\}[a-z/.-]{0,24}){0,4}$"},
+        {"json-pointer", "^" POINTER "$"},
+        {"relative-json-pointer", "^(0|[1-9]\\d?)(#|" POINTER ")$"},
+        {"regex", "^\\^?(([\\w .,:/@-]|\\\\[dws.]|\\[\\^?(a-z|A-Z|0-9|[_.])+\\])[*+?]?)*\\$?$"},
+        /* Pydantic's */
+        {"ipvanyaddress", "^(" IPV4 "|" IPV6 ")$"},
     };
     for (size_t i = 0; i < COUNT(formats); i++)
         if (strcmp(formats[i].name, name) == 0) return formats[i].pattern;

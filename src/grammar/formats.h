@@ -1,5 +1,5 @@
 /* The values of JSON Schema's `format` that gesso enforces. */
 #pragma once
 
-/* A pattern for the format's usual forms, each of bounded length; NULL if the format is unknown. */
+/* A pattern for the format's usual forms; NULL for any other format, which is an annotation. */
 const char *format_pattern(const char *name);

@@ -7,7 +7,7 @@
 
 #include "grammar/regex.h"
 
-enum { WORK_MAX = 50000000, UNMATCHED = DEPTH_MAX + 1 };
+enum { WORK_MAX = 100000000, UNMATCHED = DEPTH_MAX + 1 };
 
 rule_id grammar_fail(grammar *g, gesso_status kind, const char *format, ...) {
     if (grammar_failed(g)) return NOTHING;
@@ -17,6 +17,26 @@ rule_id grammar_fail(grammar *g, gesso_status kind, const char *format, ...) {
     va_end(values);
     g->fault.kind = kind;
     return NOTHING;
+}
+
+void grammar_note_omission(grammar *g, const char *reason) {
+    if (g->omission.kind == GESSO_OK) error_record(&g->omission, GESSO_UNSUPPORTED, "%s", reason);
+}
+
+bool grammar_forgive(grammar *g) {
+    if (g->fault.kind != GESSO_UNSUPPORTED || !g->budget || g->count == RULES_MAX) return grammar_failed(g);
+    grammar_note_omission(g, g->fault.message);
+    g->fault.kind = GESSO_OK;
+    return true;
+}
+
+bool grammar_is_crowded(const grammar *g) { return g->count > RULES_MAX / 2 || g->budget < WORK_MAX / 3; }
+
+/* One pattern may take a share of the work that is left, so that the rest of a schema survives it. */
+static size_t lend_budget(grammar *g) {
+    const size_t share = g->budget / 4;
+    g->budget -= share;
+    return share;
 }
 
 static rule_id out_of_memory(grammar *g) { return grammar_fail(g, GESSO_NO_MEMORY, "out of memory"); }
@@ -76,7 +96,9 @@ rule_id grammar_number(grammar *g, number_rule number) {
 
 rule_id grammar_string(grammar *g, string_rule string) {
     if (grammar_failed(g) || string.least > string.most) return NOTHING;
-    const bool possible = string_prepare(&string, &g->budget, &g->fault) == GESSO_OK && string_is_possible(&string);
+    size_t budget = lend_budget(g);
+    const bool possible = string_prepare(&string, &budget, &g->fault) == GESSO_OK && string_is_possible(&string);
+    g->budget += budget;
     const rule_id id = possible ? add(g, (rule){.kind = RULE_STRING, .string = string}) : NOTHING;
     if (id == NOTHING) free(string.distances);
     return id;
@@ -96,12 +118,18 @@ dfa grammar_pattern(grammar *g, const char *patterns, size_t length) {
     dfa made = g->patterns[number] = (dfa){0};
     const size_t first_length = strlen(patterns) + 1;
     gesso_error why = {0};
-    if (first_length == length) {
-        regex_compile(patterns, &g->budget, &made, &why);
+    if (number < known) {
+        error_record(&why, GESSO_UNSUPPORTED, "it has failed before");
+    } else if (first_length == length) {
+        size_t budget = lend_budget(g);
+        regex_compile(patterns, &budget, &made, &why);
+        g->budget += budget;
     } else {
         const dfa first = grammar_pattern(g, patterns, first_length);
         const dfa others = grammar_pattern(g, patterns + first_length, length - first_length);
-        if (!grammar_failed(g)) dfa_intersect(&first, &others, &g->budget, &made, &why);
+        size_t budget = lend_budget(g);
+        if (!grammar_failed(g)) dfa_intersect(&first, &others, &budget, &made, &why);
+        g->budget += budget;
     }
     if (why.kind != GESSO_OK)
         grammar_fail(g, why.kind, "the pattern \"%.*s\" cannot be enforced: %.200s", (int)size_min(120, first_length),
@@ -156,15 +184,16 @@ static size_t list_height(const grammar *g, const rule *r) {
     const list_rule *list = &r->list;
     const rule_link *members = grammar_links(g, r);
     const size_t rest = g->rules[list->rest].height;
-    size_t height = g->rules[list->separator].height, lowest = rest, needed = 0;
+    size_t height = g->rules[list->separator].height, lowest = rest, highest = 0, needed = 0;
     for (size_t i = 0; i < r->count; i++) {
         const size_t member = g->rules[members[i].rule].height;
         const bool is_needed = list->order == LIST_IN_TURN ? i < list->least : members[i].required;
         if (is_needed) height = size_max(height, member);
         lowest = size_min(lowest, member);
+        highest = size_max(highest, member);
         needed += is_needed;
     }
-    if (needed < list->least) height = size_max(height, list->order == LIST_IN_TURN ? rest : lowest);
+    if (needed < list->least) height = size_max(height, list->order == LIST_IN_TURN ? rest : list->least > 1 ? highest : lowest);
     return size_max(needed, list->least) > list->most ? UNMATCHED : height + 1;
 }
 

@@ -12,7 +12,7 @@ typedef uint32_t rule_id;
 
 enum {
     NOTHING = 0, /* the rule that no text matches */
-    RULES_MAX = 100000,
+    RULES_MAX = 200000,
     /* The most rules that may be open at once. An object takes three, and an array two. */
     DEPTH_MAX = 200,
 };
@@ -36,7 +36,8 @@ enum { ANY_ORDER_MAX = 64 };
 typedef struct {
     list_order order;
     rule_id rest, separator;
-    /* Of members and rest together. Unless they come in turn, `least` is at most 1, or the number required. */
+    /* Of members and rest together. Unless they come in turn, `least` is at most 1 or the number required, or
+     * else every member has a match. */
     uint32_t least, most;
 } list_rule;
 
@@ -65,6 +66,7 @@ typedef struct grammar {
     dfa *patterns;
     size_t pattern_capacity;
     gesso_error fault;
+    gesso_error omission; /* the first reason why valid values that a schema names were left out */
 } grammar;
 
 grammar *grammar_new(void);    /* NULL if memory runs out */
@@ -76,6 +78,13 @@ static inline const rule_link *grammar_links(const grammar *g, const rule *r) {
 
 static inline bool grammar_failed(const grammar *g) { return g->fault.kind != GESSO_OK; }
 rule_id grammar_fail(grammar *g, gesso_status kind, const char *format, ...) __attribute__((format(printf, 3, 4)));
+
+void grammar_note_omission(grammar *g, const char *reason);
+/* If the failure is only that something cannot be enforced, it becomes an omission: the caller must then leave that
+ * thing out, and can go on. Returns whether there was a failure. */
+bool grammar_forgive(grammar *g);
+/* Whether so much of the rules or the work is spent that the rest should go to what is required. */
+bool grammar_is_crowded(const grammar *g);
 
 rule_id grammar_bytes(grammar *g, const char *bytes, size_t length);
 rule_id grammar_text(grammar *g, const char *text);

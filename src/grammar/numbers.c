@@ -8,6 +8,9 @@
 
 enum { WHOLE_DIGITS_MAX = 19, PRECISION = 15, FREE_FRACTION_MAX = 20, EXPONENT_DIGITS_MAX = 2, REAL_TEXT_BYTES = 32 };
 
+/* From the top of a range down. A narrower range that holds the one found finds it too, so no digit is a dead end. */
+enum { MULTIPLES_TRIED = 64 };
+
 typedef enum { IN_WHOLE, IN_FRACTION, AFTER_E, IN_EXPONENT } phase;
 
 typedef struct {
@@ -68,7 +71,7 @@ static fixed fixed_of(const json_t *number, bool *exact) {
     return (real < 0 ? -value : value) * power_of_ten(exponent);
 }
 
-number_rule number_any(bool whole) { return (number_rule){1 - BEYOND, BEYOND - 1, whole ? ONE : 1, whole}; }
+number_rule number_any(bool whole) { return (number_rule){1 - BEYOND, BEYOND - 1, whole ? ONE : 1, .bounded = whole}; }
 
 void number_bound(number_rule *n, const json_t *bound, int side, bool exclusive) {
     bool exact = true;
@@ -87,20 +90,36 @@ void number_fit(number_rule *n, int64_t largest) {
 }
 
 bool number_step(number_rule *n, const json_t *step) {
-    const double scaled = ldexp(json_number_value(step), PRECISION); /* 2^-15 is the finest with 15 decimal places */
-    if (!(scaled >= 1 && scaled == floor(scaled))) return false;
+    const double real = json_number_value(step), scaled = ldexp(real, PRECISION);
+    const bool is_decimal = scaled != floor(scaled);
     bool exact = true;
-    n->step = common_multiple(n->step, fixed_of(step, &exact));
+    const fixed unit = fixed_of(step, &exact);
+    if (unit <= 0 || !exact || (is_decimal && n->divisor && n->divisor != real)) return false;
+    if (is_decimal) n->divisor = real;
+    n->step = common_multiple(n->step, unit);
     n->least = larger(n->least, 1 - ONE * ONE); /* where a validator's division is still exact */
     n->most = smaller(n->most, ONE * ONE - 1);
     return n->bounded = true;
+}
+
+/* With at most 15 digits, one division gives the double that a reader makes of the number. */
+static bool divides_in_floating_point(const number_rule *n, fixed x) {
+    fixed scale = ONE;
+    for (; scale > 1 && x % 10 == 0; x /= 10) scale /= 10;
+    const double quotient = (double)x / (double)scale / n->divisor;
+    return quotient == floor(quotient);
+}
+
+static bool passes_tests(const number_rule *n, fixed x) {
+    if (n->modulus && (x / ONE % n->modulus + n->modulus) % n->modulus != n->remainder) return false;
+    return !n->divisor || divides_in_floating_point(n, x);
 }
 
 bool number_allows(const number_rule *n, const json_t *value) {
     bool exact = true;
     const fixed x = fixed_of(value, &exact), beyond = x + (exact ? 0 : json_number_value(value) < 0 ? -1 : 1);
     return !n->bounded || (smaller(x, beyond) >= n->least && larger(x, beyond) <= n->most &&
-                           (n->step == 1 || (exact && x % n->step == 0)));
+                           (n->step == 1 || (exact && x % n->step == 0 && passes_tests(n, x))));
 }
 
 void number_append(buffer *out, const json_t *value) {
@@ -129,7 +148,10 @@ static bool any_within(const number_rule *n, bool negative, fixed low, fixed wid
     const fixed last = smaller(low + width - 1, negative ? -n->least : n->most);
     if (first > last) return false;
     const fixed step = common_multiple(n->step, smaller(ONE, power_of_ten(whole_digits)));
-    return last / step * step >= first;
+    fixed multiple = last / step * step;
+    for (int tries = 0; multiple >= first && !passes_tests(n, negative ? -multiple : multiple); multiple -= step)
+        if (++tries == MULTIPLES_TRIED) return false;
+    return multiple >= first;
 }
 
 static bool can_finish(const number_rule *n, shape s, uint64_t digits) {

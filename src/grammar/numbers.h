@@ -13,7 +13,9 @@ __extension__ typedef __int128 fixed;
 typedef struct {
     fixed least, most; /* both allowed */
     fixed step;        /* what a number must be a multiple of */
+    double divisor;     /* a decimal `multipleOf`, by which validators divide in floating point; or 0 */
     bool bounded;
+    uint8_t modulus, remainder; /* if the first is not 0: of an integer that is divided by it */
 } number_rule;
 
 number_rule number_any(bool whole);
@@ -21,8 +23,8 @@ number_rule number_any(bool whole);
 void number_bound(number_rule *n, const json_t *bound, int side, bool exclusive);
 /* Keeps to a signed integer type whose largest value this is. */
 void number_fit(number_rule *n, int64_t largest);
-/* False unless the step is whole or a binary fraction: validators divide in floating point, and find that 0.07 is no
- * multiple of 0.01. */
+/* Validators that divide in floating point find that 0.07 is no multiple of 0.01, so such multiples are left out. False
+ * if the step has over 15 decimals, or is the second such decimal. */
 bool number_step(number_rule *n, const json_t *step);
 
 bool number_is_possible(const number_rule *n);

@@ -8,7 +8,7 @@
 
 /* ---- Calls ---- */
 
-/* A tool that is not strict was promised nothing, so a schema that cannot be enforced leaves its arguments free. */
+/* A tool that is not strict was promised nothing, so a schema that cannot be enforced in full leaves its arguments free. */
 static rule_id arguments_of(grammar *g, const json_t *function, const json_t *as_read, call_notation calls) {
     json_t *none = json_pack("{s{}}", "properties"), *given = json_member(function, "parameters");
     const bool strict = json_is_true(json_member(function, "strict"));
@@ -17,7 +17,8 @@ static rule_id arguments_of(grammar *g, const json_t *function, const json_t *as
     rule_id id = schema_arguments(g, given ? given : none, json_member(as_read, "parameters"), calls);
     g->budget += reserve;
     json_decref(none);
-    if (strict || !grammar_failed(g) || g->fault.kind == GESSO_NO_MEMORY) return id;
+    const bool is_exact = !grammar_failed(g) && g->omission.kind == GESSO_OK;
+    if (strict || is_exact || g->fault.kind == GESSO_NO_MEMORY) return id;
     g->fault.kind = GESSO_OK;
     return schema_arguments(g, NULL, NULL, calls);
 }
@@ -94,13 +95,24 @@ static rule_id prose(grammar *g, const char *const *markers, size_t count, const
 
 /* ---- The whole ---- */
 
-/* With `calls`, which may end one of Gemma's thoughts too. */
-static rule_id after_thought(grammar *g, const reply_rules *rules, rule_id rest, rule_id calls) {
+/* The texts that match all of `regex`, and have the pattern `also`. */
+static rule_id matching_whole(grammar *g, const char *regex, const char *also) {
+    buffer patterns = {0};
+    const bool looks_ahead = !strncmp(regex, "^(?=", 4) || !strncmp(regex, "^(?!", 4); /* which must stay in front */
+    buffer_printf(&patterns, looks_ahead ? "%s$%c%s" : "^(?:%s)$%c%s", regex, '\0', also);
+    if (patterns.failed) grammar_fail(g, GESSO_NO_MEMORY, "out of memory");
+    const string_rule string = {grammar_pattern(g, patterns.data, patterns.length + 1), .most = NO_LIMIT};
+    buffer_free(&patterns);
+    return grammar_string(g, string);
+}
+
+/* `rest` comes with no thought, and `framed` after one. `calls` may end one of Gemma's thoughts too. */
+static rule_id after_thought(grammar *g, const reply_rules *rules, rule_id rest, rule_id framed, rule_id calls) {
     const reply_markers m = reply_format_markers(rules->format);
     const bool channel = rules->format.thoughts == THOUGHTS_CHANNEL;
     if (!m.thought_open || (rules->thought == THOUGHT_NONE && !channel)) return rest;
     const rule_id open = grammar_text(g, m.thought_open);
-    const rule_id closed = SEQUENCE(g, grammar_text(g, m.thought_close), rest);
+    const rule_id closed = SEQUENCE(g, grammar_text(g, m.thought_close), framed);
     if (rules->thought == THOUGHT_NONE) return CHOICE(g, rest, SEQUENCE(g, open, grammar_text(g, "thought\n"), closed));
     const char *const enders[] = {m.thought_close, channel ? m.thought_open : NULL, channel ? m.call_open : NULL};
     const rule_id inside =
@@ -111,18 +123,22 @@ static rule_id after_thought(grammar *g, const reply_rules *rules, rule_id rest,
 static rule_id whole_reply(grammar *g, const reply_rules *rules) {
     const reply_markers m = reply_format_markers(rules->format);
     const bool may_call = json_array_size(rules->tools) && m.call_open, llama = rules->format.calls == CALLS_LLAMA;
-    if (rules->must_call || rules->schema) {
+    if (rules->must_call || rules->schema || rules->regex) {
         const rule_id answer = rules->schema ? schema_value(g, rules->schema) : NOTHING;
         if (grammar_failed(g)) error_prefix(&g->fault, "the JSON Schema");
         const rule_id calls = may_call ? calls_of(g, rules, g->blank) : NOTHING;
-        return after_thought(g, rules, SEQUENCE(g, g->blank, CHOICE(g, calls, rules->must_call ? NOTHING : answer)),
-                             calls);
+        const rule_id spaced = SEQUENCE(g, g->blank, CHOICE(g, calls, rules->must_call ? NOTHING : answer));
+        if (rules->must_call || !rules->regex) return after_thought(g, rules, spaced, spaced, calls);
+        /* The parser drops white space after a thought, and keeps it elsewhere. */
+        const rule_id framed = SEQUENCE(g, g->blank, matching_whole(g, rules->regex, "^(?![ \t\r\n])"));
+        return after_thought(g, rules, CHOICE(g, spaced, matching_whole(g, rules->regex, "")), CHOICE(g, spaced, framed), calls);
     }
     /* Llama's parser takes a reply that opens with a brace for a call. */
     const char *const markers[] = {m.thought_open, m.thought_close, m.call_open};
     const rule_id text = prose(g, markers, COUNT(markers), llama ? "(?![ \t\r\n]*\\{)" : "");
     const rule_id calls = llama ? calls_of(g, rules, NOTHING) : SEQUENCE(g, calls_of(g, rules, text), text);
-    return after_thought(g, rules, CHOICE(g, text, SEQUENCE(g, llama ? g->blank : text, calls)), calls);
+    const rule_id rest = CHOICE(g, text, SEQUENCE(g, llama ? g->blank : text, calls));
+    return after_thought(g, rules, rest, rest, calls);
 }
 
 gesso_status reply_grammar(const reply_rules *rules, grammar **out, gesso_error *err) {
@@ -130,7 +146,7 @@ gesso_status reply_grammar(const reply_rules *rules, grammar **out, gesso_error 
     if (!g) return error_no_memory(err);
     g->root = whole_reply(g, rules);
     if (grammar_measure(g, g->root)) return GESSO_OK;
-    grammar_fail(g, GESSO_INVALID, "no reply that gesso can write fits the schemas");
+    grammar_fail(g, GESSO_INVALID, "no reply that gesso can write fits the constraints");
     const gesso_error fault = g->fault;
     grammar_free(g);
     *out = NULL;

@@ -14,7 +14,8 @@ typedef enum {
 typedef struct {
     reply_format format;
     thought_rule thought;
-    json_t *schema; /* of the answer; NULL leaves it free */
+    json_t *schema;    /* of the answer; NULL leaves it free */
+    const char *regex; /* or a pattern that all of the answer matches */
 
     const json_t *tools;         /* as they were given, or NULL */
     const json_t *tools_as_read; /* the same, as the reply parser has them */

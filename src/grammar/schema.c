@@ -5,34 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "grammar/regex.h"
-#include "grammar/schema_set.h"
+#include "grammar/compiler.h"
+#include "grammar/schema_logic.h"
 #include "text/reply/literal.h"
-#include "text/reply/shape.h"
 
 /* ---- Notations ---- */
-
-typedef enum {
-    AS_VALUE,
-    AS_KEY,
-    AS_ARGUMENTS, /* the outermost object of a call in XML, and of that: */
-    AS_PARAMETER, /* a key */
-    AS_TEXT,      /* a value that the parser takes as it is written */
-    AS_CDATA,     /* the same, wrapped */
-    ROLES
-} role;
-
-/* Of a string. */
-typedef struct {
-    const char *open, *close; /* NULL: the notation lacks it */
-    bool escapes;
-    const char *pattern;
-} spelling;
-
-typedef struct {
-    spelling strings[ROLES];
-    const char *parameter[3]; /* before the key, after it, and after the value; NULL unless it is XML */
-} notation;
 
 #define WITHOUT(pattern) "^(?![^]*" pattern ")"
 #define WORDS_WITHOUT(bytes) "^[^\\x00- " bytes "]+( [^\\x00- " bytes "]+)*$"
@@ -58,41 +35,25 @@ static const notation param_notation = {.strings = {[AS_VALUE] = QUOTED(WITHOUT(
 
 /* ---- The queue ---- */
 
-typedef struct {
-    uint32_t role;
-    uint32_t excluded; /* of a key: the number among `exclusions` of a further pattern for it */
-    schema_set set;
-} task;
-
-typedef struct {
-    schema_reader reader;
-    grammar *g;
-    const notation *notation;
-    bool in_call;
-    const json_t *as_read;
-
-    interner tasks, exclusions;
-    struct {
-        rule_id rule;
-        const char *property;
-    } * declared; /* [tasks.count] */
-    size_t declared_capacity;
-    json_t *kept; /* what those properties point into */
-    rule_id comma, colon;
-} compiler;
-
 static rule_id out_of_memory(const compiler *c) { return grammar_fail(c->g, GESSO_NO_MEMORY, "out of memory"); }
 
-static rule_id rule_of(compiler *c, task t, const char *property) {
-    if (!t.set.types || grammar_failed(c->g)) return NOTHING;
+rule_id compile_later(compiler *c, const task *t, const char *property) {
+    if (!t->set.types || grammar_failed(c->g)) return NOTHING;
     const size_t known = c->tasks.count;
-    const uint32_t number = intern(&c->tasks, &t, offsetof(task, set.parts) + t.set.count * sizeof(json_t *));
+    const uint32_t number = intern(&c->tasks, t, offsetof(task, set.parts) + t->set.count * sizeof(set_part));
     if (c->tasks.failed || !ARRAY_RESERVE(c->declared, c->declared_capacity, known + 1)) return out_of_memory(c);
     if (number == known) {
         c->declared[number].rule = grammar_declare(c->g);
         c->declared[number].property = property ? property : c->reader.property;
     }
     return c->declared[number].rule;
+}
+
+uint32_t compile_patterns(compiler *c, buffer *patterns) {
+    const uint32_t number = intern(&c->further_patterns, buffer_text(patterns), patterns->length);
+    if (patterns->failed || c->further_patterns.failed) out_of_memory(c);
+    buffer_free(patterns);
+    return grammar_failed(c->g) ? 0 : number;
 }
 
 /* ---- Scalars ---- */
@@ -113,7 +74,8 @@ static rule_id string_constant(compiler *c, role as, const char *text, size_t le
     return grammar_buffer(c->g, &written);
 }
 
-static rule_id key_constant(compiler *c, role as, const char *key, size_t length) {
+rule_id compile_key(compiler *c, role as, const char *key) {
+    const size_t length = strlen(key);
     const rule_id usual = string_constant(c, as, key, length);
     return usual != NOTHING || as != AS_KEY ? usual : string_constant(c, AS_VALUE, key, length);
 }
@@ -124,147 +86,21 @@ static rule_id word(compiler *c, const char *json, const char *python) {
     return c->notation->parameter[0] ? CHOICE(c->g, text, grammar_text(c->g, python)) : text;
 }
 
-static rule_id string_of(compiler *c, const task *t) {
+rule_id compile_string(compiler *c, const task *t) {
     const spelling *s = &c->notation->strings[t->role];
     buffer patterns = {0};
     if (*s->pattern) buffer_append(&patterns, s->pattern, strlen(s->pattern) + 1);
-    if (t->excluded)
-        buffer_append(&patterns, interned(&c->exclusions, t->excluded), interned_length(&c->exclusions, t->excluded));
+    if (t->patterns)
+        buffer_append(&patterns, interned(&c->further_patterns, t->patterns), interned_length(&c->further_patterns, t->patterns));
     string_rule string = set_string(&c->reader, &t->set, &patterns);
     string.escapes = s->escapes;
-    return SEQUENCE(c->g, grammar_text(c->g, s->open), grammar_string(c->g, string), grammar_text(c->g, s->close));
-}
-
-/* ---- Arrays and objects ---- */
-
-static rule_id bracketed(compiler *c, const char *brackets, buffer *members, list_rule list) {
-    grammar *g = c->g;
-    list.separator = c->comma;
-    return SEQUENCE(g, grammar_bytes(g, brackets, 1), g->blank, grammar_list(g, members, list), g->blank,
-                    grammar_bytes(g, brackets + 1, 1));
-}
-
-static rule_id array_of(compiler *c, const schema_set *set) {
-    list_rule list = {.order = LIST_IN_TURN};
-    set_counts(set, "minItems", "maxItems", &list.least, &list.most);
-    for (size_t i = 0; i < set->count; i++)
-        if (json_is_true(json_member(set->parts[i], "uniqueItems")) && list.most > 1)
-            return schema_refuse(&c->reader, "uniqueItems", "is not supported");
-    buffer items = {0};
-    for (size_t i = 0; i < set_tuple_length(set); i++)
-        links_add(&items, rule_of(c, (task){.set = set_of_item(&c->reader, set, i)}, NULL), false);
-    list.rest = rule_of(c, (task){.set = set_of_item(&c->reader, set, SIZE_MAX)}, NULL);
-    return bracketed(c, "[]", &items, list);
-}
-
-static rule_id member(compiler *c, role as, rule_id key, rule_id value) {
-    grammar *g = c->g;
-    const char *const *tags = c->notation->parameter;
-    if (as != AS_ARGUMENTS) return SEQUENCE(g, key, c->colon, value);
-    return SEQUENCE(g, grammar_text(g, tags[0]), key, grammar_text(g, tags[1]), value, grammar_text(g, tags[2]));
-}
-
-/* `key` is NULL for a member that is not declared. */
-static rule_id member_value(compiler *c, const task *object, const char *key, size_t length) {
-    task t = {.set = set_of_member(&c->reader, &object->set, key, length)};
-    const json_t *as_read = key ? json_member(json_member(c->as_read, "properties"), key) : NULL;
-    if (object->role != AS_ARGUMENTS || (c->reader.root && !shape_is_text(as_read))) return rule_of(c, t, key);
-    const bool nullable = t.set.types & TYPE_NULL && json_is_true(json_member(as_read, "nullable"));
-    task wrapped = {.role = AS_CDATA, .set = t.set};
-    wrapped.set.types &= c->notation->strings[AS_CDATA].open ? TYPE_STRING : 0;
-    t.role = AS_TEXT;
-    t.set.types &= TYPE_STRING | (nullable ? TYPE_NULL : 0);
-    return CHOICE(c->g, rule_of(c, t, key), rule_of(c, wrapped, key));
-}
-
-/* A new object of the names that the set declares or requires, in order, each with whether it is required. */
-static json_t *names_of(const compiler *c, const schema_set *set) {
-    json_t *names = json_object(), *value;
-    const char *key;
-    int failures = !names;
-    for (size_t i = 0; i < set->count; i++)
-        json_object_foreach (json_member(set->parts[i], "properties"), key, value)
-            failures |= json_object_set_new_nocheck(names, key, json_false());
-    for (size_t i = 0; i < set->count; i++)
-        for (size_t j = 0; (value = json_array_get(json_member(set->parts[i], "required"), j)); j++) {
-            if (strlen(json_string_value(value)) != json_string_length(value))
-                schema_refuse(&c->reader, "required", "may not name a property with a NUL in it");
-            failures |= json_object_set_new(names, json_string_value(value), json_true());
-        }
-    if (failures) out_of_memory(c);
-    return names;
-}
-
-/* The pattern of the keys beyond `names`: none of those, and within any patternProperties. */
-static uint32_t exclusion_of(compiler *c, const schema_set *set, json_t *names) {
-    buffer pattern = {0};
-    const char *key;
-    size_t patterns = 0;
-    const json_t *value;
-    json_object_foreach (names, key, value) {
-        buffer_append_string(&pattern, pattern.length ? "|" : "^(?!(");
-        regex_quote(&pattern, key, strlen(key));
-    }
-    if (pattern.length) buffer_append(&pattern, ")$)", sizeof ")$)");
-    for (size_t i = 0; i < set->count; i++)
-        json_object_foreach (json_member(set->parts[i], "patternProperties"), key, value) {
-            if (json_object_size(names) || patterns++)
-                schema_refuse(&c->reader, "patternProperties",
-                              "is supported with one pattern, and no named properties");
-            buffer_append(&pattern, key, strlen(key) + 1);
-        }
-    const uint32_t number = intern(&c->exclusions, buffer_text(&pattern), pattern.length);
-    if (pattern.failed || c->exclusions.failed) out_of_memory(c);
-    buffer_free(&pattern);
-    return number;
-}
-
-/* A schema that lists properties, and is silent on others, gets none: no one who wrote it expects any. */
-static bool takes_other_members(const schema_set *set) {
-    const json_t *others = set_find(set, "additionalProperties");
-    for (size_t i = 0; i < set->count; i++)
-        if (json_object_size(json_member(set->parts[i], "patternProperties"))) return true;
-    return others ? !json_is_false(others) : !set_find(set, "properties");
-}
-
-static rule_id object_of(compiler *c, const task *t) {
-    const schema_reader *r = &c->reader;
-    task keys = {.role = t->role == AS_ARGUMENTS ? AS_PARAMETER : AS_KEY, .set.types = TYPE_STRING};
-    for (size_t i = 0; i < t->set.count; i++) set_add(r, &keys.set, json_member(t->set.parts[i], "propertyNames"));
-    json_t *names = names_of(c, &t->set), *required;
-    if (json_object_size(names) && set_open_alternatives(r, &keys.set))
-        schema_refuse(r, "propertyNames", "may not have alternatives beside named properties");
-
-    buffer members = {0};
-    const char *key;
-    size_t required_count = 0;
-    json_object_foreach (names, key, required) {
-        const size_t length = strlen(key);
-        json_t *name = json_stringn_nocheck(key, length);
-        const rule_id spelled =
-            set_allows(r, &keys.set, name, NULL) ? key_constant(c, keys.role, key, length) : NOTHING;
-        links_add(&members, member(c, t->role, spelled, member_value(c, t, key, length)), json_is_true(required));
-        required_count += json_is_true(required);
-        json_decref(name);
-    }
-    /* Templates sort a call's arguments or leave them be, and models follow, so any order will do there. */
-    list_rule list = {.order = c->in_call && json_object_size(names) <= ANY_ORDER_MAX ? LIST_ANY_ORDER : LIST_IN_ORDER};
-    if (takes_other_members(&t->set)) {
-        keys.excluded = exclusion_of(c, &t->set, names);
-        list.rest = member(c, t->role, rule_of(c, keys, NULL), member_value(c, t, NULL, 0));
-    }
-    if (json_array_append_new(c->kept, names) != 0) out_of_memory(c);
-    set_counts(&t->set, "minProperties", "maxProperties", &list.least, &list.most);
-    if (list.least > size_max(required_count, 1))
-        schema_refuse(r, "minProperties", "is supported up to 1, or the number of required properties");
-    if (t->role != AS_ARGUMENTS) return bracketed(c, "{}", &members, list);
-    list.separator = grammar_text(c->g, "");
-    return grammar_list(c->g, &members, list);
+    const rule_id inside = grammar_string(c->g, string);
+    return inside == NOTHING ? NOTHING : SEQUENCE(c->g, grammar_text(c->g, s->open), inside, grammar_text(c->g, s->close));
 }
 
 /* ---- Constants ---- */
 
-static rule_id constant(compiler *c, role as, json_t *value) {
+rule_id compile_constant(compiler *c, role as, json_t *value) {
     if (json_is_string(value)) return string_constant(c, as, json_string_value(value), json_string_length(value));
     if (json_is_null(value)) return word(c, "null", "None");
     if (json_is_boolean(value)) return json_is_true(value) ? word(c, "true", "True") : word(c, "false", "False");
@@ -278,47 +114,61 @@ static rule_id constant(compiler *c, role as, json_t *value) {
     const char *key;
     json_t *item;
     for (size_t i = 0; i < json_array_size(value); i++)
-        links_add(&parts, constant(c, AS_VALUE, json_array_get(value, i)), true);
+        links_add(&parts, compile_constant(c, AS_VALUE, json_array_get(value, i)), true);
     json_object_foreach (value, key, item)
-        links_add(&parts, member(c, AS_VALUE, key_constant(c, AS_KEY, key, strlen(key)), constant(c, AS_VALUE, item)),
-                  true);
-    return bracketed(c, json_is_array(value) ? "[]" : "{}", &parts, (list_rule){LIST_IN_ORDER, .most = NO_LIMIT});
+        links_add(&parts, compile_member(c, AS_VALUE, compile_key(c, AS_KEY, key), compile_constant(c, AS_VALUE, item)), true);
+    return compile_bracketed(c, json_is_array(value) ? "[]" : "{}", &parts, (list_rule){LIST_IN_ORDER, .most = NO_LIMIT});
 }
 
 static bool is_excluded(compiler *c, const task *t, const json_t *key) {
-    if (!t->excluded) return false;
+    if (!t->patterns) return false;
     const dfa allowed =
-        grammar_pattern(c->g, interned(&c->exclusions, t->excluded), interned_length(&c->exclusions, t->excluded));
+        grammar_pattern(c->g, interned(&c->further_patterns, t->patterns), interned_length(&c->further_patterns, t->patterns));
     return grammar_failed(c->g) ||
            !string_allows(&(string_rule){allowed, .most = NO_LIMIT}, json_string_value(key), json_string_length(key));
 }
 
 /* ---- The whole ---- */
 
+/* What cannot be enforced is never written, and the rest of the schema stands. */
+static void add_choice(compiler *c, buffer *choices, rule_id choice) {
+    if (!grammar_forgive(c->g)) links_add(choices, choice, false);
+}
+
 static void add_types(compiler *c, const task *t, buffer *choices) {
     const unsigned types = set_likely_types(&t->set);
-    if (types & TYPE_NULL) links_add(choices, constant(c, t->role, json_null()), false);
-    if (types & TYPE_BOOLEAN) links_add(choices, constant(c, t->role, json_true()), false);
-    if (types & TYPE_BOOLEAN) links_add(choices, constant(c, t->role, json_false()), false);
-    if (types & TYPE_INTEGER) links_add(choices, grammar_number(c->g, set_number(&c->reader, &t->set)), false);
-    if (types & TYPE_STRING) links_add(choices, string_of(c, t), false);
-    if (types & TYPE_ARRAY) links_add(choices, array_of(c, &t->set), false);
-    if (types & TYPE_OBJECT) links_add(choices, object_of(c, t), false);
+    if (types & TYPE_NULL) add_choice(c, choices, compile_constant(c, t->role, json_null()));
+    if (types & TYPE_BOOLEAN) add_choice(c, choices, compile_constant(c, t->role, json_true()));
+    if (types & TYPE_BOOLEAN) add_choice(c, choices, compile_constant(c, t->role, json_false()));
+    if (types & TYPE_INTEGER) add_choice(c, choices, grammar_number(c->g, set_number(&c->reader, &t->set)));
+    if (types & TYPE_STRING) add_choice(c, choices, compile_string(c, t));
+    if (types & TYPE_ARRAY) add_choice(c, choices, compile_array(c, &t->set));
+    if (types & TYPE_OBJECT) add_choice(c, choices, compile_object(c, t));
+}
+
+static void add_branches(compiler *c, const task *t, buffer *choices) {
+    buffer branches = {0};
+    task branch = {t->role, .patterns = t->patterns};
+    set_branch(&c->reader, &t->set, grammar_is_crowded(c->g), &branches);
+    if (grammar_forgive(c->g)) buffer_truncate(&branches, 0);
+    for (size_t at = 0; at < branches.length; at += sizeof branch.set) {
+        memcpy(&branch.set, branches.data + at, sizeof branch.set);
+        links_add(choices, compile_later(c, &branch, NULL), false);
+    }
+    buffer_free(&branches);
 }
 
 static rule_id meaning_of(compiler *c, const task *t) {
     const schema_reader *r = &c->reader;
-    json_t *alternatives = set_open_alternatives(r, &t->set), *value;
-    json_t *constants = alternatives ? NULL : set_constants(r, &t->set);
+    const bool is_open = set_is_open(&t->set);
+    json_t *constants = is_open ? NULL : set_constants(r, &t->set), *value;
     buffer choices = {0};
-    for (size_t i = 0; i < json_array_size(alternatives); i++)
-        links_add(&choices,
-                  rule_of(c, (task){t->role, t->excluded, set_with_alternative(r, &t->set, alternatives, i)}, NULL),
-                  false);
-    for (size_t i = 0; (value = json_array_get(constants, i)); i++)
-        if (set_allows(r, &t->set, value, constants) && !is_excluded(c, t, value))
-            links_add(&choices, constant(c, t->role, value), false);
-    if (!alternatives && !constants) add_types(c, t, &choices);
+    if (is_open) add_branches(c, t, &choices);
+    for (size_t i = 0; (value = json_array_get(constants, i)); i++) {
+        const bool allowed = set_allows(r, &t->set, value, constants) && !is_excluded(c, t, value);
+        add_choice(c, &choices, allowed ? compile_constant(c, t->role, value) : NOTHING);
+    }
+    if (!is_open && !constants) add_types(c, t, &choices);
     json_decref(constants);
     return grammar_choice(c->g, &choices);
 }
@@ -337,12 +187,13 @@ static void check_size(grammar *g, json_t *value, size_t depth, size_t *values) 
 static rule_id compile(compiler c, task whole) {
     grammar *g = c.g;
     check_size(g, c.reader.root, 0, &(size_t){0});
-    intern(&c.exclusions, "", 0); /* so that 0 is none */
-    c.kept = json_array();
+    g->omission.kind = GESSO_OK;
+    intern(&c.further_patterns, "", 0); /* so that 0 is none */
+    if (!(c.reader.kept = json_array())) out_of_memory(&c);
     c.comma = SEQUENCE(g, grammar_text(g, ","), g->blank);
     c.colon = SEQUENCE(g, grammar_text(g, ":"), g->blank);
     set_add(&c.reader, &whole.set, c.reader.root);
-    const rule_id id = rule_of(&c, whole, NULL);
+    const rule_id id = compile_later(&c, &whole, NULL);
     for (uint32_t next = 0; next < c.tasks.count && !grammar_failed(g); next++) {
         task t = {0};
         memcpy(&t, interned(&c.tasks, next), interned_length(&c.tasks, next));
@@ -351,15 +202,16 @@ static rule_id compile(compiler c, task whole) {
         grammar_define(g, c.declared[next].rule, meaning);
     }
     interner_free(&c.tasks);
-    interner_free(&c.exclusions);
-    json_decref(c.kept);
+    interner_free(&c.further_patterns);
+    json_decref(c.reader.kept);
     free(c.declared);
     if (grammar_measure(g, id)) return id;
+    if (g->omission.kind != GESSO_OK) return grammar_fail(g, GESSO_UNSUPPORTED, "%s", g->omission.message);
     return grammar_fail(g, GESSO_INVALID, "no value that gesso can write fits it");
 }
 
 rule_id schema_value(grammar *g, json_t *schema) {
-    return compile((compiler){{g, schema, NULL}, g, .notation = &json_notation}, (task){.set = ANY_VALUE});
+    return compile((compiler){{g, .root = schema}, g, .notation = &json_notation}, (task){.set = ANY_VALUE});
 }
 
 rule_id schema_arguments(grammar *g, json_t *schema, const json_t *as_read, call_notation calls) {
@@ -367,6 +219,6 @@ rule_id schema_arguments(grammar *g, json_t *schema, const json_t *as_read, call
                         : calls == CALLS_QWEN_XML  ? &qwen_notation
                         : calls == CALLS_PARAM_XML ? &param_notation
                                                    : &json_notation;
-    return compile((compiler){{g, schema, NULL}, g, n, .in_call = true, .as_read = as_read},
+    return compile((compiler){{g, .root = schema}, g, n, .in_call = true, .as_read = as_read},
                    (task){.role = n->parameter[0] ? AS_ARGUMENTS : AS_VALUE, .set.types = TYPE_OBJECT});
 }

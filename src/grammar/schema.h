@@ -1,11 +1,11 @@
 /* Turns a JSON Schema into rules. They match only valid values, but not every valid value: docs/structured-output.md
- * lists what is left out. */
+ * lists what is left out. After each of these, the grammar's `omission` says if that was more than usual. */
 #pragma once
 
 #include "grammar/grammar.h"
 #include "text/reply/reply.h"
 
-enum { SCHEMA_BYTES_MAX = 1 << 20, SCHEMA_VALUES_MAX = 20000, SCHEMA_NESTING_MAX = 64 };
+enum { SCHEMA_BYTES_MAX = 1 << 20, SCHEMA_VALUES_MAX = 100000, SCHEMA_NESTING_MAX = 64 };
 
 /* A value, as JSON. */
 rule_id schema_value(grammar *g, json_t *schema);

@@ -1,46 +1,44 @@
 #include "grammar/schema_set.h"
 
-#include <ctype.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "grammar/formats.h"
+#include "grammar/references.h"
 
 enum { REFERENCE_DEPTH_MAX = 32, SCHEMA_COST = 200, COMPARISON_COST = 4 };
 
-json_t *schema_resolve(json_t *root, const char *reference) {
-    if (!reference || *reference != '#') return NULL;
-    const char *at = reference + 1;
-    buffer key = {0};
-    json_t *place = root;
-    while (place && *at == '/') {
-        buffer_truncate(&key, 0);
-        for (at++; *at && *at != '/'; at++) {
-            char byte = *at;
-            if (byte == '~' && (at[1] == '0' || at[1] == '1')) {
-                byte = *++at == '0' ? '~' : '/';
-            } else if (byte == '%' && isxdigit((unsigned char)at[1]) && isxdigit((unsigned char)at[2])) {
-                byte = (char)strtol((const char[]){at[1], at[2], '\0'}, NULL, 16);
-                at += 2;
-            }
-            buffer_append_byte(&key, byte);
-        }
-        const char *name = buffer_text(&key);
-        place = json_is_array(place) ? json_array_get(place, strtoul(name, NULL, 10)) : json_object_get(place, name);
-    }
-    if (*at || key.failed) place = NULL;
-    buffer_free(&key);
-    return place;
+static rule_id fail(const schema_reader *r, gesso_status kind, const char *keyword, const char *complaint) {
+    if (!r->property) return grammar_fail(r->g, kind, "\"%s\" %s", keyword, complaint);
+    return grammar_fail(r->g, kind, "\"%s\", under the property \"%.80s\", %s", keyword, r->property, complaint);
 }
 
 rule_id schema_refuse(const schema_reader *r, const char *keyword, const char *complaint) {
-    if (!r->property) return grammar_fail(r->g, GESSO_UNSUPPORTED, "\"%s\" %s", keyword, complaint);
-    return grammar_fail(r->g, GESSO_UNSUPPORTED, "\"%s\", under the property \"%.80s\", %s", keyword, r->property,
-                        complaint);
+    return fail(r, GESSO_UNSUPPORTED, keyword, complaint);
 }
 
-static bool spend(const schema_reader *r, size_t cost) {
+static void refuse_malformed(const schema_reader *r, const char *keyword, const char *complaint) {
+    fail(r, GESSO_INVALID, keyword, complaint);
+}
+
+json_t *schema_keep(const schema_reader *r, json_t *made) {
+    if (json_array_append_new(r->kept, made) == 0) return made;
+    grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    return NULL;
+}
+
+json_t *schema_target(const schema_reader *r, const json_t *schema) {
+    const char *reference = json_text_or_null(schema, "$ref");
+    if (!reference) return NULL;
+    size_t work = 0;
+    json_t *target = schema_resolve(r->root, reference, &work);
+    schema_spend(r, work);
+    if (!target) schema_refuse(r, "$ref", "must point into this schema, as \"#/$defs/Name\" does");
+    return target;
+}
+
+bool schema_spend(const schema_reader *r, size_t cost) {
     if (!budget_spend(&r->g->budget, cost)) grammar_fail(r->g, GESSO_UNSUPPORTED, "it is too large to enforce");
     return !grammar_failed(r->g);
 }
@@ -65,13 +63,11 @@ static bool is_count(const json_t *v) {
 
 static bool is_names(const json_t *v) {
     for (size_t i = 0; i < json_array_size(v); i++)
-        if (!json_is_string(json_array_get(v, i))) return false;
+        if (!is_text(json_array_get(v, i))) return false;
     return json_is_array(v);
 }
 
-enum { TYPE_NUMBER = TYPE_INTEGER | TYPE_FRACTION };
-
-/* `type`, `$ref`, `allOf` and `not` are taken as a schema is added. Any other word is an annotation. */
+/* `type`, `$ref` and `allOf` are taken as a schema is added. Any other word is an annotation. */
 static const struct keyword {
     const char *name;
     bool (*is_valid)(const json_t *value); /* NULL: it is not enforced */
@@ -81,6 +77,8 @@ static const struct keyword {
     {"enum", is_array, 0},
     {"anyOf", is_array, 0},
     {"oneOf", is_array, 0},
+    {"not", is_schema, 0},
+    {"if", is_schema, 0},
     {"format", is_text, 0},
     {"minimum", is_number, TYPE_NUMBER},
     {"maximum", is_number, TYPE_NUMBER},
@@ -96,6 +94,10 @@ static const struct keyword {
     {"minItems", is_count, TYPE_ARRAY},
     {"maxItems", is_count, TYPE_ARRAY},
     {"uniqueItems", is_boolean, TYPE_ARRAY},
+    {"contains", is_schema, TYPE_ARRAY},
+    {"minContains", is_count, TYPE_ARRAY},
+    {"maxContains", is_count, TYPE_ARRAY},
+    {"unevaluatedItems", is_schema, TYPE_ARRAY},
     {"properties", is_object, TYPE_OBJECT},
     {"required", is_names, TYPE_OBJECT},
     {"additionalProperties", is_schema, TYPE_OBJECT},
@@ -103,13 +105,10 @@ static const struct keyword {
     {"propertyNames", is_schema, TYPE_OBJECT},
     {"minProperties", is_count, TYPE_OBJECT},
     {"maxProperties", is_count, TYPE_OBJECT},
-    {.name = "if"},
-    {.name = "contains"},
-    {.name = "dependencies"},
-    {.name = "dependentRequired"},
-    {.name = "dependentSchemas"},
-    {.name = "unevaluatedItems"},
-    {.name = "unevaluatedProperties"},
+    {"unevaluatedProperties", is_schema, TYPE_OBJECT},
+    {"dependencies", is_object, TYPE_OBJECT},
+    {"dependentRequired", is_object, TYPE_OBJECT},
+    {"dependentSchemas", is_object, TYPE_OBJECT},
     {.name = "$dynamicRef"},
     {.name = "$recursiveRef"},
 };
@@ -124,13 +123,13 @@ static bool check_keywords(const schema_reader *r, const json_t *schema) {
     for (const struct keyword *k = keywords; k < keywords + COUNT(keywords); k++) {
         const json_t *value = value_of(schema, k->name);
         if (value && !k->is_valid) schema_refuse(r, k->name, "is not supported");
-        if (value && k->is_valid && !k->is_valid(value)) schema_refuse(r, k->name, "has the wrong kind of value");
+        if (value && k->is_valid && !k->is_valid(value)) refuse_malformed(r, k->name, "has the wrong kind of value");
         any = any || value;
     }
     return any;
 }
 
-static unsigned types_named(const schema_reader *r, const json_t *type) {
+unsigned types_named(const schema_reader *r, const json_t *type) {
     static const struct {
         const char *name;
         unsigned types;
@@ -140,55 +139,96 @@ static unsigned types_named(const schema_reader *r, const json_t *type) {
     for (size_t i = 0; i < json_array_size(type); i++) types |= types_named(r, json_array_get(type, i));
     for (size_t i = 0; json_is_string(type) && i < COUNT(names); i++)
         if (strcmp(json_string_value(type), names[i].name) == 0) types = names[i].types;
-    if (!types) schema_refuse(r, "type", "must name JSON's types");
+    if (!types) refuse_malformed(r, "type", "must name JSON's types");
     return types;
 }
 
 /* ---- Gathering ---- */
 
-static bool set_has(const schema_set *set, const json_t *part) {
-    for (size_t i = 0; part && i < set->count; i++)
-        if (set->parts[i] == part) return true;
+static bool set_has(const schema_set *set, set_part part) {
+    for (size_t i = 0; i < set->count; i++)
+        if (set->parts[i].schema == part.schema && set->parts[i].duty == part.duty) return true;
     return false;
 }
 
-static void add_part(const schema_reader *r, schema_set *set, json_t *part) {
-    if (set_has(set, part)) return;
+static void add_part(const schema_reader *r, schema_set *set, json_t *schema, duty how) {
+    if (!schema || set_has(set, (set_part){schema, how})) return;
     if (set->count < SET_PARTS_MAX)
-        set->parts[set->count++] = part;
+        set->parts[set->count++] = (set_part){schema, how};
     else
         schema_refuse(r, "allOf", "or \"anyOf\" puts too many schemas on one value");
 }
 
+void set_forbid(const schema_reader *r, schema_set *set, json_t *schema) {
+    if (json_is_true(schema) || (json_is_object(schema) && !json_object_size(schema))) set->types = 0;
+    if (json_is_object(schema)) add_part(r, set, schema, FIT_NOT);
+}
+
+/* A dependency holds if its property is absent, or else if the object has what it asks for. */
+static void add_dependencies(const schema_reader *r, schema_set *set, json_t *dependencies) {
+    const char *key;
+    json_t *needed;
+    json_object_foreach (dependencies, key, needed) {
+        json_t *present = json_is_array(needed) ? json_pack("{sO}", "required", needed) : json_incref(needed);
+        json_t *choice = json_pack("[{s{sb}} {s[s] s[o]}]", "properties", key, false, "required", key, "allOf", present);
+        add_part(r, set, schema_keep(r, choice), FIT_DEPENDENCY);
+    }
+}
+
 static void gather(const schema_reader *r, schema_set *set, json_t *schema, size_t depth) {
-    if (!schema || !spend(r, SCHEMA_COST)) return;
+    if (!schema || !schema_spend(r, SCHEMA_COST)) return;
     if (!is_schema(schema)) grammar_fail(r->g, GESSO_INVALID, "a schema must be an object or a boolean");
     if (depth > REFERENCE_DEPTH_MAX) schema_refuse(r, "$ref", "leads back to itself, or through too many others");
-    const json_t *type = json_member(schema, "type"), *reference = json_member(schema, "$ref");
-    const json_t *all = json_member(schema, "allOf"), *negated = json_member(schema, "not");
-    if (json_is_false(schema) || negated) set->types = 0;
-    if (negated && !json_is_true(negated) && !(json_is_object(negated) && !json_object_size(negated)))
-        schema_refuse(r, "not", "is not supported");
+    const json_t *type = json_member(schema, "type"), *all = json_member(schema, "allOf");
+    if (json_is_false(schema)) set->types = 0;
     if (type) set->types &= types_named(r, type);
-
-    json_t *target = schema_resolve(r->root, json_string_value(reference));
-    if (reference && !target) schema_refuse(r, "$ref", "must point into this schema, as \"#/$defs/Name\" does");
-    if (all && !json_is_array(all)) schema_refuse(r, "allOf", "has the wrong kind of value");
-    gather(r, set, target, depth + 1);
+    if (all && !json_is_array(all)) refuse_malformed(r, "allOf", "has the wrong kind of value");
+    gather(r, set, schema_target(r, schema), depth + 1);
     for (size_t i = 0; i < json_array_size(all); i++) gather(r, set, json_array_get(all, i), depth + 1);
-    if (check_keywords(r, schema)) add_part(r, set, schema);
+    if (!check_keywords(r, schema) || grammar_failed(r->g)) return;
+    add_part(r, set, schema, FIT);
+    add_part(r, set, json_member(schema, "anyOf"), FIT_ANY);
+    add_part(r, set, json_member(schema, "oneOf"), FIT_ONE);
+    if (json_member(schema, "if")) add_part(r, set, schema, FIT_CONDITION);
+    if (json_member(schema, "dependencies") || json_member(schema, "dependentRequired") ||
+        json_member(schema, "dependentSchemas"))
+        add_part(r, set, schema, FIT_DEPENDENCIES);
+    set_forbid(r, set, json_member(schema, "not"));
 }
 
 void set_add(const schema_reader *r, schema_set *set, json_t *schema) { gather(r, set, schema, 0); }
 
+void set_list_dependencies(const schema_reader *r, schema_set *set, const json_t *schema) {
+    add_dependencies(r, set, json_member(schema, "dependencies"));
+    add_dependencies(r, set, json_member(schema, "dependentRequired"));
+    add_dependencies(r, set, json_member(schema, "dependentSchemas"));
+}
+
+json_t *set_value(const schema_set *set, size_t part, const char *keyword) {
+    return set->parts[part].duty == FIT ? value_of(set->parts[part].schema, keyword) : NULL;
+}
+
 json_t *set_find(const schema_set *set, const char *keyword) {
     for (size_t i = 0; i < set->count; i++)
-        if (value_of(set->parts[i], keyword)) return value_of(set->parts[i], keyword);
+        if (set_value(set, i, keyword)) return set_value(set, i, keyword);
     return NULL;
 }
 
+bool set_is_open(const schema_set *set) {
+    for (size_t i = 0; i < set->count; i++)
+        if (set->parts[i].duty != FIT) return true;
+    return false;
+}
+
+bool set_wants_distinct(const schema_set *set) {
+    for (size_t i = 0; i < set->count; i++)
+        if (json_is_true(set_value(set, i, "uniqueItems"))) return true;
+    return false;
+}
+
 unsigned set_likely_types(const schema_set *set) {
-    unsigned hinted = set_find(set, "format") ? TYPE_STRING : 0;
+    const char *format = json_string_value(set_find(set, "format"));
+    unsigned hinted = format && format_pattern(format) ? TYPE_STRING : 0;
     for (size_t i = 0; set->types == TYPE_ANY && i < COUNT(keywords); i++)
         if (set_find(set, keywords[i].name)) hinted |= keywords[i].about;
     return set->types == TYPE_ANY && hinted ? hinted : set->types;
@@ -198,24 +238,108 @@ void set_counts(const schema_set *set, const char *lower, const char *upper, uin
     *least = 0;
     *most = NO_LIMIT;
     for (size_t i = 0; i < set->count; i++) {
-        const json_t *low = json_member(set->parts[i], lower), *high = json_member(set->parts[i], upper);
+        const json_t *low = set_value(set, i, lower), *high = set_value(set, i, upper);
         if (low) *least = (uint32_t)fmin(fmax(*least, json_number_value(low)), NO_LIMIT - 1);
         if (high) *most = (uint32_t)fmin(*most, json_number_value(high));
     }
 }
 
-/* ---- Members and items ---- */
+/* ---- Members ---- */
 
-schema_set set_of_member(const schema_reader *r, const schema_set *set, const char *key, size_t key_length) {
-    const schema_reader inner = {r->g, r->root, key ? key : r->property};
+json_t *set_names(const schema_reader *r, const schema_set *set) {
+    json_t *names = json_object(), *value;
+    const char *key;
+    int failures = !names;
+    for (size_t i = 0; i < set->count; i++)
+        json_object_foreach (set_value(set, i, "properties"), key, value)
+            failures |= json_object_set_new_nocheck(names, key, json_false());
+    for (size_t i = 0; i < set->count; i++)
+        for (size_t j = 0; (value = json_array_get(set_value(set, i, "required"), j)); j++)
+            failures |= json_object_set_new(names, json_string_value(value), json_true());
+    if (failures) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    schema_spend(r, COMPARISON_COST * json_object_size(names));
+    return names;
+}
+
+/* A schema that lists properties, and is silent on others, gets none: no one who wrote it expects any. */
+bool set_takes_unnamed(const schema_set *set) {
+    const json_t *others = set_find(set, "additionalProperties");
+    if (others) return !json_is_false(others);
+    for (size_t i = 0; i < set->count; i++) {
+        const json_t *patterns = set_value(set, i, "patternProperties");
+        json_t *properties = set_value(set, i, "properties"), *member;
+        const char *key;
+        if (json_object_size(patterns) || (properties && !json_object_size(properties))) return false;
+        json_object_foreach (properties, key, member)
+            if (!json_is_false(member)) return false;
+    }
+    return true;
+}
+
+void pattern_append_absence(buffer *patterns, const char *pattern) {
+    /* Python's $ also matches before a closing newline. */
+    buffer_printf(patterns, "^(?![^]*(?:%s))(?![^]*\n$)", pattern);
+    buffer_append_byte(patterns, '\0');
+}
+
+bool key_has_pattern(const schema_reader *r, const char *key, const char *pattern, bool present) {
+    buffer patterns = {0};
+    if (present)
+        buffer_append(&patterns, pattern, strlen(pattern) + 1);
+    else
+        pattern_append_absence(&patterns, pattern);
+    if (patterns.failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    const string_rule keys = {grammar_pattern(r->g, patterns.data, patterns.length), .most = NO_LIMIT};
+    buffer_free(&patterns);
+    return schema_spend(r, SCHEMA_COST) && string_allows(&keys, key, strlen(key));
+}
+
+/* Adds what a schema's `properties` and `patternProperties` ask of a member, and returns whether they surely cover it.
+ * `member` may be NULL. */
+static bool add_own_member(const schema_reader *r, const json_t *schema, member_key key, schema_set *member) {
+    json_t *own = key.name ? json_object_get(json_member(schema, "properties"), key.name) : NULL, *value;
+    if (member) set_add(r, member, own);
+    bool covered = own;
+    const char *pattern;
+    json_object_foreach (json_member(schema, "patternProperties"), pattern, value) {
+        const bool surely =
+            key.name ? key_has_pattern(r, key.name, pattern, true) : key.pattern && strcmp(key.pattern, pattern) == 0;
+        if (member && (surely || (key.name && !key_has_pattern(r, key.name, pattern, false)))) set_add(r, member, value);
+        covered |= surely;
+    }
+    return covered;
+}
+
+/* Whether the schema, or one within it that the value is known to fit, has a say in this member. */
+static bool evaluates(const schema_reader *r, const schema_set *set, json_t *schema, member_key key, size_t depth) {
+    static const char *const lists[] = {"allOf", "anyOf", "oneOf"};
+    if (!json_is_object(schema) || depth > REFERENCE_DEPTH_MAX || !schema_spend(r, SCHEMA_COST)) return false;
+    if (set_has(set, (set_part){schema, FIT}) &&
+        (add_own_member(r, schema, key, NULL) || json_member(schema, "additionalProperties")))
+        return true;
+    for (size_t i = 0; i < COUNT(lists); i++)
+        for (size_t j = 0; j < json_array_size(json_member(schema, lists[i])); j++)
+            if (evaluates(r, set, json_array_get(json_member(schema, lists[i]), j), key, depth + 1)) return true;
+    return evaluates(r, set, json_member(schema, "then"), key, depth + 1) ||
+           evaluates(r, set, json_member(schema, "else"), key, depth + 1) ||
+           evaluates(r, set, schema_target(r, schema), key, depth + 1);
+}
+
+schema_set set_of_member(const schema_reader *r, const schema_set *set, member_key key) {
+    schema_reader inner = *r;
+    if (key.name) inner.property = key.name;
     schema_set member = ANY_VALUE;
     for (size_t i = 0; i < set->count; i++) {
-        json_t *own = key ? json_get_sized(json_member(set->parts[i], "properties"), key, key_length)
-                          : json_object_iter_value(json_object_iter(json_member(set->parts[i], "patternProperties")));
-        set_add(&inner, &member, own ? own : json_member(set->parts[i], "additionalProperties"));
+        json_t *schema = set->parts[i].schema, *unevaluated = set_value(set, i, "unevaluatedProperties");
+        if (set->parts[i].duty != FIT) continue;
+        if (!add_own_member(&inner, schema, key, &member))
+            set_add(&inner, &member, json_member(schema, "additionalProperties"));
+        if (unevaluated && !evaluates(r, set, schema, key, 0)) set_add(&inner, &member, unevaluated);
     }
     return member;
 }
+
+/* ---- Items ---- */
 
 /* Before 2020, a tuple was an array in `items`, and what follows it was `additionalItems`. */
 static const json_t *tuple_of(const json_t *schema, json_t **rest) {
@@ -224,11 +348,22 @@ static const json_t *tuple_of(const json_t *schema, json_t **rest) {
     return json_is_array(items) ? items : json_member(schema, "prefixItems");
 }
 
+/* The items that `contains` asks for are written first. */
+static size_t contained_count(const schema_set *set, size_t part) {
+    const json_t *least = set_value(set, part, "minContains");
+    return !set_value(set, part, "contains") ? 0 : least ? (size_t)fmin(json_number_value(least), RULES_MAX) : 1;
+}
+
 schema_set set_of_item(const schema_reader *r, const schema_set *set, size_t index) {
     schema_set item = ANY_VALUE;
     for (size_t i = 0; i < set->count; i++) {
-        json_t *rest, *own = json_array_get(tuple_of(set->parts[i], &rest), index);
-        set_add(r, &item, own ? own : rest);
+        if (set->parts[i].duty != FIT) continue;
+        json_t *rest, *own = json_array_get(tuple_of(set->parts[i].schema, &rest), index);
+        set_add(r, &item, own ? own : rest ? rest : set_value(set, i, "unevaluatedItems"));
+        if (index < contained_count(set, i))
+            set_add(r, &item, set_value(set, i, "contains"));
+        else if (set_value(set, i, "maxContains"))
+            set_forbid(r, &item, set_value(set, i, "contains"));
     }
     return item;
 }
@@ -236,23 +371,34 @@ schema_set set_of_item(const schema_reader *r, const schema_set *set, size_t ind
 size_t set_tuple_length(const schema_set *set) {
     size_t length = 0;
     json_t *rest;
-    for (size_t i = 0; i < set->count; i++) length = size_max(length, json_array_size(tuple_of(set->parts[i], &rest)));
+    for (size_t i = 0; i < set->count; i++)
+        if (set->parts[i].duty == FIT)
+            length = size_max(size_max(length, contained_count(set, i)),
+                              json_array_size(tuple_of(set->parts[i].schema, &rest)));
     return length;
+}
+
+void set_item_counts(const schema_set *set, uint32_t *least, uint32_t *most) {
+    set_counts(set, "minItems", "maxItems", least, most);
+    for (size_t i = 0; i < set->count; i++) {
+        const json_t *limit = set_value(set, i, "maxContains");
+        *least = (uint32_t)size_max(*least, contained_count(set, i));
+        if (limit && json_number_value(limit) < (double)contained_count(set, i)) *most = 0;
+    }
 }
 
 /* ---- Scalars ---- */
 
 string_rule set_string(const schema_reader *r, const schema_set *set, buffer *also) {
     for (size_t i = 0; i < set->count; i++) {
-        const char *name = json_string_value(json_member(set->parts[i], "format"));
-        const char *const patterns[] = {json_string_value(json_member(set->parts[i], "pattern")),
+        const char *name = json_string_value(set_value(set, i, "format"));
+        const char *const patterns[] = {json_string_value(set_value(set, i, "pattern")),
                                         name ? format_pattern(name) : NULL};
-        if (name && !patterns[1]) grammar_fail(r->g, GESSO_UNSUPPORTED, "the format \"%.80s\" is not supported", name);
         for (size_t j = 0; j < COUNT(patterns); j++)
             if (patterns[j]) buffer_append(also, patterns[j], strlen(patterns[j]) + 1);
     }
     if (also->failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
-    spend(r, also->length);
+    schema_spend(r, also->length);
     string_rule string = {.pattern = grammar_pattern(r->g, buffer_text(also), size_max(also->length, 1))};
     set_counts(set, "minLength", "maxLength", &string.least, &string.most);
     buffer_free(also);
@@ -268,13 +414,13 @@ static void bound_side(number_rule *n, const json_t *inclusive, const json_t *ex
 number_rule set_number(const schema_reader *r, const schema_set *set) {
     number_rule n = number_any(!(set->types & TYPE_FRACTION));
     for (size_t i = 0; i < set->count; i++) {
-        const json_t *schema = set->parts[i], *step = json_member(schema, "multipleOf");
+        if (set->parts[i].duty != FIT) continue;
+        const json_t *schema = set->parts[i].schema, *step = json_member(schema, "multipleOf");
         const char *format = json_string_value(json_member(schema, "format"));
         bound_side(&n, json_member(schema, "minimum"), json_member(schema, "exclusiveMinimum"), -1);
         bound_side(&n, json_member(schema, "maximum"), json_member(schema, "exclusiveMaximum"), 1);
         if (step && !number_step(&n, step))
-            schema_refuse(r, "multipleOf",
-                          "is supported only for whole numbers and binary fractions, such as 5 or 0.25");
+            schema_refuse(r, "multipleOf", "must be above 0, with at most 15 decimals");
         if (format && strcmp(format, "int32") == 0) number_fit(&n, INT32_MAX);
     }
     if (!(set->types & TYPE_FRACTION)) number_fit(&n, INT64_MAX);
@@ -290,18 +436,18 @@ json_t *set_constants(const schema_reader *r, const schema_set *set) {
     return list;
 }
 
-static bool same_value(const json_t *a, const json_t *b) {
+bool same_value(const json_t *a, const json_t *b) {
     const bool mixed = json_is_number(a) && json_is_number(b) && json_typeof(a) != json_typeof(b);
     return mixed ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
 }
 
-static bool lists(const schema_reader *r, const json_t *list, const json_t *value) {
-    for (size_t i = 0; i < json_array_size(list) && spend(r, COMPARISON_COST); i++)
+bool schema_lists(const schema_reader *r, const json_t *list, const json_t *value) {
+    for (size_t i = 0; i < json_array_size(list) && schema_spend(r, COMPARISON_COST); i++)
         if (same_value(json_array_get(list, i), value)) return true;
     return false;
 }
 
-static unsigned type_of(const json_t *value) {
+unsigned type_of(const json_t *value) {
     if (json_is_number(value))
         return json_number_value(value) == floor(json_number_value(value)) ? TYPE_INTEGER : TYPE_FRACTION;
     return json_is_null(value)      ? TYPE_NULL
@@ -311,12 +457,45 @@ static unsigned type_of(const json_t *value) {
                                     : TYPE_OBJECT;
 }
 
+static bool allows_part(const schema_reader *r, const schema_set *set, const json_t *value) {
+    return !set_is_open(set) && set_allows(r, set, value, NULL);
+}
+
+static bool allows_items(const schema_reader *r, const schema_set *set, const json_t *array) {
+    uint32_t least = 0, most = 0;
+    set_item_counts(set, &least, &most);
+    bool allowed = least <= json_array_size(array) && json_array_size(array) <= most;
+    for (size_t i = 0; allowed && i < json_array_size(array); i++) {
+        const schema_set item = set_of_item(r, set, i);
+        allowed = allows_part(r, &item, json_array_get(array, i));
+        for (size_t j = 0; allowed && j < i && set_wants_distinct(set); j++)
+            allowed = schema_spend(r, COMPARISON_COST) && !same_value(json_array_get(array, j), json_array_get(array, i));
+    }
+    return allowed;
+}
+
+static bool allows_members(const schema_reader *r, const schema_set *set, const json_t *object) {
+    uint32_t least = 0, most = 0;
+    set_counts(set, "minProperties", "maxProperties", &least, &most);
+    bool allowed = least <= json_object_size(object) && json_object_size(object) <= most;
+    if (set_find(set, "propertyNames")) schema_refuse(r, "propertyNames", "is not supported beside a constant");
+    json_t *names = set_names(r, set), *value;
+    const char *key;
+    json_object_foreach (names, key, value) allowed &= !json_is_true(value) || json_object_get(object, key);
+    json_decref(names);
+    json_object_foreach ((json_t *)object, key, value) {
+        const schema_set member = set_of_member(r, set, (member_key){.name = key});
+        allowed = allowed && allows_part(r, &member, value);
+    }
+    return allowed;
+}
+
 bool set_allows(const schema_reader *r, const schema_set *set, const json_t *value, const json_t *listed_in) {
     const unsigned type = type_of(value);
-    if (!(set->types & type) || !spend(r, SCHEMA_COST)) return false;
+    if (!(set->types & type) || !schema_spend(r, SCHEMA_COST)) return false;
     for (size_t i = 0; i < set->count; i++) {
-        const json_t *single = value_of(set->parts[i], "const"), *list = json_member(set->parts[i], "enum");
-        if ((single && !same_value(single, value)) || (list && list != listed_in && !lists(r, list, value)))
+        const json_t *single = set_value(set, i, "const"), *list = set_value(set, i, "enum");
+        if ((single && !same_value(single, value)) || (list && list != listed_in && !schema_lists(r, list, value)))
             return false;
     }
     if (type & TYPE_NUMBER) {
@@ -327,76 +506,6 @@ bool set_allows(const schema_reader *r, const schema_set *set, const json_t *val
         const string_rule string = set_string(r, set, &(buffer){0});
         return !grammar_failed(r->g) && string_allows(&string, json_string_value(value), json_string_length(value));
     }
-    for (size_t i = 0; i < COUNT(keywords); i++)
-        if (keywords[i].about & type && set_find(set, keywords[i].name))
-            schema_refuse(r, keywords[i].name, "is not supported beside \"const\" or \"enum\"");
-    return true;
-}
-
-/* ---- Alternatives ---- */
-
-schema_set set_with_alternative(const schema_reader *r, const schema_set *set, json_t *alternatives, size_t index) {
-    schema_set taken = *set, own = ANY_VALUE;
-    add_part(r, &taken, alternatives);
-    set_add(r, &own, json_array_get(alternatives, index));
-    taken.types &= own.types;
-    for (size_t i = 0; i < own.count; i++) {
-        if (set_has(&taken, json_member(own.parts[i], "anyOf")) || set_has(&taken, json_member(own.parts[i], "oneOf")))
-            schema_refuse(r, "$ref", "leads back to itself with no object or array between");
-        add_part(r, &taken, own.parts[i]);
-    }
-    return taken;
-}
-
-static bool constants_differ(const schema_reader *r, const schema_set *a, const schema_set *b) {
-    json_t *left = set_constants(r, a), *right = set_constants(r, b);
-    bool differ = left;
-    for (size_t i = 0; differ && i < json_array_size(left); i++)
-        differ = !(b->types & type_of(json_array_get(left, i))) || (right && !lists(r, right, json_array_get(left, i)));
-    json_decref(left);
-    json_decref(right);
-    return differ;
-}
-
-static bool values_differ(const schema_reader *r, const schema_set *a, const schema_set *b) {
-    return !(a->types & b->types) || constants_differ(r, a, b) || constants_differ(r, b, a);
-}
-
-/* Whether a member that `a` requires tells the two apart. */
-static bool has_discriminator(const schema_reader *r, const schema_set *a, const schema_set *b) {
-    if ((a->types & b->types) != TYPE_OBJECT || set_find(a, "patternProperties") || set_find(b, "patternProperties"))
-        return false;
-    for (size_t i = 0; i < a->count; i++) {
-        const json_t *required = json_member(a->parts[i], "required"), *name;
-        for (size_t j = 0; (name = json_array_get(required, j)) && !grammar_failed(r->g); j++) {
-            const schema_set left = set_of_member(r, a, json_string_value(name), json_string_length(name));
-            const schema_set right = set_of_member(r, b, json_string_value(name), json_string_length(name));
-            if (values_differ(r, &left, &right)) return true;
-        }
-    }
-    return false;
-}
-
-/* "Exactly one" is "any" where no value can fit two. */
-static void check_exclusive(const schema_reader *r, const schema_set *set, json_t *alternatives) {
-    for (size_t i = 1; i < json_array_size(alternatives) && !grammar_failed(r->g); i++) {
-        const schema_set a = set_with_alternative(r, set, alternatives, i);
-        for (size_t j = 0; j < i; j++) {
-            const schema_set b = set_with_alternative(r, set, alternatives, j);
-            if (!values_differ(r, &a, &b) && !has_discriminator(r, &a, &b) && !has_discriminator(r, &b, &a))
-                schema_refuse(r, "oneOf",
-                              "needs alternatives that differ in their type or in a constant; try \"anyOf\"");
-        }
-    }
-}
-
-json_t *set_open_alternatives(const schema_reader *r, const schema_set *set) {
-    for (size_t i = 0; i < set->count; i++) {
-        json_t *any = json_member(set->parts[i], "anyOf"), *one = json_member(set->parts[i], "oneOf");
-        if (any && !set_has(set, any)) return any;
-        if (!one || set_has(set, one)) continue;
-        check_exclusive(r, set, one);
-        return one;
-    }
-    return NULL;
+    if (type == TYPE_ARRAY) return allows_items(r, set, value);
+    return type != TYPE_OBJECT || allows_members(r, set, value);
 }

@@ -3,8 +3,10 @@
 import datetime
 import decimal
 import enum
+import ipaddress
 import itertools
 import json
+import re
 import subprocess
 import uuid
 from typing import Annotated, Literal
@@ -12,7 +14,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from support.schemas import FORMATS, random_schema, validate, validator
+from support.schemas import FORMATS, RARE_FORMATS, random_schema, validate, validator
 
 GEMMA, TAGGED, QWEN_XML, PARAM_XML, LLAMA = ({"thoughts": t, "calls": c} for c, t in enumerate([1, 2, 2, 2, 0], 1))
 CALL_MARKERS = [None, "<|tool_call>", "<tool_call>", "<tool_call>", "<function name=", "<|python_tag|>"]
@@ -108,9 +110,9 @@ def test_calls_as_models_write_them(run, notation, text, must_call):
 
 
 def test_only_a_strict_tool_must_be_enforceable(run):
-    tool = {"name": "f", "parameters": {"properties": {"a": {"not": {"const": 1}}}}}
+    tool = {"name": "f", "parameters": {"properties": {"a": {"pattern": r"(a)\1"}}, "required": ["a"]}}
     assert run(tools=[tool], must_call=1, texts=["<|tool_call>call:f{a:2}<tool_call|>"], **GEMMA)["accepted"] == [True]
-    assert 'the tool "f": "not"' in run(tools=[tool | {"strict": True}], must_call=1, **GEMMA)["error"]
+    assert 'the tool "f": the pattern' in run(tools=[tool | {"strict": True}], must_call=1, **GEMMA)["error"]
 
 
 @pytest.mark.parametrize(
@@ -168,7 +170,7 @@ def test_a_length_counts_characters_however_they_are_spelled(run):
 
 
 def test_formats(run):
-    for name in FORMATS:
+    for name in FORMATS + RARE_FORMATS:
         assert name in validator({}).format_checker.checkers
         check_walks(run, {"type": "string", "format": name}, 25)
     days = [
@@ -239,6 +241,84 @@ def test_what_zod_emits(run):
     assert run(schema=pair, texts=["[null,true]", "[null]", "[null,true,1]"])["accepted"] == [True, False, False]
 
 
+A, B, C = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "abc")
+ABC = {"type": "object", "properties": {name: {"type": "integer"} for name in "abc"}}
+SUBSETS = [json.dumps(dict.fromkeys(names, n)) for n in (1, 9) for k in range(4) for names in itertools.combinations("abc", k)]
+SCALARS = [json.dumps(value) for value in [None, True, False, -1, 0, 1, 2, 3, 7, "", "a", "ab", "abc", "b"]]
+
+
+def lists_of(values, most=3):
+    return [json.dumps(list(items)) for n in range(most + 1) for items in itertools.product(values, repeat=n)]
+
+
+@pytest.mark.parametrize(
+    ("schema", "texts"),
+    [
+        (ABC | {"oneOf": [A, B, C]}, SUBSETS),
+        (ABC | {"not": {"required": ["a", "b"]}}, SUBSETS),
+        (ABC | {"dependentRequired": {"a": ["b"]}, "dependentSchemas": {"c": {"maxProperties": 1}}}, SUBSETS),
+        (ABC | {"if": {"properties": {"a": {"maximum": 5}}}, "then": B, "else": C}, SUBSETS),
+        (ABC | {"patternProperties": {"^[bc]": {"maximum": 5}, "c": {"minimum": 5}}}, SUBSETS),
+        ({"patternProperties": {"^a": {"const": 1}, "^b": {"const": 9}}, "additionalProperties": False}, SUBSETS),
+        ({"allOf": [A], "properties": {"b": {}}, "anyOf": [{}, {"required": ["c"]}], "unevaluatedProperties": False},
+         SUBSETS),
+        ({"oneOf": [{"type": "integer", "maximum": 2}, {"type": "integer", "minimum": 1}, {"type": "null"}]}, SCALARS),
+        ({"not": {"enum": [1, 3, "a", None, True]}}, SCALARS),
+        ({"type": "string", "not": {"anyOf": [{"pattern": "^a$"}, {"minLength": 3}]}}, SCALARS),
+        ({"enum": ["a", "b", 1], "not": {"const": "a"}}, SCALARS),
+        ({"type": "string", "format": "iban"}, SCALARS),
+        ({"$ref": "#x", "$defs": {"n": {"$anchor": "x", "type": "boolean"}}}, SCALARS),
+        ({"uniqueItems": True, "items": {"enum": ["a", "ab", 1]}, "minItems": 2}, lists_of(["a", "ab", 1, 2])),
+        ({"uniqueItems": True, "items": {"type": "string"}}, lists_of(["red", "Rose", "é"])),
+        ({"uniqueItems": True, "items": {"type": "integer"}}, lists_of([0, -5, 1990, 2000])),
+        ({"enum": [[1], [1, 1], {"a": 1}, {"a": 9}], "uniqueItems": True, "properties": {"a": {"maximum": 5}}},
+         lists_of([1]) + SUBSETS),
+    ],
+    ids=lambda value: json.dumps(value)[-60:],
+)  # fmt: skip
+def test_logic(run, schema, texts):
+    check_texts(run, schema, texts)
+    check_walks(run, schema)
+
+
+@pytest.mark.parametrize("step", [0.01, 0.1, 0.05, 0.3, 1e-6])
+def test_a_decimal_step_gives_what_holds_in_floating_point_too(run, step):
+    texts = [str(decimal.Decimal(str(step)) * n) for n in range(-50, 300)]
+    exact = [text for text in texts if "E" not in text]
+    check_texts(run, {"multipleOf": step}, exact)
+    check_walks(run, {"multipleOf": step, "minimum": -3, "maximum": 1000}, 40)
+
+
+def test_what_cannot_be_enforced_is_never_written(run):
+    schema = {"properties": {"a": {"pattern": r"(a)\1"}, "b": {"$ref": "other.json"}, "c": {"type": "integer"}}}
+    assert run(schema=schema, texts=['{"a":"aa"}', '{"b":1}', '{"c":1}'])["accepted"] == [False, False, True]
+    check_walks(run, {"contains": {"const": 1}, "minContains": 2, "maxContains": 2, "items": {"enum": [1, 2]}})
+
+
+def test_an_old_draft_ignores_what_it_does_not_know(run):
+    draft4 = {"$schema": "http://json-schema.org/draft-04/schema#", "oneOf": [{"const": 1}, {"const": 2}]}
+    assert run(schema=draft4)["error"]  # to its validators, every value fits both
+
+
+class Site(pydantic.BaseModel):
+    tags: set[str]
+    colours: frozenset[Colour]
+    file: pydantic.FilePath
+    address: pydantic.IPvAnyAddress
+
+
+def test_pydantics_sets_paths_and_addresses(run):
+    for value in check_walks(run, Site.model_json_schema()):
+        ipaddress.ip_address(value["address"])
+
+
+@pytest.mark.parametrize("rules", [{}, TAGGED | OPEN, GEMMA | FREE], ids=["bare", "open", "free"])
+def test_a_regex_matches_all_of_the_answer(run, rules):
+    regex = r" ?(yes|no)|\d{2}-\d "
+    for reply in finished(run(regex=regex, walks=20, **rules)):
+        assert re.fullmatch(regex, text_of(reply))
+
+
 def nested(depth):
     return {"items": nested(depth - 1)} if depth else {}
 
@@ -246,18 +326,17 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        ({"properties": {"a": {"uniqueItems": True}}}, '"uniqueItems", under the property "a"'),
-        ({"not": {"type": "null"}}, '"not"'), ({"if": {}}, '"if"'), ({"contains": {}}, '"contains"'),
-        ({"dependentRequired": {}}, "dependentRequired"), ({"multipleOf": 0.01}, "multipleOf"),
-        ({"minProperties": 2}, "minProperties"), ({"format": "iban"}, '"iban"'), ({"type": "text"}, '"type"'),
-        ({"oneOf": [{"type": "integer"}, {"minimum": 2}]}, "oneOf"), ({"maxLength": "5"}, "maxLength"),
+        ({"properties": {"a": {"minProperties": 2}}, "required": ["a"]}, '"minProperties", under the property "a"'),
+        ({"uniqueItems": True, "items": {"type": "object"}, "minItems": 2}, "uniqueItems"),
+        ({"type": "number", "not": {"multipleOf": 2}}, '"not"'), ({"multipleOf": 1e-20}, "multipleOf"),
+        ({"type": "text"}, '"type"'), ({"oneOf": [{"type": "null"}] * 2}, "oneOf"), ({"maxLength": "5"}, "maxLength"),
         ({"pattern": r"(a)\1"}, "back references"), ({"pattern": "a(?=b)"}, "lookarounds"),
         ({"pattern": "(a"}, "not closed"), ({"pattern": "[a"}, "too soon"),
         ({"pattern": "a.{40}$"}, "too large"), ({"pattern": "(a{999}){999}"}, "too large"),
         ({"$ref": "other.json"}, "$ref"), ({"$ref": "#"}, "$ref"), ({"anyOf": [{"$ref": "#"}]}, "$ref"),
         ({"type": "integer", "minimum": 0.2, "maximum": 0.8}, "no value"), (False, "no value"),
         ({"properties": {"a": {"$ref": "#"}}, "required": ["a"]}, "no value"), (7, "must be an object"),
-        (nested(70), "nests"), ({"enum": list(range(20001))}, "too large"), ({"minLength": 10**9}, "minLength"),
+        (nested(70), "nests"), ({"enum": list(range(100001))}, "too large"), ({"minLength": 10**9}, "minLength"),
     ],
     ids=lambda value: json.dumps(value)[:40],
 )  # fmt: skip

@@ -8,6 +8,7 @@ import jsonschema
 NAMES = ["id", "name", "tags", "is ok", "größe", 'a"b', "n", "kind", "x:y", "next"]
 PATTERNS = [r"^[A-Z]{2}-\d{3}$", r"^(red|green|blue)$", r"^#[0-9a-f]{6}$", r"^\w{1,4}(\.\w{1,3})?$", r"^[^\s,]{2,4}é$"]
 FORMATS = ["date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6", "uuid", "uri"]
+RARE_FORMATS = ["uri-reference", "uri-template", "iri", "json-pointer", "relative-json-pointer", "regex", "idn-email"]
 CONSTANTS = ["a", "yes no", "é\n", "", "12", 0, -3, 2.5, 0.1, True, None, [1, "a"], {"k": None}]
 
 

@@ -206,7 +206,7 @@ def sound_arguments(notation, text):
     """What a strict reader of the notation makes of the text, or None."""
     try:
         if notation == "gemma":
-            parts = re.fullmatch(r"<\|tool_call>call:run(.*)<tool_call\|>", text, re.S)[1].split(Q)
+            parts = re.match(r'<\|tool_call>call:run((<\|"\|>.*?<\|"\|>|[^<])*)<tool_call\|>', text, re.S)[1].split(Q)
             parts[::2] = [re.sub(r"([^{}\[\],:]+):", r'"\1":', part) for part in parts[::2]]
             parts[1::2] = map(json.dumps, parts[1::2])
             return json.loads("".join(parts))

@@ -86,7 +86,7 @@ static json_t *walk(matcher *m, const lexicon *l, const reply_rules *rules, uint
         reply_parser *p = reply_parser_new(rules->format, prompt, strlen(prompt), (json_t *)rules->tools_as_read,
                                            (reply_sink){parts, take_part});
         reply_parser_expect_exact(p);
-        if (rules->schema) reply_parser_expect_json(p);
+        if (rules->schema || rules->regex) reply_parser_expect_json(p);
         require(reply_parser_feed(p, buffer_text(&text), text.length) && reply_parser_finish(p), "out of memory");
         reply_parser_free(p);
     }
@@ -116,6 +116,7 @@ static json_t *serve(const json_t *request, const lexicon *l) {
     const reply_rules rules = {.format = {(thought_notation)NUMBER("thoughts"), (call_notation)NUMBER("calls")},
                                .thought = (thought_rule)NUMBER("thought"),
                                .schema = json_member(request, "schema"),
+                               .regex = json_text_or_null(request, "regex"),
                                .tools = tools,
                                .tools_as_read = as_read,
                                .must_call = NUMBER("must_call")};
@@ -138,7 +139,11 @@ static json_t *serve(const json_t *request, const lexicon *l) {
 }
 
 int main(void) {
-    json_t *request = json_loadf(stdin, JSON_ALLOW_NUL, NULL);
+    buffer input = {0};
+    for (int byte; (byte = getchar()) != EOF;) buffer_append_byte(&input, (char)byte);
+    json_t *request = NULL;
+    json_parse(buffer_text(&input), input.length, "standard input", &request, NULL);
+    buffer_free(&input);
     require(request, "standard input is not JSON");
     lexicon *l = make_lexicon();
     json_t *result = serve(request, l);

@@ -263,6 +263,13 @@ void search_accept(search *s, path p) {
 
 /* ---- The markers ---- */
 
+/* Whether a closing marker comes before the next call. The one that was meant may then be that one. */
+static bool closes_later(search *s, cursor rest) {
+    rest.end = find_text(rest, s->markers.call_open);
+    search_spend(s, cursor_length(rest));
+    return find_text(rest, s->markers.call_close) < rest.end;
+}
+
 void call_closing(search *s, path p) {
     const reply_markers *m = &s->markers;
     const char *arguments_end = p.c.at;
@@ -272,16 +279,17 @@ void call_closing(search *s, path p) {
     if (s->lone_value || !m->call_close) {
         if (at_end && !(s->source->cut && p.repairs) && (p.function || !s->markerless)) search_accept(s, p);
     } else if (take_text(&p.c, m->call_close)) {
+        cursor rest = p.c;
+        take_after_blanks(&rest, m->call_close);
+        p.doubtful |= p.repairs && closes_later(s, rest);
         search_accept(s, p);
     } else if (s->markerless && s->source->notation != CALLS_QWEN_XML) {
         return; /* with neither marker, it may be an example in an answer */
     } else if ((at_end && !s->source->cut) || at_text(p.c, m->call_open)) {
         search_accept(s, p); /* models often leave this marker out */
     } else if (!at_end && !at_one_of(p.c, ",:]})<\"'") && search_repair(s, &p, 1)) {
-        const cursor prose = {p.c.at, find_text(p.c, m->call_open)};
-        search_spend(s, cursor_length(prose));
         p.c.at = arguments_end;
-        if (find_text(prose, m->call_close) == prose.end) search_accept(s, p);
+        if (!closes_later(s, p.c)) search_accept(s, p);
     }
 }
 
