@@ -36,6 +36,16 @@ s[1], s[2], s[-2], s[1:6], s[::-1], s[-4:], s[:-100], s[100:], s[::3], s[8:2:-2]
 words[-1], words[1:], words[::-2], words[3:1], words[9] is defined, words.0, (1, 2, 3)[1:], range(9)[2], words[:none]
 d.b, d['A'][0], d['items'], d.é.x, d.missing is defined, d.get('no'), d.get('no', 5), d.get('b'), nothing.x is defined
 d.keys() | list, d.values() | list, d.items() | list, d.copy() == d, words.index('fig'), words.count('pear')
+odd | safe + '<', '<' + '>' | safe, '<' | safe + '>' | safe, '<' ~ '>' | safe, d | tojson | safe + '"', 3 | safe
+'<' | e | e, '<' | e | forceescape, '<' | safe is escaped, '<' is escaped, ('<' | safe) * 2, ('<a>' | safe)[1:]
+('ab' | safe)[::-1]
+(' <a ' | safe) | trim + '<', '<a' | safe | upper, '<a' | safe | title, '<a' | safe | replace('a', '>')
+'<' | safe | string
+('<a' | safe).replace('a', '>'), ('<' | safe).join(['>', '&']), ('{}<' | safe).format('>'), ('a b' | safe).split()
+('%s<' | safe) % '>', ('%s%d' | safe) % ('>', 2), '%s<' | safe | format('>'), ['<' | safe, '>'] | join
+'<' | safe == '<'
+'{}{}{x}'.format(*[1, 2], **{'x': 3}), dict(a=1, **{'b': 2}), range(*(1, 3)) | list, 'aa' | replace(*['a', 'b'])
+4 is divisibleby(*[2])
 d, odd, "it's", floats, 0.1 + 0.2, 1 / 3
 d | tojson, odd | tojson, floats | tojson, {1: [], none: {}} | tojson, (1, 2) | tojson
 d | tojson(indent=2), [[], {}] | tojson(indent=0), odd | tojson(ensure_ascii=true), [1] | tojson(indent='\t')
@@ -142,6 +152,8 @@ TEMPLATES = [
     "{% macro m() %}{{ late }}{{ n }}{% endmacro %}{% set late = 1 %}{% for n in [2] %}{{ m() }}{% endfor %}",
     "{% macro m(a) %}{{ varargs }}{{ kwargs }}{% endmacro %}{{ m(1, 2, 3, k=4) }}",
     "{% macro m(t) %}<{{ t }}>{{ caller(7) }}{% endmacro %}{% call(n) m('b') %}{{ n + 1 }}{% endcall %}",
+    "{% macro m(a, b=0) %}{{ [a, b, varargs, kwargs] }}{% endmacro %}{{ m(1, *words, k=2, **d.é) }}{{ m(*[1]) }}",
+    "{{ dict(**words) }}",
     "{% if true %}",
     "{% for n in words %}{% endif %}",
     "{% endfor %}",

@@ -27,9 +27,11 @@ const builtin *jinja_find_sequence_filter(string name);
 /* In a table that ends with a row of zeros. */
 const builtin *jinja_find_builtin(const builtin *table, string name);
 
+value jinja_call_on_safe(jinja_run *r, value self, arguments args);
+
 static inline value jinja_call(jinja_run *r, const builtin *function, value self, arguments args) {
     args.function = function;
-    return function->call(r, self, &args);
+    return self.safe ? jinja_call_on_safe(r, self, args) : function->call(r, self, &args);
 }
 
 /* The argument at that position or of that name, or NULL. */

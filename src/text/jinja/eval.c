@@ -138,8 +138,34 @@ static value call(jinja_run *r, value callee, const arguments *args) {
     return string_value(out);
 }
 
+static value apply_spread(jinja_run *r, scope *s, const node *n, value callee) {
+    list positional = {0};
+    arguments args = {0};
+    for (const node *item = n->items; item; item = item->next) {
+        const bool spreads = item->kind == NODE_SPREAD || item->kind == NODE_SPREAD_KEYWORDS;
+        const value v = evaluate(r, s, item->kind == NODE_KEYWORD ? item->right : spreads ? item->left : item);
+        if (item->kind == NODE_KEYWORD) {
+            jinja_dict_set(r, &args.keywords, string_value(item->name), v);
+        } else if (item->kind == NODE_SPREAD_KEYWORDS) {
+            if (v.kind != VALUE_DICT) jinja_fail_type(r, "**", "a dict", v);
+            for (const dict_entry *e = v.dict->entries; e < v.dict->entries + v.dict->count; e++)
+                jinja_dict_set(r, &args.keywords, string_value(jinja_need_string(r, "a keyword", e->key)), e->value);
+        } else {
+            const list items = spreads ? jinja_items(r, v) : (list){.items = (value[]){v}, .count = 1};
+            for (size_t i = 0; i < items.count; i++) jinja_push(r, &positional, items.items[i]);
+        }
+    }
+    dict_entry *entries = jinja_allocate(r, positional.count, sizeof *entries);
+    for (; args.count < positional.count; args.count++) entries[args.count].value = positional.items[args.count];
+    args.items = entries;
+    r->line = n->line;
+    return call(r, callee, &args);
+}
+
 /* Evaluates the node's arguments and calls. A few of them need no allocation, which matters inside long loops. */
 static value apply(jinja_run *r, scope *s, const node *n, value callee) {
+    for (const node *item = n->items; item; item = item->next)
+        if (item->kind == NODE_SPREAD || item->kind == NODE_SPREAD_KEYWORDS) return apply_spread(r, s, n, callee);
     dict_entry few[3];
     const size_t count = count_nodes(n->items);
     dict_entry *entries = count <= COUNT(few) ? few : jinja_allocate(r, count, sizeof *entries);

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 
 #include "text/jinja/builtins.h"
+#include "text/jinja/markup.h"
 #include "text/jinja/operators.h"
 #include "text/jinja/print.h"
 
@@ -53,15 +54,13 @@ static value filter_format(jinja_run *r, value self, const arguments *args) {
 }
 
 static value filter_escape(jinja_run *r, value self, const arguments *args) {
-    static const char special[] = "&<>\"'", *const entities[] = {"&amp;", "&lt;", "&gt;", "&#34;", "&#39;"};
+    self.safe &= !args->function->variant;
+    return jinja_escape(r, self);
+}
+
+static value filter_safe(jinja_run *r, value self, const arguments *args) {
     (void)args;
-    const string s = jinja_str(r, self);
-    string out = {0};
-    for (size_t i = 0; i < s.length; i++) {
-        const char *found = memchr(special, s.data[i], sizeof special - 1);
-        jinja_append(r, &out, found ? string_of(entities[found - special]) : string_part(s, i, i + 1));
-    }
-    return string_value(out);
+    return safe_value(jinja_str(r, self));
 }
 
 /* An indentation is given as a string, or as a number of spaces. */
@@ -176,13 +175,14 @@ const builtin *jinja_find_filter(string name) {
         {"e", filter_escape, 0},
         {"escape", filter_escape, 0},
         {"float", filter_float, 0},
+        {"forceescape", filter_escape, true},
         {"format", filter_format, 0},
         {"indent", filter_indent, 0},
         {"int", filter_int, 0},
         {"lower", filter_case, CASE_LOWER},
         {"replace", filter_replace, 0},
         {"round", filter_round, 0},
-        {"safe", filter_string, 0},
+        {"safe", filter_safe, 0},
         {"string", filter_string, 0},
         {"title", filter_case, CASE_TITLE_WORDS},
         {"tojson", filter_tojson, 0},

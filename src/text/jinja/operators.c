@@ -4,6 +4,7 @@
 
 #include "text/jinja/builtins.h"
 #include "text/jinja/eval.h"
+#include "text/jinja/markup.h"
 #include "text/jinja/print.h"
 
 const operator_syntax jinja_operators[] = {
@@ -76,7 +77,7 @@ static value repeat(jinja_run *r, value sequence, int64_t times) {
     list items = {0};
     if (sequence.kind == VALUE_STRING) {
         jinja_append_repeated(r, &text, sequence.string, times);
-        return string_value(text);
+        return sequence.safe ? safe_value(text) : string_value(text);
     }
     for (; sequence.list.count && times > 0; times--) extend(r, &items, sequence.list);
     return list_value(sequence.kind, items);
@@ -88,7 +89,8 @@ static value arithmetic(jinja_run *r, jinja_operator operation, value a, value b
     if (is_integral(a) && is_integral(b) && whole) return integer_arithmetic(r, operation, a.integer, b.integer);
     if (is_number(a) && is_number(b)) return float_arithmetic(r, operation, number_of(a), number_of(b));
     if (operation == OPERATOR_ADD && a.kind == VALUE_STRING && b.kind == VALUE_STRING) {
-        jinja_append(r, &a.string, b.string);
+        if (b.safe) a = jinja_escape(r, a);
+        jinja_append(r, &a.string, a.safe ? jinja_escape(r, b).string : b.string);
         return a;
     }
     if (operation == OPERATOR_ADD && holds_list(a) && a.kind == b.kind) {
@@ -100,6 +102,8 @@ static value arithmetic(jinja_run *r, jinja_operator operation, value a, value b
         const value sequence = is_integral(a) ? b : a, times = is_integral(a) ? a : b;
         if (sequence.kind == VALUE_STRING || holds_list(sequence)) return repeat(r, sequence, times.integer);
     }
+    if (operation == OPERATOR_MODULO && a.safe)
+        return safe_value(jinja_percent_format(r, a.string, jinja_escape_within(r, b)));
     if (operation == OPERATOR_MODULO && a.kind == VALUE_STRING)
         return string_value(jinja_percent_format(r, a.string, b));
     jinja_need_defined(r, a);
@@ -154,9 +158,11 @@ value jinja_attribute(jinja_run *r, value subject, string name) {
 
 static bool is_indexable(value v) { return v.kind == VALUE_STRING || v.kind == VALUE_RANGE || holds_list(v); }
 
-static value characters(jinja_run *r, string s, size_t first, size_t count) {
+static value characters(jinja_run *r, value text, size_t first, size_t count) {
+    const string s = text.string;
     const string tail = string_part(s, jinja_character_offset(r, s, first), s.length);
-    return string_value(string_part(tail, 0, jinja_character_offset(r, tail, count)));
+    text.string = string_part(tail, 0, jinja_character_offset(r, tail, count));
+    return text;
 }
 
 value jinja_index(jinja_run *r, value subject, value key) {
@@ -167,7 +173,7 @@ value jinja_index(jinja_run *r, value subject, value key) {
     if (!is_indexable(subject) || !is_integral(key)) return undefined_value();
     const int64_t length = (int64_t)jinja_length(r, subject), index = key.integer + (key.integer < 0 ? length : 0);
     if (index < 0 || index >= length) return undefined_value();
-    if (subject.kind == VALUE_STRING) return characters(r, subject.string, (size_t)index, 1);
+    if (subject.kind == VALUE_STRING) return characters(r, subject, (size_t)index, 1);
     return jinja_item_at(subject, (size_t)index);
 }
 
@@ -189,7 +195,7 @@ value jinja_slice(jinja_run *r, value subject, value start, value stop, value st
     const int64_t to = slice_bound(r, stop, backwards ? -1 : length, length, backwards);
 
     const size_t count = to > from ? (size_t)(to - from) : 0;
-    if (stride == 1 && subject.kind == VALUE_STRING) return characters(r, subject.string, (size_t)from, count);
+    if (stride == 1 && subject.kind == VALUE_STRING) return characters(r, subject, (size_t)from, count);
     if (stride == 1 && holds_list(subject) && count)
         return list_value(subject.kind, (list){.items = subject.list.items + from, .count = count});
 
@@ -202,5 +208,6 @@ value jinja_slice(jinja_run *r, value subject, value start, value stop, value st
             jinja_push(r, &result.list, jinja_item_at(items, (size_t)i));
     }
     if (subject.kind == VALUE_TUPLE) result.kind = VALUE_TUPLE;
+    result.safe = subject.safe;
     return result;
 }

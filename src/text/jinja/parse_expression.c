@@ -60,6 +60,12 @@ static node *parse_arguments(parser *p) {
             p->next++;
             keyword->right = jinja_parse_expression(p);
             keywords = true;
+        } else if (accept_word(p, "**")) {
+            append_node(&tail, new_node(p, NODE_SPREAD_KEYWORDS, jinja_parse_expression(p)));
+            keywords = true;
+        } else if (accept_word(p, "*")) {
+            append_node(&tail, new_node(p, NODE_SPREAD, jinja_parse_expression(p)));
+            keywords = true;
         } else {
             if (keywords) fail_expecting(p, "another keyword argument");
             append_node(&tail, jinja_parse_expression(p));

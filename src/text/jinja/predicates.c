@@ -46,6 +46,12 @@ static value is_in_case(jinja_run *r, value self, const arguments *args) {
     return jinja_call(r, jinja_find_string_method(method), string_value(jinja_str(r, self)), *args);
 }
 
+static value is_escaped(jinja_run *r, value self, const arguments *args) {
+    (void)r;
+    (void)args;
+    return boolean_value(self.safe);
+}
+
 const builtin *jinja_find_test(string name) {
     static const builtin tests[] = {
         {"defined", is_of_kind, 2 * KIND(BUILTIN) - 1 - KIND(UNDEFINED)},
@@ -62,6 +68,7 @@ const builtin *jinja_find_test(string name) {
         {"callable", is_of_kind, KIND(UNDEFINED) | KIND(LOOP) | KIND(MACRO) | KIND(BUILTIN)},
         {"true", is_constant, true},
         {"false", is_constant, false},
+        {"escaped", is_escaped, 0},
         {"even", has_parity, 0},
         {"odd", has_parity, 1},
         {"divisibleby", is_divisible, 0},

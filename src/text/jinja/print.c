@@ -64,7 +64,11 @@ static void write_repr(jinja_run *r, string *out, value v) {
     case VALUE_BOOLEAN: jinja_append_text(r, out, v.integer ? "True" : "False"); break;
     case VALUE_INTEGER: append_printf(r, out, "%" PRId64, v.integer); break;
     case VALUE_FLOAT: write_float(r, out, v.real); break;
-    case VALUE_STRING: write_python_string(r, out, v.string); break;
+    case VALUE_STRING:
+        if (v.safe) jinja_append(r, out, string_of("Markup("));
+        write_python_string(r, out, v.string);
+        if (v.safe) jinja_append(r, out, string_of(")"));
+        break;
     case VALUE_LIST:
     case VALUE_TUPLE:
     case VALUE_GENERATOR:

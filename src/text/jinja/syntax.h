@@ -6,24 +6,26 @@
 
 /* Beside each kind: the members of `node` that it uses. */
 typedef enum {
-    NODE_LITERAL,     /* literal */
-    NODE_NAME,        /* name */
-    NODE_LIST,        /* items */
-    NODE_TUPLE,       /* items */
-    NODE_DICT,        /* items: a key, its value, and so on */
-    NODE_ATTRIBUTE,   /* left.name */
-    NODE_INDEX,       /* left[right] */
-    NODE_SLICE,       /* left[items]: start, stop and step */
-    NODE_CALL,        /* left(items) */
-    NODE_FILTER,      /* left | name(items), and function; without a left, it filters a block's text */
-    NODE_TEST,        /* left is name(items), and function */
-    NODE_NOT,         /* left */
-    NODE_AND,         /* left, right */
-    NODE_OR,          /* left, right */
-    NODE_BINARY,      /* left operation right */
-    NODE_COMPARISON,  /* left, items: each with its operation and its operand in `right` */
-    NODE_CONDITIONAL, /* left if condition else right */
-    NODE_KEYWORD,     /* name=right, among arguments or parameters */
+    NODE_LITERAL,         /* literal */
+    NODE_NAME,            /* name */
+    NODE_LIST,            /* items */
+    NODE_TUPLE,           /* items */
+    NODE_DICT,            /* items: a key, its value, and so on */
+    NODE_ATTRIBUTE,       /* left.name */
+    NODE_INDEX,           /* left[right] */
+    NODE_SLICE,           /* left[items]: start, stop and step */
+    NODE_CALL,            /* left(items) */
+    NODE_FILTER,          /* left | name(items), and function; without a left, it filters a block's text */
+    NODE_TEST,            /* left is name(items), and function */
+    NODE_NOT,             /* left */
+    NODE_AND,             /* left, right */
+    NODE_OR,              /* left, right */
+    NODE_BINARY,          /* left operation right */
+    NODE_COMPARISON,      /* left, items: each with its operation and its operand in `right` */
+    NODE_CONDITIONAL,     /* left if condition else right */
+    NODE_KEYWORD,         /* name=right, among arguments or parameters */
+    NODE_SPREAD,          /* *left, among arguments */
+    NODE_SPREAD_KEYWORDS, /* **left, likewise */
 
     NODE_PRINT,   /* right; plain text is a literal */
     NODE_IF,      /* condition, body, otherwise */

@@ -34,6 +34,7 @@ typedef struct {
 
 struct value {
     value_kind kind;
+    bool safe; /* of a string: see markup.h */
     union {
         int64_t integer; /* a boolean's too */
         double real;
