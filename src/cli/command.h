@@ -41,6 +41,7 @@ const flag *next_flag(flag_walk *walk);
 extern const command command_generate;
 extern const command command_chat;
 extern const command command_serve;
+extern const command command_launch;
 extern const command command_decide;
 extern const command command_tokenize;
 extern const command command_template;

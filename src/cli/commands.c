@@ -5,6 +5,7 @@ const command *const commands[] = {
     &command_generate,
     &command_chat,
     &command_serve,
+    &command_launch,
     &command_decide,
     &command_memory,
     &command_tokenize,
