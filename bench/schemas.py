@@ -43,8 +43,8 @@ def main() -> None:
             text = "".join(part for _, part in reply or [])
             try:
                 verdict = "unfinished" if reply is None else "valid" if is_valid(schema, text) else "invalid"
-            except re.error:
-                verdict = "with a pattern that Python cannot read"
+            except (re.error, AttributeError):  # a pattern that only JavaScript reads, or an `id` that is no string
+                verdict = "that jsonschema cannot judge"
             counts[f"replies {verdict}"] += 1
             if verdict == "invalid":
                 print(f"invalid under {path.name}: {text[:200]!r}")

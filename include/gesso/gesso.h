@@ -261,6 +261,9 @@ typedef struct {
 
     const int32_t *suppress_tokens; /* never generated; the checkpoint's own list lasts as long as the model */
     size_t suppress_token_count;
+
+    bool call_pieces;  /* send GESSO_EVENT_CALL_PIECE while a long call is written */
+    const char *regex; /* in place of `json_schema`: a pattern that all of the reply's text matches */
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -273,6 +276,9 @@ typedef enum {
     GESSO_EVENT_TOKENS,    /* tokens, without the stop id, ahead of their text; for diffusion also block */
     GESSO_EVENT_DRAFT,     /* tokens and settled: the canvas as it stands; a slow reader gets only the latest */
     GESSO_EVENT_END,       /* end; always the last event */
+    /* name, and more of the arguments in text. The pieces are the start of the GESSO_EVENT_TOOL_CALL that follows. If
+     * text or the end follows instead, the call was never finished. */
+    GESSO_EVENT_CALL_PIECE,
 } gesso_event_kind;
 
 typedef enum {

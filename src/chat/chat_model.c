@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "chat/parts.h"
 #include "grammar/lexicon.h"
 
 static gesso_status repeat_error(const gesso_error *cause, gesso_error *err) {
@@ -37,8 +38,8 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
         m->no_template = m->no_tokenizer;
     }
     if (m->template) {
-        m->traits = template_traits_of(m->template);
         m->format = reply_format_detect(chat_template_source(m->template, true), m->tokenizer);
+        m->traits = template_traits_of(m->template, m->format);
     }
     return GESSO_OK;
 }
@@ -119,7 +120,8 @@ static gesso_status place_images(const gesso_model *model, const image_marks *ma
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     if (!model->template) return repeat_error(&model->no_template, err);
     conversation prepared;
-    TRY(conversation_prepare(chat, model->traits, &prepared, err));
+    const history_rule history = engine_info(model->engine)->image_tokens ? HISTORY_SEEING : HISTORY_BLIND;
+    TRY(conversation_prepare(chat, model->traits, history, &prepared, err));
     out->is_chat = true;
     out->chat = json_incref((json_t *)chat);
     out->tools = json_incref(prepared.tools);
@@ -149,13 +151,16 @@ static gesso_status add_image_part(const gesso_model *model, const json_t *part,
     const image *picture = NULL;
     TRY(engine_image_format(model->engine, &format, err));
     gesso_status status = image_from_part(part, model->fetching, format->budget, &picture, err);
-    if (status == GESSO_OK) status = prompt_add_image(out, format, picture, err);
+    if (status == GESSO_OK)
+        status = prompt_add_image(out, format, picture, err);
+    else if (status != GESSO_NO_MEMORY && status != GESSO_BUSY && part_is_replayed(part))
+        status = tokenizer_encode(model->tokenizer, IMAGE_NOTE, strlen(IMAGE_NOTE), false, &out->tokens, err);
     if (status != GESSO_OK) error_prefix(err, "image %zu", out->image_count + 1);
     image_release(picture);
     return status;
 }
 
-static gesso_status check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err) {
+gesso_status prompt_check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err) {
     const size_t fewest = tokenizer_fewest_tokens(model->tokenizer, bytes);
     p->too_long = p->most_tokens && fewest > p->most_tokens;
     if (!p->too_long) return GESSO_OK;
@@ -166,7 +171,7 @@ static gesso_status check_length(const gesso_model *model, size_t bytes, prompt 
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
     TRY(prompt_render(model, chat, out, err));
-    TRY(check_length(model, out->text.length, out, err));
+    TRY(prompt_check_length(model, out->text.length, out, err));
     const char *text = buffer_text(&out->text);
     size_t done = 0;
     for (size_t i = 0; i < out->image_place_count; i++) {
@@ -183,7 +188,7 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,
                               gesso_error *err) {
     TRY(chat_model_need_tokenizer(model, err));
-    TRY(check_length(model, length, out, err));
+    TRY(prompt_check_length(model, length, out, err));
     return tokenizer_encode_sequence(model->tokenizer, text, length, &out->tokens, err);
 }
 

@@ -38,7 +38,7 @@ static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
 static gesso_status read_tools(const prompt *p, reply_rules *rules, bool *constrains, gesso_error *err) {
     const json_t *choice = json_member(p->chat, "tool_choice");
     rules->tools_as_read = p->tools;
-    rules->tools = p->tools ? json_member(p->chat, "tools") : NULL;
+    rules->tools = p->tools && !prompt_forbids_calls(p) ? json_member(p->chat, "tools") : NULL;
     rules->only_tool = json_string_value(json_member(tool_function(choice), "name"));
     rules->must_call = rules->only_tool || json_is_text(choice, "required");
     rules->single_call = rules->only_tool || json_is_false(json_member(p->chat, "parallel_tool_calls"));
@@ -57,7 +57,7 @@ static gesso_status read_tools(const prompt *p, reply_rules *rules, bool *constr
                          rules->only_tool);
     if (rules->must_call && !offered)
         return error_set(err, GESSO_INVALID, "tool_choice requires a call, but there are no tools");
-    *constrains = rules->must_call || (strict && rules->format.calls != CALLS_NONE);
+    *constrains = rules->must_call || strict;
     return GESSO_OK;
 }
 
@@ -77,18 +77,20 @@ static gesso_status parse_schema(const char *text, json_t **out, gesso_error *er
                      SCHEMA_BYTES_MAX);
 }
 
-gesso_status constraint_for(gesso_model *model, const prompt *p, const char *json_schema, constraint *out,
+gesso_status constraint_for(gesso_model *model, const prompt *p, const gesso_request_options *options, constraint *out,
                             gesso_error *err) {
-    reply_rules rules = {.format = p->is_chat ? model->format : (reply_format){0}};
+    const char *json_schema = options->json_schema;
+    if (json_schema && options->regex) return error_set(err, GESSO_INVALID, "give a JSON Schema or a regex, not both");
+    reply_rules rules = {.format = p->is_chat ? model->format : (reply_format){0}, .regex = options->regex};
+    if (p->tools) rules.format.calls = model->traits.calls;
     bool tools_constrain = false;
     TRY(read_tools(p, &rules, &tools_constrain, err));
-    /* A model that knows no calls can still be made to write one. */
-    if (rules.must_call && rules.format.calls == CALLS_NONE) rules.format.calls = CALLS_JSON;
-    *out = (constraint){.format = rules.format, .governs_text = json_schema || rules.must_call};
-    if (!json_schema && !tools_constrain) return GESSO_OK;
+    *out = (constraint){.format = rules.format, .governs_text = json_schema || rules.regex || rules.must_call};
+    if (!out->governs_text && !tools_constrain) return GESSO_OK;
     if (out->governs_text && json_is_true(json_member(p->chat, "continue_final_message")))
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "a reply that must fit a schema or make a call cannot continue an assistant's message");
+        return error_set(
+            err, GESSO_UNSUPPORTED,
+            "a reply that must fit a schema or a regex, or make a call, cannot continue an assistant's message");
     rules.thought = thought_of(p, out);
 
     if (json_schema) TRY(parse_schema(json_schema, &rules.schema, err));

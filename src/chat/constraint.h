@@ -1,5 +1,5 @@
-/* What a reply must fit: a request's JSON Schema, and a chat's strict tools and `tool_choice`. Runs on the thread that
- * submits the request. */
+/* What a reply must fit: a request's JSON Schema or regex, and a chat's strict tools and `tool_choice`. Runs on the
+ * thread that submits the request. */
 #pragma once
 
 #include "chat/chat_model.h"
@@ -11,8 +11,7 @@ typedef struct {
     bool governs_text;   /* no part of the answer is free */
 } constraint;
 
-/* `json_schema` may be NULL. */
-gesso_status constraint_for(gesso_model *model, const prompt *p, const char *json_schema, constraint *out,
+gesso_status constraint_for(gesso_model *model, const prompt *p, const gesso_request_options *options, constraint *out,
                             gesso_error *err);
 /* The same constraint for another reply, without compiling it again. */
 gesso_status constraint_copy(const constraint *from, constraint *out, gesso_error *err);

@@ -2,32 +2,11 @@
 
 #include <string.h>
 
+#include "base/size.h"
+#include "chat/parts.h"
 #include "chat/schema.h"
-#include "text/trim.h"
-
-static bool shows_late_system(const chat_template *template) {
-    static const char note[] = "a late note";
-    json_t *probe =
-        json_pack("{s[{ssss}{ssss}{ssss}{ssss}]}", "messages", "role", "user", "content", "a", "role", "assistant",
-                  "content", "b", "role", "system", "content", note, "role", "user", "content", "c");
-    buffer prompt = {0};
-    const bool shown =
-        chat_template_render(template, probe, &prompt, NULL) == GESSO_OK && strstr(buffer_text(&prompt), note);
-    buffer_free(&prompt);
-    json_decref(probe);
-    return shown;
-}
-
-template_traits template_traits_of(const chat_template *template) {
-    const char *source = chat_template_source(template, true);
-    return (template_traits){
-        .late_system = shows_late_system(template),
-        .developer_role = strstr(source, "'developer'") || strstr(source, "\"developer\""),
-        .plain_schemas = strstr(source, "nullable") != NULL,
-        .results_inline = strstr(source, "<|tool_response>") != NULL,
-        .tool_responses = strstr(source, "tool_responses") != NULL,
-    };
-}
+#include "chat/tool_text.h"
+#include "text/reply/shape.h"
 
 static bool member_is(const json_t *object, const char *key, const char *text) {
     return json_is_text(json_member(object, key), text);
@@ -46,78 +25,79 @@ static gesso_status put(json_t *object, const char *key, json_t *value, gesso_er
     return json_object_set_new(object, key, value) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
-/* Sets a member to two strings, either of which may be absent, with `between` them. */
-static gesso_status put_joined(json_t *object, const char *key, const json_t *first, const char *between,
-                               const json_t *second, gesso_error *err) {
+/* Releases the text. */
+static gesso_status put_text(json_t *object, const char *key, buffer *text, gesso_error *err) {
+    json_t *string = text->failed ? NULL : json_stringn_nocheck(buffer_text(text), text->length);
+    buffer_free(text);
+    return put(object, key, string, err);
+}
+
+/* A tool's result may be any JSON. */
+static void append_content(buffer *text, const json_t *content) {
+    if (json_is_string(content))
+        buffer_append(text, json_string_value(content), json_string_length(content));
+    else if (content)
+        append_json(text, json_incref((json_t *)content));
+}
+
+/* Sets a member to two texts, either of which may be absent, with a blank line between them. */
+static gesso_status put_joined(json_t *object, const char *key, const json_t *first, const json_t *second,
+                               gesso_error *err) {
     buffer text = {0};
-    buffer_append(&text, json_string_value(first), json_string_length(first));
-    if (json_string_length(first) && json_string_length(second)) buffer_append_string(&text, between);
-    buffer_append(&text, json_string_value(second), json_string_length(second));
-    json_t *joined = text.failed ? NULL : json_stringn_nocheck(buffer_text(&text), text.length);
-    buffer_free(&text);
-    return put(object, key, joined, err);
+    append_content(&text, first);
+    if (text.length && json_string_length(second)) buffer_append_string(&text, "\n\n");
+    append_content(&text, second);
+    return put_text(object, key, &text, err);
+}
+
+/* Moves a message's text to the end of the one before it. */
+static gesso_status join_to_previous(json_t *messages, size_t index, gesso_error *err) {
+    json_t *first = json_array_get(messages, index - 1);
+    TRY(put_joined(first, "content", json_member(first, "content"),
+                   json_member(json_array_get(messages, index), "content"), err));
+    json_array_remove(messages, index);
+    return GESSO_OK;
 }
 
 /* ---- One message ---- */
 
-/* A template that is given parts trims each text and puts nothing around an image, so the same is done here. */
-static gesso_status append_parts(const json_t *parts, image_marks *images, buffer *out, gesso_error *err) {
-    for (size_t i = 0; i < json_array_size(parts); i++) {
-        json_t *part = json_array_get(parts, i);
-        if (part_is_image(part)) {
-            TRY(image_marks_add(images, part, out, err));
-            continue;
-        }
-        const json_t *text = json_is_string(part) ? part : json_member(part, "text");
-        const char *type = json_string_value(json_member(part, "type"));
-        if (!json_is_string(text) && type && strcmp(type, "text") != 0)
-            return error_set(err, GESSO_UNSUPPORTED,
-                             "content of type \"%s\" is not supported; only text and images are", type);
-        if (!json_is_string(text)) return error_set(err, GESSO_INVALID, "content[%zu] has no text", i);
-        const bool after_image = i && part_is_image(json_array_get(parts, i - 1));
-        const text_range kept = text_trimmed(json_string_value(text), json_string_length(text));
-        const size_t end = part_is_image(json_array_get(parts, i + 1)) ? kept.end : json_string_length(text);
-        const size_t start = after_image ? kept.start : 0;
-        if (i && !after_image) buffer_append_byte(out, '\n');
-        buffer_append(out, json_string_value(text) + start, end - start);
-    }
-    return out->failed ? error_no_memory(err) : GESSO_OK;
-}
-
-static gesso_status flatten_content(json_t *message, image_marks *images, gesso_error *err) {
+static gesso_status flatten_content(json_t *message, part_reader *parts, gesso_error *err) {
     const json_t *content = json_member(message, "content");
+    if (!content && json_is_string(json_member(message, "refusal")))
+        return put(message, "content", json_incref(json_member(message, "refusal")), err);
     if (json_is_string(content) || (content && !json_is_array(content) && member_is(message, "role", "tool")))
         return GESSO_OK; /* templates have their own ways to write a structured result */
     if (content && !json_is_array(content))
         return error_set(err, GESSO_INVALID, "content must be a string, a list of parts or null");
     buffer text = {0};
-    gesso_status status = append_parts(content, images, &text, err);
-    if (status == GESSO_OK)
-        status = put(message, "content", json_stringn_nocheck(buffer_text(&text), text.length), err);
+    const gesso_status status = parts_append(parts, content, &text, err);
+    if (status == GESSO_OK) return put_text(message, "content", &text, err);
     buffer_free(&text);
     return status;
 }
 
-static gesso_status parse_arguments(json_t *function, gesso_error *err) {
+/* Arguments that hold no object, such as those of a call that was cut, are shown to the model as they were written. */
+static gesso_status parse_arguments(json_t *function, bool replayed, gesso_error *err) {
     if (!json_is_string(json_member(function, "name")))
         return error_set(err, GESSO_INVALID, "a tool call needs a function with a name");
-    const json_t *arguments = json_member(function, "arguments");
+    json_t *arguments = json_member(function, "arguments"), *parsed = NULL;
     const char *text = json_string_value(arguments);
     if (!arguments || (text && !text[strspn(text, " \t\r\n")])) return put(function, "arguments", json_object(), err);
-    if (text) {
-        json_t *parsed = NULL;
-        TRY(json_parse(text, json_string_length(arguments), "a tool call's arguments", &parsed, err));
-        TRY(put(function, "arguments", parsed, err));
-    }
-    if (json_is_object(json_member(function, "arguments"))) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "a tool call's arguments must be a JSON object");
+    if (json_is_object(arguments)) return GESSO_OK;
+    const gesso_status status =
+        text ? json_parse(text, json_string_length(arguments), "a tool call's arguments", &parsed, err) : GESSO_OK;
+    if (json_is_object(parsed)) return put(function, "arguments", parsed, err);
+    json_decref(parsed);
+    if (replayed && status != GESSO_NO_MEMORY)
+        return put(function, "arguments", json_pack("{sO}", "invalid_arguments", arguments), err);
+    return status != GESSO_OK ? status : error_set(err, GESSO_INVALID, "a tool call's arguments must be a JSON object");
 }
 
-static gesso_status tidy_message(json_t *message, template_traits traits, image_marks *images, gesso_error *err) {
+static gesso_status tidy_message(json_t *message, template_traits traits, part_reader *parts, gesso_error *err) {
     if (!json_is_string(json_member(message, "role"))) return error_set(err, GESSO_INVALID, "a message needs a role");
     if (!traits.developer_role && member_is(message, "role", "developer"))
         TRY(put(message, "role", json_string("system"), err));
-    TRY(flatten_content(message, images, err));
+    TRY(flatten_content(message, parts, err));
 
     json_t *reasoning = json_member(message, "reasoning"); /* the other name that clients use */
     if (json_is_string(reasoning)) {
@@ -129,10 +109,40 @@ static gesso_status tidy_message(json_t *message, template_traits traits, image_
     const json_t *calls = json_member(message, "tool_calls");
     if (calls && !json_is_array(calls)) return error_set(err, GESSO_INVALID, "tool_calls must be a list");
     for (size_t i = 0; i < json_array_size(calls); i++) {
-        json_t *call = json_array_get(calls, i), *function = json_member(call, "function");
-        TRY(parse_arguments(function ? function : call, err));
+        TRY(parse_arguments(tool_function(json_array_get(calls, i)), parts->replayed, err));
     }
     if (!json_array_size(calls)) json_object_del(message, "tool_calls"); /* Llama's template asks only if it is there */
+    return GESSO_OK;
+}
+
+/* The user's newest message, or SIZE_MAX if the model has spoken since. Files alone, right after a tool's result, are
+ * how some agents pass on what that tool read. */
+static size_t newest_message(const json_t *messages, bool continues) {
+    size_t end = json_array_size(messages) - continues;
+    while (end && is_system(messages, end - 1)) end--;
+    if (!has_role(messages, end - 1, "user")) return SIZE_MAX;
+    const bool is_result = has_role(messages, end - 2, "tool") &&
+                           !parts_have_words(json_member(json_array_get(messages, end - 1), "content"));
+    return is_result ? SIZE_MAX : end - 1;
+}
+
+static gesso_status tidy_messages(conversation *c, template_traits traits, history_rule history, gesso_error *err) {
+    json_t *messages = json_member(c->variables, "messages");
+    const size_t newest = newest_message(messages, json_is_true(json_member(c->variables, "continue_final_message")));
+    size_t images = 0;
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        images += parts_count_images(json_member(json_array_get(messages, i), "content"));
+    /* The oldest go many at a time, since each time changes the prompt's start. */
+    const size_t surplus = round_up(images - size_min(images, CHAT_IMAGES_MAX), CHAT_IMAGES_MAX / 2);
+    part_reader parts = {&c->images, json_member(c->variables, "tools"),
+                         .images_to_omit = history == HISTORY_BLIND ? images : surplus};
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        parts.replayed = history != HISTORY_STRICT && i != newest;
+        const gesso_status status = tidy_message(json_array_get(messages, i), traits, &parts, err);
+        if (status == GESSO_OK) continue;
+        error_prefix(err, "messages[%zu]", i);
+        return status;
+    }
     return GESSO_OK;
 }
 
@@ -163,9 +173,9 @@ static gesso_status move_text_from_calls(json_t *messages, size_t caller, size_t
     const json_t *text = json_member(message, "content");
     if (!json_string_length(text) || (!current && !member_is(next, "role", "assistant"))) return GESSO_OK;
     if (current)
-        TRY(put_joined(message, "reasoning_content", json_member(message, "reasoning_content"), "\n\n", text, err));
+        TRY(put_joined(message, "reasoning_content", json_member(message, "reasoning_content"), text, err));
     else
-        TRY(put_joined(next, "content", text, "\n\n", json_member(next, "content"), err));
+        TRY(put_joined(next, "content", text, json_member(next, "content"), err));
     return put(message, "content", json_string(""), err);
 }
 
@@ -188,6 +198,46 @@ static gesso_status embed_results(json_t *messages, size_t caller, size_t end, g
     return GESSO_OK;
 }
 
+/* Leaves the first call and its result, and moves the others to a message after those. */
+static gesso_status split_calls(json_t *messages, size_t caller, size_t end, gesso_error *err) {
+    json_t *message = json_array_get(messages, caller), *calls = json_member(message, "tool_calls");
+    json_t *rest = json_pack("{ss ss sO}", "role", "assistant", "content", "", "tool_calls", calls);
+    if (json_array_insert_new(messages, size_min(caller + 2, end), rest) != 0) return error_no_memory(err);
+    TRY(put(message, "tool_calls", json_pack("[O]", json_array_get(calls, 0)), err));
+    json_array_remove(calls, 0);
+    return GESSO_OK;
+}
+
+static gesso_status write_calls_as_text(json_t *message, call_notation notation, gesso_error *err) {
+    const json_t *calls = json_member(message, "tool_calls");
+    buffer text = {0};
+    append_content(&text, json_member(message, "content"));
+    for (size_t i = 0; i < json_array_size(calls); i++) {
+        if (text.length) buffer_append_byte(&text, '\n');
+        tool_text_call(tool_function(json_array_get(calls, i)), notation, &text);
+    }
+    json_object_del(message, "tool_calls");
+    return put_text(message, "content", &text, err);
+}
+
+/* For a template that knows no results, or that would drop one whose call has gone from the history. */
+static gesso_status write_results_as_text(json_t *messages, template_traits traits, gesso_error *err) {
+    bool after_call = false, after_result = false;
+    for (size_t i = 0; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i);
+        const bool is_result = has_role(messages, i, "tool"), joins = after_result;
+        if (!is_result) after_call = json_member(message, "tool_calls");
+        after_result = is_result && (traits.drops_tools || (traits.results_inline && !after_call));
+        if (!after_result) continue;
+        buffer text = {0};
+        tool_text_result(json_member(message, "content"), &text);
+        TRY(put_text(message, "content", &text, err));
+        TRY(put(message, "role", json_string("user"), err));
+        if (joins) TRY(join_to_previous(messages, i--, err));
+    }
+    return GESSO_OK;
+}
+
 static gesso_status tidy_tool_rounds(json_t *messages, template_traits traits, gesso_error *err) {
     size_t current = json_array_size(messages); /* how many messages are left when the last user turn is over */
     for (size_t i = 0; i < json_array_size(messages); i++)
@@ -197,43 +247,76 @@ static gesso_status tidy_tool_rounds(json_t *messages, template_traits traits, g
         size_t end = caller + 1;
         while (has_role(messages, end, "tool")) end++;
         TRY(order_results(messages, caller, end, err));
-        if (!traits.results_inline || end == caller + 1) continue;
+        json_t *message = json_array_get(messages, caller);
+        if (traits.drops_calls)
+            TRY(write_calls_as_text(message, traits.calls, err));
+        else if (traits.single_calls && json_array_size(json_member(message, "tool_calls")) > 1)
+            TRY(split_calls(messages, caller, end, err));
+        if (!traits.results_inline || traits.drops_calls || end == caller + 1) continue;
         TRY(move_text_from_calls(messages, caller, end, json_array_size(messages) - caller <= current, err));
         if (traits.tool_responses && has_role(messages, end, "assistant"))
             TRY(embed_results(messages, caller, end, err));
     }
-    return GESSO_OK;
+    return write_results_as_text(messages, traits, err);
 }
 
 /* ---- The whole ---- */
 
-/* Into a neighbour, not to the front: that would change the prefix that the cache holds. */
-static gesso_status fold_late_system(json_t *messages, gesso_error *err) {
-    for (size_t i = 1; i < json_array_size(messages); i++) {
+/* Into a neighbour, not to the front: that would change the prefix that the cache holds. After a tool's result it joins
+ * that result, since at a new user turn templates drop the thoughts before it, which changes the prefix too. */
+static gesso_status fold_system(json_t *messages, size_t first, gesso_error *err) {
+    for (size_t i = first; i < json_array_size(messages); i++) {
         if (!is_system(messages, i)) continue;
-        const bool backwards = has_role(messages, i - 1, "user") || is_system(messages, i - 1);
-        json_t *first = json_array_get(messages, i - backwards);
-        if (!backwards) TRY(put(first, "role", json_string("user"), err));
-        if (!backwards && !has_role(messages, i + 1, "user")) continue;
-        const size_t second = i - backwards + 1;
-        TRY(put_joined(first, "content", json_member(first, "content"), "\n\n",
-                       json_member(json_array_get(messages, second), "content"), err));
-        json_array_remove(messages, second);
-        i -= backwards;
+        const bool backwards = i && !has_role(messages, i - 1, "assistant");
+        if (!backwards) TRY(put(json_array_get(messages, i), "role", json_string("user"), err));
+        if (backwards)
+            TRY(join_to_previous(messages, i--, err));
+        else if (has_role(messages, i + 1, "user"))
+            TRY(join_to_previous(messages, i + 1, err));
     }
     return GESSO_OK;
 }
 
-static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
-    const json_t *tools = json_member(c->variables, "tools");
+static gesso_status join_runs(json_t *messages, gesso_error *err) {
+    for (size_t i = 1; i < json_array_size(messages); i++) {
+        const json_t *before = json_array_get(messages, i - 1), *message = json_array_get(messages, i);
+        const bool calls = json_member(before, "tool_calls") || json_member(message, "tool_calls");
+        if (has_role(messages, i - 1, json_text(message, "role")) && !has_role(messages, i, "tool") && !calls)
+            TRY(join_to_previous(messages, i--, err));
+    }
+    return GESSO_OK;
+}
+
+static gesso_status check_tools(const json_t *tools, gesso_error *err) {
     if (tools && !json_is_array(tools)) return error_set(err, GESSO_INVALID, "tools must be a list");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (!json_is_object(json_array_get(tools, i)))
             return error_set(err, GESSO_INVALID, "tools[%zu] must be an object", i);
-    if (!json_array_size(tools) || member_is(c->variables, "tool_choice", "none"))
-        return put(c->variables, "tools", json_null(), err);
-    TRY(tools_simplify(tools, &c->tools, err));
-    return traits.plain_schemas ? put(c->variables, "tools", json_incref(c->tools), err) : GESSO_OK;
+    return GESSO_OK;
+}
+
+static gesso_status offer_in_system_text(json_t *messages, const json_t *tools, call_notation calls, gesso_error *err) {
+    if (!is_system(messages, 0) && json_array_insert_new(messages, 0, json_pack("{ss}", "role", "system")) != 0)
+        return error_no_memory(err);
+    buffer text = {0};
+    append_content(&text, json_member(json_array_get(messages, 0), "content"));
+    if (text.length) buffer_append_string(&text, "\n\n");
+    tool_text_offer(tools, calls, &text);
+    return put_text(json_array_get(messages, 0), "content", &text, err);
+}
+
+/* The prompt's start has the same tools whatever `tool_choice` says, and none that come late, so that its cache lasts.
+ */
+static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
+    json_t *tools = json_member(c->variables, "tools");
+    if (json_array_size(tools)) TRY(tools_simplify(tools, &c->tools, err));
+    json_t *shown = tools ? json_copy(traits.plain_schemas && c->tools ? c->tools : tools) : json_array();
+    TRY(put(c->variables, "tools", shown, err));
+    for (size_t i = json_array_size(shown); i--;)
+        if (tool_is_deferred(json_array_get(shown, i))) json_array_remove(shown, i);
+    if (c->tools && traits.drops_tools)
+        TRY(offer_in_system_text(json_member(c->variables, "messages"), shown, traits.calls, err));
+    return json_array_size(shown) && !traits.drops_tools ? GESSO_OK : put(c->variables, "tools", json_null(), err);
 }
 
 static gesso_status take_opening(conversation *c, json_t *messages, gesso_error *err) {
@@ -246,27 +329,25 @@ static gesso_status take_opening(conversation *c, json_t *messages, gesso_error 
     return put(c->variables, "add_generation_prompt", json_true(), err);
 }
 
-static gesso_status prepare(conversation *c, template_traits traits, gesso_error *err) {
+static gesso_status prepare(conversation *c, template_traits traits, history_rule history, gesso_error *err) {
     json_t *messages = json_member(c->variables, "messages");
     if (!json_array_size(messages)) return error_set(err, GESSO_INVALID, "a chat needs a list of one or more messages");
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        const gesso_status status = tidy_message(json_array_get(messages, i), traits, &c->images, err);
-        if (status == GESSO_OK) continue;
-        error_prefix(err, "messages[%zu]", i);
-        return status;
-    }
+    TRY(check_tools(json_member(c->variables, "tools"), err));
+    TRY(tidy_messages(c, traits, history, err));
     if (json_is_true(json_member(c->variables, "continue_final_message"))) TRY(take_opening(c, messages, err));
-    if (!traits.late_system) TRY(fold_late_system(messages, err));
+    TRY(prepare_tools(c, traits, err));
+    if (!traits.late_system) TRY(fold_system(messages, traits.lacks_system ? 0 : 1, err));
     TRY(tidy_tool_rounds(messages, traits, err));
-    if (!json_member(c->variables, "add_generation_prompt"))
-        TRY(put(c->variables, "add_generation_prompt", json_true(), err));
-    return prepare_tools(c, traits, err);
+    if (traits.alternates) TRY(join_runs(messages, err));
+    if (json_member(c->variables, "add_generation_prompt")) return GESSO_OK;
+    return put(c->variables, "add_generation_prompt", json_true(), err);
 }
 
-gesso_status conversation_prepare(const json_t *chat, template_traits traits, conversation *out, gesso_error *err) {
+gesso_status conversation_prepare(const json_t *chat, template_traits traits, history_rule history, conversation *out,
+                                  gesso_error *err) {
     json_t *copy = json_deep_copy(chat);
     *out = (conversation){.variables = json_is_array(copy) ? json_pack("{so}", "messages", copy) : copy};
-    const gesso_status status = out->variables ? prepare(out, traits, err) : error_no_memory(err);
+    const gesso_status status = out->variables ? prepare(out, traits, history, err) : error_no_memory(err);
     if (status != GESSO_OK) conversation_free(out);
     return status;
 }

@@ -124,17 +124,33 @@ static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_req
     return status;
 }
 
+/* A model that is shown tools but may not call them must say something else. */
+static gesso_status suppress_calls(const gesso_model *model, reply_format format, gesso_request_options *options,
+                                   token_list *ids, gesso_error *err) {
+    const int32_t opening = tokenizer_find(model->tokenizer, reply_format_markers(format).call_open);
+    if ((size_t)opening >= engine_info(model->engine)->vocabulary) return GESSO_OK;
+    if (options->suppress_token_count && !options->suppress_tokens) return GESSO_OK; /* the decoder refuses that */
+    TRY(append_ids(ids, options->suppress_tokens, options->suppress_token_count, err));
+    TRY(append_ids(ids, &opening, 1, err));
+    options->suppress_tokens = ids->ids;
+    options->suppress_token_count = ids->count;
+    return GESSO_OK;
+}
+
 static gesso_status start(const gesso_request *first, gesso_model *model, const prompt *p,
                           gesso_request_options options, gesso_request *request, gesso_error *err) {
     if (!(request->events = event_queue_new())) return error_no_memory(err);
     const constraint *must = &request->constraint;
     TRY(first ? constraint_copy(&first->constraint, &request->constraint, err)
-              : constraint_for(model, p, options.json_schema, &request->constraint, err));
+              : constraint_for(model, p, &options, &request->constraint, err));
     if (must->governs_text) options.stop_string_count = options.hidden_id_count = 0; /* they would break the text */
     TRY(transcript_new(model->tokenizer, must->format, p, &options, request->events, &request->transcript, err));
+    if (must->matcher) transcript_expect_exact(request->transcript);
 
-    token_list stops = {0};
+    token_list stops = {0}, suppressed = {0};
     gesso_status status = append_ids(&stops, options.stop_ids, options.stop_id_count, err);
+    if (status == GESSO_OK && p->tools && prompt_forbids_calls(p))
+        status = suppress_calls(model, must->format, &options, &suppressed, err);
     if (status == GESSO_OK && !options.ignore_eos) status = append_turn_ends(model, &stops, err);
     options.stop_ids = stops.ids;
     options.stop_id_count = stops.count;
@@ -153,6 +169,7 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
                          .matcher = must->matcher};
     if (status == GESSO_OK) status = enqueue(model, p, options, &to, &request->ticket, err);
     free(stops.ids);
+    free(suppressed.ids);
     return status;
 }
 

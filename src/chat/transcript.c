@@ -24,6 +24,9 @@ struct transcript {
     bool is_chat, called, failed;
     buffer decoded, spoken; /* scratch: before the parser, and after the stop strings */
 
+    bool wants_call_pieces;
+    size_t tokens_left; /* of max_tokens */
+
     bool wants_logprobs;
     size_t top_logprobs;
     token_logprobs logprobs; /* of the next tokens */
@@ -51,7 +54,10 @@ static void take_part(void *context, reply_part part, const char *text, size_t l
         stop_filter_flush(&t->stops, &t->spoken);
     stage_spoken(t);
     if (part == REPLY_TEXT) return;
-    event_stage_text(t->events, part == REPLY_CALL ? GESSO_EVENT_TOOL_CALL : GESSO_EVENT_THOUGHT, text, length, name);
+    static const gesso_event_kind kinds[] = {[REPLY_THOUGHT] = GESSO_EVENT_THOUGHT,
+                                             [REPLY_CALL] = GESSO_EVENT_TOOL_CALL,
+                                             [REPLY_CALL_PIECE] = GESSO_EVENT_CALL_PIECE};
+    event_stage_text(t->events, kinds[part], text, length, name);
     t->called |= part == REPLY_CALL;
 }
 
@@ -80,8 +86,12 @@ static gesso_status set_up(transcript *t, const prompt *p, const gesso_request_o
     const char *empty = expected_empty_thought(t->format, p);
     if (empty) TRY(tokenizer_encode(t->detokenizer.tokenizer, empty, strlen(empty), false, &t->empty_thought, err));
     t->parser = reply_parser_new(t->format, p->text.data, p->text.length, p->tools, (reply_sink){t, take_part});
-    if (t->parser && options->json_schema) reply_parser_expect_json(t->parser);
-    return t->parser ? GESSO_OK : error_no_memory(err);
+    if (!t->parser) return error_no_memory(err);
+    if (options->json_schema || options->regex) reply_parser_expect_plain_answer(t->parser);
+    if (prompt_forbids_calls(p)) reply_parser_forbid_calls(t->parser);
+    t->wants_call_pieces = options->call_pieces;
+    t->tokens_left = options->max_tokens ? options->max_tokens : SIZE_MAX;
+    return GESSO_OK;
 }
 
 gesso_status transcript_new(const tokenizer *t, reply_format format, const prompt *p,
@@ -158,6 +168,8 @@ size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t coun
     return same;
 }
 
+void transcript_expect_exact(transcript *t) { reply_parser_expect_exact(t->parser); }
+
 void transcript_note_logprobs(transcript *t, token_logprobs of_next) { t->logprobs = of_next; }
 
 static bool is_speaking(const transcript *t) {
@@ -184,6 +196,8 @@ bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gess
     const size_t uncounted = transcript_uncounted(t, ids, *count);
     t->empty_thought_read += uncounted;
     if (uncounted < *count) t->empty_thought.count = t->empty_thought_read;
+    t->tokens_left -= size_min(t->tokens_left, *count - uncounted);
+    if (t->wants_call_pieces && t->tokens_left) t->failed |= !reply_parser_foresee(t->parser);
     event_stage_tokens(t->events, ids, *count, uncounted, block);
     t->failed |= t->in_text.failed;
     if (t->wants_logprobs && !t->failed)
@@ -195,7 +209,7 @@ bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gess
 void transcript_end(transcript *t, const gesso_end *end) {
     if (t->detokenizer.tokenizer) detokenizer_flush(&t->detokenizer, &t->decoded);
     parse_decoded(t);
-    t->failed |= !reply_parser_finish(t->parser);
+    t->failed |= !(end->finish == GESSO_FINISH_STOP ? reply_parser_finish : reply_parser_cut)(t->parser);
     stop_filter_flush(&t->stops, &t->spoken);
     stage_spoken(t);
 

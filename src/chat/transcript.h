@@ -13,6 +13,8 @@ gesso_status transcript_new(const tokenizer *t, reply_format format, const promp
                             const gesso_request_options *options, event_queue *events, transcript **out,
                             gesso_error *err);
 void transcript_free(transcript *t); /* accepts NULL */
+/* A grammar shapes the reply, so no call is repaired. */
+void transcript_expect_exact(transcript *t);
 
 /* As the `logprobs`, `tokens`, `interject`, `uncounted` and `end` of a listener. */
 void transcript_note_logprobs(transcript *t, token_logprobs of_next);

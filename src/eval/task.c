@@ -87,19 +87,6 @@ json_t *chat_of_question(buffer *text) {
     return chat;
 }
 
-/* Whether a tool that is offered reaches the prompt. */
-static bool template_takes_tools(const gesso_model *model) {
-    static const char name[] = "probe_for_tools";
-    json_t *chat = json_pack("{s[{ss ss}] s[{ss s{ss ss s{ss s{}}}}]}", "messages", "role", "user", "content", "Hi",
-                             "tools", "type", "function", "function", "name", name, "description", "A probe.",
-                             "parameters", "type", "object", "properties");
-    prompt p = {0};
-    const bool shown = chat && prompt_render(model, chat, &p, NULL) == GESSO_OK && strstr(buffer_text(&p.text), name);
-    prompt_free(&p);
-    json_decref(chat);
-    return shown;
-}
-
 static gesso_status prompt_without_template(const gesso_model *model, const json_t *chat, prompt *out,
                                             gesso_error *err) {
     const json_t *messages = json_member(chat, "messages");
@@ -139,7 +126,7 @@ static gesso_status write_replies(task_run *run, size_t n, gesso_error *err) {
     const task *t = run->data->task;
     const task_options *o = run->options;
     run->count = pick(json_array_size(run->data->rows), n, (uint32_t)o->request.seed, run->chosen);
-    run->takes_tools = template_takes_tools(o->model);
+    run->takes_tools = o->model->template && !o->model->traits.drops_tools;
     reply_series work = {run->count, o->request, run, ask_item, judge_item, o->watch};
     if (!work.request.max_tokens) work.request.max_tokens = t->max_tokens;
     if (t->stop && !work.request.stop_string_count) { /* it only saves time, since the task cuts the reply itself */

@@ -193,7 +193,8 @@ static size_t list_height(const grammar *g, const rule *r) {
         highest = size_max(highest, member);
         needed += is_needed;
     }
-    if (needed < list->least) height = size_max(height, list->order == LIST_IN_TURN ? rest : list->least > 1 ? highest : lowest);
+    if (needed < list->least)
+        height = size_max(height, list->order == LIST_IN_TURN ? rest : list->least > 1 ? highest : lowest);
     return size_max(needed, list->least) > list->most ? UNMATCHED : height + 1;
 }
 

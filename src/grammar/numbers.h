@@ -13,7 +13,7 @@ __extension__ typedef __int128 fixed;
 typedef struct {
     fixed least, most; /* both allowed */
     fixed step;        /* what a number must be a multiple of */
-    double divisor;     /* a decimal `multipleOf`, by which validators divide in floating point; or 0 */
+    double divisor;    /* a decimal `multipleOf`, by which validators divide in floating point; or 0 */
     bool bounded;
     uint8_t modulus, remainder; /* if the first is not 0: of an integer that is divided by it */
 } number_rule;

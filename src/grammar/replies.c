@@ -8,7 +8,8 @@
 
 /* ---- Calls ---- */
 
-/* A tool that is not strict was promised nothing, so a schema that cannot be enforced in full leaves its arguments free. */
+/* A tool that is not strict was promised nothing, so a schema that cannot be enforced in full leaves its arguments
+ * free. */
 static rule_id arguments_of(grammar *g, const json_t *function, const json_t *as_read, call_notation calls) {
     json_t *none = json_pack("{s{}}", "properties"), *given = json_member(function, "parameters");
     const bool strict = json_is_true(json_member(function, "strict"));
@@ -131,7 +132,8 @@ static rule_id whole_reply(grammar *g, const reply_rules *rules) {
         if (rules->must_call || !rules->regex) return after_thought(g, rules, spaced, spaced, calls);
         /* The parser drops white space after a thought, and keeps it elsewhere. */
         const rule_id framed = SEQUENCE(g, g->blank, matching_whole(g, rules->regex, "^(?![ \t\r\n])"));
-        return after_thought(g, rules, CHOICE(g, spaced, matching_whole(g, rules->regex, "")), CHOICE(g, spaced, framed), calls);
+        return after_thought(g, rules, CHOICE(g, spaced, matching_whole(g, rules->regex, "")),
+                             CHOICE(g, spaced, framed), calls);
     }
     /* Llama's parser takes a reply that opens with a brace for a call. */
     const char *const markers[] = {m.thought_open, m.thought_close, m.call_open};

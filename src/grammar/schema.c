@@ -91,11 +91,13 @@ rule_id compile_string(compiler *c, const task *t) {
     buffer patterns = {0};
     if (*s->pattern) buffer_append(&patterns, s->pattern, strlen(s->pattern) + 1);
     if (t->patterns)
-        buffer_append(&patterns, interned(&c->further_patterns, t->patterns), interned_length(&c->further_patterns, t->patterns));
+        buffer_append(&patterns, interned(&c->further_patterns, t->patterns),
+                      interned_length(&c->further_patterns, t->patterns));
     string_rule string = set_string(&c->reader, &t->set, &patterns);
     string.escapes = s->escapes;
     const rule_id inside = grammar_string(c->g, string);
-    return inside == NOTHING ? NOTHING : SEQUENCE(c->g, grammar_text(c->g, s->open), inside, grammar_text(c->g, s->close));
+    return inside == NOTHING ? NOTHING
+                             : SEQUENCE(c->g, grammar_text(c->g, s->open), inside, grammar_text(c->g, s->close));
 }
 
 /* ---- Constants ---- */
@@ -116,14 +118,16 @@ rule_id compile_constant(compiler *c, role as, json_t *value) {
     for (size_t i = 0; i < json_array_size(value); i++)
         links_add(&parts, compile_constant(c, AS_VALUE, json_array_get(value, i)), true);
     json_object_foreach (value, key, item)
-        links_add(&parts, compile_member(c, AS_VALUE, compile_key(c, AS_KEY, key), compile_constant(c, AS_VALUE, item)), true);
-    return compile_bracketed(c, json_is_array(value) ? "[]" : "{}", &parts, (list_rule){LIST_IN_ORDER, .most = NO_LIMIT});
+        links_add(&parts, compile_member(c, AS_VALUE, compile_key(c, AS_KEY, key), compile_constant(c, AS_VALUE, item)),
+                  true);
+    return compile_bracketed(c, json_is_array(value) ? "[]" : "{}", &parts,
+                             (list_rule){LIST_IN_ORDER, .most = NO_LIMIT});
 }
 
 static bool is_excluded(compiler *c, const task *t, const json_t *key) {
     if (!t->patterns) return false;
-    const dfa allowed =
-        grammar_pattern(c->g, interned(&c->further_patterns, t->patterns), interned_length(&c->further_patterns, t->patterns));
+    const dfa allowed = grammar_pattern(c->g, interned(&c->further_patterns, t->patterns),
+                                        interned_length(&c->further_patterns, t->patterns));
     return grammar_failed(c->g) ||
            !string_allows(&(string_rule){allowed, .most = NO_LIMIT}, json_string_value(key), json_string_length(key));
 }

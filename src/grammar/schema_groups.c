@@ -133,7 +133,8 @@ rule_id compile_member(compiler *c, role as, rule_id key, rule_id value) {
 
 static rule_id member_value(compiler *c, const task *object, member_key key) {
     task t = {.set = set_of_member(&c->reader, &object->set, key)};
-    const json_t *as_read = object->role == AS_ARGUMENTS ? shape_member(c->as_read, key.name ? key.name : "", c->reader.kept) : NULL;
+    const json_t *as_read =
+        object->role == AS_ARGUMENTS ? shape_member(c->as_read, key.name ? key.name : "", c->reader.kept) : NULL;
     if (object->role != AS_ARGUMENTS || (c->reader.root && !shape_is_text(as_read))) return value_of(c, &t, key.name);
     if (grammar_forgive(c->g)) return NOTHING;
     const bool nullable = t.set.types & TYPE_NULL && as_read && shape_types(as_read) & SHAPE_NULL;
@@ -217,9 +218,11 @@ rule_id compile_object(compiler *c, const task *t) {
     const char *key;
     json_object_foreach (names, key, required) {
         if (!json_is_true(required) && !list.least && leaves_out_options(c)) continue;
-        const rule_id spelled = !keys.set.count || allows_key(c, &keys.set, key) ? compile_key(c, keys.role, key) : NOTHING;
+        const rule_id spelled =
+            !keys.set.count || allows_key(c, &keys.set, key) ? compile_key(c, keys.role, key) : NOTHING;
         const rule_id value = member_value(c, t, (member_key){.name = key});
-        links_add(&members, keys.set.types ? compile_member(c, t->role, spelled, value) : NOTHING, json_is_true(required));
+        links_add(&members, keys.set.types ? compile_member(c, t->role, spelled, value) : NOTHING,
+                  json_is_true(required));
     }
     /* Templates sort a call's arguments or leave them be, and models follow, so any order will do there. */
     list.order = c->in_call && link_count(&members) <= ANY_ORDER_MAX ? LIST_ANY_ORDER : LIST_IN_ORDER;

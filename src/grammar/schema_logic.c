@@ -8,7 +8,8 @@
 
 enum {
     CHOICES_MAX = 256,
-    BREADTH_MAX = 64, /* beyond this many sets for one value, a choice that no `anyOf` or `oneOf` names is not left open */
+    BREADTH_MAX =
+        64, /* beyond this many sets for one value, a choice that no `anyOf` or `oneOf` names is not left open */
     LISTED_BREADTH_MAX = 4096,
     PROOF_DEPTH_MAX = 6,
     LOOK_DEPTH = 3,
@@ -159,11 +160,16 @@ static void add_broken_bounds(const ways *w, const json_t *schema) {
         const char *type, *bound, *opposite;
         int shift; /* of a count */
     } bounds[] = {
-        {"number", "minimum", "exclusiveMaximum", 0},     {"number", "maximum", "exclusiveMinimum", 0},
-        {"number", "exclusiveMinimum", "maximum", 0},     {"number", "exclusiveMaximum", "minimum", 0},
-        {"string", "minLength", "maxLength", -1},         {"string", "maxLength", "minLength", 1},
-        {"array", "minItems", "maxItems", -1},            {"array", "maxItems", "minItems", 1},
-        {"object", "minProperties", "maxProperties", -1}, {"object", "maxProperties", "minProperties", 1},
+        {"number", "minimum", "exclusiveMaximum", 0},
+        {"number", "maximum", "exclusiveMinimum", 0},
+        {"number", "exclusiveMinimum", "maximum", 0},
+        {"number", "exclusiveMaximum", "minimum", 0},
+        {"string", "minLength", "maxLength", -1},
+        {"string", "maxLength", "minLength", 1},
+        {"array", "minItems", "maxItems", -1},
+        {"array", "maxItems", "minItems", 1},
+        {"object", "minProperties", "maxProperties", -1},
+        {"object", "maxProperties", "minProperties", 1},
     };
     for (size_t i = 0; i < COUNT(bounds); i++) {
         json_t *bound = json_member(schema, bounds[i].bound);
@@ -248,7 +254,8 @@ static void add_alternative(const schema_reader *r, schema_set branch, json_t *l
                             buffer *branches) {
     set_add(r, &branch, json_array_get(list, index));
     for (size_t i = 0; alone && branch.types && i < json_array_size(list); i++)
-        if (i != index && !excludes(r, &branch, json_array_get(list, i), 0)) set_forbid(r, &branch, json_array_get(list, i));
+        if (i != index && !excludes(r, &branch, json_array_get(list, i), 0))
+            set_forbid(r, &branch, json_array_get(list, i));
     if (!grammar_forgive(r->g)) add_branch(branches, &branch);
 }
 
@@ -275,7 +282,8 @@ static void add_branches(const schema_reader *r, schema_set rest, set_part choic
     for (size_t i = 0; i < json_array_size(list) && !grammar_failed(r->g); i++)
         add_alternative(r, rest, list, i, choice.duty == FIT_ONE, branches);
     if (choice.duty == FIT_NOT && !branches->length)
-        grammar_note_omission(r->g, "gesso finds no way to meet a \"not\", or to tell the alternatives of a \"oneOf\" apart");
+        grammar_note_omission(r->g,
+                              "gesso finds no way to meet a \"not\", or to tell the alternatives of a \"oneOf\" apart");
 }
 
 static duty take_choice(const schema_reader *r, const schema_set *set, buffer *branches) {
@@ -291,7 +299,9 @@ static duty take_choice(const schema_reader *r, const schema_set *set, buffer *b
     return (duty)set->parts[first].duty;
 }
 
-static schema_set *branch_at(const buffer *branches, size_t index) { return (schema_set *)(void *)branches->data + index; }
+static schema_set *branch_at(const buffer *branches, size_t index) {
+    return (schema_set *)(void *)branches->data + index;
+}
 
 /* A quick look for a contradiction. It follows the choices of members, and not the set's own. */
 static bool seems_possible(const schema_reader *r, const schema_set *set, size_t depth) {

@@ -170,7 +170,8 @@ static void add_dependencies(const schema_reader *r, schema_set *set, json_t *de
     json_t *needed;
     json_object_foreach (dependencies, key, needed) {
         json_t *present = json_is_array(needed) ? json_pack("{sO}", "required", needed) : json_incref(needed);
-        json_t *choice = json_pack("[{s{sb}} {s[s] s[o]}]", "properties", key, false, "required", key, "allOf", present);
+        json_t *choice =
+            json_pack("[{s{sb}} {s[s] s[o]}]", "properties", key, false, "required", key, "allOf", present);
         add_part(r, set, schema_keep(r, choice), FIT_DEPENDENCY);
     }
 }
@@ -304,7 +305,8 @@ static bool add_own_member(const schema_reader *r, const json_t *schema, member_
     json_object_foreach (json_member(schema, "patternProperties"), pattern, value) {
         const bool surely =
             key.name ? key_has_pattern(r, key.name, pattern, true) : key.pattern && strcmp(key.pattern, pattern) == 0;
-        if (member && (surely || (key.name && !key_has_pattern(r, key.name, pattern, false)))) set_add(r, member, value);
+        if (member && (surely || (key.name && !key_has_pattern(r, key.name, pattern, false))))
+            set_add(r, member, value);
         covered |= surely;
     }
     return covered;
@@ -419,8 +421,7 @@ number_rule set_number(const schema_reader *r, const schema_set *set) {
         const char *format = json_string_value(json_member(schema, "format"));
         bound_side(&n, json_member(schema, "minimum"), json_member(schema, "exclusiveMinimum"), -1);
         bound_side(&n, json_member(schema, "maximum"), json_member(schema, "exclusiveMaximum"), 1);
-        if (step && !number_step(&n, step))
-            schema_refuse(r, "multipleOf", "must be above 0, with at most 15 decimals");
+        if (step && !number_step(&n, step)) schema_refuse(r, "multipleOf", "must be above 0, with at most 15 decimals");
         if (format && strcmp(format, "int32") == 0) number_fit(&n, INT32_MAX);
     }
     if (!(set->types & TYPE_FRACTION)) number_fit(&n, INT64_MAX);
@@ -469,7 +470,8 @@ static bool allows_items(const schema_reader *r, const schema_set *set, const js
         const schema_set item = set_of_item(r, set, i);
         allowed = allows_part(r, &item, json_array_get(array, i));
         for (size_t j = 0; allowed && j < i && set_wants_distinct(set); j++)
-            allowed = schema_spend(r, COMPARISON_COST) && !same_value(json_array_get(array, j), json_array_get(array, i));
+            allowed =
+                schema_spend(r, COMPARISON_COST) && !same_value(json_array_get(array, j), json_array_get(array, i));
     }
     return allowed;
 }

@@ -41,6 +41,10 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
     }
     gesso_request_options options = g->options;
     options.seed = seed;
+    if (g->caches_only) {
+        options.max_tokens = options.max_denoising_steps = 1;
+        options.empty_retries = options.max_repairs = 0;
+    }
     gesso_request *request = NULL;
     gesso_error err;
     if (!g->prompt_only && request_submit(g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
@@ -101,12 +105,12 @@ static bool open_part(generation *g, choice *c, const gesso_event *event) {
     close_last_part(g, c);
     if (!ARRAY_RESERVE(c->parts, c->part_capacity, c->part_count + 1)) return false;
     part *p = &c->parts[c->part_count++];
-    *p = (part){.kind = event->kind};
+    *p = (part){.kind = event->name ? GESSO_EVENT_TOOL_CALL : event->kind};
     for (const part *before = c->parts; before < p; before++)
         p->first_logprob = size_max(p->first_logprob, before->end_logprob);
     p->end_logprob = p->first_logprob;
     draw_id(p->id);
-    if (event->kind == GESSO_EVENT_TOOL_CALL) {
+    if (event->name) {
         buffer_append_string(&p->name, event->name);
         c->calls++;
     }
@@ -115,18 +119,21 @@ static bool open_part(generation *g, choice *c, const gesso_event *event) {
 }
 
 static void take_text(generation *g, choice *c, const gesso_event *event) {
-    const bool is_call = event->kind == GESSO_EVENT_TOOL_CALL;
-    if (is_call && g->single_call && c->calls) return;
-    const bool goes_on = !is_call && c->part_count && c->parts[c->part_count - 1].kind == event->kind;
+    const part *last = c->part_count ? &c->parts[c->part_count - 1] : NULL;
+    const bool is_call = event->name, goes_on = last && (is_call ? last->unfinished : last->kind == event->kind);
+    if (is_call && !goes_on && g->single_call && c->calls) return;
     if (!goes_on && !open_part(g, c, event)) {
         refuse_no_memory(&g->refusal);
         return;
     }
     part *p = &c->parts[c->part_count - 1];
-    buffer_append(&p->text, event->text, event->text_length);
+    /* A whole call starts with the pieces that came before it. */
+    const size_t known = event->kind == GESSO_EVENT_TOOL_CALL ? size_min(p->text.length, event->text_length) : 0;
+    p->unfinished = event->kind == GESSO_EVENT_CALL_PIECE;
+    buffer_append(&p->text, event->text + known, event->text_length - known);
     if (p->text.failed) refuse_no_memory(&g->refusal);
     if (c->logprobs && p->kind == GESSO_EVENT_TEXT) p->end_logprob = c->logprobs->count;
-    if (g->streamed) g->protocol->extend_part(g, c, p, json_stringn(event->text, event->text_length));
+    if (g->streamed) g->protocol->extend_part(g, c, p, json_stringn(event->text + known, event->text_length - known));
 }
 
 void generation_count(generation *g, const gesso_event *event) {
@@ -175,6 +182,10 @@ json_t *generation_draft_json(generation *g, size_t index, size_t block, const g
 static void take_end(generation *g, choice *c, const gesso_end *end) {
     metrics *m = g->server->metrics;
     c->end = *end;
+    if (g->caches_only && end->finish != GESSO_FINISH_ERROR) {
+        c->end.finish = GESSO_FINISH_LENGTH;
+        c->end.generated_tokens = c->end.thought_tokens = 0;
+    }
     c->ended = true;
     g->ended_count++;
     metrics_observe(m, REQUEST_SECONDS, (clock_ms() - g->arrived_ms) / 1e3);
@@ -192,6 +203,7 @@ static void take_end(generation *g, choice *c, const gesso_end *end) {
 static void take_events(generation *g, choice *c) {
     for (const gesso_event *event; !g->refusal.status && (event = request_next(c->request, 0));) {
         generation_count(g, event);
+        if (g->caches_only && event->kind != GESSO_EVENT_END) continue;
         switch (event->kind) {
         case GESSO_EVENT_TOKENS: take_tokens(g, c, event); break;
         case GESSO_EVENT_DRAFT: g->protocol->draft(g, generation_draft_json(g, c->index, c->blocks, event)); break;
@@ -252,8 +264,8 @@ static void generation_free(void *context) {
 
 /* ---- Answering ---- */
 
-/* Waits until there is something to send. A comment goes out during a long queue or prompt, so that neither a proxy nor
- * our own timeout takes the connection for idle. */
+/* Waits until there is something to send. A ping goes out during a long queue, prompt or call, so that nobody takes the
+ * connection for idle. A comment would do for a proxy, but coding agents count only events. */
 static void refill(generation *g) {
     const size_t idle_ms = g->server->options.idle_timeout_s * 1000;
     const double deadline_ms = clock_ms() + (double)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS);
@@ -261,7 +273,10 @@ static void refill(generation *g) {
     while (!g->over && !g->out.length && !g->out.failed) {
         const double left_ms = deadline_ms - clock_ms();
         if (left_ms <= 0) {
-            buffer_append_string(&g->out, ": waiting\n\n");
+            if (g->protocol->ping)
+                g->protocol->ping(g);
+            else
+                buffer_append_string(&g->out, ": waiting\n\n");
             return;
         }
         (g->protocol->advance ? g->protocol->advance : advance)(g, (int)left_ms + 1);

@@ -16,6 +16,9 @@ typedef struct {
     buffer text; /* of a call: its arguments */
     buffer name; /* of a call */
     char id[ID_DIGITS + 1];
+    /* Of a call whose arguments come in pieces: they are not whole yet. If the part is closed so, the model never
+     * finished the call, and its arguments are no JSON. */
+    bool unfinished;
     size_t first_logprob, end_logprob; /* of a text: the entries among which its own are */
 } part;
 
@@ -49,6 +52,7 @@ typedef struct {
     void (*close_part)(generation *g, const choice *c, const part *p);                /* optional */
     void (*draft)(generation *g, json_t *draft);                                      /* takes the reference */
     void (*end_choice)(generation *g, const choice *c);                               /* optional */
+    void (*ping)(generation *g); /* optional: an event that says only that the reply is still to come */
     void (*finish)(generation *g);
     void (*fail)(generation *g, const refusal *why); /* in place of whatever was still to come */
 
@@ -74,6 +78,7 @@ struct generation {
     size_t replies_per_prompt;
     bool streamed, single_call;
     bool prompt_only; /* each choice ends as it is submitted, and has no request */
+    bool caches_only; /* the prompt is run, and the reply is empty */
     json_t *notes;    /* the protocol's own; an object */
     void *state;      /* likewise */
 

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "base/text.h"
 #include "server/assistant/routes.h"
 #include "server/workbench/memory.h"
 #include "server/workbench/workbench.h"
@@ -13,10 +14,16 @@ static const route routes[] = {
     {"POST", "/v1/completions", INFERENCE, .handle = route_completions},
     {"POST", "/v1/embeddings", INFERENCE, .handle = route_embeddings},
     {"POST", "/v1/responses", INFERENCE, .handle = route_responses},
+    {"POST", "/v1/responses/input_tokens", INFERENCE, .handle = route_input_tokens},
+    {"POST", "/v1/responses/compact", INFERENCE, .handle = route_compact},
     {"GET", "/v1/responses/*", INFERENCE, .handle = route_get_response, .model = MODEL_UNUSED},
     {"DELETE", "/v1/responses/*", INFERENCE, .handle = route_delete_response, .model = MODEL_UNUSED},
     {"POST", "/v1/messages", INFERENCE, .handle = route_messages, .dialect = DIALECT_ANTHROPIC},
     {"POST", "/v1/messages/count_tokens", INFERENCE, .handle = route_count_tokens, .dialect = DIALECT_ANTHROPIC},
+    {"POST", "/v1/infill", INFERENCE, .handle = route_infill},
+    {"POST", "/v1/tokenize", INFERENCE, .handle = route_tokenize},
+    {"POST", "/v1/detokenize", INFERENCE, .handle = route_detokenize},
+    {"POST", "/v1/apply-template", INFERENCE, .handle = route_apply_template},
     {"POST", "/v1/systemone", INFERENCE, .handle = route_decide, .dialect = DIALECT_TYPESAFE, .model = MODEL_OPTIONAL},
     {"GET", "/v1/models", INFERENCE, .handle = route_models, .model = MODEL_OPTIONAL},
     {"GET", "/v1/models/*", INFERENCE, .handle = route_model, .model = MODEL_OPTIONAL},
@@ -102,6 +109,9 @@ void route_find(exchange *x, const char *method, const char *path) {
     if (strncmp(path, "/api/", strlen("/api/")) == 0) x->dialect = DIALECT_API;
     for (const route *r = routes; r < routes + COUNT(routes); r++) {
         const char *tail = match(r->path, path);
+        /* Clients differ on whether a base URL holds the version. */
+        if (!tail && r->level == INFERENCE && text_starts_with(r->path, "/v1/"))
+            tail = match(r->path + strlen("/v1"), path);
         if (!tail) continue;
         const size_t used = strlen(x->allowed_methods);
         snprintf(x->allowed_methods + used, sizeof x->allowed_methods - used, "%s%s", used ? ", " : "", r->method);

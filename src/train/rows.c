@@ -34,7 +34,8 @@ static gesso_status render(const reader *r, const example *e, const json_t *mess
     json_t *chat = json_pack("{so sO* sb}", "messages", some, "tools", e->tools, "add_generation_prompt", to_answer);
     conversation c = {0};
     buffer text = {0};
-    gesso_status status = chat && whole ? conversation_prepare(chat, r->traits, &c, err) : error_no_memory(err);
+    gesso_status status =
+        chat && whole ? conversation_prepare(chat, r->traits, HISTORY_STRICT, &c, err) : error_no_memory(err);
     json_decref(chat);
     TRY(status);
     status = c.images.parts ? error_set(err, GESSO_UNSUPPORTED, "training takes no images")
@@ -225,9 +226,9 @@ static gesso_status add_row(reader *r, const example *e, bool whole_file, gesso_
 gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {
     reader r = {.how = how, .max_length = max_length, .out = out};
     if (how->template) {
-        const reply_markers marks =
-            reply_format_markers(reply_format_detect(chat_template_source(how->template, true), how->tokenizer));
-        r.traits = template_traits_of(how->template);
+        const reply_format format = reply_format_detect(chat_template_source(how->template, true), how->tokenizer);
+        const reply_markers marks = reply_format_markers(format);
+        r.traits = template_traits_of(how->template, format);
         r.thought_open = marks.thought_open ? tokenizer_find(how->tokenizer, marks.thought_open) : NO_TOKEN;
         r.thought_close = marks.thought_close ? tokenizer_find(how->tokenizer, marks.thought_close) : NO_TOKEN;
     }

@@ -17,7 +17,7 @@ static json_t *parse(const char *text) {
 
 static gesso_status prepare(const char *chat, template_traits traits, conversation *out, gesso_error *err) {
     json_t *json = parse(chat);
-    const gesso_status status = conversation_prepare(json, traits, out, err);
+    const gesso_status status = conversation_prepare(json, traits, HISTORY_STRICT, out, err);
     json_decref(json);
     return status;
 }

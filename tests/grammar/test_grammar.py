@@ -243,7 +243,9 @@ def test_what_zod_emits(run):
 
 A, B, C = ({"properties": {name: {"type": "integer"}}, "required": [name]} for name in "abc")
 ABC = {"type": "object", "properties": {name: {"type": "integer"} for name in "abc"}}
-SUBSETS = [json.dumps(dict.fromkeys(names, n)) for n in (1, 9) for k in range(4) for names in itertools.combinations("abc", k)]
+SUBSETS = [
+    json.dumps(dict.fromkeys(names, n)) for n in (1, 9) for k in range(4) for names in itertools.combinations("abc", k)
+]
 SCALARS = [json.dumps(value) for value in [None, True, False, -1, 0, 1, 2, 3, 7, "", "a", "ab", "abc", "b"]]
 
 

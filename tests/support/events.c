@@ -21,6 +21,7 @@ void gather(gathered *g, const gesso_event *event) {
     case GESSO_EVENT_TEXT: buffer_append(&g->text, event->text, event->text_length); break;
     case GESSO_EVENT_THOUGHT: buffer_append(&g->thought, event->text, event->text_length); break;
     case GESSO_EVENT_TOOL_CALL: buffer_printf(&g->calls, "%s %s\n", event->name, event->text); break;
+    case GESSO_EVENT_CALL_PIECE: fail_msg("no call pieces were asked for"); break;
     case GESSO_EVENT_TOKENS: gather_tokens(g, event); break;
     case GESSO_EVENT_DRAFT:
         CHECK(event->token_count && event->tokens && event->settled, "a draft is empty");

@@ -184,7 +184,11 @@ def random_value(rng, depth, kind=None):
         members = {key: random_value(rng, depth + 1) for key in rng.sample(KEYS, rng.randint(1, 4))}
         value = {key: member for key, (_, member) in members.items() if rng.random() < 0.8}
         required = [key for key in value if rng.random() < 0.5]
-        return {"type": kind, "properties": {k: schema for k, (schema, _) in members.items()}, "required": required}, value
+        return {
+            "type": kind,
+            "properties": {k: schema for k, (schema, _) in members.items()},
+            "required": required,
+        }, value
     if kind == "array":
         seed, (items, _) = rng.random(), random_value(rng, depth + 1)
         if items.get("type") in ("array", "object", None):

@@ -89,7 +89,8 @@ static void test_garbled_calls_stay_as_text(void **state) {
     check(gemma, "<|tool_call>call:a{x:'open}<tool_call|><|tool_call>call:b{}<tool_call|>", "call:a{x:'open}((b {}))");
     check(qwen3, "<tool_call>{\"arguments\": {}}</tool_call>", "{\"arguments\": {}}");
     check(qwen3, "<tool_call>{\"name\": \"a\", \"city\": 1}</tool_call>", "{\"name\": \"a\", \"city\": 1}");
-    check(qwen3, "<tool_call>{\"name\": \"a\", \"arguments\": [1]}</tool_call>", "{\"name\": \"a\", \"arguments\": [1]}");
+    check(qwen3, "<tool_call>{\"name\": \"a\", \"arguments\": [1]}</tool_call>",
+          "{\"name\": \"a\", \"arguments\": [1]}");
     check(qwen35, "<tool_call><function=a><parameter=x>1</parameter>", "a: x: 1");
     check(minicpm, "<function name=\"a\"><param name=\"x\">1</function>", "\"a\": \"x\": 1");
 

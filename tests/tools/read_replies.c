@@ -45,7 +45,8 @@ static void take(void *context, reply_part part, const char *text, size_t length
     json_t *last = json_array_get(r->parts, json_array_size(r->parts) - 1);
     const json_t *before = json_array_get(last, 1);
     if (part != REPLY_CALL && json_is_text(json_array_get(last, 0), kind))
-        json_array_set_new(last, 1, json_pack("s%+%", json_string_value(before), json_string_length(before), text, length));
+        json_array_set_new(last, 1,
+                           json_pack("s%+%", json_string_value(before), json_string_length(before), text, length));
     else
         json_array_append_new(r->parts, json_pack("[s s%]", kind, text, length));
 }
@@ -62,7 +63,8 @@ static record parse(const json_t *given, json_t *tools, size_t piece) {
         require(reply_parser_feed(p, text + first, end - first) && (piece == SIZE_MAX || reply_parser_foresee(p)),
                 "out of memory", text);
     }
-    require(json_is_true(json_member(given, "cut")) ? reply_parser_cut(p) : reply_parser_finish(p), "out of memory", text);
+    require(json_is_true(json_member(given, "cut")) ? reply_parser_cut(p) : reply_parser_finish(p), "out of memory",
+            text);
     reply_parser_free(p);
     buffer_free(&r.foreseen);
     buffer_free(&r.foreseen_name);

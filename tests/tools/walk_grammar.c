@@ -86,7 +86,7 @@ static json_t *walk(matcher *m, const lexicon *l, const reply_rules *rules, uint
         reply_parser *p = reply_parser_new(rules->format, prompt, strlen(prompt), (json_t *)rules->tools_as_read,
                                            (reply_sink){parts, take_part});
         reply_parser_expect_exact(p);
-        if (rules->schema || rules->regex) reply_parser_expect_json(p);
+        if (rules->schema || rules->regex) reply_parser_expect_plain_answer(p);
         require(reply_parser_feed(p, buffer_text(&text), text.length) && reply_parser_finish(p), "out of memory");
         reply_parser_free(p);
     }

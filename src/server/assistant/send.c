@@ -44,7 +44,8 @@ static void read_request(generation *g) {
     settings_read_stops(g, "stop");
     g->streamed = true;
     g->options.drafts = true;
-    s->variables = settings_new_chat(r, served, g->body, g->body, "reasoning_effort", THINKING_OFF);
+    g->options.call_pieces = false;
+    s->variables = settings_new_chat(r, served, g->body, THINKING_OFF);
     turn_options options = {.model = served->model,
                             .model_name = served->name,
                             .request = g->options,

@@ -1,38 +1,36 @@
-/* POST /v1/chat/completions. Its messages are already in the form that chat templates take. */
+/* POST /v1/chat/completions. */
+#include "server/protocols/chat_input.h"
 #include "server/protocols/openai.h"
 #include "server/protocols/settings.h"
+#include "server/protocols/tools.h"
 #include "server/routes.h"
 
 static const completion_kind kind = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 
-/* A template would render a misspelt `content` as an empty turn, and the model would answer that. */
-static json_t *read_messages(refusal *r, const json_t *body) {
-    json_t *messages = required(r, "messages", field_array(r, body, "messages"));
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        const json_t *message = json_array_get(messages, i), *role = json_member(message, "role");
-        if (role && !string_is(role, "assistant") && !string_is(role, "tool") && !json_member(message, "content"))
-            refuse_field(r, "messages", "need content, and messages[%zu] has none", i);
-    }
-    return messages;
+static bool is_custom(const generation *g, const char *name) {
+    const json_t *tool;
+    for (size_t i = 0; (tool = json_array_get(json_member(g->notes, "custom"), i)); i++)
+        if (string_is(tool, name)) return true;
+    return false;
 }
 
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
     openai_read(g);
-    json_t *chat = settings_new_chat(r, &g->server->served, g->body, g->body, "reasoning_effort", THINKING_UNSAID);
-    put(r, chat, "messages", json_incref(read_messages(r, g->body)));
-    json_t *tools = field_array(r, g->body, "tools");
-    for (size_t i = 0; i < json_array_size(tools); i++)
-        if (!json_is_string(json_member(json_member(json_array_get(tools, i), "function"), "name")))
-            refuse_field(r, "tools", "must each be a function with a name, and tools[%zu] is not", i);
-    if (settings_read_tool_choice(r, g->body, chat) && tools) put(r, chat, "tools", json_incref(tools));
-    if (field_flag(r, g->body, "continue_final_message", false)) put(r, chat, "continue_final_message", json_true());
-    settings_submit_chat(g, chat);
+    json_t *custom = json_array(), *tool;
+    for (size_t i = 0; (tool = json_array_get(json_member(g->body, "tools"), i)); i++)
+        if (has_type(tool, "custom")) push(r, custom, json_string(json_text(json_member(tool, "custom"), "name")));
+    g->options.call_pieces &= !json_array_size(custom); /* this protocol has no delta for their input */
+    put(r, g->notes, "custom", custom);
+    settings_submit_chat(g, chat_read(r, &g->server->served, g->body));
 }
 
-static json_t *call_json(const part *p) {
-    return json_pack("{so ss s{so so}}", "id", id_json("call_", p->id), "type", "function", "function", "name",
-                     buffer_json(&p->name), "arguments", buffer_json(&p->text));
+static json_t *call_json(const generation *g, const part *p) {
+    const bool custom = is_custom(g, buffer_text(&p->name));
+    const char *type = custom ? "custom" : "function";
+    return json_pack("{so ss s{so so}}", "id", id_json("call_", p->id), "type", type, type, "name",
+                     buffer_json(&p->name), custom ? "input" : "arguments",
+                     custom ? custom_input_json(&p->text, true) : buffer_json(&p->text));
 }
 
 static json_t *message_json(generation *g, const choice *c) {
@@ -42,7 +40,7 @@ static json_t *message_json(generation *g, const choice *c) {
     for (size_t i = 0; i < c->part_count; i++) {
         const part *p = &c->parts[i];
         if (p->kind == GESSO_EVENT_TOOL_CALL)
-            push(r, calls, call_json(p));
+            push(r, calls, call_json(g, p));
         else
             buffer_append(p->kind == GESSO_EVENT_THOUGHT ? &thought : &text, p->text.data, p->text.length);
     }
@@ -90,8 +88,9 @@ static void extend_part(generation *g, const choice *c, const part *p, json_t *t
         send_delta(g, c, json_pack("{so}", p->kind == GESSO_EVENT_THOUGHT ? "reasoning_content" : "content", text));
         return;
     }
-    json_decref(text); /* a call comes whole */
-    json_t *call = call_json(p);
+    const bool is_first = json_string_length(text) == p->text.length;
+    json_t *call = is_first ? call_json(g, p) : json_pack("{s{sO}}", "function", "arguments", text);
+    json_decref(text);
     put(&g->refusal, call, "index", count_json(c->calls - 1));
     send_delta(g, c, json_pack("{s[o]}", "tool_calls", call));
 }
@@ -99,6 +98,12 @@ static void extend_part(generation *g, const choice *c, const part *p, json_t *t
 static void draft(generation *g, json_t *canvas) { openai_send_draft(g, &kind, canvas); }
 
 static void end_choice(generation *g, const choice *c) { send_delta(g, c, json_object()); }
+
+static void ping(generation *g) {
+    const choice *c = g->choices;
+    while (c->ended) c++;
+    send_delta(g, c, json_object());
+}
 
 static void finish(generation *g) { openai_finish(g, &kind); }
 
@@ -109,6 +114,7 @@ void route_chat_completions(exchange *x) {
                                               .extend_part = extend_part,
                                               .draft = draft,
                                               .end_choice = end_choice,
+                                              .ping = ping,
                                               .finish = finish,
                                               .fail = openai_fail};
     generation_run(x, &chat_completions);

@@ -1,12 +1,17 @@
 /* POST /v1/completions: text or token ids, continued with no chat template. */
 #include "server/protocols/echo.h"
+#include "server/protocols/infill.h"
 #include "server/protocols/openai.h"
 #include "server/routes.h"
 
 static const completion_kind kind = {"cmpl-", "text_completion", "text_completion"};
 
-static gesso_status read_prompt(const gesso_model *model, const json_t *given, prompt *p, gesso_error *err) {
+static gesso_status read_prompt(const generation *g, const json_t *given, prompt *p, gesso_error *err) {
+    const gesso_model *model = g->server->served.model;
+    const json_t *suffix = json_member(g->notes, "suffix");
     static const char forms[] = "prompt must be a string, a list of token ids, or a list of either";
+    if (suffix && !json_is_string(given)) return error_set(err, GESSO_INVALID, "with a suffix, a prompt must be text");
+    if (suffix) return prompt_from_infill(model, &(infill){.prefix = given, .suffix = suffix}, p, err);
     if (json_is_string(given))
         return prompt_from_text(model, json_string_value(given), json_string_length(given), p, err);
     if (!json_is_array(given)) return error_set(err, GESSO_INVALID, "%s", forms);
@@ -32,11 +37,18 @@ static void read_settings(generation *g) {
         put(&g->refusal, g->notes, "echoes", json_array());
         const json_t *limit = json_member(g->body, "max_tokens");
         g->prompt_only = json_is_number(limit) && json_number_value(limit) == 0;
-        /* The other routes refuse both. */
-        json_object_del(g->body, "echo");
-        if (g->prompt_only) json_object_del(g->body, "max_tokens");
     }
+    /* An empty suffix is the end of a file to a model that fills in the middle, and nothing to any other. */
+    json_t *suffix = field_string(&g->refusal, g->body, "suffix");
+    const bool fills =
+        json_string_length(suffix) || (suffix && !echoes(g) && infill_is_possible(g->server->served.model));
+    if (fills && echoes(g)) refuse_field(&g->refusal, "suffix", "cannot go with echo");
+    if (fills) put(&g->refusal, g->notes, "suffix", json_incref(suffix));
+    /* The other routes refuse both. */
+    json_object_del(g->body, "echo");
+    json_object_del(g->body, "suffix");
     openai_read(g);
+    if (fills) infill_add_stops(g);
 }
 
 static void submit(generation *g, const echo *e, json_t *given) {
@@ -61,8 +73,7 @@ static void read_request(generation *g) {
     echo prompts[CHOICES_MAX] = {0};
     for (size_t i = 0; i < count && !r->status; i++) {
         gesso_error err;
-        if (read_prompt(g->server->served.model, several ? json_array_get(given, i) : given, &prompts[i].prompt,
-                        &err) != GESSO_OK)
+        if (read_prompt(g, several ? json_array_get(given, i) : given, &prompts[i].prompt, &err) != GESSO_OK)
             refuse_error(r, &err);
         if (!prompts[i].prompt.tokens.count) refuse(r, MHD_HTTP_BAD_REQUEST, "the prompt is empty");
         generation_check_prompt(g, &prompts[i].prompt);

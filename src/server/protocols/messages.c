@@ -1,4 +1,4 @@
-/* POST /v1/messages and /v1/messages/count_tokens: Anthropic's protocol. Each part of the reply is a content block. */
+/* POST /v1/messages: Anthropic's protocol. Each part of the reply is a content block. */
 #include "server/protocols/messages_input.h"
 #include "server/protocols/settings.h"
 #include "server/routes.h"
@@ -95,6 +95,8 @@ static void close_part(generation *g, const choice *c, const part *p) {
 
 static void draft(generation *g, json_t *canvas) { send_event(g, "draft", json_pack("{so}", "draft", canvas)); }
 
+static void ping(generation *g) { send_event(g, "ping", json_object()); }
+
 static void finish(generation *g) {
     const choice *c = g->choices;
     send_event(g, "message_delta",
@@ -115,19 +117,8 @@ void route_messages(exchange *x) {
                                       .extend_part = extend_part,
                                       .close_part = close_part,
                                       .draft = draft,
+                                      .ping = ping,
                                       .finish = finish,
                                       .fail = fail};
     generation_run(x, &messages);
-}
-
-void route_count_tokens(exchange *x) {
-    const served_model *served = &x->server->served;
-    json_t *chat = messages_read_chat(&x->refusal, served, x->body);
-    prompt p = {0};
-    gesso_error err;
-    if (!x->refusal.status && prompt_from_chat(served->model, chat, &p, &err) != GESSO_OK)
-        refuse_error(&x->refusal, &err);
-    if (!x->refusal.status) answer_json(x, MHD_HTTP_OK, json_pack("{so}", "input_tokens", count_json(p.tokens.count)));
-    prompt_free(&p);
-    json_decref(chat);
 }

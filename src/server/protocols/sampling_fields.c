@@ -34,9 +34,13 @@ static bool is_ordinary_number(const json_t *value) {
     return json_is_number(value) && fabs(json_number_value(value)) < 1e30;
 }
 
+/* An object by id, or llama.cpp's list of pairs, in which false bans a token. */
 static void read_logit_bias(refusal *r, const json_t *body, gesso_request_options *o, sampling_lists *lists) {
-    json_t *given = field_object(r, body, "logit_bias"), *bias;
-    if (!given || !(lists->logit_bias = new_list(r, json_object_size(given), sizeof *lists->logit_bias))) return;
+    enum { BAN = -100 };
+    json_t *given = json_member(body, "logit_bias"), *bias, *pair;
+    if (!json_is_array(given)) given = field_object(r, body, "logit_bias");
+    const size_t count = json_object_size(given) + json_array_size(given);
+    if (!given || !(lists->logit_bias = new_list(r, count, sizeof *lists->logit_bias))) return;
     o->logit_bias = lists->logit_bias;
     o->logit_bias_count = 0;
     const char *key;
@@ -48,6 +52,26 @@ static void read_logit_bias(refusal *r, const json_t *body, gesso_request_option
         else
             lists->logit_bias[o->logit_bias_count++] = (gesso_logit_bias){(int32_t)id, (float)json_number_value(bias)};
     }
+    for (size_t i = 0; (pair = json_array_get(given, i)); i++) {
+        const json_t *id = json_array_get(pair, 0);
+        bias = json_array_get(pair, 1);
+        if (json_array_size(pair) != 2 || !json_is_integer(id) || (uint64_t)json_integer_value(id) > INT32_MAX ||
+            !(is_ordinary_number(bias) || json_is_false(bias)))
+            refuse_field(r, "logit_bias", "must list pairs of a token id and a number, which logit_bias[%zu] is not",
+                         i);
+        else
+            lists->logit_bias[o->logit_bias_count++] = (gesso_logit_bias){
+                (int32_t)json_integer_value(id), json_is_false(bias) ? BAN : (float)json_number_value(bias)};
+    }
+}
+
+/* llama.cpp's names. Its window is all of the context at -1, and off at 0. */
+static void read_repeat_penalty(refusal *r, const json_t *body, gesso_request_options *o) {
+    const json_t *window = json_member(body, "repeat_last_n");
+    o->repetition_penalty = field_real(r, body, "repeat_penalty", o->repetition_penalty);
+    if (!window) return;
+    o->repetition_context_size = json_integer_value(window) == -1 ? 0 : field_count(r, body, "repeat_last_n", 0, 0);
+    if (json_number_value(window) == 0) o->repetition_penalty = 0;
 }
 
 static void read_curve(refusal *r, const json_t *body, gesso_request_options *o, sampling_lists *lists) {
@@ -138,6 +162,7 @@ static void read_logprobs(refusal *r, const json_t *body, gesso_request_options 
 }
 
 void sampling_fields_read(refusal *r, const json_t *body, gesso_request_options *o, sampling_lists *lists) {
+    read_repeat_penalty(r, body, o);
 #define REAL(name) o->name = field_real(r, body, #name, o->name)
 #define WHOLE(name, least) o->name = field_count(r, body, #name, least, o->name)
     REAL(temperature);
@@ -171,4 +196,5 @@ void sampling_lists_free(sampling_lists *lists) {
     free(lists->xtc_exempt);
     free(lists->suppress_tokens);
     free(lists->json_schema);
+    free(lists->regex);
 }

@@ -9,7 +9,7 @@ typedef struct {
     gesso_logit_bias *logit_bias;
     gesso_curve_point *curve;
     int32_t *xtc_exempt, *suppress_tokens;
-    char *json_schema;
+    char *json_schema, *regex;
 } sampling_lists;
 
 /* Lays the body's fields over `options`. */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "grammar/regex.h"
 #include "sample/random.h"
 
 enum { STOPS_MAX = 64, STOP_BYTES_MAX = 1024 };
@@ -16,6 +17,7 @@ static const struct {
     const char *name;
     double off[2];
 } unsupported[] = {
+    /* OpenAI's and Anthropic's */
     {"echo", {0, 0}},
     {"suffix", {0, 0}},
     {"best_of", {1, 1}},
@@ -23,16 +25,37 @@ static const struct {
     {"audio", {0, 0}},
     {"background", {0, 0}},
     {"conversation", {0, 0}},
+    {"mcp_servers", {0, 0}},
+    /* mlx-lm's */
     {"adapters", {0, 0}},
     {"draft_model", {0, 0}},
     {"role_mapping", {0, 0}},
+    /* vLLM's and SGLang's */
+    {"min_tokens", {0, 0}},
+    {"bad_words", {0, 0}},
+    {"allowed_token_ids", {0, 0}},
+    {"include_stop_str_in_output", {0, 0}},
+    {"truncate_prompt_tokens", {NAN, NAN}},
+    {"prompt_logprobs", {NAN, NAN}},
+    {"prompt_embeds", {0, 0}},
+    {"use_beam_search", {0, 0}},
+    {"logits_processors", {0, 0}},
+    {"chat_template", {0, 0}},
+    {"guided_grammar", {0, 0}},
+    {"structural_tag", {0, 0}},
+    {"regex", {0, 0}},
+    {"ebnf", {0, 0}},
+    {"lora_path", {0, 0}},
+    /* llama.cpp's */
+    {"lora", {0, 0}},
     {"grammar", {0, 0}},
     {"json_schema", {0, 0}},
-    {"structured_outputs", {0, 0}},
-    {"guided_json", {0, 0}},
-    {"guided_regex", {0, 0}},
-    {"guided_choice", {0, 0}},
-    {"guided_grammar", {0, 0}},
+    {"n_probs", {0, 0}},
+    {"typical_p", {1, 1}},
+    {"top_n_sigma", {-1, 0}},
+    {"mirostat", {0, 0}},
+    {"dynatemp_range", {0, 0}},
+    {"dry_multiplier", {0, 0}},
 };
 
 static bool is_off(const json_t *value, const double off[2]) {
@@ -44,9 +67,20 @@ static void refuse_unsupported(refusal *r, const json_t *body) {
     for (size_t i = 0; i < COUNT(unsupported); i++)
         if (!is_off(json_member(body, unsupported[i].name), unsupported[i].off))
             refuse_field(r, unsupported[i].name, "is not supported; leave it out");
+    if (json_member(body, "web_search_options"))
+        refuse_field(r, "web_search_options", "asks for a hosted tool, which this server does not run");
 }
 
 /* ---- Constraints ---- */
+
+/* A string holds a schema's JSON, and NULL stands for any object. */
+static void set_schema(generation *g, const json_t *schema) {
+    free(g->lists.json_schema);
+    g->lists.json_schema = json_is_string(schema) ? strdup(json_string_value(schema))
+                           : schema               ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY)
+                                                  : strdup("{\"type\":\"object\"}");
+    if (!(g->options.json_schema = g->lists.json_schema)) refuse_no_memory(&g->refusal);
+}
 
 void settings_read_format(generation *g, const json_t *object, const char *name) {
     refusal *r = &g->refusal;
@@ -57,23 +91,48 @@ void settings_read_format(generation *g, const json_t *object, const char *name)
         refuse_field(r, name, "must have the type \"text\", \"json_object\" or \"json_schema\"");
     if (has_type(format, "json_schema") && !schema) refuse_field(r, name, "needs a schema");
     if (r->status) return;
-    free(g->lists.json_schema);
-    g->lists.json_schema =
-        schema ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY) : strdup("{\"type\":\"object\"}");
-    if (!(g->options.json_schema = g->lists.json_schema)) refuse_no_memory(r);
+    set_schema(g, schema);
 }
 
-bool settings_read_tool_choice(refusal *r, const json_t *body, json_t *chat) {
-    const json_t *given = json_member(body, "tool_choice"), *function = json_member(given, "function");
-    const json_t *type = json_is_object(given) ? json_member(given, "type") : given;
-    json_t *name = json_member(function ? function : given, "name");
-    if (string_is(type, "required") || string_is(type, "any"))
-        put(r, chat, "tool_choice", json_string("required"));
-    else if ((string_is(type, "function") || string_is(type, "tool")) && json_is_string(name))
-        put(r, chat, "tool_choice", json_pack("{ss s{sO}}", "type", "function", "function", "name", name));
-    else if (given && !string_is(type, "auto") && !string_is(type, "none"))
-        refuse_field(r, "tool_choice", "must be \"auto\" or \"none\", require a call, or name one function");
-    return !string_is(type, "none");
+static void set_regex(generation *g, buffer *regex) {
+    free(g->lists.regex);
+    g->options.regex = g->lists.regex = regex->failed ? NULL : strdup(buffer_text(regex));
+    if (!g->options.regex) refuse_no_memory(&g->refusal);
+    buffer_free(regex);
+}
+
+static void read_choices(generation *g, const json_t *choices, const char *name) {
+    buffer regex = {0};
+    for (size_t i = 0; i < json_array_size(choices); i++) {
+        const json_t *text = json_array_get(choices, i);
+        if (!json_is_string(text)) refuse_field(&g->refusal, name, "must be a list of strings");
+        if (i) buffer_append_byte(&regex, '|');
+        regex_quote(&regex, json_string_value(text), json_string_length(text));
+    }
+    set_regex(g, &regex);
+}
+
+/* vLLM's constraints: the members of `structured_outputs`, and their older names at the top. */
+static void read_guides(generation *g) {
+    refusal *r = &g->refusal;
+    const json_t *guides = field_object(r, g->body, "structured_outputs"), *from = guides ? guides : g->body;
+    const char *choice_name = guides ? "choice" : "guided_choice",
+               *regex = field_word(r, from, guides ? "regex" : "guided_regex");
+    const json_t *choices = field_array(r, from, choice_name),
+                 *schema = json_member(from, guides ? "json" : "guided_json");
+    const bool any_object = field_flag(r, guides, "json_object", false), has_regex = regex && *regex;
+    if (json_member(guides, "grammar") || json_member(guides, "structural_tag"))
+        refuse_field(r, "structured_outputs",
+                     "takes json, json_object, regex or choice, and no grammar or structural_tag");
+    if (has_regex + (json_array_size(choices) > 0) + (schema || any_object) > 1)
+        refuse_field(r, "structured_outputs", "and the guided_ fields take one constraint in all");
+    if (r->status) return;
+    if (schema || any_object) set_schema(g, schema);
+    if (json_array_size(choices)) read_choices(g, choices, choice_name);
+    if (!has_regex) return;
+    buffer text = {0};
+    buffer_append_string(&text, regex);
+    set_regex(g, &text);
 }
 
 /* ---- Sampling ---- */
@@ -139,6 +198,41 @@ static void read_diffusion(refusal *r, const json_t *body, gesso_request_options
     o->empty_retries = field_count(r, body, "empty_retries", 0, o->empty_retries);
 }
 
+/* A negative number is no limit. With 0 the prompt is only cached, which takes the reply's first step. */
+static void read_limit(generation *g) {
+    static const char *const names[] = {"n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"};
+    for (size_t i = 0; i < COUNT(names); i++) {
+        const json_t *given = json_member(g->body, names[i]);
+        if (!given || json_integer_value(given) == -1 || (!i && json_integer_value(given) == -2)) continue;
+        g->options.max_tokens = field_count(&g->refusal, g->body, names[i], 0, g->options.max_tokens);
+        g->caches_only = !g->options.max_tokens;
+    }
+}
+
+static void read_thinking_budget(refusal *r, const json_t *body, gesso_request_options *o) {
+    static const char *const names[] = {"reasoning_budget", "thinking_token_budget", "thinking_budget"};
+    o->thinking_budget = field_count(r, json_member(body, "reasoning"), "max_tokens", 1, o->thinking_budget);
+    o->thinking_budget = field_count(r, json_member(body, "thinking"), "budget_tokens", 1, o->thinking_budget);
+    for (size_t i = 0; i < COUNT(names); i++)
+        if (json_integer_value(json_member(body, names[i])) != -1)
+            o->thinking_budget = field_count(r, body, names[i], 1, o->thinking_budget);
+}
+
+/* Clients that know nothing of `adapter` choose one as they would a model. */
+static const char *read_adapter(generation *g) {
+    const char *named = field_word(&g->refusal, g->body, "adapter"), *model = json_text_or_null(g->body, "model");
+    if (named || !model || strcmp(model, g->server->served.name) == 0) return named;
+    gesso_adapter_info **mounted = NULL;
+    size_t count = 0;
+    gesso_error err;
+    if (gesso_adapter_list(g->server->served.model, &mounted, &count, &err) != GESSO_OK)
+        refuse_error(&g->refusal, &err);
+    for (size_t i = 0; i < count; i++)
+        if (strcmp(mounted[i]->id, model) == 0) named = model;
+    gesso_free((void *)mounted);
+    return named;
+}
+
 void settings_read(generation *g) {
     refusal *r = &g->refusal;
     const json_t *body = g->body;
@@ -147,14 +241,14 @@ void settings_read(generation *g) {
     g->streamed = field_flag(r, body, "stream", false);
     g->single_call = !field_flag(r, body, "parallel_tool_calls", true);
     o->drafts = field_flag(r, field_object(r, body, "stream_options"), "include_drafts", false) && g->streamed;
+    o->call_pieces = g->streamed;
 
-    static const char *const limits[] = {"max_tokens", "max_completion_tokens", "max_output_tokens"};
-    for (size_t i = 0; i < COUNT(limits); i++) o->max_tokens = field_count(r, body, limits[i], 1, o->max_tokens);
+    read_limit(g);
     sampling_fields_read(r, body, o, &g->lists);
     o->ignore_eos = field_flag(r, body, "ignore_eos", o->ignore_eos);
-    o->thinking_budget = field_count(r, field_object(r, body, "thinking"), "budget_tokens", 1, o->thinking_budget);
-    o->thinking_budget = field_count(r, body, "thinking_budget", 1, o->thinking_budget);
-    o->adapter = field_word(r, body, "adapter");
+    o->adapter = read_adapter(g);
+    read_thinking_budget(r, body, o);
+    read_guides(g);
     read_seed(g);
     read_stop_ids(g);
     read_diffusion(r, body, o);
@@ -165,26 +259,45 @@ void settings_read(generation *g) {
 static const char efforts[] = "none|minimal|low|medium|high|xhigh|max";
 enum { EFFORT_LOW = 2 };
 
-static thinking_switch read_thinking(refusal *r, const json_t *body, int effort) {
-    const json_t *thinking = field_object(r, body, "thinking");
-    if (thinking) {
-        required(r, "thinking.type", field_string(r, thinking, "type"));
-        return has_type(thinking, "disabled") ? THINKING_OFF : THINKING_ON;
-    }
-    return effort < 0 ? THINKING_UNSAID : effort < EFFORT_LOW ? THINKING_OFF : THINKING_ON;
+static thinking_switch switch_of(bool on) { return on ? THINKING_ON : THINKING_OFF; }
+
+/* Puts the word into the chat too, since some templates read it. */
+static thinking_switch read_effort(refusal *r, const json_t *object, const char *name, json_t *chat) {
+    const int level = field_choice(r, object, name, efforts);
+    if (level < 0) return THINKING_UNSAID;
+    put(r, chat, "reasoning_effort", json_incref(json_member(object, name)));
+    return switch_of(level >= EFFORT_LOW);
 }
 
-json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, const json_t *effort,
-                          const char *effort_name, thinking_switch fallback) {
-    json_t *chat = served->template_arguments ? json_deep_copy(served->template_arguments) : json_object();
-    const int level = field_choice(r, effort, effort_name, efforts);
-    if (level >= 0) put(r, chat, "reasoning_effort", json_incref(json_member(effort, effort_name)));
+static thinking_switch read_switch(refusal *r, const json_t *object, const char *name) {
+    return json_member(object, name) ? switch_of(field_flag(r, object, name, false)) : THINKING_UNSAID;
+}
 
-    thinking_switch thinking = read_thinking(r, body, level);
+static thinking_switch read_thinking(refusal *r, const json_t *body) {
+    const json_t *thinking = json_member(body, "thinking");
+    if (!thinking || json_is_boolean(thinking)) return read_switch(r, body, "thinking");
+    required(r, "thinking.type", field_string(r, field_object(r, body, "thinking"), "type"));
+    return switch_of(!has_type(thinking, "disabled"));
+}
+
+json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, thinking_switch fallback) {
+    json_t *chat = served->template_arguments ? json_deep_copy(served->template_arguments) : json_object();
+    json_t *arguments = field_object(r, body, "chat_template_kwargs");
+    const json_t *reasoning = field_object(r, body, "reasoning");
+    /* Every server's spelling. Of those that are given, the last counts. */
+    thinking_switch thinking = THINKING_UNSAID, given;
+    if (json_member(reasoning, "max_tokens")) thinking = THINKING_ON;
+    if ((given = read_effort(r, reasoning, "effort", chat))) thinking = given;
+    if ((given = read_effort(r, body, "reasoning_effort", chat))) thinking = given;
+    if ((given = read_switch(r, reasoning, "enabled"))) thinking = given;
+    const bool is_level = json_is_string(json_member(body, "think"));
+    if ((given = is_level ? read_effort(r, body, "think", chat) : read_switch(r, body, "think"))) thinking = given;
+    if ((given = read_switch(r, body, "enable_thinking"))) thinking = given;
+    if ((given = read_thinking(r, body))) thinking = given;
+    if (json_is_boolean(json_member(arguments, "thinking"))) thinking = read_switch(r, arguments, "thinking");
+
     if (thinking == THINKING_UNSAID && !json_member(chat, "enable_thinking")) thinking = fallback;
     if (thinking != THINKING_UNSAID) put(r, chat, "enable_thinking", json_boolean(thinking == THINKING_ON));
-
-    json_t *arguments = field_object(r, body, "chat_template_kwargs");
     if (!chat || (arguments && json_object_update(chat, arguments) != 0)) refuse_no_memory(r);
     return chat;
 }
@@ -192,9 +305,4 @@ json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *
 void settings_submit_chat(generation *g, json_t *chat) {
     if (g->single_call) put(&g->refusal, chat, "parallel_tool_calls", json_false());
     generation_submit_chat(g, chat);
-}
-
-json_t *function_tool_json(const char *name, json_t *description, json_t *parameters, bool strict) {
-    return json_pack("{ss s{ss sO* sO* so*}}", "type", "function", "function", "name", name, "description", description,
-                     "parameters", parameters, "strict", strict ? json_true() : NULL);
 }

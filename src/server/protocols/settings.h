@@ -10,17 +10,11 @@ void settings_read(generation *g);
 void settings_read_stops(generation *g, const char *name);
 /* A `response_format`, or what stands for it in another protocol. */
 void settings_read_format(generation *g, const json_t *object, const char *name);
-/* Puts any protocol's `tool_choice` into the chat, and returns whether the tools are to be offered. */
-bool settings_read_tool_choice(refusal *r, const json_t *body, json_t *chat);
 
 typedef enum { THINKING_UNSAID, THINKING_OFF, THINKING_ON } thinking_switch;
 
 /* A new chat with only its template variables: the server's, then the thinking switch, then `chat_template_kwargs`.
- * `effort` is an object with the effort under `effort_name`, or NULL. `fallback` holds if nothing sets the switch. */
-json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, const json_t *effort,
-                          const char *effort_name, thinking_switch fallback);
+ * `fallback` holds if nothing sets the switch. */
+json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *body, thinking_switch fallback);
 /* Takes the reference. */
 void settings_submit_chat(generation *g, json_t *chat);
-
-/* A tool as chat templates take it. `parameters` and `description` may be NULL. */
-json_t *function_tool_json(const char *name, json_t *description, json_t *parameters, bool strict);

@@ -38,6 +38,30 @@ void turns_add_call(refusal *r, json_t *messages, json_t *id, json_t *name, json
         json_pack("{sO ss s{sO sO*}}", "id", id, "type", "function", "function", "name", name, "arguments", arguments));
 }
 
-void turns_add_result(refusal *r, json_t *messages, json_t *call_id, json_t *content) {
-    push(r, messages, json_pack("{ss sO sO*}", "role", "tool", "tool_call_id", call_id, "content", content));
+static bool is_part(const json_t *value) { return json_is_string(value) || json_is_string(json_member(value, "type")); }
+
+static json_t *as_part(json_t *value) {
+    return is_part(value) ? json_incref(value) : json_pack("{ss sO}", "type", "result", "value", value);
 }
+
+void turns_add_result(refusal *r, json_t *messages, json_t *call_id, json_t *content, bool failed) {
+    json_t *parts = failed ? json_pack("[s]", "The tool failed.") : json_array();
+    for (size_t i = 0; i < json_array_size(content); i++) push(r, parts, as_part(json_array_get(content, i)));
+    if (content && !json_is_array(content)) push(r, parts, as_part(content));
+    push(r, messages, json_pack("{ss sO so}", "role", "tool", "tool_call_id", call_id, "content", parts));
+}
+
+void turns_add_summary(refusal *r, json_t *messages, const char *summary) {
+    json_t *text = summary
+                       ? json_pack("s+", "This is a summary of the conversation so far. Go on from it.\n\n", summary)
+                       : json_string("[The conversation so far was summarized by another server, and cannot be read.]");
+    turns_add(r, messages, "user", text);
+    json_decref(text);
+}
+
+json_t *turns_id(refusal *r, const json_t *item, const char *key) {
+    json_t *id = field_string(r, item, key);
+    return id ? id : json_null();
+}
+
+json_t *turns_withdrawal(const char *name) { return json_pack("s++", "The tool ", name, " can no longer be called."); }

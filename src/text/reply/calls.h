@@ -1,5 +1,5 @@
-/* Reads one tool call. A sound call is read as it stands. A damaged one is read with the fewest repairs that make it fit
- * an offered tool's schema, and only if no other reading needs as few. */
+/* Reads one tool call. A sound call is read as it stands. A damaged one is read with the fewest repairs that make it
+ * fit an offered tool's schema, and only if no other reading needs as few. */
 #pragma once
 
 #include "base/json.h"

@@ -34,9 +34,9 @@ static const markers call_markers[] = {
 static const struct {
     const char *text;
     bool is_named;
-} call_markup[] = {{"<function=", true},   {"<function name=", true}, {"<parameter=", true}, {"<param name=", true},
-                   {"</function>", false}, {"</parameter>", false},   {"</param>", false},   {"<![CDATA[", false},
-                   {"]]>", false}};
+} call_markup[] = {{"<function=", true},   {"<function name=", true}, {"<parameter=", true},
+                   {"<param name=", true}, {"</function>", false},    {"</parameter>", false},
+                   {"</param>", false},    {"<![CDATA[", false},      {"]]>", false}};
 
 /* A call's arguments are foreseen from this length on. A shorter one comes whole, so it is never begun in vain. */
 enum { FORESEEN_BYTES_LEAST = 48, FORESIGHT_STEP_BYTES = 16, FORESIGHT_STEP_SHARE = 64 };
@@ -90,7 +90,7 @@ struct reply_parser {
     const markers *thoughts, *calls;
     json_t *tools;
     reply_sink sink;
-    bool expects_json, exact, forbids_calls;
+    bool plain_answer, exact, forbids_calls;
 
     parser_state state;
     buffer input;     /* from `at` on, not yet passed on */
@@ -145,7 +145,7 @@ void reply_parser_free(reply_parser *p) {
     free(p);
 }
 
-void reply_parser_expect_json(reply_parser *p) { p->expects_json = true; }
+void reply_parser_expect_plain_answer(reply_parser *p) { p->plain_answer = true; }
 
 void reply_parser_expect_exact(reply_parser *p) { p->exact = true; }
 
@@ -276,7 +276,7 @@ static presence call_at(const reply_parser *p) {
 /* Each step returns false if it needs more input. */
 static bool step_prose(reply_parser *p) {
     if (p->at == p->input.length) return false;
-    if (p->expects_json && p->spoke) return take_prose(p);
+    if (p->plain_answer && p->spoke) return take_prose(p);
     const bool thinking = p->state == IN_THOUGHT, channel = p->format.thoughts == THOUGHTS_CHANNEL;
     /* Once the answer has begun, <think> is something that it talks about. Gemma's markers never are. */
     const bool may_think = channel || thinking || !p->spoke;
@@ -414,12 +414,8 @@ static bool step_thought_call(reply_parser *p) {
 
 static bool advance(reply_parser *p) {
     static bool (*const steps[])(reply_parser *) = {
-        [IN_TEXT] = step_prose,
-        [IN_CHANNEL_NAME] = step_channel_name,
-        [IN_THOUGHT] = step_prose,
-        [IN_CALL] = step_call,
-        [IN_UNOPENED_THOUGHT] = step_unopened_thought,
-        [IN_THOUGHT_CALL] = step_thought_call,
+        [IN_TEXT] = step_prose, [IN_CHANNEL_NAME] = step_channel_name,         [IN_THOUGHT] = step_prose,
+        [IN_CALL] = step_call,  [IN_UNOPENED_THOUGHT] = step_unopened_thought, [IN_THOUGHT_CALL] = step_thought_call,
     };
     while (steps[p->state](p)) {
     }

@@ -58,8 +58,8 @@ reply_parser *reply_parser_new(reply_format format, const char *prompt, size_t p
                                reply_sink sink);
 void reply_parser_free(reply_parser *p); /* accepts NULL */
 
-/* Once the answer has begun, no marker is looked for: in JSON, one could only be part of a string. */
-void reply_parser_expect_json(reply_parser *p);
+/* Once the answer has begun, no marker is looked for: under a schema or a regex, it is part of the value. */
+void reply_parser_expect_plain_answer(reply_parser *p);
 /* A grammar shapes the reply. Nothing is repaired, since that could make a call that the grammar has not checked. */
 void reply_parser_expect_exact(reply_parser *p);
 /* A call is passed on as text. */

@@ -86,7 +86,8 @@ static bool has_named_key(const void *context, const char *key) {
 
 void search_close(search *s, path *p) {
     const node group = s->nodes[p->group];
-    if (group.kind == NODE_OBJECT) p->misfit |= !shape_is_complete(group.schema, has_named_key, &(object_in_hand){s, p});
+    if (group.kind == NODE_OBJECT)
+        p->misfit |= !shape_is_complete(group.schema, has_named_key, &(object_in_hand){s, p});
     search_add(s, p, (node){NODE_CLOSE, .closer = group.kind == NODE_OBJECT ? '}' : ']'});
     p->group = group.group;
     p->key = group.key;
@@ -194,7 +195,8 @@ static void write_reading(search *s, const path *p, tool_call *out) {
     out->length = (size_t)(p->c.at - s->source->text.at);
     buffer order = {0}; /* of node ids, last first */
     node_id id = p->arguments_last ? p->arguments_last : p->last;
-    for (; p->has_arguments && id != p->arguments_after; id = s->nodes[id].before) buffer_append(&order, &id, sizeof id);
+    for (; p->has_arguments && id != p->arguments_after; id = s->nodes[id].before)
+        buffer_append(&order, &id, sizeof id);
     for (size_t left = order.length; left; left -= sizeof id) {
         memcpy(&id, order.data + left - sizeof id, sizeof id);
         write_node(&s->nodes[id], &out->arguments);
@@ -367,8 +369,8 @@ bool search_value(const call_source *within, cursor text, const json_t *schema, 
     return read;
 }
 
-/* A JSON call may have no arguments, null, or a string that holds them. Some JSON is beyond most readers, ours too, such
- * as 1e999 or a NUL in a key; that call would arrive with no arguments. */
+/* A JSON call may have no arguments, null, or a string that holds them. Some JSON is beyond most readers, ours too,
+ * such as 1e999 or a NUL in a key; that call would arrive with no arguments. */
 static bool settle_arguments(const call_source *source, tool_call *call) {
     buffer *arguments = &call->arguments;
     if (!arguments->length || !strcmp(buffer_text(arguments), "null")) {
@@ -393,7 +395,8 @@ static bool settle_arguments(const call_source *source, tool_call *call) {
 bool call_read_sound(const call_source *source, tool_call *out) {
     call_source so_far = *source;
     so_far.cut = true;
-    return find_reading((search){&so_far, .best = out}, (path){0}, call_opening, false) && settle_arguments(source, out);
+    return find_reading((search){&so_far, .best = out}, (path){0}, call_opening, false) &&
+           settle_arguments(source, out);
 }
 
 bool call_read(const call_source *source, tool_call *out) {

@@ -121,8 +121,8 @@ bool search_value(const call_source *within, cursor text, const json_t *schema, 
 
 /* ---- The notations' steps ---- */
 
-search_step braces_value;     /* any value in JSON, Python's literals or Gemma's notation */
-search_step braces_json_call; /* {"name": ..., "arguments": ...} */
+search_step braces_value;      /* any value in JSON, Python's literals or Gemma's notation */
+search_step braces_json_call;  /* {"name": ..., "arguments": ...} */
 search_step braces_named_call; /* NAME{...}, or NAME(...) */
-search_step tags_function;    /* from <function, in either form of XML */
-search_step call_closing;     /* after the arguments */
+search_step tags_function;     /* from <function, in either form of XML */
+search_step call_closing;      /* after the arguments */

@@ -77,7 +77,8 @@ key_standing shape_key(const json_t *schema, const char *key) {
 }
 
 static void note_member(const json_t *part, const char *key, void *found) {
-    json_t *own = json_member(json_member(part, "properties"), key), *others = json_member(part, "additionalProperties");
+    json_t *own = json_member(json_member(part, "properties"), key),
+           *others = json_member(part, "additionalProperties");
     if (own || json_is_object(others)) json_array_append(found, own ? own : others);
 }
 

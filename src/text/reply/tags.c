@@ -1,5 +1,5 @@
-/* The steps that read the two forms of XML. Nothing in a value is escaped, so a closing tag counts only where another tag
- * follows it, and the tool's schema says which values are strings. */
+/* The steps that read the two forms of XML. Nothing in a value is escaped, so a closing tag counts only where another
+ * tag follows it, and the tool's schema says which values are strings. */
 #include "text/reply/search.h"
 
 /* A reading that takes a likely tag for text costs more than one that repairs the call around it. */
@@ -107,8 +107,8 @@ static bool needs_cdata(cursor text) {
 static void end_value(search *s, path p, const parameter *param, const char *end) {
     cursor text = {param->start, end};
     if (is_qwen(s) && ends_with(text, "\n")) text.end--;
-    const bool wrapped = !is_qwen(s) && ends_with(text, cdata_close) &&
-                         (param->in_cdata || (!s->source->exact && needs_cdata(text)));
+    const bool wrapped =
+        !is_qwen(s) && ends_with(text, cdata_close) && (param->in_cdata || (!s->source->exact && needs_cdata(text)));
     if (wrapped) text.end -= strlen(cdata_close);
     if (wrapped != param->in_cdata && !search_repair(s, &p, 1)) return;
 
@@ -159,7 +159,8 @@ static tag_verdict judge_closing_tag(search *s, path p, const parameter *param) 
     const bool is_followed = tag == TAG_SOUND || at_text(next, function_end);
     const bool is_doubled = at_text(next, parameter_end(s)) && (!is_qwen(s) || ends_with(text, "\n"));
     const bool is_likely = is_awaited(s, &p, key, tag) || is_doubled;
-    const bool at_edge = next.at == next.end || at_text(next, s->markers.call_close) || at_text(next, s->markers.call_open);
+    const bool at_edge =
+        next.at == next.end || at_text(next, s->markers.call_close) || at_text(next, s->markers.call_open);
     if (is_followed || is_likely || at_edge) end_value(s, p, param, end);
     return is_followed && unwrapped ? TAG_ENDS_VALUE : is_likely ? TAG_IS_LIKELY : TAG_IS_TEXT;
 }
