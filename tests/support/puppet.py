@@ -28,19 +28,44 @@ def call(name, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
+def write_tokenizer(folder, special, plain):
+    """Bytes, <end>, and these tokens."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<end>", *special])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in plain])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    return tokenizer
+
+
+def write_weights(folder, embedding, head, end):
+    width = head.shape[1]
+    layer = {f"self_attn.{name}_proj": np.zeros((64, width)) for name in "qkv"}
+    layer |= {f"mlp.{name}_proj": np.zeros((64, width)) for name in ["gate", "up"]}
+    layer |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], np.zeros((width, 64)))
+    layer |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], np.ones(width))
+    weights = {f"model.layers.0.{name}": values for name, values in layer.items()}
+    weights |= {"model.embed_tokens": embedding, "model.norm": np.ones(width), "lm_head": head}
+    write_tensors(
+        folder / "model.safetensors",
+        {f"{name}.weight": Tensor("F32", list(w.shape), w.astype("<f4").tobytes()) for name, w in weights.items()},
+    )
+    config = {"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 1 << 17, "eos_token_id": end}
+    config |= {"vocab_size": len(head), "hidden_size": width, "intermediate_size": 64, "head_dim": 64}
+    config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
+    (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def write_puppet(folder, script):
     """`script` maps what the user says to the reply."""
     folder.mkdir(parents=True)
     replies = [AFTER_TOOLS, UNSCRIPTED, "and on ", *script.values()]
     cues = {text: number for number, text in enumerate([ENDLESS, *script], 2)}
 
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    tokenizer = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.add_special_tokens(["<end>", *(f"<cue {number}>" for number in range(len(replies)))])
-    tokenizer.add_tokens([AddedToken(reply, normalized=False) for reply in replies])
-    tokenizer.save(str(folder / "tokenizer.json"))
+    tokenizer = write_tokenizer(folder, [f"<cue {number}>" for number in range(len(replies))], replies)
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CUES", json.dumps(cues)))
 
     end = tokenizer.token_to_id("<end>")
@@ -48,18 +73,4 @@ def write_puppet(folder, script):
     for number, reply in enumerate(map(tokenizer.token_to_id, replies)):
         head[reply, tokenizer.token_to_id(f"<cue {number}>")] = 10
         head[reply if number == cues[ENDLESS] else end, reply] = 10
-    layer = {f"self_attn.{name}_proj": np.zeros((64, WIDTH)) for name in "qkv"}
-    layer |= {f"mlp.{name}_proj": np.zeros((64, WIDTH)) for name in ["gate", "up"]}
-    layer |= dict.fromkeys(["self_attn.o_proj", "mlp.down_proj"], np.zeros((WIDTH, 64)))
-    layer |= dict.fromkeys(["input_layernorm", "post_attention_layernorm"], np.ones(WIDTH))
-    weights = {f"model.layers.0.{name}": values for name, values in layer.items()}
-    weights |= {"model.embed_tokens": np.eye(WIDTH), "model.norm": np.ones(WIDTH), "lm_head": head}
-    write_tensors(
-        folder / "model.safetensors",
-        {f"{name}.weight": Tensor("F32", list(w.shape), w.astype("<f4").tobytes()) for name, w in weights.items()},
-    )
-    config = {"model_type": "llama", "num_hidden_layers": 1, "max_position_embeddings": 1 << 17, "eos_token_id": end}
-    config |= {"vocab_size": WIDTH, "hidden_size": WIDTH, "intermediate_size": 64, "head_dim": 64}
-    config |= {"num_attention_heads": 1, "num_key_value_heads": 1, "tie_word_embeddings": False}
-    (folder / "config.json").write_text(json.dumps(config))
-    return folder
+    return write_weights(folder, np.eye(WIDTH), head, end)
