@@ -1,6 +1,6 @@
 # Makes page_files.c from web/, and from the two scripts that the page takes from the distribution.
-find_file(GESSO_MARKED marked.umd.js PATHS /usr/share/javascript/marked /usr/share/nodejs/marked/lib REQUIRED
-          DOC "marked's browser build")
+find_file(GESSO_MARKED NAMES marked.umd.js marked.min.js PATHS /usr/share/javascript/marked /usr/share/nodejs/marked/lib
+          REQUIRED DOC "marked's browser build")
 find_file(GESSO_DOMPURIFY purify.js PATHS /usr/share/nodejs/dompurify/dist REQUIRED DOC "DOMPurify's browser build")
 
 set(web ${PROJECT_SOURCE_DIR}/web)

@@ -159,6 +159,7 @@ def main() -> None:
     parser.add_argument("--device", default="auto", help="for the default precision; exact runs on the CPU")
     parser.add_argument("--reference", help="the checkpoint that transformers reads; default: the same")
     options = parser.parse_args()
+    torch.set_grad_enabled(False)
     transformers.logging.set_verbosity_error()
 
     gesso = Gesso(options.build, locate(options.build, options.model))

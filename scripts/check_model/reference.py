@@ -83,11 +83,9 @@ class Reference:
             for name, child in module.named_children():
                 self.arrange(child, f"{path}{name}.")
 
-    @torch.no_grad()
     def last_logits(self, ids: list[int], count: int) -> torch.Tensor:
         return self.model(input_ids=torch.tensor([ids]), logits_to_keep=count, use_cache=False).logits[0]
 
-    @torch.no_grad()
     def canvas_logits(self, prompt: list[int], canvas: list[int]) -> torch.Tensor:
         """A block's first pass, and then the same canvas conditioned on that pass."""
         encoder, cache = self.model.model.encoder, transformers.DynamicCache(config=self.text_config)

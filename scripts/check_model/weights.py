@@ -14,7 +14,6 @@ from safetensors import safe_open
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 VALUES_AT_ONCE = 1 << 24
-Rows = slice | torch.Tensor
 
 
 class UnreadableError(Exception):
@@ -61,7 +60,7 @@ class Weights:
                     return self.stored(spelled)
         return None
 
-    def expand(self, module: str, values: torch.Tensor, shape: torch.Size, rows: Rows) -> torch.Tensor:
+    def expand(self, module: str, values: torch.Tensor, shape: torch.Size, rows: slice | torch.Tensor) -> torch.Tensor:
         """Some of the module's outermost rows."""
         whole = len(values)
 

@@ -47,7 +47,7 @@ def test_faults_in_the_tokenizer_the_template_and_the_window_are_found(build_dir
     edit_json(folder / "tokenizer.json", lambda tokenizer: tokenizer["model"]["merges"].reverse())
     edit_json(folder / "config.json", lambda config: config["text_config"].update(sliding_window=120))
     with (folder / "chat_template.jinja").open("a") as template:
-        template.write(" ")
+        template.write("!")
     failed = failed_rows(build_dir, folder, "--reference", MODELS / "tiny-diffusion")
     assert failed[:3] == ["Tokens", "Template", "Denoising pass, exact"]
 
@@ -65,7 +65,7 @@ def test_a_fault_in_the_weights_is_found(build_dir, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama3", "qwen2-sliding", "qwen3_moe", "qwen3_5_moe", "gemma4-e2b", "gemma4-12b"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3-yarn", "qwen3_moe", "qwen3_5_moe", "gemma4-e2b", "gemma4-12b"])
 def test_random_checkpoints_of_other_families_pass(build_dir, tmp_path, family):
     from support.families import build
 
@@ -74,3 +74,20 @@ def test_random_checkpoints_of_other_families_pass(build_dir, tmp_path, family):
     for name in ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja"]:
         shutil.copy(MODELS / "tiny-gemma4" / name, tmp_path)
     assert failed_rows(build_dir, tmp_path) == []
+
+
+@pytest.mark.parametrize("folder", sorted((MODELS / "formats").iterdir()), ids=lambda folder: folder.name)
+def test_the_reference_expands_each_format_as_its_producer_does(monkeypatch, folder):
+    monkeypatch.syspath_prepend(ROOT / "scripts/check_model")
+    from reference import Reference
+    from weights import UnreadableError
+
+    expected = json.loads((folder / "expected.json").read_text())
+    prompt, canvas = expected["prompt"], expected["canvas"]
+    if "asymmetric" in folder.name:
+        with pytest.raises(UnreadableError, match="quantized in a way"):
+            Reference(folder).last_logits(prompt, 1)
+        return
+    model = Reference(folder)
+    got = model.canvas_logits(prompt, canvas) if canvas else model.last_logits(prompt, len(prompt))
+    assert abs(got.numpy() - expected["logits"]).max() <= 1e-3
