@@ -4,6 +4,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "assistant/approvals.h"
 #include "assistant/history.h"
@@ -29,6 +30,7 @@ typedef struct {
 struct turn {
     turn_options options;
     chat_id chat;
+    int claim; /* on the chat, so that no other turn writes to it meanwhile; or -1 */
     json_t *system, *messages, *tools;
     phase phase;
     turn_event event;
@@ -92,7 +94,7 @@ static gesso_status start_reply(turn *t, gesso_error *err) {
     reply_free(&t->reply);
     t->reply = (reply){.seed = options.seed, .calls = json_array()};
     t->next_call = 0;
-    prompt p = {0};
+    prompt p = {.most_tokens = engine_info(t->options.model->engine)->context - 1};
     gesso_status status = render(t, &p, err);
     if (status == GESSO_OK) status = request_submit(t->options.model, &p, &options, &t->reply.request, err);
     prompt_free(&p);
@@ -283,8 +285,11 @@ const turn_event *turn_next(turn *t, int timeout_ms) {
 static gesso_status read_chat(turn *t, gesso_error *err) {
     const turn_options *o = &t->options;
     json_t *chat = NULL;
-    if (o->chat) TRY(chats_read(o->store, o->chat, &chat, err));
     t->chat = chat_id_draw();
+    const gesso_status claimed = store_claim(o->store, o->chat ? o->chat : t->chat.text, &t->claim, err);
+    if (claimed == GESSO_CONFLICT) return error_set(err, claimed, "this chat is still being answered");
+    TRY(claimed);
+    if (o->chat) TRY(chats_read(o->store, o->chat, &chat, err));
     if (chat) snprintf(t->chat.text, sizeof t->chat.text, "%s", o->chat);
     t->system = o->system ? text_json(o->system) : json_incref(json_member(chat, "system"));
     t->messages = chat ? json_incref(json_member(chat, "messages")) : json_array();
@@ -324,6 +329,7 @@ gesso_status turn_start(const turn_options *options, turn **out, gesso_error *er
     turn *t = *out = calloc(1, sizeof *t);
     if (!t) return error_no_memory(err);
     t->options = *options;
+    t->claim = -1;
     pthread_mutex_init(&t->lock, NULL);
     const gesso_status status = open_turn(t, err);
     if (status == GESSO_OK) return GESSO_OK;
@@ -345,6 +351,7 @@ void turn_finish(turn *t) {
 void turn_free(turn *t) {
     if (!t) return;
     turn_finish(t);
+    if (t->claim >= 0) close(t->claim);
     reply_free(&t->reply);
     json_decref(t->system);
     json_decref(t->messages);

@@ -40,7 +40,8 @@ typedef struct {
 
 typedef enum { ANSWER_DENY, ANSWER_ALLOW, ANSWER_ALWAYS } approval_answer;
 
-/* The chat is changed only if the model has taken the request, so a message that is refused loses nothing. */
+/* The chat is changed only if the model has taken the request, so a message that is refused loses nothing. A chat
+ * has one turn at a time, in all processes together: a second is GESSO_CONFLICT. */
 gesso_status turn_start(const turn_options *options, turn **out, gesso_error *err);
 const char *turn_chat(const turn *t);
 /* The next event, valid until the next call. NULL if none came within about timeout_ms. */

@@ -7,8 +7,8 @@
 #include "base/machine.h"
 #include "base/pool.h"
 
-/* More than most caches hold, read in several streams at once, as the kernels read weights. */
-enum { PROBE_BYTES = 256 << 20, TASK_BYTES = 2 << 20, STREAMS = 4, CACHE_LINE = 64, SMALL_PAGE = 4096, RUNS = 3 };
+/* The probe is read in several streams at once, as the kernels read weights. */
+enum { TASK_BYTES = 2 << 20, STREAMS = 4, CACHE_LINE = 64, SMALL_PAGE = 4096, RUNS = 3 };
 
 /* Untouched pages would all be the kernel's one page of zeros. */
 static void touch_share(void *memory, size_t index, size_t worker) {
@@ -27,18 +27,18 @@ static void read_share(void *memory, size_t index, size_t worker) {
 
 double bandwidth_measure(size_t threads) {
     pool *team = NULL;
-    if (machine_free_bytes() / 4 < PROBE_BYTES || pool_new(threads, &team, NULL) != GESSO_OK) return 0;
+    if (machine_free_bytes() / 4 < BANDWIDTH_PROBE_BYTES || pool_new(threads, &team, NULL) != GESSO_OK) return 0;
     double best = 0;
-    void *memory = mmap(NULL, PROBE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    void *memory = mmap(NULL, BANDWIDTH_PROBE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory != MAP_FAILED) {
-        madvise(memory, PROBE_BYTES, MADV_HUGEPAGE);
-        pool_run(team, PROBE_BYTES / TASK_BYTES, touch_share, memory);
+        madvise(memory, BANDWIDTH_PROBE_BYTES, MADV_HUGEPAGE);
+        pool_run(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, touch_share, memory);
         for (int run = 0; run < RUNS; run++) {
             const double start_ms = clock_ms();
-            pool_run(team, PROBE_BYTES / TASK_BYTES, read_share, memory);
-            best = fmax(best, PROBE_BYTES / (clock_ms() - start_ms) * 1e3);
+            pool_run(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, read_share, memory);
+            best = fmax(best, BANDWIDTH_PROBE_BYTES / (clock_ms() - start_ms) * 1e3);
         }
-        munmap(memory, PROBE_BYTES);
+        munmap(memory, BANDWIDTH_PROBE_BYTES);
     }
     pool_free(team);
     return best;

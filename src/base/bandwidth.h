@@ -3,5 +3,7 @@
 
 #include <stddef.h>
 
+enum { BANDWIDTH_PROBE_BYTES = 256 << 20 }; /* more than most caches hold */
+
 /* Bytes a second, or 0 if there is no room to measure. It takes 256 MiB for a moment. 0 threads is every core. */
 double bandwidth_measure(size_t threads);

@@ -1,4 +1,5 @@
 /* gesso serve: answers HTTP requests until it is told to stop, and opens the models that the server asks for. */
+#include <malloc.h>
 #include <semaphore.h>
 #include <signal.h>
 #include <stdlib.h>
@@ -7,6 +8,8 @@
 #include <time.h>
 
 #include "assistant/workspace.h"
+#include "base/clock.h"
+#include "chat/chat_model.h"
 #include "cli/command.h"
 #include "cli/model.h"
 #include "cli/output.h"
@@ -15,17 +18,22 @@
 
 typedef struct {
     server_options http;
-    const char *model, *model_name, *template_arguments, *adapter;
+    const char *model, *model_name, *template_arguments, *adapter, *log_format;
     size_t max_requests, max_queue, prompt_cache_bytes, thinking_budget;
     float temperature;
 } serve_options;
+
+enum { LEAST_REQUEST_MEMORY = 4 << 20 };
 
 #define OPTION(member) offsetof(serve_options, member)
 
 static const flag rows[] = {
     {"host", FLAG_TEXT, OPTION(http.host), "ADDRESS", "default: 127.0.0.1, this machine alone"},
     {"port", FLAG_COUNT, OPTION(http.port), "N", "default: 8080; 0 takes a free one"},
-    {"api-key", FLAG_TEXT, OPTION(http.api_key), "KEY", "that clients must send; default: $GESSO_API_KEY"},
+    {"api-key", FLAG_TEXT, OPTION(http.api_key), "KEY",
+     "that clients must send for inference; default: $GESSO_API_KEY"},
+    {"admin-key", FLAG_TEXT, OPTION(http.admin_key), "KEY",
+     "for jobs, models, chats and files; default: $GESSO_ADMIN_KEY"},
     {"allowed-origins", FLAG_TEXTS, OPTION(http.allowed_origins), "LIST", "web pages that may call the server, or *"},
     {"allowed-hosts", FLAG_TEXTS, OPTION(http.allowed_hosts), "LIST", "further names of the server, such as a proxy's"},
     {"workspace", FLAG_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
@@ -40,13 +48,21 @@ static const flag rows[] = {
      "for stored responses; default: 64M"},
     {"max-requests", FLAG_COUNT, OPTION(max_requests), "N", "replies that run at once; default: 16"},
     {"max-queue", FLAG_COUNT, OPTION(max_queue), "N", "replies that may wait; default: 256"},
+    {"max-reply-tokens", FLAG_COUNT, OPTION(http.max_reply_tokens), "N", "cut every reply here, whatever it asks for"},
+    {"request-memory", FLAG_BYTES, OPTION(http.request_memory), "SIZE",
+     "that all requests together may hold; default: 512M"},
     {"max-connections", FLAG_COUNT, OPTION(http.max_connections), "N", "default: 512"},
     {"max-body-bytes", FLAG_BYTES, OPTION(http.max_body_bytes), "SIZE", "default: 64M"},
+    {"read-timeout", FLAG_COUNT, OPTION(http.read_timeout_s), "SECONDS", "drop a slow sender; default: 20; 0: never"},
     {"idle-timeout", FLAG_COUNT, OPTION(http.idle_timeout_s), "SECONDS", "drop a silent client; default: 60; 0: never"},
     {"drain-timeout", FLAG_COUNT, OPTION(http.drain_timeout_s), "SECONDS",
-     "for replies to finish at exit; default: 25"},
+     "for replies to finish at exit or at a switch; default: 25"},
+    {"log-requests", FLAG_SWITCH, OPTION(http.log_requests), NULL, "log every request, not only those that go wrong"},
+    {"log-format", FLAG_WORD, OPTION(log_format), "text|json", "default: text"},
 };
 static const flag_table serve_flags = FLAG_TABLE("Server", rows);
+
+static void log_line(const char *line) { fprintf(stderr, "%s\n", line); }
 
 static serve_options options_from(const arguments *args) {
     serve_options options = {.http = server_default_options(),
@@ -54,7 +70,11 @@ static serve_options options_from(const arguments *args) {
                              .max_queue = 256,
                              .prompt_cache_bytes = (size_t)4 << 30};
     options.http.api_key = getenv("GESSO_API_KEY");
+    options.http.admin_key = getenv("GESSO_ADMIN_KEY");
+    options.http.log = log_line;
+    options.log_format = "text";
     flags_apply(args, &serve_flags, &options);
+    options.http.log_as_json = strcmp(options.log_format, "json") == 0;
     return options;
 }
 
@@ -77,6 +97,12 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     if (o.http.port > UINT16_MAX) return error_set(err, GESSO_INVALID, "--port may be at most %d", UINT16_MAX);
     /* An unset variable in a script must not leave the server open. */
     if (o.http.api_key && !*o.http.api_key) return error_set(err, GESSO_INVALID, "--api-key or GESSO_API_KEY is empty");
+    if (o.http.admin_key && !*o.http.admin_key)
+        return error_set(err, GESSO_INVALID, "--admin-key or GESSO_ADMIN_KEY is empty");
+    if (o.http.admin_key && o.http.api_key && strcmp(o.http.admin_key, o.http.api_key) == 0)
+        return error_set(err, GESSO_INVALID, "the admin key must differ from the API key, which every client has");
+    if (o.http.request_memory < LEAST_REQUEST_MEMORY)
+        return error_set(err, GESSO_INVALID, "--request-memory must be %dM or more", LEAST_REQUEST_MEMORY >> 20);
     if (!o.max_queue || !o.http.max_connections || !o.http.max_body_bytes)
         return error_set(err, GESSO_INVALID, "--max-queue, --max-connections and --max-body-bytes must be 1 or more");
     json_t *template_arguments = NULL;
@@ -89,7 +115,7 @@ static gesso_status warn_if_open(const server_options *http, gesso_error *err) {
     bool loopback = false;
     TRY(server_host_is_loopback(http->host, &loopback, err));
     if (!loopback && !http->api_key)
-        note("warning: anyone who can reach %s can use this server; set --api-key", http->host);
+        note("warning: anyone who can reach %s can use its model; set --api-key", http->host);
     return GESSO_OK;
 }
 
@@ -101,16 +127,20 @@ static void raise_descriptor_limit(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
+/* Left to itself, malloc gives each busy thread an arena of 64 MB, and keeps freed blocks of up to 32 MB. Neither would
+ * be within --request-memory. */
+static void restrain_malloc(void) {
+    mallopt(M_ARENA_MAX, 4);
+    mallopt(M_MMAP_THRESHOLD, 1 << 20);
+}
+
 typedef struct {
     const arguments *args;
     serve_options options;
     char first_folder[PATH_MAX]; /* of the command line's MODEL, without links; or empty */
 } serve_call;
 
-static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,
-                               gesso_error *err) {
-    const serve_call *call = context;
-    const arguments *args = call->args;
+static gesso_model_options options_for(const serve_call *call, const char *folder) {
     const serve_options *o = &call->options;
     gesso_model_options open = o->http.model_settings;
     open.path = folder;
@@ -125,6 +155,20 @@ static gesso_status open_model(void *context, const char *name, const char *fold
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
     }
+    return open;
+}
+
+static gesso_status check_model(void *context, const char *folder, gesso_error *err) {
+    const gesso_model_options open = options_for(context, folder);
+    return chat_model_rehearse(&open, err);
+}
+
+static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,
+                               gesso_error *err) {
+    const serve_call *call = context;
+    const arguments *args = call->args;
+    const serve_options *o = &call->options;
+    const gesso_model_options open = options_for(call, folder);
     if (catalog_knows_family(folder)) TRY(catalog_check_tokenizer(folder, err)); /* or the loader has more to say */
     TRY(model_open(&open, &out->model, err));
     const gesso_model_info *info = gesso_model_describe(out->model);
@@ -148,9 +192,7 @@ static void on_stop_signal(int signal_number) {
 }
 
 static bool stop_comes_within_a_second(void) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
-    deadline.tv_sec++;
+    const struct timespec deadline = clock_after_ms(1000);
     return sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &deadline) == 0;
 }
 
@@ -170,9 +212,11 @@ static gesso_status serve_until_stopped(server *s, const char *name, gesso_error
 static gesso_status run(const arguments *args, gesso_error *err) {
     serve_call call = {.args = args, .options = options_from(args)};
     serve_options *o = &call.options;
-    o->http.opener = (model_opener){open_model, &call};
-    o->http.model_settings = GESSO_MODEL_OPTIONS(.max_requests = o->max_requests, .max_waiting = o->max_queue,
-                                                 .prefix_cache_bytes = o->prompt_cache_bytes);
+    o->http.opener = (model_opener){open_model, &call, check_model};
+    o->http.model_settings =
+        GESSO_MODEL_OPTIONS(.max_requests = o->max_requests, .max_waiting = o->max_queue,
+                            .prefix_cache_bytes = o->prompt_cache_bytes,
+                            .spare_host_bytes = o->http.request_memory + o->http.response_store_bytes);
     flags_apply(args, &model_flags, &o->http.model_settings);
     /* This very build, even if the file has been replaced since. */
     o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
@@ -187,6 +231,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     if (o->model) TRY(model_locate(o->model, HUB_MODEL, folder, err));
     if (o->model && !realpath(folder, call.first_folder)) return error_from_errno(err, "open", folder);
     raise_descriptor_limit();
+    restrain_malloc();
     TRY(server_start(&o->http, &s, err));
 
     const char *name = o->model_name ? o->model_name : o->model;

@@ -132,6 +132,7 @@ void decoder_report_end(decoder *d, double now_ms) {
         d->end.prefill_ms = d->prefilled_ms - d->started_ms;
         d->end.decode_ms = now_ms - d->prefilled_ms;
     }
+    if (d->to.matcher) matcher_end(d->to.matcher);
     d->to.end(d->to.context, &d->end);
 }
 

@@ -2,7 +2,11 @@
 
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/size.h"
+
+/* Of the host's time for one party in one pass. A large grammar's masks can take longer than the model does. */
+enum { PLANNING_MS = 10 };
 
 /* ---- Pages ---- */
 
@@ -228,7 +232,10 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
     for (size_t i; taken < rows && (i = next_in_line(s, wanted)) < s->count;) {
         request *r = s->running[i];
         r->last_offer = s->rounds;
+        if (s->parties_compete && r->party->planning_ms > PLANNING_MS) continue;
+        const double start_ms = clock_ms();
         taken += plan_request(s, i, rows - taken, work);
+        r->party->planning_ms += clock_ms() - start_ms;
         if (r->planned) r->party->last_pass[wanted] = s->passes;
     }
     return taken;
@@ -239,7 +246,11 @@ void scheduler_plan(scheduler *s, batch *work) {
     s->passes++;
     const size_t promised = s->owed_rows;
     s->owed_rows = 0;
-    s->tower_needed = false;
+    s->tower_needed = s->parties_compete = false;
+    for (size_t i = 0; i < s->count; i++) {
+        s->running[i]->party->planning_ms = 0;
+        s->parties_compete |= s->running[i]->party != s->running[0]->party;
+    }
     for (size_t i = 0; i < s->count; i++) {
         request *r = s->running[i];
         if (!r->suspect || r->decoder->finished) continue;

@@ -17,7 +17,7 @@ enum { BRANCHES_MAX = 32 }; /* in a pass */
 typedef enum { REPLIES, PROMPTS, SIDES } side;
 typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
 
-/* The requests of one client's call. See engine/admission.h, which owns all but `last_pass`. */
+/* The requests of one client's call. See engine/admission.h, which owns all but the last two. */
 typedef struct party {
     struct party *next;
     const account *client;   /* or NULL */
@@ -27,6 +27,7 @@ typedef struct party {
     size_t running[REQUEST_KINDS];
     uint64_t turn; /* its number in line, drawn anew whenever one of its requests starts */
     size_t last_pass[SIDES];
+    double planning_ms; /* of the pass in hand */
 } party;
 
 static inline size_t party_running(const party *p) { return p->running[UNPACKED] + p->running[PACKED]; }
@@ -59,6 +60,7 @@ typedef struct {
     size_t count;
     size_t passes, rounds;
     size_t owed_rows;                      /* of the next pass, to prompts */
+    bool parties_compete;                  /* for the pass in hand */
     bool tower_needed;                     /* by the pass in hand */
     cache_sequence branches[BRANCHES_MAX]; /* of the pass in hand */
     size_t branch_count;

@@ -190,8 +190,12 @@ bool automaton_takes_any_plain(const automaton *a, state_id state, uint32_t *roo
 
 /* ---- Memory ---- */
 
+static size_t interner_bytes(const interner *table) {
+    return table->keys.length + table->count * sizeof *table->entries + table->slot_count * sizeof *table->slots;
+}
+
 size_t automaton_bytes(const automaton *a) {
-    return a->row_count * 256 * sizeof *a->rows + a->frames.keys.length + a->states.keys.length;
+    return a->row_count * 256 * sizeof *a->rows + interner_bytes(&a->frames) + interner_bytes(&a->states);
 }
 
 static uint32_t copy_stack(automaton *to, const automaton *from, uint32_t top) {
@@ -201,21 +205,16 @@ static uint32_t copy_stack(automaton *to, const automaton *from, uint32_t top) {
     return number_of(to, f);
 }
 
-void automaton_compact(automaton *a, state_id *kept, size_t count) {
+automaton automaton_extract(const automaton *a, state_id *kept, size_t count) {
     automaton fresh = {.g = a->g, .failed = a->failed};
-    if (!begin(&fresh)) {
-        automaton_free(&fresh);
-        a->failed = true;
-        return;
-    }
+    if (!begin(&fresh)) return fresh;
     for (size_t i = 0; i < count; i++) {
         size_t thread_count = 0;
         const uint32_t *threads = threads_of(a, kept[i], &thread_count);
         for (size_t j = 0; j < thread_count; j++) add_thread(&fresh, copy_stack(&fresh, a, threads[j]));
         kept[i] = make_state(&fresh);
     }
-    automaton_free(a);
-    *a = fresh;
+    return fresh;
 }
 
 void automaton_free(automaton *a) {
@@ -223,4 +222,5 @@ void automaton_free(automaton *a) {
     interner_free(&a->states);
     free(a->rows);
     free(a->threads);
+    *a = (automaton){0};
 }

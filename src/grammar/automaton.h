@@ -38,5 +38,5 @@ bool automaton_accepts(const automaton *a, state_id state);
 bool automaton_takes_any_plain(const automaton *a, state_id state, uint32_t *room);
 
 size_t automaton_bytes(const automaton *a);
-/* Forgets all but these states, which get new numbers. */
-void automaton_compact(automaton *a, state_id *kept, size_t count);
+/* A new automaton that knows only these states, which get new numbers. */
+automaton automaton_extract(const automaton *a, state_id *kept, size_t count);

@@ -4,21 +4,26 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "grammar/automaton.h"
 #include "grammar/lexicon.h"
 
 enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20 };
 enum { COMMITTED, TRIED, PLACES };
 
+/* The replies to one prompt mostly pass through the same states, so those are worked out once. */
 typedef struct {
     grammar *g;
+    automaton automaton;
+    state_id start;
+    holding memory;
     atomic_size_t matchers;
 } shared_grammar;
 
 struct matcher {
     shared_grammar *shared;
     const lexicon *lexicon;
-    automaton automaton;
+    automaton *automaton, own; /* the shared one, until that is full */
     state_id at[PLACES];
     const int32_t *stop_ids;
     size_t stop_count;
@@ -30,6 +35,8 @@ struct matcher {
 
 static void release_grammar(shared_grammar *shared) {
     if (atomic_fetch_sub(&shared->matchers, 1) > 1) return;
+    automaton_free(&shared->automaton);
+    holding_close(&shared->memory);
     grammar_free(shared->g);
     free(shared);
 }
@@ -41,10 +48,9 @@ static gesso_status start(shared_grammar *shared, const lexicon *l, matcher **ou
         release_grammar(shared);
         return error_no_memory(err);
     }
-    *m = (matcher){
-        shared, l, {.g = shared->g}, .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
-    m->at[COMMITTED] = m->at[TRIED] = automaton_start(&m->automaton);
-    if (m->masks && !m->automaton.failed) return GESSO_OK;
+    *m = (matcher){shared, l, &shared->automaton, .at = {shared->start, shared->start},
+                   .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
+    if (m->masks) return GESSO_OK;
     matcher_free(m);
     *out = NULL;
     return error_no_memory(err);
@@ -57,25 +63,33 @@ gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_erro
         grammar_free(g);
         return error_no_memory(err);
     }
-    *shared = (shared_grammar){g, 0};
-    return start(shared, l, out, err);
+    *shared = (shared_grammar){g, {.g = g}, .memory = holding_open(), .matchers = 1};
+    shared->start = automaton_start(&shared->automaton);
+    const gesso_status status = shared->automaton.failed ? error_no_memory(err) : start(shared, l, out, err);
+    release_grammar(shared);
+    return status;
 }
 
 gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err) {
     return start(original->shared, original->lexicon, out, err);
 }
 
+void matcher_end(matcher *m) {
+    automaton_free(&m->own);
+    free(m->masks);
+    m->masks = NULL;
+}
+
 void matcher_free(matcher *m) {
     if (!m) return;
-    automaton_free(&m->automaton);
+    matcher_end(m);
     release_grammar(m->shared);
-    free(m->masks);
     free(m);
 }
 
 size_t matcher_bytes(const matcher *m) {
     const size_t mask_bytes = token_set_words(m->lexicon->vocabulary) * sizeof *m->masks;
-    return automaton_bytes(&m->automaton) + size_min(m->masks_made, KEPT_MASKS) * mask_bytes;
+    return automaton_bytes(&m->own) + size_min(m->masks_made, KEPT_MASKS) * mask_bytes;
 }
 
 void matcher_set_stops(matcher *m, const int32_t *ids, size_t count) {
@@ -85,8 +99,22 @@ void matcher_set_stops(matcher *m, const int32_t *ids, size_t count) {
 
 /* Counters make new states for as long as a reply runs. */
 static void bound_memory(matcher *m) {
-    if (automaton_bytes(&m->automaton) < AUTOMATON_BYTES_MAX) return;
-    automaton_compact(&m->automaton, m->at, PLACES);
+    automaton *a = m->automaton;
+    const size_t bytes = automaton_bytes(a);
+    if (a != &m->own) a->failed |= !holding_grow(&m->shared->memory, bytes);
+    if (bytes < AUTOMATON_BYTES_MAX) return;
+    state_id at[PLACES];
+    memcpy(at, m->at, sizeof at);
+    automaton fresh = automaton_extract(a, at, PLACES);
+    if (fresh.failed) {
+        automaton_free(&fresh);
+        a->failed = true;
+        return;
+    }
+    automaton_free(&m->own);
+    m->own = fresh;
+    m->automaton = &m->own;
+    memcpy(m->at, at, sizeof at);
     memset(m->masked, 0, sizeof m->masked);
 }
 
@@ -97,11 +125,11 @@ static bool is_stop(const matcher *m, int32_t id) {
 }
 
 bool matcher_try(matcher *m, int32_t id) {
-    if (is_stop(m, id)) return automaton_accepts(&m->automaton, m->at[TRIED]);
+    if (is_stop(m, id)) return automaton_accepts(m->automaton, m->at[TRIED]);
     bound_memory(m);
     const token_text text = m->lexicon->texts[id];
     state_id state = text.length ? m->at[TRIED] : DEAD;
-    for (size_t i = 0; i < text.length; i++) state = automaton_next(&m->automaton, state, (unsigned char)text.bytes[i]);
+    for (size_t i = 0; i < text.length; i++) state = automaton_next(m->automaton, state, (unsigned char)text.bytes[i]);
     if (state != DEAD) m->at[TRIED] = state;
     return state != DEAD;
 }
@@ -118,7 +146,7 @@ bool matcher_commit(matcher *m, const int32_t *ids, size_t count) {
 static size_t count_ways_on(matcher *m, state_id state, char *byte) {
     size_t ways = 0;
     for (int next = 0; next < 256 && ways < 2; next++) {
-        if (automaton_next(&m->automaton, state, (unsigned char)next) == DEAD) continue;
+        if (automaton_next(m->automaton, state, (unsigned char)next) == DEAD) continue;
         *byte = (char)next;
         ways++;
     }
@@ -126,11 +154,11 @@ static size_t count_ways_on(matcher *m, state_id state, char *byte) {
 }
 
 bool matcher_is_over(matcher *m) {
-    return automaton_accepts(&m->automaton, m->at[TRIED]) && !count_ways_on(m, m->at[TRIED], &(char){0});
+    return automaton_accepts(m->automaton, m->at[TRIED]) && !count_ways_on(m, m->at[TRIED], &(char){0});
 }
 
 int32_t matcher_forced(matcher *m) {
-    automaton *a = &m->automaton;
+    automaton *a = m->automaton;
     char text[TOKEN_BYTES_MAX];
     size_t length = 0;
     state_id state = m->at[TRIED];
@@ -151,7 +179,7 @@ static void walk(automaton *a, const trie *t, state_id from, uint32_t *set) {
 }
 
 static void make_mask(matcher *m, state_id state, uint32_t *set) {
-    automaton *a = &m->automaton;
+    automaton *a = m->automaton;
     uint32_t room = 0;
     const bool ready = automaton_takes_any_plain(a, state, &room);
     lexicon_plain_set(m->lexicon, ready ? room : 0, set);
@@ -174,7 +202,7 @@ gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err) {
         m->masked[slot] = m->at[TRIED];
         make_mask(m, m->at[TRIED], m->masks + slot * words);
     }
-    if (m->automaton.failed) return error_no_memory(err);
+    if (m->automaton->failed) return error_no_memory(err);
     *out = m->masks + slot * words;
     for (size_t i = 0; i < words; i++)
         if ((*out)[i]) return GESSO_OK;

@@ -10,10 +10,13 @@ struct lexicon;
 
 /* Takes over the grammar, even on failure. The lexicon must outlive the matcher. */
 gesso_status matcher_new(struct grammar *g, const struct lexicon *l, matcher **out, gesso_error *err);
-/* A matcher at the start of the same grammar, which the two share. Another thread may be using `original`. */
+/* A matcher at the start of the same grammar. Another thread may be using `original` during this call, but the two
+ * share the states that they work out, so from then on one thread at a time may use either. */
 gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err);
 void matcher_free(matcher *m); /* accepts NULL */
-/* The memory that it has touched, without the grammar. */
+/* The reply is over: frees what it alone needed. Only matcher_new_alike and matcher_free may follow. */
+void matcher_end(matcher *m);
+/* The memory that it has touched, without what it shares. */
 size_t matcher_bytes(const matcher *m);
 
 /* These are allowed exactly where the grammar may end, whatever their text. They are borrowed. Call it first. */

@@ -29,9 +29,9 @@ static const gesso_adapter_info *find_mounted(mounted_list list, const char *id,
     return NULL;
 }
 
-static json_t *mounted_json(const gesso_adapter_info *a) {
-    return json_pack("{so so sI sf sI sI sb}", "id", text_json(a->id), "path", text_json(a->path), "rank",
-                     (json_int_t)a->rank, "scale", (double)a->scale, "size_bytes", (json_int_t)a->bytes,
+static json_t *mounted_json(const exchange *x, const gesso_adapter_info *a) {
+    return json_pack("{so so* sI sf sI sI sb}", "id", text_json(a->id), "path", x->is_admin ? text_json(a->path) : NULL,
+                     "rank", (json_int_t)a->rank, "scale", (double)a->scale, "size_bytes", (json_int_t)a->bytes,
                      "mounted_layers", (json_int_t)a->modules, "default", a->is_default);
 }
 
@@ -45,7 +45,7 @@ static void answer_unless_refused(exchange *x, json_t *value) {
 void route_adapters(exchange *x) {
     const mounted_list list = list_mounted(x);
     json_t *adapters = json_array();
-    for (size_t i = 0; i < list.count; i++) push(&x->refusal, adapters, mounted_json(list.adapters[i]));
+    for (size_t i = 0; i < list.count; i++) push(&x->refusal, adapters, mounted_json(x, list.adapters[i]));
     free((void *)list.adapters);
     answer_unless_refused(x, json_pack("{so}", "adapters", adapters));
 }
@@ -66,7 +66,7 @@ void route_mount_adapter(exchange *x) {
     const mounted_list list = list_mounted(x);
     const gesso_adapter_info *mounted = find_mounted(list, id, NULL);
     if (!mounted) refuse(r, MHD_HTTP_CONFLICT, "another request has unmounted the adapter");
-    answer_unless_refused(x, mounted ? mounted_json(mounted) : NULL);
+    answer_unless_refused(x, mounted ? mounted_json(x, mounted) : NULL);
     free((void *)list.adapters);
 }
 

@@ -1,8 +1,10 @@
 #include "server/exchange.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "server/protocols/typesafe.h"
+#include "server/waiting.h"
 
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
@@ -13,6 +15,68 @@ const char *exchange_query(const exchange *x, const char *name) {
     return value && *value ? value : NULL;
 }
 
+void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t generated) {
+    metrics *m = x->server->metrics;
+    if (prompt) metrics_add(m, COUNT_PROMPT_TOKENS, prompt);
+    if (cached) metrics_add(m, COUNT_CACHED_TOKENS, cached);
+    if (generated) metrics_add(m, COUNT_GENERATED_TOKENS, generated);
+    x->record.prompt_tokens += prompt;
+    x->record.cached_tokens += cached;
+    x->record.generated_tokens += generated;
+}
+
+/* Takes about the value's bytes from *room. False once they are more. */
+static bool fits(json_t *value, size_t *room) {
+    enum { VALUE_BYTES = 100 };
+    const size_t own = VALUE_BYTES + json_string_length(value);
+    if (own > *room) return false;
+    *room -= own;
+    const char *key = NULL;
+    json_t *part = NULL;
+    size_t index = 0;
+    json_object_foreach (value, key, part)
+        if (!fits(part, room)) return false;
+    json_array_foreach (value, index, part)
+        if (!fits(part, room)) return false;
+    return true;
+}
+
+static bool is_among(const char *const *names, const char *name) {
+    while (names && *names && strcmp(*names, name) != 0) names++;
+    return names && *names;
+}
+
+void exchange_trim_body(exchange *x, const char *const *kept) {
+    enum { SMALL_BYTES = 16 << 10 };
+    const char *name = NULL;
+    json_t *member = NULL;
+    void *next = NULL;
+    json_object_foreach_safe(x->body, next, name, member) {
+        if (!is_among(kept, name) && !fits(member, &(size_t){SMALL_BYTES})) json_object_del(x->body, name);
+    }
+}
+
+void exchange_explain_denial(exchange *x, refusal *r) {
+    const denial why = account_denial(x->account);
+    if (!why) return;
+    *r = (refusal){0};
+    if (why == DENIED_TOO_LARGE) {
+        refuse(r, MHD_HTTP_BAD_REQUEST,
+               "this request needs more than the %zu MiB of memory that one may take; ask for less, or raise "
+               "--request-memory",
+               ledger_statistics(x->server->memory).most_for_one >> 20);
+        r->code = "request_too_large";
+        return;
+    }
+    client_watch client = client_watch_of(x);
+    if (why == DENIED_UNWANTED && !client_is_waiting(&client, 0, 1)) {
+        client_refuse(&client, r, NULL);
+        return;
+    }
+    refuse(r, MHD_HTTP_SERVICE_UNAVAILABLE, "other requests have the memory that this one needs; try again shortly");
+    r->reason = "memory_busy";
+}
+
 static void add_header(struct MHD_Response *response, const char *name, const char *value) {
     if (value && *value) MHD_add_response_header(response, name, value);
 }
@@ -20,6 +84,7 @@ static void add_header(struct MHD_Response *response, const char *name, const ch
 static void add_cors_headers(const exchange *x, unsigned status, struct MHD_Response *response) {
     add_header(response, "Access-Control-Allow-Origin", x->allowed_origin);
     add_header(response, "Vary", "Origin");
+    add_header(response, "Access-Control-Expose-Headers", "X-Request-Id");
     if (status != MHD_HTTP_NO_CONTENT) return;
     add_header(response, "Access-Control-Allow-Methods", x->allowed_methods);
     add_header(response, "Access-Control-Allow-Headers", exchange_header(x, "Access-Control-Request-Headers"));
@@ -27,16 +92,20 @@ static void add_cors_headers(const exchange *x, unsigned status, struct MHD_Resp
 }
 
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response) {
-    if (!response) {
+    /* A failed allocation may have left something out. */
+    if (!response || account_denial(account_current())) {
+        if (response) MHD_destroy_response(response);
         refuse_no_memory(&x->refusal);
         return;
     }
     add_header(response, "Content-Type", content_type);
+    add_header(response, "X-Request-Id", x->record.id);
+    if (x->dialect == DIALECT_ANTHROPIC) add_header(response, "Request-Id", x->record.id);
     add_header(response, "Cache-Control", "no-store");
     add_header(response, "X-Content-Type-Options", "nosniff");
     if (*x->response_id && status == MHD_HTTP_OK) add_header(response, "X-Response-Id", x->response_id);
     if (x->allowed_origin) add_cors_headers(x, status, response);
-    if (status == MHD_HTTP_UNAUTHORIZED) add_header(response, "WWW-Authenticate", "Bearer");
+    add_header(response, "WWW-Authenticate", x->challenge);
     if (status == MHD_HTTP_METHOD_NOT_ALLOWED) add_header(response, "Allow", x->allowed_methods);
     if (x->dialect == DIALECT_TYPESAFE)
         typesafe_add_headers(x, status, response);
@@ -45,24 +114,40 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     if (x->last_on_connection || x->server->phase == SERVER_DRAINING) add_header(response, "Connection", "close");
     x->answered = MHD_queue_response(x->connection, status, response) == MHD_YES;
     MHD_destroy_response(response);
+    x->record.status = status;
     metrics_count_answer(x->server->metrics, status);
+}
+
+static ssize_t read_events(void *context, uint64_t position, char *to, size_t room) {
+    exchange *x = context;
+    connection_set_writing(x->client, false);
+    account_enter(x->account);
+    const ssize_t length = x->stream.read(x->stream.context, position, to, room);
+    account_settle();
+    account_enter(NULL);
+    connection_set_writing(x->client, true);
+    return length;
 }
 
 void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context) {
     enum { CHUNK_BYTES = 16 * 1024 };
+    x->stream.read = read;
+    x->stream.release = release;
+    x->stream.context = context;
     struct MHD_Response *response =
-        context ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read, context, release) : NULL;
+        context ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read_events, x, NULL) : NULL;
     if (response)
         MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
-    else if (context)
-        release(context);
     answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
 }
 
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text) {
-    answer(x, status, content_type,
-           text->failed ? NULL : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_COPY));
+    struct MHD_Response *response =
+        text->failed ? NULL : MHD_create_response_from_buffer(text->length, text->data, MHD_RESPMEM_MUST_FREE);
+    x->answer_bytes = text->capacity;
+    if (response) *text = (buffer){0};
     buffer_free(text);
+    answer(x, status, content_type, response);
 }
 
 void answer_json(exchange *x, unsigned status, json_t *value) {

@@ -3,14 +3,18 @@
 #pragma once
 
 #include <microhttpd.h>
+#include <semaphore.h>
 #include <stdatomic.h>
 
+#include "base/account.h"
 #include "base/buffer.h"
 #include "hub/background.h"
 #include "jobs/runner.h"
 #include "server/assistant/live_turns.h"
+#include "server/connections.h"
 #include "server/fields.h"
 #include "server/metrics.h"
+#include "server/request_log.h"
 #include "server/response_store.h"
 #include "server/server.h"
 #include "server/slot.h"
@@ -28,20 +32,26 @@ struct server {
     char url[128];
     time_t started_at;
     struct MHD_Daemon *daemon;
-    int abort_descriptor; /* polls readable once the drain has run out of time */
-    atomic_bool aborted;  /* the same, as a flag */
+    int abort_descriptor; /* polls readable while a drain, for the exit or for a switch of models, is out of time */
+    atomic_bool aborted;  /* that for the exit is */
+    pthread_t sweeper;
+    bool sweeping;
+    sem_t stop_sweeping;
 
     _Atomic server_phase phase;
     model_slot slot;
     served_model served; /* read it only while holding the slot, as an exchange does for its route */
-    atomic_size_t connections, exchanges, decisions;
+    connection_table connections;
+    ledger *memory;
+    atomic_size_t exchanges, decisions;
     atomic_size_t body_bytes; /* of all the requests that are under way */
     metrics *metrics;
     response_store *responses;
     hub_downloads *downloads;
     job_runner *jobs;
     live_turns turns;
-    _Atomic double cpu_bandwidth; /* measured at first need */
+    pthread_mutex_t probe_lock;
+    double cpu_bandwidth; /* under that; measured at first need */
 };
 
 /* Whose error shape a client expects. Every path under /api has gesso's own: {"ok": false, "error": message}. */
@@ -54,6 +64,8 @@ typedef struct route route;
 typedef struct {
     server *server;
     struct MHD_Connection *connection;
+    connection *client;
+    account *account; /* NULL for a probe; it is the thread's while a handler or a stream's reader runs */
     const route *route;
     const char *tail; /* what a route's closing "*" matched */
     char id[80];      /* what a route's "{id}" matched */
@@ -61,11 +73,19 @@ typedef struct {
     const char *allowed_origin; /* for the CORS headers, or NULL */
     char allowed_methods[48];   /* of this path, for 405 and for a preflight */
     char response_id[40];       /* for a proxy to know where a stored response is; or empty */
+    bool is_admin;              /* the client may use an administrator's routes */
+    const char *challenge;      /* says which key a refused client needs; or NULL */
     bool last_on_connection, answered, holds_slot;
     buffer upload;
-    size_t received_bytes, reserved_bytes;
-    json_t *body; /* an object; of a POST, and under /api of a DELETE too */
-    refusal refusal;
+    size_t received_bytes, reserved_bytes, answer_bytes;
+    json_t *body;    /* an object; of a POST, and under /api of a DELETE too */
+    refusal refusal; /* a stream that fails sets it too, for the log */
+    struct {
+        MHD_ContentReaderCallback read;
+        MHD_ContentReaderFreeCallback release;
+        void *context;
+    } stream;
+    request_record record;
     double started_ms, model_ms;
 } exchange;
 
@@ -73,13 +93,19 @@ typedef struct {
 const char *exchange_header(const exchange *x, const char *name);
 /* A parameter after the path's "?", decoded; it may not be UTF-8. NULL if it is absent or empty. */
 const char *exchange_query(const exchange *x, const char *name);
+/* Adds to the server's counts of tokens, and to the request's own. */
+void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t generated);
+/* Frees the large members of the body, but for those in `kept`, which ends with NULL and may be NULL. */
+void exchange_trim_body(exchange *x, const char *const *kept);
+/* If the request's account was denied memory, replaces whatever `r` says, which is only a consequence, with that. */
+void exchange_explain_denial(exchange *x, refusal *r);
 
 /* A route's handler calls one of these, or sets x->refusal. Each takes over its last argument, and treats NULL or a
  * failed buffer as lack of memory. */
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
 void answer_json(exchange *x, unsigned status, json_t *value);
-/* Server-sent events. `release` gets the context when the response ends, or cannot be made. */
+/* Server-sent events. `release` gets the context when the exchange ends, so the context may point to it. */
 void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context);
 /* A success under /api: {"ok": true} and the members of an object. If the exchange is refused, that stands. */
 void answer_ok(exchange *x, json_t *members);

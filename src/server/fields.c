@@ -6,11 +6,14 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/file.h"
+#include "server/redact.h"
 
 /* Templates, schemas and jansson itself all recurse over what a request nests. */
 enum { NESTING_MAX = 128 };
 enum { VALUES_MAX = 2000000 }; /* one takes three bytes to send, and up to a hundred times that to hold */
+enum { VALUE_BYTES = 64, CONTAINER_BYTES = 160 }; /* about what jansson takes */
 
 /* ---- Refusals ---- */
 
@@ -22,8 +25,12 @@ void refuse(refusal *r, unsigned status, const char *format, ...) {
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
     r->status = status;
-    error_record(&r->cause, GESSO_INVALID, "%s", message);
+    error_record(&r->original, GESSO_INVALID, "%s", message);
+    r->cause = r->original;
+    redact_paths(r->cause.message);
 }
+
+void refusal_keep_paths(refusal *r) { r->cause = r->original; }
 
 void refuse_field(refusal *r, const char *field, const char *format, ...) {
     if (r->status) return;
@@ -69,9 +76,11 @@ static size_t mend_escape(char *text) {
     return 2;
 }
 
+/* Also sets memory aside for the tree, so that several large ones are built in turn, and do not all fail halfway. */
 static gesso_status scan_body(buffer *text, const char *name, gesso_error *err) {
     bool in_string = false;
-    for (size_t i = 0, depth = 0, values = 0; i < text->length; i++) {
+    size_t values = 0, containers = 0;
+    for (size_t i = 0, depth = 0; i < text->length; i++) {
         const char c = text->data[i];
         if (c == '"') in_string = !in_string;
         if (in_string && c == '\\') i += mend_escape(text->data + i) - 1;
@@ -82,8 +91,11 @@ static gesso_status scan_body(buffer *text, const char *name, gesso_error *err) 
         if ((opens || c == ',') && ++values > VALUES_MAX)
             return error_set(err, GESSO_INVALID, "%s has more than %d values", name, VALUES_MAX);
         if ((c == ']' || c == '}') && depth) depth--;
+        containers += opens;
     }
-    return GESSO_OK;
+    return account_expect(3 * text->length + values * VALUE_BYTES + containers * CONTAINER_BYTES)
+               ? GESSO_OK
+               : error_no_memory(err);
 }
 
 json_t *parse_any_body(refusal *r, buffer *text) {

@@ -9,13 +9,17 @@
 typedef struct {
     unsigned status;          /* of HTTP; 0 while nothing is refused */
     const char *field, *code; /* literals, or NULL */
-    gesso_error cause;
-    bool not_json; /* the body could not be parsed */
+    gesso_error cause;        /* for the client, so with no absolute path */
+    const char *reason;       /* for the log, if the code and the status say too little; a literal */
+    gesso_error original;     /* for the log */
+    bool not_json;            /* the body could not be parsed */
 } refusal;
 
 void refuse(refusal *r, unsigned status, const char *format, ...) __attribute__((format(printf, 3, 4)));
 /* A 400 whose message is the field's name, followed by the rest. */
 void refuse_field(refusal *r, const char *field, const char *format, ...) __attribute__((format(printf, 3, 4)));
+/* Puts back the paths in the message, for one that quotes nothing but the request. */
+void refusal_keep_paths(refusal *r);
 /* The one place where the kind of an error becomes a status. */
 void refuse_error(refusal *r, const gesso_error *err);
 void refuse_no_memory(refusal *r);

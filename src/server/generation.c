@@ -11,8 +11,9 @@
 #include "base/size.h"
 #include "chat/request.h"
 #include "sample/random.h"
+#include "server/waiting.h"
 
-enum { HEARTBEAT_MS = 10000 };
+enum { HEARTBEAT_MS = 10000, BATCH_BYTES = 64 << 10 };
 
 /* A stored response is open to whoever knows its id, so ids are drawn, not counted. */
 static void draw_id(char id[ID_DIGITS + 1]) {
@@ -25,29 +26,45 @@ json_t *id_json(const char *prefix, const char *id) { return json_pack("s+", pre
 json_t *generation_model_json(const generation *g) { return text_json(g->server->served.name); }
 
 void generation_send(generation *g, const char *name, json_t *data) {
+    const size_t before = g->out.length;
     if (name) buffer_printf(&g->out, "event: %s\n", name);
     buffer_append_string(&g->out, "data: ");
     append_json(&g->out, data);
     buffer_append_string(&g->out, "\n\n");
-    g->events++;
+    g->events += !g->out.failed;
+    if (!g->out.failed) return;
+    /* The stream stays whole, so that it can end with the error. */
+    g->out.failed = false;
+    buffer_truncate(&g->out, before);
+    refuse_no_memory(&g->refusal);
 }
 
 /* ---- Submitting ---- */
 
-static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
+gesso_request_options generation_options(const generation *g) {
+    gesso_request_options options = g->options;
+    const size_t ceiling = g->server->options.max_reply_tokens;
+    if (ceiling) options.max_tokens = options.max_tokens ? size_min(options.max_tokens, ceiling) : ceiling;
+    return options;
+}
+
+/* `nth` counts the replies to this prompt. */
+static void submit_choice(generation *g, const prompt *p, size_t nth) {
     if (!ARRAY_RESERVE(g->choices, g->choice_capacity, g->choice_count + 1)) {
         refuse_no_memory(&g->refusal);
         return;
     }
-    gesso_request_options options = g->options;
-    options.seed = seed;
+    gesso_request_options options = generation_options(g);
+    options.seed += nth;
+    const gesso_request *first = nth ? g->choices[g->choice_count - nth].request : NULL;
     if (g->caches_only) {
         options.max_tokens = options.max_denoising_steps = 1;
         options.empty_retries = options.max_repairs = 0;
     }
     gesso_request *request = NULL;
     gesso_error err;
-    if (!g->prompt_only && request_submit(g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
+    if (!g->prompt_only &&
+        request_submit_alike(first, g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
         refuse_error(&g->refusal, &err);
         return;
     }
@@ -59,7 +76,7 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
     if (g->prompt_only) {
         c->end.finish = GESSO_FINISH_LENGTH;
         c->ended = g->over = true;
-        metrics_add(g->server->metrics, COUNT_PROMPT_TOKENS, p->tokens.count);
+        exchange_count_tokens(g->exchange, p->tokens.count, 0, 0);
     } else if (request_descriptor(request) < 0) {
         refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");
     }
@@ -68,10 +85,26 @@ static void submit_choice(generation *g, const prompt *p, uint64_t seed) {
 void generation_check_choices(generation *g, size_t prompts) {
     if (g->replies_per_prompt > CHOICES_MAX || g->choice_count + prompts * g->replies_per_prompt > CHOICES_MAX)
         refuse_field(&g->refusal, "n", "times the number of prompts may be at most %d", CHOICES_MAX);
+    const size_t capacity = engine_statistics(g->server->served.model->engine).queue_capacity;
+    if (!g->prompt_only && g->choice_count + prompts * g->replies_per_prompt > capacity)
+        refuse_field(&g->refusal, "n",
+                     "times the number of prompts may be at most %zu, which is all that this server's queue holds",
+                     capacity);
+}
+
+static size_t most_prompt_tokens(const generation *g) {
+    return engine_info(g->server->served.model->engine)->context - !g->prompt_only;
+}
+
+prompt generation_new_prompt(const generation *g) { return (prompt){.most_tokens = most_prompt_tokens(g)}; }
+
+void generation_refuse_prompt(generation *g, const prompt *p, const gesso_error *err) {
+    if (!g->refusal.status && p->too_long) g->refusal.code = "context_length_exceeded";
+    refuse_error(&g->refusal, err);
 }
 
 void generation_check_prompt(generation *g, const prompt *p) {
-    const size_t most = engine_info(g->server->served.model->engine)->context - !g->prompt_only;
+    const size_t most = most_prompt_tokens(g);
     if (g->refusal.status || p->tokens.count <= most) return;
     /* Coding agents look for this code, or these words, and then shorten their history. */
     refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "prompt is too long: %zu tokens > %zu maximum", p->tokens.count, most);
@@ -81,14 +114,15 @@ void generation_check_prompt(generation *g, const prompt *p) {
 void generation_submit(generation *g, const prompt *p) {
     generation_check_prompt(g, p);
     generation_check_choices(g, 1);
-    for (size_t i = 0; i < g->replies_per_prompt && !g->refusal.status; i++) submit_choice(g, p, g->options.seed + i);
+    for (size_t i = 0; i < g->replies_per_prompt && !g->refusal.status; i++) submit_choice(g, p, i);
 }
 
 void generation_submit_chat(generation *g, json_t *chat) {
-    prompt p = {0};
+    prompt p = generation_new_prompt(g);
     gesso_error err;
+    generation_check_choices(g, 1);
     if (!g->refusal.status && prompt_from_chat(g->server->served.model, chat, &p, &err) != GESSO_OK)
-        refuse_error(&g->refusal, &err);
+        generation_refuse_prompt(g, &p, &err);
     generation_submit(g, &p);
     prompt_free(&p);
     json_decref(chat);
@@ -138,12 +172,12 @@ static void take_text(generation *g, choice *c, const gesso_event *event) {
 
 void generation_count(generation *g, const gesso_event *event) {
     metrics *m = g->server->metrics;
-    if (event->kind == GESSO_EVENT_END) {
-        metrics_add(m, COUNT_PROMPT_TOKENS, event->end->prompt_tokens);
-        metrics_add(m, COUNT_CACHED_TOKENS, event->end->cached_tokens);
-    }
+    exchange *x = g->exchange;
+    if (event->kind == GESSO_EVENT_END)
+        exchange_count_tokens(x, event->end->prompt_tokens, event->end->cached_tokens, 0);
     if (event->kind != GESSO_EVENT_TOKENS) return;
-    metrics_add(m, COUNT_GENERATED_TOKENS, event->token_count);
+    if (!x->record.first_token_ms) x->record.first_token_ms = clock_ms() - x->started_ms;
+    exchange_count_tokens(x, 0, 0, event->token_count);
     if (!event->block) return;
     metrics_observe(m, BLOCK_STEPS, (double)event->block->steps);
     for (size_t i = 0; i < event->block->steps; i++) metrics_observe(m, STEP_SECONDS, event->block->step_ms[i] / 1e3);
@@ -210,6 +244,7 @@ static void take_events(generation *g, choice *c) {
         case GESSO_EVENT_END: take_end(g, c, event->end); break;
         default: take_text(g, c, event);
         }
+        if (g->out.length > BATCH_BYTES) return; /* a slow reader's backlog is not held twice */
     }
 }
 
@@ -226,11 +261,11 @@ static void advance(generation *g, int timeout_ms) {
         watched[FIRST_CHOICE + i] = (struct pollfd){.fd = request_descriptor(g->choices[i].request), .events = POLLIN};
     if (poll(watched, FIRST_CHOICE + g->choice_count, timeout_ms) < 0 && errno != EINTR) refuse_no_memory(&g->refusal);
 
+    /* Before any event is taken, so that the outcome does not depend on which connection's thread runs first. */
+    if (watched[ABORT].revents) refuse_aborted(g->server, &g->refusal);
     for (size_t i = 0; i < g->choice_count; i++)
         if (watched[FIRST_CHOICE + i].revents) take_events(g, &g->choices[i]);
     const bool complete = g->ended_count == g->choice_count;
-    if (watched[ABORT].revents && !complete)
-        refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server shut down before the reply was finished");
     g->hung_up = watched[CLIENT].revents != 0;
     g->over = complete || g->hung_up || g->refusal.status;
 }
@@ -241,7 +276,10 @@ static void generation_free(void *context) {
     for (size_t index = 0; index < g->choice_count; index++) {
         choice *c = &g->choices[index];
         request_free(c->request);
-        if (!c->ended) metrics_add(g->server->metrics, COUNT_ABANDONED, 1);
+        if (!c->ended) {
+            metrics_add(g->server->metrics, COUNT_ABANDONED, 1);
+            g->exchange->record.prompt_tokens += c->end.prompt_tokens;
+        }
         for (size_t i = 0; i < c->part_count; i++) {
             buffer_free(&c->parts[i].text);
             buffer_free(&c->parts[i].name);
@@ -264,6 +302,17 @@ static void generation_free(void *context) {
 
 /* ---- Answering ---- */
 
+/* The error is written outside the account, which may be why there is one. */
+static void end_stream(generation *g) {
+    if (!g->refusal.status) g->protocol->finish(g);
+    if (!g->refusal.status) return;
+    exchange_explain_denial(g->exchange, &g->refusal);
+    g->exchange->refusal = g->refusal;
+    account *client = account_enter(NULL);
+    g->protocol->fail(g, &g->refusal);
+    account_enter(client);
+}
+
 /* Waits until there is something to send. A ping goes out during a long queue, prompt or call, so that nobody takes the
  * connection for idle. A comment would do for a proxy, but coding agents count only events. */
 static void refill(generation *g) {
@@ -272,19 +321,14 @@ static void refill(generation *g) {
     buffer_truncate(&g->out, g->sent = 0);
     while (!g->over && !g->out.length && !g->out.failed) {
         const double left_ms = deadline_ms - clock_ms();
-        if (left_ms <= 0) {
-            if (g->protocol->ping)
-                g->protocol->ping(g);
-            else
-                buffer_append_string(&g->out, ": waiting\n\n");
-            return;
-        }
-        (g->protocol->advance ? g->protocol->advance : advance)(g, (int)left_ms + 1);
-        if (!g->over || g->hung_up) continue;
-        if (g->refusal.status)
-            g->protocol->fail(g, &g->refusal);
+        if (left_ms > 0)
+            (g->protocol->advance ? g->protocol->advance : advance)(g, (int)left_ms + 1);
+        else if (g->protocol->ping)
+            g->protocol->ping(g);
         else
-            g->protocol->finish(g);
+            buffer_append_string(&g->out, ": waiting\n\n");
+        g->over |= g->refusal.status != 0;
+        if (g->over && !g->hung_up) end_stream(g);
     }
 }
 
@@ -304,6 +348,7 @@ static ssize_t read_stream(void *context, uint64_t position, char *to, size_t ro
 /* The response owns the generation from here on. */
 static void answer_streamed(exchange *x, generation *g) {
     if (g->protocol->begin) g->protocol->begin(g);
+    connection_hold_model(x->client);
     answer_events(x, read_stream, generation_free, g);
 }
 
@@ -319,6 +364,21 @@ static void answer_whole(exchange *x, generation *g) {
     generation_free(g);
 }
 
+/* The place in the queue is taken first, so that a request which would be refused costs no work. */
+static void read_request(generation *g) {
+    engine *e = g->server->served.model->engine;
+    struct party *place = NULL;
+    gesso_error err;
+    if (engine_join(e, &place, &err) == GESSO_OK)
+        g->protocol->read(g);
+    else
+        refuse_error(&g->refusal, &err);
+    engine_leave(e, place);
+    if (account_denial(g->exchange->account)) refuse_no_memory(&g->refusal);
+    if (!g->protocol->advance) exchange_trim_body(g->exchange, g->protocol->kept);
+    account_settle();
+}
+
 void generation_run(exchange *x, const protocol *p) {
     generation *g = malloc(sizeof *g);
     if (!g) {
@@ -327,6 +387,7 @@ void generation_run(exchange *x, const protocol *p) {
     }
     *g = (generation){.protocol = p,
                       .server = x->server,
+                      .exchange = x,
                       .body = json_incref(x->body),
                       .created = time(NULL),
                       .options = x->server->served.defaults,
@@ -337,7 +398,7 @@ void generation_run(exchange *x, const protocol *p) {
     slot_hold_now(&g->server->slot); /* a stream outlives its handler */
     draw_id(g->id);
     if (p->stored_as) snprintf(x->response_id, sizeof x->response_id, "%s%s", p->stored_as, g->id);
-    p->read(g);
+    read_request(g);
     if (g->streamed && !g->refusal.status)
         answer_streamed(x, g);
     else

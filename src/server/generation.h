@@ -40,6 +40,8 @@ typedef struct generation generation;
 
 typedef struct {
     const char *stored_as; /* what an id starts with, if its reply can be asked for again; else NULL */
+    /* The members of the body that are still needed after `read`, however large; ends with NULL. May be NULL. */
+    const char *const *kept;
     /* Reads the body into the generation's settings, and calls generation_submit. */
     void (*read)(generation *g);
     /* The body of an answer that is not streamed. */
@@ -65,7 +67,8 @@ typedef struct {
 struct generation {
     const protocol *protocol;
     server *server;
-    json_t *body;
+    exchange *exchange;
+    json_t *body; /* after `read`, without its large members: see `kept` */
     refusal refusal;
     char id[ID_DIGITS + 1];
     json_int_t created;
@@ -98,6 +101,12 @@ void generation_run(exchange *x, const protocol *p);
 /* What generation_submit checks, for a protocol that has work to do before it. */
 void generation_check_choices(generation *g, size_t prompts);
 void generation_check_prompt(generation *g, const prompt *p);
+/* An empty prompt for this request. It refuses a text that cannot fit the context, before that is tokenized. */
+prompt generation_new_prompt(const generation *g);
+/* Refuses the request for a prompt that could not be made. */
+void generation_refuse_prompt(generation *g, const prompt *p, const gesso_error *err);
+/* The options, within the operator's ceiling. */
+gesso_request_options generation_options(const generation *g);
 /* Starts `replies_per_prompt` replies. Does nothing once the request is refused. */
 void generation_submit(generation *g, const prompt *p);
 /* Renders a chat, as conversation_prepare takes it, and submits that. Takes the reference. */

@@ -6,6 +6,8 @@
 #include <string.h>
 #include <strings.h>
 
+#include "server/routes.h"
+
 static bool is_listed(const char *const *lists, size_t count, const char *name) {
     for (size_t i = 0; i < count; i++)
         for (const char *item = lists[i]; *(item += strspn(item, ", "));) {
@@ -98,18 +100,52 @@ static void digest(const char *text, uint8_t out[SHA256_DIGEST_SIZE]) {
 /* Digests are compared, so that the time taken tells neither how much of a guess was right nor the key's length. */
 static bool is_key(const char *given, const char *key) {
     uint8_t a[SHA256_DIGEST_SIZE], b[SHA256_DIGEST_SIZE];
-    if (!given) return false;
+    if (!given || !key) return false;
     digest(given, a);
     digest(key, b);
     return memeql_sec(a, b, sizeof a);
 }
 
-void guard_key(exchange *x) {
+static bool presents(const exchange *x, const char *key) {
     static const char scheme[] = "Bearer ";
-    const char *key = x->server->options.api_key, *bearer = exchange_header(x, "Authorization");
+    const char *bearer = exchange_header(x, "Authorization");
     bearer = bearer && strncasecmp(bearer, scheme, strlen(scheme)) == 0 ? bearer + strlen(scheme) : NULL;
-    if (!key || is_key(bearer, key) || is_key(exchange_header(x, "x-api-key"), key)) return;
-    if (!x->refusal.status) x->refusal.code = "invalid_api_key";
-    refuse(&x->refusal, MHD_HTTP_UNAUTHORIZED,
-           "the API key is missing or wrong; send it as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\"");
+    return is_key(bearer, key) || is_key(exchange_header(x, "x-api-key"), key);
+}
+
+/* A server with no key is its user's own, unless something lets others reach it: a wider address, a proxy, or a page of
+ * another site. */
+static bool is_own_user(const exchange *x) {
+    const server_options *o = &x->server->options;
+    const char *site = exchange_header(x, "Sec-Fetch-Site");
+    const bool foreign_page = x->allowed_origin || (site && !strcasecmp(site, "cross-site"));
+    const bool proxied = exchange_header(x, "Forwarded") || exchange_header(x, "X-Forwarded-For");
+    return !o->api_key && x->server->loopback && !o->allowed_host_count && !proxied && !foreign_page;
+}
+
+/* The challenges are RFC 6750's. The page reads from them which key to ask for. */
+static void refuse_key(exchange *x, unsigned status, const char *code, const char *challenge, const char *problem) {
+    refuse(&x->refusal, status, "%s%s", problem,
+           challenge ? "; send it as \"Authorization: Bearer KEY\" or \"x-api-key: KEY\"" : "");
+    x->refusal.code = code;
+    x->challenge = challenge;
+}
+
+void guard_key(exchange *x) {
+    const server_options *o = &x->server->options;
+    const bool has_api_key = presents(x, o->api_key);
+    x->is_admin = o->admin_key ? presents(x, o->admin_key) : is_own_user(x);
+    if (x->refusal.status || x->is_admin) return;
+    const bool needs_admin = x->route && x->route->level == ADMIN;
+    if (needs_admin && o->admin_key && has_api_key)
+        refuse_key(x, MHD_HTTP_FORBIDDEN, "admin_key_required", "Bearer error=\"insufficient_scope\", scope=\"admin\"",
+                   "the API key is for inference only, and this needs the admin key");
+    else if (needs_admin && o->admin_key)
+        refuse_key(x, MHD_HTTP_UNAUTHORIZED, "invalid_api_key", "Bearer scope=\"admin\"",
+                   "the admin key is missing or wrong");
+    else if (needs_admin)
+        refuse_key(x, MHD_HTTP_FORBIDDEN, "admin_key_required", NULL,
+                   "this is for administrators, and the server is shared; start it with --admin-key");
+    else if (o->api_key && !has_api_key)
+        refuse_key(x, MHD_HTTP_UNAUTHORIZED, "invalid_api_key", "Bearer", "the API key is missing or wrong");
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "gesso/gesso.h"
+#include "server/request_log.h"
 
 typedef struct metrics metrics;
 
@@ -15,6 +15,8 @@ void metrics_free(metrics *m); /* accepts NULL */
 void metrics_add(metrics *m, counter which, size_t amount);
 void metrics_observe(metrics *m, histogram which, double value);
 void metrics_count_answer(metrics *m, unsigned status);
+/* Adds a request that has ended to its route's counts. */
+void metrics_count_request(metrics *m, const request_record *r);
 
 void metrics_write(metrics *m, buffer *out);
 /* One value that is kept elsewhere. A name that ends in "_total" is a counter, and any other a gauge. */

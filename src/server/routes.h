@@ -25,6 +25,7 @@ struct route {
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
+    bool exempt;        /* its handler loads a model or does a job's work, so only its body counts as request memory */
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
 };
 

@@ -10,14 +10,16 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/size.h"
 #include "chat/chat_model.h"
 #include "server/exchange.h"
 #include "server/intake.h"
 #include "server/workbench/workbench.h"
 
 enum {
-    SURPLUS_CONNECTIONS = 64, /* beyond the limit, accepted only to be refused in words */
-    LAST_WORDS_MS = 1000,     /* for aborted requests to send their error */
+    LAST_WORDS_MS = 10000, /* for aborted requests to send their error; those that do not read are cut sooner */
+    SWEEP_MS = 100,
+    STACK_BYTES = 2 << 20, /* of a connection's thread: twice what the deepest template takes */
     RESPONSE_TTL_MS = 60 * 60 * 1000,
 };
 
@@ -26,6 +28,8 @@ server_options server_default_options(void) {
                             .port = 8080,
                             .max_body_bytes = 64 << 20,
                             .max_connections = 512,
+                            .request_memory = 512 << 20,
+                            .read_timeout_s = 20,
                             .idle_timeout_s = 60,
                             .drain_timeout_s = 25,
                             .response_store_bytes = 64 << 20};
@@ -94,19 +98,39 @@ static gesso_status open_listener(server *s, int *descriptor, gesso_error *err) 
     return GESSO_OK;
 }
 
+static bool stops_within(server *s, long ms) {
+    const struct timespec until = clock_after_ms(ms);
+    return sem_clockwait(&s->stop_sweeping, CLOCK_MONOTONIC, &until) == 0;
+}
+
+static void *sweep(void *context) {
+    server *s = context;
+    while (!stops_within(s, SWEEP_MS)) {
+        const reader_rule rule = s->aborted                    ? CUT_ALL_READERS
+                                 : slot_is_switching(&s->slot) ? CUT_MODEL_READERS
+                                                               : CUT_NO_READERS;
+        connections_sweep(&s->connections, SWEEP_MS, rule);
+        ledger_tidy(s->memory);
+    }
+    return NULL;
+}
+
 static gesso_status start_daemon(server *s, gesso_error *err) {
     int descriptor = -1;
     TRY(open_listener(s, &descriptor, err));
+    /* Connections that were cut take a moment to close, and must not fill the library's own limit meanwhile. */
+    const unsigned most_open = (unsigned)size_min(2 * (s->options.max_connections + SPARE_CONNECTIONS) + 256, INT_MAX);
     sigset_t before;
     signals_block_for_worker(&before);
     s->daemon =
         MHD_start_daemon(MHD_USE_THREAD_PER_CONNECTION | MHD_USE_POLL_INTERNAL_THREAD | MHD_USE_ITC, 0, NULL, NULL,
                          intake_request, s, MHD_OPTION_LISTEN_SOCKET, descriptor, MHD_OPTION_NOTIFY_CONNECTION,
                          intake_connection, s, MHD_OPTION_NOTIFY_COMPLETED, intake_completed, s,
-                         MHD_OPTION_CONNECTION_LIMIT, (unsigned)s->options.max_connections + SURPLUS_CONNECTIONS,
+                         MHD_OPTION_CONNECTION_LIMIT, most_open, MHD_OPTION_THREAD_STACK_SIZE, (size_t)STACK_BYTES,
                          MHD_OPTION_CONNECTION_TIMEOUT, (unsigned)s->options.idle_timeout_s, MHD_OPTION_END);
+    s->sweeping = pthread_create(&s->sweeper, NULL, sweep, s) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
-    return s->daemon ? GESSO_OK : error_set(err, GESSO_IO, "cannot start the server's threads");
+    return s->daemon && s->sweeping ? GESSO_OK : error_set(err, GESSO_IO, "cannot start the server's threads");
 }
 
 gesso_status server_start(const server_options *options, server **out, gesso_error *err) {
@@ -116,13 +140,20 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     s->options = *options;
     s->started_at = time(NULL);
     s->turns = (live_turns){.lock = PTHREAD_MUTEX_INITIALIZER};
-    slot_init(&s->slot, &s->served, options->opener);
-    s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
+    s->connections = (connection_table){.lock = PTHREAD_MUTEX_INITIALIZER,
+                                        .most_served = options->max_connections,
+                                        .read_timeout_ms = (double)options->read_timeout_s * 1e3,
+                                        .idle_timeout_ms = (double)options->idle_timeout_s * 1e3};
+    pthread_mutex_init(&s->probe_lock, NULL);
+    sem_init(&s->stop_sweeping, 0, 0);
+    s->abort_descriptor = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
+    slot_init(&s->slot, &s->served, options->opener, (double)options->drain_timeout_s * 1e3, s->abort_descriptor);
+    s->memory = ledger_new(options->request_memory);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
     s->downloads = hub_downloads_new();
     s->jobs = jobs_new(options->job_command, served_job_model(s));
-    const bool whole = s->abort_descriptor >= 0 && s->metrics && s->responses && s->downloads && s->jobs;
+    const bool whole = s->abort_descriptor >= 0 && s->memory && s->metrics && s->responses && s->downloads && s->jobs;
     const gesso_status status = whole ? start_daemon(s, err) : error_no_memory(err);
     if (status == GESSO_OK) return GESSO_OK;
     server_stop(s);
@@ -165,10 +196,13 @@ void server_stop(server *s) {
         wait_for_exchanges(s, LAST_WORDS_MS);
         MHD_stop_daemon(s->daemon);
     }
+    sem_post(&s->stop_sweeping);
+    if (s->sweeping) pthread_join(s->sweeper, NULL);
     if (s->abort_descriptor >= 0) close(s->abort_descriptor);
     jobs_free(s->jobs);
     hub_downloads_free(s->downloads);
     slot_destroy(&s->slot);
+    ledger_free(s->memory); /* after the model, whose last requests hold some of it */
     metrics_free(s->metrics);
     response_store_free(s->responses);
     free(s);

@@ -20,19 +20,26 @@ typedef struct {
     /* Fills in all of `out` but the name. The server releases what a failure leaves there. */
     gesso_status (*open)(void *context, const char *name, const char *folder, served_model *out, gesso_error *err);
     void *context;
+    /* Fails for a model that would not open, while the old one still serves. May be NULL. */
+    gesso_status (*check)(void *context, const char *folder, gesso_error *err);
 } model_opener;
 
 /* Strings and lists are borrowed until server_stop. */
 typedef struct {
     const char *host;
     size_t port;                        /* 0: any that is free */
-    const char *api_key;                /* or NULL */
+    const char *api_key, *admin_key;    /* for inference; for everything. Either may be NULL */
     const char *const *allowed_origins; /* each may be a list with commas; "*" allows all */
     size_t allowed_origin_count;
     const char *const *allowed_hosts; /* likewise */
     size_t allowed_host_count;
     size_t max_body_bytes, max_connections;
-    size_t idle_timeout_s, drain_timeout_s;
+    size_t request_memory;   /* the bytes of host memory that all requests together may hold */
+    size_t max_reply_tokens; /* whatever a request asks for; 0: the context is the limit */
+    size_t read_timeout_s, idle_timeout_s, drain_timeout_s;
+    void (*log)(const char *line); /* called on any thread; or NULL */
+    bool log_requests;             /* all of them, and not only those that went wrong */
+    bool log_as_json;
     size_t response_store_bytes;
     const char *workspace; /* of the page's chat, from workspace_open; or NULL */
     model_opener opener;

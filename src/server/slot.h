@@ -10,18 +10,20 @@
 typedef struct {
     served_model *served; /* its `model` is NULL while the slot is empty; read it only under a hold */
     model_opener opener;
+    double patience_ms;   /* of a switch, for the holders to finish */
+    int abort_descriptor; /* a semaphore eventfd, which it raises after that until they have left */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
     size_t holders;
-    enum { SLOT_STEADY, SLOT_EMPTYING, SLOT_LOADING } state;
+    enum { SLOT_STEADY, SLOT_CHECKING, SLOT_EMPTYING, SLOT_LOADING } state;
     bool closed;
     char name[PATH_MAX], folder[PATH_MAX]; /* of the served model; during a switch, of the one to fall back on */
     char next_folder[PATH_MAX];            /* during a switch */
     int pin, next_pin;                     /* keep gc and rm off those two */
 } model_slot;
 
-void slot_init(model_slot *slot, served_model *served, model_opener opener);
+void slot_init(model_slot *slot, served_model *served, model_opener opener, double patience_ms, int abort_descriptor);
 /* Fails those who wait, and all later calls of slot_hold and slot_switch. */
 void slot_close(model_slot *slot);
 /* Closes the model. No one may hold the slot. */
@@ -33,12 +35,14 @@ bool slot_hold(model_slot *slot);
 bool slot_hold_now(model_slot *slot);
 void slot_release(model_slot *slot);
 
-/* Lets the holders finish, closes their model and opens another, so that the two never need memory together. If that
- * fails, the old one is opened again. GESSO_BUSY during another switch. The caller must not hold the slot. */
+/* Checks the new model. Then it lets the holders finish, closes their model and opens the new one, so that the two
+ * never need memory together. If that fails, the old one is opened again, with its adapters. GESSO_BUSY during another
+ * switch. The caller must not hold the slot. */
 gesso_status slot_switch(model_slot *slot, const char *name, const char *folder, gesso_error *err);
+/* Whether slot_hold would wait. */
+bool slot_is_switching(model_slot *slot);
 
 typedef struct {
-    bool switching;
     char folder[PATH_MAX], next_folder[PATH_MAX]; /* without links; empty for none */
 } slot_view;
 

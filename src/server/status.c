@@ -11,18 +11,20 @@
 
 void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
 
-/* A server that is switching models stays ready, since its requests wait and are not lost. */
+static const char *readiness(server *s) {
+    const server_phase phase = s->phase;
+    if (phase != SERVER_READY) return phase == SERVER_LOADING ? "loading" : "draining";
+    if (slot_is_switching(&s->slot) || !slot_hold_now(&s->slot)) return "switching";
+    const gesso_model *model = s->served.model;
+    const char *status = !model ? "no_model" : engine_statistics(model->engine).damaged ? "model_changed" : "ready";
+    slot_release(&s->slot);
+    return status;
+}
+
 void route_ready(exchange *x) {
-    const server_phase phase = x->server->phase;
-    slot_view slot;
-    slot_look(&x->server->slot, &slot);
-    const char *status = phase == SERVER_LOADING    ? "loading"
-                         : phase == SERVER_DRAINING ? "draining"
-                         : slot.switching           ? "switching"
-                         : *slot.folder             ? "ready"
-                                                    : "no_model";
-    const bool ready = phase == SERVER_READY && *slot.folder;
-    answer_json(x, ready ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE, json_pack("{ss}", "status", status));
+    const char *status = readiness(x->server);
+    answer_json(x, strcmp(status, "ready") == 0 ? MHD_HTTP_OK : MHD_HTTP_SERVICE_UNAVAILABLE,
+                json_pack("{ss}", "status", status));
 }
 
 /* Both dialects ask at one path, so the object has the members of both. */
@@ -97,6 +99,10 @@ void route_stats(exchange *x) {
     put(r, stats, "response_store",
         json_pack("{so so so so}", "entries", count_json(stored.entries), "bytes", count_json(stored.bytes),
                   "max_bytes", count_json(stored.max_bytes), "ttl_ms", count_json(stored.ttl_ms)));
+    const ledger_stats memory = ledger_statistics(s->memory);
+    put(r, stats, "request_memory",
+        json_pack("{so so so}", "bytes", count_json(memory.used), "peak_bytes", count_json(memory.peak), "max_bytes",
+                  count_json(memory.bound)));
     put(r, stats, "kv_quant", cache_json(r, &e));
     put(r, stats, "admission",
         json_pack("{so so so so}", "max_safe_context", count_json(info.context), "memory_budget_bytes",
@@ -118,14 +124,18 @@ void route_metrics(exchange *x) {
     const bool held = slot_hold_now(&s->slot); /* a scrape must not wait for a model to load */
     read_engine(held ? s->served.model : NULL, &info, &e);
     if (held) slot_release(&s->slot);
+    const ledger_stats memory = ledger_statistics(s->memory);
     const struct {
         const char *name, *help;
         size_t value;
     } values[] = {
         {"requests_running", "Replies that the engine is working on.", e.running},
         {"requests_waiting", "Replies in the queue.", e.waiting},
-        {"connections", "Open HTTP connections.", s->connections},
+        {"connections", "Open HTTP connections.", connections_count(&s->connections)},
         {"request_body_bytes", "Bodies of the requests that are under way.", s->body_bytes},
+        {"request_memory_bytes", "Host memory that requests hold.", memory.used},
+        {"request_memory_peak_bytes", "The most that they have held.", memory.peak},
+        {"preemptions_total", "Replies that gave their place to another request for a while.", e.preemptions},
         {"passes_total", "Forward passes.", e.passes},
         {"pass_rows_total", "Rows of all forward passes.", e.rows},
         {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", e.prefix_hits},

@@ -22,10 +22,18 @@ bool client_is_waiting(void *context, size_t done, size_t total) {
 
 void client_refuse(const client_watch *client, refusal *r, const gesso_error *err) {
     if (client->hung_up) metrics_add(client->server->metrics, COUNT_ABANDONED, 1);
-    if (client->aborted)
-        refuse(r, MHD_HTTP_SERVICE_UNAVAILABLE, "the server shut down before the reply was finished");
-    else if (client->hung_up)
-        refuse(r, MHD_HTTP_BAD_REQUEST, "the client hung up");
-    else
+    if (r->status) return;
+    if (client->aborted) {
+        refuse_aborted(client->server, r);
+    } else if (client->hung_up) {
+        refuse(r, HTTP_CLIENT_CLOSED, "the client hung up");
+        r->reason = "abandoned";
+    } else {
         refuse_error(r, err);
+    }
+}
+
+void refuse_aborted(const server *s, refusal *r) {
+    refuse(r, MHD_HTTP_SERVICE_UNAVAILABLE, "the server %s before the reply was finished",
+           s->aborted ? "shut down" : "switched models");
 }

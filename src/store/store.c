@@ -2,11 +2,16 @@
  * on a network home folder, and would make the store three files that must be copied together. */
 #include "store/store.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <math.h>
+#include <nettle/sha2.h>
 #include <pthread.h>
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/home.h"
 #include "base/utf8.h"
@@ -29,8 +34,8 @@ static gesso_status check(const store *s, int code, gesso_error *err) {
     if (code == SQLITE_BUSY)
         return error_set(err, GESSO_BUSY, "%s is locked by another program; close it and try again", s->path);
     if (code == SQLITE_NOTADB || code == SQLITE_CORRUPT)
-        return error_set(err, GESSO_INVALID, "%s is damaged, or is no store; move it away to start a new one", s->path);
-    const gesso_status kind = code == SQLITE_CONSTRAINT || code == SQLITE_TOOBIG ? GESSO_INVALID : GESSO_IO;
+        return error_set(err, GESSO_FAULT, "%s is damaged, or is no store; move it away to start a new one", s->path);
+    const gesso_status kind = code == SQLITE_CONSTRAINT || code == SQLITE_TOOBIG ? GESSO_INVALID : GESSO_FAULT;
     return error_set(err, kind, "%s: %s", s->path, sqlite3_errmsg(s->db));
 }
 
@@ -202,10 +207,10 @@ static gesso_status read_version(store *s, size_t *version, gesso_error *err) {
     const bool empty = !*version && !json_integer_value(json_object_get(row, "objects"));
     json_decref(row);
     if (!ours && !empty)
-        return error_set(err, GESSO_INVALID, "%s is another program's database; move it away, or set GESSO_HOME",
+        return error_set(err, GESSO_FAULT, "%s is another program's database; move it away, or set GESSO_HOME",
                          s->path);
     if (*version <= store_version) return GESSO_OK;
-    return error_set(err, GESSO_UNSUPPORTED,
+    return error_set(err, GESSO_FAULT,
                      "%s was written by a newer gesso (schema %zu; this one knows %zu); upgrade, or set GESSO_HOME to "
                      "another folder",
                      s->path, *version, store_version);
@@ -221,16 +226,32 @@ static gesso_status migrate(store *s, void *context, gesso_error *err) {
     return run_script(s, stamp, err);
 }
 
+static gesso_status blame_store(gesso_error *err) {
+    if (err) err->kind = GESSO_FAULT;
+    return GESSO_FAULT;
+}
+
+/* SQLite gives a journal its database's permissions. The file is not opened here, since closing any descriptor of it
+ * would drop the locks that this process's other connections have. If this fails, so does SQLite, with the reason. */
+static void make_private(const char *path) {
+    struct stat info;
+    if (mknod(path, S_IFREG | S_IRUSR | S_IWUSR, 0) != 0 && stat(path, &info) == 0 && S_ISREG(info.st_mode) &&
+        info.st_mode & (S_IRWXG | S_IRWXO))
+        chmod(path, info.st_mode & S_IRWXU);
+}
+
 static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     if (!path)
         TRY(home_path(s->path, "gesso.db", err));
     else if (snprintf(s->path, sizeof s->path, "%s", path) >= (int)sizeof s->path)
         return error_set(err, GESSO_INVALID, "the store's path is too long");
-    TRY(home_make_parents(s->path, err));
+    if (home_make_parents(s->path, err) != GESSO_OK) return blame_store(err);
+    make_private(s->path);
     TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
     sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
     TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
               err));
+    make_private(s->path); /* again, for a file system on which only SQLite could make it */
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));
@@ -260,4 +281,23 @@ void store_close(store *s) {
     sqlite3_close(s->db);
     pthread_mutex_destroy(&s->lock);
     free(s);
+}
+
+/* A claim is a lock on one byte of an empty file beside the store, so the kernel ends it if its process dies. */
+gesso_status store_claim(store *s, const char *name, int *claim, gesso_error *err) {
+    char path[PATH_MAX + 8];
+    snprintf(path, sizeof path, "%s-locks", s->path);
+    uint64_t digest = 0;
+    struct sha256_ctx context;
+    sha256_init(&context);
+    sha256_update(&context, strlen(name), (const uint8_t *)name);
+    sha256_digest(&context, sizeof digest, (uint8_t *)&digest);
+    const struct flock byte = {.l_type = F_WRLCK, .l_start = (off_t)(digest >> 2), .l_len = 1};
+    *claim = open(path, O_RDWR | O_CREAT | O_CLOEXEC, S_IRUSR | S_IWUSR);
+    if (*claim >= 0 && fcntl(*claim, F_OFD_SETLK, &byte) == 0) return GESSO_OK;
+    const bool taken = *claim >= 0 && (errno == EAGAIN || errno == EACCES);
+    error_from_errno(err, "lock", path);
+    if (*claim >= 0) close(*claim);
+    *claim = -1;
+    return taken ? error_set(err, GESSO_CONFLICT, "%.80s is in use", name) : blame_store(err);
 }

@@ -7,9 +7,13 @@
 typedef struct store store;
 
 /* Opens the file, or gesso.db in the user's data folder if `path` is NULL. A missing store is made, and an older one is
- * migrated. A newer one is GESSO_UNSUPPORTED, and is left as it is. */
+ * migrated. A newer or a damaged one is GESSO_FAULT, and is left as it is. Only its owner may read the file. */
 gesso_status store_open(const char *path, store **out, gesso_error *err);
 void store_close(store *s); /* accepts NULL */
+
+/* Takes a name, such as a chat's id, from all other users of this store, in any process. GESSO_CONFLICT if one has it.
+ * On success *claim is a descriptor, and closing it ends the claim; else it is -1. */
+gesso_status store_claim(store *s, const char *name, int *claim, gesso_error *err);
 
 /* ---- Statements ---- */
 

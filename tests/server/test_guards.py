@@ -85,25 +85,17 @@ def test_a_large_body_is_refused_before_it_is_sent(gemma):
     assert str(2**26) in receive(connection).refusal(413)
 
 
-def test_bodies_of_no_declared_length_and_many_at_once():
+def test_bodies_of_no_declared_length():
     with Server("tiny-gemma4", "--max-body-bytes", 1000) as server:
         assert "1000" in server.post(CHAT, iter([b" " * 700, b" " * 700])).refusal(413)
-        unfinished = [server.connect() for _ in range(5)]
-        for connection in unfinished:
-            connection.sendall(
-                f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 1000\r\n\r\n".encode() + b" " * 999
-            )
-        server.wait_for(request_body_bytes=4 * 999)
-        assert "large requests" in server.post(CHAT, HELLO).refusal(503)
-        for connection in unfinished:
-            connection.close()
         server.wait_for(request_body_bytes=0)
-        assert server.post(CHAT, HELLO).status == 200
 
 
 def test_too_many_connections():
-    with Server("tiny-gemma4", "--max-connections", 2) as server, server.connect(), server.connect():
-        answer = server.post(CHAT, HELLO)
+    with Server("tiny-gemma4", "--max-connections", 1) as server, server.connect():
+        with server.send(COMPLETIONS, ENDLESS | {"stream": True}) as served:
+            assert b" 200 " in served.recv(16)
+            answer = server.post(CHAT, HELLO)
         assert "connections" in answer.refusal(503) and answer.headers["Retry-After"]
         assert server.get("/health").status == 200
 

@@ -93,7 +93,7 @@ def test_the_token_is_saved_used_and_never_shown(gesso, hub, tmp_path):
 
 
 def test_bad_calls_and_foreign_pages_are_refused(gesso):
-    with Workbench(gesso, None, "--api-key", "key") as server:
+    with Workbench(gesso, None, "--admin-key", "key") as server:
         key = {"Authorization": "Bearer key"}
         for path in ["/library", "/downloads", "/fit", "/api/gc/plan", "/api/jobs", "/api/settings/hf-token"]:
             assert server.get(path).status == 401
@@ -105,17 +105,16 @@ def test_bad_calls_and_foreign_pages_are_refused(gesso):
         assert server.get("/downloads", key).json == {"downloads": []}
 
 
-def test_a_switch_waits_for_replies_and_a_failed_one_restores_the_model(gesso, tmp_path):
-    with Workbench(gesso, "tiny-gemma4", "--model-name", "first") as server:
-        running = server.send(COMPLETIONS, ENDLESS | {"stream": True})
+def test_a_switch_waits_for_replies_and_new_requests_wait_for_it(gesso):
+    with Workbench(gesso, "tiny-gemma4", "--model-name", "first", "--drain-timeout", 600) as server:
+        running, second = server.send(COMPLETIONS, ENDLESS), str(MODELS / "tiny-gemma4")
         server.wait_for(requests_running=1)
-        switch = server.send("/api/hub/serve", {"model": str(tmp_path)})
+        switch = server.send("/api/hub/serve", {"model": second})
         eventually(lambda: server.get("/ready").json["status"] == "switching")
         server.api("hub/serve", {"model": str(MODELS / "tiny-diffusion")}, 409)
         waiting = server.send(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1})
         running.close()
-        assert "config.json" in receive(switch).json["error"]
-        assert receive(waiting).json["model"] == "first"
+        assert receive(switch).json["model"] == receive(waiting).json["model"] == second
 
 
 def test_switching_under_load_loses_no_request(gesso):

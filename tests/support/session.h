@@ -12,7 +12,7 @@ typedef struct {
     cache_sequence pages;
     size_t length;
     float *signal;
-    placed_image image; /* of the next prompt, if any */
+    placed_image image;    /* of the next prompt, if any */
     prefix_cache prefixes; /* empty; adapters borrow from the pages through it */
     mount_table mounts;
     adapter_stack adapters;

@@ -108,8 +108,9 @@ def test_approvals_markup_and_stop_behind_a_key(open_page, tmp_path):
     (work := tmp_path / "work").mkdir()
     script = {"Write.": call("write_file", path="a.txt", content="<b>\u202ehi</b>"), "Attack.": MARKUP}
     puppet = write_puppet(tmp_path / "puppet", script)
-    page, _ = open_page(puppet, "--workspace", work, "--api-key", "secret", tolerated="status of 401")
-    for label, key in [("API key", "wrong"), ("That key was refused", "secret")]:
+    keys = ["--api-key", "guest", "--admin-key", "secret"]
+    page, _ = open_page(puppet, "--workspace", work, *keys, tolerated="status of 40")
+    for label, key in [("Admin key", "wrong"), ("That key was refused", "guest"), ("for inference only", "secret")]:
         page.get_by_label(label).fill(key)
         page.keyboard.press("Enter")
 

@@ -1,4 +1,4 @@
-// Calls to the server, with its API key if it wants one. Paths are relative, so a proxy may serve gesso in a folder.
+// Calls to the server, with the key that it asks for. Paths are relative, so a proxy may serve gesso in a folder.
 import { askForText } from "./dialog.js";
 import { recall, remember } from "./storage.js";
 
@@ -16,10 +16,12 @@ let key = recall("key", "");
 /** @type {Promise<boolean> | null} */
 let keyQuestion = null;
 
-/** One dialog serves all the calls that wait for the key. */
-function askForKey() {
-  const label = key ? "That key was refused. API key" : "API key";
-  return keyQuestion ??= askForText("This server needs a key", label, {
+/** One dialog serves all the calls that wait for a key. The admin key does for every call, so only one is kept.
+ * @param {string} challenge the server's WWW-Authenticate header */
+function askForKey(challenge) {
+  const name = challenge.includes('scope="admin"') ? "Admin key" : "API key";
+  const problem = challenge.includes("insufficient_scope") ? "That key is for inference only" : "That key was refused";
+  return keyQuestion ??= askForText("This server needs a key", key ? `${problem}. ${name}` : name, {
     type: "password",
     required: true,
     pattern: "[ -~]+",
@@ -46,7 +48,8 @@ async function send(path, options) {
   const response = await fetch(`.${path}`, { method, headers, signal, body: JSON.stringify(body) }).catch((error) => {
     throw signal?.aborted ? error : new ApiError("the server cannot be reached. Is gesso still running?", 0);
   });
-  if (response.status === 401 && (used !== key || await askForKey())) return send(path, options);
+  const challenge = response.headers.get("WWW-Authenticate");
+  if (challenge && (used !== key || await askForKey(challenge))) return send(path, options);
   if (!response.ok) throw await failureOf(response);
   return response;
 }

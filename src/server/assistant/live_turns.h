@@ -7,8 +7,7 @@
 #include "assistant/turn.h"
 
 typedef struct live_turn {
-    const char *chat;
-    turn *turn; /* NULL while it starts */
+    turn *turn;
     struct live_turn *next;
 } live_turn;
 
@@ -18,7 +17,7 @@ typedef struct {
     live_turn *first;
 } live_turns;
 
-/* Starts a turn, and lists it under `entry`. A chat has one at a time: a second is GESSO_CONFLICT. */
+/* Starts a turn, and lists it under `entry`. */
 gesso_status live_turn_start(live_turns *list, live_turn *entry, const turn_options *options, gesso_error *err);
 /* Frees the turn. Accepts an entry that was never listed, or has been ended. */
 void live_turn_end(live_turns *list, live_turn *entry);

@@ -48,7 +48,7 @@ static void read_request(generation *g) {
     s->variables = settings_new_chat(r, served, g->body, THINKING_OFF);
     turn_options options = {.model = served->model,
                             .model_name = served->name,
-                            .request = g->options,
+                            .request = generation_options(g),
                             .variables = s->variables,
                             .workspace = g->server->options.workspace,
                             .chat = field_word(r, g->body, "id"),
@@ -60,7 +60,10 @@ static void read_request(generation *g) {
     gesso_error err;
     gesso_status status = store_open(NULL, &s->store, &err);
     options.store = s->store;
+    account_terms *terms = account_terms_of(g->exchange->account);
+    terms->interruptible = true; /* only while nothing is saved yet */
     if (status == GESSO_OK) status = live_turn_start(&g->server->turns, &s->live, &options, &err);
+    terms->interruptible = false;
     if (status == GESSO_NOT_FOUND && options.chat) refuse(r, MHD_HTTP_NOT_FOUND, "%s", err.message);
     if (status != GESSO_OK) refuse_error(r, &err);
 }
@@ -144,14 +147,14 @@ void route_approve(exchange *x) {
 /* What the page needs to know of the served model. */
 void route_assistant(exchange *x) {
     const served_model *served = &x->server->served;
-    const char *workspace = x->server->options.workspace;
+    const char *workspace = x->is_admin ? x->server->options.workspace : NULL;
     if (!served->model) {
         answer_ok(x, json_pack("{sn}", "model"));
         return;
     }
-    json_t *tools = NULL;
+    json_t *tools = x->is_admin ? NULL : json_array();
     gesso_error err;
-    const gesso_status status = tools_offered(served->model, workspace, &tools, &err);
+    const gesso_status status = x->is_admin ? tools_offered(served->model, workspace, &tools, &err) : GESSO_OK;
     for (size_t i = 0; i < json_array_size(tools); i++)
         json_array_set(tools, i, json_member(json_member(json_array_get(tools, i), "function"), "name"));
     const gesso_model_info *info = engine_info(served->model->engine);

@@ -73,8 +73,9 @@ static void read_request(generation *g) {
     echo prompts[CHOICES_MAX] = {0};
     for (size_t i = 0; i < count && !r->status; i++) {
         gesso_error err;
+        prompts[i].prompt = generation_new_prompt(g);
         if (read_prompt(g, several ? json_array_get(given, i) : given, &prompts[i].prompt, &err) != GESSO_OK)
-            refuse_error(r, &err);
+            generation_refuse_prompt(g, &prompts[i].prompt, &err);
         if (!prompts[i].prompt.tokens.count) refuse(r, MHD_HTTP_BAD_REQUEST, "the prompt is empty");
         generation_check_prompt(g, &prompts[i].prompt);
     }

@@ -26,6 +26,7 @@ static gesso_status start_prompt(void *context, size_t index, const decoder_mode
     echo *e = job->prompts[index];
     const token_list *tokens = &e->prompt.tokens;
     const size_t rows = tokens->count - 1;
+    if (!account_charge(rows * (sizeof *e->logprobs + job->top_count * sizeof *e->top))) return error_no_memory(err);
     e->logprobs = calloc(rows, sizeof *e->logprobs);
     e->top = calloc(rows * job->top_count + 1, sizeof *e->top);
     if (!e->logprobs || !e->top) return error_no_memory(err);
@@ -37,7 +38,21 @@ static gesso_status start_prompt(void *context, size_t index, const decoder_mode
     return GESSO_OK;
 }
 
+/* Each choice lists its whole prompt, as entries and then as JSON. A request that cannot hold that is refused before it
+ * is scored. */
+static bool listing_could_fit(const generation *g, const echo *prompts, size_t count) {
+    enum { MEMBER_BYTES = 128 };
+    size_t tokens = 0;
+    for (size_t i = 0; i < count; i++) tokens += prompts[i].prompt.tokens.count;
+    const size_t json_bytes = (g->options.top_logprobs + 2) * (g->streamed ? MEMBER_BYTES / 8 : MEMBER_BYTES);
+    return account_could_hold(tokens * g->replies_per_prompt * (sizeof(logprob_entry) + json_bytes));
+}
+
 void echo_score(generation *g, echo *prompts, size_t count) {
+    if (!listing_could_fit(g, prompts, count)) {
+        refuse_no_memory(&g->refusal);
+        return;
+    }
     engine *e = g->server->served.model->engine;
     scoring job = {.top_count = g->options.top_logprobs, .adapter = g->options.adapter};
     client_watch client = {.server = g->server, .socket = g->socket};

@@ -28,7 +28,7 @@ static void embed(exchange *x, const gesso_embed_options *options, bool base64) 
         client_refuse(&client, &x->refusal, &err);
         return;
     }
-    metrics_add(x->server->metrics, COUNT_PROMPT_TOKENS, vectors->tokens);
+    exchange_count_tokens(x, vectors->tokens, 0, 0);
     buffer reply = {0};
     embeddings_append_json(vectors, served->name, base64, &reply);
     free(vectors);
@@ -51,5 +51,7 @@ void route_embeddings(exchange *x) {
     options.texts = texts;
     options.text_lengths = lengths;
     options.text_count = count;
+    exchange_trim_body(x, (const char *const[]){"input", "instruction", NULL});
+    account_settle();
     if (!r->status) embed(x, &options, base64);
 }

@@ -32,9 +32,10 @@ static void read_request(generation *g) {
                           field_string(r, g->body, "prompt"), field_array(r, g->body, "input_extra")};
     for (size_t i = 0; i < json_array_size(parts.files); i++)
         required(r, "input_extra[].text", field_string(r, json_array_get(parts.files, i), "text"));
-    prompt p = {0};
+    prompt p = generation_new_prompt(g);
     gesso_error err;
-    if (!r->status && prompt_from_infill(g->server->served.model, &parts, &p, &err) != GESSO_OK) refuse_error(r, &err);
+    if (!r->status && prompt_from_infill(g->server->served.model, &parts, &p, &err) != GESSO_OK)
+        generation_refuse_prompt(g, &p, &err);
     generation_submit(g, &p);
     prompt_free(&p);
 }

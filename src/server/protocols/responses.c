@@ -290,7 +290,9 @@ static json_t *whole_compacted(generation *g) {
 /* ---- Routes ---- */
 
 void route_responses(exchange *x) {
+    static const char *const kept[] = {"instructions", "metadata", "reasoning", "text", "tool_choice", "tools", NULL};
     static const protocol responses = {.stored_as = "resp_",
+                                       .kept = kept,
                                        .read = read_request,
                                        .whole = whole,
                                        .begin = begin,

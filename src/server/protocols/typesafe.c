@@ -1,11 +1,8 @@
 /* POST /v1/systemone, and the dialect of TypeSafe's API. */
 #include "server/protocols/typesafe.h"
 
-#include <inttypes.h>
-
 #include "base/clock.h"
 #include "decide/decision.h"
-#include "sample/random.h"
 #include "server/routes.h"
 #include "server/waiting.h"
 
@@ -13,14 +10,11 @@ enum { WAITING_MAX = 512 };
 static const char USAGE_ERROR[] = "api_usage_error";
 
 void typesafe_add_headers(const exchange *x, unsigned status, struct MHD_Response *response) {
-    char id[40], timing[128];
-    snprintf(id, sizeof id, "req_%08" PRIx32 "%08" PRIx32 "%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
-             (uint32_t)random_fresh_seed(), (uint32_t)random_fresh_seed(), (uint32_t)random_fresh_seed());
+    char timing[128];
     const double total_ms = clock_ms() - x->started_ms;
     snprintf(timing, sizeof timing, "model;dur=%.1f, server;dur=%.1f, total;dur=%.1f", x->model_ms,
              total_ms - x->model_ms, total_ms);
-    MHD_add_response_header(response, "x-request-id", id);
-    MHD_add_response_header(response, "x-typesafe-request-id", id);
+    MHD_add_response_header(response, "x-typesafe-request-id", x->record.id);
     MHD_add_response_header(response, "server-timing", timing);
     if (status == HTTP_OVERLOADED || status == MHD_HTTP_SERVICE_UNAVAILABLE)
         MHD_add_response_header(response, "retry-after", status == HTTP_OVERLOADED ? "1" : "2");
@@ -79,8 +73,7 @@ static void answer_decision(exchange *x, decision *d) {
         return;
     }
     x->model_ms = d->model_ms;
-    metrics_add(x->server->metrics, COUNT_PROMPT_TOKENS, d->input_tokens);
-    metrics_add(x->server->metrics, COUNT_GENERATED_TOKENS, d->output_tokens);
+    exchange_count_tokens(x, d->input_tokens, 0, d->output_tokens);
     buffer reply = {0};
     decision_append_reply(d, served->name, &reply);
     answer_text(x, MHD_HTTP_OK, "application/json", &reply);

@@ -29,7 +29,8 @@ void route_search(exchange *x) {
     if (read_settings(x, &hub, &err) == GESSO_OK && hub_search(&hub, words, &results, &err) == GESSO_OK)
         answer_ok(x, json_pack("{sb so}", "offline", false, "results", results));
     else
-        answer_ok(x, json_pack("{sb so s[]}", "offline", true, "error", text_json(err.message), "results"));
+        answer_ok(x,
+                  redact_errors(json_pack("{sb so s[]}", "offline", true, "error", text_json(err.message), "results")));
 }
 
 void route_download(exchange *x) {
@@ -41,7 +42,8 @@ void route_download(exchange *x) {
 }
 
 void route_downloads(exchange *x) {
-    answer_json(x, MHD_HTTP_OK, json_pack("{so}", "downloads", hub_downloads_json(x->server->downloads)));
+    answer_json(x, MHD_HTTP_OK,
+                json_pack("{so}", "downloads", redact_errors(hub_downloads_json(x->server->downloads))));
 }
 
 void route_has_token(exchange *x) {

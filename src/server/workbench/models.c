@@ -9,15 +9,25 @@
 #include "library/find.h"
 #include "server/workbench/workbench.h"
 
+/* The probe has an account of its own, and never waits: if memory is short, this listing predicts no speeds. */
+static double measure_bandwidth(server *s) {
+    account *probe = account_open(s->memory, (account_terms){0}), *client = account_enter(probe);
+    holding memory = holding_open();
+    account_enter(client);
+    const bool room = probe && holding_grow(&memory, BANDWIDTH_PROBE_BYTES);
+    const double bandwidth = room ? bandwidth_measure(s->options.model_settings.threads) : 0;
+    holding_close(&memory);
+    account_close(probe);
+    return bandwidth;
+}
+
 static catalog_setting setting_of(server *s) {
     catalog_setting setting = {.options = s->options.model_settings};
     setting.options.context = 0;
-    /* Other work can only slow the probe, so first callers that overlap keep the best figure. */
-    if (!s->cpu_bandwidth) {
-        const double measured = bandwidth_measure(setting.options.threads);
-        if (measured > s->cpu_bandwidth) s->cpu_bandwidth = measured;
-    }
+    pthread_mutex_lock(&s->probe_lock);
+    if (!s->cpu_bandwidth) s->cpu_bandwidth = measure_bandwidth(s);
     setting.cpu_bandwidth = s->cpu_bandwidth;
+    pthread_mutex_unlock(&s->probe_lock);
     return setting;
 }
 
@@ -27,14 +37,16 @@ static json_t *models_json(exchange *x) {
     slot_look(&x->server->slot, &slot);
     json_t *rows = NULL;
     gesso_error err;
-    if (catalog_list(&setting, slot.folder, &rows, &err) != GESSO_OK)
-        refuse(&x->refusal, MHD_HTTP_BAD_REQUEST, "%s", err.message);
-    return json_pack("{so}", "models", rows);
+    if (catalog_list(&setting, slot.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
+    return json_pack("{so}", "models", redact_errors(rows));
 }
 
 void route_library(exchange *x) {
     json_t *models = models_json(x);
-    if (!x->refusal.status) answer_json(x, MHD_HTTP_OK, models);
+    if (x->refusal.status)
+        json_decref(models);
+    else
+        answer_json(x, MHD_HTTP_OK, models);
 }
 
 void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
@@ -70,7 +82,7 @@ void route_fit(exchange *x) {
     if (status == GESSO_OK)
         answer_json(x, MHD_HTTP_OK, fit);
     else
-        refuse(&x->refusal, status == GESSO_NOT_FOUND ? MHD_HTTP_NOT_FOUND : MHD_HTTP_BAD_REQUEST, "%s", err.message);
+        refuse_outcome(x, &err, MHD_HTTP_NOT_FOUND);
 }
 
 void route_inspect_model(exchange *x) {
@@ -81,6 +93,7 @@ void route_inspect_model(exchange *x) {
     gesso_error err;
     gesso_status status = library_find(name, HUB_WEIGHTS, &found, &err);
     if (status == GESSO_OK) status = catalog_describe(found.folder, &row, &err);
+    redact_errors(row);
     answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST,
                    json_pack("{ss sO sO sf sO sO}", "model_id", *found.repo ? found.repo : name, "arch",
                              json_object_get(row, "model_type"), "support", json_object_get(row, "supported"),

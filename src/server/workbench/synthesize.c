@@ -8,6 +8,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "memory/synthesis.h"
+#include "server/redact.h"
 #include "server/waiting.h"
 #include "server/workbench/memory.h"
 
@@ -33,7 +34,7 @@ static void send_text(const synthesis_stream *s, const char *text, size_t length
 static void emit(void *context, json_t *event) {
     buffer frame = {0};
     buffer_append_string(&frame, "data: ");
-    append_json(&frame, json_incref(event));
+    append_json(&frame, json_incref(redact_errors(event)));
     buffer_append_string(&frame, "\n\n");
     if (!frame.failed) send_text(context, frame.data, frame.length);
     buffer_free(&frame);
@@ -64,6 +65,7 @@ static void *work(void *context) {
     const bool succeeded = s->run && synthesis_run(s->run, &s->err) == GESSO_OK;
     synthesis_close(s->run); /* before the last frame, after which a client may start another run */
     s->run = NULL;
+    if (!succeeded) redact_paths(s->err.message);
     json_t *failure = succeeded ? NULL : json_pack("{ss so}", "type", "error", "message", text_json(s->err.message));
     if (succeeded) send_text(s, done, strlen(done));
     if (failure) emit(s, failure);

@@ -4,11 +4,19 @@
 
 #include "server/routes.h"
 
+void refuse_outcome(exchange *x, const gesso_error *err, unsigned if_missing) {
+    if (err->kind == GESSO_FAULT || err->kind == GESSO_DEVICE) {
+        refuse_error(&x->refusal, err);
+        return;
+    }
+    const unsigned code = err->kind == GESSO_BUSY || err->kind == GESSO_CONFLICT ? MHD_HTTP_CONFLICT
+                          : err->kind == GESSO_NOT_FOUND                         ? if_missing
+                                                                                 : MHD_HTTP_BAD_REQUEST;
+    refuse(&x->refusal, code, "%s", err->message);
+}
+
 void answer_outcome(exchange *x, gesso_status status, const gesso_error *err, unsigned if_missing, json_t *members) {
-    const unsigned code = status == GESSO_BUSY        ? MHD_HTTP_CONFLICT
-                          : status == GESSO_NOT_FOUND ? if_missing
-                                                      : MHD_HTTP_BAD_REQUEST;
-    if (status != GESSO_OK) refuse(&x->refusal, code, "%s", err->message);
+    if (status != GESSO_OK) refuse_outcome(x, err, if_missing);
     answer_ok(x, members);
 }
 

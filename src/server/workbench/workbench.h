@@ -3,6 +3,7 @@
 
 #include "jobs/kind.h"
 #include "server/exchange.h"
+#include "server/redact.h"
 
 void route_library(exchange *x);
 void route_local_models(exchange *x);
@@ -35,7 +36,10 @@ job_model served_job_model(server *s);
 
 /* ---- For these routes ---- */
 
-/* answer_ok, or a refusal: 409 for GESSO_BUSY, `if_missing` for GESSO_NOT_FOUND, and otherwise 400. */
+/* These routes name files, so most failures are the request's: 400, or 409 for GESSO_BUSY, or `if_missing` for
+ * GESSO_NOT_FOUND. A fault of the store or the device is a 500. */
+void refuse_outcome(exchange *x, const gesso_error *err, unsigned if_missing);
+/* answer_ok, or that. */
 void answer_outcome(exchange *x, gesso_status status, const gesso_error *err, unsigned if_missing, json_t *members);
 /* A member of the body that must be a string, and not empty. NULL if the request is refused. */
 const char *required_word(exchange *x, const char *name);

@@ -1,0 +1,52 @@
+/* The open connections, and what each is waiting for. A connection has a thread, so one that sends or reads too slowly
+ * is cut, and when there are too many, those that have yet to send a request make way. Any thread may call these. */
+#pragma once
+
+#include <pthread.h>
+#include <stdbool.h>
+#include <stddef.h>
+#include <sys/queue.h>
+
+/* Beyond the requests that may be served, so that probes and refusals get through. */
+enum { SPARE_CONNECTIONS = 64 };
+
+typedef struct connection connection;
+
+/* Starts with the lock and the limits set, and the rest zero. A timeout of 0 is none. */
+typedef struct {
+    pthread_mutex_t lock;
+    size_t most_served;
+    double read_timeout_ms, idle_timeout_ms;
+    LIST_HEAD(connection_list, connection) open;
+    size_t count, uncut, served;
+} connection_table;
+
+/* NULL if memory runs out. The socket must stay open until connections_remove. */
+connection *connections_add(connection_table *t, int socket);
+/* Returns why it was cut, if that was before its first request's headers had come; else NULL. */
+const char *connections_remove(connection *c);
+size_t connections_count(connection_table *t);
+
+typedef enum {
+    CUT_NO_READERS,
+    CUT_MODEL_READERS, /* those that keep a switch of models waiting */
+    CUT_ALL_READERS,   /* and all that are not being served */
+} reader_rule;
+
+/* Cuts the connections that are past their deadline. Call it every `tick_ms`. */
+void connections_sweep(connection_table *t, double tick_ms, reader_rule rule);
+
+/* ---- A request's course, in order ---- */
+
+void connection_begin_body(connection *c);
+/* Brackets the taking of some of it, which may wait for memory through no fault of the client. */
+void connection_pause(connection *c);
+void connection_resume(connection *c, size_t bytes);
+/* The request is whole. False if the server is serving all that it may. Probes and refusals do without this, and so
+ * keep their deadline while they are answered. */
+bool connection_serve(connection *c);
+void connection_hold_model(connection *c);
+/* Whether its thread is now waiting for the client to read. */
+void connection_set_writing(connection *c, bool writing);
+/* Returns why it was cut, such as "read_timeout", or NULL. */
+const char *connection_end_request(connection *c);

@@ -1,0 +1,202 @@
+"""No request takes more of the host's memory than --request-memory allows, and none keeps it from the others."""
+
+import os
+import re
+import resource
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from support import hogs
+from support.adapters import LAYERS, tensor_of, write_adapter
+from support.serving import (
+    CHAT,
+    COMPLETIONS,
+    ENDLESS,
+    MODELS,
+    Server,
+    Workbench,
+    eventually,
+    least_budget,
+    receive,
+    user,
+)
+from support.tensors import read_tensors
+
+MIB = 1 << 20
+BOUND = 512 * MIB
+
+
+def status_bytes(server, name):
+    return 1024 * int(re.search(rf"{name}:\s*(\d+)", Path(f"/proc/{server.process.pid}/status").read_text())[1])
+
+
+@pytest.fixture
+def cap(build_dir):
+    if not (build_dir / "libgesso.so").exists():
+        pytest.skip("a sanitizer needs more address space than the cap")
+    return lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
+
+
+def wide_adapter(folder, seed, model="tiny-gemma4"):
+    """Of the highest rank."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, tensor in read_tensors(MODELS / model).items():
+        if not (found := re.search(r"(?:decoder|language_model)\.layers\.([0-2]\.mlp\.\w+)\.weight", name)):
+            continue
+        name, (rows, cols) = LAYERS + found[1], tensor.shape
+        tensors[name + ".lora_a"] = tensor_of(random.normal(0, 0.01, (cols, 512)))
+        tensors[name + ".lora_b"] = tensor_of(random.normal(0, 0.01, (512, rows)))
+    return write_adapter(folder, tensors, fine_tune_type="lora", lora_parameters={"rank": 512, "scale": 1})
+
+
+def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
+    """Neither model has both images and prompt logprobs, so each refuses some hogs that the other takes on."""
+    adapter, done = wide_adapter(tmp_path / "adapter", 1, model), threading.Event()
+
+    def probe():
+        count = 0
+        while not done.wait(0.02):
+            assert server.get("/health").status == 200
+            count += 1
+        return count
+
+    def chat():
+        count = 0
+        while not done.is_set() or count < 2:
+            assert server.chat(**cases["fact"].chat)["choices"][0]["message"]["content"] == cases["fact"].content
+            count += 1
+        return count
+
+    def mount_often():
+        return {server.post("/v1/adapters", {"id": f"a{i}", "path": str(adapter)}).status for i in range(100)}
+
+    def outcome(name):
+        """One that is admitted and would go on for long is left running."""
+        connection = hogs.send(server, hogs.MEMORY[name])
+        if name in ["ignored member", "instruction"]:
+            return lasting.append(connection)
+        answer = receive(connection)
+        return answer.json["error"]["code"] or answer.status if answer.status != 200 else 200
+
+    flags = ["--prompt-cache-bytes", "16M", "--threads", 2]
+    with Server(model, *flags, preexec_fn=cap, **gesso.env) as server, ThreadPoolExecutor(32) as pool:
+        server.chat(**cases["fact"].chat)
+        idle, lasting = status_bytes(server, "VmRSS"), []
+        bystanders = [pool.submit(probe), pool.submit(chat)]
+        try:
+            others = [pool.submit(mount_often), *(pool.submit(server.get, "/library") for _ in range(6))]
+            sent = [(name, pool.submit(outcome, name)) for name, hog in hogs.MEMORY.items() for _ in range(hog.copies)]
+            outcomes = [(name, future.result()) for name, future in sent]
+            assert others[0].result() == {200} and {future.result().status for future in others[1:]} == {200}
+        finally:
+            done.set()
+        probes, chats = (future.result() for future in bystanders)
+        for connection in lasting:
+            connection.close()
+        server.wait_for(requests_running=0, requests_waiting=0, connections=1)
+        metrics, peak = server.metrics(), status_bytes(server, "VmHWM")
+    print(f"{model}: idle {idle / MIB:.0f} MiB, peak {peak / MIB:.0f}, counted", end=" ")
+    print(f"{metrics['request_memory_peak_bytes'] / MIB:.0f}; {probes} probes, {chats} chats; {outcomes}")
+    assert metrics["request_memory_peak_bytes"] <= BOUND and peak <= idle + metrics["cache_bytes"] + BOUND
+    assert metrics["request_memory_bytes"] < MIB
+    assert ("huge prompt", "context_length_exceeded") in outcomes and ("echo", "request_too_large") in outcomes
+    assert model != "tiny-diffusion" or ("images", 200) in outcomes
+    assert "out of memory" not in "".join(server.log)
+
+
+@pytest.mark.parametrize(("name", "most"), [("echo", 2), ("schema", 64), ("huge prompt", 128)])
+def test_what_each_hog_takes_alone(name, most):
+    with Server("tiny-gemma4") as server:
+        answer = receive(hogs.send(server, hogs.MEMORY[name]))
+        assert answer.status == (200 if name == "schema" else 400), answer.text
+        assert server.metrics()["request_memory_peak_bytes"] < most * MIB
+
+
+def test_a_long_instruction_is_not_held_for_every_input():
+    body = {"input": ["a"] * 2048, "instruction": "The baker walked to the mill. " * 200}
+    with Server("tiny-gemma4") as server, server.send("/v1/embeddings", body):
+        server.wait_for(requests_running=2)
+        # Every input's tokens would take 2048 x 1400 x 4 bytes, beside the vectors' 1 MiB.
+        assert server.metrics()["request_memory_peak_bytes"] < 4 * MIB
+
+
+def test_an_ignored_member_is_not_kept():
+    with Server("tiny-gemma4") as server, hogs.send(server, hogs.MEMORY["ignored member"]):
+        assert server.wait_for(requests_running=1)["request_memory_peak_bytes"] > 100 * MIB
+        eventually(lambda: server.metrics()["request_memory_bytes"] < MIB)
+
+
+def test_large_requests_take_turns():
+    """Each tree takes over half of the bound."""
+    body = {"prompt": "Hello", "max_tokens": 1, "ignored": [{}] * 40_000}
+    with Server("tiny-gemma4", "--request-memory", "16M") as server, ThreadPoolExecutor(4) as pool:
+        assert {answer.status for answer in pool.map(lambda _: server.post(COMPLETIONS, body), range(8))} == {200}
+        assert 8 * MIB < server.metrics()["request_memory_peak_bytes"] <= 16 * MIB
+        never = server.post(COMPLETIONS, body | {"ignored": [{}] * 80_000})
+        assert "12 MiB" in never.refusal(400) and never.json["error"]["code"] == "request_too_large"
+
+
+def test_a_reply_that_is_not_read_ends_at_the_bound():
+    body = ENDLESS | {"stream": True, "n": 16, "logprobs": 20}
+    with Server("tiny-gemma4", "--request-memory", "4M") as server:
+        connection = server.send(COMPLETIONS, body)
+        server.wait_for(requests_running=16)
+        assert server.wait_for(requests_running=0)["request_memory_peak_bytes"] <= 4 * MIB
+        assert receive(connection).events[-1]["error"]["code"] == "request_too_large"
+        assert server.chat("Hello", max_tokens=2)
+
+
+@pytest.mark.parametrize("ending", ["hang up", "drain"])
+def test_preparing_stops_when_nobody_waits_for_it(ending):
+    """The images come from a site that accepts and never answers, which would take 20 seconds for each of the 100."""
+    with socket.create_server(("127.0.0.1", 0)) as site:
+        part = {"type": "image_url", "image_url": {"url": f"http://127.0.0.1:{site.getsockname()[1]}/"}}
+        server = Server("tiny-diffusion", "--fetch-images", "any", "--drain-timeout", 0, no_proxy="*")
+        with server.send(CHAT, {"messages": user([part] * 100)}) as connection, site.accept()[0]:
+            if ending == "hang up":
+                connection.close()
+                server.wait_for(abandoned_replies_total=1)
+            server.process.terminate()
+            assert ending == "hang up" or "shut down" in receive(connection).refusal(503)
+            assert server.wait() == 0
+
+
+def test_no_route_waits_on_a_fifo(gesso, tmp_path):
+    (folder := tmp_path / "fifos").mkdir()
+    for name in "config.json", "adapter_config.json", "train.jsonl", "model.safetensors", "adapters.safetensors":
+        os.mkfifo(folder / name)
+    place, base = str(folder), str(MODELS / "tiny-gemma4")
+    calls = {
+        "/v1/adapters": {"id": "a", "path": place},
+        "/api/hub/serve": {"model": place},
+        "/api/quantize/inspect": {"model_id": place},
+        "/api/quantize/submit": {"model_id": place, "bits": 4},
+        "/api/finetune/inspect-dataset": {"path": str(folder / "train.jsonl")},
+        "/api/finetune/submit": {"model_dir": base, "data_dir": place},
+        "/api/finetune/merge": {"adapter_a": place, "adapter_b": place},
+    }
+    with Workbench(gesso, "tiny-gemma4") as server:
+        for path, body in calls.items():
+            assert "not a regular file" in server.post(path, body).text, path
+
+
+def test_adapters_count_against_the_budget_and_equal_ones_once(tmp_path):
+    def mount(name, folder):
+        return server.post("/v1/adapters", {"id": name, "path": str(folder)})
+
+    flags = ["--device", "cpu", "--context", 512]
+    folders = [wide_adapter(tmp_path / str(seed), seed) for seed in range(2)]
+    size = (folders[0] / "adapters.safetensors").stat().st_size
+    # It is held as it was read and as the kernels take it, so this has room for one and not for two.
+    budget = int(float(least_budget("tiny-gemma4", *flags).removesuffix("MB")) * 1e6) + 3 * size
+    with Server("tiny-gemma4", *flags, "--memory-budget", budget) as server:
+        assert {mount(f"a{i}", folders[0]).status for i in range(3)} == {200}
+        assert "memory budget" in mount("b", folders[1]).refusal(400)
+        for i in range(3):
+            server.ask("DELETE", f"/v1/adapters/a{i}")
+        assert mount("b", folders[1]).status == 200 and server.chat("Hello", max_tokens=2, adapter="b")
