@@ -14,17 +14,17 @@ WIDTH = 128
 def write_actor(folder, template, replies, special=(), piece_length=12):
     """The template ends the prompt with <cue N>, and the model says `replies[N]`."""
     folder.mkdir(parents=True)
-    seen, chains = set(special), []
+    taken, chains = set(), []
     for reply in replies:
         chains.append([])
         while reply:
             # What is left may be no longer than a piece that an earlier reply has, and is then shared with it.
-            length = next((n for n in range(piece_length, len(reply)) if reply[:n] not in seen), len(reply))
+            length = next((n for n in range(piece_length, len(reply)) if reply[:n] not in taken), len(reply))
             chains[-1].append(reply[:length])
-            seen.add(reply[:length])
+            taken.add(reply[:length])
             reply = reply[length:]
     cues = [f"<cue {number}>" for number in range(len(replies))]
-    tokenizer = write_tokenizer(folder, [*cues, *special], sorted(seen - set(special)))
+    tokenizer = write_tokenizer(folder, [*cues, *special], sorted(taken - set(special)))
     (folder / "chat_template.jinja").write_text(template)
 
     following = {}

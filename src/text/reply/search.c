@@ -120,7 +120,9 @@ key_standing search_standing(const search *s, node_id object, cursor key) {
 void search_add_key(search *s, path *p, cursor key, bool escapes) {
     const key_standing standing = search_standing(s, p->group, key);
     if (s->cost_max) {
-        search_spend(s, (size_t)(key.at - s->source->text.at));
+        size_t earlier_keys = 0;
+        for (node_id id = p->key; id; id = s->nodes[id].key) earlier_keys++;
+        search_spend(s, earlier_keys);
         p->misfit |= standing == KEY_FORBIDDEN || search_has_key(s, p, key);
     }
     p->doubtful |= standing == KEY_UNLISTED && p->wary;
