@@ -25,11 +25,14 @@ from support.serving import MODELS, PROGRAM, Server
 
 ROUNDS = 100
 IDLE_TIMEOUT_S = {"claude": 10, "codex": 2}  # Claude Code takes none that is shorter
-PROGRAMS = {"claude": ("claude-agent-sdk", "claude_agent_sdk/_bundled"), "codex": ("openai-codex-cli-bin", "codex_cli_bin/bin")}
+PROGRAMS = {
+    "claude": ("claude-agent-sdk", "claude_agent_sdk/_bundled"),
+    "codex": ("openai-codex-cli-bin", "codex_cli_bin/bin"),
+}
 LONG_TEXT = "".join(f"line {number:06}\n" for number in range(10000))
 
-# Gemma's template, and then the cue. The model keeps its place by the last @@N@@ in the history, which is in each thought
-# and each summary. Odd cues are the summaries.
+# Gemma's template, and then the cue. The model keeps its place by the last @@N@@ in the history, which is in each
+# thought and each summary. Odd cues are the summaries.
 CUE = """
 {%- set at = namespace(step=0) %}
 {%- for m in messages %}{% set found = (m.reasoning_content ~ m.content).split('@@') %}
@@ -50,7 +53,9 @@ def calls_of(agent, scene, work):
     if scene == "long call" and agent == "claude":
         return [call("Write", file_path=f"{work}/long.txt", content=LONG_TEXT)]
     if scene == "long call":
-        return [call("apply_patch", input=patch("*** Add File: long.txt", *("+" + line for line in LONG_TEXT.splitlines())))]
+        return [
+            call("apply_patch", input=patch("*** Add File: long.txt", *("+" + line for line in LONG_TEXT.splitlines())))
+        ]
     commands = [f"echo {number} >> rounds.txt; seq {number}000 {number}100 # {number}" for number in range(ROUNDS)]
     if agent == "claude":
         calls = [call("Bash", command=command) for command in commands]
@@ -103,7 +108,7 @@ def start_recorder(port, records):
                 record["usage"] = event.get("response", event).get("usage") or record.get("usage")
                 record["seconds"] = time.monotonic() - began
 
-        do_GET = do_POST = do_HEAD = relay  # noqa: N815
+        do_GET = do_POST = do_HEAD = relay
 
         def log_message(self, *_):
             pass
@@ -122,7 +127,13 @@ def agent_arguments(agent, scene, work):
     if scene == "long call":
         settings["model_providers.gesso.stream_idle_timeout_ms"] = IDLE_TIMEOUT_S[agent] * 1000
     flags = [word for name, value in settings.items() for word in ("-c", f"{name}={json.dumps(value)}")]
-    return [*flags, "exec", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox", "Work through the steps."]
+    return [
+        *flags,
+        "exec",
+        "--skip-git-repo-check",
+        "--dangerously-bypass-approvals-and-sandbox",
+        "Work through the steps.",
+    ]
 
 
 def raise_loopback():
@@ -146,13 +157,17 @@ def main(agent, scene, folder):
     env = {"HOME": str(home), "PATH": f"{distribution(package).locate_file(inside)}:{os.defpath}", "SHELL": "/bin/bash"}
     env |= {"DISABLE_TELEMETRY": "1", "DISABLE_ERROR_REPORTING": "1", "DISABLE_AUTOUPDATER": "1"}
     if scene == "long call":
-        env |= dict.fromkeys(["CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS"], str(IDLE_TIMEOUT_S[agent] * 1000))
+        env |= dict.fromkeys(
+            ["CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS"], str(IDLE_TIMEOUT_S[agent] * 1000)
+        )
     records = []
     model = write_model(Path(folder, "model"), calls_of(agent, scene, work))
     with Server(model, "--temp", 0, "--context", 98304, "--idle-timeout", 2, "--threads", 1) as server:
         url = f"http://127.0.0.1:{start_recorder(server.port, records)}"
         command = [PROGRAM, "launch", agent, "--url", url, "--", *agent_arguments(agent, scene, work)]
-        done = subprocess.run(command, env=env, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=1500)
+        done = subprocess.run(
+            command, env=env, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=1500
+        )
     print(json.dumps({"status": done.returncode, "said": done.stdout, "log": done.stderr[-3000:], "requests": records}))
 
 

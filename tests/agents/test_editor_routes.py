@@ -25,7 +25,9 @@ def test_tokenize_and_detokenize(gemma):
     assert gemma.post("/tokenize", {"content": text}).json["tokens"] == ids
     with_bos = {"tokens": [reference.token_to_id("<bos>"), *ids], "count": len(ids) + 1, "max_model_len": 512}
     assert gemma.post("/tokenize", {"prompt": text}).json == with_bos
-    pieces = [token["piece"] for token in gemma.post("/tokenize", {"content": text, "with_pieces": True}).json["tokens"]]
+    pieces = [
+        token["piece"] for token in gemma.post("/tokenize", {"content": text, "with_pieces": True}).json["tokens"]
+    ]
     assert b"".join(piece.encode() if isinstance(piece, str) else bytes(piece) for piece in pieces) == text.encode()
     quoted = gemma.post("/tokenize", {"content": text, "parse_special": False}).json["tokens"]
     assert reference.token_to_id("<turn|>") not in quoted
@@ -82,6 +84,8 @@ def test_choices_and_regexes(model):
             return [choice["text"] for choice in raw] + [choice["message"]["content"] for choice in chat]
 
         assert set(texts(structured_outputs={"choice": choices}) + texts(guided_choice=choices)) <= set(choices)
-        assert all(re.fullmatch(regex, text) for text in texts(structured_outputs={"regex": regex}) + texts(guided_regex=regex))
+        assert all(
+            re.fullmatch(regex, text) for text in texts(structured_outputs={"regex": regex}) + texts(guided_regex=regex)
+        )
         assert {json.loads(text) for text in texts(guided_json={"type": "boolean"})} <= {True, False}
         assert "not closed" in server.post(CHAT, {"messages": user("Hi"), "guided_regex": "(a"}).refusal(400)

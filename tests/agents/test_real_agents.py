@@ -46,8 +46,12 @@ def test_a_hundred_rounds(agent, tmp_path):
     assert any(request["has_image"] for request in requests)
 
     compactions = sum(request["summary"] for request in requests)
-    shares = [reused_share(b["usage"]) for a, b in itertools.pairwise(requests) if not a["summary"] and not b["summary"]]
-    print(f"{agent}: {len(requests)} requests, {compactions} compactions, at least {min(shares):.2%} reused between them")
+    shares = [
+        reused_share(b["usage"]) for a, b in itertools.pairwise(requests) if not a["summary"] and not b["summary"]
+    ]
+    print(
+        f"{agent}: {len(requests)} requests, {compactions} compactions, at least {min(shares):.2%} reused between them"
+    )
     assert compactions and min(shares) >= 0.95
 
 

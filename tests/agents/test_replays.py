@@ -58,8 +58,8 @@ def round_with(*result):
 
 @pytest.mark.parametrize(
     ("sample", "words"),
-    list(zip(SAMPLES, ["An image was left out", "find can now", "opens at six", "Go", '{"q": ', "No.", "Go", "Go", "ok"],
-             strict=True)),
+    list(zip(SAMPLES, ["An image was left out", "find can now", "opens at six", "Go", '{"q": ', "No.", "Go", "Go",
+                       "ok"], strict=True)),
     ids=[sample["name"] for sample in SAMPLES],
 )  # fmt: skip
 def test_samples(server, sample, words):
@@ -89,7 +89,11 @@ def test_text_files(server):
     for route, key, block in [
         (RESPONSES, "input", {"type": "input_file", "filename": "gate.txt", "file_data": url}),
         (CHAT, "messages", {"type": "file", "file": {"filename": "gate.txt", "file_data": url}}),
-        (MESSAGES, "messages", {"type": "document", "title": "gate.txt", "source": {"type": "content", "content": said}}),
+        (
+            MESSAGES,
+            "messages",
+            {"type": "document", "title": "gate.txt", "source": {"type": "content", "content": said}},
+        ),
         (MESSAGES, "messages", {"type": "search_result", "title": "gate.txt", "source": "s", "content": said}),
     ]:
         shown = prompt_end(server, route, **{key: user([block])})
@@ -123,7 +127,12 @@ def test_every_item_type_of_the_openai_client(server, item):
 @pytest.mark.parametrize("block", examples(anthropic.types.beta.BetaContentBlockParam), ids=lambda b: b["type"])
 def test_every_block_type_of_the_anthropic_client(server, block):
     for role in ("user", "assistant"):
-        messages = [*user("Go"), {"role": role, "content": [block]}, {"role": "assistant", "content": "So."}, *user("On")]
+        messages = [
+            *user("Go"),
+            {"role": role, "content": [block]},
+            {"role": "assistant", "content": "So."},
+            *user("On"),
+        ]
         answered(server, MESSAGES, {"messages": messages})
     answered(server, MESSAGES, {"messages": round_with(block)})
 
@@ -137,7 +146,14 @@ def test_another_servers_tools_are_shown_without_what_only_it_can_read(server):
     ]
     shown = prompt_end(server, MESSAGES, messages=[*user("Go"), {"role": "assistant", "content": blocks}, *user("On")])
     assert "call:web_search{query:" in shown and "Gates" in shown and "SECRET" not in shown
-    call = {"type": "mcp_call", "id": "m", "name": "open", "arguments": '{"a": 1}', "server_label": "s", "output": "Ajar"}
+    call = {
+        "type": "mcp_call",
+        "id": "m",
+        "name": "open",
+        "arguments": '{"a": 1}',
+        "server_label": "s",
+        "output": "Ajar",
+    }
     shown = prompt_end(server, RESPONSES, input=[*user("Go"), call])
     assert "call:open{a:1}" in shown and "Ajar" in shown
 
@@ -214,7 +230,9 @@ def test_with_a_hosted_search_deferred_tools_are_shown_at_once(server):
 def test_input_tokens(server):
     client = openai.OpenAI(base_url=server.url, api_key="none")  # with no /v1
     body = {"model": "m", "input": "Go", "instructions": "Be brief.", "tools": [function("find")]}
-    assert client.responses.input_tokens.count(**body).input_tokens == client.responses.create(**body).usage.input_tokens
+    assert (
+        client.responses.input_tokens.count(**body).input_tokens == client.responses.create(**body).usage.input_tokens
+    )
 
 
 @pytest.mark.parametrize("work_bytes", [10, 3000], ids=["fits", "beyond the context"])
@@ -250,7 +268,9 @@ def test_llama_cpps_names():
     with Server("tiny-gemma4", "--temp", 0) as gemma:
 
         def text(**fields):
-            return answered(gemma, COMPLETIONS, {"prompt": "1 1 1 1", "ignore_eos": True} | fields)["choices"][0]["text"]
+            return answered(gemma, COMPLETIONS, {"prompt": "1 1 1 1", "ignore_eos": True} | fields)["choices"][0][
+                "text"
+            ]
 
         assert text(n_predict=30) == text(max_tokens=30) != text(n_predict=30, repeat_penalty=9)
         assert text(n_predict=30, repeat_penalty=9) == text(max_tokens=30, repetition_penalty=9)

@@ -9,7 +9,7 @@ import pytest
 
 from support.actor import write_actor
 from support.notations import MARKERS, written
-from support.serving import CHAT, MESSAGES, RESPONSES, Server, user
+from support.serving import CHAT, COMPLETIONS, ENDLESS, MESSAGES, RESPONSES, Server, user
 
 SAMPLES = json.loads(Path(__file__).with_name("replies.json").read_text())
 TEXT = "".join(f'line {n}: "é" \\ {{{n}}}\n' for n in range(40))
@@ -66,7 +66,9 @@ def test_samples(tmp_path, case):
     assert not any(marker in content for marker in MARKERS)
 
 
-@pytest.mark.parametrize(("cue", "arguments"), [("sound", {"q": TEXT, "n": 1}), ("repaired", {"n": 2, "q": TEXT.upper()})])
+@pytest.mark.parametrize(
+    ("cue", "arguments"), [("sound", {"q": TEXT, "n": 1}), ("repaired", {"n": 2, "q": TEXT.upper()})]
+)
 def test_arguments_come_as_they_are_written(server, client, cue, arguments):
     pieces, _, finish = chat_deltas(server, cue)
     assert len(pieces) > 20 and json.loads("".join(pieces)) == arguments and finish == "tool_calls"
@@ -90,7 +92,9 @@ def test_a_call_that_is_begun_in_vain_is_never_whole(server, cue, limit, reason)
         json.loads("".join(pieces))
     assert "tool_calls" not in server.chat(cue, tools=TOOLS, max_tokens=limit)["choices"][0]["message"]
 
-    events = server.post(RESPONSES, {"input": cue, "tools": FUNCTIONS, "stream": True, "max_output_tokens": limit}).events
+    events = server.post(
+        RESPONSES, {"input": cue, "tools": FUNCTIONS, "stream": True, "max_output_tokens": limit}
+    ).events
     assert "function_call" not in [e["item"]["type"] for e in events if e["type"] == "response.output_item.done"]
     assert events[-1]["response"]["output"][0]["status"] == "incomplete"
 
@@ -103,12 +107,16 @@ def test_a_custom_tool_gets_plain_text(client):
     assert len(pieces) > 20 and (call.type, call.input, "".join(pieces)) == ("custom_tool_call", patch, patch)
 
     tools = [{"type": "custom", "custom": {"name": "apply_patch"}}]
-    [call] = client.chat.completions.create(model="m", messages=user("patch"), tools=tools).choices[0].message.tool_calls
+    [call] = (
+        client.chat.completions.create(model="m", messages=user("patch"), tools=tools).choices[0].message.tool_calls
+    )
     assert (call.type, call.custom.input) == ("custom", patch)
 
 
 def test_a_search_for_tools_goes_to_the_client(client):
-    [call] = client.responses.create(model="m", input="search", tools=[{"type": "tool_search", "execution": "client"}]).output
+    [call] = client.responses.create(
+        model="m", input="search", tools=[{"type": "tool_search", "execution": "client"}]
+    ).output
     assert (call.type, call.execution, call.arguments) == ("tool_search_call", "client", {"query": "gate"})
 
 
@@ -122,9 +130,8 @@ def test_a_search_for_tools_goes_to_the_client(client):
     ids=["messages", "responses", "chat"],
 )
 def test_a_wait_is_filled_with_the_protocols_own_events(route, body, is_ping):
-    with Server("tiny-gemma4", "--max-requests", 1, "--idle-timeout", 1) as server:
-        with server.send("/v1/completions", {"prompt": "Hello", "ignore_eos": True}):
-            server.wait_for(requests_running=1)
-            with server.send(route, body | {"stream": True}) as waiting, waiting.makefile() as lines:
-                events = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
-                assert all(is_ping(event) for event in [next(events) for _ in range(4)][2:])
+    with Server("tiny-gemma4", "--max-requests", 1, "--idle-timeout", 1) as server, server.send(COMPLETIONS, ENDLESS):
+        server.wait_for(requests_running=1)
+        with server.send(route, body | {"stream": True}) as waiting, waiting.makefile() as lines:
+            events = (json.loads(line[6:]) for line in lines if line.startswith("data: "))
+            assert all(is_ping(event) for event in [next(events) for _ in range(4)][2:])

@@ -2,9 +2,9 @@
 
 import json
 import sys
-import tomllib
 
 import pytest
+import tomllib
 
 from support.serving import Server
 
@@ -26,7 +26,9 @@ def launch(gesso, server, tmp_path):
     gesso.env |= {"PATH": str(tmp_path), "ANTHROPIC_API_KEY": "the user's own"}
 
     def run(agent):
-        words, env = json.loads(gesso.run("launch", agent, "--url", server.url + "/v1/", "--api-key", KEY, "--", "-p", "x y").stdout)
+        words, env = json.loads(
+            gesso.run("launch", agent, "--url", server.url + "/v1/", "--api-key", KEY, "--", "-p", "x y").out
+        )
         assert words[-2:] == ["-p", "x y"] and KEY not in str(words)
         return words[:-2], env
 

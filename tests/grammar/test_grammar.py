@@ -6,6 +6,7 @@ import enum
 import ipaddress
 import itertools
 import json
+import random
 import re
 import subprocess
 import uuid
@@ -14,7 +15,7 @@ from typing import Annotated, Literal
 import pydantic
 import pytest
 
-from support.schemas import FORMATS, RARE_FORMATS, random_schema, validate, validator
+from support.schemas import FORMATS, RARE_FORMATS, random_schema, tangle, validate, validator
 
 GEMMA, TAGGED, QWEN_XML, PARAM_XML, LLAMA = ({"thoughts": t, "calls": c} for c, t in enumerate([1, 2, 2, 2, 0], 1))
 CALL_MARKERS = [None, "<|tool_call>", "<tool_call>", "<tool_call>", "<function name=", "<|python_tag|>"]
@@ -281,6 +282,20 @@ def lists_of(values, most=3):
 def test_logic(run, schema, texts):
     check_texts(run, schema, texts)
     check_walks(run, schema)
+
+
+@pytest.mark.parametrize(
+    "seeds", [range(100), pytest.param(range(100, 3000), marks=pytest.mark.slow)], ids=["few", "many"]
+)
+def test_every_walk_through_a_tangle_is_valid(run, seeds):
+    taken = 0
+    for seed in seeds:
+        schema = tangle(random.Random(seed))
+        result = run(schema=schema, walks=10)
+        taken += not result["error"]
+        for reply in filter(None, result["replies"]):
+            validate(text_of(reply), schema)
+    assert taken > 0.7 * len(seeds)
 
 
 @pytest.mark.parametrize("step", [0.01, 0.1, 0.05, 0.3, 1e-6])

@@ -130,7 +130,7 @@ def test_models(client):
 
 def test_errors(ask):
     with pytest.raises(anthropic.BadRequestError, match="max_tokens") as raised:
-        ask(messages=user("Hello"), max_tokens=0)
+        ask(messages=user("Hello"), max_tokens=-5)
     assert anthropic.types.ErrorResponse.model_validate(raised.value.body).error.type == "invalid_request_error"
     with pytest.raises(anthropic.BadRequestError, match=r"prompt is too long: \d+ tokens > 8191 maximum"):
         ask(messages=user("Hello " * 9000))

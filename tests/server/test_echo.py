@@ -102,7 +102,7 @@ def test_a_prompt_may_be_one_token_or_fill_the_context(exact):
         ({"prompt": ["a"] * 129}, "at most 128"),
         ({"logprobs": 21}, "20"),
         ({"echo": "yes"}, "echo"),
-        ({"echo": False}, "max_tokens"),
+        ({"suffix": "a"}, "suffix"),
     ],
 )
 def test_refusals(exact, fields, words):

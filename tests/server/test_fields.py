@@ -19,7 +19,7 @@ def content(reply):
     [
         {"temperature": "hot"}, {"top_p": 2}, {"top_k": -5}, {"max_tokens": 1.5}, {"n": 0}, {"n": 129}, {"seed": "7"},
         {"stop": [1]}, {"stop": "a\0b"}, {"stream": "yes"}, {"messages": {}}, {"messages": None}, {"tools": [{}]},
-        {"reasoning_effort": "some"}, {"thinking": True}, {"chat_template_kwargs": []}, {"diffusion_sampler": "x"},
+        {"reasoning_effort": "some"}, {"thinking": "yes"}, {"chat_template_kwargs": []}, {"diffusion_sampler": "x"},
         {"stop_token_ids": [2**40]}, {"min_p": 2}, {"repetition_penalty": -1}, {"presence_penalty": "1"},
         {"logit_bias": {"a": 1}}, {"logit_bias": {"999999": 1}}, {"xtc_threshold": 0.6}, {"logprobs": 21},
         {"top_logprobs": 21}, {"hlg": {"enabled": True, "lw": 1}}, {"hlg": {"mode": "x"}}, {"curve": {"points": []}},

@@ -37,6 +37,16 @@ def complete(server, adapter):
     return tuple(reply["choices"][0]["logprobs"]["token_logprobs"]), cached
 
 
+def test_the_model_field_picks_an_adapter(server, home):
+    mount(server, "b", home / "adapters" / "b")
+
+    def logprobs(**fields):
+        return server.post(COMPLETIONS, REQUEST | fields).json["choices"][0]["logprobs"]["token_logprobs"]
+
+    assert logprobs(model="b") == logprobs(adapter="b") != logprobs(model="any other") == logprobs(adapter="a")
+    assert logprobs(model="b", adapter="a") == logprobs(adapter="a")
+
+
 def test_mounting_and_listing(server, home):
     b = home / "adapters" / "b"
     assert [(a["id"], a["mounted"]) for a in server.get(ADAPTERS + "/available").json["adapters"]] == [

@@ -171,7 +171,7 @@ def test_a_strict_tool_binds_only_its_calls(server, cases):
     validate(message(case.chat | strict)["tool_calls"][0]["function"]["arguments"], schema)
 
 
-UNIQUE = {"type": "array", "uniqueItems": True}
+UNIQUE = {"type": "array", "items": {"type": "object"}, "uniqueItems": True, "minItems": 2}
 
 
 @pytest.mark.parametrize(
@@ -180,10 +180,10 @@ UNIQUE = {"type": "array", "uniqueItems": True}
         (CHAT, as_format(UNIQUE), "uniqueItems"),
         (RESPONSES, {"text": {"format": {"type": "json_schema", "schema": UNIQUE}}}, "uniqueItems"),
         (MESSAGES, {"output_format": {"type": "json_schema", "schema": UNIQUE}}, "uniqueItems"),
-        (MESSAGES, {"tools": [{"name": "f", "strict": True, "input_schema": {"if": {}}}]}, '"if"'),
+        (MESSAGES, {"tools": [{"name": "f", "strict": True, "input_schema": {"$ref": "other.json"}}]}, '"$ref"'),
         (CHAT, as_format({"description": "a" * 2**20}), "too large"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "needs a schema"),
-        (CHAT, {"guided_regex": "a"}, "guided_regex"),
+        (CHAT, {"guided_grammar": "a"}, "guided_grammar"),
         (
             CHAT,
             {"tools": [{"function": {"name": "f"}}], "tool_choice": {"type": "function", "function": {"name": "g"}}},

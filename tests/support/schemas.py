@@ -22,6 +22,39 @@ def validate(text, schema):
     return value
 
 
+def tangle(rng, depth=0):
+    """A schema of negations, conditions and overlapping alternatives over a few names. It may have no value."""
+
+    def inner():
+        return tangle(rng, depth + 1)
+
+    def names():
+        return rng.sample("abc", rng.randint(1, 2))
+
+    leaves = [
+        lambda: {"type": rng.choice(["integer", "number", "string", "object", "array", ["null", "boolean"]])},
+        lambda: {"enum": rng.sample([0, 1, 2.5, "a", "ab", None, True, [], {}], 3)},
+        lambda: {"const": rng.choice([1, "a", False])},
+        lambda: {
+            rng.choice(["minimum", "exclusiveMaximum", "maxLength", "minItems", "maxProperties"]): rng.randint(0, 2)
+        },
+        lambda: {"pattern": rng.choice(["^a", "b$", r"^\w+$"])},
+        lambda: {"required": names()},
+        lambda: {"uniqueItems": True},
+        lambda: {"dependentRequired": {rng.choice("abc"): names()}},
+    ]
+    branches = [
+        lambda: {rng.choice(["oneOf", "oneOf", "anyOf", "allOf"]): [inner() for _ in range(rng.randint(2, 3))]},
+        lambda: {rng.choice(["not", "not", "items", "contains", "additionalProperties", "propertyNames"]): inner()},
+        lambda: {rng.choice(["unevaluatedProperties", "unevaluatedItems"]): inner()},
+        lambda: {"if": inner(), "then": inner(), "else": inner()},
+        lambda: {"properties": {name: inner() for name in names()}},
+        lambda: {"patternProperties": {rng.choice(["^a", "[bc]"]): inner()}},
+    ]
+    kinds = leaves + branches * 3 * (depth < 3)
+    return {key: value for _ in range(rng.randint(1, 2)) for key, value in rng.choice(kinds)().items()}
+
+
 def scalar(rng, bounded):
     low = rng.randint(-200, 200)
     kinds = [

@@ -96,6 +96,14 @@ FOUND = ("find", {"q": "a", "n": 2})
         (in_gemma(f"call:find{{n:2,q:{Q}a"), FOUND),
         (in_gemma('{"name": "find", "arguments": {"q": "a", "n": 2}}'), FOUND),
         (("gemma", f"So: call:find{{q:{Q}a{Q},n:2}}<tool_call|>"), FOUND),
+        (in_gemma(f"call:find[q={Q}a{Q},n=2]"), FOUND),
+        (in_gemma(f"call:find{{,q{Q}:{Q}a{Q},n:2}}"), FOUND),
+        (in_gemma("call:find{q:<|'|>a<|'|>;n:2}"), FOUND),
+        (("gemma", f"<|channel>thought\nSo. call:find{{q:{Q}a{Q},n:2}}"), FOUND),
+        (in_gemma(f"call:find{{n:{Q}2{Q} q:{Q}a{Q}}}"), ("find", {"n": "2", "q": "a"})),
+        (in_qwen3('```json\n{"name": "find", "arguments": {"q": "a", "n": 2}}\n```'), FOUND),
+        (in_qwen3('[{"name": "find", "arguments": {"q": "a", "n": 2}}]'), FOUND),
+        (in_qwen35("find", "</parameter><parameter=q>a<parameter=n>2</parameter>"), FOUND),
         (in_gemma("call:find{q:Lyon, France (east),n:2}"), ("find", {"q": "Lyon, France (east)", "n": 2})),
         (in_gemma("call:tag{names:[a,b,c,d,e,f g]}"), ("tag", {"names": ["a", "b", "c", "d", "e", "f g"]})),
         (in_gemma(f"call:tag{{names:({Q}a{Q},{Q}b{Q})}}"), ("tag", {"names": ["a", "b"]})),
@@ -127,6 +135,7 @@ def test_repairs(read, reply, call):
         in_gemma("call:find{q:a n:2}"),
         in_gemma("call:lose{q:a}"),
         ("gemma", f"<|tool_call>call:find{{q:{Q}rm -r /tm"),
+        in_qwen35("find", "<parameter=q>\na\n</q>"),
         in_qwen35("tag", "<parameter=names>\n[{]\n</parameter>"),
     ],
     ids=lambda reply: reply[1][-40:],
@@ -135,6 +144,15 @@ def test_what_has_no_one_reading_is_text_without_markers(read, reply):
     result = read(*reply)
     assert not calls_of(result) and re.search("find|lose|tag", text_of(result))
     assert not any(marker in text_of(result) for marker in MARKERS)
+
+
+@pytest.mark.parametrize("notation", ["gemma", "qwen3", "qwen3.5", "llama"])
+def test_calls_that_share_their_markers(read, notation):
+    calls = [written(notation, "find", n=n) for n in range(3)]
+    text = re.sub(
+        r"<tool_call\|><\|tool_call>|</tool_call><tool_call>", "", ("; " if notation == "llama" else "").join(calls)
+    )
+    assert read(notation, text)["parts"] == [["find", f'{{"n":{n}}}'] for n in range(3)]
 
 
 def test_prose_that_looks_like_a_call_stays(read):

@@ -16,8 +16,11 @@ static bool at_call_edge(const search *s, cursor c) {
 
 /* ---- Strings ---- */
 
+/* Models often quote a number or a boolean, and tools often take that, so it does not stand in the way of a repair. */
 static void add_string(search *s, path p, cursor text, bool escapes) {
-    p.misfit |= !(p.types & SHAPE_STRING);
+    cursor rest = text, json = {0};
+    const unsigned quoted_type = take_scalar(&rest, &json);
+    p.misfit |= !(p.types & (SHAPE_STRING | (rest.at == rest.end ? quoted_type : 0)));
     search_add(s, &p, (node){NODE_STRING, escapes, .text = text});
     search_fork(s, p, after_value);
 }
@@ -247,7 +250,8 @@ static void bare_key(search *s, path p) {
     }
     if (!search_repair(s, &p, 1)) return;
     path unopened = p;
-    if (take_text(&unopened.c, "\"") || take_text(&unopened.c, "'")) add_key(s, unopened, key, true, after_key);
+    if (take_text(&unopened.c, "\"") || take_text(&unopened.c, "'") || take_text(&unopened.c, gemma_quotes.close))
+        add_key(s, unopened, key, true, after_key);
     /* With no colon, the value may start anywhere in the word. */
     for (p.c.at = key.at + 1; p.c.at <= key.end && p.c.at - key.at <= KEY_BYTES_MAX; p.c.at++)
         if (!is_blank(p.c.at[-1])) add_key(s, p, (cursor){key.at, p.c.at}, false, braces_value);
@@ -257,8 +261,11 @@ static void bare_key(search *s, path p) {
 
 /* After an opener or a comma. A comma may follow the last item. */
 static void before_item(search *s, path p) {
-    search_skip_doubled(s, p, ",", before_item);
-    path here = p;
+    path here = p, surplus = p;
+    if (take_after_blanks(&surplus.c, ",") && search_repair(s, &surplus, 1)) {
+        surplus.wary = false;
+        search_fork(s, surplus, before_item);
+    }
     skip_blanks(&here.c);
     if (search_pauses(s, p, here.c.at)) return;
     const bool closes = close_here(s, here);
@@ -289,7 +296,7 @@ static void after_value(search *s, path p) {
     if (p.group && p.group == p.envelope && !note_in_envelope(s, &p)) return;
     for (size_t i = 0; i < COUNT(closers); i++) search_skip_doubled(s, p, closers[i], after_value);
     if (!p.group) {
-        if (!p.in_parentheses || take_after_blanks(&p.c, ")") || search_pauses(s, p, p.c.at)) call_closing(s, p);
+        if (!p.wrapper_end || take_after_blanks(&p.c, p.wrapper_end) || search_pauses(s, p, p.c.at)) call_closing(s, p);
         return;
     }
     path here = p;
@@ -298,7 +305,8 @@ static void after_value(search *s, path p) {
     const bool splits_digits = at_one_of(p.c, "0123456789") && isdigit((unsigned char)p.c.at[-1]);
     if (take_text(&here.c, ","))
         search_fork(s, here, before_item);
-    else if (!at_one_of(here.c, "]})") && !at_call_edge(s, here.c) && !splits_digits && search_repair(s, &here, 1))
+    else if (!at_one_of(here.c, "]})") && !at_call_edge(s, here.c) && !splits_digits &&
+             search_repair(s, &here, take_text(&here.c, ";") ? 2 : 1))
         search_fork(s, here, before_item);
 }
 
@@ -349,6 +357,12 @@ void braces_value(search *s, path p) {
 /* ---- Calls ---- */
 
 void braces_json_call(search *s, path p) {
+    if (take_text(&p.c, "```json") || take_text(&p.c, "```") || take_text(&p.c, "[")) {
+        p.wrapper_end = p.c.at[-1] == '[' ? "]" : "```";
+        skip_blanks(&p.c);
+        if (!search_repair(s, &p, 1) || search_pauses(s, p, p.c.at)) return;
+        p.wary = false;
+    }
     if (!take_text(&p.c, "{") && !(at_text(p.c, "\"") && search_repair(s, &p, 1))) return;
     p.types = SHAPE_OBJECT;
     search_open(s, &p, NODE_OBJECT, '}');
@@ -361,12 +375,15 @@ static void named_arguments(search *s, path p) {
     cursor inner = p.c;
     if (!take_after_blanks(&inner, "(")) {
         if (at_text(inner, "{")) search_fork(s, p, braces_value);
+        if (!take_text(&inner, "[") || !search_repair(s, &p, 2)) return;
+        p.c = inner;
+        open_group(s, p, NODE_OBJECT, ']');
         return;
     }
     p.c = inner;
-    p.in_parentheses = take_after_blanks(&inner, "{");
+    p.wrapper_end = take_after_blanks(&inner, "{") ? ")" : NULL;
     if (search_pauses(s, p, inner.at)) return;
-    if (p.in_parentheses)
+    if (p.wrapper_end)
         search_fork(s, p, braces_value);
     else
         open_group(s, p, NODE_OBJECT, ')');
@@ -387,7 +404,7 @@ static void name_without_brace(search *s, path p) {
 }
 
 static void at_name(search *s, path p) {
-    cursor name = trimmed(take_until(&p.c, "{(<\n"));
+    cursor name = trimmed(take_until(&p.c, "{([<\n"));
     if (search_pauses(s, p, p.c.at)) return;
     path braceless = p;
     braceless.c.at = name.at;

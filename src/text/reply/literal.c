@@ -68,7 +68,9 @@ void literal_unescape(cursor c, buffer *out) {
 
 const quoting *quoting_at(cursor c) {
     static const quoting backticks = {"`", "`", false}, curly_quotes = {"“", "”", false};
-    static const quoting *const all[] = {&gemma_quotes, &double_quotes, &single_quotes, &backticks, &curly_quotes};
+    static const quoting misspelt_gemma = {"<|'|>", "<|'|>", false};
+    static const quoting *const all[] = {&gemma_quotes, &double_quotes, &single_quotes,
+                                         &backticks,    &curly_quotes,  &misspelt_gemma};
     for (size_t i = 0; i < COUNT(all); i++)
         if (at_text(c, all[i]->open)) return all[i];
     return NULL;

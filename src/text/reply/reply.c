@@ -270,7 +270,7 @@ static presence call_at(const reply_parser *p) {
     if (p->format.calls == CALLS_LLAMA && !thinking && !p->spoke && json_array_size(p->tools) && *unread(p).at == '{')
         return PRESENT;
     const presence marked = marker_at(p, p->at, p->calls->open);
-    return marked != ABSENT || (thinking && channel) ? marked : bare_call_at(p);
+    return marked != ABSENT ? marked : bare_call_at(p);
 }
 
 /* Each step returns false if it needs more input. */
@@ -290,8 +290,8 @@ static bool step_prose(reply_parser *p) {
     } else if (closes == PRESENT) {
         cross_frame(p, strlen(p->thoughts->close), IN_TEXT);
     } else if (calls == PRESENT) {
-        if (thinking && channel) cross_frame(p, 0, IN_TEXT);
-        wait_in(p, thinking && !channel ? IN_THOUGHT_CALL : IN_CALL);
+        if (thinking && channel && *unread(p).at == '<') cross_frame(p, 0, IN_TEXT); /* that marker ends a thought */
+        wait_in(p, p->state == IN_THOUGHT ? IN_THOUGHT_CALL : IN_CALL);
     } else if (named == PRESENT) {
         wait_in(p, IN_UNOPENED_THOUGHT);
     } else if (opens == UNDECIDED || closes == UNDECIDED || calls == UNDECIDED || named == UNDECIDED) {

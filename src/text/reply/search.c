@@ -274,24 +274,41 @@ static bool closes_later(search *s, cursor rest) {
     return find_text(rest, s->markers.call_close) < rest.end;
 }
 
+/* Whether a further call starts here, inside this one's markers. */
+static bool at_further_call(const search *s, cursor c) {
+    static const char *const starts[] = {
+        [CALLS_GEMMA] = "call:", [CALLS_JSON] = "{\"name\"", [CALLS_QWEN_XML] = "<function=", [CALLS_LLAMA] = "{\""};
+    return !s->lone_value && at_text(c, starts[s->source->notation]);
+}
+
+/* With neither marker, it may be an example in an answer, unless it has other markup that only a call has. */
+static bool may_lack_closing(const search *s, cursor rest) {
+    const cursor call = {s->source->text.at, rest.at};
+    return !s->markerless || s->source->notation == CALLS_QWEN_XML || find_text(call, gemma_quotes.open) < call.end;
+}
+
 void call_closing(search *s, path p) {
     const reply_markers *m = &s->markers;
     const char *arguments_end = p.c.at;
+    if (s->source->notation == CALLS_LLAMA && !s->lone_value) take_after_blanks(&p.c, ";");
     skip_blanks(&p.c);
     if (search_pauses(s, p, p.c.at)) return;
-    const bool at_end = p.c.at == p.c.end;
-    if (s->lone_value || !m->call_close) {
+    const bool at_end = p.c.at == p.c.end, is_bare = s->lone_value || !m->call_close;
+    if (at_further_call(s, p.c)) {
+        if (search_repair(s, &p, 1) && (is_bare || s->horizon || closes_later(s, p.c))) search_accept(s, p);
+    } else if (is_bare) {
         if (at_end && !(s->source->cut && p.repairs) && (p.function || !s->markerless)) search_accept(s, p);
     } else if (take_text(&p.c, m->call_close)) {
         cursor rest = p.c;
         take_after_blanks(&rest, m->call_close);
-        p.doubtful |= p.repairs && closes_later(s, rest);
+        p.doubtful |= p.repairs && !at_further_call(s, trimmed(rest)) && closes_later(s, rest);
         search_accept(s, p);
-    } else if (s->markerless && s->source->notation != CALLS_QWEN_XML) {
-        return; /* with neither marker, it may be an example in an answer */
+    } else if (!may_lack_closing(s, p.c)) {
+        return;
     } else if ((at_end && !s->source->cut) || at_text(p.c, m->call_open)) {
         search_accept(s, p); /* models often leave this marker out */
-    } else if (!at_end && !at_one_of(p.c, ",:]})<\"'") && search_repair(s, &p, 1)) {
+    } else if (!at_end && !s->source->cut && !s->markerless && !at_one_of(p.c, ",:]})\"'") &&
+               !at_text(p.c, gemma_quotes.open) && search_repair(s, &p, 1)) {
         p.c.at = arguments_end;
         if (!closes_later(s, p.c)) search_accept(s, p);
     }

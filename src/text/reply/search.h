@@ -56,10 +56,10 @@ struct path {
     unsigned types;         /* ... and its types */
 
     unsigned cost, repairs;
-    bool misfit;   /* it breaks the schema, which only a sound call may */
-    bool doubtful; /* it is too much of a guess to win, but still counts as another reading */
-    bool wary;     /* the last mark was a guess, so the next must be really there */
-    bool in_parentheses;
+    bool misfit;             /* it breaks the schema, which only a sound call may */
+    bool doubtful;           /* it is too much of a guess to win, but still counts as another reading */
+    bool wary;               /* the last mark was a guess, so the next must be really there */
+    const char *wrapper_end; /* of a fence or brackets around the call's object; or NULL */
 };
 
 struct search {

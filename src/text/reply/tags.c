@@ -95,7 +95,7 @@ static bool add_value(search *s, path *p, cursor text, bool verbatim) {
 typedef struct {
     path before; /* the path without this parameter's key */
     const char *start;
-    bool in_cdata;
+    bool in_cdata, on_own_lines;
 } parameter;
 
 static bool needs_cdata(cursor text) {
@@ -125,6 +125,11 @@ static void end_value_unclosed(search *s, path p, const parameter *param, const 
     const size_t near = strlen("</parameter>>\n");
     const cursor tail = {end - param->start > (ptrdiff_t)near ? end - near : param->start, end};
     p.doubtful |= find_text(tail, "param") < end; /* a closing tag that is itself damaged */
+    /* A tag with the parameter's name may be text, or may stand for the closing one. */
+    const cursor key = s->nodes[p.key].text, text = trimmed((cursor){param->start, end});
+    const size_t tag_length = cursor_length(key) + strlen("</>");
+    p.doubtful |= cursor_length(text) >= tag_length && at_text((cursor){text.end - tag_length, end}, "</") &&
+                  memcmp(text.end - 1 - cursor_length(key), key.at, cursor_length(key)) == 0;
     /* The blank line may be the value's own end, or the place of the missing tag. */
     p.doubtful |= is_qwen(s) && p.types & SHAPE_STRING && ends_with((cursor){param->start - 1, end}, "\n\n");
     p.c.at = end;
@@ -176,7 +181,8 @@ static tag_verdict judge_tag(search *s, path p, const parameter *param) {
         return TAG_IS_TEXT;
     }
     cursor ahead = p.c, key = {0};
-    if (!at_text(ahead, "<param") || (is_qwen(s) && text.at < text.end && !ends_with(text, "\n"))) return TAG_IS_TEXT;
+    if (!at_text(ahead, "<param") || (param->on_own_lines && text.at < text.end && !ends_with(text, "\n")))
+        return TAG_IS_TEXT;
     const tag_state tag = take_tag(&ahead, parameter_word(s), &key);
     if (is_beyond_horizon(s, ahead)) return TAG_IS_UNDECIDED;
     if (tag != TAG_SOUND || !is_awaited(s, &p, key, tag)) return TAG_IS_TEXT;
@@ -225,7 +231,11 @@ static void after_function(search *s, path p) {
 }
 
 static void between_parameters(search *s, path p) {
-    search_skip_doubled(s, p, parameter_end(s), between_parameters);
+    path surplus = p;
+    if (take_after_blanks(&surplus.c, parameter_end(s)) && search_repair(s, &surplus, 1)) {
+        surplus.wary = false;
+        search_fork(s, surplus, between_parameters);
+    }
     skip_blanks(&p.c);
     if (search_pauses(s, p, p.c.at)) return;
     const bool is_ended = at_text(p.c, function_end), at_end = p.c.at == p.c.end;
@@ -242,7 +252,7 @@ static void between_parameters(search *s, path p) {
     if (!take_repaired_tag(s, &p, parameter_word(s), true, &key)) return;
     search_add_key(s, &p, key, false);
     p.wary = false;
-    if (is_qwen(s)) take_text(&p.c, "\n");
+    param.on_own_lines = is_qwen(s) && take_text(&p.c, "\n");
     param.in_cdata = !is_qwen(s) && take_text(&p.c, cdata_open);
     param.start = p.c.at;
     read_value(s, p, &param);
