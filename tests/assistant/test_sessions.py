@@ -12,7 +12,6 @@ from urllib.parse import quote
 
 import pytest
 
-from support.notations import written
 from support.puppet import AFTER_TOOLS, ENDLESS, UNSCRIPTED, call, write_puppet
 from support.serving import TIMEOUT, Workbench, eventually
 
@@ -166,9 +165,7 @@ def test_a_chat_outlives_a_server_that_was_asking(server, gesso, tmp_path, work,
     _, (_, reply) = send(server, id=chat, content="Hi")
     # The puppet has a token for each byte, and one for its cue.
     tools = "list_files read_file write_file edit_file "
-    [asked] = [m for m in server.api(f"sessions/get?id={chat}")["messages"] if m.get("tool_calls")]
-    function = asked["tool_calls"][0]["function"]
-    wrote = written("qwen3", function["name"], **function["arguments"])
+    wrote = WRITE.replace(">{", ">\n{").replace("}<", "}\n<")
     prompt = f"{tools}system: Be brief.\nuser: Write.\nassistant: {wrote}\ntool: {told}\nuser: Hi\n"
     assert reply["stats"]["prompt_tokens"] == len(prompt) + 1
 
