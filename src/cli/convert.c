@@ -64,6 +64,7 @@ static void show_data(void *bar, const data_file *calibration) {
 
 static gesso_status report(const convert_flags *o, const convert_result *r, const char *url, gesso_error *err) {
     const bool fused = o->work.adapter;
+    if (r->uncalibrated) note("the model has no tokenizer that gesso reads, so its scales were chosen uncalibrated");
     if (o->json)
         return print_json(json_pack("{so sI sI sI so so* so*}", "path", text_json(o->work.output), "tensors",
                                     (json_int_t)r->tensors, "size_bytes", (json_int_t)r->bytes, "quantized_modules",

@@ -145,6 +145,7 @@ static gesso_status choose_formats(conversion *c, convert_result *out, gesso_err
     if (o->calibration) TRY(corpus_open(o->calibration, &o->reading, &p->calibration, err));
     if (o->calibration && o->on_data) o->on_data(o->context, p->calibration);
     if (plan_quantizes(p) && !o->plain) TRY(importance_measure(p, err));
+    out->uncalibrated = plan_quantizes(p) && !o->plain && !p->importance;
     if (o->target_bpw) TRY(mixed_choose(p, c->team, &c->report, err));
     return p->fused ? fusion_widen(p, out, err) : GESSO_OK;
 }

@@ -43,6 +43,7 @@ typedef struct {
     size_t tensors, bytes;
     size_t quantized_modules;
     double bits_per_weight; /* over those, with their scales and biases */
+    bool uncalibrated;      /* the search had to go without, for want of a tokenizer */
 
     /* Of a fusion. */
     size_t source_bytes;

@@ -115,9 +115,10 @@ static bool is_usable(const float *squares, size_t count) {
 gesso_status importance_measure(plan *p, gesso_error *err) {
     token_list tokens = {0};
     gesso_status status = calibration_read(p, USUAL_ROWS, &tokens, err);
+    const bool untokenized = status != GESSO_OK && status != GESSO_NO_MEMORY && !p->calibration;
     if (status == GESSO_OK) status = watch_model(p, &tokens, err);
     free(tokens.ids);
-    if (status == GESSO_NOT_FOUND && !p->options->calibration) return GESSO_OK;
+    if (untokenized) return GESSO_OK;
     TRY(status);
     for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
         const float *squares = plan_is_text(p, m) ? p->importance[m->from.in->number] : NULL;

@@ -5,5 +5,6 @@
 
 #include "convert/plan.h"
 
-/* Gives the plan's modules their `importance`, which the plan owns. A checkpoint with no tokenizer gets none. */
+/* Gives the plan's modules their `importance`, which the plan owns. A checkpoint whose tokenizer is missing, or
+ * cannot be used, gets none, and is still converted. */
 gesso_status importance_measure(plan *p, gesso_error *err);

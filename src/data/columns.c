@@ -80,6 +80,7 @@ void columns_append(buffer *out, const json_t *object) {
         if (listed == LISTED_MAX) break;
         const size_t bytes = utf8_valid_prefix(key, strnlen(key, LISTED_BYTES));
         buffer_printf(out, "%s\"%.*s%s\"", listed++ ? ", " : "", (int)bytes, key, key[bytes] ? "…" : "");
+        if (json_is_null(value)) buffer_append_string(out, " (null)");
     }
     if (listed < json_object_size(object)) buffer_printf(out, " and %zu more", json_object_size(object) - listed);
     if (!listed) buffer_append_string(out, "none");

@@ -172,9 +172,10 @@ static gesso_status add_record(data_file *f, const records *r, const dialect *d,
     if (count_filled(r->fields, width))
         return error_set(err, GESSO_INVALID, "%s:%zu: more fields than the header has; quote text that holds %s",
                          f->name, r->line, d->separator == '\t' ? "a tab" : (char[]){'"', d->separator, '"', 0});
-    /* Without quotes, a short record is more likely the rest of a field whose quote was broken. */
-    if (!d->quote && json_array_size(r->fields) < width)
-        return error_set(err, GESSO_INVALID, "%s:%zu: fewer fields than the header has", f->name, r->line);
+    /* A record may leave out its last empty fields. But a lone field, or a short record where nothing is quoted, is
+     * more likely the rest of a text that was broken over lines. */
+    if (json_array_size(r->fields) < (d->quote ? size_min(width, 2) : width))
+        return error_set(err, GESSO_INVALID, "%s:%zu: fewer fields than the header has; quote text that spans lines", f->name, r->line);
     json_t *record = json_object();
     bool whole = record != NULL;
     for (size_t i = 0; whole && i < width; i++) {

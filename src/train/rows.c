@@ -179,9 +179,15 @@ static bool is_learned(const json_t *message) {
     return message_is_from(message, "assistant") && !empty && !(json_is_number(weight) && !json_number_value(weight));
 }
 
+static bool follows_empty_question(const json_t *messages, size_t turn) {
+    const json_t *before = json_array_get(messages, turn - 1);
+    return message_is_from(before, "user") && json_is_text(json_member(before, "content"), "");
+}
+
 static gesso_status add_turns(reader *r, const example *e, gesso_error *err) {
     for (size_t turn = e->prompt; turn < json_array_size(e->side[0]); turn++) {
         if (!is_learned(json_array_get(e->side[0], turn))) continue;
+        if (r->how->template && follows_empty_question(e->side[0], turn)) continue;
         TRY(spell_reply(r, e, e->side[0], turn, turn + 1, r->whole, err));
         TRY(join_turn(r, err));
         if (r->prompt.count >= r->max_length) break; /* no later turn would fit either */

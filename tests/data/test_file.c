@@ -133,6 +133,8 @@ static void test_the_cause_is_named(void **state) {
         SAVED("a.csv", "prompt,completion\nQ,A\nQ,Yes, free\n", "a.csv:3: more fields than the header has"),
         SAVED("a.csv", "prompt,completion\nQ,\"A\n\nQ,A\n", "a.csv:2: a quote is never closed"),
         SAVED("a.csv", "prompt,completion\nQ,\"A\" or B\nQ,\"C\"\n", "a.csv:2: a stray quote"),
+        SAVED("a.csv", "prompt,completion\nQ,One\nand two\n", "a.csv:3: fewer fields than the header has"),
+        SAVED("a", "{\"prompt\":null,\"completion\":\"A\"}", "\"prompt\" (null), \"completion\""),
         SAVED("a.jsonl", "{\"chosen\":\"A\"}", "\"chosen\" needs \"rejected\""),
     };
     for (size_t i = 0; i < COUNT(cases); i++) {
