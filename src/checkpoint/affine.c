@@ -65,10 +65,14 @@ static float stored(float value, dtype type) {
     return type == DTYPE_F16 ? f16_to_f32(f32_to_f16(value)) : value;
 }
 
-affine_factors affine_span(const float *values, size_t count, size_t bits, dtype type, uint8_t *codes) {
+affine_factors affine_dithered(const float *values, const float *dither, size_t count, dtype type, uint8_t *codes) {
     const range r = range_of(values, count);
-    const float bias = stored(r.low, type), top = top_code(bits);
-    return write_codes(values, count, top, (affine_factors){stored((r.high - bias) / top, type), bias}, codes);
+    /* Two steps to spare at each end, since rounding the factors moves the grid, and clamping would be biased. */
+    const float top = top_code(8), scale = stored((r.high - r.low) / (top - 4), type);
+    const float bias = stored(r.low - 2 * scale, type);
+    float shaken[AFFINE_GROUP_MAX];
+    for (size_t i = 0; i < count; i++) shaken[i] = values[i] + dither[i] * scale;
+    return write_codes(shaken, count, top, (affine_factors){scale, bias}, codes);
 }
 
 /* ---- Searching ---- */

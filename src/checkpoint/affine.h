@@ -17,8 +17,9 @@ typedef struct {
 
 /* MLX's own rule, bit for bit. The factors are not yet rounded to the type that stores them. */
 affine_factors affine_quantize(const float *values, size_t count, size_t bits, uint8_t *codes);
-/* The grid from the least value to the greatest, with factors that `type` holds. */
-affine_factors affine_span(const float *values, size_t count, size_t bits, dtype type, uint8_t *codes);
+/* A grid of 8 bits that spans the values, with factors that `type` holds. Each value is moved by its `dither`
+ * [count], in steps, before it is rounded. */
+affine_factors affine_dithered(const float *values, const float *dither, size_t count, dtype type, uint8_t *codes);
 /* Searches for the factors that `type` holds with the least squared error, each value's weighted by its `importance`
  * [count], which may be NULL. */
 affine_factors affine_search(const float *values, const float *importance, size_t count, size_t bits, dtype type,

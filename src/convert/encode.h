@@ -2,7 +2,6 @@
 #pragma once
 
 #include "base/pool.h"
-#include "checkpoint/affine.h"
 #include "convert/plan.h"
 
 static inline size_t encoded_row_bytes(const planned_module *m) {
@@ -26,5 +25,8 @@ gesso_status encode_rows(pool *team, const adapter *fused, const planned_module 
 
 /* Adds what the adapter adds to a row of the module: values [cols]. */
 void encode_add_change(const adapter *fused, const planned_module *m, size_t row, float *values);
-/* Quantizes the group that starts at column `first`, by the module's rule. */
-affine_factors encode_group(const planned_module *m, const float *row, size_t first, uint8_t *codes);
+/* Encodes the module's row `number` from row [2, cols], whose first half holds it. Both halves are spoiled. False if a
+ * value is not finite. */
+bool encode_row(const planned_module *m, size_t number, float *row, encoded_rows out);
+/* Encoded rows as a weight that can be read or loaded. */
+weight encoded_weight(const planned_module *m, encoded_rows at, size_t rows);

@@ -1,5 +1,6 @@
 #include "convert/fusion.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -15,26 +16,20 @@ typedef struct {
     double noise;  /* (S - D) . (S - D) */
 } overlap;
 
-/* What the values are once they have been stored and read again. It works in place. */
-static void round_trip(const planned_module *m, float *values, void *spare) {
+/* Makes row [5, cols], of which the first part holds the values, what they are once stored and read again. */
+static void round_trip(const planned_module *m, size_t number, float *row) {
     const size_t cols = m->from.in->cols;
-    if (!m->bits || m->rule != RULE_SPAN) {
-        floats_narrow(values, cols, m->type, spare);
-        tensor_read_floats(&(tensor){.type = m->type, .data = spare}, 0, cols, values);
-    }
-    for (size_t first = 0; m->bits && first < cols; first += m->group) {
-        uint8_t codes[AFFINE_GROUP_MAX];
-        const affine_factors f = encode_group(m, values, first, codes);
-        float factors[] = {f.scale, f.bias};
-        floats_narrow(factors, COUNT(factors), m->type, spare);
-        tensor_read_floats(&(tensor){.type = m->type, .data = spare}, 0, COUNT(factors), factors);
-        for (size_t i = 0; i < m->group; i++) values[first + i] = factors[0] * (float)codes[i] + factors[1];
-    }
+    const encoded_rows at = {(unsigned char *)(row + 2 * cols), (unsigned char *)(row + 3 * cols),
+                             (unsigned char *)(row + 4 * cols)};
+    encode_row(m, number, row, at);
+    weight stored = encoded_weight(m, at, 1);
+    const weight_stack stack = weight_stack_of(&stored, 1);
+    weight_stack_read_floats(&stack, 0, row);
 }
 
 static gesso_status add_overlap(const plan *p, const planned_module *m, overlap *sum, gesso_error *err) {
     const size_t cols = m->from.in->cols, rows = module_rows(&m->from);
-    float *base = malloc(4 * cols * sizeof *base);
+    float *base = malloc(7 * cols * sizeof *base);
     if (!base) return error_no_memory(err);
     float *change = base + cols, *stored = change + cols;
     for (size_t row = 0; row < rows; row += div_up(rows, SAMPLED_ROWS)) {
@@ -42,7 +37,7 @@ static gesso_status add_overlap(const plan *p, const planned_module *m, overlap 
         memset(change, 0, cols * sizeof *change);
         encode_add_change(p->fused, m, row, change);
         for (size_t c = 0; c < cols; c++) stored[c] = base[c] + change[c];
-        round_trip(m, stored, stored + cols);
+        round_trip(m, row, stored);
         for (size_t c = 0; c < cols; c++) {
             const double moved = (double)stored[c] - base[c], wanted = change[c];
             sum->change += wanted * wanted;
@@ -62,30 +57,40 @@ static gesso_status measure(const plan *p, overlap *out, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* Rounding errors point every way, and so do far less than a change of the same size, which all points one way. */
-static bool holds(overlap o) { return o.kept >= 0.98 * o.change && o.noise <= 16 * o.change; }
+/* Rounding errors point every way, and so do far less than a change of their size, which all points one way. With
+ * errors ten times its size, SmolLM2 keeps 99% of an adapter's gain in loss. */
+static bool holds(overlap o) { return fabs(o.kept - o.change) <= 0.02 * o.change && o.noise <= 100 * o.change; }
 
-typedef enum { EIGHT_BITS, FLOATS, FLOAT32, WIDTHS } width;
+/* The narrowest first. Rounding to the nearest would return most weights to the base's own value, which lies on or
+ * near the new grid, so the rounding is stochastic wherever that does not do. */
+static const struct {
+    const char *name;
+    size_t bits; /* of the modules that are quantized */
+    rounding_rule rule;
+    bool float32;
+} formats[] = {{"8 bits", 8, RULE_DITHERED, false},
+               {"floats", 0, RULE_PLAIN, false},
+               {"floats", 0, RULE_DITHERED, false},
+               {"float32", 0, RULE_PLAIN, true}};
 
-/* Whether any module had to change. */
-static bool widen(plan *p, width to) {
+/* Whether that is another format for any module. */
+static bool widen(plan *p, size_t to) {
     bool changed = false;
     for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {
-        if (!m->adapted) continue;
-        changed |= m->bits || (to == FLOAT32 && m->type != DTYPE_F32);
-        m->bits = m->bits && to == EIGHT_BITS ? 8 : 0;
-        m->rule = RULE_SPAN;
-        if (to == FLOAT32) m->type = DTYPE_F32;
+        if (!m->adapted || (formats[to].bits && !m->bits)) continue;
+        changed |= m->bits || (formats[to].float32 && m->type != DTYPE_F32);
+        m->bits = formats[to].bits;
+        m->rule = formats[to].rule;
+        if (formats[to].float32) m->type = DTYPE_F32;
     }
     return changed;
 }
 
 gesso_status fusion_widen(plan *p, convert_result *out, gesso_error *err) {
-    static const char *const names[WIDTHS] = {"8 bits", "floats", "float32"};
     overlap o = {0};
     if (p->options->keep_format) TRY(measure(p, &o, err));
-    for (width w = EIGHT_BITS; !p->options->keep_format && w < WIDTHS; w++) {
-        if (widen(p, w)) out->adapted_format = names[w];
+    for (size_t w = 0; !p->options->keep_format && w < COUNT(formats); w++) {
+        if (widen(p, w)) out->adapted_format = formats[w].name;
         TRY(measure(p, &o, err));
         if (holds(o)) break;
     }

@@ -4,15 +4,15 @@
 #include "convert/convert.h"
 #include "model/adapter.h"
 
-/* How a group's scale and bias are chosen; checkpoint/affine.h has each. */
-typedef enum { RULE_SEARCH, RULE_PLAIN, RULE_SPAN } affine_rule;
+/* How values are rounded; checkpoint/affine.h has each. Floats go to the nearest, unless they are dithered. */
+typedef enum { RULE_SEARCH, RULE_PLAIN, RULE_DITHERED } rounding_rule;
 
 typedef struct {
     module from;
     char name[TENSOR_NAME_MAX];
     size_t bits, group; /* MLX affine; 0 bits for floats */
     dtype type;         /* of the floats, or of the scales and biases */
-    affine_rule rule;
+    rounding_rule rule;
     const float *importance; /* [cols], or NULL */
     bool adapted;
 } planned_module;

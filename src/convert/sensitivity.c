@@ -107,23 +107,15 @@ static gesso_status try_in_place(probe *p, const module *m, weight quantized, we
 }
 
 gesso_status probe_measure(probe *p, const planned_module *m, double *kl, gesso_error *err) {
-    const size_t rows = module_rows(&m->from), cols = m->from.in->cols;
+    const size_t rows = module_rows(&m->from);
     const size_t code_bytes = rows * encoded_row_bytes(m), factor_bytes = rows * factor_row_bytes(m);
     unsigned char *memory = malloc(code_bytes + 2 * factor_bytes);
     weight *parts = calloc(m->from.in->source.part_count + 2 * m->from.experts, sizeof *parts);
     gesso_status status = memory && parts ? GESSO_OK : error_no_memory(err);
     if (status == GESSO_OK) {
         const encoded_rows at = {memory, memory + code_bytes, memory + code_bytes + factor_bytes};
-        const weight quantized = {
-            .format = WEIGHT_AFFINE,
-            .cols = cols,
-            .bits = m->bits,
-            .values = {.type = DTYPE_U32, .data = at.values, .unmapped = true},
-            .scales = grid_of_groups((tensor){.type = m->type, .data = at.scales, .unmapped = true}, cols, m->group),
-            .bias = BIAS_STORED,
-            .biases = {.type = m->type, .data = at.biases, .unmapped = true}};
         status = encode_rows(p->team, NULL, m, 0, rows, at, err);
-        if (status == GESSO_OK) status = try_in_place(p, &m->from, quantized, parts, kl, err);
+        if (status == GESSO_OK) status = try_in_place(p, &m->from, encoded_weight(m, at, rows), parts, kl, err);
     }
     free(parts);
     free(memory);

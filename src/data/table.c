@@ -175,7 +175,8 @@ static gesso_status add_record(data_file *f, const records *r, const dialect *d,
     /* A record may leave out its last empty fields. But a lone field, or a short record where nothing is quoted, is
      * more likely the rest of a text that was broken over lines. */
     if (json_array_size(r->fields) < (d->quote ? size_min(width, 2) : width))
-        return error_set(err, GESSO_INVALID, "%s:%zu: fewer fields than the header has; quote text that spans lines", f->name, r->line);
+        return error_set(err, GESSO_INVALID, "%s:%zu: fewer fields than the header has; quote text that spans lines",
+                         f->name, r->line);
     json_t *record = json_object();
     bool whole = record != NULL;
     for (size_t i = 0; whole && i < width; i++) {

@@ -63,7 +63,8 @@ def test_calibration_and_wider_modules_each_lower_the_kl(gesso, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("bits", "scale", "words"), [(4, 0.2, "in 8 bits"), (4, 0.003, "in float"), (None, 0.003, "in float32")]
+    ("bits", "scale", "words"),
+    [(4, 0.2, "in 8 bits"), (4, 0.003, "in float"), (None, 0.05, "in their own format"), (None, 1e-5, "in float32")],
 )
 def test_a_fusion_holds_a_small_change(gesso, tmp_path, bits, scale, words):
     base = tmp_path / "base"
@@ -80,7 +81,9 @@ def test_a_fusion_holds_a_small_change(gesso, tmp_path, bits, scale, words):
 
     assert kept("kept", "--keep-format") != pytest.approx(1, abs=0.1)
     assert kept("fused") == pytest.approx(1, abs=0.05) and words in kept.note and "(the base has " in kept.note
-    assert "Paris" in gesso.run("generate", tmp_path / "fused", "What is the capital of France?", "--temperature", 0).out
+    assert (
+        "Paris" in gesso.run("generate", tmp_path / "fused", "What is the capital of France?", "--temperature", 0).out
+    )
 
 
 @pytest.mark.slow
