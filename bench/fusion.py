@@ -58,11 +58,9 @@ def main() -> None:
         for label, flags in {"fused": [], "keep-format": ["--keep-format"]}.items():
             made = gesso("fuse", base, "--adapter", adapter, "--save-path", work / label, *flags)
             fused = loss(work / label)
-            print(
-                f"{label}: {made['size_bytes'] / 1e6:.1f} MB, loss {fused:.4f}, {(before - fused) / (before - after):.1%}"
-                f" of the gain, {made['change_kept']:.1%} of the change",
-                flush=True,
-            )
+            gain, change = (before - fused) / (before - after), made["change_kept"]
+            kept = f"{gain:.1%} of the gain, {change:.1%} of the change"
+            print(f"{label}: {made['size_bytes'] / 1e6:.1f} MB, loss {fused:.4f}, {kept}", flush=True)
 
 
 if __name__ == "__main__":

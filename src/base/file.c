@@ -74,7 +74,13 @@ static bool starts_with(const buffer *text, const char *mark, size_t bytes) {
     return text->length >= bytes && memcmp(text->data, mark, bytes) == 0;
 }
 
-gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
+static gesso_status refuse_at(const buffer *text, size_t at, const char *name, const char *why, gesso_error *err) {
+    size_t line = 1;
+    for (size_t i = 0; i < at; i++) line += text->data[i] == '\n';
+    return error_set(err, GESSO_INVALID, "%s:%zu: not UTF-8 text (%s); save it as UTF-8", name, line, why);
+}
+
+gesso_status text_decode(buffer *text, const char *name, gesso_error *err) {
     if (starts_with(text, "\xFF\xFE\0\0", 4) || starts_with(text, "\0\0\xFE\xFF", 4)) {
         TRY(convert_marked(text, "UTF-32", name, err));
     } else if (starts_with(text, "\xFF\xFE", 2) || starts_with(text, "\xFE\xFF", 2)) {
@@ -83,14 +89,16 @@ gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
         text->length -= 3;
         memmove(text->data, text->data + 3, text->length + 1);
     }
-    const char *bytes = buffer_text(text);
-    const size_t good = utf8_valid_prefix(bytes, strlen(bytes));
+    const size_t good = utf8_valid_prefix(text->data, text->length);
     if (good == text->length) return GESSO_OK;
-    size_t line = 1;
-    for (size_t i = 0; i < good; i++) line += bytes[i] == '\n';
-    return error_set(err, GESSO_INVALID, "%s:%zu: not UTF-8 text (%s); save it as UTF-8", name, line,
-                     bytes[good] ? "perhaps Windows-1252 or another legacy encoding"
-                                 : "it holds a NUL, as UTF-16 without a byte-order mark does");
+    return refuse_at(text, good, name, "perhaps Windows-1252 or another legacy encoding", err);
+}
+
+gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err) {
+    const gesso_status status = text_decode(text, name, err);
+    const size_t nul = strlen(buffer_text(text));
+    if (nul == text->length) return status;
+    return refuse_at(text, nul, name, "it holds a NUL, as UTF-16 without a byte-order mark does", err);
 }
 
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err) {

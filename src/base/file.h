@@ -19,8 +19,10 @@ gesso_status file_open(const char *path, FILE **out, gesso_error *err);
 gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_error *err);
 /* Appends the file's bytes. A missing file is GESSO_NOT_FOUND. */
 gesso_status file_read(const char *path, buffer *out, gesso_error *err);
-/* The one place where bytes become text: UTF-8, or what a byte-order mark declares, which is dropped. Other bytes, and
- * NUL, are refused, and stay in the buffer. */
+/* The one place where bytes become text: UTF-8, or what a byte-order mark declares, which is dropped. Other bytes are
+ * refused, and stay in the buffer. */
+gesso_status text_decode(buffer *text, const char *name, gesso_error *err);
+/* The same, but it refuses NUL too, which is valid UTF-8 and in no saved text. */
 gesso_status text_from_saved(buffer *text, const char *name, gesso_error *err);
 /* file_read into an empty buffer, then text_from_saved. */
 gesso_status file_read_text(const char *path, buffer *out, gesso_error *err);

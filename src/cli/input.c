@@ -11,10 +11,14 @@
 
 const char *input_name(const char *path) { return strcmp(path, "-") ? path : "standard input"; }
 
-gesso_status input_read_text(const char *path, buffer *out, gesso_error *err) {
-    if (strcmp(path, "-") != 0) return file_read_text(path, out, err);
+gesso_status input_read_bytes(const char *path, buffer *out, gesso_error *err) {
+    if (strcmp(path, "-") != 0) return file_read(path, out, err);
     if (isatty(STDIN_FILENO)) note("reading from the terminal; end with Ctrl-D");
-    TRY(stream_read(stdin, input_name(path), out, err));
+    return stream_read(stdin, input_name(path), out, err);
+}
+
+gesso_status input_read_text(const char *path, buffer *out, gesso_error *err) {
+    TRY(input_read_bytes(path, out, err));
     return text_from_saved(out, input_name(path), err);
 }
 

@@ -8,6 +8,7 @@
 
 /* What errors call the path. Here and below, "-" is standard input. */
 const char *input_name(const char *path);
+gesso_status input_read_bytes(const char *path, buffer *out, gesso_error *err);
 /* Reads text, as text_from_saved takes it, into an empty buffer. */
 gesso_status input_read_text(const char *path, buffer *out, gesso_error *err);
 gesso_status input_read_json(const char *path, json_t **out, gesso_error *err);

@@ -1,6 +1,7 @@
 /* gesso tokenize: text to ids, and back. It reads only the tokenizer, so it needs no weights. */
 #include <stdlib.h>
 
+#include "base/file.h"
 #include "cli/command.h"
 #include "cli/input.h"
 #include "cli/model.h"
@@ -29,7 +30,8 @@ static void print_ids(const token_list *tokens, bool as_object) {
 static gesso_status encode(const tokenizer *t, const tokenize_options *options, gesso_error *err) {
     buffer text = {0};
     token_list tokens = {0};
-    gesso_status status = input_read_text("-", &text, err);
+    gesso_status status = input_read_bytes("-", &text, err);
+    if (status == GESSO_OK) status = text_decode(&text, input_name("-"), err); /* NUL has a token too */
     if (status == GESSO_OK) status = tokenizer_encode(t, text.data, text.length, !options->no_special, &tokens, err);
     if (status == GESSO_OK) print_ids(&tokens, options->json);
     free(tokens.ids);

@@ -151,14 +151,16 @@ static gesso_status make_state(training *t, gesso_error *err) {
 static void announce(training *t) {
     const train_options *o = &t->options;
     const size_t rows = t->train.rows, step_rows = o->batch_size * o->accumulation, seen = o->iters * step_rows;
+    const backend *be = network_backend(t->goal.net);
+    if (*be->passed_over) tell(t, "running on %s: %s", be->name, be->passed_over);
     char share[96];
     if (seen < rows)
         snprintf(share, sizeof share, "which see only %zu of them", seen);
     else
         snprintf(share, sizeof share, "%.3g epoch%s", (double)seen / (double)rows, seen == rows ? "" : "s");
     tell(t, "training %zu modules on %zu row%s (%zu cut, %zu more skipped), on %s: %zu step%s, %s", t->adapter.count,
-         rows, rows == 1 ? "" : "s", t->train.shortened, t->train.skipped, network_backend(t->goal.net)->name, o->iters,
-         o->iters == 1 ? "" : "s", share);
+         rows, rows == 1 ? "" : "s", t->train.shortened, t->train.skipped, be->name, o->iters, o->iters == 1 ? "" : "s",
+         share);
     if (t->resumes) tell(t, "resuming after step %zu", t->at.steps);
     if (t->request->resume && !t->resumes) tell(t, "there is no checkpoint to resume from, so the run starts afresh");
 

@@ -131,8 +131,8 @@ def test_a_full_disk_is_a_failure(gesso):
     ("words", "stdin", "cause"),
     [
         ([], "\n", "there is no prompt"),
-        ([], b"caf\xe9", "not UTF-8 text: byte 3"),
-        (["--raw"], b"a\0b", "byte 1 is 0x00"),
+        ([], b"caf\xe9", "standard input:1: not UTF-8 text"),
+        (["--raw"], b"a\0b", "it holds a NUL"),
         (["hi", "--system", b"\xff"], "", "the system message"),
         (["--messages", "absent.json"], "", "absent.json"),
         (["--messages", "-"], '[\n{"role": }]', "standard input:2"),

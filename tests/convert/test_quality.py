@@ -64,7 +64,7 @@ def test_calibration_and_wider_modules_each_lower_the_kl(gesso, tmp_path):
 
 @pytest.mark.parametrize(
     ("bits", "scale", "words"),
-    [(4, 0.2, "in 8 bits"), (4, 0.003, "in float"), (None, 0.05, "in their own format"), (None, 1e-5, "in float32")],
+    [(4, 0.2, "in 8 bits"), (4, 0.003, "in float"), (None, 0.02, "in their own format"), (None, 1e-5, "in float32")],
 )
 def test_a_fusion_holds_a_small_change(gesso, tmp_path, bits, scale, words):
     base = tmp_path / "base"

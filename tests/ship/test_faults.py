@@ -123,7 +123,7 @@ def test_a_full_disk_keeps_the_older_adapter(gesso, tmp_path):
     call = ["train", MODELS / "tiny-gemma4", "--data", write_data(tmp_path, [LESSON]), "--adapter-path", tmp_path / "a"]
     gesso.run(*call, "--iters", 1)
     before = {path.name: path.read_bytes() for path in (tmp_path / "a").glob("adapter*")}
-    command = gesso.command(*call, "--iters", 2, "--rank", 4)
+    command = gesso.command(*call, "--iters", 2, "--rank", 4, "--overwrite")
     done = subprocess.run(command, env=gesso.env, capture_output=True, text=True, preexec_fn=limit_files_to(10_000))
     assert done.returncode == 1 and "cannot write" in done.stderr and "File too large" in done.stderr
     assert {path.name: path.read_bytes() for path in (tmp_path / "a").glob("adapter*")} == before

@@ -306,7 +306,7 @@ def test_a_cut_file_names_its_last_line(gesso, tmp_path, models_dir):
 
 def test_bad_input_is_named(gesso, tmp_path, models_dir):
     shutil.copy(models_dir / "tiny-gemma4" / "tokenizer.json", tmp_path)
-    assert "not valid UTF-8 at byte 3" in gesso.fails("tokenize", tmp_path, stdin=b"caf\xe9 au lait")
+    assert "standard input:1: not UTF-8 text" in gesso.fails("tokenize", tmp_path, stdin=b"caf\xe9 au lait")
     assert "no token 2048" in gesso.fails("tokenize", tmp_path, "--decode", stdin="[1, 2048]")
     assert "item 2" in gesso.fails("tokenize", tmp_path, "--decode", stdin="[1, 2.5]")
     assert "standard input:1" in gesso.fails("tokenize", tmp_path, "--decode", stdin="1 2 3")

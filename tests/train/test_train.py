@@ -217,7 +217,12 @@ def test_every_turn_is_learned_after_the_prompt_that_is_served(gesso, train, tmp
 
 def test_a_default_run_sees_all_of_the_data(gesso, train, tmp_path):
     rows = [{"text": f"{n}"} for n in range(130)]
-    assert metrics_of(train([*rows, {"text": ""}, LESSON | {"prompt": ""}, LESSON | {"completion": ""}], "--num-layers", 1))[-1]["step"] == 130
+    assert (
+        metrics_of(
+            train([*rows, {"text": ""}, LESSON | {"prompt": ""}, LESSON | {"completion": ""}], "--num-layers", 1)
+        )[-1]["step"]
+        == 130
+    )
     assert "130 rows (0 cut, 3 more skipped), on " in train.result.err and ": 130 steps, 1 epoch\n" in train.result.err
     assert re.search(r"130 steps will take about \d+ s", train.result.err)
     assert metrics_of(train(rows[:10], "--epochs", 2.1, "--batch-size", 4))[-1]["step"] == 6
