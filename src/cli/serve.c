@@ -127,10 +127,10 @@ static void raise_descriptor_limit(void) {
     setrlimit(RLIMIT_NOFILE, &limit);
 }
 
-/* Left to itself, malloc gives each busy thread an arena of 64 MB, and keeps freed blocks of up to 32 MB. Neither would
- * be within --request-memory. */
+/* Left to itself, malloc gives each busy thread an arena, and keeps freed blocks of up to 32 MB. Each arena keeps the
+ * addresses of the most that it has ever held, so with several, --request-memory would not bound the address space. */
 static void restrain_malloc(void) {
-    mallopt(M_ARENA_MAX, 4);
+    mallopt(M_ARENA_MAX, 1);
     mallopt(M_MMAP_THRESHOLD, 1 << 20);
 }
 

@@ -20,9 +20,10 @@ typedef struct {
     bool plain;                  /* MLX's rule for the scales and its converters' widths, with no calibration */
     bool dequantize;
     convert_type type;
-    const char *adapter; /* a folder, or NULL */
-    bool keep_format;    /* adapted modules are not widened to hold the change */
-    size_t threads;      /* 0: every core */
+    const char *adapter;  /* a folder, or NULL */
+    bool keep_format;     /* adapted modules are not widened to hold the change */
+    size_t threads;       /* 0: every core */
+    size_t memory_budget; /* for a model that is run to calibrate or to measure; 0: what is free */
 
     const char *calibration; /* a data file, as for perplexity; NULL: a built-in text */
     data_options reading;    /* of that file */

@@ -5,6 +5,7 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "base/size.h"
 #include "convert/calibration.h"
 #include "engine/placement.h"
 
@@ -75,6 +76,10 @@ static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, ges
     const gesso_model_options one_row = GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1);
     placement place = placement_measure(p->m, &one_row, be, CALIBRATION_TOKENS);
     place.pages.budget = placement_sequence_bytes(&place, CALIBRATION_TOKENS);
+    size_t largest = 0; /* the matrices are loaded as they are needed, and dropped again */
+    for (size_t i = 0; i < p->m->matrix_count; i++)
+        largest = size_max(largest, be->ops->matrix_bytes(be, &place.limits, p->m->matrices[i]));
+    TRY(plan_check_budget(p, largest + place.scratch_bytes + place.pages.budget, err));
     gesso_status status = model_load(p->m, be, &place.limits, err);
     convert_progress progress = {"calibrating", "rows", 0, tokens->count / CALIBRATION_TOKENS};
     for (; status == GESSO_OK && progress.done < progress.total; progress.done++) {

@@ -32,11 +32,18 @@ gesso_status probe_open(plan *from, pool *team, probe **out, gesso_error *err) {
     *p = (probe){.m = from->m, .team = team};
     TRY(calibration_read(from, USUAL_ROWS, &p->tokens, err));
     const size_t vocabulary = p->m->vocabulary;
-    p->reference = malloc((p->tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float));
+    const size_t bytes = (p->tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float),
+                 budget = from->options->memory_budget;
+    TRY(plan_check_budget(from, bytes, err));
+    p->reference = malloc(bytes);
     if (!p->reference) return error_no_memory(err);
     p->logits = p->reference + p->tokens.count * vocabulary;
 
-    TRY(place_model(p->m, &GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1), &p->place, err));
+    TRY(place_model(p->m,
+                    &GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1,
+                                         .threads = from->options->threads,
+                                         .memory_budget = budget ? budget - bytes : 0),
+                    &p->place, err));
     TRY(model_load(p->m, p->place.be, &p->place.limits, err));
     for (size_t first = 0; first < p->tokens.count; first += CALIBRATION_TOKENS)
         TRY(run_row(p, first, p->reference + first * vocabulary, err));

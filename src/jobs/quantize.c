@@ -155,6 +155,8 @@ static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_e
     TRY(read_options(json_member(task, "options"), &options, err));
     options.work.source = json_string_value(json_member(task, "source"));
     options.work.output = snapshot;
+    options.work.threads = run->limits.threads;
+    options.work.memory_budget = run->limits.memory_budget;
     options.work.on_progress = report;
     options.work.context = &(reporter){.run = run};
     TRY(convert_run(&options.work, &result, err));

@@ -175,3 +175,5 @@ def test_jobs_keep_within_the_servers_threads_and_budget(gesso, tmp_path):
         assert len(os.listdir(f"/proc/{child}/task")) == 1
     with Workbench(gesso, None, "--memory-budget", "1M") as server:
         assert "0.00105 GB is to be had" in server.follow(submit_endless_training(server, tmp_path))[-1]["error"]
+        job = server.api("quantize/submit", {"model_id": str(MODELS / "tiny-gemma4"), "bits": 4})["job_id"]
+        assert "memory budget" in server.follow(job)[-1]["error"]

@@ -80,7 +80,8 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
         connection = hogs.send(server, hogs.MEMORY[name])
         if name in ["ignored member", "instruction"]:
             return lasting.append(connection)
-        answer = receive(connection)
+        if (answer := receive(connection)).status == 503:  # it waited long for the others
+            return outcome(name)
         return answer.json["error"]["code"] or answer.status if answer.status != 200 else 200
 
     flags = ["--prompt-cache-bytes", "16M", "--threads", 2]
@@ -92,7 +93,7 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
             others = [pool.submit(mount_often), *(pool.submit(server.get, "/library") for _ in range(6))]
             sent = [(name, pool.submit(outcome, name)) for name, hog in hogs.MEMORY.items() for _ in range(hog.copies)]
             outcomes = [(name, future.result()) for name, future in sent]
-            assert others[0].result() == {200} and {future.result().status for future in others[1:]} == {200}
+            assert others[0].result() == {future.result().status for future in others[1:]} == {200}, server.log
         finally:
             done.set()
         probes, chats = (future.result() for future in bystanders)
@@ -100,12 +101,13 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
             connection.close()
         server.wait_for(requests_running=0, requests_waiting=0, connections=1)
         metrics, peak = server.metrics(), status_bytes(server, "VmHWM")
-    print(f"{model}: idle {idle / MIB:.0f} MiB, peak {peak / MIB:.0f}, counted", end=" ")
+        addresses = status_bytes(server, "VmPeak")
+    print(f"{model}: idle {idle / MIB:.0f} MiB, peak {peak / MIB:.0f}, addresses {addresses / MIB:.0f}, counted", end=" ")
     print(f"{metrics['request_memory_peak_bytes'] / MIB:.0f}; {probes} probes, {chats} chats; {outcomes}")
     assert metrics["request_memory_peak_bytes"] <= BOUND and peak <= idle + metrics["cache_bytes"] + BOUND
     assert metrics["request_memory_bytes"] < MIB
     assert ("huge prompt", "context_length_exceeded") in outcomes and ("echo", "request_too_large") in outcomes
-    assert model != "tiny-diffusion" or ("images", 200) in outcomes
+    assert model != "tiny-diffusion" or outcomes.count(("images", 200)) == 6
     assert "out of memory" not in "".join(server.log)
 
 
