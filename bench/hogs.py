@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 CHAT, COMPLETIONS, EMBEDDINGS = "/v1/chat/completions", "/v1/completions", "/v1/embeddings"
 ENDLESS = {"prompt": "Hello", "ignore_eos": True}
+BRIEF = {"max_tokens": 4, "max_denoising_steps": 1, "max_canvas_length": 4, "max_repairs": 0}
 SENTENCE = "The baker walked to the mill, and a sailor cleaned the boat. "
 
 
@@ -43,7 +44,7 @@ def large_schema() -> dict[str, object]:
     }
     wanted = {"type": "json_schema", "json_schema": {"name": "x", "schema": {"type": "object", "properties": fields}}}
     messages = [{"role": "user", "content": "Hello"}]
-    return {"messages": messages, "response_format": wanted, "n": 128, "max_tokens": 4, "max_denoising_steps": 1}
+    return {"messages": messages, "response_format": wanted, "n": 128, **BRIEF}
 
 
 def long_instruction() -> dict[str, object]:
@@ -58,7 +59,7 @@ MEMORY = {
     ),
     "schema": Hog(CHAT, large_schema),
     "images": Hog(CHAT, large_image, 6, "images"),
-    "ignored member": Hog(COMPLETIONS, lambda: ENDLESS | {"ignored": [{}] * 990_000}, 6),
+    "ignored member": Hog(COMPLETIONS, lambda: ENDLESS | {"ignored": [{}] * 990_000, "max_canvas_length": 8}, 6),
     "huge prompt": Hog(COMPLETIONS, lambda: {"prompt": "a" * 21_000_000}),
     "instruction": Hog(EMBEDDINGS, long_instruction, needs="autoregressive"),
 }

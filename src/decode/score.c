@@ -75,6 +75,7 @@ gesso_status score_new(const decoder_model *m, const score_request *request, con
     self->wanted = *request;
     d->rows_owed = outputs - 1;
     d->packed = true;
+    d->kind_bytes = outputs * sizeof *self->choices;
     d->transient = !request->keep;
     d->options.resume_point = request->resume_point;
     const gesso_status status = decoder_init(d, &ops, m, request->tokens, request->count, to, err);

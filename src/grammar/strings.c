@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/size.h"
 #include "base/utf8.h"
 
@@ -43,7 +44,8 @@ gesso_status string_prepare(string_rule *s, size_t *budget, gesso_error *err) {
     const size_t states = d->state_count, sweep = states * d->class_count;
     if (!budget_spend(budget, s->least * (sweep + 8 * states)))
         return error_set(err, GESSO_UNSUPPORTED, "a minLength of %u is too much to enforce", s->least);
-    uint32_t *row = s->distances = calloc((s->least + (size_t)1) * states, sizeof *row);
+    const size_t count = (s->least + (size_t)1) * states;
+    uint32_t *row = s->distances = account_charge(count * sizeof *row) ? calloc(count, sizeof *row) : NULL;
     if (!row) return error_no_memory(err);
     for (size_t state = 0; state < states; state++) row[state] = d->accepts[state] ? 0 : NO_LIMIT;
     /* States are numbered outward from the start, so sweeps from the far end soon settle. */

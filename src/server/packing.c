@@ -5,6 +5,7 @@
 #include <strings.h>
 #include <zstd.h>
 
+#include "base/account.h"
 #include "image/data_url.h"
 
 enum { WINDOW_BITS_MAX = 23 /* RFC 9659 */, BOUNDARY_MAX = 70 /* RFC 2046 */, PARTS_MAX = 8 };
@@ -16,7 +17,8 @@ void body_decompress(refusal *r, const char *encoding, size_t most, buffer *body
                encoding);
         return;
     }
-    ZSTD_DCtx *context = ZSTD_createDCtx();
+    const size_t window_bytes = (size_t)1 << WINDOW_BITS_MAX;
+    ZSTD_DCtx *context = account_charge(window_bytes) ? ZSTD_createDCtx() : NULL;
     buffer plain = {.failed = !context || body->failed};
     if (context) ZSTD_DCtx_setParameter(context, ZSTD_d_windowLogMax, WINDOW_BITS_MAX);
     ZSTD_inBuffer in = {body->data, body->length, 0};
@@ -30,6 +32,7 @@ void body_decompress(refusal *r, const char *encoding, size_t most, buffer *body
                ZSTD_isError(owed) ? ZSTD_getErrorName(owed) : "it is cut short");
         break;
     }
+    if (context) account_credit(window_bytes);
     ZSTD_freeDCtx(context);
     buffer_free(body);
     *body = plain;

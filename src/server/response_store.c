@@ -1,6 +1,7 @@
 #include "server/response_store.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -12,6 +13,7 @@ typedef struct entry {
     TAILQ_ENTRY(entry) link;
     char id[48];
     double used_ms;
+    atomic_size_t references; /* the list's, and one for each reader */
     size_t length;
     char text[];
 } entry;
@@ -41,11 +43,15 @@ void response_store_free(response_store *s) {
     free(s);
 }
 
+static void release(entry *e) {
+    if (atomic_fetch_sub(&e->references, 1) == 1) free(e);
+}
+
 static void drop(response_store *s, entry *e) {
     TAILQ_REMOVE(&s->entries, e, link);
     s->stats.entries--;
     s->stats.bytes -= sizeof *e + e->length;
-    free(e);
+    release(e);
 }
 
 /* Takes the lock, and drops what has expired or must make way for `bytes` more. */
@@ -71,6 +77,11 @@ bool response_store_put(response_store *s, const char *id, const json_t *value) 
     if (!e) return false;
     snprintf(e->id, sizeof e->id, "%s", id);
     e->length = json_dumpb(value, e->text, length, JSON_COMPACT);
+    atomic_init(&e->references, 1);
+    if (e->length != length) {
+        free(e);
+        return false;
+    }
     lock_and_prune(s, bytes);
     e->used_ms = clock_ms();
     TAILQ_INSERT_HEAD(&s->entries, e, link);
@@ -88,9 +99,12 @@ json_t *response_store_get(response_store *s, const char *id) {
         TAILQ_REMOVE(&s->entries, e, link);
         TAILQ_INSERT_HEAD(&s->entries, e, link);
         e->used_ms = clock_ms();
-        json_parse(e->text, e->length, id, &value, NULL);
+        e->references++;
     }
     pthread_mutex_unlock(&s->lock);
+    if (!e) return NULL;
+    json_parse(e->text, e->length, id, &value, NULL); /* outside the lock, since it may wait for memory */
+    release(e);
     return value;
 }
 

@@ -84,7 +84,7 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
             return outcome(name)
         return answer.json["error"]["code"] or answer.status if answer.status != 200 else 200
 
-    flags = ["--prompt-cache-bytes", "16M", "--threads", 2]
+    flags = ["--prompt-cache-bytes", "16M", "--threads", 1]
     with Server(model, *flags, preexec_fn=cap, **gesso.env) as server, ThreadPoolExecutor(32) as pool:
         server.chat(**cases["fact"].chat)
         idle, lasting = status_bytes(server, "VmRSS"), []

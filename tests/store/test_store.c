@@ -4,6 +4,7 @@
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -138,18 +139,18 @@ static void test_other_files_are_refused_untouched(void **state) {
     char path[PATH_MAX];
     store_close(open_store(scratch_file(path, state, "newer.db", NULL, 0)));
     run_directly(path, "PRAGMA user_version = 1000");
-    check_refused_untouched(path, GESSO_UNSUPPORTED, "newer gesso (schema 1000");
+    check_refused_untouched(path, GESSO_FAULT, "newer gesso (schema 1000");
 
     run_directly(scratch_file(path, state, "foreign.db", NULL, 0), "CREATE TABLE recipes (name)");
-    check_refused_untouched(path, GESSO_INVALID, "another program's");
+    check_refused_untouched(path, GESSO_FAULT, "another program's");
 
     static const char text[] = "These are someone's notes, and no database.";
-    check_refused_untouched(scratch_file(path, state, "notes.db", text, sizeof text), GESSO_INVALID, "damaged");
+    check_refused_untouched(scratch_file(path, state, "notes.db", text, sizeof text), GESSO_FAULT, "damaged");
 
     /* A step that fails half way: its last table is already there. */
     run_directly(scratch_file(path, state, "clash.db", NULL, 0),
                  "PRAGMA application_id = 1735619439; CREATE TABLE runs (x)");
-    check_refused_untouched(path, GESSO_IO, "already exists");
+    check_refused_untouched(path, GESSO_FAULT, "already exists");
 }
 
 /* ---- Statements ---- */
@@ -222,6 +223,23 @@ static void test_threads_and_processes_make_and_share_one_store(void **state) {
     store_close(s);
 }
 
+static gesso_status write_and_check_journal(store *s, void *journal, gesso_error *e) {
+    TRY(store_execute(s, SQL_PLAIN("CREATE TABLE notes (text)"), NULL, e));
+    struct stat info;
+    CHECK(stat(journal, &info) == 0 && (info.st_mode & 0777) == 0600, "the journal is missing, or open to others");
+    return GESSO_OK;
+}
+
+static void test_the_journal_is_private(void **state) {
+    char path[PATH_MAX], journal[PATH_MAX];
+    const mode_t mask = umask(0);
+    store *s = open_store(scratch_file(path, state, "private.db", NULL, 0));
+    CHECK_OK(store_transaction(s, write_and_check_journal,
+                               (void *)scratch_file(journal, state, "private.db-journal", NULL, 0), &err));
+    store_close(s);
+    umask(mask);
+}
+
 #define IN_SCRATCH(test) cmocka_unit_test_setup_teardown(test, scratch_make, scratch_remove)
 
 int main(void) {
@@ -229,6 +247,7 @@ int main(void) {
         cmocka_unit_test(test_home),
         IN_SCRATCH(test_every_older_store_opens_whole),
         IN_SCRATCH(test_other_files_are_refused_untouched),
+        IN_SCRATCH(test_the_journal_is_private),
         IN_SCRATCH(test_values_come_back_as_they_went_in),
         IN_SCRATCH(test_a_failed_transaction_leaves_nothing),
         IN_SCRATCH(test_threads_and_processes_make_and_share_one_store),
