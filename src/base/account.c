@@ -200,10 +200,11 @@ void account_credit(size_t bytes) {
     if (a) a->balance -= size_min(bytes, a->balance);
 }
 
+/* It is a guess, so it leaves room for what other waiting requests hold, or it would be refused for their sake. */
 bool account_expect(size_t bytes) {
     account *a = charged();
     if (!a || bytes <= a->grant - a->balance) return true;
-    return !a->denial && extend_grant(a, size_min(bytes - (a->grant - a->balance), headroom(a)));
+    return !a->denial && extend_grant(a, size_min(bytes - (a->grant - a->balance), headroom(a) / 8 * 7));
 }
 
 bool account_could_hold(size_t bytes) {

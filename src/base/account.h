@@ -66,7 +66,7 @@ account *account_current(void);
 /* May wait for other requests to end. */
 bool account_charge(size_t bytes);
 void account_credit(size_t bytes);
-/* Waits until this much is set aside for the charges to come, or as much as one request may have. Requests that would
+/* Waits until this much is set aside for the charges to come, or most of what one request may have. Requests that would
  * crowd each other out if they grew side by side then take turns. */
 bool account_expect(size_t bytes);
 /* Denies the request at once if it could never have this much more. */

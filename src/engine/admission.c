@@ -32,7 +32,7 @@ gesso_status admission_join(admission *a, const account *client, party **out, ge
 void admission_leave(admission *a, party *p) {
     if (--p->members) return;
     party **link = &a->parties;
-    while (*link != p) link = &(*link)->next;
+    while (*link && *link != p) link = &(*link)->next;
     *link = p->next;
     a->party_count--;
     free(p);

@@ -161,7 +161,7 @@ static void prune(prefix_cache *p, node *n) {
         n = parent;
     }
     summarize_upwards(n);
-    if (p->root->child) return;
+    if (!p->root || p->root->child) return;
     free(p->root);
     p->root = NULL;
 }
@@ -218,7 +218,7 @@ static void discard(prefix_cache *p, prefix *e) {
 bool prefixes_evict(prefix_cache *p) {
     if (!p->count) return false;
     prefix *e = TAILQ_FIRST(TAILQ_EMPTY(&p->superseded) ? &p->live : &p->superseded);
-    node *place = e->place;
+    node *place = e->place; /* NOLINT(clang-analyzer-unix.Malloc): it cannot see TAILQ_REMOVE change the head */
     discard(p, e);
     prune(p, place);
     return true;

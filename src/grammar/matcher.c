@@ -33,12 +33,15 @@ struct matcher {
     size_t masks_made;
 };
 
-static void release_grammar(shared_grammar *shared) {
-    if (atomic_fetch_sub(&shared->matchers, 1) > 1) return;
+static void free_shared(shared_grammar *shared) {
     automaton_free(&shared->automaton);
     holding_close(&shared->memory);
     grammar_free(shared->g);
     free(shared);
+}
+
+static void release_grammar(shared_grammar *shared) {
+    if (atomic_fetch_sub(&shared->matchers, 1) == 1) free_shared(shared);
 }
 
 static gesso_status start(shared_grammar *shared, const lexicon *l, matcher **out, gesso_error *err) {
@@ -63,11 +66,11 @@ gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_erro
         grammar_free(g);
         return error_no_memory(err);
     }
-    *shared = (shared_grammar){g, {.g = g}, .memory = holding_open(), .matchers = 1};
+    *shared = (shared_grammar){g, {.g = g}, .memory = holding_open()};
     shared->start = automaton_start(&shared->automaton);
-    const gesso_status status = shared->automaton.failed ? error_no_memory(err) : start(shared, l, out, err);
-    release_grammar(shared);
-    return status;
+    if (!shared->automaton.failed) return start(shared, l, out, err);
+    free_shared(shared);
+    return error_no_memory(err);
 }
 
 gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err) {

@@ -101,7 +101,8 @@ static gesso_status take_processors(sampler *s, const gesso_request_options *o, 
     const size_t most_edits = size_min(s->widest_window, vocabulary) + size_min(o->logit_bias_count, vocabulary) +
                               size_min(o->suppress_token_count, vocabulary);
     s->edits = calloc(most_edits + 1, sizeof *s->edits);
-    s->places = calloc(s->vocabulary = vocabulary, sizeof *s->places);
+    s->vocabulary = vocabulary;
+    s->places = calloc(vocabulary + 1, sizeof *s->places);
     if (!s->edits || !s->places) return error_no_memory(err);
     for (size_t i = 0; i < o->logit_bias_count; i++) {
         const gesso_logit_bias given = o->logit_bias[i];

@@ -43,7 +43,7 @@ struct server {
     served_model served; /* read it only while holding the slot, as an exchange does for its route */
     connection_table connections;
     ledger *memory;
-    atomic_size_t exchanges, decisions;
+    atomic_size_t exchanges;
     atomic_size_t body_bytes; /* of all the requests that are under way */
     metrics *metrics;
     response_store *responses;

@@ -93,9 +93,8 @@ static gesso_status scan_body(buffer *text, const char *name, gesso_error *err) 
         if ((c == ']' || c == '}') && depth) depth--;
         containers += opens;
     }
-    return account_expect(3 * text->length + values * VALUE_BYTES + containers * CONTAINER_BYTES)
-               ? GESSO_OK
-               : error_no_memory(err);
+    const size_t bytes = 3 * text->length + (values - containers) * VALUE_BYTES + containers * CONTAINER_BYTES;
+    return account_expect(bytes) ? GESSO_OK : error_no_memory(err);
 }
 
 json_t *parse_any_body(refusal *r, buffer *text) {

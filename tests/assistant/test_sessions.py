@@ -220,7 +220,7 @@ def test_the_file_tools_stay_in_the_workspace(gesso, tmp_path, work):
 
 
 def test_the_page_needs_no_key_but_its_chats_do(gesso):
-    with Workbench(gesso, None, "--api-key", "secret") as server:
+    with Workbench(gesso, None, "--admin-key", "secret") as server:
         page = server.get("/")
         assert page.status == 200 and "default-src 'none'" in page.headers["Content-Security-Policy"]
         assert server.get("/web/../README.md").status == 404

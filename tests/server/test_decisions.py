@@ -193,16 +193,14 @@ def test_the_servers_own_refusals(gemma):
 
 
 def test_a_full_queue():
-    with (
-        Server("tiny-gemma4", "--max-requests", 1, "--max-queue", 1) as server,
-        server.send(COMPLETIONS, ENDLESS),
-        server.send(COMPLETIONS, ENDLESS),
-    ):
-        server.wait_for(requests_running=1, requests_waiting=1)
-        answer = server.post(ROUTE, TRIAGE | {"think": 1})
+    with Server("tiny-gemma4", "--max-requests", 1, "--max-queue", 1) as server, server.send(COMPLETIONS, ENDLESS):
+        server.wait_for(requests_running=1)
+        assert ask(server)["answers"], "a plain read does not wait for a reply's place"
+        with server.send(COMPLETIONS, ENDLESS):
+            server.wait_for(requests_running=1, requests_waiting=1)
+            answer = server.post(ROUTE, TRIAGE)
         assert (answer.status, answer.headers["retry-after"]) == (529, "1")
         assert answer.json["detail"]["error_type"] == "overloaded_error"
-        assert ask(server)["answers"], "a plain read needs no seat"
 
 
 def test_the_official_client(diffusion):

@@ -122,7 +122,8 @@ def test_silent_clients_are_dropped_but_waiting_ones_are_not():
     with Server("tiny-gemma4", "--idle-timeout", 1, "--max-requests", 1, "--threads", 1) as server:
         with server.send(COMPLETIONS, ENDLESS):
             server.wait_for(requests_running=1)
-            whole, streamed = server.send(CHAT, HELLO), server.send(CHAT, HELLO | {"stream": True})
+            whole = server.send(CHAT, HELLO)
+            streamed = server.send(COMPLETIONS, {"prompt": "Hello", "max_tokens": 2, "stream": True})
             for opening in b"", b"POST /v1/cha":
                 with server.connect() as silent:
                     silent.sendall(opening)

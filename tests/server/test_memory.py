@@ -102,7 +102,9 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
         server.wait_for(requests_running=0, requests_waiting=0, connections=1)
         metrics, peak = server.metrics(), status_bytes(server, "VmHWM")
         addresses = status_bytes(server, "VmPeak")
-    print(f"{model}: idle {idle / MIB:.0f} MiB, peak {peak / MIB:.0f}, addresses {addresses / MIB:.0f}, counted", end=" ")
+    print(
+        f"{model}: idle {idle / MIB:.0f} MiB, peak {peak / MIB:.0f}, addresses {addresses / MIB:.0f}, counted", end=" "
+    )
     print(f"{metrics['request_memory_peak_bytes'] / MIB:.0f}; {probes} probes, {chats} chats; {outcomes}")
     assert metrics["request_memory_peak_bytes"] <= BOUND and peak <= idle + metrics["cache_bytes"] + BOUND
     assert metrics["request_memory_bytes"] < MIB
@@ -134,11 +136,11 @@ def test_an_ignored_member_is_not_kept():
 
 
 def test_large_requests_take_turns():
-    """Each tree takes over half of the bound."""
-    body = {"prompt": "Hello", "max_tokens": 1, "ignored": [{}] * 40_000}
+    """Each tree takes over half of what large requests may have together."""
+    body = {"prompt": "Hello", "max_tokens": 1, "ignored": [{}] * 36_000}
     with Server("tiny-gemma4", "--request-memory", "16M") as server, ThreadPoolExecutor(4) as pool:
         assert {answer.status for answer in pool.map(lambda _: server.post(COMPLETIONS, body), range(8))} == {200}
-        assert 8 * MIB < server.metrics()["request_memory_peak_bytes"] <= 16 * MIB
+        assert 6 * MIB < server.metrics()["request_memory_peak_bytes"] <= 16 * MIB
         never = server.post(COMPLETIONS, body | {"ignored": [{}] * 80_000})
         assert "12 MiB" in never.refusal(400) and never.json["error"]["code"] == "request_too_large"
 

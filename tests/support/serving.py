@@ -91,7 +91,9 @@ class Server(Client):
 
     def __init__(self, model, *flags, program=PROGRAM, preexec_fn=None, **env):
         command = [program, "serve", *([MODELS / model] if model else []), "--port", 0, *flags]
-        inherited = {name: value for name, value in os.environ.items() if name not in ["GESSO_API_KEY", "GESSO_ADMIN_KEY"]}
+        inherited = {
+            name: value for name, value in os.environ.items() if name not in ["GESSO_API_KEY", "GESSO_ADMIN_KEY"]
+        }
         self.process = subprocess.Popen(
             list(map(str, command)), stderr=subprocess.PIPE, text=True, env=inherited | env, preexec_fn=preexec_fn
         )

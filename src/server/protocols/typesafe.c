@@ -6,7 +6,6 @@
 #include "server/routes.h"
 #include "server/waiting.h"
 
-enum { WAITING_MAX = 512 };
 static const char USAGE_ERROR[] = "api_usage_error";
 
 void typesafe_add_headers(const exchange *x, unsigned status, struct MHD_Response *response) {
@@ -80,12 +79,10 @@ static void answer_decision(exchange *x, decision *d) {
 }
 
 void route_decide(exchange *x) {
-    server *s = x->server;
-    const served_model *served = &s->served;
+    const served_model *served = &x->server->served;
     decision d = {0};
     gesso_error err;
     const gesso_status status = decision_parse(&d, x->body, served->model, served->model ? served->name : NULL, &err);
-    const size_t waiting = s->decisions++;
     if (d.bad_fields)
         answer_detail(x, MHD_HTTP_UNPROCESSABLE_CONTENT, json_incref(d.bad_fields));
     else if (d.misuse)
@@ -93,12 +90,9 @@ void route_decide(exchange *x) {
                      text_json(d.misuse == MISUSE_TYPE ? "Invalid request." : err.message));
     else if (status != GESSO_OK)
         refuse_error(&x->refusal, &err);
-    else if (waiting >= WAITING_MAX)
-        refuse(&x->refusal, HTTP_OVERLOADED, "%d requests are already waiting", WAITING_MAX);
     else if (!served->model)
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded");
     else
         answer_decision(x, &d);
-    s->decisions--;
     decision_free(&d);
 }
