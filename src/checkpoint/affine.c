@@ -100,7 +100,7 @@ static float sum_lanes(const float lanes[LANES]) {
 /* The fit is a regression of the residuals on the codes, which keeps its sums small enough for float32. */
 static trial try_grid(const group *g, affine_factors f) {
     const float inverse = 1 / f.scale, top = g->top, middle = top / 2;
-    float codes[AFFINE_GROUP_MAX];
+    float codes[AFFINE_GROUP_MAX] = {0};
     for (size_t i = 0; i < g->count; i++) codes[i] = raised_code((g->values[i] - f.bias) * inverse, top);
     float c[LANES] = {0}, cc[LANES] = {0}, r[LANES] = {0}, cr[LANES] = {0}, rr[LANES] = {0};
     for (size_t i = 0; i < g->count; i += LANES)
@@ -137,7 +137,7 @@ affine_factors affine_search(const float *values, const float *importance, size_
     float sum = 0;
     for (size_t i = 0; importance && i < count; i++) sum += importance[i];
     for (size_t i = 0; i < count; i++)
-        g.shares[i] = sum > 0 ? (importance[i] / sum + floor / (float)count) / (1 + floor) : 1 / (float)count;
+        g.shares[i] = importance && sum > 0 ? (importance[i] / sum + floor / (float)count) / (1 + floor) : 1 / (float)count;
 
     const range r = range_of(values, count);
     const affine_factors plain = mlx_factors(r, g.top);

@@ -137,8 +137,8 @@ static gesso_status spell_reply(reader *r, const example *e, const json_t *messa
 
 /* ---- Rows ---- */
 
-static gesso_status add(const reader *r, const whole_sequence *sides, gesso_error *err) {
-    for (const whole_sequence *s = sides; s < sides + r->out->sides; s++)
+static gesso_status add(const reader *r, const whole_sequence *sides, size_t count, gesso_error *err) {
+    for (const whole_sequence *s = sides; s < sides + count; s++)
         for (size_t i = 0; i < s->length; i++)
             if ((size_t)s->ids[i] >= r->how->vocabulary)
                 return error_set(err, GESSO_INVALID, "token %d is outside the model's vocabulary", s->ids[i]);
@@ -152,7 +152,7 @@ static whole_sequence after_prompt(const reader *r, const token_list *whole) {
 static gesso_status add_joined(reader *r, gesso_error *err) {
     const whole_sequence s = {r->joined.ids, r->joined.count, r->joined_prompt, r->learned};
     r->joined.count = 0;
-    return s.length ? add(r, &s, err) : GESSO_OK;
+    return s.length ? add(r, &s, 1, err) : GESSO_OK;
 }
 
 /* A turn whose prompt starts with all of the sequence so far continues that, which spares a pass over the history. A
@@ -206,7 +206,7 @@ static gesso_status add_pair(reader *r, const example *e, gesso_error *err) {
     }
     /* The prompt of two plain texts is what they start with alike. */
     if (json_is_string(e->side[0])) sides[0].prompt = sides[1].prompt = shared_start(&r->whole[0], &r->whole[1]);
-    return add(r, sides, err);
+    return add(r, sides, 2, err);
 }
 
 /* A file of plain text becomes rows that fit. Each opens with BOS, or without one with the last token of the row
@@ -216,7 +216,8 @@ static gesso_status add_windows(reader *r, gesso_error *err) {
     for (size_t at = 0; at + 1 < r->whole->count; at += r->max_length - 1) {
         if (at) TRY(examples_end_row(r->out, err));
         if (bos != NO_TOKEN) r->whole->ids[at] = bos;
-        TRY(add(r, &(whole_sequence){r->whole->ids + at, size_min(r->max_length, r->whole->count - at), 1, NULL}, err));
+        TRY(add(r, &(whole_sequence){r->whole->ids + at, size_min(r->max_length, r->whole->count - at), 1, NULL}, 1,
+                err));
     }
     return GESSO_OK;
 }
@@ -226,7 +227,7 @@ static gesso_status add_row(reader *r, const example *e, bool whole_file, gesso_
     if (json_is_array(e->side[0])) return add_turns(r, e, err);
     TRY(spell_text(r, e->side[0], r->whole, err));
     const whole_sequence text = after_prompt(r, r->whole);
-    return whole_file ? add_windows(r, err) : add(r, &text, err);
+    return whole_file ? add_windows(r, err) : add(r, &text, 1, err);
 }
 
 gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {

@@ -49,3 +49,21 @@ def teach_from_the_page(page, server, model, options):
         press(page, "Done")
         say(page, QUESTION)
         expect(last_reply(page)).to_contain_text(reply)
+
+
+def test_a_file_is_uploaded_and_a_cancelled_job_resumed(open_page):
+    page, server = open_page(MODELS / "tiny-gemma4", at="#/jobs")
+    page.get_by_label("Template").select_option("format_conversion")
+    table = f"Question;Answer\r\n{QUESTION};{ANSWER}\r\n".encode("utf-16")
+    page.get_by_label("Or a file").set_input_files({"name": "faq.csv", "mimeType": "text/csv", "buffer": table})
+    press(page, "Build the dataset")
+    expect(page.get_by_label("Log")).to_contain_text("read faq.csv: 1 row of CSV")
+    expect(page.get_by_text("Saved in")).to_be_visible()
+
+    request = {"model_dir": str(MODELS / "tiny-gemma4"), "data_dir": page.locator("p code").inner_text()}
+    job = server.post("/api/finetune/submit", request | {"iters": 10**6}).json["job_id"]
+    page.goto(f"{server.url}/#/jobs/{job}")
+    expect(page.locator(".chart").first).to_be_visible()
+    press(page, "Cancel the job")
+    press(page, "Resume the job")
+    expect(page.get_by_label("Log")).to_contain_text("resuming after step")
