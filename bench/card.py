@@ -2,7 +2,7 @@
 
     python3 bench/card.py [--build build] [--output figures.json] [check] [profile] [workloads]
 
-With no part named, all three run, in about two minutes. The bf16 workload needs 52 GB on the card, and the loading one
+With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and the loading one
 17 GB of temporary files.
 """
 
@@ -17,8 +17,11 @@ GEOMETRY = Path(__file__).resolve().parent / "geometry"
 FOUR_BIT, BF16, QWEN = (
     GEOMETRY / f"{name}.json" for name in ("diffusiongemma-26b-4bit", "diffusiongemma-26b-bf16", "qwen3-8b-4bit")
 )
-OPERATIONS = "linear rows attention experts head logprobs sampling patches adapters features"
+OPERATIONS = "linear rows attention experts head logprobs sampling patches adapters features invariance"
 SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
+INT8 = ["--activations", "int8"]
+EIGHT = ["--batch", "8", "--rounds", "1"]
+SHORT = ["--prompt-tokens", "512"]
 
 PROFILES = {
     "even": [str(FOUR_BIT)],
@@ -31,6 +34,10 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "even, temperature 1": (FOUR_BIT, ["--temperature", "1"]),
     "even, sm80": (FOUR_BIT, ["--kernels", "sm80"]),
     "skewed": (FOUR_BIT, SKEWED),
+    "skewed, peaked": (FOUR_BIT, [*SKEWED, "--peaked"]),
+    "skewed, peaked, int8": (FOUR_BIT, [*SKEWED, "--peaked", *INT8]),
+    "skewed, deterministic": (FOUR_BIT, [*SKEWED, "--deterministic"]),
+    "even, 8-bit KV cache": (FOUR_BIT, ["--kv-bits", "8"]),
     "skewed, sm80": (FOUR_BIT, [*SKEWED, "--kernels", "sm80"]),
     "bf16, even": (BF16, []),
     "NVFP4, skewed": (GEOMETRY / "diffusiongemma-26b-nvfp4.json", SKEWED),
@@ -38,10 +45,18 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "64-token canvas": (FOUR_BIT, ["--tokens", "64", "--prompt-tokens", "256", "--experts-touched", "84"]),
     "prefill of 4096": (FOUR_BIT, ["--prompt-tokens", "4096", "--steps", "2"]),
     "32768-token prompt": (FOUR_BIT, ["--prompt-tokens", "32768", "--rounds", "2"]),
-    "8 requests": (FOUR_BIT, ["--batch", "8", "--rounds", "1"]),
+    "8 requests": (FOUR_BIT, EIGHT),
+    "8 requests, temperature 1": (FOUR_BIT, [*EIGHT, "--temperature", "1"]),
+    "8 requests, peaked": (FOUR_BIT, [*EIGHT, "--peaked"]),
+    "8 requests, peaked, int8": (FOUR_BIT, [*EIGHT, "--peaked", *INT8]),
+    "8 requests, deterministic": (FOUR_BIT, [*EIGHT, "--deterministic"]),
     "context of 8192": (FOUR_BIT, ["--context", "8192", "--prompt-tokens", "7680", "--rounds", "1"]),
-    "qwen3-8b": (QWEN, ["--prompt-tokens", "512"]),
-    "qwen3-8b, temperature 1": (QWEN, ["--prompt-tokens", "512", "--temperature", "1"]),
+    "qwen3-8b": (QWEN, SHORT),
+    "qwen3-8b, temperature 1": (QWEN, [*SHORT, "--temperature", "1"]),
+    "qwen3-8b, deterministic": (QWEN, [*SHORT, "--deterministic"]),
+    **{f"qwen3-8b, {n} requests": (QWEN, [*SHORT, "--batch", str(n), "--rounds", "2"]) for n in (8, 32, 64)},
+    "qwen3-8b, 32 requests, deterministic": (QWEN, [*SHORT, "--batch", "32", "--rounds", "2", "--deterministic"]),
+    "qwen3-8b, prefill of 4096": (QWEN, ["--prompt-tokens", "4096", "--tokens", "4"]),
 }
 SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s", "experts_touched", "load_s"]
 
@@ -62,7 +77,7 @@ def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
     command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", *arguments]
     report: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     figures = "  ".join(f"{key} {report[key]:.2f}" for key in SHOWN if key in report)
-    print(f"{name:24}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
+    print(f"{name:38}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
     return report
 
 

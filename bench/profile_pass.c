@@ -59,7 +59,7 @@ static void sift_residual(backend *be, const residual_op *op) {
 
 static void sift_linear(backend *be, const linear_op *op) {
     const model *m = ((sieve *)be)->m;
-    kind k = op->beside_experts ? EXPERTS : MLP;
+    kind k = MLP;
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
         if (op->w == l->qkv || op->w == l->out) k = PROJECTIONS;
     if ((be = passes(be, k, weight_bytes(be, op->w), product_flop(op->w, op->rows)))) be->ops->linear(be, op);
@@ -91,9 +91,13 @@ static void sift_delta(backend *be, const delta_op *op) {
 
 static void sift_experts(backend *be, const experts_op *op) {
     const size_t pairs = op->rows * op->per_row;
-    const double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
-    if ((be = passes(be, EXPERTS, bytes, product_flop(op->gate_up, pairs) + product_flop(op->down, pairs))))
-        be->ops->experts(be, op);
+    double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
+    double flop = product_flop(op->gate_up, pairs) + product_flop(op->down, pairs);
+    if (op->shared_down.w) {
+        bytes += weight_bytes(be, op->shared_gate_up.w) + weight_bytes(be, op->shared_down.w);
+        flop += product_flop(op->shared_gate_up.w, op->rows) + product_flop(op->shared_down.w, op->rows);
+    }
+    if ((be = passes(be, EXPERTS, bytes, flop))) be->ops->experts(be, op);
 }
 
 static void sift_head(backend *be, const head_op *op) {

@@ -73,3 +73,24 @@ def hub_model(online_gesso):
         return Path(result.json["path"])
 
     return fetch
+
+
+@pytest.fixture(params=["sm90", "sm80"])
+def card_kernels(request):
+    """Each set of CUDA kernels that this machine can run."""
+    torch = pytest.importorskip("torch")
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA card")
+    if request.param == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper card")
+    return request.param
+
+
+@pytest.fixture
+def smollm2_4bit(gesso, request, tmp_path):
+    """GESSO_SMOLLM2_4BIT names one that is converted already, for a machine that cannot reach the Hub."""
+    if folder := os.environ.get("GESSO_SMOLLM2_4BIT"):
+        return folder
+    source = request.getfixturevalue("hub_model")("HuggingFaceTB/SmolLM2-135M-Instruct")
+    gesso.run("convert", source, "--output", tmp_path / "4bit", "--bits", 4, timeout=1200)
+    return tmp_path / "4bit"

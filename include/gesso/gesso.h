@@ -55,6 +55,13 @@ typedef enum {
     GESSO_PRECISION_EXACT, /* float32 activations and cache, on the CPU, for comparison with references */
 } gesso_precision;
 
+/* What a GPU's dense GEMMs multiply in. The CPU chooses by `precision` alone. */
+typedef enum {
+    GESSO_ACTIVATIONS_BF16,
+    GESSO_ACTIVATIONS_INT8, /* faster for canvases and prompts, a little less accurate, and holds a second copy of those
+                               weights */
+} gesso_activations;
+
 /* Which image addresses in a chat are followed, beside data: URLs. */
 typedef enum {
     GESSO_FETCH_NONE,
@@ -88,6 +95,9 @@ typedef struct {
     const char *kv_config;     /* or as this file says, layer by layer; "auto": the checkpoint's own, if it has one */
     size_t quantized_kv_start; /* the positions before this stay unquantized */
     size_t spare_host_bytes;   /* on the CPU, the cache leaves this much free memory to the program, if it can */
+    bool deterministic; /* a reply does not depend on what else runs, nor on the prefix cache. The CPU always is */
+    bool peaked;        /* with `synthetic`: give each row's probability to few tokens, as a trained head does */
+    gesso_activations activations;
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})

@@ -10,7 +10,7 @@ enum { LARGEST_SIZE = 4096 };
 /* Padding at the end of a struct would be read, from older programs, as whatever member came next. */
 #define ENDS_WITH(type, member)                                                                                        \
     _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
-ENDS_WITH(gesso_model_options, spare_host_bytes);
+ENDS_WITH(gesso_model_options, activations);
 ENDS_WITH(gesso_request_options, regex);
 ENDS_WITH(gesso_embed_options, dimensions);
 ENDS_WITH(gesso_decide_options, model_name);

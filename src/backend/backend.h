@@ -105,9 +105,8 @@ typedef struct {
     size_t rows;
     const void *x; /* activations [rows, cols] */
     void *y;       /* activations [rows, matrix_width] */
-    /* Two promises, which a backend may use. */
-    bool is_branch;      /* only the next residual reads y, as its branch */
-    bool beside_experts; /* until the next residual, only products with this promise touch y or change x */
+    /* A promise that a backend may use: only the next operation reads y, as a residual's branch or attention's qkv. */
+    bool read_once;
 } linear_op;
 
 /* What a row of an image sees beside what any causal row does. */
@@ -212,6 +211,9 @@ typedef struct {
     bool softmax_of_all;      /* the weights are the chosen ones' shares of the softmax of every score */
     const void *router_x, *x; /* activations [rows, hidden] */
     void *y;                  /* activations [rows, per_row, hidden] */
+    /* A dense MLP over as many rows, which a backend may run beside the experts; or NULL matrices. Only the next
+     * residual reads what it writes. */
+    linear_op shared_gate_up, shared_down;
 } experts_op;
 
 /* Fills in every span's choices, logprobs, logits, signal_out and states_out. */
@@ -291,7 +293,8 @@ typedef struct {
     device_facts (*describe)(const backend *be);
     /* After a failure: GESSO_DEVICE if nothing can run on the device again in this process. NULL if that cannot be. */
     gesso_status (*check_alive)(backend *be, gesso_error *err);
-    /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs. */
+    /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs.
+     * One thread at a time uses the two, and the sibling closes first. */
     gesso_status (*open_sibling)(const backend *be, backend **out, gesso_error *err);
 
     /* How much is free to take, and the most that the process has held. */
@@ -320,6 +323,10 @@ typedef struct {
     /* Runs the program, or a recording of it, and returns once the spans' host results are in. The operations below
      * are called only from a program. They cannot fail; a device's fault is reported here. */
     gesso_status (*run)(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+    /* As run, but before it waits it queues `next`, which has no outputs, and whose row i is the token that output i of
+     * `work` picks. That runs on behind the caller. NULL if the backend runs nothing behind its caller. */
+    gesso_status (*run_ahead)(backend *be, batch *work, backend_program *program, const batch *next,
+                              backend_program *next_program, void *context, gesso_error *err);
 
     void (*embed)(backend *be, const embed_op *op);
     void (*residual)(backend *be, const residual_op *op);
@@ -352,6 +359,8 @@ typedef struct {
     gesso_precision precision;
     size_t threads; /* 0: every core */
     int card;
+    bool int8;          /* dense GEMMs of many rows take INT8 operands */
+    bool deterministic; /* a row's results have the same bits whatever shares its pass */
 } backend_options;
 
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err);

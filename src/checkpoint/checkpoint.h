@@ -18,6 +18,7 @@ typedef struct {
     json_t *module_names; /* holds the text that weights and tensors point to */
     bool synthetic;
     size_t experts_touched; /* synthetic: see gesso_model_options */
+    bool peaked;            /* likewise */
 } checkpoint;
 
 /* Close the checkpoint whether or not opening succeeds. */

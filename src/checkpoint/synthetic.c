@@ -24,6 +24,14 @@ static gesso_status add(checkpoint *c, const char *module, const char *suffix, d
     return tensor_set_add(&c->tensors, &t, err);
 }
 
+/* A peaked head. Token r of V has logits of deviation 3.3 (r / V)^-0.1, so a row's mass lies in few tokens, and rows
+ * share many of them. The final norm's weights have random signs, or a tied head would give each row its own token. */
+static const float PEAKED_NORM_SPREAD = 6;
+
+static bool is_head(const char *module) { return strstr(module, "lm_head") || !fnmatch("*.embed_tokens", module, 0); }
+
+static bool is_final_norm(const char *name) { return !strstr(name, "layers") && !fnmatch("*.norm.weight", name, 0); }
+
 gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, gesso_error *err) {
     float mean = 1;
     /* Gemma's attention has scale 1, and with unit queries it is chaotic. */
@@ -33,6 +41,7 @@ gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, ge
     if (strstr(name, "post_attention_layernorm")) mean = 0.1f;
     tensor_recipe recipe = {.mean = mean, .spread = mean / 10};
     if (wanted.rank > 1 || strstr(name, "bias")) recipe = (tensor_recipe){.spread = 0.03f};
+    if (c->peaked && is_final_norm(name)) recipe = (tensor_recipe){.spread = PEAKED_NORM_SPREAD};
     return add(c, name, "", DTYPE_BF16, wanted, recipe, err);
 }
 
@@ -72,6 +81,8 @@ gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, 
     const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range keeps a product's inputs' variance */
     tensor_recipe recipe = {.spread = range, .rows = (uint32_t)wanted.extent[0]};
     if (strstr(module, "router")) recipe.skewed_rows = (uint32_t)c->experts_touched;
+    recipe.zipf = c->peaked && is_head(module);
+    if (recipe.zipf) recipe.skewed_rows = recipe.rows;
 
     first_error fault = {0};
     const config settings = layouts_settings(c, &fault);

@@ -17,6 +17,7 @@ static inline uint32_t random_word(uint64_t seed, size_t index) {
 /* A router's score for an expert is Gaussian with a deviation in proportion to the gain of its row. With this power
  * law and 8 of 84 experts chosen, the busiest expert takes over a third of the rows and the last under 3%. */
 static float row_gain(const tensor_recipe *recipe, size_t row) {
+    if (recipe->zipf) return powf((float)(row + 1) / (float)recipe->rows, -0.1f); /* see synthetic.c */
     const size_t rank = (row + recipe->seed % recipe->rows) % recipe->rows;
     return rank < recipe->skewed_rows ? powf((float)rank + 1, -0.4f) : 0.01f;
 }

@@ -30,6 +30,7 @@ typedef struct {
     uint64_t seed;
     float mean, spread;
     uint32_t skewed_rows; /* the number of rows that keep a useful gain; 0: no skew */
+    bool zipf;            /* the skew is that of a vocabulary, and not of a router */
     uint32_t rows, row_length;
 } tensor_recipe;
 

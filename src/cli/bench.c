@@ -13,6 +13,7 @@ typedef struct {
     const char *synthetic;
     size_t prompt_tokens, tokens, steps, batch, experts_touched, rounds, warmups;
     float temperature;
+    bool peaked;
     record_options output;
 } bench_options;
 
@@ -20,6 +21,7 @@ typedef struct {
 static const flag rows[] = {
     {"synthetic", FLAG_TEXT, OPTION(synthetic), "CONFIG.json", "random weights of this config's shapes, not a MODEL"},
     {"experts-touched", FLAG_COUNT, OPTION(experts_touched), "N", "skew synthetic routers to about this many experts"},
+    {"peaked", FLAG_SWITCH, OPTION(peaked), NULL, "give a synthetic head few likely tokens, as a trained one has"},
     {"prompt-tokens", FLAG_COUNT, OPTION(prompt_tokens), "N", "default: 1024"},
     {"tokens", FLAG_COUNT, OPTION(tokens), "N", "to decode (128), or a block's width (the model's)"},
     {"steps", FLAG_COUNT, OPTION(steps), "N", "denoising steps a block; default: 16"},
@@ -185,7 +187,7 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
     if (!o->synthetic) TRY(model_find(args->operands[0], HUB_MODEL, folder, err));
     gesso_model_options open =
         GESSO_MODEL_OPTIONS(.path = o->synthetic ? o->synthetic : folder, .synthetic = o->synthetic != NULL,
-                            .experts_touched = o->experts_touched, .max_requests = o->batch);
+                            .experts_touched = o->experts_touched, .peaked = o->peaked, .max_requests = o->batch);
     flags_apply(args, &model_flags, &open);
     const double start_ms = clock_ms();
     TRY(model_open(&open, &b->model, err));
@@ -217,6 +219,7 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     if ((o.synthetic != NULL) == (args->operand_count > 0))
         return error_set(err, GESSO_INVALID, "bench takes either a MODEL or --synthetic CONFIG.json");
     if (o.experts_touched && !o.synthetic) return error_set(err, GESSO_INVALID, "--experts-touched needs --synthetic");
+    if (o.peaked && !o.synthetic) return error_set(err, GESSO_INVALID, "--peaked needs --synthetic");
     if (!o.prompt_tokens || !o.batch || !o.rounds || o.steps < 2)
         return error_set(err, GESSO_INVALID, "--prompt-tokens, --batch and --rounds must be 1 or more, and --steps 2");
     return GESSO_OK;

@@ -20,6 +20,9 @@ static const flag model_rows[] = {
     /* loading_flags ends here. */
     {"context", FLAG_COUNT, MODEL(context), "N", "the most tokens of a prompt and its reply"},
     {"prefill-step-size", FLAG_COUNT, MODEL(prefill_step_size), "N", "the most prompt tokens in one pass"},
+    {"activations", FLAG_CHOICE, MODEL(activations), "bf16|int8",
+     "on a GPU; int8 is faster and a little less accurate"},
+    {"deterministic", FLAG_SWITCH, MODEL(deterministic), NULL, "on a GPU, keep replies the same whatever else runs"},
     {"adapter", FLAG_TEXTS, MODEL(adapters), "DIR", "apply a LoRA adapter (repeatable)"},
     {"kv-bits", FLAG_COUNT, MODEL(kv_bits), "4|8", "quantize the cache"},
     {"kv-group-size", FLAG_COUNT, MODEL(kv_group_size), "N", "32, 64 (the default) or 128"},

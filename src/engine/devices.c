@@ -18,7 +18,12 @@ typedef struct {
 static gesso_status try_device(const search *s, int card, gesso_error *err) {
     const gesso_model_options *o = s->options;
     const bool any_kernels = !o->kernels || strcmp(o->kernels, "auto") == 0;
-    const backend_options options = {any_kernels ? NULL : o->kernels, o->precision, o->threads, card};
+    const backend_options options = {.kernels = any_kernels ? NULL : o->kernels,
+                                     .precision = o->precision,
+                                     .threads = o->threads,
+                                     .card = card,
+                                     .int8 = o->activations == GESSO_ACTIVATIONS_INT8,
+                                     .deterministic = o->deterministic};
     backend *be = NULL;
     TRY(card == THE_CPU ? cpu_backend_open(&options, &be, err) : cuda_backend_open(&options, &be, err));
     const gesso_status status = s->test(s->context, be, err);

@@ -8,7 +8,6 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "engine/admission.h"
-#include "model/forward.h"
 #include "sample/random.h"
 
 struct engine {
@@ -24,6 +23,7 @@ struct engine {
      * device may take memory from the cache. */
     scheduler schedule;
     span *spans;
+    lookahead ahead;
     size_t passes, rows;
     gesso_error loss, damage;
     char *signal_memory;
@@ -72,10 +72,10 @@ static gesso_status check_weights(engine *e, gesso_error *err) {
 
 static void run_pass(engine *e) {
     batch work = {.spans = e->spans};
-    scheduler_plan(&e->schedule, &work);
+    const batch_kind kind = scheduler_plan(&e->schedule, e->ahead.count > 0, &work);
     if (!work.count) return;
     gesso_error err;
-    gesso_status status = model_forward(e->model, &work, &err);
+    gesso_status status = lookahead_forward(&e->ahead, e->model, &work, kind, &err);
     if (status == GESSO_OK) status = check_weights(e, &err);
     e->passes++;
     e->rows += work.rows;
@@ -141,7 +141,11 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     queue->spare_signals = (float **)calloc(p->max_requests, sizeof(float *));
-    if (!e->schedule.running || !e->spans || !queue->spare_signals) return error_no_memory(err);
+    e->schedule.looks_ahead = lookahead_suits(e->model);
+    e->ahead.spans = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.spans);
+    e->ahead.rows = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.rows);
+    if (!e->schedule.running || !e->spans || !e->ahead.spans || !e->ahead.rows || !queue->spare_signals)
+        return error_no_memory(err);
     if (!p->signal_bytes) return GESSO_OK;
     if (!(e->signal_memory = p->be->ops->allocate(p->be, p->max_requests * p->signal_bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu requests at once", p->be->name, p->max_requests);
@@ -252,6 +256,8 @@ void engine_close(engine *e) {
     free((void *)e->schedule.running);
     free((void *)e->queue.spare_signals);
     free(e->spans);
+    free(e->ahead.spans);
+    free(e->ahead.rows);
     pthread_cond_destroy(&e->wake);
     pthread_mutex_destroy(&e->lock);
     free(e);

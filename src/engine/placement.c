@@ -110,6 +110,8 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {
     if (o->precision != GESSO_PRECISION_FAST && o->precision != GESSO_PRECISION_EXACT)
         return error_set(err, GESSO_INVALID, "precision %d is unknown", (int)o->precision);
+    if ((unsigned)o->activations > GESSO_ACTIVATIONS_INT8)
+        return error_set(err, GESSO_INVALID, "activations %d is unknown", (int)o->activations);
     if ((unsigned)o->fetch_images > GESSO_FETCH_ANY)
         return error_set(err, GESSO_INVALID, "fetch_images %d is unknown", (int)o->fetch_images);
     if (o->context > CONFIG_SIZE_MAX)

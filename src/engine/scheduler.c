@@ -163,6 +163,15 @@ static void attach_images(const decoder *d, span *to) {
     }
 }
 
+/* Counts an autoregressive step. The page for its successor is taken only if it is there for the taking. */
+static void count_step(scheduler *s, request *r, const span *only) {
+    const decoder *d = r->decoder;
+    if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || only->position + 1 != d->count) return;
+    s->steps++;
+    s->going_on +=
+        d->count + 1 < d->limit && cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
+}
+
 /* Returns the rows that it took. */
 static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *work) {
     request *r = s->running[index];
@@ -173,6 +182,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     while (own < count && !spans[own].branch) own++;
     attach_images(r->decoder, spans);
     if (!find_pages(s, index, spans, &spans[own - 1])) return 0;
+    if (s->looks_ahead && count == 1) count_step(s, r, spans);
     for (size_t i = 0; i < count; rows += spans[i++].rows) {
         if (i < own) {
             cache_attach(&r->pages, &spans[i]);
@@ -241,8 +251,8 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
     return taken;
 }
 
-void scheduler_plan(scheduler *s, batch *work) {
-    work->count = 0;
+static void plan_pass(scheduler *s, bool replies_first, batch *work) {
+    work->count = s->steps = s->going_on = 0;
     s->passes++;
     const size_t promised = s->owed_rows;
     s->owed_rows = 0;
@@ -257,10 +267,16 @@ void scheduler_plan(scheduler *s, batch *work) {
         r->suspect = false;
         if (plan_request(s, i, s->room.rows, work)) return;
     }
+    if (replies_first && !promised && plan_round(s, REPLIES, s->room.rows, work)) return;
     const size_t owed = plan_round(s, PROMPTS, promised, work);
     const size_t left = s->room.rows - owed - plan_round(s, REPLIES, s->room.rows - owed, work);
     plan_round(s, PROMPTS, left, work);
     if (owed + left < div_up(s->room.rows, 8)) s->owed_rows = size_max(s->owed_rows, s->room.rows / 2);
+}
+
+batch_kind scheduler_plan(scheduler *s, bool replies_first, batch *work) {
+    plan_pass(s, replies_first, work);
+    return s->steps < work->count ? BATCH_ANY : s->going_on < s->count ? BATCH_STEP : BATCH_CONTINUES;
 }
 
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure) {

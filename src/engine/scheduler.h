@@ -11,6 +11,7 @@
 #include "engine/mounts.h"
 #include "engine/prefixes.h"
 #include "engine/tower.h"
+#include "model/lookahead.h"
 
 enum { BRANCHES_MAX = 32 }; /* in a pass */
 
@@ -64,13 +65,15 @@ typedef struct {
     bool tower_needed;                     /* by the pass in hand */
     cache_sequence branches[BRANCHES_MAX]; /* of the pass in hand */
     size_t branch_count;
-    size_t hits, misses; /* requests that began with some of their prompt cached, and with none */
+    bool looks_ahead;       /* steps also get the page for the token that they will draw */
+    size_t steps, going_on; /* of the pass in hand: its steps, and those of them that have that page */
+    size_t hits, misses;    /* requests that began with some of their prompt cached, and with none */
 } scheduler;
 
 /* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request and BRANCHES_MAX. When the cache is full, kept
  * prefixes go first, and an idle vision tower. Then younger requests give up their pages and wait, so the oldest always
- * moves on. One that cannot is failed. */
-void scheduler_plan(scheduler *s, batch *work);
+ * moves on. One that cannot is failed. With `replies_first`, prompts wait for the next pass if any reply can go. */
+batch_kind scheduler_plan(scheduler *s, bool replies_first, batch *work);
 /* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. GESSO_NO_MEMORY
  * means that nothing ran. One request's masks may have caused it, so each then tries alone. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);

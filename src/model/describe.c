@@ -154,6 +154,7 @@ gesso_status model_describe(const gesso_model_options *options, model **out, ges
     gesso_status status = options->synthetic
                               ? checkpoint_open_synthetic(&m->source, options->path, options->experts_touched, err)
                               : checkpoint_open(&m->source, options->path, err);
+    m->source.peaked = options->peaked;
     if (status == GESSO_OK) status = describe(options, m, err);
     if (status == GESSO_OK)
         *out = m;

@@ -58,22 +58,24 @@ static void linear(const pass *p, const matrix *w, size_t rows, const void *x, v
 }
 
 /* inner -> branch */
-static void project_branch(const pass *p, const matrix *w, size_t rows, bool beside_experts) {
-    p->be->ops->linear(p->be, &(linear_op){.w = w,
-                                           .rows = rows,
-                                           .x = p->w.inner,
-                                           .y = p->w.branch,
-                                           .is_branch = true,
-                                           .beside_experts = beside_experts});
+static linear_op to_branch(const pass *p, const matrix *w, size_t rows) {
+    return (linear_op){.w = w, .rows = rows, .x = p->w.inner, .y = p->w.branch, .read_once = true};
+}
+
+/* normed -> inner */
+static linear_op to_inner(const pass *p, const matrix *w, size_t rows) {
+    return (linear_op){.w = w, .rows = rows, .x = p->w.normed, .y = p->w.inner};
+}
+
+static void project_branch(const pass *p, const matrix *w, size_t rows) {
+    const linear_op op = to_branch(p, w, rows);
+    p->be->ops->linear(p->be, &op);
 }
 
 /* normed -> branch */
-static void dense_mlp(const pass *p, const mlp *weights, size_t rows, bool beside_experts) {
-    p->be->ops->linear(
-        p->be,
-        &(linear_op){
-            .w = weights->gate_up, .rows = rows, .x = p->w.normed, .y = p->w.inner, .beside_experts = beside_experts});
-    project_branch(p, weights->down, rows, beside_experts);
+static void dense_mlp(const pass *p, const mlp *weights, size_t rows) {
+    linear(p, weights->gate_up, rows, p->w.normed, p->w.inner);
+    project_branch(p, weights->down, rows);
 }
 
 /* Adds `branch` to every row, and leaves `next_norm` of the result in `normed`. Callers adjust it. */
@@ -110,7 +112,7 @@ static void embed(const pass *p) {
                                          .copy = m->inputs.width ? p->w.normed : NULL});
     if (m->inputs.width) embed_for_layers(p);
     if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
-        dense_mlp(p, &m->self_conditioning, canvas_rows, false);
+        dense_mlp(p, &m->self_conditioning, canvas_rows);
         residual_op conditioned = add_branch(p, NULL);
         conditioned.rows = canvas_rows;
         conditioned.normalize = true;
@@ -123,7 +125,8 @@ static void embed(const pass *p) {
 
 /* normed -> the cache, and `out` unless that is NULL */
 static void attend(const pass *p, const layer *l, void *out) {
-    linear(p, l->qkv, p->work->rows, p->w.normed, p->w.qkv);
+    p->be->ops->linear(
+        p->be, &(linear_op){.w = l->qkv, .rows = p->work->rows, .x = p->w.normed, .y = p->w.qkv, .read_once = true});
     p->be->ops->attention(
         p->be, &(attention_op){.shape = &l->attention, .epsilon = p->m->epsilon, .qkv = p->w.qkv, .out = out});
 }
@@ -143,7 +146,7 @@ static void attention_sublayer(const pass *p, const layer *l) {
         recur(p, l);
     else
         attend(p, l, p->w.inner);
-    project_branch(p, l->out, p->work->rows, false);
+    project_branch(p, l->out, p->work->rows);
     residual_op sum = add_branch(p, l->dense.norm);
     sum.branch_norm = l->attention_out_norm;
     sum.readers[1].norm = l->experts.norm;
@@ -156,10 +159,7 @@ static void attention_sublayer(const pass *p, const layer *l) {
 /* Issues the MLPs, and returns the sum that they wait for. */
 static residual_op feed_forward(const pass *p, const layer *l, const vector *next_norm) {
     residual_op sum = add_branch(p, next_norm);
-    if (l->dense.gate_up)
-        dense_mlp(p, &l->dense, p->work->rows, l->router != NULL);
-    else
-        sum.branch = p->w.zeros;
+    if (!l->dense.gate_up) sum.branch = p->w.zeros;
     if (l->dense_gate) {
         linear(p, l->dense_gate, p->work->rows, p->w.normed, p->w.gates);
         sum.branch_gate = p->w.gates;
@@ -174,10 +174,14 @@ static residual_op feed_forward(const pass *p, const layer *l, const vector *nex
                                                  .softmax_of_all = l->softmax_of_all,
                                                  .router_x = l->router_norm ? p->w.router_in : p->w.normed,
                                                  .x = l->experts.norm ? p->w.experts_in : p->w.normed,
-                                                 .y = p->w.experts_out});
+                                                 .y = p->w.experts_out,
+                                                 .shared_gate_up = to_inner(p, l->dense.gate_up, p->work->rows),
+                                                 .shared_down = to_branch(p, l->dense.down, p->work->rows)});
         sum.experts = p->w.experts_out;
         sum.experts_per_row = l->experts_per_row;
         sum.experts_norm = l->experts.out_norm;
+    } else if (l->dense.gate_up) {
+        dense_mlp(p, &l->dense, p->work->rows);
     }
     sum.branch_norm = l->dense.out_norm;
     sum.sum_norm = l->feed_forward_out_norm;
@@ -200,7 +204,7 @@ static residual_op feed_layer_input(const pass *p, const layer *l, const vector 
                                               .projected = (char *)p->w.projected + first * p->be->activation_bytes,
                                               .looked_up = p->w.looked_up + first,
                                               .x = p->w.inner});
-    project_branch(p, l->input_up, p->work->rows, false);
+    project_branch(p, l->input_up, p->work->rows);
     residual_op sum = add_branch(p, next_norm);
     sum.branch_norm = l->input_out_norm;
     return sum;
@@ -230,11 +234,9 @@ static const layer *last_to_cache(const model *m) {
     return l;
 }
 
-void forward_program(backend *be, const batch *work, void *context) {
-    const model *m = context;
+/* Stops after the keys and values of `last_needed`, unless that is NULL. */
+static void run_layers(backend *be, const model *m, const batch *work, const layer *last_needed) {
     const pass p = {be, m, work, lay_out(be, &m->limits, m->workspace)};
-    /* Without outputs, nothing reads what follows the last keys and values. */
-    const layer *last_needed = work->outputs || work->wants_states ? NULL : last_to_cache(m);
     embed(&p);
     for (const layer *l = m->layers, *last = l + m->layer_count - 1; l <= last; l++) {
         if (l == last_needed && layer_has_pages(l)) {
@@ -244,8 +246,19 @@ void forward_program(backend *be, const batch *work, void *context) {
         attention_sublayer(&p, l);
         feed_forward_sublayers(&p, l, l == last ? m->final_norm : l[1].input_norm);
     }
-    if (!work->outputs) return;
-    head(be, m, p.w.normed);
+}
+
+void forward_layers_program(backend *be, const batch *work, void *context) { run_layers(be, context, work, NULL); }
+
+void forward_head_program(backend *be, const batch *work, void *context) {
+    const model *m = context;
+    if (work->outputs) head(be, m, lay_out(be, &m->limits, m->workspace).normed);
+}
+
+void forward_program(backend *be, const batch *work, void *context) {
+    /* Without outputs, nothing reads what follows the last keys and values. */
+    run_layers(be, context, work, work->outputs || work->wants_states ? NULL : last_to_cache(context));
+    forward_head_program(be, work, context);
 }
 
 void forward_prepare(batch *work) {
@@ -282,7 +295,7 @@ static gesso_status fetch_last_state(const model *m, const span *s, gesso_error 
     return GESSO_OK;
 }
 
-static void head_program(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
+static void states_program(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
 
 /* Runs the spans that need only the head, each as a batch of its own, and takes them out of `work`. */
 static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
@@ -294,7 +307,7 @@ static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
         }
         batch alone = {.spans = s, .count = 1, .rows = s->rows, .outputs = s->outputs};
         s->first_row = 0;
-        TRY(m->be->ops->run(m->be, &alone, head_program, (void *)m, err));
+        TRY(m->be->ops->run(m->be, &alone, states_program, (void *)m, err));
     }
     work->count = others;
     return GESSO_OK;

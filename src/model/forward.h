@@ -12,3 +12,5 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err);
 void forward_prepare(batch *work);
 /* The program; `context` is the model. */
 backend_program forward_program;
+/* Its two halves: all the layers, whatever the outputs; and the head, on the rows that those have left. */
+backend_program forward_layers_program, forward_head_program;

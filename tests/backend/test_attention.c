@@ -340,6 +340,12 @@ static void cases(rig *r) {
     if (!r->cuda) return;
     check(r, &sliding, &(scenario){"26B sliding chunk", 1024, {{0, SPAN_CAUSAL, 900, 600}}, false});
     check(r, &full, &(scenario){"26B full commit", 0, {{0, SPAN_CANVAS, 756, 256}, {0, SPAN_CAUSAL, 500, 256}}, false});
+    check(r, &full, &(scenario){"26B long prompt", 0, {{0, SPAN_CANVAS, 5000, 250}}, false});
+    check(r, &(geometry){64, 8, 128, STYLE_QWEN},
+          &(scenario){"steps of many heads",
+                      700,
+                      {{0, SPAN_CAUSAL, 1500, 1}, {1, SPAN_CAUSAL, 15, 1}, {2, SPAN_CAUSAL, 400, 1}},
+                      true});
     check(r, &(geometry){16, 8, 128, STYLE_QWEN}, &(scenario){"0.6B step", 0, {{0, SPAN_CAUSAL, 9000, 1}}, false});
 }
 

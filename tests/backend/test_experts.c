@@ -16,9 +16,16 @@ typedef struct {
     estimate gains[MOST_PER_ROW];
 } route;
 
-static void program(backend *be, const batch *work, void *op) {
+typedef struct {
+    experts_op mix;
+    residual_op sum; /* through which alone the shared MLP may be read */
+} operations;
+
+static void program(backend *be, const batch *work, void *context) {
     (void)work;
-    be->ops->experts(be, op);
+    const operations *ops = context;
+    be->ops->experts(be, &ops->mix);
+    if (ops->sum.residual) be->ops->residual(be, &ops->sum);
 }
 
 /* Random inputs give scores so close that rounding could reorder them. So the scores are chosen first, and an input
@@ -104,12 +111,43 @@ static void compare(rig *r, const experts_op *op, const float *router_x, const f
     if (touched != used) rig_fail(r, "experts_touched is %zu, not %zu", touched, used);
 }
 
+static void add_shared_mlp(rig *r, const stored_format *format, size_t width, operations *ops) {
+    const size_t rows = ops->mix.rows, hidden = ops->mix.down->rows;
+    matrix *gate_up = random_matrix(
+        r, format, (matrix){.rows = 2 * width, .cols = hidden, .uses = USE_LINEAR, .gate = ACTIVATION_SILU});
+    matrix *down = random_matrix(r, format, (matrix){.rows = hidden, .cols = width, .uses = USE_LINEAR});
+    rig_load(r, gate_up);
+    rig_load(r, down);
+    void *middle = rig_activations(r, NULL, rows * width), *y = rig_activations(r, NULL, rows * hidden);
+    ops->mix.shared_gate_up = (linear_op){.w = gate_up, .rows = rows, .x = ops->mix.x, .y = middle};
+    ops->mix.shared_down = (linear_op){.w = down, .rows = rows, .x = middle, .y = y, .read_once = true};
+    /* Each of the two passes adds it and halves the sum, which leaves three quarters. */
+    ops->sum = (residual_op){.rows = rows,
+                             .hidden = hidden,
+                             .branch = y,
+                             .scalar = {0.5f, 0.5f},
+                             .residual = rig_floats(r, rig_host(r, rows * hidden, sizeof(float)), rows * hidden)};
+}
+
+static void compare_shared_mlp(rig *r, const operations *ops, const float *x) {
+    const size_t hidden = ops->sum.hidden;
+    const estimate *middle =
+        reference_product(r, ops->mix.shared_gate_up.w, 0, estimates_of(r, x, PERIOD * hidden), PERIOD);
+    const estimate *want = reference_product(r, ops->mix.shared_down.w, 0, middle, PERIOD);
+    const float *got = rig_read_floats(r, ops->sum.residual, ops->sum.rows * hidden);
+    tally t = {.what = "the shared MLP"};
+    for (size_t i = 0; i < ops->sum.rows * hidden; i++)
+        tally_add(&t, i / hidden, i % hidden, got[i] / 0.75, want[i % (PERIOD * hidden)]);
+    rig_judge(r, &t);
+}
+
 static void check(rig *r, experts_case c) {
+    const size_t shared_width = c.canvas_length ? 3 * c.width : 0;
     const backend_limits limits = {.rows = c.rows,
                                    .canvas_length = c.canvas_length,
                                    .hidden = c.hidden,
-                                   .widest_input = c.hidden,
-                                   .widest_output = c.hidden,
+                                   .widest_input = size_max(c.hidden, shared_width),
+                                   .widest_output = size_max(c.hidden, 2 * shared_width),
                                    .experts = c.experts,
                                    .experts_per_row = c.per_row,
                                    .expert_width = c.width};
@@ -127,19 +165,22 @@ static void check(rig *r, experts_case c) {
     rig_load(r, down);
 
     const float *router_x = router_inputs(r, &c, router, c.rows), *x = rig_values(r, PERIOD * c.hidden, 1);
-    experts_op op = {.router = router,
-                     .gate_up = gate_up,
-                     .down = down,
-                     .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
-                     .rows = c.rows,
-                     .per_row = c.per_row,
-                     .router_x = rig_activations(r, router_x, c.rows * c.hidden),
-                     .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
-                     .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
+    const experts_op op = {.router = router,
+                           .gate_up = gate_up,
+                           .down = down,
+                           .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
+                           .rows = c.rows,
+                           .per_row = c.per_row,
+                           .router_x = rig_activations(r, router_x, c.rows * c.hidden),
+                           .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
+                           .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
+    operations ops = {.mix = op};
+    if (shared_width) add_shared_mlp(r, router_format, shared_width, &ops);
     /* The second pass finds whatever the first left in the scratch memory. */
     span whole = {.rows = c.rows};
-    rig_run(r, &whole, 1, program, &op);
-    compare(r, &op, router_x, x, rig_run(r, &whole, 1, program, &op).experts_touched);
+    rig_run(r, &whole, 1, program, &ops);
+    compare(r, &op, router_x, x, rig_run(r, &whole, 1, program, &ops).experts_touched);
+    if (shared_width) compare_shared_mlp(r, &ops, x);
     rig_end(r);
 }
 
@@ -147,7 +188,7 @@ static void cases(rig *r) {
     for (size_t i = 0; i < all_format_count; i++)
         check(r, (experts_case){all_formats[i], i % 2 ? 20 : 41, 256, 128, 6, 2, false, i % 3 ? 256 : 0});
 
-    static const size_t rows[] = {1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 127, 128, 129, 300};
+    static const size_t rows[] = {1, 2, 7, 8, 9, 16, 17, 31, 32, 33, 64, 65, 81, 100, 127, 128, 129, 160, 161, 300};
     const stored_format *const formats[] = {&format_4bit, &format_bf16, &format_8bit};
     for (size_t i = 0; i < COUNT(rows); i++)
         for (size_t f = 0; f < COUNT(formats); f++)
@@ -161,6 +202,7 @@ static void cases(rig *r) {
     check(r, (experts_case){&format_4bit, rig_heavy_rows(r, 256), 2816, 704, r->cuda ? 16 : 9, 8, true, 256});
     if (r->cuda) {
         check(r, (experts_case){&format_4bit, 1, 2816, 704, 9, 8, false, 0});
+        check(r, (experts_case){&format_4bit, 2100, 1024, 192, 64, 8, true, 256}); /* several pieces for each SM */
         check(r, (experts_case){&format_bf16, 140, 2816, 704, 10, 8, true, 256});
     }
 }

@@ -2,6 +2,7 @@
  * rounding, so choices and signals answer to float64 reductions of the logits that the backend gave. */
 #include <stdlib.h>
 
+#include "backend/sparse.h"
 #include "support/reference.h"
 
 enum { MOST_SPANS = 4 };
@@ -110,7 +111,8 @@ static void audit_row(audit *a, const span *s, size_t output, const float *logit
 }
 
 /* A probability may be rounded to a share of the largest of the 32 around it, hence the factor of 3: the root of 32,
- * times the ratio of an embedding's typical value to its largest. */
+ * times the ratio of an embedding's typical value to its largest. Unless it is exact, a backend may also drop some
+ * mass. */
 static void compare_signal(rig *r, const head_op *op, const span *s, const float *logits, size_t period) {
     const size_t vocabulary = op->table->rows, hidden = op->table->cols;
     double *p = rig_host(r, period * vocabulary, sizeof *p), *row = rig_host(r, hidden, sizeof *row);
@@ -126,6 +128,7 @@ static void compare_signal(rig *r, const head_op *op, const span *s, const float
     }
     const double peak = 3.6 / sqrt((double)hidden) * op->table_scale;
     const double units = MARGIN * hypot(r->units.table, 3 * r->units.input);
+    const double dropped = r->options.precision == GESSO_PRECISION_EXACT ? 0 : SPARSE_DROPPED_MAX;
     const float *got = rig_read_floats(r, s->signal_out, s->rows * hidden);
     tally t = {.what = "signal_out"};
     for (size_t i = 0, like = 0; i < s->rows; i++, like = like + 1 < period ? like + 1 : 0) {
@@ -133,7 +136,7 @@ static void compare_signal(rig *r, const head_op *op, const span *s, const float
         if (isnan(squares[like])) continue;
         for (size_t j = 0; j < hidden; j++)
             tally_add(&t, s->first_row + i, j, got[i * hidden + j],
-                      (estimate){want[like * hidden + j], peak * (units * sqrt(squares[like]) + 4 * slack)});
+                      (estimate){want[like * hidden + j], peak * (units * sqrt(squares[like]) + 4 * slack + dropped)});
     }
     rig_judge(r, &t);
 }
@@ -213,9 +216,9 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
                   .cap = c->cap,
                   .x = rig_activations(r, repeat_rows(r, x, period, rows, hidden), rows * hidden)};
 
-    /* A backend may take another path when no one wants the logits. */
+    /* A backend may take another path when no one wants the logits, and again once it has seen the batch before. */
     float *logits[MOST_SPANS] = {0};
-    for (int pass = 0; pass < 2 && !r->failed; pass++) {
+    for (int pass = 0; pass < (r->cuda ? 3 : 2) && !r->failed; pass++) {
         span spans[MOST_SPANS] = {0};
         for (size_t i = 0; i < count; i++) {
             const head_span *h = &c->spans[i];
@@ -226,6 +229,7 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
             if (h->signal) spans[i].signal_out = rig_floats(r, NULL, h->rows * hidden);
             if (!pass) spans[i].logits = logits[i] = rig_host(r, h->outputs * vocabulary, sizeof(float));
         }
+        r->replayable = true;
         rig_run(r, spans, count, program, &op);
         if (!pass) compare_logits(r, &op, spans, count, x, period);
         audit_pass(r, &op, spans, count, logits, period);
@@ -267,6 +271,10 @@ static void cases(rig *r) {
          30,
          {CANVAS(16, true, .divisor = 0.05f), CAUSAL(8, 8, .divisor = 0.05f, .temperature = 1, .top_p = 0.9f)},
          false},
+        {"sharp, with twin rows",
+         30,
+         {CANVAS(6, true, .divisor = 0.1f, .temperature = 9), CANVAS(4, false, .divisor = 3, .temperature = 1)},
+         false},
         {"tight cap", 4, {CANVAS(31, true, .divisor = 0.4f, .temperature = 0.7f)}, false},
         {"canvases and a step",
          30,
@@ -287,12 +295,21 @@ static void cases(rig *r) {
 
     check(r, &format_8bit, 520, 64,
           &(scenario){"300 rows", 30, {CANVAS(256, true, .divisor = 0.5f), CAUSAL(60, 44, .divisor = 1)}, false});
+    check(r, &format_8bit, 520, 64,
+          &(scenario){"a draw across slices",
+                      30,
+                      {CANVAS(100, true, .divisor = 0.5f), CANVAS(200, true, .divisor = 2, .temperature = 1)},
+                      false});
+    check(r, &format_8bit, 4160, 320, &(scenario){"wide and sharp", 30, {CANVAS(7, true, .divisor = 0.1f)}, false});
     const size_t many = rig_heavy_rows(r, 256);
     check(r, &format_8bit, 4160, 2816,
           &(scenario){"26B's width", 30, {CANVAS(many, true, .divisor = 0.8f, .temperature = 1)}, false});
     check(r, &format_8bit, 262144, 64,
           &(scenario){
               "26B's vocabulary", 30, {CANVAS(r->cuda ? 17 : 2, true, .divisor = 0.4f, .temperature = 1)}, false});
+    check(r, &format_8bit, 262144, 64,
+          &(scenario){
+              "few likely tokens", 30, {CANVAS(r->cuda ? 18 : 2, true, .divisor = 0.15f, .temperature = 1)}, false});
     check(
         r, &format_4bit, 151936, 64,
         &(scenario){"Qwen3's vocabulary", 0, {CAUSAL(2, 2, .divisor = 0.6f, .temperature = 1, .top_p = 0.95f)}, false});

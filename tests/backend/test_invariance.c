@@ -1,10 +1,11 @@
-/* On the CPU, a row's results have the same bits whatever shares its pass and however many threads run it. */
+/* A row's results have the same bits whatever shares its pass: on the CPU, however many threads run it, and on a GPU
+ * that is asked to be deterministic. */
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "support/reference.h"
 
-enum { ROWS = 140, HIDDEN = 128, HEADS = 2, HEAD_DIM = 64, QKV = 256, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
+enum { ROWS = 200, HIDDEN = 512, HEADS = 8, HEAD_DIM = 64, QKV = 640, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
 enum { RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN }; /* of a row: its experts' outputs, logits and signal */
 
 /* One layer, each of whose operations reads the one before. */
@@ -32,7 +33,7 @@ static matrix *loaded(rig *r, const stored_format *format, matrix shape) {
 
 static layer layer_new(rig *r, const stored_format *format, const attention_shape *shape) {
     void *qkv = rig_activations(r, NULL, ROWS * QKV), *attended = rig_activations(r, NULL, ROWS * HIDDEN);
-    layer l = {.project = {.y = qkv},
+    layer l = {.project = {.y = qkv, .read_once = true},
                .attend = {.shape = shape, .qkv = qkv, .out = attended},
                .mix = {.per_row = PER_ROW, .router_x = attended, .x = attended},
                .head = {.table_scale = 1, .cap = 30, .x = attended}};
@@ -58,7 +59,7 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
                                    .frequencies = rig_vector(r, HEAD_DIM / 2, 0.5f, 0.5f),
                                    .cache_kind = 1};
     layer l = layer_new(r, format, &shape);
-    const float *x = rig_floats(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
+    const char *x = rig_activations(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
     float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits), *signal = rig_floats(r, NULL, ROWS * HIDDEN);
     void *pages[ROWS / PAGE_TOKENS + 1];
     for (size_t i = 0; i < COUNT(pages); i++) pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
@@ -72,13 +73,16 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
                   .choices = rig_host(r, rows, sizeof(row_choice)),
                   .logits = logits,
                   .signal_out = signal};
-        l.project.x = x + position * HIDDEN;
+        l.project.x = x + position * HIDDEN * r->be->activation_bytes;
         rig_run(r, &s, 1, program, &l);
+        const float *mixed = rig_read_activations(r, l.mix.y, rows * PER_ROW * HIDDEN);
+        const float *signals = rig_read_floats(r, signal, rows * HIDDEN);
         for (size_t t = 0; t < rows; t++) {
             float *to = results + (position + t) * RESULTS;
-            memcpy(to, (const float *)l.mix.y + t * PER_ROW * HIDDEN, sizeof *to * PER_ROW * HIDDEN);
+            memcpy(to, mixed + t * PER_ROW * HIDDEN, sizeof *to * PER_ROW * HIDDEN);
             memcpy(to + PER_ROW * HIDDEN, logits + t * VOCABULARY, sizeof *to * VOCABULARY);
-            memcpy(to + PER_ROW * HIDDEN + VOCABULARY, signal + t * HIDDEN, sizeof *to * HIDDEN);
+            /* A GPU makes a span's signal as a whole, since a canvas never comes in chunks. */
+            if (!r->cuda) memcpy(to + PER_ROW * HIDDEN + VOCABULARY, signals + t * HIDDEN, sizeof *to * HIDDEN);
         }
     }
 }
@@ -116,10 +120,12 @@ static void check(rig *r, const stored_format *format) {
 }
 
 static void cases(rig *r) {
-    if (r->cuda) return;
+    r->options.deterministic = true;
     check(r, &format_bf16);
     check(r, &format_4bit);
     check(r, &format_8bit);
+    r->options.int8 = true;
+    if (r->cuda) check(r, &format_4bit);
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

@@ -9,9 +9,6 @@ typedef struct {
     size_t canvas_length;
 } linear_case;
 
-/* What the op promises. Such a y may be read only through the residual stream. */
-enum { IS_BRANCH = 1, BESIDE_EXPERTS = 2 };
-
 typedef struct {
     linear_op product;
     residual_op sum;
@@ -24,15 +21,17 @@ static void program(backend *be, const batch *work, void *context) {
     if (ops->sum.residual) be->ops->residual(be, &ops->sum);
 }
 
-static void check_with(rig *r, linear_case c, unsigned promises) {
+/* With `read_once`, y may be read only through the residual stream. */
+static void check_with(rig *r, linear_case c, bool read_once) {
     static const char *const gates[] = {"", " silu", " gelu"};
     const backend_limits limits = {.rows = c.rows,
                                    .canvas_length = c.canvas_length,
-                                   .hidden = promises ? c.outputs : 0,
+                                   .hidden = read_once ? c.outputs : 0,
                                    .widest_input = c.cols,
                                    .widest_output = c.outputs};
-    if (!rig_begin(r, limits, "%s [%zu, %zu]%s%s rows=%zu canvas_length=%zu promises=%u", c.format->name, c.outputs,
-                   c.cols, gates[c.gate], c.bias ? " bias" : "", c.rows, c.canvas_length, promises))
+    if (!rig_begin(r, limits, "%s [%zu, %zu]%s%s rows=%zu canvas_length=%zu read_once=%d%s%s", c.format->name,
+                   c.outputs, c.cols, gates[c.gate], c.bias ? " bias" : "", c.rows, c.canvas_length, read_once,
+                   r->options.int8 ? " int8" : "", r->options.deterministic ? " deterministic" : ""))
         return;
     matrix *w = random_matrix(r, c.format, (matrix){.rows = c.outputs, .cols = c.cols, .uses = USE_LINEAR});
     w->gate = c.gate;
@@ -47,9 +46,8 @@ static void check_with(rig *r, linear_case c, unsigned promises) {
                                   .rows = c.rows,
                                   .x = rig_activations(r, repeat_rows(r, x, period, c.rows, c.cols), c.rows * c.cols),
                                   .y = rig_activations(r, NULL, c.rows * width),
-                                  .is_branch = promises & IS_BRANCH,
-                                  .beside_experts = promises & BESIDE_EXPERTS}};
-    if (promises)
+                                  .read_once = read_once}};
+    if (read_once)
         ops.sum = (residual_op){.rows = c.rows,
                                 .hidden = width,
                                 .branch = ops.product.y,
@@ -57,8 +55,8 @@ static void check_with(rig *r, linear_case c, unsigned promises) {
                                 .residual = rig_floats(r, rig_host(r, c.rows * width, sizeof(float)), c.rows * width)};
     rig_run(r, &(span){.rows = c.rows}, 1, program, &ops);
 
-    const float *y = promises ? rig_read_floats(r, ops.sum.residual, c.rows * width)
-                              : rig_read_activations(r, ops.product.y, c.rows * width);
+    const float *y = read_once ? rig_read_floats(r, ops.sum.residual, c.rows * width)
+                               : rig_read_activations(r, ops.product.y, c.rows * width);
     const estimate *want = reference_product(r, w, 0, estimates_of(r, x, period * c.cols), period);
     tally t = {.what = "y"};
     for (size_t row = 0; row < c.rows; row++)
@@ -67,15 +65,32 @@ static void check_with(rig *r, linear_case c, unsigned promises) {
     rig_end(r);
 }
 
-static void check(rig *r, linear_case c) { check_with(r, c, 0); }
+static void check(rig *r, linear_case c) { check_with(r, c, false); }
 
-static void check_promises(rig *r) {
-    static const size_t rows[] = {3, 40, 130, 520};
-    for (unsigned promises = 1; promises <= (IS_BRANCH | BESIDE_EXPERTS); promises++)
-        for (size_t i = 0; i < COUNT(rows); i++)
-            check_with(
-                r, (linear_case){i % 2 ? &format_8bit : &format_4bit, rows[i], 328, 1088, ACTIVATION_NONE, true, 256},
-                promises);
+static void check_splits(rig *r) {
+    static const size_t rows[] = {3, 9, 40, 100, 130, 520};
+    const stored_format *const formats[] = {&format_4bit, &format_8bit, &format_bf16};
+    for (size_t i = 0; i < 3 * COUNT(rows); i++)
+        check_with(r, (linear_case){formats[i % 3], rows[i / 3], 328, 1088, ACTIVATION_NONE, true, i % 2 * 256}, true);
+}
+
+/* A code is within 1/254 of its rotated row's largest value. Rotated values are Gaussian, so the largest is at most 5
+ * deviations, or 3 times the largest of the uniform values that these cases start from. */
+static void check_int8(rig *r) {
+    const rounding usual = r->units;
+    r->options.int8 = true;
+    r->units.input = 3 / 254.0;
+    r->units.weight += 3 / 254.0;
+    r->options.deterministic = true; /* which takes INT8 for few rows too */
+    check(r, (linear_case){&format_bf16, 3, 200, 64, ACTIVATION_NONE, true, 0});
+    check_with(r, (linear_case){&format_4bit, 40, 328, 1088, ACTIVATION_NONE, true, 0}, true);
+    r->options.deterministic = false;
+    check(r, (linear_case){&format_bf16, 128, 202, 192, ACTIVATION_NONE, true, 0});
+    check(r, (linear_case){&format_4bit, 300, 656, 8448, ACTIVATION_SILU, true, 0});
+    check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
+    check(r, (linear_case){&format_8bit, 1500, 4224, 2816, ACTIVATION_GELU_TANH, false, 256});
+    r->options.int8 = false;
+    r->units = usual;
 }
 
 static void check_formats(rig *r, size_t canvas) {
@@ -114,15 +129,23 @@ static void cases(rig *r) {
         check_formats(r, canvas);
         check_edges(r, canvas);
     }
-    check_promises(r);
+    check_splits(r);
+    if (r->cuda) {
+        check_int8(r);
+        r->options.deterministic = true;
+        check_edges(r, 0);
+        check_splits(r);
+        r->options.deterministic = false;
+    }
     /* DiffusionGemma 26B-A4B's dense MLP and self-conditioning, then Qwen3-0.6B's projections. */
     const size_t many = rig_heavy_rows(r, 256);
     check(r, (linear_case){&format_8bit, many, 4224, 2816, ACTIVATION_GELU_TANH, false, 256});
     check(r, (linear_case){&format_4bit, many, 2816, 2112, ACTIVATION_NONE, false, 256});
     check(r, (linear_case){&format_bf16, many, 2816, 2112, ACTIVATION_NONE, false, 256});
     if (r->cuda) { /* its attention: in a narrow step, a full one, and a prefill that gives a block several pieces */
-        check_with(r, (linear_case){&format_8bit, 64, 2816, 4096, ACTIVATION_NONE, false, 256}, IS_BRANCH);
-        check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, IS_BRANCH);
+        check_with(r, (linear_case){&format_8bit, 64, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
+        check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
+        check(r, (linear_case){&format_4bit, 48, 36096, 512, ACTIVATION_SILU, true, 0}); /* more tiles than SMs */
         check(r, (linear_case){&format_8bit, 256, 8192, 2816, ACTIVATION_NONE, false, 256});
         check(r, (linear_case){&format_8bit, 1500, 8192, 2816, ACTIVATION_NONE, true, 256});
         check(r, (linear_case){&format_4bit, 2000, 4224, 2816, ACTIVATION_GELU_TANH, true, 256});

@@ -30,7 +30,7 @@ def test_a_batch_keeps_its_order(gesso, tmp_path, encoding, line_end):
 def test_a_bad_line_loses_no_other(gesso, tmp_path):
     file = tmp_path / "states.jsonl"
     file.write_text('"Hello"\n{oops\n\n7\n"Hello"\n')
-    result = gesso.run("decide", MODEL, "--batch", file, "--device", "cpu", stdin=json.dumps(QUESTIONS), status=1)
+    result = gesso.run("decide", MODEL, "--batch", file, "--deterministic", stdin=json.dumps(QUESTIONS), status=1)
     first, broken, number, last = map(json.loads, result.out.splitlines())
     assert first == last and first["answers"]
     assert broken["detail"].startswith(f"{file}:2: not valid JSON")

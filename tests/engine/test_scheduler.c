@@ -92,7 +92,7 @@ static const request *admit(stage *b, size_t prompt_tokens) {
 static void run_pass(stage *b) {
     span spans[REQUESTS * DECODER_SPANS_MAX];
     batch work = {.spans = spans};
-    scheduler_plan(&b->s, &work);
+    scheduler_plan(&b->s, false, &work);
     size_t rows = 0;
     for (const span *s = spans; s < spans + work.count; s++) {
         rows += s->rows;
@@ -175,7 +175,7 @@ static void test_a_pass_without_memory_fails_only_the_request_that_caused_it(voi
     for (size_t pass = 0; pass < 1 + 4; pass++) {
         span spans[REQUESTS * DECODER_SPANS_MAX];
         batch work = {.spans = spans};
-        scheduler_plan(&b->s, &work);
+        scheduler_plan(&b->s, false, &work);
         for (size_t i = 0; i < work.count; i++) *spans[i].choices = (row_choice){7, 7, 0.5f, 1};
         scheduler_absorb(&b->s, &(pass_report){1, 0},
                          b->running[2]->planned ? &(gesso_error){GESSO_NO_MEMORY, "no room"} : NULL);

@@ -22,6 +22,17 @@ static gesso_status run(backend *be, batch *work, backend_program *program, void
     return sound.run(be, work, program, context, err);
 }
 
+/* Runs `next` at once. Each call adds a line to the file $GPU_RUNS_AHEAD. */
+static gesso_status run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
+                              backend_program *next_program, void *context, gesso_error *err) {
+    TRY(run(be, work, program, context, err));
+    FILE *log = fopen(getenv("GPU_RUNS_AHEAD"), "a");
+    if (!log || fprintf(log, "%zu of %zu\n", work->count, work->rows) < 0 || fclose(log)) abort();
+    batch ahead = *next;
+    for (size_t i = 0; i < work->count; i++) ahead.spans[i].tokens = &work->spans[i].choices->pick;
+    return run(be, &ahead, next_program, context, err);
+}
+
 /* As DGX Spark's, whose CUDA counts the page cache as taken. */
 static size_t nothing_free(backend *be) {
     (void)be;
@@ -34,6 +45,7 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
     failing = sound = *(*out)->ops;
     failing.allocate = allocate;
     failing.run = run;
+    if (getenv("GPU_RUNS_AHEAD")) failing.run_ahead = run_ahead;
     failing.check_alive = check_alive;
     if (getenv("GPU_REPORTS_NOTHING_FREE")) failing.free_bytes = nothing_free;
     (*out)->shares_host_memory = getenv("GPU_SHARES_HOST_MEMORY") != NULL;

@@ -74,9 +74,9 @@ def test_equal_requests_get_equal_answers(model):
         {"think": 9},
         {"questions": many, "samples": 2},
     ]
-    with Server(model, "--device", "cpu") as roomy:  # on a card, rounding depends on what shares the pass
+    with Server(model, "--deterministic") as roomy:
         want = [ask(roomy, **body)["answers"] for body in bodies]
-    flags = ["--device", "cpu", "--context", 1024, "--prefill-step-size", 33]
+    flags = ["--deterministic", "--context", 1024, "--prefill-step-size", 33]
     with Server(model, *flags, "--memory-budget", least_budget(model, *flags)) as tight, ThreadPoolExecutor(6) as pool:
         assert list(pool.map(lambda body: ask(tight, **body)["answers"], bodies * 2)) == want * 2
         tight.check_no_page_leaked()

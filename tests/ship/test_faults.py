@@ -6,6 +6,7 @@ import resource
 import shutil
 import signal
 import subprocess
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -136,3 +137,25 @@ def test_a_server_with_a_full_disk_refuses_to_save_and_still_answers(gesso):
         )
         assert refusal.status >= 400 and "disk" in refusal.text
         assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
+
+
+def test_steps_that_are_queued_ahead_change_no_reply(card, tmp_path):
+    """Replies of unlike lengths come and go, cross pages, and follow a grammar. The CPU's bits must not change."""
+    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "minItems": 9}}}
+    extras = [{}, {"response_format": schema}, {"stop": ["the"]}, {"n": 2, "temperature": 1}]
+    bodies = [
+        {"max_tokens": 20 + 17 * i, "seed": i, "logprobs": True, "ignore_eos": i % 4 == 0} | extras[i % 4]
+        for i in range(8)
+    ]
+
+    def replies(**env):
+        with (
+            Server("tiny-gemma4", program=tmp_path / "gesso", **card.env, **env) as server,
+            ThreadPoolExecutor(3) as pool,
+        ):
+            answers = list(pool.map(lambda body: server.chat("Tell me a story.", **body)["choices"], bodies))
+            server.check_no_page_leaked()
+        return answers
+
+    assert replies(GPU_RUNS_AHEAD=str(tmp_path / "log")) == replies()
+    assert "3 of 3" in (tmp_path / "log").read_text()

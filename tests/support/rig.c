@@ -75,7 +75,7 @@ bool rig_begin(rig *r, backend_limits limits, const char *format, ...) {
     va_end(arguments);
     if (!strstr(r->name, r->filter)) return false;
     r->cases++;
-    r->failed = false;
+    r->failed = r->replayable = false;
     r->random = 0;
     for (const char *c = r->name; *c; c++) r->random = r->random * 131 + (unsigned char)*c;
 
@@ -248,7 +248,7 @@ void rig_load(rig *r, matrix *m) {
 }
 
 batch rig_run(rig *r, span *spans, size_t count, backend_program *program, void *context) {
-    batch work = {.spans = spans, .count = count};
+    batch work = {.spans = spans, .count = count, .replayable = r->replayable};
     for (span *s = spans; s < spans + count; s++) {
         s->first_row = work.rows;
         work.rows += s->rows;

@@ -31,6 +31,7 @@ typedef struct {
     backend_limits limits;
     uint64_t random;
     bool failed;
+    bool replayable;    /* its batches are */
     double worst_share; /* of a bound, over all cases */
     struct holding *holdings;
     size_t holding_count, holding_capacity;

@@ -32,6 +32,10 @@ static size_t sort_slots(const cpu_scratch *s, size_t slots, size_t experts) {
 void cpu_experts(backend *be, const experts_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const cpu_scratch *s = &cpu->scratch;
+    if (op->shared_gate_up.w) {
+        be->ops->linear(be, &op->shared_gate_up);
+        be->ops->linear(be, &op->shared_down);
+    }
     adapted_product(cpu, &(product_op){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores},
                     (slot_owners){1, NULL});
     pool_run(cpu->team, op->rows, route_row, &(routing){s, op});

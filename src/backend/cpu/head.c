@@ -15,12 +15,12 @@ typedef struct {
     struct {
         const span *s;
         size_t output;
+        bool needs_mixing; /* it has a signal_out, and too many likely tokens for a sparse one */
     } rows[HEAD_SLICE];
-    size_t mixed_rows; /* up to the last that has a signal_out */
 } slice;
 
 static void reduce_row(void *context, size_t index, size_t worker) {
-    const slice *job = context;
+    slice *job = context;
     const row_kernels *kernels = job->cpu->kernels->rows;
     const span *s = job->rows[index].s;
     const size_t vocabulary = job->op->w->rows, output = job->rows[index].output;
@@ -35,15 +35,31 @@ static void reduce_row(void *context, size_t index, size_t worker) {
         choose_token(kernels, s, output, z, vocabulary, job->cpu->scratch.candidates + worker * vocabulary);
     if (s->logprobs.of_picks) s->logprobs.of_picks[output] = logprob_of(scale, z[choice.pick] * s->sampling.divisor);
     if (s->choices) s->choices[output] = choice;
+    if (!s->signal_out) return;
+    const size_t hidden = job->op->table->cols;
+    float *signal = s->signal_out + output * hidden;
+    if (!job->cpu->exact && mix_sparsely(job->cpu, job->op->table, z, signal, worker))
+        scale_row(signal, signal, hidden, job->op->table_scale);
+    else
+        job->rows[index].needs_mixing = true;
 }
 
-static void write_signals(const slice *job) {
+/* Moves the rows that need it to the front of the slice, and mixes those. */
+static void mix_densely(slice *job) {
+    const size_t vocabulary = job->op->w->rows;
+    float *p = job->cpu->scratch.logits;
+    size_t count = 0;
+    for (size_t t = 0; t < job->count; t++) {
+        if (!job->rows[t].needs_mixing) continue;
+        if (count < t) memcpy(p + count * vocabulary, p + t * vocabulary, vocabulary * sizeof *p);
+        job->rows[count++] = job->rows[t];
+    }
+    if (!count) return;
     const size_t hidden = job->op->table->cols;
-    mix_embeddings(job->cpu, job->op->table, job->mixed_rows);
-    for (size_t t = 0; t < job->mixed_rows; t++)
-        if (job->rows[t].s->signal_out)
-            scale_row(job->rows[t].s->signal_out + job->rows[t].output * hidden,
-                      job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
+    mix_embeddings(job->cpu, job->op->table, count);
+    for (size_t t = 0; t < count; t++)
+        scale_row(job->rows[t].s->signal_out + job->rows[t].output * hidden,
+                  job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
 }
 
 static void finish_slice(slice *job) {
@@ -54,8 +70,8 @@ static void finish_slice(slice *job) {
                     &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
                     (slot_owners){1, owners});
     pool_run(job->cpu->team, job->count, reduce_row, job);
-    if (job->mixed_rows) write_signals(job);
-    job->count = job->mixed_rows = 0;
+    mix_densely(job);
+    job->count = 0;
 }
 
 void cpu_head(backend *be, const head_op *op) {
@@ -68,8 +84,8 @@ void cpu_head(backend *be, const head_op *op) {
             memcpy(cpu->scratch.head_input + job.count * hidden, x, hidden * sizeof *x);
             if (s->states_out) memcpy((float *)s->states_out + output * hidden, x, hidden * sizeof *x);
             job.rows[job.count].s = s;
+            job.rows[job.count].needs_mixing = false;
             job.rows[job.count++].output = output;
-            if (s->signal_out) job.mixed_rows = job.count;
             if (job.count == HEAD_SLICE) finish_slice(&job);
         }
     finish_slice(&job);

@@ -6,6 +6,40 @@
 
 #include "backend/cpu/pack.h"
 #include "backend/cpu/product.h"
+#include "backend/sparse.h"
+
+/* Reading one embedding out of its panels takes about as long as a GEMM takes over this many. */
+enum { GATHER_COST = 256 };
+
+bool mix_sparsely(const cpu_backend *cpu, const matrix *table, const float *p, float *out, size_t worker) {
+    const float faintest = sparse_least(SPARSE_LEVELS);
+    double dropped = 0, masses[SPARSE_LEVELS] = {0};
+    size_t kept = 0, counts[SPARSE_LEVELS] = {0};
+    for (size_t token = 0; token < table->rows; token++) {
+        if (!(p[token] >= faintest)) {
+            dropped += p[token];
+            continue;
+        }
+        const int level = sparse_level(p[token]);
+        masses[level] += p[token];
+        counts[level]++;
+        kept++;
+    }
+    if (!(dropped <= SPARSE_DROPPED_MAX)) return false;
+    int levels = SPARSE_LEVELS;
+    while (levels > 1 && (dropped += masses[levels - 1]) <= SPARSE_DROPPED_MAX) kept -= counts[--levels];
+    if (kept > div_up(table->rows, GATHER_COST)) return false;
+
+    const float least = sparse_least(levels);
+    float *row = worker_scratch(cpu, worker);
+    memset(out, 0, table->cols * sizeof *out);
+    for (size_t token = 0; token < table->rows; token++) {
+        if (p[token] < least) continue;
+        matrix_read_row(table, token, row);
+        for (size_t i = 0; i < table->cols; i++) out[i] += p[token] * row[i];
+    }
+    return true;
+}
 
 typedef struct {
     const cpu_backend *cpu;

@@ -1,4 +1,4 @@
-/* Fused attention over cache pages, for every kind of span.
+/* Fused attention over cache pages, for every kind of span: without Hopper, or over a quantized KV cache.
  *
  * Tiling:   the (row, head) queries that share a KV head are packed together. A block is two groups of four warps,
  *           each with 64 queries and their running softmax and output in registers. A head of 512 would not fit
@@ -8,11 +8,11 @@
  *           A quantized cache has no ring: the whole block expands one tile at a time into shared memory.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
  * Numerics: float32 scores and sums; the weights are rounded to bfloat16 for their product with the values. */
-#include "backend/cuda/pages.cuh"
+#include "backend/cuda/attention.cuh"
 
 namespace {
 
-constexpr int GROUP_THREADS = 4 * WARP, THREADS = 2 * GROUP_THREADS;
+constexpr int THREADS = 2 * GROUP_THREADS;
 
 template <int DIM_, bool HOPPER_, bool QUANTIZED_>
 struct config {
@@ -67,21 +67,6 @@ __device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t k
     }
 }
 
-/* Adds the scores of the thread at the same place in the other group. */
-template <int COUNT>
-__device__ void add_other_half(float (&scores)[COUNT], float4 (&exchange)[COUNT / 4][THREADS]) {
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; i++)
-        exchange[i][threadIdx.x] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
-    asm volatile("bar.sync %0, %1;" ::"r"(3 + threadIdx.x / WARP % 4), "n"(2 * WARP) : "memory");
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; i++) {
-        const float4 other = exchange[i][threadIdx.x ^ GROUP_THREADS];
-        scores[4 * i] += other.x, scores[4 * i + 1] += other.y, scores[4 * i + 2] += other.z,
-            scores[4 * i + 3] += other.w;
-    }
-}
-
 /* out [64, OUT_DIM] += weights values */
 template <class C>
 __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS / 2], uint32_t values) {
@@ -113,103 +98,22 @@ __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS
     }
 }
 
-/* The positions that a row sees: span_first_key and span_end_key of backend/batch.h. */
-struct key_range {
-    int first, end;
-};
-
-__device__ key_range visible_keys(const attention_job &job, const device_span &s, int row) {
-    const int anchor = s.position + (s.canvas ? 0 : row), window = job.window;
-    key_range keys = {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
-    if (job.row_images) {
-        const image_extent own = job.row_images[s.first_row + row];
-        if (own.end) keys = {job.whole_images ? min(keys.first, own.first) : keys.first, own.end};
-    }
-    return keys;
-}
-
-/* The running softmax of one of a thread's two queries, in powers of 2. Four lanes share a query. */
-struct running_softmax {
-    key_range sees;
-    float top = -INFINITY, sum = 0;
-
-    /* Turns the query's scores into weights, and returns the factor for its output so far. */
-    template <int COUNT>
-    __device__ float absorb(float (&scores)[COUNT], int half, int first_key, float scale) {
-        if (first_key < sees.first || first_key + 2 * COUNT > sees.end) {
-#pragma unroll
-            for (int i = 0; i < COUNT / 2; i++) {
-                const int key = first_key + i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-                if (key < sees.first || key >= sees.end) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
-            }
-        }
-        float best = -INFINITY;
-#pragma unroll
-        for (int i = 0; i < COUNT / 2; i++) best = fmaxf(best, scores[i / 2 * 4 + 2 * half + i % 2]);
-        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
-        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2)) * scale;
-        /* Any reference point near the maximum will do. Keeping the old one spares rescaling the output. */
-        constexpr float SLACK = 6;
-        const float old_top = top;
-        if (best > top + SLACK) top = best;
-        const float shift = top == -INFINITY ? 0 : top, factor = top == old_top ? 1 : fast_exp2(old_top - shift);
-        sum *= factor;
-#pragma unroll
-        for (int i = 0; i < COUNT / 2; i++) {
-            float &s = scores[i / 2 * 4 + 2 * half + i % 2];
-            s = fast_exp2(fmaf(s, scale, -shift));
-            sum += s;
-        }
-        return factor;
-    }
-};
-
-/* Which queries and keys a block takes. */
-struct assignment {
-    device_span s;
-    int sharing;            /* query heads for each KV head */
-    int first_query, count; /* a span's queries are numbered row * sharing + head */
-    int first_tile, tiles;
-
-    template <class C>
-    __device__ static assignment find(const attention_job &job) {
-        assignment a;
-        a.sharing = job.heads / job.kv_heads;
-        int block = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
-        const device_span *s = job.work.spans;
-        for (int blocks; block >= (blocks = ceil_div(s->rows * a.sharing, C::QUERIES)); s++) block -= blocks;
-        a.s = *s;
-        a.first_query = block * C::QUERIES;
-        a.count = min(C::QUERIES, a.s.rows * a.sharing - a.first_query);
-        const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
-        const int all = ceil_div(visible_keys(job, a.s, a.row(a.count - 1)).end, C::KEYS) - first;
-        a.first_tile = first + all * int(blockIdx.z) / job.splits;
-        a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
-        return a;
-    }
-    __device__ int row(int query) const { return (first_query + query) / sharing; }
-    /* The query's number among all of the batch's [rows, heads]. */
-    __device__ size_t index(const attention_job &job, int query) const {
-        return size_t(s.first_row + row(query)) * job.heads + blockIdx.x * sharing + (first_query + query) % sharing;
-    }
-};
-
 /* By the whole block: the keys from `position` on to the first slot, and their values to the second. */
 template <class C>
-__device__ void fill_slots(const attention_job &job, int page_base, int position, char *slots) {
+__device__ void fill_slots(const attention_job &job, int page_base, int kv_head, int position, char *slots) {
     __syncthreads();
 #pragma unroll 1
     for (int is_value = 0; is_value < 2; is_value++, slots += C::TILE_BYTES) {
         const int token = position % PAGE_TOKENS;
         if (is_quantized(job, position)) {
-            const coded_head head(job, page_base, position, blockIdx.x, is_value);
+            const coded_head head(job, page_base, position, kv_head, is_value);
             if (head.bits == 8)
                 expand_tile<8, C::KEYS, C::DIM, THREADS>(head, token, is_value, slots);
             else
                 expand_tile<4, C::KEYS, C::DIM, THREADS>(head, token, is_value, slots);
         } else {
             const char *from =
-                page_keys(job, page_base, position, blockIdx.x, C::DIM) + (is_value * PAGE_TOKENS + token) * C::DIM * 2;
+                page_keys(job, page_base, position, kv_head, C::DIM) + (is_value * PAGE_TOKENS + token) * C::DIM * 2;
             for (int at = threadIdx.x * 16; at < C::TILE_BYTES; at += THREADS * 16)
                 copy_async(shared_address(slots + at), from + at);
         }
@@ -226,7 +130,7 @@ __device__ void attend(const attention_job &job) {
     ring_state<C> &ring = *reinterpret_cast<ring_state<C> *>(shared + C::RING_END);
     const int thread = threadIdx.x, lane = thread % WARP, warp = __shfl_sync(ALL_LANES, thread / WARP, 0),
               group = warp / 4;
-    const assignment mine = assignment::find<C>(job);
+    const assignment mine = assignment::find<C, 1>(job);
     const int page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
     const int group_query = C::QUERIES == 128 ? 64 * group : 0, group_dim = C::QUERIES == 128 ? 0 : C::OUT_DIM * group;
     const unsigned readers = C::QUERIES == 128 && mine.count <= 64 ? 4 : 8;
@@ -235,7 +139,7 @@ __device__ void attend(const attention_job &job) {
     const auto source = [&](int item) -> const char * {
         if (C::QUANTIZED || item >= 2 * mine.tiles) return nullptr;
         const int position = (mine.first_tile + item / 2) * C::KEYS;
-        return page_keys(job, page_base, position, blockIdx.x, C::DIM) +
+        return page_keys(job, page_base, position, mine.kv_head, C::DIM) +
                (item % 2 * PAGE_TOKENS + position % PAGE_TOKENS) * C::DIM * 2;
     };
     const auto slot_of = [&](int item) {
@@ -258,17 +162,7 @@ __device__ void attend(const attention_job &job) {
     await_inputs();
 
     if (first_source) ring.filled[warp].fetch(slot_of(warp), first_source, C::TILE_BYTES);
-    for (int query = thread / 8; query < (readers == 4 ? 64 : C::QUERIES); query += THREADS / 8) {
-        const device_bf16 *from = job.queries + mine.index(job, min(query, mine.count - 1)) * job.head_dim;
-#pragma unroll
-        for (int piece = thread % 8; piece < C::DIM / 8; piece += 8) {
-            const bool real = piece * 8 < job.head_dim;
-            copy_async(shared_address(shared) + swizzled(C::DIM, query, piece), from + (real ? piece * 8 : 0), real);
-        }
-    }
-    commit_copies();
-    await_copies<0>();
-    fence_for_async<C::HOPPER>();
+    load_queries<C>(job, mine, shared);
     __syncthreads();
     if (!C::QUANTIZED && warp >= readers) return;
 
@@ -283,7 +177,7 @@ __device__ void attend(const attention_job &job) {
         const char *next_keys = source(item + C::SLOTS);
         float scores[C::KEYS / 2];
         if constexpr (C::QUANTIZED) {
-            fill_slots<C>(job, page_base, first_key, shared + C::QUERY_BYTES);
+            fill_slots<C>(job, page_base, mine.kv_head, first_key, shared + C::QUERY_BYTES);
             if (warp >= readers) continue;
         } else {
             ring.filled[item % C::SLOTS].await(item / C::SLOTS);
@@ -293,12 +187,10 @@ __device__ void attend(const attention_job &job) {
         finish_with(item, next_keys);
         if constexpr (C::HALVES) add_other_half(scores, ring.halves[item / 2 % 2]);
 
-        const float factors[2] = {softmax[0].absorb(scores, 0, first_key, job.scale * LOG2_E),
-                                  softmax[1].absorb(scores, 1, first_key, job.scale * LOG2_E)};
-        if (__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) {
-#pragma unroll
-            for (int i = 0; i < C::OUT_DIM / 2; i++) out[i] *= factors[i / 2 % 2];
-        }
+        float factors[2];
+        mask_and_raise(softmax, scores, first_key, job.scale, factors);
+        weigh(softmax, scores, job.scale);
+        rescale(out, factors);
         if constexpr (!C::QUANTIZED) ring.filled[(item + 1) % C::SLOTS].await(item / C::SLOTS);
         mix<C>(out, scores, slot_of(item + 1) + group_dim / ATOM_COLS * ATOM_BYTES);
         finish_with(item + 1, next_keys ? next_keys + PAGE_TOKENS * C::DIM * 2 : nullptr);
@@ -306,36 +198,10 @@ __device__ void attend(const attention_job &job) {
 
     if (warp >= readers) return;
 
-    /* The output goes through the queries' shared memory, to leave in whole 16-byte pieces. */
     asm volatile("bar.sync %0, %1;" ::"r"(C::QUERIES == 128 ? 1 + group : 1),
                  "n"(C::QUERIES == 128 ? GROUP_THREADS : THREADS)
                  : "memory");
-    const size_t share = size_t(blockIdx.z) * job.work.rows * job.heads;
-#pragma unroll
-    for (int half = 0; half < 2; half++) {
-        const int query = warp_query + 8 * half + lane / 4;
-        float sum = softmax[half].sum;
-        sum += __shfl_xor_sync(ALL_LANES, sum, 1);
-        sum += __shfl_xor_sync(ALL_LANES, sum, 2);
-        const float factor = sum == 0 ? 0 : 1 / sum;
-        if (job.splits > 1 && query < mine.count && lane % 4 == 0 && group_dim == 0)
-            job.share_logs[share + mine.index(job, query)] = softmax[half].top + __log2f(sum);
-#pragma unroll
-        for (int n = 0; n < C::OUT_DIM / 8; n++)
-            *reinterpret_cast<uint32_t *>(shared + swizzled(C::DIM, query, group_dim / 8 + n) + lane % 4 * 4) =
-                pack_pair(out[4 * n + 2 * half] * factor, out[4 * n + 2 * half + 1] * factor);
-    }
-    __syncwarp();
-    for (int query = warp_query + lane / 8; query < min(warp_query + 16, mine.count); query += 4) {
-        device_bf16 *to = (job.splits > 1 ? job.shares : job.out) + (share + mine.index(job, query)) * job.head_dim;
-#pragma unroll
-        for (int n = 0; n < C::OUT_DIM / 64; n++) {
-            const int piece = group_dim / 8 + 8 * n + lane % 8;
-            if (piece * 8 < job.head_dim)
-                *reinterpret_cast<uint4 *>(to + piece * 8) =
-                    *reinterpret_cast<const uint4 *>(shared + swizzled(C::DIM, query, piece));
-        }
-    }
+    store_output<C>(job, mine, softmax, out, warp_query, group_dim, shared);
 }
 
 template <class C>
@@ -349,31 +215,8 @@ constexpr int MERGE_THREADS = 128;
 template <int AHEAD>
 __global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job) {
     await_inputs();
-    const size_t queries = size_t(job.work.rows) * job.heads,
-                 at = (size_t(blockIdx.x) * MERGE_THREADS + threadIdx.x) * 8;
-    const size_t query = unsigned(at) / unsigned(job.head_dim);
-    if (query >= queries) return;
-    float top = -1e30f, sum = 0;
-    eight out = {};
-    for (int first = 0; first < job.splits; first += AHEAD) {
-        float logs[AHEAD];
-        eight shares[AHEAD];
-#pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            const size_t split = min(first + i, job.splits - 1);
-            logs[i] = first + i < job.splits ? job.share_logs[split * queries + query] : -INFINITY;
-            shares[i] = eight::load(job.shares + split * queries * job.head_dim + at);
-        }
-#pragma unroll
-        for (int i = 0; i < AHEAD; i++) {
-            const float new_top = fmaxf(top, logs[i]), fade = fast_exp2(top - new_top),
-                        weight = fast_exp2(logs[i] - new_top);
-            out = out * fade + shares[i] * weight;
-            sum = sum * fade + weight;
-            top = new_top;
-        }
-    }
-    (out * (1 / sum)).store(job.out + at);
+    const size_t width = size_t(job.heads) * job.head_dim, at = (size_t(blockIdx.x) * MERGE_THREADS + threadIdx.x) * 8;
+    if (at < job.rows * width) merge_splits<AHEAD>(job, at).store(job.out + job.first_row * width + at);
 }
 
 template <int DIM, bool QUANTIZED>
@@ -401,7 +244,9 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
     case 256: launch_dim<256>(q, *job, query_blocks); break;
     default: launch_dim<512>(q, *job, query_blocks);
     }
-    if (job->splits > 1)
-        launch(q, job->splits <= 4 ? merge_shares<4> : merge_shares<8>,
-               ceil_div(job->work.rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS, 0, *job);
+}
+
+void launch_merge_shares(cuda_queue *q, const attention_job *job) {
+    launch(q, job->splits <= 4 ? merge_shares<4> : merge_shares<8>,
+           ceil_div(job->rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS, 0, *job);
 }

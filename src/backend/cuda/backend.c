@@ -1,4 +1,4 @@
-/* The CUDA plug-in's entry: opening a card, and its memory. */
+/* The CUDA plug-in's entry: opening a GPU, and its scratch memory. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -9,58 +9,12 @@
 #include "base/size.h"
 
 enum { PREFILL_ROWS = 4096 };
-/* Left free for what CUDA takes later: cuBLASLt's kernels, recorded passes, and rounding of allocations. */
-static const size_t HEADROOM_BYTES = (size_t)768 << 20;
-/* An allowance for the context itself, which a card cannot report apart from other programs' memory. */
-static const size_t CONTEXT_BYTES = (size_t)640 << 20;
 
 gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err) {
     if (result == cudaSuccess) return GESSO_OK;
     cudaGetLastError();
     const gesso_status kind = result == cudaErrorMemoryAllocation ? GESSO_NO_MEMORY : GESSO_DEVICE;
     return error_set(err, kind, "%s failed while %s: %s", c->base.name, doing, cudaGetErrorString(result));
-}
-
-/* ---- Memory. CUDA keeps the current device for each thread, so every entry sets it. ---- */
-
-static size_t free_bytes(backend *be) {
-    size_t available = 0, total = 0;
-    cudaSetDevice(card_of(be)->device);
-    cudaMemGetInfo(&available, &total);
-    return available > HEADROOM_BYTES ? available - HEADROOM_BYTES : 0;
-}
-
-/* Memory goes back to the card only under pressure, so what is in use now stands for the peak. */
-static size_t peak_bytes(backend *be) {
-    size_t available = 0, total = 0;
-    cudaSetDevice(card_of(be)->device);
-    cudaMemGetInfo(&available, &total);
-    return total - available;
-}
-
-static void *allocate(backend *be, size_t bytes) {
-    const card *c = card_of(be);
-    void *memory = NULL;
-    cudaSetDevice(c->device);
-    if (cudaMalloc(&memory, size_max(bytes, 1)) == cudaSuccess &&
-        cudaMemsetAsync(memory, 0, bytes, c->queue.stream) == cudaSuccess)
-        return memory;
-    cudaGetLastError();
-    cudaFree(memory);
-    return NULL;
-}
-
-static void release(backend *be, void *memory) {
-    cudaSetDevice(card_of(be)->device);
-    cudaFree(memory);
-}
-
-/* In any direction, after the work that is queued. */
-static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
-    const card *c = card_of(be);
-    cudaSetDevice(c->device);
-    TRY(card_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queue.stream), "copying", err));
-    return card_status(c, cudaStreamSynchronize(c->queue.stream), "copying", err);
 }
 
 static size_t page_bytes(const backend *be, const attention_shape *shape) {
@@ -86,21 +40,28 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
     /* With adapters, experts' gates wait in the room for their outputs, if that is wide enough. */
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
-    CARVE(branch_parts, (size_t)c->queue.processors * TILE_ROWS * DENSE_ROWS_MAX);
+    /* Splits stop at one wave of thread blocks, unless they are fixed whatever the rows. */
+    const size_t wave = (size_t)c->queue.processors * GROUPED_TILES * TILE_ROWS;
+    CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * GROUPED_ROWS_MAX);
+    CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
+    CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);
     CARVE(shares, split_queries * 256);
     CARVE(share_logs, split_queries);
+    CARVE(shares_done, split_queries);
     CARVE(convolved, l->rows * l->delta_channels);
     CARVE(router_scores, l->rows * l->experts);
     CARVE(expert_pairs, l->rows * l->experts);
     CARVE(pair_weights, pairs);
-    CARVE(tiles_done, l->experts + pairs / 64);
+    CARVE(expert_queue, 1 + l->experts + pairs / 64);
     CARVE(expert_middle, pairs * l->expert_width);
     CARVE(head_in, head_rows * l->hidden);
     CARVE(logits, head_rows * pitch);
     CARVE(segments, head_rows * div_up(l->vocabulary, HEAD_SEGMENT));
     CARVE(summaries, head_rows);
     CARVE(mix_weights, mix_rows * pitch);
+    CARVE(group_weights, mix_rows * pitch / HEAD_GROUP);
+    CARVE(kept_counts, mix_rows + 1);
     CARVE(mixed, mix_rows * l->hidden);
     CARVE(batch, batch_bytes(l));
     CARVE(blas_workspace, BLAS_WORKSPACE_BYTES);
@@ -130,12 +91,15 @@ static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso
 static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
     card *c = card_of(be);
     c->limits = *limits;
-    if (!(c->scratch_memory = allocate(be, scratch_bytes(be, limits))))
+    if (!(c->scratch_memory = card_allocate(be, scratch_bytes(be, limits))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
                          be->name, limits->rows);
     c->scratch = lay_out(c, limits, c->scratch_memory);
     const size_t result_bytes = sizeof *c->results + limits->rows * sizeof(row_choice);
-    TRY(card_status(c, cudaMallocHost((void **)&c->staged_batch, batch_bytes(limits)), "pinning memory", err));
+    for (staging_buffer *b = c->staging; b < c->staging + COUNT(c->staging); b++) {
+        TRY(card_status(c, cudaMallocHost((void **)&b->memory, batch_bytes(limits)), "pinning memory", err));
+        TRY(card_status(c, cudaEventCreateWithFlags(&b->sent, cudaEventDisableTiming), "starting", err));
+    }
     TRY(card_status(c, cudaMallocHost((void **)&c->logprobs, limits->rows * sizeof *c->logprobs), "pinning memory",
                     err));
     return card_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
@@ -179,8 +143,12 @@ static void close_card(backend *be) {
     card *c = card_of(be);
     cudaSetDevice(c->device);
     card_finish_loading(c);
-    cudaFree(c->scratch_memory);
-    cudaFreeHost(c->staged_batch);
+    card_release(be, c->scratch_memory);
+    free(c->own_ledger.entries);
+    for (const staging_buffer *b = c->staging; b < c->staging + COUNT(c->staging); b++) {
+        cudaFreeHost(b->memory);
+        if (b->sent) cudaEventDestroy(b->sent);
+    }
     cudaFreeHost(c->results);
     cudaFreeHost(c->logprobs);
     extras_free(c);
@@ -190,6 +158,7 @@ static void close_card(backend *be) {
     if (c->blas) cublasLtDestroy(c->blas);
     if (c->results_ready) cudaEventDestroy(c->results_ready);
     if (c->handover) cudaEventDestroy(c->handover);
+    if (c->spare_stream) cudaStreamDestroy(c->spare_stream);
     if (c->side.stream) cudaStreamDestroy(c->side.stream);
     if (c->queue.stream) cudaStreamDestroy(c->queue.stream);
     free(c);
@@ -199,7 +168,9 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
 
 static gesso_status open_sibling(const backend *be, backend **out, gesso_error *err) {
     const card *c = (const card *)be;
-    return open_card(&(backend_options){.kernels = be->kernels, .threads = c->threads, .card = c->device}, out, err);
+    TRY(open_card(&(backend_options){.kernels = be->kernels, .threads = c->threads, .card = c->device}, out, err));
+    card_of(*out)->ledger = c->ledger;
+    return GESSO_OK;
 }
 
 static const backend_ops operations = {
@@ -207,13 +178,13 @@ static const backend_ops operations = {
     .describe = describe,
     .check_alive = check_alive,
     .open_sibling = open_sibling,
-    .free_bytes = free_bytes,
-    .peak_bytes = peak_bytes,
-    .allocate = allocate,
-    .release = release,
-    .upload = copy,
-    .download = copy,
-    .copy = copy,
+    .free_bytes = card_free_bytes,
+    .peak_bytes = card_peak_bytes,
+    .allocate = card_allocate,
+    .release = card_release,
+    .upload = card_copy,
+    .download = card_copy,
+    .copy = card_copy,
     .accepts = accepts,
     .scratch_bytes = scratch_bytes,
     .matrix_bytes = card_matrix_bytes,
@@ -222,6 +193,7 @@ static const backend_ops operations = {
     .load_matrix = card_load_matrix,
     .free_matrix = card_free_matrix,
     .run = card_run,
+    .run_ahead = card_run_ahead,
     .embed = card_embed,
     .residual = card_residual,
     .linear = card_linear,
@@ -261,7 +233,9 @@ static gesso_status start(card *c, const backend_options *options, gesso_error *
     TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
     TRY(card_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
-    TRY(card_status(c, cudaStreamCreateWithFlags(&c->side.stream, cudaStreamNonBlocking), "starting", err));
+    /* The side stream's kernel must get its SMs before the experts', which keeps every SM that it gets to the end. */
+    TRY(card_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
+    TRY(card_status(c, cudaStreamCreateWithFlags(&c->spare_stream, cudaStreamNonBlocking), "starting", err));
     TRY(card_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));
     const cublasStatus_t blas = cublasLtCreate(&c->blas);
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
@@ -280,8 +254,11 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
     card *c = calloc(1, sizeof *c);
     if (!c) return error_no_memory(err);
     c->base = (backend){.ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS};
+    c->ledger = &c->own_ledger;
     c->device = options->card;
     c->threads = options->threads;
+    c->int8 = options->int8;
+    c->deterministic = options->deterministic;
     const gesso_status status = start(c, options, err);
     if (status == GESSO_OK)
         *out = &c->base;

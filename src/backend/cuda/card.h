@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cublasLt.h>
+#include <stdatomic.h>
 
 #include "backend/cuda/kernels.h"
 #include "base/pool.h"
@@ -10,7 +11,9 @@ enum {
     HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
     COLS_MAX = 1 << 18, /* a stored row must fit the uploader's buffers */
     BLAS_PLANS = 64,
-    RECORDINGS = 32,
+    RECORDINGS = 96,
+    /* An allowance for CUDA's context, which a GPU cannot report apart from other programs' memory. */
+    CONTEXT_BYTES = 640 << 20,
 };
 
 /* A library product's shape, and the algorithm that cuBLASLt chose for it. */
@@ -42,18 +45,36 @@ typedef struct {
 /* The start of the batch on the card. Uploading the batch zeroes it. */
 typedef struct {
     int experts_touched;
-    int expert_counts[2][ROUTE_EXPERTS_MAX]; /* layers take turns, and each clears the other's */
+    moe_counters layers[2];
 } pass_counters;
 
 typedef struct {
-    device_bf16 *before_gate, *branch_parts, *queries, *shares, *expert_middle, *head_in, *mix_weights;
-    float *share_logs, *router_scores, *pair_weights, *logits, *mixed, *convolved;
-    int *expert_pairs, *tiles_done;
+    device_bf16 *before_gate, *parts, *queries, *shares, *expert_middle, *head_in, *mix_weights;
+    float *share_logs, *router_scores, *pair_weights, *logits, *group_weights, *mixed, *convolved;
+    int *expert_pairs, *expert_queue, *shares_done, *kept_counts;
+    int8_rows quantized;
     segment_summary *segments;
     row_summary *summaries;
     char *blas_workspace, *batch;
     size_t bytes;
 } scratch;
+
+typedef struct {
+    void *memory;
+    size_t bytes;
+} allocation;
+
+typedef struct {
+    allocation *entries;
+    size_t count, capacity, held_bytes;
+    atomic_size_t peak_bytes; /* any thread may read it */
+} memory_ledger;
+
+/* A batch on its way to the GPU. Two take turns, since a pass may be queued before the last has begun. */
+typedef struct {
+    char *memory; /* pinned */
+    cudaEvent_t sent;
+} staging_buffer;
 
 typedef struct uploader uploader;
 
@@ -61,19 +82,23 @@ typedef struct {
     backend base;
     int device;
     size_t threads;
+    bool int8, deterministic;
     backend_limits limits;
 
     cuda_queue queue, side; /* the second, for what runs beside the experts */
+    cudaStream_t spare_stream;
     cudaEvent_t results_ready, handover;
     cublasLtHandle_t blas;
     cublasStatus_t blas_fault;
     blas_plan plans[BLAS_PLANS];
     size_t plans_made;
 
+    memory_ledger own_ledger, *ledger; /* a sibling counts in its parent's */
     void *scratch_memory;
     scratch scratch;
     uploader *uploader; /* from the first matrix to the first pass */
-    char *staged_batch; /* pinned */
+    staging_buffer staging[2];
+    char *staged_batch; /* the memory of the one in use */
     pass_results *results;
     row_logprobs *logprobs;       /* pinned: [limits.rows], by output */
     char *extras, *staged_extras; /* on the card; pinned */
@@ -85,8 +110,11 @@ typedef struct {
     const image_extent *row_images; /* on the card: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t expert_layers;
-    int branch_parts; /* that wait in scratch for the next residual, if above 1 */
-    bool capturing, published, side_is_busy;
+    int parts;                /* above 1: the last read_once GEMM has left that many in scratch, in place of its y */
+    const void *quantized_of; /* the activations that the last operation also left in scratch.quantized, or NULL */
+    bool only_decodes;        /* each sequence has one causal row */
+    cudaGraphConditionalHandle condition;
+    bool capturing, published, takes_picks, side_is_busy;
     float least_divisor; /* of the spans with a signal_out, rounded down to one of a few values */
 
     recording recordings[RECORDINGS];
@@ -99,10 +127,19 @@ static inline card *card_of(backend *be) { return (card *)be; }
 gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err);
 size_t logit_pitch(size_t vocabulary);
 
+/* memory.c */
+size_t card_free_bytes(backend *be);
+size_t card_peak_bytes(backend *be);
+void *card_allocate(backend *be, size_t bytes);
+void card_release(backend *be, void *memory);
+/* In any direction, after the work that is queued. */
+gesso_status card_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
+
 /* weights.c */
 typedef struct {
     device_matrix w;
     device_matrix plain; /* for the soft embedding: a second copy, unless w is plain */
+    device_matrix int8;  /* a copy for INT8 activations; its data is NULL if there is none */
 } card_matrix;
 
 static inline const device_matrix *on_card(const matrix *m) { return &((const card_matrix *)m->packed)->w; }
@@ -130,11 +167,18 @@ void blas_multiply_any(card *c, blas_operand a, blas_operand b, blas_operand to,
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
 gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+gesso_status card_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
+                            backend_program *next_program, void *context, gesso_error *err);
 /* Reports and forgets the first fault since the last call. */
 gesso_status take_fault(card *c, gesso_error *err);
 /* Gives the side queue, whose work follows all that is queued so far; and makes the main queue wait for that work. */
 cuda_queue *fork_side(card *c);
 void join_side(card *c);
+/* While a CUDA graph is captured: what is queued between the last two runs only if a kernel has set the condition.
+ * Otherwise the first gives NULL, and it all runs. */
+const cudaGraphConditionalHandle *new_condition(card *c);
+void begin_conditional(card *c);
+void end_conditional(card *c);
 /* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
 void publish_results(card *c);
 
@@ -142,7 +186,7 @@ void publish_results(card *c);
 /* Copies what the pass's spans point to onto the card, and makes the staged spans point there. */
 gesso_status extras_upload(card *c, device_span *staged, gesso_error *err);
 /* Once the pass's choices have been handed back. */
-void extras_deliver(const card *c);
+void extras_deliver(const card *c, const batch *work);
 void extras_free(card *c);
 
 /* adapters.c: each adds to what has been written, and launches nothing for a batch without adapters. */
@@ -155,15 +199,20 @@ extern const training_ops card_training;
 
 /* products.c */
 /* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
-product_job multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y, int pitch);
+product_job multiply_to_f32(card *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
+/* What the last GEMM made of `y`, which has that many values. */
+split_values take_parts(card *c, const void *y, size_t values);
+bool takes_int8(const card *c, size_t rows);
 void card_linear(backend *be, const linear_op *op);
 void card_experts(backend *be, const experts_op *op);
+
+/* head_op.c */
+void card_head(backend *be, const head_op *op);
 
 /* operations.c */
 void card_embed(backend *be, const embed_op *op);
 void card_residual(backend *be, const residual_op *op);
 void card_attention(backend *be, const attention_op *op);
-void card_head(backend *be, const head_op *op);
 void card_patches(backend *be, const patches_op *op);
 void card_pool(backend *be, const pool_op *op);
 void card_layer_input(backend *be, const layer_input_op *op);

@@ -128,6 +128,9 @@ struct eight {
         reinterpret_cast<float4 *>(to)[0] = {v[0], v[1], v[2], v[3]};
         reinterpret_cast<float4 *>(to)[1] = {v[4], v[5], v[6], v[7]};
     }
+    __device__ eight rounded() const {
+        return unpack({pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]), pack_pair(v[6], v[7])});
+    }
     __device__ eight operator+(eight other) const {
         for (int i = 0; i < 8; i++) other.v[i] += v[i];
         return other;
@@ -148,15 +151,36 @@ struct eight {
     }
 };
 
+/* The eight values from `at` on. The loads of AHEAD parts are in flight together. */
+template <int AHEAD>
+__device__ eight add_parts(split_values from, size_t at) {
+    eight sum = {};
+    for (int first = 0; first < from.parts; first += AHEAD) {
+        uint4 bits[AHEAD] = {};
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++, at += from.stride)
+            if (first + i < from.parts) bits[i] = *reinterpret_cast<const uint4 *>(from.data + at);
+#pragma unroll
+        for (const uint4 &part : bits) sum = sum + eight::unpack(part);
+    }
+    return sum;
+}
+
 __device__ inline float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
     return x;
 }
 
-__device__ inline float sigmoid(float x) { return __fdividef(1, 1 + fast_exp2(-LOG2_E * x)); }
+__device__ inline float fast_reciprocal(float x) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
+    return x;
+}
+
+__device__ inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
 
 /* Both activations are x * sigmoid(something): GELU's 0.5 (1 + tanh u) is sigmoid(2 u). */
 __device__ inline float activate(activation kind, float x) {
-    const float argument = kind == ACTIVATION_SILU ? x : x * (1.5957691216f + 0.0713548163f * x * x);
-    return __fdividef(x, 1 + fast_exp2(-LOG2_E * argument));
+    const float linear = kind == ACTIVATION_SILU ? -LOG2_E : -LOG2_E * 1.5957691216f;
+    const float cubic = kind == ACTIVATION_SILU ? 0 : -LOG2_E * 0.0713548163f;
+    return x * fast_reciprocal(1 + fast_exp2(x * fmaf(cubic * x, x, linear)));
 }

@@ -5,8 +5,8 @@
  *           unpack 16 rows of w in registers. The blocks are paired, and each fetches half of the x that both need.
  * Budget:   memory up to about 128 rows of 8-bit weights, and then arithmetic. The L2 cache is never far behind: at
  *           N = 128 a block would take 49 bytes a cycle from it alone, and takes 33 as one of a pair.
- * Numerics: as tiled_product. Each split writes a y of its own in bfloat16, for the residual kernel to add: adding them
- *           here costs 5 us, in waits for memory. How many there are depends on the rows. */
+ * Numerics: the same bits as grouped_gemm. Each split writes a y of its own in bfloat16, for the next kernel to add:
+ *           adding them here costs 5 us, in waits for memory. INT8 sums are exact until they are scaled. */
 #include <cuda.h>
 
 #include "backend/cuda/tiles.cuh"
@@ -28,14 +28,6 @@ struct ring {
 
     char stages[STAGES][STAGE_BYTES];
     barrier filled[STAGES], drained[STAGES];
-
-    struct cursor {
-        int stage = 0, lap = 0;
-
-        __device__ void advance() {
-            if (++stage == STAGES) stage = 0, lap++;
-        }
-    };
 };
 
 struct dense_job {
@@ -61,10 +53,10 @@ struct piece {
 /* Calls fetch(piece, step, stage) for each of the block's steps, once both blocks have drained that stage. */
 template <class Ring, class Fetch>
 __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
-    typename Ring::cursor at;
+    ring_cursor at;
     for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
         const piece mine(job, index);
-        for (int step = mine.first_step; step < mine.end_step; step++, at.advance()) {
+        for (int step = mine.first_step; step < mine.end_step; step++, at.advance(r.STAGES)) {
             if (at.lap) r.drained[at.stage].template await<true>(at.lap - 1);
             fetch(mine, step, at.stage);
         }
@@ -75,11 +67,12 @@ __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
 template <matrix_layout LAYOUT, int N>
 __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
     const device_matrix &w = job.product.w;
+    const weight_stream stream;
+    const int bytes = step_bytes(w);
     feed(job, r, [&](const piece &mine, int step, int stage) {
-        r.filled[stage].expect(r.X_BYTES + step_bytes(w));
-        stream_bulk(shared_address(r.stages[stage]) + r.X_BYTES,
-                    first_step(w, 0, min(mine.tile, w.tiles - 1)) + size_t(step) * step_bytes(w), step_bytes(w),
-                    r.filled[stage]);
+        r.filled[stage].expect(r.X_BYTES + bytes);
+        stream.copy(shared_address(r.stages[stage]) + r.X_BYTES,
+                    first_step(w, 0, min(mine.tile, w.tiles - 1)) + step * bytes, bytes, r.filled[stage]);
     });
 }
 
@@ -98,30 +91,27 @@ __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
     });
 }
 
-__device__ void arrive_in_block(barrier &drained, int block) {
-    asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
-                 "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(shared_address(&drained)),
-                 "r"(block)
-                 : "memory");
-}
-
-__device__ void meet_partner() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
-
 /* A lane has the tile's rows `slot` and the next, for a quarter of the chunk's rows. */
 template <matrix_layout LAYOUT, int N>
-__device__ void store_results(const product_job &job, int slot, int first_row, int split, const float (&sums)[N / 2]) {
-    if (slot >= job.w.rows) return;
+__device__ void store_results(const product_job &job, int slot, int first_row, int split,
+                              const sum_type<LAYOUT> (&sums)[N / 2], const float (&x_scales)[N / WARP]) {
+    const int rows = slot < job.w.rows ? job.rows - first_row : 0;
     const activation gate = job.w.gate;
     const int output = gate ? slot / 2 : slot, second = gate ? output + job.w.rows / 2 : min(slot + 1, job.w.rows - 1);
-    const float2 bias = job.bias && split == 0 ? float2{job.bias[output], job.bias[second]} : float2{};
+    const float2 bias = job.bias && split == 0 && rows > 0 ? float2{job.bias[output], job.bias[second]} : float2{};
+    float2 gains = {sum_gain(LAYOUT), sum_gain(LAYOUT)};
+    if constexpr (LAYOUT == LAYOUT_TILES_INT8) gains = *reinterpret_cast<const float2 *>(job.w.row_scales + slot);
     const auto for_each_row = [&](auto *y, auto store) {
         y += (size_t(split) * job.rows + first_row) * job.y_pitch + output;
 #pragma unroll
         for (int i = 0; i < N / 4; i++) {
             const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-            if (first_row + row < job.rows)
-                store(y + row * job.y_pitch, sums[at] * sum_gain(LAYOUT) + bias.x,
-                      sums[at + 2] * sum_gain(LAYOUT) + bias.y);
+            const float scale = LAYOUT == LAYOUT_TILES_INT8
+                                    ? __shfl_sync(ALL_LANES, x_scales[row / WARP], row % WARP + threadIdx.x % 4 * 2)
+                                    : 1;
+            if (row < rows)
+                store(y + row * job.y_pitch, fmaf(sums[at] * scale, gains.x, bias.x),
+                      fmaf(sums[at + 2] * scale, gains.y, bias.y));
         }
     };
     if (job.y_is_f32)
@@ -144,34 +134,41 @@ __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
     const int block = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
     const typename strip_share<LAYOUT, 1>::offsets own(w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane,
                                                        block);
-    typename ring<LAYOUT, N>::cursor at;
+    ring_cursor at;
     for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
         const piece mine(job, index);
-        float sums[N / 2] = {};
+        sum_type<LAYOUT> sums[N / 2] = {};
+        float x_scales[N / WARP] = {}; /* of the chunk's rows, dealt out among the lanes */
+#pragma unroll
+        for (int i = 0; LAYOUT == LAYOUT_TILES_INT8 && i < N / WARP; i++)
+            x_scales[i] = job.product.x_scales[mine.chunk * N + i * WARP + lane];
         int last_stage = -1;
         pin(sums);
 #pragma unroll 1
-        for (int step = mine.first_step; step < mine.end_step; step++, last_stage = at.stage, at.advance()) {
+        for (int step = mine.first_step; step < mine.end_step; step++, last_stage = at.stage, at.advance(r.STAGES)) {
             r.filled[at.stage].template await<true>(at.lap);
             strip_share<LAYOUT, 1> share;
-            share.load(r.stages[at.stage], own);
+            if constexpr (LAYOUT != LAYOUT_TILES_INT8) share.load(r.stages[at.stage], own);
             uint32_t a[4][4];
 #pragma unroll
-            for (int k = 0; k < 4; k++) { /* two products stay in flight while the next is unpacked */
-                share.pin();              /* a[k] was in flight until the last wait */
+            for (int k = 0; k < 4; k++) {                  /* two products stay in flight while the next is unpacked */
+                if constexpr (LAYOUT == LAYOUT_TILES_INT8) /* a[k] was in flight until the last wait */
+                    share.load_plane(r.stages[at.stage], own, k);
+                else
+                    share.pin();
                 share.operand(0, k, a[k]);
                 wgmma_begin();
                 wgmma<N>(sums, a[k], describe_operand(shared_address(r.stages[at.stage]), TILE_COLS) + 2 * k);
                 wgmma_commit();
                 wgmma_await<2>();
-                if (k == 1 && last_stage >= 0 && lane < PAIR) arrive_in_block(r.drained[last_stage], lane);
+                if (k == 1 && last_stage >= 0 && lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
             }
         }
         wgmma_await<0>();
         pin(sums);
-        if (lane < PAIR) arrive_in_block(r.drained[last_stage], lane);
+        if (lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
         store_results<LAYOUT, N>(job.product, mine.tile * TILE_ROWS + warp / 2 * 32 + strip_lane / 4 * 4 + 2 * block,
-                                 mine.chunk * N + lane % 4 * 2, mine.split, sums);
+                                 mine.chunk * N + lane % 4 * 2, mine.split, sums, x_scales);
     }
 }
 
@@ -187,17 +184,17 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_product(const __gri
             fence_for_async<true>();
         }
         if (threadIdx.x == WARP) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.x));
-        meet_partner();
+        sync_cluster();
         if (warp < MULTIPLIERS) {
-            if constexpr (trades_registers(N)) asm volatile("setmaxnreg.inc.sync.aligned.u32 224;");
+            if constexpr (trades_registers(N)) claim_registers<224>();
             await_inputs();
             multiply(job, r);
         } else {
-            if constexpr (trades_registers(N)) asm volatile("setmaxnreg.dec.sync.aligned.u32 56;");
-            if (threadIdx.x == MULTIPLIERS * WARP) feed_weights(job, r);
-            if (threadIdx.x == (MULTIPLIERS + 1) * WARP) feed_x(job, r);
+            if constexpr (trades_registers(N)) yield_registers<56>();
+            if (warp == MULTIPLIERS && elect_one()) feed_weights(job, r);
+            if (warp == MULTIPLIERS + 1 && elect_one()) feed_x(job, r);
         }
-        meet_partner(); /* which may still have to signal this block */
+        sync_cluster(); /* the partner may still have to signal this block */
     }
 }
 
@@ -224,15 +221,20 @@ struct plan {
     int width, splits;
 };
 
-/* The quickest by a count of cycles. A timed choice would change the sums from run to run. */
-plan choose_plan(const product_job &job, int tiles, int processors, bool may_split) {
+int paired(int count) { return ceil_div(count, PAIR) * PAIR; }
+
+/* The quickest by a count of cycles, with the job's splits or else with any that take one wave. A timed choice would
+ * change the sums from run to run. */
+plan choose_plan(const cuda_queue *q, const product_job &job, bool keep_splits) {
     constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 500;
+    const int processors = q->processors / PAIR * PAIR;
     plan best = {};
     int64_t least = INT64_MAX;
     for (int width = 64; width <= DENSE_ROWS_MAX; width *= 2) {
-        const int whole = tiles * ceil_div(job.rows, width), step_cycles = max(4 * width + 100, 450);
-        const int most_splits = may_split ? max(1, min(processors / whole, job.w.steps)) : 1;
-        for (int splits = 1; splits <= most_splits; splits++) {
+        const int whole = paired(job.w.tiles) * ceil_div(job.rows, width), step_cycles = max(4 * width + 100, 450);
+        const int most_splits =
+            keep_splits ? job.splits : max(1, min(min(processors / whole, SPLITS_MAX), job.w.steps));
+        for (int splits = keep_splits ? job.splits : 1; splits <= most_splits; splits++) {
             const int64_t cycles = int64_t(ceil_div(whole * splits, processors)) *
                                        (ceil_div(job.w.steps, splits) * step_cycles + PIECE_CYCLES) +
                                    splits * SPLIT_CYCLES;
@@ -249,19 +251,22 @@ void launch_width(cuda_queue *q, const dense_job &job, int blocks) {
 
 } // namespace
 
-int launch_dense_product(cuda_queue *q, const product_job *product, device_bf16 *parts) {
-    const int tiles = ceil_div(product->w.tiles, PAIR) * PAIR, processors = q->processors / PAIR * PAIR;
-    const plan chosen = choose_plan(*product, tiles, processors, parts);
-    dense_job job = {{}, *product, ceil_div(product->rows, chosen.width), chosen.splits};
-    job.pieces = tiles * job.chunks * job.splits;
-    if (job.splits > 1) job.product.y = parts;
-    map_rows(q, *product, chosen.width / PAIR, &job.x);
-    with_layout(product->w.layout, [&](auto layout) {
+int dense_product_splits(const cuda_queue *q, const product_job *product) {
+    return choose_plan(q, *product, false).splits;
+}
+
+void launch_dense_product(cuda_queue *q, const product_job *product) {
+    const int width = choose_plan(q, *product, true).width;
+    dense_job job = {{}, *product, ceil_div(product->rows, width), product->splits};
+    job.pieces = paired(product->w.tiles) * job.chunks * job.splits;
+    map_rows(q, *product, width / PAIR, &job.x);
+    const auto launch_layout = [&](auto layout) {
         constexpr matrix_layout LAYOUT = decltype(layout)::value;
-        if constexpr (LAYOUT_BITS(LAYOUT) < 16)
-            (chosen.width == 64    ? launch_width<LAYOUT, 64>
-             : chosen.width == 128 ? launch_width<LAYOUT, 128>
-                                   : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, processors));
-    });
-    return job.splits;
+        if constexpr (LAYOUT != LAYOUT_TILES_16)
+            (width == 64    ? launch_width<LAYOUT, 64>
+             : width == 128 ? launch_width<LAYOUT, 128>
+                            : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, q->processors / PAIR * PAIR));
+    };
+    if (product->w.layout == LAYOUT_TILES_INT8) return launch_layout(layout_constant<LAYOUT_TILES_INT8>());
+    with_layout(product->w.layout, launch_layout);
 }

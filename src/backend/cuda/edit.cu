@@ -1,7 +1,9 @@
 /* Applies the cap, the masks, the biases and the penalties to a slice's logits in place, so that the head's other
  * kernels can read them as plain, uncapped ones. Also keeps the head's inputs for the spans that will ask about them
- * again. Tiling:   a block takes a segment of a row; then a block takes a row's edits. Budget:   memory: the logits are
- * read and written once more, 2 MB for a row of 262,144. Numerics: float32. A masked logit is MASKED_LOGIT. */
+ * again.
+ * Tiling:   a block takes a segment of a row; then a block takes a row's edits.
+ * Budget:   memory: the logits are read and written once more, 2 MB for a row of 262,144.
+ * Numerics: float32. A masked logit is MASKED_LOGIT. */
 #include "backend/cuda/row_sweep.cuh"
 
 namespace {
@@ -19,7 +21,7 @@ __global__ void __launch_bounds__(THREADS) cap_and_mask(const __grid_constant__ 
         const uint32_t live = allowed ? allowed[first / 32] >> first % 32 : 0xFF;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
-            if (job.cap != 0) x.v[i] = job.cap * tanhf(x.v[i] / job.cap);
+            x.v[i] = capped(x.v[i], job.cap);
             if (!(live >> i & 1)) x.v[i] = MASKED_LOGIT;
         }
         x.store(row + first);

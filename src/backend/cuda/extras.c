@@ -44,16 +44,30 @@ void extras_free(card *c) {
     c->extras_capacity = 0;
 }
 
-/* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. */
+/* Keeps the old buffers if it fails. */
+static cudaError_t resize(card *c, size_t capacity) {
+    char *device = NULL, *host = NULL;
+    cudaError_t result = cudaMalloc((void **)&device, capacity);
+    if (result == cudaSuccess) result = cudaMallocHost((void **)&host, capacity);
+    if (result != cudaSuccess) {
+        cudaFree(device);
+        cudaGetLastError();
+        return result;
+    }
+    extras_free(c);
+    c->extras = device;
+    c->staged_extras = host;
+    c->extras_capacity = capacity;
+    return cudaSuccess;
+}
+
+/* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. Nothing of
+ * the pass has been queued yet, so a failure leaves every sequence as it was. */
 static gesso_status make_room(card *c, size_t bytes, gesso_error *err) {
     if (bytes <= c->extras_capacity) return GESSO_OK;
-    const size_t capacity = size_max(2 * bytes, 1 << 20);
     TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
-    extras_free(c);
-    TRY(card_status(c, cudaMalloc((void **)&c->extras, capacity), "making room for masks and biases", err));
-    TRY(card_status(c, cudaMallocHost((void **)&c->staged_extras, capacity), "pinning memory", err));
-    c->extras_capacity = capacity;
-    return GESSO_OK;
+    if (resize(c, size_max(2 * bytes, 1 << 20)) == cudaSuccess) return GESSO_OK;
+    return card_status(c, resize(c, bytes), "making room for masks and biases", err);
 }
 
 gesso_status extras_upload(card *c, device_span *staged, gesso_error *err) {
@@ -75,9 +89,9 @@ static void deliver_row(const span *s, size_t output, const row_logprobs *answer
     if (q->of_picks) q->of_picks[output] = answer->of_pick;
 }
 
-void extras_deliver(const card *c) {
+void extras_deliver(const card *c, const batch *work) {
     const row_logprobs *answers = c->logprobs;
-    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; answers += s++->outputs) {
+    for (const span *s = work->spans; s < work->spans + work->count; answers += s++->outputs) {
         for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);
         /* To the kernels, a row with no live token is one of equal logits. */
         for (size_t i = 0; s->sampling.allowed && s->choices && i < s->outputs; i++) {

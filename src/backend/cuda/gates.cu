@@ -9,12 +9,11 @@ namespace {
 constexpr int THREADS = 256;
 
 __global__ void __launch_bounds__(THREADS)
-    gate_heads(const device_bf16 *qkv, int stride, int head_dim, int width, device_bf16 *out) {
+    gate_heads(split_values qkv, int stride, int head_dim, int width, device_bf16 *out) {
     await_inputs();
-    qkv += size_t(blockIdx.x) * stride;
     out += size_t(blockIdx.x) * width;
     for (int col = threadIdx.x * 8; col < width; col += THREADS * 8) {
-        eight gates = eight::load(qkv + col + (col / head_dim + 1) * head_dim);
+        eight gates = add_parts<1>(qkv, size_t(blockIdx.x) * stride + col + (col / head_dim + 1) * head_dim);
         for (float &gate : gates.v) gate = sigmoid(gate);
         (eight::load(out + col) * gates).store(out + col);
     }
@@ -47,11 +46,10 @@ __global__ void __launch_bounds__(THREADS) clip(clip_op op) {
 
 } // namespace
 
-void launch_gate_heads(cuda_queue *q, int rows, const attention_op *op) {
+void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op) {
     const attention_shape &shape = *op->shape;
-    launch(q, gate_heads, rows, THREADS, 0, static_cast<const device_bf16 *>(op->qkv),
-           int(attention_input_width(&shape)), int(shape.head_dim), int(shape.heads * shape.head_dim),
-           static_cast<device_bf16 *>(op->out));
+    launch(q, gate_heads, job->work.rows, THREADS, 0, job->qkv, int(attention_input_width(&shape)), int(shape.head_dim),
+           int(shape.heads * shape.head_dim), static_cast<device_bf16 *>(op->out));
 }
 
 void launch_layer_input(cuda_queue *q, const layer_input_op *op) {

@@ -2,8 +2,9 @@
  * Tiling:   a block keeps a segment of 8,192 logits in registers; a warp then merges a row's segments.
  * Budget:   memory. Capped logits are bounded, so their weights need no maximum, and one pass does everything:
  *           268 MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass.
+ *           A draw adds Threefry's arithmetic, about 70 instructions for two tokens.
  * Numerics: float32, in a fixed order; the weights are rounded to bfloat16. */
-#include "backend/cuda/logits.cuh"
+#include "backend/cuda/row_sweep.cuh"
 
 namespace {
 
@@ -23,12 +24,81 @@ __device__ eight read_z(const head_job &job, const logit_row &row, int first) {
     return z;
 }
 
-template <bool DRAWS>
-__global__ void __launch_bounds__(THREADS) summarize_segments(const __grid_constant__ head_job job) {
-    __shared__ ranked best_slots[WARP], pick_slots[WARP];
-    __shared__ float2 sum_slots[WARP];
-    const logit_row row(job, blockIdx.y);
-    await_inputs();
+/* Run `run` of this thread's weights, and the sum of each group of them. */
+__device__ void store_weights(const head_job &job, int row, int run, const eight &weights) {
+    static_assert(HEAD_GROUP == 4 * 8, "four lanes hold a group");
+    const size_t at = size_t(row) * job.pitch + first_token(run);
+    float sum = 0;
+    for (float weight : weights.v) sum += weight;
+    sum += __shfl_xor_sync(ALL_LANES, sum, 1);
+    sum += __shfl_xor_sync(ALL_LANES, sum, 2);
+    if (first_token(run) >= job.pitch) return;
+    weights.store(job.weights + at);
+    if (threadIdx.x % 4 == 0) job.group_weights[at / HEAD_GROUP] = sum;
+}
+
+/* ---- Drawing ----
+ * A token's Gumbel value is below ln 2 times two more than the leading ones of its random word, and only the few tokens
+ * that could win by that bound need the value itself. One call of Threefry gives a word in each half of a span's draw,
+ * so a block takes two rows where it can: one in the first half, and its twin. */
+
+/* For each of a thread's tokens, a byte. */
+using leading_ones = uint32_t[2 * RUNS][THREADS];
+
+/* The row of the slice that has the other words of this row's Threefry calls, or -1. */
+__device__ int twin_of(const head_job &job, const logit_row &row, int index) {
+    const int outputs = row.words / job.vocabulary;
+    const int twin = row.first_word < row.words / 2 ? index + outputs / 2 : index - outputs / 2;
+    return outputs % 2 == 0 && twin >= 0 && twin < job.rows ? twin : -1;
+}
+
+__device__ void count_leading_ones(const logit_row &row, leading_ones &own, leading_ones &twins) {
+#pragma unroll 1
+    for (int four = 0; four < 2 * RUNS; four++) {
+        uint32_t bytes[2] = {};
+#pragma unroll
+        for (int i = 0; i < 4; i++) {
+            const uint32_t index = row.first_word + first_token(four / 2) + four % 2 * 4 + i;
+            const random_words words = random_words_at(row.choose.key, index, row.words);
+            bytes[0] += __clz(~words.own) << 8 * i;
+            bytes[1] += __clz(~words.twin) << 8 * i;
+        }
+        own[four][threadIdx.x] = bytes[0];
+        twins[four][threadIdx.x] = bytes[1];
+    }
+}
+
+__device__ ranked draw_in_segment(const head_job &job, const logit_row &row, const eight (&z)[RUNS], float top,
+                                  const leading_ones &ones) {
+    const float sharpness = 1 / row.choose.temperature;
+    float likeliest = -INFINITY, runner_up = -INFINITY; /* bounds, over ln 2, less 2, and as if top were 0 */
+    int place = 0;
+#pragma unroll
+    for (int i = 0; i < RUNS * 8; i++) {
+        const float count =
+            __uint_as_float(__byte_perm(ones[i / 4][threadIdx.x], 0x4B000000, 0x7440 + i % 4)) - 0x1p23f;
+        const float bound = fmaf(z[i / 8].v[i % 8] - top, sharpness * LOG2_E, count);
+        runner_up = fmaxf(runner_up, fminf(bound, likeliest));
+        if (bound > likeliest) likeliest = bound, place = i;
+    }
+    const auto score = [&](int i) {
+        const int token = first_token(i / 8) + i % 8;
+        return token < job.vocabulary ? row.draw(row.z(row.raw[token]), top, token) : ranked::none();
+    };
+    ranked pick = best_of(score(place));
+    const float rounding = 0x1p-20f * fabsf(top * sharpness) + 0.01f;
+    const bool in_doubt = !((runner_up + 2) / LOG2_E + rounding < pick.value - top * sharpness);
+    if (!__syncthreads_or(in_doubt)) return pick;
+#pragma unroll 1
+    for (int i = 0; in_doubt && i < RUNS * 8; i++) pick.keep_better(score(i));
+    return best_of(pick);
+}
+
+/* ---- Summaries ---- */
+
+/* `ones` is NULL if the row's pick is not drawn here. */
+__device__ void summarize_segment(const head_job &job, int index, const leading_ones *ones) {
+    const logit_row row(job, index);
     eight z[RUNS];
     ranked best = {-INFINITY, 0};
 #pragma unroll
@@ -36,7 +106,7 @@ __global__ void __launch_bounds__(THREADS) summarize_segments(const __grid_const
 #pragma unroll
     for (int i = 0; i < RUNS * 8; i++)
         if (z[i / 8].v[i % 8] > best.value) best = {z[i / 8].v[i % 8], first_token(i / 8) + i % 8};
-    best = block_best(best, best_slots);
+    best = best_of(best);
 
     const float to_weight = __expf(best.value - BOUNDED_SHIFT);
     float2 sums = {};
@@ -49,25 +119,29 @@ __global__ void __launch_bounds__(THREADS) summarize_segments(const __grid_const
             mass.v[i] = fast_exp2(below * LOG2_E);
             sums = {sums.x + mass.v[i], fmaf(mass.v[i], below, sums.y)};
         }
-        if (job.weights && job.bounded && first_token(run) < job.pitch)
-            (mass * to_weight).store(job.weights + size_t(blockIdx.y) * job.pitch + first_token(run));
+        if (job.weights && row.bounded) store_weights(job, index, run, mass * to_weight);
     }
-    sums = block_sum(sums, sum_slots);
-
-    ranked pick = best;
-    if (DRAWS && row.choose.temperature > 0 && !row.is_filtered()) {
-        pick = ranked::none();
-#pragma unroll 1
-        for (int run = 0; run < RUNS; run++) {
-            const eight again = read_z(job, row, first_token(run));
-#pragma unroll
-            for (int i = 0; i < 8; i++) pick.keep_better(row.draw(again.v[i], best.value, first_token(run) + i));
-        }
-        pick = block_best(pick, pick_slots);
-    }
+    sums = total_of(sums);
+    const ranked pick = ones ? draw_in_segment(job, row, z, best.value, *ones) : best;
     if (threadIdx.x == 0)
-        job.segments[blockIdx.y * gridDim.x + blockIdx.x] = {best.value, sums.x,     sums.y,
-                                                             pick.value, best.index, pick.index};
+        job.segments[index * gridDim.x + blockIdx.x] = {best.value, sums.x, sums.y, pick.value, best.index, pick.index};
+}
+
+__global__ void __launch_bounds__(THREADS, 4) summarize_segments(const __grid_constant__ head_job job) {
+    await_inputs();
+    summarize_segment(job, blockIdx.y, nullptr);
+}
+
+__global__ void __launch_bounds__(THREADS, 3) summarize_and_draw(const __grid_constant__ head_job job) {
+    __shared__ leading_ones ones[2];
+    const logit_row row(job, blockIdx.y);
+    const bool draws = row.choose.temperature > 0 && !row.is_filtered();
+    const int twin = draws ? twin_of(job, row, blockIdx.y) : -1;
+    if (twin >= 0 && twin < int(blockIdx.y)) return;
+    if (draws) count_leading_ones(row, ones[0], ones[1]);
+    await_inputs();
+#pragma unroll 1
+    for (int i = 0; i <= (twin >= 0); i++) summarize_segment(job, i ? twin : blockIdx.y, draws ? &ones[i] : nullptr);
 }
 
 __global__ void __launch_bounds__(WARP) merge_segments(const __grid_constant__ head_job job, int count) {
@@ -91,19 +165,20 @@ __global__ void __launch_bounds__(WARP) merge_segments(const __grid_constant__ h
     moment = warp_sum(moment);
     if (threadIdx.x) return;
     const int picked = min(pick.index, job.vocabulary - 1); /* a row of NaN has no pick */
-    job.summaries[blockIdx.x] = {best.value, logf(sum), job.bounded ? BOUNDED_SHIFT : best.value};
-    job.choices[blockIdx.x] = {best.index, picked, expf(row.z(row.raw[picked]) - best.value) / sum,
-                               logf(sum) - moment / sum};
+    const float entropy = logf(sum) - moment / sum;
+    job.summaries[blockIdx.x] = {best.value, logf(sum), row.bounded ? BOUNDED_SHIFT : best.value, entropy};
+    job.choices[blockIdx.x] = {best.index, picked, expf(row.z(row.raw[picked]) - best.value) / sum, entropy};
 }
 
 __global__ void __launch_bounds__(THREADS) write_weights(const __grid_constant__ head_job job) {
     const logit_row row(job, blockIdx.y);
     await_inputs();
+    if (row.bounded) return;
     const float shift = job.summaries[blockIdx.y].shift;
-    for (int run = 0; run < RUNS && first_token(run) < job.pitch; run++) {
+    for (int run = 0; run < RUNS; run++) {
         eight z = read_z(job, row, first_token(run));
         for (float &value : z.v) value = __expf(value - shift);
-        z.store(job.weights + size_t(blockIdx.y) * job.pitch + first_token(run));
+        store_weights(job, blockIdx.y, run, z);
     }
 }
 
@@ -114,18 +189,6 @@ __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const de
         eight::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
 }
 
-__global__ void __launch_bounds__(THREADS) store_signals(head_job job, const float *mixed, float scale) {
-    const int row = job.work.output_rows[job.first_output + blockIdx.x];
-    const device_span &s = job.work.spans[job.work.row_spans[row]];
-    await_inputs();
-    if (!s.signal_out) return;
-    const row_summary summary = job.summaries[blockIdx.x];
-    const float factor = expf(summary.shift - summary.top - summary.log_sum);
-    float *signal = s.signal_out + size_t(row - s.first_row) * job.hidden;
-    for (int col = threadIdx.x * 8; col < job.hidden; col += THREADS * 8)
-        (eight::load(mixed + size_t(blockIdx.x) * job.hidden + col) * factor * scale).store(signal + col);
-}
-
 } // namespace
 
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered) {
@@ -134,11 +197,7 @@ void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16
 
 void launch_choose(cuda_queue *q, const head_job *job) {
     const dim3 grid(ceil_div(job->vocabulary, HEAD_SEGMENT), job->rows);
-    launch(q, job->draws ? summarize_segments<true> : summarize_segments<false>, grid, THREADS, 0, *job);
+    launch(q, job->draws ? summarize_and_draw : summarize_segments, grid, THREADS, 0, *job);
     launch(q, merge_segments, job->rows, WARP, 0, *job, int(grid.x));
     if (job->weights && !job->bounded) launch(q, write_weights, grid, THREADS, 0, *job);
-}
-
-void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale) {
-    launch(q, store_signals, job->rows, THREADS, 0, *job, mixed, scale);
 }

@@ -65,6 +65,7 @@ typedef enum {
     LAYOUT_TILES_16,
     LAYOUT_TILES_E2M1,
     LAYOUT_TILES_E4M3,
+    LAYOUT_TILES_INT8, /* int8.cu describes it */
 } matrix_layout;
 
 #define LAYOUT_BITS(layout)                                                                                            \
@@ -79,9 +80,10 @@ typedef struct {
     matrix_layout layout;
     int count, rows, cols;
     activation gate;
-    int tiles, steps; /* down and across one expert */
-    int groups;       /* of scales in a step: 0, 1 or 2 */
-    int strip_bytes;  /* a tile's step is TILE_STRIPS strips */
+    int tiles, steps;  /* down and across one expert */
+    int groups;        /* of scales in a step: 0, 1 or 2 */
+    int strip_bytes;   /* a tile's step is TILE_STRIPS strips */
+    float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
 } device_matrix;
 
 /* Rows of a checkpoint's matrix, copied to the card: its values or codes as they are stored. */
@@ -96,14 +98,32 @@ typedef struct {
 
 void launch_repack(cuda_queue *q, const stored_rows *from, const device_matrix *to);
 
+/* Activations that a GEMM may have left as several parts, one for each split of its columns. They add up. */
+typedef struct {
+    const device_bf16 *data;
+    int parts;
+    size_t stride; /* from part to part */
+} split_values;
+
+/* ---- INT8 ---- */
+
+enum { HADAMARD_COLS = 64 }; /* divides the columns of all that is quantized */
+
+typedef struct {
+    int8_t *codes; /* [rows, cols] */
+    float *scales; /* [rows], with room for a multiple of DENSE_ROWS_MAX */
+} int8_rows;
+
+void launch_quantize_weights(cuda_queue *q, const device_matrix *from, const device_matrix *to);
+void launch_quantize_rows(cuda_queue *q, const device_bf16 *x, int rows, int cols, int8_rows to);
+
 /* ---- Products with tiled weights ---- */
 
 /* Which rows go to which expert. A pair is row * per_row + the rank of the choice. */
 typedef struct {
-    int *counts;     /* [experts] */
-    int *pairs;      /* [experts, rows], in no particular order */
-    float *weights;  /* [rows * per_row], by pair */
-    int *tiles_done; /* [experts + rows * per_row / 64], by chunk of an expert's rows; zeroed by launch_route */
+    int *counts;    /* [experts] */
+    int *pairs;     /* [experts, rows], in no particular order */
+    float *weights; /* [rows * per_row], by pair */
     int experts, per_row;
 } routing;
 
@@ -115,34 +135,56 @@ typedef struct {
     void *y;              /* [rows, y_pitch]; by pair if routed */
     int y_pitch;
     bool y_is_f32;
+    int splits; /* of the columns. Each writes a [rows, y_pitch] of its own, and those add up to the result */
+    const float *x_scales; /* [rows], with LAYOUT_TILES_INT8: x then holds the rows' codes */
 
     routing route;   /* counts is NULL for a dense product */
     bool from_pairs; /* the experts' second product, whose results take the pairs' weights */
 } product_job;
 
+/* Orders the work of an MLP's two GEMMs within one launch. It starts as zeros. */
+typedef struct {
+    int next;
+    int done[]; /* by chunk of rows; a chunk holds 64 rows or more, unless it is an expert's last */
+} work_queue;
+
 enum { MATVEC_ROWS = 8 };
 void launch_matvec(cuda_queue *q, const product_job *job); /* suits a few times MATVEC_ROWS */
-void launch_tiled_product(cuda_queue *q, const product_job *job);
 
-/* For Hopper and quantized weights. It takes whole processors. Without a gate, y_pitch must be even.
- * Given `parts`, with room for processors * TILE_ROWS * DENSE_ROWS_MAX, it may write several [rows, y_pitch] there that
- * add up to y. Returns how many, or 1 if it has written y. */
+/* For any GPU. An MLP's two matrices have one layout, and its first takes no splits. */
+enum { SPLITS_MAX = 8 };
+void launch_tiled_product(cuda_queue *q, const product_job *job);
+void launch_tiled_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue);
+
+/* Their kin for Hopper, which take whole SMs. y_pitch must be a multiple of 4, or with a gate of 2. */
+enum { GROUPED_TILES = 2, GROUPED_ROWS_MAX = 160 }; /* of w and of x, in a piece of work */
+void launch_grouped_gemm(cuda_queue *q, const product_job *job);
+void launch_grouped_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue);
+
+/* For Hopper, quantized weights and many rows. Without a gate, y_pitch must be even. */
 enum { DENSE_ROWS_MAX = 256 };
-int launch_dense_product(cuda_queue *q, const product_job *product, device_bf16 *parts);
-/* The experts' two products. */
-void launch_tiled_experts(cuda_queue *q, const product_job *gate_up, const product_job *down);
+void launch_dense_product(cuda_queue *q, const product_job *product);
+/* The splits that suit it. Their results fit in processors * TILE_ROWS * DENSE_ROWS_MAX values. */
+int dense_product_splits(const cuda_queue *q, const product_job *product);
+
+/* What a MoE layer counts in. Layers take turns with two of these, and each clears the other's. */
+enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32, SHARED_MLP_ROWS_MAX = 4096 };
+typedef struct {
+    int expert_rows[ROUTE_EXPERTS_MAX];
+    int shared_queue[1 + SHARED_MLP_ROWS_MAX / 32]; /* a work_queue */
+} moe_counters;
 
 typedef struct {
     const float *scores; /* [rows, experts] */
     const float *expert_scale;
     int rows;
-    routing route;    /* its counts must be zero */
-    int *next_counts; /* zeroed, for the next layer */
+    routing route;      /* its counts must be zero */
+    work_queue *queue;  /* is zeroed, for the experts */
+    moe_counters *next; /* is zeroed, for the next layer */
     int *touched;
     bool softmax_of_all;
 } route_job;
 
-enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32 };
 void launch_route(cuda_queue *q, const route_job *job);
 
 /* What a library product leaves undone: y = gate(x + bias), with x [rows, w.rows]. */
@@ -172,8 +214,8 @@ enum { HIDDEN_MAX = 8192 };
 /* `row_images` is NULL for text alone. Leaves op->features and op->copy to later launches. */
 void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
                   const embed_op *op);
-/* op->branch holds `branch_parts` of [rows, hidden], which add up to the branch. */
-void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, int branch_parts);
+/* `branch` stands for op->branch. Unless its codes are NULL, `quantized` gets the first reader's rows too. */
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, split_values branch, int8_rows quantized);
 void launch_layer_input(cuda_queue *q, const layer_input_op *op);
 void launch_clip(cuda_queue *q, const clip_op *op);
 
@@ -184,6 +226,8 @@ void launch_delta(cuda_queue *q, const device_batch *work, const delta_op *op, b
 
 typedef struct {
     device_batch work;
+    int first_span, first_row, rows; /* that attend in this launch */
+    split_values qkv;
     int heads, kv_heads, head_dim, window, cache_kind;
     int cache_bits, cache_group, plain_pages;
     size_t page_offset, plain_page_offset;
@@ -194,6 +238,7 @@ typedef struct {
     int splits;
     device_bf16 *shares;            /* [splits, rows, heads, head_dim] */
     float *share_logs;              /* [splits, rows, heads]: log2 of each share's sum of weights */
+    int *shares_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
     const image_extent *row_images; /* [rows]; NULL if no row sees more for being of an image */
     bool whole_images;              /* IMAGES_WHOLE */
 } attention_job;
@@ -206,10 +251,23 @@ static inline int cached_head_dim(size_t head_dim) {
 /* How many (row, head) queries of one KV head a block takes. */
 static inline int attention_block_queries(size_t head_dim) { return head_dim <= 256 ? 128 : 64; }
 
+/* A span takes whole blocks of queries, and in Hopper's kernel whole pairs of them. */
+static inline bool attends_in_pairs(const cuda_queue *q, const attention_job *job) {
+    return q->hopper && !job->cache_bits;
+}
+
 void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
-/* `query_blocks` is the sum over spans of their queries for one KV head, in whole blocks. */
+/* `query_blocks` is the sum over the spans of their blocks for one KV head. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
-void launch_gate_heads(cuda_queue *q, int rows, const attention_op *op);
+void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks);
+void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks);
+void launch_merge_shares(cuda_queue *q, const attention_job *job);
+void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op);
+
+/* All of the first three in one, for a batch in which each sequence has one causal row. */
+enum { DECODE_SPLITS_MAX = 32 };
+bool decode_attention_takes(const attention_op *op);
+void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* ---- Images ---- */
 
@@ -220,7 +278,7 @@ void launch_splice_features(cuda_queue *q, const image_extent *row_images, int r
 
 /* ---- The head ---- */
 
-enum { HEAD_SEGMENT = 8192 };
+enum { HEAD_SEGMENT = 8192, HEAD_GROUP = 32 };
 
 /* What a block found in its segment of a row. */
 typedef struct {
@@ -232,6 +290,7 @@ typedef struct {
 typedef struct {
     float top, log_sum; /* max z, and log of the sum of exp(z - top) */
     float shift;        /* the row's `weights` are exp(z - shift) */
+    float entropy;
 } row_summary;
 
 /* One slice of the batch's output rows. */
@@ -240,17 +299,21 @@ typedef struct {
     int first_output, rows;
     int vocabulary, pitch, hidden;
     float cap;
+    bool edited;               /* launch_edit_logits has capped the logits */
     const float *logits;       /* [rows, pitch], before the cap */
     segment_summary *segments; /* [rows, segments] */
     row_summary *summaries;    /* [rows] */
     row_choice *choices;       /* [rows], in host memory */
     device_bf16 *weights;      /* [rows, pitch] for the soft embedding, or NULL */
-    bool bounded;              /* |z| <= HEAD_BOUND in every row */
+    float *group_weights;      /* [rows, pitch / HEAD_GROUP]: their sums */
+    bool bounded;              /* logits_are_bounded holds in every row that has a signal_out */
     bool draws, filters;       /* some row has a temperature; and top-p or top-k */
 } head_job;
 
-/* With z this small, exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */
-#define HEAD_BOUND 78.0f
+/* Whether |z| is so small that exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */
+SHARED_INLINE bool logits_are_bounded(float cap, const sampling *how) {
+    return cap > 0 && cap <= 78 * how->divisor && !sampling_edits_logits(how);
+}
 
 /* Finite, so that the sums over a row need no special case, and far below any edited logit. */
 #define MASKED_LOGIT (-1e30f)
@@ -263,7 +326,7 @@ typedef struct {
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered);
 /* Copies the slice's inputs, x [rows, hidden], to the spans' states_out. */
 void launch_store_states(cuda_queue *q, const head_job *job, const device_bf16 *x);
-/* Caps, masks and edits the job's logits in place. Later launches must take them as uncapped and unbounded. */
+/* Caps, masks and edits the job's logits in place. Later launches must have `edited` set. */
 void launch_edit_logits(cuda_queue *q, const head_job *job, float *logits);
 /* Fills in choices, summaries and weights. */
 void launch_choose(cuda_queue *q, const head_job *job);
@@ -273,9 +336,32 @@ void launch_filtered_pick(cuda_queue *q, const head_job *job);
 void launch_shaped_pick(cuda_queue *q, const head_job *job);
 /* `answers` [rows] is in host memory. After the last draw. */
 void launch_logprobs(cuda_queue *q, const head_job *job, row_logprobs *answers);
-/* Normalizes `mixed`, the product weights @ table, into the spans' signal_out. */
-void launch_store_signals(cuda_queue *q, const head_job *job, const float *mixed, float scale);
 
+/* ---- The soft embedding ---- */
+
+typedef struct {
+    int token;
+    float weight;
+} kept_token;
+
+typedef struct {
+    int row_capacity;
+    kept_token *kept; /* [rows, row_capacity], by rising token */
+    int *counts;      /* [rows] */
+    int *is_dense;    /* for the whole slice */
+} sparse_rows;
+
+/* Lists each row's likely tokens, and decides whether the lists will do. If they will not, it sets `need_dense` too,
+ * which is that of the CUDA graph being captured, or NULL. */
+void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
+                          const cudaGraphConditionalHandle *need_dense);
+/* Writes the spans' signal_out from the lists and `table` [vocabulary, hidden], or from `mixed`, which is the GEMM
+ * weights @ table. */
+void launch_store_signals(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
+                          const float *mixed, float scale);
+
+/* tokens[i] = choices[i].pick */
+void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens);
 void launch_copy_word(cuda_queue *q, const int *from, int *to);
 
 /* ---- Training ---- */

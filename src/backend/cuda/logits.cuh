@@ -3,27 +3,31 @@
 
 #include "backend/cuda/common.cuh"
 
+/* tanh u = 1 - 2 / (exp(2u) + 1). The hardware's own tanh would be off by 0.015 in a logit capped at 30. */
+__device__ inline float capped(float logit, float cap) {
+    return cap == 0 ? logit : fmaf(-2 * cap, fast_reciprocal(fast_exp2(logit * (2 * LOG2_E / cap)) + 1), cap);
+}
+
 struct logit_row {
     const float *raw;
     sampling choose;
     float cap, inverse_divisor;
+    bool bounded;
     uint32_t first_word, words; /* the row's part of its span's random draw */
 
-    __device__ logit_row(const head_job &job, int row) : raw(job.logits + size_t(row) * job.pitch), cap(job.cap) {
+    __device__ logit_row(const head_job &job, int row)
+        : raw(job.logits + size_t(row) * job.pitch), cap(job.edited ? 0 : job.cap) {
         const int output = job.first_output + row;
         const device_span &s = job.work.spans[job.work.row_spans[job.work.output_rows[output]]];
         choose = s.choose;
         inverse_divisor = 1 / choose.divisor;
+        bounded = logits_are_bounded(job.cap, &choose);
         first_word = uint32_t(output - s.first_output) * job.vocabulary;
         words = uint32_t(s.outputs) * job.vocabulary;
     }
 
-    /* tanh u = 1 - 2 / (exp(2u) + 1). The hardware's own tanh would be off by 0.015 in a logit capped at 30. */
-    __device__ float z(float logit) const {
-        if (cap == 0) return logit * inverse_divisor;
-        const float reach = cap * inverse_divisor;
-        return reach - __fdividef(2 * reach, fast_exp2(logit * (2 * LOG2_E / cap)) + 1);
-    }
+    /* The same bits whether or not another row's edits have had the cap applied already. */
+    __device__ float z(float logit) const { return __fmul_rn(capped(logit, cap), inverse_divisor); }
 
     __device__ bool is_filtered() const { return choose.temperature > 0 && (choose.top_p > 0 || choose.top_k > 0); }
 

@@ -14,7 +14,8 @@ constexpr int WARPS = 8;
 template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
     constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps whose loads are in flight together */
-    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP, steps = job.w.steps;
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    const int first = job.w.steps * blockIdx.z / job.splits + warp, steps = job.w.steps * (blockIdx.z + 1) / job.splits;
     if (job.route.counts) await_inputs();
     const chunk mine = find_chunk<MATVEC_ROWS>(job, blockIdx.y);
     if (!mine.rows) return;
@@ -25,21 +26,24 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
         if (step < steps) shares[slot].load(weights + size_t(step) * step_bytes(job.w), own);
     };
 #pragma unroll
-    for (int slot = 0; slot < AHEAD; slot++) load_weights(slot, warp + slot * WARPS);
+    for (int slot = 0; slot < AHEAD; slot++) load_weights(slot, first + slot * WARPS);
     if (!job.route.counts) await_inputs();
 
     const device_bf16 *x = source_row(job, mine.target(job, lane / 4 < mine.rows ? lane / 4 : 0)) + lane % 4 * 2;
     uint32_t b[AHEAD][8];
     const auto load_x = [&](int slot, int step) {
-#pragma unroll
-        for (int p = 0, col = step * TILE_COLS; p < 8; p++, col += 8)
-            b[slot][p] = col < job.w.cols ? *reinterpret_cast<const uint32_t *>(x + col) : 0;
+        const int cols = step < steps ? job.w.cols - step * TILE_COLS : 0;
+        const auto pair = [&](int p) { return *reinterpret_cast<const uint32_t *>(x + step * TILE_COLS + 8 * p); };
+        if (cols >= TILE_COLS)
+            for (int p = 0; p < 8; p++) b[slot][p] = pair(p);
+        else
+            for (int p = 0; p < 8; p++) b[slot][p] = 8 * p < cols ? pair(p) : 0;
     };
 #pragma unroll
-    for (int slot = 0; slot < AHEAD; slot++) load_x(slot, warp + slot * WARPS);
+    for (int slot = 0; slot < AHEAD; slot++) load_x(slot, first + slot * WARPS);
 
     float sums[2][4] = {};
-    for (int step = warp; step < steps;) {
+    for (int step = first; step < steps;) {
 #pragma unroll
         for (int slot = 0; slot < AHEAD; slot++, step += WARPS) {
             if (step >= steps) break;
@@ -67,7 +71,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
         total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
     const int target = mine.target(job, row);
-    result_writer(job, blockIdx.x * 32 + lane / 4 * 4)
+    result_writer(job, blockIdx.x * 32 + lane / 4 * 4, blockIdx.z)
         .write(target, job.from_pairs ? job.route.weights[target] : 1, true_sums<LAYOUT>(total));
 }
 
@@ -75,5 +79,6 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
 
 void launch_matvec(cuda_queue *q, const product_job *job) {
     const auto kernel = with_layout(job->w.layout, [](auto layout) { return matvec<decltype(layout)::value>; });
-    launch(q, kernel, dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS)), WARPS * WARP, 0, *job);
+    launch(q, kernel, dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS), job->splits), WARPS * WARP, 0,
+           *job);
 }

@@ -4,11 +4,13 @@
  * g = lane / 4 and t = lane % 4:
  *     a[0..3]          hold columns (2t, 2t+1) of rows g and g + 8, then columns (2t+8, 2t+9) of the same rows;
  *     sums[4n..4n+3]   hold columns (8n+2t, 8n+2t+1) of row g, then of row g + 8.
- * So one kernel serves both, and only the product itself differs.
+ * So one kernel serves both, and only the product itself differs. In INT8 the same bytes hold twice the columns.
  *
  * Operands in shared memory are made of atoms: 8 rows of 64 bfloat16, with the 16-byte pieces of row r permuted by
  * xor r. That is wgmma's 128-byte swizzle, and it is free of bank conflicts for ldmatrix too. */
 #pragma once
+
+#include <type_traits>
 
 #include "backend/cuda/common.cuh"
 
@@ -56,12 +58,43 @@ struct barrier {
     __device__ void init(int arrivals) {
         asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
     }
+    __device__ void arrive() {
+        asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+    }
+    __device__ void arrive_if(bool wanted) {
+        asm volatile(
+            "{\n.reg .pred wanted;\nsetp.ne.b32 wanted, %1, 0;\n@wanted mbarrier.arrive.shared.b64 _, [%0];\n}" ::"r"(
+                shared_address(this)),
+            "r"(int(wanted))
+            : "memory");
+    }
+    /* At this barrier's twin in a thread block of the same cluster. */
+    __device__ void arrive_in_block(int block) {
+        asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
+                     "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(shared_address(this)),
+                     "r"(block)
+                     : "memory");
+    }
+    /* Once this thread's copy_async calls so far have landed. */
+    __device__ void arrive_after_copies() {
+        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
+    }
     /* An arrival. Hopper only. */
     __device__ void expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
     }
-    /* For phase number `count`, from 0. */
+    /* Whether await would return at once. The answer takes a while to come, so it pays to ask early. */
+    __device__ bool has_passed(int count) {
+        uint32_t done;
+        asm volatile(
+            "{\n.reg .pred done;\nmbarrier.test_wait.parity.shared.b64 done, [%1], %2;\nselp.u32 %0, 1, 0, done;\n}"
+            : "=r"(done)
+            : "r"(shared_address(this)), "r"(count & 1)
+            : "memory");
+        return done;
+    }
+    /* For phase number `count`, from 0. Phase -1 has passed from the start. */
     template <bool HOPPER>
     __device__ void await(int count) {
 #define AWAIT_WITH(instruction)                                                                                        \
@@ -77,14 +110,43 @@ struct barrier {
     }
 };
 
-/* Hopper's bulk copy, for weights. They are the first to leave the L2 cache, or they would sweep out the activations
+/* A place in a ring of buffers. A buffer's barriers complete one phase a lap. */
+struct ring_cursor {
+    int stage = 0, lap = 0;
+
+    __device__ void advance(int stages) {
+        if (++stage == stages) stage = 0, lap++;
+    }
+};
+
+/* Waits for every thread of the cluster. */
+__device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
+
+/* True in one lane of the warp. Unlike a test of the lane's number, it lets the compiler keep the operands of bulk
+ * copies in uniform registers, without which each copy takes a loop of 20 instructions. Hopper only. */
+__device__ inline bool elect_one() {
+    uint32_t elected;
+    asm volatile("{\n.reg .pred own;\nelect.sync _|own, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, own;\n}" : "=r"(elected));
+    return elected;
+}
+
+/* Hopper's bulk copies, for weights. They are the first to leave the L2 cache, or they would sweep out the activations
  * and the code of every other kernel. */
-__device__ inline void stream_bulk(uint32_t to, const char *from, int bytes, barrier &filled) {
-    asm volatile("{\n.reg .b64 policy;\ncreatepolicy.fractional.L2::evict_first.b64 policy;\n"
-                 "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-                 " [%0], [%1], %2, [%3], policy;\n}" ::"r"(to),
-                 "l"(from), "r"(bytes), "r"(shared_address(&filled))
-                 : "memory");
+struct weight_stream {
+    uint64_t policy;
+
+    __device__ weight_stream() { asm volatile("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy)); }
+    __device__ void copy(uint32_t to, const char *from, int bytes, barrier &filled) const {
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
+                     " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                     "l"(from), "r"(bytes), "r"(shared_address(&filled)), "l"(policy)
+                     : "memory");
+    }
+};
+
+/* To the L2 cache. Hopper only. */
+__device__ inline void prefetch_bulk(const void *from, int bytes) {
+    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 /* A run of bytes that one warp fetches, and any warp can wait for. */
@@ -97,7 +159,7 @@ struct delivery {
     __device__ void fetch(uint32_t to, const char *from, int bytes) {
         const uint32_t self = shared_address(&filled), lane = threadIdx.x % WARP;
         if constexpr (HOPPER) {
-            if (lane == 0) {
+            if (elect_one()) {
                 filled.expect(bytes);
                 asm volatile(
                     "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
@@ -108,7 +170,7 @@ struct delivery {
         } else {
 #pragma unroll 8
             for (int at = lane * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
-            asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(self) : "memory");
+            filled.arrive_after_copies();
         }
     }
     /* For fetch number `count`, from 0. */
@@ -120,6 +182,12 @@ struct delivery {
 __device__ inline void mma(float *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
     asm("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
         : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
+}
+
+__device__ inline void mma(int *sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+    asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
+        : "+r"(sums[0]), "+r"(sums[1]), "+r"(sums[2]), "+r"(sums[3])
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
@@ -147,10 +215,26 @@ __device__ inline uint64_t describe_operand(uint32_t address, int cols) {
 }
 
 /* Keeps the compiler from moving uses of the sums across the asynchronous product. */
-template <int COUNT>
-__device__ void pin(float (&sums)[COUNT]) {
+template <class T, int COUNT>
+__device__ void pin(T (&values)[COUNT]) {
 #pragma unroll
-    for (int i = 0; i < COUNT; i++) asm volatile("" : "+f"(sums[i])::"memory");
+    for (int i = 0; i < COUNT; i++) {
+        if constexpr (std::is_same_v<T, float>)
+            asm volatile("" : "+f"(values[i])::"memory");
+        else
+            asm volatile("" : "+r"(values[i])::"memory");
+    }
+}
+
+/* Warps hand registers over in fours. Each role must be one branch of the kernel. */
+template <int COUNT>
+__device__ void claim_registers() {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
+}
+
+template <int COUNT>
+__device__ void yield_registers() {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -168,49 +252,78 @@ __device__ void wgmma_await() {
 #define SUMS_32 SUMS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"
 #define SUMS_48 SUMS_32 ",%21,%22,%23,%24,%25,%26,%27,%28"
 #define SUMS_64 SUMS_48 ",%29,%30,%31,%32,%33,%34,%35,%36"
-#define SUMS_96 SUMS_64 ",%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52"
-#define SUMS_128 SUMS_96 ",%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68"
-#define SUMS_160 SUMS_128 ",%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84"
-#define SUMS_256 SUMS_160 ",%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101,%102,%103,%104" \
-    ",%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124" \
-    ",%125,%126,%127,%128,%129,%130,%131,%132"
-#define BIND_16(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
-    "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define BIND_32(i) BIND_16(i), BIND_16(i + 8)
-#define BIND_48(i) BIND_32(i), BIND_16(i + 16)
-#define BIND_64(i) BIND_32(i), BIND_32(i + 16)
-#define BIND_96(i) BIND_64(i), BIND_32(i + 32)
-#define BIND_128(i) BIND_64(i), BIND_64(i + 32)
-#define BIND_160(i) BIND_128(i), BIND_32(i + 64)
-#define BIND_256(i) BIND_128(i), BIND_128(i + 64)
+#define SUMS_80 SUMS_64 ",%37,%38,%39,%40,%41,%42,%43,%44"
+#define SUMS_96 SUMS_80 ",%45,%46,%47,%48,%49,%50,%51,%52"
+#define SUMS_112 SUMS_96 ",%53,%54,%55,%56,%57,%58,%59,%60"
+#define SUMS_128 SUMS_112 ",%61,%62,%63,%64,%65,%66,%67,%68"
+#define SUMS_144 SUMS_128 ",%69,%70,%71,%72,%73,%74,%75,%76"
+#define SUMS_160 SUMS_144 ",%77,%78,%79,%80,%81,%82,%83,%84"
+#define SUMS_256 SUMS_160 ",%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100" \
+    ",%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116" \
+    ",%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132"
+#define BIND_8(C, i) C(d[i]), C(d[i + 1]), C(d[i + 2]), C(d[i + 3]), C(d[i + 4]), C(d[i + 5]), C(d[i + 6]), C(d[i + 7])
+#define BIND_16(C) BIND_8(C, 0)
+#define BIND_32(C) BIND_16(C), BIND_8(C, 8)
+#define BIND_48(C) BIND_32(C), BIND_8(C, 16)
+#define BIND_64(C) BIND_48(C), BIND_8(C, 24)
+#define BIND_80(C) BIND_64(C), BIND_8(C, 32)
+#define BIND_96(C) BIND_80(C), BIND_8(C, 40)
+#define BIND_112(C) BIND_96(C), BIND_8(C, 48)
+#define BIND_128(C) BIND_112(C), BIND_8(C, 56)
+#define BIND_144(C) BIND_128(C), BIND_8(C, 64)
+#define BIND_160(C) BIND_144(C), BIND_8(C, 72)
+#define BIND_256(C) BIND_160(C), BIND_8(C, 80), BIND_8(C, 88), BIND_8(C, 96), BIND_8(C, 104), BIND_8(C, 112), BIND_8(C, 120)
 #define WGMMA(N) "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32.bf16.bf16 {" SUMS_##N "}, "
-#define FROM_REGISTERS(N, TRANSPOSED) \
-    asm volatile(WGMMA(N) "{%0,%1,%2,%3}, %4, 1, 1, 1, " #TRANSPOSED ";" \
-                 : "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b), BIND_##N(0))
+#define BIND_A "+r"(a[0]), "+r"(a[1]), "+r"(a[2]), "+r"(a[3]), "+l"(b)
+#define FROM_REGISTERS(N, ADD, TRANSPOSED) \
+    asm volatile(WGMMA(N) "{%0,%1,%2,%3}, %4, " #ADD ", 1, 1, " #TRANSPOSED ";" : BIND_A, BIND_##N("+f"))
 #define FROM_SHARED(N) \
     asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, %2, 0;\n" WGMMA(N) "%3, %4, add, 1, 1, 0, 0;\n}" \
-                 : "=r"(unused[0]), "=r"(unused[1]), "+r"(add), "+l"(a), "+l"(b), BIND_##N(0))
+                 : "=r"(unused[0]), "=r"(unused[1]), "+r"(add), "+l"(a), "+l"(b), BIND_##N("+f"))
+#define INTEGERS(N) \
+    asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k32.s32.s8.s8 {" SUMS_##N "}, {%0,%1,%2,%3}, %4, 1;" \
+                 : BIND_A, BIND_##N("+r"))
 
-/* d [64, N] += a [64, 16] b^T, for b [N, 16]. */
+/* d [64, N] += a [64, 16] b^T, for b [N, 16]. The sums are the first N / 2 of d. */
 template <int N>
-__device__ void wgmma(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
-    if constexpr (N == 16) FROM_REGISTERS(16, 0);
-    else if constexpr (N == 32) FROM_REGISTERS(32, 0);
-    else if constexpr (N == 48) FROM_REGISTERS(48, 0);
-    else if constexpr (N == 64) FROM_REGISTERS(64, 0);
-    else if constexpr (N == 96) FROM_REGISTERS(96, 0);
-    else if constexpr (N == 128) FROM_REGISTERS(128, 0);
-    else if constexpr (N == 160) FROM_REGISTERS(160, 0);
-    else if constexpr (N == 256) FROM_REGISTERS(256, 0);
+__device__ void wgmma(float *d, uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 16) FROM_REGISTERS(16, 1, 0);
+    else if constexpr (N == 32) FROM_REGISTERS(32, 1, 0);
+    else if constexpr (N == 48) FROM_REGISTERS(48, 1, 0);
+    else if constexpr (N == 64) FROM_REGISTERS(64, 1, 0);
+    else if constexpr (N == 80) FROM_REGISTERS(80, 1, 0);
+    else if constexpr (N == 96) FROM_REGISTERS(96, 1, 0);
+    else if constexpr (N == 112) FROM_REGISTERS(112, 1, 0);
+    else if constexpr (N == 128) FROM_REGISTERS(128, 1, 0);
+    else if constexpr (N == 144) FROM_REGISTERS(144, 1, 0);
+    else if constexpr (N == 160) FROM_REGISTERS(160, 1, 0);
+    else if constexpr (N == 256) FROM_REGISTERS(256, 1, 0);
+    else static_assert(N < 0, "no such width");
+}
+
+/* The same in INT8, where the operands' bytes make 32 columns. */
+template <int N>
+__device__ void wgmma(int *d, uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 64) INTEGERS(64);
+    else if constexpr (N == 128) INTEGERS(128);
+    else if constexpr (N == 256) INTEGERS(256);
+    else static_assert(N < 0, "no such width");
+}
+
+/* d = a b^T, whatever d held. */
+template <int N>
+__device__ void wgmma_first(float *d, uint32_t (&a)[4], uint64_t b) {
+    if constexpr (N == 32) FROM_REGISTERS(32, 0, 0);
+    else if constexpr (N == 64) FROM_REGISTERS(64, 0, 0);
     else static_assert(N < 0, "no such width");
 }
 
 /* d [64, N] += a [64, 16] b, for b [16, N]. */
 template <int N>
 __device__ void wgmma_transposed(float (&d)[N / 2], uint32_t (&a)[4], uint64_t b) {
-    if constexpr (N == 64) FROM_REGISTERS(64, 1);
-    else if constexpr (N == 128) FROM_REGISTERS(128, 1);
-    else if constexpr (N == 256) FROM_REGISTERS(256, 1);
+    if constexpr (N == 64) FROM_REGISTERS(64, 1, 1);
+    else if constexpr (N == 128) FROM_REGISTERS(128, 1, 1);
+    else if constexpr (N == 256) FROM_REGISTERS(256, 1, 1);
     else static_assert(N < 0, "no such width");
 }
 

@@ -1,6 +1,4 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
-#include <math.h>
-
 #include "backend/cuda/card.h"
 #include "base/size.h"
 
@@ -21,11 +19,11 @@ void card_pool(backend *be, const pool_op *op) { launch_pool(&card_of(be)->queue
 
 void card_residual(backend *be, const residual_op *op) {
     card *c = card_of(be);
-    residual_op own = *op;
-    if (c->branch_parts > 1) own.branch = c->scratch.branch_parts;
+    const bool quantizes = op->readers[0].norm && op->hidden % HADAMARD_COLS == 0 && takes_int8(c, op->rows);
     join_side(c);
-    launch_residual(&c->queue, &own, (int)c->work->canvas_rows, c->branch_parts);
-    c->branch_parts = 1;
+    launch_residual(&c->queue, op, (int)c->work->canvas_rows, take_parts(c, op->branch, op->rows * op->hidden),
+                    quantizes ? c->scratch.quantized : (int8_rows){0});
+    c->quantized_of = quantizes && op->rows == c->work->rows ? op->readers[0].out : NULL;
 }
 
 void card_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&card_of(be)->queue, op); }
@@ -43,19 +41,51 @@ void card_delta(backend *be, const delta_op *op) {
 
 /* ---- Attention ---- */
 
+enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* stands for the batch's own, which other spans would change */
+
+/* For the spans [first, end), in one launch. With `split`, their keys are divided among enough thread blocks to fill
+ * the GPU. */
+static void attend(card *c, attention_job job, const span *first, const span *end, bool split) {
+    const bool paired = attends_in_pairs(&c->queue, &job);
+    const size_t team = paired ? 2 : 1, team_queries = team * (size_t)attention_block_queries((size_t)job.head_dim);
+    size_t blocks = 0, widest = 0;
+    for (const span *s = first; s < end; s++) {
+        blocks += team * div_up(s->rows * (size_t)(job.heads / job.kv_heads), team_queries);
+        widest = size_max(widest, s->rows);
+    }
+    const size_t bound = c->deterministic ? DETERMINISTIC_KEY_BOUND : c->key_bound;
+    const size_t keys = job.window ? size_min(bound, (size_t)job.window + widest) : bound;
+    const size_t splits =
+        size_min((size_t)c->queue.processors / (blocks * (size_t)job.kv_heads), keys / (2 * PAGE_TOKENS));
+    job.splits = split ? (int)size_max(splits, 1) : 1;
+    job.first_span = (int)(first - c->work->spans);
+    job.first_row = (int)first->first_row;
+    job.rows = (int)(end[-1].first_row + end[-1].rows - first->first_row);
+    (paired ? launch_paired_attention : launch_attention)(&c->queue, &job, (int)blocks);
+    if (job.splits > 1) launch_merge_shares(&c->queue, &job);
+}
+
+/* A canvas is always attended whole, so it is split as if it were alone. A causal row may come in a chunk of any size,
+ * so it is never split. */
+static void attend_deterministically(card *c, const attention_job *job) {
+    const span *s = c->work->spans, *end = s + c->work->count;
+    for (; s < end && s->mode == SPAN_CANVAS; s++) attend(c, *job, s, s + 1, true);
+    if (s < end) attend(c, *job, s, end, false);
+}
+
+static void decode(card *c, attention_job job, const attention_op *op) {
+    const size_t keys = job.window ? size_min(c->key_bound, (size_t)job.window) : c->key_bound;
+    const size_t to_fill = 2 * (size_t)c->queue.processors / (c->work->rows * (size_t)job.kv_heads);
+    job.splits = (int)size_max(size_min(size_min(to_fill, keys / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
+    launch_decode_attention(&c->queue, &job, op);
+}
+
 void card_attention(backend *be, const attention_op *op) {
     card *c = card_of(be);
     const attention_shape *shape = op->shape;
-    size_t query_blocks = 0, widest = 0;
-    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; s++) {
-        query_blocks +=
-            div_up(s->rows * (shape->heads / shape->kv_heads), (size_t)attention_block_queries(shape->head_dim));
-        widest = size_max(widest, s->rows);
-    }
-    const size_t keys = shape->window ? size_min(c->key_bound, shape->window + widest) : c->key_bound;
-    const size_t splits =
-        size_min((size_t)c->queue.processors / size_max(query_blocks * shape->kv_heads, 1), keys / (2 * PAGE_TOKENS));
     const attention_job job = {.work = c->device_work,
+                               .rows = (int)c->work->rows,
+                               .qkv = take_parts(c, op->qkv, c->work->rows * attention_input_width(shape)),
                                .heads = (int)shape->heads,
                                .kv_heads = (int)shape->kv_heads,
                                .head_dim = (int)shape->head_dim,
@@ -69,101 +99,20 @@ void card_attention(backend *be, const attention_op *op) {
                                .scale = shape->scale,
                                .queries = c->scratch.queries,
                                .out = op->out,
-                               .splits = (int)size_max(splits, 1),
                                .shares = c->scratch.shares,
                                .share_logs = c->scratch.share_logs,
+                               .shares_done = c->scratch.shares_done,
                                .row_images = shape->images == IMAGES_CAUSAL ? NULL : c->row_images,
                                .whole_images = shape->images == IMAGES_WHOLE};
-    launch_rotate_and_cache(&c->queue, &job, op);
-    if (!op->out) return;
-    launch_attention(&c->queue, &job, (int)query_blocks);
-    if (shape->gated) launch_gate_heads(&c->queue, (int)c->work->rows, op);
-}
-
-/* ---- The head ---- */
-
-/* Raw logits are for tests and measurements, so their cap is left to the host. */
-static void download_logits(card *c, const head_job *job, size_t first, size_t rows, float *to) {
-    const size_t row_bytes = (size_t)job->vocabulary * sizeof *to;
-    queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
-                                            row_bytes, rows, cudaMemcpyDeviceToHost, c->queue.stream));
-    queue_note(&c->queue, cudaStreamSynchronize(c->queue.stream));
-    for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
-}
-
-/* The steps that a slice takes only if one of its spans asks. */
-typedef struct {
-    bool states, edits, shapes, logprobs;
-} head_extras;
-
-/* Notes what the spans with outputs in the slice ask for, and fetches the logits that they want. */
-static head_extras serve_spans(card *c, head_job *job) {
-    head_extras extras = {0};
-    const size_t slice_first = (size_t)job->first_output, slice_end = slice_first + (size_t)job->rows;
-    size_t span_first = 0;
-    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; span_first += s++->outputs) {
-        const size_t first = size_max(span_first, slice_first), end = size_min(span_first + s->outputs, slice_end);
-        if (first >= end) continue;
-        const bool draws = s->sampling.temperature > 0;
-        job->draws |= draws;
-        job->filters |= draws && (s->sampling.top_p > 0 || s->sampling.top_k);
-        extras.states |= s->states_out != NULL;
-        extras.edits |= sampling_edits_logits(&s->sampling);
-        extras.shapes |= sampling_shapes_draw(&s->sampling);
-        extras.logprobs |= span_wants_logprobs(s);
-        if (s->signal_out) job->weights = c->scratch.mix_weights;
-        if (s->logits)
-            download_logits(c, job, first - slice_first, end - first,
-                            s->logits + (first - span_first) * job->vocabulary);
+    if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
+        decode(c, job, op);
+    } else {
+        launch_rotate_and_cache(&c->queue, &job, op);
+        if (!op->out) return;
+        if (c->deterministic)
+            attend_deterministically(c, &job);
+        else
+            attend(c, job, c->work->spans, c->work->spans + c->work->count, true);
     }
-    return extras;
-}
-
-static void soft_embedding(card *c, const head_job *job, const head_op *op) {
-    blas_multiply(
-        c,
-        &(blas_shape){
-            .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true},
-        ((const card_matrix *)op->table->packed)->plain.data, job->weights, c->scratch.mixed);
-    launch_store_signals(&c->queue, job, c->scratch.mixed, op->table_scale);
-}
-
-void card_head(backend *be, const head_op *op) {
-    card *c = card_of(be);
-    const scratch *s = &c->scratch;
-    for (size_t first = 0; first < c->work->outputs; first += HEAD_ROWS) {
-        head_job job = {.work = c->device_work,
-                        .first_output = (int)first,
-                        .rows = (int)size_min(HEAD_ROWS, c->work->outputs - first),
-                        .vocabulary = (int)op->w->rows,
-                        .pitch = (int)logit_pitch(op->w->rows),
-                        .hidden = (int)op->w->cols,
-                        .cap = op->cap,
-                        .logits = s->logits,
-                        .segments = s->segments,
-                        .summaries = s->summaries,
-                        .choices = c->results->choices + first,
-                        .bounded = op->cap > 0 && op->cap <= HEAD_BOUND * c->least_divisor};
-        const device_bf16 *x = (const device_bf16 *)op->x + first * op->w->cols;
-        if (c->work->outputs < c->work->rows) {
-            launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
-            x = s->head_in;
-        }
-        const product_job logits = multiply_to_f32(c, on_card(op->w), job.rows, x, s->logits, job.pitch);
-        adapt_logits(c, op->w, &logits, first);
-        const head_extras extras = serve_spans(c, &job);
-        if (extras.states) launch_store_states(&c->queue, &job, x);
-        if (extras.edits) {
-            launch_edit_logits(&c->queue, &job, s->logits);
-            job.cap = 0;
-            job.bounded = false;
-        }
-        launch_choose(&c->queue, &job);
-        if (job.filters) launch_filtered_pick(&c->queue, &job);
-        if (extras.shapes) launch_shaped_pick(&c->queue, &job);
-        if (extras.logprobs) launch_logprobs(&c->queue, &job, c->logprobs + first);
-        /* The host samples, and queues the next pass, while the card makes the last soft embedding. */
-        if (first + HEAD_ROWS >= c->work->outputs) publish_results(c);
-        if (job.weights) soft_embedding(c, &job, op);
-    }
+    if (shape->gated) launch_gate_heads(&c->queue, &job, op);
 }

@@ -96,13 +96,16 @@ static size_t stage_batch(card *c, const batch *work) {
 
 /* ---- Recordings ---- */
 
-/* Launches depend on the spans' positions and divisors only through these two coarse bounds. */
+/* Launches depend on the spans' positions and divisors only through these coarse facts. */
 static void bound_batch(card *c, const batch *work) {
     c->key_bound = PAGE_TOKENS;
+    c->only_decodes = !work->has_images;
     c->least_divisor = 0.4f; /* where DiffusionGemma's schedule ends, so that one recording serves all of its steps */
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         while (c->key_bound < s->position + s->rows) c->key_bound *= 2;
         if (s->signal_out && s->sampling.divisor < c->least_divisor) c->least_divisor = 0;
+        const bool follows = s > work->spans && memcmp(s->pages, s[-1].pages, sizeof s->pages) == 0;
+        if (s->rows != 1 || s->mode != SPAN_CAUSAL || s->tentative || follows) c->only_decodes = false;
     }
 }
 
@@ -113,8 +116,9 @@ static uint64_t mixed_with(uint64_t hash, uint64_t value) {
 
 /* Covers all that the operations read of the batch on the host. */
 static uint64_t signature_of(const card *c, const batch *work, backend_program *program, const void *context) {
-    uint64_t hash =
-        mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context), c->key_bound + (c->least_divisor > 0));
+    uint64_t hash = mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context),
+                               c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
+    hash = mixed_with(hash, work->rows);
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         const sampling *how = &s->sampling;
         const bool facts[] = {s->mode == SPAN_CANVAS,
@@ -167,6 +171,57 @@ void join_side(card *c) {
     c->side_is_busy = false;
 }
 
+/* CUDA 13 gave these calls the arguments of their later versions. */
+#if CUDART_VERSION < 13000
+#define cudaStreamGetCaptureInfo cudaStreamGetCaptureInfo_v3
+#define cudaGraphAddNode cudaGraphAddNode_v2
+#define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
+#endif
+
+const cudaGraphConditionalHandle *new_condition(card *c) {
+    if (!c->capturing) return NULL;
+    enum cudaStreamCaptureStatus status;
+    cudaGraph_t graph = NULL;
+    queue_note(&c->queue, cudaStreamGetCaptureInfo(c->queue.stream, &status, NULL, &graph, NULL, NULL, NULL));
+    queue_note(&c->queue, cudaGraphConditionalHandleCreate(&c->condition, graph, 0, 0));
+    return &c->condition;
+}
+
+/* The conditional node's body is captured from a spare stream, which stands in for the main one meanwhile. */
+static void swap_streams(card *c) {
+    cudaStream_t main = c->queue.stream;
+    c->queue.stream = c->spare_stream;
+    c->spare_stream = main;
+}
+
+void begin_conditional(card *c) {
+    if (!c->capturing) return;
+    cuda_queue *q = &c->queue;
+    enum cudaStreamCaptureStatus status;
+    cudaGraph_t graph = NULL;
+    const cudaGraphNode_t *before = NULL;
+    const cudaGraphEdgeData *edges = NULL;
+    size_t count = 0;
+    cudaGraphNode_t node = NULL;
+    struct cudaGraphNodeParams conditional = {
+        .type = cudaGraphNodeTypeConditional,
+        .conditional = {.handle = c->condition, .type = cudaGraphCondTypeIf, .size = 1}};
+    queue_note(q, cudaStreamGetCaptureInfo(q->stream, &status, NULL, &graph, &before, &edges, &count));
+    queue_note(q, cudaGraphAddNode(&node, graph, before, NULL, count, &conditional));
+    queue_note(q, cudaStreamUpdateCaptureDependencies(q->stream, &node, NULL, 1, cudaStreamSetCaptureDependencies));
+    swap_streams(c);
+    if (q->fault == cudaSuccess)
+        queue_note(q, cudaStreamBeginCaptureToGraph(q->stream, conditional.conditional.phGraph_out[0], NULL, NULL, 0,
+                                                    cudaStreamCaptureModeRelaxed));
+}
+
+void end_conditional(card *c) {
+    if (!c->capturing) return;
+    cudaGraph_t body = NULL;
+    queue_note(&c->queue, cudaStreamEndCapture(c->queue.stream, &body));
+    swap_streams(c);
+}
+
 void publish_results(card *c) {
     cuda_queue *q = &c->queue;
     join_side(c);
@@ -178,8 +233,11 @@ void publish_results(card *c) {
 
 static void issue(card *c, backend_program *program, void *context) {
     c->expert_layers = 0;
-    c->branch_parts = 1;
-    c->published = false;
+    c->parts = 1;
+    c->quantized_of = NULL;
+    c->published = c->takes_picks; /* which has no results */
+    if (c->takes_picks)
+        launch_take_picks(&c->queue, c->results->choices, (int)c->work->rows, (int *)c->device_work.tokens);
     program(&c->base, c->work, context);
     if (!c->published) publish_results(c);
 }
@@ -194,7 +252,7 @@ static void record(card *c, recording *r, backend_program *program, void *contex
     issue(c, program, context);
     c->capturing = false;
     queue_note(q, cudaStreamEndCapture(q->stream, &graph));
-    if (is_sound(c)) queue_note(q, cudaGraphInstantiate(&r->graph, graph, 0));
+    if (is_sound(c)) queue_note(q, cudaGraphInstantiate(&r->graph, graph, cudaGraphInstantiateFlagUseNodePriority));
     if (graph) cudaGraphDestroy(graph);
 }
 
@@ -210,17 +268,22 @@ gesso_status take_fault(card *c, gesso_error *err) {
     return error_set(err, GESSO_DEVICE, "%s failed in cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));
 }
 
-gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
-    card *c = card_of(be);
+/* Fails only before it has queued anything. */
+static gesso_status queue_pass(card *c, const batch *work, bool takes_picks, backend_program *program, void *context,
+                               gesso_error *err) {
     cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
     card_finish_loading(c);
     c->work = work;
-    c->passes++;
+    c->takes_picks = takes_picks;
+    const staging_buffer *buffer = &c->staging[++c->passes % COUNT(c->staging)];
+    queue_note(q, cudaEventSynchronize(buffer->sent));
+    c->staged_batch = buffer->memory;
     bound_batch(c, work);
     const size_t staged_bytes = stage_batch(c, work);
     TRY(extras_upload(c, (device_span *)(c->staged_batch + offsets_for(work->count, work->rows).spans), err));
     queue_note(q, cudaMemcpyAsync(c->scratch.batch, c->staged_batch, staged_bytes, cudaMemcpyHostToDevice, q->stream));
+    queue_note(q, cudaEventRecord(buffer->sent, q->stream));
 
     bool replayable = work->replayable && !work->has_images;
     for (size_t i = 0; i < work->count; i++) replayable = replayable && !work->spans[i].logits;
@@ -228,13 +291,29 @@ gesso_status card_run(backend *be, batch *work, backend_program *program, void *
     if (r && !r->graph) record(c, r, program, context);
     if (!r) issue(c, program, context);
     if (r && r->graph) queue_note(q, cudaGraphLaunch(r->graph, q->stream));
-    queue_note(q, cudaEventSynchronize(c->results_ready));
+    return GESSO_OK;
+}
+
+static gesso_status collect(card *c, batch *work, gesso_error *err) {
+    queue_note(&c->queue, cudaEventSynchronize(c->results_ready));
     TRY(take_fault(c, err));
 
     const row_choice *choices = c->results->choices;
     for (const span *s = work->spans; s < work->spans + work->count; choices += s++->outputs)
         if (s->choices) memcpy(s->choices, choices, s->outputs * sizeof *choices);
-    extras_deliver(c);
+    extras_deliver(c, work);
     work->experts_touched += (size_t)c->results->experts_touched;
     return GESSO_OK;
+}
+
+gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+    TRY(queue_pass(card_of(be), work, false, program, context, err));
+    return collect(card_of(be), work, err);
+}
+
+gesso_status card_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
+                            backend_program *next_program, void *context, gesso_error *err) {
+    TRY(queue_pass(card_of(be), work, false, program, context, err));
+    TRY(queue_pass(card_of(be), next, true, next_program, context, err));
+    return collect(card_of(be), work, err);
 }

@@ -1,4 +1,4 @@
-/* What the two product kernels share: which rows a block takes, and where its results go. */
+/* What the GEMM kernels share: which rows a thread block takes, and where its results go. */
 #pragma once
 
 #include "backend/cuda/tiles.cuh"
@@ -21,6 +21,16 @@ inline int most_chunks(const product_job &job, int capacity) {
     if (!job.route.counts) return ceil_div(job.rows, capacity);
     const int pairs = job.rows * job.route.per_row;
     return min(pairs, job.route.experts + (job.rows > capacity ? pairs / capacity : 0));
+}
+
+/* Of a routed job, by a whole warp. */
+template <int CAPACITY>
+__device__ int count_chunks(const product_job &job) {
+    int chunks = 0;
+#pragma unroll 4
+    for (int e = threadIdx.x % WARP; e < job.route.experts; e += WARP)
+        chunks += ceil_div(job.route.counts[e], CAPACITY);
+    return __reduce_add_sync(ALL_LANES, chunks);
 }
 
 /* Chunk number `index`. Each warp works it out from the counts, which spares a sorting kernel. */
@@ -53,6 +63,24 @@ __device__ chunk find_chunk(const product_job &job, int index) {
     return {};
 }
 
+/* One GEMM, or two of which the second reads the first. Each piece of the second waits only for its own chunk, so it
+ * fills the SMs as the first drains. Thread blocks draw the pieces in order from `queue`, so whatever a piece waits for
+ * has been drawn by a block that is running, in whichever order the GPU starts them. */
+struct product_chain {
+    product_job jobs[2];
+    work_queue *queue; /* NULL for one GEMM, whose pieces need no order */
+};
+
+__device__ inline void await_count(const int *counter, int wanted) {
+    for (int seen = 0; seen < wanted;)
+        asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+}
+
+/* After a barrier with the threads whose stores it announces. */
+__device__ inline void add_to_count(int *counter) {
+    asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
 /* Stores a lane's four results for one row of y. `slot` is the number of the first, in the tiles' order of rows. */
 struct result_writer {
     char *column;
@@ -61,13 +89,15 @@ struct result_writer {
     bool is_f32, aligned;
     float bias[4];
 
-    __device__ result_writer(const product_job &job, int slot) : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
+    __device__ result_writer(const product_job &job, int slot, int split = 0)
+        : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
         const int first = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows, bytes = is_f32 ? 4 : 2;
         column = static_cast<char *>(job.y) + first * bytes;
         row_bytes = job.y_pitch * bytes;
+        column += size_t(split) * job.rows * row_bytes;
         valid = min(gate ? 2 : 4, width - first);
         aligned = valid == (gate ? 2 : 4) && job.y_pitch % 4 == 0 && !is_f32;
-        for (int i = 0; job.bias && i < 4; i++)
+        for (int i = 0; job.bias && split == 0 && i < 4; i++)
             if ((gate ? i / 2 : i) < valid) bias[i] = job.bias[gate ? first + i / 2 + i % 2 * width : first + i];
     }
 

@@ -1,36 +1,124 @@
 /* The operations that multiply by weights: which kernel takes each product, and on which queue. */
 #include "backend/adapters.h"
 #include "backend/cuda/card.h"
+#include "base/size.h"
 
-/* With more rows than this, the experts too are bound by arithmetic, and leave nothing for a product beside them. */
-enum { BESIDE_EXPERTS_ROWS_MAX = 512 };
+/* ---- One GEMM ---- */
 
-/* A router is too short to fill the card with tiles, whatever the rows. */
-static bool has_few_rows(const product_job *job) { return job->rows <= (job->w.tiles == 1 ? 64 : 3) * MATVEC_ROWS; }
+typedef enum { KERNEL_MATVEC, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
 
-/* Returns how many parts of y it has left in `parts` instead, or 1. */
-static int multiply_tiles(card *c, const product_job *job, device_bf16 *parts) {
-    const bool fits_dense = c->queue.hopper && !job->route.counts && job->w.layout != LAYOUT_TILES_16 &&
-                            (job->w.gate || job->y_pitch % 2 == 0);
-    if (fits_dense && !has_few_rows(job)) return launch_dense_product(&c->queue, job, parts);
-    (has_few_rows(job) ? launch_matvec : launch_tiled_product)(&c->queue, job);
-    return 1;
+/* Below this many rows, reading the weights is the limit, and their INT8 copy is no smaller. */
+enum { INT8_ROWS_LEAST = 128 };
+
+bool takes_int8(const card *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
+
+static bool uses_int8(const card *c, const matrix *m, size_t rows) {
+    return ((const card_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
-product_job multiply_to_f32(card *c, const device_matrix *w, int rows, const device_bf16 *x, float *y, int pitch) {
-    const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
-    if (w->layout == LAYOUT_PLAIN)
-        blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
-                      y);
-    else
-        multiply_tiles(c, &job, NULL);
+/* The matvec alone orders its sums in another way, so for equal bits a matrix gets it always or never. A router is too
+ * short to fill the GPU with tiles, whatever the rows. */
+static bool suits_matvec(const card *c, const product_job *job) {
+    const bool is_short = job->w.tiles == 1 && !job->route.counts;
+    if (job->w.layout == LAYOUT_TILES_INT8) return false;
+    if (c->deterministic) return is_short;
+    if (job->route.counts) return job->rows <= MATVEC_ROWS;
+    return job->rows <= (is_short ? 64 * MATVEC_ROWS : c->queue.hopper ? MATVEC_ROWS : 3 * MATVEC_ROWS);
+}
+
+static gemm_kernel choose_kernel(const card *c, const product_job *job, bool may_split) {
+    if (suits_matvec(c, job)) return KERNEL_MATVEC;
+    if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
+    if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
+    if (job->route.counts || job->w.layout == LAYOUT_TILES_16) return KERNEL_GROUPED;
+    const bool fills_gpu = may_split || job->w.tiles > c->queue.processors;
+    return job->rows <= 128 && fills_gpu ? KERNEL_GROUPED : KERNEL_DENSE;
+}
+
+/* As many as fill the GPU once. For equal bits, they are those of one request's step, whatever the rows. */
+static int choose_splits(const card *c, product_job job) {
+    enum { STEPS_LEAST = 4 };
+    if (c->deterministic) job.rows = (int)size_max(c->limits.canvas_length, 1);
+    const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, processors = (size_t)c->queue.processors;
+    size_t to_fill = 1;
+    switch (choose_kernel(c, &job, true)) {
+    case KERNEL_MATVEC: /* whose warps each want several steps */
+        if (!c->deterministic)
+            to_fill =
+                size_min(2 * processors / (tiles * TILE_STRIPS * div_up(rows, MATVEC_ROWS)), (size_t)job.w.steps / 24);
+        break;
+    case KERNEL_TILED: to_fill = 2 * processors / (tiles * div_up(rows, 64)); break;
+    case KERNEL_GROUPED: to_fill = processors / (div_up(tiles, GROUPED_TILES) * div_up(rows, GROUPED_ROWS_MAX)); break;
+    case KERNEL_DENSE: return dense_product_splits(&c->queue, &job);
+    }
+    return (int)size_max(size_min(size_min(to_fill, SPLITS_MAX), (size_t)job.w.steps / STEPS_LEAST), 1);
+}
+
+/* The same job with INT8 operands. A residual may have made those of x already. */
+static product_job in_int8(card *c, const matrix *m, product_job job, const void *quantized_of) {
+    if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, job.rows, job.w.cols, c->scratch.quantized);
+    const activation gate = job.w.gate;
+    job.w = ((const card_matrix *)m->packed)->int8;
+    job.w.gate = gate;
+    job.x = (const device_bf16 *)c->scratch.quantized.codes;
+    job.x_scales = c->scratch.quantized.scales;
     return job;
 }
 
-/* Terms come before the gate, so a gated product that has some is first written whole, to `before_gate`. */
+/* With `may_split`, the result may be left in parts, for take_parts. */
+static void multiply_tiles(card *c, const matrix *m, product_job job, bool may_split) {
+    static void (*const launchers[])(cuda_queue *, const product_job *) = {launch_matvec, launch_tiled_product,
+                                                                           launch_grouped_gemm, launch_dense_product};
+    if (uses_int8(c, m, (size_t)job.rows)) {
+        job = in_int8(c, m, job, c->quantized_of);
+        c->quantized_of = NULL;
+    }
+    job.splits = may_split ? choose_splits(c, job) : 1;
+    if (job.splits > 1) {
+        job.y = c->scratch.parts;
+        c->parts = job.splits;
+    }
+    launchers[choose_kernel(c, &job, may_split)](&c->queue, &job);
+}
+
+split_values take_parts(card *c, const void *y, size_t values) {
+    const split_values result = {c->parts > 1 ? c->scratch.parts : y, c->parts, values};
+    c->parts = 1;
+    c->quantized_of = NULL;
+    return result;
+}
+
+static bool goes_to_blas(const card *c, const matrix *m, size_t rows) {
+    return on_card(m)->layout == LAYOUT_PLAIN && !uses_int8(c, m, rows);
+}
+
+product_job multiply_to_f32(card *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
+    const device_matrix *w = on_card(m);
+    const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
+    if (goes_to_blas(c, m, (size_t)rows))
+        blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
+                      y);
+    else
+        multiply_tiles(c, m, job, false);
+    return job;
+}
+
+/* For the rows of the spans [first, end). */
+static void gate_spans(card *c, const product_job *job, const span *first, const span *end,
+                       const device_bf16 *before_gate) {
+    const size_t each = job->route.counts ? (size_t)job->route.per_row : 1, start = first->first_row * each;
+    const size_t stop = size_min(end[-1].first_row + end[-1].rows, (size_t)job->rows) * each;
+    if (start < stop)
+        launch_gate_pairs(&c->queue, &job->w, job->bias, (int)(stop - start), before_gate + start * (size_t)job->w.rows,
+                          (device_bf16 *)job->y + start * (size_t)job->y_pitch);
+}
+
+/* Terms come before the gate, so a gated GEMM that has some is first written whole, to `before_gate`. That rounds once
+ * more, so for equal bits the spans that have none keep the result of the usual GEMM. */
 static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
-    if (!job->w.gate || !batch_adapts(c->work, m)) {
-        multiply_tiles(c, job, NULL);
+    const bool in_two_steps = job->w.gate && batch_adapts(c->work, m);
+    if (!in_two_steps || c->deterministic) multiply_tiles(c, m, *job, false);
+    if (!in_two_steps) {
         adapt_product(c, m, job);
         return;
     }
@@ -39,11 +127,13 @@ static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *
     whole.bias = NULL;
     whole.y = before_gate;
     whole.y_pitch = job->w.rows;
-    multiply_tiles(c, &whole, NULL);
+    multiply_tiles(c, m, whole, false);
     whole.w.gate = job->w.gate;
     adapt_product(c, m, &whole);
-    launch_gate_pairs(&c->queue, &job->w, job->bias, job->rows * (job->route.counts ? job->route.per_row : 1),
-                      before_gate, job->y);
+    const span *first = c->work->spans, *end = first + c->work->count;
+    if (!c->deterministic) gate_spans(c, job, first, end, before_gate);
+    for (const span *s = first; c->deterministic && s < end; s++)
+        if (next_term(&(term_walk){.s = s, .m = m})) gate_spans(c, job, s, s + 1, before_gate);
 }
 
 static void multiply_plain(card *c, const matrix *m, const product_job *job) {
@@ -55,27 +145,62 @@ static void multiply_plain(card *c, const matrix *m, const product_job *job) {
     if (job->bias || w->gate) launch_bias_and_gate(&c->queue, w, job->bias, job->rows, product, job->y);
 }
 
+static product_job job_of(const linear_op *op) {
+    return (product_job){.w = *on_card(op->w),
+                         .bias = op->w->bias ? op->w->bias->data : NULL,
+                         .rows = (int)op->rows,
+                         .x = op->x,
+                         .y = op->y,
+                         .y_pitch = (int)matrix_width(op->w),
+                         .splits = 1};
+}
+
 void card_linear(backend *be, const linear_op *op) {
     card *c = card_of(be);
-    const device_matrix *w = on_card(op->w);
-    const product_job job = {.w = *w,
-                             .bias = op->w->bias ? op->w->bias->data : NULL,
-                             .rows = (int)op->rows,
-                             .x = op->x,
-                             .y = op->y,
-                             .y_pitch = (int)matrix_width(op->w)};
-    const bool tiles_alone = w->layout != LAYOUT_PLAIN && !batch_adapts(c->work, op->w);
-    if (op->beside_experts && tiles_alone && !has_few_rows(&job) && op->rows <= BESIDE_EXPERTS_ROWS_MAX) {
-        launch_tiled_product(fork_side(c), &job); /* whose blocks share processors with theirs */
-        return;
-    }
-    if (op->beside_experts) join_side(c);
-    if (w->layout == LAYOUT_PLAIN)
+    product_job job = job_of(op);
+    if (goes_to_blas(c, op->w, op->rows)) {
         multiply_plain(c, op->w, &job);
-    else if (op->is_branch && tiles_alone && !w->gate)
-        c->branch_parts = multiply_tiles(c, &job, c->scratch.branch_parts);
-    else
+    } else if (job.w.gate) {
         multiply_adapted_tiles(c, op->w, &job, c->scratch.before_gate);
+    } else {
+        multiply_tiles(c, op->w, job, op->read_once);
+        if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's terms join the first part */
+        adapt_product(c, op->w, &job);
+    }
+}
+
+/* ---- Experts ---- */
+
+/* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_MATVEC if none can. */
+static gemm_kernel chain_kernel(const card *c, const product_job *gate_up, const product_job *down) {
+    const gemm_kernel first = choose_kernel(c, gate_up, true), second = choose_kernel(c, down, true);
+    if (first == KERNEL_MATVEC || second == KERNEL_MATVEC || gate_up->w.layout != down->w.layout) return KERNEL_MATVEC;
+    if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_MATVEC;
+    return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
+}
+
+/* Returns false, having launched nothing, unless one launch can take both. */
+static bool launch_mlp(card *c, cuda_queue *q, const product_job *gate_up, const product_job *down, int *queue) {
+    const gemm_kernel kernel = chain_kernel(c, gate_up, down);
+    if (kernel == KERNEL_MATVEC) return false;
+    (kernel == KERNEL_TILED ? launch_tiled_mlp : launch_grouped_mlp)(q, gate_up, down, (work_queue *)queue);
+    return true;
+}
+
+/* The shared MLP runs beside the router, and the experts fill the SMs as it leaves them. Beyond 512 rows INT8 is worth
+ * more than that, and without Hopper nothing is gained. For equal bits it takes no splits either way. */
+static void run_shared_mlp(card *c, const experts_op *op, moe_counters *counters) {
+    const linear_op *first = &op->shared_gate_up;
+    linear_op second = op->shared_down;
+    const product_job gate_up = job_of(first), down = job_of(&second);
+    const bool beside = op->rows <= (c->queue.hopper && !c->int8 ? SHARED_MLP_ROWS_MAX : 512) &&
+                        gate_up.w.layout != LAYOUT_PLAIN && !(c->deterministic && c->int8) &&
+                        !batch_adapts(c->work, first->w) && !batch_adapts(c->work, second.w) &&
+                        chain_kernel(c, &gate_up, &down) != KERNEL_MATVEC;
+    if (beside && launch_mlp(c, fork_side(c), &gate_up, &down, counters->shared_queue)) return;
+    second.read_once &= !c->deterministic;
+    card_linear(&c->base, first);
+    card_linear(&c->base, &second);
 }
 
 void card_experts(backend *be, const experts_op *op) {
@@ -84,16 +209,19 @@ void card_experts(backend *be, const experts_op *op) {
     pass_counters *counters = (pass_counters *)s->batch;
     const size_t turn = c->expert_layers++ % 2;
     const int rows = (int)op->rows, experts = (int)op->router->rows;
-    const routing route = {
-        counters->expert_counts[turn], s->expert_pairs, s->pair_weights, s->tiles_done, experts, (int)op->per_row};
+    const routing route = {counters->layers[turn].expert_rows, s->expert_pairs, s->pair_weights, experts,
+                           (int)op->per_row};
+    join_side(c);
+    if (op->shared_gate_up.w) run_shared_mlp(c, op, &counters->layers[turn]);
 
-    const product_job scores = multiply_to_f32(c, on_card(op->router), rows, op->router_x, s->router_scores, experts);
+    const product_job scores = multiply_to_f32(c, op->router, rows, op->router_x, s->router_scores, experts);
     adapt_product(c, op->router, &scores);
     launch_route(&c->queue, &(route_job){.scores = s->router_scores,
                                          .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
                                          .rows = rows,
                                          .route = route,
-                                         .next_counts = counters->expert_counts[1 - turn],
+                                         .queue = (work_queue *)s->expert_queue,
+                                         .next = &counters->layers[1 - turn],
                                          .touched = &counters->experts_touched,
                                          .softmax_of_all = op->softmax_of_all});
     const product_job gate_up = {.w = *on_card(op->gate_up),
@@ -101,23 +229,18 @@ void card_experts(backend *be, const experts_op *op) {
                                  .x = op->x,
                                  .y = s->expert_middle,
                                  .y_pitch = (int)op->down->cols,
+                                 .splits = 1,
                                  .route = route};
     const product_job down = {.w = *on_card(op->down),
                               .rows = rows,
                               .x = s->expert_middle,
                               .y = op->y,
                               .y_pitch = (int)op->down->rows,
+                              .splits = 1,
                               .route = route,
                               .from_pairs = true};
-    if (batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down)) {
-        multiply_adapted_tiles(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
-        multiply_adapted_tiles(c, op->down, &down, NULL);
-        return;
-    }
-    if (rows > MATVEC_ROWS) {
-        launch_tiled_experts(&c->queue, &gate_up, &down);
-        return;
-    }
-    launch_matvec(&c->queue, &gate_up);
-    launch_matvec(&c->queue, &down);
+    const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
+    if (!adapted && launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) return;
+    multiply_adapted_tiles(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
+    multiply_adapted_tiles(c, op->down, &down, NULL);
 }

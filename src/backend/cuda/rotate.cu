@@ -1,131 +1,32 @@
 /* Before attention: norms and rotates q and k, and writes k and v to the cache pages.
- * Tiling:   a warp takes one head of one row. Usually a lane holds dimensions i..i+3 and their partners half a head on.
- *           A head that turns in another pattern, or is quantized, passes through shared memory instead.
- * Budget:   memory: one read and one write of q, k and v.
- * Numerics: the angle is the float32 product, as in the references, and is reduced to one turn before the fast sine. */
-#include "backend/cuda/pages.cuh"
+ * Tiling:   a warp takes one or a few heads of one row. Usually a lane holds dimensions i..i+3 and their partners half
+ * a head on. A head that turns in another pattern, or is quantized, passes through shared memory instead. Budget:
+ * memory: one read and one write of q, k and v. Numerics: the angle is the float32 product, as in the references, and
+ * is reduced to one turn before the fast sine. */
+#include "backend/cuda/rotate.cuh"
 
 namespace {
 
 constexpr int WARPS = 8, HEAD_DIM_MAX = 512;
 
-struct rotate_job {
-    const device_bf16 *qkv;
-    const float *q_norm, *k_norm, *frequencies;
-    float epsilon;
-    int pairs, grid_across; /* of dimensions that turn, on each axis; and as in attention_op */
-    int row_width, query_stride, written_heads, cached_dim;
-    bool normalize_values, values_from_keys;
-};
-
-/* The head that a warp takes: they are numbered through the queries, the keys and the values. */
-struct head_task {
-    const attention_job &job;
-    const rotate_job &op;
-    int row, head, kv_head, position, page_base;
-    bool is_query, is_value;
-    const float *norm;
-
-    __device__ head_task(const attention_job &job, const rotate_job &op, int head)
-        : job(job), op(op), row(blockIdx.x), head(head) {
-        const device_span &s = job.work.spans[job.work.row_spans[row]];
-        is_query = head < job.heads;
-        is_value = head >= job.heads + job.kv_heads;
-        kv_head = head - job.heads - is_value * job.kv_heads;
-        position = s.position + row - s.first_row;
-        page_base = s.page_base[job.cache_kind];
-        norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
-    }
-    __device__ bool exists() const { return head < op.written_heads; }
-    __device__ const device_bf16 *source() const {
-        const int after_queries = kv_head + (is_value && !op.values_from_keys) * job.kv_heads;
-        return op.qkv + size_t(row) * op.row_width +
-               (is_query ? head * op.query_stride : job.heads * op.query_stride + after_queries * job.head_dim);
-    }
-    /* From each lane's sum of squares. */
-    __device__ float norm_factor(float squares) const {
-        const bool normalize = is_value ? op.normalize_values : norm != nullptr;
-        return normalize ? rsqrtf(warp_sum(squares) / job.head_dim + op.epsilon) : 1;
-    }
-    /* Unless it is quantized. */
-    __device__ char *target() const {
-        if (is_query) return reinterpret_cast<char *>(job.queries + (size_t(row) * job.heads + head) * job.head_dim);
-        return page_keys(job, page_base, position, kv_head, op.cached_dim) +
-               is_value * PAGE_TOKENS * op.cached_dim * sizeof(device_bf16);
-    }
-    __device__ int offset_in_target(int dim) const {
-        return is_query ? dim * 2 : swizzled(op.cached_dim, position % PAGE_TOKENS, dim / 8) + dim % 8 * 2;
-    }
-};
-
-/* The cosine and the sine. */
-__device__ float2 turn_at(int place, float frequency) {
-    const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
-    float2 turn;
-    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &turn.y, &turn.x); /* 2 pi, in two parts */
-    return turn;
-}
-
-__device__ void rotate(float &a, float &b, float2 turn) {
-    const float first = a * turn.x - b * turn.y;
-    b = b * turn.x + a * turn.y;
-    a = first;
-}
-
-struct four {
-    float v[4];
-
-    __device__ static four load(const device_bf16 *from) {
-        const uint2 bits = *reinterpret_cast<const uint2 *>(from);
-        return {{unpack_pair(bits.x).x, unpack_pair(bits.x).y, unpack_pair(bits.y).x, unpack_pair(bits.y).y}};
-    }
-    __device__ static four load(const float *from) {
-        const float4 values = *reinterpret_cast<const float4 *>(from);
-        return {{values.x, values.y, values.z, values.w}};
-    }
-    __device__ void store(void *to) const {
-        *static_cast<uint2 *>(to) = {pack_pair(v[0], v[1]), pack_pair(v[2], v[3])};
-    }
-};
-
-template <int RUNS>
+/* A warp takes HEADS of the row's heads, which share their angles. */
+template <int RUNS, int HEADS, int AHEAD>
 __global__ void __launch_bounds__(WARPS *WARP)
     rotate_halves(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
-    const head_task task(job, op, blockIdx.y * WARPS + threadIdx.x / WARP);
-    const int half = job.head_dim / 2;
-    const auto first_dim = [](int run) { return int(run * WARP + threadIdx.x % WARP) * 4; };
-    four frequencies[RUNS], weights[RUNS][2], x[RUNS][2] = {};
-#pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-        const int dim = min(first_dim(run), half - 4);
-        frequencies[run] = four::load(op.frequencies + dim);
-        for (int side = 0; side < 2; side++)
-            weights[run][side] = task.norm ? four::load(task.norm + side * half + dim) : four{{1, 1, 1, 1}};
-    }
-    char *to = task.target();
+    const cached_row row(job, blockIdx.x);
+    const rotation<RUNS> turn(job, op, row.position);
+    const int first = (blockIdx.y * WARPS + __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0)) * HEADS;
     await_inputs();
-    if (!task.exists()) return;
-
-    float squares = 0;
+    typename rotation<RUNS>::share x[HEADS];
 #pragma unroll
-    for (int run = 0; run < RUNS; run++)
-        for (int side = 0; side < 2; side++) {
-            if (first_dim(run) < half) x[run][side] = four::load(task.source() + side * half + first_dim(run));
-            for (float value : x[run][side].v) squares += value * value;
-        }
-    const float factor = task.norm_factor(squares);
+    for (int i = 0; i < HEADS; i++)
+        x[i] = turn.template load<AHEAD>(head_task(job, op, row, min(first + i, op.written_heads - 1)));
 #pragma unroll
-    for (int run = 0; run < RUNS; run++) {
-        if (first_dim(run) >= half) break;
-        for (int i = 0; i < 4; i++) {
-            for (int side = 0; side < 2; side++) x[run][side].v[i] *= factor * weights[run][side].v[i];
-            if (task.is_value)
-                for (int side = 0; side < 2; side++) x[run][side].v[i] = finite(x[run][side].v[i]);
-            else
-                rotate(x[run][0].v[i], x[run][1].v[i], turn_at(task.position, frequencies[run].v[i]));
-        }
-        for (int side = 0; side < 2; side++)
-            x[run][side].store(to + task.offset_in_target(side * half + first_dim(run)));
+    for (int i = 0; i < HEADS; i++) {
+        const head_task task(job, op, row, first + i);
+        if (!task.exists()) break;
+        turn.add_parts_from(AHEAD, task, x[i]);
+        turn.apply(task, x[i], [&](int dim, four values) { values.store(task.target() + task.offset_in_target(dim)); });
     }
 }
 
@@ -160,7 +61,7 @@ __device__ void rotate_head(const head_task &task, const float2 *turns, int turn
     float squares = 0;
     __syncwarp();
     for (int dim = lane * 8; dim < job.head_dim; dim += WARP * 8) {
-        const eight values = eight::load(task.source() + dim);
+        const eight values = add_parts<2>(job.qkv, task.source() + dim);
         squares += values.squares();
         (task.norm ? values * eight::load(task.norm + dim) : values).store(x + dim);
     }
@@ -188,7 +89,8 @@ __global__ void __launch_bounds__(WARPS *WARP)
     rotate_any(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
     __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
     __shared__ float2 turns[HEAD_DIM_MAX / 2];
-    const int warp = threadIdx.x / WARP, position = head_task(job, op, 0).position;
+    const cached_row row(job, blockIdx.x);
+    const int warp = threadIdx.x / WARP, position = row.position;
     const int turn_count = (op.grid_across ? 2 : 1) * op.pairs;
     for (int i = threadIdx.x; i < turn_count; i += WARPS * WARP) {
         const int axis = i >= op.pairs;
@@ -198,29 +100,23 @@ __global__ void __launch_bounds__(WARPS *WARP)
     __syncthreads();
     await_inputs();
     for (int head = blockIdx.y * WARPS + warp; head < op.written_heads; head += gridDim.y * WARPS)
-        rotate_head(head_task(job, op, head), turns, turn_count, heads[warp]);
+        rotate_head(head_task(job, op, row, head), turns, turn_count, heads[warp]);
 }
 
 } // namespace
 
 void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op) {
-    const attention_shape &shape = *op->shape;
-    const rotate_job rotation = {static_cast<const device_bf16 *>(op->qkv),
-                                 data_of(shape.q_norm),
-                                 data_of(shape.k_norm),
-                                 shape.frequencies->data,
-                                 op->epsilon,
-                                 int(shape.frequencies->length),
-                                 int(op->grid_across),
-                                 int(attention_input_width(&shape)),
-                                 int(attention_query_width(&shape) / shape.heads),
-                                 job->heads + (shape.borrows_cache ? 0 : 2 * job->kv_heads),
-                                 cached_head_dim(shape.head_dim),
-                                 shape.normalize_values,
-                                 shape.values_from_keys};
-    const bool halves = !job->cache_bits && 2 * rotation.pairs == job->head_dim;
-    const auto kernel = !halves ? rotate_any : job->head_dim <= 256 ? rotate_halves<1> : rotate_halves<2>;
-    /* Where there are rows enough to fill the card, a block takes all of its row's heads, which share their angles. */
-    const int blocks = !halves && job->work.rows >= 4 * q->processors ? 1 : ceil_div(rotation.written_heads, WARPS);
-    launch(q, kernel, dim3(job->work.rows, blocks), WARPS * WARP, 0, *job, rotation);
+    const rotate_job task = rotation_of(op);
+    const int rows = job->work.rows;
+    const auto launch_with = [&](auto kernel, int heads) {
+        launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task);
+    };
+    if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with rows enough, a block takes all of its row's heads */
+        launch_with(rotate_any, rows >= 4 * q->processors ? task.written_heads : 1);
+    else if (job->head_dim > 256)
+        launch_with(rotate_halves<2, 3, 1>, 3);
+    else if (rows < q->processors)
+        launch_with(rotate_halves<1, 1, SPLITS_MAX>, 1);
+    else
+        launch_with(job->qkv.parts > 1 ? rotate_halves<1, 4, 2> : rotate_halves<1, 4, 1>, 4);
 }

@@ -16,8 +16,11 @@ __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
     if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
     await_inputs();
     if (blockIdx.x + 1 == gridDim.x) { /* a block with no rows */
-        for (int e = threadIdx.x; e < ROUTE_EXPERTS_MAX; e += WARPS * WARP) job.next_counts[e] = 0;
-        for (int i = threadIdx.x; i < to.experts + job.rows * to.per_row / 64; i += WARPS * WARP) to.tiles_done[i] = 0;
+        for (int i = threadIdx.x; i < sizeof *job.next / sizeof(int); i += WARPS * WARP)
+            reinterpret_cast<int *>(job.next)[i] = 0;
+        for (int i = threadIdx.x; i < to.experts + job.rows * to.per_row / 64; i += WARPS * WARP)
+            job.queue->done[i] = 0;
+        job.queue->next = 0;
     }
     if (row >= job.rows) return;
 

@@ -2,6 +2,7 @@
  * Tiling:   a block takes a row, and a thread keeps 8 of its values in registers through every norm.
  * Budget:   memory in a prefill; in a step, the latency of one launch and up to three reductions.
  * Numerics: float32, in a fixed order. */
+#include "backend/cuda/int8.cuh"
 #include "backend/cuda/tiles.cuh"
 
 namespace {
@@ -33,40 +34,30 @@ struct residual_norms {
     const float *of[NORMS];
 };
 
-/* The loads of AHEAD parts are in flight together. */
-template <int AHEAD>
-__device__ eight add_parts(const void *parts, size_t at, size_t stride, int count) {
-    eight sum = {};
-    for (int first = 0; first < count; first += AHEAD) {
-        uint4 bits[AHEAD] = {};
-#pragma unroll
-        for (int i = 0; i < AHEAD; i++, at += stride)
-            if (first + i < count)
-                bits[i] = *reinterpret_cast<const uint4 *>(static_cast<const device_bf16 *>(parts) + at);
-#pragma unroll
-        for (const uint4 &part : bits) sum = sum + eight::unpack(part);
-    }
-    return sum;
-}
-
 constexpr int NARROW_THREADS = 384;
 
 /* Norms are cold when their turn comes, and each would add a trip to memory. So the four that a layer uses at this
- * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
-template <bool WIDE, bool AFTER_EXPERTS>
-__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
-    residual(residual_op op, residual_norms norms, int canvas_rows, int branch_parts) {
+ * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. With
+ * many rows the norms stay warm, and the registers go to more blocks instead. */
+template <bool WIDE, bool AFTER_EXPERTS, bool MANY_ROWS = false>
+__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE            ? 1
+                                                                          : !MANY_ROWS    ? 2
+                                                                          : AFTER_EXPERTS ? 3
+                                                                                          : 4)
+    residual(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized,
+             int ahead) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
     /* Threads past the row's end shadow its first values, and count for nothing. */
     const bool real = threadIdx.x * 8 < hidden;
-    const int col = real ? threadIdx.x * 8 : 0;
+    const int col = real ? threadIdx.x * 8 : min(threadIdx.x % 8 * 8, hidden - 8);
     const size_t at = size_t(row) * hidden + col;
     const auto factors = [&](const eight &a, const eight &b, int reduction) {
         const float2 squares = block_sum(real ? float2{a.squares(), b.squares()} : float2{}, slots[reduction]);
         return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
     };
     const auto is_early = [](int norm) {
+        if (MANY_ROWS) return false;
         return norm == READER || (!WIDE && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
     };
     eight early[NORMS];
@@ -78,11 +69,28 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
     const auto weights = [&](int norm) { return is_early(norm) ? early[norm] : eight::load(norms.of[norm] + col); };
     await_inputs();
 
+#if __CUDA_ARCH__ >= 900
+    /* A block's loads come in one burst, so it also asks for those of a block that has yet to start. */
+    if (const size_t later = size_t(row + ahead) * hidden; threadIdx.x == 0 && row + ahead < op.rows) {
+        prefetch_bulk(op.residual + later, hidden * sizeof(float));
+        if (op.branch) prefetch_bulk(branch.data + later, hidden * sizeof(device_bf16));
+        if (AFTER_EXPERTS)
+            prefetch_bulk(static_cast<const device_bf16 *>(op.experts) + later * op.experts_per_row,
+                          op.experts_per_row * hidden * sizeof(device_bf16));
+    }
+#endif
     eight x = eight::load(op.residual + at);
     if (op.branch) {
-        eight added = add_parts < AFTER_EXPERTS ? 1 : 6 > (op.branch, at, op.rows * hidden, branch_parts), experts = {};
+        const uint4 first = *reinterpret_cast<const uint4 *>(branch.data + at);
+        eight added = {}, experts = {};
         if constexpr (AFTER_EXPERTS)
-            experts = add_parts<8>(op.experts, row * op.experts_per_row * hidden + col, hidden, op.experts_per_row);
+            experts = add_parts<8>({static_cast<const device_bf16 *>(op.experts), int(op.experts_per_row), op.hidden},
+                                   row * op.experts_per_row * hidden + col);
+        const split_values others = {branch.data + branch.stride, branch.parts - 1, branch.stride};
+        added = MANY_ROWS                            ? add_parts<1>(others, at)
+                : others.parts <= 2 || AFTER_EXPERTS ? add_parts<2>(others, at)
+                                                     : add_parts<SPLITS_MAX - 1>(others, at);
+        added = added + eight::unpack(first);
         if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
             if (norms.of[BRANCH]) added = added * factor.x * weights(BRANCH);
@@ -101,14 +109,18 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
         x = x * factor;
         factor = inverse_rms(squares * factor * factor, hidden, op.epsilon);
     }
-    if (!real) return;
-    x.store(op.residual + at);
-    if (op.copy) x.store(static_cast<device_bf16 *>(op.copy) + at);
+    if (real) x.store(op.residual + at);
+    if (real && op.copy) x.store(static_cast<device_bf16 *>(op.copy) + at);
 #pragma unroll
     for (int i = 0; i < RESIDUAL_READERS; i++) {
         if (!norms.of[READER + i]) break;
-        (x * factor * weights(READER + i)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
+        if (real) (x * factor * weights(READER + i)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
     }
+    if (!quantized.codes) return;
+    const eight rotated = hadamard((x * factor * weights(READER)).rounded());
+    const float largest = block_max(largest_size(rotated));
+    if (real) *reinterpret_cast<uint2 *>(quantized.codes + at) = int8_codes(rotated, largest);
+    if (threadIdx.x == 0) quantized.scales[row] = int8_scale(largest);
 }
 
 constexpr int GATE_THREADS = 128;
@@ -137,6 +149,11 @@ __global__ void __launch_bounds__(GATE_THREADS)
         *y = narrow(result.v[0]);
 }
 
+__global__ void take_picks(const row_choice *choices, int count, int *tokens) {
+    await_inputs();
+    for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = choices[i].pick;
+}
+
 __global__ void copy_word(const int *from, int *to) {
     await_inputs();
     *to = *from;
@@ -150,15 +167,17 @@ void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *
            *work, *table, row_images, *op, data_of(op->signal_norm));
 }
 
-void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, int branch_parts) {
+void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, split_values branch, int8_rows quantized) {
     residual_norms norms = {
         {data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm)}};
     for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
     const int threads = row_threads(op->hidden);
     const auto kernel = threads > NARROW_THREADS ? op->experts ? residual<true, true> : residual<true, false>
+                        : op->rows > 4 * q->processors
+                            ? op->experts ? residual<false, true, true> : residual<false, false, true>
                         : op->experts ? residual<false, true>
-                                                 : residual<false, false>;
-    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch_parts);
+                                      : residual<false, false>;
+    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized, 4 * q->processors);
 }
 
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
@@ -166,6 +185,10 @@ void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bi
     const int width = w->gate ? w->rows / 2 : w->rows, each = width % 8 ? 1 : 8;
     launch(q, each == 8 ? bias_and_gate<8> : bias_and_gate<1>, dim3(rows, ceil_div(width, each * GATE_THREADS)),
            GATE_THREADS, 0, x, bias, w->gate, width, y);
+}
+
+void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens) {
+    launch(q, take_picks, 1, 256, 0, choices, count, tokens);
 }
 
 void launch_copy_word(cuda_queue *q, const int *from, int *to) { launch(q, copy_word, 1, 1, 0, from, to); }

@@ -37,12 +37,15 @@ __host__ __device__ constexpr float sum_gain(matrix_layout layout) {
 }
 
 template <matrix_layout LAYOUT>
+using sum_type = std::conditional_t<LAYOUT == LAYOUT_TILES_INT8, int, float>;
+
+template <matrix_layout LAYOUT>
 __device__ float4 true_sums(float4 sums) {
     constexpr float GAIN = sum_gain(LAYOUT);
     return {sums.x * GAIN, sums.y * GAIN, sums.z * GAIN, sums.w * GAIN};
 }
 
-/* Calls `action` with a tiled layout as a constant. */
+/* Calls `action` with a tiled layout as a constant. Few kernels take INT8, and they ask for it by name. */
 template <matrix_layout LAYOUT>
 struct layout_constant {
     static constexpr matrix_layout value = LAYOUT;
@@ -77,9 +80,14 @@ struct row_place {
     int block, g, half;
 };
 
-__device__ inline row_place place_row(const device_matrix &w, int expert, int row) {
+/* A row's number in the tiles' order of rows. */
+__device__ inline int slot_of_row(const device_matrix &w, int row) {
     const bool up = w.gate && row >= w.rows / 2;
-    const int slot = w.gate ? (row - (up ? w.rows / 2 : 0)) * 2 + up : row;
+    return w.gate ? (row - (up ? w.rows / 2 : 0)) * 2 + up : row;
+}
+
+__device__ inline row_place place_row(const device_matrix &w, int expert, int row) {
+    const int slot = slot_of_row(w, row);
     return {first_step(w, expert, slot / TILE_ROWS) + slot % TILE_ROWS / 32 * w.strip_bytes, slot / 2 % 2,
             slot % 32 / 4, slot % 2};
 }
@@ -171,10 +179,12 @@ struct strip_share {
         }
     };
 
+    __device__ void load_plane(const char *strip, const offsets &at, int i) {
+        planes[i] = *reinterpret_cast<const uint4 *>(strip + at.planes + i * PLANE_BYTES);
+    }
     __device__ void load(const char *strip, const offsets &at) {
 #pragma unroll
-        for (int i = 0; i < PLANES; i++)
-            planes[i] = *reinterpret_cast<const uint4 *>(strip + at.planes + i * PLANE_BYTES);
+        for (int i = 0; i < PLANES; i++) load_plane(strip, at, i);
         if constexpr (BITS < 16)
             for (int i = 0; i < 2; i++) scales[i] = *reinterpret_cast<const factors *>(strip + at.scales[i]);
     }

@@ -30,7 +30,9 @@ static matrix_layout choose_layout(const card *c, const backend_limits *limits, 
     if (m->uses & USE_ADAPTER) return LAYOUT_FLOATS;
     const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
-    if (tiled == LAYOUT_TILES_16 || (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD))) return LAYOUT_PLAIN;
+    if (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD)) return LAYOUT_PLAIN;
+    if (c->deterministic) return tiled; /* cuBLASLt orders its sums by the number of rows */
+    if (tiled == LAYOUT_TILES_16) return LAYOUT_PLAIN;
     /* A canvas has rows enough that dense products are bound by arithmetic, and without Hopper's kernel cuBLASLt is
      * twice as quick at that. On the 26B its bfloat16 copies hold 0.7 GB more. */
     return limits->canvas_length && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
@@ -40,14 +42,19 @@ static bool needs_plain_copy(const matrix *m, matrix_layout layout) {
     return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN;
 }
 
+static bool needs_int8_copy(const card *c, const matrix *m) {
+    return c->int8 && m->uses & (USE_LINEAR | USE_HEAD) && m->rows > TILE_ROWS && m->cols % HADAMARD_COLS == 0;
+}
+
 static device_matrix describe(const matrix *m, matrix_layout layout) {
+    const size_t cols = layout == LAYOUT_TILES_INT8 ? m->cols / 2 : m->cols;
     device_matrix w = {.layout = layout,
                        .count = (int)m->count,
                        .rows = (int)m->rows,
-                       .cols = (int)m->cols,
+                       .cols = (int)cols,
                        .gate = m->gate,
                        .tiles = (int)div_up(m->rows, TILE_ROWS),
-                       .steps = (int)div_up(m->cols, TILE_COLS)};
+                       .steps = (int)div_up(cols, TILE_COLS)};
     const int bits = LAYOUT_BITS(w.layout), strip_rows = TILE_ROWS / TILE_STRIPS;
     w.groups = bits == 16 ? 0 : m->source.group < TILE_COLS ? 2 : 1;
     w.strip_bytes = strip_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
@@ -61,9 +68,12 @@ static size_t layout_bytes(const matrix *m, matrix_layout layout) {
     return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
 }
 
+static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
+
 size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     const matrix_layout layout = choose_layout((const card *)be, limits, m);
-    return layout_bytes(m, layout) + (needs_plain_copy(m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0);
+    return layout_bytes(m, layout) + (needs_plain_copy(m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
+           (needs_int8_copy((const card *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
 }
 
 /* ---- Uploading ---- */
@@ -153,12 +163,16 @@ static size_t widest_row_bytes(const weight_stack *stack) {
     return bytes;
 }
 
+static gesso_status allocate_weights(backend *be, size_t bytes, device_matrix *w, gesso_error *err) {
+    if ((w->data = be->ops->allocate(be, bytes))) return GESSO_OK;
+    return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
+}
+
 static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, device_matrix *w, gesso_error *err) {
     card *c = card_of(be);
     const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = layout_bytes(m, layout);
     *w = describe(m, layout);
-    if (!(w->data = be->ops->allocate(be, bytes)))
-        return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu MB more of weights", be->name, bytes / 1000000);
+    TRY(allocate_weights(be, bytes, w, err));
     if (w->layout == LAYOUT_FLOATS) return be->ops->upload(be, w->data, m->source.parts->values.data, bytes, err);
     if (!c->uploader) TRY(start_uploader(c, err));
     TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
@@ -170,6 +184,15 @@ static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, 
     return GESSO_OK;
 }
 
+static gesso_status copy_as_int8(backend *be, const matrix *m, card_matrix *copies, gesso_error *err) {
+    const size_t code_bytes = layout_bytes(m, LAYOUT_TILES_INT8);
+    copies->int8 = describe(m, LAYOUT_TILES_INT8);
+    TRY(allocate_weights(be, code_bytes + row_scale_bytes(m), &copies->int8, err));
+    copies->int8.row_scales = (float *)(copies->int8.data + code_bytes);
+    launch_quantize_weights(&card_of(be)->queue, &copies->w, &copies->int8);
+    return take_fault(card_of(be), err);
+}
+
 gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     const card *c = card_of(be);
     const matrix_layout layout = choose_layout(c, &c->limits, m);
@@ -178,6 +201,7 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     TRY(load_as(be, m, layout, &copies->w, err));
     if (layout == LAYOUT_PLAIN) copies->plain = copies->w;
     if (needs_plain_copy(m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
+    if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
 }
@@ -187,6 +211,7 @@ void card_free_matrix(backend *be, matrix *m) {
     if (!copies) return;
     if (copies->plain.data != copies->w.data) be->ops->release(be, copies->plain.data);
     be->ops->release(be, copies->w.data);
+    be->ops->release(be, copies->int8.data);
     free(copies);
     m->packed = NULL;
 }

@@ -1,0 +1,251 @@
+/* What the attention kernels share: which queries and keys a thread block takes, the running softmax, and the way in
+ * and out of shared memory. C gives a kernel's sizes: DIM, of which a warpgroup makes OUT_DIM; QUERIES in a thread
+ * block; and KEYS in a tile. */
+#pragma once
+
+#include "backend/cuda/pages.cuh"
+
+constexpr int GROUP_THREADS = 4 * WARP;
+
+/* The positions that a row sees: span_first_key and span_end_key of backend/batch.h. */
+struct key_range {
+    int first, end;
+};
+
+__device__ inline key_range visible_keys(const attention_job &job, const device_span &s, int row) {
+    const int anchor = s.position + (s.canvas ? 0 : row), window = job.window;
+    key_range keys = {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
+    if (job.row_images) {
+        const image_extent own = job.row_images[s.first_row + row];
+        if (own.end) keys = {job.whole_images ? min(keys.first, own.first) : keys.first, own.end};
+    }
+    return keys;
+}
+
+/* The running softmax of one of a thread's two queries, in powers of 2. Four lanes share a query. */
+struct running_softmax {
+    key_range sees;
+    float top = -INFINITY, sum = 0;
+
+    __device__ bool sees_all(int first_key, int keys) const {
+        return first_key >= sees.first && first_key + keys <= sees.end;
+    }
+    template <int COUNT>
+    __device__ void mask(float (&scores)[COUNT], int half, int first_key) const {
+        const int first = sees.first - first_key - threadIdx.x % 4 * 2,
+                  end = sees.end - first_key - threadIdx.x % 4 * 2;
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++)
+            if (i / 2 * 8 + i % 2 < first || i / 2 * 8 + i % 2 >= end) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
+    }
+    /* Returns the factor for the query's output so far. */
+    __device__ float move_to(float new_top) {
+        const float factor = fast_exp2(new_top == top ? 0 : top - new_top);
+        top = new_top;
+        sum *= factor;
+        return factor;
+    }
+    /* Makes room for the query's masked scores, and returns that factor. */
+    template <int COUNT>
+    __device__ float raise(const float (&scores)[COUNT], int half, float scale) {
+        float best = -INFINITY;
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++) best = fmaxf(best, scores[i / 2 * 4 + 2 * half + i % 2]);
+        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 1));
+        best = fmaxf(best, __shfl_xor_sync(ALL_LANES, best, 2)) * scale;
+        /* Any reference point near the maximum will do. Keeping the old one spares rescaling the output. */
+        constexpr float SLACK = 6;
+        return move_to(best > top + SLACK ? ceilf(best) : top);
+    }
+    /* Then turns the scores into weights. */
+    template <int COUNT>
+    __device__ void weigh(float (&scores)[COUNT], int half, float scale) {
+        const float shift = top == -INFINITY ? 0 : top;
+#pragma unroll
+        for (int i = 0; i < COUNT / 2; i++) {
+            float &s = scores[i / 2 * 4 + 2 * half + i % 2];
+            s = fast_exp2(fmaf(s, scale, -shift));
+            sum += s;
+        }
+    }
+    __device__ float total() const {
+        const float pair = sum + __shfl_xor_sync(ALL_LANES, sum, 1);
+        return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
+    }
+};
+
+/* For both of a thread's queries. One branch serves them, so that their arithmetic can be interleaved. */
+template <int COUNT>
+__device__ void mask_and_raise(running_softmax (&softmax)[2], float (&scores)[COUNT], int first_key, float scale,
+                               float (&factors)[2]) {
+    if (__any_sync(ALL_LANES, !softmax[0].sees_all(first_key, 2 * COUNT) || !softmax[1].sees_all(first_key, 2 * COUNT)))
+        softmax[0].mask(scores, 0, first_key), softmax[1].mask(scores, 1, first_key);
+    factors[0] = softmax[0].raise(scores, 0, scale * LOG2_E);
+    factors[1] = softmax[1].raise(scores, 1, scale * LOG2_E);
+}
+
+template <int COUNT>
+__device__ void weigh(running_softmax (&softmax)[2], float (&scores)[COUNT], float scale) {
+    for (int half = 0; half < 2; half++) softmax[half].weigh(scores, half, scale * LOG2_E);
+}
+
+template <int COUNT>
+__device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
+    if (!__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) return;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++) out[i] *= factors[i / 2 % 2];
+}
+
+/* Adds the scores of the thread at the same place in the other group. */
+template <int COUNT>
+__device__ void add_other_half(float (&scores)[COUNT], float4 (&exchange)[COUNT / 4][2 * GROUP_THREADS]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++)
+        exchange[i][threadIdx.x] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+    asm volatile("bar.sync %0, %1;" ::"r"(3 + threadIdx.x / WARP % 4), "n"(2 * WARP) : "memory");
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++) {
+        const float4 other = exchange[i][threadIdx.x ^ GROUP_THREADS];
+        scores[4 * i] += other.x, scores[4 * i + 1] += other.y, scores[4 * i + 2] += other.z,
+            scores[4 * i + 3] += other.w;
+    }
+}
+
+/* Which queries and keys a thread block takes. The grid is [KV heads * TEAM, teams, splits], and the TEAM blocks of a
+ * cluster take the same keys. */
+struct assignment {
+    device_span s;
+    int kv_head, sharing;   /* query heads for each KV head */
+    int first_query, count; /* a span's queries are numbered row * sharing + head. The count may be 0 or less */
+    int team_count;
+    int first_tile, tiles;
+
+    template <class C, int TEAM>
+    __device__ static assignment find(const attention_job &job) {
+        assignment a;
+        a.kv_head = blockIdx.x / TEAM;
+        a.sharing = job.heads / job.kv_heads;
+        int team = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
+        int span = job.first_span;
+        for (;; span += WARP) { /* each lane asks a span */
+            const int own = span + threadIdx.x % WARP;
+            const int teams =
+                own < job.work.span_count ? ceil_div(job.work.spans[own].rows * a.sharing, TEAM * C::QUERIES) : 0;
+            const int passed = __popc(__ballot_sync(ALL_LANES, warp_inclusive_sum(teams) <= team));
+            team -= __reduce_add_sync(ALL_LANES, threadIdx.x % WARP < passed ? teams : 0);
+            if (passed == WARP) continue;
+            a.s = job.work.spans[span + passed];
+            break;
+        }
+        a.first_query = team * TEAM * C::QUERIES;
+        a.team_count = min(TEAM * C::QUERIES, a.s.rows * a.sharing - a.first_query);
+        const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
+        const int all = ceil_div(visible_keys(job, a.s, a.row(a.team_count - 1)).end, C::KEYS) - first;
+        a.first_tile = first + all * int(blockIdx.z) / job.splits;
+        a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
+        const int before = blockIdx.x % TEAM * C::QUERIES;
+        a.first_query += before;
+        a.count = min(C::QUERIES, a.team_count - before);
+        return a;
+    }
+    __device__ int row(int query) const { return (first_query + query) / sharing; }
+    /* The query's number among all of the batch's [rows, heads]. */
+    __device__ size_t index(const attention_job &job, int query) const {
+        return size_t(s.first_row + row(query)) * job.heads + kv_head * sharing + (first_query + query) % sharing;
+    }
+};
+
+/* Hopper's bulk copy, to the same place in each of the cluster's first `blocks` thread blocks, which are 1 or 2. */
+__device__ inline void copy_to_team(uint32_t to, const char *from, int bytes, barrier &filled, int blocks) {
+    if (blocks == 2)
+        asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+                     " [%0], [%1], %2, [%3], %4;" ::"r"(to),
+                     "l"(from), "r"(bytes), "r"(shared_address(&filled)), "h"(uint16_t(3))
+                     : "memory");
+    else
+        asm volatile(
+            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+            "l"(from), "r"(bytes), "r"(shared_address(&filled))
+            : "memory");
+}
+
+/* By both warpgroups. A barrier must follow. */
+template <class C>
+__device__ void load_queries(const attention_job &job, const assignment &mine, char *shared) {
+    for (int query = threadIdx.x / 8; query < (mine.count <= 64 ? 64 : C::QUERIES); query += 2 * GROUP_THREADS / 8) {
+        const device_bf16 *from = job.queries + mine.index(job, min(query, mine.count - 1)) * job.head_dim;
+#pragma unroll
+        for (int piece = threadIdx.x % 8; piece < C::DIM / 8; piece += 8) {
+            const bool real = piece * 8 < job.head_dim;
+            copy_async(shared_address(shared) + swizzled(C::DIM, query, piece), from + (real ? piece * 8 : 0), real);
+        }
+    }
+    commit_copies();
+    await_copies<0>();
+    fence_for_async<C::HOPPER>();
+}
+
+/* A warp's 16 queries go through the queries' shared memory, to leave in whole 16-byte pieces. */
+template <class C>
+__device__ void store_output(const attention_job &job, const assignment &mine, const running_softmax (&softmax)[2],
+                             const float (&out)[C::OUT_DIM / 2], int warp_query, int group_dim, char *shared) {
+    const int lane = threadIdx.x % WARP;
+    const size_t share = job.splits > 1 ? (size_t(blockIdx.z) * job.rows - job.first_row) * job.heads : 0;
+#pragma unroll
+    for (int half = 0; half < 2; half++) {
+        const int query = warp_query + 8 * half + lane / 4;
+        const float sum = softmax[half].total(), factor = sum == 0 ? 0 : 1 / sum;
+        if (job.splits > 1 && query < mine.count && lane % 4 == 0 && group_dim == 0)
+            job.share_logs[share + mine.index(job, query)] = softmax[half].top + __log2f(sum);
+#pragma unroll
+        for (int n = 0; n < C::OUT_DIM / 8; n++)
+            *reinterpret_cast<uint32_t *>(shared + swizzled(C::DIM, query, group_dim / 8 + n) + lane % 4 * 4) =
+                pack_pair(out[4 * n + 2 * half] * factor, out[4 * n + 2 * half + 1] * factor);
+    }
+    __syncwarp();
+    for (int query = warp_query + lane / 8; query < min(warp_query + 16, mine.count); query += 4) {
+        device_bf16 *to = (job.splits > 1 ? job.shares : job.out) + (share + mine.index(job, query)) * job.head_dim;
+#pragma unroll
+        for (int n = 0; n < C::OUT_DIM / 64; n++) {
+            const int piece = group_dim / 8 + 8 * n + lane % 8;
+            if (piece * 8 < job.head_dim)
+                *reinterpret_cast<uint4 *>(to + piece * 8) =
+                    *reinterpret_cast<const uint4 *>(shared + swizzled(C::DIM, query, piece));
+        }
+    }
+}
+
+/* Weighs parts of a softmax's output together. A part's weights are relative to 2^log, and add up to `count`. */
+struct merger {
+    float top = -1e30f, sum = 0;
+    eight out = {};
+
+    __device__ void add(float log, float count, const eight &part) {
+        const float new_top = fmaxf(top, log), fade = fast_exp2(top - new_top), weight = fast_exp2(log - new_top);
+        out = out * fade + part * weight;
+        sum = sum * fade + count * weight;
+        top = new_top;
+    }
+    __device__ eight result() const { return out * (sum == 0 ? 0 : 1 / sum); }
+};
+
+/* The 8 values from `at` on in the launch's [rows, heads, head_dim]. The loads of AHEAD splits are in flight together.
+ */
+template <int AHEAD>
+__device__ eight merge_splits(const attention_job &job, size_t at) {
+    const size_t queries = size_t(job.rows) * job.heads, query = unsigned(at) / unsigned(job.head_dim);
+    merger splits;
+    for (int first = 0; first < job.splits; first += AHEAD) {
+        float logs[AHEAD];
+        uint4 shares[AHEAD];
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) {
+            const size_t split = min(first + i, job.splits - 1);
+            logs[i] = first + i < job.splits ? __ldcg(job.share_logs + split * queries + query) : -INFINITY;
+            shares[i] = __ldcg(reinterpret_cast<const uint4 *>(job.shares + split * queries * job.head_dim + at));
+        }
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++) splits.add(logs[i], 1, eight::unpack(shares[i]));
+    }
+    return splits.result();
+}

@@ -1,0 +1,194 @@
+/* A decoding step's attention in one launch: the norms and RoPE, the write to the KV cache, attention, and the merge of
+ * its splits. Every sequence has one row.
+ *
+ * Tiling:   a thread block takes one KV head of one sequence, and a split of its keys. The heads that share it are the
+ *           rows of one mma. Each of four warps takes 16 keys at a time through a ring of its own, and fetches the
+ *           first while the kernel before is still running. The last block of a head to finish merges the splits.
+ * Budget:   memory in a batch: each key and value is read once. For one request, the latency of one launch.
+ * Numerics: as attention.cu, with the sums in another fixed order. */
+#include "backend/cuda/attention.cuh"
+#include "backend/cuda/rotate.cuh"
+
+namespace {
+
+constexpr int WARPS = 4, HELPERS = 2, THREADS = (WARPS + HELPERS) * WARP, KEYS = 16, QUERIES = 8, STAGES = 2;
+
+template <int DIM, bool HOPPER>
+struct block_memory {
+    static constexpr int TILE_BYTES = KEYS * DIM * 2;
+    union {
+        char tiles[2][STAGES][TILE_BYTES]; /* keys, then values */
+        float out[QUERIES][DIM + 8];
+    } warps[WARPS];
+    device_bf16 heads[QUERIES + 2][DIM + 8]; /* the queries, then the row's own key and value */
+    float2 softmax[WARPS][QUERIES];          /* top and sum */
+    delivery<HOPPER> filled[WARPS][2][STAGES];
+    bool is_last;
+};
+
+template <int DIM, bool HOPPER>
+__device__ void attend(const attention_job &job, const rotate_job &op) {
+    extern __shared__ __align__(ATOM_BYTES) char memory[];
+    auto &shared = *reinterpret_cast<block_memory<DIM, HOPPER> *>(memory);
+    const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, sharing = job.heads / job.kv_heads;
+    const device_span &s = job.work.spans[row];
+    const int page_base = s.page_base[job.cache_kind], position = s.position;
+    const key_range sees = visible_keys(job, s, 0);
+    const int all = position / KEYS + 1 - sees.first / KEYS;
+    const int first = sees.first / KEYS + all * split / job.splits + warp;
+    const int end = warp < WARPS ? sees.first / KEYS + all * (split + 1) / job.splits : 0;
+
+    const auto source = [&](int tile) -> const char * {
+        return tile < end ? page_keys(job, page_base, tile * KEYS, kv_head, DIM) + tile * KEYS % PAGE_TOKENS * DIM * 2
+                          : nullptr;
+    };
+    const auto fetch = [&](const char *keys, int is_value, int stage) {
+        if (keys)
+            shared.filled[warp][is_value][stage].fetch(shared_address(shared.warps[warp].tiles[is_value][stage]),
+                                                       keys + is_value * PAGE_TOKENS * DIM * 2, shared.TILE_BYTES);
+    };
+    if (warp < WARPS && lane < 2 * STAGES)
+        shared.filled[warp][lane / STAGES][lane % STAGES].init(), fence_for_async<HOPPER>();
+    __syncwarp();
+#pragma unroll
+    for (int stage = 0; stage < STAGES; stage++) {
+        const char *keys = source(first + stage * WARPS);
+        fetch(keys, 0, stage), fetch(keys, 1, stage);
+    }
+
+    /* The last split has the row's own key and value. Its helper warps make them, beside the queries. */
+    const bool writes = split == job.splits - 1 && op.written_heads > job.heads;
+    const cached_row cached(job, row, s);
+    const auto task_for = [&](int place) {
+        return head_task(job, op, cached,
+                         place < QUERIES ? kv_head * sharing + min(place, sharing - 1)
+                                         : job.heads + (place - QUERIES) * job.kv_heads + kv_head);
+    };
+    const int own_place = warp < WARPS ? warp : QUERIES + warp - WARPS;
+    const head_task own = task_for(own_place);
+    const rotation<1> turn(job, op, position);
+    char *page = warp < WARPS ? nullptr : own.target();
+    await_inputs();
+    for (int place = own_place; warp < WARPS ? place < sharing : writes && place == own_place; place += WARPS) {
+        const head_task task = place == own_place ? own : task_for(place);
+        auto x = turn.load<SPLITS_MAX>(task);
+        turn.apply(task, x, [&](int dim, four x) {
+            x.store(&shared.heads[place][dim]);
+            if (page) x.store(page + own.offset_in_target(dim));
+        });
+    }
+    __syncthreads();
+
+    if (warp < WARPS) {
+        uint32_t queries[DIM / 16][4] = {};
+#pragma unroll
+        for (int i = 0; i < DIM / 8; i++)
+            if (lane / 4 < sharing)
+                queries[i / 2][i % 2 * 2] =
+                    *reinterpret_cast<const uint32_t *>(&shared.heads[lane / 4][8 * i + lane % 4 * 2]);
+        running_softmax softmax = {sees};
+        float out[DIM / 8][2] = {};
+        ring_cursor at;
+#pragma unroll 1
+        for (int tile = first; tile < end; tile += WARPS, at.advance(STAGES)) {
+            const char *next = source(tile + STAGES * WARPS);
+            const auto await_tile = [&](int is_value) {
+                char *data = shared.warps[warp].tiles[is_value][at.stage];
+                shared.filled[warp][is_value][at.stage].await(at.lap);
+                if (writes && tile == position / KEYS && lane < DIM / 8) /* it was fetched before they were written */
+                    *reinterpret_cast<uint4 *>(data + swizzled(DIM, position % KEYS, lane)) =
+                        *reinterpret_cast<const uint4 *>(&shared.heads[QUERIES + is_value][lane * 8]);
+                __syncwarp();
+                return shared_address(data);
+            };
+            const uint32_t keys = await_tile(0);
+            float scores[8] = {};
+#pragma unroll
+            for (int k = 0; k < DIM / 16; k++) {
+                uint32_t b[4];
+                load_matrices(b, keys + swizzled(DIM, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+                mma(scores, queries[k], b[0], b[1]);
+                mma(scores + 4, queries[k], b[2], b[3]);
+            }
+            softmax.mask(scores, 0, tile * KEYS);
+            const float factor = softmax.raise(scores, 0, job.scale * LOG2_E);
+            softmax.weigh(scores, 0, job.scale * LOG2_E);
+            fetch(next, 0, at.stage);
+            const uint32_t weights[4] = {pack_pair(scores[0], scores[1]), 0, pack_pair(scores[4], scores[5]), 0};
+            const uint32_t values = await_tile(1);
+#pragma unroll
+            for (int n = 0; n < DIM / 8; n += 2) {
+                uint32_t b[4];
+                load_matrices_transposed(b, values + swizzled(DIM, lane % 16, n + lane / 16));
+#pragma unroll
+                for (int i = 0; i < 2; i++) {
+                    float sums[4] = {out[n + i][0] * factor, out[n + i][1] * factor};
+                    mma(sums, weights, b[2 * i], b[2 * i + 1]);
+                    out[n + i][0] = sums[0], out[n + i][1] = sums[1];
+                }
+            }
+            __syncwarp();
+            fetch(next, 1, at.stage);
+        }
+        const float sum = softmax.total();
+        if (lane % 4 == 0) shared.softmax[warp][lane / 4] = {softmax.top, sum};
+#pragma unroll
+        for (int n = 0; n < DIM / 8; n++)
+            *reinterpret_cast<float2 *>(&shared.warps[warp].out[lane / 4][8 * n + lane % 4 * 2]) = {out[n][0],
+                                                                                                    out[n][1]};
+    }
+    __syncthreads();
+
+    /* From here on a thread takes 8 dimensions of one query. */
+    const size_t all_queries = size_t(job.rows) * job.heads, first_query = size_t(row) * job.heads + kv_head * sharing;
+    for (int at = threadIdx.x * 8; at < sharing * DIM; at += THREADS * 8) {
+        merger warps;
+#pragma unroll
+        for (int from = 0; from < WARPS; from++) {
+            const float2 state = shared.softmax[from][at / DIM];
+            warps.add(state.x, state.y, eight::load(&shared.warps[from].out[at / DIM][at % DIM]));
+        }
+        const size_t share = split * all_queries + first_query;
+        warps.result().store((job.splits > 1 ? job.shares : job.out) + share * DIM + at);
+        if (job.splits > 1 && at % DIM == 0) job.share_logs[share + at / DIM] = warps.top + __log2f(warps.sum);
+    }
+    if (job.splits == 1) return;
+    __syncthreads();
+    if (threadIdx.x == 0) {
+        unsigned before;
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(job.shares_done + row * job.kv_heads + kv_head), "r"(job.splits - 1)
+                     : "memory");
+        shared.is_last = before == job.splits - 1;
+    }
+    __syncthreads();
+    for (int at = threadIdx.x * 8; shared.is_last && at < sharing * DIM; at += THREADS * 8)
+        merge_splits<8>(job, first_query * DIM + at).store(job.out + first_query * DIM + at);
+}
+
+template <int DIM, bool HOPPER>
+__global__ void __launch_bounds__(THREADS, 2)
+    decode_attention(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    if constexpr (HAS_HOPPER || !HOPPER) attend<DIM, HOPPER>(job, op);
+}
+
+template <int DIM>
+void launch_dim(cuda_queue *q, const attention_job &job, const rotate_job &op) {
+    launch(q, q->hopper ? decode_attention<DIM, true> : decode_attention<DIM, false>,
+           dim3(job.kv_heads, job.rows, job.splits), THREADS, sizeof(block_memory<DIM, true>), job, op);
+}
+
+} // namespace
+
+/* The rings for heads of 256 would not fit in 99 KB. */
+bool decode_attention_takes(const attention_op *op) {
+    const attention_shape &shape = *op->shape;
+    return op->out && !op->grid_across && !shape.cache_bits && (shape.head_dim == 64 || shape.head_dim == 128) &&
+           2 * shape.frequencies->length == shape.head_dim && shape.heads / shape.kv_heads <= QUERIES;
+}
+
+void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op) {
+    (job->head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, *job, rotation_of(op));
+}

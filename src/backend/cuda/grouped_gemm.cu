@@ -1,0 +1,358 @@
+/* y = x w^T for tiled weights on Hopper, where each piece of w meets at most 160 rows of x: all of a MoE layer's
+ * experts, the MLP beside them, and the dense matrices of a batch of decoding steps.
+ *
+ * Tiling:   a thread block stays on its SM and takes pieces of work in turn: 256 rows of w, and a chunk of x's rows.
+ *           One warp finds the next piece, one streams its weights into a ring, and two gather its rows of x. Two
+ *           warpgroups each unpack 128 rows of w in registers. Those are the tall operand, so a chunk of 16 rows
+ *           wastes no arithmetic. The ring runs on from piece to piece, so memory stays busy while results are stored.
+ * Budget:   in a denoising step of the 26B, a layer's experts are 428 MB at 4 bits and get 16 rows each: memory is
+ *           the limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from
+ *           the L2 cache again, which would be the limit with 128 rows of w.
+ * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
+ *           falls in. Each split of the columns writes a y of its own, as in dense_product. */
+#include "backend/cuda/product.cuh"
+
+namespace {
+
+constexpr int GROUPS = GROUPED_TILES, MULTIPLIERS = 4 * GROUPS, GATHERERS = 2, THREADS = (MULTIPLIERS + 4) * WARP;
+constexpr int CAPACITY = GROUPED_ROWS_MAX, WIDTH_STEP = 16;
+constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 20, PIECES_AHEAD = 3;
+constexpr int LEAD_STEPS = 5; /* that it takes to find the next piece */
+
+struct grouped_job {
+    product_chain chain;
+    int chunk_rows;                   /* of a dense job */
+    int x_bytes, stage_bytes, stages; /* a stage is one step of x, and then of each warpgroup's weights */
+};
+
+struct piece {
+    int second;      /* which of the chain's GEMMs */
+    int tile, tiles; /* the last piece of an odd number of tiles leaves a warpgroup idle */
+    int expert, chunk, split, first_step, end_step;
+    int rows;                   /* 0: there is no more work */
+    uint32_t sources[CAPACITY]; /* each row's place in x, in units of 16 bytes */
+    struct __align__(8) {
+        int row; /* of y; negative past the chunk's end */
+        float weight;
+    }
+    targets[CAPACITY];
+};
+
+struct block_memory {
+    char ring[RING_BYTES];
+    barrier filled[STAGES_MAX], drained[STAGES_MAX];
+    barrier posted[PIECES_AHEAD], retired[PIECES_AHEAD];
+    barrier running_out; /* a phase for each piece, when its last weights are about to be fetched */
+    piece pieces[PIECES_AHEAD];
+};
+
+/* Waits until the piece at `turn` is posted. False if the block has no more work. */
+__device__ bool await_piece(block_memory &shared, ring_cursor turn) {
+    shared.posted[turn.stage].await<true>(turn.lap);
+    return shared.pieces[turn.stage].rows;
+}
+
+/* ---- Finding work ---- */
+
+__host__ __device__ int pieces_in_chunk(const product_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
+
+/* Pieces that share rows of x are adjacent, and then those that share weights. */
+__device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
+    const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
+    const bool second = all.chain.queue && number >= first_pieces;
+    const product_job &job = all.chain.jobs[second];
+    number -= second * first_pieces;
+    const int index = number / pieces_in_chunk(job), split = number % job.splits;
+    const int tile = number % pieces_in_chunk(job) / job.splits * GROUPS;
+    chunk mine = {};
+    if (index < chunks)
+        mine = job.route.counts
+                   ? find_chunk<CAPACITY>(job, index)
+                   : chunk{0, index * all.chunk_rows, min(all.chunk_rows, job.rows - index * all.chunk_rows)};
+    if (lane == 0) {
+        out.second = second, out.tile = tile, out.tiles = min(GROUPS, job.w.tiles - tile);
+        out.expert = mine.expert, out.chunk = index, out.split = split, out.rows = mine.rows;
+        out.first_step = job.w.steps * split / job.splits, out.end_step = job.w.steps * (split + 1) / job.splits;
+    }
+    int targets[CAPACITY / WARP];
+    float weights[CAPACITY / WARP];
+#pragma unroll
+    for (int i = 0; i < CAPACITY / WARP; i++)
+        targets[i] = i * WARP + lane < mine.rows ? mine.target(job, i * WARP + lane) : 0;
+#pragma unroll
+    for (int i = 0; i < CAPACITY / WARP; i++) weights[i] = job.from_pairs ? job.route.weights[targets[i]] : 1;
+#pragma unroll
+    for (int i = 0; i < CAPACITY / WARP; i++) {
+        out.sources[i * WARP + lane] = (source_row(job, targets[i]) - job.x) / 8;
+        out.targets[i * WARP + lane] = {i * WARP + lane < mine.rows ? split * job.rows + targets[i] : -1, weights[i]};
+    }
+}
+
+/* A piece is drawn only just before it is needed, or blocks would sit on work that idle ones could do. */
+__device__ void post_pieces(const grouped_job &all, block_memory &shared) {
+    const product_job &job = all.chain.jobs[0];
+    work_queue *queue = all.chain.queue;
+    const int lane = threadIdx.x % WARP;
+    if (queue || job.route.counts) await_inputs();
+    const auto draw = [&](int count) {
+        return !queue ? int(blockIdx.x + count * gridDim.x) : lane == 0 ? atomicAdd(&queue->next, 1) : 0;
+    };
+    int number = draw(0);
+    const int chunks = job.route.counts ? count_chunks<CAPACITY>(job) : ceil_div(job.rows, all.chunk_rows);
+    ring_cursor at, last;
+    for (int count = 0;; last = at, at.advance(PIECES_AHEAD), number = draw(++count)) {
+        if (at.lap) shared.retired[at.stage].await<true>(at.lap - 1);
+        describe_piece(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
+        __syncwarp();
+        if (lane == 0) shared.posted[at.stage].arrive();
+        /* Announcing a piece waits for its stores, so the warps that multiply leave it to this one. */
+        if (const piece &before = shared.pieces[last.stage]; queue && count && !before.second) {
+            shared.retired[last.stage].await<true>(last.lap);
+            if (lane == 0) add_to_count(&queue->done[before.chunk]);
+        }
+        if (!shared.pieces[at.stage].rows) return;
+        shared.running_out.await<true>(count);
+    }
+}
+
+/* ---- Filling the ring ---- */
+
+/* By one thread. A dense GEMM's weights are on their way while the kernel before it is still running. */
+template <matrix_layout LAYOUT>
+__device__ void stream_weights(const grouped_job &all, block_memory &shared) {
+    const weight_stream stream;
+    ring_cursor at;
+    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[turn.stage];
+        const device_matrix &w = all.chain.jobs[p.second].w;
+        const int bytes = step_bytes(w), tiles = p.tiles, steps = p.end_step - p.first_step,
+                  tile_bytes = w.steps * bytes;
+        const char *from = first_step(w, p.expert, p.tile) + p.first_step * bytes;
+#pragma unroll 1
+        for (int left = steps; left; left--, from += bytes, at.advance(all.stages)) {
+            static_assert(GROUPS == 2);
+            if (left == min(LEAD_STEPS, steps)) shared.running_out.arrive();
+            shared.drained[at.stage].await<true>(at.lap - 1);
+            shared.filled[at.stage].expect(tiles * bytes);
+            const uint32_t to = shared_address(shared.ring) + at.stage * all.stage_bytes + all.x_bytes;
+            stream.copy(to, from, bytes, shared.filled[at.stage]);
+            if (tiles == 2)
+                stream.copy(to + most_step_bytes(LAYOUT), from + tile_bytes, bytes, shared.filled[at.stage]);
+        }
+    }
+}
+
+/* Eight threads copy a row, so each round of copies fills one atom. Rows past the chunk's end stay as they are: they
+ * only reach sums that are dropped. A warp alone takes 6 cycles for an instruction, so this loop has few. */
+template <int ROUNDS = 2>
+__device__ void gather_piece(const grouped_job &all, block_memory &shared, const piece &p, int thread,
+                             ring_cursor &at) {
+    static_assert(GATHERERS * WARP == 8 * 8);
+    constexpr int MORE = ROUNDS < 4 ? 2 : 4;
+    if constexpr (8 * ROUNDS < CAPACITY)
+        if (p.rows > 8 * ROUNDS) return gather_piece<ROUNDS + MORE>(all, shared, p, thread, at);
+    const product_job &job = all.chain.jobs[p.second];
+    const int rows_left = p.rows - thread / 8, cols = job.w.cols, end_col = p.end_step * TILE_COLS;
+    const uint32_t corner = shared_address(shared.ring) + swizzled(TILE_COLS, thread / 8, thread % 8);
+    uint32_t sources[ROUNDS];
+#pragma unroll
+    for (int i = 0; i < ROUNDS; i++) sources[i] = p.sources[8 * i + thread / 8];
+    int col = p.first_step * TILE_COLS + thread % 8 * 8;
+    const device_bf16 *x = job.x + col;
+#pragma unroll 1
+    for (; col < end_col; col += TILE_COLS, x += TILE_COLS, at.advance(all.stages)) {
+        shared.drained[at.stage].await<true>(at.lap - 1);
+#pragma unroll
+        for (int i = 0; i < ROUNDS; i++)
+            if (i < ROUNDS - (ROUNDS <= 4 ? 2 : 4) || 8 * i < rows_left)
+                copy_async(corner + at.stage * all.stage_bytes + i * ATOM_BYTES,
+                           reinterpret_cast<const uint4 *>(x) + sources[i], col < cols);
+        shared.filled[at.stage].arrive_after_copies();
+    }
+}
+
+__device__ void gather_rows(const grouped_job &all, block_memory &shared, int thread) {
+    await_inputs();
+    ring_cursor at;
+    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[turn.stage];
+        if (p.second) await_count(&all.chain.queue->done[p.chunk], pieces_in_chunk(all.chain.jobs[0]));
+        gather_piece(all, shared, p, thread, at);
+    }
+    commit_copies();
+    await_copies<0>();
+}
+
+/* ---- Multiplying ---- */
+
+/* A warp's strip is two blocks of 16 rows, and each is unpacked while the other is multiplied. No wgmma is in flight
+ * from one turn of the loop to the next: ptxas would then keep every width's operands in registers at once. */
+template <matrix_layout LAYOUT, int N>
+__device__ __forceinline__ void multiply_steps(const grouped_job &all, block_memory &shared, const device_matrix &w,
+                                               int steps, ring_cursor &at, float (&sums)[2][N / 2]) {
+    using share = strip_share<LAYOUT, 1>;
+    const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
+    const int strip = all.x_bytes + warp / 4 * most_step_bytes(LAYOUT) + warp % 4 * w.strip_bytes;
+    const typename share::offsets own[2] = {{w.groups, strip, lane, 0}, {w.groups, strip, lane, 1}};
+    share codes[2];
+    uint32_t a[2][4][4];
+    const auto load = [&](int block) { codes[block].load(shared.ring + at.stage * all.stage_bytes, own[block]); };
+    const auto unpack = [&](int block) {
+        if constexpr (share::BITS == 16) load(block); /* straight into `a`, so no sooner than that is free */
+#pragma unroll
+        for (int k = 0; k < 4; k++) codes[block].operand(0, k, a[block][k]), pin(a[block][k]);
+    };
+    const auto multiply_block = [&](int block, uint64_t x) {
+        wgmma_begin();
+#pragma unroll
+        for (int k = 0; k < 4; k++) wgmma<N>(sums[block], a[block][k], x + 2 * k);
+        wgmma_commit();
+    };
+    pin(sums[0]), pin(sums[1]);
+    shared.filled[at.stage].await<true>(at.lap);
+    if constexpr (share::BITS < 16) load(0), load(1);
+    unpack(0);
+#pragma unroll 1
+    do {
+        const int stage = at.stage;
+        const uint64_t x = describe_operand(shared_address(shared.ring) + stage * all.stage_bytes, TILE_COLS);
+        at.advance(all.stages);
+        const bool ready = shared.filled[at.stage].has_passed(at.lap);
+        multiply_block(0, x);
+        unpack(1);
+        if (--steps && !ready) shared.filled[at.stage].await<true>(at.lap);
+        /* A load from shared memory waits behind the warp's wgmmas, so these go first. */
+        if constexpr (share::BITS < 16) load(0), load(1);
+        multiply_block(1, x);
+        wgmma_await<1>();
+        if (steps) unpack(0); /* the branch also keeps ptxas from moving the next wait above it */
+        wgmma_await<0>();
+        shared.drained[stage].arrive_if(lane == 0);
+    } while (steps);
+    pin(sums[0]), pin(sums[1]);
+}
+
+/* A lane has the four results from `slot` on, in the tiles' order of rows, for a quarter of the chunk's rows. */
+template <matrix_layout LAYOUT, int N>
+__device__ __forceinline__ void store_results(const product_job &job, const piece &p, int slot,
+                                              const float (&sums)[2][N / 2]) {
+    if (slot >= job.w.rows) return;
+    const activation gate = job.w.gate;
+    const int output = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows;
+    float bias[4] = {};
+    if (job.bias && p.split == 0) {
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            bias[i] = job.bias[min(output + (gate ? i / 2 : i), width - 1) + (gate ? i % 2 * width : 0)];
+    }
+    const auto *targets = p.targets + threadIdx.x % 4 * 2;
+    const uint32_t value_bytes = job.y_is_f32 ? 4 : 2, row_bytes = job.y_pitch * value_bytes;
+    char *column = static_cast<char *>(job.y) + output * value_bytes;
+    const auto for_each_row = [&](auto gain_of, auto store) {
+#pragma unroll
+        for (int i = 0; i < N / 4; i++) {
+            const auto target = targets[i / 2 * 8 + i % 2];
+            const auto result = [&](int j) {
+                return fmaf(sums[j / 2][i / 2 * 4 + i % 2 + j % 2 * 2], gain_of(target.weight), bias[j]);
+            };
+            store(column + uint64_t(uint32_t(target.row)) * row_bytes, i < (N - WIDTH_STEP) / 4 || target.row >= 0,
+                  float4{result(0), result(1), result(2), result(3)});
+        }
+    };
+    if (gate)
+        for_each_row([](float) { return sum_gain(LAYOUT); },
+                     [&](char *to, bool real, float4 y) {
+                         const uint32_t pair = pack_pair(activate(gate, y.x) * y.y, activate(gate, y.z) * y.w);
+                         if (real) *reinterpret_cast<uint32_t *>(to) = pair;
+                     });
+    else
+        for_each_row([](float weight) { return weight * sum_gain(LAYOUT); },
+                     [&](char *to, bool real, float4 y) {
+                         const uint2 pairs = {pack_pair(y.x, y.y), pack_pair(y.z, y.w)};
+                         if (real && value_bytes == 2) *reinterpret_cast<uint2 *>(to) = pairs;
+                         if (real && value_bytes == 4) *reinterpret_cast<float4 *>(to) = y;
+                     });
+}
+
+/* With the narrowest loop that holds the piece's rows. */
+template <matrix_layout LAYOUT, int N = WIDTH_STEP>
+__device__ __forceinline__ void multiply_piece(const grouped_job &all, block_memory &shared, const product_job &job,
+                                               const piece &p, int rows, int steps, ring_cursor &at) {
+    if constexpr (N < CAPACITY)
+        if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(all, shared, job, p, rows, steps, at);
+    float sums[2][N / 2] = {};
+    multiply_steps<LAYOUT, N>(all, shared, job.w, steps, at, sums);
+    store_results<LAYOUT, N>(job, p, p.tile * TILE_ROWS + threadIdx.x / 4 * 4, sums);
+}
+
+template <matrix_layout LAYOUT>
+__device__ __forceinline__ void multiply(const grouped_job &all, block_memory &shared, int group) {
+    const bool leads = threadIdx.x % WARP == 0;
+    await_inputs();
+    ring_cursor at;
+    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[turn.stage];
+        /* The shuffles tell the compiler that the warp's branches stay together, as wgmma needs. */
+        const product_job &job = all.chain.jobs[__shfl_sync(ALL_LANES, p.second, 0)];
+        int steps = __shfl_sync(ALL_LANES, p.end_step - p.first_step, 0);
+        if (group < __shfl_sync(ALL_LANES, p.tiles, 0)) {
+            multiply_piece<LAYOUT>(all, shared, job, p, __shfl_sync(ALL_LANES, p.rows, 0), steps, at);
+        } else {
+            for (; steps; steps--, at.advance(all.stages)) {
+                shared.filled[at.stage].await<true>(at.lap);
+                __syncwarp();
+                if (leads) shared.drained[at.stage].arrive();
+            }
+        }
+        __syncwarp();
+        if (leads) shared.retired[turn.stage].arrive();
+    }
+}
+
+template <matrix_layout LAYOUT>
+__global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ grouped_job all) {
+    if constexpr (HAS_HOPPER) {
+        extern __shared__ __align__(ATOM_BYTES) char memory[];
+        auto &shared = *reinterpret_cast<block_memory *>(memory);
+        const int thread = threadIdx.x, warp = __shfl_sync(ALL_LANES, thread / WARP, 0);
+        if (thread < STAGES_MAX)
+            shared.filled[thread].init(1 + GATHERERS * WARP), shared.drained[thread].init(MULTIPLIERS);
+        if (thread < PIECES_AHEAD) shared.posted[thread].init(1), shared.retired[thread].init(MULTIPLIERS);
+        if (thread == 0) shared.running_out.init(1);
+        fence_for_async<true>();
+        __syncthreads();
+        if (warp < MULTIPLIERS) {
+            claim_registers<232>();
+            multiply<LAYOUT>(all, shared, warp / 4);
+        } else {
+            yield_registers<40>();
+            if (warp == MULTIPLIERS) post_pieces(all, shared);
+            if (warp == MULTIPLIERS + 1 && elect_one()) stream_weights<LAYOUT>(all, shared);
+            if (warp >= MULTIPLIERS + 2) gather_rows(all, shared, thread - (MULTIPLIERS + 2) * WARP);
+        }
+    }
+}
+
+void launch_chain(cuda_queue *q, const product_chain &chain, int most_rows, int most_blocks) {
+    const product_job &job = chain.jobs[0];
+    const int chunks = job.route.counts ? most_chunks(job, CAPACITY) : ceil_div(job.rows, most_rows);
+    grouped_job all = {chain, job.route.counts ? min(job.rows, CAPACITY) : ceil_div(job.rows, chunks)};
+    all.x_bytes = ceil_div(all.chunk_rows, WIDTH_STEP) * WIDTH_STEP * TILE_COLS * 2;
+    all.stage_bytes = all.x_bytes + GROUPS * most_step_bytes(job.w.layout);
+    all.stages = min(RING_BYTES / all.stage_bytes, STAGES_MAX);
+    const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
+    const auto kernel = with_layout(job.w.layout, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
+    launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(block_memory), all);
+}
+
+} // namespace
+
+void launch_grouped_gemm(cuda_queue *q, const product_job *job) { launch_chain(q, {{*job}}, CAPACITY, q->processors); }
+
+void launch_grouped_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue) {
+    if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->processors);
+    /* A shared MLP leaves a quarter of the SMs to the router. The experts then take those, and the rest as they come
+     * free. With few rows it takes smaller chunks, so that more of it runs while the router does. */
+    launch_chain(q, {{*gate_up, *down}, queue}, gate_up->rows <= 512 ? 64 : CAPACITY,
+                 q->processors - q->processors / 4);
+}

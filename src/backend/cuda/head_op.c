@@ -1,0 +1,114 @@
+/* The head, as launches, for a slice of the output rows at a time. What this reads of the batch on the host must be in
+ * pass.c's signature. */
+#include <math.h>
+
+#include "backend/cuda/card.h"
+#include "base/size.h"
+
+enum { KEPT_TOKENS_MAX = 16384 }; /* of a row, whose sum one thread block makes */
+
+/* Raw logits are for tests and measurements, so their cap is left to the host. */
+static void download_logits(card *c, const head_job *job, size_t first, size_t rows, float *to) {
+    const size_t row_bytes = (size_t)job->vocabulary * sizeof *to;
+    queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
+                                            row_bytes, rows, cudaMemcpyDeviceToHost, c->queue.stream));
+    queue_note(&c->queue, cudaStreamSynchronize(c->queue.stream));
+    for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
+}
+
+/* The steps that a slice takes only if one of its spans asks. */
+typedef struct {
+    bool states, edits, shapes, logprobs;
+} head_extras;
+
+/* Notes what the spans with outputs in the slice ask for, and fetches the logits that they want. */
+static head_extras serve_spans(card *c, head_job *job) {
+    head_extras extras = {0};
+    const size_t slice_first = (size_t)job->first_output, slice_end = slice_first + (size_t)job->rows;
+    size_t span_first = 0;
+    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; span_first += s++->outputs) {
+        const size_t first = size_max(span_first, slice_first), end = size_min(span_first + s->outputs, slice_end);
+        if (first >= end) continue;
+        const bool draws = s->sampling.temperature > 0;
+        job->draws |= draws;
+        job->filters |= draws && (s->sampling.top_p > 0 || s->sampling.top_k);
+        extras.states |= s->states_out != NULL;
+        extras.edits |= sampling_edits_logits(&s->sampling);
+        extras.shapes |= sampling_shapes_draw(&s->sampling);
+        extras.logprobs |= span_wants_logprobs(s);
+        if (s->signal_out) job->weights = c->scratch.mix_weights;
+        if (s->signal_out && sampling_edits_logits(&s->sampling)) job->bounded = false;
+        if (s->logits)
+            download_logits(c, job, first - slice_first, end - first,
+                            s->logits + (first - span_first) * job->vocabulary);
+    }
+    return extras;
+}
+
+/* The lists take the place of the logits, which have been read for the last time. */
+static void soft_embedding(card *c, const head_job *job, const head_op *op) {
+    const scratch *s = &c->scratch;
+    const device_bf16 *table = (const device_bf16 *)((const card_matrix *)op->table->packed)->plain.data;
+    const sparse_rows lists = {.row_capacity = (int)size_min(KEPT_TOKENS_MAX, (size_t)job->pitch / 2),
+                               .kept = (kept_token *)s->logits,
+                               .counts = s->kept_counts + 1,
+                               .is_dense = s->kept_counts};
+    const blas_shape dense = {
+        .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true};
+    launch_select_tokens(&c->queue, job, lists, new_condition(c));
+    begin_conditional(c);
+    blas_multiply(c, &dense, table, job->weights, s->mixed);
+    end_conditional(c);
+    launch_store_signals(&c->queue, job, lists, table, s->mixed, op->table_scale);
+}
+
+/* A soft embedding is sparse or dense for a whole slice, and the dense one's sums depend on the slice's rows. So for
+ * equal bits a span that has one gets slices of its own. */
+static size_t slice_rows(const card *c, size_t first) {
+    size_t end = size_min(first + HEAD_ROWS, c->work->outputs), start = 0;
+    for (const span *s = c->work->spans; c->deterministic && start < end; start += s++->outputs)
+        if (s->signal_out && start + s->outputs > first)
+            end = size_min(end, start > first ? start : start + s->outputs);
+    return end - first;
+}
+
+void card_head(backend *be, const head_op *op) {
+    card *c = card_of(be);
+    const scratch *s = &c->scratch;
+    for (size_t first = 0, rows; first < c->work->outputs; first += rows) {
+        rows = slice_rows(c, first);
+        head_job job = {.work = c->device_work,
+                        .first_output = (int)first,
+                        .rows = (int)rows,
+                        .vocabulary = (int)op->w->rows,
+                        .pitch = (int)logit_pitch(op->w->rows),
+                        .hidden = (int)op->w->cols,
+                        .cap = op->cap,
+                        .logits = s->logits,
+                        .segments = s->segments,
+                        .summaries = s->summaries,
+                        .choices = c->results->choices + first,
+                        .group_weights = s->group_weights,
+                        .bounded = logits_are_bounded(op->cap, &(sampling){.divisor = c->least_divisor})};
+        const device_bf16 *x = (const device_bf16 *)op->x + first * op->w->cols;
+        if (c->work->outputs < c->work->rows) {
+            launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
+            x = s->head_in;
+        }
+        const product_job logits = multiply_to_f32(c, op->w, job.rows, x, s->logits, job.pitch);
+        adapt_logits(c, op->w, &logits, first);
+        const head_extras extras = serve_spans(c, &job);
+        if (extras.states) launch_store_states(&c->queue, &job, x);
+        if (extras.edits) {
+            launch_edit_logits(&c->queue, &job, s->logits);
+            job.edited = true;
+        }
+        launch_choose(&c->queue, &job);
+        if (job.filters) launch_filtered_pick(&c->queue, &job);
+        if (extras.shapes) launch_shaped_pick(&c->queue, &job);
+        if (extras.logprobs) launch_logprobs(&c->queue, &job, c->logprobs + first);
+        /* The host samples, and queues the next pass, while the card makes the last soft embedding. */
+        if (first + rows == c->work->outputs) publish_results(c);
+        if (job.weights) soft_embedding(c, &job, op);
+    }
+}

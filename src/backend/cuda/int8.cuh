@@ -1,0 +1,48 @@
+/* Rounding a row to INT8, as int8.cu describes it. Each thread holds eight adjacent values, and whole warps call. */
+#pragma once
+
+#include "backend/cuda/common.cuh"
+
+/* Eight lanes' values times the Hadamard matrix of 64, which is 8 times a rotation. */
+__device__ inline eight hadamard(eight x) {
+#pragma unroll
+    for (int bit = 1; bit < 8; bit *= 2) {
+        eight next;
+#pragma unroll
+        for (int i = 0; i < 8; i++) next.v[i] = i & bit ? x.v[i ^ bit] - x.v[i] : x.v[i ^ bit] + x.v[i];
+        const float sign = threadIdx.x & bit ? -1 : 1;
+#pragma unroll
+        for (int i = 0; i < 8; i++) x.v[i] = fmaf(sign, next.v[i], __shfl_xor_sync(ALL_LANES, next.v[i], bit));
+    }
+    return x;
+}
+
+/* As bits, which order sizes alike and put a NaN above them all, so that it reaches the row's scale. */
+__device__ inline uint32_t largest_size(const eight &x) {
+    uint32_t largest = 0;
+    for (float value : x.v) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
+    return largest;
+}
+
+/* Once in a kernel. */
+__device__ inline float block_max(uint32_t size) {
+    __shared__ uint32_t slots[WARP];
+    const int lane = threadIdx.x % WARP;
+    size = __reduce_max_sync(ALL_LANES, size);
+    if (lane == 0) slots[threadIdx.x / WARP] = size;
+    __syncthreads();
+    return __uint_as_float(__reduce_max_sync(ALL_LANES, lane < blockDim.x / WARP ? slots[lane] : 0));
+}
+
+__device__ inline float int8_scale(float largest) { return largest * (1.0f / (127 * 8)); }
+
+__device__ inline uint2 int8_codes(const eight &rotated, float largest) {
+    constexpr float ROUNDER = 0x1.8p23f; /* leaves the nearest integer in the low bits of a sum */
+    const float factor = 127 / fmaxf(largest, 1e-30f);
+    uint32_t bits[8];
+    for (int i = 0; i < 8; i++) bits[i] = __float_as_uint(fmaf(rotated.v[i], factor, ROUNDER));
+    const auto four = [](const uint32_t *b) {
+        return __byte_perm(__byte_perm(b[0], b[1], 0x40), __byte_perm(b[2], b[3], 0x40), 0x5410);
+    };
+    return {four(bits), four(bits + 4)};
+}

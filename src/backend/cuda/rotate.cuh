@@ -1,0 +1,184 @@
+/* The norm and RoPE of one head of q, k or v, by one warp. */
+#pragma once
+
+#include "backend/cuda/pages.cuh"
+
+struct rotate_job {
+    const float *q_norm, *k_norm, *frequencies;
+    float epsilon;
+    int pairs, grid_across; /* of dimensions that turn, on each axis; and as in attention_op */
+    int row_width, query_stride, written_heads, cached_dim;
+    bool normalize_values, values_from_keys;
+};
+
+/* Where a row of the batch goes in the KV cache. */
+struct cached_row {
+    int row, position, page_base;
+    char *layer;
+
+    __device__ cached_row(const attention_job &job, int row, const device_span &s)
+        : row(row), position(s.position + row - s.first_row), page_base(s.page_base[job.cache_kind]),
+          layer(layer_in_page(job, page_base, position)) {}
+    __device__ cached_row(const attention_job &job, int row)
+        : cached_row(job, row, job.work.spans[job.work.row_spans[row]]) {}
+};
+
+/* The head that a warp takes: they are numbered through the queries, the keys and the values. */
+struct head_task {
+    const attention_job &job;
+    const rotate_job &op;
+    int row, head, kv_head, position, page_base;
+    char *layer;
+    bool is_query, is_value;
+    const float *norm;
+
+    __device__ head_task(const attention_job &job, const rotate_job &op, const cached_row &at, int head)
+        : job(job), op(op), row(at.row), head(head), position(at.position), page_base(at.page_base), layer(at.layer) {
+        is_query = head < job.heads;
+        is_value = head >= job.heads + job.kv_heads;
+        kv_head = head - job.heads - is_value * job.kv_heads;
+        norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
+    }
+    __device__ bool exists() const { return head < op.written_heads; }
+    /* In a part of qkv. */
+    __device__ size_t source() const {
+        const int after_queries = kv_head + (is_value && !op.values_from_keys) * job.kv_heads;
+        return size_t(row) * op.row_width +
+               (is_query ? head * op.query_stride : job.heads * op.query_stride + after_queries * job.head_dim);
+    }
+    /* From each lane's sum of squares. */
+    __device__ float norm_factor(float squares) const {
+        const bool normalize = is_value ? op.normalize_values : norm != nullptr;
+        return normalize ? rsqrtf(warp_sum(squares) / job.head_dim + op.epsilon) : 1;
+    }
+    /* Unless it is quantized. */
+    __device__ char *target() const {
+        if (is_query) return reinterpret_cast<char *>(job.queries + (size_t(row) * job.heads + head) * job.head_dim);
+        return layer + (2 * kv_head + is_value) * PAGE_TOKENS * op.cached_dim * sizeof(device_bf16);
+    }
+    __device__ int offset_in_target(int dim) const {
+        return is_query ? dim * 2 : swizzled(op.cached_dim, position % PAGE_TOKENS, dim / 8) + dim % 8 * 2;
+    }
+};
+
+/* The cosine and the sine. */
+__device__ inline float2 turn_at(int place, float frequency) {
+    const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
+    float2 turn;
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &turn.y, &turn.x); /* 2 pi, in two parts */
+    return turn;
+}
+
+__device__ inline void rotate(float &a, float &b, float2 turn) {
+    const float first = fmaf(a, turn.x, -__fmul_rn(b, turn.y)); /* spelled out, so that every kernel rounds alike */
+    b = fmaf(b, turn.x, __fmul_rn(a, turn.y));
+    a = first;
+}
+
+struct four {
+    float v[4];
+
+    __device__ void add(uint2 bits) {
+        v[0] += unpack_pair(bits.x).x, v[1] += unpack_pair(bits.x).y;
+        v[2] += unpack_pair(bits.y).x, v[3] += unpack_pair(bits.y).y;
+    }
+    __device__ static four load(const float *from) {
+        const float4 values = *reinterpret_cast<const float4 *>(from);
+        return {{values.x, values.y, values.z, values.w}};
+    }
+    __device__ void store(void *to) const {
+        *static_cast<uint2 *>(to) = {pack_pair(v[0], v[1]), pack_pair(v[2], v[3])};
+    }
+};
+
+/* For heads whose dimensions all turn: a lane holds RUNS times i..i+3, and their partners half a head on. */
+template <int RUNS>
+struct rotation {
+    struct share {
+        four of[RUNS][2];
+    };
+    int half;
+    float2 turns[RUNS][4];
+    share q_norm, k_norm;
+
+    __device__ static int first_dim(int run) { return int(run * WARP + threadIdx.x % WARP) * 4; }
+
+    /* Reads only weights, so it need not await the kernel's inputs. */
+    __device__ rotation(const attention_job &job, const rotate_job &op, int position) : half(job.head_dim / 2) {
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            const int dim = min(first_dim(run), half - 4);
+            const four frequencies = four::load(op.frequencies + dim), ones = {{1, 1, 1, 1}};
+            for (int side = 0; side < 2; side++) {
+                q_norm.of[run][side] = op.q_norm ? four::load(op.q_norm + side * half + dim) : ones;
+                k_norm.of[run][side] = op.k_norm ? four::load(op.k_norm + side * half + dim) : ones;
+            }
+            for (int i = 0; i < 4; i++) turns[run][i] = turn_at(position, frequencies.v[i]);
+        }
+    }
+
+    __device__ uint2 read(const head_task &task, int part, int run, int side) const {
+        const split_values &qkv = task.job.qkv;
+        const device_bf16 *from = qkv.data + part * qkv.stride + task.source() + side * half + first_dim(run);
+        return first_dim(run) < half ? *reinterpret_cast<const uint2 *>(from) : uint2{};
+    }
+
+    /* The loads of the first AHEAD parts are in flight together. */
+    template <int AHEAD>
+    __device__ share load(const head_task &task) const {
+        share x = {};
+        uint2 bits[AHEAD][RUNS * 2] = {};
+#pragma unroll
+        for (int i = 0; i < AHEAD * RUNS * 2; i++)
+            if (i < RUNS * 2 || i / (RUNS * 2) < task.job.qkv.parts)
+                bits[i / (RUNS * 2)][i % (RUNS * 2)] = read(task, i / (RUNS * 2), i / 2 % RUNS, i % 2);
+#pragma unroll
+        for (int i = 0; i < AHEAD * RUNS * 2; i++) x.of[i / 2 % RUNS][i % 2].add(bits[i / (RUNS * 2)][i % (RUNS * 2)]);
+        return x;
+    }
+    __device__ void add_parts_from(int part, const head_task &task, share &x) const {
+#pragma unroll 2
+        for (; part < task.job.qkv.parts; part++)
+            for (int i = 0; i < RUNS * 2; i++) x.of[i / 2][i % 2].add(read(task, part, i / 2, i % 2));
+    }
+
+    /* Calls store(dim, its four values) for each of the lane's fours. */
+    template <class Store>
+    __device__ void apply(const head_task &task, share x, Store store) const {
+        float squares = 0;
+#pragma unroll
+        for (int i = 0; i < RUNS * 2; i++)
+            for (float value : x.of[i / 2][i % 2].v) squares = fmaf(value, value, squares);
+        const float factor = task.norm_factor(squares);
+#pragma unroll
+        for (int run = 0; run < RUNS; run++) {
+            if (first_dim(run) >= half) break;
+            four(&pair)[2] = x.of[run];
+            if (task.is_value) {
+                for (int i = 0; i < 8; i++) pair[i / 4].v[i % 4] = finite(pair[i / 4].v[i % 4] * factor);
+            } else {
+                for (int i = 0; i < 8; i++)
+                    pair[i / 4].v[i % 4] *=
+                        factor * (task.is_query ? q_norm.of[run][i / 4].v[i % 4] : k_norm.of[run][i / 4].v[i % 4]);
+                for (int i = 0; i < 4; i++) rotate(pair[0].v[i], pair[1].v[i], turns[run][i]);
+            }
+            for (int side = 0; side < 2; side++) store(side * half + first_dim(run), pair[side]);
+        }
+    }
+};
+
+inline rotate_job rotation_of(const attention_op *op) {
+    const attention_shape &shape = *op->shape;
+    return {data_of(shape.q_norm),
+            data_of(shape.k_norm),
+            shape.frequencies->data,
+            op->epsilon,
+            int(shape.frequencies->length),
+            int(op->grid_across),
+            int(attention_input_width(&shape)),
+            int(attention_query_width(&shape) / shape.heads),
+            int(shape.heads + (shape.borrows_cache ? 0 : 2 * shape.kv_heads)),
+            cached_head_dim(shape.head_dim),
+            shape.normalize_values,
+            shape.values_from_keys};
+}

@@ -1,0 +1,210 @@
+/* Fused attention for heads of 512 over bfloat16 cache pages, on Hopper.
+ *
+ * Tiling:   a thread block takes 64 queries, and each of two warpgroups makes half of their output's dimensions. The
+ *           warpgroups take turns with the tiles of 32 keys: one scores a tile and passes its weights to the other, so
+ *           the tensor cores work for one while the other does its softmax. Each has a warp that feeds it. Thread
+ * blocks are paired as in paired_attention.cu. Budget:   arithmetic, and close behind it shared memory: a tile takes
+ * 1,024 cycles of the first and 1,340 of the second. Numerics: as attention.cu. The softmax's reference points are
+ * integers, so rescaling rounds nothing. */
+#include "backend/cuda/attention.cuh"
+
+namespace {
+
+struct config {
+    static constexpr bool HOPPER = true;
+    static constexpr int DIM = 512, OUT_DIM = 256, QUERIES = 64, KEYS = 32;
+};
+
+using C = config;
+constexpr int PAIR = 2, THREADS = 3 * GROUP_THREADS;
+constexpr int TILE_BYTES = C::KEYS * C::DIM * 2, TO_VALUES = PAGE_TOKENS * C::DIM * 2;
+constexpr int HELD_STEPS = 10; /* of 16 dimensions of the queries, that fit in registers */
+
+/* A warpgroup's buffers: its own tile's keys, and its half of the values of the tile before and of its own. */
+enum { KEYS_SLOT, EARLIER_VALUES, OWN_VALUES, SLOTS };
+
+struct block_memory {
+    char queries[C::QUERIES * C::DIM * 2], keys[2][TILE_BYTES], values[2][2][TILE_BYTES / 2];
+    uint4 weights[2][C::KEYS / 16][GROUP_THREADS]; /* from each warpgroup to the other */
+    float2 tops[2][GROUP_THREADS];
+    barrier filled[2][SLOTS], drained[2][SLOTS];
+};
+
+/* By one warp, for one warpgroup. */
+__device__ void feed(const attention_job &job, const assignment &mine, block_memory &shared, int group) {
+    const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
+    const int blocks = mine.team_count > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
+    const auto start = [&](int slot, int count, int bytes) {
+        shared.drained[group][slot].await<true>(count - 1);
+        shared.filled[group][slot].expect(bytes);
+    };
+    /* Each 8 keys have half of their values in one run. */
+    const auto fetch_values = [&](int slot, int count, const char *keys) {
+        constexpr int RUNS = C::KEYS / 8, RUN_BYTES = TILE_BYTES / 2 / RUNS;
+        start(slot, count, TILE_BYTES / 2);
+#pragma unroll 1
+        for (int run = rank; run < RUNS; run += blocks)
+            copy_to_team(shared_address(shared.values[group][slot - EARLIER_VALUES]) + run * RUN_BYTES,
+                         keys + TO_VALUES + (2 * run + group) * RUN_BYTES, RUN_BYTES, shared.filled[group][slot],
+                         blocks);
+    };
+    const char *found = nullptr;
+    for (int tile = 0; tile < mine.tiles; tile++) {
+        if (tile % WARP == 0) { /* each lane looks up a tile's page */
+            const int position = (mine.first_tile + min(tile + lane, mine.tiles - 1)) * C::KEYS;
+            found = page_keys(job, page_base, position, mine.kv_head, C::DIM) + position % PAGE_TOKENS * C::DIM * 2;
+            if (tile == 0) await_inputs();
+        }
+        const auto keys_of = [&](int wanted) {
+            return reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, uint64_t(found), wanted % WARP));
+        };
+        const char *keys = keys_of(tile), *next = keys_of(tile + 1);
+        if (!elect_one()) continue;
+        const auto fetch_keys = [&](int count, const char *from) {
+            const int bytes = TILE_BYTES / blocks;
+            start(KEYS_SLOT, count, TILE_BYTES);
+            copy_to_team(shared_address(shared.keys[group]) + rank * bytes, from + rank * bytes, bytes,
+                         shared.filled[group][KEYS_SLOT], blocks);
+        };
+        /* The slots come free in this order: keys, earlier values, own values. */
+        const bool is_own = tile % 2 == group;
+        if (is_own && tile % WARP == 0) fetch_keys(tile / 2, keys);
+        if (!is_own && tile + 1 < mine.tiles && (tile + 1) % WARP) fetch_keys((tile + 1) / 2, next);
+        fetch_values(is_own ? OWN_VALUES : EARLIER_VALUES, tile / 2, keys);
+    }
+}
+
+__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, block_memory &shared,
+                                       int warp) {
+    const int lane = threadIdx.x % WARP, thread = threadIdx.x % GROUP_THREADS, group = warp / 4,
+              warp_query = warp % 4 * 16;
+    running_softmax softmax[2];
+    for (int half = 0; half < 2; half++)
+        softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
+    await_inputs();
+    load_queries<C>(job, mine, shared.queries);
+    asm volatile("bar.sync 1, %0;" ::"n"(2 * GROUP_THREADS) : "memory");
+    uint32_t queries[HELD_STEPS][4];
+#pragma unroll
+    for (int k = 0; k < HELD_STEPS; k++)
+        load_matrices(queries[k],
+                      shared_address(shared.queries) + swizzled(C::DIM, warp_query + lane % 16, 2 * k + lane / 16));
+
+    const bool signals = lane < (mine.team_count > C::QUERIES ? PAIR : 1);
+    const auto release = [&](int slot) {
+        if (signals) shared.drained[group][slot].arrive_in_block(lane);
+    };
+    float out[C::OUT_DIM / 2] = {};
+    const auto mix = [&](int slot, int tile, uint32_t(&weights)[C::KEYS / 16][4]) {
+        shared.filled[group][slot].await<true>(tile / 2);
+        const uint64_t b = describe_operand(shared_address(shared.values[group][slot - EARLIER_VALUES]), C::OUT_DIM);
+        pin(out), pin(weights[0]), pin(weights[1]);
+        wgmma_begin();
+#pragma unroll
+        for (int k = 0; k < C::KEYS / 16; k++)
+            wgmma_transposed<C::OUT_DIM>(out, weights[k], b + (swizzled(C::OUT_DIM, 16 * k, 0) >> 4));
+        wgmma_commit();
+        wgmma_await<0>();
+        pin(out);
+        release(slot);
+    };
+    /* From the warp at the same place in the other warpgroup. Gives the factors for the output so far. */
+    const auto receive = [&](uint32_t(&weights)[C::KEYS / 16][4], float(&factors)[2]) {
+        asm volatile("bar.sync %0, %1;" ::"r"(3 + (warp ^ 4)), "n"(2 * WARP) : "memory");
+#pragma unroll
+        for (int k = 0; k < C::KEYS / 16; k++) {
+            const uint4 four = shared.weights[group ^ 1][k][thread];
+            weights[k][0] = four.x, weights[k][1] = four.y, weights[k][2] = four.z, weights[k][3] = four.w;
+        }
+        const float2 tops = shared.tops[group ^ 1][thread];
+        factors[0] = softmax[0].move_to(tops.x), factors[1] = softmax[1].move_to(tops.y);
+    };
+
+    const int tiles = __shfl_sync(ALL_LANES, mine.tiles, 0);
+    int tile = group;
+#pragma unroll 1
+    for (; tile < tiles; tile += 2) {
+        float scores[C::KEYS / 2], earlier_factors[2] = {1, 1}, factors[2];
+        const uint64_t a = describe_operand(shared_address(shared.queries), C::DIM);
+        const uint64_t b = describe_operand(shared_address(shared.keys[group]), C::DIM);
+        shared.filled[group][KEYS_SLOT].await<true>(tile / 2);
+        wgmma_begin();
+        wgmma_first<C::KEYS>(scores, queries[0], b);
+#pragma unroll
+        for (int k = 1; k < C::DIM / 16; k++) {
+            const int along = swizzled(C::DIM, 0, 2 * k) >> 4;
+            if (k < HELD_STEPS)
+                wgmma<C::KEYS>(scores, queries[k], b + along);
+            else
+                wgmma_shared<C::KEYS>(scores, a + along, b + along, true);
+        }
+        wgmma_commit();
+        wgmma_await<0>();
+        pin(scores);
+        release(KEYS_SLOT);
+
+        uint32_t earlier[C::KEYS / 16][4] = {}, own[C::KEYS / 16][4];
+        if (tile) receive(earlier, earlier_factors);
+        mask_and_raise(softmax, scores, (mine.first_tile + tile) * C::KEYS, job.scale, factors);
+        weigh(softmax, scores, job.scale);
+#pragma unroll
+        for (int i = 0; i < C::KEYS / 4; i++) {
+            own[i / 4][i % 4] = pack_pair(scores[2 * i], scores[2 * i + 1]);
+            earlier[i / 4][i % 4] =
+                as_bits(__hmul2(as_pair(earlier[i / 4][i % 4]), __float2bfloat162_rn(factors[i % 2])));
+        }
+#pragma unroll
+        for (int k = 0; k < C::KEYS / 16; k++)
+            shared.weights[group][k][thread] = {own[k][0], own[k][1], own[k][2], own[k][3]};
+        shared.tops[group][thread] = {softmax[0].top, softmax[1].top};
+        asm volatile("bar.arrive %0, %1;" ::"r"(3 + warp), "n"(2 * WARP) : "memory");
+
+        rescale(out, {earlier_factors[0] * factors[0], earlier_factors[1] * factors[1]});
+        if (tile) mix(EARLIER_VALUES, tile - 1, earlier);
+        mix(OWN_VALUES, tile, own);
+    }
+    if (tile == tiles && tiles) {
+        uint32_t last[C::KEYS / 16][4];
+        float factors[2];
+        receive(last, factors);
+        rescale(out, factors);
+        mix(EARLIER_VALUES, tile - 1, last);
+    }
+
+    asm volatile("bar.sync 1, %0;" ::"n"(2 * GROUP_THREADS) : "memory"); /* the queries and the tops have been read */
+    shared.tops[group][thread] = {softmax[0].sum, softmax[1].sum};
+    asm volatile("bar.sync 1, %0;" ::"n"(2 * GROUP_THREADS) : "memory");
+    softmax[0].sum += shared.tops[group ^ 1][thread].x, softmax[1].sum += shared.tops[group ^ 1][thread].y;
+    store_output<C>(job, mine, softmax, out, warp_query, group * C::OUT_DIM, shared.queries);
+}
+
+__global__ void __launch_bounds__(THREADS, 1) wide_attention(const __grid_constant__ attention_job job) {
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+    extern __shared__ __align__(ATOM_BYTES) char memory[];
+    auto &shared = *reinterpret_cast<block_memory *>(memory);
+    const assignment mine = assignment::find<C, PAIR>(job);
+    const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
+    const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
+    if (threadIdx.x < 2 * SLOTS) {
+        shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(1);
+        shared.drained[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(mine.team_count > C::QUERIES ? 4 * PAIR : 4);
+        fence_for_async<true>();
+    }
+    sync_cluster();
+    if (warp < 8) {
+        claim_registers<232>();
+        if (busy) attend(job, mine, shared, warp);
+    } else {
+        yield_registers<40>();
+        if (busy && warp < 10) feed(job, mine, shared, warp - 8);
+    }
+    sync_cluster(); /* the partner may still have to signal this block */
+#endif
+}
+
+} // namespace
+
+void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks) {
+    launch_clusters(q, PAIR, wide_attention, dim3(job->kv_heads * PAIR, query_blocks / PAIR, job->splits), THREADS,
+                    sizeof(block_memory), *job);
+}
