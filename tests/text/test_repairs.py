@@ -278,3 +278,25 @@ def test_one_damaged_mark_gives_the_call_or_none(read_all, notation, seeds):
                 assert name == "run" and is_sound, (seed, text, arguments, others)
     print(f"{notation}: {repaired} of {damaged} repaired")
     assert repaired > 0.7 * damaged
+
+
+@pytest.mark.parametrize("notation", WRITERS)
+@pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.slow)], ids=["few", "many"])
+def test_no_damage_contradicts_what_was_foreseen(read_all, notation, seeds):
+    """The helper program makes the checks. A long first argument has the call begun before the damage comes."""
+    foreseen = 0
+    for seed in seeds:
+        rng = random.Random(seed)
+        schema, arguments = random_value(rng, 0, "object")
+        schema["properties"]["a"] = STRING
+        replies = []
+        for _ in range(30):
+            pieces = WRITERS[notation]("run", {"a": "plain words " * 5 + "".join(rng.choices(WORDS, k=6))} | arguments)
+            pieces *= rng.randint(1, 2)
+            for _ in range(rng.randint(1, 4)):
+                at = rng.randrange(len(pieces))
+                pieces[at] = rng.choice(["", pieces[at] * 2, rng.choice(pieces), pieces[at] + rng.choice(WORDS)])
+            tools = [{"name": "run", "parameters": schema}]
+            replies.append(FORMATS[notation] | {"text": "".join(pieces), "tools": tools, "cut": rng.random() < 0.2})
+        foreseen += sum(result["foreseen"] > 0 for result in read_all(replies))
+    assert foreseen > 5 * len(seeds)

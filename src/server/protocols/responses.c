@@ -266,10 +266,7 @@ static void finish(generation *g) {
         send_event(g, "output_item", done ? ".done" : ".added",
                    json_pack("{si sO}", "output_index", 0, "item", summary));
     json_decref(summary);
-    if (g->refusal.status)
-        fail(g, &g->refusal);
-    else
-        send_response(g, is_cut(g) ? "incomplete" : "completed", whole(g));
+    if (!g->refusal.status) send_response(g, is_cut(g) ? "incomplete" : "completed", whole(g));
 }
 
 /* ---- /v1/responses/compact, whose output takes the place of all the input ---- */

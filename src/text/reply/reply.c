@@ -362,6 +362,9 @@ static void pass_on_call(reply_parser *p) {
 /* It is still the model's answer, and the client or the model's next turn can see what went wrong. */
 static void pass_on_garbled(reply_parser *p) {
     const bool is_marked = drop_marker(p, p->calls->open) == PRESENT;
+    /* A doubled marker must not start the call again, since its pieces may have been passed on. */
+    for (cursor c = unread(p); is_marked && take_after_blanks(&c, p->calls->open);)
+        p->at = (size_t)(c.at - p->input.data);
     resume_prose(p, IN_TEXT);
     p->skips_opening = !is_marked;
     p->in_garbled_call = is_marked || *unread(p).at == '<';
