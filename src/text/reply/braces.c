@@ -303,11 +303,12 @@ static void after_value(search *s, path p) {
     skip_blanks(&here.c);
     if (search_pauses(s, p, here.c.at) || close_here(s, here)) return;
     const bool splits_digits = at_one_of(p.c, "0123456789") && isdigit((unsigned char)p.c.at[-1]);
-    if (take_text(&here.c, ","))
-        search_fork(s, here, before_item);
-    else if (!at_one_of(here.c, "]})") && !at_call_edge(s, here.c) && !splits_digits &&
-             search_repair(s, &here, take_text(&here.c, ";") ? 2 : 1))
-        search_fork(s, here, before_item);
+    if (!take_text(&here.c, ",")) {
+        if (at_one_of(here.c, "]})") || at_call_edge(s, here.c) || splits_digits) return;
+        const unsigned cost = take_text(&here.c, ";") ? 2 : 1;
+        if (!search_repair(s, &here, cost)) return;
+    }
+    search_fork(s, here, before_item);
 }
 
 /* Where the schema leaves a choice, a missing bracket would make a list of any value. */
