@@ -133,6 +133,7 @@ def test_repairs(read, reply, call):
         in_gemma(f"call:find{{q:{Q}ls -l,n:2}}"),  # the string may or may not hold ",n:2"
         in_gemma(f'call:find{{q:{Q}a"}}'),  # the quote may be text, or the delimiter
         in_gemma("call:find{q:a n:2}"),
+        in_gemma(f"call:find{{q:{Q}{Q},more:[0.50.5]}}"),
         in_gemma("call:lose{q:a}"),
         ("gemma", f"<|tool_call>call:find{{q:{Q}rm -r /tm"),
         in_qwen35("find", "<parameter=q>\na\n</q>"),

@@ -302,9 +302,15 @@ static void after_value(search *s, path p) {
     path here = p;
     skip_blanks(&here.c);
     if (search_pauses(s, p, here.c.at) || close_here(s, here)) return;
-    const bool splits_digits = at_one_of(p.c, "0123456789") && isdigit((unsigned char)p.c.at[-1]);
+    if (at_one_of(p.c, ".0123456789") && isdigit((unsigned char)p.c.at[-1])) {
+        /* Two numbers that lack their comma, as in 0.50.5, where nothing tells its place. */
+        while (at_one_of(p.c, ".0123456789eE+-")) p.c.at++;
+        p.doubtful = true;
+        if (search_repair(s, &p, 1)) search_fork(s, p, after_value);
+        return;
+    }
     if (!take_text(&here.c, ",")) {
-        if (at_one_of(here.c, "]})") || at_call_edge(s, here.c) || splits_digits) return;
+        if (at_one_of(here.c, "]})") || at_call_edge(s, here.c)) return;
         const unsigned cost = take_text(&here.c, ";") ? 2 : 1;
         if (!search_repair(s, &here, cost)) return;
     }
