@@ -47,6 +47,7 @@ static void stage_spoken(transcript *t) {
 static void take_part(void *context, reply_part part, const char *text, size_t length, const char *name) {
     transcript *t = context;
     if (t->stops.matched || t->failed) return; /* what follows a gap would be a wrong reply */
+    if (part == REPLY_CALL_PIECE && !t->wants_call_pieces) return;
     t->thinking = part == REPLY_THOUGHT;
     if (part == REPLY_TEXT)
         stop_filter_push(&t->stops, text, length, &t->spoken);
@@ -197,7 +198,7 @@ bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gess
     t->empty_thought_read += uncounted;
     if (uncounted < *count) t->empty_thought.count = t->empty_thought_read;
     t->tokens_left -= size_min(t->tokens_left, *count - uncounted);
-    if (t->wants_call_pieces && t->tokens_left) t->failed |= !reply_parser_foresee(t->parser);
+    if (t->tokens_left) t->failed |= !reply_parser_foresee(t->parser);
     event_stage_tokens(t->events, ids, *count, uncounted, block);
     t->failed |= t->in_text.failed;
     if (t->wants_logprobs && !t->failed)

@@ -17,6 +17,9 @@ enum {
     SET_PARTS_MAX = 96,
 };
 
+enum { REFERENCE_DEPTH_MAX = 32 };
+enum { SCHEMA_COST = 200, COMPARISON_COST = 4 }; /* of the grammar's budget */
+
 /* All but the first leave a choice open, which schema_logic.h makes, in this order. */
 typedef enum {
     FIT,              /* the schema's own keywords */
@@ -67,6 +70,7 @@ void set_add(const schema_reader *r, schema_set *set, json_t *schema);
 void set_forbid(const schema_reader *r, schema_set *set, json_t *schema);
 /* Adds a FIT_DEPENDENCY for each that the schema has. */
 void set_list_dependencies(const schema_reader *r, schema_set *set, const json_t *schema);
+bool set_has(const schema_set *set, set_part part);
 /* Whether a choice is open. */
 bool set_is_open(const schema_set *set);
 

@@ -196,6 +196,14 @@ def test_no_tokens_warms_the_cache(server):
     assert cached_share(server, MESSAGES, body, body | {"max_tokens": 4}) > 0.99
 
 
+def test_a_diffusion_model_is_warmed_too():
+    with Server("tiny-diffusion", "--context", 2048) as diffusion:
+        body = {"messages": user("Warm " * 100), "max_tokens": 0}
+        events = diffusion.post(MESSAGES, body | {"stream": True}).events
+        assert [event["type"] for event in events] == ["message_start", "message_delta", "message_stop"]
+        assert cached_share(diffusion, MESSAGES, body, body | {"max_tokens": 4}) > 0.99
+
+
 def test_switching_calls_off_keeps_the_cache(server):
     body = {"messages": user("Off " * 100), "tools": [own_tool("find")]}
     assert cached_share(server, MESSAGES, body, body | {"tool_choice": {"type": "none"}}) > 0.99

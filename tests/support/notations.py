@@ -74,7 +74,8 @@ def llama(name, arguments):
 WRITERS = {"gemma": gemma, "qwen3": qwen3, "qwen3.5": qwen35, "minicpm": minicpm, "llama": llama}
 # The values of thought_notation and call_notation.
 FORMATS = {name: {"thoughts": [1, 2, 2, 2, 0][n], "calls": n + 1} for n, name in enumerate(WRITERS)}
-MARKERS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<tool_call>", "</tool_call>", "<function", "<channel|>"]
+MARKERS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<tool_call>", "</tool_call>", "<channel|>"]
+MARKERS += ["<function", "</function>", "<param", "</param"]
 
 
 def written(notation, name, /, **arguments):

@@ -161,6 +161,7 @@ def test_prose_that_looks_like_a_call_stays(read):
         ("gemma", "You could call:find{q:1} or recall:find it."),
         ("gemma", "thought\nis a noun."),
         ("qwen3", 'Send {"name": "find", "arguments": {}} to it.'),
+        ("minicpm", 'Use "find", not "tag".'),
         ("minicpm", '/// <param name="x">A count.</param> </function>'),
     ]:
         assert read(notation, text)["parts"] == [["text", text]]
@@ -187,6 +188,11 @@ def test_a_long_argument_is_foreseen(read, notation):
     result = read(notation, written(notation, "find", q=code, n=1))
     assert calls_of(result) == [("find", {"q": code, "n": 1})]
     assert result["foreseen"] > 0.95 * len(json.dumps(code, ensure_ascii=False))
+
+
+def test_a_long_call_is_repaired_too(read):
+    code = 'puts("a", b["c"]);\n' * 3000
+    assert calls_of(read(*in_gemma(f"call:find{{q:{Q}{code}{Q}n:1}}"))) == [("find", {"q": code, "n": 1})]
 
 
 # ---- One mark removed or doubled ----
@@ -270,6 +276,7 @@ def test_one_damaged_mark_gives_the_call_or_none(read_all, notation, seeds):
         assert calls_of(sound) == [("run", arguments)] and not text_of(sound), "".join(pieces)
         for text, result in zip(texts, results, strict=True):
             calls = calls_of(result)
+            assert "tool_call" in str(arguments) or not any(marker in text_of(result) for marker in MARKERS), text
             damaged += 1
             repaired += calls == [("run", arguments)]
             if calls and calls != [("run", arguments)]:

@@ -93,8 +93,9 @@ static void read_message(item_reader *in, json_t *item) {
     refusal *r = in->r;
     required(r, "input[].role", json_member(item, "role"));
     field_choice(r, item, "role", "user|assistant|system|developer");
-    json_t *content = required(r, "input[].content", json_member(item, "content"));
-    if (r->status) return;
+    json_t *content = json_member(item, "content");
+    if (!string_is(json_member(item, "role"), "assistant")) required(r, "input[].content", content);
+    if (r->status || !content) return;
     const char *role = json_text(item, "role");
     in->begun |= !strcmp(role, "user") || !strcmp(role, "assistant");
     if (strcmp(role, "assistant") != 0)

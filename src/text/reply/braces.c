@@ -25,19 +25,15 @@ static void add_string(search *s, path p, cursor text, bool escapes) {
     search_fork(s, p, after_value);
 }
 
-/* Such a quote at the edge where Gemma's delimiter is missing may be text, or may stand for the delimiter. */
-static bool has_odd_quote(cursor text, char edge) {
-    size_t count = 0;
-    for (const char *at = text.at; (edge == '"' || edge == '\'') && at < text.end; at++) count += *at == edge;
-    return count % 2;
-}
-
 /* The string may have been meant to close before any comma or bracket in it. It does not run into the next call. */
 static void close_string_early(search *s, path p, const quoting *q, const char *limit) {
     if (!(p.types & SHAPE_STRING) || !search_repair(s, &p, 1)) return;
     const char *start = p.c.at;
     limit = find_text((cursor){start, limit}, s->markers.call_open);
+    bool odd_double = false, odd_single = false;
     for (cursor c = p.c; c.at < limit && (!s->horizon || c.at < s->horizon); c.at++) {
+        odd_double ^= *c.at == '"';
+        odd_single ^= *c.at == '\'';
         if (q->escapes && take_text(&c, "\\")) continue;
         if (!at_one_of(c, ",]})") && !at_text(c, s->markers.call_close)) continue;
         cursor text = {start, c.at};
@@ -45,10 +41,9 @@ static void close_string_early(search *s, path p, const quoting *q, const char *
         if (q->escapes && memchr(tail.at, '\n', cursor_length(tail))) text.end = tail.at; /* it is indentation */
         path closed = p;
         closed.c = c;
-        if (!q->escapes && c.at > start && (c.at[-1] == '"' || c.at[-1] == '\'')) {
-            closed.doubtful |= has_odd_quote(text, c.at[-1]);
-            search_spend(s, cursor_length(text));
-        }
+        /* A lone quote there may be text, or may stand for Gemma's delimiter. */
+        closed.doubtful |=
+            !q->escapes && ((odd_double && ends_with(text, "\"")) || (odd_single && ends_with(text, "'")));
         add_string(s, closed, text, q->escapes);
     }
 }

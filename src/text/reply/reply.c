@@ -26,7 +26,7 @@ static const markers call_markers[] = {
     [CALLS_GEMMA] = {"<|tool_call>", "<tool_call|>", "<|\"|>", "call:"},
     [CALLS_JSON] = {"<tool_call>", "</tool_call>", NULL, "{ \"name\" : \""},
     [CALLS_QWEN_XML] = {"<tool_call>", "</tool_call>", "<function=</function><parameter=</parameter>", "<function="},
-    [CALLS_PARAM_XML] = {"<function name=", "</function>", "<param name=</param><![CDATA[", NULL},
+    [CALLS_PARAM_XML] = {"<function name=", "</function>", "<param name=</param><![CDATA[", "\""},
     [CALLS_LLAMA] = {"<|python_tag|>", NULL, NULL, NULL},
 };
 
@@ -236,7 +236,7 @@ static bool take_prose(reply_parser *p) {
         p->at++;
         return true;
     }
-    take_until(&c, p->in_garbled_call ? "<>] \n\t\r" : may_repair(p) ? "<{c \n\t\r" : "< \n\t\r");
+    take_until(&c, p->in_garbled_call ? "<>] \n\t\r" : may_repair(p) ? "<{c\" \n\t\r" : "< \n\t\r");
     pass_on(p, (cursor){start, c.at}, (size_t)(c.at - start));
     return true;
 }
@@ -389,7 +389,7 @@ static bool step_call(reply_parser *p) {
     source = source_of(p);
     if (call_read(&source, &p->call))
         pass_on_call(p);
-    else if (p->cut && call_foresee(&source, &p->call) && (*source.text.at != '{' || p->call.is_offered))
+    else if (p->cut && call_foresee(&source, &p->call) && (*source.text.at == '<' || p->call.is_offered))
         cross_frame(p, cursor_length(source.text), IN_TEXT);
     else
         pass_on_garbled(p);
@@ -442,11 +442,15 @@ bool reply_parser_feed(reply_parser *p, const char *text, size_t length) {
 /* Each look reads the call from its start, so the steps between them grow with it. */
 bool reply_parser_foresee(reply_parser *p) {
     const size_t length = p->input.length;
-    if (p->state != IN_CALL || length < p->next_look) return true;
+    const bool thinking = p->state == IN_THOUGHT_CALL;
+    if ((p->state != IN_CALL && !thinking) || length < p->next_look) return true;
     p->next_look = length + size_max(FORESIGHT_STEP_BYTES, length / FORESIGHT_STEP_SHARE);
     const call_source source = source_of(p);
     const buffer *known = &p->call.arguments;
-    if (!call_foresee(&source, &p->call)) {
+    const bool may_be_call = call_foresee(&source, &p->call);
+    if (thinking) {
+        if (!may_be_call) resume_prose(p, IN_THOUGHT);
+    } else if (!may_be_call) {
         pass_on_garbled(p);
     } else if (known->length >= FORESEEN_BYTES_LEAST && known->length > p->foreseen && p->call.is_offered) {
         p->sink.take(p->sink.context, REPLY_CALL_PIECE, known->data + p->foreseen, known->length - p->foreseen,

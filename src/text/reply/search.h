@@ -84,6 +84,17 @@ struct search {
     tool_call *best, other;
 };
 
+/* Follows every path from `first`, and returns whether it got to the end of them all. */
+bool search_run(search *s, path first, search_step *start);
+/* Runs searches with these settings until one has a reading, and returns whether that is the only one. */
+bool search_for_reading(search settings, path first, search_step *start, bool repairs);
+
+static inline bool source_may_repair(const call_source *source) {
+    return !source->exact && json_array_size(source->tools);
+}
+/* The function of that name, or NULL. */
+const json_t *tool_named(const json_t *tools, cursor name);
+
 /* ---- For steps ---- */
 
 void search_fork(search *s, path p, search_step *next);

@@ -191,7 +191,7 @@ static tag_verdict judge_tag(search *s, path p, const parameter *param) {
 }
 
 static void read_value(search *s, path p, const parameter *param) {
-    const bool is_strict = s->source->exact || !json_array_size(s->source->tools);
+    const bool is_strict = !source_may_repair(s->source);
     for (bool strained = is_strict; (p.c.at = find_text(p.c, "<")) < p.c.end && s->work_left; p.c.at++) {
         const tag_verdict verdict = is_beyond_horizon(s, p.c) ? TAG_IS_UNDECIDED : judge_tag(s, p, param);
         if (verdict == TAG_ENDS_VALUE) return;
