@@ -8,11 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 
 from support import hogs
-from support.adapters import LAYERS, tensor_of, write_adapter
+from support.adapters import mlp_adapter
 from support.serving import (
     CHAT,
     COMPLETIONS,
@@ -25,7 +24,6 @@ from support.serving import (
     receive,
     user,
 )
-from support.tensors import read_tensors
 
 MIB = 1 << 20
 BOUND = 512 * MIB
@@ -42,21 +40,9 @@ def cap(build_dir):
     return lambda: resource.setrlimit(resource.RLIMIT_AS, (1 << 30, 1 << 30))
 
 
-def wide_adapter(folder, seed, model="tiny-gemma4"):
-    """Of the highest rank."""
-    random, tensors = np.random.default_rng(seed), {}
-    for name, tensor in read_tensors(MODELS / model).items():
-        if not (found := re.search(r"(?:decoder|language_model)\.layers\.([0-2]\.mlp\.\w+)\.weight", name)):
-            continue
-        name, (rows, cols) = LAYERS + found[1], tensor.shape
-        tensors[name + ".lora_a"] = tensor_of(random.normal(0, 0.01, (cols, 512)))
-        tensors[name + ".lora_b"] = tensor_of(random.normal(0, 0.01, (512, rows)))
-    return write_adapter(folder, tensors, fine_tune_type="lora", lora_parameters={"rank": 512, "scale": 1})
-
-
 def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
     """Neither model has both images and prompt logprobs, so each refuses some hogs that the other takes on."""
-    adapter, done = wide_adapter(tmp_path / "adapter", 1, model), threading.Event()
+    adapter, done = mlp_adapter(MODELS / model, tmp_path / "adapter", 1, rank=512), threading.Event()
 
     def probe():
         count = 0
@@ -194,7 +180,7 @@ def test_adapters_count_against_the_budget_and_equal_ones_once(tmp_path):
         return server.post("/v1/adapters", {"id": name, "path": str(folder)})
 
     flags = ["--device", "cpu", "--context", 512]
-    folders = [wide_adapter(tmp_path / str(seed), seed) for seed in range(2)]
+    folders = [mlp_adapter(MODELS / "tiny-gemma4", tmp_path / str(seed), seed, rank=512) for seed in range(2)]
     size = (folders[0] / "adapters.safetensors").stat().st_size
     # It is held as it was read and as the kernels take it, so this has room for one and not for two.
     budget = int(float(least_budget("tiny-gemma4", *flags).removesuffix("MB")) * 1e6) + 3 * size

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from support import hogs
-from support.adapters import random_adapter
+from support.adapters import mlp_adapter
 from support.serving import CHAT, COMPLETIONS, MESSAGES, MODELS, RESPONSES, Server, receive, recorded_cases
 
 REQUESTS = int(os.environ.get("GESSO_SOAK_REQUESTS", "64"))
@@ -98,7 +98,7 @@ def soaked(request, tmp_path_factory):
     budgets = ["--prompt-cache-bytes", "1M", "--response-store-bytes", "64K"]  # small, so that both keep evicting
     budgets += ["--request-memory", "256M"]  # too little for the largest hogs
     adapter = tmp_path_factory.mktemp("adapter")
-    random_adapter(MODELS / "tiny-gemma4", adapter, seed=1)
+    mlp_adapter(MODELS / request.param, adapter, seed=1, rank=8)
     empty = {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
     with (
         Server(request.param, *budgets, **empty) as server,

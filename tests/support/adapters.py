@@ -1,6 +1,7 @@
 """Random adapters for tiny-gemma4 in mlx-lm's layout, and the weights that they amount to."""
 
 import json
+import re
 
 import numpy as np
 
@@ -56,3 +57,15 @@ def random_adapter(base, folder, seed, scale=2.0, **config):
         changes[LAYERS + "4.experts." + projection] = change
     write_adapter(folder, tensors, fine_tune_type="lora", lora_parameters={"rank": 9, "scale": scale}, **config)
     return changes
+
+
+def mlp_adapter(base, folder, seed, rank):
+    """Adapts the first three MLPs of tiny-gemma4 or tiny-diffusion."""
+    random, tensors = np.random.default_rng(seed), {}
+    for name, tensor in read_tensors(base).items():
+        if not (found := re.search(r"(?:decoder|language_model)\.layers\.([0-2]\.mlp\.\w+)\.weight", name)):
+            continue
+        name, (rows, cols) = LAYERS + found[1], tensor.shape
+        tensors[name + ".lora_a"] = tensor_of(random.normal(0, 0.01, (cols, rank)))
+        tensors[name + ".lora_b"] = tensor_of(random.normal(0, 0.01, (rank, rows)))
+    return write_adapter(folder, tensors, fine_tune_type="lora", lora_parameters={"rank": rank, "scale": 1})

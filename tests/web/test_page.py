@@ -110,7 +110,8 @@ def test_approvals_markup_and_stop_behind_a_key(open_page, tmp_path):
     puppet = write_puppet(tmp_path / "puppet", script)
     keys = ["--api-key", "guest", "--admin-key", "secret"]
     page, _ = open_page(puppet, "--workspace", work, *keys, tolerated="status of 40")
-    for label, key in [("Admin key", "wrong"), ("That key was refused", "guest"), ("for inference only", "secret")]:
+    first = re.compile("(API|Admin) key$")  # by which of the page's first calls is refused first
+    for label, key in [(first, "wrong"), ("That key was refused", "guest"), ("for inference only", "secret")]:
         page.get_by_label(label).fill(key)
         page.keyboard.press("Enter")
 
