@@ -216,10 +216,16 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
 
 static side side_of(const request *r) { return decoder_in_prompt(r->decoder) ? PROMPTS : REPLIES; }
 
-/* Of two parties that were served in the same pass, the smaller goes first. */
+/* A party that has had few passes goes ahead of the others, though only by so many passes. A newcomer's first block is
+ * then not slowed by every long reply. */
+static size_t place_in_line(const request *r) {
+    enum { HEAD_START_PASSES = 16 };
+    return r->party->last_pass[side_of(r)] + size_min(div_up(r->party->served[side_of(r)], 2), HEAD_START_PASSES);
+}
+
+/* Of two parties with the same place in line, the smaller goes first. */
 static bool goes_before(const request *a, const request *b) {
-    const size_t a_served = a->party->last_pass[side_of(a)], b_served = b->party->last_pass[side_of(b)];
-    if (a_served != b_served) return a_served < b_served;
+    if (place_in_line(a) != place_in_line(b)) return place_in_line(a) < place_in_line(b);
     if (party_running(a->party) != party_running(b->party)) return party_running(a->party) < party_running(b->party);
     return a->last_pass < b->last_pass;
 }
@@ -246,7 +252,9 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
         const double start_ms = clock_ms();
         taken += plan_request(s, i, rows - taken, work);
         r->party->planning_ms += clock_ms() - start_ms;
-        if (r->planned) r->party->last_pass[wanted] = s->passes;
+        if (!r->planned || r->party->last_pass[wanted] == s->passes) continue;
+        r->party->last_pass[wanted] = s->passes;
+        r->party->served[wanted]++;
     }
     return taken;
 }

@@ -18,7 +18,7 @@ enum { BRANCHES_MAX = 32 }; /* in a pass */
 typedef enum { REPLIES, PROMPTS, SIDES } side;
 typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
 
-/* The requests of one client's call. See engine/admission.h, which owns all but the last two. */
+/* The requests of one client's call. See engine/admission.h, which owns all but the last three. */
 typedef struct party {
     struct party *next;
     const account *client;   /* or NULL */
@@ -28,7 +28,8 @@ typedef struct party {
     size_t running[REQUEST_KINDS];
     uint64_t turn; /* its number in line, drawn anew whenever one of its requests starts */
     size_t last_pass[SIDES];
-    double planning_ms; /* of the pass in hand */
+    size_t served[SIDES]; /* in passes */
+    double planning_ms;   /* of the pass in hand */
 } party;
 
 static inline size_t party_running(const party *p) { return p->running[UNPACKED] + p->running[PACKED]; }

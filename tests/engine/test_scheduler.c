@@ -122,8 +122,7 @@ static void test_a_short_prompt_need_not_wait_for_a_long_one(void **state) {
     run_pass(b);
     const request *late = admit(b, 10);
     run_pass(b);
-    run_pass(b);
-    CHECK(late->decoder->count == 11, "the short prompt has no token after two passes");
+    CHECK(late->decoder->count == 11, "the short prompt has no token after its first pass");
     stage_free(b);
 }
 
@@ -196,19 +195,20 @@ static const request *queue_up(stage *b, admission *a, party *p, size_t prompt_t
     return r;
 }
 
-/* The passes from a newcomer's arrival to its first token, beside a party that has this many endless replies. */
-static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t their_prompt) {
+/* The passes from a newcomer's arrival to its first token, beside parties that have this many endless replies in all.
+ */
+static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t hog_count, size_t their_prompt) {
     enum { PLACES = 8 };
     stage *b = stage_new(canvas_length, 0);
     b->steps = 6;
     const placement place = {.limits = {.rows = ROWS}, .max_requests = PLACES, .pages = b->pages};
     admission a = {.place = &place, .capacity = SIZE_MAX, .spare_signals = (float *[PLACES]){0}};
-    party *hog = NULL, *newcomer = NULL;
+    party *hogs[REQUESTS], *newcomer = NULL;
     gesso_error err;
-    CHECK_OK(admission_join(&a, NULL, &hog, &err));
+    for (size_t i = 0; i < hog_count; i++) CHECK_OK(admission_join(&a, NULL, &hogs[i], &err));
     CHECK_OK(admission_join(&a, NULL, &newcomer, &err));
-    for (size_t i = 0; i < choices; i++) queue_up(b, &a, hog, their_prompt);
-    for (size_t pass = 0; choices && pass < 10; pass++) {
+    for (size_t i = 0; i < choices; i++) queue_up(b, &a, hogs[i % hog_count], their_prompt);
+    for (size_t pass = 0; choices && pass < 30; pass++) {
         admission_fill(&a, &b->s);
         run_pass(b);
     }
@@ -223,7 +223,7 @@ static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t
         scheduler_release(&b->s, r);
         decoder_free(r->decoder);
     }
-    admission_leave(&a, hog);
+    for (size_t i = 0; i < hog_count; i++) admission_leave(&a, hogs[i]);
     admission_leave(&a, newcomer);
     CHECK(!a.parties && !a.waiting && !a.running[UNPACKED], "the queue is not empty");
     stage_free(b);
@@ -234,10 +234,11 @@ static void test_a_newcomer_is_within_three_passes_of_an_idle_engine(void **stat
     (void)state;
     static const size_t canvases[] = {0, ROWS / 2}, prompts[] = {2, LONG};
     for (size_t i = 0; i < COUNT(canvases); i++) {
-        const size_t idle = passes_to_first_token(canvases[i], 0, 0);
+        const size_t idle = passes_to_first_token(canvases[i], 0, 0, 0);
         CHECK(idle == (canvases[i] ? 1 + 6 : 1), "%zu passes when idle", idle);
         for (size_t j = 0; j < COUNT(prompts); j++) {
-            const size_t beside = passes_to_first_token(canvases[i], REQUESTS - 1, prompts[j]);
+            const size_t beside = size_max(passes_to_first_token(canvases[i], REQUESTS - 1, 1, prompts[j]),
+                                           passes_to_first_token(canvases[i], REQUESTS - 1, 3, prompts[j]));
             CHECK(beside <= idle + 3, "canvas %zu, prompt %zu: %zu passes, and %zu when idle", canvases[i], prompts[j],
                   beside, idle);
         }
