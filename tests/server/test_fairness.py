@@ -52,7 +52,7 @@ def test_a_preempted_reply_is_the_same(model, cache):
     """A diffusion reply gives up its place in the middle of a block."""
     body = ENDLESS | {"n": 2, "seed": 3, "temperature": 1, "return_token_ids": True, "confidence_threshold": 0}
     body |= {"max_tokens": 32 if "diffusion" in model else 150, "max_canvas_length": 16, "max_denoising_steps": 24}
-    flags = ["--precision", "exact", "--max-requests", 2, "--prompt-cache-bytes", cache]
+    flags = ["--precision", "exact", "--max-requests", 2, "--prompt-cache-bytes", cache, "--threads", 1]
     with Server(model, *flags) as server, ThreadPoolExecutor(1) as pool:
         alone = server.post(COMPLETIONS, body).json["choices"]
         while server.metrics()["preemptions_total"] < 3:

@@ -113,7 +113,7 @@ def soaked(request, tmp_path_factory):
                 future.result()
             server.wait_for(requests_running=0, requests_waiting=0, connections=1)
             time.sleep(0.3)  # for freed memory to go back to the system
-            memory.append(resident_bytes(server))
+            memory.append(resident_bytes(server) - server.metrics()["cache_bytes"])  # which keeps its largest size
         print(f"{request.param}: {checked} of {REQUESTS} checked; MB:", *(f"{size / 1e6:.1f}" for size in memory))
         yield server, checked, memory
 
