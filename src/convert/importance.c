@@ -75,8 +75,8 @@ static void watch_head(backend *be, const head_op *op) {
 static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, gesso_error *err) {
     const gesso_model_options one_row = GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1);
     placement place = placement_measure(p->m, &one_row, be, CALIBRATION_TOKENS);
-    place.pages.budget = placement_sequence_bytes(&place, CALIBRATION_TOKENS);
-    size_t largest = 0; /* the matrices are loaded as they are needed, and dropped again */
+    place.pages.budget = SIZE_MAX; /* the pools grow only as far as one row needs */
+    size_t largest = 0;            /* the matrices are loaded as they are needed, and dropped again */
     for (size_t i = 0; i < p->m->matrix_count; i++)
         largest = size_max(largest, be->ops->matrix_bytes(be, &place.limits, p->m->matrices[i]));
     TRY(plan_check_budget(p, largest + place.scratch_bytes + place.pages.budget, err));

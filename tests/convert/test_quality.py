@@ -62,6 +62,21 @@ def test_calibration_and_wider_modules_each_lower_the_kl(gesso, tmp_path):
     assert settings["bits"] == 3 and wider == {"embed_tokens", "v_proj"}
 
 
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_moe", "gemma4", "diffusion"])
+def test_every_kind_of_layer_is_calibrated(gesso, tmp_path, family):
+    """On synthetic weights: with a tokenizer, and so with calibration, the scales come out otherwise."""
+    config = json.loads((ROOT / "tests" / "fuzz" / "seeds" / "config" / f"{family}.json").read_text())
+    text = config.get("text_config", config)
+    text |= {"hidden_size": 64} | {key: 2048 for key in text if key.startswith("vocab_size")}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    gesso.run("synth", tmp_path / "config.json", "--output", tmp_path / "model")
+    convert = ["convert", tmp_path / "model", "--bits", 4, "--group-size", 32, "--output"]
+    assert "uncalibrated" in gesso.run(*convert, tmp_path / "without").err
+    shutil.copy(GEMMA / "tokenizer.json", tmp_path / "model")
+    assert "uncalibrated" not in gesso.run(*convert, tmp_path / "with").err
+    assert read_tensors(tmp_path / "with") != read_tensors(tmp_path / "without")
+
+
 @pytest.mark.parametrize(
     ("bits", "scale", "words"),
     [(4, 0.2, "in 8 bits"), (4, 0.003, "in float"), (None, 0.02, "in their own format"), (None, 1e-5, "in float32")],
