@@ -11,7 +11,8 @@
 enum {
     GRANT_BYTES = 32 << 10,  /* the least that a thread takes from the ledger at a time, so that it seldom locks */
     WATCH_BYTES = 256 << 10, /* of charges between two looks at the client */
-    TIDY_BYTES = 16 << 20,
+    BUSY_TIDY_BYTES = 16 << 20,
+    IDLE_TIDY_BYTES = 1 << 20,
     WAIT_MS = 30000,
     WATCH_MS = 100,
 };
@@ -73,7 +74,7 @@ static void unlock_and_trim(ledger *l, bool needed) {
 
 void ledger_tidy(ledger *l) {
     pthread_mutex_lock(&l->lock);
-    unlock_and_trim(l, l->freed >= TIDY_BYTES);
+    unlock_and_trim(l, l->freed >= (l->used ? BUSY_TIDY_BYTES : IDLE_TIDY_BYTES));
 }
 
 /* Under the lock. A request waits only if it would fit once all that do not wait have ended, so some can always go on.
