@@ -73,7 +73,8 @@ static engine_ticket submit(engine *e, const json_t *recorded, reply *r) {
     o.seed = size_of(recorded, "seed");
     o.temperature = (float)json_number_value(json_member(settings, "temperature"));
     o.max_tokens = settings ? size_of(settings, "max_tokens") : 1024;
-    if (text_is(settings, "sampler", "entropy-bound")) o.diffusion_sampler = GESSO_SAMPLER_ENTROPY_BOUND;
+    o.diffusion_sampler = text_is(settings, "sampler", "entropy-bound") ? GESSO_SAMPLER_ENTROPY_BOUND
+                                                                        : GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
     o.max_canvas_length = size_of(settings, "max_canvas");
     o.max_denoising_steps = size_of(settings, "max_steps");
     o.empty_retries = 0;
