@@ -8,7 +8,7 @@
 #include "cli/model.h"
 #include "cli/output.h"
 #include "cli/progress.h"
-#include "data/example.h"
+#include "data/plain.h"
 #include "decide/decision.h"
 
 enum { STATES_AT_ONCE = 32 };
@@ -16,7 +16,7 @@ enum { STATES_AT_ONCE = 32 };
 typedef struct {
     const char *batch;
     data_options data;
-    bool json;
+    bool as_written, json;
 } decide_options;
 
 static const flag rows[] = {
@@ -25,6 +25,8 @@ static const flag rows[] = {
      "of that file; default: by its name and content"},
     {"text-column", FLAG_TEXT, offsetof(decide_options, data.columns.of[COLUMN_TEXT]), "NAME",
      "the state is this column, and not the whole row"},
+    {"as-written", FLAG_SWITCH, offsetof(decide_options, as_written), NULL,
+     "keep a row's own names, even if it is a text or a conversation in a known shape"},
     {"json", FLAG_SWITCH, offsetof(decide_options, json), NULL, "changes nothing: the replies are JSON"},
 };
 static const flag_table decide_flags = FLAG_TABLE("Input (a body of /v1/systemone is read from standard input)", rows);
@@ -60,11 +62,17 @@ typedef struct {
     task shared; /* what every task starts from */
     const char *path;
     data_options options;
+    bool as_written;
     data_file *file;
     task tasks[STATES_AT_ONCE];
     size_t started, finished, failed;
     progress_bar bar;
 } batch_run;
+
+static gesso_status read_state(batch_run *b, size_t row, json_t **out, gesso_error *err) {
+    return b->options.columns.of[COLUMN_TEXT] ? example_read_text(b->file, row, out, err)
+                                              : state_read(b->file, row, b->as_written, out, err);
+}
 
 static void start_task(batch_run *b) {
     const size_t row = b->started++;
@@ -72,8 +80,7 @@ static void start_task(batch_run *b) {
     *t = b->shared;
     t->body = json_deep_copy(t->body);
     json_t *state = NULL;
-    t->status = b->options.columns.of[COLUMN_TEXT] ? example_read_text(b->file, row, &state, &t->error)
-                                                   : data_file_row(b->file, row, &state, &t->error);
+    t->status = read_state(b, row, &state, &t->error);
     if (t->status != GESSO_OK) {
         t->blamed = true;
     } else if (json_object_set_new(t->body, "state", state) != 0) {
@@ -118,15 +125,9 @@ static gesso_status open_batch(batch_run *b, gesso_error *err) {
     TRY(data_file_open(b->path, &b->options, by_column ? DATA_CSV : DATA_JSON, &b->file, err));
     if (!b->file->count) return error_set(err, GESSO_INVALID, "%s holds no state", b->path);
     json_t *first = NULL;
-    if (by_column) TRY(example_read_text(b->file, 0, &first, err));
-    buffer line = {0};
-    data_file_describe(b->file, &line);
-    if (!by_column && b->file->rows->record) {
-        buffer_append_string(&line, "; took ");
-        columns_append(&line, b->file->rows->record);
-    }
-    note("%s", buffer_text(&line));
-    buffer_free(&line);
+    const gesso_status status = read_state(b, 0, &first, err);
+    if (by_column) TRY(status); /* otherwise a bad row gets its line, as the later ones do */
+    note_data(b->file);
     json_decref(first);
     return GESSO_OK;
 }
@@ -168,8 +169,11 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
 static gesso_status run(const arguments *args, gesso_error *err) {
     decide_options options = {0};
     flags_apply(args, &decide_flags, &options);
-    batch_run b = {
-        .shared.name = args->operands[0], .path = options.batch, .options = options.data, .bar.unit = "states"};
+    batch_run b = {.shared.name = args->operands[0],
+                   .path = options.batch,
+                   .options = options.data,
+                   .as_written = options.as_written,
+                   .bar.unit = "states"};
     const gesso_status status = decide_all(args, &b, err);
     gesso_model_close(b.shared.model);
     data_file_close(b.file);

@@ -58,12 +58,14 @@ gesso_status input_read_image(const char *path, json_t **out, gesso_error *err) 
 
 /* None of the wrappers' members is a keyword of JSON Schema, so a wrapper taken as a schema would allow anything. */
 gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err) {
-    static const char *const wrappers[] = {"response_format", "text", "format", "json_schema", "schema"};
+    static const char *const wrappers[] = {"response_format", "text",     "format",     "json_schema",
+                                           "schema",          "function", "parameters", "input_schema"};
     static const char *const keywords[] = {"properties", "items", "enum", "const", "anyOf", "oneOf", "allOf", "$ref"};
     TRY(input_read_json(path, out, err));
     json_t *whole = *out;
     for (size_t i = 0; i < COUNT(wrappers); i++) {
-        bool is_schema = json_member(*out, "type") && !json_is_text(json_member(*out, "type"), "json_schema");
+        const json_t *type = json_member(*out, "type");
+        bool is_schema = type && !json_is_text(type, "json_schema") && !json_is_text(type, "function");
         for (size_t k = 0; k < COUNT(keywords); k++) is_schema |= json_member(*out, keywords[k]) != NULL;
         if (!is_schema && json_is_object(json_member(*out, wrappers[i]))) *out = json_member(*out, wrappers[i]);
     }

@@ -54,9 +54,10 @@ static json_t *list_of(json_t *value) {
 
 static const char *role_of(const char *written) {
     static const char *const roles[][2] = {
-        {"system", "system"}, {"developer", "developer"}, {"user", "user"},       {"assistant", "assistant"},
-        {"tool", "tool"},     {"function", "function"},   {"ipython", "ipython"}, {"human", "user"},
-        {"gpt", "assistant"}, {"chatgpt", "assistant"},   {"model", "assistant"}, {"observation", "tool"}};
+        {"system", "system"},  {"developer", "developer"}, {"user", "user"},       {"assistant", "assistant"},
+        {"tool", "tool"},      {"function", "function"},   {"ipython", "ipython"}, {"human", "user"},
+        {"gpt", "assistant"},  {"chatgpt", "assistant"},   {"model", "assistant"}, {"observation", "tool"},
+        {"bing", "assistant"}, {"bard", "assistant"}};
     for (size_t i = 0; i < COUNT(roles); i++)
         if (strcasecmp(written, roles[i][0]) == 0) return roles[i][1];
     return NULL;
@@ -74,9 +75,9 @@ static gesso_status add_message(json_t *messages, json_t *written, gesso_error *
         return error_set(err, GESSO_INVALID, "a message needs %s",
                          sharegpt ? "a \"value\"" : "\"content\" or \"tool_calls\"");
     json_t *message =
-        sharegpt ? json_pack("{sn sO* sO*}", "role", "content", content, "weight", json_member(written, "weight"))
-                 : json_copy(written);
-    if (json_array_append_new(messages, message) != 0 || json_object_set_new(message, "role", json_string(role)) != 0)
+        json_pack("{ss sO* sO*}", "role", role, "content", content, "weight", json_member(written, "weight"));
+    if (json_array_append_new(messages, message) != 0 ||
+        (!sharegpt && json_object_update_missing(message, written) != 0))
         return error_no_memory(err);
     return GESSO_OK;
 }
@@ -99,7 +100,17 @@ static bool is_message(const json_t *value) {
     return json_member(value, "role") || json_member(value, "content") || json_member(value, "from");
 }
 
-static bool holds_messages(const json_t *value) { return is_message(json_array_get(value, 0)); }
+bool holds_messages(const json_t *value) { return is_message(json_array_get(value, 0)); }
+
+/* pandas' to_csv writes a list of messages as Python prints it, which would otherwise be learned as text. */
+static gesso_status refuse_python(const reading *r, column c) {
+    const char *text = json_is_string(c.value) && r->file->options.format == DATA_CSV ? json_string_value(c.value) : "";
+    if (!text_starts_with(text, "[{'role': ") && !text_starts_with(text, "[{'content': ") &&
+        !text_starts_with(text, "[{'from': "))
+        return GESSO_OK;
+    return error_set(r->err, GESSO_INVALID, "\"%s\" holds messages as Python prints them; save the rows as JSONL",
+                     c.key);
+}
 
 /* A value that is no string, such as a number, stands for its JSON. */
 static void append_value(buffer *out, const json_t *value) {
@@ -117,6 +128,7 @@ static void append_value(buffer *out, const json_t *value) {
 static gesso_status add_column(const reading *r, json_t *messages, const char *role, column c, column more) {
     TRY(take(r, c));
     if (holds_messages(c.value)) return add_messages(messages, c.value, c.key, r->err);
+    TRY(refuse_python(r, c));
     TRY(take(r, more));
     buffer text = {0};
     append_value(&text, c.value);
@@ -224,8 +236,22 @@ static size_t shared_turns(const example *e) {
     return count;
 }
 
+static size_t count_values(const json_t *value) {
+    return is_message(value) || holds_messages(value) ? 0 : json_array_size(value) + json_object_size(value);
+}
+
+/* pandas' to_json writes one object of whole columns by default, which would pass for a single row. */
+static gesso_status refuse_columns(const reading *r, column prompt, column reply) {
+    const size_t count = count_values(prompt.value);
+    if (r->file->count > 1 || !count || (reply.value && count_values(reply.value) != count)) return GESSO_OK;
+    return error_set(r->err, GESSO_INVALID,
+                     "\"%s\" holds a whole column; save an object for each row, as to_json(orient='records') does",
+                     prompt.key);
+}
+
 static gesso_status read_replies(const reading *r, column prompt, column input, const column *replies, size_t sides,
                                  example *e) {
+    TRY(refuse_columns(r, prompt, replies[0]));
     json_t *asked = json_array();
     gesso_status status = prompt.value ? add_column(r, asked, "user", prompt, input) : GESSO_OK;
     for (size_t i = 0; status == GESSO_OK && i < sides; i++) status = add_reply(r, asked, replies[i], e);
@@ -236,6 +262,7 @@ static gesso_status read_replies(const reading *r, column prompt, column input, 
 
 static gesso_status read_text(const reading *r, column text, example *e) {
     if (!json_is_string(text.value)) return error_set(r->err, GESSO_INVALID, "\"%s\" must be a string", text.key);
+    TRY(refuse_python(r, text));
     e->side[e->sides++] = json_incref(text.value);
     return take(r, text);
 }
@@ -256,6 +283,7 @@ static gesso_status read_preference(const reading *r, const column replies[2], e
 }
 
 static gesso_status read_conversation(const reading *r, column c, example *e) {
+    TRY(refuse_python(r, c));
     e->shape = "messages";
     e->side[e->sides++] = json_array();
     json_t *list = list_of(c.value);
@@ -307,6 +335,7 @@ static gesso_status read_columns(const reading *r, bool wants_text, example *e) 
     if (!prompt.value || !(replies[0].value || wants_text)) return refuse_shape(r);
     e->shape = "prompt-completion";
     if (replies[0].value) return read_replies(r, prompt, input, replies, 1, e);
+    TRY(refuse_columns(r, prompt, replies[0]));
     e->shape = "text";
     return add_column(r, e->side[e->sides++] = json_array(), "user", prompt, input);
 }

@@ -21,5 +21,7 @@ gesso_status example_read_text(data_file *file, size_t index, json_t **out, gess
 static inline bool message_is_from(const json_t *message, const char *role) {
     return json_is_text(json_member(message, "role"), role);
 }
+/* Whether the value is a list that starts with a message. */
+bool holds_messages(const json_t *value);
 /* Appends the text of messages [0, count), with blank lines between them. */
 void messages_append_text(buffer *out, const json_t *messages, size_t count);

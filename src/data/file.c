@@ -91,10 +91,7 @@ gesso_status data_decode(buffer *bytes, const char *name, gesso_error *err) {
 /* ---- Rows ---- */
 
 gesso_status data_file_add(data_file *f, data_row row, gesso_error *err) {
-    if (!ARRAY_RESERVE(f->rows, f->capacity, f->count + 1)) {
-        json_decref(row.record);
-        return error_no_memory(err);
-    }
+    if (!ARRAY_RESERVE(f->rows, f->capacity, f->count + 1)) return error_no_memory(err);
     f->rows[f->count++] = row;
     return GESSO_OK;
 }
@@ -175,7 +172,7 @@ gesso_status data_file_open(const char *path, const data_options *options, data_
 
 void data_file_close(data_file *f) {
     if (!f) return;
-    for (size_t i = 0; i < f->count; i++) json_decref(f->rows[i].record);
+    json_decref(f->names);
     free(f->rows);
     buffer_free(&f->text);
     json_decref(f->shapes);
@@ -189,7 +186,8 @@ gesso_status data_file_row(const data_file *f, size_t index, json_t **out, gesso
     const data_row *row = &f->rows[index];
     const char *text = f->text.data + row->start;
     if (f->options.format == DATA_JSON) return json_parse_at(text, row->length, f->name, row->line, out, err);
-    *out = row->record ? json_incref(row->record) : json_stringn(text, row->length);
+    if (f->options.format == DATA_CSV) return table_row(f, row, out, err);
+    *out = json_stringn(text, row->length);
     return *out ? GESSO_OK : error_no_memory(err);
 }
 

@@ -16,8 +16,7 @@ typedef struct {
 
 typedef struct {
     size_t line;
-    size_t start, length; /* in the file's text, where JSON waits to be parsed */
-    json_t *record;       /* of a table, in place of those */
+    size_t start, length; /* in the file's text: a row is parsed when it is asked for, which spares memory */
 } data_row;
 
 typedef struct {
@@ -25,6 +24,8 @@ typedef struct {
     data_options options; /* its format is never DATA_AUTO */
     const char *layout;   /* the format, for people: "JSONL", "CSV" and so on */
     size_t header_line;   /* of a table that has lines above its header; else 0 */
+    json_t *names;        /* of a table's columns, as an array */
+    size_t dialect;       /* of a table */
     buffer text;          /* with LF line ends */
     data_row *rows;
     size_t count, capacity;

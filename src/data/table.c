@@ -25,8 +25,8 @@ typedef struct {
     struct csv_parser parser;
     const char *rest;
     size_t next_line;
-    size_t line;    /* where the record began */
-    json_t *fields; /* of the record: strings, and null for an empty field without quotes */
+    size_t line, start; /* where the record began */
+    json_t *fields;     /* of the record: strings, and null for an empty field without quotes */
     bool ended, out_of_memory;
 } records;
 
@@ -58,6 +58,7 @@ static void records_close(records *r) {
 static gesso_status read_record(records *r, gesso_error *err) {
     json_array_clear(r->fields);
     r->line = r->next_line;
+    r->start = (size_t)(r->rest - r->file->text.data);
     for (r->ended = false; !r->ended && *r->rest; r->next_line++) {
         const size_t length = strcspn(r->rest, "\n");
         if (csv_parse(&r->parser, r->rest, length, take_field, end_record, r) != length ||
@@ -163,9 +164,8 @@ static gesso_status take_names(const records *r, json_t *names, gesso_error *err
     return GESSO_OK;
 }
 
-static gesso_status add_record(data_file *f, const records *r, const dialect *d, const json_t *names,
-                               gesso_error *err) {
-    const size_t width = json_array_size(names);
+static gesso_status add_record(data_file *f, const records *r, const dialect *d, gesso_error *err) {
+    const size_t width = json_array_size(f->names);
     const bool empty_text =
         width == 1 && json_array_size(r->fields) == 1 && json_is_string(json_array_get(r->fields, 0));
     if (!count_filled(r->fields, 0) && !empty_text) return GESSO_OK;
@@ -177,30 +177,23 @@ static gesso_status add_record(data_file *f, const records *r, const dialect *d,
     if (json_array_size(r->fields) < (d->quote ? size_min(width, 2) : width))
         return error_set(err, GESSO_INVALID, "%s:%zu: fewer fields than the header has; quote text that spans lines",
                          f->name, r->line);
-    json_t *record = json_object();
-    bool whole = record != NULL;
-    for (size_t i = 0; whole && i < width; i++) {
-        json_t *field = json_array_get(r->fields, i);
-        whole = json_object_set_new(record, json_string_value(json_array_get(names, i)),
-                                    json_is_string(field) ? json_incref(field) : json_string("")) == 0;
-    }
-    if (whole) return data_file_add(f, (data_row){.line = r->line, .record = record}, err);
-    json_decref(record);
-    return error_no_memory(err);
+    const size_t length = (size_t)(r->rest - f->text.data) - r->start;
+    return data_file_add(f, (data_row){.line = r->line, .start = r->start, .length = length}, err);
 }
 
 static gesso_status read_table(data_file *f, const dialect *d, size_t header_line, gesso_error *err) {
-    while (f->count) json_decref(f->rows[--f->count].record);
+    f->count = 0;
+    json_decref(f->names);
+    f->names = json_array();
+    f->dialect = (size_t)(d - dialects);
     f->layout = d->name;
     f->header_line = header_line > 1 ? header_line : 0;
     records r = records_open(f, d);
-    json_t *names = json_array();
     gesso_status status = GESSO_OK;
     while (status == GESSO_OK && *r.rest && (status = read_record(&r, err)) == GESSO_OK) {
-        if (r.line == header_line) status = take_names(&r, names, err);
-        if (r.line > header_line) status = add_record(f, &r, d, names, err);
+        if (r.line == header_line) status = take_names(&r, f->names, err);
+        if (r.line > header_line) status = add_record(f, &r, d, err);
     }
-    json_decref(names);
     records_close(&r);
     return status;
 }
@@ -219,4 +212,33 @@ gesso_status table_split(data_file *f, gesso_error *err) {
         first = status;
     }
     return first;
+}
+
+/* A cell has only text in which to write a list of messages. NULL if memory runs out. */
+static json_t *value_of(json_t *field) {
+    if (!json_is_string(field)) return json_string("");
+    json_t *list = NULL;
+    if (*json_string_value(field) == '[')
+        json_parse(json_string_value(field), json_string_length(field), "", &list, NULL);
+    const json_t *first = json_array_get(list, 0);
+    if ((json_member(first, "role") && json_member(first, "content")) ||
+        (json_member(first, "from") && json_member(first, "value")))
+        return list;
+    json_decref(list);
+    return json_incref(field);
+}
+
+gesso_status table_row(const data_file *f, const data_row *row, json_t **out, gesso_error *err) {
+    records r = records_open(f, &dialects[f->dialect]);
+    r.rest += row->start;
+    json_t *record = json_object();
+    gesso_status status = read_record(&r, err);
+    for (size_t i = 0; status == GESSO_OK && i < json_array_size(f->names); i++)
+        if (json_object_set_new(record, json_string_value(json_array_get(f->names, i)),
+                                value_of(json_array_get(r.fields, i))) != 0)
+            status = error_no_memory(err);
+    records_close(&r);
+    if (status != GESSO_OK) json_decref(record);
+    *out = status == GESSO_OK ? record : NULL;
+    return status;
 }

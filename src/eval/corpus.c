@@ -36,6 +36,20 @@ static gesso_status append_sample(data_file *c, size_t index, const tokenizer *t
     return data_file_blame(c, index, status, err);
 }
 
+/* Tokenizing takes many times a text's memory, so of a plain text it takes only a start that has well over `wanted`
+ * tokens. Those near the cut may differ from the whole text's, and lie beyond the ones that are used. */
+static gesso_status encode_start(const data_file *c, const tokenizer *t, size_t wanted, token_list *out,
+                                 gesso_error *err) {
+    enum { MARGIN_TOKENS = 4096 };
+    const size_t enough = size_min(wanted, SIZE_MAX / 8) + MARGIN_TOKENS, whole = c->text.length;
+    for (size_t bytes = 4 * enough;; bytes *= 2) {
+        const size_t length = bytes < whole ? utf8_valid_prefix(c->text.data, bytes) : whole;
+        out->count = 0;
+        TRY(data_file_blame(c, 0, tokenizer_encode_sequence(t, c->text.data, length, out, err), err));
+        if (length == whole || out->count >= enough) return GESSO_OK;
+    }
+}
+
 /* ---- Passages ---- */
 
 static gesso_status end_passage(passages *p, size_t end, gesso_error *err) {
@@ -75,8 +89,13 @@ gesso_status corpus_rows(data_file *c, const tokenizer *t, size_t length, size_t
     if (!most) most = SIZE_MAX;
     token_list stream = {0};
     gesso_status status = GESSO_OK;
-    for (size_t i = 0; status == GESSO_OK && i < c->count && stream.count / length < most; i++)
-        status = append_sample(c, order[i], t, &stream, err);
+    size_t wanted = 0;
+    if (!size_mul(length, most, &wanted)) wanted = SIZE_MAX;
+    if (c->options.format == DATA_TEXT)
+        status = encode_start(c, t, wanted, &stream, err);
+    else
+        for (size_t i = 0; status == GESSO_OK && i < c->count && stream.count < wanted; i++)
+            status = append_sample(c, order[i], t, &stream, err);
     if (status == GESSO_OK) status = passages_cut(&stream, tokenizer_bos(t), length, most, out, err);
     if (status == GESSO_OK && !out->count)
         status =

@@ -105,6 +105,10 @@ static void test_shapes(void **state) {
         SAVED("a",
               "{\"chosen\":\"\\n\\nHuman: Q\\n\\nAssistant: A\",\"rejected\":\"\\n\\nHuman: Q\\n\\nAssistant: B\"}",
               pair),
+        SAVED("a.csv", "prompt,chosen,rejected\nQ,\"[{\"\"role\"\":\"\"assistant\"\",\"\"content\"\":\"\"A\"\"}]\",B\n",
+              pair),
+        SAVED("a.csv", "prompt,completion\nQ,\"[{\"\"from\"\":1}]\"\n", "< u:Q|a:[{\"from\":1}]>"),
+        SAVED("a.json", "[[{\"from\":\"human\",\"value\":\"Q\"},{\"from\":\"bard\",\"value\":\"A\"}]]", "<|u:Q a:A>"),
         SAVED("a", "{\"chosen\":\"Q A\",\"rejected\":\"Q B\"}", "<Q A><Q B>"),
     };
     check_rows(cases, COUNT(cases), NULL);
@@ -135,6 +139,11 @@ static void test_the_cause_is_named(void **state) {
         SAVED("a.csv", "prompt,completion\nQ,\"A\" or B\nQ,\"C\"\n", "a.csv:2: a stray quote"),
         SAVED("a.csv", "prompt,completion\nQ,One\nand two\n", "a.csv:3: fewer fields than the header has"),
         SAVED("a", "{\"prompt\":null,\"completion\":\"A\"}", "\"prompt\" (null), \"completion\""),
+        SAVED("a.json", "{\"prompt\":{\"0\":\"Q\",\"1\":\"R\"},\"completion\":{\"0\":\"A\",\"1\":\"B\"}}",
+              "\"prompt\" holds a whole column"),
+        SAVED("a.json", "{\"question\":[\"Q\",\"R\"],\"answer\":[\"A\",\"B\"]}", "\"question\" holds a whole column"),
+        SAVED("a.csv", "prompt,chosen,rejected\nQ,\"[{'content': 'A', 'role': 'assistant'}]\",B\n",
+              "a.csv:2: \"chosen\" holds messages as Python prints them"),
         SAVED("a.jsonl", "{\"chosen\":\"A\"}", "\"chosen\" needs \"rejected\""),
     };
     for (size_t i = 0; i < COUNT(cases); i++) {

@@ -111,16 +111,25 @@ def test_eval(gesso, shapes, tmp_path):
     assert all(other == first for other in others)
 
 
-def test_decide(gesso, tmp_path):
+def test_decide(gesso, shapes, tmp_path):
     def answers(path, *flags):
         body = json.dumps({"questions": tickets.questions("triage")})
         return gesso.run("decide", MODELS / "tiny-diffusion-4bit", "--batch", path, *flags, stdin=body).out.splitlines()
 
-    want = answers(CASES / "clean.jsonl")
-    assert len(want) == 3 and answers(CASES / "array.json") == answers(CASES / "comma.csv") == want
-    assert answers(CASES / "spreadsheet.csv", "--text-column", "Question") == answers(
-        write_jsonl(tmp_path / "a", PROMPTS)
-    )
+    want = answers(CASES / "clean.jsonl", "--as-written")
+    assert len(want) == 3 and all(answers(path) == want for path in shapes)
+    assert answers(CASES / "alpaca.json", "--as-written") != want
+    want = answers(write_jsonl(tmp_path / "a", PROMPTS))
+    assert answers(CASES / "spreadsheet.csv", "--text-column", "Question") == want
+    assert answers(write_table(tmp_path / "texts.csv", [{"text": text} for text in PROMPTS])) == want
+    richer = [
+        {"text": "Hello", "customer": "A"},
+        {"question": "Open?", "context": "We are closed.", "answer": "Yes"},
+        {"input": {"a": 1}, "output": "1"},
+        {"conversations": [{"from": "human", "value": "Hello", "at": "noon"}]},
+    ]
+    path = write_jsonl(tmp_path / "richer.jsonl", richer)
+    assert answers(path) == answers(path, "--as-written")
     states = [{"customer": name, "says": text} for name, text in zip("ABC", PROMPTS, strict=True)]
     table = write_table(tmp_path / "a.csv", states, delimiter=";")
     table.write_bytes(b"Tickets, March;\r\n;\r\n" + table.read_bytes())
@@ -174,6 +183,8 @@ def test_a_wrapped_schema_is_enforced(gesso, tmp_path):
     wrapper = json.loads((CASES / "wrapped-schema.json").read_text())
     response_format = {"type": "json_schema", "json_schema": wrapper}
     forms = [wrapper, response_format, {"response_format": response_format}, {"type": "json_schema"} | wrapper]
+    function = {"name": "reply", "parameters": wrapper["schema"]}
+    forms += [function, {"type": "function", "function": function}, {"name": "a", "input_schema": wrapper["schema"]}]
     for form in [*forms, wrapper["schema"] | {"schema": {"type": "string"}}]:
         (tmp_path / "schema.json").write_text(json.dumps(form))
         reply = gesso.run("generate", GEMMA, "Hello", "--json-schema", tmp_path / "schema.json", "--temperature", 0)

@@ -35,6 +35,16 @@ def test_files_as_people_save_them(gesso, samples, suffix):
         assert perplexity(gesso, "-", "--no-record", stdin=text) == want
 
 
+def test_the_start_of_a_long_text_is_as_in_the_whole(gesso, tmp_path):
+    """Only the start of a plain text is tokenized, but all of a row is."""
+    text = "é😀 ".join(TEXTS * 300) + "\n"
+    assert len(text) > 100_000
+    (tmp_path / "long.txt").write_text(text, encoding="utf-8")
+    whole = write_jsonl(tmp_path / "long.jsonl", [{"text": text}])
+    flags = ["--num-samples", 20, "--no-record"]
+    assert perplexity(gesso, tmp_path / "long.txt", *flags) == perplexity(gesso, whole, *flags)
+
+
 def test_limits_and_pairing(gesso, samples):
     every, few = perplexity(gesso, samples, "--num-samples", -1), perplexity(gesso, samples, "--num-samples", 3)
     assert (few["rows"], few["tokens"]) == (3, 45) and every["rows"] > 8

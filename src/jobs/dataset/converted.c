@@ -1,7 +1,7 @@
 /* The templates whose input is a data file, which they write again in the plainest shape. */
 #include <string.h>
 
-#include "data/example.h"
+#include "data/plain.h"
 #include "jobs/dataset/template.h"
 
 static bool has_empty_turn(const json_t *side) {
@@ -12,43 +12,6 @@ static bool has_empty_turn(const json_t *side) {
             return true;
     }
     return json_is_text(side, "");
-}
-
-/* Messages [first, end) as a list, or just the text of a lone one of this role. NULL if memory runs out. */
-static json_t *turns_json(const json_t *messages, size_t first, size_t end, const char *role) {
-    json_t *message = json_array_get(messages, first), *content = json_member(message, "content");
-    if (end == first + 1 && message_is_from(message, role) && json_object_size(message) == 2 && json_is_string(content))
-        return json_incref(content);
-    json_t *list = json_array();
-    for (size_t i = first; i < end; i++)
-        if (json_array_append(list, json_array_get(messages, i)) != 0) {
-            json_decref(list);
-            return NULL;
-        }
-    return list;
-}
-
-static json_t *reply_json(const example *e, size_t side) {
-    return turns_json(e->side[side], e->prompt, json_array_size(e->side[side]), "assistant");
-}
-
-static bool prompt_has_replies(const example *e) {
-    for (size_t i = 0; i < e->prompt; i++)
-        if (message_is_from(json_array_get(e->side[0], i), "assistant")) return true;
-    return false;
-}
-
-static json_t *row_json(const example *e) {
-    if (json_is_string(e->side[0]))
-        return e->sides == 1 ? json_pack("{sO}", "text", e->side[0])
-                             : json_pack("{sO sO}", "chosen", e->side[0], "rejected", e->side[1]);
-    if (e->sides == 1 && !prompt_has_replies(e))
-        return json_pack("{sO sO*}", "messages", e->side[0], "tools", e->tools);
-    json_t *prompt = turns_json(e->side[0], 0, e->prompt, "user");
-    if (e->sides == 1)
-        return json_pack("{so so sO*}", "prompt", prompt, "completion", reply_json(e, 0), "tools", e->tools);
-    return json_pack("{so so so sO*}", "prompt", prompt, "chosen", reply_json(e, 0), "rejected", reply_json(e, 1),
-                     "tools", e->tools);
 }
 
 /* A bad row is skipped. If that leaves none, the first one's fault is the job's. */
@@ -65,7 +28,7 @@ static gesso_status add_rows(dataset *d, data_file *file, bool only_pairs, gesso
             read = error_set(&why, GESSO_INVALID, "a prompt or a reply is empty");
         if (read != GESSO_OK) dataset_skip(d, file->rows[i].line, why.message);
         if (read != GESSO_OK && !first.kind) first = why;
-        if (read == GESSO_OK) status = dataset_add(d, row_json(&e), err);
+        if (read == GESSO_OK) status = dataset_add(d, example_json(&e), err);
         if (read == GESSO_NO_MEMORY) status = error_no_memory(err);
         example_free(&e);
     }
