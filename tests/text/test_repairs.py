@@ -108,6 +108,7 @@ FOUND = ("find", {"q": "a", "n": 2})
         (in_gemma("call:tag{names:[a,b,c,d,e,f g]}"), ("tag", {"names": ["a", "b", "c", "d", "e", "f g"]})),
         (in_gemma(f"call:tag{{names:({Q}a{Q},{Q}b{Q})}}"), ("tag", {"names": ["a", "b"]})),
         (in_gemma("call:move{to:{x:1,n:2}"), ("move", {"to": {"x": 1}, "n": 2})),
+        (in_gemma(f"call:find{{q:{Q}f() {{ g(); }}}}"), ("find", {"q": "f() { g(); }"})),
         (in_gemma("call:pick{id:007}"), ("pick", {"id": "007"})),
         (in_qwen3('{"name": "find", "arguments": {"q": "a" "n": 2}'), FOUND),
         (in_qwen3("{name: find, arguments: {q: a, n: 2}}"), FOUND),
@@ -136,7 +137,12 @@ def test_repairs(read, reply, call):
         in_gemma(f"call:find{{q:{Q}{Q},more:[0.50.5]}}"),
         in_gemma("call:lose{q:a}"),
         ("gemma", f"<|tool_call>call:find{{q:{Q}rm -r /tm"),
+        in_gemma(f'call:find{{q:{Q}a<|"|}}'),  # half a delimiter must not become part of the argument
+        in_gemma(f'call:find{{q:<|"a{Q}}}'),
+        in_gemma(f"call:find{{q:{Q}f() {{ g(); }}"),  # the brace may be the code's, or the call's
+        in_qwen3('{"name": "find", "arguments": {"q": "f() { g(); }}'),
         in_qwen35("find", "<parameter=q>\na\n</q>"),
+        in_qwen35("find", "<parameter=q>\na\n</q>\n<parameter=n>\n2\n</n>"),
         in_qwen35("tag", "<parameter=names>\n[{]\n</parameter>"),
     ],
     ids=lambda reply: reply[1][-40:],

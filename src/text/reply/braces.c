@@ -25,22 +25,30 @@ static void add_string(search *s, path p, cursor text, bool escapes) {
     search_fork(s, p, after_value);
 }
 
+/* Either half of Gemma's delimiter. Where a string lacks a whole one, this is likelier to be that than text. */
+static const char delimiter_head[] = "<|\"", delimiter_tail[] = "\"|>";
+
 /* The string may have been meant to close before any comma or bracket in it. It does not run into the next call. */
 static void close_string_early(search *s, path p, const quoting *q, const char *limit) {
     if (!(p.types & SHAPE_STRING) || !search_repair(s, &p, 1)) return;
     const char *start = p.c.at;
     limit = find_text((cursor){start, limit}, s->markers.call_open);
     bool odd_double = false, odd_single = false;
+    size_t open_braces = 0;
     for (cursor c = p.c; c.at < limit && (!s->horizon || c.at < s->horizon); c.at++) {
         odd_double ^= *c.at == '"';
         odd_single ^= *c.at == '\'';
         if (q->escapes && take_text(&c, "\\")) continue;
+        p.doubtful |= !q->escapes && (at_text(c, delimiter_head) || at_text(c, delimiter_tail));
+        const bool is_paired = *c.at == '}' && open_braces;
+        open_braces += (*c.at == '{') - is_paired;
         if (!at_one_of(c, ",]})") && !at_text(c, s->markers.call_close)) continue;
         cursor text = {start, c.at};
         const cursor tail = {trimmed(text).end, c.at};
         if (q->escapes && memchr(tail.at, '\n', cursor_length(tail))) text.end = tail.at; /* it is indentation */
         path closed = p;
         closed.c = c;
+        closed.doubtful |= is_paired; /* the brace may be the text's own, as at the end of code */
         /* A lone quote there may be text, or may stand for Gemma's delimiter. */
         closed.doubtful |=
             !q->escapes && ((odd_double && ends_with(text, "\"")) || (odd_single && ends_with(text, "'")));
@@ -106,10 +114,13 @@ static void string_without_opening(search *s, path p, const quoting *q) {
     p.doubtful |= quoting_at(first) && quoting_at(first) != q;
     p.c.at = text.end;
     if (find_text(text, s->markers.call_open) < text.end) return;
-    if (take_text(&p.c, q->close))
-        add_string(s, p, text, q->escapes);
-    else
+    if (!take_text(&p.c, q->close)) {
         search_runs_out(s, p, text, q->escapes);
+        return;
+    }
+    p.doubtful |=
+        !q->escapes && (find_text(text, delimiter_head) < text.end || find_text(text, delimiter_tail) < text.end);
+    add_string(s, p, text, q->escapes);
 }
 
 /* Whether a word and a colon come next. The cursor moves as far as it took to tell. */

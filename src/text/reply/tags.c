@@ -96,6 +96,7 @@ typedef struct {
     path before; /* the path without this parameter's key */
     const char *start;
     bool in_cdata, on_own_lines;
+    bool strained; /* a likely tag has been taken for its text */
 } parameter;
 
 static bool needs_cdata(cursor text) {
@@ -125,6 +126,7 @@ static void end_value_unclosed(search *s, path p, const parameter *param, const 
     const size_t near = strlen("</parameter>>\n");
     const cursor tail = {end - param->start > (ptrdiff_t)near ? end - near : param->start, end};
     p.doubtful |= find_text(tail, "param") < end; /* a closing tag that is itself damaged */
+    p.doubtful |= param->strained;                /* it would swallow the parameters after it */
     /* A tag with the parameter's name may be text, or may stand for the closing one. */
     const cursor key = s->nodes[p.key].text, text = trimmed((cursor){param->start, end});
     const size_t tag_length = cursor_length(key) + strlen("</>");
@@ -190,14 +192,14 @@ static tag_verdict judge_tag(search *s, path p, const parameter *param) {
     return TAG_IS_LIKELY;
 }
 
-static void read_value(search *s, path p, const parameter *param) {
+static void read_value(search *s, path p, parameter *param) {
     const bool is_strict = !source_may_repair(s->source);
-    for (bool strained = is_strict; (p.c.at = find_text(p.c, "<")) < p.c.end && s->work_left; p.c.at++) {
+    for (; (p.c.at = find_text(p.c, "<")) < p.c.end && s->work_left; p.c.at++) {
         const tag_verdict verdict = is_beyond_horizon(s, p.c) ? TAG_IS_UNDECIDED : judge_tag(s, p, param);
         if (verdict == TAG_ENDS_VALUE) return;
         if (verdict == TAG_IS_UNDECIDED) break;
-        if (verdict != TAG_IS_LIKELY || strained) continue;
-        strained = true;
+        if (verdict != TAG_IS_LIKELY || is_strict || param->strained) continue;
+        param->strained = true;
         if (!search_charge(s, &p, STRAIN)) return;
     }
     search_spend(s, (size_t)(p.c.at - param->start));
