@@ -208,6 +208,15 @@ static gesso_status split_calls(json_t *messages, size_t caller, size_t end, ges
     return GESSO_OK;
 }
 
+/* Leaves the text in a message of its own, with the calls in the next. */
+static gesso_status split_text_from_calls(json_t *messages, size_t caller, gesso_error *err) {
+    json_t *message = json_array_get(messages, caller), *calling = json_copy(message);
+    if (json_array_insert_new(messages, caller + 1, calling) != 0) return error_no_memory(err);
+    json_object_del(message, "tool_calls");
+    json_object_del(calling, "reasoning_content");
+    return put(calling, "content", json_string(""), err);
+}
+
 static gesso_status write_calls_as_text(json_t *message, call_notation notation, gesso_error *err) {
     const json_t *calls = json_member(message, "tool_calls");
     buffer text = {0};
@@ -250,6 +259,9 @@ static gesso_status tidy_tool_rounds(json_t *messages, template_traits traits, g
         json_t *message = json_array_get(messages, caller);
         if (traits.drops_calls)
             TRY(write_calls_as_text(message, traits.calls, err));
+        else if (traits.drops_call_text && !traits.results_inline &&
+                 json_string_length(json_member(message, "content")))
+            TRY(split_text_from_calls(messages, caller, err));
         else if (traits.single_calls && json_array_size(json_member(message, "tool_calls")) > 1)
             TRY(split_calls(messages, caller, end, err));
         if (!traits.results_inline || traits.drops_calls || end == caller + 1) continue;
@@ -275,6 +287,20 @@ static gesso_status fold_system(json_t *messages, size_t first, gesso_error *err
             TRY(join_to_previous(messages, i + 1, err));
     }
     return GESSO_OK;
+}
+
+/* An empty turn, for a template that cannot do without one. */
+static gesso_status open_with_user(json_t *messages, template_traits traits, bool has_tools, gesso_error *err) {
+    size_t first = 0;
+    while (is_system(messages, first)) first++;
+    size_t user = first;
+    while (user < json_array_size(messages) && !has_role(messages, user, "user")) user++;
+    const bool must_open = traits.user_first || (traits.tools_in_turn && has_tools);
+    const bool is_wanted =
+        user == json_array_size(messages) ? must_open || traits.needs_user : must_open && user > first;
+    if (!is_wanted) return GESSO_OK;
+    json_t *turn = json_pack("{ssss}", "role", "user", "content", "");
+    return json_array_insert_new(messages, first, turn) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
 static gesso_status join_runs(json_t *messages, gesso_error *err) {
@@ -310,7 +336,9 @@ static gesso_status offer_in_system_text(json_t *messages, const json_t *tools, 
 static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
     json_t *tools = json_member(c->variables, "tools");
     if (json_array_size(tools)) TRY(tools_simplify(tools, &c->tools, err));
-    json_t *shown = tools ? json_copy(traits.plain_schemas && c->tools ? c->tools : tools) : json_array();
+    json_t *shown = traits.plain_schemas && c->tools ? tools_describe_choices(c->tools)
+                    : tools                          ? json_copy(tools)
+                                                     : json_array();
     TRY(put(c->variables, "tools", shown, err));
     for (size_t i = json_array_size(shown); i--;)
         if (tool_is_deferred(json_array_get(shown, i))) json_array_remove(shown, i);
@@ -338,6 +366,7 @@ static gesso_status prepare(conversation *c, template_traits traits, history_rul
     TRY(prepare_tools(c, traits, err));
     if (!traits.late_system) TRY(fold_system(messages, traits.lacks_system ? 0 : 1, err));
     TRY(tidy_tool_rounds(messages, traits, err));
+    TRY(open_with_user(messages, traits, json_member(c->variables, "tools"), err));
     if (traits.alternates) TRY(join_runs(messages, err));
     if (json_member(c->variables, "add_generation_prompt")) return GESSO_OK;
     return put(c->variables, "add_generation_prompt", json_true(), err);

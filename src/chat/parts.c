@@ -130,8 +130,9 @@ static void announce_tool(const part_reader *r, const char *name, buffer *out) {
 }
 
 static gesso_status append_other(part_reader *r, json_t *part, size_t index, buffer *out, gesso_error *err) {
-    const char *type = json_text_or_null(part, "type");
-    if (!type || text_ends_with(type, "text")) return error_set(err, GESSO_INVALID, "content[%zu] has no text", index);
+    const char *type = json_text(part, "type");
+    if (!r->replayed && (!*type || text_ends_with(type, "text")))
+        return error_set(err, GESSO_INVALID, "content[%zu] has no text", index);
     if (has_type(part, "document") || has_type(part, "search_result") || has_type(part, "file") ||
         has_type(part, "input_file"))
         return append_document(r, part, out, err);

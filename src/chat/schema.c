@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "base/python_json.h"
 #include "base/size.h"
 #include "grammar/references.h"
 #include "text/reply/shape.h"
@@ -100,4 +101,50 @@ gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err)
     if (w.failed) return error_no_memory(err);
     return error_set(err, GESSO_INVALID, "with references inlined, the tools have over %d schemas or %d levels",
                      MAX_SCHEMAS, MAX_DEPTH);
+}
+
+/* ---- What the template would leave out ---- */
+
+static void describe_choices(walk *w, json_t *schema, json_t *described);
+
+/* The template writes all of the other words of `items` itself. */
+static void describe_properties(walk *w, const json_t *schema) {
+    const char *key;
+    json_t *property;
+    json_object_foreach (json_member(schema, "properties"), key, property) describe_choices(w, property, property);
+}
+
+static void describe_choices(walk *w, json_t *schema, json_t *described) {
+    static const char *const words[] = {"anyOf", "oneOf", "allOf", "const", "enum", "prefixItems"};
+    describe_properties(w, schema);
+    describe_properties(w, json_member(schema, "items"));
+    const bool is_string = json_is_text(json_member(schema, "type"), "string");
+    json_t *moved = json_object();
+    for (size_t i = 0; i < COUNT(words); i++) {
+        json_t *value = json_member(schema, words[i]);
+        if (!value || (is_string && !strcmp(words[i], "enum"))) continue;
+        put(w, moved, words[i], json_incref(value));
+        json_object_del(schema, words[i]);
+    }
+    if (json_object_size(moved)) {
+        buffer text = {0};
+        buffer_append_string(&text, json_text(described, "description"));
+        if (text.length) buffer_append_byte(&text, '\n');
+        python_json_append(&text, moved, (python_style){0});
+        put(w, described, "description", text.failed ? NULL : json_stringn_nocheck(text.data, text.length));
+        buffer_free(&text);
+    }
+    json_decref(moved);
+}
+
+json_t *tools_describe_choices(const json_t *tools) {
+    json_t *copy = json_deep_copy(tools);
+    walk w = {0};
+    for (size_t i = 0; i < json_array_size(copy); i++) {
+        json_t *function = tool_function(json_array_get(copy, i));
+        describe_choices(&w, json_member(function, "parameters"), function);
+    }
+    if (!w.failed) return copy;
+    json_decref(copy);
+    return NULL;
 }

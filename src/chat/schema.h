@@ -6,3 +6,8 @@
 /* Copies `tools`, with local references inlined and each "T or null" turned into T with `nullable`. A reference to a
  * schema that encloses it becomes that schema's type alone. */
 gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err);
+
+/* Gemma's template writes a property's type, description and members, and a string's `enum`. This copies simplified
+ * tools, with the other words that say what a value may be, such as `anyOf`, moved into its description as JSON. NULL
+ * if memory runs out. */
+json_t *tools_describe_choices(const json_t *tools);
