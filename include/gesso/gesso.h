@@ -365,6 +365,7 @@ typedef struct {
     const size_t *text_lengths; /* in bytes; default: each text ends at a NUL */
     const char *instruction;    /* what a query is for; documents take none */
     size_t dimensions;          /* keep this many values of each vector, before it is scaled; default: all */
+    const char *adapter;        /* as a request's */
 } gesso_embed_options;
 
 #define GESSO_EMBED_OPTIONS(...) ((gesso_embed_options){.size = sizeof(gesso_embed_options), __VA_ARGS__})

@@ -12,7 +12,7 @@ enum { LARGEST_SIZE = 4096 };
     _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
 ENDS_WITH(gesso_model_options, activations);
 ENDS_WITH(gesso_request_options, regex);
-ENDS_WITH(gesso_embed_options, dimensions);
+ENDS_WITH(gesso_embed_options, adapter);
 ENDS_WITH(gesso_decide_options, model_name);
 
 gesso_status options_adopt(void *whole, size_t whole_size, const void *given, const char *name, gesso_error *err) {

@@ -81,8 +81,10 @@ static gesso_status make_decoder(void *context, size_t index, const decoder_mode
                                  gesso_error *err) {
     embedding_job *job = context;
     TRY(take_input(job, index, err));
-    return embed_new(m, job->tokens.ids, job->tokens.count, job->states + index % job->window * job->hidden, to, out,
-                     err);
+    TRY(embed_new(m, job->tokens.ids, job->tokens.count, job->states + index % job->window * job->hidden, to, out,
+                  err));
+    (*out)->options.adapter = job->options->adapter;
+    return GESSO_OK;
 }
 
 static gesso_status take_state(void *context, size_t index, const gesso_end *end, gesso_error *err) {

@@ -35,13 +35,6 @@ static json_t *mounted_json(const exchange *x, const gesso_adapter_info *a) {
                      "mounted_layers", (json_int_t)a->modules, "default", a->is_default);
 }
 
-static void answer_unless_refused(exchange *x, json_t *value) {
-    if (x->refusal.status)
-        json_decref(value);
-    else
-        answer_json(x, MHD_HTTP_OK, value);
-}
-
 void route_adapters(exchange *x) {
     const mounted_list list = list_mounted(x);
     json_t *adapters = json_array();

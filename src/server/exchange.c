@@ -156,13 +156,17 @@ void answer_json(exchange *x, unsigned status, json_t *value) {
     answer_text(x, status, "application/json", &text);
 }
 
+void answer_unless_refused(exchange *x, json_t *value) {
+    if (x->refusal.status)
+        json_decref(value);
+    else
+        answer_json(x, MHD_HTTP_OK, value);
+}
+
 void answer_ok(exchange *x, json_t *members) {
     json_t *reply = json_pack("{sb}", "ok", true);
     if (json_object_update_new(reply, members) != 0) refuse_no_memory(&x->refusal);
-    if (x->refusal.status)
-        json_decref(reply);
-    else
-        answer_json(x, MHD_HTTP_OK, reply);
+    answer_unless_refused(x, reply);
 }
 
 void answer_refusal(exchange *x) {

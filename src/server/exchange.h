@@ -105,6 +105,8 @@ void exchange_explain_denial(exchange *x, refusal *r);
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
 void answer_json(exchange *x, unsigned status, json_t *value);
+/* A 200; but if the exchange is refused, that stands. */
+void answer_unless_refused(exchange *x, json_t *value);
 /* Server-sent events. `release` gets the context when the exchange ends, so the context may point to it. */
 void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context);
 /* A success under /api: {"ok": true} and the members of an object. If the exchange is refused, that stands. */

@@ -28,11 +28,10 @@ void route_ready(exchange *x) {
 }
 
 /* Both dialects ask at one path, so the object has the members of both. */
-static json_t *model_json(const server *s) {
+static json_t *model_json(const server *s, const char *name) {
     char created_at[32];
     struct tm utc;
     strftime(created_at, sizeof created_at, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&s->started_at, &utc));
-    const char *name = s->served.name;
     return json_pack("{so ss sI ss so ss so ss ss}", "id", text_json(name), "object", "model", "created",
                      (json_int_t)s->started_at, "owned_by", "gesso", "context_length",
                      count_json(engine_info(s->served.model->engine)->context), "type", "model", "display_name",
@@ -41,23 +40,45 @@ static json_t *model_json(const server *s) {
 
 static json_t *name_json(const server *s) { return s->served.model ? text_json(s->served.name) : json_null(); }
 
-void route_models(exchange *x) {
+/* The served model, and then its adapters, since a request's `model` may name those. */
+static json_t *models_json(exchange *x) {
     const server *s = x->server;
-    answer_json(x, MHD_HTTP_OK,
-                json_pack("{ss s[o*] sb so so so}", "object", "list", "data", s->served.model ? model_json(s) : NULL,
-                          "has_more", false, "first_id", name_json(s), "last_id", name_json(s), "models",
-                          typesafe_models(s)));
+    json_t *models = json_array();
+    if (!s->served.model) return models;
+    push(&x->refusal, models, model_json(s, s->served.name));
+    gesso_adapter_info **mounted = NULL;
+    size_t count = 0;
+    gesso_error err;
+    if (gesso_adapter_list(s->served.model, &mounted, &count, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
+    for (size_t i = 0; i < count; i++) {
+        if (strcmp(mounted[i]->id, s->served.name) == 0) continue;
+        json_t *adapter = model_json(s, mounted[i]->id);
+        put(&x->refusal, adapter, "parent", name_json(s));
+        push(&x->refusal, models, adapter);
+    }
+    gesso_free((void *)mounted);
+    return models;
+}
+
+void route_models(exchange *x) {
+    json_t *models = models_json(x), *last_id = json_member(json_array_get(models, json_array_size(models) - 1), "id");
+    answer_unless_refused(x, json_pack("{ss so sb so sO? so}", "object", "list", "data", models, "has_more", false,
+                                       "first_id", name_json(x->server), "last_id", last_id, "models",
+                                       typesafe_models(x->server)));
 }
 
 void route_model(exchange *x) {
     const served_model *served = &x->server->served;
+    json_t *models = models_json(x), *found = NULL, *model;
+    for (size_t i = 0; (model = json_array_get(models, i)); i++)
+        if (string_is(json_member(model, "id"), x->tail)) found = model;
     if (!served->model)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has none loaded", x->tail);
-    else if (strcmp(x->tail, served->name) != 0)
+    else if (!found)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has \"%.100s\"", x->tail,
                served->name);
-    else
-        answer_json(x, MHD_HTTP_OK, model_json(x->server));
+    answer_unless_refused(x, json_incref(found));
+    json_decref(models);
 }
 
 /* Without a model, every figure is zero. */

@@ -158,6 +158,24 @@ def test_another_servers_tools_are_shown_without_what_only_it_can_read(server):
     assert "call:open{a:1}" in shown and "Ajar" in shown
 
 
+def test_a_result_that_lists_other_things_than_parts(server):
+    calling = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "read"}}]}
+    result = {"role": "tool", "tool_call_id": "c", "content": [{"gate": "Ajar"}, 66]}
+    assert '{"gate": "Ajar"} 66' in prompt_end(server, CHAT, messages=[*user("Go"), calling, result])
+
+
+def test_gemma_is_shown_what_a_value_may_be(server):
+    choices = [{"type": "string", "enum": ["north"]}, {"type": "object", "properties": {"degrees": {}}}]
+    step = {"type": "object", "properties": {"kind": {"const": "walk"}}}
+    properties = {"to": {"description": "Where.", "anyOf": choices}, "steps": {"type": "array", "items": step}}
+    properties["gear"] = {"type": "integer", "enum": [11, 22]}
+    parameters = {"type": "object", "properties": properties, "oneOf": [{"required": ["either"]}, {"required": ["or"]}]}
+    body = {"messages": user("Go"), "tools": [{"type": "function", "function": function("go", parameters=parameters)}]}
+    shown = answered(server, "/apply-template", body)["prompt"]
+    for words in ["Where.\n" + json.dumps({"anyOf": choices}), "walk", "[11, 22]", 'About go.\n{"oneOf": [{"required"']:
+        assert words in shown
+
+
 def test_a_result_whose_call_has_gone_is_still_shown(server):
     lost = {"type": "item_reference", "id": "fc_0"}
     result = {"type": "function_call_output", "call_id": "c", "output": "Ajar"}
@@ -269,7 +287,15 @@ def test_compacting(server, work_bytes):
     ids=lambda field: next(iter(field)),
 )  # fmt: skip
 def test_what_does_not_work_is_refused_by_name(server, field):
-    assert next(iter(field)) in server.post(CHAT, {"messages": user("Go")} | field).refusal(400)
+    chat, text = {"messages": user("Go")}, {"input": "Go"}
+    bodies = {CHAT: chat, MESSAGES: chat, RESPONSES: text, RESPONSES + "/compact": text, COMPLETIONS: {"prompt": "Go"}}
+    bodies["/infill"] = {"input_prefix": "a", "input_suffix": "b"}
+    if "structured_outputs" not in field:  # the other routes have no reply to shape
+        bodies |= dict.fromkeys(["/v1/embeddings", RESPONSES + "/input_tokens"], text)
+        bodies |= dict.fromkeys([MESSAGES + "/count_tokens", "/apply-template"], chat)
+        bodies["/tokenize"] = {"prompt": "Go"}
+    for route, body in bodies.items():
+        assert next(iter(field)) in server.post(route, body | field).refusal(400), route
 
 
 def test_llama_cpps_names():
@@ -324,3 +350,39 @@ def test_a_template_that_takes_one_call_a_message_gets_them_in_turn(tmp_path):
         messages = [*user("Go"), {"role": "assistant", "tool_calls": calls}, *results]
         shown = answered(single, "/apply-template", {"messages": messages})["prompt"]
     assert shown.index("first") < shown.index("FIRST") < shown.index("second") < shown.index("SECOND")
+
+
+# As Llama 3's does, this writes a message's calls in place of its text, and with tools takes the first for the user's.
+CALLS_OR_TEXT = """{{ tools }}<tool_call>{% for m in messages %}
+    {%- if tools and loop.first %}<user>{{ m.content }}
+    {%- else %}<{{ m.role }}>{{ m.tool_calls[0].function.name if m.tool_calls else m.content }}{% endif %}
+    {%- endfor %}<cue 0>"""
+
+
+def test_what_a_template_would_drop_beside_a_call_is_kept(tmp_path):
+    calls = [{"id": "c", "function": {"name": "find"}}]
+    rounds = [{"role": "assistant", "content": "I look.", "tool_calls": calls}, {"role": "tool", "content": "Ajar"}]
+    tools = [{"type": "function", "function": function("find")}]
+    with Server(write_actor(tmp_path / "m", CALLS_OR_TEXT, ["Hm."])) as dropping:
+        for asked in ("Go", ""):
+            body = {"messages": [*(user(asked) if asked else []), *rounds], "tools": tools}
+            shown = answered(dropping, "/apply-template", body)["prompt"]
+            assert shown.endswith(f"<user>{asked}<assistant>I look.<assistant>find<tool>Ajar<cue 0>")
+
+
+NEEDS_USER = "{% if 'user' not in messages | map(attribute='role') | list %}{{ raise_exception('no user') }}{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("rule", "later", "wanted"),
+    [
+        (STRICT, user("Go"), "<user>\n<assistant>Hi.\n<user>Go\n"),
+        (NEEDS_USER, user("Go"), "<assistant>Hi.\n<user>Go\n"),
+        (NEEDS_USER, [], "<user>\n<assistant>Hi.\n"),
+    ],
+    ids=["first", "anywhere", "missing"],
+)
+def test_a_template_that_needs_a_user_turn_gets_an_empty_one(tmp_path, rule, later, wanted):
+    with Server(write_actor(tmp_path / "m", PLAIN.replace("RULE", rule), ["Hm."])) as strict:
+        body = {"messages": [{"role": "assistant", "content": "Hi."}, *later]}
+        assert answered(strict, "/apply-template", body)["prompt"] == wanted + "<cue 0>"

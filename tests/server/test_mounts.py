@@ -46,6 +46,25 @@ def test_the_model_field_picks_an_adapter(server, home):
     assert logprobs(model="b") == logprobs(adapter="b") != logprobs(model="any other") == logprobs(adapter="a")
     assert logprobs(model="b", adapter="a") == logprobs(adapter="a")
 
+    def vector(running, **fields):
+        return running.post("/v1/embeddings", {"input": "Hello"} | fields).json["data"][0]["embedding"]
+
+    with Server("tiny-gemma4", "--adapter", home / "adapters" / "b", "--precision", "exact") as with_b:
+        assert vector(server, model="b") == vector(with_b) != vector(server)
+        assert vector(server, adapter="none") == vector(with_b, adapter="none") != vector(with_b)
+    assert "lost" in server.post("/v1/embeddings", {"input": "Hello", "adapter": "lost"}).refusal(400)
+
+
+def test_adapters_are_listed_as_models(server, home):
+    mount(server, "b", home / "adapters" / "b")
+    listing = server.get("/v1/models").json
+    base, *adapters = listing["data"]
+    assert [(model["id"], model["parent"]) for model in adapters] == [("a", base["id"]), ("b", base["id"])]
+    assert (listing["first_id"], listing["last_id"]) == (base["id"], "b")
+    assert server.get("/v1/models/b").json == adapters[1]
+    server.ask("DELETE", ADAPTERS + "/b")
+    server.get("/v1/models/b").refusal(404)
+
 
 def test_mounting_and_listing(server, home):
     b = home / "adapters" / "b"

@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "server/protocols/settings.h"
 #include "server/routes.h"
 #include "server/waiting.h"
 
@@ -42,7 +43,9 @@ void route_embeddings(exchange *x) {
     if (!count || count > INPUTS_MAX) refuse_field(r, "input", "must list from 1 to %d strings", INPUTS_MAX);
     const bool base64 = field_choice(r, x->body, "encoding_format", "float|base64") == FORMAT_BASE64;
     gesso_embed_options options = GESSO_EMBED_OPTIONS(.instruction = field_word(r, x->body, "instruction"),
-                                                      .dimensions = field_count(r, x->body, "dimensions", 1, 0));
+                                                      .dimensions = field_count(r, x->body, "dimensions", 1, 0),
+                                                      .adapter = settings_read_adapter(r, &x->server->served, x->body));
+    settings_refuse_unsupported(r, x->body);
     if (r->status) return;
 
     const char *texts[INPUTS_MAX];
@@ -51,7 +54,7 @@ void route_embeddings(exchange *x) {
     options.texts = texts;
     options.text_lengths = lengths;
     options.text_count = count;
-    exchange_trim_body(x, (const char *const[]){"input", "instruction", NULL});
+    exchange_trim_body(x, (const char *const[]){"input", "instruction", "adapter", "model", NULL});
     account_settle();
     if (!r->status) embed(x, &options, base64);
 }

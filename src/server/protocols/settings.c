@@ -63,7 +63,7 @@ static bool is_off(const json_t *value, const double off[2]) {
     return !json_is_true(value) && !json_object_size(value) && !json_array_size(value) && !json_string_length(value);
 }
 
-static void refuse_unsupported(refusal *r, const json_t *body) {
+void settings_refuse_unsupported(refusal *r, const json_t *body) {
     for (size_t i = 0; i < COUNT(unsupported); i++)
         if (!is_off(json_member(body, unsupported[i].name), unsupported[i].off))
             refuse_field(r, unsupported[i].name, "is not supported; leave it out");
@@ -210,7 +210,8 @@ static void read_limit(generation *g) {
 }
 
 static void read_thinking_budget(refusal *r, const json_t *body, gesso_request_options *o) {
-    static const char *const names[] = {"reasoning_budget", "thinking_token_budget", "thinking_budget"};
+    static const char *const names[] = {"reasoning_budget", "thinking_budget_tokens", "thinking_token_budget",
+                                        "thinking_budget"};
     o->thinking_budget = field_count(r, json_member(body, "reasoning"), "max_tokens", 1, o->thinking_budget);
     o->thinking_budget = field_count(r, json_member(body, "thinking"), "budget_tokens", 1, o->thinking_budget);
     for (size_t i = 0; i < COUNT(names); i++)
@@ -219,14 +220,13 @@ static void read_thinking_budget(refusal *r, const json_t *body, gesso_request_o
 }
 
 /* Clients that know nothing of `adapter` choose one as they would a model. */
-static const char *read_adapter(generation *g) {
-    const char *named = field_word(&g->refusal, g->body, "adapter"), *model = json_text_or_null(g->body, "model");
-    if (named || !model || strcmp(model, g->server->served.name) == 0) return named;
+const char *settings_read_adapter(refusal *r, const served_model *served, const json_t *body) {
+    const char *named = field_word(r, body, "adapter"), *model = json_text_or_null(body, "model");
+    if (named || !model || strcmp(model, served->name) == 0) return named;
     gesso_adapter_info **mounted = NULL;
     size_t count = 0;
     gesso_error err;
-    if (gesso_adapter_list(g->server->served.model, &mounted, &count, &err) != GESSO_OK)
-        refuse_error(&g->refusal, &err);
+    if (gesso_adapter_list(served->model, &mounted, &count, &err) != GESSO_OK) refuse_error(r, &err);
     for (size_t i = 0; i < count; i++)
         if (strcmp(mounted[i]->id, model) == 0) named = model;
     gesso_free((void *)mounted);
@@ -237,7 +237,7 @@ void settings_read(generation *g) {
     refusal *r = &g->refusal;
     const json_t *body = g->body;
     gesso_request_options *o = &g->options;
-    refuse_unsupported(r, body);
+    settings_refuse_unsupported(r, body);
     g->streamed = field_flag(r, body, "stream", false);
     g->single_call = !field_flag(r, body, "parallel_tool_calls", true);
     o->drafts = field_flag(r, field_object(r, body, "stream_options"), "include_drafts", false) && g->streamed;
@@ -246,7 +246,7 @@ void settings_read(generation *g) {
     read_limit(g);
     sampling_fields_read(r, body, o, &g->lists);
     o->ignore_eos = field_flag(r, body, "ignore_eos", o->ignore_eos);
-    o->adapter = read_adapter(g);
+    o->adapter = settings_read_adapter(r, &g->server->served, body);
     read_thinking_budget(r, body, o);
     read_guides(g);
     read_seed(g);

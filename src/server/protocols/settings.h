@@ -6,6 +6,10 @@
 
 /* Reads `stream`, and the sampling and diffusion fields, over the server's defaults. */
 void settings_read(generation *g);
+/* Two parts of that, for the routes that generate nothing. The adapter's id points into the body; NULL is the default.
+ */
+void settings_refuse_unsupported(refusal *r, const json_t *body);
+const char *settings_read_adapter(refusal *r, const served_model *served, const json_t *body);
 /* A string, or a list of them. */
 void settings_read_stops(generation *g, const char *name);
 /* A `response_format`, or what stands for it in another protocol. */

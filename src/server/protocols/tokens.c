@@ -7,6 +7,7 @@
 #include "server/protocols/messages_input.h"
 #include "server/protocols/responses_input.h"
 #include "server/protocols/sampling_fields.h"
+#include "server/protocols/settings.h"
 #include "server/routes.h"
 
 typedef gesso_status prompt_maker(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
@@ -15,18 +16,11 @@ typedef gesso_status prompt_maker(const gesso_model *model, const json_t *chat, 
 static prompt prompt_of(exchange *x, prompt_maker *make, json_t *chat) {
     prompt p = {0};
     gesso_error err;
+    settings_refuse_unsupported(&x->refusal, x->body);
     if (!x->refusal.status && make(x->server->served.model, chat, &p, &err) != GESSO_OK)
         refuse_error(&x->refusal, &err);
     json_decref(chat);
     return p;
-}
-
-/* Takes the reference. */
-static void answer_unless_refused(exchange *x, json_t *value) {
-    if (x->refusal.status)
-        json_decref(value);
-    else
-        answer_json(x, MHD_HTTP_OK, value);
 }
 
 static void answer_count(exchange *x, json_t *chat, const char *object) {
@@ -69,6 +63,7 @@ static prompt tokenize_text(exchange *x, const tokenizer *t) {
     const bool quoted = !field_flag(r, x->body, "parse_special", true);
     prompt p = {0};
     gesso_error err;
+    settings_refuse_unsupported(r, x->body);
     if (!text) refuse_field(r, "content", "is required, or else prompt or messages");
     if (quoted && special) refuse_field(r, "parse_special", "cannot be false when special tokens are added");
     if (r->status) return p;
