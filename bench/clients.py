@@ -2,7 +2,7 @@
 
     python3 bench/clients.py CONFIG.json --output clients.json [--gesso build/gesso] [-- FLAGS FOR serve]
 
-The model is synthetic, with a tiny model's tokenizer. Each client streams three replies in a row, to prompts of random
+The model is synthetic, and so are its words. Each client streams three replies in a row, to prompts of random
 token ids. A diffusion model takes 16 steps a block, and its first token comes with its first block.
 """
 
@@ -29,18 +29,24 @@ def first_token_ms(url: str, diffusion: bool) -> float:
         "prompt": random.choices(range(1000, 100_000), k=PROMPT_TOKENS),
         "max_tokens": REPLY_TOKENS,
         "ignore_eos": True,
-        "return_token_ids": True,
         "stream": True,
+        "stream_options": {"include_usage": True},
         **({"max_denoising_steps": 16, "confidence_threshold": 0, "min_canvas_length": 256} if diffusion else {}),
     }
-    start, arrivals = time.perf_counter(), []
+    start = time.perf_counter()
     with LOCAL.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
-        for line in response:
-            for choice in json.loads(line[6:])["choices"] if line.startswith(b"data: {") else []:
-                arrivals += [time.perf_counter()] * len(choice.get("token_ids") or [])
-    if len(arrivals) != REPLY_TOKENS:
-        raise SystemExit(f"a reply had {len(arrivals)} tokens, not {REPLY_TOKENS}")
-    return (arrivals[0] - start) * 1e3
+        chunks = [(time.perf_counter(), line[6:]) for line in response if line.startswith(b"data: {")]
+    if (tokens := json.loads(chunks[-1][1])["usage"]["completion_tokens"]) != REPLY_TOKENS:
+        raise SystemExit(f"a reply had {tokens} tokens, not {REPLY_TOKENS}")
+    return (next(when for when, chunk in chunks if json.loads(chunk)["choices"][0]["text"]) - start) * 1e3
+
+
+def fill_vocabulary(path: Path, size: int) -> None:
+    """Gives every token some text, or a stream would have nothing to send."""
+    tokenizer = json.loads(path.read_text())
+    words = tokenizer["model"]["vocab"]
+    words.update({f"\u2581word{token}": token for token in range(len(words), size)})
+    path.write_text(json.dumps(tokenizer))
 
 
 def measure(url: str, clients: int, replies: int, diffusion: bool) -> dict[str, float]:
@@ -58,12 +64,14 @@ def main() -> None:
     parser.add_argument("--gesso", default="build/gesso")
     parser.add_argument("--output", type=Path, required=True)
     options = parser.parse_intermixed_args()
-    diffusion = "canvas_length" in json.loads(options.config.read_text())
+    config = json.loads(options.config.read_text())
+    diffusion = "canvas_length" in config
     options.flags += ["--max-requests", str(max(CLIENTS))]
     with tempfile.TemporaryDirectory() as folder:
         options.model = f"{folder}/model"
         synth = [options.gesso, "synth", options.config, "--tokenizer", TOKENIZER, "--output", options.model]
         subprocess.run(synth, check=True)
+        fill_vocabulary(Path(options.model) / "tokenizer.json", config.get("text_config", config)["vocab_size"])
         with serving(options) as url:
             measure(url, 1, 1, diffusion)  # warms up
             rows = [measure(url, clients, 3, diffusion) for clients in CLIENTS]

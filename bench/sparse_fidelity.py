@@ -16,8 +16,8 @@ LEVELS, DROPPED_MAX, ROWS = 24, 0.003, 512
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 
 
-@torch.no_grad()
 def main() -> None:
+    torch.set_grad_enabled(False)
     name = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M"
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     ids = AutoTokenizer.from_pretrained(name)(TEXT.read_text()[:8000], return_tensors="pt").input_ids[:, :ROWS]

@@ -9,7 +9,7 @@ from support.serving import Server
 TOPICS = ["rivers", "a lighthouse", "prime numbers", "bread", "the moon", "an old map", "chess", "winter"]
 FORMS = ["Write about {}.", "Tell me a story of {}.", "Explain {} to a child.", "List five facts on {}.", "Why {}?"]
 FORMS += ["Sum up, in your own words and at some length, all that you know of {}. " * 9]
-PROMPTS = [form.format(topic) for form in FORMS for topic in TOPICS]
+PROMPTS = [form.replace("{}", topic) for form in FORMS for topic in TOPICS]
 
 
 def reply(server, prompt):

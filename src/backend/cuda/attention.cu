@@ -67,6 +67,21 @@ __device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t k
     }
 }
 
+/* Adds the scores of the thread at the same place in the other group. */
+template <int COUNT>
+__device__ void add_other_half(float (&scores)[COUNT], float4 (&exchange)[COUNT / 4][THREADS]) {
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++)
+        exchange[i][threadIdx.x] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
+    asm volatile("bar.sync %0, %1;" ::"r"(3 + threadIdx.x / WARP % 4), "n"(2 * WARP) : "memory");
+#pragma unroll
+    for (int i = 0; i < COUNT / 4; i++) {
+        const float4 other = exchange[i][threadIdx.x ^ GROUP_THREADS];
+        scores[4 * i] += other.x, scores[4 * i + 1] += other.y, scores[4 * i + 2] += other.z,
+            scores[4 * i + 3] += other.w;
+    }
+}
+
 /* out [64, OUT_DIM] += weights values */
 template <class C>
 __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS / 2], uint32_t values) {

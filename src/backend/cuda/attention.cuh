@@ -96,21 +96,6 @@ __device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
     for (int i = 0; i < COUNT; i++) out[i] *= factors[i / 2 % 2];
 }
 
-/* Adds the scores of the thread at the same place in the other group. */
-template <int COUNT>
-__device__ void add_other_half(float (&scores)[COUNT], float4 (&exchange)[COUNT / 4][2 * GROUP_THREADS]) {
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; i++)
-        exchange[i][threadIdx.x] = {scores[4 * i], scores[4 * i + 1], scores[4 * i + 2], scores[4 * i + 3]};
-    asm volatile("bar.sync %0, %1;" ::"r"(3 + threadIdx.x / WARP % 4), "n"(2 * WARP) : "memory");
-#pragma unroll
-    for (int i = 0; i < COUNT / 4; i++) {
-        const float4 other = exchange[i][threadIdx.x ^ GROUP_THREADS];
-        scores[4 * i] += other.x, scores[4 * i + 1] += other.y, scores[4 * i + 2] += other.z,
-            scores[4 * i + 3] += other.w;
-    }
-}
-
 /* Which queries and keys a thread block takes. The grid is [KV heads * TEAM, teams, splits], and the TEAM blocks of a
  * cluster take the same keys. */
 struct assignment {

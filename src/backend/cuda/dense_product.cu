@@ -226,7 +226,7 @@ int paired(int count) { return ceil_div(count, PAIR) * PAIR; }
 /* The quickest by a count of cycles, with the job's splits or else with any that take one wave. A timed choice would
  * change the sums from run to run. */
 plan choose_plan(const cuda_queue *q, const product_job &job, bool keep_splits) {
-    constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 500;
+    constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 2500;
     const int processors = q->processors / PAIR * PAIR;
     plan best = {};
     int64_t least = INT64_MAX;

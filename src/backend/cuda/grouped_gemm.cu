@@ -17,7 +17,7 @@ namespace {
 constexpr int GROUPS = GROUPED_TILES, MULTIPLIERS = 4 * GROUPS, GATHERERS = 2, THREADS = (MULTIPLIERS + 4) * WARP;
 constexpr int CAPACITY = GROUPED_ROWS_MAX, WIDTH_STEP = 16;
 constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 20, PIECES_AHEAD = 3;
-constexpr int LEAD_STEPS = 5; /* that it takes to find the next piece */
+constexpr int LEAD_STEPS = 8; /* that it takes to find the next piece */
 
 struct grouped_job {
     product_chain chain;
@@ -46,10 +46,10 @@ struct block_memory {
     piece pieces[PIECES_AHEAD];
 };
 
-/* Waits until the piece at `turn` is posted. False if the block has no more work. */
-__device__ bool await_piece(block_memory &shared, ring_cursor turn) {
-    shared.posted[turn.stage].await<true>(turn.lap);
-    return shared.pieces[turn.stage].rows;
+/* Waits until the piece at `slot` is posted. False if the block has no more work. */
+__device__ bool await_piece(block_memory &shared, ring_cursor slot) {
+    shared.posted[slot.stage].await<true>(slot.lap);
+    return shared.pieces[slot.stage].rows;
 }
 
 /* ---- Finding work ---- */
@@ -122,8 +122,8 @@ template <matrix_layout LAYOUT>
 __device__ void stream_weights(const grouped_job &all, block_memory &shared) {
     const weight_stream stream;
     ring_cursor at;
-    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
-        const piece &p = shared.pieces[turn.stage];
+    for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[slot.stage];
         const device_matrix &w = all.chain.jobs[p.second].w;
         const int bytes = step_bytes(w), tiles = p.tiles, steps = p.end_step - p.first_step,
                   tile_bytes = w.steps * bytes;
@@ -143,39 +143,43 @@ __device__ void stream_weights(const grouped_job &all, block_memory &shared) {
 }
 
 /* Eight threads copy a row, so each round of copies fills one atom. Rows past the chunk's end stay as they are: they
- * only reach sums that are dropped. A warp alone takes 6 cycles for an instruction, so this loop has few. */
+ * only reach sums that are dropped. A copy holds its address's register for 50 cycles, and ptxas makes
+ * all addresses in one register unless they outlive the step. So each row has a pointer that serves a run of steps. */
 template <int ROUNDS = 2>
 __device__ void gather_piece(const grouped_job &all, block_memory &shared, const piece &p, int thread,
                              ring_cursor &at) {
     static_assert(GATHERERS * WARP == 8 * 8);
-    constexpr int MORE = ROUNDS < 4 ? 2 : 4;
+    constexpr int MORE = ROUNDS < 4 ? 2 : 4, RUN_STEPS = 4;
     if constexpr (8 * ROUNDS < CAPACITY)
         if (p.rows > 8 * ROUNDS) return gather_piece<ROUNDS + MORE>(all, shared, p, thread, at);
     const product_job &job = all.chain.jobs[p.second];
     const int rows_left = p.rows - thread / 8, cols = job.w.cols, end_col = p.end_step * TILE_COLS;
     const uint32_t corner = shared_address(shared.ring) + swizzled(TILE_COLS, thread / 8, thread % 8);
-    uint32_t sources[ROUNDS];
-#pragma unroll
-    for (int i = 0; i < ROUNDS; i++) sources[i] = p.sources[8 * i + thread / 8];
-    int col = p.first_step * TILE_COLS + thread % 8 * 8;
-    const device_bf16 *x = job.x + col;
 #pragma unroll 1
-    for (; col < end_col; col += TILE_COLS, x += TILE_COLS, at.advance(all.stages)) {
-        shared.drained[at.stage].await<true>(at.lap - 1);
+    for (int col = p.first_step * TILE_COLS + thread % 8 * 8; col < end_col;) {
+        const uint4 *x = reinterpret_cast<const uint4 *>(job.x + col), *from[ROUNDS];
 #pragma unroll
         for (int i = 0; i < ROUNDS; i++)
-            if (i < ROUNDS - (ROUNDS <= 4 ? 2 : 4) || 8 * i < rows_left)
-                copy_async(corner + at.stage * all.stage_bytes + i * ATOM_BYTES,
-                           reinterpret_cast<const uint4 *>(x) + sources[i], col < cols);
-        shared.filled[at.stage].arrive_after_copies();
+            from[i] = x + *const_cast<const volatile uint32_t *>(&p.sources[8 * i + thread / 8]);
+#pragma unroll
+        for (int step = 0; step < RUN_STEPS; step++, col += TILE_COLS, at.advance(all.stages)) {
+            if (col >= end_col) break;
+            shared.drained[at.stage].await<true>(at.lap - 1);
+#pragma unroll
+            for (int i = 0; i < ROUNDS; i++)
+                if (i < ROUNDS - (ROUNDS <= 4 ? 2 : 4) || 8 * i < rows_left)
+                    copy_async(corner + at.stage * all.stage_bytes + i * ATOM_BYTES, from[i] + step * TILE_COLS / 8,
+                               col < cols);
+            shared.filled[at.stage].arrive_after_copies();
+        }
     }
 }
 
 __device__ void gather_rows(const grouped_job &all, block_memory &shared, int thread) {
     await_inputs();
     ring_cursor at;
-    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
-        const piece &p = shared.pieces[turn.stage];
+    for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[slot.stage];
         if (p.second) await_count(&all.chain.queue->done[p.chunk], pieces_in_chunk(all.chain.jobs[0]));
         gather_piece(all, shared, p, thread, at);
     }
@@ -185,20 +189,23 @@ __device__ void gather_rows(const grouped_job &all, block_memory &shared, int th
 
 /* ---- Multiplying ---- */
 
-/* A warp's strip is two blocks of 16 rows, and each is unpacked while the other is multiplied. No wgmma is in flight
- * from one turn of the loop to the next: ptxas would then keep every width's operands in registers at once. */
+/* A warp's strip is two blocks of 16 rows. No wgmma is in flight from one step to the next: ptxas would then keep every
+ * width's operands in registers at once. */
 template <matrix_layout LAYOUT, int N>
 __device__ __forceinline__ void multiply_steps(const grouped_job &all, block_memory &shared, const device_matrix &w,
-                                               int steps, ring_cursor &at, float (&sums)[2][N / 2]) {
+                                               int steps, bool in_turns, ring_cursor &at, float (&sums)[2][N / 2]) {
     using share = strip_share<LAYOUT, 1>;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const int strip = all.x_bytes + warp / 4 * most_step_bytes(LAYOUT) + warp % 4 * w.strip_bytes;
     const typename share::offsets own[2] = {{w.groups, strip, lane, 0}, {w.groups, strip, lane, 1}};
     share codes[2];
     uint32_t a[2][4][4];
-    const auto load = [&](int block) { codes[block].load(shared.ring + at.stage * all.stage_bytes, own[block]); };
-    const auto unpack = [&](int block) {
-        if constexpr (share::BITS == 16) load(block); /* straight into `a`, so no sooner than that is free */
+    const turns turn = {__shfl_sync(ALL_LANES, warp / 4, 0)};
+    const auto load = [&](int block, int stage) {
+        codes[block].load(shared.ring + stage * all.stage_bytes, own[block]);
+    };
+    const auto unpack = [&](int block, int stage) {
+        if constexpr (share::BITS == 16) load(block, stage); /* straight into `a`, so no sooner than that is free */
 #pragma unroll
         for (int k = 0; k < 4; k++) codes[block].operand(0, k, a[block][k]), pin(a[block][k]);
     };
@@ -210,22 +217,24 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, block_mem
     };
     pin(sums[0]), pin(sums[1]);
     shared.filled[at.stage].await<true>(at.lap);
-    if constexpr (share::BITS < 16) load(0), load(1);
-    unpack(0);
+    if constexpr (share::BITS < 16) load(0, at.stage), load(1, at.stage);
+    unpack(0, at.stage);
 #pragma unroll 1
     do {
         const int stage = at.stage;
         const uint64_t x = describe_operand(shared_address(shared.ring) + stage * all.stage_bytes, TILE_COLS);
         at.advance(all.stages);
         const bool ready = shared.filled[at.stage].has_passed(at.lap);
-        multiply_block(0, x);
-        unpack(1);
+        unpack(1, stage);
         if (--steps && !ready) shared.filled[at.stage].await<true>(at.lap);
         /* A load from shared memory waits behind the warp's wgmmas, so these go first. */
-        if constexpr (share::BITS < 16) load(0), load(1);
+        if constexpr (share::BITS < 16) load(0, at.stage), load(1, at.stage);
+        if (in_turns) turn.await();
+        multiply_block(0, x);
         multiply_block(1, x);
+        if (in_turns) turn.pass();
         wgmma_await<1>();
-        if (steps) unpack(0); /* the branch also keeps ptxas from moving the next wait above it */
+        if (steps) unpack(0, at.stage); /* the branch keeps ptxas from moving the next wait above it */
         wgmma_await<0>();
         shared.drained[stage].arrive_if(lane == 0);
     } while (steps);
@@ -281,17 +290,18 @@ __device__ __forceinline__ void multiply_piece(const grouped_job &all, block_mem
     if constexpr (N < CAPACITY)
         if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(all, shared, job, p, rows, steps, at);
     float sums[2][N / 2] = {};
-    multiply_steps<LAYOUT, N>(all, shared, job.w, steps, at, sums);
+    multiply_steps<LAYOUT, N>(all, shared, job.w, steps, __shfl_sync(ALL_LANES, p.tiles, 0) == GROUPS, at, sums);
     store_results<LAYOUT, N>(job, p, p.tile * TILE_ROWS + threadIdx.x / 4 * 4, sums);
 }
 
 template <matrix_layout LAYOUT>
 __device__ __forceinline__ void multiply(const grouped_job &all, block_memory &shared, int group) {
     const bool leads = threadIdx.x % WARP == 0;
+    turns{group}.begin();
     await_inputs();
     ring_cursor at;
-    for (ring_cursor turn; await_piece(shared, turn); turn.advance(PIECES_AHEAD)) {
-        const piece &p = shared.pieces[turn.stage];
+    for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
+        const piece &p = shared.pieces[slot.stage];
         /* The shuffles tell the compiler that the warp's branches stay together, as wgmma needs. */
         const product_job &job = all.chain.jobs[__shfl_sync(ALL_LANES, p.second, 0)];
         int steps = __shfl_sync(ALL_LANES, p.end_step - p.first_step, 0);
@@ -305,7 +315,7 @@ __device__ __forceinline__ void multiply(const grouped_job &all, block_memory &s
             }
         }
         __syncwarp();
-        if (leads) shared.retired[turn.stage].arrive();
+        if (leads) shared.retired[slot.stage].arrive();
     }
 }
 
@@ -322,10 +332,10 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
         fence_for_async<true>();
         __syncthreads();
         if (warp < MULTIPLIERS) {
-            claim_registers<232>();
+            claim_registers<224>();
             multiply<LAYOUT>(all, shared, warp / 4);
         } else {
-            yield_registers<40>();
+            yield_registers<56>();
             if (warp == MULTIPLIERS) post_pieces(all, shared);
             if (warp == MULTIPLIERS + 1 && elect_one()) stream_weights<LAYOUT>(all, shared);
             if (warp >= MULTIPLIERS + 2) gather_rows(all, shared, thread - (MULTIPLIERS + 2) * WARP);
@@ -352,7 +362,6 @@ void launch_grouped_gemm(cuda_queue *q, const product_job *job) { launch_chain(q
 void launch_grouped_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue) {
     if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->processors);
     /* A shared MLP leaves a quarter of the SMs to the router. The experts then take those, and the rest as they come
-     * free. With few rows it takes smaller chunks, so that more of it runs while the router does. */
-    launch_chain(q, {{*gate_up, *down}, queue}, gate_up->rows <= 512 ? 64 : CAPACITY,
-                 q->processors - q->processors / 4);
+     * free. With few rows that is most SMs, which are enough to keep the memory busy. */
+    launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->processors - q->processors / 4);
 }

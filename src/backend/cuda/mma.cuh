@@ -226,6 +226,18 @@ __device__ void pin(T (&values)[COUNT]) {
     }
 }
 
+/* Left alone, two warpgroups share the tensor cores evenly, so they finish together, and then both leave them idle.
+ * Taking turns, each prepares its next operands while the other multiplies. Uses named barriers 1 and 2. */
+struct turns {
+    int group;
+
+    __device__ void begin() const {
+        if (group == 1) pass();
+    }
+    __device__ void await() const { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+    __device__ void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+};
+
 /* Warps hand registers over in fours. Each role must be one branch of the kernel. */
 template <int COUNT>
 __device__ void claim_registers() {

@@ -56,7 +56,7 @@ static void attend(card *c, attention_job job, const span *first, const span *en
     const size_t bound = c->deterministic ? DETERMINISTIC_KEY_BOUND : c->key_bound;
     const size_t keys = job.window ? size_min(bound, (size_t)job.window + widest) : bound;
     const size_t splits =
-        size_min((size_t)c->queue.processors / (blocks * (size_t)job.kv_heads), keys / (2 * PAGE_TOKENS));
+        size_min((size_t)c->queue.processors / size_max(blocks * (size_t)job.kv_heads, 1), keys / (2 * PAGE_TOKENS));
     job.splits = split ? (int)size_max(splits, 1) : 1;
     job.first_span = (int)(first - c->work->spans);
     job.first_row = (int)first->first_row;

@@ -1,10 +1,11 @@
-/* Fused attention over bfloat16 cache pages, on Hopper.
+/* Fused attention for heads of up to 256 over bfloat16 cache pages, on Hopper.
  *
  * Tiling:   queries are packed as in attention.cu, and a warpgroup takes 64 of them.
  *           One more warp feeds a ring with tiles of keys and values. Thread blocks are paired, and each fetches half
- *           of every tile for both. A tile's exponentials run while the tile before it is multiplied by its values.
- * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Alone, a block of 64 queries would need 64 bytes a cycle
- *           from the L2 cache, which gives an SM about 26.
+ *           of every tile for both. The warpgroups take turns with the tensor cores, and each does its softmax
+ *           in the other's turn.
+ * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Alone, a thread block would need 32 bytes a cycle from the
+ *           L2 cache, which gives an SM about 26.
  * Numerics: as attention.cu. */
 #include "backend/cuda/attention.cuh"
 
@@ -15,27 +16,19 @@ constexpr int PAIR = 2, THREADS = 3 * GROUP_THREADS, PREFETCH_BYTES = 160 * 1024
 template <int DIM_>
 struct config {
     static constexpr bool HOPPER = true;
-    static constexpr int DIM = DIM_, OUT_DIM = DIM < 256 ? DIM : 256, QUERIES = DIM <= 256 ? 128 : 64;
-    static constexpr int KEYS = DIM <= 256 ? 64 : 32, TILE_BYTES = KEYS * DIM * 2, SLOTS = DIM < 256 ? 8 : 4;
-    /* Warpgroups that share their queries each score half of the dimensions, and exchange the halves. */
-    static constexpr bool HALVES = DIM > OUT_DIM;
+    static constexpr int DIM = DIM_, OUT_DIM = DIM, QUERIES = 128, KEYS = PAGE_TOKENS;
+    static constexpr int TILE_BYTES = KEYS * DIM * 2, SLOTS = DIM < 256 ? 8 : 4;
     /* As many of the queries' dimensions as fit stay in registers, in steps of 16: shared memory is the next limit. */
-    static constexpr int HELD_STEPS = DIM < 256 ? DIM / 16 : DIM == 256 ? 6 : 12;
+    static constexpr int HELD_STEPS = DIM < 256 ? DIM / 16 : 6;
 };
 
 template <class C>
 struct block_memory {
     char slots[C::SLOTS][C::TILE_BYTES], queries[C::QUERIES * C::DIM * 2];
-    float4 halves[C::HALVES ? 2 : 1][C::HALVES ? C::KEYS / 8 : 1][C::HALVES ? 2 * GROUP_THREADS : 1]; /* by turns */
     barrier filled[C::SLOTS], drained[C::SLOTS];
-
-    __device__ uint32_t slot(int index) const { return shared_address(slots) + index * C::TILE_BYTES; }
 };
 
-template <class C>
-__device__ int warps_for(int queries) {
-    return queries <= 0 ? 0 : queries <= 64 && !C::HALVES ? 4 : 8;
-}
+__device__ int warps_for(int queries) { return queries <= 0 ? 0 : queries <= 64 ? 4 : 8; }
 
 /* By one warp. The ring carries each tile's keys, then its values. */
 template <class C>
@@ -60,7 +53,7 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
             shared.drained[at.stage].template await<true>(at.lap - 1);
             if (!elect_one()) continue;
             shared.filled[at.stage].expect(C::TILE_BYTES);
-            copy_to_team(shared.slot(at.stage) + own, reinterpret_cast<const char *>(from), bytes,
+            copy_to_team(shared_address(shared.slots[at.stage]) + own, reinterpret_cast<const char *>(from), bytes,
                          shared.filled[at.stage], paired ? PAIR : 1);
         }
     }
@@ -69,64 +62,58 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
 template <class C>
 __device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, block_memory<C> &shared,
                                        int warp) {
-    const int lane = threadIdx.x % WARP, group = warp / 4, warps = warps_for<C>(mine.count);
-    const int group_query = C::HALVES ? 0 : 64 * group, group_dim = C::HALVES ? C::OUT_DIM * group : 0;
-    const int warp_query = group_query + warp % 4 * 16, across = group_dim / ATOM_COLS * ATOM_BYTES;
+    const int lane = threadIdx.x % WARP, warps = __shfl_sync(ALL_LANES, warps_for(mine.count), 0);
     running_softmax softmax[2];
     for (int half = 0; half < 2; half++)
-        softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
+        softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp * 16 + 8 * half + lane / 4, mine.count - 1)));
     await_inputs();
     load_queries<C>(job, mine, shared.queries);
-    asm volatile("bar.sync 1, %0;" ::"n"(2 * GROUP_THREADS) : "memory");
+    asm volatile("bar.sync 3, %0;" ::"n"(2 * GROUP_THREADS) : "memory");
     if (warp >= warps) return;
 
-    const bool signals = lane < (mine.team_count > C::QUERIES ? PAIR : 1);
-    const auto release = [&](int slot) {
-        if (signals) shared.drained[slot].arrive_in_block(lane);
-    };
     uint32_t queries[C::HELD_STEPS][4], weights[C::KEYS / 16][4];
 #pragma unroll
     for (int k = 0; k < C::HELD_STEPS; k++)
-        load_matrices(queries[k], shared_address(shared.queries) + across +
-                                      swizzled(C::DIM, warp_query + lane % 16, 2 * k + lane / 16));
-    const uint64_t other_steps =
-        describe_operand(shared_address(shared.queries) + group_query * C::DIM * 2 + across, C::DIM);
+        load_matrices(queries[k],
+                      shared_address(shared.queries) + swizzled(C::DIM, warp * 16 + lane % 16, 2 * k + lane / 16));
+    const uint64_t other_steps = describe_operand(shared_address(shared.queries) + warp / 4 * 64 * C::DIM * 2, C::DIM);
 
-    float scores[C::KEYS / 2], out[C::OUT_DIM / 2] = {}, factors[2];
-    const auto start_scores = [&](ring_cursor keys) {
-        const uint64_t b = describe_operand(shared.slot(keys.stage) + across, C::DIM);
+    /* Item 2i of the ring is tile i's keys, and the next its values. */
+    const auto await_item = [&](unsigned item) {
+        shared.filled[item % C::SLOTS].template await<true>(item / C::SLOTS);
+        return describe_operand(shared_address(shared.slots[item % C::SLOTS]), C::DIM);
+    };
+    const bool signals = lane < (mine.team_count > C::QUERIES ? PAIR : 1);
+    const auto release = [&](unsigned item) {
+        if (signals) shared.drained[item % C::SLOTS].arrive_in_block(lane);
+    };
+    float scores[C::KEYS / 2], out[C::DIM / 2] = {};
+    const auto start_scores = [&](uint64_t keys) {
         wgmma_begin();
+        wgmma_first<C::KEYS>(scores, queries[0], keys);
 #pragma unroll
-        for (int k = 0; k < C::OUT_DIM / 16; k++) {
+        for (int k = 1; k < C::DIM / 16; k++) {
             const int along = swizzled(C::DIM, 0, 2 * k) >> 4;
-            if (k >= C::HELD_STEPS)
-                wgmma_shared<C::KEYS>(scores, other_steps + along, b + along, true);
-            else if (k == 0)
-                wgmma_first<C::KEYS>(scores, queries[k], b);
+            if (k < C::HELD_STEPS)
+                wgmma<C::KEYS>(scores, queries[k], keys + along);
             else
-                wgmma<C::KEYS>(scores, queries[k], b + along);
+                wgmma_shared<C::KEYS>(scores, other_steps + along, keys + along, true);
         }
         wgmma_commit();
     };
-    const auto start_mixing = [&](ring_cursor values) {
-        shared.filled[values.stage].template await<true>(values.lap);
-        const uint64_t b = describe_operand(shared.slot(values.stage) + across, C::DIM);
+    const auto start_mixing = [&](uint64_t values) {
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < C::KEYS / 16; k++)
-            wgmma_transposed<C::OUT_DIM>(out, weights[k], b + (swizzled(C::DIM, 16 * k, 0) >> 4));
+            wgmma_transposed<C::DIM>(out, weights[k], values + (swizzled(C::DIM, 16 * k, 0) >> 4));
         wgmma_commit();
     };
-    /* Shuffles and shared memory would wait behind the warp's wgmmas, so this runs with none in flight. */
-    const auto score = [&](int tile, ring_cursor keys) {
-        start_scores(keys);
-        wgmma_await<0>();
-        pin(scores);
-        release(keys.stage);
-        if constexpr (C::HALVES) add_other_half(scores, shared.halves[tile % 2]);
+    const auto make_weights = [&](int tile) {
+        float factors[2];
+        pin(scores), pin(out);
         mask_and_raise(softmax, scores, (mine.first_tile + tile) * C::KEYS, job.scale, factors);
-    };
-    const auto round_weights = [&] {
+        weigh(softmax, scores, job.scale);
+        rescale(out, factors);
 #pragma unroll
         for (int i = 0; i < C::KEYS / 4; i++) weights[i / 4][i % 4] = pack_pair(scores[2 * i], scores[2 * i + 1]);
 #pragma unroll
@@ -134,41 +121,34 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
         pin(out);
     };
 
-    const int tiles = __shfl_sync(ALL_LANES, mine.tiles, 0);
-    if (tiles) {
-        ring_cursor keys, values;
-        /* Its branch also keeps ptxas from moving the next wait for the tensor cores above the softmax. */
-        const auto await_keys = [&](int tile) {
-            if (tile) keys.advance(C::SLOTS), keys.advance(C::SLOTS);
-            if (tile < tiles) shared.filled[keys.stage].template await<true>(keys.lap);
-        };
-        await_keys(0);
-        score(0, keys);
-        weigh(softmax, scores, job.scale);
-        round_weights();
-        values.advance(C::SLOTS);
-        await_keys(1);
+    if (const int tiles = __shfl_sync(ALL_LANES, mine.tiles, 0)) {
+        const turns turn = {warp / 4};
+        const bool in_turns = warps == 8;
+        if (in_turns) turn.begin();
+        start_scores(await_item(0));
+        wgmma_await<0>();
+        release(0);
+        make_weights(0);
 #pragma unroll 1
         for (int tile = 1; tile < tiles; tile++) {
-            score(tile, keys);
+            const uint64_t values = await_item(2 * tile - 1), keys = await_item(2 * tile);
+            if (in_turns) turn.await();
             start_mixing(values);
-            weigh(softmax, scores, job.scale);
-            pin(scores);
-            const ring_cursor next_values = {keys.stage + 1, keys.lap};
-            await_keys(tile + 1);
+            start_scores(keys);
+            if (in_turns) turn.pass();
+            wgmma_await<1>();
+            release(2 * tile - 1);
             wgmma_await<0>();
-            pin(out);
-            release(values.stage);
-            rescale(out, factors);
-            round_weights();
-            values = next_values;
+            release(2 * tile);
+            make_weights(tile);
         }
-        start_mixing(values);
+        start_mixing(await_item(2 * tiles - 1));
         wgmma_await<0>();
         pin(out);
     }
-    asm volatile("bar.sync 2, %0;" ::"r"(warps * WARP) : "memory"); /* no wgmma reads the queries any more */
-    store_output<C>(job, mine, softmax, out, warp_query, group_dim, shared.queries);
+    /* The output takes the place of the queries, which the warpgroup's other warps may still be reading. */
+    asm volatile("bar.sync %0, %1;" ::"r"(4 + warp / 4), "n"(GROUP_THREADS) : "memory");
+    store_output<C>(job, mine, softmax, out, warp * 16, 0, shared.queries);
 }
 
 template <class C>
@@ -182,8 +162,7 @@ __global__ void __launch_bounds__(THREADS, 1) paired_attention(const __grid_cons
         const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
         if (threadIdx.x < C::SLOTS) {
             shared.filled[threadIdx.x].init(1);
-            shared.drained[threadIdx.x].init(warps_for<C>(mine.team_count) +
-                                             warps_for<C>(mine.team_count - C::QUERIES));
+            shared.drained[threadIdx.x].init(warps_for(mine.team_count) + warps_for(mine.team_count - C::QUERIES));
             fence_for_async<true>();
         }
         sync_cluster();

@@ -37,15 +37,10 @@ struct residual_norms {
 constexpr int NARROW_THREADS = 384;
 
 /* Norms are cold when their turn comes, and each would add a trip to memory. So the four that a layer uses at this
- * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. With
- * many rows the norms stay warm, and the registers go to more blocks instead. */
-template <bool WIDE, bool AFTER_EXPERTS, bool MANY_ROWS = false>
-__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE            ? 1
-                                                                          : !MANY_ROWS    ? 2
-                                                                          : AFTER_EXPERTS ? 3
-                                                                                          : 4)
-    residual(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized,
-             int ahead) {
+ * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
+template <bool WIDE, bool AFTER_EXPERTS>
+__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
+    residual(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
     /* Threads past the row's end shadow its first values, and count for nothing. */
@@ -57,7 +52,6 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE  
         return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
     };
     const auto is_early = [](int norm) {
-        if (MANY_ROWS) return false;
         return norm == READER || (!WIDE && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
     };
     eight early[NORMS];
@@ -69,16 +63,6 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE  
     const auto weights = [&](int norm) { return is_early(norm) ? early[norm] : eight::load(norms.of[norm] + col); };
     await_inputs();
 
-#if __CUDA_ARCH__ >= 900
-    /* A block's loads come in one burst, so it also asks for those of a block that has yet to start. */
-    if (const size_t later = size_t(row + ahead) * hidden; threadIdx.x == 0 && row + ahead < op.rows) {
-        prefetch_bulk(op.residual + later, hidden * sizeof(float));
-        if (op.branch) prefetch_bulk(branch.data + later, hidden * sizeof(device_bf16));
-        if (AFTER_EXPERTS)
-            prefetch_bulk(static_cast<const device_bf16 *>(op.experts) + later * op.experts_per_row,
-                          op.experts_per_row * hidden * sizeof(device_bf16));
-    }
-#endif
     eight x = eight::load(op.residual + at);
     if (op.branch) {
         const uint4 first = *reinterpret_cast<const uint4 *>(branch.data + at);
@@ -87,9 +71,7 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE  
             experts = add_parts<8>({static_cast<const device_bf16 *>(op.experts), int(op.experts_per_row), op.hidden},
                                    row * op.experts_per_row * hidden + col);
         const split_values others = {branch.data + branch.stride, branch.parts - 1, branch.stride};
-        added = MANY_ROWS                            ? add_parts<1>(others, at)
-                : others.parts <= 2 || AFTER_EXPERTS ? add_parts<2>(others, at)
-                                                     : add_parts<SPLITS_MAX - 1>(others, at);
+        added = add_parts < WIDE && !AFTER_EXPERTS ? SPLITS_MAX - 1 : 2 > (others, at);
         added = added + eight::unpack(first);
         if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
@@ -173,11 +155,9 @@ void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, spli
     for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
     const int threads = row_threads(op->hidden);
     const auto kernel = threads > NARROW_THREADS ? op->experts ? residual<true, true> : residual<true, false>
-                        : op->rows > 4 * q->processors
-                            ? op->experts ? residual<false, true, true> : residual<false, false, true>
                         : op->experts ? residual<false, true>
-                                      : residual<false, false>;
-    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized, 4 * q->processors);
+                                                 : residual<false, false>;
+    launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized);
 }
 
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
