@@ -104,11 +104,10 @@ static gesso_status open_last_model(synthesis_call *call, gesso_error *err) {
 
 /* The model opens at first need, so a timer's run with nothing new costs nothing. */
 static gesso_status ask(void *context, const char *prompt, size_t max_tokens, buffer *reply, gesso_error *err) {
-    static const atomic_bool never;
     synthesis_call *call = context;
     const char *name = call->options->model;
     if (!call->model) TRY(name ? model_open_named(name, call->args, &call->model, err) : open_last_model(call, err));
-    return synthesis_ask(call->model, NULL, prompt, max_tokens, &never, reply, err);
+    return synthesis_ask(call->model, NULL, prompt, max_tokens, (watcher){0}, reply, err);
 }
 
 static void print_event(void *context, json_t *event) {

@@ -2,9 +2,8 @@
  * belongs to one thread at a time. */
 #pragma once
 
-#include <stdatomic.h>
-
 #include "base/json.h"
+#include "engine/series.h"
 
 enum { SYNTHESIS_DEFAULT_LIMIT = 20 };
 
@@ -28,6 +27,6 @@ gesso_status synthesis_open(const synthesis_options *options, synthesis **out, g
 gesso_status synthesis_run(synthesis *s, gesso_error *err);
 void synthesis_close(synthesis *s); /* accepts NULL */
 
-/* An `ask`, given a model. `variables` and `cancelled` are chat_answer's. */
+/* An `ask`, given a model. `variables` and `watch` are chat_answer's. */
 gesso_status synthesis_ask(gesso_model *model, const json_t *variables, const char *question, size_t max_tokens,
-                           const atomic_bool *cancelled, buffer *reply, gesso_error *err);
+                           watcher watch, buffer *reply, gesso_error *err);

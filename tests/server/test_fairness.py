@@ -5,10 +5,11 @@ import random
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
-from support import hogs
+from support import hogs, puppet
 from support.adapters import random_adapter
 from support.pictures import data_url, plain
 from support.serving import (
@@ -149,6 +150,20 @@ def test_an_endless_reply_holds_up_a_switch_only_for_the_drain_timeout(gesso):
         server.api("hub/serve", {"model": str(MODELS / "tiny-gemma4")})
         assert "switched models" in receive(endless).refusal(503)
         assert answers_rightly(server)
+
+
+def test_a_jobs_reply_holds_up_a_switch_only_for_the_drain_timeout(gesso, tmp_path):
+    """Whatever it is asked, the first model never stops. The next one is asked again, and writes the row."""
+    first, second = (puppet.write_puppet(tmp_path / name, {}) for name in ["first", "second"])
+    (first / "chat_template.jinja").write_text("{{ messages[-1].content }}<cue 2>")
+    task = {"template_id": "self_instruct", "inputs": {"instructions": "Say hello.", "variants": 1}}
+    with Workbench(gesso, first, "--drain-timeout", 0, "--max-tokens", 100_000) as server:
+        job = server.api("dataset/submit", task)["job_id"]
+        server.wait_for(requests_running=1)
+        server.api("hub/serve", {"model": str(second)})
+        server.follow(job)
+        rows = "".join(path.read_text() for path in Path(server.job(job)["output_path"]).glob("*.jsonl"))
+    assert rows.count(puppet.UNSCRIPTED) == 2 and "and on" not in rows
 
 
 def test_a_refused_switch_disturbs_nothing(gesso, tmp_path):

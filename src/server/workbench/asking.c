@@ -1,5 +1,7 @@
-/* Lets a job ask the served model, and tells it what the model leaves of the machine. The slot is held for one reply at
- * a time, so a long job does not keep the server from switching models. Runs on the job's thread. */
+/* Lets a job or the wiki ask the served model, and tells a job what the model leaves of the machine. The slot is held
+ * for one reply at a time, so long work does not keep the server from switching models. Runs on that work's thread. */
+#include <poll.h>
+
 #include "base/clock.h"
 #include "base/size.h"
 #include "chat/answer.h"
@@ -7,26 +9,46 @@
 #include "sample/random.h"
 #include "server/workbench/workbench.h"
 
-enum { CANCEL_POLL_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
+enum { RETRY_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
 
-static gesso_status ask_served(const served_model *served, json_t *messages, const atomic_bool *cancelled,
-                               buffer *reply, gesso_error *err) {
+typedef struct {
+    server *server;
+    const atomic_bool *cancelled;
+} asker;
+
+static bool goes_on(void *context, size_t done, size_t total) {
+    (void)done;
+    (void)total;
+    const asker *a = context;
+    return !*a->cancelled && poll(&(struct pollfd){.fd = a->server->abort_descriptor, .events = POLLIN}, 1, 0) <= 0;
+}
+
+gesso_status ask_served(server *s, served_question *question, void *context, const atomic_bool *cancelled,
+                        buffer *reply, gesso_error *err) {
+    const watcher watch = {goes_on, &(asker){s, cancelled}};
+    for (; !*cancelled && slot_hold(&s->slot); clock_sleep_ms(RETRY_MS)) {
+        const gesso_status status = question(context, &s->served, watch, reply, err);
+        slot_release(&s->slot);
+        if (status != GESSO_BUSY) return status;
+        buffer_truncate(reply, 0);
+    }
+    return error_set(err, GESSO_IO, *cancelled && !s->aborted ? "cancelled" : "the server is shutting down");
+}
+
+/* ---- Jobs ---- */
+
+static gesso_status job_question(void *messages, const served_model *served, watcher watch, buffer *reply,
+                                 gesso_error *err) {
     if (!served->model) return error_set(err, GESSO_INVALID, "this job asks the served model, and none is loaded");
     gesso_request_options options = served->defaults;
     if (!served->fixed_seed) options.seed = random_fresh_seed();
     if (!options.max_tokens) options.max_tokens = DEFAULT_MAX_TOKENS;
-    return chat_answer(served->model, messages, served->template_arguments, &options, cancelled, reply, err);
+    return chat_answer(served->model, messages, served->template_arguments, &options, watch, reply, err);
 }
 
 static gesso_status ask(void *context, json_t *messages, const atomic_bool *cancelled, buffer *reply,
                         gesso_error *err) {
-    server *s = context;
-    for (; !*cancelled && slot_hold(&s->slot); clock_sleep_ms(CANCEL_POLL_MS)) {
-        const gesso_status status = ask_served(&s->served, messages, cancelled, reply, err);
-        slot_release(&s->slot);
-        if (status != GESSO_BUSY) return status; /* a full queue is waited out */
-    }
-    return error_set(err, GESSO_IO, "cancelled");
+    return ask_served(context, job_question, messages, cancelled, reply, err);
 }
 
 /* The budget is for the served model and the job together. */

@@ -1,18 +1,17 @@
 /* /v1/memory/synthesize. The run has a thread of its own, and writes its events into a socket pair, whose other end the
- * connection's thread passes on. The slot is held for one reply at a time, as by a job. */
+ * connection's thread passes on. */
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/size.h"
 #include "memory/synthesis.h"
-#include "server/redact.h"
 #include "server/waiting.h"
 #include "server/workbench/memory.h"
+#include "server/workbench/workbench.h"
 
-enum { HEARTBEAT_MS = 10000, QUEUE_POLL_MS = 50 };
+enum { HEARTBEAT_MS = 10000 };
 
 typedef struct {
     server *server;
@@ -45,18 +44,21 @@ static bool should_stop(void *context) {
     return s->abandoned || s->server->phase == SERVER_DRAINING;
 }
 
+typedef struct {
+    const char *prompt;
+    size_t max_tokens;
+} question;
+
+static gesso_status put_question(void *context, const served_model *served, watcher watch, buffer *reply,
+                                 gesso_error *err) {
+    const question *q = context;
+    if (!served->model) return error_set(err, GESSO_INVALID, "synthesis asks the served model, and none is loaded");
+    return synthesis_ask(served->model, served->template_arguments, q->prompt, q->max_tokens, watch, reply, err);
+}
+
 static gesso_status ask(void *context, const char *prompt, size_t max_tokens, buffer *reply, gesso_error *err) {
     server *host = ((synthesis_stream *)context)->server;
-    for (; slot_hold(&host->slot); clock_sleep_ms(QUEUE_POLL_MS)) {
-        const served_model *served = &host->served;
-        const gesso_status status =
-            served->model ? synthesis_ask(served->model, served->template_arguments, prompt, max_tokens, &host->aborted,
-                                          reply, err)
-                          : error_set(err, GESSO_INVALID, "synthesis asks the served model, and none is loaded");
-        slot_release(&host->slot);
-        if (status != GESSO_BUSY) return status; /* a full queue is waited out */
-    }
-    return error_set(err, GESSO_IO, "the server is shutting down");
+    return ask_served(host, put_question, &(question){prompt, max_tokens}, &host->aborted, reply, err);
 }
 
 static void *work(void *context) {

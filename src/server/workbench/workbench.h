@@ -1,6 +1,7 @@
 /* The routes of the model library and of jobs, which docs/workbench.md describes. */
 #pragma once
 
+#include "engine/series.h"
 #include "jobs/kind.h"
 #include "server/exchange.h"
 #include "server/redact.h"
@@ -31,7 +32,14 @@ void route_job_stream(exchange *x);
 void route_cancel_job(exchange *x);
 void route_resume_job(exchange *x);
 
-/* The served model, as jobs ask it: through the queue, like any other client. */
+/* Gets one reply from a model that may be NULL, by way of chat_answer. */
+typedef gesso_status served_question(void *context, const served_model *served, watcher watch, buffer *reply,
+                                     gesso_error *err);
+/* Asks through the queue, like any other client. A full queue is waited out. A reply that outlasts a switch's drain is
+ * dropped, and the next model is asked for it. Fails soon after *cancelled is set. */
+gesso_status ask_served(server *s, served_question *question, void *context, const atomic_bool *cancelled,
+                        buffer *reply, gesso_error *err);
+/* The served model, as jobs ask it. */
 job_model served_job_model(server *s);
 
 /* ---- For these routes ---- */
