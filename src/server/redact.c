@@ -1,6 +1,5 @@
 #include "server/redact.h"
 
-#include <limits.h>
 #include <pthread.h>
 #include <pwd.h>
 #include <stdlib.h>
@@ -71,4 +70,19 @@ json_t *redact_errors(json_t *value) {
         free(text);
     }
     return value;
+}
+
+size_t model_bare_name(const char **name) {
+    const char *snapshots = strstr(*name, "/snapshots/"), *end = snapshots ? snapshots : *name + strlen(*name);
+    while (end > *name && end[-1] == '/') end--;
+    const char *start = end;
+    while (start > *name && start[-1] != '/' && !(snapshots && start - *name >= 2 && !memcmp(start - 2, "--", 2)))
+        start--;
+    *name = start;
+    return (size_t)(end - start);
+}
+
+void redact_model_name(const char *name, char shown[PATH_MAX]) {
+    const size_t length = *name == '/' ? model_bare_name(&name) : strlen(name);
+    snprintf(shown, PATH_MAX, "%.*s", (int)length, name);
 }

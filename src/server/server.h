@@ -9,7 +9,8 @@ typedef struct server server;
 /* The server owns the model and the arguments. */
 typedef struct {
     gesso_model *model;
-    const char *name;
+    const char *name;       /* what clients are told */
+    const char *given_name; /* what the operator said, by which a saved chat's model is found again */
     gesso_request_options defaults;
     bool fixed_seed;            /* the operator chose the default one */
     json_t *template_arguments; /* an object, or NULL */
@@ -17,7 +18,7 @@ typedef struct {
 
 /* Opens each model that the server is to serve, with the operator's settings. One call at a time, on any thread. */
 typedef struct {
-    /* Fills in all of `out` but the name. The server releases what a failure leaves there. */
+    /* Fills in all of `out` but the names. The server releases what a failure leaves there. */
     gesso_status (*open)(void *context, const char *name, const char *folder, served_model *out, gesso_error *err);
     void *context;
     /* Fails for a model that would not open, while the old one still serves. May be NULL. */

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/folder.h"
+#include "server/redact.h"
 
 void slot_init(model_slot *slot, served_model *served, model_opener opener, double patience_ms, int abort_descriptor) {
     *slot = (model_slot){.served = served,
@@ -173,7 +174,11 @@ static void end_switch(model_slot *slot, const char *name) {
     if (!slot->served->model) *slot->name = *slot->folder = '\0';
     *slot->next_folder = '\0';
     folder_let_go(&slot->next_pin);
-    if (slot->state == SLOT_LOADING) slot->served->name = slot->name;
+    if (slot->state == SLOT_LOADING) {
+        redact_model_name(slot->name, slot->shown_name);
+        slot->served->name = slot->shown_name;
+        slot->served->given_name = slot->name;
+    }
     slot->state = SLOT_STEADY;
     pthread_cond_broadcast(&slot->changed);
     pthread_mutex_unlock(&slot->lock);

@@ -19,6 +19,7 @@ typedef struct {
     enum { SLOT_STEADY, SLOT_CHECKING, SLOT_EMPTYING, SLOT_LOADING } state;
     bool closed;
     char name[PATH_MAX], folder[PATH_MAX]; /* of the served model; during a switch, of the one to fall back on */
+    char shown_name[PATH_MAX];             /* without the host's folders */
     char next_folder[PATH_MAX];            /* during a switch */
     int pin, next_pin;                     /* keep gc and rm off those two */
 } model_slot;

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import stat
 
 import pytest
@@ -85,6 +86,29 @@ def test_no_error_names_a_folder_of_the_host(gesso, tmp_path):
         assert "workspace" not in server.get("/api/assistant", API).json["model"]
         assert server.get("/v1/adapters", ADMIN).json["adapters"][0]["path"] == str(private / "a")
         assert "/no/such/route" in server.get("/no/such/route", API).refusal(404)
+
+
+@pytest.mark.parametrize("place", ["my model/", "hub/models--owner--my model/snapshots/0123abcd"])
+def test_the_models_name_holds_no_folder_of_the_host(gesso, tmp_path, place):
+    folder = f"{tmp_path}/ada/{place}"
+    shutil.copytree(MODELS / "tiny-gemma4", folder)
+    decision = {"model": "jev-latest", "state": "Hello", "questions": tickets.questions("refund")}
+    bodies = {
+        CHAT: HELLO | {"stream": True},
+        "/v1/messages": HELLO,
+        "/v1/responses": {"input": "Hello", "max_output_tokens": 2},
+        "/v1/embeddings": {"input": "Hello"},
+        "/v1/systemone": decision,
+    }
+    with Workbench(gesso, None, "--model", folder, *KEYS) as server:
+        for _ in "started", "switched":
+            answers = [server.post(path, body, API) for path, body in bodies.items()]
+            answers += [server.get(path, API) for path in ["/v1/models/my%20model", "/stats", "/api/assistant"]]
+            for answer in [*answers, server.get("/v1/models", API)]:
+                assert answer.status == 200 and '"my model"' in answer.text and "/ada/" not in answer.text, answer.text
+            assert server.post("/api/hub/serve", {"model": folder}, ADMIN).json["model"] == "my model"
+        # `gesso memory synthesize` opens the model that a saved reply names.
+        assert folder in server.post("/api/sessions/send", {"content": "Hello", "max_tokens": 2}, ADMIN).text
 
 
 def test_only_its_owner_can_read_the_store(gesso, tmp_path):

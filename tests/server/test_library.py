@@ -114,11 +114,11 @@ def test_a_switch_waits_for_replies_and_new_requests_wait_for_it(gesso):
         server.api("hub/serve", {"model": str(MODELS / "tiny-diffusion")}, 409)
         waiting = server.send(COMPLETIONS, {"prompt": "Hi", "max_tokens": 1})
         running.close()
-        assert receive(switch).json["model"] == receive(waiting).json["model"] == second
+        assert receive(switch).json["model"] == receive(waiting).json["model"] == "tiny-gemma4"
 
 
 def test_switching_under_load_loses_no_request(gesso):
-    names = [str(MODELS / name) for name in ["tiny-diffusion-4bit", "tiny-gemma4"]]
+    names = ["tiny-diffusion-4bit", "tiny-gemma4"]
     stop, served = threading.Event(), []
 
     def keep_asking(streamed):
@@ -133,7 +133,7 @@ def test_switching_under_load_loses_no_request(gesso):
         clients = [pool.submit(keep_asking, streamed) for streamed in [True, False] * 3]
         try:
             for name in names * 4:
-                server.api("hub/serve", {"model": name})
+                server.api("hub/serve", {"model": str(MODELS / name)})
                 eventually(lambda name=name: served[-6:] == [name] * 6 or any(client.done() for client in clients))
         finally:
             stop.set()

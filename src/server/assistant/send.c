@@ -47,7 +47,7 @@ static void read_request(generation *g) {
     g->options.call_pieces = false;
     s->variables = settings_new_chat(r, served, g->body, THINKING_OFF);
     turn_options options = {.model = served->model,
-                            .model_name = served->name,
+                            .model_name = served->given_name,
                             .request = generation_options(g),
                             .variables = s->variables,
                             .workspace = g->server->options.workspace,

@@ -114,7 +114,9 @@ void route_serve(exchange *x) {
         status = error_set(&err, GESSO_BUSY, "the server is loading its first model; try again when it has finished");
     const unsigned if_missing = status == GESSO_OK ? MHD_HTTP_BAD_REQUEST : MHD_HTTP_NOT_FOUND;
     if (status == GESSO_OK) status = slot_switch(&x->server->slot, name, found.folder, &err);
-    answer_outcome(x, status, &err, if_missing, json_pack("{ss}", "model", name));
+    char shown[PATH_MAX];
+    redact_model_name(name, shown);
+    answer_outcome(x, status, &err, if_missing, json_pack("{so}", "model", text_json(shown)));
 }
 
 static void answer_gc(exchange *x, gc_options options) {
