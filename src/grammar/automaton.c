@@ -8,6 +8,9 @@ enum {
     /* Alternatives that start alike double the threads at each level of a recursion. Each thread is sound by itself, so
      * those beyond this many, or one for each rule, are dropped. */
     THREADS_MAX = 1024,
+    /* Beside a thread that goes on, one that refuses the byte is cheap, and a new state's row takes much memory. */
+    REFUSALS_PER_WORK = 16,
+    ROW_WORK = 128,
 };
 
 /* A sequence's `step` is its next part. A list's `bits` are its next member, or the members seen if their order is
@@ -158,7 +161,10 @@ state_id automaton_work_out(automaton *a, state_id from, unsigned char byte) {
         frame f = frame_at(a, threads[i]);
         if (take(a->g, &f, byte)) resume(a, f);
     }
+    const size_t rows_before = a->row_count;
+    a->work += a->thread_count + count / REFUSALS_PER_WORK;
     const state_id to = a->thread_count ? make_state(a) : DEAD;
+    a->work += (a->row_count - rows_before) * ROW_WORK;
     a->rows[(size_t)from * 256 + byte] = to + 1;
     return to;
 }

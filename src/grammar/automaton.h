@@ -19,6 +19,7 @@ typedef struct {
     size_t row_count, row_capacity;
     uint32_t *threads; /* of the state being made */
     size_t thread_count, thread_capacity;
+    size_t work; /* of the transitions so far, in threads that went on; it bounds their time and their memory */
     bool failed; /* memory ran out, and what was DEAD since then may not be */
 } automaton;
 

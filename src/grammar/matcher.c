@@ -8,7 +8,7 @@
 #include "grammar/automaton.h"
 #include "grammar/lexicon.h"
 
-enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20 };
+enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20, MASK_WORK_MAX = 1 << 20 };
 enum { COMMITTED, TRIED, PLACES };
 
 /* The replies to one prompt mostly pass through the same states, so those are worked out once. */
@@ -171,11 +171,15 @@ int32_t matcher_forced(matcher *m) {
     return id >= 0 && m->lexicon->texts[id].length < length && !is_stop(m, id) ? id : -1;
 }
 
-static void walk(automaton *a, const trie *t, state_id from, uint32_t *set) {
+/* Every other request waits for a mask, and some grammars have a new state for each token. So past `most_work`, only
+ * tokens of one byte are looked at, which can still spell any reply. */
+static void walk(automaton *a, const trie *t, state_id from, size_t most_work, uint32_t *set) {
     state_id path[TOKEN_BYTES_MAX + 1] = {from};
     for (size_t at = 0; at < t->count;) {
         const trie_node node = t->nodes[at];
-        const state_id state = path[node.depth + 1] = automaton_next(a, path[node.depth], node.byte);
+        const bool affordable = !node.depth || a->work < most_work;
+        const state_id state = affordable ? automaton_next(a, path[node.depth], node.byte) : DEAD;
+        path[node.depth + 1] = state;
         if (state != DEAD && node.token >= 0) token_set_add(set, (uint32_t)node.token);
         at = state != DEAD ? at + 1 : node.end;
     }
@@ -183,11 +187,12 @@ static void walk(automaton *a, const trie *t, state_id from, uint32_t *set) {
 
 static void make_mask(matcher *m, state_id state, uint32_t *set) {
     automaton *a = m->automaton;
+    const size_t most_work = a->work + MASK_WORK_MAX;
     uint32_t room = 0;
     const bool ready = automaton_takes_any_plain(a, state, &room);
     lexicon_plain_set(m->lexicon, ready ? room : 0, set);
-    if (!ready) walk(a, &m->lexicon->plain, state, set);
-    walk(a, &m->lexicon->others, state, set);
+    walk(a, &m->lexicon->others, state, most_work, set); /* first, since the format's markers are among them */
+    if (!ready) walk(a, &m->lexicon->plain, state, most_work, set);
     for (size_t i = 0; i < m->stop_count; i++) {
         const uint32_t id = (uint32_t)m->stop_ids[i];
         set[id / 32] &= ~(1U << id % 32);

@@ -30,7 +30,7 @@ bool matcher_commit(matcher *m, const int32_t *ids, size_t count);
 bool matcher_is_over(matcher *m);
 
 /* The set of the tokens that are allowed, valid until the next call of this function. Fails if it is empty, as it
- * may be where the vocabulary lacks a byte. */
+ * may be where the vocabulary lacks a byte. Under a very ambiguous grammar it leaves out some longer tokens. */
 gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err);
 /* Where the grammar leaves no choice, the token to spell that with; else -1. The last token of such a stretch is never
  * given, since the model may want a longer one that runs on past it. */
