@@ -6,6 +6,7 @@
 #include "base/home.h"
 #include "base/staging.h"
 #include "model/adapter.h"
+#include "server/redact.h"
 #include "server/routes.h"
 
 typedef struct {
@@ -74,20 +75,9 @@ void route_unmount_adapter(exchange *x) {
     answer_unless_refused(x, json_pack("{so sI}", "id", text_json(x->tail), "removed_layers", (json_int_t)modules));
 }
 
-/* A model's own name, in a Hub id, a folder's path, or the path of a snapshot in the cache. */
-static size_t bare_name(const char **name) {
-    const char *snapshots = strstr(*name, "/snapshots/"), *end = snapshots ? snapshots : *name + strlen(*name);
-    while (end > *name && end[-1] == '/') end--;
-    const char *start = end;
-    while (start > *name && start[-1] != '/' && !(snapshots && start - *name >= 2 && !memcmp(start - 2, "--", 2)))
-        start--;
-    *name = start;
-    return (size_t)(end - start);
-}
-
 static bool names_agree(const char *a, const char *b) {
-    const size_t length = bare_name(&a);
-    return bare_name(&b) == length && strncasecmp(a, b, length) == 0;
+    const size_t length = model_bare_name(&a);
+    return model_bare_name(&b) == length && strncasecmp(a, b, length) == 0;
 }
 
 static void add_if_suitable(exchange *x, const char *root, const char *id, mounted_list mounted, json_t *adapters) {
@@ -99,7 +89,7 @@ static void add_if_suitable(exchange *x, const char *root, const char *id, mount
         return;
     slot_look(&x->server->slot, &served);
     if (*s.base_model && *served.folder && !names_agree(s.base_model, served.folder) &&
-        !names_agree(s.base_model, x->server->served.name))
+        !names_agree(s.base_model, x->server->served.given_name))
         return;
     push(&x->refusal, adapters,
          json_pack("{so so sI sf so sb}", "id", text_json(id), "path", text_json(folder), "rank", (json_int_t)s.rank,
