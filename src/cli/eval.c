@@ -1,5 +1,6 @@
 /* gesso eval: a model's scores on tasks. docs/evaluation.md has the methods. */
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/home.h"
 #include "cli/command.h"
@@ -62,10 +63,17 @@ static gesso_status choose_tasks(const char *names, task_choice *out, gesso_erro
     return GESSO_OK;
 }
 
+static bool is_same_file(const char *a, const char *b) {
+    struct stat x, y;
+    return stat(a, &x) == 0 && stat(b, &y) == 0 && S_ISREG(x.st_mode) && x.st_dev == y.st_dev && x.st_ino == y.st_ino;
+}
+
 static gesso_status check(const arguments *args, gesso_error *err) {
     eval_options o = {.n = 1, .batch_size = 1};
     flags_apply(args, &eval_flags, &o);
     if (!o.n || !o.batch_size) return error_set(err, GESSO_INVALID, "--n and --batch-size must be 1 or more");
+    if (o.output && is_same_file(o.output, args->operands[1]))
+        return error_set(err, GESSO_INVALID, "--output would replace the questions in %s; name another file", o.output);
     return choose_tasks(args->operands[1], &(task_choice){0}, err);
 }
 

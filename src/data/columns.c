@@ -22,7 +22,7 @@ static const char *const usual_names[COLUMN_ROLES][NAMES_MAX + 1] = {
 
 const char *column_role_name(column_role role) { return usual_names[role][0]; }
 
-static bool is_given(const column_names *given, const char *name) {
+bool column_is_given(const column_names *given, const char *name) {
     for (column_role role = 0; role < COLUMN_ROLES; role++)
         if (given->of[role] && strcasecmp(given->of[role], name) == 0) return true;
     return false;
@@ -32,7 +32,7 @@ bool column_is_known(const column_names *given, const char *name) {
     for (column_role role = 0; role < COLUMN_ROLES; role++)
         for (const char *const *usual = usual_names[role]; *usual; usual++)
             if (strcasecmp(*usual, name) == 0) return true;
-    return is_given(given, name);
+    return column_is_given(given, name);
 }
 
 static const char *key_called(const json_t *row, const char *name) {
@@ -62,7 +62,7 @@ gesso_status column_find(const column_names *given, const json_t *row, column_ro
         return *key || optional ? GESSO_OK : refuse_missing(row, given->of[role], err);
     }
     for (const char *const *name = usual_names[role]; *name; name++) {
-        const char *found = is_given(given, *name) ? NULL : key_called(row, *name);
+        const char *found = column_is_given(given, *name) ? NULL : key_called(row, *name);
         if (found && *key)
             return error_set(err, GESSO_INVALID, "both \"%s\" and \"%s\" could be the %s; choose with --%s-column",
                              *key, found, column_role_name(role), column_role_name(role));

@@ -25,6 +25,8 @@ typedef struct {
 const char *column_role_name(column_role role);
 /* Whether some role takes this name. Here and below, case does not matter. */
 bool column_is_known(const column_names *given, const char *name);
+/* Whether the user named it. */
+bool column_is_given(const column_names *given, const char *name);
 /* The row's key for a role, or NULL if it has none. Fails if it lacks one that the user named, or has two that fit. */
 gesso_status column_find(const column_names *given, const json_t *row, column_role role, const char **key,
                          gesso_error *err);

@@ -50,57 +50,7 @@ static json_t *list_of(json_t *value) {
     return NULL;
 }
 
-/* ---- Messages ---- */
-
-static const char *role_of(const char *written) {
-    static const char *const roles[][2] = {
-        {"system", "system"},  {"developer", "developer"}, {"user", "user"},       {"assistant", "assistant"},
-        {"tool", "tool"},      {"function", "function"},   {"ipython", "ipython"}, {"human", "user"},
-        {"gpt", "assistant"},  {"chatgpt", "assistant"},   {"model", "assistant"}, {"observation", "tool"},
-        {"bing", "assistant"}, {"bard", "assistant"}};
-    for (size_t i = 0; i < COUNT(roles); i++)
-        if (strcasecmp(written, roles[i][0]) == 0) return roles[i][1];
-    return NULL;
-}
-
-/* ShareGPT writes "from" and "value". Templates print any role, and an empty turn for a misspelt member, so a typing
- * error would be learned. */
-static gesso_status add_message(json_t *messages, json_t *written, gesso_error *err) {
-    const bool sharegpt = !json_member(written, "role") && json_member(written, "from");
-    const char *name = json_text(written, sharegpt ? "from" : "role"), *role = role_of(name);
-    if (!role)
-        return error_set(err, GESSO_INVALID, "the role must be system, user, assistant or tool, not \"%.40s\"", name);
-    json_t *content = json_member(written, sharegpt ? "value" : "content");
-    if (!content && !json_member(written, "tool_calls"))
-        return error_set(err, GESSO_INVALID, "a message needs %s",
-                         sharegpt ? "a \"value\"" : "\"content\" or \"tool_calls\"");
-    json_t *message =
-        json_pack("{ss sO* sO*}", "role", role, "content", content, "weight", json_member(written, "weight"));
-    if (json_array_append_new(messages, message) != 0 ||
-        (!sharegpt && json_object_update_missing(message, written) != 0))
-        return error_no_memory(err);
-    return GESSO_OK;
-}
-
-static gesso_status add_messages(json_t *messages, const json_t *list, const char *key, gesso_error *err) {
-    for (size_t i = 0; i < json_array_size(list); i++) {
-        const gesso_status status = add_message(messages, json_array_get(list, i), err);
-        if (status != GESSO_OK) error_prefix(err, "%s[%zu]", key, i);
-        TRY(status);
-    }
-    return GESSO_OK;
-}
-
-static gesso_status add_turn(json_t *messages, const char *role, const char *text, size_t length, gesso_error *err) {
-    json_t *turn = json_pack("{ss ss%}", "role", role, "content", text, length);
-    return json_array_append_new(messages, turn) == 0 ? GESSO_OK : error_no_memory(err);
-}
-
-static bool is_message(const json_t *value) {
-    return json_member(value, "role") || json_member(value, "content") || json_member(value, "from");
-}
-
-bool holds_messages(const json_t *value) { return is_message(json_array_get(value, 0)); }
+/* ---- Columns as messages ---- */
 
 /* pandas' to_csv writes a list of messages as Python prints it, which would otherwise be learned as text. */
 static gesso_status refuse_python(const reading *r, column c) {
@@ -127,44 +77,18 @@ static void append_value(buffer *out, const json_t *value) {
 /* A column is a list of messages, or the text of one, which `more` continues. */
 static gesso_status add_column(const reading *r, json_t *messages, const char *role, column c, column more) {
     TRY(take(r, c));
-    if (holds_messages(c.value)) return add_messages(messages, c.value, c.key, r->err);
+    if (holds_messages(c.value)) return messages_add_list(messages, c.value, c.key, r->err);
     TRY(refuse_python(r, c));
     TRY(take(r, more));
     buffer text = {0};
     append_value(&text, c.value);
     if (is_filled(more.value) && text.length) buffer_append_string(&text, "\n\n");
     if (is_filled(more.value)) append_value(&text, more.value);
-    const gesso_status status =
-        text.failed ? error_no_memory(r->err) : add_turn(messages, role, buffer_text(&text), text.length, r->err);
+    const gesso_status status = text.failed
+                                    ? error_no_memory(r->err)
+                                    : messages_add_turn(messages, role, buffer_text(&text), text.length, r->err);
     buffer_free(&text);
     return status;
-}
-
-/* Anthropic's preference sets write a conversation as one text. */
-static const char *const speakers[] = {"\n\nHuman: ", "\n\nAssistant: "};
-
-static bool is_transcript(const json_t *value) {
-    return json_is_string(value) && text_starts_with(json_string_value(value), speakers[0]);
-}
-
-static gesso_status add_transcript(json_t *messages, const char *text, gesso_error *err) {
-    for (size_t speaker = 0; text; speaker = !speaker) {
-        const char *start = text + strlen(speakers[speaker]);
-        text = strstr(start, speakers[!speaker]);
-        TRY(add_turn(messages, speaker ? "assistant" : "user", start, text ? (size_t)(text - start) : strlen(start),
-                     err));
-    }
-    return GESSO_OK;
-}
-
-void messages_append_text(buffer *out, const json_t *messages, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const json_t *content = json_member(json_array_get(messages, i), "content");
-        if (i) buffer_append_string(out, "\n\n");
-        if (json_is_string(content)) append_value(out, content);
-        for (size_t part = 0; part < json_array_size(content); part++)
-            buffer_append_string(out, json_text(json_array_get(content, part), "text"));
-    }
 }
 
 /* ---- Shapes ---- */
@@ -207,10 +131,10 @@ static gesso_status add_reply(const reading *r, json_t *prompt, column reply, ex
     json_t *turns = e->side[e->sides++] = json_array();
     if (!json_array_size(prompt) && is_transcript(reply.value)) {
         TRY(take(r, reply));
-        TRY(add_transcript(turns, json_string_value(reply.value), r->err));
+        TRY(messages_add_transcript(turns, json_string_value(reply.value), r->err));
     } else if (is_message(reply.value)) {
         TRY(take(r, reply));
-        TRY(add_message(turns, reply.value, r->err));
+        TRY(messages_add(turns, reply.value, r->err));
     } else {
         TRY(add_column(r, turns, "assistant", reply, (column){0}));
     }
@@ -289,7 +213,7 @@ static gesso_status read_conversation(const reading *r, column c, example *e) {
     json_t *list = list_of(c.value);
     const gesso_status status =
         json_array_size(list)
-            ? add_messages(e->side[0], list, c.key, r->err)
+            ? messages_add_list(e->side[0], list, c.key, r->err)
             : error_set(r->err, GESSO_INVALID, "\"%s\" must be a list of one or more messages", c.key);
     json_decref(list);
     return status == GESSO_OK ? take(r, c) : status;
@@ -302,6 +226,7 @@ static gesso_status read_setting(const reading *r, example *e) {
     TRY(find(r, COLUMN_TOOLS, &tools));
     if (is_filled(tools.value) && !(e->tools = list_of(tools.value)))
         return error_set(r->err, GESSO_INVALID, "\"%s\" must be a list", tools.key);
+    TRY(tools_wrap_functions(e->tools, r->err));
     TRY(take(r, tools));
     if (system.value && !json_is_string(system.value))
         return error_set(r->err, GESSO_INVALID, "\"%s\" must be a string", system.key);

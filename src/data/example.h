@@ -2,6 +2,7 @@
 #pragma once
 
 #include "data/file.h"
+#include "data/messages.h"
 
 /* Release it with example_free, whether or not it was read. */
 typedef struct {
@@ -17,11 +18,3 @@ gesso_status example_read(data_file *file, size_t index, example *out, gesso_err
 void example_free(example *e);
 /* The row's text, as a string that the caller owns. Of a conversation, that is its turns with blank lines between. */
 gesso_status example_read_text(data_file *file, size_t index, json_t **out, gesso_error *err);
-
-static inline bool message_is_from(const json_t *message, const char *role) {
-    return json_is_text(json_member(message, "role"), role);
-}
-/* Whether the value is a list that starts with a message. */
-bool holds_messages(const json_t *value);
-/* Appends the text of messages [0, count), with blank lines between them. */
-void messages_append_text(buffer *out, const json_t *messages, size_t count);

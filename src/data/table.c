@@ -94,7 +94,7 @@ static size_t count_filled(const json_t *fields, size_t first) {
 
 typedef struct {
     size_t line;    /* 0: there is no record */
-    size_t known;   /* of its names */
+    size_t known;   /* of its names, where one that the user gave counts twice */
     size_t width;   /* its filled fields beside the first, which is empty above an index */
     size_t support; /* how many of those the first records fill, in all */
 } header;
@@ -103,19 +103,30 @@ static header judge(const records *r) {
     header h = {.line = r->line, .width = count_filled(r->fields, 1)};
     for (size_t i = 0; i < json_array_size(r->fields); i++) {
         json_t *name = name_of(json_array_get(r->fields, i));
-        h.known += name && column_is_known(&r->file->options.columns, json_string_value(name));
+        const column_names *given = &r->file->options.columns;
+        h.known += name && column_is_known(given, json_string_value(name));
+        h.known += name && column_is_given(given, json_string_value(name));
         json_decref(name);
     }
     return h;
 }
 
-/* The first record with the most known names. Without any, it is the first that is as full as most are. */
+/* The first record with the most known names. Without any, it is the first that is as full as most are. One known name
+ * below a record that is as full, with no empty one between, is more likely a value, such as a ticket's type. */
 static header find_header(const data_file *f, const dialect *d) {
     header found[HEADER_SEARCH_RECORDS], best = {0};
     size_t count = 0;
     records r = records_open(f, d);
-    while (count < COUNT(found) && *r.rest && read_record(&r, NULL) == GESSO_OK)
-        if (count_filled(r.fields, 0)) found[count++] = judge(&r);
+    for (size_t width_above = 0; count < COUNT(found) && *r.rest && read_record(&r, NULL) == GESSO_OK;) {
+        if (!count_filled(r.fields, 0)) {
+            width_above = 0;
+            continue;
+        }
+        header h = judge(&r);
+        if (h.known == 1 && width_above && width_above >= h.width) h.known = 0;
+        width_above = size_max(width_above, h.width);
+        found[count++] = h;
+    }
     records_close(&r);
     for (size_t i = 0; i < count; i++)
         if (found[i].known > best.known) best = found[i];

@@ -9,12 +9,16 @@
 
 /* ---- Samples ---- */
 
+/* A row with no text, such as a spreadsheet's that has only a remark, is dropped: it would score just separators. */
 static gesso_status check_samples(data_file *c, gesso_error *err) {
+    size_t kept = 0;
     for (size_t i = 0; i < c->count; i++) {
         json_t *text = NULL;
         TRY(example_read_text(c, i, &text, err));
+        if (strspn(json_string_value(text), "\n") < json_string_length(text)) c->rows[kept++] = c->rows[i];
         json_decref(text);
     }
+    c->count = kept;
     return c->count ? GESSO_OK : error_set(err, GESSO_INVALID, "%s holds no text", c->name);
 }
 

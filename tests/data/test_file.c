@@ -113,6 +113,10 @@ static void test_shapes(void **state) {
     };
     check_rows(cases, COUNT(cases), NULL);
 
+    data_options text = {.columns.of[COLUMN_TEXT] = "text"};
+    check_rows(&SAVED("a.csv", "Saved,today\nid,text\n1,a\n", "<a>"), 1, &text);
+    check_rows(&SAVED("a.csv", "Saved,today\n\nid,text\n1,a\n", "<a>"), 1, NULL);
+
     data_options named = {0};
     named.columns.of[COLUMN_PROMPT] = "frage";
     named.columns.of[COLUMN_COMPLETION] = "Prompt";
@@ -133,6 +137,9 @@ static void test_the_cause_is_named(void **state) {
         SAVED("a", "PK\3\4", "save it as CSV"),
         SAVED("a.csv", "review\nGood\n", "a.csv:2: no known shape has the columns \"review\"; name them with --text"),
         SAVED("a.csv", "question,answer,response\nQ,A,B\n", "both \"answer\" and \"response\" could be the completion"),
+        SAVED("a.csv", "says,kind\nOpen?,question\nHi,text\n", "a.csv:2: no known shape has the columns \"says\""),
+        SAVED("a", "{\"conversations\":[{\"from\":\"function_call\",\"value\":\"f()\"}]}",
+              "must be the JSON of a name"),
         SAVED("a.csv", "text,text\na,b\n", "a.csv:1: two columns are called \"text\""),
         SAVED("a.csv", "prompt,completion\nQ,A\nQ,Yes, free\n", "a.csv:3: more fields than the header has"),
         SAVED("a.csv", "prompt,completion\nQ,\"A\n\nQ,A\n", "a.csv:2: a quote is never closed"),

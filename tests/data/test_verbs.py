@@ -56,6 +56,20 @@ def test_train(gesso, shapes, tmp_path):
     told = [{"messages": [{"role": "system", "content": "Be brief."}, *chat(row)["messages"]]} for row in ROWS]
     column = write_table(tmp_path / "system.csv", [row | {"system": "Be brief."} for row in ROWS])
     assert weights(column) == weights(write_jsonl(tmp_path / "system.jsonl", told)) != same
+    call, tool = {"name": "clock", "arguments": {"city": "Rome"}}, {"name": "clock", "parameters": {"type": "object"}}
+    turns = {"human": "When?", "function_call": json.dumps(call), "observation": "9:00", "gpt": "At nine."}
+    shared = {
+        "conversations": [{"from": who, "value": text} for who, text in turns.items()],
+        "tools": json.dumps([tool]),
+    }
+    messages = [
+        *user("When?"),
+        {"role": "assistant", "content": "", "tool_calls": [{"type": "function", "function": call}]},
+        {"role": "tool", "content": "9:00"},
+        {"role": "assistant", "content": "At nine."},
+    ]
+    usual = {"messages": messages, "tools": [{"type": "function", "function": tool}]}
+    assert weights(write_jsonl(tmp_path / "a.jsonl", [shared])) == weights(write_jsonl(tmp_path / "b.jsonl", [usual]))
     base = shutil.copytree(GEMMA, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     assert weights(shapes[0], model=base) == weights(shapes[3], model=base)
 
@@ -97,6 +111,8 @@ def test_perplexity_and_kl(gesso, shapes, tmp_path):
         ).out
 
     joined = [{"text": f"{row['prompt']}\n\n{row['completion']}"} for row in ROWS]
+    remarked = [row | {"remark": "checked"} for row in [*ROWS, {"prompt": "", "completion": ""}]]
+    shapes.append(write_table(tmp_path / "remarked.csv", remarked))
     assert set(map(measure, shapes)) == {measure(write_jsonl(tmp_path / "joined.jsonl", joined))}
     assert measure(CASES / "texts.json") == measure(write_jsonl(tmp_path / "a.jsonl", [{"text": t} for t in PROMPTS]))
 
@@ -130,9 +146,9 @@ def test_decide(gesso, shapes, tmp_path):
     ]
     path = write_jsonl(tmp_path / "richer.jsonl", richer)
     assert answers(path) == answers(path, "--as-written")
-    states = [{"customer": name, "says": text} for name, text in zip("ABC", PROMPTS, strict=True)]
+    states = [{"customer": name, "kind": "question", "says": text} for name, text in zip("ABC", PROMPTS, strict=True)]
     table = write_table(tmp_path / "a.csv", states, delimiter=";")
-    table.write_bytes(b"Tickets, March;\r\n;\r\n" + table.read_bytes())
+    table.write_bytes(b"Tickets, March;;\r\n;;\r\n" + table.read_bytes())
     assert answers(table) == answers(write_jsonl(tmp_path / "a.jsonl", states))
 
 

@@ -29,6 +29,10 @@ def test_own_questions(gesso, tmp_path):
     assert [item["correct"] for item in read_jsonl(tmp_path / "items.jsonl")] == [right for *_, right in cases]
     assert (report["task"], report["n"], report["pct"], report["exact_pct"]) == ("questions", 10, 60, 10)
     assert gesso.run("evals", "--json").json["runs"][0]["task"] == "questions"
+    assert "would replace the questions" in gesso.fails("eval", GEMMA, path, "--output", path, status=2)
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "Paris"}]}
+    write_jsonl(path, [{"messages": [{"role": "user", "content": FRANCE}, answer]}])
+    assert gesso.run("eval", GEMMA, path, "--json").json["tasks"][0]["correct"] == 1
     write_jsonl(path, [{"question": SUM, "answer": 5}, {"question": SUM, "answer": ""}])
     assert "mine.jsonl:2: the row needs a question, and an answer" in gesso.fails("eval", "./no-model", path)
 

@@ -8,25 +8,27 @@
 /* ---- Rows ---- */
 
 /* An answer that is a JSON list of strings accepts any of them. NULL if memory runs out. */
-static json_t *accepted_answers(const json_t *answer) {
+static json_t *accepted_answers(const buffer *answer) {
     json_t *list = NULL;
-    json_parse(json_string_value(answer), json_string_length(answer), "", &list, NULL);
+    json_parse(answer->data, answer->length, "", &list, NULL);
     bool strings = json_array_size(list) > 0;
     for (size_t i = 0; i < json_array_size(list); i++) strings &= json_string_length(json_array_get(list, i)) > 0;
     if (strings) return list;
     json_decref(list);
-    return json_pack("[O]", answer);
+    return json_pack("[s%]", answer->data, answer->length);
 }
 
 static gesso_status add_question(const example *e, json_t *rows, gesso_error *err) {
     json_t *messages = e->side[0];
     size_t last = json_array_size(messages);
     while (last && !message_is_from(json_array_get(messages, last - 1), "assistant")) last--;
-    const json_t *answer = json_member(json_array_get(messages, last - 1), "content");
-    if (last < 2 || is_blank(excerpt_of_json(answer)))
-        return error_set(err, GESSO_INVALID, "the row needs a question, and an answer in text");
-    json_t *row =
-        json_pack("{sO sO* so}", "messages", messages, "tools", e->tools, "answers", accepted_answers(answer));
+    buffer answer = {0};
+    message_append_text(&answer, json_array_get(messages, last - 1));
+    const bool complete = last >= 2 && !is_blank(excerpt_of_buffer(&answer));
+    json_t *answers = complete && !answer.failed ? accepted_answers(&answer) : NULL;
+    buffer_free(&answer);
+    if (!complete) return error_set(err, GESSO_INVALID, "the row needs a question, and an answer in text");
+    json_t *row = json_pack("{sO sO* so}", "messages", messages, "tools", e->tools, "answers", answers);
     while (json_array_size(messages) >= last) json_array_remove(messages, last - 1);
     return json_array_append_new(rows, row) == 0 ? GESSO_OK : error_no_memory(err);
 }
