@@ -276,6 +276,19 @@ def test_compacting(server, work_bytes):
     assert item.encrypted_content == kept[1]["encrypted_content"]
 
 
+def test_tools_that_came_late_outlast_a_compaction(server):
+    items = [
+        *user("Go"),
+        {"type": "tool_search_output", "call_id": "c", "tools": [function("found")]},
+        {"type": "additional_tools", "role": "developer", "tools": [function("given")]},
+        {"type": "configuration_update", "tools": {"add": [function("added")]}},
+    ]
+    kept = answered(server, RESPONSES + "/compact", {"input": items})["output"]
+    for name in ("found", "given", "added"):
+        choice = {"type": "function", "name": name}
+        answered(server, RESPONSES, {"input": [*kept, *user("On")], "tool_choice": choice, "max_output_tokens": 1})
+
+
 # ---- Other servers' fields ----
 
 

@@ -106,6 +106,7 @@ json_t *compaction_kept_json(generation *g, const json_t *items) {
         if (has_role(item, "user")) bytes += json_dumpb(item, NULL, 0, JSON_COMPACT);
         json_t *same =
             is_instruction(item) || (has_role(item, "user") && bytes <= context_of(g)) ? as_output(&g->refusal, item)
+            : has_type(item, "configuration_update")                                   ? json_incref((json_t *)item)
             : has_type(item, "tool_search_output") ? json_pack("{ss ss sO*}", "type", "additional_tools", "role",
                                                                "developer", "tools", json_member(item, "tools"))
                                                    : NULL;
