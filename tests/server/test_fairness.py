@@ -1,6 +1,7 @@
 """No client holds up the others."""
 
 import contextlib
+import json
 import random
 import shutil
 import socket
@@ -85,6 +86,24 @@ def test_an_image_that_can_never_fit_is_a_400():
     with Server("tiny-diffusion", "--context", 512, "--memory-budget", budget) as server:
         part = {"type": "image_url", "image_url": {"url": data_url(plain((0, 0, 0)), "PNG")}}
         assert "vision tower" in server.post(CHAT, {"messages": user([part])}).refusal(400)
+
+
+@pytest.mark.parametrize(
+    "value", [list(range(300)), {f"k{number}": number for number in range(300)}], ids=["items", "members"]
+)
+def test_reading_a_call_is_bounded_whatever_its_schema(tmp_path, value):
+    """That runs on the engine's thread, and each of these values has it look at every alternative."""
+    with Server(puppet.write_puppet(tmp_path / "model", {"Go.": puppet.call("run", a=value)})) as server:
+
+        def reply(alternatives):
+            wide = {"anyOf": [{"type": "integer"}] * alternatives}
+            parameters = {"properties": {"a": {"additionalProperties": wide, "items": wide}}}
+            tools = [{"type": "function", "function": {"name": "run", "parameters": parameters}}]
+            return server.chat("Go.", tools=tools, temperature=0)["choices"][0]["message"]
+
+        assert json.loads(reply(30)["tool_calls"][0]["function"]["arguments"]) == {"a": value}
+        unread = reply(20_000)
+        assert "299" in unread["content"] and not unread.get("tool_calls")
 
 
 # ---- Slow clients ----

@@ -276,8 +276,7 @@ static void before_item(search *s, path p) {
     if (search_pauses(s, p, here.c.at)) return;
     const bool closes = close_here(s, here);
     if (!in_object(s, &p)) {
-        p.schema = shape_item(s->nodes[p.group].schema, s->kept);
-        p.types = shape_types(p.schema);
+        search_expect(s, &p, shape_item(s->nodes[p.group].schema, s->kept));
         search_fork(s, p, braces_value);
     } else if (at_one_of(here.c, "\"'") || at_text(here.c, gemma_quotes.open)) {
         quoted_key(s, here, quoting_at(here.c));

@@ -13,6 +13,7 @@ enum {
     WORK_LEAST = 50000,
     WORK_PER_BYTE = 4,
     BYTES_PER_WORK = 64,
+    BYTES_PER_ALTERNATIVE = 4, /* a client chooses the schemas, so looking through them counts too */
 };
 
 /* ---- Paths ---- */
@@ -47,6 +48,12 @@ void search_skip_doubled(search *s, path p, const char *mark, search_step *next)
 
 void search_spend(search *s, size_t bytes) { s->work_left -= size_min(s->work_left, bytes / BYTES_PER_WORK); }
 
+void search_expect(search *s, path *p, const json_t *schema) {
+    search_spend(s, shape_breadth(schema) * BYTES_PER_ALTERNATIVE);
+    p->schema = schema;
+    p->types = shape_types(schema);
+}
+
 /* ---- Nodes ---- */
 
 void search_add(search *s, path *p, node n) {
@@ -59,7 +66,10 @@ void search_add(search *s, path *p, node n) {
 
 void search_open(search *s, path *p, node_kind group, char closer) {
     p->misfit |= !(p->types & (group == NODE_OBJECT ? SHAPE_OBJECT : SHAPE_ARRAY));
-    search_add(s, p, (node){group, .closer = closer, .key = p->key, .group = p->group, .schema = p->schema});
+    const size_t breadth = s->nodes[p->group].breadth + shape_breadth(p->schema);
+    search_add(
+        s, p,
+        (node){group, .closer = closer, .key = p->key, .group = p->group, .schema = p->schema, .breadth = breadth});
     p->group = p->last;
     p->key = 0;
     p->depth++;
@@ -125,8 +135,7 @@ void search_add_key(search *s, path *p, cursor key, bool escapes) {
         p->misfit |= standing == KEY_FORBIDDEN || search_has_key(s, p, key);
     }
     p->doubtful |= standing == KEY_UNLISTED && p->wary;
-    p->schema = shape_member(s->nodes[p->group].schema, string_of(key).text, s->kept);
-    p->types = shape_types(p->schema);
+    search_expect(s, p, shape_member(s->nodes[p->group].schema, string_of(key).text, s->kept));
     search_add(s, p, (node){NODE_KEY, escapes, .text = key, .key = p->key});
     p->key = p->last;
 }
@@ -277,6 +286,7 @@ bool search_run(search *s, path first, search_step *start) {
     while (s->path_count && s->work_left && !s->failed) {
         s->work_left--;
         const path p = s->paths[--s->path_count];
+        search_spend(s, s->nodes[p.group].breadth * BYTES_PER_ALTERNATIVE);
         if (p.cost <= s->cost_max && !search_pauses(s, p, p.c.at)) p.next(s, p);
     }
     s->best->arguments.failed |= s->failed;

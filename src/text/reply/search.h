@@ -35,6 +35,7 @@ typedef struct {
     node_id key;   /* of a key: the one before it in its object. Of a group: the key that it is under */
     node_id group; /* of a group: the one around it */
     const json_t *schema;
+    size_t breadth; /* of a group: of its schema, and of those around it */
 } node;
 
 typedef struct search search;
@@ -106,6 +107,8 @@ bool search_repair(const search *s, path *p, unsigned cost);
 void search_skip_doubled(search *s, path p, const char *mark, search_step *next);
 /* Counts bytes that a step has scanned. */
 void search_spend(search *s, size_t bytes);
+/* Makes this the schema of the value that comes next. */
+void search_expect(search *s, path *p, const json_t *schema);
 /* Whether `at` is beyond the horizon. If so the path has been noted as it stands, and the step must return. */
 bool search_pauses(search *s, path p, const char *at);
 /* For a string that is still open where the text ends. */

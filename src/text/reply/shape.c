@@ -59,6 +59,21 @@ static void visit_parts(const json_t *schema, visitor *visit, const char *key, v
     }
 }
 
+static void note_breadth(const json_t *part, const char *key, void *found) {
+    static const char *const lists[] = {"type", "enum", "required", "items", "prefixItems"};
+    enum { VALUES_PER_PART = 16 }; /* a value in a list is looked at much more quickly */
+    (void)key;
+    size_t values = 0;
+    for (size_t i = 0; i < COUNT(lists); i++) values += json_array_size(json_member(part, lists[i]));
+    *(size_t *)found += 1 + values / VALUES_PER_PART;
+}
+
+size_t shape_breadth(const json_t *schema) {
+    size_t breadth = 0;
+    visit_parts(schema, note_breadth, NULL, &breadth);
+    return breadth;
+}
+
 static void note_standing(const json_t *part, const char *key, void *found) {
     const json_t *properties = json_member(part, "properties"), *others = json_member(part, "additionalProperties");
     unsigned *standings = found;

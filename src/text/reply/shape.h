@@ -19,6 +19,9 @@ unsigned shape_types(const json_t *schema);
 /* Whether the value is a string, or else null. */
 static inline bool shape_is_text(const json_t *schema) { return (shape_types(schema) & ~SHAPE_NULL) == SHAPE_STRING; }
 
+/* What one question about the schema may cost, in alternatives that are looked at. */
+size_t shape_breadth(const json_t *schema);
+
 typedef enum {
     KEY_DECLARED,
     KEY_FREE,      /* the schema expects keys that it does not name */
