@@ -161,7 +161,7 @@ static gesso_status add_image_part(const gesso_model *model, const json_t *part,
 }
 
 gesso_status prompt_check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err) {
-    const size_t fewest = tokenizer_fewest_tokens(model->tokenizer, bytes);
+    const size_t fewest = p->tokens.count + tokenizer_fewest_tokens(model->tokenizer, bytes);
     p->too_long = p->most_tokens && fewest > p->most_tokens;
     if (!p->too_long) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "prompt is too long: at least %zu tokens > %zu maximum", fewest,

@@ -60,7 +60,7 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
 /* Gets the model's BOS, unless the text starts with it. */
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out, gesso_error *err);
 gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err);
-/* Fails if a text of this many bytes cannot be within the prompt's `most_tokens`. */
+/* Fails if the prompt, with a further text of this many bytes, cannot be within its `most_tokens`. */
 gesso_status prompt_check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err);
 /* Appends an image's tokens. */
 gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err);

@@ -8,9 +8,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
-from support import hogs
+from support import hogs, puppet
 from support.adapters import mlp_adapter
 from support.serving import (
     CHAT,
@@ -113,6 +114,18 @@ def test_a_long_instruction_is_not_held_for_every_input():
         server.wait_for(requests_running=2)
         # Every input's tokens would take 2048 x 1400 x 4 bytes, beside the vectors' 1 MiB.
         assert server.metrics()["request_memory_peak_bytes"] < 4 * MIB
+
+
+def test_an_infills_files_are_tokenized_only_until_they_fill_the_context(tmp_path):
+    """Each file fits. A token is a byte, so the second one passes the context."""
+    tokenizer = puppet.write_tokenizer(tmp_path, ["<|fim_prefix|>", "<|fim_suffix|>", "<|fim_middle|>"], [])
+    head = np.zeros((puppet.WIDTH, puppet.WIDTH))
+    puppet.write_weights(tmp_path, np.eye(puppet.WIDTH), head, tokenizer.token_to_id("<end>"))
+    body = {"input_prefix": "a", "input_suffix": "b", "input_extra": [{"text": "abcd " * 1000}] * 200}
+    with Server(tmp_path, "--context", 8192) as server:
+        answer = server.post("/infill", body)
+    assert answer.json["error"]["code"] == "context_length_exceeded"
+    assert 8192 <= int(re.search(r"(\d+) tokens >", answer.refusal(400))[1]) < 15_000
 
 
 def test_an_ignored_member_is_not_kept():
