@@ -5,6 +5,7 @@ at a time, from each format's definition. No code is shared with gesso's reader.
 """
 
 import json
+import math
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,7 +14,7 @@ import torch
 from safetensors import safe_open
 
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
-VALUES_AT_ONCE = 1 << 24
+VALUES_AT_ONCE = 1 << 21  # so that the temporaries stay in cache, and malloc uses them again
 
 
 class UnreadableError(Exception):
@@ -22,12 +23,16 @@ class UnreadableError(Exception):
 
 def unpack(stored: torch.Tensor, columns: int) -> torch.Tensor:
     """Each row is one stream of codes, lowest bit first."""
-    octets = stored.contiguous().view(torch.uint8).int()
+    octets = stored.contiguous().view(torch.uint8)
     bits = octets.shape[-1] * 8 // columns
-    octets = torch.nn.functional.pad(octets, (0, 1))
-    starts = torch.arange(columns) * bits
-    pairs = octets[..., starts // 8] | octets[..., starts // 8 + 1] << 8
-    return pairs >> (starts % 8).int() & (1 << bits) - 1
+    per_run = 8 // math.gcd(8, bits)  # the fewest codes that fill whole bytes
+    runs, codes = octets.unflatten(-1, (columns // per_run, -1)), []
+    for index, shift in (divmod(i * bits, 8) for i in range(per_run)):
+        code = runs[..., index] >> shift
+        if shift + bits > 8:
+            code |= runs[..., index + 1] << 8 - shift
+        codes.append(code & (1 << bits) - 1)
+    return torch.stack(codes, -1).flatten(-2)
 
 
 def spread(scales: torch.Tensor, shape: torch.Size) -> torch.Tensor:
@@ -85,7 +90,7 @@ class Weights:
         elif packed.shape[-1] == columns:
             codes = packed.view(torch.float8_e4m3fn).float()
         else:
-            codes = E2M1[unpack(packed, columns)]
+            codes = E2M1[unpack(packed, columns).int()]
         if scales.dtype == torch.uint8:
             is_nvfp4 = is_mlx and scales.shape[-1] * 16 == columns
             scales = scales.view(torch.float8_e4m3fn).float() if is_nvfp4 else torch.exp2(scales.float() - 127)

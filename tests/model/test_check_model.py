@@ -91,3 +91,15 @@ def test_the_reference_expands_each_format_as_its_producer_does(monkeypatch, fol
     model = Reference(folder)
     got = model.canvas_logits(prompt, canvas) if canvas else model.last_logits(prompt, len(prompt))
     assert abs(got.numpy() - expected["logits"]).max() <= 1e-3
+
+
+def test_the_reference_unpacks_mlx_codes_of_every_width(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "scripts/check_model")
+    import torch
+
+    from weights import unpack
+
+    for case in json.loads((MODELS / "expected/quantization.json").read_text())["cases"]:
+        codes = torch.tensor(case["codes"]).reshape(3, -1)
+        packed = torch.tensor(case["packed"]).reshape(3, -1).to(torch.uint32)
+        assert unpack(packed, codes.shape[1]).tolist() == codes.tolist(), case["bits"]
