@@ -43,7 +43,6 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "NVFP4, skewed": (GEOMETRY / "diffusiongemma-26b-nvfp4.json", SKEWED),
     "FP8, skewed": (GEOMETRY / "diffusiongemma-26b-fp8.json", SKEWED),
     "64-token canvas": (FOUR_BIT, ["--tokens", "64", "--prompt-tokens", "256", "--experts-touched", "84"]),
-    "prefill of 4096": (FOUR_BIT, ["--prompt-tokens", "4096", "--steps", "2"]),
     "32768-token prompt": (FOUR_BIT, ["--prompt-tokens", "32768", "--rounds", "2"]),
     "8 requests": (FOUR_BIT, EIGHT),
     "8 requests, temperature 1": (FOUR_BIT, [*EIGHT, "--temperature", "1"]),
@@ -77,7 +76,7 @@ def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
     command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", *arguments]
     report: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     figures = "  ".join(f"{key} {report[key]:.2f}" for key in SHOWN if key in report)
-    print(f"{name:38}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
+    print(f"{name:40}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
     return report
 
 

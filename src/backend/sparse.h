@@ -10,7 +10,7 @@
 
 enum { SPARSE_LEVELS = 24 };
 
-/* On SmolLM2-135M's logits and embeddings, the error in a row is at most 2.4 times the mass that it drops. */
+/* On SmolLM2-135M's logits and embeddings, that keeps every row within 1% of the dense sum. */
 #define SPARSE_DROPPED_MAX 0.003f
 
 /* For p >= sparse_least(SPARSE_LEVELS). */

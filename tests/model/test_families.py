@@ -33,7 +33,11 @@ def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
 @pytest.mark.parametrize("bits", [None, 4])
 def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
     # A recurrent state carries each expert that rounding swaps to every later row, so here none can be swapped.
-    model, prompt, _ = build(family, **({"num_experts_per_tok": 6} if family == "qwen3_5_moe" else {}))
+    # In bfloat16, gemma4-moe's fifth row has a near tie, and a swap that early reaches most rows through attention.
+    every_expert = {"num_experts_per_tok": 6} if family == "qwen3_5_moe" else {}
+    if family == "gemma4-moe" and not bits:
+        every_expert = {"top_k_experts": 6}
+    model, prompt, _ = build(family, **every_expert)
     reference.save(model, tmp_path, formats=bits and (lambda module: None if "conv1d" in module else (bits, 64)))
     want = reference.reference_logits(model, prompt)
     theirs = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
