@@ -137,7 +137,8 @@ affine_factors affine_search(const float *values, const float *importance, size_
     float sum = 0;
     for (size_t i = 0; importance && i < count; i++) sum += importance[i];
     for (size_t i = 0; i < count; i++)
-        g.shares[i] = importance && sum > 0 ? (importance[i] / sum + floor / (float)count) / (1 + floor) : 1 / (float)count;
+        g.shares[i] =
+            importance && sum > 0 ? (importance[i] / sum + floor / (float)count) / (1 + floor) : 1 / (float)count;
 
     const range r = range_of(values, count);
     const affine_factors plain = mlx_factors(r, g.top);
