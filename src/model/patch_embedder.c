@@ -88,16 +88,16 @@ static gesso_status embed(const vision_tower *t, const workspace *w, const image
 
     TRY(be->ops->download(be, received, w->y, rows * hidden * be->activation_bytes, err));
     tensor_read_floats(&(tensor){.type = activation_type(be), .data = received, .unmapped = true}, 0, rows * hidden, x);
-    const size_t across = picture->pixels.width / side;
-    for (size_t row = 0; row < rows; row++) {
-        float *token = x + row * hidden;
-        const float *of_column = e->positions + row % across * 2 * hidden;
-        const float *of_line = e->positions + (row / across * 2 + 1) * hidden;
-        apply_layer_norm(e->dense_norm, token);
-        for (size_t i = 0; i < hidden; i++) token[i] += of_column[i] + of_line[i];
-        apply_layer_norm(e->position_norm, token);
-        apply_rms_norm(token, hidden, t->encoder.epsilon);
-    }
+    float *token = x;
+    for (size_t line = 0; line < picture->pixels.height / side; line++)
+        for (size_t column = 0; column < picture->pixels.width / side; column++, token += hidden) {
+            const float *of_column = e->positions + column * 2 * hidden;
+            const float *of_line = e->positions + (line * 2 + 1) * hidden;
+            apply_layer_norm(e->dense_norm, token);
+            for (size_t i = 0; i < hidden; i++) token[i] += of_column[i] + of_line[i];
+            apply_layer_norm(e->position_norm, token);
+            apply_rms_norm(token, hidden, t->encoder.epsilon);
+        }
     return multiply(be, w, t->projection, x, rows, err);
 }
 
