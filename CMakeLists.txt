@@ -43,7 +43,7 @@ find_package(GIF 5.1 REQUIRED)
 find_library(csv_library csv REQUIRED)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(cli|backend/cuda)/[^/]*$")
+list(FILTER library_sources EXCLUDE REGEX "/src/(apps/cli|runtime/backend/cuda)/[^/]*$")
 include(cmake/page.cmake)
 add_library(gesso_library STATIC ${library_sources} ${page_source})
 target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF ${csv_library} Threads::Threads m
@@ -51,12 +51,12 @@ target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF ${csv_l
 
 # Most of a sanitized run is spent in the float kernels. Tracking the scopes of their locals would keep the sums in memory.
 if(GESSO_SANITIZE MATCHES address)
-  file(GLOB float_kernels src/backend/cpu/*/floats.c)
+  file(GLOB float_kernels src/runtime/backend/cpu/*/floats.c)
   set_source_files_properties(${float_kernels} PROPERTIES COMPILE_DEFINITIONS UNROLL_UNDER_SANITIZERS
                               COMPILE_OPTIONS "-O2;-fno-sanitize-address-use-after-scope")
 endif()
 
-file(GLOB command_sources CONFIGURE_DEPENDS src/cli/*.c)
+file(GLOB command_sources CONFIGURE_DEPENDS src/apps/cli/*.c)
 add_executable(gesso ${command_sources})
 pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit>=3.1)
 target_link_libraries(gesso PRIVATE gesso_library PkgConfig::editline)
@@ -66,7 +66,7 @@ if(EXISTS ${PROJECT_SOURCE_DIR}/.git)
   execute_process(COMMAND git rev-parse HEAD --git-path logs/HEAD WORKING_DIRECTORY ${PROJECT_SOURCE_DIR}
                   OUTPUT_VARIABLE git_facts ERROR_QUIET)
   if(git_facts MATCHES "^([0-9a-f]+)\n([^\n]+)")
-    set_property(SOURCE src/cli/measuring.c PROPERTY COMPILE_DEFINITIONS GESSO_COMMIT="${CMAKE_MATCH_1}")
+    set_property(SOURCE src/apps/cli/measuring.c PROPERTY COMPILE_DEFINITIONS GESSO_COMMIT="${CMAKE_MATCH_1}")
     get_filename_component(git_log "${CMAKE_MATCH_2}" ABSOLUTE)
     if(EXISTS ${git_log})
       set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${git_log})
@@ -80,7 +80,7 @@ endif()
 if(cuda_architectures)
   set(CMAKE_CUDA_ARCHITECTURES OFF)
   enable_language(CUDA)
-  add_subdirectory(src/backend/cuda)
+  add_subdirectory(src/runtime/backend/cuda)
 else()
   file(REMOVE ${PROJECT_BINARY_DIR}/libgesso-cuda.so) # an earlier build's would not match this one
 endif()

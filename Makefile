@@ -92,7 +92,7 @@ soak: all $(call python_packages,test)
 	$(MAKE) all BUILD=$(BUILD)-tsan CMAKE_FLAGS="-DGESSO_SANITIZE=thread -DCMAKE_BUILD_TYPE=None -DCMAKE_C_FLAGS=-O2"
 	for build in $(BUILD) $(BUILD)-tsan; do \
 	    GESSO_SOAK_REQUESTS=2000 GESSO_BUILD=$$build $(call python,test) -m pytest -s $(PYTEST_FLAGS) \
-	        tests/server/test_soak.py || exit; \
+	        tests/apps/server/test_soak.py || exit; \
 	done
 
 fuzz:

@@ -9,9 +9,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/memory.h"
 #include "base/clock.h"
 #include "base/pool.h"
+#include "runtime/backend/cpu/memory.h"
 
 enum { RUNS = 40, MEMORY_BYTES = 1 << 30, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };
 

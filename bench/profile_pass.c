@@ -10,9 +10,9 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "engine/placement.h"
-#include "model/forward.h"
-#include "sample/random.h"
+#include "runtime/engine/placement.h"
+#include "runtime/model/forward.h"
+#include "runtime/sample/random.h"
 
 /* An H100 80GB HBM3's copy bandwidth and bfloat16 matrix rate. */
 static const double BYTES_PER_MS = 3.03e9, FLOP_PER_MS = 786e9;

@@ -9,12 +9,12 @@
 #include <string.h>
 #include <time.h>
 
-#include "backend/cpu/choose.h"
-#include "grammar/lexicon.h"
-#include "grammar/matcher.h"
-#include "grammar/replies.h"
-#include "grammar/schema.h"
-#include "sample/random.h"
+#include "runtime/backend/cpu/choose.h"
+#include "runtime/sample/random.h"
+#include "text/grammar/lexicon.h"
+#include "text/grammar/matcher.h"
+#include "text/grammar/replies.h"
+#include "text/grammar/schema.h"
 
 enum { VOCABULARY = 262144, RUNS = 201, COMPILES = 11, SAMPLES_MAX = 1024, SPELLING_BYTES = 32 };
 

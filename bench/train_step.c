@@ -7,9 +7,9 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "sample/random.h"
-#include "train/objective.h"
-#include "train/optimizer.h"
+#include "runtime/sample/random.h"
+#include "workbench/train/objective.h"
+#include "workbench/train/optimizer.h"
 
 enum { REPLY_TOKENS = 256, MOST_TOKENS = 1 << 14 };
 

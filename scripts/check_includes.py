@@ -1,47 +1,54 @@
-"""Checks that each folder of src/ includes only itself and the folders in the rows above its own."""
+"""Checks that each folder of src/ includes only itself and those above it."""
 
 import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+# A file belongs to the nearest of these folders around it. Folders in one row may not include each other.
 ROWS = [
     ["gesso"],  # the public header
     ["base"],
-    ["checkpoint", "data", "text", "image", "sample", "store"],
-    ["grammar", "hub"],
-    ["backend"],
-    ["model"],
-    ["decode"],
-    ["engine"],
-    ["chat"],
-    ["decide", "eval", "train", "memory", "library"],
-    ["convert", "assistant"],
-    ["jobs"],
+    ["text"],
+    ["text/grammar"],
+    ["runtime/checkpoint", "runtime/image", "runtime/sample"],
+    ["runtime/backend"],
+    ["runtime/model"],
+    ["runtime/decode"],
+    ["runtime/engine"],
+    ["api/chat"],
+    ["api/decide"],
     ["api"],
-    ["server"],
-    ["cli"],
+    ["workbench/data", "workbench/hub", "workbench/store"],
+    ["workbench/catalog", "workbench/eval", "workbench/train", "workbench/wiki"],
+    ["workbench/chats", "workbench/convert"],
+    ["workbench/jobs"],
+    ["apps/server"],
+    ["apps/cli"],
 ]
-ROW_OF = {folder: index for index, row in enumerate(ROWS) for folder in row}
+ROW_OF = {Path(folder): index for index, row in enumerate(ROWS) for folder in row}
 INCLUDE = re.compile(r'\s*#\s*include\s*["<]([^">]+)')
+
+
+def folder_of(path: Path) -> Path | None:
+    return next((folder for folder in path.parents if folder in ROW_OF), None)
 
 
 def faults(source: Path) -> Iterator[str]:
     for path in sorted(source.rglob("*")):
         if path.suffix not in {".c", ".h", ".cu", ".cuh", ".inc"}:
             continue
-        folder = path.relative_to(source).parts[0]
-        if folder not in ROW_OF:
-            yield f"{path}: {folder} has no row in {Path(__file__).name}"
+        if not (folder := folder_of(path.relative_to(source))):
+            yield f"{path}: its folder has no row in {Path(__file__).name}"
             continue
         for number, line in enumerate(path.read_text(encoding="utf-8").splitlines(), 1):
             if not (match := INCLUDE.match(line)):
                 continue
             target = Path(match[1])
-            other = target.parts[0]
+            other = folder_of(target)
             if ".." in target.parts:
                 yield f"{path}:{number}: write {target} as a path from src/"
-            elif other != folder and ROW_OF.get(other, -1) >= ROW_OF[folder]:
+            elif other and other != folder and ROW_OF[other] >= ROW_OF[folder]:
                 yield f"{path}:{number}: {folder} may not include from {other}, which is not above it"
 
 

@@ -27,9 +27,9 @@ deno lint || failed+=("deno lint")
 deno check app.js || failed+=("the page's types")
 "$python" scripts/check_includes.py || failed+=("the order of includes")
 tidied=('*.c')
-if ! grep -q src/backend/cuda/ "$build/compile_commands.json"; then
-    echo "clang-tidy skips src/backend/cuda: this build has no CUDA" >&2
-    tidied+=(':!src/backend/cuda')
+if ! grep -q src/runtime/backend/cuda/ "$build/compile_commands.json"; then
+    echo "clang-tidy skips src/runtime/backend/cuda: this build has no CUDA" >&2
+    tidied+=(':!src/runtime/backend/cuda')
 fi
 # Headers are checked through the files that include them. Its count of warnings in system headers is noise.
 sources "${tidied[@]}" | xargs -0 -n 4 -P "$(nproc)" clang-tidy --quiet -p "$build" 2>&1 | sed '/ warnings\? generated\.$/d' ||

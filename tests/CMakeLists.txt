@@ -1,4 +1,4 @@
-# Each tests/<folder>/test_<name>.c is one program, <folder>_<name>, run from the repository's root.
+# Each <folder>/test_<name>.c is one program, <folder>_<name>, run from the repository's root.
 # Each tests/tools/<name>.c is a helper program for the Python tests.
 pkg_check_modules(cmocka REQUIRED IMPORTED_TARGET cmocka)
 
@@ -7,9 +7,9 @@ add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC gesso_library PkgConfig::cmocka)
 
-file(GLOB test_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} */test_*.c)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS test_*.c)
 foreach(source ${test_sources})
-  string(REGEX REPLACE "(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
+  string(REGEX REPLACE ".*/(.*)/test_(.*)\\.c" "\\1_\\2" name ${source})
   add_executable(${name} ${source})
   target_link_libraries(${name} PRIVATE test_support)
   add_test(NAME ${name} COMMAND ${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
@@ -18,7 +18,7 @@ endforeach()
 
 # The kernels' float64 references would take half of a sanitized run. The kernels themselves stay checked.
 if(GESSO_SANITIZE)
-  file(GLOB references backend/*.c support/reference.c)
+  file(GLOB references runtime/backend/*.c support/reference.c)
   set_source_files_properties(${references} PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
 endif()
 

@@ -1,6 +1,6 @@
 /* The public functions on adapters. */
-#include "chat/chat_model.h"
-#include "engine/mounts.h"
+#include "api/chat/chat_model.h"
+#include "runtime/engine/mounts.h"
 
 gesso_status gesso_adapter_mount(gesso_model *m, const char *id, const char *path, gesso_error *err) {
     return mounts_add(engine_mounts(m->engine), id, path, err);

@@ -1,8 +1,8 @@
 /* The public function on decisions. */
 #include <string.h>
 
+#include "api/decide/decision.h"
 #include "api/options.h"
-#include "decide/decision.h"
 
 gesso_status gesso_decide(gesso_model *model, const gesso_decide_options *options, char **reply, gesso_error *err) {
     *reply = NULL;

@@ -1,5 +1,5 @@
 /* The public function on embeddings. */
-#include "chat/embeddings.h"
+#include "api/chat/embeddings.h"
 
 #include "api/options.h"
 

@@ -1,6 +1,6 @@
 /* The public functions on models. */
+#include "api/chat/chat_model.h"
 #include "api/options.h"
-#include "chat/chat_model.h"
 
 const char *gesso_version(void) { return GESSO_VERSION; }
 

@@ -1,5 +1,5 @@
 /* The public functions on requests. */
-#include "chat/request.h"
+#include "api/chat/request.h"
 
 #include <string.h>
 

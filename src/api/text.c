@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chat/chat_model.h"
+#include "api/chat/chat_model.h"
 
 /* Hands the buffer's memory to the caller if all went well. */
 static gesso_status give_text(gesso_status status, buffer *from, char **text, size_t *length, gesso_error *err) {

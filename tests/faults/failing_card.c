@@ -2,8 +2,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "backend/cuda_plugin.h"
 #include "base/file.h"
+#include "runtime/backend/cuda_plugin.h"
 
 static backend_ops sound, failing;
 

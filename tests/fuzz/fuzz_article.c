@@ -1,9 +1,9 @@
 /* A text, read as an article and as a model's reply. Parts lie within it, and edits leave it UTF-8. */
 #include "fuzz/fuzz.h"
-#include "memory/synthesis/edit.h"
-#include "memory/synthesis/footnotes.h"
-#include "memory/synthesis/gate.h"
-#include "memory/synthesis/replies.h"
+#include "workbench/wiki/synthesis/edit.h"
+#include "workbench/wiki/synthesis/footnotes.h"
+#include "workbench/wiki/synthesis/gate.h"
+#include "workbench/wiki/synthesis/replies.h"
 
 static void require_within(slice part, const buffer *whole) {
     REQUIRE(!part.length || (part.text >= whole->data && part.text + part.length <= whole->data + whole->length));

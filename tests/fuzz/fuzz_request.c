@@ -4,8 +4,8 @@
 #include <errno.h>
 #include <unistd.h>
 
+#include "apps/server/server.h"
 #include "fuzz/fuzz.h"
-#include "server/server.h"
 
 static const char *const routes[] = {"/v1/chat/completions",      "/v1/completions", "/v1/responses", "/v1/embeddings",
                                      "/v1/messages/count_tokens", "/v1/messages",    "/v1/systemone"};

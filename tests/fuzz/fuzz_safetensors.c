@@ -1,6 +1,6 @@
 /* A file; or if it starts with a brace, a header before 64 bytes of data. Every tensor that is accepted can be read. */
-#include "checkpoint/safetensors.h"
 #include "fuzz/fuzz.h"
+#include "runtime/checkpoint/safetensors.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     const bool is_header = size && *data == '{';

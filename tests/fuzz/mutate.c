@@ -1,6 +1,6 @@
 /* Most changes to the bytes of a JSON text only break its syntax, which is not ours to parse. */
 #include "fuzz/fuzz.h"
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
 
 enum { MOST_PLACES = 4096, LONGEST_STRING = 400 };
 

@@ -5,7 +5,7 @@
  * It takes each file of the folder, and then that many changed copies in all. */
 #include "base/folder.h"
 #include "fuzz/fuzz.h"
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
 
 enum { ROOM = 1 << 16, LONGEST_RUN = 16, GENERATIONS = 4 };
 

@@ -6,8 +6,8 @@
 
 #include <string.h>
 
-#include "backend/backend.h"
 #include "base/size.h"
+#include "runtime/backend/backend.h"
 
 /* The most that one rounding may change a value, as a share of the largest value in its row. */
 typedef struct {

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
-#include "model/forward.h"
+#include "runtime/model/forward.h"
 
 const setup setup_exact = {"exact", "cpu", NULL, GESSO_PRECISION_EXACT};
 const setup setup_cpu = {"cpu", "cpu", NULL, GESSO_PRECISION_FAST};

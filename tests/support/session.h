@@ -1,9 +1,9 @@
 /* A loaded model and one sequence on it, for tests that look at logits. */
 #pragma once
 
-#include "engine/mounts.h"
-#include "engine/placement.h"
-#include "model/vision.h"
+#include "runtime/engine/mounts.h"
+#include "runtime/engine/placement.h"
+#include "runtime/model/vision.h"
 #include "support/check.h"
 
 typedef struct {

@@ -11,7 +11,7 @@ import pytest
 
 from support.notations import FORMATS, MARKERS, WRITERS, Mark, written
 
-SAMPLES = json.loads((Path(__file__).parents[1] / "agents" / "replies.json").read_text())
+SAMPLES = json.loads((Path(__file__).parents[1] / "apps/agents/replies.json").read_text())
 Q = '<|"|>'
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 

@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 #include "support/session.h"
-#include "train/objective.h"
+#include "workbench/train/objective.h"
 
 static void add_example(example_list *data, const json_t *sides, size_t max_length) {
     gesso_error err;

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 
 #include "base/file.h"
-#include "image/image.h"
+#include "runtime/image/image.h"
 #include "support/check.h"
 
 static void write_pixels(const char *source, const bitmap *b) {

@@ -2,8 +2,8 @@
  */
 #include <string.h>
 
-#include "eval/task.h"
 #include "support/check.h"
+#include "workbench/eval/task.h"
 
 int main(int argc, char **argv) {
     gesso_error err;

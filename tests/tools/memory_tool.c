@@ -1,5 +1,5 @@
 /* Usage: memory_tool [NAME ARGUMENTS]. Prints a memory tool's result, or with no operand the tools' definitions. */
-#include "memory/tools.h"
+#include "workbench/wiki/tools.h"
 
 int main(int argc, char **argv) {
     buffer out = {0};

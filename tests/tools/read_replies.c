@@ -8,9 +8,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/schema.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "chat/schema.h"
 #include "text/reply/reply.h"
 
 typedef struct {

@@ -12,7 +12,7 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "memory/synthesis.h"
+#include "workbench/wiki/synthesis.h"
 
 #define STAND_IN __attribute__((visibility("default")))
 

@@ -5,11 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/schema.h"
 #include "base/utf8.h"
-#include "chat/schema.h"
-#include "grammar/lexicon.h"
-#include "grammar/matcher.h"
-#include "grammar/replies.h"
+#include "text/grammar/lexicon.h"
+#include "text/grammar/matcher.h"
+#include "text/grammar/replies.h"
 
 /* clang-format off */
 static const char *const pieces[] = {

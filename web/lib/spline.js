@@ -1,4 +1,4 @@
-// The drawn sampler's curve, as src/sample/tone.c computes it. Knots are [x, y], logarithms of probabilities in any one
+// The drawn sampler's curve, as src/runtime/sample/tone.c computes it. Knots are [x, y], logarithms of probabilities in any one
 // base, in rising order.
 
 /** @typedef {[x: number, y: number]} Knot */

@@ -1,6 +1,6 @@
-#include "chat/answer.h"
+#include "api/chat/answer.h"
 
-#include "chat/request.h"
+#include "api/chat/request.h"
 
 static gesso_status render(const gesso_model *model, json_t *messages, const json_t *variables, prompt *out,
                            gesso_error *err) {

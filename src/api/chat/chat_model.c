@@ -1,10 +1,10 @@
-#include "chat/chat_model.h"
+#include "api/chat/chat_model.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "chat/parts.h"
-#include "grammar/lexicon.h"
+#include "api/chat/parts.h"
+#include "text/grammar/lexicon.h"
 
 static gesso_status repeat_error(const gesso_error *cause, gesso_error *err) {
     if (err) *err = *cause;

@@ -4,8 +4,8 @@
 
 #include <pthread.h>
 
-#include "chat/conversation.h"
-#include "engine/engine.h"
+#include "api/chat/conversation.h"
+#include "runtime/engine/engine.h"
 #include "text/reply/reply.h"
 
 /* The public handle is this layer's own, so that the server can take one and work below the public API. */

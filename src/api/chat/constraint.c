@@ -1,12 +1,12 @@
-#include "chat/constraint.h"
+#include "api/chat/constraint.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/account.h"
-#include "grammar/lexicon.h"
-#include "grammar/replies.h"
-#include "grammar/schema.h"
+#include "text/grammar/lexicon.h"
+#include "text/grammar/replies.h"
+#include "text/grammar/schema.h"
 #include "text/reply/shape.h"
 
 /* The grammar must see just the text that the reply parser will, so a special token is its text if it is one of the

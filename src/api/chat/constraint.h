@@ -2,8 +2,8 @@
  * thread that submits the request. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "grammar/matcher.h"
+#include "api/chat/chat_model.h"
+#include "text/grammar/matcher.h"
 
 typedef struct {
     matcher *matcher;    /* the caller's; NULL if the reply is free */

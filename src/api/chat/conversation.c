@@ -1,11 +1,11 @@
-#include "chat/conversation.h"
+#include "api/chat/conversation.h"
 
 #include <string.h>
 
+#include "api/chat/parts.h"
+#include "api/chat/schema.h"
+#include "api/chat/tool_text.h"
 #include "base/size.h"
-#include "chat/parts.h"
-#include "chat/schema.h"
-#include "chat/tool_text.h"
 #include "text/reply/shape.h"
 
 static bool member_is(const json_t *object, const char *key, const char *text) {

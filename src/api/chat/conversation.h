@@ -1,8 +1,8 @@
 /* Turns a conversation as clients send it into one that chat templates render well. */
 #pragma once
 
-#include "chat/images.h"
-#include "chat/traits.h"
+#include "api/chat/images.h"
+#include "api/chat/traits.h"
 
 /* What becomes of the parts of a history that a model cannot take, such as a PDF or a call's broken arguments. */
 typedef enum {

@@ -1,4 +1,4 @@
-#include "chat/embeddings.h"
+#include "api/chat/embeddings.h"
 
 #include <math.h>
 #include <nettle/base64.h>
@@ -7,7 +7,7 @@
 
 #include "base/account.h"
 #include "base/size.h"
-#include "decode/embed.h"
+#include "runtime/decode/embed.h"
 
 typedef struct {
     const gesso_model *model;

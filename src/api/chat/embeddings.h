@@ -2,8 +2,8 @@
  * library, the command and the server all come through here. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "engine/series.h"
+#include "api/chat/chat_model.h"
+#include "runtime/engine/series.h"
 
 /* As gesso_embed, with whole `options`. The result is one block, for free(). */
 gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *options, watcher watch,

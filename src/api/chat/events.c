@@ -1,4 +1,4 @@
-#include "chat/events.h"
+#include "api/chat/events.h"
 
 #include <math.h>
 #include <pthread.h>

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "decode/listener.h"
+#include "runtime/decode/listener.h"
 
 typedef struct event_queue event_queue;
 

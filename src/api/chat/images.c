@@ -1,13 +1,13 @@
-#include "chat/images.h"
+#include "api/chat/images.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
-#include "image/data_url.h"
-#include "image/fetch.h"
-#include "sample/random.h"
+#include "runtime/image/data_url.h"
+#include "runtime/image/fetch.h"
+#include "runtime/sample/random.h"
 
 bool part_is_image(const json_t *part) {
     const char *type = json_string_value(json_member(part, "type"));

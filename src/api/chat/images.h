@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "image/image.h"
+#include "runtime/image/image.h"
 
 enum { CHAT_IMAGES_MAX = 100 };
 

@@ -1,4 +1,4 @@
-#include "chat/infill.h"
+#include "api/chat/infill.h"
 
 #include "base/size.h"
 

@@ -1,7 +1,7 @@
 /* Fill-in-the-middle: the prompt that asks a model for the text between two others. */
 #pragma once
 
-#include "chat/chat_model.h"
+#include "api/chat/chat_model.h"
 
 enum { INFILL_ENDS_MAX = 8 };
 

@@ -1,13 +1,13 @@
-#include "chat/parts.h"
+#include "api/chat/parts.h"
 
 #include <string.h>
 
+#include "api/chat/tool_text.h"
 #include "base/python_json.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "base/utf8.h"
-#include "chat/tool_text.h"
-#include "image/data_url.h"
+#include "runtime/image/data_url.h"
 #include "text/reply/shape.h"
 #include "text/trim.h"
 

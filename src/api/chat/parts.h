@@ -1,7 +1,7 @@
 /* Turns a message's content parts, in any protocol's form, into one text with a mark for each image. */
 #pragma once
 
-#include "chat/images.h"
+#include "api/chat/images.h"
 
 typedef struct {
     image_marks *images;

@@ -1,12 +1,12 @@
-#include "chat/request.h"
+#include "api/chat/request.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/constraint.h"
+#include "api/chat/transcript.h"
 #include "base/size.h"
-#include "chat/constraint.h"
-#include "chat/transcript.h"
 
 struct gesso_request {
     engine *engine;

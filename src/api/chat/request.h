@@ -2,7 +2,7 @@
  * makes a prompt, submits it here, and translates the events. */
 #pragma once
 
-#include "chat/chat_model.h"
+#include "api/chat/chat_model.h"
 
 /* `options` is whole; its prompt members are not read. `p` is only borrowed, so one prompt may start many replies. */
 gesso_status request_submit(gesso_model *model, const prompt *p, const gesso_request_options *options,

@@ -1,10 +1,10 @@
-#include "chat/schema.h"
+#include "api/chat/schema.h"
 
 #include <string.h>
 
 #include "base/python_json.h"
 #include "base/size.h"
-#include "grammar/references.h"
+#include "text/grammar/references.h"
 #include "text/reply/shape.h"
 
 /* References that share parts can double a schema at every level. */

@@ -1,4 +1,4 @@
-#include "chat/stops.h"
+#include "api/chat/stops.h"
 
 #include <string.h>
 

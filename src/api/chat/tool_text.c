@@ -1,4 +1,4 @@
-#include "chat/tool_text.h"
+#include "api/chat/tool_text.h"
 
 #include "base/python_json.h"
 #include "text/reply/shape.h"

@@ -1,4 +1,4 @@
-#include "chat/traits.h"
+#include "api/chat/traits.h"
 
 #include <string.h>
 

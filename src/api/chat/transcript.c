@@ -1,10 +1,10 @@
-#include "chat/transcript.h"
+#include "api/chat/transcript.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/stops.h"
 #include "base/size.h"
-#include "chat/stops.h"
 
 struct transcript {
     event_queue *events;

@@ -2,8 +2,8 @@
  * listener and runs on the engine's thread, but knows nothing of the engine, so it can be tested with scripted ids. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "chat/events.h"
+#include "api/chat/chat_model.h"
+#include "api/chat/events.h"
 
 typedef struct transcript transcript;
 

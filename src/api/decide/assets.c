@@ -1,4 +1,4 @@
-#include "decide/assets.h"
+#include "api/decide/assets.h"
 
 #include <string.h>
 

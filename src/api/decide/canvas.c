@@ -3,9 +3,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/decide/reading.h"
 #include "base/size.h"
-#include "decide/reading.h"
-#include "sample/twister.h"
+#include "runtime/sample/twister.h"
 
 enum { CANVAS_MAX = 64, CANVAS_STEP = 16, TOP_TOKENS = 20, REREADS = 3, GROUP_STRIDE = 104729, READ_STRIDE = 7919 };
 static const double UNSURE_ENTROPY = 0.1;

@@ -2,8 +2,8 @@
  * library, the command and the server all come through here. One thread at a time uses a decision. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "engine/series.h"
+#include "api/chat/chat_model.h"
+#include "runtime/engine/series.h"
 
 enum { QUESTIONS_MAX = 256, CHOICES_MAX_PER_QUESTION = 255, DECISION_IMAGES_MAX = 8, SAMPLES_MAX = 32 };
 

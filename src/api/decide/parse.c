@@ -4,12 +4,12 @@
 #include <string.h>
 #include <strings.h>
 
+#include "api/decide/assets.h"
+#include "api/decide/decision.h"
+#include "api/decide/shape.h"
 #include "base/python_json.h"
 #include "base/size.h"
-#include "decide/assets.h"
-#include "decide/decision.h"
-#include "decide/shape.h"
-#include "image/data_url.h"
+#include "runtime/image/data_url.h"
 
 enum { IMAGE_BYTES_MAX = 5 << 20 };
 

@@ -2,8 +2,8 @@
  * diffusion model, and stems.c an autoregressive one. */
 #pragma once
 
-#include "decide/wording.h"
-#include "decode/read.h"
+#include "api/decide/wording.h"
+#include "runtime/decode/read.h"
 
 typedef struct {
     prompt prompt; /* the thought, if there is one, is added before the script starts */

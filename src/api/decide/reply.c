@@ -1,8 +1,8 @@
 /* From a decision's probabilities to its reply. */
 #include <math.h>
 
+#include "api/decide/decision.h"
 #include "base/python_json.h"
-#include "decide/decision.h"
 
 size_t question_best(const question *q) {
     size_t best = 0;

@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/decide/reading.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "decide/reading.h"
 
 enum { READINGS_AT_ONCE = 8 };
 

@@ -1,4 +1,4 @@
-#include "decide/shape.h"
+#include "api/decide/shape.h"
 
 #include <math.h>
 #include <string.h>

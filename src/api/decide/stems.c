@@ -1,8 +1,8 @@
 /* Reading an autoregressive model. A question's stem is its answer up to the label, and the model says what follows. */
 #include <stdlib.h>
 
+#include "api/decide/reading.h"
 #include "base/size.h"
-#include "decide/reading.h"
 
 typedef struct {
     token_list tokens;

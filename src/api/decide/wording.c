@@ -1,4 +1,4 @@
-#include "decide/wording.h"
+#include "api/decide/wording.h"
 
 #include <stdlib.h>
 #include <string.h>

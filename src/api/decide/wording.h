@@ -1,7 +1,7 @@
 /* The words in which a decision is put to the model, and their tokens. */
 #pragma once
 
-#include "decide/decision.h"
+#include "api/decide/decision.h"
 
 /* The questions from `first` up to `end`, among those that the model is asked. */
 typedef struct {

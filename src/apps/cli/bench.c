@@ -2,12 +2,12 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "apps/cli/command.h"
+#include "apps/cli/measuring.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "base/clock.h"
-#include "cli/command.h"
-#include "cli/measuring.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 
 typedef struct {
     const char *synthetic;

@@ -1,14 +1,14 @@
 /* gesso chat: a saved conversation in the terminal. */
-#include "cli/chat.h"
+#include "apps/cli/chat.h"
 
-#include "assistant/tools.h"
-#include "assistant/workspace.h"
-#include "cli/command.h"
-#include "cli/editor.h"
-#include "cli/interrupt.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/terminal.h"
+#include "apps/cli/command.h"
+#include "apps/cli/editor.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/terminal.h"
+#include "workbench/chats/tools.h"
+#include "workbench/chats/workspace.h"
 
 enum { PREFIX_CACHE_BYTES = 1 << 30 };
 

@@ -1,7 +1,7 @@
 /* What the parts of `gesso chat` share. */
 #pragma once
 
-#include "assistant/turn.h"
+#include "workbench/chats/turn.h"
 
 typedef struct {
     turn_options next; /* all that stays the same from turn to turn */

@@ -2,13 +2,13 @@
 #include <string.h>
 #include <time.h>
 
-#include "assistant/approvals.h"
-#include "assistant/search.h"
+#include "apps/cli/chat.h"
+#include "apps/cli/input.h"
+#include "apps/cli/output.h"
 #include "base/folder.h"
 #include "base/size.h"
-#include "cli/chat.h"
-#include "cli/input.h"
-#include "cli/output.h"
+#include "workbench/chats/approvals.h"
+#include "workbench/chats/search.h"
 
 enum { LISTED = 20 };
 

@@ -3,12 +3,12 @@
 #include <strings.h>
 #include <termios.h>
 
-#include "cli/chat.h"
-#include "cli/interrupt.h"
-#include "cli/output.h"
-#include "cli/printer.h"
-#include "cli/terminal.h"
-#include "sample/random.h"
+#include "apps/cli/chat.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/output.h"
+#include "apps/cli/printer.h"
+#include "apps/cli/terminal.h"
+#include "runtime/sample/random.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 

@@ -1,7 +1,7 @@
 /* A verb of the command. Each is one file that defines one of these, and one row in commands.c. */
 #pragma once
 
-#include "cli/flags.h"
+#include "apps/cli/flags.h"
 
 enum { MOST_FLAG_TABLES = 6 };
 

@@ -1,4 +1,4 @@
-#include "cli/command.h"
+#include "apps/cli/command.h"
 
 // clang-format off
 const command *const commands[] = {

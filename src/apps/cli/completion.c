@@ -2,7 +2,7 @@
  */
 #include <string.h>
 
-#include "cli/command.h"
+#include "apps/cli/command.h"
 
 static bool has_choices(const flag *row) { return row->type == FLAG_CHOICE || row->type == FLAG_WORD; }
 

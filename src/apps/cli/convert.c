@@ -1,13 +1,13 @@
 /* gesso convert and gesso fuse: write a model again, quantized, in another type, or with an adapter added. */
-#include "convert/convert.h"
+#include "workbench/convert/convert.h"
 
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
 #include "base/staging.h"
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/interrupt.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/progress.h"
 
 typedef struct {
     convert_options work;

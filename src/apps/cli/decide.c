@@ -3,13 +3,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "data/plain.h"
-#include "decide/decision.h"
+#include "api/decide/decision.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
+#include "workbench/data/plain.h"
 
 enum { STATES_AT_ONCE = 32 };
 

@@ -1,4 +1,4 @@
-#include "cli/editor.h"
+#include "apps/cli/editor.h"
 
 #include <histedit.h>
 #include <langinfo.h>
@@ -6,10 +6,10 @@
 #include <poll.h>
 #include <stdio.h>
 
+#include "apps/cli/interrupt.h"
+#include "apps/cli/terminal.h"
 #include "base/home.h"
 #include "base/utf8.h"
-#include "cli/interrupt.h"
-#include "cli/terminal.h"
 
 enum { HISTORY_ENTRIES = 1000, INTERRUPT_CHECK_MS = 50 };
 

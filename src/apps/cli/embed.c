@@ -2,13 +2,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chat/embeddings.h"
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "data/example.h"
+#include "api/chat/embeddings.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
+#include "workbench/data/example.h"
 
 typedef struct {
     const char *const *texts;

@@ -2,14 +2,14 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/measuring.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "base/home.h"
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/measuring.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "eval/excerpt.h"
-#include "eval/fetch.h"
+#include "workbench/eval/excerpt.h"
+#include "workbench/eval/fetch.h"
 
 enum { DEFAULT_SEED = 42 };
 

@@ -3,11 +3,11 @@
 #include <stdlib.h>
 #include <time.h>
 
-#include "cli/command.h"
-#include "cli/measuring.h"
-#include "cli/output.h"
-#include "cli/table.h"
-#include "eval/excerpt.h"
+#include "apps/cli/command.h"
+#include "apps/cli/measuring.h"
+#include "apps/cli/output.h"
+#include "apps/cli/table.h"
+#include "workbench/eval/excerpt.h"
 
 typedef struct {
     const char *model, *task;

@@ -1,9 +1,9 @@
 /* gesso fit: predicts a model's memory and speed here, without loading it or downloading its weights. */
+#include "apps/cli/command.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "base/bandwidth.h"
-#include "cli/command.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "library/catalog.h"
+#include "workbench/catalog/catalog.h"
 
 typedef struct {
     const char *synthetic;

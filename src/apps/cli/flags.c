@@ -1,4 +1,4 @@
-#include "cli/flags.h"
+#include "apps/cli/flags.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -1,11 +1,11 @@
 /* gesso gc: deletes what newer revisions have superseded in the Hugging Face cache. */
 #include <unistd.h>
 
-#include "cli/command.h"
-#include "cli/output.h"
-#include "hub/gc.h"
-#include "hub/settings.h"
-#include "library/catalog.h"
+#include "apps/cli/command.h"
+#include "apps/cli/output.h"
+#include "workbench/catalog/catalog.h"
+#include "workbench/hub/gc.h"
+#include "workbench/hub/settings.h"
 
 typedef struct {
     bool dry_run, yes, force, json;

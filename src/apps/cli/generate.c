@@ -4,15 +4,15 @@
 #include <sys/ioctl.h>
 #include <unistd.h>
 
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/printer.h"
+#include "apps/cli/terminal.h"
 #include "base/file.h"
 #include "base/utf8.h"
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/interrupt.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/printer.h"
-#include "cli/terminal.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 

@@ -1,9 +1,9 @@
 /* gesso get: downloads a model into the Hugging Face cache, and prints its folder. */
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/output.h"
-#include "cli/progress.h"
+#include "apps/cli/command.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
 
 typedef struct {
     const char *revision;

@@ -1,13 +1,13 @@
-#include "cli/input.h"
+#include "apps/cli/input.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
+#include "apps/cli/output.h"
 #include "base/file.h"
-#include "cli/output.h"
-#include "image/bitmap.h"
-#include "image/data_url.h"
+#include "runtime/image/bitmap.h"
+#include "runtime/image/data_url.h"
 
 const char *input_name(const char *path) { return strcmp(path, "-") ? path : "standard input"; }
 

@@ -1,10 +1,10 @@
 /* What the command reads: files and standard input, as people save them. */
 #pragma once
 
+#include "apps/cli/flags.h"
 #include "base/buffer.h"
 #include "base/json.h"
-#include "cli/flags.h"
-#include "data/file.h"
+#include "workbench/data/file.h"
 
 /* What errors call the path. Here and below, "-" is standard input. */
 const char *input_name(const char *path);

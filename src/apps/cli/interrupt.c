@@ -1,4 +1,4 @@
-#include "cli/interrupt.h"
+#include "apps/cli/interrupt.h"
 
 #include <signal.h>
 #include <stdatomic.h>

@@ -1,11 +1,11 @@
 /* gesso kl: how far one checkpoint's predictions are from another's. docs/evaluation.md has the method. */
-#include "eval/kl.h"
+#include "workbench/eval/kl.h"
 
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/measuring.h"
-#include "cli/model.h"
-#include "cli/output.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/measuring.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 
 typedef struct {
     const char *data_path;

@@ -6,8 +6,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "apps/cli/command.h"
 #include "base/text.h"
-#include "cli/command.h"
 
 enum { ASKING_TIMEOUT_S = 30, LISTING_BYTES_MAX = 1 << 20, CLAUDE_OUTPUT_TOKENS = 32000 };
 

@@ -1,12 +1,12 @@
 /* gesso ls: lists the models in the Hugging Face cache, and whether each would run here. */
 #include <string.h>
 
+#include "apps/cli/command.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/table.h"
 #include "base/bandwidth.h"
-#include "cli/command.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/table.h"
-#include "library/catalog.h"
+#include "workbench/catalog/catalog.h"
 
 static const flag rows[] = {{"json", FLAG_SWITCH, 0, NULL, "print one JSON object"}};
 static const flag_table ls_flags = FLAG_TABLE("Flags", rows);

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/output.h"
+#include "apps/cli/command.h"
+#include "apps/cli/output.h"
 
 enum { EXIT_WRONG_CALL = 2 };
 

@@ -1,5 +1,5 @@
 /* gesso man: the manual page, in roff, from the same tables as the help. */
-#include "cli/command.h"
+#include "apps/cli/command.h"
 
 static void print_roff(const char *text) {
     for (fputs("\\&", stdout); *text; text++)

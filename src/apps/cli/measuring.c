@@ -1,11 +1,11 @@
-#include "cli/measuring.h"
+#include "apps/cli/measuring.h"
 
 #include <math.h>
 
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/terminal.h"
 #include "base/clock.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/terminal.h"
 
 enum { NOTE_INTERVAL_MS = 60000, PREFIX_CACHE_BYTES = 1 << 30 };
 

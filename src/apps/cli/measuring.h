@@ -2,11 +2,11 @@
  * the model's and the sampler's flags that were given, so a new flag needs nothing here. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "cli/flags.h"
-#include "cli/progress.h"
-#include "engine/series.h"
-#include "eval/runs.h"
+#include "api/chat/chat_model.h"
+#include "apps/cli/flags.h"
+#include "apps/cli/progress.h"
+#include "runtime/engine/series.h"
+#include "workbench/eval/runs.h"
 
 typedef struct {
     bool json, no_record;

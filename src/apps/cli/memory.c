@@ -2,16 +2,16 @@
 #include <string.h>
 #include <time.h>
 
-#include "cli/command.h"
-#include "cli/interrupt.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "library/find.h"
-#include "memory/setup.h"
-#include "memory/synthesis.h"
-#include "memory/views.h"
-#include "memory/wording.h"
-#include "store/store.h"
+#include "apps/cli/command.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "workbench/catalog/find.h"
+#include "workbench/store/store.h"
+#include "workbench/wiki/setup.h"
+#include "workbench/wiki/synthesis.h"
+#include "workbench/wiki/views.h"
+#include "workbench/wiki/wording.h"
 
 typedef struct {
     const char *import, *scope, *since, *model;

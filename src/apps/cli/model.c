@@ -1,11 +1,11 @@
-#include "cli/model.h"
+#include "apps/cli/model.h"
 
 #include <string.h>
 
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "library/catalog.h"
-#include "library/find.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
+#include "workbench/catalog/catalog.h"
+#include "workbench/catalog/find.h"
 
 #define MODEL(member) offsetof(gesso_model_options, member)
 #define REQUEST(member) offsetof(gesso_request_options, member)

@@ -1,8 +1,8 @@
 /* What the verbs that take a MODEL share: finding it, and the flags of a model and of a request. */
 #pragma once
 
-#include "cli/flags.h"
-#include "hub/download.h"
+#include "apps/cli/flags.h"
+#include "workbench/hub/download.h"
 
 extern const flag_table model_flags;     /* over gesso_model_options */
 extern const flag_table loading_flags;   /* those of them that count without an engine */

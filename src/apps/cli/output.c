@@ -1,4 +1,4 @@
-#include "cli/output.h"
+#include "apps/cli/output.h"
 
 #include <stdarg.h>
 #include <stdio.h>

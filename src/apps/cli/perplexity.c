@@ -1,11 +1,11 @@
 /* gesso perplexity: how well a model predicts a text. docs/evaluation.md has the method. */
-#include "eval/perplexity.h"
+#include "workbench/eval/perplexity.h"
 
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/measuring.h"
-#include "cli/model.h"
-#include "cli/output.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/measuring.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 
 typedef struct {
     const char *data_path;

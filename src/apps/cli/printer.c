@@ -1,11 +1,11 @@
-#include "cli/printer.h"
+#include "apps/cli/printer.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 
-#include "chat/request.h"
-#include "cli/output.h"
+#include "api/chat/request.h"
+#include "apps/cli/output.h"
 
 printer printer_new(print_style style, const gesso_model *model, uint64_t seed) {
     return (printer){.style = style,

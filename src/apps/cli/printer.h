@@ -1,8 +1,8 @@
 /* Prints a request's events: as they come, or as one JSON object at the end. */
 #pragma once
 
+#include "apps/cli/screen.h"
 #include "base/json.h"
-#include "cli/screen.h"
 
 typedef enum {
     PRINT_PLAIN,    /* the text and the tool calls on standard output, and thoughts on standard error */

@@ -1,12 +1,12 @@
-#include "cli/progress.h"
+#include "apps/cli/progress.h"
 
 #include <math.h>
 #include <string.h>
 
+#include "apps/cli/output.h"
+#include "apps/cli/terminal.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "cli/output.h"
-#include "cli/terminal.h"
 
 enum { REDRAW_MS = 100, WIDEST_BAR = 40, NARROWEST_BAR = 8 };
 

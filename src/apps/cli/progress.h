@@ -1,8 +1,8 @@
 /* Progress on standard error: a bar with the time left, which is drawn only in a terminal. */
 #pragma once
 
-#include "hub/download.h"
-#include "hub/upload.h"
+#include "workbench/hub/download.h"
+#include "workbench/hub/upload.h"
 
 /* Starts as {.what = ..., .unit = ...}. Its clock starts when it is first shown. */
 typedef struct {

@@ -2,11 +2,11 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "cli/command.h"
-#include "cli/output.h"
-#include "hub/gc.h"
-#include "hub/settings.h"
-#include "library/find.h"
+#include "apps/cli/command.h"
+#include "apps/cli/output.h"
+#include "workbench/catalog/find.h"
+#include "workbench/hub/gc.h"
+#include "workbench/hub/settings.h"
 
 typedef struct {
     bool yes, json;

@@ -2,8 +2,8 @@
  */
 #include <stdlib.h>
 
-#include "cli/command.h"
-#include "jobs/child.h"
+#include "apps/cli/command.h"
+#include "workbench/jobs/child.h"
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     (void)args, (void)err;

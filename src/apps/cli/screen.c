@@ -1,12 +1,12 @@
-#include "cli/screen.h"
+#include "apps/cli/screen.h"
 
 #include <stdio.h>
 #include <utf8proc.h>
 
+#include "apps/cli/output.h"
+#include "apps/cli/terminal.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "cli/output.h"
-#include "cli/terminal.h"
 
 #define DIM "\033[2m"
 #define NORMAL "\033[22m"

@@ -7,14 +7,14 @@
 #include <sys/resource.h>
 #include <time.h>
 
-#include "assistant/workspace.h"
+#include "api/chat/chat_model.h"
+#include "apps/cli/command.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/server/server.h"
 #include "base/clock.h"
-#include "chat/chat_model.h"
-#include "cli/command.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "library/catalog.h"
-#include "server/server.h"
+#include "workbench/catalog/catalog.h"
+#include "workbench/chats/workspace.h"
 
 typedef struct {
     server_options http;

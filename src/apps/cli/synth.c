@@ -1,10 +1,10 @@
 /* gesso synth: writes the checkpoint that `bench --synthetic` builds. The folder appears whole or not at all. */
+#include "apps/cli/command.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "base/staging.h"
-#include "checkpoint/writer.h"
-#include "cli/command.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "model/model.h"
+#include "runtime/checkpoint/writer.h"
+#include "runtime/model/model.h"
 
 typedef struct {
     const char *output, *tokenizer;

@@ -1,12 +1,12 @@
-#include "cli/table.h"
+#include "apps/cli/table.h"
 
 #include <stdarg.h>
 #include <string.h>
 #include <utf8proc.h>
 
+#include "apps/cli/output.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "cli/output.h"
 
 enum { GAP = 2 };
 

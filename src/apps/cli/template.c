@@ -1,10 +1,10 @@
 /* gesso template: renders a chat template over the JSON on standard input, and prints exactly the result. */
 #include <fnmatch.h>
 
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/model.h"
-#include "cli/output.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "text/chat_template.h"
 
 typedef struct {

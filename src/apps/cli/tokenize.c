@@ -1,11 +1,11 @@
 /* gesso tokenize: text to ids, and back. It reads only the tokenizer, so it needs no weights. */
 #include <stdlib.h>
 
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
 #include "base/file.h"
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/model.h"
-#include "cli/output.h"
 #include "text/tokenizer.h"
 
 typedef struct {

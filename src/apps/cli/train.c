@@ -1,18 +1,18 @@
 /* gesso train: teach a model with a LoRA adapter. docs/training.md has the method. */
-#include "train/train.h"
+#include "workbench/train/train.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "cli/command.h"
-#include "cli/input.h"
-#include "cli/interrupt.h"
-#include "cli/model.h"
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "library/find.h"
-#include "train/options.h"
+#include "apps/cli/command.h"
+#include "apps/cli/input.h"
+#include "apps/cli/interrupt.h"
+#include "apps/cli/model.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
+#include "workbench/catalog/find.h"
+#include "workbench/train/options.h"
 
 typedef struct {
     const char *data, *adapter_path;

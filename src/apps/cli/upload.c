@@ -1,8 +1,8 @@
 /* gesso upload: publishes a folder or a downloaded model on the Hugging Face Hub, and prints its address. */
-#include "cli/command.h"
-#include "cli/output.h"
-#include "cli/progress.h"
-#include "library/find.h"
+#include "apps/cli/command.h"
+#include "apps/cli/output.h"
+#include "apps/cli/progress.h"
+#include "workbench/catalog/find.h"
 
 typedef struct {
     hub_upload_request request;

@@ -2,12 +2,12 @@
 #include <stdlib.h>
 #include <strings.h>
 
+#include "apps/server/redact.h"
+#include "apps/server/routes.h"
 #include "base/folder.h"
 #include "base/home.h"
 #include "base/staging.h"
-#include "model/adapter.h"
-#include "server/redact.h"
-#include "server/routes.h"
+#include "runtime/model/adapter.h"
 
 typedef struct {
     gesso_adapter_info **adapters;

@@ -1,4 +1,4 @@
-#include "server/connections.h"
+#include "apps/server/connections.h"
 
 #include <math.h>
 #include <stdatomic.h>

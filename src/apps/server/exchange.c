@@ -1,10 +1,10 @@
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/protocols/typesafe.h"
-#include "server/waiting.h"
+#include "apps/server/protocols/typesafe.h"
+#include "apps/server/waiting.h"
 
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);

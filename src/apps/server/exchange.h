@@ -6,18 +6,18 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
+#include "apps/server/assistant/live_turns.h"
+#include "apps/server/connections.h"
+#include "apps/server/fields.h"
+#include "apps/server/metrics.h"
+#include "apps/server/request_log.h"
+#include "apps/server/response_store.h"
+#include "apps/server/server.h"
+#include "apps/server/slot.h"
 #include "base/account.h"
 #include "base/buffer.h"
-#include "hub/background.h"
-#include "jobs/runner.h"
-#include "server/assistant/live_turns.h"
-#include "server/connections.h"
-#include "server/fields.h"
-#include "server/metrics.h"
-#include "server/request_log.h"
-#include "server/response_store.h"
-#include "server/server.h"
-#include "server/slot.h"
+#include "workbench/hub/background.h"
+#include "workbench/jobs/runner.h"
 
 #ifndef MHD_HTTP_CONTENT_TOO_LARGE /* before libmicrohttpd 0.9.74 */
 #define MHD_HTTP_CONTENT_TOO_LARGE 413

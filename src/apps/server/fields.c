@@ -1,4 +1,4 @@
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -6,9 +6,9 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "apps/server/redact.h"
 #include "base/account.h"
 #include "base/file.h"
-#include "server/redact.h"
 
 /* Templates, schemas and jansson itself all recurse over what a request nests. */
 enum { NESTING_MAX = 128 };

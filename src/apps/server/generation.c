@@ -1,4 +1,4 @@
-#include "server/generation.h"
+#include "apps/server/generation.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -7,11 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/request.h"
+#include "apps/server/waiting.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "chat/request.h"
-#include "sample/random.h"
-#include "server/waiting.h"
+#include "runtime/sample/random.h"
 
 enum { HEARTBEAT_MS = 10000, BATCH_BYTES = 64 << 10 };
 

@@ -3,10 +3,10 @@
  * request, and spells the parts out. Runs on the connection's thread. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "server/exchange.h"
-#include "server/protocols/logprobs.h"
-#include "server/protocols/sampling_fields.h"
+#include "api/chat/chat_model.h"
+#include "apps/server/exchange.h"
+#include "apps/server/protocols/logprobs.h"
+#include "apps/server/protocols/sampling_fields.h"
 
 enum { CHOICES_MAX = 128, ID_DIGITS = 24 };
 

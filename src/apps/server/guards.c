@@ -1,4 +1,4 @@
-#include "server/guards.h"
+#include "apps/server/guards.h"
 
 #include <arpa/inet.h>
 #include <nettle/memops.h>
@@ -6,7 +6,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "server/routes.h"
+#include "apps/server/routes.h"
 
 static bool is_listed(const char *const *lists, size_t count, const char *name) {
     for (size_t i = 0; i < count; i++)

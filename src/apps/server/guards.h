@@ -2,7 +2,7 @@
  * name to it, so listening on loopback is not enough. Each guard sets x->refusal if the request must not go on. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 void guard_host(exchange *x);
 /* Also sets x->allowed_origin. */

@@ -1,14 +1,14 @@
-#include "server/intake.h"
+#include "apps/server/intake.h"
 
 #include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/guards.h"
+#include "apps/server/packing.h"
+#include "apps/server/routes.h"
+#include "apps/server/waiting.h"
 #include "base/clock.h"
-#include "server/guards.h"
-#include "server/packing.h"
-#include "server/routes.h"
-#include "server/waiting.h"
 
 static void log_request(const server *s, const request_record *record) {
     const server_options *o = &s->options;

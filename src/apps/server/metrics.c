@@ -1,4 +1,4 @@
-#include "server/metrics.h"
+#include "apps/server/metrics.h"
 
 #include <pthread.h>
 #include <stdio.h>

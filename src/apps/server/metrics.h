@@ -1,8 +1,8 @@
 /* What the server counts for Prometheus, and the text format that it reads. Any thread may call these. */
 #pragma once
 
+#include "apps/server/request_log.h"
 #include "base/buffer.h"
-#include "server/request_log.h"
 
 typedef struct metrics metrics;
 

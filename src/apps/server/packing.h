@@ -1,7 +1,7 @@
 /* Request bodies that are not plain JSON. TypeSafe's SDK compresses them, and sends images as the parts of a form. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 /* Undoes a Content-Encoding, which may be NULL. It stops once the body is longer than `most`. */
 void body_decompress(refusal *r, const char *encoding, size_t most, buffer *body);

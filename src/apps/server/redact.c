@@ -1,4 +1,4 @@
-#include "server/redact.h"
+#include "apps/server/redact.h"
 
 #include <pthread.h>
 #include <pwd.h>

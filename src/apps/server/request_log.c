@@ -1,4 +1,4 @@
-#include "server/request_log.h"
+#include "apps/server/request_log.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -8,7 +8,7 @@
 
 #include "base/json.h"
 #include "base/size.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 
 request_record request_record_new(void) {
     request_record r = {.id = "req_", .method = "-", .route = "-", .status = HTTP_CLIENT_CLOSED};

@@ -1,4 +1,4 @@
-#include "server/response_store.h"
+#include "apps/server/response_store.h"
 
 #include <pthread.h>
 #include <stdatomic.h>

@@ -1,13 +1,13 @@
-#include "server/routes.h"
+#include "apps/server/routes.h"
 
 #include <stdio.h>
 #include <string.h>
 
+#include "apps/server/assistant/routes.h"
+#include "apps/server/workbench/memory.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "server/assistant/routes.h"
-#include "server/workbench/memory.h"
-#include "server/workbench/workbench.h"
 
 static const route routes[] = {
     {"POST", "/v1/chat/completions", INFERENCE, .handle = route_chat_completions},

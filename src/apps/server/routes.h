@@ -1,7 +1,7 @@
 /* The table of routes. A new route is a function and a row. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 /* What a route has to do with the served model. The first two wait while models are switched, and then keep the next
  * switch waiting until their handler returns; a stream that goes on using the model takes a hold of its own. */

@@ -1,4 +1,4 @@
-#include "server/server.h"
+#include "apps/server/server.h"
 
 #include <netdb.h>
 #include <netinet/in.h>
@@ -9,12 +9,12 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
+#include "api/chat/chat_model.h"
+#include "apps/server/exchange.h"
+#include "apps/server/intake.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "chat/chat_model.h"
-#include "server/exchange.h"
-#include "server/intake.h"
-#include "server/workbench/workbench.h"
 
 enum {
     LAST_WORDS_MS = 10000, /* for aborted requests to send their error; those that do not read are cut sooner */

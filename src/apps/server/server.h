@@ -45,7 +45,7 @@ typedef struct {
     const char *workspace; /* of the page's chat, from workspace_open; or NULL */
     model_opener opener;
     gesso_model_options model_settings; /* those that the opener uses, for predicting what would fit */
-    char *const *job_command;           /* starts a job's child process; see jobs/child.h */
+    char *const *job_command;           /* starts a job's child process; see workbench/jobs/child.h */
 } server_options;
 
 server_options server_default_options(void);

@@ -1,13 +1,13 @@
-#include "server/slot.h"
+#include "apps/server/slot.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "apps/server/redact.h"
 #include "base/clock.h"
 #include "base/folder.h"
-#include "server/redact.h"
 
 void slot_init(model_slot *slot, served_model *served, model_opener opener, double patience_ms, int abort_descriptor) {
     *slot = (model_slot){.served = served,

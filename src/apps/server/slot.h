@@ -5,7 +5,7 @@
 #include <limits.h>
 #include <pthread.h>
 
-#include "server/server.h"
+#include "apps/server/server.h"
 
 typedef struct {
     served_model *served; /* its `model` is NULL while the slot is empty; read it only under a hold */

@@ -3,11 +3,11 @@
 #include <string.h>
 #include <time.h>
 
+#include "api/chat/chat_model.h"
+#include "apps/server/protocols/typesafe.h"
+#include "apps/server/routes.h"
 #include "base/machine.h"
 #include "base/size.h"
-#include "chat/chat_model.h"
-#include "server/protocols/typesafe.h"
-#include "server/routes.h"
 
 void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
 

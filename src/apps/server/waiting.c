@@ -1,4 +1,4 @@
-#include "server/waiting.h"
+#include "apps/server/waiting.h"
 
 #include <poll.h>
 

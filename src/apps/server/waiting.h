@@ -1,7 +1,7 @@
 /* For a handler that waits on a series: stops the work when its client hangs up or a drain runs out of time. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 typedef struct {
     server *server;

@@ -4,7 +4,7 @@
 
 #include <string.h>
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 /* Outputs [first_row, first_row + up.rows) gain up(down(x)). Both are matrices of USE_ADAPTER, one run of
  * float32 each, with as many experts as the matrix. Their rank is padded with zeros to a multiple of LOW_RANK_STEP. */

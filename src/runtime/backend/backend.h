@@ -4,12 +4,12 @@
  * or bfloat16 (`activation_bytes`); the residual stream is always float32. One thread at a time uses a backend. */
 #pragma once
 
-#include "backend/batch.h"
 #include "base/error.h"
-#include "checkpoint/weight.h"
+#include "runtime/backend/batch.h"
+#include "runtime/checkpoint/weight.h"
 
 typedef struct backend backend;
-typedef struct training_ops training_ops; /* backend/training.h */
+typedef struct training_ops training_ops; /* runtime/backend/training.h */
 
 /* ---- Weights ---- */
 
@@ -45,7 +45,7 @@ typedef struct {
 
 static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 2 : m->rows; }
 
-enum { LOW_RANK_MAX = 512, LOW_RANK_STEP = 8 }; /* of the terms of backend/adapters.h */
+enum { LOW_RANK_MAX = 512, LOW_RANK_STEP = 8 }; /* of the terms of runtime/backend/adapters.h */
 
 /* ---- Operations ----
  * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */

@@ -4,8 +4,8 @@
 #include <stdbool.h>
 #include <stddef.h>
 
-#include "image/image.h"
-#include "sample/sampling.h"
+#include "runtime/image/image.h"
+#include "runtime/sample/sampling.h"
 
 enum {
     PAGE_TOKENS = 64,
@@ -39,7 +39,7 @@ typedef struct {
     float *of_picks; /* host [outputs], or NULL; not with a signal_out */
 } logprob_query;
 
-typedef struct adapter_terms adapter_terms; /* backend/adapters.h */
+typedef struct adapter_terms adapter_terms; /* runtime/backend/adapters.h */
 
 /* A run of tokens of one sequence. All spans' keys and values are written before any is attended to, so a span sees
  * what another span of its sequence writes in the same pass. A canvas's keys and values go to the pages after the

@@ -1,4 +1,4 @@
-#include "backend/cuda_plugin.h"
+#include "runtime/backend/cuda_plugin.h"
 
 #include <dlfcn.h>
 #include <fnmatch.h>

@@ -2,7 +2,7 @@
  * build runs on machines with and without CUDA. */
 #pragma once
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 #define CUDA_PLUGIN_FILE "libgesso-cuda.so"
 #define CUDA_PLUGIN_SYMBOL "gesso_cuda_plugin"

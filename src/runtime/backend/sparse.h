@@ -6,7 +6,7 @@
 
 #include <string.h>
 
-#include "sample/threefry.h"
+#include "runtime/sample/threefry.h"
 
 enum { SPARSE_LEVELS = 24 };
 

@@ -1,10 +1,10 @@
-/* The fine operations that src/train builds its forward and backward passes from. Serving uses none of them.
+/* The fine operations that src/workbench/train builds its forward and backward passes from. Serving uses none of them.
  *
  * All work on float32 in device memory, outside `run`, on a backend that has reserved and loaded a model's weights.
  * "+=" marks a result that is added to what is there, as every gradient is. */
 #pragma once
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 /* A matrix, or a part of one. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 
 #include <math.h>
 #include <string.h>

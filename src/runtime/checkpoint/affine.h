@@ -1,7 +1,7 @@
 /* Quantizing one group of weights to MLX's affine format: value = scale * code + bias. */
 #pragma once
 
-#include "checkpoint/tensor.h"
+#include "runtime/checkpoint/tensor.h"
 
 enum { AFFINE_GROUP_MAX = 128 };
 

@@ -1,4 +1,4 @@
-#include "checkpoint/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 #include <dirent.h>
 #include <stdlib.h>
@@ -7,9 +7,9 @@
 #include "base/folder.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "checkpoint/layouts.h"
-#include "checkpoint/synthetic.h"
-#include "checkpoint/writer.h"
+#include "runtime/checkpoint/layouts.h"
+#include "runtime/checkpoint/synthetic.h"
+#include "runtime/checkpoint/writer.h"
 
 #define VISION_SIDECAR_FILE "optiq_vision.safetensors"
 

@@ -4,9 +4,9 @@
  * description serves loading, benchmarks and `gesso synth`. */
 #pragma once
 
-#include "checkpoint/config.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/weight.h"
+#include "runtime/checkpoint/config.h"
+#include "runtime/checkpoint/safetensors.h"
+#include "runtime/checkpoint/weight.h"
 
 enum { TENSOR_NAME_MAX = 256 };
 

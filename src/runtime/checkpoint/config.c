@@ -1,4 +1,4 @@
-#include "checkpoint/config.h"
+#include "runtime/checkpoint/config.h"
 
 #include <float.h>
 

@@ -1,10 +1,10 @@
-#include "checkpoint/layouts.h"
+#include "runtime/checkpoint/layouts.h"
 
 #include <string.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 
 #define SUPPORTED                                                                                                      \
     "gesso reads f32, f16, bf16, FP8 E4M3, NVFP4, MXFP4, MXFP8, compressed-tensors' packed integers, and MLX affine "  \

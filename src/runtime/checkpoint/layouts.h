@@ -2,7 +2,7 @@
  * tensors decide its format. The config is asked only for what they leave open. */
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 /* The config's "quantization" or "quantization_config". */
 config layouts_settings(const checkpoint *c, first_error *fault);

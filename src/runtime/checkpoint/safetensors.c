@@ -1,5 +1,5 @@
 /* The format: a 64-bit little-endian length, a JSON header of that length, and the tensors' bytes without gaps. */
-#include "checkpoint/safetensors.h"
+#include "runtime/checkpoint/safetensors.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
-#include "checkpoint/tensor.h"
+#include "runtime/checkpoint/tensor.h"
 
 enum { RANK_MAX = 8 };
 

@@ -1,10 +1,10 @@
-#include "checkpoint/synthetic.h"
+#include "runtime/checkpoint/synthetic.h"
 
 #include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
-#include "checkpoint/layouts.h"
+#include "runtime/checkpoint/layouts.h"
 
 static uint64_t seed_of(const char *name) {
     uint64_t hash = 0xCBF29CE484222325U; /* FNV-1a */

@@ -1,7 +1,7 @@
 /* The values of made-up tensors, chosen so that a model of them stays finite and spreads rows over its experts. */
 #pragma once
 
-#include "checkpoint/checkpoint.h"
+#include "runtime/checkpoint/checkpoint.h"
 
 /* Each adds the tensors that the checkpoint function of the same name will look for. A matrix is bfloat16, MLX affine,
  * or ModelOpt's NVFP4 or FP8, as the config's quantization says. */

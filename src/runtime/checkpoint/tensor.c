@@ -1,4 +1,4 @@
-#include "checkpoint/tensor.h"
+#include "runtime/checkpoint/tensor.h"
 
 #include <math.h>
 

@@ -1,4 +1,4 @@
-#include "checkpoint/weight.h"
+#include "runtime/checkpoint/weight.h"
 
 #include "base/minifloat.h"
 #include "base/size.h"

@@ -4,7 +4,7 @@
 
 #include <stdbool.h>
 
-#include "checkpoint/tensor.h"
+#include "runtime/checkpoint/tensor.h"
 
 /* A quantized value is scale * (what its code stands for) + bias. Scales are often negative. */
 typedef enum {

@@ -1,4 +1,4 @@
-#include "checkpoint/writer.h"
+#include "runtime/checkpoint/writer.h"
 
 gesso_status checkpoint_write_json(const char *folder, const char *name, const json_t *value, gesso_error *err) {
     char path[PATH_MAX];

@@ -1,7 +1,7 @@
 /* Writes a checkpoint's tensors as shards and their index. */
 #pragma once
 
-#include "checkpoint/safetensors.h"
+#include "runtime/checkpoint/safetensors.h"
 
 #define SHARD_INDEX_FILE "model.safetensors.index.json"
 #define SINGLE_SHARD_FILE "model.safetensors"

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 
 typedef struct {
     decoder base;

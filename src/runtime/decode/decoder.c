@@ -1,5 +1,5 @@
 /* What every kind of decoder shares: the request, the growing sequence, and the rules that end a reply. */
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -2,12 +2,12 @@
  * tells the listener. It knows nothing of threads, devices or cache pages, so it can be tested on scripted results. */
 #pragma once
 
-#include "backend/batch.h"
 #include "base/error.h"
-#include "decode/key.h"
-#include "decode/listener.h"
-#include "grammar/matcher.h"
-#include "sample/sampler.h"
+#include "runtime/backend/batch.h"
+#include "runtime/decode/key.h"
+#include "runtime/decode/listener.h"
+#include "runtime/sample/sampler.h"
+#include "text/grammar/matcher.h"
 
 enum { DECODER_SPANS_MAX = 2 };
 

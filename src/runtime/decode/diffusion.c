@@ -10,8 +10,8 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "decode/decoder.h"
-#include "sample/random.h"
+#include "runtime/decode/decoder.h"
+#include "runtime/sample/random.h"
 
 enum { STEPS_MAX = 4096, REPAIRS_MAX = 256 };
 

@@ -1,4 +1,4 @@
-#include "decode/embed.h"
+#include "runtime/decode/embed.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "decode/key.h"
+#include "runtime/decode/key.h"
 
 #include <string.h>
 

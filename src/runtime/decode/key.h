@@ -2,7 +2,7 @@
  * tokens and their keys agree. */
 #pragma once
 
-#include "image/image.h"
+#include "runtime/image/image.h"
 
 /* From `first` on, the cache depends on whatever has this digest: an image, or with a `first` of 0 something that
  * changes the whole model. Tokens [first, end) see each other, so they are cached all together or not at all. */

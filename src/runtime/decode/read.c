@@ -1,4 +1,4 @@
-#include "decode/read.h"
+#include "runtime/decode/read.h"
 
 #include <stdlib.h>
 #include <string.h>

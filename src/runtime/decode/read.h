@@ -2,7 +2,7 @@
  * prompt's cache, and a pass, and none sees another. */
 #pragma once
 
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 
 /* A continuation: a canvas for a diffusion model, else a few causal tokens. Only its slots go through the head. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "decode/score.h"
+#include "runtime/decode/score.h"
 
 #include <stdlib.h>
 

@@ -2,7 +2,7 @@
  * which must last until the listener's `end`. */
 #pragma once
 
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 
 /* Row i is the model's prediction of what follows tokens[i]. The outputs are the rows from `first_row` on. */
 typedef struct {

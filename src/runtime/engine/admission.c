@@ -1,4 +1,4 @@
-#include "engine/admission.h"
+#include "runtime/engine/admission.h"
 
 #include <stdlib.h>
 #include <string.h>

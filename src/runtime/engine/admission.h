@@ -6,8 +6,8 @@
  * is preempted, leaves its pages to the prefix cache, and goes on from them later. */
 #pragma once
 
-#include "engine/placement.h"
-#include "engine/scheduler.h"
+#include "runtime/engine/placement.h"
+#include "runtime/engine/scheduler.h"
 
 /* Starts with `place`, `capacity` and `spare_signals` set, and the rest zero. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "engine/devices.h"
+#include "runtime/engine/devices.h"
 
 #include <stdio.h>
 #include <stdlib.h>

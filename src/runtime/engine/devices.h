@@ -1,7 +1,7 @@
 /* Turns the options' device and kernels into an open backend. */
 #pragma once
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 /* Whether a device will do. If not, the next that the options allow is tried. */
 typedef gesso_status device_test(void *context, backend *be, gesso_error *err);

@@ -1,4 +1,4 @@
-#include "engine/engine.h"
+#include "runtime/engine/engine.h"
 
 #include <pthread.h>
 #include <signal.h>
@@ -7,8 +7,8 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "engine/admission.h"
-#include "sample/random.h"
+#include "runtime/engine/admission.h"
+#include "runtime/sample/random.h"
 
 struct engine {
     model *model;

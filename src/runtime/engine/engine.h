@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/error.h"
-#include "decode/listener.h"
-#include "image/image.h"
+#include "runtime/decode/listener.h"
+#include "runtime/image/image.h"
 
 typedef struct engine engine;
 struct decoder;

@@ -1,11 +1,11 @@
-#include "engine/fit.h"
+#include "runtime/engine/fit.h"
 
 #include <math.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "engine/devices.h"
-#include "engine/placement.h"
+#include "runtime/engine/devices.h"
+#include "runtime/engine/placement.h"
 
 enum {
     PASSES_PER_BLOCK = 17,          /* a typical block's steps, and its commit */

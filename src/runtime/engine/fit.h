@@ -1,7 +1,7 @@
 /* Predicts a model's memory and speed without loading it. The sizes are the backend's own, which loading also uses. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 enum { FIT_TYPICAL_CONTEXT = 8192 };
 

@@ -1,4 +1,4 @@
-#include "engine/mounts.h"
+#include "runtime/engine/mounts.h"
 
 #include <nettle/sha2.h>
 #include <stdlib.h>

@@ -4,8 +4,8 @@
 
 #include <pthread.h>
 
-#include "engine/prefixes.h"
-#include "model/adapter.h"
+#include "runtime/engine/prefixes.h"
+#include "runtime/model/adapter.h"
 
 enum { ADAPTER_STACK_MAX = 8, ADAPTER_ID_MAX = 128 };
 

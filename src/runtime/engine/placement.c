@@ -1,10 +1,10 @@
-#include "engine/placement.h"
+#include "runtime/engine/placement.h"
 
 #include <string.h>
 
 #include "base/size.h"
-#include "engine/devices.h"
-#include "engine/scheduler.h"
+#include "runtime/engine/devices.h"
+#include "runtime/engine/scheduler.h"
 
 enum {
     DEFAULT_REQUESTS = 16,

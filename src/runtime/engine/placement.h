@@ -1,8 +1,8 @@
 /* Chooses the device for a model, and divides its memory among weights, scratch and cache. */
 #pragma once
 
-#include "model/cache.h"
-#include "model/model.h"
+#include "runtime/model/cache.h"
+#include "runtime/model/model.h"
 
 enum { LEAST_USEFUL_CONTEXT = 2048 };
 
@@ -21,7 +21,7 @@ gesso_status place_model(const model *m, const gesso_model_options *options, pla
 /* Fails as place_model would on devices that held nothing else. */
 gesso_status placement_rehearse(const model *m, const gesso_model_options *options, gesso_error *err);
 
-/* ---- Its parts, from which engine/fit.h predicts what it would do ---- */
+/* ---- Its parts, from which runtime/engine/fit.h predicts what it would do ---- */
 
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err);
 /* The context without which a device will not do. */

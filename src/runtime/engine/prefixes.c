@@ -1,4 +1,4 @@
-#include "engine/prefixes.h"
+#include "runtime/engine/prefixes.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -13,8 +13,8 @@
 
 #include <sys/queue.h>
 
-#include "decode/key.h"
-#include "model/cache.h"
+#include "runtime/decode/key.h"
+#include "runtime/model/cache.h"
 
 /* A prompt may part from an entry this far before its end. That covers a template's generation prompt, which the next
  * turn writes differently, and a point that was only estimated. */

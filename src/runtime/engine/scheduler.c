@@ -1,4 +1,4 @@
-#include "engine/scheduler.h"
+#include "runtime/engine/scheduler.h"
 
 #include <string.h>
 

@@ -7,18 +7,18 @@
 #pragma once
 
 #include "base/account.h"
-#include "decode/decoder.h"
-#include "engine/mounts.h"
-#include "engine/prefixes.h"
-#include "engine/tower.h"
-#include "model/lookahead.h"
+#include "runtime/decode/decoder.h"
+#include "runtime/engine/mounts.h"
+#include "runtime/engine/prefixes.h"
+#include "runtime/engine/tower.h"
+#include "runtime/model/lookahead.h"
 
 enum { BRANCHES_MAX = 32 }; /* in a pass */
 
 typedef enum { REPLIES, PROMPTS, SIDES } side;
 typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
 
-/* The requests of one client's call. See engine/admission.h, which owns all but the last three. */
+/* The requests of one client's call. See runtime/engine/admission.h, which owns all but the last three. */
 typedef struct party {
     struct party *next;
     const account *client;   /* or NULL */

@@ -1,4 +1,4 @@
-#include "engine/series.h"
+#include "runtime/engine/series.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 
 typedef struct flight flight;
 

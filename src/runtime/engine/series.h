@@ -2,7 +2,7 @@
  * and enough of them to keep the passes full. */
 #pragma once
 
-#include "engine/engine.h"
+#include "runtime/engine/engine.h"
 
 /* Follows long work, on the thread that asked for it. It is called several times a second, and returns false to stop
  * the work, which then fails with GESSO_BUSY. All zeros is nobody. */

@@ -1,4 +1,4 @@
-#include "engine/tower.h"
+#include "runtime/engine/tower.h"
 
 gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err) {
     TRY(tensor_set_check(lease->files, err));

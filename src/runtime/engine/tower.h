@@ -3,8 +3,8 @@
  * engine's thread alone. */
 #pragma once
 
-#include "model/cache.h"
-#include "model/vision.h"
+#include "runtime/model/cache.h"
+#include "runtime/model/vision.h"
 
 typedef struct {
     vision_tower *tower;     /* NULL if the model has none */

@@ -1,4 +1,4 @@
-#include "image/data_url.h"
+#include "runtime/image/data_url.h"
 
 #include <nettle/base64.h>
 #include <string.h>

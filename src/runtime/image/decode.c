@@ -4,7 +4,7 @@
 
 #include "base/account.h"
 #include "base/size.h"
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 static const struct {
     const char *signature; /* '?' stands for any byte */

@@ -1,4 +1,4 @@
-#include "image/fetch.h"
+#include "runtime/image/fetch.h"
 
 #include <curl/curl.h>
 #include <netinet/in.h>

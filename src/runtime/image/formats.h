@@ -1,7 +1,7 @@
 /* What bitmap_decode and the readers of each format call of each other. */
 #pragma once
 
-#include "image/bitmap.h"
+#include "runtime/image/bitmap.h"
 
 typedef struct {
     const uint8_t *data;

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum { EXTENSION = '!', FRAME = ',', SCREEN_BYTES = 13, FRAME_HEADER_BYTES = 10 };
 

@@ -1,4 +1,4 @@
-#include "image/image.h"
+#include "runtime/image/image.h"
 
 #include <math.h>
 #include <nettle/sha2.h>

@@ -2,7 +2,7 @@
  * replies to one prompt share it across threads. */
 #pragma once
 
-#include "image/bitmap.h"
+#include "runtime/image/bitmap.h"
 
 enum { DIGEST_BYTES = 32 };
 

@@ -8,7 +8,7 @@
 #include <jerror.h>
 
 #include "base/account.h"
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum { MARKER = 0xFF, START_OF_IMAGE = 0xD8, START_OF_SCAN = 0xDA, APP1 = JPEG_APP0 + 1, INKS = 4 };
 /* Each scan of a progressive file is a pass over all of its pixels. Encoders write about ten. */

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum { UPRIGHT = 1, ORIENTATIONS = 8, ORIENTATION_TAG = 0x0112, ENTRY_BYTES = 12, TYPE_LONG = 4 };
 

@@ -2,7 +2,7 @@
 #include <png.h>
 #include <string.h>
 
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum { SIGNATURE_BYTES = 8, CHUNK_HEADER_BYTES = 8, CHUNK_FRAME_BYTES = 12 };
 

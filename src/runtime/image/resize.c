@@ -6,7 +6,7 @@
 
 #include "base/account.h"
 #include "base/size.h"
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum {
     FRACTION_BITS = 22, /* a byte, and the overshoot of the filter, fill the rest of 32 */

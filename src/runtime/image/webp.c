@@ -2,7 +2,7 @@
 #include <webp/demux.h>
 
 #include "base/account.h"
-#include "image/formats.h"
+#include "runtime/image/formats.h"
 
 enum { RIFF_HEADER_BYTES = 8, RGBA = CHANNELS + 1 };
 

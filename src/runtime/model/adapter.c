@@ -1,5 +1,5 @@
 /* Puts an adapter's pairs on a backend, as terms. */
-#include "model/adapter.h"
+#include "runtime/model/adapter.h"
 
 #include <stdlib.h>
 

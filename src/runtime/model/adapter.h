@@ -1,8 +1,8 @@
 /* A LoRA adapter for one model: read from mlx-lm's or PEFT's layout (adapter_file.c), then put on its backend. */
 #pragma once
 
-#include "backend/adapters.h"
-#include "model/modules.h"
+#include "runtime/backend/adapters.h"
+#include "runtime/model/modules.h"
 
 #define ADAPTER_CONFIG_FILE "adapter_config.json"
 #define ADAPTER_WEIGHTS_FILE "adapters.safetensors"

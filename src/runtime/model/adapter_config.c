@@ -1,10 +1,10 @@
-#include "model/adapter_config.h"
+#include "runtime/model/adapter_config.h"
 
 #include <math.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/adapter.h"
+#include "runtime/model/adapter.h"
 
 void adapter_config_check(config c) {
     static const char *const extras[] = {"use_dora",

@@ -1,7 +1,7 @@
 /* adapter_config.json, as mlx-lm and PEFT write it. */
 #pragma once
 
-#include "checkpoint/config.h"
+#include "runtime/checkpoint/config.h"
 
 /* Refuses what is more than plain LoRA. */
 void adapter_config_check(config c);

@@ -5,8 +5,8 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/adapter.h"
-#include "model/adapter_config.h"
+#include "runtime/model/adapter.h"
+#include "runtime/model/adapter_config.h"
 
 typedef enum { LAYOUT_MLX, LAYOUT_PEFT, LAYOUT_PEFT_EMBEDDING } layout;
 

@@ -1,4 +1,4 @@
-#include "model/builder.h"
+#include "runtime/model/builder.h"
 
 #include <stdarg.h>
 #include <stdlib.h>

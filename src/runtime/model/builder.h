@@ -2,7 +2,7 @@
  * reads as a list of facts; after a fault the functions here return NULL. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 enum { HEAD_DIM_MAX = 512 };
 

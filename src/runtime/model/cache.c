@@ -1,10 +1,10 @@
-#include "model/cache.h"
+#include "runtime/model/cache.h"
 
 #include <stdlib.h>
 
 #include "base/buffer.h"
 #include "base/size.h"
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 /* Pages are taken from the device several at a time: allocating there is slow, and rounds sizes up. */
 enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };

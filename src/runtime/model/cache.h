@@ -3,8 +3,8 @@
  * and not the context limit. Used by the engine's thread alone. */
 #pragma once
 
-#include "backend/backend.h"
-#include "model/pools.h"
+#include "runtime/backend/backend.h"
+#include "runtime/model/pools.h"
 
 typedef struct page page;
 typedef struct slab slab;

@@ -1,9 +1,9 @@
-#include "model/cache_scheme.h"
+#include "runtime/model/cache_scheme.h"
 
 #include <string.h>
 
 #include "base/size.h"
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 
 enum { USUAL_GROUP = 64 };
 

@@ -1,7 +1,7 @@
 /* Which layers quantize their cache, and how. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 /* Sets that in each layer of a described model, from the options and any kv_config.json. */
 gesso_status cache_scheme_apply(model *m, const gesso_model_options *options, gesso_error *err);

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "model/cache_scheme.h"
-#include "model/families/families.h"
-#include "sample/sampler.h"
+#include "runtime/model/cache_scheme.h"
+#include "runtime/model/families/families.h"
+#include "runtime/sample/sampler.h"
 
 static const struct {
     const char *model_type;

@@ -1,4 +1,4 @@
-#include "model/forward.h"
+#include "runtime/model/forward.h"
 
 #include <math.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include "base/carver.h"
 #include "base/float16.h"
 #include "base/size.h"
-#include "model/vision.h"
+#include "runtime/model/vision.h"
 
 /* The buffers of a pass, all [rows, ...]. */
 typedef struct {

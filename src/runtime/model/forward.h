@@ -1,7 +1,7 @@
 /* The forward pass, written once for every family and backend. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 size_t forward_workspace_bytes(const backend *be, const backend_limits *limits);
 

@@ -1,9 +1,9 @@
-#include "model/lookahead.h"
+#include "runtime/model/lookahead.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "model/forward.h"
+#include "runtime/model/forward.h"
 
 /* A recurrent state could not be wound back if the step never came. */
 bool lookahead_suits(const model *m) { return m->be->ops->run_ahead && !m->canvas_length && !m->limits.delta_channels; }

@@ -4,7 +4,7 @@
  * nothing but keys and values past their sequences' ends, and it runs whole. Used by the engine's thread alone. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 /* What a row of the queued layers was made from. */
 typedef struct {

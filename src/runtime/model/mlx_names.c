@@ -1,4 +1,4 @@
-#include "model/mlx_names.h"
+#include "runtime/model/mlx_names.h"
 
 #include "base/size.h"
 #include "base/text.h"

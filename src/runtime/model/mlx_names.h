@@ -1,7 +1,7 @@
 /* MLX's loaders find a quantized module only under their own names, which for some families are not Hugging Face's. */
 #pragma once
 
-#include "model/modules.h"
+#include "runtime/model/modules.h"
 
 /* A tensor's or module's name. */
 void mlx_name(const model *m, const char *stored, char out[TENSOR_NAME_MAX]);

@@ -1,11 +1,11 @@
 /* Puts a described model on a backend. */
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "model/forward.h"
-#include "model/vision.h"
+#include "runtime/model/forward.h"
+#include "runtime/model/vision.h"
 
 enum { VECTOR_ALIGNMENT = 64 }; /* in floats */
 

@@ -2,9 +2,9 @@
  * (families/), a backend takes the weights (model_load), and forward.c runs it. */
 #pragma once
 
-#include "backend/backend.h"
-#include "checkpoint/checkpoint.h"
-#include "model/pools.h"
+#include "runtime/backend/backend.h"
+#include "runtime/checkpoint/checkpoint.h"
+#include "runtime/model/pools.h"
 
 enum { END_IDS_MAX = 32 };
 

@@ -1,4 +1,4 @@
-#include "model/modules.h"
+#include "runtime/model/modules.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* A model's matrices as its checkpoint names them. One matrix may stack several modules, such as q, k and v. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 /* The same run of rows from each of some experts of a matrix. */
 typedef struct {

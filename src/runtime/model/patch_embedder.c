@@ -1,11 +1,11 @@
-#include "model/patch_embedder.h"
+#include "runtime/model/patch_embedder.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/carver.h"
 #include "base/size.h"
-#include "model/vision.h"
+#include "runtime/model/vision.h"
 
 static const double layer_norm_epsilon = 1e-5; /* torch's default, which no config states */
 

@@ -7,7 +7,7 @@
  * a few milliseconds an image. */
 #pragma once
 
-#include "model/model.h"
+#include "runtime/model/model.h"
 
 typedef struct {
     const vector *weight, *bias;

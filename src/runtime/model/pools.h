@@ -1,7 +1,7 @@
 /* The pools that cache pages come from. A model sizes their pages, and the cache fills them. */
 #pragma once
 
-#include "backend/batch.h"
+#include "runtime/backend/batch.h"
 
 enum {
     CACHE_FULL,

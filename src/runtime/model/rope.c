@@ -1,4 +1,4 @@
-#include "model/rope.h"
+#include "runtime/model/rope.h"
 
 #include <math.h>
 #include <string.h>

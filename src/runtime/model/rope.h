@@ -1,7 +1,7 @@
 /* The frequencies of rotary position embeddings. */
 #pragma once
 
-#include "model/builder.h"
+#include "runtime/model/builder.h"
 
 /* What holds where `parameters` is silent. */
 typedef struct {

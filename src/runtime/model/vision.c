@@ -1,4 +1,4 @@
-#include "model/vision.h"
+#include "runtime/model/vision.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,7 @@
  * never pays for it. Used by the engine's thread alone, but for `format`, which never changes. */
 #pragma once
 
-#include "model/patch_embedder.h"
+#include "runtime/model/patch_embedder.h"
 
 struct vision_tower {
     image_format format;

@@ -1,4 +1,4 @@
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 
 #include <sys/random.h>
 

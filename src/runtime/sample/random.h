@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-#include "sample/threefry.h"
+#include "runtime/sample/threefry.h"
 
 /* The state of a freshly seeded stream. */
 random_key random_seed(uint64_t seed);

@@ -1,10 +1,10 @@
-#include "sample/sampler.h"
+#include "runtime/sample/sampler.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 
 enum { REPETITION_WINDOW = 20, XTC_EXEMPT_MAX = 1024 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "sample/sampling.h"
+#include "runtime/sample/sampling.h"
 
 typedef struct sampler sampler;
 

@@ -2,7 +2,8 @@
  * backend's head reads them. Shared by host code and CUDA kernels. */
 #pragma once
 
-#include "sample/tone.h"
+#include "runtime/sample/tone.h"
+#include "text/token_set.h"
 
 /* What the bias and the penalties do to one token's logit. */
 typedef struct {
@@ -18,10 +19,6 @@ SHARED_INLINE float logit_edit_apply(logit_edit edit, float logit) {
     const float x = (biased < 0 ? biased * edit.repetition : biased / edit.repetition) - edit.penalty;
     return isfinite(logit) ? fminf(fmaxf(x, -EDITED_LOGIT_MAX), EDITED_LOGIT_MAX) : logit;
 }
-
-/* A set of tokens is one bit each, from the low bit of the first word on. */
-SHARED_INLINE size_t token_set_words(size_t vocabulary) { return (vocabulary + 31) / 32; }
-SHARED_INLINE bool token_set_has(const uint32_t *set, uint32_t id) { return set[id / 32] >> id % 32 & 1; }
 
 /* The same for every output row of a span. All that is 0 or NULL is off; pointers are the host's. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
 
 #include <stdlib.h>
 

@@ -5,11 +5,7 @@
 #include <math.h>
 #include <stdint.h>
 
-#ifdef __CUDACC__
-#define SHARED_INLINE static inline __host__ __device__
-#else
-#define SHARED_INLINE static inline
-#endif
+#include "base/shared_inline.h"
 
 typedef struct {
     uint32_t first, second;

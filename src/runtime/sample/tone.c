@@ -1,4 +1,4 @@
-#include "sample/tone.h"
+#include "runtime/sample/tone.h"
 
 #include <stdlib.h>
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "gesso/gesso.h"
-#include "sample/threefry.h"
+#include "runtime/sample/threefry.h"
 
 typedef enum { TONE_PIECEWISE, TONE_OETF, TONE_EOTF, TONE_PIPELINE, TONE_SHAPER, TONE_DRAWN } tone_kind;
 

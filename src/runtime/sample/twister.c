@@ -1,4 +1,4 @@
-#include "sample/twister.h"
+#include "runtime/sample/twister.h"
 
 enum { MIDDLE_WORD = 397 };
 

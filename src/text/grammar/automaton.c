@@ -1,4 +1,4 @@
-#include "grammar/automaton.h"
+#include "text/grammar/automaton.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -5,7 +5,7 @@
  * look-up. Every state but DEAD can still reach the grammar's end. One thread of the program at a time may use it. */
 #pragma once
 
-#include "grammar/grammar.h"
+#include "text/grammar/grammar.h"
 
 typedef uint32_t state_id;
 

@@ -1,7 +1,7 @@
 /* What schema.c and schema_groups.c share while they turn a schema into rules. */
 #pragma once
 
-#include "grammar/schema_set.h"
+#include "text/grammar/schema_set.h"
 
 typedef enum {
     AS_VALUE,

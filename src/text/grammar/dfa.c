@@ -1,9 +1,9 @@
-#include "grammar/dfa.h"
+#include "text/grammar/dfa.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "grammar/intern.h"
+#include "text/grammar/intern.h"
 
 enum { TRANSITION_COST = 16 };
 

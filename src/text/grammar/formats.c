@@ -1,4 +1,4 @@
-#include "grammar/formats.h"
+#include "text/grammar/formats.h"
 
 #include <string.h>
 

@@ -1,11 +1,11 @@
-#include "grammar/grammar.h"
+#include "text/grammar/grammar.h"
 
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "grammar/regex.h"
+#include "text/grammar/regex.h"
 
 enum { WORK_MAX = 100000000, UNMATCHED = DEPTH_MAX + 1 };
 

@@ -4,9 +4,9 @@
 #pragma once
 
 #include "base/size.h"
-#include "grammar/intern.h"
-#include "grammar/numbers.h"
-#include "grammar/strings.h"
+#include "text/grammar/intern.h"
+#include "text/grammar/numbers.h"
+#include "text/grammar/strings.h"
 
 typedef uint32_t rule_id;
 

@@ -1,4 +1,4 @@
-#include "grammar/intern.h"
+#include "text/grammar/intern.h"
 
 #include <stdlib.h>
 #include <string.h>

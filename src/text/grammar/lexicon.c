@@ -1,11 +1,11 @@
-#include "grammar/lexicon.h"
+#include "text/grammar/lexicon.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "grammar/strings.h"
+#include "text/grammar/strings.h"
 
 /* 0 unless the token is whole, plain characters. */
 static uint8_t plain_characters(token_text text) {

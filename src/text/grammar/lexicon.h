@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "sample/sampling.h"
+#include "text/token_set.h"
 
 enum { TOKEN_BYTES_MAX = 255, READY_LENGTHS = 32 };
 
@@ -44,5 +44,3 @@ void lexicon_free(lexicon *l); /* accepts NULL */
 void lexicon_plain_set(const lexicon *l, size_t characters, uint32_t *set);
 /* The longest token that `text` starts with, or -1. */
 int32_t lexicon_longest(const lexicon *l, const char *text, size_t length);
-
-static inline void token_set_add(uint32_t *set, uint32_t id) { set[id / 32] |= 1U << id % 32; }

@@ -1,12 +1,12 @@
-#include "grammar/matcher.h"
+#include "text/grammar/matcher.h"
 
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/account.h"
-#include "grammar/automaton.h"
-#include "grammar/lexicon.h"
+#include "text/grammar/automaton.h"
+#include "text/grammar/lexicon.h"
 
 enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20, MASK_WORK_MAX = 1 << 20 };
 enum { COMMITTED, TRIED, PLACES };

@@ -1,5 +1,5 @@
 /* A number's progress is its digits as an integer in `bits`, and its `shape` in `step`. */
-#include "grammar/numbers.h"
+#include "text/grammar/numbers.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "grammar/progress.h"
+#include "text/grammar/progress.h"
 
 /* In units of 10^-15. */
 __extension__ typedef __int128 fixed;

@@ -1,4 +1,4 @@
-#include "grammar/references.h"
+#include "text/grammar/references.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "grammar/regex.h"
+#include "text/grammar/regex.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -5,7 +5,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "grammar/dfa.h"
+#include "text/grammar/dfa.h"
 
 /* Accepts the texts in which the pattern is found. Lookaheads may follow an opening ^, and stand nowhere else. */
 gesso_status regex_compile(const char *pattern, size_t *budget, dfa *out, gesso_error *err);

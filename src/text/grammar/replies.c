@@ -1,9 +1,9 @@
-#include "grammar/replies.h"
+#include "text/grammar/replies.h"
 
 #include <string.h>
 
-#include "grammar/regex.h"
-#include "grammar/schema.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/schema.h"
 #include "text/reply/shape.h"
 
 /* ---- Calls ---- */

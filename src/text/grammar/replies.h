@@ -2,7 +2,7 @@
  * allows only what the reply parser reads back as that. */
 #pragma once
 
-#include "grammar/grammar.h"
+#include "text/grammar/grammar.h"
 #include "text/reply/reply.h"
 
 typedef enum {

@@ -1,12 +1,12 @@
 /* Each set of schemas gets one rule, declared when it is first needed and defined later from a queue. So recursion in a
  * schema is no special case, and costs no stack. */
-#include "grammar/schema.h"
+#include "text/grammar/schema.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "grammar/compiler.h"
-#include "grammar/schema_logic.h"
+#include "text/grammar/compiler.h"
+#include "text/grammar/schema_logic.h"
 #include "text/reply/literal.h"
 
 /* ---- Notations ---- */

@@ -2,7 +2,7 @@
  * lists what is left out. After each of these, the grammar's `omission` says if that was more than usual. */
 #pragma once
 
-#include "grammar/grammar.h"
+#include "text/grammar/grammar.h"
 #include "text/reply/reply.h"
 
 enum { SCHEMA_BYTES_MAX = 1 << 20, SCHEMA_VALUES_MAX = 100000, SCHEMA_NESTING_MAX = 64 };

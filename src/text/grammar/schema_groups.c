@@ -1,9 +1,9 @@
 /* The rules of arrays and objects. */
 #include <string.h>
 
-#include "grammar/compiler.h"
-#include "grammar/regex.h"
-#include "grammar/schema_logic.h"
+#include "text/grammar/compiler.h"
+#include "text/grammar/regex.h"
+#include "text/grammar/schema_logic.h"
 #include "text/reply/shape.h"
 
 rule_id compile_bracketed(compiler *c, const char *brackets, buffer *members, list_rule list) {

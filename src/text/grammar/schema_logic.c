@@ -1,10 +1,10 @@
-#include "grammar/schema_logic.h"
+#include "text/grammar/schema_logic.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "grammar/regex.h"
+#include "text/grammar/regex.h"
 
 enum {
     CHOICES_MAX = 256,

@@ -3,7 +3,7 @@
  * under it is valid. Together they may ask for more. */
 #pragma once
 
-#include "grammar/schema_set.h"
+#include "text/grammar/schema_set.h"
 
 /* Takes one of an open set's choices, and appends a schema_set to `branches` for each way to make it. With `frugal`,
  * or once a value has had very many, only the first way that seems to have a value is taken. */

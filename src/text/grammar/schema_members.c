@@ -2,7 +2,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "grammar/schema_set.h"
+#include "text/grammar/schema_set.h"
 
 /* ---- Members ---- */
 

@@ -2,7 +2,7 @@
  * of schemas which must hold together. Each is checked as it joins a set. */
 #pragma once
 
-#include "grammar/grammar.h"
+#include "text/grammar/grammar.h"
 
 enum {
     TYPE_NULL = 1,

@@ -1,6 +1,6 @@
 /* A string's progress is the pattern's state in `step`, the characters so far in `count`, and any unfinished character
  * in `bits`. */
-#include "grammar/strings.h"
+#include "text/grammar/strings.h"
 
 #include <ctype.h>
 #include <stdlib.h>

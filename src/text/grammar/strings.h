@@ -2,8 +2,8 @@
  * within its pattern and its length at once. */
 #pragma once
 
-#include "grammar/dfa.h"
-#include "grammar/progress.h"
+#include "text/grammar/dfa.h"
+#include "text/grammar/progress.h"
 
 typedef struct {
     dfa pattern;          /* borrowed */

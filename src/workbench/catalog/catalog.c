@@ -1,14 +1,14 @@
-#include "library/catalog.h"
+#include "workbench/catalog/catalog.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/home.h"
 #include "base/size.h"
-#include "engine/fit.h"
-#include "hub/outline.h"
-#include "library/find.h"
-#include "store/store.h"
+#include "runtime/engine/fit.h"
+#include "workbench/catalog/find.h"
+#include "workbench/hub/outline.h"
+#include "workbench/store/store.h"
 
 static json_t *bytes_json(size_t count) { return json_integer((json_int_t)count); }
 static json_t *positive_or_null(double value) { return value > 0 ? json_real(value) : json_null(); }

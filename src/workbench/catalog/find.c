@@ -1,10 +1,10 @@
-#include "library/find.h"
+#include "workbench/catalog/find.h"
 
 #include <fnmatch.h>
 #include <string.h>
 #include <strings.h>
 
-#include "hub/settings.h"
+#include "workbench/hub/settings.h"
 
 static bool is_later(struct timespec a, struct timespec b) {
     return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;

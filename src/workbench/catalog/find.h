@@ -1,7 +1,7 @@
 /* The models that the cache holds, and finding one by what a user calls it. Nothing here calls the Hub. */
 #pragma once
 
-#include "hub/cache.h"
+#include "workbench/hub/cache.h"
 
 typedef struct {
     char repo[NAME_MAX + 1]; /* empty for a folder outside the cache */

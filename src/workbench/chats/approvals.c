@@ -1,4 +1,4 @@
-#include "assistant/approvals.h"
+#include "workbench/chats/approvals.h"
 
 bool approval_is_standing(store *s, const char *tool) {
     json_t *row = NULL;

@@ -1,7 +1,7 @@
 /* The tools that the user has allowed for good, by name. */
 #pragma once
 
-#include "store/store.h"
+#include "workbench/store/store.h"
 
 /* False, which means to ask, also if the store cannot be read. */
 bool approval_is_standing(store *s, const char *tool);

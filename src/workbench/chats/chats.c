@@ -1,11 +1,11 @@
-#include "assistant/chats.h"
+#include "workbench/chats/chats.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 
 /* RFC 9562's version 4: random, but for the version and the variant. */
 chat_id chat_id_draw(void) {

@@ -2,7 +2,7 @@
  * unknown chat is GESSO_NOT_FOUND. The caller owns each result. */
 #pragma once
 
-#include "store/store.h"
+#include "workbench/store/store.h"
 
 enum { CHAT_ID_LENGTH = 36 };
 

@@ -1,4 +1,4 @@
-#include "assistant/history.h"
+#include "workbench/chats/history.h"
 
 static json_t *content_of(const json_t *message, bool with_images) {
     json_t *text = json_member(message, "content"), *images = json_member(message, "images"), *url = NULL;

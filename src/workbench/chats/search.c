@@ -1,12 +1,12 @@
 /* SQLite names the chats that hold the query, and the matches are then placed here, a code point at a time. */
-#include "assistant/search.h"
+#include "workbench/chats/search.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <utf8proc.h>
 
-#include "assistant/chats.h"
 #include "base/utf8.h"
+#include "workbench/chats/chats.h"
 
 enum {
     MATCHES_MAX = 50,

@@ -1,10 +1,10 @@
-#include "assistant/tools.h"
+#include "workbench/chats/tools.h"
 
 #include <string.h>
 
-#include "assistant/workspace.h"
 #include "base/size.h"
-#include "memory/tools.h"
+#include "workbench/chats/workspace.h"
+#include "workbench/wiki/tools.h"
 
 enum { PARAMETERS_MAX = 3 };
 

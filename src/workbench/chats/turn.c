@@ -1,4 +1,4 @@
-#include "assistant/turn.h"
+#include "workbench/chats/turn.h"
 
 #include <inttypes.h>
 #include <stdatomic.h>
@@ -6,13 +6,13 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "assistant/approvals.h"
-#include "assistant/history.h"
-#include "assistant/tools.h"
+#include "api/chat/request.h"
 #include "base/clock.h"
 #include "base/utf8.h"
-#include "chat/request.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
+#include "workbench/chats/approvals.h"
+#include "workbench/chats/history.h"
+#include "workbench/chats/tools.h"
 
 enum { REPLIES_MAX = 32, APPROVAL_TIMEOUT_MS = 120 * 1000, ANSWER_POLL_MS = 20, UNANSWERED = -1 };
 

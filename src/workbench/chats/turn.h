@@ -3,7 +3,7 @@
  * and hold no logic of their own. One thread reads; any may call turn_answer and turn_stop. */
 #pragma once
 
-#include "assistant/chats.h"
+#include "workbench/chats/chats.h"
 
 typedef struct turn turn;
 

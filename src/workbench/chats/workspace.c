@@ -1,4 +1,4 @@
-#include "assistant/workspace.h"
+#include "workbench/chats/workspace.h"
 
 #include <errno.h>
 #include <stdlib.h>

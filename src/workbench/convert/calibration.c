@@ -1,6 +1,6 @@
-#include "convert/calibration.h"
+#include "workbench/convert/calibration.h"
 
-#include "model/forward.h"
+#include "runtime/model/forward.h"
 #include <stdlib.h>
 
 static const char built_in_text[] =

@@ -1,9 +1,9 @@
 /* The rows of tokens by which a conversion judges what matters in a model. */
 #pragma once
 
-#include "convert/plan.h"
-#include "eval/corpus.h"
-#include "model/cache.h"
+#include "runtime/model/cache.h"
+#include "workbench/convert/plan.h"
+#include "workbench/eval/corpus.h"
 
 enum { CALIBRATION_TOKENS = 128, CALIBRATION_ROWS_MAX = 64 };
 

@@ -1,5 +1,5 @@
 /* Checks the options, and writes what the plan says, a few megabytes at a time. */
-#include "convert/convert.h"
+#include "workbench/convert/convert.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>
@@ -7,13 +7,13 @@
 #include "base/folder.h"
 #include "base/size.h"
 #include "base/staging.h"
-#include "checkpoint/affine.h"
-#include "checkpoint/writer.h"
-#include "convert/calibration.h"
-#include "convert/encode.h"
-#include "convert/fusion.h"
-#include "convert/importance.h"
-#include "convert/mixed.h"
+#include "runtime/checkpoint/affine.h"
+#include "runtime/checkpoint/writer.h"
+#include "workbench/convert/calibration.h"
+#include "workbench/convert/encode.h"
+#include "workbench/convert/fusion.h"
+#include "workbench/convert/importance.h"
+#include "workbench/convert/mixed.h"
 
 enum { ROUND_WEIGHTS = 1 << 21 };
 

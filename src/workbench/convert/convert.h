@@ -1,7 +1,7 @@
 /* Writes a checkpoint anew: quantized, expanded, in another type, or with an adapter fused in. Any thread may call. */
 #pragma once
 
-#include "data/file.h"
+#include "workbench/data/file.h"
 
 enum { CONVERT_CANDIDATES_MAX = 6 };
 

@@ -1,4 +1,4 @@
-#include "convert/encode.h"
+#include "workbench/convert/encode.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -6,9 +6,9 @@
 
 #include "base/float16.h"
 #include "base/size.h"
-#include "checkpoint/affine.h"
-#include "sample/random.h"
-#include "sample/shuffle.h"
+#include "runtime/checkpoint/affine.h"
+#include "runtime/sample/random.h"
+#include "runtime/sample/shuffle.h"
 
 typedef struct {
     const planned_module *m;

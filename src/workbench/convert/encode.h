@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "convert/plan.h"
+#include "workbench/convert/plan.h"
 
 static inline size_t encoded_row_bytes(const planned_module *m) {
     return m->from.in->cols * (m->bits ? m->bits : 8 * dtype_bytes(m->type)) / 8;

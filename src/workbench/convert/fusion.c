@@ -1,11 +1,11 @@
-#include "convert/fusion.h"
+#include "workbench/convert/fusion.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "convert/encode.h"
+#include "workbench/convert/encode.h"
 
 enum { SAMPLED_ROWS = 64 }; /* of each module */
 

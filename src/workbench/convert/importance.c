@@ -1,13 +1,13 @@
 /* The ordinary forward pass runs on a CPU backend whose table of operations is replaced by one that watches them. It
  * loads each matrix only for the operation that reads it, so a model need not fit in memory to be converted. */
-#include "convert/importance.h"
+#include "workbench/convert/importance.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "convert/calibration.h"
-#include "engine/placement.h"
+#include "runtime/engine/placement.h"
+#include "workbench/convert/calibration.h"
 
 enum { USUAL_ROWS = 16 };
 

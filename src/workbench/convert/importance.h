@@ -3,7 +3,7 @@
  * weights costs that much more. */
 #pragma once
 
-#include "convert/plan.h"
+#include "workbench/convert/plan.h"
 
 /* Gives the plan's modules their `importance`, which the plan owns. A checkpoint whose tokenizer is missing, or
  * cannot be used, gets none, and is still converted. */

@@ -1,10 +1,10 @@
-#include "convert/mixed.h"
+#include "workbench/convert/mixed.h"
 
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "convert/sensitivity.h"
+#include "workbench/convert/sensitivity.h"
 
 /* Two rows of text understate what these modules cost on other text. */
 enum { PROTECTED_GAIN = 100 };

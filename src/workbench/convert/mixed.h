@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "convert/plan.h"
+#include "workbench/convert/plan.h"
 
 /* The options' candidates, or the usual ones, rising and without repeats. Returns how many. */
 size_t mixed_candidates(const convert_options *options, size_t out[CONVERT_CANDIDATES_MAX]);

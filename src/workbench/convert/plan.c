@@ -1,11 +1,11 @@
-#include "convert/plan.h"
+#include "workbench/convert/plan.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/mlx_names.h"
-#include "model/vision.h"
+#include "runtime/model/mlx_names.h"
+#include "runtime/model/vision.h"
 
 enum { USUAL_GROUP = 64 };
 

@@ -1,10 +1,10 @@
 /* What a conversion will write: each module's name and format, and then each tensor and where it comes from. */
 #pragma once
 
-#include "convert/convert.h"
-#include "model/adapter.h"
+#include "runtime/model/adapter.h"
+#include "workbench/convert/convert.h"
 
-/* How values are rounded; checkpoint/affine.h has each. Floats go to the nearest, unless they are dithered. */
+/* How values are rounded; runtime/checkpoint/affine.h has each. Floats go to the nearest, unless they are dithered. */
 typedef enum { RULE_SEARCH, RULE_PLAIN, RULE_DITHERED } rounding_rule;
 
 typedef struct {

@@ -1,13 +1,13 @@
 /* The model is loaded once. For each trial, one matrix is loaded again with the module quantized, and then put back. */
-#include "convert/sensitivity.h"
+#include "workbench/convert/sensitivity.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "convert/calibration.h"
-#include "convert/encode.h"
-#include "engine/placement.h"
-#include "eval/kl.h"
+#include "runtime/engine/placement.h"
+#include "workbench/convert/calibration.h"
+#include "workbench/convert/encode.h"
+#include "workbench/eval/kl.h"
 
 enum { USUAL_ROWS = 2 };
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/pool.h"
-#include "convert/plan.h"
+#include "workbench/convert/plan.h"
 
 typedef struct probe probe;
 

@@ -1,4 +1,4 @@
-#include "data/columns.h"
+#include "workbench/data/columns.h"
 
 #include <string.h>
 #include <strings.h>

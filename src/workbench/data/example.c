@@ -1,4 +1,4 @@
-#include "data/example.h"
+#include "workbench/data/example.h"
 
 #include <stdlib.h>
 #include <strings.h>

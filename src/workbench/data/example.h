@@ -1,8 +1,8 @@
 /* A row in whatever shape it was written, as one of three things: a text, a conversation, or a pair of either. */
 #pragma once
 
-#include "data/file.h"
-#include "data/messages.h"
+#include "workbench/data/file.h"
+#include "workbench/data/messages.h"
 
 /* Release it with example_free, whether or not it was read. */
 typedef struct {

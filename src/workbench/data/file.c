@@ -1,4 +1,4 @@
-#include "data/file.h"
+#include "workbench/data/file.h"
 
 #include <stdlib.h>
 #include <strings.h>
@@ -6,7 +6,7 @@
 #include "base/folder.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "data/formats.h"
+#include "workbench/data/formats.h"
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 

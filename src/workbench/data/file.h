@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
-#include "data/columns.h"
+#include "workbench/data/columns.h"
 
 typedef enum { DATA_AUTO, DATA_JSON, DATA_CSV, DATA_LINES, DATA_TEXT } data_format;
 #define DATA_FORMAT_NAMES "auto|json|csv|lines|text"
@@ -30,7 +30,7 @@ typedef struct {
     data_row *rows;
     size_t count, capacity;
 
-    /* Sets, as the keys of objects, of what data/example.h has found in the rows so far. */
+    /* Sets, as the keys of objects, of what workbench/data/example.h has found in the rows so far. */
     json_t *shapes, *taken, *seen;
 } data_file;
 

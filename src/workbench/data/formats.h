@@ -1,7 +1,7 @@
 /* How each format cuts a file's text into rows. */
 #pragma once
 
-#include "data/file.h"
+#include "workbench/data/file.h"
 
 gesso_status data_file_add(data_file *file, data_row row, gesso_error *err);
 

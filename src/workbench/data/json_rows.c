@@ -2,7 +2,7 @@
  * takes little more memory than its size, and an error names its row's line. */
 #include <string.h>
 
-#include "data/formats.h"
+#include "workbench/data/formats.h"
 
 typedef struct {
     const char *at;

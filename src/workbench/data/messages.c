@@ -1,4 +1,4 @@
-#include "data/messages.h"
+#include "workbench/data/messages.h"
 
 #include <strings.h>
 

@@ -1,4 +1,4 @@
-#include "data/plain.h"
+#include "workbench/data/plain.h"
 
 #include <strings.h>
 

@@ -1,7 +1,7 @@
 /* Rows written again in their plainest shape, so that the shape that they came in makes no difference. */
 #pragma once
 
-#include "data/example.h"
+#include "workbench/data/example.h"
 
 /* As a row of training data. NULL if memory runs out. */
 json_t *example_json(const example *e);

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "data/formats.h"
+#include "workbench/data/formats.h"
 
 enum { HEADER_SEARCH_RECORDS = 20 };
 

@@ -1,11 +1,11 @@
-#include "eval/corpus.h"
+#include "workbench/eval/corpus.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "data/example.h"
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
+#include "workbench/data/example.h"
 
 /* ---- Samples ---- */
 

@@ -1,8 +1,8 @@
 /* The text that perplexity and KL are measured on. Each row of a data file is a sample, and a plain text is one. */
 #pragma once
 
-#include "data/file.h"
 #include "text/tokenizer.h"
+#include "workbench/data/file.h"
 
 /* Checks every row, so that a bad one is found before a model is loaded. `options` may be NULL. */
 gesso_status corpus_open(const char *path, const data_options *options, data_file **out, gesso_error *err);

@@ -1,4 +1,4 @@
-#include "eval/excerpt.h"
+#include "workbench/eval/excerpt.h"
 
 #include <ctype.h>
 

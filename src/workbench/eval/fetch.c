@@ -1,9 +1,9 @@
-#include "eval/fetch.h"
+#include "workbench/eval/fetch.h"
 
 #include <stdlib.h>
 
 #include "base/folder.h"
-#include "hub/client.h"
+#include "workbench/hub/client.h"
 
 static bool is_present(const char *folder, const task_file *file) {
     char path[PATH_MAX];

@@ -1,7 +1,7 @@
 /* Downloads a task's files from where their authors publish them. */
 #pragma once
 
-#include "eval/task.h"
+#include "workbench/eval/task.h"
 
 /* Whether the task has files to fetch, and the folder lacks the one with its questions. */
 bool task_needs_fetching(const task *t, const char *folder);

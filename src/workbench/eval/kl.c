@@ -1,12 +1,12 @@
-#include "eval/kl.h"
+#include "workbench/eval/kl.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/pool.h"
 #include "base/size.h"
-#include "decode/score.h"
-#include "eval/moments.h"
+#include "runtime/decode/score.h"
+#include "workbench/eval/moments.h"
 
 enum { REFERENCE, CANDIDATE, SIDES };
 enum { SLICE_BYTES = 128 << 20 };

@@ -2,10 +2,10 @@
  * meet on the host, a slice of positions at a time. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "engine/series.h"
-#include "eval/corpus.h"
-#include "eval/measurement.h"
+#include "api/chat/chat_model.h"
+#include "runtime/engine/series.h"
+#include "workbench/eval/corpus.h"
+#include "workbench/eval/measurement.h"
 
 /* Of softmax(candidate) from softmax(reference), in nats. Equal logits give just 0. */
 double kl_divergence(const float *reference, const float *candidate, size_t vocabulary);

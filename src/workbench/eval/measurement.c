@@ -1,4 +1,4 @@
-#include "eval/measurement.h"
+#include "workbench/eval/measurement.h"
 
 #include <nettle/base16.h>
 #include <nettle/sha2.h>

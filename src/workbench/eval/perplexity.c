@@ -1,10 +1,10 @@
-#include "eval/perplexity.h"
+#include "workbench/eval/perplexity.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "decode/score.h"
-#include "eval/moments.h"
+#include "runtime/decode/score.h"
+#include "workbench/eval/moments.h"
 
 typedef struct {
     const passages *rows;

@@ -2,9 +2,9 @@
  * follows the rows in flight and not the vocabulary. */
 #pragma once
 
-#include "engine/series.h"
-#include "eval/corpus.h"
-#include "eval/measurement.h"
+#include "runtime/engine/series.h"
+#include "workbench/eval/corpus.h"
+#include "workbench/eval/measurement.h"
 
 /* The rows have one length, of 2 or more. `window` of them are in flight at once. An item is a row, and its score is
  * its mean loss. */

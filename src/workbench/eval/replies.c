@@ -1,11 +1,11 @@
-#include "eval/replies.h"
+#include "workbench/eval/replies.h"
 
 #include <errno.h>
 #include <poll.h>
 #include <stdlib.h>
 
+#include "api/chat/request.h"
 #include "base/size.h"
-#include "chat/request.h"
 
 /* Starts as {0}, which is vacant. */
 typedef struct {

@@ -2,8 +2,8 @@
  * whenever one ends, so a long reply holds up no other and the batch stays full. */
 #pragma once
 
-#include "chat/chat_model.h"
-#include "engine/series.h"
+#include "api/chat/chat_model.h"
+#include "runtime/engine/series.h"
 
 /* Both functions are called on the waiting thread, with rising indices. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "eval/runs.h"
+#include "workbench/eval/runs.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -7,8 +7,8 @@
 #include "base/folder.h"
 #include "base/machine.h"
 #include "base/text.h"
-#include "eval/excerpt.h"
-#include "eval/moments.h"
+#include "workbench/eval/excerpt.h"
+#include "workbench/eval/moments.h"
 
 /* ---- Adding ---- */
 

@@ -1,8 +1,8 @@
 /* The record of measurements, in the store. A row is never rewritten. */
 #pragma once
 
-#include "eval/measurement.h"
-#include "store/store.h"
+#include "workbench/eval/measurement.h"
+#include "workbench/store/store.h"
 
 /* What was measured, and where. */
 typedef struct {

@@ -1,12 +1,12 @@
-#include "eval/task.h"
+#include "workbench/eval/task.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "eval/excerpt.h"
-#include "eval/moments.h"
-#include "eval/replies.h"
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
+#include "workbench/eval/excerpt.h"
+#include "workbench/eval/moments.h"
+#include "workbench/eval/replies.h"
 
 const task *const tasks[] = {&task_mmlu, &task_gsm8k, &task_ifeval, &task_bfcl};
 _Static_assert(COUNT(tasks) == TASK_COUNT, "TASK_COUNT counts the tasks");

@@ -2,11 +2,11 @@
  * tasks/ and add a row in task.c. */
 #pragma once
 
+#include "api/chat/chat_model.h"
 #include "base/file.h"
-#include "chat/chat_model.h"
-#include "data/file.h"
-#include "engine/series.h"
-#include "eval/measurement.h"
+#include "runtime/engine/series.h"
+#include "workbench/data/file.h"
+#include "workbench/eval/measurement.h"
 
 typedef struct task task;
 

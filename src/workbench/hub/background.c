@@ -1,4 +1,4 @@
-#include "hub/background.h"
+#include "workbench/hub/background.h"
 
 #include <pthread.h>
 #include <stdlib.h>
@@ -6,7 +6,7 @@
 #include <strings.h>
 
 #include "base/clock.h"
-#include "hub/download.h"
+#include "workbench/hub/download.h"
 
 enum { MOST_ACTIVE = 16, ENDED_KEPT = 5, RATE_WINDOW_MS = 5000, SAMPLE_MS = 250, SAMPLES = RATE_WINDOW_MS / SAMPLE_MS };
 

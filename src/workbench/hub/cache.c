@@ -1,4 +1,4 @@
-#include "hub/cache.h"
+#include "workbench/hub/cache.h"
 
 #include <fcntl.h>
 #include <stdlib.h>

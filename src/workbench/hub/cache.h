@@ -6,11 +6,11 @@
  *   models--<owner>--<name>/.gesso/<commit>            gesso's own: empty, and says that the commit was asked for
  *   .locks/models--<owner>--<name>/<id>.lock           held with flock while that blob is written
  *
- * Callers check names with hub/names.h first. */
+ * Callers check names with workbench/hub/names.h first. */
 #pragma once
 
 #include "base/folder.h"
-#include "hub/names.h"
+#include "workbench/hub/names.h"
 
 /* How much of a repository is needed. Of the first three, each takes in the one before. */
 typedef enum {

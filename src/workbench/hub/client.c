@@ -1,4 +1,4 @@
-#include "hub/client.h"
+#include "workbench/hub/client.h"
 
 #include <curl/curl.h>
 #include <inttypes.h>

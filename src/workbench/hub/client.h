@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "hub/settings.h"
+#include "workbench/hub/settings.h"
 
 typedef struct hub_client hub_client;
 

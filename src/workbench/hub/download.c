@@ -1,4 +1,4 @@
-#include "hub/download.h"
+#include "workbench/hub/download.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,7 +14,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "hub/listing.h"
+#include "workbench/hub/listing.h"
 
 enum { LOCK_POLL_MS = 50 };
 

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "base/json.h"
-#include "hub/cache.h"
-#include "hub/settings.h"
+#include "workbench/hub/cache.h"
+#include "workbench/hub/settings.h"
 
 typedef struct {
     const char *file;

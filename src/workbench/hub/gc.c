@@ -1,4 +1,4 @@
-#include "hub/gc.h"
+#include "workbench/hub/gc.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -9,8 +9,8 @@
 #include <unistd.h>
 
 #include "base/folder.h"
-#include "hub/cache.h"
-#include "hub/shared_blobs.h"
+#include "workbench/hub/cache.h"
+#include "workbench/hub/shared_blobs.h"
 
 typedef struct {
     char path[PATH_MAX];

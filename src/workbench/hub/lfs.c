@@ -1,4 +1,4 @@
-#include "hub/lfs.h"
+#include "workbench/hub/lfs.h"
 
 #include <nettle/base16.h>
 #include <nettle/sha2.h>

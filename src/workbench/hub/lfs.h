@@ -1,8 +1,8 @@
 /* Storing large files through Git LFS's batch API, ahead of the commit that names them. */
 #pragma once
 
-#include "hub/client.h"
-#include "hub/names.h"
+#include "workbench/hub/client.h"
+#include "workbench/hub/names.h"
 
 typedef struct {
     const char *name;

@@ -1,4 +1,4 @@
-#include "hub/listing.h"
+#include "workbench/hub/listing.h"
 
 #include <fnmatch.h>
 #include <stdlib.h>

@@ -1,8 +1,8 @@
 /* The files of one revision of a repository, as the Hub lists them. Every name in it has been checked. */
 #pragma once
 
-#include "hub/cache.h"
-#include "hub/client.h"
+#include "workbench/hub/cache.h"
+#include "workbench/hub/client.h"
 
 typedef struct {
     char *path;

@@ -1,4 +1,4 @@
-#include "hub/names.h"
+#include "workbench/hub/names.h"
 
 #include <limits.h>
 #include <string.h>

@@ -1,11 +1,11 @@
-#include "hub/outline.h"
+#include "workbench/hub/outline.h"
 
 #include <fnmatch.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/size.h"
-#include "hub/listing.h"
+#include "workbench/hub/listing.h"
 
 enum {
     FIRST_READ_BYTES = 1 << 16, /* holds most headers whole */

@@ -2,7 +2,7 @@
  * sizes but are otherwise holes. The real loader can describe it, so no second reader of headers is needed. */
 #pragma once
 
-#include "hub/settings.h"
+#include "workbench/hub/settings.h"
 
 /* Fills an empty folder. `revision` may be NULL for "main". */
 gesso_status hub_fetch_outline(const hub_settings *settings, const char *repo, const char *revision, const char *folder,

@@ -1,7 +1,7 @@
-#include "hub/search.h"
+#include "workbench/hub/search.h"
 
-#include "hub/client.h"
-#include "hub/names.h"
+#include "workbench/hub/client.h"
+#include "workbench/hub/names.h"
 
 enum { TIME_LIMIT_MS = 10000 };
 

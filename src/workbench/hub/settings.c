@@ -1,4 +1,4 @@
-#include "hub/settings.h"
+#include "workbench/hub/settings.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "hub/shared_blobs.h"
+#include "workbench/hub/shared_blobs.h"
 
 #include <fcntl.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include <unistd.h>
 
 #include "base/folder.h"
-#include "hub/names.h"
+#include "workbench/hub/names.h"
 
 /* The name of the shared blob that a path links to. */
 static bool read_target(const char *path, char name[SHA256_DIGITS + 1]) {

@@ -1,4 +1,4 @@
-#include "hub/upload.h"
+#include "workbench/hub/upload.h"
 
 #include <nettle/base64.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 #include "base/folder.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "hub/lfs.h"
+#include "workbench/hub/lfs.h"
 
 enum { FILES_A_CALL = 256, SAMPLE_BYTES = 512 };
 

@@ -2,7 +2,7 @@
  * the empty repository until that commit, and large files that an earlier try stored are not sent again. */
 #pragma once
 
-#include "hub/settings.h"
+#include "workbench/hub/settings.h"
 
 typedef struct {
     const char *folder; /* all its files but those with a part of their path that starts with a dot */

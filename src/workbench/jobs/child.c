@@ -1,4 +1,4 @@
-#include "jobs/child.h"
+#include "workbench/jobs/child.h"
 
 #include <errno.h>
 #include <fcntl.h>

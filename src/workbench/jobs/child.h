@@ -2,7 +2,7 @@
  * its task on standard input and prints events, one a line. Anything else that it prints becomes a log event. */
 #pragma once
 
-#include "jobs/kind.h"
+#include "workbench/jobs/kind.h"
 
 /* `command` is a program and its arguments, which must call job_child_main. The child dies with the calling thread. */
 gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t *task, const job_run *run,

@@ -6,10 +6,10 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "base/staging.h"
-#include "jobs/kind.h"
-#include "library/find.h"
-#include "train/resume.h"
-#include "train/train.h"
+#include "workbench/catalog/find.h"
+#include "workbench/jobs/kind.h"
+#include "workbench/train/resume.h"
+#include "workbench/train/train.h"
 
 static const char *const places[] = {"model_dir", "data_dir", "adapter_path"};
 

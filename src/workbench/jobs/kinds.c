@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "jobs/kind.h"
+#include "workbench/jobs/kind.h"
 
 static const job_kind *const kinds[] = {&job_quantize, &job_finetune, &job_dataset};
 

@@ -6,12 +6,12 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "checkpoint/config.h"
-#include "convert/convert.h"
-#include "hub/settings.h"
-#include "jobs/kind.h"
-#include "library/catalog.h"
-#include "library/find.h"
+#include "runtime/checkpoint/config.h"
+#include "workbench/catalog/catalog.h"
+#include "workbench/catalog/find.h"
+#include "workbench/convert/convert.h"
+#include "workbench/hub/settings.h"
+#include "workbench/jobs/kind.h"
 
 enum { DEFAULT_BITS = 4, DEFAULT_GROUP = 64, REPORT_MS = 500 };
 

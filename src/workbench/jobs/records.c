@@ -1,4 +1,4 @@
-#include "jobs/records.h"
+#include "workbench/jobs/records.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,8 +2,8 @@
  * whose folder no one has pinned has lost its owner, whatever has become of process ids since. */
 #pragma once
 
-#include "jobs/kind.h"
-#include "store/store.h"
+#include "workbench/jobs/kind.h"
+#include "workbench/store/store.h"
 
 /* Queues a job, makes its staging folder and pins that. GESSO_BUSY if its destination exists, or another job's is the
  * same. */

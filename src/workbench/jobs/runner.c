@@ -1,4 +1,4 @@
-#include "jobs/runner.h"
+#include "workbench/jobs/runner.h"
 
 #include <inttypes.h>
 #include <pthread.h>
@@ -10,9 +10,9 @@
 #include "base/folder.h"
 #include "base/home.h"
 #include "base/utf8.h"
-#include "jobs/child.h"
-#include "jobs/records.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
+#include "workbench/jobs/child.h"
+#include "workbench/jobs/records.h"
 
 enum { MOST_UNFINISHED = 64 };
 

@@ -1,12 +1,13 @@
 /* Runs one server's jobs, each on a thread of its own. Any thread may call these. */
 #pragma once
 
-#include "jobs/kind.h"
-#include "store/store.h"
+#include "workbench/jobs/kind.h"
+#include "workbench/store/store.h"
 
 typedef struct job_runner job_runner;
 
-/* Marks the jobs that dead servers left. `child_command` is borrowed; see jobs/child.h. NULL if memory runs out. */
+/* Marks the jobs that dead servers left. `child_command` is borrowed; see workbench/jobs/child.h. NULL if memory runs
+ * out. */
 job_runner *jobs_new(char *const *child_command, job_model model);
 /* Fails the unfinished jobs, without waiting for them, and takes no more. */
 void jobs_stop(job_runner *runner);

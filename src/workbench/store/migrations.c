@@ -1,6 +1,6 @@
-/* To change the schema, append a step, and add tests/store/version-<N>.sql with rows for what it makes. Users' stores
- * have already taken the earlier steps, so those are never edited. */
-#include "store/migrations.h"
+/* To change the schema, append a step, and add tests/workbench/store/version-<N>.sql with rows for what it makes.
+ * Users' stores have already taken the earlier steps, so those are never edited. */
+#include "workbench/store/migrations.h"
 
 #include "base/size.h"
 

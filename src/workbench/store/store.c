@@ -1,6 +1,6 @@
 /* The store keeps SQLite's rollback journal. A write-ahead log would let reads overlap a write, but it does not work
  * on a network home folder, and would make the store three files that must be copied together. */
-#include "store/store.h"
+#include "workbench/store/store.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,7 +15,7 @@
 
 #include "base/home.h"
 #include "base/utf8.h"
-#include "store/migrations.h"
+#include "workbench/store/migrations.h"
 
 enum {
     APPLICATION_ID = 0x6773736F, /* "gsso" */

@@ -1,4 +1,4 @@
-#include "train/adapter_writer.h"
+#include "workbench/train/adapter_writer.h"
 
 #include <fcntl.h>
 #include <stdlib.h>
@@ -7,7 +7,7 @@
 
 #include "base/folder.h"
 #include "base/staging.h"
-#include "model/adapter.h"
+#include "runtime/model/adapter.h"
 
 static float *add_half(adapter_writer *w, const char *name, const char *ending, shape s) {
     char whole[2 * TENSOR_NAME_MAX];

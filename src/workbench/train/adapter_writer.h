@@ -1,7 +1,7 @@
 /* Writes an adapter in mlx-lm's layout, in float32. */
 #pragma once
 
-#include "checkpoint/safetensors.h"
+#include "runtime/checkpoint/safetensors.h"
 
 /* Starts as {0}. Lack of memory is reported at the end. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "train/attend.h"
+#include "workbench/train/attend.h"
 
 #include "base/size.h"
 

@@ -1,10 +1,10 @@
-#include "train/data.h"
+#include "workbench/train/data.h"
 
 #include <string.h>
 #include <sys/stat.h>
 
 #include "base/file.h"
-#include "data/example.h"
+#include "workbench/data/example.h"
 
 static bool is_preference(const char *shape) { return strcmp(shape, "preference") == 0; }
 

@@ -1,8 +1,8 @@
 /* A run's data: a file of training rows, and perhaps one to validate with. */
 #pragma once
 
-#include "data/file.h"
-#include "train/options.h"
+#include "workbench/data/file.h"
+#include "workbench/train/options.h"
 
 /* Starts as {0}. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "train/examples.h"
+#include "workbench/train/examples.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "train/forecast.h"
+#include "workbench/train/forecast.h"
 
 #include <math.h>
 #include <stdio.h>

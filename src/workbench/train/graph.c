@@ -1,4 +1,4 @@
-#include "train/graph.h"
+#include "workbench/train/graph.h"
 
 #include <assert.h>
 

@@ -1,10 +1,11 @@
-/* A short computation, written once and run in both directions: reverse-mode differentiation over backend/training.h.
+/* A short computation, written once and run in both directions: reverse-mode differentiation over
+ * runtime/backend/training.h.
  *
  * Building a graph computes nothing and takes no memory, so a graph also tells how much room it needs. */
 #pragma once
 
-#include "backend/training.h"
-#include "checkpoint/config.h"
+#include "runtime/backend/training.h"
+#include "runtime/checkpoint/config.h"
 
 /* Sequences, one after the other. A canvas directly follows the causal span that it reads. Of a span, only its mode,
  * rows, position, first_row and outputs count. */

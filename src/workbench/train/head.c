@@ -1,4 +1,4 @@
-#include "train/head.h"
+#include "workbench/train/head.h"
 
 #include "base/size.h"
 

@@ -2,8 +2,8 @@
  * way it sums the head's rows under that softmax, which is all that the gradient needs, so no logit is kept. */
 #pragma once
 
-#include "model/model.h"
-#include "train/graph.h"
+#include "runtime/model/model.h"
+#include "workbench/train/graph.h"
 
 enum { VOCABULARY_SLICE = 16 * PROJECT_STEP };
 

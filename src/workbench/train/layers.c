@@ -1,8 +1,8 @@
-#include "train/layers.h"
+#include "workbench/train/layers.h"
 
-#include "train/attend.h"
-#include "train/nodes.h"
-#include "train/route.h"
+#include "workbench/train/attend.h"
+#include "workbench/train/nodes.h"
+#include "workbench/train/route.h"
 
 gesso_status layers_check(const model *m, gesso_error *err) {
     if (!m->head)

@@ -1,8 +1,9 @@
-/* A model's description as graphs: what model/forward.c does for serving, in steps that can be differentiated. */
+/* A model's description as graphs: what runtime/model/forward.c does for serving, in steps that can be differentiated.
+ */
 #pragma once
 
-#include "train/graph.h"
-#include "train/lora.h"
+#include "workbench/train/graph.h"
+#include "workbench/train/lora.h"
 
 /* Refuses a model that has parts which no graph describes. */
 gesso_status layers_check(const model *m, gesso_error *err);

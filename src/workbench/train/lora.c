@@ -1,13 +1,13 @@
-#include "train/lora.h"
+#include "workbench/train/lora.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/adapter.h"
-#include "model/mlx_names.h"
-#include "sample/random.h"
-#include "train/adapter_writer.h"
+#include "runtime/model/adapter.h"
+#include "runtime/model/mlx_names.h"
+#include "runtime/sample/random.h"
+#include "workbench/train/adapter_writer.h"
 
 enum { ALIGNMENT = 64 }; /* in floats */
 

@@ -1,8 +1,8 @@
 /* The adapter that is being trained: which modules it has, and their values. */
 #pragma once
 
-#include "model/modules.h"
-#include "train/options.h"
+#include "runtime/model/modules.h"
+#include "workbench/train/options.h"
 
 /* Rows [first_row, first_row + rows) of a matrix gain scale * b^T a. */
 typedef struct {

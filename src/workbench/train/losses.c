@@ -1,4 +1,4 @@
-#include "train/losses.h"
+#include "workbench/train/losses.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* The losses, as functions of log-probabilities. docs/training.md has the formulas. */
 #pragma once
 
-#include "train/options.h"
+#include "workbench/train/options.h"
 
 /* One sequence's outputs. */
 typedef struct {

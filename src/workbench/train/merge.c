@@ -1,5 +1,5 @@
 /* The ranks of a module's two pairs are laid end to end, and each scale goes into its own part of B. */
-#include "train/merge.h"
+#include "workbench/train/merge.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -7,9 +7,9 @@
 #include "base/size.h"
 #include "base/staging.h"
 #include "base/text.h"
-#include "model/adapter.h"
-#include "model/adapter_config.h"
-#include "train/adapter_writer.h"
+#include "runtime/model/adapter.h"
+#include "runtime/model/adapter_config.h"
+#include "workbench/train/adapter_writer.h"
 
 /* Each half is [experts, rank, length] if it is `rank_first`, else [experts, length, rank]. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "train/metrics.h"
+#include "workbench/train/metrics.h"
 
 #include <unistd.h>
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "base/file.h"
-#include "train/losses.h"
-#include "train/train.h"
+#include "workbench/train/losses.h"
+#include "workbench/train/train.h"
 
 /* Starts as {0}. */
 typedef struct {

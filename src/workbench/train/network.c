@@ -1,14 +1,14 @@
-#include "train/network.h"
+#include "workbench/train/network.h"
 
 #include <stdlib.h>
 
 #include "base/carver.h"
 #include "base/size.h"
-#include "engine/devices.h"
-#include "engine/placement.h"
-#include "train/attend.h"
-#include "train/head.h"
-#include "train/route.h"
+#include "runtime/engine/devices.h"
+#include "runtime/engine/placement.h"
+#include "workbench/train/attend.h"
+#include "workbench/train/head.h"
+#include "workbench/train/route.h"
 
 /* Spares much of the second forward pass of a small model, for which speed counts more than memory. */
 enum { SAVINGS_FLOATS = 48 << 20 };

@@ -4,7 +4,7 @@
  */
 #pragma once
 
-#include "train/layers.h"
+#include "workbench/train/layers.h"
 
 typedef struct network network;
 

@@ -1,4 +1,4 @@
-#include "train/nodes.h"
+#include "workbench/train/nodes.h"
 
 enum { FIRST = 1, SECOND = 2, THIRD = 4 }; /* of a node's inputs */
 

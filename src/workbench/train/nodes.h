@@ -1,7 +1,7 @@
 /* The steps that a graph is made of, apart from attention and routing. Each returns its result. */
 #pragma once
 
-#include "train/graph.h"
+#include "workbench/train/graph.h"
 
 node *node_columns(graph *g, node *x, size_t first, size_t count);
 /* `ids` is on the device. */

@@ -1,4 +1,4 @@
-#include "train/noise.h"
+#include "workbench/train/noise.h"
 
 #include "base/size.h"
 

@@ -1,8 +1,8 @@
 /* What a diffusion model trains on: one block of a reply, partly replaced by noise, after all that comes before it. */
 #pragma once
 
-#include "model/model.h"
-#include "train/examples.h"
+#include "runtime/model/model.h"
+#include "workbench/train/examples.h"
 
 typedef struct {
     size_t start, width; /* of the canvas, in its sequence */

@@ -1,10 +1,10 @@
-#include "train/objective.h"
+#include "workbench/train/objective.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "train/noise.h"
+#include "workbench/train/noise.h"
 
 enum { PACKED_ROWS = 1024 }; /* more would take memory and gain no speed */
 enum { KEY_NOISE, KEY_DROPOUT };

@@ -1,9 +1,9 @@
 /* The loss of some examples, and its gradient: packs them into passes, without padding, and runs those. */
 #pragma once
 
-#include "train/examples.h"
-#include "train/losses.h"
-#include "train/network.h"
+#include "workbench/train/examples.h"
+#include "workbench/train/losses.h"
+#include "workbench/train/network.h"
 
 /* The rows that a pass needs for these examples. */
 size_t objective_rows(const model *m, const train_options *o, const example_list *data);

@@ -1,4 +1,4 @@
-#include "train/optimizer.h"
+#include "workbench/train/optimizer.h"
 
 #include "base/size.h"
 

@@ -1,7 +1,7 @@
 /* AdamW, with clipping and the learning rate's schedule. An adapter is small, so this runs on the host. */
 #pragma once
 
-#include "train/lora.h"
+#include "workbench/train/lora.h"
 
 /* `step` counts from 0. */
 float learning_rate_at(const train_options *o, size_t step);

@@ -1,11 +1,11 @@
-#include "train/options.h"
+#include "workbench/train/options.h"
 
 #include <math.h>
 #include <string.h>
 
-#include "backend/backend.h"
 #include "base/size.h"
-#include "checkpoint/config.h"
+#include "runtime/backend/backend.h"
+#include "runtime/checkpoint/config.h"
 
 enum { STEP_ROWS_MAX = 1 << 16, LENGTH_MAX = 1 << 16 };
 enum { EVALUATIONS = 10 }; /* of a long run; every 50 steps, they would take longer than the training */

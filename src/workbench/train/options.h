@@ -3,7 +3,7 @@
 
 #include <stdint.h>
 
-#include "data/file.h"
+#include "workbench/data/file.h"
 
 typedef enum { METHOD_SFT, METHOD_DPO, METHOD_ORPO } train_method;
 

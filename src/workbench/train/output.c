@@ -1,10 +1,10 @@
-#include "train/output.h"
+#include "workbench/train/output.h"
 
 #include "base/folder.h"
 #include "base/staging.h"
 #include "base/text.h"
-#include "model/adapter.h"
-#include "train/resume.h"
+#include "runtime/model/adapter.h"
+#include "workbench/train/resume.h"
 
 static bool holds(const train_request *r, const char *name) {
     char path[PATH_MAX];

@@ -1,7 +1,7 @@
 /* The folder that a run writes: whether it may, and that no other run does meanwhile. */
 #pragma once
 
-#include "train/train.h"
+#include "workbench/train/train.h"
 
 /* Whether the request resumes, and there is a checkpoint to resume from. */
 bool output_resumes(const train_request *r);

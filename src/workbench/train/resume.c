@@ -1,4 +1,4 @@
-#include "train/resume.h"
+#include "workbench/train/resume.h"
 
 #include <math.h>
 #include <nettle/base16.h>
@@ -7,7 +7,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "train/adapter_writer.h"
+#include "workbench/train/adapter_writer.h"
 
 enum { FORMAT_VERSION = 1, DIGESTED_COLUMNS = 64 };
 

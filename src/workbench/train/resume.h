@@ -2,10 +2,10 @@
  * and the dropout depend only on the seed and the step, so no generator has a state to keep. */
 #pragma once
 
-#include "checkpoint/safetensors.h"
-#include "train/examples.h"
-#include "train/lora.h"
-#include "train/losses.h"
+#include "runtime/checkpoint/safetensors.h"
+#include "workbench/train/examples.h"
+#include "workbench/train/lora.h"
+#include "workbench/train/losses.h"
 
 /* It is safetensors, named so that neither an upload of the adapter nor a loader of *.safetensors takes it. */
 #define CHECKPOINT_FILE ".checkpoint"

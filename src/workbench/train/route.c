@@ -1,4 +1,4 @@
-#include "train/route.h"
+#include "workbench/train/route.h"
 
 #include <stdlib.h>
 #include <string.h>

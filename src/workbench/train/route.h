@@ -3,8 +3,8 @@
  * The choice of experts has no gradient, but their weights do, through the router's softmax. */
 #pragma once
 
-#include "backend/routing.h"
-#include "train/graph.h"
+#include "runtime/backend/routing.h"
+#include "workbench/train/graph.h"
 
 /* The graph's `routes`, for the model's widest routing. NULL if there is no room. */
 route_plan *route_plan_new(backend *be, const backend_limits *limits);

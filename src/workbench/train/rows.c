@@ -1,12 +1,12 @@
-#include "train/rows.h"
+#include "workbench/train/rows.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/conversation.h"
 #include "base/size.h"
-#include "chat/conversation.h"
-#include "data/example.h"
 #include "text/reply/reply.h"
+#include "workbench/data/example.h"
 
 typedef struct {
     const spelling *how;

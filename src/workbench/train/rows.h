@@ -1,9 +1,9 @@
 /* Turns rows into tokens, so that each reply is learned after just the prompt that it would be served with. */
 #pragma once
 
-#include "data/file.h"
 #include "text/chat_template.h"
-#include "train/examples.h"
+#include "workbench/data/file.h"
+#include "workbench/train/examples.h"
 
 /* How a model spells its text. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "train/train.h"
+#include "workbench/train/train.h"
 
 #include <stdarg.h>
 #include <stdlib.h>
@@ -6,16 +6,16 @@
 #include "base/clock.h"
 #include "base/folder.h"
 #include "base/size.h"
-#include "sample/random.h"
-#include "sample/shuffle.h"
-#include "train/data.h"
-#include "train/forecast.h"
-#include "train/metrics.h"
-#include "train/objective.h"
-#include "train/optimizer.h"
-#include "train/output.h"
-#include "train/resume.h"
-#include "train/rows.h"
+#include "runtime/sample/random.h"
+#include "runtime/sample/shuffle.h"
+#include "workbench/train/data.h"
+#include "workbench/train/forecast.h"
+#include "workbench/train/metrics.h"
+#include "workbench/train/objective.h"
+#include "workbench/train/optimizer.h"
+#include "workbench/train/output.h"
+#include "workbench/train/resume.h"
+#include "workbench/train/rows.h"
 
 enum { KEY_STEPS, KEY_VALIDATION, KEY_ORDER };
 enum { QUICKLY_READ_BYTES = 4 << 20 };

@@ -1,9 +1,9 @@
-#include "memory/article.h"
+#include "workbench/wiki/article.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 enum { INDENT_MAX = 3, DEPTH_MAX = 6, FENCE_MIN = 3 };
 

@@ -1,7 +1,7 @@
 /* The parts of an article. Any Markdown is one: a part that it lacks is an empty range. */
 #pragma once
 
-#include "memory/markup.h"
+#include "workbench/wiki/markup.h"
 
 typedef enum { LINE_BLANK, LINE_PROSE, LINE_HEADING, LINE_FENCED /* or front matter */ } line_kind;
 typedef enum { PART_H1, PART_SECTION, PART_SEE_ALSO, PART_NOTES, PART_REFERENCES } heading_part;

@@ -1,4 +1,4 @@
-#include "memory/markup.h"
+#include "workbench/wiki/markup.h"
 
 #include <ctype.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 #include <utf8proc.h>
 

@@ -1,4 +1,4 @@
-#include "memory/repository.h"
+#include "workbench/wiki/repository.h"
 
 #include <pthread.h>
 #include <string.h>

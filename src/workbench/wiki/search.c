@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "memory/names.h"
-#include "memory/views.h"
 #include "text/tokenizer/unicode.h"
+#include "workbench/wiki/names.h"
+#include "workbench/wiki/views.h"
 
 enum { TERMS_MAX = 64 };
 

@@ -1,4 +1,4 @@
-#include "memory/setup.h"
+#include "workbench/wiki/setup.h"
 
 #include <errno.h>
 #include <strings.h>
@@ -6,9 +6,9 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "memory/names.h"
-#include "memory/views.h"
-#include "memory/writer.h"
+#include "workbench/wiki/names.h"
+#include "workbench/wiki/views.h"
+#include "workbench/wiki/writer.h"
 
 static const struct {
     const char *path, *text; /* no text: a folder */

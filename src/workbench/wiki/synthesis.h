@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "engine/series.h"
+#include "runtime/engine/series.h"
 
 enum { SYNTHESIS_DEFAULT_LIMIT = 20 };
 

@@ -1,13 +1,13 @@
-#include "memory/tools.h"
+#include "workbench/wiki/tools.h"
 
 #include <stdlib.h>
 
 #include "base/size.h"
 #include "base/text.h"
-#include "memory/names.h"
-#include "memory/views.h"
-#include "memory/wording.h"
-#include "memory/writer.h"
+#include "workbench/wiki/names.h"
+#include "workbench/wiki/views.h"
+#include "workbench/wiki/wording.h"
+#include "workbench/wiki/writer.h"
 
 enum { RESULT_CHARACTERS_MAX = 8000, SEARCH_LIMIT = 30, SUGGESTIONS = 5, PARAMETERS_MAX = 2 };
 

@@ -1,11 +1,11 @@
-#include "memory/views.h"
+#include "workbench/wiki/views.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "memory/names.h"
-#include "memory/repository.h"
+#include "workbench/wiki/names.h"
+#include "workbench/wiki/repository.h"
 
 enum { RECENT_ARTICLES = 8 };
 

@@ -2,7 +2,7 @@
  * tools word it. */
 #pragma once
 
-#include "memory/wiki.h"
+#include "workbench/wiki/wiki.h"
 
 enum { VIEW_DEFAULT_LIMIT = 50, VIEW_LIMIT_MAX = 200 };
 

@@ -1,11 +1,11 @@
-#include "memory/wiki.h"
+#include "workbench/wiki/wiki.h"
 
 #include <stdlib.h>
 
 #include "base/home.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 static const char byte_order_mark[] = "\xEF\xBB\xBF";
 

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "base/folder.h"
-#include "memory/article.h"
+#include "workbench/wiki/article.h"
 
 #define ARTICLES_FOLDER "articles"
 #define REFERENCE_FOLDER "Reference"

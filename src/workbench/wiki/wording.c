@@ -1,4 +1,4 @@
-#include "memory/wording.h"
+#include "workbench/wiki/wording.h"
 
 #include <string.h>
 #include <time.h>

@@ -5,14 +5,14 @@
  *   3. The listed files that have left the staging folder are committed, and the journal is removed.
  *
  * Recovery is step 3 again. It never reads or writes an article, so the user may have edited one since. */
-#include "memory/writer.h"
+#include "workbench/wiki/writer.h"
 
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/folder.h"
-#include "memory/wiki.h"
+#include "workbench/wiki/wiki.h"
 
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err) {
     *out = (wiki_writer){.lock = -1};

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/file.h"
-#include "memory/repository.h"
+#include "workbench/wiki/repository.h"
 
 #define WRITER_NAME "gesso"
 

@@ -2,7 +2,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chat/conversation.h"
+#include "api/chat/conversation.h"
 #include "support/check.h"
 
 static json_t *parse(const char *text) {

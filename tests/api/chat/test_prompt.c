@@ -3,8 +3,8 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "api/chat/chat_model.h"
 #include "base/file.h"
-#include "chat/chat_model.h"
 #include "support/check.h"
 
 enum { BOS = 2, NEWLINE = 107 };

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "chat/transcript.h"
+#include "api/chat/transcript.h"
 #include "support/check.h"
 #include "support/events.h"
 

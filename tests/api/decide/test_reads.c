@@ -3,9 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "decide/decision.h"
-#include "decode/read.h"
-#include "sample/twister.h"
+#include "api/decide/decision.h"
+#include "runtime/decode/read.h"
+#include "runtime/sample/twister.h"
 #include "support/session.h"
 
 enum { SLOTS_MAX = 16, LABELS_MAX = 4, COPIES = 3 };

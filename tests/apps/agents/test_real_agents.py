@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from agents.session import IDLE_TIMEOUT_S, LONG_TEXT, ROUNDS
+from apps.agents.session import IDLE_TIMEOUT_S, LONG_TEXT, ROUNDS
 from support.serving import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("agent", ["claude", "codex"])]

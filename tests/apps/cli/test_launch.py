@@ -1,4 +1,4 @@
-"""What `gesso launch` hands to an agent. tests/agents/test_real_agents.py has the real ones."""
+"""What `gesso launch` hands to an agent. tests/apps/agents/test_real_agents.py has the real ones."""
 
 import json
 import sys

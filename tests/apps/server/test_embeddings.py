@@ -1,4 +1,4 @@
-"""/v1/embeddings and `gesso embed`. tests/eval/test_against_transformers.py has their values."""
+"""/v1/embeddings and `gesso embed`. tests/workbench/eval/test_against_transformers.py has their values."""
 
 import base64
 import math

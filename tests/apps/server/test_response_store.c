@@ -1,5 +1,5 @@
 /* What the store forgets, and when. */
-#include "server/response_store.h"
+#include "apps/server/response_store.h"
 #include "support/check.h"
 
 static bool holds(response_store *s, const char *id, const json_t *value) {

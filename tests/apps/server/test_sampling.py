@@ -1,4 +1,4 @@
-"""Sampling fields and logprobs, on every route and from the command. tests/sample checks the arithmetic."""
+"""Sampling fields and logprobs, on every route and from the command. tests/runtime/sample checks the arithmetic."""
 
 import json
 import math

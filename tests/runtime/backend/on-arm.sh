@@ -1,9 +1,9 @@
 #!/bin/sh
-# Usage: tests/backend/on-arm.sh [BUILD]
+# Usage: tests/runtime/backend/on-arm.sh [BUILD]
 # Cross-compiles the CPU backend for 64-bit Arm and runs its kernel tests under qemu-user.
 # On Debian it needs gcc-aarch64-linux-gnu, libc6-dev-arm64-cross and qemu-user.
 set -eu
-cd "$(dirname "$0")/../.."
+cd "$(dirname "$0")/../../.."
 build=${1:-build/arm}
 mkdir -p "$build"
 
@@ -13,10 +13,10 @@ compile() {
 }
 emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
 
-compile -r -o "$build/backend.o" src/backend/*.c src/backend/cpu/*.c src/backend/cpu/*/*.c \
+compile -r -o "$build/backend.o" src/runtime/backend/*.c src/runtime/backend/cpu/*.c src/runtime/backend/cpu/*/*.c \
     src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/pool.c \
-    src/checkpoint/affine.c src/checkpoint/tensor.c src/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
-for source in tests/backend/test_*.c; do
+    src/runtime/checkpoint/affine.c src/runtime/checkpoint/tensor.c src/runtime/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
+for source in tests/runtime/backend/test_*.c; do
     name=$(basename "$source" .c)
     compile -o "$build/$name" "$source" "$build/backend.o" -lm
     printf '%-16s' "$name"

@@ -1,6 +1,6 @@
 /* The terms of adapters in linear, against their formula in float64. The other operations share that code, and
- * tests/model/test_adapters.py checks them all in a whole model. */
-#include "backend/adapters.h"
+ * tests/runtime/model/test_adapters.py checks them all in a whole model. */
+#include "runtime/backend/adapters.h"
 #include "support/reference.h"
 
 enum { COLS = 128, OUTPUTS = 144, SPANS = 4, ADAPTERS = 2 };

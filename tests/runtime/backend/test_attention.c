@@ -2,7 +2,7 @@
 #include <stdio.h>
 
 #include "base/float16.h"
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 #include "support/reference.h"
 
 enum { MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };

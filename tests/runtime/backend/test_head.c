@@ -2,7 +2,7 @@
  * rounding, so choices and signals answer to float64 reductions of the logits that the backend gave. */
 #include <stdlib.h>
 
-#include "backend/sparse.h"
+#include "runtime/backend/sparse.h"
 #include "support/reference.h"
 
 enum { MOST_SPANS = 4 };

@@ -1,6 +1,6 @@
 /* Each CPU kernel set's rounding to float16, against the definition: nearest, ties to even, and no infinities. */
-#include "backend/cpu/kernels.h"
 #include "base/float16.h"
+#include "runtime/backend/cpu/kernels.h"
 #include "support/rig.h"
 
 enum { LARGEST = 0x7BFF, SIGN = 0x8000 };

@@ -1,5 +1,6 @@
 /* The head's biases, penalties, masks, filters and curves, and the states that it keeps. They answer to float64 and a
- * full sort of the logits that the backend gave in the same pass. tests/sample checks the curves' own formulas. */
+ * full sort of the logits that the backend gave in the same pass. tests/runtime/sample checks the curves' own formulas.
+ */
 #include <stdlib.h>
 
 #include "support/reference.h"

@@ -2,8 +2,8 @@
 #include <math.h>
 
 #include "base/float16.h"
-#include "checkpoint/affine.h"
-#include "checkpoint/weight.h"
+#include "runtime/checkpoint/affine.h"
+#include "runtime/checkpoint/weight.h"
 #include "support/check.h"
 
 enum { ROWS = 3, COLS = 128 };

@@ -1,7 +1,7 @@
 /* The diffusion decoder's rules, on scripted results. */
 #include <math.h>
 
-#include "decode/decoder.h"
+#include "runtime/decode/decoder.h"
 #include "support/check.h"
 
 enum { WIDTH = 4, VOCABULARY = 1000, END = 1 };

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "engine/engine.h"
+#include "runtime/engine/engine.h"
 #include "support/session.h"
 
 enum { TOKENS_MAX = 2048, BLOCKS_MAX = 16, CASES_MAX = 64 };

@@ -1,8 +1,8 @@
 /* Fairness and the prefix cache, with no model: pages are plain memory, and every pass's results are scripted. */
 #include <stdlib.h>
 
-#include "engine/admission.h"
-#include "model/model.h"
+#include "runtime/engine/admission.h"
+#include "runtime/model/model.h"
 #include "support/check.h"
 
 enum { ROWS = 64, WINDOW = 128, PAGE_BYTES = 256, REQUESTS = 12, LONG = 4000, VOCABULARY = 1 << 20 };

@@ -2,7 +2,7 @@
 #include <arpa/inet.h>
 
 #include "base/size.h"
-#include "image/fetch.h"
+#include "runtime/image/fetch.h"
 #include "support/check.h"
 
 static bool is_public(const char *text) {

@@ -2,7 +2,7 @@
 #include <math.h>
 
 #include "base/float16.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
 #include "support/check.h"
 
 static json_int_t entry(const json_t *rows, size_t row, size_t index) {

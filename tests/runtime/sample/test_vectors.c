@@ -1,9 +1,9 @@
 /* vectors.json, from a request's fields through the sampler to the CPU's head. Each vector names its source. */
-#include "backend/cpu/choose.h"
-#include "backend/cpu/logprobs.h"
-#include "sample/random.h"
-#include "sample/sampler.h"
-#include "server/protocols/sampling_fields.h"
+#include "apps/server/protocols/sampling_fields.h"
+#include "runtime/backend/cpu/choose.h"
+#include "runtime/backend/cpu/logprobs.h"
+#include "runtime/sample/random.h"
+#include "runtime/sample/sampler.h"
 #include "support/check.h"
 
 enum { VOCABULARY = 12, HISTORY_MAX = 32 };
@@ -173,7 +173,7 @@ int main(void) {
     const kernel_set *set;
     if (kernel_set_find(NULL, &set, NULL) != GESSO_OK) return 1;
     kernels = set->rows;
-    vectors = read_json("tests/sample/vectors.json");
+    vectors = read_json("tests/runtime/sample/vectors.json");
     const int failures = cmocka_run_group_tests(tests, NULL, NULL);
     json_decref(vectors);
     return failures;

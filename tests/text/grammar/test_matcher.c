@@ -3,10 +3,10 @@
 #include <string.h>
 
 #include "base/account.h"
-#include "grammar/lexicon.h"
-#include "grammar/matcher.h"
-#include "grammar/replies.h"
 #include "support/check.h"
+#include "text/grammar/lexicon.h"
+#include "text/grammar/matcher.h"
+#include "text/grammar/replies.h"
 
 static const char letters[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 

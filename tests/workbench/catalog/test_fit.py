@@ -63,7 +63,7 @@ def test_the_latest_recorded_speed_is_shown(gesso, models_dir, tmp_path):
     folder = (models_dir / "tiny-gemma4").resolve()
     (tmp_path / "home").mkdir()
     with sqlite3.connect(tmp_path / "home" / "gesso.db") as store:
-        store.executescript((ROOT / "tests/store/version-1.sql").read_text())
+        store.executescript((ROOT / "tests/workbench/store/version-1.sql").read_text())
         store.executescript("PRAGMA application_id = 1735619439; PRAGMA user_version = 1")
         runs = [(1, str(folder), 10), (2, str(folder), 20), (3, "/another", 30)]
         store.executemany("INSERT INTO runs (ts, model_path, decode_tps) VALUES (?, ?, ?)", runs)

@@ -1,9 +1,9 @@
 /* One file, saved in many ways. */
 #include <string.h>
 
-#include "data/example.h"
 #include "support/check.h"
 #include "support/scratch.h"
+#include "workbench/data/example.h"
 
 static gesso_error err;
 

@@ -13,7 +13,7 @@ transformers = pytest.importorskip("transformers", reason="needs transformers: r
 pytestmark = pytest.mark.reference
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ROOT = Path(__file__).resolve().parents[2]
+ROOT = Path(__file__).resolve().parents[3]
 
 
 def load(folder, kind=transformers.AutoModelForCausalLM):

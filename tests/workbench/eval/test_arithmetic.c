@@ -2,9 +2,9 @@
 #include <math.h>
 #include <stdlib.h>
 
-#include "eval/kl.h"
-#include "sample/shuffle.h"
+#include "runtime/sample/shuffle.h"
 #include "support/check.h"
+#include "workbench/eval/kl.h"
 
 static gesso_error err;
 

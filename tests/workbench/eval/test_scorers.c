@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "eval/task.h"
-#include "eval/tasks/instructions.h"
 #include "support/check.h"
+#include "workbench/eval/task.h"
+#include "workbench/eval/tasks/instructions.h"
 
 static gesso_error err;
 

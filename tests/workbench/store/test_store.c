@@ -9,10 +9,10 @@
 #include <unistd.h>
 
 #include "base/home.h"
-#include "store/migrations.h"
-#include "store/store.h"
 #include "support/check.h"
 #include "support/scratch.h"
+#include "workbench/store/migrations.h"
+#include "workbench/store/store.h"
 
 static gesso_error err;
 
@@ -67,7 +67,7 @@ static void write_old_store(const char *path, size_t version) {
     buffer_printf(&sql, "BEGIN; PRAGMA application_id = 1735619439; PRAGMA user_version = %zu;", version);
     for (size_t step = 1; step <= version; step++) {
         char name[64];
-        snprintf(name, sizeof name, "tests/store/version-%zu.sql", step);
+        snprintf(name, sizeof name, "tests/workbench/store/version-%zu.sql", step);
         CHECK_OK(file_read(name, &sql, &err));
     }
     buffer_append_string(&sql, "COMMIT;");

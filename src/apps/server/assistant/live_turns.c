@@ -1,4 +1,4 @@
-#include "server/assistant/live_turns.h"
+#include "apps/server/assistant/live_turns.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "assistant/turn.h"
+#include "workbench/chats/turn.h"
 
 typedef struct live_turn {
     turn *turn;

@@ -1,9 +1,9 @@
 /* GET / and /web/...: the page. Its files hold no secret, so they need no key; the page then asks the user for one. */
-#include "server/assistant/page.h"
+#include "apps/server/assistant/page.h"
 
+#include "apps/server/assistant/routes.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "server/assistant/routes.h"
 
 /* Nothing inline runs, nothing loads from elsewhere, and no other site may frame the buttons that approve a tool. */
 static const char policy[] = "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self' data:;"

@@ -1,7 +1,7 @@
 /* The routes of the page and of its saved chats, which docs/chat.md describes. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 void route_page(exchange *x);
 

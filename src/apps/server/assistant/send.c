@@ -2,11 +2,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "assistant/tools.h"
-#include "server/assistant/routes.h"
-#include "server/protocols/settings.h"
-#include "server/waiting.h"
-#include "server/workbench/workbench.h"
+#include "apps/server/assistant/routes.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/waiting.h"
+#include "apps/server/workbench/workbench.h"
+#include "workbench/chats/tools.h"
 
 enum { CLIENT_CHECK_MS = 50 };
 

@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "assistant/approvals.h"
-#include "assistant/chats.h"
-#include "assistant/search.h"
+#include "apps/server/assistant/routes.h"
+#include "apps/server/routes.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/size.h"
-#include "server/assistant/routes.h"
-#include "server/routes.h"
-#include "server/workbench/workbench.h"
+#include "workbench/chats/approvals.h"
+#include "workbench/chats/chats.h"
+#include "workbench/chats/search.h"
 
 enum { LISTED_DEFAULT = 50, LISTED_MAX = 500 };
 

@@ -1,9 +1,9 @@
 /* POST /v1/chat/completions. */
-#include "server/protocols/chat_input.h"
-#include "server/protocols/openai.h"
-#include "server/protocols/settings.h"
-#include "server/protocols/tools.h"
-#include "server/routes.h"
+#include "apps/server/protocols/chat_input.h"
+#include "apps/server/protocols/openai.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/protocols/tools.h"
+#include "apps/server/routes.h"
 
 static const completion_kind kind = {"chatcmpl-", "chat.completion", "chat.completion.chunk"};
 

@@ -1,7 +1,7 @@
-#include "server/protocols/chat_input.h"
+#include "apps/server/protocols/chat_input.h"
 
-#include "server/protocols/settings.h"
-#include "server/protocols/tools.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/protocols/tools.h"
 
 /* Puts a custom tool's call, and the older `function_call` with its result, into the usual form. */
 static void convert_calls(refusal *r, json_t *message) {

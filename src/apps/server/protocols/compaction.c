@@ -1,8 +1,8 @@
-#include "server/protocols/compaction.h"
+#include "apps/server/protocols/compaction.h"
 
+#include "apps/server/protocols/responses_input.h"
+#include "apps/server/protocols/settings.h"
 #include "base/size.h"
-#include "server/protocols/responses_input.h"
-#include "server/protocols/settings.h"
 
 enum {
     SUMMARY_SHARE = 8, /* of the context, at most */

@@ -1,7 +1,7 @@
 /* Compacting a Responses conversation: the model writes a summary, which later requests send back in its place. */
 #pragma once
 
-#include "server/generation.h"
+#include "apps/server/generation.h"
 
 /* Submits the request for a summary of the items. */
 void compaction_submit(generation *g, const json_t *items);

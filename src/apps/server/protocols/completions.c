@@ -1,8 +1,8 @@
 /* POST /v1/completions: text or token ids, continued with no chat template. */
-#include "server/protocols/echo.h"
-#include "server/protocols/infill.h"
-#include "server/protocols/openai.h"
-#include "server/routes.h"
+#include "apps/server/protocols/echo.h"
+#include "apps/server/protocols/infill.h"
+#include "apps/server/protocols/openai.h"
+#include "apps/server/routes.h"
 
 static const completion_kind kind = {"cmpl-", "text_completion", "text_completion"};
 

@@ -1,12 +1,12 @@
-#include "server/protocols/echo.h"
+#include "apps/server/protocols/echo.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "decode/score.h"
-#include "engine/series.h"
-#include "server/waiting.h"
+#include "apps/server/waiting.h"
+#include "runtime/decode/score.h"
+#include "runtime/engine/series.h"
 
 void echo_free(echo *e) {
     prompt_free(&e->prompt);

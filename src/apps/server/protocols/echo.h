@@ -2,7 +2,7 @@
  * continuation that way. */
 #pragma once
 
-#include "server/generation.h"
+#include "apps/server/generation.h"
 
 /* Starts as {0}; release it with echo_free. */
 typedef struct {

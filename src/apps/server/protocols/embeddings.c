@@ -1,11 +1,11 @@
 /* POST /v1/embeddings. */
-#include "chat/embeddings.h"
+#include "api/chat/embeddings.h"
 
 #include <stdlib.h>
 
-#include "server/protocols/settings.h"
-#include "server/routes.h"
-#include "server/waiting.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/routes.h"
+#include "apps/server/waiting.h"
 
 enum { INPUTS_MAX = 2048, FORMAT_BASE64 = 1 };
 

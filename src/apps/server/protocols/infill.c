@@ -1,12 +1,12 @@
 /* POST /infill: llama.cpp's route for fill-in-the-middle, which editors' plug-ins use. */
-#include "server/protocols/infill.h"
+#include "apps/server/protocols/infill.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "server/protocols/openai.h"
-#include "server/protocols/settings.h"
-#include "server/routes.h"
+#include "apps/server/protocols/openai.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/routes.h"
 
 void infill_add_stops(generation *g) {
     const size_t count = g->options.stop_id_count;

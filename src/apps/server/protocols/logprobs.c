@@ -1,4 +1,4 @@
-#include "server/protocols/logprobs.h"
+#include "apps/server/protocols/logprobs.h"
 
 #include <math.h>
 #include <string.h>

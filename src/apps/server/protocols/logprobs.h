@@ -1,7 +1,7 @@
 /* A reply's logprobs, in the two forms that OpenAI's protocols have for them. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 #include "text/tokenizer.h"
 
 typedef struct {

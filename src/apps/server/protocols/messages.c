@@ -1,7 +1,7 @@
 /* POST /v1/messages: Anthropic's protocol. Each part of the reply is a content block. */
-#include "server/protocols/messages_input.h"
-#include "server/protocols/settings.h"
-#include "server/routes.h"
+#include "apps/server/protocols/messages_input.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/routes.h"
 
 static void read_request(generation *g) {
     refusal *r = &g->refusal;

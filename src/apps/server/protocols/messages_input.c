@@ -1,11 +1,11 @@
-#include "server/protocols/messages_input.h"
+#include "apps/server/protocols/messages_input.h"
 
 #include <string.h>
 
+#include "apps/server/protocols/settings.h"
+#include "apps/server/protocols/tools.h"
+#include "apps/server/protocols/turns.h"
 #include "base/text.h"
-#include "server/protocols/settings.h"
-#include "server/protocols/tools.h"
-#include "server/protocols/turns.h"
 
 /* Some clients open the system text with a line that differs on every request, and would defeat the prefix cache. */
 static void push_system_text(refusal *r, json_t *parts, const json_t *string) {

@@ -1,8 +1,8 @@
-#include "server/protocols/openai.h"
+#include "apps/server/protocols/openai.h"
 
 #include <math.h>
 
-#include "server/protocols/settings.h"
+#include "apps/server/protocols/settings.h"
 
 static bool wants_usage(generation *g) {
     return field_flag(&g->refusal, json_member(g->body, "stream_options"), "include_usage", false);

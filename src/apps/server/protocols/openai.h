@@ -1,7 +1,7 @@
 /* What OpenAI's chat and text completions share: the object around their choices, usage, and how a stream ends. */
 #pragma once
 
-#include "server/generation.h"
+#include "apps/server/generation.h"
 
 typedef struct {
     const char *id_prefix, *whole_type, *chunk_type;

@@ -5,12 +5,12 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "apps/server/protocols/compaction.h"
+#include "apps/server/protocols/responses_input.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/protocols/tools.h"
+#include "apps/server/routes.h"
 #include "base/size.h"
-#include "server/protocols/compaction.h"
-#include "server/protocols/responses_input.h"
-#include "server/protocols/settings.h"
-#include "server/protocols/tools.h"
-#include "server/routes.h"
 
 /* ---- The request ---- */
 

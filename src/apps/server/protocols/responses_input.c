@@ -1,14 +1,14 @@
-#include "server/protocols/responses_input.h"
+#include "apps/server/protocols/responses_input.h"
 
 #include <stdio.h>
 #include <string.h>
 
+#include "apps/server/protocols/responses_tools.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/protocols/tools.h"
+#include "apps/server/protocols/turns.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "server/protocols/responses_tools.h"
-#include "server/protocols/settings.h"
-#include "server/protocols/tools.h"
-#include "server/protocols/turns.h"
 
 /* ---- Gathering the items ---- */
 

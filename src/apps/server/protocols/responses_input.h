@@ -1,7 +1,7 @@
 /* From the items and tools of a Responses request to a chat. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 /* Opens the text of a compaction that gesso wrote. Only its maker can read any other. */
 #define COMPACTION_MARK "gesso:"

@@ -1,6 +1,6 @@
-#include "server/protocols/responses_tools.h"
+#include "apps/server/protocols/responses_tools.h"
 
-#include "server/protocols/tools.h"
+#include "apps/server/protocols/tools.h"
 
 static const char *call_type_of(const json_t *tool) {
     if (has_type(tool, "tool_search"))

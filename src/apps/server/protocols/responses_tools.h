@@ -1,7 +1,7 @@
 /* The tools of a Responses request, from `tools` and from the items that add more. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 typedef struct {
     json_t *tools; /* for the chat */

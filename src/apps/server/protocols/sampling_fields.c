@@ -1,4 +1,4 @@
-#include "server/protocols/sampling_fields.h"
+#include "apps/server/protocols/sampling_fields.h"
 
 #include <ctype.h>
 #include <math.h>

@@ -2,7 +2,7 @@
  * same names. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 /* The memory behind the options' lists. Starts as {0}. */
 typedef struct {

@@ -1,12 +1,12 @@
-#include "server/protocols/settings.h"
+#include "apps/server/protocols/settings.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "grammar/regex.h"
-#include "sample/random.h"
+#include "runtime/sample/random.h"
+#include "text/grammar/regex.h"
 
 enum { STOPS_MAX = 64, STOP_BYTES_MAX = 1024 };
 

@@ -2,7 +2,7 @@
  * name, unless its value asks for nothing. Fields that it has never heard of are skipped, as clients expect. */
 #pragma once
 
-#include "server/generation.h"
+#include "apps/server/generation.h"
 
 /* Reads `stream`, and the sampling and diffusion fields, over the server's defaults. */
 void settings_read(generation *g);

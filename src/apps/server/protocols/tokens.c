@@ -2,13 +2,13 @@
  * spellings at once; and the two protocols' counts of input tokens. */
 #include <stdlib.h>
 
-#include "chat/chat_model.h"
-#include "server/protocols/chat_input.h"
-#include "server/protocols/messages_input.h"
-#include "server/protocols/responses_input.h"
-#include "server/protocols/sampling_fields.h"
-#include "server/protocols/settings.h"
-#include "server/routes.h"
+#include "api/chat/chat_model.h"
+#include "apps/server/protocols/chat_input.h"
+#include "apps/server/protocols/messages_input.h"
+#include "apps/server/protocols/responses_input.h"
+#include "apps/server/protocols/sampling_fields.h"
+#include "apps/server/protocols/settings.h"
+#include "apps/server/routes.h"
 
 typedef gesso_status prompt_maker(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
 

@@ -1,4 +1,4 @@
-#include "server/protocols/tools.h"
+#include "apps/server/protocols/tools.h"
 
 #include "base/text.h"
 

@@ -1,7 +1,7 @@
 /* Tools as every protocol offers them to a chat. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 /* A tool as chat templates take it. `parameters` and `description` may be NULL. */
 json_t *function_tool_json(const char *name, json_t *description, json_t *parameters, bool strict);

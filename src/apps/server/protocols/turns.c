@@ -1,4 +1,4 @@
-#include "server/protocols/turns.h"
+#include "apps/server/protocols/turns.h"
 
 /* The assistant's message that is under way. */
 static json_t *assistant_turn(refusal *r, json_t *messages) {

@@ -3,7 +3,7 @@
  * request is refused. */
 #pragma once
 
-#include "server/fields.h"
+#include "apps/server/fields.h"
 
 /* `content` is a string or a list of parts. */
 void turns_add(refusal *r, json_t *messages, const char *role, json_t *content);

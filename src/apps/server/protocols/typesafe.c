@@ -1,10 +1,10 @@
 /* POST /v1/systemone, and the dialect of TypeSafe's API. */
-#include "server/protocols/typesafe.h"
+#include "apps/server/protocols/typesafe.h"
 
+#include "api/decide/decision.h"
+#include "apps/server/routes.h"
+#include "apps/server/waiting.h"
 #include "base/clock.h"
-#include "decide/decision.h"
-#include "server/routes.h"
-#include "server/waiting.h"
 
 static const char USAGE_ERROR[] = "api_usage_error";
 

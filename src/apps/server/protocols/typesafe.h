@@ -1,7 +1,7 @@
 /* What the clients of TypeSafe's API expect of every answer. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 void typesafe_add_headers(const exchange *x, unsigned status, struct MHD_Response *response);
 void typesafe_answer_refusal(exchange *x);

@@ -2,12 +2,12 @@
  * for one reply at a time, so long work does not keep the server from switching models. Runs on that work's thread. */
 #include <poll.h>
 
+#include "api/chat/answer.h"
+#include "api/chat/chat_model.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "chat/answer.h"
-#include "chat/chat_model.h"
-#include "sample/random.h"
-#include "server/workbench/workbench.h"
+#include "runtime/sample/random.h"
 
 enum { RETRY_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
 

@@ -3,11 +3,11 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "apps/server/workbench/workbench.h"
 #include "base/home.h"
-#include "sample/random.h"
-#include "server/workbench/workbench.h"
-#include "train/data.h"
-#include "train/merge.h"
+#include "runtime/sample/random.h"
+#include "workbench/train/data.h"
+#include "workbench/train/merge.h"
 
 void route_inspect_dataset(exchange *x) {
     const char *path = required_word(x, "path");

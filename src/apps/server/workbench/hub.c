@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/workbench/workbench.h"
 #include "base/folder.h"
 #include "base/home.h"
-#include "hub/search.h"
-#include "hub/upload.h"
-#include "jobs/records.h"
-#include "server/workbench/workbench.h"
+#include "workbench/hub/search.h"
+#include "workbench/hub/upload.h"
+#include "workbench/jobs/records.h"
 
 /* Read for each request, so that a token counts as soon as it is saved. */
 static gesso_status read_settings(exchange *x, hub_settings *out, gesso_error *err) {

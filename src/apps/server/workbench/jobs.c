@@ -3,12 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/redact.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/size.h"
-#include "jobs/dataset/template.h"
-#include "jobs/records.h"
-#include "server/redact.h"
-#include "server/workbench/workbench.h"
+#include "workbench/jobs/dataset/template.h"
+#include "workbench/jobs/records.h"
 
 enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100, HEARTBEAT_MS = 10000 };
 

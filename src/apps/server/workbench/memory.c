@@ -1,14 +1,14 @@
 /* The routes that read the wiki, and the one that makes it. */
-#include "server/workbench/memory.h"
+#include "apps/server/workbench/memory.h"
 
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/routes.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/size.h"
-#include "memory/setup.h"
-#include "memory/views.h"
-#include "server/routes.h"
-#include "server/workbench/workbench.h"
+#include "workbench/wiki/setup.h"
+#include "workbench/wiki/views.h"
 
 static wiki_view *view_of(const exchange *x) {
     static const struct {

@@ -1,7 +1,7 @@
 /* The routes of the wiki, which docs/memory.md describes. */
 #pragma once
 
-#include "server/exchange.h"
+#include "apps/server/exchange.h"
 
 /* It takes the view from its path, /api/memory/<view>. */
 void route_memory_view(exchange *x);

@@ -1,13 +1,13 @@
 /* The routes of the models on this machine: listing, fitting, switching and cleaning up. */
 #include <string.h>
 
+#include "api/chat/chat_model.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/bandwidth.h"
-#include "chat/chat_model.h"
-#include "hub/gc.h"
-#include "hub/settings.h"
-#include "library/catalog.h"
-#include "library/find.h"
-#include "server/workbench/workbench.h"
+#include "workbench/catalog/catalog.h"
+#include "workbench/catalog/find.h"
+#include "workbench/hub/gc.h"
+#include "workbench/hub/settings.h"
 
 /* The probe has an account of its own, and never waits: if memory is short, this listing predicts no speeds. */
 static double measure_bandwidth(server *s) {

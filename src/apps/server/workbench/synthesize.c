@@ -5,11 +5,11 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "apps/server/waiting.h"
+#include "apps/server/workbench/memory.h"
+#include "apps/server/workbench/workbench.h"
 #include "base/size.h"
-#include "memory/synthesis.h"
-#include "server/waiting.h"
-#include "server/workbench/memory.h"
-#include "server/workbench/workbench.h"
+#include "workbench/wiki/synthesis.h"
 
 enum { HEARTBEAT_MS = 10000 };
 

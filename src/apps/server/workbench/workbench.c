@@ -1,8 +1,8 @@
-#include "server/workbench/workbench.h"
+#include "apps/server/workbench/workbench.h"
 
 #include <string.h>
 
-#include "server/routes.h"
+#include "apps/server/routes.h"
 
 void refuse_outcome(exchange *x, const gesso_error *err, unsigned if_missing) {
     if (err->kind == GESSO_FAULT || err->kind == GESSO_DEVICE) {

@@ -1,10 +1,10 @@
 /* The routes of the model library and of jobs, which docs/workbench.md describes. */
 #pragma once
 
-#include "engine/series.h"
-#include "jobs/kind.h"
-#include "server/exchange.h"
-#include "server/redact.h"
+#include "apps/server/exchange.h"
+#include "apps/server/redact.h"
+#include "runtime/engine/series.h"
+#include "workbench/jobs/kind.h"
 
 void route_library(exchange *x);
 void route_local_models(exchange *x);

@@ -1,8 +1,8 @@
 /* A term is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
-#include "backend/cpu/adapted.h"
+#include "runtime/backend/cpu/adapted.h"
 
-#include "backend/adapters.h"
-#include "backend/cpu/pack.h"
+#include "runtime/backend/adapters.h"
+#include "runtime/backend/cpu/pack.h"
 
 /* Narrows a product to the slots [first, end). */
 static product_op only_slots(const cpu_backend *cpu, product_op p, size_t first, size_t end) {

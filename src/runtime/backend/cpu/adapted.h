@@ -1,7 +1,7 @@
 /* Products and lookups with the terms of the spans' adapters. */
 #pragma once
 
-#include "backend/cpu/product.h"
+#include "runtime/backend/cpu/product.h"
 
 /* Whose the slots of a product are. */
 typedef struct {

@@ -4,8 +4,8 @@
  */
 #include <string.h>
 
-#include "backend/cpu/norm.h"
-#include "backend/cpu/pages.h"
+#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/pages.h"
 
 enum { MOST_QUERIES = 48, ROWS_PER_WRITE = 16 };
 

@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cpu/pack.h"
 #include "base/carver.h"
 #include "base/machine.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/pack.h"
 
 enum { CACHE_LINE = 64, PREFILL_ROWS = 256 };
 enum { PROGRAM_BYTES = 12 << 20 }; /* the resident parts of its code and libraries */

@@ -1,4 +1,4 @@
-#include "backend/cpu/choose.h"
+#include "runtime/backend/cpu/choose.h"
 
 #include "base/size.h"
 

@@ -1,7 +1,7 @@
 /* Reduces one row of logits to a row_choice. Any thread may call these, with a list of its own. */
 #pragma once
 
-#include "backend/cpu/ranking.h"
+#include "runtime/backend/cpu/ranking.h"
 
 /* Applies the bias, the penalties and the mask to capped logits [vocabulary]. */
 void edit_logits(const sampling *how, float *logits, size_t vocabulary);

@@ -4,10 +4,10 @@
 
 #include <math.h>
 
-#include "backend/cpu/kernels.h"
-#include "backend/cpu/memory.h"
-#include "backend/cpu/ranking.h"
 #include "base/pool.h"
+#include "runtime/backend/cpu/kernels.h"
+#include "runtime/backend/cpu/memory.h"
+#include "runtime/backend/cpu/ranking.h"
 
 enum {
     MOST_HEAD_DIM = 512,

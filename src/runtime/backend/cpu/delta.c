@@ -2,8 +2,8 @@
  * row to row, and a sequence's results do not depend on where its chunks end. */
 #include <string.h>
 
-#include "backend/cpu/cpu.h"
-#include "backend/cpu/norm.h"
+#include "runtime/backend/cpu/cpu.h"
+#include "runtime/backend/cpu/norm.h"
 
 #define UNIT_EPSILON 1e-6f
 

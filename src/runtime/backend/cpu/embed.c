@@ -1,9 +1,9 @@
 /* Token embeddings, and the norm of the self-conditioning signal. */
 #include <string.h>
 
-#include "backend/cpu/adapted.h"
-#include "backend/cpu/norm.h"
-#include "backend/cpu/pack.h"
+#include "runtime/backend/cpu/adapted.h"
+#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/pack.h"
 
 typedef struct {
     const batch *work;

@@ -1,12 +1,12 @@
 /* Logits, choices and soft embeddings, for HEAD_SLICE output rows at a time so that the logits stay small. */
 #include <string.h>
 
-#include "backend/cpu/adapted.h"
-#include "backend/cpu/choose.h"
-#include "backend/cpu/logprobs.h"
-#include "backend/cpu/mix.h"
-#include "backend/cpu/norm.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/adapted.h"
+#include "runtime/backend/cpu/choose.h"
+#include "runtime/backend/cpu/logprobs.h"
+#include "runtime/backend/cpu/mix.h"
+#include "runtime/backend/cpu/norm.h"
 
 typedef struct {
     const cpu_backend *cpu;

@@ -1,5 +1,5 @@
 /* Chooses among the kernel sets at run time, so that one build suits every processor of its architecture. */
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #include <string.h>
 #include <sys/auxv.h>

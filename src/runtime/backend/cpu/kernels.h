@@ -3,7 +3,7 @@
  * An output never depends on how many rows share a call, so results do not change with the batch or the threads. */
 #pragma once
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 enum {
     PANEL = 32,     /* weight rows that are multiplied together */

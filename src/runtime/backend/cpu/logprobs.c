@@ -1,4 +1,4 @@
-#include "backend/cpu/logprobs.h"
+#include "runtime/backend/cpu/logprobs.h"
 
 /* Leaves the logits of the `count` best tokens in `top`, in order. Few tokens ever beat the last, so this is a scan. */
 static void find_best(const float *logits, size_t vocabulary, gesso_logprob *top, size_t count) {

@@ -1,7 +1,7 @@
 /* Answers a span's logprob_query for one row of logits. Any thread may call this. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 /* Subtracted in turn, so that a large logit costs its logprob no precision. */
 typedef struct {

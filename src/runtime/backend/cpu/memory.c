@@ -1,4 +1,4 @@
-#include "backend/cpu/memory.h"
+#include "runtime/backend/cpu/memory.h"
 
 #include <stdint.h>
 #include <stdlib.h>

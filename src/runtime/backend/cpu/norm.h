@@ -3,7 +3,7 @@
 
 #include <math.h>
 
-#include "backend/backend.h"
+#include "runtime/backend/backend.h"
 
 /* 1 / sqrt(mean(x^2) + epsilon) */
 static inline float norm_factor(const float *x, size_t count, float epsilon) {

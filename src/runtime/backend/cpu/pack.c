@@ -1,9 +1,9 @@
-#include "backend/cpu/pack.h"
+#include "runtime/backend/cpu/pack.h"
 
 #include <stdlib.h>
 
 #include "base/float16.h"
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 
 enum {
     HEADER_BYTES = 64,     /* the packed_matrix, before its panels */

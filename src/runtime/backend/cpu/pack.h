@@ -1,8 +1,8 @@
 /* Matrices repacked into panels, in the order that the kernels read them. The exact path packs nothing. */
 #pragma once
 
-#include "backend/cpu/cpu.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/cpu.h"
 
 enum { MIX_GROUP = 64 };
 #define MIX_FORMAT ((panel_format){.codes = CODES_8, .group = MIX_GROUP, .type = DTYPE_BF16})

@@ -1,9 +1,9 @@
-#include "backend/cpu/pages.h"
+#include "runtime/backend/cpu/pages.h"
 
 #include <math.h>
 
 #include "base/float16.h"
-#include "checkpoint/affine.h"
+#include "runtime/checkpoint/affine.h"
 
 static dtype float_type(const cpu_backend *cpu) { return cpu->exact ? DTYPE_F32 : DTYPE_F16; }
 

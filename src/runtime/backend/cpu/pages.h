@@ -6,8 +6,8 @@
  * Two 4-bit codes in a byte are of one token, so threads that write different tokens share no byte. */
 #pragma once
 
-#include "backend/cpu/cpu.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/cpu.h"
 
 /* Where dimension `dim` of a page's token lies, in values from the start of its head. */
 static inline size_t key_index(size_t head_dim, size_t token, size_t dim) {

@@ -1,10 +1,10 @@
 /* Cuts a product into tiles of TILE_ROWS activation rows by one panel, and finishes each while it is in cache. */
-#include "backend/cpu/product.h"
+#include "runtime/backend/cpu/product.h"
 
 #include <stdalign.h>
 #include <string.h>
 
-#include "backend/cpu/pack.h"
+#include "runtime/backend/cpu/pack.h"
 
 enum { TASKS_PER_THREAD = 4, VALUES_PER_QUANTIZE = 16384 };
 

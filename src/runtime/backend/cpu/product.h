@@ -1,7 +1,7 @@
 /* Rows of activations times a matrix, or times the expert that each was routed to. */
 #pragma once
 
-#include "backend/cpu/cpu.h"
+#include "runtime/backend/cpu/cpu.h"
 
 /* y[slot] = gains[slot] * (x[slot / slots_per_row] w^T), with w's bias and gate. */
 typedef struct {

@@ -1,4 +1,4 @@
-#include "backend/cpu/ranking.h"
+#include "runtime/backend/cpu/ranking.h"
 
 #include "base/size.h"
 

@@ -5,7 +5,7 @@
 
 #include <float.h>
 
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 typedef struct {
     uint32_t id;

@@ -1,8 +1,8 @@
 /* Launches the terms of the spans' adapters: once for each run of spans that have the same. */
-#include "backend/adapters.h"
+#include "runtime/backend/adapters.h"
 
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 static const float *floats_of(const matrix *m) { return (const float *)on_card(m)->data; }
 

@@ -3,11 +3,11 @@
  * block; and KEYS in a tile. */
 #pragma once
 
-#include "backend/cuda/pages.cuh"
+#include "runtime/backend/cuda/pages.cuh"
 
 constexpr int GROUP_THREADS = 4 * WARP;
 
-/* The positions that a row sees: span_first_key and span_end_key of backend/batch.h. */
+/* The positions that a row sees: span_first_key and span_end_key of runtime/backend/batch.h. */
 struct key_range {
     int first, end;
 };

@@ -3,10 +3,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "backend/cuda/card.h"
-#include "backend/cuda_plugin.h"
 #include "base/carver.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda_plugin.h"
 
 enum { PREFILL_ROWS = 4096 };
 

@@ -2,8 +2,8 @@
  * The algorithm is its heuristic's first choice, never a timed one, so that a seed gives one reply run after run. */
 #include <string.h>
 
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 enum { ALIGNED = 256 }; /* the most that cuBLASLt asks for, and its default */
 

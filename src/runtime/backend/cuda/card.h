@@ -4,8 +4,8 @@
 #include <cublasLt.h>
 #include <stdatomic.h>
 
-#include "backend/cuda/kernels.h"
 #include "base/pool.h"
+#include "runtime/backend/cuda/kernels.h"
 
 enum {
     HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
@@ -154,7 +154,7 @@ enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
 void blas_multiply(card *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
 void blas_free_plans(card *c);
 
-/* As a factor of backend/training.h, in either type. */
+/* As a factor of runtime/backend/training.h, in either type. */
 typedef struct {
     const void *data;
     size_t rows, width, stride, step;

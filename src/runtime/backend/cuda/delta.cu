@@ -3,7 +3,7 @@
  *           span's rows. Eight lanes keep a column in registers, and the state is stored column by column.
  * Budget:   a step reads and writes the state once. A prompt is bound by the latency from one token to the next.
  * Numerics: float32, a token at a time, so a sequence's results do not depend on where its chunks end. */
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 namespace {
 

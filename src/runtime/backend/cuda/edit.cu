@@ -4,7 +4,7 @@
  * Tiling:   a block takes a segment of a row; then a block takes a row's edits.
  * Budget:   memory: the logits are read and written once more, 2 MB for a row of 262,144.
  * Numerics: float32. A masked logit is MASKED_LOGIT. */
-#include "backend/cuda/row_sweep.cuh"
+#include "runtime/backend/cuda/row_sweep.cuh"
 
 namespace {
 

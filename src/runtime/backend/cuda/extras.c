@@ -2,8 +2,8 @@
  * answers on the way back. A pass with none of them touches nothing here. */
 #include <string.h>
 
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 /* Above this the head's kernels could draw a MASKED_LOGIT. No live logit is large enough to tell the difference. */
 static const float MASKED_TEMPERATURE_MAX = 1e24f;

@@ -2,7 +2,7 @@
  * Tiling:   a block takes a row, and reads it from the L2 cache once for each digit, usually twice.
  * Numerics: tokens are ordered by their distance below the best, to 2^-24 and up to 256, then by id. Masses are
  *           added as integers in units of 2^-31, so the order of the atomics does not matter. */
-#include "backend/cuda/logits.cuh"
+#include "runtime/backend/cuda/logits.cuh"
 
 namespace {
 

@@ -2,7 +2,7 @@
  * Tiling:   a block takes a row.
  * Budget:   the latency of one launch.
  * Numerics: float32, rounded once. */
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 namespace {
 

@@ -4,7 +4,7 @@
  *           268 MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass.
  *           A draw adds Threefry's arithmetic, about 70 instructions for two tokens.
  * Numerics: float32, in a fixed order; the weights are rounded to bfloat16. */
-#include "backend/cuda/row_sweep.cuh"
+#include "runtime/backend/cuda/row_sweep.cuh"
 
 namespace {
 

@@ -2,8 +2,8 @@
  * pass.c's signature. */
 #include <math.h>
 
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 enum { KEPT_TOKENS_MAX = 16384 }; /* of a row, whose sum one thread block makes */
 

@@ -6,8 +6,8 @@
  * Tiling:   a thread block takes a row, and a thread 8 values at a time.
  * Budget:   memory; in a step, the latency of one launch.
  * Numerics: each code is within half a step of its value, and a step is 1/127 of the rotated row's largest. */
-#include "backend/cuda/int8.cuh"
-#include "backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/int8.cuh"
+#include "runtime/backend/cuda/tiles.cuh"
 
 namespace {
 

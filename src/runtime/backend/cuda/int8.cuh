@@ -1,7 +1,7 @@
 /* Rounding a row to INT8, as int8.cu describes it. Each thread holds eight adjacent values, and whole warps call. */
 #pragma once
 
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 /* Eight lanes' values times the Hadamard matrix of 64, which is 8 times a rotation. */
 __device__ inline eight hadamard(eight x) {

@@ -7,7 +7,7 @@
 extern "C" {
 #endif
 
-#include "backend/training.h"
+#include "runtime/backend/training.h"
 
 typedef uint16_t device_bf16;
 

@@ -1,7 +1,7 @@
 /* One row of the head's logits, as its span wants it read. */
 #pragma once
 
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 /* tanh u = 1 - 2 / (exp(2u) + 1). The hardware's own tanh would be off by 0.015 in a logit capped at 30. */
 __device__ inline float capped(float logit, float cap) {

@@ -3,7 +3,7 @@
  *           and only the thread that wins a place looks through its share again.
  * Budget:   one block's reads from the L2 cache: 2 MB for a row of 262,144.
  * Numerics: float32, in a fixed order. */
-#include "backend/cuda/row_sweep.cuh"
+#include "runtime/backend/cuda/row_sweep.cuh"
 
 namespace {
 

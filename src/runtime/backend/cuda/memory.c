@@ -1,9 +1,9 @@
 /* The GPU's memory. CUDA keeps the current device for each thread, so every entry sets it. */
 #include <stdlib.h>
 
-#include "backend/cuda/card.h"
 #include "base/buffer.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 /* Left free for what CUDA takes later: cuBLASLt's kernels, CUDA graphs, and rounding of allocations. */
 static const size_t HEADROOM_BYTES = (size_t)768 << 20;

@@ -12,7 +12,7 @@
 
 #include <type_traits>
 
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 constexpr bool HAS_HOPPER = true;

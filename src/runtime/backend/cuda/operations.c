@@ -1,6 +1,6 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 void card_embed(backend *be, const embed_op *op) {
     card *c = card_of(be);

@@ -6,7 +6,7 @@
 
 #include <type_traits>
 
-#include "backend/cuda/mma.cuh"
+#include "runtime/backend/cuda/mma.cuh"
 
 __device__ inline bool is_quantized(const attention_job &job, int position) {
     return job.cache_bits && position / PAGE_TOKENS >= job.plain_pages;

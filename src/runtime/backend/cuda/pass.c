@@ -1,9 +1,9 @@
 /* Runs a pass: uploads the batch, issues the program or replays a CUDA graph of it, and hands back the results. */
 #include <string.h>
 
-#include "backend/adapters.h"
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/adapters.h"
+#include "runtime/backend/cuda/card.h"
 
 /* ---- The batch on the card: counters, spans, tokens, each row's span, each output's row, page addresses, and
  * if it has images, each row's image ---- */

@@ -1,7 +1,7 @@
 /* The operations that multiply by weights: which kernel takes each product, and on which queue. */
-#include "backend/adapters.h"
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/adapters.h"
+#include "runtime/backend/cuda/card.h"
 
 /* ---- One GEMM ---- */
 

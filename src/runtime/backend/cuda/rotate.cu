@@ -3,7 +3,7 @@
  * a head on. A head that turns in another pattern, or is quantized, passes through shared memory instead. Budget:
  * memory: one read and one write of q, k and v. Numerics: the angle is the float32 product, as in the references, and
  * is reduced to one turn before the fast sine. */
-#include "backend/cuda/rotate.cuh"
+#include "runtime/backend/cuda/rotate.cuh"
 
 namespace {
 
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(WARPS *WARP)
     }
 }
 
-/* affine_quantize of checkpoint/affine.c, by a whole warp. A group is held by adjacent lanes. */
+/* affine_quantize of runtime/checkpoint/affine.c, by a whole warp. A group is held by adjacent lanes. */
 __device__ void store_codes(const coded_head &head, int token, int piece, const eight &x) {
     float low = x.v[0], high = x.v[0], poison = 0; /* a NaN has no code, but must still spoil its request */
     for (float value : x.v) low = fminf(low, value), high = fmaxf(high, value), poison += 0 * value;

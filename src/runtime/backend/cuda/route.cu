@@ -1,7 +1,7 @@
 /* Chooses each row's experts, and lists each expert's rows.
  * Tiling:   a warp takes a row. The work is tiny; what counts is that it is one launch.
  * Numerics: atomics order an expert's list differently from run to run, but no result depends on that order. */
-#include "backend/cuda/common.cuh"
+#include "runtime/backend/cuda/common.cuh"
 
 namespace {
 

@@ -1,7 +1,7 @@
 /* For kernels in which one block takes a whole row of logits, and reads it from the L2 cache several times. */
 #pragma once
 
-#include "backend/cuda/logits.cuh"
+#include "runtime/backend/cuda/logits.cuh"
 
 constexpr int SWEEP_THREADS = 1024;
 

@@ -2,8 +2,8 @@
  * Tiling:   a block takes a row, and a thread keeps 8 of its values in registers through every norm.
  * Budget:   memory in a prefill; in a step, the latency of one launch and up to three reductions.
  * Numerics: float32, in a fixed order. */
-#include "backend/cuda/int8.cuh"
-#include "backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/int8.cuh"
+#include "runtime/backend/cuda/tiles.cuh"
 
 namespace {
 

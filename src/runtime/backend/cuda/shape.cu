@@ -3,7 +3,7 @@
  *           find their place in the ranking by bisection, in a sweep for each bit that tells two neighbours apart.
  * Budget:   one block's reads from the L2 cache: 1 MB a sweep for a row of 262,144.
  * Numerics: float32, in a fixed order. Tokens rank by their distance below the best, then by id. */
-#include "backend/cuda/row_sweep.cuh"
+#include "runtime/backend/cuda/row_sweep.cuh"
 
 namespace {
 

@@ -16,7 +16,7 @@
 
 #include <type_traits>
 
-#include "backend/cuda/mma.cuh"
+#include "runtime/backend/cuda/mma.cuh"
 
 constexpr int PLANE_BYTES = WARP * 16, GROUP_BYTES = 32 * 4;
 

@@ -1,7 +1,7 @@
 /* Training's operations, as launches and library products. A frozen matrix multiplies in bfloat16, and one that is
  * tiled is expanded to that first; every other product is in TF32. Sums and results are float32. */
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 static cuda_queue *queue_of(backend *be) { return &card_of(be)->queue; }
 

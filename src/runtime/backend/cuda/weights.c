@@ -2,8 +2,8 @@
  * a kernel repacks each run, so loading moves little more than the checkpoint's own bytes over the bus. */
 #include <stdlib.h>
 
-#include "backend/cuda/card.h"
 #include "base/size.h"
+#include "runtime/backend/cuda/card.h"
 
 enum { RUN_BYTES = 4 << 20, THREADS_MAX = 16 };
 

@@ -1,7 +1,7 @@
 /* Each family maps its config.json and tensor names onto a model's description. */
 #pragma once
 
-#include "model/builder.h"
+#include "runtime/model/builder.h"
 
 void describe_diffusion_gemma(builder *b);
 void describe_gemma4(builder *b);

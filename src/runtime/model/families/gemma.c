@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "model/families/families.h"
-#include "model/rope.h"
+#include "runtime/model/families/families.h"
+#include "runtime/model/rope.h"
 
 enum { FULL_LAYER_PERIOD = 6 };
 

@@ -6,8 +6,8 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/families/families.h"
-#include "model/vision.h"
+#include "runtime/model/families/families.h"
+#include "runtime/model/vision.h"
 
 enum { PATCH_MAX = 64, POOL_MAX = 16, PATCHES_MAX = 1 << 16 };
 

@@ -2,8 +2,8 @@
  * defaults. */
 #include <math.h>
 
-#include "model/families/families.h"
-#include "model/rope.h"
+#include "runtime/model/families/families.h"
+#include "runtime/model/rope.h"
 
 typedef struct {
     size_t context, head_dim; /* where the config is silent; a head_dim of 0 is hidden / heads */

@@ -4,8 +4,8 @@
 
 #include "base/size.h"
 #include "base/text.h"
-#include "model/families/families.h"
-#include "model/rope.h"
+#include "runtime/model/families/families.h"
+#include "runtime/model/rope.h"
 
 enum { TAPS_MAX = 64, DELTA_HEADS_MAX = 1024 };
 

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "eval/excerpt.h"
-#include "eval/replies.h"
-#include "eval/task.h"
+#include "workbench/eval/excerpt.h"
+#include "workbench/eval/replies.h"
+#include "workbench/eval/task.h"
 
 /* ---- Rows ---- */
 

@@ -1,9 +1,9 @@
 /* GSM8K: three worked problems, and then a reply whose final number must be right. */
-#include "eval/tasks/gsm8k.h"
+#include "workbench/eval/tasks/gsm8k.h"
 
 #include <math.h>
 
-#include "eval/task.h"
+#include "workbench/eval/task.h"
 
 enum { SHOTS = 3 };
 

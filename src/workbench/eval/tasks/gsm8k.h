@@ -1,7 +1,7 @@
 /* Reading numbers as GSM8K does. Each gives NaN if there is none. */
 #pragma once
 
-#include "eval/excerpt.h"
+#include "workbench/eval/excerpt.h"
 
 /* Of a text that is just a number, or a worked answer that ends in "#### NUMBER". */
 double answer_number(searcher *s, excerpt answer);

@@ -1,7 +1,7 @@
 /* IFEval: prompts with instructions that a program can check. A reply is right if it strictly meets them all. */
 #include "base/size.h"
-#include "eval/task.h"
-#include "eval/tasks/instructions.h"
+#include "workbench/eval/task.h"
+#include "workbench/eval/tasks/instructions.h"
 
 static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
     (void)context;

@@ -1,6 +1,6 @@
 /* Where a rule looks odd, it is the published checker's, so that scores can be set beside published ones. Those marked
  * "approximate" stand in for a language detector, or for a trained splitter of sentences and words. */
-#include "eval/tasks/instructions.h"
+#include "workbench/eval/tasks/instructions.h"
 
 #include <math.h>
 #include <stdio.h>

@@ -1,7 +1,7 @@
 /* IFEval's instructions: rules about a reply's form that a program can check. */
 #pragma once
 
-#include "eval/excerpt.h"
+#include "workbench/eval/excerpt.h"
 
 /* Fails for an unknown id, and for an argument that is missing or of the wrong kind. */
 gesso_status instruction_check(const char *id, const json_t *arguments, gesso_error *err);

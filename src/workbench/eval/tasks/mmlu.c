@@ -3,10 +3,10 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "decode/score.h"
-#include "eval/excerpt.h"
-#include "eval/task.h"
-#include "sample/shuffle.h"
+#include "runtime/decode/score.h"
+#include "runtime/sample/shuffle.h"
+#include "workbench/eval/excerpt.h"
+#include "workbench/eval/task.h"
 
 enum {
     CHOICES = 4,

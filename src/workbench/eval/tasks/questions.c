@@ -1,9 +1,9 @@
 /* The user's own questions. Each row is a conversation whose last turn is the answer that is expected. */
 #include <math.h>
 
-#include "data/example.h"
-#include "eval/task.h"
-#include "eval/tasks/gsm8k.h"
+#include "workbench/data/example.h"
+#include "workbench/eval/task.h"
+#include "workbench/eval/tasks/gsm8k.h"
 
 /* ---- Rows ---- */
 

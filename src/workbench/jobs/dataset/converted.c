@@ -1,8 +1,8 @@
 /* The templates whose input is a data file, which they write again in the plainest shape. */
 #include <string.h>
 
-#include "data/plain.h"
-#include "jobs/dataset/template.h"
+#include "workbench/data/plain.h"
+#include "workbench/jobs/dataset/template.h"
 
 static bool has_empty_turn(const json_t *side) {
     for (size_t i = 0; i < json_array_size(side); i++) {

@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "base/utf8.h"
-#include "jobs/dataset/template.h"
+#include "workbench/jobs/dataset/template.h"
 
 /* Of one instruction or passage. */
 typedef struct {

@@ -6,9 +6,9 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "base/utf8.h"
-#include "checkpoint/config.h"
-#include "data/file.h"
-#include "jobs/dataset/template.h"
+#include "runtime/checkpoint/config.h"
+#include "workbench/data/file.h"
+#include "workbench/jobs/dataset/template.h"
 
 enum { FIELDS_MAX = 3, RECORDED_BYTES = 1000 };
 

@@ -2,7 +2,7 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "jobs/dataset/template.h"
+#include "workbench/jobs/dataset/template.h"
 
 /* What follows the label, if the line opens with one such as "Q:"; else NULL. */
 static const char *after_label(slice line, char letter) {

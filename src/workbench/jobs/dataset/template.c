@@ -1,4 +1,4 @@
-#include "jobs/dataset/template.h"
+#include "workbench/jobs/dataset/template.h"
 
 #include <ctype.h>
 #include <string.h>

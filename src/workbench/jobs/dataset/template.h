@@ -1,7 +1,7 @@
 /* The recipes that turn what a user pastes into rows for training. A new one is a function and a row in job.c. */
 #pragma once
 
-#include "jobs/kind.h"
+#include "workbench/jobs/kind.h"
 
 typedef struct {
     const job_run *run;

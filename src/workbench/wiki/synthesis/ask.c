@@ -1,7 +1,7 @@
 /* How synthesis asks a real model: greedily, and without thinking. */
-#include "chat/answer.h"
-#include "chat/chat_model.h"
-#include "memory/synthesis.h"
+#include "api/chat/answer.h"
+#include "api/chat/chat_model.h"
+#include "workbench/wiki/synthesis.h"
 
 gesso_status synthesis_ask(gesso_model *model, const json_t *variables, const char *question, size_t max_tokens,
                            watcher watch, buffer *reply, gesso_error *err) {

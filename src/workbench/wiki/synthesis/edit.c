@@ -1,14 +1,14 @@
-#include "memory/synthesis/edit.h"
+#include "workbench/wiki/synthesis/edit.h"
 
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
 #include "base/size.h"
-#include "memory/names.h"
-#include "memory/synthesis/footnotes.h"
-#include "memory/synthesis/replies.h"
-#include "memory/wording.h"
+#include "workbench/wiki/names.h"
+#include "workbench/wiki/synthesis/footnotes.h"
+#include "workbench/wiki/synthesis/replies.h"
+#include "workbench/wiki/wording.h"
 
 enum { TITLE_CHARACTERS_MAX = 80 };
 

@@ -2,7 +2,7 @@
  * buffer. */
 #pragma once
 
-#include "memory/article.h"
+#include "workbench/wiki/article.h"
 
 typedef struct {
     const char *chat; /* its UUID */

@@ -1,4 +1,4 @@
-#include "memory/synthesis/footnotes.h"
+#include "workbench/wiki/synthesis/footnotes.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* An article's footnotes: the markers in its prose, and the lines that define them. */
 #pragma once
 
-#include "memory/article.h"
+#include "workbench/wiki/article.h"
 
 typedef struct {
     slice label;

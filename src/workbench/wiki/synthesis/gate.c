@@ -1,10 +1,10 @@
-#include "memory/synthesis/gate.h"
+#include "workbench/wiki/synthesis/gate.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "memory/synthesis/footnotes.h"
+#include "workbench/wiki/synthesis/footnotes.h"
 
 enum { WORDS_KEPT_PERCENT = 70 };
 

@@ -2,7 +2,7 @@
  * reason for a refusal, or NULL. */
 #pragma once
 
-#include "memory/wiki.h"
+#include "workbench/wiki/wiki.h"
 
 const char *gate_refusal(const article *before, const article *after);
 /* Why no edit of this parsed page could pass, or be saved without changing the rest of its file. */

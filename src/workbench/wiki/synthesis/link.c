@@ -2,10 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "memory/synthesis/edit.h"
-#include "memory/synthesis/gate.h"
-#include "memory/synthesis/mentions.h"
-#include "memory/synthesis/run.h"
+#include "workbench/wiki/synthesis/edit.h"
+#include "workbench/wiki/synthesis/gate.h"
+#include "workbench/wiki/synthesis/mentions.h"
+#include "workbench/wiki/synthesis/run.h"
 
 enum { SEE_ALSO_MAX = 10, SHARED_CHUNKS_MIN = 2 };
 

@@ -1,8 +1,8 @@
-#include "memory/synthesis/mentions.h"
+#include "workbench/wiki/synthesis/mentions.h"
 
 #include <string.h>
 
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 /* C is not mentioned by C++, nor rye by a tag, a path or an address. */
 static bool joins_word(int32_t code) {

@@ -1,7 +1,7 @@
 /* Finds the titles and aliases of articles in prose: whole words, in any case, the longest first. */
 #pragma once
 
-#include "memory/wiki.h"
+#include "workbench/wiki/wiki.h"
 
 /* Starts as {0}. */
 typedef struct {

@@ -2,7 +2,7 @@
  * quoted. `messages` are rows of state_messages. */
 #pragma once
 
-#include "memory/article.h"
+#include "workbench/wiki/article.h"
 
 /* The user's two files in Meta/. Starts as {0}. */
 typedef struct {

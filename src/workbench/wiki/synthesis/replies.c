@@ -1,11 +1,11 @@
-#include "memory/synthesis/replies.h"
+#include "workbench/wiki/synthesis/replies.h"
 
 #include <ctype.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "memory/article.h"
-#include "memory/names.h"
+#include "workbench/wiki/article.h"
+#include "workbench/wiki/names.h"
 
 enum { NAMES_MAX = 5, NAME_CHARACTERS_MAX = 80, CLEANING_ROUNDS_MAX = 8 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/folder.h"
-#include "memory/markup.h"
+#include "workbench/wiki/markup.h"
 
 typedef enum { VERDICT_USABLE, VERDICT_NONE, VERDICT_REJECTED, VERDICT_NO_MEMORY } verdict;
 

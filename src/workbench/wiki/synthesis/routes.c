@@ -1,9 +1,9 @@
-#include "memory/synthesis/routes.h"
+#include "workbench/wiki/synthesis/routes.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 enum { CHUNKS_FOR_AN_ARTICLE = 2 };
 

@@ -1,7 +1,7 @@
 /* Which chunks speak of which article. */
 #pragma once
 
-#include "memory/synthesis/state.h"
+#include "workbench/wiki/synthesis/state.h"
 
 /* An article, or a subject that may earn one. The JSON objects are sets. */
 typedef struct {

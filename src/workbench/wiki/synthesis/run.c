@@ -1,12 +1,12 @@
 /* The order of a run, and the stages that change no article. */
-#include "memory/synthesis/run.h"
+#include "workbench/wiki/synthesis/run.h"
 
 #include <stdarg.h>
 #include <stdlib.h>
 
 #include "base/home.h"
 #include "base/size.h"
-#include "memory/synthesis/replies.h"
+#include "workbench/wiki/synthesis/replies.h"
 
 enum { EXTRACT_TOKENS = 128 };
 

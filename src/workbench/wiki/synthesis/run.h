@@ -1,11 +1,11 @@
 /* What the stages of a run share. */
 #pragma once
 
-#include "memory/synthesis.h"
-#include "memory/synthesis/prompts.h"
-#include "memory/synthesis/routes.h"
-#include "memory/synthesis/state.h"
-#include "memory/writer.h"
+#include "workbench/wiki/synthesis.h"
+#include "workbench/wiki/synthesis/prompts.h"
+#include "workbench/wiki/synthesis/routes.h"
+#include "workbench/wiki/synthesis/state.h"
+#include "workbench/wiki/writer.h"
 
 struct synthesis {
     synthesis_options options;

@@ -1,11 +1,11 @@
-#include "memory/synthesis/state.h"
+#include "workbench/wiki/synthesis/state.h"
 
 #include <nettle/base16.h>
 #include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "memory/names.h"
+#include "workbench/wiki/names.h"
 
 enum { DAY_MS = 24 * 60 * 60 * 1000 };
 

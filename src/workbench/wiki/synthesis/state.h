@@ -4,9 +4,9 @@
  * A chunk is a row {id, chat, first, last, ts}, where `first` and `last` are ids of messages. */
 #pragma once
 
-#include "memory/wiki.h"
-#include "memory/writer.h"
-#include "store/store.h"
+#include "workbench/store/store.h"
+#include "workbench/wiki/wiki.h"
+#include "workbench/wiki/writer.h"
 
 /* 2,000 tokens at a cautious three bytes each. A tokenizer would make the chunks depend on the model. */
 enum { CHUNK_BYTES = 6000 };

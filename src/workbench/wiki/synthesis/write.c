@@ -2,10 +2,10 @@
  * folded, so an error on the way leaves no trace. */
 #include <string.h>
 
-#include "memory/synthesis/edit.h"
-#include "memory/synthesis/gate.h"
-#include "memory/synthesis/replies.h"
-#include "memory/synthesis/run.h"
+#include "workbench/wiki/synthesis/edit.h"
+#include "workbench/wiki/synthesis/gate.h"
+#include "workbench/wiki/synthesis/replies.h"
+#include "workbench/wiki/synthesis/run.h"
 
 enum { STATEMENT_TOKENS = 320, LEAD_TOKENS = 256 };
 

@@ -1,10 +1,10 @@
 /* AVX2 multiplies bytes only into pairs of 16-bit sums. With 4-bit codes a whole block fits them: 16 * 15 * 127 is
  * under 2^15, and so is E2M1's 8 * 24 * 127. With 8-bit codes one pair would not, so those meet 16-bit activations,
  * which costs no more than the detours that bytes would need. */
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__
-#include "backend/cpu/avx2/simd.h"
+#include "runtime/backend/cpu/avx2/simd.h"
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 5 };
 
@@ -44,7 +44,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return _mm256_cvtepi32_ps(kind != CODES_8 ? _mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : (__m256i)sums);
 }
 
-#include "backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integers.h"
 
 const integer_kernels avx2_integers = INTEGER_KERNELS;
 #endif

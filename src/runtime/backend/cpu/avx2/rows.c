@@ -1,9 +1,9 @@
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__
-#include "backend/cpu/avx2/simd.h"
+#include "runtime/backend/cpu/avx2/simd.h"
 
-#include "backend/cpu/generic/rows.h"
+#include "runtime/backend/cpu/generic/rows.h"
 
 const row_kernels avx2_rows = ROW_KERNELS;
 #endif

@@ -5,7 +5,7 @@
 
 #define KERNEL static __attribute__((target("avx2,fma,f16c")))
 enum { LANES = 8, ACCUMULATORS = 12 };
-#include "backend/cpu/generic/types.h"
+#include "runtime/backend/cpu/generic/types.h"
 
 INLINE floats splat(float x) { return _mm256_set1_ps(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }

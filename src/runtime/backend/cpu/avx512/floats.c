@@ -1,9 +1,9 @@
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__
-#include "backend/cpu/avx512/simd.h"
+#include "runtime/backend/cpu/avx512/simd.h"
 
-#include "backend/cpu/generic/floats.h"
+#include "runtime/backend/cpu/generic/floats.h"
 
 const float_kernels avx512_floats = FLOAT_KERNELS;
 #endif

@@ -1,8 +1,8 @@
 /* VNNI adds four products of an unsigned byte and a signed one to each 32-bit lane, which suits both widths. */
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__
-#include "backend/cpu/avx512/simd.h"
+#include "runtime/backend/cpu/avx512/simd.h"
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 6 };
 
@@ -38,7 +38,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return _mm512_cvtepi32_ps((__m512i)sums);
 }
 
-#include "backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integers.h"
 
 const integer_kernels avx512_integers = INTEGER_KERNELS;
 #endif

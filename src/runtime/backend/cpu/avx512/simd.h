@@ -5,7 +5,7 @@
 
 #define KERNEL static __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")))
 enum { LANES = 16, ACCUMULATORS = 16 };
-#include "backend/cpu/generic/types.h"
+#include "runtime/backend/cpu/generic/types.h"
 
 INLINE floats splat(float x) { return _mm512_set1_ps(x); }
 INLINE floats multiply_add(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }

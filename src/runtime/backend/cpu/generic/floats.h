@@ -5,7 +5,7 @@
  * Budget:   one multiply-add a weight and row; with one row, the weights' bytes. */
 #pragma once
 
-#include "backend/cpu/generic/panel.h"
+#include "runtime/backend/cpu/generic/panel.h"
 
 enum {
     WIDE_ROWS = ACCUMULATORS / PANEL_VECTORS < 2 ? 1 : 2,

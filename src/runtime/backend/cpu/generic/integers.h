@@ -15,7 +15,7 @@
  *     finish_dots  those sums, as floats */
 #pragma once
 
-#include "backend/cpu/generic/panel.h"
+#include "runtime/backend/cpu/generic/panel.h"
 
 enum { LONGEST_BLOCK = 32 };
 

@@ -1,8 +1,8 @@
 /* What the two kinds of product share. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/kernels.h"
 
 enum {
     PANEL_VECTORS = PANEL / LANES,

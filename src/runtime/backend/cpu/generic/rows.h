@@ -1,8 +1,8 @@
 /* Functions of each value of a row, most of them built on one exponential. */
 #pragma once
 
-#include "backend/cpu/kernels.h"
 #include "base/size.h"
+#include "runtime/backend/cpu/kernels.h"
 
 /* e^x to about two units in the last place; NaN stays NaN. Below e^-60 it gives 0, because products with smaller values
  * become subnormal, which some processors handle a hundred times more slowly. */

@@ -1,8 +1,8 @@
 /* SDOT adds four products of signed bytes to each 32-bit lane. Flipping an 8-bit code's top bit takes 128 off it. */
-#include "backend/cpu/kernels.h"
+#include "runtime/backend/cpu/kernels.h"
 
 #ifdef HAVE_NEON_KERNELS
-#include "backend/cpu/neon/simd.h"
+#include "runtime/backend/cpu/neon/simd.h"
 
 enum { TILE_VECTORS = 4, TILE_HEIGHT = 4 };
 
@@ -36,7 +36,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return (floats)vcvtq_f32_s32((int32x4_t)sums);
 }
 
-#include "backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integers.h"
 
 const integer_kernels neon_integers = INTEGER_KERNELS;
 #endif

@@ -11,7 +11,7 @@
 #define KERNEL static __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
 enum { LANES = 4, ACCUMULATORS = 16 };
-#include "backend/cpu/generic/types.h"
+#include "runtime/backend/cpu/generic/types.h"
 
 INLINE floats splat(float x) { return (floats)vdupq_n_f32(x); }
 

@@ -1,6 +1,6 @@
 /* Plain C has no dot product of bytes, so the codes are turned into floats and the activations are left as they are. */
-#include "backend/cpu/kernels.h"
-#include "backend/cpu/portable/simd.h"
+#include "runtime/backend/cpu/kernels.h"
+#include "runtime/backend/cpu/portable/simd.h"
 
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 4 };
 
@@ -32,6 +32,6 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return (floats)sums;
 }
 
-#include "backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integers.h"
 
 const integer_kernels portable_integers = INTEGER_KERNELS;

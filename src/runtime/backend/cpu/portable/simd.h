@@ -5,7 +5,7 @@
 
 #define KERNEL static
 enum { LANES = 4, ACCUMULATORS = 8 };
-#include "backend/cpu/generic/types.h"
+#include "runtime/backend/cpu/generic/types.h"
 
 INLINE floats splat(float x) { return (floats){x, x, x, x}; }
 INLINE floats multiply_add(floats a, floats b, floats c) { return a * b + c; }
