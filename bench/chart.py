@@ -1,6 +1,6 @@
 """Draws the charts of docs/performance.md.
 
-python3 bench/chart.py step figures.json > docs/step.svg          from `bench/card.py --output`
+python3 bench/chart.py step figures.json > docs/step.svg          from `bench/gpu.py --output`
 python3 bench/chart.py clients clients.json > docs/clients.svg    from `bench/clients.py --output`
 """
 

@@ -1,7 +1,7 @@
 """Measures /v1/systemone: one client's latency, many clients' throughput, and what an image adds.
 
 Each request has three questions, `samples: 1` and a state of its own, and the prefix cache is off. Without MODEL it
-writes the 26B in 4 bits with `gesso synth`, which takes 17 GB of temporary files, and runs it on a card.
+writes the 26B in 4 bits with `gesso synth`, which takes 17 GB of temporary files, and runs it on a GPU.
 Usage: decide.py [MODEL] [--requests N] [--clients N] [-- FLAGS FOR SERVE]
 """
 
@@ -90,7 +90,7 @@ def main() -> None:
     parser.add_argument("--clients", type=int, default=64)
     options = parser.parse_intermixed_args()
     if not options.model and not shutil.which("nvidia-smi"):
-        print("skipped: the 26B needs an NVIDIA card; name a MODEL to measure that")
+        print("skipped: the 26B needs an NVIDIA GPU; name a MODEL to measure that")
         return
     with tempfile.TemporaryDirectory() as folder:
         if not options.model:

@@ -1,4 +1,4 @@
-/* Times one pass of a synthetic model on a card, by operation, each against its ceiling.
+/* Times one pass of a synthetic model on a GPU, by operation, each against its ceiling.
  *
  *     profile_pass CONFIG.json [prompt=1024] [rows=CANVAS] [batch=1] [experts=0] [prefill=0] [sm80=0]
  *

@@ -47,7 +47,7 @@ foreach(source ${fuzz_sources})
 endforeach()
 
 # Each tests/faults/<name>.c is a library that makes something fail on request.
-foreach(name failing_card failing_malloc)
+foreach(name failing_gpu failing_malloc)
   add_library(${name} MODULE faults/${name}.c)
 endforeach()
-target_link_libraries(failing_card PRIVATE gesso_library)
+target_link_libraries(failing_gpu PRIVATE gesso_library)

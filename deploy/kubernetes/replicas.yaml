@@ -30,7 +30,7 @@ spec:
           ports:
             - {name: http, containerPort: 8080}
           resources:
-            # For a card, add nvidia.com/gpu: 1.
+            # For a GPU, add nvidia.com/gpu: 1.
             limits: {cpu: "4", memory: 8Gi}
           securityContext: {allowPrivilegeEscalation: false, readOnlyRootFilesystem: true}
           # The port opens once the model is on disk, so this allows an hour for the download.

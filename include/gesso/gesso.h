@@ -73,7 +73,7 @@ typedef enum {
 typedef struct {
     size_t size;
     const char *path;          /* a checkpoint's folder; with `synthetic`, a config.json */
-    const char *device;        /* "auto" (a card that the model fits, else the CPU), "cpu", "cuda" or "cuda:N" */
+    const char *device;        /* "auto" (a GPU that the model fits, else the CPU), "cpu", "cuda" or "cuda:N" */
     const char *kernels;       /* "auto", or one set: "portable", "avx2", "avx512", "neon", "sm80", "sm90" */
     const char *chat_template; /* a file to use in place of the checkpoint's template */
     gesso_precision precision;
@@ -121,7 +121,7 @@ GESSO_API gesso_status gesso_model_open(const gesso_model_options *options, gess
 GESSO_API void gesso_model_close(gesso_model *model);
 /* Valid until the model is closed. */
 GESSO_API const gesso_model_info *gesso_model_describe(const gesso_model *model);
-/* The most memory in use so far: on a card, all that this process holds there; on the CPU, its resident set. */
+/* The most memory in use so far: on a GPU, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
 
 /* ---- Adapters ---- */

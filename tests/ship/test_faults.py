@@ -1,4 +1,4 @@
-"""When memory, the disk or the card fails, gesso says so, and goes on or exits. It never answers wrongly."""
+"""When memory, the disk or the GPU fails, gesso says so, and goes on or exits. It never answers wrongly."""
 
 import itertools
 import re
@@ -64,35 +64,35 @@ def test_each_allocation_of_a_request_may_fail(failing_malloc, tmp_path, stride)
 
 
 @pytest.fixture
-def card(build_dir, gesso, tmp_path):
-    """A program that finds tests/faults/failing_card.c in place of the driver and of the plug-in."""
+def gpu(build_dir, gesso, tmp_path):
+    """A program that finds tests/faults/failing_gpu.c in place of the driver and of the plug-in."""
     for name in ["libcuda.so.1", "libgesso-cuda.so"]:
-        (tmp_path / name).symlink_to(build_dir / "tests/libfailing_card.so")
-    env = {"LD_LIBRARY_PATH": str(tmp_path), "CARD_FULL": str(tmp_path / "full"), "CARD_LOST": str(tmp_path / "lost")}
+        (tmp_path / name).symlink_to(build_dir / "tests/libfailing_gpu.so")
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "GPU_FULL": str(tmp_path / "full"), "GPU_LOST": str(tmp_path / "lost")}
     return Gesso(shutil.copy(build_dir / "gesso", tmp_path), gesso.env | env)
 
 
-def test_auto_says_why_it_passes_a_gpu_over(card, tmp_path):
+def test_auto_says_why_it_passes_a_gpu_over(gpu, tmp_path):
     generate = ["generate", MODELS / "tiny-gemma4", "Hello", "--json"]
-    taken = card.run(*generate)
+    taken = gpu.run(*generate)
     assert (taken.json["device"], taken.err) == ("cuda:0", "")
-    full = card.run(*generate, GPU_REPORTS_NOTHING_FREE="1")
+    full = gpu.run(*generate, GPU_REPORTS_NOTHING_FREE="1")
     assert full.json["device"] == "cpu"
     assert re.search(r"running on cpu: the model needs .* GB on cuda:0 .*, but 0 GB is free", full.err)
     (tmp_path / "libgesso-cuda.so").unlink()
-    assert "running on cpu: cannot load the CUDA plug-in" in card.run(*generate).err
-    assert "Not on the GPU: cannot load the CUDA plug-in" in card.run("fit", MODELS / "tiny-gemma4").out
+    assert "running on cpu: cannot load the CUDA plug-in" in gpu.run(*generate).err
+    assert "Not on the GPU: cannot load the CUDA plug-in" in gpu.run("fit", MODELS / "tiny-gemma4").out
 
 
-def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(card):
+def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(gpu):
     generate = ["generate", MODELS / "tiny-gemma4", "Hello", "--json"]
-    assert card.run(*generate, GPU_REPORTS_NOTHING_FREE="1", GPU_SHARES_HOST_MEMORY="1").json["device"] == "cuda:0"
+    assert gpu.run(*generate, GPU_REPORTS_NOTHING_FREE="1", GPU_SHARES_HOST_MEMORY="1").json["device"] == "cuda:0"
 
 
-def test_a_full_card_fails_a_load_or_a_request_and_the_server_goes_on(card, tmp_path):
-    with Server("tiny-gemma4", "--device", "cuda", program=card.program, **card.env) as server:
+def test_a_full_gpu_fails_a_load_or_a_request_and_the_server_goes_on(gpu, tmp_path):
+    with Server("tiny-gemma4", "--device", "cuda", program=gpu.program, **gpu.env) as server:
         (tmp_path / "full").touch()
-        assert "cuda:0 has no room" in card.fails("generate", MODELS / "tiny-gemma4", "Hi", "--device", "cuda")
+        assert "cuda:0 has no room" in gpu.fails("generate", MODELS / "tiny-gemma4", "Hi", "--device", "cuda")
         answer = server.post(CHAT, ASKED)
         assert answer.status >= 500 and "cuda:0 has no room" in answer.text
         (tmp_path / "full").unlink()
@@ -101,8 +101,8 @@ def test_a_full_card_fails_a_load_or_a_request_and_the_server_goes_on(card, tmp_
 
 
 @pytest.mark.parametrize("has_pages", [False, True])
-def test_a_lost_card_ends_the_server_for_its_supervisor(card, tmp_path, has_pages):
-    server = Server("tiny-gemma4", "--device", "cuda", "--prompt-cache-bytes", 0, program=card.program, **card.env)
+def test_a_lost_gpu_ends_the_server_for_its_supervisor(gpu, tmp_path, has_pages):
+    server = Server("tiny-gemma4", "--device", "cuda", "--prompt-cache-bytes", 0, program=gpu.program, **gpu.env)
     try:
         assert not has_pages or server.post(CHAT, ASKED).status == 200
         (tmp_path / "lost").touch()
@@ -139,7 +139,7 @@ def test_a_server_with_a_full_disk_refuses_to_save_and_still_answers(gesso):
         assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
 
 
-def test_steps_that_are_queued_ahead_change_no_reply(card, tmp_path):
+def test_steps_that_are_queued_ahead_change_no_reply(gpu, tmp_path):
     """Replies of unlike lengths come and go, cross pages, and follow a grammar. The CPU's bits must not change."""
     schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "minItems": 9}}}
     extras = [{}, {"response_format": schema}, {"stop": ["the"]}, {"n": 2, "temperature": 1}]
@@ -150,7 +150,7 @@ def test_steps_that_are_queued_ahead_change_no_reply(card, tmp_path):
 
     def replies(**env):
         with (
-            Server("tiny-gemma4", program=tmp_path / "gesso", **card.env, **env) as server,
+            Server("tiny-gemma4", program=tmp_path / "gesso", **gpu.env, **env) as server,
             ThreadPoolExecutor(3) as pool,
         ):
             answers = list(pool.map(lambda body: server.chat("Tell me a story.", **body)["choices"], bodies))

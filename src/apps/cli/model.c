@@ -11,7 +11,7 @@
 #define REQUEST(member) offsetof(gesso_request_options, member)
 
 static const flag model_rows[] = {
-    {"device", FLAG_WORD, MODEL(device), "auto|cpu|cuda|cuda:N", "auto takes a card that the model fits"},
+    {"device", FLAG_WORD, MODEL(device), "auto|cpu|cuda|cuda:N", "auto takes a GPU that the model fits"},
     {"threads", FLAG_COUNT, MODEL(threads), "N", "default: the cores that this process may use"},
     {"precision", FLAG_CHOICE, MODEL(precision), "fast|exact", "exact computes in float32, on the CPU"},
     {"kernels", FLAG_WORD, MODEL(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},

@@ -346,7 +346,7 @@ typedef struct {
 /* The first member of each backend's own struct. */
 struct backend {
     const backend_ops *ops;
-    char name[DEVICE_NAME_MAX]; /* "cpu", or "cuda:0 (<the card>)" */
+    char name[DEVICE_NAME_MAX]; /* "cpu", or "cuda:0 (<the GPU>)" */
     const char *kernels;        /* the set in use */
     size_t activation_bytes;
     size_t prefill_rows;                   /* the prompt chunk that suits the device */
@@ -358,7 +358,7 @@ typedef struct {
     const char *kernels; /* NULL: the best that the device can run */
     gesso_precision precision;
     size_t threads; /* 0: every core */
-    int card;
+    int gpu;
     bool int8;          /* dense GEMMs of many rows take INT8 operands */
     bool deterministic; /* a row's results have the same bits whatever shares its pass */
 } backend_options;
@@ -366,5 +366,5 @@ typedef struct {
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err);
 /* Whether there is an NVIDIA driver, or a GPU that lacks one. */
 bool cuda_is_expected(void);
-/* Loads the CUDA plug-in. GESSO_NOT_FOUND means that there is no plug-in, no driver or no card. */
+/* Loads the CUDA plug-in. GESSO_NOT_FOUND means that there is no plug-in, no driver or no GPU. */
 gesso_status cuda_backend_open(const backend_options *options, backend **out, gesso_error *err);

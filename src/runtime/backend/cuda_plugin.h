@@ -1,4 +1,4 @@
-/* What the library and its CUDA plug-in agree on. The plug-in is loaded only when a card is asked for, so that one
+/* What the library and its CUDA plug-in agree on. The plug-in is loaded only when a GPU is asked for, so that one
  * build runs on machines with and without CUDA. */
 #pragma once
 

@@ -1,7 +1,7 @@
 /* Block diffusion: a canvas of random tokens is denoised step by step, sent, and committed to the cache.
  *
  * The backend reduces each row of logits to a row_choice. The samplers and the stop test run here on those few
- * numbers, while a card is still busy with the step's soft embedding.
+ * numbers, while a GPU is still busy with the step's soft embedding.
  *
  * A block settles in any order, so a grammar is checked only once it has. The first token that is forbidden gives way
  * to the best allowed one, all up to there is pinned, and the rest is denoised again. After max_repairs of those, the

@@ -6,7 +6,7 @@
 
 #include "base/machine.h"
 
-enum { CARDS_MAX = 64, THE_CPU = -1 };
+enum { GPUS_MAX = 64, THE_CPU = -1 };
 
 typedef struct {
     const gesso_model_options *options;
@@ -15,17 +15,17 @@ typedef struct {
     backend **chosen;
 } search;
 
-static gesso_status try_device(const search *s, int card, gesso_error *err) {
+static gesso_status try_device(const search *s, int gpu, gesso_error *err) {
     const gesso_model_options *o = s->options;
     const bool any_kernels = !o->kernels || strcmp(o->kernels, "auto") == 0;
     const backend_options options = {.kernels = any_kernels ? NULL : o->kernels,
                                      .precision = o->precision,
                                      .threads = o->threads,
-                                     .card = card,
+                                     .gpu = gpu,
                                      .int8 = o->activations == GESSO_ACTIVATIONS_INT8,
                                      .deterministic = o->deterministic};
     backend *be = NULL;
-    TRY(card == THE_CPU ? cpu_backend_open(&options, &be, err) : cuda_backend_open(&options, &be, err));
+    TRY(gpu == THE_CPU ? cpu_backend_open(&options, &be, err) : cuda_backend_open(&options, &be, err));
     const gesso_status status = s->test(s->context, be, err);
     if (status == GESSO_OK)
         *s->chosen = be;
@@ -35,16 +35,16 @@ static gesso_status try_device(const search *s, int card, gesso_error *err) {
 }
 
 /* Whether or not a later GPU will do, `first` gets the reason why the first would not. */
-static gesso_status try_cards(const search *s, gesso_error *first) {
+static gesso_status try_gpus(const search *s, gesso_error *first) {
     gesso_status status = try_device(s, 0, first);
-    for (int card = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && card < CARDS_MAX; card++)
-        status = try_device(s, card, NULL);
+    for (int gpu = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && gpu < GPUS_MAX; gpu++)
+        status = try_device(s, gpu, NULL);
     return status == GESSO_OK ? GESSO_OK : first->kind;
 }
 
 static gesso_status try_any(const search *s, bool cpu_too, gesso_error *err) {
     gesso_error first = {0};
-    if (try_cards(s, &first) != GESSO_OK) {
+    if (try_gpus(s, &first) != GESSO_OK) {
         if (!cpu_too) return error_set(err, first.kind, "%s", first.message);
         TRY(try_device(s, THE_CPU, err));
     }
@@ -74,8 +74,8 @@ gesso_status device_choose(const gesso_model_options *options, device_test *test
         return any_device ? try_any(&s, true, err) : try_device(&s, THE_CPU, err);
     }
     char *end = NULL;
-    const long card = strncmp(device, "cuda:", 5) == 0 ? strtol(device + 5, &end, 10) : -1;
-    if (card < 0 || card >= CARDS_MAX || *end || end == device + 5)
+    const long gpu = strncmp(device, "cuda:", 5) == 0 ? strtol(device + 5, &end, 10) : -1;
+    if (gpu < 0 || gpu >= GPUS_MAX || *end || end == device + 5)
         return error_set(err, GESSO_INVALID, "the device \"%s\" is unknown; use auto, cpu, cuda or cuda:N", device);
-    return try_device(&s, (int)card, err);
+    return try_device(&s, (int)gpu, err);
 }

@@ -6,7 +6,7 @@
 /* Whether a device will do. If not, the next that the options allow is tried. */
 typedef gesso_status device_test(void *context, backend *be, gesso_error *err);
 
-/* Opens the first device that passes the test: cards come before the CPU. The caller closes *out. */
+/* Opens the first device that passes the test: GPUs come before the CPU. The caller closes *out. */
 gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
                            gesso_error *err);
 

@@ -94,7 +94,7 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     snprintf(r->device, sizeof r->device, "%s", be->name);
     r->facts = be->ops->describe(be);
     if (is_cpu(be)) r->facts.bandwidth = f->cpu_bandwidth;
-    /* The rest of a machine's memory is for its other programs, of which a card has few. */
+    /* The rest of a machine's memory is for its other programs, of which a GPU has few. */
     r->usable_bytes = o->memory_budget ? o->memory_budget
                                        : r->facts.memory_bytes / 100 * (is_cpu(be) || be->shares_host_memory ? 75 : 90);
     r->max_safe_context = find_max_safe_context(f);

@@ -61,7 +61,7 @@ def test_a_wrong_call_exits_with_2(gesso, words, cause):
     assert cause in gesso.fails(*words.split(), status=2)
 
 
-def test_a_card_that_is_absent_is_a_failure_and_no_wrong_call(gesso, models_dir):
+def test_a_gpu_that_is_absent_is_a_failure_and_no_wrong_call(gesso, models_dir):
     assert "takes" not in gesso.fails("generate", models_dir / "tiny-gemma4", "Hi", "--device", "cuda:15")
 
 

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from support.serving import Server, StartError, recorded_cases
 
-NO_CARD = ("no NVIDIA driver", "cannot load the CUDA plug-in", "CUDA cannot start")
+NO_GPU = ("no NVIDIA driver", "cannot load the CUDA plug-in", "CUDA cannot start")
 
 
 class SixteenAtOnce(unittest.TestCase):
@@ -20,7 +20,7 @@ class SixteenAtOnce(unittest.TestCase):
         try:
             server = Server(model, "--device", device)
         except StartError as error:
-            if device == "cuda" and any(words in str(error) for words in NO_CARD):
+            if device == "cuda" and any(words in str(error) for words in NO_GPU):
                 self.skipTest(str(error).strip())
             raise
         with server, ThreadPoolExecutor(16) as pool:
@@ -35,6 +35,6 @@ class SixteenAtOnce(unittest.TestCase):
     def test_on_the_cpu(self):
         self.check("cpu", "tiny-diffusion-4bit", rounds=1)
 
-    def test_on_a_card(self):
+    def test_on_a_gpu(self):
         for model in "tiny-diffusion", "tiny-diffusion-4bit", "tiny-gemma4":
             self.check("cuda", model, rounds=3)

@@ -35,10 +35,10 @@ def check(model, kernels):
 
 @pytest.mark.reference
 @pytest.mark.parametrize("model", ["tiny-diffusion", "tiny-diffusion-4bit", "tiny-gemma4"])
-def test_tiny_models(card_kernels, model):
-    check(model, card_kernels)
+def test_tiny_models(gpu_kernels, model):
+    check(model, gpu_kernels)
 
 
 @pytest.mark.reference
-def test_smollm2(card_kernels, smollm2_4bit):
-    check(smollm2_4bit, card_kernels)
+def test_smollm2(gpu_kernels, smollm2_4bit):
+    check(smollm2_4bit, gpu_kernels)

@@ -38,13 +38,13 @@ def test_a_stack_adds_its_terms(build_dir, base, tmp_path):
 
 
 @pytest.mark.reference
-def test_on_a_card(build_dir, base, tmp_path, card_kernels):
+def test_on_a_gpu(build_dir, base, tmp_path, gpu_kernels):
     changed = changed_model(base, tmp_path / "sum", random_adapter(base, tmp_path / "a", seed=1))
     want = gesso_logits(build_dir, changed, PROMPT, precision="exact")
     for chunk in (80, 3):
-        card = {"device": "cuda", "kernels": card_kernels, "chunk": chunk}
-        got = gesso_logits(build_dir, base, PROMPT, adapters=[str(tmp_path / "a")], **card)
-        assert row_error(got, want) <= 1.5 * row_error(gesso_logits(build_dir, changed, PROMPT, **card), want)
+        gpu = {"device": "cuda", "kernels": gpu_kernels, "chunk": chunk}
+        got = gesso_logits(build_dir, base, PROMPT, adapters=[str(tmp_path / "a")], **gpu)
+        assert row_error(got, want) <= 1.5 * row_error(gesso_logits(build_dir, changed, PROMPT, **gpu), want)
 
 
 def test_fusing_floats(gesso, base, tmp_path):

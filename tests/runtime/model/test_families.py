@@ -31,7 +31,7 @@ def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "diffusion_gemma"])
 @pytest.mark.parametrize("bits", [None, 4])
-def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_kernels, family, bits):
+def test_logits_on_a_gpu_are_as_close_as_bfloat16(build_dir, tmp_path, gpu_kernels, family, bits):
     # A recurrent state carries each expert that rounding swaps to every later row, so here none can be swapped.
     # In bfloat16, gemma4-moe's fifth row has a near tie, and a swap that early reaches most rows through attention.
     every_expert = {"num_experts_per_tok": 6} if family == "qwen3_5_moe" else {}
@@ -43,21 +43,21 @@ def test_logits_on_a_card_are_as_close_as_bfloat16(build_dir, tmp_path, card_ker
     theirs = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
     assert theirs < 0.05
     for chunk in (PROMPT_TOKENS, 1):
-        got = reference.gesso_logits(build_dir, tmp_path, prompt, device="cuda", kernels=card_kernels, chunk=chunk)
+        got = reference.gesso_logits(build_dir, tmp_path, prompt, device="cuda", kernels=gpu_kernels, chunk=chunk)
         assert reference.row_error(got, want) <= 1.5 * theirs
 
 
 @pytest.mark.parametrize("family", ["qwen3", "gemma4-dense"])
 @pytest.mark.parametrize("kv_bits", [4, 8])
-def test_a_quantized_cache_costs_as_much_on_a_card_as_on_the_cpu(build_dir, tmp_path, card_kernels, family, kv_bits):
+def test_a_quantized_cache_costs_as_much_on_a_gpu_as_on_the_cpu(build_dir, tmp_path, gpu_kernels, family, kv_bits):
     model, prompt, _ = build(family)
     reference.save(model, tmp_path)
     want = reference.reference_logits(model, prompt)
     rounding = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
     cost = reference.row_error(reference.gesso_logits(build_dir, tmp_path, prompt, kv_bits=kv_bits), want)
     for chunk in (PROMPT_TOKENS, 1):
-        card = {"device": "cuda", "kernels": card_kernels, "chunk": chunk, "kv_bits": kv_bits}
-        error = reference.row_error(reference.gesso_logits(build_dir, tmp_path, prompt, **card), want)
+        gpu = {"device": "cuda", "kernels": gpu_kernels, "chunk": chunk, "kv_bits": kv_bits}
+        error = reference.row_error(reference.gesso_logits(build_dir, tmp_path, prompt, **gpu), want)
         assert cost / 1.5 <= error <= 1.5 * (cost + rounding)
 
 

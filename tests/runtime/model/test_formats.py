@@ -34,8 +34,8 @@ def test_fast(build_dir, name):
 
 @every_format
 @pytest.mark.reference
-def test_on_a_card(build_dir, card_kernels, name):
-    got, want, bfloat16_error = compare(build_dir, name, device="cuda", kernels=card_kernels)
+def test_on_a_gpu(build_dir, gpu_kernels, name):
+    got, want, bfloat16_error = compare(build_dir, name, device="cuda", kernels=gpu_kernels)
     assert row_error(got, want) <= 1.5 * bfloat16_error
 
 

@@ -1,6 +1,6 @@
-"""Six layers of DiffusionGemma 26B-A4B's geometry on a card, against transformers in float32.
+"""Six layers of DiffusionGemma 26B-A4B's geometry on a GPU, against transformers in float32.
 
-The weights are random. This needs about 45 GB on the card, and 12 GB of temporary files.
+The weights are random. This needs about 45 GB on the GPU, and 12 GB of temporary files.
 """
 
 import json
@@ -59,7 +59,7 @@ def zero_expert(path, expert):
 @pytest.mark.parametrize("quantized", [False, True], ids=["bf16", "4bit"])
 def test_logits_are_as_close_as_transformers_in_bfloat16(build_dir, tmp_path, quantized):
     if not torch.cuda.is_available() or torch.cuda.get_device_properties(0).total_memory < 45e9:
-        pytest.skip("needs an NVIDIA card with 45 GB")
+        pytest.skip("needs an NVIDIA GPU with 45 GB")
     text = json.loads((ROOT / "bench/geometry/diffusiongemma-26b-bf16.json").read_text())["text_config"]
     text |= {"num_hidden_layers": LAYERS, "layer_types": text["layer_types"][:LAYERS]}
     model = reference.diffusion_model(text, "cuda")

@@ -16,8 +16,8 @@ def mean_kl(gesso, model, *gpu):
     return report["kl_mean"]
 
 
-def test_smollm2_in_4_bits(card_kernels, gesso, smollm2_4bit):
-    gpu = ["--device", "cuda", "--kernels", card_kernels]
+def test_smollm2_in_4_bits(gpu_kernels, gesso, smollm2_4bit):
+    gpu = ["--device", "cuda", "--kernels", gpu_kernels]
     reply = gesso.run(
         "generate", smollm2_4bit, "What is the capital of France?", "--temperature", 0, "--json", *gpu
     ).json
@@ -25,6 +25,6 @@ def test_smollm2_in_4_bits(card_kernels, gesso, smollm2_4bit):
     assert 0 < mean_kl(gesso, smollm2_4bit, *gpu) < 0.001
 
 
-def test_what_int8_activations_add(card_kernels, gesso, smollm2_4bit):
-    gpu = ["--device", "cuda", "--kernels", card_kernels]
+def test_what_int8_activations_add(gpu_kernels, gesso, smollm2_4bit):
+    gpu = ["--device", "cuda", "--kernels", gpu_kernels]
     assert 0 < mean_kl(gesso, smollm2_4bit, *gpu, "--activations", "int8") - mean_kl(gesso, smollm2_4bit, *gpu) < 0.01

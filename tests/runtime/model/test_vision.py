@@ -120,7 +120,7 @@ def test_features_and_logits(build_dir, tmp_path, family, tower, text, bits):
     assert row_error(scene.run(build_dir, canvas)[0], features) <= 1.5 * bfloat16
 
 
-def test_a_clipped_tower_and_layer_inputs_on_a_card(build_dir, tmp_path, card_kernels):
+def test_a_clipped_tower_and_layer_inputs_on_a_gpu(build_dir, tmp_path, gpu_kernels):
     model = make_model("gemma4", TOWER | {"use_clipped_linears": True}, TEXT | SMALL)
     save(model, tmp_path)
     scene = Scene(tmp_path, (300, 170), 70)
@@ -130,7 +130,7 @@ def test_a_clipped_tower_and_layer_inputs_on_a_card(build_dir, tmp_path, card_ke
         return features, reference.reference_logits(model, scene.prompt, None, scene.inputs)
 
     wanted, rounded = outputs_of(model), outputs_of(reference.to_bfloat16(model))
-    ours = scene.run(build_dir, device="cuda", kernels=card_kernels)
+    ours = scene.run(build_dir, device="cuda", kernels=gpu_kernels)
     for got, theirs, want in zip(ours, rounded, wanted, strict=True):
         assert row_error(got, want) <= 1.5 * row_error(theirs, want)
 
@@ -177,8 +177,8 @@ def test_gemma4_12b(build_dir, tmp_path, write):
 
 
 @pytest.mark.parametrize("write", [save, save_as_mlx])
-def test_gemma4_12b_on_a_gpu(build_dir, tmp_path, card_kernels, write):
-    check_gemma4_12b(build_dir, tmp_path, write, device="cuda", kernels=card_kernels)
+def test_gemma4_12b_on_a_gpu(build_dir, tmp_path, gpu_kernels, write):
+    check_gemma4_12b(build_dir, tmp_path, write, device="cuda", kernels=gpu_kernels)
 
 
 def test_the_recorded_image(build_dir, models_dir, tmp_path):
@@ -226,8 +226,8 @@ def check_published_tower(build_dir, folder, device, tokens, runs):
     assert worst.get("exact_worst", 0) <= 1e-3
 
 
-def test_the_published_tower_on_a_card(build_dir, tmp_path, card_kernels):
-    check_published_tower(build_dir, tmp_path, "cuda", 280, {card_kernels: {"device": "cuda", "kernels": card_kernels}})
+def test_the_published_tower_on_a_gpu(build_dir, tmp_path, gpu_kernels):
+    check_published_tower(build_dir, tmp_path, "cuda", 280, {gpu_kernels: {"device": "cuda", "kernels": gpu_kernels}})
 
 
 @pytest.mark.slow

@@ -5,7 +5,7 @@ set(cuda_flags --compress-mode=size -Xcompiler=-Wall,-Wno-sign-compare,-Wno-unkn
 if(CUDAToolkit_VERSION VERSION_LESS 12.8)
   list(POP_FRONT cuda_flags)
 endif()
-# "Declared but never referenced": the Hopper kernels have no body in the passes for other cards.
+# "Declared but never referenced": the Hopper kernels have no body in the passes for other GPUs.
 list(APPEND cuda_flags --diag-suppress=177)
 foreach(architecture ${cuda_architectures})
   list(APPEND cuda_flags -gencode=arch=compute_${architecture},code=sm_${architecture})

@@ -2,11 +2,11 @@
 #include "runtime/backend/adapters.h"
 
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
-static const float *floats_of(const matrix *m) { return (const float *)on_card(m)->data; }
+static const float *floats_of(const matrix *m) { return (const float *)on_gpu(m)->data; }
 
-static void launch_terms(card *c, term_walk walk, term_job job) {
+static void launch_terms(gpu *c, term_walk walk, term_job job) {
     for (const low_rank *term; (term = next_term(&walk));) {
         job.down = floats_of(&term->down);
         job.up = floats_of(&term->up);
@@ -18,7 +18,7 @@ static void launch_terms(card *c, term_walk walk, term_job job) {
 }
 
 /* The product's rows are those of the batch, or of its outputs, from `first` on. */
-static void adapt_runs(card *c, const matrix *m, term_job job, bool by_outputs, size_t first) {
+static void adapt_runs(gpu *c, const matrix *m, term_job job, bool by_outputs, size_t first) {
     const span *last = c->work->spans + c->work->count;
     size_t end = 0;
     for (const span *s = c->work->spans; s < last;) {
@@ -30,15 +30,15 @@ static void adapt_runs(card *c, const matrix *m, term_job job, bool by_outputs, 
     }
 }
 
-void adapt_product(card *c, const matrix *m, const product_job *product) {
+void adapt_product(gpu *c, const matrix *m, const product_job *product) {
     adapt_runs(c, m, (term_job){.product = *product}, false, 0);
 }
 
-void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output) {
+void adapt_logits(gpu *c, const matrix *m, const product_job *product, size_t first_output) {
     adapt_runs(c, m, (term_job){.product = *product}, true, first_output);
 }
 
-void adapt_embeddings(card *c, const embed_op *op) {
+void adapt_embeddings(gpu *c, const embed_op *op) {
     const product_job rows = {
         .rows = (int)c->work->rows, .y = op->residual, .y_pitch = (int)op->table->cols, .y_is_f32 = true};
     adapt_runs(c, op->table, (term_job){.product = rows, .tokens = c->device_work.tokens, .scale = op->scale}, false,

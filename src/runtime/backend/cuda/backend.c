@@ -5,12 +5,12 @@
 
 #include "base/carver.h"
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 #include "runtime/backend/cuda_plugin.h"
 
 enum { PREFILL_ROWS = 4096 };
 
-gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err) {
+gesso_status gpu_status(const gpu *c, cudaError_t result, const char *doing, gesso_error *err) {
     if (result == cudaSuccess) return GESSO_OK;
     cudaGetLastError();
     const gesso_status kind = result == cudaErrorMemoryAllocation ? GESSO_NO_MEMORY : GESSO_DEVICE;
@@ -30,7 +30,7 @@ static size_t page_bytes(const backend *be, const attention_shape *shape) {
 
 size_t logit_pitch(size_t vocabulary) { return round_up(vocabulary, TILE_ROWS); }
 
-static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
+static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), mix_rows = l->canvas_length ? head_rows : 0;
     const size_t split_queries = (size_t)c->queue.processors * 128; /* keys are split only up to a block each */
@@ -71,7 +71,7 @@ static scratch lay_out(const card *c, const backend_limits *l, char *memory) {
 }
 
 static size_t scratch_bytes(const backend *be, const backend_limits *limits) {
-    return lay_out((const card *)be, limits, NULL).bytes;
+    return lay_out((const gpu *)be, limits, NULL).bytes;
 }
 
 static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso_error *err) {
@@ -89,32 +89,32 @@ static gesso_status accepts(const backend_limits *limits, const matrix *m, gesso
 }
 
 static gesso_status reserve(backend *be, const backend_limits *limits, gesso_error *err) {
-    card *c = card_of(be);
+    gpu *c = gpu_of(be);
     c->limits = *limits;
-    if (!(c->scratch_memory = card_allocate(be, scratch_bytes(be, limits))))
+    if (!(c->scratch_memory = gpu_allocate(be, scratch_bytes(be, limits))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
                          be->name, limits->rows);
     c->scratch = lay_out(c, limits, c->scratch_memory);
     const size_t result_bytes = sizeof *c->results + limits->rows * sizeof(row_choice);
     for (staging_buffer *b = c->staging; b < c->staging + COUNT(c->staging); b++) {
-        TRY(card_status(c, cudaMallocHost((void **)&b->memory, batch_bytes(limits)), "pinning memory", err));
-        TRY(card_status(c, cudaEventCreateWithFlags(&b->sent, cudaEventDisableTiming), "starting", err));
+        TRY(gpu_status(c, cudaMallocHost((void **)&b->memory, batch_bytes(limits)), "pinning memory", err));
+        TRY(gpu_status(c, cudaEventCreateWithFlags(&b->sent, cudaEventDisableTiming), "starting", err));
     }
-    TRY(card_status(c, cudaMallocHost((void **)&c->logprobs, limits->rows * sizeof *c->logprobs), "pinning memory",
-                    err));
-    return card_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
+    TRY(gpu_status(c, cudaMallocHost((void **)&c->logprobs, limits->rows * sizeof *c->logprobs), "pinning memory",
+                   err));
+    return gpu_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
 }
 
 /* ---- Opening and closing ---- */
 
-/* Of one processor's tensor cores in a cycle, on dense bfloat16 with float32 sums. GeForce cards have the least. */
+/* Of one processor's tensor cores in a cycle, on dense bfloat16 with float32 sums. GeForce GPUs have the least. */
 static double operations_per_cycle(const struct cudaDeviceProp *chip) {
     if (chip->major == 9 || chip->major == 10) return 4096;
     return chip->major == 8 && chip->minor == 0 ? 2048 : 512;
 }
 
 static device_facts describe(const backend *be) {
-    const int device = ((const card *)be)->device;
+    const int device = ((const gpu *)be)->device;
     struct cudaDeviceProp chip = {0};
     int clock_khz = 0, memory_khz = 0;
     cudaGetDeviceProperties(&chip, device);
@@ -130,7 +130,7 @@ static device_facts describe(const backend *be) {
 
 /* The errors that spoil a context are the ones that every later call returns again. */
 static gesso_status check_alive(backend *be, gesso_error *err) {
-    const card *c = card_of(be);
+    const gpu *c = gpu_of(be);
     cudaSetDevice(c->device);
     cudaStreamSynchronize(c->queue.stream);
     cudaGetLastError();
@@ -139,11 +139,11 @@ static gesso_status check_alive(backend *be, gesso_error *err) {
                                 : error_set(err, GESSO_DEVICE, "%s is lost: %s", be->name, cudaGetErrorString(again));
 }
 
-static void close_card(backend *be) {
-    card *c = card_of(be);
+static void close_gpu(backend *be) {
+    gpu *c = gpu_of(be);
     cudaSetDevice(c->device);
-    card_finish_loading(c);
-    card_release(be, c->scratch_memory);
+    gpu_finish_loading(c);
+    gpu_release(be, c->scratch_memory);
     free(c->own_ledger.entries);
     for (const staging_buffer *b = c->staging; b < c->staging + COUNT(c->staging); b++) {
         cudaFreeHost(b->memory);
@@ -164,51 +164,51 @@ static void close_card(backend *be) {
     free(c);
 }
 
-static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err);
+static gesso_status open_gpu(const backend_options *options, backend **out, gesso_error *err);
 
 static gesso_status open_sibling(const backend *be, backend **out, gesso_error *err) {
-    const card *c = (const card *)be;
-    TRY(open_card(&(backend_options){.kernels = be->kernels, .threads = c->threads, .card = c->device}, out, err));
-    card_of(*out)->ledger = c->ledger;
+    const gpu *c = (const gpu *)be;
+    TRY(open_gpu(&(backend_options){.kernels = be->kernels, .threads = c->threads, .gpu = c->device}, out, err));
+    gpu_of(*out)->ledger = c->ledger;
     return GESSO_OK;
 }
 
 static const backend_ops operations = {
-    .close = close_card,
+    .close = close_gpu,
     .describe = describe,
     .check_alive = check_alive,
     .open_sibling = open_sibling,
-    .free_bytes = card_free_bytes,
-    .peak_bytes = card_peak_bytes,
-    .allocate = card_allocate,
-    .release = card_release,
-    .upload = card_copy,
-    .download = card_copy,
-    .copy = card_copy,
+    .free_bytes = gpu_free_bytes,
+    .peak_bytes = gpu_peak_bytes,
+    .allocate = gpu_allocate,
+    .release = gpu_release,
+    .upload = gpu_copy,
+    .download = gpu_copy,
+    .copy = gpu_copy,
     .accepts = accepts,
     .scratch_bytes = scratch_bytes,
-    .matrix_bytes = card_matrix_bytes,
+    .matrix_bytes = gpu_matrix_bytes,
     .page_bytes = page_bytes,
     .reserve = reserve,
-    .load_matrix = card_load_matrix,
-    .free_matrix = card_free_matrix,
-    .run = card_run,
-    .run_ahead = card_run_ahead,
-    .embed = card_embed,
-    .residual = card_residual,
-    .linear = card_linear,
-    .attention = card_attention,
-    .experts = card_experts,
-    .head = card_head,
-    .patches = card_patches,
-    .pool = card_pool,
-    .layer_input = card_layer_input,
-    .delta = card_delta,
-    .clip = card_clip,
-    .training = &card_training,
+    .load_matrix = gpu_load_matrix,
+    .free_matrix = gpu_free_matrix,
+    .run = gpu_run,
+    .run_ahead = gpu_run_ahead,
+    .embed = gpu_embed,
+    .residual = gpu_residual,
+    .linear = gpu_linear,
+    .attention = gpu_attention,
+    .experts = gpu_experts,
+    .head = gpu_head,
+    .patches = gpu_patches,
+    .pool = gpu_pool,
+    .layer_input = gpu_layer_input,
+    .delta = gpu_delta,
+    .clip = gpu_clip,
+    .training = &gpu_training,
 };
 
-static gesso_status choose_kernels(card *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {
+static gesso_status choose_kernels(gpu *c, const char *wanted, const struct cudaDeviceProp *facts, gesso_error *err) {
     const bool is_hopper = facts->major == 9 && facts->minor == 0;
     if (facts->major < 8)
         return error_set(err, GESSO_UNSUPPORTED, "%s has compute capability %d.%d; gesso needs 8.0 or later",
@@ -223,39 +223,39 @@ static gesso_status choose_kernels(card *c, const char *wanted, const struct cud
     return GESSO_OK;
 }
 
-static gesso_status start(card *c, const backend_options *options, gesso_error *err) {
+static gesso_status start(gpu *c, const backend_options *options, gesso_error *err) {
     struct cudaDeviceProp facts;
     snprintf(c->base.name, sizeof c->base.name, "cuda:%d", c->device);
-    TRY(card_status(c, cudaGetDeviceProperties(&facts, c->device), "starting", err));
+    TRY(gpu_status(c, cudaGetDeviceProperties(&facts, c->device), "starting", err));
     snprintf(c->base.name, sizeof c->base.name, "cuda:%d (%.100s)", c->device, facts.name);
     c->base.shares_host_memory = facts.integrated;
     TRY(choose_kernels(c, options->kernels, &facts, err));
-    TRY(card_status(c, cudaSetDevice(c->device), "starting", err));
-    TRY(card_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
-    TRY(card_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
+    TRY(gpu_status(c, cudaSetDevice(c->device), "starting", err));
+    TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
+    TRY(gpu_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
     /* The side stream's kernel must get its SMs before the experts', which keeps every SM that it gets to the end. */
-    TRY(card_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
-    TRY(card_status(c, cudaStreamCreateWithFlags(&c->spare_stream, cudaStreamNonBlocking), "starting", err));
-    TRY(card_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));
+    TRY(gpu_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
+    TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->spare_stream, cudaStreamNonBlocking), "starting", err));
+    TRY(gpu_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));
     const cublasStatus_t blas = cublasLtCreate(&c->blas);
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
     return error_set(err, GESSO_DEVICE, "%s cannot start cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));
 }
 
-static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err) {
-    int cards = 0;
-    const cudaError_t found = cudaGetDeviceCount(&cards);
+static gesso_status open_gpu(const backend_options *options, backend **out, gesso_error *err) {
+    int gpus = 0;
+    const cudaError_t found = cudaGetDeviceCount(&gpus);
     if (found != cudaSuccess)
         return error_set(err, GESSO_NOT_FOUND, "CUDA cannot start: %s", cudaGetErrorString(found));
-    if (options->card >= cards)
-        return error_set(err, GESSO_NOT_FOUND, "there is no card cuda:%d; this machine has %d", options->card, cards);
+    if (options->gpu >= gpus)
+        return error_set(err, GESSO_NOT_FOUND, "there is no GPU cuda:%d; this machine has %d", options->gpu, gpus);
     if (options->precision == GESSO_PRECISION_EXACT)
         return error_set(err, GESSO_UNSUPPORTED, "exact precision runs on the CPU only");
-    card *c = calloc(1, sizeof *c);
+    gpu *c = calloc(1, sizeof *c);
     if (!c) return error_no_memory(err);
     c->base = (backend){.ops = &operations, .activation_bytes = sizeof(device_bf16), .prefill_rows = PREFILL_ROWS};
     c->ledger = &c->own_ledger;
-    c->device = options->card;
+    c->device = options->gpu;
     c->threads = options->threads;
     c->int8 = options->int8;
     c->deterministic = options->deterministic;
@@ -263,8 +263,8 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
     if (status == GESSO_OK)
         *out = &c->base;
     else
-        close_card(&c->base);
+        close_gpu(&c->base);
     return status;
 }
 
-GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_card};
+GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_gpu};

@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 enum { ALIGNED = 256 }; /* the most that cuBLASLt asks for, and its default */
 
-static void note(card *c, cublasStatus_t result) {
+static void note(gpu *c, cublasStatus_t result) {
     if (c->blas_fault == CUBLAS_STATUS_SUCCESS) c->blas_fault = result;
 }
 
@@ -19,18 +19,18 @@ static void free_plan(blas_plan *plan) {
     *plan = (blas_plan){0};
 }
 
-void blas_free_plans(card *c) {
+void blas_free_plans(gpu *c) {
     for (size_t i = 0; i < BLAS_PLANS; i++) free_plan(&c->plans[i]);
 }
 
-static cublasLtMatrixLayout_t make_layout(card *c, cudaDataType type, int along, int across) {
+static cublasLtMatrixLayout_t make_layout(gpu *c, cudaDataType type, int along, int across) {
     cublasLtMatrixLayout_t layout = NULL;
     note(c, cublasLtMatrixLayoutCreate(&layout, type, (uint64_t)along, (uint64_t)across, along));
     return layout;
 }
 
 /* Every operand's address is a multiple of `alignment`. */
-static void choose_algorithm(card *c, blas_plan *plan, uint32_t alignment) {
+static void choose_algorithm(gpu *c, blas_plan *plan, uint32_t alignment) {
     const uint64_t workspace = BLAS_WORKSPACE_BYTES;
     const uint32_t reductions = CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE; /* partial sums stay in float32 */
     static const cublasLtMatmulPreferenceAttributes_t operands[] = {
@@ -52,7 +52,7 @@ static void choose_algorithm(card *c, blas_plan *plan, uint32_t alignment) {
     plan->algorithm = first.algo;
 }
 
-static void make_plan(card *c, const blas_shape *s, blas_plan *plan) {
+static void make_plan(gpu *c, const blas_shape *s, blas_plan *plan) {
     const cublasOperation_t turn = s->w_is_inner_major ? CUBLAS_OP_N : CUBLAS_OP_T;
     note(c, cublasLtMatmulDescCreate(&plan->product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     note(c, cublasLtMatmulDescSetAttribute(plan->product, CUBLASLT_MATMUL_DESC_TRANSA, &turn, sizeof turn));
@@ -65,7 +65,7 @@ static void make_plan(card *c, const blas_shape *s, blas_plan *plan) {
     if (c->blas_fault == CUBLAS_STATUS_SUCCESS) plan->shape = *s;
 }
 
-static const blas_plan *find_plan(card *c, const blas_shape *shape) {
+static const blas_plan *find_plan(gpu *c, const blas_shape *shape) {
     for (const blas_plan *plan = c->plans; plan < c->plans + BLAS_PLANS; plan++)
         if (memcmp(&plan->shape, shape, sizeof *shape) == 0) return plan;
     blas_plan *oldest = &c->plans[c->plans_made++ % BLAS_PLANS];
@@ -74,18 +74,18 @@ static const blas_plan *find_plan(card *c, const blas_shape *shape) {
     return oldest;
 }
 
-static void run_plan(card *c, const blas_plan *plan, const void *w, const void *x, void *y, float scale, float kept) {
+static void run_plan(gpu *c, const blas_plan *plan, const void *w, const void *x, void *y, float scale, float kept) {
     if (c->blas_fault != CUBLAS_STATUS_SUCCESS) return;
     note(c, cublasLtMatmul(c->blas, plan->product, &scale, w, plan->w, x, plan->x, &kept, y, plan->y, y, plan->y,
                            &plan->algorithm, c->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, c->queue.stream));
 }
 
-void blas_multiply(card *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y) {
+void blas_multiply(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y) {
     run_plan(c, find_plan(c, shape), w, x, y, 1, 0);
 }
 
 /* Also gathers the low bits of its addresses. */
-static cublasLtMatrixLayout_t layout_of(card *c, blas_operand o, size_t count, uintptr_t *addresses) {
+static cublasLtMatrixLayout_t layout_of(gpu *c, blas_operand o, size_t count, uintptr_t *addresses) {
     const int32_t items = (int32_t)count;
     const int64_t step = (int64_t)o.step;
     cublasLtMatrixLayout_t layout = NULL;
@@ -97,7 +97,7 @@ static cublasLtMatrixLayout_t layout_of(card *c, blas_operand o, size_t count, u
     return layout;
 }
 
-void blas_multiply_any(card *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
+void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
     const cublasOperation_t turns[] = {b.turned ? CUBLAS_OP_T : CUBLAS_OP_N, a.turned ? CUBLAS_OP_T : CUBLAS_OP_N};
     blas_plan plan = {0};
     uintptr_t addresses = ALIGNED;

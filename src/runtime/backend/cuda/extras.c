@@ -1,9 +1,9 @@
-/* What only some spans have: the lists behind their sampling and their logprob queries, on the way to the card, and the
+/* What only some spans have: the lists behind their sampling and their logprob queries, on the way to the GPU, and the
  * answers on the way back. A pass with none of them touches nothing here. */
 #include <string.h>
 
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 /* Above this the head's kernels could draw a MASKED_LOGIT. No live logit is large enough to tell the difference. */
 static const float MASKED_TEMPERATURE_MAX = 1e24f;
@@ -13,7 +13,7 @@ typedef struct {
     size_t bytes;
 } staging;
 
-/* Returns where the copy will be on the card. */
+/* Returns where the copy will be on the GPU. */
 static const void *stage(staging *to, const void *from, size_t bytes) {
     if (!from || !bytes) return NULL;
     const size_t at = to->bytes;
@@ -37,7 +37,7 @@ static void stage_span(staging *to, const span *s, size_t vocabulary, device_spa
                                 .ids = stage(to, query->ids, s->outputs * query->id_count * sizeof *query->ids)};
 }
 
-void extras_free(card *c) {
+void extras_free(gpu *c) {
     cudaFree(c->extras);
     cudaFreeHost(c->staged_extras);
     c->extras = c->staged_extras = NULL;
@@ -45,7 +45,7 @@ void extras_free(card *c) {
 }
 
 /* Keeps the old buffers if it fails. */
-static cudaError_t resize(card *c, size_t capacity) {
+static cudaError_t resize(gpu *c, size_t capacity) {
     char *device = NULL, *host = NULL;
     cudaError_t result = cudaMalloc((void **)&device, capacity);
     if (result == cudaSuccess) result = cudaMallocHost((void **)&host, capacity);
@@ -63,14 +63,14 @@ static cudaError_t resize(card *c, size_t capacity) {
 
 /* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. Nothing of
  * the pass has been queued yet, so a failure leaves every sequence as it was. */
-static gesso_status make_room(card *c, size_t bytes, gesso_error *err) {
+static gesso_status make_room(gpu *c, size_t bytes, gesso_error *err) {
     if (bytes <= c->extras_capacity) return GESSO_OK;
-    TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
+    TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
     if (resize(c, size_max(2 * bytes, 1 << 20)) == cudaSuccess) return GESSO_OK;
-    return card_status(c, resize(c, bytes), "making room for masks and biases", err);
+    return gpu_status(c, resize(c, bytes), "making room for masks and biases", err);
 }
 
-gesso_status extras_upload(card *c, device_span *staged, gesso_error *err) {
+gesso_status extras_upload(gpu *c, device_span *staged, gesso_error *err) {
     const batch *work = c->work;
     staging counted = {0};
     for (size_t i = 0; i < work->count; i++) stage_span(&counted, &work->spans[i], c->limits.vocabulary, &staged[i]);
@@ -89,7 +89,7 @@ static void deliver_row(const span *s, size_t output, const row_logprobs *answer
     if (q->of_picks) q->of_picks[output] = answer->of_pick;
 }
 
-void extras_deliver(const card *c, const batch *work) {
+void extras_deliver(const gpu *c, const batch *work) {
     const row_logprobs *answers = c->logprobs;
     for (const span *s = work->spans; s < work->spans + work->count; answers += s++->outputs) {
         for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);

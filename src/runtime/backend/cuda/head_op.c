@@ -3,12 +3,12 @@
 #include <math.h>
 
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 enum { KEPT_TOKENS_MAX = 16384 }; /* of a row, whose sum one thread block makes */
 
 /* Raw logits are for tests and measurements, so their cap is left to the host. */
-static void download_logits(card *c, const head_job *job, size_t first, size_t rows, float *to) {
+static void download_logits(gpu *c, const head_job *job, size_t first, size_t rows, float *to) {
     const size_t row_bytes = (size_t)job->vocabulary * sizeof *to;
     queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
                                             row_bytes, rows, cudaMemcpyDeviceToHost, c->queue.stream));
@@ -22,7 +22,7 @@ typedef struct {
 } head_extras;
 
 /* Notes what the spans with outputs in the slice ask for, and fetches the logits that they want. */
-static head_extras serve_spans(card *c, head_job *job) {
+static head_extras serve_spans(gpu *c, head_job *job) {
     head_extras extras = {0};
     const size_t slice_first = (size_t)job->first_output, slice_end = slice_first + (size_t)job->rows;
     size_t span_first = 0;
@@ -46,9 +46,9 @@ static head_extras serve_spans(card *c, head_job *job) {
 }
 
 /* The lists take the place of the logits, which have been read for the last time. */
-static void soft_embedding(card *c, const head_job *job, const head_op *op) {
+static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     const scratch *s = &c->scratch;
-    const device_bf16 *table = (const device_bf16 *)((const card_matrix *)op->table->packed)->plain.data;
+    const device_bf16 *table = (const device_bf16 *)((const gpu_matrix *)op->table->packed)->plain.data;
     const sparse_rows lists = {.row_capacity = (int)size_min(KEPT_TOKENS_MAX, (size_t)job->pitch / 2),
                                .kept = (kept_token *)s->logits,
                                .counts = s->kept_counts + 1,
@@ -64,7 +64,7 @@ static void soft_embedding(card *c, const head_job *job, const head_op *op) {
 
 /* A soft embedding is sparse or dense for a whole slice, and the dense one's sums depend on the slice's rows. So for
  * equal bits a span that has one gets slices of its own. */
-static size_t slice_rows(const card *c, size_t first) {
+static size_t slice_rows(const gpu *c, size_t first) {
     size_t end = size_min(first + HEAD_ROWS, c->work->outputs), start = 0;
     for (const span *s = c->work->spans; c->deterministic && start < end; start += s++->outputs)
         if (s->signal_out && start + s->outputs > first)
@@ -72,8 +72,8 @@ static size_t slice_rows(const card *c, size_t first) {
     return end - first;
 }
 
-void card_head(backend *be, const head_op *op) {
-    card *c = card_of(be);
+void gpu_head(backend *be, const head_op *op) {
+    gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
     for (size_t first = 0, rows; first < c->work->outputs; first += rows) {
         rows = slice_rows(c, first);
@@ -107,7 +107,7 @@ void card_head(backend *be, const head_op *op) {
         if (job.filters) launch_filtered_pick(&c->queue, &job);
         if (extras.shapes) launch_shaped_pick(&c->queue, &job);
         if (extras.logprobs) launch_logprobs(&c->queue, &job, c->logprobs + first);
-        /* The host samples, and queues the next pass, while the card makes the last soft embedding. */
+        /* The host samples, and queues the next pass, while the GPU makes the last soft embedding. */
         if (first + rows == c->work->outputs) publish_results(c);
         if (job.weights) soft_embedding(c, &job, op);
     }

@@ -14,7 +14,7 @@ typedef uint16_t device_bf16;
 typedef struct {
     cudaStream_t stream;
     bool hopper;       /* use wgmma, bulk copies and dependent launch */
-    int processors;    /* on the card */
+    int processors;    /* on the GPU */
     cudaError_t fault; /* the first since the last check */
 } cuda_queue;
 
@@ -22,7 +22,7 @@ static inline void queue_note(cuda_queue *q, cudaError_t result) {
     if (q->fault == cudaSuccess) q->fault = result;
 }
 
-/* ---- The batch, on the card. Kernels read all that changes from pass to pass here, so a recorded pass stays valid. */
+/* ---- The batch, on the GPU. Kernels read all that changes from pass to pass here, so a recorded pass stays valid. */
 
 typedef struct {
     bool wanted;
@@ -35,7 +35,7 @@ typedef struct {
     bool canvas, tentative;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
-    sampling choose;            /* its pointers are the card's */
+    sampling choose;            /* its pointers are the GPU's */
     const float *signal_in;
     float *signal_out, *recurrent_state;
     device_bf16 *states_out;
@@ -86,7 +86,7 @@ typedef struct {
     float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
 } device_matrix;
 
-/* Rows of a checkpoint's matrix, copied to the card: its values or codes as they are stored. */
+/* Rows of a checkpoint's matrix, copied to the GPU: its values or codes as they are stored. */
 typedef struct {
     weight_format format;
     const void *values;
@@ -234,7 +234,7 @@ typedef struct {
     float scale;
     device_bf16 *queries; /* [rows, heads, head_dim] */
     device_bf16 *out;
-    /* When too few blocks would fill the card, each takes a share of the keys, and the shares are merged. */
+    /* When too few blocks would fill the GPU, each takes a share of the keys, and the shares are merged. */
     int splits;
     device_bf16 *shares;            /* [splits, rows, heads, head_dim] */
     float *share_logs;              /* [splits, rows, heads]: log2 of each share's sum of weights */

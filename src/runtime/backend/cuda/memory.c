@@ -3,20 +3,20 @@
 
 #include "base/buffer.h"
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 /* Left free for what CUDA takes later: cuBLASLt's kernels, CUDA graphs, and rounding of allocations. */
 static const size_t HEADROOM_BYTES = (size_t)768 << 20;
 
-size_t card_free_bytes(backend *be) {
+size_t gpu_free_bytes(backend *be) {
     size_t available = 0, total = 0;
-    cudaSetDevice(card_of(be)->device);
+    cudaSetDevice(gpu_of(be)->device);
     cudaMemGetInfo(&available, &total);
     return available > HEADROOM_BYTES ? available - HEADROOM_BYTES : 0;
 }
 
 /* CUDA reports only what all programs together use, so this process's share is counted here. */
-size_t card_peak_bytes(backend *be) { return CONTEXT_BYTES + atomic_load(&card_of(be)->ledger->peak_bytes); }
+size_t gpu_peak_bytes(backend *be) { return CONTEXT_BYTES + atomic_load(&gpu_of(be)->ledger->peak_bytes); }
 
 static bool enter(memory_ledger *l, allocation entry) {
     if (!ARRAY_RESERVE(l->entries, l->capacity, l->count + 1)) return false;
@@ -26,8 +26,8 @@ static bool enter(memory_ledger *l, allocation entry) {
     return true;
 }
 
-void *card_allocate(backend *be, size_t bytes) {
-    const card *c = card_of(be);
+void *gpu_allocate(backend *be, size_t bytes) {
+    const gpu *c = gpu_of(be);
     void *memory = NULL;
     cudaSetDevice(c->device);
     const size_t granule = bytes < 1 << 20 ? 512 : 2 << 20;
@@ -40,21 +40,21 @@ void *card_allocate(backend *be, size_t bytes) {
     return NULL;
 }
 
-void card_release(backend *be, void *memory) {
-    memory_ledger *l = card_of(be)->ledger;
+void gpu_release(backend *be, void *memory) {
+    memory_ledger *l = gpu_of(be)->ledger;
     for (size_t i = l->count; memory && i--;) {
         if (l->entries[i].memory != memory) continue;
         l->held_bytes -= l->entries[i].bytes;
         l->entries[i] = l->entries[--l->count];
         break;
     }
-    cudaSetDevice(card_of(be)->device);
+    cudaSetDevice(gpu_of(be)->device);
     cudaFree(memory);
 }
 
-gesso_status card_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
-    const card *c = card_of(be);
+gesso_status gpu_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err) {
+    const gpu *c = gpu_of(be);
     cudaSetDevice(c->device);
-    TRY(card_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queue.stream), "copying", err));
-    return card_status(c, cudaStreamSynchronize(c->queue.stream), "copying", err);
+    TRY(gpu_status(c, cudaMemcpyAsync(to, from, bytes, cudaMemcpyDefault, c->queue.stream), "copying", err));
+    return gpu_status(c, cudaStreamSynchronize(c->queue.stream), "copying", err);
 }

@@ -1,24 +1,22 @@
 /* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
-void card_embed(backend *be, const embed_op *op) {
-    card *c = card_of(be);
+void gpu_embed(backend *be, const embed_op *op) {
+    gpu *c = gpu_of(be);
     const size_t rows = c->work->rows, width = op->table->cols;
-    launch_embed(&c->queue, &c->device_work, on_card(op->table), c->row_images, op);
+    launch_embed(&c->queue, &c->device_work, on_gpu(op->table), c->row_images, op);
     adapt_embeddings(c, op);
     if (c->row_images && op->features) launch_splice_features(&c->queue, c->row_images, (int)rows, (int)width, op);
     if (op->copy) launch_narrow_sheet(&c->queue, (sheet){op->residual, rows, width, width}, op->copy);
 }
 
-void card_patches(backend *be, const patches_op *op) {
-    launch_patches(&card_of(be)->queue, on_card(op->positions), op);
-}
+void gpu_patches(backend *be, const patches_op *op) { launch_patches(&gpu_of(be)->queue, on_gpu(op->positions), op); }
 
-void card_pool(backend *be, const pool_op *op) { launch_pool(&card_of(be)->queue, op); }
+void gpu_pool(backend *be, const pool_op *op) { launch_pool(&gpu_of(be)->queue, op); }
 
-void card_residual(backend *be, const residual_op *op) {
-    card *c = card_of(be);
+void gpu_residual(backend *be, const residual_op *op) {
+    gpu *c = gpu_of(be);
     const bool quantizes = op->readers[0].norm && op->hidden % HADAMARD_COLS == 0 && takes_int8(c, op->rows);
     join_side(c);
     launch_residual(&c->queue, op, (int)c->work->canvas_rows, take_parts(c, op->branch, op->rows * op->hidden),
@@ -26,13 +24,13 @@ void card_residual(backend *be, const residual_op *op) {
     c->quantized_of = quantizes && op->rows == c->work->rows ? op->readers[0].out : NULL;
 }
 
-void card_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&card_of(be)->queue, op); }
+void gpu_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&gpu_of(be)->queue, op); }
 
-void card_clip(backend *be, const clip_op *op) { launch_clip(&card_of(be)->queue, op); }
+void gpu_clip(backend *be, const clip_op *op) { launch_clip(&gpu_of(be)->queue, op); }
 
 /* Tentative spans start from the state that their sequence's other span leaves, so they get a second round. */
-void card_delta(backend *be, const delta_op *op) {
-    card *c = card_of(be);
+void gpu_delta(backend *be, const delta_op *op) {
+    gpu *c = gpu_of(be);
     bool any_tentative = false;
     for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
     launch_delta(&c->queue, &c->device_work, op, false, c->scratch.convolved);
@@ -45,7 +43,7 @@ enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* stands for the batch's own, which ot
 
 /* For the spans [first, end), in one launch. With `split`, their keys are divided among enough thread blocks to fill
  * the GPU. */
-static void attend(card *c, attention_job job, const span *first, const span *end, bool split) {
+static void attend(gpu *c, attention_job job, const span *first, const span *end, bool split) {
     const bool paired = attends_in_pairs(&c->queue, &job);
     const size_t team = paired ? 2 : 1, team_queries = team * (size_t)attention_block_queries((size_t)job.head_dim);
     size_t blocks = 0, widest = 0;
@@ -67,21 +65,21 @@ static void attend(card *c, attention_job job, const span *first, const span *en
 
 /* A canvas is always attended whole, so it is split as if it were alone. A causal row may come in a chunk of any size,
  * so it is never split. */
-static void attend_deterministically(card *c, const attention_job *job) {
+static void attend_deterministically(gpu *c, const attention_job *job) {
     const span *s = c->work->spans, *end = s + c->work->count;
     for (; s < end && s->mode == SPAN_CANVAS; s++) attend(c, *job, s, s + 1, true);
     if (s < end) attend(c, *job, s, end, false);
 }
 
-static void decode(card *c, attention_job job, const attention_op *op) {
+static void decode(gpu *c, attention_job job, const attention_op *op) {
     const size_t keys = job.window ? size_min(c->key_bound, (size_t)job.window) : c->key_bound;
     const size_t to_fill = 2 * (size_t)c->queue.processors / (c->work->rows * (size_t)job.kv_heads);
     job.splits = (int)size_max(size_min(size_min(to_fill, keys / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
     launch_decode_attention(&c->queue, &job, op);
 }
 
-void card_attention(backend *be, const attention_op *op) {
-    card *c = card_of(be);
+void gpu_attention(backend *be, const attention_op *op) {
+    gpu *c = gpu_of(be);
     const attention_shape *shape = op->shape;
     const attention_job job = {.work = c->device_work,
                                .rows = (int)c->work->rows,

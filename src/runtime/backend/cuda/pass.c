@@ -3,9 +3,9 @@
 
 #include "base/size.h"
 #include "runtime/backend/adapters.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
-/* ---- The batch on the card: counters, spans, tokens, each row's span, each output's row, page addresses, and
+/* ---- The batch on the GPU: counters, spans, tokens, each row's span, each output's row, page addresses, and
  * if it has images, each row's image ---- */
 
 typedef struct {
@@ -42,7 +42,7 @@ static size_t stage_pages(const span *s, device_span *to, void **pages, size_t c
 }
 
 /* Appends each row's image, if there is any, to `bytes` of the staged batch. Returns how many there now are. */
-static size_t stage_images(card *c, const batch *work, size_t bytes) {
+static size_t stage_images(gpu *c, const batch *work, size_t bytes) {
     c->row_images = work->has_images ? (const image_extent *)(c->scratch.batch + bytes) : NULL;
     if (!work->has_images) return bytes;
     image_extent *rows = (image_extent *)(c->staged_batch + bytes);
@@ -56,7 +56,7 @@ static size_t stage_images(card *c, const batch *work, size_t bytes) {
 }
 
 /* Returns the bytes staged. */
-static size_t stage_batch(card *c, const batch *work) {
+static size_t stage_batch(gpu *c, const batch *work) {
     const batch_offsets at = offsets_for(work->count, work->rows);
     char *host = c->staged_batch, *device = c->scratch.batch;
     int *tokens = (int *)(host + at.tokens), *row_spans = (int *)(host + at.row_spans);
@@ -97,7 +97,7 @@ static size_t stage_batch(card *c, const batch *work) {
 /* ---- Recordings ---- */
 
 /* Launches depend on the spans' positions and divisors only through these coarse facts. */
-static void bound_batch(card *c, const batch *work) {
+static void bound_batch(gpu *c, const batch *work) {
     c->key_bound = PAGE_TOKENS;
     c->only_decodes = !work->has_images;
     c->least_divisor = 0.4f; /* where DiffusionGemma's schedule ends, so that one recording serves all of its steps */
@@ -115,7 +115,7 @@ static uint64_t mixed_with(uint64_t hash, uint64_t value) {
 }
 
 /* Covers all that the operations read of the batch on the host. */
-static uint64_t signature_of(const card *c, const batch *work, backend_program *program, const void *context) {
+static uint64_t signature_of(const gpu *c, const batch *work, backend_program *program, const void *context) {
     uint64_t hash = mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context),
                                c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
     hash = mixed_with(hash, work->rows);
@@ -138,7 +138,7 @@ static uint64_t signature_of(const card *c, const batch *work, backend_program *
 }
 
 /* NULL the first time: most prompts have a length that never comes again, and recording costs more than issuing. */
-static recording *seen_before(card *c, uint64_t signature) {
+static recording *seen_before(gpu *c, uint64_t signature) {
     recording *oldest = c->recordings;
     for (recording *r = c->recordings; r < c->recordings + RECORDINGS; r++) {
         if (r->last_used && r->signature == signature) {
@@ -152,18 +152,18 @@ static recording *seen_before(card *c, uint64_t signature) {
     return NULL;
 }
 
-static void follow(card *c, cuda_queue *later, const cuda_queue *earlier) {
+static void follow(gpu *c, cuda_queue *later, const cuda_queue *earlier) {
     queue_note(later, cudaEventRecord(c->handover, earlier->stream));
     queue_note(later, cudaStreamWaitEvent(later->stream, c->handover, 0));
 }
 
-cuda_queue *fork_side(card *c) {
+cuda_queue *fork_side(gpu *c) {
     if (!c->side_is_busy) follow(c, &c->side, &c->queue);
     c->side_is_busy = true;
     return &c->side;
 }
 
-void join_side(card *c) {
+void join_side(gpu *c) {
     if (!c->side_is_busy) return;
     follow(c, &c->queue, &c->side);
     queue_note(&c->queue, c->side.fault);
@@ -178,7 +178,7 @@ void join_side(card *c) {
 #define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
 #endif
 
-const cudaGraphConditionalHandle *new_condition(card *c) {
+const cudaGraphConditionalHandle *new_condition(gpu *c) {
     if (!c->capturing) return NULL;
     enum cudaStreamCaptureStatus status;
     cudaGraph_t graph = NULL;
@@ -188,13 +188,13 @@ const cudaGraphConditionalHandle *new_condition(card *c) {
 }
 
 /* The conditional node's body is captured from a spare stream, which stands in for the main one meanwhile. */
-static void swap_streams(card *c) {
+static void swap_streams(gpu *c) {
     cudaStream_t main = c->queue.stream;
     c->queue.stream = c->spare_stream;
     c->spare_stream = main;
 }
 
-void begin_conditional(card *c) {
+void begin_conditional(gpu *c) {
     if (!c->capturing) return;
     cuda_queue *q = &c->queue;
     enum cudaStreamCaptureStatus status;
@@ -215,14 +215,14 @@ void begin_conditional(card *c) {
                                                     cudaStreamCaptureModeRelaxed));
 }
 
-void end_conditional(card *c) {
+void end_conditional(gpu *c) {
     if (!c->capturing) return;
     cudaGraph_t body = NULL;
     queue_note(&c->queue, cudaStreamEndCapture(c->queue.stream, &body));
     swap_streams(c);
 }
 
-void publish_results(card *c) {
+void publish_results(gpu *c) {
     cuda_queue *q = &c->queue;
     join_side(c);
     launch_copy_word(q, &((pass_counters *)c->scratch.batch)->experts_touched, &c->results->experts_touched);
@@ -231,7 +231,7 @@ void publish_results(card *c) {
     c->published = true;
 }
 
-static void issue(card *c, backend_program *program, void *context) {
+static void issue(gpu *c, backend_program *program, void *context) {
     c->expert_layers = 0;
     c->parts = 1;
     c->quantized_of = NULL;
@@ -242,9 +242,9 @@ static void issue(card *c, backend_program *program, void *context) {
     if (!c->published) publish_results(c);
 }
 
-static bool is_sound(const card *c) { return c->queue.fault == cudaSuccess && c->blas_fault == CUBLAS_STATUS_SUCCESS; }
+static bool is_sound(const gpu *c) { return c->queue.fault == cudaSuccess && c->blas_fault == CUBLAS_STATUS_SUCCESS; }
 
-static void record(card *c, recording *r, backend_program *program, void *context) {
+static void record(gpu *c, recording *r, backend_program *program, void *context) {
     cuda_queue *q = &c->queue;
     cudaGraph_t graph = NULL;
     queue_note(q, cudaStreamBeginCapture(q->stream, cudaStreamCaptureModeRelaxed));
@@ -258,22 +258,22 @@ static void record(card *c, recording *r, backend_program *program, void *contex
 
 /* ---- Running ---- */
 
-gesso_status take_fault(card *c, gesso_error *err) {
+gesso_status take_fault(gpu *c, gesso_error *err) {
     const cudaError_t fault = c->queue.fault;
     const cublasStatus_t blas = c->blas_fault;
     c->queue.fault = cudaSuccess;
     c->blas_fault = CUBLAS_STATUS_SUCCESS;
-    TRY(card_status(c, fault, "running the model", err));
+    TRY(gpu_status(c, fault, "running the model", err));
     if (blas == CUBLAS_STATUS_SUCCESS) return GESSO_OK;
     return error_set(err, GESSO_DEVICE, "%s failed in cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));
 }
 
 /* Fails only before it has queued anything. */
-static gesso_status queue_pass(card *c, const batch *work, bool takes_picks, backend_program *program, void *context,
+static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, backend_program *program, void *context,
                                gesso_error *err) {
     cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
-    card_finish_loading(c);
+    gpu_finish_loading(c);
     c->work = work;
     c->takes_picks = takes_picks;
     const staging_buffer *buffer = &c->staging[++c->passes % COUNT(c->staging)];
@@ -294,7 +294,7 @@ static gesso_status queue_pass(card *c, const batch *work, bool takes_picks, bac
     return GESSO_OK;
 }
 
-static gesso_status collect(card *c, batch *work, gesso_error *err) {
+static gesso_status collect(gpu *c, batch *work, gesso_error *err) {
     queue_note(&c->queue, cudaEventSynchronize(c->results_ready));
     TRY(take_fault(c, err));
 
@@ -306,14 +306,14 @@ static gesso_status collect(card *c, batch *work, gesso_error *err) {
     return GESSO_OK;
 }
 
-gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
-    TRY(queue_pass(card_of(be), work, false, program, context, err));
-    return collect(card_of(be), work, err);
+gesso_status gpu_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+    TRY(queue_pass(gpu_of(be), work, false, program, context, err));
+    return collect(gpu_of(be), work, err);
 }
 
-gesso_status card_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
-                            backend_program *next_program, void *context, gesso_error *err) {
-    TRY(queue_pass(card_of(be), work, false, program, context, err));
-    TRY(queue_pass(card_of(be), next, true, next_program, context, err));
-    return collect(card_of(be), work, err);
+gesso_status gpu_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
+                           backend_program *next_program, void *context, gesso_error *err) {
+    TRY(queue_pass(gpu_of(be), work, false, program, context, err));
+    TRY(queue_pass(gpu_of(be), next, true, next_program, context, err));
+    return collect(gpu_of(be), work, err);
 }

@@ -1,7 +1,7 @@
 /* The operations that multiply by weights: which kernel takes each product, and on which queue. */
 #include "base/size.h"
 #include "runtime/backend/adapters.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 /* ---- One GEMM ---- */
 
@@ -10,15 +10,15 @@ typedef enum { KERNEL_MATVEC, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_
 /* Below this many rows, reading the weights is the limit, and their INT8 copy is no smaller. */
 enum { INT8_ROWS_LEAST = 128 };
 
-bool takes_int8(const card *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
+bool takes_int8(const gpu *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
 
-static bool uses_int8(const card *c, const matrix *m, size_t rows) {
-    return ((const card_matrix *)m->packed)->int8.data && takes_int8(c, rows);
+static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
+    return ((const gpu_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
 /* The matvec alone orders its sums in another way, so for equal bits a matrix gets it always or never. A router is too
  * short to fill the GPU with tiles, whatever the rows. */
-static bool suits_matvec(const card *c, const product_job *job) {
+static bool suits_matvec(const gpu *c, const product_job *job) {
     const bool is_short = job->w.tiles == 1 && !job->route.counts;
     if (job->w.layout == LAYOUT_TILES_INT8) return false;
     if (c->deterministic) return is_short;
@@ -26,7 +26,7 @@ static bool suits_matvec(const card *c, const product_job *job) {
     return job->rows <= (is_short ? 64 * MATVEC_ROWS : c->queue.hopper ? MATVEC_ROWS : 3 * MATVEC_ROWS);
 }
 
-static gemm_kernel choose_kernel(const card *c, const product_job *job, bool may_split) {
+static gemm_kernel choose_kernel(const gpu *c, const product_job *job, bool may_split) {
     if (suits_matvec(c, job)) return KERNEL_MATVEC;
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
     if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
@@ -36,7 +36,7 @@ static gemm_kernel choose_kernel(const card *c, const product_job *job, bool may
 }
 
 /* As many as fill the GPU once. For equal bits, they are those of one request's step, whatever the rows. */
-static int choose_splits(const card *c, product_job job) {
+static int choose_splits(const gpu *c, product_job job) {
     enum { STEPS_LEAST = 4 };
     if (c->deterministic) job.rows = (int)size_max(c->limits.canvas_length, 1);
     const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, processors = (size_t)c->queue.processors;
@@ -55,10 +55,10 @@ static int choose_splits(const card *c, product_job job) {
 }
 
 /* The same job with INT8 operands. A residual may have made those of x already. */
-static product_job in_int8(card *c, const matrix *m, product_job job, const void *quantized_of) {
+static product_job in_int8(gpu *c, const matrix *m, product_job job, const void *quantized_of) {
     if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, job.rows, job.w.cols, c->scratch.quantized);
     const activation gate = job.w.gate;
-    job.w = ((const card_matrix *)m->packed)->int8;
+    job.w = ((const gpu_matrix *)m->packed)->int8;
     job.w.gate = gate;
     job.x = (const device_bf16 *)c->scratch.quantized.codes;
     job.x_scales = c->scratch.quantized.scales;
@@ -66,7 +66,7 @@ static product_job in_int8(card *c, const matrix *m, product_job job, const void
 }
 
 /* With `may_split`, the result may be left in parts, for take_parts. */
-static void multiply_tiles(card *c, const matrix *m, product_job job, bool may_split) {
+static void multiply_tiles(gpu *c, const matrix *m, product_job job, bool may_split) {
     static void (*const launchers[])(cuda_queue *, const product_job *) = {launch_matvec, launch_tiled_product,
                                                                            launch_grouped_gemm, launch_dense_product};
     if (uses_int8(c, m, (size_t)job.rows)) {
@@ -81,19 +81,19 @@ static void multiply_tiles(card *c, const matrix *m, product_job job, bool may_s
     launchers[choose_kernel(c, &job, may_split)](&c->queue, &job);
 }
 
-split_values take_parts(card *c, const void *y, size_t values) {
+split_values take_parts(gpu *c, const void *y, size_t values) {
     const split_values result = {c->parts > 1 ? c->scratch.parts : y, c->parts, values};
     c->parts = 1;
     c->quantized_of = NULL;
     return result;
 }
 
-static bool goes_to_blas(const card *c, const matrix *m, size_t rows) {
-    return on_card(m)->layout == LAYOUT_PLAIN && !uses_int8(c, m, rows);
+static bool goes_to_blas(const gpu *c, const matrix *m, size_t rows) {
+    return on_gpu(m)->layout == LAYOUT_PLAIN && !uses_int8(c, m, rows);
 }
 
-product_job multiply_to_f32(card *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
-    const device_matrix *w = on_card(m);
+product_job multiply_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
+    const device_matrix *w = on_gpu(m);
     const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
     if (goes_to_blas(c, m, (size_t)rows))
         blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
@@ -104,7 +104,7 @@ product_job multiply_to_f32(card *c, const matrix *m, int rows, const device_bf1
 }
 
 /* For the rows of the spans [first, end). */
-static void gate_spans(card *c, const product_job *job, const span *first, const span *end,
+static void gate_spans(gpu *c, const product_job *job, const span *first, const span *end,
                        const device_bf16 *before_gate) {
     const size_t each = job->route.counts ? (size_t)job->route.per_row : 1, start = first->first_row * each;
     const size_t stop = size_min(end[-1].first_row + end[-1].rows, (size_t)job->rows) * each;
@@ -115,7 +115,7 @@ static void gate_spans(card *c, const product_job *job, const span *first, const
 
 /* Terms come before the gate, so a gated GEMM that has some is first written whole, to `before_gate`. That rounds once
  * more, so for equal bits the spans that have none keep the result of the usual GEMM. */
-static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
+static void multiply_adapted_tiles(gpu *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
     const bool in_two_steps = job->w.gate && batch_adapts(c->work, m);
     if (!in_two_steps || c->deterministic) multiply_tiles(c, m, *job, false);
     if (!in_two_steps) {
@@ -136,7 +136,7 @@ static void multiply_adapted_tiles(card *c, const matrix *m, const product_job *
         if (next_term(&(term_walk){.s = s, .m = m})) gate_spans(c, job, s, s + 1, before_gate);
 }
 
-static void multiply_plain(card *c, const matrix *m, const product_job *job) {
+static void multiply_plain(gpu *c, const matrix *m, const product_job *job) {
     const device_matrix *w = &job->w;
     device_bf16 *product = w->gate ? c->scratch.before_gate : job->y;
     blas_multiply(c, &(blas_shape){.rows = job->rows, .inner = w->cols, .outputs = w->rows}, w->data, job->x, product);
@@ -146,7 +146,7 @@ static void multiply_plain(card *c, const matrix *m, const product_job *job) {
 }
 
 static product_job job_of(const linear_op *op) {
-    return (product_job){.w = *on_card(op->w),
+    return (product_job){.w = *on_gpu(op->w),
                          .bias = op->w->bias ? op->w->bias->data : NULL,
                          .rows = (int)op->rows,
                          .x = op->x,
@@ -155,8 +155,8 @@ static product_job job_of(const linear_op *op) {
                          .splits = 1};
 }
 
-void card_linear(backend *be, const linear_op *op) {
-    card *c = card_of(be);
+void gpu_linear(backend *be, const linear_op *op) {
+    gpu *c = gpu_of(be);
     product_job job = job_of(op);
     if (goes_to_blas(c, op->w, op->rows)) {
         multiply_plain(c, op->w, &job);
@@ -172,7 +172,7 @@ void card_linear(backend *be, const linear_op *op) {
 /* ---- Experts ---- */
 
 /* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_MATVEC if none can. */
-static gemm_kernel chain_kernel(const card *c, const product_job *gate_up, const product_job *down) {
+static gemm_kernel chain_kernel(const gpu *c, const product_job *gate_up, const product_job *down) {
     const gemm_kernel first = choose_kernel(c, gate_up, true), second = choose_kernel(c, down, true);
     if (first == KERNEL_MATVEC || second == KERNEL_MATVEC || gate_up->w.layout != down->w.layout) return KERNEL_MATVEC;
     if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_MATVEC;
@@ -180,7 +180,7 @@ static gemm_kernel chain_kernel(const card *c, const product_job *gate_up, const
 }
 
 /* Returns false, having launched nothing, unless one launch can take both. */
-static bool launch_mlp(card *c, cuda_queue *q, const product_job *gate_up, const product_job *down, int *queue) {
+static bool launch_mlp(gpu *c, cuda_queue *q, const product_job *gate_up, const product_job *down, int *queue) {
     const gemm_kernel kernel = chain_kernel(c, gate_up, down);
     if (kernel == KERNEL_MATVEC) return false;
     (kernel == KERNEL_TILED ? launch_tiled_mlp : launch_grouped_mlp)(q, gate_up, down, (work_queue *)queue);
@@ -189,7 +189,7 @@ static bool launch_mlp(card *c, cuda_queue *q, const product_job *gate_up, const
 
 /* The shared MLP runs beside the router, and the experts fill the SMs as it leaves them. Beyond 512 rows INT8 is worth
  * more than that, and without Hopper nothing is gained. For equal bits it takes no splits either way. */
-static void run_shared_mlp(card *c, const experts_op *op, moe_counters *counters) {
+static void run_shared_mlp(gpu *c, const experts_op *op, moe_counters *counters) {
     const linear_op *first = &op->shared_gate_up;
     linear_op second = op->shared_down;
     const product_job gate_up = job_of(first), down = job_of(&second);
@@ -199,12 +199,12 @@ static void run_shared_mlp(card *c, const experts_op *op, moe_counters *counters
                         chain_kernel(c, &gate_up, &down) != KERNEL_MATVEC;
     if (beside && launch_mlp(c, fork_side(c), &gate_up, &down, counters->shared_queue)) return;
     second.read_once &= !c->deterministic;
-    card_linear(&c->base, first);
-    card_linear(&c->base, &second);
+    gpu_linear(&c->base, first);
+    gpu_linear(&c->base, &second);
 }
 
-void card_experts(backend *be, const experts_op *op) {
-    card *c = card_of(be);
+void gpu_experts(backend *be, const experts_op *op) {
+    gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
     pass_counters *counters = (pass_counters *)s->batch;
     const size_t turn = c->expert_layers++ % 2;
@@ -224,14 +224,14 @@ void card_experts(backend *be, const experts_op *op) {
                                          .next = &counters->layers[1 - turn],
                                          .touched = &counters->experts_touched,
                                          .softmax_of_all = op->softmax_of_all});
-    const product_job gate_up = {.w = *on_card(op->gate_up),
+    const product_job gate_up = {.w = *on_gpu(op->gate_up),
                                  .rows = rows,
                                  .x = op->x,
                                  .y = s->expert_middle,
                                  .y_pitch = (int)op->down->cols,
                                  .splits = 1,
                                  .route = route};
-    const product_job down = {.w = *on_card(op->down),
+    const product_job down = {.w = *on_gpu(op->down),
                               .rows = rows,
                               .x = s->expert_middle,
                               .y = op->y,

@@ -1,9 +1,9 @@
 /* Training's operations, as launches and library products. A frozen matrix multiplies in bfloat16, and one that is
  * tiled is expanded to that first; every other product is in TF32. Sums and results are float32. */
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
-static cuda_queue *queue_of(backend *be) { return &card_of(be)->queue; }
+static cuda_queue *queue_of(backend *be) { return &gpu_of(be)->queue; }
 
 static blas_operand operand_of(factor f) {
     return (blas_operand){f.first.data, f.first.rows, f.first.width, f.first.stride, f.step, f.turned, false};
@@ -21,8 +21,8 @@ static size_t project_bytes(size_t rows, size_t outputs, size_t cols) {
 }
 
 static void project(backend *be, const project_op *op) {
-    card *c = card_of(be);
-    const device_matrix *w = on_card(op->w);
+    gpu *c = gpu_of(be);
+    const device_matrix *w = on_gpu(op->w);
     const size_t outputs = op->y.width, cols = op->w->cols;
     const sheet from = op->back ? op->y : op->x, to = op->back ? op->x : op->y;
     device_bf16 *weights = op->scratch, *narrowed = weights + weight_room(outputs, cols);
@@ -38,7 +38,7 @@ static void project(backend *be, const project_op *op) {
 }
 
 static void multiply(backend *be, const multiply_op *op) {
-    blas_multiply_any(card_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
+    blas_multiply_any(gpu_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
                       op->add);
 }
 
@@ -47,7 +47,7 @@ static void clear(backend *be, float *values, size_t count) {
 }
 
 static void look_up(backend *be, const matrix *table, const int32_t *ids, sheet out) {
-    launch_look_up(queue_of(be), on_card(table), ids, out);
+    launch_look_up(queue_of(be), on_gpu(table), ids, out);
 }
 
 static void combine(backend *be, const combine_op *op) { launch_combine(queue_of(be), op); }
@@ -60,11 +60,11 @@ static void drop(backend *be, const drop_op *op) { launch_drop(queue_of(be), op)
 static void fold(backend *be, const fold_op *op) { launch_fold(queue_of(be), op); }
 
 static gesso_status check(backend *be, gesso_error *err) {
-    card_finish_loading(card_of(be));
-    return take_fault(card_of(be), err);
+    gpu_finish_loading(gpu_of(be));
+    return take_fault(gpu_of(be), err);
 }
 
-const training_ops card_training = {
+const training_ops gpu_training = {
     .project_bytes = project_bytes,
     .clear = clear,
     .look_up = look_up,

@@ -1,9 +1,9 @@
-/* Chooses each matrix's layout on the card, and loads it. Host threads copy runs of stored rows to pinned memory, and
+/* Chooses each matrix's layout on the GPU, and loads it. Host threads copy runs of stored rows to pinned memory, and
  * a kernel repacks each run, so loading moves little more than the checkpoint's own bytes over the bus. */
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "runtime/backend/cuda/card.h"
+#include "runtime/backend/cuda/gpu.h"
 
 enum { RUN_BYTES = 4 << 20, THREADS_MAX = 16 };
 
@@ -26,7 +26,7 @@ static matrix_layout tiled_layout(const weight_stack *source) {
     }
 }
 
-static matrix_layout choose_layout(const card *c, const backend_limits *limits, const matrix *m) {
+static matrix_layout choose_layout(const gpu *c, const backend_limits *limits, const matrix *m) {
     if (m->uses & USE_ADAPTER) return LAYOUT_FLOATS;
     const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
@@ -42,7 +42,7 @@ static bool needs_plain_copy(const matrix *m, matrix_layout layout) {
     return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN;
 }
 
-static bool needs_int8_copy(const card *c, const matrix *m) {
+static bool needs_int8_copy(const gpu *c, const matrix *m) {
     return c->int8 && m->uses & (USE_LINEAR | USE_HEAD) && m->rows > TILE_ROWS && m->cols % HADAMARD_COLS == 0;
 }
 
@@ -70,15 +70,15 @@ static size_t layout_bytes(const matrix *m, matrix_layout layout) {
 
 static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
 
-size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
-    const matrix_layout layout = choose_layout((const card *)be, limits, m);
+size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
+    const matrix_layout layout = choose_layout((const gpu *)be, limits, m);
     return layout_bytes(m, layout) + (needs_plain_copy(m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
-           (needs_int8_copy((const card *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
+           (needs_int8_copy((const gpu *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
 }
 
 /* ---- Uploading ---- */
 
-static gesso_status start_uploader(card *c, gesso_error *err) {
+static gesso_status start_uploader(gpu *c, gesso_error *err) {
     uploader *u = c->uploader = calloc(1, sizeof *u);
     if (!u) return error_no_memory(err);
     TRY(pool_new(size_min(c->threads, THREADS_MAX), &u->team, err));
@@ -90,12 +90,12 @@ static gesso_status start_uploader(card *c, gesso_error *err) {
         queue_note(&l->queue, cudaStreamCreateWithFlags(&l->queue.stream, cudaStreamNonBlocking));
         queue_note(&l->queue, cudaMallocHost((void **)&l->pinned, RUN_BYTES));
         queue_note(&l->queue, cudaMalloc((void **)&l->device, RUN_BYTES));
-        TRY(card_status(c, l->queue.fault, "preparing to load weights", err));
+        TRY(gpu_status(c, l->queue.fault, "preparing to load weights", err));
     }
     return GESSO_OK;
 }
 
-void card_finish_loading(card *c) {
+void gpu_finish_loading(gpu *c) {
     uploader *u = c->uploader;
     if (!u) return;
     for (upload_lane *l = u->lanes; l < u->lanes + THREADS_MAX && l->queue.stream; l++) {
@@ -109,7 +109,7 @@ void card_finish_loading(card *c) {
 }
 
 typedef struct {
-    card *c;
+    gpu *c;
     const weight_stack *from;
     const device_matrix *to;
     size_t run_rows;
@@ -121,7 +121,7 @@ static size_t staged_row_bytes(const weight *w) {
     return weight_row_elements(w) * dtype_bytes(w->values.type) + 2 * row_groups(w) * sizeof(float);
 }
 
-/* Fills the lane's pinned memory with scales, biases and then values, and says where they will be on the card. */
+/* Fills the lane's pinned memory with scales, biases and then values, and says where they will be on the GPU. */
 static stored_rows stage(const upload_lane *l, const weight *w, size_t row, size_t rows) {
     const size_t groups = row_groups(w), factors = rows * groups, length = weight_row_elements(w);
     float *scales = (float *)l->pinned, *biases = scales + factors;
@@ -169,34 +169,34 @@ static gesso_status allocate_weights(backend *be, size_t bytes, device_matrix *w
 }
 
 static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, device_matrix *w, gesso_error *err) {
-    card *c = card_of(be);
+    gpu *c = gpu_of(be);
     const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = layout_bytes(m, layout);
     *w = describe(m, layout);
     TRY(allocate_weights(be, bytes, w, err));
     if (w->layout == LAYOUT_FLOATS) return be->ops->upload(be, w->data, m->source.parts->values.data, bytes, err);
     if (!c->uploader) TRY(start_uploader(c, err));
-    TRY(card_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
+    TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
 
     const size_t threads = pool_threads(c->uploader->team);
     upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};
     pool_run(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
-    for (size_t i = 0; i < threads; i++) TRY(card_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
+    for (size_t i = 0; i < threads; i++) TRY(gpu_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
     return GESSO_OK;
 }
 
-static gesso_status copy_as_int8(backend *be, const matrix *m, card_matrix *copies, gesso_error *err) {
+static gesso_status copy_as_int8(backend *be, const matrix *m, gpu_matrix *copies, gesso_error *err) {
     const size_t code_bytes = layout_bytes(m, LAYOUT_TILES_INT8);
     copies->int8 = describe(m, LAYOUT_TILES_INT8);
     TRY(allocate_weights(be, code_bytes + row_scale_bytes(m), &copies->int8, err));
     copies->int8.row_scales = (float *)(copies->int8.data + code_bytes);
-    launch_quantize_weights(&card_of(be)->queue, &copies->w, &copies->int8);
-    return take_fault(card_of(be), err);
+    launch_quantize_weights(&gpu_of(be)->queue, &copies->w, &copies->int8);
+    return take_fault(gpu_of(be), err);
 }
 
-gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
-    const card *c = card_of(be);
+gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
+    const gpu *c = gpu_of(be);
     const matrix_layout layout = choose_layout(c, &c->limits, m);
-    card_matrix *copies = m->packed = calloc(1, sizeof *copies);
+    gpu_matrix *copies = m->packed = calloc(1, sizeof *copies);
     if (!copies) return error_no_memory(err);
     TRY(load_as(be, m, layout, &copies->w, err));
     if (layout == LAYOUT_PLAIN) copies->plain = copies->w;
@@ -206,8 +206,8 @@ gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err) {
     return GESSO_OK;
 }
 
-void card_free_matrix(backend *be, matrix *m) {
-    card_matrix *copies = m->packed;
+void gpu_free_matrix(backend *be, matrix *m) {
+    gpu_matrix *copies = m->packed;
     if (!copies) return;
     if (copies->plain.data != copies->w.data) be->ops->release(be, copies->plain.data);
     be->ops->release(be, copies->w.data);

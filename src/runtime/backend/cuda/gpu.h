@@ -42,7 +42,7 @@ typedef struct {
     row_choice choices[];
 } pass_results;
 
-/* The start of the batch on the card. Uploading the batch zeroes it. */
+/* The start of the batch on the GPU. Uploading the batch zeroes it. */
 typedef struct {
     int experts_touched;
     moe_counters layers[2];
@@ -101,13 +101,13 @@ typedef struct {
     char *staged_batch; /* the memory of the one in use */
     pass_results *results;
     row_logprobs *logprobs;       /* pinned: [limits.rows], by output */
-    char *extras, *staged_extras; /* on the card; pinned */
+    char *extras, *staged_extras; /* on the GPU; pinned */
     size_t extras_capacity;
 
     /* The pass being issued. */
     const batch *work;
     device_batch device_work;
-    const image_extent *row_images; /* on the card: [rows], or NULL for text alone */
+    const image_extent *row_images; /* on the GPU: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t expert_layers;
     int parts;                /* above 1: the last read_once GEMM has left that many in scratch, in place of its y */
@@ -119,40 +119,40 @@ typedef struct {
 
     recording recordings[RECORDINGS];
     size_t passes;
-} card;
+} gpu;
 
-static inline card *card_of(backend *be) { return (card *)be; }
+static inline gpu *gpu_of(backend *be) { return (gpu *)be; }
 
 /* backend.c */
-gesso_status card_status(const card *c, cudaError_t result, const char *doing, gesso_error *err);
+gesso_status gpu_status(const gpu *c, cudaError_t result, const char *doing, gesso_error *err);
 size_t logit_pitch(size_t vocabulary);
 
 /* memory.c */
-size_t card_free_bytes(backend *be);
-size_t card_peak_bytes(backend *be);
-void *card_allocate(backend *be, size_t bytes);
-void card_release(backend *be, void *memory);
+size_t gpu_free_bytes(backend *be);
+size_t gpu_peak_bytes(backend *be);
+void *gpu_allocate(backend *be, size_t bytes);
+void gpu_release(backend *be, void *memory);
 /* In any direction, after the work that is queued. */
-gesso_status card_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
+gesso_status gpu_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
 
 /* weights.c */
 typedef struct {
     device_matrix w;
     device_matrix plain; /* for the soft embedding: a second copy, unless w is plain */
     device_matrix int8;  /* a copy for INT8 activations; its data is NULL if there is none */
-} card_matrix;
+} gpu_matrix;
 
-static inline const device_matrix *on_card(const matrix *m) { return &((const card_matrix *)m->packed)->w; }
+static inline const device_matrix *on_gpu(const matrix *m) { return &((const gpu_matrix *)m->packed)->w; }
 
-size_t card_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);
-gesso_status card_load_matrix(backend *be, matrix *m, gesso_error *err);
-void card_free_matrix(backend *be, matrix *m);
-void card_finish_loading(card *c);
+size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);
+gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err);
+void gpu_free_matrix(backend *be, matrix *m);
+void gpu_finish_loading(gpu *c);
 
 /* blas.c */
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
-void blas_multiply(card *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
-void blas_free_plans(card *c);
+void blas_multiply(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
+void blas_free_plans(gpu *c);
 
 /* As a factor of runtime/backend/training.h, in either type. */
 typedef struct {
@@ -162,59 +162,59 @@ typedef struct {
 } blas_operand;
 
 /* As multiply_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
-void blas_multiply_any(card *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
+void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
 
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
-gesso_status card_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
-gesso_status card_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
-                            backend_program *next_program, void *context, gesso_error *err);
+gesso_status gpu_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+gesso_status gpu_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
+                           backend_program *next_program, void *context, gesso_error *err);
 /* Reports and forgets the first fault since the last call. */
-gesso_status take_fault(card *c, gesso_error *err);
+gesso_status take_fault(gpu *c, gesso_error *err);
 /* Gives the side queue, whose work follows all that is queued so far; and makes the main queue wait for that work. */
-cuda_queue *fork_side(card *c);
-void join_side(card *c);
+cuda_queue *fork_side(gpu *c);
+void join_side(gpu *c);
 /* While a CUDA graph is captured: what is queued between the last two runs only if a kernel has set the condition.
  * Otherwise the first gives NULL, and it all runs. */
-const cudaGraphConditionalHandle *new_condition(card *c);
-void begin_conditional(card *c);
-void end_conditional(card *c);
-/* Lets card_run return once the work queued so far is done. What is queued later runs on behind it. */
-void publish_results(card *c);
+const cudaGraphConditionalHandle *new_condition(gpu *c);
+void begin_conditional(gpu *c);
+void end_conditional(gpu *c);
+/* Lets gpu_run return once the work queued so far is done. What is queued later runs on behind it. */
+void publish_results(gpu *c);
 
 /* extras.c */
-/* Copies what the pass's spans point to onto the card, and makes the staged spans point there. */
-gesso_status extras_upload(card *c, device_span *staged, gesso_error *err);
+/* Copies what the pass's spans point to onto the GPU, and makes the staged spans point there. */
+gesso_status extras_upload(gpu *c, device_span *staged, gesso_error *err);
 /* Once the pass's choices have been handed back. */
-void extras_deliver(const card *c, const batch *work);
-void extras_free(card *c);
+void extras_deliver(const gpu *c, const batch *work);
+void extras_free(gpu *c);
 
 /* adapters.c: each adds to what has been written, and launches nothing for a batch without adapters. */
-void adapt_product(card *c, const matrix *m, const product_job *product);
-void adapt_logits(card *c, const matrix *m, const product_job *product, size_t first_output);
-void adapt_embeddings(card *c, const embed_op *op);
+void adapt_product(gpu *c, const matrix *m, const product_job *product);
+void adapt_logits(gpu *c, const matrix *m, const product_job *product, size_t first_output);
+void adapt_embeddings(gpu *c, const embed_op *op);
 
 /* training_ops.c */
-extern const training_ops card_training;
+extern const training_ops gpu_training;
 
 /* products.c */
 /* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
-product_job multiply_to_f32(card *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
+product_job multiply_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
 /* What the last GEMM made of `y`, which has that many values. */
-split_values take_parts(card *c, const void *y, size_t values);
-bool takes_int8(const card *c, size_t rows);
-void card_linear(backend *be, const linear_op *op);
-void card_experts(backend *be, const experts_op *op);
+split_values take_parts(gpu *c, const void *y, size_t values);
+bool takes_int8(const gpu *c, size_t rows);
+void gpu_linear(backend *be, const linear_op *op);
+void gpu_experts(backend *be, const experts_op *op);
 
 /* head_op.c */
-void card_head(backend *be, const head_op *op);
+void gpu_head(backend *be, const head_op *op);
 
 /* operations.c */
-void card_embed(backend *be, const embed_op *op);
-void card_residual(backend *be, const residual_op *op);
-void card_attention(backend *be, const attention_op *op);
-void card_patches(backend *be, const patches_op *op);
-void card_pool(backend *be, const pool_op *op);
-void card_layer_input(backend *be, const layer_input_op *op);
-void card_delta(backend *be, const delta_op *op);
-void card_clip(backend *be, const clip_op *op);
+void gpu_embed(backend *be, const embed_op *op);
+void gpu_residual(backend *be, const residual_op *op);
+void gpu_attention(backend *be, const attention_op *op);
+void gpu_patches(backend *be, const patches_op *op);
+void gpu_pool(backend *be, const pool_op *op);
+void gpu_layer_input(backend *be, const layer_input_op *op);
+void gpu_delta(backend *be, const delta_op *op);
+void gpu_clip(backend *be, const clip_op *op);

@@ -1,4 +1,4 @@
-/* Stands in for the CUDA plug-in: the CPU, but full while the file $CARD_FULL exists, and lost once $CARD_LOST does. */
+/* Stands in for the CUDA plug-in: the CPU, but full while the file $GPU_FULL exists, and lost once $GPU_LOST does. */
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -10,11 +10,11 @@ static backend_ops sound, failing;
 static bool is_marked(const char *variable) { return getenv(variable) && path_exists(getenv(variable)); }
 
 static gesso_status check_alive(backend *be, gesso_error *err) {
-    return is_marked("CARD_LOST") ? error_set(err, GESSO_DEVICE, "%s is lost", be->name) : GESSO_OK;
+    return is_marked("GPU_LOST") ? error_set(err, GESSO_DEVICE, "%s is lost", be->name) : GESSO_OK;
 }
 
 static void *allocate(backend *be, size_t bytes) {
-    return is_marked("CARD_FULL") || is_marked("CARD_LOST") ? NULL : sound.allocate(be, bytes);
+    return is_marked("GPU_FULL") || is_marked("GPU_LOST") ? NULL : sound.allocate(be, bytes);
 }
 
 static gesso_status run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
@@ -39,8 +39,8 @@ static size_t nothing_free(backend *be) {
     return 0;
 }
 
-static gesso_status open_card(const backend_options *options, backend **out, gesso_error *err) {
-    if (options->card) return error_set(err, GESSO_NOT_FOUND, "there is one card");
+static gesso_status open_gpu(const backend_options *options, backend **out, gesso_error *err) {
+    if (options->gpu) return error_set(err, GESSO_NOT_FOUND, "there is one GPU");
     TRY(cpu_backend_open(options, out, err));
     failing = sound = *(*out)->ops;
     failing.allocate = allocate;
@@ -54,4 +54,4 @@ static gesso_status open_card(const backend_options *options, backend **out, ges
     return GESSO_OK;
 }
 
-GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_card};
+GESSO_API const cuda_plugin gesso_cuda_plugin = {GESSO_VERSION, open_gpu};

@@ -1,6 +1,6 @@
-"""Checks the CUDA kernels, then profiles and times the published geometries on a card. The weights are synthetic.
+"""Checks the CUDA kernels, then profiles and times the published geometries on a GPU. The weights are synthetic.
 
-    python3 bench/card.py [--build build] [--output figures.json] [check] [profile] [workloads]
+    python3 bench/gpu.py [--build build] [--output figures.json] [check] [profile] [workloads]
 
 With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and the loading one
 17 GB of temporary files.
