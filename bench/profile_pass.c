@@ -3,7 +3,7 @@
  *     profile_pass CONFIG.json [prompt=1024] [rows=CANVAS] [batch=1] [experts=0] [prefill=0] [sm80=0]
  *
  * The pass is a denoising step, an autoregressive step, or with prefill=1 the prompt. Each kind of operation is timed
- * by running the model's own program with all other kinds left out, so its weights are as cold as in a real pass. */
+ * by running the model's own pass with all other kinds left out, so its weights are as cold as in a real pass. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -82,14 +82,14 @@ static void sift_layer_input(backend *be, const layer_input_op *op) {
     if ((be = passes(be, ROWS, 0, 0))) be->ops->layer_input(be, op);
 }
 
-static void sift_delta(backend *be, const delta_op *op) {
+static void sift_gdn(backend *be, const gdn_op *op) {
     const batch *work = ((sieve *)be)->work;
-    const double floats = (double)delta_state_floats(op->shape);
+    const double floats = (double)gdn_state_floats(op->shape);
     if ((be = passes(be, DELTA, 8 * floats * (double)work->count, 7 * floats * (double)work->rows)))
-        be->ops->delta(be, op);
+        be->ops->gdn(be, op);
 }
 
-static void sift_experts(backend *be, const experts_op *op) {
+static void sift_moe(backend *be, const moe_op *op) {
     const size_t pairs = op->rows * op->per_row;
     double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
     double flop = product_flop(op->gate_up, pairs) + product_flop(op->down, pairs);
@@ -97,7 +97,7 @@ static void sift_experts(backend *be, const experts_op *op) {
         bytes += weight_bytes(be, op->shared_gate_up.w) + weight_bytes(be, op->shared_down.w);
         flop += product_flop(op->shared_gate_up.w, op->rows) + product_flop(op->shared_down.w, op->rows);
     }
-    if ((be = passes(be, EXPERTS, bytes, flop))) be->ops->experts(be, op);
+    if ((be = passes(be, EXPERTS, bytes, flop))) be->ops->moe(be, op);
 }
 
 static void sift_head(backend *be, const head_op *op) {
@@ -109,12 +109,12 @@ static void sift_head(backend *be, const head_op *op) {
     if ((be = passes(be, HEAD, bytes, products * product_flop(op->w, work->outputs)))) be->ops->head(be, op);
 }
 
-static void sifted_program(backend *be, const batch *work, void *context) {
+static void sifted_pass(backend *be, const batch *work, void *context) {
     (void)be;
     sieve *s = context;
     s->work = work;
     s->bytes = s->flop = 0;
-    forward_program(&s->base, work, (void *)s->m);
+    forward_pass(&s->base, work, (void *)s->m);
 }
 
 static gesso_error err;
@@ -135,7 +135,7 @@ static double median_ms(sieve *s, batch *work) {
     for (int run = -2; run < RUNS; run++) {
         forward_prepare(work);
         const double start = clock_ms();
-        must(be->ops->run(be, work, sifted_program, s, &err));
+        must(be->ops->run(be, work, sifted_pass, s, &err));
         must(be->ops->download(be, &(char){0}, s->m->workspace, 1, &err)); /* waits for the soft embedding */
         if (run >= 0) times[run] = clock_ms() - start;
     }
@@ -148,10 +148,10 @@ static void report(const model *m, batch *work) {
                                         .residual = sift_residual,
                                         .linear = sift_linear,
                                         .attention = sift_attention,
-                                        .experts = sift_experts,
+                                        .moe = sift_moe,
                                         .head = sift_head,
                                         .layer_input = sift_layer_input,
-                                        .delta = sift_delta};
+                                        .gdn = sift_gdn};
     static sieve sieves[KINDS]; /* apart, because a backend tells its recordings apart by their context */
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {
@@ -163,7 +163,7 @@ static void report(const model *m, batch *work) {
         const double touched = (double)work->experts_touched / (double)(m->layer_count - !work->outputs);
         s->touched_share = m->limits.experts ? touched / (double)m->limits.experts : 0;
         work->replayable = false;
-        must(m->be->ops->run(m->be, work, sifted_program, s, &err)); /* counts again, now with that share */
+        must(m->be->ops->run(m->be, work, sifted_pass, s, &err)); /* counts again, now with that share */
         const double memory_ms = s->bytes / BYTES_PER_MS, arithmetic_ms = s->flop / FLOP_PER_MS;
         if (s->bytes == 0) continue;
         printf("%-24s %8.3f %8.2f %8.2f  %3.0f%% of %s", kind_names[k], ms, s->bytes / 1e9, s->flop / 1e12,
@@ -212,7 +212,7 @@ int main(int argc, char **argv) {
             must(model_forward(m, &(batch){.spans = &spans[i], .count = 1}, &err));
         }
         if (setting(argv, "prefill", 0)) break;
-        float *signal = m->canvas_length ? p.be->ops->allocate(p.be, p.signal_bytes) : NULL;
+        float *soft_embedding = m->canvas_length ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
         spans[i] = place_span(&p, &pages[i],
                               (span){.mode = m->canvas_length ? SPAN_CANVAS : SPAN_CAUSAL,
                                      .tokens = tokens + prompt,
@@ -220,8 +220,8 @@ int main(int argc, char **argv) {
                                      .position = prompt,
                                      .outputs = rows,
                                      .sampling.divisor = 0.6f,
-                                     .signal_in = signal,
-                                     .signal_out = signal});
+                                     .soft_embedding_in = soft_embedding,
+                                     .soft_embedding_out = soft_embedding});
     }
     printf("%s, %s kernels, synthetic weights of %s\n", p.be->name, p.be->kernels, argv[1]);
     report(m, &(batch){.spans = spans, .count = setting(argv, "prefill", 0) ? 1 : requests});

@@ -247,7 +247,7 @@ void rig_load(rig *r, matrix *m) {
     if (r->be->ops->load_matrix(r->be, m, &err) != GESSO_OK) rig_fail(r, "%s", err.message);
 }
 
-batch rig_run(rig *r, span *spans, size_t count, backend_program *program, void *context) {
+batch rig_run(rig *r, span *spans, size_t count, backend_pass *pass, void *context) {
     batch work = {.spans = spans, .count = count, .replayable = r->replayable};
     for (span *s = spans; s < spans + count; s++) {
         s->first_row = work.rows;
@@ -261,7 +261,7 @@ batch rig_run(rig *r, span *spans, size_t count, backend_program *program, void 
                 s->pages[kind] = (void **)rig_host(r, div_up(s->position + s->rows, PAGE_TOKENS), sizeof(void *));
     }
     gesso_error err;
-    if (!r->failed && r->be->ops->run(r->be, &work, program, context, &err) != GESSO_OK) rig_fail(r, "%s", err.message);
+    if (!r->failed && r->be->ops->run(r->be, &work, pass, context, &err) != GESSO_OK) rig_fail(r, "%s", err.message);
     return work;
 }
 

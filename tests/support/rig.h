@@ -14,7 +14,7 @@ typedef struct {
     double input, weight; /* of a product's operands; 0 if they are used as given */
     double output;        /* of an activation, as a share of itself */
     double cache;         /* of a query, key, value or attention weight, as a share of itself */
-    double table;         /* of an embedding that a signal mixes */
+    double table;         /* of an embedding that a soft embedding mixes */
 } rounding;
 
 typedef struct {
@@ -73,8 +73,8 @@ const vector *rig_vector_of(rig *r, float *values, size_t length);
 const vector *rig_vector(rig *r, size_t length, float mean, float spread);
 void rig_load(rig *r, matrix *m);
 
-/* Lays the spans out as a batch, gives them any tokens and page tables that they lack, and runs the program. */
-batch rig_run(rig *r, span *spans, size_t count, backend_program *program, void *context);
+/* Lays the spans out as a batch, gives them any tokens and page tables that they lack, and runs the pass. */
+batch rig_run(rig *r, span *spans, size_t count, backend_pass *pass, void *context);
 
 /* ---- Comparing ---- */
 

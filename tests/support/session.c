@@ -39,7 +39,8 @@ void session_open(session *s, const gesso_model_options *options) {
     s->mounts.m = s->model;
     s->mounts.prefixes = &s->prefixes;
     s->mounts.room = s->place.pages.budget;
-    if (s->place.signal_bytes) s->signal = s->place.be->ops->allocate(s->place.be, s->place.signal_bytes);
+    if (s->place.soft_embedding_bytes)
+        s->soft_embedding = s->place.be->ops->allocate(s->place.be, s->place.soft_embedding_bytes);
 }
 
 void session_adapt(session *s, const char *folder) {
@@ -56,7 +57,7 @@ void session_close(session *s) {
     cache_release(&s->place.pages, &s->pages);
     CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
     cache_free(&s->place.pages);
-    be->ops->release(be, s->signal);
+    be->ops->release(be, s->soft_embedding);
     model_free(s->model);
     be->ops->close(be);
 }
@@ -64,7 +65,7 @@ void session_close(session *s) {
 static void run_span(session *s, span one) {
     gesso_error err;
     one.position = s->length;
-    one.adapters = s->adapters.terms;
+    one.adapters = s->adapters.deltas;
     one.adapter_count = s->adapters.count;
     one.choices = calloc(size_max(one.outputs, 1), sizeof *one.choices);
     CHECK_OK(cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
@@ -108,8 +109,8 @@ void session_denoise(session *s, const int32_t *canvas, size_t width, bool condi
                        .outputs = width,
                        .sampling.divisor = divisor,
                        .logits = logits,
-                       .signal_in = conditioned ? s->signal : NULL,
-                       .signal_out = s->signal});
+                       .soft_embedding_in = conditioned ? s->soft_embedding : NULL,
+                       .soft_embedding_out = s->soft_embedding});
 }
 
 int32_t *ids_from_json(const json_t *array) {

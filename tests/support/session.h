@@ -11,7 +11,7 @@ typedef struct {
     placement place;
     cache_sequence pages;
     size_t length;
-    float *signal;
+    float *soft_embedding;
     placed_image image;    /* of the next prompt, if any */
     prefix_cache prefixes; /* empty; adapters borrow from the pages through it */
     mount_table mounts;
@@ -39,7 +39,7 @@ void session_show(session *s, placed_image shown);
 /* Caches the tokens, in chunks of the options' prefill_step_size. `logits`, if not NULL, gets the last `outputs` rows.
  */
 void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits);
-/* One denoising pass. A `conditioned` one reads the signal that the pass before it made with its `divisor`. */
+/* One denoising pass. A `conditioned` one reads the soft embedding that the pass before it made with its `divisor`. */
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits);
 
 /* The ids in a JSON array. The caller frees them. */

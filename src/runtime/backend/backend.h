@@ -29,7 +29,7 @@ typedef enum {
     USE_HEAD = 8,
     USE_LOOKUP = 16,         /* embed reads its rows */
     USE_SOFT_EMBEDDING = 32, /* head mixes its rows */
-    USE_ADAPTER = 64,        /* half of a low_rank term */
+    USE_ADAPTER = 64,        /* half of a lora_delta */
 } matrix_use;
 
 typedef struct {
@@ -38,29 +38,30 @@ typedef struct {
     size_t count;        /* of experts, else 1 */
     size_t rows, cols;
     unsigned uses;
-    activation gate;    /* if set, the product is gate(first half of the rows) * (second half): rows / 2 wide */
+    activation gate;    /* if set, the matmul gives gate(first half of the rows) * (second half): rows / 2 wide */
     const vector *bias; /* [rows], added before the gate; or NULL */
     void *packed;       /* the backend's own */
 } matrix;
 
 static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 2 : m->rows; }
 
-enum { LOW_RANK_MAX = 512, LOW_RANK_STEP = 8 }; /* of the terms of runtime/backend/adapters.h */
+enum { LORA_RANK_MAX = 512, LORA_RANK_STEP = 8 }; /* of the LoRA deltas of runtime/backend/adapters.h */
 
 /* ---- Operations ----
  * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */
 
 /* For every row of the batch: residual = table[token] * scale, or for the rows of images, residual = features. With
- * signal_norm, also for the canvas rows: signal = signal_norm(the span's signal_in). */
+ * self_conditioning_norm, also for the canvas rows: self_conditioning = self_conditioning_norm(the span's
+ * soft_embedding_in). */
 typedef struct {
     const matrix *table;
     float scale, epsilon;
     float *residual; /* [rows, hidden] */
-    const vector *signal_norm;
-    void *signal;         /* activations [canvas_rows, hidden] */
-    const void *features; /* activations [rows, hidden]; only the rows of images are read */
-    int32_t image_token;  /* without features, the rows of images look this up */
-    void *copy;           /* activations [rows, hidden], which get the residual too; or NULL */
+    const vector *self_conditioning_norm;
+    void *self_conditioning; /* activations [canvas_rows, hidden] */
+    const void *features;    /* activations [rows, hidden]; only the rows of images are read */
+    int32_t image_token;     /* without features, the rows of images look this up */
+    void *copy;              /* activations [rows, hidden], which get the residual too; or NULL */
 } embed_op;
 
 /* Gemma 4's input to one layer: x = gate(x) * (norm(projected) + looked_up) / sqrt(2). */
@@ -109,12 +110,12 @@ typedef struct {
     bool read_once;
 } linear_op;
 
-/* What a row of an image sees beside what any causal row does. */
+/* The attention mask of an image's rows: what they see beside what any causal row does. */
 typedef enum {
-    IMAGES_CAUSAL, /* nothing */
-    IMAGES_AHEAD,  /* the rest of its image */
-    IMAGES_WHOLE,  /* all of its image, even what has left the window */
-} image_sight;
+    IMAGE_MASK_CAUSAL, /* nothing */
+    IMAGE_MASK_AHEAD,  /* the rest of its image */
+    IMAGE_MASK_WHOLE,  /* all of its image, even what has left the window */
+} image_mask;
 
 typedef struct {
     size_t heads, kv_heads, head_dim; /* head_dim is a multiple of 8, up to 512 */
@@ -128,7 +129,7 @@ typedef struct {
     /* Dimensions i and i + length turn by the float32 product position * frequencies[i]. A length under head_dim / 2
      * leaves the rest of the head as it is. */
     const vector *frequencies;
-    image_sight images;
+    image_mask images;
     size_t cache_kind;
     size_t page_offset; /* bytes from the start of a page to this layer's part, which is page_bytes long */
     /* With 4 or 8 bits, each token's keys and values are cached as MLX affine groups along the head, with float16
@@ -166,7 +167,7 @@ typedef struct {
     size_t grid_across;
 } attention_op;
 
-/* A gated delta-rule layer. In place of keys and values it has a float32 state of a fixed size: a matrix S of
+/* A Gated DeltaNet (GDN) layer. In place of keys and values it has a float32 state of a fixed size: a matrix S of
  * [key_dim, value_dim] for each value head, in the backend's own order, and then the convolution's last inputs,
  * [taps - 1, channels]. */
 typedef struct {
@@ -177,15 +178,15 @@ typedef struct {
     const vector *decay, *decay_bias; /* [value_heads] */
     const vector *out_norm;           /* [value_dim] */
     size_t state_offset;              /* floats from the start of a span's state to this layer's part */
-} delta_shape;
+} gdn_shape;
 
 /* Of q, k and v together. */
-static inline size_t delta_channels(const delta_shape *d) {
+static inline size_t gdn_channels(const gdn_shape *d) {
     return 2 * d->key_heads * d->key_dim + d->value_heads * d->value_dim;
 }
 
-static inline size_t delta_state_floats(const delta_shape *d) {
-    return d->value_heads * d->key_dim * d->value_dim + (d->taps - 1) * delta_channels(d);
+static inline size_t gdn_state_floats(const gdn_shape *d) {
+    return d->value_heads * d->key_dim * d->value_dim + (d->taps - 1) * gdn_channels(d);
 }
 
 /* For each row of each span in turn, and each value head, with L(x) = x / sqrt(sum(x^2) + 1e-6):
@@ -194,12 +195,12 @@ static inline size_t delta_state_floats(const delta_shape *d) {
  *     S = S + k^T (v - k S) * sigmoid(b)
  *     out = out_norm(q S) * silu(z) */
 typedef struct {
-    const delta_shape *shape;
+    const gdn_shape *shape;
     float epsilon;
     const void *qkvz;  /* activations [rows, channels + value_heads * value_dim] */
     const void *rates; /* activations [rows, 2, value_heads]: b, then a */
     void *out;         /* activations [rows, value_heads * value_dim] */
-} delta_op;
+} gdn_op;
 
 /* Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and writes each one's
  * down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores, times
@@ -214,12 +215,12 @@ typedef struct {
     /* A dense MLP over as many rows, which a backend may run beside the experts; or NULL matrices. Only the next
      * residual reads what it writes. */
     linear_op shared_gate_up, shared_down;
-} experts_op;
+} moe_op;
 
-/* Fills in every span's choices, logprobs, logits, signal_out and states_out. */
+/* Fills in every span's choices, logprobs, logits, soft_embedding_out and states_out. */
 typedef struct {
     const matrix *w;     /* [vocabulary, hidden] */
-    const matrix *table; /* the embeddings that signal_out mixes */
+    const matrix *table; /* the embeddings that soft_embedding_out mixes */
     float table_scale;
     float cap;     /* logits = cap * tanh(x w^T / cap); 0: none */
     const void *x; /* activations [rows, hidden], for every row of the batch */
@@ -272,8 +273,8 @@ typedef struct {
     size_t heads, head_dim;
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
-    size_t layer_inputs;                              /* a row's, for all layers together */
-    size_t delta_channels, delta_heads, delta_matrix; /* value heads, and the floats of one's S */
+    size_t layer_inputs;                        /* a row's, for all layers together */
+    size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
 } backend_limits;
 
 enum { DEVICE_NAME_MAX = 128, BACKEND_ALIGNMENT = 256 };
@@ -286,7 +287,7 @@ typedef struct {
 } device_facts;
 
 /* Issues a pass's operations. */
-typedef void backend_program(backend *be, const batch *work, void *context);
+typedef void backend_pass(backend *be, const batch *work, void *context);
 
 typedef struct {
     void (*close)(backend *be);
@@ -320,24 +321,24 @@ typedef struct {
     gesso_status (*load_matrix)(backend *be, matrix *m, gesso_error *err);
     void (*free_matrix)(backend *be, matrix *m); /* accepts one that is not loaded */
 
-    /* Runs the program, or a recording of it, and returns once the spans' host results are in. The operations below
-     * are called only from a program. They cannot fail; a device's fault is reported here. */
-    gesso_status (*run)(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
+    /* Runs the pass, or replays its CUDA graph, and returns once the spans' host results are in. The operations below
+     * are called only from a pass. They cannot fail; a device's fault is reported here. */
+    gesso_status (*run)(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
     /* As run, but before it waits it queues `next`, which has no outputs, and whose row i is the token that output i of
      * `work` picks. That runs on behind the caller. NULL if the backend runs nothing behind its caller. */
-    gesso_status (*run_ahead)(backend *be, batch *work, backend_program *program, const batch *next,
-                              backend_program *next_program, void *context, gesso_error *err);
+    gesso_status (*run_ahead)(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
+                              void *context, gesso_error *err);
 
     void (*embed)(backend *be, const embed_op *op);
     void (*residual)(backend *be, const residual_op *op);
     void (*linear)(backend *be, const linear_op *op);
     void (*attention)(backend *be, const attention_op *op);
-    void (*experts)(backend *be, const experts_op *op);
+    void (*moe)(backend *be, const moe_op *op);
     void (*head)(backend *be, const head_op *op);
     void (*patches)(backend *be, const patches_op *op);
     void (*pool)(backend *be, const pool_op *op);
     void (*layer_input)(backend *be, const layer_input_op *op);
-    void (*delta)(backend *be, const delta_op *op);
+    void (*gdn)(backend *be, const gdn_op *op);
     void (*clip)(backend *be, const clip_op *op);
 
     const training_ops *training;

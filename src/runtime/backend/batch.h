@@ -36,10 +36,10 @@ typedef struct {
     /* host [outputs, top_count]: the best tokens, best first and the lower id first among equals. Places for which no
      * live token is left get the id -1. */
     gesso_logprob *top;
-    float *of_picks; /* host [outputs], or NULL; not with a signal_out */
+    float *of_picks; /* host [outputs], or NULL; not with a soft_embedding_out */
 } logprob_query;
 
-typedef struct adapter_terms adapter_terms; /* runtime/backend/adapters.h */
+typedef struct lora_adapter lora_adapter; /* runtime/backend/adapters.h */
 
 /* A run of tokens of one sequence. All spans' keys and values are written before any is attended to, so a span sees
  * what another span of its sequence writes in the same pass. A canvas's keys and values go to the pages after the
@@ -58,11 +58,11 @@ typedef struct {
     /* It will not become part of its sequence, so it leaves the recurrent state as it finds it: after the sequence's
      * other span in the pass, if there is one. */
     bool tentative;
-    const adapter_terms *const *adapters; /* host [adapter_count] */
+    const lora_adapter *const *adapters; /* host [adapter_count] */
     size_t adapter_count;
     /* It continues the sequence, but is no part of it: the scheduler gives it pages of its own for this pass, so the
-     * branches of one sequence do not see each other. All before `position` must have been cached by earlier passes. */
-    bool branch;
+     * forks of one sequence do not see each other. All before `position` must have been cached by earlier passes. */
+    bool fork;
     const placed_image *images; /* of a causal span, in order; each lies wholly inside it */
     size_t image_count;
 
@@ -75,8 +75,8 @@ typedef struct {
     float *last_state;   /* host [hidden]: the last row after the final norm; or NULL. model_forward fills it in */
 
     /* Self-conditioning: device [rows, hidden], or NULL. They may be the same memory. */
-    const float *signal_in; /* NULL stands for zeros */
-    float *signal_out;      /* gets softmax(z) @ embeddings * their scale; needs outputs == rows */
+    const float *soft_embedding_in; /* NULL stands for zeros */
+    float *soft_embedding_out;      /* gets softmax(z) @ embeddings * their scale; needs outputs == rows */
 
     /* Device activations [rows, hidden], or NULL. The head's inputs take a hundredth of the room of its logits, so a
      * decoder that may have more to ask of a pass keeps those. */
@@ -91,9 +91,9 @@ typedef struct {
     span *spans;
     size_t count;
     size_t rows, canvas_rows, outputs;
-    bool wants_states;      /* some span has a last_state */
-    bool has_images;        /* some span has */
-    bool replayable;        /* the same operations are issued for every batch of this shape, so they may be recorded */
+    bool wants_states; /* some span has a last_state */
+    bool has_images;   /* some span has */
+    bool replayable; /* the same operations are issued for every batch of this shape, so a CUDA graph can replay them */
     size_t experts_touched; /* a result: distinct experts used, summed over the layers */
 } batch;
 

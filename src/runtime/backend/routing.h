@@ -1,4 +1,4 @@
-/* A row's choice of experts, as experts_op defines it, on the host. */
+/* A row's choice of experts, as moe_op defines it, on the host. */
 #pragma once
 
 #include <math.h>

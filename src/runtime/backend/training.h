@@ -11,21 +11,21 @@ typedef struct {
     float *data;
     size_t rows, width;
     size_t stride; /* from row to row */
-} sheet;
+} tensor_view;
 
-static inline sheet sheet_of(float *data, size_t rows, size_t width) {
-    const sheet whole = {data, rows, width, width};
+static inline tensor_view dense_view(float *data, size_t rows, size_t width) {
+    const tensor_view whole = {data, rows, width, width};
     return whole;
 }
 
-/* A sheet without data has only parts without. */
-static inline sheet sheet_rows(sheet s, size_t first, size_t count) {
+/* A view without data has only parts without. */
+static inline tensor_view view_rows(tensor_view s, size_t first, size_t count) {
     if (s.data) s.data += first * s.stride;
     s.rows = count;
     return s;
 }
 
-static inline sheet sheet_columns(sheet s, size_t first, size_t count) {
+static inline tensor_view view_columns(tensor_view s, size_t first, size_t count) {
     if (s.data) s.data += first;
     s.width = count;
     return s;
@@ -36,16 +36,16 @@ typedef struct {
     const matrix *w;
     size_t expert;
     size_t first_row; /* a multiple of PROJECT_STEP; the run has y.width rows, and all of a gated matrix's */
-    sheet x, y;       /* x has no gaps between its rows */
+    tensor_view x, y; /* x has no gaps between its rows */
     bool back;
     void *scratch; /* of project_bytes */
 } project_op;
 
 enum { PROJECT_STEP = 128 };
 
-/* The first of several equal sheets. */
+/* The first of several equal views. */
 typedef struct {
-    sheet first;
+    tensor_view first;
     size_t step; /* in floats, to the next */
     bool turned; /* its transpose is meant */
 } factor;
@@ -60,7 +60,7 @@ typedef struct {
 
 /* out[i] = scale * the sum over j < terms of gains[i, j] * x[picks[i, j]], or with `add` += that. */
 typedef struct {
-    sheet x, out;
+    tensor_view x, out;
     size_t terms;
     const int32_t *picks; /* NULL: row i itself, and one term */
     const float *gains;   /* NULL: ones */
@@ -70,7 +70,7 @@ typedef struct {
 
 /* out[i] = the dot product of a[i] and b[picks[i]] */
 typedef struct {
-    sheet a, b;
+    tensor_view a, b;
     const int32_t *picks;
     float *out;
 } dots_op;
@@ -78,7 +78,7 @@ typedef struct {
 /* y = N(x) * weights, in each run of `length` values of a row. With a gradient, y is only read, as dL/dy, and
  * gradient += dL/dx. */
 typedef struct {
-    sheet x, y, gradient;
+    tensor_view x, y, gradient;
     size_t length;
     const vector *weights; /* NULL: ones */
     float epsilon;
@@ -87,14 +87,14 @@ typedef struct {
 /* y = gate(x) * u. With `back`, y is dL/dy, and each gradient that has data gains its part. */
 typedef struct {
     activation gate;
-    sheet x, u, y;
+    tensor_view x, u, y;
     bool back;
-    sheet x_gradient, u_gradient;
+    tensor_view x_gradient, u_gradient;
 } gate_op;
 
 /* y = each head of x turned as in attention_shape, its first row being at `position`; or `back`, x += y turned back. */
 typedef struct {
-    sheet x, y;
+    tensor_view x, y;
     size_t head_dim, position;
     const vector *frequencies;
     bool back;
@@ -103,19 +103,19 @@ typedef struct {
 /* Each row of scores becomes its softmax. If `causal`, a row is 0 past column `diagonal + its number % period`, and
  * before the last `window` columns up to there. With a gradient, that then turns from dL/dsoftmax into dL/dscores. */
 typedef struct {
-    sheet scores, gradient;
+    tensor_view scores, gradient;
     bool causal;
     size_t period, diagonal, window; /* a window of 0 has no limit */
 } softmax_op;
 
 /* y += x / (1 - rate), where drop_keeps the value's place in a dense x. */
 typedef struct {
-    sheet x, y;
+    tensor_view x, y;
     float rate;
     uint32_t seed;
 } drop_op;
 
-/* MurmurHash3's finalizer. A mask is drawn three times a step, where Threefry would cost as much as the products. */
+/* MurmurHash3's finalizer. A mask is drawn three times a step, where Threefry would cost as much as the matmuls. */
 SHARED_INLINE bool drop_keeps(uint32_t seed, uint32_t place, float rate) {
     uint32_t h = seed + place * 0x9E3779B9U;
     h = (h ^ h >> 16) * 0x85EBCA6BU;
@@ -133,7 +133,7 @@ typedef struct {
  * the slice becomes e^(z - top), times dz/dlogit if `sloped`, and 0 for the target. When top rises, the row of `sums`
  * shrinks to match. */
 typedef struct {
-    sheet logits, sums; /* sums may have no data */
+    tensor_view logits, sums; /* sums may have no data */
     size_t first_id;
     float cap;
     bool sloped;
@@ -146,7 +146,7 @@ struct training_ops {
     size_t (*project_bytes)(size_t rows, size_t outputs, size_t cols);
     void (*clear)(backend *be, float *values, size_t count);
     /* out[i] = table[ids[i]] */
-    void (*look_up)(backend *be, const matrix *table, const int32_t *ids, sheet out);
+    void (*look_up)(backend *be, const matrix *table, const int32_t *ids, tensor_view out);
     void (*project)(backend *be, const project_op *op);
     void (*multiply)(backend *be, const multiply_op *op);
     void (*combine)(backend *be, const combine_op *op);

@@ -26,7 +26,7 @@ typedef struct decoder_model {
 typedef struct {
     size_t rows;
     size_t chunk_rows; /* at most this many of them from the prompt */
-    size_t branches;   /* spans with `branch` set, beside the others */
+    size_t forks;      /* spans with `fork` set, beside the others */
 } decoder_room;
 
 typedef struct {
@@ -35,7 +35,7 @@ typedef struct {
 } pass_report;
 
 typedef struct {
-    /* Fills in up to DECODER_SPANS_MAX spans and then any branches, but for their pages and images, and returns how
+    /* Fills in up to DECODER_SPANS_MAX spans and then any forks, but for their pages and images, and returns how
      * many: 0 if there is too little room. A plan that is never run leaves no trace. */
     size_t (*plan)(decoder *d, decoder_room room, span *spans);
     /* The last plan has been run. */
@@ -64,14 +64,14 @@ struct decoder {
     /* How many tokens before the last have rows whose results are still wanted, so that no kept prefix may stand in
      * for them. */
     size_t rows_owed;
-    bool packed;    /* it ends with its prompt and needs no signal, so it runs beside the engine's max_requests */
+    bool packed; /* it ends with its prompt and needs no soft embedding, so it runs beside the engine's max_requests */
     bool transient; /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;
     size_t kind_bytes; /* of its kind's own arrays */
 
-    float *signal; /* device [canvas_length, hidden], lent by the engine while the request runs */
-    void *states;  /* likewise, for a span's states_out */
+    float *soft_embedding; /* device [canvas_length, hidden], lent by the engine while the request runs */
+    void *states;          /* likewise, for a span's states_out */
     double started_ms, prefilled_ms;
     bool finished;
     gesso_end end;

@@ -89,8 +89,8 @@ static span step_span(diffusion *self) {
                   .outputs = self->width,
                   .sampling = how,
                   .choices = self->choices,
-                  .signal_in = self->steps_done ? d->signal : NULL,
-                  .signal_out = is_last_step(self) ? NULL : d->signal,
+                  .soft_embedding_in = self->steps_done ? d->soft_embedding : NULL,
+                  .soft_embedding_out = is_last_step(self) ? NULL : d->soft_embedding,
                   .states_out = o->logprobs || d->to.matcher ? d->states : NULL};
 }
 

@@ -24,7 +24,7 @@ typedef struct {
     size_t planned_causal_rows, planned_probes;
 } reader;
 
-/* With several steps, each probe under way holds a part of the request's signal. */
+/* With several steps, each probe under way holds a part of the request's soft embedding. */
 static size_t most_at_once(const reader *self) {
     return self->script.steps > 1 ? size_max(self->canvas_length / self->probes->rows, 1) : SIZE_MAX;
 }
@@ -37,14 +37,15 @@ static span probe_span(const reader *self, size_t index) {
               .tokens = p->tokens,
               .rows = p->rows,
               .position = d->count,
-              .branch = index > self->first_open,
+              .fork = index > self->first_open,
               .sampling.divisor = 1,
               .choices = so_far->choices};
-    float *signal = self->script.steps > 1 ? d->signal + index % most_at_once(self) * p->rows * self->hidden : NULL;
-    s.signal_in = so_far->steps_done ? signal : NULL;
+    float *soft_embedding =
+        self->script.steps > 1 ? d->soft_embedding + index % most_at_once(self) * p->rows * self->hidden : NULL;
+    s.soft_embedding_in = so_far->steps_done ? soft_embedding : NULL;
     if (so_far->steps_done + 1 < self->script.steps) {
         s.outputs = p->rows;
-        s.signal_out = signal;
+        s.soft_embedding_out = soft_embedding;
     } else {
         s.outputs = p->slot_count;
         s.output_rows = p->slots;
@@ -57,9 +58,9 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     reader *self = (reader *)d;
     const span causal = decoder_catch_up(d, size_min(room.rows, room.chunk_rows));
     size_t count = 0, rows = self->planned_causal_rows = causal.rows;
-    size_t most = size_min(size_min(self->probe_count - self->first_open, most_at_once(self)), room.branches + 1);
+    size_t most = size_min(size_min(self->probe_count - self->first_open, most_at_once(self)), room.forks + 1);
     if (causal.rows) spans[count++] = causal;
-    /* A lone probe rides with the end of its prompt. Several wait for it, since a branch needs a finished cache. */
+    /* A lone probe rides with the end of its prompt. Several wait for it, since a fork needs a finished cache. */
     if (d->cached < d->count) most = d->cached + causal.rows == d->count && self->probe_count == 1;
     for (self->planned_probes = 0; self->planned_probes < most; self->planned_probes++) {
         const size_t index = self->first_open + self->planned_probes;

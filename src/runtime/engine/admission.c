@@ -65,7 +65,7 @@ static void vacate(admission *a, scheduler *s, size_t index) {
     memmove((void *)&s->running[index], (void *)&s->running[index + 1], (--s->count - index) * sizeof(request *));
     r->party->running[kind_of(r)]--;
     a->running[kind_of(r)]--;
-    if (kind_of(r) == UNPACKED) a->spare_signals[a->running[UNPACKED]] = r->decoder->signal;
+    if (kind_of(r) == UNPACKED) a->spare_soft_embeddings[a->running[UNPACKED]] = r->decoder->soft_embedding;
 }
 
 static void start(admission *a, scheduler *s, party *p) {
@@ -75,30 +75,32 @@ static void start(admission *a, scheduler *s, party *p) {
     p->turn = ++a->turns;
     if (!party_running(p)) p->last_pass[REPLIES] = p->last_pass[PROMPTS] = s->passes;
     p->running[kind_of(r)]++;
-    if (kind_of(r) == UNPACKED) d->signal = a->spare_signals[a->running[UNPACKED]];
-    if (d->signal) d->states = (char *)d->signal + a->place->signal_bytes / 2;
+    if (kind_of(r) == UNPACKED) d->soft_embedding = a->spare_soft_embeddings[a->running[UNPACKED]];
+    if (d->soft_embedding) d->states = (char *)d->soft_embedding + a->place->soft_embedding_bytes / 2;
     a->running[kind_of(r)]++;
     a->waiting--;
     r->last_pass = s->passes;
     if (!r->begun) d->started_ms = clock_ms();
     s->running[s->count++] = r;
-    if (!r->saved_signal) return;
+    if (!r->saved_soft_embedding) return;
 
     gesso_error err;
     backend *be = a->place->be;
-    if (be->ops->upload(be, d->signal, r->saved_signal, a->place->signal_bytes, &err) != GESSO_OK)
+    if (be->ops->upload(be, d->soft_embedding, r->saved_soft_embedding, a->place->soft_embedding_bytes, &err) !=
+        GESSO_OK)
         decoder_fail(d, &err);
-    free(r->saved_signal);
-    r->saved_signal = NULL;
+    free(r->saved_soft_embedding);
+    r->saved_soft_embedding = NULL;
 }
 
-/* The signal's memory goes with the place, and a block may be half denoised. */
-static gesso_status save_signal(const placement *place, request *r, gesso_error *err) {
-    if (!place->signal_bytes || !r->begun) return GESSO_OK;
-    if (!holding_grow(&r->memory, decoder_host_bytes(r->decoder) + place->signal_bytes) ||
-        !(r->saved_signal = malloc(place->signal_bytes)))
+/* The soft embedding's memory goes with the place, and a block may be half denoised. */
+static gesso_status save_soft_embedding(const placement *place, request *r, gesso_error *err) {
+    if (!place->soft_embedding_bytes || !r->begun) return GESSO_OK;
+    if (!holding_grow(&r->memory, decoder_host_bytes(r->decoder) + place->soft_embedding_bytes) ||
+        !(r->saved_soft_embedding = malloc(place->soft_embedding_bytes)))
         return error_no_memory(err);
-    return place->be->ops->download(place->be, r->saved_signal, r->decoder->signal, place->signal_bytes, err);
+    return place->be->ops->download(place->be, r->saved_soft_embedding, r->decoder->soft_embedding,
+                                    place->soft_embedding_bytes, err);
 }
 
 /* Makes way for a party, at the cost of the youngest reply of the one that runs the most. False if that is not fair. */
@@ -113,7 +115,7 @@ static bool preempt_for(admission *a, scheduler *s, const party *newcomer) {
     if (index == s->count) return false;
     request *r = s->running[index];
     gesso_error err;
-    if (save_signal(a->place, r, &err) != GESSO_OK) decoder_fail(r->decoder, &err);
+    if (save_soft_embedding(a->place, r, &err) != GESSO_OK) decoder_fail(r->decoder, &err);
     vacate(a, s, index);
     scheduler_release(s, r);
     r->next = r->party->waiting;

@@ -9,11 +9,11 @@
 #include "runtime/engine/placement.h"
 #include "runtime/engine/scheduler.h"
 
-/* Starts with `place`, `capacity` and `spare_signals` set, and the rest zero. */
+/* Starts with `place`, `capacity` and `spare_soft_embeddings` set, and the rest zero. */
 typedef struct {
     const placement *place;
-    size_t capacity;       /* of the queue: the most parties, and the most replies, that run or wait */
-    float **spare_signals; /* [max_requests], a stack; the running replies hold the first `running[UNPACKED]` */
+    size_t capacity;               /* of the queue: the most parties, and the most replies, that run or wait */
+    float **spare_soft_embeddings; /* [max_requests], a stack; the running replies hold the first `running[UNPACKED]` */
 
     party *parties;
     size_t party_count;

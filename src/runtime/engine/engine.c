@@ -26,7 +26,7 @@ struct engine {
     lookahead ahead;
     size_t passes, rows;
     gesso_error loss, damage;
-    char *signal_memory;
+    char *soft_embedding_memory;
 
     pthread_t thread;
     bool thread_started;
@@ -43,7 +43,7 @@ struct engine {
 static void request_destroy(engine *e, request *r) {
     mounts_release(&e->mounts, &r->adapters);
     decoder_free(r->decoder);
-    free(r->saved_signal);
+    free(r->saved_soft_embedding);
     holding_close(&r->memory);
     free(r);
 }
@@ -140,17 +140,17 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
-    queue->spare_signals = (float **)calloc(p->max_requests, sizeof(float *));
+    queue->spare_soft_embeddings = (float **)calloc(p->max_requests, sizeof(float *));
     e->schedule.looks_ahead = lookahead_suits(e->model);
     e->ahead.spans = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.spans);
     e->ahead.rows = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.rows);
-    if (!e->schedule.running || !e->spans || !e->ahead.spans || !e->ahead.rows || !queue->spare_signals)
+    if (!e->schedule.running || !e->spans || !e->ahead.spans || !e->ahead.rows || !queue->spare_soft_embeddings)
         return error_no_memory(err);
-    if (!p->signal_bytes) return GESSO_OK;
-    if (!(e->signal_memory = p->be->ops->allocate(p->be, p->max_requests * p->signal_bytes)))
+    if (!p->soft_embedding_bytes) return GESSO_OK;
+    if (!(e->soft_embedding_memory = p->be->ops->allocate(p->be, p->max_requests * p->soft_embedding_bytes)))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for %zu requests at once", p->be->name, p->max_requests);
     for (size_t i = 0; i < p->max_requests; i++)
-        queue->spare_signals[i] = (float *)(e->signal_memory + i * p->signal_bytes);
+        queue->spare_soft_embeddings[i] = (float *)(e->soft_embedding_memory + i * p->soft_embedding_bytes);
     return GESSO_OK;
 }
 
@@ -250,11 +250,11 @@ void engine_close(engine *e) {
         while (prefixes_evict(&e->schedule.prefixes)) {
         }
         cache_free(&e->place.pages);
-        be->ops->release(be, e->signal_memory);
+        be->ops->release(be, e->soft_embedding_memory);
         be->ops->close(be);
     }
     free((void *)e->schedule.running);
-    free((void *)e->queue.spare_signals);
+    free((void *)e->queue.spare_soft_embeddings);
     free(e->spans);
     free(e->ahead.spans);
     free(e->ahead.rows);
@@ -350,7 +350,7 @@ static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
     d->options.adapter = NULL;
     for (size_t i = 0; i < r->adapters.count; i++) {
         uint8_t digest[DIGEST_BYTES] = {0};
-        memcpy(digest, &r->adapters.terms[i]->serial, sizeof r->adapters.terms[i]->serial);
+        memcpy(digest, &r->adapters.deltas[i]->serial, sizeof r->adapters.deltas[i]->serial);
         if (!key_add(&d->key, 0, 0, digest)) return error_no_memory(err);
     }
     return GESSO_OK;

@@ -138,7 +138,7 @@ static gesso_status load(mount_table *t, loaded_adapter wanted, loaded_adapter *
     } else {
         status = adapter_load(wanted.adapter, t->m, err);
         pthread_mutex_lock(&t->lock);
-        wanted.adapter->terms.serial = ++t->last_serial;
+        wanted.adapter->deltas.serial = ++t->last_serial;
         wanted.references = status == GESSO_OK;
         wanted.next = t->loaded;
         *w = wanted;
@@ -282,7 +282,7 @@ gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *coun
 static void push(adapter_stack *stack, mount *entry) {
     stack->mounts[stack->count] = entry;
     stack->weights[stack->count] = entry->weights;
-    stack->terms[stack->count++] = &entry->weights->adapter->terms;
+    stack->deltas[stack->count++] = &entry->weights->adapter->deltas;
 }
 
 /* Under the lock. */

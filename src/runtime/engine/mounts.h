@@ -17,7 +17,7 @@ typedef struct {
     size_t count;
     mount *mounts[ADAPTER_STACK_MAX];
     loaded_adapter *weights[ADAPTER_STACK_MAX];
-    const adapter_terms *terms[ADAPTER_STACK_MAX];
+    const lora_adapter *deltas[ADAPTER_STACK_MAX];
 } adapter_stack;
 
 typedef struct mount_table {

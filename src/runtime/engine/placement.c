@@ -39,16 +39,16 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     placement p = {.be = be,
                    .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, context),
                    .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
-                   .signal_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
+                   .soft_embedding_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
     const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
     const size_t whole_rows = size_max(size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
     const size_t rows = size_max(size_max(p.chunk_rows, whole_rows), p.max_requests);
     p.max_packed = size_min(div_up(rows, m->canvas_length ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
-    p.limits = model_limits(m, rows, (p.max_requests + p.max_packed) * DECODER_SPANS_MAX + BRANCHES_MAX, context);
+    p.limits = model_limits(m, rows, (p.max_requests + p.max_packed) * DECODER_SPANS_MAX + FORKS_MAX, context);
 
     const model_footprint bytes = model_measure(m, be, &p.limits);
     p.weight_bytes = bytes.weights;
-    p.scratch_bytes = bytes.scratch + p.max_requests * p.signal_bytes;
+    p.scratch_bytes = bytes.scratch + p.max_requests * p.soft_embedding_bytes;
     p.pages = (cache){.be = be, .plain_pages = m->layers->attention.plain_pages, .window = p.limits.window};
     memcpy(p.pages.page_bytes, bytes.page, sizeof bytes.page);
     return p;

@@ -58,18 +58,18 @@ static bool find_pages(scheduler *s, size_t index, const span *first, const span
     return false;
 }
 
-static void drop_branches(scheduler *s, size_t kept) {
-    while (s->branch_count > kept) cache_release(s->prefixes.pages, &s->branches[--s->branch_count]);
+static void drop_forks(scheduler *s, size_t kept) {
+    while (s->fork_count > kept) cache_release(s->prefixes.pages, &s->forks[--s->fork_count]);
 }
 
-/* A branch can wait for a later pass, so it takes no pages from other requests. */
-static bool find_branch_pages(scheduler *s, const request *r, span *branch) {
-    cache_sequence *own = &s->branches[s->branch_count++];
-    if (cache_fork(&r->pages, branch->position, own, NULL) != GESSO_OK) return false;
+/* A fork can wait for a later pass, so it takes no pages from other requests. */
+static bool find_fork_pages(scheduler *s, const request *r, span *forked) {
+    cache_sequence *own = &s->forks[s->fork_count++];
+    if (cache_fork(&r->pages, forked->position, own, NULL) != GESSO_OK) return false;
     gesso_status status = GESSO_OK;
-    do status = cache_prepare_pages(s->prefixes.pages, own, branch->position, branch->rows, NULL);
+    do status = cache_prepare_pages(s->prefixes.pages, own, forked->position, forked->rows, NULL);
     while (status == GESSO_NO_MEMORY && prefixes_evict(&s->prefixes));
-    cache_attach(own, branch);
+    cache_attach(own, forked);
     return status == GESSO_OK;
 }
 
@@ -176,26 +176,26 @@ static void count_step(scheduler *s, request *r, const span *only) {
 static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *work) {
     request *r = s->running[index];
     span *spans = work->spans + work->count;
-    const size_t count = r->decoder->ops->plan(r->decoder, room, spans), branches_before = s->branch_count;
+    const size_t count = r->decoder->ops->plan(r->decoder, room, spans), forks_before = s->fork_count;
     if (!count) return 0;
     size_t own = 1, rows = 0;
-    while (own < count && !spans[own].branch) own++;
+    while (own < count && !spans[own].fork) own++;
     attach_images(r->decoder, spans);
     if (!find_pages(s, index, spans, &spans[own - 1])) return 0;
     if (s->looks_ahead && count == 1) count_step(s, r, spans);
     for (size_t i = 0; i < count; rows += spans[i++].rows) {
         if (i < own) {
             cache_attach(&r->pages, &spans[i]);
-        } else if (!find_branch_pages(s, r, &spans[i])) {
-            drop_branches(s, branches_before);
-            room.branches = i - own;
+        } else if (!find_fork_pages(s, r, &spans[i])) {
+            drop_forks(s, forks_before);
+            room.forks = i - own;
             return plan_spans(s, index, room, work);
         }
     }
     s->tower_needed |= spans->image_count > 0;
     for (size_t i = 0; i < count; i++) {
         spans[i].tentative = spans[i].position >= r->decoder->count;
-        spans[i].adapters = r->adapters.terms;
+        spans[i].adapters = r->adapters.deltas;
         spans[i].adapter_count = r->adapters.count;
     }
     r->planned = true;
@@ -210,7 +210,7 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
         resume(s, r);
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
-    const decoder_room room = {most_rows, chunk_rows, BRANCHES_MAX - s->branch_count};
+    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count};
     return plan_spans(s, index, room, work);
 }
 
@@ -288,7 +288,7 @@ batch_kind scheduler_plan(scheduler *s, bool replies_first, batch *work) {
 }
 
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure) {
-    drop_branches(s, 0);
+    drop_forks(s, 0);
     size_t planned = 0;
     for (size_t i = 0; i < s->count; i++) planned += s->running[i]->planned;
     for (size_t i = 0; i < s->count; i++) {

@@ -13,7 +13,7 @@
 #include "runtime/engine/tower.h"
 #include "runtime/model/lookahead.h"
 
-enum { BRANCHES_MAX = 32 }; /* in a pass */
+enum { FORKS_MAX = 32 }; /* in a pass */
 
 typedef enum { REPLIES, PROMPTS, SIDES } side;
 typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
@@ -41,7 +41,7 @@ typedef struct request {
     bool cancelled;
     bool counted; /* against the queue. A series bounds its own, and counts as one */
     holding memory;
-    void *saved_signal; /* on the host, while it is preempted */
+    void *saved_soft_embedding; /* on the host, while it is preempted */
     decoder *decoder;
     adapter_stack adapters;
     cache_sequence pages;
@@ -57,21 +57,21 @@ typedef struct request {
 typedef struct {
     prefix_cache prefixes; /* and through it, the pages */
     tower_lease vision;
-    decoder_room room; /* of a whole pass; its branches are not read */
+    decoder_room room; /* of a whole pass; its forks are not read */
     request **running; /* oldest first */
     size_t count;
     size_t passes, rounds;
-    size_t owed_rows;                      /* of the next pass, to prompts */
-    bool parties_compete;                  /* for the pass in hand */
-    bool tower_needed;                     /* by the pass in hand */
-    cache_sequence branches[BRANCHES_MAX]; /* of the pass in hand */
-    size_t branch_count;
+    size_t owed_rows;                /* of the next pass, to prompts */
+    bool parties_compete;            /* for the pass in hand */
+    bool tower_needed;               /* by the pass in hand */
+    cache_sequence forks[FORKS_MAX]; /* of the pass in hand */
+    size_t fork_count;
     bool looks_ahead;       /* steps also get the page for the token that they will draw */
     size_t steps, going_on; /* of the pass in hand: its steps, and those of them that have that page */
     size_t hits, misses;    /* requests that began with some of their prompt cached, and with none */
 } scheduler;
 
-/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request and BRANCHES_MAX. When the cache is full, kept
+/* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request and FORKS_MAX. When the cache is full, kept
  * prefixes go first, and an idle vision tower. Then younger requests give up their pages and wait, so the oldest always
  * moves on. One that cannot is failed. With `replies_first`, prompts wait for the next pass if any reply can go. */
 batch_kind scheduler_plan(scheduler *s, bool replies_first, batch *work);

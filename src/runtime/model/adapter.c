@@ -1,12 +1,12 @@
-/* Puts an adapter's pairs on a backend, as terms. */
+/* Puts an adapter's pairs on a backend, as LoRA deltas. */
 #include "runtime/model/adapter.h"
 
 #include <stdlib.h>
 
-struct loaded_term {
-    low_rank term;
+struct loaded_delta {
+    lora_delta delta;
     weight down, up;
-    loaded_term *older;
+    loaded_delta *older;
     float transposed[]; /* a lookup's `up`: [cols, rank] */
 };
 
@@ -18,53 +18,53 @@ static matrix matrix_of(weight *w, const float *values, shape s, unsigned uses) 
         .source = weight_stack_of(w, 1), .count = s.extent[0], .rows = s.extent[1], .cols = w->cols, .uses = uses};
 }
 
-static gesso_status load_term(adapter *a, const model *m, const adapter_pair *p, bool on_lookup, gesso_error *err) {
+static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p, bool on_lookup, gesso_error *err) {
     const size_t experts = p->target->count, cols = p->target->cols;
-    loaded_term *t = calloc(1, sizeof *t + (on_lookup ? cols * p->rank * sizeof(float) : 0));
+    loaded_delta *t = calloc(1, sizeof *t + (on_lookup ? cols * p->rank * sizeof(float) : 0));
     if (!t) return error_no_memory(err);
     t->older = a->loaded;
     a->loaded = t;
-    const low_rank **first = &a->terms.by_matrix[p->target->number];
-    t->term = (low_rank){.next = *first, .modes = p->modes, .on_lookup = on_lookup, .first_row = p->first_row};
-    *first = &t->term;
+    const lora_delta **first = &a->deltas.by_matrix[p->target->number];
+    t->delta = (lora_delta){.next = *first, .modes = p->modes, .on_lookup = on_lookup, .first_row = p->first_row};
+    *first = &t->delta;
     if (on_lookup) {
         for (size_t i = 0; i < p->rank * cols; i++) t->transposed[i % cols * p->rank + i / cols] = p->a[i];
-        t->term.down = matrix_of(&t->down, p->b, SHAPE(1, p->rows, p->rank), USE_ADAPTER | USE_LOOKUP);
-        t->term.up = matrix_of(&t->up, t->transposed, SHAPE(1, cols, p->rank), USE_ADAPTER);
+        t->delta.down = matrix_of(&t->down, p->b, SHAPE(1, p->rows, p->rank), USE_ADAPTER | USE_LOOKUP);
+        t->delta.up = matrix_of(&t->up, t->transposed, SHAPE(1, cols, p->rank), USE_ADAPTER);
     } else {
-        t->term.down = matrix_of(&t->down, p->a, SHAPE(experts, p->rank, cols), USE_ADAPTER);
-        t->term.up = matrix_of(&t->up, p->b, SHAPE(experts, p->rows, p->rank), USE_ADAPTER);
+        t->delta.down = matrix_of(&t->down, p->a, SHAPE(experts, p->rank, cols), USE_ADAPTER);
+        t->delta.up = matrix_of(&t->up, p->b, SHAPE(experts, p->rows, p->rank), USE_ADAPTER);
     }
     const backend_ops *ops = a->be->ops;
-    if (ops->accepts) TRY(ops->accepts(&m->limits, &t->term.down, err));
-    TRY(ops->load_matrix(a->be, &t->term.down, err));
-    return ops->load_matrix(a->be, &t->term.up, err);
+    if (ops->accepts) TRY(ops->accepts(&m->limits, &t->delta.down, err));
+    TRY(ops->load_matrix(a->be, &t->delta.down, err));
+    return ops->load_matrix(a->be, &t->delta.up, err);
 }
 
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {
     a->be = m->be;
-    if (!(a->terms.by_matrix = (const low_rank **)calloc(m->matrix_count, sizeof(low_rank *))))
+    if (!(a->deltas.by_matrix = (const lora_delta **)calloc(m->matrix_count, sizeof(lora_delta *))))
         return error_no_memory(err);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
-        if (p->on_lookups) TRY(load_term(a, m, p, true, err));
-        if (p->on_products) TRY(load_term(a, m, p, false, err));
+        if (p->on_lookups) TRY(load_delta(a, m, p, true, err));
+        if (p->on_products) TRY(load_delta(a, m, p, false, err));
     }
     return GESSO_OK;
 }
 
 void adapter_free(adapter *a) {
     if (!a) return;
-    for (loaded_term *t; (t = a->loaded);) {
+    for (loaded_delta *t; (t = a->loaded);) {
         a->loaded = t->older;
-        a->be->ops->free_matrix(a->be, &t->term.down);
-        a->be->ops->free_matrix(a->be, &t->term.up);
+        a->be->ops->free_matrix(a->be, &t->delta.down);
+        a->be->ops->free_matrix(a->be, &t->delta.up);
         free(t);
     }
     for (size_t i = 0; i < a->pair_count; i++) {
         free(a->pairs[i].a);
         free(a->pairs[i].b);
     }
-    free((void *)a->terms.by_matrix);
+    free((void *)a->deltas.by_matrix);
     free(a->pairs);
     free(a);
 }

@@ -15,14 +15,14 @@ typedef struct {
     char name[TENSOR_NAME_MAX]; /* of its module, as the adapter's file has it */
     const matrix *target;
     size_t first_row, rows;
-    size_t rank;    /* a multiple of LOW_RANK_STEP; the file's is padded with zeros */
-    unsigned modes; /* as a low_rank's */
+    size_t rank;    /* a multiple of LORA_RANK_STEP; the file's is padded with zeros */
+    unsigned modes; /* as a lora_delta's */
     bool on_lookups, on_products;
     float *a; /* [experts, rank, cols] */
     float *b; /* [experts, rows, rank], times the scale */
 } adapter_pair;
 
-typedef struct loaded_term loaded_term;
+typedef struct loaded_delta loaded_delta;
 
 typedef struct {
     adapter_pair *pairs;
@@ -34,8 +34,8 @@ typedef struct {
 
     /* From adapter_load on. */
     backend *be;
-    adapter_terms terms;
-    loaded_term *loaded;
+    lora_adapter deltas;
+    loaded_delta *loaded;
 } adapter;
 
 /* Reads all of it or fails, naming the tensor or key at fault. Touches no device. The model must outlive the result. */

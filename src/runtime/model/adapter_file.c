@@ -178,7 +178,7 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
 /* Experts that are stored one by one share a pair, as far as their ranks allow. */
 static gesso_status find_or_add_pair(adapter *a, const stored_pair *p, adapter_pair **out, gesso_error *err) {
     adapter_pair wanted = p->place;
-    wanted.rank = round_up(p->rank, LOW_RANK_STEP);
+    wanted.rank = round_up(p->rank, LORA_RANK_STEP);
     for (*out = a->pairs; p->experts < wanted.target->count && *out < a->pairs + a->pair_count; ++*out)
         if ((*out)->target == wanted.target && (*out)->first_row == wanted.first_row && (*out)->rows == wanted.rows &&
             (*out)->rank == wanted.rank && (*out)->modes == wanted.modes)
@@ -224,9 +224,9 @@ static gesso_status read_pair(reader *r, named_tensor *first, layout kind, gesso
     p.halves[0] = first;
     p.halves[1] = second;
     TRY(place_pair(r, &p, err));
-    if (!p.rank || p.rank > LOW_RANK_MAX)
+    if (!p.rank || p.rank > LORA_RANK_MAX)
         return error_set(err, GESSO_UNSUPPORTED, "tensor %s has rank %zu; 1 to %d are supported", first->name, p.rank,
-                         LOW_RANK_MAX);
+                         LORA_RANK_MAX);
 
     const float scale = adapter_config_scale(r->settings, p.place.name, p.rank);
     r->out->modules++;

@@ -16,7 +16,7 @@ typedef struct {
     void *inner;                                    /* [widest_input]: attention's output, or an MLP's middle */
     void *experts_out;                              /* [experts_per_row, hidden] */
     void *zeros;     /* [hidden], never written: the branch beside experts that have no dense MLP */
-    void *gates;     /* [2, delta_heads] for a recurrent layer, or [1] for a dense_gate */
+    void *gates;     /* [2, gdn_heads] for a recurrent layer, or [1] for a dense_gate */
     void *projected; /* [layer_inputs] */
     float *looked_up;
     size_t bytes;
@@ -35,7 +35,7 @@ static workspace lay_out(const backend *be, const backend_limits *limits, char *
     w.router_in = carve(&c, expert_column * limits->hidden);
     w.experts_out = carve(&c, expert_column * limits->experts_per_row * limits->hidden);
     w.zeros = carve(&c, expert_column * limits->hidden);
-    w.gates = carve(&c, column * size_max(2 * limits->delta_heads, 1));
+    w.gates = carve(&c, column * size_max(2 * limits->gdn_heads, 1));
     w.projected = carve(&c, column * limits->layer_inputs);
     w.looked_up = carve(&c, limits->rows * limits->layer_inputs * sizeof(float));
     w.bytes = c.bytes;
@@ -106,12 +106,12 @@ static void embed(const pass *p) {
                                          .scale = m->embedding_scale,
                                          .epsilon = m->epsilon,
                                          .residual = p->w.residual,
-                                         .signal_norm = canvas_rows ? m->self_conditioning.norm : NULL,
-                                         .signal = p->w.normed,
+                                         .self_conditioning_norm = canvas_rows ? m->self_conditioning.norm : NULL,
+                                         .self_conditioning = p->w.normed,
                                          .features = p->w.branch,
                                          .copy = m->inputs.width ? p->w.normed : NULL});
     if (m->inputs.width) embed_for_layers(p);
-    if (canvas_rows) { /* x = N(embedding + mlp(signal)) */
+    if (canvas_rows) { /* x = N(embedding + mlp(soft embedding)) */
         dense_mlp(p, &m->self_conditioning, canvas_rows);
         residual_op conditioned = add_branch(p, NULL);
         conditioned.rows = canvas_rows;
@@ -134,15 +134,15 @@ static void attend(const pass *p, const layer *l, void *out) {
 /* normed -> the recurrent state, and inner */
 static void recur(const pass *p, const layer *l) {
     linear(p, l->qkv, p->work->rows, p->w.normed, p->w.qkv);
-    linear(p, l->delta_rates, p->work->rows, p->w.normed, p->w.gates);
-    p->be->ops->delta(
+    linear(p, l->gdn_rates, p->work->rows, p->w.normed, p->w.gates);
+    p->be->ops->gdn(
         p->be,
-        &(delta_op){
-            .shape = &l->delta, .epsilon = p->m->epsilon, .qkvz = p->w.qkv, .rates = p->w.gates, .out = p->w.inner});
+        &(gdn_op){
+            .shape = &l->gdn, .epsilon = p->m->epsilon, .qkvz = p->w.qkv, .rates = p->w.gates, .out = p->w.inner});
 }
 
 static void attention_sublayer(const pass *p, const layer *l) {
-    if (l->delta_rates)
+    if (l->gdn_rates)
         recur(p, l);
     else
         attend(p, l, p->w.inner);
@@ -165,18 +165,18 @@ static residual_op feed_forward(const pass *p, const layer *l, const vector *nex
         sum.branch_gate = p->w.gates;
     }
     if (l->router) {
-        p->be->ops->experts(p->be, &(experts_op){.router = l->router,
-                                                 .gate_up = l->experts.gate_up,
-                                                 .down = l->experts.down,
-                                                 .expert_scale = l->expert_scale,
-                                                 .rows = p->work->rows,
-                                                 .per_row = l->experts_per_row,
-                                                 .softmax_of_all = l->softmax_of_all,
-                                                 .router_x = l->router_norm ? p->w.router_in : p->w.normed,
-                                                 .x = l->experts.norm ? p->w.experts_in : p->w.normed,
-                                                 .y = p->w.experts_out,
-                                                 .shared_gate_up = to_inner(p, l->dense.gate_up, p->work->rows),
-                                                 .shared_down = to_branch(p, l->dense.down, p->work->rows)});
+        p->be->ops->moe(p->be, &(moe_op){.router = l->router,
+                                         .gate_up = l->experts.gate_up,
+                                         .down = l->experts.down,
+                                         .expert_scale = l->expert_scale,
+                                         .rows = p->work->rows,
+                                         .per_row = l->experts_per_row,
+                                         .softmax_of_all = l->softmax_of_all,
+                                         .router_x = l->router_norm ? p->w.router_in : p->w.normed,
+                                         .x = l->experts.norm ? p->w.experts_in : p->w.normed,
+                                         .y = p->w.experts_out,
+                                         .shared_gate_up = to_inner(p, l->dense.gate_up, p->work->rows),
+                                         .shared_down = to_branch(p, l->dense.down, p->work->rows)});
         sum.experts = p->w.experts_out;
         sum.experts_per_row = l->experts_per_row;
         sum.experts_norm = l->experts.out_norm;
@@ -248,17 +248,17 @@ static void run_layers(backend *be, const model *m, const batch *work, const lay
     }
 }
 
-void forward_layers_program(backend *be, const batch *work, void *context) { run_layers(be, context, work, NULL); }
+void forward_layers_pass(backend *be, const batch *work, void *context) { run_layers(be, context, work, NULL); }
 
-void forward_head_program(backend *be, const batch *work, void *context) {
+void forward_head_pass(backend *be, const batch *work, void *context) {
     const model *m = context;
     if (work->outputs) head(be, m, lay_out(be, &m->limits, m->workspace).normed);
 }
 
-void forward_program(backend *be, const batch *work, void *context) {
+void forward_pass(backend *be, const batch *work, void *context) {
     /* Without outputs, nothing reads what follows the last keys and values. */
     run_layers(be, context, work, work->outputs || work->wants_states ? NULL : last_to_cache(context));
-    forward_head_program(be, work, context);
+    forward_head_pass(be, work, context);
 }
 
 void forward_prepare(batch *work) {
@@ -277,7 +277,7 @@ void forward_prepare(batch *work) {
         if (s->last_state) work->wants_states = true;
         if (s->image_count) work->has_images = true;
     }
-    /* A recording is found by the batch's shape, which does not show that the last layer is needed. */
+    /* A CUDA graph is found by the batch's shape, which does not show that the last layer is needed. */
     if (work->wants_states) work->replayable = false;
 }
 
@@ -295,7 +295,7 @@ static gesso_status fetch_last_state(const model *m, const span *s, gesso_error 
     return GESSO_OK;
 }
 
-static void states_program(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
+static void states_pass(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
 
 /* Runs the spans that need only the head, each as a batch of its own, and takes them out of `work`. */
 static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
@@ -307,7 +307,7 @@ static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {
         }
         batch alone = {.spans = s, .count = 1, .rows = s->rows, .outputs = s->outputs};
         s->first_row = 0;
-        TRY(m->be->ops->run(m->be, &alone, states_program, (void *)m, err));
+        TRY(m->be->ops->run(m->be, &alone, states_pass, (void *)m, err));
     }
     work->count = others;
     return GESSO_OK;
@@ -332,7 +332,7 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     forward_prepare(work);
     if (!work->count) return GESSO_OK;
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
-    TRY(m->be->ops->run(m->be, work, forward_program, (void *)m, err));
+    TRY(m->be->ops->run(m->be, work, forward_pass, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         if (s->last_state) TRY(fetch_last_state(m, s, err));
     return GESSO_OK;

@@ -6,7 +6,7 @@
 #include "runtime/model/forward.h"
 
 /* A recurrent state could not be wound back if the step never came. */
-bool lookahead_suits(const model *m) { return m->be->ops->run_ahead && !m->canvas_length && !m->limits.delta_channels; }
+bool lookahead_suits(const model *m) { return m->be->ops->run_ahead && !m->canvas_length && !m->limits.gdn_channels; }
 
 static row_ahead row_at(const span *s, size_t position, int32_t token) {
     row_ahead row = {.owner = s->choices, .position = position, .token = token};
@@ -57,11 +57,11 @@ gesso_status lookahead_forward(lookahead *a, const model *m, batch *work, batch_
     a->count = 0;
     if (!only_head && kind != BATCH_CONTINUES) return model_forward(m, work, err);
     if (!only_head) forward_prepare(work);
-    backend_program *program = only_head ? forward_head_program : forward_program;
-    if (kind != BATCH_CONTINUES) return m->be->ops->run(m->be, work, program, (void *)m, err);
+    backend_pass *pass = only_head ? forward_head_pass : forward_pass;
+    if (kind != BATCH_CONTINUES) return m->be->ops->run(m->be, work, pass, (void *)m, err);
 
     const batch next = following(a, work);
-    TRY(m->be->ops->run_ahead(m->be, work, program, &next, forward_layers_program, (void *)m, err));
+    TRY(m->be->ops->run_ahead(m->be, work, pass, &next, forward_layers_pass, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         a->rows[a->count++] = row_at(s, s->position + 1, s->choices->pick);
     return GESSO_OK;

@@ -27,9 +27,9 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
         limits.heads = size_max(limits.heads, l->attention.heads);
         limits.head_dim = size_max(limits.head_dim, l->attention.head_dim);
         limits.window = size_max(limits.window, l->attention.window);
-        limits.delta_channels = size_max(limits.delta_channels, delta_channels(&l->delta));
-        limits.delta_heads = size_max(limits.delta_heads, l->delta.value_heads);
-        limits.delta_matrix = size_max(limits.delta_matrix, l->delta.key_dim * l->delta.value_dim);
+        limits.gdn_channels = size_max(limits.gdn_channels, gdn_channels(&l->gdn));
+        limits.gdn_heads = size_max(limits.gdn_heads, l->gdn.value_heads);
+        limits.gdn_matrix = size_max(limits.gdn_matrix, l->gdn.key_dim * l->gdn.value_dim);
         if (!l->router) continue;
         limits.experts = size_max(limits.experts, l->router->rows);
         limits.experts_per_row = size_max(limits.experts_per_row, l->experts_per_row);
@@ -52,7 +52,7 @@ size_t model_weight_bytes(const model *m, const backend *be, const backend_limit
 
 /* Adds a layer to the sizes of its pages. */
 static void grow_pages(const backend *be, const layer *l, size_t page[CACHE_POOLS]) {
-    if (l->delta_rates) page[CACHE_STATES] += delta_state_floats(&l->delta) * sizeof(float);
+    if (l->gdn_rates) page[CACHE_STATES] += gdn_state_floats(&l->gdn) * sizeof(float);
     if (!layer_has_pages(l)) return;
     attention_shape a = l->attention;
     page[a.cache_kind] += be->ops->page_bytes(be, &a);
@@ -94,7 +94,7 @@ static void place_in_pages(model *m) {
         const attention_shape *owner = a->borrows_cache ? &m->layers[l->cache_owner].attention : NULL;
         a->page_offset = owner ? owner->page_offset : page[a->cache_kind];
         a->plain_page_offset = owner ? owner->plain_page_offset : page[CACHE_KINDS + a->cache_kind];
-        l->delta.state_offset = page[CACHE_STATES] / sizeof(float);
+        l->gdn.state_offset = page[CACHE_STATES] / sizeof(float);
         grow_pages(m->be, l, page);
     }
 }

@@ -30,8 +30,8 @@ typedef struct {
     attention_shape attention;
     size_t cache_owner; /* the number of the layer whose cache it borrows, if it does */
     /* If there are rates, the layer is recurrent: it has no attention, and qkv ends with z. */
-    const matrix *delta_rates;
-    delta_shape delta;
+    const matrix *gdn_rates;
+    gdn_shape gdn;
     const vector *attention_out_norm; /* or NULL */
 
     mlp dense;                /* beside experts, it may have only its norm */
@@ -40,7 +40,7 @@ typedef struct {
     const matrix *router;
     const vector *router_norm, *expert_scale;
     size_t experts_per_row;
-    bool softmax_of_all;                 /* as in experts_op */
+    bool softmax_of_all;                 /* as in moe_op */
     const vector *feed_forward_out_norm; /* of the two together; or NULL */
 
     /* A third sublayer, in a model with layer_inputs: out_norm(up(layer_input(gate(residual)))). */
@@ -54,7 +54,7 @@ typedef struct {
     float scalar[2]; /* on the layer's output, by span_mode */
 } layer;
 
-static inline bool layer_has_pages(const layer *l) { return !l->delta_rates && !l->attention.borrows_cache; }
+static inline bool layer_has_pages(const layer *l) { return !l->gdn_rates && !l->attention.borrows_cache; }
 
 /* Each token's own input to each layer, from a second table and from its embedding. */
 typedef struct {

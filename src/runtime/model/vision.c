@@ -150,7 +150,7 @@ static void project_layer(backend *be, const pass *p, const layer *l, const matr
                         first == CLIPPED_GATE ? l->clipped_gate : ACTIVATION_NONE, x, y);
 }
 
-static void program(backend *be, const batch *work, void *context) {
+static void vision_pass(backend *be, const batch *work, void *context) {
     const pass *p = context;
     const vision_tower *t = p->t;
     const model *m = &t->encoder;
@@ -198,5 +198,5 @@ gesso_status vision_encode(const vision_tower *t, const image *picture, const vo
     batch work = {.spans = &all, .count = 1, .rows = all.rows, .canvas_rows = all.rows};
     TRY(be->ops->upload(be, p.w.pixels, b->rgb, b->width * b->height * CHANNELS, err));
     *features = p.w.features;
-    return be->ops->run(be, &work, program, &p, err);
+    return be->ops->run(be, &work, vision_pass, &p, err);
 }

@@ -38,7 +38,7 @@ typedef struct {
     float min_p; /* those with at least this share of the best one's probability, or among the min_kept best */
     uint32_t min_kept;
     /* Of those with more than xtc_threshold of the mass that is left, only the least likely and the exempt stay. Not
-     * with a signal_out. */
+     * with a soft_embedding_out. */
     bool xtc;
     float xtc_threshold;
     const int32_t *xtc_exempt; /* [xtc_exempt_count] */

@@ -58,10 +58,10 @@ static void watch_linear(backend *be, const linear_op *op) {
 }
 
 /* Each expert sees too few tokens for figures of its own, so all share those of their input. */
-static void watch_experts(backend *be, const experts_op *op) {
+static void watch_moe(backend *be, const moe_op *op) {
     observe(observer_of(be), op->router, op->router_x, op->rows);
     observe(observer_of(be), op->gate_up, op->x, op->rows);
-    if (bring(be, op->router) && bring(be, op->gate_up) && bring(be, op->down)) observer_of(be)->real->experts(be, op);
+    if (bring(be, op->router) && bring(be, op->gate_up) && bring(be, op->down)) observer_of(be)->real->moe(be, op);
     drop(be, op->router);
     drop(be, op->gate_up);
     drop(be, op->down);
@@ -103,7 +103,7 @@ static gesso_status watch_model(plan *p, const token_list *tokens, gesso_error *
     o.ops.load_matrix = load_later;
     o.ops.embed = watch_embed;
     o.ops.linear = watch_linear;
-    o.ops.experts = watch_experts;
+    o.ops.moe = watch_moe;
     o.ops.head = watch_head;
     be->ops = &o.ops;
     const gesso_status status = run_rows(p, be, tokens, err);

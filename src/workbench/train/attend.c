@@ -22,19 +22,19 @@ typedef struct {
     softmax_op softmax;
 } slice;
 
-static factor query_heads(const slice *s, sheet of) {
+static factor query_heads(const slice *s, tensor_view of) {
     const size_t dim = s->shape->head_dim;
-    return (factor){.first = sheet_columns(sheet_rows(of, s->first_query, s->queries), s->member * dim, dim),
+    return (factor){.first = view_columns(view_rows(of, s->first_query, s->queries), s->member * dim, dim),
                     .step = s->shape->heads / s->shape->kv_heads * dim};
 }
 
-static factor key_heads(const slice *s, sheet of) {
+static factor key_heads(const slice *s, tensor_view of) {
     const size_t dim = s->shape->head_dim;
-    return (factor){.first = sheet_columns(sheet_rows(of, s->first_key, s->keys), 0, dim), .step = dim};
+    return (factor){.first = view_columns(view_rows(of, s->first_key, s->keys), 0, dim), .step = dim};
 }
 
-static factor by_head(const slice *s, sheet scores) {
-    return (factor){.first = sheet_rows(scores, 0, s->queries), .step = s->queries * scores.stride};
+static factor by_head(const slice *s, tensor_view scores) {
+    return (factor){.first = view_rows(scores, 0, s->queries), .step = s->queries * scores.stride};
 }
 
 static factor turned(factor f) {
@@ -61,7 +61,7 @@ static void attend_slice(const slice *s, node *n) {
 static void attend_slice_back(const slice *s, node *n) {
     const node *q = n->in[0], *k = n->in[1], *v = n->in[2];
     softmax_op softmax = s->softmax;
-    softmax.gradient = sheet_rows(softmax.scores, softmax.scores.rows, softmax.scores.rows);
+    softmax.gradient = view_rows(softmax.scores, softmax.scores.rows, softmax.scores.rows);
     const factor weights = score(s, n), d_scores = by_head(s, softmax.gradient), d_out = query_heads(s, n->gradient);
     multiply(s, d_scores, false, d_out, turned(key_heads(s, v->value)), 1);
     s->g->ops->softmax(s->g->be, &softmax);

@@ -27,17 +27,17 @@ static node *append(graph *g, node made, node *const inputs[NODE_INPUTS]) {
 }
 
 node *graph_add(graph *g, const node_kind *kind, size_t rows, size_t width, node *const inputs[NODE_INPUTS]) {
-    return append(g, (node){.kind = kind, .value = sheet_of(NULL, rows, width)}, inputs);
+    return append(g, (node){.kind = kind, .value = dense_view(NULL, rows, width)}, inputs);
 }
 
 node *graph_add_alias(graph *g, const node_kind *kind, size_t first, size_t width, node *const inputs[NODE_INPUTS]) {
-    const sheet size = sheet_of(NULL, inputs[0]->value.rows, width);
+    const tensor_view size = dense_view(NULL, inputs[0]->value.rows, width);
     return append(g, (node){.kind = kind, .value = size, .aliased = true, .first_column = first}, inputs);
 }
 
 /* ---- Edges ---- */
 
-node *graph_input(graph *g, sheet value, sheet gradient) {
+node *graph_input(graph *g, tensor_view value, tensor_view gradient) {
     static const node_kind kind = {0};
     const node made = {.kind = &kind, .value = value, .gradient = gradient, .borrowed = true, .learns = gradient.data};
     return append(g, made, INPUTS(NULL));
@@ -54,7 +54,7 @@ static void read_gradient(graph *g, node *n) {
 
 static const node_kind output_kind = {.forward = write_output, .backward = read_gradient};
 
-void graph_output(graph *g, node *x, sheet value, sheet gradient) {
+void graph_output(graph *g, node *x, tensor_view value, tensor_view gradient) {
     node *n = graph_add_alias(g, &output_kind, 0, x->value.width, INPUTS(x));
     n->copy[0] = value;
     n->copy[1] = gradient;
@@ -77,13 +77,13 @@ static void place(graph *g) {
     size_t used = 0;
     for (node *n = g->nodes; n < g->nodes + g->count; used += floats_of(n++)) {
         if (n->aliased) {
-            n->gradient = sheet_columns(n->in[0]->gradient, n->first_column, n->value.width);
-            n->value = sheet_columns(n->in[0]->value, n->first_column, n->value.width);
+            n->gradient = view_columns(n->in[0]->gradient, n->first_column, n->value.width);
+            n->value = view_columns(n->in[0]->value, n->first_column, n->value.width);
             n->saved = n->in[0]->saved;
         } else if (!n->borrowed) {
             n->saved = n->wanted && n->kind->costly && floats_of(n) <= g->savings_room;
             n->value.data = n->saved ? g->savings : g->values + used;
-            n->gradient = sheet_of(g->gradients + used, n->value.rows, n->value.width);
+            n->gradient = dense_view(g->gradients + used, n->value.rows, n->value.width);
         }
         if (!n->saved) continue;
         g->savings += floats_of(n);

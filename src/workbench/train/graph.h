@@ -30,15 +30,15 @@ typedef struct {
 struct node {
     const node_kind *kind;
     node *in[NODE_INPUTS];
-    sheet value, gradient;
-    bool borrowed; /* its sheets are a caller's */
-    bool aliased;  /* its sheets are in[0]'s, from `first_column` on */
+    tensor_view value, gradient;
+    bool borrowed; /* its views are a caller's */
+    bool aliased;  /* its views are in[0]'s, from `first_column` on */
     size_t first_column;
     bool learns; /* something that is trained lies before it */
     bool wanted; /* its value is, in this run */
     bool saved;  /* its value lasts from graph_forward to graph_backward */
     union {
-        sheet copy[2]; /* of an output: the value and the gradient */
+        tensor_view copy[2]; /* of an output: the value and the gradient */
         float scalar[2];
         const matrix *w;
         norm_op norm;
@@ -52,7 +52,7 @@ struct node {
         struct {
             size_t first_column;
             float scale;
-        } term;
+        } lora;
     };
 };
 
@@ -92,6 +92,6 @@ node *graph_add_alias(graph *g, const node_kind *kind, size_t first, size_t widt
 /* ---- Edges ---- */
 
 /* It learns if the gradient has data. */
-node *graph_input(graph *g, sheet value, sheet gradient);
+node *graph_input(graph *g, tensor_view value, tensor_view gradient);
 /* graph_forward writes `value`, and graph_backward reads `gradient`, if that has data. */
-void graph_output(graph *g, node *x, sheet value, sheet gradient);
+void graph_output(graph *g, node *x, tensor_view value, tensor_view gradient);

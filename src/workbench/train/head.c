@@ -2,20 +2,21 @@
 
 #include "base/size.h"
 
-static sheet states_of(const head *h) { return sheet_of(h->states, h->rows, h->m->hidden); }
-static sheet sums_of(const head *h) { return sheet_of(h->sums, h->rows, h->m->hidden); }
+static tensor_view states_of(const head *h) { return dense_view(h->states, h->rows, h->m->hidden); }
+static tensor_view sums_of(const head *h) { return dense_view(h->sums, h->rows, h->m->hidden); }
 
 /* `mixed` is the matrix whose rows are summed, or NULL. */
 static void sweep(head *h, graph *g, const int32_t *targets, const matrix *mixed) {
     const model *m = h->m;
     if (mixed) g->ops->clear(g->be, h->sums, h->rows * m->hidden);
     for (size_t first = 0; first < m->vocabulary; first += VOCABULARY_SLICE) {
-        const sheet logits = {h->logits, h->rows, size_min(VOCABULARY_SLICE, m->vocabulary - first), VOCABULARY_SLICE};
+        const tensor_view logits = {h->logits, h->rows, size_min(VOCABULARY_SLICE, m->vocabulary - first),
+                                    VOCABULARY_SLICE};
         project_op op = {
             .w = m->head, .first_row = first, .x = states_of(h), .y = logits, .scratch = g->project_scratch};
         g->ops->project(g->be, &op);
         g->ops->fold(g->be, &(fold_op){.logits = logits,
-                                       .sums = mixed ? sums_of(h) : (sheet){0},
+                                       .sums = mixed ? sums_of(h) : (tensor_view){0},
                                        .first_id = first,
                                        .cap = m->logit_cap,
                                        .sloped = targets != NULL,

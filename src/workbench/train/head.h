@@ -22,5 +22,5 @@ typedef struct {
 void head_score(head *h, graph *g, const int32_t *targets, bool for_gradient, float *logprobs);
 /* After that, from each dL/dlogprob: dL/dstates, in `sums`. */
 void head_differentiate(head *h, graph *g, const float *slopes);
-/* From `states`: the signal for self-conditioning, in `sums`. */
+/* From `states`: the soft embedding for self-conditioning, in `sums`. */
 void head_mix(head *h, graph *g);

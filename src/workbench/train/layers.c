@@ -8,7 +8,7 @@ gesso_status layers_check(const model *m, gesso_error *err) {
     if (!m->head)
         return error_set(err, GESSO_UNSUPPORTED, "this %s model only embeds, so it cannot be trained", m->family);
     for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        if (l->delta_rates || l->attention.gated || l->dense_gate)
+        if (l->gdn_rates || l->attention.gated || l->dense_gate)
             return error_set(err, GESSO_UNSUPPORTED,
                              "the %s family cannot be trained: it has recurrent layers or gated attention", m->family);
     return GESSO_OK;
@@ -43,7 +43,8 @@ static node *gated(const builder *b, node *y, const matrix *w) {
 static node *half_of(const builder *b, size_t offset, size_t rank, size_t width) {
     const lora *l = b->with->pairs;
     float *values = l->device ? l->device + offset : NULL; /* a graph that only measures comes before the memory */
-    return graph_input(b->g, sheet_of(values, rank, width), sheet_of(values ? values + l->floats : NULL, rank, width));
+    return graph_input(b->g, dense_view(values, rank, width),
+                       dense_view(values ? values + l->floats : NULL, rank, width));
 }
 
 static node *linear(const builder *b, node *x, const matrix *w) {
@@ -102,9 +103,9 @@ static node *feed_forward(const builder *b, node *x, const layer *l) {
     return norm(b, node_sum(b->g, dense, routed), l->feed_forward_out_norm);
 }
 
-static node *layer_input(const builder *b, node *x, const layer *l, sheet all) {
+static node *layer_input(const builder *b, node *x, const layer *l, tensor_view all) {
     const size_t width = b->m->inputs.width;
-    node *own = graph_input(b->g, sheet_columns(all, (size_t)(l - b->m->layers) * width, width), (sheet){0});
+    node *own = graph_input(b->g, view_columns(all, (size_t)(l - b->m->layers) * width, width), (tensor_view){0});
     node *y = node_gate(b->g, linear(b, x, l->input_gate), own, b->m->inputs.gate);
     return norm(b, linear(b, y, l->input_up), l->input_out_norm);
 }
@@ -121,24 +122,25 @@ void layer_graph(graph *g, const model *m, const layer *l, const adaptation *wit
     graph_output(g, node_scaled_sum(g, x, branch, l->scalar), edges->out.value, edges->out.gradient);
 }
 
-void embedding_graph(graph *g, const model *m, const int32_t *ids, sheet out, sheet layer_inputs_out) {
+void embedding_graph(graph *g, const model *m, const int32_t *ids, tensor_view out, tensor_view layer_inputs_out) {
     const builder b = {g, m, &base_alone};
     const layer_inputs *inputs = &m->inputs;
     node *x = scaled(&b, node_look_up(g, m->embeddings, ids), NULL, m->embedding_scale);
-    graph_output(g, x, out, (sheet){0});
+    graph_output(g, x, out, (tensor_view){0});
     if (!inputs->width) return;
     node *projected =
         node_norm(g, linear(&b, x, inputs->projection), inputs->width, inputs->norm, m->epsilon * (float)m->hidden);
     node *looked_up = scaled(&b, node_look_up(g, inputs->table, ids), NULL, sqrtf((float)inputs->width));
-    graph_output(g, scaled(&b, projected, looked_up, (float)M_SQRT1_2), layer_inputs_out, (sheet){0});
+    graph_output(g, scaled(&b, projected, looked_up, (float)M_SQRT1_2), layer_inputs_out, (tensor_view){0});
 }
 
-void conditioning_graph(graph *g, const model *m, sheet signal, sheet rows) {
+void conditioning_graph(graph *g, const model *m, tensor_view soft_embedding, tensor_view rows) {
     const builder b = {g, m, &base_alone};
-    node *x = graph_input(g, rows, (sheet){0});
-    if (signal.rows)
+    node *x = graph_input(g, rows, (tensor_view){0});
+    if (soft_embedding.rows)
         x = node_sum(g, x,
-                     dense_mlp(&b, norm(&b, graph_input(g, signal, (sheet){0}), m->self_conditioning.norm),
+                     dense_mlp(&b,
+                               norm(&b, graph_input(g, soft_embedding, (tensor_view){0}), m->self_conditioning.norm),
                                &m->self_conditioning));
-    graph_output(g, node_norm(g, x, m->hidden, NULL, m->epsilon), rows, (sheet){0});
+    graph_output(g, node_norm(g, x, m->hidden, NULL, m->epsilon), rows, (tensor_view){0});
 }

@@ -10,7 +10,7 @@ gesso_status layers_check(const model *m, gesso_error *err);
 
 /* A value that outlives a graph, and its gradient. */
 typedef struct {
-    sheet value, gradient;
+    tensor_view value, gradient;
 } kept;
 
 /* How the adapter takes part in a pass. */
@@ -22,12 +22,12 @@ typedef struct {
 
 typedef struct {
     kept in, out;
-    kept keys, values; /* those that it lends or borrows; without rows if it does neither */
-    sheet inputs;      /* every layer's, in a model with layer_inputs */
+    kept keys, values;  /* those that it lends or borrows; without rows if it does neither */
+    tensor_view inputs; /* every layer's, in a model with layer_inputs */
 } layer_edges;
 
 void layer_graph(graph *g, const model *m, const layer *l, const adaptation *with, const layer_edges *edges);
 /* `ids` is on the device. */
-void embedding_graph(graph *g, const model *m, const int32_t *ids, sheet out, sheet layer_inputs_out);
-/* For a canvas's rows, in place. A signal without rows stands for zeros. */
-void conditioning_graph(graph *g, const model *m, sheet signal, sheet rows);
+void embedding_graph(graph *g, const model *m, const int32_t *ids, tensor_view out, tensor_view layer_inputs_out);
+/* For a canvas's rows, in place. A soft embedding without rows stands for zeros. */
+void conditioning_graph(graph *g, const model *m, tensor_view soft_embedding, tensor_view rows);

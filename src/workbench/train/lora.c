@@ -31,7 +31,7 @@ static float scale_at(const train_options *o, size_t rank) { return o->scale / (
 static gesso_status add_pair(lora *l, const model *m, const module *from, const train_options *o, gesso_error *err) {
     const bool by_bits = o->rank_by_bits && from->stored->format != WEIGHT_FLOAT;
     const size_t rank =
-        by_bits ? size_min(size_max(2, div_up(o->rank * from->stored->bits, 4)), LOW_RANK_MAX) : o->rank;
+        by_bits ? size_min(size_max(2, div_up(o->rank * from->stored->bits, 4)), LORA_RANK_MAX) : o->rank;
     if (!ARRAY_RESERVE(l->pairs, l->capacity, l->count + 1)) return error_no_memory(err);
     lora_pair *p = &l->pairs[l->count++];
     *p = (lora_pair){.target = from->in,

@@ -125,9 +125,9 @@ static gesso_status join(const merging *m, const stored_pair *p, const stored_pa
             return error_set(err, GESSO_INVALID, "the adapters differ in the shape of %s; are they for one model?",
                              p->module);
     }
-    if (ranks > LOW_RANK_MAX)
+    if (ranks > LORA_RANK_MAX)
         return error_set(err, GESSO_UNSUPPORTED, "%s would have rank %zu; %d is the most", p->module, ranks,
-                         LOW_RANK_MAX);
+                         LORA_RANK_MAX);
     *widest = size_max(*widest, ranks);
     const size_t in = p->lengths[0], out = p->lengths[1];
     const written_pair to =

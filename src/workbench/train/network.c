@@ -43,15 +43,15 @@ static bool lends_keys(const model *m, size_t number) {
 /* ---- The edges of the graphs ---- */
 
 /* The part of a buffer that has room for several passes' rows, for the rows of this one. */
-static sheet part_of(const network *n, float *parts, size_t index, size_t width) {
-    return sheet_rows(sheet_of(parts, 0, width), index * n->limits.rows, n->g.work.rows);
+static tensor_view part_of(const network *n, float *parts, size_t index, size_t width) {
+    return view_rows(dense_view(parts, 0, width), index * n->limits.rows, n->g.work.rows);
 }
 
 /* What enters a layer. The frozen layers below the first trained one work in place. */
 static kept residual_at(const network *n, size_t number) {
     const size_t first = n->adapter->first_layer, hidden = n->m->hidden;
     return (kept){part_of(n, n->residuals, size_max(number, first) - first, hidden),
-                  number > first ? part_of(n, n->gradients, number % 2, hidden) : (sheet){0}};
+                  number > first ? part_of(n, n->gradients, number % 2, hidden) : (tensor_view){0}};
 }
 
 static void build_layer(network *n, span_list work, size_t number, const adaptation *with) {
@@ -87,7 +87,7 @@ static size_t largest_graph(network *n) {
         floats = size_max(floats, n->g.floats);
     }
     if (!n->m->canvas_length) return floats;
-    const sheet canvas = sheet_of(NULL, size_min(n->m->canvas_length, full.rows), n->m->hidden);
+    const tensor_view canvas = dense_view(NULL, size_min(n->m->canvas_length, full.rows), n->m->hidden);
     graph_begin(&n->g, full);
     conditioning_graph(&n->g, n->m, canvas, canvas);
     return size_max(floats, n->g.floats);
@@ -238,31 +238,32 @@ gesso_status network_end_step(network *n, gesso_error *err) {
  */
 static void final_norm(network *n, span_list work, bool back) {
     const kept last = residual_at(n, n->m->layer_count);
-    const sheet states = sheet_of(back ? n->head.sums : n->head.states, 0, n->m->hidden);
+    const tensor_view states = dense_view(back ? n->head.sums : n->head.states, 0, n->m->hidden);
     n->head.rows = 0;
     for (const span *s = work.spans; s < work.spans + work.count; n->head.rows += s++->outputs) {
         if (!s->outputs) continue;
         const size_t first = span_output_row(s, 0);
-        n->g.ops->norm(n->g.be, &(norm_op){.x = sheet_rows(last.value, first, s->outputs),
-                                           .y = sheet_rows(states, n->head.rows, s->outputs),
-                                           .gradient = back ? sheet_rows(last.gradient, first, s->outputs) : (sheet){0},
-                                           .length = n->m->hidden,
-                                           .weights = n->m->final_norm,
-                                           .epsilon = n->m->epsilon});
+        n->g.ops->norm(n->g.be,
+                       &(norm_op){.x = view_rows(last.value, first, s->outputs),
+                                  .y = view_rows(states, n->head.rows, s->outputs),
+                                  .gradient = back ? view_rows(last.gradient, first, s->outputs) : (tensor_view){0},
+                                  .length = n->m->hidden,
+                                  .weights = n->m->final_norm,
+                                  .epsilon = n->m->epsilon});
     }
 }
 
-/* The tokens -> the head's states. The signals, if any are `ready`, are the head's sums. */
+/* The tokens -> the head's states. The soft embeddings, if any are `ready`, are the head's sums. */
 static void run_layers(network *n, const training_pass *p, const adaptation *with, bool ready) {
     build_embedding(n, p->work);
     graph_forward(&n->g);
     for (size_t i = 0, output = 0; i < p->work.count; output += p->work.spans[i++].outputs) {
         const span *s = &p->work.spans[i];
         if (s->mode != SPAN_CANVAS) continue;
-        const size_t signal_rows = ready && p->conditioned[i] ? s->rows : 0;
+        const size_t conditioned_rows = ready && p->conditioned[i] ? s->rows : 0;
         graph_begin(&n->g, p->work);
-        conditioning_graph(&n->g, n->m, sheet_rows(sheet_of(n->head.sums, 0, n->m->hidden), output, signal_rows),
-                           sheet_rows(residual_at(n, 0).value, s->first_row, s->rows));
+        conditioning_graph(&n->g, n->m, view_rows(dense_view(n->head.sums, 0, n->m->hidden), output, conditioned_rows),
+                           view_rows(residual_at(n, 0).value, s->first_row, s->rows));
         graph_forward(&n->g);
     }
     for (size_t i = 0; i < n->m->layer_count; i++) {
@@ -286,7 +287,7 @@ gesso_status network_forward(network *n, const training_pass *p, float *logprobs
     return outcome(n, err);
 }
 
-static void clear(network *n, sheet s) {
+static void clear(network *n, tensor_view s) {
     if (s.data) n->g.ops->clear(n->g.be, s.data, s.rows * s.width);
 }
 

@@ -6,7 +6,7 @@ static node *like(graph *g, const node_kind *kind, node *x, node *other) {
     return graph_add(g, kind, x->value.rows, x->value.width, INPUTS(x, other));
 }
 
-static sheet gradient_if_learning(const node *n) { return n->learns ? n->gradient : (sheet){0}; }
+static tensor_view gradient_if_learning(const node *n) { return n->learns ? n->gradient : (tensor_view){0}; }
 
 node *node_columns(graph *g, node *x, size_t first, size_t count) {
     static const node_kind kind = {0};
@@ -25,14 +25,14 @@ node *node_look_up(graph *g, const matrix *table, const int32_t *ids) {
 
 /* ---- Sums ---- */
 
-static void move_scaled(graph *g, const float scalar[2], sheet from, sheet to, bool add) {
+static void move_scaled(graph *g, const float scalar[2], tensor_view from, tensor_view to, bool add) {
     if (scalar[SPAN_CAUSAL] == scalar[SPAN_CANVAS]) {
         g->ops->combine(g->be, &(combine_op){.x = from, .out = to, .scale = scalar[0], .add = add});
         return;
     }
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
-        g->ops->combine(g->be, &(combine_op){.x = sheet_rows(from, s->first_row, s->rows),
-                                             .out = sheet_rows(to, s->first_row, s->rows),
+        g->ops->combine(g->be, &(combine_op){.x = view_rows(from, s->first_row, s->rows),
+                                             .out = view_rows(to, s->first_row, s->rows),
                                              .scale = scalar[s->mode],
                                              .add = add});
 }
@@ -102,10 +102,10 @@ node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
     return n;
 }
 
-static void turn(graph *g, const attention_shape *shape, sheet x, sheet y, bool back) {
+static void turn(graph *g, const attention_shape *shape, tensor_view x, tensor_view y, bool back) {
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
-        g->ops->rotate(g->be, &(rotate_op){.x = sheet_rows(x, s->first_row, s->rows),
-                                           .y = sheet_rows(y, s->first_row, s->rows),
+        g->ops->rotate(g->be, &(rotate_op){.x = view_rows(x, s->first_row, s->rows),
+                                           .y = view_rows(y, s->first_row, s->rows),
                                            .head_dim = shape->head_dim,
                                            .position = s->position,
                                            .frequencies = shape->frequencies,
@@ -144,7 +144,7 @@ node *node_project(graph *g, node *x, const matrix *w) {
 
 /* ---- Adapters ---- */
 
-static void mask(graph *g, const node *n, sheet x, sheet y) {
+static void mask(graph *g, const node *n, tensor_view x, tensor_view y) {
     g->ops->drop(g->be, &(drop_op){x, y, n->drop.rate, n->drop.seed});
 }
 
@@ -163,10 +163,10 @@ node *node_drop(graph *g, node *x, float rate, uint32_t seed) {
     return n;
 }
 
-static factor plain(sheet s) { return (factor){.first = s}; }
-static factor turned(sheet s) { return (factor){.first = s, .turned = true}; }
+static factor plain(tensor_view s) { return (factor){.first = s}; }
+static factor turned(tensor_view s) { return (factor){.first = s, .turned = true}; }
 
-static void add_product(graph *g, sheet sum_of, factor a, factor b, float scale) {
+static void add_product(graph *g, tensor_view sum_of, factor a, factor b, float scale) {
     g->ops->multiply(g->be, &(multiply_op){a, b, plain(sum_of), .count = 1, .scale = scale, .add = true});
 }
 
@@ -186,25 +186,25 @@ node *node_down(graph *g, node *x, node *a) {
     return graph_add(g, &kind, x->value.rows, a->value.rows, INPUTS(x, a));
 }
 
-static sheet adapted_columns(const node *n, sheet of) {
-    return sheet_columns(of, n->term.first_column, n->in[2]->value.width);
+static tensor_view adapted_columns(const node *n, tensor_view of) {
+    return view_columns(of, n->lora.first_column, n->in[2]->value.width);
 }
 
 static void up(graph *g, node *n) {
-    add_product(g, adapted_columns(n, n->value), plain(n->in[1]->value), plain(n->in[2]->value), n->term.scale);
+    add_product(g, adapted_columns(n, n->value), plain(n->in[1]->value), plain(n->in[2]->value), n->lora.scale);
 }
 
 static void up_back(graph *g, node *n) {
     const node *ranks = n->in[1], *b = n->in[2];
-    const sheet dy = adapted_columns(n, n->gradient);
-    add_product(g, b->gradient, turned(ranks->value), plain(dy), n->term.scale);
-    add_product(g, ranks->gradient, plain(dy), turned(b->value), n->term.scale);
+    const tensor_view dy = adapted_columns(n, n->gradient);
+    add_product(g, b->gradient, turned(ranks->value), plain(dy), n->lora.scale);
+    add_product(g, ranks->gradient, plain(dy), turned(b->value), n->lora.scale);
 }
 
 node *node_up(graph *g, node *y, size_t first_column, node *ranks, node *b, float scale) {
     static const node_kind kind = {.forward = up, .backward = up_back, .rereads = SECOND | THIRD};
     node *n = graph_add_alias(g, &kind, 0, y->value.width, INPUTS(y, ranks, b));
-    n->term.first_column = first_column;
-    n->term.scale = scale;
+    n->lora.first_column = first_column;
+    n->lora.scale = scale;
     return n;
 }

@@ -65,7 +65,7 @@ static void read_method(reader *r, bool diffusion, train_options *o) {
 
 static void read_adapter(reader *r, bool diffusion, train_options *o) {
     o->rank = positive(r, "rank", 8);
-    require(r, o->rank <= LOW_RANK_MAX, "rank", "at most 512");
+    require(r, o->rank <= LORA_RANK_MAX, "rank", "at most 512");
     o->scale = real(r, "scale", diffusion ? 8 : 1);
     require(r, o->scale > 0, "scale", "above 0");
     o->rs_lora = flag(r, "rs_lora");

@@ -56,7 +56,7 @@ void route_plan_free(backend *be, route_plan *p) {
     free(p);
 }
 
-static void make_plan(graph *g, sheet scores) {
+static void make_plan(graph *g, tensor_view scores) {
     route_plan *p = g->routes;
     const size_t experts = p->rule.experts, per_row = p->rule.per_row, slots = scores.rows * per_row;
     graph_download(g, p->scores, scores.data, scores.rows * experts * sizeof(float));
@@ -80,11 +80,11 @@ static void make_plan(graph *g, sheet scores) {
     graph_upload(g, p->device.row_at, p->host.row_at, (TABLES - 1) * p->capacity * sizeof(float));
 }
 
-static void to_places(graph *g, sheet rows, sheet places, const float *gains, bool add) {
+static void to_places(graph *g, tensor_view rows, tensor_view places, const float *gains, bool add) {
     g->ops->combine(g->be, &(combine_op){rows, places, 1, g->routes->device.row_at, gains, 1, add});
 }
 
-static void to_rows(graph *g, sheet places, sheet rows, const float *gains, bool add) {
+static void to_rows(graph *g, tensor_view places, tensor_view rows, const float *gains, bool add) {
     const route_plan *p = g->routes;
     g->ops->combine(g->be, &(combine_op){places, rows, p->rule.per_row, p->device.place_of, gains, 1, add});
 }
@@ -102,14 +102,14 @@ node *node_spread(graph *g, node *x, node *scores, routing_rule rule) {
     return graph_add(g, &kind, x->value.rows * rule.per_row, x->value.width, INPUTS(x, scores));
 }
 
-static void project_each(graph *g, const matrix *w, sheet x, sheet y, bool back) {
+static void project_each(graph *g, const matrix *w, tensor_view x, tensor_view y, bool back) {
     const size_t *ends = g->routes->ends;
     for (size_t e = 0, first = 0; e < w->count; first = ends[e++])
         if (ends[e] > first)
             g->ops->project(g->be, &(project_op){.w = w,
                                                  .expert = e,
-                                                 .x = sheet_rows(x, first, ends[e] - first),
-                                                 .y = sheet_rows(y, first, ends[e] - first),
+                                                 .x = view_rows(x, first, ends[e] - first),
+                                                 .y = view_rows(y, first, ends[e] - first),
                                                  .back = back,
                                                  .scratch = g->project_scratch});
 }

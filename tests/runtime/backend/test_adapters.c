@@ -1,25 +1,25 @@
-/* The terms of adapters in linear, against their formula in float64. The other operations share that code, and
+/* The LoRA deltas of adapters in linear, against their formula in float64. The other operations share that code, and
  * tests/runtime/model/test_adapters.py checks them all in a whole model. */
 #include "runtime/backend/adapters.h"
 #include "support/reference.h"
 
 enum { COLS = 128, OUTPUTS = 144, SPANS = 4, ADAPTERS = 2 };
 
-static void program(backend *be, const batch *work, void *op) {
+static void pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->linear(be, op);
 }
 
-static const low_rank *random_term(rig *r, size_t first_row, size_t rows, size_t rank, unsigned modes) {
-    low_rank *term = rig_host(r, 1, sizeof *term);
-    *term =
-        (low_rank){.modes = modes,
-                   .first_row = first_row,
-                   .down = *random_matrix(r, &format_f32, (matrix){.rows = rank, .cols = COLS, .uses = USE_ADAPTER}),
-                   .up = *random_matrix(r, &format_f32, (matrix){.rows = rows, .cols = rank, .uses = USE_ADAPTER})};
-    rig_load(r, &term->down);
-    rig_load(r, &term->up);
-    return term;
+static const lora_delta *random_delta(rig *r, size_t first_row, size_t rows, size_t rank, unsigned modes) {
+    lora_delta *delta = rig_host(r, 1, sizeof *delta);
+    *delta =
+        (lora_delta){.modes = modes,
+                     .first_row = first_row,
+                     .down = *random_matrix(r, &format_f32, (matrix){.rows = rank, .cols = COLS, .uses = USE_ADAPTER}),
+                     .up = *random_matrix(r, &format_f32, (matrix){.rows = rows, .cols = rank, .uses = USE_ADAPTER})};
+    rig_load(r, &delta->down);
+    rig_load(r, &delta->up);
+    return delta;
 }
 
 static void compare_row(rig *r, const matrix *w, const span *s, const float *x, const float *y, size_t row, tally *t) {
@@ -28,12 +28,12 @@ static void compare_row(rig *r, const matrix *w, const span *s, const float *x, 
     const estimate *input = estimates_of(r, x + row * COLS, COLS);
     estimate *sums = reference_product(r, &ungated, 0, input, 1);
     for (size_t i = 0; i < s->adapter_count; i++) {
-        const low_rank *term = s->adapters[i]->by_matrix[0];
-        if (!(term->modes & 1U << s->mode)) continue;
-        const estimate *added = reference_product(r, &term->up, 0, reference_product(r, &term->down, 0, input, 1), 1);
-        for (size_t j = 0; j < term->up.rows; j++) {
-            sums[term->first_row + j].value += added[j].value;
-            sums[term->first_row + j].bound += added[j].bound;
+        const lora_delta *delta = s->adapters[i]->by_matrix[0];
+        if (!(delta->modes & 1U << s->mode)) continue;
+        const estimate *added = reference_product(r, &delta->up, 0, reference_product(r, &delta->down, 0, input, 1), 1);
+        for (size_t j = 0; j < delta->up.rows; j++) {
+            sums[delta->first_row + j].value += added[j].value;
+            sums[delta->first_row + j].bound += added[j].bound;
         }
     }
     const size_t width = matrix_width(w);
@@ -49,9 +49,10 @@ static void check(rig *r, const stored_format *format, activation gate, size_t s
     matrix *w = random_matrix(r, format, (matrix){.rows = OUTPUTS, .cols = COLS, .uses = USE_LINEAR, .gate = gate});
     w->bias = rig_vector(r, OUTPUTS, 0, 1);
     rig_load(r, w);
-    const low_rank *terms[ADAPTERS] = {random_term(r, OUTPUTS / 2, OUTPUTS / 2, 8, 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS),
-                                       random_term(r, 5, 100, 40, 1 << SPAN_CAUSAL)};
-    const adapter_terms first = {&terms[0], 1}, second = {&terms[1], 2}, *const both[] = {&first, &second};
+    const lora_delta *deltas[ADAPTERS] = {
+        random_delta(r, OUTPUTS / 2, OUTPUTS / 2, 8, 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS),
+        random_delta(r, 5, 100, 40, 1 << SPAN_CAUSAL)};
+    const lora_adapter first = {&deltas[0], 1}, second = {&deltas[1], 2}, *const both[] = {&first, &second};
     span spans[SPANS] = {{.mode = SPAN_CANVAS, .rows = span_rows, .adapters = both, .adapter_count = 2},
                          {.rows = span_rows, .adapters = both, .adapter_count = 2},
                          {.rows = span_rows},
@@ -61,7 +62,7 @@ static void check(rig *r, const stored_format *format, activation gate, size_t s
                     .rows = rows,
                     .x = rig_activations(r, x, rows * COLS),
                     .y = rig_activations(r, NULL, rows * matrix_width(w))};
-    rig_run(r, spans, SPANS, program, &op);
+    rig_run(r, spans, SPANS, pass, &op);
     const float *y = rig_read_activations(r, op.y, rows * matrix_width(w));
     tally t = {.what = "y"};
     for (size_t row = 0; row < rows; row++) compare_row(r, w, &spans[row / span_rows], x, y, row, &t);

@@ -30,7 +30,7 @@ typedef struct {
 /* What a case may have beside those two. */
 typedef struct {
     bool images; /* the last span is of 200 rows from position 90, and holds two */
-    image_sight sight;
+    image_mask mask;
     size_t cache_bits, cache_group, plain_pages;
 } extras;
 
@@ -42,7 +42,7 @@ typedef struct {
     void **pages;
 } sequence;
 
-static void program(backend *be, const batch *work, void *op) {
+static void pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->attention(be, op);
 }
@@ -103,8 +103,7 @@ static void poison_page(rig *r, const attention_shape *a, void *page) {
     for (size_t i = 0; i < count; i++) qkv[i] = i % 3 ? NAN : -INFINITY;
     span whole = {.rows = PAGE_TOKENS};
     whole.pages[a->cache_kind] = &page;
-    rig_run(r, &whole, 1, program,
-            &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
+    rig_run(r, &whole, 1, pass, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = rig_activations(r, qkv, count)});
 }
 
 /* Replaces values by what their codes stand for. affine_quantize is itself checked against MLX. */
@@ -163,7 +162,7 @@ static void write_history(rig *r, const attention_shape *a, sequence *s) {
         span chunk = {.position = position, .rows = size_min(HISTORY_CHUNK, s->cached - position)};
         chunk.pages[a->cache_kind] = s->pages;
         const void *qkv = rig_activations(r, s->qkv + (position - s->first) * width, chunk.rows * width);
-        rig_run(r, &chunk, 1, program, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = qkv});
+        rig_run(r, &chunk, 1, pass, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = qkv});
     }
     const size_t kept = span_first_key(&(span){.position = s->cached}, 0, a->window) / PAGE_TOKENS;
     for (size_t page = 0; page < kept; page++) s->pages[page] = NULL;
@@ -175,10 +174,10 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
                             size_t head, double *weights, estimate *out) {
     const size_t dim = a->head_dim, kv = a->kv_heads * dim, position = s->position + row;
     size_t first = span_first_key(s, row, a->window), end = span_end_key(s, row);
-    for (size_t i = 0; a->images != IMAGES_CAUSAL && i < s->image_count; i++) {
+    for (size_t i = 0; a->images != IMAGE_MASK_CAUSAL && i < s->image_count; i++) {
         if (position - s->images[i].position >= s->images[i].image->tokens) continue;
         end = image_end(&s->images[i]);
-        if (a->images == IMAGES_WHOLE) first = size_min(first, s->images[i].position);
+        if (a->images == IMAGE_MASK_WHOLE) first = size_min(first, s->images[i].position);
     }
     const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
@@ -251,7 +250,7 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
 
     attention_shape a = shape_of(r, g, c->window);
     if (more.cache_bits) quantize_cache(r, &a, &more);
-    a.images = more.sight;
+    a.images = more.mask;
     spans[count - 1].images = shown;
     spans[count - 1].image_count = more.images ? COUNT(shown) : 0;
     for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
@@ -270,7 +269,7 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
                        .qkv = rig_activations(r, qkv, rows * width),
                        .out = rig_activations(r, NULL, out_count),
                        .grid_across = grid_across(&a)};
-    rig_run(r, spans, count, program, &op);
+    rig_run(r, spans, count, pass, &op);
 
     const float *out = rig_read_activations(r, op.out, out_count);
     tally t = {.what = "out"};
@@ -283,9 +282,9 @@ static void check(rig *r, const geometry *g, const scenario *c) { check_with(r, 
 
 static void check_images(rig *r, const geometry *g) {
     static const char *const names[] = {"images, causal", "images, seen ahead", "images, seen whole"};
-    for (image_sight sight = IMAGES_CAUSAL; sight <= IMAGES_WHOLE; sight++)
-        check_with(r, g, &(scenario){names[sight], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
-                   (extras){.images = true, .sight = sight});
+    for (image_mask mask = IMAGE_MASK_CAUSAL; mask <= IMAGE_MASK_WHOLE; mask++)
+        check_with(r, g, &(scenario){names[mask], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
+                   (extras){.images = true, .mask = mask});
 }
 
 static void cases(rig *r) {

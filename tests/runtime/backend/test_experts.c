@@ -17,14 +17,14 @@ typedef struct {
 } route;
 
 typedef struct {
-    experts_op mix;
+    moe_op mix;
     residual_op sum; /* through which alone the shared MLP may be read */
 } operations;
 
-static void program(backend *be, const batch *work, void *context) {
+static void pass(backend *be, const batch *work, void *context) {
     (void)work;
     const operations *ops = context;
-    be->ops->experts(be, &ops->mix);
+    be->ops->moe(be, &ops->mix);
     if (ops->sum.residual) be->ops->residual(be, &ops->sum);
 }
 
@@ -51,7 +51,7 @@ static void aim_row(rig *r, const experts_case *c, const double *router, float *
     for (size_t i = 0; i < c->hidden; i++) x[i] = bf16_to_f32(f32_to_bf16((float)sum[i]));
 }
 
-static route reference_route(const rig *r, const experts_op *op, estimate *scores) {
+static route reference_route(const rig *r, const moe_op *op, estimate *scores) {
     route chosen = {0};
     double mass = 0, slack = 0;
     for (size_t rank = 0; rank < op->per_row; rank++) {
@@ -82,7 +82,7 @@ static float *router_inputs(rig *r, const experts_case *c, const matrix *router,
     return x;
 }
 
-static void compare(rig *r, const experts_op *op, const float *router_x, const float *x, size_t touched) {
+static void compare(rig *r, const moe_op *op, const float *router_x, const float *x, size_t touched) {
     const size_t hidden = op->down->rows, experts = op->router->rows;
     const float *y = rig_read_activations(r, op->y, op->rows * op->per_row * hidden);
     estimate *scores = reference_product(r, op->router, 0, estimates_of(r, router_x, op->rows * hidden), op->rows);
@@ -165,21 +165,21 @@ static void check(rig *r, experts_case c) {
     rig_load(r, down);
 
     const float *router_x = router_inputs(r, &c, router, c.rows), *x = rig_values(r, PERIOD * c.hidden, 1);
-    const experts_op op = {.router = router,
-                           .gate_up = gate_up,
-                           .down = down,
-                           .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
-                           .rows = c.rows,
-                           .per_row = c.per_row,
-                           .router_x = rig_activations(r, router_x, c.rows * c.hidden),
-                           .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
-                           .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
+    const moe_op op = {.router = router,
+                       .gate_up = gate_up,
+                       .down = down,
+                       .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
+                       .rows = c.rows,
+                       .per_row = c.per_row,
+                       .router_x = rig_activations(r, router_x, c.rows * c.hidden),
+                       .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
+                       .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
     operations ops = {.mix = op};
     if (shared_width) add_shared_mlp(r, router_format, shared_width, &ops);
     /* The second pass finds whatever the first left in the scratch memory. */
     span whole = {.rows = c.rows};
-    rig_run(r, &whole, 1, program, &ops);
-    compare(r, &op, router_x, x, rig_run(r, &whole, 1, program, &ops).experts_touched);
+    rig_run(r, &whole, 1, pass, &ops);
+    compare(r, &op, router_x, x, rig_run(r, &whole, 1, pass, &ops).experts_touched);
     if (shared_width) compare_shared_mlp(r, &ops, x);
     rig_end(r);
 }

@@ -19,18 +19,18 @@ static double sum_of_squares(const double *x, size_t count) {
 }
 
 typedef struct {
-    delta_shape d;
+    gdn_shape d;
     size_t width, outputs;
     float *qkvz, *rates; /* [TOKENS, ...] */
 } sequence;
 
 static void reference_convolve(const sequence *s, size_t token, double *out) {
-    const delta_shape *d = &s->d;
-    for (size_t c = 0; c < delta_channels(d); c++) {
+    const gdn_shape *d = &s->d;
+    for (size_t c = 0; c < gdn_channels(d); c++) {
         double sum = 0;
         for (size_t back = 0; back < d->taps && back <= token; back++)
             sum += (double)s->qkvz[(token - back) * s->width + c] *
-                   d->convolution->host[(d->taps - 1 - back) * delta_channels(d) + c];
+                   d->convolution->host[(d->taps - 1 - back) * gdn_channels(d) + c];
         out[c] = sum * logistic(sum);
     }
     for (double *x = out; x < out + 2 * d->key_heads * d->key_dim; x += d->key_dim) {
@@ -41,7 +41,7 @@ static void reference_convolve(const sequence *s, size_t token, double *out) {
 
 static void reference_step(const sequence *s, size_t token, size_t head, const double *qkv, double *state,
                            double *out) {
-    const delta_shape *d = &s->d;
+    const gdn_shape *d = &s->d;
     const size_t keys = d->key_heads * d->key_dim;
     const double *q = qkv + head * d->key_heads / d->value_heads * d->key_dim, *k = q + keys;
     const float *b = s->rates + token * 2 * d->value_heads + head;
@@ -53,12 +53,12 @@ static void reference_step(const sequence *s, size_t token, size_t head, const d
         for (size_t i = 0; i < d->key_dim; i++) out[j] += q[i] * column[i] / sqrt((double)d->key_dim);
     }
     const double size = sqrt(sum_of_squares(out, d->value_dim) / (double)d->value_dim + EPSILON);
-    const float *z = s->qkvz + token * s->width + delta_channels(d) + head * d->value_dim;
+    const float *z = s->qkvz + token * s->width + gdn_channels(d) + head * d->value_dim;
     for (size_t j = 0; j < d->value_dim; j++) out[j] *= d->out_norm->host[j] / size * z[j] * logistic(z[j]);
 }
 
 static const double *reference(rig *r, const sequence *s) {
-    const delta_shape *d = &s->d;
+    const gdn_shape *d = &s->d;
     const size_t floats = d->key_dim * d->value_dim;
     double *out = rig_host(r, TOKENS * s->outputs, sizeof *out), *qkv = rig_host(r, s->width, sizeof *qkv);
     double *states = rig_host(r, d->value_heads * floats, sizeof *states);
@@ -70,21 +70,21 @@ static const double *reference(rig *r, const sequence *s) {
     return out;
 }
 
-static void delta_program(backend *be, const batch *work, void *op) {
+static void gdn_pass(backend *be, const batch *work, void *op) {
     (void)work;
-    be->ops->delta(be, op);
+    be->ops->gdn(be, op);
 }
 
 /* The spans follow each other in the sequence. */
 static void check_pass(rig *r, const sequence *s, const double *want, span *spans, size_t count) {
     const size_t first = spans->position, rows = spans[count - 1].position + spans[count - 1].rows - first;
     const size_t rates = 2 * s->d.value_heads;
-    delta_op op = {.shape = &s->d,
-                   .epsilon = EPSILON,
-                   .qkvz = rig_activations(r, s->qkvz + first * s->width, rows * s->width),
-                   .rates = rig_activations(r, s->rates + first * rates, rows * rates),
-                   .out = rig_activations(r, NULL, rows * s->outputs)};
-    rig_run(r, spans, count, delta_program, &op);
+    gdn_op op = {.shape = &s->d,
+                 .epsilon = EPSILON,
+                 .qkvz = rig_activations(r, s->qkvz + first * s->width, rows * s->width),
+                 .rates = rig_activations(r, s->rates + first * rates, rows * rates),
+                 .out = rig_activations(r, NULL, rows * s->outputs)};
+    rig_run(r, spans, count, gdn_pass, &op);
     const float *got = rig_read_activations(r, op.out, rows * s->outputs);
     tally t = {.what = "out"};
     for (size_t i = 0; i < rows * s->outputs; i++)
@@ -92,29 +92,29 @@ static void check_pass(rig *r, const sequence *s, const double *want, span *span
     rig_judge(r, &t);
 }
 
-static void check_delta(rig *r, size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim, size_t taps) {
+static void check_gdn(rig *r, size_t key_heads, size_t value_heads, size_t key_dim, size_t value_dim, size_t taps) {
     sequence s = {.d = {key_heads, value_heads, key_dim, value_dim, taps, .state_offset = STATE_OFFSET}};
-    delta_shape *d = &s.d;
+    gdn_shape *d = &s.d;
     const backend_limits limits = {.rows = TOKENS,
                                    .spans = 2,
-                                   .delta_channels = delta_channels(d),
-                                   .delta_heads = value_heads,
-                                   .delta_matrix = key_dim * value_dim};
+                                   .gdn_channels = gdn_channels(d),
+                                   .gdn_heads = value_heads,
+                                   .gdn_matrix = key_dim * value_dim};
     if (!rig_begin(r, limits, "delta %zu/%zu heads of %zu x %zu, %zu taps", key_heads, value_heads, key_dim, value_dim,
                    taps))
         return;
-    d->convolution = rig_vector(r, taps * delta_channels(d), 0, 1);
+    d->convolution = rig_vector(r, taps * gdn_channels(d), 0, 1);
     d->decay = rig_vector(r, value_heads, 0.3f, 0.25f);
     d->decay_bias = rig_vector(r, value_heads, 0, 1);
     d->out_norm = rig_vector(r, value_dim, 1, 0.2f);
     s.outputs = value_heads * value_dim;
-    s.width = delta_channels(d) + s.outputs;
+    s.width = gdn_channels(d) + s.outputs;
     s.qkvz = rig_values(r, TOKENS * s.width, 2);
     s.rates = rig_values(r, value_heads * 2 * TOKENS, 2);
     const double *want = reference(r, &s);
 
     /* The state starts as NaN. The tentative rows come again, and must find the state as it was. */
-    float *state = rig_floats(r, NULL, STATE_OFFSET + delta_state_floats(d));
+    float *state = rig_floats(r, NULL, STATE_OFFSET + gdn_state_floats(d));
     span spans[] = {{.position = 0, .rows = 1},
                     {.position = 1, .rows = 5},
                     {.position = 6, .rows = 4, .tentative = true},
@@ -128,7 +128,7 @@ static void check_delta(rig *r, size_t key_heads, size_t value_heads, size_t key
     rig_end(r);
 }
 
-static void layer_input_program(backend *be, const batch *work, void *op) {
+static void layer_input_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->layer_input(be, op);
 }
@@ -148,7 +148,7 @@ static void check_layer_input(rig *r, size_t width, activation gate) {
                          rig_activations(r, projected, ROWS * stride),
                          rig_floats(r, looked_up, ROWS * stride),
                          rig_activations(r, x, ROWS * width)};
-    rig_run(r, &(span){.rows = ROWS}, 1, layer_input_program, &op);
+    rig_run(r, &(span){.rows = ROWS}, 1, layer_input_pass, &op);
     const float *got = rig_read_activations(r, op.x, ROWS * width);
     tally t = {.what = "x"};
     for (size_t row = 0; row < ROWS; row++, projected += stride, looked_up += stride) {
@@ -165,7 +165,7 @@ static void check_layer_input(rig *r, size_t width, activation gate) {
     rig_end(r);
 }
 
-static void clip_program(backend *be, const batch *work, void *op) {
+static void clip_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->clip(be, op);
 }
@@ -176,7 +176,7 @@ static void check_clip(rig *r, activation gate) {
     const float *x = rig_values(r, rows * width, 2), *y = rig_values(r, rows * stride, 2);
     clip_op op = {
         rows, width, -0.5f, 1, gate, rig_activations(r, x, rows * width), rig_activations(r, y, rows * stride), stride};
-    rig_run(r, &(span){.rows = rows}, 1, clip_program, &op);
+    rig_run(r, &(span){.rows = rows}, 1, clip_pass, &op);
     const float *got = rig_read_activations(r, op.y, rows * stride);
     tally t = {.what = "y"};
     for (size_t i = 0; i < rows * stride; i++) {
@@ -190,10 +190,10 @@ static void check_clip(rig *r, activation gate) {
 }
 
 static void cases(rig *r) {
-    check_delta(r, 1, 1, 8, 7, 1);
-    check_delta(r, 2, 6, 24, 85, 4);
-    check_delta(r, 1, 2, 128, 128, 4); /* Qwen3.5's heads */
-    check_delta(r, 1, 1, 200, 20, 2);
+    check_gdn(r, 1, 1, 8, 7, 1);
+    check_gdn(r, 2, 6, 24, 85, 4);
+    check_gdn(r, 1, 2, 128, 128, 4); /* Qwen3.5's heads */
+    check_gdn(r, 1, 1, 200, 20, 2);
     check_layer_input(r, 9, ACTIVATION_SILU);
     check_layer_input(r, 256, ACTIVATION_GELU_TANH);
     check_clip(r, ACTIVATION_NONE);

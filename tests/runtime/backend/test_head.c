@@ -1,5 +1,5 @@
 /* head. Its logits answer to the product in float64. A choice turns on differences far smaller than a product's
- * rounding, so choices and signals answer to float64 reductions of the logits that the backend gave. */
+ * rounding, so choices and soft embeddings answer to float64 reductions of the logits that the backend gave. */
 #include <stdlib.h>
 
 #include "runtime/backend/sparse.h"
@@ -11,7 +11,7 @@ typedef struct {
     span_mode mode;
     size_t rows, outputs;
     sampling sampling;
-    bool signal;
+    bool soft_embedding;
 } head_span;
 
 typedef struct {
@@ -33,7 +33,7 @@ typedef struct {
     tally best, pick, probability, entropy;
 } audit;
 
-static void program(backend *be, const batch *work, void *op) {
+static void head_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->head(be, op);
 }
@@ -113,7 +113,7 @@ static void audit_row(audit *a, const span *s, size_t output, const float *logit
 /* A probability may be rounded to a share of the largest of the 32 around it, hence the factor of 3: the root of 32,
  * times the ratio of an embedding's typical value to its largest. Unless it is exact, a backend may also drop some
  * mass. */
-static void compare_signal(rig *r, const head_op *op, const span *s, const float *logits, size_t period) {
+static void compare_soft_embedding(rig *r, const head_op *op, const span *s, const float *logits, size_t period) {
     const size_t vocabulary = op->table->rows, hidden = op->table->cols;
     double *p = rig_host(r, period * vocabulary, sizeof *p), *row = rig_host(r, hidden, sizeof *row);
     double *want = rig_host(r, period * hidden, sizeof *want), *squares = rig_host(r, period, sizeof *squares);
@@ -129,8 +129,8 @@ static void compare_signal(rig *r, const head_op *op, const span *s, const float
     const double peak = 3.6 / sqrt((double)hidden) * op->table_scale;
     const double units = MARGIN * hypot(r->units.table, 3 * r->units.input);
     const double dropped = r->options.precision == GESSO_PRECISION_EXACT ? 0 : SPARSE_DROPPED_MAX;
-    const float *got = rig_read_floats(r, s->signal_out, s->rows * hidden);
-    tally t = {.what = "signal_out"};
+    const float *got = rig_read_floats(r, s->soft_embedding_out, s->rows * hidden);
+    tally t = {.what = "soft_embedding_out"};
     for (size_t i = 0, like = 0; i < s->rows; i++, like = like + 1 < period ? like + 1 : 0) {
         const double slack = z_slack(s, logits + like * vocabulary, vocabulary);
         if (isnan(squares[like])) continue;
@@ -162,7 +162,7 @@ static void audit_pass(rig *r, const head_op *op, const span *spans, size_t coun
             else if (!isnan(s->choices[output].entropy))
                 rig_fail(r, "output %zu has NaN logits, and an entropy of %g", output, s->choices[output].entropy);
         }
-        if (s->signal_out) compare_signal(r, op, s, logits[i], size_min(period, s->rows));
+        if (s->soft_embedding_out) compare_soft_embedding(r, op, s, logits[i], size_min(period, s->rows));
     }
     rig_judge(r, &a.best);
     rig_judge(r, &a.pick);
@@ -226,11 +226,11 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
             spans[i].sampling.key.first = rig_word(r);
             spans[i].sampling.key.second = rig_word(r);
             spans[i].choices = rig_host(r, h->outputs, sizeof(row_choice));
-            if (h->signal) spans[i].signal_out = rig_floats(r, NULL, h->rows * hidden);
+            if (h->soft_embedding) spans[i].soft_embedding_out = rig_floats(r, NULL, h->rows * hidden);
             if (!pass) spans[i].logits = logits[i] = rig_host(r, h->outputs * vocabulary, sizeof(float));
         }
         r->replayable = true;
-        rig_run(r, spans, count, program, &op);
+        rig_run(r, spans, count, head_pass, &op);
         if (!pass) compare_logits(r, &op, spans, count, x, period);
         audit_pass(r, &op, spans, count, logits, period);
     }
@@ -239,8 +239,8 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
 
 #define CAUSAL(rows, outputs, ...)                                                                                     \
     { SPAN_CAUSAL, rows, outputs, {__VA_ARGS__}, false }
-#define CANVAS(rows, signal, ...)                                                                                      \
-    { SPAN_CANVAS, rows, rows, {__VA_ARGS__}, signal }
+#define CANVAS(rows, soft_embedding, ...)                                                                              \
+    { SPAN_CANVAS, rows, rows, {__VA_ARGS__}, soft_embedding }
 
 static void cases(rig *r) {
     static const scenario scenarios[] = {

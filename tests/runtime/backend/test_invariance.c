@@ -6,22 +6,24 @@
 #include "support/reference.h"
 
 enum { ROWS = 200, HIDDEN = 512, HEADS = 8, HEAD_DIM = 64, QKV = 640, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
-enum { RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN }; /* of a row: its experts' outputs, logits and signal */
+enum {
+    RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN
+}; /* of a row: its experts' outputs, logits and soft embedding */
 
 /* One layer, each of whose operations reads the one before. */
 typedef struct {
     linear_op project;
     attention_op attend;
-    experts_op mix;
+    moe_op mix;
     head_op head;
 } layer;
 
-static void program(backend *be, const batch *work, void *context) {
+static void pass(backend *be, const batch *work, void *context) {
     layer *l = context;
     l->project.rows = l->mix.rows = work->rows;
     be->ops->linear(be, &l->project);
     be->ops->attention(be, &l->attend);
-    be->ops->experts(be, &l->mix);
+    be->ops->moe(be, &l->mix);
     be->ops->head(be, &l->head);
 }
 
@@ -60,7 +62,8 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
                                    .cache_kind = 1};
     layer l = layer_new(r, format, &shape);
     const char *x = rig_activations(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
-    float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits), *signal = rig_floats(r, NULL, ROWS * HIDDEN);
+    float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits),
+          *soft_embedding = rig_floats(r, NULL, ROWS * HIDDEN);
     void *pages[ROWS / PAGE_TOKENS + 1];
     for (size_t i = 0; i < COUNT(pages); i++) pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
     for (size_t position = 0; position < ROWS; position += chunk) {
@@ -72,17 +75,17 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
                   .sampling.divisor = 0.5f,
                   .choices = rig_host(r, rows, sizeof(row_choice)),
                   .logits = logits,
-                  .signal_out = signal};
+                  .soft_embedding_out = soft_embedding};
         l.project.x = x + position * HIDDEN * r->be->activation_bytes;
-        rig_run(r, &s, 1, program, &l);
+        rig_run(r, &s, 1, pass, &l);
         const float *mixed = rig_read_activations(r, l.mix.y, rows * PER_ROW * HIDDEN);
-        const float *signals = rig_read_floats(r, signal, rows * HIDDEN);
+        const float *soft_embeddings = rig_read_floats(r, soft_embedding, rows * HIDDEN);
         for (size_t t = 0; t < rows; t++) {
             float *to = results + (position + t) * RESULTS;
             memcpy(to, mixed + t * PER_ROW * HIDDEN, sizeof *to * PER_ROW * HIDDEN);
             memcpy(to + PER_ROW * HIDDEN, logits + t * VOCABULARY, sizeof *to * VOCABULARY);
-            /* A GPU makes a span's signal as a whole, since a canvas never comes in chunks. */
-            if (!r->cuda) memcpy(to + PER_ROW * HIDDEN + VOCABULARY, signals + t * HIDDEN, sizeof *to * HIDDEN);
+            /* A GPU makes a span's soft embedding as a whole, since a canvas never comes in chunks. */
+            if (!r->cuda) memcpy(to + PER_ROW * HIDDEN + VOCABULARY, soft_embeddings + t * HIDDEN, sizeof *to * HIDDEN);
         }
     }
 }

@@ -14,7 +14,7 @@ typedef struct {
     residual_op sum;
 } operations;
 
-static void program(backend *be, const batch *work, void *context) {
+static void pass(backend *be, const batch *work, void *context) {
     (void)work;
     const operations *ops = context;
     be->ops->linear(be, &ops->product);
@@ -53,7 +53,7 @@ static void check_with(rig *r, linear_case c, bool read_once) {
                                 .branch = ops.product.y,
                                 .scalar = {1, 1},
                                 .residual = rig_floats(r, rig_host(r, c.rows * width, sizeof(float)), c.rows * width)};
-    rig_run(r, &(span){.rows = c.rows}, 1, program, &ops);
+    rig_run(r, &(span){.rows = c.rows}, 1, pass, &ops);
 
     const float *y = read_once ? rig_read_floats(r, ops.sum.residual, c.rows * width)
                                : rig_read_activations(r, ops.product.y, c.rows * width);

@@ -18,7 +18,7 @@ typedef struct {
     query_span spans[MOST_SPANS];
 } scenario;
 
-static void program(backend *be, const batch *work, void *op) {
+static void pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->head(be, op);
 }
@@ -79,11 +79,11 @@ static void check(rig *r, const scenario *c) {
 
     float *logits = rig_host(r, limits.rows * c->vocabulary, sizeof *logits);
     span all = {.rows = limits.rows, .outputs = limits.rows, .sampling.divisor = 1, .logits = logits};
-    rig_run(r, &all, 1, program, &op);
+    rig_run(r, &all, 1, pass, &op);
 
     span spans[MOST_SPANS];
     for (size_t i = 0; i < limits.spans; i++) spans[i] = ask(r, &c->spans[i], c->vocabulary);
-    rig_run(r, spans, limits.spans, program, &op);
+    rig_run(r, spans, limits.spans, pass, &op);
     tally t = {.what = "logprobs"};
     for (size_t i = 0; i < limits.spans; i++)
         for (size_t output = 0; output < spans[i].outputs && !r->failed; output++) {

@@ -14,7 +14,7 @@ static matrix *lookup_table(rig *r, size_t rows, size_t cols) {
     return table;
 }
 
-static void patches_program(backend *be, const batch *work, void *op) {
+static void patches_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->patches(be, op);
 }
@@ -33,7 +33,7 @@ static void check_patches(rig *r, patch_grid grid, size_t side, size_t hidden) {
                      lookup_table(r, (size_t)2 * PLACES, hidden),
                      rig_activations(r, NULL, rows * width),
                      rig_floats(r, NULL, rows * hidden)};
-    rig_run(r, &(span){.rows = rows}, 1, patches_program, &op);
+    rig_run(r, &(span){.rows = rows}, 1, patches_pass, &op);
 
     const float *values = rig_read_activations(r, op.values, rows * width);
     tally cut = {.what = "values"}, placed = {.what = "residual"};
@@ -55,7 +55,7 @@ static void check_patches(rig *r, patch_grid grid, size_t side, size_t hidden) {
     rig_end(r);
 }
 
-static void pool_program(backend *be, const batch *work, void *op) {
+static void pool_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->pool(be, op);
 }
@@ -71,7 +71,7 @@ static void check_pool(rig *r, patch_grid grid, size_t side, size_t hidden, bool
         op.bias = rig_vector(r, hidden, 0, 0.5f);
         op.scale = rig_vector(r, hidden, 1, 0.5f);
     }
-    rig_run(r, &(span){.rows = rows}, 1, pool_program, &op);
+    rig_run(r, &(span){.rows = rows}, 1, pool_pass, &op);
 
     double *want = rig_host(r, tokens * hidden, sizeof *want);
     for (size_t at = 0; at < rows * hidden; at++) {
@@ -90,7 +90,7 @@ static void check_pool(rig *r, patch_grid grid, size_t side, size_t hidden, bool
     rig_end(r);
 }
 
-static void embed_program(backend *be, const batch *work, void *op) {
+static void embed_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->embed(be, op);
 }
@@ -109,7 +109,7 @@ static void check_splice(rig *r, size_t hidden) {
                    .scale = 2,
                    .residual = rig_floats(r, NULL, ROWS * hidden),
                    .features = rig_activations(r, features, ROWS * hidden)};
-    rig_run(r, spans, COUNT(spans), embed_program, &op);
+    rig_run(r, spans, COUNT(spans), embed_pass, &op);
 
     const float *got = rig_read_floats(r, op.residual, ROWS * hidden);
     double *text = rig_host(r, hidden, sizeof *text);

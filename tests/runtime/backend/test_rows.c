@@ -16,7 +16,7 @@ static void widen(double *to, const float *from, size_t count) {
 
 /* ---- embed ---- */
 
-static void embed_program(backend *be, const batch *work, void *op) {
+static void embed_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->embed(be, op);
 }
@@ -39,15 +39,15 @@ static void compare_embeddings(rig *r, const embed_op *op, const int32_t *tokens
     rig_judge(r, &t);
 }
 
-/* `signal` holds the first `given` rows; the rest stand for zeros. */
-static void compare_signal(rig *r, const embed_op *op, const float *signal, size_t given, size_t rows) {
+/* `soft embedding` holds the first `given` rows; the rest stand for zeros. */
+static void compare_soft_embedding(rig *r, const embed_op *op, const float *soft_embedding, size_t given, size_t rows) {
     const size_t hidden = op->table->cols;
-    const float *got = rig_read_activations(r, op->signal, rows * hidden);
+    const float *got = rig_read_activations(r, op->self_conditioning, rows * hidden);
     double *want = rig_host(r, hidden, sizeof *want);
-    tally t = {.what = "signal"};
+    tally t = {.what = "soft embedding"};
     for (size_t row = 0; row < rows; row++) {
-        for (size_t i = 0; i < hidden; i++) want[i] = row < given ? signal[row * hidden + i] : 0;
-        reference_norm(want, hidden, op->signal_norm, EPSILON);
+        for (size_t i = 0; i < hidden; i++) want[i] = row < given ? soft_embedding[row * hidden + i] : 0;
+        reference_norm(want, hidden, op->self_conditioning_norm, EPSILON);
         for (size_t i = 0; i < hidden; i++) tally_add(&t, row, i, got[row * hidden + i], as_activation(r, want[i]));
     }
     rig_judge(r, &t);
@@ -63,7 +63,7 @@ static void check_embed(rig *r, const stored_format *format, size_t hidden, unsi
     rig_load(r, table);
     int32_t tokens[ROWS] = {0, VOCABULARY - 1};
     for (size_t i = 2; i < ROWS; i++) tokens[i] = (int32_t)(rig_word(r) % VOCABULARY);
-    const float *signal = rig_values(r, GIVEN * hidden, 0.3f);
+    const float *soft_embedding = rig_values(r, GIVEN * hidden, 0.3f);
     const span_mode mode = denoises ? SPAN_CANVAS : SPAN_CAUSAL;
     span spans[] = {
         {.mode = mode, .tokens = tokens, .rows = GIVEN},
@@ -73,13 +73,13 @@ static void check_embed(rig *r, const stored_format *format, size_t hidden, unsi
     };
     embed_op op = {.table = table, .scale = 7.5f, .epsilon = EPSILON, .residual = rig_floats(r, NULL, ROWS * hidden)};
     if (denoises) {
-        spans[0].signal_in = rig_floats(r, signal, GIVEN * hidden);
-        op.signal_norm = rig_vector(r, hidden, 1, 0.5f);
-        op.signal = rig_activations(r, NULL, CANVAS_ROWS * hidden);
+        spans[0].soft_embedding_in = rig_floats(r, soft_embedding, GIVEN * hidden);
+        op.self_conditioning_norm = rig_vector(r, hidden, 1, 0.5f);
+        op.self_conditioning = rig_activations(r, NULL, CANVAS_ROWS * hidden);
     }
-    rig_run(r, spans, COUNT(spans), embed_program, &op);
+    rig_run(r, spans, COUNT(spans), embed_pass, &op);
     compare_embeddings(r, &op, tokens, ROWS);
-    if (denoises) compare_signal(r, &op, signal, GIVEN, CANVAS_ROWS);
+    if (denoises) compare_soft_embedding(r, &op, soft_embedding, GIVEN, CANVAS_ROWS);
     rig_end(r);
 }
 
@@ -93,7 +93,7 @@ typedef struct {
     size_t readers;
 } residual_form;
 
-static void residual_program(backend *be, const batch *work, void *op) {
+static void residual_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->residual(be, op);
 }
@@ -138,7 +138,7 @@ static void check_residual(rig *r, const residual_form *form, size_t rows, size_
         op.readers[i].out = rig_activations(r, NULL, rows * hidden);
     }
     span spans[] = {{.mode = SPAN_CANVAS, .rows = canvas_rows}, {.rows = all - canvas_rows}};
-    rig_run(r, spans + !canvas_rows, canvas_rows ? 2 : 1, residual_program, &op);
+    rig_run(r, spans + !canvas_rows, canvas_rows ? 2 : 1, residual_pass, &op);
 
     const float *after = rig_read_floats(r, op.residual, all * hidden);
     double *x = rig_host(r, all * hidden, sizeof *x), *scratch = rig_host(r, 2 * hidden, sizeof *scratch);

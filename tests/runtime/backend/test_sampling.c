@@ -13,7 +13,7 @@ typedef struct {
     const char *name;
     sampling how;
     masking mask;
-    bool edits, signal;
+    bool edits, soft_embedding;
 } scenario;
 
 typedef struct {
@@ -21,7 +21,7 @@ typedef struct {
     int32_t id;
 } ranked;
 
-static void program(backend *be, const batch *work, void *op) {
+static void pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->head(be, op);
 }
@@ -116,7 +116,7 @@ static void audit_row(rig *r, tally *t, const span *s, size_t output, size_t voc
 }
 
 static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
-    span s = {.mode = c->signal ? SPAN_CANVAS : SPAN_CAUSAL,
+    span s = {.mode = c->soft_embedding ? SPAN_CANVAS : SPAN_CAUSAL,
               .rows = rows,
               .outputs = rows,
               .sampling = c->how,
@@ -124,8 +124,8 @@ static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
               .logits = rig_host(r, rows * vocabulary, sizeof(float))};
     s.sampling.key.first = rig_word(r);
     if (!s.sampling.divisor) s.sampling.divisor = 1;
-    if (c->signal) s.signal_out = rig_floats(r, NULL, rows * HIDDEN);
-    if (!c->signal) s.logprobs.of_picks = rig_host(r, rows, sizeof(float));
+    if (c->soft_embedding) s.soft_embedding_out = rig_floats(r, NULL, rows * HIDDEN);
+    if (!c->soft_embedding) s.logprobs.of_picks = rig_host(r, rows, sizeof(float));
     s.logprobs.top = rig_host(r, rows * (s.logprobs.top_count = TOP), sizeof(gesso_logprob));
 
     logit_edit *edits = rig_host(r, EDITS, sizeof *edits);
@@ -134,7 +134,7 @@ static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
         exempt[i] = (int32_t)(vocabulary - 1 - i * (vocabulary / EDITS));
         edits[i] = (logit_edit){exempt[i], 9 * rig_uniform(r), 1.5f + rig_uniform(r), rig_uniform(r)};
     }
-    if (c->signal) edits[0] = (logit_edit){exempt[0], 200, 1, 0}; /* far beyond the cap */
+    if (c->soft_embedding) edits[0] = (logit_edit){exempt[0], 200, 1, 0}; /* far beyond the cap */
     s.sampling.edits = edits;
     s.sampling.edit_count = c->edits ? EDITS : 0;
     s.sampling.xtc_exempt = exempt;
@@ -146,20 +146,23 @@ static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
     return s;
 }
 
-/* The bias leaves one token, so the signal is its embedding. */
-static void audit_signal(rig *r, tally *t, const head_op *op, const span *s) {
+/* The bias leaves one token, so the soft embedding is its embedding. */
+static void audit_soft_embedding(rig *r, tally *t, const head_op *op, const span *s) {
     double want[HIDDEN];
     reference_row(op->table, op->table->rows - 1, want);
-    const float *got = rig_read_floats(r, s->signal_out, s->rows * HIDDEN);
+    const float *got = rig_read_floats(r, s->soft_embedding_out, s->rows * HIDDEN);
     for (size_t i = 0; i < s->rows * HIDDEN; i++)
         tally_add(t, i / HIDDEN, 6, got[i], (estimate){want[i % HIDDEN], 0.01});
 }
 
 static void check(rig *r, const scenario *c, size_t vocabulary, size_t rows, float cap) {
-    const backend_limits limits = {
-        .hidden = HIDDEN, .vocabulary = vocabulary, .rows = rows + 2, .spans = 2, .canvas_length = c->signal ? 16 : 0};
+    const backend_limits limits = {.hidden = HIDDEN,
+                                   .vocabulary = vocabulary,
+                                   .rows = rows + 2,
+                                   .spans = 2,
+                                   .canvas_length = c->soft_embedding ? 16 : 0};
     if (!rig_begin(r, limits, "%s [%zu]", c->name, vocabulary)) return;
-    const unsigned uses = USE_HEAD | (c->signal ? USE_LOOKUP | USE_SOFT_EMBEDDING : 0);
+    const unsigned uses = USE_HEAD | (c->soft_embedding ? USE_LOOKUP | USE_SOFT_EMBEDDING : 0);
     matrix *w = random_matrix(r, &format_bf16, (matrix){.rows = vocabulary, .cols = HIDDEN, .uses = uses});
     for (size_t v = 1; v < vocabulary; v += 3) copy_matrix_row(w, v, v - 1); /* ties */
     rig_load(r, w);
@@ -167,19 +170,19 @@ static void check(rig *r, const scenario *c, size_t vocabulary, size_t rows, flo
     head_op op = {.w = w, .table = w, .table_scale = 1, .cap = cap, .x = rig_activations(r, x, limits.rows * HIDDEN)};
 
     /* A plain span shares the pass, and must not feel the other. */
-    const size_t own = c->signal ? 0 : 1; /* a canvas comes first */
+    const size_t own = c->soft_embedding ? 0 : 1; /* a canvas comes first */
     span spans[2];
     spans[own] = ask(r, c, rows, vocabulary);
     spans[1 - own] = ask(r, &(scenario){.how.temperature = 1}, 2, vocabulary);
     spans[own].states_out = rig_activations(r, NULL, rows * HIDDEN);
-    rig_run(r, spans, COUNT(spans), program, &op);
+    rig_run(r, spans, COUNT(spans), pass, &op);
 
-    tally t = {.what = "of_pick, top, entropy, best, probability, pick, signal, states"};
+    tally t = {.what = "of_pick, top, entropy, best, probability, pick, soft embedding, states"};
     ranked *tokens = rig_host(r, vocabulary, sizeof *tokens);
     for (size_t i = 0; i < COUNT(spans); i++)
         for (size_t output = 0; output < spans[i].outputs && !r->failed; output++)
             audit_row(r, &t, &spans[i], output, vocabulary, tokens);
-    if (c->signal) audit_signal(r, &t, &op, &spans[own]);
+    if (c->soft_embedding) audit_soft_embedding(r, &t, &op, &spans[own]);
     const float *states = rig_read_activations(r, spans[own].states_out, rows * HIDDEN);
     for (size_t i = 0; i < rows * HIDDEN; i++)
         tally_add(&t, i / HIDDEN, 7, states[i], (estimate){x[spans[own].first_row * HIDDEN + i], 1e-9});
@@ -199,7 +202,7 @@ static void cases(rig *r) {
          .edits = true},
         {"median curve", {.temperature = 1, .tone = &median}, .mask = NO_MASK},
         {"edits", {.temperature = 1}, .edits = true},
-        {"edits on a canvas", {.divisor = 0.5f, .temperature = 1}, .edits = true, .signal = true},
+        {"edits on a canvas", {.divisor = 0.5f, .temperature = 1}, .edits = true, .soft_embedding = true},
         {"greedy mask", {.temperature = 0}, HALF_LIVE, .edits = true},
         {"hot mask", {.temperature = 1e38f}, .mask = FEW_LIVE},
         {"mask and top-k", {.temperature = 5, .top_p = 0.99f, .top_k = 9}, .mask = FEW_LIVE},

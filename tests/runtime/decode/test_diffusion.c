@@ -119,7 +119,7 @@ static void test_a_commit_rides_with_the_next_step(void **state) {
     step(&s, 10, NULL, NULL);
     const span *canvas = plan(&s), *commit = s.spans;
     CHECK(s.span_count == 2 && commit->position == 3 && commit->rows == WIDTH && commit->tokens[0] == 10, "the commit");
-    CHECK(canvas->position == 3 + WIDTH && canvas->rows == 2 && !canvas->signal_in, "the next canvas");
+    CHECK(canvas->position == 3 + WIDTH && canvas->rows == 2 && !canvas->soft_embedding_in, "the next canvas");
     step(&s, 20, NULL, NULL);
     CHECK(s.emitted == WIDTH + 1 && s.d->finished && s.d->end.finish == GESSO_FINISH_LENGTH, "the length");
     decoder_free(s.d);

@@ -202,7 +202,7 @@ static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t
     stage *b = stage_new(canvas_length, 0);
     b->steps = 6;
     const placement place = {.limits = {.rows = ROWS}, .max_requests = PLACES, .pages = b->pages};
-    admission a = {.place = &place, .capacity = SIZE_MAX, .spare_signals = (float *[PLACES]){0}};
+    admission a = {.place = &place, .capacity = SIZE_MAX, .spare_soft_embeddings = (float *[PLACES]){0}};
     party *hogs[REQUESTS], *newcomer = NULL;
     gesso_error err;
     for (size_t i = 0; i < hog_count; i++) CHECK_OK(admission_join(&a, NULL, &hogs[i], &err));

@@ -26,7 +26,7 @@ def changed_model(base, folder, *all_changes):
     return folder
 
 
-def test_a_stack_adds_its_terms(build_dir, base, tmp_path):
+def test_a_stack_adds_its_deltas(build_dir, base, tmp_path):
     folders = [str(tmp_path / "a"), str(tmp_path / "b")]
     changes = [random_adapter(base, tmp_path / "a", seed=1), random_adapter(base, tmp_path / "b", seed=2)]
     want = gesso_logits(build_dir, changed_model(base, tmp_path / "sum", *changes), PROMPT, precision="exact")

@@ -120,30 +120,30 @@ static void test_forks_are_independent(void **state) {
     enum { PREFIX = 150, TAIL = 5, VOCABULARY = 2048 };
     int32_t tokens[2][PREFIX + TAIL];
     for (int32_t i = 0; i < PREFIX + TAIL; i++)
-        for (int branch = 0; branch < 2; branch++) tokens[branch][i] = 500 + i * 7 + (i >= PREFIX ? 100 * branch : 0);
+        for (int side = 0; side < 2; side++) tokens[side][i] = 500 + i * 7 + (i >= PREFIX ? 100 * side : 0);
     const gesso_model_options options = setup_options(&setup_exact, "tests/models/tiny-gemma4");
     session s;
     session_open(&s, &options);
     gesso_error err;
     static float forked[2][VOCABULARY], alone[VOCABULARY];
-    cache_sequence branches[2] = {0};
+    cache_sequence forks[2] = {0};
     session_feed(&s, tokens[0], PREFIX, 0, NULL);
-    for (int branch = 0; branch < 2; branch++) CHECK_OK(cache_fork(&s.pages, PREFIX, &branches[branch], &err));
+    for (int side = 0; side < 2; side++) CHECK_OK(cache_fork(&s.pages, PREFIX, &forks[side], &err));
     cache_release(&s.place.pages, &s.pages);
     for (size_t i = PREFIX; i < PREFIX + TAIL; i++)
-        for (int branch = 0; branch < 2; branch++) {
-            s.pages = branches[branch];
+        for (int side = 0; side < 2; side++) {
+            s.pages = forks[side];
             s.length = i;
-            session_feed(&s, &tokens[branch][i], 1, 1, forked[branch]);
-            branches[branch] = s.pages;
+            session_feed(&s, &tokens[side][i], 1, 1, forked[side]);
+            forks[side] = s.pages;
         }
-    for (int branch = 0; branch < 2; branch++) {
-        s.pages = branches[branch];
+    for (int side = 0; side < 2; side++) {
+        s.pages = forks[side];
         cache_release(&s.place.pages, &s.pages);
         s.length = 0;
-        session_feed(&s, tokens[branch], PREFIX + TAIL, 1, alone);
+        session_feed(&s, tokens[side], PREFIX + TAIL, 1, alone);
         for (size_t v = 0; v < VOCABULARY; v++)
-            CHECK(fabsf(alone[v] - forked[branch][v]) <= 1e-4f, "branch %d differs at token %zu", branch, v);
+            CHECK(fabsf(alone[v] - forked[side][v]) <= 1e-4f, "fork %d differs at token %zu", side, v);
         cache_release(&s.place.pages, &s.pages);
     }
     session_close(&s);

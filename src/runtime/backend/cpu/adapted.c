@@ -1,4 +1,4 @@
-/* A term is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
+/* A LoRA delta is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
 #include "runtime/backend/cpu/adapted.h"
 
 #include "runtime/backend/adapters.h"
@@ -24,11 +24,11 @@ static product_op only_slots(const cpu_backend *cpu, product_op p, size_t first,
 }
 
 /* sums += up(the ranks in scratch), for the slots of `run`. */
-static void add_ranks(const cpu_backend *cpu, product_op run, const low_rank *term, float *sums, size_t stride) {
-    run.w = &term->up;
+static void add_ranks(const cpu_backend *cpu, product_op run, const lora_delta *delta, float *sums, size_t stride) {
+    run.w = &delta->up;
     run.x = cpu->scratch.ranks;
     run.slots_per_row = 1;
-    run.addend = run.y = sums + term->first_row;
+    run.addend = run.y = sums + delta->first_row;
     run.y_stride = stride;
     product_run(cpu, &run);
 }
@@ -46,14 +46,14 @@ void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners ow
     float *sums = p->w->gate ? cpu->scratch.before_gate : p->y;
     memset(sums, 0, slots * p->w->rows * sizeof *sums);
     for (size_t first = 0, end = 0; first < rows; first = end) {
-        term_walk walk = {.s = owner_of(cpu, owners, first), .m = p->w};
+        lora_walk walk = {.s = owner_of(cpu, owners, first), .m = p->w};
         while (end < rows && spans_adapt_alike(walk.s, owner_of(cpu, owners, end))) end++;
         product_op run = only_slots(cpu, *p, first * owners.slots_per_row, end * owners.slots_per_row);
-        for (const low_rank *term; (term = next_term(&walk));) {
-            run.w = &term->down;
+        for (const lora_delta *delta; (delta = next_lora_delta(&walk));) {
+            run.w = &delta->down;
             run.y = cpu->scratch.ranks;
             product_run(cpu, &run);
-            add_ranks(cpu, run, term, sums, p->w->rows);
+            add_ranks(cpu, run, delta, sums, p->w->rows);
         }
     }
     product_op whole = *p;
@@ -63,13 +63,13 @@ void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners ow
 
 void adapt_lookups(const cpu_backend *cpu, const matrix *table, float scale, float *rows) {
     for (const span *s = cpu->work->spans; s < cpu->work->spans + cpu->work->count; s++) {
-        term_walk walk = {.s = s, .m = table, .on_lookup = true};
-        for (const low_rank *term; (term = next_term(&walk));) {
-            const size_t rank = term->down.cols;
+        lora_walk walk = {.s = s, .m = table, .on_lookup = true};
+        for (const lora_delta *delta; (delta = next_lora_delta(&walk));) {
+            const size_t rank = delta->down.cols;
             for (size_t row = 0; row < s->rows; row++)
-                matrix_read_row(&term->down, (size_t)s->tokens[row], cpu->scratch.ranks + row * rank);
+                matrix_read_row(&delta->down, (size_t)s->tokens[row], cpu->scratch.ranks + row * rank);
             for (size_t i = 0; i < s->rows * rank; i++) cpu->scratch.ranks[i] *= scale;
-            add_ranks(cpu, (product_op){.rows = s->rows}, term, rows + s->first_row * table->cols, table->cols);
+            add_ranks(cpu, (product_op){.rows = s->rows}, delta, rows + s->first_row * table->cols, table->cols);
         }
     }
 }

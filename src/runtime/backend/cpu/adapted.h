@@ -1,4 +1,4 @@
-/* Products and lookups with the terms of the spans' adapters. */
+/* Products and lookups with the LoRA deltas of the spans' adapters. */
 #pragma once
 
 #include "runtime/backend/cpu/product.h"

@@ -180,9 +180,9 @@ static void attend_tile(void *context, size_t index, size_t worker) {
         set.queries[q] = job->cpu->scratch.queries + offsets[q];
         set.first_key[q] = span_first_key(s, row, shape->window);
         set.end_key[q] = span_end_key(s, row);
-        const placed_image *own = shape->images == IMAGES_CAUSAL ? NULL : span_image_at(s, row);
+        const placed_image *own = shape->images == IMAGE_MASK_CAUSAL ? NULL : span_image_at(s, row);
         if (own) set.end_key[q] = image_end(own);
-        if (own && shape->images == IMAGES_WHOLE) set.first_key[q] = size_min(set.first_key[q], own->position);
+        if (own && shape->images == IMAGE_MASK_WHOLE) set.first_key[q] = size_min(set.first_key[q], own->position);
         set.top[q] = -INFINITY;
     }
     const size_t end = set.end_key[set.count - 1];

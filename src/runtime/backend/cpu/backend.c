@@ -19,7 +19,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const integer_kernels *integers = cpu->kernels->integers;
     const size_t quantized =
         size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
-    const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->delta_matrix);
+    const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->gdn_matrix);
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
     s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats * sizeof(float));
     s.quantized = carve(c, cpu->exact ? 0 : quantized);
@@ -35,10 +35,10 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary * sizeof(candidate));
     s.table_panels = carve(c, padded_hidden * MIX_DEPTH * sizeof(float));
     s.mixed = carve(c, slice * padded_hidden * sizeof(float));
-    s.ranks = carve(c, size_max(l->rows, slots) * LOW_RANK_MAX * sizeof(float));
+    s.ranks = carve(c, size_max(l->rows, slots) * LORA_RANK_MAX * sizeof(float));
     s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width) * sizeof(float));
     s.adapted_segments = carve(c, (l->experts + 1) * sizeof(segment));
-    s.convolved = carve(c, l->rows * l->delta_channels * sizeof(float));
+    s.convolved = carve(c, l->rows * l->gdn_channels * sizeof(float));
     return s;
 }
 
@@ -90,11 +90,11 @@ static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, 
     return GESSO_OK;
 }
 
-static gesso_status run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+static gesso_status run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
     (void)err;
     work->experts_touched = 0;
     cpu_of(be)->work = work;
-    program(be, work, context);
+    pass(be, work, context);
     cpu_of(be)->work = NULL;
     return GESSO_OK;
 }
@@ -137,12 +137,12 @@ static const backend_ops operations = {
     .residual = cpu_residual,
     .linear = cpu_linear,
     .attention = cpu_attention,
-    .experts = cpu_experts,
+    .moe = cpu_moe,
     .head = cpu_head,
     .patches = cpu_patches,
     .pool = cpu_pool,
     .layer_input = cpu_layer_input,
-    .delta = cpu_delta,
+    .gdn = cpu_gdn,
     .clip = cpu_clip,
     .training = &cpu_training,
 };

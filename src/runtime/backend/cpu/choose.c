@@ -147,7 +147,7 @@ row_choice choose_token(const row_kernels *kernels, const span *s, size_t output
                                .pick = (int32_t)pick,
                                .probability = (float)(expf(z[pick] - top) / sums.mass),
                                .entropy = entropy};
-    if (s->signal_out) {
+    if (s->soft_embedding_out) {
         kernels->exponentiate(z, vocabulary, top, true);
         kernels->divide(z, vocabulary, (float)sums.mass);
     }

@@ -38,10 +38,10 @@ typedef struct {
     candidate *candidates;     /* [threads, vocabulary] */
     float *table_panels;       /* [hidden / PANEL, MIX_DEPTH, PANEL] */
     float *mixed;              /* [HEAD_SLICE, hidden rounded up to PANEL] */
-    float *ranks;              /* [slots, LOW_RANK_MAX]: an adapter's down(x) */
-    float *before_gate;        /* [slots, a gated matrix's rows]: the sum of its adapters' terms */
+    float *ranks;              /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
+    float *before_gate;        /* [slots, a gated matrix's rows]: the sum of its adapters' LoRA deltas */
     segment *adapted_segments; /* [experts] */
-    float *convolved;          /* [rows, delta_channels] */
+    float *convolved;          /* [rows, gdn_channels] */
 } cpu_scratch;
 
 typedef struct {
@@ -73,12 +73,12 @@ void cpu_embed(backend *be, const embed_op *op);
 void cpu_residual(backend *be, const residual_op *op);
 void cpu_linear(backend *be, const linear_op *op);
 void cpu_attention(backend *be, const attention_op *op);
-void cpu_experts(backend *be, const experts_op *op);
+void cpu_moe(backend *be, const moe_op *op);
 void cpu_head(backend *be, const head_op *op);
 void cpu_patches(backend *be, const patches_op *op);
 void cpu_pool(backend *be, const pool_op *op);
 void cpu_layer_input(backend *be, const layer_input_op *op);
-void cpu_delta(backend *be, const delta_op *op);
+void cpu_gdn(backend *be, const gdn_op *op);
 void cpu_clip(backend *be, const clip_op *op);
 extern const training_ops cpu_training;
 

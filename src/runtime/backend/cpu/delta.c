@@ -9,17 +9,17 @@
 
 typedef struct {
     const cpu_backend *cpu;
-    const delta_op *op;
+    const gdn_op *op;
     size_t channels, width; /* of q, k and v; and with z */
     bool tentative;         /* which spans this round is for */
-} delta_job;
+} gdn_job;
 
-static float *history_of(const delta_shape *d, const span *s) {
+static float *history_of(const gdn_shape *d, const span *s) {
     return s->recurrent_state + d->state_offset + d->value_heads * d->key_dim * d->value_dim;
 }
 
 /* The convolution's input number `index`, of the history and then the span. NULL stands for zeros. */
-static const float *input_at(const delta_job *job, const span *s, size_t index) {
+static const float *input_at(const gdn_job *job, const span *s, size_t index) {
     const size_t kept = job->op->shape->taps - 1;
     if (index >= kept) return (const float *)job->op->qkvz + (s->first_row + index - kept) * job->width;
     return s->position ? history_of(job->op->shape, s) + index * job->channels : NULL;
@@ -32,8 +32,8 @@ static void set_length(float *x, size_t count, float length) {
 
 static void convolve_row(void *context, size_t row, size_t worker) {
     (void)worker;
-    const delta_job *job = context;
-    const delta_shape *d = job->op->shape;
+    const gdn_job *job = context;
+    const gdn_shape *d = job->op->shape;
     const span *s = span_of_row(job->cpu->work, row);
     if (s->tentative != job->tentative) return;
     float *restrict out = job->cpu->scratch.convolved + row * job->channels;
@@ -47,8 +47,8 @@ static void convolve_row(void *context, size_t row, size_t worker) {
         set_length(out + head * d->key_dim, d->key_dim, head < d->key_heads ? 1 / sqrtf((float)d->key_dim) : 1);
 }
 
-static void keep_history(const delta_job *job, const span *s) {
-    const delta_shape *d = job->op->shape;
+static void keep_history(const gdn_job *job, const span *s) {
+    const gdn_shape *d = job->op->shape;
     for (size_t i = 0; i + 1 < d->taps; i++) {
         float *to = history_of(d, s) + i * job->channels;
         if (s->position || s->rows + i >= d->taps - 1)
@@ -60,9 +60,9 @@ static void keep_history(const delta_job *job, const span *s) {
 
 static float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
-static void step(const delta_job *job, size_t row, size_t head, float *state) {
-    const delta_op *op = job->op;
-    const delta_shape *d = op->shape;
+static void step(const gdn_job *job, size_t row, size_t head, float *state) {
+    const gdn_op *op = job->op;
+    const gdn_shape *d = op->shape;
     const size_t keys = d->key_heads * d->key_dim, key_head = head / (d->value_heads / d->key_heads);
     const float *convolved = job->cpu->scratch.convolved + row * job->channels;
     const float *b = (const float *)op->rates + 2 * row * d->value_heads + head, a = b[d->value_heads];
@@ -83,8 +83,8 @@ static void step(const delta_job *job, size_t row, size_t head, float *state) {
 }
 
 static void run_head(void *context, size_t index, size_t worker) {
-    const delta_job *job = context;
-    const delta_shape *d = job->op->shape;
+    const gdn_job *job = context;
+    const gdn_shape *d = job->op->shape;
     const span *s = &job->cpu->work->spans[index / d->value_heads];
     if (s->tentative != job->tentative) return;
     const size_t head = index % d->value_heads, floats = d->key_dim * d->value_dim;
@@ -98,15 +98,15 @@ static void run_head(void *context, size_t index, size_t worker) {
     if (!head && !s->tentative) keep_history(job, s);
 }
 
-void cpu_delta(backend *be, const delta_op *op) {
+void cpu_gdn(backend *be, const gdn_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const batch *work = cpu->work;
-    const delta_shape *d = op->shape;
+    const gdn_shape *d = op->shape;
     size_t rounds = 1;
     for (size_t i = 0; i < work->count; i++)
         if (work->spans[i].tentative) rounds = 2;
     for (size_t round = 0; round < rounds; round++) {
-        delta_job job = {cpu, op, delta_channels(d), delta_channels(d) + d->value_heads * d->value_dim, round > 0};
+        gdn_job job = {cpu, op, gdn_channels(d), gdn_channels(d) + d->value_heads * d->value_dim, round > 0};
         pool_run(cpu->team, work->rows, convolve_row, &job);
         pool_run(cpu->team, work->count * d->value_heads, run_head, &job);
     }

@@ -1,4 +1,4 @@
-/* Token embeddings, and the norm of the self-conditioning signal. */
+/* Token embeddings, and the norm of the soft embedding that self-conditioning reads. */
 #include <string.h>
 
 #include "runtime/backend/cpu/adapted.h"
@@ -25,12 +25,13 @@ static void embed_row(void *context, size_t row, size_t worker) {
     matrix_read_row(op->table, (size_t)(in_image ? op->image_token : s->tokens[offset]), residual);
     scale_row(residual, residual, hidden, op->scale);
 
-    if (!op->signal_norm || s->mode != SPAN_CANVAS) return;
-    float *signal = (float *)op->signal + row * hidden;
-    if (s->signal_in)
-        norm_row(signal, s->signal_in + offset * hidden, hidden, op->signal_norm, op->epsilon);
+    if (!op->self_conditioning_norm || s->mode != SPAN_CANVAS) return;
+    float *soft_embedding = (float *)op->self_conditioning + row * hidden;
+    if (s->soft_embedding_in)
+        norm_row(soft_embedding, s->soft_embedding_in + offset * hidden, hidden, op->self_conditioning_norm,
+                 op->epsilon);
     else
-        memset(signal, 0, hidden * sizeof *signal);
+        memset(soft_embedding, 0, hidden * sizeof *soft_embedding);
 }
 
 void cpu_embed(backend *be, const embed_op *op) {

@@ -4,13 +4,13 @@
 
 typedef struct {
     const cpu_scratch *scratch;
-    const experts_op *op;
+    const moe_op *op;
 } routing;
 
 static void route_row(void *context, size_t row, size_t worker) {
     (void)worker;
     const routing *job = context;
-    const experts_op *op = job->op;
+    const moe_op *op = job->op;
     const routing_rule rule = {op->router->rows, op->per_row, op->softmax_of_all,
                                op->expert_scale ? op->expert_scale->data : NULL};
     route_scores(rule, job->scratch->scores + row * rule.experts, job->scratch->chosen + row * op->per_row,
@@ -29,7 +29,7 @@ static size_t sort_slots(const cpu_scratch *s, size_t slots, size_t experts) {
     return used;
 }
 
-void cpu_experts(backend *be, const experts_op *op) {
+void cpu_moe(backend *be, const moe_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const cpu_scratch *s = &cpu->scratch;
     if (op->shared_gate_up.w) {

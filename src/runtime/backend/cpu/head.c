@@ -15,7 +15,7 @@ typedef struct {
     struct {
         const span *s;
         size_t output;
-        bool needs_mixing; /* it has a signal_out, and too many likely tokens for a sparse one */
+        bool needs_mixing; /* it has a soft_embedding_out, and too many likely tokens for a sparse one */
     } rows[HEAD_SLICE];
 } slice;
 
@@ -35,11 +35,11 @@ static void reduce_row(void *context, size_t index, size_t worker) {
         choose_token(kernels, s, output, z, vocabulary, job->cpu->scratch.candidates + worker * vocabulary);
     if (s->logprobs.of_picks) s->logprobs.of_picks[output] = logprob_of(scale, z[choice.pick] * s->sampling.divisor);
     if (s->choices) s->choices[output] = choice;
-    if (!s->signal_out) return;
+    if (!s->soft_embedding_out) return;
     const size_t hidden = job->op->table->cols;
-    float *signal = s->signal_out + output * hidden;
-    if (!job->cpu->exact && mix_sparsely(job->cpu, job->op->table, z, signal, worker))
-        scale_row(signal, signal, hidden, job->op->table_scale);
+    float *soft_embedding = s->soft_embedding_out + output * hidden;
+    if (!job->cpu->exact && mix_sparsely(job->cpu, job->op->table, z, soft_embedding, worker))
+        scale_row(soft_embedding, soft_embedding, hidden, job->op->table_scale);
     else
         job->rows[index].needs_mixing = true;
 }
@@ -58,7 +58,7 @@ static void mix_densely(slice *job) {
     const size_t hidden = job->op->table->cols;
     mix_embeddings(job->cpu, job->op->table, count);
     for (size_t t = 0; t < count; t++)
-        scale_row(job->rows[t].s->signal_out + job->rows[t].output * hidden,
+        scale_row(job->rows[t].s->soft_embedding_out + job->rows[t].output * hidden,
                   job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
 }
 

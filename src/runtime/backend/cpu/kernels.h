@@ -89,7 +89,7 @@ typedef struct {
     const uint16_t *scales, *biases;
 } code_lines;
 
-/* One token in one head of delta_op: state *= kept;  state += k^T (v - k state) * rate;  out = q state. */
+/* One token in one head of gdn_op: state *= kept;  state += k^T (v - k state) * rate;  out = q state. */
 typedef struct {
     size_t key_dim, value_dim;
     const float *q, *k, *v;

@@ -1,4 +1,4 @@
-/* Launches the terms of the spans' adapters: once for each run of spans that have the same. */
+/* Launches the LoRA deltas of the spans' adapters: once for each run of spans that have the same. */
 #include "runtime/backend/adapters.h"
 
 #include "base/size.h"
@@ -6,41 +6,41 @@
 
 static const float *floats_of(const matrix *m) { return (const float *)on_gpu(m)->data; }
 
-static void launch_terms(gpu *c, term_walk walk, term_job job) {
-    for (const low_rank *term; (term = next_term(&walk));) {
-        job.down = floats_of(&term->down);
-        job.up = floats_of(&term->up);
-        job.rank = (int)term->up.cols;
-        job.first_output = (int)term->first_row;
-        job.outputs = (int)term->up.rows;
-        launch_term(&c->queue, &job);
+static void launch_lora_deltas(gpu *c, lora_walk walk, lora_job job) {
+    for (const lora_delta *delta; (delta = next_lora_delta(&walk));) {
+        job.down = floats_of(&delta->down);
+        job.up = floats_of(&delta->up);
+        job.rank = (int)delta->up.cols;
+        job.first_output = (int)delta->first_row;
+        job.outputs = (int)delta->up.rows;
+        launch_lora_delta(&c->queue, &job);
     }
 }
 
 /* The product's rows are those of the batch, or of its outputs, from `first` on. */
-static void adapt_runs(gpu *c, const matrix *m, term_job job, bool by_outputs, size_t first) {
+static void adapt_runs(gpu *c, const matrix *m, lora_job job, bool by_outputs, size_t first) {
     const span *last = c->work->spans + c->work->count;
     size_t end = 0;
     for (const span *s = c->work->spans; s < last;) {
-        const term_walk walk = {.s = s, .m = m, .on_lookup = job.tokens != NULL};
+        const lora_walk walk = {.s = s, .m = m, .on_lookup = job.tokens != NULL};
         job.first_row = (int)(size_max(end, first) - first);
         for (; s < last && spans_adapt_alike(walk.s, s); s++) end += by_outputs ? s->outputs : s->rows;
         job.end_row = (int)size_min(size_max(end, first) - first, (size_t)job.product.rows);
-        if (job.first_row < job.end_row) launch_terms(c, walk, job);
+        if (job.first_row < job.end_row) launch_lora_deltas(c, walk, job);
     }
 }
 
 void adapt_product(gpu *c, const matrix *m, const product_job *product) {
-    adapt_runs(c, m, (term_job){.product = *product}, false, 0);
+    adapt_runs(c, m, (lora_job){.product = *product}, false, 0);
 }
 
 void adapt_logits(gpu *c, const matrix *m, const product_job *product, size_t first_output) {
-    adapt_runs(c, m, (term_job){.product = *product}, true, first_output);
+    adapt_runs(c, m, (lora_job){.product = *product}, true, first_output);
 }
 
 void adapt_embeddings(gpu *c, const embed_op *op) {
     const product_job rows = {
         .rows = (int)c->work->rows, .y = op->residual, .y_pitch = (int)op->table->cols, .y_is_f32 = true};
-    adapt_runs(c, op->table, (term_job){.product = rows, .tokens = c->device_work.tokens, .scale = op->scale}, false,
+    adapt_runs(c, op->table, (lora_job){.product = rows, .tokens = c->device_work.tokens, .scale = op->scale}, false,
                0);
 }

@@ -49,7 +49,7 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     CARVE(shares, split_queries * 256);
     CARVE(share_logs, split_queries);
     CARVE(shares_done, split_queries);
-    CARVE(convolved, l->rows * l->delta_channels);
+    CARVE(convolved, l->rows * l->gdn_channels);
     CARVE(router_scores, l->rows * l->experts);
     CARVE(expert_pairs, l->rows * l->experts);
     CARVE(pair_weights, pairs);
@@ -152,8 +152,8 @@ static void close_gpu(backend *be) {
     cudaFreeHost(c->results);
     cudaFreeHost(c->logprobs);
     extras_free(c);
-    for (size_t i = 0; i < RECORDINGS; i++)
-        if (c->recordings[i].graph) cudaGraphExecDestroy(c->recordings[i].graph);
+    for (size_t i = 0; i < GRAPH_CACHE_SIZE; i++)
+        if (c->graphs[i].graph) cudaGraphExecDestroy(c->graphs[i].graph);
     blas_free_plans(c);
     if (c->blas) cublasLtDestroy(c->blas);
     if (c->results_ready) cudaEventDestroy(c->results_ready);
@@ -198,12 +198,12 @@ static const backend_ops operations = {
     .residual = gpu_residual,
     .linear = gpu_linear,
     .attention = gpu_attention,
-    .experts = gpu_experts,
+    .moe = gpu_moe,
     .head = gpu_head,
     .patches = gpu_patches,
     .pool = gpu_pool,
     .layer_input = gpu_layer_input,
-    .delta = gpu_delta,
+    .gdn = gpu_gdn,
     .clip = gpu_clip,
     .training = &gpu_training,
 };

@@ -10,7 +10,7 @@ namespace {
 constexpr int WARPS = 4, THREADS = WARPS * WARP, COLUMN_LANES = 8, COLUMNS = THREADS / COLUMN_LANES;
 constexpr float UNIT_EPSILON = 1e-6f;
 
-struct delta_job {
+struct gdn_job {
     device_batch work;
     bool tentative; /* which spans this round is for */
     int key_heads, value_heads, key_dim, value_dim, taps;
@@ -34,7 +34,7 @@ struct delta_job {
 };
 
 /* A warp takes one head of q, k or v in one row. */
-__global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ delta_job job) {
+__global__ void __launch_bounds__(THREADS) convolve(const __grid_constant__ gdn_job job) {
     const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, value_head = head - 2 * job.key_heads;
     const device_span &s = job.work.spans[job.work.row_spans[row]];
     await_inputs();
@@ -68,7 +68,7 @@ struct staged_rows {
     float2 query_and_key[ROWS][KEY_DIM];
     float values[ROWS][COLUMNS], kept[ROWS], rates[ROWS];
 
-    __device__ void load(const delta_job &job, int first_row, int count, int head, int first_column) {
+    __device__ void load(const gdn_job &job, int first_row, int count, int head, int first_column) {
         const float *from = job.convolved + size_t(first_row) * job.channels;
         const float *q = from + head / (job.value_heads / job.key_heads) * job.key_dim, *k = q + job.first_value() / 2;
 #pragma unroll 8
@@ -90,7 +90,7 @@ struct staged_rows {
 };
 
 template <int KEY_DIM>
-__global__ void __launch_bounds__(THREADS) recur(const __grid_constant__ delta_job job) {
+__global__ void __launch_bounds__(THREADS) recur(const __grid_constant__ gdn_job job) {
     constexpr int EACH = KEY_DIM / COLUMN_LANES;
     __shared__ staged_rows<KEY_DIM> staged;
     const device_span s = job.work.spans[blockIdx.z];
@@ -132,7 +132,7 @@ __global__ void __launch_bounds__(THREADS) recur(const __grid_constant__ delta_j
 }
 
 /* A warp takes one head of one row. The blocks of a span's last row also keep the convolution's last inputs. */
-__global__ void __launch_bounds__(THREADS) norm_and_gate(const __grid_constant__ delta_job job) {
+__global__ void __launch_bounds__(THREADS) norm_and_gate(const __grid_constant__ gdn_job job) {
     const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const device_span &s = job.work.spans[job.work.row_spans[row]];
     await_inputs();
@@ -155,27 +155,27 @@ __global__ void __launch_bounds__(THREADS) norm_and_gate(const __grid_constant__
 
 } // namespace
 
-void launch_delta(cuda_queue *q, const device_batch *work, const delta_op *op, bool tentative, float *convolved) {
-    const delta_shape &d = *op->shape;
-    const delta_job job = {*work,
-                           tentative,
-                           int(d.key_heads),
-                           int(d.value_heads),
-                           int(d.key_dim),
-                           int(d.value_dim),
-                           int(d.taps),
-                           int(delta_channels(&d)),
-                           int(delta_channels(&d) + d.value_heads * d.value_dim),
-                           d.convolution->data,
-                           d.decay->data,
-                           d.decay_bias->data,
-                           d.out_norm->data,
-                           d.state_offset,
-                           op->epsilon,
-                           static_cast<const device_bf16 *>(op->qkvz),
-                           static_cast<const device_bf16 *>(op->rates),
-                           convolved,
-                           static_cast<device_bf16 *>(op->out)};
+void launch_gdn(cuda_queue *q, const device_batch *work, const gdn_op *op, bool tentative, float *convolved) {
+    const gdn_shape &d = *op->shape;
+    const gdn_job job = {*work,
+                         tentative,
+                         int(d.key_heads),
+                         int(d.value_heads),
+                         int(d.key_dim),
+                         int(d.value_dim),
+                         int(d.taps),
+                         int(gdn_channels(&d)),
+                         int(gdn_channels(&d) + d.value_heads * d.value_dim),
+                         d.convolution->data,
+                         d.decay->data,
+                         d.decay_bias->data,
+                         d.out_norm->data,
+                         d.state_offset,
+                         op->epsilon,
+                         static_cast<const device_bf16 *>(op->qkvz),
+                         static_cast<const device_bf16 *>(op->rates),
+                         convolved,
+                         static_cast<device_bf16 *>(op->out)};
     launch(q, convolve, dim3(work->rows, ceil_div(2 * job.key_heads + job.value_heads, WARPS)), THREADS, 0, job);
     launch(q, job.key_dim <= 128 ? recur<128> : recur<512>,
            dim3(ceil_div(job.value_dim, COLUMNS), job.value_heads, work->span_count), THREADS, 0, job);

@@ -11,7 +11,7 @@ enum {
     HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
     COLS_MAX = 1 << 18, /* a stored row must fit the uploader's buffers */
     BLAS_PLANS = 64,
-    RECORDINGS = 96,
+    GRAPH_CACHE_SIZE = 96,
     /* An allowance for CUDA's context, which a GPU cannot report apart from other programs' memory. */
     CONTEXT_BYTES = 640 << 20,
 };
@@ -34,7 +34,7 @@ typedef struct {
     uint64_t signature;
     size_t last_used;
     cudaGraphExec_t graph; /* NULL until the signature is seen again */
-} recording;
+} cached_graph;
 
 /* Written by kernels, in host memory. */
 typedef struct {
@@ -115,9 +115,9 @@ typedef struct {
     bool only_decodes;        /* each sequence has one causal row */
     cudaGraphConditionalHandle condition;
     bool capturing, published, takes_picks, side_is_busy;
-    float least_divisor; /* of the spans with a signal_out, rounded down to one of a few values */
+    float least_divisor; /* of the spans with a soft_embedding_out, rounded down to one of a few values */
 
-    recording recordings[RECORDINGS];
+    cached_graph graphs[GRAPH_CACHE_SIZE];
     size_t passes;
 } gpu;
 
@@ -166,9 +166,9 @@ void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, 
 
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
-gesso_status gpu_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err);
-gesso_status gpu_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
-                           backend_program *next_program, void *context, gesso_error *err);
+gesso_status gpu_run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
+gesso_status gpu_run_ahead(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
+                           void *context, gesso_error *err);
 /* Reports and forgets the first fault since the last call. */
 gesso_status take_fault(gpu *c, gesso_error *err);
 /* Gives the side queue, whose work follows all that is queued so far; and makes the main queue wait for that work. */
@@ -204,7 +204,7 @@ product_job multiply_to_f32(gpu *c, const matrix *m, int rows, const device_bf16
 split_values take_parts(gpu *c, const void *y, size_t values);
 bool takes_int8(const gpu *c, size_t rows);
 void gpu_linear(backend *be, const linear_op *op);
-void gpu_experts(backend *be, const experts_op *op);
+void gpu_moe(backend *be, const moe_op *op);
 
 /* head_op.c */
 void gpu_head(backend *be, const head_op *op);
@@ -216,5 +216,5 @@ void gpu_attention(backend *be, const attention_op *op);
 void gpu_patches(backend *be, const patches_op *op);
 void gpu_pool(backend *be, const pool_op *op);
 void gpu_layer_input(backend *be, const layer_input_op *op);
-void gpu_delta(backend *be, const delta_op *op);
+void gpu_gdn(backend *be, const gdn_op *op);
 void gpu_clip(backend *be, const clip_op *op);

@@ -36,8 +36,8 @@ static head_extras serve_spans(gpu *c, head_job *job) {
         extras.edits |= sampling_edits_logits(&s->sampling);
         extras.shapes |= sampling_shapes_draw(&s->sampling);
         extras.logprobs |= span_wants_logprobs(s);
-        if (s->signal_out) job->weights = c->scratch.mix_weights;
-        if (s->signal_out && sampling_edits_logits(&s->sampling)) job->bounded = false;
+        if (s->soft_embedding_out) job->weights = c->scratch.mix_weights;
+        if (s->soft_embedding_out && sampling_edits_logits(&s->sampling)) job->bounded = false;
         if (s->logits)
             download_logits(c, job, first - slice_first, end - first,
                             s->logits + (first - span_first) * job->vocabulary);
@@ -59,7 +59,7 @@ static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     begin_conditional(c);
     blas_multiply(c, &dense, table, job->weights, s->mixed);
     end_conditional(c);
-    launch_store_signals(&c->queue, job, lists, table, s->mixed, op->table_scale);
+    launch_store_soft_embeddings(&c->queue, job, lists, table, s->mixed, op->table_scale);
 }
 
 /* A soft embedding is sparse or dense for a whole slice, and the dense one's sums depend on the slice's rows. So for
@@ -67,7 +67,7 @@ static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
 static size_t slice_rows(const gpu *c, size_t first) {
     size_t end = size_min(first + HEAD_ROWS, c->work->outputs), start = 0;
     for (const span *s = c->work->spans; c->deterministic && start < end; start += s++->outputs)
-        if (s->signal_out && start + s->outputs > first)
+        if (s->soft_embedding_out && start + s->outputs > first)
             end = size_min(end, start > first ? start : start + s->outputs);
     return end - first;
 }

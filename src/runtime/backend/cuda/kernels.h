@@ -36,8 +36,8 @@ typedef struct {
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
     sampling choose;            /* its pointers are the GPU's */
-    const float *signal_in;
-    float *signal_out, *recurrent_state;
+    const float *soft_embedding_in;
+    float *soft_embedding_out, *recurrent_state;
     device_bf16 *states_out;
     device_query query;
 } device_span;
@@ -193,7 +193,7 @@ void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bi
 
 /* ---- Adapters ---- */
 
-/* Adds one low_rank term to what `product` has written, in rows [first_row, end_row). */
+/* Adds one lora_delta to what `product` has written, in rows [first_row, end_row). */
 typedef struct {
     product_job product; /* its w.gate is set if y holds each gate's output beside the one that it multiplies */
     int first_row, end_row;
@@ -201,9 +201,9 @@ typedef struct {
     int rank, first_output, outputs;
     const int *tokens; /* for a lookup: down(x) is the token's row of `down` [vocabulary, rank], times `scale` */
     float scale;
-} term_job;
+} lora_job;
 
-void launch_term(cuda_queue *q, const term_job *job);
+void launch_lora_delta(cuda_queue *q, const lora_job *job);
 /* y [rows, w.rows / 2] from x [rows, w.rows] in the tiles' order of rows. */
 void launch_gate_pairs(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
                        device_bf16 *y);
@@ -220,7 +220,7 @@ void launch_layer_input(cuda_queue *q, const layer_input_op *op);
 void launch_clip(cuda_queue *q, const clip_op *op);
 
 /* For the spans that are tentative, or for those that are not. `convolved` is scratch for [rows, channels]. */
-void launch_delta(cuda_queue *q, const device_batch *work, const delta_op *op, bool tentative, float *convolved);
+void launch_gdn(cuda_queue *q, const device_batch *work, const gdn_op *op, bool tentative, float *convolved);
 
 /* ---- Attention ---- */
 
@@ -240,7 +240,7 @@ typedef struct {
     float *share_logs;              /* [splits, rows, heads]: log2 of each share's sum of weights */
     int *shares_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
     const image_extent *row_images; /* [rows]; NULL if no row sees more for being of an image */
-    bool whole_images;              /* IMAGES_WHOLE */
+    bool whole_images;              /* IMAGE_MASK_WHOLE */
 } attention_job;
 
 /* The cache pads heads to a size that has a kernel. */
@@ -306,7 +306,7 @@ typedef struct {
     row_choice *choices;       /* [rows], in host memory */
     device_bf16 *weights;      /* [rows, pitch] for the soft embedding, or NULL */
     float *group_weights;      /* [rows, pitch / HEAD_GROUP]: their sums */
-    bool bounded;              /* logits_are_bounded holds in every row that has a signal_out */
+    bool bounded;              /* logits_are_bounded holds in every row that has a soft_embedding_out */
     bool draws, filters;       /* some row has a temperature; and top-p or top-k */
 } head_job;
 
@@ -355,10 +355,10 @@ typedef struct {
  * which is that of the CUDA graph being captured, or NULL. */
 void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
                           const cudaGraphConditionalHandle *need_dense);
-/* Writes the spans' signal_out from the lists and `table` [vocabulary, hidden], or from `mixed`, which is the GEMM
- * weights @ table. */
-void launch_store_signals(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
-                          const float *mixed, float scale);
+/* Writes the spans' soft_embedding_out from the lists and `table` [vocabulary, hidden], or from `mixed`, which is the
+ * GEMM weights @ table. */
+void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
+                                  const float *mixed, float scale);
 
 /* tokens[i] = choices[i].pick */
 void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens);
@@ -367,11 +367,11 @@ void launch_copy_word(cuda_queue *q, const int *from, int *to);
 /* ---- Training ---- */
 
 /* Each makes a bfloat16 matrix with no gaps. */
-void launch_narrow_sheet(cuda_queue *q, sheet from, device_bf16 *to);
+void launch_narrow_view(cuda_queue *q, tensor_view from, device_bf16 *to);
 void launch_expand(cuda_queue *q, const device_matrix *w, int expert, int first_row, int rows, device_bf16 *to);
-void launch_add_bias(cuda_queue *q, sheet y, const float *bias);
+void launch_add_bias(cuda_queue *q, tensor_view y, const float *bias);
 
-void launch_look_up(cuda_queue *q, const device_matrix *table, const int32_t *ids, sheet out);
+void launch_look_up(cuda_queue *q, const device_matrix *table, const int32_t *ids, tensor_view out);
 void launch_combine(cuda_queue *q, const combine_op *op);
 void launch_dots(cuda_queue *q, const dots_op *op);
 void launch_norm(cuda_queue *q, const norm_op *op);

@@ -1,4 +1,4 @@
-/* An adapter's term, added to a product that has already been written.
+/* A LoRA delta, added to a product that has already been written.
  * Tiling:   a block takes one row at a time and up to BLOCK_OUTPUTS of its outputs. Its warps share out the ranks of
  *           down(x), and then its threads the outputs. Both matrices are small, and stay in L2.
  * Numerics: float32 throughout, and one more rounding of the result. */
@@ -8,7 +8,7 @@ namespace {
 
 constexpr int THREADS = 256, BLOCK_OUTPUTS = 8192;
 
-__device__ void find_ranks(const term_job &job, int expert, int target, float *ranks) {
+__device__ void find_ranks(const lora_job &job, int expert, int target, float *ranks) {
     if (job.tokens) {
         for (int j = threadIdx.x; j < job.rank; j += THREADS)
             ranks[j] = job.down[size_t(job.tokens[target]) * job.rank + j] * job.scale;
@@ -26,7 +26,7 @@ __device__ void find_ranks(const term_job &job, int expert, int target, float *r
     }
 }
 
-__device__ void add_outputs(const term_job &job, int expert, int target, const float *ranks) {
+__device__ void add_outputs(const lora_job &job, int expert, int target, const float *ranks) {
     const product_job &p = job.product;
     const int end = min(job.outputs, int(blockIdx.y + 1) * BLOCK_OUTPUTS), half = p.w.rows / 2;
     for (int output = blockIdx.y * BLOCK_OUTPUTS + threadIdx.x; output < end; output += THREADS) {
@@ -43,8 +43,8 @@ __device__ void add_outputs(const term_job &job, int expert, int target, const f
     }
 }
 
-__global__ void __launch_bounds__(THREADS) add_term(const __grid_constant__ term_job job) {
-    __shared__ __align__(16) float ranks[LOW_RANK_MAX];
+__global__ void __launch_bounds__(THREADS) add_lora_delta(const __grid_constant__ lora_job job) {
+    __shared__ __align__(16) float ranks[LORA_RANK_MAX];
     await_inputs();
     const routing &route = job.product.route;
     const int expert = blockIdx.z;
@@ -72,11 +72,11 @@ __global__ void __launch_bounds__(THREADS)
 
 } // namespace
 
-void launch_term(cuda_queue *q, const term_job *job) {
+void launch_lora_delta(cuda_queue *q, const lora_job *job) {
     const routing &route = job->product.route;
     const int rows = route.counts ? min(job->product.rows, 32) : job->end_row - job->first_row;
-    launch(q, add_term, dim3(rows, ceil_div(job->outputs, BLOCK_OUTPUTS), route.counts ? route.experts : 1), THREADS, 0,
-           *job);
+    launch(q, add_lora_delta, dim3(rows, ceil_div(job->outputs, BLOCK_OUTPUTS), route.counts ? route.experts : 1),
+           THREADS, 0, *job);
 }
 
 void launch_gate_pairs(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,

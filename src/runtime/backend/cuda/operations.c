@@ -8,7 +8,7 @@ void gpu_embed(backend *be, const embed_op *op) {
     launch_embed(&c->queue, &c->device_work, on_gpu(op->table), c->row_images, op);
     adapt_embeddings(c, op);
     if (c->row_images && op->features) launch_splice_features(&c->queue, c->row_images, (int)rows, (int)width, op);
-    if (op->copy) launch_narrow_sheet(&c->queue, (sheet){op->residual, rows, width, width}, op->copy);
+    if (op->copy) launch_narrow_view(&c->queue, (tensor_view){op->residual, rows, width, width}, op->copy);
 }
 
 void gpu_patches(backend *be, const patches_op *op) { launch_patches(&gpu_of(be)->queue, on_gpu(op->positions), op); }
@@ -29,12 +29,12 @@ void gpu_layer_input(backend *be, const layer_input_op *op) { launch_layer_input
 void gpu_clip(backend *be, const clip_op *op) { launch_clip(&gpu_of(be)->queue, op); }
 
 /* Tentative spans start from the state that their sequence's other span leaves, so they get a second round. */
-void gpu_delta(backend *be, const delta_op *op) {
+void gpu_gdn(backend *be, const gdn_op *op) {
     gpu *c = gpu_of(be);
     bool any_tentative = false;
     for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
-    launch_delta(&c->queue, &c->device_work, op, false, c->scratch.convolved);
-    if (any_tentative) launch_delta(&c->queue, &c->device_work, op, true, c->scratch.convolved);
+    launch_gdn(&c->queue, &c->device_work, op, false, c->scratch.convolved);
+    if (any_tentative) launch_gdn(&c->queue, &c->device_work, op, true, c->scratch.convolved);
 }
 
 /* ---- Attention ---- */
@@ -100,8 +100,8 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .shares = c->scratch.shares,
                                .share_logs = c->scratch.share_logs,
                                .shares_done = c->scratch.shares_done,
-                               .row_images = shape->images == IMAGES_CAUSAL ? NULL : c->row_images,
-                               .whole_images = shape->images == IMAGES_WHOLE};
+                               .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
+                               .whole_images = shape->images == IMAGE_MASK_WHOLE};
     if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
         decode(c, job, op);
     } else {

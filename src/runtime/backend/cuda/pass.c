@@ -1,4 +1,4 @@
-/* Runs a pass: uploads the batch, issues the program or replays a CUDA graph of it, and hands back the results. */
+/* Runs a pass: uploads the batch, issues the pass or replays a CUDA graph of it, and hands back the results. */
 #include <string.h>
 
 #include "base/size.h"
@@ -74,8 +74,8 @@ static size_t stage_batch(gpu *c, const batch *work) {
                             .first_output = (int)outputs,
                             .outputs = (int)s->outputs,
                             .choose = s->sampling,
-                            .signal_in = s->signal_in,
-                            .signal_out = s->signal_out,
+                            .soft_embedding_in = s->soft_embedding_in,
+                            .soft_embedding_out = s->soft_embedding_out,
                             .recurrent_state = s->recurrent_state,
                             .states_out = s->states_out};
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);
@@ -103,7 +103,7 @@ static void bound_batch(gpu *c, const batch *work) {
     c->least_divisor = 0.4f; /* where DiffusionGemma's schedule ends, so that one recording serves all of its steps */
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         while (c->key_bound < s->position + s->rows) c->key_bound *= 2;
-        if (s->signal_out && s->sampling.divisor < c->least_divisor) c->least_divisor = 0;
+        if (s->soft_embedding_out && s->sampling.divisor < c->least_divisor) c->least_divisor = 0;
         const bool follows = s > work->spans && memcmp(s->pages, s[-1].pages, sizeof s->pages) == 0;
         if (s->rows != 1 || s->mode != SPAN_CAUSAL || s->tentative || follows) c->only_decodes = false;
     }
@@ -115,14 +115,14 @@ static uint64_t mixed_with(uint64_t hash, uint64_t value) {
 }
 
 /* Covers all that the operations read of the batch on the host. */
-static uint64_t signature_of(const gpu *c, const batch *work, backend_program *program, const void *context) {
-    uint64_t hash = mixed_with(mixed_with((uintptr_t)program, (uintptr_t)context),
+static uint64_t signature_of(const gpu *c, const batch *work, backend_pass *pass, const void *context) {
+    uint64_t hash = mixed_with(mixed_with((uintptr_t)pass, (uintptr_t)context),
                                c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
     hash = mixed_with(hash, work->rows);
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         const sampling *how = &s->sampling;
         const bool facts[] = {s->mode == SPAN_CANVAS,
-                              s->signal_out,
+                              s->soft_embedding_out,
                               how->temperature > 0,
                               how->top_p > 0 || how->top_k,
                               sampling_edits_logits(how),
@@ -138,9 +138,9 @@ static uint64_t signature_of(const gpu *c, const batch *work, backend_program *p
 }
 
 /* NULL the first time: most prompts have a length that never comes again, and recording costs more than issuing. */
-static recording *seen_before(gpu *c, uint64_t signature) {
-    recording *oldest = c->recordings;
-    for (recording *r = c->recordings; r < c->recordings + RECORDINGS; r++) {
+static cached_graph *seen_before(gpu *c, uint64_t signature) {
+    cached_graph *oldest = c->graphs;
+    for (cached_graph *r = c->graphs; r < c->graphs + GRAPH_CACHE_SIZE; r++) {
         if (r->last_used && r->signature == signature) {
             r->last_used = c->passes;
             return r;
@@ -148,7 +148,7 @@ static recording *seen_before(gpu *c, uint64_t signature) {
         if (r->last_used < oldest->last_used) oldest = r;
     }
     if (oldest->graph) cudaGraphExecDestroy(oldest->graph);
-    *oldest = (recording){.signature = signature, .last_used = c->passes};
+    *oldest = (cached_graph){.signature = signature, .last_used = c->passes};
     return NULL;
 }
 
@@ -231,25 +231,25 @@ void publish_results(gpu *c) {
     c->published = true;
 }
 
-static void issue(gpu *c, backend_program *program, void *context) {
+static void issue(gpu *c, backend_pass *pass, void *context) {
     c->expert_layers = 0;
     c->parts = 1;
     c->quantized_of = NULL;
     c->published = c->takes_picks; /* which has no results */
     if (c->takes_picks)
         launch_take_picks(&c->queue, c->results->choices, (int)c->work->rows, (int *)c->device_work.tokens);
-    program(&c->base, c->work, context);
+    pass(&c->base, c->work, context);
     if (!c->published) publish_results(c);
 }
 
 static bool is_sound(const gpu *c) { return c->queue.fault == cudaSuccess && c->blas_fault == CUBLAS_STATUS_SUCCESS; }
 
-static void record(gpu *c, recording *r, backend_program *program, void *context) {
+static void record(gpu *c, cached_graph *r, backend_pass *pass, void *context) {
     cuda_queue *q = &c->queue;
     cudaGraph_t graph = NULL;
     queue_note(q, cudaStreamBeginCapture(q->stream, cudaStreamCaptureModeRelaxed));
     c->capturing = true;
-    issue(c, program, context);
+    issue(c, pass, context);
     c->capturing = false;
     queue_note(q, cudaStreamEndCapture(q->stream, &graph));
     if (is_sound(c)) queue_note(q, cudaGraphInstantiate(&r->graph, graph, cudaGraphInstantiateFlagUseNodePriority));
@@ -269,7 +269,7 @@ gesso_status take_fault(gpu *c, gesso_error *err) {
 }
 
 /* Fails only before it has queued anything. */
-static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, backend_program *program, void *context,
+static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, backend_pass *pass, void *context,
                                gesso_error *err) {
     cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
@@ -287,9 +287,9 @@ static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, back
 
     bool replayable = work->replayable && !work->has_images;
     for (size_t i = 0; i < work->count; i++) replayable = replayable && !work->spans[i].logits;
-    recording *r = replayable ? seen_before(c, signature_of(c, work, program, context)) : NULL;
-    if (r && !r->graph) record(c, r, program, context);
-    if (!r) issue(c, program, context);
+    cached_graph *r = replayable ? seen_before(c, signature_of(c, work, pass, context)) : NULL;
+    if (r && !r->graph) record(c, r, pass, context);
+    if (!r) issue(c, pass, context);
     if (r && r->graph) queue_note(q, cudaGraphLaunch(r->graph, q->stream));
     return GESSO_OK;
 }
@@ -306,14 +306,14 @@ static gesso_status collect(gpu *c, batch *work, gesso_error *err) {
     return GESSO_OK;
 }
 
-gesso_status gpu_run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
-    TRY(queue_pass(gpu_of(be), work, false, program, context, err));
+gesso_status gpu_run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
+    TRY(queue_pass(gpu_of(be), work, false, pass, context, err));
     return collect(gpu_of(be), work, err);
 }
 
-gesso_status gpu_run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
-                           backend_program *next_program, void *context, gesso_error *err) {
-    TRY(queue_pass(gpu_of(be), work, false, program, context, err));
-    TRY(queue_pass(gpu_of(be), next, true, next_program, context, err));
+gesso_status gpu_run_ahead(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
+                           void *context, gesso_error *err) {
+    TRY(queue_pass(gpu_of(be), work, false, pass, context, err));
+    TRY(queue_pass(gpu_of(be), next, true, next_pass, context, err));
     return collect(gpu_of(be), work, err);
 }

@@ -133,7 +133,7 @@ static void multiply_adapted_tiles(gpu *c, const matrix *m, const product_job *j
     const span *first = c->work->spans, *end = first + c->work->count;
     if (!c->deterministic) gate_spans(c, job, first, end, before_gate);
     for (const span *s = first; c->deterministic && s < end; s++)
-        if (next_term(&(term_walk){.s = s, .m = m})) gate_spans(c, job, s, s + 1, before_gate);
+        if (next_lora_delta(&(lora_walk){.s = s, .m = m})) gate_spans(c, job, s, s + 1, before_gate);
 }
 
 static void multiply_plain(gpu *c, const matrix *m, const product_job *job) {
@@ -164,7 +164,7 @@ void gpu_linear(backend *be, const linear_op *op) {
         multiply_adapted_tiles(c, op->w, &job, c->scratch.before_gate);
     } else {
         multiply_tiles(c, op->w, job, op->read_once);
-        if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's terms join the first part */
+        if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's LoRA deltas join the first part */
         adapt_product(c, op->w, &job);
     }
 }
@@ -189,7 +189,7 @@ static bool launch_mlp(gpu *c, cuda_queue *q, const product_job *gate_up, const 
 
 /* The shared MLP runs beside the router, and the experts fill the SMs as it leaves them. Beyond 512 rows INT8 is worth
  * more than that, and without Hopper nothing is gained. For equal bits it takes no splits either way. */
-static void run_shared_mlp(gpu *c, const experts_op *op, moe_counters *counters) {
+static void run_shared_mlp(gpu *c, const moe_op *op, moe_counters *counters) {
     const linear_op *first = &op->shared_gate_up;
     linear_op second = op->shared_down;
     const product_job gate_up = job_of(first), down = job_of(&second);
@@ -203,7 +203,7 @@ static void run_shared_mlp(gpu *c, const experts_op *op, moe_counters *counters)
     gpu_linear(&c->base, &second);
 }
 
-void gpu_experts(backend *be, const experts_op *op) {
+void gpu_moe(backend *be, const moe_op *op) {
     gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
     pass_counters *counters = (pass_counters *)s->batch;

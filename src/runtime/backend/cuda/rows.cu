@@ -9,24 +9,26 @@ namespace {
 
 __device__ float inverse_rms(float squares, int hidden, float epsilon) { return rsqrtf(squares / hidden + epsilon); }
 
-/* A table of per-layer inputs can be wider than a block, but has no signal. */
+/* A table of per-layer inputs can be wider than a block, but has no soft embedding. */
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     embed(device_batch work, device_matrix table, const image_extent *row_images, embed_op op,
-          const float *signal_norm) {
+          const float *self_conditioning_norm) {
     await_inputs();
     const int row = blockIdx.x, col = blockIdx.y * HIDDEN_MAX + threadIdx.x * 8, hidden = table.cols;
     const int token = row_images && row_images[row].end ? op.image_token : work.tokens[row];
     const size_t at = size_t(row) * hidden + col;
     if (col < hidden) (read_weights(table, token, col / 8) * op.scale).store(op.residual + at);
-    if (!signal_norm || row >= work.canvas_rows) return;
+    if (!self_conditioning_norm || row >= work.canvas_rows) return;
 
     __shared__ float2 slots[WARP];
     const device_span &s = work.spans[work.row_spans[row]];
-    const eight signal =
-        s.signal_in && col < hidden ? eight::load(s.signal_in + size_t(row - s.first_row) * hidden + col) : eight{};
-    const float factor = inverse_rms(block_sum({signal.squares(), 0}, slots).x, hidden, op.epsilon);
+    const eight soft_embedding = s.soft_embedding_in && col < hidden
+                                     ? eight::load(s.soft_embedding_in + size_t(row - s.first_row) * hidden + col)
+                                     : eight{};
+    const float factor = inverse_rms(block_sum({soft_embedding.squares(), 0}, slots).x, hidden, op.epsilon);
     if (col < hidden)
-        (signal * factor * eight::load(signal_norm + col)).store(static_cast<device_bf16 *>(op.signal) + at);
+        (soft_embedding * factor * eight::load(self_conditioning_norm + col))
+            .store(static_cast<device_bf16 *>(op.self_conditioning) + at);
 }
 
 enum { BRANCH, EXPERTS, SUM, READER, NORMS = READER + RESIDUAL_READERS };
@@ -146,7 +148,7 @@ __global__ void copy_word(const int *from, int *to) {
 void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
                   const embed_op *op) {
     launch(q, embed, dim3(work->rows, ceil_div(table->cols, HIDDEN_MAX)), row_threads(min(table->cols, HIDDEN_MAX)), 0,
-           *work, *table, row_images, *op, data_of(op->signal_norm));
+           *work, *table, row_images, *op, data_of(op->self_conditioning_norm));
 }
 
 void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, split_values branch, int8_rows quantized) {

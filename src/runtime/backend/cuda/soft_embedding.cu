@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(SELECT_THREADS, 2)
     select_tokens(const __grid_constant__ head_job job, sparse_rows to) {
     __shared__ int list[candidates::MOST];
     const size_t index = blockIdx.x, groups = job.pitch / HEAD_GROUP;
-    const bool wanted = span_of(job, index).signal_out;
+    const bool wanted = span_of(job, index).soft_embedding_out;
     await_inputs();
     const row_summary summary = job.summaries[index];
     candidates row = {
@@ -133,18 +133,18 @@ __global__ void decide(sparse_rows lists, int rows, int budget, bool in_graph, c
 constexpr int SUM_WARPS = 8, SUM_COLS = WARP * 8;
 
 __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
-    store_signals(const __grid_constant__ head_job job, sparse_rows lists, const device_bf16 *table, const float *mixed,
-                  float scale) {
+    store_soft_embeddings(const __grid_constant__ head_job job, sparse_rows lists, const device_bf16 *table,
+                          const float *mixed, float scale) {
     __shared__ __align__(16) float partial[SUM_WARPS][SUM_COLS];
     const int row = blockIdx.y, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int col = blockIdx.x * SUM_COLS + threadIdx.x;
     const device_span &s = span_of(job, row);
     await_inputs();
-    if (!s.signal_out) return;
-    float *signal = s.signal_out + size_t(job.first_output + row - s.first_output) * job.hidden;
+    if (!s.soft_embedding_out) return;
+    float *soft_embedding = s.soft_embedding_out + size_t(job.first_output + row - s.first_output) * job.hidden;
     if (*lists.is_dense) {
         if (col < job.hidden)
-            signal[col] = mixed[size_t(row) * job.hidden + col] * normalizer(job.summaries[row]) * scale;
+            soft_embedding[col] = mixed[size_t(row) * job.hidden + col] * normalizer(job.summaries[row]) * scale;
         return;
     }
     constexpr int AHEAD = 8;
@@ -171,7 +171,7 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
     __syncthreads();
     float total = 0;
     for (int from = 0; from < SUM_WARPS; from++) total += partial[from][threadIdx.x];
-    if (col < job.hidden) signal[col] = total * scale;
+    if (col < job.hidden) soft_embedding[col] = total * scale;
 }
 
 } // namespace
@@ -183,8 +183,8 @@ void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
            need_dense ? *need_dense : 0);
 }
 
-void launch_store_signals(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
-                          const float *mixed, float scale) {
-    launch(q, store_signals, dim3(ceil_div(job->hidden, SUM_COLS), job->rows), SUM_WARPS * WARP, 0, *job, from, table,
-           mixed, scale);
+void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
+                                  const float *mixed, float scale) {
+    launch(q, store_soft_embeddings, dim3(ceil_div(job->hidden, SUM_COLS), job->rows), SUM_WARPS * WARP, 0, *job, from,
+           table, mixed, scale);
 }

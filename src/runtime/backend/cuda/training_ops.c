@@ -24,13 +24,13 @@ static void project(backend *be, const project_op *op) {
     gpu *c = gpu_of(be);
     const device_matrix *w = on_gpu(op->w);
     const size_t outputs = op->y.width, cols = op->w->cols;
-    const sheet from = op->back ? op->y : op->x, to = op->back ? op->x : op->y;
+    const tensor_view from = op->back ? op->y : op->x, to = op->back ? op->x : op->y;
     device_bf16 *weights = op->scratch, *narrowed = weights + weight_room(outputs, cols);
     if (w->layout == LAYOUT_PLAIN)
         weights = (device_bf16 *)w->data + op->first_row * cols;
     else
         launch_expand(&c->queue, w, (int)op->expert, (int)op->first_row, (int)outputs, weights);
-    launch_narrow_sheet(&c->queue, from, narrowed);
+    launch_narrow_view(&c->queue, from, narrowed);
     blas_multiply_any(c, narrow_operand(narrowed, from.rows, from.width, false),
                       narrow_operand(weights, outputs, cols, !op->back), operand_of((factor){.first = to}), 1, 1,
                       op->back);
@@ -46,7 +46,7 @@ static void clear(backend *be, float *values, size_t count) {
     queue_note(queue_of(be), cudaMemsetAsync(values, 0, count * sizeof *values, queue_of(be)->stream));
 }
 
-static void look_up(backend *be, const matrix *table, const int32_t *ids, sheet out) {
+static void look_up(backend *be, const matrix *table, const int32_t *ids, tensor_view out) {
     launch_look_up(queue_of(be), on_gpu(table), ids, out);
 }
 

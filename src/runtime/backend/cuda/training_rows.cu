@@ -8,7 +8,7 @@ namespace {
 
 constexpr int THREADS = 256, WARPS = THREADS / WARP;
 
-__device__ float *row_of(const sheet &s, size_t row) { return s.data + row * s.stride; }
+__device__ float *row_of(const tensor_view &s, size_t row) { return s.data + row * s.stride; }
 __device__ size_t warp_number() { return size_t(blockIdx.x) * WARPS + threadIdx.x / WARP; }
 __device__ int lane() { return threadIdx.x % WARP; }
 int blocks_for_warps(size_t warps) { return ceil_div(int(warps), WARPS); }
@@ -24,7 +24,7 @@ __device__ float warp_dot(const float *a, const float *b, size_t count) {
     return warp_sum(sum);
 }
 
-__global__ void narrow_sheet(sheet from, device_bf16 *to) {
+__global__ void narrow_view(tensor_view from, device_bf16 *to) {
     await_inputs();
     for (size_t i = threadIdx.x; i < from.width; i += THREADS)
         to[blockIdx.x * from.width + i] = narrow(row_of(from, blockIdx.x)[i]);
@@ -36,12 +36,12 @@ __global__ void expand(device_matrix w, int expert, int first_row, device_bf16 *
         read_weights(w, first_row + blockIdx.x, piece, expert).store(to + size_t(blockIdx.x) * w.cols + piece * 8);
 }
 
-__global__ void add_bias(sheet y, const float *bias) {
+__global__ void add_bias(tensor_view y, const float *bias) {
     await_inputs();
     for (size_t i = threadIdx.x; i < y.width; i += THREADS) row_of(y, blockIdx.x)[i] += bias[i];
 }
 
-__global__ void look_up(device_matrix table, const int32_t *ids, sheet out) {
+__global__ void look_up(device_matrix table, const int32_t *ids, tensor_view out) {
     await_inputs();
     for (int piece = threadIdx.x; piece < table.cols / 8; piece += THREADS)
         read_weights(table, ids[blockIdx.x], piece).store(row_of(out, blockIdx.x) + piece * 8);
@@ -176,17 +176,19 @@ __global__ void fold(fold_op op) {
 
 } // namespace
 
-void launch_narrow_sheet(cuda_queue *q, sheet from, device_bf16 *to) {
-    launch(q, narrow_sheet, from.rows, THREADS, 0, from, to);
+void launch_narrow_view(cuda_queue *q, tensor_view from, device_bf16 *to) {
+    launch(q, narrow_view, from.rows, THREADS, 0, from, to);
 }
 
 void launch_expand(cuda_queue *q, const device_matrix *w, int expert, int first_row, int rows, device_bf16 *to) {
     launch(q, expand, rows, THREADS, 0, *w, expert, first_row, to);
 }
 
-void launch_add_bias(cuda_queue *q, sheet y, const float *bias) { launch(q, add_bias, y.rows, THREADS, 0, y, bias); }
+void launch_add_bias(cuda_queue *q, tensor_view y, const float *bias) {
+    launch(q, add_bias, y.rows, THREADS, 0, y, bias);
+}
 
-void launch_look_up(cuda_queue *q, const device_matrix *table, const int32_t *ids, sheet out) {
+void launch_look_up(cuda_queue *q, const device_matrix *table, const int32_t *ids, tensor_view out) {
     launch(q, look_up, out.rows, THREADS, 0, *table, ids, out);
 }
 

@@ -74,7 +74,7 @@ static void describe_attention(builder *b, config c, const gemma_defaults *d, si
     /* transformers writes null to turn it off, so null is not silence. */
     const bool implied = d->images_look_ahead && !json_object_get(c.object, "use_bidirectional_attention");
     if (implied || strcmp(config_text(c, "use_bidirectional_attention", ""), "vision") == 0)
-        a->images = b->m->canvas_length ? IMAGES_WHOLE : slides ? IMAGES_AHEAD : IMAGES_CAUSAL;
+        a->images = b->m->canvas_length ? IMAGE_MASK_WHOLE : slides ? IMAGE_MASK_AHEAD : IMAGE_MASK_CAUSAL;
     const bool biased = config_flag(c, "attention_bias", false);
     if (shares_cache(b, c, index)) borrow_cache(b, c, index, l);
     build_attention(b, l, biased, biased);

@@ -7,7 +7,7 @@
 #include "runtime/model/families/families.h"
 #include "runtime/model/rope.h"
 
-enum { TAPS_MAX = 64, DELTA_HEADS_MAX = 1024 };
+enum { TAPS_MAX = 64, GDN_HEADS_MAX = 1024 };
 
 /* Hugging Face stores a norm's weights less 1, and convolutions as [channels, 1, taps]. MLX adds the 1 and swaps those
  * axes, and only the second shows. */
@@ -38,28 +38,28 @@ static const vector *build_convolution(builder *b, size_t channels, size_t taps,
     return by_tap;
 }
 
-static void describe_delta(builder *b, config c, bool mlx, layer *l) {
-    delta_shape *d = &l->delta;
-    *d = (delta_shape){.key_heads = config_size(c, "linear_num_key_heads", 16),
-                       .value_heads = config_size(c, "linear_num_value_heads", 32),
-                       .key_dim = config_size(c, "linear_key_head_dim", 128),
-                       .value_dim = config_size(c, "linear_value_head_dim", 128),
-                       .taps = config_size(c, "linear_conv_kernel_dim", 4)};
+static void describe_gdn(builder *b, config c, bool mlx, layer *l) {
+    gdn_shape *d = &l->gdn;
+    *d = (gdn_shape){.key_heads = config_size(c, "linear_num_key_heads", 16),
+                     .value_heads = config_size(c, "linear_num_value_heads", 32),
+                     .key_dim = config_size(c, "linear_key_head_dim", 128),
+                     .value_dim = config_size(c, "linear_value_head_dim", 128),
+                     .taps = config_size(c, "linear_conv_kernel_dim", 4)};
     if (d->value_heads % d->key_heads)
         fail_once(b->fault, GESSO_INVALID, "%s: \"linear_num_value_heads\" is no multiple of \"linear_num_key_heads\"",
                   c.file);
-    if (d->value_heads > DELTA_HEADS_MAX || size_max(d->key_dim, d->value_dim) > HEAD_DIM_MAX || d->taps > TAPS_MAX)
+    if (d->value_heads > GDN_HEADS_MAX || size_max(d->key_dim, d->value_dim) > HEAD_DIM_MAX || d->taps > TAPS_MAX)
         fail_once(b->fault, GESSO_UNSUPPORTED,
                   "%s: linear attention takes up to %d heads of up to %d, and a convolution of up to %d", c.file,
-                  DELTA_HEADS_MAX, HEAD_DIM_MAX, TAPS_MAX);
+                  GDN_HEADS_MAX, HEAD_DIM_MAX, TAPS_MAX);
     const size_t hidden = b->m->hidden, values = d->value_heads * d->value_dim;
     /* Two stacks, since quantizers often leave the small one in floating point. */
-    const matrix_part qkvz[] = {{"linear_attn.in_proj_qkv", delta_channels(d)}, {"linear_attn.in_proj_z", values}};
+    const matrix_part qkvz[] = {{"linear_attn.in_proj_qkv", gdn_channels(d)}, {"linear_attn.in_proj_z", values}};
     const matrix_part rates[] = {{"linear_attn.in_proj_b", d->value_heads}, {"linear_attn.in_proj_a", d->value_heads}};
     l->qkv = build_stack(b, qkvz, COUNT(qkvz), hidden, false);
-    l->delta_rates = build_stack(b, rates, COUNT(rates), hidden, false);
+    l->gdn_rates = build_stack(b, rates, COUNT(rates), hidden, false);
     l->out = build_matrix(b, "linear_attn.out_proj", hidden, values, USE_LINEAR);
-    d->convolution = build_convolution(b, delta_channels(d), d->taps, mlx);
+    d->convolution = build_convolution(b, gdn_channels(d), d->taps, mlx);
     vector *decay = build_vector(b, "linear_attn.A_log", d->value_heads);
     for (size_t i = 0; decay && i < decay->length; i++) decay->host[i] = expf(decay->host[i]);
     d->decay = decay;
@@ -118,7 +118,7 @@ static void describe(builder *b, bool experts) {
         builder_scope(b, "%slayers.%zu.", b->root, i);
         l->input_norm = whole_norm(build_norm(b, "input_layernorm", m->hidden), mlx);
         if (config_layer_is(c, i, "linear_attention", (i + 1) % period != 0))
-            describe_delta(b, c, mlx, l);
+            describe_gdn(b, c, mlx, l);
         else
             describe_attention(b, c, mlx, l);
         l->dense.norm = whole_norm(build_norm(b, "post_attention_layernorm", m->hidden), mlx);

@@ -88,7 +88,7 @@ static void multiply_block(const product *p, piece at, const float *panel, size_
 
 static void multiply_part(void *context, size_t index, size_t worker) {
     const product *p = context;
-    const sheet c = p->op.c.first;
+    const tensor_view c = p->op.c.first;
     const size_t part = index / p->panels % p->parts, blocks = div_up(c.rows, BLOCK_ROWS);
     const size_t end = size_min(blocks * (part + 1) / p->parts * BLOCK_ROWS, c.rows);
     piece at = {.item = index / p->panels / p->parts, .first = index % p->panels * PANEL};
@@ -105,7 +105,7 @@ static void multiply_part(void *context, size_t index, size_t worker) {
 /* With an adapter's rank for its depth, a product only waits for c, so it goes along c's rows. */
 static void multiply_strip(void *context, size_t index, size_t worker) {
     const product *p = context;
-    const sheet c = p->op.c.first;
+    const tensor_view c = p->op.c.first;
     alignas(64) float panel[PANEL * PANEL];
     for (piece at = {.depth = p->depth}; at.first < c.width; at.first += PANEL) {
         at.width = size_min(PANEL, c.width - at.first);
@@ -118,7 +118,7 @@ static void multiply_strip(void *context, size_t index, size_t worker) {
 static void dot_strip(void *context, size_t index, size_t worker) {
     (void)worker;
     const product *p = context;
-    const sheet a = p->op.a.first, b = p->op.b.first, c = p->op.c.first;
+    const tensor_view a = p->op.a.first, b = p->op.b.first, c = p->op.c.first;
     const size_t first = index * STRIP_ROWS, rows = size_min(STRIP_ROWS, c.rows - first);
     const void *x[STRIP_ROWS];
     float sums[STRIP_ROWS * PANEL];
@@ -137,7 +137,7 @@ static void multiply(const cpu_backend *cpu, const multiply_op *op, const projec
                  .frozen = frozen,
                  .depth = op->a.turned ? op->a.first.rows : op->a.first.width,
                  .panels = div_up(op->c.first.width, PANEL)};
-    const sheet b = op->b.first;
+    const tensor_view b = op->b.first;
     const bool narrow = op->b.turned && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
     if (op->count == 1 && !frozen && (narrow || p.depth <= PANEL)) {
         pool_run(cpu->team, div_up(op->c.first.rows, STRIP_ROWS), narrow ? dot_strip : multiply_strip, &p);

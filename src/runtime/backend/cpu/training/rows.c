@@ -28,7 +28,7 @@ static void for_rows(backend *be, size_t rows, row_work *work, const void *op) {
     pool_run(cpu->team, div_up(rows, ROWS_PER_TASK), run_rows, &(row_job){cpu->kernels->rows, work, op, rows});
 }
 
-static float *row_of(sheet s, size_t row) { return s.data + row * s.stride; }
+static float *row_of(tensor_view s, size_t row) { return s.data + row * s.stride; }
 
 static float dot(const float *a, const float *b, size_t count) {
     enum { CHAINS = 16 };
@@ -45,16 +45,16 @@ enum { CLEAR_FLOATS = 1 << 13 };
 
 static void clear_row(const row_kernels *kernels, const void *context, size_t row) {
     (void)kernels;
-    const sheet *all = context;
+    const tensor_view *all = context;
     memset(all->data + row * CLEAR_FLOATS, 0, size_min(CLEAR_FLOATS, all->width - row * CLEAR_FLOATS) * sizeof(float));
 }
 
 static void clear(backend *be, float *values, size_t count) {
-    const sheet all = sheet_of(values, 1, count);
+    const tensor_view all = dense_view(values, 1, count);
     for_rows(be, div_up(count, CLEAR_FLOATS), clear_row, &all);
 }
 
-static void look_up(backend *be, const matrix *table, const int32_t *ids, sheet out) {
+static void look_up(backend *be, const matrix *table, const int32_t *ids, tensor_view out) {
     (void)be;
     for (size_t row = 0; row < out.rows; row++) matrix_read_row(table, (size_t)ids[row], row_of(out, row));
 }
