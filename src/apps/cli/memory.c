@@ -94,7 +94,7 @@ static gesso_status open_last_model(synthesis_call *call, gesso_error *err) {
     const char *name = json_text(json_member(json_member(row, "details_json"), "stats"), "model");
     if (status == GESSO_OK && !*name) status = error_set(err, GESSO_INVALID, "synthesize needs --model MODEL");
     local_model found;
-    if (status == GESSO_OK && (status = library_find(name, HUB_MODEL, &found, err)) != GESSO_OK && *name)
+    if (status == GESSO_OK && (status = catalog_find(name, HUB_MODEL, &found, err)) != GESSO_OK && *name)
         error_prefix(err, "give --model, as the last reply's is not at hand");
     if (status == GESSO_OK) status = model_open_named(found.folder, call->args, &call->model, err);
     json_decref(row);

@@ -124,9 +124,9 @@ static gesso_status find_or_download(const char *repo, hub_parts parts, char fol
 }
 
 gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
-    if (library_is_hub_id(name)) return find_or_download(name, parts, folder, err);
+    if (catalog_is_hub_id(name)) return find_or_download(name, parts, folder, err);
     local_model found;
-    TRY(library_find(name, parts, &found, err));
+    TRY(catalog_find(name, parts, &found, err));
     memcpy(folder, found.folder, PATH_MAX);
     return GESSO_OK;
 }

@@ -24,7 +24,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const char *name = args->operands[0];
     char cache[PATH_MAX], repo[NAME_MAX + 1];
     TRY(hub_find_cache(cache, err));
-    TRY(library_find_repo(cache, name, repo, err));
+    TRY(catalog_find_repo(cache, name, repo, err));
     const bool must_ask = strcmp(name, repo) != 0 && !options.yes;
     if (must_ask && !isatty(STDIN_FILENO))
         return error_set(err, GESSO_INVALID, "to delete %s, give that whole id, or --yes", repo);

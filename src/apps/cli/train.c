@@ -164,7 +164,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     char folder[PATH_MAX], whole[PATH_MAX];
     local_model found;
     TRY(model_find(args->operands[0], HUB_MODEL, folder, err));
-    TRY(library_find(args->operands[0], HUB_MODEL, &found, err));
+    TRY(catalog_find(args->operands[0], HUB_MODEL, &found, err));
     json_t *options = options_from(args);
     if (!options) return error_no_memory(err);
     progress_bar bar = {.what = "training", .unit = "steps"};

@@ -21,7 +21,7 @@ static const flag_table upload_flags = FLAG_TABLE("Flags", rows);
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     local_model source;
-    TRY(library_find(args->operands[0], HUB_WEIGHTS, &source, err));
+    TRY(catalog_find(args->operands[0], HUB_WEIGHTS, &source, err));
     upload_options options = {.request = {.folder = source.folder, .repo = args->operands[1]}};
     flags_apply(args, &upload_flags, &options);
     hub_settings hub;

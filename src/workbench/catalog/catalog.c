@@ -55,7 +55,7 @@ static json_t *row_json(const char *folder, const gesso_error *refusal) {
     if (!quantization) quantization = json_member(file, "quantization_config");
     json_t *row = json_pack(
         "{so ss? so so so sb sb so}", "path", text_json(folder), "model_type",
-        json_string_value(json_member(file, "model_type")), "size_bytes", bytes_json(library_weight_bytes(folder)),
+        json_string_value(json_member(file, "model_type")), "size_bytes", bytes_json(catalog_weight_bytes(folder)),
         "quant_bits", integer_or_null(quantization, "bits"), "quant_group_size",
         integer_or_null(quantization, "group_size"), "vision", json_member(file, "vision_config") != NULL, "supported",
         !refusal, "unsupported_reason", refusal ? text_json(refusal->message) : json_null());
@@ -105,7 +105,7 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
     json_t *rows = json_array();
     gesso_status status = rows ? hub_cache_repos(cache, &repos, err) : error_no_memory(err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        if (library_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder) &&
+        if (catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder) &&
             json_array_append_new(rows, listed_row(setting, repos.names[i], folder, served_folder)) != 0)
             status = error_no_memory(err);
     if (status == GESSO_OK) *out = json_incref(rows);
@@ -181,7 +181,7 @@ gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_
     *out = NULL;
     if (setting->options.synthetic) return fit_path(setting, name, out, err);
     local_model found;
-    const gesso_status status = library_find(name, HUB_WEIGHTS, &found, err);
+    const gesso_status status = catalog_find(name, HUB_WEIGHTS, &found, err);
     if (status == GESSO_OK) return fit_path(setting, found.folder, out, err);
-    return library_is_hub_id(name) ? fit_from_headers(setting, name, out, err) : status;
+    return catalog_is_hub_id(name) ? fit_from_headers(setting, name, out, err) : status;
 }

@@ -23,6 +23,6 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
 /* The row of one folder, without its id and assessment. */
 gesso_status catalog_describe(const char *folder, json_t **out, gesso_error *err);
 
-/* The memory and speed of the model that library_find finds by this name, or else of a Hub id, from its headers. With
+/* The memory and speed of the model that catalog_find finds by this name, or else of a Hub id, from its headers. With
  * the option `synthetic`, the name is a config's path. */
 gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_t **out, gesso_error *err);

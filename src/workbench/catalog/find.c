@@ -10,7 +10,7 @@ static bool is_later(struct timespec a, struct timespec b) {
     return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
 }
 
-bool library_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]) {
+bool catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]) {
     if (hub_cache_find(cache, repo, "main", parts, folder)) return true;
     char snapshots[PATH_MAX], candidate[PATH_MAX];
     name_list commits = {0};
@@ -42,7 +42,7 @@ static gesso_status search(const char *cache, const char *part, const hub_parts 
         const bool whole = !strcasecmp(slash ? slash + 1 : repo, part);
         if (!*part || !strcasestr(repo, part) || (best_is_whole && !whole)) continue;
         local_model match = {0};
-        if (parts && !library_snapshot(cache, repo, *parts, match.folder)) continue;
+        if (parts && !catalog_snapshot(cache, repo, *parts, match.folder)) continue;
         if (whole && !best_is_whole) {
             matches = 0;
             buffer_truncate(&names, 0);
@@ -67,11 +67,11 @@ static gesso_status search(const char *cache, const char *part, const hub_parts 
     return status;
 }
 
-bool library_is_hub_id(const char *name) {
+bool catalog_is_hub_id(const char *name) {
     return strchr(name, '/') && hub_check_repo(name, NULL) == GESSO_OK && !path_exists(name);
 }
 
-gesso_status library_find(const char *name, hub_parts parts, local_model *out, gesso_error *err) {
+gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err) {
     *out = (local_model){0};
     if (path_is_folder(name)) {
         snprintf(out->folder, PATH_MAX, "%s", name);
@@ -83,13 +83,13 @@ gesso_status library_find(const char *name, hub_parts parts, local_model *out, g
     TRY(hub_find_cache(cache, err));
     /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
     if (!strchr(name, '/')) return search(cache, name, &parts, out, err);
-    if (!library_is_hub_id(name)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
+    if (!catalog_is_hub_id(name)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
     snprintf(out->repo, sizeof out->repo, "%s", name);
-    if (library_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
+    if (catalog_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
     return error_set(err, GESSO_NOT_FOUND, "%s is neither a folder nor a downloaded model; download it first", name);
 }
 
-gesso_status library_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err) {
+gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err) {
     local_model found = {0};
     if (strchr(name, '/'))
         TRY(hub_check_repo(name, err));
@@ -108,7 +108,7 @@ static gesso_status add_weight_bytes(void *context, const folder_entry *entry, g
     return GESSO_OK;
 }
 
-uint64_t library_weight_bytes(const char *folder) {
+uint64_t catalog_weight_bytes(const char *folder) {
     uint64_t bytes = 0;
     folder_walk(folder, add_weight_bytes, &bytes, NULL);
     return bytes;

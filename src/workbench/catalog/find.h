@@ -9,15 +9,15 @@ typedef struct {
 } local_model;
 
 /* The snapshot that stands for a repository: that of `main`, or else the newest, if it has those parts. */
-bool library_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]);
+bool catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]);
 
 /* Whether the name is OWNER/NAME, and no path. */
-bool library_is_hub_id(const char *name);
+bool catalog_is_hub_id(const char *name);
 /* `name` is a folder, a Hub id, or a part of just one cached model's id, in any case; a model whose whole name it is
  * wins over the others. GESSO_NOT_FOUND if there is none, and GESSO_INVALID if there are several. */
-gesso_status library_find(const char *name, hub_parts parts, local_model *out, gesso_error *err);
+gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err);
 /* The same by id alone, among all repositories, those that are partly downloaded too. */
-gesso_status library_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err);
+gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err);
 
 /* The bytes of a checkpoint's safetensors files. */
-uint64_t library_weight_bytes(const char *folder);
+uint64_t catalog_weight_bytes(const char *folder);

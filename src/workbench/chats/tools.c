@@ -71,9 +71,9 @@ gesso_status tools_offered(const gesso_model *model, const char *workspace, json
     if (whole && !takes_tools(model)) return GESSO_OK;
     for (size_t i = 0; workspace && i < COUNT(file_tools); i++)
         whole &= json_array_append_new(tools, definition_json(&file_tools[i])) == 0;
-    json_t *of_memory = memory_tools();
-    if (of_memory) whole &= json_array_extend(tools, of_memory) == 0;
-    json_decref(of_memory);
+    json_t *of_wiki = wiki_tools();
+    if (of_wiki) whole &= json_array_extend(tools, of_wiki) == 0;
+    json_decref(of_wiki);
     if (whole) return GESSO_OK;
     json_decref(tools);
     *out = NULL;
@@ -85,7 +85,7 @@ bool tool_needs_approval(const char *workspace, const char *name) { return find_
 gesso_status tool_run(const char *workspace, const char *name, const json_t *arguments, buffer *out, gesso_error *err) {
     const file_tool *tool = find_file_tool(workspace, name);
     if (tool) return tool->run(workspace, arguments, out, err);
-    if (!memory_is_tool(name)) return error_set(err, GESSO_NOT_FOUND, "there is no tool \"%.80s\"", name);
-    memory_run_tool(name, arguments, out);
+    if (!wiki_is_tool(name)) return error_set(err, GESSO_NOT_FOUND, "there is no tool \"%.80s\"", name);
+    wiki_run_tool(name, arguments, out);
     return out->failed ? error_no_memory(err) : GESSO_OK;
 }

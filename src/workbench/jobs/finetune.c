@@ -45,7 +45,7 @@ static gesso_status plan_finetune(json_t *request, job_plan *plan, gesso_error *
             return error_set(err, GESSO_INVALID, "%s must be a path", places[i]);
     }
     local_model base;
-    TRY(library_find(json_text(request, "model_dir"), HUB_MODEL, &base, err));
+    TRY(catalog_find(json_text(request, "model_dir"), HUB_MODEL, &base, err));
     if (!realpath(base.folder, plan->input)) return error_from_errno(err, "open", base.folder);
     TRY(place_output(request, plan, err));
 

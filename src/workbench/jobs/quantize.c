@@ -52,7 +52,7 @@ static gesso_status read_options(const json_t *request, quantize_options *out, g
 
 static gesso_status find_source(const char *name, local_model *out, char folder[PATH_MAX], gesso_error *err) {
     if (!name || !*name) return error_set(err, GESSO_INVALID, "model_id is required");
-    TRY(library_find(name, HUB_WEIGHTS, out, err));
+    TRY(catalog_find(name, HUB_WEIGHTS, out, err));
     if (!realpath(out->folder, folder)) return error_from_errno(err, "open", out->folder);
     json_t *row = NULL;
     TRY(catalog_describe(folder, &row, err));

@@ -153,7 +153,7 @@ static const tool *tool_named(const char *name) {
     return NULL;
 }
 
-bool memory_is_tool(const char *name) { return tool_named(name) != NULL; }
+bool wiki_is_tool(const char *name) { return tool_named(name) != NULL; }
 
 static bool is_required(const parameter *p) { return p->name && !strcmp(p->type, "string"); }
 
@@ -167,7 +167,7 @@ static json_t *definition(const tool *t) {
                      t->description, "parameters", "type", "object", "properties", properties, "required", required);
 }
 
-json_t *memory_tools(void) {
+json_t *wiki_tools(void) {
     char root[PATH_MAX];
     if (wiki_root(root, NULL) != GESSO_OK || !wiki_exists(root)) return NULL;
     json_t *definitions = json_array();
@@ -207,7 +207,7 @@ static size_t bytes_within(const buffer *text, size_t characters) {
     return at;
 }
 
-void memory_run_tool(const char *name, const json_t *arguments, buffer *out) {
+void wiki_run_tool(const char *name, const json_t *arguments, buffer *out) {
     static const char cut_note[] = "\n[The result was cut here. Read one section, or search with other words.]";
     const tool *t = tool_named(name);
     buffer result = {0};

@@ -28,7 +28,7 @@ def server(gesso, wiki):
 @pytest.fixture
 def tool(gesso):
     def run(*name, **arguments):
-        command = [gesso.program.parent / "tests" / "memory_tool", *name, *([json.dumps(arguments)] if name else [])]
+        command = [gesso.program.parent / "tests" / "wiki_tool", *name, *([json.dumps(arguments)] if name else [])]
         return subprocess.run(command, env=gesso.env, check=True, capture_output=True).stdout.decode()
 
     return run

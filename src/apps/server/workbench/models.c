@@ -91,7 +91,7 @@ void route_inspect_model(exchange *x) {
     local_model found;
     json_t *row = NULL;
     gesso_error err;
-    gesso_status status = library_find(name, HUB_WEIGHTS, &found, &err);
+    gesso_status status = catalog_find(name, HUB_WEIGHTS, &found, &err);
     if (status == GESSO_OK) status = catalog_describe(found.folder, &row, &err);
     redact_errors(row);
     answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST,
@@ -108,7 +108,7 @@ void route_serve(exchange *x) {
     if (!name) return;
     local_model found;
     gesso_error err;
-    gesso_status status = library_find(name, HUB_WEIGHTS, &found, &err);
+    gesso_status status = catalog_find(name, HUB_WEIGHTS, &found, &err);
     if (*found.repo) name = found.repo;
     if (status == GESSO_OK && x->server->phase == SERVER_LOADING)
         status = error_set(&err, GESSO_BUSY, "the server is loading its first model; try again when it has finished");

@@ -87,7 +87,7 @@ static bool add_mentions(routes *r, const json_t *mentions, int64_t since_ms) {
     return true;
 }
 
-gesso_status routes_find(const memory_state *state, wiki *w, routes *out, gesso_error *err) {
+gesso_status routes_find(const synthesis_state *state, wiki *w, routes *out, gesso_error *err) {
     json_t *mentions = NULL;
     *out = (routes){.owners = json_object()};
     TRY(add_articles(out, w, err));

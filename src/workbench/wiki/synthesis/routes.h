@@ -19,5 +19,5 @@ typedef struct {
     json_t *owners; /* keys to indices */
 } routes;
 
-gesso_status routes_find(const memory_state *state, wiki *w, routes *out, gesso_error *err);
+gesso_status routes_find(const synthesis_state *state, wiki *w, routes *out, gesso_error *err);
 void routes_free(routes *r);

@@ -10,7 +10,7 @@
 struct synthesis {
     synthesis_options options;
     wiki_writer writer;
-    memory_state state;
+    synthesis_state state;
     policy policy;
     wiki wiki;
     routes routes;

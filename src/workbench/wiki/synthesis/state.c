@@ -23,7 +23,7 @@ void trailer_add_lead(buffer *trailers, const char *stem, const char *hash) {
 
 static gesso_status read_trailers(void *context, git_commit *commit, bool *stop, gesso_error *err) {
     (void)stop;
-    const memory_state *state = context;
+    const synthesis_state *state = context;
     slice rest = slice_of(git_commit_message(commit));
     if (!utf8_is_valid(rest.text, rest.length)) return GESSO_OK;
     slice stem = slice_next(&rest, '\n');
@@ -45,23 +45,23 @@ static gesso_status read_trailers(void *context, git_commit *commit, bool *stop,
     return failed ? error_no_memory(err) : GESSO_OK;
 }
 
-gesso_status state_open(memory_state *state, const wiki_writer *writer, int64_t since_ms, gesso_error *err) {
-    *state = (memory_state){NULL, writer->root, since_ms, json_array(), json_object()};
+gesso_status state_open(synthesis_state *state, const wiki_writer *writer, int64_t since_ms, gesso_error *err) {
+    *state = (synthesis_state){NULL, writer->root, since_ms, json_array(), json_object()};
     TRY(repository_walk(writer->repo, read_trailers, state, err));
     return store_open(NULL, &state->store, err);
 }
 
-void state_close(memory_state *state) {
+void state_close(synthesis_state *state) {
     store_close(state->store);
     json_decref(state->trailed_folds);
     json_decref(state->trailed_leads);
-    *state = (memory_state){0};
+    *state = (synthesis_state){0};
 }
 
 /* ---- Chunks ---- */
 
 /* Does nothing if the messages are gone. */
-static gesso_status add_chunk(const memory_state *state, slice chat, int64_t first, int64_t last, gesso_error *err) {
+static gesso_status add_chunk(const synthesis_state *state, slice chat, int64_t first, int64_t last, gesso_error *err) {
     return store_execute(state->store,
                          SQL("INSERT OR IGNORE INTO memory_chunks (id, chat, first, last, ts, extracted)"
                              " SELECT printf('%s:%d-%d', chat, first, last), chat, first, last,"
@@ -72,7 +72,7 @@ static gesso_status add_chunk(const memory_state *state, slice chat, int64_t fir
                          NULL, err);
 }
 
-static gesso_status add_fold(const memory_state *state, const char *chunk, const char *key, const char *outcome,
+static gesso_status add_fold(const synthesis_state *state, const char *chunk, const char *key, const char *outcome,
                              gesso_error *err) {
     return store_execute(state->store,
                          SQL("INSERT OR IGNORE INTO memory_folds (chunk, wiki, key, outcome)"
@@ -82,7 +82,7 @@ static gesso_status add_fold(const memory_state *state, const char *chunk, const
 }
 
 /* The chunk is restored too: cut afresh, a chat that has grown since would give chunks with other ids. */
-static gesso_status restore_fold(const memory_state *state, const json_t *fold, gesso_error *err) {
+static gesso_status restore_fold(const synthesis_state *state, const json_t *fold, gesso_error *err) {
     const char *id = json_text(fold, "chunk"), *stem = json_text(fold, "stem");
     slice range = slice_of(id);
     const slice chat = slice_next(&range, ':'), first = slice_next(&range, '-');
@@ -109,7 +109,7 @@ static size_t exchange_end(const json_t *messages, size_t first, json_int_t *byt
 
 /* A chunk also ends with its day, so that a citation's date is true, and a chat which is taken up again later takes its
  * turn among the others. */
-static gesso_status cut_chunks(const memory_state *state, const json_t *messages, gesso_error *err) {
+static gesso_status cut_chunks(const synthesis_state *state, const json_t *messages, gesso_error *err) {
     for (size_t first = 0, end; first < json_array_size(messages); first = end) {
         const json_t *opener = json_array_get(messages, first), *next;
         json_int_t bytes = 0;
@@ -126,7 +126,7 @@ static gesso_status cut_chunks(const memory_state *state, const json_t *messages
     return GESSO_OK;
 }
 
-gesso_status state_segment(const memory_state *state, gesso_error *err) {
+gesso_status state_segment(const synthesis_state *state, gesso_error *err) {
     const char *stem;
     json_t *item, *messages = NULL;
     size_t i;
@@ -151,7 +151,7 @@ gesso_status state_segment(const memory_state *state, gesso_error *err) {
     return status;
 }
 
-gesso_status state_unextracted(const memory_state *state, json_t **chunks, gesso_error *err) {
+gesso_status state_unextracted(const synthesis_state *state, json_t **chunks, gesso_error *err) {
     return store_query(state->store,
                        SQL("SELECT id, chat, first, last, ts FROM memory_chunks WHERE NOT extracted AND ts >= ?"
                            " ORDER BY ts, first",
@@ -159,7 +159,7 @@ gesso_status state_unextracted(const memory_state *state, json_t **chunks, gesso
                        chunks, err);
 }
 
-gesso_status state_messages(const memory_state *state, const json_t *chunk, json_t **messages, gesso_error *err) {
+gesso_status state_messages(const synthesis_state *state, const json_t *chunk, json_t **messages, gesso_error *err) {
     return store_query(state->store,
                        SQL("SELECT role, text, coalesce(nullif(chats.title, ''), (SELECT substr(text, 1, 400)"
                            " FROM messages WHERE chat = chats.id AND role = 'user' ORDER BY id LIMIT 1)) AS title"
@@ -172,7 +172,7 @@ gesso_status state_messages(const memory_state *state, const json_t *chunk, json
 
 /* ---- Mentions and folds ---- */
 
-gesso_status state_mentions(const memory_state *state, json_t **mentions, gesso_error *err) {
+gesso_status state_mentions(const synthesis_state *state, json_t **mentions, gesso_error *err) {
     return store_query(state->store,
                        SQL("SELECT c.id, c.chat, c.first, c.last, c.ts, m.key, m.name, (SELECT json_group_array(f.key)"
                            " FROM memory_folds f WHERE f.chunk = c.id AND f.wiki = ?) AS folded_json"
@@ -208,13 +208,13 @@ static gesso_status insert_mentions(store *records, void *context, gesso_error *
     return status;
 }
 
-gesso_status state_record_mentions(const memory_state *state, const json_t *chunk, const name_list *names,
+gesso_status state_record_mentions(const synthesis_state *state, const json_t *chunk, const name_list *names,
                                    gesso_error *err) {
     return store_transaction(state->store, insert_mentions, &(extraction){json_text(chunk, "id"), names}, err);
 }
 
 typedef struct {
-    const memory_state *state;
+    const synthesis_state *state;
     json_t *outcomes, *keys;
 } folding;
 
@@ -228,7 +228,7 @@ static gesso_status insert_folds(store *records, void *context, gesso_error *err
     return GESSO_OK;
 }
 
-gesso_status state_record_folds(const memory_state *state, json_t *outcomes, json_t *keys, gesso_error *err) {
+gesso_status state_record_folds(const synthesis_state *state, json_t *outcomes, json_t *keys, gesso_error *err) {
     return store_transaction(state->store, insert_folds, &(folding){state, outcomes, keys}, err);
 }
 
@@ -246,7 +246,7 @@ lead_hash lead_hash_of(const article *a) {
     return hash;
 }
 
-gesso_status state_owns_lead(const memory_state *state, const char *stem, const article *a, bool *owned,
+gesso_status state_owns_lead(const synthesis_state *state, const char *stem, const article *a, bool *owned,
                              gesso_error *err) {
     const lead_hash hash = lead_hash_of(a);
     json_t *row = NULL;
@@ -259,7 +259,7 @@ gesso_status state_owns_lead(const memory_state *state, const char *stem, const 
     return GESSO_OK;
 }
 
-gesso_status state_record_lead(const memory_state *state, const char *stem, const char *hash, gesso_error *err) {
+gesso_status state_record_lead(const synthesis_state *state, const char *stem, const char *hash, gesso_error *err) {
     return store_execute(state->store,
                          SQL("INSERT INTO memory_leads (wiki, stem, hash) VALUES (?1, ?2, ?3)"
                              " ON CONFLICT DO UPDATE SET hash = ?3 WHERE hash <> ?3",

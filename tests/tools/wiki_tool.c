@@ -1,11 +1,11 @@
-/* Usage: memory_tool [NAME ARGUMENTS]. Prints a memory tool's result, or with no operand the tools' definitions. */
+/* Usage: wiki_tool [NAME ARGUMENTS]. Prints a wiki tool's result, or with no operand the tools' definitions. */
 #include "workbench/wiki/tools.h"
 
 int main(int argc, char **argv) {
     buffer out = {0};
-    json_t *value = argc == 3 ? json_loads(argv[2], JSON_ALLOW_NUL, NULL) : memory_tools();
+    json_t *value = argc == 3 ? json_loads(argv[2], JSON_ALLOW_NUL, NULL) : wiki_tools();
     if (argc == 3)
-        memory_run_tool(argv[1], value, &out);
+        wiki_run_tool(argv[1], value, &out);
     else
         append_json(&out, value ? json_incref(value) : json_null());
     fputs(buffer_text(&out), stdout);
