@@ -1,5 +1,5 @@
 # Writes OUTPUT, a C file that holds each of FILES under the name at the same place in NAMES.
-# src/apps/server/assistant/page.h declares what it defines.
+# src/apps/server/page.h declares what it defines.
 set(arrays "")
 set(rows "")
 foreach(path name IN ZIP_LISTS FILES NAMES)
@@ -10,5 +10,5 @@ foreach(path name IN ZIP_LISTS FILES NAMES)
   string(APPEND rows "    {\"${name}\", ${array}, sizeof ${array}},\n")
 endforeach()
 list(LENGTH NAMES count)
-file(WRITE "${OUTPUT}" "#include \"apps/server/assistant/page.h\"\n${arrays}"
+file(WRITE "${OUTPUT}" "#include \"apps/server/page.h\"\n${arrays}"
                        "const page_file page_files[] = {\n${rows}};\nconst size_t page_file_count = ${count};\n")

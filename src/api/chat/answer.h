@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 /* Waits for the reply to an array of messages, and puts it in an empty buffer. One that was cut short is of no use,
  * and is given as empty. `variables` are for the template, or NULL. `watch` can stop the wait. */

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api/chat/chat_model.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 /* As gesso_embed, with whole `options`. The result is one block, for free(). */
 gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *options, watcher watch,

@@ -5,7 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "runtime/image/data_url.h"
+#include "base/data_url.h"
 #include "runtime/image/fetch.h"
 #include "runtime/sample/random.h"
 

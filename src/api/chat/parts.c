@@ -3,11 +3,11 @@
 #include <string.h>
 
 #include "api/chat/tool_text.h"
+#include "base/data_url.h"
 #include "base/python_json.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "base/utf8.h"
-#include "runtime/image/data_url.h"
 #include "text/reply/shape.h"
 #include "text/trim.h"
 

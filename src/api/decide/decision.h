@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api/chat/chat_model.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 enum { QUESTIONS_MAX = 256, CHOICES_MAX_PER_QUESTION = 255, DECISION_IMAGES_MAX = 8, SAMPLES_MAX = 32 };
 

@@ -7,9 +7,9 @@
 #include "api/decide/assets.h"
 #include "api/decide/decision.h"
 #include "api/decide/shape.h"
+#include "base/data_url.h"
 #include "base/python_json.h"
 #include "base/size.h"
-#include "runtime/image/data_url.h"
 
 enum { IMAGE_BYTES_MAX = 5 << 20 };
 

@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "apps/cli/output.h"
+#include "base/data_url.h"
 #include "base/file.h"
 #include "runtime/image/bitmap.h"
-#include "runtime/image/data_url.h"
 
 const char *input_name(const char *path) { return strcmp(path, "-") ? path : "standard input"; }
 

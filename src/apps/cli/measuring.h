@@ -5,7 +5,7 @@
 #include "api/chat/chat_model.h"
 #include "apps/cli/flags.h"
 #include "apps/cli/progress.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/eval/runs.h"
 
 typedef struct {

@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/client_watch.h"
 #include "apps/server/protocols/typesafe.h"
-#include "apps/server/waiting.h"
 
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);

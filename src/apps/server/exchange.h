@@ -6,14 +6,14 @@
 #include <semaphore.h>
 #include <stdatomic.h>
 
-#include "apps/server/assistant/live_turns.h"
+#include "apps/server/chats/live_turns.h"
 #include "apps/server/connections.h"
 #include "apps/server/fields.h"
 #include "apps/server/metrics.h"
+#include "apps/server/model_manager.h"
 #include "apps/server/request_log.h"
 #include "apps/server/response_store.h"
 #include "apps/server/server.h"
-#include "apps/server/slot.h"
 #include "base/account.h"
 #include "base/buffer.h"
 #include "workbench/hub/background.h"

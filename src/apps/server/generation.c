@@ -8,7 +8,7 @@
 #include <string.h>
 
 #include "api/chat/request.h"
-#include "apps/server/waiting.h"
+#include "apps/server/client_watch.h"
 #include "base/clock.h"
 #include "base/size.h"
 #include "runtime/sample/random.h"

@@ -4,10 +4,10 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "apps/server/body_encoding.h"
+#include "apps/server/client_watch.h"
 #include "apps/server/guards.h"
-#include "apps/server/packing.h"
 #include "apps/server/routes.h"
-#include "apps/server/waiting.h"
 #include "base/clock.h"
 
 static void log_request(const server *s, const request_record *record) {

@@ -3,8 +3,8 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "apps/server/assistant/routes.h"
-#include "apps/server/workbench/memory.h"
+#include "apps/server/chats/routes.h"
+#include "apps/server/workbench/wiki.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "base/text.h"

@@ -4,7 +4,7 @@
 
 #include <pthread.h>
 
-#include "runtime/engine/prefixes.h"
+#include "runtime/engine/prefix_cache.h"
 #include "runtime/model/adapter.h"
 
 enum { ADAPTER_STACK_MAX = 8, ADAPTER_ID_MAX = 128 };

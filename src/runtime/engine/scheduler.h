@@ -9,7 +9,7 @@
 #include "base/account.h"
 #include "runtime/decode/decoder.h"
 #include "runtime/engine/mounts.h"
-#include "runtime/engine/prefixes.h"
+#include "runtime/engine/prefix_cache.h"
 #include "runtime/engine/tower.h"
 #include "runtime/model/lookahead.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api/chat/chat_model.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/eval/corpus.h"
 #include "workbench/eval/measurement.h"
 

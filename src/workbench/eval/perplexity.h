@@ -2,7 +2,7 @@
  * follows the rows in flight and not the vocabulary. */
 #pragma once
 
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/eval/corpus.h"
 #include "workbench/eval/measurement.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "api/chat/chat_model.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 /* Both functions are called on the waiting thread, with rising indices. */
 typedef struct {

@@ -4,7 +4,7 @@
 
 #include "api/chat/chat_model.h"
 #include "base/file.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/data/file.h"
 #include "workbench/eval/measurement.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/json.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 enum { SYNTHESIS_DEFAULT_LIMIT = 20 };
 

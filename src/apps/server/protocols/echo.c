@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "apps/server/waiting.h"
+#include "apps/server/client_watch.h"
 #include "runtime/decode/score.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 void echo_free(echo *e) {
     prompt_free(&e->prompt);

@@ -3,9 +3,9 @@
 
 #include <stdlib.h>
 
+#include "apps/server/client_watch.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
-#include "apps/server/waiting.h"
 
 enum { INPUTS_MAX = 2048, FORMAT_BASE64 = 1 };
 

@@ -2,8 +2,8 @@
 #include "apps/server/protocols/typesafe.h"
 
 #include "api/decide/decision.h"
+#include "apps/server/client_watch.h"
 #include "apps/server/routes.h"
-#include "apps/server/waiting.h"
 #include "base/clock.h"
 
 static const char USAGE_ERROR[] = "api_usage_error";

@@ -3,7 +3,7 @@
 
 #include "apps/server/exchange.h"
 #include "apps/server/redact.h"
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/jobs/kind.h"
 
 void route_library(exchange *x);

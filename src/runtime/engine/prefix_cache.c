@@ -1,4 +1,4 @@
-#include "runtime/engine/prefixes.h"
+#include "runtime/engine/prefix_cache.h"
 
 #include <stdlib.h>
 #include <string.h>

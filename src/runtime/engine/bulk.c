@@ -1,4 +1,4 @@
-#include "runtime/engine/series.h"
+#include "runtime/engine/bulk.h"
 
 #include <pthread.h>
 #include <stdlib.h>

@@ -5,8 +5,8 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "apps/server/waiting.h"
-#include "apps/server/workbench/memory.h"
+#include "apps/server/client_watch.h"
+#include "apps/server/workbench/wiki.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "workbench/wiki/synthesis.h"

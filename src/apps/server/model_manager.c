@@ -1,4 +1,4 @@
-#include "apps/server/slot.h"
+#include "apps/server/model_manager.h"
 
 #include <stdio.h>
 #include <stdlib.h>

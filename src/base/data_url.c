@@ -1,4 +1,4 @@
-#include "runtime/image/data_url.h"
+#include "base/data_url.h"
 
 #include <nettle/base64.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "apps/server/waiting.h"
+#include "apps/server/client_watch.h"
 
 #include <poll.h>
 

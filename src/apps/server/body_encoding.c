@@ -1,4 +1,4 @@
-#include "apps/server/packing.h"
+#include "apps/server/body_encoding.h"
 
 #include <microhttpd.h>
 #include <string.h>
@@ -6,7 +6,7 @@
 #include <zstd.h>
 
 #include "base/account.h"
-#include "runtime/image/data_url.h"
+#include "base/data_url.h"
 
 enum { WINDOW_BITS_MAX = 23 /* RFC 9659 */, BOUNDARY_MAX = 70 /* RFC 2046 */, PARTS_MAX = 8 };
 

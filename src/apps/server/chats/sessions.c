@@ -3,7 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "apps/server/assistant/routes.h"
+#include "apps/server/chats/routes.h"
 #include "apps/server/routes.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"

@@ -1,5 +1,5 @@
 /* The routes that read the wiki, and the one that makes it. */
-#include "apps/server/workbench/memory.h"
+#include "apps/server/workbench/wiki.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "apps/server/assistant/routes.h"
+#include "apps/server/chats/routes.h"
+#include "apps/server/client_watch.h"
 #include "apps/server/protocols/settings.h"
-#include "apps/server/waiting.h"
 #include "apps/server/workbench/workbench.h"
 #include "workbench/chats/tools.h"
 

@@ -1,4 +1,4 @@
-#include "apps/server/assistant/live_turns.h"
+#include "apps/server/chats/live_turns.h"
 
 #include <string.h>
 
