@@ -18,19 +18,20 @@ typedef struct {
 } bench_options;
 
 #define OPTION(member) offsetof(bench_options, member)
-static const flag rows[] = {
-    {"synthetic", FLAG_TEXT, OPTION(synthetic), "CONFIG.json", "random weights of this config's shapes, not a MODEL"},
-    {"experts-touched", FLAG_COUNT, OPTION(experts_touched), "N", "skew synthetic routers to about this many experts"},
-    {"peaked", FLAG_SWITCH, OPTION(peaked), NULL, "give a synthetic head few likely tokens, as a trained one has"},
-    {"prompt-tokens", FLAG_COUNT, OPTION(prompt_tokens), "N", "default: 1024"},
-    {"tokens", FLAG_COUNT, OPTION(tokens), "N", "to decode (128), or a block's width (the model's)"},
-    {"steps", FLAG_COUNT, OPTION(steps), "N", "denoising steps a block; default: 16"},
-    {"temperature", FLAG_REAL, OPTION(temperature), "T", "default: 0"},
-    {"batch", FLAG_COUNT, OPTION(batch), "N", "requests at once; default: 1"},
-    {"rounds", FLAG_COUNT, OPTION(rounds), "N", "that are timed; default: 3"},
-    {"warmups", FLAG_COUNT, OPTION(warmups), "N", "rounds before those; default: 1"},
+static const setting rows[] = {
+    {"synthetic", SETTING_TEXT, OPTION(synthetic), "CONFIG.json",
+     "random weights of this config's shapes, not a MODEL"},
+    {"experts-touched", SETTING_INT, OPTION(experts_touched), "N", "skew synthetic routers to about this many experts"},
+    {"peaked", SETTING_BOOL, OPTION(peaked), NULL, "give a synthetic head few likely tokens, as a trained one has"},
+    {"prompt-tokens", SETTING_INT, OPTION(prompt_tokens), "N", "default: 1024"},
+    {"tokens", SETTING_INT, OPTION(tokens), "N", "to decode (128), or a block's width (the model's)"},
+    {"steps", SETTING_INT, OPTION(steps), "N", "denoising steps a block; default: 16"},
+    {"temperature", SETTING_FLOAT, OPTION(temperature), "T", "default: 0"},
+    {"batch", SETTING_INT, OPTION(batch), "N", "requests at once; default: 1"},
+    {"rounds", SETTING_INT, OPTION(rounds), "N", "that are timed; default: 3"},
+    {"warmups", SETTING_INT, OPTION(warmups), "N", "rounds before those; default: 1"},
 };
-static const flag_table bench_flags = FLAG_TABLE("Flags", rows);
+static const setting_table bench_flags = SETTING_TABLE("Flags", rows);
 
 enum { PREFILL, DECODE, STEP, COMMIT, TOKENS, EXPERTS, FIGURES };
 static const char *const figure_names[FIGURES] = {"prefill_tokens_per_s", "decode_tokens_per_s", "step_ms", "commit_ms",
@@ -188,7 +189,7 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
     gesso_model_options open =
         GESSO_MODEL_OPTIONS(.path = o->synthetic ? o->synthetic : folder, .synthetic = o->synthetic != NULL,
                             .experts_touched = o->experts_touched, .peaked = o->peaked, .max_requests = o->batch);
-    flags_apply(args, &model_flags, &open);
+    flags_apply(args, &model_settings, &open);
     const double start_ms = clock_ms();
     TRY(model_open(&open, &b->model, err));
     const double load_s = (clock_ms() - start_ms) / 1e3;
@@ -230,7 +231,7 @@ const command command_bench = {
     .operands = "[MODEL]",
     .summary = "measure a model's speed and memory",
     .most_operands = 1,
-    .tables = {&bench_flags, &record_flags, &model_flags},
+    .tables = {&bench_flags, &record_flags, &model_settings},
     .check = check,
     .run = run,
 };

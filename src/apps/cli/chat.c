@@ -19,15 +19,15 @@ typedef struct {
 
 #define OPTION(member) offsetof(chat_options, member)
 
-static const flag rows[] = {
-    {"resume", FLAG_TEXT, OPTION(resume), "ID", "go on with the saved chat whose id starts with this"},
-    {"continue", FLAG_SWITCH, OPTION(resume_last), NULL, "go on with the newest saved chat"},
-    {"system", FLAG_TEXT, OPTION(system), "TEXT", "a system message"},
-    {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
-    {"workspace", FLAG_TEXT, OPTION(workspace), "DIR", "a folder whose files the model may ask to read and write"},
-    {"plain", FLAG_SWITCH, OPTION(plain), NULL, "no live canvas"},
+static const setting rows[] = {
+    {"resume", SETTING_TEXT, OPTION(resume), "ID", "go on with the saved chat whose id starts with this"},
+    {"continue", SETTING_BOOL, OPTION(resume_last), NULL, "go on with the newest saved chat"},
+    {"system", SETTING_TEXT, OPTION(system), "TEXT", "a system message"},
+    {"think", SETTING_BOOL, OPTION(think), NULL, "let the model think before it answers"},
+    {"workspace", SETTING_TEXT, OPTION(workspace), "DIR", "a folder whose files the model may ask to read and write"},
+    {"plain", SETTING_BOOL, OPTION(plain), NULL, "no live canvas"},
 };
-static const flag_table chat_flags = FLAG_TABLE("Chat (/help lists its commands)", rows);
+static const setting_table chat_flags = SETTING_TABLE("Chat (/help lists its commands)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     if (flag_was_given(args, "resume") && flag_was_given(args, "continue"))
@@ -125,7 +125,7 @@ const command command_chat = {
     .summary = "hold a conversation in the terminal",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&chat_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .tables = {&chat_flags, &sampling_settings, &diffusion_settings, &model_settings},
     .check = check,
     .run = run,
 };

@@ -11,10 +11,10 @@ typedef struct {
     const char *summary;
     bool unlisted; /* left out of the overview */
     size_t least_operands, most_operands;
-    const flag_table *tables[MOST_FLAG_TABLES + 1];
+    const setting_table *tables[MOST_FLAG_TABLES + 1];
     /* Optional: one of those whose flags do nothing here, and are left out of the help. They are accepted so that one
      * set of flags can be given to several verbs. */
-    const flag_table *idle_table;
+    const setting_table *idle_table;
     /* Optional: refuses flags that do not go together. Its failure is a wrong call, with exit status 2. */
     gesso_status (*check)(const arguments *args, gesso_error *err);
     /* Its failure is printed for it, with exit status 1. */
@@ -36,7 +36,7 @@ typedef struct {
 } flag_walk;
 
 /* The next of the flags that the verb's help lists, or NULL. */
-const flag *next_flag(flag_walk *walk);
+const setting *next_flag(flag_walk *walk);
 
 extern const command command_generate;
 extern const command command_chat;

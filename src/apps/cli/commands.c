@@ -33,8 +33,8 @@ const command *const commands[] = {
 };
 // clang-format on
 
-const flag *next_flag(flag_walk *walk) {
-    for (const flag_table *table; (table = walk->verb->tables[walk->table]); walk->table++, walk->row = 0)
+const setting *next_flag(flag_walk *walk) {
+    for (const setting_table *table; (table = walk->verb->tables[walk->table]); walk->table++, walk->row = 0)
         if (table != walk->verb->idle_table && walk->row < table->count) return &table->rows[walk->row++];
     return NULL;
 }

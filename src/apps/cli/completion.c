@@ -4,10 +4,10 @@
 
 #include "apps/cli/command.h"
 
-static bool has_choices(const flag *row) { return row->type == FLAG_CHOICE || row->type == FLAG_WORD; }
+static bool has_choices(const setting *row) { return row->type == SETTING_ENUM || row->type == SETTING_WORD; }
 
 /* A flag's choices, with spaces between them. One that needs a number cannot be offered. */
-static void print_choices(const flag *row) {
+static void print_choices(const setting *row) {
     for (const char *word = row->value; *word; word += *word == '|') {
         const size_t length = strcspn(word, "|");
         if (word[length - 1] != 'N') printf("%s%.*s", word == row->value ? "" : " ", (int)length, word);
@@ -33,7 +33,7 @@ static void print_bash(void) {
     puts("--help --version' ;;");
     for (const command *const *verb = commands; *verb; verb++) {
         flag_walk walk = {.verb = *verb};
-        for (const flag *row; (row = next_flag(&walk));) {
+        for (const setting *row; (row = next_flag(&walk));) {
             if (!has_choices(row)) continue;
             printf("    *:%s:--%s:*) offered='", (*verb)->name, row->name);
             print_choices(row);
@@ -41,7 +41,7 @@ static void print_bash(void) {
         }
         printf("    *:%s:*:-*) offered='", (*verb)->name);
         walk = (flag_walk){.verb = *verb};
-        for (const flag *row; (row = next_flag(&walk));) printf("--%s ", row->name);
+        for (const setting *row; (row = next_flag(&walk));) printf("--%s ", row->name);
         puts("--help' ;;");
     }
     puts("    esac\n    mapfile -t COMPREPLY < <(compgen -W \"$offered\" -- \"$word\")\n}\n"
@@ -60,7 +60,7 @@ static void print_zsh(void) {
     for (const command *const *verb = commands; *verb; verb++) {
         printf("%s) _arguments", (*verb)->name);
         flag_walk walk = {.verb = *verb};
-        for (const flag *row; (row = next_flag(&walk));) {
+        for (const setting *row; (row = next_flag(&walk));) {
             printf(" \\\n  '*--%s%s[", row->name, row->value ? "=" : "");
             print_quoted(row->help, "[]\\");
             fputs(has_choices(row) ? "]:value:(" : row->value ? "]:value:_files" : "]", stdout);
@@ -79,7 +79,7 @@ static void print_fish(void) {
         print_quoted((*verb)->summary, "\\");
         puts("'");
         flag_walk walk = {.verb = *verb};
-        for (const flag *row; (row = next_flag(&walk));) {
+        for (const setting *row; (row = next_flag(&walk));) {
             printf("complete -c gesso -n '__fish_seen_subcommand_from %s' -l %s ", (*verb)->name, row->name);
             fputs(has_choices(row) ? "-x -a '" : row->value ? "-r " : "", stdout);
             if (has_choices(row)) print_choices(row);

@@ -16,39 +16,39 @@ typedef struct {
 } convert_flags;
 
 #define OPTION(member) offsetof(convert_flags, member)
-static const flag rows[] = {
-    {"output", FLAG_TEXT, OPTION(work.output), "DIR", "the folder to make"},
-    {"bits", FLAG_COUNT, OPTION(work.bits), "N", "quantize to 2, 3, 4, 5, 6 or 8 bits"},
-    {"group-size", FLAG_COUNT, OPTION(work.group_size), "N",
+static const setting rows[] = {
+    {"output", SETTING_TEXT, OPTION(work.output), "DIR", "the folder to make"},
+    {"bits", SETTING_INT, OPTION(work.bits), "N", "quantize to 2, 3, 4, 5, 6 or 8 bits"},
+    {"group-size", SETTING_INT, OPTION(work.group_size), "N",
      "the weights that share a scale: 32, 64 (the default) or 128"},
-    {"uniform", FLAG_SWITCH, OPTION(work.uniform), NULL, "keep no module wider than --bits, but for routers"},
-    {"plain", FLAG_SWITCH, OPTION(work.plain), NULL, "quantize as MLX does: faster, and less faithful"},
-    {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "expand quantized weights to floats"},
-    {"dtype", FLAG_CHOICE, OPTION(work.type), "auto|float16|bfloat16|float32",
+    {"uniform", SETTING_BOOL, OPTION(work.uniform), NULL, "keep no module wider than --bits, but for routers"},
+    {"plain", SETTING_BOOL, OPTION(work.plain), NULL, "quantize as MLX does: faster, and less faithful"},
+    {"dequantize", SETTING_BOOL, OPTION(work.dequantize), NULL, "expand quantized weights to floats"},
+    {"dtype", SETTING_ENUM, OPTION(work.type), "auto|float16|bfloat16|float32",
      "the type of floats; auto keeps the source's"},
-    {"target-bpw", FLAG_REAL, OPTION(work.target_bpw), "BITS",
+    {"target-bpw", SETTING_FLOAT, OPTION(work.target_bpw), "BITS",
      "choose each module's bits, for this many a weight in all"},
-    {"candidate-bits", FLAG_IDS, OPTION(work.candidate_bits), "LIST", "to choose from; default: 4,5,6,8"},
-    {"calibration", FLAG_TEXT, OPTION(work.calibration), "FILE",
+    {"candidate-bits", SETTING_IDS, OPTION(work.candidate_bits), "LIST", "to choose from; default: 4,5,6,8"},
+    {"calibration", SETTING_TEXT, OPTION(work.calibration), "FILE",
      "the text to choose scales and bits by; default: a built-in one"},
-    {"n-calibration", FLAG_COUNT, OPTION(work.calibration_rows), "N",
+    {"n-calibration", SETTING_INT, OPTION(work.calibration_rows), "N",
      "its rows of 128 tokens; default: 16 for scales, 2 for bits"},
-    {"upload-repo", FLAG_TEXT, OPTION(upload.repo), "OWNER/NAME", "then publish the result on the Hugging Face Hub"},
-    {"private", FLAG_SWITCH, OPTION(upload.is_private), NULL, "if that repository is new, make it private"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+    {"upload-repo", SETTING_TEXT, OPTION(upload.repo), "OWNER/NAME", "then publish the result on the Hugging Face Hub"},
+    {"private", SETTING_BOOL, OPTION(upload.is_private), NULL, "if that repository is new, make it private"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table table = FLAG_TABLE("Flags", rows);
+static const setting_table table = SETTING_TABLE("Flags", rows);
 
-static const flag fuse_rows[] = {
-    {"adapter", FLAG_TEXT, OPTION(work.adapter), "DIR", "the LoRA adapter"},
-    {"adapter-path", FLAG_TEXT, OPTION(work.adapter), "DIR", "the same as --adapter"},
-    {"save-path", FLAG_TEXT, OPTION(work.output), "DIR", "the folder to make; default: fused_model"},
-    {"dequantize", FLAG_SWITCH, OPTION(work.dequantize), NULL, "write every module as floats"},
-    {"keep-format", FLAG_SWITCH, OPTION(work.keep_format), NULL,
+static const setting fuse_rows[] = {
+    {"adapter", SETTING_TEXT, OPTION(work.adapter), "DIR", "the LoRA adapter"},
+    {"adapter-path", SETTING_TEXT, OPTION(work.adapter), "DIR", "the same as --adapter"},
+    {"save-path", SETTING_TEXT, OPTION(work.output), "DIR", "the folder to make; default: fused_model"},
+    {"dequantize", SETTING_BOOL, OPTION(work.dequantize), NULL, "write every module as floats"},
+    {"keep-format", SETTING_BOOL, OPTION(work.keep_format), NULL,
      "do not widen the adapted modules, though much of the change may be rounded away"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table fuse_table = FLAG_TABLE("Flags", fuse_rows);
+static const setting_table fuse_table = SETTING_TABLE("Flags", fuse_rows);
 
 static bool show(void *context, const convert_progress *progress) {
     progress_bar *bar = context;
@@ -143,7 +143,7 @@ const command command_convert = {
     .summary = "quantize a model, or change its type",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&table, &data_flags},
+    .tables = {&table, &data_settings},
     .check = check,
     .run = run,
 };

@@ -19,17 +19,19 @@ typedef struct {
     bool as_written, json;
 } decide_options;
 
-static const flag rows[] = {
-    {"batch", FLAG_TEXT, offsetof(decide_options, batch), "FILE", "ask about each row of this data file, as the state"},
-    {"data-format", FLAG_CHOICE, offsetof(decide_options, data.format), DATA_FORMAT_NAMES,
+static const setting rows[] = {
+    {"batch", SETTING_TEXT, offsetof(decide_options, batch), "FILE",
+     "ask about each row of this data file, as the state"},
+    {"data-format", SETTING_ENUM, offsetof(decide_options, data.format), DATA_FORMAT_NAMES,
      "of that file; default: by its name and content"},
-    {"text-column", FLAG_TEXT, offsetof(decide_options, data.columns.of[COLUMN_TEXT]), "NAME",
+    {"text-column", SETTING_TEXT, offsetof(decide_options, data.columns.of[COLUMN_TEXT]), "NAME",
      "the state is this column, and not the whole row"},
-    {"as-written", FLAG_SWITCH, offsetof(decide_options, as_written), NULL,
+    {"as-written", SETTING_BOOL, offsetof(decide_options, as_written), NULL,
      "keep a row's own names, even if it is a text or a conversation in a known shape"},
-    {"json", FLAG_SWITCH, offsetof(decide_options, json), NULL, "changes nothing: the replies are JSON"},
+    {"json", SETTING_BOOL, offsetof(decide_options, json), NULL, "changes nothing: the replies are JSON"},
 };
-static const flag_table decide_flags = FLAG_TABLE("Input (a body of /v1/systemone is read from standard input)", rows);
+static const setting_table decide_flags =
+    SETTING_TABLE("Input (a body of /v1/systemone is read from standard input)", rows);
 
 /* One state's request, which a thread of its own waits for. */
 typedef struct {
@@ -158,7 +160,7 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
     TRY(model_find(t->name, HUB_MODEL, folder, err));
     /* States share their questions, and a read its thought's prompt. */
     gesso_model_options options = GESSO_MODEL_OPTIONS(.path = folder, .prefix_cache_bytes = (size_t)1 << 30);
-    flags_apply(args, &model_flags, &options);
+    flags_apply(args, &model_settings, &options);
     TRY(model_open(&options, &t->model, err));
     if (b->path) return run_batch(b, err);
     TRY(decide(t->model, t->name, t->body, (watcher){0}, &t->reply, err));
@@ -195,7 +197,7 @@ const command command_decide = {
     .summary = "answer typed questions about a state, with probabilities",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&decide_flags, &model_flags},
+    .tables = {&decide_flags, &model_settings},
     .check = check,
     .run = run,
 };

@@ -20,15 +20,15 @@ typedef struct {
 } embed_options;
 
 #define OPTION(member) offsetof(embed_options, member)
-static const flag rows[] = {
-    {"text", FLAG_TEXTS, OPTION(texts), "TEXT", "a text to embed (repeatable)"},
-    {"input", FLAG_TEXT, OPTION(input), "FILE", "a data file with a text in each row or line"},
-    {"instruction", FLAG_TEXT, OPTION(instruction), "TEXT", "what the queries are for; documents take none"},
-    {"dimensions", FLAG_COUNT, OPTION(dimensions), "N", "keep this many values of each vector"},
-    {"encoding-format", FLAG_CHOICE, OPTION(encoding_format), "float|base64", "of the vectors in --json"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print the reply of /v1/embeddings, not an array on each line"},
+static const setting rows[] = {
+    {"text", SETTING_TEXTS, OPTION(texts), "TEXT", "a text to embed (repeatable)"},
+    {"input", SETTING_TEXT, OPTION(input), "FILE", "a data file with a text in each row or line"},
+    {"instruction", SETTING_TEXT, OPTION(instruction), "TEXT", "what the queries are for; documents take none"},
+    {"dimensions", SETTING_INT, OPTION(dimensions), "N", "keep this many values of each vector"},
+    {"encoding-format", SETTING_ENUM, OPTION(encoding_format), "float|base64", "of the vectors in --json"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print the reply of /v1/embeddings, not an array on each line"},
 };
-static const flag_table embed_flags = FLAG_TABLE("Texts (without --text or --input, standard input)", rows);
+static const setting_table embed_flags = SETTING_TABLE("Texts (without --text or --input, standard input)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     if (flag_was_given(args, "text") && flag_was_given(args, "input"))
@@ -134,7 +134,7 @@ const command command_embed = {
     .summary = "turn texts into vectors",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&embed_flags, &data_flags, &model_flags},
+    .tables = {&embed_flags, &data_settings, &model_settings},
     .check = check,
     .run = run,
 };

@@ -21,17 +21,17 @@ typedef struct {
 } eval_options;
 
 #define OPTION(member) offsetof(eval_options, member)
-static const flag rows[] = {
-    {"data-dir", FLAG_TEXT, OPTION(data_dir), "DIR",
+static const setting rows[] = {
+    {"data-dir", SETTING_TEXT, OPTION(data_dir), "DIR",
      "holds the tasks' files, or gets them; default: eval-data in gesso's folder"},
-    {"n", FLAG_COUNT, OPTION(n), "N", "the most items of a task; default: the task's"},
-    {"seed", FLAG_SEED, OPTION(seed), "N", "chooses the items, and seeds their replies; default: 42"},
-    {"max-tokens", FLAG_COUNT, OPTION(max_tokens), "N", "of a reply; default: the task's"},
-    {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
-    {"batch-size", FLAG_COUNT, OPTION(batch_size), "N", "replies that run at once; default: 16"},
-    {"output", FLAG_TEXT, OPTION(output), "FILE", "write each item's prompt, reply and verdict there, as JSONL"},
+    {"n", SETTING_INT, OPTION(n), "N", "the most items of a task; default: the task's"},
+    {"seed", SETTING_SEED, OPTION(seed), "N", "chooses the items, and seeds their replies; default: 42"},
+    {"max-tokens", SETTING_INT, OPTION(max_tokens), "N", "of a reply; default: the task's"},
+    {"think", SETTING_BOOL, OPTION(think), NULL, "let the model think before it answers"},
+    {"batch-size", SETTING_INT, OPTION(batch_size), "N", "replies that run at once; default: 16"},
+    {"output", SETTING_TEXT, OPTION(output), "FILE", "write each item's prompt, reply and verdict there, as JSONL"},
 };
-static const flag_table eval_flags = FLAG_TABLE(
+static const setting_table eval_flags = SETTING_TABLE(
     "Tasks (mmlu, gsm8k, ifeval, bfcl, or your FILE of questions and answers; greedy but for sampling flags)", rows);
 
 /* The tasks that the operand names, each once. */
@@ -147,8 +147,8 @@ static gesso_request_options request_of_arm(const evaluation *e) {
     gesso_request_defaults(e->session.model, &r, sizeof r);
     r.temperature = r.top_p = r.min_p = r.repetition_penalty = 0;
     r.top_k = 0;
-    flags_apply(args, &sampling_flags, &r);
-    flags_apply(args, &diffusion_flags, &r);
+    flags_apply(args, &sampling_settings, &r);
+    flags_apply(args, &diffusion_settings, &r);
     const bool shapes_a_draw = r.top_p > 0 || r.top_k || r.min_p > 0 || r.xtc_probability > 0 || r.hlg;
     if (shapes_a_draw && !flag_was_given(args, "temperature")) r.temperature = 1;
     r.seed = e->options.seed;
@@ -175,8 +175,8 @@ static void record(evaluation *e, const task *t, measurement *result) {
     const size_t max_tokens = o->max_tokens || !t ? o->max_tokens : t->max_tokens;
     if (o->n) json_object_set_new(config, "n", json_integer((json_int_t)o->n));
     if (max_tokens) json_object_set_new(config, "max_tokens", json_integer((json_int_t)max_tokens));
-    if (!flags_as_given(e->session.args, &sampling_flags, arm) ||
-        !flags_as_given(e->session.args, &diffusion_flags, arm)) {
+    if (!flags_as_given(e->session.args, &sampling_settings, arm) ||
+        !flags_as_given(e->session.args, &diffusion_settings, arm)) {
         json_decref(config);
         config = NULL;
     }
@@ -268,7 +268,7 @@ const command command_eval = {
     .summary = "score a model on tasks, or on your own questions",
     .least_operands = 2,
     .most_operands = 2,
-    .tables = {&eval_flags, &data_flags, &record_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .tables = {&eval_flags, &data_settings, &record_flags, &sampling_settings, &diffusion_settings, &model_settings},
     .check = check,
     .run = run,
 };

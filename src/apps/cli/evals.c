@@ -16,14 +16,14 @@ typedef struct {
 } evals_options;
 
 #define OPTION(member) offsetof(evals_options, member)
-static const flag rows[] = {
-    {"model", FLAG_TEXT, OPTION(model), "MODEL", "only this folder's runs, or those with this in the model's name"},
-    {"task", FLAG_TEXT, OPTION(task), "TASK", "only this task's runs; also perplexity, kl or capability"},
-    {"limit", FLAG_LIMIT, OPTION(limit), "N", "the most runs; default: 20; 0: all"},
-    {"compare", FLAG_SWITCH, OPTION(compare), NULL, "set runs A and B side by side, with their paired difference"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"model", SETTING_TEXT, OPTION(model), "MODEL", "only this folder's runs, or those with this in the model's name"},
+    {"task", SETTING_TEXT, OPTION(task), "TASK", "only this task's runs; also perplexity, kl or capability"},
+    {"limit", SETTING_LIMIT, OPTION(limit), "N", "the most runs; default: 20; 0: all"},
+    {"compare", SETTING_BOOL, OPTION(compare), NULL, "set runs A and B side by side, with their paired difference"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table evals_flags = FLAG_TABLE("Flags", rows);
+static const setting_table evals_flags = SETTING_TABLE("Flags", rows);
 
 /* 0 for what is no run's number. */
 static int64_t run_number(const char *text) {

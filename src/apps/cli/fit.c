@@ -11,12 +11,12 @@ typedef struct {
     bool json;
 } fit_options;
 
-static const flag rows[] = {
-    {"synthetic", FLAG_TEXT, offsetof(fit_options, synthetic), "CONFIG.json", "a config alone, in place of MODEL"},
-    {"max-requests", FLAG_COUNT, offsetof(fit_options, max_requests), "N", "replies that run at once; default: 16"},
-    {"json", FLAG_SWITCH, offsetof(fit_options, json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"synthetic", SETTING_TEXT, offsetof(fit_options, synthetic), "CONFIG.json", "a config alone, in place of MODEL"},
+    {"max-requests", SETTING_INT, offsetof(fit_options, max_requests), "N", "replies that run at once; default: 16"},
+    {"json", SETTING_BOOL, offsetof(fit_options, json), NULL, "print one JSON object"},
 };
-static const flag_table fit_flags = FLAG_TABLE("Flags", rows);
+static const setting_table fit_flags = SETTING_TABLE("Flags", rows);
 
 static void print_bytes(const char *label, const json_t *report, const char *key) {
     printf("  %-10s%9s\n", label, format_bytes(json_figure(report, key)).text);
@@ -50,12 +50,11 @@ static gesso_status check(const arguments *args, gesso_error *err) {
 static gesso_status run(const arguments *args, gesso_error *err) {
     fit_options o = {0};
     flags_apply(args, &fit_flags, &o);
-    catalog_setting setting = {GESSO_MODEL_OPTIONS(.synthetic = o.synthetic != NULL, .max_requests = o.max_requests),
-                               0};
-    flags_apply(args, &model_flags, &setting.options);
-    setting.cpu_bandwidth = bandwidth_measure(setting.options.threads);
+    catalog_setting target = {GESSO_MODEL_OPTIONS(.synthetic = o.synthetic != NULL, .max_requests = o.max_requests), 0};
+    flags_apply(args, &model_settings, &target.options);
+    target.cpu_bandwidth = bandwidth_measure(setting.options.threads);
     json_t *fit = NULL;
-    TRY(catalog_fit(&setting, o.synthetic ? o.synthetic : args->operands[0], &fit, err));
+    TRY(catalog_fit(&target, o.synthetic ? o.synthetic : args->operands[0], &fit, err));
     if (o.json) return print_json(fit, err);
     print_report(fit);
     json_decref(fit);
@@ -67,7 +66,7 @@ const command command_fit = {
     .operands = "MODEL",
     .summary = "predict a model's memory and speed here, even before it is downloaded",
     .most_operands = 1,
-    .tables = {&fit_flags, &model_flags},
+    .tables = {&fit_flags, &model_settings},
     .check = check,
     .run = run,
 };

@@ -13,8 +13,8 @@
 #include "base/file.h"
 
 struct given_flag {
-    const flag_table *table;
-    const flag *row;
+    const setting_table *table;
+    const setting *row;
     union {
         bool on;
         const char *text;
@@ -208,28 +208,28 @@ static const struct {
     size_t bytes;         /* of the value in the verb's struct */
     const char *expected; /* NULL: the row's own words */
 } types[] = {
-    [FLAG_SWITCH] = {parse_switch, sizeof(bool), "no value"},
-    [FLAG_TEXT] = {parse_text, sizeof(char *), NULL},
-    [FLAG_COUNT] = {parse_count, sizeof(size_t), "a whole number from 0 to 2147483647"},
-    [FLAG_LIMIT] = {parse_limit, sizeof(size_t), "a whole number up to 2147483647"},
-    [FLAG_BYTES] = {parse_bytes, sizeof(size_t), "a size such as 512M or 24GB"},
-    [FLAG_SEED] = {parse_seed, sizeof(uint64_t), "a whole number from 0 to 9223372036854775807"},
-    [FLAG_REAL] = {parse_real, sizeof(float), "a number, 0 or more"},
-    [FLAG_SIGNED] = {parse_signed, sizeof(float), "a number"},
-    [FLAG_FRACTION] = {parse_fraction, sizeof(float), "a number from 0 to 1"},
-    [FLAG_CHOICE] = {parse_choice, sizeof(int), NULL},
-    [FLAG_WORD] = {parse_word, sizeof(char *), NULL},
-    [FLAG_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
-    [FLAG_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
-    [FLAG_BIASES] = {parse_biases, sizeof(void *) + sizeof(size_t), "token ids and numbers, such as 13=-100,7=2"},
-    [FLAG_POINTS] = {parse_points, sizeof(void *) + sizeof(size_t),
-                     "pairs of percentages, such as 1:0.2,100:60, or a JSON file of points with x_pct and y_pct"},
+    [SETTING_BOOL] = {parse_switch, sizeof(bool), "no value"},
+    [SETTING_TEXT] = {parse_text, sizeof(char *), NULL},
+    [SETTING_INT] = {parse_count, sizeof(size_t), "a whole number from 0 to 2147483647"},
+    [SETTING_LIMIT] = {parse_limit, sizeof(size_t), "a whole number up to 2147483647"},
+    [SETTING_BYTES] = {parse_bytes, sizeof(size_t), "a size such as 512M or 24GB"},
+    [SETTING_SEED] = {parse_seed, sizeof(uint64_t), "a whole number from 0 to 9223372036854775807"},
+    [SETTING_FLOAT] = {parse_real, sizeof(float), "a number, 0 or more"},
+    [SETTING_SIGNED] = {parse_signed, sizeof(float), "a number"},
+    [SETTING_FRACTION] = {parse_fraction, sizeof(float), "a number from 0 to 1"},
+    [SETTING_ENUM] = {parse_choice, sizeof(int), NULL},
+    [SETTING_WORD] = {parse_word, sizeof(char *), NULL},
+    [SETTING_IDS] = {parse_ids, sizeof(void *) + sizeof(size_t), "token ids such as 2,105,9"},
+    [SETTING_TEXTS] = {parse_texts, sizeof(void *) + sizeof(size_t), "some text"},
+    [SETTING_BIASES] = {parse_biases, sizeof(void *) + sizeof(size_t), "token ids and numbers, such as 13=-100,7=2"},
+    [SETTING_POINTS] = {parse_points, sizeof(void *) + sizeof(size_t),
+                        "pairs of percentages, such as 1:0.2,100:60, or a JSON file of points with x_pct and y_pct"},
 };
 
 /* The record of the flag with this name, new if this is its first mention; NULL if there is no such flag. */
-static given_flag *find_flag(arguments *args, const flag_table *const *tables, const char *name, size_t length) {
+static given_flag *find_flag(arguments *args, const setting_table *const *tables, const char *name, size_t length) {
     for (; *tables; tables++) {
-        for (const flag *row = (*tables)->rows; row < (*tables)->rows + (*tables)->count; row++) {
+        for (const setting *row = (*tables)->rows; row < (*tables)->rows + (*tables)->count; row++) {
             if (strlen(row->name) != length || memcmp(row->name, name, length) != 0) continue;
             size_t i = 0;
             while (i < args->given_count && args->given[i].row != row) i++;
@@ -247,7 +247,8 @@ static bool looks_like_flag(const char *word) {
     return word[0] == '-' && (word[1] == '-' || isalpha((unsigned char)word[1]));
 }
 
-gesso_status arguments_parse(int argc, char **argv, const flag_table *const *tables, arguments *out, gesso_error *err) {
+gesso_status arguments_parse(int argc, char **argv, const setting_table *const *tables, arguments *out,
+                             gesso_error *err) {
     *out = (arguments){.operands = calloc((size_t)argc + 1, sizeof *out->operands),
                        .given = calloc((size_t)argc + 1, sizeof *out->given)};
     if (!out->operands || !out->given) return error_no_memory(err);
@@ -266,10 +267,10 @@ gesso_status arguments_parse(int argc, char **argv, const flag_table *const *tab
             given_flag *given = word[1] == '-' ? find_flag(out, tables, word + 2, length - 2) : NULL;
             if (!given) return error_set(err, GESSO_INVALID, "there is no flag %.*s", (int)length, word);
 
-            const flag *row = given->row;
+            const setting *row = given->row;
             const char *text = word[length] ? word + length + 1 : NULL;
             const char *expected = types[row->type].expected ? types[row->type].expected : row->value;
-            if (!text && row->type != FLAG_SWITCH) {
+            if (!text && row->type != SETTING_BOOL) {
                 if (++i == argc) return error_set(err, GESSO_INVALID, "--%s needs %s", row->name, expected);
                 text = argv[i];
             }
@@ -288,7 +289,7 @@ void arguments_free(arguments *args) {
     *args = (arguments){0};
 }
 
-void flags_apply(const arguments *args, const flag_table *table, void *values) {
+void flags_apply(const arguments *args, const setting_table *table, void *values) {
     for (const given_flag *given = args->given; given < args->given + args->given_count; given++)
         if (given->table == table)
             memcpy((char *)values + given->row->offset, &given->value, types[given->row->type].bytes);
@@ -309,24 +310,24 @@ static json_t *choice_json(const char *words, int index) {
 static json_t *value_json(const given_flag *given, size_t i) {
     const void *items = given->value.list.items;
     switch (given->row->type) {
-    case FLAG_SWITCH: return json_true();
-    case FLAG_TEXT:
-    case FLAG_WORD: return text_json(given->value.text);
-    case FLAG_COUNT:
-    case FLAG_LIMIT:
-    case FLAG_BYTES: return json_integer((json_int_t)given->value.count);
-    case FLAG_SEED: return json_integer((json_int_t)given->value.seed);
-    case FLAG_REAL:
-    case FLAG_SIGNED:
-    case FLAG_FRACTION: return float_json(given->value.real);
-    case FLAG_CHOICE: return choice_json(given->row->value, given->value.choice);
-    case FLAG_IDS: return json_integer(((const int32_t *)items)[i]);
-    case FLAG_TEXTS: return text_json(((const char *const *)items)[i]);
-    case FLAG_BIASES: {
+    case SETTING_BOOL: return json_true();
+    case SETTING_TEXT:
+    case SETTING_WORD: return text_json(given->value.text);
+    case SETTING_INT:
+    case SETTING_LIMIT:
+    case SETTING_BYTES: return json_integer((json_int_t)given->value.count);
+    case SETTING_SEED: return json_integer((json_int_t)given->value.seed);
+    case SETTING_FLOAT:
+    case SETTING_SIGNED:
+    case SETTING_FRACTION: return float_json(given->value.real);
+    case SETTING_ENUM: return choice_json(given->row->value, given->value.choice);
+    case SETTING_IDS: return json_integer(((const int32_t *)items)[i]);
+    case SETTING_TEXTS: return text_json(((const char *const *)items)[i]);
+    case SETTING_BIASES: {
         const gesso_logit_bias *bias = (const gesso_logit_bias *)items + i;
         return json_pack("[io]", bias->id, float_json(bias->bias));
     }
-    case FLAG_POINTS: {
+    case SETTING_POINTS: {
         const gesso_curve_point *point = (const gesso_curve_point *)items + i;
         return json_pack("[oo]", float_json(point->x_pct), float_json(point->y_pct));
     }
@@ -334,7 +335,7 @@ static json_t *value_json(const given_flag *given, size_t i) {
     return NULL;
 }
 
-bool flags_as_given(const arguments *args, const flag_table *table, json_t *object) {
+bool flags_as_given(const arguments *args, const setting_table *table, json_t *object) {
     for (const given_flag *given = args->given; given < args->given + args->given_count; given++) {
         if (given->table != table) continue;
         json_t *value = given->list_capacity ? json_array() : value_json(given, 0);
@@ -345,10 +346,10 @@ bool flags_as_given(const arguments *args, const flag_table *table, json_t *obje
     return true;
 }
 
-void flags_print_help(const flag_table *table, FILE *stream) {
+void flags_print_help(const setting_table *table, FILE *stream) {
     enum { HELP_COLUMN = 29 };
     fprintf(stream, "\n%s:\n", table->title);
-    for (const flag *row = table->rows; row < table->rows + table->count; row++) {
+    for (const setting *row = table->rows; row < table->rows + table->count; row++) {
         int column = fprintf(stream, "  --%s%s%s", row->name, row->value ? " " : "", row->value ? row->value : "");
         if (column + 2 > HELP_COLUMN) {
             fputc('\n', stream);

@@ -10,38 +10,38 @@
 #include "base/size.h"
 
 typedef enum {
-    FLAG_SWITCH,   /* bool; takes no value */
-    FLAG_TEXT,     /* const char * */
-    FLAG_COUNT,    /* size_t */
-    FLAG_LIMIT,    /* size_t; a negative number is 0 too, which stands for no limit */
-    FLAG_BYTES,    /* size_t, written as 512M or 1.5GB */
-    FLAG_SEED,     /* uint64_t, below 2^63 so that JSON can carry it */
-    FLAG_REAL,     /* float, 0 or more */
-    FLAG_SIGNED,   /* float, of any sign */
-    FLAG_FRACTION, /* float, from 0 to 1 */
-    FLAG_CHOICE,   /* an enum: the index of the word among those of `value`, such as "fast|exact" */
-    FLAG_WORD,     /* const char *: one of the words of `value`, in which a final N stands for a number */
-    FLAG_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
-    FLAG_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
-    FLAG_BIASES,   /* const gesso_logit_bias *, and a count likewise; repeatable, and takes 13=-100,7=2 */
-    FLAG_POINTS,   /* const gesso_curve_point *, and a count likewise; repeatable, and takes 1:0.2,100:60 or a file */
-} flag_type;
+    SETTING_BOOL,     /* bool; takes no value */
+    SETTING_TEXT,     /* const char * */
+    SETTING_INT,      /* size_t */
+    SETTING_LIMIT,    /* size_t; a negative number is 0 too, which stands for no limit */
+    SETTING_BYTES,    /* size_t, written as 512M or 1.5GB */
+    SETTING_SEED,     /* uint64_t, below 2^63 so that JSON can carry it */
+    SETTING_FLOAT,    /* float, 0 or more */
+    SETTING_SIGNED,   /* float, of any sign */
+    SETTING_FRACTION, /* float, from 0 to 1 */
+    SETTING_ENUM,     /* an enum: the index of the word among those of `value`, such as "fast|exact" */
+    SETTING_WORD,     /* const char *: one of the words of `value`, in which a final N stands for a number */
+    SETTING_IDS,      /* const int32_t *, followed in the struct by a size_t count; repeatable, and takes 1,2,3 */
+    SETTING_TEXTS,    /* const char *const *, followed in the struct by a size_t count; repeatable */
+    SETTING_BIASES,   /* const gesso_logit_bias *, and a count likewise; repeatable, and takes 13=-100,7=2 */
+    SETTING_POINTS, /* const gesso_curve_point *, and a count likewise; repeatable, and takes 1:0.2,100:60 or a file */
+} setting_type;
 
 typedef struct {
     const char *name; /* without the dashes */
-    flag_type type;
+    setting_type type;
     size_t offset;
     const char *value; /* how the help writes the value; NULL for a switch */
     const char *help;
-} flag;
+} setting;
 
 typedef struct {
     const char *title;
-    const flag *rows;
+    const setting *rows;
     size_t count;
-} flag_table;
+} setting_table;
 
-#define FLAG_TABLE(title, rows)                                                                                        \
+#define SETTING_TABLE(title, rows)                                                                                     \
     { title, rows, COUNT(rows) }
 
 typedef struct given_flag given_flag;
@@ -56,12 +56,13 @@ typedef struct {
 } arguments;
 
 /* `tables` ends with NULL. Call arguments_free whether or not this succeeds. */
-gesso_status arguments_parse(int argc, char **argv, const flag_table *const *tables, arguments *out, gesso_error *err);
+gesso_status arguments_parse(int argc, char **argv, const setting_table *const *tables, arguments *out,
+                             gesso_error *err);
 void arguments_free(arguments *args);
 
 /* Stores the table's flags that were given in `values`, and leaves the other members alone. Lists belong to `args`. */
-void flags_apply(const arguments *args, const flag_table *table, void *values);
+void flags_apply(const arguments *args, const setting_table *table, void *values);
 bool flag_was_given(const arguments *args, const char *name);
 /* Sets a member of the object for each of the table's flags that was given. False if memory runs out. */
-bool flags_as_given(const arguments *args, const flag_table *table, json_t *object);
-void flags_print_help(const flag_table *table, FILE *stream);
+bool flags_as_given(const arguments *args, const setting_table *table, json_t *object);
+void flags_print_help(const setting_table *table, FILE *stream);

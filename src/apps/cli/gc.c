@@ -11,13 +11,13 @@ typedef struct {
     bool dry_run, yes, force, json;
 } gc_call;
 
-static const flag rows[] = {
-    {"dry-run", FLAG_SWITCH, offsetof(gc_call, dry_run), NULL, "say what would go, and delete nothing"},
-    {"yes", FLAG_SWITCH, offsetof(gc_call, yes), NULL, "delete without asking"},
-    {"force", FLAG_SWITCH, offsetof(gc_call, force), NULL, "also the old revisions that are spared by default"},
-    {"json", FLAG_SWITCH, offsetof(gc_call, json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"dry-run", SETTING_BOOL, offsetof(gc_call, dry_run), NULL, "say what would go, and delete nothing"},
+    {"yes", SETTING_BOOL, offsetof(gc_call, yes), NULL, "delete without asking"},
+    {"force", SETTING_BOOL, offsetof(gc_call, force), NULL, "also the old revisions that are spared by default"},
+    {"json", SETTING_BOOL, offsetof(gc_call, json), NULL, "print one JSON object"},
 };
-static const flag_table gc_flags = FLAG_TABLE("Flags", rows);
+static const setting_table gc_flags = SETTING_TABLE("Flags", rows);
 
 static long long count(const json_t *object, const char *key) { return json_integer_value(json_member(object, key)); }
 

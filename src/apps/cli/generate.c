@@ -27,19 +27,19 @@ typedef struct {
 
 #define OPTION(member) offsetof(generate_options, member)
 
-static const flag rows[] = {
-    {"system", FLAG_TEXT, OPTION(system), "TEXT", "a system message"},
-    {"messages", FLAG_TEXT, OPTION(messages), "FILE", "a conversation as JSON, which PROMPT continues"},
-    {"image", FLAG_TEXTS, OPTION(images), "FILE", "a JPEG, PNG, WebP or GIF to show before PROMPT (repeatable)"},
-    {"think", FLAG_SWITCH, OPTION(think), NULL, "let the model think before it answers"},
-    {"json-schema", FLAG_TEXT, OPTION(json_schema), "FILE", "a JSON Schema that the answer must fit"},
-    {"raw", FLAG_SWITCH, OPTION(raw), NULL, "continue PROMPT as it is, with no chat template"},
-    {"prompt-ids", FLAG_IDS, OPTION(prompt_ids), "IDS", "continue these tokens, such as 2,105,9"},
-    {"plain", FLAG_SWITCH, OPTION(plain), NULL, "in a terminal, print as if piped: no live canvas"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"system", SETTING_TEXT, OPTION(system), "TEXT", "a system message"},
+    {"messages", SETTING_TEXT, OPTION(messages), "FILE", "a conversation as JSON, which PROMPT continues"},
+    {"image", SETTING_TEXTS, OPTION(images), "FILE", "a JPEG, PNG, WebP or GIF to show before PROMPT (repeatable)"},
+    {"think", SETTING_BOOL, OPTION(think), NULL, "let the model think before it answers"},
+    {"json-schema", SETTING_TEXT, OPTION(json_schema), "FILE", "a JSON Schema that the answer must fit"},
+    {"raw", SETTING_BOOL, OPTION(raw), NULL, "continue PROMPT as it is, with no chat template"},
+    {"prompt-ids", SETTING_IDS, OPTION(prompt_ids), "IDS", "continue these tokens, such as 2,105,9"},
+    {"plain", SETTING_BOOL, OPTION(plain), NULL, "in a terminal, print as if piped: no live canvas"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table generate_flags =
-    FLAG_TABLE("Prompt and output (without PROMPT, it is read from standard input)", rows);
+static const setting_table generate_flags =
+    SETTING_TABLE("Prompt and output (without PROMPT, it is read from standard input)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     static const char *const chat_flags[] = {"system", "messages", "image", "think"};
@@ -223,7 +223,7 @@ const command command_generate = {
     .summary = "answer one prompt",
     .least_operands = 1,
     .most_operands = 2,
-    .tables = {&generate_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .tables = {&generate_flags, &sampling_settings, &diffusion_settings, &model_settings},
     .check = check,
     .run = run,
 };

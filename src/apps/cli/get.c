@@ -10,12 +10,12 @@ typedef struct {
     bool all, json;
 } get_options;
 
-static const flag rows[] = {
-    {"revision", FLAG_TEXT, offsetof(get_options, revision), "NAME", "a branch, tag or commit; default: main"},
-    {"all", FLAG_SWITCH, offsetof(get_options, all), NULL, "also weights in other formats, such as ONNX"},
-    {"json", FLAG_SWITCH, offsetof(get_options, json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"revision", SETTING_TEXT, offsetof(get_options, revision), "NAME", "a branch, tag or commit; default: main"},
+    {"all", SETTING_BOOL, offsetof(get_options, all), NULL, "also weights in other formats, such as ONNX"},
+    {"json", SETTING_BOOL, offsetof(get_options, json), NULL, "print one JSON object"},
 };
-static const flag_table get_flags = FLAG_TABLE("Flags", rows);
+static const setting_table get_flags = SETTING_TABLE("Flags", rows);
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     get_options options = {0};

@@ -75,25 +75,26 @@ gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err)
 }
 
 #define COLUMN(role) offsetof(data_options, columns.of[role])
-static const flag data_rows[] = {
-    {"data-format", FLAG_CHOICE, offsetof(data_options, format), DATA_FORMAT_NAMES,
+static const setting data_rows[] = {
+    {"data-format", SETTING_ENUM, offsetof(data_options, format), DATA_FORMAT_NAMES,
      "lines has a row on each, and text is one; default: by name and content"},
-    {"text-column", FLAG_TEXT, COLUMN(COLUMN_TEXT), "NAME", "default: text"},
-    {"messages-column", FLAG_TEXT, COLUMN(COLUMN_MESSAGES), "NAME", "default: messages or conversations"},
-    {"system-column", FLAG_TEXT, COLUMN(COLUMN_SYSTEM), "NAME", "default: system"},
-    {"prompt-column", FLAG_TEXT, COLUMN(COLUMN_PROMPT), "NAME", "default: prompt, question, instruction or query"},
-    {"input-column", FLAG_TEXT, COLUMN(COLUMN_INPUT), "NAME", "what follows the prompt; default: input or context"},
-    {"completion-column", FLAG_TEXT, COLUMN(COLUMN_COMPLETION), "NAME",
+    {"text-column", SETTING_TEXT, COLUMN(COLUMN_TEXT), "NAME", "default: text"},
+    {"messages-column", SETTING_TEXT, COLUMN(COLUMN_MESSAGES), "NAME", "default: messages or conversations"},
+    {"system-column", SETTING_TEXT, COLUMN(COLUMN_SYSTEM), "NAME", "default: system"},
+    {"prompt-column", SETTING_TEXT, COLUMN(COLUMN_PROMPT), "NAME", "default: prompt, question, instruction or query"},
+    {"input-column", SETTING_TEXT, COLUMN(COLUMN_INPUT), "NAME", "what follows the prompt; default: input or context"},
+    {"completion-column", SETTING_TEXT, COLUMN(COLUMN_COMPLETION), "NAME",
      "default: completion, answer, output or response"},
-    {"chosen-column", FLAG_TEXT, COLUMN(COLUMN_CHOSEN), "NAME", "default: chosen"},
-    {"rejected-column", FLAG_TEXT, COLUMN(COLUMN_REJECTED), "NAME", "default: rejected"},
-    {"tools-column", FLAG_TEXT, COLUMN(COLUMN_TOOLS), "NAME", "default: tools"},
+    {"chosen-column", SETTING_TEXT, COLUMN(COLUMN_CHOSEN), "NAME", "default: chosen"},
+    {"rejected-column", SETTING_TEXT, COLUMN(COLUMN_REJECTED), "NAME", "default: rejected"},
+    {"tools-column", SETTING_TEXT, COLUMN(COLUMN_TOOLS), "NAME", "default: tools"},
 };
-const flag_table data_flags = FLAG_TABLE("Reading data (JSONL, a JSON array, CSV, TSV or plain text)", data_rows);
+const setting_table data_settings =
+    SETTING_TABLE("Reading data (JSONL, a JSON array, CSV, TSV or plain text)", data_rows);
 
 data_options data_options_from(const arguments *args) {
     data_options options = {0};
-    flags_apply(args, &data_flags, &options);
+    flags_apply(args, &data_settings, &options);
     return options;
 }
 

@@ -14,13 +14,13 @@ typedef struct {
 } kl_settings;
 
 #define OPTION(member) offsetof(kl_settings, member)
-static const flag rows[] = {
-    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
-    {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "the most tokens of a prompt; default: 256"},
-    {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "prompts; default: 64; 0: all"},
-    {"reference-precision", FLAG_CHOICE, OPTION(reference_precision), "fast|exact", "MODEL's; --precision is OTHER's"},
+static const setting rows[] = {
+    {"data-path", SETTING_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
+    {"sequence-length", SETTING_INT, OPTION(sequence_length), "N", "the most tokens of a prompt; default: 256"},
+    {"num-samples", SETTING_LIMIT, OPTION(num_samples), "N", "prompts; default: 64; 0: all"},
+    {"reference-precision", SETTING_ENUM, OPTION(reference_precision), "fast|exact", "MODEL's; --precision is OTHER's"},
 };
-static const flag_table kl_flags = FLAG_TABLE("Data (MODEL is the reference, and OTHER the candidate)", rows);
+static const setting_table kl_flags = SETTING_TABLE("Data (MODEL is the reference, and OTHER the candidate)", rows);
 
 static kl_settings settings_from(const arguments *args) {
     kl_settings o = {.sequence_length = 256, .num_samples = 64};
@@ -111,8 +111,8 @@ const command command_kl = {
     .summary = "measure how far one model's predictions are from another's",
     .least_operands = 2,
     .most_operands = 2,
-    .tables = {&kl_flags, &data_flags, &record_flags, &model_flags, &sampling_flags},
-    .idle_table = &sampling_flags,
+    .tables = {&kl_flags, &data_settings, &record_flags, &model_settings, &sampling_settings},
+    .idle_table = &sampling_settings,
     .check = check,
     .run = run,
 };

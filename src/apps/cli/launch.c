@@ -15,11 +15,11 @@ typedef struct {
     const char *url, *api_key;
 } launch_options;
 
-static const flag rows[] = {
-    {"url", FLAG_TEXT, offsetof(launch_options, url), "URL", "of the server; default: http://127.0.0.1:8080"},
-    {"api-key", FLAG_TEXT, offsetof(launch_options, api_key), "KEY", "of the server; default: $GESSO_API_KEY"},
+static const setting rows[] = {
+    {"url", SETTING_TEXT, offsetof(launch_options, url), "URL", "of the server; default: http://127.0.0.1:8080"},
+    {"api-key", SETTING_TEXT, offsetof(launch_options, api_key), "KEY", "of the server; default: $GESSO_API_KEY"},
 };
-static const flag_table launch_flags = FLAG_TABLE("Flags (the agent's own follow --)", rows);
+static const setting_table launch_flags = SETTING_TABLE("Flags (the agent's own follow --)", rows);
 
 /* ---- The server ---- */
 

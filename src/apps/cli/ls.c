@@ -8,8 +8,8 @@
 #include "base/bandwidth.h"
 #include "workbench/catalog/catalog.h"
 
-static const flag rows[] = {{"json", FLAG_SWITCH, 0, NULL, "print one JSON object"}};
-static const flag_table ls_flags = FLAG_TABLE("Flags", rows);
+static const setting rows[] = {{"json", SETTING_BOOL, 0, NULL, "print one JSON object"}};
+static const setting_table ls_flags = SETTING_TABLE("Flags", rows);
 
 static const char *text(const json_t *object, const char *key) {
     const char *value = json_string_value(json_member(object, key));
@@ -39,11 +39,11 @@ static gesso_status print_table(const json_t *models, gesso_error *err) {
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     const bool json = flag_was_given(args, "json");
-    catalog_setting setting = {.options = GESSO_MODEL_OPTIONS(.path = NULL)};
-    flags_apply(args, &model_flags, &setting.options);
-    if (json) setting.cpu_bandwidth = bandwidth_measure(setting.options.threads); /* the table shows no speed */
+    catalog_setting target = {.options = GESSO_MODEL_OPTIONS(.path = NULL)};
+    flags_apply(args, &model_settings, &target.options);
+    if (json) target.cpu_bandwidth = bandwidth_measure(setting.options.threads); /* the table shows no speed */
     json_t *models = NULL;
-    TRY(catalog_list(&setting, NULL, &models, err));
+    TRY(catalog_list(&target, NULL, &models, err));
     for (size_t i = json_array_size(models); args->operand_count && i--;)
         if (!strcasestr(text(json_array_get(models, i), "repo_id"), args->operands[0])) json_array_remove(models, i);
     if (json) return print_json(json_pack("{so}", "models", models), err);
@@ -61,6 +61,6 @@ const command command_ls = {
     .operands = "[PART]",
     .summary = "list the downloaded models",
     .most_operands = 1,
-    .tables = {&ls_flags, &model_flags},
+    .tables = {&ls_flags, &model_settings},
     .run = run,
 };

@@ -17,7 +17,7 @@ static void print_overview(FILE *stream) {
 static void print_help(const command *verb) {
     printf("gesso %s: %s\n\nUsage: gesso %s %s%s[FLAGS]\n", verb->name, verb->summary, verb->name, verb->operands,
            *verb->operands ? " " : "");
-    for (const flag_table *const *table = verb->tables; *table; table++)
+    for (const setting_table *const *table = verb->tables; *table; table++)
         if (*table != verb->idle_table) flags_print_help(*table, stdout);
 }
 

@@ -16,9 +16,9 @@ static void print_entry(const char *dashes, const char *name, const char *value,
     putchar('\n');
 }
 
-static const command *first_to_take(const flag_table *wanted) {
+static const command *first_to_take(const setting_table *wanted) {
     for (const command *const *verb = commands; *verb; verb++)
-        for (const flag_table *const *table = (*verb)->tables; *table; table++)
+        for (const setting_table *const *table = (*verb)->tables; *table; table++)
             if (*table == wanted) return *verb;
     return NULL;
 }
@@ -29,7 +29,7 @@ static void print_verb(const command *verb) {
     printf("\"\n%c", *verb->summary - 'a' + 'A');
     print_roff(verb->summary + 1);
     puts(".");
-    for (const flag_table *const *table = verb->tables; *table; table++) {
+    for (const setting_table *const *table = verb->tables; *table; table++) {
         if (*table == verb->idle_table) continue;
         const command *owner = first_to_take(*table);
         puts(".PP");

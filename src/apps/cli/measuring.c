@@ -15,12 +15,12 @@ const char *const build_commit = GESSO_COMMIT;
 const char *const build_commit = NULL;
 #endif
 
-static const flag rows[] = {
-    {"json", FLAG_SWITCH, offsetof(record_options, json), NULL, "print one JSON object"},
-    {"notes", FLAG_TEXT, offsetof(record_options, notes), "TEXT", "to keep with the recorded run"},
-    {"no-record", FLAG_SWITCH, offsetof(record_options, no_record), NULL, "do not record this run"},
+static const setting rows[] = {
+    {"json", SETTING_BOOL, offsetof(record_options, json), NULL, "print one JSON object"},
+    {"notes", SETTING_TEXT, offsetof(record_options, notes), "TEXT", "to keep with the recorded run"},
+    {"no-record", SETTING_BOOL, offsetof(record_options, no_record), NULL, "do not record this run"},
 };
-const flag_table record_flags = FLAG_TABLE("Results", rows);
+const setting_table record_flags = SETTING_TABLE("Results", rows);
 
 gesso_status measuring_begin(measuring *m, const arguments *args, gesso_error *err) {
     *m = (measuring){.args = args};
@@ -40,7 +40,7 @@ gesso_status measuring_open(measuring *m, const char *name, size_t max_requests,
     TRY(model_find(name, HUB_MODEL, m->folder, err));
     m->options =
         GESSO_MODEL_OPTIONS(.path = m->folder, .max_requests = max_requests, .prefix_cache_bytes = PREFIX_CACHE_BYTES);
-    flags_apply(m->args, &model_flags, &m->options);
+    flags_apply(m->args, &model_settings, &m->options);
     TRY(model_open(&m->options, &m->model, err));
     return chat_model_need_tokenizer(m->model, err);
 }
@@ -67,7 +67,7 @@ static gesso_status record(measuring *m, measurement *result, json_t *config, co
                            gesso_error *err) {
     if (!json_member(config, "arm") && json_object_set_new(config, "arm", json_object()) != 0)
         return error_no_memory(err);
-    if (!flags_as_given(m->args, &model_flags, json_member(config, "arm"))) return error_no_memory(err);
+    if (!flags_as_given(m->args, &model_settings, json_member(config, "arm"))) return error_no_memory(err);
     const run_origin origin = {m->folder,          reference_folder, gesso_model_describe(m->model),
                                m->options.threads, build_commit,     m->output.notes};
     int64_t id = 0;

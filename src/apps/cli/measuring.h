@@ -13,7 +13,7 @@ typedef struct {
     const char *notes;
 } record_options;
 
-extern const flag_table record_flags; /* over record_options */
+extern const setting_table record_flags; /* over record_options */
 
 /* The commit that this program was built from; NULL if that was no git checkout. */
 extern const char *const build_commit;

@@ -4,10 +4,10 @@
 #include "apps/cli/flags.h"
 #include "workbench/hub/download.h"
 
-extern const flag_table model_flags;     /* over gesso_model_options */
-extern const flag_table loading_flags;   /* those of them that count without an engine */
-extern const flag_table sampling_flags;  /* over gesso_request_options */
-extern const flag_table diffusion_flags; /* over gesso_request_options */
+extern const setting_table model_settings;     /* over gesso_model_options */
+extern const setting_table loading_settings;   /* those of them that count without an engine */
+extern const setting_table sampling_settings;  /* over gesso_request_options */
+extern const setting_table diffusion_settings; /* over gesso_request_options */
 
 /* The folder of MODEL: itself, a Hub id, or a unique part of a cached model's name. A Hub id whose `parts` are not in
  * the cache is downloaded. */

@@ -14,14 +14,14 @@ typedef struct {
 } perplexity_options;
 
 #define OPTION(member) offsetof(perplexity_options, member)
-static const flag rows[] = {
-    {"data-path", FLAG_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
-    {"sequence-length", FLAG_COUNT, OPTION(sequence_length), "N", "tokens in a row; default: 512"},
-    {"num-samples", FLAG_LIMIT, OPTION(num_samples), "N", "rows to score; default: 256; 0: all"},
-    {"batch-size", FLAG_COUNT, OPTION(batch_size), "N", "rows in flight, which changes only the speed; default: 8"},
-    {"seed", FLAG_SEED, OPTION(seed), "N", "of the samples' order; default: 123"},
+static const setting rows[] = {
+    {"data-path", SETTING_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
+    {"sequence-length", SETTING_INT, OPTION(sequence_length), "N", "tokens in a row; default: 512"},
+    {"num-samples", SETTING_LIMIT, OPTION(num_samples), "N", "rows to score; default: 256; 0: all"},
+    {"batch-size", SETTING_INT, OPTION(batch_size), "N", "rows in flight, which changes only the speed; default: 8"},
+    {"seed", SETTING_SEED, OPTION(seed), "N", "of the samples' order; default: 123"},
 };
-static const flag_table perplexity_flags = FLAG_TABLE("Data", rows);
+static const setting_table perplexity_flags = SETTING_TABLE("Data", rows);
 
 static perplexity_options options_from(const arguments *args) {
     perplexity_options o = {.sequence_length = 512, .num_samples = 256, .batch_size = 8, .seed = 123};
@@ -87,8 +87,8 @@ const command command_perplexity = {
     .summary = "measure how well a model predicts a text",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&perplexity_flags, &data_flags, &record_flags, &model_flags, &sampling_flags},
-    .idle_table = &sampling_flags,
+    .tables = {&perplexity_flags, &data_settings, &record_flags, &model_settings, &sampling_settings},
+    .idle_table = &sampling_settings,
     .check = check,
     .run = run,
 };

@@ -12,11 +12,11 @@ typedef struct {
     bool yes, json;
 } rm_options;
 
-static const flag rows[] = {
-    {"yes", FLAG_SWITCH, offsetof(rm_options, yes), NULL, "take a part of a name without asking"},
-    {"json", FLAG_SWITCH, offsetof(rm_options, json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"yes", SETTING_BOOL, offsetof(rm_options, yes), NULL, "take a part of a name without asking"},
+    {"json", SETTING_BOOL, offsetof(rm_options, json), NULL, "print one JSON object"},
 };
-static const flag_table rm_flags = FLAG_TABLE("Flags", rows);
+static const setting_table rm_flags = SETTING_TABLE("Flags", rows);
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     rm_options options = {0};

@@ -27,40 +27,44 @@ enum { LEAST_REQUEST_MEMORY = 4 << 20 };
 
 #define OPTION(member) offsetof(serve_options, member)
 
-static const flag rows[] = {
-    {"host", FLAG_TEXT, OPTION(http.host), "ADDRESS", "default: 127.0.0.1, this machine alone"},
-    {"port", FLAG_COUNT, OPTION(http.port), "N", "default: 8080; 0 takes a free one"},
-    {"api-key", FLAG_TEXT, OPTION(http.api_key), "KEY",
+static const setting rows[] = {
+    {"host", SETTING_TEXT, OPTION(http.host), "ADDRESS", "default: 127.0.0.1, this machine alone"},
+    {"port", SETTING_INT, OPTION(http.port), "N", "default: 8080; 0 takes a free one"},
+    {"api-key", SETTING_TEXT, OPTION(http.api_key), "KEY",
      "that clients must send for inference; default: $GESSO_API_KEY"},
-    {"admin-key", FLAG_TEXT, OPTION(http.admin_key), "KEY",
+    {"admin-key", SETTING_TEXT, OPTION(http.admin_key), "KEY",
      "for jobs, models, chats and files; default: $GESSO_ADMIN_KEY"},
-    {"allowed-origins", FLAG_TEXTS, OPTION(http.allowed_origins), "LIST", "web pages that may call the server, or *"},
-    {"allowed-hosts", FLAG_TEXTS, OPTION(http.allowed_hosts), "LIST", "further names of the server, such as a proxy's"},
-    {"workspace", FLAG_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
-    {"model", FLAG_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
-    {"model-name", FLAG_TEXT, OPTION(model_name), "NAME", "what replies call the model; default: MODEL"},
-    {"chat-template-args", FLAG_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
-    {"thinking-budget", FLAG_COUNT, OPTION(thinking_budget), "N", "close a thought after this many tokens"},
-    {"temp", FLAG_REAL, OPTION(temperature), "T", "the same as --temperature"},
-    {"adapter-path", FLAG_TEXT, OPTION(adapter), "DIR", "the same as one --adapter"},
-    {"prompt-cache-bytes", FLAG_BYTES, OPTION(prompt_cache_bytes), "SIZE", "for kept prefixes; default: 4G; 0 is off"},
-    {"response-store-bytes", FLAG_BYTES, OPTION(http.response_store_bytes), "SIZE",
+    {"allowed-origins", SETTING_TEXTS, OPTION(http.allowed_origins), "LIST",
+     "web pages that may call the server, or *"},
+    {"allowed-hosts", SETTING_TEXTS, OPTION(http.allowed_hosts), "LIST",
+     "further names of the server, such as a proxy's"},
+    {"workspace", SETTING_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
+    {"model", SETTING_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
+    {"model-name", SETTING_TEXT, OPTION(model_name), "NAME", "what replies call the model; default: MODEL"},
+    {"chat-template-args", SETTING_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
+    {"thinking-budget", SETTING_INT, OPTION(thinking_budget), "N", "close a thought after this many tokens"},
+    {"temp", SETTING_FLOAT, OPTION(temperature), "T", "the same as --temperature"},
+    {"adapter-path", SETTING_TEXT, OPTION(adapter), "DIR", "the same as one --adapter"},
+    {"prompt-cache-bytes", SETTING_BYTES, OPTION(prompt_cache_bytes), "SIZE",
+     "for kept prefixes; default: 4G; 0 is off"},
+    {"response-store-bytes", SETTING_BYTES, OPTION(http.response_store_bytes), "SIZE",
      "for stored responses; default: 64M"},
-    {"max-requests", FLAG_COUNT, OPTION(max_requests), "N", "replies that run at once; default: 16"},
-    {"max-queue", FLAG_COUNT, OPTION(max_queue), "N", "replies that may wait; default: 256"},
-    {"max-reply-tokens", FLAG_COUNT, OPTION(http.max_reply_tokens), "N", "cut every reply here, whatever it asks for"},
-    {"request-memory", FLAG_BYTES, OPTION(http.request_memory), "SIZE",
+    {"max-requests", SETTING_INT, OPTION(max_requests), "N", "replies that run at once; default: 16"},
+    {"max-queue", SETTING_INT, OPTION(max_queue), "N", "replies that may wait; default: 256"},
+    {"max-reply-tokens", SETTING_INT, OPTION(http.max_reply_tokens), "N", "cut every reply here, whatever it asks for"},
+    {"request-memory", SETTING_BYTES, OPTION(http.request_memory), "SIZE",
      "that all requests together may hold; default: 512M"},
-    {"max-connections", FLAG_COUNT, OPTION(http.max_connections), "N", "default: 512"},
-    {"max-body-bytes", FLAG_BYTES, OPTION(http.max_body_bytes), "SIZE", "default: 64M"},
-    {"read-timeout", FLAG_COUNT, OPTION(http.read_timeout_s), "SECONDS", "drop a slow sender; default: 20; 0: never"},
-    {"idle-timeout", FLAG_COUNT, OPTION(http.idle_timeout_s), "SECONDS", "drop a silent client; default: 60; 0: never"},
-    {"drain-timeout", FLAG_COUNT, OPTION(http.drain_timeout_s), "SECONDS",
+    {"max-connections", SETTING_INT, OPTION(http.max_connections), "N", "default: 512"},
+    {"max-body-bytes", SETTING_BYTES, OPTION(http.max_body_bytes), "SIZE", "default: 64M"},
+    {"read-timeout", SETTING_INT, OPTION(http.read_timeout_s), "SECONDS", "drop a slow sender; default: 20; 0: never"},
+    {"idle-timeout", SETTING_INT, OPTION(http.idle_timeout_s), "SECONDS",
+     "drop a silent client; default: 60; 0: never"},
+    {"drain-timeout", SETTING_INT, OPTION(http.drain_timeout_s), "SECONDS",
      "for replies to finish at exit or at a switch; default: 25"},
-    {"log-requests", FLAG_SWITCH, OPTION(http.log_requests), NULL, "log every request, not only those that go wrong"},
-    {"log-format", FLAG_WORD, OPTION(log_format), "text|json", "default: text"},
+    {"log-requests", SETTING_BOOL, OPTION(http.log_requests), NULL, "log every request, not only those that go wrong"},
+    {"log-format", SETTING_WORD, OPTION(log_format), "text|json", "default: text"},
 };
-static const flag_table serve_flags = FLAG_TABLE("Server", rows);
+static const setting_table serve_flags = SETTING_TABLE("Server", rows);
 
 static void log_line(const char *line) { fprintf(stderr, "%s\n", line); }
 
@@ -217,7 +221,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
         GESSO_MODEL_OPTIONS(.max_requests = o->max_requests, .max_waiting = o->max_queue,
                             .prefix_cache_bytes = o->prompt_cache_bytes,
                             .spare_host_bytes = o->http.request_memory + o->http.response_store_bytes);
-    flags_apply(args, &model_flags, &o->http.model_settings);
+    flags_apply(args, &model_settings, &o->http.model_settings);
     /* This very build, even if the file has been replaced since. */
     o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
     char folder[PATH_MAX];
@@ -246,7 +250,7 @@ const command command_serve = {
     .operands = "[MODEL]",
     .summary = "serve the chat page, and the OpenAI and Anthropic APIs",
     .most_operands = 1,
-    .tables = {&serve_flags, &sampling_flags, &diffusion_flags, &model_flags},
+    .tables = {&serve_flags, &sampling_settings, &diffusion_settings, &model_settings},
     .check = check,
     .run = run,
 };

@@ -14,13 +14,13 @@ typedef struct {
 } synth_options;
 
 #define OPTION(member) offsetof(synth_options, member)
-static const flag rows[] = {
-    {"output", FLAG_TEXT, OPTION(output), "DIR", "the folder to make"},
-    {"tokenizer", FLAG_TEXT, OPTION(tokenizer), "DIR", "copy the tokenizer and chat template from this checkpoint"},
-    {"experts-touched", FLAG_COUNT, OPTION(experts_touched), "N", "skew the routers to about this many experts"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"output", SETTING_TEXT, OPTION(output), "DIR", "the folder to make"},
+    {"tokenizer", SETTING_TEXT, OPTION(tokenizer), "DIR", "copy the tokenizer and chat template from this checkpoint"},
+    {"experts-touched", SETTING_INT, OPTION(experts_touched), "N", "skew the routers to about this many experts"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table synth_flags = FLAG_TABLE("Flags", rows);
+static const setting_table synth_flags = SETTING_TABLE("Flags", rows);
 
 static gesso_status copy_tokenizer(const char *from_folder, const char *to_folder, gesso_error *err) {
     static const char *const names[] = {"tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",

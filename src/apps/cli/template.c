@@ -12,12 +12,12 @@ typedef struct {
     bool json;
 } template_options;
 
-static const flag rows[] = {
-    {"chat-template", FLAG_TEXT, offsetof(template_options, file), "FILE",
+static const setting rows[] = {
+    {"chat-template", SETTING_TEXT, offsetof(template_options, file), "FILE",
      "use this template with MODEL's special tokens"},
-    {"json", FLAG_SWITCH, offsetof(template_options, json), NULL, "print one JSON object"},
+    {"json", SETTING_BOOL, offsetof(template_options, json), NULL, "print one JSON object"},
 };
-static const flag_table template_flags = FLAG_TABLE("Flags", rows);
+static const setting_table template_flags = SETTING_TABLE("Flags", rows);
 
 static bool names_a_file(const char *operand) {
     return !path_is_folder(operand) && (path_exists(operand) || fnmatch("*.jinja", operand, 0) == 0);

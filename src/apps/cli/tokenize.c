@@ -12,13 +12,13 @@ typedef struct {
     bool decode, no_special, json;
 } tokenize_options;
 
-static const flag rows[] = {
-    {"decode", FLAG_SWITCH, offsetof(tokenize_options, decode), NULL, "turn a JSON array of ids into text"},
-    {"no-special", FLAG_SWITCH, offsetof(tokenize_options, no_special), NULL,
+static const setting rows[] = {
+    {"decode", SETTING_BOOL, offsetof(tokenize_options, decode), NULL, "turn a JSON array of ids into text"},
+    {"no-special", SETTING_BOOL, offsetof(tokenize_options, no_special), NULL,
      "add no BOS or other token around the text"},
-    {"json", FLAG_SWITCH, offsetof(tokenize_options, json), NULL, "print one JSON object"},
+    {"json", SETTING_BOOL, offsetof(tokenize_options, json), NULL, "print one JSON object"},
 };
-static const flag_table tokenize_flags = FLAG_TABLE("Flags", rows);
+static const setting_table tokenize_flags = SETTING_TABLE("Flags", rows);
 
 /* Without a JSON tree, which would take longer to build than the ids did. */
 static void print_ids(const token_list *tokens, bool as_object) {

@@ -19,52 +19,53 @@ typedef struct {
     bool overwrite, resume, json;
 } train_flags;
 
-static const flag rows[] = {
-    {"data", FLAG_TEXT, offsetof(train_flags, data), "PATH",
+static const setting rows[] = {
+    {"data", SETTING_TEXT, offsetof(train_flags, data), "PATH",
      "a data file, or a folder with train.jsonl (or .csv, ...) and perhaps valid.jsonl"},
-    {"adapter-path", FLAG_TEXT, offsetof(train_flags, adapter_path), "DIR", "the folder to write; default: adapters"},
-    {"overwrite", FLAG_SWITCH, offsetof(train_flags, overwrite), NULL, "replace an adapter that is in that folder"},
-    {"resume", FLAG_SWITCH, offsetof(train_flags, resume), NULL,
+    {"adapter-path", SETTING_TEXT, offsetof(train_flags, adapter_path), "DIR",
+     "the folder to write; default: adapters"},
+    {"overwrite", SETTING_BOOL, offsetof(train_flags, overwrite), NULL, "replace an adapter that is in that folder"},
+    {"resume", SETTING_BOOL, offsetof(train_flags, resume), NULL,
      "go on from that folder's checkpoint, with its options"},
-    {"json", FLAG_SWITCH, offsetof(train_flags, json), NULL, "print one JSON object"},
+    {"json", SETTING_BOOL, offsetof(train_flags, json), NULL, "print one JSON object"},
 };
-static const flag_table table = FLAG_TABLE("Files", rows);
+static const setting_table table = SETTING_TABLE("Files", rows);
 
 /* These become the JSON that a job takes, so they have no place in a struct. */
-static const flag option_rows[] = {
-    {"method", FLAG_CHOICE, 0, "sft|dpo|orpo", "the loss; a diffusion model takes sft"},
-    {"epochs", FLAG_REAL, 0, "N", "passes over the data; default: 1, but at least 100 steps (diffusion: 200)"},
-    {"iters", FLAG_COUNT, 0, "N", "optimiser steps, in place of --epochs"},
-    {"learning-rate", FLAG_REAL, 0, "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5"},
-    {"batch-size", FLAG_COUNT, 0, "N", "rows that may share a pass; default: 1"},
-    {"grad-accumulation-steps", FLAG_COUNT, 0, "N", "batches in a step; default: 1"},
-    {"max-seq-length", FLAG_COUNT, 0, "N", "longer rows are shortened; default: 512"},
-    {"seed", FLAG_SEED, 0, "N", "default: 0"},
-    {"rank", FLAG_COUNT, 0, "N", "default: 8"},
-    {"scale", FLAG_REAL, 0, "S", "of the adapter's output; default: 1, or 8 for a diffusion model"},
-    {"rs-lora", FLAG_SWITCH, 0, NULL, "divide the scale by the square root of the rank"},
-    {"rank-scaling", FLAG_CHOICE, 0, "constant|by_bits", "by_bits sets a quantized module's rank by its bits"},
-    {"target-modules", FLAG_TEXTS, 0, "NAME,...", "default: the projections of attention and the MLP"},
-    {"num-layers", FLAG_LIMIT, 0, "N", "adapt only the last layers; default: all"},
-    {"lora-dropout", FLAG_FRACTION, 0, "P", "on the adapter's input; default: 0"},
-    {"lora-plus-ratio", FLAG_REAL, 0, "R", "B's learning rate over A's; default: 1"},
-    {"weight-decay", FLAG_REAL, 0, "D", "default: 0.01"},
-    {"grad-clip-norm", FLAG_REAL, 0, "N", "default: 1; 0 is off"},
-    {"warm-start-adapter", FLAG_TEXT, 0, "DIR", "start from this adapter's weights"},
-    {"dpo-beta", FLAG_REAL, 0, "B", "default: 0.1"},
-    {"dpo-warmup-iters", FLAG_COUNT, 0, "N", "default: 0"},
-    {"dpo-lr-schedule", FLAG_CHOICE, 0, "cosine|constant", "after the warm-up"},
-    {"orpo-lambda", FLAG_REAL, 0, "L", "the weight of the odds ratio; default: 0.1"},
-    {"orpo-warmup-iters", FLAG_COUNT, 0, "N", "default: 0"},
-    {"orpo-lr-schedule", FLAG_CHOICE, 0, "cosine|constant", "after the warm-up"},
-    {"sft-scope", FLAG_CHOICE, 0, "full|response", "the tokens of ORPO's likelihood term"},
-    {"steps-per-report", FLAG_COUNT, 0, "N", "default: 10"},
-    {"steps-per-eval", FLAG_COUNT, 0, "N", "default: 50; without --iters, a tenth of a long run"},
-    {"val-max-examples", FLAG_COUNT, 0, "N", "default: 256"},
-    {"checkpoint-seconds", FLAG_REAL, 0, "S", "between the checkpoints that --resume goes on from; default: 60"},
-    {"save-checkpoints", FLAG_SWITCH, 0, NULL, "keep the adapter as it is at each evaluation"},
+static const setting option_rows[] = {
+    {"method", SETTING_ENUM, 0, "sft|dpo|orpo", "the loss; a diffusion model takes sft"},
+    {"epochs", SETTING_FLOAT, 0, "N", "passes over the data; default: 1, but at least 100 steps (diffusion: 200)"},
+    {"iters", SETTING_INT, 0, "N", "optimiser steps, in place of --epochs"},
+    {"learning-rate", SETTING_FLOAT, 0, "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5"},
+    {"batch-size", SETTING_INT, 0, "N", "rows that may share a pass; default: 1"},
+    {"grad-accumulation-steps", SETTING_INT, 0, "N", "batches in a step; default: 1"},
+    {"max-seq-length", SETTING_INT, 0, "N", "longer rows are shortened; default: 512"},
+    {"seed", SETTING_SEED, 0, "N", "default: 0"},
+    {"rank", SETTING_INT, 0, "N", "default: 8"},
+    {"scale", SETTING_FLOAT, 0, "S", "of the adapter's output; default: 1, or 8 for a diffusion model"},
+    {"rs-lora", SETTING_BOOL, 0, NULL, "divide the scale by the square root of the rank"},
+    {"rank-scaling", SETTING_ENUM, 0, "constant|by_bits", "by_bits sets a quantized module's rank by its bits"},
+    {"target-modules", SETTING_TEXTS, 0, "NAME,...", "default: the projections of attention and the MLP"},
+    {"num-layers", SETTING_LIMIT, 0, "N", "adapt only the last layers; default: all"},
+    {"lora-dropout", SETTING_FRACTION, 0, "P", "on the adapter's input; default: 0"},
+    {"lora-plus-ratio", SETTING_FLOAT, 0, "R", "B's learning rate over A's; default: 1"},
+    {"weight-decay", SETTING_FLOAT, 0, "D", "default: 0.01"},
+    {"grad-clip-norm", SETTING_FLOAT, 0, "N", "default: 1; 0 is off"},
+    {"warm-start-adapter", SETTING_TEXT, 0, "DIR", "start from this adapter's weights"},
+    {"dpo-beta", SETTING_FLOAT, 0, "B", "default: 0.1"},
+    {"dpo-warmup-iters", SETTING_INT, 0, "N", "default: 0"},
+    {"dpo-lr-schedule", SETTING_ENUM, 0, "cosine|constant", "after the warm-up"},
+    {"orpo-lambda", SETTING_FLOAT, 0, "L", "the weight of the odds ratio; default: 0.1"},
+    {"orpo-warmup-iters", SETTING_INT, 0, "N", "default: 0"},
+    {"orpo-lr-schedule", SETTING_ENUM, 0, "cosine|constant", "after the warm-up"},
+    {"sft-scope", SETTING_ENUM, 0, "full|response", "the tokens of ORPO's likelihood term"},
+    {"steps-per-report", SETTING_INT, 0, "N", "default: 10"},
+    {"steps-per-eval", SETTING_INT, 0, "N", "default: 50; without --iters, a tenth of a long run"},
+    {"val-max-examples", SETTING_INT, 0, "N", "default: 256"},
+    {"checkpoint-seconds", SETTING_FLOAT, 0, "S", "between the checkpoints that --resume goes on from; default: 60"},
+    {"save-checkpoints", SETTING_BOOL, 0, NULL, "keep the adapter as it is at each evaluation"},
 };
-static const flag_table option_table = FLAG_TABLE("Training", option_rows);
+static const setting_table option_table = SETTING_TABLE("Training", option_rows);
 
 static json_t *split_at_commas(const json_t *lists) {
     json_t *names = json_array();
@@ -81,7 +82,7 @@ static json_t *split_at_commas(const json_t *lists) {
 /* NULL if memory runs out. */
 static json_t *options_from(const arguments *args) {
     json_t *given = json_object(), *options = json_object(), *value;
-    bool whole = options && flags_as_given(args, &option_table, given) && flags_as_given(args, &data_flags, given);
+    bool whole = options && flags_as_given(args, &option_table, given) && flags_as_given(args, &data_settings, given);
     const char *name;
     json_object_foreach (given, name, value) {
         char key[64];
@@ -182,7 +183,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
                              .on_metric = show_metric,
                              .on_step = show_step,
                              .stop = stop};
-    flags_apply(args, &loading_flags, &request.model);
+    flags_apply(args, &loading_settings, &request.model);
     train_result result;
     gesso_status status = train_run(&request, &result, err);
     json_decref(options);
@@ -198,7 +199,7 @@ const command command_train = {
     .summary = "fine-tune a LoRA adapter",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&table, &option_table, &data_flags, &loading_flags},
+    .tables = {&table, &option_table, &data_settings, &loading_settings},
     .check = check,
     .run = run,
 };

@@ -11,13 +11,13 @@ typedef struct {
 
 #define OPTION(member) offsetof(upload_options, member)
 
-static const flag rows[] = {
-    {"private", FLAG_SWITCH, OPTION(request.is_private), NULL, "if the repository is new, make it private"},
-    {"dataset", FLAG_SWITCH, OPTION(request.is_dataset), NULL, "a dataset repository, not a model's"},
-    {"message", FLAG_TEXT, OPTION(request.summary), "TEXT", "of the commit"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"private", SETTING_BOOL, OPTION(request.is_private), NULL, "if the repository is new, make it private"},
+    {"dataset", SETTING_BOOL, OPTION(request.is_dataset), NULL, "a dataset repository, not a model's"},
+    {"message", SETTING_TEXT, OPTION(request.summary), "TEXT", "of the commit"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table upload_flags = FLAG_TABLE("Flags", rows);
+static const setting_table upload_flags = SETTING_TABLE("Flags", rows);
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     local_model source;

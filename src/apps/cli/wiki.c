@@ -21,28 +21,28 @@ typedef struct {
 
 #define OPTION(member) offsetof(memory_options, member)
 
-static const flag rows[] = {
-    {"import", FLAG_TEXT, OPTION(import), "DIR", "init: copy DIR/*.md into articles/, replacing none"},
-    {"scope", FLAG_WORD, OPTION(scope), "all|articles|reference", "search: where to look"},
-    {"limit", FLAG_COUNT, OPTION(limit), "N", "search, history: lines (50); synthesize: new articles (20)"},
-    {"dry-run", FLAG_SWITCH, OPTION(dry_run), NULL, "synthesize: count what waits, and change nothing"},
-    {"since", FLAG_TEXT, OPTION(since), "YYYY-MM-DD", "synthesize: leave earlier messages for another run"},
-    {"model", FLAG_TEXT, OPTION(model), "MODEL", "synthesize: default: that of the last saved reply"},
-    {"json", FLAG_SWITCH, OPTION(json), NULL, "print one JSON object"},
+static const setting rows[] = {
+    {"import", SETTING_TEXT, OPTION(import), "DIR", "init: copy DIR/*.md into articles/, replacing none"},
+    {"scope", SETTING_WORD, OPTION(scope), "all|articles|reference", "search: where to look"},
+    {"limit", SETTING_INT, OPTION(limit), "N", "search, history: lines (50); synthesize: new articles (20)"},
+    {"dry-run", SETTING_BOOL, OPTION(dry_run), NULL, "synthesize: count what waits, and change nothing"},
+    {"since", SETTING_TEXT, OPTION(since), "YYYY-MM-DD", "synthesize: leave earlier messages for another run"},
+    {"model", SETTING_TEXT, OPTION(model), "MODEL", "synthesize: default: that of the last saved reply"},
+    {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const flag_table memory_flags =
-    FLAG_TABLE("Actions:\n"
-               "  init                       make the wiki\n"
-               "  status, list               its size and last changes; its names\n"
-               "  search QUERY               the best articles and lines\n"
-               "  read NAME, toc NAME        an article; its headings and anchors\n"
-               "  section NAME ANCHOR        one section\n"
-               "  links NAME                 the links out of it and into it\n"
-               "  history NAME               the commits that changed it\n"
-               "  diff NAME REV              what one of them changed\n"
-               "  synthesize                 fold new saved chats into the articles\n"
-               "\nFlags",
-               rows);
+static const setting_table memory_flags =
+    SETTING_TABLE("Actions:\n"
+                  "  init                       make the wiki\n"
+                  "  status, list               its size and last changes; its names\n"
+                  "  search QUERY               the best articles and lines\n"
+                  "  read NAME, toc NAME        an article; its headings and anchors\n"
+                  "  section NAME ANCHOR        one section\n"
+                  "  links NAME                 the links out of it and into it\n"
+                  "  history NAME               the commits that changed it\n"
+                  "  diff NAME REV              what one of them changed\n"
+                  "  synthesize                 fold new saved chats into the articles\n"
+                  "\nFlags",
+                  rows);
 
 /* Prints what a route would answer, and releases it. */
 static gesso_status print_reply(json_t *members, gesso_error *err) {
@@ -185,7 +185,7 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     if (!a) return error_set(err, GESSO_INVALID, "memory has no action \"%.80s\"", args->operands[0]);
     if (args->operand_count != a->operand_count + 1)
         return error_set(err, GESSO_INVALID, "memory %s takes %s", a->name, a->operands);
-    for (const flag *row = rows; strcmp(row->name, "json") != 0; row++)
+    for (const setting *row = rows; strcmp(row->name, "json") != 0; row++)
         if (flag_was_given(args, row->name) && !strstr(a->flags, row->name))
             return error_set(err, GESSO_INVALID, "memory %s does not take --%s", a->name, row->name);
     memory_options o = {0};
@@ -222,7 +222,7 @@ const command command_memory = {
     .summary = "read the memory wiki, and fold saved chats into it",
     .least_operands = 1,
     .most_operands = SIZE_MAX,
-    .tables = {&memory_flags, &model_flags},
+    .tables = {&memory_flags, &model_settings},
     .check = check,
     .run = run,
 };
