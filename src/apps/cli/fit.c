@@ -52,7 +52,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     flags_apply(args, &fit_flags, &o);
     catalog_setting target = {GESSO_MODEL_OPTIONS(.synthetic = o.synthetic != NULL, .max_requests = o.max_requests), 0};
     flags_apply(args, &model_settings, &target.options);
-    target.cpu_bandwidth = bandwidth_measure(setting.options.threads);
+    target.cpu_bandwidth = bandwidth_measure(target.options.threads);
     json_t *fit = NULL;
     TRY(catalog_fit(&target, o.synthetic ? o.synthetic : args->operands[0], &fit, err));
     if (o.json) return print_json(fit, err);

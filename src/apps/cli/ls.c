@@ -41,7 +41,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const bool json = flag_was_given(args, "json");
     catalog_setting target = {.options = GESSO_MODEL_OPTIONS(.path = NULL)};
     flags_apply(args, &model_settings, &target.options);
-    if (json) target.cpu_bandwidth = bandwidth_measure(setting.options.threads); /* the table shows no speed */
+    if (json) target.cpu_bandwidth = bandwidth_measure(target.options.threads); /* the table shows no speed */
     json_t *models = NULL;
     TRY(catalog_list(&target, NULL, &models, err));
     for (size_t i = json_array_size(models); args->operand_count && i--;)
