@@ -214,7 +214,8 @@ int main(int argc, char **argv) {
         if (setting(argv, "prefill", 0)) break;
         float *soft_embedding = m->canvas_length ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
         spans[i] = place_span(&p, &pages[i],
-                              (span){.mode = m->canvas_length ? SPAN_CANVAS : SPAN_CAUSAL,
+                              (span){.mask = m->canvas_length ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
+                                     .role = m->canvas_length ? ROLE_DENOISE : ROLE_CONTEXT,
                                      .tokens = tokens + prompt,
                                      .rows = rows,
                                      .position = prompt,

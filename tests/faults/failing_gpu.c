@@ -17,14 +17,14 @@ static void *allocate(backend *be, size_t bytes) {
     return is_marked("GPU_FULL") || is_marked("GPU_LOST") ? NULL : sound.allocate(be, bytes);
 }
 
-static gesso_status run(backend *be, batch *work, backend_program *program, void *context, gesso_error *err) {
+static gesso_status run(backend *be, batch *work, backend_pass *program, void *context, gesso_error *err) {
     TRY(check_alive(be, err));
     return sound.run(be, work, program, context, err);
 }
 
 /* Runs `next` at once. Each call adds a line to the file $GPU_RUNS_AHEAD. */
-static gesso_status run_ahead(backend *be, batch *work, backend_program *program, const batch *next,
-                              backend_program *next_program, void *context, gesso_error *err) {
+static gesso_status run_ahead(backend *be, batch *work, backend_pass *program, const batch *next,
+                              backend_pass *next_program, void *context, gesso_error *err) {
     TRY(run(be, work, program, context, err));
     FILE *log = fopen(getenv("GPU_RUNS_AHEAD"), "a");
     if (!log || fprintf(log, "%zu of %zu\n", work->count, work->rows) < 0 || fclose(log)) abort();

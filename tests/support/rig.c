@@ -254,7 +254,7 @@ batch rig_run(rig *r, span *spans, size_t count, backend_pass *pass, void *conte
         work.rows += s->rows;
         work.has_images |= s->image_count > 0;
         work.outputs += s->outputs;
-        if (s->mode == SPAN_CANVAS) work.canvas_rows += s->rows;
+        if (s->role == ROLE_DENOISE) work.canvas_rows += s->rows;
         if (!s->tokens) s->tokens = rig_host(r, s->rows, sizeof *s->tokens);
         for (size_t kind = 0; kind < CACHE_KINDS; kind++)
             if (!s->pages[kind])

@@ -103,7 +103,8 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
 }
 
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits) {
-    run_span(s, (span){.mode = SPAN_CANVAS,
+    run_span(s, (span){.mask = MASK_BIDIRECTIONAL,
+                       .role = ROLE_DENOISE,
                        .tokens = canvas,
                        .rows = width,
                        .outputs = width,

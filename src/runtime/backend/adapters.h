@@ -11,7 +11,7 @@
  * float32 each, with as many experts as the matrix. Their rank is padded with zeros to a multiple of LORA_RANK_STEP. */
 typedef struct lora_delta {
     const struct lora_delta *next; /* for the same matrix */
-    unsigned modes;                /* 1 << span_mode, for each that it acts in */
+    unsigned roles;                /* 1 << span_role, for each that it acts in */
     bool on_lookup;                /* an embedding gains up(the token's row of `down`), and matmuls gain nothing */
     size_t first_row;
     matrix down, up;
@@ -37,14 +37,14 @@ static inline const lora_delta *next_lora_delta(lora_walk *w) {
         w->delta = w->delta ? w->delta->next : NULL;
         while (!w->delta && w->adapters_done < w->s->adapter_count)
             w->delta = w->s->adapters[w->adapters_done++]->by_matrix[w->m->number];
-        if (!w->delta || (w->delta->modes >> w->s->mode & 1 && w->delta->on_lookup == w->on_lookup)) return w->delta;
+        if (!w->delta || (w->delta->roles >> w->s->role & 1 && w->delta->on_lookup == w->on_lookup)) return w->delta;
     }
 }
 
 /* Whether two spans have the same LoRA deltas for every matrix. */
 static inline bool spans_adapt_alike(const span *a, const span *b) {
     if (a->adapter_count != b->adapter_count) return false;
-    return !a->adapter_count || (a->mode == b->mode && !memcmp((const void *)a->adapters, (const void *)b->adapters,
+    return !a->adapter_count || (a->role == b->role && !memcmp((const void *)a->adapters, (const void *)b->adapters,
                                                                a->adapter_count * sizeof *a->adapters));
 }
 

@@ -91,7 +91,7 @@ typedef struct {
     size_t experts_per_row;
     const void *branch_gate; /* activations [rows]: branch_norm(branch) is times their sigmoid; or NULL */
     const vector *branch_norm, *experts_norm, *sum_norm;
-    float scalar[2]; /* by the row's span_mode */
+    float scalar[ROLES]; /* by the role of the row's span */
     bool normalize;
     struct {
         const vector *norm; /* NULL ends the list */

@@ -13,10 +13,19 @@ enum {
     LOGPROB_IDS_MAX = 256,
 };
 
+/* Which of its own span's rows a row attends to. Every row also attends to the tokens before the span. */
 typedef enum {
-    SPAN_CAUSAL, /* prompt chunks, block commits and autoregressive steps */
-    SPAN_CANVAS, /* a denoising step: every row sees the whole span */
-} span_mode;
+    MASK_CAUSAL,
+    MASK_BLOCK_CAUSAL, /* its own block of `mask_block` positions, and the blocks before it */
+    MASK_BIDIRECTIONAL,
+} span_mask;
+
+/* What the model does with a span. A diffusion model has layer scalars and LoRA deltas for each role. */
+typedef enum {
+    ROLE_CONTEXT, /* it reads final tokens: a prompt chunk, a block commit or an autoregressive step */
+    ROLE_DENOISE, /* it denoises a canvas, with self-conditioning */
+    ROLES,
+} span_role;
 
 /* What the head makes of an output row, whose z the span's `sampling` defines. */
 typedef struct {
@@ -45,7 +54,16 @@ typedef struct lora_adapter lora_adapter; /* runtime/backend/adapters.h */
  * what another span of its sequence writes in the same pass. A canvas's keys and values go to the pages after the
  * cached tokens too: that is scratch space, until a commit overwrites it. */
 typedef struct {
-    span_mode mode;
+    span_mask mask;
+    size_t mask_block; /* with MASK_BLOCK_CAUSAL. Blocks are counted from the span's first row */
+    span_role role;
+    /* The span does not join its sequence's cache, as a canvas or a decision read does not. It leaves the recurrent
+     * state as it finds it, which is after the sequence's other span in the pass, if there is one. */
+    bool tentative;
+    /* A tentative span that gets KV cache pages of its own for this pass, so that the forks of one sequence do not see
+     * each other. All before `position` must have been cached by earlier passes. */
+    bool fork;
+
     const int32_t *tokens; /* [rows] */
     size_t rows;
     size_t position; /* of the first token in its sequence */
@@ -55,20 +73,17 @@ typedef struct {
     /* Device memory: what the recurrent layers have made of all before `position`, and then of the span too. At
      * position 0 it is not read. */
     float *recurrent_state;
-    /* It will not become part of its sequence, so it leaves the recurrent state as it finds it: after the sequence's
-     * other span in the pass, if there is one. */
-    bool tentative;
     const lora_adapter *const *adapters; /* host [adapter_count] */
     size_t adapter_count;
-    /* It continues the sequence, but is no part of it: the scheduler gives it pages of its own for this pass, so the
-     * forks of one sequence do not see each other. All before `position` must have been cached by earlier passes. */
-    bool fork;
-    const placed_image *images; /* of a causal span, in order; each lies wholly inside it */
+    const placed_image *images; /* in order; each lies wholly inside it */
     size_t image_count;
 
     size_t outputs;              /* this many rows go through the head */
     const uint32_t *output_rows; /* host [outputs], rising, counted from the span's first row; NULL: the last rows */
-    sampling sampling;
+    sampling sampling;           /* of all the output rows, which share one random draw */
+    /* Host [outputs], or NULL. In place of `sampling`, each row has its own, and is drawn as if it were the span's only
+     * output. Not with a soft_embedding_out. */
+    const struct sampling *row_sampling;
     logprob_query logprobs;
     row_choice *choices; /* host [outputs], or NULL */
     float *logits;       /* host [outputs, vocabulary], after the cap and before any edit; or NULL */
@@ -86,7 +101,7 @@ typedef struct {
     size_t first_row; /* in the batch */
 } span;
 
-/* Canvas spans come first, so "the canvas rows" are one range. */
+/* The spans of ROLE_DENOISE come first, so the canvas rows are one range. */
 typedef struct {
     span *spans;
     size_t count;
@@ -102,6 +117,13 @@ static inline size_t span_output_row(const span *s, size_t output) {
     return s->first_row + (s->output_rows ? s->output_rows[output] : s->rows - s->outputs + output);
 }
 
+static inline const sampling *span_sampling(const span *s, size_t output) {
+    return s->row_sampling ? &s->row_sampling[output] : &s->sampling;
+}
+
+/* How many different samplings the span's output rows have. */
+static inline size_t span_sampling_count(const span *s) { return s->row_sampling ? s->outputs : 1; }
+
 static inline bool span_wants_logprobs(const span *s) {
     return s->logprobs.id_count || s->logprobs.top_count || s->logprobs.of_picks;
 }
@@ -114,13 +136,19 @@ static inline const placed_image *span_image_at(const span *s, size_t row) {
     return NULL;
 }
 
-/* Outside images, row `row` of a span attends to positions [span_first_key, span_end_key). A window of 0 has no limit.
- */
+/* Every mask is block-causal, with blocks of this many positions. */
+static inline size_t span_mask_block(const span *s) {
+    return s->mask == MASK_CAUSAL ? 1 : s->mask == MASK_BLOCK_CAUSAL ? s->mask_block : (size_t)1 << 30;
+}
+
+/* Outside images, row `row` of a span attends to positions [span_first_key, span_end_key). A sliding window is counted
+ * back from the first row of the row's block. A window of 0 has no limit. */
 static inline size_t span_first_key(const span *s, size_t row, size_t window) {
-    const size_t anchor = s->position + (s->mode == SPAN_CAUSAL ? row : 0);
+    const size_t anchor = s->position + row - row % span_mask_block(s);
     return window && anchor >= window ? anchor - window + 1 : 0;
 }
 
 static inline size_t span_end_key(const span *s, size_t row) {
-    return s->position + (s->mode == SPAN_CAUSAL ? row + 1 : s->rows);
+    const size_t end = row - row % span_mask_block(s) + span_mask_block(s);
+    return s->position + (end < s->rows ? end : s->rows);
 }

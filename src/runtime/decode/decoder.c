@@ -142,10 +142,8 @@ gesso_status decoder_need_head(const decoder_model *m, gesso_error *err) {
 }
 
 span decoder_catch_up(const decoder *d, size_t most_rows) {
-    return (span){.mode = SPAN_CAUSAL,
-                  .tokens = d->tokens + d->cached,
-                  .rows = size_min(d->count - d->cached, most_rows),
-                  .position = d->cached};
+    return (span){
+        .tokens = d->tokens + d->cached, .rows = size_min(d->count - d->cached, most_rows), .position = d->cached};
 }
 
 void decoder_advance(decoder *d, size_t rows, const pass_report *report) {

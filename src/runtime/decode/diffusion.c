@@ -82,7 +82,8 @@ static span step_span(diffusion *self) {
     how.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining);
     how.temperature = is_last_step(self) ? 0 : o->temperature;
     how.key = random_next(&stream);
-    return (span){.mode = SPAN_CANVAS,
+    return (span){.mask = MASK_BIDIRECTIONAL,
+                  .role = ROLE_DENOISE,
                   .tokens = self->canvas,
                   .rows = self->width,
                   .position = d->count,
@@ -97,7 +98,8 @@ static span step_span(diffusion *self) {
 /* Asks the head alone about the last step. */
 static span review_span(diffusion *self) {
     const decoder *d = &self->base;
-    span s = {.mode = SPAN_CANVAS,
+    span s = {.mask = MASK_BIDIRECTIONAL,
+              .role = ROLE_DENOISE,
               .rows = self->width,
               .position = d->count,
               .sampling = sampler_bias(d->sampler),

@@ -33,7 +33,8 @@ static span probe_span(const reader *self, size_t index) {
     const decoder *d = &self->base;
     const probe *p = &self->probes[index];
     const progress *so_far = &self->of_probe[index];
-    span s = {.mode = self->canvas_length ? SPAN_CANVAS : SPAN_CAUSAL,
+    span s = {.mask = self->canvas_length ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
+              .role = self->canvas_length ? ROLE_DENOISE : ROLE_CONTEXT,
               .tokens = p->tokens,
               .rows = p->rows,
               .position = d->count,

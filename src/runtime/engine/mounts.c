@@ -97,7 +97,7 @@ static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
     sha256_update(&context, sizeof summary, (const uint8_t *)summary);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
         const size_t place[] = {p->target->number, p->first_row,  p->rows,       p->rank,
-                                p->modes,          p->on_lookups, p->on_products};
+                                p->roles,          p->on_lookups, p->on_products};
         sha256_update(&context, sizeof place, (const uint8_t *)place);
         sha256_update(&context, pair_bytes(p, p->target->cols), (const uint8_t *)p->a);
         sha256_update(&context, pair_bytes(p, p->rows), (const uint8_t *)p->b);

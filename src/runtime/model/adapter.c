@@ -25,7 +25,7 @@ static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p
     t->older = a->loaded;
     a->loaded = t;
     const lora_delta **first = &a->deltas.by_matrix[p->target->number];
-    t->delta = (lora_delta){.next = *first, .modes = p->modes, .on_lookup = on_lookup, .first_row = p->first_row};
+    t->delta = (lora_delta){.next = *first, .roles = p->roles, .on_lookup = on_lookup, .first_row = p->first_row};
     *first = &t->delta;
     if (on_lookup) {
         for (size_t i = 0; i < p->rank * cols; i++) t->transposed[i % cols * p->rank + i / cols] = p->a[i];

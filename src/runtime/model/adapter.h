@@ -8,7 +8,7 @@
 #define ADAPTER_WEIGHTS_FILE "adapters.safetensors"
 #define PEFT_WEIGHTS_FILE "adapter_model.safetensors"
 
-enum { EVERY_MODE = 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS };
+enum { EVERY_ROLE = 1 << ROLE_CONTEXT | 1 << ROLE_DENOISE };
 
 /* Rows [first_row, first_row + rows) of each of a matrix's experts gain b a. */
 typedef struct {
@@ -16,7 +16,7 @@ typedef struct {
     const matrix *target;
     size_t first_row, rows;
     size_t rank;    /* a multiple of LORA_RANK_STEP; the file's is padded with zeros */
-    unsigned modes; /* as a lora_delta's */
+    unsigned roles; /* as a lora_delta's */
     bool on_lookups, on_products;
     float *a; /* [experts, rank, cols] */
     float *b; /* [experts, rows, rank], times the scale */

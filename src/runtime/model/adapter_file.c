@@ -160,9 +160,9 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
     adapter_pair *place = &p->place;
     if (strstr(place->name, "_tower.")) return no_module(p, err);
     /* To PEFT, DiffusionGemma's encoder and decoder are two models that happen to share their weights. */
-    const bool one_mode = r->m->canvas_length && p->layout != LAYOUT_MLX && !strstr(place->name, "self_conditioning") &&
+    const bool one_role = r->m->canvas_length && p->layout != LAYOUT_MLX && !strstr(place->name, "self_conditioning") &&
                           !strstr(place->name, "lm_head");
-    place->modes = !one_mode ? EVERY_MODE : 1U << (strstr(place->name, "encoder.") ? SPAN_CAUSAL : SPAN_CANVAS);
+    place->roles = !one_role ? EVERY_ROLE : 1U << (strstr(place->name, "encoder.") ? ROLE_CONTEXT : ROLE_DENOISE);
     place->on_products = true;
     for (size_t i = 0; i < COUNT(holders); i++)
         if (strstr(place->name, holders[i]))
@@ -181,7 +181,7 @@ static gesso_status find_or_add_pair(adapter *a, const stored_pair *p, adapter_p
     wanted.rank = round_up(p->rank, LORA_RANK_STEP);
     for (*out = a->pairs; p->experts < wanted.target->count && *out < a->pairs + a->pair_count; ++*out)
         if ((*out)->target == wanted.target && (*out)->first_row == wanted.first_row && (*out)->rows == wanted.rows &&
-            (*out)->rank == wanted.rank && (*out)->modes == wanted.modes)
+            (*out)->rank == wanted.rank && (*out)->roles == wanted.roles)
             return GESSO_OK;
     if (!ARRAY_RESERVE(a->pairs, a->pair_capacity, a->pair_count + 1)) return error_no_memory(err);
     wanted.a = calloc(wanted.target->count * wanted.rank, wanted.target->cols * sizeof(float));

@@ -217,8 +217,8 @@ static void feed_forward_sublayers(const pass *p, const layer *l, const vector *
         p->be->ops->residual(p->be, &sum);
         sum = feed_layer_input(p, l, next_norm);
     }
-    sum.scalar[SPAN_CAUSAL] = l->scalar[SPAN_CAUSAL];
-    sum.scalar[SPAN_CANVAS] = l->scalar[SPAN_CANVAS];
+    sum.scalar[ROLE_CONTEXT] = l->scalar[ROLE_CONTEXT];
+    sum.scalar[ROLE_DENOISE] = l->scalar[ROLE_DENOISE];
     p->be->ops->residual(p->be, &sum);
 }
 
@@ -264,7 +264,7 @@ void forward_pass(backend *be, const batch *work, void *context) {
 void forward_prepare(batch *work) {
     *work = (batch){.spans = work->spans, .count = work->count, .replayable = true};
     for (size_t i = 0, canvases = 0; i < work->count; i++) {
-        if (work->spans[i].mode != SPAN_CANVAS) continue;
+        if (work->spans[i].role != ROLE_DENOISE) continue;
         const span canvas = work->spans[i];
         work->spans[i] = work->spans[canvases];
         work->spans[canvases++] = canvas;
@@ -273,7 +273,7 @@ void forward_prepare(batch *work) {
         s->first_row = work->rows;
         work->rows += s->rows;
         work->outputs += s->outputs;
-        if (s->mode == SPAN_CANVAS) work->canvas_rows += s->rows;
+        if (s->role == ROLE_DENOISE) work->canvas_rows += s->rows;
         if (s->last_state) work->wants_states = true;
         if (s->image_count) work->has_images = true;
     }

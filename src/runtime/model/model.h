@@ -51,7 +51,7 @@ typedef struct {
     clipped_product clipped[CLIPPED_PRODUCTS];
     activation clipped_gate;
 
-    float scalar[2]; /* on the layer's output, by span_mode */
+    float scalar[2]; /* on the layer's output, by span_role */
 } layer;
 
 static inline bool layer_has_pages(const layer *l) { return !l->gdn_rates && !l->attention.borrows_cache; }

@@ -63,8 +63,8 @@ static gesso_status multiply(backend *be, const workspace *w, const matrix *m, f
                              gesso_error *err) {
     floats_narrow(x, rows * m->cols, activation_type(be), x);
     TRY(be->ops->upload(be, w->x, x, rows * m->cols * be->activation_bytes, err));
-    span all = {.mode = SPAN_CANVAS, .rows = rows};
-    batch work = {.spans = &all, .count = 1, .rows = rows, .canvas_rows = rows};
+    span all = {.mask = MASK_BIDIRECTIONAL, .rows = rows};
+    batch work = {.spans = &all, .count = 1, .rows = rows};
     return be->ops->run(be, &work, issue_linear, &(linear_op){.w = m, .rows = rows, .x = w->x, .y = w->y}, err);
 }
 

@@ -194,8 +194,8 @@ gesso_status vision_encode(const vision_tower *t, const image *picture, const vo
     const size_t patch = t->format.budget.patch;
     pass p = {t, {b->width / patch, b->height / patch}, picture->tokens, lay_out(t, be, t->encoder.workspace)};
     /* As on a canvas, every row sees every other. */
-    span all = {.mode = SPAN_CANVAS, .rows = p.grid.across * p.grid.down, .pages[CACHE_FULL] = t->pages};
-    batch work = {.spans = &all, .count = 1, .rows = all.rows, .canvas_rows = all.rows};
+    span all = {.mask = MASK_BIDIRECTIONAL, .rows = p.grid.across * p.grid.down, .pages[CACHE_FULL] = t->pages};
+    batch work = {.spans = &all, .count = 1, .rows = all.rows};
     TRY(be->ops->upload(be, p.w.pixels, b->rgb, b->width * b->height * CHANNELS, err));
     *features = p.w.features;
     return be->ops->run(be, &work, vision_pass, &p, err);

@@ -20,8 +20,8 @@ SHARED_INLINE float logit_edit_apply(logit_edit edit, float logit) {
     return isfinite(logit) ? fminf(fmaxf(x, -EDITED_LOGIT_MAX), EDITED_LOGIT_MAX) : logit;
 }
 
-/* The same for every output row of a span. All that is 0 or NULL is off; pointers are the host's. */
-typedef struct {
+/* All that is 0 or NULL is off; pointers are the host's. */
+typedef struct sampling {
     /* z = mask(edit(cap(logits))) / divisor. A masked token is minus infinity, and no later step revives it. */
     const logit_edit *edits; /* [edit_count], with distinct ids */
     uint32_t edit_count;

@@ -107,7 +107,7 @@ static gesso_status check_fusable(const plan *p, gesso_error *err) {
     for (const adapter_pair *pair = p->fused->pairs; pair < p->fused->pairs + p->fused->pair_count; pair++) {
         const unsigned uses = pair->target->uses;
         const bool shared = pair->on_lookups != !!(uses & USE_LOOKUP) || pair->on_products != (uses != USE_LOOKUP);
-        if (pair->modes != EVERY_MODE || shared || uses & USE_SOFT_EMBEDDING)
+        if (pair->roles != EVERY_ROLE || shared || uses & USE_SOFT_EMBEDDING)
             return error_set(
                 err, GESSO_UNSUPPORTED,
                 "%s adapts one use of weights that have several, so it cannot be fused; apply it with --adapter",

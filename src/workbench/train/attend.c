@@ -84,7 +84,7 @@ static void for_slices(graph *g, node *n, void (*work)(const slice *s, node *n))
                        .first_key = p->first_row - p->position + first,
                        .keys = keys,
                        .softmax = {.scores = {g->scores, shape->kv_heads * queries, keys, score_stride(keys)},
-                                   .causal = p->mode == SPAN_CAUSAL,
+                                   .causal = p->mask == MASK_CAUSAL,
                                    .period = queries,
                                    .diagonal = p->position + row - first,
                                    .window = shape->window}};

@@ -96,7 +96,7 @@ static gesso_status take_pair(lora *l, const adapter_pair *from, gesso_error *er
     while (p < end && (p->target != from->target || p->first_row != from->first_row || p->rows != from->rows)) p++;
     if (p == end)
         return error_set(err, GESSO_INVALID, "it adapts %s, which target_modules and num_layers leave out", from->name);
-    if (from->modes != EVERY_MODE)
+    if (from->roles != EVERY_ROLE)
         return error_set(err, GESSO_UNSUPPORTED, "%s acts in only one of the encoder and the decoder", from->name);
     const size_t rank = stored_rank(from);
     if (rank > p->rank)

@@ -259,7 +259,7 @@ static void run_layers(network *n, const training_pass *p, const adaptation *wit
     graph_forward(&n->g);
     for (size_t i = 0, output = 0; i < p->work.count; output += p->work.spans[i++].outputs) {
         const span *s = &p->work.spans[i];
-        if (s->mode != SPAN_CANVAS) continue;
+        if (s->role != ROLE_DENOISE) continue;
         const size_t conditioned_rows = ready && p->conditioned[i] ? s->rows : 0;
         graph_begin(&n->g, p->work);
         conditioning_graph(&n->g, n->m, view_rows(dense_view(n->head.sums, 0, n->m->hidden), output, conditioned_rows),

@@ -26,14 +26,14 @@ node *node_look_up(graph *g, const matrix *table, const int32_t *ids) {
 /* ---- Sums ---- */
 
 static void move_scaled(graph *g, const float scalar[2], tensor_view from, tensor_view to, bool add) {
-    if (scalar[SPAN_CAUSAL] == scalar[SPAN_CANVAS]) {
+    if (scalar[ROLE_CONTEXT] == scalar[ROLE_DENOISE]) {
         g->ops->combine(g->be, &(combine_op){.x = from, .out = to, .scale = scalar[0], .add = add});
         return;
     }
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
         g->ops->combine(g->be, &(combine_op){.x = view_rows(from, s->first_row, s->rows),
                                              .out = view_rows(to, s->first_row, s->rows),
-                                             .scale = scalar[s->mode],
+                                             .scale = scalar[s->role],
                                              .add = add});
 }
 

@@ -6,7 +6,7 @@
 node *node_columns(graph *g, node *x, size_t first, size_t count);
 /* `ids` is on the device. */
 node *node_look_up(graph *g, const matrix *table, const int32_t *ids);
-/* (a + b) * scalar[the row's span_mode]. b may be NULL. */
+/* (a + b) * scalar[the row's span_role]. b may be NULL. */
 node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]);
 /* Either may be NULL, and then it is the other. */
 node *node_sum(graph *g, node *a, node *b);

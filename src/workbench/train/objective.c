@@ -85,7 +85,11 @@ static void add_example(objective *o, const minibatch *b, size_t index) {
         if (o->m->canvas_length) {
             const noisy_block at = block_of(o, b, index);
             memcpy(add_span(o, (span){.rows = at.start}, false), ids, at.start * sizeof *ids);
-            const span canvas = {.mode = SPAN_CANVAS, .rows = at.width, .position = at.start, .outputs = at.width};
+            const span canvas = {.mask = MASK_BIDIRECTIONAL,
+                                 .role = ROLE_DENOISE,
+                                 .rows = at.width,
+                                 .position = at.start,
+                                 .outputs = at.width};
             noise_fill(o->m, &at, ids, s->length, o->pad, add_span(o, canvas, at.conditioned),
                        add_side(o, at.width, at.width, NULL));
             continue;

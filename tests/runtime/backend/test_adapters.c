@@ -10,10 +10,10 @@ static void pass(backend *be, const batch *work, void *op) {
     be->ops->linear(be, op);
 }
 
-static const lora_delta *random_delta(rig *r, size_t first_row, size_t rows, size_t rank, unsigned modes) {
+static const lora_delta *random_delta(rig *r, size_t first_row, size_t rows, size_t rank, unsigned roles) {
     lora_delta *delta = rig_host(r, 1, sizeof *delta);
     *delta =
-        (lora_delta){.modes = modes,
+        (lora_delta){.roles = roles,
                      .first_row = first_row,
                      .down = *random_matrix(r, &format_f32, (matrix){.rows = rank, .cols = COLS, .uses = USE_ADAPTER}),
                      .up = *random_matrix(r, &format_f32, (matrix){.rows = rows, .cols = rank, .uses = USE_ADAPTER})};
@@ -29,7 +29,7 @@ static void compare_row(rig *r, const matrix *w, const span *s, const float *x, 
     estimate *sums = reference_product(r, &ungated, 0, input, 1);
     for (size_t i = 0; i < s->adapter_count; i++) {
         const lora_delta *delta = s->adapters[i]->by_matrix[0];
-        if (!(delta->modes & 1U << s->mode)) continue;
+        if (!(delta->roles & 1U << s->role)) continue;
         const estimate *added = reference_product(r, &delta->up, 0, reference_product(r, &delta->down, 0, input, 1), 1);
         for (size_t j = 0; j < delta->up.rows; j++) {
             sums[delta->first_row + j].value += added[j].value;
@@ -50,10 +50,10 @@ static void check(rig *r, const stored_format *format, activation gate, size_t s
     w->bias = rig_vector(r, OUTPUTS, 0, 1);
     rig_load(r, w);
     const lora_delta *deltas[ADAPTERS] = {
-        random_delta(r, OUTPUTS / 2, OUTPUTS / 2, 8, 1 << SPAN_CAUSAL | 1 << SPAN_CANVAS),
-        random_delta(r, 5, 100, 40, 1 << SPAN_CAUSAL)};
+        random_delta(r, OUTPUTS / 2, OUTPUTS / 2, 8, 1 << ROLE_CONTEXT | 1 << ROLE_DENOISE),
+        random_delta(r, 5, 100, 40, 1 << ROLE_CONTEXT)};
     const lora_adapter first = {&deltas[0], 1}, second = {&deltas[1], 2}, *const both[] = {&first, &second};
-    span spans[SPANS] = {{.mode = SPAN_CANVAS, .rows = span_rows, .adapters = both, .adapter_count = 2},
+    span spans[SPANS] = {{.role = ROLE_DENOISE, .rows = span_rows, .adapters = both, .adapter_count = 2},
                          {.rows = span_rows, .adapters = both, .adapter_count = 2},
                          {.rows = span_rows},
                          {.rows = span_rows, .adapters = both + 1, .adapter_count = 1}};

@@ -5,7 +5,7 @@
 #include "runtime/checkpoint/affine.h"
 #include "support/reference.h"
 
-enum { MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
+enum { MASK_BLOCK = 24, MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
 static const float EPSILON = 1e-3f;
 
 typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL, STYLE_TOWER } style;
@@ -21,7 +21,7 @@ typedef struct {
     size_t window;
     struct {
         size_t sequence;
-        span_mode mode;
+        span_mask mask;
         size_t position, rows;
     } spans[MOST_SPANS];
     bool stale_nan; /* the pages come from a request that overflowed */
@@ -173,7 +173,15 @@ static void write_history(rig *r, const attention_shape *a, sequence *s) {
 static void reference_query(const rig *r, const attention_shape *a, const sequence *seq, const span *s, size_t row,
                             size_t head, double *weights, estimate *out) {
     const size_t dim = a->head_dim, kv = a->kv_heads * dim, position = s->position + row;
-    size_t first = span_first_key(s, row, a->window), end = span_end_key(s, row);
+    size_t own_first = position, end = position + 1; /* the rows that all see each other */
+    if (s->mask == MASK_BLOCK_CAUSAL) {
+        own_first = s->position + row / MASK_BLOCK * MASK_BLOCK;
+        end = size_min(own_first + MASK_BLOCK, s->position + s->rows);
+    } else if (s->mask == MASK_BIDIRECTIONAL) {
+        own_first = s->position;
+        end = s->position + s->rows;
+    }
+    size_t first = a->window && own_first + 1 > a->window ? own_first + 1 - a->window : 0;
     for (size_t i = 0; a->images != IMAGE_MASK_CAUSAL && i < s->image_count; i++) {
         if (position - s->images[i].position >= s->images[i].image->tokens) continue;
         end = image_end(&s->images[i]);
@@ -231,14 +239,17 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
     backend_limits limits = {.heads = g->heads, .head_dim = g->head_dim, .window = c->window};
     size_t count = 0, rows = 0;
     for (; count < MOST_SPANS && c->spans[count].rows; count++) {
-        const span s = {
-            .mode = c->spans[count].mode, .position = c->spans[count].position, .rows = c->spans[count].rows};
+        const span s = {.mask = c->spans[count].mask,
+                        .mask_block = MASK_BLOCK,
+                        .role = c->spans[count].mask == MASK_BIDIRECTIONAL ? ROLE_DENOISE : ROLE_CONTEXT,
+                        .position = c->spans[count].position,
+                        .rows = c->spans[count].rows};
         sequence *seq = &sequences[c->spans[count].sequence];
         seq->cached = seq->end ? size_min(seq->cached, s.position) : s.position;
         seq->end = size_max(seq->end, s.position + s.rows);
         seq->first = c->window && seq->cached > c->window + 10 ? seq->cached - c->window - 10 : 0;
         limits.context = size_max(limits.context, seq->end);
-        if (s.mode == SPAN_CANVAS) limits.canvas_length = 256;
+        if (s.role == ROLE_DENOISE) limits.canvas_length = 256;
         spans[count] = s;
         rows += s.rows;
     }
@@ -283,7 +294,8 @@ static void check(rig *r, const geometry *g, const scenario *c) { check_with(r, 
 static void check_images(rig *r, const geometry *g) {
     static const char *const names[] = {"images, causal", "images, seen ahead", "images, seen whole"};
     for (image_mask mask = IMAGE_MASK_CAUSAL; mask <= IMAGE_MASK_WHOLE; mask++)
-        check_with(r, g, &(scenario){names[mask], 50, {{0, SPAN_CANVAS, 7, 9}, {1, SPAN_CAUSAL, 90, 200}}, false},
+        check_with(r, g,
+                   &(scenario){names[mask], 50, {{0, MASK_BIDIRECTIONAL, 7, 9}, {1, MASK_CAUSAL, 90, 200}}, false},
                    (extras){.images = true, .mask = mask});
 }
 
@@ -293,22 +305,30 @@ static void cases(rig *r) {
         {2, 1, 256, STYLE_GEMMA}, {4, 2, 32, STYLE_GEMMA}, {8, 1, 512, STYLE_GEMMA_FULL},
     };
     static const scenario scenarios[] = {
-        {"first token", 0, {{0, SPAN_CAUSAL, 0, 1}}, false},
-        {"prompt", 0, {{0, SPAN_CAUSAL, 0, 65}}, false},
-        {"later chunk", 0, {{0, SPAN_CAUSAL, 100, 33}}, false},
-        {"prompt past a short window", 5, {{0, SPAN_CAUSAL, 0, 70}}, false},
-        {"chunk in a window", 100, {{0, SPAN_CAUSAL, 300, 63}}, false},
-        {"steps at page edges", 0, {{0, SPAN_CAUSAL, 63, 1}, {1, SPAN_CAUSAL, 64, 1}, {2, SPAN_CAUSAL, 129, 1}}, false},
-        {"step deep in a long context", 0, {{0, SPAN_CAUSAL, 2100, 1}}, false},
-        {"steps in a far window", 128, {{0, SPAN_CAUSAL, 100030, 1}, {1, SPAN_CAUSAL, 191, 1}}, false},
-        {"canvas alone", 0, {{0, SPAN_CANVAS, 0, 17}}, false},
-        {"canvas wider than its window", 24, {{0, SPAN_CANVAS, 150, 64}}, false},
-        {"canvas after its commit", 64, {{0, SPAN_CANVAS, 121, 32}, {0, SPAN_CAUSAL, 90, 31}}, false},
+        {"first token", 0, {{0, MASK_CAUSAL, 0, 1}}, false},
+        {"prompt", 0, {{0, MASK_CAUSAL, 0, 65}}, false},
+        {"later chunk", 0, {{0, MASK_CAUSAL, 100, 33}}, false},
+        {"prompt past a short window", 5, {{0, MASK_CAUSAL, 0, 70}}, false},
+        {"chunk in a window", 100, {{0, MASK_CAUSAL, 300, 63}}, false},
+        {"steps at page edges", 0, {{0, MASK_CAUSAL, 63, 1}, {1, MASK_CAUSAL, 64, 1}, {2, MASK_CAUSAL, 129, 1}}, false},
+        {"step deep in a long context", 0, {{0, MASK_CAUSAL, 2100, 1}}, false},
+        {"steps in a far window", 128, {{0, MASK_CAUSAL, 100030, 1}, {1, MASK_CAUSAL, 191, 1}}, false},
+        {"blocks, the last one short", 0, {{0, MASK_BLOCK_CAUSAL, 48, 83}}, false},
+        {"blocks in a window", 30, {{0, MASK_BLOCK_CAUSAL, 120, 72}}, false},
+        {"canvas alone", 0, {{0, MASK_BIDIRECTIONAL, 0, 17}}, false},
+        {"canvas wider than its window", 24, {{0, MASK_BIDIRECTIONAL, 150, 64}}, false},
+        {"canvas after its commit", 64, {{0, MASK_BIDIRECTIONAL, 121, 32}, {0, MASK_CAUSAL, 90, 31}}, false},
         {"mixed batch",
          0,
-         {{0, SPAN_CANVAS, 70, 16}, {1, SPAN_CANVAS, 5, 9}, {2, SPAN_CAUSAL, 200, 1}, {3, SPAN_CAUSAL, 60, 15}},
+         {{0, MASK_BIDIRECTIONAL, 70, 16},
+          {1, MASK_BIDIRECTIONAL, 5, 9},
+          {2, MASK_CAUSAL, 200, 1},
+          {3, MASK_CAUSAL, 60, 15}},
          false},
-        {"pages that held NaN", 40, {{0, SPAN_CANVAS, 130, 8}, {1, SPAN_CAUSAL, 200, 1}, {2, SPAN_CAUSAL, 0, 7}}, true},
+        {"pages that held NaN",
+         40,
+         {{0, MASK_BIDIRECTIONAL, 130, 8}, {1, MASK_CAUSAL, 200, 1}, {2, MASK_CAUSAL, 0, 7}},
+         true},
     };
     for (size_t g = 0; g < COUNT(geometries); g++)
         for (size_t s = 0; s < COUNT(scenarios); s++) check(r, &geometries[g], &scenarios[s]);
@@ -320,32 +340,33 @@ static void cases(rig *r) {
             check_with(r, &(geometry){4, 1, 64U << (s % 3 ? 2 + s / 2 % 2 : 0), STYLE_LLAMA}, &scenarios[s], cache);
     }
     for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
-    check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 135}}, false});
-    check(r, &(geometry){2, 1, 32, STYLE_TOWER}, &(scenario){"patches", 0, {{0, SPAN_CANVAS, 0, 27}}, false});
+    check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, MASK_BIDIRECTIONAL, 0, 135}}, false});
+    check(r, &(geometry){2, 1, 32, STYLE_TOWER}, &(scenario){"patches", 0, {{0, MASK_BIDIRECTIONAL, 0, 27}}, false});
 
     static const size_t edges[] = {2, 7, 8, 9, 15, 16, 17, 31, 32, 64, 127, 128, 129, 300};
     for (size_t i = 0; i < COUNT(edges); i++) {
         char name[64];
         (void)snprintf(name, sizeof name, "chunk of %zu", edges[i]);
-        const scenario c = {name, i % 2 ? 0 : 130, {{0, SPAN_CAUSAL, 3 * edges[i], edges[i]}}, false};
+        const scenario c = {name, i % 2 ? 0 : 130, {{0, MASK_CAUSAL, 3 * edges[i], edges[i]}}, false};
         check(r, &geometries[i % 5], &c);
     }
 
     /* DiffusionGemma 26B-A4B's two kinds of layer, and Qwen3-0.6B's. */
     const size_t many = rig_heavy_rows(r, 256);
     const geometry sliding = {16, 8, 256, STYLE_GEMMA}, full = {16, 2, 512, STYLE_GEMMA_FULL};
-    check(r, &sliding, &(scenario){"26B sliding step", 1024, {{0, SPAN_CANVAS, 1500, many}}, false});
-    check(r, &full, &(scenario){"26B full step", 0, {{0, SPAN_CANVAS, 1024, many}}, false});
+    check(r, &sliding, &(scenario){"26B sliding step", 1024, {{0, MASK_BIDIRECTIONAL, 1500, many}}, false});
+    check(r, &full, &(scenario){"26B full step", 0, {{0, MASK_BIDIRECTIONAL, 1024, many}}, false});
     if (!r->cuda) return;
-    check(r, &sliding, &(scenario){"26B sliding chunk", 1024, {{0, SPAN_CAUSAL, 900, 600}}, false});
-    check(r, &full, &(scenario){"26B full commit", 0, {{0, SPAN_CANVAS, 756, 256}, {0, SPAN_CAUSAL, 500, 256}}, false});
-    check(r, &full, &(scenario){"26B long prompt", 0, {{0, SPAN_CANVAS, 5000, 250}}, false});
+    check(r, &sliding, &(scenario){"26B sliding chunk", 1024, {{0, MASK_CAUSAL, 900, 600}}, false});
+    check(r, &full,
+          &(scenario){"26B full commit", 0, {{0, MASK_BIDIRECTIONAL, 756, 256}, {0, MASK_CAUSAL, 500, 256}}, false});
+    check(r, &full, &(scenario){"26B long prompt", 0, {{0, MASK_BIDIRECTIONAL, 5000, 250}}, false});
     check(r, &(geometry){64, 8, 128, STYLE_QWEN},
           &(scenario){"steps of many heads",
                       700,
-                      {{0, SPAN_CAUSAL, 1500, 1}, {1, SPAN_CAUSAL, 15, 1}, {2, SPAN_CAUSAL, 400, 1}},
+                      {{0, MASK_CAUSAL, 1500, 1}, {1, MASK_CAUSAL, 15, 1}, {2, MASK_CAUSAL, 400, 1}},
                       true});
-    check(r, &(geometry){16, 8, 128, STYLE_QWEN}, &(scenario){"0.6B step", 0, {{0, SPAN_CAUSAL, 9000, 1}}, false});
+    check(r, &(geometry){16, 8, 128, STYLE_QWEN}, &(scenario){"0.6B step", 0, {{0, MASK_CAUSAL, 9000, 1}}, false});
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

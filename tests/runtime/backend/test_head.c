@@ -8,7 +8,7 @@
 enum { MOST_SPANS = 4 };
 
 typedef struct {
-    span_mode mode;
+    span_role role;
     size_t rows, outputs;
     sampling sampling;
     bool soft_embedding;
@@ -200,7 +200,7 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
     backend_limits limits = {.hidden = hidden, .vocabulary = vocabulary};
     for (; limits.spans < MOST_SPANS && c->spans[limits.spans].rows; limits.spans++) {
         limits.rows += c->spans[limits.spans].rows;
-        if (c->spans[limits.spans].mode == SPAN_CANVAS) limits.canvas_length = 256;
+        if (c->spans[limits.spans].role == ROLE_DENOISE) limits.canvas_length = 256;
     }
     const size_t count = limits.spans, rows = limits.rows, period = distinct_rows(rows, vocabulary * hidden);
     if (!rig_begin(r, limits, "%s, %s [%zu, %zu]", c->name, format->name, vocabulary, hidden)) return;
@@ -222,7 +222,7 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
         span spans[MOST_SPANS] = {0};
         for (size_t i = 0; i < count; i++) {
             const head_span *h = &c->spans[i];
-            spans[i] = (span){.mode = h->mode, .rows = h->rows, .outputs = h->outputs, .sampling = h->sampling};
+            spans[i] = (span){.role = h->role, .rows = h->rows, .outputs = h->outputs, .sampling = h->sampling};
             spans[i].sampling.key.first = rig_word(r);
             spans[i].sampling.key.second = rig_word(r);
             spans[i].choices = rig_host(r, h->outputs, sizeof(row_choice));
@@ -238,9 +238,9 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
 }
 
 #define CAUSAL(rows, outputs, ...)                                                                                     \
-    { SPAN_CAUSAL, rows, outputs, {__VA_ARGS__}, false }
+    { ROLE_CONTEXT, rows, outputs, {__VA_ARGS__}, false }
 #define CANVAS(rows, soft_embedding, ...)                                                                              \
-    { SPAN_CANVAS, rows, rows, {__VA_ARGS__}, soft_embedding }
+    { ROLE_DENOISE, rows, rows, {__VA_ARGS__}, soft_embedding }
 
 static void cases(rig *r) {
     static const scenario scenarios[] = {

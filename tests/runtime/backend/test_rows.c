@@ -64,10 +64,10 @@ static void check_embed(rig *r, const stored_format *format, size_t hidden, unsi
     int32_t tokens[ROWS] = {0, VOCABULARY - 1};
     for (size_t i = 2; i < ROWS; i++) tokens[i] = (int32_t)(rig_word(r) % VOCABULARY);
     const float *soft_embedding = rig_values(r, GIVEN * hidden, 0.3f);
-    const span_mode mode = denoises ? SPAN_CANVAS : SPAN_CAUSAL;
+    const span_role role = denoises ? ROLE_DENOISE : ROLE_CONTEXT;
     span spans[] = {
-        {.mode = mode, .tokens = tokens, .rows = GIVEN},
-        {.mode = mode, .tokens = tokens + GIVEN, .rows = CANVAS_ROWS - GIVEN},
+        {.role = role, .tokens = tokens, .rows = GIVEN},
+        {.role = role, .tokens = tokens + GIVEN, .rows = CANVAS_ROWS - GIVEN},
         {.tokens = tokens + CANVAS_ROWS, .rows = 70},
         {.tokens = tokens + ROWS - 1, .rows = 1},
     };
@@ -99,7 +99,7 @@ static void residual_pass(backend *be, const batch *work, void *op) {
 }
 
 /* Updates x [hidden] from one row's branch and expert outputs. `scratch` is [2, hidden]. */
-static void reference_residual(const residual_op *op, span_mode mode, const float *branch, const float *experts,
+static void reference_residual(const residual_op *op, span_role role, const float *branch, const float *experts,
                                double *x, double *scratch) {
     const size_t hidden = op->hidden;
     double *sum = scratch, *mixture = scratch + hidden;
@@ -110,7 +110,7 @@ static void reference_residual(const residual_op *op, span_mode mode, const floa
     if (op->experts_norm) reference_norm(mixture, hidden, op->experts_norm, EPSILON);
     for (size_t i = 0; i < hidden; i++) sum[i] += mixture[i];
     if (op->sum_norm) reference_norm(sum, hidden, op->sum_norm, EPSILON);
-    for (size_t i = 0; i < hidden; i++) x[i] = (x[i] + sum[i]) * op->scalar[mode];
+    for (size_t i = 0; i < hidden; i++) x[i] = (x[i] + sum[i]) * op->scalar[role];
     if (op->normalize) reference_norm(x, hidden, NULL, EPSILON);
 }
 
@@ -137,14 +137,14 @@ static void check_residual(rig *r, const residual_form *form, size_t rows, size_
         op.readers[i].norm = rig_vector(r, hidden, 1, 0.5f);
         op.readers[i].out = rig_activations(r, NULL, rows * hidden);
     }
-    span spans[] = {{.mode = SPAN_CANVAS, .rows = canvas_rows}, {.rows = all - canvas_rows}};
+    span spans[] = {{.role = ROLE_DENOISE, .rows = canvas_rows}, {.rows = all - canvas_rows}};
     rig_run(r, spans + !canvas_rows, canvas_rows ? 2 : 1, residual_pass, &op);
 
     const float *after = rig_read_floats(r, op.residual, all * hidden);
     double *x = rig_host(r, all * hidden, sizeof *x), *scratch = rig_host(r, 2 * hidden, sizeof *scratch);
     widen(x, before, all * hidden);
     for (size_t row = 0; row < rows; row++)
-        reference_residual(&op, row < canvas_rows ? SPAN_CANVAS : SPAN_CAUSAL, branch + row * hidden,
+        reference_residual(&op, row < canvas_rows ? ROLE_DENOISE : ROLE_CONTEXT, branch + row * hidden,
                            experts + row * per_row * hidden, x + row * hidden, scratch);
     tally t = {.what = "residual"};
     for (size_t i = 0; i < all * hidden; i++) tally_add(&t, i / hidden, i % hidden, after[i], in_float32(x[i], 2));

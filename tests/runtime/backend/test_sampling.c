@@ -9,11 +9,12 @@ enum { HIDDEN = 64, ROWS = 12, TOP = 5, EDITS = 300 };
 
 typedef enum { NO_MASK, HALF_LIVE, FEW_LIVE, NONE_LIVE } masking;
 
-typedef struct {
+typedef struct scenario {
     const char *name;
     sampling how;
     masking mask;
     bool edits, soft_embedding;
+    const struct scenario *by_row; /* [ROWS], one for each row; or NULL */
 } scenario;
 
 typedef struct {
@@ -63,7 +64,9 @@ static size_t within_mass(const ranked *tokens, size_t count, double most) {
 /* Every threshold is multiplied by `nudge`, which shows what rounding may do at a boundary. */
 static int32_t reference_pick(const span *s, size_t output, size_t vocabulary, const ranked *tokens, size_t count,
                               double entropy, double nudge) {
-    const sampling *how = &s->sampling;
+    const sampling *how = span_sampling(s, output);
+    const size_t first_word = s->row_sampling ? 0 : output * vocabulary;
+    const size_t words = s->row_sampling ? vocabulary : s->outputs * vocabulary;
     if (how->temperature == 0) return tokens[0].id;
     const double median = tokens[within_mass(tokens, count, 0.5 * nudge) - 1].z;
     if (how->top_p > 0) count = within_mass(tokens, count, how->top_p * nudge);
@@ -77,8 +80,7 @@ static int32_t reference_pick(const span *s, size_t output, size_t vocabulary, c
     for (size_t i = 0, taken = 0; i < count && (!how->top_k || taken < how->top_k); i++) {
         if (tokens[i].z > ceiling && !sampling_exempts(how, tokens[i].id)) continue;
         taken++;
-        const uint32_t word = random_word_at(how->key, (uint32_t)(output * vocabulary) + (uint32_t)tokens[i].id,
-                                             (uint32_t)(s->outputs * vocabulary));
+        const uint32_t word = random_word_at(how->key, (uint32_t)first_word + (uint32_t)tokens[i].id, (uint32_t)words);
         double score = tokens[i].z / how->temperature;
         if (how->tone)
             score = tone_score(how->tone, (float)(tokens[i].z - tokens[0].z),
@@ -91,7 +93,7 @@ static int32_t reference_pick(const span *s, size_t output, size_t vocabulary, c
 
 static void audit_row(rig *r, tally *t, const span *s, size_t output, size_t vocabulary, ranked *tokens) {
     const row_choice got = s->choices[output];
-    const size_t live = rank_tokens(&s->sampling, s->logits + output * vocabulary, vocabulary, tokens);
+    const size_t live = rank_tokens(span_sampling(s, output), s->logits + output * vocabulary, vocabulary, tokens);
     if (!live && !isnan(got.entropy)) rig_fail(r, "a row with no live token has an entropy of %g", got.entropy);
     if (!live) return;
     const double slack = 2e-4;
@@ -104,7 +106,7 @@ static void audit_row(rig *r, tally *t, const span *s, size_t output, size_t voc
         if (i < live) tally_add(t, output, 1, top.logprob, (estimate){tokens[i].z, slack});
         if ((i < live) != (top.id >= 0)) rig_fail(r, "place %zu of %zu live has the id %d", i, live, top.id);
     }
-    const double entropy = normalize(tokens, live, s->sampling.divisor);
+    const double entropy = normalize(tokens, live, span_sampling(s, output)->divisor);
     tally_add(t, output, 2, got.entropy, (estimate){entropy, 10 * slack});
     tally_add(t, output, 3, got.best, (estimate){tokens[0].id, 0.5});
     for (size_t i = 0; i < live; i++)
@@ -116,7 +118,7 @@ static void audit_row(rig *r, tally *t, const span *s, size_t output, size_t voc
 }
 
 static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
-    span s = {.mode = c->soft_embedding ? SPAN_CANVAS : SPAN_CAUSAL,
+    span s = {.role = c->soft_embedding ? ROLE_DENOISE : ROLE_CONTEXT,
               .rows = rows,
               .outputs = rows,
               .sampling = c->how,
@@ -146,6 +148,12 @@ static span ask(rig *r, const scenario *c, size_t rows, size_t vocabulary) {
     return s;
 }
 
+static const sampling *sampling_by_row(rig *r, const scenario *scenarios, size_t rows, size_t vocabulary) {
+    sampling *all = rig_host(r, rows, sizeof *all);
+    for (size_t row = 0; row < rows; row++) all[row] = ask(r, &scenarios[row], 1, vocabulary).sampling;
+    return all;
+}
+
 /* The bias leaves one token, so the soft embedding is its embedding. */
 static void audit_soft_embedding(rig *r, tally *t, const head_op *op, const span *s) {
     double want[HIDDEN];
@@ -173,6 +181,7 @@ static void check(rig *r, const scenario *c, size_t vocabulary, size_t rows, flo
     const size_t own = c->soft_embedding ? 0 : 1; /* a canvas comes first */
     span spans[2];
     spans[own] = ask(r, c, rows, vocabulary);
+    if (c->by_row) spans[own].row_sampling = sampling_by_row(r, c->by_row, rows, vocabulary);
     spans[1 - own] = ask(r, &(scenario){.how.temperature = 1}, 2, vocabulary);
     spans[own].states_out = rig_activations(r, NULL, rows * HIDDEN);
     rig_run(r, spans, COUNT(spans), pass, &op);
@@ -218,6 +227,8 @@ static void cases(rig *r) {
     };
     for (size_t i = 0; i < COUNT(scenarios); i++) check(r, &scenarios[i], 1003, ROWS, i % 2 ? 30 : 0);
     for (size_t i = 0; i < (r->cuda ? COUNT(scenarios) : 2); i++) check(r, &scenarios[i], 20011, 2, i % 2 ? 0 : 30);
+    check(r, &(scenario){"by row", .by_row = scenarios + COUNT(scenarios) - ROWS}, 1003, ROWS, 30);
+    check(r, &(scenario){"by row", .by_row = scenarios}, 1003, ROWS, 0);
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

@@ -51,7 +51,7 @@ static const span *plan(script *s) {
 static void start(script *s, gesso_request_options options) {
     gesso_error err;
     CHECK_OK(try_start(s, &options, &err));
-    CHECK(plan(s)->mode == SPAN_CAUSAL && s->spans[0].rows == 3 && !s->spans[0].outputs,
+    CHECK(plan(s)->role == ROLE_CONTEXT && s->spans[0].rows == 3 && !s->spans[0].outputs,
           "the prompt comes first, alone");
     s->d->ops->absorb(s->d, &(pass_report){1, 0});
 }

@@ -130,10 +130,10 @@ row_choice choose_token(const row_kernels *kernels, const span *s, size_t output
     const float entropy = entropy_of(sums);
     if (!isfinite(entropy)) return (row_choice){.entropy = NAN};
 
-    const sampling *how = &s->sampling;
+    const sampling *how = span_sampling(s, output);
     const lottery l = {.key = how->key,
-                       .first_word = (uint32_t)(output * vocabulary),
-                       .words = (uint32_t)(s->outputs * vocabulary),
+                       .first_word = (uint32_t)(s->row_sampling ? 0 : output * vocabulary),
+                       .words = (uint32_t)(s->row_sampling ? vocabulary : s->outputs * vocabulary),
                        .record = -INFINITY};
     const uint32_t best = first_at(kernels, z, vocabulary, top);
     uint32_t pick = best;

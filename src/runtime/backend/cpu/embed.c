@@ -25,7 +25,7 @@ static void embed_row(void *context, size_t row, size_t worker) {
     matrix_read_row(op->table, (size_t)(in_image ? op->image_token : s->tokens[offset]), residual);
     scale_row(residual, residual, hidden, op->scale);
 
-    if (!op->self_conditioning_norm || s->mode != SPAN_CANVAS) return;
+    if (!op->self_conditioning_norm || s->role != ROLE_DENOISE) return;
     float *soft_embedding = (float *)op->self_conditioning + row * hidden;
     if (s->soft_embedding_in)
         norm_row(soft_embedding, s->soft_embedding_in + offset * hidden, hidden, op->self_conditioning_norm,

@@ -27,13 +27,14 @@ static void reduce_row(void *context, size_t index, size_t worker) {
     float *z = job->cpu->scratch.logits + index * vocabulary;
     if (job->op->cap) kernels->cap(z, vocabulary, job->op->cap);
     if (s->logits) memcpy(s->logits + output * vocabulary, z, vocabulary * sizeof *z);
-    edit_logits(&s->sampling, z, vocabulary);
+    const sampling *how = span_sampling(s, output);
+    edit_logits(how, z, vocabulary);
     log_softmax scale = {0};
     if (span_wants_logprobs(s)) scale = answer_logprobs(kernels, &s->logprobs, output, z, vocabulary);
-    if (s->sampling.divisor != 1) kernels->divide(z, vocabulary, s->sampling.divisor);
+    if (how->divisor != 1) kernels->divide(z, vocabulary, how->divisor);
     const row_choice choice =
         choose_token(kernels, s, output, z, vocabulary, job->cpu->scratch.candidates + worker * vocabulary);
-    if (s->logprobs.of_picks) s->logprobs.of_picks[output] = logprob_of(scale, z[choice.pick] * s->sampling.divisor);
+    if (s->logprobs.of_picks) s->logprobs.of_picks[output] = logprob_of(scale, z[choice.pick] * how->divisor);
     if (s->choices) s->choices[output] = choice;
     if (!s->soft_embedding_out) return;
     const size_t hidden = job->op->table->cols;

@@ -38,7 +38,7 @@ static void update_rows(void *context, size_t index, size_t worker) {
     for (size_t row = index * ROWS_PER_TASK; row < size_min(op->rows, (index + 1) * ROWS_PER_TASK); row++) {
         float *x = op->residual + row * hidden;
         if (op->branch) add_branches(op, row, worker_scratch(job->cpu, worker));
-        const float scalar = op->scalar[row < job->cpu->work->canvas_rows ? SPAN_CANVAS : SPAN_CAUSAL];
+        const float scalar = op->scalar[row < job->cpu->work->canvas_rows ? ROLE_DENOISE : ROLE_CONTEXT];
         if (scalar != 1) scale_row(x, x, hidden, scalar);
         if (op->normalize) scale_row(x, x, hidden, norm_factor(x, hidden, op->epsilon));
         if (op->copy) scale_row((float *)op->copy + row * hidden, x, hidden, 1);

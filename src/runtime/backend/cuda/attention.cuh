@@ -13,8 +13,9 @@ struct key_range {
 };
 
 __device__ inline key_range visible_keys(const attention_job &job, const device_span &s, int row) {
-    const int anchor = s.position + (s.canvas ? 0 : row), window = job.window;
-    key_range keys = {window ? max(0, anchor - window + 1) : 0, s.position + (s.canvas ? s.rows : row + 1)};
+    const int block_start = row - row % s.mask_block, window = job.window;
+    key_range keys = {window ? max(0, s.position + block_start - window + 1) : 0,
+                      s.position + min(block_start + s.mask_block, s.rows)};
     if (job.row_images) {
         const image_extent own = job.row_images[s.first_row + row];
         if (own.end) keys = {job.whole_images ? min(keys.first, own.first) : keys.first, own.end};

@@ -11,7 +11,7 @@ namespace {
 constexpr int THREADS = 256;
 
 __global__ void __launch_bounds__(THREADS) cap_and_mask(const __grid_constant__ head_job job, float *logits) {
-    const uint32_t *allowed = span_of(job, blockIdx.y).choose.allowed;
+    const uint32_t *allowed = logit_row(job, blockIdx.y).choose.allowed;
     await_inputs();
     if (job.cap == 0 && !allowed) return;
     float *row = logits + size_t(blockIdx.y) * job.pitch;
@@ -29,7 +29,7 @@ __global__ void __launch_bounds__(THREADS) cap_and_mask(const __grid_constant__ 
 }
 
 __global__ void __launch_bounds__(THREADS) apply_edits(const __grid_constant__ head_job job, float *logits) {
-    const sampling &how = span_of(job, blockIdx.x).choose;
+    const sampling how = logit_row(job, blockIdx.x).choose;
     await_inputs();
     float *row = logits + size_t(blockIdx.x) * job.pitch;
     for (uint32_t i = threadIdx.x; i < how.edit_count; i += THREADS) {

@@ -23,14 +23,25 @@ static const void *stage(staging *to, const void *from, size_t bytes) {
     return to->device + at;
 }
 
+/* Returns the sampling with the GPU's pointers. */
+static sampling stage_sampling(staging *to, sampling how, size_t vocabulary) {
+    if (how.allowed) how.temperature = fminf(how.temperature, MASKED_TEMPERATURE_MAX);
+    how.edits = stage(to, how.edits, how.edit_count * sizeof *how.edits);
+    how.allowed = stage(to, how.allowed, token_set_words(vocabulary) * sizeof *how.allowed);
+    how.xtc_exempt = stage(to, how.xtc_exempt, how.xtc_exempt_count * sizeof *how.xtc_exempt);
+    how.tone = stage(to, how.tone, sizeof *how.tone);
+    return how;
+}
+
 static void stage_span(staging *to, const span *s, size_t vocabulary, device_span *out) {
-    const sampling *how = &s->sampling;
     const logprob_query *query = &s->logprobs;
-    out->choose.edits = stage(to, how->edits, how->edit_count * sizeof *how->edits);
-    out->choose.allowed = stage(to, how->allowed, token_set_words(vocabulary) * sizeof *how->allowed);
-    out->choose.xtc_exempt = stage(to, how->xtc_exempt, how->xtc_exempt_count * sizeof *how->xtc_exempt);
-    out->choose.tone = stage(to, how->tone, sizeof *how->tone);
-    if (how->allowed) out->choose.temperature = fminf(how->temperature, MASKED_TEMPERATURE_MAX);
+    out->choose = stage_sampling(to, s->sampling, vocabulary);
+    const size_t rows_at = to->bytes;
+    out->row_choose = stage(to, s->row_sampling, s->outputs * sizeof *s->row_sampling);
+    for (size_t i = 0; s->row_sampling && i < s->outputs; i++) {
+        const sampling how = stage_sampling(to, s->row_sampling[i], vocabulary);
+        if (to->host) memcpy(to->host + rows_at + i * sizeof how, &how, sizeof how);
+    }
     out->query = (device_query){.wanted = span_wants_logprobs(s),
                                 .id_count = (int)query->id_count,
                                 .top_count = (int)query->top_count,
@@ -94,9 +105,10 @@ void extras_deliver(const gpu *c, const batch *work) {
     for (const span *s = work->spans; s < work->spans + work->count; answers += s++->outputs) {
         for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);
         /* To the kernels, a row with no live token is one of equal logits. */
-        for (size_t i = 0; s->sampling.allowed && s->choices && i < s->outputs; i++) {
+        for (size_t i = 0; s->choices && i < s->outputs; i++) {
             row_choice *choice = &s->choices[i];
-            if (!isnan(choice->entropy) && !token_set_has(s->sampling.allowed, (uint32_t)choice->best))
+            const uint32_t *allowed = span_sampling(s, i)->allowed;
+            if (allowed && !isnan(choice->entropy) && !token_set_has(allowed, (uint32_t)choice->best))
                 choice->entropy = NAN;
         }
     }

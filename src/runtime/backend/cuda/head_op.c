@@ -29,12 +29,14 @@ static head_extras serve_spans(gpu *c, head_job *job) {
     for (const span *s = c->work->spans; s < c->work->spans + c->work->count; span_first += s++->outputs) {
         const size_t first = size_max(span_first, slice_first), end = size_min(span_first + s->outputs, slice_end);
         if (first >= end) continue;
-        const bool draws = s->sampling.temperature > 0;
-        job->draws |= draws;
-        job->filters |= draws && (s->sampling.top_p > 0 || s->sampling.top_k);
+        for (size_t row = first; row < (s->row_sampling ? end : first + 1); row++) {
+            const sampling *how = span_sampling(s, row - span_first);
+            job->draws |= how->temperature > 0;
+            job->filters |= how->temperature > 0 && (how->top_p > 0 || how->top_k);
+            extras.edits |= sampling_edits_logits(how);
+            extras.shapes |= sampling_shapes_draw(how);
+        }
         extras.states |= s->states_out != NULL;
-        extras.edits |= sampling_edits_logits(&s->sampling);
-        extras.shapes |= sampling_shapes_draw(&s->sampling);
         extras.logprobs |= span_wants_logprobs(s);
         if (s->soft_embedding_out) job->weights = c->scratch.mix_weights;
         if (s->soft_embedding_out && sampling_edits_logits(&s->sampling)) job->bounded = false;

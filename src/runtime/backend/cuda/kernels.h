@@ -32,10 +32,12 @@ typedef struct {
 
 typedef struct {
     int first_row, rows, position;
-    bool canvas, tentative;
+    int mask_block; /* span_mask_block */
+    bool tentative;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
     sampling choose;            /* its pointers are the GPU's */
+    const sampling *row_choose; /* [outputs], in place of `choose`; or NULL */
     const float *soft_embedding_in;
     float *soft_embedding_out, *recurrent_state;
     device_bf16 *states_out;

@@ -19,11 +19,11 @@ struct logit_row {
         : raw(job.logits + size_t(row) * job.pitch), cap(job.edited ? 0 : job.cap) {
         const int output = job.first_output + row;
         const device_span &s = job.work.spans[job.work.row_spans[job.work.output_rows[output]]];
-        choose = s.choose;
+        choose = s.row_choose ? s.row_choose[output - s.first_output] : s.choose;
         inverse_divisor = 1 / choose.divisor;
         bounded = logits_are_bounded(job.cap, &choose);
-        first_word = uint32_t(output - s.first_output) * job.vocabulary;
-        words = uint32_t(s.outputs) * job.vocabulary;
+        first_word = s.row_choose ? 0 : uint32_t(output - s.first_output) * job.vocabulary;
+        words = uint32_t(s.row_choose ? 1 : s.outputs) * job.vocabulary;
     }
 
     /* The same bits whether or not another row's edits have had the cap applied already. */

@@ -67,7 +67,7 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
  * so it is never split. */
 static void attend_deterministically(gpu *c, const attention_job *job) {
     const span *s = c->work->spans, *end = s + c->work->count;
-    for (; s < end && s->mode == SPAN_CANVAS; s++) attend(c, *job, s, s + 1, true);
+    for (; s < end && s->role == ROLE_DENOISE; s++) attend(c, *job, s, s + 1, true);
     if (s < end) attend(c, *job, s, end, false);
 }
 

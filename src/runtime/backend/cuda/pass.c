@@ -69,11 +69,10 @@ static size_t stage_batch(gpu *c, const batch *work) {
         *to = (device_span){.first_row = (int)s->first_row,
                             .rows = (int)s->rows,
                             .position = (int)s->position,
-                            .canvas = s->mode == SPAN_CANVAS,
+                            .mask_block = (int)span_mask_block(s),
                             .tentative = s->tentative,
                             .first_output = (int)outputs,
                             .outputs = (int)s->outputs,
-                            .choose = s->sampling,
                             .soft_embedding_in = s->soft_embedding_in,
                             .soft_embedding_out = s->soft_embedding_out,
                             .recurrent_state = s->recurrent_state,
@@ -105,7 +104,7 @@ static void bound_batch(gpu *c, const batch *work) {
         while (c->key_bound < s->position + s->rows) c->key_bound *= 2;
         if (s->soft_embedding_out && s->sampling.divisor < c->least_divisor) c->least_divisor = 0;
         const bool follows = s > work->spans && memcmp(s->pages, s[-1].pages, sizeof s->pages) == 0;
-        if (s->rows != 1 || s->mode != SPAN_CAUSAL || s->tentative || follows) c->only_decodes = false;
+        if (s->rows != 1 || s->mask != MASK_CAUSAL || s->tentative || follows) c->only_decodes = false;
     }
 }
 
@@ -114,22 +113,22 @@ static uint64_t mixed_with(uint64_t hash, uint64_t value) {
     return hash ^ hash >> 32;
 }
 
+/* One bit for each of the head's optional kernels that a sampling needs. */
+static unsigned sampling_kernels(const sampling *how) {
+    return (how->temperature > 0) | (how->top_p > 0 || how->top_k) << 1 | sampling_edits_logits(how) << 2 |
+           sampling_shapes_draw(how) << 3;
+}
+
 /* Covers all that the operations read of the batch on the host. */
 static uint64_t signature_of(const gpu *c, const batch *work, backend_pass *pass, const void *context) {
     uint64_t hash = mixed_with(mixed_with((uintptr_t)pass, (uintptr_t)context),
                                c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
     hash = mixed_with(hash, work->rows);
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
-        const sampling *how = &s->sampling;
-        const bool facts[] = {s->mode == SPAN_CANVAS,
-                              s->soft_embedding_out,
-                              how->temperature > 0,
-                              how->top_p > 0 || how->top_k,
-                              sampling_edits_logits(how),
-                              sampling_shapes_draw(how),
-                              span_wants_logprobs(s),
-                              s->states_out,
+        const bool facts[] = {s->role == ROLE_DENOISE, s->soft_embedding_out, span_wants_logprobs(s), s->states_out,
                               s->tentative};
+        for (size_t i = 0; i < span_sampling_count(s); i++)
+            hash = mixed_with(hash, sampling_kernels(span_sampling(s, i)));
         hash = mixed_with(mixed_with(mixed_with(hash, s->rows), s->outputs), s->adapter_count);
         for (size_t i = 0; i < s->adapter_count; i++) hash = mixed_with(hash, s->adapters[i]->serial);
         for (size_t i = 0; i < COUNT(facts); i++) hash = mixed_with(hash, facts[i]);

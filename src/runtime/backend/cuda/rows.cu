@@ -85,7 +85,7 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
         if (norms.of[SUM]) added = added * weights(SUM) * factors(added, {}, 1).x;
         x = x + added;
     }
-    x = x * (row < canvas_rows ? op.scalar[SPAN_CANVAS] : op.scalar[SPAN_CAUSAL]);
+    x = x * (row < canvas_rows ? op.scalar[ROLE_DENOISE] : op.scalar[ROLE_CONTEXT]);
 
     const float squares = block_sum({real ? x.squares() : 0, 0}, slots[2]).x;
     float factor = inverse_rms(squares, hidden, op.epsilon);

@@ -158,7 +158,7 @@ static void describe_text(builder *b, config c, const gemma_defaults *d) {
         build_mlp(b, "mlp", doubled ? 2 * width : width, gate, false, &l->dense);
         if (config_flag(c, "enable_moe_block", d->has_experts)) describe_experts(b, c, d, gate, l);
         l->feed_forward_out_norm = build_norm(b, "post_feedforward_layernorm", m->hidden);
-        l->scalar[SPAN_CAUSAL] = l->scalar[SPAN_CANVAS] = build_scalar(b, "layer_scalar");
+        l->scalar[ROLE_CONTEXT] = l->scalar[ROLE_DENOISE] = build_scalar(b, "layer_scalar");
     }
     if (!m->canvas_length) describe_layer_inputs(b, c, gate);
 }
@@ -207,7 +207,7 @@ void describe_diffusion_gemma(builder *b) {
     describe_text(b, json_object_size(text.object) ? text : b->top, &defaults);
     for (size_t i = 0; i < m->layer_count; i++) { /* the encoder mode's only weights of its own */
         builder_scope(b, "model.encoder.language_model.layers.%zu.", i);
-        m->layers[i].scalar[SPAN_CAUSAL] = build_scalar(b, "layer_scalar");
+        m->layers[i].scalar[ROLE_CONTEXT] = build_scalar(b, "layer_scalar");
     }
     describe_gemma_vision(b, "model.encoder.", false);
 }
