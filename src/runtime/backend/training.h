@@ -46,17 +46,17 @@ enum { PROJECT_STEP = 128 };
 /* The first of several equal views. */
 typedef struct {
     tensor_view first;
-    size_t step; /* in floats, to the next */
-    bool turned; /* its transpose is meant */
+    size_t step;     /* in floats, to the next */
+    bool transposed; /* its transpose is meant */
 } factor;
 
-/* c = a b * scale, or with `add` c += that, `count` times. At most one of a and b is turned, and c is not. */
+/* c = a b * scale, or with `add` c += that, `count` times. At most one of a and b is transposed, and c is not. */
 typedef struct {
     factor a, b, c;
     size_t count;
     float scale;
     bool add;
-} multiply_op;
+} matmul_op;
 
 /* out[i] = scale * the sum over j < terms of gains[i, j] * x[picks[i, j]], or with `add` += that. */
 typedef struct {
@@ -92,13 +92,13 @@ typedef struct {
     tensor_view x_gradient, u_gradient;
 } gate_op;
 
-/* y = each head of x turned as in attention_shape, its first row being at `position`; or `back`, x += y turned back. */
+/* y = RoPE of each head of x, as in attention_shape, its first row being at `position`; or `back`, x += its inverse. */
 typedef struct {
     tensor_view x, y;
     size_t head_dim, position;
     const vector *frequencies;
     bool back;
-} rotate_op;
+} rope_op;
 
 /* Each row of scores becomes its softmax. If `causal`, a row is 0 past column `diagonal + its number % period`, and
  * before the last `window` columns up to there. With a gradient, that then turns from dL/dsoftmax into dL/dscores. */
@@ -108,15 +108,15 @@ typedef struct {
     size_t period, diagonal, window; /* a window of 0 has no limit */
 } softmax_op;
 
-/* y += x / (1 - rate), where drop_keeps the value's place in a dense x. */
+/* y += x / (1 - rate), where dropout_keeps the value's place in a dense x. */
 typedef struct {
     tensor_view x, y;
     float rate;
     uint32_t seed;
-} drop_op;
+} dropout_op;
 
 /* MurmurHash3's finalizer. A mask is drawn three times a step, where Threefry would cost as much as the matmuls. */
-SHARED_INLINE bool drop_keeps(uint32_t seed, uint32_t place, float rate) {
+SHARED_INLINE bool dropout_keeps(uint32_t seed, uint32_t place, float rate) {
     uint32_t h = seed + place * 0x9E3779B9U;
     h = (h ^ h >> 16) * 0x85EBCA6BU;
     h = (h ^ h >> 13) * 0xC2B2AE35U;
@@ -148,14 +148,14 @@ struct training_ops {
     /* out[i] = table[ids[i]] */
     void (*look_up)(backend *be, const matrix *table, const int32_t *ids, tensor_view out);
     void (*project)(backend *be, const project_op *op);
-    void (*multiply)(backend *be, const multiply_op *op);
+    void (*matmul)(backend *be, const matmul_op *op);
     void (*combine)(backend *be, const combine_op *op);
     void (*dots)(backend *be, const dots_op *op);
     void (*norm)(backend *be, const norm_op *op);
     void (*gate)(backend *be, const gate_op *op);
-    void (*rotate)(backend *be, const rotate_op *op);
+    void (*rope)(backend *be, const rope_op *op);
     void (*softmax)(backend *be, const softmax_op *op);
-    void (*drop)(backend *be, const drop_op *op);
+    void (*dropout)(backend *be, const dropout_op *op);
     void (*fold)(backend *be, const fold_op *op);
     /* The operations cannot fail; a device's fault is reported here. NULL if it has none. */
     gesso_status (*check)(backend *be, gesso_error *err);

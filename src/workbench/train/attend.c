@@ -37,18 +37,19 @@ static factor by_head(const slice *s, tensor_view scores) {
     return (factor){.first = view_rows(scores, 0, s->queries), .step = s->queries * scores.stride};
 }
 
-static factor turned(factor f) {
-    f.turned = true;
+static factor transposed(factor f) {
+    f.transposed = true;
     return f;
 }
 
 static void multiply(const slice *s, factor c, bool add, factor a, factor b, float scale) {
-    s->g->ops->multiply(s->g->be, &(multiply_op){a, b, c, s->shape->kv_heads, scale, add});
+    s->g->ops->matmul(s->g->be, &(matmul_op){a, b, c, s->shape->kv_heads, scale, add});
 }
 
 static factor score(const slice *s, const node *n) {
     const factor scores = by_head(s, s->softmax.scores);
-    multiply(s, scores, false, query_heads(s, n->in[0]->value), turned(key_heads(s, n->in[1]->value)), s->shape->scale);
+    multiply(s, scores, false, query_heads(s, n->in[0]->value), transposed(key_heads(s, n->in[1]->value)),
+             s->shape->scale);
     return scores;
 }
 
@@ -63,11 +64,11 @@ static void attend_slice_back(const slice *s, node *n) {
     softmax_op softmax = s->softmax;
     softmax.gradient = view_rows(softmax.scores, softmax.scores.rows, softmax.scores.rows);
     const factor weights = score(s, n), d_scores = by_head(s, softmax.gradient), d_out = query_heads(s, n->gradient);
-    multiply(s, d_scores, false, d_out, turned(key_heads(s, v->value)), 1);
+    multiply(s, d_scores, false, d_out, transposed(key_heads(s, v->value)), 1);
     s->g->ops->softmax(s->g->be, &softmax);
-    multiply(s, key_heads(s, v->gradient), true, turned(weights), d_out, 1);
+    multiply(s, key_heads(s, v->gradient), true, transposed(weights), d_out, 1);
     multiply(s, query_heads(s, q->gradient), true, d_scores, key_heads(s, k->value), s->shape->scale);
-    multiply(s, key_heads(s, k->gradient), true, turned(d_scores), query_heads(s, q->value), s->shape->scale);
+    multiply(s, key_heads(s, k->gradient), true, transposed(d_scores), query_heads(s, q->value), s->shape->scale);
 }
 
 static void for_slices(graph *g, node *n, void (*work)(const slice *s, node *n)) {

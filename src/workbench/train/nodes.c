@@ -104,12 +104,12 @@ node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
 
 static void turn(graph *g, const attention_shape *shape, tensor_view x, tensor_view y, bool back) {
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
-        g->ops->rotate(g->be, &(rotate_op){.x = view_rows(x, s->first_row, s->rows),
-                                           .y = view_rows(y, s->first_row, s->rows),
-                                           .head_dim = shape->head_dim,
-                                           .position = s->position,
-                                           .frequencies = shape->frequencies,
-                                           .back = back});
+        g->ops->rope(g->be, &(rope_op){.x = view_rows(x, s->first_row, s->rows),
+                                       .y = view_rows(y, s->first_row, s->rows),
+                                       .head_dim = shape->head_dim,
+                                       .position = s->position,
+                                       .frequencies = shape->frequencies,
+                                       .back = back});
 }
 
 static void rotate(graph *g, node *n) { turn(g, n->attention, n->in[0]->value, n->value, false); }
@@ -145,7 +145,7 @@ node *node_project(graph *g, node *x, const matrix *w) {
 /* ---- Adapters ---- */
 
 static void mask(graph *g, const node *n, tensor_view x, tensor_view y) {
-    g->ops->drop(g->be, &(drop_op){x, y, n->drop.rate, n->drop.seed});
+    g->ops->dropout(g->be, &(dropout_op){x, y, n->drop.rate, n->drop.seed});
 }
 
 static void drop(graph *g, node *n) {
@@ -159,25 +159,25 @@ node *node_drop(graph *g, node *x, float rate, uint32_t seed) {
     static const node_kind kind = {.forward = drop, .backward = drop_back};
     if (!rate) return x;
     node *n = like(g, &kind, x, NULL);
-    n->drop = (drop_op){.rate = rate, .seed = seed};
+    n->drop = (dropout_op){.rate = rate, .seed = seed};
     return n;
 }
 
 static factor plain(tensor_view s) { return (factor){.first = s}; }
-static factor turned(tensor_view s) { return (factor){.first = s, .turned = true}; }
+static factor transposed(tensor_view s) { return (factor){.first = s, .transposed = true}; }
 
 static void add_product(graph *g, tensor_view sum_of, factor a, factor b, float scale) {
-    g->ops->multiply(g->be, &(multiply_op){a, b, plain(sum_of), .count = 1, .scale = scale, .add = true});
+    g->ops->matmul(g->be, &(matmul_op){a, b, plain(sum_of), .count = 1, .scale = scale, .add = true});
 }
 
 static void down(graph *g, node *n) {
-    g->ops->multiply(g->be, &(multiply_op){plain(n->in[0]->value), turned(n->in[1]->value), plain(n->value), .count = 1,
-                                           .scale = 1});
+    g->ops->matmul(g->be, &(matmul_op){plain(n->in[0]->value), transposed(n->in[1]->value), plain(n->value), .count = 1,
+                                       .scale = 1});
 }
 
 static void down_back(graph *g, node *n) {
     const node *x = n->in[0], *a = n->in[1];
-    add_product(g, a->gradient, turned(n->gradient), plain(x->value), 1);
+    add_product(g, a->gradient, transposed(n->gradient), plain(x->value), 1);
     if (x->learns) add_product(g, x->gradient, plain(n->gradient), plain(a->value), 1);
 }
 
@@ -197,8 +197,8 @@ static void up(graph *g, node *n) {
 static void up_back(graph *g, node *n) {
     const node *ranks = n->in[1], *b = n->in[2];
     const tensor_view dy = adapted_columns(n, n->gradient);
-    add_product(g, b->gradient, turned(ranks->value), plain(dy), n->lora.scale);
-    add_product(g, ranks->gradient, plain(dy), turned(b->value), n->lora.scale);
+    add_product(g, b->gradient, transposed(ranks->value), plain(dy), n->lora.scale);
+    add_product(g, ranks->gradient, plain(dy), transposed(b->value), n->lora.scale);
 }
 
 node *node_up(graph *g, node *y, size_t first_column, node *ranks, node *b, float scale) {

@@ -98,7 +98,8 @@ static cublasLtMatrixLayout_t layout_of(gpu *c, blas_operand o, size_t count, ui
 }
 
 void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
-    const cublasOperation_t turns[] = {b.turned ? CUBLAS_OP_T : CUBLAS_OP_N, a.turned ? CUBLAS_OP_T : CUBLAS_OP_N};
+    const cublasOperation_t turns[] = {b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+                                       a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N};
     blas_plan plan = {0};
     uintptr_t addresses = ALIGNED;
     note(c, cublasLtMatmulDescCreate(&plan.product, a.is_bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32,

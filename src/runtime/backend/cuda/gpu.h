@@ -158,10 +158,10 @@ void blas_free_plans(gpu *c);
 typedef struct {
     const void *data;
     size_t rows, width, stride, step;
-    bool turned, is_bf16;
+    bool transposed, is_bf16;
 } blas_operand;
 
-/* As multiply_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
+/* As matmul_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
 void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
 
 /* pass.c */

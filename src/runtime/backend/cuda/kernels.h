@@ -378,9 +378,9 @@ void launch_combine(cuda_queue *q, const combine_op *op);
 void launch_dots(cuda_queue *q, const dots_op *op);
 void launch_norm(cuda_queue *q, const norm_op *op);
 void launch_gate(cuda_queue *q, const gate_op *op);
-void launch_turn(cuda_queue *q, const rotate_op *op);
+void launch_rope(cuda_queue *q, const rope_op *op);
 void launch_softmax(cuda_queue *q, const softmax_op *op);
-void launch_drop(cuda_queue *q, const drop_op *op);
+void launch_dropout(cuda_queue *q, const dropout_op *op);
 void launch_fold(cuda_queue *q, const fold_op *op);
 
 #ifdef __cplusplus

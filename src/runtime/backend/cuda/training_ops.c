@@ -6,11 +6,11 @@
 static cuda_queue *queue_of(backend *be) { return &gpu_of(be)->queue; }
 
 static blas_operand operand_of(factor f) {
-    return (blas_operand){f.first.data, f.first.rows, f.first.width, f.first.stride, f.step, f.turned, false};
+    return (blas_operand){f.first.data, f.first.rows, f.first.width, f.first.stride, f.step, f.transposed, false};
 }
 
-static blas_operand narrow_operand(const device_bf16 *data, size_t rows, size_t width, bool turned) {
-    return (blas_operand){data, rows, width, width, 0, turned, true};
+static blas_operand narrow_operand(const device_bf16 *data, size_t rows, size_t width, bool transposed) {
+    return (blas_operand){data, rows, width, width, 0, transposed, true};
 }
 
 /* Scratch holds the weights, and then the activations. */
@@ -37,7 +37,7 @@ static void project(backend *be, const project_op *op) {
     if (op->w->bias && !op->back) launch_add_bias(&c->queue, to, op->w->bias->data + op->first_row);
 }
 
-static void multiply(backend *be, const multiply_op *op) {
+static void matmul(backend *be, const matmul_op *op) {
     blas_multiply_any(gpu_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
                       op->add);
 }
@@ -54,9 +54,9 @@ static void combine(backend *be, const combine_op *op) { launch_combine(queue_of
 static void dots(backend *be, const dots_op *op) { launch_dots(queue_of(be), op); }
 static void norm(backend *be, const norm_op *op) { launch_norm(queue_of(be), op); }
 static void gate(backend *be, const gate_op *op) { launch_gate(queue_of(be), op); }
-static void rotate(backend *be, const rotate_op *op) { launch_turn(queue_of(be), op); }
+static void rope(backend *be, const rope_op *op) { launch_rope(queue_of(be), op); }
 static void softmax(backend *be, const softmax_op *op) { launch_softmax(queue_of(be), op); }
-static void drop(backend *be, const drop_op *op) { launch_drop(queue_of(be), op); }
+static void dropout(backend *be, const dropout_op *op) { launch_dropout(queue_of(be), op); }
 static void fold(backend *be, const fold_op *op) { launch_fold(queue_of(be), op); }
 
 static gesso_status check(backend *be, gesso_error *err) {
@@ -69,14 +69,14 @@ const training_ops gpu_training = {
     .clear = clear,
     .look_up = look_up,
     .project = project,
-    .multiply = multiply,
+    .matmul = matmul,
     .combine = combine,
     .dots = dots,
     .norm = norm,
     .gate = gate,
-    .rotate = rotate,
+    .rope = rope,
     .softmax = softmax,
-    .drop = drop,
+    .dropout = dropout,
     .fold = fold,
     .check = check,
 };

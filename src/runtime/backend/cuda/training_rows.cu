@@ -102,7 +102,7 @@ __global__ void gate(gate_op op) {
     }
 }
 
-__global__ void turn(rotate_op op, const float *frequencies, int pairs) {
+__global__ void rope(rope_op op, const float *frequencies, int pairs) {
     await_inputs();
     const size_t row = blockIdx.x;
     const float *from = row_of(op.back ? op.y : op.x, row);
@@ -139,11 +139,11 @@ __global__ void softmax(softmax_op op) {
     for (size_t i = lane(); i < width; i += WARP) d[i] = p[i] * (d[i] - mean);
 }
 
-__global__ void drop(drop_op op) {
+__global__ void dropout(dropout_op op) {
     await_inputs();
     const size_t row = blockIdx.x;
     for (size_t i = threadIdx.x; i < op.x.width; i += THREADS)
-        if (drop_keeps(op.seed, uint32_t(row * op.x.width + i), op.rate))
+        if (dropout_keeps(op.seed, uint32_t(row * op.x.width + i), op.rate))
             row_of(op.y, row)[i] += row_of(op.x, row)[i] / (1 - op.rate);
 }
 
@@ -202,15 +202,15 @@ void launch_norm(cuda_queue *q, const norm_op *op) {
 
 void launch_gate(cuda_queue *q, const gate_op *op) { launch(q, gate, op->x.rows, THREADS, 0, *op); }
 
-void launch_turn(cuda_queue *q, const rotate_op *op) {
-    launch(q, turn, op->x.rows, THREADS, 0, *op, op->frequencies->data, int(op->frequencies->length));
+void launch_rope(cuda_queue *q, const rope_op *op) {
+    launch(q, rope, op->x.rows, THREADS, 0, *op, op->frequencies->data, int(op->frequencies->length));
 }
 
 void launch_softmax(cuda_queue *q, const softmax_op *op) {
     launch(q, softmax, blocks_for_warps(op->scores.rows), THREADS, 0, *op);
 }
 
-void launch_drop(cuda_queue *q, const drop_op *op) { launch(q, drop, op->x.rows, THREADS, 0, *op); }
+void launch_dropout(cuda_queue *q, const dropout_op *op) { launch(q, dropout, op->x.rows, THREADS, 0, *op); }
 void launch_fold(cuda_queue *q, const fold_op *op) {
     launch(q, fold, blocks_for_warps(op->logits.rows), THREADS, 0, *op);
 }

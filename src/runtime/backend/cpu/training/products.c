@@ -19,7 +19,7 @@ enum {
 
 typedef struct {
     const cpu_backend *cpu;
-    multiply_op op;
+    matmul_op op;
     const project_op *frozen;    /* stands for b, or NULL */
     size_t depth, panels, parts; /* a part is a task's run of c's rows */
 } product;
@@ -46,7 +46,7 @@ static void lay_out(const product *p, piece at, size_t worker, float *restrict p
     if (p->frozen) {
         for (size_t i = 0; i < at.depth; i++)
             read_frozen(p->frozen, at.from + i, at.first, at.width, worker_scratch(p->cpu, worker), panel + i * PANEL);
-    } else if (b.turned) {
+    } else if (b.transposed) {
         const float *from = b.first.data + at.item * b.step + at.first * b.first.stride + at.from;
         for (size_t j = 0; j < at.width; j++)
             for (size_t i = 0; i < at.depth; i++) panel[i * PANEL + j] = from[j * b.first.stride + i] * scale;
@@ -59,7 +59,7 @@ static void lay_out(const product *p, piece at, size_t worker, float *restrict p
 
 static void multiply_block(const product *p, piece at, const float *panel, size_t row, size_t rows) {
     const factor a = p->op.a, c = p->op.c;
-    const size_t across = a.turned ? 1 : a.first.stride, along = a.turned ? a.first.stride : 1;
+    const size_t across = a.transposed ? 1 : a.first.stride, along = a.transposed ? a.first.stride : 1;
     const void *x[BLOCK_ROWS];
     for (size_t t = 0; t < rows; t++) x[t] = a.first.data + at.item * a.step + (row + t) * across + at.from * along;
     float *out = c.first.data + at.item * c.step + row * c.first.stride + at.first;
@@ -131,14 +131,14 @@ static void dot_strip(void *context, size_t index, size_t worker) {
     }
 }
 
-static void multiply(const cpu_backend *cpu, const multiply_op *op, const project_op *frozen) {
+static void multiply(const cpu_backend *cpu, const matmul_op *op, const project_op *frozen) {
     product p = {.cpu = cpu,
                  .op = *op,
                  .frozen = frozen,
-                 .depth = op->a.turned ? op->a.first.rows : op->a.first.width,
+                 .depth = op->a.transposed ? op->a.first.rows : op->a.first.width,
                  .panels = div_up(op->c.first.width, PANEL)};
     const tensor_view b = op->b.first;
-    const bool narrow = op->b.turned && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
+    const bool narrow = op->b.transposed && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
     if (op->count == 1 && !frozen && (narrow || p.depth <= PANEL)) {
         pool_run(cpu->team, div_up(op->c.first.rows, STRIP_ROWS), narrow ? dot_strip : multiply_strip, &p);
         return;
@@ -148,11 +148,11 @@ static void multiply(const cpu_backend *cpu, const multiply_op *op, const projec
     pool_run(cpu->team, op->count * p.panels * p.parts, multiply_part, &p);
 }
 
-void cpu_multiply(backend *be, const multiply_op *op) { multiply(cpu_of(be), op, NULL); }
+void cpu_matmul(backend *be, const matmul_op *op) { multiply(cpu_of(be), op, NULL); }
 
 void cpu_project(backend *be, const project_op *op) {
     if (op->back) {
-        multiply(cpu_of(be), &(multiply_op){.a.first = op->y, .c.first = op->x, .count = 1, .add = true}, op);
+        multiply(cpu_of(be), &(matmul_op){.a.first = op->y, .c.first = op->x, .count = 1, .add = true}, op);
         return;
     }
     product_run(cpu_of(be), &(product_op){.w = op->w,

@@ -4,4 +4,4 @@
 #include "runtime/backend/training.h"
 
 void cpu_project(backend *be, const project_op *op);
-void cpu_multiply(backend *be, const multiply_op *op);
+void cpu_matmul(backend *be, const matmul_op *op);

@@ -131,9 +131,9 @@ static void gate_row(const row_kernels *kernels, const void *context, size_t row
     }
 }
 
-static void rotate_row(const row_kernels *kernels, const void *context, size_t row) {
+static void rope_row(const row_kernels *kernels, const void *context, size_t row) {
     (void)kernels;
-    const rotate_op *op = context;
+    const rope_op *op = context;
     const size_t pairs = op->frequencies->length;
     float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
     for (size_t i = 0; i < pairs; i++)
@@ -172,13 +172,13 @@ static void softmax_row(const row_kernels *kernels, const void *context, size_t 
     for (size_t i = 0; i < width; i++) d[i] = p[i] * (d[i] - mean);
 }
 
-static void drop_row(const row_kernels *kernels, const void *context, size_t row) {
+static void dropout_row(const row_kernels *kernels, const void *context, size_t row) {
     (void)kernels;
-    const drop_op op = *(const drop_op *)context;
+    const dropout_op op = *(const dropout_op *)context;
     const float *x = row_of(op.x, row), gain = 1 / (1 - op.rate);
     float *restrict y = row_of(op.y, row);
     for (size_t i = 0; i < op.x.width; i++)
-        y[i] += x[i] * gain * (float)drop_keeps(op.seed, (uint32_t)(row * op.x.width + i), op.rate);
+        y[i] += x[i] * gain * (float)dropout_keeps(op.seed, (uint32_t)(row * op.x.width + i), op.rate);
 }
 
 static void fold_row(const row_kernels *kernels, const void *context, size_t row) {
@@ -211,22 +211,22 @@ static void combine(backend *be, const combine_op *op) { for_rows(be, op->out.ro
 static void dots(backend *be, const dots_op *op) { for_rows(be, op->a.rows, dot_row, op); }
 static void norm(backend *be, const norm_op *op) { for_rows(be, op->x.rows, norm_runs, op); }
 static void gate(backend *be, const gate_op *op) { for_rows(be, op->x.rows, gate_row, op); }
-static void rotate(backend *be, const rotate_op *op) { for_rows(be, op->x.rows, rotate_row, op); }
+static void rope(backend *be, const rope_op *op) { for_rows(be, op->x.rows, rope_row, op); }
 static void softmax(backend *be, const softmax_op *op) { for_rows(be, op->scores.rows, softmax_row, op); }
-static void drop(backend *be, const drop_op *op) { for_rows(be, op->x.rows, drop_row, op); }
+static void dropout(backend *be, const dropout_op *op) { for_rows(be, op->x.rows, dropout_row, op); }
 static void fold(backend *be, const fold_op *op) { for_rows(be, op->logits.rows, fold_row, op); }
 
 const training_ops cpu_training = {
     .clear = clear,
     .look_up = look_up,
     .project = cpu_project,
-    .multiply = cpu_multiply,
+    .matmul = cpu_matmul,
     .combine = combine,
     .dots = dots,
     .norm = norm,
     .gate = gate,
-    .rotate = rotate,
+    .rope = rope,
     .softmax = softmax,
-    .drop = drop,
+    .dropout = dropout,
     .fold = fold,
 };
