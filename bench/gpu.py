@@ -17,7 +17,7 @@ GEOMETRY = Path(__file__).resolve().parent / "geometry"
 FOUR_BIT, BF16, QWEN = (
     GEOMETRY / f"{name}.json" for name in ("diffusiongemma-26b-4bit", "diffusiongemma-26b-bf16", "qwen3-8b-4bit")
 )
-OPERATIONS = "linear rows attention experts head logprobs sampling patches adapters features invariance"
+OPERATIONS = "linear rows attention moe head logprobs sampling vision lora features invariance"
 SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
 INT8 = ["--activations", "int8"]
 EIGHT = ["--batch", "8", "--rounds", "1"]

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <time.h>
 
-#include "runtime/backend/cpu/choose.h"
+#include "runtime/backend/cpu/sample.h"
 #include "runtime/sample/random.h"
 #include "text/grammar/lexicon.h"
 #include "text/grammar/matcher.h"

@@ -3,7 +3,7 @@
  * The choice of experts has no gradient, but their weights do, through the router's softmax. */
 #pragma once
 
-#include "runtime/backend/routing.h"
+#include "runtime/backend/moe_routing.h"
 #include "workbench/train/graph.h"
 
 /* The graph's `routes`, for the model's widest routing. NULL if there is no room. */

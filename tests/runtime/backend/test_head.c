@@ -2,7 +2,7 @@
  * rounding, so choices and soft embeddings answer to float64 reductions of the logits that the backend gave. */
 #include <stdlib.h>
 
-#include "runtime/backend/sparse.h"
+#include "runtime/backend/sparse_soft_embedding.h"
 #include "support/reference.h"
 
 enum { MOST_SPANS = 4 };

@@ -1,7 +1,7 @@
 /* vectors.json, from a request's fields through the sampler to the CPU's head. Each vector names its source. */
 #include "apps/server/protocols/sampling_fields.h"
-#include "runtime/backend/cpu/choose.h"
 #include "runtime/backend/cpu/logprobs.h"
+#include "runtime/backend/cpu/sample.h"
 #include "runtime/sample/random.h"
 #include "runtime/sample/sampler.h"
 #include "support/check.h"

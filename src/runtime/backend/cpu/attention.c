@@ -4,8 +4,8 @@
  */
 #include <string.h>
 
-#include "runtime/backend/cpu/norm.h"
-#include "runtime/backend/cpu/pages.h"
+#include "runtime/backend/cpu/kv_cache.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 enum { MOST_QUERIES = 48, ROWS_PER_WRITE = 16 };
 

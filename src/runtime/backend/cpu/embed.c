@@ -1,9 +1,9 @@
 /* Token embeddings, and the norm of the soft embedding that self-conditioning reads. */
 #include <string.h>
 
-#include "runtime/backend/cpu/adapted.h"
-#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/lora.h"
 #include "runtime/backend/cpu/pack.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 typedef struct {
     const batch *work;

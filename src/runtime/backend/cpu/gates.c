@@ -1,6 +1,6 @@
 /* Gates that no product can apply to its own result: those of Gemma 4's small variants. */
 #include "runtime/backend/cpu/cpu.h"
-#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 static float activate(activation gate, float x) {
     const float gelu_slope = 1.5957691216f; /* 2 sqrt(2 / pi), as (1 + tanh(y)) / 2 is sigmoid(2 y) */

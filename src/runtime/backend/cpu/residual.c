@@ -1,7 +1,7 @@
 /* The sums and norms between two sublayers, fused: a row stays in the first-level cache through all of them. */
 #include "base/size.h"
 #include "runtime/backend/cpu/cpu.h"
-#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 enum { ROWS_PER_TASK = 4 };
 

@@ -10,7 +10,7 @@
  *           the L2 cache again, which would be the limit with 128 rows of w.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
  *           falls in. Each split of the columns writes a y of its own, as in dense_product. */
-#include "runtime/backend/cuda/product.cuh"
+#include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
 

@@ -7,7 +7,7 @@
  * Budget:   memory; in a step, the latency of one launch.
  * Numerics: each code is within half a step of its value, and a step is 1/127 of the rotated row's largest. */
 #include "runtime/backend/cuda/int8.cuh"
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

@@ -1,6 +1,6 @@
 /* Turns a checkpoint's rows into one of the GPU's layouts, at load.
  * Tiling: a thread takes one lane's share of one row and step, 16 values. Loading is bound by the bus, not by this. */
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

@@ -1,12 +1,12 @@
 /* The soft embedding of rows whose mass lies in few tokens: a sum over those tokens, in place of a GEMM over the whole
- * vocabulary. runtime/backend/sparse.h says which tokens are kept.
+ * vocabulary. runtime/backend/sparse_soft_embedding.h says which tokens are kept.
  * Tiling:   to select, a thread block takes a row, and reads only the groups of weights whose sums say that they
  * matter. To sum, a thread block takes 256 columns of a row, and its warps take the tokens in turn. Budget:   memory:
  * an embedding for each token kept, 5.6 KB on the 26B. The GEMM takes as long as reading the table once, so a slice
  * that keeps nearly that many tokens in all is left to it. Numerics: float32, in a fixed order. Masses are counted in
  * integers, so the order of atomics changes nothing. */
 #include "runtime/backend/cuda/row_sweep.cuh"
-#include "runtime/backend/sparse.h"
+#include "runtime/backend/sparse_soft_embedding.h"
 
 namespace {
 

@@ -3,7 +3,7 @@
 #ifdef __x86_64__
 #include "runtime/backend/cpu/avx2/simd.h"
 
-#include "runtime/backend/cpu/generic/floats.h"
+#include "runtime/backend/cpu/generic/float_matmul.h"
 
 const float_kernels avx2_floats = FLOAT_KERNELS;
 #endif

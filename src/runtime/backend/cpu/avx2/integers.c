@@ -44,7 +44,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return _mm256_cvtepi32_ps(kind != CODES_8 ? _mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1)) : (__m256i)sums);
 }
 
-#include "runtime/backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integer_matmul.h"
 
 const integer_kernels avx2_integers = INTEGER_KERNELS;
 #endif

@@ -38,7 +38,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return _mm512_cvtepi32_ps((__m512i)sums);
 }
 
-#include "runtime/backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integer_matmul.h"
 
 const integer_kernels avx512_integers = INTEGER_KERNELS;
 #endif

@@ -3,7 +3,7 @@
 #ifdef HAVE_NEON_KERNELS
 #include "runtime/backend/cpu/neon/simd.h"
 
-#include "runtime/backend/cpu/generic/floats.h"
+#include "runtime/backend/cpu/generic/float_matmul.h"
 
 const float_kernels neon_floats = FLOAT_KERNELS;
 #endif

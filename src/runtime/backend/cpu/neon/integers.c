@@ -36,7 +36,7 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return (floats)vcvtq_f32_s32((int32x4_t)sums);
 }
 
-#include "runtime/backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integer_matmul.h"
 
 const integer_kernels neon_integers = INTEGER_KERNELS;
 #endif

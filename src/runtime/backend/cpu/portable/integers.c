@@ -32,6 +32,6 @@ INLINE floats finish_dots(code_kind kind, ints sums) {
     return (floats)sums;
 }
 
-#include "runtime/backend/cpu/generic/integers.h"
+#include "runtime/backend/cpu/generic/integer_matmul.h"
 
 const integer_kernels portable_integers = INTEGER_KERNELS;

@@ -2,13 +2,13 @@
  * panels, a small piece at a time, so that nothing is ever held transposed or expanded.
  *
  * The order of a sum depends on the shapes alone, and not on the threads. */
-#include "runtime/backend/cpu/training/products.h"
+#include "runtime/backend/cpu/training/matmul.h"
 
 #include <stdalign.h>
 #include <string.h>
 
+#include "runtime/backend/cpu/matmul.h"
 #include "runtime/backend/cpu/pack.h"
-#include "runtime/backend/cpu/product.h"
 
 enum {
     DEPTH = 192,     /* of a piece, which stays in the first-level cache */

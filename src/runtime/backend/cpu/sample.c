@@ -1,4 +1,4 @@
-#include "runtime/backend/cpu/choose.h"
+#include "runtime/backend/cpu/sample.h"
 
 #include "base/size.h"
 

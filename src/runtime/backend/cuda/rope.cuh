@@ -1,7 +1,7 @@
 /* The norm and RoPE of one head of q, k or v, by one warp. */
 #pragma once
 
-#include "runtime/backend/cuda/pages.cuh"
+#include "runtime/backend/cuda/kv_cache.cuh"
 
 struct rotate_job {
     const float *q_norm, *k_norm, *frequencies;

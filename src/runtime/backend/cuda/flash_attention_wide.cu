@@ -6,7 +6,7 @@
  * blocks are paired as in paired_attention.cu. Budget:   arithmetic, and close behind it shared memory: a tile takes
  * 1,024 cycles of the first and 1,340 of the second. Numerics: as attention.cu. The softmax's reference points are
  * integers, so rescaling rounds nothing. */
-#include "runtime/backend/cuda/attention.cuh"
+#include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
 

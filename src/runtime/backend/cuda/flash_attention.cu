@@ -8,7 +8,7 @@
  *           A quantized cache has no ring: the whole block expands one tile at a time into shared memory.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
  * Numerics: float32 scores and sums; the weights are rounded to bfloat16 for their product with the values. */
-#include "runtime/backend/cuda/attention.cuh"
+#include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
 

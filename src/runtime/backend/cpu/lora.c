@@ -1,5 +1,5 @@
 /* A LoRA delta is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
-#include "runtime/backend/cpu/adapted.h"
+#include "runtime/backend/cpu/lora.h"
 
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cpu/pack.h"

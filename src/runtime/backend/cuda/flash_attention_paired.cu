@@ -7,7 +7,7 @@
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Alone, a thread block would need 32 bytes a cycle from the
  *           L2 cache, which gives an SM about 26.
  * Numerics: as attention.cu. */
-#include "runtime/backend/cuda/attention.cuh"
+#include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
 

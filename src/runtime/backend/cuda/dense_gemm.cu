@@ -9,7 +9,7 @@
  *           adding them here costs 5 us, in waits for memory. INT8 sums are exact until they are scaled. */
 #include <cuda.h>
 
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

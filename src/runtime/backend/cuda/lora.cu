@@ -2,7 +2,7 @@
  * Tiling:   a block takes one row at a time and up to BLOCK_OUTPUTS of its outputs. Its warps share out the ranks of
  *           down(x), and then its threads the outputs. Both matrices are small, and stay in L2.
  * Numerics: float32 throughout, and one more rounding of the result. */
-#include "runtime/backend/cuda/product.cuh"
+#include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
 

@@ -3,7 +3,7 @@
  * block; and KEYS in a tile. */
 #pragma once
 
-#include "runtime/backend/cuda/pages.cuh"
+#include "runtime/backend/cuda/kv_cache.cuh"
 
 constexpr int GROUP_THREADS = 4 * WARP;
 

@@ -1,8 +1,8 @@
 /* The two ends of a vision tower: cutting an image into patches, and pooling them into tokens. */
 #include <string.h>
 
-#include "runtime/backend/cpu/norm.h"
 #include "runtime/backend/cpu/pack.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 typedef struct {
     const cpu_backend *cpu;

@@ -6,8 +6,8 @@
  *           first while the kernel before is still running. The last block of a head to finish merges the splits.
  * Budget:   memory in a batch: each key and value is read once. For one request, the latency of one launch.
  * Numerics: as attention.cu, with the sums in another fixed order. */
-#include "runtime/backend/cuda/attention.cuh"
-#include "runtime/backend/cuda/rotate.cuh"
+#include "runtime/backend/cuda/flash_attention.cuh"
+#include "runtime/backend/cuda/rope.cuh"
 
 namespace {
 

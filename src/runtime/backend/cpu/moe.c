@@ -1,6 +1,6 @@
 /* Routes rows to experts, and sorts them so that each expert's weights are read once. */
-#include "runtime/backend/cpu/adapted.h"
-#include "runtime/backend/routing.h"
+#include "runtime/backend/cpu/lora.h"
+#include "runtime/backend/moe_routing.h"
 
 typedef struct {
     const cpu_scratch *scratch;

@@ -2,7 +2,7 @@
  * Tiling:   a block takes a row, and a thread 8 of its values.
  * Budget:   memory, once an image.
  * Numerics: float32, in a fixed order. */
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

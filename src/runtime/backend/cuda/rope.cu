@@ -3,7 +3,7 @@
  * a head on. A head that turns in another pattern, or is quantized, passes through shared memory instead. Budget:
  * memory: one read and one write of q, k and v. Numerics: the angle is the float32 product, as in the references, and
  * is reduced to one turn before the fast sine. */
-#include "runtime/backend/cuda/rotate.cuh"
+#include "runtime/backend/cuda/rope.cuh"
 
 namespace {
 

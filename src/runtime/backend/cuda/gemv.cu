@@ -5,7 +5,7 @@
  * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its first weights while the
  *           kernel before it is still running.
  * Numerics: as tiled_product, with the sums in another fixed order. */
-#include "runtime/backend/cuda/product.cuh"
+#include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
 

@@ -1,7 +1,7 @@
 /* What the GEMM kernels share: which rows a thread block takes, and where its results go. */
 #pragma once
 
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 /* Some of one expert's rows. An expert's rows are divided evenly among as few chunks as will hold them. */
 struct chunk {

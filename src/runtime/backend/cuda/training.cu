@@ -2,7 +2,7 @@
  * Tiling:   a block takes a row. Where a row has a sum, a warp takes it, so no kernel needs shared memory.
  * Budget:   memory.
  * Numerics: float32, in a fixed order. */
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

@@ -3,7 +3,7 @@
  * Budget:   memory in a prefill; in a step, the latency of one launch and up to three reductions.
  * Numerics: float32, in a fixed order. */
 #include "runtime/backend/cuda/int8.cuh"
-#include "runtime/backend/cuda/tiles.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 

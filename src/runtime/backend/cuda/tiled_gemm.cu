@@ -8,7 +8,7 @@
  *           the limit, 141 us at 3.03 TB/s. From about 50 rows an expert, arithmetic is.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in a fixed order, whatever chunk a row falls in.
  *           Each split of the columns writes a y of its own, as in dense_product. */
-#include "runtime/backend/cuda/product.cuh"
+#include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
 

@@ -1,12 +1,12 @@
 /* Here the sums run down the table's columns, so its own panels do not serve. A quantized table has a transposed copy
  * for the integer kernels. Any other is turned into float32 panels MIX_DEPTH rows at a time. */
-#include "runtime/backend/cpu/mix.h"
+#include "runtime/backend/cpu/soft_embedding.h"
 
 #include <string.h>
 
+#include "runtime/backend/cpu/matmul.h"
 #include "runtime/backend/cpu/pack.h"
-#include "runtime/backend/cpu/product.h"
-#include "runtime/backend/sparse.h"
+#include "runtime/backend/sparse_soft_embedding.h"
 
 /* Reading one embedding out of its panels takes about as long as a GEMM takes over this many. */
 enum { GATHER_COST = 256 };

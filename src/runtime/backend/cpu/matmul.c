@@ -1,5 +1,5 @@
 /* Cuts a product into tiles of TILE_ROWS activation rows by one panel, and finishes each while it is in cache. */
-#include "runtime/backend/cpu/product.h"
+#include "runtime/backend/cpu/matmul.h"
 
 #include <stdalign.h>
 #include <string.h>

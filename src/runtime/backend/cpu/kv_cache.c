@@ -1,4 +1,4 @@
-#include "runtime/backend/cpu/pages.h"
+#include "runtime/backend/cpu/kv_cache.h"
 
 #include <math.h>
 

@@ -1,7 +1,7 @@
 /* Products and lookups with the LoRA deltas of the spans' adapters. */
 #pragma once
 
-#include "runtime/backend/cpu/product.h"
+#include "runtime/backend/cpu/matmul.h"
 
 /* Whose the slots of a product are. */
 typedef struct {

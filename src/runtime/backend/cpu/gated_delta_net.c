@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "runtime/backend/cpu/cpu.h"
-#include "runtime/backend/cpu/norm.h"
+#include "runtime/backend/cpu/rms_norm.h"
 
 #define UNIT_EPSILON 1e-6f
 
