@@ -42,7 +42,7 @@ struct node {
         float scalar[2];
         const matrix *w;
         norm_op norm;
-        drop_op drop;
+        dropout_op drop;
         activation gate;
         const attention_shape *attention;
         struct {
