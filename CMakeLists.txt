@@ -36,18 +36,27 @@ endif()
 find_package(Threads REQUIRED)
 find_package(PkgConfig REQUIRED)
 # The versions are Debian 11's, whose headers CI compiles against. Ubuntu 22.04's are the same or later.
-pkg_check_modules(libraries REQUIRED IMPORTED_TARGET jansson>=2.13 yajl>=2.1 libutf8proc>=2.5 libpcre2-8>=10.36
-                  libcurl>=7.74 libmicrohttpd>=0.9.72 nettle>=3.7 sqlite3>=3.34 libjpeg>=2.0 libpng>=1.6
-                  libwebpdemux>=0.6 libzstd>=1.4 libgit2>=1.1)
+pkg_check_modules(core_libraries REQUIRED IMPORTED_TARGET jansson>=2.13 yajl>=2.1 libutf8proc>=2.5 libpcre2-8>=10.36
+                  libcurl>=7.74 nettle>=3.7 libjpeg>=2.0 libpng>=1.6 libwebpdemux>=0.6 libwebp)
+pkg_check_modules(workbench_libraries REQUIRED IMPORTED_TARGET sqlite3>=3.34 libgit2>=1.1)
+pkg_check_modules(server_libraries REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.72 libzstd>=1.4)
 find_package(GIF 5.1 REQUIRED)
 find_library(csv_library csv REQUIRED)
 
-file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
-list(FILTER library_sources EXCLUDE REGEX "/src/(apps/cli|runtime/backend/cuda)/[^/]*$")
+# All that libgesso holds. cmake/libraries.cmake links it alone, so a call from here to a later target fails to link.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/base/*.c src/text/*.c src/runtime/*.c src/api/*.c)
+list(FILTER core_sources EXCLUDE REGEX "/src/runtime/backend/cuda/[^/]*$")
+add_library(gesso_core STATIC ${core_sources})
+target_link_libraries(gesso_core PUBLIC PkgConfig::core_libraries GIF::GIF Threads::Threads m ${CMAKE_DL_LIBS})
+
+file(GLOB_RECURSE workbench_sources CONFIGURE_DEPENDS src/workbench/*.c)
+add_library(gesso_workbench STATIC ${workbench_sources})
+target_link_libraries(gesso_workbench PUBLIC gesso_core PkgConfig::workbench_libraries ${csv_library})
+
+file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/apps/server/*.c)
 include(cmake/page.cmake)
-add_library(gesso_library STATIC ${library_sources} ${page_source})
-target_link_libraries(gesso_library PUBLIC PkgConfig::libraries GIF::GIF ${csv_library} Threads::Threads m
-                                           ${CMAKE_DL_LIBS})
+add_library(gesso_server STATIC ${server_sources} ${page_source})
+target_link_libraries(gesso_server PUBLIC gesso_workbench PkgConfig::server_libraries)
 
 # Most of a sanitized run is spent in the float kernels. Tracking the scopes of their locals would keep the sums in memory.
 if(GESSO_SANITIZE MATCHES address)
@@ -59,7 +68,7 @@ endif()
 file(GLOB command_sources CONFIGURE_DEPENDS src/apps/cli/*.c)
 add_executable(gesso ${command_sources})
 pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit>=3.1)
-target_link_libraries(gesso PRIVATE gesso_library PkgConfig::editline)
+target_link_libraries(gesso PRIVATE gesso_server PkgConfig::editline)
 
 # Recorded measurements name the commit. Git writes to its log whenever that changes, which has CMake look again.
 if(EXISTS ${PROJECT_SOURCE_DIR}/.git)
@@ -94,10 +103,10 @@ if(GESSO_TESTS)
   enable_testing()
   add_subdirectory(tests)
   add_executable(example_chat examples/chat.c)
-  target_link_libraries(example_chat PRIVATE gesso_library)
+  target_link_libraries(example_chat PRIVATE gesso_core)
   foreach(benchmark cpu_ceilings profile_pass sampling train_step)
     add_executable(${benchmark} bench/${benchmark}.c)
-    target_link_libraries(${benchmark} PRIVATE gesso_library)
+    target_link_libraries(${benchmark} PRIVATE gesso_workbench)
     set_target_properties(${benchmark} PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bench)
   endforeach()
 endif()

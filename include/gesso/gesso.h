@@ -6,7 +6,8 @@
  *
  * How this interface grows without breaking programs:
  *   - A struct that the caller fills in starts with its `size`, and gains members only at its end.
- *   - A struct that the library fills in is reached through a pointer, and gains members only at its end.
+ *   - A struct that the library fills in is reached through a pointer, or comes with its size, and gains members only
+ *     at its end.
  *   - Enumerations gain values. Skip events of a kind that you do not know. */
 #ifndef GESSO_GESSO_H
 #define GESSO_GESSO_H
@@ -21,7 +22,9 @@ extern "C" {
 
 #define GESSO_API __attribute__((visibility("default")))
 
-/* Of this header; and of the library that the program runs with. */
+struct json_t; /* jansson's. A program that uses it may pass a tree wherever a member is called `..._value` */
+
+/* The version of this header, and that of the library which the program runs with. */
 #define GESSO_VERSION "0.1.0"
 GESSO_API const char *gesso_version(void);
 
@@ -38,6 +41,7 @@ typedef enum {
     GESSO_BUSY,     /* too many requests are waiting; try again later */
     GESSO_CONFLICT, /* the name is taken */
     GESSO_FAULT,    /* the call was sound, but gesso's own state is not: damaged weights, or an unusable store */
+    GESSO_TOO_LONG, /* a prompt has more tokens than its `max_tokens` allows */
 } gesso_status;
 
 /* The caller's, so it never grows. Every `err` parameter may be NULL. */
@@ -46,9 +50,18 @@ typedef struct {
     char message[512]; /* one line, for a person */
 } gesso_error;
 
+/* Follows a call that waits. `report` is called on the caller's thread, several times a second. If it returns false the
+ * work stops, and the call fails with GESSO_BUSY. It may be NULL. This struct will never grow. */
+typedef struct {
+    bool (*report)(void *context, size_t done, size_t total);
+    void *context;
+} gesso_progress;
+
 /* ---- Models ---- */
 
 typedef struct gesso_model gesso_model;
+
+typedef enum { GESSO_MODEL_AUTOREGRESSIVE, GESSO_MODEL_DIFFUSION } gesso_model_kind;
 
 typedef enum {
     GESSO_PRECISION_FAST,
@@ -113,14 +126,55 @@ typedef struct {
     size_t hidden_size;          /* the length of an embedding */
     size_t image_tokens;         /* the most that one image takes; 0 if the model takes no images */
     const char *gpu_passed_over; /* why the machine's first GPU was not chosen; NULL if it was, or was not an option */
+    gesso_model_kind kind;
+    gesso_precision precision;
+
+    size_t max_requests;       /* that run at once */
+    size_t queue_capacity;     /* the requests that may run or wait; SIZE_MAX without `max_waiting` */
+    size_t memory_budget;      /* as it was asked for, or 0 */
+    size_t usable_bytes;       /* what weights, scratch and the KV cache may take together */
+    size_t scratch_bytes;      /* the workspace of a forward pass */
+    size_t prefix_cache_bytes; /* the most that the prefix cache may hold */
+
+    size_t full_attention_layers, sliding_window_layers; /* the layers that have a KV cache of their own */
+    size_t kv4_layers, kv8_layers;                       /* those of them whose KV cache is quantized */
+    bool has_kv_config;                                  /* a `kv_config` file chose those */
+    bool recurrent;                                      /* some layers keep a state in place of a KV cache */
 } gesso_model_info;
+
+/* The engine's counts, as of the end of its last forward pass. */
+typedef struct {
+    size_t size;
+    size_t running, waiting;       /* requests */
+    size_t passes, batched_tokens; /* forward passes so far, and the tokens of all of them */
+    size_t preemptions;            /* how often a request gave its batch slot to another client's */
+    size_t kv_cache_bytes;         /* taken from the device */
+    size_t kv_cache_pages;         /* in use, by requests or by the prefix cache */
+    size_t prefix_entries, prefix_bytes, prefix_pages;
+    size_t prefix_hits, prefix_misses; /* requests that began with some of their prompt cached, and with none */
+    bool weights_changed;     /* mapped weights have changed on disk, so requests fail until the model is reopened */
+    gesso_error device_error; /* GESSO_DEVICE once the device is lost, which only a new process can mend */
+} gesso_stats;
+
+typedef enum {
+    GESSO_FEATURE_TEXT,     /* it has a tokenizer */
+    GESSO_FEATURE_CHAT,     /* it has a chat template */
+    GESSO_FEATURE_THINKING, /* its chat replies may hold thoughts */
+    GESSO_FEATURE_INFILL,   /* it has tokens for fill-in-the-middle */
+} gesso_feature;
 
 /* On success the caller owns *out; on failure *out is NULL and err says why. */
 GESSO_API gesso_status gesso_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
-/* Free the model's requests first. Accepts NULL. */
+/* Fails as gesso_model_open would on a device that held nothing else, but loads no weights. */
+GESSO_API gesso_status gesso_model_check(const gesso_model_options *options, gesso_error *err);
+/* Free the model's requests and close its clients first. Accepts NULL. */
 GESSO_API void gesso_model_close(gesso_model *model);
 /* Valid until the model is closed. */
 GESSO_API const gesso_model_info *gesso_model_describe(const gesso_model *model);
+/* GESSO_OK if the model has the feature. Otherwise err says why it does not. */
+GESSO_API gesso_status gesso_model_supports(const gesso_model *model, gesso_feature feature, gesso_error *err);
+/* Never waits for a forward pass. `size` is sizeof(gesso_stats). */
+GESSO_API void gesso_model_stats(const gesso_model *model, gesso_stats *stats, size_t size);
 /* The most memory in use so far: on a GPU, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
 
@@ -158,8 +212,78 @@ GESSO_API gesso_status gesso_detokenize(const gesso_model *model, const int32_t 
 /* The prompt that a request with this `chat` gets, followed by a NUL. `length` may be NULL. */
 GESSO_API gesso_status gesso_render_chat(const gesso_model *model, const char *chat, char **text, size_t *length,
                                          gesso_error *err);
+/* The bytes that a token adds to a text, which may be part of a character. No NUL follows them, and they last as long
+ * as the model. For an id that the tokenizer lacks, the result is NULL and *length is 0. */
+GESSO_API const char *gesso_token_bytes(const gesso_model *model, int32_t id, size_t *length);
+/* Whether the token is a control token, such as a BOS or the end of a turn. */
+GESSO_API bool gesso_token_is_special(const gesso_model *model, int32_t id);
 /* Accepts NULL. */
 GESSO_API void gesso_free(void *memory);
+
+/* ---- Prepared prompts ----
+ * A prompt that is rendered and tokenized once, with its images decoded. It can be measured, and then start any number
+ * of requests to the model that prepared it. It never changes, so threads may share it. */
+
+typedef struct gesso_prompt gesso_prompt;
+
+typedef enum {
+    GESSO_SPECIAL_ADD,   /* as GESSO_SPECIAL_PARSE, and the text gets the model's BOS unless it starts with it */
+    GESSO_SPECIAL_PARSE, /* a special token that the text spells out becomes its id */
+    GESSO_SPECIAL_NONE,  /* all of the text is ordinary text */
+} gesso_special_tokens;
+
+/* This is used in arrays, so it will never grow. */
+typedef struct {
+    const char *name, *text;
+} gesso_file;
+
+/* Zero means the default. Everything pointed to is borrowed for the call. A length is in bytes, and with a length of 0
+ * a text ends at its NUL. */
+typedef struct {
+    size_t size;
+
+    /* Exactly one of `chat`, `chat_value`, `text` and `ids`. */
+    const char *chat;                /* as a request's */
+    const struct json_t *chat_value; /* the prompt keeps a reference, so the tree must not change while it lives */
+    const char *text;
+    size_t text_length;
+    gesso_special_tokens special_tokens; /* in `text` */
+    const int32_t *ids;
+    size_t id_count;
+
+    /* With a suffix the prompt is for fill-in-the-middle: the reply goes between `text` and `suffix`, and also ends at
+     * the tokens that close a middle. Special tokens that these texts spell out stay text. */
+    const char *suffix, *middle; /* `middle` is how the reply starts */
+    size_t suffix_length, middle_length;
+    const gesso_file *files; /* other files of the project, as context */
+    size_t file_count;
+
+    size_t max_tokens; /* a longer prompt is GESSO_TOO_LONG; a far longer text is refused without being tokenized */
+} gesso_prompt_options;
+
+#define GESSO_PROMPT_OPTIONS(...) ((gesso_prompt_options){.size = sizeof(gesso_prompt_options), __VA_ARGS__})
+
+/* On success the caller owns *out; on failure *out is NULL. */
+GESSO_API gesso_status gesso_prompt_new(const gesso_model *model, const gesso_prompt_options *options,
+                                        gesso_prompt **out, gesso_error *err);
+/* The number of its tokens, those of its images included; 0 for NULL. */
+GESSO_API size_t gesso_prompt_length(const gesso_prompt *prepared);
+/* Valid until the prompt is freed. */
+GESSO_API const int32_t *gesso_prompt_ids(const gesso_prompt *prepared);
+/* Requests that were submitted with it go on. Accepts NULL. */
+GESSO_API void gesso_prompt_free(gesso_prompt *prepared);
+
+/* ---- Clients ----
+ * A model shares its batch slots evenly between clients, however many requests each has. A call that names no client is
+ * a client of its own. */
+
+typedef struct gesso_client gesso_client;
+
+/* Reserves room in the queue for the client's first request, or is GESSO_BUSY. A server can so refuse a request before
+ * it has spent work on the prompt. */
+GESSO_API gesso_status gesso_client_open(gesso_model *model, gesso_client **out, gesso_error *err);
+/* The client's requests go on, and still count as one client's. Accepts a NULL client. */
+GESSO_API void gesso_client_close(gesso_model *model, gesso_client *client);
 
 /* ---- Requests ---- */
 
@@ -200,7 +324,7 @@ typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND }
 typedef struct {
     size_t size;
 
-    /* The prompt: exactly one of these three. */
+    /* The prompt: exactly one of these three, or `prepared` below. */
     const char *chat;   /* JSON for the chat template: an object with `messages`, `tools` and any other variables */
     const char *prompt; /* text, with no template; it gets the model's BOS unless it starts with it */
     const int32_t *prompt_ids;
@@ -274,6 +398,9 @@ typedef struct {
 
     bool call_pieces;  /* send GESSO_EVENT_CALL_PIECE while a long call is written */
     const char *regex; /* in place of `json_schema`: a pattern that all of the reply's text matches */
+
+    const gesso_prompt *prepared; /* in place of `chat`, `prompt` and `prompt_ids` */
+    gesso_client *client;         /* an open client of this model, or NULL */
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -298,6 +425,9 @@ typedef enum {
     GESSO_FINISH_CANCELLED,
     GESSO_FINISH_ERROR,
 } gesso_finish;
+
+/* "stop", "length", "tool_calls", "cancelled" or "error". */
+GESSO_API const char *gesso_finish_name(gesso_finish finish);
 
 /* How one block was denoised. */
 typedef struct {
@@ -344,6 +474,10 @@ typedef struct {
 /* Checks the request and queues it. On success the caller owns *out. */
 GESSO_API gesso_status gesso_submit(gesso_model *model, const gesso_request_options *options, gesso_request **out,
                                     gesso_error *err);
+/* Queues `count` replies to one prompt, as one client. Reply i has the seed `seed + i`. They share one compiled grammar
+ * and, with a prefix cache, one prefill. On success the caller owns each of out[count]; on failure all are NULL. */
+GESSO_API gesso_status gesso_submit_many(gesso_model *model, const gesso_request_options *options, size_t count,
+                                         gesso_request **out, gesso_error *err);
 /* The next event, valid until the next call on this request. NULL if none came within timeout_ms (negative: no
  * limit), and after GESSO_EVENT_END. */
 GESSO_API const gesso_event *gesso_request_next(gesso_request *request, int timeout_ms);
@@ -354,6 +488,37 @@ GESSO_API int gesso_request_descriptor(gesso_request *request);
 GESSO_API void gesso_request_cancel(gesso_request *request);
 /* Cancels the request if it is still running. Accepts NULL. */
 GESSO_API void gesso_request_free(gesso_request *request);
+
+/* ---- Scoring ---- */
+
+/* Zero means the default. Everything pointed to is borrowed for the call. */
+typedef struct {
+    size_t size;
+    const int32_t *const *sequences; /* [sequence_count], of token ids */
+    const size_t *lengths;           /* [sequence_count], each 1 or more */
+    size_t sequence_count;
+    size_t top_logprobs;     /* also give this many of the best tokens at each position */
+    const char *adapter;     /* as a request's */
+    size_t max_parallel;     /* the most sequences that are queued at once; default: enough to fill the batches */
+    bool use_prefix_cache;   /* leave the sequences in the prefix cache, for requests that continue them */
+    gesso_progress progress; /* counts the sequences that have more than one token */
+} gesso_score_options;
+
+#define GESSO_SCORE_OPTIONS(...) ((gesso_score_options){.size = sizeof(gesso_score_options), __VA_ARGS__})
+
+/* The tokens of all the sequences, one sequence after another. Nothing predicts a sequence's first token, so its
+ * logprob is NaN and its best tokens are all padding. */
+typedef struct {
+    size_t token_count;
+    const float *logprobs;             /* [token_count]: of each token, given those before it */
+    const gesso_logprob *top_logprobs; /* [token_count, top_logprob_count], best first; the id -1 pads */
+    size_t top_logprob_count;
+} gesso_scores;
+
+/* Waits for an autoregressive model's prompt logprobs. The sequences share passes with each other and with the model's
+ * requests. The caller releases *out, arrays and all, with gesso_free. */
+GESSO_API gesso_status gesso_score(gesso_model *model, const gesso_score_options *options, gesso_scores **out,
+                                   gesso_error *err);
 
 /* ---- Embeddings ---- */
 
@@ -366,6 +531,7 @@ typedef struct {
     const char *instruction;    /* what a query is for; documents take none */
     size_t dimensions;          /* keep this many values of each vector, before it is scaled; default: all */
     const char *adapter;        /* as a request's */
+    gesso_progress progress;    /* counts texts */
 } gesso_embed_options;
 
 #define GESSO_EMBED_OPTIONS(...) ((gesso_embed_options){.size = sizeof(gesso_embed_options), __VA_ARGS__})
@@ -386,16 +552,43 @@ GESSO_API gesso_status gesso_embed(gesso_model *model, const gesso_embed_options
 /* Zero means the default. Strings are borrowed for the call. */
 typedef struct {
     size_t size;
-    const char *request;    /* JSON: a body of /v1/systemone, which may leave out `model` */
-    const char *model_name; /* what the reply calls the model; default: its family */
+    const char *request;                /* JSON: a body of /v1/systemone, which may leave out `model` */
+    const char *model_name;             /* what the reply calls the model; default: its family */
+    const struct json_t *request_value; /* in place of `request` */
+    bool require_model;                 /* as the route does, refuse a body that leaves out `model` */
+    gesso_progress progress;
 } gesso_decide_options;
 
 #define GESSO_DECIDE_OPTIONS(...) ((gesso_decide_options){.size = sizeof(gesso_decide_options), __VA_ARGS__})
 
 /* Waits for the answers to typed questions about a state. Calls from several threads share passes. *reply is that
- * route's JSON, followed by a NUL; the caller releases it with gesso_free. */
+ * route's JSON, followed by a NUL; the caller releases it with gesso_free. With a `model` of NULL the request is only
+ * checked, as far as that needs no model, and *reply is NULL. */
 GESSO_API gesso_status gesso_decide(gesso_model *model, const gesso_decide_options *options, char **reply,
                                     gesso_error *err);
+
+/* The faults that /v1/systemone reports in shapes of their own. */
+typedef enum {
+    GESSO_DECISION_FAULT_NONE,
+    GESSO_DECISION_FAULT_FIELDS, /* the body has the wrong shape */
+    GESSO_DECISION_FAULT_TYPE,   /* a question's type is unknown */
+    GESSO_DECISION_FAULT_MODEL,  /* `model` is neither `model_name` nor an alias */
+} gesso_decision_fault;
+
+typedef struct {
+    gesso_decision_fault fault;
+    const char *json; /* the reply; with GESSO_DECISION_FAULT_FIELDS, an array of the bad fields. A NUL follows it */
+    size_t json_length;
+    size_t input_tokens, output_tokens;
+    double model_ms; /* the time spent waiting for the engine */
+} gesso_decision;
+
+/* As gesso_decide, with what a server of that route needs beside the reply. *out is NULL after a failure, unless that
+ * is one of the faults above. The caller releases it with gesso_free. */
+GESSO_API gesso_status gesso_decide_detailed(gesso_model *model, const gesso_decide_options *options,
+                                             gesso_decision **out, gesso_error *err);
+/* The other names by which a body may ask for any model. NULL follows the last. */
+GESSO_API const char *const *gesso_decide_aliases(void);
 
 #ifdef __cplusplus
 }

@@ -1,13 +1,14 @@
-#include "api/chat/embeddings.h"
-
+/* gesso_embed, by Qwen3-Embedding's convention: the last hidden state at an end token, scaled to unit length. */
 #include <math.h>
-#include <nettle/base64.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/chat_model.h"
+#include "api/options.h"
 #include "base/account.h"
 #include "base/size.h"
 #include "runtime/decode/embed.h"
+#include "runtime/engine/bulk.h"
 
 typedef struct {
     const gesso_model *model;
@@ -102,7 +103,7 @@ static gesso_status take_state(void *context, size_t index, const gesso_end *end
 
 static gesso_status check_options(const gesso_model *model, const gesso_embed_options *o, gesso_error *err) {
     const gesso_model_info *info = engine_info(model->engine);
-    if (info->canvas_length)
+    if (info->kind == GESSO_MODEL_DIFFUSION)
         return error_set(err, GESSO_UNSUPPORTED, "a diffusion model gives no embeddings; use an autoregressive one");
     if (!o->text_count || !o->texts) return error_set(err, GESSO_INVALID, "there is no text to embed");
     for (size_t i = 0; i < o->text_count; i++)
@@ -110,17 +111,19 @@ static gesso_status check_options(const gesso_model *model, const gesso_embed_op
     if (o->dimensions > info->hidden_size)
         return error_set(err, GESSO_INVALID, "dimensions may be at most %zu for this model, not %zu", info->hidden_size,
                          o->dimensions);
-    return chat_model_need_tokenizer(model, err);
+    return gesso_model_supports(model, GESSO_FEATURE_TEXT, err);
 }
 
-gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, watcher watch, gesso_embeddings **out,
-                             gesso_error *err) {
+gesso_status gesso_embed(gesso_model *model, const gesso_embed_options *options, gesso_embeddings **out,
+                         gesso_error *err) {
     *out = NULL;
+    gesso_embed_options whole = {0}, *o = &whole;
+    TRY(options_adopt(o, sizeof *o, options, "embedding options", err));
     TRY(check_options(model, o, err));
     embedding_job job = {.model = model,
                          .options = o,
                          .hidden = engine_info(model->engine)->hidden_size,
-                         .window = size_min(series_window(model->engine), o->text_count)};
+                         .window = size_min(bulk_window(model->engine), o->text_count)};
     job.dimensions = o->dimensions ? o->dimensions : job.hidden;
     job.states = calloc(size_max(job.window, 1), job.hidden * sizeof *job.states);
     gesso_embeddings *result = NULL;
@@ -134,8 +137,8 @@ gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, w
     if (status == GESSO_OK) {
         job.vectors = (float *)(result + 1);
         *result = (gesso_embeddings){o->text_count, job.dimensions, job.vectors, job.total_tokens};
-        status =
-            series_run(model->engine, &(series){o->text_count, job.window, &job, make_decoder, take_state, watch}, err);
+        status = bulk_run(model->engine,
+                          &(bulk_job){o->text_count, job.window, &job, make_decoder, take_state, o->progress}, err);
     }
     if (status == GESSO_OK)
         *out = result;
@@ -145,41 +148,4 @@ gesso_status embeddings_make(gesso_model *model, const gesso_embed_options *o, w
     buffer_free(&job.text);
     free(job.states);
     return status;
-}
-
-/* ---- JSON ---- */
-
-_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "base64 vectors are little-endian");
-
-static void append_base64(buffer *out, const float *vector, size_t dimensions) {
-    const size_t bytes = dimensions * sizeof *vector, length = BASE64_ENCODE_RAW_LENGTH(bytes);
-    buffer_append_byte(out, '"');
-    if (!buffer_reserve(out, length)) return;
-    base64_encode_raw(out->data + out->length, bytes, (const uint8_t *)vector);
-    out->length += length;
-    buffer_append_byte(out, '"');
-}
-
-void embeddings_append_json(const gesso_embeddings *e, const char *model_name, bool base64, buffer *out) {
-    buffer_append_string(out, "{\"object\":\"list\",\"data\":[");
-    for (size_t index = 0; index < e->count; index++) {
-        const float *vector = e->vectors + index * e->dimensions;
-        buffer_printf(out, "%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", index ? "," : "", index);
-        if (base64)
-            append_base64(out, vector, e->dimensions);
-        else
-            embedding_append_array(vector, e->dimensions, out);
-        buffer_append_byte(out, '}');
-    }
-    buffer_append_string(out, "],\"model\":");
-    append_json(out, text_json(model_name));
-    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"total_tokens\":%zu}}", e->tokens, e->tokens);
-}
-
-void embedding_append_array(const float *vector, size_t dimensions, buffer *out) {
-    for (size_t i = 0; i < dimensions; i++) {
-        char number[24]; /* nine digits tell any two floats apart */
-        buffer_append(out, number, (size_t)snprintf(number, sizeof number, "%c%.9g", i ? ',' : '[', vector[i]));
-    }
-    buffer_append_byte(out, ']');
 }

@@ -11,9 +11,11 @@ enum { LARGEST_SIZE = 4096 };
 #define ENDS_WITH(type, member)                                                                                        \
     _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
 ENDS_WITH(gesso_model_options, activations);
-ENDS_WITH(gesso_request_options, regex);
-ENDS_WITH(gesso_embed_options, adapter);
-ENDS_WITH(gesso_decide_options, model_name);
+ENDS_WITH(gesso_request_options, client);
+ENDS_WITH(gesso_prompt_options, max_tokens);
+ENDS_WITH(gesso_score_options, progress);
+ENDS_WITH(gesso_embed_options, progress);
+ENDS_WITH(gesso_decide_options, progress);
 
 gesso_status options_adopt(void *whole, size_t whole_size, const void *given, const char *name, gesso_error *err) {
     if (!given) return error_set(err, GESSO_INVALID, "the %s are NULL", name);

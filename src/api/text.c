@@ -17,7 +17,7 @@ static gesso_status give_text(gesso_status status, buffer *from, char **text, si
 gesso_status gesso_tokenize(const gesso_model *model, const char *text, size_t length, bool add_special, int32_t **ids,
                             size_t *count, gesso_error *err) {
     token_list tokens = {0};
-    gesso_status status = chat_model_need_tokenizer(model, err);
+    gesso_status status = gesso_model_supports(model, GESSO_FEATURE_TEXT, err);
     if (status == GESSO_OK) status = tokenizer_encode(model->tokenizer, text, length, add_special, &tokens, err);
     if (status != GESSO_OK) {
         free(tokens.ids);
@@ -31,7 +31,7 @@ gesso_status gesso_tokenize(const gesso_model *model, const char *text, size_t l
 gesso_status gesso_detokenize(const gesso_model *model, const int32_t *ids, size_t count, char **text, size_t *length,
                               gesso_error *err) {
     const size_t vocabulary = engine_info(model->engine)->vocabulary;
-    gesso_status status = chat_model_need_tokenizer(model, err);
+    gesso_status status = gesso_model_supports(model, GESSO_FEATURE_TEXT, err);
     detokenizer decoder = {.tokenizer = model->tokenizer};
     buffer out = {0};
     /* A model's vocabulary may be padded beyond its tokenizer's, and a draft may hold any id of it. */
@@ -55,6 +55,16 @@ gesso_status gesso_render_chat(const gesso_model *model, const char *chat, char 
     prompt_free(&p);
     json_decref(parsed);
     return status;
+}
+
+const char *gesso_token_bytes(const gesso_model *model, int32_t id, size_t *length) {
+    *length = 0;
+    if (!model->tokenizer || (size_t)id >= tokenizer_size(model->tokenizer)) return NULL;
+    return tokenizer_bytes(model->tokenizer, id, length);
+}
+
+bool gesso_token_is_special(const gesso_model *model, int32_t id) {
+    return model->tokenizer && tokenizer_is_special(model->tokenizer, id);
 }
 
 void gesso_free(void *memory) { free(memory); }

@@ -27,10 +27,14 @@ gesso_status base64_append_decoded(buffer *out, const char *text, size_t length,
     return valid ? GESSO_OK : error_set(err, GESSO_INVALID, "the data is not valid base64");
 }
 
-void data_url_append(buffer *out, const char *type, const void *bytes, size_t length) {
-    buffer_printf(out, "data:%s;base64,", type);
+void base64_append(buffer *out, const void *bytes, size_t length) {
     if (!buffer_reserve(out, BASE64_ENCODE_RAW_LENGTH(length))) return;
     base64_encode_raw(out->data + out->length, length, bytes);
     out->length += BASE64_ENCODE_RAW_LENGTH(length);
     out->data[out->length] = '\0';
+}
+
+void data_url_append(buffer *out, const char *type, const void *bytes, size_t length) {
+    buffer_printf(out, "data:%s;base64,", type);
+    base64_append(out, bytes, length);
 }

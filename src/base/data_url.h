@@ -14,4 +14,5 @@ typedef struct {
 bool data_url_parse(const char *text, size_t length, data_url *out);
 /* Appends the bytes. It takes either alphabet, with or without padding and line breaks. */
 gesso_status base64_append_decoded(buffer *out, const char *text, size_t length, gesso_error *err);
+void base64_append(buffer *out, const void *bytes, size_t length);
 void data_url_append(buffer *out, const char *type, const void *bytes, size_t length);

@@ -4,86 +4,7 @@
 #include <string.h>
 
 #include "api/chat/parts.h"
-#include "text/grammar/lexicon.h"
-
-static gesso_status repeat_error(const gesso_error *cause, gesso_error *err) {
-    if (err) *err = *cause;
-    return cause->kind != GESSO_OK ? cause->kind : GESSO_INVALID;
-}
-
-static gesso_status open_text(gesso_model *m, const char *folder, gesso_error *err) {
-    /* A missing tokenizer leaves token ids to work with, but a damaged one is a damaged checkpoint. */
-    const gesso_status status = tokenizer_open(folder, &m->tokenizer, &m->no_tokenizer);
-    if (status != GESSO_OK && status != GESSO_NOT_FOUND) return repeat_error(&m->no_tokenizer, err);
-    m->lacks_template =
-        !m->template && chat_template_load(folder, NULL, &m->template, &m->no_template) == GESSO_NOT_FOUND;
-    if (m->lacks_template)
-        error_record(&m->no_template, GESSO_UNSUPPORTED,
-                     "this model has no chat template; name one, or send a raw prompt");
-    return GESSO_OK;
-}
-
-static gesso_status open_parts(gesso_model *m, const gesso_model_options *options, gesso_error *err) {
-    const char *folder = options->synthetic ? NULL : options->path;
-    /* First, so that a slip in its name is reported before the weights load. */
-    if (options->chat_template) TRY(chat_template_load(folder, options->chat_template, &m->template, err));
-    TRY(engine_open(options, &m->engine, err));
-    m->fetching = options->fetch_images;
-    const engine_stats stats = engine_statistics(m->engine);
-    m->needs_points = options->prefix_cache_bytes && (stats.sliding_layers || stats.recurrent);
-    if (folder) {
-        TRY(open_text(m, folder, err));
-    } else {
-        error_record(&m->no_tokenizer, GESSO_UNSUPPORTED, "a synthetic model has no tokenizer; give it token ids");
-        m->no_template = m->no_tokenizer;
-    }
-    if (m->template) {
-        m->format = reply_format_detect(chat_template_source(m->template, true), m->tokenizer);
-        m->traits = template_traits_of(m->template, m->format);
-    }
-    return GESSO_OK;
-}
-
-gesso_status chat_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err) {
-    *out = NULL;
-    if (!options->path) return error_set(err, GESSO_INVALID, "a model needs a path");
-    gesso_model *model = calloc(1, sizeof *model);
-    if (!model) return error_no_memory(err);
-    pthread_mutex_init(&model->lexicon_lock, NULL);
-    const gesso_status status = open_parts(model, options, err);
-    if (status == GESSO_OK)
-        *out = model;
-    else
-        chat_model_close(model);
-    return status;
-}
-
-gesso_status chat_model_rehearse(const gesso_model_options *options, gesso_error *err) {
-    gesso_model text = {0};
-    gesso_status status = options->chat_template
-                              ? chat_template_load(options->path, options->chat_template, &text.template, err)
-                              : GESSO_OK;
-    if (status == GESSO_OK) status = engine_rehearse(options, err);
-    if (status == GESSO_OK) status = open_text(&text, options->path, err);
-    if (status == GESSO_OK) status = chat_model_need_tokenizer(&text, err);
-    tokenizer_close(text.tokenizer);
-    chat_template_free(text.template);
-    return status;
-}
-
-void chat_model_close(gesso_model *model) {
-    if (!model) return;
-    engine_close(model->engine); /* first: its last calls to listeners use the tokenizer */
-    lexicon_free(model->lexicon);
-    pthread_mutex_destroy(&model->lexicon_lock);
-    tokenizer_close(model->tokenizer);
-    chat_template_free(model->template);
-    free(model);
-}
-
-gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *err) {
-    return model->tokenizer ? GESSO_OK : repeat_error(&model->no_tokenizer, err);
-}
+#include "base/size.h"
 
 /* How many bytes of the prompt would be the same under another first question. */
 static size_t preamble_bytes(const gesso_model *model, const conversation *c, const buffer *text) {
@@ -95,6 +16,15 @@ static size_t preamble_bytes(const gesso_model *model, const conversation *c, co
     buffer_free(&other);
     json_decref(variables);
     return shared;
+}
+
+gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
+    size_t total = 0;
+    if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
+        return error_no_memory(err);
+    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
+    list->count = total;
+    return GESSO_OK;
 }
 
 size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
@@ -110,7 +40,7 @@ static gesso_status place_images(const gesso_model *model, const image_marks *ma
     if (!marks->parts) return GESSO_OK;
     const image_format *format = NULL;
     TRY(engine_image_format(model->engine, &format, err));
-    TRY(chat_model_need_tokenizer(model, err));
+    TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     size_t length = 0;
     const char *spelling = tokenizer_bytes(model->tokenizer, format->soft_id, &length);
     out->image_parts = json_incref(marks->parts);
@@ -118,7 +48,7 @@ static gesso_status place_images(const gesso_model *model, const image_marks *ma
 }
 
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
-    if (!model->template) return repeat_error(&model->no_template, err);
+    if (!model->template) return chat_model_lacks(&model->no_template, err);
     conversation prepared;
     const history_rule history = engine_info(model->engine)->image_tokens ? HISTORY_SEEING : HISTORY_BLIND;
     TRY(conversation_prepare(chat, model->traits, history, &prepared, err));
@@ -160,16 +90,15 @@ static gesso_status add_image_part(const gesso_model *model, const json_t *part,
     return status;
 }
 
-gesso_status prompt_check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err) {
+gesso_status prompt_check_length(const gesso_model *model, size_t bytes, const prompt *p, gesso_error *err) {
     const size_t fewest = p->tokens.count + tokenizer_fewest_tokens(model->tokenizer, bytes);
-    p->too_long = p->most_tokens && fewest > p->most_tokens;
-    if (!p->too_long) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "prompt is too long: at least %zu tokens > %zu maximum", fewest,
+    if (!p->most_tokens || fewest <= p->most_tokens) return GESSO_OK;
+    return error_set(err, GESSO_TOO_LONG, "prompt is too long: at least %zu tokens > %zu maximum", fewest,
                      p->most_tokens);
 }
 
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
-    TRY(chat_model_need_tokenizer(model, err));
+    TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     TRY(prompt_render(model, chat, out, err));
     TRY(prompt_check_length(model, out->text.length, out, err));
     const char *text = buffer_text(&out->text);
@@ -187,16 +116,9 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
 
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out,
                               gesso_error *err) {
-    TRY(chat_model_need_tokenizer(model, err));
+    TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     TRY(prompt_check_length(model, length, out, err));
     return tokenizer_encode_sequence(model->tokenizer, text, length, &out->tokens, err);
-}
-
-gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err) {
-    if (!ARRAY_RESERVE(out->tokens.ids, out->tokens.capacity, count)) return error_no_memory(err);
-    if (count) memcpy(out->tokens.ids, ids, count * sizeof *ids);
-    out->tokens.count = count;
-    return GESSO_OK;
 }
 
 void prompt_free(prompt *p) {

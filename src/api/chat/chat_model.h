@@ -8,7 +8,6 @@
 #include "runtime/engine/engine.h"
 #include "text/reply/reply.h"
 
-/* The public handle is this layer's own, so that the server can take one and work below the public API. */
 struct gesso_model {
     engine *engine;
     /* Either may be NULL, with the reason beside it. The model still serves the requests that do not need it. */
@@ -25,20 +24,16 @@ struct gesso_model {
     pthread_mutex_t lexicon_lock;
 };
 
-/* `options` is whole. */
-gesso_status chat_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
-/* Fails if the model would not open on an empty device, or has no tokenizer. It loads no weights. */
-gesso_status chat_model_rehearse(const gesso_model_options *options, gesso_error *err);
-void chat_model_close(gesso_model *model); /* accepts NULL */
-
-gesso_status chat_model_need_tokenizer(const gesso_model *model, gesso_error *err);
+/* Fails with the reason for which the model lacks a part: its `no_tokenizer` or its `no_template`. */
+static inline gesso_status chat_model_lacks(const gesso_error *reason, gesso_error *err) {
+    return error_set(err, reason->kind != GESSO_OK ? reason->kind : GESSO_INVALID, "%s", reason->message);
+}
 
 /* What a reply follows. Starts as {0}; release it with prompt_free, whether or not it was made. */
-typedef struct {
+typedef struct gesso_prompt {
     size_t most_tokens; /* the caller may set it, so that a text which is far longer is refused without tokenizing it */
-    bool too_long;      /* it was */
     token_list tokens;
-    bool is_chat;
+    bool is_chat, is_infill;
     json_t *chat;                           /* as it was given */
     buffer text;                            /* of a chat */
     json_t *tools;                          /* of a chat, with simplified schemas */
@@ -59,13 +54,13 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
 gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
 /* Gets the model's BOS, unless the text starts with it. */
 gesso_status prompt_from_text(const gesso_model *model, const char *text, size_t length, prompt *out, gesso_error *err);
-gesso_status prompt_from_ids(const int32_t *ids, size_t count, prompt *out, gesso_error *err);
 /* Fails if the prompt, with a further text of this many bytes, cannot be within its `most_tokens`. */
-gesso_status prompt_check_length(const gesso_model *model, size_t bytes, prompt *p, gesso_error *err);
+gesso_status prompt_check_length(const gesso_model *model, size_t bytes, const prompt *p, gesso_error *err);
 /* Appends an image's tokens. */
 gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err);
 void prompt_free(prompt *p);
 
+gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err);
 /* How many of a text's tokens lie in its first `bytes`. Off by a token or two if the tokenizer normalises its text,
  * which the prefix cache allows for. */
 size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes);

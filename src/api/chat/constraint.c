@@ -25,7 +25,7 @@ static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
 }
 
 static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
-    TRY(chat_model_need_tokenizer(model, err));
+    TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     pthread_mutex_lock(&model->lexicon_lock);
     account *client = account_enter(NULL); /* the lexicon is the model's */
     const gesso_status status = model->lexicon ? GESSO_OK : make_lexicon(model, err);

@@ -6,8 +6,8 @@
 #include <strings.h>
 
 #include "base/data_url.h"
+#include "base/random.h"
 #include "runtime/image/fetch.h"
-#include "runtime/sample/random.h"
 
 bool part_is_image(const json_t *part) {
     const char *type = json_string_value(json_member(part, "type"));

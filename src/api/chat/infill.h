@@ -3,17 +3,9 @@
 
 #include "api/chat/chat_model.h"
 
-enum { INFILL_ENDS_MAX = 8 };
-
-/* The strings are JSON's. All but `suffix` may be NULL. */
-typedef struct {
-    const json_t *prefix, *suffix;
-    const json_t *middle; /* how the reply starts */
-    const json_t *files;  /* further context: objects with a `text`, and perhaps a `filename` */
-} infill;
-
-/* Whether the model has the tokens for it. */
-bool infill_is_possible(const gesso_model *model);
-gesso_status prompt_from_infill(const gesso_model *model, const infill *parts, prompt *out, gesso_error *err);
-/* The tokens with which such models end the middle, beside their usual ones. Returns how many. */
-size_t infill_ends(const gesso_model *model, int32_t ids[INFILL_ENDS_MAX]);
+/* Fails unless the model has the tokens for it. */
+gesso_status infill_check(const gesso_model *model, gesso_error *err);
+/* The options' three lengths must be filled in. */
+gesso_status prompt_from_infill(const gesso_model *model, const gesso_prompt_options *o, prompt *out, gesso_error *err);
+/* Appends the tokens with which such models end the middle, beside their usual end tokens. */
+gesso_status infill_append_ends(const gesso_model *model, token_list *out, gesso_error *err);

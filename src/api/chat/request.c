@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "api/chat/constraint.h"
+#include "api/chat/infill.h"
 #include "api/chat/transcript.h"
 #include "base/size.h"
 
@@ -72,16 +73,7 @@ static gesso_status check_lists(const gesso_model *model, const gesso_request_op
         if ((size_t)o->hidden_ids[i] >= vocabulary)
             return error_set(err, GESSO_INVALID, "hidden id %d is outside the vocabulary of %zu", o->hidden_ids[i],
                              vocabulary);
-    return o->stop_string_count ? chat_model_need_tokenizer(model, err) : GESSO_OK;
-}
-
-static gesso_status append_ids(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
-    size_t total = 0;
-    if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
-        return error_no_memory(err);
-    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
-    list->count = total;
-    return GESSO_OK;
+    return o->stop_string_count ? gesso_model_supports(model, GESSO_FEATURE_TEXT, err) : GESSO_OK;
 }
 
 /* Configs often list only the token that ends a document, or leave the one that ends a turn to the tokenizer's config.
@@ -94,7 +86,7 @@ static gesso_status append_turn_ends(const gesso_model *model, token_list *out, 
         const bool is_eos = i == COUNT(spellings);
         const int32_t id = is_eos ? tokenizer_eos(t) : tokenizer_find(t, spellings[i]);
         if ((is_eos || tokenizer_is_special(t, id)) && (size_t)id < engine_info(model->engine)->vocabulary)
-            TRY(append_ids(out, &id, 1, err));
+            TRY(tokens_append(out, &id, 1, err));
     }
     return GESSO_OK;
 }
@@ -104,10 +96,10 @@ static gesso_status list_endings(const gesso_model *model, token_list *out, gess
     if (model->tokenizer) TRY(tokenizer_encode(model->tokenizer, "\n", 1, false, out, err));
     const int32_t newline = out->count ? out->ids[out->count - 1] : NO_TOKEN;
     out->count = 0;
-    if ((size_t)newline < engine_info(model->engine)->vocabulary) TRY(append_ids(out, &newline, 1, err));
+    if ((size_t)newline < engine_info(model->engine)->vocabulary) TRY(tokens_append(out, &newline, 1, err));
     size_t end_count = 0;
     const int32_t *ends = engine_end_ids(model->engine, &end_count);
-    TRY(append_ids(out, ends, end_count, err));
+    TRY(tokens_append(out, ends, end_count, err));
     return append_turn_ends(model, out, err);
 }
 
@@ -130,8 +122,8 @@ static gesso_status suppress_calls(const gesso_model *model, reply_format format
     const int32_t opening = tokenizer_find(model->tokenizer, reply_format_markers(format).call_open);
     if ((size_t)opening >= engine_info(model->engine)->vocabulary) return GESSO_OK;
     if (options->suppress_token_count && !options->suppress_tokens) return GESSO_OK; /* the decoder refuses that */
-    TRY(append_ids(ids, options->suppress_tokens, options->suppress_token_count, err));
-    TRY(append_ids(ids, &opening, 1, err));
+    TRY(tokens_append(ids, options->suppress_tokens, options->suppress_token_count, err));
+    TRY(tokens_append(ids, &opening, 1, err));
     options->suppress_tokens = ids->ids;
     options->suppress_token_count = ids->count;
     return GESSO_OK;
@@ -148,10 +140,11 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
     if (must->matcher) transcript_expect_exact(request->transcript);
 
     token_list stops = {0}, suppressed = {0};
-    gesso_status status = append_ids(&stops, options.stop_ids, options.stop_id_count, err);
+    gesso_status status = tokens_append(&stops, options.stop_ids, options.stop_id_count, err);
     if (status == GESSO_OK && p->tools && prompt_forbids_calls(p))
         status = suppress_calls(model, must->format, &options, &suppressed, err);
     if (status == GESSO_OK && !options.ignore_eos) status = append_turn_ends(model, &stops, err);
+    if (status == GESSO_OK && !options.ignore_eos && p->is_infill) status = infill_append_ends(model, &stops, err);
     options.stop_ids = stops.ids;
     options.stop_id_count = stops.count;
     options.chat = options.prompt = NULL;
@@ -174,12 +167,7 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
 }
 
 gesso_status request_submit(gesso_model *model, const prompt *p, const gesso_request_options *options,
-                            gesso_request **out, gesso_error *err) {
-    return request_submit_alike(NULL, model, p, options, out, err);
-}
-
-gesso_status request_submit_alike(const gesso_request *first, gesso_model *model, const prompt *p,
-                                  const gesso_request_options *options, gesso_request **out, gesso_error *err) {
+                            const gesso_request *first, gesso_request **out, gesso_error *err) {
     *out = NULL;
     TRY(check_lists(model, options, err));
     gesso_request *request = calloc(1, sizeof *request);
@@ -194,21 +182,21 @@ gesso_status request_submit_alike(const gesso_request *first, gesso_model *model
     return status;
 }
 
-const gesso_event *request_next(gesso_request *request, int timeout_ms) {
+const gesso_event *gesso_request_next(gesso_request *request, int timeout_ms) {
     return event_next(request->events, timeout_ms);
 }
 
-int request_descriptor(gesso_request *request) { return event_descriptor(request->events); }
+int gesso_request_descriptor(gesso_request *request) { return event_descriptor(request->events); }
 
-void request_cancel(gesso_request *request) { engine_cancel(request->engine, request->ticket); }
+void gesso_request_cancel(gesso_request *request) { engine_cancel(request->engine, request->ticket); }
 
-void request_free(gesso_request *request) {
+void gesso_request_free(gesso_request *request) {
     if (!request) return;
-    request_cancel(request);
+    gesso_request_cancel(request);
     release(request);
 }
 
-const char *finish_name(gesso_finish finish) {
+const char *gesso_finish_name(gesso_finish finish) {
     switch (finish) {
     case GESSO_FINISH_STOP: return "stop";
     case GESSO_FINISH_LENGTH: return "length";

@@ -32,25 +32,19 @@ typedef struct {
     size_t input_tokens, output_tokens;
     double model_ms;
 
-    /* How the contract reports a failure to parse, beside its message. */
-    json_t *bad_fields;                                     /* an array, if the body's shape is wrong */
-    enum { MISUSE_NONE, MISUSE_TYPE, MISUSE_MODEL } misuse; /* a question's type, or the model, is unknown */
+    /* What decision_parse found wrong, beside its message. */
+    gesso_decision_fault fault;
+    json_t *bad_fields; /* an array, with GESSO_DECISION_FAULT_FIELDS */
 } decision;
 
 /* Checks all that can be checked without running the model, and decodes the images. `model` is NULL if there is none
  * yet, and `name` is what a body may call it. */
 gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model, const char *name, gesso_error *err);
 /* Waits for the answers. */
-gesso_status decision_run(decision *d, gesso_model *model, watcher watch, gesso_error *err);
+gesso_status decision_run(decision *d, gesso_model *model, gesso_progress watch, gesso_error *err);
 void decision_append_reply(const decision *d, const char *name, buffer *out);
 void decision_free(decision *d);
 
-/* All of the above, for a caller who need not name the model in the body. Appends the reply. */
-gesso_status decide(gesso_model *model, const char *name, const json_t *body, watcher watch, buffer *out,
-                    gesso_error *err);
-
-/* The other names by which a body may ask for the model. NULL follows the last. */
-extern const char *const decision_aliases[];
 /* Of the request's noise. False if memory runs out. */
 bool decision_seed(const decision *d, uint32_t *seed);
 /* The index of the first most likely label. */

@@ -13,14 +13,17 @@
 
 enum { IMAGE_BYTES_MAX = 5 << 20 };
 
-const char *const decision_aliases[] = {"jev-latest", "jev-preview", "openjev-latest", "openjev-0.1", NULL};
+const char *const *gesso_decide_aliases(void) {
+    static const char *const aliases[] = {"jev-latest", "jev-preview", "openjev-latest", "openjev-0.1", NULL};
+    return aliases;
+}
 
 static gesso_status check_types(decision *d, const json_t *body, gesso_error *err) {
     const char *id = NULL;
     const json_t *given = NULL;
     json_object_foreach (json_member(body, "questions"), id, given) {
         if (!json_object_get(given, "type") || shape_question_type(given) >= 0) continue;
-        d->misuse = MISUSE_TYPE;
+        d->fault = GESSO_DECISION_FAULT_TYPE;
         return error_set(err, GESSO_INVALID, "question '%.200s': its type must be noul, choice or score", id);
     }
     return GESSO_OK;
@@ -33,6 +36,7 @@ static gesso_status check_shape(decision *d, json_t *body, gesso_error *err) {
         json_decref(faults);
         return GESSO_OK;
     }
+    d->fault = GESSO_DECISION_FAULT_FIELDS;
     d->bad_fields = faults;
     const json_t *first = json_array_get(faults, 0), *path = json_member(first, "loc");
     buffer where = {0};
@@ -50,9 +54,9 @@ static gesso_status check_shape(decision *d, json_t *body, gesso_error *err) {
 
 static gesso_status check_name(decision *d, const char *asked, const char *name, gesso_error *err) {
     if (name && !strcmp(asked, name)) return GESSO_OK;
-    for (const char *const *alias = decision_aliases; *alias; alias++)
+    for (const char *const *alias = gesso_decide_aliases(); *alias; alias++)
         if (!strcmp(asked, *alias)) return GESSO_OK;
-    d->misuse = MISUSE_MODEL;
+    d->fault = GESSO_DECISION_FAULT_MODEL;
     return error_set(err, GESSO_INVALID, "Unknown model: %.200s", asked);
 }
 

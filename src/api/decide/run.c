@@ -15,10 +15,10 @@ void question_add_read(question *q, const float *logprobs, double weight) {
     for (size_t i = 0; i < q->label_count; i++) q->probabilities[i] += weight * exp(logprobs[i] - top) / mass;
 }
 
-/* Stands between a thought's decoder and its series. */
+/* Stands between a thought's decoder and its bulk job. */
 typedef struct {
     token_list *prompt; /* has room for the thought */
-    listener series;
+    listener bulk;
 } thinker;
 
 typedef struct {
@@ -40,7 +40,7 @@ static bool add_to_thought(void *context, const int32_t *ids, size_t *count, con
 
 static void end_thought(void *context, const gesso_end *end) {
     const thinker *t = context;
-    t->series.end(t->series.context, end);
+    t->bulk.end(t->bulk.context, end);
 }
 
 static gesso_status make_thought(void *context, size_t index, const decoder_model *m, const listener *to, decoder **out,
@@ -98,24 +98,24 @@ static gesso_status take_read(void *context, size_t index, const gesso_end *end,
     return GESSO_OK;
 }
 
-static gesso_status run(job *j, gesso_model *model, watcher watch, gesso_error *err) {
+static gesso_status run(job *j, gesso_model *model, gesso_progress watch, gesso_error *err) {
     TRY(wording_open(&j->words, model, j->decision, err));
     if (!j->words.asked_count) return GESSO_OK;
     TRY(j->method->plan(&j->words, j->readings, &j->count, err));
     const double start_ms = clock_ms();
     if (j->decision->think)
-        TRY(series_run(model->engine, &(series){j->count, READINGS_AT_ONCE, j, make_thought, take_thought, watch},
-                       err));
-    TRY(series_run(model->engine, &(series){j->count, READINGS_AT_ONCE, j, make_read, take_read, watch}, err));
+        TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_thought, take_thought, watch},
+                     err));
+    TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_read, take_read, watch}, err));
     j->decision->model_ms = clock_ms() - start_ms;
     return GESSO_OK;
 }
 
-gesso_status decision_run(decision *d, gesso_model *model, watcher watch, gesso_error *err) {
+gesso_status decision_run(decision *d, gesso_model *model, gesso_progress watch, gesso_error *err) {
     job *j = calloc(1, sizeof *j);
     if (!j) return error_no_memory(err);
     j->decision = d;
-    j->method = engine_info(model->engine)->canvas_length ? &canvas_reading : &stem_reading;
+    j->method = engine_info(model->engine)->kind == GESSO_MODEL_DIFFUSION ? &canvas_reading : &stem_reading;
     const gesso_status status = run(j, model, watch, err);
     for (size_t i = 0; i < j->count; i++) {
         prompt_free(&j->readings[i].prompt);
@@ -124,18 +124,4 @@ gesso_status decision_run(decision *d, gesso_model *model, watcher watch, gesso_
     wording_free(&j->words);
     free(j);
     return status;
-}
-
-gesso_status decide(gesso_model *model, const char *name, const json_t *body, watcher watch, buffer *out,
-                    gesso_error *err) {
-    json_t *named = json_copy((json_t *)body);
-    if (!named) return error_no_memory(err);
-    if (!json_member(named, "model")) json_object_set_new(named, "model", json_string(decision_aliases[0]));
-    decision d = {0};
-    gesso_status status = decision_parse(&d, named, model, name, err);
-    if (status == GESSO_OK) status = decision_run(&d, model, watch, err);
-    if (status == GESSO_OK) decision_append_reply(&d, name, out);
-    decision_free(&d);
-    json_decref(named);
-    return status == GESSO_OK && out->failed ? error_no_memory(err) : status;
 }

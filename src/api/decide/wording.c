@@ -13,12 +13,6 @@ enum { LINES_MAX = 10, SCORE_LEVELS_MAX = 10, LETTERS = 26, DECISION_TOKENS_MAX 
 #define SYSTEM_GAP "[the system text]"
 #define STATE_GAP "[the state]"
 
-gesso_status tokens_append(token_list *to, const int32_t *ids, size_t count, gesso_error *err) {
-    if (!ARRAY_RESERVE(to->ids, to->capacity, to->count + count + 1)) return error_no_memory(err);
-    for (size_t i = 0; i < count; i++) to->ids[to->count++] = ids[i];
-    return GESSO_OK;
-}
-
 static gesso_status encode(const wording *w, const char *text, token_list *out, gesso_error *err) {
     return tokenizer_encode(w->model->tokenizer, text, strlen(text), false, out, err);
 }
@@ -138,10 +132,10 @@ static gesso_status find_thought_markers(wording *w, gesso_error *err) {
 gesso_status wording_open(wording *w, const gesso_model *model, const decision *d, gesso_error *err) {
     w->model = model;
     w->decision = d;
-    TRY(chat_model_need_tokenizer(model, err));
+    TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     TRY(check_questions(w, err));
     if (!w->asked_count) return GESSO_OK;
-    w->indexed = w->asked_count > LINES_MAX && engine_info(model->engine)->canvas_length;
+    w->indexed = w->asked_count > LINES_MAX && engine_info(model->engine)->kind == GESSO_MODEL_DIFFUSION;
     TRY(make_frame(w, err));
     return find_thought_markers(w, err);
 }

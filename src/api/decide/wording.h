@@ -49,5 +49,3 @@ gesso_status wording_find_slot(const wording *w, question_range range, const uin
                                size_t *slot, int32_t *label_ids, gesso_error *err);
 #define error_no_slot(err, q)                                                                                          \
     error_set(err, GESSO_INVALID, "question '%.200s': labels do not share one template slot", (q)->id)
-
-gesso_status tokens_append(token_list *to, const int32_t *ids, size_t count, gesso_error *err);

@@ -7,7 +7,7 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/clock.h"
-#include "runtime/sample/random.h"
+#include "workbench/eval/corpus.h"
 
 typedef struct {
     const char *synthetic;
@@ -40,6 +40,7 @@ static const char *const figure_names[FIGURES] = {"prefill_tokens_per_s", "decod
 typedef struct {
     gesso_model *model;
     const gesso_model_info *info;
+    bool diffusion;
     bench_options options;
     gesso_request_options request;
     int32_t *prompt;
@@ -85,7 +86,7 @@ static gesso_status time_request(bench *b, gesso_request *request, request_timin
     const gesso_end *end = event->end;
     if (end->finish == GESSO_FINISH_ERROR) return error_set(err, end->error.kind, "%s", end->error.message);
     timing->prefill_ms = end->prefill_ms;
-    if (!b->info->canvas_length) timing->tokens_per_s = (double)(end->generated_tokens - 1) * 1e3 / end->decode_ms;
+    if (!b->diffusion) timing->tokens_per_s = (double)(end->generated_tokens - 1) * 1e3 / end->decode_ms;
     return GESSO_OK;
 }
 
@@ -94,7 +95,7 @@ static gesso_status run_round(bench *b, size_t round, gesso_error *err) {
     gesso_status status = GESSO_OK;
     for (size_t i = 0; i < o->batch && status == GESSO_OK; i++) {
         b->request.seed = round * o->batch + i;
-        random_integers(random_seed(b->request.seed), b->info->vocabulary, o->prompt_tokens, b->prompt);
+        corpus_random(b->request.seed, b->info->vocabulary, o->prompt_tokens, b->prompt);
         status = gesso_submit(b->model, &b->request, &b->running[i], err);
     }
     request_timing all = {0};
@@ -107,20 +108,20 @@ static gesso_status run_round(bench *b, size_t round, gesso_error *err) {
         b->running[i] = NULL;
     }
     record(b, PREFILL, (double)(o->batch * o->prompt_tokens) * 1e3 / all.prefill_ms);
-    record(b, b->info->canvas_length ? TOKENS : DECODE, all.tokens_per_s);
+    record(b, b->diffusion ? TOKENS : DECODE, all.tokens_per_s);
     return status;
 }
 
 static gesso_status prepare_requests(bench *b, gesso_error *err) {
     bench_options *o = &b->options;
     gesso_request_options *r = &b->request;
-    if (!o->tokens) o->tokens = b->info->canvas_length ? b->info->canvas_length : 128;
-    if (b->info->canvas_length && o->tokens > b->info->canvas_length)
+    if (!o->tokens) o->tokens = b->diffusion ? b->info->canvas_length : 128;
+    if (b->diffusion && o->tokens > b->info->canvas_length)
         return error_set(err, GESSO_INVALID, "--tokens is a block's width here, so at most %zu",
                          b->info->canvas_length);
     gesso_request_defaults(b->model, r, sizeof *r);
     /* In a batch, a third block keeps the first requests running while the last ones finish their second. */
-    r->max_tokens = b->info->canvas_length ? o->tokens * (o->batch > 1 ? 3 : 2) : o->tokens + 1;
+    r->max_tokens = b->diffusion ? o->tokens * (o->batch > 1 ? 3 : 2) : o->tokens + 1;
     if (o->prompt_tokens > b->info->context || o->tokens > b->info->context ||
         o->prompt_tokens + r->max_tokens > b->info->context)
         return error_set(err, GESSO_INVALID, "%zu prompt tokens and %zu new ones do not fit the context of %zu",
@@ -144,7 +145,7 @@ static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
                   o->synthetic != NULL, "prompt_tokens", (json_int_t)o->prompt_tokens, "tokens", (json_int_t)o->tokens,
                   "batch", (json_int_t)o->batch, "temperature", (double)o->temperature, "load_s", load_s, "peak_bytes",
                   (json_int_t)gesso_model_peak_bytes(b->model));
-    if (b->info->canvas_length) json_object_set_new(report, "steps", json_integer((json_int_t)o->steps));
+    if (b->diffusion) json_object_set_new(report, "steps", json_integer((json_int_t)o->steps));
     for (int figure = 0; figure < FIGURES; figure++)
         if (b->samples[figure].length)
             json_object_set_new(report, figure_names[figure], json_real(median(&b->samples[figure])));
@@ -165,8 +166,7 @@ static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
 static void record_speed(bench *b, const char *folder) {
     const bench_options *o = &b->options;
     const speed_figures speed = {o->prompt_tokens, o->tokens, gesso_model_peak_bytes(b->model),
-                                 median(&b->samples[PREFILL]),
-                                 median(&b->samples[b->info->canvas_length ? TOKENS : DECODE])};
+                                 median(&b->samples[PREFILL]), median(&b->samples[b->diffusion ? TOKENS : DECODE])};
     const run_origin origin = {.folder = folder, .commit = build_commit, .notes = o->output.notes};
     store *s = NULL;
     gesso_error err;
@@ -194,6 +194,7 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
     TRY(model_open(&open, &b->model, err));
     const double load_s = (clock_ms() - start_ms) / 1e3;
     b->info = gesso_model_describe(b->model);
+    b->diffusion = b->info->kind == GESSO_MODEL_DIFFUSION;
 
     TRY(prepare_requests(b, err));
     for (size_t round = 0; round < o->warmups; round++) TRY(run_round(b, round, err));

@@ -69,7 +69,7 @@ static gesso_status open_model(terminal_chat *c, const arguments *args, gesso_er
     /* Without kept prefixes, each turn would read the whole chat again. */
     TRY(model_open_with(next->model_name, args, GESSO_MODEL_OPTIONS(.prefix_cache_bytes = PREFIX_CACHE_BYTES),
                         &next->model, err));
-    if (!next->model->template) return error_set(err, GESSO_UNSUPPORTED, "%s", next->model->no_template.message);
+    TRY(gesso_model_supports(next->model, GESSO_FEATURE_CHAT, err));
     next->request = request_from_flags(next->model, args);
     next->request.drafts = c->live;
     const gesso_model_info *info = gesso_model_describe(next->model);

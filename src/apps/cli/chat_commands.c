@@ -9,6 +9,7 @@
 #include "base/size.h"
 #include "workbench/chats/approvals.h"
 #include "workbench/chats/search.h"
+#include "workbench/data/image.h"
 
 enum { LISTED = 20 };
 
@@ -108,7 +109,7 @@ static gesso_status retry(terminal_chat *c, const char *rest, gesso_error *err) 
 
 static gesso_status attach(terminal_chat *c, const char *path, gesso_error *err) {
     json_t *url = NULL;
-    TRY(input_read_image(path, &url, err));
+    TRY(image_file_read(path, &url, err));
     if (json_array_append_new(c->images, url) != 0) return error_no_memory(err);
     note("the image goes with your next message");
     return GESSO_OK;

@@ -8,7 +8,7 @@
 #include "apps/cli/output.h"
 #include "apps/cli/printer.h"
 #include "apps/cli/terminal.h"
-#include "runtime/sample/random.h"
+#include "base/random.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 

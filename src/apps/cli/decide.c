@@ -3,7 +3,6 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/decide/decision.h"
 #include "apps/cli/command.h"
 #include "apps/cli/input.h"
 #include "apps/cli/model.h"
@@ -43,19 +42,23 @@ typedef struct {
     bool threaded;
     gesso_status status;
     gesso_error error;
-    buffer reply;
+    char *reply;
 } task;
+
+static gesso_status decide(task *t, gesso_error *err) {
+    return gesso_decide(t->model, &GESSO_DECIDE_OPTIONS(.request_value = t->body, .model_name = t->name), &t->reply,
+                        err);
+}
 
 static void *perform(void *context) {
     task *t = context;
-    t->status = decide(t->model, t->name, t->body, (watcher){0}, &t->reply, &t->error);
+    t->status = decide(t, &t->error);
     return NULL;
 }
 
-static void print_reply(buffer *reply) {
-    buffer_append_byte(reply, '\n');
-    print_text(reply->data, reply->length);
-    buffer_free(reply);
+static void print_reply(const char *reply) {
+    if (reply) print_text(reply, strlen(reply));
+    putchar('\n');
 }
 
 /* ---- A batch ---- */
@@ -101,10 +104,12 @@ static void finish_task(batch_run *b) {
     if (t->status != GESSO_OK) {
         if (!t->blamed) data_file_blame(b->file, b->finished - 1, t->status, &t->error);
         if (!b->failed++) note("%s", t->error.message);
-        buffer_free(&t->reply);
-        append_json(&t->reply, json_pack("{so}", "detail", text_json(t->error.message)));
+        json_t *detail = json_pack("{so}", "detail", text_json(t->error.message));
+        t->reply = json_to_text(detail, JSON_COMPACT);
+        json_decref(detail);
     }
-    print_reply(&t->reply);
+    print_reply(t->reply);
+    gesso_free(t->reply);
     fflush(stdout);
     progress_show(&b->bar, (double)b->finished, (double)b->file->count);
 }
@@ -142,10 +147,7 @@ static gesso_status check_body(const json_t *body, const char *name, bool batch,
         return error_set(err, GESSO_INVALID, "with --batch the file gives the states, so the body must have none");
     json_t *whole = json_copy((json_t *)body);
     if (batch) json_object_set_new(whole, "state", json_string(""));
-    if (!json_member(whole, "model")) json_object_set_new(whole, "model", json_string(decision_aliases[0]));
-    decision d = {0};
-    const gesso_status status = whole ? decision_parse(&d, whole, NULL, name, err) : error_no_memory(err);
-    decision_free(&d);
+    const gesso_status status = whole ? decide(&(task){.name = name, .body = whole}, err) : error_no_memory(err);
     json_decref(whole);
     return status;
 }
@@ -163,8 +165,8 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
     flags_apply(args, &model_settings, &options);
     TRY(model_open(&options, &t->model, err));
     if (b->path) return run_batch(b, err);
-    TRY(decide(t->model, t->name, t->body, (watcher){0}, &t->reply, err));
-    print_reply(&t->reply);
+    TRY(decide(t, err));
+    print_reply(t->reply);
     return GESSO_OK;
 }
 
@@ -180,7 +182,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     gesso_model_close(b.shared.model);
     data_file_close(b.file);
     json_decref(b.shared.body);
-    buffer_free(&b.shared.reply);
+    gesso_free(b.shared.reply);
     return status;
 }
 

@@ -2,12 +2,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/chat/embeddings.h"
 #include "apps/cli/command.h"
 #include "apps/cli/input.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
+#include "apps/server/protocols/embeddings.h"
 #include "workbench/data/example.h"
 
 typedef struct {
@@ -111,16 +111,17 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     gesso_status status = o.texts ? GESSO_OK : read_texts(o.input, data_options_from(args), &list, err);
     if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
     if (status == GESSO_OK) {
+        progress_bar bar = {.unit = "texts"};
         const gesso_embed_options wanted =
             GESSO_EMBED_OPTIONS(.texts = o.texts ? o.texts : list.starts,
                                 .text_count = o.texts ? o.text_count : list.count, .text_lengths = list.lengths,
-                                .instruction = o.instruction, .dimensions = o.dimensions);
-        progress_bar bar = {.unit = "texts"};
-        status = embeddings_make(model, &wanted, (watcher){show_progress, &bar}, &vectors, err);
+                                .instruction = o.instruction, .dimensions = o.dimensions,
+                                .progress = {show_progress, &bar});
+        status = gesso_embed(model, &wanted, &vectors, err);
         progress_erase(&bar);
     }
     if (status == GESSO_OK) status = print_vectors(vectors, args->operands[0], &o, err);
-    free(vectors);
+    gesso_free(vectors);
     gesso_model_close(model);
     buffer_free(&list.bytes);
     free(list.lengths);

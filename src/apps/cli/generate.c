@@ -13,6 +13,7 @@
 #include "apps/cli/terminal.h"
 #include "base/file.h"
 #include "base/utf8.h"
+#include "workbench/data/image.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 
@@ -93,7 +94,7 @@ static gesso_status insert_message(json_t *messages, size_t index, const char *r
 
 static gesso_status add_image(json_t *parts, const char *path, gesso_error *err) {
     json_t *url = NULL;
-    TRY(input_read_image(path, &url, err));
+    TRY(image_file_read(path, &url, err));
     return json_array_append_new(parts, json_pack("{ss so}", "type", "image", "url", url)) == 0 ? GESSO_OK
                                                                                                 : error_no_memory(err);
 }
@@ -163,7 +164,7 @@ static gesso_status answer(gesso_model *model, gesso_request_options *wanted, co
     const bool live = !options->plain && terminal_can_redraw(STDOUT_FILENO);
     const print_style style = options->json ? PRINT_JSON : live ? PRINT_TERMINAL : PRINT_PLAIN;
     const gesso_model_info *info = gesso_model_describe(model);
-    wanted->drafts = style == PRINT_TERMINAL && info->canvas_length;
+    wanted->drafts = style == PRINT_TERMINAL && info->kind == GESSO_MODEL_DIFFUSION;
 
     gesso_request *request;
     TRY(gesso_submit(model, wanted, &request, err));

@@ -1,13 +1,10 @@
 #include "apps/cli/input.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "apps/cli/output.h"
-#include "base/data_url.h"
 #include "base/file.h"
-#include "runtime/image/bitmap.h"
 
 const char *input_name(const char *path) { return strcmp(path, "-") ? path : "standard input"; }
 
@@ -39,21 +36,6 @@ gesso_status input_read_chat(const char *path, json_t **out, gesso_error *err) {
     *out = NULL;
     return error_set(err, GESSO_INVALID, "%s must hold an array of messages, or an object with \"messages\"",
                      input_name(path));
-}
-
-/* It is decoded here too, so that a fault is reported with the file's name, and before any model sees it. */
-gesso_status input_read_image(const char *path, json_t **out, gesso_error *err) {
-    buffer file = {0}, url = {0};
-    bitmap pixels = {0};
-    gesso_status status = file_read(path, &file, err);
-    if (status == GESSO_OK && (status = bitmap_decode(buffer_text(&file), file.length, &pixels, err)) != GESSO_OK)
-        error_prefix(err, "%s", path);
-    free(pixels.rgb);
-    if (status == GESSO_OK) data_url_append(&url, "application/octet-stream", file.data, file.length);
-    if (status == GESSO_OK && (url.failed || !(*out = json_string(url.data)))) status = error_no_memory(err);
-    buffer_free(&file);
-    buffer_free(&url);
-    return status;
 }
 
 /* None of the wrappers' members is a keyword of JSON Schema, so a wrapper taken as a schema would allow anything. */

@@ -14,8 +14,6 @@ gesso_status input_read_text(const char *path, buffer *out, gesso_error *err);
 gesso_status input_read_json(const char *path, json_t **out, gesso_error *err);
 /* Reads a chat template's variables: an object with `messages`, or just the array of messages. */
 gesso_status input_read_chat(const char *path, json_t **out, gesso_error *err);
-/* Gives an image file as a data: URL. */
-gesso_status input_read_image(const char *path, json_t **out, gesso_error *err);
 /* Reads a JSON Schema, which may stand in one of the wrappers that requests put around it. */
 gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err);
 

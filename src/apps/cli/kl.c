@@ -63,7 +63,7 @@ static gesso_status open_reference(kl_run *r, gesso_precision precision, gesso_e
                             .memory_budget = candidate->memory_budget,
                             .prefix_cache_bytes = candidate->prefix_cache_bytes);
     TRY(model_open(&options, &r->reference, err));
-    return chat_model_need_tokenizer(r->reference, err);
+    return gesso_model_supports(r->reference, GESSO_FEATURE_TEXT, err);
 }
 
 static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) {
@@ -77,7 +77,7 @@ static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) 
     TRY(model_find(args->operands[0], HUB_MODEL, r->reference_folder, err));
     TRY(measuring_open(m, args->operands[1], 0, err));
     TRY(open_reference(r, o.reference_precision, err));
-    TRY(corpus_openings(r->text, r->reference->tokenizer, o.sequence_length, o.num_samples, &r->prompts, err));
+    TRY(corpus_openings(r->text, r->reference, o.sequence_length, o.num_samples, &r->prompts, err));
     TRY(kl_measure(&(kl_options){.reference = r->reference,
                                  .candidate = m->model,
                                  .prompts = &r->prompts,

@@ -42,7 +42,7 @@ gesso_status measuring_open(measuring *m, const char *name, size_t max_requests,
         GESSO_MODEL_OPTIONS(.path = m->folder, .max_requests = max_requests, .prefix_cache_bytes = PREFIX_CACHE_BYTES);
     flags_apply(m->args, &model_settings, &m->options);
     TRY(model_open(&m->options, &m->model, err));
-    return chat_model_need_tokenizer(m->model, err);
+    return gesso_model_supports(m->model, GESSO_FEATURE_TEXT, err);
 }
 
 static bool show_progress(void *context, size_t done, size_t total) {
@@ -57,10 +57,10 @@ static bool show_progress(void *context, size_t done, size_t total) {
     return true;
 }
 
-watcher measuring_watch(measuring *m, const char *what, const char *unit) {
+gesso_progress measuring_watch(measuring *m, const char *what, const char *unit) {
     m->noted_ms = clock_ms();
     m->bar = (progress_bar){.what = what, .unit = unit, .start_ms = m->noted_ms};
-    return (watcher){show_progress, m};
+    return (gesso_progress){show_progress, m};
 }
 
 static gesso_status record(measuring *m, measurement *result, json_t *config, const char *reference_folder,

@@ -2,10 +2,8 @@
  * the model's and the sampler's flags that were given, so a new flag needs nothing here. */
 #pragma once
 
-#include "api/chat/chat_model.h"
 #include "apps/cli/flags.h"
 #include "apps/cli/progress.h"
-#include "runtime/engine/bulk.h"
 #include "workbench/eval/runs.h"
 
 typedef struct {
@@ -38,7 +36,7 @@ void measuring_end(measuring *m);
 /* Opens MODEL with the model flags. It has a tokenizer. `max_requests` may be 0. */
 gesso_status measuring_open(measuring *m, const char *name, size_t max_requests, gesso_error *err);
 /* Shows a bar in a terminal, and elsewhere a line each minute. The bar is gone once the work is done. */
-watcher measuring_watch(measuring *m, const char *what, const char *unit);
+gesso_progress measuring_watch(measuring *m, const char *what, const char *unit);
 
 /* Records the result, and adds its `run` to the report. Takes the reference to `config`, which holds the limits and
  * may begin an `arm`. Print the result even if this fails. */

@@ -9,22 +9,22 @@
 
 typedef struct {
     const char *data_path;
-    size_t sequence_length, num_samples, batch_size;
-    uint64_t seed;
+    perplexity_settings rows;
 } perplexity_options;
 
 #define OPTION(member) offsetof(perplexity_options, member)
 static const setting rows[] = {
     {"data-path", SETTING_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
-    {"sequence-length", SETTING_INT, OPTION(sequence_length), "N", "tokens in a row; default: 512"},
-    {"num-samples", SETTING_LIMIT, OPTION(num_samples), "N", "rows to score; default: 256; 0: all"},
-    {"batch-size", SETTING_INT, OPTION(batch_size), "N", "rows in flight, which changes only the speed; default: 8"},
-    {"seed", SETTING_SEED, OPTION(seed), "N", "of the samples' order; default: 123"},
+    {"sequence-length", SETTING_INT, OPTION(rows.sequence_length), "N", "tokens in a row; default: 512"},
+    {"num-samples", SETTING_LIMIT, OPTION(rows.num_samples), "N", "rows to score; default: 256; 0: all"},
+    {"batch-size", SETTING_INT, OPTION(rows.batch_size), "N",
+     "rows in flight, which changes only the speed; default: 8"},
+    {"seed", SETTING_SEED, OPTION(rows.seed), "N", "of the samples' order; default: 123"},
 };
 static const setting_table perplexity_flags = SETTING_TABLE("Data", rows);
 
 static perplexity_options options_from(const arguments *args) {
-    perplexity_options o = {.sequence_length = 512, .num_samples = 256, .batch_size = 8, .seed = 123};
+    perplexity_options o = {.rows = {.sequence_length = 512, .num_samples = 256, .batch_size = 8, .seed = 123}};
     flags_apply(args, &perplexity_flags, &o);
     return o;
 }
@@ -32,8 +32,8 @@ static perplexity_options options_from(const arguments *args) {
 static gesso_status check(const arguments *args, gesso_error *err) {
     const perplexity_options o = options_from(args);
     if (!o.data_path) return error_set(err, GESSO_INVALID, "perplexity needs --data-path FILE");
-    if (o.sequence_length < 2) return error_set(err, GESSO_INVALID, "--sequence-length must be 2 or more");
-    return o.batch_size ? GESSO_OK : error_set(err, GESSO_INVALID, "--batch-size must be 1 or more");
+    if (o.rows.sequence_length < 2) return error_set(err, GESSO_INVALID, "--sequence-length must be 2 or more");
+    return o.rows.batch_size ? GESSO_OK : error_set(err, GESSO_INVALID, "--batch-size must be 1 or more");
 }
 
 static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
@@ -47,7 +47,6 @@ static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
 typedef struct {
     measuring session;
     data_file *text;
-    passages rows;
     measurement result;
 } perplexity_run;
 
@@ -60,12 +59,10 @@ static gesso_status measure(perplexity_run *r, const arguments *args, gesso_erro
     note_data(r->text);
     TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
     TRY(measuring_open(m, args->operands[0], 0, err));
-    TRY(corpus_rows(r->text, m->model->tokenizer, o.sequence_length, o.num_samples, (uint32_t)o.seed, &r->rows, err));
-    TRY(perplexity_measure(m->model->engine, &r->rows, o.batch_size, measuring_watch(m, "perplexity", "rows"),
-                           &r->result, err));
+    TRY(perplexity_measure(m->model, r->text, o.rows, measuring_watch(m, "perplexity", "rows"), &r->result, err));
 
-    json_t *config = json_pack("{sI sI sI}", "seed", (json_int_t)o.seed, "sequence_length",
-                               (json_int_t)o.sequence_length, "num_samples", (json_int_t)o.num_samples);
+    json_t *config = json_pack("{sI sI sI}", "seed", (json_int_t)o.rows.seed, "sequence_length",
+                               (json_int_t)o.rows.sequence_length, "num_samples", (json_int_t)o.rows.num_samples);
     const gesso_status recorded = measuring_record(m, &r->result, config, NULL, err);
     TRY(print_report(r->result.report, m->output.json, err));
     return recorded;
@@ -76,7 +73,6 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const gesso_status status = measure(&r, args, err);
     measuring_end(&r.session);
     data_file_close(r.text);
-    passages_free(&r.rows);
     measurement_free(&r.result);
     return status;
 }

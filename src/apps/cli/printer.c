@@ -4,7 +4,6 @@
 #include <math.h>
 #include <stdio.h>
 
-#include "api/chat/request.h"
 #include "apps/cli/output.h"
 
 printer printer_new(print_style style, const gesso_model *model, uint64_t seed) {
@@ -68,7 +67,7 @@ static void summarize(const printer *p, const gesso_end *end) {
     if (p->block_count)
         snprintf(blocks, sizeof blocks, " (%zu step%s in %zu block%s)", p->step_count, p->step_count == 1 ? "" : "s",
                  p->block_count, p->block_count == 1 ? "" : "s");
-    note("%s after %zu token%s%s%s; prompt of %zu in %.0f ms; seed %" PRIu64, finish_name(end->finish),
+    note("%s after %zu token%s%s%s; prompt of %zu in %.0f ms; seed %" PRIu64, gesso_finish_name(end->finish),
          end->generated_tokens, end->generated_tokens == 1 ? "" : "s", rate, blocks, end->prompt_tokens,
          end->prefill_ms, p->seed);
 }
@@ -111,7 +110,7 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
         "reasoning", buffer_text(&p->reasoning), p->reasoning.length,
         "tool_calls", p->tool_calls,
         "tokens", p->tokens,
-        "finish_reason", finish_name(end->finish),
+        "finish_reason", gesso_finish_name(end->finish),
         "stop_id", end->stop_id < 0 ? json_null() : json_integer(end->stop_id),
         "seed", (json_int_t)p->seed,
         "prompt_tokens", (json_int_t)end->prompt_tokens,
@@ -120,7 +119,7 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
         "decode_ms", to_microseconds(end->decode_ms),
         "device", info->device,
         "logprobs", p->logprobs,
-        "blocks", info->canvas_length ? p->blocks : NULL), err);
+        "blocks", info->kind == GESSO_MODEL_DIFFUSION ? p->blocks : NULL), err);
     /* clang-format on */
 }
 

@@ -7,7 +7,6 @@
 #include <sys/resource.h>
 #include <time.h>
 
-#include "api/chat/chat_model.h"
 #include "apps/cli/command.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
@@ -164,7 +163,8 @@ static gesso_model_options options_for(const serve_call *call, const char *folde
 
 static gesso_status check_model(void *context, const char *folder, gesso_error *err) {
     const gesso_model_options open = options_for(context, folder);
-    return chat_model_rehearse(&open, err);
+    TRY(gesso_model_check(&open, err));
+    return catalog_check_tokenizer(folder, err);
 }
 
 static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,

@@ -107,7 +107,7 @@ static gesso_status ask(void *context, const char *prompt, size_t max_tokens, bu
     synthesis_call *call = context;
     const char *name = call->options->model;
     if (!call->model) TRY(name ? model_open_named(name, call->args, &call->model, err) : open_last_model(call, err));
-    return synthesis_ask(call->model, NULL, prompt, max_tokens, (watcher){0}, reply, err);
+    return synthesis_ask(call->model, NULL, prompt, max_tokens, (gesso_progress){0}, reply, err);
 }
 
 static void print_event(void *context, json_t *event) {

@@ -1,5 +1,6 @@
 /* /v1/adapters: mounting LoRA adapters on the served model. */
 #include <stdlib.h>
+#include <string.h>
 #include <strings.h>
 
 #include "apps/server/redact.h"
@@ -7,7 +8,7 @@
 #include "base/folder.h"
 #include "base/home.h"
 #include "base/staging.h"
-#include "runtime/model/adapter.h"
+#include "workbench/catalog/catalog.h"
 
 typedef struct {
     gesso_adapter_info **adapters;
@@ -82,19 +83,17 @@ static bool names_agree(const char *a, const char *b) {
 
 static void add_if_suitable(exchange *x, const char *root, const char *id, mounted_list mounted, json_t *adapters) {
     char path[PATH_MAX], folder[PATH_MAX];
-    adapter_summary s;
+    if (path_join(path, root, id, NULL) != GESSO_OK || !realpath(path, folder)) return;
+    json_t *row = catalog_describe_adapter(id, folder);
+    const char *base = json_text_or_null(row, "base_model");
     slot_view served;
-    if (path_join(path, root, id, NULL) != GESSO_OK || !realpath(path, folder) ||
-        adapter_summarize(folder, &s, NULL) != GESSO_OK)
-        return;
     slot_look(&x->server->slot, &served);
-    if (*s.base_model && *served.folder && !names_agree(s.base_model, served.folder) &&
-        !names_agree(s.base_model, x->server->served.given_name))
-        return;
-    push(&x->refusal, adapters,
-         json_pack("{so so sI sf so sb}", "id", text_json(id), "path", text_json(folder), "rank", (json_int_t)s.rank,
-                   "scale", (double)s.scale, "base_model", *s.base_model ? text_json(s.base_model) : json_null(),
-                   "mounted", find_mounted(mounted, NULL, folder) != NULL));
+    if (row && (!base || !*served.folder || names_agree(base, served.folder) ||
+                names_agree(base, x->server->served.given_name))) {
+        put(&x->refusal, row, "mounted", json_boolean(find_mounted(mounted, NULL, folder)));
+        push(&x->refusal, adapters, json_incref(row));
+    }
+    json_decref(row);
 }
 
 void route_available_adapters(exchange *x) {

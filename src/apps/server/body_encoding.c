@@ -66,10 +66,10 @@ static void fill_asset(refusal *r, json_t *asset, const buffer *form, const char
     const extent part = name ? find_part(form, delimiter, name) : (extent){0};
     if (name && !part.start) refuse(r, MHD_HTTP_BAD_REQUEST, "the form has no part \"%.80s\"", name);
     if (!part.start) return;
-    buffer url = {0};
-    data_url_append(&url, "", part.start, (size_t)(part.end - part.start));
-    put(r, asset, "data_base64", url.failed ? NULL : json_string(strchr(url.data, ',') + 1));
-    buffer_free(&url);
+    buffer base64 = {0};
+    base64_append(&base64, part.start, (size_t)(part.end - part.start));
+    put(r, asset, "data_base64", base64.failed ? NULL : buffer_json(&base64));
+    buffer_free(&base64);
 }
 
 json_t *parse_body_or_form(refusal *r, const char *content_type, buffer *body) {

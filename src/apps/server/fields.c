@@ -46,6 +46,7 @@ void refuse_field(refusal *r, const char *field, const char *format, ...) {
 static unsigned status_of(gesso_status kind) {
     switch (kind) {
     case GESSO_INVALID:
+    case GESSO_TOO_LONG:
     case GESSO_UNSUPPORTED: return MHD_HTTP_BAD_REQUEST;
     case GESSO_NOT_FOUND: return MHD_HTTP_NOT_FOUND;
     case GESSO_CONFLICT: return MHD_HTTP_CONFLICT;
@@ -55,7 +56,11 @@ static unsigned status_of(gesso_status kind) {
     }
 }
 
-void refuse_error(refusal *r, const gesso_error *err) { refuse(r, status_of(err->kind), "%s", err->message); }
+void refuse_error(refusal *r, const gesso_error *err) {
+    /* Coding agents look for this code, and then shorten their history. */
+    if (!r->status && err->kind == GESSO_TOO_LONG) r->code = "context_length_exceeded";
+    refuse(r, status_of(err->kind), "%s", err->message);
+}
 
 void refuse_no_memory(refusal *r) { refuse(r, status_of(GESSO_NO_MEMORY), "the server is out of memory"); }
 

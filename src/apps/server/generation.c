@@ -7,11 +7,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "api/chat/request.h"
 #include "apps/server/client_watch.h"
 #include "base/clock.h"
+#include "base/random.h"
 #include "base/size.h"
-#include "runtime/sample/random.h"
+#include "base/utf8.h"
 
 enum { HEARTBEAT_MS = 10000, BATCH_BYTES = 64 << 10 };
 
@@ -48,36 +48,17 @@ gesso_request_options generation_options(const generation *g) {
     return options;
 }
 
-/* `nth` counts the replies to this prompt. */
-static void submit_choice(generation *g, const prompt *p, size_t nth) {
-    if (!ARRAY_RESERVE(g->choices, g->choice_capacity, g->choice_count + 1)) {
-        refuse_no_memory(&g->refusal);
-        return;
-    }
-    gesso_request_options options = generation_options(g);
-    options.seed += nth;
-    const gesso_request *first = nth ? g->choices[g->choice_count - nth].request : NULL;
-    if (g->caches_only) {
-        options.max_tokens = options.max_denoising_steps = 1;
-        options.empty_retries = options.max_repairs = 0;
-    }
-    gesso_request *request = NULL;
-    gesso_error err;
-    if (!g->prompt_only &&
-        request_submit_alike(first, g->server->served.model, p, &options, &request, &err) != GESSO_OK) {
-        refuse_error(&g->refusal, &err);
-        return;
-    }
+static void add_choice(generation *g, gesso_request *request, size_t prompt_tokens) {
     choice *c = &g->choices[g->choice_count];
     *c = (choice){
-        .index = g->choice_count++, .request = request, .end = {.stop_id = -1, .prompt_tokens = p->tokens.count}};
-    if ((options.logprobs || options.top_logprobs) && !(c->logprobs = calloc(1, sizeof *c->logprobs)))
+        .index = g->choice_count++, .request = request, .end = {.stop_id = -1, .prompt_tokens = prompt_tokens}};
+    if ((g->options.logprobs || g->options.top_logprobs) && !(c->logprobs = calloc(1, sizeof *c->logprobs)))
         refuse_no_memory(&g->refusal);
     if (g->prompt_only) {
         c->end.finish = GESSO_FINISH_LENGTH;
         c->ended = g->over = true;
-        exchange_count_tokens(g->exchange, p->tokens.count, 0, 0);
-    } else if (request_descriptor(request) < 0) {
+        exchange_count_tokens(g->exchange, prompt_tokens, 0, 0);
+    } else if (gesso_request_descriptor(request) < 0) {
         refuse(&g->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server has no file descriptor to spare");
     }
 }
@@ -85,47 +66,48 @@ static void submit_choice(generation *g, const prompt *p, size_t nth) {
 void generation_check_choices(generation *g, size_t prompts) {
     if (g->replies_per_prompt > CHOICES_MAX || g->choice_count + prompts * g->replies_per_prompt > CHOICES_MAX)
         refuse_field(&g->refusal, "n", "times the number of prompts may be at most %d", CHOICES_MAX);
-    const size_t capacity = engine_statistics(g->server->served.model->engine).queue_capacity;
+    const size_t capacity = gesso_model_describe(g->model)->queue_capacity;
     if (!g->prompt_only && g->choice_count + prompts * g->replies_per_prompt > capacity)
         refuse_field(&g->refusal, "n",
                      "times the number of prompts may be at most %zu, which is all that this server's queue holds",
                      capacity);
 }
 
-static size_t most_prompt_tokens(const generation *g) {
-    return engine_info(g->server->served.model->engine)->context - !g->prompt_only;
-}
-
-prompt generation_new_prompt(const generation *g) { return (prompt){.most_tokens = most_prompt_tokens(g)}; }
-
-void generation_refuse_prompt(generation *g, const prompt *p, const gesso_error *err) {
-    if (!g->refusal.status && p->too_long) g->refusal.code = "context_length_exceeded";
-    refuse_error(&g->refusal, err);
-}
-
-void generation_check_prompt(generation *g, const prompt *p) {
-    const size_t most = most_prompt_tokens(g);
-    if (g->refusal.status || p->tokens.count <= most) return;
-    /* Coding agents look for this code, or these words, and then shorten their history. */
-    refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "prompt is too long: %zu tokens > %zu maximum", p->tokens.count, most);
-    g->refusal.code = "context_length_exceeded";
-}
-
-void generation_submit(generation *g, const prompt *p) {
-    generation_check_prompt(g, p);
-    generation_check_choices(g, 1);
-    for (size_t i = 0; i < g->replies_per_prompt && !g->refusal.status; i++) submit_choice(g, p, i);
-}
-
-void generation_submit_chat(generation *g, json_t *chat) {
-    prompt p = generation_new_prompt(g);
+gesso_prompt *generation_prepare(generation *g, gesso_prompt_options options) {
+    options.max_tokens = gesso_model_describe(g->model)->context - !g->prompt_only;
+    gesso_prompt *p = NULL;
     gesso_error err;
+    if (!g->refusal.status && gesso_prompt_new(g->model, &options, &p, &err) != GESSO_OK)
+        refuse_error(&g->refusal, &err);
+    return p;
+}
+
+void generation_submit(generation *g, const gesso_prompt *p) {
+    const size_t count = g->replies_per_prompt;
     generation_check_choices(g, 1);
-    if (!g->refusal.status && prompt_from_chat(g->server->served.model, chat, &p, &err) != GESSO_OK)
-        generation_refuse_prompt(g, &p, &err);
-    generation_submit(g, &p);
-    prompt_free(&p);
-    json_decref(chat);
+    if (!g->refusal.status && !ARRAY_RESERVE(g->choices, g->choice_capacity, g->choice_count + count))
+        refuse_no_memory(&g->refusal);
+    if (g->refusal.status) return;
+    gesso_request_options options = generation_options(g);
+    options.prepared = p;
+    options.client = g->client;
+    if (g->caches_only) {
+        options.max_tokens = options.max_denoising_steps = 1;
+        options.empty_retries = options.max_repairs = 0;
+    }
+    gesso_request *requests[CHOICES_MAX] = {0};
+    gesso_error err;
+    if (!g->prompt_only && gesso_submit_many(g->model, &options, count, requests, &err) != GESSO_OK)
+        refuse_error(&g->refusal, &err);
+    else
+        for (size_t i = 0; i < count; i++) add_choice(g, requests[i], gesso_prompt_length(p));
+}
+
+void generation_submit_new(generation *g, gesso_prompt_options options) {
+    generation_check_choices(g, 1);
+    gesso_prompt *p = generation_prepare(g, options);
+    generation_submit(g, p);
+    gesso_prompt_free(p);
 }
 
 /* ---- From events to parts ---- */
@@ -200,11 +182,13 @@ static void take_tokens(generation *g, choice *c, const gesso_event *event) {
 
 json_t *generation_draft_json(generation *g, size_t index, size_t block, const gesso_event *event) {
     json_t *pieces = json_array(), *settled = json_array();
-    detokenizer decoder = {.tokenizer = g->server->served.model->tokenizer, .started = true};
+    utf8_stream stream = {0};
     buffer piece = {0};
     for (size_t i = 0; i < event->token_count; i++) {
         buffer_truncate(&piece, 0);
-        if (decoder.tokenizer) detokenizer_push(&decoder, event->tokens[i], &piece);
+        size_t length = 0;
+        const char *bytes = gesso_token_bytes(g->model, event->tokens[i], &length);
+        if (length) utf8_stream_push(&stream, bytes, length, &piece);
         push(&g->refusal, pieces, buffer_json(&piece));
         push(&g->refusal, settled, json_boolean(event->settled[i]));
     }
@@ -235,7 +219,7 @@ static void take_end(generation *g, choice *c, const gesso_end *end) {
 }
 
 static void take_events(generation *g, choice *c) {
-    for (const gesso_event *event; !g->refusal.status && (event = request_next(c->request, 0));) {
+    for (const gesso_event *event; !g->refusal.status && (event = gesso_request_next(c->request, 0));) {
         generation_count(g, event);
         if (g->caches_only && event->kind != GESSO_EVENT_END) continue;
         switch (event->kind) {
@@ -258,7 +242,8 @@ static void advance(generation *g, int timeout_ms) {
     watched[CLIENT] = (struct pollfd){.fd = g->socket, .events = POLLRDHUP};
     watched[ABORT] = (struct pollfd){.fd = g->server->abort_descriptor, .events = POLLIN};
     for (size_t i = 0; i < g->choice_count; i++)
-        watched[FIRST_CHOICE + i] = (struct pollfd){.fd = request_descriptor(g->choices[i].request), .events = POLLIN};
+        watched[FIRST_CHOICE + i] =
+            (struct pollfd){.fd = gesso_request_descriptor(g->choices[i].request), .events = POLLIN};
     if (poll(watched, FIRST_CHOICE + g->choice_count, timeout_ms) < 0 && errno != EINTR) refuse_no_memory(&g->refusal);
 
     /* Before any event is taken, so that the outcome does not depend on which connection's thread runs first. */
@@ -275,7 +260,7 @@ static void generation_free(void *context) {
     if (g->protocol->release) g->protocol->release(g);
     for (size_t index = 0; index < g->choice_count; index++) {
         choice *c = &g->choices[index];
-        request_free(c->request);
+        gesso_request_free(c->request);
         if (!c->ended) {
             metrics_add(g->server->metrics, COUNT_ABANDONED, 1);
             g->exchange->record.prompt_tokens += c->end.prompt_tokens;
@@ -364,16 +349,14 @@ static void answer_whole(exchange *x, generation *g) {
     generation_free(g);
 }
 
-/* The place in the queue is taken first, so that a request which would be refused costs no work. */
+/* Room in the queue is reserved first, so that a request which would be refused costs no work. */
 static void read_request(generation *g) {
-    engine *e = g->server->served.model->engine;
-    struct party *place = NULL;
     gesso_error err;
-    if (engine_join(e, &place, &err) == GESSO_OK)
+    if (gesso_client_open(g->model, &g->client, &err) == GESSO_OK)
         g->protocol->read(g);
     else
         refuse_error(&g->refusal, &err);
-    engine_leave(e, place);
+    gesso_client_close(g->model, g->client);
     if (account_denial(g->exchange->account)) refuse_no_memory(&g->refusal);
     if (!g->protocol->advance) exchange_trim_body(g->exchange, g->protocol->kept);
     account_settle();
@@ -388,6 +371,7 @@ void generation_run(exchange *x, const protocol *p) {
     *g = (generation){.protocol = p,
                       .server = x->server,
                       .exchange = x,
+                      .model = x->server->served.model,
                       .body = json_incref(x->body),
                       .created = time(NULL),
                       .options = x->server->served.defaults,

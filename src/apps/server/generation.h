@@ -3,10 +3,10 @@
  * request, and spells the parts out. Runs on the connection's thread. */
 #pragma once
 
-#include "api/chat/chat_model.h"
 #include "apps/server/exchange.h"
 #include "apps/server/protocols/logprobs.h"
 #include "apps/server/protocols/sampling_fields.h"
+#include "text/tokenizer.h"
 
 enum { CHOICES_MAX = 128, ID_DIGITS = 24 };
 
@@ -68,7 +68,9 @@ struct generation {
     const protocol *protocol;
     server *server;
     exchange *exchange;
-    json_t *body; /* after `read`, without its large members: see `kept` */
+    gesso_model *model;
+    gesso_client *client; /* open while `read` runs */
+    json_t *body;         /* after `read`, without its large members: see `kept` */
     refusal refusal;
     char id[ID_DIGITS + 1];
     json_int_t created;
@@ -100,17 +102,14 @@ void generation_run(exchange *x, const protocol *p);
 
 /* What generation_submit checks, for a protocol that has work to do before it. */
 void generation_check_choices(generation *g, size_t prompts);
-void generation_check_prompt(generation *g, const prompt *p);
-/* An empty prompt for this request. It refuses a text that cannot fit the context, before that is tokenized. */
-prompt generation_new_prompt(const generation *g);
-/* Refuses the request for a prompt that could not be made. */
-void generation_refuse_prompt(generation *g, const prompt *p, const gesso_error *err);
+/* Prepares a prompt that must fit the context. NULL if the request is refused, now or before. */
+gesso_prompt *generation_prepare(generation *g, gesso_prompt_options options);
 /* The options, within the operator's ceiling. */
 gesso_request_options generation_options(const generation *g);
 /* Starts `replies_per_prompt` replies. Does nothing once the request is refused. */
-void generation_submit(generation *g, const prompt *p);
-/* Renders a chat, as conversation_prepare takes it, and submits that. Takes the reference. */
-void generation_submit_chat(generation *g, json_t *chat);
+void generation_submit(generation *g, const gesso_prompt *p);
+/* Prepares a prompt, and submits it. */
+void generation_submit_new(generation *g, gesso_prompt_options options);
 
 /* Adds a server-sent event to the stream. `name` may be NULL. Takes the reference. */
 void generation_send(generation *g, const char *name, json_t *data);

@@ -88,6 +88,12 @@ void slot_look(model_slot *slot, slot_view *out) {
     pthread_mutex_unlock(&slot->lock);
 }
 
+gesso_stats model_stats(const gesso_model *model) {
+    gesso_stats stats = {0};
+    if (model) gesso_model_stats(model, &stats, sizeof stats);
+    return stats;
+}
+
 /* ---- Switching ---- */
 
 /* On success the caller must end the switch. It may take over the pin. */

@@ -48,3 +48,6 @@ typedef struct {
 } slot_view;
 
 void slot_look(model_slot *slot, slot_view *out);
+
+/* All zeros without a model. */
+gesso_stats model_stats(const gesso_model *model);

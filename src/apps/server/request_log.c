@@ -7,8 +7,8 @@
 #include <time.h>
 
 #include "base/json.h"
+#include "base/random.h"
 #include "base/size.h"
-#include "runtime/sample/random.h"
 
 request_record request_record_new(void) {
     request_record r = {.id = "req_", .method = "-", .route = "-", .status = HTTP_CLIENT_CLOSED};

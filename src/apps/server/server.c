@@ -9,7 +9,6 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "api/chat/chat_model.h"
 #include "apps/server/exchange.h"
 #include "apps/server/intake.h"
 #include "apps/server/workbench/workbench.h"
@@ -171,7 +170,7 @@ gesso_status server_serve(server *s, const char *name, const char *folder, gesso
 
 gesso_status server_check(server *s, gesso_error *err) {
     if (!slot_hold_now(&s->slot)) return GESSO_OK;
-    const gesso_error loss = s->served.model ? engine_statistics(s->served.model->engine).loss : (gesso_error){0};
+    const gesso_error loss = model_stats(s->served.model).device_error;
     slot_release(&s->slot);
     return loss.kind == GESSO_OK ? GESSO_OK : error_set(err, loss.kind, "stopping, since %s", loss.message);
 }

@@ -3,7 +3,6 @@
 #include <string.h>
 #include <time.h>
 
-#include "api/chat/chat_model.h"
 #include "apps/server/protocols/typesafe.h"
 #include "apps/server/routes.h"
 #include "base/machine.h"
@@ -16,7 +15,7 @@ static const char *readiness(server *s) {
     if (phase != SERVER_READY) return phase == SERVER_LOADING ? "loading" : "draining";
     if (slot_is_switching(&s->slot) || !slot_hold_now(&s->slot)) return "switching";
     const gesso_model *model = s->served.model;
-    const char *status = !model ? "no_model" : engine_statistics(model->engine).damaged ? "model_changed" : "ready";
+    const char *status = !model ? "no_model" : model_stats(model).weights_changed ? "model_changed" : "ready";
     slot_release(&s->slot);
     return status;
 }
@@ -34,7 +33,7 @@ static json_t *model_json(const server *s, const char *name) {
     strftime(created_at, sizeof created_at, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&s->started_at, &utc));
     return json_pack("{so ss sI ss so ss so ss ss}", "id", text_json(name), "object", "model", "created",
                      (json_int_t)s->started_at, "owned_by", "gesso", "context_length",
-                     count_json(engine_info(s->served.model->engine)->context), "type", "model", "display_name",
+                     count_json(gesso_model_describe(s->served.model)->context), "type", "model", "display_name",
                      text_json(name), "created_at", created_at, "lifecycle", "active");
 }
 
@@ -82,31 +81,31 @@ void route_model(exchange *x) {
 }
 
 /* Without a model, every figure is zero. */
-static void read_engine(const gesso_model *model, gesso_model_info *info, engine_stats *stats) {
-    *info = model ? *engine_info(model->engine) : (gesso_model_info){0};
-    *stats = model ? engine_statistics(model->engine) : (engine_stats){0};
+static gesso_model_info model_info(const gesso_model *model) {
+    return model ? *gesso_model_describe(model) : (gesso_model_info){0};
 }
 
-static json_t *cache_json(refusal *r, const engine_stats *e) {
-    const char *plain = e->exact ? "f32" : "bf16";
-    const char *mode = e->cache_by_file ? "mixed (kv_config.json)"
-                       : e->kv4_layers  ? "uniform-kv4"
-                       : e->kv8_layers  ? "uniform-kv8"
-                                        : plain;
-    const size_t quantized = e->kv4_layers + e->kv8_layers, others = e->full_layers + e->sliding_layers - quantized;
+static json_t *kv_cache_json(refusal *r, const gesso_model_info *info) {
+    const char *plain = info->precision == GESSO_PRECISION_EXACT ? "f32" : "bf16";
+    const char *mode = info->has_kv_config ? "mixed (kv_config.json)"
+                       : info->kv4_layers  ? "uniform-kv4"
+                       : info->kv8_layers  ? "uniform-kv8"
+                                           : plain;
+    const size_t quantized = info->kv4_layers + info->kv8_layers;
+    const size_t others = info->full_attention_layers + info->sliding_window_layers - quantized;
     json_t *layers = json_object();
-    if (e->kv4_layers) put(r, layers, "kv4", count_json(e->kv4_layers));
-    if (e->kv8_layers) put(r, layers, "kv8", count_json(e->kv8_layers));
+    if (info->kv4_layers) put(r, layers, "kv4", count_json(info->kv4_layers));
+    if (info->kv8_layers) put(r, layers, "kv8", count_json(info->kv8_layers));
     if (others || !quantized) put(r, layers, plain, count_json(others));
     return json_pack("{ss so s{so so}}", "mode", mode, "layers", layers, "attention", "global",
-                     count_json(e->full_layers), "sliding_window", count_json(e->sliding_layers));
+                     count_json(info->full_attention_layers), "sliding_window",
+                     count_json(info->sliding_window_layers));
 }
 
 void route_stats(exchange *x) {
     const server *s = x->server;
-    gesso_model_info info;
-    engine_stats e;
-    read_engine(s->served.model, &info, &e);
+    const gesso_model_info info = model_info(s->served.model);
+    const gesso_stats e = model_stats(s->served.model);
     const response_store_stats stored = response_store_statistics(s->responses);
     refusal *r = &x->refusal;
     json_t *stats = json_object();
@@ -114,8 +113,8 @@ void route_stats(exchange *x) {
         json_pack("{so sI ss?}", "model", name_json(s), "started_at", (json_int_t)s->started_at * 1000, "device",
                   info.device));
     put(r, stats, "prompt_cache",
-        json_pack("{so so so so so}", "entries", count_json(e.prefixes), "bytes", count_json(e.prefix_bytes),
-                  "max_bytes", count_json(e.prefix_budget), "hits", count_json(e.prefix_hits), "misses",
+        json_pack("{so so so so so}", "entries", count_json(e.prefix_entries), "bytes", count_json(e.prefix_bytes),
+                  "max_bytes", count_json(info.prefix_cache_bytes), "hits", count_json(e.prefix_hits), "misses",
                   count_json(e.prefix_misses)));
     put(r, stats, "response_store",
         json_pack("{so so so so}", "entries", count_json(stored.entries), "bytes", count_json(stored.bytes),
@@ -124,26 +123,22 @@ void route_stats(exchange *x) {
     put(r, stats, "request_memory",
         json_pack("{so so so}", "bytes", count_json(memory.used), "peak_bytes", count_json(memory.peak), "max_bytes",
                   count_json(memory.bound)));
-    put(r, stats, "kv_quant", cache_json(r, &e));
+    put(r, stats, "kv_quant", kv_cache_json(r, &info));
     put(r, stats, "admission",
         json_pack("{so so so so}", "max_safe_context", count_json(info.context), "memory_budget_bytes",
-                  e.memory_budget ? count_json(e.memory_budget) : json_null(), "usable_bytes",
-                  count_json(e.usable_bytes), "weights_bytes", count_json(info.weight_bytes)));
+                  info.memory_budget ? count_json(info.memory_budget) : json_null(), "usable_bytes",
+                  count_json(info.usable_bytes), "weights_bytes", count_json(info.weight_bytes)));
     put(r, stats, "batch",
-        json_pack("{so sb so so}", "configured", count_json(e.max_requests), "batched", e.max_requests > 1,
+        json_pack("{so sb so so}", "configured", count_json(info.max_requests), "batched", info.max_requests > 1,
                   "active_rows", count_json(e.running), "waiting", count_json(e.waiting)));
-    if (r->status)
-        json_decref(stats);
-    else
-        answer_json(x, MHD_HTTP_OK, stats);
+    answer_unless_refused(x, stats);
 }
 
 void route_metrics(exchange *x) {
     server *s = x->server;
-    gesso_model_info info;
-    engine_stats e;
     const bool held = slot_hold_now(&s->slot); /* a scrape must not wait for a model to load */
-    read_engine(held ? s->served.model : NULL, &info, &e);
+    const gesso_model_info info = model_info(held ? s->served.model : NULL);
+    const gesso_stats e = model_stats(held ? s->served.model : NULL);
     if (held) slot_release(&s->slot);
     const ledger_stats memory = ledger_statistics(s->memory);
     const struct {
@@ -158,15 +153,15 @@ void route_metrics(exchange *x) {
         {"request_memory_peak_bytes", "The most that they have held.", memory.peak},
         {"preemptions_total", "Replies that gave their place to another request for a while.", e.preemptions},
         {"passes_total", "Forward passes.", e.passes},
-        {"pass_rows_total", "Rows of all forward passes.", e.rows},
+        {"pass_rows_total", "Rows of all forward passes.", e.batched_tokens},
         {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", e.prefix_hits},
         {"prefix_cache_misses_total", "Replies that began with none of it cached.", e.prefix_misses},
         {"prefix_cache_bytes", "Cache that kept prefixes hold.", e.prefix_bytes},
         {"prefix_cache_pages", "The same, in pages.", e.prefix_pages},
-        {"cache_pages", "Cache pages that replies or prefixes hold.", e.cache_pages},
-        {"cache_bytes", "Memory taken from the device for cache pages.", e.cache_bytes},
+        {"cache_pages", "Cache pages that replies or prefixes hold.", e.kv_cache_pages},
+        {"cache_bytes", "Memory taken from the device for cache pages.", e.kv_cache_bytes},
         {"weight_bytes", "The model's weights, as held on the device.", info.weight_bytes},
-        {"usable_bytes", "Memory that weights, scratch and cache may take together.", e.usable_bytes},
+        {"usable_bytes", "Memory that weights, scratch and cache may take together.", info.usable_bytes},
         {"peak_resident_bytes", "The process's largest resident set so far.", machine_peak_bytes()},
     };
     buffer text = {0};

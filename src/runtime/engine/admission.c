@@ -14,34 +14,34 @@ static gesso_status refuse_full(const admission *a, gesso_error *err) {
 }
 
 /* Others' further choices do not keep a newcomer out, so a few requests with a large n cannot close the queue. */
-gesso_status admission_join(admission *a, const account *client, party **out, gesso_error *err) {
-    party *p = client ? a->parties : NULL;
-    while (p && p->client != client) p = p->next;
+gesso_status admission_join(admission *a, const account *owner, gesso_client **out, gesso_error *err) {
+    gesso_client *p = owner ? a->clients : NULL;
+    while (p && p->owner != owner) p = p->next;
     if (!p) {
-        if (a->party_count >= a->capacity) return refuse_full(a, err);
+        if (a->client_count >= a->capacity) return refuse_full(a, err);
         if (!(p = malloc(sizeof *p))) return error_no_memory(err);
-        *p = (party){.next = a->parties, .client = client, .turn = ++a->turns};
-        a->parties = p;
-        a->party_count++;
+        *p = (gesso_client){.next = a->clients, .owner = owner, .turn = ++a->turns};
+        a->clients = p;
+        a->client_count++;
     }
     p->members++;
     *out = p;
     return GESSO_OK;
 }
 
-void admission_leave(admission *a, party *p) {
+void admission_leave(admission *a, gesso_client *p) {
     if (--p->members) return;
-    party **link = &a->parties;
+    gesso_client **link = &a->clients;
     while (*link && *link != p) link = &(*link)->next;
     *link = p->next;
-    a->party_count--;
+    a->client_count--;
     free(p);
 }
 
-gesso_status admission_add(admission *a, party *p, request *r, gesso_error *err) {
-    if (r->counted && p->replies && a->party_count + a->further_replies >= a->capacity) return refuse_full(a, err);
+gesso_status admission_add(admission *a, gesso_client *p, request *r, gesso_error *err) {
+    if (r->counted && p->replies && a->client_count + a->further_replies >= a->capacity) return refuse_full(a, err);
     if (r->counted && p->replies++) a->further_replies++;
-    r->party = p;
+    r->client = p;
     p->members++;
     request **link = &p->waiting;
     while (*link) link = &(*link)->next;
@@ -52,7 +52,7 @@ gesso_status admission_add(admission *a, party *p, request *r, gesso_error *err)
 
 void admission_cancel(admission *a, const scheduler *s, uint64_t ticket) {
     for (size_t i = 0; i < s->count; i++) s->running[i]->cancelled |= s->running[i]->ticket == ticket;
-    for (const party *p = a->parties; p; p = p->next)
+    for (const gesso_client *p = a->clients; p; p = p->next)
         for (request *r = p->waiting; r; r = r->next) r->cancelled |= r->ticket == ticket;
 }
 
@@ -63,17 +63,17 @@ static request_kind kind_of(const request *r) { return r->decoder->packed ? PACK
 static void vacate(admission *a, scheduler *s, size_t index) {
     const request *r = s->running[index];
     memmove((void *)&s->running[index], (void *)&s->running[index + 1], (--s->count - index) * sizeof(request *));
-    r->party->running[kind_of(r)]--;
+    r->client->running[kind_of(r)]--;
     a->running[kind_of(r)]--;
     if (kind_of(r) == UNPACKED) a->spare_soft_embeddings[a->running[UNPACKED]] = r->decoder->soft_embedding;
 }
 
-static void start(admission *a, scheduler *s, party *p) {
+static void start(admission *a, scheduler *s, gesso_client *p) {
     request *r = p->waiting;
     decoder *d = r->decoder;
     p->waiting = r->next;
     p->turn = ++a->turns;
-    if (!party_running(p)) p->last_pass[REPLIES] = p->last_pass[PROMPTS] = s->passes;
+    if (!client_running(p)) p->last_pass[REPLIES] = p->last_pass[PROMPTS] = s->passes;
     p->running[kind_of(r)]++;
     if (kind_of(r) == UNPACKED) d->soft_embedding = a->spare_soft_embeddings[a->running[UNPACKED]];
     if (d->soft_embedding) d->states = (char *)d->soft_embedding + a->place->soft_embedding_bytes / 2;
@@ -104,12 +104,12 @@ static gesso_status save_soft_embedding(const placement *place, request *r, gess
 }
 
 /* Makes way for a party, at the cost of the youngest reply of the one that runs the most. False if that is not fair. */
-static bool preempt_for(admission *a, scheduler *s, const party *newcomer) {
-    size_t index = s->count, most = party_running(newcomer) + 2;
+static bool preempt_for(admission *a, scheduler *s, const gesso_client *newcomer) {
+    size_t index = s->count, most = client_running(newcomer) + 2;
     for (size_t i = 0; i < s->count; i++) {
         const request *r = s->running[i];
-        if (kind_of(r) == PACKED || r->decoder->finished || r->party->running[UNPACKED] < most) continue;
-        most = r->party->running[UNPACKED];
+        if (kind_of(r) == PACKED || r->decoder->finished || r->client->running[UNPACKED] < most) continue;
+        most = r->client->running[UNPACKED];
         index = i;
     }
     if (index == s->count) return false;
@@ -118,8 +118,8 @@ static bool preempt_for(admission *a, scheduler *s, const party *newcomer) {
     if (save_soft_embedding(a->place, r, &err) != GESSO_OK) decoder_fail(r->decoder, &err);
     vacate(a, s, index);
     scheduler_release(s, r);
-    r->next = r->party->waiting;
-    r->party->waiting = r;
+    r->next = r->client->waiting;
+    r->client->waiting = r;
     a->waiting++;
     a->preemptions++;
     return true;
@@ -144,12 +144,12 @@ static bool packed_fill_a_pass(const placement *place, const scheduler *s) {
 }
 
 /* Among the parties whose next request is of a kind that is still open. */
-static party *next_party(const admission *a, const bool open[REQUEST_KINDS]) {
-    party *next = NULL;
-    for (party *p = a->parties; p; p = p->next) {
+static gesso_client *next_client(const admission *a, const bool open[REQUEST_KINDS]) {
+    gesso_client *next = NULL;
+    for (gesso_client *p = a->clients; p; p = p->next) {
         if (!p->waiting || !open[kind_of(p->waiting)] || p->waiting->decoder->finished) continue;
-        if (!next ||
-            (party_running(p) != party_running(next) ? party_running(p) < party_running(next) : p->turn < next->turn))
+        if (!next || (client_running(p) != client_running(next) ? client_running(p) < client_running(next)
+                                                                : p->turn < next->turn))
             next = p;
     }
     return next;
@@ -158,7 +158,7 @@ static party *next_party(const admission *a, const bool open[REQUEST_KINDS]) {
 void admission_fill(admission *a, scheduler *s) {
     const placement *place = a->place;
     bool open[REQUEST_KINDS] = {true, true};
-    for (party *p; (p = next_party(a, open));) {
+    for (gesso_client *p; (p = next_client(a, open));) {
         const request_kind kind = kind_of(p->waiting);
         if (kind == PACKED)
             open[kind] = a->running[kind] < place->max_packed && (!p->running[kind] || !packed_fill_a_pass(place, s));
@@ -190,7 +190,7 @@ request *admission_collect(admission *a, scheduler *s, bool all) {
         move_to(&ended, s->running[i]);
         vacate(a, s, i);
     }
-    for (party *p = a->parties; p; p = p->next)
+    for (gesso_client *p = a->clients; p; p = p->next)
         for (request **link = &p->waiting, *r; (r = *link);) {
             if (!is_over(r, all)) {
                 link = &r->next;
@@ -201,9 +201,9 @@ request *admission_collect(admission *a, scheduler *s, bool all) {
             move_to(&ended, r);
         }
     for (request *r = ended; r; r = r->next) {
-        if (r->counted && --r->party->replies) a->further_replies--;
-        admission_leave(a, r->party);
-        r->party = NULL;
+        if (r->counted && --r->client->replies) a->further_replies--;
+        admission_leave(a, r->client);
+        r->client = NULL;
     }
     return ended;
 }

@@ -15,8 +15,8 @@ typedef struct {
     size_t capacity;               /* of the queue: the most parties, and the most replies, that run or wait */
     float **spare_soft_embeddings; /* [max_requests], a stack; the running replies hold the first `running[UNPACKED]` */
 
-    party *parties;
-    size_t party_count;
+    gesso_client *clients;
+    size_t client_count;
     size_t further_replies; /* each party's beyond its first */
     size_t waiting, running[REQUEST_KINDS];
     size_t preemptions;
@@ -24,10 +24,10 @@ typedef struct {
 } admission;
 
 /* The party of this account, or a new one if it has none or is NULL. GESSO_BUSY if the queue is full. */
-gesso_status admission_join(admission *a, const account *client, party **out, gesso_error *err);
-void admission_leave(admission *a, party *p);
+gesso_status admission_join(admission *a, const account *owner, gesso_client **out, gesso_error *err);
+void admission_leave(admission *a, gesso_client *p);
 /* Queues a request of a party that the caller has joined. GESSO_BUSY if it is `counted` and the queue is full. */
-gesso_status admission_add(admission *a, party *p, request *r, gesso_error *err);
+gesso_status admission_add(admission *a, gesso_client *p, request *r, gesso_error *err);
 /* Marks a request as cancelled, if it has not ended. */
 void admission_cancel(admission *a, const scheduler *s, uint64_t ticket);
 

@@ -6,9 +6,9 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/random.h"
 #include "base/size.h"
 #include "runtime/engine/admission.h"
-#include "runtime/sample/random.h"
 
 struct engine {
     model *model;
@@ -33,7 +33,7 @@ struct engine {
     pthread_mutex_t lock; /* guards what follows, and each request's `cancelled`. It is taken after the device */
     pthread_cond_t wake;
     admission queue;
-    engine_stats stats;
+    gesso_stats stats;
     engine_ticket last_ticket;
     bool closing;
 };
@@ -86,16 +86,16 @@ static void run_pass(engine *e) {
 /* Copies the counts that are this thread's own to where others may read them. */
 static void publish_stats(engine *e) {
     const cache *pages = &e->place.pages;
-    engine_stats *stats = &e->stats;
+    gesso_stats *stats = &e->stats;
     pthread_mutex_lock(&e->lock);
     stats->running = e->schedule.count;
-    if (e->loss.kind != GESSO_OK) stats->loss = e->loss;
-    stats->damaged = e->damage.kind != GESSO_OK;
+    if (e->loss.kind != GESSO_OK) stats->device_error = e->loss;
+    stats->weights_changed = e->damage.kind != GESSO_OK;
     stats->passes = e->passes;
-    stats->rows = e->rows;
-    stats->cache_bytes = pages->held_bytes;
-    stats->cache_pages = pages->pages_in_use;
-    stats->prefixes = e->schedule.prefixes.count;
+    stats->batched_tokens = e->rows;
+    stats->kv_cache_bytes = pages->held_bytes;
+    stats->kv_cache_pages = pages->pages_in_use;
+    stats->prefix_entries = e->schedule.prefixes.count;
     stats->prefix_bytes = pages->retained_bytes;
     stats->prefix_pages = pages->retained_pages;
     stats->prefix_hits = e->schedule.hits;
@@ -162,6 +162,40 @@ static gesso_status start_thread(engine *e, gesso_error *err) {
     return e->thread_started ? GESSO_OK : error_set(err, GESSO_NO_MEMORY, "cannot start the engine's thread");
 }
 
+static void describe(engine *e, const gesso_model_options *options) {
+    const model *m = e->model;
+    const placement *p = &e->place;
+    gesso_model_info *info = &e->info;
+    *info = (gesso_model_info){.family = m->family,
+                               .kind = m->kind,
+                               .gpu_passed_over = *p->be->passed_over ? p->be->passed_over : NULL,
+                               .device = p->be->name,
+                               .kernels = p->be->kernels,
+                               .precision = options->precision,
+                               .vocabulary = m->vocabulary,
+                               .context = p->context,
+                               .canvas_length = m->canvas_length,
+                               .hidden_size = m->hidden,
+                               .image_tokens = m->vision ? m->vision->format.budget.most_tokens : 0,
+                               .max_requests = p->max_requests,
+                               .queue_capacity = e->queue.capacity,
+                               .memory_budget = options->memory_budget,
+                               .usable_bytes = p->usable_bytes,
+                               .weight_bytes = p->weight_bytes,
+                               .scratch_bytes = p->scratch_bytes,
+                               .prefix_cache_bytes = e->schedule.prefixes.budget,
+                               .has_kv_config = m->cache_by_file,
+                               .recurrent = cache_is_recurrent(&p->pages)};
+    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
+        e->expert_layers += l->router != NULL;
+        if (!layer_has_pages(l)) continue;
+        info->full_attention_layers += l->attention.cache_kind == CACHE_FULL;
+        info->sliding_window_layers += l->attention.cache_kind == CACHE_SLIDING;
+        info->kv4_layers += l->attention.cache_bits == 4;
+        info->kv8_layers += l->attention.cache_bits == 8;
+    }
+}
+
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
     TRY(model_describe(options, &e->model, err));
     const model *m = e->model;
@@ -177,37 +211,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     e->mounts.room =
         e->cache_budget - placement_sequence_bytes(&e->place, size_min(e->place.context, LEAST_USEFUL_CONTEXT));
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
-    size_t paged_layers[CACHE_KINDS] = {0};
-    for (size_t i = 0; i < m->layer_count; i++) {
-        e->expert_layers += m->layers[i].router != NULL;
-        paged_layers[m->layers[i].attention.cache_kind] += layer_has_pages(&m->layers[i]);
-    }
-    e->stats = (engine_stats){.max_requests = e->place.max_requests,
-                              .max_packed = e->place.max_packed,
-                              .queue_capacity = e->queue.capacity,
-                              .memory_budget = options->memory_budget,
-                              .usable_bytes = e->place.usable_bytes,
-                              .fixed_bytes = e->place.weight_bytes + e->place.scratch_bytes,
-                              .prefix_budget = e->schedule.prefixes.budget,
-                              .full_layers = paged_layers[CACHE_FULL],
-                              .sliding_layers = paged_layers[CACHE_SLIDING],
-                              .recurrent = cache_is_recurrent(&e->place.pages),
-                              .exact = options->precision == GESSO_PRECISION_EXACT};
-    e->stats.cache_by_file = m->cache_by_file;
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
-        e->stats.kv4_layers += layer_has_pages(l) && l->attention.cache_bits == 4;
-        e->stats.kv8_layers += layer_has_pages(l) && l->attention.cache_bits == 8;
-    }
-    e->info = (gesso_model_info){.family = m->family,
-                                 .gpu_passed_over = *e->place.be->passed_over ? e->place.be->passed_over : NULL,
-                                 .device = e->place.be->name,
-                                 .kernels = e->place.be->kernels,
-                                 .vocabulary = m->vocabulary,
-                                 .context = e->place.context,
-                                 .canvas_length = m->canvas_length,
-                                 .weight_bytes = e->place.weight_bytes,
-                                 .hidden_size = m->hidden,
-                                 .image_tokens = m->vision ? m->vision->format.budget.most_tokens : 0};
+    describe(e, options);
     return start_thread(e, err);
 }
 
@@ -226,7 +230,7 @@ gesso_status engine_open(const gesso_model_options *options, engine **out, gesso
     return status;
 }
 
-gesso_status engine_rehearse(const gesso_model_options *options, gesso_error *err) {
+gesso_status engine_check(const gesso_model_options *options, gesso_error *err) {
     model *m = NULL;
     gesso_status status = model_describe(options, &m, err);
     if (status == GESSO_OK) status = placement_rehearse(m, options, err);
@@ -269,14 +273,16 @@ const gesso_model_info *engine_info(const engine *e) { return &e->info; }
 
 size_t engine_peak_bytes(engine *e) { return e->place.be->ops->peak_bytes(e->place.be); }
 
-engine_stats engine_statistics(engine *e) {
+gesso_stats engine_statistics(engine *e) {
     pthread_mutex_lock(&e->lock);
-    engine_stats stats = e->stats;
+    gesso_stats stats = e->stats;
     stats.waiting = e->queue.waiting;
     stats.preemptions = e->queue.preemptions;
     pthread_mutex_unlock(&e->lock);
     return stats;
 }
+
+size_t engine_max_packed(const engine *e) { return e->place.max_packed; }
 
 mount_table *engine_mounts(engine *e) { return &e->mounts; }
 
@@ -298,14 +304,14 @@ gesso_request_options engine_request_defaults(const engine *e) {
     return options;
 }
 
-gesso_status engine_join(engine *e, party **out, gesso_error *err) {
+gesso_status engine_join(engine *e, gesso_client **out, gesso_error *err) {
     pthread_mutex_lock(&e->lock);
     const gesso_status status = admission_join(&e->queue, account_current(), out, err);
     pthread_mutex_unlock(&e->lock);
     return status;
 }
 
-void engine_leave(engine *e, party *p) {
+void engine_leave(engine *e, gesso_client *p) {
     if (!p) return;
     pthread_mutex_lock(&e->lock);
     admission_leave(&e->queue, p);
@@ -326,18 +332,6 @@ gesso_status engine_make_reply(const engine *e, const gesso_request_options *opt
                                gesso_error *err) {
     const decoder_model facts = engine_decoder_model(e);
     return decoder_new(&facts, options, to, out, err);
-}
-
-gesso_status engine_submit(engine *e, const gesso_request_options *options, const placed_image *images,
-                           size_t image_count, const listener *to, engine_ticket *ticket, gesso_error *err) {
-    decoder *d = NULL;
-    TRY(engine_make_reply(e, options, to, &d, err));
-    const gesso_status status = decoder_add_images(d, images, image_count, err);
-    if (status != GESSO_OK) {
-        decoder_free(d);
-        return status;
-    }
-    return engine_run(e, NULL, d, ticket, err);
 }
 
 /* Adds what all of a sequence's cache depends on: its client's salt, and its adapters. */
@@ -366,9 +360,8 @@ static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_er
                      (double)e->tower_bytes / 1e9, tokens);
 }
 
-static gesso_status enqueue(engine *e, party *joined, request *r, engine_ticket *ticket, gesso_error *err) {
-    party *p = joined;
-    r->counted = !joined;
+static gesso_status enqueue(engine *e, gesso_client *joined, request *r, engine_ticket *ticket, gesso_error *err) {
+    gesso_client *p = joined;
     pthread_mutex_lock(&e->lock);
     gesso_status status = joined ? GESSO_OK : admission_join(&e->queue, account_current(), &p, err);
     if (status == GESSO_OK) status = admission_add(&e->queue, p, r, err);
@@ -379,21 +372,34 @@ static gesso_status enqueue(engine *e, party *joined, request *r, engine_ticket 
     return status;
 }
 
-gesso_status engine_run(engine *e, party *joined, decoder *d, engine_ticket *ticket, gesso_error *err) {
+gesso_status engine_run(engine *e, gesso_client *joined, bool counted, decoder *d, engine_ticket *ticket,
+                        gesso_error *err) {
     request *r = malloc(sizeof *r);
     if (!r) {
         decoder_free(d);
         return error_no_memory(err);
     }
-    *r = (request){.decoder = d, .memory = holding_open()};
-    account_credit(d->capacity *
-                   sizeof *d->tokens); /* the holding takes them over, since this thread will not free them */
+    *r = (request){.decoder = d, .counted = counted, .memory = holding_open()};
+    /* The engine's thread will free the tokens, so their charge moves from this thread to the holding. */
+    account_credit(d->capacity * sizeof *d->tokens);
     gesso_status status = holding_grow(&r->memory, decoder_host_bytes(d)) ? GESSO_OK : error_no_memory(err);
     if (status == GESSO_OK) status = check_images_fit(e, d, err);
     if (status == GESSO_OK) status = complete_key(e, r, err);
     if (status == GESSO_OK) status = enqueue(e, joined, r, ticket, err);
     if (status != GESSO_OK) request_destroy(e, r);
     return status;
+}
+
+gesso_status engine_submit(engine *e, const gesso_request_options *options, const placed_image *images,
+                           size_t image_count, const listener *to, engine_ticket *ticket, gesso_error *err) {
+    decoder *d = NULL;
+    TRY(engine_make_reply(e, options, to, &d, err));
+    const gesso_status status = decoder_add_images(d, images, image_count, err);
+    if (status != GESSO_OK) {
+        decoder_free(d);
+        return status;
+    }
+    return engine_run(e, options->client, true, d, ticket, err);
 }
 
 void engine_cancel(engine *e, engine_ticket ticket) {

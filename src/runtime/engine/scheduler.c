@@ -220,13 +220,14 @@ static side side_of(const request *r) { return decoder_in_prompt(r->decoder) ? P
  * then not slowed by every long reply. */
 static size_t place_in_line(const request *r) {
     enum { HEAD_START_PASSES = 16 };
-    return r->party->last_pass[side_of(r)] + size_min(div_up(r->party->served[side_of(r)], 2), HEAD_START_PASSES);
+    return r->client->last_pass[side_of(r)] + size_min(div_up(r->client->served[side_of(r)], 2), HEAD_START_PASSES);
 }
 
 /* Of two parties with the same place in line, the smaller goes first. */
 static bool goes_before(const request *a, const request *b) {
     if (place_in_line(a) != place_in_line(b)) return place_in_line(a) < place_in_line(b);
-    if (party_running(a->party) != party_running(b->party)) return party_running(a->party) < party_running(b->party);
+    if (client_running(a->client) != client_running(b->client))
+        return client_running(a->client) < client_running(b->client);
     return a->last_pass < b->last_pass;
 }
 
@@ -248,13 +249,13 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
     for (size_t i; taken < rows && (i = next_in_line(s, wanted)) < s->count;) {
         request *r = s->running[i];
         r->last_offer = s->rounds;
-        if (s->parties_compete && r->party->planning_ms > PLANNING_MS) continue;
+        if (s->clients_compete && r->client->planning_ms > PLANNING_MS) continue;
         const double start_ms = clock_ms();
         taken += plan_request(s, i, rows - taken, work);
-        r->party->planning_ms += clock_ms() - start_ms;
-        if (!r->planned || r->party->last_pass[wanted] == s->passes) continue;
-        r->party->last_pass[wanted] = s->passes;
-        r->party->served[wanted]++;
+        r->client->planning_ms += clock_ms() - start_ms;
+        if (!r->planned || r->client->last_pass[wanted] == s->passes) continue;
+        r->client->last_pass[wanted] = s->passes;
+        r->client->served[wanted]++;
     }
     return taken;
 }
@@ -264,10 +265,10 @@ static void plan_pass(scheduler *s, bool replies_first, batch *work) {
     s->passes++;
     const size_t promised = s->owed_rows;
     s->owed_rows = 0;
-    s->tower_needed = s->parties_compete = false;
+    s->tower_needed = s->clients_compete = false;
     for (size_t i = 0; i < s->count; i++) {
-        s->running[i]->party->planning_ms = 0;
-        s->parties_compete |= s->running[i]->party != s->running[0]->party;
+        s->running[i]->client->planning_ms = 0;
+        s->clients_compete |= s->running[i]->client != s->running[0]->client;
     }
     for (size_t i = 0; i < s->count; i++) {
         request *r = s->running[i];

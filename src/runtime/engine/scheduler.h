@@ -19,9 +19,9 @@ typedef enum { REPLIES, PROMPTS, SIDES } side;
 typedef enum { UNPACKED, PACKED, REQUEST_KINDS } request_kind; /* by its decoder's `packed` */
 
 /* The requests of one client's call. See runtime/engine/admission.h, which owns all but the last three. */
-typedef struct party {
-    struct party *next;
-    const account *client;   /* or NULL */
+struct gesso_client {
+    gesso_client *next;
+    const account *owner;    /* or NULL */
     size_t members;          /* its requests, and the callers that have joined it */
     size_t replies;          /* its requests that count against the queue */
     struct request *waiting; /* in order */
@@ -30,13 +30,13 @@ typedef struct party {
     size_t last_pass[SIDES];
     size_t served[SIDES]; /* in passes */
     double planning_ms;   /* of the pass in hand */
-} party;
+};
 
-static inline size_t party_running(const party *p) { return p->running[UNPACKED] + p->running[PACKED]; }
+static inline size_t client_running(const gesso_client *p) { return p->running[UNPACKED] + p->running[PACKED]; }
 
 typedef struct request {
     struct request *next;
-    party *party;
+    gesso_client *client;
     uint64_t ticket;
     bool cancelled;
     bool counted; /* against the queue. A series bounds its own, and counts as one */
@@ -62,7 +62,7 @@ typedef struct {
     size_t count;
     size_t passes, rounds;
     size_t owed_rows;                /* of the next pass, to prompts */
-    bool parties_compete;            /* for the pass in hand */
+    bool clients_compete;            /* for the pass in hand */
     bool tower_needed;               /* by the pass in hand */
     cache_sequence forks[FORKS_MAX]; /* of the pass in hand */
     size_t fork_count;

@@ -77,6 +77,7 @@ typedef struct {
     const vector *final_norm;
     layer_inputs inputs;
 
+    gesso_model_kind kind;
     size_t canvas_length; /* 0 unless the model denoises */
     mlp self_conditioning;
 

@@ -1,9 +1,5 @@
 #include "runtime/sample/random.h"
 
-#include <sys/random.h>
-
-#include "base/clock.h"
-
 random_key random_seed(uint64_t seed) { return (random_key){(uint32_t)(seed >> 32), (uint32_t)seed}; }
 
 random_key random_next(random_key *stream) {
@@ -19,10 +15,4 @@ random_key random_step_key(uint64_t seed, size_t step) {
 void random_integers(random_key key, size_t high, size_t count, int32_t *out) {
     for (uint32_t i = 0; i < count; i++)
         out[i] = (int32_t)(random_uniform(random_word_at(key, i, (uint32_t)count)) * (float)high);
-}
-
-uint64_t random_fresh_seed(void) {
-    uint64_t seed = 0;
-    if (getrandom(&seed, sizeof seed, 0) != sizeof seed) seed = (uint64_t)(clock_ms() * 1e6) * 0x9E3779B97F4A7C15U;
-    return seed >> 11;
 }

@@ -13,5 +13,3 @@ random_key random_next(random_key *stream);
 random_key random_step_key(uint64_t seed, size_t step);
 /* `count` integers, uniform in [0, high). */
 void random_integers(random_key key, size_t high, size_t count, int32_t *out);
-/* A seed from the operating system, below 2^53 so that it survives any JSON reader. */
-uint64_t random_fresh_seed(void);

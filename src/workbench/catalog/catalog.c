@@ -6,6 +6,7 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "runtime/engine/fit.h"
+#include "runtime/model/adapter.h"
 #include "workbench/catalog/find.h"
 #include "workbench/hub/outline.h"
 #include "workbench/store/store.h"
@@ -184,4 +185,11 @@ gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_
     const gesso_status status = catalog_find(name, HUB_WEIGHTS, &found, err);
     if (status == GESSO_OK) return fit_path(setting, found.folder, out, err);
     return catalog_is_hub_id(name) ? fit_from_headers(setting, name, out, err) : status;
+}
+
+json_t *catalog_describe_adapter(const char *id, const char *folder) {
+    adapter_summary s;
+    if (adapter_summarize(folder, &s, NULL) != GESSO_OK) return NULL;
+    return json_pack("{so so sI sf so}", "id", text_json(id), "path", text_json(folder), "rank", (json_int_t)s.rank,
+                     "scale", (double)s.scale, "base_model", *s.base_model ? text_json(s.base_model) : json_null());
 }

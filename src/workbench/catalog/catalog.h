@@ -22,6 +22,8 @@ bool catalog_knows_family(const char *folder);
 gesso_status catalog_list(const catalog_setting *setting, const char *served_folder, json_t **out, gesso_error *err);
 /* The row of one folder, without its id and assessment. */
 gesso_status catalog_describe(const char *folder, json_t **out, gesso_error *err);
+/* The row of the LoRA adapter in this folder; NULL if it holds none. */
+json_t *catalog_describe_adapter(const char *id, const char *folder);
 
 /* The memory and speed of the model that catalog_find finds by this name, or else of a Hub id, from its headers. With
  * the option `synthetic`, the name is a config's path. */

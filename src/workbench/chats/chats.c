@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "runtime/sample/random.h"
+#include "base/random.h"
 
 /* RFC 9562's version 4: random, but for the version and the variant. */
 chat_id chat_id_draw(void) {

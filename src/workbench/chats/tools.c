@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "api/chat/chat_model.h"
 #include "base/size.h"
 #include "workbench/chats/workspace.h"
 #include "workbench/wiki/tools.h"

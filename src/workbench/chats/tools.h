@@ -1,7 +1,7 @@
 /* The tools that gesso's own chat runs. `workspace` is a root from workspace_open, or NULL for none. */
 #pragma once
 
-#include "api/chat/chat_model.h"
+#include "base/json.h"
 
 /* Their definitions, as chat templates take them: an array, which is empty if the model's template takes no tools. */
 gesso_status tools_offered(const gesso_model *model, const char *workspace, json_t **out, gesso_error *err);

@@ -6,10 +6,10 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "api/chat/request.h"
+#include "api/chat/chat_model.h"
 #include "base/clock.h"
+#include "base/random.h"
 #include "base/utf8.h"
-#include "runtime/sample/random.h"
 #include "workbench/chats/approvals.h"
 #include "workbench/chats/history.h"
 #include "workbench/chats/tools.h"
@@ -68,7 +68,7 @@ static gesso_status save(turn *t, json_t *message, gesso_error *err) {
 /* ---- The model's reply ---- */
 
 static void reply_free(reply *r) {
-    request_free(r->request);
+    gesso_request_free(r->request);
     buffer_free(&r->text);
     buffer_free(&r->thought);
     json_decref(r->calls);
@@ -96,7 +96,8 @@ static gesso_status start_reply(turn *t, gesso_error *err) {
     t->next_call = 0;
     prompt p = {.most_tokens = engine_info(t->options.model->engine)->context - 1};
     gesso_status status = render(t, &p, err);
-    if (status == GESSO_OK) status = request_submit(t->options.model, &p, &options, &t->reply.request, err);
+    options.prepared = &p;
+    if (status == GESSO_OK) status = gesso_submit(t->options.model, &options, &t->reply.request, err);
     prompt_free(&p);
     return status;
 }
@@ -112,8 +113,8 @@ static gesso_status add_call(reply *r, const gesso_event *call, gesso_error *err
 
 static gesso_status follow_reply(turn *t, int timeout_ms, bool *idle, gesso_error *err) {
     reply *r = &t->reply;
-    if (t->stopped) request_cancel(r->request);
-    const gesso_event *event = request_next(r->request, timeout_ms);
+    if (t->stopped) gesso_request_cancel(r->request);
+    const gesso_event *event = gesso_request_next(r->request, timeout_ms);
     if ((*idle = !event)) return GESSO_OK;
     t->event = (turn_event){TURN_MODEL, .model = event};
     switch (event->kind) {
@@ -138,7 +139,7 @@ static json_t *stats_json(const turn *t) {
     /* clang-format off */
     return json_pack("{so ss sI sI sI sf sf sI sI so}",
         "model", text_json(t->options.model_name),
-        "finish_reason", finish_name(r->end.finish),
+        "finish_reason", gesso_finish_name(r->end.finish),
         "prompt_tokens", (json_int_t)r->end.prompt_tokens,
         "cached_tokens", (json_int_t)r->end.cached_tokens,
         "tokens", (json_int_t)r->end.generated_tokens,

@@ -3,7 +3,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/chat_model.h"
 #include "base/size.h"
+#include "runtime/sample/random.h"
 #include "runtime/sample/shuffle.h"
 #include "workbench/data/example.h"
 
@@ -110,8 +112,9 @@ gesso_status corpus_rows(data_file *c, const tokenizer *t, size_t length, size_t
     return status;
 }
 
-gesso_status corpus_openings(data_file *c, const tokenizer *t, size_t length, size_t most, passages *out,
+gesso_status corpus_openings(data_file *c, const gesso_model *model, size_t length, size_t most, passages *out,
                              gesso_error *err) {
+    const tokenizer *t = model->tokenizer;
     if (c->options.format == DATA_TEXT) return corpus_rows(c, t, length, most, 0, out, err);
     for (size_t i = 0; i < c->count && (!most || out->count < most); i++) {
         const size_t start = out->tokens.count;
@@ -120,4 +123,8 @@ gesso_status corpus_openings(data_file *c, const tokenizer *t, size_t length, si
         if (out->tokens.count > start) TRY(end_passage(out, out->tokens.count, err));
     }
     return out->count ? GESSO_OK : error_set(err, GESSO_INVALID, "%s holds no text", c->name);
+}
+
+void corpus_random(uint64_t seed, size_t vocabulary, size_t count, int32_t *ids) {
+    random_integers(random_seed(seed), vocabulary, count, ids);
 }

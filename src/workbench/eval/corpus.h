@@ -33,5 +33,8 @@ gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, 
 gesso_status corpus_rows(data_file *c, const tokenizer *t, size_t length, size_t most, uint32_t seed, passages *out,
                          gesso_error *err);
 /* The first samples, each cut to `length` tokens; of a plain text, its rows. */
-gesso_status corpus_openings(data_file *c, const tokenizer *t, size_t length, size_t most, passages *out,
+gesso_status corpus_openings(data_file *c, const gesso_model *model, size_t length, size_t most, passages *out,
                              gesso_error *err);
+
+/* A benchmark's prompt: `count` token ids, drawn evenly from the vocabulary. */
+void corpus_random(uint64_t seed, size_t vocabulary, size_t count, int32_t *ids);

@@ -3,9 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "api/chat/chat_model.h"
 #include "base/pool.h"
 #include "base/size.h"
 #include "runtime/decode/score.h"
+#include "runtime/engine/bulk.h"
 #include "workbench/eval/moments.h"
 
 enum { REFERENCE, CANDIDATE, SIDES };
@@ -72,10 +74,10 @@ static gesso_status run_slices(const kl_options *o, kl_job *job, size_t slice_ro
         size_t pieces = 1;
         while (prompts->ends[job->first_prompt + pieces - 1] < job->end) pieces++;
 
-        const series work = {.count = pieces, .window = pieces, .context = job, .make = start_piece};
-        for (job->side = 0; job->side < SIDES; job->side++) TRY(series_run(engines[job->side], &work, err));
+        const bulk_job work = {.count = pieces, .window = pieces, .context = job, .make = start_piece};
+        for (job->side = 0; job->side < SIDES; job->side++) TRY(bulk_run(engines[job->side], &work, err));
         pool_run(team, job->end - job->start, reduce_row, job);
-        TRY(watcher_report(o->watch, job->end, positions, err));
+        TRY(progress_report(o->watch, job->end, positions, err));
     }
     return GESSO_OK;
 }

@@ -2,8 +2,6 @@
  * meet on the host, a slice of positions at a time. */
 #pragma once
 
-#include "api/chat/chat_model.h"
-#include "runtime/engine/bulk.h"
 #include "workbench/eval/corpus.h"
 #include "workbench/eval/measurement.h"
 
@@ -13,9 +11,9 @@ double kl_divergence(const float *reference, const float *candidate, size_t voca
 typedef struct {
     const gesso_model *reference, *candidate; /* with a prefix cache, a long prompt's slices do not repeat its start */
     const passages *prompts;
-    size_t threads;     /* for the sums; 0: all */
-    size_t slice_bytes; /* of each side's logits; 0: the default */
-    watcher watch;      /* counts positions */
+    size_t threads;       /* for the sums; 0: all */
+    size_t slice_bytes;   /* of each side's logits; 0: the default */
+    gesso_progress watch; /* counts positions */
 } kl_options;
 
 /* An item is a prompt, and its score is its mean divergence. */

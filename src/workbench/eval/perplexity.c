@@ -2,63 +2,59 @@
 
 #include <stdlib.h>
 
-#include "base/size.h"
-#include "runtime/decode/score.h"
+#include "api/chat/chat_model.h"
 #include "workbench/eval/moments.h"
 
-typedef struct {
-    const passages *rows;
-    size_t targets, window; /* a row's first token is no target */
-    float *logprobs;        /* [window, targets] */
-    moments losses;
-    measurement *result;
-} perplexity_job;
-
-static float *logprobs_of(const perplexity_job *job, size_t row) {
-    return job->logprobs + row % job->window * job->targets;
-}
-
-static gesso_status start_row(void *context, size_t row, const decoder_model *m, const listener *to, decoder **out,
-                              gesso_error *err) {
-    const perplexity_job *job = context;
-    const int32_t *tokens = passage_tokens(job->rows, row);
-    const score_request request = {.tokens = tokens,
-                                   .count = job->targets,
-                                   .logprobs = {.id_count = 1, .ids = tokens + 1, .of_ids = logprobs_of(job, row)}};
-    return score_new(m, &request, to, out, err);
-}
-
-static gesso_status take_row(void *context, size_t row, const gesso_end *end, gesso_error *err) {
-    (void)end;
-    perplexity_job *job = context;
-    const float *logprobs = logprobs_of(job, row);
-    double sum = 0;
-    for (size_t i = 0; i < job->targets; i++) {
-        moments_add(&job->losses, -logprobs[i]);
-        sum -= logprobs[i];
+static gesso_status score_rows(gesso_model *model, const passages *rows, size_t batch_size, gesso_progress progress,
+                               gesso_scores **out, gesso_error *err) {
+    const int32_t **sequences = (const int32_t **)calloc(rows->count, sizeof *sequences);
+    size_t *lengths = calloc(rows->count, sizeof *lengths);
+    for (size_t i = 0; sequences && lengths && i < rows->count; i++) {
+        sequences[i] = passage_tokens(rows, i);
+        lengths[i] = passage_length(rows, i);
     }
-    return measurement_add_item(job->result, passage_tokens(job->rows, row), (job->targets + 1) * sizeof(int32_t),
-                                sum / (double)job->targets, err);
+    const gesso_score_options options =
+        GESSO_SCORE_OPTIONS(.sequences = sequences, .lengths = lengths, .sequence_count = rows->count,
+                            .max_parallel = batch_size, .progress = progress);
+    const gesso_status status = sequences && lengths ? gesso_score(model, &options, out, err) : error_no_memory(err);
+    free((void *)sequences);
+    free(lengths);
+    return status;
 }
 
-gesso_status perplexity_measure(engine *e, const passages *rows, size_t window, watcher watch, measurement *out,
-                                gesso_error *err) {
-    out->task = "perplexity";
-    perplexity_job job = {
-        .rows = rows, .targets = passage_length(rows, 0) - 1, .window = size_min(window, rows->count), .result = out};
-    if (!(job.logprobs = calloc(job.window * job.targets, sizeof *job.logprobs))) return error_no_memory(err);
-    const gesso_status status =
-        series_run(e, &(series){rows->count, job.window, &job, start_row, take_row, watch}, err);
-    free(job.logprobs);
-    TRY(status);
-
-    const double perplexity = exp(job.losses.mean), error = perplexity * standard_error(job.losses);
+static gesso_status report(const passages *rows, const float *logprobs, measurement *out, gesso_error *err) {
+    moments losses = {0};
+    for (size_t row = 0; row < rows->count; row++) {
+        const size_t length = passage_length(rows, row);
+        double sum = 0;
+        for (size_t i = passage_start(rows, row) + 1; i < rows->ends[row]; i++) { /* nothing predicts the first token */
+            moments_add(&losses, -logprobs[i]);
+            sum -= logprobs[i];
+        }
+        TRY(measurement_add_item(out, passage_tokens(rows, row), length * sizeof(int32_t), sum / (double)(length - 1),
+                                 err));
+    }
+    const double perplexity = exp(losses.mean), error = perplexity * standard_error(losses);
     if (!isfinite(error))
         return error_set(err, GESSO_INVALID, "the mean loss is %g nats; the model's weights may be damaged",
-                         job.losses.mean);
+                         losses.mean);
     return measurement_report(out,
                               json_pack("{sf sf sf sI sI}", "perplexity", perplexity, "standard_error", error,
-                                        "mean_loss", job.losses.mean, "tokens", (json_int_t)job.losses.count, "rows",
+                                        "mean_loss", losses.mean, "tokens", (json_int_t)losses.count, "rows",
                                         (json_int_t)rows->count),
                               err);
+}
+
+gesso_status perplexity_measure(gesso_model *model, data_file *text, perplexity_settings settings,
+                                gesso_progress progress, measurement *out, gesso_error *err) {
+    out->task = "perplexity";
+    passages rows = {0};
+    gesso_scores *scores = NULL;
+    gesso_status status = corpus_rows(text, model->tokenizer, settings.sequence_length, settings.num_samples,
+                                      (uint32_t)settings.seed, &rows, err);
+    if (status == GESSO_OK) status = score_rows(model, &rows, settings.batch_size, progress, &scores, err);
+    if (status == GESSO_OK) status = report(&rows, scores->logprobs, out, err);
+    gesso_free(scores);
+    passages_free(&rows);
+    return status;
 }

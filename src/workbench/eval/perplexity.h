@@ -1,12 +1,16 @@
 /* Perplexity over rows of tokens. The device reduces each position's logits to the next token's logprob, so memory
- * follows the rows in flight and not the vocabulary. */
+ * does not grow with the vocabulary. */
 #pragma once
 
-#include "runtime/engine/bulk.h"
 #include "workbench/eval/corpus.h"
 #include "workbench/eval/measurement.h"
 
-/* The rows have one length, of 2 or more. `window` of them are in flight at once. An item is a row, and its score is
- * its mean loss. */
-gesso_status perplexity_measure(engine *e, const passages *rows, size_t window, watcher watch, measurement *out,
-                                gesso_error *err);
+typedef struct {
+    size_t sequence_length, num_samples; /* the `length` and `most` of corpus_rows */
+    uint64_t seed;
+    size_t batch_size; /* the rows that are queued at once */
+} perplexity_settings;
+
+/* An item is a row, and its score is its mean loss. */
+gesso_status perplexity_measure(gesso_model *model, data_file *text, perplexity_settings settings,
+                                gesso_progress progress, measurement *out, gesso_error *err);

@@ -4,8 +4,8 @@
 #include <poll.h>
 #include <stdlib.h>
 
-#include "api/chat/request.h"
 #include "base/size.h"
+#include "runtime/engine/bulk.h"
 
 /* Starts as {0}, which is vacant. */
 typedef struct {
@@ -34,7 +34,7 @@ bool append_tool_call(json_t *calls, const char *name, const char *arguments, si
 }
 
 static void vacate(seat *s) {
-    request_free(s->request);
+    gesso_request_free(s->request);
     prompt_free(&s->prompt);
     buffer_free(&s->text);
     buffer_free(&s->thought);
@@ -52,22 +52,20 @@ static gesso_status start_next(round_of_replies *r, seat *s, gesso_error *err) {
     options.seed += s->index = r->started++;
     if (!(s->calls = json_array())) return error_no_memory(err);
     TRY(blame(r, s->index, r->work->ask(r->work->context, s->index, &s->prompt, err)));
-    TRY(blame(r, s->index, request_submit(r->model, &s->prompt, &options, &s->request, err)));
-    return request_descriptor(s->request) < 0 ? error_set(err, GESSO_IO, "there is no file descriptor to spare")
-                                              : GESSO_OK;
+    options.prepared = &s->prompt;
+    TRY(blame(r, s->index, gesso_submit(r->model, &options, &s->request, err)));
+    return gesso_request_descriptor(s->request) < 0 ? error_set(err, GESSO_IO, "there is no file descriptor to spare")
+                                                    : GESSO_OK;
 }
 
 static gesso_status end_reply(round_of_replies *r, seat *s, const gesso_end *end, gesso_error *err) {
     if (end->finish == GESSO_FINISH_ERROR) return error_set(err, end->error.kind, "%s", end->error.message);
     if (end->finish == GESSO_FINISH_CANCELLED) return error_set(err, GESSO_BUSY, "the model was closed");
     if (s->text.failed || s->thought.failed) return error_no_memory(err);
-    const char *reason = end->finish == GESSO_FINISH_LENGTH       ? "length"
-                         : end->finish == GESSO_FINISH_TOOL_CALLS ? "tool_calls"
-                                                                  : "stop";
-    json_t *reply = r->replies[s->index] =
-        json_pack("{ss% ss% ss% sO ss sI}", "prompt", buffer_text(&s->prompt.text), s->prompt.text.length, "reasoning",
-                  buffer_text(&s->thought), s->thought.length, "reply", buffer_text(&s->text), s->text.length,
-                  "tool_calls", s->calls, "finish_reason", reason, "tokens", (json_int_t)end->generated_tokens);
+    json_t *reply = r->replies[s->index] = json_pack(
+        "{ss% ss% ss% sO ss sI}", "prompt", buffer_text(&s->prompt.text), s->prompt.text.length, "reasoning",
+        buffer_text(&s->thought), s->thought.length, "reply", buffer_text(&s->text), s->text.length, "tool_calls",
+        s->calls, "finish_reason", gesso_finish_name(end->finish), "tokens", (json_int_t)end->generated_tokens);
     r->ended++;
     vacate(s);
     return reply ? GESSO_OK : error_no_memory(err);
@@ -75,7 +73,7 @@ static gesso_status end_reply(round_of_replies *r, seat *s, const gesso_end *end
 
 static gesso_status read_events(round_of_replies *r, seat *s, gesso_error *err) {
     const size_t index = s->index;
-    for (const gesso_event *event; (event = request_next(s->request, 0));) {
+    for (const gesso_event *event; (event = gesso_request_next(s->request, 0));) {
         if (event->kind == GESSO_EVENT_END) return blame(r, index, end_reply(r, s, event->end, err));
         if (event->kind == GESSO_EVENT_TEXT) buffer_append(&s->text, event->text, event->text_length);
         if (event->kind == GESSO_EVENT_THOUGHT) buffer_append(&s->thought, event->text, event->text_length);
@@ -90,9 +88,9 @@ static gesso_status advance(round_of_replies *r, gesso_error *err) {
     for (size_t i = 0; i < r->seat_count; i++) {
         seat *s = &r->seats[i];
         if (!s->request && r->started < r->work->count) TRY(start_next(r, s, err));
-        r->watched[i] = (struct pollfd){.fd = s->request ? request_descriptor(s->request) : -1, .events = POLLIN};
+        r->watched[i] = (struct pollfd){.fd = s->request ? gesso_request_descriptor(s->request) : -1, .events = POLLIN};
     }
-    if (poll(r->watched, r->seat_count, WATCH_INTERVAL_MS) < 0 && errno != EINTR) return error_no_memory(err);
+    if (poll(r->watched, r->seat_count, PROGRESS_INTERVAL_MS) < 0 && errno != EINTR) return error_no_memory(err);
     for (size_t i = 0; i < r->seat_count; i++)
         if (r->watched[i].revents) TRY(read_events(r, &r->seats[i], err));
 
@@ -100,12 +98,12 @@ static gesso_status advance(round_of_replies *r, gesso_error *err) {
         TRY(blame(r, r->taken, r->work->take(r->work->context, r->taken, r->replies[r->taken], err)));
         json_decref(r->replies[r->taken]);
     }
-    return watcher_report(r->work->watch, r->ended, r->work->count, err);
+    return progress_report(r->work->watch, r->ended, r->work->count, err);
 }
 
 gesso_status replies_run(gesso_model *model, const reply_series *work, size_t *failed, gesso_error *err) {
     if (!work->count) return GESSO_OK;
-    const size_t seats = size_min(engine_statistics(model->engine).max_requests, work->count);
+    const size_t seats = size_min(gesso_model_describe(model)->max_requests, work->count);
     round_of_replies r = {.model = model,
                           .work = work,
                           .failed = failed,

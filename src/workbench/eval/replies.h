@@ -3,7 +3,6 @@
 #pragma once
 
 #include "api/chat/chat_model.h"
-#include "runtime/engine/bulk.h"
 
 /* Both functions are called on the waiting thread, with rising indices. */
 typedef struct {
@@ -13,7 +12,7 @@ typedef struct {
     gesso_status (*ask)(void *context, size_t index, prompt *out, gesso_error *err);
     /* `reply` is borrowed: {prompt, reasoning, reply, tool_calls: [{name, arguments}], finish_reason, tokens}. */
     gesso_status (*take)(void *context, size_t index, json_t *reply, gesso_error *err);
-    watcher watch;
+    gesso_progress watch;
 } reply_series;
 
 /* Stops at the first failure. If that was one item's, *failed gets its index. */

@@ -155,7 +155,7 @@ static gesso_status summarize(const task_run *run, gesso_error *err) {
 }
 
 bool task_suits(const task *t, const gesso_model *model) {
-    return !t->score || !engine_info(model->engine)->canvas_length;
+    return !t->score || gesso_model_describe(model)->kind == GESSO_MODEL_AUTOREGRESSIVE;
 }
 
 gesso_status task_measure(task_data *data, const task_options *options, gesso_error *err) {
@@ -165,8 +165,8 @@ gesso_status task_measure(task_data *data, const task_options *options, gesso_er
                     .options = options,
                     .chosen = calloc(json_array_size(data->rows), sizeof *run.chosen),
                     .verdicts = json_array()};
-    gesso_status status =
-        run.chosen && run.verdicts ? chat_model_need_tokenizer(options->model, err) : error_no_memory(err);
+    gesso_status status = run.chosen && run.verdicts ? gesso_model_supports(options->model, GESSO_FEATURE_TEXT, err)
+                                                     : error_no_memory(err);
     if (status == GESSO_OK) status = t->score ? t->score(&run, n, err) : write_replies(&run, n, err);
     if (status == GESSO_OK) status = summarize(&run, err);
     if (status != GESSO_OK) error_prefix(err, "%s", t->name);

@@ -2,9 +2,7 @@
  * tasks/ and add a row in task.c. */
 #pragma once
 
-#include "api/chat/chat_model.h"
 #include "base/file.h"
-#include "runtime/engine/bulk.h"
 #include "workbench/data/file.h"
 #include "workbench/eval/measurement.h"
 
@@ -25,7 +23,7 @@ typedef struct {
     /* Its seed chooses the rows, and item i is sampled with seed + i. A max_tokens of 0 is the task's default. */
     gesso_request_options request;
     bool think;
-    watcher watch; /* counts items */
+    gesso_progress watch; /* counts items */
     /* Optional: is shown each item, in order, with its reply and verdict. */
     gesso_status (*on_item)(void *context, const json_t *item, gesso_error *err);
     void *context;

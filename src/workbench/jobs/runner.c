@@ -9,8 +9,8 @@
 #include "base/clock.h"
 #include "base/folder.h"
 #include "base/home.h"
+#include "base/random.h"
 #include "base/utf8.h"
-#include "runtime/sample/random.h"
 #include "workbench/jobs/child.h"
 #include "workbench/jobs/records.h"
 

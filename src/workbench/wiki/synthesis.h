@@ -3,7 +3,6 @@
 #pragma once
 
 #include "base/json.h"
-#include "runtime/engine/bulk.h"
 
 enum { SYNTHESIS_DEFAULT_LIMIT = 20 };
 
@@ -29,4 +28,4 @@ void synthesis_close(synthesis *s); /* accepts NULL */
 
 /* An `ask`, given a model. `variables` and `watch` are chat_answer's. */
 gesso_status synthesis_ask(gesso_model *model, const json_t *variables, const char *question, size_t max_tokens,
-                           watcher watch, buffer *reply, gesso_error *err);
+                           gesso_progress watch, buffer *reply, gesso_error *err);

@@ -52,7 +52,7 @@ static double worst_error(engine *e, const json_t *recorded, size_t copies) {
                              .steps = 1,
                              .next = no_more};
     gesso_error err;
-    CHECK_OK(series_run(e, &(series){.count = 1, .window = 1, .context = &t.script, .make = make}, &err));
+    CHECK_OK(bulk_run(e, &(bulk_job){.count = 1, .window = 1, .context = &t.script, .make = make}, &err));
 
     double worst = 0;
     for (size_t s = 0; s < json_array_size(slots); s++) {

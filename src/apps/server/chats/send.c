@@ -157,16 +157,16 @@ void route_assistant(exchange *x) {
     const gesso_status status = x->is_admin ? tools_offered(served->model, workspace, &tools, &err) : GESSO_OK;
     for (size_t i = 0; i < json_array_size(tools); i++)
         json_array_set(tools, i, json_member(json_member(json_array_get(tools, i), "function"), "name"));
-    const gesso_model_info *info = engine_info(served->model->engine);
+    const gesso_model_info *info = gesso_model_describe(served->model);
     /* clang-format off */
     answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so ss ss so sb sb sb so so*}}", "model",
         "name", text_json(served->name),
         "family", info->family,
         "device", info->device,
         "context", count_json(info->context),
-        "diffusion", info->canvas_length > 0,
+        "diffusion", info->kind == GESSO_MODEL_DIFFUSION,
         "images", info->image_tokens > 0,
-        "thinks", served->model->format.thoughts != THOUGHTS_NONE,
+        "thinks", gesso_model_supports(served->model, GESSO_FEATURE_THINKING, NULL) == GESSO_OK,
         "tools", tools,
         "workspace", workspace ? text_json(workspace) : NULL));
     /* clang-format on */

@@ -59,8 +59,7 @@ static json_t *message_json(generation *g, const choice *c) {
 static json_t *with_logprobs(generation *g, const choice *c, json_t *members) {
     logprob_list *list = c->logprobs;
     if (!list || (g->streamed && list->sent == list->count)) return members;
-    json_t *content =
-        logprobs_content_json(&g->refusal, g->server->served.model->tokenizer, list, list->sent, list->count, false);
+    json_t *content = logprobs_content_json(&g->refusal, g->model, list, list->sent, list->count, false);
     put(&g->refusal, members, "logprobs", json_pack("{so sn}", "content", content, "refusal"));
     list->sent = list->count;
     return members;

@@ -14,7 +14,7 @@ static const char summary_request[] =
     "call no tool. Say what the user wants, what has been done and found, which files, names and figures matter, and "
     "what is left to do.";
 
-static size_t context_of(const generation *g) { return engine_info(g->server->served.model->engine)->context; }
+static size_t context_of(const generation *g) { return gesso_model_describe(g->model)->context; }
 
 static bool has_role(const json_t *item, const char *role) { return string_is(json_member(item, "role"), role); }
 
@@ -64,13 +64,14 @@ void compaction_submit(generation *g, const json_t *items) {
     json_t *kept = json_copy((json_t *)items);
     for (bool done = false; !done && !g->refusal.status;) {
         json_t *chat = chat_of(g, kept);
-        prompt p = {.most_tokens = context_of(g)};
+        gesso_prompt *p = NULL;
         gesso_error err = {0};
-        const bool made = !g->refusal.status && prompt_from_chat(g->server->served.model, chat, &p, &err) == GESSO_OK;
-        done = (!p.too_long && p.tokens.count + room <= context_of(g)) || !shorten(kept);
-        if (done && !made) refuse_error(&g->refusal, &err);
-        if (done) generation_submit(g, &p);
-        prompt_free(&p);
+        const gesso_prompt_options options = GESSO_PROMPT_OPTIONS(.chat_value = chat, .max_tokens = context_of(g) - 1);
+        const gesso_status status = g->refusal.status ? GESSO_INVALID : gesso_prompt_new(g->model, &options, &p, &err);
+        done = (status != GESSO_TOO_LONG && gesso_prompt_length(p) + room <= context_of(g)) || !shorten(kept);
+        if (done && !p) refuse_error(&g->refusal, &err);
+        if (done) generation_submit(g, p);
+        gesso_prompt_free(p);
         json_decref(chat);
     }
     json_decref(kept);

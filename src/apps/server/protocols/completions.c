@@ -1,32 +1,42 @@
 /* POST /v1/completions: text or token ids, continued with no chat template. */
+#include <stdlib.h>
+
 #include "apps/server/protocols/echo.h"
-#include "apps/server/protocols/infill.h"
 #include "apps/server/protocols/openai.h"
 #include "apps/server/routes.h"
 
 static const completion_kind kind = {"cmpl-", "text_completion", "text_completion"};
 
-static gesso_status read_prompt(const generation *g, const json_t *given, prompt *p, gesso_error *err) {
-    const gesso_model *model = g->server->served.model;
-    const json_t *suffix = json_member(g->notes, "suffix");
-    static const char forms[] = "prompt must be a string, a list of token ids, or a list of either";
-    if (suffix && !json_is_string(given)) return error_set(err, GESSO_INVALID, "with a suffix, a prompt must be text");
-    if (suffix) return prompt_from_infill(model, &(infill){.prefix = given, .suffix = suffix}, p, err);
-    if (json_is_string(given))
-        return prompt_from_text(model, json_string_value(given), json_string_length(given), p, err);
-    if (!json_is_array(given)) return error_set(err, GESSO_INVALID, "%s", forms);
-    token_list *tokens = &p->tokens;
-    const size_t vocabulary = engine_info(model->engine)->vocabulary;
-    if (!ARRAY_RESERVE(tokens->ids, tokens->capacity, json_array_size(given))) return error_no_memory(err);
-    for (; tokens->count < json_array_size(given); tokens->count++) {
-        const json_t *id = json_array_get(given, tokens->count);
-        if (!json_is_integer(id)) return error_set(err, GESSO_INVALID, "%s", forms);
-        if ((uint64_t)json_integer_value(id) >= vocabulary) /* here, since a prompt that is only echoed is never run */
-            return error_set(err, GESSO_INVALID, "the prompt id %lld is outside the vocabulary of %zu",
-                             (long long)json_integer_value(id), vocabulary);
-        tokens->ids[tokens->count] = (int32_t)json_integer_value(id);
+static const char prompt_forms[] = "prompt must be a string, a list of token ids, or a list of either";
+
+/* The ids are checked here, since a prompt that is only echoed never reaches the engine. */
+static gesso_prompt *read_ids(generation *g, const json_t *given) {
+    refusal *r = &g->refusal;
+    const size_t count = json_array_size(given), vocabulary = gesso_model_describe(g->model)->vocabulary;
+    int32_t *ids = calloc(count + 1, sizeof *ids);
+    if (!ids) refuse_no_memory(r);
+    for (size_t i = 0; ids && i < count && !r->status; i++) {
+        const json_int_t id = json_integer_value(json_array_get(given, i));
+        if (!json_is_integer(json_array_get(given, i))) refuse(r, MHD_HTTP_BAD_REQUEST, "%s", prompt_forms);
+        if ((uint64_t)id >= vocabulary)
+            refuse(r, MHD_HTTP_BAD_REQUEST, "the prompt id %lld is outside the vocabulary of %zu", (long long)id,
+                   vocabulary);
+        ids[i] = (int32_t)id;
     }
-    return GESSO_OK;
+    gesso_prompt *p = generation_prepare(g, GESSO_PROMPT_OPTIONS(.ids = ids, .id_count = count));
+    free(ids);
+    return p;
+}
+
+static gesso_prompt *read_prompt(generation *g, const json_t *given) {
+    const json_t *suffix = json_member(g->notes, "suffix");
+    if (json_is_string(given))
+        return generation_prepare(
+            g, GESSO_PROMPT_OPTIONS(.text = json_string_value(given), .text_length = json_string_length(given),
+                                    .suffix = json_string_value(suffix), .suffix_length = json_string_length(suffix)));
+    if (json_is_array(given) && !suffix) return read_ids(g, given);
+    refuse(&g->refusal, MHD_HTTP_BAD_REQUEST, "%s", suffix ? "with a suffix, a prompt must be text" : prompt_forms);
+    return NULL;
 }
 
 /* With `echo`, each prompt's text; else NULL. */
@@ -40,25 +50,26 @@ static void read_settings(generation *g) {
     }
     /* An empty suffix is the end of a file to a model that fills in the middle, and nothing to any other. */
     json_t *suffix = field_string(&g->refusal, g->body, "suffix");
-    const bool fills =
-        json_string_length(suffix) || (suffix && !echoes(g) && infill_is_possible(g->server->served.model));
+    const bool fills = json_string_length(suffix) ||
+                       (suffix && !echoes(g) && gesso_model_supports(g->model, GESSO_FEATURE_INFILL, NULL) == GESSO_OK);
     if (fills && echoes(g)) refuse_field(&g->refusal, "suffix", "cannot go with echo");
     if (fills) put(&g->refusal, g->notes, "suffix", json_incref(suffix));
     /* The other routes refuse both. */
     json_object_del(g->body, "echo");
     json_object_del(g->body, "suffix");
     openai_read(g);
-    if (fills) infill_add_stops(g);
 }
 
-static void submit(generation *g, const echo *e, json_t *given) {
+/* The prompt's logprobs begin at `first_score` among the scores, which are NULL unless they are to be echoed. */
+static void submit(generation *g, const gesso_prompt *p, json_t *given, const gesso_scores *scores,
+                   size_t first_score) {
     const size_t first = g->choice_count;
-    generation_submit(g, &e->prompt);
+    generation_submit(g, p);
     if (!echoes(g) || g->refusal.status) return;
     json_t *text = json_is_string(given) ? given : NULL;
-    push(&g->refusal, echoes(g), text ? json_incref(text) : echo_spell(g, &e->prompt.tokens));
+    push(&g->refusal, echoes(g), text ? json_incref(text) : echo_spell(g, p));
     for (const choice *c = g->choices + first; c < g->choices + g->choice_count; c++)
-        if (c->logprobs) echo_list_prompt(g, e, text, c->logprobs);
+        if (scores) echo_list_prompt(g, p, scores, first_score, text, c->logprobs);
 }
 
 static void read_request(generation *g) {
@@ -70,20 +81,19 @@ static void read_request(generation *g) {
     generation_check_choices(g, count);
     if (r->status) return;
 
-    echo prompts[CHOICES_MAX] = {0};
+    gesso_prompt *prompts[CHOICES_MAX] = {0};
     for (size_t i = 0; i < count && !r->status; i++) {
-        gesso_error err;
-        prompts[i].prompt = generation_new_prompt(g);
-        if (read_prompt(g, several ? json_array_get(given, i) : given, &prompts[i].prompt, &err) != GESSO_OK)
-            generation_refuse_prompt(g, &prompts[i].prompt, &err);
-        if (!prompts[i].prompt.tokens.count) refuse(r, MHD_HTTP_BAD_REQUEST, "the prompt is empty");
-        generation_check_prompt(g, &prompts[i].prompt);
+        prompts[i] = read_prompt(g, several ? json_array_get(given, i) : given);
+        if (!gesso_prompt_length(prompts[i])) refuse(r, MHD_HTTP_BAD_REQUEST, "the prompt is empty");
     }
-    if (!r->status && echoes(g) && (g->options.logprobs || g->options.top_logprobs)) echo_score(g, prompts, count);
-    for (size_t i = 0; i < count; i++) {
-        submit(g, &prompts[i], several ? json_array_get(given, i) : given);
-        echo_free(&prompts[i]);
+    const bool scored = !r->status && echoes(g) && (g->options.logprobs || g->options.top_logprobs);
+    gesso_scores *scores = scored ? echo_score(g, prompts, count) : NULL;
+    for (size_t i = 0, first_score = 0; i < count; i++) {
+        submit(g, prompts[i], several ? json_array_get(given, i) : given, scores, first_score);
+        first_score += gesso_prompt_length(prompts[i]);
+        gesso_prompt_free(prompts[i]);
     }
+    gesso_free(scores);
 }
 
 static json_t *echo_of(const generation *g, const choice *c) {
@@ -93,8 +103,7 @@ static json_t *echo_of(const generation *g, const choice *c) {
 /* Some text, with the logprobs of the tokens that came since the last call. Takes the reference. */
 static json_t *piece_json(generation *g, const choice *c, json_t *text) {
     const bool any = c->logprobs && (!g->streamed || c->logprobs->sent < c->logprobs->count);
-    json_t *logprobs =
-        any ? logprobs_completion_json(&g->refusal, g->server->served.model->tokenizer, c->logprobs) : NULL;
+    json_t *logprobs = any ? logprobs_completion_json(&g->refusal, g->model, c->logprobs) : NULL;
     return json_pack("{so so*}", "text", text, "logprobs", logprobs);
 }
 

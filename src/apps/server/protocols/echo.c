@@ -1,108 +1,66 @@
 #include "apps/server/protocols/echo.h"
 
-#include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "apps/server/client_watch.h"
-#include "runtime/decode/score.h"
-#include "runtime/engine/bulk.h"
-
-void echo_free(echo *e) {
-    prompt_free(&e->prompt);
-    free(e->logprobs);
-    free(e->top);
-}
-
-typedef struct {
-    echo *prompts[CHOICES_MAX]; /* those with a second token */
-    size_t top_count;
-    const char *adapter;
-} scoring;
-
-static gesso_status start_prompt(void *context, size_t index, const decoder_model *m, const listener *to, decoder **out,
-                                 gesso_error *err) {
-    const scoring *job = context;
-    echo *e = job->prompts[index];
-    const token_list *tokens = &e->prompt.tokens;
-    const size_t rows = tokens->count - 1;
-    if (!account_charge(rows * (sizeof *e->logprobs + job->top_count * sizeof *e->top))) return error_no_memory(err);
-    e->logprobs = calloc(rows, sizeof *e->logprobs);
-    e->top = calloc(rows * job->top_count + 1, sizeof *e->top);
-    if (!e->logprobs || !e->top) return error_no_memory(err);
-    const logprob_query wanted = {
-        .id_count = 1, .ids = tokens->ids + 1, .of_ids = e->logprobs, .top_count = job->top_count, .top = e->top};
-    const score_request request = {.tokens = tokens->ids, .count = rows, .logprobs = wanted, .keep = true};
-    TRY(score_new(m, &request, to, out, err));
-    (*out)->options.adapter = job->adapter;
-    return GESSO_OK;
-}
 
 /* Each choice lists its whole prompt, as entries and then as JSON. A request that cannot hold that is refused before it
  * is scored. */
-static bool listing_could_fit(const generation *g, const echo *prompts, size_t count) {
+static bool listing_could_fit(const generation *g, size_t tokens) {
     enum { MEMBER_BYTES = 128 };
-    size_t tokens = 0;
-    for (size_t i = 0; i < count; i++) tokens += prompts[i].prompt.tokens.count;
     const size_t json_bytes = (g->options.top_logprobs + 2) * (g->streamed ? MEMBER_BYTES / 8 : MEMBER_BYTES);
     return account_could_hold(tokens * g->replies_per_prompt * (sizeof(logprob_entry) + json_bytes));
 }
 
-void echo_score(generation *g, echo *prompts, size_t count) {
-    if (!listing_could_fit(g, prompts, count)) {
-        refuse_no_memory(&g->refusal);
-        return;
+gesso_scores *echo_score(generation *g, gesso_prompt *const *prompts, size_t count) {
+    const int32_t *sequences[CHOICES_MAX];
+    size_t lengths[CHOICES_MAX], tokens = 0;
+    for (size_t i = 0; i < count; i++) {
+        sequences[i] = gesso_prompt_ids(prompts[i]);
+        tokens += lengths[i] = gesso_prompt_length(prompts[i]);
     }
-    engine *e = g->server->served.model->engine;
-    scoring job = {.top_count = g->options.top_logprobs, .adapter = g->options.adapter};
-    client_watch client = {.server = g->server, .socket = g->socket};
-    series work = {
-        .window = series_window(e), .context = &job, .make = start_prompt, .watch = {client_is_waiting, &client}};
-    for (size_t i = 0; i < count; i++)
-        if (prompts[i].prompt.tokens.count > 1) job.prompts[work.count++] = &prompts[i];
+    client_watch client = client_watch_of(g->exchange);
+    const gesso_score_options options =
+        GESSO_SCORE_OPTIONS(.sequences = sequences, .lengths = lengths, .sequence_count = count,
+                            .top_logprobs = g->options.top_logprobs, .adapter = g->options.adapter,
+                            .use_prefix_cache = true, .progress = {client_is_waiting, &client});
+    gesso_scores *scores = NULL;
     gesso_error err;
-    if (series_run(e, &work, &err) != GESSO_OK) client_refuse(&client, &g->refusal, &err);
-}
-
-static logprob_entry *add_entry(generation *g, logprob_list *list, int32_t id, float logprob) {
-    if (!ARRAY_RESERVE(list->entries, list->capacity, list->count + 1)) {
+    if (!listing_could_fit(g, tokens))
         refuse_no_memory(&g->refusal);
-        return NULL;
-    }
-    list->entries[list->count] = (logprob_entry){.token = {id, logprob}};
-    return &list->entries[list->count++];
+    else if (gesso_score(g->model, &options, &scores, &err) != GESSO_OK)
+        client_refuse(&client, &g->refusal, &err);
+    return scores;
 }
 
 /* Whether the tokenizer put this first token before the text, as it does a BOS. */
-static bool was_added(const tokenizer *t, int32_t id, const json_t *text) {
-    if (!text || !tokenizer_is_special(t, id)) return false;
+static bool was_added(const gesso_model *model, int32_t id, const json_t *text) {
+    if (!text || !gesso_token_is_special(model, id)) return false;
     size_t length = 0;
-    const char *bytes = tokenizer_bytes(t, id, &length);
+    const char *bytes = gesso_token_bytes(model, id, &length);
     return length > json_string_length(text) || memcmp(bytes, json_string_value(text), length) != 0;
 }
 
-void echo_list_prompt(generation *g, const echo *e, const json_t *text, logprob_list *list) {
-    const token_list *tokens = &e->prompt.tokens;
-    const size_t top_count = g->options.top_logprobs;
-    for (size_t i = 0; i < tokens->count; i++) {
-        logprob_entry *entry = add_entry(g, list, tokens->ids[i], i ? e->logprobs[i - 1] : NAN);
-        if (!entry) return;
-        entry->in_text = i || !was_added(g->server->served.model->tokenizer, tokens->ids[i], text);
-        for (size_t rank = 0; i && rank < top_count && e->top[(i - 1) * top_count + rank].id >= 0; rank++)
-            entry->top[entry->top_count++] = e->top[(i - 1) * top_count + rank];
-    }
+void echo_list_prompt(generation *g, const gesso_prompt *p, const gesso_scores *scores, size_t first,
+                      const json_t *text, logprob_list *list) {
+    const int32_t *ids = gesso_prompt_ids(p);
+    const size_t top_count = scores->top_logprob_count;
+    for (size_t i = 0; i < gesso_prompt_length(p) && !g->refusal.status; i++)
+        logprobs_push(&g->refusal, list, (gesso_logprob){ids[i], scores->logprobs[first + i]},
+                      i || !was_added(g->model, ids[i], text), scores->top_logprobs + (first + i) * top_count,
+                      top_count);
 }
 
 void echo_list_stop(generation *g, const choice *c) {
-    if (c->logprobs && c->end.stop_id >= 0) add_entry(g, c->logprobs, c->end.stop_id, c->end.stop_logprob);
+    if (c->logprobs && c->end.stop_id >= 0)
+        logprobs_push(&g->refusal, c->logprobs, (gesso_logprob){c->end.stop_id, c->end.stop_logprob}, false, NULL, 0);
 }
 
-json_t *echo_spell(const generation *g, const token_list *tokens) {
-    detokenizer speller = {.tokenizer = g->server->served.model->tokenizer};
-    buffer text = {0};
-    for (size_t i = 0; speller.tokenizer && i < tokens->count; i++) detokenizer_push(&speller, tokens->ids[i], &text);
-    if (speller.tokenizer) detokenizer_flush(&speller, &text);
-    json_t *spelled = text.failed ? NULL : buffer_json(&text);
-    buffer_free(&text);
+json_t *echo_spell(const generation *g, const gesso_prompt *p) {
+    char *text = NULL;
+    size_t length = 0;
+    gesso_detokenize(g->model, gesso_prompt_ids(p), gesso_prompt_length(p), &text, &length, NULL);
+    json_t *spelled = json_stringn(text, length);
+    gesso_free(text);
     return spelled;
 }

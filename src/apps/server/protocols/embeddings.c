@@ -1,13 +1,44 @@
 /* POST /v1/embeddings. */
-#include "api/chat/embeddings.h"
-
-#include <stdlib.h>
+#include "apps/server/protocols/embeddings.h"
 
 #include "apps/server/client_watch.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
+#include "base/data_url.h"
 
 enum { INPUTS_MAX = 2048, FORMAT_BASE64 = 1 };
+
+_Static_assert(__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__, "base64 vectors are little-endian");
+
+static void append_base64(buffer *out, const float *vector, size_t dimensions) {
+    buffer_append_byte(out, '"');
+    base64_append(out, vector, dimensions * sizeof *vector);
+    buffer_append_byte(out, '"');
+}
+
+void embeddings_append_json(const gesso_embeddings *e, const char *model_name, bool base64, buffer *out) {
+    buffer_append_string(out, "{\"object\":\"list\",\"data\":[");
+    for (size_t index = 0; index < e->count; index++) {
+        const float *vector = e->vectors + index * e->dimensions;
+        buffer_printf(out, "%s{\"object\":\"embedding\",\"index\":%zu,\"embedding\":", index ? "," : "", index);
+        if (base64)
+            append_base64(out, vector, e->dimensions);
+        else
+            embedding_append_array(vector, e->dimensions, out);
+        buffer_append_byte(out, '}');
+    }
+    buffer_append_string(out, "],\"model\":");
+    append_json(out, text_json(model_name));
+    buffer_printf(out, ",\"usage\":{\"prompt_tokens\":%zu,\"total_tokens\":%zu}}", e->tokens, e->tokens);
+}
+
+void embedding_append_array(const float *vector, size_t dimensions, buffer *out) {
+    for (size_t i = 0; i < dimensions; i++) {
+        char number[24]; /* nine digits tell any two floats apart */
+        buffer_append(out, number, (size_t)snprintf(number, sizeof number, "%c%.9g", i ? ',' : '[', vector[i]));
+    }
+    buffer_append_byte(out, ']');
+}
 
 /* The texts point into the body. */
 static void read_inputs(refusal *r, const json_t *input, size_t count, const char **texts, size_t *lengths) {
@@ -20,19 +51,20 @@ static void read_inputs(refusal *r, const json_t *input, size_t count, const cha
     }
 }
 
-static void embed(exchange *x, const gesso_embed_options *options, bool base64) {
+static void embed(exchange *x, gesso_embed_options options, bool base64) {
     const served_model *served = &x->server->served;
     client_watch client = client_watch_of(x);
+    options.progress = (gesso_progress){client_is_waiting, &client};
     gesso_embeddings *vectors = NULL;
     gesso_error err;
-    if (embeddings_make(served->model, options, (watcher){client_is_waiting, &client}, &vectors, &err) != GESSO_OK) {
+    if (gesso_embed(served->model, &options, &vectors, &err) != GESSO_OK) {
         client_refuse(&client, &x->refusal, &err);
         return;
     }
     exchange_count_tokens(x, vectors->tokens, 0, 0);
     buffer reply = {0};
     embeddings_append_json(vectors, served->name, base64, &reply);
-    free(vectors);
+    gesso_free(vectors);
     answer_text(x, MHD_HTTP_OK, "application/json", &reply);
 }
 
@@ -56,5 +88,5 @@ void route_embeddings(exchange *x) {
     options.text_count = count;
     exchange_trim_body(x, (const char *const[]){"input", "instruction", "adapter", "model", NULL});
     account_settle();
-    if (!r->status) embed(x, &options, base64);
+    if (!r->status) embed(x, options, base64);
 }

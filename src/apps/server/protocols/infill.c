@@ -1,43 +1,31 @@
 /* POST /infill: llama.cpp's route for fill-in-the-middle, which editors' plug-ins use. */
-#include "apps/server/protocols/infill.h"
-
 #include <stdlib.h>
-#include <string.h>
 
 #include "apps/server/protocols/openai.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
 
-void infill_add_stops(generation *g) {
-    const size_t count = g->options.stop_id_count;
-    if (g->options.ignore_eos || g->refusal.status) return;
-    int32_t *ids = calloc(count + INFILL_ENDS_MAX, sizeof *ids);
-    if (!ids) {
-        refuse_no_memory(&g->refusal);
-        return;
-    }
-    if (count) memcpy(ids, g->options.stop_ids, count * sizeof *ids);
-    free(g->stop_ids);
-    g->options.stop_ids = g->stop_ids = ids;
-    g->options.stop_id_count += infill_ends(g->server->served.model, ids + count);
-}
-
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
     settings_read(g);
     settings_read_stops(g, "stop");
-    infill_add_stops(g);
-    const infill parts = {required(r, "input_prefix", field_string(r, g->body, "input_prefix")),
-                          required(r, "input_suffix", field_string(r, g->body, "input_suffix")),
-                          field_string(r, g->body, "prompt"), field_array(r, g->body, "input_extra")};
-    for (size_t i = 0; i < json_array_size(parts.files); i++)
-        required(r, "input_extra[].text", field_string(r, json_array_get(parts.files, i), "text"));
-    prompt p = generation_new_prompt(g);
-    gesso_error err;
-    if (!r->status && prompt_from_infill(g->server->served.model, &parts, &p, &err) != GESSO_OK)
-        generation_refuse_prompt(g, &p, &err);
-    generation_submit(g, &p);
-    prompt_free(&p);
+    const json_t *prefix = required(r, "input_prefix", field_string(r, g->body, "input_prefix"));
+    const json_t *suffix = required(r, "input_suffix", field_string(r, g->body, "input_suffix"));
+    const json_t *middle = field_string(r, g->body, "prompt"), *extra = field_array(r, g->body, "input_extra");
+    gesso_file *files = NULL;
+    size_t capacity = 0;
+    if (!ARRAY_RESERVE(files, capacity, json_array_size(extra))) refuse_no_memory(r);
+    for (size_t i = 0; files && i < json_array_size(extra); i++) {
+        const json_t *file = json_array_get(extra, i),
+                     *text = required(r, "input_extra[].text", field_string(r, file, "text"));
+        files[i] = (gesso_file){json_text(file, "filename"), json_string_value(text)};
+    }
+    generation_submit_new(
+        g, GESSO_PROMPT_OPTIONS(.text = json_string_value(prefix), .text_length = json_string_length(prefix),
+                                .suffix = json_string_value(suffix), .suffix_length = json_string_length(suffix),
+                                .middle = json_string_value(middle), .middle_length = json_string_length(middle),
+                                .files = files, .file_count = json_array_size(extra)));
+    free(files);
 }
 
 /* Takes the reference. */

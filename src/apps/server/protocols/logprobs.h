@@ -2,7 +2,6 @@
 #pragma once
 
 #include "apps/server/fields.h"
-#include "text/tokenizer.h"
 
 typedef struct {
     gesso_logprob token; /* its logprob is NaN if nothing came before it */
@@ -19,13 +18,14 @@ typedef struct {
     size_t characters; /* ... and the characters that their tokens spell */
 } logprob_list;
 
+/* `top` has `top_count` entries, of which those with the id -1 are left out. */
+void logprobs_push(refusal *r, logprob_list *list, gesso_logprob token, bool in_text, const gesso_logprob *top,
+                   size_t top_count);
 /* Adds those of a GESSO_EVENT_TOKENS, if it has any. */
 void logprobs_add(refusal *r, logprob_list *list, const gesso_event *event);
 
-/* The tokenizer may be NULL. */
-
 /* Entries `first` to `end`, or those of them that are in the text, as [{token, bytes, logprob, top_logprobs}]. */
-json_t *logprobs_content_json(refusal *r, const tokenizer *t, const logprob_list *list, size_t first, size_t end,
+json_t *logprobs_content_json(refusal *r, const gesso_model *model, const logprob_list *list, size_t first, size_t end,
                               bool only_text);
 /* The entries that have not been sent, as a completion's {tokens, token_logprobs, top_logprobs, text_offset}. */
-json_t *logprobs_completion_json(refusal *r, const tokenizer *t, logprob_list *list);
+json_t *logprobs_completion_json(refusal *r, const gesso_model *model, logprob_list *list);

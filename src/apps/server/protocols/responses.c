@@ -84,8 +84,7 @@ static json_t *text_of(const generation *g, const part *p) {
 
 /* Those of a text part's tokens, from entry `first` on. */
 static json_t *logprobs_json(generation *g, const part *p, size_t first) {
-    return logprobs_content_json(&g->refusal, g->server->served.model->tokenizer, g->choices->logprobs, first,
-                                 p->end_logprob, true);
+    return logprobs_content_json(&g->refusal, g->model, g->choices->logprobs, first, p->end_logprob, true);
 }
 
 static json_t *content_json(generation *g, const part *p) {

@@ -4,8 +4,8 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/random.h"
 #include "base/size.h"
-#include "runtime/sample/random.h"
 #include "text/grammar/regex.h"
 
 enum { STOPS_MAX = 64, STOP_BYTES_MAX = 1024 };
@@ -304,5 +304,6 @@ json_t *settings_new_chat(refusal *r, const served_model *served, const json_t *
 
 void settings_submit_chat(generation *g, json_t *chat) {
     if (g->single_call) put(&g->refusal, chat, "parallel_tool_calls", json_false());
-    generation_submit_chat(g, chat);
+    generation_submit_new(g, GESSO_PROMPT_OPTIONS(.chat_value = chat));
+    json_decref(chat);
 }

@@ -2,31 +2,36 @@
  * spellings at once; and the two protocols' counts of input tokens. */
 #include <stdlib.h>
 
-#include "api/chat/chat_model.h"
 #include "apps/server/protocols/chat_input.h"
 #include "apps/server/protocols/messages_input.h"
 #include "apps/server/protocols/responses_input.h"
 #include "apps/server/protocols/sampling_fields.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
+#include "base/utf8.h"
 
-typedef gesso_status prompt_maker(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err);
-
-/* Takes the reference to the chat. */
-static prompt prompt_of(exchange *x, prompt_maker *make, json_t *chat) {
-    prompt p = {0};
+/* NULL if the request is refused. */
+static gesso_prompt *prepare(exchange *x, gesso_prompt_options options) {
+    gesso_prompt *p = NULL;
     gesso_error err;
     settings_refuse_unsupported(&x->refusal, x->body);
-    if (!x->refusal.status && make(x->server->served.model, chat, &p, &err) != GESSO_OK)
+    if (!x->refusal.status && gesso_prompt_new(x->server->served.model, &options, &p, &err) != GESSO_OK)
         refuse_error(&x->refusal, &err);
+    return p;
+}
+
+/* Takes the reference to the chat. */
+static gesso_prompt *prepare_chat(exchange *x, json_t *chat) {
+    gesso_prompt *p = prepare(x, GESSO_PROMPT_OPTIONS(.chat_value = chat));
     json_decref(chat);
     return p;
 }
 
 static void answer_count(exchange *x, json_t *chat, const char *object) {
-    prompt p = prompt_of(x, prompt_from_chat, chat);
-    answer_unless_refused(x, json_pack("{ss* so}", "object", object, "input_tokens", count_json(p.tokens.count)));
-    prompt_free(&p);
+    gesso_prompt *p = prepare_chat(x, chat);
+    answer_unless_refused(x,
+                          json_pack("{ss* so}", "object", object, "input_tokens", count_json(gesso_prompt_length(p))));
+    gesso_prompt_free(p);
 }
 
 void route_count_tokens(exchange *x) {
@@ -42,42 +47,39 @@ void route_input_tokens(exchange *x) {
 }
 
 void route_apply_template(exchange *x) {
-    prompt p = prompt_of(x, prompt_render, chat_read(&x->refusal, &x->server->served, x->body));
-    answer_unless_refused(x, json_pack("{so}", "prompt", buffer_json(&p.text)));
-    prompt_free(&p);
-}
-
-static const tokenizer *need_tokenizer(exchange *x) {
+    refusal *r = &x->refusal;
+    buffer chat = {0};
+    append_json(&chat, chat_read(r, &x->server->served, x->body));
+    settings_refuse_unsupported(r, x->body);
+    if (chat.failed) refuse_no_memory(r);
+    char *text = NULL;
+    size_t length = 0;
     gesso_error err;
-    if (chat_model_need_tokenizer(x->server->served.model, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
-    return x->server->served.model->tokenizer;
+    if (!r->status && gesso_render_chat(x->server->served.model, chat.data, &text, &length, &err) != GESSO_OK)
+        refuse_error(r, &err);
+    buffer_free(&chat);
+    answer_unless_refused(x, json_pack("{so}", "prompt", json_stringn(text, length)));
+    gesso_free(text);
 }
 
 /* vLLM's `prompt` gets the BOS unless told not to, and llama.cpp's `content` only if told to. */
-static prompt tokenize_text(exchange *x, const tokenizer *t) {
+static gesso_prompt *prepare_text(exchange *x) {
     refusal *r = &x->refusal;
     const bool is_prompt = json_member(x->body, "prompt");
     const json_t *text = is_prompt ? field_string(r, x->body, "prompt") : field_string(r, x->body, "content");
     const bool special = field_flag(r, x->body, is_prompt ? "add_special_tokens" : "add_special", is_prompt);
-    const text_range all = {0, json_string_length(text)};
     const bool quoted = !field_flag(r, x->body, "parse_special", true);
-    prompt p = {0};
-    gesso_error err;
-    settings_refuse_unsupported(r, x->body);
     if (!text) refuse_field(r, "content", "is required, or else prompt or messages");
     if (quoted && special) refuse_field(r, "parse_special", "cannot be false when special tokens are added");
-    if (r->status) return p;
-    const char *bytes = json_string_value(text);
-    if ((special ? tokenizer_encode_sequence(t, bytes, all.end, &p.tokens, &err)
-                 : tokenizer_encode_quoting(t, bytes, all.end, &all, quoted, &p.tokens, &err)) != GESSO_OK)
-        refuse_error(r, &err);
-    return p;
+    const gesso_special_tokens mode = special ? GESSO_SPECIAL_ADD : quoted ? GESSO_SPECIAL_NONE : GESSO_SPECIAL_PARSE;
+    return prepare(x, GESSO_PROMPT_OPTIONS(.text = json_string_value(text), .text_length = json_string_length(text),
+                                           .special_tokens = mode));
 }
 
 /* A token that is no whole text is a list of its bytes, or with `lossy` has U+FFFD. */
-static json_t *piece_json(refusal *r, const tokenizer *t, int32_t id, bool lossy) {
+static json_t *piece_json(refusal *r, const gesso_model *model, int32_t id, bool lossy) {
     size_t length = 0;
-    const char *bytes = tokenizer_bytes(t, id, &length);
+    const char *bytes = gesso_token_bytes(model, id, &length);
     if (!lossy && !utf8_is_valid(bytes, length)) {
         json_t *list = json_array();
         for (size_t i = 0; i < length; i++) push(r, list, json_integer((unsigned char)bytes[i]));
@@ -92,34 +94,37 @@ static json_t *piece_json(refusal *r, const tokenizer *t, int32_t id, bool lossy
 
 void route_tokenize(exchange *x) {
     refusal *r = &x->refusal;
-    const tokenizer *t = need_tokenizer(x);
+    const gesso_model *model = x->server->served.model;
     const bool with_pieces = field_flag(r, x->body, "with_pieces", false);
     json_t *ids = json_array(), *texts = field_flag(r, x->body, "return_token_strs", false) ? json_array() : NULL;
-    prompt p = json_member(x->body, "messages")
-                   ? prompt_of(x, prompt_from_chat, chat_read(r, &x->server->served, x->body))
-                   : tokenize_text(x, t);
-    for (size_t i = 0; i < p.tokens.count && !r->status; i++) {
-        const int32_t id = p.tokens.ids[i];
+    gesso_prompt *p =
+        json_member(x->body, "messages") ? prepare_chat(x, chat_read(r, &x->server->served, x->body)) : prepare_text(x);
+    for (size_t i = 0; i < gesso_prompt_length(p) && !r->status; i++) {
+        const int32_t id = gesso_prompt_ids(p)[i];
         push(r, ids,
-             with_pieces ? json_pack("{si so}", "id", id, "piece", piece_json(r, t, id, false)) : json_integer(id));
-        if (texts) push(r, texts, piece_json(r, t, id, true));
+             with_pieces ? json_pack("{si so}", "id", id, "piece", piece_json(r, model, id, false)) : json_integer(id));
+        if (texts) push(r, texts, piece_json(r, model, id, true));
     }
-    answer_unless_refused(
-        x, json_pack("{so so so so*}", "tokens", ids, "count", count_json(p.tokens.count), "max_model_len",
-                     count_json(engine_info(x->server->served.model->engine)->context), "token_strs", texts));
-    prompt_free(&p);
+    answer_unless_refused(x, json_pack("{so so so so*}", "tokens", ids, "count", count_json(gesso_prompt_length(p)),
+                                       "max_model_len", count_json(gesso_model_describe(model)->context), "token_strs",
+                                       texts));
+    gesso_prompt_free(p);
 }
 
 void route_detokenize(exchange *x) {
     refusal *r = &x->refusal;
-    const tokenizer *t = need_tokenizer(x);
+    const gesso_model *model = x->server->served.model;
     size_t count = 0;
     required(r, "tokens", json_member(x->body, "tokens"));
     int32_t *ids = field_token_ids(r, x->body, "tokens", SIZE_MAX, &count);
-    buffer text = {0};
+    for (size_t i = 0, length; i < count && !r->status; i++) /* gesso_detokenize would skip the vocabulary's padding */
+        if (!gesso_token_bytes(model, ids[i], &length)) refuse(r, MHD_HTTP_BAD_REQUEST, "there is no token %d", ids[i]);
+    char *text = NULL;
+    size_t length = 0;
     gesso_error err;
-    if (!r->status && tokenizer_decode(t, ids, count, &text, &err) != GESSO_OK) refuse_error(r, &err);
-    answer_unless_refused(x, json_pack("{so so}", "content", buffer_json(&text), "prompt", buffer_json(&text)));
-    buffer_free(&text);
+    if (!r->status && gesso_detokenize(model, ids, count, &text, &length, &err) != GESSO_OK) refuse_error(r, &err);
+    answer_unless_refused(
+        x, json_pack("{so so}", "content", json_stringn(text, length), "prompt", json_stringn(text, length)));
+    gesso_free(text);
     free(ids);
 }

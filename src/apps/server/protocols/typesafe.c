@@ -1,7 +1,6 @@
 /* POST /v1/systemone, and the dialect of TypeSafe's API. */
 #include "apps/server/protocols/typesafe.h"
 
-#include "api/decide/decision.h"
 #include "apps/server/client_watch.h"
 #include "apps/server/routes.h"
 #include "base/clock.h"
@@ -57,42 +56,37 @@ json_t *typesafe_models(const server *s) {
     strftime(date, sizeof date, "%Y-%m-%d", gmtime_r(&s->started_at, &utc));
     json_array_append_new(models, json_pack("{so ss ss}", "name", text_json(s->served.name), "description",
                                             "The served model.", "release_date", date));
-    for (const char *const *alias = decision_aliases; *alias; alias++)
+    for (const char *const *alias = gesso_decide_aliases(); *alias; alias++)
         json_array_append_new(models, json_pack("{ss ss ss}", "name", *alias, "description",
                                                 "Another name for the served model.", "release_date", date));
     return models;
 }
 
-static void answer_decision(exchange *x, decision *d) {
-    const served_model *served = &x->server->served;
-    client_watch client = client_watch_of(x);
-    gesso_error err;
-    if (decision_run(d, served->model, (watcher){client_is_waiting, &client}, &err) != GESSO_OK) {
-        client_refuse(&client, &x->refusal, &err);
-        return;
-    }
-    x->model_ms = d->model_ms;
-    exchange_count_tokens(x, d->input_tokens, 0, d->output_tokens);
-    buffer reply = {0};
-    decision_append_reply(d, served->name, &reply);
-    answer_text(x, MHD_HTTP_OK, "application/json", &reply);
-}
-
 void route_decide(exchange *x) {
     const served_model *served = &x->server->served;
-    decision d = {0};
+    client_watch client = client_watch_of(x);
+    const gesso_decide_options options =
+        GESSO_DECIDE_OPTIONS(.request_value = x->body, .model_name = served->model ? served->name : NULL,
+                             .require_model = true, .progress = {client_is_waiting, &client});
+    gesso_decision *d = NULL;
     gesso_error err;
-    const gesso_status status = decision_parse(&d, x->body, served->model, served->model ? served->name : NULL, &err);
-    if (d.bad_fields)
-        answer_detail(x, MHD_HTTP_UNPROCESSABLE_CONTENT, json_incref(d.bad_fields));
-    else if (d.misuse)
-        answer_typed(x, MHD_HTTP_BAD_REQUEST, USAGE_ERROR,
-                     text_json(d.misuse == MISUSE_TYPE ? "Invalid request." : err.message));
-    else if (status != GESSO_OK)
-        refuse_error(&x->refusal, &err);
-    else if (!served->model)
+    gesso_decide_detailed(served->model, &options, &d, &err);
+    buffer reply = {0};
+    if (!d) {
+        client_refuse(&client, &x->refusal, &err);
+    } else if (d->fault == GESSO_DECISION_FAULT_FIELDS) {
+        buffer_printf(&reply, "{\"detail\":%s}", d->json);
+        answer_text(x, MHD_HTTP_UNPROCESSABLE_CONTENT, "application/json", &reply);
+    } else if (d->fault) {
+        const char *message = d->fault == GESSO_DECISION_FAULT_TYPE ? "Invalid request." : err.message;
+        answer_typed(x, MHD_HTTP_BAD_REQUEST, USAGE_ERROR, text_json(message));
+    } else if (!served->model) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded");
-    else
-        answer_decision(x, &d);
-    decision_free(&d);
+    } else {
+        x->model_ms = d->model_ms;
+        exchange_count_tokens(x, d->input_tokens, 0, d->output_tokens);
+        buffer_append(&reply, d->json, d->json_length);
+        answer_text(x, MHD_HTTP_OK, "application/json", &reply);
+    }
+    gesso_free(d);
 }

@@ -5,7 +5,7 @@
 
 #include "apps/server/workbench/workbench.h"
 #include "base/home.h"
-#include "runtime/sample/random.h"
+#include "base/random.h"
 #include "workbench/train/data.h"
 #include "workbench/train/merge.h"
 

@@ -1,7 +1,6 @@
 /* The routes of the models on this machine: listing, fitting, switching and cleaning up. */
 #include <string.h>
 
-#include "api/chat/chat_model.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/bandwidth.h"
 #include "workbench/catalog/catalog.h"
@@ -41,13 +40,7 @@ static json_t *models_json(exchange *x) {
     return json_pack("{so}", "models", redact_errors(rows));
 }
 
-void route_library(exchange *x) {
-    json_t *models = models_json(x);
-    if (x->refusal.status)
-        json_decref(models);
-    else
-        answer_json(x, MHD_HTTP_OK, models);
-}
+void route_library(exchange *x) { answer_unless_refused(x, models_json(x)); }
 
 void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
 
@@ -59,7 +52,7 @@ static bool look_at_served(exchange *x, slot_view *slot, char device[32]) {
         return false;
     }
     slot_look(&s->slot, slot);
-    const char *name = s->served.model ? engine_info(s->served.model->engine)->device : "";
+    const char *name = s->served.model ? gesso_model_describe(s->served.model)->device : "";
     snprintf(device, 32, "%.*s", (int)strcspn(name, " "), name);
     slot_release(&s->slot);
     if (!*device) refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");

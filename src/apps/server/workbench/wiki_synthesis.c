@@ -49,7 +49,7 @@ typedef struct {
     size_t max_tokens;
 } question;
 
-static gesso_status put_question(void *context, const served_model *served, watcher watch, buffer *reply,
+static gesso_status put_question(void *context, const served_model *served, gesso_progress watch, buffer *reply,
                                  gesso_error *err) {
     const question *q = context;
     if (!served->model) return error_set(err, GESSO_INVALID, "synthesis asks the served model, and none is loaded");

@@ -3,7 +3,6 @@
 
 #include "apps/server/exchange.h"
 #include "apps/server/redact.h"
-#include "runtime/engine/bulk.h"
 #include "workbench/jobs/kind.h"
 
 void route_library(exchange *x);
@@ -33,7 +32,7 @@ void route_cancel_job(exchange *x);
 void route_resume_job(exchange *x);
 
 /* Gets one reply from a model that may be NULL, by way of chat_answer. */
-typedef gesso_status served_question(void *context, const served_model *served, watcher watch, buffer *reply,
+typedef gesso_status served_question(void *context, const served_model *served, gesso_progress watch, buffer *reply,
                                      gesso_error *err);
 /* Asks through the queue, like any other client. A full queue is waited out. A reply that outlasts a switch's drain is
  * dropped, and the next model is asked for it. Fails soon after *cancelled is set. */

@@ -22,7 +22,7 @@ add_library(gesso-cuda MODULE ${sources})
 set_target_properties(gesso-cuda PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 17 CUDA_VISIBILITY_PRESET hidden
                                             LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 target_compile_options(gesso-cuda PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${cuda_flags}>")
-target_link_libraries(gesso-cuda PRIVATE gesso_library CUDA::cudart_static CUDA::cublasLt)
+target_link_libraries(gesso-cuda PRIVATE gesso_core CUDA::cudart_static CUDA::cublasLt)
 target_link_options(gesso-cuda PRIVATE LINKER:--no-undefined LINKER:--exclude-libs,ALL)
 
 # The tests and benchmarks look for it beside themselves, as the command does.

@@ -201,6 +201,7 @@ void describe_diffusion_gemma(builder *b) {
     model *m = b->m;
     memcpy(m->end_ids, published_end_ids, sizeof published_end_ids);
     m->end_id_count = sizeof published_end_ids / sizeof *published_end_ids;
+    m->kind = GESSO_MODEL_DIFFUSION;
     m->canvas_length = config_size(b->top, "canvas_length", 256);
     snprintf(b->root, sizeof b->root, "model.decoder.");
     const config text = config_section(b->top, "text_config");

@@ -2,8 +2,10 @@
 #include <math.h>
 #include <stdlib.h>
 
+#include "api/chat/chat_model.h"
 #include "base/size.h"
 #include "runtime/decode/score.h"
+#include "runtime/engine/bulk.h"
 #include "runtime/sample/shuffle.h"
 #include "workbench/eval/excerpt.h"
 #include "workbench/eval/task.h"
@@ -177,7 +179,7 @@ static gesso_status score(task_run *run, size_t n, gesso_error *err) {
     TRY(choose_rows(run, n, err));
     TRY(find_letters(model->tokenizer, job.letter_ids, err));
     const gesso_status status =
-        series_run(model->engine, &(series){run->count, WINDOW, &job, start_item, take_item, run->options->watch}, err);
+        bulk_run(model->engine, &(bulk_job){run->count, WINDOW, &job, start_item, take_item, run->options->watch}, err);
     for (size_t i = 0; i < WINDOW; i++) prompt_free(&job.open[i].prompt);
     return status;
 }
