@@ -3,7 +3,7 @@
 #include "runtime/engine/mounts.h"
 
 gesso_status gesso_adapter_mount(gesso_model *m, const char *id, const char *path, gesso_error *err) {
-    return mounts_add(engine_mounts(m->engine), id, path, err);
+    return mounts_add(engine_mounts(m->engine), id, path, false, err);
 }
 
 gesso_status gesso_adapter_unmount(gesso_model *m, const char *id, gesso_error *err) {

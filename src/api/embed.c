@@ -13,7 +13,8 @@
 typedef struct {
     const gesso_model *model;
     const gesso_embed_options *options;
-    /* The input in hand. Each repeats the instruction, so all of them at once could be far larger than the request. */
+    /* The current input alone. Each input repeats the instruction, so all of them could be far larger than the request.
+     */
     buffer text;
     token_list tokens;
     size_t total_tokens;
@@ -25,7 +26,7 @@ typedef struct {
 
 /* ---- Tokens ---- */
 
-/* In Qwen3 this is not the token that ends a chat's turn. */
+/* The token whose hidden state is pooled. In Qwen3 it is not the token that ends a chat's turn. */
 static int32_t end_token(const gesso_model *model) {
     const int32_t id = tokenizer_find(model->tokenizer, "<|endoftext|>");
     if (id != NO_TOKEN) return id;
@@ -64,7 +65,7 @@ static gesso_status take_input(embedding_job *job, size_t index, gesso_error *er
     return status;
 }
 
-/* So that a bad input is refused before the model has worked on the others. */
+/* Tokenizes every input once, so that a bad one is refused before the model has worked on the others. */
 static gesso_status check_inputs(embedding_job *job, gesso_error *err) {
     if (end_token(job->model) == NO_TOKEN)
         return error_set(err, GESSO_UNSUPPORTED, "this model names no end token to embed at");

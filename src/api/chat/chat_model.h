@@ -19,7 +19,7 @@ struct gesso_model {
     template_traits traits;
     reply_format format;
     gesso_fetching fetching;
-    bool needs_points;       /* to resume at: it has a prefix cache, and sliding or recurrent layers */
+    bool needs_points;       /* prompts need resume points: it has a prefix cache, and sliding or recurrent layers */
     struct lexicon *lexicon; /* made under its lock, by the first request that needs it */
     pthread_mutex_t lexicon_lock;
 };
@@ -29,19 +29,19 @@ static inline gesso_status chat_model_lacks(const gesso_error *reason, gesso_err
     return error_set(err, reason->kind != GESSO_OK ? reason->kind : GESSO_INVALID, "%s", reason->message);
 }
 
-/* What a reply follows. Starts as {0}; release it with prompt_free, whether or not it was made. */
+/* A rendered and tokenized prompt. Starts as {0}; release it with prompt_free, even after a failure. */
 typedef struct gesso_prompt {
-    size_t most_tokens; /* the caller may set it, so that a text which is far longer is refused without tokenizing it */
+    size_t most_tokens; /* if the caller sets it, a text that is far longer is refused without being tokenized */
     token_list tokens;
     bool is_chat, is_infill;
-    json_t *chat;                           /* as it was given */
+    json_t *chat;                           /* the chat as it was given */
     buffer text;                            /* of a chat */
     json_t *tools;                          /* of a chat, with simplified schemas */
-    size_t preamble_bytes, preamble_tokens; /* a chat's system text and tools, if the model keeps windows */
-    placed_image *images;                   /* it holds a reference to each */
+    size_t preamble_bytes, preamble_tokens; /* of a chat's system text and tools, if `needs_points` */
+    placed_image *images;                   /* the prompt holds a reference to each */
     size_t image_count, image_capacity;
-    json_t *image_parts;       /* of a chat, ... */
-    image_place *image_places; /* ... and where they stand in `text` */
+    json_t *image_parts;       /* a chat's content parts that are images */
+    image_place *image_places; /* where each of them stands in `text` */
     size_t image_place_count;
 } prompt;
 

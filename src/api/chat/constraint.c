@@ -27,7 +27,7 @@ static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
 static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
     TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
     pthread_mutex_lock(&model->lexicon_lock);
-    account *client = account_enter(NULL); /* the lexicon is the model's */
+    account *client = account_enter(NULL); /* the lexicon belongs to the model, so no request is charged for it */
     const gesso_status status = model->lexicon ? GESSO_OK : make_lexicon(model, err);
     account_enter(client);
     pthread_mutex_unlock(&model->lexicon_lock);
@@ -61,8 +61,8 @@ static gesso_status read_tools(const prompt *p, reply_rules *rules, bool *constr
     return GESSO_OK;
 }
 
-/* With thinking off, a model that has lost its way must not be able to run on in a thought. Gemma's templates have it
- * off unless they are told otherwise. */
+/* With thinking off, the grammar forbids a thought, in which the model could run on unconstrained. Gemma's templates
+ * have thinking off unless they are told otherwise. */
 static thought_rule thought_of(const prompt *p, const constraint *c) {
     if (reply_starts_in_thought(c->format, p->text.data, p->text.length)) return THOUGHT_OPEN;
     const json_t *given = json_member(p->chat, "enable_thinking");

@@ -5,41 +5,41 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/queue.h>
-#include <time.h>
 #include <unistd.h>
 
 #include "base/account.h"
 #include "base/buffer.h"
+#include "base/clock.h"
 #include "base/size.h"
 
 enum { MALLOC_HEADER_BYTES = 16 };
 
-/* An event and the memory behind its pointers. Read ones are used again, so a steady stream allocates nothing. */
-typedef struct slot {
-    TAILQ_ENTRY(slot) link;
+/* An event and the memory behind its pointers. Nodes are reused once read, so a steady stream allocates nothing. */
+typedef struct event_node {
+    TAILQ_ENTRY(event_node) link;
     gesso_event event;
     gesso_block block;
     buffer body;  /* the text, or the tokens */
     buffer extra; /* the name, the step times, or what has settled */
     buffer logprobs, top_logprobs, in_text;
-} slot;
+} event_node;
 
-typedef TAILQ_HEAD(slot_list, slot) slot_list;
+typedef TAILQ_HEAD(node_list, event_node) node_list;
 
 struct event_queue {
     pthread_mutex_t lock;
     pthread_cond_t arrived;
-    slot_list ready, spare;
-    slot *draft; /* the one in `ready`, if any */
-    slot *lent;  /* to the reader */
+    node_list ready, spare;
+    event_node *draft; /* the unread draft in `ready`, if there is one */
+    event_node *lent;  /* the event that the reader holds */
     int descriptor;
     bool ended, end_read;
     gesso_end end;
     gesso_event end_event;
 
-    /* The writer's alone. */
-    slot_list staged;
-    size_t bytes; /* of all the slots, which pile up while a reader is slow */
+    /* Only the writer uses these. */
+    node_list staged;
+    size_t bytes; /* of all the nodes, which pile up while a reader is slow */
     holding memory;
     bool failed;
 };
@@ -47,11 +47,7 @@ struct event_queue {
 event_queue *event_queue_new(void) {
     event_queue *q = calloc(1, sizeof *q);
     if (!q) return NULL;
-    pthread_condattr_t monotonic;
-    pthread_condattr_init(&monotonic);
-    pthread_condattr_setclock(&monotonic, CLOCK_MONOTONIC);
-    pthread_cond_init(&q->arrived, &monotonic);
-    pthread_condattr_destroy(&monotonic);
+    pthread_cond_init(&q->arrived, NULL);
     pthread_mutex_init(&q->lock, NULL);
     TAILQ_INIT(&q->ready);
     TAILQ_INIT(&q->spare);
@@ -67,14 +63,14 @@ void event_queue_free(event_queue *q) {
     if (q->lent) TAILQ_INSERT_TAIL(&q->spare, q->lent, link);
     TAILQ_CONCAT(&q->spare, &q->ready, link);
     TAILQ_CONCAT(&q->spare, &q->staged, link);
-    for (slot *s = TAILQ_FIRST(&q->spare), *next; s; s = next) {
-        next = TAILQ_NEXT(s, link);
-        buffer_free(&s->body);
-        buffer_free(&s->extra);
-        buffer_free(&s->logprobs);
-        buffer_free(&s->top_logprobs);
-        buffer_free(&s->in_text);
-        free(s);
+    for (event_node *n = TAILQ_FIRST(&q->spare), *next; n; n = next) {
+        next = TAILQ_NEXT(n, link);
+        buffer_free(&n->body);
+        buffer_free(&n->extra);
+        buffer_free(&n->logprobs);
+        buffer_free(&n->top_logprobs);
+        buffer_free(&n->in_text);
+        free(n);
     }
     holding_close(&q->memory);
     if (q->descriptor >= 0) close(q->descriptor);
@@ -89,23 +85,23 @@ static bool count_bytes(event_queue *q, size_t more) {
     return !q->failed;
 }
 
-static slot *stage(event_queue *q, gesso_event_kind kind) {
+static event_node *stage(event_queue *q, gesso_event_kind kind) {
     pthread_mutex_lock(&q->lock);
-    slot *s = TAILQ_FIRST(&q->spare);
-    if (s) TAILQ_REMOVE(&q->spare, s, link);
+    event_node *n = TAILQ_FIRST(&q->spare);
+    if (n) TAILQ_REMOVE(&q->spare, n, link);
     pthread_mutex_unlock(&q->lock);
-    if (!s && !(count_bytes(q, sizeof *s) && (s = calloc(1, sizeof *s)))) {
+    if (!n && !(count_bytes(q, sizeof *n) && (n = calloc(1, sizeof *n)))) {
         q->failed = true;
         return NULL;
     }
-    s->event = (gesso_event){.kind = kind, .text = ""};
-    buffer_truncate(&s->body, 0);
-    buffer_truncate(&s->extra, 0);
+    n->event = (gesso_event){.kind = kind, .text = ""};
+    buffer_truncate(&n->body, 0);
+    buffer_truncate(&n->extra, 0);
     if (kind == GESSO_EVENT_TOKENS)
-        TAILQ_INSERT_HEAD(&q->staged, s, link);
+        TAILQ_INSERT_HEAD(&q->staged, n, link);
     else
-        TAILQ_INSERT_TAIL(&q->staged, s, link);
-    return s;
+        TAILQ_INSERT_TAIL(&q->staged, n, link);
+    return n;
 }
 
 static const void *copy_into(event_queue *q, buffer *b, const void *bytes, size_t length) {
@@ -117,53 +113,53 @@ static const void *copy_into(event_queue *q, buffer *b, const void *bytes, size_
 }
 
 void event_stage_text(event_queue *q, gesso_event_kind kind, const char *text, size_t length, const char *name) {
-    slot *s = TAILQ_LAST(&q->staged, slot_list);
-    if (!length || ((name || !s || s->event.kind != kind) && !(s = stage(q, kind)))) return;
-    s->event.text = copy_into(q, &s->body, text, length);
-    s->event.text_length = s->body.length;
+    event_node *n = TAILQ_LAST(&q->staged, node_list);
+    if (!length || ((name || !n || n->event.kind != kind) && !(n = stage(q, kind)))) return;
+    n->event.text = copy_into(q, &n->body, text, length);
+    n->event.text_length = n->body.length;
     if (!name) return;
-    buffer_append_string(&s->extra, name);
-    q->failed |= s->extra.failed;
-    s->event.name = s->extra.data;
+    buffer_append_string(&n->extra, name);
+    q->failed |= n->extra.failed;
+    n->event.name = n->extra.data;
 }
 
 void event_stage_tokens(event_queue *q, const int32_t *ids, size_t count, size_t uncounted, const gesso_block *block) {
-    slot *s = count || block ? stage(q, GESSO_EVENT_TOKENS) : NULL;
-    if (!s) return;
-    s->event.tokens = copy_into(q, &s->body, ids, count * sizeof *ids);
-    s->event.token_count = count;
-    s->event.uncounted_tokens = uncounted;
+    event_node *n = count || block ? stage(q, GESSO_EVENT_TOKENS) : NULL;
+    if (!n) return;
+    n->event.tokens = copy_into(q, &n->body, ids, count * sizeof *ids);
+    n->event.token_count = count;
+    n->event.uncounted_tokens = uncounted;
     if (!block) return;
-    s->block = *block;
-    s->block.step_ms = copy_into(q, &s->extra, block->step_ms, block->steps * sizeof *block->step_ms);
-    s->event.block = &s->block;
+    n->block = *block;
+    n->block.step_ms = copy_into(q, &n->extra, block->step_ms, block->steps * sizeof *block->step_ms);
+    n->event.block = &n->block;
 }
 
 void event_stage_logprobs(event_queue *q, token_logprobs given, size_t top_count, const bool *in_text) {
-    slot *s = TAILQ_FIRST(&q->staged);
-    if (q->failed || !s || s->event.kind != GESSO_EVENT_TOKENS || !s->event.token_count) return;
-    buffer_truncate(&s->logprobs, 0);
-    buffer_truncate(&s->top_logprobs, 0);
-    buffer_truncate(&s->in_text, 0);
-    for (size_t i = 0; i < s->event.token_count; i++) {
-        s->event.logprobs =
-            copy_into(q, &s->logprobs, given.of_tokens ? &given.of_tokens[i] : &(float){0}, sizeof(float));
+    event_node *n = TAILQ_FIRST(&q->staged);
+    if (q->failed || !n || n->event.kind != GESSO_EVENT_TOKENS || !n->event.token_count) return;
+    buffer_truncate(&n->logprobs, 0);
+    buffer_truncate(&n->top_logprobs, 0);
+    buffer_truncate(&n->in_text, 0);
+    for (size_t i = 0; i < n->event.token_count; i++) {
+        n->event.logprobs =
+            copy_into(q, &n->logprobs, given.of_tokens ? &given.of_tokens[i] : &(float){0}, sizeof(float));
         for (size_t rank = 0; rank < top_count; rank++) {
-            const gesso_logprob certain = {rank ? -1 : s->event.tokens[i], rank ? -INFINITY : 0};
+            const gesso_logprob certain = {rank ? -1 : n->event.tokens[i], rank ? -INFINITY : 0};
             const gesso_logprob *entry = given.of_tokens ? &given.top[i * top_count + rank] : &certain;
-            s->event.top_logprobs = copy_into(q, &s->top_logprobs, entry, sizeof *entry);
+            n->event.top_logprobs = copy_into(q, &n->top_logprobs, entry, sizeof *entry);
         }
     }
-    s->event.in_text = copy_into(q, &s->in_text, in_text, s->event.token_count * sizeof *in_text);
-    s->event.top_logprob_count = top_count;
+    n->event.in_text = copy_into(q, &n->in_text, in_text, n->event.token_count * sizeof *in_text);
+    n->event.top_logprob_count = top_count;
 }
 
 void event_stage_draft(event_queue *q, const int32_t *best, const bool *settled, size_t width) {
-    slot *s = stage(q, GESSO_EVENT_DRAFT);
-    if (!s) return;
-    s->event.tokens = copy_into(q, &s->body, best, width * sizeof *best);
-    s->event.settled = copy_into(q, &s->extra, settled, width * sizeof *settled);
-    s->event.token_count = width;
+    event_node *n = stage(q, GESSO_EVENT_DRAFT);
+    if (!n) return;
+    n->event.tokens = copy_into(q, &n->body, best, width * sizeof *best);
+    n->event.settled = copy_into(q, &n->extra, settled, width * sizeof *settled);
+    n->event.token_count = width;
 }
 
 static bool has_event(const event_queue *q) { return !TAILQ_EMPTY(&q->ready) || (q->ended && !q->end_read); }
@@ -186,7 +182,7 @@ static void announce_and_unlock(event_queue *q) {
 
 bool event_publish(event_queue *q) {
     if (q->failed || TAILQ_EMPTY(&q->staged)) return !q->failed;
-    slot *last = TAILQ_LAST(&q->staged, slot_list);
+    event_node *last = TAILQ_LAST(&q->staged, node_list);
     pthread_mutex_lock(&q->lock);
     TAILQ_CONCAT(&q->ready, &q->staged, link);
     if (last->event.kind == GESSO_EVENT_DRAFT) {
@@ -208,15 +204,11 @@ void event_publish_end(event_queue *q, const gesso_end *end) {
 }
 
 static void wait_for_event(event_queue *q, int timeout_ms) {
-    struct timespec deadline;
-    clock_gettime(CLOCK_MONOTONIC, &deadline);
-    const long long nanoseconds = deadline.tv_nsec + (timeout_ms > 0 ? timeout_ms * 1000000LL : 0);
-    deadline.tv_sec += nanoseconds / 1000000000;
-    deadline.tv_nsec = nanoseconds % 1000000000;
+    const struct timespec deadline = clock_after_ms(timeout_ms > 0 ? timeout_ms : 0);
     while (TAILQ_EMPTY(&q->ready) && !q->ended && timeout_ms != 0) {
         if (timeout_ms < 0)
             pthread_cond_wait(&q->arrived, &q->lock);
-        else if (pthread_cond_timedwait(&q->arrived, &q->lock, &deadline) != 0)
+        else if (pthread_cond_clockwait(&q->arrived, &q->lock, CLOCK_MONOTONIC, &deadline) != 0)
             return;
     }
 }

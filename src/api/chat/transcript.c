@@ -16,13 +16,13 @@ struct transcript {
     size_t hidden_id_count;
     size_t thought_tokens, thinking_budget;
     token_list thought_end;
-    /* With thinking off, a model may still open its reply with these. Emptied once the reply parts from them. */
+    /* With thinking off, a model may still open its reply with these tokens. Cut short once the reply diverges. */
     token_list empty_thought;
     size_t empty_thought_read;
     bool thinking; /* in a thought that has some text */
     enum { WITHIN_BUDGET, MUST_CLOSE, CLOSING } budget_state;
     bool is_chat, called, failed;
-    buffer decoded, spoken; /* scratch: before the parser, and after the stop strings */
+    buffer decoded, filtered; /* scratch: before the parser, and after the stop strings */
 
     bool wants_call_pieces;
     size_t tokens_left; /* of max_tokens */
@@ -38,22 +38,22 @@ static int compare_ids(const void *a, const void *b) {
     return (left > right) - (left < right);
 }
 
-static void stage_spoken(transcript *t) {
-    event_stage_text(t->events, GESSO_EVENT_TEXT, t->spoken.data, t->spoken.length, NULL);
-    buffer_truncate(&t->spoken, 0);
+static void stage_text(transcript *t) {
+    event_stage_text(t->events, GESSO_EVENT_TEXT, t->filtered.data, t->filtered.length, NULL);
+    buffer_truncate(&t->filtered, 0);
 }
 
 /* Stop strings see the text alone. Otherwise "\n" would end a reply inside its own empty thought, or a call. */
 static void take_part(void *context, reply_part part, const char *text, size_t length, const char *name) {
     transcript *t = context;
-    if (t->stops.matched || t->failed) return; /* what follows a gap would be a wrong reply */
+    if (t->stops.matched || t->failed) return; /* after lost text, more text would make a wrong reply */
     if (part == REPLY_CALL_PIECE && !t->wants_call_pieces) return;
     t->thinking = part == REPLY_THOUGHT;
     if (part == REPLY_TEXT)
-        stop_filter_push(&t->stops, text, length, &t->spoken);
+        stop_filter_push(&t->stops, text, length, &t->filtered);
     else
-        stop_filter_flush(&t->stops, &t->spoken);
-    stage_spoken(t);
+        stop_filter_flush(&t->stops, &t->filtered);
+    stage_text(t);
     if (part == REPLY_TEXT) return;
     static const gesso_event_kind kinds[] = {[REPLY_THOUGHT] = GESSO_EVENT_THOUGHT,
                                              [REPLY_CALL] = GESSO_EVENT_TOOL_CALL,
@@ -115,7 +115,7 @@ void transcript_free(transcript *t) {
     reply_parser_free(t->parser);
     stop_filter_free(&t->stops);
     buffer_free(&t->decoded);
-    buffer_free(&t->spoken);
+    buffer_free(&t->filtered);
     buffer_free(&t->in_text);
     free(t->hidden_ids);
     free(t->thought_end.ids);
@@ -141,7 +141,7 @@ static void parse_decoded(transcript *t) {
 }
 
 static bool publish(transcript *t) {
-    t->failed |= t->decoded.failed || t->spoken.failed || !event_publish(t->events);
+    t->failed |= t->decoded.failed || t->filtered.failed || !event_publish(t->events);
     return !t->failed;
 }
 
@@ -173,20 +173,20 @@ void transcript_expect_exact(transcript *t) { reply_parser_expect_exact(t->parse
 
 void transcript_note_logprobs(transcript *t, token_logprobs of_next) { t->logprobs = of_next; }
 
-static bool is_speaking(const transcript *t) {
+static bool is_in_answer(const transcript *t) {
     return !reply_parser_in_thought(t->parser) && !reply_parser_in_markup(t->parser);
 }
 
 /* Returns whether the token went into the text. */
 static bool read_token(transcript *t, int32_t id) {
     if (!t->detokenizer.tokenizer) return false;
-    const bool shown = has_text(t, id), spoke = is_speaking(t);
+    const bool shown = has_text(t, id), was_in_answer = is_in_answer(t);
     if (shown) detokenizer_push(&t->detokenizer, id, &t->decoded);
     parse_decoded(t);
-    return shown && spoke && is_speaking(t);
+    return shown && was_in_answer && is_in_answer(t);
 }
 
-/* Token by token, so that a stop string or a budget keeps the same tokens inside a block as it would outside one. */
+/* Reads token by token, so that a stop string or a thinking budget cuts a block where it would cut single tokens. */
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block) {
     buffer_truncate(&t->in_text, 0);
     for (size_t i = 0; i < *count; i++) {
@@ -211,8 +211,8 @@ void transcript_end(transcript *t, const gesso_end *end) {
     if (t->detokenizer.tokenizer) detokenizer_flush(&t->detokenizer, &t->decoded);
     parse_decoded(t);
     t->failed |= !(end->finish == GESSO_FINISH_STOP ? reply_parser_finish : reply_parser_cut)(t->parser);
-    stop_filter_flush(&t->stops, &t->spoken);
-    stage_spoken(t);
+    stop_filter_flush(&t->stops, &t->filtered);
+    stage_text(t);
 
     gesso_end result = *end;
     result.thought_tokens = t->thought_tokens;

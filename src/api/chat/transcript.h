@@ -16,7 +16,7 @@ void transcript_free(transcript *t); /* accepts NULL */
 /* A grammar shapes the reply, so no call is repaired. */
 void transcript_expect_exact(transcript *t);
 
-/* As the `logprobs`, `tokens`, `interject`, `uncounted` and `end` of a listener. */
+/* These five implement a listener's `logprobs`, `tokens`, `interject`, `uncounted` and `end`. */
 void transcript_note_logprobs(transcript *t, token_logprobs of_next);
 bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block);
 size_t transcript_interject(transcript *t, const int32_t **ids);

@@ -13,15 +13,15 @@ static const uint8_t FIRST_LABELS[QUESTIONS_MAX];
 
 typedef struct {
     question_range questions;
-    size_t number; /* among the request's */
+    size_t number; /* among the request's groups */
     int32_t canvas[CANVAS_MAX];
     size_t width;
-    uint32_t slots[CANVAS_MAX];
+    uint32_t label_rows[CANVAS_MAX];
     size_t most_labels;
     int32_t *label_ids; /* [questions, most_labels], padded with -1 */
 } group;
 
-/* One group, or with `sequential` all of them. */
+/* The state of one reading: one group, or with `sequential` all of them. */
 typedef struct {
     const wording *w;
     reading *owner;
@@ -69,17 +69,17 @@ static gesso_status split(const layout *l, question_range *ranges, size_t *count
     return status;
 }
 
-static gesso_status find_slots(const wording *w, group *g, bool joined, size_t head, gesso_error *err) {
+static gesso_status find_label_rows(const wording *w, group *g, bool joined, size_t head, gesso_error *err) {
     const question_range range = g->questions;
     g->most_labels = 2;
     for (size_t i = range.first; i < range.end; i++)
         g->most_labels = size_max(g->most_labels, w->asked[i]->label_count);
     if (!(g->label_ids = calloc(size_of(g) + 1, g->most_labels * sizeof *g->label_ids))) return error_no_memory(err);
     for (size_t i = 0; i < size_of(g) * g->most_labels; i++) g->label_ids[i] = -1;
-    for (size_t i = 0, slot = 0; i < size_of(g); i++) {
-        TRY(wording_find_slot(w, range, FIRST_LABELS, joined, range.first + i, &slot, g->label_ids + i * g->most_labels,
-                              err));
-        g->slots[i] = (uint32_t)(head + slot);
+    for (size_t i = 0, position = 0; i < size_of(g); i++) {
+        TRY(wording_find_label(w, range, FIRST_LABELS, joined, range.first + i, &position,
+                               g->label_ids + i * g->most_labels, err));
+        g->label_rows[i] = (uint32_t)(head + position);
     }
     return GESSO_OK;
 }
@@ -88,7 +88,7 @@ static gesso_status lay_out(const layout *l, group *g, token_list *scratch, gess
     const decision *d = l->w->decision;
     const bool joined = d->sequential && g->number;
     const size_t head = joined || d->think ? 0 : l->scaffold.count;
-    TRY(find_slots(l->w, g, joined, head, err));
+    TRY(find_label_rows(l->w, g, joined, head, err));
     scratch->count = 0;
     TRY(tokens_append(scratch, l->scaffold.ids, head, err));
     TRY(wording_answers(l->w, g->questions, FIRST_LABELS, joined, scratch, err));
@@ -154,11 +154,11 @@ static read_round add_reads(canvas_plan *p, size_t count) {
         twister noise;
         twister_seed(&noise, (uint64_t)p->seed + GROUP_STRIDE * g->number + READ_STRIDE * p->reads);
         for (size_t i = 0; i < g->width; i++) canvas[i] = g->canvas[i];
-        for (size_t i = 0; i < size_of(g); i++) canvas[g->slots[i]] = (int32_t)twister_below(&noise, vocabulary);
+        for (size_t i = 0; i < size_of(g); i++) canvas[g->label_rows[i]] = (int32_t)twister_below(&noise, vocabulary);
         const bool judged = !p->reads && !p->w->decision->samples;
         p->probes[p->reads] = (probe){canvas,
                                       g->width,
-                                      g->slots,
+                                      g->label_rows,
                                       size_of(g),
                                       {.id_count = g->most_labels,
                                        .ids = g->label_ids,
@@ -186,13 +186,13 @@ static gesso_status begin_group(canvas_plan *p, read_round *out, gesso_error *er
 
 static double entropy_term(float logprob) { return isfinite(logprob) ? -exp((double)logprob) * logprob : 0; }
 
-/* Over the best tokens together with the labels. */
+/* Whether any answer's entropy is high. It is summed over the best tokens and the labels, each counted once. */
 static bool is_unsure(const canvas_plan *p, const group *g) {
-    for (size_t slot = 0; slot < size_of(g); slot++) {
-        const gesso_logprob *top = p->top + slot * TOP_TOKENS;
+    for (size_t position = 0; position < size_of(g); position++) {
+        const gesso_logprob *top = p->top + position * TOP_TOKENS;
         double entropy = 0;
         for (size_t k = 0; k < TOP_TOKENS; k++) entropy += entropy_term(top[k].logprob);
-        for (size_t at = slot * g->most_labels; at < (slot + 1) * g->most_labels; at++) {
+        for (size_t at = position * g->most_labels; at < (position + 1) * g->most_labels; at++) {
             size_t k = 0;
             while (k < TOP_TOKENS && top[k].id != g->label_ids[at]) k++;
             if (k == TOP_TOKENS) entropy += entropy_term(p->logprobs[at]);

@@ -1,5 +1,5 @@
-/* Typed decisions: questions about a state, answered with probabilities that are read from the model's logits. The
- * library, the command and the server all come through here. One thread at a time uses a decision. */
+/* Typed decisions: questions about a state, answered with probabilities that are read from the model's logits. One
+ * thread at a time uses a decision. */
 #pragma once
 
 #include "api/chat/chat_model.h"
@@ -17,9 +17,9 @@ typedef struct {
     double *probabilities;           /* [label_count]: the answer */
 } question;
 
-/* Starts as {0}; release it with decision_free, whatever became of it. */
+/* Starts as {0}; release it with decision_free, even after a failure. */
 typedef struct {
-    json_t *body; /* which all that follows points into */
+    json_t *body; /* the members below point into it */
     json_t *state;
     question *questions;
     size_t question_count;
@@ -41,11 +41,11 @@ typedef struct {
  * yet, and `name` is what a body may call it. */
 gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model, const char *name, gesso_error *err);
 /* Waits for the answers. */
-gesso_status decision_run(decision *d, gesso_model *model, gesso_progress watch, gesso_error *err);
+gesso_status decision_run(decision *d, gesso_model *model, gesso_progress progress, gesso_error *err);
 void decision_append_reply(const decision *d, const char *name, buffer *out);
 void decision_free(decision *d);
 
-/* Of the request's noise. False if memory runs out. */
+/* Hashes the request into the seed of its canvases' noise. False if memory runs out. */
 bool decision_seed(const decision *d, uint32_t *seed);
 /* The index of the first most likely label. */
 size_t question_best(const question *q);

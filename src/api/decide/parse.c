@@ -1,4 +1,4 @@
-/* From a body to a decision. Faults are looked for in the order of the contract, and worded as it words them. */
+/* From a body to a decision. Faults are found in the order of TypeSafe's API, and get its messages. */
 #include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
@@ -159,7 +159,7 @@ void decision_free(decision *d) {
     *d = (decision){0};
 }
 
-/* With every member that it may have, so that leaving out a null changes nothing. */
+/* A question with every optional member filled in, so that an omitted member and a null give the same seed. */
 static json_t *whole_question(const question *q, const json_t *given) {
     json_t *criteria = q->type == QUESTION_NOUL && q->criteria
                            ? json_pack("{sO? sO?}", "false", json_member(q->criteria, "false"), "true",

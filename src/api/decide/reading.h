@@ -1,5 +1,5 @@
-/* A reading is one prompt of a decision, and all that is read after it: one request to the engine. canvas.c reads a
- * diffusion model, and stems.c an autoregressive one. */
+/* A reading is one request to the engine: a prompt, and the logprobs of the answers' labels after it. canvas.c reads
+ * them from a diffusion model, and stems.c from an autoregressive one. */
 #pragma once
 
 #include "api/decide/wording.h"
@@ -8,7 +8,7 @@
 typedef struct {
     prompt prompt; /* the thought, if there is one, is added before the script starts */
     size_t billed_tokens;
-    void *plan; /* the method's own */
+    void *plan; /* the reading_method's own state */
 } reading;
 
 typedef struct {

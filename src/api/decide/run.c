@@ -15,7 +15,7 @@ void question_add_read(question *q, const float *logprobs, double weight) {
     for (size_t i = 0; i < q->label_count; i++) q->probabilities[i] += weight * exp(logprobs[i] - top) / mass;
 }
 
-/* Stands between a thought's decoder and its bulk job. */
+/* The listener of a thought: it appends the tokens to the prompt, and passes the end on to the bulk job. */
 typedef struct {
     token_list *prompt; /* has room for the thought */
     listener bulk;
@@ -98,25 +98,25 @@ static gesso_status take_read(void *context, size_t index, const gesso_end *end,
     return GESSO_OK;
 }
 
-static gesso_status run(job *j, gesso_model *model, gesso_progress watch, gesso_error *err) {
+static gesso_status run(job *j, gesso_model *model, gesso_progress progress, gesso_error *err) {
     TRY(wording_open(&j->words, model, j->decision, err));
     if (!j->words.asked_count) return GESSO_OK;
     TRY(j->method->plan(&j->words, j->readings, &j->count, err));
     const double start_ms = clock_ms();
     if (j->decision->think)
-        TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_thought, take_thought, watch},
+        TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_thought, take_thought, progress},
                      err));
-    TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_read, take_read, watch}, err));
+    TRY(bulk_run(model->engine, &(bulk_job){j->count, READINGS_AT_ONCE, j, make_read, take_read, progress}, err));
     j->decision->model_ms = clock_ms() - start_ms;
     return GESSO_OK;
 }
 
-gesso_status decision_run(decision *d, gesso_model *model, gesso_progress watch, gesso_error *err) {
+gesso_status decision_run(decision *d, gesso_model *model, gesso_progress progress, gesso_error *err) {
     job *j = calloc(1, sizeof *j);
     if (!j) return error_no_memory(err);
     j->decision = d;
     j->method = engine_info(model->engine)->kind == GESSO_MODEL_DIFFUSION ? &canvas_reading : &stem_reading;
-    const gesso_status status = run(j, model, watch, err);
+    const gesso_status status = run(j, model, progress, err);
     for (size_t i = 0; i < j->count; i++) {
         prompt_free(&j->readings[i].prompt);
         j->method->free(j->readings[i].plan);

@@ -28,11 +28,11 @@ static gesso_status make_stem(stem_plan *p, size_t index, gesso_error *err) {
     const bool follows = w->decision->sequential && index;
     const question_range near = {index - follows, index + 1};
     stem *s = &p->stems[index];
-    size_t slot = 0;
-    TRY(wording_find_slot(w, near, p->labels, false, index, &slot, s->label_ids, err));
+    size_t position = 0;
+    TRY(wording_find_label(w, near, p->labels, false, index, &position, s->label_ids, err));
     s->tokens.count = 0;
     TRY(wording_answers(w, near, p->labels, false, &s->tokens, err));
-    if (!slot || slot + 1 != s->tokens.count) return error_no_slot(err, w->asked[index]);
+    if (!position || position + 1 != s->tokens.count) return error_labels_differ(err, w->asked[index]);
     if (follows) {
         s->tokens.count = 0;
         TRY(wording_answers(w, (question_range){0, index + 1}, p->labels, false, &s->tokens, err));
@@ -41,7 +41,7 @@ static gesso_status make_stem(stem_plan *p, size_t index, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* Over the stem's last `rows` tokens. */
+/* A probe that runs the stem's last `rows` tokens, and reads the labels' logprobs after them. */
 static probe probe_of(stem_plan *p, size_t index, size_t rows) {
     stem *s = &p->stems[index];
     s->last_row = (uint32_t)rows - 1;

@@ -9,7 +9,7 @@
 
 enum { LINES_MAX = 10, SCORE_LEVELS_MAX = 10, LETTERS = 26, DECISION_TOKENS_MAX = 32768 };
 
-/* The template is shown these, and never a request's own text. */
+/* The template renders these placeholders, and never a request's own text. */
 #define SYSTEM_GAP "[the system text]"
 #define STATE_GAP "[the state]"
 
@@ -273,16 +273,16 @@ gesso_status wording_answers(const wording *w, question_range range, const uint8
     return status;
 }
 
-/* The one place at which two lists of one length differ; else SIZE_MAX. */
+/* The one index at which two lists of one length differ; else SIZE_MAX. */
 static size_t only_difference(const token_list *a, const token_list *b) {
-    size_t place = SIZE_MAX, differences = 0;
+    size_t differs_at = SIZE_MAX, differences = 0;
     for (size_t i = 0; a->count == b->count && i < a->count; i++)
-        if (a->ids[i] != b->ids[i] && !differences++) place = i;
-    return differences == 1 ? place : SIZE_MAX;
+        if (a->ids[i] != b->ids[i] && !differences++) differs_at = i;
+    return differences == 1 ? differs_at : SIZE_MAX;
 }
 
-gesso_status wording_find_slot(const wording *w, question_range range, const uint8_t *labels, bool joined, size_t index,
-                               size_t *slot, int32_t *label_ids, gesso_error *err) {
+gesso_status wording_find_label(const wording *w, question_range range, const uint8_t *labels, bool joined,
+                                size_t index, size_t *position, int32_t *label_ids, gesso_error *err) {
     const question *q = w->asked[index];
     uint8_t tried[QUESTIONS_MAX];
     memcpy(tried, labels, sizeof tried);
@@ -293,14 +293,14 @@ gesso_status wording_find_slot(const wording *w, question_range range, const uin
         tried[index] = (uint8_t)label;
         other.count = 0;
         if ((status = wording_answers(w, range, tried, joined, &other, err)) != GESSO_OK) break;
-        const size_t place = only_difference(&first, &other);
-        if (place == SIZE_MAX || (label > 1 && place != *slot)) {
-            status = error_no_slot(err, q);
+        const size_t differs_at = only_difference(&first, &other);
+        if (differs_at == SIZE_MAX || (label > 1 && differs_at != *position)) {
+            status = error_labels_differ(err, q);
             break;
         }
-        *slot = place;
-        label_ids[0] = first.ids[place];
-        label_ids[label] = other.ids[place];
+        *position = differs_at;
+        label_ids[0] = first.ids[differs_at];
+        label_ids[label] = other.ids[differs_at];
     }
     free(first.ids);
     free(other.ids);

@@ -29,7 +29,7 @@ typedef struct {
     bool tagged; /* the markers are <think> and </think> */
 } wording;
 
-/* Checks the questions. If none is asked, it stops there. */
+/* Checks the questions, and unless all of them are forced, renders the template's frame. */
 gesso_status wording_open(wording *w, const gesso_model *model, const decision *d, gesso_error *err);
 void wording_free(wording *w);
 
@@ -45,7 +45,7 @@ gesso_status wording_turn_close(const wording *w, int32_t *id, gesso_error *err)
 gesso_status wording_check_length(const wording *w, size_t tokens, gesso_error *err);
 
 /* Where asked[index]'s label stands among the tokens of `range`'s answers, and the token of each of its labels. */
-gesso_status wording_find_slot(const wording *w, question_range range, const uint8_t *labels, bool joined, size_t index,
-                               size_t *slot, int32_t *label_ids, gesso_error *err);
-#define error_no_slot(err, q)                                                                                          \
+gesso_status wording_find_label(const wording *w, question_range range, const uint8_t *labels, bool joined,
+                                size_t index, size_t *position, int32_t *label_ids, gesso_error *err);
+#define error_labels_differ(err, q)                                                                                    \
     error_set(err, GESSO_INVALID, "question '%.200s': labels do not share one template slot", (q)->id)

@@ -34,7 +34,7 @@ static gesso_status try_device(const search *s, int gpu, gesso_error *err) {
     return status;
 }
 
-/* Whether or not a later GPU will do, `first` gets the reason why the first would not. */
+/* `first` gets the reason why the first GPU failed the test, even if a later GPU passes it. */
 static gesso_status try_gpus(const search *s, gesso_error *first) {
     gesso_status status = try_device(s, 0, first);
     for (int gpu = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && gpu < GPUS_MAX; gpu++)

@@ -3,7 +3,7 @@
 
 #include "runtime/backend/backend.h"
 
-/* Whether a device will do. If not, the next that the options allow is tried. */
+/* Fails if the model cannot run on a device. The next device that the options allow is then tried. */
 typedef gesso_status device_test(void *context, backend *be, gesso_error *err);
 
 /* Opens the first device that passes the test: GPUs come before the CPU. The caller closes *out. */

@@ -12,15 +12,15 @@
 
 struct engine {
     model *model;
-    placement place;
+    placement layout;
     mount_table mounts;
     gesso_model_info info;
     size_t expert_layers;
-    size_t tower_bytes, cache_budget; /* the second before the tower and the adapters borrow from it */
+    size_t tower_bytes, cache_budget; /* the KV cache's budget, before the vision tower and adapters borrow from it */
     bool reads_files;                 /* some weights are used where they are mapped, and were not copied */
 
-    /* The engine thread's own, except that `running` and `count` change only under the lock, and that whoever has the
-     * device may take memory from the cache. */
+    /* These belong to the engine's thread, with two exceptions: the scheduler's `running` and `count` change only under
+     * the lock, and whoever holds the device's lock may take memory from the KV cache. */
     scheduler schedule;
     span *spans;
     lookahead ahead;
@@ -30,7 +30,7 @@ struct engine {
 
     pthread_t thread;
     bool thread_started;
-    pthread_mutex_t lock; /* guards what follows, and each request's `cancelled`. It is taken after the device */
+    pthread_mutex_t lock; /* guards what follows, and each request's `cancelled`; taken after the device's lock */
     pthread_cond_t wake;
     admission queue;
     gesso_stats stats;
@@ -51,17 +51,17 @@ static void request_destroy(engine *e, request *r) {
 static void retire(engine *e, request *ended) {
     for (request *r; (r = ended);) {
         ended = r->next;
-        backend *be = e->place.be;
+        backend *be = e->layout.be;
         gesso_end *end = &r->decoder->end;
         if (end->finish == GESSO_FINISH_ERROR && be->ops->check_alive && be->ops->check_alive(be, &e->loss) != GESSO_OK)
-            end->error = e->loss; /* and not, say, the lack of memory that it first looked like */
+            end->error = e->loss; /* a lost device may first show as another error, such as lack of memory */
         scheduler_release(&e->schedule, r);
         decoder_report_end(r->decoder, clock_ms());
         request_destroy(e, r);
     }
 }
 
-/* Comes after a pass, since a file may change while the pass reads it. */
+/* Runs after a pass, since a mapped file may change while the pass reads it. */
 static gesso_status check_weights(engine *e, gesso_error *err) {
     const tensor_set *files = &e->model->source.tensors;
     if (!e->reads_files) return e->schedule.tower_needed ? tensor_set_check(files, err) : GESSO_OK;
@@ -85,7 +85,7 @@ static void run_pass(engine *e) {
 
 /* Copies the counts that are this thread's own to where others may read them. */
 static void publish_stats(engine *e) {
-    const cache *pages = &e->place.pages;
+    const cache *pages = &e->layout.pages;
     gesso_stats *stats = &e->stats;
     pthread_mutex_lock(&e->lock);
     stats->running = e->schedule.count;
@@ -115,7 +115,7 @@ static void *engine_loop(void *context) {
         closing = e->closing;
         request *ended = admission_collect(&e->queue, &e->schedule, closing);
         admission_fill(&e->queue, &e->schedule);
-        if (e->schedule.count) e->stats.running = e->schedule.count; /* it reads 0 only once the pages are back */
+        if (e->schedule.count) e->stats.running = e->schedule.count; /* 0 is published once the pages are freed */
         pthread_mutex_unlock(&e->lock);
         retire(e, ended);
         mounts_free_unused(&e->mounts);
@@ -129,13 +129,13 @@ static void *engine_loop(void *context) {
 /* ---- Opening and closing ---- */
 
 static gesso_status make_room_for_requests(engine *e, const gesso_model_options *options, gesso_error *err) {
-    const placement *p = &e->place;
+    const placement *p = &e->layout;
     admission *queue = &e->queue;
-    queue->place = p;
+    queue->layout = p;
     if (!options->max_waiting || !size_add(p->max_requests, options->max_waiting, &queue->capacity))
         queue->capacity = SIZE_MAX;
     e->schedule = (scheduler){
-        .prefixes = {.pages = &e->place.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
+        .prefixes = {.pages = &e->layout.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
         .vision = {e->model->vision, &e->model->source.tensors},
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
@@ -164,7 +164,7 @@ static gesso_status start_thread(engine *e, gesso_error *err) {
 
 static void describe(engine *e, const gesso_model_options *options) {
     const model *m = e->model;
-    const placement *p = &e->place;
+    const placement *p = &e->layout;
     gesso_model_info *info = &e->info;
     *info = (gesso_model_info){.family = m->family,
                                .kind = m->kind,
@@ -199,17 +199,17 @@ static void describe(engine *e, const gesso_model_options *options) {
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
     TRY(model_describe(options, &e->model, err));
     const model *m = e->model;
-    TRY(place_model(m, options, &e->place, err));
-    TRY(model_load(e->model, e->place.be, &e->place.limits, err));
+    TRY(place_model(m, options, &e->layout, err));
+    TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->matrix_count; i++) e->reads_files |= !m->matrices[i]->packed;
-    e->tower_bytes = m->vision ? vision_bytes(m->vision, e->place.be) : 0;
-    e->cache_budget = e->place.pages.budget;
+    e->tower_bytes = m->vision ? vision_bytes(m->vision, e->layout.be) : 0;
+    e->cache_budget = e->layout.pages.budget;
     e->mounts.m = m;
     e->mounts.prefixes = &e->schedule.prefixes;
     e->mounts.room =
-        e->cache_budget - placement_sequence_bytes(&e->place, size_min(e->place.context, LEAST_USEFUL_CONTEXT));
+        e->cache_budget - placement_sequence_bytes(&e->layout, size_min(e->layout.context, LEAST_USEFUL_CONTEXT));
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
     describe(e, options);
     return start_thread(e, err);
@@ -249,11 +249,11 @@ void engine_close(engine *e) {
     }
     mounts_destroy(&e->mounts);
     model_free(e->model);
-    backend *be = e->place.be;
+    backend *be = e->layout.be;
     if (be) {
-        while (prefixes_evict(&e->schedule.prefixes)) {
+        while (prefix_cache_evict(&e->schedule.prefixes)) {
         }
-        cache_free(&e->place.pages);
+        cache_free(&e->layout.pages);
         be->ops->release(be, e->soft_embedding_memory);
         be->ops->close(be);
     }
@@ -271,7 +271,7 @@ void engine_close(engine *e) {
 
 const gesso_model_info *engine_info(const engine *e) { return &e->info; }
 
-size_t engine_peak_bytes(engine *e) { return e->place.be->ops->peak_bytes(e->place.be); }
+size_t engine_peak_bytes(engine *e) { return e->layout.be->ops->peak_bytes(e->layout.be); }
 
 gesso_stats engine_statistics(engine *e) {
     pthread_mutex_lock(&e->lock);
@@ -282,7 +282,7 @@ gesso_stats engine_statistics(engine *e) {
     return stats;
 }
 
-size_t engine_max_packed(const engine *e) { return e->place.max_packed; }
+size_t engine_max_packed(const engine *e) { return e->layout.max_packed; }
 
 mount_table *engine_mounts(engine *e) { return &e->mounts; }
 
@@ -311,10 +311,10 @@ gesso_status engine_join(engine *e, gesso_client **out, gesso_error *err) {
     return status;
 }
 
-void engine_leave(engine *e, gesso_client *p) {
-    if (!p) return;
+void engine_leave(engine *e, gesso_client *client) {
+    if (!client) return;
     pthread_mutex_lock(&e->lock);
-    admission_leave(&e->queue, p);
+    admission_leave(&e->queue, client);
     pthread_mutex_unlock(&e->lock);
 }
 
@@ -334,7 +334,7 @@ gesso_status engine_make_reply(const engine *e, const gesso_request_options *opt
     return decoder_new(&facts, options, to, out, err);
 }
 
-/* Adds what all of a sequence's cache depends on: its client's salt, and its adapters. */
+/* Adds the client's cache salt and the LoRA adapters to the sequence's key in the prefix cache. */
 static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
     _Static_assert((size_t)SALT_BYTES == DIGEST_BYTES, "a salt is a part of a key");
     decoder *d = r->decoder;
@@ -350,23 +350,23 @@ static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* The budget holds any one sequence, but perhaps not beside the tower. */
+/* The budget holds any one sequence, but perhaps not beside the vision tower. */
 static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_error *err) {
     if (!d->image_count) return GESSO_OK;
     const size_t tokens = image_end(&d->images[d->image_count - 1]);
-    if (e->tower_bytes + cache_bytes_for(&e->place.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
+    if (e->tower_bytes + cache_bytes_for(&e->layout.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
     return error_set(err, GESSO_INVALID,
                      "the memory budget has no room for the vision tower's %.3g GB beside %zu tokens; raise it",
                      (double)e->tower_bytes / 1e9, tokens);
 }
 
 static gesso_status enqueue(engine *e, gesso_client *joined, request *r, engine_ticket *ticket, gesso_error *err) {
-    gesso_client *p = joined;
+    gesso_client *client = joined;
     pthread_mutex_lock(&e->lock);
-    gesso_status status = joined ? GESSO_OK : admission_join(&e->queue, account_current(), &p, err);
-    if (status == GESSO_OK) status = admission_add(&e->queue, p, r, err);
+    gesso_status status = joined ? GESSO_OK : admission_join(&e->queue, account_current(), &client, err);
+    if (status == GESSO_OK) status = admission_add(&e->queue, client, r, err);
     if (status == GESSO_OK) *ticket = r->ticket = ++e->last_ticket;
-    if (p && !joined) admission_leave(&e->queue, p);
+    if (client && !joined) admission_leave(&e->queue, client);
     pthread_cond_signal(&e->wake);
     pthread_mutex_unlock(&e->lock);
     return status;

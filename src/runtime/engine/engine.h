@@ -14,7 +14,7 @@ struct mount_table;
 /* Names a request for as long as the engine lives; never 0. */
 typedef uint64_t engine_ticket;
 
-/* `options` is whole: a shorter struct from an older program has been filled up with zeros. */
+/* `options` must have every member: see api/options.h. */
 gesso_status engine_open(const gesso_model_options *options, engine **out, gesso_error *err);
 /* Fails as engine_open would on an empty device, but loads no weights. */
 gesso_status engine_check(const gesso_model_options *options, gesso_error *err);
@@ -37,7 +37,7 @@ gesso_request_options engine_request_defaults(const engine *e);
 /* As gesso_client_open and gesso_client_close. A thread that works under an account (base/account.h) always joins that
  * account's client, so all that one HTTP request submits is one client's, whichever calls it makes. */
 gesso_status engine_join(engine *e, gesso_client **out, gesso_error *err);
-void engine_leave(engine *e, gesso_client *p); /* accepts NULL */
+void engine_leave(engine *e, gesso_client *client); /* accepts NULL */
 
 /* Checks and copies the request, whose prompt is in prompt_ids; its text fields and hidden_ids are not read. On
  * success `to` is called until its `end`, perhaps before this returns. On failure it is never called. */
@@ -46,7 +46,7 @@ gesso_status engine_submit(engine *e, const gesso_request_options *options, cons
 /* The decoder that engine_submit would queue. */
 gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to,
                                struct decoder **out, gesso_error *err);
-/* What a decoder of any kind is made against. */
+/* The facts about the model that every kind of decoder is made with. */
 struct decoder_model engine_decoder_model(const engine *e);
 /* Queues a decoder of any kind, and takes it over even on failure. Its listener is called as engine_submit's is.
  * Its options.adapter is read here, and not kept. `joined` may be NULL. A decoder that is not `counted` does not

@@ -12,7 +12,7 @@ enum {
     TOKENIZER_BYTES_PER_TOKEN = 96, /* its text, its merge, and their hash tables */
 };
 
-/* The shares of a device's ceilings that a pass is taken to reach. */
+/* The shares of a device's peak bandwidth and FLOP/s that dense and MoE models are assumed to reach. */
 static const double dense_efficiency = 0.82, expert_efficiency = 0.76;
 
 typedef struct {
@@ -25,7 +25,7 @@ typedef struct {
 
 static bool is_cpu(const backend *be) { return strcmp(be->name, "cpu") == 0; }
 
-/* A pass takes as long as the larger of its bytes and its arithmetic. */
+/* A roofline model: a pass takes as long as reading its bytes or doing its arithmetic, whichever is slower. */
 static double predict_speed(const fitting *f, const backend_limits *limits, const fit_point *at) {
     const device_facts *device = &f->report->facts;
     const size_t canvas = f->m->canvas_length;
@@ -38,9 +38,9 @@ static double predict_speed(const fitting *f, const backend_limits *limits, cons
     for (size_t i = 0; i < f->m->matrix_count; i++) {
         const matrix *w = f->m->matrices[i];
         const bool experts = w->uses & USE_EXPERTS;
-        const int products = __builtin_popcount(w->uses & ~(unsigned)USE_LOOKUP);
+        const int matmuls = __builtin_popcount(w->uses & ~(unsigned)USE_LOOKUP);
         if (experts) bytes -= untouched * (double)f->be->ops->matrix_bytes(f->be, limits, w);
-        operations += 2 * rows * products * (double)(w->count * w->rows * w->cols) * (experts ? chosen : 1);
+        operations += 2 * rows * matmuls * (double)(w->count * w->rows * w->cols) * (experts ? chosen : 1);
     }
     const double efficiency = limits->experts ? expert_efficiency : dense_efficiency;
     const double reading_s = bytes / device->bandwidth;
@@ -48,7 +48,7 @@ static double predict_speed(const fitting *f, const backend_limits *limits, cons
     return efficiency * rows / (PASSES_PER_BLOCK * fmax(reading_s, operations / device->flops));
 }
 
-/* Of a sequence's first tokens, without what their last page leaves empty. */
+/* The KV cache's bytes for a sequence's first tokens, without the empty part of their last page. */
 static size_t token_bytes(const cache *c, size_t kind, size_t tokens) {
     const size_t pages = tokens / PAGE_TOKENS;
     return cache_range_bytes(c, kind, 0, pages) +
@@ -94,7 +94,7 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     snprintf(r->device, sizeof r->device, "%s", be->name);
     r->facts = be->ops->describe(be);
     if (is_cpu(be)) r->facts.bandwidth = f->cpu_bandwidth;
-    /* The rest of a machine's memory is for its other programs, of which a GPU has few. */
+    /* Other programs need some of the memory: more of the host's than of a GPU's. */
     r->usable_bytes = o->memory_budget ? o->memory_budget
                                        : r->facts.memory_bytes / 100 * (is_cpu(be) || be->shares_host_memory ? 75 : 90);
     r->max_safe_context = find_max_safe_context(f);

@@ -76,7 +76,7 @@ void mounts_destroy(mount_table *t) {
     pthread_mutex_destroy(&t->device);
 }
 
-/* Under the lock: the link to the mount with this id, or the one that ends the list. */
+/* Returns the link to the mount with this id, or the link that ends the list. The caller holds the lock. */
 static mount **find(mount_table *t, const char *id, size_t length) {
     mount **link = &t->first;
     while (*link && (strlen((*link)->id) != length || memcmp((*link)->id, id, length) != 0)) link = &(*link)->next;
@@ -89,23 +89,23 @@ static size_t pair_bytes(const adapter_pair *p, size_t width) {
     return p->target->count * p->rank * width * sizeof(float);
 }
 
-/* Of all that its replies, and its entry in a list, depend on. */
+/* Hashes all that an adapter's replies and its listing depend on, so that equal adapters can share their memory. */
 static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
     struct sha256_ctx context;
     sha256_init(&context);
     const double summary[] = {(double)a->modules, (double)a->rank, a->scale, (double)a->file_bytes};
     sha256_update(&context, sizeof summary, (const uint8_t *)summary);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
-        const size_t place[] = {p->target->number, p->first_row,  p->rows,       p->rank,
-                                p->roles,          p->on_lookups, p->on_products};
-        sha256_update(&context, sizeof place, (const uint8_t *)place);
+        const size_t position[] = {p->target->number, p->first_row,  p->rows,       p->rank,
+                                   p->roles,          p->on_lookups, p->on_products};
+        sha256_update(&context, sizeof position, (const uint8_t *)position);
         sha256_update(&context, pair_bytes(p, p->target->cols), (const uint8_t *)p->a);
         sha256_update(&context, pair_bytes(p, p->rows), (const uint8_t *)p->b);
     }
     sha256_digest(&context, SHA256_DIGEST_SIZE, digest);
 }
 
-/* The floats as they were read, and the backend's copy, which is no larger. */
+/* Counts the floats as they were read, and the backend's copies, each of which is no larger. */
 static size_t loaded_bytes(const adapter *a) {
     size_t bytes = 0;
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
@@ -113,14 +113,14 @@ static size_t loaded_bytes(const adapter *a) {
     return bytes;
 }
 
-/* With the device. */
+/* The caller holds `device`. */
 static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error *err) {
     if (bytes > t->room)
         return error_set(err, GESSO_INVALID,
                          "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",
                          (double)bytes / 1e6, (double)t->room / 1e6);
     while (!cache_give_up(t->prefixes->pages, bytes))
-        if (!prefixes_evict(t->prefixes))
+        if (!prefix_cache_evict(t->prefixes))
             return error_set(err, GESSO_NO_MEMORY,
                              "running requests have the memory that the adapter needs; try again");
     t->room -= bytes;
@@ -180,7 +180,8 @@ static gesso_status check_free(mount_table *t, const mount *entry, gesso_error *
     return status;
 }
 
-/* Under `mounting`. An id that is mounted already gets the new weights, and its running requests keep the old. */
+/* The caller holds `mounting`. An id that is mounted already gets the new weights; its running requests keep the old.
+ */
 static gesso_status add(mount_table *t, const mount *wanted, gesso_error *err) {
     loaded_adapter *weights = NULL;
     TRY(check_free(t, wanted, err));
@@ -200,7 +201,7 @@ static gesso_status add(mount_table *t, const mount *wanted, gesso_error *err) {
     return added ? GESSO_OK : error_no_memory(err);
 }
 
-static gesso_status add_named(mount_table *t, const char *id, const char *folder, bool is_default, gesso_error *err) {
+gesso_status mounts_add(mount_table *t, const char *id, const char *folder, bool is_default, gesso_error *err) {
     if (!id || !*id || strlen(id) > ADAPTER_ID_MAX || strpbrk(id, SEPARATORS) || strcmp(id, "none") == 0)
         return error_set(err, GESSO_INVALID, "an adapter's id has 1 to %d bytes and no + or comma, and is not \"none\"",
                          ADAPTER_ID_MAX);
@@ -214,10 +215,6 @@ static gesso_status add_named(mount_table *t, const char *id, const char *folder
     take_device_and_free_unused(t);
     pthread_mutex_unlock(&t->mounting);
     return status;
-}
-
-gesso_status mounts_add(mount_table *t, const char *id, const char *folder, gesso_error *err) {
-    return add_named(t, id, folder, false, err);
 }
 
 /* Called before any other thread has the table. */
@@ -237,7 +234,7 @@ gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, siz
         char id[ADAPTER_ID_MAX + 1];
         if (!folders || !folders[i]) return error_set(err, GESSO_INVALID, "an adapter's folder is NULL");
         name_after_folder(t, folders[i], id);
-        TRY(add_named(t, id, folders[i], true, err));
+        TRY(mounts_add(t, id, folders[i], true, err));
     }
     return GESSO_OK;
 }
@@ -285,7 +282,7 @@ static void push(adapter_stack *stack, mount *entry) {
     stack->deltas[stack->count++] = &entry->weights->adapter->deltas;
 }
 
-/* Under the lock. */
+/* The caller holds the lock. */
 static gesso_status resolve(mount_table *t, const char *choice, adapter_stack *out, gesso_error *err) {
     for (mount *entry = t->first; !choice && entry; entry = entry->next)
         if (entry->is_default) push(out, entry);

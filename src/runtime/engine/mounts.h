@@ -1,5 +1,5 @@
-/* The adapters that are mounted on a model, by id, and the requests' holds on them. Ids whose
- * weights are equal share one copy, whose memory comes out of the cache's budget. Any thread may call these. */
+/* The LoRA adapters that are mounted on a model, by id, and the requests' references to them. Ids whose weights are
+ * equal share one copy, whose memory comes out of the KV cache's budget. Any thread may call these. */
 #pragma once
 
 #include <pthread.h>
@@ -12,7 +12,7 @@ enum { ADAPTER_STACK_MAX = 8, ADAPTER_ID_MAX = 128 };
 typedef struct mount mount;
 typedef struct loaded_adapter loaded_adapter;
 
-/* A request's adapters, in the order that they add. Starts as {0}. */
+/* A request's adapters, in the order in which their LoRA deltas are added. Starts as {0}. */
 typedef struct {
     size_t count;
     mount *mounts[ADAPTER_STACK_MAX];
@@ -22,10 +22,10 @@ typedef struct {
 
 typedef struct mount_table {
     const model *m;
-    /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it, so that passes that follow each
-     * other without a pause cannot keep a mount waiting. */
+    /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it. That makes the lock fair, so
+     * back-to-back passes cannot starve a mount. */
     pthread_mutex_t device, turn;
-    prefix_cache *prefixes;   /* and through it, the pages; under `device`, as `room` is */
+    prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it and `room` */
     size_t room;              /* the bytes that further adapters may take */
     pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
 
@@ -41,13 +41,13 @@ void mounts_init(mount_table *t);
 void mounts_destroy(mount_table *t);
 void mounts_take_device(mount_table *t);
 void mounts_leave_device(mount_table *t);
-/* Frees the weights that no id and no request has any more. The caller has the device. */
+/* Frees the weights that no id and no request has any more. The caller holds `device`. */
 void mounts_free_unused(mount_table *t);
 
 /* Mounts each folder under its own name, as the stack for requests that name none. */
 gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err);
 /* As gesso_adapter_mount, gesso_adapter_unmount and gesso_adapter_list. */
-gesso_status mounts_add(mount_table *t, const char *id, const char *folder, gesso_error *err);
+gesso_status mounts_add(mount_table *t, const char *id, const char *folder, bool is_default, gesso_error *err);
 gesso_status mounts_remove(mount_table *t, const char *id, gesso_error *err);
 gesso_status mounts_list(mount_table *t, gesso_adapter_info ***out, size_t *count, gesso_error *err);
 

@@ -7,9 +7,9 @@
 
 enum {
     /* The next turn repeats a prompt but for this many tokens, such as an empty thought. Another question under the
-     * same system prompt differs earlier, since the marks that close it take at least as many. */
+     * same system prompt differs earlier, since the markers that close it take at least as many tokens. */
     TURN_SLACK = 5,
-    /* In the tree, each part of a key stands before the token that it first bears on, as a mark and its digest. */
+    /* In the tree, each part of a key is a mark and a digest, placed before the first token that depends on it. */
     PART_MARK = -1,
     PART_SYMBOLS = 1 + DIGEST_BYTES / sizeof(int32_t),
 };
@@ -18,7 +18,7 @@ typedef struct prefix_node node;
 
 typedef struct prefix {
     TAILQ_ENTRY(prefix) link;
-    node *place;
+    node *end_node;
     size_t length;
     size_t earliest; /* the least position that a prompt can resume at */
     size_t turn;
@@ -29,8 +29,8 @@ typedef struct prefix {
 struct prefix_node {
     node *parent, *child, *sibling;
     prefix *entry; /* that ends here, or NULL */
-    /* The least, over the entries from here down, of the tokens that a prompt must share with one to resume from it,
-     * and to supersede it. They lead a search straight to those entries. */
+    /* The fewest tokens that a prompt must share with some entry of this subtree to resume from it, and to supersede
+     * it. These minima lead a search straight to that entry. */
     size_t to_resume, to_supersede;
     size_t depth, count; /* in symbols: from the root to here, and from the parent */
     int32_t *symbols;
@@ -38,14 +38,14 @@ struct prefix_node {
 
 /* ---- Paths ---- */
 
-/* A text, spelled in symbols. Free them. */
+/* A sequence's tokens and key parts, as the tree's symbols. The owner frees `symbols`. */
 typedef struct {
     prefix_text text;
     int32_t *symbols;
     size_t count;
 } path;
 
-static bool spell(prefix_text text, path *out) {
+static bool path_of(prefix_text text, path *out) {
     const sequence_key *key = text.key;
     *out = (path){text, calloc(text.length + key->count * PART_SYMBOLS + 1, sizeof *out->symbols), 0};
     for (size_t i = 0, part = 0; out->symbols && i < text.length; i++) {
@@ -59,8 +59,8 @@ static bool spell(prefix_text text, path *out) {
 }
 
 /* The tokens that a path's first symbols stand for. An image counts only if all of it is among them. */
-static size_t tokens_within(const path *way, size_t symbols) {
-    const sequence_key *key = way->text.key;
+static size_t tokens_within(const path *route, size_t symbols) {
+    const sequence_key *key = route->text.key;
     for (const key_part *part = key->parts; part < key->parts + key->count && part->first < symbols; part++) {
         if (symbols < PART_SYMBOLS + size_max(part->end, part->first)) return part->first;
         symbols -= PART_SYMBOLS;
@@ -69,13 +69,13 @@ static size_t tokens_within(const path *way, size_t symbols) {
 }
 
 /* The last node that the path enters. It may leave that node's edge before the end. */
-static node *follow(node *from, const path *way, size_t *matched) {
-    for (*matched = 0; *matched == from->depth && *matched < way->count;) {
+static node *follow(node *from, const path *route, size_t *matched) {
+    for (*matched = 0; *matched == from->depth && *matched < route->count;) {
         node *next = from->child;
-        while (next && next->symbols[0] != way->symbols[*matched]) next = next->sibling;
+        while (next && next->symbols[0] != route->symbols[*matched]) next = next->sibling;
         if (!next) break;
         const int32_t *symbol = next->symbols;
-        while (*matched < size_min(next->depth, way->count) && *symbol++ == way->symbols[*matched]) ++*matched;
+        while (*matched < size_min(next->depth, route->count) && *symbol++ == route->symbols[*matched]) ++*matched;
         from = next;
     }
     return from;
@@ -167,18 +167,18 @@ static void prune(prefix_cache *p, node *n) {
 }
 
 /* The node at the path's end; NULL if memory runs out. */
-static node *make_place(prefix_cache *p, const path *way) {
+static node *make_node(prefix_cache *p, const path *route) {
     if (!p->root) {
         TAILQ_INIT(&p->live);
         TAILQ_INIT(&p->superseded);
         if (!(p->root = calloc(1, sizeof *p->root))) return NULL;
     }
     size_t matched = 0;
-    node *last = follow(p->root, way, &matched);
+    node *last = follow(p->root, route, &matched);
     if (matched < last->depth && !(last = split(last, matched))) return NULL;
-    node *place = matched < way->count ? add_child(last, way->symbols + matched, way->count - matched) : last;
-    if (!place) prune(p, last);
-    return place;
+    node *end_node = matched < route->count ? add_child(last, route->symbols + matched, route->count - matched) : last;
+    if (!end_node) prune(p, last);
+    return end_node;
 }
 
 /* An entry from `n` down that can resume at this position. There must be one. */
@@ -201,37 +201,37 @@ static void move_to_end(prefix_cache *p, prefix *e, bool superseded) {
 }
 
 static void mark_used(prefix_cache *p, prefix *e) {
-    if (e->superseded) e->turn = 0; /* a second conversation goes on from it */
+    if (e->superseded) e->turn = 0; /* a second conversation continues it, so it is a shared point */
     move_to_end(p, e, false);
-    summarize_upwards(e->place);
+    summarize_upwards(e->end_node);
 }
 
-/* Leaves its node in the tree. */
+/* Frees an entry, but leaves its node in the tree. */
 static void discard(prefix_cache *p, prefix *e) {
     TAILQ_REMOVE(list_of(p, e), e, link);
     p->count--;
-    e->place->entry = NULL;
+    e->end_node->entry = NULL;
     cache_release(p->pages, &e->pages);
     free(e);
 }
 
-bool prefixes_evict(prefix_cache *p) {
+bool prefix_cache_evict(prefix_cache *p) {
     if (!p->count) return false;
     prefix *e = TAILQ_FIRST(TAILQ_EMPTY(&p->superseded) ? &p->live : &p->superseded);
-    node *place = e->place; /* NOLINT(clang-analyzer-unix.Malloc): it cannot see TAILQ_REMOVE change the head */
+    node *end_node = e->end_node; /* NOLINT(clang-analyzer-unix.Malloc): it cannot see TAILQ_REMOVE change the head */
     discard(p, e);
-    prune(p, place);
+    prune(p, end_node);
     return true;
 }
 
-prefix_match prefixes_resume(prefix_cache *p, prefix_text text, cache_sequence *to) {
-    path way;
-    if (!p->root || !spell(text, &way)) return (prefix_match){0};
+prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, cache_sequence *to) {
+    path route;
+    if (!p->root || !path_of(text, &route)) return (prefix_match){0};
     size_t matched = 0;
-    const node *n = follow(p->root, &way, &matched);
-    free(way.symbols);
-    prefix_match match = {.shared = tokens_within(&way, matched)};
-    while ((match.resumed = tokens_within(&way, size_min(matched, n->depth))) && n->to_resume > match.resumed)
+    const node *n = follow(p->root, &route, &matched);
+    free(route.symbols);
+    prefix_match match = {.shared = tokens_within(&route, matched)};
+    while ((match.resumed = tokens_within(&route, size_min(matched, n->depth))) && n->to_resume > match.resumed)
         n = n->parent;
     if (!match.resumed) return match;
 
@@ -256,18 +256,18 @@ static void supersede_below(prefix_cache *p, node *n, size_t shared, size_t prom
     summarize(n);
 }
 
-void prefixes_supersede(prefix_cache *p, prefix_text prompt) {
-    path way;
-    if (!p->root || !spell(prompt, &way)) return;
+void prefix_cache_supersede(prefix_cache *p, prefix_text prompt) {
+    path route;
+    if (!p->root || !path_of(prompt, &route)) return;
     size_t matched = 0;
-    for (node *n = follow(p->root, &way, &matched); n; n = n->parent) {
-        supersede_below(p, n, tokens_within(&way, size_min(matched, n->depth)), prompt.length);
+    for (node *n = follow(p->root, &route, &matched); n; n = n->parent) {
+        supersede_below(p, n, tokens_within(&route, size_min(matched, n->depth)), prompt.length);
         summarize(n);
     }
-    free(way.symbols);
+    free(route.symbols);
 }
 
-/* NULL if it would serve no prompt, or does not fit. */
+/* Returns NULL if the entry would serve no prompt, or is larger than the budget. */
 static prefix *make_entry(prefix_cache *p, size_t length, size_t turn, const cache_sequence *from) {
     prefix *e = malloc(sizeof *e);
     if (!e) return NULL;
@@ -283,46 +283,46 @@ static prefix *make_entry(prefix_cache *p, size_t length, size_t turn, const cac
 }
 
 /* Of two entries on one path, the longer covers the shorter if it can resume as early. Only that one is kept. */
-static void insert(prefix_cache *p, prefix *e, node *place) {
-    prefix *same_place = place->entry;
-    if (same_place && !same_place->turn) e->turn = 0;
-    if (same_place) discard(p, same_place);
+static void insert(prefix_cache *p, prefix *e, node *end_node) {
+    prefix *same_node = end_node->entry;
+    if (same_node && !same_node->turn) e->turn = 0;
+    if (same_node) discard(p, same_node);
     cache_retain(p->pages, &e->pages);
     TAILQ_INSERT_TAIL(&p->live, e, link);
     p->count++;
-    e->place = place;
-    place->entry = e;
-    for (node *n = place->parent; n; n = n->parent) {
+    e->end_node = end_node;
+    end_node->entry = e;
+    for (node *n = end_node->parent; n; n = n->parent) {
         if (!n->entry || n->entry->earliest < e->earliest) continue;
         if (!n->entry->turn) e->turn = 0;
         discard(p, n->entry);
         prune(p, n);
-        n = place; /* that may have freed nodes, so the walk starts again */
+        n = end_node; /* pruning may have freed nodes, so the walk starts again */
     }
-    summarize_upwards(place);
+    summarize_upwards(end_node);
 }
 
-void prefixes_keep(prefix_cache *p, prefix_text text, size_t turn, const cache_sequence *from) {
-    path way = {0};
+void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const cache_sequence *from) {
+    path route = {0};
     prefix *e = p->budget && text.length ? make_entry(p, text.length, turn, from) : NULL;
     if (!e) return;
     size_t matched = 0;
-    const node *last = spell(text, &way) && p->root ? follow(p->root, &way, &matched) : NULL;
-    node *place = NULL;
-    if (last && matched == way.count && last->to_resume <= e->earliest) {
+    const node *last = path_of(text, &route) && p->root ? follow(p->root, &route, &matched) : NULL;
+    node *end_node = NULL;
+    if (last && matched == route.count && last->to_resume <= e->earliest) {
         prefix *cover = find_resumable(last, e->earliest);
         if (!turn) cover->turn = 0;
         mark_used(p, cover);
-    } else if (way.symbols) {
-        place = make_place(p, &way);
+    } else if (route.symbols) {
+        end_node = make_node(p, &route);
     }
-    free(way.symbols);
-    if (place) {
-        insert(p, e, place);
+    free(route.symbols);
+    if (end_node) {
+        insert(p, e, end_node);
     } else {
         cache_release(p->pages, &e->pages);
         free(e);
     }
-    while (p->pages->retained_bytes > p->budget && prefixes_evict(p)) {
+    while (p->pages->retained_bytes > p->budget && prefix_cache_evict(p)) {
     }
 }

@@ -5,17 +5,17 @@
 #include "base/clock.h"
 #include "base/size.h"
 
-/* Of the host's time for one party in one pass. A large grammar's masks can take longer than the model does. */
+/* The host time that one client may take per pass. A large grammar's masks can take longer than the model does. */
 enum { PLANNING_MS = 10 };
 
-/* ---- Pages ---- */
+/* ---- KV cache pages ---- */
 
 static void evict(scheduler *s, request *r) {
     cache_release(s->prefixes.pages, &r->pages);
     r->decoder->cached = 0;
 }
 
-/* Takes the pages of the youngest request that is younger than running[index] and not in this pass. */
+/* Frees the pages of the youngest request that is younger than running[index] and not in this pass. */
 static bool evict_younger(scheduler *s, size_t index) {
     for (size_t i = s->count - 1; i > index; i--) {
         if (s->running[i]->planned || !s->running[i]->decoder->cached) continue;
@@ -37,7 +37,7 @@ static gesso_status take_memory(scheduler *s, request *r, const span *first, con
     return cache_prepare(pages, &r->pages, first->position, last->position + last->rows - first->position, err);
 }
 
-/* For a request's own spans, of which only the first may hold images. */
+/* Allocates pages for a request's own spans, evicting others if it must. Only the first span may hold images. */
 static bool find_pages(scheduler *s, size_t index, const span *first, const span *last) {
     request *r = s->running[index];
     const bool tower_idle = !s->tower_needed && !first->image_count;
@@ -45,16 +45,16 @@ static bool find_pages(scheduler *s, size_t index, const span *first, const span
     gesso_status status = GESSO_OK;
     do status = take_memory(s, r, first, last, &err);
     while (status == GESSO_NO_MEMORY &&
-           (prefixes_evict(&s->prefixes) || (tower_idle && tower_evict(&s->vision, s->prefixes.pages)) ||
+           (prefix_cache_evict(&s->prefixes) || (tower_idle && tower_evict(&s->vision, s->prefixes.pages)) ||
             evict_younger(s, index)));
     if (status == GESSO_OK) return true;
 
     const bool alone = !others_hold_pages(s, r);
-    /* The budget holds any one sequence, but pages taken among others' may each pin a slab that is otherwise spare. */
+    /* The budget holds any one sequence, unless its pages are scattered over slabs that are otherwise empty. */
     const bool restart = status == GESSO_NO_MEMORY && alone && !r->restarted;
     if (!restart && (status != GESSO_NO_MEMORY || alone)) decoder_fail(r->decoder, &err);
     r->restarted |= restart;
-    if (restart || !r->decoder->cached) evict(s, r); /* it must not sit on the pages that it did get */
+    if (restart || !r->decoder->cached) evict(s, r); /* frees the pages that a failed allocation left it */
     return false;
 }
 
@@ -68,15 +68,15 @@ static bool find_fork_pages(scheduler *s, const request *r, span *forked) {
     if (cache_fork(&r->pages, forked->position, own, NULL) != GESSO_OK) return false;
     gesso_status status = GESSO_OK;
     do status = cache_prepare_pages(s->prefixes.pages, own, forked->position, forked->rows, NULL);
-    while (status == GESSO_NO_MEMORY && prefixes_evict(&s->prefixes));
+    while (status == GESSO_NO_MEMORY && prefix_cache_evict(&s->prefixes));
     cache_attach(own, forked);
     return status == GESSO_OK;
 }
 
-/* ---- Prefixes ---- */
+/* ---- The prefix cache ---- */
 
-/* Whether an older request is still reading the very same prompt, as the first of several choices is. */
-static bool has_forerunner(const scheduler *s, size_t index) {
+/* Whether an older request is still prefilling the same prompt, whose pages this one can then share. */
+static bool waits_for_same_prefill(const scheduler *s, size_t index) {
     const decoder *d = s->running[index]->decoder;
     for (size_t i = 0; s->prefixes.budget && d->count - d->rows_owed > PAGE_TOKENS && i < index; i++) {
         const decoder *older = s->running[i]->decoder;
@@ -93,13 +93,13 @@ static prefix_text text_of(const decoder *d, size_t length) { return (prefix_tex
 static void resume(scheduler *s, request *r) {
     decoder *d = r->decoder;
     /* The last token is always run, since its row gives the first logits. */
-    const prefix_match match = prefixes_resume(&s->prefixes, text_of(d, d->count - 1 - d->rows_owed), &r->pages);
+    const prefix_match match = prefix_cache_resume(&s->prefixes, text_of(d, d->count - 1 - d->rows_owed), &r->pages);
     d->cached = match.resumed;
-    r->parted_from = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
+    r->diverged_at = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
 
-/* The lengths at which a request's sequence is kept; 0 stands for none. Other conversations may share the first two. */
-enum { SYSTEM_POINT, PARTING_POINT, PROMPT_POINT, POINTS };
+/* The lengths at which a sequence enters the prefix cache; 0 is none. Other conversations may share the first two. */
+enum { SYSTEM_POINT, DIVERGENCE_POINT, PROMPT_POINT, POINTS };
 typedef struct {
     size_t at[POINTS];
 } resume_points;
@@ -107,9 +107,9 @@ typedef struct {
 static resume_points points_of(const scheduler *s, const request *r) {
     const decoder *d = r->decoder;
     if (d->transient || !s->prefixes.budget) return (resume_points){0};
-    /* A window reaches back by the slack. A state does not, so it is kept that much earlier. */
+    /* A sliding window can be rewound by PREFIX_SLACK. A recurrent state cannot, so it is saved that much earlier. */
     const size_t early = cache_is_recurrent(s->prefixes.pages) ? size_min(PREFIX_SLACK, d->end.prompt_tokens) : 0;
-    return (resume_points){{d->options.resume_point, r->parted_from, d->end.prompt_tokens - early}};
+    return (resume_points){{d->options.resume_point, r->diverged_at, d->end.prompt_tokens - early}};
 }
 
 /* A recurrent state can be kept only where a chunk ends. */
@@ -121,28 +121,27 @@ static size_t rows_to_next_point(const scheduler *s, const request *r) {
     return rows;
 }
 
-/* The windows are trimmed only after this, so for them a point in the middle of a chunk needs no pass of its own. */
+/* Sliding windows are trimmed only after this call, so a resume point may lie in the middle of a chunk. */
 static void keep_passed_points(scheduler *s, const request *r, size_t cached_before) {
     const decoder *d = r->decoder;
     const resume_points points = points_of(s, r);
     const size_t earliest = size_max(cached_before + 1, cache_is_recurrent(s->prefixes.pages) ? d->cached : 0);
     for (size_t i = 0; i < POINTS; i++)
         if (points.at[i] >= earliest && points.at[i] <= d->cached)
-            prefixes_keep(&s->prefixes, text_of(d, points.at[i]), i == PROMPT_POINT ? d->end.prompt_tokens : 0,
-                          &r->pages);
+            prefix_cache_keep(&s->prefixes, text_of(d, points.at[i]), i == PROMPT_POINT ? d->end.prompt_tokens : 0,
+                              &r->pages);
 }
 
 void scheduler_release(scheduler *s, request *r) {
     const decoder *d = r->decoder;
     if (d->end.finish != GESSO_FINISH_ERROR && !d->transient)
-        prefixes_keep(&s->prefixes, text_of(d, d->cached), d->end.prompt_tokens, &r->pages);
+        prefix_cache_keep(&s->prefixes, text_of(d, d->cached), d->end.prompt_tokens, &r->pages);
     evict(s, r);
 }
 
 /* ---- Passes ---- */
 
-/* Ends the chunk before an image that it would split. One that the chunk starts with is taken whole, if there is room.
- */
+/* Ends a prefill chunk before an image that it would split. An image that starts the chunk is taken whole, or waits. */
 static size_t chunk_rows_for(scheduler *s, const decoder *d, size_t most_rows) {
     const size_t end = d->cached + size_min(most_rows, s->room.chunk_rows);
     for (size_t i = 0; i < d->image_count; i++) {
@@ -150,7 +149,7 @@ static size_t chunk_rows_for(scheduler *s, const decoder *d, size_t most_rows) {
         if (p->position >= end || image_end(p) <= end) continue;
         if (p->position > d->cached) return p->position - d->cached;
         if (p->image->tokens <= most_rows) return p->image->tokens;
-        s->owed_rows = size_max(s->owed_rows, p->image->tokens);
+        s->reserved_prefill_rows = size_max(s->reserved_prefill_rows, p->image->tokens);
         return 0;
     }
     return s->room.chunk_rows;
@@ -163,16 +162,16 @@ static void attach_images(const decoder *d, span *to) {
     }
 }
 
-/* Counts an autoregressive step. The page for its successor is taken only if it is there for the taking. */
+/* Counts an autoregressive step. The page for the next step is allocated only if that evicts nothing. */
 static void count_step(scheduler *s, request *r, const span *only) {
     const decoder *d = r->decoder;
     if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || only->position + 1 != d->count) return;
     s->steps++;
-    s->going_on +=
+    s->continuing_steps +=
         d->count + 1 < d->limit && cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
 }
 
-/* Returns the rows that it took. */
+/* Adds a request's next spans to the batch, and returns their rows. */
 static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *work) {
     request *r = s->running[index];
     span *spans = work->spans + work->count;
@@ -206,7 +205,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
 static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *work) {
     request *r = s->running[index];
     if (!r->decoder->cached) {
-        if (has_forerunner(s, index)) return 0;
+        if (waits_for_same_prefill(s, index)) return 0;
         resume(s, r);
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
@@ -214,39 +213,39 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
     return plan_spans(s, index, room, work);
 }
 
-static side side_of(const request *r) { return decoder_in_prompt(r->decoder) ? PROMPTS : REPLIES; }
+static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
 
-/* A party that has had few passes goes ahead of the others, though only by so many passes. A newcomer's first block is
- * then not slowed by every long reply. */
-static size_t place_in_line(const request *r) {
+/* A lower number goes first. A client that has had few passes gets a bounded head start, so that its first block is not
+ * slowed by every long reply. */
+static size_t priority_of(const request *r) {
     enum { HEAD_START_PASSES = 16 };
-    return r->client->last_pass[side_of(r)] + size_min(div_up(r->client->served[side_of(r)], 2), HEAD_START_PASSES);
+    return r->client->last_pass[phase_of(r)] + size_min(div_up(r->client->served[phase_of(r)], 2), HEAD_START_PASSES);
 }
 
-/* Of two parties with the same place in line, the smaller goes first. */
+/* Between clients of equal priority, the one that runs fewer requests goes first. */
 static bool goes_before(const request *a, const request *b) {
-    if (place_in_line(a) != place_in_line(b)) return place_in_line(a) < place_in_line(b);
+    if (priority_of(a) != priority_of(b)) return priority_of(a) < priority_of(b);
     if (client_running(a->client) != client_running(b->client))
         return client_running(a->client) < client_running(b->client);
     return a->last_pass < b->last_pass;
 }
 
-/* The index of the side's first request that has had no offer in this round; s->count if none. */
-static size_t next_in_line(const scheduler *s, side wanted) {
+/* The index of the phase's first request that has had no offer in this round; s->count if none. */
+static size_t next_to_schedule(const scheduler *s, phase wanted) {
     size_t next = s->count;
     for (size_t i = 0; i < s->count; i++) {
         const request *r = s->running[i];
         if (r->planned || r->decoder->finished || r->last_offer == s->rounds) continue;
-        if (side_of(r) == wanted && (next == s->count || goes_before(r, s->running[next]))) next = i;
+        if (phase_of(r) == wanted && (next == s->count || goes_before(r, s->running[next]))) next = i;
     }
     return next;
 }
 
-/* Offers `rows` to one side, and returns how many it took. */
-static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
+/* Offers `rows` to the requests of one phase, and returns how many they took. */
+static size_t plan_phase(scheduler *s, phase wanted, size_t rows, batch *work) {
     size_t taken = 0;
     s->rounds++;
-    for (size_t i; taken < rows && (i = next_in_line(s, wanted)) < s->count;) {
+    for (size_t i; taken < rows && (i = next_to_schedule(s, wanted)) < s->count;) {
         request *r = s->running[i];
         r->last_offer = s->rounds;
         if (s->clients_compete && r->client->planning_ms > PLANNING_MS) continue;
@@ -260,11 +259,11 @@ static size_t plan_round(scheduler *s, side wanted, size_t rows, batch *work) {
     return taken;
 }
 
-static void plan_pass(scheduler *s, bool replies_first, batch *work) {
-    work->count = s->steps = s->going_on = 0;
+static void plan_pass(scheduler *s, bool decode_first, batch *work) {
+    work->count = s->steps = s->continuing_steps = 0;
     s->passes++;
-    const size_t promised = s->owed_rows;
-    s->owed_rows = 0;
+    const size_t promised = s->reserved_prefill_rows;
+    s->reserved_prefill_rows = 0;
     s->tower_needed = s->clients_compete = false;
     for (size_t i = 0; i < s->count; i++) {
         s->running[i]->client->planning_ms = 0;
@@ -272,20 +271,21 @@ static void plan_pass(scheduler *s, bool replies_first, batch *work) {
     }
     for (size_t i = 0; i < s->count; i++) {
         request *r = s->running[i];
-        if (!r->suspect || r->decoder->finished) continue;
-        r->suspect = false;
+        if (!r->runs_alone || r->decoder->finished) continue;
+        r->runs_alone = false;
         if (plan_request(s, i, s->room.rows, work)) return;
     }
-    if (replies_first && !promised && plan_round(s, REPLIES, s->room.rows, work)) return;
-    const size_t owed = plan_round(s, PROMPTS, promised, work);
-    const size_t left = s->room.rows - owed - plan_round(s, REPLIES, s->room.rows - owed, work);
-    plan_round(s, PROMPTS, left, work);
-    if (owed + left < div_up(s->room.rows, 8)) s->owed_rows = size_max(s->owed_rows, s->room.rows / 2);
+    if (decode_first && !promised && plan_phase(s, DECODE, s->room.rows, work)) return;
+    const size_t owed = plan_phase(s, PREFILL, promised, work);
+    const size_t left = s->room.rows - owed - plan_phase(s, DECODE, s->room.rows - owed, work);
+    plan_phase(s, PREFILL, left, work);
+    if (owed + left < div_up(s->room.rows, 8))
+        s->reserved_prefill_rows = size_max(s->reserved_prefill_rows, s->room.rows / 2);
 }
 
-batch_kind scheduler_plan(scheduler *s, bool replies_first, batch *work) {
-    plan_pass(s, replies_first, work);
-    return s->steps < work->count ? BATCH_ANY : s->going_on < s->count ? BATCH_STEP : BATCH_CONTINUES;
+batch_kind scheduler_plan(scheduler *s, bool decode_first, batch *work) {
+    plan_pass(s, decode_first, work);
+    return s->steps < work->count ? BATCH_ANY : s->continuing_steps < s->count ? BATCH_STEP : BATCH_CONTINUES;
 }
 
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure) {
@@ -296,14 +296,14 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         request *r = s->running[i];
         if (!r->planned) continue;
         r->planned = false;
-        if ((r->suspect = failure && failure->kind == GESSO_NO_MEMORY && planned > 1)) continue;
+        if ((r->runs_alone = failure && failure->kind == GESSO_NO_MEMORY && planned > 1)) continue;
         decoder *d = r->decoder;
         const size_t cached_before = d->cached;
         if (!r->begun) {
             d->end.cached_tokens = cached_before;
             s->hits += cached_before > 0;
             s->misses += cached_before == 0;
-            if (!d->transient) prefixes_supersede(&s->prefixes, text_of(d, d->end.prompt_tokens));
+            if (!d->transient) prefix_cache_supersede(&s->prefixes, text_of(d, d->end.prompt_tokens));
         }
         r->begun = true;
         r->last_pass = s->passes;
@@ -314,7 +314,7 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         if (!holding_grow(&r->memory, decoder_host_bytes(d)))
             decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
-        if (!d->cached) evict(s, r); /* its tokens changed */
+        if (!d->cached) evict(s, r); /* the decoder has rewritten its tokens */
         cache_trim(s->prefixes.pages, &r->pages, d->cached);
     }
 }

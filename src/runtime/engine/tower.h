@@ -1,6 +1,5 @@
-/* The vision tower's place on the device. It borrows its memory from the cache's budget when an image comes, and gives
- * it back when pages are short, so that text alone has all the room that it would have without a tower. Used by the
- * engine's thread alone. */
+/* Loads the vision tower on demand. The tower borrows its memory from the KV cache's budget when an image comes, and
+ * gives it back when pages are short, so text-only requests lose no room to it. Only the engine's thread uses this. */
 #pragma once
 
 #include "runtime/model/cache.h"
@@ -12,7 +11,7 @@ typedef struct {
     size_t bytes;            /* borrowed; 0 while the tower is not loaded */
 } tower_lease;
 
-/* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if pages are in the way, and GESSO_FAULT if its files have
+/* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if the KV cache is too full, and GESSO_FAULT if its files have
  * changed. */
 gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err);
 /* Unloads the tower; false if it is not loaded. */

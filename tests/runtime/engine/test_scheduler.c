@@ -32,7 +32,7 @@ typedef struct {
     cache pages;
     scheduler s;
     size_t canvas_length, steps, made;
-    party parties[REQUESTS];
+    gesso_client clients[REQUESTS];
     request requests[REQUESTS], *running[REQUESTS];
     int32_t tokens[LONG]; /* 0, 1, 2, ... */
 } stage;
@@ -58,7 +58,7 @@ static void stage_free(stage *b) {
         decoder_free(b->running[i]->decoder);
     }
     CHECK(b->pages.pages_in_use == b->pages.retained_pages, "pages leaked");
-    while (prefixes_evict(&b->s.prefixes)) {
+    while (prefix_cache_evict(&b->s.prefixes)) {
     }
     cache_free(&b->pages);
     CHECK(!b->pages.pages_in_use && !b->pages.retained_bytes && !b->pages.held_bytes, "prefixes leaked");
@@ -80,11 +80,11 @@ static request *make_request(stage *b, size_t prompt_tokens) {
     return r;
 }
 
-/* As a party of its own. */
+/* As a client of its own. */
 static const request *admit(stage *b, size_t prompt_tokens) {
     request *r = b->running[b->s.count] = make_request(b, prompt_tokens);
-    r->party = &b->parties[b->s.count];
-    r->last_pass = r->party->last_pass[REPLIES] = r->party->last_pass[PROMPTS] = b->s.passes;
+    r->client = &b->clients[b->s.count];
+    r->last_pass = r->client->last_pass[DECODE] = r->client->last_pass[PREFILL] = b->s.passes;
     b->s.count++;
     return r;
 }
@@ -186,24 +186,24 @@ static void test_a_pass_without_memory_fails_only_the_request_that_caused_it(voi
     stage_free(b);
 }
 
-/* ---- Parties ---- */
+/* ---- Clients ---- */
 
-static const request *queue_up(stage *b, admission *a, party *p, size_t prompt_tokens) {
+static const request *queue_up(stage *b, admission *a, gesso_client *p, size_t prompt_tokens) {
     request *r = make_request(b, prompt_tokens);
     gesso_error err;
     CHECK_OK(admission_add(a, p, r, &err));
     return r;
 }
 
-/* The passes from a newcomer's arrival to its first token, beside parties that have this many endless replies in all.
+/* The passes from a newcomer's arrival to its first token, beside clients that have this many endless replies in all.
  */
 static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t hog_count, size_t their_prompt) {
-    enum { PLACES = 8 };
+    enum { SLOTS = 8 };
     stage *b = stage_new(canvas_length, 0);
     b->steps = 6;
-    const placement place = {.limits = {.rows = ROWS}, .max_requests = PLACES, .pages = b->pages};
-    admission a = {.place = &place, .capacity = SIZE_MAX, .spare_soft_embeddings = (float *[PLACES]){0}};
-    party *hogs[REQUESTS], *newcomer = NULL;
+    const placement layout = {.limits = {.rows = ROWS}, .max_requests = SLOTS, .pages = b->pages};
+    admission a = {.layout = &layout, .capacity = SIZE_MAX, .spare_soft_embeddings = (float *[SLOTS]){0}};
+    gesso_client *hogs[REQUESTS], *newcomer = NULL;
     gesso_error err;
     for (size_t i = 0; i < hog_count; i++) CHECK_OK(admission_join(&a, NULL, &hogs[i], &err));
     CHECK_OK(admission_join(&a, NULL, &newcomer, &err));
@@ -218,14 +218,14 @@ static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t
         admission_fill(&a, &b->s);
         run_pass(b);
     }
-    CHECK(a.preemptions == (choices >= PLACES), "%zu replies were preempted", a.preemptions);
+    CHECK(a.preemptions == (choices >= SLOTS), "%zu replies were preempted", a.preemptions);
     for (request *r = admission_collect(&a, &b->s, true); r; r = r->next) {
         scheduler_release(&b->s, r);
         decoder_free(r->decoder);
     }
     for (size_t i = 0; i < hog_count; i++) admission_leave(&a, hogs[i]);
     admission_leave(&a, newcomer);
-    CHECK(!a.parties && !a.waiting && !a.running[UNPACKED], "the queue is not empty");
+    CHECK(!a.clients && !a.waiting && !a.running[UNPACKED], "the queue is not empty");
     stage_free(b);
     return passes;
 }
@@ -250,7 +250,7 @@ static void test_a_newcomer_is_within_three_passes_of_an_idle_engine(void **stat
 static prefix_match try_resume(stage *b, size_t shared_tokens) {
     cache_sequence resumed = {0};
     const prefix_match match =
-        prefixes_resume(&b->s.prefixes, (prefix_text){b->tokens, &(sequence_key){0}, shared_tokens}, &resumed);
+        prefix_cache_resume(&b->s.prefixes, (prefix_text){b->tokens, &(sequence_key){0}, shared_tokens}, &resumed);
     span next = {.position = match.resumed};
     cache_attach(&resumed, &next);
     for (size_t key = 0; key < match.resumed; key++) {
@@ -292,14 +292,14 @@ static void keep(stage *b, prefix_text text, size_t turn) {
     cache_sequence pages = {0};
     gesso_error err;
     CHECK_OK(cache_prepare(&b->pages, &pages, 0, text.length, &err));
-    prefixes_supersede(&b->s.prefixes, text);
-    prefixes_keep(&b->s.prefixes, text, turn, &pages);
+    prefix_cache_supersede(&b->s.prefixes, text);
+    prefix_cache_keep(&b->s.prefixes, text, turn, &pages);
     cache_release(&b->pages, &pages);
 }
 
 static size_t resumed(stage *b, prefix_text text) {
     cache_sequence pages = {0};
-    const size_t length = prefixes_resume(&b->s.prefixes, text, &pages).resumed;
+    const size_t length = prefix_cache_resume(&b->s.prefixes, text, &pages).resumed;
     cache_release(&b->pages, &pages);
     return length;
 }
@@ -367,7 +367,7 @@ static void test_superseded_turns_go_first(void **state) {
     keep(b, other, other.length);
     keep(b, system, 0);
     for (size_t length = 600; length <= 1500; length += 300) keep(b, (prefix_text){b->tokens, &plain, length}, length);
-    for (size_t i = 0; i < 3; i++) prefixes_evict(&b->s.prefixes);
+    for (size_t i = 0; i < 3; i++) prefix_cache_evict(&b->s.prefixes);
     CHECK(resumed(b, other) == 300 && resumed(b, system) == 300, "an older entry that is still wanted was evicted");
     CHECK(resumed(b, (prefix_text){b->tokens, &plain, 1500}) == 1500, "the last turn was evicted");
     stage_free(b);
