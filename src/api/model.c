@@ -40,8 +40,8 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
         m->no_template = m->no_tokenizer;
     }
     if (m->template) {
-        m->format = reply_format_detect(chat_template_source(m->template, true), m->tokenizer);
-        m->traits = template_traits_of(m->template, m->format);
+        m->traits = template_traits_of(m->template, m->tokenizer);
+        m->format = m->traits.format;
     }
     return GESSO_OK;
 }

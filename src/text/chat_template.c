@@ -4,28 +4,22 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/text.h"
 #include "text/jinja/jinja.h"
 
-typedef struct {
-    buffer source;
-    jinja_template *tree;
-} variant;
-
 struct chat_template {
-    variant plain, tool_use; /* the second may be absent */
+    jinja_template *plain, *tool_use; /* the second may be absent */
     json_t *special_tokens;
 };
 
 /* A token is a string, or an object that has the string as its `content`. */
 static bool add_special_tokens(json_t *tokens, json_t *config) {
-    static const char suffix[] = "_token";
     const char *key;
     json_t *entry;
     json_object_foreach (config, key, entry) {
-        const size_t length = strlen(key);
         json_t *text = json_is_object(entry) ? json_object_get(entry, "content") : entry;
-        const bool named = length >= sizeof suffix && strcmp(key + length - strlen(suffix), suffix) == 0;
-        if (named && json_is_string(text) && json_object_set(tokens, key, text) != 0) return false;
+        if (text_ends_with(key, "_token") && json_is_string(text) && json_object_set(tokens, key, text) != 0)
+            return false;
     }
     return true;
 }
@@ -46,53 +40,53 @@ static gesso_status gather_special_tokens(const char *folder, json_t *config, js
     return error_no_memory(err);
 }
 
-static gesso_status parse_file(variant *v, const char *path, const char *name, gesso_error *err) {
-    TRY(file_read_text(path, &v->source, err));
-    return jinja_parse(buffer_text(&v->source), v->source.length, name, &v->tree, err);
+static gesso_status parse_file(jinja_template **v, const char *path, const char *name, gesso_error *err) {
+    buffer source = {0};
+    gesso_status status = file_read_text(path, &source, err);
+    if (status == GESSO_OK) status = jinja_parse(buffer_text(&source), source.length, name, v, err);
+    buffer_free(&source);
+    return status;
 }
 
 /* Errors use the short name: those of rendering reach a server's clients, who should not learn its paths. */
-static gesso_status parse_file_if_present(variant *v, const char *folder, const char *name, gesso_error *err) {
+static gesso_status parse_file_if_present(jinja_template **v, const char *folder, const char *name, gesso_error *err) {
     char path[PATH_MAX];
     TRY(path_join(path, folder, name, err));
     return path_exists(path) ? parse_file(v, path, name, err) : GESSO_OK;
 }
 
-static gesso_status parse_string(variant *v, const json_t *source, const char *name, gesso_error *err) {
-    if (v->tree) return GESSO_OK;
+static gesso_status parse_string(jinja_template **v, const json_t *source, const char *name, gesso_error *err) {
+    if (*v) return GESSO_OK;
     if (!json_is_string(source)) return error_set(err, GESSO_INVALID, "%s must be a string", name);
-    buffer_append(&v->source, json_string_value(source), json_string_length(source));
-    return v->source.failed ? error_no_memory(err) : jinja_parse(v->source.data, v->source.length, name, &v->tree, err);
+    return jinja_parse(json_string_value(source), json_string_length(source), name, v, err);
 }
 
 /* A config's `chat_template` is a string, or a list of {name, template}. */
 static gesso_status parse_config(chat_template *t, const json_t *config, const char *name, gesso_error *err) {
     const json_t *entry = json_member(config, "chat_template");
-    if (!entry || t->plain.tree) return GESSO_OK;
+    if (!entry || t->plain) return GESSO_OK;
     if (!json_is_array(entry)) return parse_string(&t->plain, entry, name, err);
     for (size_t i = 0; i < json_array_size(entry); i++) {
         const json_t *named = json_array_get(entry, i);
-        const char *label = json_string_value(json_member(named, "name"));
-        variant *v = !label                       ? NULL
-                     : !strcmp(label, "default")  ? &t->plain
-                     : !strcmp(label, "tool_use") ? &t->tool_use
-                                                  : NULL;
-        if (v) TRY(parse_string(v, json_member(named, "template"), name, err));
+        const char *label = json_text(named, "name");
+        const bool is_default = !strcmp(label, "default");
+        if (is_default || !strcmp(label, "tool_use"))
+            TRY(parse_string(is_default ? &t->plain : &t->tool_use, json_member(named, "template"), name, err));
     }
-    return t->plain.tree ? GESSO_OK : error_set(err, GESSO_INVALID, "%s has no template named \"default\"", name);
+    return t->plain ? GESSO_OK : error_set(err, GESSO_INVALID, "%s has no template named \"default\"", name);
 }
 
 static gesso_status parse_folder(chat_template *t, const char *folder, const json_t *config, gesso_error *err) {
     TRY(parse_file_if_present(&t->plain, folder, "chat_template.jinja", err));
     TRY(parse_file_if_present(&t->tool_use, folder, "additional_chat_templates/tool_use.jinja", err));
-    if (t->plain.tree) return GESSO_OK;
+    if (t->plain) return GESSO_OK;
     json_t *legacy = NULL;
     TRY(json_read_optional(folder, "chat_template.json", &legacy, err));
     const gesso_status status = parse_config(t, legacy, "chat_template in chat_template.json", err);
     json_decref(legacy);
     TRY(status);
     TRY(parse_config(t, config, "chat_template in tokenizer_config.json", err));
-    return t->plain.tree ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "%s has no chat template", folder);
+    return t->plain ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "%s has no chat template", folder);
 }
 
 gesso_status chat_template_load(const char *folder, const char *file, chat_template **out, gesso_error *err) {
@@ -113,25 +107,12 @@ gesso_status chat_template_load(const char *folder, const char *file, chat_templ
     return status;
 }
 
-static void variant_free(variant *v) {
-    buffer_free(&v->source);
-    jinja_free(v->tree);
-}
-
 void chat_template_free(chat_template *template) {
     if (!template) return;
-    variant_free(&template->plain);
-    variant_free(&template->tool_use);
+    jinja_free(template->plain);
+    jinja_free(template->tool_use);
     json_decref(template->special_tokens);
     free(template);
-}
-
-static const variant *choose(const chat_template *t, bool with_tools) {
-    return with_tools && t->tool_use.tree ? &t->tool_use : &t->plain;
-}
-
-const char *chat_template_source(const chat_template *template, bool with_tools) {
-    return buffer_text(&choose(template, with_tools)->source);
 }
 
 gesso_status chat_template_render_at(const chat_template *template, const json_t *variables, time_t now, buffer *out,
@@ -144,7 +125,8 @@ gesso_status chat_template_render_at(const chat_template *template, const json_t
                         !json_object_set_new(all, "documents", json_null()) &&
                         !json_object_set_new(all, "add_generation_prompt", json_false()) &&
                         !json_object_update(all, (json_t *)variables);
-    const jinja_template *tree = choose(template, json_member(variables, "tools") != NULL)->tree;
+    const jinja_template *tree =
+        json_member(variables, "tools") && template->tool_use ? template->tool_use : template->plain;
     const gesso_status status = merged ? jinja_render(tree, all, now, out, err) : error_no_memory(err);
     json_decref(all);
     return status;

@@ -23,6 +23,3 @@ gesso_status chat_template_render(const chat_template *template, const json_t *v
 /* The same, with the time that strftime_now reports. */
 gesso_status chat_template_render_at(const chat_template *template, const json_t *variables, time_t now, buffer *out,
                                      gesso_error *err);
-
-/* The source of the template that a request with or without tools gets: some checkpoints have one for each. */
-const char *chat_template_source(const chat_template *template, bool with_tools);

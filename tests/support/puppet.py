@@ -17,7 +17,7 @@ AFTER_TOOLS = "The tool has answered."
 UNSCRIPTED = "I have no line for that."
 ENDLESS = "Go on for ever."
 
-TEMPLATE = """{# Calls are written in <tool_call> tags. #}
+TEMPLATE = """{% if tools %}<tool_call> {% endif %}
 {%- for tool in tools or [] %}{{ tool.function.name }} {% endfor %}
 {%- for message in messages %}{{ message.role }}: {{ message.content }}\n{% endfor %}
 {%- set last = messages[-1] %}

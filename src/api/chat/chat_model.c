@@ -6,18 +6,6 @@
 #include "api/chat/parts.h"
 #include "base/size.h"
 
-/* How many bytes of the prompt would be the same under another first question. */
-static size_t preamble_bytes(const gesso_model *model, const conversation *c, const buffer *text) {
-    json_t *variables = conversation_preamble(c);
-    buffer other = {0};
-    size_t shared = 0;
-    if (variables && chat_template_render(model->template, variables, &other, NULL) == GESSO_OK)
-        while (shared < other.length && shared < text->length && other.data[shared] == text->data[shared]) shared++;
-    buffer_free(&other);
-    json_decref(variables);
-    return shared;
-}
-
 gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
     size_t total = 0;
     if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
@@ -55,10 +43,9 @@ gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt 
     out->is_chat = true;
     out->chat = json_incref((json_t *)chat);
     out->tools = json_incref(prepared.tools);
-    gesso_status status = chat_template_render(model->template, prepared.variables, &out->text, err);
-    buffer_append(&out->text, json_string_value(prepared.opening), json_string_length(prepared.opening));
-    if (status == GESSO_OK && out->text.failed) status = error_no_memory(err);
-    if (status == GESSO_OK && model->needs_points) out->preamble_bytes = preamble_bytes(model, &prepared, &out->text);
+    gesso_status status = conversation_render(&prepared, &out->text, err);
+    if (status == GESSO_OK && model->needs_points)
+        out->preamble_bytes = conversation_preamble_bytes(&prepared, &out->text);
     if (status == GESSO_OK) status = place_images(model, &prepared.images, out, err);
     conversation_free(&prepared);
     return status;

@@ -1,12 +1,17 @@
 #include "api/chat/conversation.h"
 
+#include <inttypes.h>
 #include <string.h>
 
 #include "api/chat/parts.h"
 #include "api/chat/schema.h"
 #include "api/chat/tool_text.h"
+#include "base/python_json.h"
+#include "base/random.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "text/reply/shape.h"
+#include "text/trim.h"
 
 static bool member_is(const json_t *object, const char *key, const char *text) {
     return json_is_text(json_member(object, key), text);
@@ -93,11 +98,23 @@ static gesso_status parse_arguments(json_t *function, bool replayed, gesso_error
     return status != GESSO_OK ? status : error_set(err, GESSO_INVALID, "a tool call's arguments must be a JSON object");
 }
 
+/* A message of a role that the template would pass over becomes a user turn, which starts with the role's name. */
+static gesso_status keep_unknown_role(json_t *message, const chat_template *template, gesso_error *err) {
+    static const char *const usual[] = {"system", "developer", "user", "assistant", "tool"};
+    const json_t *role = json_member(message, "role");
+    for (size_t i = 0; i < COUNT(usual); i++)
+        if (json_is_text(role, usual[i])) return GESSO_OK;
+    if (!template_drops_role(template, role)) return GESSO_OK;
+    TRY(put_joined(message, "content", role, json_member(message, "content"), err));
+    return put(message, "role", json_string("user"), err);
+}
+
 static gesso_status tidy_message(json_t *message, template_traits traits, part_reader *parts, gesso_error *err) {
     if (!json_is_string(json_member(message, "role"))) return error_set(err, GESSO_INVALID, "a message needs a role");
     if (!traits.developer_role && member_is(message, "role", "developer"))
         TRY(put(message, "role", json_string("system"), err));
     TRY(flatten_content(message, parts, err));
+    TRY(keep_unknown_role(message, traits.template, err));
 
     json_t *reasoning = json_member(message, "reasoning"); /* the other name that clients use */
     if (json_is_string(reasoning)) {
@@ -236,7 +253,7 @@ static gesso_status write_results_as_text(json_t *messages, template_traits trai
         json_t *message = json_array_get(messages, i);
         const bool is_result = has_role(messages, i, "tool"), joins = after_result;
         if (!is_result) after_call = json_member(message, "tool_calls");
-        after_result = is_result && (traits.drops_tools || (traits.results_inline && !after_call));
+        after_result = is_result && (traits.drops_results || (traits.drops_lone_results && !after_call));
         if (!after_result) continue;
         buffer text = {0};
         tool_text_result(json_member(message, "content"), &text);
@@ -259,8 +276,7 @@ static gesso_status tidy_tool_rounds(json_t *messages, template_traits traits, g
         json_t *message = json_array_get(messages, caller);
         if (traits.drops_calls)
             TRY(write_calls_as_text(message, traits.calls, err));
-        else if (traits.drops_call_text && !traits.results_inline &&
-                 json_string_length(json_member(message, "content")))
+        else if (traits.drops_call_text && json_string_length(json_member(message, "content")))
             TRY(split_text_from_calls(messages, caller, err));
         else if (traits.single_calls && json_array_size(json_member(message, "tool_calls")) > 1)
             TRY(split_calls(messages, caller, end, err));
@@ -289,12 +305,24 @@ static gesso_status fold_system(json_t *messages, size_t first, gesso_error *err
     return GESSO_OK;
 }
 
+static bool is_result_in_tags(const json_t *message) {
+    const char *text = json_text(message, "content"), *close = "</tool_response>";
+    const text_range kept = text_trimmed(text, strlen(text));
+    return text_starts_with(text + kept.start, "<tool_response>") && kept.end >= strlen(close) &&
+           text_starts_with(text + kept.end - strlen(close), close);
+}
+
+static bool counts_as_user(const json_t *messages, size_t index, template_traits traits) {
+    return has_role(messages, index, "user") &&
+           !(traits.needs_question && is_result_in_tags(json_array_get(messages, index)));
+}
+
 /* An empty turn, for a template that cannot do without one. */
 static gesso_status open_with_user(json_t *messages, template_traits traits, bool has_tools, gesso_error *err) {
     size_t first = 0;
     while (is_system(messages, first)) first++;
     size_t user = first;
-    while (user < json_array_size(messages) && !has_role(messages, user, "user")) user++;
+    while (user < json_array_size(messages) && !counts_as_user(messages, user, traits)) user++;
     const bool must_open = traits.user_first || (traits.tools_in_turn && has_tools);
     const bool is_wanted =
         user == json_array_size(messages) ? must_open || traits.needs_user : must_open && user > first;
@@ -313,6 +341,44 @@ static gesso_status join_runs(json_t *messages, gesso_error *err) {
     return GESSO_OK;
 }
 
+/* Puts the system text at the start of the last user turn, as the template itself would if that turn were the last. */
+static gesso_status move_system_to_last_turn(json_t *messages, gesso_error *err) {
+    size_t user = json_array_size(messages) - 1;
+    if (!is_system(messages, 0) || has_role(messages, user, "user")) return GESSO_OK;
+    while (user && !has_role(messages, user, "user")) user--;
+    if (!user) return GESSO_OK;
+    json_t *turn = json_array_get(messages, user);
+    TRY(put_joined(turn, "content", json_member(json_array_get(messages, 0), "content"), json_member(turn, "content"),
+                   err));
+    json_array_remove(messages, 0);
+    return GESSO_OK;
+}
+
+/* Templates cut a thought out of a message at its markers, and would cut as well at a marker that the text only quotes.
+ * The guard splits each such marker until the prompt has been rendered. A thought that opens the text is a real one. */
+static gesso_status guard_quoted_markers(conversation *c, json_t *message, reply_markers markers, gesso_error *err) {
+    const json_t *content = json_member(message, "content");
+    if (!json_is_string(content) || !markers.thought_open) return GESSO_OK;
+    const char *text = json_string_value(content), *end = text + json_string_length(content);
+    const char *at = text + strspn(text, " \n"), *copied = text;
+    if (text_starts_with(at, markers.thought_open)) {
+        const char *close = strstr(at, markers.thought_close);
+        at = close ? close + 1 : end;
+    }
+    buffer guarded = {0};
+    for (; (at = memchr(at, '<', (size_t)(end - at))); at++) {
+        if (!text_starts_with(at, markers.thought_open) && !text_starts_with(at, markers.thought_close)) continue;
+        if (!*c->guard) snprintf(c->guard, sizeof c->guard, "[%016" PRIx64 "]", random_fresh_seed());
+        const char *middle = at + strlen(markers.thought_open) / 2;
+        buffer_append(&guarded, copied, (size_t)(middle - copied));
+        buffer_append_string(&guarded, c->guard);
+        copied = middle;
+    }
+    if (copied == text) return GESSO_OK;
+    buffer_append(&guarded, copied, (size_t)(end - copied));
+    return put_text(message, "content", &guarded, err);
+}
+
 static gesso_status check_tools(const json_t *tools, gesso_error *err) {
     if (tools && !json_is_array(tools)) return error_set(err, GESSO_INVALID, "tools must be a list");
     for (size_t i = 0; i < json_array_size(tools); i++)
@@ -321,14 +387,27 @@ static gesso_status check_tools(const json_t *tools, gesso_error *err) {
     return GESSO_OK;
 }
 
-static gesso_status offer_in_system_text(json_t *messages, const json_t *tools, call_notation calls, gesso_error *err) {
-    if (!is_system(messages, 0) && json_array_insert_new(messages, 0, json_pack("{ss}", "role", "system")) != 0)
-        return error_no_memory(err);
-    buffer text = {0};
+/* Adds a paragraph to the system text, and releases it. */
+static gesso_status extend_system_text(json_t *messages, buffer *paragraph, gesso_error *err) {
+    buffer text = {.failed = paragraph->failed};
+    if (!is_system(messages, 0))
+        text.failed |= json_array_insert_new(messages, 0, json_pack("{ss}", "role", "system")) != 0;
     append_content(&text, json_member(json_array_get(messages, 0), "content"));
     if (text.length) buffer_append_string(&text, "\n\n");
-    tool_text_offer(tools, calls, &text);
+    buffer_append(&text, paragraph->data, paragraph->length);
+    buffer_free(paragraph);
     return put_text(json_array_get(messages, 0), "content", &text, err);
+}
+
+static gesso_status write_documents_as_text(json_t *messages, const json_t *documents, gesso_error *err) {
+    if (!json_array_size(documents)) return GESSO_OK;
+    buffer text = {0};
+    buffer_append_string(&text, "You can use these documents:");
+    for (size_t i = 0; i < json_array_size(documents); i++) {
+        buffer_append_byte(&text, '\n');
+        python_json_append(&text, json_array_get(documents, i), (python_style){0});
+    }
+    return extend_system_text(messages, &text, err);
 }
 
 /* The prompt's start has the same tools whatever `tool_choice` says, and none that come late, so that its cache lasts.
@@ -336,14 +415,17 @@ static gesso_status offer_in_system_text(json_t *messages, const json_t *tools, 
 static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
     json_t *tools = json_member(c->variables, "tools");
     if (json_array_size(tools)) TRY(tools_simplify(tools, &c->tools, err));
-    json_t *shown = traits.plain_schemas && c->tools ? tools_describe_choices(c->tools)
+    json_t *shown = traits.plain_schemas && c->tools ? tools_describe_keywords(c->tools, traits.reads_nullable)
                     : tools                          ? json_copy(tools)
                                                      : json_array();
     TRY(put(c->variables, "tools", shown, err));
     for (size_t i = json_array_size(shown); i--;)
         if (tool_is_deferred(json_array_get(shown, i))) json_array_remove(shown, i);
-    if (c->tools && traits.drops_tools)
-        TRY(offer_in_system_text(json_member(c->variables, "messages"), shown, traits.calls, err));
+    if (c->tools && traits.drops_tools) {
+        buffer offer = {0};
+        tool_text_offer(shown, traits.calls, &offer);
+        TRY(extend_system_text(json_member(c->variables, "messages"), &offer, err));
+    }
     return json_array_size(shown) && !traits.drops_tools ? GESSO_OK : put(c->variables, "tools", json_null(), err);
 }
 
@@ -364,10 +446,14 @@ static gesso_status prepare(conversation *c, template_traits traits, history_rul
     TRY(tidy_messages(c, traits, history, err));
     if (json_is_true(json_member(c->variables, "continue_final_message"))) TRY(take_opening(c, messages, err));
     TRY(prepare_tools(c, traits, err));
+    if (traits.drops_documents) TRY(write_documents_as_text(messages, json_member(c->variables, "documents"), err));
     if (!traits.late_system) TRY(fold_system(messages, traits.lacks_system ? 0 : 1, err));
     TRY(tidy_tool_rounds(messages, traits, err));
     TRY(open_with_user(messages, traits, json_member(c->variables, "tools"), err));
     if (traits.alternates) TRY(join_runs(messages, err));
+    if (traits.system_in_last_turn) TRY(move_system_to_last_turn(messages, err));
+    for (size_t i = 0; i < json_array_size(messages); i++)
+        TRY(guard_quoted_markers(c, json_array_get(messages, i), reply_format_markers(traits.format), err));
     if (json_member(c->variables, "add_generation_prompt")) return GESSO_OK;
     return put(c->variables, "add_generation_prompt", json_true(), err);
 }
@@ -375,7 +461,8 @@ static gesso_status prepare(conversation *c, template_traits traits, history_rul
 gesso_status conversation_prepare(const json_t *chat, template_traits traits, history_rule history, conversation *out,
                                   gesso_error *err) {
     json_t *copy = json_deep_copy(chat);
-    *out = (conversation){.variables = json_is_array(copy) ? json_pack("{so}", "messages", copy) : copy};
+    *out = (conversation){.template = traits.template,
+                          .variables = json_is_array(copy) ? json_pack("{so}", "messages", copy) : copy};
     const gesso_status status = out->variables ? prepare(out, traits, history, err) : error_no_memory(err);
     if (status != GESSO_OK) conversation_free(out);
     return status;
@@ -389,13 +476,36 @@ void conversation_free(conversation *c) {
     *c = (conversation){0};
 }
 
-json_t *conversation_preamble(const conversation *c) {
+static gesso_status render(const conversation *c, const json_t *variables, buffer *out, gesso_error *err) {
+    if (!*c->guard) return chat_template_render(c->template, variables, out, err);
+    buffer guarded = {0};
+    const gesso_status status = chat_template_render(c->template, variables, &guarded, err);
+    const size_t length = strlen(c->guard);
+    const char *rest = buffer_text(&guarded), *end = rest + guarded.length;
+    for (const char *guard; (guard = memmem(rest, (size_t)(end - rest), c->guard, length)); rest = guard + length)
+        buffer_append(out, rest, (size_t)(guard - rest));
+    buffer_append(out, rest, (size_t)(end - rest));
+    buffer_free(&guarded);
+    return status;
+}
+
+gesso_status conversation_render(const conversation *c, buffer *out, gesso_error *err) {
+    TRY(render(c, c->variables, out, err));
+    buffer_append(out, json_string_value(c->opening), json_string_length(c->opening));
+    return out->failed ? error_no_memory(err) : GESSO_OK;
+}
+
+size_t conversation_preamble_bytes(const conversation *c, const buffer *prompt) {
     const json_t *messages = json_member(c->variables, "messages");
-    if (!c->tools && !is_system(messages, 0)) return NULL;
+    if (!c->tools && !is_system(messages, 0)) return 0;
     json_t *variables = json_copy(c->variables), *opening = json_array();
     for (size_t i = 0; is_system(messages, i); i++) json_array_append(opening, json_array_get(messages, i));
     json_array_append_new(opening, json_pack("{ssss}", "role", "user", "content", "?"));
-    if (json_object_set_new(variables, "messages", opening) == 0) return variables;
+    buffer other = {0};
+    size_t shared = 0;
+    if (json_object_set_new(variables, "messages", opening) == 0 && render(c, variables, &other, NULL) == GESSO_OK)
+        while (shared < size_min(other.length, prompt->length) && other.data[shared] == prompt->data[shared]) shared++;
+    buffer_free(&other);
     json_decref(variables);
-    return NULL;
+    return shared;
 }

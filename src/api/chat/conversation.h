@@ -12,10 +12,12 @@ typedef enum {
 } history_rule;
 
 typedef struct {
+    const chat_template *template;
     json_t *variables; /* for the template */
     json_t *tools;     /* with simplified schemas, for the reply parser; NULL if there are none */
     json_t *opening;   /* with `continue_final_message`: that message's text, which the reply goes on from */
     image_marks images;
+    char guard[20]; /* a random word that hides quoted thought markers from the template; empty if there are none */
 } conversation;
 
 /* `chat` is an object with `messages`, `tools` and other variables, or just the messages. It is left unchanged.
@@ -24,6 +26,7 @@ gesso_status conversation_prepare(const json_t *chat, template_traits traits, hi
                                   gesso_error *err);
 void conversation_free(conversation *c);
 
-/* New variables with the conversation's system messages and tools, before a made-up question. NULL if it has neither,
- * or if memory runs out. */
-json_t *conversation_preamble(const conversation *c);
+/* Appends the prompt. */
+gesso_status conversation_render(const conversation *c, buffer *out, gesso_error *err);
+/* How many bytes of that prompt would be the same under another first question: its system text and its tools. */
+size_t conversation_preamble_bytes(const conversation *c, const buffer *prompt);

@@ -1,5 +1,6 @@
 #include "api/chat/schema.h"
 
+#include <ctype.h>
 #include <string.h>
 
 #include "base/python_json.h"
@@ -14,7 +15,7 @@ typedef struct {
     json_t *root;
     const json_t *open[MAX_DEPTH]; /* the schemas that enclose this one */
     size_t depth, count;
-    bool too_large, failed;
+    bool reads_nullable, too_large, failed;
 } walk;
 
 static json_t *simplify(walk *w, json_t *schema);
@@ -105,27 +106,51 @@ gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err)
 
 /* ---- What the template would leave out ---- */
 
-static void describe_choices(walk *w, json_t *schema, json_t *described);
-
-/* The template writes all of the other words of `items` itself. */
-static void describe_properties(walk *w, const json_t *schema) {
-    const char *key;
-    json_t *property;
-    json_object_foreach (json_member(schema, "properties"), key, property) describe_choices(w, property, property);
+/* Whether the template writes this keyword. Of a tool's whole `parameters` it writes only the members. */
+static bool is_written(const walk *w, const json_t *schema, const char *keyword) {
+    const json_t *type = json_member(schema, "type");
+    if (!strcmp(keyword, "type")) return true;
+    if (!strcmp(keyword, "properties") || !strcmp(keyword, "required"))
+        return schema == w->root || json_is_text(type, "object");
+    if (schema == w->root) return false;
+    if (!strcmp(keyword, "items")) return json_is_text(type, "array") && json_is_object(json_member(schema, keyword));
+    if (!strcmp(keyword, "enum")) return json_is_text(type, "string");
+    return !strcmp(keyword, "description") || (w->reads_nullable && !strcmp(keyword, "nullable"));
 }
 
-static void describe_choices(walk *w, json_t *schema, json_t *described) {
-    static const char *const words[] = {"anyOf", "oneOf", "allOf", "const", "enum", "prefixItems"};
-    describe_properties(w, schema);
-    describe_properties(w, json_member(schema, "items"));
-    const bool is_string = json_is_text(json_member(schema, "type"), "string");
-    json_t *moved = json_object();
-    for (size_t i = 0; i < COUNT(words); i++) {
-        json_t *value = json_member(schema, words[i]);
-        if (!value || (is_string && !strcmp(words[i], "enum"))) continue;
-        put(w, moved, words[i], json_incref(value));
-        json_object_del(schema, words[i]);
+/* Whether two names differ only in case, spaces and underscores, as "File Path" and "file_path" do. */
+static bool is_same_name(const char *a, const char *b) {
+    for (;; a++, b++) {
+        a += strspn(a, " _");
+        b += strspn(b, " _");
+        if (!*a || tolower((unsigned char)*a) != tolower((unsigned char)*b)) return !*a && !*b;
     }
+}
+
+/* Schema generators add these to nearly every schema, and they tell the model nothing. `name` is the property's, or
+ * NULL for a whole `parameters`. */
+static bool is_boilerplate(const char *name, const json_t *described, const char *keyword, const json_t *value) {
+    if (!strcmp(keyword, "title"))
+        return !name || (json_is_string(value) && is_same_name(json_string_value(value), name));
+    if (!strcmp(keyword, "description")) return json_equal(value, json_member(described, keyword));
+    if (!strcmp(keyword, "additionalProperties")) return json_is_boolean(value);
+    if (!strcmp(keyword, "default")) return json_is_null(value);
+    return !strcmp(keyword, "$schema") || !strcmp(keyword, "$id");
+}
+
+static void describe_keywords(walk *w, const char *name, json_t *schema, json_t *described) {
+    const char *key;
+    json_t *moved = json_object(), *value;
+    void *next;
+    json_object_foreach_safe(schema, next, key, value) {
+        if (is_written(w, schema, key) || is_boilerplate(name, described, key, value)) continue;
+        put(w, moved, key, json_incref(value));
+        json_object_del(schema, key);
+    }
+    /* The template writes the other keywords of `items` itself. */
+    json_object_foreach (json_member(json_member(schema, "items"), "properties"), key, value)
+        describe_keywords(w, key, value, value);
+    json_object_foreach (json_member(schema, "properties"), key, value) describe_keywords(w, key, value, value);
     if (json_object_size(moved)) {
         buffer text = {0};
         buffer_append_string(&text, json_text(described, "description"));
@@ -137,12 +162,13 @@ static void describe_choices(walk *w, json_t *schema, json_t *described) {
     json_decref(moved);
 }
 
-json_t *tools_describe_choices(const json_t *tools) {
+json_t *tools_describe_keywords(const json_t *tools, bool reads_nullable) {
     json_t *copy = json_deep_copy(tools);
-    walk w = {0};
+    walk w = {.reads_nullable = reads_nullable};
     for (size_t i = 0; i < json_array_size(copy); i++) {
         json_t *function = tool_function(json_array_get(copy, i));
-        describe_choices(&w, json_member(function, "parameters"), function);
+        w.root = json_member(function, "parameters");
+        describe_keywords(&w, NULL, w.root, function);
     }
     if (!w.failed) return copy;
     json_decref(copy);

@@ -8,6 +8,6 @@
 gesso_status tools_simplify(const json_t *tools, json_t **out, gesso_error *err);
 
 /* Gemma's template writes a property's type, description and members, and a string's `enum`. This copies simplified
- * tools, with the other words that say what a value may be, such as `anyOf`, moved into its description as JSON. NULL
- * if memory runs out. */
-json_t *tools_describe_choices(const json_t *tools);
+ * tools, with every other keyword that says something, such as `anyOf`, `minimum` or `default`, moved into the
+ * description as JSON. NULL if memory runs out. */
+json_t *tools_describe_keywords(const json_t *tools, bool reads_nullable);

@@ -2,55 +2,120 @@
 
 #include <string.h>
 
-#define SAYS(role, text) "{\"role\": \"" role "\", \"content\": \"" text "\"}"
-#define CALL(id, name)                                                                                                 \
-    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"" name "\", \"arguments\": {}}}"
-#define SAYS_AND_CALLS(text, calls) "{\"role\": \"assistant\", \"content\": \"" text "\", \"tool_calls\": [" calls "]}"
-#define CALLS(calls) SAYS_AND_CALLS("", calls)
-#define RESULT(id) "{\"role\": \"tool\", \"tool_call_id\": \"" id "\", \"content\": \"done\"}"
-#define TOOL(name)                                                                                                     \
-    "{\"type\": \"function\", \"function\": {\"name\": \"" name "\", \"description\": \"A tool.\", "                   \
-    "\"parameters\": {\"type\": \"object\", \"properties\": {}}}}"
-#define ROUND(text, name) SAYS_AND_CALLS(text, CALL("123456789", name)) "," RESULT("123456789")
-#define USER SAYS("user", "Hi")
 #define PROBE "gesso_probe"
+#define SAYS(role, text) "{\"role\": \"" role "\", \"content\": \"" text "\"}"
+#define USER SAYS("user", "Hi")
+#define ANSWER SAYS("assistant", "Yes")
+#define CALL(id, name)                                                                                                 \
+    "{\"id\": \"" id "\", \"type\": \"function\", \"function\": {\"name\": \"" name "\", "                             \
+    "\"arguments\": {\"x\": \"y\"}}}"
+#define CALLS(text, calls, more)                                                                                       \
+    "{\"role\": \"assistant\", \"content\": \"" text "\", \"tool_calls\": [" calls "]" more "}"
+#define RESULT(text) "{\"role\": \"tool\", \"tool_call_id\": \"123456789\", \"content\": \"" text "\"}"
+#define ROUND(text, name, result) CALLS(text, CALL("123456789", name), "") "," RESULT(result)
+#define TOOLS(name, keywords)                                                                                          \
+    ", \"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" name "\", \"description\": \"A tool.\", "     \
+    "\"parameters\": {\"type\": \"object\", \"properties\": {\"x\": {\"type\": \"string\", "                           \
+    "\"description\": \"A text.\"" keywords "}}}}}]"
+#define TOOL TOOLS("f", "")
 
-/* Whether the template renders these variables, and writes the probe. */
-static bool shows(const chat_template *template, const char *messages, const char *tools) {
-    buffer text = {0}, prompt = {0};
-    buffer_printf(&text, "{\"messages\": [%s], \"tools\": %s}", messages, tools);
-    json_t *variables = NULL;
-    const bool shown = json_parse(buffer_text(&text), text.length, "a probe", &variables, NULL) == GESSO_OK &&
-                       chat_template_render(template, variables, &prompt, NULL) == GESSO_OK &&
-                       strstr(buffer_text(&prompt), PROBE);
-    json_decref(variables);
+/* Appends the prompt, or returns false if the template refuses. `variables` are JSON members, each after a comma. */
+static bool render(const chat_template *template, const char *messages, const char *variables, buffer *prompt) {
+    buffer text = {0};
+    buffer_printf(&text, "{\"messages\": [%s]%s}", messages, variables);
+    json_t *all = NULL;
+    const bool rendered = json_parse(buffer_text(&text), text.length, "a probe", &all, NULL) == GESSO_OK &&
+                          chat_template_render(template, all, prompt, NULL) == GESSO_OK;
+    json_decref(all);
     buffer_free(&text);
-    buffer_free(&prompt);
-    return shown;
+    return rendered;
 }
 
-template_traits template_traits_of(const chat_template *template, reply_format format) {
-    static const char tools[] = "[" TOOL("f") "]";
-    const char *source = chat_template_source(template, true);
-    const bool shows_user = shows(template, SAYS("user", PROBE), "null");
-    const bool drops_tools = format.calls == CALLS_NONE || !shows(template, USER, "[" TOOL(PROBE) "]");
-    const bool shows_call = shows(template, USER "," ROUND("", PROBE), tools);
-    const char *two_calls = USER "," CALLS(CALL("123456789", PROBE) "," CALL("987654321", PROBE));
+/* Where the probe stands in the prompt, counted from 1; or 0 if it is not there. */
+static size_t probe_position(const chat_template *template, const char *messages, const char *variables) {
+    buffer prompt = {0};
+    render(template, messages, variables, &prompt);
+    const char *found = strstr(buffer_text(&prompt), PROBE);
+    const size_t position = found ? (size_t)(found - prompt.data) + 1 : 0;
+    buffer_free(&prompt);
+    return position;
+}
+
+static bool shows(const chat_template *template, const char *messages, const char *variables) {
+    return probe_position(template, messages, variables) != 0;
+}
+
+static bool reads_nullable(const chat_template *template) {
+    return probe_position(template, USER "," SAYS("assistant", PROBE), TOOLS("f", ", \"nullable\": true")) !=
+           probe_position(template, USER "," SAYS("assistant", PROBE), TOOL);
+}
+
+/* Many templates copy any role's name into the prompt. One that knows this role treats it unlike a made-up one. */
+static bool knows_developer(const chat_template *template) {
+    const size_t position = probe_position(template, SAYS("developer", PROBE) "," USER, "");
+    return position && position != probe_position(template, SAYS("bystander", PROBE) "," USER, "");
+}
+
+bool template_drops_role(const chat_template *template, const json_t *role) {
+    buffer messages = {0}, prompt = {0};
+    buffer_append_string(&messages, USER ",");
+    append_json(&messages, json_pack("{sO ss}", "role", role, "content", PROBE));
+    const bool drops = render(template, buffer_text(&messages), "", &prompt) && !strstr(buffer_text(&prompt), PROBE);
+    buffer_free(&messages);
+    buffer_free(&prompt);
+    return drops;
+}
+
+/* A model writes thoughts and calls as its template does: in its instructions, in earlier turns or to open a reply. */
+static reply_format reply_format_of(const chat_template *template, const tokenizer *t) {
+    buffer sample = {0};
+    render(template, USER, TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": false", &sample);
+    render(template, USER "," CALLS("", CALL("123456789", "f"), ", \"reasoning_content\": \"Hm\"") "," RESULT("done"),
+           TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": true", &sample);
+    /* Some only take the thoughts out of earlier replies. */
+    if (shows(template, USER "," SAYS("assistant", "<think>Hm</think>" PROBE) "," USER, "") &&
+        !shows(template, USER "," SAYS("assistant", "<think>" PROBE "</think>Yes") "," USER, ""))
+        buffer_append_string(&sample, "</think>");
+    const reply_format format = reply_format_detect(buffer_text(&sample), t);
+    buffer_free(&sample);
+    return format;
+}
+
+template_traits template_traits_of(const chat_template *template, const tokenizer *t) {
+    const reply_format format = reply_format_of(template, t);
+    const bool shows_user = shows(template, SAYS("user", PROBE), "");
+    const bool shows_system = shows(template, SAYS("system", PROBE) "," USER, "");
+    const bool drops_tools = format.calls == CALLS_NONE || !shows(template, USER, TOOLS(PROBE, ""));
+    const bool shows_call = shows(template, USER "," ROUND("", PROBE, "done"), TOOL);
+    const size_t call_text = probe_position(template, USER "," ROUND(PROBE, "f", "done"), TOOL);
+    const size_t result = probe_position(template, USER "," ROUND("Wait", "f", PROBE), TOOL);
+    const char *two_calls = USER "," CALLS("", CALL("123456789", PROBE) "," CALL("987654321", PROBE), "");
+    const char *responses = USER
+        "," CALLS("", CALL("123456789", "f"), ", \"tool_responses\": [{\"name\": \"f\", \"response\": \"" PROBE "\"}]");
     return (template_traits){
-        .late_system = shows(template, USER "," SAYS("assistant", "Yes") "," SAYS("system", PROBE) "," USER, "null"),
-        .lacks_system = shows_user && !shows(template, SAYS("system", PROBE) "," USER, "null"),
-        .alternates = shows_user && !shows(template, USER "," SAYS("user", PROBE), "null"),
-        .developer_role = strstr(source, "'developer'") || strstr(source, "\"developer\""),
-        .plain_schemas = strstr(source, "nullable") != NULL,
-        .results_inline = strstr(source, "<|tool_response>") != NULL,
-        .tool_responses = strstr(source, "tool_responses") != NULL,
-        .single_calls = shows_call && !shows(template, two_calls, tools),
-        .drops_call_text = shows_call && !shows(template, USER "," ROUND(PROBE, "f"), tools),
-        .needs_user = shows_user && !shows(template, SAYS("system", PROBE), "null"),
-        .user_first = shows_user && !shows(template, SAYS("assistant", "Yes") "," SAYS("user", PROBE), "null"),
-        .tools_in_turn = shows_call && !shows(template, ROUND("", PROBE) "," USER, tools),
-        .drops_tools = drops_tools,
-        .drops_calls = drops_tools || !shows_call,
+        .template = template,
+        .format = format,
         .calls = format.calls == CALLS_NONE ? CALLS_JSON : format.calls,
+        .late_system = shows(template, USER "," ANSWER "," SAYS("system", PROBE) "," USER, ""),
+        .lacks_system = shows_user && !shows_system,
+        .system_in_last_turn = shows_system && !shows(template, SAYS("system", PROBE) "," USER "," ANSWER, ""),
+        .developer_role = knows_developer(template),
+        .alternates = shows_user && !shows(template, USER "," SAYS("user", PROBE), ""),
+        .needs_user = shows_user && !shows(template, SAYS("system", PROBE), ""),
+        .needs_question = shows_user && !shows(template, SAYS("user", "<tool_response>" PROBE "</tool_response>"), ""),
+        .user_first = shows_user && !shows(template, ANSWER "," SAYS("user", PROBE), ""),
+        .drops_documents = !shows(template, USER, ", \"documents\": [{\"title\": \"A\", \"text\": \"" PROBE "\"}]"),
+        .drops_tools = drops_tools,
+        .tools_in_turn = shows_call && !shows(template, ROUND("", PROBE, "done") "," USER, TOOL),
+        .plain_schemas = shows(template, USER, TOOLS("f", ", \"enum\": [\"" PROBE "\"]")) &&
+                         !shows(template, USER, TOOLS("f", ", \"pattern\": \"" PROBE "\"")),
+        .reads_nullable = reads_nullable(template),
+        .drops_calls = drops_tools || !shows_call,
+        .drops_call_text = shows_call && !call_text,
+        .single_calls = shows_call && !shows(template, two_calls, TOOL),
+        .drops_results = drops_tools || !result,
+        .drops_lone_results = !shows(template, USER "," ANSWER "," RESULT(PROBE), TOOL),
+        .results_inline = result && call_text > result,
+        .tool_responses = shows(template, responses, TOOL),
     };
 }

@@ -43,22 +43,22 @@ enum { FORESEEN_BYTES_LEAST = 48, FORESIGHT_STEP_BYTES = 16, FORESIGHT_STEP_SHAR
 
 static const char channel_name[] = "thought";
 
-static bool has_marker(const char *source, const tokenizer *t, const char *marker) {
-    return strstr(source, marker) || (t && tokenizer_find(t, marker) != NO_TOKEN);
+static bool has_marker(const char *sample, const tokenizer *t, const char *marker) {
+    return strstr(sample, marker) || (t && tokenizer_find(t, marker) != NO_TOKEN);
 }
 
-reply_format reply_format_detect(const char *template_source, const tokenizer *t) {
-    const char *source = template_source;
-    if (has_marker(source, t, "<|tool_call>") || has_marker(source, t, "<|channel>"))
+reply_format reply_format_detect(const char *sample, const tokenizer *t) {
+    if (has_marker(sample, t, "<|tool_call>") || has_marker(sample, t, "<|channel>"))
         return (reply_format){THOUGHTS_CHANNEL, CALLS_GEMMA};
+    const bool llama = strstr(sample, "{\"name\": \"f\", \"parameters\":") || has_marker(sample, t, "<|python_tag|>");
     return (reply_format){
-        .thoughts = has_marker(source, t, "</think>") ? THOUGHTS_TAG : THOUGHTS_NONE,
-        .calls = strstr(source, "<function=")              ? CALLS_QWEN_XML
-                 : strstr(source, "<function name=")       ? CALLS_PARAM_XML
-                 : strstr(source, "<tool_call>")           ? CALLS_JSON
-                 : has_marker(source, t, "<|python_tag|>") ? CALLS_LLAMA
-                 : has_marker(source, t, "<tool_call>")    ? CALLS_JSON
-                                                           : CALLS_NONE,
+        .thoughts = has_marker(sample, t, "</think>") ? THOUGHTS_TAG : THOUGHTS_NONE,
+        .calls = strstr(sample, "<function=")           ? CALLS_QWEN_XML
+                 : strstr(sample, "<function name=")    ? CALLS_PARAM_XML
+                 : strstr(sample, "<tool_call>")        ? CALLS_JSON
+                 : llama                                ? CALLS_LLAMA
+                 : has_marker(sample, t, "<tool_call>") ? CALLS_JSON
+                                                        : CALLS_NONE,
     };
 }
 

@@ -26,8 +26,9 @@ typedef struct {
     call_notation calls;
 } reply_format;
 
-/* Goes by the markers that the chat template writes, and else by those that the tokenizer, if any, has tokens for. */
-reply_format reply_format_detect(const char *template_source, const tokenizer *t);
+/* `sample` is what the chat template renders for a thought and a call of a tool named "f". Markers that it lacks are
+ * looked for in the tokenizer, which may be NULL. */
+reply_format reply_format_detect(const char *sample, const tokenizer *t);
 /* Whether a token with this text is part of the format's markers, and so must reach the parser. */
 bool reply_format_reads(reply_format format, const char *token, size_t length);
 

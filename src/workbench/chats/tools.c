@@ -61,15 +61,10 @@ static json_t *definition_json(const file_tool *tool) {
                      tool->description, "parameters", "type", "object", "properties", properties, "required", required);
 }
 
-static bool takes_tools(const gesso_model *model) {
-    return model->template && model->format.calls != CALLS_NONE &&
-           strstr(chat_template_source(model->template, true), "tools");
-}
-
 gesso_status tools_offered(const gesso_model *model, const char *workspace, json_t **out, gesso_error *err) {
     json_t *tools = *out = json_array();
     bool whole = tools != NULL;
-    if (whole && !takes_tools(model)) return GESSO_OK;
+    if (whole && (!model->template || model->traits.drops_tools)) return GESSO_OK;
     for (size_t i = 0; workspace && i < COUNT(file_tools); i++)
         whole &= json_array_append_new(tools, definition_json(&file_tools[i])) == 0;
     json_t *of_wiki = wiki_tools();

@@ -39,7 +39,7 @@ static gesso_status render(const reader *r, const example *e, const json_t *mess
     json_decref(chat);
     TRY(status);
     status = c.images.parts ? error_set(err, GESSO_UNSUPPORTED, "training takes no images")
-                            : chat_template_render(r->how->template, c.variables, &text, err);
+                            : conversation_render(&c, &text, err);
     if (status == GESSO_OK)
         status = tokenizer_encode(r->how->tokenizer, buffer_text(&text), text.length, false, out, err);
     buffer_free(&text);
@@ -233,9 +233,9 @@ static gesso_status add_row(reader *r, const example *e, bool whole_file, gesso_
 gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {
     reader r = {.how = how, .max_length = max_length, .out = out};
     if (how->template) {
-        const reply_format format = reply_format_detect(chat_template_source(how->template, true), how->tokenizer);
-        const reply_markers marks = reply_format_markers(format);
-        r.traits = template_traits_of(how->template, format);
+        r.traits = template_traits_of(how->template, how->tokenizer);
+        r.traits.system_in_last_turn = false; /* spell_chat splices in the prompt that is served, byte for byte */
+        const reply_markers marks = reply_format_markers(r.traits.format);
         r.thought_open = marks.thought_open ? tokenizer_find(how->tokenizer, marks.thought_open) : NO_TOKEN;
         r.thought_close = marks.thought_close ? tokenizer_find(how->tokenizer, marks.thought_close) : NO_TOKEN;
     }

@@ -35,6 +35,7 @@ static void check_variable(template_traits traits, const char *chat, const char 
 static const template_traits simple = {0}, gemma = {.late_system = true,
                                                     .developer_role = true,
                                                     .plain_schemas = true,
+                                                    .reads_nullable = true,
                                                     .results_inline = true,
                                                     .tool_responses = true};
 
@@ -103,8 +104,8 @@ static void test_real_schemas(void **state) {
     check_variable(
         gemma, chat, "tools",
         TOOLS("{'properties': {'type': {'type': 'string', 'nullable': true}, 'b': {'type': 'object', 'nullable': true, "
-              "'description': 'outer', 'properties': {'next': {'type': 'object'}}}, 'c': {'items': {'$ref': "
-              "'other.json'}}, 'd': {'type': ['string', 'integer']}}}"));
+              "'description': 'outer', 'properties': {'next': {'type': 'object'}}}, 'c': {'description': "
+              "'{\\'items\\': {\\'$ref\\': \\'other.json\\'}}'}, 'd': {'type': ['string', 'integer']}}}"));
 }
 
 static void test_references_cannot_explode(void **state) {

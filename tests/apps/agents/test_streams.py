@@ -26,7 +26,7 @@ FUNCTIONS = [{"type": "function"} | tool["function"] for tool in TOOLS]
 OWN_TOOLS = [{"name": tool["name"], "input_schema": tool["parameters"]} for tool in FUNCTIONS]
 
 
-TEMPLATE = """{# <|tool_call> #}{{ tools }}{% set said = messages[-1].content %}{{ said }}
+TEMPLATE = """{% if tools %}<|tool_call>{% endif %}{{ tools }}{% set said = messages[-1].content %}{{ said }}
 {%- if said in CUES %}<cue {{ CUES.index(said) }}>{% endif %}"""
 
 

@@ -164,7 +164,7 @@ def test_a_chat_outlives_a_server_that_was_asking(server, gesso, tmp_path, work,
         doomed.wait()
     _, (_, reply) = send(server, id=chat, content="Hi")
     # The puppet has a token for each byte, and one for its cue.
-    tools = "list_files read_file write_file edit_file "
+    tools = "<tool_call> list_files read_file write_file edit_file "
     wrote = WRITE.replace(">{", ">\n{").replace("}<", "}\n<")
     prompt = f"{tools}system: Be brief.\nuser: Write.\nassistant: {wrote}\ntool: {told}\nuser: Hi\n"
     assert reply["stats"]["prompt_tokens"] == len(prompt) + 1
