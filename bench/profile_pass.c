@@ -57,11 +57,16 @@ static void sift_residual(backend *be, const residual_op *op) {
     if ((be = passes(be, ROWS, (double)(op->rows * op->hidden * value_bytes), 0))) be->ops->residual(be, op);
 }
 
+static bool is_mixer(const program_step *s) { return s->kind == STEP_ATTENTION || s->kind == STEP_GDN; }
+
 static void sift_linear(backend *be, const linear_op *op) {
     const model *m = ((sieve *)be)->m;
     kind k = MLP;
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        if (op->w == l->qkv || op->w == l->out) k = PROJECTIONS;
+    for (size_t i = 0; i < m->text.step_count; i++) {
+        const program_step *s = m->text.steps[i];
+        if (is_mixer(s) && s->in[0]->w == op->w) k = PROJECTIONS;
+        if (s->kind == STEP_MATMUL && s->w == op->w && is_mixer(s->in[0])) k = PROJECTIONS;
+    }
     if ((be = passes(be, k, weight_bytes(be, op->w), product_flop(op->w, op->rows)))) be->ops->linear(be, op);
 }
 
@@ -136,7 +141,7 @@ static double median_ms(sieve *s, batch *work) {
         forward_prepare(work);
         const double start = clock_ms();
         must(be->ops->run(be, work, sifted_pass, s, &err));
-        must(be->ops->download(be, &(char){0}, s->m->workspace, 1, &err)); /* waits for the soft embedding */
+        must(be->ops->download(be, &(char){0}, s->m->text.workspace, 1, &err)); /* waits for the soft embedding */
         if (run >= 0) times[run] = clock_ms() - start;
     }
     qsort(times, RUNS, sizeof *times, by_value);
@@ -160,7 +165,7 @@ static void report(const model *m, batch *work) {
         s->base.ops = &sifting;
         must(model_forward(m, work, &err)); /* leaves real activations behind for the operations that run alone */
         const double ms = median_ms(s, work);
-        const double touched = (double)work->experts_touched / (double)(m->layer_count - !work->outputs);
+        const double touched = (double)work->experts_touched / (double)(m->text.layer_count - !work->outputs);
         s->touched_share = m->limits.experts ? touched / (double)m->limits.experts : 0;
         work->replayable = false;
         must(m->be->ops->run(m->be, work, sifted_pass, s, &err)); /* counts again, now with that share */
@@ -197,7 +202,8 @@ int main(int argc, char **argv) {
     must(place_model(m, &options, &p, &err));
     must(model_load(m, p.be, &p.limits, &err));
 
-    const size_t rows = m->canvas_length ? size_min(setting(argv, "rows", m->canvas_length), m->canvas_length) : 1;
+    const size_t rows =
+        m->kind == GESSO_MODEL_DIFFUSION ? size_min(setting(argv, "rows", m->canvas_length), m->canvas_length) : 1;
     static cache_sequence pages[BATCH_MAX];
     static span spans[BATCH_MAX];
     for (size_t i = 0; i < requests; i++) {
@@ -212,10 +218,11 @@ int main(int argc, char **argv) {
             must(model_forward(m, &(batch){.spans = &spans[i], .count = 1}, &err));
         }
         if (setting(argv, "prefill", 0)) break;
-        float *soft_embedding = m->canvas_length ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
+        float *soft_embedding =
+            m->kind == GESSO_MODEL_DIFFUSION ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
         spans[i] = place_span(&p, &pages[i],
-                              (span){.mask = m->canvas_length ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
-                                     .role = m->canvas_length ? ROLE_DENOISE : ROLE_CONTEXT,
+                              (span){.mask = m->kind == GESSO_MODEL_DIFFUSION ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
+                                     .role = m->kind == GESSO_MODEL_DIFFUSION ? ROLE_DENOISE : ROLE_CONTEXT,
                                      .tokens = tokens + prompt,
                                      .rows = rows,
                                      .position = prompt,

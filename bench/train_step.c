@@ -28,7 +28,7 @@ static gesso_status set_up(bench *b, size_t tokens, gesso_error *err) {
     model *described = NULL;
     TRY(model_describe(&b->where, &described, err));
     b->m = described;
-    TRY(train_options_read(NULL, b->m->canvas_length > 0, &b->options, err));
+    TRY(train_options_read(NULL, b->m->kind == GESSO_MODEL_DIFFUSION, &b->options, err));
     TRY(lora_init(&b->adapter, b->m, &b->options, err));
     random_integers(random_seed(0), b->m->vocabulary, tokens, ids);
     TRY(examples_add(&b->data, &(whole_sequence){ids, tokens, tokens - REPLY_TOKENS, NULL}, tokens, err));

@@ -56,7 +56,7 @@ int main(int argc, char **argv) {
     train_options options;
     lora trained = {0};
     CHECK_OK(model_describe(&where, &m, &err));
-    CHECK_OK(train_options_read(json_member(job, "options"), m->canvas_length > 0, &options, &err));
+    CHECK_OK(train_options_read(json_member(job, "options"), m->kind == GESSO_MODEL_DIFFUSION, &options, &err));
     CHECK_OK(lora_init(&trained, m, &options, &err));
 
     const json_t *examples = json_member(job, "examples");

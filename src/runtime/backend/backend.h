@@ -106,7 +106,8 @@ typedef struct {
     size_t rows;
     const void *x; /* activations [rows, cols] */
     void *y;       /* activations [rows, matrix_width] */
-    /* A promise that a backend may use: only the next operation reads y, as a residual's branch or attention's qkv. */
+    /* Only the next operation reads y, as a residual's branch or attention's qkv, so a GPU may leave it as split-K
+     * partial sums. The planner derives this. */
     bool read_once;
 } linear_op;
 
@@ -273,7 +274,6 @@ typedef struct {
     size_t heads, head_dim;
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
-    size_t layer_inputs;                        /* a row's, for all layers together */
     size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
 } backend_limits;
 

@@ -55,7 +55,7 @@ typedef struct lora_adapter lora_adapter; /* runtime/backend/adapters.h */
  * cached tokens too: that is scratch space, until a commit overwrites it. */
 typedef struct {
     span_mask mask;
-    size_t mask_block; /* with MASK_BLOCK_CAUSAL. Blocks are counted from the span's first row */
+    size_t mask_block; /* with MASK_BLOCK_CAUSAL: a power of two. Blocks are counted from the span's first row */
     span_role role;
     /* The span does not join its sequence's cache, as a canvas or a decision read does not. It leaves the recurrent
      * state as it finds it, which is after the sequence's other span in the pass, if there is one. */

@@ -60,7 +60,7 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
     decoder *d = *out = NULL;
     TRY(decoder_need_head(m, err));
     TRY(check_request(m, options, err));
-    TRY(m->canvas_length ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
+    TRY(m->kind == GESSO_MODEL_DIFFUSION ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
     d->to = *to;
     gesso_status status = sampler_new(options, m->vocabulary, &d->sampler, err);
     if (status == GESSO_OK && !copy_request(d, m, options)) status = error_no_memory(err);

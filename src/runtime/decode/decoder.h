@@ -15,6 +15,7 @@ typedef struct decoder decoder;
 
 /* What a decoder needs to know of the model. */
 typedef struct decoder_model {
+    gesso_model_kind kind;
     size_t vocabulary, context, canvas_length;
     const int32_t *end_ids;
     size_t end_id_count;

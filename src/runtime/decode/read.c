@@ -14,6 +14,7 @@ typedef struct {
 typedef struct {
     decoder base;
     read_script script;
+    bool denoises;
     size_t canvas_length, hidden;
 
     const probe *probes;
@@ -33,8 +34,8 @@ static span probe_span(const reader *self, size_t index) {
     const decoder *d = &self->base;
     const probe *p = &self->probes[index];
     const progress *so_far = &self->of_probe[index];
-    span s = {.mask = self->canvas_length ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
-              .role = self->canvas_length ? ROLE_DENOISE : ROLE_CONTEXT,
+    span s = {.mask = self->denoises ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
+              .role = self->denoises ? ROLE_DENOISE : ROLE_CONTEXT,
               .tokens = p->tokens,
               .rows = p->rows,
               .position = d->count,
@@ -132,6 +133,7 @@ gesso_status read_new(const decoder_model *m, const read_script *script, const l
     if (!self) return error_no_memory(err);
     *self = (reader){.base = {.packed = script->steps == 1, .options.resume_point = script->resume_point},
                      .script = *script,
+                     .denoises = m->kind == GESSO_MODEL_DIFFUSION,
                      .canvas_length = m->canvas_length,
                      .hidden = m->hidden};
     gesso_status status = decoder_init(&self->base, &ops, m, script->first.tokens, script->first.count, to, err);

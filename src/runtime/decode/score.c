@@ -51,7 +51,7 @@ static void absorb(decoder *d, const pass_report *report) {
 static void free_scorer(decoder *d) { free(d); }
 
 static gesso_status check_request(const decoder_model *m, const score_request *r, gesso_error *err) {
-    if (m->canvas_length)
+    if (m->kind == GESSO_MODEL_DIFFUSION)
         return error_set(err, GESSO_UNSUPPORTED,
                          "a diffusion model does not predict the next token, so it cannot score a text");
     TRY(decoder_need_head(m, err));

@@ -186,13 +186,14 @@ static void describe(engine *e, const gesso_model_options *options) {
                                .prefix_cache_bytes = e->schedule.prefixes.budget,
                                .has_kv_config = m->cache_by_file,
                                .recurrent = cache_is_recurrent(&p->pages)};
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++) {
-        e->expert_layers += l->router != NULL;
-        if (!layer_has_pages(l)) continue;
-        info->full_attention_layers += l->attention.cache_kind == CACHE_FULL;
-        info->sliding_window_layers += l->attention.cache_kind == CACHE_SLIDING;
-        info->kv4_layers += l->attention.cache_bits == 4;
-        info->kv8_layers += l->attention.cache_bits == 8;
+    for (size_t i = 0; i < m->text.step_count; i++) {
+        const program_step *s = m->text.steps[i];
+        e->expert_layers += s->kind == STEP_MOE;
+        if (!step_has_pages(s)) continue;
+        info->full_attention_layers += s->attention.cache_kind == CACHE_FULL;
+        info->sliding_window_layers += s->attention.cache_kind == CACHE_SLIDING;
+        info->kv4_layers += s->attention.cache_bits == 4;
+        info->kv8_layers += s->attention.cache_bits == 8;
     }
 }
 
@@ -203,7 +204,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
-    for (size_t i = 0; i < m->matrix_count; i++) e->reads_files |= !m->matrices[i]->packed;
+    for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
     e->tower_bytes = m->vision ? vision_bytes(m->vision, e->layout.be) : 0;
     e->cache_budget = e->layout.pages.budget;
     e->mounts.m = m;
@@ -321,6 +322,7 @@ void engine_leave(engine *e, gesso_client *client) {
 decoder_model engine_decoder_model(const engine *e) {
     return (decoder_model){.vocabulary = e->info.vocabulary,
                            .context = e->info.context,
+                           .kind = e->info.kind,
                            .canvas_length = e->info.canvas_length,
                            .end_ids = e->model->end_ids,
                            .end_id_count = e->model->end_id_count,

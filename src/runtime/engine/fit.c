@@ -35,8 +35,8 @@ static double predict_speed(const fitting *f, const backend_limits *limits, cons
     const double chosen = limits->experts ? (double)limits->experts_per_row / (double)limits->experts : 1;
     const double untouched = pow(1 - chosen, rows); /* the share of experts that no row chooses */
     double bytes = (double)(at->weight_bytes + at->kv_bytes), operations = 0;
-    for (size_t i = 0; i < f->m->matrix_count; i++) {
-        const matrix *w = f->m->matrices[i];
+    for (size_t i = 0; i < f->m->text.matrix_count; i++) {
+        const matrix *w = f->m->text.matrices[i];
         const bool experts = w->uses & USE_EXPERTS;
         const int matmuls = __builtin_popcount(w->uses & ~(unsigned)USE_LOOKUP);
         if (experts) bytes -= untouched * (double)f->be->ops->matrix_bytes(f->be, limits, w);

@@ -43,20 +43,21 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
     const size_t whole_rows = size_max(size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
     const size_t rows = size_max(size_max(p.chunk_rows, whole_rows), p.max_requests);
-    p.max_packed = size_min(div_up(rows, m->canvas_length ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
+    p.max_packed =
+        size_min(div_up(rows, m->kind == GESSO_MODEL_DIFFUSION ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
     p.limits = model_limits(m, rows, (p.max_requests + p.max_packed) * DECODER_SPANS_MAX + FORKS_MAX, context);
 
     const model_footprint bytes = model_measure(m, be, &p.limits);
     p.weight_bytes = bytes.weights;
     p.scratch_bytes = bytes.scratch + p.max_requests * p.soft_embedding_bytes;
-    p.pages = (cache){.be = be, .plain_pages = m->layers->attention.plain_pages, .window = p.limits.window};
+    p.pages = (cache){.be = be, .plain_pages = m->plain_pages, .window = p.limits.window};
     memcpy(p.pages.page_bytes, bytes.page, sizeof bytes.page);
     return p;
 }
 
 gesso_status placement_check_kernels(const model *m, const placement *p, gesso_error *err) {
-    for (size_t i = 0; p->be->ops->accepts && i < m->matrix_count; i++)
-        TRY(p->be->ops->accepts(&p->limits, m->matrices[i], err));
+    for (size_t i = 0; p->be->ops->accepts && i < m->text.matrix_count; i++)
+        TRY(p->be->ops->accepts(&p->limits, m->text.matrices[i], err));
     return GESSO_OK;
 }
 

@@ -43,7 +43,7 @@ static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p
 
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {
     a->be = m->be;
-    if (!(a->deltas.by_matrix = (const lora_delta **)calloc(m->matrix_count, sizeof(lora_delta *))))
+    if (!(a->deltas.by_matrix = (const lora_delta **)calloc(m->text.matrix_count, sizeof(lora_delta *))))
         return error_no_memory(err);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
         if (p->on_lookups) TRY(load_delta(a, m, p, true, err));

@@ -64,7 +64,7 @@ static bool find_module(const reader *r, const char *name, adapter_pair *place) 
     return false;
 }
 
-static bool find_projection(const mlp *experts, const char *projection, adapter_pair *place) {
+static bool find_projection(const moe_op *experts, const char *projection, adapter_pair *place) {
     const bool down = strcmp(projection, "down_proj") == 0, up = strcmp(projection, "up_proj") == 0;
     const bool halved = up || strcmp(projection, "gate_proj") == 0;
     place->target = down ? experts->down : experts->gate_up;
@@ -105,7 +105,7 @@ static bool fit_stacked(stored_pair *p) {
 
 /* PEFT's names do not say which of the fused experts' parameters a pair is for, and before 0.19.1 it swapped the
  * inputs and the outputs. Returns how many readings fit. */
-static size_t fit_fused(const mlp *experts, stored_pair *p) {
+static size_t fit_fused(const moe_op *experts, stored_pair *p) {
     const size_t count = p->experts = experts->down->count, rank = p->rank = p->halves[0]->shape.extent[0] / count;
     size_t fits = 0;
     for (size_t reading = 0; reading < 4; reading++) {
@@ -140,8 +140,9 @@ static gesso_status misfit(const stored_pair *p, const char *how, gesso_error *e
 /* `rest` follows "experts" or "switch_mlp" in the name. */
 static gesso_status place_on_experts(const reader *r, const char *rest, stored_pair *p, gesso_error *err) {
     const size_t number = module_layer(p->place.name);
-    if (number >= r->m->layer_count || !r->m->layers[number].router) return no_module(p, err);
-    const mlp *experts = &r->m->layers[number].experts;
+    const program_step *moe = program_find(&r->m->text, number, STEP_MOE);
+    if (!moe) return no_module(p, err);
+    const moe_op *experts = &moe->moe;
     if (!*rest || strcmp(rest, ".base_layer") == 0) {
         const size_t fits = fit_fused(experts, p), length = (size_t)(rest - p->place.name);
         if (fits != 1) return misfit(p, fits ? "fit the experts in more than one way" : DO_NOT_FIT, err);
@@ -160,8 +161,8 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
     adapter_pair *place = &p->place;
     if (strstr(place->name, "_tower.")) return no_module(p, err);
     /* To PEFT, DiffusionGemma's encoder and decoder are two models that happen to share their weights. */
-    const bool one_role = r->m->canvas_length && p->layout != LAYOUT_MLX && !strstr(place->name, "self_conditioning") &&
-                          !strstr(place->name, "lm_head");
+    const bool one_role = r->m->kind == GESSO_MODEL_DIFFUSION && p->layout != LAYOUT_MLX &&
+                          !strstr(place->name, "self_conditioning") && !strstr(place->name, "lm_head");
     place->roles = !one_role ? EVERY_ROLE : 1U << (strstr(place->name, "encoder.") ? ROLE_CONTEXT : ROLE_DENOISE);
     place->on_products = true;
     for (size_t i = 0; i < COUNT(holders); i++)
@@ -269,7 +270,7 @@ static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err
     const first_error *fault = r->settings.fault;
     if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
     TRY(adapter_map_tensors(folder, &r->tensors, err));
-    TRY(modules_list(r->m, &r->modules, err));
+    TRY(modules_list(&r->m->text, &r->modules, err));
     named_tensor *const all = r->tensors.tensors;
     for (size_t i = 0; i < r->tensors.count; i++)
         for (size_t kind = 0; kind < COUNT(endings); kind++)

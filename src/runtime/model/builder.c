@@ -6,7 +6,7 @@
 
 #include "base/size.h"
 
-enum { LAYERS_MAX = 1024, EXPERTS_MAX = 1024 };
+enum { EXPERTS_MAX = 1024 };
 
 typedef struct {
     char text[TENSOR_NAME_MAX];
@@ -45,30 +45,22 @@ config builder_find_text(builder *b) {
     return nested ? config_section(b->top, "text_config") : b->top;
 }
 
-static void *allocate(builder *b, size_t count, size_t bytes) {
+void *builder_allocate(builder *b, size_t count, size_t bytes) {
     void *memory = builder_ok(b) ? calloc(count, bytes) : NULL;
     if (!memory) fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
     return memory;
 }
 
-void build_layers(builder *b, size_t count) {
-    if (count > LAYERS_MAX)
-        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu layers are more than %d", b->top.file, count, LAYERS_MAX);
-    if (!(b->m->layers = allocate(b, count, sizeof(layer)))) return;
-    b->m->layer_count = count;
-    for (size_t i = 0; i < count; i++) b->m->layers[i] = (layer){.scalar = {1, 1}};
-}
-
 /* ---- Vectors ---- */
 
 vector *build_zeros(builder *b, size_t length) {
-    model *m = b->m;
-    if (!ARRAY_RESERVE(m->vectors, m->vector_capacity, m->vector_count + 1))
+    program *p = b->program;
+    if (!ARRAY_RESERVE(p->vectors, p->vector_capacity, p->vector_count + 1))
         fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
-    vector *v = allocate(b, 1, sizeof *v + length * sizeof(float));
+    vector *v = builder_allocate(b, 1, sizeof *v + length * sizeof(float));
     if (!v) return NULL;
     *v = (vector){.length = length, .host = (float *)(v + 1)};
-    return m->vectors[m->vector_count++] = v;
+    return p->vectors[p->vector_count++] = v;
 }
 
 static void read_floats(builder *b, const tensor_name *name, size_t length, float *out) {
@@ -88,7 +80,9 @@ vector *build_vector(builder *b, const char *name, size_t length) {
 }
 
 vector *build_norm(builder *b, const char *module, size_t length) {
-    return named_vector(b, scoped(b, "%s.weight", module), length);
+    vector *norm = named_vector(b, scoped(b, "%s.weight", module), length);
+    for (size_t i = 0; norm && b->norms_less_one && i < length; i++) norm->host[i] += 1;
+    return norm;
 }
 
 float build_scalar(builder *b, const char *name) {
@@ -119,18 +113,18 @@ static weight find_weight(builder *b, tensor_name module, shape wanted) {
 
 /* Takes `parts`, which is NULL only after a fault. */
 static matrix *adopt(builder *b, weight *parts, size_t part_count, size_t experts, matrix_use use) {
-    model *m = b->m;
-    if (!ARRAY_RESERVE(m->matrices, m->matrix_capacity, m->matrix_count + 1))
+    program *p = b->program;
+    if (!ARRAY_RESERVE(p->matrices, p->matrix_capacity, p->matrix_count + 1))
         fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
-    matrix *w = allocate(b, 1, sizeof *w);
+    matrix *w = builder_allocate(b, 1, sizeof *w);
     if (!w) {
         free(parts);
         return NULL;
     }
     const weight_stack source = weight_stack_of(parts, part_count);
     *w = (matrix){.source = source, .count = experts, .rows = source.rows / experts, .cols = source.cols, .uses = use};
-    w->number = m->matrix_count;
-    return m->matrices[m->matrix_count++] = w;
+    w->number = p->matrix_count;
+    return p->matrices[p->matrix_count++] = w;
 }
 
 static const vector *stack_biases(builder *b, const matrix_part *parts, size_t count, size_t rows) {
@@ -143,7 +137,7 @@ static const vector *stack_biases(builder *b, const matrix_part *parts, size_t c
 }
 
 matrix *build_stack(builder *b, const matrix_part *parts, size_t count, size_t cols, bool biased) {
-    weight *weights = allocate(b, count, sizeof *weights);
+    weight *weights = builder_allocate(b, count, sizeof *weights);
     size_t found = 0;
     for (const matrix_part *part = parts; weights && part < parts + count; part++)
         if (part->rows) weights[found++] = find_weight(b, scoped(b, "%s", part->module), SHAPE(part->rows, cols));
@@ -160,22 +154,12 @@ matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, m
 
 matrix *build_tables(builder *b, const char *name, shape stored, size_t rows) {
     const size_t count = stored.extent[0];
-    weight *tables = allocate(b, count, sizeof *tables);
+    weight *tables = builder_allocate(b, count, sizeof *tables);
     for (size_t i = 0; tables && i < count; i++) {
         tables[i] = float_weight(b, scoped(b, "%s", name).text, stored, rows);
         tables[i].first_row = i * stored.extent[1];
     }
     return adopt(b, tables, count, 1, USE_LOOKUP);
-}
-
-void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out) {
-    builder inner = *b;
-    builder_scope(&inner, "%s%s.", b->scope, module);
-    const matrix_part halves[] = {{"gate_proj", width}, {"up_proj", width}};
-    matrix *gate_up = build_stack(&inner, halves, COUNT(halves), b->m->hidden, biased);
-    if (gate_up) gate_up->gate = gate;
-    out->gate_up = gate_up;
-    out->down = build_stack(&inner, &(matrix_part){"down_proj", b->m->hidden}, 1, width, biased);
 }
 
 /* The ways of storing a layer's experts: Hugging Face's, mlx-lm's, and one module each. */
@@ -187,7 +171,7 @@ static matrix *stack_experts(builder *b, expert_layout layout, const char *const
     const size_t experts = each.extent[0], rows = each.extent[1], cols = each.extent[2];
     const bool whole = layout != EXPERTS_SINGLE && projection_count == 1;
     const size_t part_count = whole ? 1 : experts * projection_count;
-    weight *parts = allocate(b, part_count, sizeof *parts);
+    weight *parts = builder_allocate(b, part_count, sizeof *parts);
     for (size_t i = 0; parts && i < part_count; i++) {
         const size_t expert = i / projection_count;
         const char *projection = projections[i % projection_count];
@@ -203,7 +187,7 @@ static matrix *stack_experts(builder *b, expert_layout layout, const char *const
     return adopt(b, parts, part_count, experts, USE_EXPERTS);
 }
 
-void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, mlp *out) {
+void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, moe_op *moe) {
     static const char *const fused[] = {"gate_up_proj"}, *const halves[] = {"gate_proj", "up_proj"};
     static const char *const down[] = {"down_proj"};
     if (count > EXPERTS_MAX)
@@ -218,43 +202,8 @@ void build_experts(builder *b, const char *module, size_t count, size_t width, a
     matrix *gate_up = layout == EXPERTS_FUSED ? stack_experts(&inner, layout, fused, 1, SHAPE(count, 2 * width, hidden))
                                               : stack_experts(&inner, layout, halves, 2, SHAPE(count, width, hidden));
     if (gate_up) gate_up->gate = gate;
-    out->gate_up = gate_up;
-    out->down = stack_experts(&inner, layout, down, 1, SHAPE(count, hidden, width));
-}
-
-void check_attention_shape(builder *b, const attention_shape *a) {
-    if (a->heads % a->kv_heads)
-        fail_once(b->fault, GESSO_INVALID, "%s: %zu attention heads cannot share %zu key-value heads evenly",
-                  b->top.file, a->heads, a->kv_heads);
-    if (!a->head_dim || a->head_dim % 8 || a->head_dim > HEAD_DIM_MAX)
-        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a head of %zu is not supported; multiples of 8 up to %d are",
-                  b->top.file, a->head_dim, HEAD_DIM_MAX);
-}
-
-void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased) {
-    attention_shape *a = &l->attention;
-    check_attention_shape(b, a);
-    a->cache_kind = a->window ? CACHE_SLIDING : CACHE_FULL;
-    const size_t queries = a->heads * a->head_dim, keys = a->borrows_cache ? 0 : a->kv_heads * a->head_dim;
-    const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(a)},
-                                 {"self_attn.k_proj", keys},
-                                 {"self_attn.v_proj", a->values_from_keys ? 0 : keys}};
-    l->qkv = build_stack(b, parts, COUNT(parts), b->m->hidden, qkv_biased);
-    l->out = build_stack(b, &(matrix_part){"self_attn.o_proj", b->m->hidden}, 1, queries, out_biased);
-}
-
-void build_vocabulary(builder *b, bool tied) {
-    model *m = b->m;
-    builder_scope(b, "%s", b->root);
-    matrix *embeddings = build_matrix(b, "embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP);
-    if (embeddings) embeddings->uses |= (tied ? USE_HEAD : 0) | (m->canvas_length ? USE_SOFT_EMBEDDING : 0);
-    m->embeddings = m->head = embeddings;
-    m->final_norm = build_norm(b, "norm", m->hidden);
-    if (tied) return;
-    m->head = NULL;
-    if (!*b->root && !checkpoint_has(b->source, "lm_head")) return;
-    builder_scope(b, "%s", checkpoint_has(b->source, "language_model.lm_head") ? "language_model." : "");
-    m->head = build_matrix(b, "lm_head", m->vocabulary, m->hidden, USE_HEAD);
+    moe->gate_up = gate_up;
+    moe->down = stack_experts(&inner, layout, down, 1, SHAPE(count, hidden, width));
 }
 
 /* ---- Fields that families share ---- */

@@ -1,5 +1,5 @@
-/* What a family uses to describe its model. The first fault is kept and later calls do nothing, so a description
- * reads as a list of facts; after a fault the functions here return NULL. */
+/* How a family finds its weights in a checkpoint, for the steps of steps.h. The first fault is kept and later calls do
+ * nothing, so a family checks no results. After a fault the functions here return NULL. */
 #pragma once
 
 #include "runtime/model/model.h"
@@ -8,9 +8,12 @@ enum { HEAD_DIM_MAX = 512 };
 
 typedef struct {
     model *m;
+    program *program; /* the one being written: the model's text program, or its vision tower's */
+    size_t layer;     /* of the next steps, or NO_LAYER */
     checkpoint *source;
     size_t image_tokens; /* as in gesso_model_options */
     bool never_quantize; /* in a synthetic checkpoint */
+    bool norms_less_one; /* the checkpoint stores each RMSNorm's weights minus 1 */
     config top;          /* all of config.json */
     first_error *fault;
     char root[TENSOR_NAME_MAX / 4];  /* the text model's tensors start with this */
@@ -23,16 +26,16 @@ void builder_scope(builder *b, const char *format, ...) __attribute__((format(pr
 bool builder_has(const builder *b, const char *module);
 /* For a module that may be stored, but that the model never runs. */
 void builder_skip(builder *b, const char *module);
+/* Zeroed memory for the caller to free, or NULL after a fault. */
+void *builder_allocate(builder *b, size_t count, size_t bytes);
 
 /* For a text model that may be one part of a larger one: sets the root, and returns its section of the config. */
 config builder_find_text(builder *b);
 
-/* Sets the number of layers, and gives each its neutral values. */
-void build_layers(builder *b, size_t count);
 /* A vector of zeros, for the caller to fill. */
 vector *build_zeros(builder *b, size_t length);
 vector *build_vector(builder *b, const char *name, size_t length);
-/* <module>.weight, as a vector. */
+/* An RMSNorm's <module>.weight. */
 vector *build_norm(builder *b, const char *module, size_t length);
 float build_scalar(builder *b, const char *name);
 
@@ -47,16 +50,8 @@ matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, m
 /* The first `rows` rows of each table in a tensor of [tables, any rows, cols], one below the other, for lookup. */
 matrix *build_tables(builder *b, const char *name, shape stored, size_t rows);
 
-/* <module>.{gate,up,down}_proj */
-void build_mlp(builder *b, const char *module, size_t width, activation gate, bool biased, mlp *out);
-/* The experts under <module>, fused or not. */
-void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, mlp *out);
-/* Refuses heads that no backend takes. */
-void check_attention_shape(builder *b, const attention_shape *a);
-/* self_attn.{q,k,v,o}_proj, for the layer's attention_shape. */
-void build_attention(builder *b, layer *l, bool qkv_biased, bool out_biased);
-/* <root>embed_tokens, <root>norm, and unless `tied` the head. */
-void build_vocabulary(builder *b, bool tied);
+/* Gives a MoE its `count` experts of this width, from under <module>, however the checkpoint has stacked them. */
+void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, moe_op *moe);
 
 /* Reads an activation's name. */
 activation config_activation(config c, const char *key, const char *fallback);

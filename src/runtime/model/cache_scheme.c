@@ -8,10 +8,11 @@
 enum { USUAL_GROUP = 64 };
 
 static gesso_status quantize_layer(model *m, size_t index, size_t bits, size_t group, gesso_error *err) {
-    if (index >= m->layer_count)
-        return error_set(err, GESSO_INVALID, "there is no layer %zu; the model has %zu", index, m->layer_count);
-    if (!layer_has_pages(&m->layers[index])) return GESSO_OK;
-    attention_shape *a = &m->layers[index].attention;
+    if (index >= m->text.layer_count)
+        return error_set(err, GESSO_INVALID, "there is no layer %zu; the model has %zu", index, m->text.layer_count);
+    program_step *s = program_find(&m->text, index, STEP_ATTENTION);
+    if (!s || s->kv_owner) return GESSO_OK;
+    attention_shape *a = &s->attention;
     if (a->cache_bits) return error_set(err, GESSO_INVALID, "layer %zu is listed twice", index);
     if ((bits != 4 && bits != 8) || !affine_format_is_known(bits, group))
         return error_set(err, GESSO_INVALID,
@@ -63,15 +64,15 @@ gesso_status cache_scheme_apply(model *m, const gesso_model_options *o, gesso_er
     }
     m->cache_by_file = file != NULL;
     if (file) TRY(apply_file(m, file, err));
-    for (size_t i = 0; i < m->layer_count; i++) {
-        if (!file && o->kv_bits)
-            TRY(quantize_layer(m, i, o->kv_bits, o->kv_group_size ? o->kv_group_size : USUAL_GROUP, err));
-        if (file || o->kv_bits)
-            m->layers[i].attention.plain_pages = div_up(size_min(o->quantized_kv_start, CONFIG_SIZE_MAX), PAGE_TOKENS);
-        layer *l = &m->layers[i];
-        if (!l->attention.borrows_cache) continue;
-        l->attention.cache_bits = m->layers[l->cache_owner].attention.cache_bits;
-        l->attention.cache_group = m->layers[l->cache_owner].attention.cache_group;
+    for (size_t i = 0; !file && o->kv_bits && i < m->text.layer_count; i++)
+        TRY(quantize_layer(m, i, o->kv_bits, o->kv_group_size ? o->kv_group_size : USUAL_GROUP, err));
+    if (file || o->kv_bits) m->plain_pages = div_up(size_min(o->quantized_kv_start, CONFIG_SIZE_MAX), PAGE_TOKENS);
+    for (size_t i = 0; i < m->text.step_count; i++) {
+        program_step *s = m->text.steps[i];
+        if (s->kind == STEP_ATTENTION) s->attention.plain_pages = m->plain_pages;
+        if (s->kind != STEP_ATTENTION || !s->kv_owner) continue;
+        s->attention.cache_bits = s->kv_owner->attention.cache_bits;
+        s->attention.cache_group = s->kv_owner->attention.cache_group;
     }
     return GESSO_OK;
 }

@@ -5,26 +5,15 @@
 #include "base/size.h"
 #include "runtime/model/cache_scheme.h"
 #include "runtime/model/families/families.h"
+#include "runtime/model/plan.h"
 #include "runtime/sample/sampler.h"
 
 static const struct {
     const char *model_type;
     void (*describe)(builder *b);
 } families[] = {
-    {"diffusion_gemma", describe_diffusion_gemma},
-    {"gemma4", describe_gemma4},
-    {"gemma4_text", describe_gemma4},
-    {"gemma4_unified", describe_gemma4_unified},
-    {"gemma4_unified_text", describe_gemma4_unified},
-    {"llama", describe_llama},
-    {"qwen2", describe_qwen2},
-    {"qwen3", describe_qwen3},
-    {"qwen3_moe", describe_qwen3_moe},
-    {"qwen3_5", describe_qwen3_5},
-    {"qwen3_5_text", describe_qwen3_5},
-    {"qwen3_5_moe", describe_qwen3_5_moe},
-    {"qwen3_5_moe_text", describe_qwen3_5_moe},
-};
+#define FAMILY_ROW(model_type, describe) {model_type, describe},
+    FAMILIES(FAMILY_ROW)};
 
 bool model_type_is_known(const char *model_type) {
     for (size_t i = 0; i < COUNT(families); i++)
@@ -120,7 +109,7 @@ static void read_defaults(config c, model *m) {
     m->defaults = (gesso_request_options){.size = sizeof m->defaults};
     sampler_defaults(&m->defaults);
     read_suppressed(c, m);
-    if (m->canvas_length)
+    if (m->kind == GESSO_MODEL_DIFFUSION)
         read_diffusion_defaults(c, m->canvas_length, &m->defaults);
     else
         read_autoregressive_defaults(c, &m->defaults);
@@ -131,6 +120,8 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
     first_error fault = {0};
     error_record(&m->no_vision, GESSO_UNSUPPORTED, "this model has no vision tower, so it cannot take images");
     builder b = {.m = m,
+                 .program = &m->text,
+                 .layer = NO_LAYER,
                  .source = &m->source,
                  .image_tokens = options->image_tokens,
                  .top = {m->source.config, m->source.config_path, &fault},
@@ -143,7 +134,8 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
     if (fault.kind != GESSO_OK) return error_set(err, fault.kind, "%s", fault.message);
 
     TRY(checkpoint_check_all_used(&m->source, b.root, err));
-    return cache_scheme_apply(m, options, err);
+    TRY(cache_scheme_apply(m, options, err));
+    return exec_plan_make(&m->text, err);
 }
 
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err) {

@@ -1,9 +1,7 @@
-/* The forward pass, written once for every family and backend. */
+/* The forward pass: runs a model's plan and its head over a batch of spans. */
 #pragma once
 
 #include "runtime/model/model.h"
-
-size_t forward_workspace_bytes(const backend *be, const backend_limits *limits);
 
 /* One pass of a loaded model over spans whose pages are in place. Puts the canvas spans first, numbers the rows, and
  * fills in each span's results. `work` needs only `spans` and `count`. With images, the tower must be loaded. */

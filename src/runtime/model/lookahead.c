@@ -6,7 +6,9 @@
 #include "runtime/model/forward.h"
 
 /* A recurrent state could not be wound back if the step never came. */
-bool lookahead_suits(const model *m) { return m->be->ops->run_ahead && !m->canvas_length && !m->limits.gdn_channels; }
+bool lookahead_suits(const model *m) {
+    return m->be->ops->run_ahead && m->kind != GESSO_MODEL_DIFFUSION && !m->limits.gdn_channels;
+}
 
 static row_ahead row_at(const span *s, size_t position, int32_t token) {
     row_ahead row = {.owner = s->choices, .position = position, .token = token};

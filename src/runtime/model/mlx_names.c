@@ -30,7 +30,7 @@ size_t mlx_expert_modules(const model *m, const module *first, module out[MLX_EX
     mlx_name(m, first->name, stored);
     const char *holder = strstr(stored, ".experts.");
     const int parent = (int)((holder ? holder : strstr(stored, ".switch_mlp.")) - stored);
-    const bool fused = m->canvas_length > 0, halved = first->in->gate && !fused;
+    const bool fused = m->kind == GESSO_MODEL_DIFFUSION, halved = first->in->gate && !fused;
     const char *group = fused ? "experts" : text_starts_with(m->family, "gemma") ? "experts.switch_glu" : "switch_mlp";
     const size_t count = halved ? 2 : 1;
     for (size_t i = 0; i < count; i++) {
@@ -54,12 +54,12 @@ static bool set_size_if_missing(json_t *object, const char *key, size_t size) {
 }
 
 bool mlx_complete_config(const model *m, json_t *settings) {
-    const attention_shape *last = &m->layers[m->layer_count - 1].attention;
-    if (m->canvas_length) return true;
+    if (m->kind == GESSO_MODEL_DIFFUSION) return true;
     if (text_starts_with(m->family, "qwen3_5")) {
         const char *type = strstr(m->family, "moe") ? "qwen3_5_moe" : "qwen3_5";
         return json_object_set_new(settings, "model_type", json_string(type)) == 0;
     }
+    const attention_shape *last = &program_find(&m->text, m->text.layer_count - 1, STEP_ATTENTION)->attention;
     if (text_starts_with(m->family, "gemma")) { /* transformers writes these under "per_layer_config" */
         json_t *text = json_member(settings, "text_config") ? json_member(settings, "text_config") : settings;
         return set_size_if_missing(text, "global_head_dim", last->head_dim) &&

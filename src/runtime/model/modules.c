@@ -21,8 +21,8 @@ static gesso_status add_modules(matrix *m, module_list *list, gesso_error *err) 
     return GESSO_OK;
 }
 
-gesso_status modules_list(const model *m, module_list *out, gesso_error *err) {
-    for (size_t i = 0; i < m->matrix_count; i++) TRY(add_modules(m->matrices[i], out, err));
+gesso_status modules_list(const program *p, module_list *out, gesso_error *err) {
+    for (size_t i = 0; i < p->matrix_count; i++) TRY(add_modules(p->matrices[i], out, err));
     return GESSO_OK;
 }
 

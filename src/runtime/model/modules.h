@@ -26,7 +26,7 @@ typedef struct {
     size_t count, capacity;
 } module_list;
 
-/* Appends the modules that are stored, in the model's order, without those of its vision tower. */
-gesso_status modules_list(const model *m, module_list *out, gesso_error *err);
+/* Appends the modules that are stored, in the program's order. */
+gesso_status modules_list(const program *p, module_list *out, gesso_error *err);
 /* The layer whose number follows "layers." in a name, or SIZE_MAX. */
 size_t module_layer(const char *name);

@@ -16,7 +16,7 @@ typedef struct {
 
 static workspace lay_out(const vision_tower *t, const backend *be, char *memory) {
     carver c = {.memory = memory, .alignment = BACKEND_ALIGNMENT};
-    workspace w = {.widest = size_max(size_max(t->embedder.dense->cols, t->encoder.hidden), t->projection->rows)};
+    workspace w = {.widest = size_max(size_max(t->embedder.dense->cols, t->projection->cols), t->projection->rows)};
     w.x = carve(&c, t->format.budget.most_tokens * w.widest * be->activation_bytes);
     w.y = carve(&c, t->format.budget.most_tokens * w.widest * be->activation_bytes);
     w.bytes = c.bytes;
@@ -26,7 +26,7 @@ static workspace lay_out(const vision_tower *t, const backend *be, char *memory)
 size_t patch_embedder_workspace_bytes(const vision_tower *t, const backend *be) { return lay_out(t, be, NULL).bytes; }
 
 gesso_status patch_embedder_load(vision_tower *t, gesso_error *err) {
-    const size_t count = t->format.budget.most_tokens * 2 * t->encoder.hidden;
+    const size_t count = t->format.budget.most_tokens * 2 * t->projection->cols;
     if (!(t->embedder.positions = calloc(count, sizeof(float)))) return error_no_memory(err);
     tensor_read_floats(&t->embedder.stored_positions, 0, count, t->embedder.positions);
     return GESSO_OK;
@@ -81,7 +81,7 @@ static gesso_status embed(const vision_tower *t, const workspace *w, const image
                           gesso_error *err) {
     const patch_embedder *e = &t->embedder;
     backend *be = t->be;
-    const size_t rows = picture->tokens, hidden = t->encoder.hidden, side = t->format.budget.patch;
+    const size_t rows = picture->tokens, hidden = t->projection->cols, side = t->format.budget.patch;
     cut_patches(&picture->pixels, side, x);
     for (size_t row = 0; row < rows; row++) apply_layer_norm(e->patch_norm, x + row * e->dense->cols);
     TRY(multiply(be, w, e->dense, x, rows, err));
@@ -96,14 +96,14 @@ static gesso_status embed(const vision_tower *t, const workspace *w, const image
             apply_layer_norm(e->dense_norm, token);
             for (size_t i = 0; i < hidden; i++) token[i] += of_column[i] + of_line[i];
             apply_layer_norm(e->position_norm, token);
-            apply_rms_norm(token, hidden, t->encoder.epsilon);
+            apply_rms_norm(token, hidden, t->program.epsilon);
         }
     return multiply(be, w, t->projection, x, rows, err);
 }
 
 gesso_status patch_embedder_encode(const vision_tower *t, const image *picture, const void **features,
                                    gesso_error *err) {
-    const workspace w = lay_out(t, t->be, t->encoder.workspace);
+    const workspace w = lay_out(t, t->be, t->program.workspace);
     const size_t floats = picture->tokens * w.widest;
     float *host = calloc(2 * floats, sizeof *host);
     if (!host) return error_no_memory(err);

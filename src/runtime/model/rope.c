@@ -32,7 +32,7 @@ static void yarn_frequencies(config parameters, double theta, double trained, fl
     }
 }
 
-/* What the turned dimensions of both q and k are multiplied by. */
+/* What the rotated dimensions of both q and k are multiplied by. */
 static float yarn_gain(config parameters, float factor) {
     const float growth = 0.1f * logf(fmaxf(factor, 1));
     const float own = config_real(parameters, "mscale", 0), all = config_real(parameters, "mscale_all_dim", 0);
@@ -50,7 +50,7 @@ static void apply_yarn(builder *b, config parameters, float theta, vector *frequ
     if (config_has(parameters, trained_key))
         m->context = size_max(m->context, (size_t)fmin(trained * factor, CONFIG_SIZE_MAX));
 
-    /* Only products of q and k matter, so q takes both gains. */
+    /* Only the dot products of q and k matter, so q takes the gain of both. */
     const float gain = powf(yarn_gain(parameters, factor), 2);
     if (frequencies->length == a->head_dim / 2)
         a->scale *= gain;
@@ -79,11 +79,11 @@ void build_rope(builder *b, config parameters, rope_defaults defaults, attention
                   parameters.file);
     if (!builder_ok(b)) return;
 
-    /* Proportional RoPE keeps the spacing of the whole head, and leaves the slowest pairs unturned. */
-    const size_t turned = (size_t)(share * (float)a->head_dim) / 2, pairs = proportional ? a->head_dim / 2 : turned;
+    /* Proportional RoPE keeps the spacing of the whole head, and leaves the slowest pairs unrotated. */
+    const size_t rotated = (size_t)(share * (float)a->head_dim) / 2, pairs = proportional ? a->head_dim / 2 : rotated;
     vector *frequencies = build_zeros(b, pairs);
     if (!frequencies) return;
-    for (size_t i = 0; i < turned; i++) {
+    for (size_t i = 0; i < rotated; i++) {
         const float frequency = 1 / powf(theta, (float)i / (float)pairs);
         frequencies->host[i] = llama3 ? llama3_frequency(parameters, frequency, factor)
                                : yarn ? frequency

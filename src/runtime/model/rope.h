@@ -1,4 +1,4 @@
-/* The frequencies of rotary position embeddings. */
+/* The frequencies of rotary position embeddings (RoPE). */
 #pragma once
 
 #include "runtime/model/builder.h"
@@ -7,9 +7,14 @@
 typedef struct {
     const char *type;
     float theta, rotated_share;
-    bool partial; /* the family turns only the first part of each head, as if that were all of it */
+    bool partial; /* the family rotates only the first part of each head, as if that were all of it */
 } rope_defaults;
 
-/* Gives an otherwise whole shape its frequencies, from a "rope_parameters" or "rope_scaling" object. YaRN also sharpens
- * its scores, and lengthens the model's context. */
+/* The config's "rope_scaling" object, or else "rope_parameters", which is the name that transformers now writes. */
+static inline config config_rope(config c) {
+    return config_section(c, config_has(c, "rope_scaling") ? "rope_scaling" : "rope_parameters");
+}
+
+/* Sets the frequencies of a shape that is complete but for them. YaRN also scales the attention scores up, and
+ * lengthens the model's context. */
 void build_rope(builder *b, config parameters, rope_defaults defaults, attention_shape *a);

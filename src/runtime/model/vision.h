@@ -8,15 +8,13 @@
 
 struct vision_tower {
     image_format format;
-    model encoder; /* only its sizes, its layers and its lists of weights, which hold those below too */
-    const matrix *patch_projection, *positions;
-    const vector *pooled_bias, *pooled_scale;
-    patch_embedder embedder;  /* in place of the four above, and of the layers */
+    program program;          /* from pixels to features. With a patch embedder it has only the weights */
+    patch_embedder embedder;  /* which Gemma 4 12B has in place of a tower */
     const matrix *projection; /* to the text model's width */
 
     /* While it is loaded. It has a backend of its own, so that the text model's scratch need not fit its passes. */
     backend *be;
-    void **pages; /* the keys and values of one layer at a time */
+    void **pages; /* the KV cache, which holds one layer at a time */
 };
 
 /* All that vision_load takes of the device. */

@@ -77,9 +77,9 @@ static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, ges
     placement place = placement_measure(p->m, &one_row, be, CALIBRATION_TOKENS);
     place.pages.budget = SIZE_MAX; /* the pools grow only as far as one row needs */
     size_t largest = 0;            /* the matrices are loaded as they are needed, and dropped again */
-    for (size_t i = 0; i < p->m->matrix_count; i++)
-        largest = size_max(largest, be->ops->matrix_bytes(be, &place.limits, p->m->matrices[i]));
-    TRY(plan_check_budget(p, largest + place.scratch_bytes + place.pages.budget, err));
+    for (size_t i = 0; i < p->m->text.matrix_count; i++)
+        largest = size_max(largest, be->ops->matrix_bytes(be, &place.limits, p->m->text.matrices[i]));
+    TRY(plan_check_budget(p, largest + place.scratch_bytes, err));
     gesso_status status = model_load(p->m, be, &place.limits, err);
     convert_progress progress = {"calibrating", "rows", 0, tokens->count / CALIBRATION_TOKENS};
     for (; status == GESSO_OK && progress.done < progress.total; progress.done++) {
@@ -89,13 +89,14 @@ static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, ges
         const gesso_error *fault = &observer_of(be)->fault;
         if (status == GESSO_OK && fault->kind) status = error_set(err, fault->kind, "%s", fault->message);
     }
-    model_unload_weights(p->m);
+    model_unload(p->m);
     cache_free(&place.pages);
     return status;
 }
 
 static gesso_status watch_model(plan *p, const token_list *tokens, gesso_error *err) {
-    if (!(p->importance = (float **)calloc(p->m->matrix_count, sizeof *p->importance))) return error_no_memory(err);
+    if (!(p->importance = (float **)calloc(p->m->text.matrix_count, sizeof *p->importance)))
+        return error_no_memory(err);
     backend *be = NULL;
     TRY(cpu_backend_open(&(backend_options){.precision = GESSO_PRECISION_EXACT, .threads = p->options->threads}, &be,
                          err));

@@ -49,7 +49,7 @@ static gesso_status measure(const contest *c, probe *with, gesso_error *err) {
 /* What the next candidate saves, for each bit that it adds. */
 static double gain_of(const contest *c, const contender *one) {
     const size_t in_layer = module_layer(one->m->name);
-    const bool protected = in_layer == SIZE_MAX || in_layer == 0 || in_layer + 1 == c->p->m->layer_count ||
+    const bool protected = in_layer == SIZE_MAX || in_layer == 0 || in_layer + 1 == c->p->m->text.layer_count ||
                            strstr(one->m->name, "shared_expert");
     const double *kl = one->kl + one->level;
     if (isnan(kl[0])) return DBL_MAX;
@@ -101,7 +101,7 @@ static json_t *report_json(const contest *c) {
 }
 
 gesso_status mixed_check(const plan *p, gesso_error *err) {
-    if (p->m->canvas_length || !p->m->head)
+    if (p->m->kind == GESSO_MODEL_DIFFUSION || !p->m->head)
         return error_set(err, GESSO_UNSUPPORTED,
                          "mixed precision needs a model that predicts the next token; give the bits");
     if (p->options->target_bpw + 1e-6 < plan_bits_per_weight(p))

@@ -33,9 +33,9 @@ static dtype float_type(const plan *p, const weight *w) {
  * output in the first and last eighth of the layers. */
 static bool is_sensitive(const model *m, const module *one) {
     if (one->in == m->embeddings || one->in == m->head || text_ends_with(one->name, ".v_proj")) return true;
-    const size_t number = module_layer(one->name), eighth = m->layer_count / 8;
-    return number < m->layer_count && one->in == m->layers[number].dense.down &&
-           (number < eighth || number >= m->layer_count - eighth);
+    const size_t number = module_layer(one->name), eighth = m->text.layer_count / 8;
+    return number < m->text.layer_count && one->in->uses & USE_LINEAR && text_ends_with(one->name, ".down_proj") &&
+           (number < eighth || number >= m->text.layer_count - eighth);
 }
 
 /* Routers choose among near ties, so they keep 8 bits. For DiffusionGemma, so does what mlx-vlm's converter spares. */
@@ -45,7 +45,7 @@ static size_t bits_for(const plan *p, const module *m) {
     if (m->in->uses & USE_ROUTER) return 8;
     if (o->uniform || o->target_bpw) return o->bits;
     const bool dense = !(m->in->uses & USE_EXPERTS) && (module_layer(m->name) != SIZE_MAX || m->in == p->m->embeddings);
-    if (p->m->canvas_length && dense) return 8;
+    if (p->m->kind == GESSO_MODEL_DIFFUSION && dense) return 8;
     if (o->plain || !is_sensitive(p->m, m)) return o->bits;
     return o->bits <= 4 ? o->bits + 2 : 8;
 }
@@ -121,8 +121,8 @@ gesso_status plan_modules(plan *p, gesso_error *err) {
     if (p->fused) TRY(check_fusable(p, err));
     if (!(p->rewritten = json_object())) return error_no_memory(err);
     module_list list = {0};
-    gesso_status status = modules_list(p->m, &list, err);
-    if (status == GESSO_OK && p->m->vision) status = modules_list(&p->m->vision->encoder, &list, err);
+    gesso_status status = modules_list(&p->m->text, &list, err);
+    if (status == GESSO_OK && p->m->vision) status = modules_list(&p->m->vision->program, &list, err);
     for (size_t i = 0; status == GESSO_OK && i < list.count; i++) status = consider(p, &list.modules[i], err);
     free(list.modules);
     return status;
@@ -237,7 +237,7 @@ static gesso_status plan_config(plan *p, gesso_error *err) {
         failed |= json_object_set_new(p->config, quantization_keys[k], quantization_json(p));
     if (plan_quantizes(p)) failed |= !mlx_complete_config(p->m, p->config);
     /* mlx-lm lets this override the text model's, even when it is missing. */
-    if (plan_quantizes(p) && !p->m->canvas_length && !json_member(p->config, "vocab_size"))
+    if (plan_quantizes(p) && p->m->kind != GESSO_MODEL_DIFFUSION && !json_member(p->config, "vocab_size"))
         failed |= json_object_set_new(p->config, "vocab_size", json_integer((json_int_t)p->m->vocabulary));
     return failed ? error_no_memory(err) : GESSO_OK;
 }
@@ -260,7 +260,7 @@ gesso_status plan_report(const plan *p, const convert_progress *progress, gesso_
 }
 
 void plan_free(plan *p) {
-    for (size_t i = 0; p->importance && i < p->m->matrix_count; i++) free(p->importance[i]);
+    for (size_t i = 0; p->importance && i < p->m->text.matrix_count; i++) free(p->importance[i]);
     free((void *)p->importance);
     data_file_close(p->calibration);
     adapter_free(p->fused);

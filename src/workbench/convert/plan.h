@@ -46,7 +46,7 @@ static inline size_t planned_weights(const planned_module *m) { return module_ro
 /* Whether the module is the text model's, and not a vision tower's. */
 static inline bool plan_is_text(const plan *p, const planned_module *m) {
     const size_t number = m->from.in->number;
-    return number < p->m->matrix_count && p->m->matrices[number] == m->from.in;
+    return number < p->m->text.matrix_count && p->m->text.matrices[number] == m->from.in;
 }
 
 gesso_status plan_modules(plan *p, gesso_error *err);

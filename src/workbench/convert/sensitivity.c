@@ -53,7 +53,7 @@ gesso_status probe_open(plan *from, pool *team, probe **out, gesso_error *err) {
 void probe_close(probe *p) {
     if (!p) return;
     if (p->place.be) {
-        model_unload_weights(p->m);
+        model_unload(p->m);
         cache_free(&p->place.pages);
         p->place.be->ops->close(p->place.be);
     }

@@ -7,8 +7,8 @@
 #include "runtime/backend/training.h"
 #include "runtime/checkpoint/config.h"
 
-/* Sequences, one after the other. A canvas directly follows the causal span that it reads. Of a span, only its mode,
- * rows, position, first_row and outputs count. */
+/* Sequences, one after the other. A canvas directly follows the causal span that it reads. Of a span, only its mask,
+ * role, rows, position, first_row and outputs count. */
 typedef struct {
     const span *spans;
     size_t count, rows;

@@ -48,11 +48,11 @@ static gesso_status add_pair(lora *l, const model *m, const module *from, const 
 
 static gesso_status choose_modules(lora *l, const model *m, const train_options *o, gesso_error *err) {
     module_list all = {0};
-    gesso_status status = modules_list(m, &all, err);
+    gesso_status status = modules_list(&m->text, &all, err);
     for (size_t i = 0; status == GESSO_OK && i < all.count; i++) {
         const module *one = &all.modules[i];
         const size_t number = module_layer(one->name);
-        if (one->in->uses & USE_LINEAR && number >= l->first_layer && number < m->layer_count &&
+        if (one->in->uses & USE_LINEAR && number >= l->first_layer && number < m->text.layer_count &&
             is_target(o, one->name))
             status = add_pair(l, m, one, o, err);
     }
@@ -119,8 +119,8 @@ static gesso_status warm_start(lora *l, const model *m, const char *folder, gess
 }
 
 gesso_status lora_init(lora *l, const model *m, const train_options *o, gesso_error *err) {
-    l->layers = o->layers ? size_min(o->layers, m->layer_count) : m->layer_count;
-    l->first_layer = m->layer_count - l->layers;
+    l->layers = o->layers ? size_min(o->layers, m->text.layer_count) : m->text.layer_count;
+    l->first_layer = m->text.layer_count - l->layers;
     l->rank = o->rank;
     l->scale = scale_at(o, o->rank);
     TRY(choose_modules(l, m, o, err));

@@ -10,7 +10,8 @@
 #include "workbench/train/head.h"
 #include "workbench/train/route.h"
 
-/* Spares much of the second forward pass of a small model, for which speed counts more than memory. */
+/* Results kept from the forward pass. They spare a small model, for which speed counts more than memory, most of the
+ * recomputation in the backward pass. */
 enum { SAVINGS_FLOATS = 48 << 20 };
 
 struct network {
@@ -19,6 +20,7 @@ struct network {
     const gesso_model_options *where;
     backend_limits limits;
     graph g;
+    node **nodes; /* for stage_graph */
     head head;
 
     char *memory;
@@ -28,15 +30,20 @@ struct network {
     size_t savings_floats, *saved_before; /* the second, for each layer */
     float *residuals;                     /* [the adapted layers + 1, rows, hidden] */
     float *gradients;                     /* [2, rows, hidden]: of a layer's output and of its input, in turns */
-    float *layer_inputs;                  /* [rows, limits.layer_inputs] */
+    float *layer_inputs;                  /* [rows, layer_inputs_width] */
+    size_t layer_inputs_width;
     float **lent; /* for each layer whose keys others borrow: [keys, values, and their gradients] */
 };
 
-static size_t key_width(const layer *l) { return l->attention.kv_heads * l->attention.head_dim; }
+static const program_step *attention_of(const network *n, size_t layer) {
+    return program_find(&n->m->text, layer, STEP_ATTENTION);
+}
 
-static bool lends_keys(const model *m, size_t number) {
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        if (l->attention.borrows_cache && l->cache_owner == number) return true;
+static size_t key_width(const program_step *s) { return s->attention.kv_heads * s->attention.head_dim; }
+
+static bool lends_keys(const network *n, const program_step *owner) {
+    for (size_t i = owner->number; i < n->m->text.step_count; i++)
+        if (n->m->text.steps[i]->kind == STEP_ATTENTION && n->m->text.steps[i]->kv_owner == owner) return true;
     return false;
 }
 
@@ -54,26 +61,36 @@ static kept residual_at(const network *n, size_t number) {
                   number > first ? part_of(n, n->gradients, number % 2, hidden) : (tensor_view){0}};
 }
 
-static void build_layer(network *n, span_list work, size_t number, const adaptation *with) {
-    const layer *l = &n->m->layers[number];
+static void build_stage(network *n, size_t stage, const adaptation *with, stage_edges edges) {
+    edges.tokens = n->tokens;
+    edges.layer_inputs = part_of(n, n->layer_inputs, 0, n->layer_inputs_width);
+    stage_graph(&n->g, &n->m->text, stage, with, &edges, n->nodes);
+}
+
+static void build_layer(network *n, span_list work, size_t layer, const adaptation *with) {
+    const program_step *s = attention_of(n, layer);
     graph_begin(&n->g, work);
-    layer_edges edges = {.in = residual_at(n, number),
-                         .out = residual_at(n, number + 1),
-                         .inputs = part_of(n, n->layer_inputs, 0, n->limits.layer_inputs)};
-    if (l->attention.borrows_cache || lends_keys(n->m, number)) {
-        float *lent = n->lent[l->attention.borrows_cache ? l->cache_owner : number];
-        edges.keys = (kept){part_of(n, lent, 0, key_width(l)), part_of(n, lent, 2, key_width(l))};
-        edges.values = (kept){part_of(n, lent, 1, key_width(l)), part_of(n, lent, 3, key_width(l))};
+    stage_edges edges = {.in = residual_at(n, layer), .out = residual_at(n, layer + 1)};
+    if (s->kv_owner || lends_keys(n, s)) {
+        float *lent = n->lent[s->kv_owner ? s->kv_owner->layer : layer];
+        edges.keys = (kept){part_of(n, lent, 0, key_width(s)), part_of(n, lent, 2, key_width(s))};
+        edges.values = (kept){part_of(n, lent, 1, key_width(s)), part_of(n, lent, 3, key_width(s))};
     }
-    n->g.savings = n->savings ? n->savings + n->saved_before[number] : NULL;
-    n->g.savings_room = n->savings_floats - n->saved_before[number];
-    layer_graph(&n->g, n->m, l, with, &edges);
+    n->g.savings = n->savings ? n->savings + n->saved_before[layer] : NULL;
+    n->g.savings_room = n->savings_floats - n->saved_before[layer];
+    build_stage(n, layer, with, edges);
 }
 
 static void build_embedding(network *n, span_list work) {
     graph_begin(&n->g, work);
-    embedding_graph(&n->g, n->m, n->tokens, residual_at(n, 0).value,
-                    part_of(n, n->layer_inputs, 0, n->limits.layer_inputs));
+    build_stage(n, STAGE_EMBEDDING, &(adaptation){0}, (stage_edges){.out.value = residual_at(n, 0).value});
+}
+
+/* For one canvas's rows of the residual stream, in place. */
+static void build_conditioning(network *n, span_list work, tensor_view soft_embedding, tensor_view rows) {
+    graph_begin(&n->g, work);
+    build_stage(n, STAGE_CONDITIONING, &(adaptation){0},
+                (stage_edges){.in.value = rows, .out.value = rows, .soft_embedding = soft_embedding});
 }
 
 /* ---- Memory ---- */
@@ -82,21 +99,20 @@ static size_t largest_graph(network *n) {
     const span_list full = {.rows = n->limits.rows};
     build_embedding(n, full);
     size_t floats = n->g.floats;
-    for (size_t i = 0; i < n->m->layer_count; i++) {
+    for (size_t i = 0; i < n->m->text.layer_count; i++) {
         build_layer(n, full, i, &(adaptation){.pairs = n->adapter, .dropout = 0.5f});
         floats = size_max(floats, n->g.floats);
     }
-    if (!n->m->canvas_length) return floats;
+    if (n->m->kind != GESSO_MODEL_DIFFUSION) return floats;
     const tensor_view canvas = dense_view(NULL, size_min(n->m->canvas_length, full.rows), n->m->hidden);
-    graph_begin(&n->g, full);
-    conditioning_graph(&n->g, n->m, canvas, canvas);
+    build_conditioning(n, full, canvas, canvas);
     return size_max(floats, n->g.floats);
 }
 
 static size_t project_bytes(const network *n, const training_ops *ops) {
     size_t bytes = 0;
-    for (size_t i = 0; ops->project_bytes && i < n->m->matrix_count; i++) {
-        const matrix *w = n->m->matrices[i];
+    for (size_t i = 0; ops->project_bytes && i < n->m->text.matrix_count; i++) {
+        const matrix *w = n->m->text.matrices[i];
         const size_t outputs = w->uses & (USE_HEAD | USE_LOOKUP) ? VOCABULARY_SLICE : w->rows;
         bytes = size_max(bytes, ops->project_bytes(n->limits.rows, outputs, w->cols));
     }
@@ -108,8 +124,8 @@ static void lay_out(network *n, const backend *be) {
     const model *m = n->m;
     const size_t rows = n->limits.rows, graph_floats = largest_graph(n);
     size_t scores = 0;
-    for (const layer *l = m->layers; l < m->layers + m->layer_count; l++)
-        scores = size_max(scores, attend_floats(be, &l->attention, rows));
+    for (size_t i = 0; i < m->text.layer_count; i++)
+        scores = size_max(scores, attend_floats(be, &attention_of(n, i)->attention, rows));
     carver parts = {.memory = n->memory, .alignment = BACKEND_ALIGNMENT};
 #define CARVE(member, count) n->member = carve(&parts, sizeof *n->member * (count))
     CARVE(adapter->device, 2 * n->adapter->floats);
@@ -120,9 +136,9 @@ static void lay_out(network *n, const backend *be) {
     CARVE(savings, n->savings_floats);
     CARVE(residuals, (n->adapter->layers + 1) * rows * m->hidden);
     CARVE(gradients, 2 * rows * m->hidden);
-    CARVE(layer_inputs, rows * n->limits.layer_inputs);
-    for (size_t i = 0; i < m->layer_count; i++)
-        if (lends_keys(m, i)) CARVE(lent[i], 4 * rows * key_width(&m->layers[i]));
+    CARVE(layer_inputs, rows * n->layer_inputs_width);
+    for (size_t i = 0; i < m->text.layer_count; i++)
+        if (lends_keys(n, attention_of(n, i))) CARVE(lent[i], 4 * rows * key_width(attention_of(n, i)));
     CARVE(head.states, rows * m->hidden);
     CARVE(head.sums, rows * m->hidden);
     CARVE(head.logits, rows * VOCABULARY_SLICE);
@@ -139,7 +155,7 @@ static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
     TRY(placement_check_kernels(n->m, &(placement){.be = be, .limits = n->limits}, err));
     n->savings_floats = 0;
     lay_out(n, be);
-    const size_t weights = model_weight_bytes(n->m, be, &n->limits);
+    const size_t weights = program_weight_bytes(&n->m->text, be, &n->limits);
     const size_t work = n->bytes + be->ops->scratch_bytes(be, &n->limits);
     const size_t available =
         size_min(device_free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
@@ -156,11 +172,13 @@ static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
 }
 
 static gesso_status load(network *n, gesso_error *err) {
-    n->lent = (float **)calloc(n->m->layer_count, sizeof *n->lent);
+    n->lent = (float **)calloc(n->m->text.layer_count, sizeof *n->lent);
     n->head.host_gains = calloc(n->limits.rows, 2 * sizeof(float));
     n->head.known_on_host = calloc(n->limits.rows, sizeof(logit_summary));
-    n->saved_before = calloc(n->m->layer_count + 1, sizeof *n->saved_before);
-    if (!n->saved_before || !n->lent || !n->head.host_gains || !n->head.known_on_host) return error_no_memory(err);
+    n->saved_before = calloc(n->m->text.layer_count + 1, sizeof *n->saved_before);
+    n->nodes = (node **)calloc(n->m->text.step_count, sizeof *n->nodes);
+    if (!n->nodes || !n->saved_before || !n->lent || !n->head.host_gains || !n->head.known_on_host)
+        return error_no_memory(err);
     TRY(placement_check_options(n->where, err));
     TRY(device_choose(n->where, fits_on, n, &n->g.be, err));
     backend *be = n->g.be;
@@ -171,21 +189,23 @@ static gesso_status load(network *n, gesso_error *err) {
         return error_set(err, GESSO_NO_MEMORY, "%s has no room to train on %zu tokens at a time", be->name,
                          n->limits.rows);
     lay_out(n, be);
-    return model_load_weights(n->m, be, err);
+    return program_load_weights(&n->m->text, be, err);
 }
 
 gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, size_t rows, network **out,
                           gesso_error *err) {
     *out = NULL;
-    TRY(layers_check(m, err));
+    TRY(stages_check(m, err));
     network *n = calloc(1, sizeof *n);
     if (!n) return error_no_memory(err);
     /* head_mix needs no second copy of the table. */
-    for (size_t i = 0; i < m->matrix_count; i++) m->matrices[i]->uses &= ~(unsigned)USE_SOFT_EMBEDDING;
+    for (size_t i = 0; i < m->text.matrix_count; i++) m->text.matrices[i]->uses &= ~(unsigned)USE_SOFT_EMBEDDING;
     n->head.m = n->m = m;
     n->adapter = adapter;
     n->where = where;
     n->limits = model_limits(m, rows, 1, rows);
+    for (size_t i = 0; i < m->text.step_count; i++)
+        if (m->text.steps[i]->kind == STEP_LAYER_INPUTS) n->layer_inputs_width = m->text.steps[i]->width;
     const gesso_status status = load(n, err);
     if (status == GESSO_OK)
         *out = n;
@@ -198,13 +218,14 @@ void network_close(network *n) {
     if (!n) return;
     backend *be = n->g.be;
     if (be) {
-        model_unload_weights(n->m);
+        program_unload(&n->m->text, be);
         route_plan_free(be, n->g.routes);
         be->ops->release(be, n->memory);
         be->ops->close(be);
     }
     n->adapter->device = NULL;
     free((void *)n->lent);
+    free((void *)n->nodes);
     free(n->saved_before);
     free(n->head.host_gains);
     free(n->head.known_on_host);
@@ -237,7 +258,7 @@ gesso_status network_end_step(network *n, gesso_error *err) {
 /* The outputs' rows of the last residual -> the head's states; or `back`, the head's sums -> that residual's gradient
  */
 static void final_norm(network *n, span_list work, bool back) {
-    const kept last = residual_at(n, n->m->layer_count);
+    const kept last = residual_at(n, n->m->text.layer_count);
     const tensor_view states = dense_view(back ? n->head.sums : n->head.states, 0, n->m->hidden);
     n->head.rows = 0;
     for (const span *s = work.spans; s < work.spans + work.count; n->head.rows += s++->outputs) {
@@ -248,8 +269,8 @@ static void final_norm(network *n, span_list work, bool back) {
                                   .y = view_rows(states, n->head.rows, s->outputs),
                                   .gradient = back ? view_rows(last.gradient, first, s->outputs) : (tensor_view){0},
                                   .length = n->m->hidden,
-                                  .weights = n->m->final_norm,
-                                  .epsilon = n->m->epsilon});
+                                  .weights = program_output(&n->m->text)->norm,
+                                  .epsilon = n->m->text.epsilon});
     }
 }
 
@@ -261,12 +282,11 @@ static void run_layers(network *n, const training_pass *p, const adaptation *wit
         const span *s = &p->work.spans[i];
         if (s->role != ROLE_DENOISE) continue;
         const size_t conditioned_rows = ready && p->conditioned[i] ? s->rows : 0;
-        graph_begin(&n->g, p->work);
-        conditioning_graph(&n->g, n->m, view_rows(dense_view(n->head.sums, 0, n->m->hidden), output, conditioned_rows),
+        build_conditioning(n, p->work, view_rows(dense_view(n->head.sums, 0, n->m->hidden), output, conditioned_rows),
                            view_rows(residual_at(n, 0).value, s->first_row, s->rows));
         graph_forward(&n->g);
     }
-    for (size_t i = 0; i < n->m->layer_count; i++) {
+    for (size_t i = 0; i < n->m->text.layer_count; i++) {
         build_layer(n, p->work, i, with);
         graph_forward(&n->g);
         n->saved_before[i + 1] = n->savings_floats - n->g.savings_room;
@@ -294,11 +314,11 @@ static void clear(network *n, tensor_view s) {
 gesso_status network_backward(network *n, const training_pass *p, const float *slopes, gesso_error *err) {
     const model *m = n->m;
     head_differentiate(&n->head, &n->g, slopes);
-    clear(n, residual_at(n, m->layer_count).gradient);
+    clear(n, residual_at(n, m->text.layer_count).gradient);
     final_norm(n, p->work, true);
-    for (size_t i = 0; i < m->layer_count; i++)
-        for (size_t part = 2; part < 4; part++) clear(n, part_of(n, n->lent[i], part, key_width(&m->layers[i])));
-    for (size_t i = m->layer_count; i-- > n->adapter->first_layer;) {
+    for (size_t i = 0; i < m->text.layer_count; i++)
+        for (size_t part = 2; part < 4; part++) clear(n, part_of(n, n->lent[i], part, key_width(attention_of(n, i))));
+    for (size_t i = m->text.layer_count; i-- > n->adapter->first_layer;) {
         clear(n, residual_at(n, i).gradient);
         build_layer(n, p->work, i, &p->with);
         graph_backward(&n->g);

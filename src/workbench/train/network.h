@@ -1,10 +1,11 @@
 /* A frozen model and its adapter on a device: log-probabilities forward, and the adapter's gradient backward.
  *
- * Each layer's input is kept, and up to 200 MB of products. The backward pass computes the rest again, layer by layer.
+ * Each layer's input is kept, and up to 200 MB of matmuls' results. The backward pass computes the rest again, layer by
+ * layer.
  */
 #pragma once
 
-#include "workbench/train/layers.h"
+#include "workbench/train/stages.h"
 
 typedef struct network network;
 

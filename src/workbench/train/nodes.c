@@ -55,8 +55,6 @@ node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]) {
     return n;
 }
 
-node *node_sum(graph *g, node *a, node *b) { return a ? node_scaled_sum(g, a, b, (float[]){1, 1}) : b; }
-
 /* ---- Rows ---- */
 
 static void norm(graph *g, node *n) {
@@ -102,7 +100,7 @@ node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
     return n;
 }
 
-static void turn(graph *g, const attention_shape *shape, tensor_view x, tensor_view y, bool back) {
+static void apply_rope(graph *g, const attention_shape *shape, tensor_view x, tensor_view y, bool back) {
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
         g->ops->rope(g->be, &(rope_op){.x = view_rows(x, s->first_row, s->rows),
                                        .y = view_rows(y, s->first_row, s->rows),
@@ -112,17 +110,17 @@ static void turn(graph *g, const attention_shape *shape, tensor_view x, tensor_v
                                        .back = back});
 }
 
-static void rotate(graph *g, node *n) { turn(g, n->attention, n->in[0]->value, n->value, false); }
-static void rotate_back(graph *g, node *n) { turn(g, n->attention, n->in[0]->gradient, n->gradient, true); }
+static void rope(graph *g, node *n) { apply_rope(g, n->attention, n->in[0]->value, n->value, false); }
+static void rope_back(graph *g, node *n) { apply_rope(g, n->attention, n->in[0]->gradient, n->gradient, true); }
 
-node *node_rotate(graph *g, node *x, const attention_shape *shape) {
-    static const node_kind kind = {.forward = rotate, .backward = rotate_back};
+node *node_rope(graph *g, node *x, const attention_shape *shape) {
+    static const node_kind kind = {.forward = rope, .backward = rope_back};
     node *n = like(g, &kind, x, NULL);
     n->attention = shape;
     return n;
 }
 
-/* ---- Products ---- */
+/* ---- Matmuls ---- */
 
 static void project(graph *g, node *n) {
     g->ops->project(g->be,
@@ -142,7 +140,7 @@ node *node_project(graph *g, node *x, const matrix *w) {
     return n;
 }
 
-/* ---- Adapters ---- */
+/* ---- LoRA ---- */
 
 static void mask(graph *g, const node *n, tensor_view x, tensor_view y) {
     g->ops->dropout(g->be, &(dropout_op){x, y, n->drop.rate, n->drop.seed});
@@ -166,7 +164,7 @@ node *node_drop(graph *g, node *x, float rate, uint32_t seed) {
 static factor plain(tensor_view s) { return (factor){.first = s}; }
 static factor transposed(tensor_view s) { return (factor){.first = s, .transposed = true}; }
 
-static void add_product(graph *g, tensor_view sum_of, factor a, factor b, float scale) {
+static void add_matmul(graph *g, tensor_view sum_of, factor a, factor b, float scale) {
     g->ops->matmul(g->be, &(matmul_op){a, b, plain(sum_of), .count = 1, .scale = scale, .add = true});
 }
 
@@ -177,8 +175,8 @@ static void down(graph *g, node *n) {
 
 static void down_back(graph *g, node *n) {
     const node *x = n->in[0], *a = n->in[1];
-    add_product(g, a->gradient, transposed(n->gradient), plain(x->value), 1);
-    if (x->learns) add_product(g, x->gradient, plain(n->gradient), plain(a->value), 1);
+    add_matmul(g, a->gradient, transposed(n->gradient), plain(x->value), 1);
+    if (x->learns) add_matmul(g, x->gradient, plain(n->gradient), plain(a->value), 1);
 }
 
 node *node_down(graph *g, node *x, node *a) {
@@ -191,14 +189,14 @@ static tensor_view adapted_columns(const node *n, tensor_view of) {
 }
 
 static void up(graph *g, node *n) {
-    add_product(g, adapted_columns(n, n->value), plain(n->in[1]->value), plain(n->in[2]->value), n->lora.scale);
+    add_matmul(g, adapted_columns(n, n->value), plain(n->in[1]->value), plain(n->in[2]->value), n->lora.scale);
 }
 
 static void up_back(graph *g, node *n) {
     const node *ranks = n->in[1], *b = n->in[2];
     const tensor_view dy = adapted_columns(n, n->gradient);
-    add_product(g, b->gradient, transposed(ranks->value), plain(dy), n->lora.scale);
-    add_product(g, ranks->gradient, plain(dy), transposed(b->value), n->lora.scale);
+    add_matmul(g, b->gradient, transposed(ranks->value), plain(dy), n->lora.scale);
+    add_matmul(g, ranks->gradient, plain(dy), transposed(b->value), n->lora.scale);
 }
 
 node *node_up(graph *g, node *y, size_t first_column, node *ranks, node *b, float scale) {

@@ -12,7 +12,7 @@ enum { KEY_NOISE, KEY_DROPOUT };
 /* An autoregressive sequence's last token is only a target. */
 static size_t example_rows(const model *m, const example_list *data, size_t number) {
     const sequence *s = data->sequences + number * data->sides;
-    if (m->canvas_length) return noise_most_rows(m, s);
+    if (m->kind == GESSO_MODEL_DIFFUSION) return noise_most_rows(m, s);
     return s[0].length - 1 + (data->sides == 2 ? s[1].length - 1 : 0);
 }
 
@@ -82,7 +82,7 @@ static void add_example(objective *o, const minibatch *b, size_t index) {
     for (size_t side = 0; side < b->data->sides; side++) {
         const sequence *s = sequences_of(b, index) + side;
         const int32_t *ids = b->data->tokens.ids + s->first;
-        if (o->m->canvas_length) {
+        if (o->m->kind == GESSO_MODEL_DIFFUSION) {
             const noisy_block at = block_of(o, b, index);
             memcpy(add_span(o, (span){.rows = at.start}, false), ids, at.start * sizeof *ids);
             const span canvas = {.mask = MASK_BIDIRECTIONAL,
@@ -119,7 +119,7 @@ static size_t count_terms(const objective *o, const minibatch *b) {
     if (o->options->method != METHOD_SFT) return b->count;
     size_t count = 0;
     for (size_t i = 0; i < b->count; i++)
-        count += o->m->canvas_length ? block_of(o, b, i).width : sequences_of(b, i)->supervised;
+        count += o->m->kind == GESSO_MODEL_DIFFUSION ? block_of(o, b, i).width : sequences_of(b, i)->supervised;
     return count;
 }
 

@@ -31,8 +31,8 @@ run_digests run_digests_of(const model *m, const example_list *train, const exam
     run_digests out = {0};
     struct sha256_ctx context;
     sha256_init(&context);
-    for (size_t i = 0; i < m->matrix_count; i++) {
-        const weight *w = m->matrices[i]->source.parts;
+    for (size_t i = 0; i < m->text.matrix_count; i++) {
+        const weight *w = m->text.matrices[i]->source.parts;
         uint8_t start[DIGESTED_COLUMNS * sizeof(float)] = {0};
         tensor_read(&w->values, 0, size_min(DIGESTED_COLUMNS, weight_row_elements(w)), start);
         sha256_update(&context, sizeof start, start);

@@ -71,8 +71,8 @@ static random_key key_for(const training *t, uint32_t purpose, size_t number) {
 static gesso_status check(training *t, bool with_data, gesso_error *err) {
     const train_request *r = t->request;
     TRY(model_describe(&r->model, &t->m, err));
-    TRY(layers_check(t->m, err));
-    const bool diffusion = t->m->canvas_length > 0;
+    TRY(stages_check(t->m, err));
+    const bool diffusion = t->m->kind == GESSO_MODEL_DIFFUSION;
     t->resumes = output_resumes(r);
     if (t->resumes)
         TRY(resume_options(r->folder, r->options, diffusion, &t->given, err));
@@ -177,7 +177,7 @@ static gesso_status set_up(training *t, gesso_error *err) {
     const train_options *o = &t->options;
     TRY(check(t, true, err));
     TRY(read_data(t, err));
-    TRY(train_options_plan(&t->options, t->m->canvas_length > 0, t->train.rows, err));
+    TRY(train_options_plan(&t->options, t->m->kind == GESSO_MODEL_DIFFUSION, t->train.rows, err));
     TRY(make_state(t, err));
 
     t->goal.m = t->m;

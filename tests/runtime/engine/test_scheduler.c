@@ -75,8 +75,9 @@ static request *make_request(stage *b, size_t prompt_tokens) {
                                            .max_canvas_length = b->canvas_length};
     request *r = &b->requests[b->made++];
     gesso_error err;
-    CHECK_OK(decoder_new(&(decoder_model){VOCABULARY, 1 << 16, .canvas_length = b->canvas_length}, &options,
-                         &(listener){.tokens = on_tokens}, &r->decoder, &err));
+    CHECK_OK(decoder_new(&(decoder_model){b->canvas_length ? GESSO_MODEL_DIFFUSION : GESSO_MODEL_AUTOREGRESSIVE,
+                                          VOCABULARY, 1 << 16, .canvas_length = b->canvas_length},
+                         &options, &(listener){.tokens = on_tokens}, &r->decoder, &err));
     return r;
 }
 

@@ -92,7 +92,8 @@ static void check_model(const setup *where, const char *name, const char *record
         /* One row of this image has two experts whose scores are 7e-7 apart, so rounding chooses between them, and
          * moves the logits by 0.004. test_vision.py holds it to 1e-3 of transformers with that choice made each way. */
         const bool has_tie = json_member(recorded, "image") && strcmp(name, "tiny-diffusion") == 0;
-        (s.model->canvas_length ? compare_canvas : compare_reply)(&s, recorded, has_tie && exact ? &tied : &e);
+        (s.model->kind == GESSO_MODEL_DIFFUSION ? compare_canvas : compare_reply)(&s, recorded,
+                                                                                  has_tie && exact ? &tied : &e);
     }
     session_close(&s);
     json_decref(file);

@@ -1,20 +1,30 @@
-/* Each family maps its config.json and tensor names onto a model's description. */
+/* A family reads its config.json, and writes its model's program in the words of steps.h. */
 #pragma once
 
-#include "runtime/model/builder.h"
+#include "runtime/model/rope.h"
+#include "runtime/model/steps.h"
 
-void describe_diffusion_gemma(builder *b);
-void describe_gemma4(builder *b);
-void describe_gemma4_unified(builder *b);
-void describe_llama(builder *b);
-void describe_qwen2(builder *b);
-void describe_qwen3(builder *b);
-void describe_qwen3_moe(builder *b);
-void describe_qwen3_5(builder *b);
-void describe_qwen3_5_moe(builder *b);
+/* Each model_type, and the function that describes it. */
+#define FAMILIES(ROW)                                                                                                  \
+    ROW("diffusion_gemma", describe_diffusion_gemma)                                                                   \
+    ROW("gemma4", describe_gemma4)                                                                                     \
+    ROW("gemma4_text", describe_gemma4)                                                                                \
+    ROW("gemma4_unified", describe_gemma4_unified)                                                                     \
+    ROW("gemma4_unified_text", describe_gemma4_unified)                                                                \
+    ROW("llama", describe_llama)                                                                                       \
+    ROW("qwen2", describe_qwen2)                                                                                       \
+    ROW("qwen3", describe_qwen3)                                                                                       \
+    ROW("qwen3_moe", describe_qwen3_moe)                                                                               \
+    ROW("qwen3_5", describe_qwen3_5)                                                                                   \
+    ROW("qwen3_5_text", describe_qwen3_5)                                                                              \
+    ROW("qwen3_5_moe", describe_qwen3_5_moe)                                                                           \
+    ROW("qwen3_5_moe_text", describe_qwen3_5_moe)
 
-/* The router and experts of the layer in scope. */
-void describe_qwen_experts(builder *b, config c, layer *l);
+#define DECLARE_FAMILY(model_type, describe) void describe(builder *b);
+FAMILIES(DECLARE_FAMILY)
+
+/* The router and the experts of the layer in scope, as Qwen's MoE models store them. */
+value qwen_moe(builder *b, config c, value x, bool softmax_of_all);
 
 /* Gemma 4's tower, or if `unified` its patch embedder, if the checkpoint has one under `prefix`. A fault in it leaves
  * the model without vision, and with the reason, since the text model is still of use. */

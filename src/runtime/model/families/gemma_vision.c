@@ -5,8 +5,8 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "base/text.h"
 #include "runtime/model/families/families.h"
+#include "runtime/model/plan.h"
 #include "runtime/model/vision.h"
 
 enum { PATCH_MAX = 64, POOL_MAX = 16, PATCHES_MAX = 1 << 16 };
@@ -37,7 +37,7 @@ static size_t published_tokens(const builder *b) {
     return tokens;
 }
 
-static image_format read_format(const builder *b, config c, const model *text) {
+static image_format read_format(const builder *b, config c) {
     const image_budget budget = {.patch = config_size(c, "patch_size", 16),
                                  .pool = config_size(c, "pooling_kernel_size", 3),
                                  .most_tokens = b->image_tokens ? b->image_tokens : published_tokens(b)};
@@ -46,9 +46,9 @@ static image_format read_format(const builder *b, config c, const model *text) {
         fail_once(b->fault, GESSO_UNSUPPORTED, "%zu tokens of %zu x %zu patches of %zu pixels a side are too many",
                   budget.most_tokens, budget.pool, budget.pool, budget.patch);
     return (image_format){.budget = budget,
-                          .begin_id = read_id(b->top, "boi_token_id", 255999, text->vocabulary),
-                          .soft_id = read_id(b->top, "image_token_id", 258880, text->vocabulary),
-                          .end_id = read_id(b->top, "eoi_token_id", 258882, text->vocabulary)};
+                          .begin_id = read_id(b->top, "boi_token_id", 255999, b->m->vocabulary),
+                          .soft_id = read_id(b->top, "image_token_id", 258880, b->m->vocabulary),
+                          .end_id = read_id(b->top, "eoi_token_id", 258882, b->m->vocabulary)};
 }
 
 static attention_shape describe_attention(builder *b, config c, const tower_defaults *d) {
@@ -57,7 +57,6 @@ static attention_shape describe_attention(builder *b, config c, const tower_defa
                          .head_dim = config_size(c, "head_dim", d->head_dim),
                          .scale = 1,
                          .normalize_values = true};
-    check_attention_shape(b, &a);
     const config rope = config_section(c, "rope_parameters");
     const char *type = config_text(rope, "rope_type", "axial"); /* older configs call it "default" */
     if (strcmp(type, "axial") != 0 && strcmp(type, "default") != 0)
@@ -68,20 +67,6 @@ static attention_shape describe_attention(builder *b, config c, const tower_defa
         frequencies->host[i] = 1 / powf(theta, (float)i / (float)frequencies->length);
     a.frequencies = frequencies;
     return a;
-}
-
-static void describe_products(builder *b, size_t width, activation gate, layer *l) {
-    const attention_shape *a = &l->attention;
-    const size_t hidden = b->m->hidden, queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
-    const matrix_part qkv[] = {
-        {"self_attn.q_proj.linear", queries}, {"self_attn.k_proj.linear", keys}, {"self_attn.v_proj.linear", keys}};
-    const matrix_part halves[] = {{"mlp.gate_proj.linear", width}, {"mlp.up_proj.linear", width}};
-    l->qkv = build_stack(b, qkv, COUNT(qkv), hidden, false);
-    l->out = build_matrix(b, "self_attn.o_proj.linear", hidden, queries, USE_LINEAR);
-    matrix *gate_up = build_stack(b, halves, COUNT(halves), hidden, false);
-    if (gate_up) gate_up->gate = gate;
-    l->dense.gate_up = gate_up;
-    l->dense.down = build_matrix(b, "mlp.down_proj.linear", hidden, width, USE_LINEAR);
 }
 
 /* A tensor of no axes. As in transformers, a bound that is not stored is infinite. */
@@ -96,78 +81,92 @@ static float build_bound(builder *b, const char *name, float fallback) {
     return bound;
 }
 
-static clipped_product build_clipped(const builder *outer, const char *module, size_t rows, size_t cols) {
-    builder b = *outer;
-    builder_scope(&b, "%s%s.", outer->scope, module);
-    clipped_product c = {.w = build_matrix(&b, "linear", rows, cols, USE_LINEAR)};
-    c.input_min = build_bound(&b, "input_min", -INFINITY);
-    c.input_max = build_bound(&b, "input_max", INFINITY);
-    c.output_min = build_bound(&b, "output_min", -INFINITY);
-    c.output_max = build_bound(&b, "output_max", INFINITY);
-    return c;
+static value clamp(builder *b, const char *low, const char *high, value x) {
+    const clip_op bounds = {
+        .width = x->width, .low = build_bound(b, low, -INFINITY), .high = build_bound(b, high, INFINITY)};
+    return add_step(b, (program_step){STEP_CLAMP, {x}, .width = x->width, .clamp = bounds});
 }
 
-static void describe_clipped_products(builder *b, size_t width, activation gate, layer *l) {
-    const attention_shape *a = &l->attention;
-    const size_t hidden = b->m->hidden, queries = a->heads * a->head_dim, keys = a->kv_heads * a->head_dim;
-    l->clipped[CLIPPED_Q] = build_clipped(b, "self_attn.q_proj", queries, hidden);
-    l->clipped[CLIPPED_K] = build_clipped(b, "self_attn.k_proj", keys, hidden);
-    l->clipped[CLIPPED_V] = build_clipped(b, "self_attn.v_proj", keys, hidden);
-    l->clipped[CLIPPED_OUT] = build_clipped(b, "self_attn.o_proj", hidden, queries);
-    l->clipped[CLIPPED_GATE] = build_clipped(b, "mlp.gate_proj", width, hidden);
-    l->clipped[CLIPPED_UP] = build_clipped(b, "mlp.up_proj", width, hidden);
-    l->clipped[CLIPPED_DOWN] = build_clipped(b, "mlp.down_proj", hidden, width);
-    l->clipped_gate = gate;
+static value clipped_linear(builder b, matrix_part part, value x) {
+    const size_t used = strlen(b.scope);
+    snprintf(b.scope + used, sizeof b.scope - used, "%s.", part.module);
+    value y = linear(&b, "linear", clamp(&b, "input_min", "input_max", x), part.rows, false);
+    return clamp(&b, "output_min", "output_max", y);
 }
 
-static void describe_norms(builder *b, layer *l) {
-    const size_t hidden = b->m->hidden;
-    l->input_norm = build_norm(b, "input_layernorm", hidden);
-    l->attention.q_norm = build_norm(b, "self_attn.q_norm", l->attention.head_dim);
-    l->attention.k_norm = build_norm(b, "self_attn.k_norm", l->attention.head_dim);
-    l->attention_out_norm = build_norm(b, "post_attention_layernorm", hidden);
-    l->dense.norm = build_norm(b, "pre_feedforward_layernorm", hidden);
-    l->dense.out_norm = build_norm(b, "post_feedforward_layernorm", hidden);
+/* The modules' outputs side by side, or with a gate gate(the first) * the second. Modules that are clipped each have
+ * bounds of their own, so they cannot share one matmul. */
+static value project(builder *b, bool clipped, const matrix_part *parts, size_t count, activation gate, value x) {
+    program_step joined = {gate ? STEP_GLU : STEP_CONCAT, .glu.gate = gate};
+    matrix_part inner[STEP_INPUTS];
+    char names[STEP_INPUTS][TENSOR_NAME_MAX / 4];
+    for (size_t i = 0; i < count; i++) {
+        if (clipped) joined.in[i] = clipped_linear(*b, parts[i], x);
+        joined.width += gate && i ? 0 : parts[i].rows;
+        snprintf(names[i], sizeof names[i], "%s.linear", parts[i].module);
+        inner[i] = (matrix_part){names[i], parts[i].rows};
+    }
+    if (clipped) return count > 1 ? add_step(b, joined) : joined.in[0];
+    matrix *w = build_stack(b, inner, count, x->width, false);
+    if (w) w->gate = gate;
+    return matmul(b, w, x);
 }
 
-static void describe_ends(builder *b, config c, vision_tower *t) {
-    const image_budget *budget = &t->format.budget;
-    const size_t hidden = b->m->hidden, places = config_size(c, "position_embedding_size", 10240);
+static value tower_layer(builder *b, config c, const tower_defaults *d, attention_shape a, value x) {
+    const bool clipped = config_flag(c, "use_clipped_linears", false);
+    const activation gate = config_activation(c, "hidden_activation", "gelu_pytorch_tanh");
+    const size_t keys = a.kv_heads * a.head_dim, width = config_size(c, "intermediate_size", d->width);
+    const matrix_part qkv[] = {
+        {"self_attn.q_proj", a.heads * a.head_dim}, {"self_attn.k_proj", keys}, {"self_attn.v_proj", keys}};
+    const matrix_part out = {"self_attn.o_proj", x->width}, down = {"mlp.down_proj", x->width};
+    const matrix_part gate_up[] = {{"mlp.gate_proj", width}, {"mlp.up_proj", width}};
+    a.q_norm = build_norm(b, "self_attn.q_norm", a.head_dim);
+    a.k_norm = build_norm(b, "self_attn.k_norm", a.head_dim);
+
+    value y = project(b, clipped, qkv, COUNT(qkv), ACTIVATION_NONE, rms_norm(b, "input_layernorm", x));
+    y = project(b, clipped, &out, 1, ACTIVATION_NONE, attend(b, a, y, NULL));
+    x = add(b, x, rms_norm(b, "post_attention_layernorm", y));
+    y = project(b, clipped, gate_up, COUNT(gate_up), gate, rms_norm(b, "pre_feedforward_layernorm", x));
+    return add(b, x, rms_norm(b, "post_feedforward_layernorm", project(b, clipped, &down, 1, ACTIVATION_NONE, y)));
+}
+
+static value embed_patches(builder *b, config c, const image_budget *budget, size_t hidden) {
+    const size_t places = config_size(c, "position_embedding_size", 10240);
     const size_t longest_side = budget->most_tokens * budget->pool;
     if (longest_side > places)
         fail_once(b->fault, GESSO_INVALID, "the tower has positions for images of at most %zu tokens, not %zu",
                   places / budget->pool, budget->most_tokens);
-    t->patch_projection =
-        build_matrix(b, "patch_embedder.input_proj", hidden, CHANNELS * budget->patch * budget->patch, USE_LINEAR);
-    t->positions = build_tables(b, "patch_embedder.position_embedding_table", SHAPE(2, places, hidden), longest_side);
-    if (config_flag(c, "standardize", builder_has(b, "std_bias"))) {
-        t->pooled_bias = build_vector(b, "std_bias", hidden);
-        t->pooled_scale = build_vector(b, "std_scale", hidden);
-    }
+    value pixels = add_step(b, (program_step){STEP_PATCHES, .width = CHANNELS * budget->patch * budget->patch});
+    value projected = linear(b, "patch_embedder.input_proj", pixels, hidden, false);
+    const patches_op grid = {.side = budget->patch,
+                             .positions = build_tables(b, "patch_embedder.position_embedding_table",
+                                                       SHAPE(2, places, hidden), longest_side)};
+    return add(b,
+               add_step(b, (program_step){STEP_POSITIONS, {pixels}, VALUE_RESIDUAL, .width = hidden, .patches = grid}),
+               projected);
 }
 
-static void describe_tower(builder *b, config c, const char *prefix, const model *text, vision_tower *t) {
+/* The scope is the tower's. Returns the pooled features. */
+static value describe_tower(builder *b, config c, vision_tower *t) {
     static const tower_defaults gemma4 = {768, 3072, 16, 12, 64}, diffusion = {1152, 4304, 27, 16, 72};
-    const tower_defaults *d = text->canvas_length ? &diffusion : &gemma4;
-    const bool clipped = config_flag(c, "use_clipped_linears", false);
-    t->format = read_format(b, c, text);
+    const tower_defaults *d = b->m->kind == GESSO_MODEL_DIFFUSION ? &diffusion : &gemma4;
     b->never_quantize = true; /* as in the published checkpoints */
-    b->m->hidden = config_size(c, "hidden_size", d->hidden);
-    b->m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
-    const attention_shape attention = describe_attention(b, c, d);
-    const activation gate = config_activation(c, "hidden_activation", "gelu_pytorch_tanh");
-    build_layers(b, config_size(c, "num_hidden_layers", d->layers));
-    for (size_t i = 0; i < b->m->layer_count; i++) {
-        builder_scope(b, "%svision_tower.encoder.layers.%zu.", prefix, i);
-        b->m->layers[i].attention = attention;
-        describe_norms(b, &b->m->layers[i]);
-        (clipped ? describe_clipped_products : describe_products)(b, config_size(c, "intermediate_size", d->width),
-                                                                  gate, &b->m->layers[i]);
+    const attention_shape heads = describe_attention(b, c, d);
+    value x = embed_patches(b, c, &t->format.budget, config_size(c, "hidden_size", d->hidden));
+    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", d->layers)); i < layers; i++) {
+        builder layer = *b;
+        layer.layer = i;
+        builder_scope(&layer, "%sencoder.layers.%zu.", b->scope, i);
+        x = tower_layer(&layer, c, d, heads, x);
     }
-    builder_scope(b, "%svision_tower.", prefix);
-    describe_ends(b, c, t);
+    pool_op squares = {.side = t->format.budget.pool, .hidden = x->width};
+    if (config_flag(c, "standardize", builder_has(b, "std_bias"))) {
+        squares.bias = build_vector(b, "std_bias", x->width);
+        squares.scale = build_vector(b, "std_scale", x->width);
+    }
     if (builder_ok(b)) checkpoint_check_all_used(b->source, b->scope, b->fault);
     b->never_quantize = false;
+    return add_step(b, (program_step){STEP_POOL, {x}, .rows = ROWS_POOLED, .width = x->width, .pool = squares});
 }
 
 static layer_norm build_layer_norm(builder *b, const char *module, size_t length) {
@@ -177,15 +176,13 @@ static layer_norm build_layer_norm(builder *b, const char *module, size_t length
     return (layer_norm){gain, build_vector(b, bias, length)};
 }
 
-/* The scope is the embedder's. */
-static void describe_patch_embedder(builder *b, config c, const model *text, vision_tower *t) {
-    t->format = read_format(b, c, text);
+/* The scope is the embedder's. Returns the width of its features. */
+static size_t describe_patch_embedder(builder *b, config c, vision_tower *t) {
     image_budget *budget = &t->format.budget;
     budget->patch *= budget->pool; /* it merges patches before it embeds them */
     budget->pool = 1;
-    const size_t hidden = b->m->hidden = config_size(c, "mm_embed_dim", 3840);
+    const size_t hidden = config_size(c, "mm_embed_dim", 3840);
     const size_t values = CHANNELS * budget->patch * budget->patch, places = config_size(c, "mm_posemb_size", 1120);
-    b->m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
     if (budget->most_tokens > places)
         fail_once(b->fault, GESSO_INVALID, "the tower has positions for images of at most %zu tokens, not %zu", places,
                   budget->most_tokens);
@@ -198,6 +195,7 @@ static void describe_patch_embedder(builder *b, config c, const model *text, vis
     char name[TENSOR_NAME_MAX];
     snprintf(name, sizeof name, "%spos_embedding", b->scope);
     if (builder_ok(b)) checkpoint_floats(b->source, name, SHAPE(places, 2, hidden), &e->stored_positions, b->fault);
+    return hidden;
 }
 
 /* Sets the scope to `part` of the model, if `module` is stored there. MLX and OptiQ leave Hugging Face's prefix out. */
@@ -225,14 +223,16 @@ void describe_gemma_vision(const builder *text, const char *prefix, bool unified
         fail_once(text->fault, GESSO_NO_MEMORY, "out of memory");
         return;
     }
-    b.m = &t->encoder;
-    if (unified)
-        describe_patch_embedder(&b, c, m, t);
-    else
-        describe_tower(&b, c, text_starts_with(b.scope, prefix) ? prefix : "", m, t);
+    b.program = &t->program;
+    t->program.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    t->format = read_format(&b, c);
+    value pooled = unified ? NULL : describe_tower(&b, c, t);
+    const size_t width = pooled ? pooled->width : describe_patch_embedder(&b, c, t);
     if (!find_scope(&b, prefix, "embed_vision.multimodal_embedder", "embedding_projection"))
         find_scope(&b, prefix, "embed_vision", "embedding_projection");
-    t->projection = build_matrix(&b, "embedding_projection", m->hidden, t->encoder.hidden, USE_LINEAR);
+    t->projection = build_matrix(&b, "embedding_projection", m->hidden, width, USE_LINEAR);
+    if (pooled) matmul(&b, t->projection, pooled);
+    if (pooled && builder_ok(&b)) exec_plan_make(&t->program, &fault);
     if (builder_ok(&b)) {
         m->vision = t;
         return;

@@ -1,9 +1,8 @@
-/* Llama and Qwen: pre-norm layers with a gated MLP or with experts. They differ in biases, norms on q and k, and
+/* Llama and Qwen: pre-norm layers with a gated MLP or a MoE. They differ in biases, norms on q and k, and
  * defaults. */
 #include <math.h>
 
 #include "runtime/model/families/families.h"
-#include "runtime/model/rope.h"
 
 typedef struct {
     size_t context, head_dim; /* where the config is silent; a head_dim of 0 is hidden / heads */
@@ -11,13 +10,15 @@ typedef struct {
     bool qk_norm, experts;
 } variant;
 
-void describe_qwen_experts(builder *b, config c, layer *l) {
+value qwen_moe(builder *b, config c, value x, bool softmax_of_all) {
     /* Published configs have the second name, and transformers now writes the first. */
     const size_t count = config_size(c, config_has(c, "num_local_experts") ? "num_local_experts" : "num_experts", 0);
-    l->experts_per_row = config_experts_per_row(c, "num_experts_per_tok", 8, count);
-    l->router = build_matrix(b, "mlp.gate", count, b->m->hidden, USE_ROUTER);
+    moe_op experts = {.per_row = config_experts_per_row(c, "num_experts_per_tok", 8, count),
+                      .softmax_of_all = softmax_of_all};
+    experts.router = build_matrix(b, "mlp.gate", count, x->width, USE_ROUTER);
     build_experts(b, builder_has(b, "mlp.switch_mlp.gate_proj") ? "mlp.switch_mlp" : "mlp.experts", count,
-                  config_size(c, "moe_intermediate_size", 0), config_activation(c, "hidden_act", "silu"), &l->experts);
+                  config_size(c, "moe_intermediate_size", 0), config_activation(c, "hidden_act", "silu"), &experts);
+    return moe(b, experts, x, x);
 }
 
 static bool has_experts(config c, size_t index) {
@@ -35,44 +36,37 @@ static void describe(builder *b, variant v) {
     m->hidden = config_size(c, "hidden_size", 0);
     m->vocabulary = config_size(c, "vocab_size", 0);
     m->context = config_size(c, "max_position_embeddings", v.context);
-    m->epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
     m->embedding_scale = 1;
 
-    attention_shape attention = {.heads = config_size(c, "num_attention_heads", 0)};
-    attention.kv_heads = config_size(c, "num_key_value_heads", attention.heads);
-    attention.head_dim = config_size(c, "head_dim", v.head_dim ? v.head_dim : m->hidden / attention.heads);
-    attention.scale = 1 / sqrtf((float)attention.head_dim);
-    const config rope = config_section(c, config_has(c, "rope_scaling") ? "rope_scaling" : "rope_parameters");
-    const rope_defaults rope_fallback = {"default", config_real(c, "rope_theta", 10000), 1, false};
-    build_rope(b, rope, rope_fallback, &attention);
+    attention_config attention = {.heads.heads = config_size(c, "num_attention_heads", 0)};
+    attention_shape *a = &attention.heads;
+    a->kv_heads = config_size(c, "num_key_value_heads", a->heads);
+    a->head_dim = config_size(c, "head_dim", v.head_dim ? v.head_dim : m->hidden / a->heads);
+    a->scale = 1 / sqrtf((float)a->head_dim);
+    build_rope(b, config_rope(c), (rope_defaults){"default", config_real(c, "rope_theta", 10000), 1, false}, a);
+    attention.out_biased = !v.qkv_bias_only && config_flag(c, "attention_bias", false);
+    attention.qkv_biased = v.qkv_bias_only || attention.out_biased;
 
     const size_t window = config_flag(c, "use_sliding_window", false) ? config_size(c, "sliding_window", 4096) : 0;
     const size_t first_sliding = v.experts ? 0 : config_count(c, "max_window_layers", 28);
-    const bool attention_bias = !v.qkv_bias_only && config_flag(c, "attention_bias", false);
     const size_t width = config_size(c, "intermediate_size", 0);
     const activation gate = config_activation(c, "hidden_act", "silu");
 
-    build_vocabulary(b, config_flag(c, "tie_word_embeddings", false));
-    build_layers(b, config_size(c, "num_hidden_layers", 0));
-    for (size_t i = 0; i < m->layer_count; i++) {
-        layer *l = &m->layers[i];
-        builder_scope(b, "%slayers.%zu.", b->root, i);
-        l->input_norm = build_norm(b, "input_layernorm", m->hidden);
-        l->attention = attention;
-        l->attention.window = config_layer_is(c, i, "sliding_attention", i >= first_sliding) ? window : 0;
-        build_attention(b, l, v.qkv_bias_only || attention_bias, attention_bias);
-        if (v.qk_norm) {
-            l->attention.q_norm = build_norm(b, "self_attn.q_norm", attention.head_dim);
-            l->attention.k_norm = build_norm(b, "self_attn.k_norm", attention.head_dim);
-        }
-        l->dense.norm = build_norm(b, "post_attention_layernorm", m->hidden);
-        if (v.experts && has_experts(c, i)) {
-            describe_qwen_experts(b, c, l);
-            l->softmax_of_all = !config_flag(c, "norm_topk_prob", false);
-        } else {
-            build_mlp(b, "mlp", width, gate, config_flag(c, "mlp_bias", false), &l->dense);
-        }
+    value x = embed_tokens(b, config_flag(c, "tie_word_embeddings", false));
+    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", 0)); i < layers; i++) {
+        begin_layer(b, i);
+        a->window = config_layer_is(c, i, "sliding_attention", i >= first_sliding) ? window : 0;
+        a->q_norm = v.qk_norm ? build_norm(b, "self_attn.q_norm", a->head_dim) : NULL;
+        a->k_norm = v.qk_norm ? build_norm(b, "self_attn.k_norm", a->head_dim) : NULL;
+        x = add(b, x, self_attention(b, rms_norm(b, "input_layernorm", x), attention));
+        value normed = rms_norm(b, "post_attention_layernorm", x);
+        if (v.experts && has_experts(c, i))
+            x = add(b, x, qwen_moe(b, c, normed, !config_flag(c, "norm_topk_prob", false)));
+        else
+            x = add(b, x, gated_mlp(b, "mlp", normed, width, gate, config_flag(c, "mlp_bias", false)));
     }
+    final_norm(b, x);
 }
 
 void describe_llama(builder *b) { describe(b, (variant){.context = 2048}); }

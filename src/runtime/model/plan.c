@@ -1,0 +1,101 @@
+/* Lays out a plan's workspace, and runs its operations. */
+#include "runtime/model/plan.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/carver.h"
+
+void exec_plan_free(exec_plan *p) {
+    if (!p) return;
+    free(p->ops);
+    free(p->buffers);
+    free(p->bindings);
+    free(p);
+}
+
+/* ---- The workspace ---- */
+
+static int by_first_op(const void *left, const void *right) {
+    const plan_buffer *a = *(plan_buffer *const *)left, *b = *(plan_buffer *const *)right;
+    return a->first_op != b->first_op ? (a->first_op > b->first_op) - (a->first_op < b->first_op) : (a > b) - (a < b);
+}
+
+/* The best home is the narrowest that is wide enough, or else the one that has to grow least. */
+static bool fits_better(const plan_buffer *home, const plan_buffer *best, size_t width) {
+    if (!best || best->home_width < width) return !best || home->home_width > best->home_width;
+    return home->home_width >= width && home->home_width < best->home_width;
+}
+
+bool exec_share_buffers(exec_plan *p) {
+    plan_buffer **order = (plan_buffer **)calloc(p->buffer_count, sizeof *order);
+    if (!order) return false;
+    for (size_t i = 0; i < p->buffer_count; i++) order[i] = &p->buffers[i];
+    qsort((void *)order, p->buffer_count, sizeof *order, by_first_op);
+    /* The homes found so far collect at the front of `order`. */
+    for (size_t i = 0, homes = 0; i < p->buffer_count; i++) {
+        plan_buffer *b = order[i];
+        for (size_t h = 0; h < homes; h++)
+            if (order[h]->type == b->type && order[h]->home_last_op < b->first_op &&
+                fits_better(order[h], b->home, b->width))
+                b->home = order[h];
+        if (!b->home) order[homes++] = b->home = b;
+        b->home->home_width = size_max(b->home->home_width, b->width);
+        b->home->home_last_op = b->last_op;
+    }
+    free((void *)order);
+    return true;
+}
+
+static size_t element_bytes(const plan_buffer *b, const backend *be) {
+    return b->type == ELEMENT_ACTIVATION ? be->activation_bytes : b->type == ELEMENT_FLOAT ? sizeof(float) : 1;
+}
+
+static char *carve_buffer(carver *c, const plan_buffer *b, const backend *be, size_t rows) {
+    return carve(c, rows * b->home_width * element_bytes(b, be));
+}
+
+size_t exec_workspace_bytes(const exec_plan *p, const backend *be, size_t rows) {
+    carver c = {.alignment = BACKEND_ALIGNMENT};
+    for (size_t i = 0; i < p->buffer_count; i++) carve_buffer(&c, &p->buffers[i], be, rows);
+    return c.bytes;
+}
+
+void exec_bind(exec_plan *p, const backend *be, size_t rows, void *workspace) {
+    carver c = {.memory = workspace, .alignment = BACKEND_ALIGNMENT};
+    for (size_t i = 0; i < p->buffer_count; i++) p->buffers[i].data = carve_buffer(&c, &p->buffers[i], be, rows);
+    for (const plan_binding *b = p->bindings; b < p->bindings + p->binding_count; b++) {
+        const char *address = b->buffer->home->data + b->column * element_bytes(b->buffer, be);
+        memcpy(b->pointer, (const void *)&address, sizeof address);
+    }
+}
+
+/* ---- Running ---- */
+
+static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
+    switch (op->kind) {
+    case OP_EMBED: be->ops->embed(be, &op->embed); break;
+    case OP_PATCHES: op->patches.grid = grid, be->ops->patches(be, &op->patches); break;
+    case OP_RESIDUAL: op->residual.rows = rows, be->ops->residual(be, &op->residual); break;
+    case OP_LINEAR: op->linear.rows = rows, be->ops->linear(be, &op->linear); break;
+    case OP_ATTENTION: op->attention.grid_across = grid.across, be->ops->attention(be, &op->attention); break;
+    case OP_GDN: be->ops->gdn(be, &op->gdn); break;
+    case OP_MOE:
+        op->moe.rows = op->moe.shared_gate_up.rows = op->moe.shared_down.rows = rows;
+        be->ops->moe(be, &op->moe);
+        break;
+    case OP_LAYER_INPUT: op->layer_input.rows = rows, be->ops->layer_input(be, &op->layer_input); break;
+    case OP_CLIP: op->clip.rows = rows, be->ops->clip(be, &op->clip); break;
+    case OP_POOL: op->pool.grid = grid, be->ops->pool(be, &op->pool); break;
+    }
+}
+
+void exec_run(const exec_plan *p, backend *be, const exec_pass *pass) {
+    const size_t count = pass->cache_only ? p->last_cache_write + 1 : p->op_count;
+    for (size_t i = 0; i < count; i++) {
+        planned_op op = p->ops[i];
+        if (op.kind == OP_EMBED && !pass->rows[ROWS_CANVAS]) op.embed.self_conditioning_norm = NULL;
+        if (op.kind == OP_ATTENTION && pass->cache_only && i + 1 == count) op.attention.out = NULL;
+        if (pass->rows[op.rows]) run_op(be, &op, pass->rows[op.rows], pass->grid);
+    }
+}

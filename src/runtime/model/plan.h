@@ -1,0 +1,86 @@
+/* A plan is a program as a backend runs it: a list of fused operations, over buffers in one workspace. planner.c
+ * chooses the operations, and plan.c lays out the buffers and runs them. */
+#pragma once
+
+#include "runtime/model/program.h"
+
+typedef enum {
+    OP_EMBED,
+    OP_PATCHES,
+    OP_RESIDUAL,
+    OP_LINEAR,
+    OP_ATTENTION,
+    OP_GDN,
+    OP_MOE,
+    OP_LAYER_INPUT,
+    OP_CLIP,
+    OP_POOL,
+} op_kind;
+
+typedef struct {
+    op_kind kind;
+    row_set rows;
+    union {
+        embed_op embed;
+        patches_op patches;
+        residual_op residual;
+        linear_op linear;
+        attention_op attention;
+        gdn_op gdn;
+        moe_op moe;
+        layer_input_op layer_input;
+        clip_op clip;
+        pool_op pool;
+    };
+} planned_op;
+
+typedef enum { ELEMENT_ACTIVATION, ELEMENT_FLOAT, ELEMENT_BYTE } element_type;
+
+/* Holds a value from the first operation that uses it to the last. */
+typedef struct plan_buffer {
+    element_type type;
+    size_t width; /* elements for each row of a pass */
+    size_t first_op, last_op;
+    struct plan_buffer *home; /* the first of the buffers that take turns in the same memory; it may be this one */
+    size_t home_width, home_last_op; /* of a home: the largest width and last_op among those */
+    char *data;                      /* of a home, once the plan is bound */
+} plan_buffer;
+
+/* A pointer in an operation or in the plan, which exec_bind sets to a column of a buffer. */
+typedef struct {
+    void *pointer;
+    const plan_buffer *buffer;
+    size_t column;
+} plan_binding;
+
+struct exec_plan {
+    planned_op *ops;
+    plan_buffer *buffers;
+    plan_binding *bindings;
+    size_t op_count, buffer_count, binding_count;
+    size_t last_cache_write; /* the last operation that writes the KV cache or a recurrent state */
+
+    /* On the device. The caller writes the input before a pass, and may read the output until the next one. */
+    void *input; /* activations [rows, hidden] with images' features in their rows, or an image's pixels */
+    const void *output;
+};
+
+/* Gives the program its plan. Fails if the steps combine in a way that no backend operation computes. */
+gesso_status exec_plan_make(program *p, gesso_error *err);
+void exec_plan_free(exec_plan *p); /* accepts NULL */
+
+/* Lets buffers whose lifetimes do not overlap share memory. False if the host has no memory for that. */
+bool exec_share_buffers(exec_plan *p);
+/* The size of the workspace for passes of up to `rows` rows. */
+size_t exec_workspace_bytes(const exec_plan *p, const backend *be, size_t rows);
+/* Points the operations into a zeroed workspace of that size. */
+void exec_bind(exec_plan *p, const backend *be, size_t rows, void *workspace);
+
+typedef struct {
+    size_t rows[ROW_SETS];
+    patch_grid grid; /* of the image, in a vision tower */
+    bool cache_only; /* nothing reads the output, so the pass ends once the KV cache is written */
+} exec_pass;
+
+/* Issues the operations. Call it from a backend_pass. */
+void exec_run(const exec_plan *p, backend *be, const exec_pass *pass);

@@ -1,0 +1,362 @@
+/* Turns a program's steps into a backend's fused operations.
+ *
+ * The residual stream is updated in place, by one residual operation for each sublayer. That operation takes in the
+ * RMSNorms, gates and sums of the branch before it, and the RMSNorms that read the stream after it. So the planner
+ * walks along the stream, and computes every other value when an operation first needs it. */
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "runtime/model/plan.h"
+
+typedef step_value value;
+
+/* No step makes more than these of each. */
+enum { OPS_PER_STEP = 2, BUFFERS_PER_STEP = 3, BINDINGS_PER_STEP = 8 };
+
+/* Where a value is. */
+typedef struct {
+    plan_buffer *buffer; /* NULL until it is computed */
+    planned_op *writer;
+    /* Of the residual stream: its copy as activations, if a step has needed one; and whether a later value of the
+     * stream has taken its buffer. */
+    plan_buffer *copy;
+    bool overwritten;
+} place;
+
+typedef struct {
+    exec_plan *out;
+    float epsilon;
+    place *places;      /* by step */
+    plan_buffer *zeros; /* never written: the dense branch beside experts that have none */
+    size_t pool_area;   /* rows of the pass for each pooled row */
+    value unsupported;
+} planner;
+
+static planned_op *add_op(planner *p, planned_op op) {
+    p->out->ops[p->out->op_count] = op;
+    return &p->out->ops[p->out->op_count++];
+}
+
+static plan_buffer *add_buffer(planner *p, element_type type, size_t width) {
+    p->out->buffers[p->out->buffer_count] = (plan_buffer){.type = type, .width = width, .first_op = SIZE_MAX};
+    return &p->out->buffers[p->out->buffer_count++];
+}
+
+static void keep_through(const planner *p, plan_buffer *b, const planned_op *op) {
+    b->first_op = size_min(b->first_op, (size_t)(op - p->out->ops));
+    b->last_op = size_max(b->last_op, (size_t)(op - p->out->ops));
+}
+
+/* Has `pointer`, which `op` uses, point to a column of the buffer. */
+static plan_buffer *bind_at(planner *p, const planned_op *op, void *pointer, plan_buffer *b, size_t column) {
+    p->out->bindings[p->out->binding_count++] = (plan_binding){pointer, b, column};
+    keep_through(p, b, op);
+    return b;
+}
+
+#define BIND(p, op, member, buffer) bind_at(p, op, (void *)&(op)->member, buffer, 0)
+
+static place *place_of(const planner *p, value v) { return &p->places[v->number]; }
+
+static plan_buffer *buffer_for(planner *p, value v) {
+    return add_buffer(p, v->type == VALUE_RESIDUAL ? ELEMENT_FLOAT : ELEMENT_ACTIVATION,
+                      v->rows == ROWS_POOLED ? div_up(v->width, p->pool_area) : v->width);
+}
+
+/* Planning goes on with a stand-in, and fails at the end. */
+static place unsupported(planner *p, value v) {
+    if (!p->unsupported) p->unsupported = v;
+    return (place){.buffer = p->zeros, .writer = p->out->ops};
+}
+
+static plan_buffer *compute(planner *p, value v);
+
+/* Whether `v` is of this kind and has one reader, whose operation may then compute it on the way. */
+static bool fuses(value v, step_kind kind) {
+    return v && v->kind == kind && v->readers == 1 && v->type == VALUE_ACTIVATIONS;
+}
+
+/* ---- The residual stream ---- */
+
+static plan_buffer *read_stream(planner *p, value stream) {
+    if (stream->type != VALUE_RESIDUAL || place_of(p, stream)->overwritten) unsupported(p, stream);
+    return compute(p, stream);
+}
+
+static planned_op *add_residual_op(planner *p, value stream, row_set rows) {
+    plan_buffer *in = read_stream(p, stream);
+    planned_op *op = add_op(
+        p, (planned_op){OP_RESIDUAL, rows, .residual = {.hidden = in->width, .epsilon = p->epsilon, .scalar = {1, 1}}});
+    BIND(p, op, residual.residual, in);
+    return op;
+}
+
+/* The residual operation that leaves every row of `stream` as it is now, which is a new one if need be. */
+static planned_op *residual_writer(planner *p, value stream) {
+    compute(p, stream);
+    place *at = place_of(p, stream);
+    if (at->writer->kind != OP_RESIDUAL || at->writer->rows != ROWS_ALL)
+        at->writer = add_residual_op(p, stream, ROWS_ALL);
+    return at->writer;
+}
+
+/* A value as activations, which is what matmuls read. */
+static plan_buffer *activations(planner *p, value v) {
+    plan_buffer *whole = compute(p, v);
+    place *at = place_of(p, v);
+    if (v->type == VALUE_ACTIVATIONS) return whole;
+    if (at->copy) return at->copy;
+    planned_op *op = at->writer->kind == OP_EMBED ? at->writer : residual_writer(p, v);
+    at->copy = add_buffer(p, ELEMENT_ACTIVATION, v->width);
+    return op->kind == OP_EMBED ? BIND(p, op, embed.copy, at->copy) : BIND(p, op, residual.copy, at->copy);
+}
+
+static place plan_rms_norm(planner *p, value v) {
+    value x = v->in[0];
+    if (fuses(x, STEP_SOFT_EMBEDDING)) {
+        compute(p, x->in[0]);
+        planned_op *op = place_of(p, x->in[0])->writer;
+        if (op->kind != OP_EMBED) return unsupported(p, v);
+        op->embed.self_conditioning_norm = v->norm;
+        return (place){.buffer = BIND(p, op, embed.self_conditioning, buffer_for(p, v)), .writer = op};
+    }
+    if (x->type != VALUE_RESIDUAL) return unsupported(p, v);
+    planned_op *op = residual_writer(p, x);
+    size_t i = 0;
+    while (i < RESIDUAL_READERS && op->residual.readers[i].norm) i++;
+    if (i == RESIDUAL_READERS) return unsupported(p, v);
+    op->residual.readers[i].norm = v->norm;
+    return (place){.buffer = BIND(p, op, residual.readers[i].out, buffer_for(p, v)), .writer = op};
+}
+
+/* What a residual operation adds: sum_norm(dense_norm(dense) * sigmoid(gate) + moe_norm(moe)). Any part may be NULL. */
+typedef struct {
+    value dense, gate, moe;
+    const vector *dense_norm, *moe_norm, *sum_norm;
+} branch;
+
+/* If *v is an RMSNorm that can be fused, gives its weights and moves *v to its input. */
+static const vector *peel_norm(value *v) {
+    if (!fuses(*v, STEP_RMS_NORM) || (*v)->in[0]->type != VALUE_ACTIVATIONS) return NULL;
+    const vector *norm = (*v)->norm;
+    *v = (*v)->in[0];
+    return norm;
+}
+
+static void match_part(branch *b, value v) {
+    value inner = v;
+    const vector *norm = peel_norm(&inner);
+    if (!b->moe && fuses(inner, STEP_MOE)) {
+        b->moe = inner;
+        b->moe_norm = norm;
+        return;
+    }
+    b->gate = fuses(v, STEP_SIGMOID_GATE) ? v->in[1] : NULL;
+    b->dense = b->gate ? v->in[0] : v;
+    b->dense_norm = peel_norm(&b->dense);
+}
+
+static branch match_branch(value v) {
+    branch b = {0};
+    value sum = v;
+    b.sum_norm = peel_norm(&sum);
+    if (fuses(sum, STEP_ADD)) {
+        match_part(&b, sum->in[0]);
+        match_part(&b, sum->in[1]);
+        if (b.moe) return b;
+    }
+    b = (branch){0};
+    match_part(&b, v);
+    return b;
+}
+
+static bool is_gated_mlp(value v) { return fuses(v, STEP_MATMUL) && fuses(v->in[0], STEP_MATMUL) && v->in[0]->w->gate; }
+
+/* A dense MLP beside the experts joins their operation, so that a GPU can run the two at once. */
+static void add_moe_op(planner *p, value v, value dense) {
+    plan_buffer *dense_x = is_gated_mlp(dense) ? activations(p, dense->in[0]->in[0]) : NULL;
+    if (dense && !dense_x) compute(p, dense);
+    plan_buffer *x = activations(p, v->in[0]), *router_x = activations(p, v->in[1]);
+    planned_op *op = add_op(p, (planned_op){OP_MOE, v->rows, .moe = v->moe});
+    BIND(p, op, moe.x, x);
+    BIND(p, op, moe.router_x, router_x);
+    *place_of(p, v) = (place){
+        .buffer = BIND(p, op, moe.y, add_buffer(p, ELEMENT_ACTIVATION, v->moe.per_row * v->width)), .writer = op};
+    if (!dense_x) return;
+    op->moe.shared_gate_up.w = dense->in[0]->w;
+    op->moe.shared_down = (linear_op){.w = dense->w, .read_once = true};
+    /* The dense MLP may still be running when the residual operation is issued. */
+    keep_through(p, BIND(p, op, moe.shared_gate_up.x, dense_x), op + 1);
+    plan_buffer *middle = BIND(p, op, moe.shared_gate_up.y, buffer_for(p, dense->in[0]));
+    keep_through(p, BIND(p, op, moe.shared_down.x, middle), op + 1);
+    *place_of(p, dense) = (place){.buffer = BIND(p, op, moe.shared_down.y, buffer_for(p, dense)), .writer = op};
+}
+
+/* A GPU may leave a matmul's result as split-K partial sums, if `reader` comes next and is alone in reading it. */
+static void allow_partial_sums(const planner *p, value v, const planned_op *reader) {
+    planned_op *writer = place_of(p, v)->writer;
+    if (fuses(v, STEP_MATMUL) && writer + 1 == reader && writer->kind == OP_LINEAR) writer->linear.read_once = true;
+}
+
+static place plan_add(planner *p, value v) {
+    if (v->type != VALUE_RESIDUAL) return unsupported(p, v);
+    const branch b = match_branch(v->in[1]);
+    plan_buffer *stream = compute(p, v->in[0]), *gate = b.gate ? activations(p, b.gate) : NULL;
+    if (b.moe) add_moe_op(p, b.moe, b.dense);
+    plan_buffer *dense = b.dense ? activations(p, b.dense) : p->zeros;
+    if (!b.dense) p->zeros->width = v->width;
+    planned_op *op = add_residual_op(p, v->in[0], v->rows);
+    op->residual.branch_norm = b.dense_norm;
+    op->residual.experts_norm = b.moe_norm;
+    op->residual.sum_norm = b.sum_norm;
+    op->residual.normalize = v->normalize;
+    op->residual.experts_per_row = b.moe ? b.moe->moe.per_row : 0;
+    BIND(p, op, residual.branch, dense);
+    if (b.dense) allow_partial_sums(p, b.dense, op);
+    if (b.moe) BIND(p, op, residual.experts, place_of(p, b.moe)->buffer);
+    if (gate) BIND(p, op, residual.branch_gate, gate);
+    place_of(p, v->in[0])->overwritten = true;
+    return (place){.buffer = stream, .writer = op};
+}
+
+static place plan_scale(planner *p, value v) {
+    value x = v->in[0];
+    const bool joins_sum = x->kind == STEP_ADD && x->readers == 1 && !x->normalize;
+    planned_op *op = joins_sum ? residual_writer(p, x) : add_residual_op(p, x, ROWS_ALL);
+    place_of(p, x)->overwritten = true;
+    for (size_t role = 0; role < ROLES; role++) op->residual.scalar[role] = v->scalar[role];
+    return (place){.buffer = place_of(p, x)->buffer, .writer = op};
+}
+
+/* ---- The other steps ---- */
+
+/* The caller fills the input before the pass begins. */
+static plan_buffer *add_input(planner *p, element_type type, size_t width) {
+    return bind_at(p, p->out->ops, (void *)&p->out->input, add_buffer(p, type, width), 0);
+}
+
+/* The first embedding is the one that takes images' features. */
+static place plan_embed(planner *p, value v) {
+    planned_op *op = add_op(p, (planned_op){OP_EMBED, .embed = v->embed});
+    op->embed.epsilon = p->epsilon;
+    if (!v->number) BIND(p, op, embed.features, add_input(p, ELEMENT_ACTIVATION, v->width));
+    return (place){.buffer = BIND(p, op, embed.residual, buffer_for(p, v)), .writer = op};
+}
+
+static place plan_positions(planner *p, value v) {
+    planned_op *op = add_op(p, (planned_op){OP_PATCHES, .patches = v->patches});
+    BIND(p, op, patches.pixels, add_input(p, ELEMENT_BYTE, v->in[0]->width));
+    *place_of(p, v->in[0]) = (place){.buffer = BIND(p, op, patches.values, buffer_for(p, v->in[0])), .writer = op};
+    return (place){.buffer = BIND(p, op, patches.residual, buffer_for(p, v)), .writer = op};
+}
+
+static place plan_matmul(planner *p, value v) {
+    plan_buffer *x = activations(p, v->in[0]);
+    planned_op *op = add_op(p, (planned_op){OP_LINEAR, v->rows, .linear.w = v->w});
+    BIND(p, op, linear.x, x);
+    return (place){.buffer = BIND(p, op, linear.y, buffer_for(p, v)), .writer = op};
+}
+
+static place plan_attention(planner *p, value v) {
+    plan_buffer *qkv = activations(p, v->in[0]);
+    if (step_has_pages(v)) p->out->last_cache_write = p->out->op_count;
+    planned_op *op = add_op(p, (planned_op){OP_ATTENTION, .attention = {&v->attention, p->epsilon}});
+    BIND(p, op, attention.qkv, qkv);
+    allow_partial_sums(p, v->in[0], op);
+    return (place){.buffer = BIND(p, op, attention.out, buffer_for(p, v)), .writer = op};
+}
+
+static place plan_gdn(planner *p, value v) {
+    plan_buffer *qkvz = activations(p, v->in[0]), *rates = activations(p, v->in[1]);
+    p->out->last_cache_write = p->out->op_count;
+    planned_op *op = add_op(p, (planned_op){OP_GDN, .gdn = {&v->gdn, p->epsilon}});
+    BIND(p, op, gdn.qkvz, qkvz);
+    BIND(p, op, gdn.rates, rates);
+    return (place){.buffer = BIND(p, op, gdn.out, buffer_for(p, v)), .writer = op};
+}
+
+/* Writes the clamp `v` to some columns of y, or with a gate multiplies gate(y) by it. */
+static place clamp_into(planner *p, value v, plan_buffer *y, size_t column, activation gate) {
+    if (!fuses(v, STEP_CLAMP)) return unsupported(p, v);
+    plan_buffer *x = activations(p, v->in[0]);
+    planned_op *op = add_op(p, (planned_op){OP_CLIP, v->rows, .clip = v->clamp});
+    op->clip.gate = gate;
+    op->clip.y_stride = y->width;
+    BIND(p, op, clip.x, x);
+    return (place){.buffer = bind_at(p, op, (void *)&op->clip.y, y, column), .writer = op};
+}
+
+static place plan_clamp(planner *p, value v) { return clamp_into(p, v, buffer_for(p, v), 0, ACTIVATION_NONE); }
+
+static place plan_concat(planner *p, value v) {
+    place at = {.buffer = buffer_for(p, v)};
+    for (size_t i = 0, column = 0; i < STEP_INPUTS && v->in[i]; column += v->in[i++]->width)
+        at = clamp_into(p, v->in[i], at.buffer, column, ACTIVATION_NONE);
+    return at;
+}
+
+/* The product overwrites the gate's input. Each layer works out its own part of the layer inputs as it multiplies. */
+static place plan_glu(planner *p, value v) {
+    value other = v->in[1];
+    if (v->in[0]->readers > 1 || v->in[0]->type != VALUE_ACTIVATIONS) return unsupported(p, v);
+    plan_buffer *x = compute(p, v->in[0]);
+    if (other->kind != STEP_LAYER_INPUTS) return clamp_into(p, other, x, 0, v->glu.gate);
+    plan_buffer *projected = activations(p, other->in[0]), *looked_up = compute(p, other->in[1]);
+    planned_op *op = add_op(p, (planned_op){OP_LAYER_INPUT, .layer_input = other->layer_inputs});
+    op->layer_input.gate = v->glu.gate;
+    bind_at(p, op, (void *)&op->layer_input.projected, projected, v->glu.first_column);
+    bind_at(p, op, (void *)&op->layer_input.looked_up, looked_up, v->glu.first_column);
+    return (place){.buffer = BIND(p, op, layer_input.x, x), .writer = op};
+}
+
+static place plan_pool(planner *p, value v) {
+    plan_buffer *stream = read_stream(p, v->in[0]);
+    p->pool_area = v->pool.side * v->pool.side;
+    planned_op *op = add_op(p, (planned_op){OP_POOL, .pool = v->pool});
+    op->pool.epsilon = p->epsilon;
+    BIND(p, op, pool.residual, stream);
+    return (place){.buffer = BIND(p, op, pool.out, buffer_for(p, v)), .writer = op};
+}
+
+static plan_buffer *compute(planner *p, value v) {
+    /* The kinds that are missing here are computed only as part of another's operation. */
+    static place (*const planners[STEP_POOL + 1])(planner *, value) = {
+        [STEP_EMBED] = plan_embed,   [STEP_POSITIONS] = plan_positions,
+        [STEP_MATMUL] = plan_matmul, [STEP_RMS_NORM] = plan_rms_norm,
+        [STEP_ADD] = plan_add,       [STEP_SCALE] = plan_scale,
+        [STEP_GLU] = plan_glu,       [STEP_CONCAT] = plan_concat,
+        [STEP_GDN] = plan_gdn,       [STEP_ATTENTION] = plan_attention,
+        [STEP_CLAMP] = plan_clamp,   [STEP_POOL] = plan_pool};
+    place *at = place_of(p, v);
+    if (!at->buffer) *at = (planners[v->kind] ? planners[v->kind] : unsupported)(p, v);
+    return at->buffer;
+}
+
+static void plan_steps(planner *p, const program *from) {
+    p->zeros = add_buffer(p, ELEMENT_ACTIVATION, 0);
+    p->zeros->first_op = 0;
+    p->zeros->last_op = SIZE_MAX;
+    for (size_t i = 0; i < from->step_count; i++) {
+        value v = from->steps[i];
+        if (v->type == VALUE_RESIDUAL && (v->kind == STEP_ADD || v->kind == STEP_SCALE)) compute(p, v);
+        if (v->kind == STEP_LAYER_INPUTS) activations(p, v->in[0]), compute(p, v->in[1]);
+    }
+    plan_buffer *output = activations(p, program_output(from));
+    bind_at(p, p->out->ops + p->out->op_count, (void *)&p->out->output, output, 0);
+}
+
+gesso_status exec_plan_make(program *from, gesso_error *err) {
+    if (!(from->plan = calloc(1, sizeof *from->plan))) return error_no_memory(err);
+    exec_plan *out = from->plan;
+    out->ops = calloc(from->step_count, OPS_PER_STEP * sizeof *out->ops);
+    out->buffers = calloc(from->step_count, BUFFERS_PER_STEP * sizeof *out->buffers);
+    out->bindings = calloc(from->step_count, BINDINGS_PER_STEP * sizeof *out->bindings);
+    planner p = {.out = out, .epsilon = from->epsilon, .places = calloc(from->step_count, sizeof *p.places)};
+    const bool has_memory = out->ops && out->buffers && out->bindings && p.places;
+    if (has_memory) plan_steps(&p, from);
+    free(p.places);
+    if (!has_memory || !exec_share_buffers(out)) return error_no_memory(err);
+    if (!p.unsupported) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED, "no backend operation computes step %zu of the model's program",
+                     p.unsupported->number);
+}

@@ -1,0 +1,118 @@
+#include "runtime/model/steps.h"
+
+enum { LAYERS_MAX = 1024 };
+
+/* A sum on the residual stream may change only some rows, but the stream always has them all. */
+static row_set rows_of(value v) { return !v || v->type == VALUE_RESIDUAL ? ROWS_ALL : v->rows; }
+
+value add_step(builder *b, program_step s) {
+    static const program_step after_a_fault = {0};
+    program *p = b->program;
+    if (!ARRAY_RESERVE(p->steps, p->step_capacity, p->step_count + 1))
+        fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
+    program_step *added = builder_allocate(b, 1, sizeof *added);
+    if (!added) return &after_a_fault;
+    *added = s;
+    if (s.rows == ROWS_ALL) added->rows = rows_of(s.in[0]);
+    added->number = p->step_count;
+    added->layer = b->layer;
+    for (size_t i = 0; i < STEP_INPUTS && s.in[i]; i++) p->steps[s.in[i]->number]->readers++;
+    return p->steps[p->step_count++] = added;
+}
+
+/* ---- The frame of a text model ---- */
+
+static const matrix *untied_head(builder b) {
+    if (!*b.root && !checkpoint_has(b.source, "lm_head")) return NULL;
+    builder_scope(&b, "%s", checkpoint_has(b.source, "language_model.lm_head") ? "language_model." : "");
+    return build_matrix(&b, "lm_head", b.m->vocabulary, b.m->hidden, USE_HEAD);
+}
+
+value embed_tokens(builder *b, bool tied) {
+    model *m = b->m;
+    builder_scope(b, "%s", b->root);
+    matrix *table = build_matrix(b, "embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP);
+    if (table) table->uses |= (tied ? USE_HEAD : 0) | (m->kind == GESSO_MODEL_DIFFUSION ? USE_SOFT_EMBEDDING : 0);
+    m->embeddings = table;
+    m->head = tied ? table : untied_head(*b);
+    return add_step(b, (program_step){STEP_EMBED, .type = VALUE_RESIDUAL, .width = m->hidden,
+                                      .embed = {.table = table, .scale = m->embedding_scale}});
+}
+
+size_t count_layers(builder *b, size_t count) {
+    if (count > LAYERS_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu layers are more than %d", b->top.file, count, LAYERS_MAX);
+    return b->program->layer_count = builder_ok(b) ? count : 0;
+}
+
+void begin_layer(builder *b, size_t index) {
+    b->layer = index;
+    builder_scope(b, "%slayers.%zu.", b->root, index);
+}
+
+void final_norm(builder *b, value x) {
+    b->layer = NO_LAYER;
+    builder_scope(b, "%s", b->root);
+    rms_norm(b, "norm", x);
+}
+
+/* ---- Steps ---- */
+
+value matmul(builder *b, const matrix *w, value x) {
+    return add_step(b, (program_step){STEP_MATMUL, {x}, .width = w ? matrix_width(w) : 0, .w = w});
+}
+
+value linear(builder *b, const char *module, value x, size_t width, bool biased) {
+    return matmul(b, build_stack(b, &(matrix_part){module, width}, 1, x->width, biased), x);
+}
+
+value rms_norm_by(builder *b, const vector *weights, value x) {
+    return add_step(b, (program_step){STEP_RMS_NORM, {x}, .width = x->width, .norm = weights});
+}
+
+value rms_norm(builder *b, const char *module, value x) { return rms_norm_by(b, build_norm(b, module, x->width), x); }
+
+value add(builder *b, value x, value y) {
+    return add_step(b, (program_step){STEP_ADD, {x, y}, x->type, rows_of(y), x->width, .normalize = false});
+}
+
+value gated_mlp(builder *b, const char *module, value x, size_t width, activation gate, bool biased) {
+    builder inner = *b;
+    builder_scope(&inner, "%s%s.", b->scope, module);
+    const matrix_part halves[] = {{"gate_proj", width}, {"up_proj", width}};
+    matrix *gate_up = build_stack(&inner, halves, COUNT(halves), x->width, biased);
+    if (gate_up) gate_up->gate = gate;
+    return linear(&inner, "down_proj", matmul(b, gate_up, x), x->width, biased);
+}
+
+value moe(builder *b, moe_op experts, value x, value router_x) {
+    return add_step(b, (program_step){STEP_MOE, {x, router_x}, .width = x->width, .moe = experts});
+}
+
+static void check_heads(builder *b, const attention_shape *a) {
+    if (a->heads % a->kv_heads)
+        fail_once(b->fault, GESSO_INVALID, "%s: %zu attention heads cannot share %zu key-value heads evenly",
+                  b->top.file, a->heads, a->kv_heads);
+    if (!a->head_dim || a->head_dim % 8 || a->head_dim > HEAD_DIM_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a head of %zu is not supported; multiples of 8 up to %d are",
+                  b->top.file, a->head_dim, HEAD_DIM_MAX);
+}
+
+value attend(builder *b, attention_shape heads, value qkv, value kv_owner) {
+    check_heads(b, &heads);
+    heads.cache_kind = heads.window ? CACHE_SLIDING : CACHE_FULL;
+    heads.borrows_cache = kv_owner != NULL;
+    return add_step(
+        b, (program_step){
+               STEP_ATTENTION, {qkv}, .width = heads.heads * heads.head_dim, .attention = heads, .kv_owner = kv_owner});
+}
+
+value self_attention(builder *b, value x, attention_config c) {
+    check_heads(b, &c.heads); /* first, since the tensors' shapes would only hint at the cause */
+    const size_t keys = c.kv_owner ? 0 : c.heads.kv_heads * c.heads.head_dim;
+    const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(&c.heads)},
+                                 {"self_attn.k_proj", keys},
+                                 {"self_attn.v_proj", c.heads.values_from_keys ? 0 : keys}};
+    value qkv = matmul(b, build_stack(b, parts, COUNT(parts), x->width, c.qkv_biased), x);
+    return linear(b, "self_attn.o_proj", attend(b, c.heads, qkv, c.kv_owner), x->width, c.out_biased);
+}

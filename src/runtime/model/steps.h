@@ -1,0 +1,53 @@
+/* The words that a family writes its program in. Each function finds its weights under the builder's scope, appends
+ * steps, and returns the last one's value, so a family reads like its model's equations:
+ *
+ *     x = add(b, x, gated_mlp(b, "mlp", rms_norm(b, "post_attention_layernorm", x), width, ACTIVATION_SILU, false));
+ *
+ * After a fault they return a value of no width, so a family checks no results. */
+#pragma once
+
+#include "base/size.h"
+#include "runtime/model/builder.h"
+
+typedef step_value value;
+
+/* Appends any step of program.h. Its rows are its first input's unless it names others. */
+value add_step(builder *b, program_step s);
+
+/* ---- The frame of a text model ---- */
+
+/* The tokens' embeddings, from <root>embed_tokens. Also finds the head, which is the same matrix if `tied`. */
+value embed_tokens(builder *b, bool tied);
+/* Sets the number of layers. */
+size_t count_layers(builder *b, size_t count);
+/* The steps that follow are this layer's, and their scope is <root>layers.<index>. */
+void begin_layer(builder *b, size_t index);
+/* Ends the program with <root>norm. */
+void final_norm(builder *b, value x);
+
+/* ---- Steps ---- */
+
+value matmul(builder *b, const matrix *w, value x);
+/* x <module>.weight^T, plus <module>.bias if `biased`. */
+value linear(builder *b, const char *module, value x, size_t width, bool biased);
+value rms_norm(builder *b, const char *module, value x);
+value rms_norm_by(builder *b, const vector *weights, value x);
+value add(builder *b, value x, value y);
+
+/* down_proj(gate(gate_proj(x)) * up_proj(x)), under <module>. */
+value gated_mlp(builder *b, const char *module, value x, size_t width, activation gate, bool biased);
+/* The router scores `router_x`, and the experts that it picks read x. */
+value moe(builder *b, moe_op experts, value x, value router_x);
+
+/* Attention alone, of queries, keys and values side by side. With `kv_owner`, which is an earlier result of this
+ * function, there are only queries, and they read that step's KV cache. */
+value attend(builder *b, attention_shape heads, value qkv, value kv_owner);
+
+typedef struct {
+    attention_shape heads;
+    bool qkv_biased, out_biased;
+    value kv_owner; /* as for attend */
+} attention_config;
+
+/* Attention between self_attn.{q,k,v}_proj and self_attn.o_proj. */
+value self_attention(builder *b, value x, attention_config c);
