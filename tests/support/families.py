@@ -16,6 +16,7 @@ LLAMA3_ROPE = {"rope_type": "llama3", "rope_theta": 500000.0, "factor": 8.0, "or
 LLAMA3_ROPE |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 1024}
 TUNED_YARN = YARN | {"beta_fast": 16, "beta_slow": 2, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5}
+SMOLLM3 = COMMON | {"num_hidden_layers": 5, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 QWEN_EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
 SMALL_GEMMA = GEMMA | {"hidden_size_per_layer_input": 128, "vocab_size_per_layer_input": VOCABULARY}
 SMALL_GEMMA |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "full_attention"] * 3}
@@ -28,6 +29,11 @@ FAMILIES = {
     "minicpm5": ("Llama", COMMON | {"head_dim": 64, "rope_parameters": {"rope_type": "default", "rope_theta": 5e6}}),
     "llama3": ("Llama", COMMON | {"rope_parameters": LLAMA3_ROPE}),
     "llama-biased": ("Llama", COMMON | {"attention_bias": True, "mlp_bias": True}),
+    "smollm3": ("SmolLM3", SMOLLM3),
+    "smollm3-yarn-sliding": (
+        "SmolLM3",
+        SMOLLM3 | {"rope_parameters": YARN, "use_sliding_window": True, "sliding_window": 40},
+    ),
     "qwen2": ("Qwen2", COMMON),
     "qwen2-sliding": ("Qwen2", COMMON | {"use_sliding_window": True, "sliding_window": 40, "max_window_layers": 1}),
     "qwen3": ("Qwen3", COMMON | {"head_dim": 128, "tie_word_embeddings": True}),

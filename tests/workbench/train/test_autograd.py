@@ -107,6 +107,7 @@ def load(folder):
     [
         ("smollm2", {}),
         ("llama-biased", {"rank": 3, "target_modules": ["v_proj", "mlp.up_proj"], "batch_size": 3}),
+        ("smollm3", {}),
         ("qwen2-sliding", {"num_layers": 2}),
         ("qwen3-yarn", {"rank": 40}),
         ("qwen3_moe", {}),

@@ -18,7 +18,8 @@
     ROW("qwen3_5", describe_qwen3_5)                                                                                   \
     ROW("qwen3_5_text", describe_qwen3_5)                                                                              \
     ROW("qwen3_5_moe", describe_qwen3_5_moe)                                                                           \
-    ROW("qwen3_5_moe_text", describe_qwen3_5_moe)
+    ROW("qwen3_5_moe_text", describe_qwen3_5_moe)                                                                      \
+    ROW("smollm3", describe_smollm3)
 
 #define DECLARE_FAMILY(model_type, describe) void describe(builder *b);
 FAMILIES(DECLARE_FAMILY)
