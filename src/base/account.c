@@ -33,7 +33,7 @@ struct account {
     _Atomic denial denial;
     size_t held; /* under the ledger's lock: the grant and all holdings */
 
-    /* Its thread's own. */
+    /* Only the request's thread touches these. `grant` is reserved in the ledger, and `balance` of it is in use. */
     size_t balance, grant, unwatched_bytes;
 };
 
@@ -65,7 +65,7 @@ ledger_stats ledger_statistics(ledger *l) {
     return stats;
 }
 
-/* Under the lock, which it gives up. */
+/* The caller holds the lock. This releases it first, since malloc_trim is slow. */
 static void unlock_and_trim(ledger *l, bool needed) {
     if (needed) l->freed = 0;
     pthread_mutex_unlock(&l->lock);
@@ -77,8 +77,8 @@ void ledger_tidy(ledger *l) {
     unlock_and_trim(l, l->freed >= (l->used ? BUSY_TIDY_BYTES : IDLE_TIDY_BYTES));
 }
 
-/* Under the lock. A request waits only if it would fit once all that do not wait have ended, so some can always go on.
- */
+/* The caller holds the lock. To rule out deadlock, a request waits only if it would fit once every request that is not
+ * waiting has ended. */
 static denial wait_for_room(account *a, size_t bytes, size_t limit) {
     ledger *l = a->ledger;
     const size_t held = a->held;
@@ -158,8 +158,6 @@ account_terms *account_terms_of(account *a) { return &a->terms; }
 
 denial account_denial(const account *a) { return a ? a->denial : DENIED_NOTHING; }
 
-ledger *account_ledger(const account *a) { return a->ledger; }
-
 account *account_enter(account *a) {
     account *before = current;
     current = a;
@@ -201,7 +199,8 @@ void account_credit(size_t bytes) {
     if (a) a->balance -= size_min(bytes, a->balance);
 }
 
-/* It is a guess, so it leaves room for what other waiting requests hold, or it would be refused for their sake. */
+/* `bytes` is only an estimate, so the reservation leaves room for what other waiting requests hold, or it would be
+ * refused for their sake. */
 bool account_expect(size_t bytes) {
     account *a = charged();
     if (!a || bytes <= a->grant - a->balance) return true;

@@ -34,11 +34,11 @@ void ledger_tidy(ledger *l);
 
 enum { SALT_BYTES = 32 };
 
-/* Its owner may change these between calls. */
+/* How an account is charged. The request's thread may change these between calls. */
 typedef struct {
     bool (*is_wanted)(void *context); /* whether anyone still waits for the request */
     void *context;
-    bool interruptible; /* that is asked as the work goes on, and not only during a wait for memory */
+    bool interruptible; /* call is_wanted as the work goes on, and not only during a wait for memory */
     bool exempt;        /* what the thread takes now belongs to the model, and outlives the request */
     bool salted;
     uint8_t salt[SALT_BYTES]; /* requests share cached prefixes only if they have the same one, or none */
@@ -55,7 +55,6 @@ account *account_open(ledger *l, account_terms terms); /* NULL if memory runs ou
 void account_close(account *a);                        /* accepts NULL; its holdings stay open */
 account_terms *account_terms_of(account *a);
 denial account_denial(const account *a); /* accepts NULL */
-ledger *account_ledger(const account *a);
 
 /* Makes `a`, which may be NULL, this thread's account. Returns the one before. */
 account *account_enter(account *a);
@@ -63,7 +62,7 @@ account *account_current(void);
 
 /* ---- This thread's account ---- */
 
-/* May wait for other requests to end. */
+/* Charges an allocation that is about to be made. It may wait for other requests to end and free their memory. */
 bool account_charge(size_t bytes);
 void account_credit(size_t bytes);
 /* Waits until this much is set aside for the charges to come, or most of what one request may have. Requests that would
@@ -71,7 +70,7 @@ void account_credit(size_t bytes);
 bool account_expect(size_t bytes);
 /* Denies the request at once if it could never have this much more. */
 bool account_could_hold(size_t bytes);
-/* Lets other requests have what has been credited or set aside. */
+/* Returns to the ledger what has been credited or set aside, so that other requests can have it. */
 void account_settle(void);
 /* Memory that goes to free() is not credited. After work that leaves nothing behind, rewind to the balance before it.
  */
@@ -87,8 +86,8 @@ typedef struct {
     size_t bytes;
 } holding;
 
-/* An empty one, in this thread's account. */
+/* Opens an empty holding in this thread's account. */
 holding holding_open(void);
-/* Makes it at least `total` bytes. Only the account's own thread ever waits. */
+/* Grows the holding to at least `total` bytes. Only the account's own thread ever waits for memory. */
 bool holding_grow(holding *h, size_t total);
 void holding_close(holding *h);

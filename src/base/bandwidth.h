@@ -1,4 +1,4 @@
-/* How fast this machine's cores read memory, which no system file says. */
+/* Measures the CPU's memory bandwidth, which bounds decode speed and which no system file reports. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,5 @@
-/* Lays buffers out in one allocation. The same code runs twice: with no memory to find the size, and then with it. */
+/* A bump allocator that lays buffers out in one allocation. The same code runs twice: with no memory to find the size,
+ * and then with it. */
 #pragma once
 
 #include "base/size.h"

@@ -5,14 +5,17 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/utf8.h"
+
 /* Messages quote names from files, which may hold line breaks or terminal escapes, and may be cut to fit. */
 static void make_one_clean_line(char *message, size_t capacity) {
     size_t length = 0;
     for (; message[length]; length++)
         if ((unsigned char)message[length] < ' ' || message[length] == 0x7F) message[length] = ' ';
     if (length + 1 < capacity) return;
-    while (length && (message[length - 1] & 0xC0) == 0x80) length--;
-    if (length && (message[length - 1] & 0x80)) length--;
+    length--; /* the last character may have been cut, so it goes unless it is ASCII */
+    while (length && utf8_is_continuation(message[length])) length--;
+    length += (unsigned char)message[length] < 0x80;
     message[length] = '\0';
 }
 

@@ -2,6 +2,7 @@
 
 #include <iconv.h>
 #include <stdint.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -14,7 +15,22 @@ gesso_status path_join(char out[PATH_MAX], const char *folder, const char *name,
     return error_set(err, GESSO_INVALID, "the path of %s is too long", name);
 }
 
+gesso_status path_expand(char out[PATH_MAX], const char *path, const char *suffix, const char *variable,
+                         gesso_error *err) {
+    const bool tilde = path[0] == '~' && (!path[1] || path[1] == '/');
+    const char *home = tilde ? getenv("HOME") : "";
+    if (tilde && (!home || !*home))
+        return error_set(err, GESSO_INVALID, "HOME is not set; set %s to a folder", variable);
+    if (snprintf(out, PATH_MAX, "%s%s%s", home, path + tilde, suffix) < PATH_MAX) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the path %.80s... is too long", path);
+}
+
 bool path_exists(const char *path) { return access(path, F_OK) == 0; }
+
+bool path_exists_in(const char *folder, const char *name) {
+    char path[PATH_MAX];
+    return path_join(path, folder, name, NULL) == GESSO_OK && path_exists(path);
+}
 
 bool path_is_folder(const char *path) {
     struct stat info;
@@ -29,18 +45,12 @@ gesso_status stream_read(FILE *stream, const char *name, buffer *out, gesso_erro
     return GESSO_OK;
 }
 
-gesso_status file_open(const char *path, FILE **out, gesso_error *err) {
+gesso_status file_read(const char *path, buffer *out, gesso_error *err) {
     struct stat info;
-    *out = NULL;
     if (account_current() && stat(path, &info) == 0 && !S_ISREG(info.st_mode) && !S_ISDIR(info.st_mode))
         return error_set(err, GESSO_INVALID, "%s is not a regular file", path);
-    *out = fopen(path, "rbe");
-    return *out ? GESSO_OK : error_from_errno(err, "open", path);
-}
-
-gesso_status file_read(const char *path, buffer *out, gesso_error *err) {
-    FILE *stream = NULL;
-    TRY(file_open(path, &stream, err));
+    FILE *stream = fopen(path, "rbe");
+    if (!stream) return error_from_errno(err, "open", path);
     const gesso_status status = stream_read(stream, path, out, err);
     fclose(stream);
     return status;

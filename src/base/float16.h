@@ -1,4 +1,4 @@
-/* The two 16-bit floating-point formats, as bit patterns. */
+/* BF16 and FP16, as bit patterns. */
 #pragma once
 
 #include <stdint.h>
@@ -31,7 +31,7 @@ static inline bf16 f32_to_bf16(float value) {
 static inline float f16_to_f32(f16 value) {
     const uint32_t sign = (uint32_t)(value & 0x8000) << 16, shifted = (uint32_t)(value & 0x7FFF) << 13;
     if ((value & 0x7C00) == 0x7C00) return f32_from_bits(sign | 0x7F800000 | shifted);
-    /* The product corrects the exponent's bias and normalizes subnormals in one step. */
+    /* The multiplication corrects the exponent's bias and normalizes subnormals in one step. */
     return f32_from_bits(sign | f32_to_bits(f32_from_bits(shifted) * 0x1p112f));
 }
 

@@ -115,11 +115,11 @@ bool path_is_below(const char *path, const char *folder) {
 
 /* ---- Writing ---- */
 
-gesso_status make_parent_folders(const char *path, gesso_error *err) {
+gesso_status make_parents_with_mode(const char *path, mode_t mode, gesso_error *err) {
     char folder[PATH_MAX];
     for (const char *slash = strchr(path + (*path == '/'), '/'); slash; slash = strchr(slash + 1, '/')) {
         snprintf(folder, sizeof folder, "%.*s", (int)(slash - path), path);
-        if (!path_is_folder(folder) && mkdir(folder, 0777) != 0 && errno != EEXIST)
+        if (!path_is_folder(folder) && mkdir(folder, mode) != 0 && errno != EEXIST)
             return error_from_errno(err, "make the folder", folder);
     }
     return GESSO_OK;

@@ -42,17 +42,22 @@ bool path_is_below(const char *path, const char *folder);
 bool path_stays_inside(const char *path);
 
 /* Makes the folders that lead to a file. */
-gesso_status make_parent_folders(const char *path, gesso_error *err);
+gesso_status make_parents_with_mode(const char *path, mode_t mode, gesso_error *err);
+static inline gesso_status make_parent_folders(const char *path, gesso_error *err) {
+    return make_parents_with_mode(path, 0777, err);
+}
 /* These two make the folders that lead to `path`, and put a new entry there whole or not at all. `mode` is open's. */
 gesso_status file_replace(const char *path, const char *bytes, size_t length, mode_t mode, gesso_error *err);
 gesso_status link_replace(const char *path, const char *target, gesso_error *err);
 
-/* A pin tells every thread and process that a folder is in use, and ends with its process however that ends. It is a
- * shared flock on the folder itself, so it writes nothing. A file system without locks shows no pins.
+/* Folders are locked with flock on the folder itself, which writes nothing, and ends with its process however that
+ * ends. On a file system without locks, every lock succeeds.
  *
- * folder_pin waits for a seizure to end. It gives a descriptor, or -1 if the folder cannot be opened. */
+ * A pin is a shared lock, and tells every thread and process that the folder is in use. folder_pin waits for any
+ * exclusive lock to end. It gives a descriptor, or -1 if the folder cannot be opened. */
 int folder_pin(const char *folder);
-/* Fails if the folder is pinned or seized. Otherwise no pin is given until *hold, which may be -1, is let go. */
+/* Takes the exclusive lock, or fails at once if the folder is pinned or locked. *hold is -1 if the folder is missing.
+ */
 bool folder_seize(const char *folder, int *hold);
-/* Ends a pin or a seizure, and sets it to -1. Accepts -1. */
+/* Ends either kind of lock, and sets its descriptor to -1. Accepts -1. */
 void folder_let_go(int *hold);

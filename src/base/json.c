@@ -91,11 +91,7 @@ gesso_status json_parse_at(const char *text, size_t length, const char *name, si
     }
     const bool starved = parse_state == STARVED;
     parse_state = NOT_PARSING;
-    if (starved) {
-        json_decref(*out);
-        *out = NULL;
-        return error_no_memory(err);
-    }
+    if (starved) return json_keep_if_ok(error_no_memory(err), out);
     if (*out) return GESSO_OK;
     const size_t line = first_line + (problem.line > 1 ? (size_t)problem.line - 1 : 0);
     return error_set(err, GESSO_INVALID, "%s:%zu: not valid JSON: %s", name, line, problem.text);
@@ -108,9 +104,7 @@ gesso_status json_read_object(const char *path, json_t **out, gesso_error *err) 
     if (status == GESSO_OK) status = json_parse(text.data, text.length, path, out, err);
     buffer_free(&text);
     if (status != GESSO_OK || json_is_object(*out)) return status;
-    json_decref(*out);
-    *out = NULL;
-    return error_set(err, GESSO_INVALID, "%s must hold a JSON object", path);
+    return json_keep_if_ok(error_set(err, GESSO_INVALID, "%s must hold a JSON object", path), out);
 }
 
 gesso_status json_read_optional(const char *folder, const char *name, json_t **out, gesso_error *err) {
@@ -152,12 +146,29 @@ const char *json_text(const json_t *object, const char *key) {
     return text ? text : "";
 }
 
-json_t *text_json(const char *text) {
+json_t *json_repaired(const char *bytes, size_t length) {
     buffer repaired = {0};
-    utf8_append_repaired(&repaired, text, strlen(text));
-    json_t *string = repaired.failed ? NULL : json_stringn(buffer_text(&repaired), repaired.length);
+    utf8_append_repaired(&repaired, bytes, length);
+    json_t *string = repaired.failed ? NULL : json_stringn_nocheck(buffer_text(&repaired), repaired.length);
     buffer_free(&repaired);
     return string;
+}
+
+json_t *text_json(const char *text) { return json_repaired(text, strlen(text)); }
+
+void json_push(json_t **array, json_t *value) {
+    if (json_array_append_new(*array, value) != 0) json_keep_if_ok(GESSO_NO_MEMORY, array);
+}
+
+gesso_status json_give(json_t *value, json_t **out, gesso_error *err) {
+    return (*out = value) ? GESSO_OK : error_no_memory(err);
+}
+
+gesso_status json_keep_if_ok(gesso_status status, json_t **value) {
+    if (status == GESSO_OK) return GESSO_OK;
+    json_decref(*value);
+    *value = NULL;
+    return status;
 }
 
 static int append_piece(const char *piece, size_t length, void *out) {

@@ -1,4 +1,5 @@
-/* JSON through jansson, without its traps. */
+/* JSON through jansson. These wrappers survive a failed allocation and huge integers, which jansson's own calls do not.
+ */
 #pragma once
 
 #include <jansson.h>
@@ -22,13 +23,13 @@ gesso_status json_read_optional(const char *folder, const char *name, json_t **o
 
 /* A member, or NULL if it is absent or null, or if `object` is no object. */
 json_t *json_member(const json_t *object, const char *key);
-/* A member's text, or "" if it has none; and its integer, or 0. */
+/* A member as a string, or "" if it is none; and as an integer, or 0. */
 const char *json_text(const json_t *object, const char *key);
 static inline json_int_t json_number(const json_t *object, const char *key) {
     return json_integer_value(json_object_get(object, key));
 }
 
-/* A member's text, or NULL if it has none; and its number, or 0. */
+/* A member as a string, or NULL if it is none; and as a real or an integer, or 0. */
 static inline const char *json_text_or_null(const json_t *object, const char *key) {
     return json_string_value(json_object_get(object, key));
 }
@@ -41,11 +42,22 @@ json_t *json_get_sized(const json_t *object, const char *key, size_t length);
 int json_set_sized(json_t *object, const char *key, size_t length, json_t *value);
 bool json_is_text(const json_t *value, const char *text);
 
-/* A string of bytes that may not be UTF-8, such as a header's. */
+/* A JSON string from bytes that may not be UTF-8, such as a header's or a path's. Ill-formed ones become U+FFFD. */
+json_t *json_repaired(const char *bytes, size_t length);
 json_t *text_json(const char *text);
-/* As it would be typed: 0.7, and not the float's 0.699999988. */
+/* A float as a person would type it: 0.7, and not 0.699999988. */
 json_t *float_json(float value);
 /* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
 void append_json(buffer *out, json_t *value);
 /* As json_dumps, which may leave a key out when memory runs short. The caller frees the result; NULL on failure. */
 char *json_to_text(const json_t *value, size_t flags);
+
+/* jansson's constructors give NULL when memory runs out, and take NULL as a failure. These three carry that on, so that
+ * code which builds a value checks once, at the end. */
+
+/* Appends to an array, and takes the reference. On failure it releases the array and leaves NULL in its place. */
+void json_push(json_t **array, json_t *value);
+/* Stores a result in *out, and reports a NULL as lack of memory. */
+gesso_status json_give(json_t *value, json_t **out, gesso_error *err);
+/* Returns `status`. If that is a failure, it first releases *value and leaves NULL in its place. */
+gesso_status json_keep_if_ok(gesso_status status, json_t **value);

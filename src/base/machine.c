@@ -44,7 +44,7 @@ static void limit_memory(container_limits *limits, size_t most, size_t anonymous
     limits->free_bytes = size_min(limits->free_bytes, most - used);
 }
 
-/* A folder has the files of one version or of the other. */
+/* A cgroup's folder has the files of v1 or those of v2, so both are tried. */
 static void read_group(container_limits *limits, const char *folder) {
     limit_cores(limits, read_number(folder, "cpu.max", "", 0), read_number(folder, "cpu.max", "", 1));
     limit_cores(limits, read_number(folder, "cpu.cfs_quota_us", "", 0),
@@ -117,20 +117,7 @@ size_t machine_free_bytes(void) {
 size_t machine_peak_bytes(void) {
     const size_t kilobytes = read_number("/proc/self", "status", "VmHWM:", 0);
     if (kilobytes != SIZE_MAX) return kilobytes * 1024;
-    /* Second best, because its figure starts from that of the program which started this one. */
+    /* getrusage is second best, because its peak includes that of the parent process before the exec. */
     struct rusage usage;
     return getrusage(RUSAGE_SELF, &usage) == 0 ? (size_t)usage.ru_maxrss * 1024 : 0;
-}
-
-void machine_processor(char *name, size_t room) {
-    snprintf(name, room, "cpu");
-    FILE *file = fopen("/proc/cpuinfo", "re");
-    if (!file) return;
-    for (char line[256]; fgets(line, sizeof line, file);) {
-        const char *colon = strstr(line, ": ");
-        if (!colon || strncmp(line, "model name", strlen("model name")) != 0) continue;
-        snprintf(name, room, "%.*s", (int)strcspn(colon + 2, "\n"), colon + 2);
-        break;
-    }
-    fclose(file);
 }

@@ -3,7 +3,7 @@
 
 #include <stddef.h>
 
-/* What the process's control groups allow, in either version of them. SIZE_MAX stands for no limit. */
+/* What the process's cgroups allow, in v1 or v2. SIZE_MAX stands for no limit. */
 typedef struct {
     size_t cores; /* the CPU quota, rounded up */
     size_t total_bytes, free_bytes;
@@ -14,13 +14,11 @@ container_limits container_limits_read(const char *root);
 
 /* The smaller of the CPU affinity and the container's quota; at least 1. */
 size_t machine_cores(void);
-/* The processor's name, or else its architecture. */
+/* The CPU's model name, or else its architecture. */
 void machine_chip(char *out, size_t capacity);
 /* The smaller of the installed memory and the container's limit. */
 size_t machine_total_bytes(void);
 /* What can be taken without swapping or passing the container's limit. Cached files count as free. */
 size_t machine_free_bytes(void);
-/* The processor's name, or "cpu" where the system gives none. */
-void machine_processor(char *name, size_t room);
 /* The largest resident set so far. */
 size_t machine_peak_bytes(void);

@@ -1,6 +1,6 @@
-/* Files that are mapped for reading. Another program may rewrite or truncate one at any time, as cp does. Its new bytes
- * then show through, and what was cut off reads as zeros, so a reader calls mapping_check before it trusts what it has
- * read. Any thread may call these. */
+/* Files that are mapped for reading, with mmap. Another program may rewrite or truncate one at any time, as cp does.
+ * Its new bytes then show through, and what was cut off reads as zeros, so a reader calls mapping_check before it
+ * trusts what it has read. Any thread may call these. */
 #pragma once
 
 #include <signal.h>
@@ -15,7 +15,7 @@ typedef struct {
 
 gesso_status file_map(const char *path, mapping *out, gesso_error *err);
 void file_unmap(mapping *map);
-/* Fails unless the file is still what was mapped. One that was deleted, or replaced by a rename, is. */
+/* Fails if the file has changed since it was mapped. Deleting it, or renaming another over it, does not change it. */
 gesso_status mapping_check(const mapping *map, const char *name, gesso_error *err);
 /* Takes the whole pages of a mapped range out of the resident set. They stay readable. */
 void mapping_release(const void *data, size_t bytes);

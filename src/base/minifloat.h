@@ -1,4 +1,5 @@
-/* Floating-point numbers of 8 and 4 bits, as the Open Compute Project's microscaling specification defines them. */
+/* FP8 (E4M3), FP4 (E2M1) and their E8M0 scales, as the Open Compute Project's microscaling specification defines them.
+ */
 #pragma once
 
 #include <math.h>

@@ -1,4 +1,4 @@
-/* A team of threads that shares out numbered tasks. One thread at a time may call pool_run. */
+/* A thread pool for parallel-for loops, as in OpenMP. One thread at a time may call pool_run. */
 #pragma once
 
 #include "base/error.h"

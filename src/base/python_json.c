@@ -24,7 +24,7 @@ static size_t plain_run(const char *text, size_t length) {
     return count;
 }
 
-static void append_string(buffer *out, const char *text, size_t length, bool ascii) {
+void python_json_append_string(buffer *out, const char *text, size_t length, bool ascii) {
     static const char escaped[] = "\"\\\n\r\t\b\f", letters[] = "\"\\nrtbf";
     buffer_append_byte(out, '"');
     for (size_t at = 0, bytes; at < length; at += bytes) {
@@ -37,7 +37,7 @@ static void append_string(buffer *out, const char *text, size_t length, bool asc
         const char *place = text[at] ? strchr(escaped, text[at]) : NULL;
         if (place)
             buffer_printf(out, "\\%c", letters[place - escaped]);
-        else if (code >= ' ' && (code < 0x7F || !ascii))
+        else if ((code < 0 || code >= ' ') && (code < 0x7F || !ascii))
             buffer_append(out, text + at, bytes);
         else if (code < 0x10000)
             buffer_printf(out, "\\u%04x", (unsigned)code);
@@ -63,7 +63,7 @@ static void append_object(buffer *out, const json_t *object, python_style style)
     buffer_append_byte(out, '{');
     for (size_t i = 0; i < count; i++) {
         if (i) buffer_append_string(out, ", ");
-        append_string(out, keys[i], strlen(keys[i]), style.ascii);
+        python_json_append_string(out, keys[i], strlen(keys[i]), style.ascii);
         buffer_append_string(out, ": ");
         python_json_append(out, json_object_get(object, keys[i]), style);
     }
@@ -82,7 +82,9 @@ void python_json_append(buffer *out, const json_t *value, python_style style) {
         }
         buffer_append_byte(out, ']');
         break;
-    case JSON_STRING: append_string(out, json_string_value(value), json_string_length(value), style.ascii); break;
+    case JSON_STRING:
+        python_json_append_string(out, json_string_value(value), json_string_length(value), style.ascii);
+        break;
     case JSON_INTEGER: buffer_printf(out, "%" JSON_INTEGER_FORMAT, json_integer_value(value)); break;
     case JSON_REAL: buffer_append_string(out, python_float_of(json_real_value(value)).text); break;
     case JSON_TRUE: buffer_append_string(out, "true"); break;

@@ -14,5 +14,6 @@ typedef struct {
     bool ascii, sorted; /* ensure_ascii and sort_keys */
 } python_style;
 
+void python_json_append_string(buffer *out, const char *text, size_t length, bool ascii);
 /* NULL is written as null. */
 void python_json_append(buffer *out, const json_t *value, python_style style);

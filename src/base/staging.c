@@ -29,7 +29,7 @@ static gesso_status make_partial(const char *path, char partial[PATH_MAX], gesso
     }
 }
 
-/* Or a power cut could leave the new name on files that are not all there. */
+/* Files are synced before the rename, or a power cut could leave a finished-looking folder with files missing. */
 static gesso_status sync_entry(void *context, const folder_entry *entry, gesso_error *err) {
     (void)context;
     const int file = open(entry->path, O_RDONLY | O_CLOEXEC);

@@ -2,39 +2,31 @@
 
 #include <string.h>
 
-enum { REPLACEMENT_CHARACTER = 0xFFFD };
+static utf8proc_ssize_t iterate(const char *text, size_t length, int32_t *code) {
+    return utf8proc_iterate((const utf8proc_uint8_t *)text, (utf8proc_ssize_t)length, code);
+}
+
+/* Whether further bytes could make these a character. utf8proc does not tell a text that is cut short from one that is
+ * wrong, so this tries the lowest and the highest continuation byte, one of which fits every unfinished character. */
+static bool could_continue(const char *text, size_t length) {
+    char low[] = "\x80\x80\x80\x80", high[] = "\xBF\xBF\xBF\xBF";
+    int32_t code;
+    return iterate(memcpy(low, text, length), 4, &code) > 0 || iterate(memcpy(high, text, length), 4, &code) > 0;
+}
 
 size_t utf8_decode(const char *text, size_t length, int32_t *code) {
-    const unsigned char *bytes = (const unsigned char *)text, lead = bytes[0];
-    *code = lead < 0x80 ? lead : UTF8_ILL_FORMED;
-    if (lead < 0xC2 || lead > 0xF4) return 1;
-
-    /* The second byte's range rules out overlong forms, surrogates and anything past U+10FFFF (Unicode, table 3-7). */
-    const size_t width = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    unsigned char low = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    unsigned char high = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
-    int32_t value = lead & (0x7F >> width);
-    for (size_t i = 1; i < width; i++, low = 0x80, high = 0xBF) {
-        if (i == length) *code = UTF8_INCOMPLETE;
-        if (i == length || bytes[i] < low || bytes[i] > high) return i;
-        value = value << 6 | (bytes[i] & 0x3F);
-    }
-    *code = value;
-    return width;
+    const utf8proc_ssize_t width = (*code = (unsigned char)*text) < 0x80 ? 1 : iterate(text, length, code);
+    if (width > 0) return (size_t)width;
+    size_t subpart = 0;
+    while (subpart < length && could_continue(text, subpart + 1)) subpart++;
+    *code = subpart == length ? UTF8_INCOMPLETE : UTF8_ILL_FORMED;
+    return subpart ? subpart : 1;
 }
 
 size_t utf8_decode_last(const char *text, size_t length, int32_t *code) {
     size_t start = length - 1;
     while (start && utf8_is_continuation(text[start])) start--;
     return utf8_decode(text + start, length - start, code);
-}
-
-size_t utf8_encode(int32_t code, char out[4]) {
-    static const unsigned char lead_marks[] = {0, 0x00, 0xC0, 0xE0, 0xF0};
-    const size_t width = code < 0x80 ? 1 : code < 0x800 ? 2 : code < 0x10000 ? 3 : 4;
-    for (size_t i = width - 1; i > 0; i--, code >>= 6) out[i] = (char)(0x80 | (code & 0x3F));
-    out[0] = (char)(lead_marks[width] | code);
-    return width;
 }
 
 void utf8_append(buffer *out, int32_t code) {
@@ -51,6 +43,30 @@ size_t utf8_valid_prefix(const char *text, size_t length) {
         at += width;
     }
     return at;
+}
+
+size_t utf8_count(const char *text, size_t length) {
+    size_t count = 0;
+    for (size_t i = 0; i < length; i++) count += !utf8_is_continuation(text[i]);
+    return count;
+}
+
+size_t utf8_offset(const char *text, size_t length, size_t characters) {
+    size_t at = 0;
+    while (at < length && (utf8_is_continuation(text[at]) || characters--)) at++;
+    return at;
+}
+
+size_t utf8_leading(const char *text, size_t length, bool (*test)(int32_t code)) {
+    size_t at = 0, width = 0;
+    for (int32_t code; at < length && (width = utf8_decode(text + at, length - at, &code)) && test(code);) at += width;
+    return at;
+}
+
+size_t utf8_trailing(const char *text, size_t length, bool (*test)(int32_t code)) {
+    size_t end = length, width = 0;
+    for (int32_t code; end && (width = utf8_decode_last(text, end, &code)) && test(code);) end -= width;
+    return length - end;
 }
 
 void utf8_append_repaired(buffer *out, const char *text, size_t length) {

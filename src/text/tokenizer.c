@@ -189,7 +189,7 @@ gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t cou
 
 static gesso_status read_model(tokenizer *t, const merge_list *merges, gesso_error *err) {
     const json_t *model = json_member(t->tree, "model");
-    const char *type = json_string_value(json_member(model, "type")); /* the oldest files name none */
+    const char *type = json_text_or_null(model, "type"); /* the oldest files name none */
     if (type && strcmp(type, "BPE") != 0)
         return error_set(err, GESSO_UNSUPPORTED, "the model %.80s is not supported, only BPE", type);
     if (!t->vocabulary.spellings.count || !json_is_array(json_member(model, "merges")))
@@ -254,7 +254,7 @@ static gesso_status read_template(void *stage, const json_t *step, gesso_error *
             sequences++;
             continue;
         }
-        const char *name = json_string_value(json_member(json_member(piece, "SpecialToken"), "id"));
+        const char *name = json_text_or_null(json_member(piece, "SpecialToken"), "id");
         const json_t *ids = name ? json_member(json_member(json_member(step, "special_tokens"), name), "ids") : NULL;
         if (!json_is_array(ids))
             return error_set(err, GESSO_INVALID, "piece %zu names no special token with ids", i + 1);

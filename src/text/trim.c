@@ -4,17 +4,6 @@
 #include "text/jinja/strings.h"
 
 text_range text_trimmed(const char *text, size_t length) {
-    text_range kept = {0, length};
-    int32_t code = 0;
-    while (kept.end) {
-        const size_t bytes = utf8_decode_last(text, kept.end, &code);
-        if (!jinja_is_space(code)) break;
-        kept.end -= bytes;
-    }
-    while (kept.start < kept.end) {
-        const size_t bytes = utf8_decode(text + kept.start, kept.end - kept.start, &code);
-        if (!jinja_is_space(code)) break;
-        kept.start += bytes;
-    }
-    return kept;
+    const size_t end = length - utf8_trailing(text, length, jinja_is_space);
+    return (text_range){utf8_leading(text, end, jinja_is_space), end};
 }

@@ -52,10 +52,23 @@ static void every_code_point_survives(void **state) {
     }
 }
 
+static bool is_e_acute(int32_t code) { return code == 0xE9; }
+
+static void texts_are_measured_in_characters(void **state) {
+    (void)state;
+    static const char text[] = "éé灯a🎨é"; /* of 2, 2, 3, 1, 4 and 2 bytes */
+    static const size_t offsets[] = {0, 2, 4, 7, 8, 12, 14, 14};
+    assert_int_equal(utf8_count(text, strlen(text)), 6);
+    for (size_t i = 0; i < COUNT(offsets); i++) assert_int_equal(utf8_offset(text, strlen(text), i), offsets[i]);
+    assert_int_equal(utf8_leading(text, strlen(text), is_e_acute), 4);
+    assert_int_equal(utf8_trailing(text, strlen(text), is_e_acute), 2);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(repair_does_not_depend_on_the_pieces),
         cmocka_unit_test(every_code_point_survives),
+        cmocka_unit_test(texts_are_measured_in_characters),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

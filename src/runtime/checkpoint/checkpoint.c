@@ -1,7 +1,5 @@
 #include "runtime/checkpoint/checkpoint.h"
 
-#include <dirent.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/folder.h"
@@ -31,9 +29,8 @@ static gesso_status add_shard(checkpoint *c, const char *folder, const char *nam
  * they put it, and LM Studio moves it out of its subfolder. NULL if there is none. */
 static const char *find_vision_sidecar(const char *folder) {
     static const char *const places[] = {"optiq/" VISION_SIDECAR_FILE, VISION_SIDECAR_FILE};
-    char path[PATH_MAX];
     for (size_t i = 0; i < COUNT(places); i++)
-        if (path_join(path, folder, places[i], NULL) == GESSO_OK && path_exists(path)) return places[i];
+        if (path_exists_in(folder, places[i])) return places[i];
     return NULL;
 }
 
@@ -68,40 +65,29 @@ static bool is_stale(const char *folder, json_t *weight_map) {
     const char *name = NULL;
     const json_t *value = NULL;
     json_object_foreach (weight_map, name, value) {
-        char path[PATH_MAX];
         const char *shard = json_string_value(value);
-        if (!shard || !path_stays_inside(shard) || path_join(path, folder, shard, NULL) != GESSO_OK) return false;
-        if (path_exists(path) && !text_ends_with(shard, VISION_SIDECAR_FILE)) return false;
+        if (!shard || !path_stays_inside(shard)) return false;
+        if (path_exists_in(folder, shard) && !text_ends_with(shard, VISION_SIDECAR_FILE)) return false;
     }
     return json_object_size(weight_map) > 0;
 }
 
-static int is_shard(const struct dirent *entry) {
-    return strncmp(entry->d_name, "model", 5) == 0 && text_ends_with(entry->d_name, ".safetensors");
-}
-
 /* Some MLX checkpoints have shards and no index, or the index of the checkpoint that they were made from. */
 static gesso_status add_unlisted_shards(checkpoint *c, const char *folder, gesso_error *err) {
-    struct dirent **entries = NULL;
-    const int count = scandir(folder, &entries, is_shard, alphasort);
-    if (count < 0) return error_from_errno(err, "list", folder);
-    gesso_status status = GESSO_OK;
-    if (count == 0)
-        status = error_set(err, GESSO_NOT_FOUND,
-                           "%s has no " SINGLE_SHARD_FILE "; gesso reads safetensors weights only", folder);
-    for (int i = 0; i < count; i++) {
-        if (status == GESSO_OK) status = add_shard(c, folder, entries[i]->d_name, err);
-        free(entries[i]);
-    }
-    free((void *)entries);
-    return status;
+    name_list files = {0};
+    gesso_status status = folder_list(folder, &files, err);
+    for (size_t i = 0; status == GESSO_OK && i < files.count; i++)
+        if (text_starts_with(files.names[i], "model") && text_ends_with(files.names[i], ".safetensors"))
+            status = add_shard(c, folder, files.names[i], err);
+    name_list_free(&files);
+    if (status != GESSO_OK || c->tensors.file_count) return status;
+    return error_set(err, GESSO_NOT_FOUND, "%s has no " SINGLE_SHARD_FILE "; gesso reads safetensors weights only",
+                     folder);
 }
 
 static gesso_status add_shards(checkpoint *c, const char *folder, gesso_error *err) {
     /* As in transformers, the single file wins: converters leave stale indexes behind. */
-    char single[PATH_MAX];
-    TRY(path_join(single, folder, SINGLE_SHARD_FILE, err));
-    if (path_exists(single)) return tensor_set_add_file(&c->tensors, single, err);
+    if (path_exists_in(folder, SINGLE_SHARD_FILE)) return add_shard(c, folder, SINGLE_SHARD_FILE, err);
     json_t *index = NULL;
     TRY(json_read_optional(folder, SHARD_INDEX_FILE, &index, err));
     json_t *weight_map = json_object_get(index, "weight_map"), *seen = json_object();
@@ -164,7 +150,7 @@ gesso_status checkpoint_weight(checkpoint *c, const char *module, shape wanted, 
     if (!json_object_get(c->module_names, module) && json_object_set_new(c->module_names, module, json_string(module)))
         return error_no_memory(err);
     if (c->synthetic) TRY(synthesize_weight(c, module, wanted, err));
-    return layouts_read(c, json_string_value(json_object_get(c->module_names, module)), wanted, out, err);
+    return layouts_read(c, json_text_or_null(c->module_names, module), wanted, out, err);
 }
 
 bool checkpoint_ignores(const named_tensor *t) {

@@ -37,7 +37,7 @@ static bool transforms_activations(const json_t *settings) {
     size_t index = 0;
     json_object_foreach (json_member(json_member(settings, "transform_config"), "config_groups"), name, group)
         json_array_foreach (json_member(group, "apply"), index, use) {
-            const char *location = json_string_value(json_member(use, "location"));
+            const char *location = json_text_or_null(use, "location");
             if (!location || strncmp(location, "weight_", 7) != 0) return true;
         }
     return false;

@@ -107,7 +107,7 @@ static bool read_sizes(const json_t *array, size_t capacity, size_t *sizes, size
 
 static gesso_status read_entry(const char *name, const json_t *entry, named_tensor *t, extent *where,
                                gesso_error *err) {
-    const char *type = json_string_value(json_object_get(entry, "dtype"));
+    const char *type = json_text_or_null(entry, "dtype");
     size_t offsets[2], offset_count = 0, kind = 0;
     if (!type || !read_sizes(json_object_get(entry, "shape"), RANK_MAX, t->shape.extent, &t->shape.rank) ||
         !read_sizes(json_object_get(entry, "data_offsets"), 2, offsets, &offset_count) || offset_count != 2 ||
@@ -210,12 +210,11 @@ static char *header_text(const named_tensor *tensors, size_t count) {
     json_int_t offset = 0;
     for (const named_tensor *t = tensors; whole && t < tensors + count; t++) {
         json_t *extents = json_array();
-        for (size_t i = 0; i < t->shape.rank; i++)
-            whole = whole && json_array_append_new(extents, json_integer((json_int_t)t->shape.extent[i])) == 0;
+        for (size_t i = 0; i < t->shape.rank; i++) json_push(&extents, json_integer((json_int_t)t->shape.extent[i]));
         const json_int_t end = offset + (json_int_t)t->bytes;
         json_t *entry =
             json_pack("{s:s,s:o,s:[I,I]}", "dtype", t->type_name, "shape", extents, "data_offsets", offset, end);
-        whole = json_object_set_new(header, t->name, entry) == 0 && whole;
+        whole = json_object_set_new(header, t->name, entry) == 0;
         offset = end;
     }
     char *text = whole ? json_to_text(header, JSON_COMPACT) : NULL;

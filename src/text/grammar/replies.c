@@ -58,7 +58,7 @@ static rule_id any_call(grammar *g, const reply_rules *rules) {
     for (size_t i = 0; i < json_array_size(rules->tools) && !grammar_failed(g); i++) {
         const json_t *function = tool_function(json_array_get(rules->tools, i));
         const json_t *as_read = tool_function(json_array_get(rules->tools_as_read, i));
-        const char *name = json_string_value(json_member(function, "name"));
+        const char *name = json_text_or_null(function, "name");
         if (!name || (rules->only_tool && strcmp(name, rules->only_tool) != 0)) continue;
         const rule_id arguments =
             is_plain_name(name) ? arguments_of(g, function, as_read, rules->format.calls)

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/python_json.h"
 #include "text/grammar/compiler.h"
 #include "text/grammar/schema_logic.h"
 #include "text/reply/literal.h"
@@ -65,7 +66,7 @@ static rule_id string_constant(compiler *c, role as, const char *text, size_t le
     if (grammar_failed(c->g) || !string_allows(&limits, text, length)) return NOTHING;
     buffer written = {0};
     if (s->escapes) {
-        literal_write_string(text, length, &written);
+        python_json_append_string(&written, text, length, false);
     } else {
         buffer_append_string(&written, s->open);
         buffer_append(&written, text, length);

@@ -272,7 +272,7 @@ number_rule set_number(const schema_reader *r, const schema_set *set) {
     for (size_t i = 0; i < set->count; i++) {
         if (set->parts[i].duty != FIT) continue;
         const json_t *schema = set->parts[i].schema, *step = json_member(schema, "multipleOf");
-        const char *format = json_string_value(json_member(schema, "format"));
+        const char *format = json_text_or_null(schema, "format");
         bound_side(&n, json_member(schema, "minimum"), json_member(schema, "exclusiveMinimum"), -1);
         bound_side(&n, json_member(schema, "maximum"), json_member(schema, "exclusiveMaximum"), 1);
         if (step && !number_step(&n, step)) schema_refuse(r, "multipleOf", "must be above 0, with at most 15 decimals");
@@ -291,7 +291,7 @@ json_t *set_constants(const schema_reader *r, const schema_set *set) {
     return list;
 }
 
-bool same_value(const json_t *a, const json_t *b) {
+static bool same_value(const json_t *a, const json_t *b) {
     const bool mixed = json_is_number(a) && json_is_number(b) && json_typeof(a) != json_typeof(b);
     return mixed ? json_number_value(a) == json_number_value(b) : json_equal(a, b);
 }

@@ -62,7 +62,6 @@ json_t *schema_target(const schema_reader *r, const json_t *schema);
 
 unsigned types_named(const schema_reader *r, const json_t *type);
 unsigned type_of(const json_t *value);
-bool same_value(const json_t *a, const json_t *b);
 bool schema_lists(const schema_reader *r, const json_t *list, const json_t *value);
 
 /* The value must fit the schema; and must not. A NULL schema adds nothing. */

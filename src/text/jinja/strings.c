@@ -1,6 +1,6 @@
 #include "text/jinja/strings.h"
 
-#include <utf8proc.h>
+#include "base/utf8.h"
 
 enum { BYTES_PER_STEP = 4 };
 
@@ -31,8 +31,8 @@ void jinja_append_text(jinja_run *r, string *s, const char *text) { jinja_append
 
 void jinja_append_character(jinja_run *r, string *s, int32_t code) {
     if (!utf8proc_codepoint_valid(code)) jinja_fail(r, "U+%04X is not a character", (unsigned)code);
-    utf8proc_uint8_t bytes[4];
-    jinja_append(r, s, string_at((const char *)bytes, (size_t)utf8proc_encode_char(code, bytes)));
+    char bytes[4];
+    jinja_append(r, s, string_at(bytes, utf8_encode(code, bytes)));
 }
 
 void jinja_append_repeated(jinja_run *r, string *s, string more, int64_t times) {
@@ -49,31 +49,23 @@ const char *jinja_terminated(jinja_run *r, string s) {
 
 int32_t jinja_next_character(string s, size_t *at) {
     int32_t code = 0;
-    const utf8proc_ssize_t length =
-        utf8proc_iterate((const utf8proc_uint8_t *)s.data + *at, (utf8proc_ssize_t)(s.length - *at), &code);
-    *at += length > 0 ? (size_t)length : 1;
-    return length > 0 ? code : 0xFFFD;
+    *at += utf8_decode(s.data + *at, s.length - *at, &code);
+    return code < 0 ? REPLACEMENT_CHARACTER : code;
 }
 
-static bool continues_character(char byte) { return (byte & 0xC0) == 0x80; }
-
 int32_t jinja_previous_character(string s, size_t *at) {
-    for (--*at; *at && continues_character(s.data[*at]);) --*at;
-    size_t cursor = *at;
-    return jinja_next_character(s, &cursor);
+    int32_t code = 0;
+    *at -= utf8_decode_last(s.data, *at, &code);
+    return code < 0 ? REPLACEMENT_CHARACTER : code;
 }
 
 size_t jinja_character_count(jinja_run *r, string s) {
     jinja_spend(r, s.length / BYTES_PER_STEP);
-    size_t count = 0;
-    for (size_t i = 0; i < s.length; i++) count += !continues_character(s.data[i]);
-    return count;
+    return utf8_count(s.data, s.length);
 }
 
 size_t jinja_character_offset(jinja_run *r, string s, size_t index) {
-    size_t at = 0;
-    for (; at < s.length; at++)
-        if (!continues_character(s.data[at]) && index-- == 0) break;
+    const size_t at = utf8_offset(s.data, s.length, index);
     jinja_spend(r, at / BYTES_PER_STEP);
     return at;
 }

@@ -6,26 +6,9 @@
 #include "base/utf8.h"
 #include "text/reply/shape.h"
 
-enum { REPLACEMENT = 0xFFFD };
-
 const quoting gemma_quotes = {"<|\"|>", "<|\"|>", false};
 const quoting double_quotes = {"\"", "\"", true};
 const quoting single_quotes = {"'", "'", true};
-
-void literal_write_string(const char *text, size_t length, buffer *json) {
-    static const char escaped[] = "\"\\\b\f\n\r\t", letters[] = "\"\\bfnrt";
-    buffer_append_byte(json, '"');
-    for (size_t i = 0; i < length; i++) {
-        const char *known = memchr(escaped, text[i], sizeof escaped - 1);
-        if (known)
-            buffer_printf(json, "\\%c", letters[known - escaped]);
-        else if ((unsigned char)text[i] < ' ')
-            buffer_printf(json, "\\u%04x", (unsigned)text[i]);
-        else
-            buffer_append_byte(json, text[i]);
-    }
-    buffer_append_byte(json, '"');
-}
 
 /* Moves only if `prefix` and all the digits are there. */
 static bool take_hex(cursor *c, const char *prefix, int digits, uint32_t *code) {
@@ -50,7 +33,7 @@ static void take_escape(cursor *c, buffer *out) {
             code = 0x10000 + ((code & 0x3FF) << 10 | (low & 0x3FF));
             *c = ahead;
         }
-        utf8_append(out, code > 0x10FFFF || code >> 11 == 0xD800 >> 11 ? REPLACEMENT : (int32_t)code);
+        utf8_append(out, utf8proc_codepoint_valid((int32_t)code) ? (int32_t)code : REPLACEMENT_CHARACTER);
         return;
     }
     const char *known = c->at + 1 < c->end ? memchr(letters, c->at[1], sizeof letters - 1) : NULL;

@@ -79,5 +79,3 @@ void literal_unescape(cursor c, buffer *out);
 
 /* Takes a number, a boolean or null, and gives its JSON and its SHAPE_ type; or 0. Numbers keep their digits. */
 unsigned take_scalar(cursor *c, cursor *json);
-
-void literal_write_string(const char *text, size_t length, buffer *json);

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/python_json.h"
 #include "base/size.h"
 #include "base/utf8.h"
 
@@ -178,7 +179,7 @@ static void write_string(const node *n, buffer *json) {
         literal_unescape(n->text, &text);
     else
         buffer_append(&text, n->text.at, cursor_length(n->text));
-    literal_write_string(text.data, text.length, json);
+    python_json_append_string(json, text.data, text.length, false);
     json->failed |= text.failed;
     buffer_free(&text);
 }

@@ -115,7 +115,7 @@ static gesso_status read_options(bpe *model, const json_t *options, gesso_error 
     for (size_t i = 0; i < COUNT(affixes); i++)
         if (json_string_length(json_member(options, affixes[i])))
             return error_set(err, GESSO_UNSUPPORTED, "BPE with %s is not supported", affixes[i]);
-    if (json_number_value(json_member(options, "dropout")) != 0)
+    if (json_figure(options, "dropout") != 0)
         return error_set(err, GESSO_UNSUPPORTED, "BPE with dropout is not supported");
 
     const vocabulary *v = model->vocabulary;

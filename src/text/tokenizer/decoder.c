@@ -63,9 +63,8 @@ static gesso_status read_fuse(void *stage, const json_t *step, gesso_error *err)
 
 static gesso_status read_strip(void *stage, const json_t *step, gesso_error *err) {
     decoder *d = stage;
-    const json_int_t start = json_integer_value(json_member(step, "start"));
-    if (!d->fused || !member_is(step, "content", " ") || start < 0 || start > 1 ||
-        json_integer_value(json_member(step, "stop")))
+    const json_int_t start = json_number(step, "start");
+    if (!d->fused || !member_is(step, "content", " ") || start < 0 || start > 1 || json_number(step, "stop"))
         return error_set(err, GESSO_UNSUPPORTED,
                          "only the stripping of one space from the start of the text is supported");
     d->drops_first_space |= start == 1;

@@ -209,7 +209,7 @@ void merge_list_free(merge_list *merges) {
 /* ---- Reading the tree ---- */
 
 bool member_is(const json_t *object, const char *key, const char *text) {
-    const char *value = json_string_value(json_member(object, key));
+    const char *value = json_text_or_null(object, key);
     return value && !strcmp(value, text);
 }
 
@@ -239,7 +239,7 @@ static gesso_status read_step(const json_t *step, const stage_format *format, vo
             TRY(read_step(json_array_get(steps, i), format, stage, err));
         return GESSO_OK;
     }
-    const char *type = json_string_value(json_member(step, "type"));
+    const char *type = json_text_or_null(step, "type");
     if (!type) return error_set(err, GESSO_INVALID, "a %s has no type", format->name);
     for (const step_reader *known = format->readers; known < format->readers + format->reader_count; known++) {
         if (strcmp(known->type, type) != 0) continue;

@@ -23,7 +23,7 @@ static gesso_status add_step(normalizer *n, step added, gesso_error *err) {
 }
 
 static gesso_status read_normal_form(void *n, const json_t *given, gesso_error *err) {
-    const char *form = json_string_value(json_member(given, "type"));
+    const char *form = json_text_or_null(given, "type");
     return add_step(n, (step){.kind = NORMAL_FORM, .composed = strchr(form, 'C'), .compatible = strchr(form, 'K')},
                     err);
 }

@@ -16,27 +16,9 @@ static bool is_word(int32_t code) {
            code == 0x200C || code == 0x200D;
 }
 
-size_t leading_space(const char *text, size_t length) {
-    size_t at = 0;
-    while (at < length) {
-        int32_t code;
-        const size_t width = utf8_decode(text + at, length - at, &code);
-        if (!is_space(code)) break;
-        at += width;
-    }
-    return at;
-}
+size_t leading_space(const char *text, size_t length) { return utf8_leading(text, length, is_space); }
 
-size_t trailing_space(const char *text, size_t length) {
-    size_t end = length;
-    while (end) {
-        int32_t code;
-        const size_t width = utf8_decode_last(text, end, &code);
-        if (!is_space(code)) break;
-        end -= width;
-    }
-    return length - end;
-}
+size_t trailing_space(const char *text, size_t length) { return utf8_trailing(text, length, is_space); }
 
 bool starts_with_word(const char *text, size_t length) {
     int32_t code;

@@ -24,16 +24,14 @@ gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {
 }
 
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, "tokenizer.json", err));
-    if (path_exists(path)) return GESSO_OK;
+    if (path_exists_in(folder, "tokenizer.json")) return GESSO_OK;
     return error_set(err, GESSO_UNSUPPORTED, "the model has no tokenizer.json, so it can neither read nor write text");
 }
 
 bool catalog_knows_family(const char *folder) {
     json_t *file = NULL;
     json_read_optional(folder, "config.json", &file, NULL);
-    const char *type = json_string_value(json_member(file, "model_type"));
+    const char *type = json_text_or_null(file, "model_type");
     const bool known = type && model_type_is_known(type);
     json_decref(file);
     return known;
@@ -54,12 +52,12 @@ static json_t *row_json(const char *folder, const gesso_error *refusal) {
     json_read_optional(folder, "config.json", &file, NULL);
     const json_t *quantization = json_member(file, "quantization");
     if (!quantization) quantization = json_member(file, "quantization_config");
-    json_t *row = json_pack(
-        "{so ss? so so so sb sb so}", "path", text_json(folder), "model_type",
-        json_string_value(json_member(file, "model_type")), "size_bytes", bytes_json(catalog_weight_bytes(folder)),
-        "quant_bits", integer_or_null(quantization, "bits"), "quant_group_size",
-        integer_or_null(quantization, "group_size"), "vision", json_member(file, "vision_config") != NULL, "supported",
-        !refusal, "unsupported_reason", refusal ? text_json(refusal->message) : json_null());
+    json_t *row =
+        json_pack("{so ss? so so so sb sb so}", "path", text_json(folder), "model_type",
+                  json_text_or_null(file, "model_type"), "size_bytes", bytes_json(catalog_weight_bytes(folder)),
+                  "quant_bits", integer_or_null(quantization, "bits"), "quant_group_size",
+                  integer_or_null(quantization, "group_size"), "vision", json_member(file, "vision_config") != NULL,
+                  "supported", !refusal, "unsupported_reason", refusal ? text_json(refusal->message) : json_null());
     json_decref(file);
     return row;
 }
@@ -104,26 +102,23 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
     TRY(hub_find_cache(cache, err));
     name_list repos = {0};
     json_t *rows = json_array();
-    gesso_status status = rows ? hub_cache_repos(cache, &repos, err) : error_no_memory(err);
+    const gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        if (catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder) &&
-            json_array_append_new(rows, listed_row(setting, repos.names[i], folder, served_folder)) != 0)
-            status = error_no_memory(err);
-    if (status == GESSO_OK) *out = json_incref(rows);
-    json_decref(rows);
+        if (catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder))
+            json_push(&rows, listed_row(setting, repos.names[i], folder, served_folder));
     name_list_free(&repos);
-    return status;
+    TRY(json_give(rows, out, err));
+    return json_keep_if_ok(status, out);
 }
 
 /* ---- Fit ---- */
 
 /* The latest run that was recorded of this model, or NULL. No store is made just to be asked. */
 static json_t *latest_run(const char *folder) {
-    char path[PATH_MAX], resolved[PATH_MAX];
+    char resolved[PATH_MAX];
     store *s = NULL;
     json_t *run = NULL;
-    if (realpath(folder, resolved) && home_path(path, "gesso.db", NULL) == GESSO_OK && path_exists(path) &&
-        store_open(path, &s, NULL) == GESSO_OK)
+    if (realpath(folder, resolved) && store_exists() && store_open(NULL, &s, NULL) == GESSO_OK)
         store_query_row(s,
                         SQL("SELECT decode_tps, ts FROM runs WHERE model_path = ? AND decode_tps IS NOT NULL"
                             " ORDER BY id DESC LIMIT 1",

@@ -1,10 +1,8 @@
 #include "workbench/chats/approvals.h"
 
 bool approval_is_standing(store *s, const char *tool) {
-    json_t *row = NULL;
-    store_query_row(s, SQL("SELECT 1 FROM tool_approvals WHERE tool = ?", store_text(tool)), &row, NULL);
-    const bool listed = row != NULL;
-    json_decref(row);
+    bool listed = false;
+    store_has_row(s, SQL("SELECT 1 FROM tool_approvals WHERE tool = ?", store_text(tool)), &listed, NULL);
     return listed;
 }
 

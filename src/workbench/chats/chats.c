@@ -30,8 +30,7 @@ gesso_status chats_find(store *s, const char *start, chat_id *out, gesso_error *
                         store_text(start ? start : "")),
                     &rows, err));
     const size_t count = json_array_size(rows);
-    if (count)
-        snprintf(out->text, sizeof out->text, "%s", json_string_value(json_member(json_array_get(rows, 0), "id")));
+    if (count) snprintf(out->text, sizeof out->text, "%s", json_text_or_null(json_array_get(rows, 0), "id"));
     json_decref(rows);
     if (!start) return count ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "there are no saved chats");
     if (count > 1) return error_set(err, GESSO_INVALID, "several chats' ids start with \"%.80s\"; give more", start);
@@ -71,11 +70,7 @@ gesso_status chats_read(store *s, const char *id, json_t **out, gesso_error *err
                             " WHERE id = ?",
                             store_text(id)),
                         out, err));
-    const gesso_status status = *out ? read_messages(s, id, *out, err) : no_such_chat(id, err);
-    if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*out);
-    *out = NULL;
-    return status;
+    return json_keep_if_ok(*out ? read_messages(s, id, *out, err) : no_such_chat(id, err), out);
 }
 
 gesso_status chats_export(store *s, const char *id, json_t **out, gesso_error *err) {
@@ -83,14 +78,12 @@ gesso_status chats_export(store *s, const char *id, json_t **out, gesso_error *e
     TRY(chats_read(s, id, &chat, err));
     json_t *entries = json_pack("[{ss sO sO*}]", "type", "session_info", "name", json_member(chat, "title"), "system",
                                 json_member(chat, "system"));
-    bool whole = true;
     size_t i = 0;
     json_array_foreach (json_member(chat, "messages"), i, message) {
         json_object_del(message, "id"); /* it means nothing outside this store */
-        whole &= json_array_append_new(entries, json_pack("{ss sO}", "type", "message", "message", message)) == 0;
+        json_push(&entries, json_pack("{ss sO}", "type", "message", "message", message));
     }
-    *out = whole ? json_pack("{sO sO}", "id", json_member(chat, "id"), "entries", entries) : NULL;
-    json_decref(entries);
+    *out = json_pack("{sO so}", "id", json_member(chat, "id"), "entries", entries);
     json_decref(chat);
     return *out ? GESSO_OK : error_no_memory(err);
 }
@@ -121,12 +114,12 @@ static gesso_status append_message(store *s, const char *id, json_t *message, in
     json_object_del(details, "content");
     const json_t *text = json_member(message, "content");
     store_change added;
-    const gesso_status status = store_execute(
-        s,
-        SQL("INSERT INTO messages (chat, role, ts, text, details_json) VALUES (?, ?, ?, ?, ?)", store_text(id),
-            store_text(json_string_value(json_member(message, "role"))), store_integer(now),
-            store_text_n(json_string_value(text), json_string_length(text)), store_json(details)),
-        &added, err);
+    const gesso_status status =
+        store_execute(s,
+                      SQL("INSERT INTO messages (chat, role, ts, text, details_json) VALUES (?, ?, ?, ?, ?)",
+                          store_text(id), store_text(json_text_or_null(message, "role")), store_integer(now),
+                          store_text_n(json_string_value(text), json_string_length(text)), store_json(details)),
+                      &added, err);
     json_decref(details);
     TRY(status);
     json_t *stamps = json_pack("{sI sI}", "id", (json_int_t)added.last_id, "timestamp", (json_int_t)now);

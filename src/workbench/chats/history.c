@@ -5,13 +5,10 @@ static json_t *content_of(const json_t *message, bool with_images) {
     if (!json_array_size(images)) return json_incref(text);
     if (!with_images) return json_pack("s+", "[An image that you cannot see.]\n", json_string_value(text));
     json_t *parts = json_array();
-    bool whole = true;
     size_t i = 0;
-    json_array_foreach (images, i, url)
-        whole &= json_array_append_new(parts, json_pack("{ss sO}", "type", "image", "url", url)) == 0;
-    if (whole && json_array_append_new(parts, json_pack("{ss sO}", "type", "text", "text", text)) == 0) return parts;
-    json_decref(parts);
-    return NULL;
+    json_array_foreach (images, i, url) json_push(&parts, json_pack("{ss sO}", "type", "image", "url", url));
+    json_push(&parts, json_pack("{ss sO}", "type", "text", "text", text));
+    return parts;
 }
 
 static json_t *call_json(const json_t *call) {
@@ -22,11 +19,10 @@ static json_t *call_json(const json_t *call) {
 static json_t *message_json(const json_t *message, bool with_images) {
     const json_t *saved_calls = json_member(message, "tool_calls");
     json_t *calls = saved_calls ? json_array() : NULL;
-    bool whole = true;
     for (size_t i = 0; i < json_array_size(saved_calls); i++)
-        whole &= json_array_append_new(calls, call_json(json_array_get(saved_calls, i))) == 0;
+        json_push(&calls, call_json(json_array_get(saved_calls, i)));
     return json_pack("{sO so sO* so* sO* sO*}", "role", json_member(message, "role"), "content",
-                     whole ? content_of(message, with_images) : NULL, "reasoning_content",
+                     calls || !saved_calls ? content_of(message, with_images) : NULL, "reasoning_content",
                      json_member(message, "reasoning"), "tool_calls", calls, "tool_call_id",
                      json_member(message, "tool_call_id"), "name", json_member(message, "name"));
 }
@@ -41,7 +37,6 @@ json_t *history_for_template(const char *system, const json_t *messages, bool mo
         system && *system ? json_pack("[{ss so}]", "role", "system", "content", text_json(system)) : json_array();
     const json_t *calls = NULL; /* of the last message that is no result */
     size_t answered = 0;
-    bool whole = true;
     for (size_t i = 0, count = json_array_size(messages); i < count; i++) {
         const json_t *message = json_array_get(messages, i);
         if (json_member(message, "tool_call_id")) {
@@ -49,13 +44,11 @@ json_t *history_for_template(const char *system, const json_t *messages, bool mo
         } else {
             /* A process that was killed leaves calls without results, which templates refuse. */
             for (; answered < json_array_size(calls); answered++)
-                whole &= json_array_append_new(out, lost_result_json(json_array_get(calls, answered))) == 0;
+                json_push(&out, lost_result_json(json_array_get(calls, answered)));
             calls = json_member(message, "tool_calls");
             answered = 0;
         }
-        whole &= json_array_append_new(out, message_json(message, model_sees || i + 1 == count)) == 0;
+        json_push(&out, message_json(message, model_sees || i + 1 == count));
     }
-    if (whole) return out;
-    json_decref(out);
-    return NULL;
+    return out;
 }

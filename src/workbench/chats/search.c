@@ -3,7 +3,6 @@
 
 #include <stdlib.h>
 #include <string.h>
-#include <utf8proc.h>
 
 #include "base/utf8.h"
 #include "workbench/chats/chats.h"
@@ -25,18 +24,12 @@ typedef struct {
     bool may_begin[256][256]; /* a match, by its first two bytes. Few places pass, and only those are folded */
 } needle;
 
-/* By way of the capital, so that a final sigma equals any other. */
-static int32_t fold(int32_t code) {
-    if (code < 0x80) return code >= 'A' && code <= 'Z' ? code + ('a' - 'A') : code;
-    return utf8proc_tolower(utf8proc_toupper(code));
-}
-
 /* The characters that fold to this one. Returns their number. */
 static size_t find_spellings(int32_t folded, int32_t spellings[SPELLINGS_MAX]) {
     size_t count = 0;
     spellings[count++] = folded;
     for (int32_t code = 0; code < CASED_END && count < SPELLINGS_MAX; code++)
-        if (code != folded && fold(code) == folded) spellings[count++] = code;
+        if (code != folded && utf8_fold(code) == folded) spellings[count++] = code;
     return count;
 }
 
@@ -63,7 +56,7 @@ static gesso_status read_needle(const char *query, needle *n, gesso_error *err) 
             return error_set(err, GESSO_INVALID, "a query may have at most %d characters", QUERY_CHARACTERS_MAX);
         int32_t code;
         at += utf8_decode(query + at, bytes - at, &code);
-        n->folded[n->length++] = fold(code);
+        n->folded[n->length++] = utf8_fold(code);
     }
     mark_beginnings(n);
     return GESSO_OK;
@@ -74,7 +67,7 @@ static bool starts_with(const char *at, const char *end, const needle *n) {
         if (at == end) return false;
         int32_t code;
         at += utf8_decode(at, (size_t)(end - at), &code);
-        if (fold(code) != n->folded[i]) return false;
+        if (utf8_fold(code) != n->folded[i]) return false;
     }
     return true;
 }
@@ -115,23 +108,17 @@ static gesso_status scan(store *s, const needle *n, json_t **chats, gesso_error 
 
 /* ---- Where in a message ---- */
 
-/* Moves on by `count` characters, or to the end. */
-static const char *skip(const char *at, const char *end, size_t count) {
-    for (int32_t code; count && at < end; count--) at += utf8_decode(at, (size_t)(end - at), &code);
-    return at;
-}
-
 /* Appends the message's first match, if it has one. */
 static gesso_status add_match(const json_t *message, const needle *n, json_t *matches, gesso_error *err) {
-    const char *text = json_string_value(json_member(message, "text"));
+    const char *text = json_text_or_null(message, "text");
     const size_t length = json_string_length(json_member(message, "text"));
     const char *end = text + length, *match = find(n, text, length);
     if (!match) return GESSO_OK;
 
-    size_t before = 0;
-    for (const char *at = text; at < match; at++) before += !utf8_is_continuation(*at);
+    const size_t before = utf8_count(text, (size_t)(match - text));
     const size_t dropped = before > CONTEXT_CHARACTERS ? before - CONTEXT_CHARACTERS : 0;
-    const char *from = skip(text, end, dropped), *to = skip(match, end, n->length + CONTEXT_CHARACTERS);
+    const char *from = text + utf8_offset(text, length, dropped);
+    const char *to = match + utf8_offset(match, (size_t)(end - match), n->length + CONTEXT_CHARACTERS);
     const json_int_t start = dropped ? 1 + CONTEXT_CHARACTERS : (json_int_t)before;
     json_t *entry = json_pack("{ss+%+ s[[II]] sO sO}", "snippet", dropped ? "…" : "", from, (size_t)(to - from),
                               to < end ? "…" : "", "ranges", start, start + (json_int_t)n->length, "role",
@@ -144,7 +131,7 @@ static gesso_status add_matches(store *s, json_t *chat, const needle *n, size_t 
     if (json_object_set_new(chat, "matches", matches) != 0) return error_no_memory(err);
     TRY(store_query(s,
                     SQL("SELECT id, role, text FROM messages WHERE chat = ? AND role <> 'tool' ORDER BY id",
-                        store_text(json_string_value(json_member(chat, "sessionId")))),
+                        store_text(json_text_or_null(chat, "sessionId"))),
                     &messages, err));
     const size_t most = *room < MATCHES_PER_CHAT ? *room : MATCHES_PER_CHAT;
     gesso_status status = GESSO_OK;
@@ -169,7 +156,6 @@ gesso_status chats_search(store *s, const char *query, json_t **out, gesso_error
         else
             json_array_remove(chats, i);
     }
-    *out = status == GESSO_OK ? chats : NULL;
-    if (!*out) json_decref(chats);
-    return status;
+    *out = chats;
+    return json_keep_if_ok(status, out);
 }

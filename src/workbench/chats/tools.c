@@ -5,19 +5,13 @@
 #include "api/chat/chat_model.h"
 #include "base/size.h"
 #include "workbench/chats/workspace.h"
+#include "workbench/tool_definition.h"
 #include "workbench/wiki/tools.h"
-
-enum { PARAMETERS_MAX = 3 };
-
-typedef struct {
-    const char *name, *type, *description;
-    bool optional;
-} parameter;
 
 typedef struct {
     const char *name, *description;
     gesso_status (*run)(const char *root, const json_t *arguments, buffer *out, gesso_error *err);
-    parameter parameters[PARAMETERS_MAX];
+    tool_parameter parameters[TOOL_PARAMETERS_MAX];
 } file_tool;
 
 #define FILE_PATH                                                                                                      \
@@ -50,30 +44,15 @@ static const file_tool *find_file_tool(const char *workspace, const char *name) 
     return NULL;
 }
 
-/* NULL if memory runs out. */
-static json_t *definition_json(const file_tool *tool) {
-    json_t *properties = json_object(), *required = json_array();
-    for (const parameter *p = tool->parameters; p < tool->parameters + PARAMETERS_MAX && p->name; p++) {
-        json_object_set_new(properties, p->name, json_pack("{ss ss}", "type", p->type, "description", p->description));
-        if (!p->optional) json_array_append_new(required, json_string(p->name));
-    }
-    return json_pack("{ss s{ss ss s{ss so so}}}", "type", "function", "function", "name", tool->name, "description",
-                     tool->description, "parameters", "type", "object", "properties", properties, "required", required);
-}
-
 gesso_status tools_offered(const gesso_model *model, const char *workspace, json_t **out, gesso_error *err) {
-    json_t *tools = *out = json_array();
-    bool whole = tools != NULL;
-    if (whole && (!model->template || model->traits.drops_tools)) return GESSO_OK;
-    for (size_t i = 0; workspace && i < COUNT(file_tools); i++)
-        whole &= json_array_append_new(tools, definition_json(&file_tools[i])) == 0;
+    json_t *tools = json_array();
+    if ((!model->template || model->traits.drops_tools)) return json_give(tools, out, err);
+    for (const file_tool *t = file_tools; workspace && t < file_tools + COUNT(file_tools); t++)
+        json_push(&tools, tool_definition_json(t->name, t->description, t->parameters));
     json_t *of_wiki = wiki_tools();
-    if (of_wiki) whole &= json_array_extend(tools, of_wiki) == 0;
+    for (size_t i = 0; i < json_array_size(of_wiki); i++) json_push(&tools, json_incref(json_array_get(of_wiki, i)));
     json_decref(of_wiki);
-    if (whole) return GESSO_OK;
-    json_decref(tools);
-    *out = NULL;
-    return error_no_memory(err);
+    return json_give(tools, out, err);
 }
 
 bool tool_needs_approval(const char *workspace, const char *name) { return find_file_tool(workspace, name) != NULL; }

@@ -50,11 +50,7 @@ static json_t *last_message(const turn *t) { return json_array_get(t->messages, 
 
 /* NULL if memory has run out. */
 static json_t *repaired_json(const buffer *text) {
-    buffer valid = {0};
-    utf8_append_repaired(&valid, buffer_text(text), text->length);
-    json_t *value = text->failed || valid.failed ? NULL : json_stringn(buffer_text(&valid), valid.length);
-    buffer_free(&valid);
-    return value;
+    return text->failed ? NULL : json_repaired(buffer_text(text), text->length);
 }
 
 /* Takes the reference, and makes the message the event. */
@@ -180,7 +176,7 @@ static gesso_status deny(turn *t, const char *why, gesso_error *err) {
     return save_result(t, "denied", json_pack("s+", why, " The tool was not run."), err);
 }
 
-/* A tool's failure is the model's to deal with. */
+/* A tool that fails does not fail the turn: the model is told the error, and decides what to do. */
 static gesso_status run_call(turn *t, const json_t *call, gesso_error *err) {
     buffer result = {0};
     gesso_error failure;
@@ -195,7 +191,7 @@ static gesso_status run_call(turn *t, const json_t *call, gesso_error *err) {
     return save_result(t, done ? "done" : "failed", content, err);
 }
 
-/* Waits for an answer to that call, or with NULL to none. Returns the answer to the one before. */
+/* Sets the call that awaits approval, or with NULL clears it. Returns the user's answer to the call before. */
 static int ask(turn *t, const char *call_id) {
     pthread_mutex_lock(&t->lock);
     const int answer = t->answer;
@@ -235,7 +231,7 @@ static gesso_status take_call(turn *t, json_t *call, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* A person is slow, so looking now and then costs nothing. */
+/* Polls for the user's answer. A person is so slow that a condition variable would gain nothing. */
 static gesso_status await_answer(turn *t, const json_t *call, int timeout_ms, bool *idle, gesso_error *err) {
     const double until_ms = clock_ms() + timeout_ms;
     while (!is_answered(t) && !t->stopped && clock_ms() < t->deadline_ms) {
@@ -296,7 +292,7 @@ static gesso_status read_chat(turn *t, gesso_error *err) {
     t->messages = chat ? json_incref(json_member(chat, "messages")) : json_array();
     json_decref(chat);
     for (json_int_t removed = 0; removed != o->replace_from;) {
-        removed = json_integer_value(json_member(last_message(t), "id"));
+        removed = json_number(last_message(t), "id");
         if (json_array_remove(t->messages, json_array_size(t->messages) - 1) != 0)
             return error_set(err, GESSO_NOT_FOUND, "the chat has no message %" PRId64, o->replace_from);
     }
@@ -344,14 +340,10 @@ const char *turn_chat(const turn *t) { return t->chat.text; }
 
 void turn_stop(turn *t) { t->stopped = true; }
 
-void turn_finish(turn *t) {
-    turn_stop(t);
-    while (t->phase != ENDED) turn_next(t, ANSWER_POLL_MS);
-}
-
 void turn_free(turn *t) {
     if (!t) return;
-    turn_finish(t);
+    turn_stop(t);
+    while (t->phase != ENDED) turn_next(t, ANSWER_POLL_MS);
     if (t->claim >= 0) close(t->claim);
     reply_free(&t->reply);
     json_decref(t->system);

@@ -50,7 +50,5 @@ const turn_event *turn_next(turn *t, int timeout_ms);
 bool turn_answer(turn *t, const char *call_id, approval_answer answer);
 /* Keeps what has been written, and denies the calls that have not run. TURN_END still follows. */
 void turn_stop(turn *t);
-/* Stops the turn if it has not ended, and waits until all of it is saved. */
-void turn_finish(turn *t);
-/* Finishes the turn first. Accepts NULL. */
+/* Stops the turn if it has not ended, and waits until all of it is saved. Accepts NULL. */
 void turn_free(turn *t);

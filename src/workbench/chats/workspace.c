@@ -131,7 +131,7 @@ static gesso_status append_lines(const place *p, const buffer *file, size_t firs
 }
 
 gesso_status workspace_read(const char *root, const json_t *arguments, buffer *out, gesso_error *err) {
-    const json_int_t first_line = json_integer_value(json_member(arguments, "first_line"));
+    const json_int_t first_line = json_number(arguments, "first_line");
     place p;
     buffer file = {0};
     TRY(locate_file(root, arguments, &p, err));

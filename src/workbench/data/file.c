@@ -238,13 +238,8 @@ gesso_status data_read_objects(const char *path, row_check *check, void *context
     data_file *f = NULL;
     gesso_status status = data_file_open(path, NULL, DATA_JSON, &f, err);
     if (!f) return status;
-    json_t *rows = json_array();
-    if (!rows) status = error_no_memory(err);
-    for (size_t i = 0; status == GESSO_OK && i < f->count; i++) status = add_object(f, i, check, context, rows, err);
+    status = json_give(json_array(), out, err);
+    for (size_t i = 0; status == GESSO_OK && i < f->count; i++) status = add_object(f, i, check, context, *out, err);
     data_file_close(f);
-    if (status == GESSO_OK)
-        *out = rows;
-    else
-        json_decref(rows);
-    return status;
+    return json_keep_if_ok(status, out);
 }

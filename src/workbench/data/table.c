@@ -242,14 +242,12 @@ static json_t *value_of(json_t *field) {
 gesso_status table_row(const data_file *f, const data_row *row, json_t **out, gesso_error *err) {
     records r = records_open(f, &dialects[f->dialect]);
     r.rest += row->start;
-    json_t *record = json_object();
+    json_t *record = *out = json_object();
     gesso_status status = read_record(&r, err);
     for (size_t i = 0; status == GESSO_OK && i < json_array_size(f->names); i++)
         if (json_object_set_new(record, json_string_value(json_array_get(f->names, i)),
                                 value_of(json_array_get(r.fields, i))) != 0)
             status = error_no_memory(err);
     records_close(&r);
-    if (status != GESSO_OK) json_decref(record);
-    *out = status == GESSO_OK ? record : NULL;
-    return status;
+    return json_keep_if_ok(status, out);
 }

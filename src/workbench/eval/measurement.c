@@ -34,7 +34,7 @@ gesso_status measurement_add_item(measurement *m, const void *content, size_t by
     hex_digest key = finish_digest(&context);
     key.text[KEY_DIGITS] = '\0';
     if (json_object_get(m->scores, key.text)) {
-        const json_int_t repeat = json_integer_value(json_object_get(m->repeats, key.text)) + 1;
+        const json_int_t repeat = json_number(m->repeats, key.text) + 1;
         TRY(set_member(&m->repeats, key.text, json_integer(repeat), err));
         snprintf(key.text + KEY_DIGITS, sizeof key.text - KEY_DIGITS, "+%" JSON_INTEGER_FORMAT, repeat);
     }

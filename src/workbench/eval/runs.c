@@ -7,7 +7,7 @@
 #include "base/folder.h"
 #include "base/machine.h"
 #include "base/text.h"
-#include "workbench/eval/excerpt.h"
+#include "text/slice.h"
 #include "workbench/eval/moments.h"
 
 /* ---- Adding ---- */
@@ -32,10 +32,10 @@ static double weights_gib(const char *folder) {
 }
 
 static void describe_machine(const run_origin *origin, char *out, size_t room) {
-    char processor[128];
-    machine_processor(processor, sizeof processor);
+    char cpu[128];
+    machine_chip(cpu, sizeof cpu);
     const bool on_cpu = strcmp(origin->info->device, "cpu") == 0;
-    snprintf(out, room, "%s, %zu threads", on_cpu ? processor : origin->info->device,
+    snprintf(out, room, "%s, %zu threads", on_cpu ? cpu : origin->info->device,
              origin->threads ? origin->threads : machine_cores());
 }
 
@@ -196,15 +196,12 @@ static gesso_status compare(store *s, int64_t a, int64_t b, json_t *comparison, 
     const json_t *other = json_member(json_member(comparison, "b"), "task");
     if (!json_equal(task, other))
         return error_set(err, GESSO_INVALID, "run %lld measured %s and run %lld %s; compare runs of one task",
-                         (long long)a, excerpt_of_json(task).data, (long long)b, excerpt_of_json(other).data);
+                         (long long)a, slice_of_json(task).text, (long long)b, slice_of_json(other).text);
     if (json_object_set(comparison, "task", task) != 0) return error_no_memory(err);
     return members_of(comparison, "a") ? pair_tasks(s, comparison, err) : pair_items(s, a, b, comparison, err);
 }
 
 gesso_status runs_compare(store *s, int64_t a, int64_t b, json_t **out, gesso_error *err) {
-    const gesso_status status = (*out = json_object()) ? compare(s, a, b, *out, err) : error_no_memory(err);
-    if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*out);
-    *out = NULL;
-    return status;
+    TRY(json_give(json_object(), out, err));
+    return json_keep_if_ok(compare(s, a, b, *out, err), out);
 }

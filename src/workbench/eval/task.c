@@ -118,7 +118,7 @@ static gesso_status judge_item(void *context, size_t item, json_t *reply, gesso_
     task_run *run = context;
     json_t *verdict = NULL;
     TRY(run->data->task->judge(json_array_get(run->data->rows, run->chosen[item]), reply, &verdict, err));
-    run->cut_short += excerpts_equal(excerpt_of_json(json_member(reply, "finish_reason")), excerpt_of("length"));
+    run->cut_short += json_is_text(json_member(reply, "finish_reason"), "length");
     return task_finish_item(run, item, reply, verdict, err);
 }
 
@@ -182,8 +182,8 @@ gesso_status capability_measure(const task_data *done, size_t count, measurement
     double sum = 0, variance = 0;
     for (size_t i = 0; i < count; i++) {
         const json_t *report = done[i].result.report;
-        sum += json_number_value(json_member(report, "pct"));
-        variance += pow(json_number_value(json_member(report, "standard_error")), 2);
+        sum += json_figure(report, "pct");
+        variance += pow(json_figure(report, "standard_error"), 2);
         out->count += done[i].result.count;
         json_t *run = json_member(report, "run");
         if (run && json_object_set(runs, done[i].task->name, run) != 0) return error_no_memory(err);

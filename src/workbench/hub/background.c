@@ -167,12 +167,9 @@ gesso_status hub_downloads_start(hub_downloads *all, const char *repo, const cha
 
 json_t *hub_downloads_json(hub_downloads *all) {
     json_t *rows = json_array();
-    bool whole = true;
     pthread_mutex_lock(&all->lock);
     forget_old(all);
-    for (download *d = all->first; d && whole; d = d->next) whole = json_array_append_new(rows, download_json(d)) == 0;
+    for (download *d = all->first; d; d = d->next) json_push(&rows, download_json(d));
     pthread_mutex_unlock(&all->lock);
-    if (whole) return rows;
-    json_decref(rows);
-    return NULL;
+    return rows;
 }

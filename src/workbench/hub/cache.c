@@ -37,11 +37,6 @@ gesso_status hub_cache_path(char out[PATH_MAX], const char *cache, const char *r
 
 /* ---- Reading ---- */
 
-static bool has_file(const char *folder, const char *name) {
-    char path[PATH_MAX];
-    return name && path_join(path, folder, name, NULL) == GESSO_OK && path_exists(path);
-}
-
 /* Shards that say in their names how many they are, as model-00001-of-00002.safetensors does. Some checkpoints have
  * them with no index, or with the index of the checkpoint that they were made from. */
 static bool has_numbered_shards(const char *folder) {
@@ -55,26 +50,27 @@ static bool has_numbered_shards(const char *folder) {
     name_list_free(&files);
     for (char name[80]; present < count; present++) {
         snprintf(name, sizeof name, "model-%05lu-of-%05lu.safetensors", present + 1, count);
-        if (!has_file(folder, name)) return false;
+        if (!path_exists_in(folder, name)) return false;
     }
     return count > 0;
 }
 
 static bool has_weights(const char *folder) {
-    if (has_file(folder, "model.safetensors") || has_numbered_shards(folder)) return true;
+    if (path_exists_in(folder, "model.safetensors") || has_numbered_shards(folder)) return true;
     json_t *index = NULL, *shard;
     const char *tensor;
     json_read_optional(folder, "model.safetensors.index.json", &index, NULL);
     json_t *shards = json_member(index, "weight_map");
     bool complete = json_object_size(shards) > 0;
-    json_object_foreach (shards, tensor, shard) complete = complete && has_file(folder, json_string_value(shard));
+    json_object_foreach (shards, tensor, shard)
+        complete = complete && json_is_string(shard) && path_exists_in(folder, json_string_value(shard));
     json_decref(index);
     return complete;
 }
 
 static bool has_parts(const char *folder, hub_parts parts) {
-    return (parts == HUB_WEIGHTS || has_file(folder, "tokenizer.json")) &&
-           (parts == HUB_TOKENIZER || (has_file(folder, "config.json") && has_weights(folder)));
+    return (parts == HUB_WEIGHTS || path_exists_in(folder, "tokenizer.json")) &&
+           (parts == HUB_TOKENIZER || (path_exists_in(folder, "config.json") && has_weights(folder)));
 }
 
 gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *err) {

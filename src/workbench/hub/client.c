@@ -286,7 +286,7 @@ static gesso_status judge_refused_message(const call *c, const origin *from) {
                  ? " (the token may not write there, or the repository is gated, private or absent)"
                  : "");
     json_t *complaint = json_loads(c->reply.complaint, 0, NULL);
-    const char *words = json_string_value(json_member(complaint, "error"));
+    const char *words = json_text_or_null(complaint, "error");
     hub_quote_refusal(c->client, what, words ? words : "", c->err);
     json_decref(complaint);
     return GESSO_IO;

@@ -82,7 +82,7 @@ static gesso_status put_parts(hub_client *client, const lfs_object *object, json
 }
 
 static gesso_status transfer(hub_client *client, const lfs_object *object, const json_t *action, gesso_error *err) {
-    const char *address = json_string_value(json_member(action, "href"));
+    const char *address = json_text_or_null(action, "href");
     json_t *header = json_member(action, "header");
     if (!address) return malformed(err);
     if (!json_member(header, "chunk_size")) return put(client, address, object->data, object->bytes, NULL, err);
@@ -98,12 +98,12 @@ static gesso_status transfer(hub_client *client, const lfs_object *object, const
 
 static gesso_status follow(hub_client *client, const lfs_object *object, const json_t *answer, gesso_error *err) {
     const json_t *refusal = json_member(answer, "error"), *actions = json_member(answer, "actions");
-    const char *reason = json_string_value(json_member(refusal, "message"));
+    const char *reason = json_text_or_null(refusal, "message");
     if (refusal) return hub_quote_refusal(client, "the Hub will not store it", reason ? reason : "", err);
     if (!json_is_object(answer)) return malformed(err);
     if (!actions) return GESSO_OK;
     TRY(transfer(client, object, json_member(actions, "upload"), err));
-    const char *verifier = json_string_value(json_member(json_member(actions, "verify"), "href"));
+    const char *verifier = json_text_or_null(json_member(actions, "verify"), "href");
     return verifier ? hub_post_json(client, (hub_message){.address = verifier}, object_json(object), NULL, err)
                     : GESSO_OK;
 }

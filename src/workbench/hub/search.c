@@ -5,19 +5,18 @@
 
 enum { TIME_LIMIT_MS = 10000 };
 
-static gesso_status read_results(const json_t *answer, json_t *results, gesso_error *err) {
+static gesso_status read_results(const json_t *answer, json_t **out, gesso_error *err) {
     if (!json_is_array(answer)) return error_set(err, GESSO_IO, "the Hub's answer is not a list of models");
+    json_t *results = json_array();
     size_t index;
     const json_t *model;
     json_array_foreach (answer, index, model) {
-        const char *id = json_string_value(json_member(model, "id"));
+        const char *id = json_text_or_null(model, "id");
         if (!id || hub_check_repo(id, NULL) != GESSO_OK) continue;
-        json_t *row =
-            json_pack("{ss sI sI sn}", "id", id, "downloads", json_integer_value(json_member(model, "downloads")),
-                      "likes", json_integer_value(json_member(model, "likes")), "size_estimate");
-        if (json_array_append_new(results, row) != 0) return error_no_memory(err);
+        json_push(&results, json_pack("{ss sI sI sn}", "id", id, "downloads", json_number(model, "downloads"), "likes",
+                                      json_number(model, "likes"), "size_estimate"));
     }
-    return GESSO_OK;
+    return json_give(results, out, err);
 }
 
 gesso_status hub_search(const hub_settings *settings, const char *words, json_t **out, gesso_error *err) {
@@ -29,12 +28,9 @@ gesso_status hub_search(const hub_settings *settings, const char *words, json_t 
     buffer_append_string(&route, "/api/models?search=");
     url_append_escaped(&route, words, false);
     buffer_append_string(&route, "&filter=safetensors&sort=downloads&limit=30");
-    json_t *answer = NULL, *results = json_array();
-    gesso_status status =
-        route.failed || !results ? error_no_memory(err) : hub_get_json(client, route.data, &answer, err);
-    if (status == GESSO_OK) status = read_results(answer, results, err);
-    if (status == GESSO_OK) *out = json_incref(results);
-    json_decref(results);
+    json_t *answer = NULL;
+    gesso_status status = route.failed ? error_no_memory(err) : hub_get_json(client, route.data, &answer, err);
+    if (status == GESSO_OK) status = read_results(answer, out, err);
     json_decref(answer);
     buffer_free(&route);
     hub_client_free(client);

@@ -28,21 +28,16 @@ static bool variable_is_true(const char *name) {
     return false;
 }
 
-/* <path><suffix>, with the home folder for a leading "~", which an .env file or a quoted export leaves unexpanded. */
-static gesso_status expand_path(char out[PATH_MAX], const char *path, const char *suffix, gesso_error *err) {
-    const bool in_home = path[0] == '~' && (!path[1] || path[1] == '/');
-    const char *home = in_home ? variable("HOME") : "";
-    if (!home) return error_set(err, GESSO_INVALID, "HOME is not set; set HF_HOME to a folder for models");
-    if (snprintf(out, PATH_MAX, "%s%s%s", home, path + in_home, suffix) < PATH_MAX) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "the path %.80s... is too long", path);
-}
-
 /* The path in the variable `name`, or else `leaf` in the Hugging Face home. */
 static gesso_status find_path(char out[PATH_MAX], const char *name, const char *leaf, gesso_error *err) {
     const char *own = variable(name), *hub_home = variable("HF_HOME"), *caches = variable("XDG_CACHE_HOME");
-    if (own) return expand_path(out, own, "", err);
+    if (own) return path_expand(out, own, "", name, err);
     char home[PATH_MAX];
-    TRY(expand_path(home, hub_home ? hub_home : caches ? caches : "~/.cache", hub_home ? "" : "/huggingface", err));
+    TRY(path_expand(home,
+                    hub_home ? hub_home
+                    : caches ? caches
+                             : "~/.cache",
+                    hub_home ? "" : "/huggingface", "HF_HOME", err));
     return path_join(out, home, leaf, err);
 }
 
@@ -102,7 +97,7 @@ gesso_status hub_settings_from_environment(hub_settings *out, gesso_error *err) 
     if (length >= sizeof out->endpoint) return error_set(err, GESSO_INVALID, "HF_ENDPOINT is too long");
     memcpy(out->endpoint, endpoint, length);
 
-    if (certificates) TRY(expand_path(out->certificates, certificates, "", err));
+    if (certificates) TRY(path_expand(out->certificates, certificates, "", "SSL_CERT_FILE", err));
     TRY(hub_find_cache(out->cache, err));
     return read_token(out, err);
 }

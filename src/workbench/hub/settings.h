@@ -19,7 +19,7 @@ typedef struct {
 gesso_status hub_settings_from_environment(hub_settings *out, gesso_error *err);
 /* The cache alone, for work that a bad token or endpoint should not stop. */
 gesso_status hub_find_cache(char out[PATH_MAX], gesso_error *err);
-/* Keeps a token in gesso's data folder, for its owner's eyes alone. */
+/* Keeps a token in gesso's data folder, in a file that only its owner may read. */
 gesso_status hub_save_token(const char *token, gesso_error *err);
 
 static inline bool hub_is_cancelled(const hub_settings *settings) {

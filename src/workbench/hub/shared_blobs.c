@@ -17,9 +17,7 @@ static bool read_target(const char *path, char name[SHA256_DIGITS + 1]) {
     return true;
 }
 
-static json_int_t user_count(const json_t *users, const char *name) {
-    return json_integer_value(json_object_get(users, name));
-}
+static json_int_t user_count(const json_t *users, const char *name) { return json_number(users, name); }
 
 static gesso_status change_count(json_t *users, const char *name, json_int_t change, gesso_error *err) {
     json_t *count = json_integer(user_count(users, name) + change);

@@ -1,9 +1,9 @@
 #include "workbench/hub/upload.h"
 
-#include <nettle/base64.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/data_url.h"
 #include "base/folder.h"
 #include "base/size.h"
 #include "base/utf8.h"
@@ -53,11 +53,10 @@ static gesso_status map_file(const upload *u, const char *name, mapping *out, ge
 }
 
 static json_t *base64_json(const unsigned char *data, size_t bytes) {
-    const size_t length = BASE64_ENCODE_RAW_LENGTH(bytes);
-    char *text = malloc(length + 1);
-    if (text && bytes) base64_encode_raw(text, bytes, data);
-    json_t *string = text ? json_stringn_nocheck(text, length) : NULL;
-    free(text);
+    buffer text = {0};
+    base64_append(&text, data, bytes);
+    json_t *string = text.failed ? NULL : json_stringn_nocheck(buffer_text(&text), text.length);
+    buffer_free(&text);
     return string;
 }
 
@@ -72,7 +71,7 @@ static gesso_status find_owner(upload *u, gesso_error *err) {
     if (strchr(repo, '/')) return GESSO_OK;
     json_t *account = NULL;
     TRY(hub_get_json(u->client, "/api/whoami-v2", &account, err));
-    const char *owner = json_string_value(json_member(account, "name"));
+    const char *owner = json_text_or_null(account, "name");
     snprintf(u->repo, sizeof u->repo, "%s/%s", owner ? owner : "", repo);
     json_decref(account);
     if (hub_check_repo(u->repo, NULL) == GESSO_OK) return GESSO_OK;
@@ -122,14 +121,14 @@ static const json_t *verdict_on(const json_t *answer, const char *name) {
     size_t index;
     const json_t *verdict;
     json_array_foreach (json_member(answer, "files"), index, verdict) {
-        const char *path = json_string_value(json_member(verdict, "path"));
+        const char *path = json_text_or_null(verdict, "path");
         if (path && strcmp(path, name) == 0) return verdict;
     }
     return NULL;
 }
 
 static gesso_status add_file(upload *u, const char *name, const json_t *verdict, gesso_error *err) {
-    const char *mode = json_string_value(json_member(verdict, "uploadMode"));
+    const char *mode = json_text_or_null(verdict, "uploadMode");
     if (!mode || (strcmp(mode, "lfs") != 0 && strcmp(mode, "regular") != 0))
         return error_set(err, GESSO_IO, "the Hub did not say how to send %s", name);
     if (json_is_true(json_member(verdict, "shouldIgnore"))) return GESSO_OK;
@@ -184,7 +183,7 @@ static gesso_status commit(upload *u, gesso_error *err) {
                                  .bytes = u->commit.length};
     json_t *answer = NULL;
     TRY(hub_send(u->client, &message, &answer, err));
-    const char *oid = json_string_value(json_member(answer, "commitOid"));
+    const char *oid = json_text_or_null(answer, "commitOid");
     if (hub_is_hex(oid, COMMIT_DIGITS)) snprintf(u->result->commit, sizeof u->result->commit, "%s", oid);
     json_decref(answer);
     return *u->result->commit ? GESSO_OK : error_set(err, GESSO_IO, "the Hub did not confirm the commit");

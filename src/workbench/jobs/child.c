@@ -29,13 +29,13 @@ static void print_event(void *out, json_t *event) {
 int job_child_main(FILE *in, FILE *out) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     json_t *order = json_loadf(in, 0, NULL);
-    const job_kind *kind = job_kind_named(json_string_value(json_member(order, "kind")));
+    const job_kind *kind = job_kind_named(json_text_or_null(order, "kind"));
     const job_run run = {
-        .folder = json_string_value(json_member(order, "folder")),
+        .folder = json_text_or_null(order, "folder"),
         .emit = print_event,
         .context = out,
         .limits = {(size_t)json_number(order, "threads"), (size_t)json_number(order, "memory_budget")}};
-    const bool parent_lives = json_integer_value(json_member(order, "parent")) == getppid();
+    const bool parent_lives = json_number(order, "parent") == getppid();
     gesso_error err;
     const gesso_status status = kind && kind->in_child && run.folder && parent_lives
                                     ? kind->run(json_member(order, "task"), &run, &err)
@@ -90,8 +90,8 @@ static gesso_status start(char *const *command, json_t *order, pid_t *child, int
 /* The child's own account of its failure goes to `reason`. How a job ends is for the runner to record. */
 static void relay(const job_run *run, buffer *line, gesso_error *reason) {
     json_t *event = json_loadb(buffer_text(line), line->length, 0, NULL);
-    const char *type = json_string_value(json_member(event, "type"));
-    const char *error = json_string_value(json_member(event, "error"));
+    const char *type = json_text_or_null(event, "type");
+    const char *error = json_text_or_null(event, "error");
     if (type && error && strcmp(type, "failed") == 0)
         error_record(reason, GESSO_IO, "%s", error);
     else if (type)

@@ -1,4 +1,4 @@
-/* The finetune job: trains an adapter, by default into gesso's own folder of them. */
+/* The finetune job: trains a LoRA adapter, by default into gesso's own folder of them. */
 #include <signal.h>
 #include <stdlib.h>
 #include <string.h>
@@ -98,9 +98,7 @@ static gesso_status run_finetune(const json_t *task, const job_run *run, gesso_e
     work.on_metric = emit_metric;
     work.on_step = catch_termination;
     work.stop = is_terminated;
-    char saved[PATH_MAX];
-    TRY(path_join(saved, run->folder, CHECKPOINT_FILE, err));
-    work.resume = path_exists(saved);
+    work.resume = path_exists_in(run->folder, CHECKPOINT_FILE);
     job_stage(run, "training", 0, NULL);
     train_result result;
     TRY(train_run(&work, &result, err));

@@ -56,7 +56,7 @@ static gesso_status find_source(const char *name, local_model *out, char folder[
     if (!realpath(out->folder, folder)) return error_from_errno(err, "open", out->folder);
     json_t *row = NULL;
     TRY(catalog_describe(folder, &row, err));
-    const char *reason = json_string_value(json_member(row, "unsupported_reason"));
+    const char *reason = json_text_or_null(row, "unsupported_reason");
     const gesso_status status = reason ? error_set(err, GESSO_UNSUPPORTED, "%s", reason) : GESSO_OK;
     json_decref(row);
     return status;
@@ -106,7 +106,7 @@ static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *
     local_model source;
     char cache[PATH_MAX], repo[NAME_MAX + 1], commit[COMMIT_DIGITS + 1], staged[64];
     TRY(read_options(request, &options, err));
-    TRY(find_source(json_string_value(json_member(request, "model_id")), &source, plan->input, err));
+    TRY(find_source(json_text_or_null(request, "model_id"), &source, plan->input, err));
     const char *source_name = *source.repo ? source.repo : plan->input;
     TRY(name_output(source_name, &options.work, repo, err));
     name_commit(repo, commit);
@@ -142,7 +142,7 @@ static bool report(void *context, const convert_progress *progress) {
 }
 
 static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_error *err) {
-    const char *commit = json_string_value(json_member(task, "commit"));
+    const char *commit = json_text_or_null(task, "commit");
     if (!hub_is_hex(commit, COMMIT_DIGITS)) return error_set(err, GESSO_INVALID, "the task names no commit");
     char snapshots[PATH_MAX], snapshot[PATH_MAX], ref[PATH_MAX];
     TRY(path_join(snapshots, run->folder, "snapshots", err));
@@ -153,7 +153,7 @@ static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_e
     quantize_options options;
     convert_result result;
     TRY(read_options(json_member(task, "options"), &options, err));
-    options.work.source = json_string_value(json_member(task, "source"));
+    options.work.source = json_text_or_null(task, "source");
     options.work.output = snapshot;
     options.work.threads = run->limits.threads;
     options.work.memory_budget = run->limits.memory_budget;

@@ -15,9 +15,7 @@
 #define UNFINISHED "status IN ('queued', 'running')"
 
 static bool has_checkpoint(const job_kind *kind, const char *staging) {
-    char path[PATH_MAX];
-    return kind && kind->checkpoint && staging && path_join(path, staging, kind->checkpoint, NULL) == GESSO_OK &&
-           path_exists(path);
+    return kind && kind->checkpoint && staging && path_exists_in(staging, kind->checkpoint);
 }
 
 /* ---- Queueing ---- */
@@ -110,7 +108,7 @@ static gesso_status apply_event(store *s, void *context, gesso_error *err) {
     return store_execute(
         s,
         SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = coalesce(?, message) WHERE id = ?",
-            store_real(json_number_value(json_member(r->event, "progress"))),
+            store_real(json_figure(r->event, "progress")),
             store_text(message ? message : json_text_or_null(r->event, "stage")), store_text(r->id)),
         NULL, err);
 }
@@ -219,16 +217,9 @@ static gesso_status find(store *s, const char *id, json_t **out, gesso_error *er
     return *out ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "job not found");
 }
 
-static gesso_status drop_on_failure(gesso_status status, json_t **value) {
-    if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*value);
-    *value = NULL;
-    return status;
-}
-
 gesso_status records_get(store *s, const char *id, json_t **out, gesso_error *err) {
     TRY(find(s, id, out, err));
-    return drop_on_failure(show_checkpoint(*out, err), out);
+    return json_keep_if_ok(show_checkpoint(*out, err), out);
 }
 
 gesso_status records_list(store *s, const char *kind, size_t limit, json_t **out, gesso_error *err) {
@@ -237,7 +228,7 @@ gesso_status records_list(store *s, const char *kind, size_t limit, json_t **out
                         store_integer((int64_t)limit)),
                     out, err));
     for (size_t i = 0; i < json_array_size(*out); i++)
-        TRY(drop_on_failure(show_checkpoint(json_array_get(*out, i), err), out));
+        TRY(json_keep_if_ok(show_checkpoint(json_array_get(*out, i), err), out));
     return GESSO_OK;
 }
 
@@ -258,7 +249,7 @@ gesso_status records_resumption(store *s, const char *id, const job_kind **kind,
     *kind = job_kind_named(json_text(job, "kind"));
     const gesso_status status = make_request(job, *kind, request, err);
     json_decref(job);
-    return drop_on_failure(status, request);
+    return json_keep_if_ok(status, request);
 }
 
 gesso_status records_events(store *s, const char *id, int64_t after, json_t **out, gesso_error *err) {

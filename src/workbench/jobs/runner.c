@@ -59,7 +59,7 @@ static bool has_turn(const job *j) {
     return true;
 }
 
-/* A job goes on though an event cannot be stored. If the store stays broken, publishing fails. */
+/* A job continues even if an event cannot be stored. If the store is still broken at the end, publishing fails. */
 static void record_event(void *context, json_t *event) {
     const job *j = context;
     records_add_event(j->runner->store, j->plan.id, event, NULL);
@@ -181,10 +181,8 @@ job_runner *jobs_new(char *const *child_command, job_model model) {
     pthread_mutex_init(&runner->lock, NULL);
     pthread_cond_init(&runner->changed, NULL);
     /* A store that does not open is reported to whoever asks about jobs, and does not stop the server. */
-    char path[PATH_MAX];
     store *s = NULL;
-    if (home_path(path, "gesso.db", NULL) == GESSO_OK && path_exists(path) && jobs_store(runner, &s, NULL) == GESSO_OK)
-        records_sweep(s, NULL);
+    if (store_exists() && jobs_store(runner, &s, NULL) == GESSO_OK) records_sweep(s, NULL);
     return runner;
 }
 
@@ -248,11 +246,9 @@ static gesso_status submit(job_runner *runner, const job_kind *kind, json_t *req
     *j = (job){.runner = runner, .kind = kind, .plan.resumes = resumes, .staging_pin = -1, .input_pin = -1};
     const gesso_status status = queue(runner, j, request, out, err);
     if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*out);
-    *out = NULL;
     let_go(j);
     free(j);
-    return status;
+    return json_keep_if_ok(status, out);
 }
 
 gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *request, json_t **out, gesso_error *err) {

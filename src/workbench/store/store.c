@@ -107,11 +107,7 @@ static json_t *text_column(sqlite3_stmt *prepared, int column, const char *name)
     const size_t length = (size_t)sqlite3_column_bytes(prepared, column);
     json_t *value = NULL;
     if (is_json_column(name) && json_parse(text, length, name, &value, NULL) == GESSO_OK) return value;
-    buffer repaired = {0};
-    utf8_append_repaired(&repaired, text, length);
-    value = repaired.failed ? NULL : json_stringn_nocheck(buffer_text(&repaired), repaired.length);
-    buffer_free(&repaired);
-    return value;
+    return json_repaired(text, length);
 }
 
 static json_t *column_value(sqlite3_stmt *prepared, int column, const char *name) {
@@ -164,12 +160,8 @@ gesso_status store_execute(store *s, statement what, store_change *change, gesso
 }
 
 gesso_status store_query(store *s, statement what, json_t **rows, gesso_error *err) {
-    if (!(*rows = json_array())) return error_no_memory(err);
-    const gesso_status status = run(s, what, *rows, NULL, err);
-    if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*rows);
-    *rows = NULL;
-    return status;
+    TRY(json_give(json_array(), rows, err));
+    return json_keep_if_ok(run(s, what, *rows, NULL, err), rows);
 }
 
 gesso_status store_query_row(store *s, statement what, json_t **row, gesso_error *err) {
@@ -177,6 +169,14 @@ gesso_status store_query_row(store *s, statement what, json_t **row, gesso_error
     const gesso_status status = store_query(s, what, &rows, err);
     *row = json_incref(json_array_get(rows, 0));
     json_decref(rows);
+    return status;
+}
+
+gesso_status store_has_row(store *s, statement what, bool *found, gesso_error *err) {
+    json_t *row = NULL;
+    const gesso_status status = store_query_row(s, what, &row, err);
+    *found = row != NULL;
+    json_decref(row);
     return status;
 }
 
@@ -202,9 +202,9 @@ static gesso_status read_version(store *s, size_t *version, gesso_error *err) {
                         SQL_PLAIN("SELECT user_version, application_id, (SELECT count(*) FROM sqlite_master) AS objects"
                                   " FROM pragma_user_version, pragma_application_id"),
                         &row, err));
-    *version = (size_t)json_integer_value(json_object_get(row, "user_version"));
-    const bool ours = json_integer_value(json_object_get(row, "application_id")) == APPLICATION_ID;
-    const bool empty = !*version && !json_integer_value(json_object_get(row, "objects"));
+    *version = (size_t)json_number(row, "user_version");
+    const bool ours = json_number(row, "application_id") == APPLICATION_ID;
+    const bool empty = !*version && !json_number(row, "objects");
     json_decref(row);
     if (!ours && !empty)
         return error_set(err, GESSO_FAULT, "%s is another program's database; move it away, or set GESSO_HOME",
@@ -274,6 +274,11 @@ gesso_status store_open(const char *path, store **out, gesso_error *err) {
     else
         store_close(s);
     return status;
+}
+
+bool store_exists(void) {
+    char path[PATH_MAX];
+    return home_path(path, "gesso.db", NULL) == GESSO_OK && path_exists(path);
 }
 
 void store_close(store *s) {

@@ -1,4 +1,4 @@
-/* The product's one SQLite database. A handle may be shared by threads, and the file by processes: a call waits its
+/* gesso's one SQLite database. A handle may be shared by threads, and the file by processes: a call waits its
  * turn. Values reach SQL only as bound parameters. */
 #pragma once
 
@@ -10,9 +10,11 @@ typedef struct store store;
  * migrated. A newer or a damaged one is GESSO_FAULT, and is left as it is. Only its owner may read the file. */
 gesso_status store_open(const char *path, store **out, gesso_error *err);
 void store_close(store *s); /* accepts NULL */
+/* Whether the user's data folder has a store. Code that only reads asks first, so as not to make an empty one. */
+bool store_exists(void);
 
-/* Takes a name, such as a chat's id, from all other users of this store, in any process. GESSO_CONFLICT if one has it.
- * On success *claim is a descriptor, and closing it ends the claim; else it is -1. */
+/* Locks a name, such as a chat's id, against all other users of this store, in any process. GESSO_CONFLICT if one has
+ * it. On success *claim is a descriptor, and closing it ends the claim; else it is -1. */
 gesso_status store_claim(store *s, const char *name, int *claim, gesso_error *err);
 
 /* ---- Statements ---- */
@@ -66,6 +68,7 @@ gesso_status store_execute(store *s, statement what, store_change *change, gesso
 gesso_status store_query(store *s, statement what, json_t **rows, gesso_error *err);
 /* The first row, or NULL if there is none. */
 gesso_status store_query_row(store *s, statement what, json_t **row, gesso_error *err);
+gesso_status store_has_row(store *s, statement what, bool *found, gesso_error *err);
 
 /* Runs `work` with the store to itself, and keeps what it wrote only if it succeeds. Transactions do not nest. */
 typedef gesso_status store_work(store *s, void *context, gesso_error *err);

@@ -8,35 +8,6 @@
 #include "base/utf8.h"
 #include "text/trim.h"
 
-slice slice_of(const char *text) { return (slice){text, strlen(text)}; }
-
-slice slice_from(slice s, size_t offset) {
-    offset = size_min(offset, s.length);
-    return (slice){s.text + offset, s.length - offset};
-}
-
-slice slice_trimmed(slice s) {
-    const text_range kept = text_trimmed(s.text, s.length);
-    return (slice){s.text + kept.start, kept.end - kept.start};
-}
-
-slice slice_next(slice *rest, char separator) {
-    const char *end = memchr(rest->text, separator, rest->length);
-    const slice part = {rest->text, end ? (size_t)(end - rest->text) : rest->length};
-    *rest = slice_from(*rest, part.length + 1);
-    return part;
-}
-
-bool slice_equal(slice a, slice b) { return a.length == b.length && !memcmp(a.text, b.text, a.length); }
-
-bool slice_starts_with(slice s, const char *start) {
-    return s.length >= strlen(start) && memcmp(s.text, start, strlen(start)) == 0;
-}
-
-bool slice_is(slice s, const char *text) { return s.length == strlen(text) && !strncasecmp(s.text, text, s.length); }
-
-json_t *slice_json(slice s) { return json_stringn(s.text, s.length); }
-
 /* Each of these gives the length of its kind of piece at the start of `s`, or 0. */
 
 /* Looking no further keeps a line of nothing but openers from taking quadratic time. */

@@ -1,27 +1,7 @@
 /* The Markdown within one line, as far as the wiki must know it. */
 #pragma once
 
-#include "base/json.h"
-
-/* Part of a longer text: no NUL follows it. */
-typedef struct {
-    const char *text;
-    size_t length;
-} slice;
-
-/* For "%.*s". */
-#define SLICE_PRINTED(s) (int)(s).length, (s).text
-
-slice slice_of(const char *text);
-slice slice_from(slice s, size_t offset);
-slice slice_trimmed(slice s);
-/* Takes the part before the first `separator` off the front of *rest, with the separator. */
-slice slice_next(slice *rest, char separator);
-bool slice_equal(slice a, slice b);
-bool slice_starts_with(slice s, const char *start);
-/* Without regard to ASCII case. */
-bool slice_is(slice s, const char *text);
-json_t *slice_json(slice s);
+#include "text/slice.h"
 
 typedef enum {
     MARKUP_PLAIN,     /* one character of prose */

@@ -17,24 +17,17 @@ bool has_letter_or_digit(const char *text, size_t length) {
     return is_letter_or_digit(code);
 }
 
-static char folded_ascii(char c) { return c >= 'A' && c <= 'Z' ? (char)(c + 'a' - 'A') : c; }
-
-/* By way of upper case, so that both Greek sigmas meet. */
-int32_t folded_character(int32_t code) {
-    return code < 0x80 ? folded_ascii((char)code) : utf8proc_tolower(utf8proc_toupper(code));
-}
-
 /* A search folds the whole wiki, so runs of ASCII go by the shortest way. */
 void append_folded(buffer *out, const char *text, size_t length) {
     for (size_t at = 0; at < length && buffer_reserve(out, length - at);) {
         char *to = out->data + out->length;
-        while (at < length && (unsigned char)text[at] < 0x80) *to++ = folded_ascii(text[at++]);
+        while (at < length && (unsigned char)text[at] < 0x80) *to++ = (char)utf8_fold(text[at++]);
         *to = '\0';
         out->length = (size_t)(to - out->data);
         if (at == length) return;
         int32_t code;
         at += utf8_decode(text + at, length - at, &code);
-        utf8_append(out, code < 0 ? 0xFFFD : folded_character(code));
+        utf8_append(out, code < 0 ? REPLACEMENT_CHARACTER : utf8_fold(code));
     }
 }
 

@@ -9,8 +9,7 @@ enum { STEM_BYTES_MAX = 120 };
 bool is_letter_or_digit(int32_t code);
 bool has_letter_or_digit(const char *text, size_t length);
 
-/* For comparing without regard to case. Each character stays one character. */
-int32_t folded_character(int32_t code);
+/* Case-folded with utf8_fold, so each character stays one character. */
 void append_folded(buffer *out, const char *text, size_t length);
 /* Folded and composed, with "_" for a space: what a name is looked up by. */
 void append_loose_name(buffer *out, const char *text, size_t length);

@@ -7,10 +7,7 @@
 #include "base/file.h"
 #include "base/utf8.h"
 
-bool repository_exists(const char *root) {
-    char path[PATH_MAX];
-    return path_join(path, root, ".git", NULL) == GESSO_OK && path_exists(path);
-}
+bool repository_exists(const char *root) { return path_exists_in(root, ".git"); }
 
 gesso_status repository_check(int code, gesso_error *err) {
     if (code >= 0) return GESSO_OK;

@@ -45,7 +45,7 @@ static bool is_worth_seeking(const search *s, slice word) {
 static gesso_status read_terms(search *s, slice query, gesso_error *err) {
     append_folded(&s->query, query.text, query.length);
     if (s->query.failed) return error_no_memory(err);
-    const slice whole = slice_trimmed((slice){buffer_text(&s->query), s->query.length});
+    const slice whole = slice_trimmed(slice_of_buffer(&s->query));
     if (!whole.length) return error_set(err, GESSO_INVALID, "q is required");
     for (slice rest = whole; rest.length;) {
         slice word = {rest.text, 0};
@@ -85,7 +85,7 @@ static void offer_hit(search *s, hit h) {
 static slice fold(search *s, slice text) {
     buffer_truncate(&s->folded, 0);
     append_folded(&s->folded, text.text, text.length);
-    return (slice){buffer_text(&s->folded), s->folded.length};
+    return slice_of_buffer(&s->folded);
 }
 
 static gesso_status search_page(search *s, page *p, gesso_error *err) {
@@ -130,8 +130,8 @@ static json_t *summaries_json(search *s) {
         const summary *found = &s->summaries[i];
         json_t *terms = json_array();
         for (size_t t = 0; t < s->term_count; t++)
-            if (found->terms >> t & 1) view_push(&terms, slice_json(s->terms[t]));
-        view_push(&summaries, json_pack("{ss sI so sI}", "article", found->page->name, "occurrences",
+            if (found->terms >> t & 1) json_push(&terms, slice_json(s->terms[t]));
+        json_push(&summaries, json_pack("{ss sI so sI}", "article", found->page->name, "occurrences",
                                         (json_int_t)found->occurrences, "matched_terms", terms, "title_matches",
                                         (json_int_t)found->title_matches));
     }
@@ -161,8 +161,8 @@ static gesso_status run_search(wiki *w, search *s, const view_request *request, 
         if (!quoted) page_forget(&w->pages[i]);
     }
     json_t *hits = json_array();
-    for (size_t h = 0; h < s->hit_count; h++) view_push(&hits, hit_json(w, &s->hits[h]));
-    return view_give(json_pack("{so so}", "summaries", summaries_json(s), "hits", hits), out, err);
+    for (size_t h = 0; h < s->hit_count; h++) json_push(&hits, hit_json(w, &s->hits[h]));
+    return json_give(json_pack("{so so}", "summaries", summaries_json(s), "hits", hits), out, err);
 }
 
 gesso_status view_search(wiki *w, const view_request *request, json_t **out, gesso_error *err) {

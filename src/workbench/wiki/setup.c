@@ -105,7 +105,7 @@ gesso_status wiki_set_up(const char *import, json_t **reply, gesso_error *err) {
     writer_close(&writer);
     if (status == GESSO_OK) status = wiki_look(view_status, NULL, &seen, err);
     if (status == GESSO_OK)
-        status = view_give(json_pack("{s{so sO sO sb sb} sO}", "result", "root", text_json(root), "created", s.created,
+        status = json_give(json_pack("{s{so sO sO sb sb} sO}", "result", "root", text_json(root), "created", s.created,
                                      "skipped", s.skipped, "gitInitialized", !had_git, "alreadySetUp",
                                      had_git && !json_array_size(s.created), "status", json_member(seen, "status")),
                            reply, err);

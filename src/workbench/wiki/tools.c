@@ -4,12 +4,13 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "workbench/tool_definition.h"
 #include "workbench/wiki/names.h"
 #include "workbench/wiki/views.h"
 #include "workbench/wiki/wording.h"
 #include "workbench/wiki/writer.h"
 
-enum { RESULT_CHARACTERS_MAX = 8000, SEARCH_LIMIT = 30, SUGGESTIONS = 5, PARAMETERS_MAX = 2 };
+enum { RESULT_CHARACTERS_MAX = 8000, SEARCH_LIMIT = 30, SUGGESTIONS = 5 };
 
 static gesso_status tell(wiki *w, wiki_view *view, view_wording *wording, const view_request *request, buffer *out,
                          gesso_error *err) {
@@ -101,16 +102,12 @@ static gesso_status tell_last_synthesis(wiki *w, const view_request *request, bu
 
 /* ---- The table ---- */
 
-typedef struct {
-    const char *name, *type, *description; /* strings are required, and the rest are not */
-} parameter;
-
 #define STEM_PARAMETER                                                                                                 \
-    { "stem", "string", "The article's name, or an alias" }
+    { "stem", "string", "The article's name, or an alias", false }
 
 typedef struct {
     const char *name, *description;
-    parameter parameters[PARAMETERS_MAX];
+    tool_parameter parameters[TOOL_PARAMETERS_MAX];
     /* Optional: comes before the view, or with `force` unset takes its place. */
     gesso_status (*preface)(wiki *w, const view_request *request, buffer *out, gesso_error *err);
     bool view_needs_force;
@@ -122,19 +119,20 @@ static const tool tools[] = {
     {"memory_search",
      "Search the user's memory wiki, which holds what earlier chats established, and the user's reference documents. "
      "Gives the best articles and the matching lines.",
-     {{"query", "string", "A few words to look for"}, {"limit", "integer", "The most lines to give; 30 by default"}},
+     {{"query", "string", "A few words to look for", false},
+      {"limit", "integer", "The most lines to give; 30 by default", true}},
      .view = view_search,
      .wording = word_search},
     {"memory_read",
      "Read the summary and the headings of an article in the memory wiki.",
-     {STEM_PARAMETER, {"force", "boolean", "Give the whole article"}},
+     {STEM_PARAMETER, {"force", "boolean", "Give the whole article", true}},
      .preface = tell_outline,
      .view_needs_force = true,
      .view = view_article,
      .wording = word_content},
     {"memory_section",
      "Read one section of an article in the memory wiki.",
-     {STEM_PARAMETER, {"anchor", "string", "The section's anchor, from memory_read or memory_search"}},
+     {STEM_PARAMETER, {"anchor", "string", "The section's anchor, from memory_read or memory_search", false}},
      .view = view_section,
      .wording = word_content},
     {"memory_links",
@@ -155,35 +153,22 @@ static const tool *tool_named(const char *name) {
 
 bool wiki_is_tool(const char *name) { return tool_named(name) != NULL; }
 
-static bool is_required(const parameter *p) { return p->name && !strcmp(p->type, "string"); }
-
-static json_t *definition(const tool *t) {
-    json_t *properties = json_object(), *required = json_array();
-    for (const parameter *p = t->parameters; p < t->parameters + PARAMETERS_MAX && p->name; p++) {
-        json_object_set_new(properties, p->name, json_pack("{ss ss}", "type", p->type, "description", p->description));
-        if (is_required(p)) view_push(&required, json_string(p->name));
-    }
-    return json_pack("{ss s{ss ss s{ss so so}}}", "type", "function", "function", "name", t->name, "description",
-                     t->description, "parameters", "type", "object", "properties", properties, "required", required);
-}
-
 json_t *wiki_tools(void) {
     char root[PATH_MAX];
     if (wiki_root(root, NULL) != GESSO_OK || !wiki_exists(root)) return NULL;
     json_t *definitions = json_array();
-    for (size_t i = 0; i < COUNT(tools); i++) view_push(&definitions, definition(&tools[i]));
+    for (size_t i = 0; i < COUNT(tools); i++)
+        json_push(&definitions, tool_definition_json(tools[i].name, tools[i].description, tools[i].parameters));
     return definitions;
 }
 
-static slice argument(const json_t *arguments, const char *name) {
-    return (slice){json_text(arguments, name), json_string_length(json_member(arguments, name))};
-}
+static slice argument(const json_t *arguments, const char *name) { return slice_of_json(json_member(arguments, name)); }
 
 static gesso_status run(wiki *w, const tool *t, const json_t *arguments, buffer *out, gesso_error *err) {
-    for (const parameter *p = t->parameters; p < t->parameters + PARAMETERS_MAX; p++)
-        if (is_required(p) && !argument(arguments, p->name).length)
+    for (const tool_parameter *p = t->parameters; p < t->parameters + TOOL_PARAMETERS_MAX && p->name; p++)
+        if (!p->optional && !argument(arguments, p->name).length)
             return error_set(err, GESSO_INVALID, "%s needs the argument \"%s\", as a string", t->name, p->name);
-    const double limit = json_number_value(json_member(arguments, "limit"));
+    const double limit = json_figure(arguments, "limit");
     const view_request request = {.name = argument(arguments, "stem"),
                                   .query = argument(arguments, "query"),
                                   .anchor = json_text(arguments, "anchor"),
@@ -199,14 +184,6 @@ static gesso_status run(wiki *w, const tool *t, const json_t *arguments, buffer 
     return GESSO_OK;
 }
 
-/* The bytes of the first `characters`. */
-static size_t bytes_within(const buffer *text, size_t characters) {
-    size_t at = 0;
-    for (; at < text->length && characters; characters--)
-        at += utf8_decode(text->data + at, text->length - at, &(int32_t){0});
-    return at;
-}
-
 void wiki_run_tool(const char *name, const json_t *arguments, buffer *out) {
     static const char cut_note[] = "\n[The result was cut here. Read one section, or search with other words.]";
     const tool *t = tool_named(name);
@@ -218,8 +195,8 @@ void wiki_run_tool(const char *name, const json_t *arguments, buffer *out) {
     if (status != GESSO_OK) buffer_printf(&result, "Error: %s.\n", err.message);
     wiki_close(&w);
     if (!result.length) buffer_append_string(&result, "There is nothing here yet.\n");
-    if (bytes_within(&result, RESULT_CHARACTERS_MAX) < result.length) {
-        buffer_truncate(&result, bytes_within(&result, RESULT_CHARACTERS_MAX - strlen(cut_note)));
+    if (utf8_offset(result.data, result.length, RESULT_CHARACTERS_MAX) < result.length) {
+        buffer_truncate(&result, utf8_offset(result.data, result.length, RESULT_CHARACTERS_MAX - strlen(cut_note)));
         buffer_append_string(&result, cut_note);
     }
     utf8_append_repaired(out, buffer_text(&result), result.length);

@@ -22,16 +22,6 @@ size_t view_limit(const view_request *request) {
     return request->limit ? size_min(request->limit, VIEW_LIMIT_MAX) : VIEW_DEFAULT_LIMIT;
 }
 
-gesso_status view_give(json_t *value, json_t **out, gesso_error *err) {
-    return (*out = value) ? GESSO_OK : error_no_memory(err);
-}
-
-void view_push(json_t **array, json_t *value) {
-    if (json_array_append_new(*array, value) == 0) return;
-    json_decref(*array);
-    *array = NULL;
-}
-
 json_t *anchor_json(slice heading) {
     buffer anchor = {0};
     append_anchor(&anchor, heading.text, heading.length);
@@ -60,9 +50,9 @@ gesso_status view_status(wiki *w, const view_request *request, json_t **out, ges
         for (size_t i = 0; i < w->article_count; i++)
             if ((!last || is_newer(last, &w->pages[i])) && (!next || is_newer(&w->pages[i], next))) next = &w->pages[i];
         if (!(last = next)) break;
-        view_push(&recent, json_pack("{ss sI}", "article", last->name, "mtimeMs", (json_int_t)last->modified_ms));
+        json_push(&recent, json_pack("{ss sI}", "article", last->name, "mtimeMs", (json_int_t)last->modified_ms));
     }
-    return view_give(json_pack("{sb s{so sb sI sI sb so}}", "enabled", true, "status", "root", text_json(w->root),
+    return json_give(json_pack("{sb s{so sb sI sI sb so}}", "enabled", true, "status", "root", text_json(w->root),
                                "exists", true, "articleCount", (json_int_t)w->article_count, "referenceCount",
                                (json_int_t)(w->count - w->article_count), "isGitRepo", repository_exists(w->root),
                                "recentArticles", recent),
@@ -72,8 +62,8 @@ gesso_status view_status(wiki *w, const view_request *request, json_t **out, ges
 gesso_status view_list(wiki *w, const view_request *request, json_t **out, gesso_error *err) {
     (void)request;
     json_t *names[] = {json_array(), json_array()};
-    for (size_t i = 0; i < w->count; i++) view_push(&names[w->pages[i].is_reference], json_string(w->pages[i].name));
-    return view_give(json_pack("{so so}", "articles", names[0], "reference", names[1]), out, err);
+    for (size_t i = 0; i < w->count; i++) json_push(&names[w->pages[i].is_reference], json_string(w->pages[i].name));
+    return json_give(json_pack("{so so}", "articles", names[0], "reference", names[1]), out, err);
 }
 
 /* ---- One article ---- */
@@ -90,7 +80,7 @@ static json_t *infobox_json(const article *a) {
     slice key, value;
     for (size_t i = a->info.first; i < a->info.end; i++)
         if (article_field_at(a, i, &key, &value))
-            view_push(&fields, json_pack("{so so}", "key", slice_json(key), "value", slice_json(value)));
+            json_push(&fields, json_pack("{so so}", "key", slice_json(key), "value", slice_json(value)));
     return json_pack("{so ss so}", "type", text_or_null(article_field(a, "type")), "entityKind", kind, "fields",
                      fields);
 }
@@ -127,9 +117,9 @@ static json_t *structure_json(const article *a) {
         const article_line *line = &a->lines[i];
         for (size_t k = 0; k < COUNT(opening); k++)
             if (opening[k].lines.first == i && opening[k].lines.end > i)
-                view_push(&parts, part_json(opening[k].kind, opening[k].lines, NULL));
+                json_push(&parts, part_json(opening[k].kind, opening[k].lines, NULL));
         if (line->kind == LINE_HEADING)
-            view_push(&parts,
+            json_push(&parts,
                       part_json(kinds[line->part], line->part == PART_H1 ? a->h1 : article_section(a, i), line));
     }
     return parts;
@@ -141,7 +131,7 @@ gesso_status view_article(wiki *w, const view_request *request, json_t **out, ge
     TRY(named_page(w, request, &p, err));
     TRY(path_join(path, w->root, p->path, err));
     const article *a = &p->parsed;
-    return view_give(json_pack("{ss so so so so so so}", "name", p->name, "path", text_json(path), "content",
+    return json_give(json_pack("{ss so so so so so so}", "name", p->name, "path", text_json(path), "content",
                                slice_json(a->text), "infobox", infobox_json(a), "lead",
                                text_or_null(article_text(a, a->lead)), "series", series_json(a), "structure",
                                structure_json(a)),
@@ -155,11 +145,11 @@ gesso_status view_toc(wiki *w, const view_request *request, json_t **out, gesso_
     for (size_t i = 0; i < p->parsed.line_count; i++) {
         const article_line *line = &p->parsed.lines[i];
         if (line->kind != LINE_HEADING) continue;
-        view_push(&headings,
+        json_push(&headings,
                   json_pack("{so so sI sI}", "title", slice_json(line->title), "anchor", anchor_json(line->title),
                             "depth", (json_int_t)line->depth, "line", (json_int_t)i + 1));
     }
-    return view_give(json_pack("{ss so}", "name", p->name, "headings", headings), out, err);
+    return json_give(json_pack("{ss so}", "name", p->name, "headings", headings), out, err);
 }
 
 gesso_status view_section(wiki *w, const view_request *request, json_t **out, gesso_error *err) {
@@ -170,7 +160,7 @@ gesso_status view_section(wiki *w, const view_request *request, json_t **out, ge
     const size_t heading = article_find_anchor(a, slice_of(request->anchor));
     if (heading == a->line_count)
         return error_set(err, GESSO_NOT_FOUND, "%s has no section \"%.80s\"", p->name, request->anchor);
-    return view_give(json_pack("{ss so so}", "name", p->name, "anchor", anchor_json(a->lines[heading].title), "content",
+    return json_give(json_pack("{ss so so}", "name", p->name, "anchor", anchor_json(a->lines[heading].title), "content",
                                slice_json(slice_trimmed(article_text(a, article_section(a, heading))))),
                      out, err);
 }
@@ -197,15 +187,15 @@ gesso_status view_links(wiki *w, const view_request *request, json_t **out, gess
     json_t *outbound = json_array(), *inbound = json_array();
     gesso_status status = mark_links(w, p, linked, err);
     for (size_t i = 0; i < w->count; i++)
-        if (linked[i]) view_push(&outbound, json_string(w->pages[i].name));
+        if (linked[i]) json_push(&outbound, json_string(w->pages[i].name));
     for (size_t i = 0; status == GESSO_OK && i < w->article_count; i++) {
         linked[p - w->pages] = false;
         status = mark_links(w, &w->pages[i], linked, err);
-        if (linked[p - w->pages]) view_push(&inbound, json_string(w->pages[i].name));
+        if (linked[p - w->pages]) json_push(&inbound, json_string(w->pages[i].name));
     }
     if (status == GESSO_OK)
         status =
-            view_give(json_pack("{ss sO sO}", "name", p->name, "outbound", outbound, "inbound", inbound), out, err);
+            json_give(json_pack("{ss sO sO}", "name", p->name, "outbound", outbound, "inbound", inbound), out, err);
     json_decref(outbound);
     json_decref(inbound);
     free(linked);
@@ -222,7 +212,7 @@ gesso_status view_history(wiki *w, const view_request *request, json_t **out, ge
     json_t *entries = json_array();
     gesso_status status = repo ? repository_history(repo, p->path, view_limit(request), entries, err) : GESSO_OK;
     if (status == GESSO_OK)
-        status = view_give(json_pack("{ss sb sO}", "name", p->name, "isGitRepo", repo != NULL, "entries", entries), out,
+        status = json_give(json_pack("{ss sb sO}", "name", p->name, "isGitRepo", repo != NULL, "entries", entries), out,
                            err);
     json_decref(entries);
     git_repository_free(repo);
@@ -238,7 +228,7 @@ gesso_status view_diff(wiki *w, const view_request *request, json_t **out, gesso
     buffer diff = {0};
     gesso_status status = repository_diff(repo, p->path, request->revision, &diff, err);
     if (status == GESSO_OK)
-        status = view_give(json_pack("{ss ss ss%}", "name", p->name, "rev", request->revision, "diff",
+        status = json_give(json_pack("{ss ss ss%}", "name", p->name, "rev", request->revision, "diff",
                                      buffer_text(&diff), diff.length),
                            out, err);
     buffer_free(&diff);

@@ -25,8 +25,4 @@ gesso_status wiki_look(wiki_view *view, const view_request *request, json_t **ou
 /* ---- For views ---- */
 
 size_t view_limit(const view_request *request);
-/* Hands over a result, which is NULL if memory ran out. */
-gesso_status view_give(json_t *value, json_t **out, gesso_error *err);
-/* Appends to an array, and on failure releases it and leaves NULL, so that a view checks once, at the end. */
-void view_push(json_t **array, json_t *value);
 json_t *anchor_json(slice heading);

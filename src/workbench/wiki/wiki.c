@@ -10,18 +10,15 @@
 static const char byte_order_mark[] = "\xEF\xBB\xBF";
 
 gesso_status wiki_root(char out[PATH_MAX], gesso_error *err) {
-    const char *given = getenv("GESSO_WIKI"), *user = getenv("HOME");
-    if (!given || !*given) return home_path(out, "wiki", err);
-    if (user && text_starts_with(given, "~/")) return path_join(out, user, given + 2, err);
-    if (snprintf(out, PATH_MAX, "%s", given) < PATH_MAX) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "GESSO_WIKI is too long");
+    const char *given = getenv("GESSO_WIKI");
+    return given && *given ? path_expand(out, given, "", "GESSO_WIKI", err) : home_path(out, "wiki", err);
 }
 
 /* git keeps no empty folder, so a clone of a new wiki has no articles/. */
 bool wiki_exists(const char *root) {
     char path[PATH_MAX];
     return (path_join(path, root, ARTICLES_FOLDER, NULL) == GESSO_OK && path_is_folder(path)) ||
-           (path_join(path, root, GUIDELINES_FILE, NULL) == GESSO_OK && path_exists(path));
+           path_exists_in(root, GUIDELINES_FILE);
 }
 
 /* ---- Listing ---- */
@@ -102,7 +99,7 @@ gesso_status saved_to_text(const buffer *saved, const char *name, buffer *text, 
         utf8_append_repaired(text, decoded.data + at, run);
         if ((at += run) == decoded.length) break;
         if (!decoded.data[at++])
-            utf8_append(text, 0xFFFD);
+            utf8_append(text, REPLACEMENT_CHARACTER);
         else if (decoded.data[at] != '\n')
             buffer_append_byte(text, '\n');
     }

@@ -30,8 +30,7 @@ static gesso_status check_answer(json_t *row, void *by_id, gesso_error *err) {
     const char *name = NULL;
     json_object_foreach (arguments, name, accepted) sound &= json_is_array(accepted);
     if (!sound) return error_set(err, GESSO_INVALID, "\"ground_truth\" must be [{NAME: {ARGUMENT: [values]}}]");
-    return json_object_set(by_id, json_string_value(json_member(row, "id")), call) == 0 ? GESSO_OK
-                                                                                        : error_no_memory(err);
+    return json_object_set(by_id, json_text_or_null(row, "id"), call) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
 static json_t *first_turn(const json_t *row) { return json_array_get(json_member(row, "question"), 0); }
@@ -50,7 +49,7 @@ static gesso_status check_question(json_t *row, void *by_id, gesso_error *err) {
         TRY(row_needs(json_array_get(functions, i), "name", JSON_STRING, err));
         if (!rename_types(json_member(json_array_get(functions, i), "parameters"))) return error_no_memory(err);
     }
-    const char *id = json_string_value(json_member(row, "id"));
+    const char *id = json_text_or_null(row, "id");
     json_t *call = json_object_get(by_id, id);
     if (!call) return error_set(err, GESSO_INVALID, "the file in possible_answer has no row with the id \"%.80s\"", id);
     return json_object_set(row, "expected", call) == 0 ? GESSO_OK : error_no_memory(err);

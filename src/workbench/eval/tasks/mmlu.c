@@ -19,7 +19,7 @@ enum {
 static const char letters[CHOICES + 1] = "ABCD";
 
 static const json_t *subject_of(const json_t *row) { return json_member(row, "subject"); }
-static size_t answer_of(const json_t *row) { return (size_t)json_number_value(json_member(row, "answer")); }
+static size_t answer_of(const json_t *row) { return (size_t)json_figure(row, "answer"); }
 
 static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
     (void)context;

@@ -20,7 +20,7 @@ static gesso_status ask(const dataset *d, json_t *messages, json_t **out, gesso_
     buffer reply = {0};
     const gesso_status status =
         messages ? model->ask(model->context, messages, d->run->cancelled, &reply, err) : error_no_memory(err);
-    const slice text = slice_trim((slice){buffer_text(&reply), reply.length});
+    const slice text = slice_trim(slice_of_buffer(&reply));
     *out = status == GESSO_OK && text.length ? slice_json(text) : NULL;
     buffer_free(&reply);
     json_decref(messages);
@@ -90,9 +90,7 @@ gesso_status dataset_by_self_instruction(dataset *d, gesso_error *err) {
 }
 
 static bool has_characters(slice s, size_t least) {
-    size_t count = 0;
-    for (size_t i = 0; i < s.length && count < least; i++) count += !utf8_is_continuation(s.text[i]);
-    return count == least;
+    return !least || utf8_offset(s.text, s.length, least - 1) < s.length;
 }
 
 /* Whole paragraphs, until there are enough characters. It also takes a rest that is too short to stand alone. */

@@ -1,7 +1,8 @@
 /* The dataset job: checks a template's inputs, builds its rows, and splits them into train.jsonl and valid.jsonl. */
-#include <nettle/base64.h>
+
 #include <string.h>
 
+#include "base/data_url.h"
 #include "base/folder.h"
 #include "base/home.h"
 #include "base/size.h"
@@ -84,17 +85,13 @@ static json_t *field_json(const field *f) {
 
 json_t *dataset_templates_json(void) {
     json_t *all = json_array();
-    bool whole = true;
     for (const template *t = templates; t < templates + COUNT(templates); t++) {
         json_t *fields = json_array();
-        for (const field *f = t->fields; f->name; f++) whole &= json_array_append_new(fields, field_json(f)) == 0;
-        whole &= json_array_append_new(all, json_pack("{ss ss ss ss sb so}", "id", t->id, "label", t->label,
-                                                      "description", t->description, "output_format", t->output_format,
-                                                      "needs_llm", t->needs_llm, "fields", fields)) == 0;
+        for (const field *f = t->fields; f->name; f++) json_push(&fields, field_json(f));
+        json_push(&all, json_pack("{ss ss ss ss sb so}", "id", t->id, "label", t->label, "description", t->description,
+                                  "output_format", t->output_format, "needs_llm", t->needs_llm, "fields", fields));
     }
-    if (whole) return all;
-    json_decref(all);
-    return NULL;
+    return all;
 }
 
 /* ---- Planning ---- */
@@ -102,15 +99,8 @@ json_t *dataset_templates_json(void) {
 /* A long text may come as a file, {name, base64}, so that its bytes are decoded here and not by a browser. */
 static gesso_status read_upload(const json_t *file, buffer *out, gesso_error *err) {
     const char *digits = json_text(file, "base64");
-    size_t length = BASE64_DECODE_LENGTH(strlen(digits));
-    if (!buffer_reserve(out, length)) return error_no_memory(err);
-    struct base64_decode_ctx decoder;
-    base64_decode_init(&decoder);
-    if (!base64_decode_update(&decoder, &length, (uint8_t *)out->data, strlen(digits), digits) ||
-        !base64_decode_final(&decoder))
-        return error_set(err, GESSO_INVALID, "a file's \"base64\" is not base64");
-    out->data[out->length = length] = '\0';
-    return GESSO_OK;
+    const gesso_status status = base64_append_decoded(out, digits, strlen(digits), err);
+    return status == GESSO_INVALID ? error_set(err, status, "a file's \"base64\" is not base64") : status;
 }
 
 static json_t *read_input(config given, const field *f, json_t *file_names) {
@@ -155,7 +145,7 @@ static gesso_status read_inputs(const template *t, config given, job_plan *plan,
 }
 
 static gesso_status plan_dataset(json_t *request, job_plan *plan, gesso_error *err) {
-    const template *t = template_named(json_string_value(json_member(request, "template_id")));
+    const template *t = template_named(json_text_or_null(request, "template_id"));
     if (!t) return error_set(err, GESSO_INVALID, "template_id must be one that GET /api/dataset/templates lists");
     first_error fault = {0};
     config given = config_section((config){request, "the request", &fault}, "inputs");
@@ -209,7 +199,7 @@ static gesso_status run_dataset(const json_t *task, const job_run *run, gesso_er
                  .inputs = json_member(task, "inputs"),
                  .file_names = json_member(task, "file_names"),
                  .rows = json_array()};
-    const template *t = template_named(json_string_value(json_member(task, "template_id")));
+    const template *t = template_named(json_text_or_null(task, "template_id"));
     const gesso_status status = t && d.rows ? build_and_write(t, &d, err) : error_no_memory(err);
     json_decref(d.rows);
     return status;

@@ -12,12 +12,10 @@ slice slice_trim(slice s) {
 }
 
 reader dataset_reader(const dataset *d, const char *field) {
-    return (reader){.rest = json_string_value(json_member(d->inputs, field))};
+    return (reader){.rest = json_text_or_null(d->inputs, field)};
 }
 
-size_t dataset_count(const dataset *d, const char *field) {
-    return (size_t)json_integer_value(json_member(d->inputs, field));
-}
+size_t dataset_count(const dataset *d, const char *field) { return (size_t)json_number(d->inputs, field); }
 
 bool read_line(reader *r, slice *line) {
     if (!*r->rest) return false;

@@ -1,6 +1,7 @@
 /* The recipes that turn what a user pastes into rows for training. A new one is a function and a row in job.c. */
 #pragma once
 
+#include "text/slice.h"
 #include "workbench/jobs/kind.h"
 
 typedef struct {
@@ -22,14 +23,9 @@ json_t *dataset_templates_json(void);
 
 /* ---- For templates ---- */
 
-/* Part of a longer string. */
-typedef struct {
-    const char *text;
-    size_t length;
-} slice;
+/* Trims ASCII white space alone: a no-break space is part of what the user pasted. */
 
 slice slice_trim(slice s);
-static inline json_t *slice_json(slice s) { return json_stringn(s.text, s.length); }
 
 /* Reads through one input. */
 typedef struct {

@@ -67,11 +67,8 @@ static void add_to_list(buffer *text, heading_part part, const char *title, cons
 void edit_add_see_also(buffer *text, const char *entries) { add_to_list(text, PART_SEE_ALSO, "See also", entries); }
 
 static void append_chat_title(buffer *out, const char *title) {
-    size_t length = 0;
-    for (size_t characters = 0; title[length] && characters < TITLE_CHARACTERS_MAX; characters++)
-        for (length++; utf8_is_continuation(title[length]);) length++;
     const size_t start = out->length;
-    append_plain(out, (slice){title, length});
+    append_plain(out, (slice){title, utf8_offset(title, strlen(title), TITLE_CHARACTERS_MAX)});
     if (out->length == start) buffer_append_string(out, "New chat");
 }
 

@@ -78,8 +78,7 @@ const char *gate_refusal(const article *before, const article *after) {
 const char *gate_obstacle(const page *p) {
     buffer again = {0};
     page_encode(p, &p->text, &again);
-    const bool failed = again.failed, same = slice_equal((slice){buffer_text(&again), again.length},
-                                                         (slice){buffer_text(&p->saved), p->saved.length});
+    const bool failed = again.failed, same = slice_equal(slice_of_buffer(&again), slice_of_buffer(&p->saved));
     buffer_free(&again);
     if (failed) return no_memory;
     return same ? gate_refusal(&p->parsed, &p->parsed) : "it is not saved as UTF-8 with one kind of line end";

@@ -61,7 +61,7 @@ static size_t matched_length(slice text, slice name) {
         if (at == text.length) return 0;
         at += utf8_decode(text.text + at, text.length - at, &seen);
         name = slice_from(name, utf8_decode(name.text, name.length, &wanted));
-        if (folded_character(seen) != folded_character(wanted)) return 0;
+        if (utf8_fold(seen) != utf8_fold(wanted)) return 0;
     }
     if (at == text.length) return at;
     const size_t next = at + utf8_decode(text.text + at, text.length - at, &seen);

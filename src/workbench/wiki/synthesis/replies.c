@@ -121,9 +121,7 @@ static bool has_blocks(slice text) {
 }
 
 static bool is_name(slice name) {
-    size_t characters = 0;
-    for (size_t i = 0; i < name.length; i++) characters += !utf8_is_continuation(name.text[i]);
-    return characters <= NAME_CHARACTERS_MAX && has_letter_or_digit(name.text, name.length) &&
+    return utf8_count(name.text, name.length) <= NAME_CHARACTERS_MAX && has_letter_or_digit(name.text, name.length) &&
            part_named(name) == PART_SECTION && !slice_is(name, "NONE");
 }
 

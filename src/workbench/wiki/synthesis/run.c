@@ -151,9 +151,7 @@ static gesso_status rehearse(store *records, void *context, gesso_error *err) {
 }
 
 static gesso_status prepare_dry(synthesis *s, gesso_error *err) {
-    char path[PATH_MAX];
-    TRY(home_path(path, "gesso.db", err));
-    if (!path_exists(path)) return GESSO_OK;
+    if (!store_exists()) return GESSO_OK;
     TRY(state_open(&s->state, &s->writer, s->options.since_ms, err));
     const gesso_status status = store_transaction(s->state.store, rehearse, s, err);
     return status == GESSO_UNSUPPORTED ? GESSO_OK : status;

@@ -249,14 +249,10 @@ lead_hash lead_hash_of(const article *a) {
 gesso_status state_owns_lead(const synthesis_state *state, const char *stem, const article *a, bool *owned,
                              gesso_error *err) {
     const lead_hash hash = lead_hash_of(a);
-    json_t *row = NULL;
-    TRY(store_query_row(state->store,
-                        SQL("SELECT 1 FROM memory_leads WHERE wiki = ? AND stem = ? AND hash = ?",
-                            store_text(state->wiki), store_text(stem), store_text(hash.text)),
-                        &row, err));
-    *owned = row != NULL;
-    json_decref(row);
-    return GESSO_OK;
+    return store_has_row(state->store,
+                         SQL("SELECT 1 FROM memory_leads WHERE wiki = ? AND stem = ? AND hash = ?",
+                             store_text(state->wiki), store_text(stem), store_text(hash.text)),
+                         owned, err);
 }
 
 gesso_status state_record_lead(const synthesis_state *state, const char *stem, const char *hash, gesso_error *err) {
