@@ -205,7 +205,7 @@ estimate reference_gate(const rig *r, activation kind, estimate g, estimate up) 
     return (estimate){active * up.value, slack * (fabs(up.value) + up.bound) + fabs(active) * up.bound};
 }
 
-estimate *reference_product(rig *r, const matrix *m, size_t expert, const estimate *x, size_t rows) {
+estimate *reference_matmul(rig *r, const matrix *m, size_t expert, const estimate *x, size_t rows) {
     const size_t cols = m->cols, padded = round_up(cols, 8), width = matrix_width(m);
     double *values = rig_host(r, rows * padded, sizeof *values), *w = rig_host(r, padded, sizeof *w);
     double *carried = rig_host(r, rows, sizeof *carried); /* the root mean square of the inputs' own bounds */

@@ -37,7 +37,7 @@ void reference_row(const matrix *m, size_t row, double *out);
 /* Values that carry no error. */
 estimate *estimates_of(rig *r, const float *values, size_t count);
 /* x [rows, cols] times one expert, with the bias and the gate: [rows, matrix_width]. */
-estimate *reference_product(rig *r, const matrix *m, size_t expert, const estimate *x, size_t rows);
+estimate *reference_matmul(rig *r, const matrix *m, size_t expert, const estimate *x, size_t rows);
 estimate reference_gate(const rig *r, activation kind, estimate g, estimate up);
 /* x = N(x), times the norm's weights if there are any. */
 void reference_norm(double *x, size_t count, const vector *norm, double epsilon);

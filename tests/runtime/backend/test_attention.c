@@ -78,7 +78,7 @@ static size_t grid_across(const attention_shape *a) {
     return a->frequencies->length < a->head_dim / 2 ? GRID_ACROSS : 0;
 }
 
-static void reference_turn(const vector *frequencies, size_t place, double *x) {
+static void reference_rotate(const vector *frequencies, size_t place, double *x) {
     const size_t half = frequencies->length;
     for (size_t i = 0; i < half; i++) {
         const double angle = (float)place * frequencies->host[i], low = x[i], high = x[half + i];
@@ -88,12 +88,12 @@ static void reference_turn(const vector *frequencies, size_t place, double *x) {
     }
 }
 
-static void reference_rotate(const attention_shape *a, const float *from, const vector *norm, size_t position,
-                             double *x) {
+static void reference_rope(const attention_shape *a, const float *from, const vector *norm, size_t position,
+                           double *x) {
     for (size_t i = 0; i < a->head_dim; i++) x[i] = from[i];
     if (norm) reference_norm(x, a->head_dim, norm, EPSILON);
-    reference_turn(a->frequencies, grid_across(a) ? position % GRID_ACROSS : position, x);
-    if (grid_across(a)) reference_turn(a->frequencies, position / GRID_ACROSS, x + a->head_dim / 2);
+    reference_rotate(a->frequencies, grid_across(a) ? position % GRID_ACROSS : position, x);
+    if (grid_across(a)) reference_rotate(a->frequencies, position / GRID_ACROSS, x + a->head_dim / 2);
 }
 
 /* Leaves in a page what a request that overflowed would. */
@@ -141,7 +141,7 @@ static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool st
             for (size_t i = 0; i < kv; i++) v[i] *= 64;
         for (size_t i = 0; i < kv; i++) s->values[t * kv + i] = v[i];
         for (size_t i = 0; i < kv; i += dim) {
-            reference_rotate(a, k + i, a->k_norm, position, s->keys + t * kv + i);
+            reference_rope(a, k + i, a->k_norm, position, s->keys + t * kv + i);
             if (a->normalize_values) reference_norm(s->values + t * kv + i, dim, NULL, EPSILON);
         }
         if (!page_is_quantized(a, position)) continue;
@@ -190,8 +190,8 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
     const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
     double q[512], mass = 0, *shifts = weights + keys;
-    reference_rotate(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
-                     s->position + row, q);
+    reference_rope(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
+                   s->position + row, q);
     for (size_t j = 0; j < keys; j++) {
         double score = 0, squares = 0;
         for (size_t i = 0; i < dim; i++) {

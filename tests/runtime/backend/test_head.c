@@ -172,14 +172,14 @@ static void audit_pass(rig *r, const head_op *op, const span *spans, size_t coun
 
 static void compare_logits(rig *r, const head_op *op, const span *spans, size_t count, const float *x, size_t period) {
     const size_t vocabulary = op->w->rows;
-    const estimate *products = reference_product(r, op->w, 0, estimates_of(r, x, period * op->w->cols), period);
+    const estimate *logit_estimates = reference_matmul(r, op->w, 0, estimates_of(r, x, period * op->w->cols), period);
     tally t = {.what = "logits"};
     for (const span *s = spans; s < spans + count; s++)
         for (size_t output = 0; output < s->outputs; output++) {
             const size_t row = s->first_row + s->rows - s->outputs + output;
             for (size_t v = 0; v < vocabulary; v++) {
                 const float got = s->logits[output * vocabulary + v];
-                estimate want = products[row % period * vocabulary + v];
+                estimate want = logit_estimates[row % period * vocabulary + v];
                 if (op->cap) want = (estimate){op->cap * tanh(want.value / op->cap), want.bound + 0x1p-20 * op->cap};
                 if (!isnan(want.value) || !isnan(got)) tally_add(&t, row, v, got, want);
             }

@@ -10,14 +10,14 @@ typedef struct {
 } linear_case;
 
 typedef struct {
-    linear_op product;
+    linear_op matmul;
     residual_op sum;
 } operations;
 
 static void pass(backend *be, const batch *work, void *context) {
     (void)work;
     const operations *ops = context;
-    be->ops->linear(be, &ops->product);
+    be->ops->linear(be, &ops->matmul);
     if (ops->sum.residual) be->ops->residual(be, &ops->sum);
 }
 
@@ -42,22 +42,22 @@ static void check_with(rig *r, linear_case c, bool read_once) {
     float *x = rig_values(r, period * c.cols, 1);
     /* Blocks of unlike sizes, one of them all zeros, so that a scale taken from the wrong block shows. */
     for (size_t i = 0; i < period * c.cols; i++) x[i] *= i / 32 == 5 ? 0 : i / 32 % 3 ? 1 : 0.5f;
-    operations ops = {.product = {.w = w,
-                                  .rows = c.rows,
-                                  .x = rig_activations(r, repeat_rows(r, x, period, c.rows, c.cols), c.rows * c.cols),
-                                  .y = rig_activations(r, NULL, c.rows * width),
-                                  .read_once = read_once}};
+    operations ops = {.matmul = {.w = w,
+                                 .rows = c.rows,
+                                 .x = rig_activations(r, repeat_rows(r, x, period, c.rows, c.cols), c.rows * c.cols),
+                                 .y = rig_activations(r, NULL, c.rows * width),
+                                 .read_once = read_once}};
     if (read_once)
         ops.sum = (residual_op){.rows = c.rows,
                                 .hidden = width,
-                                .branch = ops.product.y,
+                                .branch = ops.matmul.y,
                                 .scalar = {1, 1},
                                 .residual = rig_floats(r, rig_host(r, c.rows * width, sizeof(float)), c.rows * width)};
     rig_run(r, &(span){.rows = c.rows}, 1, pass, &ops);
 
     const float *y = read_once ? rig_read_floats(r, ops.sum.residual, c.rows * width)
-                               : rig_read_activations(r, ops.product.y, c.rows * width);
-    const estimate *want = reference_product(r, w, 0, estimates_of(r, x, period * c.cols), period);
+                               : rig_read_activations(r, ops.matmul.y, c.rows * width);
+    const estimate *want = reference_matmul(r, w, 0, estimates_of(r, x, period * c.cols), period);
     tally t = {.what = "y"};
     for (size_t row = 0; row < c.rows; row++)
         for (size_t j = 0; j < width; j++) tally_add(&t, row, j, y[row * width + j], want[row % period * width + j]);

@@ -26,11 +26,11 @@ static void compare_row(rig *r, const matrix *w, const span *s, const float *x, 
     matrix ungated = *w;
     ungated.gate = ACTIVATION_NONE;
     const estimate *input = estimates_of(r, x + row * COLS, COLS);
-    estimate *sums = reference_product(r, &ungated, 0, input, 1);
+    estimate *sums = reference_matmul(r, &ungated, 0, input, 1);
     for (size_t i = 0; i < s->adapter_count; i++) {
         const lora_delta *delta = s->adapters[i]->by_matrix[0];
         if (!(delta->roles & 1U << s->role)) continue;
-        const estimate *added = reference_product(r, &delta->up, 0, reference_product(r, &delta->down, 0, input, 1), 1);
+        const estimate *added = reference_matmul(r, &delta->up, 0, reference_matmul(r, &delta->down, 0, input, 1), 1);
         for (size_t j = 0; j < delta->up.rows; j++) {
             sums[delta->first_row + j].value += added[j].value;
             sums[delta->first_row + j].bound += added[j].bound;

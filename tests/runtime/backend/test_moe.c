@@ -85,7 +85,7 @@ static float *router_inputs(rig *r, const experts_case *c, const matrix *router,
 static void compare(rig *r, const moe_op *op, const float *router_x, const float *x, size_t touched) {
     const size_t hidden = op->down->rows, experts = op->router->rows;
     const float *y = rig_read_activations(r, op->y, op->rows * op->per_row * hidden);
-    estimate *scores = reference_product(r, op->router, 0, estimates_of(r, router_x, op->rows * hidden), op->rows);
+    estimate *scores = reference_matmul(r, op->router, 0, estimates_of(r, router_x, op->rows * hidden), op->rows);
     const size_t period = size_min(PERIOD, op->rows);
     const estimate *inputs = estimates_of(r, x, period * hidden);
     const estimate **outputs = (const estimate **)rig_host(r, experts, sizeof *outputs); /* each [period, hidden] */
@@ -96,8 +96,8 @@ static void compare(rig *r, const moe_op *op, const float *router_x, const float
         for (size_t rank = 0; rank < op->per_row; rank++) {
             const size_t e = chosen.experts[rank], slot = row * op->per_row + rank;
             if (!outputs[e]) {
-                const estimate *inner = reference_product(r, op->gate_up, e, inputs, period);
-                outputs[e] = reference_product(r, op->down, e, inner, period);
+                const estimate *inner = reference_matmul(r, op->gate_up, e, inputs, period);
+                outputs[e] = reference_matmul(r, op->down, e, inner, period);
                 used++;
             }
             const estimate gain = chosen.gains[rank], *want = outputs[e] + row % period * hidden;
@@ -132,8 +132,8 @@ static void add_shared_mlp(rig *r, const stored_format *format, size_t width, op
 static void compare_shared_mlp(rig *r, const operations *ops, const float *x) {
     const size_t hidden = ops->sum.hidden;
     const estimate *middle =
-        reference_product(r, ops->mix.shared_gate_up.w, 0, estimates_of(r, x, PERIOD * hidden), PERIOD);
-    const estimate *want = reference_product(r, ops->mix.shared_down.w, 0, middle, PERIOD);
+        reference_matmul(r, ops->mix.shared_gate_up.w, 0, estimates_of(r, x, PERIOD * hidden), PERIOD);
+    const estimate *want = reference_matmul(r, ops->mix.shared_down.w, 0, middle, PERIOD);
     const float *got = rig_read_floats(r, ops->sum.residual, ops->sum.rows * hidden);
     tally t = {.what = "the shared MLP"};
     for (size_t i = 0; i < ops->sum.rows * hidden; i++)

@@ -7,27 +7,27 @@
 #include "runtime/backend/cpu/kv_cache.h"
 #include "runtime/backend/cpu/rms_norm.h"
 
-enum { MOST_QUERIES = 48, ROWS_PER_WRITE = 16 };
+enum { QUERIES_MAX = 48, ROWS_PER_WRITE = 16 };
 
 typedef struct {
     const cpu_backend *cpu;
     const attention_op *op;
-    size_t group;        /* query heads for each KV head */
+    size_t gqa_ratio;    /* query heads for each KV head */
     size_t tile_queries; /* a query is one head of one row */
 } attention_job;
 
 size_t cpu_attention_floats(size_t head_dim) {
-    return MOST_QUERIES * (PAGE_TOKENS + round_up(head_dim, PANEL)) + head_floats(head_dim);
+    return QUERIES_MAX * (PAGE_TOKENS + round_up(head_dim, PANEL)) + head_floats(head_dim);
 }
 
 /* ---- Writing ---- */
 
 typedef struct {
     size_t axes, pairs; /* a head has one part for each axis, of twice `pairs` dimensions */
-    float cos[MOST_HEAD_DIM / 2], sin[MOST_HEAD_DIM / 2];
-} rotation;
+    float cos[HEAD_DIM_MAX / 2], sin[HEAD_DIM_MAX / 2];
+} rope_angles;
 
-static void rotation_at(const attention_op *op, size_t position, rotation *out) {
+static void rope_angles_at(const attention_op *op, size_t position, rope_angles *out) {
     const size_t across = op->grid_across;
     out->axes = across ? 2 : 1;
     out->pairs = op->shape->frequencies->length;
@@ -38,7 +38,7 @@ static void rotation_at(const attention_op *op, size_t position, rotation *out) 
     }
 }
 
-static void rotate(float *restrict x, const rotation *restrict by) {
+static void apply_rope(float *restrict x, const rope_angles *restrict by) {
     const size_t pairs = by->pairs;
     for (size_t first = 0; first < by->axes * pairs; first += pairs, x += 2 * pairs)
         for (size_t i = 0; i < pairs; i++) {
@@ -55,22 +55,22 @@ static void write_row(const attention_job *job, size_t row) {
     const size_t dim = shape->head_dim, position = s->position + row - s->first_row;
     const float *q = (const float *)op->qkv + row * attention_input_width(shape);
 
-    rotation turn;
-    rotation_at(op, position, &turn);
+    rope_angles angles;
+    rope_angles_at(op, position, &angles);
     for (size_t h = 0; op->out && h < shape->heads; h++) {
         float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;
-        norm_row(query, q + h * dim * (shape->gated ? 2 : 1), dim, shape->q_norm, op->epsilon);
-        rotate(query, &turn);
+        rms_norm(query, q + h * dim * (shape->gated ? 2 : 1), dim, shape->q_norm, op->epsilon);
+        apply_rope(query, &angles);
         scale_row(query, query, dim, shape->scale);
     }
     if (shape->borrows_cache) return;
     const float *k = q + attention_query_width(shape), *v = shape->values_from_keys ? k : k + shape->kv_heads * dim;
     for (size_t h = 0; h < shape->kv_heads; h++, k += dim, v += dim) {
-        float key[MOST_HEAD_DIM], value[MOST_HEAD_DIM];
-        norm_row(key, k, dim, shape->k_norm, op->epsilon);
-        rotate(key, &turn);
-        scale_row(value, v, dim, shape->normalize_values ? norm_factor(v, dim, op->epsilon) : 1);
-        page_store(job->cpu, shape, s, position, h, key, value);
+        float key[HEAD_DIM_MAX], value[HEAD_DIM_MAX];
+        rms_norm(key, k, dim, shape->k_norm, op->epsilon);
+        apply_rope(key, &angles);
+        scale_row(value, v, dim, shape->normalize_values ? inverse_rms(v, dim, op->epsilon) : 1);
+        kv_cache_store(job->cpu, shape, s, position, h, key, value);
     }
 }
 
@@ -86,9 +86,9 @@ static void write_rows(void *context, size_t index, size_t worker) {
 /* Consecutive queries of one span that share a KV head. */
 typedef struct {
     size_t count, stride;
-    const void *queries[MOST_QUERIES];
-    size_t first_key[MOST_QUERIES], end_key[MOST_QUERIES];
-    float top[MOST_QUERIES], mass[MOST_QUERIES];
+    const void *queries[QUERIES_MAX];
+    size_t first_key[QUERIES_MAX], end_key[QUERIES_MAX];
+    float top[QUERIES_MAX], mass[QUERIES_MAX];
     float *scores; /* [count, PAGE_TOKENS] */
     float *sums;   /* [count, stride]: values weighted by e^(score - top) */
 } query_set;
@@ -130,7 +130,7 @@ static void attend_page(const attention_job *job, query_set *set, float_head hea
                                           .rows = set->count,
                                           .out = set->scores + token,
                                           .out_stride = PAGE_TOKENS});
-    const void *weights[MOST_QUERIES];
+    const void *weights[QUERIES_MAX];
     for (size_t q = 0; q < set->count; q++) {
         weigh_scores(kernels->rows, set, q, page_start);
         weights[q] = set->scores + q * PAGE_TOKENS + first;
@@ -148,7 +148,7 @@ static void attend_page(const attention_job *job, query_set *set, float_head hea
 }
 
 static size_t tiles_per_head(const attention_job *job, const span *s) {
-    return div_up(s->rows * job->group, job->tile_queries);
+    return div_up(s->rows * job->gqa_ratio, job->tile_queries);
 }
 
 /* `offset` is that of one head of one row in the output. */
@@ -168,14 +168,15 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     const size_t tiles = tiles_per_head(job, s), kv_head = index / tiles, dim = shape->head_dim;
     const size_t first_query = (tiles - 1 - index % tiles) * job->tile_queries;
 
-    query_set set = {.count = size_min(job->tile_queries, s->rows * job->group - first_query),
+    query_set set = {.count = size_min(job->tile_queries, s->rows * job->gqa_ratio - first_query),
                      .stride = round_up(dim, PANEL),
                      .scores = worker_scratch(job->cpu, worker)};
     set.sums = set.scores + set.count * PAGE_TOKENS;
     memset(set.sums, 0, set.count * set.stride * sizeof(float));
-    size_t offsets[MOST_QUERIES] = {0};
+    size_t offsets[QUERIES_MAX] = {0};
     for (size_t q = 0; q < set.count; q++) {
-        const size_t row = (first_query + q) / job->group, head = kv_head * job->group + (first_query + q) % job->group;
+        const size_t row = (first_query + q) / job->gqa_ratio,
+                     head = kv_head * job->gqa_ratio + (first_query + q) % job->gqa_ratio;
         offsets[q] = ((s->first_row + row) * shape->heads + head) * dim;
         set.queries[q] = job->cpu->scratch.queries + offsets[q];
         set.first_key[q] = span_first_key(s, row, shape->window);
@@ -202,9 +203,9 @@ void cpu_attention(backend *be, const attention_op *op) {
     const batch *work = cpu->work;
     attention_job job = {.cpu = cpu,
                          .op = op,
-                         .group = op->shape->heads / op->shape->kv_heads,
+                         .gqa_ratio = op->shape->heads / op->shape->kv_heads,
                          .tile_queries =
-                             size_min(MOST_QUERIES, div_up(work->rows * op->shape->heads, pool_threads(cpu->team)))};
+                             size_min(QUERIES_MAX, div_up(work->rows * op->shape->heads, pool_threads(cpu->team)))};
     pool_run(cpu->team, div_up(work->rows, ROWS_PER_WRITE), write_rows, &job);
     if (!op->out) return;
     size_t tiles = 0;

@@ -37,7 +37,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.mixed = carve(c, slice * padded_hidden * sizeof(float));
     s.ranks = carve(c, size_max(l->rows, slots) * LORA_RANK_MAX * sizeof(float));
     s.before_gate = carve(c, size_max(l->rows * l->widest_output, slots * 2 * l->expert_width) * sizeof(float));
-    s.adapted_segments = carve(c, (l->experts + 1) * sizeof(segment));
+    s.lora_segments = carve(c, (l->experts + 1) * sizeof(segment));
     s.convolved = carve(c, l->rows * l->gdn_channels * sizeof(float));
     return s;
 }

@@ -10,7 +10,7 @@
 #include "runtime/backend/cpu/ranking.h"
 
 enum {
-    MOST_HEAD_DIM = 512,
+    HEAD_DIM_MAX = 512,
     HEAD_SLICE = TILE_ROWS, /* output rows whose logits are held at once */
     MIX_DEPTH = 1024,       /* embeddings that a soft embedding takes at a time */
 };
@@ -25,23 +25,23 @@ typedef struct {
 typedef struct {
     float *workers; /* [threads, worker_floats] */
     size_t worker_floats;
-    unsigned char *quantized;  /* the input of the product in hand */
-    float *queries;            /* [rows, heads * head_dim], after norm, rotation and scale */
-    float *scores;             /* [rows, experts] */
-    uint32_t *chosen;          /* [slots]: the expert */
-    float *gains;              /* [slots]: its weight */
-    uint32_t *order;           /* [slots], sorted by expert */
-    segment *segments;         /* [experts] */
-    float *expert_hidden;      /* [slots, expert_width] */
-    float *head_input;         /* [HEAD_SLICE, hidden] */
-    float *logits;             /* [HEAD_SLICE, vocabulary] */
-    candidate *candidates;     /* [threads, vocabulary] */
-    float *table_panels;       /* [hidden / PANEL, MIX_DEPTH, PANEL] */
-    float *mixed;              /* [HEAD_SLICE, hidden rounded up to PANEL] */
-    float *ranks;              /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
-    float *before_gate;        /* [slots, a gated matrix's rows]: the sum of its adapters' LoRA deltas */
-    segment *adapted_segments; /* [experts] */
-    float *convolved;          /* [rows, gdn_channels] */
+    unsigned char *quantized; /* the input of the product in hand */
+    float *queries;           /* [rows, heads * head_dim], after norm, rotation and scale */
+    float *scores;            /* [rows, experts] */
+    uint32_t *chosen;         /* [slots]: the expert */
+    float *gains;             /* [slots]: its weight */
+    uint32_t *order;          /* [slots], sorted by expert */
+    segment *segments;        /* [experts] */
+    float *expert_hidden;     /* [slots, expert_width] */
+    float *head_input;        /* [HEAD_SLICE, hidden] */
+    float *logits;            /* [HEAD_SLICE, vocabulary] */
+    candidate *candidates;    /* [threads, vocabulary] */
+    float *table_panels;      /* [hidden / PANEL, MIX_DEPTH, PANEL] */
+    float *mixed;             /* [HEAD_SLICE, hidden rounded up to PANEL] */
+    float *ranks;             /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
+    float *before_gate;       /* [slots, a gated matrix's rows]: the sum of its adapters' LoRA deltas */
+    segment *lora_segments;   /* [experts] */
+    float *convolved;         /* [rows, gdn_channels] */
 } cpu_scratch;
 
 typedef struct {

@@ -28,7 +28,7 @@ static void embed_row(void *context, size_t row, size_t worker) {
     if (!op->self_conditioning_norm || s->role != ROLE_DENOISE) return;
     float *soft_embedding = (float *)op->self_conditioning + row * hidden;
     if (s->soft_embedding_in)
-        norm_row(soft_embedding, s->soft_embedding_in + offset * hidden, hidden, op->self_conditioning_norm,
+        rms_norm(soft_embedding, s->soft_embedding_in + offset * hidden, hidden, op->self_conditioning_norm,
                  op->epsilon);
     else
         memset(soft_embedding, 0, hidden * sizeof *soft_embedding);
@@ -37,6 +37,6 @@ static void embed_row(void *context, size_t row, size_t worker) {
 void cpu_embed(backend *be, const embed_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     pool_run(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
-    adapt_lookups(cpu, op->table, op->scale, op->residual);
+    lora_embeddings(cpu, op->table, op->scale, op->residual);
     if (op->copy) memcpy(op->copy, op->residual, cpu->work->rows * op->table->cols * sizeof(float));
 }

@@ -27,7 +27,7 @@ static const float *input_at(const gdn_job *job, const span *s, size_t index) {
 
 /* x = L(x) * length */
 static void set_length(float *x, size_t count, float length) {
-    scale_row(x, x, count, norm_factor(x, count, UNIT_EPSILON / (float)count) / sqrtf((float)count) * length);
+    scale_row(x, x, count, inverse_rms(x, count, UNIT_EPSILON / (float)count) / sqrtf((float)count) * length);
 }
 
 static void convolve_row(void *context, size_t row, size_t worker) {
@@ -78,7 +78,7 @@ static void step(const gdn_job *job, size_t row, size_t head, float *state) {
                       .state = state,
                       .out = out});
     const float *z = (const float *)op->qkvz + row * job->width + job->channels + head * d->value_dim;
-    norm_row(out, out, d->value_dim, d->out_norm, op->epsilon);
+    rms_norm(out, out, d->value_dim, d->out_norm, op->epsilon);
     for (size_t i = 0; i < d->value_dim; i++) out[i] *= z[i] * sigmoid(z[i]);
 }
 

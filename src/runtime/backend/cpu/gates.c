@@ -12,7 +12,7 @@ static void gate_layer_input(void *context, size_t row, size_t worker) {
     const layer_input_op *op = context;
     const float *projected = (const float *)op->projected + row * op->stride;
     const float *looked_up = op->looked_up + row * op->stride;
-    const float factor = norm_factor(projected, op->width, op->epsilon);
+    const float factor = inverse_rms(projected, op->width, op->epsilon);
     float *x = (float *)op->x + row * op->width;
     for (size_t i = 0; i < op->width; i++)
         x[i] = activate(op->gate, x[i]) * (projected[i] * factor * op->norm->data[i] + looked_up[i]) * (float)M_SQRT1_2;

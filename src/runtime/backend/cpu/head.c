@@ -39,14 +39,14 @@ static void reduce_row(void *context, size_t index, size_t worker) {
     if (!s->soft_embedding_out) return;
     const size_t hidden = job->op->table->cols;
     float *soft_embedding = s->soft_embedding_out + output * hidden;
-    if (!job->cpu->exact && mix_sparsely(job->cpu, job->op->table, z, soft_embedding, worker))
+    if (!job->cpu->exact && soft_embedding_sparse(job->cpu, job->op->table, z, soft_embedding, worker))
         scale_row(soft_embedding, soft_embedding, hidden, job->op->table_scale);
     else
         job->rows[index].needs_mixing = true;
 }
 
 /* Moves the rows that need it to the front of the slice, and mixes those. */
-static void mix_densely(slice *job) {
+static void dense_soft_embeddings(slice *job) {
     const size_t vocabulary = job->op->w->rows;
     float *p = job->cpu->scratch.logits;
     size_t count = 0;
@@ -57,7 +57,7 @@ static void mix_densely(slice *job) {
     }
     if (!count) return;
     const size_t hidden = job->op->table->cols;
-    mix_embeddings(job->cpu, job->op->table, count);
+    soft_embedding_dense(job->cpu, job->op->table, count);
     for (size_t t = 0; t < count; t++)
         scale_row(job->rows[t].s->soft_embedding_out + job->rows[t].output * hidden,
                   job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
@@ -67,11 +67,11 @@ static void finish_slice(slice *job) {
     const cpu_scratch *scratch = &job->cpu->scratch;
     const span *owners[HEAD_SLICE];
     for (size_t t = 0; t < job->count; t++) owners[t] = job->rows[t].s;
-    adapted_product(job->cpu,
-                    &(product_op){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
-                    (slot_owners){1, owners});
+    matmul_with_lora(
+        job->cpu, &(matmul_args){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
+        (slot_owners){1, owners});
     pool_run(job->cpu->team, job->count, reduce_row, job);
-    mix_densely(job);
+    dense_soft_embeddings(job);
     job->count = 0;
 }
 

@@ -43,7 +43,7 @@ static void quantize_token(const attention_shape *a, const float *x, uint8_t *co
 static void store_codes(const attention_shape *a, unsigned char *head, size_t token, const float *key,
                         const float *value) {
     const size_t dim = a->head_dim;
-    uint8_t keys[MOST_HEAD_DIM] = {0}, values[MOST_HEAD_DIM] = {0};
+    uint8_t keys[HEAD_DIM_MAX] = {0}, values[HEAD_DIM_MAX] = {0};
     f16 *factors = (f16 *)(head + code_bytes(a)) + token;
     quantize_token(a, key, keys, factors);
     quantize_token(a, value, values, factors + 2 * factor_count(a));
@@ -58,8 +58,8 @@ static void store_codes(const attention_shape *a, unsigned char *head, size_t to
             head[value_index(dim, token, i) / 2 + j] = (uint8_t)(values[i + j] | values[i + j + PANEL / 2] << 4);
 }
 
-void page_store(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position, size_t kv_head,
-                const float *key, const float *value) {
+void kv_cache_store(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position, size_t kv_head,
+                    const float *key, const float *value) {
     const size_t dim = a->head_dim, token = position % PAGE_TOKENS;
     void *head = head_in_page(cpu, a, s, position, kv_head);
     if (page_is_quantized(a, position)) {
@@ -70,7 +70,7 @@ void page_store(const cpu_backend *cpu, const attention_shape *a, const span *s,
         for (size_t i = 0; i < dim; i++) to[value_index(dim, token, i)] = value[i];
     } else {
         const row_kernels *kernels = cpu->kernels->rows;
-        uint16_t *to = head, halves[MOST_HEAD_DIM];
+        uint16_t *to = head, halves[HEAD_DIM_MAX];
         kernels->narrow(key, dim, halves);
         for (size_t i = 0; i < dim; i++) to[key_index(dim, token, i)] = halves[i];
         for (size_t i = 0; i < dim; i += PANEL)

@@ -20,8 +20,8 @@ static inline size_t value_index(size_t head_dim, size_t token, size_t dim) {
 
 static inline size_t head_floats(size_t head_dim) { return PAGE_TOKENS * (head_dim + round_up(head_dim, PANEL)); }
 
-void page_store(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position, size_t kv_head,
-                const float *key, const float *value);
+void kv_cache_store(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position, size_t kv_head,
+                    const float *key, const float *value);
 
 typedef struct {
     const unsigned char *data;

@@ -9,6 +9,6 @@ typedef struct {
     const span *const *spans; /* [rows]; NULL if the rows are the batch's */
 } slot_owners;
 
-void adapted_product(const cpu_backend *cpu, const product_op *p, slot_owners owners);
+void matmul_with_lora(const cpu_backend *cpu, const matmul_args *p, slot_owners owners);
 /* Adds to the embeddings in `rows` [the batch's rows, hidden], which have been multiplied by `scale`. */
-void adapt_lookups(const cpu_backend *cpu, const matrix *table, float scale, float *rows);
+void lora_embeddings(const cpu_backend *cpu, const matrix *table, float scale, float *rows);

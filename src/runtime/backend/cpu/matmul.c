@@ -10,13 +10,13 @@ enum { TASKS_PER_THREAD = 4, VALUES_PER_QUANTIZE = 16384 };
 
 typedef struct {
     const cpu_backend *cpu;
-    product_op p;
+    matmul_args p;
     const packed_matrix *packed; /* NULL on the exact path */
     const unsigned char *input;  /* x as the kernels take it */
     size_t row_bytes;
     size_t panels;                     /* of one expert */
     size_t first_panel, wanted, parts; /* a part is a task's run of the wanted panels */
-} product_job;
+} matmul_job;
 
 typedef struct {
     const cpu_backend *cpu;
@@ -35,7 +35,7 @@ static void quantize_part(void *context, size_t index, size_t worker) {
                                               job->cpu->scratch.quantized + row * job->row_bytes);
 }
 
-size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
+size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
     const size_t padded = round_up(cols, format.group);
     quantize_job job = {.cpu = cpu,
                         .x = x,
@@ -57,7 +57,7 @@ typedef struct {
 } row_set;
 
 /* With a `spacing`, for STREAMS panels that many apart. */
-static void multiply_packed(const product_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
+static void multiply_packed(const matmul_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
                             float *out) {
     const packed_matrix *packed = job->packed;
     const unsigned char *w = packed->panels + (expert * job->panels + panel) * packed->panel_bytes;
@@ -74,7 +74,7 @@ static void multiply_packed(const product_job *job, size_t expert, size_t panel,
     (work.format.codes ? kernels->integers->multiply : kernels->floats->multiply)(&work);
 }
 
-static void multiply_exactly(const product_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
+static void multiply_exactly(const matmul_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
                              float *sums, size_t worker) {
     const matrix *m = job->p.w;
     float *weights = worker_scratch(job->cpu, worker);
@@ -86,7 +86,7 @@ static void multiply_exactly(const product_job *job, size_t expert, size_t panel
     }
 }
 
-static void finish_tile(const product_job *job, size_t panel, const row_set *set, float *sums) {
+static void finish_tile(const matmul_job *job, size_t panel, const row_set *set, float *sums) {
     const size_t rows = set->count, *slots = set->slots;
     const matrix *m = job->p.w;
     if (m->bias) {
@@ -116,7 +116,7 @@ static void finish_tile(const product_job *job, size_t panel, const row_set *set
     }
 }
 
-static void multiply_panels(const product_job *job, size_t expert, size_t first, size_t end, const row_set *rows,
+static void multiply_panels(const matmul_job *job, size_t expert, size_t first, size_t end, const row_set *rows,
                             size_t worker) {
     alignas(64) float out[TILE_ROWS * PANEL];
     const size_t spacing = job->packed && rows->count == 1 ? (end - first) / STREAMS : 0;
@@ -134,8 +134,8 @@ static void multiply_panels(const product_job *job, size_t expert, size_t first,
 }
 
 static void multiply_part(void *context, size_t index, size_t worker) {
-    const product_job *job = context;
-    const product_op *p = &job->p;
+    const matmul_job *job = context;
+    const matmul_args *p = &job->p;
     const segment *s = &p->segments[index / job->parts];
     const size_t part = index % job->parts;
     const size_t first = job->first_panel + job->wanted * part / job->parts;
@@ -151,19 +151,19 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     }
 }
 
-void product_run(const cpu_backend *cpu, const product_op *p) {
+void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
     if (!p->rows) return;
     const segment whole = {.count = p->rows};
-    product_job job = {.cpu = cpu,
-                       .p = *p,
-                       .packed = p->w->packed,
-                       .input = (const unsigned char *)p->x,
-                       .row_bytes = p->w->cols * sizeof(float),
-                       .panels = panel_count(p->w),
-                       .first_panel = p->first_output / PANEL,
-                       .wanted = p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w)};
+    matmul_job job = {.cpu = cpu,
+                      .p = *p,
+                      .packed = p->w->packed,
+                      .input = (const unsigned char *)p->x,
+                      .row_bytes = p->w->cols * sizeof(float),
+                      .panels = panel_count(p->w),
+                      .first_panel = p->first_output / PANEL,
+                      .wanted = p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w)};
     if (job.packed && job.packed->format.codes) {
-        job.row_bytes = product_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
+        job.row_bytes = matmul_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
         job.input = cpu->scratch.quantized;
     }
     if (!p->segments) {

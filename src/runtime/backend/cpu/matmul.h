@@ -20,8 +20,8 @@ typedef struct {
     size_t segment_count;
     const uint32_t *order; /* the slots that segments index, rising within each; NULL for 0, 1, 2... */
     const float *gains;    /* or NULL */
-} product_op;
+} matmul_args;
 
-void product_run(const cpu_backend *cpu, const product_op *p);
+void matmul_run(const cpu_backend *cpu, const matmul_args *p);
 /* Quantizes x [rows, cols] into scratch.quantized, padding each row to whole groups. Returns a row's bytes. */
-size_t product_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format);
+size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format);

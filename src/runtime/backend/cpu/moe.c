@@ -36,30 +36,30 @@ void cpu_moe(backend *be, const moe_op *op) {
         be->ops->linear(be, &op->shared_gate_up);
         be->ops->linear(be, &op->shared_down);
     }
-    adapted_product(cpu, &(product_op){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores},
-                    (slot_owners){1, NULL});
+    matmul_with_lora(cpu, &(matmul_args){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores},
+                     (slot_owners){1, NULL});
     pool_run(cpu->team, op->rows, route_row, &(routing){s, op});
     const size_t slots = op->rows * op->per_row, used = sort_slots(s, slots, op->router->rows);
     cpu->work->experts_touched += used;
-    adapted_product(cpu,
-                    &(product_op){.w = op->gate_up,
-                                  .x = op->x,
-                                  .rows = op->rows,
-                                  .y = s->expert_hidden,
-                                  .slots_per_row = op->per_row,
-                                  .segments = s->segments,
-                                  .segment_count = used,
-                                  .order = s->order},
-                    (slot_owners){op->per_row, NULL});
-    adapted_product(cpu,
-                    &(product_op){.w = op->down,
-                                  .x = s->expert_hidden,
-                                  .rows = slots,
-                                  .y = op->y,
-                                  .slots_per_row = 1,
-                                  .segments = s->segments,
-                                  .segment_count = used,
-                                  .order = s->order,
-                                  .gains = s->gains},
-                    (slot_owners){op->per_row, NULL});
+    matmul_with_lora(cpu,
+                     &(matmul_args){.w = op->gate_up,
+                                    .x = op->x,
+                                    .rows = op->rows,
+                                    .y = s->expert_hidden,
+                                    .slots_per_row = op->per_row,
+                                    .segments = s->segments,
+                                    .segment_count = used,
+                                    .order = s->order},
+                     (slot_owners){op->per_row, NULL});
+    matmul_with_lora(cpu,
+                     &(matmul_args){.w = op->down,
+                                    .x = s->expert_hidden,
+                                    .rows = slots,
+                                    .y = op->y,
+                                    .slots_per_row = 1,
+                                    .segments = s->segments,
+                                    .segment_count = used,
+                                    .order = s->order,
+                                    .gains = s->gains},
+                     (slot_owners){op->per_row, NULL});
 }

@@ -18,16 +18,16 @@ static void add_row(float *restrict sum, const float *restrict x, size_t count) 
 static void add_branches(const residual_op *op, size_t row, float *scratch) {
     const size_t hidden = op->hidden;
     float *sum = scratch, *mixture = scratch + hidden;
-    norm_row(sum, (const float *)op->branch + row * hidden, hidden, op->branch_norm, op->epsilon);
+    rms_norm(sum, (const float *)op->branch + row * hidden, hidden, op->branch_norm, op->epsilon);
     if (op->branch_gate) scale_row(sum, sum, hidden, sigmoid(((const float *)op->branch_gate)[row]));
     if (op->experts) {
         const float *outputs = (const float *)op->experts + row * op->experts_per_row * hidden;
         scale_row(mixture, outputs, hidden, 1);
         for (size_t rank = 1; rank < op->experts_per_row; rank++) add_row(mixture, outputs + rank * hidden, hidden);
-        norm_row(mixture, mixture, hidden, op->experts_norm, op->epsilon);
+        rms_norm(mixture, mixture, hidden, op->experts_norm, op->epsilon);
         add_row(sum, mixture, hidden);
     }
-    if (op->sum_norm) norm_row(sum, sum, hidden, op->sum_norm, op->epsilon);
+    if (op->sum_norm) rms_norm(sum, sum, hidden, op->sum_norm, op->epsilon);
     add_row(op->residual + row * hidden, sum, hidden);
 }
 
@@ -40,9 +40,9 @@ static void update_rows(void *context, size_t index, size_t worker) {
         if (op->branch) add_branches(op, row, worker_scratch(job->cpu, worker));
         const float scalar = op->scalar[row < job->cpu->work->canvas_rows ? ROLE_DENOISE : ROLE_CONTEXT];
         if (scalar != 1) scale_row(x, x, hidden, scalar);
-        if (op->normalize) scale_row(x, x, hidden, norm_factor(x, hidden, op->epsilon));
+        if (op->normalize) scale_row(x, x, hidden, inverse_rms(x, hidden, op->epsilon));
         if (op->copy) scale_row((float *)op->copy + row * hidden, x, hidden, 1);
-        const float factor = norm_factor(x, hidden, op->epsilon);
+        const float factor = inverse_rms(x, hidden, op->epsilon);
         for (size_t i = 0; i < RESIDUAL_READERS && op->readers[i].norm; i++)
             weigh_row((float *)op->readers[i].out + row * hidden, x, hidden, factor, op->readers[i].norm->data);
     }

@@ -6,7 +6,7 @@
 #include "runtime/backend/backend.h"
 
 /* 1 / sqrt(mean(x^2) + epsilon) */
-static inline float norm_factor(const float *x, size_t count, float epsilon) {
+static inline float inverse_rms(const float *x, size_t count, float epsilon) {
     enum { CHAINS = 16 }; /* independent sums, which the compiler may keep in vectors */
     float sums[CHAINS] = {0}, total = 0;
     size_t i = 0;
@@ -26,9 +26,9 @@ static inline void weigh_row(float *out, const float *x, size_t count, float fac
 }
 
 /* out = N(x) * norm, or x without a norm. `out` may be `x`. */
-static inline void norm_row(float *out, const float *x, size_t count, const vector *norm, float epsilon) {
+static inline void rms_norm(float *out, const float *x, size_t count, const vector *norm, float epsilon) {
     if (norm)
-        weigh_row(out, x, count, norm_factor(x, count, epsilon), norm->data);
+        weigh_row(out, x, count, inverse_rms(x, count, epsilon), norm->data);
     else
         scale_row(out, x, count, 1);
 }

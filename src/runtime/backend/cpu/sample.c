@@ -81,37 +81,37 @@ typedef struct {
     random_key key;
     uint32_t first_word, words;
     uint32_t winner;
-    float record;
-} lottery;
+    float best_score;
+} gumbel_draw;
 
-static inline void enter(lottery *l, uint32_t token, float level) {
+static inline void consider(gumbel_draw *l, uint32_t token, float level) {
     const float most_gumbel = 16.7f; /* of the largest float32 under 1 */
-    if (level + most_gumbel < l->record) return;
+    if (level + most_gumbel < l->best_score) return;
     const uint32_t word = random_word_at(l->key, l->first_word + token, l->words);
     /* -ln(-ln u) <= -ln(1 - u), which the word's leading ones bound. That spares nearly all logarithms. */
-    if (level + 0.7f * (float)(__builtin_clz(~word | 1) + 2) < l->record) return;
+    if (level + 0.7f * (float)(__builtin_clz(~word | 1) + 2) < l->best_score) return;
     const float score = level + random_gumbel(word);
-    if (score > l->record || (score == l->record && token < l->winner)) {
-        l->record = score;
+    if (score > l->best_score || (score == l->best_score && token < l->winner)) {
+        l->best_score = score;
         l->winner = token;
     }
 }
 
 /* The best token goes first, since its score rules out most of the others. */
-static uint32_t draw_from_row(lottery l, const float *z, size_t vocabulary, uint32_t best, float temperature) {
+static uint32_t draw_from_row(gumbel_draw l, const float *z, size_t vocabulary, uint32_t best, float temperature) {
     l.winner = best;
-    enter(&l, best, z[best] / temperature);
-    if (l.record == -INFINITY) l.record = -FLT_MAX; /* or a masked token could tie with it */
-    for (uint32_t v = 0; v < vocabulary; v++) enter(&l, v, z[v] / temperature);
+    consider(&l, best, z[best] / temperature);
+    if (l.best_score == -INFINITY) l.best_score = -FLT_MAX; /* or a masked token could tie with it */
+    for (uint32_t v = 0; v < vocabulary; v++) consider(&l, v, z[v] / temperature);
     return l.winner;
 }
 
-static uint32_t draw_from_list(lottery l, const candidate *list, size_t count) {
+static uint32_t draw_from_list(gumbel_draw l, const candidate *list, size_t count) {
     const candidate *leader = list;
     for (const candidate *c = list; c < list + count; c++) leader = c->value > leader->value ? c : leader;
     l.winner = leader->id;
-    enter(&l, leader->id, leader->value);
-    for (const candidate *c = list; c < list + count; c++) enter(&l, c->id, c->value);
+    consider(&l, leader->id, leader->value);
+    for (const candidate *c = list; c < list + count; c++) consider(&l, c->id, c->value);
     return l.winner;
 }
 
@@ -131,10 +131,10 @@ row_choice choose_token(const row_kernels *kernels, const span *s, size_t output
     if (!isfinite(entropy)) return (row_choice){.entropy = NAN};
 
     const sampling *how = span_sampling(s, output);
-    const lottery l = {.key = how->key,
-                       .first_word = (uint32_t)(s->row_sampling ? 0 : output * vocabulary),
-                       .words = (uint32_t)(s->row_sampling ? vocabulary : s->outputs * vocabulary),
-                       .record = -INFINITY};
+    const gumbel_draw l = {.key = how->key,
+                           .first_word = (uint32_t)(s->row_sampling ? 0 : output * vocabulary),
+                           .words = (uint32_t)(s->row_sampling ? vocabulary : s->outputs * vocabulary),
+                           .best_score = -INFINITY};
     const uint32_t best = first_at(kernels, z, vocabulary, top);
     uint32_t pick = best;
     if (sampling_shapes_draw(how) || (how->temperature > 0 && (how->top_p > 0 || how->top_k))) {

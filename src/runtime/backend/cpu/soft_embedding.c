@@ -11,7 +11,7 @@
 /* Reading one embedding out of its panels takes about as long as a GEMM takes over this many. */
 enum { GATHER_COST = 256 };
 
-bool mix_sparsely(const cpu_backend *cpu, const matrix *table, const float *p, float *out, size_t worker) {
+bool soft_embedding_sparse(const cpu_backend *cpu, const matrix *table, const float *p, float *out, size_t worker) {
     const float faintest = sparse_least(SPARSE_LEVELS);
     double dropped = 0, masses[SPARSE_LEVELS] = {0};
     size_t kept = 0, counts[SPARSE_LEVELS] = {0};
@@ -98,11 +98,11 @@ static void mix_integers(void *context, size_t part, size_t worker) {
     }
 }
 
-void mix_embeddings(const cpu_backend *cpu, const matrix *table, size_t rows) {
+void soft_embedding_dense(const cpu_backend *cpu, const matrix *table, size_t rows) {
     const packed_matrix *packed = table->packed;
     mix_job job = {.cpu = cpu, .table = table, .rows = rows, .panels = div_up(table->cols, PANEL)};
     if (packed && packed->transposed) {
-        job.row_bytes = product_quantize(cpu, cpu->scratch.logits, rows, table->rows, MIX_FORMAT);
+        job.row_bytes = matmul_quantize(cpu, cpu->scratch.logits, rows, table->rows, MIX_FORMAT);
         job.parts = size_min(job.panels, 4 * pool_threads(cpu->team));
         pool_run(cpu->team, job.parts, mix_integers, &job);
         return;

@@ -43,7 +43,7 @@ static void pool_token(void *context, size_t token, size_t worker) {
     }
     scale_row(out, out, hidden, sqrtf((float)hidden) / (float)(side * side));
     for (size_t i = 0; op->bias && i < hidden; i++) out[i] = (out[i] - op->bias->data[i]) * op->scale->data[i];
-    scale_row(out, out, hidden, norm_factor(out, hidden, op->epsilon));
+    scale_row(out, out, hidden, inverse_rms(out, hidden, op->epsilon));
 }
 
 void cpu_pool(backend *be, const pool_op *op) {

@@ -32,8 +32,8 @@ size_t logit_pitch(size_t vocabulary) { return round_up(vocabulary, TILE_ROWS); 
 
 static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
-    const size_t head_rows = size_min(l->rows, HEAD_ROWS), mix_rows = l->canvas_length ? head_rows : 0;
-    const size_t split_queries = (size_t)c->queue.processors * 128; /* keys are split only up to a block each */
+    const size_t head_rows = size_min(l->rows, HEAD_ROWS), soft_rows = l->canvas_length ? head_rows : 0;
+    const size_t split_queries = (size_t)c->queue.sm_count * 128; /* keys are split only up to a block each */
     carver parts = {.memory = memory, .alignment = 1024};
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&parts, sizeof *s.member * (count))
@@ -41,14 +41,14 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
     /* Splits stop at one wave of thread blocks, unless they are fixed whatever the rows. */
-    const size_t wave = (size_t)c->queue.processors * GROUPED_TILES * TILE_ROWS;
+    const size_t wave = (size_t)c->queue.sm_count * GROUPED_TILES * TILE_ROWS;
     CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * GROUPED_ROWS_MAX);
     CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
     CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);
-    CARVE(shares, split_queries * 256);
-    CARVE(share_logs, split_queries);
-    CARVE(shares_done, split_queries);
+    CARVE(partial_out, split_queries * 256);
+    CARVE(partial_lse, split_queries);
+    CARVE(splits_done, split_queries);
     CARVE(convolved, l->rows * l->gdn_channels);
     CARVE(router_scores, l->rows * l->experts);
     CARVE(expert_pairs, l->rows * l->experts);
@@ -59,10 +59,10 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     CARVE(logits, head_rows * pitch);
     CARVE(segments, head_rows * div_up(l->vocabulary, HEAD_SEGMENT));
     CARVE(summaries, head_rows);
-    CARVE(mix_weights, mix_rows * pitch);
-    CARVE(group_weights, mix_rows * pitch / HEAD_GROUP);
-    CARVE(kept_counts, mix_rows + 1);
-    CARVE(mixed, mix_rows * l->hidden);
+    CARVE(soft_weights, soft_rows * pitch);
+    CARVE(group_weights, soft_rows * pitch / HEAD_GROUP);
+    CARVE(kept_counts, soft_rows + 1);
+    CARVE(mixed, soft_rows * l->hidden);
     CARVE(batch, batch_bytes(l));
     CARVE(blas_workspace, BLAS_WORKSPACE_BYTES);
 #undef CARVE
@@ -151,7 +151,7 @@ static void close_gpu(backend *be) {
     }
     cudaFreeHost(c->results);
     cudaFreeHost(c->logprobs);
-    extras_free(c);
+    gpu_free_sampling(c);
     for (size_t i = 0; i < GRAPH_CACHE_SIZE; i++)
         if (c->graphs[i].graph) cudaGraphExecDestroy(c->graphs[i].graph);
     blas_free_plans(c);
@@ -219,7 +219,7 @@ static gesso_status choose_kernels(gpu *c, const char *wanted, const struct cuda
     if (hopper && !is_hopper)
         return error_set(err, GESSO_UNSUPPORTED, "%s cannot run the sm90 kernels; use sm80", c->base.name);
     c->base.kernels = hopper ? "sm90" : "sm80";
-    c->queue = c->side = (cuda_queue){.hopper = hopper, .processors = facts->multiProcessorCount};
+    c->queue = c->side = (cuda_queue){.hopper = hopper, .sm_count = facts->multiProcessorCount};
     return GESSO_OK;
 }
 

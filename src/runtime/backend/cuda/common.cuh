@@ -108,15 +108,15 @@ __device__ inline float widen(device_bf16 value) { return unpack_pair(value).x; 
 __device__ inline device_bf16 narrow(float value) { return device_bf16(pack_pair(value, 0)); }
 
 /* Eight adjacent values: one 16-byte access in bfloat16. */
-struct eight {
+struct vec8 {
     float v[8];
 
-    __device__ static eight unpack(uint4 bits) {
+    __device__ static vec8 unpack(uint4 bits) {
         const float2 a = unpack_pair(bits.x), b = unpack_pair(bits.y), c = unpack_pair(bits.z), d = unpack_pair(bits.w);
         return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
     }
-    __device__ static eight load(const device_bf16 *from) { return unpack(*reinterpret_cast<const uint4 *>(from)); }
-    __device__ static eight load(const float *from) {
+    __device__ static vec8 load(const device_bf16 *from) { return unpack(*reinterpret_cast<const uint4 *>(from)); }
+    __device__ static vec8 load(const float *from) {
         const float4 a = reinterpret_cast<const float4 *>(from)[0], b = reinterpret_cast<const float4 *>(from)[1];
         return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
     }
@@ -128,19 +128,19 @@ struct eight {
         reinterpret_cast<float4 *>(to)[0] = {v[0], v[1], v[2], v[3]};
         reinterpret_cast<float4 *>(to)[1] = {v[4], v[5], v[6], v[7]};
     }
-    __device__ eight rounded() const {
+    __device__ vec8 rounded() const {
         return unpack({pack_pair(v[0], v[1]), pack_pair(v[2], v[3]), pack_pair(v[4], v[5]), pack_pair(v[6], v[7])});
     }
-    __device__ eight operator+(eight other) const {
+    __device__ vec8 operator+(vec8 other) const {
         for (int i = 0; i < 8; i++) other.v[i] += v[i];
         return other;
     }
-    __device__ eight operator*(eight other) const {
+    __device__ vec8 operator*(vec8 other) const {
         for (int i = 0; i < 8; i++) other.v[i] *= v[i];
         return other;
     }
-    __device__ eight operator*(float factor) const {
-        eight result;
+    __device__ vec8 operator*(float factor) const {
+        vec8 result;
         for (int i = 0; i < 8; i++) result.v[i] = v[i] * factor;
         return result;
     }
@@ -153,15 +153,15 @@ struct eight {
 
 /* The eight values from `at` on. The loads of AHEAD parts are in flight together. */
 template <int AHEAD>
-__device__ eight add_parts(split_values from, size_t at) {
-    eight sum = {};
+__device__ vec8 add_parts(split_values from, size_t at) {
+    vec8 sum = {};
     for (int first = 0; first < from.parts; first += AHEAD) {
         uint4 bits[AHEAD] = {};
 #pragma unroll
         for (int i = 0; i < AHEAD; i++, at += from.stride)
             if (first + i < from.parts) bits[i] = *reinterpret_cast<const uint4 *>(from.data + at);
 #pragma unroll
-        for (const uint4 &part : bits) sum = sum + eight::unpack(part);
+        for (const uint4 &part : bits) sum = sum + vec8::unpack(part);
     }
     return sum;
 }

@@ -12,7 +12,7 @@ static void note(gpu *c, cublasStatus_t result) {
 }
 
 static void free_plan(blas_plan *plan) {
-    if (plan->product) cublasLtMatmulDescDestroy(plan->product);
+    if (plan->desc) cublasLtMatmulDescDestroy(plan->desc);
     if (plan->w) cublasLtMatrixLayoutDestroy(plan->w);
     if (plan->x) cublasLtMatrixLayoutDestroy(plan->x);
     if (plan->y) cublasLtMatrixLayoutDestroy(plan->y);
@@ -46,16 +46,16 @@ static void choose_algorithm(gpu *c, blas_plan *plan, uint32_t alignment) {
         note(c, cublasLtMatmulPreferenceSetAttribute(&preference, operands[i], &alignment, sizeof alignment));
     cublasLtMatmulHeuristicResult_t first = {0};
     int found = 0;
-    note(c, cublasLtMatmulAlgoGetHeuristic(c->blas, plan->product, plan->w, plan->x, plan->y, plan->y, &preference, 1,
+    note(c, cublasLtMatmulAlgoGetHeuristic(c->blas, plan->desc, plan->w, plan->x, plan->y, plan->y, &preference, 1,
                                            &first, &found));
     if (!found) note(c, CUBLAS_STATUS_NOT_SUPPORTED);
     plan->algorithm = first.algo;
 }
 
 static void make_plan(gpu *c, const blas_shape *s, blas_plan *plan) {
-    const cublasOperation_t turn = s->w_is_inner_major ? CUBLAS_OP_N : CUBLAS_OP_T;
-    note(c, cublasLtMatmulDescCreate(&plan->product, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    note(c, cublasLtMatmulDescSetAttribute(plan->product, CUBLASLT_MATMUL_DESC_TRANSA, &turn, sizeof turn));
+    const cublasOperation_t transpose = s->w_is_inner_major ? CUBLAS_OP_N : CUBLAS_OP_T;
+    note(c, cublasLtMatmulDescCreate(&plan->desc, CUBLAS_COMPUTE_32F, CUDA_R_32F));
+    note(c, cublasLtMatmulDescSetAttribute(plan->desc, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
     plan->w = s->w_is_inner_major ? make_layout(c, CUDA_R_16BF, s->outputs, s->inner)
                                   : make_layout(c, CUDA_R_16BF, s->inner, s->outputs);
     plan->x = make_layout(c, CUDA_R_16BF, s->inner, s->rows);
@@ -76,11 +76,11 @@ static const blas_plan *find_plan(gpu *c, const blas_shape *shape) {
 
 static void run_plan(gpu *c, const blas_plan *plan, const void *w, const void *x, void *y, float scale, float kept) {
     if (c->blas_fault != CUBLAS_STATUS_SUCCESS) return;
-    note(c, cublasLtMatmul(c->blas, plan->product, &scale, w, plan->w, x, plan->x, &kept, y, plan->y, y, plan->y,
+    note(c, cublasLtMatmul(c->blas, plan->desc, &scale, w, plan->w, x, plan->x, &kept, y, plan->y, y, plan->y,
                            &plan->algorithm, c->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, c->queue.stream));
 }
 
-void blas_multiply(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y) {
+void blas_gemm(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y) {
     run_plan(c, find_plan(c, shape), w, x, y, 1, 0);
 }
 
@@ -97,15 +97,15 @@ static cublasLtMatrixLayout_t layout_of(gpu *c, blas_operand o, size_t count, ui
     return layout;
 }
 
-void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
-    const cublasOperation_t turns[] = {b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                                       a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N};
+void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
+    const cublasOperation_t transposes[] = {b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
+                                            a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N};
     blas_plan plan = {0};
     uintptr_t addresses = ALIGNED;
-    note(c, cublasLtMatmulDescCreate(&plan.product, a.is_bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32,
+    note(c, cublasLtMatmulDescCreate(&plan.desc, a.is_bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32,
                                      CUDA_R_32F));
-    note(c, cublasLtMatmulDescSetAttribute(plan.product, CUBLASLT_MATMUL_DESC_TRANSA, &turns[0], sizeof *turns));
-    note(c, cublasLtMatmulDescSetAttribute(plan.product, CUBLASLT_MATMUL_DESC_TRANSB, &turns[1], sizeof *turns));
+    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSA, &transposes[0], sizeof *transposes));
+    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSB, &transposes[1], sizeof *transposes));
     plan.w = layout_of(c, b, count, &addresses);
     plan.x = layout_of(c, a, count, &addresses);
     plan.y = layout_of(c, to, count, &addresses);

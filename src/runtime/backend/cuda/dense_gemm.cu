@@ -32,7 +32,7 @@ struct ring {
 
 struct dense_job {
     CUtensorMap x; /* in boxes of N / PAIR rows and one step */
-    product_job product;
+    gemm_job gemm;
     int chunks, splits, pieces;
 };
 
@@ -45,8 +45,8 @@ struct piece {
         split = index / PAIR % job.splits;
         chunk = index / PAIR / job.splits % job.chunks;
         tile = index / PAIR / job.splits / job.chunks * PAIR + index % PAIR;
-        first_step = job.product.w.steps * split / job.splits;
-        end_step = job.product.w.steps * (split + 1) / job.splits;
+        first_step = job.gemm.w.steps * split / job.splits;
+        end_step = job.gemm.w.steps * (split + 1) / job.splits;
     }
 };
 
@@ -66,7 +66,7 @@ __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
 /* Starts while the kernel before is still running. */
 template <matrix_layout LAYOUT, int N>
 __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
-    const device_matrix &w = job.product.w;
+    const device_matrix &w = job.gemm.w;
     const weight_stream stream;
     const int bytes = step_bytes(w);
     feed(job, r, [&](const piece &mine, int step, int stage) {
@@ -93,7 +93,7 @@ __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
 
 /* A lane has the tile's rows `slot` and the next, for a quarter of the chunk's rows. */
 template <matrix_layout LAYOUT, int N>
-__device__ void store_results(const product_job &job, int slot, int first_row, int split,
+__device__ void store_results(const gemm_job &job, int slot, int first_row, int split,
                               const sum_type<LAYOUT> (&sums)[N / 2], const float (&x_scales)[N / WARP]) {
     const int rows = slot < job.w.rows ? job.rows - first_row : 0;
     const activation gate = job.w.gate;
@@ -128,12 +128,12 @@ __device__ void store_results(const product_job &job, int slot, int first_row, i
 
 template <matrix_layout LAYOUT, int N>
 __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
-    const device_matrix &w = job.product.w;
+    const device_matrix &w = job.gemm.w;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     /* Half of the lanes of each of a strip's blocks make 16 adjacent outputs, which fill a sector of y. */
-    const int block = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
+    const int frag = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
     const typename strip_share<LAYOUT, 1>::offsets own(w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane,
-                                                       block);
+                                                       frag);
     ring_cursor at;
     for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
         const piece mine(job, index);
@@ -141,7 +141,7 @@ __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
         float x_scales[N / WARP] = {}; /* of the chunk's rows, dealt out among the lanes */
 #pragma unroll
         for (int i = 0; LAYOUT == LAYOUT_TILES_INT8 && i < N / WARP; i++)
-            x_scales[i] = job.product.x_scales[mine.chunk * N + i * WARP + lane];
+            x_scales[i] = job.gemm.x_scales[mine.chunk * N + i * WARP + lane];
         int last_stage = -1;
         pin(sums);
 #pragma unroll 1
@@ -167,13 +167,13 @@ __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
         wgmma_await<0>();
         pin(sums);
         if (lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
-        store_results<LAYOUT, N>(job.product, mine.tile * TILE_ROWS + warp / 2 * 32 + strip_lane / 4 * 4 + 2 * block,
+        store_results<LAYOUT, N>(job.gemm, mine.tile * TILE_ROWS + warp / 2 * 32 + strip_lane / 4 * 4 + 2 * frag,
                                  mine.chunk * N + lane % 4 * 2, mine.split, sums, x_scales);
     }
 }
 
 template <matrix_layout LAYOUT, int N>
-__global__ void __launch_bounds__(block_threads(N), 1) dense_product(const __grid_constant__ dense_job job) {
+__global__ void __launch_bounds__(block_threads(N), 1) dense_gemm(const __grid_constant__ dense_job job) {
     if constexpr (HAS_HOPPER) {
         extern __shared__ __align__(ATOM_BYTES) char shared[];
         auto &r = *reinterpret_cast<ring<LAYOUT, N> *>(shared);
@@ -199,7 +199,7 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_product(const __gri
 }
 
 /* Rows and columns past the ends of x read as zeros. */
-void map_rows(cuda_queue *q, const product_job &job, int box_rows, CUtensorMap *map) {
+void map_rows(cuda_queue *q, const gemm_job &job, int box_rows, CUtensorMap *map) {
     static const auto encode = [] {
         void *function = nullptr;
 #if CUDART_VERSION >= 12050
@@ -225,17 +225,16 @@ int paired(int count) { return ceil_div(count, PAIR) * PAIR; }
 
 /* The quickest by a count of cycles, with the job's splits or else with any that take one wave. A timed choice would
  * change the sums from run to run. */
-plan choose_plan(const cuda_queue *q, const product_job &job, bool keep_splits) {
+plan choose_plan(const cuda_queue *q, const gemm_job &job, bool keep_splits) {
     constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 2500;
-    const int processors = q->processors / PAIR * PAIR;
+    const int sm_count = q->sm_count / PAIR * PAIR;
     plan best = {};
     int64_t least = INT64_MAX;
     for (int width = 64; width <= DENSE_ROWS_MAX; width *= 2) {
         const int whole = paired(job.w.tiles) * ceil_div(job.rows, width), step_cycles = max(4 * width + 100, 450);
-        const int most_splits =
-            keep_splits ? job.splits : max(1, min(min(processors / whole, SPLITS_MAX), job.w.steps));
+        const int most_splits = keep_splits ? job.splits : max(1, min(min(sm_count / whole, SPLITS_MAX), job.w.steps));
         for (int splits = keep_splits ? job.splits : 1; splits <= most_splits; splits++) {
-            const int64_t cycles = int64_t(ceil_div(whole * splits, processors)) *
+            const int64_t cycles = int64_t(ceil_div(whole * splits, sm_count)) *
                                        (ceil_div(job.w.steps, splits) * step_cycles + PIECE_CYCLES) +
                                    splits * SPLIT_CYCLES;
             if (cycles < least) least = cycles, best = {width, splits};
@@ -246,27 +245,25 @@ plan choose_plan(const cuda_queue *q, const product_job &job, bool keep_splits) 
 
 template <matrix_layout LAYOUT, int N>
 void launch_width(cuda_queue *q, const dense_job &job, int blocks) {
-    launch_clusters(q, PAIR, dense_product<LAYOUT, N>, blocks, block_threads(N), sizeof(ring<LAYOUT, N>), job);
+    launch_clusters(q, PAIR, dense_gemm<LAYOUT, N>, blocks, block_threads(N), sizeof(ring<LAYOUT, N>), job);
 }
 
 } // namespace
 
-int dense_product_splits(const cuda_queue *q, const product_job *product) {
-    return choose_plan(q, *product, false).splits;
-}
+int dense_gemm_splits(const cuda_queue *q, const gemm_job *gemm) { return choose_plan(q, *gemm, false).splits; }
 
-void launch_dense_product(cuda_queue *q, const product_job *product) {
-    const int width = choose_plan(q, *product, true).width;
-    dense_job job = {{}, *product, ceil_div(product->rows, width), product->splits};
-    job.pieces = paired(product->w.tiles) * job.chunks * job.splits;
-    map_rows(q, *product, width / PAIR, &job.x);
+void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm) {
+    const int width = choose_plan(q, *gemm, true).width;
+    dense_job job = {{}, *gemm, ceil_div(gemm->rows, width), gemm->splits};
+    job.pieces = paired(gemm->w.tiles) * job.chunks * job.splits;
+    map_rows(q, *gemm, width / PAIR, &job.x);
     const auto launch_layout = [&](auto layout) {
         constexpr matrix_layout LAYOUT = decltype(layout)::value;
         if constexpr (LAYOUT != LAYOUT_TILES_16)
             (width == 64    ? launch_width<LAYOUT, 64>
              : width == 128 ? launch_width<LAYOUT, 128>
-                            : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, q->processors / PAIR * PAIR));
+                            : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, q->sm_count / PAIR * PAIR));
     };
-    if (product->w.layout == LAYOUT_TILES_INT8) return launch_layout(layout_constant<LAYOUT_TILES_INT8>());
-    with_layout(product->w.layout, launch_layout);
+    if (gemm->w.layout == LAYOUT_TILES_INT8) return launch_layout(layout_constant<LAYOUT_TILES_INT8>());
+    with_layout(gemm->w.layout, launch_layout);
 }

@@ -28,7 +28,7 @@ struct config {
 
 template <class C>
 struct ring_state {
-    delivery<C::HOPPER> filled[C::SLOTS];
+    async_fetch<C::HOPPER> filled[C::SLOTS];
     unsigned readers_done[C::SLOTS];
     float4 halves[C::HALVES ? 2 : 1][C::HALVES ? C::KEYS / 8 : 1][C::HALVES ? THREADS : 1]; /* for even and odd tiles */
 };
@@ -55,11 +55,11 @@ __device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t k
         for (int k = 0; k < C::DIM / 16; k++) {
             uint32_t a[4], b[4];
             const int across = k / 4 * ATOM_BYTES, piece = k % 4 * 2;
-            load_matrices(a, queries + swizzled(C::DIM, 16 * warp + lane % 16, piece + lane / 16) + across);
+            ldmatrix(a, queries + swizzled(C::DIM, 16 * warp + lane % 16, piece + lane / 16) + across);
             const uint32_t corner = keys + swizzled(C::DIM, lane / 16 * 8 + lane % 8, piece + lane / 8 % 2) + across;
 #pragma unroll
             for (int n = 0; n < C::KEYS / 16; n++) {
-                load_matrices(b, corner + swizzled(C::DIM, 16 * n, 0));
+                ldmatrix(b, corner + swizzled(C::DIM, 16 * n, 0));
                 mma(&scores[8 * n], a, b[0], b[1]);
                 mma(&scores[8 * n + 4], a, b[2], b[3]);
             }
@@ -105,8 +105,8 @@ __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS
 #pragma unroll
             for (int n = 0; n < C::OUT_DIM / 16; n++) {
                 uint32_t b[4];
-                load_matrices_transposed(b, values + swizzled(C::DIM, lane % 16, n % 4 * 2 + lane / 16) +
-                                                swizzled(C::DIM, 16 * k, n / 4 * 8));
+                ldmatrix_transposed(b, values + swizzled(C::DIM, lane % 16, n % 4 * 2 + lane / 16) +
+                                           swizzled(C::DIM, 16 * k, n / 4 * 8));
                 mma(&out[8 * n], a[k], b[0], b[1]);
                 mma(&out[8 * n + 4], a[k], b[2], b[3]);
             }
@@ -121,7 +121,7 @@ __device__ void fill_slots(const attention_job &job, int page_base, int kv_head,
     for (int is_value = 0; is_value < 2; is_value++, slots += C::TILE_BYTES) {
         const int token = position % PAGE_TOKENS;
         if (is_quantized(job, position)) {
-            const coded_head head(job, page_base, position, kv_head, is_value);
+            const quantized_head head(job, page_base, position, kv_head, is_value);
             if (head.bits == 8)
                 expand_tile<8, C::KEYS, C::DIM, THREADS>(head, token, is_value, slots);
             else
@@ -182,7 +182,7 @@ __device__ void attend(const attention_job &job) {
     if (!C::QUANTIZED && warp >= readers) return;
 
     const int warp_query = group_query + warp % 4 * 16;
-    running_softmax softmax[2];
+    online_softmax softmax[2];
     for (int half = 0; half < 2; half++)
         softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
     float out[C::OUT_DIM / 2] = {};
@@ -220,7 +220,7 @@ __device__ void attend(const attention_job &job) {
 }
 
 template <class C>
-__global__ void __launch_bounds__(THREADS, 1) attention(const __grid_constant__ attention_job job) {
+__global__ void __launch_bounds__(THREADS, 1) flash_attention(const __grid_constant__ attention_job job) {
     if constexpr (HAS_HOPPER || !C::HOPPER) attend<C>(job);
 }
 
@@ -228,7 +228,7 @@ constexpr int MERGE_THREADS = 128;
 
 /* A thread takes 8 dimensions of one query, and weighs each split's output by its share of the softmax. */
 template <int AHEAD>
-__global__ void __launch_bounds__(MERGE_THREADS) merge_shares(attention_job job) {
+__global__ void __launch_bounds__(MERGE_THREADS) merge_attention(attention_job job) {
     await_inputs();
     const size_t width = size_t(job.heads) * job.head_dim, at = (size_t(blockIdx.x) * MERGE_THREADS + threadIdx.x) * 8;
     if (at < job.rows * width) merge_splits<AHEAD>(job, at).store(job.out + job.first_row * width + at);
@@ -240,9 +240,9 @@ void launch_kind(cuda_queue *q, const attention_job &job, int query_blocks) {
     using Hopper = config<DIM, true, QUANTIZED>;
     using Common = config<DIM, false, QUANTIZED>;
     if (q->hopper)
-        launch(q, attention<Hopper>, grid, THREADS, Hopper::RING_END + sizeof(ring_state<Hopper>), job);
+        launch(q, flash_attention<Hopper>, grid, THREADS, Hopper::RING_END + sizeof(ring_state<Hopper>), job);
     else
-        launch(q, attention<Common>, grid, THREADS, Common::RING_END + sizeof(ring_state<Common>), job);
+        launch(q, flash_attention<Common>, grid, THREADS, Common::RING_END + sizeof(ring_state<Common>), job);
 }
 
 template <int DIM>
@@ -261,7 +261,7 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
     }
 }
 
-void launch_merge_shares(cuda_queue *q, const attention_job *job) {
-    launch(q, job->splits <= 4 ? merge_shares<4> : merge_shares<8>,
+void launch_merge_attention(cuda_queue *q, const attention_job *job) {
+    launch(q, job->splits <= 4 ? merge_attention<4> : merge_attention<8>,
            ceil_div(job->rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS, 0, *job);
 }

@@ -24,7 +24,7 @@ __device__ inline key_range visible_keys(const attention_job &job, const device_
 }
 
 /* The running softmax of one of a thread's two queries, in powers of 2. Four lanes share a query. */
-struct running_softmax {
+struct online_softmax {
     key_range sees;
     float top = -INFINITY, sum = 0;
 
@@ -77,7 +77,7 @@ struct running_softmax {
 
 /* For both of a thread's queries. One branch serves them, so that their arithmetic can be interleaved. */
 template <int COUNT>
-__device__ void mask_and_raise(running_softmax (&softmax)[2], float (&scores)[COUNT], int first_key, float scale,
+__device__ void mask_and_raise(online_softmax (&softmax)[2], float (&scores)[COUNT], int first_key, float scale,
                                float (&factors)[2]) {
     if (__any_sync(ALL_LANES, !softmax[0].sees_all(first_key, 2 * COUNT) || !softmax[1].sees_all(first_key, 2 * COUNT)))
         softmax[0].mask(scores, 0, first_key), softmax[1].mask(scores, 1, first_key);
@@ -86,7 +86,7 @@ __device__ void mask_and_raise(running_softmax (&softmax)[2], float (&scores)[CO
 }
 
 template <int COUNT>
-__device__ void weigh(running_softmax (&softmax)[2], float (&scores)[COUNT], float scale) {
+__device__ void weigh(online_softmax (&softmax)[2], float (&scores)[COUNT], float scale) {
     for (int half = 0; half < 2; half++) softmax[half].weigh(scores, half, scale * LOG2_E);
 }
 
@@ -101,48 +101,48 @@ __device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
  * cluster take the same keys. */
 struct assignment {
     device_span s;
-    int kv_head, sharing;   /* query heads for each KV head */
+    int kv_head, gqa_ratio; /* query heads for each KV head */
     int first_query, count; /* a span's queries are numbered row * sharing + head. The count may be 0 or less */
-    int team_count;
+    int cluster_queries;
     int first_tile, tiles;
 
-    template <class C, int TEAM>
+    template <class C, int CLUSTER>
     __device__ static assignment find(const attention_job &job) {
         assignment a;
-        a.kv_head = blockIdx.x / TEAM;
-        a.sharing = job.heads / job.kv_heads;
-        int team = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
+        a.kv_head = blockIdx.x / CLUSTER;
+        a.gqa_ratio = job.heads / job.kv_heads;
+        int cluster = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
         int span = job.first_span;
         for (;; span += WARP) { /* each lane asks a span */
             const int own = span + threadIdx.x % WARP;
-            const int teams =
-                own < job.work.span_count ? ceil_div(job.work.spans[own].rows * a.sharing, TEAM * C::QUERIES) : 0;
-            const int passed = __popc(__ballot_sync(ALL_LANES, warp_inclusive_sum(teams) <= team));
-            team -= __reduce_add_sync(ALL_LANES, threadIdx.x % WARP < passed ? teams : 0);
+            const int clusters =
+                own < job.work.span_count ? ceil_div(job.work.spans[own].rows * a.gqa_ratio, CLUSTER * C::QUERIES) : 0;
+            const int passed = __popc(__ballot_sync(ALL_LANES, warp_inclusive_sum(clusters) <= cluster));
+            cluster -= __reduce_add_sync(ALL_LANES, threadIdx.x % WARP < passed ? clusters : 0);
             if (passed == WARP) continue;
             a.s = job.work.spans[span + passed];
             break;
         }
-        a.first_query = team * TEAM * C::QUERIES;
-        a.team_count = min(TEAM * C::QUERIES, a.s.rows * a.sharing - a.first_query);
+        a.first_query = cluster * CLUSTER * C::QUERIES;
+        a.cluster_queries = min(CLUSTER * C::QUERIES, a.s.rows * a.gqa_ratio - a.first_query);
         const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
-        const int all = ceil_div(visible_keys(job, a.s, a.row(a.team_count - 1)).end, C::KEYS) - first;
+        const int all = ceil_div(visible_keys(job, a.s, a.row(a.cluster_queries - 1)).end, C::KEYS) - first;
         a.first_tile = first + all * int(blockIdx.z) / job.splits;
         a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
-        const int before = blockIdx.x % TEAM * C::QUERIES;
+        const int before = blockIdx.x % CLUSTER * C::QUERIES;
         a.first_query += before;
-        a.count = min(C::QUERIES, a.team_count - before);
+        a.count = min(C::QUERIES, a.cluster_queries - before);
         return a;
     }
-    __device__ int row(int query) const { return (first_query + query) / sharing; }
+    __device__ int row(int query) const { return (first_query + query) / gqa_ratio; }
     /* The query's number among all of the batch's [rows, heads]. */
     __device__ size_t index(const attention_job &job, int query) const {
-        return size_t(s.first_row + row(query)) * job.heads + kv_head * sharing + (first_query + query) % sharing;
+        return size_t(s.first_row + row(query)) * job.heads + kv_head * gqa_ratio + (first_query + query) % gqa_ratio;
     }
 };
 
 /* Hopper's bulk copy, to the same place in each of the cluster's first `blocks` thread blocks, which are 1 or 2. */
-__device__ inline void copy_to_team(uint32_t to, const char *from, int bytes, barrier &filled, int blocks) {
+__device__ inline void copy_to_cluster(uint32_t to, const char *from, int bytes, barrier &filled, int blocks) {
     if (blocks == 2)
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
                      " [%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -173,7 +173,7 @@ __device__ void load_queries(const attention_job &job, const assignment &mine, c
 
 /* A warp's 16 queries go through the queries' shared memory, to leave in whole 16-byte pieces. */
 template <class C>
-__device__ void store_output(const attention_job &job, const assignment &mine, const running_softmax (&softmax)[2],
+__device__ void store_output(const attention_job &job, const assignment &mine, const online_softmax (&softmax)[2],
                              const float (&out)[C::OUT_DIM / 2], int warp_query, int group_dim, char *shared) {
     const int lane = threadIdx.x % WARP;
     const size_t share = job.splits > 1 ? (size_t(blockIdx.z) * job.rows - job.first_row) * job.heads : 0;
@@ -182,7 +182,7 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
         const int query = warp_query + 8 * half + lane / 4;
         const float sum = softmax[half].total(), factor = sum == 0 ? 0 : 1 / sum;
         if (job.splits > 1 && query < mine.count && lane % 4 == 0 && group_dim == 0)
-            job.share_logs[share + mine.index(job, query)] = softmax[half].top + __log2f(sum);
+            job.partial_lse[share + mine.index(job, query)] = softmax[half].top + __log2f(sum);
 #pragma unroll
         for (int n = 0; n < C::OUT_DIM / 8; n++)
             *reinterpret_cast<uint32_t *>(shared + swizzled(C::DIM, query, group_dim / 8 + n) + lane % 4 * 4) =
@@ -190,7 +190,8 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
     }
     __syncwarp();
     for (int query = warp_query + lane / 8; query < min(warp_query + 16, mine.count); query += 4) {
-        device_bf16 *to = (job.splits > 1 ? job.shares : job.out) + (share + mine.index(job, query)) * job.head_dim;
+        device_bf16 *to =
+            (job.splits > 1 ? job.partial_out : job.out) + (share + mine.index(job, query)) * job.head_dim;
 #pragma unroll
         for (int n = 0; n < C::OUT_DIM / 64; n++) {
             const int piece = group_dim / 8 + 8 * n + lane % 8;
@@ -204,34 +205,35 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
 /* Weighs parts of a softmax's output together. A part's weights are relative to 2^log, and add up to `count`. */
 struct merger {
     float top = -1e30f, sum = 0;
-    eight out = {};
+    vec8 out = {};
 
-    __device__ void add(float log, float count, const eight &part) {
+    __device__ void add(float log, float count, const vec8 &part) {
         const float new_top = fmaxf(top, log), fade = fast_exp2(top - new_top), weight = fast_exp2(log - new_top);
         out = out * fade + part * weight;
         sum = sum * fade + count * weight;
         top = new_top;
     }
-    __device__ eight result() const { return out * (sum == 0 ? 0 : 1 / sum); }
+    __device__ vec8 result() const { return out * (sum == 0 ? 0 : 1 / sum); }
 };
 
 /* The 8 values from `at` on in the launch's [rows, heads, head_dim]. The loads of AHEAD splits are in flight together.
  */
 template <int AHEAD>
-__device__ eight merge_splits(const attention_job &job, size_t at) {
+__device__ vec8 merge_splits(const attention_job &job, size_t at) {
     const size_t queries = size_t(job.rows) * job.heads, query = unsigned(at) / unsigned(job.head_dim);
     merger splits;
     for (int first = 0; first < job.splits; first += AHEAD) {
         float logs[AHEAD];
-        uint4 shares[AHEAD];
+        uint4 partial_out[AHEAD];
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
             const size_t split = min(first + i, job.splits - 1);
-            logs[i] = first + i < job.splits ? __ldcg(job.share_logs + split * queries + query) : -INFINITY;
-            shares[i] = __ldcg(reinterpret_cast<const uint4 *>(job.shares + split * queries * job.head_dim + at));
+            logs[i] = first + i < job.splits ? __ldcg(job.partial_lse + split * queries + query) : -INFINITY;
+            partial_out[i] =
+                __ldcg(reinterpret_cast<const uint4 *>(job.partial_out + split * queries * job.head_dim + at));
         }
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) splits.add(logs[i], 1, eight::unpack(shares[i]));
+        for (int i = 0; i < AHEAD; i++) splits.add(logs[i], 1, vec8::unpack(partial_out[i]));
     }
     return splits.result();
 }

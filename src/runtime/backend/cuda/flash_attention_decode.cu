@@ -14,7 +14,7 @@ namespace {
 constexpr int WARPS = 4, HELPERS = 2, THREADS = (WARPS + HELPERS) * WARP, KEYS = 16, QUERIES = 8, STAGES = 2;
 
 template <int DIM, bool HOPPER>
-struct block_memory {
+struct shared_storage {
     static constexpr int TILE_BYTES = KEYS * DIM * 2;
     union {
         char tiles[2][STAGES][TILE_BYTES]; /* keys, then values */
@@ -22,16 +22,16 @@ struct block_memory {
     } warps[WARPS];
     device_bf16 heads[QUERIES + 2][DIM + 8]; /* the queries, then the row's own key and value */
     float2 softmax[WARPS][QUERIES];          /* top and sum */
-    delivery<HOPPER> filled[WARPS][2][STAGES];
+    async_fetch<HOPPER> filled[WARPS][2][STAGES];
     bool is_last;
 };
 
 template <int DIM, bool HOPPER>
-__device__ void attend(const attention_job &job, const rotate_job &op) {
+__device__ void attend(const attention_job &job, const rope_job &op) {
     extern __shared__ __align__(ATOM_BYTES) char memory[];
-    auto &shared = *reinterpret_cast<block_memory<DIM, HOPPER> *>(memory);
+    auto &shared = *reinterpret_cast<shared_storage<DIM, HOPPER> *>(memory);
     const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-    const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, sharing = job.heads / job.kv_heads;
+    const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, gqa_ratio = job.heads / job.kv_heads;
     const device_span &s = job.work.spans[row];
     const int page_base = s.page_base[job.cache_kind], position = s.position;
     const key_range sees = visible_keys(job, s, 0);
@@ -62,18 +62,18 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
     const cached_row cached(job, row, s);
     const auto task_for = [&](int place) {
         return head_task(job, op, cached,
-                         place < QUERIES ? kv_head * sharing + min(place, sharing - 1)
+                         place < QUERIES ? kv_head * gqa_ratio + min(place, gqa_ratio - 1)
                                          : job.heads + (place - QUERIES) * job.kv_heads + kv_head);
     };
     const int own_place = warp < WARPS ? warp : QUERIES + warp - WARPS;
     const head_task own = task_for(own_place);
-    const rotation<1> turn(job, op, position);
+    const rope_angles<1> rope(job, op, position);
     char *page = warp < WARPS ? nullptr : own.target();
     await_inputs();
-    for (int place = own_place; warp < WARPS ? place < sharing : writes && place == own_place; place += WARPS) {
+    for (int place = own_place; warp < WARPS ? place < gqa_ratio : writes && place == own_place; place += WARPS) {
         const head_task task = place == own_place ? own : task_for(place);
-        auto x = turn.load<SPLITS_MAX>(task);
-        turn.apply(task, x, [&](int dim, four x) {
+        auto x = rope.load<SPLITS_MAX>(task);
+        rope.apply(task, x, [&](int dim, vec4 x) {
             x.store(&shared.heads[place][dim]);
             if (page) x.store(page + own.offset_in_target(dim));
         });
@@ -84,10 +84,10 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
         uint32_t queries[DIM / 16][4] = {};
 #pragma unroll
         for (int i = 0; i < DIM / 8; i++)
-            if (lane / 4 < sharing)
+            if (lane / 4 < gqa_ratio)
                 queries[i / 2][i % 2 * 2] =
                     *reinterpret_cast<const uint32_t *>(&shared.heads[lane / 4][8 * i + lane % 4 * 2]);
-        running_softmax softmax = {sees};
+        online_softmax softmax = {sees};
         float out[DIM / 8][2] = {};
         ring_cursor at;
 #pragma unroll 1
@@ -107,7 +107,7 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
 #pragma unroll
             for (int k = 0; k < DIM / 16; k++) {
                 uint32_t b[4];
-                load_matrices(b, keys + swizzled(DIM, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+                ldmatrix(b, keys + swizzled(DIM, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
                 mma(scores, queries[k], b[0], b[1]);
                 mma(scores + 4, queries[k], b[2], b[3]);
             }
@@ -120,7 +120,7 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
 #pragma unroll
             for (int n = 0; n < DIM / 8; n += 2) {
                 uint32_t b[4];
-                load_matrices_transposed(b, values + swizzled(DIM, lane % 16, n + lane / 16));
+                ldmatrix_transposed(b, values + swizzled(DIM, lane % 16, n + lane / 16));
 #pragma unroll
                 for (int i = 0; i < 2; i++) {
                     float sums[4] = {out[n + i][0] * factor, out[n + i][1] * factor};
@@ -141,17 +141,18 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
     __syncthreads();
 
     /* From here on a thread takes 8 dimensions of one query. */
-    const size_t all_queries = size_t(job.rows) * job.heads, first_query = size_t(row) * job.heads + kv_head * sharing;
-    for (int at = threadIdx.x * 8; at < sharing * DIM; at += THREADS * 8) {
+    const size_t all_queries = size_t(job.rows) * job.heads,
+                 first_query = size_t(row) * job.heads + kv_head * gqa_ratio;
+    for (int at = threadIdx.x * 8; at < gqa_ratio * DIM; at += THREADS * 8) {
         merger warps;
 #pragma unroll
         for (int from = 0; from < WARPS; from++) {
             const float2 state = shared.softmax[from][at / DIM];
-            warps.add(state.x, state.y, eight::load(&shared.warps[from].out[at / DIM][at % DIM]));
+            warps.add(state.x, state.y, vec8::load(&shared.warps[from].out[at / DIM][at % DIM]));
         }
         const size_t share = split * all_queries + first_query;
-        warps.result().store((job.splits > 1 ? job.shares : job.out) + share * DIM + at);
-        if (job.splits > 1 && at % DIM == 0) job.share_logs[share + at / DIM] = warps.top + __log2f(warps.sum);
+        warps.result().store((job.splits > 1 ? job.partial_out : job.out) + share * DIM + at);
+        if (job.splits > 1 && at % DIM == 0) job.partial_lse[share + at / DIM] = warps.top + __log2f(warps.sum);
     }
     if (job.splits == 1) return;
     __syncthreads();
@@ -159,25 +160,25 @@ __device__ void attend(const attention_job &job, const rotate_job &op) {
         unsigned before;
         asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
                      : "=r"(before)
-                     : "l"(job.shares_done + row * job.kv_heads + kv_head), "r"(job.splits - 1)
+                     : "l"(job.splits_done + row * job.kv_heads + kv_head), "r"(job.splits - 1)
                      : "memory");
         shared.is_last = before == job.splits - 1;
     }
     __syncthreads();
-    for (int at = threadIdx.x * 8; shared.is_last && at < sharing * DIM; at += THREADS * 8)
+    for (int at = threadIdx.x * 8; shared.is_last && at < gqa_ratio * DIM; at += THREADS * 8)
         merge_splits<8>(job, first_query * DIM + at).store(job.out + first_query * DIM + at);
 }
 
 template <int DIM, bool HOPPER>
 __global__ void __launch_bounds__(THREADS, 2)
-    decode_attention(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    flash_attention_decode(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
     if constexpr (HAS_HOPPER || !HOPPER) attend<DIM, HOPPER>(job, op);
 }
 
 template <int DIM>
-void launch_dim(cuda_queue *q, const attention_job &job, const rotate_job &op) {
-    launch(q, q->hopper ? decode_attention<DIM, true> : decode_attention<DIM, false>,
-           dim3(job.kv_heads, job.rows, job.splits), THREADS, sizeof(block_memory<DIM, true>), job, op);
+void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
+    launch(q, q->hopper ? flash_attention_decode<DIM, true> : flash_attention_decode<DIM, false>,
+           dim3(job.kv_heads, job.rows, job.splits), THREADS, sizeof(shared_storage<DIM, true>), job, op);
 }
 
 } // namespace
@@ -190,5 +191,5 @@ bool decode_attention_takes(const attention_op *op) {
 }
 
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op) {
-    (job->head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, *job, rotation_of(op));
+    (job->head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, *job, rope_job_of(op));
 }

@@ -23,7 +23,7 @@ struct config {
 };
 
 template <class C>
-struct block_memory {
+struct shared_storage {
     char slots[C::SLOTS][C::TILE_BYTES], queries[C::QUERIES * C::DIM * 2];
     barrier filled[C::SLOTS], drained[C::SLOTS];
 };
@@ -32,9 +32,9 @@ __device__ int warps_for(int queries) { return queries <= 0 ? 0 : queries <= 64 
 
 /* By one warp. The ring carries each tile's keys, then its values. */
 template <class C>
-__device__ void feed(const attention_job &job, const assignment &mine, block_memory<C> &shared) {
+__device__ void feed(const attention_job &job, const assignment &mine, shared_storage<C> &shared) {
     const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
-    const bool paired = mine.team_count > C::QUERIES;
+    const bool paired = mine.cluster_queries > C::QUERIES;
     const int bytes = paired ? C::TILE_BYTES / PAIR : C::TILE_BYTES, own = blockIdx.x % PAIR * bytes;
     constexpr int TO_VALUES = PAGE_TOKENS * C::DIM * 2;
     ring_cursor at;
@@ -53,17 +53,17 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
             shared.drained[at.stage].template await<true>(at.lap - 1);
             if (!elect_one()) continue;
             shared.filled[at.stage].expect(C::TILE_BYTES);
-            copy_to_team(shared_address(shared.slots[at.stage]) + own, reinterpret_cast<const char *>(from), bytes,
-                         shared.filled[at.stage], paired ? PAIR : 1);
+            copy_to_cluster(shared_address(shared.slots[at.stage]) + own, reinterpret_cast<const char *>(from), bytes,
+                            shared.filled[at.stage], paired ? PAIR : 1);
         }
     }
 }
 
 template <class C>
-__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, block_memory<C> &shared,
+__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, shared_storage<C> &shared,
                                        int warp) {
     const int lane = threadIdx.x % WARP, warps = __shfl_sync(ALL_LANES, warps_for(mine.count), 0);
-    running_softmax softmax[2];
+    online_softmax softmax[2];
     for (int half = 0; half < 2; half++)
         softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp * 16 + 8 * half + lane / 4, mine.count - 1)));
     await_inputs();
@@ -74,8 +74,8 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     uint32_t queries[C::HELD_STEPS][4], weights[C::KEYS / 16][4];
 #pragma unroll
     for (int k = 0; k < C::HELD_STEPS; k++)
-        load_matrices(queries[k],
-                      shared_address(shared.queries) + swizzled(C::DIM, warp * 16 + lane % 16, 2 * k + lane / 16));
+        ldmatrix(queries[k],
+                 shared_address(shared.queries) + swizzled(C::DIM, warp * 16 + lane % 16, 2 * k + lane / 16));
     const uint64_t other_steps = describe_operand(shared_address(shared.queries) + warp / 4 * 64 * C::DIM * 2, C::DIM);
 
     /* Item 2i of the ring is tile i's keys, and the next its values. */
@@ -83,7 +83,7 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
         shared.filled[item % C::SLOTS].template await<true>(item / C::SLOTS);
         return describe_operand(shared_address(shared.slots[item % C::SLOTS]), C::DIM);
     };
-    const bool signals = lane < (mine.team_count > C::QUERIES ? PAIR : 1);
+    const bool signals = lane < (mine.cluster_queries > C::QUERIES ? PAIR : 1);
     const auto release = [&](unsigned item) {
         if (signals) shared.drained[item % C::SLOTS].arrive_in_block(lane);
     };
@@ -122,7 +122,7 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     };
 
     if (const int tiles = __shfl_sync(ALL_LANES, mine.tiles, 0)) {
-        const turns turn = {warp / 4};
+        const ping_pong turn = {warp / 4};
         const bool in_turns = warps == 8;
         if (in_turns) turn.begin();
         start_scores(await_item(0));
@@ -152,17 +152,18 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
 }
 
 template <class C>
-__global__ void __launch_bounds__(THREADS, 1) paired_attention(const __grid_constant__ attention_job job) {
+__global__ void __launch_bounds__(THREADS, 1) flash_attention_paired(const __grid_constant__ attention_job job) {
     if constexpr (HAS_HOPPER) {
         static_assert(C::SLOTS % 2 == 0);
         extern __shared__ __align__(ATOM_BYTES) char memory[];
-        auto &shared = *reinterpret_cast<block_memory<C> *>(memory);
+        auto &shared = *reinterpret_cast<shared_storage<C> *>(memory);
         const assignment mine = assignment::find<C, PAIR>(job);
         const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
         const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
         if (threadIdx.x < C::SLOTS) {
             shared.filled[threadIdx.x].init(1);
-            shared.drained[threadIdx.x].init(warps_for(mine.team_count) + warps_for(mine.team_count - C::QUERIES));
+            shared.drained[threadIdx.x].init(warps_for(mine.cluster_queries) +
+                                             warps_for(mine.cluster_queries - C::QUERIES));
             fence_for_async<true>();
         }
         sync_cluster();
@@ -179,8 +180,8 @@ __global__ void __launch_bounds__(THREADS, 1) paired_attention(const __grid_cons
 
 template <class C>
 void launch_config(cuda_queue *q, const attention_job &job, int query_blocks) {
-    launch_clusters(q, PAIR, paired_attention<C>, dim3(job.kv_heads * PAIR, query_blocks / PAIR, job.splits), THREADS,
-                    sizeof(block_memory<C>), job);
+    launch_clusters(q, PAIR, flash_attention_paired<C>, dim3(job.kv_heads * PAIR, query_blocks / PAIR, job.splits),
+                    THREADS, sizeof(shared_storage<C>), job);
 }
 
 } // namespace

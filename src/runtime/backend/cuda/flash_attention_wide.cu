@@ -3,9 +3,9 @@
  * Tiling:   a thread block takes 64 queries, and each of two warpgroups makes half of their output's dimensions. The
  *           warpgroups take turns with the tiles of 32 keys: one scores a tile and passes its weights to the other, so
  *           the tensor cores work for one while the other does its softmax. Each has a warp that feeds it. Thread
- * blocks are paired as in paired_attention.cu. Budget:   arithmetic, and close behind it shared memory: a tile takes
- * 1,024 cycles of the first and 1,340 of the second. Numerics: as attention.cu. The softmax's reference points are
- * integers, so rescaling rounds nothing. */
+ * blocks are paired as in flash_attention_paired.cu. Budget:   arithmetic, and close behind it shared memory: a tile
+ * takes 1,024 cycles of the first and 1,340 of the second. Numerics: as attention.cu. The softmax's reference points
+ * are integers, so rescaling rounds nothing. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
@@ -23,7 +23,7 @@ constexpr int HELD_STEPS = 10; /* of 16 dimensions of the queries, that fit in r
 /* A warpgroup's buffers: its own tile's keys, and its half of the values of the tile before and of its own. */
 enum { KEYS_SLOT, EARLIER_VALUES, OWN_VALUES, SLOTS };
 
-struct block_memory {
+struct shared_storage {
     char queries[C::QUERIES * C::DIM * 2], keys[2][TILE_BYTES], values[2][2][TILE_BYTES / 2];
     uint4 weights[2][C::KEYS / 16][GROUP_THREADS]; /* from each warpgroup to the other */
     float2 tops[2][GROUP_THREADS];
@@ -31,9 +31,9 @@ struct block_memory {
 };
 
 /* By one warp, for one warpgroup. */
-__device__ void feed(const attention_job &job, const assignment &mine, block_memory &shared, int group) {
+__device__ void feed(const attention_job &job, const assignment &mine, shared_storage &shared, int group) {
     const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
-    const int blocks = mine.team_count > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
+    const int blocks = mine.cluster_queries > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
     const auto start = [&](int slot, int count, int bytes) {
         shared.drained[group][slot].await<true>(count - 1);
         shared.filled[group][slot].expect(bytes);
@@ -44,9 +44,9 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
         start(slot, count, TILE_BYTES / 2);
 #pragma unroll 1
         for (int run = rank; run < RUNS; run += blocks)
-            copy_to_team(shared_address(shared.values[group][slot - EARLIER_VALUES]) + run * RUN_BYTES,
-                         keys + TO_VALUES + (2 * run + group) * RUN_BYTES, RUN_BYTES, shared.filled[group][slot],
-                         blocks);
+            copy_to_cluster(shared_address(shared.values[group][slot - EARLIER_VALUES]) + run * RUN_BYTES,
+                            keys + TO_VALUES + (2 * run + group) * RUN_BYTES, RUN_BYTES, shared.filled[group][slot],
+                            blocks);
     };
     const char *found = nullptr;
     for (int tile = 0; tile < mine.tiles; tile++) {
@@ -63,8 +63,8 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
         const auto fetch_keys = [&](int count, const char *from) {
             const int bytes = TILE_BYTES / blocks;
             start(KEYS_SLOT, count, TILE_BYTES);
-            copy_to_team(shared_address(shared.keys[group]) + rank * bytes, from + rank * bytes, bytes,
-                         shared.filled[group][KEYS_SLOT], blocks);
+            copy_to_cluster(shared_address(shared.keys[group]) + rank * bytes, from + rank * bytes, bytes,
+                            shared.filled[group][KEYS_SLOT], blocks);
         };
         /* The slots come free in this order: keys, earlier values, own values. */
         const bool is_own = tile % 2 == group;
@@ -74,11 +74,11 @@ __device__ void feed(const attention_job &job, const assignment &mine, block_mem
     }
 }
 
-__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, block_memory &shared,
+__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, shared_storage &shared,
                                        int warp) {
     const int lane = threadIdx.x % WARP, thread = threadIdx.x % GROUP_THREADS, group = warp / 4,
               warp_query = warp % 4 * 16;
-    running_softmax softmax[2];
+    online_softmax softmax[2];
     for (int half = 0; half < 2; half++)
         softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
     await_inputs();
@@ -87,10 +87,10 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     uint32_t queries[HELD_STEPS][4];
 #pragma unroll
     for (int k = 0; k < HELD_STEPS; k++)
-        load_matrices(queries[k],
-                      shared_address(shared.queries) + swizzled(C::DIM, warp_query + lane % 16, 2 * k + lane / 16));
+        ldmatrix(queries[k],
+                 shared_address(shared.queries) + swizzled(C::DIM, warp_query + lane % 16, 2 * k + lane / 16));
 
-    const bool signals = lane < (mine.team_count > C::QUERIES ? PAIR : 1);
+    const bool signals = lane < (mine.cluster_queries > C::QUERIES ? PAIR : 1);
     const auto release = [&](int slot) {
         if (signals) shared.drained[group][slot].arrive_in_block(lane);
     };
@@ -178,16 +178,16 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     store_output<C>(job, mine, softmax, out, warp_query, group * C::OUT_DIM, shared.queries);
 }
 
-__global__ void __launch_bounds__(THREADS, 1) wide_attention(const __grid_constant__ attention_job job) {
+__global__ void __launch_bounds__(THREADS, 1) flash_attention_wide(const __grid_constant__ attention_job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(ATOM_BYTES) char memory[];
-    auto &shared = *reinterpret_cast<block_memory *>(memory);
+    auto &shared = *reinterpret_cast<shared_storage *>(memory);
     const assignment mine = assignment::find<C, PAIR>(job);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
     if (threadIdx.x < 2 * SLOTS) {
         shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(1);
-        shared.drained[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(mine.team_count > C::QUERIES ? 4 * PAIR : 4);
+        shared.drained[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(mine.cluster_queries > C::QUERIES ? 4 * PAIR : 4);
         fence_for_async<true>();
     }
     sync_cluster();
@@ -205,6 +205,6 @@ __global__ void __launch_bounds__(THREADS, 1) wide_attention(const __grid_consta
 } // namespace
 
 void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks) {
-    launch_clusters(q, PAIR, wide_attention, dim3(job->kv_heads * PAIR, query_blocks / PAIR, job->splits), THREADS,
-                    sizeof(block_memory), *job);
+    launch_clusters(q, PAIR, flash_attention_wide, dim3(job->kv_heads * PAIR, query_blocks / PAIR, job->splits),
+                    THREADS, sizeof(shared_storage), *job);
 }

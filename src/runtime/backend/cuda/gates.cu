@@ -13,9 +13,9 @@ __global__ void __launch_bounds__(THREADS)
     await_inputs();
     out += size_t(blockIdx.x) * width;
     for (int col = threadIdx.x * 8; col < width; col += THREADS * 8) {
-        eight gates = add_parts<1>(qkv, size_t(blockIdx.x) * stride + col + (col / head_dim + 1) * head_dim);
+        vec8 gates = add_parts<1>(qkv, size_t(blockIdx.x) * stride + col + (col / head_dim + 1) * head_dim);
         for (float &gate : gates.v) gate = sigmoid(gate);
-        (eight::load(out + col) * gates).store(out + col);
+        (vec8::load(out + col) * gates).store(out + col);
     }
 }
 

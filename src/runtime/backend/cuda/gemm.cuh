@@ -8,16 +8,16 @@ struct chunk {
     int expert, first, rows; /* no rows: this block has nothing to do */
 
     /* The row of y for the chunk's row i. */
-    __device__ int target(const product_job &job, int i) const {
+    __device__ int target(const gemm_job &job, int i) const {
         return job.route.counts ? job.route.pairs[expert * job.rows + first + i] : first + i;
     }
 };
 
-__device__ inline const device_bf16 *source_row(const product_job &job, int target) {
+__device__ inline const device_bf16 *source_row(const gemm_job &job, int target) {
     return job.x + size_t(job.route.counts && !job.from_pairs ? target / job.route.per_row : target) * job.w.cols;
 }
 
-inline int most_chunks(const product_job &job, int capacity) {
+inline int most_chunks(const gemm_job &job, int capacity) {
     if (!job.route.counts) return ceil_div(job.rows, capacity);
     const int pairs = job.rows * job.route.per_row;
     return min(pairs, job.route.experts + (job.rows > capacity ? pairs / capacity : 0));
@@ -25,7 +25,7 @@ inline int most_chunks(const product_job &job, int capacity) {
 
 /* Of a routed job, by a whole warp. */
 template <int CAPACITY>
-__device__ int count_chunks(const product_job &job) {
+__device__ int count_chunks(const gemm_job &job) {
     int chunks = 0;
 #pragma unroll 4
     for (int e = threadIdx.x % WARP; e < job.route.experts; e += WARP)
@@ -35,7 +35,7 @@ __device__ int count_chunks(const product_job &job) {
 
 /* Chunk number `index`. Each warp works it out from the counts, which spares a sorting kernel. */
 template <int CAPACITY>
-__device__ chunk find_chunk(const product_job &job, int index) {
+__device__ chunk find_chunk(const gemm_job &job, int index) {
     if (!job.route.counts) return {0, index * CAPACITY, min(CAPACITY, job.rows - index * CAPACITY)};
     constexpr int EACH = 4;
     for (int base = 0; base < job.route.experts; base += WARP * EACH) {
@@ -66,8 +66,8 @@ __device__ chunk find_chunk(const product_job &job, int index) {
 /* One GEMM, or two of which the second reads the first. Each piece of the second waits only for its own chunk, so it
  * fills the SMs as the first drains. Thread blocks draw the pieces in order from `queue`, so whatever a piece waits for
  * has been drawn by a block that is running, in whichever order the GPU starts them. */
-struct product_chain {
-    product_job jobs[2];
+struct gemm_chain {
+    gemm_job jobs[2];
     work_queue *queue; /* NULL for one GEMM, whose pieces need no order */
 };
 
@@ -89,7 +89,7 @@ struct result_writer {
     bool is_f32, aligned;
     float bias[4];
 
-    __device__ result_writer(const product_job &job, int slot, int split = 0)
+    __device__ result_writer(const gemm_job &job, int slot, int split = 0)
         : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
         const int first = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows, bytes = is_f32 ? 4 : 2;
         column = static_cast<char *>(job.y) + first * bytes;

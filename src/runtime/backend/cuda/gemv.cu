@@ -4,7 +4,7 @@
  *           from memory to registers, and add their sums at the end.
  * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its first weights while the
  *           kernel before it is still running.
- * Numerics: as tiled_product, with the sums in another fixed order. */
+ * Numerics: as tiled_gemm, with the sums in another fixed order. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -12,12 +12,12 @@ namespace {
 constexpr int WARPS = 8;
 
 template <matrix_layout LAYOUT>
-__global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__ product_job job) {
+__global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ gemm_job job) {
     constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps whose loads are in flight together */
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
     const int first = job.w.steps * blockIdx.z / job.splits + warp, steps = job.w.steps * (blockIdx.z + 1) / job.splits;
     if (job.route.counts) await_inputs();
-    const chunk mine = find_chunk<MATVEC_ROWS>(job, blockIdx.y);
+    const chunk mine = find_chunk<GEMV_ROWS>(job, blockIdx.y);
     if (!mine.rows) return;
     const char *weights = first_step(job.w, mine.expert, blockIdx.x / 4) + blockIdx.x % 4 * job.w.strip_bytes;
     const typename strip_share<LAYOUT>::offsets own(job.w.groups);
@@ -49,10 +49,10 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
             if (step >= steps) break;
 #pragma unroll
             for (int i = 0; i < 8; i++) {
-                const int k = i / 2, block = i % 2;
+                const int k = i / 2, frag = i % 2;
                 uint32_t a[4];
-                shares[slot].operand(block, k, a);
-                mma(sums[block], a, b[slot][2 * k], b[slot][2 * k + 1]);
+                shares[slot].operand(frag, k, a);
+                mma(sums[frag], a, b[slot][2 * k], b[slot][2 * k + 1]);
             }
             if (step + AHEAD * WARPS >= steps) continue;
             load_weights(slot, step + AHEAD * WARPS);
@@ -77,8 +77,8 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) matvec(const __grid_constant__
 
 } // namespace
 
-void launch_matvec(cuda_queue *q, const product_job *job) {
-    const auto kernel = with_layout(job->w.layout, [](auto layout) { return matvec<decltype(layout)::value>; });
-    launch(q, kernel, dim3(ceil_div(job->w.rows, 32), most_chunks(*job, MATVEC_ROWS), job->splits), WARPS * WARP, 0,
+void launch_gemv(cuda_queue *q, const gemm_job *job) {
+    const auto kernel = with_layout(job->w.layout, [](auto layout) { return gemv<decltype(layout)::value>; });
+    launch(q, kernel, dim3(ceil_div(job->w.rows, 32), most_chunks(*job, GEMV_ROWS), job->splits), WARPS * WARP, 0,
            *job);
 }

@@ -25,13 +25,13 @@ typedef struct {
 
 typedef struct {
     blas_shape shape;
-    cublasLtMatmulDesc_t product;
+    cublasLtMatmulDesc_t desc;
     cublasLtMatrixLayout_t w, x, y;
     cublasLtMatmulAlgo_t algorithm;
 } blas_plan;
 
 typedef struct {
-    uint64_t signature;
+    uint64_t key;
     size_t last_used;
     cudaGraphExec_t graph; /* NULL until the signature is seen again */
 } cached_graph;
@@ -49,9 +49,9 @@ typedef struct {
 } pass_counters;
 
 typedef struct {
-    device_bf16 *before_gate, *parts, *queries, *shares, *expert_middle, *head_in, *mix_weights;
-    float *share_logs, *router_scores, *pair_weights, *logits, *group_weights, *mixed, *convolved;
-    int *expert_pairs, *expert_queue, *shares_done, *kept_counts;
+    device_bf16 *before_gate, *parts, *queries, *partial_out, *expert_middle, *head_in, *soft_weights;
+    float *partial_lse, *router_scores, *pair_weights, *logits, *group_weights, *mixed, *convolved;
+    int *expert_pairs, *expert_queue, *splits_done, *kept_counts;
     int8_rows quantized;
     segment_summary *segments;
     row_summary *summaries;
@@ -100,16 +100,16 @@ typedef struct {
     staging_buffer staging[2];
     char *staged_batch; /* the memory of the one in use */
     pass_results *results;
-    row_logprobs *logprobs;       /* pinned: [limits.rows], by output */
-    char *extras, *staged_extras; /* on the GPU; pinned */
-    size_t extras_capacity;
+    row_logprobs *logprobs;           /* pinned: [limits.rows], by output */
+    char *sampling, *staged_sampling; /* on the GPU; pinned */
+    size_t sampling_capacity;
 
     /* The pass being issued. */
     const batch *work;
     device_batch device_work;
     const image_extent *row_images; /* on the GPU: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
-    size_t expert_layers;
+    size_t moe_layers;
     int parts;                /* above 1: the last read_once GEMM has left that many in scratch, in place of its y */
     const void *quantized_of; /* the activations that the last operation also left in scratch.quantized, or NULL */
     bool only_decodes;        /* each sequence has one causal row */
@@ -151,7 +151,7 @@ void gpu_finish_loading(gpu *c);
 
 /* blas.c */
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
-void blas_multiply(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
+void blas_gemm(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
 void blas_free_plans(gpu *c);
 
 /* As a factor of runtime/backend/training.h, in either type. */
@@ -162,7 +162,7 @@ typedef struct {
 } blas_operand;
 
 /* As matmul_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
-void blas_multiply_any(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
+void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
 
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
@@ -176,30 +176,30 @@ cuda_queue *fork_side(gpu *c);
 void join_side(gpu *c);
 /* While a CUDA graph is captured: what is queued between the last two runs only if a kernel has set the condition.
  * Otherwise the first gives NULL, and it all runs. */
-const cudaGraphConditionalHandle *new_condition(gpu *c);
-void begin_conditional(gpu *c);
-void end_conditional(gpu *c);
+const cudaGraphConditionalHandle *graph_condition(gpu *c);
+void graph_begin_if(gpu *c);
+void graph_end_if(gpu *c);
 /* Lets gpu_run return once the work queued so far is done. What is queued later runs on behind it. */
 void publish_results(gpu *c);
 
 /* extras.c */
 /* Copies what the pass's spans point to onto the GPU, and makes the staged spans point there. */
-gesso_status extras_upload(gpu *c, device_span *staged, gesso_error *err);
+gesso_status gpu_upload_sampling(gpu *c, device_span *staged, gesso_error *err);
 /* Once the pass's choices have been handed back. */
-void extras_deliver(const gpu *c, const batch *work);
-void extras_free(gpu *c);
+void gpu_deliver_logprobs(const gpu *c, const batch *work);
+void gpu_free_sampling(gpu *c);
 
 /* adapters.c: each adds to what has been written, and launches nothing for a batch without adapters. */
-void adapt_product(gpu *c, const matrix *m, const product_job *product);
-void adapt_logits(gpu *c, const matrix *m, const product_job *product, size_t first_output);
-void adapt_embeddings(gpu *c, const embed_op *op);
+void lora_matmul(gpu *c, const matrix *m, const gemm_job *gemm);
+void lora_logits(gpu *c, const matrix *m, const gemm_job *gemm, size_t first_output);
+void lora_embeddings(gpu *c, const embed_op *op);
 
 /* training_ops.c */
 extern const training_ops gpu_training;
 
 /* products.c */
 /* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
-product_job multiply_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
+gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
 /* What the last GEMM made of `y`, which has that many values. */
 split_values take_parts(gpu *c, const void *y, size_t values);
 bool takes_int8(const gpu *c, size_t rows);

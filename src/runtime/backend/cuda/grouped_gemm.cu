@@ -9,7 +9,7 @@
  *           the limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from
  *           the L2 cache again, which would be the limit with 128 rows of w.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
- *           falls in. Each split of the columns writes a y of its own, as in dense_product. */
+ *           falls in. Each split of the columns writes a y of its own, as in dense_gemm. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -20,7 +20,7 @@ constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 20, PIECES_AHEAD = 3;
 constexpr int LEAD_STEPS = 8; /* that it takes to find the next piece */
 
 struct grouped_job {
-    product_chain chain;
+    gemm_chain chain;
     int chunk_rows;                   /* of a dense job */
     int x_bytes, stage_bytes, stages; /* a stage is one step of x, and then of each warpgroup's weights */
 };
@@ -38,7 +38,7 @@ struct piece {
     targets[CAPACITY];
 };
 
-struct block_memory {
+struct shared_storage {
     char ring[RING_BYTES];
     barrier filled[STAGES_MAX], drained[STAGES_MAX];
     barrier posted[PIECES_AHEAD], retired[PIECES_AHEAD];
@@ -47,20 +47,20 @@ struct block_memory {
 };
 
 /* Waits until the piece at `slot` is posted. False if the block has no more work. */
-__device__ bool await_piece(block_memory &shared, ring_cursor slot) {
+__device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
     shared.posted[slot.stage].await<true>(slot.lap);
     return shared.pieces[slot.stage].rows;
 }
 
 /* ---- Finding work ---- */
 
-__host__ __device__ int pieces_in_chunk(const product_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
+__host__ __device__ int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
 
 /* Pieces that share rows of x are adjacent, and then those that share weights. */
 __device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
     const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
     const bool second = all.chain.queue && number >= first_pieces;
-    const product_job &job = all.chain.jobs[second];
+    const gemm_job &job = all.chain.jobs[second];
     number -= second * first_pieces;
     const int index = number / pieces_in_chunk(job), split = number % job.splits;
     const int tile = number % pieces_in_chunk(job) / job.splits * GROUPS;
@@ -89,8 +89,8 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
 }
 
 /* A piece is drawn only just before it is needed, or blocks would sit on work that idle ones could do. */
-__device__ void post_pieces(const grouped_job &all, block_memory &shared) {
-    const product_job &job = all.chain.jobs[0];
+__device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
+    const gemm_job &job = all.chain.jobs[0];
     work_queue *queue = all.chain.queue;
     const int lane = threadIdx.x % WARP;
     if (queue || job.route.counts) await_inputs();
@@ -119,7 +119,7 @@ __device__ void post_pieces(const grouped_job &all, block_memory &shared) {
 
 /* By one thread. A dense GEMM's weights are on their way while the kernel before it is still running. */
 template <matrix_layout LAYOUT>
-__device__ void stream_weights(const grouped_job &all, block_memory &shared) {
+__device__ void stream_weights(const grouped_job &all, shared_storage &shared) {
     const weight_stream stream;
     ring_cursor at;
     for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
@@ -146,13 +146,13 @@ __device__ void stream_weights(const grouped_job &all, block_memory &shared) {
  * only reach sums that are dropped. A copy holds its address's register for 50 cycles, and ptxas makes
  * all addresses in one register unless they outlive the step. So each row has a pointer that serves a run of steps. */
 template <int ROUNDS = 2>
-__device__ void gather_piece(const grouped_job &all, block_memory &shared, const piece &p, int thread,
+__device__ void gather_piece(const grouped_job &all, shared_storage &shared, const piece &p, int thread,
                              ring_cursor &at) {
     static_assert(GATHERERS * WARP == 8 * 8);
     constexpr int MORE = ROUNDS < 4 ? 2 : 4, RUN_STEPS = 4;
     if constexpr (8 * ROUNDS < CAPACITY)
         if (p.rows > 8 * ROUNDS) return gather_piece<ROUNDS + MORE>(all, shared, p, thread, at);
-    const product_job &job = all.chain.jobs[p.second];
+    const gemm_job &job = all.chain.jobs[p.second];
     const int rows_left = p.rows - thread / 8, cols = job.w.cols, end_col = p.end_step * TILE_COLS;
     const uint32_t corner = shared_address(shared.ring) + swizzled(TILE_COLS, thread / 8, thread % 8);
 #pragma unroll 1
@@ -175,7 +175,7 @@ __device__ void gather_piece(const grouped_job &all, block_memory &shared, const
     }
 }
 
-__device__ void gather_rows(const grouped_job &all, block_memory &shared, int thread) {
+__device__ void gather_rows(const grouped_job &all, shared_storage &shared, int thread) {
     await_inputs();
     ring_cursor at;
     for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
@@ -192,7 +192,7 @@ __device__ void gather_rows(const grouped_job &all, block_memory &shared, int th
 /* A warp's strip is two blocks of 16 rows. No wgmma is in flight from one step to the next: ptxas would then keep every
  * width's operands in registers at once. */
 template <matrix_layout LAYOUT, int N>
-__device__ __forceinline__ void multiply_steps(const grouped_job &all, block_memory &shared, const device_matrix &w,
+__device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_storage &shared, const device_matrix &w,
                                                int steps, bool in_turns, ring_cursor &at, float (&sums)[2][N / 2]) {
     using share = strip_share<LAYOUT, 1>;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -200,19 +200,17 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, block_mem
     const typename share::offsets own[2] = {{w.groups, strip, lane, 0}, {w.groups, strip, lane, 1}};
     share codes[2];
     uint32_t a[2][4][4];
-    const turns turn = {__shfl_sync(ALL_LANES, warp / 4, 0)};
-    const auto load = [&](int block, int stage) {
-        codes[block].load(shared.ring + stage * all.stage_bytes, own[block]);
-    };
-    const auto unpack = [&](int block, int stage) {
-        if constexpr (share::BITS == 16) load(block, stage); /* straight into `a`, so no sooner than that is free */
+    const ping_pong turn = {__shfl_sync(ALL_LANES, warp / 4, 0)};
+    const auto load = [&](int frag, int stage) { codes[frag].load(shared.ring + stage * all.stage_bytes, own[frag]); };
+    const auto unpack = [&](int frag, int stage) {
+        if constexpr (share::BITS == 16) load(frag, stage); /* straight into `a`, so no sooner than that is free */
 #pragma unroll
-        for (int k = 0; k < 4; k++) codes[block].operand(0, k, a[block][k]), pin(a[block][k]);
+        for (int k = 0; k < 4; k++) codes[frag].operand(0, k, a[frag][k]), pin(a[frag][k]);
     };
-    const auto multiply_block = [&](int block, uint64_t x) {
+    const auto multiply_frag = [&](int frag, uint64_t x) {
         wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < 4; k++) wgmma<N>(sums[block], a[block][k], x + 2 * k);
+        for (int k = 0; k < 4; k++) wgmma<N>(sums[frag], a[frag][k], x + 2 * k);
         wgmma_commit();
     };
     pin(sums[0]), pin(sums[1]);
@@ -230,8 +228,8 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, block_mem
         /* A load from shared memory waits behind the warp's wgmmas, so these go first. */
         if constexpr (share::BITS < 16) load(0, at.stage), load(1, at.stage);
         if (in_turns) turn.await();
-        multiply_block(0, x);
-        multiply_block(1, x);
+        multiply_frag(0, x);
+        multiply_frag(1, x);
         if (in_turns) turn.pass();
         wgmma_await<1>();
         if (steps) unpack(0, at.stage); /* the branch keeps ptxas from moving the next wait above it */
@@ -243,7 +241,7 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, block_mem
 
 /* A lane has the four results from `slot` on, in the tiles' order of rows, for a quarter of the chunk's rows. */
 template <matrix_layout LAYOUT, int N>
-__device__ __forceinline__ void store_results(const product_job &job, const piece &p, int slot,
+__device__ __forceinline__ void store_results(const gemm_job &job, const piece &p, int slot,
                                               const float (&sums)[2][N / 2]) {
     if (slot >= job.w.rows) return;
     const activation gate = job.w.gate;
@@ -285,7 +283,7 @@ __device__ __forceinline__ void store_results(const product_job &job, const piec
 
 /* With the narrowest loop that holds the piece's rows. */
 template <matrix_layout LAYOUT, int N = WIDTH_STEP>
-__device__ __forceinline__ void multiply_piece(const grouped_job &all, block_memory &shared, const product_job &job,
+__device__ __forceinline__ void multiply_piece(const grouped_job &all, shared_storage &shared, const gemm_job &job,
                                                const piece &p, int rows, int steps, ring_cursor &at) {
     if constexpr (N < CAPACITY)
         if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(all, shared, job, p, rows, steps, at);
@@ -295,15 +293,15 @@ __device__ __forceinline__ void multiply_piece(const grouped_job &all, block_mem
 }
 
 template <matrix_layout LAYOUT>
-__device__ __forceinline__ void multiply(const grouped_job &all, block_memory &shared, int group) {
+__device__ __forceinline__ void multiply(const grouped_job &all, shared_storage &shared, int group) {
     const bool leads = threadIdx.x % WARP == 0;
-    turns{group}.begin();
+    ping_pong{group}.begin();
     await_inputs();
     ring_cursor at;
     for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
         const piece &p = shared.pieces[slot.stage];
         /* The shuffles tell the compiler that the warp's branches stay together, as wgmma needs. */
-        const product_job &job = all.chain.jobs[__shfl_sync(ALL_LANES, p.second, 0)];
+        const gemm_job &job = all.chain.jobs[__shfl_sync(ALL_LANES, p.second, 0)];
         int steps = __shfl_sync(ALL_LANES, p.end_step - p.first_step, 0);
         if (group < __shfl_sync(ALL_LANES, p.tiles, 0)) {
             multiply_piece<LAYOUT>(all, shared, job, p, __shfl_sync(ALL_LANES, p.rows, 0), steps, at);
@@ -323,7 +321,7 @@ template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ grouped_job all) {
     if constexpr (HAS_HOPPER) {
         extern __shared__ __align__(ATOM_BYTES) char memory[];
-        auto &shared = *reinterpret_cast<block_memory *>(memory);
+        auto &shared = *reinterpret_cast<shared_storage *>(memory);
         const int thread = threadIdx.x, warp = __shfl_sync(ALL_LANES, thread / WARP, 0);
         if (thread < STAGES_MAX)
             shared.filled[thread].init(1 + GATHERERS * WARP), shared.drained[thread].init(MULTIPLIERS);
@@ -343,8 +341,8 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
     }
 }
 
-void launch_chain(cuda_queue *q, const product_chain &chain, int most_rows, int most_blocks) {
-    const product_job &job = chain.jobs[0];
+void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_rows, int most_blocks) {
+    const gemm_job &job = chain.jobs[0];
     const int chunks = job.route.counts ? most_chunks(job, CAPACITY) : ceil_div(job.rows, most_rows);
     grouped_job all = {chain, job.route.counts ? min(job.rows, CAPACITY) : ceil_div(job.rows, chunks)};
     all.x_bytes = ceil_div(all.chunk_rows, WIDTH_STEP) * WIDTH_STEP * TILE_COLS * 2;
@@ -352,16 +350,16 @@ void launch_chain(cuda_queue *q, const product_chain &chain, int most_rows, int 
     all.stages = min(RING_BYTES / all.stage_bytes, STAGES_MAX);
     const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
     const auto kernel = with_layout(job.w.layout, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
-    launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(block_memory), all);
+    launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);
 }
 
 } // namespace
 
-void launch_grouped_gemm(cuda_queue *q, const product_job *job) { launch_chain(q, {{*job}}, CAPACITY, q->processors); }
+void launch_grouped_gemm(cuda_queue *q, const gemm_job *job) { launch_chain(q, {{*job}}, CAPACITY, q->sm_count); }
 
-void launch_grouped_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue) {
-    if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->processors);
+void launch_grouped_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue) {
+    if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->sm_count);
     /* A shared MLP leaves a quarter of the SMs to the router. The experts then take those, and the rest as they come
      * free. With few rows that is most SMs, which are enough to keep the memory busy. */
-    launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->processors - q->processors / 4);
+    launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->sm_count - q->sm_count / 4);
 }

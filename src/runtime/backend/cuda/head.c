@@ -38,7 +38,7 @@ static head_extras serve_spans(gpu *c, head_job *job) {
         }
         extras.states |= s->states_out != NULL;
         extras.logprobs |= span_wants_logprobs(s);
-        if (s->soft_embedding_out) job->weights = c->scratch.mix_weights;
+        if (s->soft_embedding_out) job->weights = c->scratch.soft_weights;
         if (s->soft_embedding_out && sampling_edits_logits(&s->sampling)) job->bounded = false;
         if (s->logits)
             download_logits(c, job, first - slice_first, end - first,
@@ -57,10 +57,10 @@ static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
                                .is_dense = s->kept_counts};
     const blas_shape dense = {
         .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true};
-    launch_select_tokens(&c->queue, job, lists, new_condition(c));
-    begin_conditional(c);
-    blas_multiply(c, &dense, table, job->weights, s->mixed);
-    end_conditional(c);
+    launch_select_tokens(&c->queue, job, lists, graph_condition(c));
+    graph_begin_if(c);
+    blas_gemm(c, &dense, table, job->weights, s->mixed);
+    graph_end_if(c);
     launch_store_soft_embeddings(&c->queue, job, lists, table, s->mixed, op->table_scale);
 }
 
@@ -97,8 +97,8 @@ void gpu_head(backend *be, const head_op *op) {
             launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
             x = s->head_in;
         }
-        const product_job logits = multiply_to_f32(c, op->w, job.rows, x, s->logits, job.pitch);
-        adapt_logits(c, op->w, &logits, first);
+        const gemm_job logits = matmul_to_f32(c, op->w, job.rows, x, s->logits, job.pitch);
+        lora_logits(c, op->w, &logits, first);
         const head_extras extras = serve_spans(c, &job);
         if (extras.states) launch_store_states(&c->queue, &job, x);
         if (extras.edits) {

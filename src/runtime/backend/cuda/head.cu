@@ -13,8 +13,8 @@ constexpr float BOUNDED_SHIFT = 8;
 
 __device__ int first_token(int run) { return blockIdx.x * HEAD_SEGMENT + (run * THREADS + threadIdx.x) * 8; }
 
-__device__ eight read_z(const head_job &job, const logit_row &row, int first) {
-    eight z = first < job.vocabulary ? eight::load(row.raw + first) : eight{};
+__device__ vec8 read_z(const head_job &job, const logit_row &row, int first) {
+    vec8 z = first < job.vocabulary ? vec8::load(row.raw + first) : vec8{};
 #pragma unroll
     for (int i = 0; i < 8; i++) z.v[i] = row.z(z.v[i]);
     if (first + 8 > job.vocabulary) {
@@ -25,7 +25,7 @@ __device__ eight read_z(const head_job &job, const logit_row &row, int first) {
 }
 
 /* Run `run` of this thread's weights, and the sum of each group of them. */
-__device__ void store_weights(const head_job &job, int row, int run, const eight &weights) {
+__device__ void store_weights(const head_job &job, int row, int run, const vec8 &weights) {
     static_assert(HEAD_GROUP == 4 * 8, "four lanes hold a group");
     const size_t at = size_t(row) * job.pitch + first_token(run);
     float sum = 0;
@@ -68,7 +68,7 @@ __device__ void count_leading_ones(const logit_row &row, leading_ones &own, lead
     }
 }
 
-__device__ ranked draw_in_segment(const head_job &job, const logit_row &row, const eight (&z)[RUNS], float top,
+__device__ ranked draw_in_segment(const head_job &job, const logit_row &row, const vec8 (&z)[RUNS], float top,
                                   const leading_ones &ones) {
     const float sharpness = 1 / row.choose.temperature;
     float likeliest = -INFINITY, runner_up = -INFINITY; /* bounds, over ln 2, less 2, and as if top were 0 */
@@ -99,7 +99,7 @@ __device__ ranked draw_in_segment(const head_job &job, const logit_row &row, con
 /* `ones` is NULL if the row's pick is not drawn here. */
 __device__ void summarize_segment(const head_job &job, int index, const leading_ones *ones) {
     const logit_row row(job, index);
-    eight z[RUNS];
+    vec8 z[RUNS];
     ranked best = {-INFINITY, 0};
 #pragma unroll
     for (int run = 0; run < RUNS; run++) z[run] = read_z(job, row, first_token(run));
@@ -112,7 +112,7 @@ __device__ void summarize_segment(const head_job &job, int index, const leading_
     float2 sums = {};
 #pragma unroll
     for (int run = 0; run < RUNS; run++) {
-        eight mass;
+        vec8 mass;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float below = z[run].v[i] - best.value;
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(THREADS) write_weights(const __grid_constant__
     if (row.bounded) return;
     const float shift = job.summaries[blockIdx.y].shift;
     for (int run = 0; run < RUNS; run++) {
-        eight z = read_z(job, row, first_token(run));
+        vec8 z = read_z(job, row, first_token(run));
         for (float &value : z.v) value = __expf(value - shift);
         store_weights(job, blockIdx.y, run, z);
     }
@@ -186,7 +186,7 @@ __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const de
     const size_t from = job.work.output_rows[job.first_output + blockIdx.x];
     await_inputs();
     for (int col = threadIdx.x * 8; col < job.hidden; col += THREADS * 8)
-        eight::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
+        vec8::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
 }
 
 } // namespace

@@ -16,11 +16,11 @@ constexpr int THREADS_MAX = 1024;
 /* Piece i is the columns from 8i on. Returns the row's scale. */
 template <class Load, class Store>
 __device__ float quantize_row(int cols, Load load, Store store) {
-    const auto rotated = [&](int piece) { return hadamard(piece * 8 < cols ? load(piece) : eight{}); };
-    const eight first = rotated(threadIdx.x);
-    uint32_t size = largest_size(first);
+    const auto rotated = [&](int piece) { return hadamard(piece * 8 < cols ? load(piece) : vec8{}); };
+    const vec8 first = rotated(threadIdx.x);
+    uint32_t size = max_abs_bits(first);
     for (int base = blockDim.x; base * 8 < cols; base += blockDim.x)
-        size = max(size, largest_size(rotated(base + threadIdx.x)));
+        size = max(size, max_abs_bits(rotated(base + threadIdx.x)));
     const float largest = block_max(size);
     for (int base = 0; base * 8 < cols; base += blockDim.x) {
         const int piece = base + threadIdx.x;
@@ -35,10 +35,10 @@ __global__ void __launch_bounds__(THREADS_MAX) quantize_weights(device_matrix fr
     const int row = blockIdx.x;
     const row_place at = place_row(to, 0, row);
     const auto store = [&](int piece, uint2 codes) {
-        char *block = at.strip + size_t(piece / 16) * step_bytes(to) + at.block * block_bytes(16);
+        char *frag = at.strip + size_t(piece / 16) * step_bytes(to) + at.frag * frag_bytes(16);
         for (int i = 0; i < 2; i++)
             *reinterpret_cast<uint32_t *>(
-                block + word_offset(16, at.g * 4 + piece % 2 * 2 + i, at.half, piece % 16 / 2)) = word_of(codes, i);
+                frag + word_offset(16, at.g * 4 + piece % 2 * 2 + i, at.half, piece % 16 / 2)) = word_of(codes, i);
     };
     const float scale = quantize_row(
         from.cols, [&](int piece) { return read_weights(from, row, piece); }, store);
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(THREADS_MAX) quantize_rows(const device_bf16 *
     await_inputs();
     const size_t start = size_t(blockIdx.x) * cols;
     const float scale = quantize_row(
-        cols, [&](int piece) { return eight::load(x + start + piece * 8); },
+        cols, [&](int piece) { return vec8::load(x + start + piece * 8); },
         [&](int piece, uint2 codes) { *reinterpret_cast<uint2 *>(to.codes + start + piece * 8) = codes; });
     if (threadIdx.x == 0) to.scales[blockIdx.x] = scale;
 }

@@ -4,10 +4,10 @@
 #include "runtime/backend/cuda/common.cuh"
 
 /* Eight lanes' values times the Hadamard matrix of 64, which is 8 times a rotation. */
-__device__ inline eight hadamard(eight x) {
+__device__ inline vec8 hadamard(vec8 x) {
 #pragma unroll
     for (int bit = 1; bit < 8; bit *= 2) {
-        eight next;
+        vec8 next;
 #pragma unroll
         for (int i = 0; i < 8; i++) next.v[i] = i & bit ? x.v[i ^ bit] - x.v[i] : x.v[i ^ bit] + x.v[i];
         const float sign = threadIdx.x & bit ? -1 : 1;
@@ -18,7 +18,7 @@ __device__ inline eight hadamard(eight x) {
 }
 
 /* As bits, which order sizes alike and put a NaN above them all, so that it reaches the row's scale. */
-__device__ inline uint32_t largest_size(const eight &x) {
+__device__ inline uint32_t max_abs_bits(const vec8 &x) {
     uint32_t largest = 0;
     for (float value : x.v) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
     return largest;
@@ -36,7 +36,7 @@ __device__ inline float block_max(uint32_t size) {
 
 __device__ inline float int8_scale(float largest) { return largest * (1.0f / (127 * 8)); }
 
-__device__ inline uint2 int8_codes(const eight &rotated, float largest) {
+__device__ inline uint2 int8_codes(const vec8 &rotated, float largest) {
     constexpr float ROUNDER = 0x1.8p23f; /* leaves the nearest integer in the low bits of a sum */
     const float factor = 127 / fmaxf(largest, 1e-30f);
     uint32_t bits[8];

@@ -14,7 +14,7 @@ typedef uint16_t device_bf16;
 typedef struct {
     cudaStream_t stream;
     bool hopper;       /* use wgmma, bulk copies and dependent launch */
-    int processors;    /* on the GPU */
+    int sm_count;      /* on the GPU */
     cudaError_t fault; /* the first since the last check */
 } cuda_queue;
 
@@ -142,7 +142,7 @@ typedef struct {
 
     routing route;   /* counts is NULL for a dense product */
     bool from_pairs; /* the experts' second product, whose results take the pairs' weights */
-} product_job;
+} gemm_job;
 
 /* Orders the work of an MLP's two GEMMs within one launch. It starts as zeros. */
 typedef struct {
@@ -150,24 +150,24 @@ typedef struct {
     int done[]; /* by chunk of rows; a chunk holds 64 rows or more, unless it is an expert's last */
 } work_queue;
 
-enum { MATVEC_ROWS = 8 };
-void launch_matvec(cuda_queue *q, const product_job *job); /* suits a few times MATVEC_ROWS */
+enum { GEMV_ROWS = 8 };
+void launch_gemv(cuda_queue *q, const gemm_job *job); /* suits a few times GEMV_ROWS */
 
 /* For any GPU. An MLP's two matrices have one layout, and its first takes no splits. */
 enum { SPLITS_MAX = 8 };
-void launch_tiled_product(cuda_queue *q, const product_job *job);
-void launch_tiled_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue);
+void launch_tiled_gemm(cuda_queue *q, const gemm_job *job);
+void launch_tiled_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue);
 
 /* Their kin for Hopper, which take whole SMs. y_pitch must be a multiple of 4, or with a gate of 2. */
 enum { GROUPED_TILES = 2, GROUPED_ROWS_MAX = 160 }; /* of w and of x, in a piece of work */
-void launch_grouped_gemm(cuda_queue *q, const product_job *job);
-void launch_grouped_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue);
+void launch_grouped_gemm(cuda_queue *q, const gemm_job *job);
+void launch_grouped_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue);
 
 /* For Hopper, quantized weights and many rows. Without a gate, y_pitch must be even. */
 enum { DENSE_ROWS_MAX = 256 };
-void launch_dense_product(cuda_queue *q, const product_job *product);
+void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm);
 /* The splits that suit it. Their results fit in processors * TILE_ROWS * DENSE_ROWS_MAX values. */
-int dense_product_splits(const cuda_queue *q, const product_job *product);
+int dense_gemm_splits(const cuda_queue *q, const gemm_job *gemm);
 
 /* What a MoE layer counts in. Layers take turns with two of these, and each clears the other's. */
 enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32, SHARED_MLP_ROWS_MAX = 4096 };
@@ -185,9 +185,9 @@ typedef struct {
     moe_counters *next; /* is zeroed, for the next layer */
     int *touched;
     bool softmax_of_all;
-} route_job;
+} moe_router_job;
 
-void launch_route(cuda_queue *q, const route_job *job);
+void launch_moe_router(cuda_queue *q, const moe_router_job *job);
 
 /* What a library product leaves undone: y = gate(x + bias), with x [rows, w.rows]. */
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
@@ -197,7 +197,7 @@ void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bi
 
 /* Adds one lora_delta to what `product` has written, in rows [first_row, end_row). */
 typedef struct {
-    product_job product; /* its w.gate is set if y holds each gate's output beside the one that it multiplies */
+    gemm_job gemm; /* its w.gate is set if y holds each gate's output beside the one that it multiplies */
     int first_row, end_row;
     const float *down, *up; /* [experts, rank, cols] and [experts, outputs, rank] */
     int rank, first_output, outputs;
@@ -238,9 +238,9 @@ typedef struct {
     device_bf16 *out;
     /* When too few blocks would fill the GPU, each takes a share of the keys, and the shares are merged. */
     int splits;
-    device_bf16 *shares;            /* [splits, rows, heads, head_dim] */
-    float *share_logs;              /* [splits, rows, heads]: log2 of each share's sum of weights */
-    int *shares_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
+    device_bf16 *partial_out;       /* [splits, rows, heads, head_dim] */
+    float *partial_lse;             /* [splits, rows, heads]: log2 of each share's sum of weights */
+    int *splits_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
     const image_extent *row_images; /* [rows]; NULL if no row sees more for being of an image */
     bool whole_images;              /* IMAGE_MASK_WHOLE */
 } attention_job;
@@ -258,12 +258,12 @@ static inline bool attends_in_pairs(const cuda_queue *q, const attention_job *jo
     return q->hopper && !job->cache_bits;
 }
 
-void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
+void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
 /* `query_blocks` is the sum over the spans of their blocks for one KV head. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks);
-void launch_merge_shares(cuda_queue *q, const attention_job *job);
+void launch_merge_attention(cuda_queue *q, const attention_job *job);
 void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* All of the first three in one, for a batch in which each sequence has one causal row. */

@@ -24,12 +24,12 @@ __device__ inline char *page_keys(const attention_job &job, int page_base, int p
 }
 
 /* A head's keys, or its values, in a quantized page. Piece i of a token is its dimensions 8i to 8i + 7. */
-struct coded_head {
+struct quantized_head {
     char *codes;
     __half2 *factors;
     int bits, pieces, group_shift;
 
-    __device__ coded_head(const attention_job &job, int page_base, int position, int kv_head, bool is_value)
+    __device__ quantized_head(const attention_job &job, int page_base, int position, int kv_head, bool is_value)
         : bits(job.cache_bits), pieces(job.head_dim / 8) {
         group_shift = __ffs(job.cache_group / 8) - 1;
         const int code_bytes = PAGE_TOKENS * pieces * bits, factor_count = PAGE_TOKENS * pieces >> group_shift;
@@ -49,7 +49,7 @@ __device__ inline float finite(float value) { return fmaxf(fminf(value, 1e38f), 
 
 /* By a whole block: KEYS tokens of a head, from `first_token` on, as a plain tile in shared memory. */
 template <int BITS, int KEYS, int DIM, int THREADS>
-__device__ void expand_tile(const coded_head &head, int first_token, bool is_value, char *tile) {
+__device__ void expand_tile(const quantized_head &head, int first_token, bool is_value, char *tile) {
     constexpr int PIECES = DIM / 8, EACH = KEYS * PIECES / THREADS;
     using word = std::conditional_t<BITS == 8, uint64_t, uint32_t>;
     const int piece = threadIdx.x % PIECES;
@@ -66,7 +66,7 @@ __device__ void expand_tile(const coded_head &head, int first_token, bool is_val
     for (int i = 0; i < EACH; i++) {
         float2 f = __half22float2(factors[i]);
         if (is_value && !isfinite(f.x + f.y)) f = {0, finite(NAN)};
-        eight values;
+        vec8 values;
 #pragma unroll
         for (int j = 0; j < 8; j++) values.v[j] = fmaf(uint32_t(codes[i] >> j * BITS) & ((1 << BITS) - 1), f.x, f.y);
         values.store(reinterpret_cast<device_bf16 *>(tile + swizzled(DIM, row_of(i), piece)));

@@ -17,7 +17,7 @@ __global__ void __launch_bounds__(THREADS) cap_and_mask(const __grid_constant__ 
     float *row = logits + size_t(blockIdx.y) * job.pitch;
     const int start = blockIdx.x * HEAD_SEGMENT, end = min(start + HEAD_SEGMENT, job.vocabulary);
     for (int first = start + threadIdx.x * 8; first < end; first += THREADS * 8) {
-        eight x = eight::load(row + first);
+        vec8 x = vec8::load(row + first);
         const uint32_t live = allowed ? allowed[first / 32] >> first % 32 : 0xFF;
 #pragma unroll
         for (int i = 0; i < 8; i++) {
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(THREADS) store_states(const __grid_constant__ 
     if (!s.states_out) return;
     device_bf16 *to = s.states_out + size_t(job.first_output + int(blockIdx.x) - s.first_output) * job.hidden;
     for (int col = threadIdx.x * 8; col < job.hidden; col += THREADS * 8)
-        eight::load(x + size_t(blockIdx.x) * job.hidden + col).store(to + col);
+        vec8::load(x + size_t(blockIdx.x) * job.hidden + col).store(to + col);
 }
 
 } // namespace

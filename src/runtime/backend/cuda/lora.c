@@ -18,29 +18,29 @@ static void launch_lora_deltas(gpu *c, lora_walk walk, lora_job job) {
 }
 
 /* The product's rows are those of the batch, or of its outputs, from `first` on. */
-static void adapt_runs(gpu *c, const matrix *m, lora_job job, bool by_outputs, size_t first) {
+static void add_deltas_by_run(gpu *c, const matrix *m, lora_job job, bool by_outputs, size_t first) {
     const span *last = c->work->spans + c->work->count;
     size_t end = 0;
     for (const span *s = c->work->spans; s < last;) {
         const lora_walk walk = {.s = s, .m = m, .on_lookup = job.tokens != NULL};
         job.first_row = (int)(size_max(end, first) - first);
         for (; s < last && spans_adapt_alike(walk.s, s); s++) end += by_outputs ? s->outputs : s->rows;
-        job.end_row = (int)size_min(size_max(end, first) - first, (size_t)job.product.rows);
+        job.end_row = (int)size_min(size_max(end, first) - first, (size_t)job.gemm.rows);
         if (job.first_row < job.end_row) launch_lora_deltas(c, walk, job);
     }
 }
 
-void adapt_product(gpu *c, const matrix *m, const product_job *product) {
-    adapt_runs(c, m, (lora_job){.product = *product}, false, 0);
+void lora_matmul(gpu *c, const matrix *m, const gemm_job *gemm) {
+    add_deltas_by_run(c, m, (lora_job){.gemm = *gemm}, false, 0);
 }
 
-void adapt_logits(gpu *c, const matrix *m, const product_job *product, size_t first_output) {
-    adapt_runs(c, m, (lora_job){.product = *product}, true, first_output);
+void lora_logits(gpu *c, const matrix *m, const gemm_job *gemm, size_t first_output) {
+    add_deltas_by_run(c, m, (lora_job){.gemm = *gemm}, true, first_output);
 }
 
-void adapt_embeddings(gpu *c, const embed_op *op) {
-    const product_job rows = {
+void lora_embeddings(gpu *c, const embed_op *op) {
+    const gemm_job rows = {
         .rows = (int)c->work->rows, .y = op->residual, .y_pitch = (int)op->table->cols, .y_is_f32 = true};
-    adapt_runs(c, op->table, (lora_job){.product = rows, .tokens = c->device_work.tokens, .scale = op->scale}, false,
-               0);
+    add_deltas_by_run(c, op->table, (lora_job){.gemm = rows, .tokens = c->device_work.tokens, .scale = op->scale},
+                      false, 0);
 }

@@ -14,26 +14,26 @@ __device__ void find_ranks(const lora_job &job, int expert, int target, float *r
             ranks[j] = job.down[size_t(job.tokens[target]) * job.rank + j] * job.scale;
         return;
     }
-    const int cols = job.product.w.cols, lane = threadIdx.x % WARP;
-    const device_bf16 *x = source_row(job.product, target);
+    const int cols = job.gemm.w.cols, lane = threadIdx.x % WARP;
+    const device_bf16 *x = source_row(job.gemm, target);
     for (int j = threadIdx.x / WARP; j < job.rank; j += THREADS / WARP) {
         const float *down = job.down + (size_t(expert) * job.rank + j) * cols;
         float sum = 0;
         for (int col = lane * 8; col < cols; col += WARP * 8)
-            for (float term : (eight::load(x + col) * eight::load(down + col)).v) sum += term;
+            for (float term : (vec8::load(x + col) * vec8::load(down + col)).v) sum += term;
         sum = warp_sum(sum);
-        if (lane == 0) ranks[j] = job.product.from_pairs ? sum * job.product.route.weights[target] : sum;
+        if (lane == 0) ranks[j] = job.gemm.from_pairs ? sum * job.gemm.route.weights[target] : sum;
     }
 }
 
 __device__ void add_outputs(const lora_job &job, int expert, int target, const float *ranks) {
-    const product_job &p = job.product;
+    const gemm_job &p = job.gemm;
     const int end = min(job.outputs, int(blockIdx.y + 1) * BLOCK_OUTPUTS), half = p.w.rows / 2;
     for (int output = blockIdx.y * BLOCK_OUTPUTS + threadIdx.x; output < end; output += THREADS) {
         const float *up = job.up + (size_t(expert) * job.outputs + output) * job.rank;
         float sum = 0;
         for (int j = 0; j < job.rank; j += 8)
-            for (float term : (eight::load(up + j) * eight::load(ranks + j)).v) sum += term;
+            for (float term : (vec8::load(up + j) * vec8::load(ranks + j)).v) sum += term;
         const int row = job.first_output + output;
         const size_t at = size_t(target) * p.y_pitch + (p.w.gate ? row % half * 2 + row / half : row);
         if (p.y_is_f32)
@@ -46,12 +46,12 @@ __device__ void add_outputs(const lora_job &job, int expert, int target, const f
 __global__ void __launch_bounds__(THREADS) add_lora_delta(const __grid_constant__ lora_job job) {
     __shared__ __align__(16) float ranks[LORA_RANK_MAX];
     await_inputs();
-    const routing &route = job.product.route;
+    const routing &route = job.gemm.route;
     const int expert = blockIdx.z;
     const chunk mine =
         route.counts ? chunk{expert, 0, route.counts[expert]} : chunk{0, job.first_row, job.end_row - job.first_row};
     for (int i = blockIdx.x; i < mine.rows; i += gridDim.x) {
-        const int target = mine.target(job.product, i), row = route.counts ? target / route.per_row : target;
+        const int target = mine.target(job.gemm, i), row = route.counts ? target / route.per_row : target;
         if (row < job.first_row || row >= job.end_row) continue;
         find_ranks(job, expert, target, ranks);
         __syncthreads();
@@ -73,8 +73,8 @@ __global__ void __launch_bounds__(THREADS)
 } // namespace
 
 void launch_lora_delta(cuda_queue *q, const lora_job *job) {
-    const routing &route = job->product.route;
-    const int rows = route.counts ? min(job->product.rows, 32) : job->end_row - job->first_row;
+    const routing &route = job->gemm.route;
+    const int rows = route.counts ? min(job->gemm.rows, 32) : job->end_row - job->first_row;
     launch(q, add_lora_delta, dim3(rows, ceil_div(job->outputs, BLOCK_OUTPUTS), route.counts ? route.experts : 1),
            THREADS, 0, *job);
 }

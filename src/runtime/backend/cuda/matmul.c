@@ -5,7 +5,7 @@
 
 /* ---- One GEMM ---- */
 
-typedef enum { KERNEL_MATVEC, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
+typedef enum { KERNEL_GEMV, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
 
 /* Below this many rows, reading the weights is the limit, and their INT8 copy is no smaller. */
 enum { INT8_ROWS_LEAST = 128 };
@@ -16,46 +16,46 @@ static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
     return ((const gpu_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
-/* The matvec alone orders its sums in another way, so for equal bits a matrix gets it always or never. A router is too
+/* The gemv alone orders its sums in another way, so for equal bits a matrix gets it always or never. A router is too
  * short to fill the GPU with tiles, whatever the rows. */
-static bool suits_matvec(const gpu *c, const product_job *job) {
+static bool suits_gemv(const gpu *c, const gemm_job *job) {
     const bool is_short = job->w.tiles == 1 && !job->route.counts;
     if (job->w.layout == LAYOUT_TILES_INT8) return false;
     if (c->deterministic) return is_short;
-    if (job->route.counts) return job->rows <= MATVEC_ROWS;
-    return job->rows <= (is_short ? 64 * MATVEC_ROWS : c->queue.hopper ? MATVEC_ROWS : 3 * MATVEC_ROWS);
+    if (job->route.counts) return job->rows <= GEMV_ROWS;
+    return job->rows <= (is_short ? 64 * GEMV_ROWS : c->queue.hopper ? GEMV_ROWS : 3 * GEMV_ROWS);
 }
 
-static gemm_kernel choose_kernel(const gpu *c, const product_job *job, bool may_split) {
-    if (suits_matvec(c, job)) return KERNEL_MATVEC;
+static gemm_kernel choose_kernel(const gpu *c, const gemm_job *job, bool may_split) {
+    if (suits_gemv(c, job)) return KERNEL_GEMV;
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
     if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
     if (job->route.counts || job->w.layout == LAYOUT_TILES_16) return KERNEL_GROUPED;
-    const bool fills_gpu = may_split || job->w.tiles > c->queue.processors;
+    const bool fills_gpu = may_split || job->w.tiles > c->queue.sm_count;
     return job->rows <= 128 && fills_gpu ? KERNEL_GROUPED : KERNEL_DENSE;
 }
 
 /* As many as fill the GPU once. For equal bits, they are those of one request's step, whatever the rows. */
-static int choose_splits(const gpu *c, product_job job) {
+static int choose_splits(const gpu *c, gemm_job job) {
     enum { STEPS_LEAST = 4 };
     if (c->deterministic) job.rows = (int)size_max(c->limits.canvas_length, 1);
-    const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, processors = (size_t)c->queue.processors;
+    const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, sm_count = (size_t)c->queue.sm_count;
     size_t to_fill = 1;
     switch (choose_kernel(c, &job, true)) {
-    case KERNEL_MATVEC: /* whose warps each want several steps */
+    case KERNEL_GEMV: /* whose warps each want several steps */
         if (!c->deterministic)
             to_fill =
-                size_min(2 * processors / (tiles * TILE_STRIPS * div_up(rows, MATVEC_ROWS)), (size_t)job.w.steps / 24);
+                size_min(2 * sm_count / (tiles * TILE_STRIPS * div_up(rows, GEMV_ROWS)), (size_t)job.w.steps / 24);
         break;
-    case KERNEL_TILED: to_fill = 2 * processors / (tiles * div_up(rows, 64)); break;
-    case KERNEL_GROUPED: to_fill = processors / (div_up(tiles, GROUPED_TILES) * div_up(rows, GROUPED_ROWS_MAX)); break;
-    case KERNEL_DENSE: return dense_product_splits(&c->queue, &job);
+    case KERNEL_TILED: to_fill = 2 * sm_count / (tiles * div_up(rows, 64)); break;
+    case KERNEL_GROUPED: to_fill = sm_count / (div_up(tiles, GROUPED_TILES) * div_up(rows, GROUPED_ROWS_MAX)); break;
+    case KERNEL_DENSE: return dense_gemm_splits(&c->queue, &job);
     }
     return (int)size_max(size_min(size_min(to_fill, SPLITS_MAX), (size_t)job.w.steps / STEPS_LEAST), 1);
 }
 
 /* The same job with INT8 operands. A residual may have made those of x already. */
-static product_job in_int8(gpu *c, const matrix *m, product_job job, const void *quantized_of) {
+static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quantized_of) {
     if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, job.rows, job.w.cols, c->scratch.quantized);
     const activation gate = job.w.gate;
     job.w = ((const gpu_matrix *)m->packed)->int8;
@@ -66,9 +66,9 @@ static product_job in_int8(gpu *c, const matrix *m, product_job job, const void 
 }
 
 /* With `may_split`, the result may be left in parts, for take_parts. */
-static void multiply_tiles(gpu *c, const matrix *m, product_job job, bool may_split) {
-    static void (*const launchers[])(cuda_queue *, const product_job *) = {launch_matvec, launch_tiled_product,
-                                                                           launch_grouped_gemm, launch_dense_product};
+static void matmul_tiles(gpu *c, const matrix *m, gemm_job job, bool may_split) {
+    static void (*const launchers[])(cuda_queue *, const gemm_job *) = {launch_gemv, launch_tiled_gemm,
+                                                                        launch_grouped_gemm, launch_dense_gemm};
     if (uses_int8(c, m, (size_t)job.rows)) {
         job = in_int8(c, m, job, c->quantized_of);
         c->quantized_of = NULL;
@@ -88,23 +88,22 @@ split_values take_parts(gpu *c, const void *y, size_t values) {
     return result;
 }
 
-static bool goes_to_blas(const gpu *c, const matrix *m, size_t rows) {
+static bool uses_cublas(const gpu *c, const matrix *m, size_t rows) {
     return on_gpu(m)->layout == LAYOUT_PLAIN && !uses_int8(c, m, rows);
 }
 
-product_job multiply_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
+gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
     const device_matrix *w = on_gpu(m);
-    const product_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
-    if (goes_to_blas(c, m, (size_t)rows))
-        blas_multiply(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x,
-                      y);
+    const gemm_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
+    if (uses_cublas(c, m, (size_t)rows))
+        blas_gemm(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x, y);
     else
-        multiply_tiles(c, m, job, false);
+        matmul_tiles(c, m, job, false);
     return job;
 }
 
 /* For the rows of the spans [first, end). */
-static void gate_spans(gpu *c, const product_job *job, const span *first, const span *end,
+static void gate_spans(gpu *c, const gemm_job *job, const span *first, const span *end,
                        const device_bf16 *before_gate) {
     const size_t each = job->route.counts ? (size_t)job->route.per_row : 1, start = first->first_row * each;
     const size_t stop = size_min(end[-1].first_row + end[-1].rows, (size_t)job->rows) * each;
@@ -115,74 +114,73 @@ static void gate_spans(gpu *c, const product_job *job, const span *first, const 
 
 /* Terms come before the gate, so a gated GEMM that has some is first written whole, to `before_gate`. That rounds once
  * more, so for equal bits the spans that have none keep the result of the usual GEMM. */
-static void multiply_adapted_tiles(gpu *c, const matrix *m, const product_job *job, device_bf16 *before_gate) {
+static void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate) {
     const bool in_two_steps = job->w.gate && batch_adapts(c->work, m);
-    if (!in_two_steps || c->deterministic) multiply_tiles(c, m, *job, false);
+    if (!in_two_steps || c->deterministic) matmul_tiles(c, m, *job, false);
     if (!in_two_steps) {
-        adapt_product(c, m, job);
+        lora_matmul(c, m, job);
         return;
     }
-    product_job whole = *job;
+    gemm_job whole = *job;
     whole.w.gate = ACTIVATION_NONE;
     whole.bias = NULL;
     whole.y = before_gate;
     whole.y_pitch = job->w.rows;
-    multiply_tiles(c, m, whole, false);
+    matmul_tiles(c, m, whole, false);
     whole.w.gate = job->w.gate;
-    adapt_product(c, m, &whole);
+    lora_matmul(c, m, &whole);
     const span *first = c->work->spans, *end = first + c->work->count;
     if (!c->deterministic) gate_spans(c, job, first, end, before_gate);
     for (const span *s = first; c->deterministic && s < end; s++)
         if (next_lora_delta(&(lora_walk){.s = s, .m = m})) gate_spans(c, job, s, s + 1, before_gate);
 }
 
-static void multiply_plain(gpu *c, const matrix *m, const product_job *job) {
+static void matmul_cublas(gpu *c, const matrix *m, const gemm_job *job) {
     const device_matrix *w = &job->w;
-    device_bf16 *product = w->gate ? c->scratch.before_gate : job->y;
-    blas_multiply(c, &(blas_shape){.rows = job->rows, .inner = w->cols, .outputs = w->rows}, w->data, job->x, product);
-    adapt_product(c, m,
-                  &(product_job){.w.cols = w->cols, .rows = job->rows, .x = job->x, .y = product, .y_pitch = w->rows});
-    if (job->bias || w->gate) launch_bias_and_gate(&c->queue, w, job->bias, job->rows, product, job->y);
+    device_bf16 *gemm = w->gate ? c->scratch.before_gate : job->y;
+    blas_gemm(c, &(blas_shape){.rows = job->rows, .inner = w->cols, .outputs = w->rows}, w->data, job->x, gemm);
+    lora_matmul(c, m, &(gemm_job){.w.cols = w->cols, .rows = job->rows, .x = job->x, .y = gemm, .y_pitch = w->rows});
+    if (job->bias || w->gate) launch_bias_and_gate(&c->queue, w, job->bias, job->rows, gemm, job->y);
 }
 
-static product_job job_of(const linear_op *op) {
-    return (product_job){.w = *on_gpu(op->w),
-                         .bias = op->w->bias ? op->w->bias->data : NULL,
-                         .rows = (int)op->rows,
-                         .x = op->x,
-                         .y = op->y,
-                         .y_pitch = (int)matrix_width(op->w),
-                         .splits = 1};
+static gemm_job job_of(const linear_op *op) {
+    return (gemm_job){.w = *on_gpu(op->w),
+                      .bias = op->w->bias ? op->w->bias->data : NULL,
+                      .rows = (int)op->rows,
+                      .x = op->x,
+                      .y = op->y,
+                      .y_pitch = (int)matrix_width(op->w),
+                      .splits = 1};
 }
 
 void gpu_linear(backend *be, const linear_op *op) {
     gpu *c = gpu_of(be);
-    product_job job = job_of(op);
-    if (goes_to_blas(c, op->w, op->rows)) {
-        multiply_plain(c, op->w, &job);
+    gemm_job job = job_of(op);
+    if (uses_cublas(c, op->w, op->rows)) {
+        matmul_cublas(c, op->w, &job);
     } else if (job.w.gate) {
-        multiply_adapted_tiles(c, op->w, &job, c->scratch.before_gate);
+        matmul_tiles_with_lora(c, op->w, &job, c->scratch.before_gate);
     } else {
-        multiply_tiles(c, op->w, job, op->read_once);
+        matmul_tiles(c, op->w, job, op->read_once);
         if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's LoRA deltas join the first part */
-        adapt_product(c, op->w, &job);
+        lora_matmul(c, op->w, &job);
     }
 }
 
 /* ---- Experts ---- */
 
-/* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_MATVEC if none can. */
-static gemm_kernel chain_kernel(const gpu *c, const product_job *gate_up, const product_job *down) {
+/* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_GEMV if none can. */
+static gemm_kernel chain_kernel(const gpu *c, const gemm_job *gate_up, const gemm_job *down) {
     const gemm_kernel first = choose_kernel(c, gate_up, true), second = choose_kernel(c, down, true);
-    if (first == KERNEL_MATVEC || second == KERNEL_MATVEC || gate_up->w.layout != down->w.layout) return KERNEL_MATVEC;
-    if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_MATVEC;
+    if (first == KERNEL_GEMV || second == KERNEL_GEMV || gate_up->w.layout != down->w.layout) return KERNEL_GEMV;
+    if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_GEMV;
     return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
 }
 
 /* Returns false, having launched nothing, unless one launch can take both. */
-static bool launch_mlp(gpu *c, cuda_queue *q, const product_job *gate_up, const product_job *down, int *queue) {
+static bool launch_mlp(gpu *c, cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, int *queue) {
     const gemm_kernel kernel = chain_kernel(c, gate_up, down);
-    if (kernel == KERNEL_MATVEC) return false;
+    if (kernel == KERNEL_GEMV) return false;
     (kernel == KERNEL_TILED ? launch_tiled_mlp : launch_grouped_mlp)(q, gate_up, down, (work_queue *)queue);
     return true;
 }
@@ -192,11 +190,11 @@ static bool launch_mlp(gpu *c, cuda_queue *q, const product_job *gate_up, const 
 static void run_shared_mlp(gpu *c, const moe_op *op, moe_counters *counters) {
     const linear_op *first = &op->shared_gate_up;
     linear_op second = op->shared_down;
-    const product_job gate_up = job_of(first), down = job_of(&second);
+    const gemm_job gate_up = job_of(first), down = job_of(&second);
     const bool beside = op->rows <= (c->queue.hopper && !c->int8 ? SHARED_MLP_ROWS_MAX : 512) &&
                         gate_up.w.layout != LAYOUT_PLAIN && !(c->deterministic && c->int8) &&
                         !batch_adapts(c->work, first->w) && !batch_adapts(c->work, second.w) &&
-                        chain_kernel(c, &gate_up, &down) != KERNEL_MATVEC;
+                        chain_kernel(c, &gate_up, &down) != KERNEL_GEMV;
     if (beside && launch_mlp(c, fork_side(c), &gate_up, &down, counters->shared_queue)) return;
     second.read_once &= !c->deterministic;
     gpu_linear(&c->base, first);
@@ -207,40 +205,40 @@ void gpu_moe(backend *be, const moe_op *op) {
     gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
     pass_counters *counters = (pass_counters *)s->batch;
-    const size_t turn = c->expert_layers++ % 2;
+    const size_t turn = c->moe_layers++ % 2;
     const int rows = (int)op->rows, experts = (int)op->router->rows;
     const routing route = {counters->layers[turn].expert_rows, s->expert_pairs, s->pair_weights, experts,
                            (int)op->per_row};
     join_side(c);
     if (op->shared_gate_up.w) run_shared_mlp(c, op, &counters->layers[turn]);
 
-    const product_job scores = multiply_to_f32(c, op->router, rows, op->router_x, s->router_scores, experts);
-    adapt_product(c, op->router, &scores);
-    launch_route(&c->queue, &(route_job){.scores = s->router_scores,
-                                         .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
-                                         .rows = rows,
-                                         .route = route,
-                                         .queue = (work_queue *)s->expert_queue,
-                                         .next = &counters->layers[1 - turn],
-                                         .touched = &counters->experts_touched,
-                                         .softmax_of_all = op->softmax_of_all});
-    const product_job gate_up = {.w = *on_gpu(op->gate_up),
-                                 .rows = rows,
-                                 .x = op->x,
-                                 .y = s->expert_middle,
-                                 .y_pitch = (int)op->down->cols,
-                                 .splits = 1,
-                                 .route = route};
-    const product_job down = {.w = *on_gpu(op->down),
+    const gemm_job scores = matmul_to_f32(c, op->router, rows, op->router_x, s->router_scores, experts);
+    lora_matmul(c, op->router, &scores);
+    launch_moe_router(&c->queue, &(moe_router_job){.scores = s->router_scores,
+                                                   .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
+                                                   .rows = rows,
+                                                   .route = route,
+                                                   .queue = (work_queue *)s->expert_queue,
+                                                   .next = &counters->layers[1 - turn],
+                                                   .touched = &counters->experts_touched,
+                                                   .softmax_of_all = op->softmax_of_all});
+    const gemm_job gate_up = {.w = *on_gpu(op->gate_up),
                               .rows = rows,
-                              .x = s->expert_middle,
-                              .y = op->y,
-                              .y_pitch = (int)op->down->rows,
+                              .x = op->x,
+                              .y = s->expert_middle,
+                              .y_pitch = (int)op->down->cols,
                               .splits = 1,
-                              .route = route,
-                              .from_pairs = true};
+                              .route = route};
+    const gemm_job down = {.w = *on_gpu(op->down),
+                           .rows = rows,
+                           .x = s->expert_middle,
+                           .y = op->y,
+                           .y_pitch = (int)op->down->rows,
+                           .splits = 1,
+                           .route = route,
+                           .from_pairs = true};
     const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
     if (!adapted && launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) return;
-    multiply_adapted_tiles(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
-    multiply_adapted_tiles(c, op->down, &down, NULL);
+    matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
+    matmul_tiles_with_lora(c, op->down, &down, NULL);
 }

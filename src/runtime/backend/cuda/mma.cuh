@@ -151,7 +151,7 @@ __device__ inline void prefetch_bulk(const void *from, int bytes) {
 
 /* A run of bytes that one warp fetches, and any warp can wait for. */
 template <bool HOPPER>
-struct delivery {
+struct async_fetch {
     barrier filled;
 
     __device__ void init() { filled.init(HOPPER ? 1 : WARP); }
@@ -192,14 +192,14 @@ __device__ inline void mma(int *sums, const uint32_t (&a)[4], uint32_t b0, uint3
 }
 
 /* Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. */
-__device__ inline void load_matrices(uint32_t (&r)[4], uint32_t address) {
+__device__ inline void ldmatrix(uint32_t (&r)[4], uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "r"(address)
                  : "memory");
 }
 
-__device__ inline void load_matrices_transposed(uint32_t (&r)[4], uint32_t address) {
+__device__ inline void ldmatrix_transposed(uint32_t (&r)[4], uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
                  : "r"(address)
@@ -228,7 +228,7 @@ __device__ void pin(T (&values)[COUNT]) {
 
 /* Left alone, two warpgroups share the tensor cores evenly, so they finish together, and then both leave them idle.
  * Taking turns, each prepares its next operands while the other multiplies. Uses named barriers 1 and 2. */
-struct turns {
+struct ping_pong {
     int group;
 
     __device__ void begin() const {

@@ -10,7 +10,7 @@ constexpr int WARPS = 4;
 __device__ float score_of(unsigned key) { return __uint_as_float(key >> 31 ? key ^ 1u << 31 : ~key); }
 
 template <int EACH>
-__global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
+__global__ void __launch_bounds__(WARPS *WARP) moe_router(moe_router_job job) {
     const routing &to = job.route;
     const int lane = threadIdx.x % WARP, row = blockIdx.x * WARPS + threadIdx.x / WARP;
     if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
@@ -61,7 +61,7 @@ __global__ void __launch_bounds__(WARPS *WARP) route(route_job job) {
 
 } // namespace
 
-void launch_route(cuda_queue *q, const route_job *job) {
-    launch(q, job->route.experts <= 4 * WARP ? route<4> : route<ROUTE_EXPERTS_MAX / WARP>,
+void launch_moe_router(cuda_queue *q, const moe_router_job *job) {
+    launch(q, job->route.experts <= 4 * WARP ? moe_router<4> : moe_router<ROUTE_EXPERTS_MAX / WARP>,
            ceil_div(job->rows, WARPS) + 1, WARPS * WARP, 0, *job);
 }

@@ -6,7 +6,7 @@ void gpu_embed(backend *be, const embed_op *op) {
     gpu *c = gpu_of(be);
     const size_t rows = c->work->rows, width = op->table->cols;
     launch_embed(&c->queue, &c->device_work, on_gpu(op->table), c->row_images, op);
-    adapt_embeddings(c, op);
+    lora_embeddings(c, op);
     if (c->row_images && op->features) launch_splice_features(&c->queue, c->row_images, (int)rows, (int)width, op);
     if (op->copy) launch_narrow_view(&c->queue, (tensor_view){op->residual, rows, width, width}, op->copy);
 }
@@ -45,22 +45,23 @@ enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* stands for the batch's own, which ot
  * the GPU. */
 static void attend(gpu *c, attention_job job, const span *first, const span *end, bool split) {
     const bool paired = attends_in_pairs(&c->queue, &job);
-    const size_t team = paired ? 2 : 1, team_queries = team * (size_t)attention_block_queries((size_t)job.head_dim);
+    const size_t cluster = paired ? 2 : 1,
+                 cluster_queries = cluster * (size_t)attention_block_queries((size_t)job.head_dim);
     size_t blocks = 0, widest = 0;
     for (const span *s = first; s < end; s++) {
-        blocks += team * div_up(s->rows * (size_t)(job.heads / job.kv_heads), team_queries);
+        blocks += cluster * div_up(s->rows * (size_t)(job.heads / job.kv_heads), cluster_queries);
         widest = size_max(widest, s->rows);
     }
     const size_t bound = c->deterministic ? DETERMINISTIC_KEY_BOUND : c->key_bound;
     const size_t keys = job.window ? size_min(bound, (size_t)job.window + widest) : bound;
     const size_t splits =
-        size_min((size_t)c->queue.processors / size_max(blocks * (size_t)job.kv_heads, 1), keys / (2 * PAGE_TOKENS));
+        size_min((size_t)c->queue.sm_count / size_max(blocks * (size_t)job.kv_heads, 1), keys / (2 * PAGE_TOKENS));
     job.splits = split ? (int)size_max(splits, 1) : 1;
     job.first_span = (int)(first - c->work->spans);
     job.first_row = (int)first->first_row;
     job.rows = (int)(end[-1].first_row + end[-1].rows - first->first_row);
     (paired ? launch_paired_attention : launch_attention)(&c->queue, &job, (int)blocks);
-    if (job.splits > 1) launch_merge_shares(&c->queue, &job);
+    if (job.splits > 1) launch_merge_attention(&c->queue, &job);
 }
 
 /* A canvas is always attended whole, so it is split as if it were alone. A causal row may come in a chunk of any size,
@@ -73,7 +74,7 @@ static void attend_deterministically(gpu *c, const attention_job *job) {
 
 static void decode(gpu *c, attention_job job, const attention_op *op) {
     const size_t keys = job.window ? size_min(c->key_bound, (size_t)job.window) : c->key_bound;
-    const size_t to_fill = 2 * (size_t)c->queue.processors / (c->work->rows * (size_t)job.kv_heads);
+    const size_t to_fill = 2 * (size_t)c->queue.sm_count / (c->work->rows * (size_t)job.kv_heads);
     job.splits = (int)size_max(size_min(size_min(to_fill, keys / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
     launch_decode_attention(&c->queue, &job, op);
 }
@@ -97,15 +98,15 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .scale = shape->scale,
                                .queries = c->scratch.queries,
                                .out = op->out,
-                               .shares = c->scratch.shares,
-                               .share_logs = c->scratch.share_logs,
-                               .shares_done = c->scratch.shares_done,
+                               .partial_out = c->scratch.partial_out,
+                               .partial_lse = c->scratch.partial_lse,
+                               .splits_done = c->scratch.splits_done,
                                .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
                                .whole_images = shape->images == IMAGE_MASK_WHOLE};
     if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
         decode(c, job, op);
     } else {
-        launch_rotate_and_cache(&c->queue, &job, op);
+        launch_rope_and_cache(&c->queue, &job, op);
         if (!op->out) return;
         if (c->deterministic)
             attend_deterministically(c, &job);

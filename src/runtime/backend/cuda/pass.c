@@ -108,7 +108,7 @@ static void bound_batch(gpu *c, const batch *work) {
     }
 }
 
-static uint64_t mixed_with(uint64_t hash, uint64_t value) {
+static uint64_t hash_with(uint64_t hash, uint64_t value) {
     hash = (hash ^ value) * 0x9E3779B97F4A7C15U;
     return hash ^ hash >> 32;
 }
@@ -120,34 +120,34 @@ static unsigned sampling_kernels(const sampling *how) {
 }
 
 /* Covers all that the operations read of the batch on the host. */
-static uint64_t signature_of(const gpu *c, const batch *work, backend_pass *pass, const void *context) {
-    uint64_t hash = mixed_with(mixed_with((uintptr_t)pass, (uintptr_t)context),
-                               c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
-    hash = mixed_with(hash, work->rows);
+static uint64_t graph_key_of(const gpu *c, const batch *work, backend_pass *pass, const void *context) {
+    uint64_t hash = hash_with(hash_with((uintptr_t)pass, (uintptr_t)context),
+                              c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
+    hash = hash_with(hash, work->rows);
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         const bool facts[] = {s->role == ROLE_DENOISE, s->soft_embedding_out, span_wants_logprobs(s), s->states_out,
                               s->tentative};
         for (size_t i = 0; i < span_sampling_count(s); i++)
-            hash = mixed_with(hash, sampling_kernels(span_sampling(s, i)));
-        hash = mixed_with(mixed_with(mixed_with(hash, s->rows), s->outputs), s->adapter_count);
-        for (size_t i = 0; i < s->adapter_count; i++) hash = mixed_with(hash, s->adapters[i]->serial);
-        for (size_t i = 0; i < COUNT(facts); i++) hash = mixed_with(hash, facts[i]);
+            hash = hash_with(hash, sampling_kernels(span_sampling(s, i)));
+        hash = hash_with(hash_with(hash_with(hash, s->rows), s->outputs), s->adapter_count);
+        for (size_t i = 0; i < s->adapter_count; i++) hash = hash_with(hash, s->adapters[i]->serial);
+        for (size_t i = 0; i < COUNT(facts); i++) hash = hash_with(hash, facts[i]);
     }
     return hash;
 }
 
 /* NULL the first time: most prompts have a length that never comes again, and recording costs more than issuing. */
-static cached_graph *seen_before(gpu *c, uint64_t signature) {
+static cached_graph *find_graph(gpu *c, uint64_t key) {
     cached_graph *oldest = c->graphs;
     for (cached_graph *r = c->graphs; r < c->graphs + GRAPH_CACHE_SIZE; r++) {
-        if (r->last_used && r->signature == signature) {
+        if (r->last_used && r->key == key) {
             r->last_used = c->passes;
             return r;
         }
         if (r->last_used < oldest->last_used) oldest = r;
     }
     if (oldest->graph) cudaGraphExecDestroy(oldest->graph);
-    *oldest = (cached_graph){.signature = signature, .last_used = c->passes};
+    *oldest = (cached_graph){.key = key, .last_used = c->passes};
     return NULL;
 }
 
@@ -177,7 +177,7 @@ void join_side(gpu *c) {
 #define cudaStreamUpdateCaptureDependencies cudaStreamUpdateCaptureDependencies_v2
 #endif
 
-const cudaGraphConditionalHandle *new_condition(gpu *c) {
+const cudaGraphConditionalHandle *graph_condition(gpu *c) {
     if (!c->capturing) return NULL;
     enum cudaStreamCaptureStatus status;
     cudaGraph_t graph = NULL;
@@ -193,7 +193,7 @@ static void swap_streams(gpu *c) {
     c->spare_stream = main;
 }
 
-void begin_conditional(gpu *c) {
+void graph_begin_if(gpu *c) {
     if (!c->capturing) return;
     cuda_queue *q = &c->queue;
     enum cudaStreamCaptureStatus status;
@@ -214,7 +214,7 @@ void begin_conditional(gpu *c) {
                                                     cudaStreamCaptureModeRelaxed));
 }
 
-void end_conditional(gpu *c) {
+void graph_end_if(gpu *c) {
     if (!c->capturing) return;
     cudaGraph_t body = NULL;
     queue_note(&c->queue, cudaStreamEndCapture(c->queue.stream, &body));
@@ -231,7 +231,7 @@ void publish_results(gpu *c) {
 }
 
 static void issue(gpu *c, backend_pass *pass, void *context) {
-    c->expert_layers = 0;
+    c->moe_layers = 0;
     c->parts = 1;
     c->quantized_of = NULL;
     c->published = c->takes_picks; /* which has no results */
@@ -280,13 +280,13 @@ static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, back
     c->staged_batch = buffer->memory;
     bound_batch(c, work);
     const size_t staged_bytes = stage_batch(c, work);
-    TRY(extras_upload(c, (device_span *)(c->staged_batch + offsets_for(work->count, work->rows).spans), err));
+    TRY(gpu_upload_sampling(c, (device_span *)(c->staged_batch + offsets_for(work->count, work->rows).spans), err));
     queue_note(q, cudaMemcpyAsync(c->scratch.batch, c->staged_batch, staged_bytes, cudaMemcpyHostToDevice, q->stream));
     queue_note(q, cudaEventRecord(buffer->sent, q->stream));
 
     bool replayable = work->replayable && !work->has_images;
     for (size_t i = 0; i < work->count; i++) replayable = replayable && !work->spans[i].logits;
-    cached_graph *r = replayable ? seen_before(c, signature_of(c, work, pass, context)) : NULL;
+    cached_graph *r = replayable ? find_graph(c, graph_key_of(c, work, pass, context)) : NULL;
     if (r && !r->graph) record(c, r, pass, context);
     if (!r) issue(c, pass, context);
     if (r && r->graph) queue_note(q, cudaGraphLaunch(r->graph, q->stream));
@@ -300,7 +300,7 @@ static gesso_status collect(gpu *c, batch *work, gesso_error *err) {
     const row_choice *choices = c->results->choices;
     for (const span *s = work->spans; s < work->spans + work->count; choices += s++->outputs)
         if (s->choices) memcpy(s->choices, choices, s->outputs * sizeof *choices);
-    extras_deliver(c, work);
+    gpu_deliver_logprobs(c, work);
     work->experts_touched += (size_t)c->results->experts_touched;
     return GESSO_OK;
 }

@@ -51,7 +51,7 @@ __global__ void repack(stored_rows from, device_matrix to) {
                    place_code(to.layout, read_code(from, index + 1), p) << 16;
         char *place = to.layout == LAYOUT_PLAIN
                           ? to.data + (row * to.cols + col) * sizeof(device_bf16)
-                          : strip + at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p);
+                          : strip + at.frag * frag_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p);
         *reinterpret_cast<uint32_t *>(place) = word;
     }
     const int group_col = step * TILE_COLS + 32 * t;
@@ -61,7 +61,7 @@ __global__ void repack(stored_rows from, device_matrix to) {
     const float scale = from.scales[group], gain = scale_gain(to.layout);
     /* A scale that was not bfloat16 has an error that grows with the code. The bias centres it. */
     const float rounding = (scale - widen(narrow(scale))) * (1 << (from.bits - 1));
-    *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.block, at.half)) =
+    *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.frag, at.half)) =
         pack_pair(scale * gain, has_float_codes(to.layout) ? from.scales[next_group] * gain
                                                            : (from.biases[group] + rounding) / CODE_HEADROOM);
 }

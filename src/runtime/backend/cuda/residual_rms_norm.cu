@@ -22,12 +22,12 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
 
     __shared__ float2 slots[WARP];
     const device_span &s = work.spans[work.row_spans[row]];
-    const eight soft_embedding = s.soft_embedding_in && col < hidden
-                                     ? eight::load(s.soft_embedding_in + size_t(row - s.first_row) * hidden + col)
-                                     : eight{};
+    const vec8 soft_embedding = s.soft_embedding_in && col < hidden
+                                    ? vec8::load(s.soft_embedding_in + size_t(row - s.first_row) * hidden + col)
+                                    : vec8{};
     const float factor = inverse_rms(block_sum({soft_embedding.squares(), 0}, slots).x, hidden, op.epsilon);
     if (col < hidden)
-        (soft_embedding * factor * eight::load(self_conditioning_norm + col))
+        (soft_embedding * factor * vec8::load(self_conditioning_norm + col))
             .store(static_cast<device_bf16 *>(op.self_conditioning) + at);
 }
 
@@ -42,39 +42,39 @@ constexpr int NARROW_THREADS = 384;
  * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
 template <bool WIDE, bool AFTER_EXPERTS>
 __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
-    residual(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized) {
+    residual_rms_norm(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
     /* Threads past the row's end shadow its first values, and count for nothing. */
     const bool real = threadIdx.x * 8 < hidden;
     const int col = real ? threadIdx.x * 8 : min(threadIdx.x % 8 * 8, hidden - 8);
     const size_t at = size_t(row) * hidden + col;
-    const auto factors = [&](const eight &a, const eight &b, int reduction) {
+    const auto factors = [&](const vec8 &a, const vec8 &b, int reduction) {
         const float2 squares = block_sum(real ? float2{a.squares(), b.squares()} : float2{}, slots[reduction]);
         return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
     };
     const auto is_early = [](int norm) {
         return norm == READER || (!WIDE && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
     };
-    eight early[NORMS];
+    vec8 early[NORMS];
 #pragma unroll
     for (int norm = 0; norm < NORMS; norm++) {
-        if (norms.of[norm] && is_early(norm)) early[norm] = eight::load(norms.of[norm] + col);
+        if (norms.of[norm] && is_early(norm)) early[norm] = vec8::load(norms.of[norm] + col);
         if (norms.of[norm] && !is_early(norm) && row == 0) prefetch(norms.of[norm] + col);
     }
-    const auto weights = [&](int norm) { return is_early(norm) ? early[norm] : eight::load(norms.of[norm] + col); };
+    const auto weights = [&](int norm) { return is_early(norm) ? early[norm] : vec8::load(norms.of[norm] + col); };
     await_inputs();
 
-    eight x = eight::load(op.residual + at);
+    vec8 x = vec8::load(op.residual + at);
     if (op.branch) {
         const uint4 first = *reinterpret_cast<const uint4 *>(branch.data + at);
-        eight added = {}, experts = {};
+        vec8 added = {}, experts = {};
         if constexpr (AFTER_EXPERTS)
             experts = add_parts<8>({static_cast<const device_bf16 *>(op.experts), int(op.experts_per_row), op.hidden},
                                    row * op.experts_per_row * hidden + col);
         const split_values others = {branch.data + branch.stride, branch.parts - 1, branch.stride};
         added = add_parts < WIDE && !AFTER_EXPERTS ? SPLITS_MAX - 1 : 2 > (others, at);
-        added = added + eight::unpack(first);
+        added = added + vec8::unpack(first);
         if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
             if (norms.of[BRANCH]) added = added * factor.x * weights(BRANCH);
@@ -101,8 +101,8 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
         if (real) (x * factor * weights(READER + i)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
     }
     if (!quantized.codes) return;
-    const eight rotated = hadamard((x * factor * weights(READER)).rounded());
-    const float largest = block_max(largest_size(rotated));
+    const vec8 rotated = hadamard((x * factor * weights(READER)).rounded());
+    const float largest = block_max(max_abs_bits(rotated));
     if (real) *reinterpret_cast<uint2 *>(quantized.codes + at) = int8_codes(rotated, largest);
     if (threadIdx.x == 0) quantized.scales[row] = int8_scale(largest);
 }
@@ -119,10 +119,10 @@ __global__ void __launch_bounds__(GATE_THREADS)
     x += size_t(blockIdx.x) * (gate ? 2 * width : width);
     y += size_t(blockIdx.x) * width + col;
     const auto read = [&](int at) {
-        if (EACH == 8) return bias ? eight::load(x + at) + eight::load(bias + at) : eight::load(x + at);
-        return eight{{widen(x[at]) + (bias ? bias[at] : 0)}};
+        if (EACH == 8) return bias ? vec8::load(x + at) + vec8::load(bias + at) : vec8::load(x + at);
+        return vec8{{widen(x[at]) + (bias ? bias[at] : 0)}};
     };
-    eight result = read(col);
+    vec8 result = read(col);
     if (gate) {
         for (int i = 0; i < EACH; i++) result.v[i] = activate(gate, result.v[i]);
         result = result * read(width + col);
@@ -156,9 +156,10 @@ void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, spli
         {data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm)}};
     for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
     const int threads = row_threads(op->hidden);
-    const auto kernel = threads > NARROW_THREADS ? op->experts ? residual<true, true> : residual<true, false>
-                        : op->experts ? residual<false, true>
-                                                 : residual<false, false>;
+    const auto kernel = threads > NARROW_THREADS
+                            ? op->experts ? residual_rms_norm<true, true> : residual_rms_norm<true, false>
+                        : op->experts ? residual_rms_norm<false, true>
+                                      : residual_rms_norm<false, false>;
     launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized);
 }
 

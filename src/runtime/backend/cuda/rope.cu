@@ -12,26 +12,26 @@ constexpr int WARPS = 8, HEAD_DIM_MAX = 512;
 /* A warp takes HEADS of the row's heads, which share their angles. */
 template <int RUNS, int HEADS, int AHEAD>
 __global__ void __launch_bounds__(WARPS *WARP)
-    rotate_halves(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    rope_halves(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
     const cached_row row(job, blockIdx.x);
-    const rotation<RUNS> turn(job, op, row.position);
+    const rope_angles<RUNS> rope(job, op, row.position);
     const int first = (blockIdx.y * WARPS + __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0)) * HEADS;
     await_inputs();
-    typename rotation<RUNS>::share x[HEADS];
+    typename rope_angles<RUNS>::share x[HEADS];
 #pragma unroll
     for (int i = 0; i < HEADS; i++)
-        x[i] = turn.template load<AHEAD>(head_task(job, op, row, min(first + i, op.written_heads - 1)));
+        x[i] = rope.template load<AHEAD>(head_task(job, op, row, min(first + i, op.written_heads - 1)));
 #pragma unroll
     for (int i = 0; i < HEADS; i++) {
         const head_task task(job, op, row, first + i);
         if (!task.exists()) break;
-        turn.add_parts_from(AHEAD, task, x[i]);
-        turn.apply(task, x[i], [&](int dim, four values) { values.store(task.target() + task.offset_in_target(dim)); });
+        rope.add_parts_from(AHEAD, task, x[i]);
+        rope.apply(task, x[i], [&](int dim, vec4 values) { values.store(task.target() + task.offset_in_target(dim)); });
     }
 }
 
 /* affine_quantize of runtime/checkpoint/affine.c, by a whole warp. A group is held by adjacent lanes. */
-__device__ void store_codes(const coded_head &head, int token, int piece, const eight &x) {
+__device__ void store_codes(const quantized_head &head, int token, int piece, const vec8 &x) {
     float low = x.v[0], high = x.v[0], poison = 0; /* a NaN has no code, but must still spoil its request */
     for (float value : x.v) low = fminf(low, value), high = fmaxf(high, value), poison += 0 * value;
     for (int step = 1; step < 1 << head.group_shift; step *= 2) {
@@ -55,28 +55,28 @@ __device__ void store_codes(const coded_head &head, int token, int piece, const 
 }
 
 /* By one warp, through `x` in shared memory. */
-__device__ void rotate_head(const head_task &task, const float2 *turns, int turn_count, float *x) {
+__device__ void rope_head(const head_task &task, const float2 *cos_sin, int angle_count, float *x) {
     const attention_job &job = task.job;
     const int lane = threadIdx.x % WARP, pairs = task.op.pairs;
     float squares = 0;
     __syncwarp();
     for (int dim = lane * 8; dim < job.head_dim; dim += WARP * 8) {
-        const eight values = add_parts<2>(job.qkv, task.source() + dim);
+        const vec8 values = add_parts<2>(job.qkv, task.source() + dim);
         squares += values.squares();
-        (task.norm ? values * eight::load(task.norm + dim) : values).store(x + dim);
+        (task.norm ? values * vec8::load(task.norm + dim) : values).store(x + dim);
     }
     const float factor = task.norm_factor(squares);
     __syncwarp();
-    for (int i = lane; !task.is_value && i < turn_count; i += WARP) {
+    for (int i = lane; !task.is_value && i < angle_count; i += WARP) {
         const int first = i < pairs ? i : i + pairs;
-        rotate(x[first], x[first + pairs], turns[i]);
+        rotate(x[first], x[first + pairs], cos_sin[i]);
     }
     __syncwarp();
     for (int piece = lane; (piece - lane) * 8 < job.head_dim; piece += WARP) {
         const bool real = piece * 8 < job.head_dim;
-        eight values = real ? eight::load(x + piece * 8) * factor : eight{};
+        vec8 values = real ? vec8::load(x + piece * 8) * factor : vec8{};
         if (!task.is_query && is_quantized(job, task.position)) {
-            store_codes(coded_head(job, task.page_base, task.position, task.kv_head, task.is_value),
+            store_codes(quantized_head(job, task.page_base, task.position, task.kv_head, task.is_value),
                         task.position % PAGE_TOKENS, piece, values);
         } else if (real) {
             for (int i = 0; task.is_value && i < 8; i++) values.v[i] = finite(values.v[i]);
@@ -86,37 +86,37 @@ __device__ void rotate_head(const head_task &task, const float2 *turns, int turn
 }
 
 __global__ void __launch_bounds__(WARPS *WARP)
-    rotate_any(const __grid_constant__ attention_job job, const __grid_constant__ rotate_job op) {
+    rope_any(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
     __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
-    __shared__ float2 turns[HEAD_DIM_MAX / 2];
+    __shared__ float2 cos_sin[HEAD_DIM_MAX / 2];
     const cached_row row(job, blockIdx.x);
     const int warp = threadIdx.x / WARP, position = row.position;
-    const int turn_count = (op.grid_across ? 2 : 1) * op.pairs;
-    for (int i = threadIdx.x; i < turn_count; i += WARPS * WARP) {
+    const int angle_count = (op.grid_across ? 2 : 1) * op.pairs;
+    for (int i = threadIdx.x; i < angle_count; i += WARPS * WARP) {
         const int axis = i >= op.pairs;
         const int place = !op.grid_across ? position : axis ? position / op.grid_across : position % op.grid_across;
-        turns[i] = turn_at(place, op.frequencies[i - axis * op.pairs]);
+        cos_sin[i] = rope_cos_sin(place, op.frequencies[i - axis * op.pairs]);
     }
     __syncthreads();
     await_inputs();
     for (int head = blockIdx.y * WARPS + warp; head < op.written_heads; head += gridDim.y * WARPS)
-        rotate_head(head_task(job, op, row, head), turns, turn_count, heads[warp]);
+        rope_head(head_task(job, op, row, head), cos_sin, angle_count, heads[warp]);
 }
 
 } // namespace
 
-void launch_rotate_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op) {
-    const rotate_job task = rotation_of(op);
+void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op) {
+    const rope_job task = rope_job_of(op);
     const int rows = job->work.rows;
     const auto launch_with = [&](auto kernel, int heads) {
         launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task);
     };
     if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with rows enough, a block takes all of its row's heads */
-        launch_with(rotate_any, rows >= 4 * q->processors ? task.written_heads : 1);
+        launch_with(rope_any, rows >= 4 * q->sm_count ? task.written_heads : 1);
     else if (job->head_dim > 256)
-        launch_with(rotate_halves<2, 3, 1>, 3);
-    else if (rows < q->processors)
-        launch_with(rotate_halves<1, 1, SPLITS_MAX>, 1);
+        launch_with(rope_halves<2, 3, 1>, 3);
+    else if (rows < q->sm_count)
+        launch_with(rope_halves<1, 1, SPLITS_MAX>, 1);
     else
-        launch_with(job->qkv.parts > 1 ? rotate_halves<1, 4, 2> : rotate_halves<1, 4, 1>, 4);
+        launch_with(job->qkv.parts > 1 ? rope_halves<1, 4, 2> : rope_halves<1, 4, 1>, 4);
 }

@@ -3,7 +3,7 @@
 
 #include "runtime/backend/cuda/kv_cache.cuh"
 
-struct rotate_job {
+struct rope_job {
     const float *q_norm, *k_norm, *frequencies;
     float epsilon;
     int pairs, grid_across; /* of dimensions that turn, on each axis; and as in attention_op */
@@ -26,13 +26,13 @@ struct cached_row {
 /* The head that a warp takes: they are numbered through the queries, the keys and the values. */
 struct head_task {
     const attention_job &job;
-    const rotate_job &op;
+    const rope_job &op;
     int row, head, kv_head, position, page_base;
     char *layer;
     bool is_query, is_value;
     const float *norm;
 
-    __device__ head_task(const attention_job &job, const rotate_job &op, const cached_row &at, int head)
+    __device__ head_task(const attention_job &job, const rope_job &op, const cached_row &at, int head)
         : job(job), op(op), row(at.row), head(head), position(at.position), page_base(at.page_base), layer(at.layer) {
         is_query = head < job.heads;
         is_value = head >= job.heads + job.kv_heads;
@@ -62,27 +62,29 @@ struct head_task {
 };
 
 /* The cosine and the sine. */
-__device__ inline float2 turn_at(int place, float frequency) {
+__device__ inline float2 rope_cos_sin(int place, float frequency) {
     const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
-    float2 turn;
-    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &turn.y, &turn.x); /* 2 pi, in two parts */
-    return turn;
+    float2 cos_sin;
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &cos_sin.y,
+              &cos_sin.x); /* 2 pi, in two parts */
+    return cos_sin;
 }
 
-__device__ inline void rotate(float &a, float &b, float2 turn) {
-    const float first = fmaf(a, turn.x, -__fmul_rn(b, turn.y)); /* spelled out, so that every kernel rounds alike */
-    b = fmaf(b, turn.x, __fmul_rn(a, turn.y));
+__device__ inline void rotate(float &a, float &b, float2 cos_sin) {
+    const float first =
+        fmaf(a, cos_sin.x, -__fmul_rn(b, cos_sin.y)); /* spelled out, so that every kernel rounds alike */
+    b = fmaf(b, cos_sin.x, __fmul_rn(a, cos_sin.y));
     a = first;
 }
 
-struct four {
+struct vec4 {
     float v[4];
 
     __device__ void add(uint2 bits) {
         v[0] += unpack_pair(bits.x).x, v[1] += unpack_pair(bits.x).y;
         v[2] += unpack_pair(bits.y).x, v[3] += unpack_pair(bits.y).y;
     }
-    __device__ static four load(const float *from) {
+    __device__ static vec4 load(const float *from) {
         const float4 values = *reinterpret_cast<const float4 *>(from);
         return {{values.x, values.y, values.z, values.w}};
     }
@@ -93,27 +95,27 @@ struct four {
 
 /* For heads whose dimensions all turn: a lane holds RUNS times i..i+3, and their partners half a head on. */
 template <int RUNS>
-struct rotation {
+struct rope_angles {
     struct share {
-        four of[RUNS][2];
+        vec4 of[RUNS][2];
     };
     int half;
-    float2 turns[RUNS][4];
+    float2 cos_sin[RUNS][4];
     share q_norm, k_norm;
 
     __device__ static int first_dim(int run) { return int(run * WARP + threadIdx.x % WARP) * 4; }
 
     /* Reads only weights, so it need not await the kernel's inputs. */
-    __device__ rotation(const attention_job &job, const rotate_job &op, int position) : half(job.head_dim / 2) {
+    __device__ rope_angles(const attention_job &job, const rope_job &op, int position) : half(job.head_dim / 2) {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             const int dim = min(first_dim(run), half - 4);
-            const four frequencies = four::load(op.frequencies + dim), ones = {{1, 1, 1, 1}};
+            const vec4 frequencies = vec4::load(op.frequencies + dim), ones = {{1, 1, 1, 1}};
             for (int side = 0; side < 2; side++) {
-                q_norm.of[run][side] = op.q_norm ? four::load(op.q_norm + side * half + dim) : ones;
-                k_norm.of[run][side] = op.k_norm ? four::load(op.k_norm + side * half + dim) : ones;
+                q_norm.of[run][side] = op.q_norm ? vec4::load(op.q_norm + side * half + dim) : ones;
+                k_norm.of[run][side] = op.k_norm ? vec4::load(op.k_norm + side * half + dim) : ones;
             }
-            for (int i = 0; i < 4; i++) turns[run][i] = turn_at(position, frequencies.v[i]);
+            for (int i = 0; i < 4; i++) cos_sin[run][i] = rope_cos_sin(position, frequencies.v[i]);
         }
     }
 
@@ -153,21 +155,21 @@ struct rotation {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             if (first_dim(run) >= half) break;
-            four(&pair)[2] = x.of[run];
+            vec4(&pair)[2] = x.of[run];
             if (task.is_value) {
                 for (int i = 0; i < 8; i++) pair[i / 4].v[i % 4] = finite(pair[i / 4].v[i % 4] * factor);
             } else {
                 for (int i = 0; i < 8; i++)
                     pair[i / 4].v[i % 4] *=
                         factor * (task.is_query ? q_norm.of[run][i / 4].v[i % 4] : k_norm.of[run][i / 4].v[i % 4]);
-                for (int i = 0; i < 4; i++) rotate(pair[0].v[i], pair[1].v[i], turns[run][i]);
+                for (int i = 0; i < 4; i++) rotate(pair[0].v[i], pair[1].v[i], cos_sin[run][i]);
             }
             for (int side = 0; side < 2; side++) store(side * half + first_dim(run), pair[side]);
         }
     }
 };
 
-inline rotate_job rotation_of(const attention_op *op) {
+inline rope_job rope_job_of(const attention_op *op) {
     const attention_shape &shape = *op->shape;
     return {data_of(shape.q_norm),
             data_of(shape.k_norm),

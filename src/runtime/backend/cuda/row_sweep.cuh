@@ -15,7 +15,7 @@ template <class Visit>
 __device__ void sweep(const head_job &job, const logit_row &row, Visit visit) {
 #pragma unroll 2
     for (int first = threadIdx.x * 8; first < job.vocabulary; first += SWEEP_THREADS * 8) {
-        const eight logits = eight::load(row.raw + first);
+        const vec8 logits = vec8::load(row.raw + first);
 #pragma unroll
         for (int i = 0; i < 8; i++)
             if (first + i < job.vocabulary && logits.v[i] != MASKED_LOGIT) visit(row.z(logits.v[i]), first + i);

@@ -16,7 +16,7 @@ template <class Visit>
 __device__ void for_each_token(const head_job &job, const logit_row &row, float top, Visit visit) {
 #pragma unroll 2
     for (int first = threadIdx.x * 8; first < job.vocabulary; first += THREADS * 8) {
-        const eight logits = eight::load(row.raw + first);
+        const vec8 logits = vec8::load(row.raw + first);
 #pragma unroll
         for (int i = 0; i < 8; i++) {
             const float z = row.z(logits.v[i]);

@@ -48,11 +48,11 @@ static void stage_span(staging *to, const span *s, size_t vocabulary, device_spa
                                 .ids = stage(to, query->ids, s->outputs * query->id_count * sizeof *query->ids)};
 }
 
-void extras_free(gpu *c) {
-    cudaFree(c->extras);
-    cudaFreeHost(c->staged_extras);
-    c->extras = c->staged_extras = NULL;
-    c->extras_capacity = 0;
+void gpu_free_sampling(gpu *c) {
+    cudaFree(c->sampling);
+    cudaFreeHost(c->staged_sampling);
+    c->sampling = c->staged_sampling = NULL;
+    c->sampling_capacity = 0;
 }
 
 /* Keeps the old buffers if it fails. */
@@ -65,29 +65,29 @@ static cudaError_t resize(gpu *c, size_t capacity) {
         cudaGetLastError();
         return result;
     }
-    extras_free(c);
-    c->extras = device;
-    c->staged_extras = host;
-    c->extras_capacity = capacity;
+    gpu_free_sampling(c);
+    c->sampling = device;
+    c->staged_sampling = host;
+    c->sampling_capacity = capacity;
     return cudaSuccess;
 }
 
 /* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. Nothing of
  * the pass has been queued yet, so a failure leaves every sequence as it was. */
 static gesso_status make_room(gpu *c, size_t bytes, gesso_error *err) {
-    if (bytes <= c->extras_capacity) return GESSO_OK;
+    if (bytes <= c->sampling_capacity) return GESSO_OK;
     TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
     if (resize(c, size_max(2 * bytes, 1 << 20)) == cudaSuccess) return GESSO_OK;
     return gpu_status(c, resize(c, bytes), "making room for masks and biases", err);
 }
 
-gesso_status extras_upload(gpu *c, device_span *staged, gesso_error *err) {
+gesso_status gpu_upload_sampling(gpu *c, device_span *staged, gesso_error *err) {
     const batch *work = c->work;
     staging counted = {0};
     for (size_t i = 0; i < work->count; i++) stage_span(&counted, &work->spans[i], c->limits.vocabulary, &staged[i]);
     if (!counted.bytes) return GESSO_OK;
     TRY(make_room(c, counted.bytes, err));
-    staging to = {c->staged_extras, c->extras, 0};
+    staging to = {c->staged_sampling, c->sampling, 0};
     for (size_t i = 0; i < work->count; i++) stage_span(&to, &work->spans[i], c->limits.vocabulary, &staged[i]);
     queue_note(&c->queue, cudaMemcpyAsync(to.device, to.host, to.bytes, cudaMemcpyHostToDevice, c->queue.stream));
     return GESSO_OK;
@@ -100,7 +100,7 @@ static void deliver_row(const span *s, size_t output, const row_logprobs *answer
     if (q->of_picks) q->of_picks[output] = answer->of_pick;
 }
 
-void extras_deliver(const gpu *c, const batch *work) {
+void gpu_deliver_logprobs(const gpu *c, const batch *work) {
     const row_logprobs *answers = c->logprobs;
     for (const span *s = work->spans; s < work->spans + work->count; answers += s++->outputs) {
         for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);

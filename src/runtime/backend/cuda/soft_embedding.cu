@@ -59,7 +59,7 @@ struct candidates {
     __device__ int first_token(int piece) const {
         return list[piece / (HEAD_GROUP / 8)] * HEAD_GROUP + piece % (HEAD_GROUP / 8) * 8;
     }
-    __device__ eight probabilities(int piece) const { return eight::load(weights + first_token(piece)) * factor; }
+    __device__ vec8 probabilities(int piece) const { return vec8::load(weights + first_token(piece)) * factor; }
 };
 
 /* How many levels the row must keep, or 0 if `most` will not do. */
@@ -87,7 +87,7 @@ __device__ int list_tokens(candidates &row, float least, kept_token *kept, int c
     int count = 0;
     for (int first = 0, more; first < row.pieces(); first += SELECT_THREADS, count += more) {
         const int piece = first + threadIdx.x;
-        const eight p = piece < row.pieces() ? row.probabilities(piece) : eight{};
+        const vec8 p = piece < row.pieces() ? row.probabilities(piece) : vec8{};
         int own = 0;
         for (float value : p.v) own += value >= least;
         int place = count + claim_places(own, more);
@@ -154,7 +154,7 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
     const auto entry = [&](int first) {
         return first + lane % AHEAD < count ? kept[first + lane % AHEAD] : kept_token{};
     };
-    eight sum = {};
+    vec8 sum = {};
     kept_token next = entry(warp * AHEAD);
     for (int first = warp * AHEAD; first < count; first += SUM_WARPS * AHEAD) {
         const kept_token own = next;
@@ -165,7 +165,7 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
             bits[i] =
                 *reinterpret_cast<const uint4 *>(table + size_t(__shfl_sync(ALL_LANES, own.token, i)) * job.hidden);
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) sum = sum + eight::unpack(bits[i]) * __shfl_sync(ALL_LANES, own.weight, i);
+        for (int i = 0; i < AHEAD; i++) sum = sum + vec8::unpack(bits[i]) * __shfl_sync(ALL_LANES, own.weight, i);
     }
     sum.store(&partial[warp][lane * 8]);
     __syncthreads();

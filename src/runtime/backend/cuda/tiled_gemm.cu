@@ -7,7 +7,7 @@
  * Budget:   in a denoising step of the 26B, a layer's experts are 428 MB at 4 bits and get 16 rows each: memory is
  *           the limit, 141 us at 3.03 TB/s. From about 50 rows an expert, arithmetic is.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in a fixed order, whatever chunk a row falls in.
- *           Each split of the columns writes a y of its own, as in dense_product. */
+ *           Each split of the columns writes a y of its own, as in dense_gemm. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -34,11 +34,11 @@ __device__ void multiply_step(sum_type<LAYOUT> (&sums)[2][N / 2], const strip_sh
         const uint32_t corner = x_tile + swizzled(TILE_COLS, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
 #pragma unroll
         for (int n = 0; n < N / 16; n++) {
-            load_matrices(b, corner + n * 2 * ATOM_BYTES);
+            ldmatrix(b, corner + n * 2 * ATOM_BYTES);
 #pragma unroll
-            for (int block = 0; block < 2; block++) {
-                mma(&sums[block][8 * n], a[block], b[0], b[1]);
-                mma(&sums[block][8 * n + 4], a[block], b[2], b[3]);
+            for (int frag = 0; frag < 2; frag++) {
+                mma(&sums[frag][8 * n], a[frag], b[0], b[1]);
+                mma(&sums[frag][8 * n + 4], a[frag], b[2], b[3]);
             }
         }
     }
@@ -47,7 +47,7 @@ __device__ void multiply_step(sum_type<LAYOUT> (&sums)[2][N / 2], const strip_sh
 constexpr int STAGES_MAX = 8;
 
 template <class Config, int CAPACITY>
-struct block_memory {
+struct shared_storage {
     char ring[Config::SHARED_BYTES];
     int piece;
     struct {
@@ -58,7 +58,7 @@ struct block_memory {
 
 /* What a block has to do. */
 struct task {
-    const product_job &job;
+    const gemm_job &job;
     int tile, split;
     chunk mine;
     const int *tiles_done; /* x is ready once this reaches `tiles_awaited` */
@@ -70,7 +70,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     constexpr int X_BYTES = N * TILE_COLS * 2, STAGE_BYTES = X_BYTES + Config::STEP_BYTES;
     constexpr int ROOM = Config::SHARED_BYTES / STAGE_BYTES, STAGES = ROOM < STAGES_MAX ? ROOM : STAGES_MAX;
     static_assert(STAGE_BYTES % ATOM_BYTES == 0);
-    const product_job &job = work.job;
+    const gemm_job &job = work.job;
     const chunk mine = work.mine;
     const int thread = threadIdx.x, bytes = step_bytes(job.w), skipped = job.w.steps * work.split / job.splits;
     const int steps = job.w.steps * (work.split + 1) / job.splits - skipped;
@@ -81,7 +81,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
         const uint32_t to = ring + stage * STAGE_BYTES + X_BYTES;
 #pragma unroll
         for (int at = 0; at < Config::STEP_BYTES; at += THREADS * 16)
-            if (at < TILE_STRIPS * 2 * block_bytes(Config::BITS) || at + thread * 16 < bytes)
+            if (at < TILE_STRIPS * 2 * frag_bytes(Config::BITS) || at + thread * 16 < bytes)
                 copy_async(to + at + thread * 16, weights + at + thread * 16);
         weights += bytes;
     };
@@ -170,15 +170,15 @@ __device__ void multiply_narrowest(const task &work, Memory &shared) {
 
 template <matrix_layout LAYOUT, int CAPACITY>
 __global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
-    tiled_product(const __grid_constant__ product_chain chain, int first_pieces) {
+    tiled_gemm(const __grid_constant__ gemm_chain chain, int first_pieces) {
     using Config = config<LAYOUT, CAPACITY>;
     extern __shared__ __align__(ATOM_BYTES) char memory[];
-    auto &shared = *reinterpret_cast<block_memory<Config, CAPACITY> *>(memory);
+    auto &shared = *reinterpret_cast<shared_storage<Config, CAPACITY> *>(memory);
     await_inputs();
     if (threadIdx.x == 0) shared.piece = chain.queue ? atomicAdd(&chain.queue->next, 1) : blockIdx.x;
     __syncthreads();
     const bool second = shared.piece >= first_pieces;
-    const product_job &job = chain.jobs[second];
+    const gemm_job &job = chain.jobs[second];
     const int piece = shared.piece - second * first_pieces, index = piece / (job.w.tiles * job.splits);
     const chunk mine = find_chunk<CAPACITY>(job, index);
     if (mine.rows == 0) return;
@@ -192,31 +192,31 @@ __global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
 }
 
 template <matrix_layout LAYOUT, int CAPACITY>
-void launch_chunks(cuda_queue *q, const product_chain &chain) {
-    const auto pieces = [&](const product_job &job) {
+void launch_chunks(cuda_queue *q, const gemm_chain &chain) {
+    const auto pieces = [&](const gemm_job &job) {
         return most_chunks(chain.jobs[0], CAPACITY) * job.w.tiles * job.splits;
     };
-    launch(q, tiled_product<LAYOUT, CAPACITY>, pieces(chain.jobs[0]) + pieces(chain.jobs[1]), THREADS,
-           sizeof(block_memory<config<LAYOUT, CAPACITY>, CAPACITY>), chain, pieces(chain.jobs[0]));
+    launch(q, tiled_gemm<LAYOUT, CAPACITY>, pieces(chain.jobs[0]) + pieces(chain.jobs[1]), THREADS,
+           sizeof(shared_storage<config<LAYOUT, CAPACITY>, CAPACITY>), chain, pieces(chain.jobs[0]));
 }
 
 template <matrix_layout LAYOUT>
-void launch_layout(cuda_queue *q, const product_chain &chain) {
-    const product_job &job = chain.jobs[0];
+void launch_layout(cuda_queue *q, const gemm_chain &chain) {
+    const gemm_job &job = chain.jobs[0];
     const bool wide = job.route.counts ? job.rows * job.route.per_row > 48 * job.route.experts
-                                       : job.w.tiles * ceil_div(job.rows, 128) >= 2 * q->processors;
+                                       : job.w.tiles * ceil_div(job.rows, 128) >= 2 * q->sm_count;
     (wide ? launch_chunks<LAYOUT, 128> : launch_chunks<LAYOUT, 64>)(q, chain);
 }
 
-void launch_chain(cuda_queue *q, const product_chain &chain) {
+void launch_chain(cuda_queue *q, const gemm_chain &chain) {
     if (chain.jobs[0].w.layout == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
     with_layout(chain.jobs[0].w.layout, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
 }
 
 } // namespace
 
-void launch_tiled_product(cuda_queue *q, const product_job *job) { launch_chain(q, {{*job}}); }
+void launch_tiled_gemm(cuda_queue *q, const gemm_job *job) { launch_chain(q, {{*job}}); }
 
-void launch_tiled_mlp(cuda_queue *q, const product_job *gate_up, const product_job *down, work_queue *queue) {
+void launch_tiled_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue) {
     launch_chain(q, {{*gate_up, *down}, queue});
 }

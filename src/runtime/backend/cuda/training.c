@@ -31,14 +31,14 @@ static void project(backend *be, const project_op *op) {
     else
         launch_expand(&c->queue, w, (int)op->expert, (int)op->first_row, (int)outputs, weights);
     launch_narrow_view(&c->queue, from, narrowed);
-    blas_multiply_any(c, narrow_operand(narrowed, from.rows, from.width, false),
+    blas_batched_gemm(c, narrow_operand(narrowed, from.rows, from.width, false),
                       narrow_operand(weights, outputs, cols, !op->back), operand_of((factor){.first = to}), 1, 1,
                       op->back);
     if (op->w->bias && !op->back) launch_add_bias(&c->queue, to, op->w->bias->data + op->first_row);
 }
 
 static void matmul(backend *be, const matmul_op *op) {
-    blas_multiply_any(gpu_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
+    blas_batched_gemm(gpu_of(be), operand_of(op->a), operand_of(op->b), operand_of(op->c), op->count, op->scale,
                       op->add);
 }
 

@@ -26,13 +26,13 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8) pool_patches(pool_op op, const
     const int token = blockIdx.x, hidden = op.hidden, side = op.side, col = threadIdx.x * 8;
     const int patches_across = op.grid.across, across = patches_across / side;
     const int corner = (token / across * patches_across + token % across) * side;
-    eight x = {};
+    vec8 x = {};
     if (col < hidden) {
         for (int patch = 0; patch < side * side; patch++)
             x = x +
-                eight::load(op.residual + size_t(corner + patch / side * patches_across + patch % side) * hidden + col);
+                vec8::load(op.residual + size_t(corner + patch / side * patches_across + patch % side) * hidden + col);
         x = x * (sqrtf(hidden) / (side * side));
-        if (bias) x = (x + eight::load(bias + col) * -1) * eight::load(scale + col);
+        if (bias) x = (x + vec8::load(bias + col) * -1) * vec8::load(scale + col);
     }
     const float factor = rsqrtf(block_sum({x.squares(), 0}, slots).x / hidden + op.epsilon);
     if (col < hidden) (x * factor).store(static_cast<device_bf16 *>(op.out) + size_t(token) * hidden + col);
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     await_inputs();
     const size_t at = size_t(blockIdx.x) * hidden + threadIdx.x * 8;
     if (row_images[blockIdx.x].end && threadIdx.x * 8 < hidden)
-        eight::load(static_cast<const device_bf16 *>(op.features) + at).store(op.residual + at);
+        vec8::load(static_cast<const device_bf16 *>(op.features) + at).store(op.residual + at);
 }
 
 } // namespace

@@ -63,12 +63,12 @@ __host__ __device__ auto with_layout(matrix_layout layout, Action action) {
     }
 }
 
-__host__ __device__ constexpr int block_bytes(int bits) { return bits / 4 * PLANE_BYTES; }
+__host__ __device__ constexpr int frag_bytes(int bits) { return bits / 4 * PLANE_BYTES; }
 
 __device__ inline int step_bytes(const device_matrix &w) { return TILE_STRIPS * w.strip_bytes; }
 
 __host__ __device__ constexpr int most_step_bytes(matrix_layout layout) {
-    return TILE_STRIPS * (2 * block_bytes(LAYOUT_BITS(layout)) + (LAYOUT_BITS(layout) < 16 ? 2 * GROUP_BYTES : 0));
+    return TILE_STRIPS * (2 * frag_bytes(LAYOUT_BITS(layout)) + (LAYOUT_BITS(layout) < 16 ? 2 * GROUP_BYTES : 0));
 }
 
 __device__ inline char *first_step(const device_matrix &w, int expert, int tile) {
@@ -77,7 +77,7 @@ __device__ inline char *first_step(const device_matrix &w, int expert, int tile)
 
 struct row_place {
     char *strip; /* in the first step */
-    int block, g, half;
+    int frag, g, half;
 };
 
 /* A row's number in the tiles' order of rows. */
@@ -110,8 +110,8 @@ __device__ inline uint32_t place_code(matrix_layout layout, uint32_t code, int p
 }
 
 /* In a strip. */
-__device__ inline int scale_offset(int bits, int group, int g, int block, int half) {
-    return 2 * block_bytes(bits) + group * GROUP_BYTES + g * 16 + block * 8 + half * 4;
+__device__ inline int scale_offset(int bits, int group, int g, int frag, int half) {
+    return 2 * frag_bytes(bits) + group * GROUP_BYTES + g * 16 + frag * 8 + half * 4;
 }
 
 /* Pair p, in one multiply-add that rounds once. Subnormal numbers run on evenly into the first normal ones, so all of
@@ -162,10 +162,10 @@ __device__ inline uint32_t word_of(uint4 words, int index) {
 __device__ inline uint32_t word_of(uint2 words, int index) { return index == 0 ? words.x : words.y; }
 
 /* A lane's share of one strip: of both of its blocks, or of one. */
-template <matrix_layout LAYOUT, int BLOCKS = 2>
+template <matrix_layout LAYOUT, int FRAGS = 2>
 struct strip_share {
-    static constexpr int BITS = LAYOUT_BITS(LAYOUT), PLANES = BLOCKS * BITS / 4;
-    using factors = std::conditional_t<BLOCKS == 2, uint4, uint2>;
+    static constexpr int BITS = LAYOUT_BITS(LAYOUT), PLANES = FRAGS * BITS / 4;
+    using factors = std::conditional_t<FRAGS == 2, uint4, uint2>;
     uint4 planes[PLANES];
     factors scales[2]; /* for the first and the last 32 columns */
 
@@ -173,9 +173,9 @@ struct strip_share {
     struct offsets {
         int planes, scales[2];
 
-        __device__ offsets(int groups, int base = 0, int lane = threadIdx.x % WARP, int block = 0) {
-            planes = base + block * block_bytes(BITS) + lane * 16;
-            for (int i = 0; i < 2; i++) scales[i] = base + scale_offset(BITS, i * (groups - 1), lane / 4, block, 0);
+        __device__ offsets(int groups, int base = 0, int lane = threadIdx.x % WARP, int frag = 0) {
+            planes = base + frag * frag_bytes(BITS) + lane * 16;
+            for (int i = 0; i < 2; i++) scales[i] = base + scale_offset(BITS, i * (groups - 1), lane / 4, frag, 0);
         }
     };
 
@@ -191,34 +191,34 @@ struct strip_share {
 
     /* Keeps the compiler from working out an operand before this point. */
     __device__ void pin() {
-        static_assert(BITS < 16 && BLOCKS == 1);
+        static_assert(BITS < 16 && FRAGS == 1);
         for (factors &words : scales) asm volatile("" : "+r"(words.x), "+r"(words.y));
     }
 
     /* A block's A operand for columns 16k to 16k + 15. */
-    __device__ void operand(int block, int k, uint32_t (&a)[4]) const {
+    __device__ void operand(int frag, int k, uint32_t (&a)[4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
-            const int half = i % 2, p = 2 * k + i / 2, at = block * block_bytes(BITS) + word_offset(BITS, 0, half, p);
+            const int half = i % 2, p = 2 * k + i / 2, at = frag * frag_bytes(BITS) + word_offset(BITS, 0, half, p);
             a[i] = word_of(planes[at / PLANE_BYTES], at % PLANE_BYTES / 4);
-            if constexpr (BITS < 16) a[i] = weight_pair<LAYOUT>(a[i], p, word_of(scales[k / 2], 2 * block + half));
+            if constexpr (BITS < 16) a[i] = weight_pair<LAYOUT>(a[i], p, word_of(scales[k / 2], 2 * frag + half));
         }
     }
 };
 
 /* Eight weights of a row, from column 8 * piece on, in any layout. */
-__device__ inline eight read_weights(const device_matrix &w, int row, int piece, int expert = 0) {
+__device__ inline vec8 read_weights(const device_matrix &w, int row, int piece, int expert = 0) {
     if (w.layout == LAYOUT_PLAIN)
-        return eight::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
+        return vec8::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);
     const int bits = LAYOUT_BITS(w.layout), p = piece % 8;
     const row_place at = place_row(w, expert, row);
     const char *strip = at.strip + size_t(piece / 8) * step_bytes(w);
     const auto word_at = [&](int offset) { return *reinterpret_cast<const uint32_t *>(strip + offset); };
     const uint32_t factors =
-        bits < 16 ? word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.block, at.half)) : 0;
-    eight result;
+        bits < 16 ? word_at(scale_offset(bits, p / 4 * (w.groups - 1), at.g, at.frag, at.half)) : 0;
+    vec8 result;
     for (int t = 0; t < 4; t++) {
-        const uint32_t word = word_at(at.block * block_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p));
+        const uint32_t word = word_at(at.frag * frag_bytes(bits) + word_offset(bits, at.g * 4 + t, at.half, p));
         const float2 pair = unpack_pair(
             with_layout(w.layout, [&](auto layout) { return weight_pair<decltype(layout)::value>(word, p, factors); }));
         result.v[2 * t] = pair.x;

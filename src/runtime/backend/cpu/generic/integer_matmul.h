@@ -63,7 +63,7 @@ KERNEL void quantize(const float *x, size_t count, size_t padded, code_kind kind
 
 enum {
     WORD_STRIDE = PANEL * sizeof(uint32_t),
-    MOST_SUMS = TILE_VECTORS * TILE_HEIGHT > PANEL_VECTORS ? TILE_VECTORS *TILE_HEIGHT : PANEL_VECTORS,
+    SUMS_MAX = TILE_VECTORS * TILE_HEIGHT > PANEL_VECTORS ? TILE_VECTORS *TILE_HEIGHT : PANEL_VECTORS,
 };
 
 INLINE void prefetch_word(prefetcher *ahead, size_t vectors) {
@@ -112,7 +112,7 @@ INLINE void multiply_group(panel_format format, code_kind kind, const unsigned c
     if (format.type == DTYPE_F32) prefetch_word(ahead, vectors);
     w += factor_bytes(format) + place * sizeof(uint32_t);
     for (size_t left = format.group / block_length(kind); left; left--) {
-        ints dots[MOST_SUMS];
+        ints dots[SUMS_MAX];
         dot_block(kind, w, x, offset, rows, vectors, dots, ahead);
         UNROLL for (size_t t = 0; t < rows; t++) {
             const block_header *header = (const block_header *)(x[t] + offset);
@@ -132,7 +132,7 @@ INLINE void multiply_block(const tile *work, code_kind kind, size_t row, size_t 
     const panel_format format = {kind, work->format.group, work->format.type};
     const unsigned char *w = work->w, *x[TILE_HEIGHT];
     float *out = work->out + row * work->out_stride + place;
-    floats totals[MOST_SUMS];
+    floats totals[SUMS_MAX];
     UNROLL for (size_t t = 0; t < rows; t++) {
         x[t] = work->x[row + t];
         UNROLL for (size_t v = 0; v < vectors; v++) {

@@ -22,7 +22,7 @@ typedef struct {
     matmul_op op;
     const project_op *frozen;    /* stands for b, or NULL */
     size_t depth, panels, parts; /* a part is a task's run of c's rows */
-} product;
+} gemm_job;
 
 static void read_frozen(const project_op *op, size_t row, size_t first, size_t count, float *scratch, float *out) {
     if (op->w->packed) {
@@ -39,7 +39,7 @@ typedef struct {
     size_t from, depth;  /* the terms of their sums */
 } piece;
 
-static void lay_out(const product *p, piece at, size_t worker, float *restrict panel) {
+static void lay_out(const gemm_job *p, piece at, size_t worker, float *restrict panel) {
     const factor b = p->op.b;
     const float scale = p->op.scale;
     if (at.width < PANEL) memset(panel, 0, at.depth * PANEL * sizeof *panel);
@@ -57,7 +57,7 @@ static void lay_out(const product *p, piece at, size_t worker, float *restrict p
     }
 }
 
-static void multiply_block(const product *p, piece at, const float *panel, size_t row, size_t rows) {
+static void multiply_block(const gemm_job *p, piece at, const float *panel, size_t row, size_t rows) {
     const factor a = p->op.a, c = p->op.c;
     const size_t across = a.transposed ? 1 : a.first.stride, along = a.transposed ? a.first.stride : 1;
     const void *x[BLOCK_ROWS];
@@ -87,7 +87,7 @@ static void multiply_block(const product *p, piece at, const float *panel, size_
 }
 
 static void multiply_part(void *context, size_t index, size_t worker) {
-    const product *p = context;
+    const gemm_job *p = context;
     const tensor_view c = p->op.c.first;
     const size_t part = index / p->panels % p->parts, blocks = div_up(c.rows, BLOCK_ROWS);
     const size_t end = size_min(blocks * (part + 1) / p->parts * BLOCK_ROWS, c.rows);
@@ -104,7 +104,7 @@ static void multiply_part(void *context, size_t index, size_t worker) {
 
 /* With an adapter's rank for its depth, a product only waits for c, so it goes along c's rows. */
 static void multiply_strip(void *context, size_t index, size_t worker) {
-    const product *p = context;
+    const gemm_job *p = context;
     const tensor_view c = p->op.c.first;
     alignas(64) float panel[PANEL * PANEL];
     for (piece at = {.depth = p->depth}; at.first < c.width; at.first += PANEL) {
@@ -117,7 +117,7 @@ static void multiply_strip(void *context, size_t index, size_t worker) {
 /* With an adapter's rank for its width, a product would leave most of a panel empty. */
 static void dot_strip(void *context, size_t index, size_t worker) {
     (void)worker;
-    const product *p = context;
+    const gemm_job *p = context;
     const tensor_view a = p->op.a.first, b = p->op.b.first, c = p->op.c.first;
     const size_t first = index * STRIP_ROWS, rows = size_min(STRIP_ROWS, c.rows - first);
     const void *x[STRIP_ROWS];
@@ -132,11 +132,11 @@ static void dot_strip(void *context, size_t index, size_t worker) {
 }
 
 static void multiply(const cpu_backend *cpu, const matmul_op *op, const project_op *frozen) {
-    product p = {.cpu = cpu,
-                 .op = *op,
-                 .frozen = frozen,
-                 .depth = op->a.transposed ? op->a.first.rows : op->a.first.width,
-                 .panels = div_up(op->c.first.width, PANEL)};
+    gemm_job p = {.cpu = cpu,
+                  .op = *op,
+                  .frozen = frozen,
+                  .depth = op->a.transposed ? op->a.first.rows : op->a.first.width,
+                  .panels = div_up(op->c.first.width, PANEL)};
     const tensor_view b = op->b.first;
     const bool narrow = op->b.transposed && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
     if (op->count == 1 && !frozen && (narrow || p.depth <= PANEL)) {
@@ -155,7 +155,7 @@ void cpu_project(backend *be, const project_op *op) {
         multiply(cpu_of(be), &(matmul_op){.a.first = op->y, .c.first = op->x, .count = 1, .add = true}, op);
         return;
     }
-    product_run(cpu_of(be), &(product_op){.w = op->w,
+    matmul_run(cpu_of(be), &(matmul_args){.w = op->w,
                                           .x = op->x.data,
                                           .rows = op->x.rows,
                                           .y = op->y.data,

@@ -82,7 +82,7 @@ static void dot_row(const row_kernels *kernels, const void *context, size_t row)
 
 /* With f = 1 / rms(x) and g = dy * weights: dx = f (g - x f^2 mean(g x)). */
 static void norm_run_back(const norm_op *op, const float *x, const float *dy, float *restrict dx) {
-    const float f = norm_factor(x, op->length, op->epsilon);
+    const float f = inverse_rms(x, op->length, op->epsilon);
     float g[RUN], along = 0;
     for (size_t first = 0; first < op->length; first += RUN) {
         const size_t count = size_min(RUN, op->length - first);
@@ -106,9 +106,9 @@ static void norm_runs(const row_kernels *kernels, const void *context, size_t ro
         if (op->gradient.data)
             norm_run_back(op, x, y, row_of(op->gradient, row) + first);
         else if (op->weights)
-            norm_row(y, x, op->length, op->weights, op->epsilon);
+            rms_norm(y, x, op->length, op->weights, op->epsilon);
         else
-            scale_row(y, x, op->length, norm_factor(x, op->length, op->epsilon));
+            scale_row(y, x, op->length, inverse_rms(x, op->length, op->epsilon));
     }
 }
 
@@ -135,7 +135,7 @@ static void rope_row(const row_kernels *kernels, const void *context, size_t row
     (void)kernels;
     const rope_op *op = context;
     const size_t pairs = op->frequencies->length;
-    float cosines[MOST_HEAD_DIM / 2], sines[MOST_HEAD_DIM / 2];
+    float cosines[HEAD_DIM_MAX / 2], sines[HEAD_DIM_MAX / 2];
     for (size_t i = 0; i < pairs; i++)
         sincosf((float)(op->position + row) * op->frequencies->data[i], &sines[i], &cosines[i]);
     for (size_t first = 0; first < op->x.width; first += op->head_dim) {
