@@ -44,7 +44,40 @@ __global__ void __launch_bounds__(THREADS) clip(clip_op op) {
     }
 }
 
+constexpr int GATE_THREADS = 128;
+
+/* A thread takes EACH outputs: 8 when the rows are aligned for it, else 1. */
+template <int EACH>
+__global__ void __launch_bounds__(GATE_THREADS)
+    bias_and_gate(const device_bf16 *x, const float *bias, activation gate, int width, device_bf16 *y) {
+    await_inputs();
+    const int col = (blockIdx.y * GATE_THREADS + threadIdx.x) * EACH;
+    if (col >= width) return;
+    x += size_t(blockIdx.x) * (gate ? 2 * width : width);
+    y += size_t(blockIdx.x) * width + col;
+    const auto read = [&](int at) {
+        if (EACH == 8) return bias ? vec8::load(x + at) + vec8::load(bias + at) : vec8::load(x + at);
+        return vec8{{widen(x[at]) + (bias ? bias[at] : 0)}};
+    };
+    vec8 result = read(col);
+    if (gate) {
+        for (int i = 0; i < EACH; i++) result.v[i] = activate(gate, result.v[i]);
+        result = result * read(width + col);
+    }
+    if (EACH == 8)
+        result.store(y);
+    else
+        *y = narrow(result.v[0]);
+}
+
 } // namespace
+
+void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
+                          device_bf16 *y) {
+    const int width = w->gate ? w->rows / 2 : w->rows, each = width % 8 ? 1 : 8;
+    launch(q, each == 8 ? bias_and_gate<8> : bias_and_gate<1>, dim3(rows, ceil_div(width, each * GATE_THREADS)),
+           GATE_THREADS, 0, x, bias, w->gate, width, y);
+}
 
 void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op) {
     const attention_shape &shape = *op->shape;

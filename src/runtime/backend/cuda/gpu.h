@@ -169,52 +169,58 @@ size_t batch_bytes(const backend_limits *limits);
 gesso_status gpu_run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
 gesso_status gpu_run_ahead(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
                            void *context, gesso_error *err);
-/* Reports and forgets the first fault since the last call. */
+/* Makes every launch of the pass, for the batch that has been staged. */
+void issue_pass(gpu *c, backend_pass *pass, void *context);
+/* Reports and clears the first CUDA or cuBLASLt error since the last call. */
 gesso_status take_fault(gpu *c, gesso_error *err);
-/* Gives the side queue, whose work follows all that is queued so far; and makes the main queue wait for that work. */
+/* fork_side returns the side stream, ordered after all work so far. join_side makes the main stream wait for it. */
 cuda_queue *fork_side(gpu *c);
 void join_side(gpu *c);
-/* While a CUDA graph is captured: what is queued between the last two runs only if a kernel has set the condition.
- * Otherwise the first gives NULL, and it all runs. */
+/* Lets gpu_run return once the work queued so far is done. Later launches run on after it has returned. */
+void publish_results(gpu *c);
+
+/* cuda_graph.c */
+/* Replays the pass's CUDA graph if the batch's shape has been seen before, and otherwise issues the pass. */
+void launch_pass(gpu *c, backend_pass *pass, void *context);
+/* During capture, the launches between graph_begin_if and graph_end_if become a conditional node, which runs only if
+ * a kernel has set the handle from graph_condition. Outside capture the handle is NULL, and the launches always run. */
 const cudaGraphConditionalHandle *graph_condition(gpu *c);
 void graph_begin_if(gpu *c);
 void graph_end_if(gpu *c);
-/* Lets gpu_run return once the work queued so far is done. What is queued later runs on behind it. */
-void publish_results(gpu *c);
 
-/* extras.c */
-/* Copies what the pass's spans point to onto the GPU, and makes the staged spans point there. */
+/* sampling.c */
+/* Uploads the spans' masks, biases and logprob queries, and points the staged spans at the copies. */
 gesso_status gpu_upload_sampling(gpu *c, device_span *staged, gesso_error *err);
-/* Once the pass's choices have been handed back. */
+/* Call it after the pass's choices have been copied to the spans. */
 void gpu_deliver_logprobs(const gpu *c, const batch *work);
 void gpu_free_sampling(gpu *c);
 
-/* adapters.c: each adds to what has been written, and launches nothing for a batch without adapters. */
+/* lora.c: each adds the spans' LoRA deltas to a result that is already written. Without adapters, none launches. */
 void lora_matmul(gpu *c, const matrix *m, const gemm_job *gemm);
 void lora_logits(gpu *c, const matrix *m, const gemm_job *gemm, size_t first_output);
 void lora_embeddings(gpu *c, const embed_op *op);
 
-/* training_ops.c */
-extern const training_ops gpu_training;
-
-/* products.c */
-/* y [rows, pitch] in float32, for a matrix with no gate. A plain one may be read up to its padding. */
+/* matmul.c */
+typedef enum { KERNEL_GEMV, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
+gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split);
+gemm_job gemm_job_of(const linear_op *op);
+void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate);
+/* Writes y [rows, pitch] in float32, for an ungated matrix. cuBLASLt also multiplies the matrix's padding rows. */
 gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch);
-/* What the last GEMM made of `y`, which has that many values. */
+/* Where the last GEMM's result is: in `y` [values], or in scratch as split-K partial sums. */
 split_values take_parts(gpu *c, const void *y, size_t values);
 bool takes_int8(const gpu *c, size_t rows);
-void gpu_linear(backend *be, const linear_op *op);
-void gpu_moe(backend *be, const moe_op *op);
 
-/* head_op.c */
-void gpu_head(backend *be, const head_op *op);
-
-/* operations.c */
+/* The operations, in attention.c, head.c, matmul.c, moe.c, operations.c and training.c */
 void gpu_embed(backend *be, const embed_op *op);
 void gpu_residual(backend *be, const residual_op *op);
+void gpu_linear(backend *be, const linear_op *op);
 void gpu_attention(backend *be, const attention_op *op);
+void gpu_moe(backend *be, const moe_op *op);
+void gpu_head(backend *be, const head_op *op);
 void gpu_patches(backend *be, const patches_op *op);
 void gpu_pool(backend *be, const pool_op *op);
 void gpu_layer_input(backend *be, const layer_input_op *op);
 void gpu_gdn(backend *be, const gdn_op *op);
 void gpu_clip(backend *be, const clip_op *op);
+extern const training_ops gpu_training;

@@ -189,6 +189,16 @@ __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const de
         vec8::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
 }
 
+__global__ void take_picks(const row_choice *choices, int count, int *tokens) {
+    await_inputs();
+    for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = choices[i].pick;
+}
+
+__global__ void copy_word(const int *from, int *to) {
+    await_inputs();
+    *to = *from;
+}
+
 } // namespace
 
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered) {
@@ -201,3 +211,9 @@ void launch_choose(cuda_queue *q, const head_job *job) {
     launch(q, merge_segments, job->rows, WARP, 0, *job, int(grid.x));
     if (job->weights && !job->bounded) launch(q, write_weights, grid, THREADS, 0, *job);
 }
+
+void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens) {
+    launch(q, take_picks, 1, 256, 0, choices, count, tokens);
+}
+
+void launch_copy_word(cuda_queue *q, const int *from, int *to) { launch(q, copy_word, 1, 1, 0, from, to); }

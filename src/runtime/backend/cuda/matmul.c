@@ -3,10 +3,6 @@
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cuda/gpu.h"
 
-/* ---- One GEMM ---- */
-
-typedef enum { KERNEL_GEMV, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
-
 /* Below this many rows, reading the weights is the limit, and their INT8 copy is no smaller. */
 enum { INT8_ROWS_LEAST = 128 };
 
@@ -26,7 +22,7 @@ static bool suits_gemv(const gpu *c, const gemm_job *job) {
     return job->rows <= (is_short ? 64 * GEMV_ROWS : c->queue.hopper ? GEMV_ROWS : 3 * GEMV_ROWS);
 }
 
-static gemm_kernel choose_kernel(const gpu *c, const gemm_job *job, bool may_split) {
+gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split) {
     if (suits_gemv(c, job)) return KERNEL_GEMV;
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
     if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
@@ -41,7 +37,7 @@ static int choose_splits(const gpu *c, gemm_job job) {
     if (c->deterministic) job.rows = (int)size_max(c->limits.canvas_length, 1);
     const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, sm_count = (size_t)c->queue.sm_count;
     size_t to_fill = 1;
-    switch (choose_kernel(c, &job, true)) {
+    switch (choose_gemm(c, &job, true)) {
     case KERNEL_GEMV: /* whose warps each want several steps */
         if (!c->deterministic)
             to_fill =
@@ -78,7 +74,7 @@ static void matmul_tiles(gpu *c, const matrix *m, gemm_job job, bool may_split) 
         job.y = c->scratch.parts;
         c->parts = job.splits;
     }
-    launchers[choose_kernel(c, &job, may_split)](&c->queue, &job);
+    launchers[choose_gemm(c, &job, may_split)](&c->queue, &job);
 }
 
 split_values take_parts(gpu *c, const void *y, size_t values) {
@@ -114,7 +110,7 @@ static void gate_spans(gpu *c, const gemm_job *job, const span *first, const spa
 
 /* Terms come before the gate, so a gated GEMM that has some is first written whole, to `before_gate`. That rounds once
  * more, so for equal bits the spans that have none keep the result of the usual GEMM. */
-static void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate) {
+void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate) {
     const bool in_two_steps = job->w.gate && batch_adapts(c->work, m);
     if (!in_two_steps || c->deterministic) matmul_tiles(c, m, *job, false);
     if (!in_two_steps) {
@@ -137,13 +133,13 @@ static void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job,
 
 static void matmul_cublas(gpu *c, const matrix *m, const gemm_job *job) {
     const device_matrix *w = &job->w;
-    device_bf16 *gemm = w->gate ? c->scratch.before_gate : job->y;
-    blas_gemm(c, &(blas_shape){.rows = job->rows, .inner = w->cols, .outputs = w->rows}, w->data, job->x, gemm);
-    lora_matmul(c, m, &(gemm_job){.w.cols = w->cols, .rows = job->rows, .x = job->x, .y = gemm, .y_pitch = w->rows});
-    if (job->bias || w->gate) launch_bias_and_gate(&c->queue, w, job->bias, job->rows, gemm, job->y);
+    device_bf16 *sums = w->gate ? c->scratch.before_gate : job->y;
+    blas_gemm(c, &(blas_shape){.rows = job->rows, .inner = w->cols, .outputs = w->rows}, w->data, job->x, sums);
+    lora_matmul(c, m, &(gemm_job){.w.cols = w->cols, .rows = job->rows, .x = job->x, .y = sums, .y_pitch = w->rows});
+    if (job->bias || w->gate) launch_bias_and_gate(&c->queue, w, job->bias, job->rows, sums, job->y);
 }
 
-static gemm_job job_of(const linear_op *op) {
+gemm_job gemm_job_of(const linear_op *op) {
     return (gemm_job){.w = *on_gpu(op->w),
                       .bias = op->w->bias ? op->w->bias->data : NULL,
                       .rows = (int)op->rows,
@@ -155,7 +151,7 @@ static gemm_job job_of(const linear_op *op) {
 
 void gpu_linear(backend *be, const linear_op *op) {
     gpu *c = gpu_of(be);
-    gemm_job job = job_of(op);
+    gemm_job job = gemm_job_of(op);
     if (uses_cublas(c, op->w, op->rows)) {
         matmul_cublas(c, op->w, &job);
     } else if (job.w.gate) {
@@ -165,80 +161,4 @@ void gpu_linear(backend *be, const linear_op *op) {
         if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's LoRA deltas join the first part */
         lora_matmul(c, op->w, &job);
     }
-}
-
-/* ---- Experts ---- */
-
-/* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_GEMV if none can. */
-static gemm_kernel chain_kernel(const gpu *c, const gemm_job *gate_up, const gemm_job *down) {
-    const gemm_kernel first = choose_kernel(c, gate_up, true), second = choose_kernel(c, down, true);
-    if (first == KERNEL_GEMV || second == KERNEL_GEMV || gate_up->w.layout != down->w.layout) return KERNEL_GEMV;
-    if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_GEMV;
-    return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
-}
-
-/* Returns false, having launched nothing, unless one launch can take both. */
-static bool launch_mlp(gpu *c, cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, int *queue) {
-    const gemm_kernel kernel = chain_kernel(c, gate_up, down);
-    if (kernel == KERNEL_GEMV) return false;
-    (kernel == KERNEL_TILED ? launch_tiled_mlp : launch_grouped_mlp)(q, gate_up, down, (work_queue *)queue);
-    return true;
-}
-
-/* The shared MLP runs beside the router, and the experts fill the SMs as it leaves them. Beyond 512 rows INT8 is worth
- * more than that, and without Hopper nothing is gained. For equal bits it takes no splits either way. */
-static void run_shared_mlp(gpu *c, const moe_op *op, moe_counters *counters) {
-    const linear_op *first = &op->shared_gate_up;
-    linear_op second = op->shared_down;
-    const gemm_job gate_up = job_of(first), down = job_of(&second);
-    const bool beside = op->rows <= (c->queue.hopper && !c->int8 ? SHARED_MLP_ROWS_MAX : 512) &&
-                        gate_up.w.layout != LAYOUT_PLAIN && !(c->deterministic && c->int8) &&
-                        !batch_adapts(c->work, first->w) && !batch_adapts(c->work, second.w) &&
-                        chain_kernel(c, &gate_up, &down) != KERNEL_GEMV;
-    if (beside && launch_mlp(c, fork_side(c), &gate_up, &down, counters->shared_queue)) return;
-    second.read_once &= !c->deterministic;
-    gpu_linear(&c->base, first);
-    gpu_linear(&c->base, &second);
-}
-
-void gpu_moe(backend *be, const moe_op *op) {
-    gpu *c = gpu_of(be);
-    const scratch *s = &c->scratch;
-    pass_counters *counters = (pass_counters *)s->batch;
-    const size_t turn = c->moe_layers++ % 2;
-    const int rows = (int)op->rows, experts = (int)op->router->rows;
-    const routing route = {counters->layers[turn].expert_rows, s->expert_pairs, s->pair_weights, experts,
-                           (int)op->per_row};
-    join_side(c);
-    if (op->shared_gate_up.w) run_shared_mlp(c, op, &counters->layers[turn]);
-
-    const gemm_job scores = matmul_to_f32(c, op->router, rows, op->router_x, s->router_scores, experts);
-    lora_matmul(c, op->router, &scores);
-    launch_moe_router(&c->queue, &(moe_router_job){.scores = s->router_scores,
-                                                   .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
-                                                   .rows = rows,
-                                                   .route = route,
-                                                   .queue = (work_queue *)s->expert_queue,
-                                                   .next = &counters->layers[1 - turn],
-                                                   .touched = &counters->experts_touched,
-                                                   .softmax_of_all = op->softmax_of_all});
-    const gemm_job gate_up = {.w = *on_gpu(op->gate_up),
-                              .rows = rows,
-                              .x = op->x,
-                              .y = s->expert_middle,
-                              .y_pitch = (int)op->down->cols,
-                              .splits = 1,
-                              .route = route};
-    const gemm_job down = {.w = *on_gpu(op->down),
-                           .rows = rows,
-                           .x = s->expert_middle,
-                           .y = op->y,
-                           .y_pitch = (int)op->down->rows,
-                           .splits = 1,
-                           .route = route,
-                           .from_pairs = true};
-    const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
-    if (!adapted && launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) return;
-    matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
-    matmul_tiles_with_lora(c, op->down, &down, NULL);
 }

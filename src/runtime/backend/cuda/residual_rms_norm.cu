@@ -107,42 +107,6 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
     if (threadIdx.x == 0) quantized.scales[row] = int8_scale(largest);
 }
 
-constexpr int GATE_THREADS = 128;
-
-/* A thread takes EACH outputs: 8 when the rows are aligned for it, else 1. */
-template <int EACH>
-__global__ void __launch_bounds__(GATE_THREADS)
-    bias_and_gate(const device_bf16 *x, const float *bias, activation gate, int width, device_bf16 *y) {
-    await_inputs();
-    const int col = (blockIdx.y * GATE_THREADS + threadIdx.x) * EACH;
-    if (col >= width) return;
-    x += size_t(blockIdx.x) * (gate ? 2 * width : width);
-    y += size_t(blockIdx.x) * width + col;
-    const auto read = [&](int at) {
-        if (EACH == 8) return bias ? vec8::load(x + at) + vec8::load(bias + at) : vec8::load(x + at);
-        return vec8{{widen(x[at]) + (bias ? bias[at] : 0)}};
-    };
-    vec8 result = read(col);
-    if (gate) {
-        for (int i = 0; i < EACH; i++) result.v[i] = activate(gate, result.v[i]);
-        result = result * read(width + col);
-    }
-    if (EACH == 8)
-        result.store(y);
-    else
-        *y = narrow(result.v[0]);
-}
-
-__global__ void take_picks(const row_choice *choices, int count, int *tokens) {
-    await_inputs();
-    for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = choices[i].pick;
-}
-
-__global__ void copy_word(const int *from, int *to) {
-    await_inputs();
-    *to = *from;
-}
-
 } // namespace
 
 void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
@@ -162,16 +126,3 @@ void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, spli
                                       : residual_rms_norm<false, false>;
     launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized);
 }
-
-void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
-                          device_bf16 *y) {
-    const int width = w->gate ? w->rows / 2 : w->rows, each = width % 8 ? 1 : 8;
-    launch(q, each == 8 ? bias_and_gate<8> : bias_and_gate<1>, dim3(rows, ceil_div(width, each * GATE_THREADS)),
-           GATE_THREADS, 0, x, bias, w->gate, width, y);
-}
-
-void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens) {
-    launch(q, take_picks, 1, 256, 0, choices, count, tokens);
-}
-
-void launch_copy_word(cuda_queue *q, const int *from, int *to) { launch(q, copy_word, 1, 1, 0, from, to); }

@@ -1,0 +1,80 @@
+/* The attention operation, as launches: which flash attention kernel runs, and into how many splits the keys go. */
+#include "base/size.h"
+#include "runtime/backend/cuda/gpu.h"
+
+enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* stands for the batch's own, which other spans would change */
+
+/* For the spans [first, end), in one launch. With `split`, their keys are divided among enough thread blocks to fill
+ * the GPU. */
+static void attend(gpu *c, attention_job job, const span *first, const span *end, bool split) {
+    const bool paired = attends_in_pairs(&c->queue, &job);
+    const size_t cluster = paired ? 2 : 1,
+                 cluster_queries = cluster * (size_t)attention_block_queries((size_t)job.head_dim);
+    size_t blocks = 0, widest = 0;
+    for (const span *s = first; s < end; s++) {
+        blocks += cluster * div_up(s->rows * (size_t)(job.heads / job.kv_heads), cluster_queries);
+        widest = size_max(widest, s->rows);
+    }
+    const size_t bound = c->deterministic ? DETERMINISTIC_KEY_BOUND : c->key_bound;
+    const size_t keys = job.window ? size_min(bound, (size_t)job.window + widest) : bound;
+    const size_t splits =
+        size_min((size_t)c->queue.sm_count / size_max(blocks * (size_t)job.kv_heads, 1), keys / (2 * PAGE_TOKENS));
+    job.splits = split ? (int)size_max(splits, 1) : 1;
+    job.first_span = (int)(first - c->work->spans);
+    job.first_row = (int)first->first_row;
+    job.rows = (int)(end[-1].first_row + end[-1].rows - first->first_row);
+    (paired ? launch_paired_attention : launch_attention)(&c->queue, &job, (int)blocks);
+    if (job.splits > 1) launch_merge_attention(&c->queue, &job);
+}
+
+/* A canvas is always attended whole, so it is split as if it were alone. A causal row may come in a chunk of any size,
+ * so it is never split. */
+static void attend_deterministically(gpu *c, const attention_job *job) {
+    const span *s = c->work->spans, *end = s + c->work->count;
+    for (; s < end && s->role == ROLE_DENOISE; s++) attend(c, *job, s, s + 1, true);
+    if (s < end) attend(c, *job, s, end, false);
+}
+
+static void decode(gpu *c, attention_job job, const attention_op *op) {
+    const size_t keys = job.window ? size_min(c->key_bound, (size_t)job.window) : c->key_bound;
+    const size_t to_fill = 2 * (size_t)c->queue.sm_count / (c->work->rows * (size_t)job.kv_heads);
+    job.splits = (int)size_max(size_min(size_min(to_fill, keys / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
+    launch_decode_attention(&c->queue, &job, op);
+}
+
+void gpu_attention(backend *be, const attention_op *op) {
+    gpu *c = gpu_of(be);
+    const attention_shape *shape = op->shape;
+    const attention_job job = {.work = c->device_work,
+                               .rows = (int)c->work->rows,
+                               .qkv = take_parts(c, op->qkv, c->work->rows * attention_input_width(shape)),
+                               .heads = (int)shape->heads,
+                               .kv_heads = (int)shape->kv_heads,
+                               .head_dim = (int)shape->head_dim,
+                               .window = (int)shape->window,
+                               .cache_kind = (int)shape->cache_kind,
+                               .cache_bits = (int)shape->cache_bits,
+                               .cache_group = (int)shape->cache_group,
+                               .plain_pages = (int)shape->plain_pages,
+                               .page_offset = shape->page_offset,
+                               .plain_page_offset = shape->plain_page_offset,
+                               .scale = shape->scale,
+                               .queries = c->scratch.queries,
+                               .out = op->out,
+                               .partial_out = c->scratch.partial_out,
+                               .partial_lse = c->scratch.partial_lse,
+                               .splits_done = c->scratch.splits_done,
+                               .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
+                               .whole_images = shape->images == IMAGE_MASK_WHOLE};
+    if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
+        decode(c, job, op);
+    } else {
+        launch_rope_and_cache(&c->queue, &job, op);
+        if (!op->out) return;
+        if (c->deterministic)
+            attend_deterministically(c, &job);
+        else
+            attend(c, job, c->work->spans, c->work->spans + c->work->count, true);
+    }
+    if (shape->gated) launch_gate_heads(&c->queue, &job, op);
+}
