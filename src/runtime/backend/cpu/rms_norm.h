@@ -5,16 +5,19 @@
 
 #include "runtime/backend/backend.h"
 
-/* 1 / sqrt(mean(x^2) + epsilon) */
-static inline float inverse_rms(const float *x, size_t count, float epsilon) {
+static inline float dot_product(const float *a, const float *b, size_t count) {
     enum { CHAINS = 16 }; /* independent sums, which the compiler may keep in vectors */
     float sums[CHAINS] = {0}, total = 0;
     size_t i = 0;
     for (; i + CHAINS <= count; i += CHAINS)
-        for (size_t j = 0; j < CHAINS; j++) sums[j] += x[i + j] * x[i + j];
-    for (; i < count; i++) total += x[i] * x[i];
+        for (size_t j = 0; j < CHAINS; j++) sums[j] += a[i + j] * b[i + j];
+    for (; i < count; i++) total += a[i] * b[i];
     for (size_t j = 0; j < CHAINS; j++) total += sums[j];
-    return 1 / sqrtf(total / (float)count + epsilon);
+    return total;
+}
+
+static inline float inverse_rms(const float *x, size_t count, float epsilon) {
+    return 1 / sqrtf(dot_product(x, x, count) / (float)count + epsilon);
 }
 
 static inline void scale_row(float *out, const float *x, size_t count, float factor) {

@@ -23,9 +23,14 @@ void blas_free_plans(gpu *c) {
     for (size_t i = 0; i < BLAS_PLANS; i++) free_plan(&c->plans[i]);
 }
 
-static cublasLtMatrixLayout_t make_layout(gpu *c, cudaDataType type, int along, int across) {
+static cublasLtMatrixLayout_t layout_of(gpu *c, blas_operand o, size_t count) {
+    const int32_t items = (int32_t)count;
+    const int64_t step = (int64_t)o.step;
+    const cudaDataType type = o.is_bf16 ? CUDA_R_16BF : CUDA_R_32F;
     cublasLtMatrixLayout_t layout = NULL;
-    note(c, cublasLtMatrixLayoutCreate(&layout, type, (uint64_t)along, (uint64_t)across, along));
+    note(c, cublasLtMatrixLayoutCreate(&layout, type, o.width, o.rows, (int64_t)o.stride));
+    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &items, sizeof items));
+    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &step, sizeof step));
     return layout;
 }
 
@@ -52,31 +57,35 @@ static void choose_algorithm(gpu *c, blas_plan *plan, uint32_t alignment) {
     plan->algorithm = first.algo;
 }
 
-static void make_plan(gpu *c, const blas_shape *s, blas_plan *plan) {
-    const cublasOperation_t transpose = s->w_is_inner_major ? CUBLAS_OP_N : CUBLAS_OP_T;
-    note(c, cublasLtMatmulDescCreate(&plan->desc, CUBLAS_COMPUTE_32F, CUDA_R_32F));
-    note(c, cublasLtMatmulDescSetAttribute(plan->desc, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose));
-    plan->w = s->w_is_inner_major ? make_layout(c, CUDA_R_16BF, s->outputs, s->inner)
-                                  : make_layout(c, CUDA_R_16BF, s->inner, s->outputs);
-    plan->x = make_layout(c, CUDA_R_16BF, s->inner, s->rows);
-    plan->y = make_layout(c, s->y_is_f32 ? CUDA_R_32F : CUDA_R_16BF, s->outputs, s->rows);
-
-    choose_algorithm(c, plan, ALIGNED);
-    if (c->blas_fault == CUBLAS_STATUS_SUCCESS) plan->shape = *s;
+static blas_plan make_plan(gpu *c, blas_operand x, blas_operand w, blas_operand y, size_t count, uint32_t alignment) {
+    const cublasOperation_t w_op = w.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const cublasOperation_t x_op = x.transposed ? CUBLAS_OP_T : CUBLAS_OP_N;
+    const cublasComputeType_t compute = x.is_bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32;
+    blas_plan plan = {.w = layout_of(c, w, count), .x = layout_of(c, x, count), .y = layout_of(c, y, count)};
+    note(c, cublasLtMatmulDescCreate(&plan.desc, compute, CUDA_R_32F));
+    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSA, &w_op, sizeof w_op));
+    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSB, &x_op, sizeof x_op));
+    choose_algorithm(c, &plan, alignment);
+    return plan;
 }
 
-static const blas_plan *find_plan(gpu *c, const blas_shape *shape) {
+static const blas_plan *find_plan(gpu *c, const blas_shape *s) {
     for (const blas_plan *plan = c->plans; plan < c->plans + BLAS_PLANS; plan++)
-        if (memcmp(&plan->shape, shape, sizeof *shape) == 0) return plan;
+        if (memcmp(&plan->shape, s, sizeof *s) == 0) return plan;
+    const size_t rows = (size_t)s->rows, inner = (size_t)s->inner, outputs = (size_t)s->outputs;
+    const blas_operand w =
+        s->w_is_inner_major ? bf16_operand(NULL, inner, outputs, false) : bf16_operand(NULL, outputs, inner, true);
+    const blas_operand y = {.rows = rows, .width = outputs, .stride = outputs, .is_bf16 = !s->y_is_f32};
     blas_plan *oldest = &c->plans[c->plans_made++ % BLAS_PLANS];
     free_plan(oldest);
-    make_plan(c, shape, oldest);
+    *oldest = make_plan(c, bf16_operand(NULL, rows, inner, false), w, y, 1, ALIGNED);
+    if (c->blas_fault == CUBLAS_STATUS_SUCCESS) oldest->shape = *s;
     return oldest;
 }
 
-static void run_plan(gpu *c, const blas_plan *plan, const void *w, const void *x, void *y, float scale, float kept) {
+static void run_plan(gpu *c, const blas_plan *plan, const void *w, const void *x, void *y, float alpha, float beta) {
     if (c->blas_fault != CUBLAS_STATUS_SUCCESS) return;
-    note(c, cublasLtMatmul(c->blas, plan->desc, &scale, w, plan->w, x, plan->x, &kept, y, plan->y, y, plan->y,
+    note(c, cublasLtMatmul(c->blas, plan->desc, &alpha, w, plan->w, x, plan->x, &beta, y, plan->y, y, plan->y,
                            &plan->algorithm, c->scratch.blas_workspace, BLAS_WORKSPACE_BYTES, c->queue.stream));
 }
 
@@ -84,32 +93,14 @@ void blas_gemm(gpu *c, const blas_shape *shape, const void *w, const device_bf16
     run_plan(c, find_plan(c, shape), w, x, y, 1, 0);
 }
 
-/* Also gathers the low bits of its addresses. */
-static cublasLtMatrixLayout_t layout_of(gpu *c, blas_operand o, size_t count, uintptr_t *addresses) {
-    const int32_t items = (int32_t)count;
-    const int64_t step = (int64_t)o.step;
-    cublasLtMatrixLayout_t layout = NULL;
-    note(c,
-         cublasLtMatrixLayoutCreate(&layout, o.is_bf16 ? CUDA_R_16BF : CUDA_R_32F, o.width, o.rows, (int64_t)o.stride));
-    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_BATCH_COUNT, &items, sizeof items));
-    note(c, cublasLtMatrixLayoutSetAttribute(layout, CUBLASLT_MATRIX_LAYOUT_STRIDED_BATCH_OFFSET, &step, sizeof step));
-    *addresses |= (uintptr_t)o.data | (o.stride | o.step) * (o.is_bf16 ? sizeof(device_bf16) : sizeof(float));
-    return layout;
+/* A bit is set here if it may be set in the address of one of the operand's rows. */
+static uintptr_t address_bits(blas_operand o) {
+    return (uintptr_t)o.data | (o.stride | o.step) * (o.is_bf16 ? sizeof(device_bf16) : sizeof(float));
 }
 
 void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add) {
-    const cublasOperation_t transposes[] = {b.transposed ? CUBLAS_OP_T : CUBLAS_OP_N,
-                                            a.transposed ? CUBLAS_OP_T : CUBLAS_OP_N};
-    blas_plan plan = {0};
-    uintptr_t addresses = ALIGNED;
-    note(c, cublasLtMatmulDescCreate(&plan.desc, a.is_bf16 ? CUBLAS_COMPUTE_32F : CUBLAS_COMPUTE_32F_FAST_TF32,
-                                     CUDA_R_32F));
-    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSA, &transposes[0], sizeof *transposes));
-    note(c, cublasLtMatmulDescSetAttribute(plan.desc, CUBLASLT_MATMUL_DESC_TRANSB, &transposes[1], sizeof *transposes));
-    plan.w = layout_of(c, b, count, &addresses);
-    plan.x = layout_of(c, a, count, &addresses);
-    plan.y = layout_of(c, to, count, &addresses);
-    choose_algorithm(c, &plan, 1U << __builtin_ctzll(addresses));
+    const uintptr_t addresses = ALIGNED | address_bits(a) | address_bits(b) | address_bits(to);
+    blas_plan plan = make_plan(c, a, b, to, count, 1U << __builtin_ctzll(addresses));
     run_plan(c, &plan, b.data, a.data, (void *)to.data, scale, add);
     free_plan(&plan);
 }

@@ -161,6 +161,10 @@ typedef struct {
     bool transposed, is_bf16;
 } blas_operand;
 
+static inline blas_operand bf16_operand(const device_bf16 *data, size_t rows, size_t width, bool transposed) {
+    return (blas_operand){data, rows, width, width, 0, transposed, true};
+}
+
 /* As matmul_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
 void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
 

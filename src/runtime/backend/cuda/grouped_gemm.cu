@@ -341,9 +341,9 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
     }
 }
 
-void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_rows, int most_blocks) {
+void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
     const gemm_job &job = chain.jobs[0];
-    const int chunks = job.route.counts ? most_chunks(job, CAPACITY) : ceil_div(job.rows, most_rows);
+    const int chunks = most_chunks(job, CAPACITY);
     grouped_job all = {chain, job.route.counts ? min(job.rows, CAPACITY) : ceil_div(job.rows, chunks)};
     all.x_bytes = ceil_div(all.chunk_rows, WIDTH_STEP) * WIDTH_STEP * TILE_COLS * 2;
     all.stage_bytes = all.x_bytes + GROUPS * most_step_bytes(job.w.layout);
@@ -355,11 +355,11 @@ void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_rows, int mos
 
 } // namespace
 
-void launch_grouped_gemm(cuda_queue *q, const gemm_job *job) { launch_chain(q, {{*job}}, CAPACITY, q->sm_count); }
+void launch_grouped_gemm(cuda_queue *q, const gemm_job *job) { launch_chain(q, {{*job}}, q->sm_count); }
 
 void launch_grouped_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue) {
-    if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->sm_count);
+    if (gate_up->route.counts) return launch_chain(q, {{*gate_up, *down}, queue}, q->sm_count);
     /* A shared MLP leaves a quarter of the SMs to the router. The experts then take those, and the rest as they come
      * free. With few rows that is most SMs, which are enough to keep the memory busy. */
-    launch_chain(q, {{*gate_up, *down}, queue}, CAPACITY, q->sm_count - q->sm_count / 4);
+    launch_chain(q, {{*gate_up, *down}, queue}, q->sm_count - q->sm_count / 4);
 }

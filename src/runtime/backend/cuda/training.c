@@ -9,10 +9,6 @@ static blas_operand operand_of(factor f) {
     return (blas_operand){f.first.data, f.first.rows, f.first.width, f.first.stride, f.step, f.transposed, false};
 }
 
-static blas_operand narrow_operand(const device_bf16 *data, size_t rows, size_t width, bool transposed) {
-    return (blas_operand){data, rows, width, width, 0, transposed, true};
-}
-
 /* Scratch holds the weights, and then the activations. */
 static size_t weight_room(size_t outputs, size_t cols) { return round_up(outputs * cols, 128); }
 
@@ -31,8 +27,8 @@ static void project(backend *be, const project_op *op) {
     else
         launch_expand(&c->queue, w, (int)op->expert, (int)op->first_row, (int)outputs, weights);
     launch_narrow_view(&c->queue, from, narrowed);
-    blas_batched_gemm(c, narrow_operand(narrowed, from.rows, from.width, false),
-                      narrow_operand(weights, outputs, cols, !op->back), operand_of((factor){.first = to}), 1, 1,
+    blas_batched_gemm(c, bf16_operand(narrowed, from.rows, from.width, false),
+                      bf16_operand(weights, outputs, cols, !op->back), operand_of((factor){.first = to}), 1, 1,
                       op->back);
     if (op->w->bias && !op->back) launch_add_bias(&c->queue, to, op->w->bias->data + op->first_row);
 }

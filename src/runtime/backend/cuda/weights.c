@@ -2,6 +2,7 @@
  * a kernel repacks each run, so loading moves little more than the checkpoint's own bytes over the bus. */
 #include <stdlib.h>
 
+#include "base/machine.h"
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 
@@ -81,11 +82,7 @@ size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const m
 static gesso_status start_uploader(gpu *c, gesso_error *err) {
     uploader *u = c->uploader = calloc(1, sizeof *u);
     if (!u) return error_no_memory(err);
-    TRY(pool_new(size_min(c->threads, THREADS_MAX), &u->team, err));
-    if (pool_threads(u->team) > THREADS_MAX) {
-        pool_free(u->team);
-        TRY(pool_new(THREADS_MAX, &u->team, err));
-    }
+    TRY(pool_new(size_min(c->threads ? c->threads : machine_cores(), THREADS_MAX), &u->team, err));
     for (upload_lane *l = u->lanes; l < u->lanes + pool_threads(u->team); l++) {
         queue_note(&l->queue, cudaStreamCreateWithFlags(&l->queue.stream, cudaStreamNonBlocking));
         queue_note(&l->queue, cudaMallocHost((void **)&l->pinned, RUN_BYTES));

@@ -30,17 +30,6 @@ static void for_rows(backend *be, size_t rows, row_work *work, const void *op) {
 
 static float *row_of(tensor_view s, size_t row) { return s.data + row * s.stride; }
 
-static float dot(const float *a, const float *b, size_t count) {
-    enum { CHAINS = 16 };
-    float sums[CHAINS] = {0}, total = 0;
-    size_t i = 0;
-    for (; i + CHAINS <= count; i += CHAINS)
-        for (size_t j = 0; j < CHAINS; j++) sums[j] += a[i + j] * b[i + j];
-    for (; i < count; i++) total += a[i] * b[i];
-    for (size_t j = 0; j < CHAINS; j++) total += sums[j];
-    return total;
-}
-
 enum { CLEAR_FLOATS = 1 << 13 };
 
 static void clear_row(const row_kernels *kernels, const void *context, size_t row) {
@@ -77,7 +66,7 @@ static void combine_row(const row_kernels *kernels, const void *context, size_t 
 static void dot_row(const row_kernels *kernels, const void *context, size_t row) {
     (void)kernels;
     const dots_op *op = context;
-    op->out[row] = dot(row_of(op->a, row), row_of(op->b, (size_t)op->picks[row]), op->a.width);
+    op->out[row] = dot_product(row_of(op->a, row), row_of(op->b, (size_t)op->picks[row]), op->a.width);
 }
 
 /* With f = 1 / rms(x) and g = dy * weights: dx = f (g - x f^2 mean(g x)). */
@@ -90,7 +79,7 @@ static void norm_run_back(const norm_op *op, const float *x, const float *dy, fl
             weigh_row(g, dy + first, count, f, op->weights->data + first);
         else
             scale_row(g, dy + first, count, f);
-        along += dot(g, x + first, count);
+        along += dot_product(g, x + first, count);
         for (size_t i = 0; i < count; i++) dx[first + i] += g[i];
     }
     const float pull = along * f * f / (float)op->length;
@@ -168,7 +157,7 @@ static void softmax_row(const row_kernels *kernels, const void *context, size_t 
     scale_row(p + first, p + first, end - first, (float)(1 / mass));
     if (!op->gradient.data) return;
     float *restrict d = row_of(op->gradient, row);
-    const float mean = dot(p + first, d + first, end - first);
+    const float mean = dot_product(p + first, d + first, end - first);
     for (size_t i = 0; i < width; i++) d[i] = p[i] * (d[i] - mean);
 }
 
