@@ -3,7 +3,7 @@
  *     build/bench/sampling [FOLDER]
  *
  * The logits are synthetic. So is the vocabulary, unless FOLDER has a tokenizer to take it from. Times are the thread's
- * processor time, in milliseconds. */
+ * CPU time, in milliseconds. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>

@@ -2,7 +2,7 @@
 
     python bench/tokenizer.py [--gesso build/gesso] [--model FOLDER]
 
-Each figure is the best of several whole runs of the command, in processor time (user and system): the command has one
+Each figure is the best of several whole runs of the command, in CPU time (user and system): the command has one
 thread, so that is its wall time on an idle machine. Loading is a run on no input, and includes starting the process. A
 speed is the input's size over a run's time less that, and includes reading the text and printing the ids.
 """
@@ -81,7 +81,7 @@ def make_tokenizer(lexicon: list[str]) -> dict[str, object]:
 
 
 def make_text(lexicon: list[str], rng: random.Random, size: int) -> str:
-    """Words by Zipf's law, so that the rare ones miss the processor's caches as they do in real text."""
+    """Words by Zipf's law, so that the rare ones miss the CPU's caches as they do in real text."""
     words = rng.choices(lexicon, cum_weights=zipf_weights(len(lexicon)), k=size // 4)
     text = "".join(word + ".\n" if index % 14 == 13 else word for index, word in enumerate(words))
     return text.encode()[:size].decode(errors="ignore")

@@ -20,7 +20,7 @@ MODULES = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down
 
 
 def run_peft(options: argparse.Namespace, text: str) -> None:
-    """In float32 and without recomputing, which is PyTorch's fastest way on a processor that has no bfloat16."""
+    """In float32 and without recomputing, which is PyTorch's fastest way on a CPU that has no bfloat16."""
     import peft
     import torch
     import transformers

@@ -1,4 +1,4 @@
-/* Random matrices in every stored format, and their products in float64.
+/* Random matrices in every stored format, and their matmuls in float64.
  *
  * A bound that adds up every rounding at its worst would, over thousands of terms, hide a dropped tail. Roundings are
  * independent, so they are added as the root of the sum of their squares, times MARGIN. One that is at most e has a
@@ -24,7 +24,7 @@ extern const stored_format format_f32, format_f16, format_bf16, format_4bit, for
 extern const stored_format *const all_formats[];
 extern const size_t all_format_count;
 
-/* Fills in the source of a matrix with the given count, rows, cols, uses, gate and bias. Its products with values in
+/* Fills in the source of a matrix with the given count, rows, cols, uses, gate and bias. Its outputs for inputs in
  * [-1, 1) have a deviation of about 1. It is not yet loaded. */
 matrix *random_matrix(rig *r, const stored_format *format, matrix shape);
 /* Makes two rows of a matrix of one part equal. */
@@ -39,7 +39,7 @@ estimate *estimates_of(rig *r, const float *values, size_t count);
 /* x [rows, cols] times one expert, with the bias and the gate: [rows, matrix_width]. */
 estimate *reference_matmul(rig *r, const matrix *m, size_t expert, const estimate *x, size_t rows);
 estimate reference_gate(const rig *r, activation kind, estimate g, estimate up);
-/* x = N(x), times the norm's weights if there are any. */
+/* x = RMSNorm(x), with the norm's weights if there are any. */
 void reference_norm(double *x, size_t count, const vector *norm, double epsilon);
 
 /* References are slow, so large cases repeat a few rows, in a period that divides no tile. */

@@ -11,7 +11,7 @@
 
 /* The most that one rounding may change a value, as a share of the largest value in its row. */
 typedef struct {
-    double input, weight; /* of a product's operands; 0 if they are used as given */
+    double input, weight; /* of a matmul's operands; 0 if they are used as given */
     double output;        /* of an activation, as a share of itself */
     double cache;         /* of a query, key, value or attention weight, as a share of itself */
     double table;         /* of an embedding that a soft embedding mixes */

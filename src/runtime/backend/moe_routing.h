@@ -1,4 +1,4 @@
-/* A row's choice of experts, as moe_op defines it, on the host. */
+/* MoE routing on the host: a row's top-k experts and their softmax weights, as moe_op defines them. */
 #pragma once
 
 #include <math.h>

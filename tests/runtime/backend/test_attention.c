@@ -1,4 +1,4 @@
-/* attention, against its formula in float64. Pages are private to a backend, so earlier passes fill them. */
+/* Attention, RoPE and the KV cache against float64. A page's layout is the backend's own, so earlier passes fill it. */
 #include <stdio.h>
 
 #include "base/float16.h"
@@ -9,7 +9,7 @@ enum { MASK_BLOCK = 24, MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_B
 static const float EPSILON = 1e-3f;
 
 typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL, STYLE_TOWER } style;
-enum { GRID_ACROSS = 9 }; /* of STYLE_TOWER, which is told by its fewer frequencies */
+enum { GRID_ACROSS = 9 }; /* the patch grid of STYLE_TOWER, which is recognized by its fewer frequencies */
 
 typedef struct {
     size_t heads, kv_heads, head_dim;
@@ -27,9 +27,9 @@ typedef struct {
     bool stale_nan; /* the pages come from a request that overflowed */
 } scenario;
 
-/* What a case may have beside those two. */
+/* Options that a case may have in addition to its geometry and scenario. */
 typedef struct {
-    bool images; /* the last span is of 200 rows from position 90, and holds two */
+    bool images; /* the last span has 200 rows from position 90, and holds two images */
     image_mask mask;
     size_t cache_bits, cache_group, plain_pages;
 } extras;
@@ -118,7 +118,7 @@ static void round_to_codes(const attention_shape *a, double *x, size_t count) {
     }
 }
 
-/* Keys that are not turned reach the quantizer as they are given, so no rounding before it can change a code. */
+/* Without RoPE, keys reach the quantizer as they are given, so no earlier rounding can change a code. */
 static void quantize_cache(rig *r, attention_shape *a, const extras *more) {
     a->frequencies = rig_vector(r, a->head_dim / 2, 0, 0);
     a->plain_pages = more->plain_pages;
@@ -214,7 +214,7 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
         out[i].bound = MARGIN * r->units.cache * sqrt(out[i].bound) + (r->units.output + 0x1p-18) * fabs(out[i].value);
 }
 
-/* A long span is checked in its first and last rows and on a lattice that meets every head. All must be finite. */
+/* A long span is checked in its first and last rows, and in a sample that covers every head. All must be finite. */
 static void compare_span(rig *r, const attention_shape *a, const sequence *seq, const span *s, const float *out,
                          tally *t) {
     const size_t dim = a->head_dim, keys = seq->end - seq->first, queries = s->rows * a->heads;

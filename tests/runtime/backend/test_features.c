@@ -1,4 +1,4 @@
-/* The operations that only some families use (delta, layer_input and clip), against their formulas in float64. */
+/* The operations that only some families use (Gated DeltaNet, per-layer inputs, clipping), against float64. */
 #include <math.h>
 
 #include "support/rig.h"

@@ -1,5 +1,6 @@
-/* head. Its logits answer to the product in float64. A choice turns on differences far smaller than a product's
- * rounding, so choices and soft embeddings answer to float64 reductions of the logits that the backend gave. */
+/* The LM head. Its logits are checked against a float64 matmul. Sampling depends on differences far smaller than a
+ * matmul's rounding, so choices and soft embeddings are checked against float64 reductions of the backend's own
+ * logits. */
 #include <stdlib.h>
 
 #include "runtime/backend/sparse_soft_embedding.h"
@@ -62,7 +63,7 @@ static double reference_softmax(const span *s, const float *logits, size_t vocab
     return entropy;
 }
 
-/* The pick must be among the tokens that the filters may keep, and must match all that they surely keep. */
+/* The pick must be a token that the filters may keep, and must score no worse than any that they surely keep. */
 static void audit_pick(audit *a, const span *s, size_t output, const double *p, double slack) {
     const sampling *how = &s->sampling;
     const size_t got = (size_t)s->choices[output].pick, kept = how->top_k ? how->top_k : a->vocabulary;

@@ -1,4 +1,4 @@
-/* linear, against its formula in float64. */
+/* The linear operation (GEMM and GEMV, in every weight format), against its formula in float64. */
 #include "support/reference.h"
 
 typedef struct {
@@ -81,7 +81,7 @@ static void check_int8(rig *r) {
     r->options.int8 = true;
     r->units.input = 3 / 254.0;
     r->units.weight += 3 / 254.0;
-    r->options.deterministic = true; /* which takes INT8 for few rows too */
+    r->options.deterministic = true; /* deterministic mode uses INT8 for few rows too */
     check(r, (linear_case){&format_bf16, 3, 200, 64, ACTIVATION_NONE, true, 0});
     check_with(r, (linear_case){&format_4bit, 40, 328, 1088, ACTIVATION_NONE, true, 0}, true);
     r->options.deterministic = false;
@@ -142,7 +142,7 @@ static void cases(rig *r) {
     check(r, (linear_case){&format_8bit, many, 4224, 2816, ACTIVATION_GELU_TANH, false, 256});
     check(r, (linear_case){&format_4bit, many, 2816, 2112, ACTIVATION_NONE, false, 256});
     check(r, (linear_case){&format_bf16, many, 2816, 2112, ACTIVATION_NONE, false, 256});
-    if (r->cuda) { /* its attention: in a narrow step, a full one, and a prefill that gives a block several pieces */
+    if (r->cuda) { /* its attention: a narrow step, a full one, and a prefill of several pieces an SM */
         check_with(r, (linear_case){&format_8bit, 64, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
         check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
         check(r, (linear_case){&format_4bit, 48, 36096, 512, ACTIVATION_SILU, true, 0}); /* more tiles than SMs */

@@ -1,5 +1,5 @@
-/* The head's logprobs, and its choice of rows. They answer to a float64 log softmax of the logits that the backend gave
- * for every row in an earlier pass. */
+/* The LM head's logprobs, and its choice of output rows. They are checked against a float64 log softmax of the logits
+ * that the backend gave for every row in an earlier pass. */
 #include "support/reference.h"
 
 enum { HIDDEN = 64, MOST_SPANS = 3 };
@@ -45,7 +45,7 @@ static void audit_row(rig *r, tally *t, const logprob_query *q, size_t output, c
     for (size_t v = 0; v < vocabulary; v++) peak = fmax(peak, logits[v]), reach = fmax(reach, fabsf(logits[v]));
     for (size_t v = 0; v < vocabulary; v++) mass += exp(logits[v] - peak);
     const double shift = peak + log(mass),
-                 slack = 0x1p-16 * reach; /* a product of other rows may sum in another order */
+                 slack = 0x1p-16 * reach; /* a matmul of other rows may sum in another order */
     for (size_t i = output * q->id_count; i < (output + 1) * q->id_count; i++) {
         if (q->ids[i] >= 0) tally_add(t, output, i, q->of_ids[i], (estimate){logits[q->ids[i]] - shift, slack});
         if (q->ids[i] < 0 && q->of_ids[i] != -INFINITY) rig_fail(r, "padding has the logprob %g", q->of_ids[i]);

@@ -1,4 +1,4 @@
-/* The LoRA deltas of adapters in linear, against their formula in float64. The other operations share that code, and
+/* LoRA deltas in the linear operation, against their formula in float64. The other operations share that code, and
  * tests/runtime/model/test_adapters.py checks them all in a whole model. */
 #include "runtime/backend/adapters.h"
 #include "support/reference.h"

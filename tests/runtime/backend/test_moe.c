@@ -1,4 +1,4 @@
-/* experts, against its formula in float64. */
+/* The MoE operation (router, experts and shared MLP), against its formula in float64. */
 #include "base/float16.h"
 #include "support/reference.h"
 
@@ -18,7 +18,7 @@ typedef struct {
 
 typedef struct {
     moe_op mix;
-    residual_op sum; /* through which alone the shared MLP may be read */
+    residual_op sum; /* the shared MLP's result may be read only by a residual */
 } operations;
 
 static void pass(backend *be, const batch *work, void *context) {
@@ -121,7 +121,7 @@ static void add_shared_mlp(rig *r, const stored_format *format, size_t width, op
     void *middle = rig_activations(r, NULL, rows * width), *y = rig_activations(r, NULL, rows * hidden);
     ops->mix.shared_gate_up = (linear_op){.w = gate_up, .rows = rows, .x = ops->mix.x, .y = middle};
     ops->mix.shared_down = (linear_op){.w = down, .rows = rows, .x = middle, .y = y, .read_once = true};
-    /* Each of the two passes adds it and halves the sum, which leaves three quarters. */
+    /* Each of the two passes adds the shared MLP's result and halves the sum, which leaves three quarters of it. */
     ops->sum = (residual_op){.rows = rows,
                              .hidden = hidden,
                              .branch = y,

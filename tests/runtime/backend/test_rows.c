@@ -1,4 +1,4 @@
-/* embed and residual, the operations that take each row by itself, against their formulas in float64; and memory. */
+/* The embedding and the fused residual add and RMSNorm, against their formulas in float64; and device memory. */
 #include "support/reference.h"
 
 static const float EPSILON = 1e-2f; /* large enough that leaving it out shows */
@@ -39,7 +39,7 @@ static void compare_embeddings(rig *r, const embed_op *op, const int32_t *tokens
     rig_judge(r, &t);
 }
 
-/* `soft embedding` holds the first `given` rows; the rest stand for zeros. */
+/* `soft_embedding` holds the first `given` rows; the rest stand for zeros. */
 static void compare_soft_embedding(rig *r, const embed_op *op, const float *soft_embedding, size_t given, size_t rows) {
     const size_t hidden = op->table->cols;
     const float *got = rig_read_activations(r, op->self_conditioning, rows * hidden);

@@ -1,6 +1,5 @@
-/* The head's biases, penalties, masks, filters and curves, and the states that it keeps. They answer to float64 and a
- * full sort of the logits that the backend gave in the same pass. tests/runtime/sample checks the curves' own formulas.
- */
+/* The LM head's biases, penalties, masks, filters and curves, and the states that it saves. They are checked against
+ * float64 and a full sort of the backend's own logits. tests/runtime/sample checks the curves' formulas. */
 #include <stdlib.h>
 
 #include "support/reference.h"
@@ -177,7 +176,7 @@ static void check(rig *r, const scenario *c, size_t vocabulary, size_t rows, flo
     const float *x = rig_values(r, limits.rows * HIDDEN, 3);
     head_op op = {.w = w, .table = w, .table_scale = 1, .cap = cap, .x = rig_activations(r, x, limits.rows * HIDDEN)};
 
-    /* A plain span shares the pass, and must not feel the other. */
+    /* A span with plain sampling shares the pass, and must not be affected by the other span's settings. */
     const size_t own = c->soft_embedding ? 0 : 1; /* a canvas comes first */
     span spans[2];
     spans[own] = ask(r, c, rows, vocabulary);

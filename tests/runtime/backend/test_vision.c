@@ -1,4 +1,4 @@
-/* The two ends of a vision tower, and the splice of its features, against their formulas in float64. */
+/* The vision tower's patch embedding and pooling, and the copy of its features into the text, against float64. */
 #include "support/reference.h"
 
 static const float EPSILON = 1e-2f;

@@ -1,7 +1,5 @@
-/* Attention over the cache's pages, with a running softmax, so that no row of scores is ever whole.
- *
- * A query meets the same pages in the same order whichever tile it is in, which keeps results independent of the batch.
- */
+/* RoPE, the write to the KV cache, and flash attention: an online softmax takes the keys a page at a time. A query
+ * meets the same pages in the same order whichever tile it is in, which keeps results independent of the batch. */
 #include <string.h>
 
 #include "runtime/backend/cpu/kv_cache.h"
@@ -20,7 +18,7 @@ size_t cpu_attention_floats(size_t head_dim) {
     return QUERIES_MAX * (PAGE_TOKENS + round_up(head_dim, PANEL)) + head_floats(head_dim);
 }
 
-/* ---- Writing ---- */
+/* ---- RMSNorm, RoPE and the KV cache write ---- */
 
 typedef struct {
     size_t axes, pairs; /* a head has one part for each axis, of twice `pairs` dimensions */
@@ -81,7 +79,7 @@ static void write_rows(void *context, size_t index, size_t worker) {
     for (size_t row = index * ROWS_PER_WRITE; row < end; row++) write_row(job, row);
 }
 
-/* ---- Attending ---- */
+/* ---- Flash attention ---- */
 
 /* Consecutive queries of one span that share a KV head. */
 typedef struct {
@@ -113,7 +111,7 @@ static void weigh_scores(const row_kernels *kernels, query_set *set, size_t q, s
     set->mass[q] += (float)kernels->exponentiate(scores + first, end - first, set->top[q], true).mass;
 }
 
-/* `next` is the head in the page that follows, or in this one again. */
+/* `next` is prefetched. It is the KV head in the following page, or in this page if there is no other. */
 static void attend_page(const attention_job *job, query_set *set, float_head head, const unsigned char *next,
                         size_t page_start) {
     const kernel_set *kernels = job->cpu->kernels;
@@ -151,7 +149,7 @@ static size_t tiles_per_head(const attention_job *job, const span *s) {
     return div_up(s->rows * job->gqa_ratio, job->tile_queries);
 }
 
-/* `offset` is that of one head of one row in the output. */
+/* Applies gated attention's sigmoid to the head that starts at `offset` in the output. */
 static void gate_output(const attention_op *op, size_t offset) {
     const size_t dim = op->shape->head_dim, width = op->shape->heads * dim;
     const float *gates =
@@ -190,7 +188,7 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {
         const float_head head = head_as_floats(job->cpu, shape, s, start, kv_head, set.sums + set.count * set.stride);
         const size_t later = size_min(start + PAGE_TOKENS, end - 1);
-        const bool expanded = page_is_quantized(shape, later); /* and then too short to be prefetched as floats */
+        const bool expanded = page_is_quantized(shape, later); /* such a page is too short to prefetch as floats */
         attend_page(job, &set, head, expanded ? head.data : head_in_page(job->cpu, shape, s, later, kv_head), start);
     }
     for (size_t q = 0; q < set.count; q++)

@@ -1,4 +1,4 @@
-/* The CPU's table of operations, and the memory that they work in. */
+/* The CPU backend's table of operations, and their scratch memory. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,7 +8,7 @@
 #include "runtime/backend/cpu/pack.h"
 
 enum { CACHE_LINE = 64, PREFILL_ROWS = 256 };
-enum { PROGRAM_BYTES = 12 << 20 }; /* the resident parts of its code and libraries */
+enum { PROGRAM_BYTES = 12 << 20 }; /* the resident parts of gesso's code and libraries */
 
 static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits *l, carver *c) {
     const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);

@@ -8,25 +8,26 @@
 #include "runtime/backend/cpu/kernels.h"
 #include "runtime/backend/cpu/memory.h"
 #include "runtime/backend/cpu/ranking.h"
+#include "runtime/backend/training.h"
 
 enum {
     HEAD_DIM_MAX = 512,
     HEAD_SLICE = TILE_ROWS, /* output rows whose logits are held at once */
-    MIX_DEPTH = 1024,       /* embeddings that a soft embedding takes at a time */
+    MIX_DEPTH = 1024,       /* rows of the embedding table that a dense soft embedding takes at a time */
 };
 
-/* The slots, among a product's, that one expert serves. */
+/* The run of a MoE matmul's sorted slots that one expert serves. */
 typedef struct {
     size_t expert, first, count;
 } segment;
 
-/* Taken once, by reserve. Pages that no pass touches never become resident. A slot is a row's choice of one expert:
- * row * experts_per_row + rank. */
+/* Allocated once, by reserve. Memory that no pass touches never becomes resident. A "slot" is one row's choice of one
+ * expert, numbered row * experts_per_row + the choice's rank. */
 typedef struct {
     float *workers; /* [threads, worker_floats] */
     size_t worker_floats;
-    unsigned char *quantized; /* the input of the product in hand */
-    float *queries;           /* [rows, heads * head_dim], after norm, rotation and scale */
+    unsigned char *quantized; /* the current matmul's quantized input */
+    float *queries;           /* [rows, heads * head_dim], after RMSNorm, RoPE and scale */
     float *scores;            /* [rows, experts] */
     uint32_t *chosen;         /* [slots]: the expert */
     float *gains;             /* [slots]: its weight */
@@ -39,7 +40,7 @@ typedef struct {
     float *table_panels;      /* [hidden / PANEL, MIX_DEPTH, PANEL] */
     float *mixed;             /* [HEAD_SLICE, hidden rounded up to PANEL] */
     float *ranks;             /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
-    float *before_gate;       /* [slots, a gated matrix's rows]: the sum of its adapters' LoRA deltas */
+    float *before_gate;       /* [slots, a gated matrix's rows]: the sum of its LoRA deltas */
     segment *lora_segments;   /* [experts] */
     float *convolved;         /* [rows, gdn_channels] */
 } cpu_scratch;
@@ -80,8 +81,10 @@ void cpu_pool(backend *be, const pool_op *op);
 void cpu_layer_input(backend *be, const layer_input_op *op);
 void cpu_gdn(backend *be, const gdn_op *op);
 void cpu_clip(backend *be, const clip_op *op);
+void cpu_project(backend *be, const project_op *op);
+void cpu_matmul(backend *be, const matmul_op *op);
 extern const training_ops cpu_training;
 
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
-/* What a worker needs for attention. */
+/* The scratch that one worker needs for attention. */
 size_t cpu_attention_floats(size_t head_dim);

@@ -1,4 +1,4 @@
-/* Token embeddings, and the norm of the soft embedding that self-conditioning reads. */
+/* Token embeddings, and the RMSNorm of the soft embedding that self-conditioning reads. */
 #include <string.h>
 
 #include "runtime/backend/cpu/lora.h"

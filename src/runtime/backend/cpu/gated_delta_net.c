@@ -1,4 +1,4 @@
-/* The gated delta rule, a token at a time. A task is one value head of one span, so its matrix stays in the cache from
+/* Gated DeltaNet, a token at a time. A task is one value head of one span, so its state stays in the core's cache from
  * row to row, and a sequence's results do not depend on where its chunks end. */
 #include <string.h>
 
@@ -10,7 +10,7 @@
 typedef struct {
     const cpu_backend *cpu;
     const gdn_op *op;
-    size_t channels, width; /* of q, k and v; and with z */
+    size_t channels, width; /* of q, k and v together; and of those with z */
     bool tentative;         /* which spans this round is for */
 } gdn_job;
 
@@ -18,14 +18,14 @@ static float *history_of(const gdn_shape *d, const span *s) {
     return s->recurrent_state + d->state_offset + d->value_heads * d->key_dim * d->value_dim;
 }
 
-/* The convolution's input number `index`, of the history and then the span. NULL stands for zeros. */
+/* The convolution's input number `index`, counted through the saved history and then the span. NULL means zeros. */
 static const float *input_at(const gdn_job *job, const span *s, size_t index) {
     const size_t kept = job->op->shape->taps - 1;
     if (index >= kept) return (const float *)job->op->qkvz + (s->first_row + index - kept) * job->width;
     return s->position ? history_of(job->op->shape, s) + index * job->channels : NULL;
 }
 
-/* x = L(x) * length */
+/* L2-normalizes x, and multiplies it by `length`. */
 static void set_length(float *x, size_t count, float length) {
     scale_row(x, x, count, inverse_rms(x, count, UNIT_EPSILON / (float)count) / sqrtf((float)count) * length);
 }

@@ -1,4 +1,4 @@
-/* Gates that no product can apply to its own result: those of Gemma 4's small variants. */
+/* Gates that no matmul can fuse: the per-layer inputs and the clipping of Gemma 4's small variants. */
 #include "runtime/backend/cpu/cpu.h"
 #include "runtime/backend/cpu/rms_norm.h"
 
@@ -12,10 +12,10 @@ static void gate_layer_input(void *context, size_t row, size_t worker) {
     const layer_input_op *op = context;
     const float *projected = (const float *)op->projected + row * op->stride;
     const float *looked_up = op->looked_up + row * op->stride;
-    const float factor = inverse_rms(projected, op->width, op->epsilon);
+    const float gain = inverse_rms(projected, op->width, op->epsilon);
     float *x = (float *)op->x + row * op->width;
     for (size_t i = 0; i < op->width; i++)
-        x[i] = activate(op->gate, x[i]) * (projected[i] * factor * op->norm->data[i] + looked_up[i]) * (float)M_SQRT1_2;
+        x[i] = activate(op->gate, x[i]) * (projected[i] * gain * op->norm->data[i] + looked_up[i]) * (float)M_SQRT1_2;
 }
 
 void cpu_layer_input(backend *be, const layer_input_op *op) {

@@ -1,4 +1,4 @@
-/* Logits, choices and soft embeddings, for HEAD_SLICE output rows at a time so that the logits stay small. */
+/* The LM head, sampling and soft embeddings, for HEAD_SLICE output rows at a time so that the logits stay small. */
 #include <string.h>
 
 #include "base/size.h"
@@ -45,7 +45,7 @@ static void reduce_row(void *context, size_t index, size_t worker) {
         job->rows[index].needs_mixing = true;
 }
 
-/* Moves the rows that need it to the front of the slice, and mixes those. */
+/* Moves the rows that need a dense soft embedding to the front of the slice, and computes it for those. */
 static void dense_soft_embeddings(slice *job) {
     const size_t vocabulary = job->op->w->rows;
     float *p = job->cpu->scratch.logits;

@@ -1,4 +1,4 @@
-/* Chooses among the kernel sets at run time, so that one build suits every processor of its architecture. */
+/* Chooses among the kernel sets at run time, so that one build suits every CPU of its architecture. */
 #include "runtime/backend/cpu/kernels.h"
 
 #include <string.h>
@@ -9,7 +9,7 @@
 static bool always(void) { return true; }
 
 #ifdef __x86_64__
-/* Every processor with AVX2 has F16C too. */
+/* Every CPU with AVX2 has F16C too. */
 static bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); }
 
 static bool has_avx512(void) {
@@ -42,5 +42,5 @@ gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_err
             *out = set;
             return GESSO_OK;
         }
-    return error_set(err, GESSO_UNSUPPORTED, "this processor has no kernels named \"%s\"; try \"auto\"", name);
+    return error_set(err, GESSO_UNSUPPORTED, "this CPU has no kernels named \"%s\"; try \"auto\"", name);
 }

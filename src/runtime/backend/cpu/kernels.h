@@ -9,18 +9,18 @@ enum {
     PANEL = 32,     /* weight rows that are multiplied together */
     TILE_ROWS = 64, /* the most activation rows in one call */
     DOT_ROWS = 4,
-    /* One row's product waits for memory, and a core's prefetcher runs only so far ahead in any one stream of
-     * addresses. So a lone row takes this many distant panels at once. */
+    /* A GEMV is bound by memory, and a core's prefetcher runs only so far ahead in any one stream of addresses. So a
+     * GEMV reads this many distant panels at once. */
     STREAMS = 3,
 };
 
 typedef enum { CODES_NONE, CODES_4, CODES_8, CODES_E2M1 } code_kind;
 
 static inline size_t code_bits(code_kind kind) { return kind == CODES_8 ? 8 : 4; }
-/* The activations that share a scale. */
+/* How many activations share a scale when they are quantized. */
 static inline size_t block_length(code_kind kind) { return kind == CODES_E2M1 ? 16 : 32; }
 
-/* Twice an E2M1 value is an integer. Raised by E2M1_RAISE it is a level that the kernels take as they would a code. */
+/* Twice an E2M1 value is an integer. Adding E2M1_RAISE makes it an unsigned level, which kernels treat as a code. */
 enum { E2M1_RAISE = 12 };
 static const uint8_t e2m1_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
 
@@ -45,7 +45,7 @@ static inline size_t panel_bytes(panel_format f, size_t depth) {
     return f.codes ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
 }
 
-/* out[t][j] = sum over c of x[t][c] * w[c][j], added up in float32 in the order of c. */
+/* One call of a GEMM microkernel: out[t][j] = sum over c of x[t][c] * w[c][j], in float32 and in the order of c. */
 typedef struct {
     const void *w; /* a panel */
     panel_format format;
@@ -58,7 +58,7 @@ typedef struct {
     bool accumulate; /* the sums start from out, not from 0 */
     /* A panel like w that will be read soon, or NULL. It is prefetched evenly while the arithmetic goes on. */
     const void *next;
-    /* If set, there is one row, and STREAMS panels this far apart, each with a row of out. Not with `accumulate`. */
+    /* If set, this is a GEMV over STREAMS panels this far apart, each with a row of out. Not with `accumulate`. */
     size_t stream_bytes;
 } tile;
 
@@ -73,16 +73,16 @@ typedef struct {
     void (*dot)(const float *w, size_t cols, const void *const *x, size_t rows, float *out);
 } float_kernels;
 
-/* How activations are quantized is the set's own affair, and may depend on the weights' codes. */
+/* Each kernel set quantizes activations in its own way, which may depend on the weights' codes. */
 typedef struct {
-    /* Of `count` activations, in whole blocks. */
+    /* The size of `count` quantized activations, which are whole blocks. */
     size_t (*quantized_bytes)(code_kind kind, size_t count);
     /* Writes x [count], and then zeros up to `padded`. */
     void (*quantize)(const float *x, size_t count, size_t padded, code_kind kind, void *out);
     void (*multiply)(const tile *work);
 } integer_kernels;
 
-/* Lines of PANEL codes from a cache page, with float16 scales and biases. */
+/* Lines of PANEL codes from a quantized KV cache page, with float16 scales and biases. */
 typedef struct {
     const uint8_t *codes;
     size_t bits, lines;
@@ -113,10 +113,10 @@ typedef struct {
     size_t (*find_at_least)(const float *x, size_t count, float bar, uint16_t *places);
     /* With `keep`, also z = e^(z - top). */
     softmax_sums (*exponentiate)(float *z, size_t count, float top, bool keep);
-    /* Rounds to float16, and to its largest values rather than to infinity. `out` has room for whole panels. */
+    /* Rounds to float16, saturating at its largest value. `out` has room for whole panels. */
     void (*narrow)(const float *x, size_t count, uint16_t *out);
-    /* out [lines, PANEL]. Keys have factors for each place in a line, and a byte's two codes are of adjacent lines.
-     * Values have factors for each of PAGE_TOKENS lines, and a byte's two codes are half a line apart. */
+    /* Dequantize to out [lines, PANEL]. Keys have a scale for each place in a line, and a byte holds codes of adjacent
+     * lines. Values have a scale for each of PAGE_TOKENS lines, and a byte holds codes half a line apart. */
     void (*expand_keys)(const code_lines *from, float *out);
     void (*expand_values)(const code_lines *from, float *out);
     void (*delta_rule)(const delta_step *step);
@@ -130,7 +130,7 @@ typedef struct {
     const row_kernels *rows;
 } kernel_set;
 
-/* NULL or "auto" gives the best set that this processor runs. */
+/* NULL or "auto" gives the best set that this CPU runs. */
 gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_error *err);
 
 extern const float_kernels portable_floats, avx2_floats, avx512_floats, neon_floats;

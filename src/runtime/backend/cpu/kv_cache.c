@@ -9,7 +9,7 @@ static dtype float_type(const cpu_backend *cpu) { return cpu->exact ? DTYPE_F32 
 
 static size_t code_bytes(const attention_shape *a) { return head_floats(a->head_dim) * a->cache_bits / 8; }
 
-/* Of the scales, or of the biases, of the keys or of the values. */
+/* How many scales a head's keys have in a page. The keys' biases, and the values' scales and biases, are as many. */
 static size_t factor_count(const attention_shape *a) { return a->head_dim / a->cache_group * PAGE_TOKENS; }
 
 static size_t head_bytes(const cpu_backend *cpu, const attention_shape *a, bool quantized) {
@@ -33,7 +33,7 @@ unsigned char *head_in_page(const cpu_backend *cpu, const attention_shape *a, co
 static void quantize_token(const attention_shape *a, const float *x, uint8_t *codes, f16 *factors) {
     for (size_t first = 0; first < a->head_dim; first += a->cache_group, factors += PAGE_TOKENS) {
         const affine_factors f = affine_quantize(x + first, a->cache_group, a->cache_bits, codes + first);
-        float poison = 0; /* a NaN has no code, but must still spoil the request that it belongs to */
+        float poison = 0; /* a NaN has no code, so it is carried in the scale */
         for (size_t i = 0; i < a->cache_group; i++) poison += 0 * x[first + i];
         factors[0] = f32_to_f16(f.scale + poison);
         factors[factor_count(a)] = f32_to_f16(f.bias);

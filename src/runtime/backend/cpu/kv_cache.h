@@ -1,9 +1,9 @@
-/* How a cache page holds one KV head.
+/* The layout of the paged KV cache: how a page holds one KV head.
  *
  * As floats it is keys [PAGE_TOKENS / PANEL, head_dim, PANEL] and then values [head_dim / PANEL, PAGE_TOKENS, PANEL].
- * Both are panels, so attention's two products are the float kernel reading memory in order.
- * Quantized, it is codes in that same order, and then float16 [keys or values, scales or biases, groups, PAGE_TOKENS].
- * Two 4-bit codes in a byte are of one token, so threads that write different tokens share no byte. */
+ * Both are panels, so attention's two matmuls use the float GEMM kernel and read memory in order. Quantized, it is
+ * codes in that same order, and then float16 [keys or values, scales or biases, groups, PAGE_TOKENS]. Two 4-bit codes
+ * in a byte are of one token, so threads that write different tokens share no byte. */
 #pragma once
 
 #include "base/size.h"
@@ -31,6 +31,7 @@ typedef struct {
 /* The head in the page that holds `position`, as it is stored. */
 unsigned char *head_in_page(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position,
                             size_t kv_head);
-/* The same as floats. A quantized one is expanded into `scratch` [head_floats], which stays in the core's cache. */
+/* That head as floats. A quantized head is dequantized into `scratch` [head_floats], which stays in the core's
+ * cache. */
 float_head head_as_floats(const cpu_backend *cpu, const attention_shape *a, const span *s, size_t position,
                           size_t kv_head, float *scratch);

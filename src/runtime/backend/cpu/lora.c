@@ -1,10 +1,10 @@
-/* A LoRA delta is two more products, on the run of rows that has it. Their sum is then the main product's addend. */
+/* A LoRA delta is two more matmuls, on the run of rows that has it. The deltas' sum is the main matmul's addend. */
 #include "runtime/backend/cpu/lora.h"
 
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cpu/pack.h"
 
-/* Narrows a product to the slots [first, end). */
+/* Restricts a matmul to the slots [first, end). */
 static matmul_args only_slots(const cpu_backend *cpu, matmul_args p, size_t first, size_t end) {
     segment *narrowed = cpu->scratch.lora_segments;
     size_t count = 0;

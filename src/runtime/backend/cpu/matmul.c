@@ -1,4 +1,4 @@
-/* Cuts a product into tiles of TILE_ROWS activation rows by one panel, and finishes each while it is in cache. */
+/* Cuts a matmul into tiles of TILE_ROWS activation rows by one panel, and runs each epilogue while its tile is hot. */
 #include "runtime/backend/cpu/matmul.h"
 
 #include <stdalign.h>
@@ -56,7 +56,7 @@ typedef struct {
     const void *x[TILE_ROWS];
 } row_set;
 
-/* With a `spacing`, for STREAMS panels that many apart. */
+/* With a `spacing`, this is a GEMV over STREAMS panels that lie that many panels apart. */
 static void multiply_packed(const matmul_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
                             float *out) {
     const packed_matrix *packed = job->packed;

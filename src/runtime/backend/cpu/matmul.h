@@ -1,4 +1,4 @@
-/* Rows of activations times a matrix, or times the expert that each was routed to. */
+/* Matmul of rows of activations with a matrix, or in a MoE with the expert that each row was routed to. */
 #pragma once
 
 #include "runtime/backend/cpu/cpu.h"
@@ -11,10 +11,10 @@ typedef struct {
     float *y;            /* [slots, matrix_width] */
     size_t y_stride;     /* if its rows are wider than that */
     const float *addend; /* [slots, w's rows], added before the gate; or NULL. It may be y, and then has y's stride */
-    /* If set, y gets only this many of w's rows, and no gate. The first starts a panel. A gated matrix gives all. */
+    /* If set, y gets this many ungated outputs from first_output, which starts a panel. A gated w gives all. */
     size_t plain_outputs, first_output;
 
-    /* For experts. Without segments there is one slot a row. */
+    /* For a MoE. Without segments there is one slot a row. */
     size_t slots_per_row;
     const segment *segments;
     size_t segment_count;

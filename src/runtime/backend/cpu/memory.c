@@ -30,10 +30,10 @@ void block_free(void *block) {
     free(memory);
 }
 
-/* The start of a block. Each allocation follows a cache line that points back to it. */
+/* The header of one of an arena's blocks. Each allocation follows a cache line that points back to the header. */
 typedef struct slab {
     size_t bytes, used;
-    size_t holders; /* the allocations, and the arena while it takes from here */
+    size_t holders; /* a reference count: the allocations, and the arena while this is its current slab */
 } slab;
 
 static void slab_drop(slab *s) {

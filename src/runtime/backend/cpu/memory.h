@@ -16,5 +16,5 @@ typedef struct {
 /* Zeroed and 64-byte aligned; NULL when there is no room. */
 void *arena_take(arena *a, size_t bytes);
 void arena_give_back(void *memory); /* accepts NULL */
-/* What has been taken stays valid. */
+/* Allocations stay valid after their arena is closed. */
 void arena_close(arena *a);

@@ -1,4 +1,4 @@
-/* Routes rows to experts, and sorts them so that each expert's weights are read once. */
+/* The MoE operation: routes rows to experts, and sorts them by expert so that each expert's weights are read once. */
 #include "runtime/backend/cpu/lora.h"
 #include "runtime/backend/moe_routing.h"
 

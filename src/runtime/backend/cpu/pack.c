@@ -69,7 +69,7 @@ static void scatter(const row_kernels *kernels, const float *values, size_t coun
     }
 }
 
-/* One group of one row: `to` is the row's first word. */
+/* Stores one group of one row's codes in a panel. `to` is the row's first word. */
 static void scatter_codes(const uint8_t *codes, size_t count, size_t bits, unsigned char *to) {
     for (size_t i = 0; i < count; i += bits == 4 ? 8 : 4, to += sizeof(uint32_t) * PANEL) {
         uint32_t word, high = 0;
@@ -80,8 +80,8 @@ static void scatter_codes(const uint8_t *codes, size_t count, size_t bits, unsig
     }
 }
 
-/* A row as its panel holds it. No processor multiplies FP8, so that is quantized again to 8-bit integers, whose steps
- * are a sixteenth of FP8's at the top of a group's range. */
+/* Reads a row as its panel will hold it. No CPU multiplies FP8, so that is quantized again to 8-bit integers, whose
+ * steps are a sixteenth of FP8's at the top of a group's range. */
 static void read_codes(const weight_stack *source, size_t row, uint8_t *codes, float *scales, float *biases,
                        float *values) {
     const size_t group = source->group, groups = source->cols / group;
@@ -137,7 +137,7 @@ static void pack_panels(const cpu_backend *cpu, const matrix *m) {
     }
 }
 
-/* Quantizes values [MIX_GROUP, stride] down each of PANEL columns, evenly about 0. */
+/* Quantizes each of PANEL columns of values [MIX_GROUP, stride] symmetrically. */
 static void quantize_columns(const float *values, size_t stride, unsigned char *group) {
     float peaks[PANEL] = {0}, inverses[PANEL];
     for (size_t i = 0; i < MIX_GROUP; i++)
@@ -216,7 +216,7 @@ static float float_at(const unsigned char *values, dtype type, size_t index) {
 void matrix_read_packed(const matrix *m, size_t expert, size_t row, size_t first, size_t count, float *out) {
     const packed_matrix *packed = m->packed;
     const panel_format f = packed->format;
-    const bool multiplied = row >= matrix_width(m); /* by the gate */
+    const bool multiplied = row >= matrix_width(m); /* it is an up row, not a gate row */
     const size_t output = multiplied ? row - matrix_width(m) : row;
     const size_t panel = m->gate ? output / (PANEL / 2) : output / PANEL;
     const size_t place = output - panel * panel_outputs(m) + (multiplied ? PANEL / 2 : 0);

@@ -16,7 +16,7 @@ typedef struct {
     unsigned char *transposed;
 } packed_matrix;
 
-/* A gated panel holds the gate's rows and then the rows that they multiply, so it gives half as many outputs. */
+/* A gated panel holds gate rows and then the matching up rows, so it gives half as many outputs. */
 static inline size_t panel_outputs(const matrix *m) { return m->gate ? PANEL / 2 : PANEL; }
 static inline size_t panel_count(const matrix *m) { return div_up(matrix_width(m), panel_outputs(m)); }
 
@@ -28,9 +28,9 @@ static inline size_t panel_row(const matrix *m, size_t panel, size_t place) {
 
 /* The group of the transposed copy that starts at a row of the table, a multiple of MIX_GROUP. */
 unsigned char *transposed_group(const matrix *table, size_t row, size_t panel);
-/* Columns [first, first + count) of a row of a packed matrix. */
+/* Dequantizes columns [first, first + count) of a row of a packed matrix. */
 void matrix_read_packed(const matrix *m, size_t expert, size_t row, size_t first, size_t count, float *out);
-/* A row of a matrix without experts: out [cols]. From the panels if there are any, so the file stays out of memory. */
+/* Reads a row of a dense matrix to out [cols]. It uses the panels if there are any, so the file stays out of memory. */
 void matrix_read_row(const matrix *m, size_t row, float *out);
 
 size_t cpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m);

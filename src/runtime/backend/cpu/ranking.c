@@ -23,7 +23,7 @@ static bool select_last(candidate *list, size_t count, size_t most_tokens, doubl
         swap(&list[first + (end - first) / 2], &list[end - 1]);
         const candidate pivot = list[end - 1];
         size_t ahead = first;
-        for (size_t i = first; i < end - 1; i++) { /* with no branch, which would be a coin toss */
+        for (size_t i = first; i < end - 1; i++) { /* branchless, since the comparison is unpredictable */
             const bool before = ranks_before(list[i], pivot);
             swap(&list[i], &list[ahead]);
             ahead += before;
@@ -42,7 +42,7 @@ static bool select_last(candidate *list, size_t count, size_t most_tokens, doubl
     return first >= most_tokens || mass_before >= most_mass;
 }
 
-/* A value that about `wanted` tokens reach. Uses the list as scratch. */
+/* Estimates the logit that about `wanted` tokens reach. It uses the list as scratch. */
 static float guess_bar(ranking *r, size_t wanted) {
     if (wanted >= r->vocabulary / 2) return -FLT_MAX;
     size_t samples = 0;

@@ -1,6 +1,6 @@
-/* The head of one row's ranking, found without sorting. A sample of the row suggests a bar that a few thousand tokens
- * reach, one vector scan lists them, and a selection works on that list. The bar is lowered only if the list runs out.
- * Any thread may use its own. */
+/* Finds a row's best tokens for top-k and top-p without sorting. A sample of the row suggests a threshold (the "bar")
+ * that a few thousand tokens reach, one SIMD scan lists them, and a quickselect works on that list. The bar is lowered
+ * only if the list runs out. Each thread uses a ranking of its own. */
 #pragma once
 
 #include <float.h>
@@ -13,7 +13,7 @@ typedef struct {
     float mass; /* e^(value - top), where a search needs it */
 } candidate;
 
-/* Starts with its first five members. */
+/* The caller sets the first five members, and zeroes the rest. */
 typedef struct {
     const row_kernels *kernels;
     const float *z; /* [vocabulary], with no NaN */
@@ -28,12 +28,12 @@ static inline bool ranks_before(candidate a, candidate b) {
     return (a.value > b.value) | ((a.value == b.value) & (a.id < b.id));
 }
 
-/* What every live token ranks before. */
+/* Every token that is not masked ranks before this one. */
 #define AFTER_ALL_LIVE ((candidate){.id = UINT32_MAX, .value = -FLT_MAX})
 
 /* The last live token that has fewer than `most_tokens`, and less than `most_mass`, before it. */
 candidate ranking_last(ranking *r, size_t most_tokens, double most_mass);
-/* Leaves in the list just the tokens up to `last`. It then serves no further search until `count` is set to 0. */
+/* Leaves in the list just the tokens up to `last`. Set `count` to 0 before any further search. */
 void ranking_cut(ranking *r, candidate last);
 /* Makes sure that the list holds every token that reaches `bar`. */
 void ranking_reach(ranking *r, float bar);

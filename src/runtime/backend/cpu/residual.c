@@ -1,4 +1,4 @@
-/* The sums and norms between two sublayers, fused: a row stays in the first-level cache through all of them. */
+/* The fused residual add and RMSNorms between two sublayers. A row stays in the L1 cache through all of them. */
 #include "base/size.h"
 #include "runtime/backend/cpu/cpu.h"
 #include "runtime/backend/cpu/rms_norm.h"
@@ -42,9 +42,9 @@ static void update_rows(void *context, size_t index, size_t worker) {
         if (scalar != 1) scale_row(x, x, hidden, scalar);
         if (op->normalize) scale_row(x, x, hidden, inverse_rms(x, hidden, op->epsilon));
         if (op->copy) scale_row((float *)op->copy + row * hidden, x, hidden, 1);
-        const float factor = inverse_rms(x, hidden, op->epsilon);
+        const float gain = inverse_rms(x, hidden, op->epsilon);
         for (size_t i = 0; i < RESIDUAL_READERS && op->readers[i].norm; i++)
-            weigh_row((float *)op->readers[i].out + row * hidden, x, hidden, factor, op->readers[i].norm->data);
+            weigh_row((float *)op->readers[i].out + row * hidden, x, hidden, gain, op->readers[i].norm->data);
     }
 }
 

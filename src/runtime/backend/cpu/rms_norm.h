@@ -1,4 +1,4 @@
-/* RMS normalization of one row. */
+/* RMSNorm of one row. */
 #pragma once
 
 #include <math.h>
@@ -20,15 +20,15 @@ static inline float inverse_rms(const float *x, size_t count, float epsilon) {
     return 1 / sqrtf(dot_product(x, x, count) / (float)count + epsilon);
 }
 
-static inline void scale_row(float *out, const float *x, size_t count, float factor) {
-    for (size_t i = 0; i < count; i++) out[i] = x[i] * factor;
+static inline void scale_row(float *out, const float *x, size_t count, float gain) {
+    for (size_t i = 0; i < count; i++) out[i] = x[i] * gain;
 }
 
-static inline void weigh_row(float *out, const float *x, size_t count, float factor, const float *weights) {
-    for (size_t i = 0; i < count; i++) out[i] = x[i] * factor * weights[i];
+static inline void weigh_row(float *out, const float *x, size_t count, float gain, const float *weights) {
+    for (size_t i = 0; i < count; i++) out[i] = x[i] * gain * weights[i];
 }
 
-/* out = N(x) * norm, or x without a norm. `out` may be `x`. */
+/* out = RMSNorm(x) with these weights, or a copy of x if `norm` is NULL. `out` may be `x`. */
 static inline void rms_norm(float *out, const float *x, size_t count, const vector *norm, float epsilon) {
     if (norm)
         weigh_row(out, x, count, inverse_rms(x, count, epsilon), norm->data);

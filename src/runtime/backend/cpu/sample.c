@@ -29,7 +29,7 @@ static candidate last_by_min_p(ranking *r, const sampling *how) {
     return ranks_before(by_share, by_count) ? by_count : by_share;
 }
 
-/* Masks the likeliest of the tokens up to `last`. */
+/* XTC: among the tokens up to `last`, masks those above the threshold except the least likely of them. */
 static void exclude_top_choices(ranking *r, const sampling *how, float *z, candidate last, double mass) {
     if (last.value > -FLT_MAX) {
         ranking_cut(r, last);
@@ -46,7 +46,7 @@ static void exclude_top_choices(ranking *r, const sampling *how, float *z, candi
     r->count = 0;
 }
 
-/* But for XTC, each filter keeps a head of the ranking, so together they come to one last token. */
+/* Except for XTC, each filter keeps a prefix of the ranking, so together they come down to one last token. */
 static void filter(ranking *r, const sampling *how, float *z, double mass) {
     candidate last = AFTER_ALL_LIVE;
     const size_t most_tokens = how->top_k ? how->top_k : SIZE_MAX, before_xtc = how->xtc ? SIZE_MAX : most_tokens;
@@ -75,7 +75,7 @@ size_t score_tokens(ranking *r, const sampling *how, float *z, softmax_sums sums
     return r->count;
 }
 
-/* ---- The draw ---- */
+/* ---- Gumbel-max sampling ---- */
 
 typedef struct {
     random_key key;
@@ -85,7 +85,7 @@ typedef struct {
 } gumbel_draw;
 
 static inline void consider(gumbel_draw *l, uint32_t token, float level) {
-    const float most_gumbel = 16.7f; /* of the largest float32 under 1 */
+    const float most_gumbel = 16.7f; /* the noise of the largest float32 under 1 */
     if (level + most_gumbel < l->best_score) return;
     const uint32_t word = random_word_at(l->key, l->first_word + token, l->words);
     /* -ln(-ln u) <= -ln(1 - u), which the word's leading ones bound. That spares nearly all logarithms. */

@@ -1,4 +1,4 @@
-/* Reduces one row of logits to a row_choice. Any thread may call these, with a list of its own. */
+/* Samples one row of logits, giving a row_choice. Any thread may call these, with a list of its own. */
 #pragma once
 
 #include "runtime/backend/cpu/ranking.h"
@@ -11,6 +11,6 @@ void edit_logits(const sampling *how, float *logits, size_t vocabulary);
 row_choice choose_token(const row_kernels *kernels, const span *s, size_t output, float *z, size_t vocabulary,
                         candidate *list);
 
-/* The middle of choose_token: lists the tokens that may be picked, each with its score in the draw as its value, and
- * returns how many there are. `sums` are those of z. */
+/* The filters of choose_token: lists the tokens that may be picked, each with its score before Gumbel noise as its
+ * value, and returns how many there are. `sums` are the softmax sums of z. */
 size_t score_tokens(ranking *r, const sampling *how, float *z, softmax_sums sums);

@@ -1,5 +1,5 @@
-/* Here the sums run down the table's columns, so its own panels do not serve. A quantized table has a transposed copy
- * for the integer kernels. Any other is turned into float32 panels MIX_DEPTH rows at a time. */
+/* The dense GEMM sums down the embedding table's columns, so the LM head's panels do not serve. A quantized table has a
+ * transposed copy for the integer kernels. Any other is turned into float32 panels MIX_DEPTH rows at a time. */
 #include "runtime/backend/cpu/soft_embedding.h"
 
 #include <string.h>
@@ -8,7 +8,7 @@
 #include "runtime/backend/cpu/pack.h"
 #include "runtime/backend/sparse_soft_embedding.h"
 
-/* Reading one embedding out of its panels takes about as long as a GEMM takes over this many. */
+/* Reading one embedding out of its panels takes about as long as the GEMM spends on this many embeddings. */
 enum { GATHER_COST = 256 };
 
 bool soft_embedding_sparse(const cpu_backend *cpu, const matrix *table, const float *p, float *out, size_t worker) {
@@ -45,8 +45,8 @@ typedef struct {
     const cpu_backend *cpu;
     const matrix *table;
     size_t rows, panels;
-    size_t first, depth;     /* floats: the table's rows in hand */
-    size_t row_bytes, parts; /* integers */
+    size_t first, depth;     /* for the float kernel: the table's rows that are in table_panels */
+    size_t row_bytes, parts; /* for the integer kernel */
 } mix_job;
 
 static void spread_row(void *context, size_t index, size_t worker) {

@@ -1,4 +1,4 @@
-/* The two ends of a vision tower: cutting an image into patches, and pooling them into tokens. */
+/* The vision tower's first and last steps: cutting an image into patches, and pooling them into tokens. */
 #include <string.h>
 
 #include "runtime/backend/cpu/pack.h"

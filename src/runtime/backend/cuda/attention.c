@@ -2,10 +2,9 @@
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 
-enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* stands for the batch's own, which other spans would change */
+enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* replaces key_bound, which depends on the other spans */
 
-/* For the spans [first, end), in one launch. With `split`, their keys are divided among enough thread blocks to fill
- * the GPU. */
+/* Runs attention for the spans [first, end) in one launch. With `split`, it uses split-KV to fill the GPU. */
 static void attend(gpu *c, attention_job job, const span *first, const span *end, bool split) {
     const bool paired = attends_in_pairs(&c->queue, &job);
     const size_t cluster = paired ? 2 : 1,
@@ -27,15 +26,15 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
     if (job.splits > 1) launch_merge_attention(&c->queue, &job);
 }
 
-/* A canvas is always attended whole, so it is split as if it were alone. A causal row may come in a chunk of any size,
- * so it is never split. */
+/* A row's bits must not depend on the batch. A canvas always comes whole, so it gets the split-KV that it would get
+ * alone. A causal row may come in a chunk of any size, so its keys are never split. */
 static void attend_deterministically(gpu *c, const attention_job *job) {
     const span *s = c->work->spans, *end = s + c->work->count;
     for (; s < end && s->role == ROLE_DENOISE; s++) attend(c, *job, s, s + 1, true);
     if (s < end) attend(c, *job, s, end, false);
 }
 
-static void decode(gpu *c, attention_job job, const attention_op *op) {
+static void attend_decoding(gpu *c, attention_job job, const attention_op *op) {
     const size_t keys = job.window ? size_min(c->key_bound, (size_t)job.window) : c->key_bound;
     const size_t to_fill = 2 * (size_t)c->queue.sm_count / (c->work->rows * (size_t)job.kv_heads);
     job.splits = (int)size_max(size_min(size_min(to_fill, keys / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
@@ -67,7 +66,7 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
                                .whole_images = shape->images == IMAGE_MASK_WHOLE};
     if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
-        decode(c, job, op);
+        attend_decoding(c, job, op);
     } else {
         launch_rope_and_cache(&c->queue, &job, op);
         if (!op->out) return;

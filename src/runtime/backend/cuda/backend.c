@@ -1,4 +1,4 @@
-/* The CUDA plug-in's entry: opening a GPU, and its scratch memory. */
+/* The CUDA plug-in's entry point: its table of operations, opening and closing a GPU, and the scratch memory. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -33,14 +33,14 @@ size_t logit_pitch(size_t vocabulary) { return round_up(vocabulary, TILE_ROWS); 
 static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), soft_rows = l->canvas_length ? head_rows : 0;
-    const size_t split_queries = (size_t)c->queue.sm_count * 128; /* keys are split only up to a block each */
+    const size_t split_queries = (size_t)c->queue.sm_count * 128; /* split-KV stops at one thread block an SM */
     carver parts = {.memory = memory, .alignment = 1024};
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&parts, sizeof *s.member * (count))
-    /* With adapters, experts' gates wait in the room for their outputs, if that is wide enough. */
+    /* With LoRA, the experts' gate and up results are held in the MoE's output buffer, unless that is too narrow. */
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
-    /* Splits stop at one wave of thread blocks, unless they are fixed whatever the rows. */
+    /* Split-K stops at one wave of thread blocks, except in deterministic mode, where it ignores the row count. */
     const size_t wave = (size_t)c->queue.sm_count * GROUPED_TILES * TILE_ROWS;
     CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * GROUPED_ROWS_MAX);
     CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
@@ -107,7 +107,7 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
 
 /* ---- Opening and closing ---- */
 
-/* Of one processor's tensor cores in a cycle, on dense bfloat16 with float32 sums. GeForce GPUs have the least. */
+/* The FLOP that one SM's tensor cores do in a cycle, on dense bfloat16 with float32 sums. GeForce GPUs do the least. */
 static double operations_per_cycle(const struct cudaDeviceProp *chip) {
     if (chip->major == 9 || chip->major == 10) return 4096;
     return chip->major == 8 && chip->minor == 0 ? 2048 : 512;
@@ -128,7 +128,7 @@ static device_facts describe(const backend *be) {
     return facts;
 }
 
-/* The errors that spoil a context are the ones that every later call returns again. */
+/* A sticky error, which leaves the CUDA context unusable, is one that is returned again after it has been cleared. */
 static gesso_status check_alive(backend *be, gesso_error *err) {
     const gpu *c = gpu_of(be);
     cudaSetDevice(c->device);
@@ -233,7 +233,7 @@ static gesso_status start(gpu *c, const backend_options *options, gesso_error *e
     TRY(gpu_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
     TRY(gpu_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
-    /* The side stream's kernel must get its SMs before the experts', which keeps every SM that it gets to the end. */
+    /* The side stream has priority, because the experts' persistent kernel never gives up an SM once it has it. */
     TRY(gpu_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
     TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->spare_stream, cudaStreamNonBlocking), "starting", err));
     TRY(gpu_status(c, cudaEventCreateWithFlags(&c->handover, cudaEventDisableTiming), "starting", err));

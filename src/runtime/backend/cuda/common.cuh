@@ -12,12 +12,12 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 __host__ __device__ constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
 
-/* For a block that takes a row, and whose threads take 8 values each. */
+/* The threads of a thread block that takes one row, 8 values a thread. */
 inline int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) * WARP; }
 
 inline const float *data_of(const vector *v) { return v ? v->data : nullptr; }
 
-/* On Hopper a kernel may start while the one before it drains, so every kernel calls await_inputs. */
+/* On Hopper, programmatic dependent launch (PDL) starts a kernel while the previous one drains. See await_inputs. */
 template <class... Parameters, class... Arguments>
 void launch_clusters(cuda_queue *q, unsigned cluster_blocks, void (*kernel)(Parameters...), dim3 grid, int threads,
                      int shared_bytes, const Arguments &...arguments) {
@@ -37,8 +37,8 @@ void launch(cuda_queue *q, Kernel kernel, dim3 grid, int threads, int shared_byt
     launch_clusters(q, 1, kernel, grid, threads, shared_bytes, arguments...);
 }
 
-/* Before this, a kernel may read only weights and the batch, and write nothing. Pointers to what other kernels wrote
- * must not be __restrict__, or the compiler may move their loads above it. */
+/* Waits for the previous kernel. Every kernel calls it, and until then may only read weights and the batch. Pointers to
+ * what other kernels wrote must not be __restrict__, or the compiler may move their loads above the wait. */
 __device__ inline void await_inputs() {
 #if __CUDA_ARCH__ >= 900
     asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -53,7 +53,7 @@ __device__ inline float warp_sum(float x) {
     return x;
 }
 
-/* A value and whose it is. The lower index wins a tie. */
+/* A value and its index, for argmax. The lower index wins a tie. */
 struct ranked {
     float value;
     int index;
@@ -151,7 +151,7 @@ struct vec8 {
     }
 };
 
-/* The eight values from `at` on. The loads of AHEAD parts are in flight together. */
+/* Adds up the split-K partial sums of the eight values from `at` on. AHEAD loads are issued before any is used. */
 template <int AHEAD>
 __device__ vec8 add_parts(split_values from, size_t at) {
     vec8 sum = {};

@@ -1,4 +1,4 @@
-/* Dense bfloat16 products through cuBLASLt. It is column-major, so it computes y^T = w x^T.
+/* GEMMs through cuBLASLt. The library is column-major, so it is asked for y^T = w x^T.
  * The algorithm is its heuristic's first choice, never a timed one, so that a seed gives one reply run after run. */
 #include <string.h>
 

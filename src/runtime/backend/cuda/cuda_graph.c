@@ -15,7 +15,7 @@ static unsigned sampling_kernels(const sampling *how) {
            sampling_shapes_draw(how) << 3;
 }
 
-/* Covers all that the operations read of the batch on the host. */
+/* Two batches with the same key cause the same launches. */
 static uint64_t graph_key_of(const gpu *c, const batch *work, backend_pass *pass, const void *context) {
     uint64_t hash = hash_with(hash_with((uintptr_t)pass, (uintptr_t)context),
                               c->key_bound + (c->least_divisor > 0) + 2 * c->only_decodes);
@@ -32,7 +32,8 @@ static uint64_t graph_key_of(const gpu *c, const batch *work, backend_pass *pass
     return hash;
 }
 
-/* NULL the first time: most prompts have a length that never comes again, and recording costs more than issuing. */
+/* Looks the key up in an LRU cache. A new key is only noted, and gives NULL: most prompts have a length that never
+ * comes again, and capturing costs more than launching. */
 static cached_graph *find_graph(gpu *c, uint64_t key) {
     cached_graph *oldest = c->graphs;
     for (cached_graph *entry = c->graphs; entry < c->graphs + GRAPH_CACHE_SIZE; entry++) {
@@ -88,7 +89,7 @@ const cudaGraphConditionalHandle *graph_condition(gpu *c) {
     return &c->condition;
 }
 
-/* The conditional node's body is captured from a spare stream, which stands in for the main one meanwhile. */
+/* A conditional node's body must be captured from another stream, so a spare one replaces the main one meanwhile. */
 static void swap_streams(gpu *c) {
     cudaStream_t main = c->queue.stream;
     c->queue.stream = c->spare_stream;

@@ -1,11 +1,11 @@
-/* y = x w^T for one quantized matrix and many rows, on Hopper.
+/* Dense GEMM on Hopper: y = x w^T for one quantized matrix and many rows.
  *
- * Tiling:   a block stays on its processor, and takes pieces of work in turn: 128 rows of w, N rows of x, and all of
- *           the columns or a split of them. Two warps feed a ring, one with weights and one with x. Eight warps each
- *           unpack 16 rows of w in registers. The blocks are paired, and each fetches half of the x that both need.
- * Budget:   memory up to about 128 rows of 8-bit weights, and then arithmetic. The L2 cache is never far behind: at
- *           N = 128 a block would take 49 bytes a cycle from it alone, and takes 33 as one of a pair.
- * Numerics: the same bits as grouped_gemm. Each split writes a y of its own in bfloat16, for the next kernel to add:
+ * Tiling:   thread blocks are persistent, and take pieces of work: 128 rows of w, N rows of x, and all the columns or a
+ *           split of them. Two producer warps fill a ring buffer, with weights and with x. Eight warps each dequantize
+ *           16 rows of w in registers. In a cluster of two, each thread block multicasts half of x.
+ * Budget:   memory up to about 128 rows of 8-bit weights, and then arithmetic. The L2 cache is close to the limit too:
+ *           at N = 128 a thread block reads 33 bytes a cycle from it, and would read 49 without its partner.
+ * Numerics: the same bits as grouped_gemm.cu. Split-K writes partial sums in bfloat16 for the next kernel to add:
  *           adding them here costs 5 us, in waits for memory. INT8 sums are exact until they are scaled. */
 #include <cuda.h>
 
@@ -15,7 +15,7 @@ namespace {
 
 constexpr int PAIR = 2, MULTIPLIERS = 8;
 
-/* The widest sums need more than an equal share of the registers, and those are handed over by fours of warps. */
+/* At width 256 the consumers need the producers' registers, and setmaxnreg moves those only between warpgroups. */
 __host__ __device__ constexpr bool trades_registers(int width) { return width == 256; }
 __host__ __device__ constexpr int block_threads(int width) {
     return (MULTIPLIERS + (trades_registers(width) ? 4 : 2)) * WARP;
@@ -36,8 +36,8 @@ struct dense_job {
     int chunks, splits, pieces;
 };
 
-/* Pieces that share weights are adjacent, so that the weights are read from memory once. The last pair of an odd
- * number of tiles has one that only keeps its partner company. */
+/* Pieces that share weights are adjacent, so that the weights are read from memory once. With an odd number of tiles,
+ * the last cluster has a spare thread block, which multicasts its half of x and stores nothing. */
 struct piece {
     int tile, chunk, split, first_step, end_step;
 
@@ -50,7 +50,7 @@ struct piece {
     }
 };
 
-/* Calls fetch(piece, step, stage) for each of the block's steps, once both blocks have drained that stage. */
+/* Calls fetch(piece, step, stage) for each of the thread block's steps, once the cluster has drained that stage. */
 template <class Ring, class Fetch>
 __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
     ring_cursor at;
@@ -63,7 +63,7 @@ __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
     }
 }
 
-/* Starts while the kernel before is still running. */
+/* The weights start to arrive while the previous kernel is still running. */
 template <matrix_layout LAYOUT, int N>
 __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
     const device_matrix &w = job.gemm.w;
@@ -76,7 +76,7 @@ __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
     });
 }
 
-/* Each copy lands in both blocks of the pair. */
+/* Each TMA copy is multicast to both thread blocks of the cluster. */
 template <matrix_layout LAYOUT, int N>
 __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
     const int own_row = blockIdx.x % PAIR * (N / PAIR);
@@ -91,7 +91,7 @@ __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
     });
 }
 
-/* A lane has the tile's rows `slot` and the next, for a quarter of the chunk's rows. */
+/* The epilogue. A lane has the tile's rows `slot` and `slot` + 1, for a quarter of the chunk's rows. */
 template <matrix_layout LAYOUT, int N>
 __device__ void store_results(const gemm_job &job, int slot, int first_row, int split,
                               const sum_type<LAYOUT> (&sums)[N / 2], const float (&x_scales)[N / WARP]) {
@@ -130,7 +130,7 @@ template <matrix_layout LAYOUT, int N>
 __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
     const device_matrix &w = job.gemm.w;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    /* Half of the lanes of each of a strip's blocks make 16 adjacent outputs, which fill a sector of y. */
+    /* A warp takes half of the lanes of each fragment, which makes 16 adjacent outputs: a whole sector of y. */
     const int frag = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
     const typename strip_share<LAYOUT, 1>::offsets own(w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane,
                                                        frag);
@@ -151,8 +151,8 @@ __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
             if constexpr (LAYOUT != LAYOUT_TILES_INT8) share.load(r.stages[at.stage], own);
             uint32_t a[4][4];
 #pragma unroll
-            for (int k = 0; k < 4; k++) {                  /* two products stay in flight while the next is unpacked */
-                if constexpr (LAYOUT == LAYOUT_TILES_INT8) /* a[k] was in flight until the last wait */
+            for (int k = 0; k < 4; k++) {                  /* two wgmmas run while the next is unpacked */
+                if constexpr (LAYOUT == LAYOUT_TILES_INT8) /* a[k] was in use until the last wait */
                     share.load_plane(r.stages[at.stage], own, k);
                 else
                     share.pin();
@@ -194,11 +194,11 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_gemm(const __grid_c
             if (warp == MULTIPLIERS && elect_one()) feed_weights(job, r);
             if (warp == MULTIPLIERS + 1 && elect_one()) feed_x(job, r);
         }
-        sync_cluster(); /* the partner may still have to signal this block */
+        sync_cluster(); /* the other thread block may still arrive at this one's barriers */
     }
 }
 
-/* Rows and columns past the ends of x read as zeros. */
+/* Makes the TMA descriptor of x. Rows and columns past its ends read as zeros. */
 void map_rows(cuda_queue *q, const gemm_job &job, int box_rows, CUtensorMap *map) {
     static const auto encode = [] {
         void *function = nullptr;
@@ -223,8 +223,8 @@ struct plan {
 
 int paired(int count) { return ceil_div(count, PAIR) * PAIR; }
 
-/* The quickest by a count of cycles, with the job's splits or else with any that take one wave. A timed choice would
- * change the sums from run to run. */
+/* Picks the width with the fewest estimated cycles, and unless `keep_splits` the split-K too, within one wave. Choosing
+ * by timing would change the rounding from run to run. */
 plan choose_plan(const cuda_queue *q, const gemm_job &job, bool keep_splits) {
     constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 2500;
     const int sm_count = q->sm_count / PAIR * PAIR;

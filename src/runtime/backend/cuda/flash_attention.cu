@@ -1,13 +1,13 @@
-/* Fused attention over cache pages, for every kind of span: without Hopper, or over a quantized KV cache.
+/* Flash attention over the paged KV cache, for any span. It serves GPUs before Hopper, and any quantized KV cache.
  *
- * Tiling:   the (row, head) queries that share a KV head are packed together. A block is two groups of four warps,
- *           each with 64 queries and their running softmax and output in registers. A head of 512 would not fit
- *           there, so both groups then take the same 64 queries, and half of the output's dimensions each.
- *           Tiles of keys and of values pass through a ring in shared memory. The last warp to finish with a slot
- *           refills it, so no warp waits for another, and one group's softmax overlaps the other's products.
- *           A quantized cache has no ring: the whole block expands one tile at a time into shared memory.
+ * Tiling:   the (row, head) queries that share a KV head are packed together. A thread block is two groups of four
+ *           warps, each with 64 queries and their online softmax and output in registers. A head of 512 would not fit
+ *           there, so both groups then take the same 64 queries, and half of the output's dimensions each. Tiles of
+ *           keys and of values pass through a ring buffer in shared memory. The last warp to finish with a slot refills
+ *           it, so no warp waits for another, and one group's softmax overlaps the other's MMAs. A quantized cache has
+ *           no ring: the whole thread block dequantizes one tile at a time.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
- * Numerics: float32 scores and sums; the weights are rounded to bfloat16 for their product with the values. */
+ * Numerics: float32 scores and sums; the softmax weights are rounded to bfloat16 to multiply the values. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
@@ -18,7 +18,7 @@ template <int DIM_, bool HOPPER_, bool QUANTIZED_>
 struct config {
     static constexpr int DIM = DIM_, OUT_DIM = DIM < 256 ? DIM : 256, QUERIES = DIM <= 256 ? 128 : 64;
     static constexpr bool HOPPER = HOPPER_, QUANTIZED = QUANTIZED_;
-    /* Without Hopper, everything must fit in 99 KB. */
+    /* Without Hopper, all shared memory must fit in 99 KB. */
     static constexpr int TILE_BYTES = DIM <= 128 ? PAGE_TOKENS * DIM * 2 : (HOPPER ? 32 : 16) * 1024;
     static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = !QUANTIZED && (HOPPER || DIM <= 128) ? 4 : 2;
     static constexpr int QUERY_BYTES = QUERIES * DIM * 2, RING_END = QUERY_BYTES + SLOTS * TILE_BYTES;
@@ -113,7 +113,7 @@ __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS
     }
 }
 
-/* By the whole block: the keys from `position` on to the first slot, and their values to the second. */
+/* The whole thread block loads the keys from `position` on into the first slot, and their values into the second. */
 template <class C>
 __device__ void fill_slots(const attention_job &job, int page_base, int kv_head, int position, char *slots) {
     __syncthreads();
@@ -226,7 +226,7 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention(const __grid_const
 
 constexpr int MERGE_THREADS = 128;
 
-/* A thread takes 8 dimensions of one query, and weighs each split's output by its share of the softmax. */
+/* Merges the splits of the keys. A thread takes 8 dimensions of one query. */
 template <int AHEAD>
 __global__ void __launch_bounds__(MERGE_THREADS) merge_attention(attention_job job) {
     await_inputs();

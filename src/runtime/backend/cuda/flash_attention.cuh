@@ -1,6 +1,6 @@
-/* What the attention kernels share: which queries and keys a thread block takes, the running softmax, and the way in
- * and out of shared memory. C gives a kernel's sizes: DIM, of which a warpgroup makes OUT_DIM; QUERIES in a thread
- * block; and KEYS in a tile. */
+/* What the flash attention kernels share: the mask, the online softmax, which queries and keys a thread block takes,
+ * and the merge of split-KV. The template parameter C gives a kernel's sizes: the head's DIM, of which a warpgroup
+ * computes OUT_DIM; the QUERIES of a thread block; and the KEYS of a tile. */
 #pragma once
 
 #include "runtime/backend/cuda/kv_cache.cuh"
@@ -23,7 +23,7 @@ __device__ inline key_range visible_keys(const attention_job &job, const device_
     return keys;
 }
 
-/* The running softmax of one of a thread's two queries, in powers of 2. Four lanes share a query. */
+/* The online softmax of one of a thread's two queries, in base 2. Four lanes share a query. */
 struct online_softmax {
     key_range sees;
     float top = -INFINITY, sum = 0;
@@ -39,14 +39,14 @@ struct online_softmax {
         for (int i = 0; i < COUNT / 2; i++)
             if (i / 2 * 8 + i % 2 < first || i / 2 * 8 + i % 2 >= end) scores[i / 2 * 4 + 2 * half + i % 2] = -INFINITY;
     }
-    /* Returns the factor for the query's output so far. */
+    /* Changes the reference maximum, and returns the factor that rescales the query's output so far. */
     __device__ float move_to(float new_top) {
         const float factor = fast_exp2(new_top == top ? 0 : top - new_top);
         top = new_top;
         sum *= factor;
         return factor;
     }
-    /* Makes room for the query's masked scores, and returns that factor. */
+    /* Raises the reference maximum to cover a tile's masked scores, and returns the same factor. */
     template <int COUNT>
     __device__ float raise(const float (&scores)[COUNT], int half, float scale) {
         float best = -INFINITY;
@@ -58,7 +58,7 @@ struct online_softmax {
         constexpr float SLACK = 6;
         return move_to(best > top + SLACK ? ceilf(best) : top);
     }
-    /* Then turns the scores into weights. */
+    /* Turns the scores into softmax weights. It follows raise. */
     template <int COUNT>
     __device__ void weigh(float (&scores)[COUNT], int half, float scale) {
         const float shift = top == -INFINITY ? 0 : top;
@@ -75,7 +75,7 @@ struct online_softmax {
     }
 };
 
-/* For both of a thread's queries. One branch serves them, so that their arithmetic can be interleaved. */
+/* Masks and raises both of a thread's queries. One `if` covers both, so that their arithmetic can be interleaved. */
 template <int COUNT>
 __device__ void mask_and_raise(online_softmax (&softmax)[2], float (&scores)[COUNT], int first_key, float scale,
                                float (&factors)[2]) {
@@ -97,12 +97,12 @@ __device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
     for (int i = 0; i < COUNT; i++) out[i] *= factors[i / 2 % 2];
 }
 
-/* Which queries and keys a thread block takes. The grid is [KV heads * TEAM, teams, splits], and the TEAM blocks of a
- * cluster take the same keys. */
+/* Which queries and keys a thread block takes. The grid is [KV heads * CLUSTER, clusters, splits], and the thread
+ * blocks of a cluster take the same keys. */
 struct assignment {
     device_span s;
     int kv_head, gqa_ratio; /* query heads for each KV head */
-    int first_query, count; /* a span's queries are numbered row * sharing + head. The count may be 0 or less */
+    int first_query, count; /* numbered row * gqa_ratio + head in the span. The count may be 0 or less */
     int cluster_queries;
     int first_tile, tiles;
 
@@ -113,7 +113,7 @@ struct assignment {
         a.gqa_ratio = job.heads / job.kv_heads;
         int cluster = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
         int span = job.first_span;
-        for (;; span += WARP) { /* each lane asks a span */
+        for (;; span += WARP) { /* each lane counts one span's clusters */
             const int own = span + threadIdx.x % WARP;
             const int clusters =
                 own < job.work.span_count ? ceil_div(job.work.spans[own].rows * a.gqa_ratio, CLUSTER * C::QUERIES) : 0;
@@ -141,7 +141,7 @@ struct assignment {
     }
 };
 
-/* Hopper's bulk copy, to the same place in each of the cluster's first `blocks` thread blocks, which are 1 or 2. */
+/* A TMA bulk copy, multicast to the same address in the cluster's first `blocks` thread blocks, which are 1 or 2. */
 __device__ inline void copy_to_cluster(uint32_t to, const char *from, int bytes, barrier &filled, int blocks) {
     if (blocks == 2)
         asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
@@ -155,7 +155,7 @@ __device__ inline void copy_to_cluster(uint32_t to, const char *from, int bytes,
             : "memory");
 }
 
-/* By both warpgroups. A barrier must follow. */
+/* Both warpgroups copy the queries to shared memory. A barrier must follow. */
 template <class C>
 __device__ void load_queries(const attention_job &job, const assignment &mine, char *shared) {
     for (int query = threadIdx.x / 8; query < (mine.count <= 64 ? 64 : C::QUERIES); query += 2 * GROUP_THREADS / 8) {
@@ -171,7 +171,7 @@ __device__ void load_queries(const attention_job &job, const assignment &mine, c
     fence_for_async<C::HOPPER>();
 }
 
-/* A warp's 16 queries go through the queries' shared memory, to leave in whole 16-byte pieces. */
+/* A warp's 16 outputs are staged in the queries' shared memory, so that they are stored 16 bytes at a time. */
 template <class C>
 __device__ void store_output(const attention_job &job, const assignment &mine, const online_softmax (&softmax)[2],
                              const float (&out)[C::OUT_DIM / 2], int warp_query, int group_dim, char *shared) {
@@ -202,7 +202,7 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
     }
 }
 
-/* Weighs parts of a softmax's output together. A part's weights are relative to 2^log, and add up to `count`. */
+/* Merges partial attention outputs. A part's softmax weights are relative to 2^log, and add up to `count`. */
 struct merger {
     float top = -1e30f, sum = 0;
     vec8 out = {};
@@ -216,8 +216,7 @@ struct merger {
     __device__ vec8 result() const { return out * (sum == 0 ? 0 : 1 / sum); }
 };
 
-/* The 8 values from `at` on in the launch's [rows, heads, head_dim]. The loads of AHEAD splits are in flight together.
- */
+/* Merges the splits of the 8 values from `at` on in [rows, heads, head_dim], loading AHEAD splits at a time. */
 template <int AHEAD>
 __device__ vec8 merge_splits(const attention_job &job, size_t at) {
     const size_t queries = size_t(job.rows) * job.heads, query = unsigned(at) / unsigned(job.head_dim);

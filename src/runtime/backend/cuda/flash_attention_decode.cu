@@ -1,11 +1,11 @@
-/* A decoding step's attention in one launch: the norms and RoPE, the write to the KV cache, attention, and the merge of
- * its splits. Every sequence has one row.
+/* Flash decoding in one launch, for a batch of one row a sequence: RMSNorm and RoPE of q and k, the write to the KV
+ * cache, attention, and the merge of split-KV.
  *
- * Tiling:   a thread block takes one KV head of one sequence, and a split of its keys. The heads that share it are the
- *           rows of one mma. Each of four warps takes 16 keys at a time through a ring of its own, and fetches the
- *           first while the kernel before is still running. The last block of a head to finish merges the splits.
+ * Tiling:   a thread block takes one KV head of one sequence, and a split of its keys. The query heads that share it
+ *           are the rows of one MMA. Each of four warps takes 16 keys at a time through its own ring buffer, and
+ *           fetches the first while the previous kernel is still running. The last split to finish does the merge.
  * Budget:   memory in a batch: each key and value is read once. For one request, the latency of one launch.
- * Numerics: as attention.cu, with the sums in another fixed order. */
+ * Numerics: as flash_attention.cu, with the sums in another fixed order. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 #include "runtime/backend/cuda/rope.cuh"
 
@@ -57,7 +57,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
         fetch(keys, 0, stage), fetch(keys, 1, stage);
     }
 
-    /* The last split has the row's own key and value. Its helper warps make them, beside the queries. */
+    /* The last split covers the new token. Its helper warps compute that key and value while the others do q. */
     const bool writes = split == job.splits - 1 && op.written_heads > job.heads;
     const cached_row cached(job, row, s);
     const auto task_for = [&](int place) {
@@ -96,7 +96,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
             const auto await_tile = [&](int is_value) {
                 char *data = shared.warps[warp].tiles[is_value][at.stage];
                 shared.filled[warp][is_value][at.stage].await(at.lap);
-                if (writes && tile == position / KEYS && lane < DIM / 8) /* it was fetched before they were written */
+                if (writes && tile == position / KEYS && lane < DIM / 8) /* the tile was fetched before the write */
                     *reinterpret_cast<uint4 *>(data + swizzled(DIM, position % KEYS, lane)) =
                         *reinterpret_cast<const uint4 *>(&shared.heads[QUERIES + is_value][lane * 8]);
                 __syncwarp();
@@ -183,7 +183,7 @@ void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
 
 } // namespace
 
-/* The rings for heads of 256 would not fit in 99 KB. */
+/* The ring buffers for heads of 256 would not fit in 99 KB of shared memory. */
 bool decode_attention_takes(const attention_op *op) {
     const attention_shape &shape = *op->shape;
     return op->out && !op->grid_across && !shape.cache_bits && (shape.head_dim == 64 || shape.head_dim == 128) &&

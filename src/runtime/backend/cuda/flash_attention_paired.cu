@@ -1,12 +1,11 @@
-/* Fused attention for heads of up to 256 over bfloat16 cache pages, on Hopper.
+/* Flash attention on Hopper, for heads of up to 256 over a bfloat16 KV cache.
  *
- * Tiling:   queries are packed as in attention.cu, and a warpgroup takes 64 of them.
- *           One more warp feeds a ring with tiles of keys and values. Thread blocks are paired, and each fetches half
- *           of every tile for both. The warpgroups take turns with the tensor cores, and each does its softmax
- *           in the other's turn.
- * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Alone, a thread block would need 32 bytes a cycle from the
- *           L2 cache, which gives an SM about 26.
- * Numerics: as attention.cu. */
+ * Tiling:   queries are packed as in flash_attention.cu, and each of two warpgroups takes 64 of them. A producer warp
+ *           fills a ring buffer with tiles of keys and values. Thread blocks run in clusters of two, and each
+ *           multicasts half of every tile. The warpgroups ping-pong: one does its softmax while the other multiplies.
+ * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Without its partner, a thread block would need 32 bytes a
+ *           cycle from the L2 cache, which gives an SM about 26.
+ * Numerics: as flash_attention.cu. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
@@ -18,7 +17,7 @@ struct config {
     static constexpr bool HOPPER = true;
     static constexpr int DIM = DIM_, OUT_DIM = DIM, QUERIES = 128, KEYS = PAGE_TOKENS;
     static constexpr int TILE_BYTES = KEYS * DIM * 2, SLOTS = DIM < 256 ? 8 : 4;
-    /* As many of the queries' dimensions as fit stay in registers, in steps of 16: shared memory is the next limit. */
+    /* Shared memory's bandwidth is the next limit, so this many steps of 16 query dimensions stay in registers. */
     static constexpr int HELD_STEPS = DIM < 256 ? DIM / 16 : 6;
 };
 
@@ -30,7 +29,7 @@ struct shared_storage {
 
 __device__ int warps_for(int queries) { return queries <= 0 ? 0 : queries <= 64 ? 4 : 8; }
 
-/* By one warp. The ring carries each tile's keys, then its values. */
+/* The producer warp. The ring buffer carries each tile's keys, then its values. */
 template <class C>
 __device__ void feed(const attention_job &job, const assignment &mine, shared_storage<C> &shared) {
     const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
@@ -174,7 +173,7 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention_paired(const __gri
             yield_registers<24>();
             if (busy && warp == 8) feed<C>(job, mine, shared);
         }
-        sync_cluster(); /* the partner may still have to signal this block */
+        sync_cluster(); /* the other thread block may still arrive at this one's barriers */
     }
 }
 

@@ -1,11 +1,11 @@
-/* Fused attention for heads of 512 over bfloat16 cache pages, on Hopper.
+/* Flash attention on Hopper, for heads of 512 over a bfloat16 KV cache.
  *
- * Tiling:   a thread block takes 64 queries, and each of two warpgroups makes half of their output's dimensions. The
- *           warpgroups take turns with the tiles of 32 keys: one scores a tile and passes its weights to the other, so
- *           the tensor cores work for one while the other does its softmax. Each has a warp that feeds it. Thread
- * blocks are paired as in flash_attention_paired.cu. Budget:   arithmetic, and close behind it shared memory: a tile
- * takes 1,024 cycles of the first and 1,340 of the second. Numerics: as attention.cu. The softmax's reference points
- * are integers, so rescaling rounds nothing. */
+ * Tiling:   a thread block takes 64 queries, and each of two warpgroups computes half of their output's dimensions. The
+ *           warpgroups alternate on tiles of 32 keys: one scores a tile and passes its softmax weights to the other, so
+ *           one multiplies while the other does its softmax. Each has a producer warp. Thread blocks run in clusters of
+ *           two, as in flash_attention_paired.cu.
+ * Budget:   a tile takes 1,024 cycles of the tensor cores, and 1,340 of shared memory.
+ * Numerics: as flash_attention.cu. The softmax's reference maxima are integers, so rescaling rounds nothing. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 
 namespace {
@@ -18,9 +18,9 @@ struct config {
 using C = config;
 constexpr int PAIR = 2, THREADS = 3 * GROUP_THREADS;
 constexpr int TILE_BYTES = C::KEYS * C::DIM * 2, TO_VALUES = PAGE_TOKENS * C::DIM * 2;
-constexpr int HELD_STEPS = 10; /* of 16 dimensions of the queries, that fit in registers */
+constexpr int HELD_STEPS = 10; /* steps of 16 query dimensions that stay in registers */
 
-/* A warpgroup's buffers: its own tile's keys, and its half of the values of the tile before and of its own. */
+/* A warpgroup's buffers: the keys of its own tile, and its half of the values of the previous tile and of its own. */
 enum { KEYS_SLOT, EARLIER_VALUES, OWN_VALUES, SLOTS };
 
 struct shared_storage {
@@ -30,7 +30,7 @@ struct shared_storage {
     barrier filled[2][SLOTS], drained[2][SLOTS];
 };
 
-/* By one warp, for one warpgroup. */
+/* The producer warp of one warpgroup. */
 __device__ void feed(const attention_job &job, const assignment &mine, shared_storage &shared, int group) {
     const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
     const int blocks = mine.cluster_queries > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
@@ -38,7 +38,7 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
         shared.drained[group][slot].await<true>(count - 1);
         shared.filled[group][slot].expect(bytes);
     };
-    /* Each 8 keys have half of their values in one run. */
+    /* In the swizzled layout, a warpgroup's half of the values of 8 keys is one contiguous run. */
     const auto fetch_values = [&](int slot, int count, const char *keys) {
         constexpr int RUNS = C::KEYS / 8, RUN_BYTES = TILE_BYTES / 2 / RUNS;
         start(slot, count, TILE_BYTES / 2);
@@ -108,7 +108,7 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
         pin(out);
         release(slot);
     };
-    /* From the warp at the same place in the other warpgroup. Gives the factors for the output so far. */
+    /* Takes the weights from the matching warp of the other warpgroup, and the factors that rescale the output. */
     const auto receive = [&](uint32_t(&weights)[C::KEYS / 16][4], float(&factors)[2]) {
         asm volatile("bar.sync %0, %1;" ::"r"(3 + (warp ^ 4)), "n"(2 * WARP) : "memory");
 #pragma unroll
@@ -198,7 +198,7 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention_wide(const __grid_
         yield_registers<40>();
         if (busy && warp < 10) feed(job, mine, shared, warp - 8);
     }
-    sync_cluster(); /* the partner may still have to signal this block */
+    sync_cluster(); /* the other thread block may still arrive at this one's barriers */
 #endif
 }
 

@@ -1,5 +1,5 @@
-/* The gated delta rule, in three launches: the convolution, the recurrence, and the output's norm and gate.
- * Tiling:   the columns of a head's matrix do not affect each other, so a block takes 16 of them through all of a
+/* Gated DeltaNet, in three launches: the causal convolution, the delta rule's recurrence, and the gated RMSNorm.
+ * Tiling:   the columns of a head's state do not affect each other, so a thread block takes 16 of them through all of a
  *           span's rows. Eight lanes keep a column in registers, and the state is stored column by column.
  * Budget:   a step reads and writes the state once. A prompt is bound by the latency from one token to the next.
  * Numerics: float32, a token at a time, so a sequence's results do not depend on where its chunks end. */
@@ -14,7 +14,7 @@ struct gdn_job {
     device_batch work;
     bool tentative; /* which spans this round is for */
     int key_heads, value_heads, key_dim, value_dim, taps;
-    int channels, width; /* of q, k and v; and with z */
+    int channels, width; /* of q, k and v together; and of those with z */
     const float *convolution, *decay, *decay_bias, *out_norm;
     size_t state_offset;
     float epsilon;
@@ -26,7 +26,7 @@ struct gdn_job {
     __device__ float *history(const device_span &s) const {
         return s.recurrent_state + state_offset + value_heads * key_dim * value_dim;
     }
-    /* The convolution's input number `index`, of the history and then the span. */
+    /* The convolution's input number `index`, counted through the saved history and then the span. */
     __device__ float input(const device_span &s, int index, int channel) const {
         if (index >= taps - 1) return widen(qkvz[size_t(s.first_row + index - (taps - 1)) * width + channel]);
         return s.position ? history(s)[index * channels + channel] : 0;
@@ -61,7 +61,7 @@ __device__ float column_sum(float x) {
     return x;
 }
 
-/* What a block needs of some rows, so that no token waits for memory. Keys are padded with zeros to KEY_DIM. */
+/* Some rows' inputs in shared memory, so that no token waits for global memory. Keys are zero-padded to KEY_DIM. */
 template <int KEY_DIM>
 struct staged_rows {
     static constexpr int ROWS = 4096 / KEY_DIM;
@@ -131,7 +131,7 @@ __global__ void __launch_bounds__(THREADS) recur(const __grid_constant__ gdn_job
         if (!s.tentative && exists(i)) stored[i * COLUMN_LANES] = state[i];
 }
 
-/* A warp takes one head of one row. The blocks of a span's last row also keep the convolution's last inputs. */
+/* A warp takes one head of one row. The thread blocks of a span's last row also save the convolution's history. */
 __global__ void __launch_bounds__(THREADS) norm_and_gate(const __grid_constant__ gdn_job job) {
     const int row = blockIdx.x, head = blockIdx.y * WARPS + threadIdx.x / WARP, lane = threadIdx.x % WARP;
     const device_span &s = job.work.spans[job.work.row_spans[row]];

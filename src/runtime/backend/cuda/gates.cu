@@ -1,5 +1,5 @@
-/* The gates that only some families have: attention's, and those of Gemma 4's small variants.
- * Tiling:   a block takes a row.
+/* Elementwise gates: gated attention, Gemma 4's per-layer inputs and clipping, and the GLU after a cuBLASLt GEMM.
+ * Tiling:   a thread block takes a row, or in bias_and_gate a part of one.
  * Budget:   the latency of one launch.
  * Numerics: float32, rounded once. */
 #include "runtime/backend/cuda/common.cuh"

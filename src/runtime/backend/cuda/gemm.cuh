@@ -3,9 +3,9 @@
 
 #include "runtime/backend/cuda/weight_tiles.cuh"
 
-/* Some of one expert's rows. An expert's rows are divided evenly among as few chunks as will hold them. */
+/* Some of one expert's rows of x. An expert's rows are divided evenly among as few chunks as will hold them. */
 struct chunk {
-    int expert, first, rows; /* no rows: this block has nothing to do */
+    int expert, first, rows; /* with no rows, the thread block has nothing to do */
 
     /* The row of y for the chunk's row i. */
     __device__ int target(const gemm_job &job, int i) const {
@@ -23,7 +23,7 @@ inline int most_chunks(const gemm_job &job, int capacity) {
     return min(pairs, job.route.experts + (job.rows > capacity ? pairs / capacity : 0));
 }
 
-/* Of a routed job, by a whole warp. */
+/* A whole warp counts the chunks of all the experts. */
 template <int CAPACITY>
 __device__ int count_chunks(const gemm_job &job) {
     int chunks = 0;
@@ -33,7 +33,7 @@ __device__ int count_chunks(const gemm_job &job) {
     return __reduce_add_sync(ALL_LANES, chunks);
 }
 
-/* Chunk number `index`. Each warp works it out from the counts, which spares a sorting kernel. */
+/* Returns chunk number `index`. Each warp works it out from the experts' counts, which spares a sorting kernel. */
 template <int CAPACITY>
 __device__ chunk find_chunk(const gemm_job &job, int index) {
     if (!job.route.counts) return {0, index * CAPACITY, min(CAPACITY, job.rows - index * CAPACITY)};
@@ -64,8 +64,8 @@ __device__ chunk find_chunk(const gemm_job &job, int index) {
 }
 
 /* One GEMM, or two of which the second reads the first. Each piece of the second waits only for its own chunk, so it
- * fills the SMs as the first drains. Thread blocks draw the pieces in order from `queue`, so whatever a piece waits for
- * has been drawn by a block that is running, in whichever order the GPU starts them. */
+ * fills the SMs as the first drains. This cannot deadlock: thread blocks take pieces from `queue` in order, so whatever
+ * a piece waits for belongs to a thread block that is already running. */
 struct gemm_chain {
     gemm_job jobs[2];
     work_queue *queue; /* NULL for one GEMM, whose pieces need no order */
@@ -76,12 +76,12 @@ __device__ inline void await_count(const int *counter, int wanted) {
         asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
 }
 
-/* After a barrier with the threads whose stores it announces. */
+/* Publishes finished work. The caller must first have passed a barrier with the threads that stored it. */
 __device__ inline void add_to_count(int *counter) {
     asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-/* Stores a lane's four results for one row of y. `slot` is the number of the first, in the tiles' order of rows. */
+/* The epilogue: stores a lane's four results for one row of y. `slot` numbers the first, in the tiles' row order. */
 struct result_writer {
     char *column;
     int row_bytes, valid;

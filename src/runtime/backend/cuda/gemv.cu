@@ -1,10 +1,10 @@
-/* y = x w^T for tiled weights and a few rows of x: autoregressive steps.
+/* GEMV: y = x w^T for tiled weights and a few rows of x, as in autoregressive decoding.
  *
- * Tiling:   a block takes 32 rows of w and 8 rows of x. Its 8 warps take the steps of 64 columns in turn, straight
- *           from memory to registers, and add their sums at the end.
- * Budget:   memory. The products are short, so the ramp counts: a dense product asks for its first weights while the
- *           kernel before it is still running.
- * Numerics: as tiled_gemm, with the sums in another fixed order. */
+ * Tiling:   a thread block takes 32 rows of w and 8 rows of x. Its 8 warps share out the steps of 64 columns, load them
+ *           straight from memory to registers, and add their sums at the end.
+ * Budget:   memory. A launch is short, so its start-up counts: a dense GEMV loads its first weights while the previous
+ *           kernel is still running.
+ * Numerics: as tiled_gemm.cu, with the sums in another fixed order. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -13,7 +13,7 @@ constexpr int WARPS = 8;
 
 template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ gemm_job job) {
-    constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps whose loads are in flight together */
+    constexpr int AHEAD = LAYOUT_BITS(LAYOUT) == 4 ? 3 : 2; /* steps that are loaded before they are needed */
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
     const int first = job.w.steps * blockIdx.z / job.splits + warp, steps = job.w.steps * (blockIdx.z + 1) / job.splits;
     if (job.route.counts) await_inputs();

@@ -1,4 +1,4 @@
-/* The CUDA backend's state, and what its host files call of each other. */
+/* The CUDA backend's state, and the functions that its host files share. */
 #pragma once
 
 #include <cublasLt.h>
@@ -8,7 +8,7 @@
 #include "runtime/backend/cuda/kernels.h"
 
 enum {
-    HEAD_ROWS = 256,    /* output rows in a slice of the head; their logits are 268 MB on the 26B */
+    HEAD_ROWS = 256,    /* output rows that the LM head takes at a time; their logits are 268 MB on the 26B */
     COLS_MAX = 1 << 18, /* a stored row must fit the uploader's buffers */
     BLAS_PLANS = 64,
     GRAPH_CACHE_SIZE = 96,
@@ -16,7 +16,7 @@ enum {
     CONTEXT_BYTES = 640 << 20,
 };
 
-/* A library product's shape, and the algorithm that cuBLASLt chose for it. */
+/* A cuBLASLt GEMM's shape. Its plan holds the descriptors and the algorithm that cuBLASLt chose for that shape. */
 typedef struct {
     int rows, inner, outputs; /* y [rows, outputs] = x [rows, inner] times w */
     int w_is_inner_major;     /* w is [inner, outputs], not [outputs, inner] */
@@ -33,16 +33,16 @@ typedef struct {
 typedef struct {
     uint64_t key;
     size_t last_used;
-    cudaGraphExec_t graph; /* NULL until the signature is seen again */
+    cudaGraphExec_t graph; /* NULL until the key is seen a second time */
 } cached_graph;
 
-/* Written by kernels, in host memory. */
+/* Kernels write these straight to pinned host memory. */
 typedef struct {
     int experts_touched;
     row_choice choices[];
 } pass_results;
 
-/* The start of the batch on the GPU. Uploading the batch zeroes it. */
+/* These counters lie at the start of the batch on the GPU, so uploading a batch zeroes them. */
 typedef struct {
     int experts_touched;
     moe_counters layers[2];
@@ -70,7 +70,7 @@ typedef struct {
     atomic_size_t peak_bytes; /* any thread may read it */
 } memory_ledger;
 
-/* A batch on its way to the GPU. Two take turns, since a pass may be queued before the last has begun. */
+/* A pinned copy of a batch. Two buffers alternate, since a pass may be queued before the previous upload has run. */
 typedef struct {
     char *memory; /* pinned */
     cudaEvent_t sent;
@@ -85,7 +85,7 @@ typedef struct {
     bool int8, deterministic;
     backend_limits limits;
 
-    cuda_queue queue, side; /* the second, for what runs beside the experts */
+    cuda_queue queue, side; /* the side stream runs a shared MLP concurrently with the MoE router */
     cudaStream_t spare_stream;
     cudaEvent_t results_ready, handover;
     cublasLtHandle_t blas;
@@ -93,15 +93,15 @@ typedef struct {
     blas_plan plans[BLAS_PLANS];
     size_t plans_made;
 
-    memory_ledger own_ledger, *ledger; /* a sibling counts in its parent's */
+    memory_ledger own_ledger, *ledger; /* a sibling backend records its allocations in its parent's ledger */
     void *scratch_memory;
     scratch scratch;
-    uploader *uploader; /* from the first matrix to the first pass */
+    uploader *uploader; /* exists from the first matrix loaded until the first pass */
     staging_buffer staging[2];
-    char *staged_batch; /* the memory of the one in use */
+    char *staged_batch; /* the staging buffer of this pass */
     pass_results *results;
     row_logprobs *logprobs;           /* pinned: [limits.rows], by output */
-    char *sampling, *staged_sampling; /* on the GPU; pinned */
+    char *sampling, *staged_sampling; /* masks, biases and queries: on the GPU, and pinned */
     size_t sampling_capacity;
 
     /* The pass being issued. */
@@ -110,12 +110,12 @@ typedef struct {
     const image_extent *row_images; /* on the GPU: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t moe_layers;
-    int parts;                /* above 1: the last read_once GEMM has left that many in scratch, in place of its y */
+    int parts;                /* above 1: the last GEMM left that many split-K partial sums in scratch, not in y */
     const void *quantized_of; /* the activations that the last operation also left in scratch.quantized, or NULL */
     bool only_decodes;        /* each sequence has one causal row */
     cudaGraphConditionalHandle condition;
     bool capturing, published, takes_picks, side_is_busy;
-    float least_divisor; /* of the spans with a soft_embedding_out, rounded down to one of a few values */
+    float least_divisor; /* among the spans with a soft_embedding_out, rounded down to 0.4 or 0 */
 
     cached_graph graphs[GRAPH_CACHE_SIZE];
     size_t passes;
@@ -132,7 +132,7 @@ size_t gpu_free_bytes(backend *be);
 size_t gpu_peak_bytes(backend *be);
 void *gpu_allocate(backend *be, size_t bytes);
 void gpu_release(backend *be, void *memory);
-/* In any direction, after the work that is queued. */
+/* Copies between any two of host and GPU, after the work that is queued, and waits. */
 gesso_status gpu_copy(backend *be, void *to, const void *from, size_t bytes, gesso_error *err);
 
 /* weights.c */
@@ -149,12 +149,12 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err);
 void gpu_free_matrix(backend *be, matrix *m);
 void gpu_finish_loading(gpu *c);
 
-/* blas.c */
+/* cublas.c */
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };
 void blas_gemm(gpu *c, const blas_shape *shape, const void *w, const device_bf16 *x, void *y);
 void blas_free_plans(gpu *c);
 
-/* As a factor of runtime/backend/training.h, in either type. */
+/* A row-major matrix in bfloat16 or float32. In a batched GEMM, the next matrix starts `step` values later. */
 typedef struct {
     const void *data;
     size_t rows, width, stride, step;
@@ -165,7 +165,7 @@ static inline blas_operand bf16_operand(const device_bf16 *data, size_t rows, si
     return (blas_operand){data, rows, width, width, 0, transposed, true};
 }
 
-/* As matmul_op, for shapes that seldom come again. a and b have one type, and `to` is float32. */
+/* Computes a matmul_op without caching its plan. a and b have the same type, and `to` is float32. */
 void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, size_t count, float scale, bool add);
 
 /* pass.c */

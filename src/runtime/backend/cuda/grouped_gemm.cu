@@ -1,15 +1,15 @@
-/* y = x w^T for tiled weights on Hopper, where each piece of w meets at most 160 rows of x: all of a MoE layer's
- * experts, the MLP beside them, and the dense matrices of a batch of decoding steps.
+/* Grouped GEMM on Hopper: y = x w^T for tiled weights, where each piece of w meets at most 160 rows of x. It runs all
+ * of a MoE layer's experts, their shared MLP, and the dense matrices of a batch of decoding steps.
  *
- * Tiling:   a thread block stays on its SM and takes pieces of work in turn: 256 rows of w, and a chunk of x's rows.
- *           One warp finds the next piece, one streams its weights into a ring, and two gather its rows of x. Two
- *           warpgroups each unpack 128 rows of w in registers. Those are the tall operand, so a chunk of 16 rows
- *           wastes no arithmetic. The ring runs on from piece to piece, so memory stays busy while results are stored.
- * Budget:   in a denoising step of the 26B, a layer's experts are 428 MB at 4 bits and get 16 rows each: memory is
- *           the limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from
- *           the L2 cache again, which would be the limit with 128 rows of w.
+ * Tiling:   thread blocks are persistent, and take pieces of work: 256 rows of w, and a chunk of x's rows. One warp
+ *           finds the next piece, one streams its weights into a ring buffer, and two gather its rows of x. Two
+ *           warpgroups each dequantize 128 rows of w in registers. Weights are wgmma's A operand, so a chunk of 16 rows
+ *           wastes no arithmetic. The ring runs on between pieces, so memory stays busy during the epilogue.
+ * Budget:   in a denoising step of the 26B, a layer's experts are 428 MB at 4 bits and get 16 rows each: memory is the
+ *           limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from the
+ *           L2 cache again, which would be the limit with only 128 rows of w.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
- *           falls in. Each split of the columns writes a y of its own, as in dense_gemm. */
+ *           falls in. Split-K writes partial sums, as in dense_gemm.cu. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -17,7 +17,7 @@ namespace {
 constexpr int GROUPS = GROUPED_TILES, MULTIPLIERS = 4 * GROUPS, GATHERERS = 2, THREADS = (MULTIPLIERS + 4) * WARP;
 constexpr int CAPACITY = GROUPED_ROWS_MAX, WIDTH_STEP = 16;
 constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 20, PIECES_AHEAD = 3;
-constexpr int LEAD_STEPS = 8; /* that it takes to find the next piece */
+constexpr int LEAD_STEPS = 8; /* finding the next piece takes about this many steps */
 
 struct grouped_job {
     gemm_chain chain;
@@ -46,7 +46,7 @@ struct shared_storage {
     piece pieces[PIECES_AHEAD];
 };
 
-/* Waits until the piece at `slot` is posted. False if the block has no more work. */
+/* Waits until the piece at `slot` is posted. Returns false if the thread block has no more work. */
 __device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
     shared.posted[slot.stage].await<true>(slot.lap);
     return shared.pieces[slot.stage].rows;
@@ -56,7 +56,7 @@ __device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
 
 __host__ __device__ int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
 
-/* Pieces that share rows of x are adjacent, and then those that share weights. */
+/* Pieces are numbered so that those that share rows of x are adjacent, followed by those that share weights. */
 __device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
     const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
     const bool second = all.chain.queue && number >= first_pieces;
@@ -88,7 +88,7 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
     }
 }
 
-/* A piece is drawn only just before it is needed, or blocks would sit on work that idle ones could do. */
+/* The scheduler warp. It takes a piece only just before it is needed, so that idle thread blocks get the work. */
 __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
     const gemm_job &job = all.chain.jobs[0];
     work_queue *queue = all.chain.queue;
@@ -105,7 +105,7 @@ __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
         describe_piece(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
         __syncwarp();
         if (lane == 0) shared.posted[at.stage].arrive();
-        /* Announcing a piece waits for its stores, so the warps that multiply leave it to this one. */
+        /* Marking a piece as done waits for its stores, so this warp does it in place of the consumer warps. */
         if (const piece &before = shared.pieces[last.stage]; queue && count && !before.second) {
             shared.retired[last.stage].await<true>(last.lap);
             if (lane == 0) add_to_count(&queue->done[before.chunk]);
@@ -117,7 +117,7 @@ __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
 
 /* ---- Filling the ring ---- */
 
-/* By one thread. A dense GEMM's weights are on their way while the kernel before it is still running. */
+/* One thread streams the weights. A dense GEMM's start to arrive while the previous kernel is still running. */
 template <matrix_layout LAYOUT>
 __device__ void stream_weights(const grouped_job &all, shared_storage &shared) {
     const weight_stream stream;
@@ -189,8 +189,8 @@ __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int 
 
 /* ---- Multiplying ---- */
 
-/* A warp's strip is two blocks of 16 rows. No wgmma is in flight from one step to the next: ptxas would then keep every
- * width's operands in registers at once. */
+/* The main loop. A warp's strip is two fragments of 16 rows. No wgmma stays outstanding from one step to the next,
+ * because ptxas would then keep the operands of every width N in registers at once. */
 template <matrix_layout LAYOUT, int N>
 __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_storage &shared, const device_matrix &w,
                                                int steps, bool in_turns, ring_cursor &at, float (&sums)[2][N / 2]) {
@@ -203,7 +203,7 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_st
     const ping_pong turn = {__shfl_sync(ALL_LANES, warp / 4, 0)};
     const auto load = [&](int frag, int stage) { codes[frag].load(shared.ring + stage * all.stage_bytes, own[frag]); };
     const auto unpack = [&](int frag, int stage) {
-        if constexpr (share::BITS == 16) load(frag, stage); /* straight into `a`, so no sooner than that is free */
+        if constexpr (share::BITS == 16) load(frag, stage); /* loads into `a`, so `a` must be free first */
 #pragma unroll
         for (int k = 0; k < 4; k++) codes[frag].operand(0, k, a[frag][k]), pin(a[frag][k]);
     };
@@ -239,7 +239,7 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_st
     pin(sums[0]), pin(sums[1]);
 }
 
-/* A lane has the four results from `slot` on, in the tiles' order of rows, for a quarter of the chunk's rows. */
+/* The epilogue. A lane has the four results from `slot` on, in the tiles' row order, for a quarter of the chunk. */
 template <matrix_layout LAYOUT, int N>
 __device__ __forceinline__ void store_results(const gemm_job &job, const piece &p, int slot,
                                               const float (&sums)[2][N / 2]) {
@@ -281,7 +281,7 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
                      });
 }
 
-/* With the narrowest loop that holds the piece's rows. */
+/* Runs the main loop with the smallest width N that holds the piece's rows. */
 template <matrix_layout LAYOUT, int N = WIDTH_STEP>
 __device__ __forceinline__ void multiply_piece(const grouped_job &all, shared_storage &shared, const gemm_job &job,
                                                const piece &p, int rows, int steps, ring_cursor &at) {

@@ -1,13 +1,12 @@
-/* The head, as launches, for a slice of the output rows at a time. What this reads of the batch on the host must be in
- * pass.c's signature. */
+/* The LM head, sampling and the soft embedding, as launches, for a slice of the output rows at a time. */
 #include <math.h>
 
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 
-enum { KEPT_TOKENS_MAX = 16384 }; /* of a row, whose sum one thread block makes */
+enum { KEPT_TOKENS_MAX = 16384 }; /* in one row's sparse soft embedding, which one thread block sums */
 
-/* Raw logits are for tests and measurements, so their cap is left to the host. */
+/* Only tests and measurements download logits, so their soft cap is applied on the host. */
 static void download_logits(gpu *c, const head_job *job, size_t first, size_t rows, float *to) {
     const size_t row_bytes = (size_t)job->vocabulary * sizeof *to;
     queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
@@ -16,7 +15,7 @@ static void download_logits(gpu *c, const head_job *job, size_t first, size_t ro
     for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
 }
 
-/* The steps that a slice takes only if one of its spans asks. */
+/* The optional kernels. A slice launches each only if one of its spans needs it. */
 typedef struct {
     bool states, edits, shapes, logprobs;
 } head_extras;
@@ -47,7 +46,7 @@ static head_extras serve_spans(gpu *c, head_job *job) {
     return extras;
 }
 
-/* The lists take the place of the logits, which have been read for the last time. */
+/* The lists of kept tokens overwrite the logits, which no later kernel reads. */
 static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     const scratch *s = &c->scratch;
     const device_bf16 *table = (const device_bf16 *)((const gpu_matrix *)op->table->packed)->plain.data;
@@ -64,8 +63,8 @@ static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     launch_store_soft_embeddings(&c->queue, job, lists, table, s->mixed, op->table_scale);
 }
 
-/* A soft embedding is sparse or dense for a whole slice, and the dense one's sums depend on the slice's rows. So for
- * equal bits a span that has one gets slices of its own. */
+/* A soft embedding is sparse or dense for a whole slice, and the dense GEMM's rounding depends on the row count. So in
+ * deterministic mode a span that has a soft embedding gets slices of its own. */
 static size_t slice_rows(const gpu *c, size_t first) {
     size_t end = size_min(first + HEAD_ROWS, c->work->outputs), start = 0;
     for (const span *s = c->work->spans; c->deterministic && start < end; start += s++->outputs)

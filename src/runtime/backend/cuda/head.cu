@@ -1,8 +1,8 @@
-/* Reduces rows of logits to their choices, and to the weights of the soft embedding.
- * Tiling:   a block keeps a segment of 8,192 logits in registers; a warp then merges a row's segments.
- * Budget:   memory. Capped logits are bounded, so their weights need no maximum, and one pass does everything:
- *           268 MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass.
- *           A draw adds Threefry's arithmetic, about 70 instructions for two tokens.
+/* Reduces each row of logits to its argmax, entropy and Gumbel-max sample, and to the soft embedding's weights.
+ * Tiling:   a thread block keeps a segment of 8,192 logits in registers; a warp then merges a row's segments.
+ * Budget:   memory. Soft-capped logits are bounded, so their weights need no maximum, and one pass does everything: 268
+ *           MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass. Sampling
+ *           adds Threefry's arithmetic, about 70 instructions for two tokens.
  * Numerics: float32, in a fixed order; the weights are rounded to bfloat16. */
 #include "runtime/backend/cuda/row_sweep.cuh"
 
@@ -24,7 +24,7 @@ __device__ vec8 read_z(const head_job &job, const logit_row &row, int first) {
     return z;
 }
 
-/* Run `run` of this thread's weights, and the sum of each group of them. */
+/* Stores this thread's weights of run number `run`, and the sum of each group of HEAD_GROUP weights. */
 __device__ void store_weights(const head_job &job, int row, int run, const vec8 &weights) {
     static_assert(HEAD_GROUP == 4 * 8, "four lanes hold a group");
     const size_t at = size_t(row) * job.pitch + first_token(run);
@@ -37,12 +37,12 @@ __device__ void store_weights(const head_job &job, int row, int run, const vec8 
     if (threadIdx.x % 4 == 0) job.group_weights[at / HEAD_GROUP] = sum;
 }
 
-/* ---- Drawing ----
- * A token's Gumbel value is below ln 2 times two more than the leading ones of its random word, and only the few tokens
- * that could win by that bound need the value itself. One call of Threefry gives a word in each half of a span's draw,
- * so a block takes two rows where it can: one in the first half, and its twin. */
+/* ---- Sampling ----
+ * If a token's random word has n leading ones, its Gumbel noise is below (n + 2) ln 2. Only the few tokens that could
+ * win by that bound need the noise itself. One call of Threefry gives a word in each half of a span's random draw, so a
+ * thread block takes two rows where it can: one in the first half, and its twin in the second. */
 
-/* For each of a thread's tokens, a byte. */
+/* One byte for each of a thread's tokens: the leading ones of its random word. */
 using leading_ones = uint32_t[2 * RUNS][THREADS];
 
 /* The row of the slice that has the other words of this row's Threefry calls, or -1. */
@@ -71,7 +71,7 @@ __device__ void count_leading_ones(const logit_row &row, leading_ones &own, lead
 __device__ ranked draw_in_segment(const head_job &job, const logit_row &row, const vec8 (&z)[RUNS], float top,
                                   const leading_ones &ones) {
     const float sharpness = 1 / row.choose.temperature;
-    float likeliest = -INFINITY, runner_up = -INFINITY; /* bounds, over ln 2, less 2, and as if top were 0 */
+    float likeliest = -INFINITY, runner_up = -INFINITY; /* upper bounds on (score - top's) / ln 2 - 2 */
     int place = 0;
 #pragma unroll
     for (int i = 0; i < RUNS * 8; i++) {

@@ -1,11 +1,11 @@
-/* Makes the INT8 operands of --activations int8: a copy of a dense matrix at load, and rows of x in each pass.
+/* Quantizes the operands of --activations int8: a copy of a dense matrix at load, and rows of x in each pass.
  *
- * Both are rotated, in runs of 64 columns, by the same Hadamard matrix. That leaves their product as it is, and spreads
- * a row's outliers, so that one scale serves a whole row and the GEMM needs none until its end. Two codes take the
- * place of one bfloat16, so the matrix is stored as LAYOUT_TILES_16 of half the columns, and x is fetched likewise.
+ * Both are rotated, in runs of 64 columns, by the same Hadamard matrix. That leaves x w^T unchanged and spreads a row's
+ * outliers, so that one scale serves a whole row and only the GEMM's epilogue needs it. Two codes take the place of one
+ * bfloat16, so the matrix is stored as LAYOUT_TILES_16 of half the columns, and x is fetched likewise.
  * Tiling:   a thread block takes a row, and a thread 8 values at a time.
  * Budget:   memory; in a step, the latency of one launch.
- * Numerics: each code is within half a step of its value, and a step is 1/127 of the rotated row's largest. */
+ * Numerics: each code is within half a step of its value, and a step is 1/127 of the rotated row's largest value. */
 #include "runtime/backend/cuda/int8.cuh"
 #include "runtime/backend/cuda/weight_tiles.cuh"
 

@@ -1,9 +1,9 @@
-/* Rounding a row to INT8, as int8.cu describes it. Each thread holds eight adjacent values, and whole warps call. */
+/* Quantizing a row to INT8, as int8.cu describes. Each thread holds eight adjacent values, and all lanes must call. */
 #pragma once
 
 #include "runtime/backend/cuda/common.cuh"
 
-/* Eight lanes' values times the Hadamard matrix of 64, which is 8 times a rotation. */
+/* Multiplies eight lanes' values by the Hadamard matrix of 64, which is 8 times an orthogonal matrix. */
 __device__ inline vec8 hadamard(vec8 x) {
 #pragma unroll
     for (int bit = 1; bit < 8; bit *= 2) {
@@ -17,14 +17,14 @@ __device__ inline vec8 hadamard(vec8 x) {
     return x;
 }
 
-/* As bits, which order sizes alike and put a NaN above them all, so that it reaches the row's scale. */
+/* Magnitudes are compared as bits, which puts a NaN above them all, so that it reaches the row's scale. */
 __device__ inline uint32_t max_abs_bits(const vec8 &x) {
     uint32_t largest = 0;
     for (float value : x.v) largest = max(largest, __float_as_uint(value) & 0x7FFFFFFF);
     return largest;
 }
 
-/* Once in a kernel. */
+/* A kernel may call this only once, since no barrier protects `slots` from a second call. */
 __device__ inline float block_max(uint32_t size) {
     __shared__ uint32_t slots[WARP];
     const int lane = threadIdx.x % WARP;

@@ -1,4 +1,4 @@
-/* The CUDA kernels, as the C host code calls them. Each launch_* function queues work and returns. */
+/* The CUDA kernels, as the C host code calls them. Each launch_* function queues work on a stream and returns. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -13,16 +13,16 @@ typedef uint16_t device_bf16;
 
 typedef struct {
     cudaStream_t stream;
-    bool hopper;       /* use wgmma, bulk copies and dependent launch */
-    int sm_count;      /* on the GPU */
-    cudaError_t fault; /* the first since the last check */
+    bool hopper; /* use wgmma, TMA bulk copies and programmatic dependent launch */
+    int sm_count;
+    cudaError_t fault; /* the first error since take_fault */
 } cuda_queue;
 
 static inline void queue_note(cuda_queue *q, cudaError_t result) {
     if (q->fault == cudaSuccess) q->fault = result;
 }
 
-/* ---- The batch, on the GPU. Kernels read all that changes from pass to pass here, so a recorded pass stays valid. */
+/* ---- The batch. Kernels read all that changes from pass to pass from here, so a CUDA graph stays valid. ---- */
 
 typedef struct {
     bool wanted;
@@ -36,7 +36,7 @@ typedef struct {
     bool tentative;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
-    sampling choose;            /* its pointers are the GPU's */
+    sampling choose;            /* its pointers are device addresses */
     const sampling *row_choose; /* [outputs], in place of `choose`; or NULL */
     const float *soft_embedding_in;
     float *soft_embedding_out, *recurrent_state;
@@ -62,7 +62,7 @@ typedef struct {
 typedef enum {
     LAYOUT_PLAIN,   /* bf16 [rows, cols], for cuBLASLt */
     LAYOUT_FLOATS,  /* float32 [count, rows, cols], for adapters */
-    LAYOUT_TILES_4, /* tiles.cuh describes this and the rest */
+    LAYOUT_TILES_4, /* weight_tiles.cuh describes this and the next four */
     LAYOUT_TILES_8,
     LAYOUT_TILES_16,
     LAYOUT_TILES_E2M1,
@@ -82,7 +82,7 @@ typedef struct {
     matrix_layout layout;
     int count, rows, cols;
     activation gate;
-    int tiles, steps;  /* down and across one expert */
+    int tiles, steps;  /* of one expert: its rows over TILE_ROWS, and its columns over TILE_COLS */
     int groups;        /* of scales in a step: 0, 1 or 2 */
     int strip_bytes;   /* a tile's step is TILE_STRIPS strips */
     float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
@@ -100,7 +100,7 @@ typedef struct {
 
 void launch_repack(cuda_queue *q, const stored_rows *from, const device_matrix *to);
 
-/* Activations that a GEMM may have left as several parts, one for each split of its columns. They add up. */
+/* A GEMM's result, perhaps as split-K partial sums. The kernel that reads it adds the parts. */
 typedef struct {
     const device_bf16 *data;
     int parts;
@@ -109,7 +109,7 @@ typedef struct {
 
 /* ---- INT8 ---- */
 
-enum { HADAMARD_COLS = 64 }; /* divides the columns of all that is quantized */
+enum { HADAMARD_COLS = 64 }; /* a matrix is quantized only if this divides its columns */
 
 typedef struct {
     int8_t *codes; /* [rows, cols] */
@@ -119,9 +119,9 @@ typedef struct {
 void launch_quantize_weights(cuda_queue *q, const device_matrix *from, const device_matrix *to);
 void launch_quantize_rows(cuda_queue *q, const device_bf16 *x, int rows, int cols, int8_rows to);
 
-/* ---- Products with tiled weights ---- */
+/* ---- GEMM and GEMV with tiled weights ---- */
 
-/* Which rows go to which expert. A pair is row * per_row + the rank of the choice. */
+/* The MoE router's result. A "pair" is one row's choice of one expert, numbered row * per_row + the choice's rank. */
 typedef struct {
     int *counts;    /* [experts] */
     int *pairs;     /* [experts, rows], in no particular order */
@@ -137,39 +137,39 @@ typedef struct {
     void *y;              /* [rows, y_pitch]; by pair if routed */
     int y_pitch;
     bool y_is_f32;
-    int splits; /* of the columns. Each writes a [rows, y_pitch] of its own, and those add up to the result */
+    int splits;            /* split-K. Each split writes a [rows, y_pitch] of its own, and those add up to the result */
     const float *x_scales; /* [rows], with LAYOUT_TILES_INT8: x then holds the rows' codes */
 
-    routing route;   /* counts is NULL for a dense product */
-    bool from_pairs; /* the experts' second product, whose results take the pairs' weights */
+    routing route;   /* counts is NULL for a dense GEMM */
+    bool from_pairs; /* set for the experts' down projection, whose results are scaled by the pairs' weights */
 } gemm_job;
 
-/* Orders the work of an MLP's two GEMMs within one launch. It starts as zeros. */
+/* Orders the work of an MLP's two GEMMs within one launch. It must start as zeros. */
 typedef struct {
     int next;
     int done[]; /* by chunk of rows; a chunk holds 64 rows or more, unless it is an expert's last */
 } work_queue;
 
 enum { GEMV_ROWS = 8 };
-void launch_gemv(cuda_queue *q, const gemm_job *job); /* suits a few times GEMV_ROWS */
+void launch_gemv(cuda_queue *q, const gemm_job *job); /* for up to a few times GEMV_ROWS rows */
 
-/* For any GPU. An MLP's two matrices have one layout, and its first takes no splits. */
+/* The mma.sync GEMM, for any GPU. An MLP's two matrices must have one layout, and its first GEMM takes no split-K. */
 enum { SPLITS_MAX = 8 };
 void launch_tiled_gemm(cuda_queue *q, const gemm_job *job);
 void launch_tiled_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue);
 
-/* Their kin for Hopper, which take whole SMs. y_pitch must be a multiple of 4, or with a gate of 2. */
-enum { GROUPED_TILES = 2, GROUPED_ROWS_MAX = 160 }; /* of w and of x, in a piece of work */
+/* The persistent wgmma GEMM, for Hopper. y_pitch must be a multiple of 4, or with a gate of 2. */
+enum { GROUPED_TILES = 2, GROUPED_ROWS_MAX = 160 }; /* tiles of w and rows of x in one piece of work */
 void launch_grouped_gemm(cuda_queue *q, const gemm_job *job);
 void launch_grouped_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue);
 
-/* For Hopper, quantized weights and many rows. Without a gate, y_pitch must be even. */
+/* The wgmma GEMM for one quantized matrix and many rows, on Hopper. Without a gate, y_pitch must be even. */
 enum { DENSE_ROWS_MAX = 256 };
 void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm);
-/* The splits that suit it. Their results fit in processors * TILE_ROWS * DENSE_ROWS_MAX values. */
+/* The best split-K for that GEMM. Its partial sums fit in sm_count * TILE_ROWS * DENSE_ROWS_MAX values. */
 int dense_gemm_splits(const cuda_queue *q, const gemm_job *gemm);
 
-/* What a MoE layer counts in. Layers take turns with two of these, and each clears the other's. */
+/* A MoE layer's counters. Layers alternate between two sets, and each layer's router zeroes the set of the next. */
 enum { ROUTE_EXPERTS_MAX = 1024, ROUTE_PER_ROW_MAX = 32, SHARED_MLP_ROWS_MAX = 4096 };
 typedef struct {
     int expert_rows[ROUTE_EXPERTS_MAX];
@@ -189,15 +189,15 @@ typedef struct {
 
 void launch_moe_router(cuda_queue *q, const moe_router_job *job);
 
-/* What a library product leaves undone: y = gate(x + bias), with x [rows, w.rows]. */
+/* The epilogue that a cuBLASLt GEMM lacks: y = gate(x + bias), with x [rows, w.rows]. */
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
                           device_bf16 *y);
 
-/* ---- Adapters ---- */
+/* ---- LoRA ---- */
 
-/* Adds one lora_delta to what `product` has written, in rows [first_row, end_row). */
+/* Adds one LoRA delta to the result that `gemm` has written, in rows [first_row, end_row). */
 typedef struct {
-    gemm_job gemm; /* its w.gate is set if y holds each gate's output beside the one that it multiplies */
+    gemm_job gemm; /* its w.gate is set if y holds gate and up results interleaved, before the activation */
     int first_row, end_row;
     const float *down, *up; /* [experts, rank, cols] and [experts, outputs, rank] */
     int rank, first_output, outputs;
@@ -206,25 +206,25 @@ typedef struct {
 } lora_job;
 
 void launch_lora_delta(cuda_queue *q, const lora_job *job);
-/* y [rows, w.rows / 2] from x [rows, w.rows] in the tiles' order of rows. */
+/* Applies bias and gate to x [rows, w.rows], whose gate and up results are interleaved. y is [rows, w.rows / 2]. */
 void launch_gate_pairs(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
                        device_bf16 *y);
 
-/* ---- Rows ---- */
+/* ---- Embedding, residual and RMSNorm, gates, Gated DeltaNet ---- */
 
 enum { HIDDEN_MAX = 8192 };
 /* `row_images` is NULL for text alone. Leaves op->features and op->copy to later launches. */
 void launch_embed(cuda_queue *q, const device_batch *work, const device_matrix *table, const image_extent *row_images,
                   const embed_op *op);
-/* `branch` stands for op->branch. Unless its codes are NULL, `quantized` gets the first reader's rows too. */
+/* `branch` is read in place of op->branch. Unless its codes are NULL, `quantized` gets the first reader's rows too. */
 void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, split_values branch, int8_rows quantized);
 void launch_layer_input(cuda_queue *q, const layer_input_op *op);
 void launch_clip(cuda_queue *q, const clip_op *op);
 
-/* For the spans that are tentative, or for those that are not. `convolved` is scratch for [rows, channels]. */
+/* Runs only the spans whose `tentative` is as given. `convolved` is scratch for [rows, channels]. */
 void launch_gdn(cuda_queue *q, const device_batch *work, const gdn_op *op, bool tentative, float *convolved);
 
-/* ---- Attention ---- */
+/* ---- Flash attention ---- */
 
 typedef struct {
     device_batch work;
@@ -236,37 +236,37 @@ typedef struct {
     float scale;
     device_bf16 *queries; /* [rows, heads, head_dim] */
     device_bf16 *out;
-    /* When too few blocks would fill the GPU, each takes a share of the keys, and the shares are merged. */
+    /* Split-KV: when too few thread blocks would fill the GPU, each takes part of the keys, and a merge follows. */
     int splits;
     device_bf16 *partial_out;       /* [splits, rows, heads, head_dim] */
     float *partial_lse;             /* [splits, rows, heads]: log2 of each share's sum of weights */
     int *splits_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
-    const image_extent *row_images; /* [rows]; NULL if no row sees more for being of an image */
+    const image_extent *row_images; /* [rows]; NULL if images are masked as text is */
     bool whole_images;              /* IMAGE_MASK_WHOLE */
 } attention_job;
 
-/* The cache pads heads to a size that has a kernel. */
+/* The KV cache pads heads to a size that has a kernel. */
 static inline int cached_head_dim(size_t head_dim) {
     return head_dim <= 64 ? 64 : head_dim <= 128 ? 128 : head_dim <= 256 ? 256 : 512;
 }
 
-/* How many (row, head) queries of one KV head a block takes. */
+/* How many (row, head) queries of one KV head a thread block takes. */
 static inline int attention_block_queries(size_t head_dim) { return head_dim <= 256 ? 128 : 64; }
 
-/* A span takes whole blocks of queries, and in Hopper's kernel whole pairs of them. */
+/* Whether thread blocks run in clusters of two. A span takes whole thread blocks, and then whole clusters. */
 static inline bool attends_in_pairs(const cuda_queue *q, const attention_job *job) {
     return q->hopper && !job->cache_bits;
 }
 
 void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
-/* `query_blocks` is the sum over the spans of their blocks for one KV head. */
+/* `query_blocks` is the number of thread blocks that all the spans need for one KV head. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_merge_attention(cuda_queue *q, const attention_job *job);
 void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op);
 
-/* All of the first three in one, for a batch in which each sequence has one causal row. */
+/* RoPE, the KV cache write, attention and the merge in one launch, for a batch of one causal row a sequence. */
 enum { DECODE_SPLITS_MAX = 32 };
 bool decode_attention_takes(const attention_op *op);
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
@@ -275,14 +275,14 @@ void launch_decode_attention(cuda_queue *q, const attention_job *job, const atte
 
 void launch_patches(cuda_queue *q, const device_matrix *positions, const patches_op *op);
 void launch_pool(cuda_queue *q, const pool_op *op);
-/* After launch_embed: overwrites the rows of images. */
+/* Overwrites the embeddings of image rows with op->features. It follows launch_embed. */
 void launch_splice_features(cuda_queue *q, const image_extent *row_images, int rows, int hidden, const embed_op *op);
 
-/* ---- The head ---- */
+/* ---- The LM head and sampling. z is a logit after its cap and edits, over the sampling's divisor. ---- */
 
 enum { HEAD_SEGMENT = 8192, HEAD_GROUP = 32 };
 
-/* What a block found in its segment of a row. */
+/* What a thread block found in its segment of a row's logits. */
 typedef struct {
     float top, sum, moment; /* max z; the sums of exp(z - top), and of that times (z - top) */
     float pick_score;
@@ -309,7 +309,7 @@ typedef struct {
     device_bf16 *weights;      /* [rows, pitch] for the soft embedding, or NULL */
     float *group_weights;      /* [rows, pitch / HEAD_GROUP]: their sums */
     bool bounded;              /* logits_are_bounded holds in every row that has a soft_embedding_out */
-    bool draws, filters;       /* some row has a temperature; and top-p or top-k */
+    bool draws, filters;       /* some row has a temperature; some such row has top-p or top-k too */
 } head_job;
 
 /* Whether |z| is so small that exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */
@@ -317,7 +317,7 @@ SHARED_INLINE bool logits_are_bounded(float cap, const sampling *how) {
     return cap > 0 && cap <= 78 * how->divisor && !sampling_edits_logits(how);
 }
 
-/* Finite, so that the sums over a row need no special case, and far below any edited logit. */
+/* A masked token's logit. It is finite, so that sums over a row need no special case, and far below any other. */
 #define MASKED_LOGIT (-1e30f)
 
 typedef struct {
@@ -332,11 +332,11 @@ void launch_store_states(cuda_queue *q, const head_job *job, const device_bf16 *
 void launch_edit_logits(cuda_queue *q, const head_job *job, float *logits);
 /* Fills in choices, summaries and weights. */
 void launch_choose(cuda_queue *q, const head_job *job);
-/* Draws again for the rows that have top-p or top-k. After launch_choose. */
+/* Samples again for the rows that have top-p or top-k. It follows launch_choose. */
 void launch_filtered_pick(cuda_queue *q, const head_job *job);
-/* Draws again for the rows that have min-p, XTC or a tone curve. After launch_filtered_pick. */
+/* Samples again for the rows that have min-p, XTC or a tone curve. It follows launch_filtered_pick. */
 void launch_shaped_pick(cuda_queue *q, const head_job *job);
-/* `answers` [rows] is in host memory. After the last draw. */
+/* `answers` [rows] is pinned host memory. It follows the last launch that samples. */
 void launch_logprobs(cuda_queue *q, const head_job *job, row_logprobs *answers);
 
 /* ---- The soft embedding ---- */
@@ -353,8 +353,8 @@ typedef struct {
     int *is_dense;    /* for the whole slice */
 } sparse_rows;
 
-/* Lists each row's likely tokens, and decides whether the lists will do. If they will not, it sets `need_dense` too,
- * which is that of the CUDA graph being captured, or NULL. */
+/* Lists each row's likely tokens, and decides whether the slice needs the dense GEMM instead. The decision also sets
+ * `need_dense`, the conditional handle of the CUDA graph being captured, unless that is NULL. */
 void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
                           const cudaGraphConditionalHandle *need_dense);
 /* Writes the spans' soft_embedding_out from the lists and `table` [vocabulary, hidden], or from `mixed`, which is the
@@ -368,7 +368,7 @@ void launch_copy_word(cuda_queue *q, const int *from, int *to);
 
 /* ---- Training ---- */
 
-/* Each makes a bfloat16 matrix with no gaps. */
+/* The first two write a contiguous bfloat16 matrix: a converted view, or dequantized rows of w. */
 void launch_narrow_view(cuda_queue *q, tensor_view from, device_bf16 *to);
 void launch_expand(cuda_queue *q, const device_matrix *w, int expert, int first_row, int rows, device_bf16 *to);
 void launch_add_bias(cuda_queue *q, tensor_view y, const float *bias);

@@ -1,4 +1,4 @@
-/* A layer's part of a cache page: for each KV head its keys, and then its values, each in one of two forms.
+/* The layout of the paged KV cache. A layer's part of a page holds, for each KV head, its keys and then its values:
  *
  *     plain      bf16 [PAGE_TOKENS, cached_head_dim], swizzled, so that attention fetches a tile with one flat copy
  *     quantized  codes [PAGE_TOKENS, head_dim], then a float16 scale and bias [PAGE_TOKENS, head_dim / cache_group] */
@@ -43,11 +43,11 @@ struct quantized_head {
     }
 };
 
-/* Attention gives a page's stale values a weight of zero, which would not cancel a NaN that another request left there.
- * A value this large still overflows the request that it belongs to. */
+/* Values are clamped as they are cached, because attention masks a page's stale values by a weight of zero, which would
+ * not cancel a NaN left by another request. The clamped value still overflows the request that wrote it. */
 __device__ inline float finite(float value) { return fmaxf(fminf(value, 1e38f), -1e38f); }
 
-/* By a whole block: KEYS tokens of a head, from `first_token` on, as a plain tile in shared memory. */
+/* The whole thread block dequantizes KEYS tokens of a head, from `first_token` on, into a tile in shared memory. */
 template <int BITS, int KEYS, int DIM, int THREADS>
 __device__ void expand_tile(const quantized_head &head, int first_token, bool is_value, char *tile) {
     constexpr int PIECES = DIM / 8, EACH = KEYS * PIECES / THREADS;

@@ -1,7 +1,6 @@
-/* Applies the cap, the masks, the biases and the penalties to a slice's logits in place, so that the head's other
- * kernels can read them as plain, uncapped ones. Also keeps the head's inputs for the spans that will ask about them
- * again.
- * Tiling:   a block takes a segment of a row; then a block takes a row's edits.
+/* Applies the soft cap, grammar masks, logit biases and penalties to a slice's logits in place, so that later kernels
+ * read plain logits. It also saves the LM head's inputs for the spans that have a states_out.
+ * Tiling:   a thread block takes a segment of a row; then a thread block takes a row's edits.
  * Budget:   memory: the logits are read and written once more, 2 MB for a row of 262,144.
  * Numerics: float32. A masked logit is MASKED_LOGIT. */
 #include "runtime/backend/cuda/row_sweep.cuh"

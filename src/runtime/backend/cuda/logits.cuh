@@ -1,4 +1,4 @@
-/* One row of the head's logits, as its span wants it read. */
+/* One row of the LM head's logits, with its soft cap and its sampling settings. */
 #pragma once
 
 #include "runtime/backend/cuda/common.cuh"
@@ -26,12 +26,12 @@ struct logit_row {
         words = uint32_t(s.row_choose ? 1 : s.outputs) * job.vocabulary;
     }
 
-    /* The same bits whether or not another row's edits have had the cap applied already. */
+    /* Gives the same bits whether the cap is applied here, or was applied earlier because another row has edits. */
     __device__ float z(float logit) const { return __fmul_rn(capped(logit, cap), inverse_divisor); }
 
     __device__ bool is_filtered() const { return choose.temperature > 0 && (choose.top_p > 0 || choose.top_k > 0); }
 
-    /* The token's score in the draw. Gumbel values span less than 20, so one far below `top` needs none. */
+    /* The token's Gumbel-max score. Gumbel noise spans less than 20, so a token far below `top` cannot win. */
     __device__ ranked draw(float z, float top, int token) const {
         if (!(top - z < 20 * choose.temperature)) return ranked::none();
         return {z / choose.temperature + random_gumbel(random_word_at(choose.key, first_word + token, words)), token};

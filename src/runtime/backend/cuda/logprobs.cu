@@ -1,7 +1,7 @@
-/* Answers the spans' logprob queries.
- * Tiling:   a block takes a row, and sweeps it twice. For the best tokens each thread keeps the best of its own share,
- *           and only the thread that wins a place looks through its share again.
- * Budget:   one block's reads from the L2 cache: 2 MB for a row of 262,144.
+/* Computes the logprobs that the spans ask for: of given tokens, of the sampled token, and of the best tokens.
+ * Tiling:   a thread block takes a row, and sweeps it twice. To list the best tokens, each thread keeps the best of its
+ *           own share, and only the thread that wins a place looks through its share again.
+ * Budget:   one thread block's reads from the L2 cache: 2 MB for a row of 262,144.
  * Numerics: float32, in a fixed order. */
 #include "runtime/backend/cuda/row_sweep.cuh"
 

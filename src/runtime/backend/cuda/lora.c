@@ -1,4 +1,4 @@
-/* Launches the LoRA deltas of the spans' adapters: once for each run of spans that have the same. */
+/* Launches the spans' LoRA deltas, once for each run of consecutive spans that have the same adapters. */
 #include "runtime/backend/adapters.h"
 
 #include "base/size.h"
@@ -17,7 +17,7 @@ static void launch_lora_deltas(gpu *c, lora_walk walk, lora_job job) {
     }
 }
 
-/* The product's rows are those of the batch, or of its outputs, from `first` on. */
+/* The GEMM's rows are the batch's rows, or with `by_outputs` its output rows, from number `first` on. */
 static void add_deltas_by_run(gpu *c, const matrix *m, lora_job job, bool by_outputs, size_t first) {
     const span *last = c->work->spans + c->work->count;
     size_t end = 0;

@@ -1,6 +1,6 @@
-/* A LoRA delta, added to a product that has already been written.
- * Tiling:   a block takes one row at a time and up to BLOCK_OUTPUTS of its outputs. Its warps share out the ranks of
- *           down(x), and then its threads the outputs. Both matrices are small, and stay in L2.
+/* Adds a LoRA delta, up(down(x)), to a GEMM's result that has already been written.
+ * Tiling:   a thread block takes one row at a time and up to BLOCK_OUTPUTS of its outputs. Its warps share out the
+ *           ranks of down(x), and then its threads the outputs. Both matrices are small, and stay in the L2 cache.
  * Numerics: float32 throughout, and one more rounding of the result. */
 #include "runtime/backend/cuda/gemm.cuh"
 

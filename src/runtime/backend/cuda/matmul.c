@@ -1,9 +1,9 @@
-/* The operations that multiply by weights: which kernel takes each product, and on which queue. */
+/* Matmuls with weights: whether each goes to cuBLASLt, the GEMV or one of the three GEMMs, and with what split-K. */
 #include "base/size.h"
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cuda/gpu.h"
 
-/* Below this many rows, reading the weights is the limit, and their INT8 copy is no smaller. */
+/* Below this many rows a GEMM is bound by reading its weights, and their INT8 copy is no smaller. */
 enum { INT8_ROWS_LEAST = 128 };
 
 bool takes_int8(const gpu *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
@@ -12,8 +12,8 @@ static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
     return ((const gpu_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
-/* The gemv alone orders its sums in another way, so for equal bits a matrix gets it always or never. A router is too
- * short to fill the GPU with tiles, whatever the rows. */
+/* The GEMV adds in another order than the GEMMs, so in deterministic mode a matrix uses it always or never. A matrix of
+ * one tile, such as a router, cannot fill the GPU with a GEMM, whatever the rows. */
 static bool suits_gemv(const gpu *c, const gemm_job *job) {
     const bool is_short = job->w.tiles == 1 && !job->route.counts;
     if (job->w.layout == LAYOUT_TILES_INT8) return false;
@@ -31,14 +31,14 @@ gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split) {
     return job->rows <= 128 && fills_gpu ? KERNEL_GROUPED : KERNEL_DENSE;
 }
 
-/* As many as fill the GPU once. For equal bits, they are those of one request's step, whatever the rows. */
+/* The split-K that fills the GPU once. In deterministic mode it is that of one request's step, whatever the rows. */
 static int choose_splits(const gpu *c, gemm_job job) {
     enum { STEPS_LEAST = 4 };
     if (c->deterministic) job.rows = (int)size_max(c->limits.canvas_length, 1);
     const size_t rows = (size_t)job.rows, tiles = (size_t)job.w.tiles, sm_count = (size_t)c->queue.sm_count;
     size_t to_fill = 1;
     switch (choose_gemm(c, &job, true)) {
-    case KERNEL_GEMV: /* whose warps each want several steps */
+    case KERNEL_GEMV: /* each of its warps needs several steps of columns */
         if (!c->deterministic)
             to_fill =
                 size_min(2 * sm_count / (tiles * TILE_STRIPS * div_up(rows, GEMV_ROWS)), (size_t)job.w.steps / 24);
@@ -50,7 +50,7 @@ static int choose_splits(const gpu *c, gemm_job job) {
     return (int)size_max(size_min(size_min(to_fill, SPLITS_MAX), (size_t)job.w.steps / STEPS_LEAST), 1);
 }
 
-/* The same job with INT8 operands. A residual may have made those of x already. */
+/* Returns the job with INT8 operands. x is quantized here, unless the residual kernel has done that already. */
 static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quantized_of) {
     if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, job.rows, job.w.cols, c->scratch.quantized);
     const activation gate = job.w.gate;
@@ -61,7 +61,7 @@ static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quant
     return job;
 }
 
-/* With `may_split`, the result may be left in parts, for take_parts. */
+/* With `may_split`, the result may be left as split-K partial sums, which the reader gets from take_parts. */
 static void matmul_tiles(gpu *c, const matrix *m, gemm_job job, bool may_split) {
     static void (*const launchers[])(cuda_queue *, const gemm_job *) = {launch_gemv, launch_tiled_gemm,
                                                                         launch_grouped_gemm, launch_dense_gemm};
@@ -98,7 +98,7 @@ gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, 
     return job;
 }
 
-/* For the rows of the spans [first, end). */
+/* Applies the bias and the gate to `before_gate`, for the rows of the spans [first, end). */
 static void gate_spans(gpu *c, const gemm_job *job, const span *first, const span *end,
                        const device_bf16 *before_gate) {
     const size_t each = job->route.counts ? (size_t)job->route.per_row : 1, start = first->first_row * each;
@@ -108,8 +108,8 @@ static void gate_spans(gpu *c, const gemm_job *job, const span *first, const spa
                           (device_bf16 *)job->y + start * (size_t)job->y_pitch);
 }
 
-/* Terms come before the gate, so a gated GEMM that has some is first written whole, to `before_gate`. That rounds once
- * more, so for equal bits the spans that have none keep the result of the usual GEMM. */
+/* LoRA deltas are added before the gate, so a gated GEMM that has some first writes its ungated result to
+ * `before_gate`. That rounds once more, so in deterministic mode spans without deltas keep the fused GEMM's result. */
 void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate) {
     const bool in_two_steps = job->w.gate && batch_adapts(c->work, m);
     if (!in_two_steps || c->deterministic) matmul_tiles(c, m, *job, false);
@@ -158,7 +158,7 @@ void gpu_linear(backend *be, const linear_op *op) {
         matmul_tiles_with_lora(c, op->w, &job, c->scratch.before_gate);
     } else {
         matmul_tiles(c, op->w, job, op->read_once);
-        if (c->parts > 1) job.y = c->scratch.parts; /* an adapter's LoRA deltas join the first part */
+        if (c->parts > 1) job.y = c->scratch.parts; /* LoRA deltas are added to the first partial sum */
         lora_matmul(c, op->w, &job);
     }
 }

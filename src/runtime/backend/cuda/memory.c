@@ -1,4 +1,4 @@
-/* The GPU's memory. CUDA keeps the current device for each thread, so every entry sets it. */
+/* Allocating, counting and copying GPU memory. CUDA's current device is per thread, so every function sets it. */
 #include <stdlib.h>
 
 #include "base/buffer.h"

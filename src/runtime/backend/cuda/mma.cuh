@@ -1,13 +1,13 @@
-/* The tensor cores and the asynchronous copies that feed them.
+/* PTX wrappers for the tensor cores (mma.sync, wgmma), and for the asynchronous copies and barriers that feed them.
  *
- * Hopper's wgmma and the older mma.sync lay a warp's 16 rows out alike, in the A operand and in the sums. With
+ * Hopper's wgmma and the older mma.sync lay a warp's 16 rows out alike, in the A operand and in the accumulators. With
  * g = lane / 4 and t = lane % 4:
  *     a[0..3]          hold columns (2t, 2t+1) of rows g and g + 8, then columns (2t+8, 2t+9) of the same rows;
  *     sums[4n..4n+3]   hold columns (8n+2t, 8n+2t+1) of row g, then of row g + 8.
- * So one kernel serves both, and only the product itself differs. In INT8 the same bytes hold twice the columns.
+ * So one weight layout serves both instructions. In INT8 the same bytes hold twice the columns.
  *
- * Operands in shared memory are made of atoms: 8 rows of 64 bfloat16, with the 16-byte pieces of row r permuted by
- * xor r. That is wgmma's 128-byte swizzle, and it is free of bank conflicts for ldmatrix too. */
+ * Operands in shared memory are made of atoms: 8 rows of 64 bfloat16, with the 16-byte pieces of row r permuted by xor
+ * r. That is wgmma's 128-byte swizzle, and it is free of bank conflicts for ldmatrix too. */
 #pragma once
 
 #include <type_traits>
@@ -32,8 +32,7 @@ __device__ inline uint32_t shared_address(const void *pointer) { return uint32_t
 
 /* ---- Copies ---- */
 
-/* 16 bytes, or zeros unless `real`. No cache hint: with one, ptxas 13.0 can give the copy an odd descriptor register.
- */
+/* Copies 16 bytes, or zeros unless `real`. With a cache hint, ptxas 13.0 can pick an odd descriptor register. */
 __device__ inline void copy_async(uint32_t to, const void *from, bool real = true) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(real ? 16 : 0) : "memory");
 }
@@ -45,13 +44,13 @@ __device__ void await_copies() {
     asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Makes this thread's writes to shared memory visible to wgmma and the bulk copy engine. */
+/* Makes this thread's writes to shared memory visible to wgmma and TMA. */
 template <bool HOPPER>
 __device__ void fence_for_async() {
     if constexpr (HOPPER) asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
-/* Completes a phase each time that it has had its arrivals, and any bytes that they told it to expect. */
+/* An mbarrier. It completes a phase once it has had all its arrivals, and any bytes that it was told to expect. */
 struct barrier {
     uint64_t state;
 
@@ -68,23 +67,23 @@ struct barrier {
             "r"(int(wanted))
             : "memory");
     }
-    /* At this barrier's twin in a thread block of the same cluster. */
+    /* Arrives at the barrier of the same address in another thread block of the cluster. */
     __device__ void arrive_in_block(int block) {
         asm volatile("{\n.reg .b32 there;\nmapa.shared::cluster.u32 there, %0, %1;\n"
                      "mbarrier.arrive.shared::cluster.b64 _, [there];\n}" ::"r"(shared_address(this)),
                      "r"(block)
                      : "memory");
     }
-    /* Once this thread's copy_async calls so far have landed. */
+    /* Arrives when this thread's copy_async calls so far have landed. */
     __device__ void arrive_after_copies() {
         asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this)) : "memory");
     }
-    /* An arrival. Hopper only. */
+    /* Arrives, and makes the phase also wait for this many bytes of bulk copies. Hopper only. */
     __device__ void expect(int bytes) {
         asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
                      : "memory");
     }
-    /* Whether await would return at once. The answer takes a while to come, so it pays to ask early. */
+    /* Whether await would return at once. The instruction has a long latency, so it pays to issue it early. */
     __device__ bool has_passed(int count) {
         uint32_t done;
         asm volatile(
@@ -94,7 +93,7 @@ struct barrier {
             : "memory");
         return done;
     }
-    /* For phase number `count`, from 0. Phase -1 has passed from the start. */
+    /* Waits for phase number `count`, from 0. Phase -1 counts as complete from the start. */
     template <bool HOPPER>
     __device__ void await(int count) {
 #define AWAIT_WITH(instruction)                                                                                        \
@@ -110,7 +109,7 @@ struct barrier {
     }
 };
 
-/* A place in a ring of buffers. A buffer's barriers complete one phase a lap. */
+/* A position in a ring buffer. Each stage's barriers complete one phase a lap. */
 struct ring_cursor {
     int stage = 0, lap = 0;
 
@@ -130,8 +129,8 @@ __device__ inline bool elect_one() {
     return elected;
 }
 
-/* Hopper's bulk copies, for weights. They are the first to leave the L2 cache, or they would sweep out the activations
- * and the code of every other kernel. */
+/* TMA bulk copies for weights. They are marked evict-first, or they would sweep the activations and the code of every
+ * other kernel out of the L2 cache. */
 struct weight_stream {
     uint64_t policy;
 
@@ -144,7 +143,7 @@ struct weight_stream {
     }
 };
 
-/* To the L2 cache. Hopper only. */
+/* Prefetches into the L2 cache. Hopper only. */
 __device__ inline void prefetch_bulk(const void *from, int bytes) {
     asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
@@ -155,7 +154,7 @@ struct async_fetch {
     barrier filled;
 
     __device__ void init() { filled.init(HOPPER ? 1 : WARP); }
-    /* By a whole warp. */
+    /* All lanes of the warp must call this. */
     __device__ void fetch(uint32_t to, const char *from, int bytes) {
         const uint32_t self = shared_address(&filled), lane = threadIdx.x % WARP;
         if constexpr (HOPPER) {
@@ -173,7 +172,7 @@ struct async_fetch {
             filled.arrive_after_copies();
         }
     }
-    /* For fetch number `count`, from 0. */
+    /* Waits for fetch number `count`, from 0. */
     __device__ void await(int count) { filled.await<HOPPER>(count); }
 };
 
@@ -191,7 +190,7 @@ __device__ inline void mma(int *sums, const uint32_t (&a)[4], uint32_t b0, uint3
         : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
-/* Four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. */
+/* Loads four 8 x 8 matrices. Lane l gives the address of row l % 8 of matrix l / 8. */
 __device__ inline void ldmatrix(uint32_t (&r)[4], uint32_t address) {
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0,%1,%2,%3}, [%4];"
                  : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])
@@ -206,15 +205,15 @@ __device__ inline void ldmatrix_transposed(uint32_t (&r)[4], uint32_t address) {
                  : "memory");
 }
 
-/* ---- Four warps, on Hopper ---- */
+/* ---- A warpgroup of four warps, on Hopper ---- */
 
-/* Describes an operand that is `cols` wide, from `address` on. */
+/* The wgmma descriptor of an operand in shared memory that is `cols` wide and starts at `address`. */
 __device__ inline uint64_t describe_operand(uint32_t address, int cols) {
     constexpr uint64_t SWIZZLE_128 = 1ull << 62, ACROSS = uint64_t(ATOM_BYTES >> 4) << 16;
     return SWIZZLE_128 | uint64_t(cols / ATOM_COLS * ATOM_BYTES >> 4) << 32 | ACROSS | (address & 0x3FFFF) >> 4;
 }
 
-/* Keeps the compiler from moving uses of the sums across the asynchronous product. */
+/* Keeps the compiler from moving uses of the accumulators across an asynchronous wgmma. */
 template <class T, int COUNT>
 __device__ void pin(T (&values)[COUNT]) {
 #pragma unroll
@@ -226,8 +225,8 @@ __device__ void pin(T (&values)[COUNT]) {
     }
 }
 
-/* Left alone, two warpgroups share the tensor cores evenly, so they finish together, and then both leave them idle.
- * Taking turns, each prepares its next operands while the other multiplies. Uses named barriers 1 and 2. */
+/* Ping-pong scheduling. Left alone, two warpgroups share the tensor cores evenly, finish together, and then both leave
+ * them idle. In turns, each prepares its next operands while the other multiplies. Uses named barriers 1 and 2. */
 struct ping_pong {
     int group;
 
@@ -238,7 +237,7 @@ struct ping_pong {
     __device__ void pass() const { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 };
 
-/* Warps hand registers over in fours. Each role must be one branch of the kernel. */
+/* setmaxnreg moves registers between whole warpgroups. The producers and the consumers must each be one `if` arm. */
 template <int COUNT>
 __device__ void claim_registers() {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT));
@@ -257,8 +256,7 @@ __device__ void wgmma_await() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-/* Every form names its N / 2 sums as operands 5 and up. The inputs are passed as outputs so that they can come first.
- */
+/* Every wgmma names its N / 2 accumulators as operands 5 and up. Inputs are bound as outputs, to come before them. */
 // clang-format off
 #define SUMS_16 "%5,%6,%7,%8,%9,%10,%11,%12"
 #define SUMS_32 SUMS_16 ",%13,%14,%15,%16,%17,%18,%19,%20"

@@ -10,7 +10,7 @@ static gemm_kernel chain_kernel(const gpu *c, const gemm_job *gate_up, const gem
     return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
 }
 
-/* Returns false, having launched nothing, unless one launch can take both. */
+/* Launches both of an MLP's GEMMs as one kernel. Returns false, having launched nothing, if no kernel can take both. */
 static bool launch_mlp(gpu *c, cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, int *queue) {
     const gemm_kernel kernel = chain_kernel(c, gate_up, down);
     if (kernel == KERNEL_GEMV) return false;
@@ -18,8 +18,9 @@ static bool launch_mlp(gpu *c, cuda_queue *q, const gemm_job *gate_up, const gem
     return true;
 }
 
-/* The shared MLP runs beside the router, and the experts fill the SMs as it leaves them. Beyond 512 rows INT8 is worth
- * more than that, and without Hopper nothing is gained. For equal bits it takes no splits either way. */
+/* The shared MLP overlaps the router on the side stream, and the experts take its SMs as it finishes. Beyond 512 rows
+ * INT8 gains more than the overlap, and without Hopper the overlap gains nothing. In deterministic mode it never uses
+ * split-K, so both paths give the same bits. */
 static void run_shared_mlp(gpu *c, const moe_op *op, moe_counters *counters) {
     const linear_op *first = &op->shared_gate_up;
     linear_op second = op->shared_down;

@@ -1,5 +1,5 @@
-/* Chooses each row's experts, and lists each expert's rows.
- * Tiling:   a warp takes a row. The work is tiny; what counts is that it is one launch.
+/* MoE routing: chooses each row's top-k experts and their softmax weights, and lists each expert's rows.
+ * Tiling:   a warp takes a row. The work is tiny, so what counts is that it is one launch.
  * Numerics: atomics order an expert's list differently from run to run, but no result depends on that order. */
 #include "runtime/backend/cuda/common.cuh"
 
@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(WARPS *WARP) moe_router(moe_router_job job) {
     const int lane = threadIdx.x % WARP, row = blockIdx.x * WARPS + threadIdx.x / WARP;
     if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
     await_inputs();
-    if (blockIdx.x + 1 == gridDim.x) { /* a block with no rows */
+    if (blockIdx.x + 1 == gridDim.x) { /* an extra thread block, which has no rows, zeroes the counters */
         for (int i = threadIdx.x; i < sizeof *job.next / sizeof(int); i += WARPS * WARP)
             reinterpret_cast<int *>(job.next)[i] = 0;
         for (int i = threadIdx.x; i < to.experts + job.rows * to.per_row / 64; i += WARPS * WARP)
@@ -24,7 +24,7 @@ __global__ void __launch_bounds__(WARPS *WARP) moe_router(moe_router_job job) {
     }
     if (row >= job.rows) return;
 
-    /* Scores as unsigned keys of the same order. Even a NaN gets one, so a row always has distinct, real experts. */
+    /* Scores become unsigned keys of the same order. Even a NaN gets one, so a row always has distinct experts. */
     unsigned keys[EACH];
 #pragma unroll
     for (int i = 0; i < EACH; i++) {

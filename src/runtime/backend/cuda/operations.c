@@ -1,4 +1,4 @@
-/* The backend's operations, as launches. What these read of the batch on the host must be in pass.c's signature. */
+/* The operations that need little choice on the host, as launches. */
 #include "runtime/backend/cuda/gpu.h"
 
 void gpu_embed(backend *be, const embed_op *op) {
@@ -27,7 +27,7 @@ void gpu_layer_input(backend *be, const layer_input_op *op) { launch_layer_input
 
 void gpu_clip(backend *be, const clip_op *op) { launch_clip(&gpu_of(be)->queue, op); }
 
-/* Tentative spans start from the state that their sequence's other span leaves, so they get a second round. */
+/* A tentative span starts from the state that its sequence's other span leaves, so those run in a second round. */
 void gpu_gdn(backend *be, const gdn_op *op) {
     gpu *c = gpu_of(be);
     bool any_tentative = false;

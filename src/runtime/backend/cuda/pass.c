@@ -1,11 +1,10 @@
-/* Runs a pass: uploads the batch, issues the pass or replays a CUDA graph of it, and hands back the results. */
+/* Runs a forward pass: uploads the batch, launches the operations or their CUDA graph, and collects the results. */
 #include <string.h>
 
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 
-/* ---- The batch on the GPU: counters, spans, tokens, each row's span, each output's row, page addresses, and
- * if it has images, each row's image ---- */
+/* ---- Staging: counters, spans, tokens, each row's span, each output's row, KV page addresses, images ---- */
 
 typedef struct {
     size_t spans, tokens, row_spans, output_rows, pages;
@@ -27,7 +26,7 @@ size_t batch_bytes(const backend_limits *limits) {
            limits->rows * sizeof(image_extent);
 }
 
-/* Appends the pages that the span can reach. Returns how many pages there now are. */
+/* Appends the addresses of the span's KV cache pages to `pages` [count], and returns the new count. */
 static size_t stage_pages(const span *s, device_span *to, void **pages, size_t count) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
         if (!s->pages[kind]) continue;
@@ -40,7 +39,7 @@ static size_t stage_pages(const span *s, device_span *to, void **pages, size_t c
     return count;
 }
 
-/* Appends each row's image, if there is any, to `bytes` of the staged batch. Returns how many there now are. */
+/* If the batch has images, appends each row's image_extent after `bytes` of the staged batch. Returns the new size. */
 static size_t stage_images(gpu *c, const batch *work, size_t bytes) {
     c->row_images = work->has_images ? (const image_extent *)(c->scratch.batch + bytes) : NULL;
     if (!work->has_images) return bytes;
@@ -92,11 +91,11 @@ static size_t stage_batch(gpu *c, const batch *work) {
     return stage_images(c, work, at.pages + pages * sizeof(void *));
 }
 
-/* Launches depend on the spans' positions and divisors only through these coarse facts. */
+/* Launches depend on the spans' positions and divisors only through these bounds, so that CUDA graphs are reused. */
 static void bound_batch(gpu *c, const batch *work) {
     c->key_bound = PAGE_TOKENS;
     c->only_decodes = !work->has_images;
-    c->least_divisor = 0.4f; /* where DiffusionGemma's schedule ends, so that one recording serves all of its steps */
+    c->least_divisor = 0.4f; /* where DiffusionGemma's schedule ends, so that one CUDA graph serves all its steps */
     for (const span *s = work->spans; s < work->spans + work->count; s++) {
         while (c->key_bound < s->position + s->rows) c->key_bound *= 2;
         if (s->soft_embedding_out && s->sampling.divisor < c->least_divisor) c->least_divisor = 0;
@@ -139,7 +138,7 @@ void issue_pass(gpu *c, backend_pass *pass, void *context) {
     c->moe_layers = 0;
     c->parts = 1;
     c->quantized_of = NULL;
-    c->published = c->takes_picks; /* which has no results */
+    c->published = c->takes_picks; /* a run-ahead pass has no results to publish */
     if (c->takes_picks)
         launch_take_picks(&c->queue, c->results->choices, (int)c->work->rows, (int *)c->device_work.tokens);
     pass(&c->base, c->work, context);
@@ -158,7 +157,7 @@ gesso_status take_fault(gpu *c, gesso_error *err) {
     return error_set(err, GESSO_DEVICE, "%s failed in cuBLASLt: %s", c->base.name, cublasLtGetStatusString(blas));
 }
 
-/* Fails only before it has queued anything. */
+/* Queues a pass without waiting for it. If it fails, it has queued nothing. */
 static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, backend_pass *pass, void *context,
                                gesso_error *err) {
     cuda_queue *q = &c->queue;

@@ -1,5 +1,5 @@
-/* Turns a checkpoint's rows into one of the GPU's layouts, at load.
- * Tiling: a thread takes one lane's share of one row and step, 16 values. Loading is bound by the bus, not by this. */
+/* Repacks a checkpoint's rows into one of the GPU's layouts, at load.
+ * Tiling:   a thread takes one lane's 16 values of one row and step. Loading is bound by PCIe, not by this kernel. */
 #include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
@@ -59,7 +59,7 @@ __global__ void repack(stored_rows from, device_matrix to) {
     const size_t group = (row_start + group_col) / from.group;
     const size_t next_group = (row_start + min(group_col + 16, to.cols - 1)) / from.group;
     const float scale = from.scales[group], gain = scale_gain(to.layout);
-    /* A scale that was not bfloat16 has an error that grows with the code. The bias centres it. */
+    /* Rounding a scale to bfloat16 makes an error that grows with the code. The bias is moved to centre that error. */
     const float rounding = (scale - widen(narrow(scale))) * (1 << (from.bits - 1));
     *reinterpret_cast<uint32_t *>(strip + scale_offset(bits, t, at.g, at.frag, at.half)) =
         pack_pair(scale * gain, has_float_codes(to.layout) ? from.scales[next_group] * gain

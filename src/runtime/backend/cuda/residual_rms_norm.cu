@@ -1,5 +1,5 @@
-/* The kernels that work along rows: embedding, all that lies between sublayers, and biases and gates.
- * Tiling:   a block takes a row, and a thread keeps 8 of its values in registers through every norm.
+/* The residual stream: token embedding, and the fused residual add and RMSNorms between two sublayers.
+ * Tiling:   a thread block takes a row, and a thread keeps 8 of its values in registers through every RMSNorm.
  * Budget:   memory in a prefill; in a step, the latency of one launch and up to three reductions.
  * Numerics: float32, in a fixed order. */
 #include "runtime/backend/cuda/int8.cuh"
@@ -9,7 +9,7 @@ namespace {
 
 __device__ float inverse_rms(float squares, int hidden, float epsilon) { return rsqrtf(squares / hidden + epsilon); }
 
-/* A table of per-layer inputs can be wider than a block, but has no soft embedding. */
+/* A table of per-layer inputs may need several thread blocks a row. Such a table has no self-conditioning norm. */
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     embed(device_batch work, device_matrix table, const image_extent *row_images, embed_op op,
           const float *self_conditioning_norm) {
@@ -38,14 +38,14 @@ struct residual_norms {
 
 constexpr int NARROW_THREADS = 384;
 
-/* Norms are cold when their turn comes, and each would add a trip to memory. So the four that a layer uses at this
- * point are read before the inputs are awaited, unless the row is so wide that there are no registers for them. */
+/* RMSNorm weights are not in the L2 cache, and each would add a trip to memory. So the four that a layer usually needs
+ * here are loaded before await_inputs, unless the row is so wide that there are no registers for them. */
 template <bool WIDE, bool AFTER_EXPERTS>
 __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
     residual_rms_norm(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
-    /* Threads past the row's end shadow its first values, and count for nothing. */
+    /* Threads past the row's end read its first values again, and add nothing to the sums. */
     const bool real = threadIdx.x * 8 < hidden;
     const int col = real ? threadIdx.x * 8 : min(threadIdx.x % 8 * 8, hidden - 8);
     const size_t at = size_t(row) * hidden + col;

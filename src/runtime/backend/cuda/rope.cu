@@ -1,8 +1,8 @@
-/* Before attention: norms and rotates q and k, and writes k and v to the cache pages.
+/* Prepares attention's inputs: applies RMSNorm and RoPE to q and k, and writes k and v to the KV cache.
  * Tiling:   a warp takes one or a few heads of one row. Usually a lane holds dimensions i..i+3 and their partners half
- * a head on. A head that turns in another pattern, or is quantized, passes through shared memory instead. Budget:
- * memory: one read and one write of q, k and v. Numerics: the angle is the float32 product, as in the references, and
- * is reduced to one turn before the fast sine. */
+ *           a head on. With partial or 2D RoPE, or a quantized KV cache, a head passes through shared memory.
+ * Budget:   memory: one read and one write of q, k and v.
+ * Numerics: the angle is position * frequency in float32, as in transformers, reduced mod 2 pi for the fast sine. */
 #include "runtime/backend/cuda/rope.cuh"
 
 namespace {
@@ -30,9 +30,9 @@ __global__ void __launch_bounds__(WARPS *WARP)
     }
 }
 
-/* affine_quantize of runtime/checkpoint/affine.c, by a whole warp. A group is held by adjacent lanes. */
+/* A whole warp quantizes a head as runtime/checkpoint/affine.c does. Adjacent lanes hold one group. */
 __device__ void store_codes(const quantized_head &head, int token, int piece, const vec8 &x) {
-    float low = x.v[0], high = x.v[0], poison = 0; /* a NaN has no code, but must still spoil its request */
+    float low = x.v[0], high = x.v[0], poison = 0; /* a NaN has no code, so it is carried in the scale */
     for (float value : x.v) low = fminf(low, value), high = fmaxf(high, value), poison += 0 * value;
     for (int step = 1; step < 1 << head.group_shift; step *= 2) {
         low = fminf(low, __shfl_xor_sync(ALL_LANES, low, step));
@@ -54,7 +54,7 @@ __device__ void store_codes(const quantized_head &head, int token, int piece, co
     if (piece % (1 << head.group_shift) == 0) head.factors_of(token, piece) = __floats2half2_rn(scale + poison, bias);
 }
 
-/* By one warp, through `x` in shared memory. */
+/* One warp processes one head, using `x` in shared memory. */
 __device__ void rope_head(const head_task &task, const float2 *cos_sin, int angle_count, float *x) {
     const attention_job &job = task.job;
     const int lane = threadIdx.x % WARP, pairs = task.op.pairs;
@@ -111,7 +111,7 @@ void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attent
     const auto launch_with = [&](auto kernel, int heads) {
         launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task);
     };
-    if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with rows enough, a block takes all of its row's heads */
+    if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with many rows, a thread block takes all heads */
         launch_with(rope_any, rows >= 4 * q->sm_count ? task.written_heads : 1);
     else if (job->head_dim > 256)
         launch_with(rope_halves<2, 3, 1>, 3);

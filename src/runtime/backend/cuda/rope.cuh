@@ -1,4 +1,4 @@
-/* The norm and RoPE of one head of q, k or v, by one warp. */
+/* RMSNorm and RoPE of one head of q, k or v, by one warp. */
 #pragma once
 
 #include "runtime/backend/cuda/kv_cache.cuh"
@@ -6,7 +6,7 @@
 struct rope_job {
     const float *q_norm, *k_norm, *frequencies;
     float epsilon;
-    int pairs, grid_across; /* of dimensions that turn, on each axis; and as in attention_op */
+    int pairs, grid_across; /* pairs of dimensions that RoPE rotates on each axis; and as in attention_op */
     int row_width, query_stride, written_heads, cached_dim;
     bool normalize_values, values_from_keys;
 };
@@ -23,7 +23,7 @@ struct cached_row {
         : cached_row(job, row, job.work.spans[job.work.row_spans[row]]) {}
 };
 
-/* The head that a warp takes: they are numbered through the queries, the keys and the values. */
+/* The head that a warp takes. Heads are numbered through the queries, then the keys, then the values. */
 struct head_task {
     const attention_job &job;
     const rope_job &op;
@@ -40,18 +40,18 @@ struct head_task {
         norm = is_query ? op.q_norm : is_value ? nullptr : op.k_norm;
     }
     __device__ bool exists() const { return head < op.written_heads; }
-    /* In a part of qkv. */
+    /* The head's offset in qkv, or in each of its split-K partial sums. */
     __device__ size_t source() const {
         const int after_queries = kv_head + (is_value && !op.values_from_keys) * job.kv_heads;
         return size_t(row) * op.row_width +
                (is_query ? head * op.query_stride : job.heads * op.query_stride + after_queries * job.head_dim);
     }
-    /* From each lane's sum of squares. */
+    /* The RMSNorm factor, from each lane's sum of squares. */
     __device__ float norm_factor(float squares) const {
         const bool normalize = is_value ? op.normalize_values : norm != nullptr;
         return normalize ? rsqrtf(warp_sum(squares) / job.head_dim + op.epsilon) : 1;
     }
-    /* Unless it is quantized. */
+    /* Where the head is stored: the queries' scratch, or an unquantized KV cache page. */
     __device__ char *target() const {
         if (is_query) return reinterpret_cast<char *>(job.queries + (size_t(row) * job.heads + head) * job.head_dim);
         return layer + (2 * kv_head + is_value) * PAGE_TOKENS * op.cached_dim * sizeof(device_bf16);
@@ -61,18 +61,16 @@ struct head_task {
     }
 };
 
-/* The cosine and the sine. */
+/* 2 pi is subtracted in two parts, to keep the reduced angle precise. */
 __device__ inline float2 rope_cos_sin(int place, float frequency) {
     const float angle = __fmul_rn(float(place), frequency), turns = rintf(angle * 0.15915494f);
     float2 cos_sin;
-    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &cos_sin.y,
-              &cos_sin.x); /* 2 pi, in two parts */
+    __sincosf(fmaf(turns, 1.7484555e-7f, fmaf(turns, -6.2831855f, angle)), &cos_sin.y, &cos_sin.x);
     return cos_sin;
 }
 
 __device__ inline void rotate(float &a, float &b, float2 cos_sin) {
-    const float first =
-        fmaf(a, cos_sin.x, -__fmul_rn(b, cos_sin.y)); /* spelled out, so that every kernel rounds alike */
+    const float first = fmaf(a, cos_sin.x, -__fmul_rn(b, cos_sin.y)); /* explicit, so that all kernels round alike */
     b = fmaf(b, cos_sin.x, __fmul_rn(a, cos_sin.y));
     a = first;
 }
@@ -93,7 +91,7 @@ struct vec4 {
     }
 };
 
-/* For heads whose dimensions all turn: a lane holds RUNS times i..i+3, and their partners half a head on. */
+/* RoPE over a whole head. A lane holds RUNS runs of dimensions i..i+3, and their partners half a head on. */
 template <int RUNS>
 struct rope_angles {
     struct share {
@@ -125,7 +123,7 @@ struct rope_angles {
         return first_dim(run) < half ? *reinterpret_cast<const uint2 *>(from) : uint2{};
     }
 
-    /* The loads of the first AHEAD parts are in flight together. */
+    /* Adds up the head's first AHEAD split-K partial sums, whose loads are all issued before any is used. */
     template <int AHEAD>
     __device__ share load(const head_task &task) const {
         share x = {};
@@ -144,7 +142,7 @@ struct rope_angles {
             for (int i = 0; i < RUNS * 2; i++) x.of[i / 2][i % 2].add(read(task, part, i / 2, i % 2));
     }
 
-    /* Calls store(dim, its four values) for each of the lane's fours. */
+    /* Applies RMSNorm and RoPE, and calls store(dim, values) for each run of four that the lane holds. */
     template <class Store>
     __device__ void apply(const head_task &task, share x, Store store) const {
         float squares = 0;

@@ -1,4 +1,4 @@
-/* For kernels in which one block takes a whole row of logits, and reads it from the L2 cache several times. */
+/* Helpers for kernels in which a thread block takes a whole row of logits, and sweeps it several times. */
 #pragma once
 
 #include "runtime/backend/cuda/logits.cuh"
@@ -22,7 +22,7 @@ __device__ void sweep(const head_job &job, const logit_row &row, Visit visit) {
     }
 }
 
-/* Reductions over the block that may be used any number of times. Every thread must call them. */
+/* Reductions over the thread block that may be used any number of times. Every thread must call them. */
 __device__ inline float2 total_of(float2 x) {
     __shared__ float2 slots[WARP];
     x = block_sum(x, slots);

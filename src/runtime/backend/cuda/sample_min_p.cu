@@ -1,7 +1,7 @@
-/* The draw for rows with min-p, XTC or a tone curve, and with any top-p and top-k beside those.
- * Tiling:   a block takes a row. The draw takes two sweeps and XTC two more. Top-p, top-k, min_kept and the median each
- *           find their place in the ranking by bisection, in a sweep for each bit that tells two neighbours apart.
- * Budget:   one block's reads from the L2 cache: 1 MB a sweep for a row of 262,144.
+/* Sampling for rows with min-p, XTC or a tone curve, together with any top-p and top-k that they have.
+ * Tiling:   a thread block takes a row. The draw takes two sweeps and XTC two more. Top-p, top-k, min_kept and the
+ *           median each find their cutoff by bisection, with a sweep for each bit that tells two neighbours apart.
+ * Budget:   one thread block's reads from the L2 cache: 1 MB a sweep for a row of 262,144.
  * Numerics: float32, in a fixed order. Tokens rank by their distance below the best, then by id. */
 #include "runtime/backend/cuda/row_sweep.cuh"
 
@@ -11,7 +11,7 @@ constexpr int ID_BITS = 24;
 constexpr uint64_t AFTER_ALL = uint64_t(1) << (31 + ID_BITS);
 constexpr float GUMBEL_SPAN = 20;
 
-/* The bits of a float that is not negative rise with it. */
+/* A key that sorts tokens best first. The bits of a float that is not negative rise with its value. */
 __device__ uint64_t rank_key(float distance, int token) {
     return uint64_t(__float_as_uint(distance)) << ID_BITS | token;
 }
@@ -21,8 +21,8 @@ struct survivors {
     const head_job &job;
     const logit_row &row;
     row_summary summary;
-    uint64_t end;  /* of their keys */
-    float ceiling; /* above which XTC has left only the exempt */
+    uint64_t end;  /* every survivor's rank_key is below this */
+    float ceiling; /* above this z, XTC has removed all but the exempt tokens */
 
     template <class Visit>
     __device__ void for_each(uint64_t before, Visit visit) const {
@@ -40,9 +40,9 @@ struct survivors {
         return total_of(sums);
     }
 
-    /* The end of those that have fewer than `most_tokens`, and less than `most_mass`, before them. */
+    /* The key that ends the tokens that have fewer than `most_tokens`, and less than `most_mass`, ranked ahead. */
     __device__ uint64_t head(float most_tokens, float most_mass) const {
-        uint64_t low = 0, high = end; /* a token at `low` would be one of them, and one at `high` would not */
+        uint64_t low = 0, high = end; /* a token with key `low` would be kept, and one with `high` would not */
         float before_low = 0;
         float2 before_high = count_and_mass(high);
         if (before_high.x <= most_tokens && before_high.y < most_mass) return end;
@@ -60,7 +60,7 @@ struct survivors {
         return high;
     }
 
-    /* The least z among those before `before` that have more than this probability; infinity if there is none. */
+    /* The least z among tokens with a key below `before` and a probability above `bar`; infinity if there is none. */
     __device__ float least(uint64_t before, float bar) const {
         ranked lowest = ranked::none();
         for_each(before, [&](float z, int token) {

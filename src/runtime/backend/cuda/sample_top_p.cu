@@ -1,7 +1,7 @@
-/* Top-p and top-k, without sorting: a radix search for the last token that survives, then the draw among those.
- * Tiling:   a block takes a row, and reads it from the L2 cache once for each digit, usually twice.
- * Numerics: tokens are ordered by their distance below the best, to 2^-24 and up to 256, then by id. Masses are
- *           added as integers in units of 2^-31, so the order of the atomics does not matter. */
+/* Top-p and top-k sampling without a sort: a radix search finds the last token that survives, then a draw follows.
+ * Tiling:   a thread block takes a row, and reads it from the L2 cache once for each digit, usually twice.
+ * Numerics: tokens are ordered by their distance below the best, to 2^-24 and up to 256, then by id. Masses are added
+ *           as integers in units of 2^-31, so the order of the atomics does not matter. */
 #include "runtime/backend/cuda/logits.cuh"
 
 namespace {

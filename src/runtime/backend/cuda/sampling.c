@@ -1,11 +1,11 @@
-/* What only some spans have: the lists behind their sampling and their logprob queries, on the way to the GPU, and the
- * answers on the way back. A pass with none of them touches nothing here. */
+/* Uploads the variable-length inputs of sampling (grammar masks, logit biases, tone curves, logprob queries), and hands
+ * the logprobs back. A pass that has none of them copies nothing. */
 #include <string.h>
 
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 
-/* Above this the head's kernels could draw a MASKED_LOGIT. No live logit is large enough to tell the difference. */
+/* Above this temperature a kernel could sample a masked token. Clamping to it changes no other token's chance. */
 static const float MASKED_TEMPERATURE_MAX = 1e24f;
 
 typedef struct {
@@ -72,8 +72,8 @@ static cudaError_t resize(gpu *c, size_t capacity) {
     return cudaSuccess;
 }
 
-/* The most that a pass could bring is far more than any does, so this grows on demand, out of the headroom. Nothing of
- * the pass has been queued yet, so a failure leaves every sequence as it was. */
+/* The buffers grow on demand, out of memory.c's headroom, because the worst case is far larger than any real pass.
+ * Nothing of the pass has been queued yet, so a failure leaves every sequence as it was. */
 static gesso_status make_room(gpu *c, size_t bytes, gesso_error *err) {
     if (bytes <= c->sampling_capacity) return GESSO_OK;
     TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "running the model", err));
@@ -104,7 +104,7 @@ void gpu_deliver_logprobs(const gpu *c, const batch *work) {
     const row_logprobs *answers = c->logprobs;
     for (const span *s = work->spans; s < work->spans + work->count; answers += s++->outputs) {
         for (size_t i = 0; span_wants_logprobs(s) && i < s->outputs; i++) deliver_row(s, i, &answers[i]);
-        /* To the kernels, a row with no live token is one of equal logits. */
+        /* The kernels see a fully masked row as one of equal logits, so it is marked as invalid here. */
         for (size_t i = 0; s->choices && i < s->outputs; i++) {
             row_choice *choice = &s->choices[i];
             const uint32_t *allowed = span_sampling(s, i)->allowed;

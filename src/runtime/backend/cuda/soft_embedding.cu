@@ -1,10 +1,10 @@
-/* The soft embedding of rows whose mass lies in few tokens: a sum over those tokens, in place of a GEMM over the whole
- * vocabulary. runtime/backend/sparse_soft_embedding.h says which tokens are kept.
- * Tiling:   to select, a thread block takes a row, and reads only the groups of weights whose sums say that they
- * matter. To sum, a thread block takes 256 columns of a row, and its warps take the tokens in turn. Budget:   memory:
- * an embedding for each token kept, 5.6 KB on the 26B. The GEMM takes as long as reading the table once, so a slice
- * that keeps nearly that many tokens in all is left to it. Numerics: float32, in a fixed order. Masses are counted in
- * integers, so the order of atomics changes nothing. */
+/* The sparse soft embedding: a sum over a row's likely tokens, in place of a GEMM over the whole vocabulary.
+ * runtime/backend/sparse_soft_embedding.h says which tokens are kept.
+ * Tiling:   to select, a thread block takes a row, and reads only the groups of weights whose sums are large enough. To
+ *           sum, a thread block takes 256 columns of a row, and its warps share out the tokens.
+ * Budget:   memory: an embedding for each token kept, 5.6 KB on the 26B. The GEMM takes as long as reading the table
+ *           once, so a slice that keeps nearly as many tokens as the vocabulary has uses the GEMM.
+ * Numerics: float32, in a fixed order. Masses are counted in integers, so the order of atomics changes nothing. */
 #include "runtime/backend/cuda/row_sweep.cuh"
 #include "runtime/backend/sparse_soft_embedding.h"
 
@@ -13,10 +13,10 @@ namespace {
 constexpr int SELECT_THREADS = 512, SELECT_WARPS = SELECT_THREADS / WARP, TOO_MANY = INT_MAX / 1024;
 constexpr float MASS_UNIT = 0x1p-31f;
 
-/* What turns a row's weights into probabilities. */
+/* The factor that turns a row's weights into probabilities. */
 __device__ float normalizer(const row_summary &row) { return expf(row.shift - row.top - row.log_sum); }
 
-/* This thread's place among the block's, if each takes `own` places. */
+/* An exclusive prefix sum of `own` over the thread block. */
 __device__ int claim_places(int own, int &total) {
     __shared__ int warp_totals[SELECT_WARPS];
     const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP, through = warp_inclusive_sum(own);
@@ -30,14 +30,14 @@ __device__ int claim_places(int own, int &total) {
 
 /* The groups of a row that may hold a token with p >= least, in rising order. Every thread calls every method. */
 struct candidates {
-    enum { MOST = 6144 }; /* more mean a flat tail */
+    enum { MOST = 6144 }; /* a row with more groups has a flat tail, and goes to the GEMM */
     int (&list)[MOST];
     const device_bf16 *weights;
     const float *sums;
     int groups, count;
     float factor;
 
-    /* Returns this thread's share of the other groups' mass. */
+    /* Fills in the list, and returns this thread's share of the mass of the groups left out. */
     __device__ float find(float least) {
         const int each = ceil_div(groups, SELECT_THREADS), first = threadIdx.x * each, end = min(first + each, groups);
         const float bar = 0.99f * least / factor; /* a weight may have been rounded up past its group's sum */
@@ -54,7 +54,7 @@ struct candidates {
         __syncthreads();
         return rest * factor;
     }
-    /* They are read in pieces of 8 tokens. */
+    /* The listed groups are read in pieces of 8 tokens. */
     __device__ int pieces() const { return count * (HEAD_GROUP / 8); }
     __device__ int first_token(int piece) const {
         return list[piece / (HEAD_GROUP / 8)] * HEAD_GROUP + piece % (HEAD_GROUP / 8) * 8;
@@ -62,7 +62,7 @@ struct candidates {
     __device__ vec8 probabilities(int piece) const { return vec8::load(weights + first_token(piece)) * factor; }
 };
 
-/* How many levels the row must keep, or 0 if `most` will not do. */
+/* How many levels the row must keep, or 0 if keeping `most` would still drop too much mass. */
 __device__ int levels_to_keep(candidates &row, int most) {
     __shared__ uint32_t masses[SPARSE_LEVELS];
     const float least = sparse_least(most);
@@ -81,7 +81,7 @@ __device__ int levels_to_keep(candidates &row, int most) {
     return most;
 }
 
-/* Returns how many there are, or TOO_MANY. */
+/* Lists the tokens with p >= least in `kept`. Returns how many there are, or TOO_MANY. */
 __device__ int list_tokens(candidates &row, float least, kept_token *kept, int capacity) {
     row.find(least);
     int count = 0;
@@ -109,7 +109,7 @@ __global__ void __launch_bounds__(SELECT_THREADS, 2)
     candidates row = {
         list, job.weights + index * job.pitch, job.group_weights + index * groups, int(groups), 0, normalizer(summary)};
     int levels = 0;
-    /* A flat row shows in its entropy, and is not read at all. Most others need no look at their faintest tokens. */
+    /* High entropy rules a row out without reading it. Most other rows need no look at their least likely tokens. */
     if (wanted && summary.entropy < logf(to.row_capacity))
         for (int most = SPARSE_LEVELS - 4; !levels && most <= SPARSE_LEVELS && row.count <= row.MOST; most += 2)
             levels = levels_to_keep(row, most);

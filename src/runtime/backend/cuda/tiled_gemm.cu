@@ -1,13 +1,12 @@
-/* y = x w^T for tiled weights without Hopper's instructions: a dense matrix, or every expert of a layer in one launch.
+/* GEMM without Hopper's instructions: y = x w^T for one tiled matrix, or for all of a MoE layer's experts.
  *
- * Tiling:   a block of four warps takes 128 rows of w and a chunk of x's rows, and walks the columns 64 at a time
- *           through a ring of asynchronous copies. Weights are unpacked in registers and are the tall operand, so a
- *           chunk of 16 rows wastes no arithmetic. The loop is compiled for several widths of chunk, and narrower
- *           chunks get a deeper ring. Several blocks share a processor, and hide each other's waits.
- * Budget:   in a denoising step of the 26B, a layer's experts are 428 MB at 4 bits and get 16 rows each: memory is
- *           the limit, 141 us at 3.03 TB/s. From about 50 rows an expert, arithmetic is.
+ * Tiling:   a thread block of four warps takes 128 rows of w and a chunk of x's rows, and walks the columns 64 at a
+ *           time through a ring buffer that cp.async fills. Weights are dequantized in registers and are the A operand,
+ *           so a chunk of 16 rows wastes no arithmetic. The loop is compiled for several widths of chunk, and narrower
+ *           ones get a deeper ring. Several thread blocks share an SM, and hide each other's waits.
+ * Budget:   as grouped_gemm.cu, but arithmetic is the limit from about 50 rows an expert.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in a fixed order, whatever chunk a row falls in.
- *           Each split of the columns writes a y of its own, as in dense_gemm. */
+ *           Split-K writes partial sums, as in dense_gemm.cu. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -19,7 +18,7 @@ struct config {
     static constexpr int BITS = LAYOUT_BITS(LAYOUT);
     static constexpr int STEP_BYTES = most_step_bytes(LAYOUT);
     static constexpr int WIDTH_STEP = CAPACITY > 64 ? 32 : 16;
-    static constexpr int BLOCKS = CAPACITY > 64 || BITS == 16 ? 2 : BITS == 8 ? 3 : 4; /* on a processor */
+    static constexpr int BLOCKS = CAPACITY > 64 || BITS == 16 ? 2 : BITS == 8 ? 3 : 4; /* thread blocks on an SM */
     static constexpr int SHARED_BYTES = BLOCKS == 2 ? 97 * 1024 : BLOCKS == 3 ? 73 * 1024 : 54 * 1024;
 };
 
@@ -56,7 +55,7 @@ struct shared_storage {
     } rows[CAPACITY];
 };
 
-/* What a block has to do. */
+/* One thread block's work. */
 struct task {
     const gemm_job &job;
     int tile, split;
@@ -159,7 +158,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     }
 }
 
-/* With the narrowest loop that holds the chunk. */
+/* Runs the main loop with the smallest width N that holds the chunk. */
 template <class Config, matrix_layout LAYOUT, int N, class Memory>
 __device__ void multiply_narrowest(const task &work, Memory &shared) {
     constexpr int NARROWER = N - Config::WIDTH_STEP;

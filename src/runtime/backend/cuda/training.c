@@ -1,5 +1,5 @@
-/* Training's operations, as launches and library products. A frozen matrix multiplies in bfloat16, and one that is
- * tiled is expanded to that first; every other product is in TF32. Sums and results are float32. */
+/* Training's operations, as launches and cuBLASLt GEMMs. A frozen matrix multiplies in bfloat16, to which a tiled one
+ * is first dequantized. Every other matmul is in TF32. Sums and results are float32. */
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
 

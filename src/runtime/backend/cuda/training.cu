@@ -1,5 +1,5 @@
-/* Training's kernels that work along rows.
- * Tiling:   a block takes a row. Where a row has a sum, a warp takes it, so no kernel needs shared memory.
+/* Training's row-wise kernels, forward and backward: RMSNorm, gates, RoPE, softmax, dropout and cross-entropy.
+ * Tiling:   a thread block takes a row. Where a row has a sum, a warp takes it, so no kernel needs shared memory.
  * Budget:   memory.
  * Numerics: float32, in a fixed order. */
 #include "runtime/backend/cuda/weight_tiles.cuh"

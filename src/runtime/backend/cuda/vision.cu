@@ -1,5 +1,5 @@
-/* What images need beside the text model's kernels: the two ends of a vision tower, and the splice.
- * Tiling:   a block takes a row, and a thread 8 of its values.
+/* The vision tower's patch embedding and pooling, and the copy of its features into the text model's embeddings.
+ * Tiling:   a thread block takes a row, and a thread 8 of its values.
  * Budget:   memory, once an image.
  * Numerics: float32, in a fixed order. */
 #include "runtime/backend/cuda/weight_tiles.cuh"

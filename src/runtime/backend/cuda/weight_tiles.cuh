@@ -1,17 +1,17 @@
-/* The tiled weight layouts, in which weights are the tall (A) operand of the tensor cores.
+/* The tiled weight layouts and their dequantization. Weights are the A operand of the tensor cores.
  *
  *     [experts, tiles of 128 rows, steps of 64 columns, 4 strips]
  *
- * A strip is one warp's 32 rows: two blocks of 16 rows by 64 columns, then for each group of columns a bfloat16 scale
- * and bias for each row. A block is stored as the lanes need it, in planes of 16 bytes a lane: one plane at 4 bits, two
- * at 8, four at 16. Lane 4g + t holds rows g and g + 8 of a block (halves 0 and 1), and of each the pairs p = 0..7 at
- * columns (8p + 2t, +1).
+ * A strip is one warp's 32 rows: two fragments of 16 rows by 64 columns, then for each group of columns a bfloat16
+ * scale and bias for each row. A fragment is stored as the lanes need it, in planes of 16 bytes a lane: one plane at 4
+ * bits, two at 8, four at 16. Lane 4g + t holds rows g and g + 8 of a fragment (halves 0 and 1), and of each row the
+ * pairs p = 0..7 at columns 8p + 2t and 8p + 2t + 1.
  *
- * The rows are dealt out so that a lane's results can be stored as they lie: its four rows are four adjacent outputs,
- * or in a gated matrix the gate and up rows of two adjacent outputs.
+ * Rows are permuted so that the epilogue needs no shuffle: a lane's four rows are four adjacent outputs, or in a gated
+ * matrix the gate and up rows of two adjacent outputs.
  *
  * Codes of 2 and 3 bits are kept in 4, and codes of 5 and 6 bits in 8. Floating-point codes have no bias: in its place
- * is a second scale, and the two serve 16 columns each in turn. */
+ * is a second scale, and the two scales alternate every 16 columns. */
 #pragma once
 
 #include <type_traits>
@@ -24,9 +24,9 @@ __host__ __device__ constexpr bool has_float_codes(matrix_layout layout) {
     return layout == LAYOUT_TILES_E2M1 || layout == LAYOUT_TILES_E4M3;
 }
 
-/* A code is unpacked by masking alone. At the bottom of a bfloat16 an integer reads as its value times 2^-133, and at
- * the bottom of the exponent a floating-point code as its value times 2^-126 (E2M1) or 2^-120 (E4M3). The stored scale
- * makes up for all of that but CODE_HEADROOM, which keeps it finite and is left to the sums. */
+/* A code is unpacked by masking alone. In the low bits of a bfloat16 an integer reads as its value times 2^-133, and in
+ * the low bits of the exponent a floating-point code as its value times 2^-126 (E2M1) or 2^-120 (E4M3). The stored
+ * scale undoes that, except for CODE_HEADROOM, which would overflow it. The epilogue multiplies by that. */
 constexpr float CODE_HEADROOM = 0x1p16f;
 __host__ __device__ constexpr float scale_gain(matrix_layout layout) {
     return (layout == LAYOUT_TILES_E2M1 ? 0x1p126 : layout == LAYOUT_TILES_E4M3 ? 0x1p120 : 0x1p133) / CODE_HEADROOM;
@@ -45,7 +45,7 @@ __device__ float4 true_sums(float4 sums) {
     return {sums.x * GAIN, sums.y * GAIN, sums.z * GAIN, sums.w * GAIN};
 }
 
-/* Calls `action` with a tiled layout as a constant. Few kernels take INT8, and they ask for it by name. */
+/* Calls `action` with a tiled layout as a constant. INT8 is left out: the few kernels that take it name it. */
 template <matrix_layout LAYOUT>
 struct layout_constant {
     static constexpr matrix_layout value = LAYOUT;
@@ -92,16 +92,16 @@ __device__ inline row_place place_row(const device_matrix &w, int expert, int ro
             slot % 32 / 4, slot % 2};
 }
 
-/* The 32-bit word of a block that holds pair p of a lane's row. A word never mixes rows. The pair's first code is at
- * bit p % (16 / bits) * bits of the low half, and its second at the same place in the high half. E2M1
- * codes are spread over their half instead, as place_code says. */
+/* The offset in a fragment of the word that holds pair p of a lane's row. A word never mixes rows. The pair's first
+ * code is at bit p % (16 / bits) * bits of the low half, and its second at the same place in the high half. E2M1 codes
+ * are spread over their half instead: see place_code. */
 __device__ inline int word_offset(int bits, int lane, int half, int p) {
     if (bits == 4) return lane * 16 + half * 8 + p / 4 * 4;
     if (bits == 8) return half * PLANE_BYTES + lane * 16 + p / 2 * 4;
     return p / 2 * PLANE_BYTES + lane * 16 + (p % 2 * 2 + half) * 4;
 }
 
-/* Pair p's code, in a half of a word. Three of E2M1's four codes lie so that one shift and mask makes a bfloat16. */
+/* Places pair p's code in a half word. Three of E2M1's four codes lie so that one shift and mask makes a bfloat16. */
 __device__ inline uint32_t place_code(matrix_layout layout, uint32_t code, int p) {
     const int bits = LAYOUT_BITS(layout), slot = p % (16 / bits);
     if (layout != LAYOUT_TILES_E2M1) return code << slot * bits;
@@ -109,13 +109,13 @@ __device__ inline uint32_t place_code(matrix_layout layout, uint32_t code, int p
     return (code & 12) << 11 | (code & 3) << 10;
 }
 
-/* In a strip. */
+/* The offset in a strip of one row's scale and bias. */
 __device__ inline int scale_offset(int bits, int group, int g, int frag, int half) {
     return 2 * frag_bytes(bits) + group * GROUP_BYTES + g * 16 + frag * 8 + half * 4;
 }
 
-/* Pair p, in one multiply-add that rounds once. Subnormal numbers run on evenly into the first normal ones, so all of
- * a low byte reads as an integer. Its upper four bits need no shift, but a sixteenth of the scale. */
+/* Dequantizes pair p in one multiply-add, which rounds once. Subnormals are spaced like the first normal numbers, so a
+ * whole low byte reads as an integer. The byte's upper four bits need no shift, only a sixteenth of the scale. */
 template <int BITS>
 __device__ uint32_t dequantize_pair(uint32_t word, int p, uint32_t scale_and_bias) {
     constexpr uint32_t SIXTEENTH_AND_ONE = 0x3F803D80;
@@ -141,7 +141,7 @@ __device__ uint32_t widen_float_codes(uint32_t word, int p) {
         return (word << 1 & SIGNS) | (word >> 5 & 0x01000100) | (word >> 4 & 0x00C000C0);
 }
 
-/* Pair p of a row's step, from the word that holds it and the word of factors for its columns. */
+/* Dequantizes pair p of a row's step, from the word that holds it and the word of scales for its columns. */
 template <matrix_layout LAYOUT>
 __device__ uint32_t weight_pair(uint32_t word, int p, uint32_t factors) {
     constexpr int BITS = LAYOUT_BITS(LAYOUT);
@@ -161,7 +161,7 @@ __device__ inline uint32_t word_of(uint4 words, int index) {
 
 __device__ inline uint32_t word_of(uint2 words, int index) { return index == 0 ? words.x : words.y; }
 
-/* A lane's share of one strip: of both of its blocks, or of one. */
+/* A lane's registers for one strip: for both of its fragments, or for one. */
 template <matrix_layout LAYOUT, int FRAGS = 2>
 struct strip_share {
     static constexpr int BITS = LAYOUT_BITS(LAYOUT), PLANES = FRAGS * BITS / 4;
@@ -189,13 +189,13 @@ struct strip_share {
             for (int i = 0; i < 2; i++) scales[i] = *reinterpret_cast<const factors *>(strip + at.scales[i]);
     }
 
-    /* Keeps the compiler from working out an operand before this point. */
+    /* Keeps the compiler from dequantizing an operand before this point. */
     __device__ void pin() {
         static_assert(BITS < 16 && FRAGS == 1);
         for (factors &words : scales) asm volatile("" : "+r"(words.x), "+r"(words.y));
     }
 
-    /* A block's A operand for columns 16k to 16k + 15. */
+    /* A fragment's A operand for columns 16k to 16k + 15. */
     __device__ void operand(int frag, int k, uint32_t (&a)[4]) const {
 #pragma unroll
         for (int i = 0; i < 4; i++) {
@@ -206,7 +206,7 @@ struct strip_share {
     }
 };
 
-/* Eight weights of a row, from column 8 * piece on, in any layout. */
+/* Reads eight weights of a row, from column 8 * piece on, in any layout. */
 __device__ inline vec8 read_weights(const device_matrix &w, int row, int piece, int expert = 0) {
     if (w.layout == LAYOUT_PLAIN)
         return vec8::load(reinterpret_cast<device_bf16 *>(w.data) + size_t(row) * w.cols + piece * 8);

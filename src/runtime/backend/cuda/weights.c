@@ -34,8 +34,8 @@ static matrix_layout choose_layout(const gpu *c, const backend_limits *limits, c
     if (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD)) return LAYOUT_PLAIN;
     if (c->deterministic) return tiled; /* cuBLASLt orders its sums by the number of rows */
     if (tiled == LAYOUT_TILES_16) return LAYOUT_PLAIN;
-    /* A canvas has rows enough that dense products are bound by arithmetic, and without Hopper's kernel cuBLASLt is
-     * twice as quick at that. On the 26B its bfloat16 copies hold 0.7 GB more. */
+    /* A canvas has so many rows that dense GEMMs are compute-bound, and without Hopper's kernel cuBLASLt does them
+     * twice as fast. On the 26B, the bfloat16 copies that it needs take 0.7 GB more. */
     return limits->canvas_length && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
 }
 
@@ -66,7 +66,7 @@ static size_t layout_bytes(const matrix *m, matrix_layout layout) {
     const device_matrix w = describe(m, layout);
     if (layout == LAYOUT_FLOATS) return m->source.rows * m->cols * sizeof(float);
     if (layout != LAYOUT_PLAIN) return m->count * w.tiles * w.steps * TILE_STRIPS * w.strip_bytes;
-    return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the head's products run over the padding */
+    return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the LM head's GEMM reads the padding */
 }
 
 static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
@@ -118,7 +118,7 @@ static size_t staged_row_bytes(const weight *w) {
     return weight_row_elements(w) * dtype_bytes(w->values.type) + 2 * row_groups(w) * sizeof(float);
 }
 
-/* Fills the lane's pinned memory with scales, biases and then values, and says where they will be on the GPU. */
+/* Fills the lane's pinned memory with scales, biases and then values, and returns where they will be on the GPU. */
 static stored_rows stage(const upload_lane *l, const weight *w, size_t row, size_t rows) {
     const size_t groups = row_groups(w), factors = rows * groups, length = weight_row_elements(w);
     float *scales = (float *)l->pinned, *biases = scales + factors;

@@ -1,6 +1,6 @@
-/* AVX2 multiplies bytes only into pairs of 16-bit sums. With 4-bit codes a whole block fits them: 16 * 15 * 127 is
- * under 2^15, and so is E2M1's 8 * 24 * 127. With 8-bit codes one pair would not, so those meet 16-bit activations,
- * which costs no more than the detours that bytes would need. */
+/* AVX2 multiplies bytes only into 16-bit sums of pairs. With 4-bit codes a whole block's sum fits: 16 * 15 * 127 is
+ * under 2^15, and so is E2M1's 8 * 24 * 127. With 8-bit codes even one pair could overflow, so those use 16-bit
+ * activations, which costs no more than working around the overflow would. */
 #include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__

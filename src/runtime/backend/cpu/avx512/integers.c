@@ -1,4 +1,4 @@
-/* VNNI adds four products of an unsigned byte and a signed one to each 32-bit lane, which suits both widths. */
+/* VNNI adds a dot product of four unsigned and four signed bytes to each 32-bit lane, for codes of either width. */
 #include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__

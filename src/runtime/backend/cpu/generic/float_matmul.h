@@ -1,8 +1,8 @@
-/* Products with floating-point weights, in float32.
- * Tiling:   a vector spans weight rows, and an activation is broadcast, so no sum crosses lanes. Many activation rows
- *           take two vectors at a time, to spread the cost of widening. Few take the panel's whole width, to read
- *           memory in order.
- * Budget:   one multiply-add a weight and row; with one row, the weights' bytes. */
+/* The GEMM and GEMV microkernels for floating-point weights, in float32.
+ * Tiling:   a vector spans weight rows, and an activation is broadcast, so no sum crosses lanes. With many activation
+ *           rows a tile is two vectors wide, to amortize converting the weights. With few it takes the panel's whole
+ *           width, to read memory in order.
+ * Budget:   one multiply-add for each weight and row; a GEMV is bound by reading the weights. */
 #pragma once
 
 #include "runtime/backend/cpu/generic/panel.h"

@@ -1,18 +1,18 @@
-/* Products with quantized weights. For a block of activations x = step * q, and weights w = scale * code + bias,
+/* The GEMM and GEMV microkernels for quantized weights. For a block of x = step * q, and w = scale * code + bias,
  *     x . w = (step * scale) * (q . code) + (step * sum of q) * bias
  * where q . code is exact, in integers.
  * Tiling:   a vector holds one word of codes from each of LANES weight rows, and four bytes of q are broadcast, so no
  *           sum crosses lanes. A tile is TILE_VECTORS by up to TILE_HEIGHT activation rows, which share the unpacking.
- *           A lone row takes the panel's whole width, to read memory in order.
- * Budget:   the set's dot products, plus four float operations a block; with one row, the weights' bytes.
+ *           A GEMV takes the panel's whole width, to read memory in order.
+ * Budget:   the set's dot products, plus four float operations a block; a GEMV is bound by reading the weights.
  *
- * The set defines TILE_VECTORS, TILE_HEIGHT, and for each kind of code:
+ * The kernel set defines TILE_VECTORS, TILE_HEIGHT, and for each kind of code:
  *     code_bytes   the size of a q: 1, 2, or 4 for a float that is not rounded at all
  *     store_codes  stores a vector of q
- *     unpack       from words of codes, those (or for E2M1 the levels) that meet the word's `part`th four bytes of q
- *     code_offset  what unpack takes off each code
- *     add_dots     adds their products to sums that start as zero bits
- *     finish_dots  those sums, as floats */
+ *     unpack       extracts the codes (for E2M1, the levels) that multiply the `part`th four bytes of a word's q
+ *     code_offset  what unpack subtracts from each code
+ *     add_dots     adds the dot products of codes and q to sums that start as zero bits
+ *     finish_dots  converts those sums to floats */
 #pragma once
 
 #include "runtime/backend/cpu/generic/panel.h"
@@ -171,7 +171,7 @@ INLINE void multiply_rows(const tile *work, code_kind kind, size_t row, size_t r
         multiply_block(work, kind, row, rows, place, vectors, ahead);
 }
 
-/* Tiles of even height: an expert's 16 rows as 5, 5, 5 and 1 would unpack for the last row alone. */
+/* Rows are divided evenly among tiles: 16 rows as 5, 5, 5 and 1 would unpack all the weights for the last row alone. */
 INLINE void multiply_as(const tile *work, code_kind kind) {
     if (work->stream_bytes) {
         multiply_streams(work, kind);

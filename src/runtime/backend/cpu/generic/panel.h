@@ -1,4 +1,4 @@
-/* What the two kinds of product share. */
+/* What the float and integer matmul kernels share: prefetching, and loading a panel's floats. */
 #pragma once
 
 #include "base/size.h"
@@ -7,12 +7,12 @@
 enum {
     PANEL_VECTORS = PANEL / LANES,
     CACHE_LINE = 64,
-    /* Enough to hide the way from the second-level cache. Further ahead, these requests compete with those of the
-     * core's own prefetcher, and memory is read more slowly. */
+    /* This prefetch distance hides the L2 cache's latency. Further ahead, the requests compete with those of the core's
+     * own prefetcher, and memory is read more slowly. */
     NEAR_BYTES = 1024,
 };
 
-/* An address and not a pointer, because it runs past the end of the last panel. */
+/* The address is an integer, because it runs past the end of the last panel. */
 typedef struct {
     uintptr_t address;
     size_t pace;
@@ -20,7 +20,7 @@ typedef struct {
 
 INLINE prefetcher prefetch_near(const void *w) { return (prefetcher){(uintptr_t)w + NEAR_BYTES, CACHE_LINE}; }
 
-/* For a kernel that goes over its panel `passes` times, and steps once for each line that it reads. */
+/* Spreads the prefetch of the next panel over a kernel that reads its own `passes` times, one step a cache line. */
 INLINE prefetcher prefetch_next(const tile *work, size_t passes) {
     return work->next ? (prefetcher){(uintptr_t)work->next, div_up(CACHE_LINE, passes)} : prefetch_near(work->w);
 }

@@ -1,11 +1,11 @@
-/* Functions of each value of a row, most of them built on one exponential. */
+/* Row-wise SIMD kernels: activations, the soft cap, softmax, KV cache dequantization and the gated delta rule. */
 #pragma once
 
 #include "base/size.h"
 #include "runtime/backend/cpu/kernels.h"
 
-/* e^x to about two units in the last place; NaN stays NaN. Below e^-60 it gives 0, because products with smaller values
- * become subnormal, which some processors handle a hundred times more slowly. */
+/* e^x to about two units in the last place; NaN stays NaN. Below e^-60 it gives 0, because multiplying smaller values
+ * gives subnormals, which some CPUs handle a hundred times more slowly. */
 INLINE floats exponential(floats x) {
     const float rounder = 0x1.8p23f; /* adding it leaves the nearest integer in the low bits */
     const floats bounded = choose(x > 88.0f, splat(88), x);
@@ -54,7 +54,7 @@ KERNEL void divide(float *x, size_t count, float divisor) {
 
 enum { SCAN = 4 * LANES };
 
-/* Lane by lane. Kept apart from a running maximum, these do not wait for the ones before. */
+/* Each lane's maximum over SCAN values. It is separate from the running maximum, to shorten the dependency chain. */
 INLINE floats largest_of_scan(const float *x) {
     floats top = splat(-INFINITY);
     UNROLL for (size_t i = 0; i < SCAN; i += LANES) top = larger(load(x + i), top);
@@ -81,7 +81,7 @@ KERNEL size_t find_at_least(const float *x, size_t count, float bar, uint16_t *p
 }
 
 KERNEL softmax_sums exponentiate(float *z, size_t count, float top, bool keep) {
-    enum { RUN = 256 }; /* a long float32 sum that holds the top's 1 would drop the whole tail */
+    enum { RUN = 256 }; /* in one long float32 sum, the top's 1 would swallow the whole tail */
     softmax_sums sums = {0};
     for (size_t first = 0; first < count; first += RUN) {
         floats mass = splat(0), moment = splat(0);
@@ -142,7 +142,7 @@ KERNEL void expand_values(const code_lines *from, float *out) {
     }
 }
 
-enum { DELTA_VECTORS = 4 }; /* sums in flight, to hide the latency of each */
+enum { DELTA_VECTORS = 4 }; /* independent accumulators, to hide the latency of each */
 
 /* The state's columns are independent, so a strip of `count` is read twice while it is in the first-level cache. */
 INLINE void delta_strip(const delta_step s, size_t first, size_t vectors, size_t count) {

@@ -32,7 +32,7 @@ INLINE floats load(const void *from) {
 
 INLINE void store(float *to, floats v) { memcpy(to, &v, sizeof v); }
 
-/* For the end of a row, of which `left` values remain. */
+/* Loads the end of a row, of which `left` values remain. Other lanes get `filler`. */
 INLINE floats load_some(const float *from, size_t left, float filler) {
     if (__builtin_expect(left >= LANES, 1)) return load(from);
     float lanes[LANES];

@@ -1,4 +1,4 @@
-/* The vector primitives for any processor: 16 bytes, which the compiler maps onto what the architecture promises. */
+/* The vector primitives for any CPU: 16 bytes, which the compiler maps onto the architecture's baseline SIMD. */
 #pragma once
 
 #include "base/float16.h"

@@ -1,9 +1,6 @@
-/* A frozen matrix goes forward through serving's kernels. Every other product lays its right factor out as float32
- * panels, a small piece at a time, so that nothing is ever held transposed or expanded.
- *
- * The order of a sum depends on the shapes alone, and not on the threads. */
-#include "runtime/backend/cpu/training/matmul.h"
-
+/* A frozen matrix's forward matmul uses serving's kernels. Every other matmul packs its right operand into float32
+ * panels, a small piece at a time, so that no matrix is ever held transposed or dequantized. The order of a sum depends
+ * on the shapes alone, and not on the threads. */
 #include <stdalign.h>
 #include <string.h>
 
@@ -11,16 +8,16 @@
 #include "runtime/backend/cpu/pack.h"
 
 enum {
-    DEPTH = 192,     /* of a piece, which stays in the first-level cache */
+    DEPTH = 192,     /* of a piece, which stays in the L1 cache */
     BLOCK_ROWS = 60, /* whole tiles of every kernel set */
-    STRIP_ROWS = 12, /* likewise, and few enough for the processor to prefetch along each */
+    STRIP_ROWS = 12, /* likewise, and few enough for the CPU to prefetch along each row */
     TASKS_PER_THREAD = 4,
 };
 
 typedef struct {
     const cpu_backend *cpu;
     matmul_op op;
-    const project_op *frozen;    /* stands for b, or NULL */
+    const project_op *frozen;    /* its matrix replaces b; or NULL */
     size_t depth, panels, parts; /* a part is a task's run of c's rows */
 } gemm_job;
 
@@ -36,7 +33,7 @@ static void read_frozen(const project_op *op, size_t row, size_t first, size_t c
 typedef struct {
     size_t item;         /* among the op's `count` */
     size_t first, width; /* c's columns */
-    size_t from, depth;  /* the terms of their sums */
+    size_t from, depth;  /* the range of the inner dimension */
 } piece;
 
 static void lay_out(const gemm_job *p, piece at, size_t worker, float *restrict panel) {
@@ -102,7 +99,7 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     }
 }
 
-/* With an adapter's rank for its depth, a product only waits for c, so it goes along c's rows. */
+/* When the inner dimension is a LoRA rank, the matmul is bound by reading and writing c, so it walks c's rows. */
 static void multiply_strip(void *context, size_t index, size_t worker) {
     const gemm_job *p = context;
     const tensor_view c = p->op.c.first;
@@ -114,7 +111,7 @@ static void multiply_strip(void *context, size_t index, size_t worker) {
     }
 }
 
-/* With an adapter's rank for its width, a product would leave most of a panel empty. */
+/* When c is only a LoRA rank wide, a panel would be mostly empty, so dot products are used instead. */
 static void dot_strip(void *context, size_t index, size_t worker) {
     (void)worker;
     const gemm_job *p = context;

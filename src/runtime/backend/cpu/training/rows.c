@@ -1,9 +1,8 @@
-/* Training's operations that take a row at a time, and its table. */
+/* Training's table of operations, and the row-wise ones: RMSNorm, gates, RoPE, softmax, dropout and cross-entropy. */
 #include <string.h>
 
 #include "runtime/backend/cpu/pack.h"
 #include "runtime/backend/cpu/rms_norm.h"
-#include "runtime/backend/cpu/training/matmul.h"
 
 enum { ROWS_PER_TASK = 8, RUN = 256 /* values that are held on the stack at a time */ };
 
