@@ -5,7 +5,7 @@
 #include "runtime/checkpoint/affine.h"
 #include "support/reference.h"
 
-enum { MASK_BLOCK = 24, MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
+enum { MASK_BLOCK = 16, MOST_SPANS = 4, HISTORY_CHUNK = 200, LAYERS = 2, QUERY_BUDGET = 10000000 };
 static const float EPSILON = 1e-3f;
 
 typedef enum { STYLE_LLAMA, STYLE_QWEN, STYLE_GEMMA, STYLE_GEMMA_FULL, STYLE_TOWER } style;

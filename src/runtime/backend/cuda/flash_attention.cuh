@@ -13,7 +13,7 @@ struct key_range {
 };
 
 __device__ inline key_range visible_keys(const attention_job &job, const device_span &s, int row) {
-    const int block_start = row - row % s.mask_block, window = job.window;
+    const int block_start = row & -s.mask_block, window = job.window;
     key_range keys = {window ? max(0, s.position + block_start - window + 1) : 0,
                       s.position + min(block_start + s.mask_block, s.rows)};
     if (job.row_images) {

@@ -32,7 +32,7 @@ typedef struct {
 
 typedef struct {
     int first_row, rows, position;
-    int mask_block; /* span_mask_block */
+    int mask_block; /* span_mask_block: a power of two */
     bool tentative;
     int first_output, outputs;
     int page_base[CACHE_KINDS]; /* a position's page is pages[page_base + position / PAGE_TOKENS] */
