@@ -13,7 +13,7 @@
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/normalizer.h"
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/pre_tokenizer.h"
 
 struct tokenizer {
     json_t *tree; /* the stages borrow its strings */

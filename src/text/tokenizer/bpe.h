@@ -6,8 +6,8 @@
  * token and leaves runs of about a word's length, so the work is linear in the text and stays in cache. */
 #pragma once
 
-#include "text/tokenizer/description.h"
 #include "text/tokenizer/merge_queue.h"
+#include "text/tokenizer/tokenizer_json.h"
 
 enum { LONGEST_WORD = 1 << 30 }; /* in bytes; positions and queue entries then fit 32 bits */
 

@@ -2,7 +2,7 @@
  * what lets a reply be decoded token by token. A decoder that looks across tokens is refused. */
 #pragma once
 
-#include "text/tokenizer/description.h"
+#include "text/tokenizer/tokenizer_json.h"
 
 /* Fills `bytes`, which starts empty. *drops_first_space says that a space which opens a whole text is not part of it.
  */

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "text/tokenizer/description.h"
+#include "text/tokenizer/tokenizer_json.h"
 #include "text/tokenizer/unicode.h"
 
 typedef struct normalizer_step {

@@ -8,7 +8,7 @@
 #include "runtime/engine/fit.h"
 #include "runtime/model/adapter.h"
 #include "workbench/catalog/find.h"
-#include "workbench/hub/outline.h"
+#include "workbench/hub/headers.h"
 #include "workbench/store/store.h"
 
 static json_t *bytes_json(size_t count) { return json_integer((json_int_t)count); }

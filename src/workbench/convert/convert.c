@@ -10,10 +10,10 @@
 #include "runtime/checkpoint/affine.h"
 #include "runtime/checkpoint/writer.h"
 #include "workbench/convert/calibration.h"
-#include "workbench/convert/encode.h"
 #include "workbench/convert/fusion.h"
-#include "workbench/convert/importance.h"
+#include "workbench/convert/imatrix.h"
 #include "workbench/convert/mixed.h"
+#include "workbench/convert/quantize.h"
 
 enum { ROUND_WEIGHTS = 1 << 21 };
 

@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "workbench/convert/encode.h"
+#include "workbench/convert/quantize.h"
 
 enum { SAMPLED_ROWS = 64 }; /* of each module */
 

@@ -6,7 +6,7 @@
 #include "base/size.h"
 #include "runtime/engine/placement.h"
 #include "workbench/convert/calibration.h"
-#include "workbench/convert/encode.h"
+#include "workbench/convert/quantize.h"
 #include "workbench/eval/kl.h"
 
 enum { USUAL_ROWS = 2 };

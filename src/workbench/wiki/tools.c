@@ -5,9 +5,9 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "workbench/tool_definition.h"
+#include "workbench/wiki/format.h"
 #include "workbench/wiki/names.h"
 #include "workbench/wiki/views.h"
-#include "workbench/wiki/wording.h"
 #include "workbench/wiki/writer.h"
 
 enum { RESULT_CHARACTERS_MAX = 8000, SEARCH_LIMIT = 30, SUGGESTIONS = 5 };

@@ -5,10 +5,10 @@
 #include <strings.h>
 
 #include "base/size.h"
+#include "workbench/wiki/format.h"
 #include "workbench/wiki/names.h"
 #include "workbench/wiki/synthesis/footnotes.h"
 #include "workbench/wiki/synthesis/replies.h"
-#include "workbench/wiki/wording.h"
 
 enum { TITLE_CHARACTERS_MAX = 80 };
 

@@ -3,8 +3,8 @@
 
 #include "workbench/wiki/synthesis.h"
 #include "workbench/wiki/synthesis/prompts.h"
-#include "workbench/wiki/synthesis/routes.h"
 #include "workbench/wiki/synthesis/state.h"
+#include "workbench/wiki/synthesis/subjects.h"
 #include "workbench/wiki/writer.h"
 
 struct synthesis {

@@ -1,10 +1,10 @@
-#include "text/tokenizer/splitter.h"
+#include "text/tokenizer/pre_tokenizer.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-#include "text/tokenizer/description.h"
+#include "text/tokenizer/tokenizer_json.h"
 #include "text/tokenizer/unicode.h"
 
 /* What becomes of a match. */

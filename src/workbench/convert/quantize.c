@@ -1,4 +1,4 @@
-#include "workbench/convert/encode.h"
+#include "workbench/convert/quantize.h"
 
 #include <math.h>
 #include <stdatomic.h>

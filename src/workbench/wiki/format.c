@@ -1,4 +1,4 @@
-#include "workbench/wiki/wording.h"
+#include "workbench/wiki/format.h"
 
 #include <string.h>
 #include <time.h>

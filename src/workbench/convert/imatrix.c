@@ -1,6 +1,6 @@
 /* The ordinary forward pass runs on a CPU backend whose table of operations is replaced by one that watches them. It
  * loads each matrix only for the operation that reads it, so a model need not fit in memory to be converted. */
-#include "workbench/convert/importance.h"
+#include "workbench/convert/imatrix.h"
 
 #include <math.h>
 #include <stdlib.h>

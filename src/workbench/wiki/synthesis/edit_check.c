@@ -1,4 +1,4 @@
-#include "workbench/wiki/synthesis/gate.h"
+#include "workbench/wiki/synthesis/edit_check.h"
 
 #include <ctype.h>
 #include <stdlib.h>

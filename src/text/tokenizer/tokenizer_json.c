@@ -1,4 +1,4 @@
-#include "text/tokenizer/description.h"
+#include "text/tokenizer/tokenizer_json.h"
 
 #include <setjmp.h>
 #include <stdlib.h>

@@ -1,4 +1,4 @@
-#include "workbench/wiki/synthesis/routes.h"
+#include "workbench/wiki/synthesis/subjects.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,4 +1,4 @@
-#include "workbench/hub/outline.h"
+#include "workbench/hub/headers.h"
 
 #include <fnmatch.h>
 #include <string.h>
