@@ -1,5 +1,5 @@
-/* A set of tokens is one bit each, from the low bit of the first word on. Grammars write them, and samplers read them.
- */
+/* A token bitmask: one bit for each token, from the low bit of the first word on. Grammars write these, and samplers
+ * read them. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,6 +1,6 @@
 /* The pipeline of a tokenizer.json, whose stages are in tokenizer/:
  *
- *   text -> added tokens -> normalizer -> normalized added tokens -> splitter -> BPE -> the tokens around a sequence */
+ *   text -> added tokens -> normalizer -> normalized added tokens -> pre-tokenizer -> BPE -> post-processor */
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
@@ -20,7 +20,7 @@ struct tokenizer {
     vocabulary vocabulary;
     added_set raw_added, normalized_added;
     normalizer normalizer;
-    splitter splitter;
+    pre_tokenizer pre_tokenizer;
     bpe *bpe;
     token_list before, after; /* a sequence */
 
@@ -78,7 +78,8 @@ static gesso_status encode_raw(encoder *e, const char *text, size_t length, bool
 }
 
 static gesso_status encoder_start(encoder *e, const tokenizer *t, token_list *out, gesso_error *err) {
-    *e = (encoder){.t = t, .out = out, .splitting = {.splitter = &t->splitter, .take_word = encode_word, .context = e}};
+    *e = (encoder){
+        .t = t, .out = out, .splitting = {.pre_tokenizer = &t->pre_tokenizer, .take_word = encode_word, .context = e}};
     e->splitting.scratch = pcre2_match_data_create(1, NULL);
     return e->splitting.scratch ? GESSO_OK : error_no_memory(err);
 }
@@ -272,7 +273,7 @@ static gesso_status read_stages(tokenizer *t, const merge_list *merges, gesso_er
     static const step_reader processors[] = {{"ByteLevel", NULL}, {"TemplateProcessing", read_template}};
     TRY(read_model(t, merges, err));
     TRY(normalizer_read(t->tree, &t->normalizer, err));
-    TRY(splitter_read(t->tree, &t->splitter, err));
+    TRY(pre_tokenizer_read(t->tree, &t->pre_tokenizer, err));
     TRY(read_added_tokens(t, err));
     TRY(read_stage(t->tree, &(stage_format){"post_processor", "processors", processors, COUNT(processors)}, t, err));
     TRY(decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err));
@@ -315,7 +316,7 @@ gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *er
     if (!t) return error_no_memory(err);
 
     merge_list merges = {0};
-    gesso_status status = description_read(path, &t->tree, &t->vocabulary.spellings, &merges, err);
+    gesso_status status = tokenizer_json_read(path, &t->tree, &t->vocabulary.spellings, &merges, err);
     if (status == GESSO_OK && (status = read_stages(t, &merges, err)) != GESSO_OK) error_prefix(err, "%s", path);
     if (status == GESSO_OK) status = read_named_tokens(t, folder, err);
     merge_list_free(&merges);
@@ -335,7 +336,7 @@ void tokenizer_close(tokenizer *t) {
     free(t->before.ids);
     free(t->after.ids);
     bpe_free(t->bpe);
-    splitter_free(&t->splitter);
+    pre_tokenizer_free(&t->pre_tokenizer);
     normalizer_free(&t->normalizer);
     added_set_free(&t->raw_added);
     added_set_free(&t->normalized_added);

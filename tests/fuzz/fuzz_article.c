@@ -33,7 +33,7 @@ static void edit(const article *before, const buffer *text) {
     edit_add_see_also(&edited, "- [[Other]]\n");
     article after;
     REQUIRE(article_parse(&edited, &after) && utf8_is_valid(edited.data, edited.length));
-    gate_refusal(before, &after);
+    edit_refusal(before, &after);
     article_free(&after);
     buffer_free(&edited);
 }

@@ -105,5 +105,5 @@ gesso_status constraint_for(gesso_model *model, const prompt *p, const gesso_req
 
 gesso_status constraint_copy(const constraint *from, constraint *out, gesso_error *err) {
     *out = *from;
-    return from->matcher ? matcher_new_alike(from->matcher, &out->matcher, err) : GESSO_OK;
+    return from->matcher ? matcher_clone(from->matcher, &out->matcher, err) : GESSO_OK;
 }

@@ -156,21 +156,21 @@ typedef struct {
     size_t operand_count;
     const char *flags; /* those of `rows` that it takes beside --json, each with a space after it */
     wiki_view *view;
-    view_wording *wording;
+    view_format *format;
     gesso_status (*run)(const arguments *args, const memory_options *o, gesso_error *err); /* if it is no view */
 } action;
 
 static const action actions[] = {
     {"init", "no operand", 0, "import ", .run = run_init},
-    {"status", "no operand", 0, "", .view = view_status, .wording = word_status},
-    {"list", "no operand", 0, "", .view = view_list, .wording = word_list},
-    {"search", "one QUERY (quote text with spaces)", 1, "scope limit ", .view = view_search, .wording = word_search},
-    {"read", "NAME", 1, "", .view = view_article, .wording = word_content},
-    {"toc", "NAME", 1, "", .view = view_toc, .wording = word_toc},
-    {"section", "NAME ANCHOR", 2, "", .view = view_section, .wording = word_content},
-    {"links", "NAME", 1, "", .view = view_links, .wording = word_links},
-    {"history", "NAME", 1, "limit ", .view = view_history, .wording = word_history},
-    {"diff", "NAME REV", 2, "", .view = view_diff, .wording = word_diff},
+    {"status", "no operand", 0, "", .view = view_status, .format = format_status},
+    {"list", "no operand", 0, "", .view = view_list, .format = format_list},
+    {"search", "one QUERY (quote text with spaces)", 1, "scope limit ", .view = view_search, .format = format_search},
+    {"read", "NAME", 1, "", .view = view_article, .format = format_content},
+    {"toc", "NAME", 1, "", .view = view_toc, .format = format_toc},
+    {"section", "NAME ANCHOR", 2, "", .view = view_section, .format = format_content},
+    {"links", "NAME", 1, "", .view = view_links, .format = format_links},
+    {"history", "NAME", 1, "limit ", .view = view_history, .format = format_history},
+    {"diff", "NAME REV", 2, "", .view = view_diff, .format = format_diff},
     {"synthesize", "no operand", 0, "dry-run since model limit ", .run = run_synthesize},
 };
 
@@ -208,7 +208,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     TRY(wiki_look(a->view, &request, &seen, err));
     if (o.json) return print_reply(seen, err);
     buffer text = {0};
-    a->wording(seen, &text);
+    a->format(seen, &text);
     print_text(text.data, text.length);
     const bool failed = text.failed;
     buffer_free(&text);

@@ -13,15 +13,15 @@ typedef struct {
     float scale, bias;
 } affine_factors;
 
-/* All three write codes [count], a byte each, and `count` is a group's size. */
+/* Each of the next three quantizes one group of `count` values, and writes codes [count], a byte each. */
 
-/* MLX's own rule, bit for bit. The factors are not yet rounded to the type that stores them. */
+/* Round to nearest (RTN), as MLX does it, bit for bit. The factors are not yet rounded to the type that stores them. */
 affine_factors affine_quantize(const float *values, size_t count, size_t bits, uint8_t *codes);
-/* A grid of 8 bits that spans the values, with factors that `type` holds. Each value is moved by its `dither`
+/* Stochastic rounding to 8 bits, with a scale and a bias that `type` holds. Each value is moved by its `dither`
  * [count], in steps, before it is rounded. */
 affine_factors affine_dithered(const float *values, const float *dither, size_t count, dtype type, uint8_t *codes);
-/* Searches for the factors that `type` holds with the least squared error, each value's weighted by its `importance`
- * [count], which may be NULL. */
+/* Searches for the scale and the bias, in `type`, with the least squared error. Each value's error is weighted by its
+ * `importance` [count] from the imatrix, which may be NULL. */
 affine_factors affine_search(const float *values, const float *importance, size_t count, size_t bits, dtype type,
                              uint8_t *codes);
 

@@ -29,8 +29,8 @@ gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, s
 gesso_status checkpoint_open_config(checkpoint *c, const json_t *settings, gesso_error *err);
 void checkpoint_close(checkpoint *c);
 
-/* Whether `module` is stored, in any format. Chooses among layouts: a synthetic checkpoint
- * has nothing yet, so test for the unusual ones. */
+/* Whether `module` is stored, in any format. A synthetic checkpoint has no tensor until one is asked for, so to choose
+ * between two layouts, test for the unusual one. */
 bool checkpoint_has(const checkpoint *c, const char *module);
 /* A tensor of floating-point values. */
 gesso_status checkpoint_floats(checkpoint *c, const char *name, shape wanted, tensor *out, gesso_error *err);

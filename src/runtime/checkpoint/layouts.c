@@ -30,7 +30,7 @@ static gesso_status check_method(config settings, gesso_error *err) {
                      method);
 }
 
-/* compressed-tensors can rotate activations as the model runs, and need store no tensor that would show it. */
+/* compressed-tensors can ask for online rotations of the activations, which only the config reveals. */
 static bool transforms_activations(const json_t *settings) {
     const char *name = NULL;
     const json_t *group = NULL, *use = NULL;

@@ -78,7 +78,7 @@ static gesso_status add_modelopt(checkpoint *c, const char *module, shape wanted
 gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err) {
     size_t *last = &wanted.extent[wanted.rank - 1], bits = 0, group = 0;
     const size_t cols = *last;
-    const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range keeps a product's inputs' variance */
+    const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range, so that a matmul keeps the variance */
     tensor_recipe recipe = {.spread = range, .rows = (uint32_t)wanted.extent[0]};
     if (strstr(module, "router")) recipe.skewed_rows = (uint32_t)c->experts_touched;
     recipe.zipf = c->peaked && is_head(module);

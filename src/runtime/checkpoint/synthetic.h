@@ -1,4 +1,5 @@
-/* The values of made-up tensors, chosen so that a model of them stays finite and spreads rows over its experts. */
+/* The values of made-up tensors, chosen so that a model of them stays finite and spreads tokens over its MoE experts.
+ */
 #pragma once
 
 #include "runtime/checkpoint/checkpoint.h"

@@ -24,8 +24,7 @@ static inline size_t dtype_bytes(dtype type) {
 }
 
 /* Synthetic U8 and U32 values are random. Synthetic BF16 and E4M3 values are gain * (mean + spread * u), with u uniform
- * in
- * [-1, 1). The gain is 1, except in a skewed router, where it falls with the row's rank. */
+ * in [-1, 1). The gain is 1, except in a skewed MoE router, where it falls with the row's rank. */
 typedef struct {
     uint64_t seed;
     float mean, spread;

@@ -6,15 +6,17 @@
 
 #include "runtime/checkpoint/tensor.h"
 
-/* A quantized value is scale * (what its code stands for) + bias. Scales are often negative. */
+/* A code is the stored bits of one quantized value, which dequantizes to scale * (what the code stands for) + bias.
+ * Scales are often negative. "Factors" are the scales and the biases together. */
 typedef enum {
     WEIGHT_FLOAT,  /* f32, f16 or bf16, with no scale */
-    WEIGHT_AFFINE, /* codes are unsigned integers of 2 to 8 bits */
-    WEIGHT_E2M1,   /* codes are floats of 4 bits, with no bias */
-    WEIGHT_E4M3,   /* codes are floats of 8 bits, with no bias */
+    WEIGHT_AFFINE, /* INT2 to INT8, unsigned: MLX affine, and compressed-tensors' INT4 and INT8 */
+    WEIGHT_E2M1,   /* FP4, with no bias: NVFP4 and MXFP4 */
+    WEIGHT_E4M3,   /* FP8, with no bias: per tensor, channel or block, and MXFP8 */
 } weight_format;
 
-/* One number for each block of a stored matrix. Each expert's blocks start afresh, and its last ones may be cut short.
+/* One scale or bias for each block of a stored matrix. Each expert's blocks start afresh, and its last ones may be cut
+ * short.
  */
 typedef struct {
     tensor values;
@@ -52,8 +54,9 @@ typedef struct {
     tensor biases;
 } weight;
 
-/* Weights of equal width, one below the other: q, k and v; gate and up; the experts of a layer. Their formats may
- * differ. The stack's own format is the smallest that holds every part exactly, and that kernels can tile. */
+/* Weights of equal width that one matmul takes as a single matrix: fused QKV, fused gate and up, or an MoE layer's
+ * experts. Their formats may differ. The stack's own format is the smallest that holds every part exactly, and that
+ * kernels can tile. */
 typedef struct {
     weight *parts;
     size_t part_count;

@@ -1,5 +1,5 @@
-/* Images from the web, on behalf of a client who may not be trusted with this machine's network. Any thread may call
- * these, and waits. */
+/* Downloads images for a client, with a guard against server-side request forgery (SSRF). Any thread may call these,
+ * and they block. */
 #pragma once
 
 #include <sys/socket.h>

@@ -1,4 +1,4 @@
-/* An image as a vision tower takes it. It never changes once it is made, and is counted by references, so that the
+/* An image, preprocessed for a vision tower. It never changes once it is made, and is reference-counted, so that the
  * replies to one prompt share it across threads. */
 #pragma once
 

@@ -34,7 +34,7 @@ static void take_bytes(png_structp png, png_bytep to, size_t count) {
 
 static gesso_status decompress(png_structp png, png_infop info, bitmap *out, gesso_error *err) {
     if (setjmp(png_jmpbuf(png))) return GESSO_INVALID;
-    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX); /* bitmap_allocate has ours, and says them */
+    png_set_user_limits(png, PNG_UINT_31_MAX, PNG_UINT_31_MAX); /* bitmap_allocate checks gesso's limits instead */
     /* Text and colour profiles may inflate to any size, and change no pixel. */
     png_set_keep_unknown_chunks(png, PNG_HANDLE_CHUNK_NEVER, NULL, -1);
     png_read_info(png, info);

@@ -54,7 +54,7 @@ typedef struct {
     int16_t high[RUN];
 } run_sums;
 
-/* A weight is taken as two 16-bit halves, since every instruction set has a vector product of those. */
+/* A weight is taken as two 16-bit halves, since every instruction set has a SIMD multiply of those. */
 static inline void add_tap(run_sums *restrict sums, bool is_first, const uint8_t *restrict in, int32_t weight) {
     const int16_t low = (int16_t)weight, high = (int16_t)((weight - low) / 65536);
     for (size_t i = 0; i < RUN; i++) {
@@ -127,7 +127,8 @@ static gesso_status resize_side(bitmap *b, size_t width, size_t height, gesso_er
 }
 
 gesso_status bitmap_resize(bitmap *b, size_t width, size_t height, gesso_error *err) {
-    /* The order shows in the roundings. Pillow goes down first where that loses twice as many lines. */
+    /* The order of the passes changes the rounding. Pillow resizes vertically first if that removes twice as many
+     * lines. */
     const bool down_first = b->height > height && b->height + 2 * width > height + 2 * b->width;
     TRY(resize_side(b, down_first ? b->width : width, down_first ? height : b->height, err));
     return resize_side(b, width, height, err);

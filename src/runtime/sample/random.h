@@ -1,4 +1,4 @@
-/* The keys that a request's draws use. */
+/* The counter-based RNG keys that a request's draws use, split as in MLX and JAX. */
 #pragma once
 
 #include <stddef.h>

@@ -1,5 +1,5 @@
-/* How a row of logits becomes a token, in terms that any device can follow. A request's sampler writes these, and a
- * backend's head reads them. Shared by host code and CUDA kernels. */
+/* The sampling parameters of one row of logits, in a form that both the CPU and the GPU can apply. A request's sampler
+ * writes these, and a backend's head reads them. Shared by host code and CUDA kernels. */
 #pragma once
 
 #include "runtime/sample/tone.h"
@@ -28,8 +28,8 @@ typedef struct sampling {
     const uint32_t *allowed; /* a set of tokens; the others are masked. Needs a divisor of 1 */
     float divisor;
 
-    /* 0: pick the best. Else the v with the largest z[v] / temperature + a Gumbel value: for output row r, that of
-     * word r * vocabulary + v in a draw of outputs * vocabulary. */
+    /* 0 is greedy. Otherwise the Gumbel-max trick picks the v with the largest z[v] / temperature + Gumbel noise. For
+     * output row r, that noise comes from random word r * vocabulary + v in a draw of outputs * vocabulary. */
     float temperature;
     random_key key;
 

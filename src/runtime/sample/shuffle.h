@@ -1,4 +1,5 @@
-/* The order in which samples are taken. It is mulberry32 and Fisher-Yates, so that any tool can choose the same rows.
+/* Shuffles and samples the rows of data sets. It uses mulberry32 and Fisher-Yates, so that any tool can choose the same
+ * rows.
  */
 #pragma once
 

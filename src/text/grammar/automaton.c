@@ -154,7 +154,7 @@ state_id automaton_start(automaton *a) {
     return make_state(a);
 }
 
-state_id automaton_work_out(automaton *a, state_id from, unsigned char byte) {
+state_id automaton_add_transition(automaton *a, state_id from, unsigned char byte) {
     size_t count = 0;
     const uint32_t *threads = threads_of(a, from, &count);
     for (size_t i = 0; i < count; i++) {

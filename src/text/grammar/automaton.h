@@ -1,4 +1,4 @@
-/* Runs a grammar as a deterministic automaton over bytes, which is built only as far as it is used.
+/* Runs a grammar as a pushdown automaton over bytes, and caches its transitions as a lazily built DFA.
  *
  * A thread is one way to read the text so far: a rule that takes bytes, on a stack of the rules that are open around
  * it. A state is a set of threads. Stacks and states are interned, so a transition is worked out once, and is then one
@@ -26,16 +26,16 @@ typedef struct {
 state_id automaton_start(automaton *a);
 void automaton_free(automaton *a);
 
-state_id automaton_work_out(automaton *a, state_id from, unsigned char byte);
+state_id automaton_add_transition(automaton *a, state_id from, unsigned char byte);
 
 static inline state_id automaton_next(automaton *a, state_id from, unsigned char byte) {
     const uint32_t known = a->rows[(size_t)from * 256 + byte];
-    return known ? known - 1 : automaton_work_out(a, from, byte);
+    return known ? known - 1 : automaton_add_transition(a, from, byte);
 }
 
 /* Whether the text may end here. */
 bool automaton_accepts(const automaton *a, state_id state);
-/* Whether a run of plain characters may follow exactly when it has no more than *room of them. */
+/* Whether the state takes any run of up to *room plain characters, and no longer one. A ready-made mask then serves. */
 bool automaton_takes_any_plain(const automaton *a, state_id state, uint32_t *room);
 
 size_t automaton_bytes(const automaton *a);

@@ -163,7 +163,7 @@ gesso_status dfa_from_nfa(nfa *n, size_t *budget, dfa *out, gesso_error *err) {
     return finish_table(&t, err);
 }
 
-/* ---- The product ---- */
+/* ---- Intersection, by the product construction ---- */
 
 gesso_status dfa_intersect(const dfa *a, const dfa *b, size_t *budget, dfa *out, gesso_error *err) {
     const size_t bounds = a->class_count + b->class_count + 1;

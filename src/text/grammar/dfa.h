@@ -1,4 +1,4 @@
-/* Finite automata over code points, which say what a string may hold. */
+/* NFAs and DFAs over code points, which enforce a string's regular expressions. */
 #pragma once
 
 #include "base/error.h"
@@ -29,7 +29,7 @@ typedef struct {
 } dfa;
 
 /* An automaton can be exponentially larger than its description, so these two draw on `*budget`, in simple steps, and
- * fail when it runs out. On failure *out holds nothing. The first reorders the edges. */
+ * fail when it runs out. On failure *out holds nothing. dfa_from_nfa reorders the NFA's edges. */
 gesso_status dfa_from_nfa(nfa *n, size_t *budget, dfa *out, gesso_error *err);
 gesso_status dfa_intersect(const dfa *a, const dfa *b, size_t *budget, dfa *out, gesso_error *err);
 void dfa_negate(dfa *d);

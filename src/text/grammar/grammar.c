@@ -23,14 +23,14 @@ void grammar_note_omission(grammar *g, const char *reason) {
     if (g->omission.kind == GESSO_OK) error_record(&g->omission, GESSO_UNSUPPORTED, "%s", reason);
 }
 
-bool grammar_forgive(grammar *g) {
+bool grammar_recover(grammar *g) {
     if (g->fault.kind != GESSO_UNSUPPORTED || !g->budget || g->count == RULES_MAX) return grammar_failed(g);
     grammar_note_omission(g, g->fault.message);
     g->fault.kind = GESSO_OK;
     return true;
 }
 
-bool grammar_is_crowded(const grammar *g) { return g->count > RULES_MAX / 2 || g->budget < WORK_MAX / 3; }
+bool grammar_is_near_limits(const grammar *g) { return g->count > RULES_MAX / 2 || g->budget < WORK_MAX / 3; }
 
 /* One pattern may take a share of the work that is left, so that the rest of a schema survives it. */
 static size_t lend_budget(grammar *g) {

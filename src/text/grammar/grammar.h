@@ -1,4 +1,5 @@
-/* A grammar over the bytes of a reply, and the calls that build one. Once built it never changes.
+/* A context-free grammar over the bytes of a reply, for constrained decoding, and the calls that build one. Once built
+ * it never changes.
  *
  * The first failure sticks, and later calls give NOTHING, so a builder looks once, at the end. */
 #pragma once
@@ -36,8 +37,8 @@ enum { ANY_ORDER_MAX = 64 };
 typedef struct {
     list_order order;
     rule_id rest, separator;
-    /* Of members and rest together. Unless they come in turn, `least` is at most 1 or the number required, or
-     * else every member has a match. */
+    /* Bounds on the number of items, members and rest together. Outside LIST_IN_TURN, a `least` above both 1 and the
+     * number of required members needs every member to be matchable. */
     uint32_t least, most;
 } list_rule;
 
@@ -80,11 +81,11 @@ static inline bool grammar_failed(const grammar *g) { return g->fault.kind != GE
 rule_id grammar_fail(grammar *g, gesso_status kind, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
 void grammar_note_omission(grammar *g, const char *reason);
-/* If the failure is only that something cannot be enforced, it becomes an omission: the caller must then leave that
- * thing out, and can go on. Returns whether there was a failure. */
-bool grammar_forgive(grammar *g);
-/* Whether so much of the rules or the work is spent that the rest should go to what is required. */
-bool grammar_is_crowded(const grammar *g);
+/* Clears a failure that only says that something cannot be enforced, and records it as an omission. The caller must
+ * then leave that thing out of the grammar, and can go on. Returns whether there was a failure. */
+bool grammar_recover(grammar *g);
+/* Whether so much of the rule or work budget is spent that optional properties should be left out. */
+bool grammar_is_near_limits(const grammar *g);
 
 rule_id grammar_bytes(grammar *g, const char *bytes, size_t length);
 rule_id grammar_text(grammar *g, const char *text);
@@ -92,8 +93,8 @@ rule_id grammar_text(grammar *g, const char *text);
 rule_id grammar_buffer(grammar *g, buffer *text);
 rule_id grammar_number(grammar *g, number_rule number);
 rule_id grammar_string(grammar *g, string_rule string);
-/* The automaton of the texts that have all the patterns in `patterns`, each of which is followed by a NUL. It is the
- * grammar's, and has no states on failure. */
+/* The DFA of the texts that match all the regexes in `patterns`, each of which is followed by a NUL. The grammar owns
+ * it. It has no states on failure. */
 dfa grammar_pattern(grammar *g, const char *patterns, size_t length);
 /* Any text that has this one pattern, with no escapes. */
 rule_id grammar_matching(grammar *g, const char *pattern);

@@ -1,4 +1,5 @@
-/* A vocabulary, arranged for making masks. It never changes once it is made, so any number of threads may use it.
+/* The vocabulary as byte tries, for making a grammar's token masks. It never changes once it is made, so any number of
+ * threads may use it.
  *
  * Most of a reply is the inside of strings, where nearly every token is allowed and a walk over all of them would take
  * milliseconds. So the plain tokens have ready-made sets by length, and only the few others need walking there. */

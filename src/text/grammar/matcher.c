@@ -73,7 +73,7 @@ gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_erro
     return error_no_memory(err);
 }
 
-gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err) {
+gesso_status matcher_clone(const matcher *original, matcher **out, gesso_error *err) {
     return start(original->shared, original->lexicon, out, err);
 }
 
@@ -100,7 +100,8 @@ void matcher_set_stops(matcher *m, const int32_t *ids, size_t count) {
     m->stop_count = count;
 }
 
-/* Counters make new states for as long as a reply runs. */
+/* Length limits and item counts create new states for as long as a reply runs, so a DFA that has grown too large is
+ * replaced by one with only the current states. */
 static void bound_memory(matcher *m) {
     automaton *a = m->automaton;
     const size_t bytes = automaton_bytes(a);

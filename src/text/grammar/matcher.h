@@ -1,5 +1,6 @@
-/* Follows one reply through a grammar, token by token, and says which tokens may come next. Tokens are first tried, and
- * later committed, since a block may be cut short after it was checked. One thread at a time may use it. */
+/* Constrained decoding: follows one reply through a grammar, token by token, and gives the mask of the tokens that may
+ * come next. Tokens are first tried, and later committed, since a block may be cut short after it was checked. One
+ * thread at a time may use it. */
 #pragma once
 
 #include "base/error.h"
@@ -12,14 +13,15 @@ struct lexicon;
 gesso_status matcher_new(struct grammar *g, const struct lexicon *l, matcher **out, gesso_error *err);
 /* A matcher at the start of the same grammar. Another thread may be using `original` during this call, but the two
  * share the states that they work out, so from then on one thread at a time may use either. */
-gesso_status matcher_new_alike(const matcher *original, matcher **out, gesso_error *err);
+gesso_status matcher_clone(const matcher *original, matcher **out, gesso_error *err);
 void matcher_free(matcher *m); /* accepts NULL */
-/* The reply is over: frees what it alone needed. Only matcher_new_alike and matcher_free may follow. */
+/* The reply is over: frees what it alone needed. Only matcher_clone and matcher_free may follow. */
 void matcher_end(matcher *m);
 /* The memory that it has touched, without what it shares. */
 size_t matcher_bytes(const matcher *m);
 
-/* These are allowed exactly where the grammar may end, whatever their text. They are borrowed. Call it first. */
+/* Sets the stop tokens, which are allowed exactly where the grammar may end, whatever their text. The array is
+ * borrowed. Call this before trying any token. */
 void matcher_set_stops(matcher *m, const int32_t *ids, size_t count);
 
 /* Moves on if the token is allowed. A stop id leaves the matcher where it is. */
@@ -32,6 +34,6 @@ bool matcher_is_over(matcher *m);
 /* The set of the tokens that are allowed, valid until the next call of this function. Fails if it is empty, as it
  * may be where the vocabulary lacks a byte. Under a very ambiguous grammar it leaves out some longer tokens. */
 gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err);
-/* Where the grammar leaves no choice, the token to spell that with; else -1. The last token of such a stretch is never
- * given, since the model may want a longer one that runs on past it. */
+/* For jump-forward decoding: where the grammar dictates the next bytes, the longest token that spells them; else -1.
+ * The last token of such a stretch is never given, since the model may want a longer one that runs on past it. */
 int32_t matcher_forced(matcher *m);

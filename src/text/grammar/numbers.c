@@ -8,7 +8,8 @@
 
 enum { WHOLE_DIGITS_MAX = 19, PRECISION = 15, FREE_FRACTION_MAX = 20, EXPONENT_DIGITS_MAX = 2, REAL_TEXT_BYTES = 32 };
 
-/* From the top of a range down. A narrower range that holds the one found finds it too, so no digit is a dead end. */
+/* Multiples are searched from the top of a range down. A narrower range that holds the multiple found finds it too, so
+ * no digit leads to a dead end. */
 enum { MULTIPLES_TRIED = 64 };
 
 typedef enum { IN_WHOLE, IN_FRACTION, AFTER_E, IN_EXPONENT } phase;

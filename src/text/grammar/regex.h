@@ -1,5 +1,5 @@
-/* JSON Schema's regular expressions as automata. PCRE2 can only test a whole text, and a mask must know of a beginning
- * whether it can still become a match.
+/* Compiles JSON Schema's regular expressions to DFAs. PCRE2 can only test a whole text, and a token mask must know
+ * whether a prefix can still become a match.
  *
  * Validators disagree on whether \d, \w and \s reach beyond ASCII, so an automaton takes only what all of them take. */
 #pragma once

@@ -137,7 +137,7 @@ static bool is_excluded(compiler *c, const task *t, const json_t *key) {
 
 /* What cannot be enforced is never written, and the rest of the schema stands. */
 static void add_choice(compiler *c, buffer *choices, rule_id choice) {
-    if (!grammar_forgive(c->g)) links_add(choices, choice, false);
+    if (!grammar_recover(c->g)) links_add(choices, choice, false);
 }
 
 static void add_types(compiler *c, const task *t, buffer *choices) {
@@ -154,8 +154,8 @@ static void add_types(compiler *c, const task *t, buffer *choices) {
 static void add_branches(compiler *c, const task *t, buffer *choices) {
     buffer branches = {0};
     task branch = {t->role, .patterns = t->patterns};
-    set_branch(&c->reader, &t->set, grammar_is_crowded(c->g), &branches);
-    if (grammar_forgive(c->g)) buffer_truncate(&branches, 0);
+    set_branch(&c->reader, &t->set, grammar_is_near_limits(c->g), &branches);
+    if (grammar_recover(c->g)) buffer_truncate(&branches, 0);
     for (size_t at = 0; at < branches.length; at += sizeof branch.set) {
         memcpy(&branch.set, branches.data + at, sizeof branch.set);
         links_add(choices, compile_later(c, &branch, NULL), false);

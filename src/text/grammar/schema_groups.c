@@ -17,13 +17,13 @@ static size_t link_count(const buffer *links) { return links->length / sizeof(ru
 
 /* A set whose making failed stands for a value that is never written. */
 static rule_id value_of(compiler *c, const task *t, const char *property) {
-    return grammar_forgive(c->g) ? NOTHING : compile_later(c, t, property);
+    return grammar_recover(c->g) ? NOTHING : compile_later(c, t, property);
 }
 
 /* Near the grammar's limits, what is optional is left out, so that what is required still fits. */
 static bool leaves_out_options(compiler *c) {
-    if (grammar_is_crowded(c->g)) grammar_note_omission(c->g, "it is too large to enforce in full");
-    return grammar_is_crowded(c->g);
+    if (grammar_is_near_limits(c->g)) grammar_note_omission(c->g, "it is too large to enforce in full");
+    return grammar_is_near_limits(c->g);
 }
 
 /* ---- Distinct items ----
@@ -60,7 +60,7 @@ static void add_constant_classes(compiler *c, const json_t *values, buffer *clas
     }
 }
 
-/* By their first character. */
+/* Splits strings into classes by their first character. */
 static void add_string_classes(compiler *c, const schema_set *set, buffer *classes) {
     static const char firsts[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
     for (size_t i = 0; i < sizeof firsts; i++) {
@@ -73,7 +73,7 @@ static void add_string_classes(compiler *c, const schema_set *set, buffer *class
     }
 }
 
-/* By their remainder. */
+/* Splits integers into classes by their remainder. */
 static void add_integer_classes(compiler *c, const schema_set *set, buffer *classes) {
     enum { MODULUS = 61 }; /* a prime, so that round numbers do not share a class */
     schema_set integers = *set;
@@ -85,7 +85,8 @@ static void add_integer_classes(compiler *c, const schema_set *set, buffer *clas
     }
 }
 
-/* Where there are no classes, there is one item at most. */
+/* uniqueItems: the values are split into disjoint classes, and each class gives at most one item. If they cannot be
+ * split, the array has at most one item. */
 static rule_id distinct_items(compiler *c, const schema_set *set, list_rule list) {
     const task item = {.set = set_of_item(&c->reader, set, SIZE_MAX)};
     const bool is_uniform = !set_tuple_length(set), is_plain = is_uniform && !set_is_open(&item.set);
@@ -136,7 +137,7 @@ static rule_id member_value(compiler *c, const task *object, member_key key) {
     const json_t *as_read =
         object->role == AS_ARGUMENTS ? shape_member(c->as_read, key.name ? key.name : "", c->reader.kept) : NULL;
     if (object->role != AS_ARGUMENTS || (c->reader.root && !shape_is_text(as_read))) return value_of(c, &t, key.name);
-    if (grammar_forgive(c->g)) return NOTHING;
+    if (grammar_recover(c->g)) return NOTHING;
     const bool nullable = t.set.types & TYPE_NULL && as_read && shape_types(as_read) & SHAPE_NULL;
     task wrapped = {.role = AS_CDATA, .set = t.set};
     wrapped.set.types &= c->notation->strings[AS_CDATA].open ? TYPE_STRING : 0;
@@ -190,7 +191,8 @@ static rule_id any_unnamed_member(compiler *c, const task *t, const task *keys, 
     return grammar_choice(c->g, &kinds);
 }
 
-/* A list counts only as far as 1, and a key that has no name could come twice. So named members make up the number. */
+/* Enforces minProperties by making named members required. A list rule counts only as far as 1, and a key that the
+ * schema does not name could be generated twice. */
 static void require_enough(compiler *c, buffer *members, uint32_t least) {
     rule_link *links = (rule_link *)(void *)members->data;
     size_t required = 0;

@@ -16,7 +16,7 @@ enum {
     STEP_COST = 100,
 };
 
-/* To a validator of draft 4, `const` is an annotation, and so breaking it breaks nothing. */
+/* A draft 4 validator ignores `const`, so a value that differs from it does not surely fail the schema. */
 static json_t *listed_values(const schema_reader *r, const json_t *schema) {
     json_t *single = json_object_get(schema, "const");
     if (!single || strstr(json_text(r->root, "$schema"), "draft-04")) return json_member(schema, "enum");
@@ -249,19 +249,19 @@ static void add_branch(buffer *branches, const schema_set *branch) {
     if (branch->types) buffer_append(branches, branch, sizeof *branch);
 }
 
-/* An alternative that cannot be enforced takes no other with it. */
+/* An alternative that cannot be enforced is left out, and the others stay. */
 static void add_alternative(const schema_reader *r, schema_set branch, json_t *list, size_t index, bool alone,
                             buffer *branches) {
     set_add(r, &branch, json_array_get(list, index));
     for (size_t i = 0; alone && branch.types && i < json_array_size(list); i++)
         if (i != index && !excludes(r, &branch, json_array_get(list, i), 0))
             set_forbid(r, &branch, json_array_get(list, i));
-    if (!grammar_forgive(r->g)) add_branch(branches, &branch);
+    if (!grammar_recover(r->g)) add_branch(branches, &branch);
 }
 
 static void add_branches(const schema_reader *r, schema_set rest, set_part choice, buffer *branches) {
     json_t *list = choice.schema;
-    if (choice.duty == FIT_CONDITION) {
+    if (choice.kind == FIT_CONDITION) {
         json_t *condition = json_member(choice.schema, "if");
         schema_set holds = rest;
         set_forbid(r, &rest, condition);
@@ -272,31 +272,31 @@ static void add_branches(const schema_reader *r, schema_set rest, set_part choic
         add_branch(branches, &holds);
         return;
     }
-    if (choice.duty == FIT_DEPENDENCIES) set_list_dependencies(r, &rest, choice.schema);
-    if (choice.duty == FIT_NOT) rest.types = set_likely_types(&rest);
-    if (choice.duty == FIT_DEPENDENCIES || (choice.duty == FIT_NOT && excludes(r, &rest, choice.schema, 0))) {
+    if (choice.kind == FIT_DEPENDENCIES) set_list_dependencies(r, &rest, choice.schema);
+    if (choice.kind == FIT_NOT) rest.types = set_likely_types(&rest);
+    if (choice.kind == FIT_DEPENDENCIES || (choice.kind == FIT_NOT && excludes(r, &rest, choice.schema, 0))) {
         add_branch(branches, &rest);
         return;
     }
-    if (choice.duty == FIT_NOT) add_ways(&(ways){r, &rest, list = schema_keep(r, json_array())}, choice.schema);
+    if (choice.kind == FIT_NOT) add_ways(&(ways){r, &rest, list = schema_keep(r, json_array())}, choice.schema);
     for (size_t i = 0; i < json_array_size(list) && !grammar_failed(r->g); i++)
-        add_alternative(r, rest, list, i, choice.duty == FIT_ONE, branches);
-    if (choice.duty == FIT_NOT && !branches->length)
+        add_alternative(r, rest, list, i, choice.kind == FIT_ONE, branches);
+    if (choice.kind == FIT_NOT && !branches->length)
         grammar_note_omission(r->g,
                               "gesso finds no way to meet a \"not\", or to tell the alternatives of a \"oneOf\" apart");
 }
 
-static duty take_choice(const schema_reader *r, const schema_set *set, buffer *branches) {
+static part_kind take_choice(const schema_reader *r, const schema_set *set, buffer *branches) {
     size_t first = 0;
     for (size_t i = 0; i < set->count; i++)
-        if (set->parts[first].duty == FIT || (set->parts[i].duty != FIT && set->parts[i].duty < set->parts[first].duty))
+        if (set->parts[first].kind == FIT || (set->parts[i].kind != FIT && set->parts[i].kind < set->parts[first].kind))
             first = i;
     schema_set rest = *set;
     memmove(rest.parts + first, rest.parts + first + 1, (--rest.count - first) * sizeof *rest.parts);
     if (++rest.choices > CHOICES_MAX) schema_refuse(r, "$ref", "leads back to itself with no object or array between");
     if (schema_spend(r, STEP_COST)) add_branches(r, rest, set->parts[first], branches);
     if (branches->failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
-    return (duty)set->parts[first].duty;
+    return (part_kind)set->parts[first].kind;
 }
 
 static schema_set *branch_at(const buffer *branches, size_t index) {
@@ -328,15 +328,15 @@ static bool seems_possible(const schema_reader *r, const schema_set *set, size_t
     return possible;
 }
 
-void set_branch(const schema_reader *r, const schema_set *set, bool frugal, buffer *branches) {
-    const duty taken = take_choice(r, set, branches);
+void set_branch(const schema_reader *r, const schema_set *set, bool first_only, buffer *branches) {
+    const part_kind taken = take_choice(r, set, branches);
     const bool is_listed = taken == FIT_ANY || taken == FIT_ONE;
-    const bool takes_one = frugal || set->breadth > (is_listed ? LISTED_BREADTH_MAX : BREADTH_MAX);
+    const bool takes_one = first_only || set->breadth > (is_listed ? LISTED_BREADTH_MAX : BREADTH_MAX);
     const size_t count = branches->length / sizeof *set;
     size_t kept = 0;
     for (size_t i = 0; i < count && !(takes_one && kept); i++) {
         const bool possible = (is_listed && !takes_one) || seems_possible(r, branch_at(branches, i), LOOK_DEPTH);
-        if (!grammar_forgive(r->g) && possible) *branch_at(branches, kept++) = *branch_at(branches, i);
+        if (!grammar_recover(r->g) && possible) *branch_at(branches, kept++) = *branch_at(branches, i);
     }
     if (takes_one && count > 1) grammar_note_omission(r->g, "it has too many alternatives");
     buffer_truncate(branches, kept * sizeof *set);

@@ -1,10 +1,10 @@
-/* Makes the choices that a set leaves open: among alternatives, between a condition's two sides, and among the ways to
- * break a schema that the value must not fit. Each branch asks for no less than the set did, so whatever is written
- * under it is valid. Together they may ask for more. */
+/* Expands `anyOf`, `oneOf`, `if`, `dependencies` and `not` into branches, each a set of plain schemas. Every branch is
+ * at least as strict as the set that it came from, so whatever is generated under it is valid. The branches together
+ * may still miss some valid values. */
 #pragma once
 
 #include "text/grammar/schema_set.h"
 
-/* Takes one of an open set's choices, and appends a schema_set to `branches` for each way to make it. With `frugal`,
- * or once a value has had very many, only the first way that seems to have a value is taken. */
-void set_branch(const schema_reader *r, const schema_set *set, bool frugal, buffer *branches);
+/* Takes one of an open set's choices, and appends a schema_set to `branches` for each way to make it. With
+ * `first_only`, or once a value has had very many, only the first way that seems to have a value is taken. */
+void set_branch(const schema_reader *r, const schema_set *set, bool first_only, buffer *branches);

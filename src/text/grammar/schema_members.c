@@ -92,7 +92,7 @@ schema_set set_of_member(const schema_reader *r, const schema_set *set, member_k
     schema_set member = ANY_VALUE;
     for (size_t i = 0; i < set->count; i++) {
         json_t *schema = set->parts[i].schema, *unevaluated = set_value(set, i, "unevaluatedProperties");
-        if (set->parts[i].duty != FIT) continue;
+        if (set->parts[i].kind != FIT) continue;
         if (!add_own_member(&inner, schema, key, &member))
             set_add(&inner, &member, json_member(schema, "additionalProperties"));
         if (unevaluated && !evaluates(r, set, schema, key, 0)) set_add(&inner, &member, unevaluated);
@@ -118,7 +118,7 @@ static size_t contained_count(const schema_set *set, size_t part) {
 schema_set set_of_item(const schema_reader *r, const schema_set *set, size_t index) {
     schema_set item = ANY_VALUE;
     for (size_t i = 0; i < set->count; i++) {
-        if (set->parts[i].duty != FIT) continue;
+        if (set->parts[i].kind != FIT) continue;
         json_t *rest, *own = json_array_get(tuple_of(set->parts[i].schema, &rest), index);
         set_add(r, &item, own ? own : rest ? rest : set_value(set, i, "unevaluatedItems"));
         if (index < contained_count(set, i))
@@ -133,7 +133,7 @@ size_t set_tuple_length(const schema_set *set) {
     size_t length = 0;
     json_t *rest;
     for (size_t i = 0; i < set->count; i++)
-        if (set->parts[i].duty == FIT)
+        if (set->parts[i].kind == FIT)
             length = size_max(size_max(length, contained_count(set, i)),
                               json_array_size(tuple_of(set->parts[i].schema, &rest)));
     return length;

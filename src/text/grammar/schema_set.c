@@ -145,11 +145,11 @@ unsigned types_named(const schema_reader *r, const json_t *type) {
 
 bool set_has(const schema_set *set, set_part part) {
     for (size_t i = 0; i < set->count; i++)
-        if (set->parts[i].schema == part.schema && set->parts[i].duty == part.duty) return true;
+        if (set->parts[i].schema == part.schema && set->parts[i].kind == part.kind) return true;
     return false;
 }
 
-static void add_part(const schema_reader *r, schema_set *set, json_t *schema, duty how) {
+static void add_part(const schema_reader *r, schema_set *set, json_t *schema, part_kind how) {
     if (!schema || set_has(set, (set_part){schema, how})) return;
     if (set->count < SET_PARTS_MAX)
         set->parts[set->count++] = (set_part){schema, how};
@@ -204,7 +204,7 @@ void set_list_dependencies(const schema_reader *r, schema_set *set, const json_t
 }
 
 json_t *set_value(const schema_set *set, size_t part, const char *keyword) {
-    return set->parts[part].duty == FIT ? value_of(set->parts[part].schema, keyword) : NULL;
+    return set->parts[part].kind == FIT ? value_of(set->parts[part].schema, keyword) : NULL;
 }
 
 json_t *set_find(const schema_set *set, const char *keyword) {
@@ -215,7 +215,7 @@ json_t *set_find(const schema_set *set, const char *keyword) {
 
 bool set_is_open(const schema_set *set) {
     for (size_t i = 0; i < set->count; i++)
-        if (set->parts[i].duty != FIT) return true;
+        if (set->parts[i].kind != FIT) return true;
     return false;
 }
 
@@ -270,7 +270,7 @@ static void bound_side(number_rule *n, const json_t *inclusive, const json_t *ex
 number_rule set_number(const schema_reader *r, const schema_set *set) {
     number_rule n = number_any(!(set->types & TYPE_FRACTION));
     for (size_t i = 0; i < set->count; i++) {
-        if (set->parts[i].duty != FIT) continue;
+        if (set->parts[i].kind != FIT) continue;
         const json_t *schema = set->parts[i].schema, *step = json_member(schema, "multipleOf");
         const char *format = json_text_or_null(schema, "format");
         bound_side(&n, json_member(schema, "minimum"), json_member(schema, "exclusiveMinimum"), -1);

@@ -29,11 +29,11 @@ typedef enum {
     FIT_DEPENDENCIES, /* all of the schema's */
     FIT_DEPENDENCY,   /* one of those, as a list of two schemas */
     FIT_NOT,
-} duty;
+} part_kind;
 
 typedef struct {
     json_t *schema;
-    uintptr_t duty; /* as wide as the pointer, since sets are compared as bytes */
+    uintptr_t kind; /* as wide as the pointer, since sets are compared as bytes */
 } set_part;
 
 typedef struct {
@@ -51,7 +51,7 @@ typedef struct {
     const char *property; /* the nearest around the schema in hand, for errors; or NULL */
 } schema_reader;
 
-/* For what is valid, but beyond gesso. */
+/* Fails the grammar for a keyword that is valid JSON Schema, but that gesso cannot enforce. */
 rule_id schema_refuse(const schema_reader *r, const char *keyword, const char *complaint);
 /* Draws on the grammar's budget. False once the grammar has failed. */
 bool schema_spend(const schema_reader *r, size_t cost);
@@ -64,7 +64,7 @@ unsigned types_named(const schema_reader *r, const json_t *type);
 unsigned type_of(const json_t *value);
 bool schema_lists(const schema_reader *r, const json_t *list, const json_t *value);
 
-/* The value must fit the schema; and must not. A NULL schema adds nothing. */
+/* After set_add the value must fit the schema, and after set_forbid it must not. A NULL schema adds nothing. */
 void set_add(const schema_reader *r, schema_set *set, json_t *schema);
 void set_forbid(const schema_reader *r, schema_set *set, json_t *schema);
 /* Adds a FIT_DEPENDENCY for each that the schema has. */
@@ -81,7 +81,8 @@ unsigned set_likely_types(const schema_set *set);
 /* The tightest of a pair such as minLength and maxLength. */
 void set_counts(const schema_set *set, const char *lower, const char *upper, uint32_t *least, uint32_t *most);
 
-/* A member with this name; else one that has just this of the set's patternProperties; else one that has none. */
+/* Selects an object's member: by `name`; or, without that, one whose key matches only this `pattern` of the set's
+ * patternProperties; or, with neither, one that matches none. */
 typedef struct {
     const char *name, *pattern;
 } member_key;

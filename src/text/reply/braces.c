@@ -20,7 +20,7 @@ static bool at_call_edge(const search *s, cursor c) {
 static void add_string(search *s, path p, cursor text, bool escapes) {
     cursor rest = text, json = {0};
     const unsigned quoted_type = take_scalar(&rest, &json);
-    p.misfit |= !(p.types & (SHAPE_STRING | (rest.at == rest.end ? quoted_type : 0)));
+    p.breaks_schema |= !(p.types & (SHAPE_STRING | (rest.at == rest.end ? quoted_type : 0)));
     search_add(s, &p, (node){NODE_STRING, escapes, .text = text});
     search_fork(s, p, after_value);
 }
@@ -134,7 +134,7 @@ static bool take_key_ahead(cursor *c, cursor *key) {
  * not counted as repairs, since a model that drops quotes drops them everywhere. */
 static void bare_string(search *s, path p) {
     const bool may_be_number = p.types & SHAPE_NUMBER && at_one_of(p.c, "-0123456789");
-    if (p.wary || p.misfit || may_be_number || at_one_of(p.c, ",:[{(") || quoting_at(p.c)) return;
+    if (p.wary || p.breaks_schema || may_be_number || at_one_of(p.c, ",:[{(") || quoting_at(p.c)) return;
     if (!search_charge(s, &p, 2)) return;
     p.repairs += !p.repairs;
     const char *start = p.c.at;
@@ -201,7 +201,7 @@ static bool expect_in_envelope(path *p, cursor key) {
         p->types = SHAPE_STRING;
         return !p->name.at;
     } else if (!is_text(key, "type") && !is_text(key, "id")) {
-        p->misfit = p->has_foreign_key = true;
+        p->breaks_schema = p->has_foreign_key = true;
     }
     return true;
 }
@@ -360,7 +360,7 @@ void braces_value(search *s, path p) {
     } else {
         const unsigned type = take_scalar(&p.c, &json);
         if (search_pauses(s, p, p.c.at) || !type) return;
-        p.misfit |= !(p.types & type);
+        p.breaks_schema |= !(p.types & type);
         search_add(s, &p, (node){NODE_JSON, .text = json});
         search_fork(s, p, after_value);
     }

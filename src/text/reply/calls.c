@@ -133,7 +133,7 @@ static size_t whole_units(const buffer *json) {
     return length;
 }
 
-bool call_foresee(const call_source *source, tool_call *out) {
+bool call_read_partial(const call_source *source, tool_call *out) {
     const cursor text = source->text;
     search s = {source, .cost_max = source_may_repair(source) ? UINT_MAX : 0, .best = out,
                 .horizon = text.end - size_min(cursor_length(text), LOOKAHEAD_BYTES)};

@@ -1,5 +1,5 @@
-/* Reads one tool call. A sound call is read as it stands. A damaged one is read with the fewest repairs that make it
- * fit an offered tool's schema, and only if no other reading needs as few. */
+/* Parses one tool call. A sound (well-formed) call is read as it stands. A damaged one is read with the fewest repairs
+ * that make it fit an offered tool's schema, and only if no other reading needs as few. */
 #pragma once
 
 #include "base/json.h"
@@ -30,4 +30,4 @@ bool call_read_sound(const call_source *source, tool_call *out);
 bool call_read(const call_source *source, tool_call *out);
 /* For a text that may go on: false if it can no longer become a call. Otherwise gives the name and the start of the
  * arguments that every way to finish and repair it has in common. That may be nothing, and is never a whole object. */
-bool call_foresee(const call_source *source, tool_call *out);
+bool call_read_partial(const call_source *source, tool_call *out);

@@ -38,8 +38,9 @@ static const struct {
                    {"<param name=", true}, {"</function>", false},    {"</parameter>", false},
                    {"</param>", false},    {"<![CDATA[", false},      {"]]>", false}};
 
-/* A call's arguments are foreseen from this length on. A shorter one comes whole, so it is never begun in vain. */
-enum { FORESEEN_BYTES_LEAST = 48, FORESIGHT_STEP_BYTES = 16, FORESIGHT_STEP_SHARE = 64 };
+/* A call's arguments are streamed from this length on. A shorter call is sent whole, so a client never sees the start
+ * of one that then turns out to be text. */
+enum { STREAMED_BYTES_LEAST = 48, STREAM_STEP_BYTES = 16, STREAM_STEP_SHARE = 64 };
 
 static const char channel_name[] = "thought";
 
@@ -103,10 +104,10 @@ struct reply_parser {
     bool quotes_tags; /* the text has had a <think> of its own */
     bool ended, cut;  /* no more input will come; and the model was stopped */
 
-    bool in_garbled_call, in_tag_name; /* its text is being passed on */
-    bool skips_opening;                /* what is at `at` has been tried, and is prose */
+    bool in_malformed_call, in_tag_name; /* its text is being passed on */
+    bool skips_opening;                  /* what is at `at` has been tried, and is prose */
     tool_call call;
-    size_t foreseen, next_look; /* bytes of the arguments that were passed on; and of the call, for the next try */
+    size_t streamed, next_look; /* bytes of the arguments that were passed on; and of the call, for the next try */
 };
 
 reply_markers reply_format_markers(reply_format format) {
@@ -180,7 +181,7 @@ static bool may_repair(const reply_parser *p) { return !p->exact && json_array_s
 
 /* Whether a call of an offered tool starts here, without its opening marker. */
 static presence bare_call_at(const reply_parser *p) {
-    if (!p->calls->bare || !may_repair(p) || p->in_garbled_call) return ABSENT;
+    if (!p->calls->bare || !may_repair(p) || p->in_malformed_call) return ABSENT;
     if (*p->calls->bare != '<' && isalnum((unsigned char)p->previous)) return ABSENT;
     cursor c = unread(p);
     for (const char *wanted = p->calls->bare; *wanted; wanted++) {
@@ -217,13 +218,13 @@ static void cross_frame(reply_parser *p, size_t length, parser_state next) {
     p->at += length;
     p->previous = '\n';
     p->after_frame = true;
-    p->in_garbled_call = p->in_tag_name = p->skips_opening = false;
+    p->in_malformed_call = p->in_tag_name = p->skips_opening = false;
     p->state = next;
 }
 
 static void wait_in(reply_parser *p, parser_state state) {
     p->state = state;
-    p->searched = p->foreseen = p->next_look = 0;
+    p->searched = p->streamed = p->next_look = 0;
 }
 
 /* Goes as far as the next byte that could start a marker or a call. */
@@ -236,7 +237,7 @@ static bool take_prose(reply_parser *p) {
         p->at++;
         return true;
     }
-    take_until(&c, p->in_garbled_call ? "<>] \n\t\r" : may_repair(p) ? "<{c\" \n\t\r" : "< \n\t\r");
+    take_until(&c, p->in_malformed_call ? "<>] \n\t\r" : may_repair(p) ? "<{c\" \n\t\r" : "< \n\t\r");
     pass_on(p, (cursor){start, c.at}, (size_t)(c.at - start));
     return true;
 }
@@ -250,16 +251,16 @@ static presence drop_marker(reply_parser *p, const char *marker) {
 /* A call's markers are dropped wherever they stray. Its other markup is only within a call, since an answer may well
  * have XML of its own. Returns PRESENT if it took anything. */
 static presence drop_markup(reply_parser *p) {
-    const bool closes_like_xml = p->format.calls == CALLS_PARAM_XML && !p->in_garbled_call && !p->after_frame;
+    const bool closes_like_xml = p->format.calls == CALLS_PARAM_XML && !p->in_malformed_call && !p->after_frame;
     presence found = drop_marker(p, closes_like_xml ? NULL : p->calls->close);
-    if (found == PRESENT) p->in_garbled_call = p->in_tag_name = false;
+    if (found == PRESENT) p->in_malformed_call = p->in_tag_name = false;
     if (found == ABSENT && p->format.calls == CALLS_GEMMA && (found = drop_marker(p, gemma_quotes.open)) == PRESENT)
         pass_on(p, cursor_over("\""), 0);
     if (found == ABSENT && p->in_tag_name && (found = drop_marker(p, ">")) == PRESENT) {
         pass_on(p, cursor_over(": "), 0);
         p->in_tag_name = false;
     }
-    for (size_t i = 0; found == ABSENT && p->in_garbled_call && i < COUNT(call_markup); i++)
+    for (size_t i = 0; found == ABSENT && p->in_malformed_call && i < COUNT(call_markup); i++)
         if ((found = drop_marker(p, call_markup[i].text)) == PRESENT) p->in_tag_name = call_markup[i].is_named;
     return found;
 }
@@ -359,15 +360,16 @@ static void pass_on_call(reply_parser *p) {
     cross_frame(p, p->call.length, IN_TEXT);
 }
 
-/* It is still the model's answer, and the client or the model's next turn can see what went wrong. */
-static void pass_on_garbled(reply_parser *p) {
+/* A call that cannot be parsed is passed on as text, so that the client, or the model in its next turn, can see what
+ * went wrong. */
+static void pass_on_malformed(reply_parser *p) {
     const bool is_marked = drop_marker(p, p->calls->open) == PRESENT;
     /* A doubled marker must not start the call again, since its pieces may have been passed on. */
     for (cursor c = unread(p); is_marked && take_after_blanks(&c, p->calls->open);)
         p->at = (size_t)(c.at - p->input.data);
     resume_prose(p, IN_TEXT);
     p->skips_opening = !is_marked;
-    p->in_garbled_call = is_marked || *unread(p).at == '<';
+    p->in_malformed_call = is_marked || *unread(p).at == '<';
     p->in_tag_name = is_marked && p->format.calls == CALLS_PARAM_XML;
 }
 
@@ -376,7 +378,7 @@ static void pass_on_garbled(reply_parser *p) {
 static bool step_call(reply_parser *p) {
     call_source source = source_of(p);
     if (p->forbids_calls) {
-        pass_on_garbled(p);
+        pass_on_malformed(p);
         return true;
     }
     for (size_t length; (length = through_next(p, p->calls->close)); p->searched = length) {
@@ -389,10 +391,10 @@ static bool step_call(reply_parser *p) {
     source = source_of(p);
     if (call_read(&source, &p->call))
         pass_on_call(p);
-    else if (p->cut && call_foresee(&source, &p->call) && (*source.text.at == '<' || p->call.is_offered))
+    else if (p->cut && call_read_partial(&source, &p->call) && (*source.text.at == '<' || p->call.is_offered))
         cross_frame(p, cursor_length(source.text), IN_TEXT);
     else
-        pass_on_garbled(p);
+        pass_on_malformed(p);
     return true;
 }
 
@@ -444,18 +446,18 @@ bool reply_parser_foresee(reply_parser *p) {
     const size_t length = p->input.length;
     const bool thinking = p->state == IN_THOUGHT_CALL;
     if ((p->state != IN_CALL && !thinking) || length < p->next_look) return true;
-    p->next_look = length + size_max(FORESIGHT_STEP_BYTES, length / FORESIGHT_STEP_SHARE);
+    p->next_look = length + size_max(STREAM_STEP_BYTES, length / STREAM_STEP_SHARE);
     const call_source source = source_of(p);
     const buffer *known = &p->call.arguments;
-    const bool may_be_call = call_foresee(&source, &p->call);
+    const bool may_be_call = call_read_partial(&source, &p->call);
     if (thinking) {
         if (!may_be_call) resume_prose(p, IN_THOUGHT);
     } else if (!may_be_call) {
-        pass_on_garbled(p);
-    } else if (known->length >= FORESEEN_BYTES_LEAST && known->length > p->foreseen && p->call.is_offered) {
-        p->sink.take(p->sink.context, REPLY_CALL_PIECE, known->data + p->foreseen, known->length - p->foreseen,
+        pass_on_malformed(p);
+    } else if (known->length >= STREAMED_BYTES_LEAST && known->length > p->streamed && p->call.is_offered) {
+        p->sink.take(p->sink.context, REPLY_CALL_PIECE, known->data + p->streamed, known->length - p->streamed,
                      p->call.name.data);
-        p->foreseen = known->length;
+        p->streamed = known->length;
     }
     return advance(p);
 }

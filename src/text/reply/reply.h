@@ -1,5 +1,6 @@
-/* Splits what a chat model writes into thought, text and tool calls. The reply may come in pieces of any size: the
- * parser holds back only what the next bytes could still change, so its result does not depend on the cuts. */
+/* The streaming reasoning and tool-call parser: splits what a chat model writes into thought, text and tool calls. The
+ * reply may come in pieces of any size: the parser holds back only what the next bytes could still change, so its
+ * result does not depend on the cuts. */
 #pragma once
 
 #include "base/buffer.h"

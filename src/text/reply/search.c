@@ -21,7 +21,7 @@ enum {
 
 void search_fork(search *s, path p, search_step *next) {
     const bool is_guess = p.repairs || p.doubtful;
-    if ((p.misfit && is_guess) || (p.doubtful && s->horizon) || p.depth > DEPTH_MAX) return;
+    if ((p.breaks_schema && is_guess) || (p.doubtful && s->horizon) || p.depth > DEPTH_MAX) return;
     s->failed |= !ARRAY_RESERVE(s->paths, s->path_capacity, s->path_count + 1);
     p.next = next;
     if (!s->failed) s->paths[s->path_count++] = p;
@@ -33,7 +33,7 @@ bool search_charge(const search *s, path *p, unsigned cost) {
 }
 
 bool search_repair(const search *s, path *p, unsigned cost) {
-    if (p->wary || p->misfit || p->repairs + cost > REPAIRS_MAX) return false;
+    if (p->wary || p->breaks_schema || p->repairs + cost > REPAIRS_MAX) return false;
     p->repairs += cost;
     p->wary = true;
     return search_charge(s, p, cost);
@@ -66,7 +66,7 @@ void search_add(search *s, path *p, node n) {
 }
 
 void search_open(search *s, path *p, node_kind group, char closer) {
-    p->misfit |= !(p->types & (group == NODE_OBJECT ? SHAPE_OBJECT : SHAPE_ARRAY));
+    p->breaks_schema |= !(p->types & (group == NODE_OBJECT ? SHAPE_OBJECT : SHAPE_ARRAY));
     const size_t breadth = s->nodes[p->group].breadth + shape_breadth(p->schema);
     search_add(
         s, p,
@@ -97,7 +97,7 @@ static bool has_named_key(const void *context, const char *key) {
 void search_close(search *s, path *p) {
     const node group = s->nodes[p->group];
     if (group.kind == NODE_OBJECT)
-        p->misfit |= !shape_is_complete(group.schema, has_named_key, &(object_in_hand){s, p});
+        p->breaks_schema |= !shape_is_complete(group.schema, has_named_key, &(object_in_hand){s, p});
     search_add(s, p, (node){NODE_CLOSE, .closer = group.kind == NODE_OBJECT ? '}' : ']'});
     p->group = group.group;
     p->key = group.key;
@@ -133,7 +133,7 @@ void search_add_key(search *s, path *p, cursor key, bool escapes) {
         size_t earlier_keys = 0;
         for (node_id id = p->key; id; id = s->nodes[id].key) earlier_keys++;
         search_spend(s, earlier_keys);
-        p->misfit |= standing == KEY_FORBIDDEN || search_has_key(s, p, key);
+        p->breaks_schema |= standing == KEY_FORBIDDEN || search_has_key(s, p, key);
     }
     p->doubtful |= standing == KEY_UNLISTED && p->wary;
     search_expect(s, p, shape_member(s->nodes[p->group].schema, string_of(key).text, s->kept));
@@ -161,7 +161,7 @@ void search_name(const search *s, path *p, cursor name) {
         }
         take_until(&rest, ":./");
     }
-    p->misfit = true;
+    p->breaks_schema = true;
 }
 
 void search_expect_arguments(path *p) {
@@ -230,7 +230,7 @@ static bool same_text(const buffer *a, const buffer *b) {
 /* ---- Verdicts ---- */
 
 /* Keeps what this path and all those before it have in common. */
-static void note_prospect(search *s, const path *p) {
+static void note_partial_reading(search *s, const path *p) {
     write_reading(s, p, s->readings++ ? &s->other : s->best);
     if (s->readings == 1) return;
     s->best->is_offered |= s->other.is_offered;
@@ -240,7 +240,7 @@ static void note_prospect(search *s, const path *p) {
 
 bool search_pauses(search *s, path p, const char *at) {
     if (!s->horizon || at < s->horizon) return false;
-    if (!(p.misfit && p.repairs) && !p.doubtful) note_prospect(s, &p);
+    if (!(p.breaks_schema && p.repairs) && !p.doubtful) note_partial_reading(s, &p);
     return true;
 }
 
@@ -257,7 +257,7 @@ void search_runs_out(search *s, path p, cursor string, bool escapes) {
 }
 
 void search_accept(search *s, path p) {
-    if (p.misfit && p.repairs) return;
+    if (p.breaks_schema && p.repairs) return;
     if (search_pauses(s, p, s->horizon)) return;
     if (s->readings && p.cost > s->cost) return;
     const bool is_first = !s->readings || p.cost < s->cost;

@@ -1,6 +1,7 @@
-/* The search behind calls.h. A path is one way to read the text so far. A step takes a path one mark further, and
- * wherever a mark could be missing or surplus it also forks a path that assumes so, at a cost. The cheapest path that
- * reaches the end wins, unless another as cheap has other arguments.
+/* The error-correcting parser behind calls.h, a backtracking search. A mark is a piece of syntax: a quote, a comma, a
+ * bracket or a tag. A path is one way to read the text so far. A step takes a path one mark further, and wherever a
+ * mark could be missing or surplus it also forks a path that assumes so, at a cost. The cheapest path that reaches the
+ * end wins, unless another as cheap has other arguments.
  *
  * Any one mark that is missing or doubled costs 1, and nothing else costs less. So the call that was meant is always
  * among the cheapest readings of such a text, and a wrong one cannot win. */
@@ -57,7 +58,7 @@ struct path {
     unsigned types;         /* ... and its types */
 
     unsigned cost, repairs;
-    bool misfit;             /* it breaks the schema, which only a sound call may */
+    bool breaks_schema;      /* only a call that needs no repair may */
     bool doubtful;           /* it is too much of a guess to win, but still counts as another reading */
     bool wary;               /* the last mark was a guess, so the next must be really there */
     const char *wrapper_end; /* of a fence or brackets around the call's object; or NULL */
@@ -69,7 +70,7 @@ struct search {
     bool markerless; /* the call's opening marker is missing */
     bool lone_value; /* the text is one value, and no call */
     unsigned cost_max;
-    const char *horizon; /* of a text that may go on: where reading stops, since later bytes could matter. Or NULL */
+    const char *horizon; /* while streaming: where reading stops, since later bytes could matter. Else NULL */
 
     path *paths;
     size_t path_count, path_capacity, work_left;

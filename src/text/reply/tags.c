@@ -2,7 +2,7 @@
  * tag follows it, and the tool's schema says which values are strings. */
 #include "text/reply/search.h"
 
-/* A reading that takes a likely tag for text costs more than one that repairs the call around it. */
+/* The cost of treating what looks like a tag as part of a value. It is more than that of one repair to the call. */
 enum { STRAIN = 2 };
 
 static const char function_end[] = "</function>", cdata_open[] = "<![CDATA[", cdata_close[] = "]]>";
@@ -86,7 +86,7 @@ static bool add_value(search *s, path *p, cursor text, bool verbatim) {
         add_json(s, p, &json);
     else
         search_add(s, p, (node){NODE_STRING, .text = text});
-    p->misfit |= !(p->types & (read ? type_of_json(*json.data) : SHAPE_STRING));
+    p->breaks_schema |= !(p->types & (read ? type_of_json(*json.data) : SHAPE_STRING));
     s->failed |= json.failed;
     buffer_free(&json);
     return read || !is_group;

@@ -1,5 +1,5 @@
-/* Byte-pair encoding: a word starts as one token for each character, and the adjacent pair whose merge ranks best is
- * joined, leftmost first, until no pair has a merge.
+/* BPE, byte-pair encoding: a word starts as one token for each character, and the adjacent pair whose merge ranks best
+ * is joined, leftmost first, until no pair has a merge.
  *
  * Gemma's tokenizer does not split words, so its "word" is the whole text. But a boundary between two characters can
  * only disappear if some merge has those two at its seam. Words are cut at every other boundary, which changes no

@@ -11,7 +11,7 @@
 typedef enum { REMOVED, ISOLATED, MERGED_WITH_PREVIOUS, MERGED_WITH_NEXT, CONTIGUOUS } behavior;
 
 /* The file's pre-tokenizers are all made of these four. */
-typedef struct splitter_step {
+typedef struct pre_tokenizer_step {
     enum { SPLIT, REPLACE, PREFIX, SPELL_BYTES } kind;
     pattern pattern;   /* SPLIT and REPLACE */
     behavior behavior; /* SPLIT */
@@ -24,16 +24,17 @@ typedef struct splitter_step {
 /* ---- Reading ---- */
 
 /* Takes over the step's pattern, even if it fails. */
-static gesso_status add_step(splitter *s, step added, gesso_error *err) {
-    if (s->count < MOST_SPLITTER_STEPS && ARRAY_RESERVE(s->steps, s->capacity, s->count + 1)) {
+static gesso_status add_step(pre_tokenizer *s, step added, gesso_error *err) {
+    if (s->count < PRE_TOKENIZER_STEPS_MAX && ARRAY_RESERVE(s->steps, s->capacity, s->count + 1)) {
         s->steps[s->count++] = added;
         return GESSO_OK;
     }
     pattern_free(&added.pattern);
-    return s->count < MOST_SPLITTER_STEPS ? error_no_memory(err) : error_set(err, GESSO_UNSUPPORTED, "too many steps");
+    return s->count < PRE_TOKENIZER_STEPS_MAX ? error_no_memory(err)
+                                              : error_set(err, GESSO_UNSUPPORTED, "too many steps");
 }
 
-static gesso_status add_split(splitter *s, const char *expression, behavior how, gesso_error *err) {
+static gesso_status add_split(pre_tokenizer *s, const char *expression, behavior how, gesso_error *err) {
     TRY(add_step(s, (step){.kind = SPLIT, .behavior = how}, err));
     return pattern_compile(expression, strlen(expression), &s->steps[s->count - 1].pattern, err);
 }
@@ -50,7 +51,7 @@ static gesso_status read_behavior(const json_t *given, behavior *out, gesso_erro
 }
 
 static gesso_status read_split(void *stage, const json_t *given, gesso_error *err) {
-    splitter *s = stage;
+    pre_tokenizer *s = stage;
     step added = {.kind = SPLIT, .invert = member_flag(given, "invert", false)};
     TRY(read_behavior(given, &added.behavior, err));
     TRY(add_step(s, added, err));
@@ -90,7 +91,7 @@ static gesso_status read_metaspace(void *s, const json_t *given, gesso_error *er
     return add_step(s, (step){.kind = SPLIT, .pattern = marks, .behavior = MERGED_WITH_NEXT}, err);
 }
 
-gesso_status splitter_read(const json_t *tree, splitter *out, gesso_error *err) {
+gesso_status pre_tokenizer_read(const json_t *tree, pre_tokenizer *out, gesso_error *err) {
     static const step_reader readers[] = {
         {"ByteLevel", read_byte_level},    {"Digits", read_digits}, {"Metaspace", read_metaspace},
         {"Punctuation", read_punctuation}, {"Split", read_split},
@@ -98,10 +99,10 @@ gesso_status splitter_read(const json_t *tree, splitter *out, gesso_error *err) 
     return read_stage(tree, &(stage_format){"pre_tokenizer", "pretokenizers", readers, COUNT(readers)}, out, err);
 }
 
-void splitter_free(splitter *s) {
+void pre_tokenizer_free(pre_tokenizer *s) {
     for (size_t i = 0; i < s->count; i++) pattern_free(&s->steps[i].pattern);
     free(s->steps);
-    *s = (splitter){0};
+    *s = (pre_tokenizer){0};
 }
 
 /* ---- Splitting ---- */
@@ -130,7 +131,7 @@ static gesso_status pass_on(gathering *g, gesso_error *err) {
 }
 
 static gesso_status add_stretch(gathering *g, size_t end, bool is_match, gesso_error *err) {
-    const step *s = &g->run->splitter->steps[g->index];
+    const step *s = &g->run->pre_tokenizer->steps[g->index];
     const bool matched = is_match != s->invert;
     const bool joins = (s->behavior == CONTIGUOUS && matched == g->matched) ||
                        (s->behavior == MERGED_WITH_PREVIOUS && matched && !g->matched) ||
@@ -160,8 +161,8 @@ static void spell_bytes(piece p, buffer *out) {
 }
 
 static gesso_status run_from(splitting *run, size_t index, piece p, gesso_error *err) {
-    for (; index < run->splitter->count; index++) {
-        const step *s = &run->splitter->steps[index];
+    for (; index < run->pre_tokenizer->count; index++) {
+        const step *s = &run->pre_tokenizer->steps[index];
         pattern_search search = {.pattern = &s->pattern, .text = p.text, .length = p.length, .scratch = run->scratch};
         buffer *out = &run->respelled[index];
         buffer_truncate(out, 0);

@@ -4,25 +4,25 @@
 
 #include "text/tokenizer/pattern.h"
 
-enum { MOST_SPLITTER_STEPS = 16 };
+enum { PRE_TOKENIZER_STEPS_MAX = 16 };
 
 /* Starts as {0}, which leaves the text whole. */
 typedef struct {
-    struct splitter_step *steps;
+    struct pre_tokenizer_step *steps;
     size_t count, capacity;
-} splitter;
+} pre_tokenizer;
 
 /* Borrows from the tree. Call splitter_free on failure too. */
-gesso_status splitter_read(const json_t *tree, splitter *out, gesso_error *err);
-void splitter_free(splitter *s);
+gesso_status pre_tokenizer_read(const json_t *tree, pre_tokenizer *out, gesso_error *err);
+void pre_tokenizer_free(pre_tokenizer *s);
 
 /* One caller's use of a splitter. */
 typedef struct {
-    const splitter *splitter;
+    const pre_tokenizer *pre_tokenizer;
     gesso_status (*take_word)(void *context, const char *word, size_t length, gesso_error *err);
     void *context;
     pcre2_match_data *scratch;
-    buffer respelled[MOST_SPLITTER_STEPS];
+    buffer respelled[PRE_TOKENIZER_STEPS_MAX];
 } splitting;
 
 /* Hands each word to take_word. `first` says that nothing comes before this text in the input. */

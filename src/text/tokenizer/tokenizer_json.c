@@ -180,8 +180,8 @@ static gesso_status parse(reader *r, const char *path, const unsigned char *text
     return error_set(err, r->problem.kind, "%s:%zu: %s", path, line, r->problem.message);
 }
 
-gesso_status description_read(const char *path, json_t **tree, string_table *spellings, merge_list *merges,
-                              gesso_error *err) {
+gesso_status tokenizer_json_read(const char *path, json_t **tree, string_table *spellings, merge_list *merges,
+                                 gesso_error *err) {
     reader r = {.spellings = spellings, .merges = merges};
     buffer converted = {0};
     mapping file;

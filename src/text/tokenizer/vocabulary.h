@@ -1,4 +1,5 @@
-/* Tokens as tokenizer.json spells them: from id to spelling, and back. */
+/* The vocabulary: from a token's id to its spelling, and back. A spelling is the token's piece as tokenizer.json writes
+ * it, such as "Ġthe" or "<0x0A>", before the decoder turns it into bytes. */
 #pragma once
 
 #include "text/tokenizer.h"

@@ -1,4 +1,4 @@
-/* The rows of tokens by which a conversion judges what matters in a model. */
+/* The calibration data: rows of tokens on which the imatrix and the modules' sensitivities are measured. */
 #pragma once
 
 #include "runtime/model/cache.h"

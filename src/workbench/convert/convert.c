@@ -42,7 +42,7 @@ static gesso_status write_values(conversion *c, const planned_module *m, FILE *o
         const size_t count = size_min(per_round, rows - first);
         unsigned char *scales = (unsigned char *)c->factors.data + first * factor_row_bytes(m);
         const encoded_rows to = {(unsigned char *)c->round.data, scales, scales + rows * factor_row_bytes(m)};
-        TRY(encode_rows(c->team, c->p.fused, m, first, count, to, err));
+        TRY(quantize_rows(c->team, c->p.fused, m, first, count, to, err));
         TRY(write_bytes(c, to.values, count * encoded_row_bytes(m), out, err));
     }
     return GESSO_OK;
@@ -144,7 +144,7 @@ static gesso_status choose_formats(conversion *c, convert_result *out, gesso_err
     if (o->target_bpw) TRY(mixed_check(p, err));
     if (o->calibration) TRY(corpus_open(o->calibration, &o->reading, &p->calibration, err));
     if (o->calibration && o->on_data) o->on_data(o->context, p->calibration);
-    if (plan_quantizes(p) && !o->plain) TRY(importance_measure(p, err));
+    if (plan_quantizes(p) && !o->plain) TRY(imatrix_measure(p, err));
     out->uncalibrated = plan_quantizes(p) && !o->plain && !p->importance;
     if (o->target_bpw) TRY(mixed_choose(p, c->team, &c->report, err));
     return p->fused ? fusion_widen(p, out, err) : GESSO_OK;

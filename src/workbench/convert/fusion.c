@@ -21,8 +21,8 @@ static void round_trip(const planned_module *m, size_t number, float *row) {
     const size_t cols = m->from.in->cols;
     const encoded_rows at = {(unsigned char *)(row + 2 * cols), (unsigned char *)(row + 3 * cols),
                              (unsigned char *)(row + 4 * cols)};
-    encode_row(m, number, row, at);
-    weight stored = encoded_weight(m, at, 1);
+    quantize_row(m, number, row, at);
+    weight stored = quantized_weight(m, at, 1);
     const weight_stack stack = weight_stack_of(&stored, 1);
     weight_stack_read_floats(&stack, 0, row);
 }
@@ -57,8 +57,9 @@ static gesso_status measure(const plan *p, overlap *out, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* Rounding errors point every way, and so do far less than a change of their size, which all points one way. With
- * errors ten times its size, SmolLM2 keeps 99% of an adapter's gain in loss. */
+/* Whether the stored weights keep the LoRA delta. Rounding errors are uncorrelated, so they do far less harm than a
+ * loss of the same size along the delta. With errors ten times its size, SmolLM2 keeps 99% of an adapter's gain in
+ * loss. */
 static bool holds(overlap o) { return fabs(o.kept - o.change) <= 0.02 * o.change && o.noise <= 100 * o.change; }
 
 /* The narrowest first. Rounding to the nearest would return most weights to the base's own value, which lies on or
@@ -73,7 +74,7 @@ static const struct {
                {"floats", 0, RULE_DITHERED, false},
                {"float32", 0, RULE_PLAIN, true}};
 
-/* Whether that is another format for any module. */
+/* Gives the adapted modules this format, and returns whether that changed any of them. */
 static bool widen(plan *p, size_t to) {
     bool changed = false;
     for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {

@@ -1,5 +1,6 @@
-/* The format of the modules that an adapter is fused into. A fine-tune's change is usually smaller than a step of a
- * 4-bit grid, and often than one of bfloat16's, so rounding to the base's own format would undo most of it. */
+/* Chooses the format of the modules that a LoRA adapter is fused (merged) into. The LoRA delta is usually smaller than
+ * a step of a 4-bit grid, and often than one of bfloat16's, so rounding to the base's own format would undo most of it.
+ */
 #pragma once
 
 #include "workbench/convert/plan.h"

@@ -118,7 +118,7 @@ static bool is_usable(const float *squares, size_t count) {
     return sum > 0 && isfinite(sum);
 }
 
-gesso_status importance_measure(plan *p, gesso_error *err) {
+gesso_status imatrix_measure(plan *p, gesso_error *err) {
     token_list tokens = {0};
     gesso_status status = calibration_read(p, USUAL_ROWS, &tokens, err);
     const bool untokenized = status != GESSO_OK && status != GESSO_NO_MEMORY && !p->calibration;

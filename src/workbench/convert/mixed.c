@@ -6,21 +6,22 @@
 
 #include "workbench/convert/sensitivity.h"
 
-/* Two rows of text understate what these modules cost on other text. */
+/* The embeddings, the head, the outer layers and shared experts are favoured by this factor: two rows of calibration
+ * text understate what quantizing them costs on other text. */
 enum { PROTECTED_GAIN = 100 };
 
 typedef struct {
     planned_module *m;
     size_t level; /* among the candidates */
     double kl[CONVERT_CANDIDATES_MAX];
-} contender;
+} module_choice;
 
 typedef struct {
     plan *p;
     size_t candidates[CONVERT_CANDIDATES_MAX], levels;
-    contender *all;
+    module_choice *all;
     size_t count;
-} contest;
+} bit_allocation;
 
 size_t mixed_candidates(const convert_options *o, size_t out[CONVERT_CANDIDATES_MAX]) {
     size_t count = 0;
@@ -33,11 +34,11 @@ size_t mixed_candidates(const convert_options *o, size_t out[CONVERT_CANDIDATES_
 }
 
 /* Only the lowest candidate is tried. KL grows as the squared error does, and so as the square of the grid's step. */
-static gesso_status measure(const contest *c, probe *with, gesso_error *err) {
+static gesso_status measure(const bit_allocation *c, probe *with, gesso_error *err) {
     convert_progress progress = {"measuring", "modules", 0, c->count};
     for (; progress.done < progress.total; progress.done++) {
         TRY(plan_report(c->p, &progress, err));
-        contender *next = &c->all[progress.done];
+        module_choice *next = &c->all[progress.done];
         TRY(probe_measure(with, next->m, next->kl, err));
         for (size_t level = 1; level < c->levels; level++)
             next->kl[level] =
@@ -46,8 +47,8 @@ static gesso_status measure(const contest *c, probe *with, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* What the next candidate saves, for each bit that it adds. */
-static double gain_of(const contest *c, const contender *one) {
+/* The KL divergence that the next wider format saves, for each bit that it adds. */
+static double gain_of(const bit_allocation *c, const module_choice *one) {
     const size_t in_layer = module_layer(one->m->name);
     const bool protected = in_layer == SIZE_MAX || in_layer == 0 || in_layer + 1 == c->p->m->text.layer_count ||
                            strstr(one->m->name, "shared_expert");
@@ -57,15 +58,15 @@ static double gain_of(const contest *c, const contender *one) {
     return (kl[0] - kl[1]) * (protected ? PROTECTED_GAIN : 1) / (double)added;
 }
 
-static void spend(const contest *c) {
+static void spend(const bit_allocation *c) {
     double weights = 0;
     for (size_t i = 0; i < c->p->module_count; i++)
         weights += c->p->modules[i].bits ? (double)planned_weights(&c->p->modules[i]) : 0;
     for (;;) {
         const double spare = (c->p->options->target_bpw - plan_bits_per_weight(c->p)) * weights;
-        contender *best = NULL;
+        module_choice *best = NULL;
         double most = 0;
-        for (contender *one = c->all; one < c->all + c->count; one++) {
+        for (module_choice *one = c->all; one < c->all + c->count; one++) {
             if (one->level + 1 == c->levels ||
                 (double)((c->candidates[one->level + 1] - one->m->bits) * planned_weights(one->m)) > spare + 0.5)
                 continue;
@@ -81,10 +82,10 @@ static void spend(const contest *c) {
 
 static json_t *real_json(double value) { return isfinite(value) ? json_real(value) : json_null(); }
 
-static json_t *report_json(const contest *c) {
+static json_t *report_json(const bit_allocation *c) {
     json_t *layers = json_object();
     int failed = 0;
-    for (const contender *one = c->all; one < c->all + c->count; one++) {
+    for (const module_choice *one = c->all; one < c->all + c->count; one++) {
         json_t *by_bits = json_object();
         for (size_t level = 0; level < c->levels; level++)
             failed |= json_object_set_new(by_bits, (char[]){(char)('0' + c->candidates[level]), 0},
@@ -112,7 +113,7 @@ gesso_status mixed_check(const plan *p, gesso_error *err) {
 }
 
 gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err) {
-    contest c = {.p = p, .all = calloc(p->module_count + 1, sizeof(contender))};
+    bit_allocation c = {.p = p, .all = calloc(p->module_count + 1, sizeof(module_choice))};
     if (!c.all) return error_no_memory(err);
     c.levels = mixed_candidates(p->options, c.candidates);
     for (planned_module *m = p->modules; m < p->modules + p->module_count; m++)

@@ -1,4 +1,5 @@
-/* Mixed precision: spends a budget of bits on the modules that suffer most without them. */
+/* Mixed-precision quantization: spends a budget of bits per weight greedily, on the modules whose KL divergence falls
+ * most. */
 #pragma once
 
 #include "base/pool.h"
@@ -8,5 +9,5 @@
 size_t mixed_candidates(const convert_options *options, size_t out[CONVERT_CANDIDATES_MAX]);
 /* Refuses a plan, made at the lowest candidate, whose model or target will not do. */
 gesso_status mixed_check(const plan *p, gesso_error *err);
-/* Raises modules of such a plan. The caller owns *report. */
+/* Gives modules of such a plan more bits, until the target is reached. The caller owns *report. */
 gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err);

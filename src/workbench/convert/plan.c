@@ -38,7 +38,8 @@ static bool is_sensitive(const model *m, const module *one) {
            (number < eighth || number >= m->text.layer_count - eighth);
 }
 
-/* Routers choose among near ties, so they keep 8 bits. For DiffusionGemma, so does what mlx-vlm's converter spares. */
+/* MoE routers choose among near ties, so they keep 8 bits. For DiffusionGemma, so does what mlx-vlm's converter spares.
+ */
 static size_t bits_for(const plan *p, const module *m) {
     const convert_options *o = p->options;
     if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.")) return 0;
@@ -102,7 +103,7 @@ static gesso_status consider(plan *p, const module *m, gesso_error *err) {
     return plan_quantizes(p) ? add_as_mlx(p, m, err) : add_module(p, m, m->name, err);
 }
 
-/* One set of weights must serve every use of a matrix. */
+/* An adapter can be fused only if it changes a matrix alike wherever the model uses that matrix. */
 static gesso_status check_fusable(const plan *p, gesso_error *err) {
     for (const adapter_pair *pair = p->fused->pairs; pair < p->fused->pairs + p->fused->pair_count; pair++) {
         const unsigned uses = pair->target->uses;

@@ -54,7 +54,7 @@ static affine_factors quantize_group(const planned_module *m, const float *row, 
     return affine_dithered(row + first, dither, m->group, m->type, codes);
 }
 
-bool encode_row(const planned_module *m, size_t number, float *row, encoded_rows out) {
+bool quantize_row(const planned_module *m, size_t number, float *row, encoded_rows out) {
     const size_t cols = m->from.in->cols, bytes = dtype_bytes(m->type);
     const bool dithered = m->rule == RULE_DITHERED;
     uint32_t state = threefry(random_seed(m->from.in->number), (uint32_t)module_stack_row(&m->from, number), 0).first;
@@ -78,7 +78,7 @@ bool encode_row(const planned_module *m, size_t number, float *row, encoded_rows
     return finite;
 }
 
-weight encoded_weight(const planned_module *m, encoded_rows at, size_t rows) {
+weight quantized_weight(const planned_module *m, encoded_rows at, size_t rows) {
     const size_t cols = m->from.in->cols;
     const tensor values = {.type = m->bits ? DTYPE_U32 : m->type, .data = at.values, .unmapped = true};
     if (!m->bits) return (weight){.format = WEIGHT_FLOAT, .rows = rows, .cols = cols, .values = values};
@@ -102,11 +102,11 @@ static void encode_task(void *context, size_t index, size_t worker) {
     const encoded_rows out = {job->out.values + index * encoded_row_bytes(m),
                               job->out.scales + index * factor_row_bytes(m),
                               job->out.biases + index * factor_row_bytes(m)};
-    if (!encode_row(m, job->first + index, row, out)) job->not_finite = true;
+    if (!quantize_row(m, job->first + index, row, out)) job->not_finite = true;
 }
 
-gesso_status encode_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
-                         encoded_rows out, gesso_error *err) {
+gesso_status quantize_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
+                           encoded_rows out, gesso_error *err) {
     encode_job job = {.m = m,
                       .first = first,
                       .out = out,

@@ -121,8 +121,8 @@ gesso_status probe_measure(probe *p, const planned_module *m, double *kl, gesso_
     gesso_status status = memory && parts ? GESSO_OK : error_no_memory(err);
     if (status == GESSO_OK) {
         const encoded_rows at = {memory, memory + code_bytes, memory + code_bytes + factor_bytes};
-        status = encode_rows(p->team, NULL, m, 0, rows, at, err);
-        if (status == GESSO_OK) status = try_in_place(p, &m->from, encoded_weight(m, at, rows), parts, kl, err);
+        status = quantize_rows(p->team, NULL, m, 0, rows, at, err);
+        if (status == GESSO_OK) status = try_in_place(p, &m->from, quantized_weight(m, at, rows), parts, kl, err);
     }
     free(parts);
     free(memory);

@@ -5,7 +5,7 @@
 #include "workbench/eval/corpus.h"
 #include "workbench/eval/measurement.h"
 
-/* Of softmax(candidate) from softmax(reference), in nats. Equal logits give just 0. */
+/* KL(softmax(reference) || softmax(candidate)), in nats. Equal logits give exactly 0. */
 double kl_divergence(const float *reference, const float *candidate, size_t vocabulary);
 
 typedef struct {

@@ -1,4 +1,4 @@
-/* Perplexity over rows of tokens. The device reduces each position's logits to the next token's logprob, so memory
+/* Perplexity over rows of tokens. The backend reduces each position's logits to the next token's logprob, so memory
  * does not grow with the vocabulary. */
 #pragma once
 

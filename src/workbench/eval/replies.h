@@ -1,5 +1,5 @@
-/* Has a model answer many prompts, through the path that serving uses, for a thread that waits. A new request starts
- * whenever one ends, so a long reply holds up no other and the batch stays full. */
+/* Offline batch generation: the calling thread has a model answer many prompts, with the server's continuous batching.
+ * A new request starts whenever one ends, so a long reply holds up no other and the batch stays full. */
 #pragma once
 
 #include "api/chat/chat_model.h"

@@ -13,7 +13,7 @@ typedef struct {
     const task *task;
     const char *folder;
     json_t *rows;
-    json_t *examples; /* worked ones, for the prompt; may be NULL */
+    json_t *examples; /* the few-shot examples; may be NULL */
     measurement result;
 } task_data;
 

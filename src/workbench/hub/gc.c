@@ -18,7 +18,7 @@ typedef struct {
     int hold;
 } snapshot;
 
-/* One repository, seized so that no download can start in it, with each snapshot that no one has pinned seized too. */
+/* One repository, locked so that no download can start in it. Each snapshot that is not in use is locked too. */
 typedef struct {
     char folder[PATH_MAX];
     int hold;
@@ -93,7 +93,7 @@ static void let_go(repository *r) {
     name_list_free(&r->dead_blobs);
 }
 
-/* Two collectors would each take the other's seizures for use, so they go in turn. */
+/* Two collectors would each mistake the other's locks for a model in use, so only one runs at a time. */
 static int wait_for_turn(const char *cache) {
     const int turn = open(cache, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     while (turn >= 0 && flock(turn, LOCK_EX) != 0 && errno == EINTR) continue;

@@ -23,7 +23,7 @@ static gesso_status fetch_header(hub_client *client, const hub_file *file, buffe
                                                  : hub_get_start(client, file->route, sizeof length + length, out, err);
 }
 
-static gesso_status outline_file(hub_client *client, const hub_file *file, const char *folder, gesso_error *err) {
+static gesso_status fetch_file(hub_client *client, const hub_file *file, const char *folder, gesso_error *err) {
     const bool is_weights = fnmatch("*.safetensors", file->path, 0) == 0;
     const bool is_config = fnmatch("*config.json", file->path, FNM_PATHNAME) == 0 ||
                            strcmp(file->path, "model.safetensors.index.json") == 0;
@@ -41,7 +41,7 @@ static gesso_status outline_file(hub_client *client, const hub_file *file, const
     return status;
 }
 
-gesso_status hub_fetch_outline(const hub_settings *settings, const char *repo, const char *revision, const char *folder,
+gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, const char *revision, const char *folder,
                                gesso_error *err) {
     TRY(hub_check_repo(repo, err));
     hub_client *client = NULL;
@@ -49,7 +49,7 @@ gesso_status hub_fetch_outline(const hub_settings *settings, const char *repo, c
     gesso_status status = hub_client_new(settings, &client, err);
     if (status == GESSO_OK) status = hub_list(client, repo, revision ? revision : "main", HUB_MODEL, &listing, err);
     for (size_t i = 0; status == GESSO_OK && i < listing.count; i++)
-        status = outline_file(client, &listing.files[i], folder, err);
+        status = fetch_file(client, &listing.files[i], folder, err);
     if (status != GESSO_OK) error_prefix(err, "cannot read the headers of %s", repo);
     hub_listing_free(&listing);
     hub_client_free(client);

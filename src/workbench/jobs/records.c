@@ -20,7 +20,8 @@ static bool has_checkpoint(const job_kind *kind, const char *staging) {
 
 /* ---- Queueing ---- */
 
-/* The folder moves at once, so that the checkpoint is the new job's to keep even if that never starts. */
+/* Moves the failed job's staging folder to the job that resumes it. That happens now, so that the new job keeps the
+ * checkpoint even if it never starts. */
 static gesso_status take_over(store *s, const job_plan *plan, gesso_error *err) {
     json_t *row = NULL;
     TRY(store_query_row(s,

@@ -12,7 +12,7 @@ void append_utc_time(buffer *out, int64_t epoch_ms) {
     buffer_append_string(out, text);
 }
 
-void word_status(const json_t *view, buffer *out) {
+void format_status(const json_t *view, buffer *out) {
     const json_t *status = json_member(view, "status"), *recent = json_member(status, "recentArticles"), *entry;
     buffer_printf(out, "Root: %s%s\nArticles: %lld\nReference documents: %lld\n", json_text(status, "root"),
                   json_is_true(json_member(status, "isGitRepo")) ? "" : " (no git repository)",
@@ -31,12 +31,12 @@ static void append_names(buffer *out, const json_t *names, const char *indent) {
         buffer_printf(out, "%s%s\n", indent, json_string_value(json_array_get(names, i)));
 }
 
-void word_list(const json_t *view, buffer *out) {
+void format_list(const json_t *view, buffer *out) {
     append_names(out, json_member(view, "articles"), "");
     append_names(out, json_member(view, "reference"), "");
 }
 
-void word_search(const json_t *view, buffer *out) {
+void format_search(const json_t *view, buffer *out) {
     enum { SUMMARIES_SHOWN = 10 };
     const json_t *summaries = json_member(view, "summaries"), *hits = json_member(view, "hits"), *hit;
     const size_t count = json_array_size(summaries);
@@ -54,12 +54,12 @@ void word_search(const json_t *view, buffer *out) {
                       json_text(hit, "anchor"), json_number(hit, "line"), json_text(hit, "excerpt"));
 }
 
-void word_content(const json_t *view, buffer *out) {
+void format_content(const json_t *view, buffer *out) {
     const char *content = json_text(view, "content");
     buffer_printf(out, "%s%s", content, *content && content[strlen(content) - 1] != '\n' ? "\n" : "");
 }
 
-void word_toc(const json_t *view, buffer *out) {
+void format_toc(const json_t *view, buffer *out) {
     const json_t *heading;
     size_t i;
     json_array_foreach (json_member(view, "headings"), i, heading)
@@ -67,7 +67,7 @@ void word_toc(const json_t *view, buffer *out) {
                       json_text(heading, "title"), json_text(heading, "anchor"));
 }
 
-void word_links(const json_t *view, buffer *out) {
+void format_links(const json_t *view, buffer *out) {
     const json_t *outbound = json_member(view, "outbound"), *inbound = json_member(view, "inbound");
     buffer_printf(out, "%s links to:%s\n", json_text(view, "name"), json_array_size(outbound) ? "" : " nothing");
     append_names(out, outbound, "  ");
@@ -75,7 +75,7 @@ void word_links(const json_t *view, buffer *out) {
     append_names(out, inbound, "  ");
 }
 
-void word_history(const json_t *view, buffer *out) {
+void format_history(const json_t *view, buffer *out) {
     const json_t *entry;
     size_t i;
     json_array_foreach (json_member(view, "entries"), i, entry)
@@ -83,4 +83,4 @@ void word_history(const json_t *view, buffer *out) {
                       json_text(entry, "subject"));
 }
 
-void word_diff(const json_t *view, buffer *out) { buffer_append_string(out, json_text(view, "diff")); }
+void format_diff(const json_t *view, buffer *out) { buffer_append_string(out, json_text(view, "diff")); }

@@ -12,11 +12,11 @@
 
 enum { RESULT_CHARACTERS_MAX = 8000, SEARCH_LIMIT = 30, SUGGESTIONS = 5 };
 
-static gesso_status tell(wiki *w, wiki_view *view, view_wording *wording, const view_request *request, buffer *out,
+static gesso_status tell(wiki *w, wiki_view *view, view_format *format, const view_request *request, buffer *out,
                          gesso_error *err) {
     json_t *seen = NULL;
     TRY(view(w, request, &seen, err));
-    wording(seen, out);
+    format(seen, out);
     json_decref(seen);
     return GESSO_OK;
 }
@@ -60,7 +60,7 @@ static void suggest(wiki *w, const view_request *request, buffer *out) {
         return;
     }
     buffer_append_string(out, "Its headings and their anchors:\n");
-    tell(w, view_toc, word_toc, request, out, NULL);
+    tell(w, view_toc, format_toc, request, out, NULL);
 }
 
 /* ---- The tools that are more than one view ---- */
@@ -74,7 +74,7 @@ static gesso_status tell_outline(wiki *w, const view_request *request, buffer *o
         if (parts[i].first < parts[i].end)
             buffer_printf(out, "%.*s\n\n", SLICE_PRINTED(article_text(&p->parsed, parts[i])));
     buffer_append_string(out, "Headings, with anchors for memory_section:\n");
-    return tell(w, view_toc, word_toc, request, out, err);
+    return tell(w, view_toc, format_toc, request, out, err);
 }
 
 static gesso_status find_synthesis(void *time, git_commit *commit, bool *stop, gesso_error *err) {
@@ -112,7 +112,7 @@ typedef struct {
     gesso_status (*preface)(wiki *w, const view_request *request, buffer *out, gesso_error *err);
     bool view_needs_force;
     wiki_view *view;
-    view_wording *wording;
+    view_format *format;
 } tool;
 
 static const tool tools[] = {
@@ -122,27 +122,27 @@ static const tool tools[] = {
      {{"query", "string", "A few words to look for", false},
       {"limit", "integer", "The most lines to give; 30 by default", true}},
      .view = view_search,
-     .wording = word_search},
+     .format = format_search},
     {"memory_read",
      "Read the summary and the headings of an article in the memory wiki.",
      {STEM_PARAMETER, {"force", "boolean", "Give the whole article", true}},
      .preface = tell_outline,
      .view_needs_force = true,
      .view = view_article,
-     .wording = word_content},
+     .format = format_content},
     {"memory_section",
      "Read one section of an article in the memory wiki.",
      {STEM_PARAMETER, {"anchor", "string", "The section's anchor, from memory_read or memory_search", false}},
      .view = view_section,
-     .wording = word_content},
+     .format = format_content},
     {"memory_links",
      "List the articles that an article links to, and those that link to it.",
      {STEM_PARAMETER},
      .view = view_links,
-     .wording = word_links},
-    {"memory_list", "List all the names in the memory wiki.", .view = view_list, .wording = word_list},
+     .format = format_links},
+    {"memory_list", "List all the names in the memory wiki.", .view = view_list, .format = format_list},
     {"memory_status", "Tell the size of the memory wiki, and what changed last.", .preface = tell_last_synthesis,
-     .view = view_status, .wording = word_status},
+     .view = view_status, .format = format_status},
 };
 
 static const tool *tool_named(const char *name) {
@@ -177,7 +177,7 @@ static gesso_status run(wiki *w, const tool *t, const json_t *arguments, buffer 
                                                                     : SIZE_MAX};
     const bool forced = t->view_needs_force && json_is_true(json_member(arguments, "force"));
     gesso_status status = t->preface && !forced ? t->preface(w, &request, out, err) : GESSO_OK;
-    if (status == GESSO_OK && forced == t->view_needs_force) status = tell(w, t->view, t->wording, &request, out, err);
+    if (status == GESSO_OK && forced == t->view_needs_force) status = tell(w, t->view, t->format, &request, out, err);
     if (status != GESSO_NOT_FOUND) return status;
     buffer_printf(out, "Error: %s.\n", err->message);
     suggest(w, &request, out);

@@ -1,4 +1,4 @@
-/* The Berkeley Function Calling Leaderboard's "simple" set: one function is offered, and one call is due. */
+/* BFCL, the Berkeley Function Calling Leaderboard's "simple" set: one function is offered, and one call is expected. */
 #include <stdlib.h>
 
 #include "base/size.h"

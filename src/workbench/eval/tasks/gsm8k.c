@@ -1,4 +1,4 @@
-/* GSM8K: three worked problems, and then a reply whose final number must be right. */
+/* GSM8K, 3-shot: the model writes a reply whose final number must be right. */
 #include "workbench/eval/tasks/gsm8k.h"
 
 #include <math.h>
@@ -13,7 +13,7 @@ enum { SHOTS = 3 };
 
 static const char next_question[] = "\nQ:";
 
-/* By hand, because strtod follows the program's locale. NaN for none. */
+/* Parses a number without strtod, which follows the program's locale. NaN if there is none. */
 static double value_of(excerpt number) {
     if (!number.data) return NAN;
     const double sign = take_prefix(&number, "-") ? -1 : 1;
@@ -100,7 +100,7 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
     return *verdict ? GESSO_OK : error_no_memory(err);
 }
 
-/* The Hub's copy is Parquet. */
+/* The files come from GitHub, because the Hub's copy is Parquet. */
 #define PUBLISHED "/openai/grade-school-math/3101c7d5072418e28b9008a6636bde82a006892c/grade_school_math/data/"
 
 const task task_gsm8k = {

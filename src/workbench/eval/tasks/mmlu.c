@@ -1,4 +1,4 @@
-/* MMLU: five worked questions of the subject, and then the likeliest of four letters. */
+/* MMLU, 5-shot: the answer is whichever of the four letters has the highest logprob. */
 #include <math.h>
 #include <stdlib.h>
 
@@ -13,7 +13,7 @@
 enum {
     CHOICES = 4,
     SHOTS = 5,
-    WINDOW = 8, /* questions in flight: enough to fill a pass once a subject's examples are cached */
+    WINDOW = 8, /* questions queued at once: enough to fill a batch once the examples are in the prefix cache */
 };
 
 static const char letters[CHOICES + 1] = "ABCD";
@@ -58,7 +58,7 @@ static int by_subject_then_place(const void *left, const void *right, void *rows
     return order ? order : (a > b) - (a < b);
 }
 
-/* An equal share of each subject. Picks rise, so each can overwrite the list that it picks from. */
+/* Samples an equal share of each subject. The picked indices rise, so the rows can be compacted in place. */
 static gesso_status choose_rows(task_run *run, size_t n, gesso_error *err) {
     json_t *rows = run->data->rows;
     const size_t total = json_array_size(rows);
@@ -133,7 +133,7 @@ static gesso_status start_item(void *context, size_t item, const decoder_model *
     append_prompt(&p->text, job->run->data->examples, row_of(job->run, item));
     if (p->text.failed) return error_no_memory(err);
     TRY(prompt_from_text(job->run->options->model, p->text.data, p->text.length, p, err));
-    /* Kept, because the questions of a subject differ only after its examples. */
+    /* The prompt stays in the prefix cache, because the questions of a subject differ only after its examples. */
     const score_request request = {.tokens = p->tokens.ids,
                                    .count = p->tokens.count,
                                    .first_row = p->tokens.count - 1,

@@ -1,6 +1,7 @@
 /* The user's own questions. Each row is a conversation whose last turn is the answer that is expected. */
 #include <math.h>
 
+#include "base/size.h"
 #include "workbench/data/example.h"
 #include "workbench/eval/task.h"
 #include "workbench/eval/tasks/gsm8k.h"
@@ -62,12 +63,13 @@ static excerpt bare(excerpt text) {
     return text;
 }
 
-/* Such an answer occurs in many wrong replies too, so the first word of its kind decides. NULL for any other. */
+/* For an answer such as "yes" or "B", a pattern of all the choices of its kind; else NULL. Such a word occurs in many
+ * wrong replies too, so the first of the choices in the reply decides. */
 static const char *choices_around(searcher *s, excerpt answer) {
     static const char *const kinds[][2] = {{"\\A(?i:yes|no)\\z", "\\b(?i:yes|no)\\b"},
                                            {"\\A(?i:true|false)\\z", "\\b(?i:true|false)\\b"},
                                            {"\\A[A-H]\\z", "\\b(?!A [a-z])[A-H]\\b"}};
-    for (size_t i = 0; i < sizeof kinds / sizeof *kinds; i++)
+    for (size_t i = 0; i < COUNT(kinds); i++)
         if (search(s, answer, kinds[i][0], NULL).count) return kinds[i][1];
     return NULL;
 }

@@ -62,7 +62,7 @@ static const char *footnote_refusal(const article *before, const article *after)
                                        : NULL;
 }
 
-const char *gate_refusal(const article *before, const article *after) {
+const char *edit_refusal(const article *before, const article *after) {
     if (after->open_fence) return "a code fence is not closed";
     if (count_parts(after, PART_SEE_ALSO) > 1) return "it has more than one See also";
     if (loses_a_citation(before->text, after->text)) return "a citation would be lost";
@@ -75,11 +75,11 @@ const char *gate_refusal(const article *before, const article *after) {
     return footnote_refusal(before, after);
 }
 
-const char *gate_obstacle(const page *p) {
+const char *edit_obstacle(const page *p) {
     buffer again = {0};
     page_encode(p, &p->text, &again);
     const bool failed = again.failed, same = slice_equal(slice_of_buffer(&again), slice_of_buffer(&p->saved));
     buffer_free(&again);
     if (failed) return no_memory;
-    return same ? gate_refusal(&p->parsed, &p->parsed) : "it is not saved as UTF-8 with one kind of line end";
+    return same ? edit_refusal(&p->parsed, &p->parsed) : "it is not saved as UTF-8 with one kind of line end";
 }

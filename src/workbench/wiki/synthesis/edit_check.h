@@ -4,6 +4,6 @@
 
 #include "workbench/wiki/wiki.h"
 
-const char *gate_refusal(const article *before, const article *after);
+const char *edit_refusal(const article *before, const article *after);
 /* Why no edit of this parsed page could pass, or be saved without changing the rest of its file. */
-const char *gate_obstacle(const page *p);
+const char *edit_obstacle(const page *p);

@@ -54,7 +54,7 @@ static gesso_status read_relations(linker *l, const page *p, gesso_error *err) {
     }
     const char *chunk;
     json_t *member;
-    json_object_foreach (l->run->routes.subjects[p - l->wiki->pages].chunks, chunk, member) {
+    json_object_foreach (l->run->subjects.items[p - l->wiki->pages].chunks, chunk, member) {
         const json_t *others = json_object_get(l->by_chunk, chunk);
         for (size_t i = 0; i < json_array_size(others); i++)
             l->relations[json_integer_value(json_array_get(others, i))].shared_chunks++;
@@ -68,7 +68,9 @@ static void link_line(linker *l, const page *p, slice line, buffer *out) {
         size_t index = 0;
         const slice before = {line.text, (size_t)(here.text - line.text)};
         const slice name = {here.text, piece.kind == MARKUP_PLAIN ? finder_match(&l->finder, before, here, &index) : 0};
-        if (name.length) rest = slice_from(here, name.length); /* linked or not, a part of it is no mention */
+        if (name.length)
+            rest = slice_from(here, name.length); /* the whole name is skipped even if it gets no link, so that no part
+                                                     of it counts as another mention */
         if (name.length && !l->relations[index].linked && can_be_target(l, p, index)) {
             buffer_printf(out, "[[%s|%.*s]]", l->wiki->pages[index].name, SLICE_PRINTED(name));
             l->relations[index].linked = true;
@@ -122,8 +124,8 @@ static void fill_see_also(linker *l, const page *p, buffer *text) {
 
 static gesso_status queue_if_sound(linker *l, const page *p, const buffer *text, const article *after,
                                    gesso_error *err) {
-    const char *refusal = gate_obstacle(p);
-    if (refusal || (refusal = gate_refusal(&p->parsed, after))) {
+    const char *refusal = edit_obstacle(p);
+    if (refusal || (refusal = edit_refusal(&p->parsed, after))) {
         synthesis_log(l->run, "%s was not linked, as %s", p->name, refusal);
         return GESSO_OK;
     }
@@ -157,7 +159,7 @@ static bool index_chunks(linker *l) {
     const char *chunk;
     json_t *member;
     for (size_t i = 0; i < l->wiki->article_count; i++)
-        json_object_foreach (l->run->routes.subjects[i].chunks, chunk, member) {
+        json_object_foreach (l->run->subjects.items[i].chunks, chunk, member) {
             if (!json_object_get(l->by_chunk, chunk)) json_object_set_new(l->by_chunk, chunk, json_array());
             if (json_array_append_new(json_object_get(l->by_chunk, chunk), json_integer((json_int_t)i))) return false;
         }

@@ -72,7 +72,7 @@ static void append_quoted_chat(buffer *out, const json_t *messages) {
 void prompt_to_extract(buffer *out, const policy *p, const json_t *messages) {
     append_policy(out, p);
     append_quoted_chat(out, messages);
-    /* Asked for subjects, one a line, a small model copies the chat. */
+    /* This asks for keywords, because a small model that is asked for a list of subjects copies the chat. */
     buffer_append_string(out, "What are the keywords of this chat: its specific people, places, projects and things? "
                               "Answer with a numbered list of at most 5 short names, or NONE.");
 }

@@ -108,22 +108,22 @@ static gesso_status commit_manual_edits(synthesis *s, gesso_error *err) {
 }
 
 /* Starts afresh from the files, since the stage before may have taken hours. */
-static gesso_status find_routes(synthesis *s, gesso_error *err) {
+static gesso_status find_subjects(synthesis *s, gesso_error *err) {
     if (!s->options.dry) TRY(commit_manual_edits(s, err));
-    routes_free(&s->routes);
+    subjects_free(&s->subjects);
     wiki_close(&s->wiki);
     TRY(wiki_open(&s->wiki, err));
-    return routes_find(&s->state, &s->wiki, &s->routes, err);
+    return subjects_find(&s->state, &s->wiki, &s->subjects, err);
 }
 
 static gesso_status stage_route(synthesis *s, gesso_error *err) {
-    TRY(find_routes(s, err));
-    for (size_t i = 0; i < s->routes.count; i++) TRY(count_waiting(s, s->routes.subjects[i].pending, err));
+    TRY(find_subjects(s, err));
+    for (size_t i = 0; i < s->subjects.count; i++) TRY(count_waiting(s, s->subjects.items[i].pending, err));
     return GESSO_OK;
 }
 
 static gesso_status route_and_link(synthesis *s, gesso_error *err) {
-    TRY(find_routes(s, err));
+    TRY(find_subjects(s, err));
     return stage_link(s, err);
 }
 
@@ -141,7 +141,7 @@ static const struct {
 /* ---- A run ---- */
 
 /* A dry run does the real bookkeeping, in a transaction that then fails on purpose. */
-static gesso_status rehearse(store *records, void *context, gesso_error *err) {
+static gesso_status dry_run(store *records, void *context, gesso_error *err) {
     (void)records;
     synthesis *s = context;
     TRY(state_segment(&s->state, err));
@@ -153,7 +153,7 @@ static gesso_status rehearse(store *records, void *context, gesso_error *err) {
 static gesso_status prepare_dry(synthesis *s, gesso_error *err) {
     if (!store_exists()) return GESSO_OK;
     TRY(state_open(&s->state, &s->writer, s->options.since_ms, err));
-    const gesso_status status = store_transaction(s->state.store, rehearse, s, err);
+    const gesso_status status = store_transaction(s->state.store, dry_run, s, err);
     return status == GESSO_UNSUPPORTED ? GESSO_OK : status;
 }
 
@@ -210,7 +210,7 @@ gesso_status synthesis_open(const synthesis_options *options, synthesis **out, g
 
 void synthesis_close(synthesis *s) {
     if (!s) return;
-    routes_free(&s->routes);
+    subjects_free(&s->subjects);
     wiki_close(&s->wiki);
     policy_free(&s->policy);
     state_close(&s->state);

@@ -13,7 +13,7 @@ struct synthesis {
     synthesis_state state;
     policy policy;
     wiki wiki;
-    routes routes;
+    subject_list subjects;
     json_t *chats, *chunks; /* sets of those that had work waiting */
     size_t created, patched, rejected;
 };

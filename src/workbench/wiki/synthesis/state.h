@@ -1,5 +1,6 @@
-/* What synthesis keeps in the store: chunks of chats, the subjects that they mention, which have been folded into which
- * articles, and the leads that gesso wrote. The commits' trailers say the last two again, and count as much.
+/* What synthesis keeps in the store: chunks of chats, the subjects that they mention, which chunks have been folded
+ * (merged) into which articles, and the lead paragraphs that gesso wrote. The git commits' trailers repeat the last
+ * two, so they survive the loss of the store.
  *
  * A chunk is a row {id, chat, first, last, ts}, where `first` and `last` are ids of messages. */
 #pragma once

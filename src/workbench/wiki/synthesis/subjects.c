@@ -7,29 +7,30 @@
 
 enum { CHUNKS_FOR_AN_ARTICLE = 2 };
 
-static bool add_subject(routes *r, page *p, slice title, const char *stem) {
-    if (!ARRAY_RESERVE(r->subjects, r->capacity, r->count + 1)) return false;
-    subject *s = &r->subjects[r->count++];
+static bool add_subject(subject_list *r, page *p, slice title, const char *stem) {
+    if (!ARRAY_RESERVE(r->items, r->capacity, r->count + 1)) return false;
+    subject *s = &r->items[r->count++];
     *s = (subject){.page = p, .keys = json_object(), .chunks = json_object(), .pending = json_array()};
     buffer_append(&s->title, title.text, title.length);
     buffer_append_string(&s->stem, stem);
     return !s->title.failed && !s->stem.failed && s->keys && s->chunks && s->pending;
 }
 
-/* A key goes to the first subject that claims it. Later ones still list it, as their folds may be recorded under it. */
-static bool claim(routes *r, size_t index, slice name) {
+/* A name's key belongs to the first subject that claims it. Later subjects still list the key, since chunks that were
+ * folded into them may be recorded under it. */
+static bool claim(subject_list *r, size_t index, slice name) {
     buffer key = {0};
     append_key(&key, name.text, name.length);
     bool whole = !key.failed;
     if (whole && key.length)
-        whole = !json_object_set_new(r->subjects[index].keys, key.data, json_true()) &&
+        whole = !json_object_set_new(r->items[index].keys, key.data, json_true()) &&
                 (json_object_get(r->owners, key.data) ||
                  !json_object_set_new(r->owners, key.data, json_integer((json_int_t)index)));
     buffer_free(&key);
     return whole;
 }
 
-static gesso_status add_articles(routes *r, wiki *w, gesso_error *err) {
+static gesso_status add_articles(subject_list *r, wiki *w, gesso_error *err) {
     for (size_t i = 0; i < w->article_count; i++) {
         page *p = &w->pages[i];
         TRY(page_parse(w, p, err));
@@ -44,7 +45,7 @@ static gesso_status add_articles(routes *r, wiki *w, gesso_error *err) {
 }
 
 /* Two names that would make one stem are one subject, so a new article never takes another's file. */
-static bool adopt(routes *r, slice name) {
+static bool adopt(subject_list *r, slice name) {
     buffer stem = {0}, key = {0};
     append_stem(&stem, name.text, name.length);
     append_key(&key, buffer_text(&stem), stem.length);
@@ -67,7 +68,7 @@ static bool is_folded(const subject *s, const json_t *mention) {
     return false;
 }
 
-static bool add_mentions(routes *r, const json_t *mentions, int64_t since_ms) {
+static bool add_mentions(subject_list *r, const json_t *mentions, int64_t since_ms) {
     json_t *mention;
     size_t i;
     json_array_foreach (mentions, i, mention)
@@ -75,21 +76,21 @@ static bool add_mentions(routes *r, const json_t *mentions, int64_t since_ms) {
             return false;
     json_array_foreach (mentions, i, mention) {
         const json_t *owner = json_object_get(r->owners, json_text(mention, "key"));
-        const subject *s = owner ? &r->subjects[json_integer_value(owner)] : NULL;
+        const subject *s = owner ? &r->items[json_integer_value(owner)] : NULL;
         if (!s || json_object_get(s->chunks, json_text(mention, "id"))) continue;
         if (json_object_set_new(s->chunks, json_text(mention, "id"), json_true()) != 0) return false;
         if (json_number(mention, "ts") >= since_ms && !is_folded(s, mention) && json_array_append(s->pending, mention))
             return false;
     }
     for (i = 0; i < r->count; i++)
-        if (!r->subjects[i].page && json_object_size(r->subjects[i].chunks) < CHUNKS_FOR_AN_ARTICLE)
-            json_array_clear(r->subjects[i].pending);
+        if (!r->items[i].page && json_object_size(r->items[i].chunks) < CHUNKS_FOR_AN_ARTICLE)
+            json_array_clear(r->items[i].pending);
     return true;
 }
 
-gesso_status routes_find(const synthesis_state *state, wiki *w, routes *out, gesso_error *err) {
+gesso_status subjects_find(const synthesis_state *state, wiki *w, subject_list *out, gesso_error *err) {
     json_t *mentions = NULL;
-    *out = (routes){.owners = json_object()};
+    *out = (subject_list){.owners = json_object()};
     TRY(add_articles(out, w, err));
     TRY(state_mentions(state, &mentions, err));
     const bool whole = add_mentions(out, mentions, state->since_ms);
@@ -97,16 +98,16 @@ gesso_status routes_find(const synthesis_state *state, wiki *w, routes *out, ges
     return whole ? GESSO_OK : error_no_memory(err);
 }
 
-void routes_free(routes *r) {
+void subjects_free(subject_list *r) {
     for (size_t i = 0; i < r->count; i++) {
-        subject *s = &r->subjects[i];
+        subject *s = &r->items[i];
         buffer_free(&s->title);
         buffer_free(&s->stem);
         json_decref(s->keys);
         json_decref(s->chunks);
         json_decref(s->pending);
     }
-    free(r->subjects);
+    free(r->items);
     json_decref(r->owners);
-    *r = (routes){0};
+    *r = (subject_list){0};
 }

@@ -1,4 +1,4 @@
-/* Which chunks speak of which article. */
+/* The route stage: matches the subjects that chunks of chats mention to the wiki's articles. */
 #pragma once
 
 #include "workbench/wiki/synthesis/state.h"
@@ -14,10 +14,10 @@ typedef struct {
 
 /* Starts as {0}. Subjects begin with the wiki's articles, in its order; the rest follow by their first mention. */
 typedef struct {
-    subject *subjects;
+    subject *items;
     size_t count, capacity;
     json_t *owners; /* keys to indices */
-} routes;
+} subject_list;
 
-gesso_status routes_find(const synthesis_state *state, wiki *w, routes *out, gesso_error *err);
-void routes_free(routes *r);
+gesso_status subjects_find(const synthesis_state *state, wiki *w, subject_list *out, gesso_error *err);
+void subjects_free(subject_list *r);

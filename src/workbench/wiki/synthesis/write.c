@@ -113,7 +113,7 @@ static gesso_status write_page(synthesis *s, draft *d, const page *p, gesso_erro
         TRY(fold(s, d, json_array_get(d->subject->pending, i), err));
     if (!d->written) return state_record_folds(&s->state, d->outcomes, d->subject->keys, err);
     TRY(renew_lead(s, d, err));
-    const char *refusal = gate_refusal(&p->parsed, &d->parsed);
+    const char *refusal = edit_refusal(&p->parsed, &d->parsed);
     return refusal ? refuse(s, d, refusal, err) : save(s, d, p, err);
 }
 
@@ -123,7 +123,7 @@ static gesso_status write_subject(synthesis *s, const subject *about, gesso_erro
     snprintf(relative, sizeof relative, ARTICLES_FOLDER "/%s.md", about->stem.data);
     TRY(path_join(path, s->writer.root, relative, err));
     const page blank = {.path = relative, .parsed.text = slice_of("")};
-    const char *obstacle = about->page                           ? gate_obstacle(about->page)
+    const char *obstacle = about->page                           ? edit_obstacle(about->page)
                            : lstat(path, &(struct stat){0}) == 0 ? "something else has its file's name"
                                                                  : NULL;
     if (obstacle) {
@@ -143,8 +143,8 @@ static gesso_status write_subject(synthesis *s, const subject *about, gesso_erro
 
 gesso_status stage_write(synthesis *s, gesso_error *err) {
     size_t put_off = 0;
-    for (size_t i = 0; i < s->routes.count; i++) {
-        const subject *about = &s->routes.subjects[i];
+    for (size_t i = 0; i < s->subjects.count; i++) {
+        const subject *about = &s->subjects.items[i];
         if (!json_array_size(about->pending)) continue;
         TRY(synthesis_go_on(s, err));
         if (about->page || s->created < s->options.limit)
