@@ -10,7 +10,7 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "runtime/backend/cpu/memory.h"
 
 enum { RUNS = 40, MEMORY_BYTES = 1 << 30, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };

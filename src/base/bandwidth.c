@@ -5,7 +5,7 @@
 
 #include "base/clock.h"
 #include "base/machine.h"
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 /* The probe is read in several streams at once, as the kernels read weights. */
 enum { TASK_BYTES = 2 << 20, STREAMS = 4, CACHE_LINE = 64, SMALL_PAGE = 4096, RUNS = 3 };

@@ -2,7 +2,7 @@
  * most. */
 #pragma once
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "workbench/convert/plan.h"
 
 /* The options' candidates, or the usual ones, rising and without repeats. Returns how many. */

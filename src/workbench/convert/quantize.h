@@ -1,7 +1,7 @@
 /* Quantizes or casts a module's rows to their planned format, with any LoRA delta added. */
 #pragma once
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "workbench/convert/plan.h"
 
 static inline size_t encoded_row_bytes(const planned_module *m) {

@@ -1,7 +1,7 @@
 /* How much quantizing one module alone changes a model's predictions. */
 #pragma once
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "workbench/convert/plan.h"
 
 typedef struct probe probe;

@@ -4,8 +4,8 @@
 #include <string.h>
 
 #include "api/chat/chat_model.h"
-#include "base/pool.h"
 #include "base/size.h"
+#include "base/thread_pool.h"
 #include "runtime/decode/score.h"
 #include "runtime/engine/bulk.h"
 #include "workbench/eval/moments.h"

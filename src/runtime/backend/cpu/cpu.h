@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "runtime/backend/cpu/kernels.h"
 #include "runtime/backend/cpu/memory.h"
 #include "runtime/backend/cpu/ranking.h"

@@ -4,7 +4,7 @@
 #include <cublasLt.h>
 #include <stdatomic.h>
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "runtime/backend/cuda/kernels.h"
 
 enum {

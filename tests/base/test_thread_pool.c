@@ -2,7 +2,7 @@
 #include <stdatomic.h>
 #include <unistd.h>
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "support/check.h"
 
 enum { MOST_TASKS = 100, THREADS = 5 };

@@ -1,6 +1,6 @@
 /* A run ends when its tasks are done, not when every thread has checked in. So a worker that sleeps, or whose core
  * another program has taken, delays nothing unless it holds a task: the others do its share. */
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 #include <pthread.h>
 #include <sched.h>
