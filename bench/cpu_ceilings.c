@@ -20,11 +20,11 @@ typedef struct {
     size_t threads, streams, run;
 } experiment;
 
-static double best_per_second(pool *team, pool_task *task, experiment *e, double work) {
+static double best_per_second(thread_pool *team, parallel_task *task, experiment *e, double work) {
     double best = 0;
     for (e->run = 0; e->run < RUNS; e->run++) {
         const double start_ms = clock_ms();
-        pool_run(team, e->threads, task, e);
+        parallel_for(team, e->threads, task, e);
         const double rate = work / (clock_ms() - start_ms) * 1e3;
         if (rate > best) best = rate;
     }
@@ -54,7 +54,7 @@ ARITHMETIC(multiply_floats, "vfmadd231ps %ymm14, %ymm15, %ymm\\r")
 ARITHMETIC(multiply_shorts, "vpmaddwd %ymm14, %ymm15, %ymm13; vpaddd %ymm13, %ymm\\r, %ymm\\r")
 ARITHMETIC(multiply_bytes, "vpmaddubsw %ymm14, %ymm15, %ymm13; vpaddw %ymm13, %ymm\\r, %ymm\\r")
 
-static void print_arithmetic(pool *team, experiment *e) {
+static void print_arithmetic(thread_pool *team, experiment *e) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return;
     const double per_lane = 2e-9 * 10 * REPEATS * (double)e->threads;
     printf(", \"avx2_float32_gops\": %.0f", best_per_second(team, multiply_floats, e, 8 * per_lane));
@@ -62,20 +62,20 @@ static void print_arithmetic(pool *team, experiment *e) {
     printf(", \"avx2_int8_gops\": %.0f", best_per_second(team, multiply_bytes, e, 32 * per_lane));
 }
 #else
-static void print_arithmetic(pool *team, experiment *e) { (void)team, (void)e; }
+static void print_arithmetic(thread_pool *team, experiment *e) { (void)team, (void)e; }
 #endif
 
 int main(int argc, char **argv) {
     gesso_error err = {.message = "out of memory"};
-    pool *team = NULL;
+    thread_pool *team = NULL;
     unsigned char *memory = block_new(MEMORY_BYTES);
-    if (!memory || pool_new(argc > 1 ? strtoul(argv[1], NULL, 10) : 0, &team, &err) != GESSO_OK) {
+    if (!memory || thread_pool_new(argc > 1 ? strtoul(argv[1], NULL, 10) : 0, &team, &err) != GESSO_OK) {
         fprintf(stderr, "%s\n", err.message);
         block_free(memory);
         return EXIT_FAILURE;
     }
     memset(memory, 1, MEMORY_BYTES);
-    experiment e = {.memory = memory, .threads = pool_threads(team)};
+    experiment e = {.memory = memory, .threads = thread_pool_size(team)};
     double bandwidth = 0;
     for (e.streams = 1; e.streams <= MOST_STREAMS; e.streams++) {
         const double rate = best_per_second(team, read_share, &e, READ_BYTES * 1e-9);
@@ -84,7 +84,7 @@ int main(int argc, char **argv) {
     printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f", e.threads, bandwidth);
     print_arithmetic(team, &e);
     puts("}");
-    pool_free(team);
+    thread_pool_free(team);
     block_free(memory);
     return EXIT_SUCCESS;
 }

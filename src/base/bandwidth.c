@@ -26,20 +26,20 @@ static void read_share(void *memory, size_t index, size_t worker) {
 }
 
 double bandwidth_measure(size_t threads) {
-    pool *team = NULL;
-    if (machine_free_bytes() / 4 < BANDWIDTH_PROBE_BYTES || pool_new(threads, &team, NULL) != GESSO_OK) return 0;
+    thread_pool *team = NULL;
+    if (machine_free_bytes() / 4 < BANDWIDTH_PROBE_BYTES || thread_pool_new(threads, &team, NULL) != GESSO_OK) return 0;
     double best = 0;
     void *memory = mmap(NULL, BANDWIDTH_PROBE_BYTES, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory != MAP_FAILED) {
         madvise(memory, BANDWIDTH_PROBE_BYTES, MADV_HUGEPAGE);
-        pool_run(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, touch_share, memory);
+        parallel_for(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, touch_share, memory);
         for (int run = 0; run < RUNS; run++) {
             const double start_ms = clock_ms();
-            pool_run(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, read_share, memory);
+            parallel_for(team, BANDWIDTH_PROBE_BYTES / TASK_BYTES, read_share, memory);
             best = fmax(best, BANDWIDTH_PROBE_BYTES / (clock_ms() - start_ms) * 1e3);
         }
         munmap(memory, BANDWIDTH_PROBE_BYTES);
     }
-    pool_free(team);
+    thread_pool_free(team);
     return best;
 }

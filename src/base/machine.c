@@ -87,7 +87,7 @@ size_t machine_cores(void) {
     return size_max(1, size_min(cores > 0 ? (size_t)cores : 1, container_limits_read("").cores));
 }
 
-void machine_chip(char *out, size_t capacity) {
+void machine_cpu_name(char *out, size_t capacity) {
     struct utsname system = {0};
     uname(&system);
     snprintf(out, capacity, "%s", system.machine);

@@ -15,7 +15,7 @@ container_limits container_limits_read(const char *root);
 /* The smaller of the CPU affinity and the container's quota; at least 1. */
 size_t machine_cores(void);
 /* The CPU's model name, or else its architecture. */
-void machine_chip(char *out, size_t capacity);
+void machine_cpu_name(char *out, size_t capacity);
 /* The smaller of the installed memory and the container's limit. */
 size_t machine_total_bytes(void);
 /* What can be taken without swapping or passing the container's limit. Cached files count as free. */

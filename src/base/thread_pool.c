@@ -27,14 +27,14 @@ typedef struct {
 } waiting_room;
 
 typedef struct {
-    pool *team;
+    thread_pool *team;
     pthread_t thread;
 } worker;
 
-struct pool {
+struct thread_pool {
     /* The run. A thread reads it only while it holds a task, and so while it cannot change. */
     alignas(CACHE_LINE) atomic_size_t unclaimed;
-    pool_task *task;
+    parallel_task *task;
     void *context;
     size_t count;
     atomic_bool closing;
@@ -53,10 +53,10 @@ static void relax(void) {
 #endif
 }
 
-static bool has_work(pool *team) { return atomic_load(&team->unclaimed) || atomic_load(&team->closing); }
-static bool is_finished(pool *team) { return !atomic_load(&team->unfinished); }
+static bool has_work(thread_pool *team) { return atomic_load(&team->unclaimed) || atomic_load(&team->closing); }
+static bool is_finished(thread_pool *team) { return !atomic_load(&team->unfinished); }
 
-static void wait_until(pool *team, waiting_room *room, bool (*ready)(pool *)) {
+static void wait_until(thread_pool *team, waiting_room *room, bool (*ready)(thread_pool *)) {
     if (ready(team)) return;
     const double start_ms = clock_ms();
     double waited_ms = 0;
@@ -83,7 +83,7 @@ static void wake(waiting_room *room) {
     pthread_cond_broadcast(&room->changed);
 }
 
-static void take_tasks(pool *team, size_t number) {
+static void take_tasks(thread_pool *team, size_t number) {
     size_t left = atomic_load(&team->unclaimed);
     while (left) {
         if (!atomic_compare_exchange_weak(&team->unclaimed, &left, left - 1)) continue;
@@ -95,7 +95,7 @@ static void take_tasks(pool *team, size_t number) {
 
 static void *serve(void *argument) {
     const worker *self = argument;
-    pool *team = self->team;
+    thread_pool *team = self->team;
     while (!atomic_load(&team->closing)) {
         take_tasks(team, (size_t)(self - team->workers));
         wait_until(team, &team->idle, has_work);
@@ -104,7 +104,7 @@ static void *serve(void *argument) {
 }
 
 /* Returns 0 or an error number. Signals are for the program's own threads, so the workers block them. */
-static int start_workers(pool *team, size_t threads) {
+static int start_workers(thread_pool *team, size_t threads) {
     sigset_t before;
     signals_block_for_worker(&before);
     int failure = 0;
@@ -118,26 +118,26 @@ static int start_workers(pool *team, size_t threads) {
     return failure;
 }
 
-gesso_status pool_new(size_t threads, pool **out, gesso_error *err) {
+gesso_status thread_pool_new(size_t threads, thread_pool **out, gesso_error *err) {
     *out = NULL;
     if (threads > MOST_THREADS)
         return error_set(err, GESSO_INVALID, "%zu threads are too many; the most is %d", threads, MOST_THREADS);
     if (!threads) threads = machine_cores();
-    pool *team = aligned_alloc(alignof(pool), sizeof *team);
+    thread_pool *team = aligned_alloc(alignof(thread_pool), sizeof *team);
     if (!team) return error_no_memory(err);
-    *team = (pool){.idle = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
-                   .caller = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
-                   .threads = 1,
-                   .workers = calloc(threads, sizeof(worker))};
+    *team = (thread_pool){.idle = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
+                          .caller = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
+                          .threads = 1,
+                          .workers = calloc(threads, sizeof(worker))};
     if (!team->workers || start_workers(team, threads) != 0) {
-        pool_free(team);
+        thread_pool_free(team);
         return error_set(err, GESSO_NO_MEMORY, "cannot start %zu threads; try fewer", threads);
     }
     *out = team;
     return GESSO_OK;
 }
 
-void pool_free(pool *team) {
+void thread_pool_free(thread_pool *team) {
     if (!team) return;
     atomic_store(&team->closing, true);
     wake(&team->idle);
@@ -146,9 +146,9 @@ void pool_free(pool *team) {
     free(team);
 }
 
-size_t pool_threads(const pool *team) { return team->threads; }
+size_t thread_pool_size(const thread_pool *team) { return team->threads; }
 
-void pool_run(pool *team, size_t count, pool_task *task, void *context) {
+void parallel_for(thread_pool *team, size_t count, parallel_task *task, void *context) {
     if (count <= 1 || team->threads == 1) {
         for (size_t i = 0; i < count; i++) task(context, i, 0);
         return;

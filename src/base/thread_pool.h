@@ -1,16 +1,16 @@
-/* A thread pool for parallel-for loops, as in OpenMP. One thread at a time may call pool_run. */
+/* A thread pool for parallel-for loops, as in OpenMP. One thread at a time may call parallel_for. */
 #pragma once
 
 #include "base/error.h"
 
-typedef struct pool pool;
+typedef struct thread_pool thread_pool;
 
-/* `worker` is below pool_threads, and no two tasks run at once with the same one. */
-typedef void pool_task(void *context, size_t index, size_t worker);
+/* `worker` is below thread_pool_size, and no two tasks run at once with the same one. */
+typedef void parallel_task(void *context, size_t index, size_t worker);
 
-/* `threads` counts the caller of pool_run; 0 takes the cores that this process may use. */
-gesso_status pool_new(size_t threads, pool **out, gesso_error *err);
-void pool_free(pool *team);
-size_t pool_threads(const pool *team);
+/* `threads` counts the caller of parallel_for; 0 takes the cores that this process may use. */
+gesso_status thread_pool_new(size_t threads, thread_pool **out, gesso_error *err);
+void thread_pool_free(thread_pool *team);
+size_t thread_pool_size(const thread_pool *team);
 /* Runs tasks 0 to count - 1 and returns when all are done. */
-void pool_run(pool *team, size_t count, pool_task *task, void *context);
+void parallel_for(thread_pool *team, size_t count, parallel_task *task, void *context);

@@ -8,7 +8,7 @@
 enum { MOST_TASKS = 100, THREADS = 5 };
 
 typedef struct {
-    size_t runs[MOST_TASKS]; /* not atomic: pool_run must order them */
+    size_t runs[MOST_TASKS]; /* not atomic: parallel_for must order them */
     atomic_int busy[THREADS];
     atomic_int faults;
 } ledger;
@@ -27,17 +27,17 @@ static void test_every_task_runs_once(void **state) {
     (void)state;
     for (size_t threads = 1; threads <= THREADS; threads += 2) {
         gesso_error err;
-        pool *team;
-        CHECK_OK(pool_new(threads, &team, &err));
-        assert_int_equal(pool_threads(team), threads);
+        thread_pool *team;
+        CHECK_OK(thread_pool_new(threads, &team, &err));
+        assert_int_equal(thread_pool_size(team), threads);
         for (size_t round = 0; round < 20000; round++) {
             ledger l = {0};
             const size_t count = round % (MOST_TASKS + 1);
-            pool_run(team, count, record, &l);
+            parallel_for(team, count, record, &l);
             assert_int_equal(l.faults, 0);
             for (size_t i = 0; i < MOST_TASKS; i++) assert_int_equal(l.runs[i], i < count);
         }
-        pool_free(team);
+        thread_pool_free(team);
     }
 }
 
@@ -58,15 +58,15 @@ static void meet(void *context, size_t index, size_t worker) {
 static void test_sleepers_wake(void **state) {
     (void)state;
     gesso_error err;
-    pool *team;
-    CHECK_OK(pool_new(THREADS, &team, &err));
+    thread_pool *team;
+    CHECK_OK(thread_pool_new(THREADS, &team, &err));
     for (int round = 0; round < 10; round++) {
         meeting m = {0};
         usleep(round * 500);
-        pool_run(team, THREADS, meet, &m);
+        parallel_for(team, THREADS, meet, &m);
         assert_int_equal(m.finished, THREADS);
     }
-    pool_free(team);
+    thread_pool_free(team);
 }
 
 static void test_default_follows_affinity(void **state) {
@@ -77,20 +77,20 @@ static void test_default_follows_affinity(void **state) {
     CPU_SET(sched_getcpu(), &one);
     assert_int_equal(sched_setaffinity(0, sizeof one, &one), 0);
     gesso_error err;
-    pool *team;
-    CHECK_OK(pool_new(0, &team, &err));
+    thread_pool *team;
+    CHECK_OK(thread_pool_new(0, &team, &err));
     assert_int_equal(sched_setaffinity(0, sizeof before, &before), 0);
-    assert_int_equal(pool_threads(team), 1);
-    pool_free(team);
+    assert_int_equal(thread_pool_size(team), 1);
+    thread_pool_free(team);
 }
 
 static void test_too_many_threads(void **state) {
     (void)state;
     gesso_error err;
-    pool *team;
-    CHECK_FAILS(pool_new(SIZE_MAX, &team, &err), GESSO_INVALID, "too many");
+    thread_pool *team;
+    CHECK_FAILS(thread_pool_new(SIZE_MAX, &team, &err), GESSO_INVALID, "too many");
     assert_null(team);
-    pool_free(team);
+    thread_pool_free(team);
 }
 
 int main(void) {

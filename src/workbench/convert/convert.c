@@ -21,7 +21,7 @@ typedef struct {
     convert_options options; /* for mixed precision, with the lowest candidate as `bits` */
     plan p;
     json_t *report;
-    pool *team;
+    thread_pool *team;
     convert_progress progress;
     buffer round, factors; /* `factors` holds a module's scales and then its biases, until its codes are written */
 } conversion;
@@ -157,7 +157,7 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     size_t candidates[CONVERT_CANDIDATES_MAX];
     if (c->options.target_bpw && mixed_candidates(&c->options, candidates)) c->options.bits = candidates[0];
     TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
-    TRY(pool_new(c->options.threads, &c->team, err));
+    TRY(thread_pool_new(c->options.threads, &c->team, err));
     *out = (convert_result){.source_bytes = tensor_set_bytes(&p->m->source.tensors)};
     TRY(choose_formats(c, out, err));
     TRY(plan_files(p, err));
@@ -173,7 +173,7 @@ gesso_status convert_run(const convert_options *options, convert_result *out, ge
     buffer_free(&c.round);
     buffer_free(&c.factors);
     json_decref(c.report);
-    pool_free(c.team);
+    thread_pool_free(c.team);
     plan_free(&c.p);
     model_free(c.p.m);
     return status;

@@ -112,7 +112,7 @@ gesso_status mixed_check(const plan *p, gesso_error *err) {
     return GESSO_OK;
 }
 
-gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err) {
+gesso_status mixed_choose(plan *p, thread_pool *team, json_t **report, gesso_error *err) {
     bit_allocation c = {.p = p, .all = calloc(p->module_count + 1, sizeof(module_choice))};
     if (!c.all) return error_no_memory(err);
     c.levels = mixed_candidates(p->options, c.candidates);

@@ -10,4 +10,4 @@ size_t mixed_candidates(const convert_options *options, size_t out[CONVERT_CANDI
 /* Refuses a plan, made at the lowest candidate, whose model or target will not do. */
 gesso_status mixed_check(const plan *p, gesso_error *err);
 /* Gives modules of such a plan more bits, until the target is reached. The caller owns *report. */
-gesso_status mixed_choose(plan *p, pool *team, json_t **report, gesso_error *err);
+gesso_status mixed_choose(plan *p, thread_pool *team, json_t **report, gesso_error *err);

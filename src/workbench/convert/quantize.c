@@ -105,15 +105,15 @@ static void encode_task(void *context, size_t index, size_t worker) {
     if (!quantize_row(m, job->first + index, row, out)) job->not_finite = true;
 }
 
-gesso_status quantize_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
+gesso_status quantize_rows(thread_pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
                            encoded_rows out, gesso_error *err) {
     encode_job job = {.m = m,
                       .first = first,
                       .out = out,
                       .fused = fused,
-                      .rows = malloc(pool_threads(team) * 2 * m->from.in->cols * sizeof(float))};
+                      .rows = malloc(thread_pool_size(team) * 2 * m->from.in->cols * sizeof(float))};
     if (!job.rows) return error_no_memory(err);
-    pool_run(team, count, encode_task, &job);
+    parallel_for(team, count, encode_task, &job);
     free(job.rows);
     const size_t from = module_stack_row(&m->from, first), last = module_stack_row(&m->from, first + count - 1);
     weight_stack_release(&m->from.in->source, from, last + 1 - from);

@@ -18,7 +18,7 @@ typedef struct {
     unsigned char *values, *scales, *biases;
 } encoded_rows;
 
-gesso_status quantize_rows(pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
+gesso_status quantize_rows(thread_pool *team, const adapter *fused, const planned_module *m, size_t first, size_t count,
                            encoded_rows out, gesso_error *err);
 
 /* ---- Its parts ---- */

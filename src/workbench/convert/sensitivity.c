@@ -13,7 +13,7 @@ enum { USUAL_ROWS = 2 };
 
 struct probe {
     model *m;
-    pool *team;
+    thread_pool *team;
     placement place;
     token_list tokens;
     float *reference; /* [tokens, vocabulary] */
@@ -26,7 +26,7 @@ static gesso_status run_row(probe *p, size_t first, float *logits, gesso_error *
     return calibration_run(p->m, &p->place.pages, p->tokens.ids + first, logits, err);
 }
 
-gesso_status probe_open(plan *from, pool *team, probe **out, gesso_error *err) {
+gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error *err) {
     probe *p = *out = calloc(1, sizeof *p);
     if (!p) return error_no_memory(err);
     *p = (probe){.m = from->m, .team = team};
@@ -74,7 +74,7 @@ static gesso_status mean_divergence(probe *p, double *kl, gesso_error *err) {
     *kl = 0;
     for (p->first = 0; p->first < p->tokens.count; p->first += CALIBRATION_TOKENS) {
         TRY(run_row(p, p->first, p->logits, err));
-        pool_run(p->team, CALIBRATION_TOKENS, compare_position, p);
+        parallel_for(p->team, CALIBRATION_TOKENS, compare_position, p);
         for (size_t i = 0; i < CALIBRATION_TOKENS; i++) *kl += p->divergences[i] / (double)p->tokens.count;
     }
     return GESSO_OK;

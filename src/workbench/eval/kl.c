@@ -64,7 +64,8 @@ static void reduce_row(void *context, size_t row, size_t worker) {
         kl_divergence(job->logits[REFERENCE] + at, job->logits[CANDIDATE] + at, job->vocabulary);
 }
 
-static gesso_status run_slices(const kl_options *o, kl_job *job, size_t slice_rows, pool *team, gesso_error *err) {
+static gesso_status run_slices(const kl_options *o, kl_job *job, size_t slice_rows, thread_pool *team,
+                               gesso_error *err) {
     const passages *prompts = o->prompts;
     const size_t positions = prompts->ends[prompts->count - 1];
     engine *const engines[SIDES] = {o->reference->engine, o->candidate->engine};
@@ -76,7 +77,7 @@ static gesso_status run_slices(const kl_options *o, kl_job *job, size_t slice_ro
 
         const bulk_job work = {.count = pieces, .window = pieces, .context = job, .make = start_piece};
         for (job->side = 0; job->side < SIDES; job->side++) TRY(bulk_run(engines[job->side], &work, err));
-        pool_run(team, job->end - job->start, reduce_row, job);
+        parallel_for(team, job->end - job->start, reduce_row, job);
         TRY(progress_report(o->watch, job->end, positions, err));
     }
     return GESSO_OK;
@@ -134,8 +135,8 @@ gesso_status kl_measure(const kl_options *o, measurement *out, gesso_error *err)
     const size_t positions = o->prompts->ends[o->prompts->count - 1], row_bytes = job.vocabulary * sizeof(float);
     const size_t slice_rows = size_min(div_up(o->slice_bytes ? o->slice_bytes : SLICE_BYTES, row_bytes), positions);
 
-    pool *team = NULL;
-    TRY(pool_new(o->threads, &team, err));
+    thread_pool *team = NULL;
+    TRY(thread_pool_new(o->threads, &team, err));
     job.logits[REFERENCE] = calloc(slice_rows, row_bytes);
     job.logits[CANDIDATE] = calloc(slice_rows, row_bytes);
     job.divergences = calloc(positions, sizeof *job.divergences);
@@ -146,6 +147,6 @@ gesso_status kl_measure(const kl_options *o, measurement *out, gesso_error *err)
     free(job.logits[REFERENCE]);
     free(job.logits[CANDIDATE]);
     free(job.divergences);
-    pool_free(team);
+    thread_pool_free(team);
     return status;
 }

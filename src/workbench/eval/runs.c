@@ -33,7 +33,7 @@ static double weights_gib(const char *folder) {
 
 static void describe_machine(const run_origin *origin, char *out, size_t room) {
     char cpu[128];
-    machine_chip(cpu, sizeof cpu);
+    machine_cpu_name(cpu, sizeof cpu);
     const bool on_cpu = strcmp(origin->info->device, "cpu") == 0;
     snprintf(out, room, "%s, %zu threads", on_cpu ? cpu : origin->info->device,
              origin->threads ? origin->threads : machine_cores());

@@ -203,10 +203,10 @@ void cpu_attention(backend *be, const attention_op *op) {
                          .op = op,
                          .gqa_ratio = op->shape->heads / op->shape->kv_heads,
                          .tile_queries =
-                             size_min(QUERIES_MAX, div_up(work->rows * op->shape->heads, pool_threads(cpu->team)))};
-    pool_run(cpu->team, div_up(work->rows, ROWS_PER_WRITE), write_rows, &job);
+                             size_min(QUERIES_MAX, div_up(work->rows * op->shape->heads, thread_pool_size(cpu->team)))};
+    parallel_for(cpu->team, div_up(work->rows, ROWS_PER_WRITE), write_rows, &job);
     if (!op->out) return;
     size_t tiles = 0;
     for (size_t i = 0; i < work->count; i++) tiles += tiles_per_head(&job, &work->spans[i]) * op->shape->kv_heads;
-    pool_run(cpu->team, tiles, attend_tile, &job);
+    parallel_for(cpu->team, tiles, attend_tile, &job);
 }

@@ -21,7 +21,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
         size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
     const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->gdn_matrix);
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
-    s.workers = carve(c, pool_threads(cpu->team) * s.worker_floats * sizeof(float));
+    s.workers = carve(c, thread_pool_size(cpu->team) * s.worker_floats * sizeof(float));
     s.quantized = carve(c, cpu->exact ? 0 : quantized);
     s.queries = carve(c, l->rows * l->heads * l->head_dim * sizeof(float));
     s.scores = carve(c, l->rows * l->experts * sizeof(float));
@@ -32,7 +32,7 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     s.expert_hidden = carve(c, slots * l->expert_width * sizeof(float));
     s.head_input = carve(c, slice * l->hidden * sizeof(float));
     s.logits = carve(c, slice * l->vocabulary * sizeof(float));
-    s.candidates = carve(c, pool_threads(cpu->team) * l->vocabulary * sizeof(candidate));
+    s.candidates = carve(c, thread_pool_size(cpu->team) * l->vocabulary * sizeof(candidate));
     s.table_panels = carve(c, padded_hidden * MIX_DEPTH * sizeof(float));
     s.mixed = carve(c, slice * padded_hidden * sizeof(float));
     s.ranks = carve(c, size_max(l->rows, slots) * LORA_RANK_MAX * sizeof(float));
@@ -60,7 +60,7 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
 static device_facts describe(const backend *be) {
     (void)be;
     device_facts facts = {.memory_bytes = machine_total_bytes(), .runtime_bytes = PROGRAM_BYTES};
-    machine_chip(facts.chip, sizeof facts.chip);
+    machine_cpu_name(facts.chip, sizeof facts.chip);
     return facts;
 }
 
@@ -101,7 +101,7 @@ static gesso_status run(backend *be, batch *work, backend_pass *pass, void *cont
 
 static void close_backend(backend *be) {
     if (!be) return;
-    pool_free(cpu_of(be)->team);
+    thread_pool_free(cpu_of(be)->team);
     block_free(cpu_of(be)->scratch_memory);
     arena_close(&cpu_of(be)->weights);
     free(be);
@@ -111,7 +111,7 @@ static gesso_status open_sibling(const backend *be, backend **out, gesso_error *
     const cpu_backend *cpu = (const cpu_backend *)be;
     return cpu_backend_open(&(backend_options){.kernels = be->kernels,
                                                .precision = cpu->exact ? GESSO_PRECISION_EXACT : GESSO_PRECISION_FAST,
-                                               .threads = pool_threads(cpu->team)},
+                                               .threads = thread_pool_size(cpu->team)},
                             out, err);
 }
 
@@ -150,12 +150,12 @@ static const backend_ops operations = {
 gesso_status cpu_backend_open(const backend_options *options, backend **out, gesso_error *err) {
     *out = NULL;
     const kernel_set *kernels;
-    pool *team;
+    thread_pool *team;
     TRY(kernel_set_find(options->kernels, &kernels, err));
-    TRY(pool_new(options->threads, &team, err));
+    TRY(thread_pool_new(options->threads, &team, err));
     cpu_backend *cpu = malloc(sizeof *cpu);
     if (!cpu) {
-        pool_free(team);
+        thread_pool_free(team);
         return error_no_memory(err);
     }
     *cpu = (cpu_backend){.base = {.ops = &operations,

@@ -49,7 +49,7 @@ typedef struct {
     backend base;
     const kernel_set *kernels;
     bool exact;
-    pool *team;
+    thread_pool *team;
     arena weights;
     void *scratch_memory;
     cpu_scratch scratch;

@@ -36,7 +36,7 @@ static void embed_row(void *context, size_t row, size_t worker) {
 
 void cpu_embed(backend *be, const embed_op *op) {
     const cpu_backend *cpu = cpu_of(be);
-    pool_run(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
+    parallel_for(cpu->team, cpu->work->rows, embed_row, &(embedding){cpu->work, op});
     lora_embeddings(cpu, op->table, op->scale, op->residual);
     if (op->copy) memcpy(op->copy, op->residual, cpu->work->rows * op->table->cols * sizeof(float));
 }

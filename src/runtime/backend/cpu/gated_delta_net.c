@@ -107,7 +107,7 @@ void cpu_gdn(backend *be, const gdn_op *op) {
         if (work->spans[i].tentative) rounds = 2;
     for (size_t round = 0; round < rounds; round++) {
         gdn_job job = {cpu, op, gdn_channels(d), gdn_channels(d) + d->value_heads * d->value_dim, round > 0};
-        pool_run(cpu->team, work->rows, convolve_row, &job);
-        pool_run(cpu->team, work->count * d->value_heads, run_head, &job);
+        parallel_for(cpu->team, work->rows, convolve_row, &job);
+        parallel_for(cpu->team, work->count * d->value_heads, run_head, &job);
     }
 }

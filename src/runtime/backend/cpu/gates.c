@@ -19,7 +19,7 @@ static void gate_layer_input(void *context, size_t row, size_t worker) {
 }
 
 void cpu_layer_input(backend *be, const layer_input_op *op) {
-    pool_run(cpu_of(be)->team, op->rows, gate_layer_input, (void *)op);
+    parallel_for(cpu_of(be)->team, op->rows, gate_layer_input, (void *)op);
 }
 
 static void clip_row(void *context, size_t row, size_t worker) {
@@ -33,4 +33,4 @@ static void clip_row(void *context, size_t row, size_t worker) {
     }
 }
 
-void cpu_clip(backend *be, const clip_op *op) { pool_run(cpu_of(be)->team, op->rows, clip_row, (void *)op); }
+void cpu_clip(backend *be, const clip_op *op) { parallel_for(cpu_of(be)->team, op->rows, clip_row, (void *)op); }

@@ -70,7 +70,7 @@ static void finish_slice(slice *job) {
     matmul_with_lora(
         job->cpu, &(matmul_args){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
         (slot_owners){1, owners});
-    pool_run(job->cpu->team, job->count, reduce_row, job);
+    parallel_for(job->cpu->team, job->count, reduce_row, job);
     dense_soft_embeddings(job);
     job->count = 0;
 }

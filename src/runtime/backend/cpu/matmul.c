@@ -45,7 +45,7 @@ size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size
                         .codes = format.codes,
                         .row_bytes = cpu->kernels->integers->quantized_bytes(format.codes, padded),
                         .rows_per_task = div_up(VALUES_PER_QUANTIZE, cols)};
-    pool_run(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
+    parallel_for(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
     return job.row_bytes;
 }
 
@@ -170,6 +170,6 @@ void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
         job.p.segments = &whole;
         job.p.segment_count = job.p.slots_per_row = 1;
     }
-    job.parts = size_min(job.wanted, div_up(TASKS_PER_THREAD * pool_threads(cpu->team), job.p.segment_count));
-    pool_run(cpu->team, job.p.segment_count * job.parts, multiply_part, &job);
+    job.parts = size_min(job.wanted, div_up(TASKS_PER_THREAD * thread_pool_size(cpu->team), job.p.segment_count));
+    parallel_for(cpu->team, job.p.segment_count * job.parts, multiply_part, &job);
 }

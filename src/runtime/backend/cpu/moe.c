@@ -38,7 +38,7 @@ void cpu_moe(backend *be, const moe_op *op) {
     }
     matmul_with_lora(cpu, &(matmul_args){.w = op->router, .x = op->router_x, .rows = op->rows, .y = s->scores},
                      (slot_owners){1, NULL});
-    pool_run(cpu->team, op->rows, route_row, &(routing){s, op});
+    parallel_for(cpu->team, op->rows, route_row, &(routing){s, op});
     const size_t slots = op->rows * op->per_row, used = sort_slots(s, slots, op->router->rows);
     cpu->work->experts_touched += used;
     matmul_with_lora(cpu,

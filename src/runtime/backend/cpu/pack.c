@@ -128,11 +128,11 @@ static void pack_panel(void *context, size_t index, size_t worker) {
 }
 
 static void pack_panels(const cpu_backend *cpu, const matrix *m) {
-    const size_t per_expert = panel_count(m), total = m->count * per_expert, threads = pool_threads(cpu->team);
+    const size_t per_expert = panel_count(m), total = m->count * per_expert, threads = thread_pool_size(cpu->team);
     const size_t per_round = round_up(div_up(ROUND_BYTES, ((const packed_matrix *)m->packed)->panel_bytes), threads);
     for (size_t first = 0; first < total; first += per_round) {
         const size_t count = size_min(per_round, total - first), expert = first / per_expert;
-        pool_run(cpu->team, count, pack_panel, &(pack_job){.cpu = cpu, .m = m, .first = first});
+        parallel_for(cpu->team, count, pack_panel, &(pack_job){.cpu = cpu, .m = m, .first = first});
         weight_stack_release(&m->source, expert * m->rows, (div_up(first + count, per_expert) - expert) * m->rows);
     }
 }
@@ -172,12 +172,12 @@ static void transpose_group(void *context, size_t index, size_t worker) {
 }
 
 static gesso_status pack_transposed(const cpu_backend *cpu, const matrix *m, gesso_error *err) {
-    const size_t threads = pool_threads(cpu->team), total = div_up(m->rows, MIX_GROUP);
+    const size_t threads = thread_pool_size(cpu->team), total = div_up(m->rows, MIX_GROUP);
     const size_t per_round = round_up(div_up(ROUND_BYTES, MIX_GROUP * m->cols), threads);
     pack_job job = {.cpu = cpu, .m = m, .rows = malloc(threads * MIX_GROUP * m->cols * sizeof(float))};
     if (!job.rows) return error_no_memory(err);
     for (; job.first < total; job.first += per_round) {
-        pool_run(cpu->team, size_min(per_round, total - job.first), transpose_group, &job);
+        parallel_for(cpu->team, size_min(per_round, total - job.first), transpose_group, &job);
         weight_stack_release(&m->source, 0, m->rows);
     }
     free(job.rows);

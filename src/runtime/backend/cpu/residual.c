@@ -50,5 +50,5 @@ static void update_rows(void *context, size_t index, size_t worker) {
 
 void cpu_residual(backend *be, const residual_op *op) {
     const cpu_backend *cpu = cpu_of(be);
-    pool_run(cpu->team, div_up(op->rows, ROWS_PER_TASK), update_rows, &(update){cpu, op});
+    parallel_for(cpu->team, div_up(op->rows, ROWS_PER_TASK), update_rows, &(update){cpu, op});
 }

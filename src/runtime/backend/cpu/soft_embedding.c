@@ -103,13 +103,13 @@ void soft_embedding_dense(const cpu_backend *cpu, const matrix *table, size_t ro
     mix_job job = {.cpu = cpu, .table = table, .rows = rows, .panels = div_up(table->cols, PANEL)};
     if (packed && packed->transposed) {
         job.row_bytes = matmul_quantize(cpu, cpu->scratch.logits, rows, table->rows, MIX_FORMAT);
-        job.parts = size_min(job.panels, 4 * pool_threads(cpu->team));
-        pool_run(cpu->team, job.parts, mix_integers, &job);
+        job.parts = size_min(job.panels, 4 * thread_pool_size(cpu->team));
+        parallel_for(cpu->team, job.parts, mix_integers, &job);
         return;
     }
     for (; job.first < table->rows; job.first += MIX_DEPTH) {
         job.depth = size_min(MIX_DEPTH, table->rows - job.first);
-        pool_run(cpu->team, job.depth, spread_row, &job);
-        pool_run(cpu->team, job.panels, mix_floats, &job);
+        parallel_for(cpu->team, job.depth, spread_row, &job);
+        parallel_for(cpu->team, job.panels, mix_floats, &job);
     }
 }

@@ -27,7 +27,7 @@ static void cut_patch(void *context, size_t row, size_t worker) {
 
 void cpu_patches(backend *be, const patches_op *op) {
     const cpu_backend *cpu = cpu_of(be);
-    pool_run(cpu->team, op->grid.across * op->grid.down, cut_patch, &(cutting){cpu, op});
+    parallel_for(cpu->team, op->grid.across * op->grid.down, cut_patch, &(cutting){cpu, op});
 }
 
 static void pool_token(void *context, size_t token, size_t worker) {
@@ -47,5 +47,5 @@ static void pool_token(void *context, size_t token, size_t worker) {
 }
 
 void cpu_pool(backend *be, const pool_op *op) {
-    pool_run(cpu_of(be)->team, op->grid.across * op->grid.down / (op->side * op->side), pool_token, (void *)op);
+    parallel_for(cpu_of(be)->team, op->grid.across * op->grid.down / (op->side * op->side), pool_token, (void *)op);
 }

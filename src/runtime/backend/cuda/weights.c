@@ -14,7 +14,7 @@ typedef struct {
 } upload_lane;
 
 struct uploader {
-    pool *team;
+    thread_pool *team;
     upload_lane lanes[THREADS_MAX];
 };
 
@@ -82,8 +82,8 @@ size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const m
 static gesso_status start_uploader(gpu *c, gesso_error *err) {
     uploader *u = c->uploader = calloc(1, sizeof *u);
     if (!u) return error_no_memory(err);
-    TRY(pool_new(size_min(c->threads ? c->threads : machine_cores(), THREADS_MAX), &u->team, err));
-    for (upload_lane *l = u->lanes; l < u->lanes + pool_threads(u->team); l++) {
+    TRY(thread_pool_new(size_min(c->threads ? c->threads : machine_cores(), THREADS_MAX), &u->team, err));
+    for (upload_lane *l = u->lanes; l < u->lanes + thread_pool_size(u->team); l++) {
         queue_note(&l->queue, cudaStreamCreateWithFlags(&l->queue.stream, cudaStreamNonBlocking));
         queue_note(&l->queue, cudaMallocHost((void **)&l->pinned, RUN_BYTES));
         queue_note(&l->queue, cudaMalloc((void **)&l->device, RUN_BYTES));
@@ -100,7 +100,7 @@ void gpu_finish_loading(gpu *c) {
         cudaFreeHost(l->pinned);
         cudaStreamDestroy(l->queue.stream);
     }
-    pool_free(u->team);
+    thread_pool_free(u->team);
     free(u);
     c->uploader = NULL;
 }
@@ -174,9 +174,9 @@ static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, 
     if (!c->uploader) TRY(start_uploader(c, err));
     TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
 
-    const size_t threads = pool_threads(c->uploader->team);
+    const size_t threads = thread_pool_size(c->uploader->team);
     upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};
-    pool_run(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
+    parallel_for(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
     for (size_t i = 0; i < threads; i++) TRY(gpu_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
     return GESSO_OK;
 }

@@ -137,12 +137,12 @@ static void multiply(const cpu_backend *cpu, const matmul_op *op, const project_
     const tensor_view b = op->b.first;
     const bool narrow = op->b.transposed && b.rows < PANEL && b.rows % DOT_ROWS == 0 && b.stride == b.width;
     if (op->count == 1 && !frozen && (narrow || p.depth <= PANEL)) {
-        pool_run(cpu->team, div_up(op->c.first.rows, STRIP_ROWS), narrow ? dot_strip : multiply_strip, &p);
+        parallel_for(cpu->team, div_up(op->c.first.rows, STRIP_ROWS), narrow ? dot_strip : multiply_strip, &p);
         return;
     }
-    p.parts = size_min(div_up(TASKS_PER_THREAD * pool_threads(cpu->team), op->count * p.panels),
+    p.parts = size_min(div_up(TASKS_PER_THREAD * thread_pool_size(cpu->team), op->count * p.panels),
                        div_up(op->c.first.rows, BLOCK_ROWS));
-    pool_run(cpu->team, op->count * p.panels * p.parts, multiply_part, &p);
+    parallel_for(cpu->team, op->count * p.panels * p.parts, multiply_part, &p);
 }
 
 void cpu_matmul(backend *be, const matmul_op *op) { multiply(cpu_of(be), op, NULL); }

@@ -24,7 +24,7 @@ static void run_rows(void *context, size_t index, size_t worker) {
 
 static void for_rows(backend *be, size_t rows, row_work *work, const void *op) {
     const cpu_backend *cpu = cpu_of(be);
-    pool_run(cpu->team, div_up(rows, ROWS_PER_TASK), run_rows, &(row_job){cpu->kernels->rows, work, op, rows});
+    parallel_for(cpu->team, div_up(rows, ROWS_PER_TASK), run_rows, &(row_job){cpu->kernels->rows, work, op, rows});
 }
 
 static float *row_of(tensor_view s, size_t row) { return s.data + row * s.stride; }
