@@ -69,6 +69,8 @@ file(GLOB command_sources CONFIGURE_DEPENDS src/apps/cli/*.c)
 add_executable(gesso ${command_sources})
 pkg_check_modules(editline REQUIRED IMPORTED_TARGET libedit>=3.1)
 target_link_libraries(gesso PRIVATE gesso_server PkgConfig::editline)
+# A row of settings leaves out the members that it does not need.
+target_compile_options(gesso PRIVATE -Wno-missing-field-initializers)
 
 # Recorded measurements name the commit. Git writes to its log whenever that changes, which has CMake look again.
 if(EXISTS ${PROJECT_SOURCE_DIR}/.git)

@@ -246,7 +246,7 @@ static void test_bad_requests(void **state) {
     CHECK_REFUSED(o.prompt = "\xFF", GESSO_INVALID, "UTF-8");
     CHECK_REFUSED((o.prompt = NULL, o.chat = "{"), GESSO_INVALID, "not valid JSON");
     CHECK_REFUSED((o.prompt = NULL, o.prompt_ids = outside, o.prompt_id_count = 1), GESSO_INVALID, "-1");
-    CHECK_REFUSED((o.hidden_ids = outside, o.hidden_id_count = 1), GESSO_INVALID, "hidden id -1");
+    CHECK_REFUSED((o.hidden_ids = outside, o.hidden_id_count = 1), GESSO_INVALID, "hidden_ids has the id -1");
     CHECK_REFUSED(o.stop_id_count = 1, GESSO_INVALID, "stop_ids is NULL");
     CHECK_REFUSED((o.stop_strings = empty, o.stop_string_count = 1), GESSO_INVALID, "must not be empty");
     CHECK_REFUSED((o.stop_strings = broken, o.stop_string_count = 1), GESSO_INVALID, "UTF-8");

@@ -64,7 +64,7 @@ int main(int argc, char **argv) {
     size_t chosen[64];
     CHECK(json_array_size(examples) <= COUNT(chosen), "too many examples");
     for (size_t i = 0; i < json_array_size(examples); i++) {
-        add_example(&data, json_array_get(examples, i), options.max_length);
+        add_example(&data, json_array_get(examples, i), options.max_seq_length);
         chosen[i] = i;
     }
     objective goal = {.m = m, .options = &options, .adapter = &trained, .rows = objective_rows(m, &options, &data)};

@@ -3,6 +3,7 @@ import { call } from "../lib/api.js";
 import { ask } from "../lib/dialog.js";
 import { button, field, h, region, select } from "../lib/dom.js";
 import { served } from "../lib/model.js";
+import { settingControl, settingFields } from "../lib/settings.js";
 import { recall, remember } from "../lib/storage.js";
 
 /** @typedef {{x_pct: number, y_pct: number}} CurvePoint */
@@ -15,52 +16,26 @@ export const saveSettings = () => remember("settings", settings);
 let adapter = { model: "", id: "" };
 const chosenAdapter = () => adapter.model === served.model?.name ? adapter.id : "";
 
-/** A request's fields. One with `diffusion` set is only for that kind of model, or only for the other.
- * @type {{name: string, label: string, diffusion?: boolean, choices?: string[], min?: number, max?: number, step?: 1}[]} */
-const fields = [
-  { name: "temperature", label: "Temperature" },
-  { name: "max_tokens", label: "Most tokens", min: 1, step: 1 },
-  { name: "seed", label: "Seed", step: 1 },
-  { name: "top_p", label: "Top-p", diffusion: false, max: 1 },
-  { name: "top_k", label: "Top-k", diffusion: false, step: 1 },
-  { name: "min_p", label: "Min-p", diffusion: false, max: 1 },
-  { name: "repetition_penalty", label: "Repetition penalty", diffusion: false },
-  { name: "diffusion_sampler", label: "Sampler", diffusion: true, choices: ["confidence-threshold", "entropy-bound"] },
-  { name: "diffusion_threshold", label: "Reveal threshold", diffusion: true, max: 1 },
-  { name: "entropy_bound", label: "Entropy bound", diffusion: true },
-  { name: "max_denoising_steps", label: "Most steps a block", diffusion: true, min: 1, step: 1 },
-  { name: "max_canvas_length", label: "Widest canvas", diffusion: true, min: 1, step: 1 },
-];
-
-const fieldsOfModel = () => fields.filter(({ diffusion }) => diffusion !== !served.model?.diffusion);
-
-/** A seed may have more digits than a number holds. @param {string} text */
-const exactNumber = (text) => /^[1-9]\d+$/.test(text) && Object(JSON).rawJSON?.(text) || Number(text);
+const fieldsOfModel = () => served.model?.settings ?? [];
 
 /** The settings as members of a request. */
 export function requestFields() {
-  const given = fieldsOfModel().filter(({ name }) => settings.fields[name]);
   return {
-    ...Object.fromEntries(
-      given.map(({ name, choices }) => [name, (choices ? String : exactNumber)(settings.fields[name])]),
-    ),
+    ...settingFields(fieldsOfModel(), ({ name }) => settings.fields[name]),
     chat_template_kwargs: { enable_thinking: settings.think },
     curve: settings.useCurve && settings.curve.length ? { points: settings.curve } : undefined,
     adapter: chosenAdapter() || undefined,
   };
 }
 
-/** @param {(typeof fields)[number]} row */
-function fieldFor({ name, label, choices, min = 0, max, step }) {
-  const value = settings.fields[name];
-  const control = choices
-    ? select([["", "default"], ...choices.map((choice) => /** @type {[string, string]} */ ([choice, choice]))], value)
-    : h("input", { type: "number", placeholder: "default", value, min, max, step: step ?? "any" });
-  control.oninput = () => settings.fields[name] = control.validity.valid ? control.value : "";
-  return field(label, control);
+/** @param {import("../lib/settings.js").Setting} setting */
+function fieldFor(setting) {
+  const control = settingControl(setting, settings.fields[setting.name]);
+  control.oninput = () => settings.fields[setting.name] = control.validity.valid ? control.value : "";
+  return field(setting.label, control);
 }
 
-/** One that is on disk is mounted when it is chosen. */
+/** An adapter that is only on disk is mounted when it is chosen. */
 async function adapterChoice() {
   /** @type {{adapters: {id: string, path: string, mounted?: boolean}[]}[]} */
   const [mounted, available] = await Promise.all([call("/v1/adapters"), call("/v1/adapters/available")]);

@@ -1,6 +1,7 @@
 // The forms that start jobs.
 import { call } from "../lib/api.js";
 import { empty, field, fill, form, h, select, submit } from "../lib/dom.js";
+import { settingControl, settingFields } from "../lib/settings.js";
 
 /**
  * @typedef {{id: string, label: string, description: string,
@@ -30,7 +31,7 @@ export async function quantizeForm() {
     "stack",
     () => start("quantize", { model_id: model.value, bits: Number(bits.value), group_size: Number(group.value) }),
     field("Model", model),
-    h("div", { class: "columns" }, field("Width", bits), field("Group", group)),
+    h("div", { class: "columns" }, field("Bits", bits), field("Group size", group)),
     h("div", { class: "row end" }, submit("Quantize")),
   );
 }
@@ -84,19 +85,6 @@ export async function datasetForm() {
   return h("div", { class: "stack" }, field("Template", choice), chosen);
 }
 
-/** An option that is left empty takes the default for its model and method.
- * @type {{name: string, label: string, step?: 1}[]} */
-const trainingOptions = [
-  { name: "epochs", label: "Epochs" },
-  { name: "iters", label: "Steps", step: 1 },
-  { name: "learning_rate", label: "Learning rate" },
-  { name: "batch_size", label: "Batch size", step: 1 },
-  { name: "max_seq_length", label: "Longest row", step: 1 },
-  { name: "rank", label: "Rank", step: 1 },
-  { name: "scale", label: "Scale" },
-  { name: "num_layers", label: "Last layers", step: 1 },
-];
-
 /** A field for a folder of data, which offers those that jobs have built and says what the chosen one holds. */
 async function dataChoice() {
   /** @type {{jobs: {status: string, output_path: string}[]}} */
@@ -123,29 +111,18 @@ async function dataChoice() {
 }
 
 export async function finetuneForm() {
-  const [model, data] = await Promise.all([modelChoice(), dataChoice()]);
+  const [model, data, reply] = await Promise.all([modelChoice(), dataChoice(), call("/api/finetune/options")]);
   if (!model.length) return noModels();
-  const method = select([["sft", "SFT: imitate the replies"], ["dpo", "DPO: preferences"], [
-    "orpo",
-    "ORPO: preferences",
-  ]]);
-  const controls = trainingOptions.map(({ step }) =>
-    h("input", { type: "number", placeholder: "default", min: step ?? 0, step: step ?? "any" })
-  );
-  const options = () =>
-    trainingOptions.flatMap(({ name }, i) => controls[i].value ? [[name, Number(controls[i].value)]] : []);
+  /** @type {import("../lib/settings.js").Setting[]} */
+  const options = reply.options;
+  const controls = options.map((option) => settingControl(option));
+  const given = () => settingFields(options, (_, i) => controls[i].value);
   return form(
     "stack",
-    () =>
-      start("finetune", {
-        model_dir: model.value,
-        data_dir: data.path.value,
-        method: method.value,
-        ...Object.fromEntries(options()),
-      }),
-    h("div", { class: "columns" }, field("Base model", model), field("Method", method)),
+    () => start("finetune", { model_dir: model.value, data_dir: data.path.value, ...given() }),
+    field("Base model", model),
     data.parts,
-    h("div", { class: "columns" }, trainingOptions.map(({ label }, i) => field(label, controls[i]))),
+    h("div", { class: "columns" }, options.map(({ label }, i) => field(label, controls[i]))),
     h("div", { class: "row end" }, submit("Train")),
   );
 }

@@ -4,7 +4,7 @@ import { messageOf } from "./dom.js";
 
 /**
  * @typedef {{name: string, family: string, device: string, context: number, diffusion: boolean, images: boolean,
- *   thinks: boolean, tools: string[], workspace?: string}} Model
+ *   thinks: boolean, tools: string[], workspace?: string, settings: import("./settings.js").Setting[]}} Model
  * @typedef {{model: Model | null, problem: string}} Served `problem` says why the server's model is unknown
  */
 

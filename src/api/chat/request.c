@@ -7,7 +7,7 @@
 #include "api/chat/constraint.h"
 #include "api/chat/infill.h"
 #include "api/chat/transcript.h"
-#include "base/size.h"
+#include "base/settings/table.h"
 
 struct gesso_request {
     engine *engine;
@@ -62,17 +62,10 @@ static void on_end(void *context, const gesso_end *end) {
     release(request);
 }
 
-static gesso_status check_lists(const gesso_model *model, const gesso_request_options *o, gesso_error *err) {
-    const char *missing = o->stop_id_count && !o->stop_ids           ? "stop_ids"
-                          : o->stop_string_count && !o->stop_strings ? "stop_strings"
-                          : o->hidden_id_count && !o->hidden_ids     ? "hidden_ids"
-                                                                     : NULL;
-    if (missing) return error_set(err, GESSO_INVALID, "%s is NULL, but its count is not 0", missing);
+static gesso_status check_options(const gesso_model *model, const gesso_request_options *o, gesso_error *err) {
     const size_t vocabulary = engine_info(model->engine)->vocabulary;
-    for (size_t i = 0; i < o->hidden_id_count; i++)
-        if ((size_t)o->hidden_ids[i] >= vocabulary)
-            return error_set(err, GESSO_INVALID, "hidden id %d is outside the vocabulary of %zu", o->hidden_ids[i],
-                             vocabulary);
+    TRY(settings_check(&sampling_settings, o, vocabulary, err));
+    TRY(settings_check(&diffusion_settings, o, vocabulary, err));
     return o->stop_string_count ? gesso_model_supports(model, GESSO_FEATURE_TEXT, err) : GESSO_OK;
 }
 
@@ -121,7 +114,6 @@ static gesso_status suppress_calls(const gesso_model *model, reply_format format
                                    token_list *ids, gesso_error *err) {
     const int32_t opening = tokenizer_find(model->tokenizer, reply_format_markers(format).call_open);
     if ((size_t)opening >= engine_info(model->engine)->vocabulary) return GESSO_OK;
-    if (options->suppress_token_count && !options->suppress_tokens) return GESSO_OK; /* the decoder refuses that */
     TRY(tokens_append(ids, options->suppress_tokens, options->suppress_token_count, err));
     TRY(tokens_append(ids, &opening, 1, err));
     options->suppress_tokens = ids->ids;
@@ -147,7 +139,6 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
     if (status == GESSO_OK && !options.ignore_eos && p->is_infill) status = infill_append_ends(model, &stops, err);
     options.stop_ids = stops.ids;
     options.stop_id_count = stops.count;
-    options.chat = options.prompt = NULL;
     options.prompt_ids = p->tokens.ids;
     options.prompt_id_count = p->tokens.count;
     if (!options.resume_point) options.resume_point = p->preamble_tokens;
@@ -169,7 +160,7 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
 gesso_status request_submit(gesso_model *model, const prompt *p, const gesso_request_options *options,
                             const gesso_request *first, gesso_request **out, gesso_error *err) {
     *out = NULL;
-    TRY(check_lists(model, options, err));
+    TRY(check_options(model, options, err));
     gesso_request *request = calloc(1, sizeof *request);
     if (!request) return error_no_memory(err);
     request->engine = model->engine;

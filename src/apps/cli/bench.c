@@ -23,13 +23,13 @@ static const setting rows[] = {
      "random weights of this config's shapes, not a MODEL"},
     {"experts-touched", SETTING_INT, OPTION(experts_touched), "N", "skew synthetic routers to about this many experts"},
     {"peaked", SETTING_BOOL, OPTION(peaked), NULL, "give a synthetic head few likely tokens, as a trained one has"},
-    {"prompt-tokens", SETTING_INT, OPTION(prompt_tokens), "N", "default: 1024"},
-    {"tokens", SETTING_INT, OPTION(tokens), "N", "to decode (128), or a block's width (the model's)"},
-    {"steps", SETTING_INT, OPTION(steps), "N", "denoising steps a block; default: 16"},
+    {"prompt-tokens", SETTING_INT, OPTION(prompt_tokens), "N", "the prompt's length", .initial = 1024, .least = 1},
+    {"tokens", SETTING_INT, OPTION(tokens), "N", "to decode (128), or the canvas length (the model's)"},
+    {"steps", SETTING_INT, OPTION(steps), "N", "denoising steps a block", .initial = 16, .least = 2},
     {"temperature", SETTING_FLOAT, OPTION(temperature), "T", "default: 0"},
-    {"batch", SETTING_INT, OPTION(batch), "N", "requests at once; default: 1"},
-    {"rounds", SETTING_INT, OPTION(rounds), "N", "that are timed; default: 3"},
-    {"warmups", SETTING_INT, OPTION(warmups), "N", "rounds before those; default: 1"},
+    {"batch", SETTING_INT, OPTION(batch), "N", "requests at once", .initial = 1, .least = 1},
+    {"rounds", SETTING_INT, OPTION(rounds), "N", "that are timed", .initial = 3, .least = 1},
+    {"warmups", SETTING_INT, OPTION(warmups), "N", "rounds before those", .initial = 1},
 };
 static const setting_table bench_flags = SETTING_TABLE("Flags", rows);
 
@@ -117,7 +117,7 @@ static gesso_status prepare_requests(bench *b, gesso_error *err) {
     gesso_request_options *r = &b->request;
     if (!o->tokens) o->tokens = b->diffusion ? b->info->canvas_length : 128;
     if (b->diffusion && o->tokens > b->info->canvas_length)
-        return error_set(err, GESSO_INVALID, "--tokens is a block's width here, so at most %zu",
+        return error_set(err, GESSO_INVALID, "--tokens is the canvas length here, so at most %zu",
                          b->info->canvas_length);
     gesso_request_defaults(b->model, r, sizeof *r);
     /* In a batch, a third block keeps the first requests running while the last ones finish their second. */
@@ -176,8 +176,8 @@ static void record_speed(bench *b, const char *folder) {
 }
 
 static bench_options options_from(const arguments *args) {
-    bench_options options = {.prompt_tokens = 1024, .steps = 16, .batch = 1, .rounds = 3, .warmups = 1};
-    flags_apply(args, &bench_flags, &options);
+    bench_options options = {0};
+    flags_read(args, &bench_flags, &options);
     flags_apply(args, &record_flags, &options.output);
     return options;
 }
@@ -222,8 +222,6 @@ static gesso_status check(const arguments *args, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "bench takes either a MODEL or --synthetic CONFIG.json");
     if (o.experts_touched && !o.synthetic) return error_set(err, GESSO_INVALID, "--experts-touched needs --synthetic");
     if (o.peaked && !o.synthetic) return error_set(err, GESSO_INVALID, "--peaked needs --synthetic");
-    if (!o.prompt_tokens || !o.batch || !o.rounds || o.steps < 2)
-        return error_set(err, GESSO_INVALID, "--prompt-tokens, --batch and --rounds must be 1 or more, and --steps 2");
     return GESSO_OK;
 }
 

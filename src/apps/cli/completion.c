@@ -62,7 +62,7 @@ static void print_zsh(void) {
         flag_walk walk = {.verb = *verb};
         for (const setting *row; (row = next_flag(&walk));) {
             printf(" \\\n  '*--%s%s[", row->name, row->value ? "=" : "");
-            print_quoted(row->help, "[]\\");
+            print_quoted(setting_help(row).text, "[]\\");
             fputs(has_choices(row) ? "]:value:(" : row->value ? "]:value:_files" : "]", stdout);
             if (has_choices(row)) print_choices(row);
             fputs(has_choices(row) ? ")'" : "'", stdout);
@@ -84,7 +84,7 @@ static void print_fish(void) {
             fputs(has_choices(row) ? "-x -a '" : row->value ? "-r " : "", stdout);
             if (has_choices(row)) print_choices(row);
             fputs(has_choices(row) ? "' -d '" : "-d '", stdout);
-            print_quoted(row->help, "\\");
+            print_quoted(setting_help(row).text, "\\");
             puts("'");
         }
     }

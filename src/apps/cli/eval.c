@@ -11,8 +11,6 @@
 #include "workbench/eval/excerpt.h"
 #include "workbench/eval/fetch.h"
 
-enum { DEFAULT_SEED = 42 };
-
 typedef struct {
     const char *data_dir, *output;
     size_t n, batch_size, max_tokens;
@@ -24,11 +22,11 @@ typedef struct {
 static const setting rows[] = {
     {"data-dir", SETTING_TEXT, OPTION(data_dir), "DIR",
      "holds the tasks' files, or gets them; default: eval-data in gesso's folder"},
-    {"n", SETTING_INT, OPTION(n), "N", "the most items of a task; default: the task's"},
-    {"seed", SETTING_SEED, OPTION(seed), "N", "chooses the items, and seeds their replies; default: 42"},
+    {"n", SETTING_INT, OPTION(n), "N", "the most items of a task; default: the task's", .least = 1},
+    {"seed", SETTING_SEED, OPTION(seed), "N", "chooses the items, and seeds their replies", .initial = 42},
     {"max-tokens", SETTING_INT, OPTION(max_tokens), "N", "of a reply; default: the task's"},
     {"think", SETTING_BOOL, OPTION(think), NULL, "let the model think before it answers"},
-    {"batch-size", SETTING_INT, OPTION(batch_size), "N", "replies that run at once; default: 16"},
+    {"batch-size", SETTING_INT, OPTION(batch_size), "N", "replies that run at once", .initial = 16, .least = 1},
     {"output", SETTING_TEXT, OPTION(output), "FILE", "write each item's prompt, reply and verdict there, as JSONL"},
 };
 static const setting_table eval_flags = SETTING_TABLE(
@@ -69,9 +67,8 @@ static bool is_same_file(const char *a, const char *b) {
 }
 
 static gesso_status check(const arguments *args, gesso_error *err) {
-    eval_options o = {.n = 1, .batch_size = 1};
-    flags_apply(args, &eval_flags, &o);
-    if (!o.n || !o.batch_size) return error_set(err, GESSO_INVALID, "--n and --batch-size must be 1 or more");
+    eval_options o = {0};
+    flags_read(args, &eval_flags, &o);
     if (o.output && is_same_file(o.output, args->operands[1]))
         return error_set(err, GESSO_INVALID, "--output would replace the questions in %s; name another file", o.output);
     return choose_tasks(args->operands[1], &(task_choice){0}, err);
@@ -175,8 +172,8 @@ static void record(evaluation *e, const task *t, measurement *result) {
     const size_t max_tokens = o->max_tokens || !t ? o->max_tokens : t->max_tokens;
     if (o->n) json_object_set_new(config, "n", json_integer((json_int_t)o->n));
     if (max_tokens) json_object_set_new(config, "max_tokens", json_integer((json_int_t)max_tokens));
-    if (!flags_as_given(e->session.args, &sampling_settings, arm) ||
-        !flags_as_given(e->session.args, &diffusion_settings, arm)) {
+    if (!flags_to_json(e->session.args, &sampling_settings, BY_FLAG_NAME, arm) ||
+        !flags_to_json(e->session.args, &diffusion_settings, BY_FLAG_NAME, arm)) {
         json_decref(config);
         config = NULL;
     }
@@ -252,8 +249,8 @@ static gesso_status evaluate(evaluation *e, const arguments *args, gesso_error *
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
-    evaluation e = {.options.seed = DEFAULT_SEED};
-    flags_apply(args, &eval_flags, &e.options);
+    evaluation e = {0};
+    flags_read(args, &eval_flags, &e.options);
     const gesso_status status = evaluate(&e, args, err);
     if (e.output) fclose(e.output);
     for (size_t i = 0; i < e.count; i++) task_data_free(&e.data[i]);

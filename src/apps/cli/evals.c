@@ -19,7 +19,7 @@ typedef struct {
 static const setting rows[] = {
     {"model", SETTING_TEXT, OPTION(model), "MODEL", "only this folder's runs, or those with this in the model's name"},
     {"task", SETTING_TEXT, OPTION(task), "TASK", "only this task's runs; also perplexity, kl or capability"},
-    {"limit", SETTING_LIMIT, OPTION(limit), "N", "the most runs; default: 20; 0: all"},
+    {"limit", SETTING_LIMIT, OPTION(limit), "N", "the most runs; 0: all", .initial = 20},
     {"compare", SETTING_BOOL, OPTION(compare), NULL, "set runs A and B side by side, with their paired difference"},
     {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
@@ -160,8 +160,8 @@ static gesso_status print_comparison(const json_t *comparison, gesso_error *err)
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
-    evals_options o = {.limit = 20};
-    flags_apply(args, &evals_flags, &o);
+    evals_options o = {0};
+    flags_read(args, &evals_flags, &o);
     store *s = NULL;
     json_t *found = NULL;
     TRY(store_open(NULL, &s, err));

@@ -56,24 +56,6 @@ gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err)
     return GESSO_OK;
 }
 
-#define COLUMN(role) offsetof(data_options, columns.of[role])
-static const setting data_rows[] = {
-    {"data-format", SETTING_ENUM, offsetof(data_options, format), DATA_FORMAT_NAMES,
-     "lines has a row on each, and text is one; default: by name and content"},
-    {"text-column", SETTING_TEXT, COLUMN(COLUMN_TEXT), "NAME", "default: text"},
-    {"messages-column", SETTING_TEXT, COLUMN(COLUMN_MESSAGES), "NAME", "default: messages or conversations"},
-    {"system-column", SETTING_TEXT, COLUMN(COLUMN_SYSTEM), "NAME", "default: system"},
-    {"prompt-column", SETTING_TEXT, COLUMN(COLUMN_PROMPT), "NAME", "default: prompt, question, instruction or query"},
-    {"input-column", SETTING_TEXT, COLUMN(COLUMN_INPUT), "NAME", "what follows the prompt; default: input or context"},
-    {"completion-column", SETTING_TEXT, COLUMN(COLUMN_COMPLETION), "NAME",
-     "default: completion, answer, output or response"},
-    {"chosen-column", SETTING_TEXT, COLUMN(COLUMN_CHOSEN), "NAME", "default: chosen"},
-    {"rejected-column", SETTING_TEXT, COLUMN(COLUMN_REJECTED), "NAME", "default: rejected"},
-    {"tools-column", SETTING_TEXT, COLUMN(COLUMN_TOOLS), "NAME", "default: tools"},
-};
-const setting_table data_settings =
-    SETTING_TABLE("Reading data (JSONL, a JSON array, CSV, TSV or plain text)", data_rows);
-
 data_options data_options_from(const arguments *args) {
     data_options options = {0};
     flags_apply(args, &data_settings, &options);

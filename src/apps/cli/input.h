@@ -17,7 +17,6 @@ gesso_status input_read_chat(const char *path, json_t **out, gesso_error *err);
 /* Reads a JSON Schema, which may stand in one of the wrappers that requests put around it. */
 gesso_status input_read_schema(const char *path, json_t **out, gesso_error *err);
 
-extern const setting_table data_settings; /* over data_options */
 data_options data_options_from(const arguments *args);
 /* Says how a file was read, once all its rows have been. */
 void note_data(const data_file *file);

@@ -16,22 +16,15 @@ typedef struct {
 #define OPTION(member) offsetof(kl_settings, member)
 static const setting rows[] = {
     {"data-path", SETTING_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
-    {"sequence-length", SETTING_INT, OPTION(sequence_length), "N", "the most tokens of a prompt; default: 256"},
-    {"num-samples", SETTING_LIMIT, OPTION(num_samples), "N", "prompts; default: 64; 0: all"},
+    {"sequence-length", SETTING_INT, OPTION(sequence_length), "N", "the most tokens of a prompt", .initial = 256,
+     .least = 1},
+    {"num-samples", SETTING_LIMIT, OPTION(num_samples), "N", "prompts; 0: all", .initial = 64},
     {"reference-precision", SETTING_ENUM, OPTION(reference_precision), "fast|exact", "MODEL's; --precision is OTHER's"},
 };
 static const setting_table kl_flags = SETTING_TABLE("Data (MODEL is the reference, and OTHER the candidate)", rows);
 
-static kl_settings settings_from(const arguments *args) {
-    kl_settings o = {.sequence_length = 256, .num_samples = 64};
-    flags_apply(args, &kl_flags, &o);
-    return o;
-}
-
 static gesso_status check(const arguments *args, gesso_error *err) {
-    const kl_settings o = settings_from(args);
-    if (!o.data_path) return error_set(err, GESSO_INVALID, "kl needs --data-path FILE");
-    return o.sequence_length ? GESSO_OK : error_set(err, GESSO_INVALID, "--sequence-length must be 1 or more");
+    return flag_was_given(args, "data-path") ? GESSO_OK : error_set(err, GESSO_INVALID, "kl needs --data-path FILE");
 }
 
 static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
@@ -67,7 +60,8 @@ static gesso_status open_reference(kl_run *r, gesso_precision precision, gesso_e
 }
 
 static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) {
-    const kl_settings o = settings_from(args);
+    kl_settings o = {0};
+    flags_read(args, &kl_flags, &o);
     measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
     const data_options reading = data_options_from(args);

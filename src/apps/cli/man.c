@@ -35,8 +35,8 @@ static void print_verb(const command *verb) {
         puts(".PP");
         print_roff((*table)->title);
         printf(owner == verb ? ":\n" : ": as for\n.BR %s .\n", owner->name);
-        for (size_t i = 0; owner == verb && i < (*table)->count; i++)
-            print_entry("\\-\\-", (*table)->rows[i].name, (*table)->rows[i].value, (*table)->rows[i].help);
+        if (owner != verb) continue;
+        FOR_EACH_SETTING (row, *table) print_entry("\\-\\-", row->name, row->value, setting_help(row).text);
     }
 }
 

@@ -67,7 +67,7 @@ static gesso_status record(measuring *m, measurement *result, json_t *config, co
                            gesso_error *err) {
     if (!json_member(config, "arm") && json_object_set_new(config, "arm", json_object()) != 0)
         return error_no_memory(err);
-    if (!flags_as_given(m->args, &model_settings, json_member(config, "arm"))) return error_no_memory(err);
+    if (!flags_to_json(m->args, &model_settings, BY_FLAG_NAME, json_member(config, "arm"))) return error_no_memory(err);
     const run_origin origin = {m->folder,          reference_folder, gesso_model_describe(m->model),
                                m->options.threads, build_commit,     m->output.notes};
     int64_t id = 0;

@@ -1,13 +1,8 @@
-/* What the verbs that take a MODEL share: finding it, and the flags of a model and of a request. */
+/* What the verbs that take a MODEL share: finding it, opening it, and applying a request's flags. */
 #pragma once
 
 #include "apps/cli/flags.h"
 #include "workbench/hub/download.h"
-
-extern const setting_table model_settings;     /* over gesso_model_options */
-extern const setting_table loading_settings;   /* those of them that count without an engine */
-extern const setting_table sampling_settings;  /* over gesso_request_options */
-extern const setting_table diffusion_settings; /* over gesso_request_options */
 
 /* The folder of MODEL: itself, a Hub id, or a unique part of a cached model's name. A Hub id whose `parts` are not in
  * the cache is downloaded. */

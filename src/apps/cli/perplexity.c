@@ -15,25 +15,17 @@ typedef struct {
 #define OPTION(member) offsetof(perplexity_options, member)
 static const setting rows[] = {
     {"data-path", SETTING_TEXT, OPTION(data_path), "FILE", "a plain text, or a data file with a text in each row"},
-    {"sequence-length", SETTING_INT, OPTION(rows.sequence_length), "N", "tokens in a row; default: 512"},
-    {"num-samples", SETTING_LIMIT, OPTION(rows.num_samples), "N", "rows to score; default: 256; 0: all"},
-    {"batch-size", SETTING_INT, OPTION(rows.batch_size), "N",
-     "rows in flight, which changes only the speed; default: 8"},
-    {"seed", SETTING_SEED, OPTION(rows.seed), "N", "of the samples' order; default: 123"},
+    {"sequence-length", SETTING_INT, OPTION(rows.sequence_length), "N", "tokens in a row", .initial = 512, .least = 2},
+    {"num-samples", SETTING_LIMIT, OPTION(rows.num_samples), "N", "rows to score; 0: all", .initial = 256},
+    {"batch-size", SETTING_INT, OPTION(rows.batch_size), "N", "rows scored at once, which changes only the speed",
+     .initial = 8, .least = 1},
+    {"seed", SETTING_SEED, OPTION(rows.seed), "N", "of the samples' order", .initial = 123},
 };
 static const setting_table perplexity_flags = SETTING_TABLE("Data", rows);
 
-static perplexity_options options_from(const arguments *args) {
-    perplexity_options o = {.rows = {.sequence_length = 512, .num_samples = 256, .batch_size = 8, .seed = 123}};
-    flags_apply(args, &perplexity_flags, &o);
-    return o;
-}
-
 static gesso_status check(const arguments *args, gesso_error *err) {
-    const perplexity_options o = options_from(args);
-    if (!o.data_path) return error_set(err, GESSO_INVALID, "perplexity needs --data-path FILE");
-    if (o.rows.sequence_length < 2) return error_set(err, GESSO_INVALID, "--sequence-length must be 2 or more");
-    return o.rows.batch_size ? GESSO_OK : error_set(err, GESSO_INVALID, "--batch-size must be 1 or more");
+    if (flag_was_given(args, "data-path")) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "perplexity needs --data-path FILE");
 }
 
 static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
@@ -51,7 +43,8 @@ typedef struct {
 } perplexity_run;
 
 static gesso_status measure(perplexity_run *r, const arguments *args, gesso_error *err) {
-    const perplexity_options o = options_from(args);
+    perplexity_options o = {0};
+    flags_read(args, &perplexity_flags, &o);
     measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
     const data_options reading = data_options_from(args);

@@ -28,7 +28,7 @@ enum { LEAST_REQUEST_MEMORY = 4 << 20 };
 
 static const setting rows[] = {
     {"host", SETTING_TEXT, OPTION(http.host), "ADDRESS", "default: 127.0.0.1, this machine alone"},
-    {"port", SETTING_INT, OPTION(http.port), "N", "default: 8080; 0 takes a free one"},
+    {"port", SETTING_INT, OPTION(http.port), "N", "default: 8080; 0 takes a free one", .most = UINT16_MAX},
     {"api-key", SETTING_TEXT, OPTION(http.api_key), "KEY",
      "that clients must send for inference; default: $GESSO_API_KEY"},
     {"admin-key", SETTING_TEXT, OPTION(http.admin_key), "KEY",
@@ -49,11 +49,11 @@ static const setting rows[] = {
     {"response-store-bytes", SETTING_BYTES, OPTION(http.response_store_bytes), "SIZE",
      "for stored responses; default: 64M"},
     {"max-requests", SETTING_INT, OPTION(max_requests), "N", "replies that run at once; default: 16"},
-    {"max-queue", SETTING_INT, OPTION(max_queue), "N", "replies that may wait; default: 256"},
+    {"max-queue", SETTING_INT, OPTION(max_queue), "N", "replies that may wait", .initial = 256, .least = 1},
     {"max-reply-tokens", SETTING_INT, OPTION(http.max_reply_tokens), "N", "cut every reply here, whatever it asks for"},
     {"request-memory", SETTING_BYTES, OPTION(http.request_memory), "SIZE",
      "that all requests together may hold; default: 512M"},
-    {"max-connections", SETTING_INT, OPTION(http.max_connections), "N", "default: 512"},
+    {"max-connections", SETTING_INT, OPTION(http.max_connections), "N", "default: 512", .least = 1},
     {"max-body-bytes", SETTING_BYTES, OPTION(http.max_body_bytes), "SIZE", "default: 64M"},
     {"read-timeout", SETTING_INT, OPTION(http.read_timeout_s), "SECONDS", "drop a slow sender; default: 20; 0: never"},
     {"idle-timeout", SETTING_INT, OPTION(http.idle_timeout_s), "SECONDS",
@@ -68,15 +68,13 @@ static const setting_table serve_flags = SETTING_TABLE("Server", rows);
 static void log_line(const char *line) { fprintf(stderr, "%s\n", line); }
 
 static serve_options options_from(const arguments *args) {
-    serve_options options = {.http = server_default_options(),
-                             .model = args->operands[0],
-                             .max_queue = 256,
-                             .prompt_cache_bytes = (size_t)4 << 30};
+    serve_options options = {
+        .http = server_default_options(), .model = args->operands[0], .prompt_cache_bytes = (size_t)4 << 30};
     options.http.api_key = getenv("GESSO_API_KEY");
     options.http.admin_key = getenv("GESSO_ADMIN_KEY");
     options.http.log = log_line;
     options.log_format = "text";
-    flags_apply(args, &serve_flags, &options);
+    flags_read(args, &serve_flags, &options);
     options.http.log_as_json = strcmp(options.log_format, "json") == 0;
     return options;
 }
@@ -97,7 +95,6 @@ static gesso_status check(const arguments *args, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "--model-name, --chat-template and --adapter need a MODEL");
     if (o.adapter && flag_was_given(args, "adapter"))
         return error_set(err, GESSO_INVALID, "give --adapter or --adapter-path, not both");
-    if (o.http.port > UINT16_MAX) return error_set(err, GESSO_INVALID, "--port may be at most %d", UINT16_MAX);
     /* An unset variable in a script must not leave the server open. */
     if (o.http.api_key && !*o.http.api_key) return error_set(err, GESSO_INVALID, "--api-key or GESSO_API_KEY is empty");
     if (o.http.admin_key && !*o.http.admin_key)
@@ -106,8 +103,7 @@ static gesso_status check(const arguments *args, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "the admin key must differ from the API key, which every client has");
     if (o.http.request_memory < LEAST_REQUEST_MEMORY)
         return error_set(err, GESSO_INVALID, "--request-memory must be %dM or more", LEAST_REQUEST_MEMORY >> 20);
-    if (!o.max_queue || !o.http.max_connections || !o.http.max_body_bytes)
-        return error_set(err, GESSO_INVALID, "--max-queue, --max-connections and --max-body-bytes must be 1 or more");
+    if (!o.http.max_body_bytes) return error_set(err, GESSO_INVALID, "--max-body-bytes must be 1 or more");
     json_t *template_arguments = NULL;
     const gesso_status status = read_template_arguments(o.template_arguments, &template_arguments, err);
     json_decref(template_arguments);

@@ -31,69 +31,14 @@ static const setting rows[] = {
 };
 static const setting_table table = SETTING_TABLE("Files", rows);
 
-/* These become the JSON that a job takes, so they have no place in a struct. */
-static const setting option_rows[] = {
-    {"method", SETTING_ENUM, 0, "sft|dpo|orpo", "the loss; a diffusion model takes sft"},
-    {"epochs", SETTING_FLOAT, 0, "N", "passes over the data; default: 1, but at least 100 steps (diffusion: 200)"},
-    {"iters", SETTING_INT, 0, "N", "optimiser steps, in place of --epochs"},
-    {"learning-rate", SETTING_FLOAT, 0, "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5"},
-    {"batch-size", SETTING_INT, 0, "N", "rows that may share a pass; default: 1"},
-    {"grad-accumulation-steps", SETTING_INT, 0, "N", "batches in a step; default: 1"},
-    {"max-seq-length", SETTING_INT, 0, "N", "longer rows are shortened; default: 512"},
-    {"seed", SETTING_SEED, 0, "N", "default: 0"},
-    {"rank", SETTING_INT, 0, "N", "default: 8"},
-    {"scale", SETTING_FLOAT, 0, "S", "of the adapter's output; default: 1, or 8 for a diffusion model"},
-    {"rs-lora", SETTING_BOOL, 0, NULL, "divide the scale by the square root of the rank"},
-    {"rank-scaling", SETTING_ENUM, 0, "constant|by_bits", "by_bits sets a quantized module's rank by its bits"},
-    {"target-modules", SETTING_TEXTS, 0, "NAME,...", "default: the projections of attention and the MLP"},
-    {"num-layers", SETTING_LIMIT, 0, "N", "adapt only the last layers; default: all"},
-    {"lora-dropout", SETTING_FRACTION, 0, "P", "on the adapter's input; default: 0"},
-    {"lora-plus-ratio", SETTING_FLOAT, 0, "R", "B's learning rate over A's; default: 1"},
-    {"weight-decay", SETTING_FLOAT, 0, "D", "default: 0.01"},
-    {"grad-clip-norm", SETTING_FLOAT, 0, "N", "default: 1; 0 is off"},
-    {"warm-start-adapter", SETTING_TEXT, 0, "DIR", "start from this adapter's weights"},
-    {"dpo-beta", SETTING_FLOAT, 0, "B", "default: 0.1"},
-    {"dpo-warmup-iters", SETTING_INT, 0, "N", "default: 0"},
-    {"dpo-lr-schedule", SETTING_ENUM, 0, "cosine|constant", "after the warm-up"},
-    {"orpo-lambda", SETTING_FLOAT, 0, "L", "the weight of the odds ratio; default: 0.1"},
-    {"orpo-warmup-iters", SETTING_INT, 0, "N", "default: 0"},
-    {"orpo-lr-schedule", SETTING_ENUM, 0, "cosine|constant", "after the warm-up"},
-    {"sft-scope", SETTING_ENUM, 0, "full|response", "the tokens of ORPO's likelihood term"},
-    {"steps-per-report", SETTING_INT, 0, "N", "default: 10"},
-    {"steps-per-eval", SETTING_INT, 0, "N", "default: 50; without --iters, a tenth of a long run"},
-    {"val-max-examples", SETTING_INT, 0, "N", "default: 256"},
-    {"checkpoint-seconds", SETTING_FLOAT, 0, "S", "between the checkpoints that --resume goes on from; default: 60"},
-    {"save-checkpoints", SETTING_BOOL, 0, NULL, "keep the adapter as it is at each evaluation"},
-};
-static const setting_table option_table = SETTING_TABLE("Training", option_rows);
-
-static json_t *split_at_commas(const json_t *lists) {
-    json_t *names = json_array();
-    for (size_t i = 0; i < json_array_size(lists); i++)
-        for (const char *at = json_string_value(json_array_get(lists, i)); *(at += strspn(at, ", "));
-             at += strcspn(at, ", "))
-            if (json_array_append_new(names, json_stringn(at, strcspn(at, ", "))) != 0) {
-                json_decref(names);
-                return NULL;
-            }
-    return names;
-}
-
-/* NULL if memory runs out. */
+/* The options as a job takes them. NULL if memory runs out. */
 static json_t *options_from(const arguments *args) {
-    json_t *given = json_object(), *options = json_object(), *value;
-    bool whole = options && flags_as_given(args, &option_table, given) && flags_as_given(args, &data_settings, given);
-    const char *name;
-    json_object_foreach (given, name, value) {
-        char key[64];
-        snprintf(key, sizeof key, "%s", name);
-        for (char *dash = key; (dash = strchr(dash, '-'));) *dash = '_';
-        whole = whole && json_object_set_new(options, key,
-                                             json_is_array(value) ? split_at_commas(value) : json_incref(value)) == 0;
-    }
-    json_decref(given);
-    if (!whole) json_decref(options);
-    return whole ? options : NULL;
+    json_t *options = json_object();
+    if (flags_to_json(args, &train_settings, BY_FIELD_NAME, options) &&
+        flags_to_json(args, &data_settings, BY_FIELD_NAME, options))
+        return options;
+    json_decref(options);
+    return NULL;
 }
 
 static train_flags read_flags(const arguments *args) {
@@ -199,7 +144,7 @@ const command command_train = {
     .summary = "fine-tune a LoRA adapter",
     .least_operands = 1,
     .most_operands = 1,
-    .tables = {&table, &option_table, &data_settings, &loading_settings},
+    .tables = {&table, &train_settings, &data_settings, &loading_settings},
     .check = check,
     .run = run,
 };

@@ -1,7 +1,6 @@
 #include "apps/server/fields.h"
 
 #include <ctype.h>
-#include <math.h>
 #include <microhttpd.h>
 #include <stdarg.h>
 #include <string.h>
@@ -144,48 +143,34 @@ json_t *field_string(refusal *r, const json_t *object, const char *name) {
     return field_of_type(r, object, name, JSON_STRING, "a string");
 }
 
+void field_setting(refusal *r, const json_t *object, const setting *row, void *values, setting_memory *lists) {
+    gesso_error err;
+    if (setting_read(row, object, values, lists, &err) == GESSO_OK || r->status) return;
+    refuse_error(r, &err);
+    r->field = row->field;
+}
+
 const char *field_word(refusal *r, const json_t *object, const char *name) {
-    const json_t *value = field_string(r, object, name);
-    if (!value || strlen(json_string_value(value)) == json_string_length(value)) return json_string_value(value);
-    refuse_field(r, name, "must not hold a NUL");
-    return NULL;
+    const char *text = NULL;
+    field_setting(r, object, &(const setting){.field = name, .type = SETTING_TEXT}, (void *)&text, NULL);
+    return text;
 }
 
 bool field_flag(refusal *r, const json_t *object, const char *name, bool fallback) {
-    const json_t *value = json_member(object, name);
-    if (value && !json_is_boolean(value)) refuse_field(r, name, "must be true or false");
-    return json_is_boolean(value) ? json_is_true(value) : fallback;
-}
-
-size_t field_count(refusal *r, const json_t *object, const char *name, size_t least, size_t fallback) {
-    const json_t *value = json_member(object, name);
-    if (!value) return fallback;
-    const double number = json_number_value(value);
-    if (json_is_number(value) && number >= (double)least && number == floor(number))
-        return (size_t)fmin(number, INT32_MAX);
-    refuse_field(r, name, "must be a whole number, %zu or more", least);
+    field_setting(r, object, &(const setting){.field = name, .type = SETTING_BOOL}, &fallback, NULL);
     return fallback;
 }
 
-float field_real(refusal *r, const json_t *object, const char *name, float fallback) {
-    const json_t *value = json_member(object, name);
-    if (!value) return fallback;
-    if (json_is_number(value) && fabs(json_number_value(value)) < 1e30) return (float)json_number_value(value);
-    refuse_field(r, name, "must be a number of ordinary size");
+size_t field_count(refusal *r, const json_t *object, const char *name, size_t least, size_t fallback) {
+    field_setting(r, object, &(const setting){.field = name, .type = SETTING_INT, .least = (double)least}, &fallback,
+                  NULL);
     return fallback;
 }
 
 int field_choice(refusal *r, const json_t *object, const char *name, const char *words) {
-    const char *given = field_word(r, object, name), *word = words;
-    if (!given) return -1;
-    for (int index = 0;; index++) {
-        const size_t length = strcspn(word, "|");
-        if (length == strlen(given) && memcmp(word, given, length) == 0) return index;
-        if (!word[length]) break;
-        word += length + 1;
-    }
-    refuse_field(r, name, "must be one of %s, not \"%.80s\"", words, given);
-    return -1;
+    int index = -1;
+    field_setting(r, object, &(const setting){.field = name, .type = SETTING_ENUM, .value = words}, &index, NULL);
+    return index;
 }
 
 json_t *required(refusal *r, const char *name, json_t *value) {

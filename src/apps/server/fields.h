@@ -2,8 +2,7 @@
  * test after each, and looks once at the end. A field that is null counts as absent. */
 #pragma once
 
-#include "base/buffer.h"
-#include "base/json.h"
+#include "base/settings/table.h"
 
 /* Starts as {0}. */
 typedef struct {
@@ -28,6 +27,8 @@ void refuse_no_memory(refusal *r);
 json_t *parse_body(refusal *r, buffer *text);
 json_t *parse_any_body(refusal *r, buffer *text); /* of any type */
 
+/* As setting_read, but a failure refuses the request. */
+void field_setting(refusal *r, const json_t *object, const setting *row, void *values, setting_memory *lists);
 /* Each gives NULL, or the fallback, for a field that is absent or refused. */
 json_t *field_object(refusal *r, const json_t *object, const char *name);
 json_t *field_array(refusal *r, const json_t *object, const char *name);
@@ -35,7 +36,6 @@ json_t *field_string(refusal *r, const json_t *object, const char *name);
 const char *field_word(refusal *r, const json_t *object, const char *name); /* a string with no NUL */
 bool field_flag(refusal *r, const json_t *object, const char *name, bool fallback);
 size_t field_count(refusal *r, const json_t *object, const char *name, size_t least, size_t fallback);
-float field_real(refusal *r, const json_t *object, const char *name, float fallback);
 /* The index of the field's word in `words`, such as "low|high"; -1 if it is absent or refused. */
 int field_choice(refusal *r, const json_t *object, const char *name, const char *words);
 /* Gives `value` back, and refuses the request if it is NULL. */

@@ -275,9 +275,7 @@ static void generation_free(void *context) {
         free(c->logprobs);
     }
     free(g->choices);
-    free((void *)g->stop_strings);
-    free(g->stop_ids);
-    sampling_lists_free(&g->lists);
+    setting_memory_free(&g->lists);
     json_decref(g->notes);
     json_decref(g->body);
     buffer_free(&g->out);

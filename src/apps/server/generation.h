@@ -77,9 +77,7 @@ struct generation {
 
     /* What the protocol reads from the request. */
     gesso_request_options options;
-    const char **stop_strings; /* behind the options; they point into the body */
-    int32_t *stop_ids;
-    sampling_lists lists;
+    setting_memory lists; /* what the options point to, but for the stop strings' text, which is the body's */
     size_t replies_per_prompt;
     bool streamed, single_call;
     bool prompt_only; /* each choice ends as it is submitted, and has no request */

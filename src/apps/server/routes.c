@@ -67,6 +67,7 @@ static const route routes[] = {
     {"POST", "/api/quantize/push", ADMIN, .handle = route_push, .model = MODEL_UNUSED, .exempt = true},
     {"POST", "/api/finetune/inspect-dataset", ADMIN, .handle = route_inspect_dataset, .model = MODEL_UNUSED,
      .exempt = true},
+    {"GET", "/api/finetune/options", ADMIN, .handle = route_finetune_options, .model = MODEL_UNUSED},
     {"POST", "/api/finetune/submit", ADMIN, .handle = route_submit, .model = MODEL_UNUSED, .exempt = true},
     {"POST", "/api/finetune/merge", ADMIN, .handle = route_merge_adapters, .model = MODEL_UNUSED, .exempt = true},
     {"POST", "/api/finetune/push", ADMIN, .handle = route_push, .model = MODEL_UNUSED, .exempt = true},

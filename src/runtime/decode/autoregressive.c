@@ -14,7 +14,7 @@ typedef struct {
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
     autoregressive *self = (autoregressive *)d;
-    const gesso_request_options *o = &d->options;
+    const decoder_options *o = &d->options;
     span *s = spans;
     *s = decoder_catch_up(d, size_min(room.rows, room.chunk_rows));
     self->planned_rows = s->rows;

@@ -25,8 +25,7 @@ static gesso_status check_request(const decoder_model *m, const gesso_request_op
             "the prompt has %zu tokens, which leaves no room for a reply in the context of %zu; shorten it "
             "or raise the context",
             o->prompt_id_count, m->context);
-    TRY(check_ids(o->prompt_ids, o->prompt_id_count, m->vocabulary, "prompt id", err));
-    return check_ids(o->stop_ids, o->stop_id_count, m->vocabulary, "stop id", err);
+    return check_ids(o->prompt_ids, o->prompt_id_count, m->vocabulary, "prompt id", err);
 }
 
 static bool copy_request(decoder *d, const decoder_model *m, const gesso_request_options *o) {
@@ -42,16 +41,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     d->context = m->context;
     d->vocabulary = m->vocabulary;
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = d->count};
-
-    d->options = *o;
-    d->options.chat = d->options.prompt = d->options.json_schema = NULL;
-    d->options.prompt_ids = d->options.stop_ids = d->options.hidden_ids = NULL;
-    d->options.stop_strings = NULL;
-    d->options.xtc_exempt = d->options.suppress_tokens = NULL;
-    d->options.logit_bias = NULL;
-    d->options.curve = NULL;
-    d->options.logprobs |= o->top_logprobs > 0;
-    if (d->options.temperature < TEMPERATURE_MIN) d->options.temperature = 0;
+    d->options = (decoder_options){o->adapter, o->resume_point, o->logprobs || o->top_logprobs, o->top_logprobs};
     return true;
 }
 

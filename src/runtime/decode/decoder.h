@@ -44,10 +44,18 @@ typedef struct {
     void (*free)(decoder *d);
 } decoder_ops;
 
+/* The settings that any kind of decoder may have. The sampler and each kind keep their own. */
+typedef struct {
+    const char *adapter; /* borrowed until the engine has queued the decoder */
+    size_t resume_point;
+    bool logprobs;
+    size_t top_logprobs;
+} decoder_options;
+
 /* The first member of each kind's own struct. */
 struct decoder {
     const decoder_ops *ops;
-    gesso_request_options options; /* without its pointers */
+    decoder_options options;
     listener to;
     sampler *sampler; /* NULL if it writes no reply */
     size_t vocabulary;
@@ -78,7 +86,8 @@ struct decoder {
     gesso_end end;
 };
 
-/* Checks the request against the model, copies it, and makes the kind of decoder that the model needs. */
+/* Makes the kind of decoder that the model needs. The options have passed settings_check; this checks them against
+ * the model, and copies what it needs. */
 gesso_status decoder_new(const decoder_model *m, const gesso_request_options *options, const listener *to,
                          decoder **out, gesso_error *err);
 void decoder_free(decoder *d); /* accepts NULL */

@@ -13,7 +13,14 @@
 #include "runtime/decode/decoder.h"
 #include "runtime/sample/random.h"
 
-enum { STEPS_MAX = 4096, REPAIRS_MAX = 256 };
+typedef struct {
+    gesso_diffusion_sampler sampler;
+    float temperature, t_min, t_max;
+    float diffusion_threshold, entropy_bound, confidence_threshold;
+    size_t max_steps, stability_threshold, max_repairs;
+    size_t min_canvas, max_canvas;
+    bool drafts;
+} denoising_options;
 
 typedef struct {
     float entropy;
@@ -28,9 +35,9 @@ typedef enum {
 
 typedef struct {
     decoder base;
+    denoising_options options;
     random_key stream;
     size_t retries_left;
-    size_t widest; /* canvas that this request may use */
     double last_pass_ms;
 
     size_t planned_causal_rows;
@@ -62,21 +69,19 @@ static void begin_denoising(diffusion *self) {
 }
 
 static void begin_block(diffusion *self) {
-    const decoder *d = &self->base;
-    const size_t wanted = size_max(decoder_tokens_left(d, NULL, self->widest), d->options.min_canvas_length);
-    self->length = self->width = d->options.full_canvas ? self->widest : size_min(self->widest, wanted);
+    const denoising_options *o = &self->options;
+    const size_t wanted = size_max(decoder_tokens_left(&self->base, NULL, o->max_canvas), o->min_canvas);
+    self->length = self->width = size_min(o->max_canvas, wanted);
     self->block_steps = self->repairs = self->pinned = 0;
     begin_denoising(self);
 }
 
-static bool is_last_step(const diffusion *self) {
-    return self->steps_done + 1 == self->base.options.max_denoising_steps;
-}
+static bool is_last_step(const diffusion *self) { return self->steps_done + 1 == self->options.max_steps; }
 
 static span step_span(diffusion *self) {
     const decoder *d = &self->base;
-    const gesso_request_options *o = &d->options;
-    const double remaining = (double)(o->max_denoising_steps - self->steps_done) / (double)o->max_denoising_steps;
+    const denoising_options *o = &self->options;
+    const double remaining = (double)(o->max_steps - self->steps_done) / (double)o->max_steps;
     random_key stream = self->stream; /* absorb makes the same draw for real */
     sampling how = sampler_bias(d->sampler);
     how.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining);
@@ -92,7 +97,7 @@ static span step_span(diffusion *self) {
                   .choices = self->choices,
                   .soft_embedding_in = self->steps_done ? d->soft_embedding : NULL,
                   .soft_embedding_out = is_last_step(self) ? NULL : d->soft_embedding,
-                  .states_out = o->logprobs || d->to.matcher ? d->states : NULL};
+                  .states_out = d->options.logprobs || d->to.matcher ? d->states : NULL};
 }
 
 /* Asks the head alone about the last step. */
@@ -124,7 +129,7 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     if (!self->width) begin_block(self);
     /* A block's commit rides with the next block's first step, and so shares its read of the weights. */
     const size_t behind = d->count - d->cached;
-    const bool only_commit = !decoder_in_prompt(d) && behind <= self->widest;
+    const bool only_commit = !decoder_in_prompt(d) && behind <= self->options.max_canvas;
     self->planned_step = only_commit && behind + self->width <= room.rows;
     const span causal = decoder_catch_up(d, only_commit ? room.rows : size_min(room.rows, room.chunk_rows));
     self->planned_causal_rows = causal.rows;
@@ -170,7 +175,7 @@ static void accept_within_entropy(diffusion *self, float bound) {
 }
 
 static bool is_stable_and_confident(const diffusion *self) {
-    const gesso_request_options *o = &self->base.options;
+    const denoising_options *o = &self->options;
     double entropy = 0;
     for (size_t i = 0; i < self->width; i++) entropy += self->choices[i].entropy;
     return o->confidence_threshold > 0 && self->unchanged_steps >= o->stability_threshold &&
@@ -179,11 +184,11 @@ static bool is_stable_and_confident(const diffusion *self) {
 
 /* Makes the next step's canvas. Returns whether the block is finished. */
 static bool resample(diffusion *self) {
-    const gesso_request_options *o = &self->base.options;
+    const denoising_options *o = &self->options;
     if (o->temperature > 0) random_next(&self->stream);
     random_integers(random_next(&self->stream), self->base.vocabulary, self->width, self->noise);
     bool all_revealed = false;
-    if (o->diffusion_sampler == GESSO_SAMPLER_ENTROPY_BOUND)
+    if (o->sampler == GESSO_SAMPLER_ENTROPY_BOUND)
         accept_within_entropy(self, o->entropy_bound);
     else
         all_revealed = reveal_confident(self, o->diffusion_threshold);
@@ -242,7 +247,7 @@ static bool pin(diffusion *self, int32_t id) {
 static void check_block(diffusion *self, bool corrected) {
     matcher *grammar = self->base.to.matcher;
     while (has_unchecked(self)) {
-        if (corrected && self->repairs < self->base.options.max_repairs) {
+        if (corrected && self->repairs < self->options.max_repairs) {
             /* Or the next repair would be spent on the rest of a key. */
             if (pin(self, matcher_forced(grammar))) continue;
             self->repairs++;
@@ -288,7 +293,7 @@ static void take_step(diffusion *self, const pass_report *report, double elapsed
     self->step_ms[self->block_steps++] = (float)elapsed_ms;
     self->steps_done++;
     for (size_t i = 0; finished && i < self->width; i++) self->settled[i] = true;
-    if (d->options.drafts) d->to.draft(d->to.context, self->best, self->settled, self->width);
+    if (self->options.drafts) d->to.draft(d->to.context, self->best, self->settled, self->width);
     if (finished) end_block(self);
 }
 
@@ -322,56 +327,48 @@ static void free_diffusion(decoder *d) {
     free(self);
 }
 
-static gesso_status check_real(const char *name, float value, float least, float most, gesso_error *err) {
-    if (value >= least && value <= most) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "%s must be from %g to %g, not %g", name, least, most, value);
+static gesso_status check_canvas(const char *name, size_t length, const decoder_model *m, gesso_error *err) {
+    if (length && length <= m->canvas_length) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "%s must be from 1 to %zu, not %zu", name, m->canvas_length, length);
 }
 
-static gesso_status check_count(const char *name, size_t value, size_t least, size_t most, gesso_error *err) {
-    if (value >= least && value <= most) return GESSO_OK;
-    return error_set(err, GESSO_INVALID, "%s must be from %zu to %zu, not %zu", name, least, most, value);
-}
-
-static gesso_status check_settings(const decoder_model *m, const gesso_request_options *o, gesso_error *err) {
-    if (o->diffusion_sampler != GESSO_SAMPLER_CONFIDENCE_THRESHOLD &&
-        o->diffusion_sampler != GESSO_SAMPLER_ENTROPY_BOUND)
-        return error_set(err, GESSO_INVALID, "diffusion_sampler %d is unknown", (int)o->diffusion_sampler);
-    TRY(check_real("diffusion_threshold", o->diffusion_threshold, 0, 1, err));
-    TRY(check_real("entropy_bound", o->entropy_bound, 0, INFINITY, err));
-    TRY(check_real("confidence_threshold", o->confidence_threshold, 0, INFINITY, err));
-    TRY(check_real("t_max", o->t_max, 0.01f, 100, err));
-    TRY(check_real("t_min", o->t_min, 0, o->t_max, err));
-    TRY(check_count("max_denoising_steps", o->max_denoising_steps, 1, STEPS_MAX, err));
-    TRY(check_count("max_canvas_length", o->max_canvas_length, 1, m->canvas_length, err));
-    TRY(check_count("min_canvas_length", o->min_canvas_length, 1, m->canvas_length, err));
-    TRY(check_count("max_repairs", o->max_repairs, 0, REPAIRS_MAX, err));
-    return check_count("empty_retries", o->empty_retries, 0, 64, err);
-}
-
-gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
-                           gesso_error *err) {
+gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *o, decoder **out, gesso_error *err) {
     static const decoder_ops ops = {plan, absorb, free_diffusion};
-    TRY(check_settings(m, options, err));
+    TRY(check_canvas("max_canvas_length", o->max_canvas_length, m, err));
+    TRY(check_canvas("min_canvas_length", o->min_canvas_length, m, err));
+    if (o->t_min > o->t_max)
+        return error_set(err, GESSO_INVALID, "t_min must be at most t_max, which is %g, not %g", o->t_max, o->t_min);
     diffusion *self = calloc(1, sizeof *self);
     if (!self) return error_no_memory(err);
-    const size_t widest = options->full_canvas ? m->canvas_length : options->max_canvas_length;
-    const size_t most_steps = options->max_denoising_steps * (options->max_repairs + 1);
-    const size_t top_count = size_min(options->top_logprobs, GESSO_TOP_LOGPROBS_MAX);
+    const size_t longest = o->full_canvas ? m->canvas_length : o->max_canvas_length;
+    const size_t most_steps = o->max_denoising_steps * (o->max_repairs + 1);
     const size_t position_bytes =
-        5 * sizeof(int32_t) + sizeof(row_choice) + sizeof(ranked_position) + top_count * sizeof(gesso_logprob);
-    *self = (diffusion){.base = {.ops = &ops, .kind_bytes = widest * position_bytes + most_steps * sizeof(float)},
-                        .stream = random_seed(options->seed),
-                        .retries_left = options->empty_retries,
-                        .widest = widest,
-                        .canvas = calloc(widest, sizeof *self->canvas),
-                        .best = calloc(widest, sizeof *self->best),
-                        .noise = calloc(widest, sizeof *self->noise),
-                        .settled = calloc(widest, sizeof *self->settled),
-                        .choices = calloc(widest, sizeof *self->choices),
-                        .ranking = calloc(widest, sizeof *self->ranking),
+        5 * sizeof(int32_t) + sizeof(row_choice) + sizeof(ranked_position) + o->top_logprobs * sizeof(gesso_logprob);
+    *self = (diffusion){.base = {.ops = &ops, .kind_bytes = longest * position_bytes + most_steps * sizeof(float)},
+                        .options = {.sampler = o->diffusion_sampler,
+                                    .temperature = o->temperature < TEMPERATURE_MIN ? 0 : o->temperature,
+                                    .t_min = o->t_min,
+                                    .t_max = o->t_max,
+                                    .diffusion_threshold = o->diffusion_threshold,
+                                    .entropy_bound = o->entropy_bound,
+                                    .confidence_threshold = o->confidence_threshold,
+                                    .max_steps = o->max_denoising_steps,
+                                    .stability_threshold = o->stability_threshold,
+                                    .max_repairs = o->max_repairs,
+                                    .min_canvas = o->full_canvas ? longest : o->min_canvas_length,
+                                    .max_canvas = longest,
+                                    .drafts = o->drafts},
+                        .stream = random_seed(o->seed),
+                        .retries_left = o->empty_retries,
+                        .canvas = calloc(longest, sizeof *self->canvas),
+                        .best = calloc(longest, sizeof *self->best),
+                        .noise = calloc(longest, sizeof *self->noise),
+                        .settled = calloc(longest, sizeof *self->settled),
+                        .choices = calloc(longest, sizeof *self->choices),
+                        .ranking = calloc(longest, sizeof *self->ranking),
                         .step_ms = calloc(most_steps, sizeof *self->step_ms),
-                        .logprobs = calloc(widest, sizeof *self->logprobs),
-                        .top = calloc(widest * top_count + 1, sizeof *self->top)};
+                        .logprobs = calloc(longest, sizeof *self->logprobs),
+                        .top = calloc(longest * o->top_logprobs + 1, sizeof *self->top)};
     if (!self->canvas || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||
         !self->step_ms || !self->logprobs || !self->top) {
         free_diffusion(&self->base);

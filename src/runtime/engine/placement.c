@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-#include "base/size.h"
+#include "base/settings/table.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/scheduler.h"
 
@@ -13,7 +13,6 @@ enum {
     SHORT_TEXT_TOKENS = 8,   /* there is room for a pass full of texts this short */
     SHORT_READ_TOKENS = 128, /* or on a diffusion model, of prompts and canvases */
     ROWS_LEAST = 16,         /* a probe of an autoregressive model is never split */
-    CHUNK_ROWS_MAX = 1 << 16,
 };
 
 static double gigabytes(size_t bytes) { return (double)bytes / 1e9; }
@@ -109,16 +108,7 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
 }
 
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {
-    if (o->precision != GESSO_PRECISION_FAST && o->precision != GESSO_PRECISION_EXACT)
-        return error_set(err, GESSO_INVALID, "precision %d is unknown", (int)o->precision);
-    if ((unsigned)o->activations > GESSO_ACTIVATIONS_INT8)
-        return error_set(err, GESSO_INVALID, "activations %d is unknown", (int)o->activations);
-    if ((unsigned)o->fetch_images > GESSO_FETCH_ANY)
-        return error_set(err, GESSO_INVALID, "fetch_images %d is unknown", (int)o->fetch_images);
-    if (o->context > CONFIG_SIZE_MAX)
-        return error_set(err, GESSO_INVALID, "the context may be at most %d tokens", CONFIG_SIZE_MAX);
-    if (o->prefill_step_size > CHUNK_ROWS_MAX)
-        return error_set(err, GESSO_INVALID, "prefill_step_size may be at most %d", CHUNK_ROWS_MAX);
+    TRY(settings_check(&model_settings, o, 0, err));
     if (o->max_requests > REQUESTS_MAX)
         return error_set(err, GESSO_INVALID, "max_requests may be at most %d", REQUESTS_MAX);
     return GESSO_OK;

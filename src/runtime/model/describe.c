@@ -2,11 +2,10 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/size.h"
+#include "base/settings/table.h"
 #include "runtime/model/cache_scheme.h"
 #include "runtime/model/families/families.h"
 #include "runtime/model/plan.h"
-#include "runtime/sample/sampler.h"
 
 static const struct {
     const char *model_type;
@@ -75,39 +74,35 @@ static void read_suppressed(config c, model *m) {
 
 static void read_autoregressive_defaults(config c, gesso_request_options *d) {
     d->temperature = config_flag(c, "do_sample", true) ? config_real(c, "temperature", 0.7f) : 0;
-    d->top_p = config_real(c, "top_p", 0);
-    d->top_k = config_count(c, "top_k", 0);
-    d->min_p = config_real(c, "min_p", 0);
-    d->repetition_penalty = config_real(c, "repetition_penalty", 0);
+    d->top_p = config_real(c, "top_p", d->top_p);
+    d->top_k = config_count(c, "top_k", d->top_k);
+    d->min_p = config_real(c, "min_p", d->min_p);
+    d->repetition_penalty = config_real(c, "repetition_penalty", d->repetition_penalty);
     /* A checkpoint's own penalty was tuned under transformers, which has no window. */
     if (d->repetition_penalty != 0 && d->repetition_penalty != 1) d->repetition_context_size = 0;
 }
 
-/* Where the config is silent, these are transformers' values, which has no other sampler or temperature. */
+/* transformers has only the entropy-bound sampler, and always draws at a temperature of 1. */
 static void read_diffusion_defaults(config c, size_t canvas_length, gesso_request_options *d) {
     const config sampler_config = config_section(c, "sampler_config");
     const char *name = config_text(sampler_config, "_cls_name", "EntropyBoundSamplerConfig");
     if (strcmp(name, "EntropyBoundSamplerConfig") != 0)
         fail_once(c.fault, GESSO_UNSUPPORTED, "%s: the sampler \"%s\" is not supported", c.file, name);
-    d->diffusion_sampler = GESSO_SAMPLER_ENTROPY_BOUND;
     d->temperature = 1;
-    d->entropy_bound = config_real(sampler_config, "entropy_bound", 0.1f);
-    d->max_denoising_steps = config_size(c, "max_denoising_steps", 48);
-    d->t_min = config_real(c, "t_min", 0.4f);
-    d->t_max = config_real(c, "t_max", 0.8f);
-    d->stability_threshold = config_count(c, "stability_threshold", 1);
-    d->confidence_threshold = config_real(c, "confidence_threshold", 0.005f);
-
-    d->diffusion_threshold = 0.9f;
+    d->entropy_bound = config_real(sampler_config, "entropy_bound", d->entropy_bound);
+    d->max_denoising_steps = config_size(c, "max_denoising_steps", d->max_denoising_steps);
+    d->t_min = config_real(c, "t_min", d->t_min);
+    d->t_max = config_real(c, "t_max", d->t_max);
+    d->stability_threshold = config_count(c, "stability_threshold", d->stability_threshold);
+    d->confidence_threshold = config_real(c, "confidence_threshold", d->confidence_threshold);
     d->max_canvas_length = canvas_length;
-    d->min_canvas_length = size_min(64, canvas_length);
-    d->max_repairs = 4;
-    d->empty_retries = 2;
+    d->min_canvas_length = size_min(d->min_canvas_length, canvas_length);
 }
 
 static void read_defaults(config c, model *m) {
     m->defaults = (gesso_request_options){.size = sizeof m->defaults};
-    sampler_defaults(&m->defaults);
+    settings_defaults(&sampling_settings, &m->defaults);
+    settings_defaults(&diffusion_settings, &m->defaults);
     read_suppressed(c, m);
     if (m->kind == GESSO_MODEL_DIFFUSION)
         read_diffusion_defaults(c, m->canvas_length, &m->defaults);

@@ -9,9 +9,7 @@ typedef struct sampler sampler;
 /* Dividing by less would overflow, and could only ever pick the best token. */
 #define TEMPERATURE_MIN 1e-6f
 
-/* Sets the sampling members whose default is not 0. */
-void sampler_defaults(gesso_request_options *options);
-
+/* The options have passed settings_check. This checks the rules that span several values. */
 gesso_status sampler_new(const gesso_request_options *options, size_t vocabulary, sampler **out, gesso_error *err);
 void sampler_free(sampler *s); /* accepts NULL */
 /* The memory that it has touched. */

@@ -3,57 +3,10 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "base/size.h"
 
 /* ---- HLG ---- */
 
-void tone_defaults(gesso_request_options *o) {
-    o->hlg_width = o->hlg_shoulder = 4;
-    o->hlg_toe = o->hlg_pivot_offset = 6;
-    o->hlg_window = 10;
-    o->hlg_x_m = 0.55f;
-    o->hlg_y_m = 0.5f;
-    o->hlg_x_floor = 0.2f;
-    o->hlg_y_floor = 0.18f;
-    o->hlg_p = 2;
-    o->hlg_s_m = 0.7f;
-    o->hlg_shoulder_a = 0.35f;
-    o->hlg_target_gap = 15;
-    o->hlg_ref_gap = 4;
-}
-
-static gesso_status check_members(const gesso_request_options *o, gesso_error *err) {
-    enum { ANY, NOT_NEGATIVE, POSITIVE };
-    static const char *const expected[] = {"finite", "0 or more", "above 0"};
-#define MEMBER(name, sign)                                                                                             \
-    { #name, o->hlg_##name, sign }
-    const struct {
-        const char *name;
-        float value;
-        int sign;
-    } members[] = {
-        MEMBER(gain, NOT_NEGATIVE),   MEMBER(width, NOT_NEGATIVE),
-        MEMBER(shoulder, ANY),        MEMBER(toe, ANY),
-        MEMBER(pivot_offset, ANY),    MEMBER(lw, NOT_NEGATIVE),
-        MEMBER(window, POSITIVE),     MEMBER(max_brightness, NOT_NEGATIVE),
-        MEMBER(x_m, POSITIVE),        MEMBER(y_m, POSITIVE),
-        MEMBER(x_floor, POSITIVE),    MEMBER(y_floor, POSITIVE),
-        MEMBER(p, POSITIVE),          MEMBER(s_m, POSITIVE),
-        MEMBER(shoulder_a, POSITIVE), MEMBER(target_gap, POSITIVE),
-        MEMBER(ref_gap, POSITIVE),
-    };
-#undef MEMBER
-    for (size_t i = 0; i < COUNT(members); i++) {
-        const float value = members[i].value;
-        if (isfinite(value) && (members[i].sign == ANY || value > 0 || (members[i].sign == NOT_NEGATIVE && value == 0)))
-            continue;
-        return error_set(err, GESSO_INVALID, "hlg.%s must be %s, not %g", members[i].name, expected[members[i].sign],
-                         value);
-    }
-    if ((unsigned)o->hlg_mode > GESSO_HLG_SHAPER)
-        return error_set(err, GESSO_INVALID, "hlg.mode %d is unknown", (int)o->hlg_mode);
-    if ((unsigned)o->hlg_pivot > GESSO_PIVOT_MEDIAN)
-        return error_set(err, GESSO_INVALID, "hlg.pivot %d is unknown", (int)o->hlg_pivot);
+static gesso_status check_shaper_points(const gesso_request_options *o, gesso_error *err) {
     if (!(o->hlg_x_floor < o->hlg_x_m && o->hlg_x_m < 1))
         return error_set(err, GESSO_INVALID, "hlg.x_m must lie between hlg.x_floor, %g, and 1, not at %g",
                          o->hlg_x_floor, o->hlg_x_m);
@@ -91,7 +44,7 @@ gesso_status tone_from_hlg(const gesso_request_options *o, tone_curve *out, gess
                                       [GESSO_HLG_EOTF] = TONE_EOTF,
                                       [GESSO_HLG_PIPELINE] = TONE_PIPELINE,
                                       [GESSO_HLG_SHAPER] = TONE_SHAPER};
-    TRY(check_members(o, err));
+    TRY(check_shaper_points(o, err));
     const tone_kind kind = kinds[o->hlg_mode];
     const double lw = o->hlg_lw ? o->hlg_lw : kind == TONE_SHAPER ? 1200 : 1000;
     *out = (tone_curve){.kind = kind,

@@ -27,9 +27,7 @@ typedef struct {
     tone_knot knots[GESSO_CURVE_POINTS_MAX];
 } tone_curve;
 
-/* Sets the hlg_ members to their defaults. */
-void tone_defaults(gesso_request_options *options);
-/* Both check the options that they read, and name the one at fault as a request spells it. */
+/* The options have passed settings_check. Both check the rules that span several values. */
 gesso_status tone_from_hlg(const gesso_request_options *options, tone_curve *out, gesso_error *err);
 gesso_status tone_from_points(const gesso_curve_point *points, size_t count, tone_curve *out, gesso_error *err);
 

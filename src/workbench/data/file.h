@@ -2,7 +2,7 @@
  * rules. Errors name `file:line`. One thread at a time may use a file. */
 #pragma once
 
-#include "base/buffer.h"
+#include "base/settings/table.h"
 #include "workbench/data/columns.h"
 
 typedef enum { DATA_AUTO, DATA_JSON, DATA_CSV, DATA_LINES, DATA_TEXT } data_format;
@@ -13,6 +13,8 @@ typedef struct {
     data_format format;
     column_names columns;
 } data_options;
+
+extern const setting_table data_settings; /* over data_options */
 
 typedef struct {
     size_t line;

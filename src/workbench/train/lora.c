@@ -29,7 +29,7 @@ static bool is_target(const train_options *o, const char *name) {
 static float scale_at(const train_options *o, size_t rank) { return o->scale / (o->rs_lora ? sqrtf((float)rank) : 1); }
 
 static gesso_status add_pair(lora *l, const model *m, const module *from, const train_options *o, gesso_error *err) {
-    const bool by_bits = o->rank_by_bits && from->stored->format != WEIGHT_FLOAT;
+    const bool by_bits = o->rank_scaling == RANK_BY_BITS && from->stored->format != WEIGHT_FLOAT;
     const size_t rank =
         by_bits ? size_min(size_max(2, div_up(o->rank * from->stored->bits, 4)), LORA_RANK_MAX) : o->rank;
     if (!ARRAY_RESERVE(l->pairs, l->capacity, l->count + 1)) return error_no_memory(err);
@@ -119,7 +119,7 @@ static gesso_status warm_start(lora *l, const model *m, const char *folder, gess
 }
 
 gesso_status lora_init(lora *l, const model *m, const train_options *o, gesso_error *err) {
-    l->layers = o->layers ? size_min(o->layers, m->text.layer_count) : m->text.layer_count;
+    l->layers = o->num_layers ? size_min(o->num_layers, m->text.layer_count) : m->text.layer_count;
     l->first_layer = m->text.layer_count - l->layers;
     l->rank = o->rank;
     l->scale = scale_at(o, o->rank);
@@ -128,7 +128,7 @@ gesso_status lora_init(lora *l, const model *m, const train_options *o, gesso_er
     if (!(l->values = calloc(2 * l->floats, sizeof(float)))) return error_no_memory(err);
     l->gradients = l->values + l->floats;
     draw(l, o->seed);
-    return o->warm_start ? warm_start(l, m, o->warm_start, err) : GESSO_OK;
+    return o->warm_start_adapter ? warm_start(l, m, o->warm_start_adapter, err) : GESSO_OK;
 }
 
 void lora_free(lora *l) {

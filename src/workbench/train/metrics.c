@@ -27,7 +27,7 @@ gesso_status metrics_log_open(metrics_log *log, const train_request *r, const tr
     json_t *meta =
         json_pack("{ss sI ss so sI so sI sI sI so so}", "type", "meta", "t", clock_epoch_ms(), "method",
                   train_method_names[o->method], "model", text_json(r->model_name), "iters", (json_int_t)o->iters,
-                  "learning_rate", float_json(o->learning_rate), "max_seq_length", (json_int_t)o->max_length,
+                  "learning_rate", float_json(o->learning_rate), "max_seq_length", (json_int_t)o->max_seq_length,
                   "batch_size", (json_int_t)o->batch_size, "rank", (json_int_t)o->rank, "scale", float_json(o->scale),
                   "adapter_path", text_json(r->final_folder ? r->final_folder : r->folder));
     const gesso_status status = write_line(log, meta, err);

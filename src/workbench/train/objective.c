@@ -94,7 +94,7 @@ static void add_example(objective *o, const minibatch *b, size_t index) {
                        add_side(o, at.width, at.width, NULL));
             continue;
         }
-        const bool with_prompt = o->options->method == METHOD_ORPO && o->options->orpo_scores_prompt && !side;
+        const bool with_prompt = o->options->method == METHOD_ORPO && o->options->sft_scope == SCOPE_FULL && !side;
         const size_t rows = s->length - 1, response = s->length - s->prompt, outputs = with_prompt ? rows : response;
         memcpy(add_span(o, (span){.rows = rows, .outputs = outputs}, false), ids, rows * sizeof *ids);
         const bool *learned = b->data->learned + s->first + s->length - outputs;
@@ -130,7 +130,7 @@ gesso_status objective_run(objective *o, const minibatch *b, tally *out, gesso_e
     for (size_t next = 0; next < b->count && !(b->stop && b->stop(b->context));) {
         next = pack(o, b, next);
         if (o->options->method == METHOD_DPO) TRY(network_forward(o->net, &o->pass, o->reference, err));
-        o->pass.with = (adaptation){o->adapter, b->learn ? o->options->dropout : 0,
+        o->pass.with = (adaptation){o->adapter, b->learn ? o->options->lora_dropout : 0,
                                     threefry(b->key, (uint32_t)next, KEY_DROPOUT).first};
         o->pass.for_gradient = b->learn;
         TRY(network_forward(o->net, &o->pass, o->logprobs, err));

@@ -7,10 +7,12 @@
 #define EPSILON 1e-8f
 
 float learning_rate_at(const train_options *o, size_t step) {
-    const size_t ramp = size_max(o->warmup, 1);
+    if (o->method == METHOD_SFT) return o->learning_rate;
+    const bool dpo = o->method == METHOD_DPO;
+    const size_t warmup = dpo ? o->dpo_warmup_iters : o->orpo_warmup_iters, ramp = size_max(warmup, 1);
     if (step < ramp) return o->learning_rate * (float)(step + 1) / (float)ramp;
-    if (!o->cosine) return o->learning_rate;
-    const double done = fmin(1, (double)(step - ramp) / (double)(size_max(o->iters, o->warmup + 1) - o->warmup));
+    if ((dpo ? o->dpo_lr_schedule : o->orpo_lr_schedule) == SCHEDULE_CONSTANT) return o->learning_rate;
+    const double done = fmin(1, (double)(step - ramp) / (double)(size_max(o->iters, warmup + 1) - warmup));
     return (float)(o->learning_rate * (0.1 + 0.45 * (1 + cos(M_PI * done))));
 }
 
@@ -39,12 +41,12 @@ static void update_run(const lora *l, float *moments, size_t first, size_t end, 
 
 void adamw_step(lora *l, float *moments, const train_options *o, size_t step, double norm) {
     const float rate = learning_rate_at(o, step);
-    const update u = {.clip = o->clip_norm && norm > o->clip_norm ? (float)(o->clip_norm / norm) : 1,
+    const update u = {.clip = o->grad_clip_norm && norm > o->grad_clip_norm ? (float)(o->grad_clip_norm / norm) : 1,
                       .decay = o->weight_decay,
                       .mean_gain = (float)(1 / (1 - pow(BETA_1, (double)step + 1))),
                       .root_gain = (float)(1 / sqrt(1 - pow(BETA_2, (double)step + 1)))};
     for (const lora_pair *p = l->pairs; p < l->pairs + l->count; p++) {
         update_run(l, moments, p->a, p->b, rate, u);
-        update_run(l, moments, p->b, p->end, rate * o->b_rate_ratio, u);
+        update_run(l, moments, p->b, p->end, rate * o->lora_plus_ratio, u);
     }
 }

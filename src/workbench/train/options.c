@@ -3,147 +3,113 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/size.h"
 #include "runtime/backend/backend.h"
 #include "runtime/checkpoint/config.h"
 
-enum { STEP_ROWS_MAX = 1 << 16, LENGTH_MAX = 1 << 16 };
+enum { STEP_ROWS_MAX = 1 << 16 };
 enum { EVALUATIONS = 10 }; /* of a long run; every 50 steps, they would take longer than the training */
 
 const char *const train_method_names[] = {"sft", "dpo", "orpo"};
 
-typedef struct {
-    config c;
-    json_t *unread;
-} reader;
+#define FIELD(member) SETTING_FIELD(train_options, member)
+#define RESUMABLE(member) .resumable = true, FIELD(member)
 
-static const char *take(reader *r, const char *key) {
-    json_object_del(r->unread, key);
-    return key;
+/* A resumed run may change max_seq_length, and the columns, since the tokens that they give are compared. */
+static const setting option_rows[] = {
+    {"method", SETTING_ENUM, FIELD(method), "sft|dpo|orpo",
+     "sft imitates replies; dpo and orpo learn preferences, but not for diffusion", .label = "Method"},
+    {"epochs", SETTING_FLOAT, RESUMABLE(epochs), "N",
+     "passes over the data; default: 1, but at least 100 steps (diffusion: 200)", .least = ABOVE_ZERO,
+     .label = "Epochs"},
+    {"iters", SETTING_INT, RESUMABLE(iters), "N", "optimizer steps, in place of epochs", .least = 1,
+     .most = CONFIG_SIZE_MAX, .label = "Steps"},
+    {"learning-rate", SETTING_FLOAT, FIELD(learning_rate), "RATE", "default: 2e-4; diffusion 1e-4, dpo 5e-5, orpo 1e-5",
+     .label = "Learning rate"},
+    {"batch-size", SETTING_INT, FIELD(batch_size), "N", "rows that may share a pass", .initial = 1, .least = 1,
+     .label = "Batch size"},
+    {"grad-accumulation-steps", SETTING_INT, FIELD(grad_accumulation_steps), "N", "batches in a step", .initial = 1,
+     .least = 1},
+    {"max-seq-length", SETTING_INT, RESUMABLE(max_seq_length), "N", "longer rows are truncated", .initial = 512,
+     .least = 2, .most = 65536, .label = "Max sequence length"},
+    {"seed", SETTING_SEED, FIELD(seed), "N", "default: 0"},
+    {"rank", SETTING_INT, FIELD(rank), "N", "of the adapter", .initial = 8, .least = 1, .most = LORA_RANK_MAX,
+     .label = "LoRA rank"},
+    {"scale", SETTING_FLOAT, FIELD(scale), "S", "of the LoRA delta; default: 1, or 8 for a diffusion model",
+     .least = ABOVE_ZERO, .label = "LoRA scale"},
+    {"rs-lora", SETTING_BOOL, FIELD(rs_lora), NULL, "divide the scale by the square root of the rank"},
+    {"rank-scaling", SETTING_ENUM, FIELD(rank_scaling), "constant|by_bits",
+     "by_bits sets a quantized module's rank by its bits"},
+    {"target-modules", SETTING_NAMES, FIELD(target_modules), "NAME,...",
+     "default: the projections of attention and the MLP"},
+    {"num-layers", SETTING_LIMIT, FIELD(num_layers), "N", "adapt only this many last layers; default: all",
+     .label = "LoRA layers"},
+    {"lora-dropout", SETTING_FLOAT, FIELD(lora_dropout), "P", "on the adapter's input; default: 0", .most = 1},
+    {"lora-plus-ratio", SETTING_FLOAT, FIELD(lora_plus_ratio), "R", "B's learning rate over A's", .initial = 1},
+    {"weight-decay", SETTING_FLOAT, FIELD(weight_decay), "D", "of AdamW", .initial = 0.01},
+    {"grad-clip-norm", SETTING_FLOAT, FIELD(grad_clip_norm), "N", "0 turns clipping off", .initial = 1},
+    {"warm-start-adapter", SETTING_TEXT, RESUMABLE(warm_start_adapter), "DIR", "start from this adapter's weights"},
+    {"dpo-beta", SETTING_FLOAT, FIELD(dpo_beta), "B", "the scale of DPO's margin", .initial = 0.1},
+    {"dpo-warmup-iters", SETTING_INT, FIELD(dpo_warmup_iters), "N", "default: 0"},
+    {"dpo-lr-schedule", SETTING_ENUM, FIELD(dpo_lr_schedule), "cosine|constant", "after the warm-up"},
+    {"orpo-lambda", SETTING_FLOAT, FIELD(orpo_lambda), "L", "the weight of the odds ratio", .initial = 0.1},
+    {"orpo-warmup-iters", SETTING_INT, FIELD(orpo_warmup_iters), "N", "default: 0"},
+    {"orpo-lr-schedule", SETTING_ENUM, FIELD(orpo_lr_schedule), "cosine|constant", "after the warm-up"},
+    {"sft-scope", SETTING_ENUM, FIELD(sft_scope), "full|response", "the tokens of ORPO's likelihood term"},
+    {"steps-per-report", SETTING_INT, RESUMABLE(steps_per_report), "N", "between reports", .initial = 10, .least = 1},
+    {"steps-per-eval", SETTING_INT, RESUMABLE(steps_per_eval), "N",
+     "default: 50; without --iters, a tenth of a long run", .least = 1},
+    {"val-max-examples", SETTING_INT, RESUMABLE(val_max_examples), "N", "rows to validate on", .initial = 256,
+     .least = 1},
+    {"checkpoint-seconds", SETTING_FLOAT, RESUMABLE(checkpoint_seconds), "S",
+     "between the checkpoints that --resume goes on from", .initial = 60},
+    {"save-checkpoints", SETTING_BOOL, RESUMABLE(save_checkpoints), NULL,
+     "keep the adapter as it is at each evaluation"},
+};
+const setting_table train_settings = SETTING_TABLE("Training", option_rows);
+
+static bool has_field(const setting_table *table, const char *field) {
+    FOR_EACH_SETTING (row, table)
+        if (strcmp(row->field, field) == 0) return true;
+    return false;
 }
 
-static size_t positive(reader *r, const char *key, size_t fallback) {
-    return config_size(r->c, take(r, key), fallback);
-}
-static float real(reader *r, const char *key, float fallback) { return config_real(r->c, take(r, key), fallback); }
-static bool flag(reader *r, const char *key) { return config_flag(r->c, take(r, key), false); }
-
-static void require(reader *r, bool holds, const char *key, const char *wanted) {
-    if (!holds) fail_once(r->c.fault, GESSO_INVALID, "%s: \"%s\" must be %s", r->c.file, key, wanted);
-}
-
-/* Whether it is the second of two words, of which the first is the default. */
-static bool is_other(reader *r, const char *key, const char *usual, const char *other) {
-    const char *word = config_text(r->c, take(r, key), usual);
-    if (strcmp(word, usual) != 0 && strcmp(word, other) != 0)
-        fail_once(r->c.fault, GESSO_INVALID, "%s: \"%s\" must be %s or %s", r->c.file, key, usual, other);
-    return strcmp(word, other) == 0;
-}
-
-static void read_method(reader *r, bool diffusion, train_options *o) {
-    static const float rates[] = {[METHOD_SFT] = 2e-4f, [METHOD_DPO] = 5e-5f, [METHOD_ORPO] = 1e-5f};
-    const char *name = config_text(r->c, take(r, "method"), "sft");
-    while (o->method < METHOD_ORPO && strcmp(name, train_method_names[o->method]) != 0) o->method++;
-    require(r, strcmp(name, train_method_names[o->method]) == 0, "method", "sft, dpo or orpo");
+/* The rules that a row's range cannot express. */
+static gesso_status check_together(const train_options *o, bool diffusion, gesso_error *err) {
     if (diffusion && o->method != METHOD_SFT)
-        fail_once(r->c.fault, GESSO_UNSUPPORTED,
-                  "%s needs a model that predicts the next token; a diffusion model takes sft", name);
-    o->learning_rate = real(r, "learning_rate", diffusion ? 1e-4f : rates[o->method]);
-    o->dpo_beta = real(r, "dpo_beta", 0.1f);
-    o->orpo_lambda = real(r, "orpo_lambda", 0.1f);
-    o->orpo_scores_prompt = !is_other(r, "sft_scope", "full", "response");
-    static const char *const schedules[][2] = {[METHOD_DPO] = {"dpo_lr_schedule", "dpo_warmup_iters"},
-                                               [METHOD_ORPO] = {"orpo_lr_schedule", "orpo_warmup_iters"}};
-    for (train_method m = METHOD_DPO; m <= METHOD_ORPO; m++) {
-        const bool cosine = !is_other(r, schedules[m][0], "cosine", "constant");
-        const size_t warmup = config_count(r->c, take(r, schedules[m][1]), 0);
-        if (m != o->method) continue;
-        o->cosine = cosine;
-        o->warmup = warmup;
-    }
-}
-
-static void read_adapter(reader *r, bool diffusion, train_options *o) {
-    o->rank = positive(r, "rank", 8);
-    require(r, o->rank <= LORA_RANK_MAX, "rank", "at most 512");
-    o->scale = real(r, "scale", diffusion ? 8 : 1);
-    require(r, o->scale > 0, "scale", "above 0");
-    o->rs_lora = flag(r, "rs_lora");
-    o->rank_by_bits = is_other(r, "rank_scaling", "constant", "by_bits");
-    o->dropout = real(r, "lora_dropout", 0);
-    require(r, o->dropout < 1, "lora_dropout", "below 1");
-    o->warm_start = config_text(r->c, take(r, "warm_start_adapter"), NULL);
-    require(r, !o->warm_start || *o->warm_start, "warm_start_adapter", "a folder's name");
-    if (json_integer_value(json_member(r->c.object, take(r, "num_layers"))) != -1)
-        o->layers = config_count(r->c, "num_layers", 0);
-
-    const json_t *names = o->target_modules = json_member(r->c.object, take(r, "target_modules"));
-    bool valid = !names || json_array_size(names);
-    for (size_t i = 0; i < json_array_size(names); i++) valid = valid && json_string_length(json_array_get(names, i));
-    require(r, valid, "target_modules", "a list of names, such as [\"q_proj\", \"v_proj\"]");
-}
-
-static void read_columns(reader *r, data_options *o) {
-    static const char *const formats[] = {"auto", "json", "csv", "lines", "text"};
-    const char *format = config_text(r->c, take(r, "data_format"), formats[DATA_AUTO]);
-    while (o->format < DATA_TEXT && strcmp(format, formats[o->format]) != 0) o->format++;
-    require(r, strcmp(format, formats[o->format]) == 0, "data_format", "auto, json, csv, lines or text");
-    for (column_role role = 0; role < COLUMN_ROLES; role++) {
-        char key[32];
-        snprintf(key, sizeof key, "%s_column", column_role_name(role));
-        o->columns.of[role] = config_text(r->c, take(r, key), NULL);
-    }
-}
-
-/* 0 if it is not given. */
-static size_t optional(reader *r, const char *key) { return config_has(r->c, take(r, key)) ? positive(r, key, 0) : 0; }
-
-static void read_steps(reader *r, train_options *o) {
-    o->iters = optional(r, "iters");
-    o->epochs = real(r, "epochs", 0);
-    require(r, o->epochs || !config_has(r->c, "epochs"), "epochs", "above 0");
-    require(r, !o->epochs || !o->iters, "epochs", "left out if \"iters\" is given");
-    o->batch_size = positive(r, "batch_size", 1);
-    o->accumulation = positive(r, "grad_accumulation_steps", 1);
-    require(r, o->batch_size * o->accumulation <= STEP_ROWS_MAX, "batch_size",
-            "at most 65536, times grad_accumulation_steps");
-    o->max_length = positive(r, "max_seq_length", 512);
-    require(r, o->max_length >= 2 && o->max_length <= LENGTH_MAX, "max_seq_length", "from 2 to 65536");
-    const json_t *seed = json_member(r->c.object, take(r, "seed"));
-    require(r, !seed || (json_is_integer(seed) && json_integer_value(seed) >= 0), "seed", "a whole number, 0 or more");
-    o->seed = (uint64_t)json_integer_value(seed);
-    o->weight_decay = real(r, "weight_decay", 0.01f);
-    o->clip_norm = real(r, "grad_clip_norm", 1);
-    o->b_rate_ratio = real(r, "lora_plus_ratio", 1);
-    o->steps_per_report = positive(r, "steps_per_report", 10);
-    o->steps_per_eval = optional(r, "steps_per_eval");
-    o->val_max_examples = positive(r, "val_max_examples", 256);
-    o->checkpoint_seconds = real(r, "checkpoint_seconds", 60);
-    o->save_checkpoints = flag(r, "save_checkpoints");
+        return error_set(err, GESSO_UNSUPPORTED, "%s needs an autoregressive model; a diffusion model takes sft",
+                         train_method_names[o->method]);
+    if (o->epochs && o->iters) return error_set(err, GESSO_INVALID, "epochs must be left out if iters is given");
+    if (o->batch_size * o->grad_accumulation_steps > STEP_ROWS_MAX)
+        return error_set(err, GESSO_INVALID, "batch_size times grad_accumulation_steps may be at most %d",
+                         STEP_ROWS_MAX);
+    if (o->lora_dropout == 1) return error_set(err, GESSO_INVALID, "lora_dropout must be below 1");
+    if (o->warm_start_adapter && !*o->warm_start_adapter)
+        return error_set(err, GESSO_INVALID, "warm_start_adapter must be a folder's name");
+    return GESSO_OK;
 }
 
 gesso_status train_options_read(const json_t *given, bool diffusion, train_options *out, gesso_error *err) {
-    first_error fault = {0};
-    reader r = {{given, "the options", &fault}, given ? json_copy((json_t *)given) : json_object()};
-    if (!r.unread) return error_no_memory(err);
+    static const float rates[] = {[METHOD_SFT] = 2e-4f, [METHOD_DPO] = 5e-5f, [METHOD_ORPO] = 1e-5f};
     *out = (train_options){0};
-    read_method(&r, diffusion, out);
-    read_adapter(&r, diffusion, out);
-    read_steps(&r, out);
-    read_columns(&r, &out->reading);
-    if (json_object_size(r.unread))
-        fail_once(&fault, GESSO_INVALID, "\"%.80s\" is no option of training",
-                  json_object_iter_key(json_object_iter(r.unread)));
-    json_decref(r.unread);
-    return fault.kind == GESSO_OK ? GESSO_OK : error_set(err, fault.kind, "%s", fault.message);
+    settings_defaults(&train_settings, out);
+    FOR_EACH_SETTING (row, &train_settings) TRY(setting_read(row, given, out, NULL, err));
+    FOR_EACH_SETTING (row, &data_settings) TRY(setting_read(row, given, &out->reading, NULL, err));
+    const char *key;
+    const json_t *value;
+    json_object_foreach ((json_t *)given, key, value)
+        if (!has_field(&train_settings, key) && !has_field(&data_settings, key))
+            return error_set(err, GESSO_INVALID, "\"%.80s\" is no option of training", key);
+    if (!json_member(given, "learning_rate")) out->learning_rate = diffusion ? 1e-4f : rates[out->method];
+    if (!out->scale) out->scale = diffusion ? 8 : 1;
+    return check_together(out, diffusion, err);
 }
 
-/* A few rows need more than one pass to be learned, so the default has a least number of steps. */
+/* A small data set needs more than one epoch to be learned, so the default has a minimum number of steps. */
 gesso_status train_options_plan(train_options *o, bool diffusion, size_t rows, gesso_error *err) {
     const bool counted = o->iters > 0;
     /* A float holds 0.1 as a little more, which must not add a step. */
     const double taken = ceil((o->epochs ? round(o->epochs * 1e6) : 1e6) * (double)rows / 1e6);
-    const double steps = ceil(taken / (double)(o->batch_size * o->accumulation));
+    const double steps = ceil(taken / (double)(o->batch_size * o->grad_accumulation_steps));
     if (!counted && steps > CONFIG_SIZE_MAX)
         return error_set(err, GESSO_INVALID, "%.0f steps are more than the %d that a run may have", steps,
                          CONFIG_SIZE_MAX);
@@ -152,17 +118,17 @@ gesso_status train_options_plan(train_options *o, bool diffusion, size_t rows, g
     return GESSO_OK;
 }
 
-/* The columns and the length limit need no check, as the tokens that they give are compared. */
-bool train_options_continue(const train_options *a, const train_options *b) {
-    const bool same_loss = a->method == b->method && a->dpo_beta == b->dpo_beta && a->orpo_lambda == b->orpo_lambda &&
-                           a->orpo_scores_prompt == b->orpo_scores_prompt;
-    const bool same_adapter =
-        a->rank == b->rank && a->scale == b->scale && a->rs_lora == b->rs_lora && a->rank_by_bits == b->rank_by_bits &&
-        a->layers == b->layers && a->dropout == b->dropout &&
-        (a->target_modules == b->target_modules || json_equal(a->target_modules, b->target_modules));
-    const bool same_steps = a->batch_size == b->batch_size && a->accumulation == b->accumulation &&
-                            a->seed == b->seed && a->learning_rate == b->learning_rate &&
-                            a->weight_decay == b->weight_decay && a->clip_norm == b->clip_norm &&
-                            a->b_rate_ratio == b->b_rate_ratio && a->cosine == b->cosine && a->warmup == b->warmup;
-    return same_loss && same_adapter && same_steps;
+static bool same_value(const setting *row, const void *a, const void *b) {
+    if (memcmp(a, b, setting_bytes(row)) == 0) return true;
+    return row->type == SETTING_NAMES && json_equal(*(json_t *const *)a, *(json_t *const *)b);
+}
+
+gesso_status train_options_check_resume(const train_options *before, const train_options *after, gesso_error *err) {
+    FOR_EACH_SETTING (row, &train_settings)
+        if (!row->resumable && !same_value(row, (const char *)before + row->offset, (const char *)after + row->offset))
+            return error_set(err, GESSO_INVALID,
+                             "the run was started with another %s; leave it out to resume, or start a new run with "
+                             "--warm-start-adapter",
+                             row->field);
+    return GESSO_OK;
 }

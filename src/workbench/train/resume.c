@@ -107,20 +107,13 @@ static void saved_close(saved_run *saved) {
 
 static gesso_status merge_options(json_t *options, const json_t *given, bool diffusion, gesso_error *err) {
     train_options before, after;
-    json_t *first = json_copy(options), *value;
+    json_t *first = json_copy(options); /* keeps alive what `before` borrows */
     gesso_status status = first ? train_options_read(first, diffusion, &before, err) : error_no_memory(err);
     if (json_member(given, "iters")) json_object_del(options, "epochs");
     if (json_member(given, "epochs")) json_object_del(options, "iters");
-    const char *key;
-    json_object_foreach ((json_t *)given, key, value) {
-        if (status == GESSO_OK && json_object_set(options, key, value) != 0) status = error_no_memory(err);
-        if (status == GESSO_OK) status = train_options_read(options, diffusion, &after, err);
-        if (status == GESSO_OK && !train_options_continue(&before, &after))
-            status = error_set(err, GESSO_INVALID,
-                               "the run was started with another %s; leave it out to resume, or start a new run with "
-                               "--warm-start-adapter",
-                               key);
-    }
+    if (status == GESSO_OK && given && json_object_update(options, (json_t *)given) != 0) status = error_no_memory(err);
+    if (status == GESSO_OK) status = train_options_read(options, diffusion, &after, err);
+    if (status == GESSO_OK) status = train_options_check_resume(&before, &after, err);
     json_decref(first);
     return status;
 }

@@ -79,7 +79,8 @@ static gesso_status check(training *t, bool with_data, gesso_error *err) {
     else if (!(t->given = r->options ? json_incref((json_t *)r->options) : json_object()))
         return error_no_memory(err);
     TRY(train_options_read(t->given, diffusion, &t->options, err));
-    if (t->resumes) t->options.warm_start = NULL; /* the checkpoint has the values, and that folder may be gone */
+    if (t->resumes)
+        t->options.warm_start_adapter = NULL; /* the checkpoint has the values, and that folder may be gone */
     if (with_data) TRY(training_data_open(r->data, &t->options.reading, &t->data, err));
     if (with_data) TRY(training_data_check_method(&t->data, t->options.method, err));
     TRY(output_check(r, t->options.save_checkpoints, err));
@@ -88,7 +89,7 @@ static gesso_status check(training *t, bool with_data, gesso_error *err) {
 
 static gesso_status read_file(const training *t, data_file *file, const spelling *how, example_list *out,
                               gesso_error *err) {
-    const size_t most = size_min(t->options.max_length, t->m->context);
+    const size_t most = size_min(t->options.max_seq_length, t->m->context);
     *out = (example_list){.sides = t->options.method == METHOD_SFT ? 1 : 2, .block = t->m->canvas_length};
     if (!file) return GESSO_OK;
     buffer line = {0};
@@ -150,7 +151,8 @@ static gesso_status make_state(training *t, gesso_error *err) {
 
 static void announce(training *t) {
     const train_options *o = &t->options;
-    const size_t rows = t->train.rows, step_rows = o->batch_size * o->accumulation, seen = o->iters * step_rows;
+    const size_t rows = t->train.rows, step_rows = o->batch_size * o->grad_accumulation_steps,
+                 seen = o->iters * step_rows;
     const backend *be = network_backend(t->goal.net);
     if (*be->passed_over) tell(t, "running on %s: %s", be->name, be->passed_over);
     char share[96];
@@ -234,7 +236,7 @@ static size_t row_at(training *t, size_t taken) {
 static gesso_status take_step(training *t, gesso_error *err) {
     const double start_ms = clock_ms();
     run_position *at = &t->at;
-    const size_t rows = t->options.batch_size * t->options.accumulation;
+    const size_t rows = t->options.batch_size * t->options.grad_accumulation_steps;
     t->step.count = 0;
     for (size_t i = 0; i < rows; i++) TRY(select_row(&t->step, &t->train, row_at(t, at->steps * rows + i), err));
     tally one;

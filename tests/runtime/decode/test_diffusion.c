@@ -150,12 +150,10 @@ static void test_bad_settings_are_named(void **state) {
         options.field = value;                                                                                         \
         CHECK_FAILS(try_start(&s, &options, &err), GESSO_INVALID, #field);                                             \
     } while (0)
-    REFUSED(temperature, NAN);
-    REFUSED(top_p, 1.5f);
     REFUSED(t_min, 0.9f);
-    REFUSED(max_denoising_steps, 0);
     REFUSED(max_canvas_length, WIDTH + 1);
-    REFUSED(entropy_bound, -1);
+    REFUSED(max_canvas_length, 0);
+    REFUSED(min_canvas_length, WIDTH + 1);
 }
 
 int main(void) {

@@ -30,18 +30,18 @@ static void compare(const json_t *example, const char *key, const float got[VOCA
 
 static sampler *sampler_for(const json_t *example) {
     const json_t *fields = json_member(example, "params");
-    gesso_request_options options = {.temperature = 1,
-                                     .seed = (uint64_t)json_integer_value(json_member(fields, "seed"))};
-    sampler_defaults(&options);
+    gesso_request_options options = {.seed = (uint64_t)json_integer_value(json_member(fields, "seed"))};
+    settings_defaults(&sampling_settings, &options);
+    options.temperature = 1;
     options.presence_context_size = options.frequency_context_size = 20; /* as the vectors assume */
     refusal refused = {0};
-    sampling_lists lists = {0};
+    setting_memory lists = {0};
     sampling_fields_read(&refused, fields, &options, &lists);
     CHECK(!refused.status, "%s", refused.cause.message);
     sampler *s;
     gesso_error err;
     CHECK_OK(sampler_new(&options, VOCABULARY, &s, &err));
-    sampling_lists_free(&lists);
+    setting_memory_free(&lists);
     return s;
 }
 

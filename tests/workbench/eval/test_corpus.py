@@ -88,7 +88,7 @@ def test_refusals(gesso, samples, tmp_path):
     assert "too few for one row of 512" in gesso.fails("perplexity", GEMMA, "--data-path", samples)
     assert "context" in gesso.fails("perplexity", GEMMA, *data, "--context", 8)
     assert "--data-path" in gesso.fails("kl", GEMMA, GEMMA, status=2)
-    assert "2 or more" in gesso.fails("perplexity", GEMMA, *data, "--sequence-length", 1, status=2)
+    assert "from 2 to" in gesso.fails("perplexity", GEMMA, *data, "--sequence-length", 1, status=2)
 
     other = shutil.copytree(GEMMA, tmp_path / "other")
     described = json.loads((other / "tokenizer.json").read_text(encoding="utf-8"))

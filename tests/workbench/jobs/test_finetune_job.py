@@ -58,7 +58,7 @@ def test_options_are_checked_at_submit(server, lesson):
         ({"data_dir": None}, "data_dir is required"),
         ({"model_dir": 7}, "model_dir must be a path"),
         ({"learning-rate": 1}, '"learning-rate" is no option'),
-        ({"iters": "9"}, '"iters" must be a whole number'),
+        ({"iters": "9"}, "iters must be a whole number"),
         ({"target_modules": "q_proj"}, "must be a list of names"),
         ({"target_modules": ["query"]}, 'is called "query"'),
         ({"method": "dpo"}, "dpo needs rows with"),

@@ -229,7 +229,7 @@ def test_a_default_run_sees_all_of_the_data(gesso, train, tmp_path):
     assert metrics_of(train(rows[:10], "--epochs", 0.1))[-1]["step"] == 1
     train(rows, "--iters", 2, "--batch-size", 3)
     assert "2 steps, which see only 6 of them" in train.result.err
-    assert '"epochs" must be left out' in train.fails(rows, "--epochs", 1, "--iters", 1, status=2)
+    assert "epochs must be left out" in train.fails(rows, "--epochs", 1, "--iters", 1, status=2)
 
 
 def test_every_block_of_a_long_reply_is_learned(train):
@@ -323,7 +323,7 @@ def test_refusals(gesso, train, tmp_path):
     assert "orpo needs rows with" in train.fails([LESSON], "--method", "orpo")
     assert "has no rows" in train.fails([])
     assert "experts and routers are not trained" in train.fails([LESSON], "--target-modules", "router.proj")
-    assert '"rank" must be at most 512' in train.fails([LESSON], "--rank", 513, status=2)
+    assert "--rank takes a whole number from 1 to 512" in train.fails([LESSON], "--rank", 513, status=2)
     assert "lower max_seq_length" in train.fails([LESSON], "--memory-budget", "1M")
     assert "is not finite" in train.fails([LESSON], "--learning-rate", 1e30, "--scale", 1e30)
     assert "has no train.jsonl" in gesso.fails("train", GEMMA, "--data", GEMMA)

@@ -158,15 +158,20 @@ void route_assistant(exchange *x) {
     for (size_t i = 0; i < json_array_size(tools); i++)
         json_array_set(tools, i, json_member(json_member(json_array_get(tools, i), "function"), "name"));
     const gesso_model_info *info = gesso_model_describe(served->model);
+    const bool diffusion = info->kind == GESSO_MODEL_DIFFUSION;
+    json_t *form = json_array();
+    settings_form(&sampling_settings, diffusion, &form);
+    if (diffusion) settings_form(&diffusion_settings, true, &form);
     /* clang-format off */
-    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so ss ss so sb sb sb so so*}}", "model",
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so ss ss so sb sb sb so so so*}}", "model",
         "name", text_json(served->name),
         "family", info->family,
         "device", info->device,
         "context", count_json(info->context),
-        "diffusion", info->kind == GESSO_MODEL_DIFFUSION,
+        "diffusion", diffusion,
         "images", info->image_tokens > 0,
         "thinks", gesso_model_supports(served->model, GESSO_FEATURE_THINKING, NULL) == GESSO_OK,
+        "settings", form,
         "tools", tools,
         "workspace", workspace ? text_json(workspace) : NULL));
     /* clang-format on */

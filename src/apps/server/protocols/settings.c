@@ -73,13 +73,17 @@ void settings_refuse_unsupported(refusal *r, const json_t *body) {
 
 /* ---- Constraints ---- */
 
+/* Takes over a block from malloc, until the generation ends. NULL, and a refusal, if memory has run out. */
+static void *keep(generation *g, void *block) {
+    if (!(block = setting_memory_keep(&g->lists, block))) refuse_no_memory(&g->refusal);
+    return block;
+}
+
 /* A string holds a schema's JSON, and NULL stands for any object. */
 static void set_schema(generation *g, const json_t *schema) {
-    free(g->lists.json_schema);
-    g->lists.json_schema = json_is_string(schema) ? strdup(json_string_value(schema))
-                           : schema               ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY)
-                                                  : strdup("{\"type\":\"object\"}");
-    if (!(g->options.json_schema = g->lists.json_schema)) refuse_no_memory(&g->refusal);
+    g->options.json_schema = keep(g, json_is_string(schema) ? strdup(json_string_value(schema))
+                                     : schema               ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY)
+                                                            : strdup("{\"type\":\"object\"}"));
 }
 
 void settings_read_format(generation *g, const json_t *object, const char *name) {
@@ -94,13 +98,6 @@ void settings_read_format(generation *g, const json_t *object, const char *name)
     set_schema(g, schema);
 }
 
-static void set_regex(generation *g, buffer *regex) {
-    free(g->lists.regex);
-    g->options.regex = g->lists.regex = regex->failed ? NULL : strdup(buffer_text(regex));
-    if (!g->options.regex) refuse_no_memory(&g->refusal);
-    buffer_free(regex);
-}
-
 static void read_choices(generation *g, const json_t *choices, const char *name) {
     buffer regex = {0};
     for (size_t i = 0; i < json_array_size(choices); i++) {
@@ -109,7 +106,8 @@ static void read_choices(generation *g, const json_t *choices, const char *name)
         if (i) buffer_append_byte(&regex, '|');
         regex_quote(&regex, json_string_value(text), json_string_length(text));
     }
-    set_regex(g, &regex);
+    g->options.regex = keep(g, regex.failed ? NULL : strdup(buffer_text(&regex)));
+    buffer_free(&regex);
 }
 
 /* vLLM's constraints: the members of `structured_outputs`, and their older names at the top. */
@@ -129,10 +127,7 @@ static void read_guides(generation *g) {
     if (r->status) return;
     if (schema || any_object) set_schema(g, schema);
     if (json_array_size(choices)) read_choices(g, choices, choice_name);
-    if (!has_regex) return;
-    buffer text = {0};
-    buffer_append_string(&text, regex);
-    set_regex(g, &text);
+    if (has_regex) g->options.regex = keep(g, strdup(regex));
 }
 
 /* ---- Sampling ---- */
@@ -150,12 +145,14 @@ static void read_seed(generation *g) {
         refuse_field(&g->refusal, "seed", "must be a whole number");
 }
 
+/* An empty list leaves the server's own stop ids in place. */
 static void read_stop_ids(generation *g) {
-    size_t count = 0;
-    g->stop_ids = field_token_ids(&g->refusal, g->body, "stop_token_ids", STOPS_MAX, &count);
-    if (!count) return;
-    g->options.stop_ids = g->stop_ids;
-    g->options.stop_id_count = count;
+    static const setting row = {.field = "stop_token_ids",
+                                .type = SETTING_IDS,
+                                .offset = offsetof(gesso_request_options, stop_ids),
+                                .most = STOPS_MAX};
+    if (json_array_size(field_array(&g->refusal, g->body, row.field)))
+        field_setting(&g->refusal, g->body, &row, &g->options, &g->lists);
 }
 
 void settings_read_stops(generation *g, const char *name) {
@@ -163,12 +160,9 @@ void settings_read_stops(generation *g, const char *name) {
     if (!given) return;
     const size_t count = json_is_array(given) ? json_array_size(given) : 1;
     if (count > STOPS_MAX) refuse_field(&g->refusal, name, "may list at most %d", STOPS_MAX);
-    if (g->refusal.status) return;
-    if (!(g->stop_strings = (const char **)calloc(count + 1, sizeof *g->stop_strings))) {
-        refuse_no_memory(&g->refusal);
-        return;
-    }
-    g->options.stop_strings = g->stop_strings;
+    const char **stops = g->refusal.status ? NULL : (const char **)keep(g, calloc(count + 1, sizeof *stops));
+    if (!stops) return;
+    g->options.stop_strings = stops;
     g->options.stop_string_count = 0;
     for (size_t i = 0; i < count; i++) {
         const json_t *stop = json_is_array(given) ? json_array_get(given, i) : given;
@@ -176,30 +170,12 @@ void settings_read_stops(generation *g, const char *name) {
         if (!text || strlen(text) != json_string_length(stop) || strlen(text) > STOP_BYTES_MAX)
             refuse_field(&g->refusal, name, "must be strings of at most %d bytes, with no NUL", STOP_BYTES_MAX);
         else if (*text)
-            g->stop_strings[g->options.stop_string_count++] = text;
+            stops[g->options.stop_string_count++] = text;
     }
 }
 
-/* The decoder checks the ranges, under the same names. */
-static void read_diffusion(refusal *r, const json_t *body, gesso_request_options *o) {
-    const int sampler = field_choice(r, body, "diffusion_sampler", "confidence-threshold|entropy-bound");
-    if (sampler >= 0) o->diffusion_sampler = (gesso_diffusion_sampler)sampler;
-    o->diffusion_threshold = field_real(r, body, "diffusion_threshold", o->diffusion_threshold);
-    o->entropy_bound = field_real(r, body, "entropy_bound", o->entropy_bound);
-    o->max_denoising_steps = field_count(r, body, "max_denoising_steps", 1, o->max_denoising_steps);
-    o->t_min = field_real(r, body, "t_min", o->t_min);
-    o->t_max = field_real(r, body, "t_max", o->t_max);
-    o->stability_threshold = field_count(r, body, "stability_threshold", 0, o->stability_threshold);
-    o->confidence_threshold = field_real(r, body, "confidence_threshold", o->confidence_threshold);
-    o->min_canvas_length = field_count(r, body, "min_canvas_length", 1, o->min_canvas_length);
-    o->max_canvas_length = field_count(r, body, "max_canvas_length", 1, o->max_canvas_length);
-    o->full_canvas = field_flag(r, body, "full_canvas", o->full_canvas);
-    o->max_repairs = field_count(r, body, "max_repairs", 0, o->max_repairs);
-    o->empty_retries = field_count(r, body, "empty_retries", 0, o->empty_retries);
-}
-
-/* A negative number is no limit. With 0 the prompt is only cached, which takes the reply's first step. */
-static void read_limit(generation *g) {
+/* -1, and llama.cpp's -2, leave the default. With 0, the prompt is run into the prefix cache and the reply is empty. */
+static void read_max_tokens(generation *g) {
     static const char *const names[] = {"n_predict", "max_tokens", "max_completion_tokens", "max_output_tokens"};
     for (size_t i = 0; i < COUNT(names); i++) {
         const json_t *given = json_member(g->body, names[i]);
@@ -243,15 +219,13 @@ void settings_read(generation *g) {
     o->drafts = field_flag(r, field_object(r, body, "stream_options"), "include_drafts", false) && g->streamed;
     o->call_pieces = g->streamed;
 
-    read_limit(g);
+    read_max_tokens(g);
     sampling_fields_read(r, body, o, &g->lists);
-    o->ignore_eos = field_flag(r, body, "ignore_eos", o->ignore_eos);
     o->adapter = settings_read_adapter(r, &g->server->served, body);
     read_thinking_budget(r, body, o);
     read_guides(g);
     read_seed(g);
     read_stop_ids(g);
-    read_diffusion(r, body, o);
 }
 
 /* ---- Chats ---- */

@@ -5,7 +5,6 @@
 #include "apps/server/protocols/chat_input.h"
 #include "apps/server/protocols/messages_input.h"
 #include "apps/server/protocols/responses_input.h"
-#include "apps/server/protocols/sampling_fields.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
 #include "base/utf8.h"
@@ -114,17 +113,24 @@ void route_tokenize(exchange *x) {
 void route_detokenize(exchange *x) {
     refusal *r = &x->refusal;
     const gesso_model *model = x->server->served.model;
-    size_t count = 0;
+    struct {
+        const int32_t *ids;
+        size_t count;
+    } tokens = {0};
+    setting_memory list = {0};
     required(r, "tokens", json_member(x->body, "tokens"));
-    int32_t *ids = field_token_ids(r, x->body, "tokens", SIZE_MAX, &count);
-    for (size_t i = 0, length; i < count && !r->status; i++) /* gesso_detokenize would skip the vocabulary's padding */
-        if (!gesso_token_bytes(model, ids[i], &length)) refuse(r, MHD_HTTP_BAD_REQUEST, "there is no token %d", ids[i]);
+    field_setting(r, x->body, &(const setting){.field = "tokens", .type = SETTING_IDS}, &tokens, &list);
+    /* gesso_detokenize would skip the vocabulary's padding. */
+    for (size_t i = 0, length; i < tokens.count && !r->status; i++)
+        if (!gesso_token_bytes(model, tokens.ids[i], &length))
+            refuse(r, MHD_HTTP_BAD_REQUEST, "there is no token %d", tokens.ids[i]);
     char *text = NULL;
     size_t length = 0;
     gesso_error err;
-    if (!r->status && gesso_detokenize(model, ids, count, &text, &length, &err) != GESSO_OK) refuse_error(r, &err);
+    if (!r->status && gesso_detokenize(model, tokens.ids, tokens.count, &text, &length, &err) != GESSO_OK)
+        refuse_error(r, &err);
     answer_unless_refused(
         x, json_pack("{so so}", "content", json_stringn(text, length), "prompt", json_stringn(text, length)));
     gesso_free(text);
-    free(ids);
+    setting_memory_free(&list);
 }

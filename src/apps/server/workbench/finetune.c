@@ -32,6 +32,12 @@ void route_inspect_dataset(exchange *x) {
     json_decref(given);
 }
 
+void route_finetune_options(exchange *x) {
+    json_t *form = json_array();
+    settings_form(&train_settings, false, &form);
+    answer_ok(x, json_pack("{so}", "options", form));
+}
+
 static const float *read_scales(exchange *x, float scales[2]) {
     const json_t *given = json_member(x->body, "scales");
     bool valid = json_array_size(given) == 2;

@@ -21,22 +21,22 @@ static double measure_bandwidth(server *s) {
 }
 
 static catalog_setting setting_of(server *s) {
-    catalog_setting setting = {.options = s->options.model_settings};
-    setting.options.context = 0;
+    catalog_setting target = {.options = s->options.model_settings};
+    target.options.context = 0;
     pthread_mutex_lock(&s->probe_lock);
     if (!s->cpu_bandwidth) s->cpu_bandwidth = measure_bandwidth(s);
-    setting.cpu_bandwidth = s->cpu_bandwidth;
+    target.cpu_bandwidth = s->cpu_bandwidth;
     pthread_mutex_unlock(&s->probe_lock);
-    return setting;
+    return target;
 }
 
 static json_t *models_json(exchange *x) {
-    const catalog_setting setting = setting_of(x->server);
+    const catalog_setting target = setting_of(x->server);
     slot_view slot;
     slot_look(&x->server->slot, &slot);
     json_t *rows = NULL;
     gesso_error err;
-    if (catalog_list(&setting, slot.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
+    if (catalog_list(&target, slot.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
     return json_pack("{so}", "models", redact_errors(rows));
 }
 
@@ -60,18 +60,18 @@ static bool look_at_served(exchange *x, slot_view *slot, char device[32]) {
 }
 
 void route_fit(exchange *x) {
-    catalog_setting setting = setting_of(x->server);
+    catalog_setting target = setting_of(x->server);
     const char *name = exchange_query(x, "model");
     slot_view slot;
     char device[32];
     if (!name) {
         if (!look_at_served(x, &slot, device)) return;
         name = slot.folder;
-        setting.options.device = device;
+        target.options.device = device;
     }
     json_t *fit = NULL;
     gesso_error err;
-    const gesso_status status = catalog_fit(&setting, name, &fit, &err);
+    const gesso_status status = catalog_fit(&target, name, &fit, &err);
     if (status == GESSO_OK)
         answer_json(x, MHD_HTTP_OK, fit);
     else

@@ -23,6 +23,7 @@ void route_push(exchange *x);
 
 void route_inspect_model(exchange *x);
 void route_inspect_dataset(exchange *x);
+void route_finetune_options(exchange *x);
 void route_merge_adapters(exchange *x);
 void route_dataset_templates(exchange *x);
 void route_jobs(exchange *x);
