@@ -13,9 +13,9 @@ static gesso_status render(const gesso_model *model, json_t *messages, const jso
     return status;
 }
 
-static gesso_status gather(gesso_request *request, gesso_progress watch, buffer *reply, gesso_error *err) {
+static gesso_status gather(gesso_request *request, gesso_progress progress, buffer *reply, gesso_error *err) {
     for (;;) {
-        TRY(progress_report(watch, 0, 1, err));
+        TRY(progress_report(progress, 0, 1, err));
         const gesso_event *event = gesso_request_next(request, PROGRESS_INTERVAL_MS);
         if (event && event->kind == GESSO_EVENT_TEXT) buffer_append(reply, event->text, event->text_length);
         if (!event || event->kind != GESSO_EVENT_END) continue;
@@ -27,14 +27,14 @@ static gesso_status gather(gesso_request *request, gesso_progress watch, buffer 
 }
 
 gesso_status chat_answer(gesso_model *model, json_t *messages, const json_t *variables, gesso_request_options options,
-                         gesso_progress watch, buffer *reply, gesso_error *err) {
+                         gesso_progress progress, buffer *reply, gesso_error *err) {
     gesso_prompt *p = NULL;
     gesso_request *request = NULL;
     gesso_status status = render(model, messages, variables, &p, err);
     options.prepared = p;
     if (status == GESSO_OK) status = gesso_submit(model, &options, &request, err);
     gesso_prompt_free(p);
-    if (status == GESSO_OK) status = gather(request, watch, reply, err);
+    if (status == GESSO_OK) status = gather(request, progress, reply, err);
     gesso_request_free(request);
     return status;
 }

@@ -66,7 +66,7 @@ static gesso_status converse(terminal_chat *c, editor *e, gesso_error *err) {
 static gesso_status open_model(terminal_chat *c, const arguments *args, gesso_error *err) {
     turn_options *next = &c->next;
     next->model_name = args->operands[0];
-    /* Without kept prefixes, each turn would read the whole chat again. */
+    /* Without a prefix cache, each turn would prefill the whole chat again. */
     TRY(model_open_with(next->model_name, args, GESSO_MODEL_OPTIONS(.prefix_cache_bytes = PREFIX_CACHE_BYTES),
                         &next->model, err));
     TRY(gesso_model_supports(next->model, GESSO_FEATURE_CHAT, err));

@@ -38,7 +38,7 @@ static gesso_status list(terminal_chat *c, const char *rest, gesso_error *err) {
     TRY(chats_list(c->next.store, 0, LISTED, &chats, err));
     size_t i = 0;
     json_array_foreach (chats, i, chat) {
-        const time_t updated = (time_t)(json_integer_value(json_member(chat, "updated_at")) / 1000);
+        const time_t updated = (time_t)(json_number(chat, "updated_at") / 1000);
         struct tm local;
         char date[16];
         strftime(date, sizeof date, "%Y-%m-%d", localtime_r(&updated, &local));
@@ -101,7 +101,7 @@ static gesso_status retry(terminal_chat *c, const char *rest, gesso_error *err) 
         if (!strcmp(json_text_or_null(message, "role"), "user"))
             first_reply = 0;
         else if (!first_reply)
-            first_reply = json_integer_value(json_member(message, "id"));
+            first_reply = json_number(message, "id");
     }
     json_decref(chat);
     return chat_take_turn(c, NULL, first_reply, err);

@@ -17,7 +17,7 @@ static void print_member(const json_t *object, const char *name) {
     print_text(json_string_value(text), json_string_length(text));
 }
 
-/* Whole, since this is what the user approves. Every line is indented, so a value cannot pass for the question. */
+/* Shows the whole call, since the user approves it. Every line is indented, so a value cannot pass for the question. */
 static void show_call(const json_t *call) {
     fputs("[call] ", stdout);
     print_member(call, "name");
@@ -42,11 +42,11 @@ static void show_call(const json_t *call) {
     putchar('\n');
 }
 
-/* The first line is enough: the result is for the model. */
+/* Shows only the result's first line, since the result is meant for the model. */
 static void show_result(const json_t *message) {
-    const char *text = json_string_value(json_member(message, "content"));
+    const char *text = json_text_or_null(message, "content");
     const size_t length = strcspn(text, "\n");
-    printf("[%s] ", json_string_value(json_member(message, "outcome")));
+    printf("[%s] ", json_text_or_null(message, "outcome"));
     print_text(text, length);
     puts(text[length] && text[length + 1] ? " …" : "");
 }
@@ -86,7 +86,7 @@ static void echo_keys(const terminal_chat *c, bool on) {
 static void ask(const terminal_chat *c, turn *t, const json_t *call) {
     if (!c->interactive) {
         note("there is no terminal in which to ask, so the call is denied");
-        turn_answer(t, json_string_value(json_member(call, "id")), ANSWER_DENY);
+        turn_answer(t, json_text_or_null(call, "id"), ANSWER_DENY);
         return;
     }
     tcflush(STDIN_FILENO, TCIFLUSH); /* what was typed before the question is no answer to it */
@@ -94,7 +94,7 @@ static void ask(const terminal_chat *c, turn *t, const json_t *call) {
     fputs("Allow this? [y]es, [a]lways, [N]o: ", stdout);
 }
 
-/* Returns whether a line came. The wait is the turn's, so that its timeout and Ctrl-C still work. */
+/* Returns whether a line came. It never waits, so that the turn's timeout and Ctrl-C still work. */
 static bool take_answer(turn *t, const json_t *call) {
     char line[256] = "";
     if (poll(&(struct pollfd){.fd = STDIN_FILENO, .events = POLLIN}, 1, 0) <= 0) return false;
@@ -103,7 +103,7 @@ static bool take_answer(turn *t, const json_t *call) {
     const approval_answer answer = !strcasecmp(line, "y") || !strcasecmp(line, "yes")      ? ANSWER_ALLOW
                                    : !strcasecmp(line, "a") || !strcasecmp(line, "always") ? ANSWER_ALWAYS
                                                                                            : ANSWER_DENY;
-    turn_answer(t, json_string_value(json_member(call, "id")), answer);
+    turn_answer(t, json_text_or_null(call, "id"), answer);
     return true;
 }
 

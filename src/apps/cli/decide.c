@@ -141,7 +141,7 @@ static gesso_status open_batch(batch_run *b, gesso_error *err) {
 
 /* ---- The verb ---- */
 
-/* Finds what it can of a request's faults before they cost a download or a load. */
+/* Checks the request without a model, so that a fault does not cost a download or a load. */
 static gesso_status check_body(const json_t *body, const char *name, bool batch, gesso_error *err) {
     if (batch && json_member(body, "state"))
         return error_set(err, GESSO_INVALID, "with --batch the file gives the states, so the body must have none");
@@ -160,7 +160,7 @@ static gesso_status decide_all(const arguments *args, batch_run *b, gesso_error 
 
     char folder[PATH_MAX];
     TRY(model_find(t->name, HUB_MODEL, folder, err));
-    /* States share their questions, and a read its thought's prompt. */
+    /* With a prefix cache, states share the prefill of their questions, and an answer reuses that of its thought. */
     gesso_model_options options = GESSO_MODEL_OPTIONS(.path = folder, .prefix_cache_bytes = (size_t)1 << 30);
     flags_apply(args, &model_settings, &options);
     TRY(model_open(&options, &t->model, err));

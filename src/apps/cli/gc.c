@@ -19,27 +19,26 @@ static const setting rows[] = {
 };
 static const setting_table gc_flags = SETTING_TABLE("Flags", rows);
 
-static long long count(const json_t *object, const char *key) { return json_integer_value(json_member(object, key)); }
-
 static void print_plan(FILE *out, const json_t *plan) {
     size_t index;
     const json_t *row;
     json_array_foreach (json_member(plan, "superseded"), index, row) {
-        fprintf(out, "%s: %lld snapshots and %lld blobs, %s", json_string_value(json_member(row, "repo_id")),
-                count(row, "prune_snapshots"), count(row, "dead_blobs"),
-                format_bytes((double)count(row, "reclaim_bytes")).text);
-        if (count(row, "skipped_snapshots")) fprintf(out, "; %lld more with --force", count(row, "skipped_snapshots"));
+        fprintf(out, "%s: %lld snapshots and %lld blobs, %s", json_text_or_null(row, "repo_id"),
+                json_number(row, "prune_snapshots"), json_number(row, "dead_blobs"),
+                format_bytes((double)json_number(row, "reclaim_bytes")).text);
+        if (json_number(row, "skipped_snapshots"))
+            fprintf(out, "; %lld more with --force", json_number(row, "skipped_snapshots"));
         fputc('\n', out);
     }
-    fprintf(out, "would free %s\n", format_bytes((double)count(plan, "reclaim_bytes")).text);
+    fprintf(out, "would free %s\n", format_bytes((double)json_number(plan, "reclaim_bytes")).text);
 }
 
 static bool deletes_anything(const json_t *plan) {
     size_t index;
     const json_t *row;
     json_array_foreach (json_member(plan, "superseded"), index, row)
-        if (count(row, "prune_snapshots") || count(row, "dead_blobs")) return true;
-    return count(plan, "reclaim_bytes") > 0;
+        if (json_number(row, "prune_snapshots") || json_number(row, "dead_blobs")) return true;
+    return json_number(plan, "reclaim_bytes") > 0;
 }
 
 /* Other programs share the cache, so the user sees what would go before it does. */
@@ -68,8 +67,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     if (call.dry_run)
         print_plan(stdout, result);
     else
-        printf("deleted %lld snapshots and %lld blobs (%s)\n", count(result, "snapshots"), count(result, "blobs"),
-               format_bytes((double)count(result, "reclaimed_bytes")).text);
+        printf("deleted %lld snapshots and %lld blobs (%s)\n", json_number(result, "snapshots"),
+               json_number(result, "blobs"), format_bytes((double)json_number(result, "reclaimed_bytes")).text);
     json_decref(result);
     return GESSO_OK;
 }

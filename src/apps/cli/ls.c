@@ -18,10 +18,10 @@ static const char *text(const json_t *object, const char *key) {
 
 static void add_row(table *t, const json_t *row) {
     const json_t *assessment = json_member(row, "assessment"), *bits = json_member(row, "quant_bits");
-    const long long context = json_integer_value(json_member(assessment, "max_safe_context"));
+    const long long context = json_number(assessment, "max_safe_context");
     table_cell(t, "%s", text(row, "repo_id"));
     table_cell(t, "%s", text(row, "model_type"));
-    table_cell(t, "%s", format_bytes(json_number_value(json_member(row, "size_bytes"))).text);
+    table_cell(t, "%s", format_bytes(json_figure(row, "size_bytes")).text);
     table_cell(t, bits ? "%lld" : "-", json_integer_value(bits));
     if (context)
         table_cell(t, "%lld tokens on %s", context, text(assessment, "device"));

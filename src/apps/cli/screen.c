@@ -26,8 +26,8 @@ static size_t width_at(int32_t code, size_t column) {
     return code == '\t' ? TAB_STOP - column % TAB_STOP : (size_t)utf8proc_charwidth(code);
 }
 
-/* In two parts, because tmux takes an ERASE_BELOW in the top left corner for `clear`, and copies the canvas into its
- * history. */
+/* It erases in two parts, because tmux takes an ERASE_BELOW in the top left corner for `clear`, and copies the canvas
+ * into its history. */
 void screen_erase_canvas(screen *s) {
     if (s->canvas_rows) fputs(ERASE_LINE_END, stdout);
     if (s->canvas_rows > 1) fputs(SAVE_CURSOR LINE_DOWN "\r" ERASE_BELOW RESTORE_CURSOR, stdout);

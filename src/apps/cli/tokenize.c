@@ -20,7 +20,7 @@ static const setting rows[] = {
 };
 static const setting_table tokenize_flags = SETTING_TABLE("Flags", rows);
 
-/* Without a JSON tree, which would take longer to build than the ids did. */
+/* Prints without a JSON tree, which would take longer to build than the ids did. */
 static void print_ids(const token_list *tokens, bool as_object) {
     fputs(as_object ? "{\"ids\": [" : "[", stdout);
     for (size_t i = 0; i < tokens->count; i++) printf(i ? ", %d" : "%d", tokens->ids[i]);

@@ -17,9 +17,9 @@ typedef struct {
     const char *import, *scope, *since, *model;
     size_t limit;
     bool dry_run, json;
-} memory_options;
+} wiki_options;
 
-#define OPTION(member) offsetof(memory_options, member)
+#define OPTION(member) offsetof(wiki_options, member)
 
 static const setting rows[] = {
     {"import", SETTING_TEXT, OPTION(import), "DIR", "init: copy DIR/*.md into articles/, replacing none"},
@@ -30,7 +30,7 @@ static const setting rows[] = {
     {"model", SETTING_TEXT, OPTION(model), "MODEL", "synthesize: default: that of the last saved reply"},
     {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
-static const setting_table memory_flags =
+static const setting_table wiki_flags =
     SETTING_TABLE("Actions:\n"
                   "  init                       make the wiki\n"
                   "  status, list               its size and last changes; its names\n"
@@ -52,7 +52,7 @@ static gesso_status print_reply(json_t *members, gesso_error *err) {
     return error_no_memory(err);
 }
 
-static gesso_status run_init(const arguments *args, const memory_options *o, gesso_error *err) {
+static gesso_status run_init(const arguments *args, const wiki_options *o, gesso_error *err) {
     (void)args;
     json_t *reply = NULL, *path;
     size_t i;
@@ -72,7 +72,7 @@ static gesso_status run_init(const arguments *args, const memory_options *o, ges
 
 typedef struct {
     const arguments *args;
-    const memory_options *options;
+    const wiki_options *options;
     gesso_model *model;
 } synthesis_call;
 
@@ -130,7 +130,7 @@ static bool should_stop(void *context) {
     return interrupted();
 }
 
-static gesso_status run_synthesize(const arguments *args, const memory_options *o, gesso_error *err) {
+static gesso_status run_synthesize(const arguments *args, const wiki_options *o, gesso_error *err) {
     synthesis_call call = {args, o, NULL};
     synthesis_options options = {.dry = o->dry_run,
                                  .limit = flag_was_given(args, "limit") ? o->limit : SYNTHESIS_DEFAULT_LIMIT,
@@ -157,7 +157,7 @@ typedef struct {
     const char *flags; /* those of `rows` that it takes beside --json, each with a space after it */
     wiki_view *view;
     view_format *format;
-    gesso_status (*run)(const arguments *args, const memory_options *o, gesso_error *err); /* if it is no view */
+    gesso_status (*run)(const arguments *args, const wiki_options *o, gesso_error *err); /* if it is no view */
 } action;
 
 static const action actions[] = {
@@ -188,8 +188,8 @@ static gesso_status check(const arguments *args, gesso_error *err) {
     for (const setting *row = rows; strcmp(row->name, "json") != 0; row++)
         if (flag_was_given(args, row->name) && !strstr(a->flags, row->name))
             return error_set(err, GESSO_INVALID, "memory %s does not take --%s", a->name, row->name);
-    memory_options o = {0};
-    flags_apply(args, &memory_flags, &o);
+    wiki_options o = {0};
+    flags_apply(args, &wiki_flags, &o);
     if (o.since && !read_date(o.since, &(int64_t){0}))
         return error_set(err, GESSO_INVALID, "--since takes a date such as 2026-03-02, not \"%.80s\"", o.since);
     return GESSO_OK;
@@ -197,8 +197,8 @@ static gesso_status check(const arguments *args, gesso_error *err) {
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     const action *a = action_named(args->operands[0]);
-    memory_options o = {0};
-    flags_apply(args, &memory_flags, &o);
+    wiki_options o = {0};
+    flags_apply(args, &wiki_flags, &o);
     if (a->run) return a->run(args, &o, err);
     const slice first = slice_of(a->operand_count ? args->operands[1] : "");
     const char *second = a->operand_count > 1 ? args->operands[2] : NULL;
@@ -222,7 +222,7 @@ const command command_memory = {
     .summary = "read the memory wiki, and fold saved chats into it",
     .least_operands = 1,
     .most_operands = SIZE_MAX,
-    .tables = {&memory_flags, &model_settings},
+    .tables = {&wiki_flags, &model_settings},
     .check = check,
     .run = run,
 };

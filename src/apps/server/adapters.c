@@ -86,8 +86,8 @@ static void add_if_suitable(exchange *x, const char *root, const char *id, mount
     if (path_join(path, root, id, NULL) != GESSO_OK || !realpath(path, folder)) return;
     json_t *row = catalog_describe_adapter(id, folder);
     const char *base = json_text_or_null(row, "base_model");
-    slot_view served;
-    slot_look(&x->server->slot, &served);
+    model_folders served;
+    manager_folders(&x->server->models, &served);
     if (row && (!base || !*served.folder || names_agree(base, served.folder) ||
                 names_agree(base, x->server->served.given_name))) {
         put(&x->refusal, row, "mounted", json_boolean(find_mounted(mounted, NULL, folder)));

@@ -4,11 +4,7 @@
 
 #include "base/size.h"
 
-client_watch client_watch_of(const exchange *x) {
-    return (client_watch){.server = x->server,
-                          .socket =
-                              MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd};
-}
+client_watch client_watch_of(const exchange *x) { return (client_watch){.server = x->server, .socket = x->socket}; }
 
 bool client_is_waiting(void *context, size_t done, size_t total) {
     client_watch *client = context;

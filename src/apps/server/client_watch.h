@@ -1,4 +1,4 @@
-/* For a handler that waits on a series: stops the work when its client hangs up or a drain runs out of time. */
+/* For a handler that waits in a library call: stops the work when its client hangs up or a drain runs out of time. */
 #pragma once
 
 #include "apps/server/exchange.h"
@@ -10,7 +10,7 @@ typedef struct {
 } client_watch;
 
 client_watch client_watch_of(const exchange *x);
-/* A watcher's `report`, whose context is a client_watch. */
+/* A gesso_progress's `report`, whose context is a client_watch. */
 bool client_is_waiting(void *context, size_t done, size_t total);
 /* Refuses the request whose watched work has failed. `err` may be NULL if the watch stopped it. */
 void client_refuse(const client_watch *client, refusal *r, const gesso_error *err);

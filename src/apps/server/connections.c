@@ -9,7 +9,7 @@
 
 enum {
     LEAST_BYTES_PER_MS = 8, /* of a body: 8 kB a second */
-    READER_PATIENCE_MS = 2000,
+    SLOW_READER_MS = 2000,
 };
 
 typedef enum { FRESH, KEPT_ALIVE, RECEIVING, PAUSED, SERVED } stage;
@@ -22,14 +22,15 @@ struct connection {
 
     /* Under the table's lock. */
     stage stage;
-    double
-        since_ms; /* when it began to wait for its client, moved on by the bytes that have come; in a pause, relative */
+    /* When it began to wait for its client, plus the time that received bytes have earned. In a pause, relative to now.
+     */
+    double since_ms;
     double stalled_ms;
     bool holds_model;
     const char *why_cut;
 };
 
-/* Its own thread then finds the socket closed, and cleans up. */
+/* Shuts the socket down. The connection's own thread then notices, and cleans up. */
 static void cut(connection *c, const char *why) {
     c->why_cut = why;
     c->table->uncut--;
@@ -94,7 +95,7 @@ void connections_sweep(connection_table *t, double tick_ms, reader_rule rule) {
         c->stalled_ms = in_the_way ? c->stalled_ms + (c->writing ? tick_ms : 0) : 0;
         if (awaits_request(c) && (rule == CUT_ALL_READERS || is_overdue(c, now_ms)))
             cut(c, rule == CUT_ALL_READERS ? "shutdown" : "read_timeout");
-        else if (!c->why_cut && c->stalled_ms >= READER_PATIENCE_MS)
+        else if (!c->why_cut && c->stalled_ms >= SLOW_READER_MS)
             cut(c, "slow_reader");
     }
     pthread_mutex_unlock(&t->lock);
@@ -116,7 +117,7 @@ void connection_pause(connection *c) {
     pthread_mutex_unlock(&c->table->lock);
 }
 
-/* Bytes earn time, but none in advance: a fast start does not pay for a trickle. */
+/* Received bytes extend the deadline, but never past a fresh timeout, so a fast start does not excuse a trickle. */
 void connection_resume(connection *c, size_t bytes) {
     pthread_mutex_lock(&c->table->lock);
     c->stage = RECEIVING;

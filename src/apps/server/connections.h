@@ -1,5 +1,5 @@
-/* The open connections, and what each is waiting for. A connection has a thread, so one that sends or reads too slowly
- * is cut, and when there are too many, those that have yet to send a request make way. Any thread may call these. */
+/* The open connections, and what each is waiting for. Each connection takes a thread, so one that sends or reads too
+ * slowly is cut. When there are too many, those that have yet to send a request go first. Any thread may call these. */
 #pragma once
 
 #include <pthread.h>
@@ -7,7 +7,7 @@
 #include <stddef.h>
 #include <sys/queue.h>
 
-/* Beyond the requests that may be served, so that probes and refusals get through. */
+/* Connections beyond the limit on served requests, so that health probes and refusals still get through. */
 enum { SPARE_CONNECTIONS = 64 };
 
 typedef struct connection connection;
@@ -29,8 +29,8 @@ size_t connections_count(connection_table *t);
 
 typedef enum {
     CUT_NO_READERS,
-    CUT_MODEL_READERS, /* those that keep a switch of models waiting */
-    CUT_ALL_READERS,   /* and all that are not being served */
+    CUT_MODEL_READERS, /* the slow readers that keep a switch of models waiting */
+    CUT_ALL_READERS,   /* every slow reader, and every connection that is not being served */
 } reader_rule;
 
 /* Cuts the connections that are past their deadline. Call it every `tick_ms`. */
@@ -39,10 +39,10 @@ void connections_sweep(connection_table *t, double tick_ms, reader_rule rule);
 /* ---- A request's course, in order ---- */
 
 void connection_begin_body(connection *c);
-/* Brackets the taking of some of it, which may wait for memory through no fault of the client. */
+/* These two stop the read deadline while a piece of the body is stored, since that may wait for memory. */
 void connection_pause(connection *c);
 void connection_resume(connection *c, size_t bytes);
-/* The request is whole. False if the server is serving all that it may. Probes and refusals do without this, and so
+/* Call it once the body has come. False if the server is at its limit. Health probes and refusals skip this, and so
  * keep their deadline while they are answered. */
 bool connection_serve(connection *c);
 void connection_hold_model(connection *c);

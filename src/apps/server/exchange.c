@@ -5,6 +5,7 @@
 
 #include "apps/server/client_watch.h"
 #include "apps/server/protocols/typesafe.h"
+#include "base/size.h"
 
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
@@ -25,7 +26,7 @@ void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t gen
     x->record.generated_tokens += generated;
 }
 
-/* Takes about the value's bytes from *room. False once they are more. */
+/* Subtracts an estimate of the value's bytes from *room. False if they do not fit. */
 static bool fits(json_t *value, size_t *room) {
     enum { VALUE_BYTES = 100 };
     const size_t own = VALUE_BYTES + json_string_length(value);
@@ -118,24 +119,47 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     metrics_count_answer(x->server->metrics, status);
 }
 
-static ssize_t read_events(void *context, uint64_t position, char *to, size_t room) {
-    exchange *x = context;
+void append_event(buffer *out, const char *name, json_t *data) {
+    if (name) buffer_printf(out, "event: %s\n", name);
+    buffer_append_string(out, "data: ");
+    append_json(out, data);
+    buffer_append_string(out, "\n\n");
+}
+
+int heartbeat_ms(const server *s) {
+    enum { LONGEST_MS = 10000 };
+    return (int)(s->options.idle_timeout_s ? size_min(LONGEST_MS, s->options.idle_timeout_s * 1000 / 3) : LONGEST_MS);
+}
+
+static bool refill(exchange *x) {
+    buffer_truncate(x->stream.out, x->stream.sent = 0);
     connection_set_writing(x->client, false);
     account_enter(x->account);
-    const ssize_t length = x->stream.read(x->stream.context, position, to, room);
+    const bool goes_on = x->stream.refill(x->stream.context);
     account_settle();
     account_enter(NULL);
     connection_set_writing(x->client, true);
-    return length;
+    return goes_on;
 }
 
-void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context) {
+/* libmicrohttpd calls this only when the socket has room. A slow reader so holds up its own thread, and no other. */
+static ssize_t read_events(void *context, uint64_t position, char *to, size_t room) {
+    (void)position;
+    exchange *x = context;
+    event_stream *s = &x->stream;
+    if ((s->sent == s->out->length && !refill(x)) || s->out->failed) return MHD_CONTENT_READER_END_WITH_ERROR;
+    const size_t length = size_min(room, s->out->length - s->sent);
+    if (!length) return MHD_CONTENT_READER_END_OF_STREAM;
+    memcpy(to, s->out->data + s->sent, length);
+    s->sent += length;
+    return (ssize_t)length;
+}
+
+void answer_events(exchange *x, event_stream stream) {
     enum { CHUNK_BYTES = 16 * 1024 };
-    x->stream.read = read;
-    x->stream.release = release;
-    x->stream.context = context;
+    x->stream = stream;
     struct MHD_Response *response =
-        context ? MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read_events, x, NULL) : NULL;
+        MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read_events, x, NULL);
     if (response)
         MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
     answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);

@@ -33,14 +33,14 @@ struct server {
     time_t started_at;
     struct MHD_Daemon *daemon;
     int abort_descriptor; /* polls readable while a drain, for the exit or for a switch of models, is out of time */
-    atomic_bool aborted;  /* that for the exit is */
+    atomic_bool aborted;  /* the drain for the exit is out of time */
     pthread_t sweeper;
     bool sweeping;
     sem_t stop_sweeping;
 
     _Atomic server_phase phase;
-    model_slot slot;
-    served_model served; /* read it only while holding the slot, as an exchange does for its route */
+    model_manager models;
+    served_model served; /* read it only after manager_acquire, which an exchange calls for its route */
     connection_table connections;
     ledger *memory;
     atomic_size_t exchanges;
@@ -51,7 +51,7 @@ struct server {
     job_runner *jobs;
     live_turns turns;
     pthread_mutex_t probe_lock;
-    double cpu_bandwidth; /* under that; measured at first need */
+    double cpu_bandwidth; /* guarded by probe_lock; measured when it is first needed */
 };
 
 /* Whose error shape a client expects. Every path under /api has gesso's own: {"ok": false, "error": message}. */
@@ -61,11 +61,23 @@ enum { HTTP_OVERLOADED = 529 }; /* TypeSafe's */
 
 typedef struct route route;
 
+/* A response of server-sent events. */
+typedef struct {
+    /* Called once all of `out` has been sent and cleared. It waits for more, and appends it. Appending nothing ends the
+     * stream, and returning false breaks it off. */
+    bool (*refill)(void *context);
+    void (*release)(void *context); /* called when the exchange ends, so the context may point to the exchange */
+    void *context;
+    buffer *out; /* belongs to the context */
+    size_t sent;
+} event_stream;
+
 typedef struct {
     server *server;
     struct MHD_Connection *connection;
     connection *client;
-    account *account; /* NULL for a probe; it is the thread's while a handler or a stream's reader runs */
+    int socket;
+    account *account; /* NULL for a health probe; the thread enters it while a handler or a refill runs */
     const route *route;
     const char *tail; /* what a route's closing "*" matched */
     char id[80];      /* what a route's "{id}" matched */
@@ -75,16 +87,12 @@ typedef struct {
     char response_id[40];       /* for a proxy to know where a stored response is; or empty */
     bool is_admin;              /* the client may use an administrator's routes */
     const char *challenge;      /* says which key a refused client needs; or NULL */
-    bool last_on_connection, answered, holds_slot;
+    bool last_on_connection, answered, holds_model;
     buffer upload;
     size_t received_bytes, reserved_bytes, answer_bytes;
-    json_t *body;    /* an object; of a POST, and under /api of a DELETE too */
-    refusal refusal; /* a stream that fails sets it too, for the log */
-    struct {
-        MHD_ContentReaderCallback read;
-        MHD_ContentReaderFreeCallback release;
-        void *context;
-    } stream;
+    json_t *body;        /* an object; of a POST, and under /api of a DELETE too */
+    refusal refusal;     /* a stream that fails sets it too, for the log */
+    event_stream stream; /* its context is NULL unless the answer is streamed */
     request_record record;
     double started_ms, model_ms;
 } exchange;
@@ -97,7 +105,7 @@ const char *exchange_query(const exchange *x, const char *name);
 void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t generated);
 /* Frees the large members of the body, but for those in `kept`, which ends with NULL and may be NULL. */
 void exchange_trim_body(exchange *x, const char *const *kept);
-/* If the request's account was denied memory, replaces whatever `r` says, which is only a consequence, with that. */
+/* If the request's account was denied memory, makes `r` say so. Whatever `r` said before was only a consequence. */
 void exchange_explain_denial(exchange *x, refusal *r);
 
 /* A route's handler calls one of these, or sets x->refusal. Each takes over its last argument, and treats NULL or a
@@ -105,13 +113,16 @@ void exchange_explain_denial(exchange *x, refusal *r);
 void answer(exchange *x, unsigned status, const char *content_type, struct MHD_Response *response);
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text);
 void answer_json(exchange *x, unsigned status, json_t *value);
-/* A 200; but if the exchange is refused, that stands. */
+/* Answers 200, unless the exchange has been refused. */
 void answer_unless_refused(exchange *x, json_t *value);
-/* Server-sent events. `release` gets the context when the exchange ends, so the context may point to it. */
-void answer_events(exchange *x, MHD_ContentReaderCallback read, MHD_ContentReaderFreeCallback release, void *context);
-/* A success under /api: {"ok": true} and the members of an object. If the exchange is refused, that stands. */
+void answer_events(exchange *x, event_stream stream);
+/* A success under /api: {"ok": true} and the members of an object. An earlier refusal stands. */
 void answer_ok(exchange *x, json_t *members);
 void answer_refusal(exchange *x);
 
 /* The body of an error. */
 json_t *refusal_json(const refusal *r, dialect d);
+/* Appends a server-sent event. `name` may be NULL. Takes the reference to `data`. */
+void append_event(buffer *out, const char *name, json_t *data);
+/* How long a stream may stay silent before it sends something, so that no one takes the connection for idle. */
+int heartbeat_ms(const server *s);

@@ -13,7 +13,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 
-enum { HEARTBEAT_MS = 10000, BATCH_BYTES = 64 << 10 };
+enum { BATCH_BYTES = 64 << 10 };
 
 /* A stored response is open to whoever knows its id, so ids are drawn, not counted. */
 static void draw_id(char id[ID_DIGITS + 1]) {
@@ -27,13 +27,10 @@ json_t *generation_model_json(const generation *g) { return text_json(g->server-
 
 void generation_send(generation *g, const char *name, json_t *data) {
     const size_t before = g->out.length;
-    if (name) buffer_printf(&g->out, "event: %s\n", name);
-    buffer_append_string(&g->out, "data: ");
-    append_json(&g->out, data);
-    buffer_append_string(&g->out, "\n\n");
+    append_event(&g->out, name, data);
     g->events += !g->out.failed;
     if (!g->out.failed) return;
-    /* The stream stays whole, so that it can end with the error. */
+    /* The half-written event is dropped, so that the stream can still end with the error. */
     g->out.failed = false;
     buffer_truncate(&g->out, before);
     refuse_no_memory(&g->refusal);
@@ -91,7 +88,7 @@ void generation_submit(generation *g, const gesso_prompt *p) {
     gesso_request_options options = generation_options(g);
     options.prepared = p;
     options.client = g->client;
-    if (g->caches_only) {
+    if (g->prefill_only) {
         options.max_tokens = options.max_denoising_steps = 1;
         options.empty_retries = options.max_repairs = 0;
     }
@@ -200,7 +197,7 @@ json_t *generation_draft_json(generation *g, size_t index, size_t block, const g
 static void take_end(generation *g, choice *c, const gesso_end *end) {
     metrics *m = g->server->metrics;
     c->end = *end;
-    if (g->caches_only && end->finish != GESSO_FINISH_ERROR) {
+    if (g->prefill_only && end->finish != GESSO_FINISH_ERROR) {
         c->end.finish = GESSO_FINISH_LENGTH;
         c->end.generated_tokens = c->end.thought_tokens = 0;
     }
@@ -221,7 +218,7 @@ static void take_end(generation *g, choice *c, const gesso_end *end) {
 static void take_events(generation *g, choice *c) {
     for (const gesso_event *event; !g->refusal.status && (event = gesso_request_next(c->request, 0));) {
         generation_count(g, event);
-        if (g->caches_only && event->kind != GESSO_EVENT_END) continue;
+        if (g->prefill_only && event->kind != GESSO_EVENT_END) continue;
         switch (event->kind) {
         case GESSO_EVENT_TOKENS: take_tokens(g, c, event); break;
         case GESSO_EVENT_DRAFT: g->protocol->draft(g, generation_draft_json(g, c->index, c->blocks, event)); break;
@@ -239,14 +236,14 @@ static void take_events(generation *g, choice *c) {
 static void advance(generation *g, int timeout_ms) {
     enum { CLIENT, ABORT, FIRST_CHOICE };
     struct pollfd watched[FIRST_CHOICE + CHOICES_MAX];
-    watched[CLIENT] = (struct pollfd){.fd = g->socket, .events = POLLRDHUP};
+    watched[CLIENT] = (struct pollfd){.fd = g->exchange->socket, .events = POLLRDHUP};
     watched[ABORT] = (struct pollfd){.fd = g->server->abort_descriptor, .events = POLLIN};
     for (size_t i = 0; i < g->choice_count; i++)
         watched[FIRST_CHOICE + i] =
             (struct pollfd){.fd = gesso_request_descriptor(g->choices[i].request), .events = POLLIN};
     if (poll(watched, FIRST_CHOICE + g->choice_count, timeout_ms) < 0 && errno != EINTR) refuse_no_memory(&g->refusal);
 
-    /* Before any event is taken, so that the outcome does not depend on which connection's thread runs first. */
+    /* An abort is checked before the events, so that the outcome does not depend on which thread runs first. */
     if (watched[ABORT].revents) refuse_aborted(g->server, &g->refusal);
     for (size_t i = 0; i < g->choice_count; i++)
         if (watched[FIRST_CHOICE + i].revents) take_events(g, &g->choices[i]);
@@ -279,13 +276,13 @@ static void generation_free(void *context) {
     json_decref(g->notes);
     json_decref(g->body);
     buffer_free(&g->out);
-    slot_release(&g->server->slot);
+    manager_release(&g->server->models);
     free(g);
 }
 
 /* ---- Answering ---- */
 
-/* The error is written outside the account, which may be why there is one. */
+/* An error is written outside the request's account, since a denial of that account may be its cause. */
 static void end_stream(generation *g) {
     if (!g->refusal.status) g->protocol->finish(g);
     if (!g->refusal.status) return;
@@ -298,10 +295,9 @@ static void end_stream(generation *g) {
 
 /* Waits until there is something to send. A ping goes out during a long queue, prompt or call, so that nobody takes the
  * connection for idle. A comment would do for a proxy, but coding agents count only events. */
-static void refill(generation *g) {
-    const size_t idle_ms = g->server->options.idle_timeout_s * 1000;
-    const double deadline_ms = clock_ms() + (double)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS);
-    buffer_truncate(&g->out, g->sent = 0);
+static bool refill(void *context) {
+    generation *g = context;
+    const double deadline_ms = clock_ms() + heartbeat_ms(g->server);
     while (!g->over && !g->out.length && !g->out.failed) {
         const double left_ms = deadline_ms - clock_ms();
         if (left_ms > 0)
@@ -313,26 +309,14 @@ static void refill(generation *g) {
         g->over |= g->refusal.status != 0;
         if (g->over && !g->hung_up) end_stream(g);
     }
-}
-
-/* libmicrohttpd calls this only when the socket has room. A slow reader so holds up its own thread, and no other. */
-static ssize_t read_stream(void *context, uint64_t position, char *to, size_t room) {
-    (void)position;
-    generation *g = context;
-    if (g->sent == g->out.length) refill(g);
-    if (g->hung_up || g->out.failed) return MHD_CONTENT_READER_END_WITH_ERROR;
-    const size_t length = size_min(room, g->out.length - g->sent);
-    if (!length) return MHD_CONTENT_READER_END_OF_STREAM;
-    memcpy(to, g->out.data + g->sent, length);
-    g->sent += length;
-    return (ssize_t)length;
+    return !g->hung_up;
 }
 
 /* The response owns the generation from here on. */
 static void answer_streamed(exchange *x, generation *g) {
     if (g->protocol->begin) g->protocol->begin(g);
     connection_hold_model(x->client);
-    answer_events(x, read_stream, generation_free, g);
+    answer_events(x, (event_stream){refill, generation_free, g, .out = &g->out});
 }
 
 static void answer_whole(exchange *x, generation *g) {
@@ -375,9 +359,8 @@ void generation_run(exchange *x, const protocol *p) {
                       .options = x->server->served.defaults,
                       .replies_per_prompt = 1,
                       .notes = json_object(),
-                      .socket = MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd,
                       .arrived_ms = clock_ms()};
-    slot_hold_now(&g->server->slot); /* a stream outlives its handler */
+    manager_try_acquire(&g->server->models); /* a stream outlives its handler */
     draw_id(g->id);
     if (p->stored_as) snprintf(x->response_id, sizeof x->response_id, "%s%s", p->stored_as, g->id);
     read_request(g);

@@ -19,7 +19,7 @@ typedef struct {
     /* Of a call whose arguments come in pieces: they are not whole yet. If the part is closed so, the model never
      * finished the call, and its arguments are no JSON. */
     bool unfinished;
-    size_t first_logprob, end_logprob; /* of a text: the entries among which its own are */
+    size_t first_logprob, end_logprob; /* of a text: the range of the choice's logprobs that holds its tokens */
 } part;
 
 /* One reply. */
@@ -33,7 +33,7 @@ typedef struct {
     logprob_list *logprobs; /* NULL unless they were asked for. The protocol notes in it what it has sent */
     size_t blocks, steps;
     bool ended;
-    gesso_end end; /* until then, only its prompt_tokens */
+    gesso_end end; /* before the reply has ended, only its prompt_tokens is set */
 } choice;
 
 typedef struct generation generation;
@@ -80,19 +80,18 @@ struct generation {
     setting_memory lists; /* what the options point to, but for the stop strings' text, which is the body's */
     size_t replies_per_prompt;
     bool streamed, single_call;
-    bool prompt_only; /* each choice ends as it is submitted, and has no request */
-    bool caches_only; /* the prompt is run, and the reply is empty */
-    json_t *notes;    /* the protocol's own; an object */
-    void *state;      /* likewise */
+    bool prompt_only;  /* each choice ends as it is submitted, and has no request */
+    bool prefill_only; /* the prompt goes into the prefix cache, and the reply is empty */
+    json_t *notes;     /* the protocol's own; an object */
+    void *state;       /* likewise */
 
     choice *choices; /* [CHOICES_MAX] at most */
     size_t choice_count, choice_capacity, ended_count;
 
-    int socket;
     double arrived_ms;
     bool over, hung_up;
-    buffer out; /* of a stream: what is ready to send, from `sent` on */
-    size_t sent, events;
+    buffer out; /* of a stream: what is ready to send */
+    size_t events;
 };
 
 /* The whole of a route: reads the request, generates, and answers. */

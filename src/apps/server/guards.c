@@ -61,7 +61,7 @@ void guard_host(exchange *x) {
            header);
 }
 
-/* A page that this server gave out, under a name that no one else can point here. */
+/* Whether the request comes from this server's own page, under a name that DNS rebinding cannot fake. */
 static bool is_own_origin(const exchange *x, const char *origin) {
     static const char scheme[] = "http://";
     const char *header = exchange_header(x, "Host");
@@ -113,8 +113,8 @@ static bool presents(const exchange *x, const char *key) {
     return is_key(bearer, key) || is_key(exchange_header(x, "x-api-key"), key);
 }
 
-/* A server with no key is its user's own, unless something lets others reach it: a wider address, a proxy, or a page of
- * another site. */
+/* A server with no key trusts its clients as administrators, unless others can reach it: through a wider address, a
+ * proxy, or a page of another site. */
 static bool is_own_user(const exchange *x) {
     const server_options *o = &x->server->options;
     const char *site = exchange_header(x, "Sec-Fetch-Site");

@@ -19,12 +19,15 @@ static void log_request(const server *s, const request_record *record) {
     buffer_free(&line);
 }
 
+static int socket_of(struct MHD_Connection *link) {
+    return MHD_get_connection_info(link, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+}
+
 void intake_connection(void *context, struct MHD_Connection *link, void **client,
                        enum MHD_ConnectionNotificationCode event) {
     server *s = context;
     if (event == MHD_CONNECTION_NOTIFY_STARTED) {
-        *client = connections_add(&s->connections,
-                                  MHD_get_connection_info(link, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd);
+        *client = connections_add(&s->connections, socket_of(link));
         return;
     }
     const char *why_cut = *client ? connections_remove(*client) : NULL;
@@ -66,7 +69,7 @@ static bool is_wanted(void *context) {
     return client_is_waiting(&client, 0, 1);
 }
 
-/* A probe has none, so that a busy server is not taken for a dead one. */
+/* A health probe has no account, so it never waits for memory, and a busy server is not taken for a dead one. */
 static void open_account(exchange *x) {
     if (x->refusal.status || !x->route || x->route->level == OPEN) return;
     x->account = account_open(x->server->memory, (account_terms){.is_wanted = is_wanted, .context = x});
@@ -115,7 +118,7 @@ static bool take_upload(exchange *x, const char *bytes, size_t count) {
     return x->received_bytes / 2 <= x->server->options.max_body_bytes;
 }
 
-/* It goes with the account, so that no route can forget it. */
+/* The cache salt is stored in the account, so that no route can forget to pass it on. */
 static void take_salt(exchange *x) {
     const json_t *salt = field_string(&x->refusal, x->body, "cache_salt");
     if (salt && !json_string_length(salt)) refuse_field(&x->refusal, "cache_salt", "must not be empty");
@@ -136,7 +139,7 @@ static bool read_body(exchange *x) {
     body_decompress(&x->refusal, exchange_header(x, "Content-Encoding"), x->server->options.max_body_bytes, &x->upload);
     if (x->upload.length > x->received_bytes) count_body(x, x->upload.length - x->received_bytes);
     if (x->refusal.status) return false;
-    const bool decides = x->route->dialect == DIALECT_TYPESAFE; /* it reports a wrong shape in its own way */
+    const bool decides = x->route->dialect == DIALECT_TYPESAFE; /* that route reports a wrong shape itself */
     x->body = decides ? parse_body_or_form(&x->refusal, exchange_header(x, "Content-Type"), &x->upload)
                       : parse_body(&x->refusal, &x->upload);
     take_salt(x);
@@ -148,7 +151,7 @@ static bool read_body(exchange *x) {
 /* Returns whether the route may run. */
 static bool hold_model(exchange *x) {
     if (x->route->model == MODEL_UNUSED) return true;
-    if (!(x->holds_slot = slot_hold(&x->server->slot))) {
+    if (!(x->holds_model = manager_acquire(&x->server->models))) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
     } else if (x->route->model == MODEL_NEEDED && !x->server->served.model) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; choose one with POST /api/hub/serve");
@@ -166,10 +169,10 @@ static void run_handler(exchange *x) {
     account_settle();
     terms->exempt = x->route->exempt;
     if (parsed && hold_model(x)) x->route->handle(x);
-    if (x->holds_slot) slot_release(&x->server->slot);
+    if (x->holds_model) manager_release(&x->server->models);
     terms->exempt = false;
     if (!x->stream.context) {
-        /* A client may be slow to read its answer, which is all that is still needed. */
+        /* A client may be slow to read its answer, so everything else is released now. */
         json_decref(x->body);
         x->body = NULL;
         account_rewind(x->answer_bytes);
@@ -207,6 +210,7 @@ enum MHD_Result intake_request(void *context, struct MHD_Connection *link, const
         *x = (exchange){.server = context,
                         .connection = link,
                         .client = client,
+                        .socket = socket_of(link),
                         .record = request_record_new(),
                         .started_ms = clock_ms()};
         x->server->exchanges++;

@@ -1,7 +1,7 @@
 /* GET / and /web/...: the page. Its files hold no secret, so they need no key; the page then asks the user for one. */
 #include "apps/server/page.h"
 
-#include "apps/server/chats/routes.h"
+#include "apps/server/routes.h"
 #include "base/size.h"
 #include "base/text.h"
 

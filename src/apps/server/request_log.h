@@ -13,7 +13,7 @@ typedef struct {
     char id[REQUEST_ID_BYTES];
     const char *method, *route; /* as in the table; "-" if none matched */
     unsigned status;
-    const char *reason, *field, *detail; /* each may be NULL; the reason is, if all went well */
+    const char *reason, *field, *detail; /* each may be NULL; `reason` is NULL if all went well */
     size_t prompt_tokens, cached_tokens, generated_tokens;
     double first_token_ms, total_ms; /* from the headers' arrival; the first is 0 if there was no token */
 } request_record;

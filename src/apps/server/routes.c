@@ -3,8 +3,6 @@
 #include <stdio.h>
 #include <string.h>
 
-#include "apps/server/chats/routes.h"
-#include "apps/server/workbench/wiki.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "base/text.h"
@@ -80,14 +78,14 @@ static const route routes[] = {
     {"POST", "/api/jobs/{id}/cancel", ADMIN, .handle = route_cancel_job, .model = MODEL_UNUSED},
     {"POST", "/api/jobs/{id}/resume", ADMIN, .handle = route_resume_job, .model = MODEL_UNUSED, .exempt = true},
 
-    {"GET", "/api/memory/status", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/list", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/search", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/article", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/links", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/history", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"GET", "/api/memory/diff", ADMIN, .handle = route_memory_view, .model = MODEL_UNUSED},
-    {"POST", "/api/memory/init", ADMIN, .handle = route_memory_init, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/status", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/list", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/search", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/article", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/links", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/history", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"GET", "/api/memory/diff", ADMIN, .handle = route_wiki_view, .model = MODEL_UNUSED},
+    {"POST", "/api/memory/init", ADMIN, .handle = route_wiki_init, .model = MODEL_UNUSED},
     {"GET", "/v1/memory/synthesize", ADMIN, .handle = route_synthesize, .model = MODEL_UNUSED},
     {"POST", "/v1/memory/synthesize", ADMIN, .handle = route_synthesize, .model = MODEL_UNUSED, .needs_no_body = true},
 };

@@ -16,7 +16,7 @@
 #include "base/size.h"
 
 enum {
-    LAST_WORDS_MS = 10000, /* for aborted requests to send their error; those that do not read are cut sooner */
+    ABORT_GRACE_MS = 10000, /* for aborted requests to send their error; those that do not read are cut sooner */
     SWEEP_MS = 100,
     STACK_BYTES = 2 << 20, /* of a connection's thread: twice what the deepest template takes */
     RESPONSE_TTL_MS = 60 * 60 * 1000,
@@ -51,7 +51,7 @@ static gesso_status resolve(const char *host, size_t port, address *out, gesso_e
     struct addrinfo *found = NULL;
     const int code = getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
     if (code != 0) return error_set(err, GESSO_INVALID, "cannot listen on \"%.100s\": %s", host, gai_strerror(code));
-    /* Of a name with both kinds of address, such as localhost, every client tries the IPv4 one. */
+    /* If a name such as localhost has both kinds of address, IPv4 is chosen, since every client tries that one. */
     const struct addrinfo *chosen = found;
     while (chosen->ai_family != AF_INET && chosen->ai_next) chosen = chosen->ai_next;
     *out = (address){.length = chosen->ai_addrlen};
@@ -78,7 +78,7 @@ static void write_url(server *s, const address *a) {
     snprintf(s->url, sizeof s->url, a->any.sa_family == AF_INET6 ? "http://[%s]:%s" : "http://%s:%s", host, port);
 }
 
-/* The socket is ours and not libmicrohttpd's, so that a failure has its reason. */
+/* The socket is opened here and not by libmicrohttpd, which would not report why it failed. */
 static gesso_status open_listener(server *s, int *descriptor, gesso_error *err) {
     address a;
     TRY(resolve(s->options.host, s->options.port, &a, err));
@@ -105,9 +105,9 @@ static bool stops_within(server *s, long ms) {
 static void *sweep(void *context) {
     server *s = context;
     while (!stops_within(s, SWEEP_MS)) {
-        const reader_rule rule = s->aborted                    ? CUT_ALL_READERS
-                                 : slot_is_switching(&s->slot) ? CUT_MODEL_READERS
-                                                               : CUT_NO_READERS;
+        const reader_rule rule = s->aborted                         ? CUT_ALL_READERS
+                                 : manager_is_switching(&s->models) ? CUT_MODEL_READERS
+                                                                    : CUT_NO_READERS;
         connections_sweep(&s->connections, SWEEP_MS, rule);
         ledger_tidy(s->memory);
     }
@@ -146,7 +146,7 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     pthread_mutex_init(&s->probe_lock, NULL);
     sem_init(&s->stop_sweeping, 0, 0);
     s->abort_descriptor = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
-    slot_init(&s->slot, &s->served, options->opener, (double)options->drain_timeout_s * 1e3, s->abort_descriptor);
+    manager_init(&s->models, &s->served, options->opener, (double)options->drain_timeout_s * 1e3, s->abort_descriptor);
     s->memory = ledger_new(options->request_memory);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
@@ -163,15 +163,15 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
 const char *server_url(const server *s) { return s->url; }
 
 gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err) {
-    if (folder) TRY(slot_switch(&s->slot, name, folder, err));
+    if (folder) TRY(manager_switch(&s->models, name, folder, err));
     s->phase = SERVER_READY;
     return GESSO_OK;
 }
 
 gesso_status server_check(server *s, gesso_error *err) {
-    if (!slot_hold_now(&s->slot)) return GESSO_OK;
+    if (!manager_try_acquire(&s->models)) return GESSO_OK;
     const gesso_error loss = model_stats(s->served.model).device_error;
-    slot_release(&s->slot);
+    manager_release(&s->models);
     return loss.kind == GESSO_OK ? GESSO_OK : error_set(err, loss.kind, "stopping, since %s", loss.message);
 }
 
@@ -191,8 +191,8 @@ void server_stop(server *s) {
         wait_for_exchanges(s, (double)s->options.drain_timeout_s * 1e3);
         s->aborted = true;
         eventfd_write(s->abort_descriptor, 1);
-        slot_close(&s->slot);
-        wait_for_exchanges(s, LAST_WORDS_MS);
+        manager_close(&s->models);
+        wait_for_exchanges(s, ABORT_GRACE_MS);
         MHD_stop_daemon(s->daemon);
     }
     sem_post(&s->stop_sweeping);
@@ -200,7 +200,7 @@ void server_stop(server *s) {
     if (s->abort_descriptor >= 0) close(s->abort_descriptor);
     jobs_free(s->jobs);
     hub_downloads_free(s->downloads);
-    slot_destroy(&s->slot);
+    manager_destroy(&s->models);
     ledger_free(s->memory); /* after the model, whose last requests hold some of it */
     metrics_free(s->metrics);
     response_store_free(s->responses);

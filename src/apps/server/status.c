@@ -13,10 +13,10 @@ void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "
 static const char *readiness(server *s) {
     const server_phase phase = s->phase;
     if (phase != SERVER_READY) return phase == SERVER_LOADING ? "loading" : "draining";
-    if (slot_is_switching(&s->slot) || !slot_hold_now(&s->slot)) return "switching";
+    if (manager_is_switching(&s->models) || !manager_try_acquire(&s->models)) return "switching";
     const gesso_model *model = s->served.model;
     const char *status = !model ? "no_model" : model_stats(model).weights_changed ? "model_changed" : "ready";
-    slot_release(&s->slot);
+    manager_release(&s->models);
     return status;
 }
 
@@ -136,10 +136,10 @@ void route_stats(exchange *x) {
 
 void route_metrics(exchange *x) {
     server *s = x->server;
-    const bool held = slot_hold_now(&s->slot); /* a scrape must not wait for a model to load */
+    const bool held = manager_try_acquire(&s->models); /* a scrape must not wait for a model to load */
     const gesso_model_info info = model_info(held ? s->served.model : NULL);
     const gesso_stats e = model_stats(held ? s->served.model : NULL);
-    if (held) slot_release(&s->slot);
+    if (held) manager_release(&s->models);
     const ledger_stats memory = ledger_statistics(s->memory);
     const struct {
         const char *name, *help;
@@ -151,17 +151,18 @@ void route_metrics(exchange *x) {
         {"request_body_bytes", "Bodies of the requests that are under way.", s->body_bytes},
         {"request_memory_bytes", "Host memory that requests hold.", memory.used},
         {"request_memory_peak_bytes", "The most that they have held.", memory.peak},
-        {"preemptions_total", "Replies that gave their place to another request for a while.", e.preemptions},
+        {"preemptions_total", "Replies that were preempted, and gave their batch slot to another request.",
+         e.preemptions},
         {"passes_total", "Forward passes.", e.passes},
-        {"pass_rows_total", "Rows of all forward passes.", e.batched_tokens},
+        {"pass_rows_total", "Tokens in the batches of all forward passes.", e.batched_tokens},
         {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", e.prefix_hits},
         {"prefix_cache_misses_total", "Replies that began with none of it cached.", e.prefix_misses},
-        {"prefix_cache_bytes", "Cache that kept prefixes hold.", e.prefix_bytes},
+        {"prefix_cache_bytes", "KV cache that the prefix cache holds.", e.prefix_bytes},
         {"prefix_cache_pages", "The same, in pages.", e.prefix_pages},
-        {"cache_pages", "Cache pages that replies or prefixes hold.", e.kv_cache_pages},
-        {"cache_bytes", "Memory taken from the device for cache pages.", e.kv_cache_bytes},
+        {"cache_pages", "KV cache pages that replies or the prefix cache hold.", e.kv_cache_pages},
+        {"cache_bytes", "Memory taken from the device for the KV cache.", e.kv_cache_bytes},
         {"weight_bytes", "The model's weights, as held on the device.", info.weight_bytes},
-        {"usable_bytes", "Memory that weights, scratch and cache may take together.", info.usable_bytes},
+        {"usable_bytes", "Memory that weights, scratch and the KV cache may take together.", info.usable_bytes},
         {"peak_resident_bytes", "The process's largest resident set so far.", machine_peak_bytes()},
     };
     buffer text = {0};

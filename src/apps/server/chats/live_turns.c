@@ -2,7 +2,7 @@
 
 #include <string.h>
 
-/* Under the lock. */
+/* The caller holds the lock. */
 static live_turn *find(const live_turns *list, const char *chat) {
     live_turn *entry = list->first;
     while (entry && strcmp(turn_chat(entry->turn), chat) != 0) entry = entry->next;

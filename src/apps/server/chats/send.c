@@ -2,9 +2,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "apps/server/chats/routes.h"
 #include "apps/server/client_watch.h"
 #include "apps/server/protocols/settings.h"
+#include "apps/server/routes.h"
 #include "apps/server/workbench/workbench.h"
 #include "workbench/chats/tools.h"
 
@@ -88,7 +88,7 @@ static void send_model_event(generation *g, const gesso_event *event) {
 
 static void advance(generation *g, int timeout_ms) {
     turn_stream *s = g->state;
-    client_watch client = {.server = g->server, .socket = g->socket};
+    client_watch client = client_watch_of(g->exchange);
     if (!client_is_waiting(&client, 0, 1)) {
         client_refuse(&client, &g->refusal, NULL);
         g->hung_up = client.hung_up;

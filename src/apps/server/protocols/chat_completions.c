@@ -55,7 +55,7 @@ static json_t *message_json(generation *g, const choice *c) {
     return message;
 }
 
-/* Adds those of the tokens that came since the last call. */
+/* Adds the logprobs of the tokens that came since the last call. */
 static json_t *with_logprobs(generation *g, const choice *c, json_t *members) {
     logprob_list *list = c->logprobs;
     if (!list || (g->streamed && list->sent == list->count)) return members;

@@ -45,7 +45,7 @@ static bool shorten(json_t *items) {
     return work || said;
 }
 
-/* The request goes at the end, with the same tools, so that the conversation's cache serves it. */
+/* The request for a summary goes last, and the tools stay the same, so that the prefix cache has the rest. */
 static json_t *chat_of(generation *g, const json_t *items) {
     refusal *r = &g->refusal;
     json_t *offered = json_object(), *chat = responses_read_chat(r, &g->server->served, g->body, items, offered);
@@ -55,7 +55,8 @@ static json_t *chat_of(generation *g, const json_t *items) {
     return chat;
 }
 
-/* A conversation that has outgrown the context is the one that needs compacting most, so its oldest items give way. */
+/* A conversation that has outgrown the context is the one that needs compacting most, so its oldest items are dropped.
+ */
 void compaction_submit(generation *g, const json_t *items) {
     const size_t room = size_max(size_min(context_of(g) / SUMMARY_SHARE, SUMMARY_TOKENS_MAX), 1);
     g->options.json_schema = g->options.regex = NULL;

@@ -21,7 +21,7 @@ typedef struct {
 /* `top` has `top_count` entries, of which those with the id -1 are left out. */
 void logprobs_push(refusal *r, logprob_list *list, gesso_logprob token, bool in_text, const gesso_logprob *top,
                    size_t top_count);
-/* Adds those of a GESSO_EVENT_TOKENS, if it has any. */
+/* Adds the logprobs of a GESSO_EVENT_TOKENS, if it has any. */
 void logprobs_add(refusal *r, logprob_list *list, const gesso_event *event);
 
 /* Entries `first` to `end`, or those of them that are in the text, as [{token, bytes, logprob, top_logprobs}]. */

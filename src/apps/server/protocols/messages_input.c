@@ -67,7 +67,7 @@ static void read_result(const block_reader *in, const json_t *block) {
                      json_member(block, "content"), field_flag(in->r, block, "is_error", false));
 }
 
-/* It stands for all that came before it. One with no content failed, and changes nothing. */
+/* A compaction block replaces all the messages before it. One with no content has failed, and changes nothing. */
 static void read_compaction(const block_reader *in, const json_t *block, size_t opening_count) {
     if (!field_string(in->r, block, "content")) return;
     while (json_array_size(in->messages) > opening_count)

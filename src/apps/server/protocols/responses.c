@@ -67,7 +67,7 @@ static item_kind kind_of(const generation *g, const part *p) {
                                                  : ITEM_FUNCTION;
 }
 
-/* It holds the response's id, so that an item_reference leads to it. */
+/* An item's id holds its response's id, so that an item_reference can find the stored response. */
 static json_t *item_id(const generation *g, const part *p) {
     return json_sprintf("%s%s%04zx", item_kinds[kind_of(g, p)].id_prefix, g->id, (size_t)(p - g->choices->parts));
 }
@@ -82,7 +82,7 @@ static json_t *text_of(const generation *g, const part *p) {
     return arguments ? arguments : json_object();
 }
 
-/* Those of a text part's tokens, from entry `first` on. */
+/* The logprobs of a text part's tokens, from entry `first` on. */
 static json_t *logprobs_json(generation *g, const part *p, size_t first) {
     return logprobs_content_json(&g->refusal, g->model, g->choices->logprobs, first, p->end_logprob, true);
 }
@@ -155,10 +155,10 @@ static json_t *response_json(generation *g, const char *status, json_t *output) 
     return response;
 }
 
-/* A summary that was cut is still one. */
+/* A compaction's summary counts as complete even if it reached its length limit. */
 static bool is_cut(const generation *g) { return g->choices->end.finish == GESSO_FINISH_LENGTH && !is_compacting(g); }
 
-/* It is stored before it is sent, since the client's next request may name it at once. */
+/* The response is stored before it is sent, since the client's next request may name it at once. */
 static json_t *whole(generation *g) {
     json_t *response = response_json(g, is_cut(g) ? "incomplete" : "completed", output_json(g));
     if (is_cut(g)) put(&g->refusal, response, "incomplete_details", json_pack("{ss}", "reason", "max_output_tokens"));

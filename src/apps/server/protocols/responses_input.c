@@ -147,7 +147,7 @@ static const char *const result_keys[] = {"output", "outputs", "results", "resul
 static void read_output(item_reader *in, json_t *item) {
     json_t *result = NULL;
     for (size_t i = 0; i < COUNT(result_keys) && !result; i++) result = json_member(item, result_keys[i]);
-    /* That result is the image's bytes. */
+    /* An image generation's result is the image's bytes, which the model should not read as text. */
     json_t *made = has_type(item, "image_generation_call") ? json_string("An image was made.")
                    : result                                ? json_incref(result)
                                                            : json_string(json_text(item, "status"));
@@ -176,7 +176,7 @@ static void read_search_output(item_reader *in, json_t *item) {
     json_decref(references);
 }
 
-/* Tools that come before the conversation begins are its usual ones. */
+/* Tools that are added before the conversation begins are offered as usual. Later ones are deferred. */
 static void add_tools(const item_reader *in, const json_t *tools) {
     json_t *references = in->begun ? json_array() : NULL;
     responses_offer(in->r, &in->offer, tools, references);
@@ -202,7 +202,7 @@ static void read_compaction(item_reader *in, json_t *item) {
                       text_starts_with(content, COMPACTION_MARK) ? content + strlen(COMPACTION_MARK) : NULL);
 }
 
-/* What it named has expired. A thought is no loss. */
+/* The item that this reference names has expired. The model is told so, unless the item was only a thought. */
 static void read_lost_reference(item_reader *in, json_t *item) {
     if (!text_starts_with(json_text(item, "id"), "rs_"))
         add_note(in, "system", json_string("[An earlier part of this conversation is no longer stored.]"));
@@ -213,7 +213,7 @@ static void read_nothing(item_reader *in, json_t *item) {
     (void)item;
 }
 
-/* Such as an MCP server's list of tools, an approval, or the time. The chat shows it to the model as JSON. */
+/* Any other item, such as an MCP server's list of tools or an approval, is shown to the model as JSON. */
 static void read_notice(item_reader *in, json_t *item) { add_note(in, "system", json_pack("[O]", item)); }
 
 static void read_item(item_reader *in, json_t *item) {

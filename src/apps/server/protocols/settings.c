@@ -181,7 +181,7 @@ static void read_max_tokens(generation *g) {
         const json_t *given = json_member(g->body, names[i]);
         if (!given || json_integer_value(given) == -1 || (!i && json_integer_value(given) == -2)) continue;
         g->options.max_tokens = field_count(&g->refusal, g->body, names[i], 0, g->options.max_tokens);
-        g->caches_only = !g->options.max_tokens;
+        g->prefill_only = !g->options.max_tokens;
     }
 }
 

@@ -86,7 +86,7 @@ static gesso_status find_job_output(store *records, const char *id, const char *
                                     gesso_error *err) {
     json_t *job = NULL;
     TRY(records_get(records, id, &job, err));
-    const char *output = json_string_value(json_member(job, "output_path"));
+    const char *output = json_text_or_null(job, "output_path");
     const bool usable =
         output && string_is(json_member(job, "status"), "done") && string_is(json_member(job, "kind"), kind);
     if (usable) snprintf(folder, PATH_MAX, "%s", output);

@@ -6,11 +6,10 @@
 #include "apps/server/redact.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
-#include "base/size.h"
 #include "workbench/jobs/dataset/template.h"
 #include "workbench/jobs/records.h"
 
-enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100, HEARTBEAT_MS = 10000 };
+enum { DEFAULT_LIMIT = 50, LIMIT_MAX = 500, POLL_MS = 100 };
 
 void route_submit(exchange *x) {
     char kind[32];
@@ -23,7 +22,7 @@ void route_submit(exchange *x) {
 
 void route_dataset_templates(exchange *x) { answer_ok(x, json_pack("{so}", "templates", dataset_templates_json())); }
 
-/* Brings a record up to date with what the store could not take. */
+/* Marks a job as failed if the runner knows of a failure that it could not write to the store. */
 static void amend(exchange *x, json_t *job) {
     gesso_error why;
     if (!jobs_unrecorded_failure(x->server->jobs, json_text(job, "id"), &why)) return;
@@ -86,16 +85,13 @@ typedef struct {
     int socket;
     int64_t last_number;
     bool ended, broken;
-    buffer out; /* ready to send, from `sent` on */
-    size_t sent;
+    buffer out;
 } job_stream;
 
 /* Takes the reference. */
 static void send_event(job_stream *s, json_t *event) {
     s->ended |= has_type(event, "done") || has_type(event, "failed");
-    buffer_append_string(&s->out, "data: ");
-    append_json(&s->out, redact_errors(event));
-    buffer_append_string(&s->out, "\n\n");
+    append_event(&s->out, NULL, redact_errors(event));
 }
 
 /* A job's last event is stored together with its end, if the disk has room. */
@@ -107,7 +103,7 @@ static void take_events(job_stream *s) {
     const bool failed = jobs_unrecorded_failure(s->server->jobs, s->id, &why);
     s->broken = records_events(s->records, s->id, s->last_number, &rows, NULL) != GESSO_OK;
     json_array_foreach (rows, index, row) {
-        s->last_number = json_integer_value(json_member(row, "number"));
+        s->last_number = json_number(row, "number");
         send_event(s, json_incref(json_member(row, "event_json")));
     }
     if (failed && !json_array_size(rows))
@@ -118,51 +114,37 @@ static void take_events(job_stream *s) {
 }
 
 /* Waits until there is something to send, if only a comment that keeps the connection from seeming idle. */
-static void refill(job_stream *s) {
-    const size_t idle_ms = s->server->options.idle_timeout_s * 1000;
-    const double deadline_ms = clock_ms() + (double)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS);
-    buffer_truncate(&s->out, s->sent = 0);
+static bool refill(void *context) {
+    job_stream *s = context;
+    if (s->ended) return true;
+    const double deadline_ms = clock_ms() + heartbeat_ms(s->server);
     for (take_events(s); !s->out.length && !s->out.failed && !s->broken; take_events(s)) {
         if (clock_ms() >= deadline_ms) {
-            records_sweep(s->records, NULL); /* its server may have died */
+            records_sweep(s->records, NULL); /* the job's server may have died */
             buffer_append_string(&s->out, ": waiting\n\n");
         } else if (poll(&(struct pollfd){.fd = s->socket, .events = POLLRDHUP}, 1, POLL_MS) > 0 || s->server->aborted) {
-            s->broken = true;
-            return;
+            return false;
         }
     }
-}
-
-static ssize_t read_stream(void *context, uint64_t position, char *to, size_t room) {
-    (void)position;
-    job_stream *s = context;
-    if (s->sent == s->out.length && !s->ended) refill(s);
-    if (s->broken || s->out.failed) return MHD_CONTENT_READER_END_WITH_ERROR;
-    const size_t length = size_min(room, s->out.length - s->sent);
-    if (!length) return MHD_CONTENT_READER_END_OF_STREAM;
-    memcpy(to, s->out.data + s->sent, length);
-    s->sent += length;
-    return (ssize_t)length;
+    return !s->broken;
 }
 
 static void free_stream(void *context) {
     job_stream *s = context;
-    if (s) buffer_free(&s->out);
+    buffer_free(&s->out);
     free(s);
 }
 
 void route_job_stream(exchange *x) {
     store *records = NULL;
     json_decref(find_job(x, &records));
-    if (x->refusal.status) return;
-    job_stream *s = malloc(sizeof *s);
-    if (s) {
-        *s = (job_stream){.server = x->server,
-                          .records = records,
-                          .socket =
-                              MHD_get_connection_info(x->connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd};
-        memcpy(s->id, x->id, JOB_ID_LENGTH);
-        buffer_append_string(&s->out, "retry: 1500\n\n");
+    job_stream *s = x->refusal.status ? NULL : malloc(sizeof *s);
+    if (!s) {
+        refuse_no_memory(&x->refusal);
+        return;
     }
-    answer_events(x, read_stream, free_stream, s);
+    *s = (job_stream){.server = x->server, .records = records, .socket = x->socket};
+    memcpy(s->id, x->id, JOB_ID_LENGTH);
+    buffer_append_string(&s->out, "retry: 1500\n\n");
+    answer_events(x, (event_stream){refill, free_stream, s, .out = &s->out});
 }

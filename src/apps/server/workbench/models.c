@@ -8,7 +8,8 @@
 #include "workbench/hub/gc.h"
 #include "workbench/hub/settings.h"
 
-/* The probe has an account of its own, and never waits: if memory is short, this listing predicts no speeds. */
+/* The bandwidth probe has an account of its own, and never waits: if memory is short, this listing predicts no speeds.
+ */
 static double measure_bandwidth(server *s) {
     account *probe = account_open(s->memory, (account_terms){0}), *client = account_enter(probe);
     holding memory = holding_open();
@@ -32,11 +33,11 @@ static catalog_setting setting_of(server *s) {
 
 static json_t *models_json(exchange *x) {
     const catalog_setting target = setting_of(x->server);
-    slot_view slot;
-    slot_look(&x->server->slot, &slot);
+    model_folders folders;
+    manager_folders(&x->server->models, &folders);
     json_t *rows = NULL;
     gesso_error err;
-    if (catalog_list(&target, slot.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
+    if (catalog_list(&target, folders.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
     return json_pack("{so}", "models", redact_errors(rows));
 }
 
@@ -45,16 +46,16 @@ void route_library(exchange *x) { answer_unless_refused(x, models_json(x)); }
 void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
 
 /* The served model's folder, and its device as the options spell it. */
-static bool look_at_served(exchange *x, slot_view *slot, char device[32]) {
+static bool look_at_served(exchange *x, model_folders *folders, char device[32]) {
     server *s = x->server;
-    if (!slot_hold(&s->slot)) {
+    if (!manager_acquire(&s->models)) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
         return false;
     }
-    slot_look(&s->slot, slot);
+    manager_folders(&s->models, folders);
     const char *name = s->served.model ? gesso_model_describe(s->served.model)->device : "";
     snprintf(device, 32, "%.*s", (int)strcspn(name, " "), name);
-    slot_release(&s->slot);
+    manager_release(&s->models);
     if (!*device) refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");
     return *device;
 }
@@ -62,11 +63,11 @@ static bool look_at_served(exchange *x, slot_view *slot, char device[32]) {
 void route_fit(exchange *x) {
     catalog_setting target = setting_of(x->server);
     const char *name = exchange_query(x, "model");
-    slot_view slot;
+    model_folders folders;
     char device[32];
     if (!name) {
-        if (!look_at_served(x, &slot, device)) return;
-        name = slot.folder;
+        if (!look_at_served(x, &folders, device)) return;
+        name = folders.folder;
         target.options.device = device;
     }
     json_t *fit = NULL;
@@ -106,7 +107,7 @@ void route_serve(exchange *x) {
     if (status == GESSO_OK && x->server->phase == SERVER_LOADING)
         status = error_set(&err, GESSO_BUSY, "the server is loading its first model; try again when it has finished");
     const unsigned if_missing = status == GESSO_OK ? MHD_HTTP_BAD_REQUEST : MHD_HTTP_NOT_FOUND;
-    if (status == GESSO_OK) status = slot_switch(&x->server->slot, name, found.folder, &err);
+    if (status == GESSO_OK) status = manager_switch(&x->server->models, name, found.folder, &err);
     char shown[PATH_MAX];
     redact_model_name(name, shown);
     answer_outcome(x, status, &err, if_missing, json_pack("{so}", "model", text_json(shown)));

@@ -1,6 +1,4 @@
 /* The routes that read the wiki, and the one that makes it. */
-#include "apps/server/workbench/wiki.h"
-
 #include <stdlib.h>
 #include <string.h>
 
@@ -28,7 +26,7 @@ static slice whole_parameter(const exchange *x, const char *name) {
     return value.text ? value : slice_of("");
 }
 
-void route_memory_view(exchange *x) {
+void route_wiki_view(exchange *x) {
     char root[PATH_MAX];
     if (wiki_root(root, NULL) == GESSO_OK && !wiki_exists(root)) {
         answer_json(x, MHD_HTTP_OK,
@@ -52,7 +50,7 @@ void route_memory_view(exchange *x) {
     answer_outcome(x, status, &err, MHD_HTTP_NOT_FOUND, seen);
 }
 
-void route_memory_init(exchange *x) {
+void route_wiki_init(exchange *x) {
     char root[PATH_MAX];
     json_t *reply = NULL;
     gesso_error err;

@@ -5,13 +5,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#include "apps/server/client_watch.h"
-#include "apps/server/workbench/wiki.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "workbench/wiki/synthesis.h"
-
-enum { HEARTBEAT_MS = 10000 };
 
 typedef struct {
     server *server;
@@ -21,6 +17,7 @@ typedef struct {
     pthread_t thread;
     bool started;
     atomic_bool abandoned;
+    buffer out;
 } synthesis_stream;
 
 /* ---- The run's thread ---- */
@@ -32,9 +29,7 @@ static void send_text(const synthesis_stream *s, const char *text, size_t length
 
 static void emit(void *context, json_t *event) {
     buffer frame = {0};
-    buffer_append_string(&frame, "data: ");
-    append_json(&frame, json_incref(redact_errors(event)));
-    buffer_append_string(&frame, "\n\n");
+    append_event(&frame, NULL, json_incref(redact_errors(event)));
     if (!frame.failed) send_text(context, frame.data, frame.length);
     buffer_free(&frame);
 }
@@ -49,11 +44,11 @@ typedef struct {
     size_t max_tokens;
 } question;
 
-static gesso_status put_question(void *context, const served_model *served, gesso_progress watch, buffer *reply,
+static gesso_status put_question(void *context, const served_model *served, gesso_progress progress, buffer *reply,
                                  gesso_error *err) {
     const question *q = context;
     if (!served->model) return error_set(err, GESSO_INVALID, "synthesis asks the served model, and none is loaded");
-    return synthesis_ask(served->model, served->template_arguments, q->prompt, q->max_tokens, watch, reply, err);
+    return synthesis_ask(served->model, served->template_arguments, q->prompt, q->max_tokens, progress, reply, err);
 }
 
 static gesso_status ask(void *context, const char *prompt, size_t max_tokens, buffer *reply, gesso_error *err) {
@@ -79,18 +74,15 @@ static void *work(void *context) {
 /* ---- The connection's thread ---- */
 
 /* A frame is sent in one piece, so a comment in a silence cannot fall inside one. */
-static ssize_t read_stream(void *context, uint64_t position, char *to, size_t room) {
-    static const char heartbeat[] = ": working\n\n";
-    (void)position;
-    const synthesis_stream *s = context;
-    const size_t idle_ms = s->server->options.idle_timeout_s * 1000;
+static bool refill(void *context) {
+    synthesis_stream *s = context;
     struct pollfd watched[] = {{.fd = s->reading, .events = POLLIN}, {.fd = s->client, .events = POLLRDHUP}};
-    const int ready =
-        poll(watched, COUNT(watched), (int)(idle_ms ? size_min(HEARTBEAT_MS, idle_ms / 3) : HEARTBEAT_MS));
-    if (ready < 0 || watched[1].revents) return MHD_CONTENT_READER_END_WITH_ERROR;
-    if (!ready) return room > strlen(heartbeat) ? snprintf(to, room, "%s", heartbeat) : 0;
-    const ssize_t length = read(s->reading, to, room);
-    return length > 0 ? length : MHD_CONTENT_READER_END_OF_STREAM;
+    const int ready = poll(watched, COUNT(watched), heartbeat_ms(s->server));
+    if (ready < 0 || watched[1].revents) return false;
+    char chunk[4096] = ": working\n\n";
+    const ssize_t length = ready ? read(s->reading, chunk, sizeof chunk) : (ssize_t)strlen(chunk);
+    if (length > 0) buffer_append(&s->out, chunk, (size_t)length);
+    return true;
 }
 
 static void free_stream(void *context) {
@@ -100,6 +92,7 @@ static void free_stream(void *context) {
     if (s->started) pthread_join(s->thread, NULL);
     synthesis_close(s->run);
     close(s->writing);
+    buffer_free(&s->out);
     free(s);
 }
 
@@ -117,7 +110,7 @@ void route_synthesize(exchange *x) {
         refuse_no_memory(&x->refusal);
         return;
     }
-    *s = (synthesis_stream){x->server, client_watch_of(x).socket, .reading = ends[0], .writing = ends[1]};
+    *s = (synthesis_stream){x->server, x->socket, .reading = ends[0], .writing = ends[1]};
     const synthesis_options options = {.dry = is_dry,
                                        .limit = SYNTHESIS_DEFAULT_LIMIT,
                                        .ask = ask,
@@ -128,7 +121,10 @@ void route_synthesize(exchange *x) {
         refuse(&x->refusal, MHD_HTTP_CONFLICT, "%s", s->err.message);
     else
         s->started = pthread_create(&s->thread, NULL, work, s) == 0;
-    const bool started = s->started;
-    if (!started) free_stream(s);
-    answer_events(x, read_stream, free_stream, started ? s : NULL);
+    if (s->started) {
+        answer_events(x, (event_stream){refill, free_stream, s, .out = &s->out});
+    } else {
+        refuse_no_memory(&x->refusal); /* unless it is refused already */
+        free_stream(s);
+    }
 }

@@ -1,4 +1,4 @@
-/* The routes of the model library and of jobs, which docs/workbench.md describes. */
+/* The routes of the model catalogue and of jobs, in docs/workbench.md, and of the wiki, in docs/memory.md. */
 #pragma once
 
 #include "apps/server/exchange.h"
@@ -32,8 +32,13 @@ void route_job_stream(exchange *x);
 void route_cancel_job(exchange *x);
 void route_resume_job(exchange *x);
 
+/* This takes the view from its path, /api/memory/<view>. */
+void route_wiki_view(exchange *x);
+void route_wiki_init(exchange *x);
+void route_synthesize(exchange *x);
+
 /* Gets one reply from a model that may be NULL, by way of chat_answer. */
-typedef gesso_status served_question(void *context, const served_model *served, gesso_progress watch, buffer *reply,
+typedef gesso_status served_question(void *context, const served_model *served, gesso_progress progress, buffer *reply,
                                      gesso_error *err);
 /* Asks through the queue, like any other client. A full queue is waited out. A reply that outlasts a switch's drain is
  * dropped, and the next model is asked for it. Fails soon after *cancelled is set. */
@@ -47,7 +52,7 @@ job_model served_job_model(server *s);
 /* These routes name files, so most failures are the request's: 400, or 409 for GESSO_BUSY, or `if_missing` for
  * GESSO_NOT_FOUND. A fault of the store or the device is a 500. */
 void refuse_outcome(exchange *x, const gesso_error *err, unsigned if_missing);
-/* answer_ok, or that. */
+/* Calls answer_ok after a success, and refuse_outcome after a failure. */
 void answer_outcome(exchange *x, gesso_status status, const gesso_error *err, unsigned if_missing, json_t *members);
 /* A member of the body that must be a string, and not empty. NULL if the request is refused. */
 const char *required_word(exchange *x, const char *name);
