@@ -32,7 +32,7 @@ static gesso_status place_images(const gesso_model *model, const image_marks *ma
     size_t length = 0;
     const char *spelling = tokenizer_bytes(model->tokenizer, format->soft_id, &length);
     out->image_parts = json_incref(marks->parts);
-    return image_marks_resolve(marks, spelling, length, &out->text, &out->image_places, &out->image_place_count, err);
+    return image_marks_resolve(marks, spelling, length, &out->text, &out->image_ranges, &out->image_range_count, err);
 }
 
 gesso_status prompt_render(const gesso_model *model, const json_t *chat, prompt *out, gesso_error *err) {
@@ -90,11 +90,11 @@ gesso_status prompt_from_chat(const gesso_model *model, const json_t *chat, prom
     TRY(prompt_check_length(model, out->text.length, out, err));
     const char *text = buffer_text(&out->text);
     size_t done = 0;
-    for (size_t i = 0; i < out->image_place_count; i++) {
-        const image_place *place = &out->image_places[i];
-        TRY(tokenizer_encode(model->tokenizer, text + done, place->start - done, false, &out->tokens, err));
-        TRY(add_image_part(model, place->part, out, err));
-        done = place->end;
+    for (size_t i = 0; i < out->image_range_count; i++) {
+        const image_range *range = &out->image_ranges[i];
+        TRY(tokenizer_encode(model->tokenizer, text + done, range->start - done, false, &out->tokens, err));
+        TRY(add_image_part(model, range->part, out, err));
+        done = range->end;
     }
     TRY(tokenizer_encode(model->tokenizer, text + done, out->text.length - done, false, &out->tokens, err));
     out->preamble_tokens = tokens_within(model->tokenizer, &out->tokens, out->preamble_bytes);
@@ -116,6 +116,6 @@ void prompt_free(prompt *p) {
     for (size_t i = 0; i < p->image_count; i++) image_release(p->images[i].image);
     free(p->images);
     json_decref(p->image_parts);
-    free(p->image_places);
+    free(p->image_ranges);
     *p = (prompt){0};
 }

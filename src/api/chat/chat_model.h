@@ -41,8 +41,8 @@ typedef struct gesso_prompt {
     placed_image *images;                   /* the prompt holds a reference to each */
     size_t image_count, image_capacity;
     json_t *image_parts;       /* a chat's content parts that are images */
-    image_place *image_places; /* where each of them stands in `text` */
-    size_t image_place_count;
+    image_range *image_ranges; /* where each of them stands in `text` */
+    size_t image_range_count;
 } prompt;
 
 static inline bool prompt_forbids_calls(const prompt *p) {

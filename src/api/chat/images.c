@@ -29,8 +29,7 @@ gesso_status image_marks_add(image_marks *marks, json_t *part, buffer *text, ges
 }
 
 gesso_status image_marks_resolve(const image_marks *marks, const char *spelling, size_t spelling_length, buffer *text,
-                                 image_place **places, size_t *count, gesso_error *err) {
-    if (!marks->parts) return GESSO_OK;
+                                 image_range **ranges, size_t *count, gesso_error *err) {
     const size_t mark_length = strlen(marks->mark);
     const char *rest = buffer_text(text), *end = rest + text->length;
     buffer resolved = {0};
@@ -40,8 +39,8 @@ gesso_status image_marks_resolve(const image_marks *marks, const char *spelling,
         json_t *part = json_array_get(marks->parts, strtoul(mark + mark_length, &close, 10));
         buffer_append(&resolved, rest, (size_t)(mark - rest));
         rest = close + (*close == ']');
-        if ((resolved.failed |= !ARRAY_RESERVE(*places, capacity, *count + 1))) break;
-        (*places)[(*count)++] = (image_place){part, resolved.length, resolved.length + spelling_length};
+        if ((resolved.failed |= !ARRAY_RESERVE(*ranges, capacity, *count + 1))) break;
+        (*ranges)[(*count)++] = (image_range){part, resolved.length, resolved.length + spelling_length};
         buffer_append(&resolved, spelling, spelling_length);
     }
     buffer_append(&resolved, rest, (size_t)(end - rest));

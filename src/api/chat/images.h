@@ -22,11 +22,11 @@ gesso_status image_marks_add(image_marks *marks, json_t *part, buffer *text, ges
 typedef struct {
     json_t *part;
     size_t start, end; /* the bytes that stand for it */
-} image_place;
+} image_range;
 
-/* Replaces each mark in `text` by `spelling`. The caller frees *places; their parts are those of `marks`. */
+/* Replaces each mark in `text` by `spelling`. The caller frees *ranges; their parts are those of `marks`. */
 gesso_status image_marks_resolve(const image_marks *marks, const char *spelling, size_t spelling_length, buffer *text,
-                                 image_place **places, size_t *count, gesso_error *err);
+                                 image_range **ranges, size_t *count, gesso_error *err);
 
 /* Decodes, or fetches, the image that a part names. */
 gesso_status image_from_part(const json_t *part, gesso_fetching fetching, image_budget budget, const image **out,

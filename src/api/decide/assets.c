@@ -1,6 +1,7 @@
-#include "api/decide/assets.h"
-
+/* TypeSafe's SDK sends images as `assets`, each named by a placeholder in the request's texts. */
 #include <string.h>
+
+#include "api/decide/decision.h"
 
 /* Changes the strings inside `value`, which nothing else refers to. */
 static bool replace(json_t *value, const char *placeholder, size_t number) {
@@ -26,7 +27,7 @@ static bool replace(json_t *value, const char *placeholder, size_t number) {
 
 json_t *assets_as_images(json_t *body) {
     if (!json_object_size(json_member(body, "assets"))) return json_incref(body);
-    json_t *copy = json_deep_copy(body), *asset = NULL, *question = NULL;
+    json_t *copy = json_deep_copy(body), *asset = NULL, *given = NULL;
     bool done = json_member(copy, "images") || json_object_set_new(copy, "images", json_array()) == 0;
     json_t *images = json_member(copy, "images");
     const char *name = NULL, *id = NULL;
@@ -35,9 +36,9 @@ json_t *assets_as_images(json_t *body) {
         done &= json_array_append_new(images, json_pack("{ss sO}", "content_type", "image/png", "base64",
                                                         json_member(asset, "data_base64"))) == 0;
         done &= replace(json_member(copy, "state"), name, json_array_size(images));
-        json_object_foreach (json_member(copy, "questions"), id, question)
-            done &= replace(json_member(question, "instructions"), name, json_array_size(images)) &&
-                    replace(json_member(question, "criteria"), name, json_array_size(images));
+        json_object_foreach (json_member(copy, "questions"), id, given)
+            done &= replace(json_member(given, "instructions"), name, json_array_size(images)) &&
+                    replace(json_member(given, "criteria"), name, json_array_size(images));
     }
     if (done) return copy;
     json_decref(copy);

@@ -49,3 +49,11 @@ void decision_free(decision *d);
 bool decision_seed(const decision *d, uint32_t *seed);
 /* The index of the first most likely label. */
 size_t question_best(const question *q);
+
+/* A new array with an entry {type, loc, msg, input} for each bad field; NULL if memory runs out. */
+json_t *shape_faults(json_t *body);
+/* The question's question_type, or -1 if it has none. */
+int shape_question_type(const json_t *given);
+/* A new body in which the assets follow the `images`, and "[image N]" stands for each placeholder. The shape must be
+ * right. NULL if memory runs out. */
+json_t *assets_as_images(json_t *body);

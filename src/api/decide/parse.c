@@ -4,9 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "api/decide/assets.h"
 #include "api/decide/decision.h"
-#include "api/decide/shape.h"
 #include "base/data_url.h"
 #include "base/python_json.h"
 #include "base/size.h"

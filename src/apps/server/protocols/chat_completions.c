@@ -16,7 +16,7 @@ static bool is_custom(const generation *g, const char *name) {
 
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
-    openai_read(g);
+    openai_read(g, &kind);
     json_t *custom = json_array(), *tool;
     for (size_t i = 0; (tool = json_array_get(json_member(g->body, "tools"), i)); i++)
         if (has_type(tool, "custom")) push(r, custom, json_string(json_text(json_member(tool, "custom"), "name")));
@@ -70,11 +70,11 @@ static json_t *whole(generation *g) {
     for (const choice *c = g->choices; c < g->choices + g->choice_count; c++)
         push(&g->refusal, choices,
              openai_choice(g, c, with_logprobs(g, c, json_pack("{so}", "message", message_json(g, c)))));
-    return openai_whole(g, &kind, choices);
+    return openai_whole(g, choices);
 }
 
 static void send_delta(generation *g, const choice *c, json_t *delta) {
-    openai_send_choice(g, &kind, c, with_logprobs(g, c, json_pack("{so}", "delta", delta)));
+    openai_send_choice(g, c, with_logprobs(g, c, json_pack("{so}", "delta", delta)));
 }
 
 static void begin(generation *g) {
@@ -94,8 +94,6 @@ static void extend_part(generation *g, const choice *c, const part *p, json_t *t
     send_delta(g, c, json_pack("{s[o]}", "tool_calls", call));
 }
 
-static void draft(generation *g, json_t *canvas) { openai_send_draft(g, &kind, canvas); }
-
 static void end_choice(generation *g, const choice *c) { send_delta(g, c, json_object()); }
 
 static void ping(generation *g) {
@@ -104,17 +102,15 @@ static void ping(generation *g) {
     send_delta(g, c, json_object());
 }
 
-static void finish(generation *g) { openai_finish(g, &kind); }
-
 void route_chat_completions(exchange *x) {
     static const protocol chat_completions = {.read = read_request,
                                               .whole = whole,
                                               .begin = begin,
                                               .extend_part = extend_part,
-                                              .draft = draft,
+                                              .draft = openai_send_draft,
                                               .end_choice = end_choice,
                                               .ping = ping,
-                                              .finish = finish,
+                                              .finish = openai_finish,
                                               .fail = openai_fail};
     generation_run(x, &chat_completions);
 }

@@ -57,7 +57,7 @@ static void read_settings(generation *g) {
     /* The other routes refuse both. */
     json_object_del(g->body, "echo");
     json_object_del(g->body, "suffix");
-    openai_read(g);
+    openai_read(g, &kind);
 }
 
 /* The prompt's logprobs begin at `first_score` among the scores, which are NULL unless they are to be echoed. */
@@ -118,27 +118,23 @@ static json_t *whole(generation *g) {
         if (opening) echo_list_stop(g, c);
         push(&g->refusal, choices, openai_choice(g, c, piece_json(g, c, text)));
     }
-    return openai_whole(g, &kind, choices);
+    return openai_whole(g, choices);
 }
 
 static void extend_part(generation *g, const choice *c, const part *p, json_t *text) {
     (void)p;
-    openai_send_choice(g, &kind, c, piece_json(g, c, text));
+    openai_send_choice(g, c, piece_json(g, c, text));
 }
-
-static void draft(generation *g, json_t *canvas) { openai_send_draft(g, &kind, canvas); }
 
 static void end_choice(generation *g, const choice *c) {
     if (echoes(g)) echo_list_stop(g, c);
-    openai_send_choice(g, &kind, c, piece_json(g, c, json_string("")));
+    openai_send_choice(g, c, piece_json(g, c, json_string("")));
 }
-
-static void finish(generation *g) { openai_finish(g, &kind); }
 
 static void begin(generation *g) {
     for (const choice *c = g->choices; echoes(g) && c < g->choices + g->choice_count; c++)
-        openai_send_choice(g, &kind, c, piece_json(g, c, json_incref(echo_of(g, c))));
-    if (g->prompt_only) finish(g);
+        openai_send_choice(g, c, piece_json(g, c, json_incref(echo_of(g, c))));
+    if (g->prompt_only) openai_finish(g);
 }
 
 void route_completions(exchange *x) {
@@ -146,9 +142,9 @@ void route_completions(exchange *x) {
                                          .whole = whole,
                                          .begin = begin,
                                          .extend_part = extend_part,
-                                         .draft = draft,
+                                         .draft = openai_send_draft,
                                          .end_choice = end_choice,
-                                         .finish = finish,
+                                         .finish = openai_finish,
                                          .fail = openai_fail};
     generation_run(x, &completions);
 }

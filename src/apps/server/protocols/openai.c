@@ -10,7 +10,8 @@ static bool wants_usage(generation *g) {
 
 static bool wants_token_ids(generation *g) { return field_flag(&g->refusal, g->body, "return_token_ids", false); }
 
-void openai_read(generation *g) {
+void openai_read(generation *g, const completion_kind *kind) {
+    g->state = (void *)kind;
     settings_read(g);
     settings_read_stops(g, "stop");
     settings_read_format(g, g->body, "response_format");
@@ -37,7 +38,8 @@ json_t *openai_choice(generation *g, const choice *c, json_t *members) {
     return members;
 }
 
-static json_t *envelope(const generation *g, const completion_kind *kind, json_t *choices) {
+static json_t *envelope(const generation *g, json_t *choices) {
+    const completion_kind *kind = g->state;
     return json_pack("{so ss sI so so}", "id", id_json(kind->id_prefix, g->id), "object",
                      g->streamed ? kind->chunk_type : kind->whole_type, "created", g->created, "model",
                      generation_model_json(g), "choices", choices);
@@ -70,22 +72,20 @@ static json_t *with_usage(generation *g, json_t *object) {
     return object;
 }
 
-json_t *openai_whole(generation *g, const completion_kind *kind, json_t *choices) {
-    return with_usage(g, envelope(g, kind, choices));
+json_t *openai_whole(generation *g, json_t *choices) { return with_usage(g, envelope(g, choices)); }
+
+void openai_send_choice(generation *g, const choice *c, json_t *members) {
+    generation_send(g, NULL, envelope(g, json_pack("[o]", openai_choice(g, c, members))));
 }
 
-void openai_send_choice(generation *g, const completion_kind *kind, const choice *c, json_t *members) {
-    generation_send(g, NULL, envelope(g, kind, json_pack("[o]", openai_choice(g, c, members))));
-}
-
-void openai_send_draft(generation *g, const completion_kind *kind, json_t *draft) {
-    json_t *chunk = envelope(g, kind, json_array());
+void openai_send_draft(generation *g, json_t *draft) {
+    json_t *chunk = envelope(g, json_array());
     put(&g->refusal, chunk, "draft", draft);
     generation_send(g, NULL, chunk);
 }
 
-void openai_finish(generation *g, const completion_kind *kind) {
-    if (wants_usage(g)) generation_send(g, NULL, openai_whole(g, kind, json_array()));
+void openai_finish(generation *g) {
+    if (wants_usage(g)) generation_send(g, NULL, openai_whole(g, json_array()));
     buffer_append_string(&g->out, "data: [DONE]\n\n");
 }
 
