@@ -234,7 +234,7 @@ gesso_status engine_open(const gesso_model_options *options, engine **out, gesso
 gesso_status engine_check(const gesso_model_options *options, gesso_error *err) {
     model *m = NULL;
     gesso_status status = model_describe(options, &m, err);
-    if (status == GESSO_OK) status = placement_rehearse(m, options, err);
+    if (status == GESSO_OK) status = placement_check(m, options, err);
     model_free(m);
     return status;
 }

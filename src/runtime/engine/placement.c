@@ -11,7 +11,7 @@ enum {
     REQUESTS_MAX = 1024,
     PACKED_MAX = 256,
     SHORT_TEXT_TOKENS = 8,   /* there is room for a pass full of texts this short */
-    SHORT_READ_TOKENS = 128, /* or on a diffusion model, of prompts and canvases */
+    SHORT_READ_TOKENS = 128, /* the same for a diffusion model's decisions: a prompt and a canvas */
     ROWS_LEAST = 16,         /* a probe of an autoregressive model is never split */
 };
 
@@ -60,12 +60,12 @@ gesso_status placement_check_kernels(const model *m, const placement *p, gesso_e
     return GESSO_OK;
 }
 
-/* A context that was asked for is kept. The default gives way to the memory that there is. */
+/* A context that the user asked for must fit. The default context shrinks to fit the memory. */
 size_t placement_least_context(const model *m, const gesso_model_options *o) {
     return o->context ? o->context : size_min(m->context, LEAST_USEFUL_CONTEXT);
 }
 
-/* The context does not give way to this. */
+/* Shrinks the KV cache's budget to leave `spare` bytes free, but never below one sequence of the whole context. */
 static void leave_spare(placement *p, size_t free_bytes, size_t spare) {
     const size_t most = size_max(free_bytes - size_min(spare, free_bytes), placement_sequence_bytes(p, p->context));
     p->pages.budget = size_min(p->pages.budget, most);
@@ -123,7 +123,7 @@ gesso_status place_model(const model *m, const gesso_model_options *o, placement
     return status;
 }
 
-gesso_status placement_rehearse(const model *m, const gesso_model_options *o, gesso_error *err) {
+gesso_status placement_check(const model *m, const gesso_model_options *o, gesso_error *err) {
     TRY(placement_check_options(o, err));
     backend *be = NULL;
     const gesso_status status = device_choose(o, place_on, &(placing){m, o, true, &(placement){0}}, &be, err);

@@ -19,7 +19,7 @@ typedef struct {
 
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
 /* Fails as place_model would on devices that held nothing else. */
-gesso_status placement_rehearse(const model *m, const gesso_model_options *options, gesso_error *err);
+gesso_status placement_check(const model *m, const gesso_model_options *options, gesso_error *err);
 
 /* ---- Its parts, from which runtime/engine/fit.h predicts what it would do ---- */
 
