@@ -15,7 +15,7 @@ struct gesso_request {
     event_queue *events;
     transcript *transcript;
     constraint constraint;
-    /* The caller and the engine. The last to let go frees it, so that freeing never waits for a pass to end. */
+    /* The caller and the engine each own it. The last to release it frees it, so freeing never waits for a pass. */
     atomic_int owners;
 };
 
@@ -26,40 +26,9 @@ static void destroy(gesso_request *request) {
     free(request);
 }
 
-static void release(gesso_request *request) {
-    if (atomic_fetch_sub(&request->owners, 1) == 1) destroy(request);
-}
-
-static bool on_tokens(void *context, const int32_t *ids, size_t *count, const gesso_block *block) {
-    const gesso_request *request = context;
-    return transcript_add(request->transcript, ids, count, block);
-}
-
-static void on_logprobs(void *context, token_logprobs of_next) {
-    const gesso_request *request = context;
-    transcript_note_logprobs(request->transcript, of_next);
-}
-
-static size_t on_interject(void *context, const int32_t **ids) {
-    const gesso_request *request = context;
-    return transcript_interject(request->transcript, ids);
-}
-
-static size_t on_uncounted(void *context, const int32_t *ids, size_t count) {
-    const gesso_request *request = context;
-    return transcript_uncounted(request->transcript, ids, count);
-}
-
-static void on_draft(void *context, const int32_t *best, const bool *settled, size_t width) {
-    const gesso_request *request = context;
-    event_stage_draft(request->events, best, settled, width);
-    event_publish(request->events); /* a failure sticks, and ends the reply at its next block */
-}
-
-static void on_end(void *context, const gesso_end *end) {
+static void release(void *context) {
     gesso_request *request = context;
-    transcript_end(request->transcript, end);
-    release(request);
+    if (atomic_fetch_sub(&request->owners, 1) == 1) destroy(request);
 }
 
 static gesso_status check_options(const gesso_model *model, const gesso_request_options *o, gesso_error *err) {
@@ -143,14 +112,8 @@ static gesso_status start(const gesso_request *first, gesso_model *model, const 
     options.prompt_id_count = p->tokens.count;
     if (!options.resume_point) options.resume_point = p->preamble_tokens;
     if (!p->is_chat) options.empty_retries = 0; /* a raw text may rightly be complete already */
-    const listener to = {.context = request,
-                         .tokens = on_tokens,
-                         .draft = on_draft,
-                         .end = on_end,
-                         .interject = on_interject,
-                         .uncounted = on_uncounted,
-                         .logprobs = on_logprobs,
-                         .matcher = must->matcher};
+    listener to = transcript_listener(request->transcript, release, request);
+    to.matcher = must->matcher;
     if (status == GESSO_OK) status = enqueue(model, p, options, &to, &request->ticket, err);
     free(stops.ids);
     free(suppressed.ids);

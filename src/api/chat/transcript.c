@@ -8,6 +8,8 @@
 
 struct transcript {
     event_queue *events;
+    void (*ended)(void *owner);
+    void *owner;
     detokenizer detokenizer;
     reply_format format;
     reply_parser *parser;
@@ -156,13 +158,15 @@ static bool spends_budget(transcript *t) {
     return true;
 }
 
-size_t transcript_interject(transcript *t, const int32_t **ids) {
+static size_t on_interject(void *context, const int32_t **ids) {
+    transcript *t = context;
     t->budget_state = t->budget_state == MUST_CLOSE ? CLOSING : WITHIN_BUDGET;
     *ids = t->thought_end.ids;
     return t->budget_state == CLOSING ? t->thought_end.count : 0;
 }
 
-size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t count) {
+static size_t count_uncounted(void *context, const int32_t *ids, size_t count) {
+    const transcript *t = context;
     const size_t most = size_min(count, t->empty_thought.count - t->empty_thought_read);
     size_t same = 0;
     while (same < most && (!ids || ids[same] == t->empty_thought.ids[t->empty_thought_read + same])) same++;
@@ -171,7 +175,13 @@ size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t coun
 
 void transcript_expect_exact(transcript *t) { reply_parser_expect_exact(t->parser); }
 
-void transcript_note_logprobs(transcript *t, token_logprobs of_next) { t->logprobs = of_next; }
+static void on_logprobs(void *context, token_logprobs of_next) { ((transcript *)context)->logprobs = of_next; }
+
+static void on_draft(void *context, const int32_t *best, const bool *settled, size_t width) {
+    const transcript *t = context;
+    event_stage_draft(t->events, best, settled, width);
+    event_publish(t->events); /* the queue remembers a failure, which ends the reply at its next block */
+}
 
 static bool is_in_answer(const transcript *t) {
     return !reply_parser_in_thought(t->parser) && !reply_parser_in_markup(t->parser);
@@ -187,14 +197,15 @@ static bool read_token(transcript *t, int32_t id) {
 }
 
 /* Reads token by token, so that a stop string or a thinking budget cuts a block where it would cut single tokens. */
-bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block) {
+static bool on_tokens(void *context, const int32_t *ids, size_t *count, const gesso_block *block) {
+    transcript *t = context;
     buffer_truncate(&t->in_text, 0);
     for (size_t i = 0; i < *count; i++) {
         const bool in_text = read_token(t, ids[i]);
         if (t->wants_logprobs) buffer_append(&t->in_text, &in_text, sizeof in_text);
         if (t->stops.matched || spends_budget(t)) *count = i + 1;
     }
-    const size_t uncounted = transcript_uncounted(t, ids, *count);
+    const size_t uncounted = count_uncounted(t, ids, *count);
     t->empty_thought_read += uncounted;
     if (uncounted < *count) t->empty_thought.count = t->empty_thought_read;
     t->tokens_left -= size_min(t->tokens_left, *count - uncounted);
@@ -207,7 +218,8 @@ bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gess
     return publish(t) && !t->stops.matched;
 }
 
-void transcript_end(transcript *t, const gesso_end *end) {
+static void on_end(void *context, const gesso_end *end) {
+    transcript *t = context;
     if (t->detokenizer.tokenizer) detokenizer_flush(&t->detokenizer, &t->decoded);
     parse_decoded(t);
     t->failed |= !(end->finish == GESSO_FINISH_STOP ? reply_parser_finish : reply_parser_cut)(t->parser);
@@ -227,4 +239,11 @@ void transcript_end(transcript *t, const gesso_end *end) {
         error_record(&result.error, GESSO_NO_MEMORY, "out of memory while writing the reply");
     }
     event_publish_end(t->events, &result);
+    if (t->ended) t->ended(t->owner);
+}
+
+listener transcript_listener(transcript *t, void (*ended)(void *owner), void *owner) {
+    t->ended = ended;
+    t->owner = owner;
+    return (listener){t, on_tokens, on_draft, on_end, on_interject, count_uncounted, on_logprobs, .matcher = NULL};
 }

@@ -16,9 +16,5 @@ void transcript_free(transcript *t); /* accepts NULL */
 /* A grammar shapes the reply, so no call is repaired. */
 void transcript_expect_exact(transcript *t);
 
-/* These five implement a listener's `logprobs`, `tokens`, `interject`, `uncounted` and `end`. */
-void transcript_note_logprobs(transcript *t, token_logprobs of_next);
-bool transcript_add(transcript *t, const int32_t *ids, size_t *count, const gesso_block *block);
-size_t transcript_interject(transcript *t, const int32_t **ids);
-size_t transcript_uncounted(const transcript *t, const int32_t *ids, size_t count);
-void transcript_end(transcript *t, const gesso_end *end);
+/* Its `end` publishes the last event, and then calls `ended`, which may be NULL and may free the transcript. */
+listener transcript_listener(transcript *t, void (*ended)(void *owner), void *owner);

@@ -40,12 +40,10 @@ typedef struct {
     measuring session; /* the candidate's */
     char reference_folder[PATH_MAX];
     gesso_model *reference;
-    data_file *text;
     passages prompts;
-    measurement result;
 } kl_run;
 
-/* It shares only the options that say where to run. Every other flag belongs to the arm. */
+/* The reference shares only the options that say where to run. Every other flag applies to the candidate alone. */
 static gesso_status open_reference(kl_run *r, gesso_precision precision, gesso_error *err) {
     const gesso_model_options *candidate = &r->session.options;
     const gesso_model_options options =
@@ -64,27 +62,24 @@ static gesso_status measure(kl_run *r, const arguments *args, gesso_error *err) 
     flags_read(args, &kl_flags, &o);
     measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
-    const data_options reading = data_options_from(args);
-    TRY(corpus_open(o.data_path, &reading, &r->text, err));
-    note_data(r->text);
-    TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
+    TRY(measuring_read_corpus(m, o.data_path, err));
     TRY(model_find(args->operands[0], HUB_MODEL, r->reference_folder, err));
     TRY(measuring_open(m, args->operands[1], 0, err));
     TRY(open_reference(r, o.reference_precision, err));
-    TRY(corpus_openings(r->text, r->reference, o.sequence_length, o.num_samples, &r->prompts, err));
+    TRY(corpus_openings(m->corpus, r->reference, o.sequence_length, o.num_samples, &r->prompts, err));
     TRY(kl_measure(&(kl_options){.reference = r->reference,
                                  .candidate = m->model,
                                  .prompts = &r->prompts,
                                  .threads = m->options.threads,
                                  .watch = measuring_watch(m, "kl", "positions")},
-                   &r->result, err));
+                   &m->result, err));
 
     json_t *config = json_pack("{sI sI ss so}", "sequence_length", (json_int_t)o.sequence_length, "num_samples",
                                (json_int_t)o.num_samples, "reference_precision",
                                o.reference_precision == GESSO_PRECISION_EXACT ? "exact" : "fast", "reference_backend",
                                text_json(gesso_model_describe(r->reference)->device));
-    const gesso_status recorded = measuring_record(m, &r->result, config, r->reference_folder, err);
-    TRY(print_report(r->result.report, m->output.json, err));
+    const gesso_status recorded = measuring_record(m, &m->result, config, r->reference_folder, err);
+    TRY(print_report(m->result.report, m->output.json, err));
     return recorded;
 }
 
@@ -93,9 +88,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     const gesso_status status = measure(&r, args, err);
     measuring_end(&r.session);
     gesso_model_close(r.reference);
-    data_file_close(r.text);
     passages_free(&r.prompts);
-    measurement_free(&r.result);
     return status;
 }
 

@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "apps/cli/input.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "apps/cli/terminal.h"
@@ -33,7 +34,16 @@ gesso_status measuring_begin(measuring *m, const arguments *args, gesso_error *e
 void measuring_end(measuring *m) {
     progress_erase(&m->bar);
     gesso_model_close(m->model);
+    data_file_close(m->corpus);
+    measurement_free(&m->result);
     store_close(m->store);
+}
+
+gesso_status measuring_read_corpus(measuring *m, const char *path, gesso_error *err) {
+    const data_options reading = data_options_from(m->args);
+    TRY(corpus_open(path, &reading, &m->corpus, err));
+    note_data(m->corpus);
+    return measurement_add_file(&m->result, path, path, err);
 }
 
 gesso_status measuring_open(measuring *m, const char *name, size_t max_requests, gesso_error *err) {

@@ -1,9 +1,10 @@
-/* What the verbs that measure quality share: the model under its arm, the progress bar, and the record. An arm is just
- * the model's and the sampler's flags that were given, so a new flag needs nothing here. */
+/* What the verbs that measure quality share: the model, the progress bar, and the record. A record's "arm" is the
+ * options under test: the model's and the sampler's flags that were given, so a new flag needs nothing here. */
 #pragma once
 
 #include "apps/cli/flags.h"
 #include "apps/cli/progress.h"
+#include "workbench/eval/corpus.h"
 #include "workbench/eval/runs.h"
 
 typedef struct {
@@ -24,6 +25,8 @@ typedef struct {
     char folder[PATH_MAX];
     gesso_model_options options;
     gesso_model *model;
+    data_file *corpus; /* these two are for the verbs that call measuring_read_corpus */
+    measurement result;
 
     progress_bar bar;
     double noted_ms;
@@ -33,6 +36,8 @@ typedef struct {
 gesso_status measuring_begin(measuring *m, const arguments *args, gesso_error *err);
 void measuring_end(measuring *m);
 
+/* Opens the text to measure on, with the data flags, and notes its digest in `result`. */
+gesso_status measuring_read_corpus(measuring *m, const char *path, gesso_error *err);
 /* Opens MODEL with the model flags. It has a tokenizer. `max_requests` may be 0. */
 gesso_status measuring_open(measuring *m, const char *name, size_t max_requests, gesso_error *err);
 /* Shows a bar in a terminal, and elsewhere a line each minute. The bar is gone once the work is done. */

@@ -36,37 +36,25 @@ static gesso_status print_report(json_t *report, bool json, gesso_error *err) {
     return GESSO_OK;
 }
 
-typedef struct {
-    measuring session;
-    data_file *text;
-    measurement result;
-} perplexity_run;
-
-static gesso_status measure(perplexity_run *r, const arguments *args, gesso_error *err) {
+static gesso_status measure(measuring *m, const arguments *args, gesso_error *err) {
     perplexity_options o = {0};
     flags_read(args, &perplexity_flags, &o);
-    measuring *m = &r->session;
     TRY(measuring_begin(m, args, err));
-    const data_options reading = data_options_from(args);
-    TRY(corpus_open(o.data_path, &reading, &r->text, err));
-    note_data(r->text);
-    TRY(measurement_add_file(&r->result, o.data_path, o.data_path, err));
+    TRY(measuring_read_corpus(m, o.data_path, err));
     TRY(measuring_open(m, args->operands[0], 0, err));
-    TRY(perplexity_measure(m->model, r->text, o.rows, measuring_watch(m, "perplexity", "rows"), &r->result, err));
+    TRY(perplexity_measure(m->model, m->corpus, o.rows, measuring_watch(m, "perplexity", "rows"), &m->result, err));
 
     json_t *config = json_pack("{sI sI sI}", "seed", (json_int_t)o.rows.seed, "sequence_length",
                                (json_int_t)o.rows.sequence_length, "num_samples", (json_int_t)o.rows.num_samples);
-    const gesso_status recorded = measuring_record(m, &r->result, config, NULL, err);
-    TRY(print_report(r->result.report, m->output.json, err));
+    const gesso_status recorded = measuring_record(m, &m->result, config, NULL, err);
+    TRY(print_report(m->result.report, m->output.json, err));
     return recorded;
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
-    perplexity_run r = {0};
-    const gesso_status status = measure(&r, args, err);
-    measuring_end(&r.session);
-    data_file_close(r.text);
-    measurement_free(&r.result);
+    measuring m = {0};
+    const gesso_status status = measure(&m, args, err);
+    measuring_end(&m);
     return status;
 }
 

@@ -44,9 +44,10 @@ static void play(const tokenizer *t, script s) {
         transcript *tr = NULL;
         CHECK_OK(
             transcript_new(t, reply_format_detect("", t), &(prompt){.is_chat = !s.raw}, &options, events, &tr, &err));
+        const listener to = transcript_listener(tr, NULL, NULL);
         for (size_t at = 0; at < reply.count; at += width)
-            if (!transcript_add(tr, reply.ids + at, &(size_t){size_min(width, reply.count - at)}, NULL)) break;
-        transcript_end(tr, &(gesso_end){.finish = GESSO_FINISH_STOP});
+            if (!to.tokens(tr, reply.ids + at, &(size_t){size_min(width, reply.count - at)}, NULL)) break;
+        to.end(tr, &(gesso_end){.finish = GESSO_FINISH_STOP});
         gathered g = {0};
         while (!g.ended) gather(&g, event_next(events, 0));
         assert_null(event_next(events, -1));
@@ -131,16 +132,17 @@ static void test_a_budget_cuts_at_the_same_token_in_any_block(void **state) {
         transcript *tr = NULL;
         CHECK_OK(transcript_new(t, reply_format_detect("", t), &(prompt){.is_chat = true},
                                 &(gesso_request_options){.thinking_budget = CHARACTER + 1}, events, &tr, &err));
+        const listener to = transcript_listener(tr, NULL, NULL);
         const int32_t *forced = NULL;
         size_t at = 0, forced_count = 0;
         for (size_t count; !forced_count && at < reply.count; at += count) {
             count = size_min(width, reply.count - at);
-            assert_true(transcript_add(tr, reply.ids + at, &count, NULL));
-            forced_count = transcript_interject(tr, &forced);
+            assert_true(to.tokens(tr, reply.ids + at, &count, NULL));
+            forced_count = to.interject(tr, &forced);
         }
         CHECK(at == OPENING + 2 * CHARACTER && forced_count == 1 && forced[0] == CLOSE, "cut at %zu", at);
-        assert_true(transcript_add(tr, forced, &forced_count, NULL) && !transcript_interject(tr, &forced));
-        transcript_end(tr, &(gesso_end){.finish = GESSO_FINISH_STOP});
+        assert_true(to.tokens(tr, forced, &forced_count, NULL) && !to.interject(tr, &forced));
+        to.end(tr, &(gesso_end){.finish = GESSO_FINISH_STOP});
         gathered g = {0};
         while (!g.ended) gather(&g, event_next(events, 0));
         assert_string_equal(buffer_text(&g.thought), "🎨🎨");
