@@ -1,7 +1,7 @@
 /* Chooses the device for a model, and divides its memory among weights, scratch and the KV cache. */
 #pragma once
 
-#include "runtime/model/cache.h"
+#include "runtime/model/kv_cache.h"
 #include "runtime/model/model.h"
 
 enum { LEAST_USEFUL_CONTEXT = 2048 };

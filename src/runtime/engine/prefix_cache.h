@@ -14,7 +14,7 @@
 #include <sys/queue.h>
 
 #include "runtime/decode/key.h"
-#include "runtime/model/cache.h"
+#include "runtime/model/kv_cache.h"
 
 /* A prompt may diverge from an entry this far before its end. That covers a template's generation prompt, which the
  * next turn writes differently, and a point that was only estimated. */

@@ -2,7 +2,7 @@
  * gives it back when pages are short, so text-only requests lose no room to it. Only the engine's thread uses this. */
 #pragma once
 
-#include "runtime/model/cache.h"
+#include "runtime/model/kv_cache.h"
 #include "runtime/model/vision.h"
 
 typedef struct {

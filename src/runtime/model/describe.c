@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "base/settings/table.h"
-#include "runtime/model/cache_scheme.h"
 #include "runtime/model/families/families.h"
+#include "runtime/model/kv_quantization.h"
 #include "runtime/model/plan.h"
 
 static const struct {

@@ -1,7 +1,7 @@
 /* The calibration data: rows of tokens on which the imatrix and the modules' sensitivities are measured. */
 #pragma once
 
-#include "runtime/model/cache.h"
+#include "runtime/model/kv_cache.h"
 #include "workbench/convert/plan.h"
 #include "workbench/eval/corpus.h"
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/model/model.h"
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 
 enum { VOCABULARY_SLICE = 16 * PROJECT_STEP };
 

@@ -1,7 +1,7 @@
 /* The nodes that a graph is made of, apart from attention and MoE routing. Each returns its result. */
 #pragma once
 
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 
 node *node_columns(graph *g, node *x, size_t first, size_t count);
 /* `ids` is on the device. */

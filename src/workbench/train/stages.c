@@ -1,8 +1,8 @@
 #include "workbench/train/stages.h"
 
-#include "workbench/train/attend.h"
+#include "workbench/train/attention.h"
+#include "workbench/train/moe.h"
 #include "workbench/train/nodes.h"
-#include "workbench/train/route.h"
 
 gesso_status stages_check(const model *m, gesso_error *err) {
     if (!m->head)

@@ -2,7 +2,7 @@
  * embedding, a canvas's self-conditioning, or a layer. */
 #pragma once
 
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 #include "workbench/train/lora.h"
 
 /* The other stages are the layers' numbers. */

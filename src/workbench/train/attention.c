@@ -1,4 +1,4 @@
-#include "workbench/train/attend.h"
+#include "workbench/train/attention.h"
 
 #include "base/size.h"
 

@@ -1,4 +1,4 @@
-#include "runtime/model/cache_scheme.h"
+#include "runtime/model/kv_quantization.h"
 
 #include <string.h>
 

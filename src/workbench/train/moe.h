@@ -4,7 +4,7 @@
 #pragma once
 
 #include "runtime/backend/moe_routing.h"
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 
 /* The graph's `routes`, for the model's widest routing. NULL if there is no room. */
 route_plan *route_plan_new(backend *be, const backend_limits *limits);

@@ -1,4 +1,4 @@
-#include "runtime/model/cache.h"
+#include "runtime/model/kv_cache.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 
 #include <assert.h>
 

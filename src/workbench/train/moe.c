@@ -1,4 +1,4 @@
-#include "workbench/train/route.h"
+#include "workbench/train/moe.h"
 
 #include <stdlib.h>
 #include <string.h>

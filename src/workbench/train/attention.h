@@ -1,7 +1,7 @@
 /* Attention as a node. Only a slice of the queries has its scores at a time, and the backward pass finds them again. */
 #pragma once
 
-#include "workbench/train/graph.h"
+#include "workbench/train/autograd.h"
 
 /* q and k have been normed and rotated. If any of the three learns, all need a gradient. */
 node *node_attend(graph *g, node *q, node *k, node *v, const attention_shape *shape);
