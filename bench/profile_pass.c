@@ -183,9 +183,9 @@ static size_t setting(char **argv, const char *name, size_t fallback) {
     return fallback;
 }
 
-static span place_span(placement *p, cache_sequence *pages, span s) {
-    must(cache_prepare(&p->pages, pages, s.position, s.rows, &err));
-    cache_attach(pages, &s);
+static span place_span(placement *p, kv_sequence *pages, span s) {
+    must(kv_cache_prepare(&p->pages, pages, s.position, s.rows, &err));
+    kv_cache_attach(pages, &s);
     return s;
 }
 
@@ -204,14 +204,14 @@ int main(int argc, char **argv) {
 
     const size_t rows =
         m->kind == GESSO_MODEL_DIFFUSION ? size_min(setting(argv, "rows", m->canvas_length), m->canvas_length) : 1;
-    static cache_sequence pages[BATCH_MAX];
+    static kv_sequence pages[BATCH_MAX];
     static span spans[BATCH_MAX];
     for (size_t i = 0; i < requests; i++) {
         int32_t *tokens = calloc(prompt + rows, sizeof *tokens);
         if (!tokens) must(error_no_memory(&err));
         random_integers(random_seed(i), m->vocabulary, prompt + rows, tokens);
         for (size_t first = 0; first < prompt; first += p.chunk_rows) {
-            cache_trim(&p.pages, &pages[i], first);
+            kv_cache_trim(&p.pages, &pages[i], first);
             const span chunk = {
                 .tokens = tokens + first, .rows = size_min(p.chunk_rows, prompt - first), .position = first};
             spans[i] = place_span(&p, &pages[i], chunk);

@@ -54,9 +54,9 @@ void session_close(session *s) {
     mounts_release(&s->mounts, &s->adapters);
     mounts_destroy(&s->mounts);
     backend *be = s->place.be;
-    cache_release(&s->place.pages, &s->pages);
+    kv_cache_release(&s->place.pages, &s->pages);
     CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
-    cache_free(&s->place.pages);
+    kv_cache_free(&s->place.pages);
     be->ops->release(be, s->soft_embedding);
     model_free(s->model);
     be->ops->close(be);
@@ -68,8 +68,8 @@ static void run_span(session *s, span one) {
     one.adapters = s->adapters.deltas;
     one.adapter_count = s->adapters.count;
     one.choices = calloc(size_max(one.outputs, 1), sizeof *one.choices);
-    CHECK_OK(cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
-    cache_attach(&s->pages, &one);
+    CHECK_OK(kv_cache_prepare(&s->place.pages, &s->pages, one.position, one.rows, &err));
+    kv_cache_attach(&s->pages, &one);
     batch work = {.spans = &one, .count = 1};
     CHECK_OK(model_forward(s->model, &work, &err));
     free(one.choices);
@@ -96,7 +96,7 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
                            .sampling.divisor = 1,
                            .logits = wanted ? logits + (outputs - after - wanted) * s->model->vocabulary : NULL});
         s->length += rows;
-        cache_trim(&s->place.pages, &s->pages, s->length);
+        kv_cache_trim(&s->place.pages, &s->pages, s->length);
     }
     image_release(s->image.image);
     s->image.image = NULL;

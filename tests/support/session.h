@@ -9,7 +9,7 @@
 typedef struct {
     model *model;
     placement place;
-    cache_sequence pages;
+    kv_sequence pages;
     size_t length;
     float *soft_embedding;
     placed_image image;    /* of the next prompt, if any */

@@ -48,7 +48,8 @@ static inline size_t matrix_width(const matrix *m) { return m->gate ? m->rows / 
 enum { LORA_RANK_MAX = 512, LORA_RANK_STEP = 8 }; /* of the LoRA deltas of runtime/backend/adapters.h */
 
 /* ---- Operations ----
- * N(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is N(x) * w, and with a NULL vector is left out. */
+ * RMSNorm(x) is x / sqrt(mean(x^2) + epsilon). A norm with a vector w is RMSNorm(x) * w, and with a NULL vector is left
+ * out. */
 
 /* For every row of the batch: residual = table[token] * scale, or for the rows of images, residual = features. With
  * self_conditioning_norm, also for the canvas rows: self_conditioning = self_conditioning_norm(the span's
@@ -78,9 +79,9 @@ typedef struct {
 
 enum { RESIDUAL_READERS = 3 };
 
-/* All that lies between two sublayers, for the first `rows` rows:
+/* The fused residual add and RMSNorms between two sublayers, for the first `rows` rows:
  *     residual = (residual + sum_norm(branch_norm(branch) + experts_norm(sum of a row's expert outputs))) * scalar
- *     residual = N(residual), if `normalize`
+ *     residual = RMSNorm(residual), if `normalize`
  *     readers[i].out = readers[i].norm(residual) */
 typedef struct {
     size_t rows, hidden;
@@ -123,12 +124,12 @@ typedef struct {
     size_t window;                    /* 0: none */
     float scale;                      /* of the scores */
     const vector *q_norm, *k_norm;    /* [head_dim] */
-    bool normalize_values;            /* v = N(v) */
-    bool values_from_keys;            /* there is no v projection: v is k before its norm and rotation */
+    bool normalize_values;            /* v = RMSNorm(v) */
+    bool values_from_keys;            /* there is no v projection: v is k before its RMSNorm and RoPE */
     bool borrows_cache; /* there is no k or v: the layer reads those that an earlier one has written at page_offset */
     bool gated;         /* each head of q is followed by as many gates, and its output is times their sigmoid */
-    /* Dimensions i and i + length turn by the float32 product position * frequencies[i]. A length under head_dim / 2
-     * leaves the rest of the head as it is. */
+    /* RoPE rotates dimensions i and i + length by the angle position * frequencies[i], computed in float32. A length
+     * under head_dim / 2 leaves the rest of the head as it is. */
     const vector *frequencies;
     image_mask images;
     size_t cache_kind;
@@ -157,14 +158,14 @@ static inline size_t offset_in_page(const attention_shape *a, size_t position) {
     return position / PAGE_TOKENS < a->plain_pages ? a->plain_page_offset : a->page_offset;
 }
 
-/* For every row of the batch: norms and rotates q and k, writes k and v to the pages, and attends. */
+/* For every row of the batch: applies RMSNorm and RoPE to q and k, writes k and v to the KV cache, and attends. */
 typedef struct {
     const attention_shape *shape;
     float epsilon;
     const void *qkv; /* activations [rows, attention_input_width] */
     void *out;       /* activations [rows, heads * head_dim]; NULL only writes the pages */
     /* Above 0, positions number the patches of a grid this wide, and there are head_dim / 4 frequencies. The first half
-     * of a head turns by the patch's column as a whole head otherwise does, and the second by its line. */
+     * of a head gets RoPE by the patch's column, and the second half by its line. */
     size_t grid_across;
 } attention_op;
 
@@ -203,9 +204,9 @@ typedef struct {
     void *out;         /* activations [rows, value_heads * value_dim] */
 } gdn_op;
 
-/* Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and writes each one's
- * down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores, times
- * expert_scale[expert]. Adds the number of experts that any row chose to the batch's experts_touched. */
+/* A MoE layer. Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and
+ * writes each one's down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores,
+ * times expert_scale[expert]. Adds the number of experts that any row chose to the batch's experts_touched. */
 typedef struct {
     const matrix *router, *gate_up, *down;
     const vector *expert_scale; /* [experts], or NULL */
@@ -243,7 +244,7 @@ typedef struct {
     float *residual; /* [patches, hidden] */
 } patches_op;
 
-/* For each square of patches: out = N((their mean * sqrt(hidden) - bias) * scale). */
+/* For each square of patches: out = RMSNorm((their mean * sqrt(hidden) - bias) * scale). */
 typedef struct {
     patch_grid grid;
     size_t side, hidden; /* a square's side divides both of the grid's */

@@ -75,7 +75,7 @@ typedef struct {
     float *out;
 } dots_op;
 
-/* y = N(x) * weights, in each run of `length` values of a row. With a gradient, y is only read, as dL/dy, and
+/* y = RMSNorm(x) * weights, in each run of `length` values of a row. With a gradient, y is only read, as dL/dy, and
  * gradient += dL/dx. */
 typedef struct {
     tensor_view x, y, gradient;

@@ -85,7 +85,7 @@ static void run_pass(engine *e) {
 
 /* Copies the counts that are this thread's own to where others may read them. */
 static void publish_stats(engine *e) {
-    const cache *pages = &e->layout.pages;
+    const kv_cache *pages = &e->layout.pages;
     gesso_stats *stats = &e->stats;
     pthread_mutex_lock(&e->lock);
     stats->running = e->schedule.count;
@@ -185,7 +185,7 @@ static void describe(engine *e, const gesso_model_options *options) {
                                .scratch_bytes = p->scratch_bytes,
                                .prefix_cache_bytes = e->schedule.prefixes.budget,
                                .has_kv_config = m->cache_by_file,
-                               .recurrent = cache_is_recurrent(&p->pages)};
+                               .recurrent = kv_cache_is_recurrent(&p->pages)};
     for (size_t i = 0; i < m->text.step_count; i++) {
         const program_step *s = m->text.steps[i];
         e->expert_layers += s->kind == STEP_MOE;
@@ -254,7 +254,7 @@ void engine_close(engine *e) {
     if (be) {
         while (prefix_cache_evict(&e->schedule.prefixes)) {
         }
-        cache_free(&e->layout.pages);
+        kv_cache_free(&e->layout.pages);
         be->ops->release(be, e->soft_embedding_memory);
         be->ops->close(be);
     }
@@ -356,7 +356,7 @@ static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
 static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_error *err) {
     if (!d->image_count) return GESSO_OK;
     const size_t tokens = image_end(&d->images[d->image_count - 1]);
-    if (e->tower_bytes + cache_bytes_for(&e->layout.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
+    if (e->tower_bytes + kv_cache_bytes_for(&e->layout.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
     return error_set(err, GESSO_INVALID,
                      "the memory budget has no room for the vision tower's %.3g GB beside %zu tokens; raise it",
                      (double)e->tower_bytes / 1e9, tokens);

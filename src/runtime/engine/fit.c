@@ -49,10 +49,10 @@ static double predict_speed(const fitting *f, const backend_limits *limits, cons
 }
 
 /* The KV cache's bytes for a sequence's first tokens, without the empty part of their last page. */
-static size_t token_bytes(const cache *c, size_t kind, size_t tokens) {
+static size_t token_bytes(const kv_cache *c, size_t kind, size_t tokens) {
     const size_t pages = tokens / PAGE_TOKENS;
-    return cache_range_bytes(c, kind, 0, pages) +
-           cache_range_bytes(c, kind, pages, pages + 1) * (tokens % PAGE_TOKENS) / PAGE_TOKENS;
+    return kv_cache_range_bytes(c, kind, 0, pages) +
+           kv_cache_range_bytes(c, kind, pages, pages + 1) * (tokens % PAGE_TOKENS) / PAGE_TOKENS;
 }
 
 static fit_point fit_at(const fitting *f, size_t context) {

@@ -96,8 +96,8 @@ static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
     const double summary[] = {(double)a->modules, (double)a->rank, a->scale, (double)a->file_bytes};
     sha256_update(&context, sizeof summary, (const uint8_t *)summary);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
-        const size_t position[] = {p->target->number, p->first_row,  p->rows,       p->rank,
-                                   p->roles,          p->on_lookups, p->on_products};
+        const size_t position[] = {p->target->number, p->first_row,  p->rows,      p->rank,
+                                   p->roles,          p->on_lookups, p->on_matmuls};
         sha256_update(&context, sizeof position, (const uint8_t *)position);
         sha256_update(&context, pair_bytes(p, p->target->cols), (const uint8_t *)p->a);
         sha256_update(&context, pair_bytes(p, p->rows), (const uint8_t *)p->b);
@@ -109,7 +109,7 @@ static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
 static size_t loaded_bytes(const adapter *a) {
     size_t bytes = 0;
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
-        bytes += (1U + p->on_lookups + p->on_products) * pair_bytes(p, p->target->cols + p->rows);
+        bytes += (1U + p->on_lookups + p->on_matmuls) * pair_bytes(p, p->target->cols + p->rows);
     return bytes;
 }
 
@@ -119,7 +119,7 @@ static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error 
         return error_set(err, GESSO_INVALID,
                          "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",
                          (double)bytes / 1e6, (double)t->room / 1e6);
-    while (!cache_give_up(t->prefixes->pages, bytes))
+    while (!kv_cache_give_up(t->prefixes->pages, bytes))
         if (!prefix_cache_evict(t->prefixes))
             return error_set(err, GESSO_NO_MEMORY,
                              "running requests have the memory that the adapter needs; try again");

@@ -18,7 +18,7 @@ enum {
 static double gigabytes(size_t bytes) { return (double)bytes / 1e9; }
 
 size_t placement_sequence_bytes(const placement *p, size_t context) {
-    return cache_bytes_for(&p->pages, context + p->limits.canvas_length, p->limits.rows);
+    return kv_cache_bytes_for(&p->pages, context + p->limits.canvas_length, p->limits.rows);
 }
 
 /* The largest context, up to `wanted`, whose one sequence fits the cache's budget. */
@@ -49,7 +49,7 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     const model_footprint bytes = model_measure(m, be, &p.limits);
     p.weight_bytes = bytes.weights;
     p.scratch_bytes = bytes.scratch + p.max_requests * p.soft_embedding_bytes;
-    p.pages = (cache){.be = be, .plain_pages = m->plain_pages, .window = p.limits.window};
+    p.pages = (kv_cache){.be = be, .plain_pages = m->plain_pages, .window = p.limits.window};
     memcpy(p.pages.page_bytes, bytes.page, sizeof bytes.page);
     return p;
 }

@@ -14,7 +14,7 @@ typedef struct {
     size_t usable_bytes, weight_bytes;
     size_t scratch_bytes;        /* with every request's soft embedding */
     size_t soft_embedding_bytes; /* of one request: its soft embedding, and as much again for the head's states */
-    cache pages;                 /* the empty KV cache; its budget holds a sequence of the whole context */
+    kv_cache pages;              /* the empty KV cache; its budget holds a sequence of the whole context */
 } placement;
 
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);

@@ -23,7 +23,7 @@ typedef struct prefix {
     size_t earliest; /* the least position that a prompt can resume at */
     size_t turn;
     bool superseded;
-    cache_sequence pages;
+    kv_sequence pages;
 } prefix;
 
 struct prefix_node {
@@ -211,7 +211,7 @@ static void discard(prefix_cache *p, prefix *e) {
     TAILQ_REMOVE(list_of(p, e), e, link);
     p->count--;
     e->end_node->entry = NULL;
-    cache_release(p->pages, &e->pages);
+    kv_cache_release(p->pages, &e->pages);
     free(e);
 }
 
@@ -224,7 +224,7 @@ bool prefix_cache_evict(prefix_cache *p) {
     return true;
 }
 
-prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, cache_sequence *to) {
+prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, kv_sequence *to) {
     path route;
     if (!p->root || !path_of(text, &route)) return (prefix_match){0};
     size_t matched = 0;
@@ -236,11 +236,11 @@ prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, cache_sequen
     if (!match.resumed) return match;
 
     prefix *best = find_resumable(n, match.resumed);
-    if (cache_fork(&best->pages, match.resumed, to, NULL) != GESSO_OK) {
-        cache_release(p->pages, to);
+    if (kv_cache_fork(&best->pages, match.resumed, to, NULL) != GESSO_OK) {
+        kv_cache_release(p->pages, to);
         return (prefix_match){0};
     }
-    cache_trim(p->pages, to, match.resumed);
+    kv_cache_trim(p->pages, to, match.resumed);
     mark_used(p, best);
     /* A system prompt is in use for as long as any conversation under it is. */
     for (; n; n = n->parent)
@@ -268,16 +268,16 @@ void prefix_cache_supersede(prefix_cache *p, prefix_text prompt) {
 }
 
 /* Returns NULL if the entry would serve no prompt, or is larger than the budget. */
-static prefix *make_entry(prefix_cache *p, size_t length, size_t turn, const cache_sequence *from) {
+static prefix *make_entry(prefix_cache *p, size_t length, size_t turn, const kv_sequence *from) {
     prefix *e = malloc(sizeof *e);
     if (!e) return NULL;
     *e = (prefix){.length = length, .turn = turn};
-    if (cache_fork(from, length, &e->pages, NULL) == GESSO_OK) {
-        cache_trim(p->pages, &e->pages, length - size_min(length, PREFIX_SLACK));
-        e->earliest = cache_earliest_position(p->pages, &e->pages, length);
-        if (e->earliest <= length && cache_sequence_bytes(p->pages, &e->pages) <= p->budget) return e;
+    if (kv_cache_fork(from, length, &e->pages, NULL) == GESSO_OK) {
+        kv_cache_trim(p->pages, &e->pages, length - size_min(length, PREFIX_SLACK));
+        e->earliest = kv_cache_earliest_position(p->pages, &e->pages, length);
+        if (e->earliest <= length && kv_cache_sequence_bytes(p->pages, &e->pages) <= p->budget) return e;
     }
-    cache_release(p->pages, &e->pages);
+    kv_cache_release(p->pages, &e->pages);
     free(e);
     return NULL;
 }
@@ -287,7 +287,7 @@ static void insert(prefix_cache *p, prefix *e, node *end_node) {
     prefix *same_node = end_node->entry;
     if (same_node && !same_node->turn) e->turn = 0;
     if (same_node) discard(p, same_node);
-    cache_retain(p->pages, &e->pages);
+    kv_cache_retain(p->pages, &e->pages);
     TAILQ_INSERT_TAIL(&p->live, e, link);
     p->count++;
     e->end_node = end_node;
@@ -302,7 +302,7 @@ static void insert(prefix_cache *p, prefix *e, node *end_node) {
     summarize_upwards(end_node);
 }
 
-void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const cache_sequence *from) {
+void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const kv_sequence *from) {
     path route = {0};
     prefix *e = p->budget && text.length ? make_entry(p, text.length, turn, from) : NULL;
     if (!e) return;
@@ -320,7 +320,7 @@ void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const cac
     if (end_node) {
         insert(p, e, end_node);
     } else {
-        cache_release(p->pages, &e->pages);
+        kv_cache_release(p->pages, &e->pages);
         free(e);
     }
     while (p->pages->retained_bytes > p->budget && prefix_cache_evict(p)) {

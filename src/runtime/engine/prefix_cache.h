@@ -22,7 +22,7 @@ enum { PREFIX_SLACK = 32 };
 
 /* Starts with `pages` and `budget` set, and the rest zero. */
 typedef struct {
-    cache *pages;
+    kv_cache *pages;
     size_t budget; /* bytes; a page that several entries share counts once */
     size_t count;
     struct prefix_node *root;
@@ -42,11 +42,11 @@ typedef struct {
 } prefix_match;
 
 /* Makes the empty `to` share as much of the text as any entry can give. */
-prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, cache_sequence *to);
+prefix_match prefix_cache_resume(prefix_cache *p, prefix_text text, kv_sequence *to);
 /* Keeps the first `text.length` tokens of `from`, evicting other entries to stay within the budget. `turn` is the
  * length of the prompt that the entry belongs to. A `turn` of 0 marks a point that many conversations share, such as a
  * system prompt, which is never superseded. */
-void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const cache_sequence *from);
+void prefix_cache_keep(prefix_cache *p, prefix_text text, size_t turn, const kv_sequence *from);
 /* Marks the entries of the earlier turns that this prompt continues, so that they are evicted first. */
 void prefix_cache_supersede(prefix_cache *p, prefix_text prompt);
 /* Drops one entry; false if there is none. */

@@ -11,7 +11,7 @@ enum { PLANNING_MS = 10 };
 /* ---- KV cache pages ---- */
 
 static void evict(scheduler *s, request *r) {
-    cache_release(s->prefixes.pages, &r->pages);
+    kv_cache_release(s->prefixes.pages, &r->pages);
     r->decoder->cached = 0;
 }
 
@@ -32,9 +32,9 @@ static bool others_hold_pages(const scheduler *s, const request *r) {
 }
 
 static gesso_status take_memory(scheduler *s, request *r, const span *first, const span *last, gesso_error *err) {
-    cache *pages = s->prefixes.pages;
+    kv_cache *pages = s->prefixes.pages;
     if (first->image_count) TRY(tower_hold(&s->vision, pages, err));
-    return cache_prepare(pages, &r->pages, first->position, last->position + last->rows - first->position, err);
+    return kv_cache_prepare(pages, &r->pages, first->position, last->position + last->rows - first->position, err);
 }
 
 /* Allocates pages for a request's own spans, evicting others if it must. Only the first span may hold images. */
@@ -59,17 +59,17 @@ static bool find_pages(scheduler *s, size_t index, const span *first, const span
 }
 
 static void drop_forks(scheduler *s, size_t kept) {
-    while (s->fork_count > kept) cache_release(s->prefixes.pages, &s->forks[--s->fork_count]);
+    while (s->fork_count > kept) kv_cache_release(s->prefixes.pages, &s->forks[--s->fork_count]);
 }
 
 /* A fork can wait for a later pass, so it takes no pages from other requests. */
 static bool find_fork_pages(scheduler *s, const request *r, span *forked) {
-    cache_sequence *own = &s->forks[s->fork_count++];
-    if (cache_fork(&r->pages, forked->position, own, NULL) != GESSO_OK) return false;
+    kv_sequence *own = &s->forks[s->fork_count++];
+    if (kv_cache_fork(&r->pages, forked->position, own, NULL) != GESSO_OK) return false;
     gesso_status status = GESSO_OK;
-    do status = cache_prepare_pages(s->prefixes.pages, own, forked->position, forked->rows, NULL);
+    do status = kv_cache_prepare_pages(s->prefixes.pages, own, forked->position, forked->rows, NULL);
     while (status == GESSO_NO_MEMORY && prefix_cache_evict(&s->prefixes));
-    cache_attach(own, forked);
+    kv_cache_attach(own, forked);
     return status == GESSO_OK;
 }
 
@@ -108,7 +108,7 @@ static resume_points points_of(const scheduler *s, const request *r) {
     const decoder *d = r->decoder;
     if (d->transient || !s->prefixes.budget) return (resume_points){0};
     /* A sliding window can be rewound by PREFIX_SLACK. A recurrent state cannot, so it is saved that much earlier. */
-    const size_t early = cache_is_recurrent(s->prefixes.pages) ? size_min(PREFIX_SLACK, d->end.prompt_tokens) : 0;
+    const size_t early = kv_cache_is_recurrent(s->prefixes.pages) ? size_min(PREFIX_SLACK, d->end.prompt_tokens) : 0;
     return (resume_points){{d->options.resume_point, r->diverged_at, d->end.prompt_tokens - early}};
 }
 
@@ -116,7 +116,7 @@ static resume_points points_of(const scheduler *s, const request *r) {
 static size_t rows_to_next_point(const scheduler *s, const request *r) {
     const resume_points points = points_of(s, r);
     size_t rows = SIZE_MAX;
-    for (size_t i = 0; cache_is_recurrent(s->prefixes.pages) && i < COUNT(points.at); i++)
+    for (size_t i = 0; kv_cache_is_recurrent(s->prefixes.pages) && i < COUNT(points.at); i++)
         if (points.at[i] > r->decoder->cached) rows = size_min(rows, points.at[i] - r->decoder->cached);
     return rows;
 }
@@ -125,7 +125,7 @@ static size_t rows_to_next_point(const scheduler *s, const request *r) {
 static void keep_passed_points(scheduler *s, const request *r, size_t cached_before) {
     const decoder *d = r->decoder;
     const resume_points points = points_of(s, r);
-    const size_t earliest = size_max(cached_before + 1, cache_is_recurrent(s->prefixes.pages) ? d->cached : 0);
+    const size_t earliest = size_max(cached_before + 1, kv_cache_is_recurrent(s->prefixes.pages) ? d->cached : 0);
     for (size_t i = 0; i < POINTS; i++)
         if (points.at[i] >= earliest && points.at[i] <= d->cached)
             prefix_cache_keep(&s->prefixes, text_of(d, points.at[i]), i == PROMPT_POINT ? d->end.prompt_tokens : 0,
@@ -168,7 +168,7 @@ static void count_step(scheduler *s, request *r, const span *only) {
     if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || only->position + 1 != d->count) return;
     s->steps++;
     s->continuing_steps +=
-        d->count + 1 < d->limit && cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
+        d->count + 1 < d->limit && kv_cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
 }
 
 /* Adds a request's next spans to the batch, and returns their rows. */
@@ -184,7 +184,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     if (s->looks_ahead && count == 1) count_step(s, r, spans);
     for (size_t i = 0; i < count; rows += spans[i++].rows) {
         if (i < own) {
-            cache_attach(&r->pages, &spans[i]);
+            kv_cache_attach(&r->pages, &spans[i]);
         } else if (!find_fork_pages(s, r, &spans[i])) {
             drop_forks(s, forks_before);
             room.forks = i - own;
@@ -315,6 +315,6 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
             decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
         if (!d->cached) evict(s, r); /* the decoder has rewritten its tokens */
-        cache_trim(s->prefixes.pages, &r->pages, d->cached);
+        kv_cache_trim(s->prefixes.pages, &r->pages, d->cached);
     }
 }

@@ -47,7 +47,7 @@ typedef struct request {
     void *saved_soft_embedding; /* on the host, while it is preempted */
     decoder *decoder;
     adapter_stack adapters;
-    cache_sequence pages;
+    kv_sequence pages;
     bool planned;       /* it has spans in the current batch */
     bool begun;         /* it has been in a pass */
     bool runs_alone;    /* its last batch ran out of memory, so it gets the next pass to itself */
@@ -64,10 +64,10 @@ typedef struct {
     request **running; /* oldest first */
     size_t count;
     size_t passes, rounds;
-    size_t reserved_prefill_rows;    /* in the next pass */
-    bool clients_compete;            /* for the current pass */
-    bool tower_needed;               /* the current pass runs the vision tower */
-    cache_sequence forks[FORKS_MAX]; /* in the current pass */
+    size_t reserved_prefill_rows; /* in the next pass */
+    bool clients_compete;         /* for the current pass */
+    bool tower_needed;            /* the current pass runs the vision tower */
+    kv_sequence forks[FORKS_MAX]; /* in the current pass */
     size_t fork_count;
     bool looks_ahead;               /* a decode step also gets the page for the token that it will sample */
     size_t steps, continuing_steps; /* the current pass's decode steps, and those of them that have that page */

@@ -1,10 +1,10 @@
 #include "runtime/engine/tower.h"
 
-gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err) {
+gesso_status tower_hold(tower_lease *lease, kv_cache *pages, gesso_error *err) {
     TRY(tensor_set_check(lease->files, err));
     if (lease->bytes) return GESSO_OK;
     const size_t bytes = vision_bytes(lease->tower, pages->be);
-    if (!cache_give_up(pages, bytes))
+    if (!kv_cache_give_up(pages, bytes))
         return error_set(err, GESSO_NO_MEMORY,
                          "%s has no room for the vision tower's %.3g GB beside the prompt; raise the memory budget",
                          pages->be->name, (double)bytes / 1e9);
@@ -14,7 +14,7 @@ gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err) {
     return status;
 }
 
-bool tower_evict(tower_lease *lease, cache *pages) {
+bool tower_evict(tower_lease *lease, kv_cache *pages) {
     if (!lease->bytes) return false;
     vision_unload(lease->tower);
     pages->budget += lease->bytes;

@@ -13,6 +13,6 @@ typedef struct {
 
 /* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if the KV cache is too full, and GESSO_FAULT if its files have
  * changed. */
-gesso_status tower_hold(tower_lease *lease, cache *pages, gesso_error *err);
+gesso_status tower_hold(tower_lease *lease, kv_cache *pages, gesso_error *err);
 /* Unloads the tower; false if it is not loaded. */
-bool tower_evict(tower_lease *lease, cache *pages);
+bool tower_evict(tower_lease *lease, kv_cache *pages);

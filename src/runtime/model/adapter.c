@@ -47,7 +47,7 @@ gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {
         return error_no_memory(err);
     for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
         if (p->on_lookups) TRY(load_delta(a, m, p, true, err));
-        if (p->on_products) TRY(load_delta(a, m, p, false, err));
+        if (p->on_matmuls) TRY(load_delta(a, m, p, false, err));
     }
     return GESSO_OK;
 }

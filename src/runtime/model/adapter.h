@@ -17,7 +17,7 @@ typedef struct {
     size_t first_row, rows;
     size_t rank;    /* a multiple of LORA_RANK_STEP; the file's is padded with zeros */
     unsigned roles; /* as a lora_delta's */
-    bool on_lookups, on_products;
+    bool on_lookups, on_matmuls;
     float *a; /* [experts, rank, cols] */
     float *b; /* [experts, rows, rank], times the scale */
 } adapter_pair;
@@ -42,7 +42,7 @@ typedef struct {
 gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err);
 /* While no other thread uses the model's backend. */
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err);
-/* Likewise, once it has been loaded. Accepts NULL. */
+/* If it has been loaded, no other thread may be using the backend. Accepts NULL. */
 void adapter_free(adapter *a);
 
 /* What a folder's config says of its adapter. */

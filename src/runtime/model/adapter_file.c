@@ -164,13 +164,13 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
     const bool one_role = r->m->kind == GESSO_MODEL_DIFFUSION && p->layout != LAYOUT_MLX &&
                           !strstr(place->name, "self_conditioning") && !strstr(place->name, "lm_head");
     place->roles = !one_role ? EVERY_ROLE : 1U << (strstr(place->name, "encoder.") ? ROLE_CONTEXT : ROLE_DENOISE);
-    place->on_products = true;
+    place->on_matmuls = true;
     for (size_t i = 0; i < COUNT(holders); i++)
         if (strstr(place->name, holders[i]))
             return place_on_experts(r, strstr(place->name, holders[i]) + strlen(holders[i]), p, err);
     if (!find_module(r, place->name, place)) return no_module(p, err);
     place->on_lookups = place->target->uses & USE_LOOKUP && !strstr(place->name, "lm_head");
-    if (place->on_lookups) place->on_products = p->layout == LAYOUT_MLX && place->target->uses & USE_HEAD;
+    if (place->on_lookups) place->on_matmuls = p->layout == LAYOUT_MLX && place->target->uses & USE_HEAD;
     return fit_matrix(p, place->on_lookups) ? GESSO_OK : misfit(p, DO_NOT_FIT, err);
 }
 

@@ -129,7 +129,7 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
     if (fault.kind != GESSO_OK) return error_set(err, fault.kind, "%s", fault.message);
 
     TRY(checkpoint_check_all_used(&m->source, b.root, err));
-    TRY(cache_scheme_apply(m, options, err));
+    TRY(kv_quantization_apply(m, options, err));
     return exec_plan_make(&m->text, err);
 }
 

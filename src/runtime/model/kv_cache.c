@@ -25,7 +25,7 @@ struct slab {
 
 /* ---- The pools ---- */
 
-static bool add_slab(cache *c, size_t pool) {
+static bool add_slab(kv_cache *c, size_t pool) {
     const size_t bytes = c->page_bytes[pool], affordable = (c->budget - c->held_bytes) / bytes;
     const size_t count = size_min(size_min(div_up(SLAB_BYTES, bytes), SLAB_PAGES_MAX), div_up(affordable, 8));
     slab *s = count ? calloc(1, sizeof *s + count * sizeof(page)) : NULL;
@@ -47,7 +47,7 @@ static bool add_slab(cache *c, size_t pool) {
 }
 
 /* Gives back the slabs that are wholly spare, so that one pool's past needs cannot starve the others. */
-static void drop_idle_slabs(cache *c) {
+static void drop_idle_slabs(kv_cache *c) {
     for (size_t pool = 0; pool < CACHE_POOLS; pool++)
         for (page **link = &c->spare[pool]; *link;) {
             if ((*link)->owner->in_use)
@@ -67,16 +67,16 @@ static void drop_idle_slabs(cache *c) {
     }
 }
 
-void cache_free(cache *c) { drop_idle_slabs(c); }
+void kv_cache_free(kv_cache *c) { drop_idle_slabs(c); }
 
-bool cache_give_up(cache *c, size_t bytes) {
+bool kv_cache_give_up(kv_cache *c, size_t bytes) {
     if (c->budget - c->held_bytes < bytes) drop_idle_slabs(c);
     if (c->budget - c->held_bytes < bytes) return false;
     c->budget -= bytes;
     return true;
 }
 
-static page *page_take(cache *c, size_t pool) {
+static page *page_take(kv_cache *c, size_t pool) {
     if (!c->spare[pool] && !add_slab(c, pool)) {
         drop_idle_slabs(c);
         if (!add_slab(c, pool)) return NULL;
@@ -89,7 +89,7 @@ static page *page_take(cache *c, size_t pool) {
     return p;
 }
 
-static void page_drop(cache *c, page *p) {
+static void page_drop(kv_cache *c, page *p) {
     if (--p->references) return;
     p->next_spare = c->spare[p->owner->pool];
     c->spare[p->owner->pool] = p;
@@ -97,17 +97,17 @@ static void page_drop(cache *c, page *p) {
     c->pages_in_use--;
 }
 
-static size_t bytes_of(const cache *c, const page *p) { return c->page_bytes[p->owner->pool]; }
+static size_t bytes_of(const kv_cache *c, const page *p) { return c->page_bytes[p->owner->pool]; }
 
-size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end) {
+size_t kv_cache_range_bytes(const kv_cache *c, size_t kind, size_t first, size_t end) {
     const size_t plain = size_min(size_max(c->plain_pages, first), end) - first;
     return plain * c->page_bytes[CACHE_KINDS + kind] + (end - first - plain) * c->page_bytes[kind];
 }
 
-size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows) {
+size_t kv_cache_bytes_for(const kv_cache *c, size_t tokens, size_t rows) {
     const size_t pages = div_up(tokens, PAGE_TOKENS),
                  sliding = size_min(pages, div_up(c->window + rows, PAGE_TOKENS) + 1);
-    return cache_range_bytes(c, CACHE_FULL, 0, pages) + cache_range_bytes(c, CACHE_SLIDING, 0, sliding) +
+    return kv_cache_range_bytes(c, CACHE_FULL, 0, pages) + kv_cache_range_bytes(c, CACHE_SLIDING, 0, sliding) +
            c->page_bytes[CACHE_STATES];
 }
 
@@ -124,7 +124,7 @@ static void table_set(struct page_table *t, size_t index, page *p) {
 }
 
 /* Makes *slot, which may be NULL, a page that no other sequence has. */
-static gesso_status own_page(cache *c, size_t pool, page **slot, size_t tokens, gesso_error *err) {
+static gesso_status own_page(kv_cache *c, size_t pool, page **slot, size_t tokens, gesso_error *err) {
     page *shared = *slot;
     if (shared && shared->references == 1) return GESSO_OK;
     page *own = page_take(c, pool);
@@ -137,7 +137,7 @@ static gesso_status own_page(cache *c, size_t pool, page **slot, size_t tokens, 
     return c->be->ops->copy(c->be, own->memory, shared->memory, bytes_of(c, own), err);
 }
 
-gesso_status cache_prepare_pages(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
+gesso_status kv_cache_prepare_pages(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err) {
     const size_t end = div_up(position + rows, PAGE_TOKENS);
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
         struct page_table *t = &s->kinds[kind];
@@ -155,29 +155,29 @@ gesso_status cache_prepare_pages(cache *c, cache_sequence *s, size_t position, s
     return GESSO_OK;
 }
 
-gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err) {
-    if (cache_is_recurrent(c)) TRY(own_page(c, CACHE_STATES, &s->state, position + rows, err));
-    return cache_prepare_pages(c, s, position, rows, err);
+gesso_status kv_cache_prepare(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err) {
+    if (kv_cache_is_recurrent(c)) TRY(own_page(c, CACHE_STATES, &s->state, position + rows, err));
+    return kv_cache_prepare_pages(c, s, position, rows, err);
 }
 
-void cache_attach(const cache_sequence *s, span *to) {
+void kv_cache_attach(const kv_sequence *s, span *to) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) to->pages[kind] = s->kinds[kind].addresses;
     to->recurrent_state = s->state ? s->state->memory : NULL;
 }
 
-static void drop_before(cache *c, struct page_table *t, size_t index) {
+static void drop_before(kv_cache *c, struct page_table *t, size_t index) {
     for (; t->first < size_min(index, t->end); t->first++) {
         page_drop(c, t->pages[t->first]);
         table_set(t, t->first, NULL);
     }
 }
 
-void cache_trim(cache *c, cache_sequence *s, size_t position) {
+void kv_cache_trim(kv_cache *c, kv_sequence *s, size_t position) {
     const span next = {.position = position};
     drop_before(c, &s->kinds[CACHE_SLIDING], span_first_key(&next, 0, c->window) / PAGE_TOKENS);
 }
 
-gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err) {
+gesso_status kv_cache_fork(const kv_sequence *from, size_t length, kv_sequence *to, gesso_error *err) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) {
         const struct page_table *source = &from->kinds[kind];
         struct page_table *t = &to->kinds[kind];
@@ -195,48 +195,48 @@ gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequenc
     return GESSO_OK;
 }
 
-size_t cache_earliest_position(const cache *c, const cache_sequence *s, size_t length) {
+size_t kv_cache_earliest_position(const kv_cache *c, const kv_sequence *s, size_t length) {
     if (s->state) return length;
     const size_t first_key = s->kinds[CACHE_SLIDING].first * PAGE_TOKENS;
     return first_key ? first_key + c->window - 1 : 0;
 }
 
-size_t cache_sequence_bytes(const cache *c, const cache_sequence *s) {
+size_t kv_cache_sequence_bytes(const kv_cache *c, const kv_sequence *s) {
     size_t bytes = s->state ? bytes_of(c, s->state) : 0;
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
-        bytes += cache_range_bytes(c, kind, s->kinds[kind].first, s->kinds[kind].end);
+        bytes += kv_cache_range_bytes(c, kind, s->kinds[kind].first, s->kinds[kind].end);
     return bytes;
 }
 
-static void page_retain(cache *c, page *p) {
+static void page_retain(kv_cache *c, page *p) {
     if (p->retainers++) return;
     c->retained_pages++;
     c->retained_bytes += bytes_of(c, p);
 }
 
-static void page_stop_retaining(cache *c, page *p) {
+static void page_stop_retaining(kv_cache *c, page *p) {
     if (--p->retainers) return;
     c->retained_pages--;
     c->retained_bytes -= bytes_of(c, p);
 }
 
-static void for_each_page(cache *c, const cache_sequence *s, void (*visit)(cache *c, page *p)) {
+static void for_each_page(kv_cache *c, const kv_sequence *s, void (*visit)(kv_cache *c, page *p)) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
         for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) visit(c, s->kinds[kind].pages[i]);
     if (s->state) visit(c, s->state);
 }
 
-void cache_retain(cache *c, cache_sequence *s) {
+void kv_cache_retain(kv_cache *c, kv_sequence *s) {
     s->retained = true;
     for_each_page(c, s, page_retain);
 }
 
-void cache_release(cache *c, cache_sequence *s) {
+void kv_cache_release(kv_cache *c, kv_sequence *s) {
     if (s->retained) for_each_page(c, s, page_stop_retaining);
     for_each_page(c, s, page_drop);
     for (struct page_table *t = s->kinds; t < s->kinds + CACHE_KINDS; t++) {
         free((void *)t->pages);
         free((void *)t->addresses);
     }
-    *s = (cache_sequence){0};
+    *s = (kv_sequence){0};
 }

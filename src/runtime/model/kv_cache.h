@@ -1,4 +1,4 @@
-/* The key-value cache: reference-counted pages of PAGE_TOKENS positions, in one pool for each kind of layer. A page
+/* The paged KV cache: reference-counted pages of PAGE_TOKENS positions, in one pool for each kind of layer. A page
  * holds all the layers of its kind. The pools grow on demand within one budget, so memory follows the tokens in use
  * and not the context limit. Used by the engine's thread alone. */
 #pragma once
@@ -20,7 +20,7 @@ typedef struct {
     size_t retained_pages, retained_bytes; /* of those, the ones that retained sequences hold */
     slab *slabs;
     page *spare[CACHE_POOLS];
-} cache;
+} kv_cache;
 
 /* One sequence's pages. Starts as {0}. */
 typedef struct {
@@ -29,40 +29,40 @@ typedef struct {
         void **addresses; /* the same, as spans want them */
         size_t first, end, capacity;
     } kinds[CACHE_KINDS];
-    page *state; /* of the recurrent layers, after the last cached token. There is no way back from it */
+    page *state; /* of the recurrent layers, after the last cached token. It cannot be rewound */
     bool retained;
-} cache_sequence;
+} kv_sequence;
 
-static inline bool cache_is_recurrent(const cache *c) { return c->page_bytes[CACHE_STATES] > 0; }
+static inline bool kv_cache_is_recurrent(const kv_cache *c) { return c->page_bytes[CACHE_STATES] > 0; }
 
 /* Every sequence must have been released. */
-void cache_free(cache *c);
+void kv_cache_free(kv_cache *c);
 
 /* Takes `bytes` out of the budget for another use. False if pages in use are in the way. */
-bool cache_give_up(cache *c, size_t bytes);
+bool kv_cache_give_up(kv_cache *c, size_t bytes);
 
 /* The bytes of a sequence's pages [first, end) of one kind. */
-size_t cache_range_bytes(const cache *c, size_t kind, size_t first, size_t end);
+size_t kv_cache_range_bytes(const kv_cache *c, size_t kind, size_t first, size_t end);
 /* The most bytes that a sequence of `tokens` holds, if no pass adds more than `rows`. Reads only the sizes. */
-size_t cache_bytes_for(const cache *c, size_t tokens, size_t rows);
+size_t kv_cache_bytes_for(const kv_cache *c, size_t tokens, size_t rows);
 
 /* Gives the sequence pages of its own for these positions, and a state of its own, copying any that it shares.
  * GESSO_NO_MEMORY leaves it valid. */
-gesso_status cache_prepare(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err);
-/* The same without the state, which a tentative span only reads. */
-gesso_status cache_prepare_pages(cache *c, cache_sequence *s, size_t position, size_t rows, gesso_error *err);
-/* Points the span at the sequence's pages. Valid until the next cache_prepare. */
-void cache_attach(const cache_sequence *s, span *to);
-/* Drops the sliding pages that nothing from `position` on can see. */
-void cache_trim(cache *c, cache_sequence *s, size_t position);
+gesso_status kv_cache_prepare(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err);
+/* As kv_cache_prepare, but leaves the recurrent state shared, since a tentative span only reads it. */
+gesso_status kv_cache_prepare_pages(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err);
+/* Points the span at the sequence's pages. Valid until the next kv_cache_prepare. */
+void kv_cache_attach(const kv_sequence *s, span *to);
+/* Frees the pages behind the sliding window of `position`, so the sequence can no longer be rewound past them. */
+void kv_cache_trim(kv_cache *c, kv_sequence *s, size_t position);
 /* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. With a
  * recurrent state, they must be all that it has cached. */
-gesso_status cache_fork(const cache_sequence *from, size_t length, cache_sequence *to, gesso_error *err);
-/* The least position that a sequence of `length` can go on from: before it, sliding layers would need keys that were
- * trimmed, or recurrent layers a state that is gone. */
-size_t cache_earliest_position(const cache *c, const cache_sequence *s, size_t length);
-size_t cache_sequence_bytes(const cache *c, const cache_sequence *s);
-/* Counts the sequence's pages as retained until it is released. From here on it may only be forked. */
-void cache_retain(cache *c, cache_sequence *s);
+gesso_status kv_cache_fork(const kv_sequence *from, size_t length, kv_sequence *to, gesso_error *err);
+/* The earliest position to which a sequence of `length` can be rewound. Before it, sliding layers would need keys that
+ * were trimmed, or recurrent layers a state that is gone. */
+size_t kv_cache_earliest_position(const kv_cache *c, const kv_sequence *s, size_t length);
+size_t kv_cache_sequence_bytes(const kv_cache *c, const kv_sequence *s);
+/* Counts the sequence's pages as the prefix cache's until it is released. From here on it may only be forked. */
+void kv_cache_retain(kv_cache *c, kv_sequence *s);
 /* Leaves the sequence empty. */
-void cache_release(cache *c, cache_sequence *s);
+void kv_cache_release(kv_cache *c, kv_sequence *s);

@@ -55,7 +55,7 @@ static gesso_status apply_file(model *m, const char *path, gesso_error *err) {
     return status;
 }
 
-gesso_status cache_scheme_apply(model *m, const gesso_model_options *o, gesso_error *err) {
+gesso_status kv_quantization_apply(model *m, const gesso_model_options *o, gesso_error *err) {
     char own[PATH_MAX];
     const char *file = o->kv_config;
     if (file && strcmp(file, "auto") == 0) {

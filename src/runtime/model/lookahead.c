@@ -5,7 +5,7 @@
 
 #include "runtime/model/forward.h"
 
-/* A recurrent state could not be wound back if the step never came. */
+/* A recurrent state could not be rewound if the queued step were not wanted. */
 bool lookahead_suits(const model *m) {
     return m->be->ops->run_ahead && m->kind != GESSO_MODEL_DIFFUSION && !m->limits.gdn_channels;
 }

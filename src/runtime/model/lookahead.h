@@ -1,7 +1,7 @@
 /* Keeps a GPU busy between autoregressive steps. The layers of the next step need only this step's picks, so they are
  * queued before those are back. They run while the host parses the replies, plans, and makes grammar masks, and the
- * next step then has only its head left to run. If that step turns out to be another one, the layers have written
- * nothing but keys and values past their sequences' ends, and it runs whole. Used by the engine's thread alone. */
+ * next step then has only its head left to run. If the scheduler plans a different step after all, it runs whole: the
+ * queued layers have only written to the KV cache past their sequences' ends. Used by the engine's thread alone. */
 #pragma once
 
 #include "runtime/model/model.h"
@@ -20,7 +20,7 @@ typedef struct {
     size_t count;    /* 0: no layers are queued */
 } lookahead;
 
-/* What a batch is, as far as this goes. Each implies the one before. */
+/* How far a batch suits running ahead. Each implies the one before. */
 typedef enum {
     BATCH_ANY,
     BATCH_STEP,      /* each span is the last token of a reply, and draws the next */

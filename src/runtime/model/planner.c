@@ -295,7 +295,7 @@ static place plan_concat(planner *p, value v) {
     return at;
 }
 
-/* The product overwrites the gate's input. Each layer works out its own part of the layer inputs as it multiplies. */
+/* The result overwrites the gate's input. Each layer works out its own part of the layer inputs as it multiplies. */
 static place plan_glu(planner *p, value v) {
     value other = v->in[1];
     if (v->in[0]->readers > 1 || v->in[0]->type != VALUE_ACTIVATIONS) return unsupported(p, v);

@@ -54,13 +54,13 @@ gesso_status calibration_read(const plan *p, size_t usual, token_list *rows, ges
                        : error_set(err, GESSO_INVALID, "the calibration text is under %d tokens", CALIBRATION_TOKENS);
 }
 
-gesso_status calibration_run(const model *m, cache *pages, const int32_t *row, float *logits, gesso_error *err) {
-    cache_sequence held = {0};
+gesso_status calibration_run(const model *m, kv_cache *pages, const int32_t *row, float *logits, gesso_error *err) {
+    kv_sequence held = {0};
     span s = {.tokens = row, .rows = CALIBRATION_TOKENS, .outputs = CALIBRATION_TOKENS, .sampling.divisor = 1};
     s.logits = logits;
-    gesso_status status = cache_prepare(pages, &held, 0, s.rows, err);
-    cache_attach(&held, &s);
+    gesso_status status = kv_cache_prepare(pages, &held, 0, s.rows, err);
+    kv_cache_attach(&held, &s);
     if (status == GESSO_OK) status = model_forward(m, &(batch){.spans = &s, .count = 1}, err);
-    cache_release(pages, &held);
+    kv_cache_release(pages, &held);
     return status;
 }

@@ -11,4 +11,4 @@ enum { CALIBRATION_TOKENS = 128, CALIBRATION_ROWS_MAX = 64 };
  * them whether or not this succeeds. */
 gesso_status calibration_read(const plan *p, size_t usual, token_list *rows, gesso_error *err);
 /* One pass of a loaded model over one row. `logits` is [CALIBRATION_TOKENS, vocabulary], or NULL. */
-gesso_status calibration_run(const model *m, cache *pages, const int32_t *row, float *logits, gesso_error *err);
+gesso_status calibration_run(const model *m, kv_cache *pages, const int32_t *row, float *logits, gesso_error *err);

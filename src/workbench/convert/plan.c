@@ -107,7 +107,7 @@ static gesso_status consider(plan *p, const module *m, gesso_error *err) {
 static gesso_status check_fusable(const plan *p, gesso_error *err) {
     for (const adapter_pair *pair = p->fused->pairs; pair < p->fused->pairs + p->fused->pair_count; pair++) {
         const unsigned uses = pair->target->uses;
-        const bool shared = pair->on_lookups != !!(uses & USE_LOOKUP) || pair->on_products != (uses != USE_LOOKUP);
+        const bool shared = pair->on_lookups != !!(uses & USE_LOOKUP) || pair->on_matmuls != (uses != USE_LOOKUP);
         if (pair->roles != EVERY_ROLE || shared || uses & USE_SOFT_EMBEDDING)
             return error_set(
                 err, GESSO_UNSUPPORTED,

@@ -54,7 +54,7 @@ void probe_close(probe *p) {
     if (!p) return;
     if (p->place.be) {
         model_unload(p->m);
-        cache_free(&p->place.pages);
+        kv_cache_free(&p->place.pages);
         p->place.be->ops->close(p->place.be);
     }
     free(p->tokens.ids);

@@ -19,7 +19,7 @@ static node *append(graph *g, node made, node *const inputs[NODE_INPUTS]) {
     assert(g->count < GRAPH_NODES); /* the widest layer, with every module adapted, has about 110 */
     for (size_t i = 0; i < NODE_INPUTS; i++) {
         made.in[i] = inputs[i];
-        made.learns |= inputs[i] && inputs[i]->learns;
+        made.requires_grad |= inputs[i] && inputs[i]->requires_grad;
     }
     g->floats += floats_of(&made);
     g->nodes[g->count] = made;
@@ -39,7 +39,8 @@ node *graph_add_alias(graph *g, const node_kind *kind, size_t first, size_t widt
 
 node *graph_input(graph *g, tensor_view value, tensor_view gradient) {
     static const node_kind kind = {0};
-    const node made = {.kind = &kind, .value = value, .gradient = gradient, .borrowed = true, .learns = gradient.data};
+    const node made = {
+        .kind = &kind, .value = value, .gradient = gradient, .borrowed = true, .requires_grad = gradient.data};
     return append(g, made, INPUTS(NULL));
 }
 
@@ -67,7 +68,7 @@ static void mark_wanted(graph *g, bool for_gradients) {
     for (size_t number = g->count; number--;) {
         node *n = &g->nodes[number];
         n->wanted &= !(for_gradients && n->saved);
-        const unsigned read = n->wanted ? ~0U : for_gradients && n->learns ? n->kind->rereads : 0;
+        const unsigned read = n->wanted ? ~0U : for_gradients && n->requires_grad ? n->kind->rereads : 0;
         for (size_t i = 0; i < NODE_INPUTS && n->in[i]; i++) n->in[i]->wanted |= read >> i & 1;
     }
 }
@@ -105,7 +106,7 @@ void graph_backward(graph *g) {
     g->ops->clear(g->be, g->gradients, g->floats);
     for (size_t number = g->count; number-- && g->fault.kind == GESSO_OK;) {
         node *n = &g->nodes[number];
-        if (n->learns && n->kind->backward) n->kind->backward(g, n);
+        if (n->requires_grad && n->kind->backward) n->kind->backward(g, n);
     }
 }
 

@@ -1,5 +1,4 @@
-/* A short computation, written once and run in both directions: reverse-mode differentiation over
- * runtime/backend/training.h.
+/* Reverse-mode automatic differentiation of a small graph, over the operations of runtime/backend/training.h.
  *
  * Building a graph computes nothing and takes no memory, so a graph also tells how much room it needs. */
 #pragma once
@@ -21,8 +20,8 @@ typedef struct route_plan route_plan;
 enum { NODE_INPUTS = 3, GRAPH_NODES = 160 };
 
 typedef struct {
-    void (*forward)(graph *g, node *n);  /* may be NULL, as may the next */
-    void (*backward)(graph *g, node *n); /* adds to the gradients of the inputs that learn */
+    void (*forward)(graph *g, node *n);  /* either function may be NULL */
+    void (*backward)(graph *g, node *n); /* adds to the gradients of the inputs that require one */
     unsigned rereads;                    /* bit i: backward reads the value of input i */
     bool costly;                         /* its value is better saved than computed again */
 } node_kind;
@@ -34,9 +33,9 @@ struct node {
     bool borrowed; /* its views are a caller's */
     bool aliased;  /* its views are in[0]'s, from `first_column` on */
     size_t first_column;
-    bool learns; /* something that is trained lies before it */
-    bool wanted; /* its value is, in this run */
-    bool saved;  /* its value lasts from graph_forward to graph_backward */
+    bool requires_grad; /* it depends on something that is trained */
+    bool wanted;        /* this run needs its value */
+    bool saved;         /* its value lasts from graph_forward to graph_backward */
     union {
         tensor_view copy[2]; /* of an output: the value and the gradient */
         float scalar[2];
@@ -64,7 +63,8 @@ struct graph {
     float *scores;             /* for attention */
     void *project_scratch;
     route_plan *routes;
-    /* Costly values are saved here while there is room, and both are moved on. Going back, set them as they were. */
+    /* Saved activations: costly values go here while there is room, and both members advance. Before a backward run,
+     * reset them to what they were before its forward run. */
     float *savings;
     size_t savings_room;
 
@@ -91,7 +91,7 @@ node *graph_add_alias(graph *g, const node_kind *kind, size_t first, size_t widt
 
 /* ---- Edges ---- */
 
-/* It learns if the gradient has data. */
+/* It requires a gradient if `gradient` has data. */
 node *graph_input(graph *g, tensor_view value, tensor_view gradient);
 /* graph_forward writes `value`, and graph_backward reads `gradient`, if that has data. */
 void graph_output(graph *g, node *x, tensor_view value, tensor_view gradient);

@@ -4,7 +4,7 @@
 
 #include "base/size.h"
 
-/* What a pair loses from the start of both prompts, each of which keeps a token. */
+/* How many tokens to drop from the start of both prompts of a preference pair. Each prompt keeps at least one. */
 static size_t dropped_from_prompts(const whole_sequence pair[2], size_t max_length) {
     const size_t excess = size_max(size_max(pair[0].length, pair[1].length), max_length) - max_length;
     return size_min(excess, size_max(size_min(pair[0].prompt, pair[1].prompt), 1) - 1);

@@ -23,7 +23,7 @@ typedef struct {
     size_t *row_ends; /* [rows], among the examples */
     size_t rows, row_capacity;
     size_t skipped, shortened; /* rows */
-    bool lost_tokens;          /* the row in hand has */
+    bool lost_tokens;          /* the current row has lost some */
 } example_list;
 
 static inline size_t row_start(const example_list *list, size_t row) { return row ? list->row_ends[row - 1] : 0; }
@@ -35,7 +35,7 @@ typedef struct {
     const bool *learned; /* [length]; NULL: all after the prompt */
 } whole_sequence;
 
-/* Adds `sides` sequences to the row in hand, unless one has nothing to supervise. */
+/* Adds `sides` sequences to the current row, unless one has nothing to supervise. */
 gesso_status examples_add(example_list *list, const whole_sequence *sides, size_t max_length, gesso_error *err);
 /* A row that got no example counts as skipped. */
 gesso_status examples_end_row(example_list *list, gesso_error *err);

@@ -10,7 +10,7 @@ enum { VOCABULARY_SLICE = 16 * PROJECT_STEP };
 /* Its owner gives it memory for `rows`, the most that a pass has. */
 typedef struct {
     const model *m;
-    size_t rows;                          /* of the pass in hand */
+    size_t rows;                          /* of the current pass */
     float *states, *sums;                 /* [rows, hidden] */
     float *logits;                        /* [rows, VOCABULARY_SLICE] */
     int32_t *targets;                     /* [rows] */

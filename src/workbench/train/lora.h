@@ -24,7 +24,7 @@ typedef struct {
 
     size_t floats;
     float *values, *gradients; /* on the host */
-    float *device;             /* both again, one after the other; a network's to give and take */
+    float *device;             /* the values and then the gradients, in a network's memory */
 } lora;
 
 /* Chooses the modules, and draws or reads their first values. Free it whether or not this succeeds. */

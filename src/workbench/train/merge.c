@@ -50,7 +50,8 @@ static gesso_status measure_pair(stored_pair *p, gesso_error *err) {
                      shape_format(a).text, shape_format(b).text);
 }
 
-/* mlx-lm's layout has no word for a pair that acts only on lookups, or in one half of a diffusion model. */
+/* mlx-lm's layout cannot express a pair that acts only on lookups, or only in a diffusion model's encoder or decoder.
+ */
 static bool peft_pair_carries_over(const char *name) {
     return !strstr(name, ".experts") && !strstr(name, "encoder.") && !strstr(name, "decoder.");
 }

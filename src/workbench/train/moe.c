@@ -3,8 +3,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* A slot is row * per_row + the rank of a choice, and a place is where that lies in order of expert. The arrays of one
- * side are consecutive, `capacity` long, and copied as one. */
+/* A slot is one of a row's chosen experts, numbered row * per_row + its rank. Its place is its index once the slots are
+ * sorted by expert. On the host and on the device the arrays are consecutive, so they are copied as one. */
 typedef struct {
     int32_t *row_at, *place_of;
     float *gain_at, *gain_of;

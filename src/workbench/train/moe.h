@@ -1,4 +1,4 @@
-/* A layer's experts as nodes. The rows are copied into order of expert, so each expert is one plain product.
+/* A MoE layer as nodes. The rows are sorted by expert, so each expert is one plain matmul.
  *
  * The choice of experts has no gradient, but their weights do, through the router's softmax. */
 #pragma once

@@ -27,7 +27,7 @@ struct network {
     size_t bytes;
     int32_t *tokens;
     float *savings;
-    size_t savings_floats, *saved_before; /* the second, for each layer */
+    size_t savings_floats, *saved_before; /* saved_before: the floats saved by the layers before each */
     float *residuals;                     /* [the adapted layers + 1, rows, hidden] */
     float *gradients;                     /* [2, rows, hidden]: of a layer's output and of its input, in turns */
     float *layer_inputs;                  /* [rows, layer_inputs_width] */
@@ -49,7 +49,7 @@ static bool lends_keys(const network *n, const program_step *owner) {
 
 /* ---- The edges of the graphs ---- */
 
-/* The part of a buffer that has room for several passes' rows, for the rows of this one. */
+/* Part `index` of a buffer whose parts each have room for the largest pass, cut to this pass's rows. */
 static tensor_view part_of(const network *n, float *parts, size_t index, size_t width) {
     return view_rows(dense_view(parts, 0, width), index * n->limits.rows, n->g.work.rows);
 }
@@ -255,7 +255,8 @@ gesso_status network_end_step(network *n, gesso_error *err) {
     return outcome(n, err);
 }
 
-/* The outputs' rows of the last residual -> the head's states; or `back`, the head's sums -> that residual's gradient
+/* Applies the final RMSNorm to the output rows, giving the head's states. With `back`, turns the head's sums into the
+ * gradient of the last residual.
  */
 static void final_norm(network *n, span_list work, bool back) {
     const kept last = residual_at(n, n->m->text.layer_count);
@@ -274,7 +275,7 @@ static void final_norm(network *n, span_list work, bool back) {
     }
 }
 
-/* The tokens -> the head's states. The soft embeddings, if any are `ready`, are the head's sums. */
+/* Computes the head's states from the tokens. If `ready`, the head's sums hold the canvases' soft embeddings. */
 static void run_layers(network *n, const training_pass *p, const adaptation *with, bool ready) {
     build_embedding(n, p->work);
     graph_forward(&n->g);

@@ -1,7 +1,8 @@
-/* A frozen model and its adapter on a device: log-probabilities forward, and the adapter's gradient backward.
+/* A frozen model and its adapter on a device: the forward pass gives log-probabilities, and the backward pass the
+ * adapter's gradient.
  *
- * Each layer's input is kept, and up to 200 MB of matmuls' results. The backward pass computes the rest again, layer by
- * layer.
+ * As in gradient checkpointing, each layer's input is kept, and up to 200 MB of matmuls' results. The backward pass
+ * computes the rest again, layer by layer.
  */
 #pragma once
 

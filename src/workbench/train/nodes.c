@@ -6,7 +6,7 @@ static node *like(graph *g, const node_kind *kind, node *x, node *other) {
     return graph_add(g, kind, x->value.rows, x->value.width, INPUTS(x, other));
 }
 
-static tensor_view gradient_if_learning(const node *n) { return n->learns ? n->gradient : (tensor_view){0}; }
+static tensor_view gradient_if_required(const node *n) { return n->requires_grad ? n->gradient : (tensor_view){0}; }
 
 node *node_columns(graph *g, node *x, size_t first, size_t count) {
     static const node_kind kind = {0};
@@ -43,7 +43,7 @@ static void sum(graph *g, node *n) {
 
 static void sum_back(graph *g, node *n) {
     for (size_t i = 0; i < 2 && n->in[i]; i++)
-        if (n->in[i]->learns) move_scaled(g, n->scalar, n->gradient, n->in[i]->gradient, true);
+        if (n->in[i]->requires_grad) move_scaled(g, n->scalar, n->gradient, n->in[i]->gradient, true);
 }
 
 node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]) {
@@ -89,8 +89,8 @@ static void gate_back(graph *g, node *n) {
                                    .u = n->in[1]->value,
                                    .y = n->gradient,
                                    .back = true,
-                                   .x_gradient = gradient_if_learning(n->in[0]),
-                                   .u_gradient = gradient_if_learning(n->in[1])});
+                                   .x_gradient = gradient_if_required(n->in[0]),
+                                   .u_gradient = gradient_if_required(n->in[1])});
 }
 
 node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
@@ -176,7 +176,7 @@ static void down(graph *g, node *n) {
 static void down_back(graph *g, node *n) {
     const node *x = n->in[0], *a = n->in[1];
     add_matmul(g, a->gradient, transposed(n->gradient), plain(x->value), 1);
-    if (x->learns) add_matmul(g, x->gradient, plain(n->gradient), plain(a->value), 1);
+    if (x->requires_grad) add_matmul(g, x->gradient, plain(n->gradient), plain(a->value), 1);
 }
 
 node *node_down(graph *g, node *x, node *a) {

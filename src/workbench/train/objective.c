@@ -115,7 +115,7 @@ static size_t pack(objective *o, const minibatch *b, size_t next) {
 /* ---- Running ---- */
 
 /* SFT is a mean over tokens, and the others over pairs. */
-static size_t count_terms(const objective *o, const minibatch *b) {
+static size_t count_losses(const objective *o, const minibatch *b) {
     if (o->options->method != METHOD_SFT) return b->count;
     size_t count = 0;
     for (size_t i = 0; i < b->count; i++)
@@ -124,7 +124,7 @@ static size_t count_terms(const objective *o, const minibatch *b) {
 }
 
 gesso_status objective_run(objective *o, const minibatch *b, tally *out, gesso_error *err) {
-    const double share = 1 / (double)count_terms(o, b);
+    const double share = 1 / (double)count_losses(o, b);
     *out = (tally){0};
     TRY(network_begin_step(o->net, err));
     for (size_t next = 0; next < b->count && !(b->stop && b->stop(b->context));) {

@@ -18,7 +18,7 @@ typedef struct {
     int32_t pad; /* fills a canvas after the reply */
     size_t rows; /* of a pass */
 
-    /* The pass in hand, which the last one stays. Each array has room for `rows`. */
+    /* The current pass, which tests may read after the last one. Each array has room for `rows`. */
     training_pass pass;
     span *spans;
     bool *conditioned;

@@ -1,4 +1,4 @@
-/* The folder that a run writes: whether it may, and that no other run does meanwhile. */
+/* A run's output folder: checks that nothing in it would be lost, and locks other runs out. */
 #pragma once
 
 #include "workbench/train/train.h"

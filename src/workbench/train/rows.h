@@ -5,7 +5,7 @@
 #include "workbench/data/file.h"
 #include "workbench/train/examples.h"
 
-/* How a model spells its text. */
+/* How a model turns text into tokens. */
 typedef struct {
     const tokenizer *tokenizer;
     const chat_template *template; /* or NULL */

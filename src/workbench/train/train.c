@@ -320,7 +320,7 @@ static gesso_status evaluate(training *t, gesso_error *err) {
     if (!step || (step % t->options.steps_per_eval && step < t->options.iters)) return GESSO_OK;
     if (t->val_rows && t->at.evaluated < step) TRY(validate(t, err));
     if (!t->options.save_checkpoints) return GESSO_OK;
-    TRY(save(t, err)); /* so that these never stand in a folder that cannot be resumed */
+    TRY(save(t, err)); /* first, so that a folder with metrics can always be resumed */
     char name[64], folder[PATH_MAX];
     snprintf(name, sizeof name, "checkpoints/step-%05zu", step);
     TRY(path_join(folder, t->request->folder, name, err));

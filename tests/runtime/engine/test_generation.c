@@ -172,7 +172,7 @@ static void test_a_full_cache_changes_no_reply(void **state) {
     session s;
     session_open(&s, &options);
     const model_footprint bytes = model_measure(s.model, s.place.be, &s.place.limits);
-    options.memory_budget = bytes.weights + bytes.scratch + cache_bytes_for(&s.place.pages, 2048, 64);
+    options.memory_budget = bytes.weights + bytes.scratch + kv_cache_bytes_for(&s.place.pages, 2048, 64);
     session_close(&s);
     check_model(options, "tiny-gemma4");
 

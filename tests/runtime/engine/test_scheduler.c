@@ -29,7 +29,7 @@ static bool on_tokens(void *context, const int32_t *ids, size_t *count, const ge
 
 typedef struct {
     backend be;
-    cache pages;
+    kv_cache pages;
     scheduler s;
     size_t canvas_length, steps, made;
     gesso_client clients[REQUESTS];
@@ -42,7 +42,7 @@ static stage *stage_new(size_t canvas_length, size_t prefix_budget) {
     stage *b = calloc(1, sizeof *b);
     CHECK(b, "out of memory");
     b->be.ops = &ops;
-    b->pages = (cache){.be = &b->be, .page_bytes = {PAGE_BYTES, PAGE_BYTES}, .window = WINDOW, .budget = 1 << 24};
+    b->pages = (kv_cache){.be = &b->be, .page_bytes = {PAGE_BYTES, PAGE_BYTES}, .window = WINDOW, .budget = 1 << 24};
     b->s = (scheduler){.prefixes = {.pages = &b->pages, .budget = prefix_budget},
                        .room = {.rows = ROWS, .chunk_rows = ROWS},
                        .running = b->running};
@@ -60,7 +60,7 @@ static void stage_free(stage *b) {
     CHECK(b->pages.pages_in_use == b->pages.retained_pages, "pages leaked");
     while (prefix_cache_evict(&b->s.prefixes)) {
     }
-    cache_free(&b->pages);
+    kv_cache_free(&b->pages);
     CHECK(!b->pages.pages_in_use && !b->pages.retained_bytes && !b->pages.held_bytes, "prefixes leaked");
     free(b);
 }
@@ -249,17 +249,17 @@ static void test_a_newcomer_is_within_three_passes_of_an_idle_engine(void **stat
 /* ---- Prefixes ---- */
 
 static prefix_match try_resume(stage *b, size_t shared_tokens) {
-    cache_sequence resumed = {0};
+    kv_sequence resumed = {0};
     const prefix_match match =
         prefix_cache_resume(&b->s.prefixes, (prefix_text){b->tokens, &(sequence_key){0}, shared_tokens}, &resumed);
     span next = {.position = match.resumed};
-    cache_attach(&resumed, &next);
+    kv_cache_attach(&resumed, &next);
     for (size_t key = 0; key < match.resumed; key++) {
         const bool visible = key >= span_first_key(&next, 0, WINDOW);
         CHECK(next.pages[CACHE_FULL][key / PAGE_TOKENS] && (!visible || next.pages[CACHE_SLIDING][key / PAGE_TOKENS]),
               "resuming at %zu lacks key %zu", match.resumed, key);
     }
-    cache_release(&b->pages, &resumed);
+    kv_cache_release(&b->pages, &resumed);
     return match;
 }
 
@@ -290,18 +290,18 @@ static void test_a_prefix_beyond_the_budget_pushes_nothing_out(void **state) {
 }
 
 static void keep(stage *b, prefix_text text, size_t turn) {
-    cache_sequence pages = {0};
+    kv_sequence pages = {0};
     gesso_error err;
-    CHECK_OK(cache_prepare(&b->pages, &pages, 0, text.length, &err));
+    CHECK_OK(kv_cache_prepare(&b->pages, &pages, 0, text.length, &err));
     prefix_cache_supersede(&b->s.prefixes, text);
     prefix_cache_keep(&b->s.prefixes, text, turn, &pages);
-    cache_release(&b->pages, &pages);
+    kv_cache_release(&b->pages, &pages);
 }
 
 static size_t resumed(stage *b, prefix_text text) {
-    cache_sequence pages = {0};
+    kv_sequence pages = {0};
     const size_t length = prefix_cache_resume(&b->s.prefixes, text, &pages).resumed;
-    cache_release(&b->pages, &pages);
+    kv_cache_release(&b->pages, &pages);
     return length;
 }
 

@@ -87,7 +87,7 @@ static void check_model(const setup *where, const char *name, const char *record
     const json_t *recorded = NULL;
     json_array_foreach (json_member(file, "cases"), index, recorded) {
         if (s.model->vision) session_show(&s, recorded_image(recorded, &s.model->vision->format));
-        cache_release(&s.place.pages, &s.pages);
+        kv_cache_release(&s.place.pages, &s.pages);
         s.length = 0;
         /* One row of this image has two experts whose scores are 7e-7 apart, so rounding chooses between them, and
          * moves the logits by 0.004. test_vision.py holds it to 1e-3 of transformers with that choice made each way. */
@@ -127,10 +127,10 @@ static void test_forks_are_independent(void **state) {
     session_open(&s, &options);
     gesso_error err;
     static float forked[2][VOCABULARY], alone[VOCABULARY];
-    cache_sequence forks[2] = {0};
+    kv_sequence forks[2] = {0};
     session_feed(&s, tokens[0], PREFIX, 0, NULL);
-    for (int side = 0; side < 2; side++) CHECK_OK(cache_fork(&s.pages, PREFIX, &forks[side], &err));
-    cache_release(&s.place.pages, &s.pages);
+    for (int side = 0; side < 2; side++) CHECK_OK(kv_cache_fork(&s.pages, PREFIX, &forks[side], &err));
+    kv_cache_release(&s.place.pages, &s.pages);
     for (size_t i = PREFIX; i < PREFIX + TAIL; i++)
         for (int side = 0; side < 2; side++) {
             s.pages = forks[side];
@@ -140,12 +140,12 @@ static void test_forks_are_independent(void **state) {
         }
     for (int side = 0; side < 2; side++) {
         s.pages = forks[side];
-        cache_release(&s.place.pages, &s.pages);
+        kv_cache_release(&s.place.pages, &s.pages);
         s.length = 0;
         session_feed(&s, tokens[side], PREFIX + TAIL, 1, alone);
         for (size_t v = 0; v < VOCABULARY; v++)
             CHECK(fabsf(alone[v] - forked[side][v]) <= 1e-4f, "fork %d differs at token %zu", side, v);
-        cache_release(&s.place.pages, &s.pages);
+        kv_cache_release(&s.place.pages, &s.pages);
     }
     session_close(&s);
 }

@@ -22,7 +22,7 @@ static int32_t read_id(config top, const char *key, size_t fallback, size_t voca
     return (int32_t)id;
 }
 
-/* The processor's file has the last word, as in transformers. */
+/* processor_config.json overrides config.json, as in transformers. */
 static size_t published_tokens(const builder *b) {
     char folder[PATH_MAX];
     json_t *file = NULL;
