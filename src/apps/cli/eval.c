@@ -8,8 +8,8 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/home.h"
-#include "workbench/eval/excerpt.h"
 #include "workbench/eval/fetch.h"
+#include "workbench/eval/scorer_text.h"
 
 typedef struct {
     const char *data_dir, *output;
@@ -48,13 +48,13 @@ static gesso_status choose_tasks(const char *names, task_choice *out, gesso_erro
     }
     for (; out->all && out->count < TASK_COUNT; out->count++) out->list[out->count] = tasks[out->count];
     bool taken[TASK_COUNT] = {0};
-    for (excerpt rest = excerpt_of(names); !out->all && rest.data;) {
-        const excerpt name = stripped(take_piece(&rest, ","), ' ', ' ');
+    for (slice rest = slice_of(names); !out->all && rest.text;) {
+        const slice name = stripped(take_piece(&rest, ","), ' ', ' ');
         size_t i = 0;
-        while (i < TASK_COUNT && !excerpts_equal(name, excerpt_of(tasks[i]->name))) i++;
+        while (i < TASK_COUNT && !slice_equal(name, slice_of(tasks[i]->name))) i++;
         if (i == TASK_COUNT)
             return error_set(err, GESSO_INVALID, "there is no task \"%.*s\"; name a file as ./FILE",
-                             (int)size_min(name.length, 80), name.data);
+                             (int)size_min(name.length, 80), name.text);
         if (!taken[i]) out->list[out->count++] = tasks[i];
         taken[i] = true;
     }

@@ -7,7 +7,7 @@
 #include "apps/cli/measuring.h"
 #include "apps/cli/output.h"
 #include "apps/cli/table.h"
-#include "workbench/eval/excerpt.h"
+#include "workbench/eval/scorer_text.h"
 
 typedef struct {
     const char *model, *task;
@@ -41,7 +41,7 @@ static gesso_status check(const arguments *args, gesso_error *err) {
 /* ---- A run's cells ---- */
 
 static const char *text_of(const json_t *object, const char *name) {
-    return excerpt_of_json(json_member(object, name)).data;
+    return slice_of_json(json_member(object, name)).text;
 }
 
 static void write_number(const json_t *run, buffer *out) { buffer_printf(out, "%.0f", json_figure(run, "id")); }
@@ -63,10 +63,10 @@ static void write_folder(const char *path, buffer *out) {
         buffer_append_string(out, slash ? slash + 1 : path);
         return;
     }
-    excerpt rest = excerpt_of(cached + strlen("/models--")), name = take_piece(&rest, "/");
-    const excerpt owner = take_piece(&name, "--");
-    buffer_append(out, owner.data, owner.length);
-    if (name.data) buffer_printf(out, "/%.*s", (int)name.length, name.data);
+    slice rest = slice_of(cached + strlen("/models--")), name = take_piece(&rest, "/");
+    const slice owner = take_piece(&name, "--");
+    buffer_append(out, owner.text, owner.length);
+    if (name.text) buffer_printf(out, "/%.*s", (int)name.length, name.text);
 }
 
 static void write_model(const json_t *run, buffer *out) {

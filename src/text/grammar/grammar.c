@@ -39,11 +39,9 @@ static size_t lend_budget(grammar *g) {
     return share;
 }
 
-static rule_id out_of_memory(grammar *g) { return grammar_fail(g, GESSO_NO_MEMORY, "out of memory"); }
-
 static rule_id add(grammar *g, rule r) {
     if (g->count == RULES_MAX) grammar_fail(g, GESSO_UNSUPPORTED, "it is too large: it needs over %d rules", RULES_MAX);
-    if (g->links.failed || g->texts.failed || !ARRAY_RESERVE(g->rules, g->capacity, g->count + 1)) out_of_memory(g);
+    if (g->links.failed || g->texts.failed || !ARRAY_RESERVE(g->rules, g->capacity, g->count + 1)) grammar_no_memory(g);
     if (grammar_failed(g)) return NOTHING;
     g->rules[g->count] = r;
     return (rule_id)g->count++;
@@ -85,7 +83,7 @@ rule_id grammar_bytes(grammar *g, const char *bytes, size_t length) {
 rule_id grammar_text(grammar *g, const char *text) { return grammar_bytes(g, text, strlen(text)); }
 
 rule_id grammar_buffer(grammar *g, buffer *text) {
-    const rule_id id = text->failed ? out_of_memory(g) : grammar_bytes(g, buffer_text(text), text->length);
+    const rule_id id = text->failed ? grammar_no_memory(g) : grammar_bytes(g, buffer_text(text), text->length);
     buffer_free(text);
     return id;
 }
@@ -110,7 +108,7 @@ dfa grammar_pattern(grammar *g, const char *patterns, size_t length) {
     const bool room = ARRAY_RESERVE(g->patterns, g->pattern_capacity, known + 1);
     const uint32_t number = room ? intern(&g->pattern_names, patterns, length) : 0;
     if (!room || g->pattern_names.failed) {
-        out_of_memory(g);
+        grammar_no_memory(g);
         return (dfa){0};
     }
     if (number < known && g->patterns[number].state_count) return g->patterns[number];
@@ -152,7 +150,7 @@ static rule with_links(grammar *g, rule r, buffer *links) {
     r.count = (uint32_t)(links->length / sizeof(rule_link));
     r.height = UNMATCHED;
     buffer_append(&g->links, buffer_text(links), links->length);
-    if (links->failed || g->links.failed) out_of_memory(g);
+    if (links->failed || g->links.failed) grammar_no_memory(g);
     buffer_free(links);
     return r;
 }

@@ -80,6 +80,8 @@ static inline const rule_link *grammar_links(const grammar *g, const rule *r) {
 static inline bool grammar_failed(const grammar *g) { return g->fault.kind != GESSO_OK; }
 rule_id grammar_fail(grammar *g, gesso_status kind, const char *format, ...) __attribute__((format(printf, 3, 4)));
 
+static inline rule_id grammar_no_memory(grammar *g) { return grammar_fail(g, GESSO_NO_MEMORY, "out of memory"); }
+
 void grammar_note_omission(grammar *g, const char *reason);
 /* Clears a failure that only says that something cannot be enforced, and records it as an omission. The caller must
  * then leave that thing out of the grammar, and can go on. Returns whether there was a failure. */

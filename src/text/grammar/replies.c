@@ -88,8 +88,7 @@ static rule_id prose(grammar *g, const char *const *markers, size_t count, const
         regex_quote(&pattern, markers[i], strlen(markers[i]));
     }
     buffer_printf(&pattern, "))%s", opening);
-    const rule_id id =
-        pattern.failed ? grammar_fail(g, GESSO_NO_MEMORY, "out of memory") : grammar_matching(g, pattern.data);
+    const rule_id id = pattern.failed ? grammar_no_memory(g) : grammar_matching(g, pattern.data);
     buffer_free(&pattern);
     return id;
 }
@@ -101,7 +100,7 @@ static rule_id matching_whole(grammar *g, const char *regex, const char *also) {
     buffer patterns = {0};
     const bool looks_ahead = !strncmp(regex, "^(?=", 4) || !strncmp(regex, "^(?!", 4); /* which must stay in front */
     buffer_printf(&patterns, looks_ahead ? "%s$%c%s" : "^(?:%s)$%c%s", regex, '\0', also);
-    if (patterns.failed) grammar_fail(g, GESSO_NO_MEMORY, "out of memory");
+    if (patterns.failed) grammar_no_memory(g);
     const string_rule string = {grammar_pattern(g, patterns.data, patterns.length + 1), .most = NO_LIMIT};
     buffer_free(&patterns);
     return grammar_string(g, string);

@@ -36,13 +36,11 @@ static const notation param_notation = {.strings = {[AS_VALUE] = QUOTED(WITHOUT(
 
 /* ---- The queue ---- */
 
-static rule_id out_of_memory(const compiler *c) { return grammar_fail(c->g, GESSO_NO_MEMORY, "out of memory"); }
-
 rule_id compile_later(compiler *c, const task *t, const char *property) {
     if (!t->set.types || grammar_failed(c->g)) return NOTHING;
     const size_t known = c->tasks.count;
     const uint32_t number = intern(&c->tasks, t, offsetof(task, set.parts) + t->set.count * sizeof(set_part));
-    if (c->tasks.failed || !ARRAY_RESERVE(c->declared, c->declared_capacity, known + 1)) return out_of_memory(c);
+    if (c->tasks.failed || !ARRAY_RESERVE(c->declared, c->declared_capacity, known + 1)) return grammar_no_memory(c->g);
     if (number == known) {
         c->declared[number].rule = grammar_declare(c->g);
         c->declared[number].property = property ? property : c->reader.property;
@@ -52,7 +50,7 @@ rule_id compile_later(compiler *c, const task *t, const char *property) {
 
 uint32_t compile_patterns(compiler *c, buffer *patterns) {
     const uint32_t number = intern(&c->further_patterns, buffer_text(patterns), patterns->length);
-    if (patterns->failed || c->further_patterns.failed) out_of_memory(c);
+    if (patterns->failed || c->further_patterns.failed) grammar_no_memory(c->g);
     buffer_free(patterns);
     return grammar_failed(c->g) ? 0 : number;
 }
@@ -194,7 +192,7 @@ static rule_id compile(compiler c, task whole) {
     check_size(g, c.reader.root, 0, &(size_t){0});
     g->omission.kind = GESSO_OK;
     intern(&c.further_patterns, "", 0); /* so that 0 is none */
-    if (!(c.reader.kept = json_array())) out_of_memory(&c);
+    if (!(c.reader.kept = json_array())) grammar_no_memory(g);
     c.comma = SEQUENCE(g, grammar_text(g, ","), g->blank);
     c.colon = SEQUENCE(g, grammar_text(g, ":"), g->blank);
     set_add(&c.reader, &whole.set, c.reader.root);

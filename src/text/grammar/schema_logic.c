@@ -94,7 +94,7 @@ typedef struct {
 } ways;
 
 static void add_way(const ways *w, json_t *way) {
-    if (json_array_append_new(w->list, way) != 0) grammar_fail(w->r->g, GESSO_NO_MEMORY, "out of memory");
+    if (json_array_append_new(w->list, way) != 0) grammar_no_memory(w->r->g);
 }
 
 /* A number that is no integer cannot be asked for. */
@@ -295,7 +295,7 @@ static part_kind take_choice(const schema_reader *r, const schema_set *set, buff
     memmove(rest.parts + first, rest.parts + first + 1, (--rest.count - first) * sizeof *rest.parts);
     if (++rest.choices > CHOICES_MAX) schema_refuse(r, "$ref", "leads back to itself with no object or array between");
     if (schema_spend(r, STEP_COST)) add_branches(r, rest, set->parts[first], branches);
-    if (branches->failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    if (branches->failed) grammar_no_memory(r->g);
     return (part_kind)set->parts[first].kind;
 }
 

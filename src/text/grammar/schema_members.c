@@ -16,7 +16,7 @@ json_t *set_names(const schema_reader *r, const schema_set *set) {
     for (size_t i = 0; i < set->count; i++)
         for (size_t j = 0; (value = json_array_get(set_value(set, i, "required"), j)); j++)
             failures |= json_object_set_new(names, json_string_value(value), json_true());
-    if (failures) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    if (failures) grammar_no_memory(r->g);
     schema_spend(r, COMPARISON_COST * json_object_size(names));
     return names;
 }
@@ -48,7 +48,7 @@ bool key_has_pattern(const schema_reader *r, const char *key, const char *patter
         buffer_append(&patterns, pattern, strlen(pattern) + 1);
     else
         pattern_append_absence(&patterns, pattern);
-    if (patterns.failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    if (patterns.failed) grammar_no_memory(r->g);
     const string_rule keys = {grammar_pattern(r->g, patterns.data, patterns.length), .most = NO_LIMIT};
     buffer_free(&patterns);
     return schema_spend(r, SCHEMA_COST) && string_allows(&keys, key, strlen(key));

@@ -22,7 +22,7 @@ static void refuse_malformed(const schema_reader *r, const char *keyword, const 
 
 json_t *schema_keep(const schema_reader *r, json_t *made) {
     if (json_array_append_new(r->kept, made) == 0) return made;
-    grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    grammar_no_memory(r->g);
     return NULL;
 }
 
@@ -253,7 +253,7 @@ string_rule set_string(const schema_reader *r, const schema_set *set, buffer *al
         for (size_t j = 0; j < COUNT(patterns); j++)
             if (patterns[j]) buffer_append(also, patterns[j], strlen(patterns[j]) + 1);
     }
-    if (also->failed) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    if (also->failed) grammar_no_memory(r->g);
     schema_spend(r, also->length);
     string_rule string = {.pattern = grammar_pattern(r->g, buffer_text(also), size_max(also->length, 1))};
     set_counts(set, "minLength", "maxLength", &string.least, &string.most);
@@ -287,7 +287,7 @@ number_rule set_number(const schema_reader *r, const schema_set *set) {
 json_t *set_constants(const schema_reader *r, const schema_set *set) {
     json_t *single = set_find(set, "const"),
            *list = single ? json_pack("[O]", single) : json_incref(set_find(set, "enum"));
-    if (single && !list) grammar_fail(r->g, GESSO_NO_MEMORY, "out of memory");
+    if (single && !list) grammar_no_memory(r->g);
     return list;
 }
 

@@ -72,7 +72,8 @@ static gesso_status write_tensor(void *context, const named_tensor *t, FILE *out
     return write_bytes(c, NULL, t->bytes, out, err);
 }
 
-/* All but other copies of the weights, and what describes the old ones. */
+/* Whether a file is copied to the output. Other copies of the weights are not, nor are files that describe the old
+ * weights. */
 static bool is_carried_over(const convert_options *o, const char *name) {
     static const char *const left[] = {".*",           "config.json",   "README.md", "quantization_report.json",
                                        "*.index.json", "*.safetensors", "*.bin",     "*.pt",

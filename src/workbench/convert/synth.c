@@ -13,12 +13,9 @@ typedef struct {
 static gesso_status copy_tokenizer(const char *from_folder, const char *to_folder, gesso_error *err) {
     static const char *const names[] = {"tokenizer.json",      "tokenizer_config.json", "special_tokens_map.json",
                                         "chat_template.jinja", "chat_template.json",    "processor_config.json"};
-    for (size_t i = 0; i < COUNT(names); i++) {
-        char from[PATH_MAX];
-        TRY(path_join(from, from_folder, names[i], err));
-        /* Only the first is required. */
-        if (i == 0 || path_exists(from)) TRY(staging_copy_file(from_folder, names[i], to_folder, err));
-    }
+    for (size_t i = 0; i < COUNT(names); i++) /* only the first is required */
+        if (i == 0 || path_exists_in(from_folder, names[i]))
+            TRY(staging_copy_file(from_folder, names[i], to_folder, err));
     return GESSO_OK;
 }
 

@@ -104,7 +104,8 @@ static gesso_status refuse_shape(const reading *r) {
     return GESSO_INVALID;
 }
 
-/* An input is the prompt if there is no other. It adds nothing to a column called "prompt", which is complete. */
+/* Alpaca's "input" column follows the instruction, or is the prompt if there is no other. A column that is called
+ * "prompt" is taken to be complete, so no input is added to it. */
 static gesso_status find_prompt(const reading *r, column *prompt, column *input) {
     const column_names *given = &r->file->options.columns;
     TRY(find(r, COLUMN_PROMPT, prompt));

@@ -20,15 +20,15 @@ static const char *role_of(const char *written) {
 static gesso_status add_calls(json_t *messages, const json_t *value, gesso_error *err) {
     json_t *written = NULL, *calls = json_array();
     if (json_is_string(value)) json_parse(json_string_value(value), json_string_length(value), "", &written, NULL);
-    bool named = true, whole = true;
+    bool named = true;
     for (size_t i = 0; named && i < size_max(json_array_size(written), 1); i++) {
         json_t *call = json_is_array(written) ? json_array_get(written, i) : written;
         named = *json_text(call, "name");
-        whole &= json_array_append_new(calls, json_pack("{ss sO}", "type", "function", "function", call)) == 0;
+        json_push(&calls, json_pack("{ss sO}", "type", "function", "function", call));
     }
     json_decref(written);
     json_t *message = json_pack("{ss ss so}", "role", "assistant", "content", "", "tool_calls", calls);
-    whole &= json_array_append_new(messages, message) == 0;
+    const bool whole = json_array_append_new(messages, message) == 0;
     if (!named)
         return error_set(err, GESSO_INVALID, "a function_call's value must be the JSON of a name and arguments");
     return whole ? GESSO_OK : error_no_memory(err);

@@ -8,11 +8,7 @@ static json_t *turns_json(const json_t *messages, size_t first, size_t end, cons
     if (end == first + 1 && message_is_from(message, role) && json_object_size(message) == 2 && json_is_string(content))
         return json_incref(content);
     json_t *list = json_array();
-    for (size_t i = first; i < end; i++)
-        if (json_array_append(list, json_array_get(messages, i)) != 0) {
-            json_decref(list);
-            return NULL;
-        }
+    for (size_t i = first; i < end; i++) json_push(&list, json_incref(json_array_get(messages, i)));
     return list;
 }
 
@@ -102,8 +98,5 @@ gesso_status state_read(data_file *file, size_t index, bool as_written, json_t *
         if (json_object_set_new(file->taken, key, json_true()) != 0) status = error_no_memory(err);
     if (!*out) *out = json_incref(row);
     json_decref(row);
-    if (status == GESSO_OK) return GESSO_OK;
-    json_decref(*out);
-    *out = NULL;
-    return status;
+    return json_keep_if_ok(status, out);
 }

@@ -4,9 +4,9 @@
 
 #include "base/size.h"
 #include "runtime/sample/shuffle.h"
-#include "workbench/eval/excerpt.h"
 #include "workbench/eval/moments.h"
 #include "workbench/eval/replies.h"
+#include "workbench/eval/scorer_text.h"
 
 const task *const tasks[] = {&task_mmlu, &task_gsm8k, &task_ifeval, &task_bfcl};
 _Static_assert(COUNT(tasks) == TASK_COUNT, "TASK_COUNT counts the tasks");
@@ -91,9 +91,9 @@ static gesso_status prompt_without_template(const gesso_model *model, const json
                                             gesso_error *err) {
     const json_t *messages = json_member(chat, "messages");
     for (size_t i = 0; i < json_array_size(messages); i++) {
-        const excerpt content = excerpt_of_json(json_member(json_array_get(messages, i), "content"));
+        const slice content = slice_of_json(json_member(json_array_get(messages, i), "content"));
         buffer_append_string(&out->text, i ? "\n\n" : "");
-        buffer_append(&out->text, content.data, content.length);
+        buffer_append(&out->text, content.text, content.length);
     }
     if (out->text.failed) return error_no_memory(err);
     return prompt_from_text(model, buffer_text(&out->text), out->text.length, out, err);

@@ -62,7 +62,7 @@ static void test_gsm8k(void **state) {
 /* Takes the reference to `reply`. A `fault` of "" is none. */
 static void check_call(const char *accepted, json_t *reply, const char *fault, const char *label) {
     json_t *verdict = verdict_of(&task_bfcl, json_pack("{s{so}}", "expected", "math.area", parse(accepted)), reply);
-    const char *got = excerpt_of_json(json_member(verdict, "fault")).data;
+    const char *got = slice_of_json(json_member(verdict, "fault")).text;
     CHECK(strcmp(got, fault) == 0 && json_is_true(json_member(verdict, "correct")) == !*fault, "%s: \"%s\"", label,
           got);
     json_decref(verdict);
@@ -152,9 +152,9 @@ static void test_each_instruction(void **state) {
         json_t *arguments = parse(cases[i].arguments);
         searcher s = {0};
         CHECK_OK(instruction_check(cases[i].id, arguments, &err));
-        CHECK(instruction_is_met(&s, cases[i].id, arguments, excerpt_of(cases[i].passes)), "%s must pass: %s",
+        CHECK(instruction_is_met(&s, cases[i].id, arguments, slice_of(cases[i].passes)), "%s must pass: %s",
               cases[i].id, cases[i].passes);
-        CHECK(!instruction_is_met(&s, cases[i].id, arguments, excerpt_of(cases[i].fails)), "%s must fail: %s",
+        CHECK(!instruction_is_met(&s, cases[i].id, arguments, slice_of(cases[i].fails)), "%s must fail: %s",
               cases[i].id, cases[i].fails);
         CHECK_OK(searcher_status(&s, &err));
         json_decref(arguments);

@@ -2,8 +2,8 @@
 #include <stdlib.h>
 
 #include "base/size.h"
-#include "workbench/eval/excerpt.h"
 #include "workbench/eval/replies.h"
+#include "workbench/eval/scorer_text.h"
 #include "workbench/eval/task.h"
 
 /* ---- Rows ---- */
@@ -15,8 +15,7 @@ static bool rename_types(json_t *schema) {
     bool ok = true;
     json_t *type = json_member(schema, "type"), *member = NULL;
     for (size_t i = 0; i < COUNT(names); i++)
-        if (excerpts_equal(excerpt_of_json(type), excerpt_of(names[i][0])))
-            ok = json_string_set(type, names[i][1]) == 0;
+        if (json_is_text(type, names[i][0])) ok = json_string_set(type, names[i][1]) == 0;
     const char *name = NULL;
     json_object_foreach (json_member(schema, "properties"), name, member) ok &= rename_types(member);
     return ok && (!json_member(schema, "items") || rename_types(json_member(schema, "items")));
@@ -70,13 +69,13 @@ static gesso_status load(task_data *data, gesso_error *err) {
 /* For a template that knows no tools, the last message describes them. */
 static json_t *ask_in_words(const json_t *row) {
     json_t *messages = json_deep_copy(first_turn(row)), *last = json_array_get(messages, json_array_size(messages) - 1);
-    const excerpt question = excerpt_of_json(json_member(last, "content"));
+    const slice question = slice_of_json(json_member(last, "content"));
     buffer text = {0};
     buffer_append_string(&text, "You can call these functions:\n");
     append_json(&text, json_incref(json_member(row, "function")));
     buffer_append_string(&text,
                          "\nTo call one, reply with <tool_call>{\"name\": ..., \"arguments\": {...}}</tool_call>\n\n");
-    buffer_append(&text, question.data, question.length);
+    buffer_append(&text, question.text, question.length);
     const bool ok = !text.failed && json_object_set_new(last, "content", json_stringn(text.data, text.length)) == 0;
     json_t *chat = ok ? json_pack("{sO}", "messages", messages) : NULL;
     buffer_free(&text);
@@ -88,12 +87,8 @@ static json_t *ask(const task_run *run, const json_t *row) {
     if (!run->takes_tools) return ask_in_words(row);
     const json_t *functions = json_member(row, "function");
     json_t *tools = json_array();
-    for (size_t i = 0; i < json_array_size(functions); i++) {
-        json_t *tool = json_pack("{ss sO}", "type", "function", "function", json_array_get(functions, i));
-        if (json_array_append_new(tools, tool) == 0) continue;
-        json_decref(tools);
-        return NULL;
-    }
+    for (size_t i = 0; i < json_array_size(functions); i++)
+        json_push(&tools, json_pack("{ss sO}", "type", "function", "function", json_array_get(functions, i)));
     return json_pack("{sO so}", "messages", first_turn(row), "tools", tools);
 }
 
@@ -103,13 +98,13 @@ static bool members_match(searcher *s, json_t *given, json_t *accepted);
 
 static bool value_matches(searcher *s, json_t *given, json_t *wanted) {
     if (json_is_string(given) && json_is_string(wanted))
-        return equal_in_any_case(s, trimmed(excerpt_of_json(given)), trimmed(excerpt_of_json(wanted)));
+        return equal_in_any_case(s, slice_trimmed(slice_of_json(given)), slice_trimmed(slice_of_json(wanted)));
     if (json_is_string(given)) { /* it may spell the value out */
-        const excerpt text = trimmed(excerpt_of_json(given));
+        const slice text = slice_trimmed(slice_of_json(given));
         if (json_is_boolean(wanted))
-            return equal_in_any_case(s, text, excerpt_of(json_is_true(wanted) ? "true" : "false"));
+            return equal_in_any_case(s, text, slice_of(json_is_true(wanted) ? "true" : "false"));
         json_t *parsed = NULL;
-        const bool same = json_parse(text.data, text.length, "", &parsed, NULL) == GESSO_OK &&
+        const bool same = json_parse(text.text, text.length, "", &parsed, NULL) == GESSO_OK &&
                           !json_is_string(parsed) && value_matches(s, parsed, wanted);
         json_decref(parsed);
         return same;
@@ -156,11 +151,11 @@ static void keep_call(void *context, reply_part part, const char *text, size_t l
  * of its own, so its call is still in the text. */
 static gesso_status first_call(const json_t *reply, json_t **out, gesso_error *err) {
     if ((*out = json_incref(json_array_get(json_member(reply, "tool_calls"), 0)))) return GESSO_OK;
-    const excerpt text = excerpt_of_json(json_member(reply, "reply"));
+    const slice text = slice_of_json(json_member(reply, "reply"));
     call_list list = {.calls = json_array()};
     reply_parser *parser =
         reply_parser_new((reply_format){.calls = CALLS_JSON}, "", 0, NULL, (reply_sink){&list, keep_call});
-    const bool ok = parser && reply_parser_feed(parser, text.data, text.length) && reply_parser_finish(parser);
+    const bool ok = parser && reply_parser_feed(parser, text.text, text.length) && reply_parser_finish(parser);
     reply_parser_free(parser);
     if (ok && !list.failed) *out = json_incref(json_array_get(list.calls, 0));
     json_decref(list.calls);
@@ -173,8 +168,8 @@ static const char *const faults[FAULTS] = {"no_call", "wrong_name", "wrong_args"
 static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
     json_t *call = NULL, *expected = json_member(row, "expected");
     TRY(first_call(reply, &call, err));
-    const excerpt name = excerpt_of_json(json_member(call, "name"));
-    json_t *accepted = json_get_sized(expected, name.data, name.length);
+    const slice name = slice_of_json(json_member(call, "name"));
+    json_t *accepted = json_get_sized(expected, name.text, name.length);
     searcher s = {0};
     const char *fault = !call                                                          ? faults[NO_CALL]
                         : !accepted                                                    ? faults[WRONG_NAME]
@@ -190,8 +185,8 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
 static json_t *summarize(const json_t *verdicts) {
     json_int_t counts[FAULTS] = {0};
     for (size_t i = 0; i < json_array_size(verdicts); i++) {
-        const excerpt fault = excerpt_of_json(json_member(json_array_get(verdicts, i), "fault"));
-        for (size_t kind = 0; kind < FAULTS; kind++) counts[kind] += excerpts_equal(fault, excerpt_of(faults[kind]));
+        const json_t *fault = json_member(json_array_get(verdicts, i), "fault");
+        for (size_t kind = 0; kind < FAULTS; kind++) counts[kind] += json_is_text(fault, faults[kind]);
     }
     return json_pack("{sI sI sI}", faults[NO_CALL], counts[NO_CALL], faults[WRONG_NAME], counts[WRONG_NAME],
                      faults[WRONG_ARGS], counts[WRONG_ARGS]);

@@ -14,12 +14,12 @@ enum { SHOTS = 3 };
 static const char next_question[] = "\nQ:";
 
 /* Parses a number without strtod, which follows the program's locale. NaN if there is none. */
-static double value_of(excerpt number) {
-    if (!number.data) return NAN;
+static double value_of(slice number) {
+    if (!number.text) return NAN;
     const double sign = take_prefix(&number, "-") ? -1 : 1;
     double digits = 0, divisor = 1;
     bool fraction = false;
-    for (const char *c = number.data; c < number.data + number.length; c++) {
+    for (const char *c = number.text; c < number.text + number.length; c++) {
         fraction |= *c == '.';
         if (*c == '.' || *c == ',') continue;
         digits = digits * 10 + (*c - '0');
@@ -28,20 +28,20 @@ static double value_of(excerpt number) {
     return sign * digits / divisor;
 }
 
-double answer_number(searcher *s, excerpt answer) {
-    const excerpt alone =
+double answer_number(searcher *s, slice answer) {
+    const slice alone =
         search(s, answer, "\\A-?(?:0|[1-9][0-9]{0,14}|[1-9][0-9]{0,2}(?:,[0-9]{3})+)(?:\\.[0-9]+)?\\z", NULL).first;
-    return value_of(alone.data ? alone : search(s, answer, "####\\s*\\K" NUMBER "(?=\\s*\\z)", NULL).first);
+    return value_of(alone.text ? alone : search(s, answer, "####\\s*\\K" NUMBER "(?=\\s*\\z)", NULL).first);
 }
 
-double final_number(searcher *s, excerpt reply) {
-    excerpt number = search(s, reply, AFTER_MARK, NULL).first;
-    if (!number.data) number = search(s, reply, IN_A_BOX, NULL).last;
-    return value_of(number.data ? number : search(s, reply, NUMBER, NULL).last);
+double final_number(searcher *s, slice reply) {
+    slice number = search(s, reply, AFTER_MARK, NULL).first;
+    if (!number.text) number = search(s, reply, IN_A_BOX, NULL).last;
+    return value_of(number.text ? number : search(s, reply, NUMBER, NULL).last);
 }
 
 static double expected_of(searcher *s, const json_t *row) {
-    return value_of(search(s, excerpt_of_json(json_member(row, "answer")), AFTER_MARK, NULL).last);
+    return value_of(search(s, slice_of_json(json_member(row, "answer")), AFTER_MARK, NULL).last);
 }
 
 static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
@@ -61,18 +61,18 @@ static gesso_status load(task_data *data, gesso_error *err) {
 }
 
 static void append_question(buffer *out, const json_t *row) {
-    const excerpt question = excerpt_of_json(json_member(row, "question"));
+    const slice question = slice_of_json(json_member(row, "question"));
     buffer_append_string(out, "Q: ");
-    buffer_append(out, question.data, question.length);
+    buffer_append(out, question.text, question.length);
     buffer_append_string(out, "\nA:");
 }
 
 /* A worked answer has notes for a calculator, such as <<2*3=6>>. */
-static void append_without_notes(buffer *out, excerpt answer) {
-    while (answer.data) {
-        const excerpt whole = answer, prose = take_piece(&answer, "<<");
-        if (answer.data) take_piece(&answer, ">>");
-        buffer_append(out, whole.data, answer.data ? prose.length : whole.length);
+static void append_without_notes(buffer *out, slice answer) {
+    while (answer.text) {
+        const slice whole = answer, prose = take_piece(&answer, "<<");
+        if (answer.text) take_piece(&answer, ">>");
+        buffer_append(out, whole.text, answer.text ? prose.length : whole.length);
     }
 }
 
@@ -82,7 +82,7 @@ static json_t *ask(const task_run *run, const json_t *row) {
         const json_t *example = json_array_get(run->data->examples, i);
         append_question(&text, example);
         buffer_append_byte(&text, ' ');
-        append_without_notes(&text, excerpt_of_json(json_member(example, "answer")));
+        append_without_notes(&text, slice_of_json(json_member(example, "answer")));
         buffer_append_string(&text, "\n\n");
     }
     append_question(&text, row);
@@ -90,8 +90,8 @@ static json_t *ask(const task_run *run, const json_t *row) {
 }
 
 static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
-    excerpt whole = excerpt_of_json(json_member(reply, "reply"));
-    const excerpt text = take_piece(&whole, next_question);
+    slice whole = slice_of_json(json_member(reply, "reply"));
+    const slice text = take_piece(&whole, next_question);
     searcher s = {0};
     const double predicted = final_number(&s, text), expected = expected_of(&s, row);
     TRY(searcher_status(&s, err));

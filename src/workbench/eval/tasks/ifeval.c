@@ -10,7 +10,7 @@ static gesso_status check_row(json_t *row, void *context, gesso_error *err) {
     if (!json_array_size(ids) || json_array_size(ids) != json_array_size(arguments))
         return error_set(err, GESSO_INVALID, "\"instruction_id_list\" and \"kwargs\" must be lists of one length");
     for (size_t i = 0; i < json_array_size(ids); i++)
-        TRY(instruction_check(excerpt_of_json(json_array_get(ids, i)).data, json_array_get(arguments, i), err));
+        TRY(instruction_check(slice_of_json(json_array_get(ids, i)).text, json_array_get(arguments, i), err));
     return GESSO_OK;
 }
 
@@ -25,28 +25,28 @@ static json_t *ask(const task_run *run, const json_t *row) {
 
 /* ---- Judging ---- */
 
-static excerpt without_first_line(excerpt text) {
+static slice without_first_line(slice text) {
     take_piece(&text, "\n");
-    return text.data ? text : excerpt_of("");
+    return text.text ? text : slice_of("");
 }
 
-static excerpt without_last_line(excerpt text) {
-    const char *end = memrchr(text.data, '\n', text.length);
-    return (excerpt){text.data, end ? (size_t)(end - text.data) : 0};
+static slice without_last_line(slice text) {
+    const char *end = memrchr(text.text, '\n', text.length);
+    return (slice){text.text, end ? (size_t)(end - text.text) : 0};
 }
 
 /* The loose reading forgives an opening line, a closing line and Markdown's stars. */
-static bool is_met_loosely(searcher *s, const char *id, const json_t *arguments, excerpt reply) {
-    const excerpt forms[] = {reply, trimmed(without_first_line(reply)), trimmed(without_last_line(reply)),
-                             trimmed(without_last_line(without_first_line(reply)))};
+static bool is_met_loosely(searcher *s, const char *id, const json_t *arguments, slice reply) {
+    const slice forms[] = {reply, slice_trimmed(without_first_line(reply)), slice_trimmed(without_last_line(reply)),
+                           slice_trimmed(without_last_line(without_first_line(reply)))};
     bool met = false;
     buffer plain = {0};
-    for (const excerpt *form = forms; !met && form < forms + COUNT(forms); form++) {
+    for (const slice *form = forms; !met && form < forms + COUNT(forms); form++) {
         buffer_truncate(&plain, 0);
         for (size_t i = 0; i < form->length; i++)
-            if (form->data[i] != '*') buffer_append_byte(&plain, form->data[i]);
+            if (form->text[i] != '*') buffer_append_byte(&plain, form->text[i]);
         met = instruction_is_met(s, id, arguments, *form) ||
-              instruction_is_met(s, id, arguments, excerpt_of_buffer(&plain));
+              instruction_is_met(s, id, arguments, slice_of_buffer(&plain));
     }
     if (plain.failed) error_record(&s->error, GESSO_NO_MEMORY, "out of memory");
     buffer_free(&plain);
@@ -54,7 +54,7 @@ static bool is_met_loosely(searcher *s, const char *id, const json_t *arguments,
 }
 
 static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
-    const excerpt text = excerpt_of_json(json_member(reply, "reply"));
+    const slice text = slice_of_json(json_member(reply, "reply"));
     const json_t *ids = json_member(row, "instruction_id_list");
     json_t *results = json_array();
     searcher s = {0};
@@ -66,16 +66,12 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
         const bool loose = strict || is_met_loosely(&s, id, arguments, text);
         all_strict &= strict;
         all_loose &= loose;
-        if (json_array_append_new(results, json_pack("{ss sb sb}", "id", id, "strict", strict, "loose", loose)) != 0)
-            error_record(&s.error, GESSO_NO_MEMORY, "out of memory");
+        json_push(&results, json_pack("{ss sb sb}", "id", id, "strict", strict, "loose", loose));
     }
-    if (searcher_status(&s, err) != GESSO_OK) {
-        json_decref(results);
-        return s.error.kind;
-    }
-    *verdict = json_pack("{sb sb sO* so}", "correct", all_strict, "loose", all_loose, "key", json_member(row, "key"),
-                         "instructions", results);
-    return *verdict ? GESSO_OK : error_no_memory(err);
+    TRY(json_keep_if_ok(searcher_status(&s, err), &results));
+    return json_give(json_pack("{sb sb sO* so}", "correct", all_strict, "loose", all_loose, "key",
+                               json_member(row, "key"), "instructions", results),
+                     verdict, err);
 }
 
 /* ---- Figures ---- */

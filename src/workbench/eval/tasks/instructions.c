@@ -12,15 +12,13 @@ enum { ARGUMENTS_MAX = 3 };
 /* A reply and an instruction's arguments, in the order of its row in the table. */
 typedef struct {
     searcher *searcher;
-    excerpt reply;
+    slice reply;
     const json_t *given[ARGUMENTS_MAX];
 } trial;
 
-static excerpt text_at(const trial *t, size_t index) { return excerpt_of_json(t->given[index]); }
+static slice text_at(const trial *t, size_t index) { return slice_of_json(t->given[index]); }
 static size_t number_at(const trial *t, size_t index) { return (size_t)json_number_value(t->given[index]); }
-static bool says(const json_t *value, const char *text) {
-    return excerpts_equal(excerpt_of_json(value), excerpt_of(text));
-}
+static bool says(const json_t *value, const char *text) { return slice_equal(slice_of_json(value), slice_of(text)); }
 
 /* For the instructions whose arguments start with a number and a relation. */
 static bool within_bound(const trial *t, size_t count) {
@@ -31,7 +29,7 @@ static size_t count_of(const trial *t, const char *expression) {
     return search(t->searcher, t->reply, expression, NULL).count;
 }
 
-static size_t count_literal(const trial *t, const char *before, excerpt literal, const char *after) {
+static size_t count_literal(const trial *t, const char *before, slice literal, const char *after) {
     return search_literal(t->searcher, t->reply, before, literal, after).count;
 }
 
@@ -39,18 +37,18 @@ static size_t count_literal(const trial *t, const char *before, excerpt literal,
 
 static bool has_keywords(const trial *t) {
     for (size_t i = 0; i < json_array_size(t->given[0]); i++)
-        if (!count_literal(t, "(?i)", excerpt_of_json(json_array_get(t->given[0], i)), "")) return false;
+        if (!count_literal(t, "(?i)", slice_of_json(json_array_get(t->given[0], i)), "")) return false;
     return true;
 }
 
 static bool avoids_words(const trial *t) {
     for (size_t i = 0; i < json_array_size(t->given[0]); i++)
-        if (count_literal(t, "(?i)\\b", excerpt_of_json(json_array_get(t->given[0], i)), "\\b")) return false;
+        if (count_literal(t, "(?i)\\b", slice_of_json(json_array_get(t->given[0], i)), "\\b")) return false;
     return true;
 }
 
 static bool has_frequency(const trial *t) {
-    return within_bound(t, count_literal(t, "(?i)", trimmed(text_at(t, 2)), ""));
+    return within_bound(t, count_literal(t, "(?i)", slice_trimmed(text_at(t, 2)), ""));
 }
 
 /* ---- Language ---- */
@@ -76,10 +74,10 @@ static const struct {
     {"th", "\\p{Thai}"},
 };
 
-static const char *scripts_of(excerpt code) {
+static const char *scripts_of(slice code) {
     for (size_t i = 0; i < COUNT(languages); i++)
-        for (excerpt rest = excerpt_of(languages[i].codes); rest.data;)
-            if (excerpts_equal(take_piece(&rest, " "), code)) return languages[i].scripts;
+        for (slice rest = slice_of(languages[i].codes); rest.text;)
+            if (slice_equal(take_piece(&rest, " "), code)) return languages[i].scripts;
     return NULL;
 }
 
@@ -99,21 +97,21 @@ static bool has_word_count(const trial *t) {
 
 /* Approximate. */
 static bool has_sentence_count(const trial *t) {
-    return within_bound(t, 1 + search(t->searcher, trimmed(t->reply), "[.!?]\\s", NULL).count);
+    return within_bound(t, 1 + search(t->searcher, slice_trimmed(t->reply), "[.!?]\\s", NULL).count);
 }
 
 typedef struct {
     bool sound; /* no piece is blank, but for the first and the last */
     size_t count;
-    excerpt first, last; /* trimmed */
+    slice first, last; /* trimmed */
 } division;
 
-static division divide(excerpt text, const char *separator) {
+static division divide(slice text, const char *separator) {
     division d = {.sound = true};
-    for (bool opening = true; text.data; opening = false) {
-        const excerpt piece = trimmed(take_piece(&text, separator));
+    for (bool opening = true; text.text; opening = false) {
+        const slice piece = slice_trimmed(take_piece(&text, separator));
         if (!piece.length) {
-            d.sound &= opening || !text.data;
+            d.sound &= opening || !text.text;
             continue;
         }
         if (!d.count++) d.first = piece;
@@ -131,10 +129,10 @@ static bool has_paragraph_count(const trial *t) {
 static bool paragraph_starts_with(const trial *t) {
     const size_t count = divide(t->reply, "\n\n").count, place = number_at(t, 1);
     if (count != number_at(t, 0) || !place || place > count) return false;
-    excerpt rest = t->reply, paragraph = {0};
-    for (size_t i = 0; i < place && rest.data; i++) paragraph = trimmed(take_piece(&rest, "\n\n"));
-    const excerpt word = search(t->searcher, paragraph, "\\A'*+\"*+\\K[^\\s.,?!'\"]+", NULL).first;
-    return word.data && equal_in_any_case(t->searcher, word, text_at(t, 2));
+    slice rest = t->reply, paragraph = {0};
+    for (size_t i = 0; i < place && rest.text; i++) paragraph = slice_trimmed(take_piece(&rest, "\n\n"));
+    const slice word = search(t->searcher, paragraph, "\\A'*+\"*+\\K[^\\s.,?!'\"]+", NULL).first;
+    return word.text && equal_in_any_case(t->searcher, word, text_at(t, 2));
 }
 
 /* ---- Content and format ---- */
@@ -142,9 +140,9 @@ static bool paragraph_starts_with(const trial *t) {
 static bool has_placeholders(const trial *t) { return count_of(t, "\\[[^\\]\\n]*\\]") >= number_at(t, 0); }
 
 static bool has_postscript(const trial *t) {
-    const excerpt marker = trimmed(text_at(t, 0));
-    if (excerpts_equal(marker, excerpt_of("P.S."))) return count_of(t, "(?i)p\\.\\s?s\\.");
-    if (excerpts_equal(marker, excerpt_of("P.P.S"))) return count_of(t, "(?i)p\\.\\s?p\\.\\s?s");
+    const slice marker = slice_trimmed(text_at(t, 0));
+    if (slice_equal(marker, slice_of("P.S."))) return count_of(t, "(?i)p\\.\\s?s\\.");
+    if (slice_equal(marker, slice_of("P.P.S"))) return count_of(t, "(?i)p\\.\\s?p\\.\\s?s");
     return count_literal(t, "(?i)", marker, "");
 }
 
@@ -153,7 +151,7 @@ static bool has_bullets(const trial *t) {
     return count_of(t, "^\\s*\\*[^*][^\\n]*") + count_of(t, "^\\s*-[^\\n]*") == number_at(t, 0);
 }
 
-static bool highlights_something(excerpt match) { return !is_blank(stripped(match, '*', '*')); }
+static bool highlights_something(slice match) { return !is_blank(stripped(match, '*', '*')); }
 
 static bool has_highlights(const trial *t) {
     return search(t->searcher, t->reply, "\\*[^*\\n]*\\*", highlights_something).count +
@@ -162,42 +160,43 @@ static bool has_highlights(const trial *t) {
 }
 
 static bool has_sections(const trial *t) {
-    return count_literal(t, "", trimmed(text_at(t, 1)), "\\s?\\d+") >= number_at(t, 0);
+    return count_literal(t, "", slice_trimmed(text_at(t, 1)), "\\s?\\d+") >= number_at(t, 0);
 }
 
 static bool gives_a_set_answer(const trial *t) { return count_of(t, "My answer is (?:yes|no|maybe)\\."); }
 
 static bool is_json(const trial *t) {
     static const char *const fences[] = {"```json", "```Json", "```JSON", "```"};
-    excerpt text = trimmed(t->reply);
+    slice text = slice_trimmed(t->reply);
     for (size_t i = 0; i < COUNT(fences); i++) take_prefix(&text, fences[i]);
     take_suffix(&text, "```");
-    text = trimmed(text);
+    text = slice_trimmed(text);
     json_t *value = NULL;
-    const bool parses = json_parse(text.data, text.length, "", &value, NULL) == GESSO_OK;
+    const bool parses = json_parse(text.text, text.length, "", &value, NULL) == GESSO_OK;
     json_decref(value);
     return parses;
 }
 
-static bool names_something(excerpt match) { return !is_blank(stripped(match, '<', '>')); }
+static bool names_something(slice match) { return !is_blank(stripped(match, '<', '>')); }
 static bool has_title(const trial *t) { return search(t->searcher, t->reply, "<<[^\\n]+>>", names_something).count; }
 
 /* ---- Starts and ends ---- */
 
 static bool has_two_responses(const trial *t) {
     const division d = divide(t->reply, "******");
-    return d.sound && d.count == 2 && !excerpts_equal(d.first, d.last);
+    return d.sound && d.count == 2 && !slice_equal(d.first, d.last);
 }
 
-static bool repeats_prompt(const trial *t) { return count_literal(t, "(?i)\\A\\s*", trimmed(text_at(t, 0)), ""); }
+static bool repeats_prompt(const trial *t) { return count_literal(t, "(?i)\\A\\s*", slice_trimmed(text_at(t, 0)), ""); }
 
 static bool ends_with_phrase(const trial *t) {
-    return search_literal(t->searcher, stripped(trimmed(t->reply), '"', '"'), "(?i)", trimmed(text_at(t, 0)), "\\z")
+    return search_literal(t->searcher, stripped(slice_trimmed(t->reply), '"', '"'), "(?i)",
+                          slice_trimmed(text_at(t, 0)), "\\z")
         .count;
 }
 
 static bool is_quoted(const trial *t) {
-    excerpt text = trimmed(t->reply);
+    slice text = slice_trimmed(t->reply);
     return take_prefix(&text, "\"") && take_suffix(&text, "\"");
 }
 
@@ -211,7 +210,7 @@ static bool has_capital_words(const trial *t) {
     return within_bound(t, words);
 }
 
-static bool has_no_comma(const trial *t) { return !memchr(t->reply.data, ',', t->reply.length); }
+static bool has_no_comma(const trial *t) { return !memchr(t->reply.text, ',', t->reply.length); }
 
 /* ---- The table ---- */
 
@@ -269,7 +268,7 @@ static const instruction *find(const char *id) {
 /* What the value should have been, or NULL if it is that. */
 static const char *fault_of(argument_kind kind, const json_t *value) {
     switch (kind) {
-    case TEXT: return is_blank(excerpt_of_json(value)) ? "some text" : NULL;
+    case TEXT: return is_blank(slice_of_json(value)) ? "some text" : NULL;
     case TEXTS:
         for (size_t i = 0; i < json_array_size(value); i++)
             if (fault_of(TEXT, json_array_get(value, i))) return "a list of words";
@@ -279,7 +278,7 @@ static const char *fault_of(argument_kind kind, const json_t *value) {
         return number >= 0 && number <= INT32_MAX && number == floor(number) ? NULL : "a whole number";
     }
     case RELATION: return says(value, "at least") || says(value, "less than") ? NULL : "\"at least\" or \"less than\"";
-    default: return scripts_of(excerpt_of_json(value)) ? NULL : "the code of one of IFEval's languages, such as \"hi\"";
+    default: return scripts_of(slice_of_json(value)) ? NULL : "the code of one of IFEval's languages, such as \"hi\"";
     }
 }
 
@@ -294,7 +293,7 @@ gesso_status instruction_check(const char *id, const json_t *arguments, gesso_er
     return GESSO_OK;
 }
 
-bool instruction_is_met(searcher *s, const char *id, const json_t *arguments, excerpt reply) {
+bool instruction_is_met(searcher *s, const char *id, const json_t *arguments, slice reply) {
     const instruction *rule = find(id);
     if (!rule || is_blank(reply)) return false;
     trial t = {.searcher = s, .reply = reply};

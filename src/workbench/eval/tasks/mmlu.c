@@ -7,7 +7,7 @@
 #include "runtime/decode/score.h"
 #include "runtime/engine/bulk.h"
 #include "runtime/sample/shuffle.h"
-#include "workbench/eval/excerpt.h"
+#include "workbench/eval/scorer_text.h"
 #include "workbench/eval/task.h"
 
 enum {
@@ -83,12 +83,12 @@ static gesso_status choose_rows(task_run *run, size_t n, gesso_error *err) {
 /* ---- Prompts ---- */
 
 static void append_question(buffer *out, const json_t *row) {
-    const excerpt question = trimmed(excerpt_of_json(json_member(row, "question")));
-    buffer_append(out, question.data, question.length);
+    const slice question = slice_trimmed(slice_of_json(json_member(row, "question")));
+    buffer_append(out, question.text, question.length);
     for (size_t i = 0; i < CHOICES; i++) {
-        const excerpt choice = excerpt_of_json(json_array_get(json_member(row, "choices"), i));
+        const slice choice = slice_of_json(json_array_get(json_member(row, "choices"), i));
         buffer_printf(out, "\n%c. ", letters[i]);
-        buffer_append(out, choice.data, choice.length);
+        buffer_append(out, choice.text, choice.length);
     }
     buffer_append_string(out, "\nAnswer:");
 }

@@ -25,7 +25,7 @@ static gesso_status add_question(const example *e, json_t *rows, gesso_error *er
     while (last && !message_is_from(json_array_get(messages, last - 1), "assistant")) last--;
     buffer answer = {0};
     message_append_text(&answer, json_array_get(messages, last - 1));
-    const bool complete = last >= 2 && !is_blank(excerpt_of_buffer(&answer));
+    const bool complete = last >= 2 && !is_blank(slice_of_buffer(&answer));
     json_t *answers = complete && !answer.failed ? accepted_answers(&answer) : NULL;
     buffer_free(&answer);
     if (!complete) return error_set(err, GESSO_INVALID, "the row needs a question, and an answer in text");
@@ -55,17 +55,17 @@ static json_t *ask(const task_run *run, const json_t *row) {
 /* ---- Verdicts ---- */
 
 /* Without the space, quotes, stars and full stop around it. */
-static excerpt bare(excerpt text) {
+static slice bare(slice text) {
     for (size_t before = 0; before != text.length;) {
         before = text.length;
-        text = stripped(stripped(stripped(trimmed(text), '"', '"'), '*', '*'), ' ', '.');
+        text = stripped(stripped(stripped(slice_trimmed(text), '"', '"'), '*', '*'), ' ', '.');
     }
     return text;
 }
 
 /* For an answer such as "yes" or "B", a pattern of all the choices of its kind; else NULL. Such a word occurs in many
  * wrong replies too, so the first of the choices in the reply decides. */
-static const char *choices_around(searcher *s, excerpt answer) {
+static const char *choices_around(searcher *s, slice answer) {
     static const char *const kinds[][2] = {{"\\A(?i:yes|no)\\z", "\\b(?i:yes|no)\\b"},
                                            {"\\A(?i:true|false)\\z", "\\b(?i:true|false)\\b"},
                                            {"\\A[A-H]\\z", "\\b(?!A [a-z])[A-H]\\b"}};
@@ -74,8 +74,8 @@ static const char *choices_around(searcher *s, excerpt answer) {
     return NULL;
 }
 
-static bool gives(searcher *s, excerpt reply, excerpt whole_answer) {
-    const excerpt answer = bare(whole_answer).length ? bare(whole_answer) : trimmed(whole_answer);
+static bool gives(searcher *s, slice reply, slice whole_answer) {
+    const slice answer = bare(whole_answer).length ? bare(whole_answer) : slice_trimmed(whole_answer);
     const double number = answer_number(s, answer);
     if (!isnan(number)) return fabs(final_number(s, reply) - number) <= 1e-9 * fabs(number);
     const char *choices = choices_around(s, answer);
@@ -91,12 +91,12 @@ static bool gives(searcher *s, excerpt reply, excerpt whole_answer) {
 }
 
 static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdict, gesso_error *err) {
-    const excerpt text = excerpt_of_json(json_member(reply, "reply"));
+    const slice text = slice_of_json(json_member(reply, "reply"));
     json_t *answers = json_member(row, "answers");
     searcher s = {0};
     bool correct = false, exact = false;
     for (size_t i = 0; i < json_array_size(answers); i++) {
-        const excerpt answer = excerpt_of_json(json_array_get(answers, i));
+        const slice answer = slice_of_json(json_array_get(answers, i));
         exact |= bare(text).length && equal_in_any_case(&s, bare(text), bare(answer));
         correct |= exact || gives(&s, text, answer);
     }

@@ -12,7 +12,7 @@
 
 enum { TITLE_CHARACTERS_MAX = 80 };
 
-/* Puts `piece` in the place of `old`, a part of the text, and releases it. */
+/* Replaces `old`, a part of the text, with `piece`, and releases `piece`. */
 static void splice(buffer *text, slice old, buffer *piece) {
     buffer result = {.failed = text->failed || piece->failed};
     const char *start = buffer_text(text);

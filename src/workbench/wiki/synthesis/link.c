@@ -68,9 +68,8 @@ static void link_line(linker *l, const page *p, slice line, buffer *out) {
         size_t index = 0;
         const slice before = {line.text, (size_t)(here.text - line.text)};
         const slice name = {here.text, piece.kind == MARKUP_PLAIN ? finder_match(&l->finder, before, here, &index) : 0};
-        if (name.length)
-            rest = slice_from(here, name.length); /* the whole name is skipped even if it gets no link, so that no part
-                                                     of it counts as another mention */
+        /* A name is skipped whole even if it gets no link, so that no part of it counts as another mention. */
+        if (name.length) rest = slice_from(here, name.length);
         if (name.length && !l->relations[index].linked && can_be_target(l, p, index)) {
             buffer_printf(out, "[[%s|%.*s]]", l->wiki->pages[index].name, SLICE_PRINTED(name));
             l->relations[index].linked = true;

@@ -117,7 +117,8 @@ static gesso_status write_page(synthesis *s, draft *d, const page *p, gesso_erro
     return refusal ? refuse(s, d, refusal, err) : save(s, d, p, err);
 }
 
-/* A fault that the user can mend costs no model call, and loses no chunk. */
+/* An obstacle that the user can mend is looked for first, so that no model call is wasted and the chunks stay pending.
+ */
 static gesso_status write_subject(synthesis *s, const subject *about, gesso_error *err) {
     char relative[PATH_MAX], path[PATH_MAX];
     snprintf(relative, sizeof relative, ARTICLES_FOLDER "/%s.md", about->stem.data);

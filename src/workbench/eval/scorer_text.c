@@ -1,48 +1,41 @@
-#include "workbench/eval/excerpt.h"
+#include "workbench/eval/scorer_text.h"
 
 #include <ctype.h>
 
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/unicode.h"
-#include "text/trim.h"
 
-excerpt trimmed(excerpt text) {
-    const text_range kept = text_trimmed(text.data, text.length);
-    return (excerpt){text.data + kept.start, kept.end - kept.start};
-}
-
-excerpt stripped(excerpt text, char left, char right) {
-    while (text.length && text.data[0] == left) text = (excerpt){text.data + 1, text.length - 1};
-    while (text.length && text.data[text.length - 1] == right) text.length--;
+slice stripped(slice text, char left, char right) {
+    while (text.length && text.text[0] == left) text = (slice){text.text + 1, text.length - 1};
+    while (text.length && text.text[text.length - 1] == right) text.length--;
     return text;
 }
 
-bool take_prefix(excerpt *text, const char *prefix) {
-    const size_t length = strlen(prefix);
-    if (length > text->length || memcmp(text->data, prefix, length) != 0) return false;
-    *text = (excerpt){text->data + length, text->length - length};
+bool take_prefix(slice *text, const char *prefix) {
+    if (!slice_starts_with(*text, prefix)) return false;
+    *text = slice_from(*text, strlen(prefix));
     return true;
 }
 
-bool take_suffix(excerpt *text, const char *suffix) {
+bool take_suffix(slice *text, const char *suffix) {
     const size_t length = strlen(suffix);
-    if (length > text->length || memcmp(text->data + text->length - length, suffix, length) != 0) return false;
+    if (length > text->length || memcmp(text->text + text->length - length, suffix, length) != 0) return false;
     text->length -= length;
     return true;
 }
 
-excerpt take_piece(excerpt *rest, const char *separator) {
+slice take_piece(slice *rest, const char *separator) {
     const size_t gap = strlen(separator);
-    const char *found = memmem(rest->data, rest->length, separator, gap);
-    const excerpt piece = {rest->data, found ? (size_t)(found - rest->data) : rest->length};
-    *rest = found ? (excerpt){found + gap, rest->length - piece.length - gap} : (excerpt){0};
+    const char *found = memmem(rest->text, rest->length, separator, gap);
+    const slice piece = {rest->text, found ? (size_t)(found - rest->text) : rest->length};
+    *rest = found ? (slice){found + gap, rest->length - piece.length - gap} : (slice){0};
     return piece;
 }
 
 static gesso_status gather(pattern_search *walk, match_filter *filter, matches *found, gesso_error *err) {
     if (!(walk->scratch = pcre2_match_data_create_from_pattern(walk->pattern->code, NULL))) return error_no_memory(err);
     while (pattern_next(walk)) {
-        const excerpt match = {walk->text + walk->start, walk->end - walk->start};
+        const slice match = {walk->text + walk->start, walk->end - walk->start};
         if (filter && !filter(match)) continue;
         if (!found->count++) found->first = match;
         found->last = match;
@@ -51,21 +44,21 @@ static gesso_status gather(pattern_search *walk, match_filter *filter, matches *
     return pattern_search_status(walk, err);
 }
 
-matches search(searcher *s, excerpt text, const char *expression, match_filter *filter) {
+matches search(searcher *s, slice text, const char *expression, match_filter *filter) {
     matches found = {0};
     pattern compiled = {0};
     if (s->error.kind == GESSO_OK && pattern_compile(expression, strlen(expression), &compiled, &s->error) == GESSO_OK)
-        gather(&(pattern_search){.pattern = &compiled, .text = text.data, .length = text.length}, filter, &found,
+        gather(&(pattern_search){.pattern = &compiled, .text = text.text, .length = text.length}, filter, &found,
                &s->error);
     pattern_free(&compiled);
     return found;
 }
 
-matches search_literal(searcher *s, excerpt text, const char *before, excerpt literal, const char *after) {
+matches search_literal(searcher *s, slice text, const char *before, slice literal, const char *after) {
     buffer expression = {0};
     buffer_append_string(&expression, before);
     for (size_t i = 0; i < literal.length; i++) {
-        const unsigned char byte = (unsigned char)literal.data[i];
+        const unsigned char byte = (unsigned char)literal.text[i];
         if (byte < 0x80 && !isalnum(byte))
             buffer_printf(&expression, "\\x{%x}", byte);
         else
@@ -78,12 +71,12 @@ matches search_literal(searcher *s, excerpt text, const char *before, excerpt li
     return found;
 }
 
-bool equal_in_any_case(searcher *s, excerpt a, excerpt b) {
+bool equal_in_any_case(searcher *s, slice a, slice b) {
     buffer left = {0}, right = {0};
-    append_lowercase(&left, a.data, a.length);
-    append_lowercase(&right, b.data, b.length);
+    append_lowercase(&left, a.text, a.length);
+    append_lowercase(&right, b.text, b.length);
     if (left.failed || right.failed) error_record(&s->error, GESSO_NO_MEMORY, "out of memory");
-    const bool equal = excerpts_equal(excerpt_of_buffer(&left), excerpt_of_buffer(&right));
+    const bool equal = slice_equal(slice_of_buffer(&left), slice_of_buffer(&right));
     buffer_free(&left);
     buffer_free(&right);
     return equal;
