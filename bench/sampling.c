@@ -11,10 +11,10 @@
 
 #include "runtime/backend/cpu/sample.h"
 #include "runtime/sample/random.h"
-#include "text/grammar/lexicon.h"
 #include "text/grammar/matcher.h"
 #include "text/grammar/replies.h"
 #include "text/grammar/schema.h"
+#include "text/grammar/token_trie.h"
 
 enum { VOCABULARY = 262144, RUNS = 201, COMPILES = 11, SAMPLES_MAX = 1024, SPELLING_BYTES = 32 };
 

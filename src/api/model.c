@@ -3,7 +3,7 @@
 
 #include "api/chat/infill.h"
 #include "api/options.h"
-#include "text/grammar/lexicon.h"
+#include "text/grammar/token_trie.h"
 
 const char *gesso_version(void) { return GESSO_VERSION; }
 

@@ -1,9 +1,9 @@
 /* A JSON Schema. If it is accepted, a random walk through its grammar meets no dead end, and ends in JSON. */
 #include "fuzz/fuzz.h"
 #include "runtime/sample/shuffle.h"
-#include "text/grammar/lexicon.h"
 #include "text/grammar/matcher.h"
 #include "text/grammar/replies.h"
+#include "text/grammar/token_trie.h"
 
 enum { STOP = 256, STEPS = 100 };
 

@@ -7,9 +7,9 @@
 
 #include "api/chat/schema.h"
 #include "base/utf8.h"
-#include "text/grammar/lexicon.h"
 #include "text/grammar/matcher.h"
 #include "text/grammar/replies.h"
+#include "text/grammar/token_trie.h"
 
 /* clang-format off */
 static const char *const pieces[] = {

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/account.h"
-#include "text/grammar/lexicon.h"
 #include "text/grammar/replies.h"
 #include "text/grammar/schema.h"
+#include "text/grammar/token_trie.h"
 #include "text/reply/shape.h"
 
 /* The grammar must see just the text that the reply parser will, so a special token is its text if it is one of the

@@ -5,7 +5,7 @@
 
 #include "api/decide/reading.h"
 #include "base/size.h"
-#include "runtime/sample/twister.h"
+#include "runtime/sample/mt19937.h"
 
 enum { CANVAS_MAX = 64, CANVAS_STEP = 16, TOP_TOKENS = 20, REREADS = 3, GROUP_STRIDE = 104729, READ_STRIDE = 7919 };
 static const double UNSURE_ENTROPY = 0.1;

@@ -6,7 +6,7 @@
 
 #include "base/account.h"
 #include "text/grammar/automaton.h"
-#include "text/grammar/lexicon.h"
+#include "text/grammar/token_trie.h"
 
 enum { KEPT_MASKS = 32, AUTOMATON_BYTES_MAX = 8 << 20, MASK_WORK_MAX = 1 << 20 };
 enum { COMMITTED, TRIED, PLACES };

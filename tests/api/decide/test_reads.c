@@ -5,7 +5,7 @@
 
 #include "api/decide/decision.h"
 #include "runtime/decode/read.h"
-#include "runtime/sample/twister.h"
+#include "runtime/sample/mt19937.h"
 #include "support/session.h"
 
 enum { SLOTS_MAX = 16, LABELS_MAX = 4, COPIES = 3 };

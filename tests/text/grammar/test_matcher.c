@@ -4,9 +4,9 @@
 
 #include "base/account.h"
 #include "support/check.h"
-#include "text/grammar/lexicon.h"
 #include "text/grammar/matcher.h"
 #include "text/grammar/replies.h"
+#include "text/grammar/token_trie.h"
 
 static const char letters[] = "0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz";
 

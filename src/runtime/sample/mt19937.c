@@ -1,4 +1,4 @@
-#include "runtime/sample/twister.h"
+#include "runtime/sample/mt19937.h"
 
 enum { MIDDLE_WORD = 397 };
 
