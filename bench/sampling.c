@@ -138,7 +138,7 @@ static double time_compile(const char *text, bool valid) {
 }
 
 /* One reply from a fresh matcher, so that no mask is known beforehand. */
-static void time_masks(const lexicon *l, const tokenizer *t, const char *schema) {
+static void time_masks(const token_trie *l, const tokenizer *t, const char *schema) {
     char *reply = with_quotes(usual_reply);
     grammar *g = NULL;
     matcher *m = NULL;
@@ -148,7 +148,7 @@ static void time_masks(const lexicon *l, const tokenizer *t, const char *schema)
     double times[SAMPLES_MAX], total = 0;
     size_t count = 0;
     for (const char *at = reply; !matcher_is_over(m) && count < SAMPLES_MAX; count++) {
-        const int32_t id = count < tokens.count ? tokens.ids[count] : lexicon_longest(l, at, strlen(at));
+        const int32_t id = count < tokens.count ? tokens.ids[count] : token_trie_longest(l, at, strlen(at));
         const uint32_t *mask = NULL;
         const double start = now_ms();
         if (matcher_mask(m, &mask, NULL) != GESSO_OK || !token_set_has(mask, (uint32_t)id)) checked(NULL);
@@ -196,16 +196,16 @@ int main(int argc, char **argv) {
     for (size_t id = 0; t && id < vocabulary; id++)
         texts[id].bytes = tokenizer_bytes(t, (int32_t)id, &texts[id].length);
     if (!t) make_up_tokens(texts, spellings);
-    lexicon *l = NULL;
+    token_trie *l = NULL;
     const double start = now_ms();
-    lexicon_new(texts, vocabulary, &l, NULL);
-    printf(" \"vocabulary\": %zu, \"lexicon_ms\": %.1f, ", vocabulary, now_ms() - start);
+    token_trie_new(texts, vocabulary, &l, NULL);
+    printf(" \"vocabulary\": %zu, \"token_trie_ms\": %.1f, ", vocabulary, now_ms() - start);
     printf("\"compile_ms\": %.3f,\n \"mask\": ", time_compile(schema, true));
     time_masks(checked(l), t, schema);
     printf(",\n \"refusal\": ");
     time_refusals();
     puts("}");
-    lexicon_free(l);
+    token_trie_free(l);
     tokenizer_close(t);
     free(spellings);
     free(schema);

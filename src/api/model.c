@@ -52,7 +52,7 @@ gesso_status gesso_model_open(const gesso_model_options *options, gesso_model **
     TRY(adopt(&o, options, err));
     gesso_model *model = calloc(1, sizeof *model);
     if (!model) return error_no_memory(err);
-    pthread_mutex_init(&model->lexicon_lock, NULL);
+    pthread_mutex_init(&model->token_trie_lock, NULL);
     const gesso_status status = open_parts(model, &o, err);
     if (status == GESSO_OK)
         *out = model;
@@ -77,8 +77,8 @@ gesso_status gesso_model_check(const gesso_model_options *options, gesso_error *
 void gesso_model_close(gesso_model *model) {
     if (!model) return;
     engine_close(model->engine); /* first, since its last calls to listeners use the tokenizer */
-    lexicon_free(model->lexicon);
-    pthread_mutex_destroy(&model->lexicon_lock);
+    token_trie_free(model->token_trie);
+    pthread_mutex_destroy(&model->token_trie_lock);
     tokenizer_close(model->tokenizer);
     chat_template_free(model->template);
     free(model);

@@ -1,10 +1,10 @@
 /* Two digits for the notations of calls and thoughts, and a reply. Its parts do not depend on how it is cut, and a
- * call's arguments are a JSON object that starts with what was foreseen of it. */
+ * call's arguments are a JSON object that starts with what was streamed of it. */
 #include "fuzz/fuzz.h"
 #include "text/reply/reply.h"
 
 typedef struct {
-    buffer record, foreseen;
+    buffer record, streamed;
     int last;
 } parts;
 
@@ -12,12 +12,12 @@ static void take(void *context, reply_part part, const char *text, size_t length
     parts *p = context;
     REQUIRE(length && utf8_is_valid(text, length));
     if (part == REPLY_CALL_PIECE) {
-        buffer_append(&p->foreseen, text, length);
+        buffer_append(&p->streamed, text, length);
         return;
     }
-    const size_t foreseen = p->foreseen.length;
-    REQUIRE(part != REPLY_CALL || !foreseen || (foreseen < length && !memcmp(text, p->foreseen.data, foreseen)));
-    buffer_free(&p->foreseen);
+    const size_t streamed = p->streamed.length;
+    REQUIRE(part != REPLY_CALL || !streamed || (streamed < length && !memcmp(text, p->streamed.data, streamed)));
+    buffer_free(&p->streamed);
     if (part == REPLY_CALL) {
         json_t *arguments = NULL;
         REQUIRE(json_parse(text, length, "arguments", &arguments, NULL) == GESSO_OK && json_is_object(arguments));
@@ -38,11 +38,11 @@ static buffer parse(reply_format format, const char *text, size_t length, size_t
     reply_parser *p = reply_parser_new(format, "", 0, tools, (reply_sink){&found, take});
     for (size_t first = 0, end; first < length; first = end) {
         for (end = size_min(first + piece, length); end < length && (text[end] & 0xC0) == 0x80;) end++;
-        REQUIRE(reply_parser_feed(p, text + first, end - first) && (piece >= length || reply_parser_foresee(p)));
+        REQUIRE(reply_parser_feed(p, text + first, end - first) && (piece >= length || reply_parser_stream_call(p)));
     }
     REQUIRE(reply_parser_finish(p));
     reply_parser_free(p);
-    buffer_free(&found.foreseen);
+    buffer_free(&found.streamed);
     return found.record;
 }
 

@@ -7,16 +7,16 @@
 
 enum { STOP = 256, STEPS = 100 };
 
-static lexicon *bytes_as_tokens(void) {
+static token_trie *bytes_as_tokens(void) {
     static char bytes[STOP];
     token_text *texts = calloc(STOP + 1, sizeof *texts);
-    lexicon *l = NULL;
+    token_trie *l = NULL;
     REQUIRE(texts);
     for (size_t id = 0; id < STOP; id++) {
         bytes[id] = (char)id;
         texts[id] = (token_text){bytes + id, 1};
     }
-    REQUIRE(lexicon_new(texts, STOP + 1, &l, NULL) == GESSO_OK);
+    REQUIRE(token_trie_new(texts, STOP + 1, &l, NULL) == GESSO_OK);
     return l;
 }
 
@@ -51,7 +51,7 @@ static void walk(matcher *m, uint32_t random) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    static lexicon *l;
+    static token_trie *l;
     if (!l) l = bytes_as_tokens();
     json_t *schema = NULL;
     grammar *g = NULL;

@@ -1,5 +1,5 @@
 """Damaged calls. The helper program also checks that no result depends on how the text is cut into pieces, and that
-the arguments which are foreseen while a call is written are the start of those that it has in the end."""
+the arguments which are streamed while a call is written are the start of those that it has in the end."""
 
 import json
 import random
@@ -189,11 +189,11 @@ def test_a_cut_call_is_never_completed(read_all, notation):
 
 
 @pytest.mark.parametrize("notation", WRITERS)
-def test_a_long_argument_is_foreseen(read, notation):
+def test_a_long_argument_is_streamed(read, notation):
     code = 'if (a < b) { f(x, "é\\n", [1, 2], {k: 3}); }\n' * 300
     result = read(notation, written(notation, "find", q=code, n=1))
     assert calls_of(result) == [("find", {"q": code, "n": 1})]
-    assert result["foreseen"] > 0.95 * len(json.dumps(code, ensure_ascii=False))
+    assert result["streamed"] > 0.95 * len(json.dumps(code, ensure_ascii=False))
 
 
 def test_a_long_call_is_repaired_too(read):
@@ -296,9 +296,9 @@ def test_one_damaged_mark_gives_the_call_or_none(read_all, notation, seeds):
 
 @pytest.mark.parametrize("notation", WRITERS)
 @pytest.mark.parametrize("seeds", [range(8), pytest.param(range(8, 300), marks=pytest.mark.slow)], ids=["few", "many"])
-def test_no_damage_contradicts_what_was_foreseen(read_all, notation, seeds):
+def test_no_damage_contradicts_what_was_streamed(read_all, notation, seeds):
     """The helper program makes the checks. A long first argument has the call begun before the damage comes."""
-    foreseen = 0
+    streamed = 0
     for seed in seeds:
         rng = random.Random(seed)
         schema, arguments = random_value(rng, 0, "object")
@@ -312,5 +312,5 @@ def test_no_damage_contradicts_what_was_foreseen(read_all, notation, seeds):
                 pieces[at] = rng.choice(["", pieces[at] * 2, rng.choice(pieces), pieces[at] + rng.choice(WORDS)])
             tools = [{"name": "run", "parameters": schema}]
             replies.append(FORMATS[notation] | {"text": "".join(pieces), "tools": tools, "cut": rng.random() < 0.2})
-        foreseen += sum(result["foreseen"] > 0 for result in read_all(replies))
-    assert foreseen > 5 * len(seeds)
+        streamed += sum(result["streamed"] > 0 for result in read_all(replies))
+    assert streamed > 5 * len(seeds)

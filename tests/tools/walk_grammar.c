@@ -30,7 +30,7 @@ static void require(bool condition, const char *complaint) {
     exit(1);
 }
 
-static lexicon *make_lexicon(void) {
+static token_trie *make_token_trie(void) {
     static char bytes[STOP];
     token_text *texts = calloc(VOCABULARY, sizeof *texts);
     require(texts, "out of memory");
@@ -39,8 +39,8 @@ static lexicon *make_lexicon(void) {
         texts[id] =
             id < STOP ? (token_text){bytes + id, 1} : (token_text){pieces[id - STOP], strlen(pieces[id - STOP])};
     }
-    lexicon *l = NULL;
-    require(lexicon_new(texts, VOCABULARY, &l, NULL) == GESSO_OK, "out of memory");
+    token_trie *l = NULL;
+    require(token_trie_new(texts, VOCABULARY, &l, NULL) == GESSO_OK, "out of memory");
     return l;
 }
 
@@ -50,7 +50,7 @@ static void take_part(void *reply, reply_part part, const char *text, size_t len
 }
 
 /* Half of the picks lean towards what closes a string or a group, or no reply would end. */
-static int32_t pick(const lexicon *l, const uint32_t *mask, uint64_t *seed) {
+static int32_t pick(const token_trie *l, const uint32_t *mask, uint64_t *seed) {
     int32_t ids[VOCABULARY], closers[VOCABULARY];
     size_t count = 0, closer_count = 0;
     for (int32_t id = 0; id < VOCABULARY; id++) {
@@ -64,7 +64,7 @@ static int32_t pick(const lexicon *l, const uint32_t *mask, uint64_t *seed) {
 }
 
 /* Null if the reply does not end. */
-static json_t *walk(matcher *m, const lexicon *l, const reply_rules *rules, uint64_t seed) {
+static json_t *walk(matcher *m, const token_trie *l, const reply_rules *rules, uint64_t seed) {
     buffer text = {0};
     int32_t id = 0;
     for (size_t step = 0; step < TOKENS_MAX && id != STOP; step++) {
@@ -100,7 +100,7 @@ static bool accepts(matcher *m, const json_t *text) {
     return matcher_try(m, STOP);
 }
 
-static matcher *start(const reply_rules *rules, const lexicon *l, gesso_error *err) {
+static matcher *start(const reply_rules *rules, const token_trie *l, gesso_error *err) {
     static const int32_t stop = STOP;
     grammar *g = NULL;
     matcher *m = NULL;
@@ -109,7 +109,7 @@ static matcher *start(const reply_rules *rules, const lexicon *l, gesso_error *e
     return m;
 }
 
-static json_t *serve(const json_t *request, const lexicon *l) {
+static json_t *serve(const json_t *request, const token_trie *l) {
 #define NUMBER(name) (int)json_integer_value(json_member(request, name))
     json_t *tools = json_member(request, "tools"), *as_read = NULL;
     require(!tools || tools_simplify(tools, &as_read, NULL) == GESSO_OK, "bad tools");
@@ -145,11 +145,11 @@ int main(void) {
     json_parse(buffer_text(&input), input.length, "standard input", &request, NULL);
     buffer_free(&input);
     require(request, "standard input is not JSON");
-    lexicon *l = make_lexicon();
+    token_trie *l = make_token_trie();
     json_t *result = serve(request, l);
     json_dumpf(result, stdout, JSON_COMPACT);
     json_decref(result);
     json_decref(request);
-    lexicon_free(l);
+    token_trie_free(l);
     return 0;
 }

@@ -1,4 +1,4 @@
-/* A model that deals in text: an engine, with its checkpoint's tokenizer and chat template. Nothing but the lexicon
+/* A model that deals in text: an engine, with its checkpoint's tokenizer and chat template. Nothing but the token trie
  * changes once it is open, so any thread may use it. */
 #pragma once
 
@@ -19,9 +19,9 @@ struct gesso_model {
     template_traits traits;
     reply_format format;
     gesso_fetching fetching;
-    bool needs_points;       /* prompts need resume points: it has a prefix cache, and sliding or recurrent layers */
-    struct lexicon *lexicon; /* made under its lock, by the first request that needs it */
-    pthread_mutex_t lexicon_lock;
+    bool needs_points; /* prompts need resume points: it has a prefix cache, and sliding or recurrent layers */
+    struct token_trie *token_trie; /* made under its lock, by the first request that needs it */
+    pthread_mutex_t token_trie_lock;
 };
 
 /* Fails with the reason for which the model lacks a part: its `no_tokenizer` or its `no_template`. */

@@ -11,7 +11,7 @@
 
 /* The grammar must see just the text that the reply parser will, so a special token is its text if it is one of the
  * format's markers, and is otherwise never allowed. */
-static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
+static gesso_status make_token_trie(gesso_model *model, gesso_error *err) {
     const size_t vocabulary = engine_info(model->engine)->vocabulary;
     token_text *texts = calloc(vocabulary, sizeof *texts);
     if (!texts) return error_no_memory(err);
@@ -21,16 +21,16 @@ static gesso_status make_lexicon(gesso_model *model, gesso_error *err) {
         if (tokenizer_is_special(model->tokenizer, id) && !reply_format_reads(model->format, text->bytes, text->length))
             text->length = 0;
     }
-    return lexicon_new(texts, vocabulary, &model->lexicon, err);
+    return token_trie_new(texts, vocabulary, &model->token_trie, err);
 }
 
-static gesso_status need_lexicon(gesso_model *model, gesso_error *err) {
+static gesso_status need_token_trie(gesso_model *model, gesso_error *err) {
     TRY(gesso_model_supports(model, GESSO_FEATURE_TEXT, err));
-    pthread_mutex_lock(&model->lexicon_lock);
-    account *client = account_enter(NULL); /* the lexicon belongs to the model, so no request is charged for it */
-    const gesso_status status = model->lexicon ? GESSO_OK : make_lexicon(model, err);
+    pthread_mutex_lock(&model->token_trie_lock);
+    account *client = account_enter(NULL); /* the token trie belongs to the model, so no request is charged for it */
+    const gesso_status status = model->token_trie ? GESSO_OK : make_token_trie(model, err);
     account_enter(client);
-    pthread_mutex_unlock(&model->lexicon_lock);
+    pthread_mutex_unlock(&model->token_trie_lock);
     return status;
 }
 
@@ -97,8 +97,8 @@ gesso_status constraint_for(gesso_model *model, const prompt *p, const gesso_req
     grammar *g = NULL;
     gesso_status status = reply_grammar(&rules, &g, err);
     json_decref(rules.schema);
-    if (status == GESSO_OK) status = need_lexicon(model, err);
-    if (status == GESSO_OK) return matcher_new(g, model->lexicon, &out->matcher, err);
+    if (status == GESSO_OK) status = need_token_trie(model, err);
+    if (status == GESSO_OK) return matcher_new(g, model->token_trie, &out->matcher, err);
     grammar_free(g);
     return status;
 }

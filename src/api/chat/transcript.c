@@ -209,7 +209,7 @@ static bool on_tokens(void *context, const int32_t *ids, size_t *count, const ge
     t->empty_thought_read += uncounted;
     if (uncounted < *count) t->empty_thought.count = t->empty_thought_read;
     t->tokens_left -= size_min(t->tokens_left, *count - uncounted);
-    if (t->tokens_left) t->failed |= !reply_parser_foresee(t->parser);
+    if (t->tokens_left) t->failed |= !reply_parser_stream_call(t->parser);
     event_stage_tokens(t->events, ids, *count, uncounted, block);
     t->failed |= t->in_text.failed;
     if (t->wants_logprobs && !t->failed)

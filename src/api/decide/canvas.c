@@ -151,10 +151,10 @@ static read_round add_reads(canvas_plan *p, size_t count) {
     const read_round round = {p->sequence.ids, p->sequence.count, p->probes + p->reads, count};
     for (const size_t end = p->reads + count; p->reads < end; p->reads++) {
         int32_t *canvas = p->canvases[p->reads];
-        twister noise;
-        twister_seed(&noise, (uint64_t)p->seed + GROUP_STRIDE * g->number + READ_STRIDE * p->reads);
+        mt19937 noise;
+        mt19937_seed(&noise, (uint64_t)p->seed + GROUP_STRIDE * g->number + READ_STRIDE * p->reads);
         for (size_t i = 0; i < g->width; i++) canvas[i] = g->canvas[i];
-        for (size_t i = 0; i < size_of(g); i++) canvas[g->label_rows[i]] = (int32_t)twister_below(&noise, vocabulary);
+        for (size_t i = 0; i < size_of(g); i++) canvas[g->label_rows[i]] = (int32_t)mt19937_below(&noise, vocabulary);
         const bool judged = !p->reads && !p->w->decision->samples;
         p->probes[p->reads] = (probe){canvas,
                                       g->width,

@@ -22,7 +22,7 @@ typedef struct {
 
 struct matcher {
     shared_grammar *shared;
-    const lexicon *lexicon;
+    const token_trie *token_trie;
     automaton *automaton, own; /* the shared one, until that is full */
     state_id at[PLACES];
     const int32_t *stop_ids;
@@ -44,7 +44,7 @@ static void release_grammar(shared_grammar *shared) {
     if (atomic_fetch_sub(&shared->matchers, 1) == 1) free_shared(shared);
 }
 
-static gesso_status start(shared_grammar *shared, const lexicon *l, matcher **out, gesso_error *err) {
+static gesso_status start(shared_grammar *shared, const token_trie *l, matcher **out, gesso_error *err) {
     atomic_fetch_add(&shared->matchers, 1);
     matcher *m = *out = malloc(sizeof *m);
     if (!m) {
@@ -59,7 +59,7 @@ static gesso_status start(shared_grammar *shared, const lexicon *l, matcher **ou
     return error_no_memory(err);
 }
 
-gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_error *err) {
+gesso_status matcher_new(grammar *g, const token_trie *l, matcher **out, gesso_error *err) {
     shared_grammar *shared = malloc(sizeof *shared);
     *out = NULL;
     if (!shared) {
@@ -74,7 +74,7 @@ gesso_status matcher_new(grammar *g, const lexicon *l, matcher **out, gesso_erro
 }
 
 gesso_status matcher_clone(const matcher *original, matcher **out, gesso_error *err) {
-    return start(original->shared, original->lexicon, out, err);
+    return start(original->shared, original->token_trie, out, err);
 }
 
 void matcher_end(matcher *m) {
@@ -91,7 +91,7 @@ void matcher_free(matcher *m) {
 }
 
 size_t matcher_bytes(const matcher *m) {
-    const size_t mask_bytes = token_set_words(m->lexicon->vocabulary) * sizeof *m->masks;
+    const size_t mask_bytes = token_set_words(m->token_trie->vocabulary) * sizeof *m->masks;
     return automaton_bytes(&m->own) + size_min(m->masks_made, KEPT_MASKS) * mask_bytes;
 }
 
@@ -131,7 +131,7 @@ static bool is_stop(const matcher *m, int32_t id) {
 bool matcher_try(matcher *m, int32_t id) {
     if (is_stop(m, id)) return automaton_accepts(m->automaton, m->at[TRIED]);
     bound_memory(m);
-    const token_text text = m->lexicon->texts[id];
+    const token_text text = m->token_trie->texts[id];
     state_id state = text.length ? m->at[TRIED] : DEAD;
     for (size_t i = 0; i < text.length; i++) state = automaton_next(m->automaton, state, (unsigned char)text.bytes[i]);
     if (state != DEAD) m->at[TRIED] = state;
@@ -168,8 +168,8 @@ int32_t matcher_forced(matcher *m) {
     state_id state = m->at[TRIED];
     while (length < sizeof text && !automaton_accepts(a, state) && count_ways_on(m, state, &text[length]) == 1)
         state = automaton_next(a, state, (unsigned char)text[length++]);
-    const int32_t id = lexicon_longest(m->lexicon, text, length);
-    return id >= 0 && m->lexicon->texts[id].length < length && !is_stop(m, id) ? id : -1;
+    const int32_t id = token_trie_longest(m->token_trie, text, length);
+    return id >= 0 && m->token_trie->texts[id].length < length && !is_stop(m, id) ? id : -1;
 }
 
 /* Every other request waits for a mask, and some grammars have a new state for each token. So past `most_work`, only
@@ -191,9 +191,9 @@ static void make_mask(matcher *m, state_id state, uint32_t *set) {
     const size_t most_work = a->work + MASK_WORK_MAX;
     uint32_t room = 0;
     const bool ready = automaton_takes_any_plain(a, state, &room);
-    lexicon_plain_set(m->lexicon, ready ? room : 0, set);
-    walk(a, &m->lexicon->others, state, most_work, set); /* first, since the format's markers are among them */
-    if (!ready) walk(a, &m->lexicon->plain, state, most_work, set);
+    token_trie_plain_set(m->token_trie, ready ? room : 0, set);
+    walk(a, &m->token_trie->others, state, most_work, set); /* first, since the format's markers are among them */
+    if (!ready) walk(a, &m->token_trie->plain, state, most_work, set);
     for (size_t i = 0; i < m->stop_count; i++) {
         const uint32_t id = (uint32_t)m->stop_ids[i];
         set[id / 32] &= ~(1U << id % 32);
@@ -202,7 +202,7 @@ static void make_mask(matcher *m, state_id state, uint32_t *set) {
 }
 
 gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err) {
-    const size_t words = token_set_words(m->lexicon->vocabulary);
+    const size_t words = token_set_words(m->token_trie->vocabulary);
     bound_memory(m);
     size_t slot = 0;
     while (slot < KEPT_MASKS && m->masked[slot] != m->at[TRIED]) slot++;

@@ -7,10 +7,10 @@
 
 typedef struct matcher matcher;
 struct grammar;
-struct lexicon;
+struct token_trie;
 
-/* Takes over the grammar, even on failure. The lexicon must outlive the matcher. */
-gesso_status matcher_new(struct grammar *g, const struct lexicon *l, matcher **out, gesso_error *err);
+/* Takes over the grammar, even on failure. The token trie must outlive the matcher. */
+gesso_status matcher_new(struct grammar *g, const struct token_trie *l, matcher **out, gesso_error *err);
 /* A matcher at the start of the same grammar. Another thread may be using `original` during this call, but the two
  * share the states that they work out, so from then on one thread at a time may use either. */
 gesso_status matcher_clone(const matcher *original, matcher **out, gesso_error *err);

@@ -57,7 +57,7 @@ static const trie_node *add_token(growth *g, entry e, uint8_t characters) {
     return &t->nodes[t->count - 1];
 }
 
-static bool arrange(lexicon *l, entry *entries) {
+static bool arrange(token_trie *l, entry *entries) {
     const size_t words = token_set_words(l->vocabulary);
     size_t count = 0;
     for (size_t id = 0; id < l->vocabulary; id++) {
@@ -81,25 +81,25 @@ static bool arrange(lexicon *l, entry *entries) {
     return true;
 }
 
-gesso_status lexicon_new(token_text *texts, size_t vocabulary, lexicon **out, gesso_error *err) {
-    lexicon *l = *out = malloc(sizeof *l);
+gesso_status token_trie_new(token_text *texts, size_t vocabulary, token_trie **out, gesso_error *err) {
+    token_trie *l = *out = malloc(sizeof *l);
     if (!l) {
         free(texts);
         return error_no_memory(err);
     }
-    *l = (lexicon){.vocabulary = vocabulary,
-                   .texts = texts,
-                   .plain_sets = calloc((READY_LENGTHS + 1) * token_set_words(vocabulary), sizeof *l->plain_sets)};
+    *l = (token_trie){.vocabulary = vocabulary,
+                      .texts = texts,
+                      .plain_sets = calloc((READY_LENGTHS + 1) * token_set_words(vocabulary), sizeof *l->plain_sets)};
     entry *entries = calloc(vocabulary, sizeof *entries);
     const bool made = l->plain_sets && entries && arrange(l, entries);
     free(entries);
     if (made) return GESSO_OK;
-    lexicon_free(l);
+    token_trie_free(l);
     *out = NULL;
     return error_no_memory(err);
 }
 
-void lexicon_free(lexicon *l) {
+void token_trie_free(token_trie *l) {
     if (!l) return;
     free(l->texts);
     free(l->plain.nodes);
@@ -109,7 +109,7 @@ void lexicon_free(lexicon *l) {
     free(l);
 }
 
-void lexicon_plain_set(const lexicon *l, size_t characters, uint32_t *set) {
+void token_trie_plain_set(const token_trie *l, size_t characters, uint32_t *set) {
     const size_t words = token_set_words(l->vocabulary);
     memcpy(set, l->plain_sets + size_min(characters, READY_LENGTHS) * words, words * sizeof *set);
     for (size_t i = 0; characters > READY_LENGTHS && i < l->long_count; i++)
@@ -117,7 +117,7 @@ void lexicon_plain_set(const lexicon *l, size_t characters, uint32_t *set) {
 }
 
 /* Among equals the highest id wins: vocabularies list their fallback bytes first. */
-int32_t lexicon_longest(const lexicon *l, const char *text, size_t length) {
+int32_t token_trie_longest(const token_trie *l, const char *text, size_t length) {
     const trie *const tries[] = {&l->plain, &l->others};
     const trie_node *best = NULL;
     for (size_t i = 0; i < COUNT(tries); i++)

@@ -28,20 +28,20 @@ typedef struct {
     size_t length;
 } token_text;
 
-typedef struct lexicon {
+typedef struct token_trie {
     size_t vocabulary;
     token_text *texts; /* [vocabulary]; empty for a token that is never allowed */
     trie plain, others;
     uint32_t *plain_sets;  /* [READY_LENGTHS + 1, words]: the plain tokens of up to so many characters */
     trie_node *long_plain; /* the rest of them */
     size_t long_count, long_capacity;
-} lexicon;
+} token_trie;
 
-/* Takes over `texts`, even on failure. The bytes that they point to must outlive the lexicon. */
-gesso_status lexicon_new(token_text *texts, size_t vocabulary, lexicon **out, gesso_error *err);
-void lexicon_free(lexicon *l); /* accepts NULL */
+/* Takes over `texts`, even on failure. The bytes that they point to must outlive the token trie. */
+gesso_status token_trie_new(token_text *texts, size_t vocabulary, token_trie **out, gesso_error *err);
+void token_trie_free(token_trie *l); /* accepts NULL */
 
 /* Writes the set of the plain tokens that have up to `characters`. */
-void lexicon_plain_set(const lexicon *l, size_t characters, uint32_t *set);
+void token_trie_plain_set(const token_trie *l, size_t characters, uint32_t *set);
 /* The longest token that `text` starts with, or -1. */
-int32_t lexicon_longest(const lexicon *l, const char *text, size_t length);
+int32_t token_trie_longest(const token_trie *l, const char *text, size_t length);

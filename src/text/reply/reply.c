@@ -442,7 +442,7 @@ bool reply_parser_feed(reply_parser *p, const char *text, size_t length) {
 }
 
 /* Each look reads the call from its start, so the steps between them grow with it. */
-bool reply_parser_foresee(reply_parser *p) {
+bool reply_parser_stream_call(reply_parser *p) {
     const size_t length = p->input.length;
     const bool thinking = p->state == IN_THOUGHT_CALL;
     if ((p->state != IN_CALL && !thinking) || length < p->next_look) return true;

@@ -81,7 +81,7 @@ bool reply_parser_feed(reply_parser *p, const char *text, size_t length);
 /* Optional, between feeds: passes on more of a long call's arguments, as REPLY_CALL_PIECE. If the call is read in the
  * end, the pieces are the start of its arguments. They never add up to a whole object. It also lets go of text that
  * was held back as a call, once it cannot be one. */
-bool reply_parser_foresee(reply_parser *p);
+bool reply_parser_stream_call(reply_parser *p);
 /* The model has ended its reply. */
 bool reply_parser_finish(reply_parser *p);
 /* The model was stopped. A call that it was writing is dropped. */

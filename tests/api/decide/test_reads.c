@@ -104,14 +104,14 @@ static void test_seed_and_noise(void **state) {
     decision_free(&d);
     json_decref(body);
 
-    twister t;
-    twister_seed(&t, seed);
+    mt19937 t;
+    mt19937_seed(&t, seed);
     static const uint32_t noise[] = {108887, 84007, 197114};
-    for (size_t i = 0; i < COUNT(noise); i++) CHECK(twister_below(&t, 262144) == noise[i], "token %zu differs", i);
+    for (size_t i = 0; i < COUNT(noise); i++) CHECK(mt19937_below(&t, 262144) == noise[i], "token %zu differs", i);
     /* random.Random(2**32 + 5).randrange(2048), for the thousandth time. */
-    twister_seed(&t, (UINT64_C(1) << 32) + 5);
-    for (int i = 1; i < 1000; i++) twister_below(&t, 2048);
-    CHECK(twister_below(&t, 2048) == 1625, "a seed of two words gives other noise");
+    mt19937_seed(&t, (UINT64_C(1) << 32) + 5);
+    for (int i = 1; i < 1000; i++) mt19937_below(&t, 2048);
+    CHECK(mt19937_below(&t, 2048) == 1625, "a seed of two words gives other noise");
 }
 
 static void test_the_public_function(void **state) {

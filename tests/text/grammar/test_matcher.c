@@ -14,7 +14,7 @@ enum { LETTERS = sizeof letters - 1, PAIRS = LETTERS * LETTERS, VOCABULARY = 256
 
 static char spellings[VOCABULARY][4];
 
-static lexicon *make_lexicon(void) {
+static token_trie *make_token_trie(void) {
     token_text *texts = calloc(VOCABULARY, sizeof *texts);
     CHECK(texts, "out of memory");
     for (size_t id = 0; id < VOCABULARY; id++) {
@@ -22,14 +22,14 @@ static lexicon *make_lexicon(void) {
         for (size_t i = 0, rest = id - 256; i < texts[id].length; i++, rest /= LETTERS)
             spellings[id][i] = (char)(id < 256 ? (int)id : letters[rest % LETTERS]);
     }
-    lexicon *l = NULL;
+    token_trie *l = NULL;
     gesso_error err;
-    CHECK_OK(lexicon_new(texts, VOCABULARY, &l, &err));
+    CHECK_OK(token_trie_new(texts, VOCABULARY, &l, &err));
     return l;
 }
 
 /* A matcher inside a string that must lack one of the first `count` letters. */
-static matcher *inside_string(const lexicon *l, size_t count) {
+static matcher *inside_string(const token_trie *l, size_t count) {
     json_t *alternatives = json_array();
     for (size_t i = 0; i < count; i++)
         json_array_append_new(alternatives,
@@ -49,7 +49,7 @@ static bool allows(const uint32_t *mask, size_t id) { return mask[id / 32] >> id
 
 static void test_a_mask_is_exact(void **state) {
     (void)state;
-    lexicon *l = make_lexicon();
+    token_trie *l = make_token_trie();
     matcher *m = inside_string(l, 2);
     const uint32_t *mask = NULL;
     gesso_error err;
@@ -57,7 +57,7 @@ static void test_a_mask_is_exact(void **state) {
     for (size_t id = 256; id < VOCABULARY; id++)
         CHECK(allows(mask, id) == !(strchr(spellings[id], '0') && strchr(spellings[id], '1')), "%s", spellings[id]);
     matcher_free(m);
-    lexicon_free(l);
+    token_trie_free(l);
 }
 
 static bool is_wanted(void *context) {
@@ -68,7 +68,7 @@ static bool is_wanted(void *context) {
 /* Each set of up to three letters leads to a state of its own: 39,773 of them, with 1 kB of transitions each. */
 static void test_one_mask_takes_bounded_memory(void **state) {
     (void)state;
-    lexicon *l = make_lexicon();
+    token_trie *l = make_token_trie();
     matcher *m = inside_string(l, LETTERS);
     ledger *memory = ledger_new((size_t)1 << 30);
     account *client = account_open(memory, (account_terms){.is_wanted = is_wanted});
@@ -84,7 +84,7 @@ static void test_one_mask_takes_bounded_memory(void **state) {
     matcher_free(m);
     account_close(client);
     ledger_free(memory);
-    lexicon_free(l);
+    token_trie_free(l);
 }
 
 int main(void) {
