@@ -9,16 +9,18 @@ mkdir -p "$build"
 
 compile() {
     aarch64-linux-gnu-gcc -std=c11 -O2 -Wall -Wextra -Wpedantic -Wshadow -Werror -D_GNU_SOURCE \
-        -Iinclude -Isrc -Itests "$@"
+        -ffunction-sections -Iinclude -Isrc -Itests "$@"
 }
 emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
 
 compile -r -o "$build/backend.o" src/runtime/backend/*.c src/runtime/backend/cpu/*.c src/runtime/backend/cpu/*/*.c \
-    src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/thread_pool.c \
-    src/runtime/checkpoint/affine.c src/runtime/checkpoint/tensor.c src/runtime/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
+    src/base/account.c src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/mapping.c \
+    src/base/thread_pool.c src/runtime/checkpoint/affine.c src/runtime/checkpoint/tensor.c \
+    src/runtime/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
 for source in tests/runtime/backend/test_*.c; do
     name=$(basename "$source" .c)
-    compile -o "$build/$name" "$source" "$build/backend.o" -lm
+    # Dropping unused functions drops their calls into libraries that a bare cross compiler lacks.
+    compile -Wl,--gc-sections -o "$build/$name" "$source" "$build/backend.o" -lm
     printf '%-16s' "$name"
     emulate cortex-a76 "$build/$name" neon
 done
