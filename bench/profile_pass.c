@@ -46,7 +46,7 @@ static double weight_bytes(const backend *be, const matrix *w) {
     return (double)m->be->ops->matrix_bytes(m->be, &m->limits, w);
 }
 
-static double product_flop(const matrix *w, size_t rows) { return 2.0 * (double)(rows * w->rows * w->cols); }
+static double matmul_flop(const matrix *w, size_t rows) { return 2.0 * (double)(rows * w->rows * w->cols); }
 
 static void sift_embed(backend *be, const embed_op *op) {
     if ((be = passes(be, ROWS, 0, 0))) be->ops->embed(be, op);
@@ -67,7 +67,7 @@ static void sift_linear(backend *be, const linear_op *op) {
         if (is_mixer(s) && s->in[0]->w == op->w) k = PROJECTIONS;
         if (s->kind == STEP_MATMUL && s->w == op->w && is_mixer(s->in[0])) k = PROJECTIONS;
     }
-    if ((be = passes(be, k, weight_bytes(be, op->w), product_flop(op->w, op->rows)))) be->ops->linear(be, op);
+    if ((be = passes(be, k, weight_bytes(be, op->w), matmul_flop(op->w, op->rows)))) be->ops->linear(be, op);
 }
 
 static void sift_attention(backend *be, const attention_op *op) {
@@ -97,21 +97,21 @@ static void sift_gdn(backend *be, const gdn_op *op) {
 static void sift_moe(backend *be, const moe_op *op) {
     const size_t pairs = op->rows * op->per_row;
     double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
-    double flop = product_flop(op->gate_up, pairs) + product_flop(op->down, pairs);
+    double flop = matmul_flop(op->gate_up, pairs) + matmul_flop(op->down, pairs);
     if (op->shared_down.w) {
         bytes += weight_bytes(be, op->shared_gate_up.w) + weight_bytes(be, op->shared_down.w);
-        flop += product_flop(op->shared_gate_up.w, op->rows) + product_flop(op->shared_down.w, op->rows);
+        flop += matmul_flop(op->shared_gate_up.w, op->rows) + matmul_flop(op->shared_down.w, op->rows);
     }
     if ((be = passes(be, EXPERTS, bytes, flop))) be->ops->moe(be, op);
 }
 
 static void sift_head(backend *be, const head_op *op) {
     const batch *work = ((sieve *)be)->work;
-    const double products = work->canvas_rows ? 2 : 1;
+    const double matmuls = work->canvas_rows ? 2 : 1;
     const double table_bytes = work->canvas_rows ? 2.0 * (double)(op->w->rows * op->w->cols) : 0;
     /* Where the head has a bfloat16 copy for the soft embedding, its bytes already count both. */
     const double held = weight_bytes(be, op->w), bytes = held > table_bytes ? held : held + table_bytes;
-    if ((be = passes(be, HEAD, bytes, products * product_flop(op->w, work->outputs)))) be->ops->head(be, op);
+    if ((be = passes(be, HEAD, bytes, matmuls * matmul_flop(op->w, work->outputs)))) be->ops->head(be, op);
 }
 
 static void sifted_pass(backend *be, const batch *work, void *context) {
@@ -157,7 +157,7 @@ static void report(const model *m, batch *work) {
                                         .head = sift_head,
                                         .layer_input = sift_layer_input,
                                         .gdn = sift_gdn};
-    static sieve sieves[KINDS]; /* apart, because a backend tells its recordings apart by their context */
+    static sieve sieves[KINDS]; /* apart, because a backend tells its CUDA graphs apart by their context */
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {
         sieve *s = &sieves[k];
