@@ -30,7 +30,9 @@ export function requestFields() {
 
 /** @param {import("../lib/settings.js").Setting} setting */
 function fieldFor(setting) {
-  const control = settingControl(setting, settings.fields[setting.name]);
+  // A request with a max_tokens of 0 only caches its prompt, which is of no use in a chat.
+  const min = setting.name === "max_tokens" ? 1 : setting.min;
+  const control = settingControl({ ...setting, min }, settings.fields[setting.name]);
   control.oninput = () => settings.fields[setting.name] = control.validity.valid ? control.value : "";
   return field(setting.label, control);
 }

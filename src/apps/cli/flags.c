@@ -92,7 +92,11 @@ static bool append_items(setting_type type, const char *text, json_t *list) {
 static bool append_points_file(const char *path, json_t *list) {
     json_t *curve = NULL;
     json_read_object(path, &curve, NULL);
-    const bool appended = json_array_extend(list, json_member(curve, "points")) == 0 && json_array_size(list);
+    const json_t *points = json_member(curve, "points"), *point;
+    bool appended = json_array_size(points);
+    for (size_t i = 0; appended && (point = json_array_get(points, i)); i++)
+        appended = json_array_append_new(
+                       list, json_pack("[OO]", json_member(point, "x_pct"), json_member(point, "y_pct"))) == 0;
     json_decref(curve);
     return appended;
 }

@@ -11,7 +11,7 @@ from support import tickets
 from support.adapters import random_adapter
 from support.serving import CHAT, COMPLETIONS, MODELS, ROOT, Server, Workbench, user
 
-TABLE = (ROOT / "src" / "server" / "routes.c").read_text()
+TABLE = (ROOT / "src" / "apps" / "server" / "routes.c").read_text()
 ROWS = re.findall(r'^    \{"(\w+)", "([^"]+)",\s+(\w+),', TABLE, re.MULTILINE)
 API, ADMIN = {"x-api-key": "guest"}, {"Authorization": "Bearer owner"}
 KEYS = ["--api-key", "guest", "--admin-key", "owner"]
