@@ -108,7 +108,7 @@ static bool parse_value(given_flag *given, const char *text) {
         json_decref(given->value);
         return (given->value = parse_scalar(type, text));
     }
-    if (!given->value) given->value = json_array();
+    if (!given->value && !(given->value = json_array())) return false;
     if (type == SETTING_TEXTS) return json_array_append_new(given->value, json_string_nocheck(text)) == 0;
     if (type == SETTING_POINTS && path_exists(text)) return append_points_file(text, given->value);
     return append_items(type, text, given->value);
@@ -134,9 +134,10 @@ static given_flag *find_flag(arguments *args, const setting_table *const *tables
 
 static gesso_status take_value(arguments *args, given_flag *given, const char *text, gesso_error *err) {
     const setting *row = given->row;
-    const gesso_status status =
-        parse_value(given, text) ? setting_store(row, given->value, given->member, &args->lists, NULL) : GESSO_INVALID;
-    if (status != GESSO_INVALID) return status == GESSO_OK ? GESSO_OK : error_no_memory(err);
+    errno = 0;
+    if (parse_value(given, text) && setting_store(row, given->value, given->member, &args->lists, NULL) == GESSO_OK)
+        return GESSO_OK;
+    if (errno == ENOMEM) return error_no_memory(err); /* jansson gives NULL for that too */
     if (row->type == SETTING_BOOL) return error_set(err, GESSO_INVALID, "--%s takes no value", row->name);
     return error_set(err, GESSO_INVALID, "--%s takes %s, not \"%.80s\"", row->name, setting_expected(row).text, text);
 }
