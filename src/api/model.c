@@ -40,7 +40,7 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
         m->no_template = m->no_tokenizer;
     }
     if (m->template) {
-        m->traits = template_traits_of(m->template, m->tokenizer);
+        TRY(template_traits_probe(m->template, m->tokenizer, &m->traits, err));
         m->format = m->traits.format;
     }
     return GESSO_OK;

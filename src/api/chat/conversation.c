@@ -104,7 +104,9 @@ static gesso_status keep_unknown_role(json_t *message, const chat_template *temp
     const json_t *role = json_member(message, "role");
     for (size_t i = 0; i < COUNT(usual); i++)
         if (json_is_text(role, usual[i])) return GESSO_OK;
-    if (!template_drops_role(template, role)) return GESSO_OK;
+    bool dropped = false;
+    TRY(template_drops_role(template, role, &dropped, err));
+    if (!dropped) return GESSO_OK;
     TRY(put_joined(message, "content", role, json_member(message, "content"), err));
     return put(message, "role", json_string("user"), err);
 }

@@ -19,103 +19,114 @@
     "\"description\": \"A text.\"" keywords "}}}}}]"
 #define TOOL TOOLS("f", "")
 
+typedef struct {
+    const chat_template *template;
+    bool out_of_memory; /* then a probe that failed says nothing about the template */
+} prober;
+
 /* Appends the prompt, or returns false if the template refuses. `variables` are JSON members, each after a comma. */
-static bool render(const chat_template *template, const char *messages, const char *variables, buffer *prompt) {
+static bool render(prober *p, const char *messages, const char *variables, buffer *prompt) {
     buffer text = {0};
     buffer_printf(&text, "{\"messages\": [%s]%s}", messages, variables);
     json_t *all = NULL;
-    const bool rendered = json_parse(buffer_text(&text), text.length, "a probe", &all, NULL) == GESSO_OK &&
-                          chat_template_render(template, all, prompt, NULL) == GESSO_OK;
+    gesso_status status = text.failed ? GESSO_NO_MEMORY : json_parse(text.data, text.length, "a probe", &all, NULL);
+    if (status == GESSO_OK) status = chat_template_render(p->template, all, prompt, NULL);
+    p->out_of_memory |= status == GESSO_NO_MEMORY;
     json_decref(all);
     buffer_free(&text);
-    return rendered;
+    return status == GESSO_OK;
 }
 
 /* Where the probe stands in the prompt, counted from 1; or 0 if it is not there. */
-static size_t probe_position(const chat_template *template, const char *messages, const char *variables) {
+static size_t probe_position(prober *p, const char *messages, const char *variables) {
     buffer prompt = {0};
-    render(template, messages, variables, &prompt);
+    render(p, messages, variables, &prompt);
     const char *found = strstr(buffer_text(&prompt), PROBE);
     const size_t position = found ? (size_t)(found - prompt.data) + 1 : 0;
     buffer_free(&prompt);
     return position;
 }
 
-static bool shows(const chat_template *template, const char *messages, const char *variables) {
-    return probe_position(template, messages, variables) != 0;
+static bool shows(prober *p, const char *messages, const char *variables) {
+    return probe_position(p, messages, variables) != 0;
 }
 
-static bool reads_nullable(const chat_template *template) {
-    return probe_position(template, USER "," SAYS("assistant", PROBE), TOOLS("f", ", \"nullable\": true")) !=
-           probe_position(template, USER "," SAYS("assistant", PROBE), TOOL);
+static bool reads_nullable(prober *p) {
+    return probe_position(p, USER "," SAYS("assistant", PROBE), TOOLS("f", ", \"nullable\": true")) !=
+           probe_position(p, USER "," SAYS("assistant", PROBE), TOOL);
 }
 
 /* Many templates copy any role's name into the prompt. One that knows this role treats it unlike a made-up one. */
-static bool knows_developer(const chat_template *template) {
-    const size_t position = probe_position(template, SAYS("developer", PROBE) "," USER, "");
-    return position && position != probe_position(template, SAYS("bystander", PROBE) "," USER, "");
+static bool knows_developer(prober *p) {
+    const size_t position = probe_position(p, SAYS("developer", PROBE) "," USER, "");
+    return position && position != probe_position(p, SAYS("bystander", PROBE) "," USER, "");
 }
 
-bool template_drops_role(const chat_template *template, const json_t *role) {
+gesso_status template_drops_role(const chat_template *template, const json_t *role, bool *drops, gesso_error *err) {
     buffer messages = {0}, prompt = {0};
     buffer_append_string(&messages, USER ",");
     append_json(&messages, json_pack("{sO ss}", "role", role, "content", PROBE));
-    const bool drops = render(template, buffer_text(&messages), "", &prompt) && !strstr(buffer_text(&prompt), PROBE);
+    prober p = {template, messages.failed};
+    *drops = render(&p, buffer_text(&messages), "", &prompt) && !strstr(buffer_text(&prompt), PROBE);
     buffer_free(&messages);
     buffer_free(&prompt);
-    return drops;
+    return p.out_of_memory ? error_no_memory(err) : GESSO_OK;
 }
 
 /* A model writes thoughts and calls as its template does: in its instructions, in earlier turns or to open a reply. */
-static reply_format reply_format_of(const chat_template *template, const tokenizer *t) {
+static reply_format reply_format_of(prober *p, const tokenizer *t) {
     buffer sample = {0};
-    render(template, USER, TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": false", &sample);
-    render(template, USER "," CALLS("", CALL("123456789", "f"), ", \"reasoning_content\": \"Hm\"") "," RESULT("done"),
+    render(p, USER, TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": false", &sample);
+    render(p, USER "," CALLS("", CALL("123456789", "f"), ", \"reasoning_content\": \"Hm\"") "," RESULT("done"),
            TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": true", &sample);
     /* Some only take the thoughts out of earlier replies. */
-    if (shows(template, USER "," SAYS("assistant", "<think>Hm</think>" PROBE) "," USER, "") &&
-        !shows(template, USER "," SAYS("assistant", "<think>" PROBE "</think>Yes") "," USER, ""))
+    if (shows(p, USER "," SAYS("assistant", "<think>Hm</think>" PROBE) "," USER, "") &&
+        !shows(p, USER "," SAYS("assistant", "<think>" PROBE "</think>Yes") "," USER, ""))
         buffer_append_string(&sample, "</think>");
     const reply_format format = reply_format_detect(buffer_text(&sample), t);
+    p->out_of_memory |= sample.failed;
     buffer_free(&sample);
     return format;
 }
 
-template_traits template_traits_of(const chat_template *template, const tokenizer *t) {
-    const reply_format format = reply_format_of(template, t);
-    const bool shows_user = shows(template, SAYS("user", PROBE), "");
-    const bool shows_system = shows(template, SAYS("system", PROBE) "," USER, "");
-    const bool drops_tools = format.calls == CALLS_NONE || !shows(template, USER, TOOLS(PROBE, ""));
-    const bool shows_call = shows(template, USER "," ROUND("", PROBE, "done"), TOOL);
-    const size_t call_text = probe_position(template, USER "," ROUND(PROBE, "f", "done"), TOOL);
-    const size_t result = probe_position(template, USER "," ROUND("Wait", "f", PROBE), TOOL);
+gesso_status template_traits_probe(const chat_template *template, const tokenizer *t, template_traits *out,
+                                   gesso_error *err) {
+    prober *p = &(prober){.template = template};
+    const reply_format format = reply_format_of(p, t);
+    const bool shows_user = shows(p, SAYS("user", PROBE), "");
+    const bool shows_system = shows(p, SAYS("system", PROBE) "," USER, "");
+    const bool drops_tools = format.calls == CALLS_NONE || !shows(p, USER, TOOLS(PROBE, ""));
+    const bool shows_call = shows(p, USER "," ROUND("", PROBE, "done"), TOOL);
+    const size_t call_text = probe_position(p, USER "," ROUND(PROBE, "f", "done"), TOOL);
+    const size_t result = probe_position(p, USER "," ROUND("Wait", "f", PROBE), TOOL);
     const char *two_calls = USER "," CALLS("", CALL("123456789", PROBE) "," CALL("987654321", PROBE), "");
     const char *responses = USER
         "," CALLS("", CALL("123456789", "f"), ", \"tool_responses\": [{\"name\": \"f\", \"response\": \"" PROBE "\"}]");
-    return (template_traits){
+    *out = (template_traits){
         .template = template,
         .format = format,
         .calls = format.calls == CALLS_NONE ? CALLS_JSON : format.calls,
-        .late_system = shows(template, USER "," ANSWER "," SAYS("system", PROBE) "," USER, ""),
+        .late_system = shows(p, USER "," ANSWER "," SAYS("system", PROBE) "," USER, ""),
         .lacks_system = shows_user && !shows_system,
-        .system_in_last_turn = shows_system && !shows(template, SAYS("system", PROBE) "," USER "," ANSWER, ""),
-        .developer_role = knows_developer(template),
-        .alternates = shows_user && !shows(template, USER "," SAYS("user", PROBE), ""),
-        .needs_user = shows_user && !shows(template, SAYS("system", PROBE), ""),
-        .needs_question = shows_user && !shows(template, SAYS("user", "<tool_response>" PROBE "</tool_response>"), ""),
-        .user_first = shows_user && !shows(template, ANSWER "," SAYS("user", PROBE), ""),
-        .drops_documents = !shows(template, USER, ", \"documents\": [{\"title\": \"A\", \"text\": \"" PROBE "\"}]"),
+        .system_in_last_turn = shows_system && !shows(p, SAYS("system", PROBE) "," USER "," ANSWER, ""),
+        .developer_role = knows_developer(p),
+        .alternates = shows_user && !shows(p, USER "," SAYS("user", PROBE), ""),
+        .needs_user = shows_user && !shows(p, SAYS("system", PROBE), ""),
+        .needs_question = shows_user && !shows(p, SAYS("user", "<tool_response>" PROBE "</tool_response>"), ""),
+        .user_first = shows_user && !shows(p, ANSWER "," SAYS("user", PROBE), ""),
+        .drops_documents = !shows(p, USER, ", \"documents\": [{\"title\": \"A\", \"text\": \"" PROBE "\"}]"),
         .drops_tools = drops_tools,
-        .tools_in_turn = shows_call && !shows(template, ROUND("", PROBE, "done") "," USER, TOOL),
-        .plain_schemas = shows(template, USER, TOOLS("f", ", \"enum\": [\"" PROBE "\"]")) &&
-                         !shows(template, USER, TOOLS("f", ", \"pattern\": \"" PROBE "\"")),
-        .reads_nullable = reads_nullable(template),
+        .tools_in_turn = shows_call && !shows(p, ROUND("", PROBE, "done") "," USER, TOOL),
+        .plain_schemas = shows(p, USER, TOOLS("f", ", \"enum\": [\"" PROBE "\"]")) &&
+                         !shows(p, USER, TOOLS("f", ", \"pattern\": \"" PROBE "\"")),
+        .reads_nullable = reads_nullable(p),
         .drops_calls = drops_tools || !shows_call,
         .drops_call_text = shows_call && !call_text,
-        .single_calls = shows_call && !shows(template, two_calls, TOOL),
+        .single_calls = shows_call && !shows(p, two_calls, TOOL),
         .drops_results = drops_tools || !result,
-        .drops_lone_results = !shows(template, USER "," ANSWER "," RESULT(PROBE), TOOL),
+        .drops_lone_results = !shows(p, USER "," ANSWER "," RESULT(PROBE), TOOL),
         .results_inline = result && call_text > result,
-        .tool_responses = shows(template, responses, TOOL),
+        .tool_responses = shows(p, responses, TOOL),
     };
+    return p->out_of_memory ? error_no_memory(err) : GESSO_OK;
 }

@@ -34,6 +34,7 @@ typedef struct {
 } template_traits;
 
 /* The tokenizer may be NULL. The traits borrow the template. */
-template_traits template_traits_of(const chat_template *template, const tokenizer *t);
+gesso_status template_traits_probe(const chat_template *template, const tokenizer *t, template_traits *out,
+                                   gesso_error *err);
 /* Whether the template would pass over a message of this role, a JSON string, without an error. */
-bool template_drops_role(const chat_template *template, const json_t *role);
+gesso_status template_drops_role(const chat_template *template, const json_t *role, bool *drops, gesso_error *err);

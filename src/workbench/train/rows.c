@@ -233,7 +233,7 @@ static gesso_status add_row(reader *r, const example *e, bool whole_file, gesso_
 gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err) {
     reader r = {.how = how, .max_length = max_length, .out = out};
     if (how->template) {
-        r.traits = template_traits_of(how->template, how->tokenizer);
+        TRY(template_traits_probe(how->template, how->tokenizer, &r.traits, err));
         r.traits.system_in_last_turn = false; /* spell_chat splices in the prompt that is served, byte for byte */
         const reply_markers marks = reply_format_markers(r.traits.format);
         r.thought_open = marks.thought_open ? tokenizer_find(how->tokenizer, marks.thought_open) : NO_TOKEN;

@@ -27,6 +27,13 @@ static chat_template *template_from(void **state, const char *source) {
     return template;
 }
 
+static template_traits traits_of(const chat_template *template) {
+    gesso_error err = {0};
+    template_traits traits;
+    CHECK_OK(template_traits_probe(template, NULL, &traits, &err));
+    return traits;
+}
+
 static buffer render(const chat_template *template, const char *chat) {
     buffer text = {0}, prompt = {0};
     for (; *chat; chat++) buffer_append_byte(&text, (char)(*chat == '`' ? '"' : *chat));
@@ -34,7 +41,7 @@ static buffer render(const chat_template *template, const char *chat) {
     json_t *json = NULL;
     conversation c;
     CHECK_OK(json_parse(text.data, text.length, buffer_text(&text), &json, &err));
-    CHECK_OK(conversation_prepare(json, template_traits_of(template, NULL), HISTORY_STRICT, &c, &err));
+    CHECK_OK(conversation_prepare(json, traits_of(template), HISTORY_STRICT, &c, &err));
     json_object_set_new(c.variables, "eos_token", json_string("</s>"));
     CHECK_OK(conversation_render(&c, &prompt, &err));
     conversation_free(&c);
@@ -121,12 +128,12 @@ static void test_schema_keywords(void **state) {
 static void test_only_what_is_rendered_counts(void **state) {
     chat_template *template =
         template_from(state, "{# <tool_call> </think> 'developer' nullable tool_responses <|tool_response> #}" PLAIN);
-    template_traits t = template_traits_of(template, NULL);
+    template_traits t = traits_of(template);
     assert_false(t.format.calls || t.format.thoughts || t.developer_role || t.plain_schemas || t.tool_responses ||
                  t.results_inline);
     chat_template_free(template);
     template = template_from(state, "{{ '<tool_' ~ 'call>' if tools }}" PLAIN);
-    assert_int_equal(template_traits_of(template, NULL).format.calls, CALLS_JSON);
+    assert_int_equal(traits_of(template).format.calls, CALLS_JSON);
     chat_template_free(template);
 }
 
@@ -176,7 +183,7 @@ static void test_published_templates_lose_nothing(void **state) {
     for (size_t i = 0; i < found.gl_pathc; i++) {
         chat_template *template = NULL;
         CHECK_OK(chat_template_load(NULL, found.gl_pathv[i], &template, &err));
-        check_published_format(found.gl_pathv[i], template_traits_of(template, NULL));
+        check_published_format(found.gl_pathv[i], traits_of(template));
         for (size_t j = 0; j < COUNT(chats); j++) {
             buffer prompt = render(template, chats[j]);
             CHECK(strstr(buffer_text(&prompt), "KEPT"), "%s lost text of %s", found.gl_pathv[i], chats[j]);
