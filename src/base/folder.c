@@ -167,15 +167,15 @@ int folder_pin(const char *folder) {
     return hold;
 }
 
-bool folder_seize(const char *folder, int *hold) {
+bool folder_try_lock(const char *folder, int *hold) {
     *hold = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (*hold < 0) return errno == ENOENT; /* what cannot be looked at may be in use */
     if (flock(*hold, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return true;
-    folder_let_go(hold);
+    folder_unlock(hold);
     return false;
 }
 
-void folder_let_go(int *hold) {
+void folder_unlock(int *hold) {
     if (*hold >= 0) close(*hold);
     *hold = -1;
 }

@@ -58,6 +58,6 @@ gesso_status link_replace(const char *path, const char *target, gesso_error *err
 int folder_pin(const char *folder);
 /* Takes the exclusive lock, or fails at once if the folder is pinned or locked. *hold is -1 if the folder is missing.
  */
-bool folder_seize(const char *folder, int *hold);
+bool folder_try_lock(const char *folder, int *hold);
 /* Ends either kind of lock, and sets its descriptor to -1. Accepts -1. */
-void folder_let_go(int *hold);
+void folder_unlock(int *hold);

@@ -43,12 +43,12 @@ static void test_links_are_never_followed(void **state) {
 
 static void test_pins_keep_a_folder_from_being_seized(void **state) {
     int first = folder_pin(*state), second = folder_pin(*state), hold = -1, other = -1;
-    folder_let_go(&first);
-    assert_false(folder_seize(*state, &hold));
-    folder_let_go(&second);
-    assert_true(folder_seize(*state, &hold));
-    assert_false(folder_seize(*state, &other));
-    folder_let_go(&hold);
+    folder_unlock(&first);
+    assert_false(folder_try_lock(*state, &hold));
+    folder_unlock(&second);
+    assert_true(folder_try_lock(*state, &hold));
+    assert_false(folder_try_lock(*state, &other));
+    folder_unlock(&hold);
 }
 
 static void test_below(void **state) {

@@ -42,8 +42,8 @@ void manager_close(model_manager *m) {
 
 void manager_destroy(model_manager *m) {
     unload(m);
-    folder_let_go(&m->pin);
-    folder_let_go(&m->next_pin);
+    folder_unlock(&m->pin);
+    folder_unlock(&m->next_pin);
     pthread_cond_destroy(&m->changed);
     pthread_mutex_destroy(&m->lock);
 }
@@ -171,7 +171,7 @@ static gesso_status replace(model_manager *m, const char *name, const char *fold
 /* `name` is the new model's, or NULL if it did not load. */
 static void end_switch(model_manager *m, const char *name) {
     pthread_mutex_lock(&m->lock);
-    if (name || !m->served->model) folder_let_go(&m->pin);
+    if (name || !m->served->model) folder_unlock(&m->pin);
     if (name) {
         m->pin = m->next_pin;
         m->next_pin = -1;
@@ -180,7 +180,7 @@ static void end_switch(model_manager *m, const char *name) {
     }
     if (!m->served->model) *m->name = *m->folder = '\0';
     *m->next_folder = '\0';
-    folder_let_go(&m->next_pin);
+    folder_unlock(&m->next_pin);
     if (m->state == MANAGER_LOADING) {
         redact_model_name(m->name, m->shown_name);
         m->served->name = m->shown_name;
@@ -196,7 +196,7 @@ gesso_status manager_switch(model_manager *m, const char *name, const char *fold
     if (!realpath(folder, resolved)) return error_from_errno(err, "open", folder);
     int pin = folder_pin(resolved);
     const gesso_status begun = begin_switch(m, resolved, &pin, err);
-    folder_let_go(&pin);
+    folder_unlock(&pin);
     TRY(begun);
     const model_opener *opener = &m->opener;
     gesso_status status = *m->folder && opener->check ? opener->check(opener->context, folder, err) : GESSO_OK;

@@ -12,11 +12,11 @@ typedef struct {
     size_t count, capacity;
 } pre_tokenizer;
 
-/* Borrows from the tree. Call splitter_free on failure too. */
+/* Borrows from the tree. Call pre_tokenizer_free on failure too. */
 gesso_status pre_tokenizer_read(const json_t *tree, pre_tokenizer *out, gesso_error *err);
 void pre_tokenizer_free(pre_tokenizer *s);
 
-/* One caller's use of a splitter. */
+/* One caller's use of a pre-tokenizer. */
 typedef struct {
     const pre_tokenizer *pre_tokenizer;
     gesso_status (*take_word)(void *context, const char *word, size_t length, gesso_error *err);

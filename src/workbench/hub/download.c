@@ -194,7 +194,7 @@ static gesso_status pin_repo(download *d, bool make, gesso_error *err) {
     TRY(path_join(blobs, folder, "blobs", err));
     if (make) TRY(make_parent_folders(blobs, err));
     const int pin = folder_pin(folder);
-    folder_let_go(&d->pin);
+    folder_unlock(&d->pin);
     d->pin = pin;
     return GESSO_OK;
 }
@@ -273,6 +273,6 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
     hub_listing_free(&listing);
     hub_client_free(d.client);
-    folder_let_go(&d.pin);
+    folder_unlock(&d.pin);
     return status;
 }

@@ -55,38 +55,38 @@ static gesso_status check_lock(void *context, const folder_entry *entry, gesso_e
     return held ? busy(err) : GESSO_OK;
 }
 
-static gesso_status seize_snapshots(repository *r, const char *folder, const name_list *names, gesso_error *err) {
+static gesso_status lock_snapshots(repository *r, const char *folder, const name_list *names, gesso_error *err) {
     if (!(r->snapshots = calloc(names->count + 1, sizeof *r->snapshots))) return error_no_memory(err);
     for (size_t i = 0; i < names->count; i++) {
         snapshot *s = &r->snapshots[r->snapshot_count];
         TRY(path_join(s->path, folder, names->names[i], err));
         if (!path_is_folder(s->path)) continue;
-        s->fate = folder_seize(s->path, &s->hold) ? PRUNED : KEPT;
+        s->fate = folder_try_lock(s->path, &s->hold) ? PRUNED : KEPT;
         r->snapshot_count++;
     }
     return GESSO_OK;
 }
 
-/* Call let_go whether or not this succeeds. */
-static gesso_status seize(repository *r, const char *cache, const char *repo, gesso_error *err) {
+/* Call unlock_repository whether or not this succeeds. */
+static gesso_status lock_repository(repository *r, const char *cache, const char *repo, gesso_error *err) {
     *r = (repository){.hold = -1, .named = json_object(), .linked = json_object()};
     char path[PATH_MAX];
     TRY(hub_cache_repo_folder(r->folder, cache, repo, err));
-    if (!folder_seize(r->folder, &r->hold)) return busy(err);
+    if (!folder_try_lock(r->folder, &r->hold)) return busy(err);
     TRY(hub_cache_lock_folder(path, cache, repo, err));
     TRY(folder_walk(path, check_lock, NULL, err));
 
     TRY(path_join(path, r->folder, "snapshots", err));
     name_list names = {0};
     gesso_status status = folder_list(path, &names, err);
-    if (status == GESSO_OK) status = seize_snapshots(r, path, &names, err);
+    if (status == GESSO_OK) status = lock_snapshots(r, path, &names, err);
     name_list_free(&names);
     return status;
 }
 
-static void let_go(repository *r) {
-    for (size_t i = 0; i < r->snapshot_count; i++) folder_let_go(&r->snapshots[i].hold);
-    folder_let_go(&r->hold);
+static void unlock_repository(repository *r) {
+    for (size_t i = 0; i < r->snapshot_count; i++) folder_unlock(&r->snapshots[i].hold);
+    folder_unlock(&r->hold);
     free(r->snapshots);
     json_decref(r->named);
     json_decref(r->linked);
@@ -209,11 +209,11 @@ static gesso_status count_in(totals *sum, const char *repo, const repository *r,
 static gesso_status collect(shared_blobs *store, const char *repo, gc_options options, totals *sum, gesso_error *err) {
     repository r;
     gesso_status status = GESSO_OK;
-    if (seize(&r, store->cache, repo, NULL) == GESSO_OK && plan(&r, options, NULL) == GESSO_OK) {
+    if (lock_repository(&r, store->cache, repo, NULL) == GESSO_OK && plan(&r, options, NULL) == GESSO_OK) {
         status = prune(&r, store, err);
         if (status == GESSO_OK) status = count_in(sum, repo, &r, err);
     }
-    let_go(&r);
+    unlock_repository(&r);
     return status;
 }
 
@@ -240,7 +240,7 @@ gesso_status hub_gc(const char *cache, gc_options options, json_t **out, gesso_e
     }
     json_decref(sum.rows);
     name_list_free(&repos);
-    folder_let_go(&turn);
+    folder_unlock(&turn);
     return status;
 }
 
@@ -259,7 +259,7 @@ static gesso_status remove_blobs(const repository *r, const char *cache, uint64_
     return status;
 }
 
-static gesso_status remove_seized(const repository *r, const char *cache, uint64_t *bytes, gesso_error *err) {
+static gesso_status remove_locked(const repository *r, const char *cache, uint64_t *bytes, gesso_error *err) {
     for (size_t i = 0; i < r->snapshot_count; i++)
         if (r->snapshots[i].fate == KEPT) return busy(err);
     if (is_real_folder(r->folder)) {
@@ -278,11 +278,11 @@ gesso_status hub_remove(const char *cache, const char *repo, uint64_t *reclaimed
     TRY(hub_check_repo(repo, err));
     int turn = wait_for_turn(cache);
     repository r;
-    gesso_status status = seize(&r, cache, repo, err);
+    gesso_status status = lock_repository(&r, cache, repo, err);
     if (status == GESSO_OK && r.hold < 0) status = error_set(err, GESSO_NOT_FOUND, "it is not in %s", cache);
-    if (status == GESSO_OK) status = remove_seized(&r, cache, reclaimed_bytes, err);
+    if (status == GESSO_OK) status = remove_locked(&r, cache, reclaimed_bytes, err);
     if (status != GESSO_OK) error_prefix(err, "cannot remove %s", repo);
-    let_go(&r);
-    folder_let_go(&turn);
+    unlock_repository(&r);
+    folder_unlock(&turn);
     return status;
 }

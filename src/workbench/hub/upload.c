@@ -219,7 +219,7 @@ gesso_status hub_upload(const hub_settings *settings, const hub_upload_request *
     int pin = folder_pin(request->folder);
     const gesso_status status = publish(&u, settings, err);
     if (status != GESSO_OK) error_prefix(err, "cannot upload to %s", request->repo);
-    folder_let_go(&pin);
+    folder_unlock(&pin);
     hub_client_free(u.client);
     name_list_free(&u.paths);
     buffer_free(&u.commit);

@@ -34,11 +34,11 @@ static gesso_status take_over(store *s, const job_plan *plan, gesso_error *err) 
     gesso_status status = GESSO_OK;
     if (json_member(row, "heir"))
         status = error_set(err, GESSO_BUSY, "%s has resumed this job already", json_text(row, "heir"));
-    else if (!folder_seize(old, &hold))
+    else if (!folder_try_lock(old, &hold))
         status = error_set(err, GESSO_BUSY, "another run is writing to %s", old);
     else if (path_exists(old) && rename(old, plan->staging) != 0)
         status = error_from_errno(err, "move", old);
-    folder_let_go(&hold);
+    folder_unlock(&hold);
     json_decref(row);
     return status;
 }
@@ -184,10 +184,10 @@ static gesso_status sweep_one(store *s, const json_t *row, gesso_error *err) {
     const job_kind *kind = job_kind_named(json_text_or_null(row, "kind"));
     int hold = -1;
     /* Other programs may write to the store, so only a folder that bears the job's id is ever removed. */
-    if (!id || !*id || !staging || !text_ends_with(staging, id) || !folder_seize(staging, &hold)) return GESSO_OK;
+    if (!id || !*id || !staging || !text_ends_with(staging, id) || !folder_try_lock(staging, &hold)) return GESSO_OK;
     const gesso_status status =
         fail(s, (failure){kind, id, staging, "zombie", "the server that ran this job has died"}, err);
-    folder_let_go(&hold);
+    folder_unlock(&hold);
     return status;
 }
 

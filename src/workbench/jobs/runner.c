@@ -43,9 +43,9 @@ struct job_runner {
     bool stopped, closing;
 };
 
-static void let_go(job *j) {
-    folder_let_go(&j->staging_pin);
-    folder_let_go(&j->input_pin);
+static void release_job(job *j) {
+    folder_unlock(&j->staging_pin);
+    folder_unlock(&j->input_pin);
     json_decref(j->plan.config);
     json_decref(j->plan.task);
     j->plan.config = j->plan.task = NULL;
@@ -88,11 +88,11 @@ static void *run_job(void *context) {
     j->committed = true;
     if (j->why_cancelled) status = error_set(&error, GESSO_IO, "%s", j->why_cancelled);
     pthread_mutex_unlock(&r->lock);
-    folder_let_go(&j->input_pin); /* before anyone can see that the job has ended */
+    folder_unlock(&j->input_pin); /* before anyone can see that the job has ended */
     if (status == GESSO_OK) status = records_publish(r->store, &j->plan, &error);
     const bool recorded =
         status == GESSO_OK || records_fail(r->store, j->kind, &j->plan, error.message, NULL) == GESSO_OK;
-    if (recorded) let_go(j); /* or else it keeps its pin, so that no sweep takes it for a zombie */
+    if (recorded) release_job(j); /* or else it keeps its pin, so that no sweep takes it for a zombie */
 
     pthread_mutex_lock(&r->lock);
     if (!recorded) j->unrecorded = error;
@@ -116,7 +116,7 @@ static job **reap(job_runner *r, size_t *unfinished) {
         if (j->ended && !j->unrecorded.kind) {
             *link = j->next;
             pthread_join(j->thread, NULL);
-            let_go(j);
+            release_job(j);
             free(j);
         } else {
             link = &j->next;
@@ -246,7 +246,7 @@ static gesso_status submit(job_runner *runner, const job_kind *kind, json_t *req
     *j = (job){.runner = runner, .kind = kind, .plan.resumes = resumes, .staging_pin = -1, .input_pin = -1};
     const gesso_status status = queue(runner, j, request, out, err);
     if (status == GESSO_OK) return GESSO_OK;
-    let_go(j);
+    release_job(j);
     free(j);
     return json_keep_if_ok(status, out);
 }

@@ -50,7 +50,7 @@ gesso_status output_take(const train_request *r, bool keeps_checkpoints, int *ho
     TRY(path_join(path, r->folder, CHECKPOINT_FILE, err));
     TRY(make_parent_folders(path, err));
     /* A job's folder is held by its server. */
-    if (!r->final_folder && !folder_seize(r->folder, hold))
+    if (!r->final_folder && !folder_try_lock(r->folder, hold))
         return error_set(err, GESSO_BUSY, "another run is writing to %s", r->folder);
     TRY(output_check(r, keeps_checkpoints, err)); /* again, as another run may have ended there since */
     TRY(remove_partial_files(r->folder, err));

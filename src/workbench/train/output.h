@@ -7,5 +7,5 @@
 bool output_resumes(const train_request *r);
 /* Refuses a folder in which the run would destroy earlier work. It changes nothing. */
 gesso_status output_check(const train_request *r, bool keeps_checkpoints, gesso_error *err);
-/* Makes the folder, holds it until folder_let_go(hold), and clears away what a killed or replaced run has left. */
+/* Makes the folder, holds it until folder_unlock(hold), and clears away what a killed or replaced run has left. */
 gesso_status output_take(const train_request *r, bool keeps_checkpoints, int *hold, gesso_error *err);

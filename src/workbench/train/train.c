@@ -195,7 +195,7 @@ static gesso_status set_up(training *t, gesso_error *err) {
 
 static void tear_down(training *t) {
     metrics_log_close(&t->log);
-    folder_let_go(&t->folder_hold);
+    folder_unlock(&t->folder_hold);
     network_close(t->goal.net);
     objective_free(&t->goal);
     lora_free(&t->adapter);

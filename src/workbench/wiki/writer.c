@@ -17,7 +17,7 @@
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err) {
     *out = (wiki_writer){.lock = -1};
     if (!realpath(root, out->root)) return error_from_errno(err, "open", root);
-    if (!folder_seize(out->root, &out->lock))
+    if (!folder_try_lock(out->root, &out->lock))
         return error_set(err, GESSO_BUSY, "a synthesis is already running on %s", root);
     TRY(repository_open(out->root, create, &out->repo, err));
     TRY(path_join(out->journal, git_repository_path(out->repo), "gesso-journal.json", err));
@@ -27,7 +27,7 @@ gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_
 void writer_close(wiki_writer *w) {
     git_repository_free(w->repo);
     w->repo = NULL;
-    folder_let_go(&w->lock);
+    folder_unlock(&w->lock);
 }
 
 static gesso_status write_journal(const wiki_writer *w, const char *subject, json_t *files, gesso_error *err) {
