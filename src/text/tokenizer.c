@@ -43,9 +43,12 @@ typedef struct {
     bpe_scratch bpe;
 } encoder;
 
-static gesso_status append_ids(token_list *out, const int32_t *ids, size_t count, gesso_error *err) {
-    for (size_t i = 0; i < count; i++)
-        if (!token_list_append(out, ids[i])) return error_no_memory(err);
+gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
+    size_t total = 0;
+    if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
+        return error_no_memory(err);
+    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
+    list->count = total;
     return GESSO_OK;
 }
 
@@ -63,7 +66,7 @@ static gesso_status encode_around(encoder *e, added_search search, bool first, e
         const added_segment segment = added_next(&search);
         if (segment.length) TRY(next(e, search.text + segment.start, segment.length, first && !segment.start, err));
         if (segment.id == NO_TOKEN) return GESSO_OK;
-        TRY(append_ids(e->out, &segment.id, 1, err));
+        TRY(tokens_append(e->out, &segment.id, 1, err));
     }
 }
 
@@ -104,9 +107,9 @@ static gesso_status encode(const tokenizer *t, added_search search, bool add_spe
     encoder e;
     search.set = &t->raw_added;
     gesso_status status = encoder_start(&e, t, out, err);
-    if (status == GESSO_OK && add_special) status = append_ids(out, t->before.ids, t->before.count, err);
+    if (status == GESSO_OK && add_special) status = tokens_append(out, t->before.ids, t->before.count, err);
     if (status == GESSO_OK) status = encode_around(&e, search, true, encode_raw, err);
-    if (status == GESSO_OK && add_special) status = append_ids(out, t->after.ids, t->after.count, err);
+    if (status == GESSO_OK && add_special) status = tokens_append(out, t->after.ids, t->after.count, err);
     encoder_finish(&e);
     account_rewind(balance + (out->capacity - capacity) * sizeof *out->ids);
     return status;
@@ -120,7 +123,7 @@ gesso_status tokenizer_encode(const tokenizer *t, const char *text, size_t lengt
 gesso_status tokenizer_encode_sequence(const tokenizer *t, const char *text, size_t length, token_list *out,
                                        gesso_error *err) {
     const size_t start = out->count;
-    if (t->bos != NO_TOKEN) TRY(append_ids(out, &t->bos, 1, err));
+    if (t->bos != NO_TOKEN) TRY(tokens_append(out, &t->bos, 1, err));
     TRY(tokenizer_encode(t, text, length, true, out, err));
     size_t surplus = 0;
     while (start + 1 + surplus < out->count && out->ids[start + 1 + surplus] == t->bos) surplus++;
@@ -216,7 +219,7 @@ static gesso_status read_added_token(tokenizer *t, encoder *e, const json_t *giv
         return error_no_memory(err);
 
     token.special = member_flag(given, "special", false);
-    if (token.special) TRY(append_ids(special, &token.id, 1, err));
+    if (token.special) TRY(tokens_append(special, &token.id, 1, err));
     if (!member_flag(given, "normalized", !token.special))
         return added_set_add(&t->raw_added, token, text, length, err);
     TRY(normalizer_apply(&t->normalizer, &text, &length, e->normalized, e->splitting.scratch, err));
@@ -263,7 +266,7 @@ static gesso_status read_template(void *stage, const json_t *step, gesso_error *
             int32_t id;
             if (!read_token_id(json_array_get(ids, j), &id) || (size_t)id >= t->vocabulary.spellings.count)
                 return error_set(err, GESSO_INVALID, "%.80s has an invalid id", name);
-            TRY(append_ids(sequences ? &t->after : &t->before, &id, 1, err));
+            TRY(tokens_append(sequences ? &t->after : &t->before, &id, 1, err));
         }
     }
     return sequences == 1 ? GESSO_OK : error_set(err, GESSO_UNSUPPORTED, "\"single\" must hold the sequence once");

@@ -17,6 +17,8 @@ typedef struct {
     size_t count, capacity;
 } token_list;
 
+gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err);
+
 /* Reads <folder>/tokenizer.json, and tokenizer_config.json if there is one. On failure *out is NULL. */
 gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *err);
 /* Accepts NULL. */

@@ -6,15 +6,6 @@
 #include "api/chat/parts.h"
 #include "base/size.h"
 
-gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
-    size_t total = 0;
-    if (!size_add(list->count, count, &total) || !ARRAY_RESERVE(list->ids, list->capacity, total))
-        return error_no_memory(err);
-    if (count) memcpy(list->ids + list->count, ids, count * sizeof *ids);
-    list->count = total;
-    return GESSO_OK;
-}
-
 size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
     size_t count = 0;
     for (size_t length = 0; count < tokens->count; count++, bytes -= length) {

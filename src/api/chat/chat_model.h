@@ -60,7 +60,6 @@ gesso_status prompt_check_length(const gesso_model *model, size_t bytes, const p
 gesso_status prompt_add_image(prompt *p, const image_format *format, const image *picture, gesso_error *err);
 void prompt_free(prompt *p);
 
-gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err);
 /* How many of a text's tokens lie in its first `bytes`. Off by a token or two if the tokenizer normalises its text,
  * which the prefix cache allows for. */
 size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes);
