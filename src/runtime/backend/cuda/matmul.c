@@ -152,6 +152,7 @@ gemm_job gemm_job_of(const linear_op *op) {
 void gpu_linear(backend *be, const linear_op *op) {
     gpu *c = gpu_of(be);
     gemm_job job = gemm_job_of(op);
+    if (c->quantized_of == op->y) c->quantized_of = NULL; /* the planner has given that buffer to another value */
     if (uses_cublas(c, op->w, op->rows)) {
         matmul_cublas(c, op->w, &job);
     } else if (job.w.gate) {

@@ -32,6 +32,7 @@ void gpu_gdn(backend *be, const gdn_op *op) {
     gpu *c = gpu_of(be);
     bool any_tentative = false;
     for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
+    c->quantized_of = NULL;
     launch_gdn(&c->queue, &c->device_work, op, false, c->scratch.convolved);
     if (any_tentative) launch_gdn(&c->queue, &c->device_work, op, true, c->scratch.convolved);
 }
