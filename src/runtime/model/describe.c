@@ -4,7 +4,6 @@
 
 #include "base/settings/table.h"
 #include "runtime/model/families/families.h"
-#include "runtime/model/kv_quantization.h"
 #include "runtime/model/plan.h"
 
 static const struct {

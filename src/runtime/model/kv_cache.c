@@ -4,7 +4,6 @@
 
 #include "base/buffer.h"
 #include "base/size.h"
-#include "runtime/model/model.h"
 
 /* Pages are taken from the device several at a time: allocating there is slow, and rounds sizes up. */
 enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };

@@ -1,9 +1,9 @@
-#include "runtime/model/kv_quantization.h"
-
+/* Which layers quantize their KV cache, and how. */
 #include <string.h>
 
 #include "base/size.h"
 #include "runtime/checkpoint/affine.h"
+#include "runtime/model/model.h"
 
 enum { USUAL_GROUP = 64 };
 

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "runtime/checkpoint/checkpoint.h"
-#include "runtime/model/pools.h"
+#include "runtime/model/kv_cache.h"
 #include "runtime/model/program.h"
 
 enum { END_IDS_MAX = 32 };
@@ -44,6 +44,8 @@ gesso_status model_describe(const gesso_model_options *options, model **out, ges
 /* Fails as model_describe would for what a config.json says, with no need for the tensors. */
 gesso_status model_check_config(const json_t *settings, gesso_error *err);
 bool model_type_is_known(const char *model_type);
+/* A part of model_describe: sets which layers quantize their KV cache, from the options and any kv_config.json. */
+gesso_status kv_quantization_apply(model *m, const gesso_model_options *options, gesso_error *err);
 /* Before its backend is closed. Accepts NULL. */
 void model_free(model *m);
 
