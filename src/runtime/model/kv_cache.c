@@ -8,18 +8,18 @@
 /* Pages are taken from the device several at a time: allocating there is slow, and rounds sizes up. */
 enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };
 
-struct page {
+struct kv_page {
     void *memory;
     size_t references;
     size_t retainers; /* the references from retained sequences */
-    slab *owner;
-    page *next_spare;
+    kv_slab *owner;
+    kv_page *next_spare;
 };
 
-struct slab {
-    slab *next;
+struct kv_slab {
+    kv_slab *next;
     size_t pool, count, in_use;
-    page pages[];
+    kv_page pages[];
 };
 
 /* ---- The pools ---- */
@@ -27,7 +27,7 @@ struct slab {
 static bool add_slab(kv_cache *c, size_t pool) {
     const size_t bytes = c->page_bytes[pool], affordable = (c->budget - c->held_bytes) / bytes;
     const size_t count = size_min(size_min(div_up(SLAB_BYTES, bytes), SLAB_PAGES_MAX), div_up(affordable, 8));
-    slab *s = count ? calloc(1, sizeof *s + count * sizeof(page)) : NULL;
+    kv_slab *s = count ? calloc(1, sizeof *s + count * sizeof(kv_page)) : NULL;
     char *memory = s ? c->be->ops->allocate(c->be, count * bytes) : NULL;
     if (!memory) {
         free(s);
@@ -39,7 +39,7 @@ static bool add_slab(kv_cache *c, size_t pool) {
     c->slabs = s;
     c->held_bytes += count * bytes;
     for (size_t i = count; i--;) {
-        s->pages[i] = (page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[pool]};
+        s->pages[i] = (kv_page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[pool]};
         c->spare[pool] = &s->pages[i];
     }
     return true;
@@ -48,13 +48,13 @@ static bool add_slab(kv_cache *c, size_t pool) {
 /* Gives back the slabs that are wholly spare, so that one pool's past needs cannot starve the others. */
 static void drop_idle_slabs(kv_cache *c) {
     for (size_t pool = 0; pool < CACHE_POOLS; pool++)
-        for (page **link = &c->spare[pool]; *link;) {
+        for (kv_page **link = &c->spare[pool]; *link;) {
             if ((*link)->owner->in_use)
                 link = &(*link)->next_spare;
             else
                 *link = (*link)->next_spare;
         }
-    for (slab **link = &c->slabs, *s; (s = *link);) {
+    for (kv_slab **link = &c->slabs, *s; (s = *link);) {
         if (s->in_use) {
             link = &s->next;
             continue;
@@ -75,12 +75,12 @@ bool kv_cache_give_up(kv_cache *c, size_t bytes) {
     return true;
 }
 
-static page *page_take(kv_cache *c, size_t pool) {
+static kv_page *page_take(kv_cache *c, size_t pool) {
     if (!c->spare[pool] && !add_slab(c, pool)) {
         drop_idle_slabs(c);
         if (!add_slab(c, pool)) return NULL;
     }
-    page *p = c->spare[pool];
+    kv_page *p = c->spare[pool];
     c->spare[pool] = p->next_spare;
     p->references = 1;
     p->owner->in_use++;
@@ -88,7 +88,7 @@ static page *page_take(kv_cache *c, size_t pool) {
     return p;
 }
 
-static void page_drop(kv_cache *c, page *p) {
+static void page_drop(kv_cache *c, kv_page *p) {
     if (--p->references) return;
     p->next_spare = c->spare[p->owner->pool];
     c->spare[p->owner->pool] = p;
@@ -96,7 +96,7 @@ static void page_drop(kv_cache *c, page *p) {
     c->pages_in_use--;
 }
 
-static size_t bytes_of(const kv_cache *c, const page *p) { return c->page_bytes[p->owner->pool]; }
+static size_t bytes_of(const kv_cache *c, const kv_page *p) { return c->page_bytes[p->owner->pool]; }
 
 size_t kv_cache_range_bytes(const kv_cache *c, size_t kind, size_t first, size_t end) {
     const size_t plain = size_min(size_max(c->plain_pages, first), end) - first;
@@ -117,16 +117,16 @@ static bool table_reserve(struct page_table *t, size_t count) {
     return ARRAY_RESERVE(t->pages, capacity, count) && ARRAY_RESERVE(t->addresses, t->capacity, count);
 }
 
-static void table_set(struct page_table *t, size_t index, page *p) {
+static void table_set(struct page_table *t, size_t index, kv_page *p) {
     t->pages[index] = p;
     t->addresses[index] = p ? p->memory : NULL;
 }
 
 /* Makes *slot, which may be NULL, a page that no other sequence has. */
-static gesso_status own_page(kv_cache *c, size_t pool, page **slot, size_t tokens, gesso_error *err) {
-    page *shared = *slot;
+static gesso_status own_page(kv_cache *c, size_t pool, kv_page **slot, size_t tokens, gesso_error *err) {
+    kv_page *shared = *slot;
     if (shared && shared->references == 1) return GESSO_OK;
-    page *own = page_take(c, pool);
+    kv_page *own = page_take(c, pool);
     if (!own)
         return error_set(err, GESSO_NO_MEMORY, "%s has no room to cache %zu tokens; raise the memory budget",
                          c->be->name, tokens);
@@ -143,7 +143,7 @@ gesso_status kv_cache_prepare_pages(kv_cache *c, kv_sequence *s, size_t position
         if (!c->page_bytes[kind]) continue;
         if (!table_reserve(t, end)) return error_no_memory(err);
         for (size_t i = size_min(position / PAGE_TOKENS, t->end); i < end; i++) {
-            page *p = i < t->end ? t->pages[i] : NULL;
+            kv_page *p = i < t->end ? t->pages[i] : NULL;
             const gesso_status status =
                 own_page(c, i < c->plain_pages ? CACHE_KINDS + kind : kind, &p, position + rows, err);
             table_set(t, i, p);
@@ -207,19 +207,19 @@ size_t kv_cache_sequence_bytes(const kv_cache *c, const kv_sequence *s) {
     return bytes;
 }
 
-static void page_retain(kv_cache *c, page *p) {
+static void page_retain(kv_cache *c, kv_page *p) {
     if (p->retainers++) return;
     c->retained_pages++;
     c->retained_bytes += bytes_of(c, p);
 }
 
-static void page_stop_retaining(kv_cache *c, page *p) {
+static void page_stop_retaining(kv_cache *c, kv_page *p) {
     if (--p->retainers) return;
     c->retained_pages--;
     c->retained_bytes -= bytes_of(c, p);
 }
 
-static void for_each_page(kv_cache *c, const kv_sequence *s, void (*visit)(kv_cache *c, page *p)) {
+static void for_each_page(kv_cache *c, const kv_sequence *s, void (*visit)(kv_cache *c, kv_page *p)) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++)
         for (size_t i = s->kinds[kind].first; i < s->kinds[kind].end; i++) visit(c, s->kinds[kind].pages[i]);
     if (s->state) visit(c, s->state);

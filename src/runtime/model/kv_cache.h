@@ -13,8 +13,8 @@ enum {
     CACHE_POOLS,
 };
 
-typedef struct page page;
-typedef struct slab slab;
+typedef struct kv_page kv_page;
+typedef struct kv_slab kv_slab;
 
 typedef struct {
     backend *be;
@@ -25,18 +25,18 @@ typedef struct {
     size_t held_bytes; /* taken from the device */
     size_t pages_in_use;
     size_t retained_pages, retained_bytes; /* of those, the ones that retained sequences hold */
-    slab *slabs;
-    page *spare[CACHE_POOLS];
+    kv_slab *slabs;
+    kv_page *spare[CACHE_POOLS];
 } kv_cache;
 
 /* One sequence's pages. Starts as {0}. */
 typedef struct {
     struct page_table {
-        page **pages;     /* by position / PAGE_TOKENS */
+        kv_page **pages;  /* by position / PAGE_TOKENS */
         void **addresses; /* the same, as spans want them */
         size_t first, end, capacity;
     } kinds[CACHE_KINDS];
-    page *state; /* of the recurrent layers, after the last cached token. It cannot be rewound */
+    kv_page *state; /* of the recurrent layers, after the last cached token. It cannot be rewound */
     bool retained;
 } kv_sequence;
 
