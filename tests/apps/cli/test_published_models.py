@@ -15,6 +15,7 @@ PROMPTS = [
 
 
 SMOLLM2, RANDOM_QWEN3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "random-qwen3"
+SMOLLM3 = pytest.param("HuggingFaceTB/SmolLM3-3B", marks=pytest.mark.slow)  # 12 GB in float32
 
 
 def write_random_qwen3(folder, tokenizer):
@@ -30,7 +31,7 @@ def write_random_qwen3(folder, tokenizer):
     return folder
 
 
-@pytest.fixture(scope="module", params=[SMOLLM2, "Qwen/Qwen3-0.6B", RANDOM_QWEN3])
+@pytest.fixture(scope="module", params=[SMOLLM2, "Qwen/Qwen3-0.6B", RANDOM_QWEN3, SMOLLM3])
 def published(request, hub_model, tmp_path_factory):
     name = request.param
     folder = hub_model(SMOLLM2 if name == RANDOM_QWEN3 else name)
