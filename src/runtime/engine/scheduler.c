@@ -10,16 +10,16 @@ enum { PLANNING_MS = 10 };
 
 /* ---- KV cache pages ---- */
 
-static void evict(scheduler *s, request *r) {
+static void release_pages(scheduler *s, request *r) {
     kv_cache_release(s->prefixes.pages, &r->pages);
     r->decoder->cached = 0;
 }
 
 /* Frees the pages of the youngest request that is younger than running[index] and not in this pass. */
-static bool evict_younger(scheduler *s, size_t index) {
+static bool preempt_younger(scheduler *s, size_t index) {
     for (size_t i = s->count - 1; i > index; i--) {
         if (s->running[i]->planned || !s->running[i]->decoder->cached) continue;
-        evict(s, s->running[i]);
+        release_pages(s, s->running[i]);
         return true;
     }
     return false;
@@ -37,7 +37,7 @@ static gesso_status take_memory(scheduler *s, request *r, const span *first, con
     return kv_cache_prepare(pages, &r->pages, first->position, last->position + last->rows - first->position, err);
 }
 
-/* Allocates pages for a request's own spans, evicting others if it must. Only the first span may hold images. */
+/* Allocates pages for a request's own spans, preempting others if it must. Only the first span may hold images. */
 static bool find_pages(scheduler *s, size_t index, const span *first, const span *last) {
     request *r = s->running[index];
     const bool tower_idle = !s->tower_needed && !first->image_count;
@@ -46,15 +46,16 @@ static bool find_pages(scheduler *s, size_t index, const span *first, const span
     do status = take_memory(s, r, first, last, &err);
     while (status == GESSO_NO_MEMORY &&
            (prefix_cache_evict(&s->prefixes) || (tower_idle && tower_evict(&s->vision, s->prefixes.pages)) ||
-            evict_younger(s, index)));
+            preempt_younger(s, index)));
     if (status == GESSO_OK) return true;
 
     const bool alone = !others_hold_pages(s, r);
-    /* The budget holds any one sequence, unless its pages are scattered over slabs that are otherwise empty. */
-    const bool restart = status == GESSO_NO_MEMORY && alone && !r->restarted;
+    /* One sequence always fits the budget, so this is fragmentation. Free its pages and prefill again, unless it has
+     * made no progress since the last time. */
+    const bool restart = status == GESSO_NO_MEMORY && alone && r->restarted_at != r->decoder->count;
     if (!restart && (status != GESSO_NO_MEMORY || alone)) decoder_fail(r->decoder, &err);
-    r->restarted |= restart;
-    if (restart || !r->decoder->cached) evict(s, r); /* frees the pages that a failed allocation left it */
+    if (restart) r->restarted_at = r->decoder->count;
+    if (restart || !r->decoder->cached) release_pages(s, r); /* frees the pages that a failed allocation left it */
     return false;
 }
 
@@ -80,7 +81,7 @@ static bool waits_for_same_prefill(const scheduler *s, size_t index) {
     const decoder *d = s->running[index]->decoder;
     for (size_t i = 0; s->prefixes.budget && d->count - d->rows_owed > PAGE_TOKENS && i < index; i++) {
         const decoder *older = s->running[i]->decoder;
-        if (decoder_in_prompt(older) && older->count == d->count &&
+        if (!older->transient && decoder_in_prompt(older) && older->count == d->count &&
             memcmp(older->tokens, d->tokens, d->count * sizeof *d->tokens) == 0 &&
             key_agreement(&older->key, &d->key, d->count) == d->count)
             return true;
@@ -98,7 +99,8 @@ static void resume(scheduler *s, request *r) {
     r->diverged_at = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
 
-/* The lengths at which a sequence enters the prefix cache; 0 is none. Other conversations may share the first two. */
+/* The prefix lengths to cache: the system prompt's end, where the prompt diverged from a cached one, and the prompt's
+ * end. 0 is unused. Other conversations may share the first two. */
 enum { SYSTEM_POINT, DIVERGENCE_POINT, PROMPT_POINT, POINTS };
 typedef struct {
     size_t at[POINTS];
@@ -136,7 +138,7 @@ void scheduler_release(scheduler *s, request *r) {
     const decoder *d = r->decoder;
     if (d->end.finish != GESSO_FINISH_ERROR && !d->transient)
         prefix_cache_keep(&s->prefixes, text_of(d, d->cached), d->end.prompt_tokens, &r->pages);
-    evict(s, r);
+    release_pages(s, r);
 }
 
 /* ---- Passes ---- */
@@ -262,7 +264,7 @@ static size_t plan_phase(scheduler *s, phase wanted, size_t rows, batch *work) {
 static void plan_pass(scheduler *s, bool decode_first, batch *work) {
     work->count = s->steps = s->continuing_steps = 0;
     s->passes++;
-    const size_t promised = s->reserved_prefill_rows;
+    const size_t reserved = s->reserved_prefill_rows;
     s->reserved_prefill_rows = 0;
     s->tower_needed = s->clients_compete = false;
     for (size_t i = 0; i < s->count; i++) {
@@ -270,16 +272,14 @@ static void plan_pass(scheduler *s, bool decode_first, batch *work) {
         s->clients_compete |= s->running[i]->client != s->running[0]->client;
     }
     for (size_t i = 0; i < s->count; i++) {
-        request *r = s->running[i];
-        if (!r->runs_alone || r->decoder->finished) continue;
-        r->runs_alone = false;
-        if (plan_request(s, i, s->room.rows, work)) return;
+        const request *r = s->running[i];
+        if (r->runs_alone && !r->decoder->finished && plan_request(s, i, s->room.rows, work)) return;
     }
-    if (decode_first && !promised && plan_phase(s, DECODE, s->room.rows, work)) return;
-    const size_t owed = plan_phase(s, PREFILL, promised, work);
-    const size_t left = s->room.rows - owed - plan_phase(s, DECODE, s->room.rows - owed, work);
+    if (decode_first && !reserved && plan_phase(s, DECODE, s->room.rows, work)) return;
+    const size_t prefilled = plan_phase(s, PREFILL, reserved, work);
+    const size_t left = s->room.rows - prefilled - plan_phase(s, DECODE, s->room.rows - prefilled, work);
     plan_phase(s, PREFILL, left, work);
-    if (owed + left < div_up(s->room.rows, 8))
+    if (prefilled + left < div_up(s->room.rows, 8))
         s->reserved_prefill_rows = size_max(s->reserved_prefill_rows, s->room.rows / 2);
 }
 
@@ -314,7 +314,7 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         if (!holding_grow(&r->memory, decoder_host_bytes(d)))
             decoder_fail(d, &(gesso_error){GESSO_NO_MEMORY, "out of memory"});
         if (d->end.finish != GESSO_FINISH_ERROR) keep_passed_points(s, r, cached_before);
-        if (!d->cached) evict(s, r); /* the decoder has rewritten its tokens */
+        if (!d->cached) release_pages(s, r); /* the decoder has rewritten its tokens */
         kv_cache_trim(s->prefixes.pages, &r->pages, d->cached);
     }
 }

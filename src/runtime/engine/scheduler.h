@@ -48,13 +48,13 @@ typedef struct request {
     decoder *decoder;
     adapter_stack adapters;
     kv_sequence pages;
-    bool planned;       /* it has spans in the current batch */
-    bool begun;         /* it has been in a pass */
-    bool runs_alone;    /* its last batch ran out of memory, so it gets the next pass to itself */
-    bool restarted;     /* it has freed its own pages once, to defragment them */
-    size_t last_pass;   /* the number of the last pass that it was in, or that came before its admission */
-    size_t last_offer;  /* the number of the last round in which it was offered room */
-    size_t diverged_at; /* where its prompt left the prefix cache's entries, if it could not resume there; else 0 */
+    bool planned;        /* it has spans in the current batch */
+    bool begun;          /* it has been in a pass */
+    bool runs_alone;     /* its last batch ran out of memory, so it gets the next pass to itself */
+    size_t restarted_at; /* its token count when it last freed its own pages to end fragmentation */
+    size_t last_pass;    /* the number of the last pass that it was in, or that came before its admission */
+    size_t last_offer;   /* the number of the last round in which it was offered room */
+    size_t diverged_at;  /* where its prompt left the prefix cache's entries, if it could not resume there; else 0 */
 } request;
 
 typedef struct {

@@ -4,18 +4,6 @@
 #include "workbench/train/moe.h"
 #include "workbench/train/nodes.h"
 
-gesso_status stages_check(const model *m, gesso_error *err) {
-    if (!m->head)
-        return error_set(err, GESSO_UNSUPPORTED, "this %s model only embeds, so it cannot be trained", m->family);
-    for (size_t i = 0; i < m->text.step_count; i++) {
-        const program_step *s = m->text.steps[i];
-        if (s->kind == STEP_GDN || s->kind == STEP_SIGMOID_GATE || (s->kind == STEP_ATTENTION && s->attention.gated))
-            return error_set(err, GESSO_UNSUPPORTED,
-                             "the %s family cannot be trained: it has recurrent layers or gated attention", m->family);
-    }
-    return GESSO_OK;
-}
-
 typedef struct {
     graph *g;
     const program *p;
@@ -30,6 +18,45 @@ typedef struct {
 static size_t stage_of(const program *p, const program_step *s) {
     if (s->layer != NO_LAYER || s == program_output(p)) return s->layer;
     return s->rows == ROWS_CANVAS ? STAGE_CONDITIONING : STAGE_EMBEDDING;
+}
+
+/* The program's first step starts the residual stream. A later embedding is only an input of STEP_LAYER_INPUTS. */
+static bool is_stream(const program_step *s) {
+    return s->type == VALUE_RESIDUAL && (s->kind != STEP_EMBED || !s->number);
+}
+
+static bool has_backward_pass(const program_step *s) {
+    const unsigned kinds = 1U << STEP_EMBED | 1U << STEP_SOFT_EMBEDDING | 1U << STEP_MATMUL | 1U << STEP_RMS_NORM |
+                           1U << STEP_ADD | 1U << STEP_SCALE | 1U << STEP_GLU | 1U << STEP_LAYER_INPUTS |
+                           1U << STEP_MOE;
+    return s->kind == STEP_ATTENTION ? !s->attention.gated : kinds >> s->kind & 1;
+}
+
+/* Why the program cannot be cut into stages and differentiated, or NULL. */
+static const char *obstacle(const program *p) {
+    step_value stream = NULL, entering = NULL;
+    size_t attention_steps = 0;
+    for (size_t i = 0; i < p->step_count; i++) {
+        const program_step *s = p->steps[i];
+        if (!has_backward_pass(s))
+            return "it has recurrent layers, gated attention or another step with no backward pass";
+        if (i && stage_of(p, s) != stage_of(p, p->steps[i - 1])) entering = stream;
+        for (const step_value *in = s->in; in < s->in + STEP_INPUTS && *in; in++)
+            if (stage_of(p, *in) != stage_of(p, s) && *in != entering && (*in)->kind != STEP_LAYER_INPUTS)
+                return "a layer reads more of the earlier ones than the residual stream";
+        if (s->kind == STEP_ATTENTION && s->layer != attention_steps++) break;
+        if (is_stream(s)) stream = s;
+    }
+    return attention_steps == p->layer_count && stream == program_output(p)->in[0]
+               ? NULL
+               : "it is not a stack of layers with one attention step each";
+}
+
+gesso_status stages_check(const model *m, gesso_error *err) {
+    if (!m->head)
+        return error_set(err, GESSO_UNSUPPORTED, "this %s model only embeds, so it cannot be trained", m->family);
+    const char *why = obstacle(&m->text);
+    return why ? error_set(err, GESSO_UNSUPPORTED, "the %s family cannot be trained: %s", m->family, why) : GESSO_OK;
 }
 
 static node *node_of(const translation *t, step_value v) {
@@ -50,7 +77,7 @@ static node *gated(const translation *t, node *y, const matrix *w) {
 
 static node *lora_factor(const translation *t, size_t offset, size_t rank, size_t width) {
     const lora *l = t->with->pairs;
-    float *values = l->device ? l->device + offset : NULL; /* a graph that only measures comes before the memory */
+    float *values = l->device ? l->device + offset : NULL; /* NULL while the graphs are only sized */
     return graph_input(t->g, dense_view(values, rank, width),
                        dense_view(values ? values + l->floats : NULL, rank, width));
 }
@@ -130,7 +157,7 @@ static node *translate(const translation *t, const program_step *s) {
         return x;
     case STEP_ATTENTION: return attention(t, x, &s->attention);
     case STEP_MOE: return experts(t, x, y, &s->moe);
-    default: return NULL; /* a vision tower's, or one that stages_check refuses */
+    default: return NULL; /* stages_check refuses the others */
     }
 }
 
@@ -142,8 +169,7 @@ void stage_graph(graph *g, const program *p, size_t stage, const adaptation *wit
         const program_step *s = p->steps[i];
         if (stage_of(p, s) != stage) continue;
         nodes[i] = translate(&t, s);
-        /* The program's first step starts the stream. A later embedding is only an input of STEP_LAYER_INPUTS. */
-        if (s->type == VALUE_RESIDUAL && (s->kind != STEP_EMBED || !i)) stream = nodes[i];
+        if (is_stream(s)) stream = nodes[i];
     }
     graph_output(g, stream, edges->out.value, edges->out.gradient);
 }

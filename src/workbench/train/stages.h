@@ -9,7 +9,7 @@
 #define STAGE_EMBEDDING (NO_LAYER - 1)
 #define STAGE_CONDITIONING (NO_LAYER - 2)
 
-/* Refuses a model whose program has a step with no backward pass. */
+/* Refuses a model whose program these graphs would not compute exactly. */
 gesso_status stages_check(const model *m, gesso_error *err);
 
 /* A value that outlives a graph, and its gradient. */

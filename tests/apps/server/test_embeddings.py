@@ -41,6 +41,14 @@ def test_instruction_dimensions_and_usage(gemma, gesso):
     assert line == pytest.approx(vectors(reply)[0], abs=1e-7)
 
 
+def test_equal_inputs_do_not_wait_for_each_other():
+    """Equal prompts wait to share a prefill, but an embedding leaves nothing in the prefix cache to share."""
+    with Server("tiny-gemma4") as server:
+        tokens = server.post(ROUTE, {"input": ["a b c " * 30] * 16}).json["usage"]["prompt_tokens"]
+        assert tokens > 16 * 64, "they must be longer than a page"
+        assert server.wait_for(requests_running=0, cache_pages=0)["passes_total"] < 16
+
+
 def test_many_inputs_share_passes():
     texts = [f"text {i}" for i in range(300)]
     with Server("tiny-gemma4") as server:

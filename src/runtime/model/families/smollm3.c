@@ -7,7 +7,7 @@ static bool has_rope(config c, size_t layer) {
     const json_t *list = json_member(c.object, "no_rope_layers"); /* despite its name, 1 means that a layer has RoPE */
     if (!list) return (layer + 1) % config_size(c, "no_rope_layer_interval", 4) != 0;
     if (!json_is_integer(json_array_get(list, layer)))
-        fail_once(c.fault, GESSO_INVALID, "%s: \"no_rope_layers\" has no entry for layer %zu", c.file, layer);
+        fail_once(c.fault, GESSO_INVALID, "%s: \"no_rope_layers\" must have a 0 or 1 for layer %zu", c.file, layer);
     return json_integer_value(json_array_get(list, layer));
 }
 
