@@ -33,7 +33,7 @@ def settled_characters():
 def mixed_text(size, seed=0):
     """At least `size` bytes of UTF-8."""
     rng = random.Random(seed)
-    code = "".join(path.read_text(encoding="utf-8") for path in sorted((ROOT / "src" / "base").iterdir()))
+    code = "".join(path.read_text(encoding="utf-8") for path in sorted((ROOT / "src" / "base").glob("*.[ch]")))
 
     def excerpt(text, longest):
         start = rng.randrange(len(text))
