@@ -58,7 +58,7 @@ static const struct {
     [SETTING_FLOAT] = {.bytes = sizeof(float)},
     [SETTING_ENUM] = {.bytes = sizeof(int)},
     [SETTING_WORD] = {.bytes = sizeof(char *)},
-    [SETTING_TEXT] = {.bytes = sizeof(char *), "a string"},
+    [SETTING_TEXT] = {.bytes = sizeof(char *), "a string with no NUL"},
     [SETTING_NAMES] = {.bytes = sizeof(json_t *), "a list of names"},
     [SETTING_TEXTS] = {sizeof(char *), "some text", read_name},
     [SETTING_IDS] = {sizeof(int32_t), "a list of token ids", read_id},
@@ -286,10 +286,12 @@ static void store_scalar(const setting *row, const json_t *value, void *member) 
 gesso_status setting_store(const setting *row, const json_t *value, void *member, setting_memory *memory,
                            gesso_error *err) {
     if (is_list(row)) return store_list(row, value, member, memory, err);
-    if (!is_valid(row, value))
-        return json_is_number(value)   ? refuse_number(row, json_number_value(value), err)
-               : json_is_string(value) ? refuse_text(row, json_string_value(value), err)
-                                       : refuse(row, err);
+    if (!is_valid(row, value)) {
+        if (json_is_number(value)) return refuse_number(row, json_number_value(value), err);
+        /* Only a choice among words is quoted back. Other text may be a prompt or a secret. */
+        return json_is_string(value) && has_words(row) ? refuse_text(row, json_string_value(value), err)
+                                                       : refuse(row, err);
+    }
     store_scalar(row, value, member);
     return GESSO_OK;
 }
