@@ -116,9 +116,8 @@ static gesso_status read_images(decision *d, const json_t *images, const gesso_m
     if (model) engine_image_format(model->engine, &format, NULL);
     for (size_t i = 0; i < json_array_size(images); i++) {
         const gesso_status status = read_image(d, json_array_get(images, i), format, err);
-        if (status == GESSO_OK) continue;
-        error_prefix(err, "images[%zu]", i);
-        return status;
+        if (status != GESSO_OK) error_prefix(err, "images[%zu]", i);
+        TRY(status);
     }
     if (model) TRY(engine_image_format(model->engine, &format, err));
     if (!d->think && !d->sequential) return GESSO_OK;
@@ -139,9 +138,9 @@ gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model,
         return error_set(err, GESSO_INVALID, "at most %d images per request", DECISION_IMAGES_MAX);
     if (!(d->body = assets_as_images(body))) return error_no_memory(err);
     d->state = json_member(d->body, "state");
-    d->steps = size_max((size_t)json_number_value(json_member(body, "steps")), 1);
-    d->samples = (size_t)json_number_value(json_member(body, "samples"));
-    d->think = (size_t)json_number_value(json_member(body, "think"));
+    d->steps = size_max((size_t)json_figure(body, "steps"), 1);
+    d->samples = (size_t)json_figure(body, "samples");
+    d->think = (size_t)json_figure(body, "think");
     d->sequential = json_is_true(json_member(body, "sequential"));
     TRY(read_questions(d, json_member(d->body, "questions"), err));
     return read_images(d, json_member(d->body, "images"), model, err);

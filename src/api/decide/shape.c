@@ -14,11 +14,7 @@ enum { ECHO_DEPTH = 4, ECHO_ITEMS = 20, ECHO_CHARACTERS = 500, FAULTS_MAX = 1024
 static json_t *echo_of(json_t *value, size_t depth) {
     if (json_is_string(value)) {
         const char *text = json_string_value(value);
-        size_t bytes = 0;
-        int32_t code = 0;
-        for (size_t i = 0; i < ECHO_CHARACTERS && bytes < json_string_length(value); i++)
-            bytes += utf8_decode(text + bytes, json_string_length(value) - bytes, &code);
-        return json_stringn(text, bytes);
+        return json_stringn(text, utf8_offset(text, json_string_length(value), ECHO_CHARACTERS));
     }
     if (!json_is_object(value) && !json_is_array(value)) return json_incref(value);
     if (depth == ECHO_DEPTH) return json_string("...");
@@ -106,10 +102,8 @@ static void allow_integer(body_field p, int least, int most) {
 static const char *const type_names[] = {"noul", "choice", "score"};
 
 int shape_question_type(const json_t *given) {
-    const json_t *type = json_object_get(given, "type");
     for (size_t i = 0; i < COUNT(type_names); i++)
-        if (json_string_length(type) == strlen(type_names[i]) && !strcmp(json_string_value(type), type_names[i]))
-            return (int)i;
+        if (json_is_text(json_member(given, "type"), type_names[i])) return (int)i;
     return -1;
 }
 

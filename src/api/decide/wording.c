@@ -253,9 +253,8 @@ gesso_status wording_prompt(const wording *w, question_range listed, bool partia
 
 gesso_status wording_check_length(const wording *w, size_t tokens, gesso_error *err) {
     const size_t limit = size_min(DECISION_TOKENS_MAX, engine_info(w->model->engine)->context);
-    return tokens <= limit
-               ? GESSO_OK
-               : error_set(err, GESSO_INVALID, "the request is %zu tokens; the limit is %zu", tokens, limit);
+    if (tokens <= limit) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "the request is %zu tokens; the limit is %zu", tokens, limit);
 }
 
 /* ---- Answers ---- */

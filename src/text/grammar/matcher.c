@@ -33,30 +33,24 @@ struct matcher {
     size_t masks_made;
 };
 
-static void free_shared(shared_grammar *shared) {
+static void release_grammar(shared_grammar *shared) {
+    if (atomic_fetch_sub(&shared->matchers, 1) > 1) return;
     automaton_free(&shared->automaton);
     holding_close(&shared->memory);
     grammar_free(shared->g);
     free(shared);
 }
 
-static void release_grammar(shared_grammar *shared) {
-    if (atomic_fetch_sub(&shared->matchers, 1) == 1) free_shared(shared);
-}
-
+/* Takes over one of the grammar's references, even on failure. */
 static gesso_status start(shared_grammar *shared, const token_trie *l, matcher **out, gesso_error *err) {
-    atomic_fetch_add(&shared->matchers, 1);
-    matcher *m = *out = malloc(sizeof *m);
-    if (!m) {
+    uint32_t *masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *masks);
+    if (!(*out = masks ? malloc(sizeof **out) : NULL)) {
+        free(masks);
         release_grammar(shared);
         return error_no_memory(err);
     }
-    *m = (matcher){shared, l, &shared->automaton, .at = {shared->start, shared->start},
-                   .masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *m->masks)};
-    if (m->masks) return GESSO_OK;
-    matcher_free(m);
-    *out = NULL;
-    return error_no_memory(err);
+    **out = (matcher){shared, l, &shared->automaton, .at = {shared->start, shared->start}, .masks = masks};
+    return GESSO_OK;
 }
 
 gesso_status matcher_new(grammar *g, const token_trie *l, matcher **out, gesso_error *err) {
@@ -66,14 +60,15 @@ gesso_status matcher_new(grammar *g, const token_trie *l, matcher **out, gesso_e
         grammar_free(g);
         return error_no_memory(err);
     }
-    *shared = (shared_grammar){g, {.g = g}, .memory = holding_open()};
+    *shared = (shared_grammar){g, {.g = g}, .memory = holding_open(), .matchers = 1};
     shared->start = automaton_start(&shared->automaton);
     if (!shared->automaton.failed) return start(shared, l, out, err);
-    free_shared(shared);
+    release_grammar(shared);
     return error_no_memory(err);
 }
 
 gesso_status matcher_clone(const matcher *original, matcher **out, gesso_error *err) {
+    atomic_fetch_add(&original->shared->matchers, 1);
     return start(original->shared, original->token_trie, out, err);
 }
 

@@ -209,11 +209,8 @@ static void add_broken_members(const ways *w, const json_t *schema) {
 
 static json_t *none_of(const json_t *schemas) {
     json_t *all = json_array();
-    for (size_t i = 0; i < json_array_size(schemas); i++) {
-        if (json_array_append_new(all, json_pack("{sO}", "not", json_array_get(schemas, i))) == 0) continue;
-        json_decref(all);
-        return NULL;
-    }
+    for (size_t i = 0; i < json_array_size(schemas); i++)
+        json_push(&all, json_pack("{sO}", "not", json_array_get(schemas, i)));
     return json_pack("{so}", "allOf", all);
 }
 

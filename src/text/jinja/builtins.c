@@ -12,7 +12,7 @@ const builtin *jinja_find_builtin(const builtin *table, string name) {
 }
 
 const value *jinja_given(const arguments *args, size_t index, string name) {
-    if (index < args->count) return &args->items[index].value;
+    if (index < args->count) return &args->items[index];
     for (size_t i = 0; i < args->keywords.count; i++)
         if (string_equal(args->keywords.entries[i].key.string, name)) return &args->keywords.entries[i].value;
     return NULL;
@@ -21,7 +21,7 @@ const value *jinja_given(const arguments *args, size_t index, string name) {
 static value function_range(jinja_run *r, value self, const arguments *args) {
     enum { LONGEST = 100000 }; /* as in the sandbox */
     (void)self;
-    const int64_t start = args->count > 1 ? jinja_need_integer(r, "range", args->items[0].value) : 0;
+    const int64_t start = args->count > 1 ? jinja_need_integer(r, "range", args->items[0]) : 0;
     const int64_t stop = jinja_need_integer(r, "range", argument(args, args->count > 1, "stop"));
     const int64_t step = integer_argument(r, args, 2, "step", 1);
     if (step == 0) jinja_fail(r, "a range's step must not be 0");
@@ -113,12 +113,12 @@ static value list_index(jinja_run *r, value self, const arguments *args) {
 
 static value loop_cycle(jinja_run *r, value self, const arguments *args) {
     if (!args->count) jinja_fail(r, "cycle needs at least one value");
-    return args->items[self.loop->index % args->count].value;
+    return args->items[self.loop->index % args->count];
 }
 
 static value loop_changed(jinja_run *r, value self, const arguments *args) {
     value seen = list_value(VALUE_TUPLE, (list){0});
-    for (size_t i = 0; i < args->count; i++) jinja_push(r, &seen.list, args->items[i].value);
+    for (size_t i = 0; i < args->count; i++) jinja_push(r, &seen.list, args->items[i]);
     const bool changed = !jinja_equal(r, seen, self.loop->last_seen);
     self.loop->last_seen = seen;
     return boolean_value(changed);

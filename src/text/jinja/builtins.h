@@ -5,7 +5,7 @@
 
 typedef struct {
     const struct builtin *function;
-    const dict_entry *items; /* the positional ones, in `value` */
+    const value *items; /* the positional ones */
     size_t count;
     dict keywords;
 } arguments;

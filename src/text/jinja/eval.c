@@ -34,12 +34,6 @@ static value look_up(jinja_run *r, const scope *s, string name) {
     return function ? (value){.kind = VALUE_BUILTIN, .builtin.function = function} : undefined_named(name);
 }
 
-static size_t count_nodes(const node *n) {
-    size_t count = 0;
-    for (; n; n = n->next) count++;
-    return count;
-}
-
 static void assign(jinja_run *r, scope *s, const node *target, value v) {
     if (target->kind == NODE_NAME) {
         define(r, s, target->name, v);
@@ -49,7 +43,8 @@ static void assign(jinja_run *r, scope *s, const node *target, value v) {
         jinja_dict_set(r, owner.dict, string_value(target->name), v);
     } else {
         const list items = jinja_items(r, v);
-        const size_t wanted = count_nodes(target->items);
+        size_t wanted = 0;
+        for (const node *part = target->items; part; part = part->next) wanted++;
         if (items.count != wanted) jinja_fail(r, "cannot unpack %zu values into %zu names", items.count, wanted);
         const node *part = target->items;
         for (size_t i = 0; i < items.count && part; i++, part = part->next) assign(r, s, part, items.items[i]);
@@ -112,7 +107,7 @@ static value call_macro(jinja_run *r, value macro, const arguments *args) {
         define(r, s, p->name, given ? *given : p->right ? evaluate(r, s, p->right) : undefined_named(p->name));
     }
     list varargs = {0};
-    for (; index < args->count; index++) jinja_push(r, &varargs, args->items[index].value);
+    for (; index < args->count; index++) jinja_push(r, &varargs, args->items[index]);
     const value kwargs = jinja_new_dict(r, VALUE_DICT);
     for (size_t i = 0; i < args->keywords.count; i++) {
         const dict_entry *keyword = &args->keywords.entries[i];
@@ -134,13 +129,16 @@ static value call(jinja_run *r, value callee, const arguments *args) {
     if (callee.kind != VALUE_LOOP || !callee.loop->statement->recursive || args->count != 1)
         jinja_fail_type(r, "a call", "a function or a macro", callee);
     string out = {0};
-    run_loop(r, callee.loop->outer, callee.loop->statement, args->items[0].value, callee.loop->depth + 1, &out);
+    run_loop(r, callee.loop->outer, callee.loop->statement, args->items[0], callee.loop->depth + 1, &out);
     return string_value(out);
 }
 
-static value apply_spread(jinja_run *r, scope *s, const node *n, value callee) {
-    list positional = {0};
-    arguments args = {0};
+/* Evaluates the node's arguments and calls. A few of them need no allocation, which matters inside long loops. */
+static value apply(jinja_run *r, scope *s, const node *n, value callee) {
+    value few[3];
+    dict_entry few_keywords[3];
+    list positional = {few, 0, COUNT(few)};
+    arguments args = {.keywords = {few_keywords, 0, COUNT(few_keywords)}};
     for (const node *item = n->items; item; item = item->next) {
         const bool spreads = item->kind == NODE_SPREAD || item->kind == NODE_SPREAD_KEYWORDS;
         const value v = evaluate(r, s, item->kind == NODE_KEYWORD ? item->right : spreads ? item->left : item);
@@ -150,33 +148,14 @@ static value apply_spread(jinja_run *r, scope *s, const node *n, value callee) {
             if (v.kind != VALUE_DICT) jinja_fail_type(r, "**", "a dict", v);
             for (const dict_entry *e = v.dict->entries; e < v.dict->entries + v.dict->count; e++)
                 jinja_dict_set(r, &args.keywords, string_value(jinja_need_string(r, "a keyword", e->key)), e->value);
+        } else if (spreads) {
+            jinja_extend(r, &positional, jinja_items(r, v));
         } else {
-            const list items = spreads ? jinja_items(r, v) : (list){.items = (value[]){v}, .count = 1};
-            for (size_t i = 0; i < items.count; i++) jinja_push(r, &positional, items.items[i]);
+            jinja_push(r, &positional, v);
         }
     }
-    dict_entry *entries = jinja_allocate(r, positional.count, sizeof *entries);
-    for (; args.count < positional.count; args.count++) entries[args.count].value = positional.items[args.count];
-    args.items = entries;
-    r->line = n->line;
-    return call(r, callee, &args);
-}
-
-/* Evaluates the node's arguments and calls. A few of them need no allocation, which matters inside long loops. */
-static value apply(jinja_run *r, scope *s, const node *n, value callee) {
-    for (const node *item = n->items; item; item = item->next)
-        if (item->kind == NODE_SPREAD || item->kind == NODE_SPREAD_KEYWORDS) return apply_spread(r, s, n, callee);
-    dict_entry few[3];
-    const size_t count = count_nodes(n->items);
-    dict_entry *entries = count <= COUNT(few) ? few : jinja_allocate(r, count, sizeof *entries);
-    arguments args = {.items = entries};
-    for (const node *item = n->items; item; item = item->next) {
-        const bool keyword = item->kind == NODE_KEYWORD;
-        const value v = evaluate(r, s, keyword ? item->right : item);
-        entries[args.count + args.keywords.count] = (dict_entry){string_value(item->name), v};
-        ++*(keyword ? &args.keywords.count : &args.count);
-    }
-    args.keywords.entries = entries + args.count;
+    args.items = positional.items;
+    args.count = positional.count;
     r->line = n->line;
     return call(r, callee, &args);
 }

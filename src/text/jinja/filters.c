@@ -36,18 +36,14 @@ static value filter_center(jinja_run *r, value self, const arguments *args) {
 }
 
 static value filter_replace(jinja_run *r, value self, const arguments *args) {
-    const dict_entry texts[] = {
-        {.value = string_value(jinja_str(r, argument(args, 0, "old")))},
-        {.value = string_value(jinja_str(r, argument(args, 1, "new")))},
-        {.value = argument(args, 2, "count")},
-    };
+    const value texts[] = {string_value(jinja_str(r, argument(args, 0, "old"))),
+                           string_value(jinja_str(r, argument(args, 1, "new"))), argument(args, 2, "count")};
     return call_method(r, "replace", self, &(arguments){.items = texts, .count = 3});
 }
 
 static value filter_format(jinja_run *r, value self, const arguments *args) {
     dict keywords = args->keywords;
-    list values = {0};
-    for (size_t i = 0; i < args->count; i++) jinja_push(r, &values, args->items[i].value);
+    const list values = {(value *)args->items, .count = args->count};
     const value given =
         keywords.count ? (value){.kind = VALUE_DICT, .dict = &keywords} : list_value(VALUE_TUPLE, values);
     return string_value(jinja_percent_format(r, jinja_str(r, self), given));

@@ -68,10 +68,6 @@ static value float_arithmetic(jinja_run *r, jinja_operator operation, double a, 
     return float_value(operation == OPERATOR_MODULO ? remainder : round((a - remainder) / b));
 }
 
-static void extend(jinja_run *r, list *items, list more) {
-    for (size_t i = 0; i < more.count; i++) jinja_push(r, items, more.items[i]);
-}
-
 static value repeat(jinja_run *r, value sequence, int64_t times) {
     string text = {0};
     list items = {0};
@@ -79,7 +75,7 @@ static value repeat(jinja_run *r, value sequence, int64_t times) {
         jinja_append_repeated(r, &text, sequence.string, times);
         return sequence.safe ? safe_value(text) : string_value(text);
     }
-    for (; sequence.list.count && times > 0; times--) extend(r, &items, sequence.list);
+    for (; sequence.list.count && times > 0; times--) jinja_extend(r, &items, sequence.list);
     return list_value(sequence.kind, items);
 }
 
@@ -95,7 +91,7 @@ static value arithmetic(jinja_run *r, jinja_operator operation, value a, value b
     }
     if (operation == OPERATOR_ADD && holds_list(a) && a.kind == b.kind) {
         list items = jinja_items(r, a);
-        extend(r, &items, b.list);
+        jinja_extend(r, &items, b.list);
         return list_value(a.kind, items);
     }
     if (operation == OPERATOR_MULTIPLY && is_integral(a) != is_integral(b)) {

@@ -3,12 +3,6 @@
 #include "text/jinja/builtins.h"
 #include "text/jinja/parser.h"
 
-static node *literal_node(parser *p, value literal) {
-    node *n = new_node(p, NODE_LITERAL, NULL);
-    n->literal = literal;
-    return n;
-}
-
 /* Up to and including `closing`. A dict's items alternate with colons. */
 static node *parse_items(parser *p, node_kind kind, const char *closing) {
     node *n = new_node(p, kind, NULL), **tail = &n->items;

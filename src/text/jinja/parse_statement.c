@@ -193,8 +193,7 @@ static node *parse_statements(parser *p) {
     jinja_enter(p->r);
     while (!ends_body(p->next)) {
         if (p->next->kind == TOKEN_TEXT) {
-            append_node(&tail, print_node(p, new_node(p, NODE_LITERAL, NULL)))->right->literal =
-                string_value(p->next->text);
+            append_node(&tail, print_node(p, literal_node(p, string_value(p->next->text))));
             p->next++;
         } else {
             append_node(&tail, parse_tag(p));

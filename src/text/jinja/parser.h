@@ -41,6 +41,12 @@ static inline node *new_node(parser *p, node_kind kind, node *left) {
     return n;
 }
 
+static inline node *literal_node(parser *p, value literal) {
+    node *n = new_node(p, NODE_LITERAL, NULL);
+    n->literal = literal;
+    return n;
+}
+
 /* Adds to a list whose end is at *tail. */
 static inline node *append_node(node ***tail, node *n) {
     **tail = n;

@@ -47,8 +47,7 @@ static value is_in_case(jinja_run *r, value self, const arguments *args) {
 }
 
 static value is_escaped(jinja_run *r, value self, const arguments *args) {
-    (void)r;
-    (void)args;
+    (void)r, (void)args;
     return boolean_value(self.safe);
 }
 

@@ -130,7 +130,7 @@ static value filter_batch(jinja_run *r, value self, const arguments *args) {
 
 /* Calls the filter or test that argument `index` names, with the arguments after it. */
 static value call_named(jinja_run *r, const builtin *(*find)(string), value item, arguments args, size_t index) {
-    const string name = jinja_need_string(r, args.function->name, args.items[index].value);
+    const string name = jinja_need_string(r, args.function->name, args.items[index]);
     const builtin *function = find(name);
     if (!function) jinja_fail(r, "%s cannot apply the unknown '%.*s'", args.function->name, STRING_SHOWN(name));
     args.items += index + 1;
@@ -166,7 +166,7 @@ static value filter_select(jinja_run *r, value self, const arguments *args) {
     if (args->count < test) jinja_fail(r, "%s needs an attribute", args->function->name);
     list kept = {0};
     for (size_t i = 0; i < items.count; i++) {
-        value v = test ? follow(r, items.items[i], args->items[0].value) : items.items[i];
+        value v = test ? follow(r, items.items[i], args->items[0]) : items.items[i];
         if (args->count > test) v = call_named(r, jinja_find_test, v, *args, test);
         if (jinja_truth(v) != rejects) jinja_push(r, &kept, items.items[i]);
     }

@@ -26,7 +26,7 @@ static bool has_affix(jinja_run *r, string s, string affix, int side) {
 /* The part between the optional `start` and `end` that follow the first argument. */
 static string searched_part(jinja_run *r, value self, const arguments *args) {
     if (args->count < 2) return self.string;
-    return jinja_slice(r, self, args->items[1].value, argument_or(args, 2, "end", none_value()), none_value()).string;
+    return jinja_slice(r, self, args->items[1], argument_or(args, 2, "end", none_value()), none_value()).string;
 }
 
 static value method_has_affix(jinja_run *r, value self, const arguments *args) {

@@ -7,6 +7,10 @@ void jinja_push(jinja_run *r, list *items, value item) {
     items->items[items->count++] = item;
 }
 
+void jinja_extend(jinja_run *r, list *items, list more) {
+    for (size_t i = 0; i < more.count; i++) jinja_push(r, items, more.items[i]);
+}
+
 value jinja_pair(jinja_run *r, value first, value second) {
     const list pair = {.items = jinja_allocate(r, 2, sizeof first), .count = 2};
     pair.items[0] = first;
@@ -59,11 +63,10 @@ value jinja_from_json(jinja_run *r, const json_t *json) {
     value result = json_is_array(json) ? list_value(VALUE_LIST, (list){0}) : jinja_new_dict(r, VALUE_DICT);
     for (size_t i = 0; i < json_array_size(json); i++)
         jinja_push(r, &result.list, jinja_from_json(r, json_array_get(json, i)));
-    json_t *object = (json_t *)json; /* jansson's iterators take no const, but change nothing */
-    for (void *it = json_object_iter(object); it; it = json_object_iter_next(object, it)) {
-        const string key = string_at(json_object_iter_key(it), strlen(json_object_iter_key(it)));
-        add_entry(r, result.dict, string_value(key), jinja_from_json(r, json_object_iter_value(it)));
-    }
+    const char *key;
+    const json_t *member;
+    json_object_foreach ((json_t *)json, key, member)
+        add_entry(r, result.dict, text_value(key), jinja_from_json(r, member));
     jinja_leave(r);
     return result;
 }

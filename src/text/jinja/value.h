@@ -84,6 +84,7 @@ static inline bool holds_list(value v) { return v.kind >= VALUE_LIST && v.kind <
 static inline double number_of(value v) { return v.kind == VALUE_FLOAT ? v.real : (double)v.integer; }
 
 void jinja_push(jinja_run *r, list *items, value item);
+void jinja_extend(jinja_run *r, list *items, list more);
 value jinja_pair(jinja_run *r, value first, value second);
 value jinja_new_dict(jinja_run *r, value_kind kind);
 /* NULL if the key is absent. */

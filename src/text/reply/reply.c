@@ -422,8 +422,7 @@ static bool advance(reply_parser *p) {
         [IN_TEXT] = step_prose, [IN_CHANNEL_NAME] = step_channel_name,         [IN_THOUGHT] = step_prose,
         [IN_CALL] = step_call,  [IN_UNOPENED_THOUGHT] = step_unopened_thought, [IN_THOUGHT_CALL] = step_thought_call,
     };
-    while (steps[p->state](p)) {
-    }
+    while (steps[p->state](p)) continue;
     if (p->at) {
         memmove(p->input.data, p->input.data + p->at, p->input.length - p->at);
         buffer_truncate(&p->input, p->input.length - p->at);

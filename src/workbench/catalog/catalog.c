@@ -167,7 +167,7 @@ static gesso_status fit_from_headers(const catalog_setting *setting, const char 
     const char *temporary = getenv("TMPDIR");
     TRY(path_join(folder, temporary && *temporary ? temporary : "/tmp", "gesso-headers-XXXXXX", err));
     if (!mkdtemp(folder)) return error_from_errno(err, "make the folder", folder);
-    gesso_status status = hub_fetch_headers(&hub, repo, NULL, folder, err);
+    gesso_status status = hub_fetch_headers(&hub, repo, folder, err);
     if (status == GESSO_OK && (status = fit_path(setting, folder, out, err)) != GESSO_OK) error_prefix(err, "%s", repo);
     folder_remove(folder, NULL);
     return status;

@@ -4,7 +4,6 @@
 #include <fnmatch.h>
 #include <stdlib.h>
 
-#include "base/folder.h"
 #include "base/size.h"
 #include "base/staging.h"
 #include "runtime/checkpoint/affine.h"
@@ -14,6 +13,7 @@
 #include "workbench/convert/imatrix.h"
 #include "workbench/convert/mixed.h"
 #include "workbench/convert/quantize.h"
+#include "workbench/entries.h"
 
 enum { ROUND_WEIGHTS = 1 << 21 };
 
@@ -22,6 +22,7 @@ typedef struct {
     plan p;
     json_t *report;
     thread_pool *team;
+    const char *staging; /* the folder that is being filled */
     convert_progress progress;
     buffer round, factors; /* `factors` holds a module's scales and then its biases, until its codes are written */
 } conversion;
@@ -84,22 +85,16 @@ static bool is_carried_over(const convert_options *o, const char *name) {
     return fnmatch("hf_quant_config.json", name, 0) != 0 || !(o->bits || o->dequantize);
 }
 
-static gesso_status copy_files(const convert_options *o, const char *folder, gesso_error *err) {
-    name_list files = {0};
-    gesso_status status = folder_list(o->source, &files, err);
-    for (size_t i = 0; status == GESSO_OK && i < files.count; i++) {
-        char path[PATH_MAX];
-        status = path_join(path, o->source, files.names[i], err);
-        if (status == GESSO_OK && is_carried_over(o, files.names[i]) && path_exists(path) && !path_is_folder(path))
-            status = staging_copy_file(o->source, files.names[i], folder, err);
-    }
-    name_list_free(&files);
-    return status;
+static gesso_status copy_file(void *context, const char *path, const char *name, gesso_error *err) {
+    const conversion *c = context;
+    if (!is_carried_over(&c->options, name) || !path_exists(path) || path_is_folder(path)) return GESSO_OK;
+    return staging_copy_file(c->options.source, name, c->staging, err);
 }
 
 static gesso_status fill_folder(void *context, const char *folder, gesso_error *err) {
     conversion *c = context;
-    TRY(copy_files(c->p.options, folder, err));
+    c->staging = folder;
+    TRY(entries_visit(c->options.source, copy_file, c, err));
     if (c->report) TRY(checkpoint_write_json(folder, "quantization_report.json", c->report, err));
     c->progress = (convert_progress){"writing", NULL, 0, tensor_set_bytes(&c->p.tensors)};
     TRY(checkpoint_write_tensors(folder, &c->p.tensors, write_tensor, c, err));
@@ -139,8 +134,7 @@ static gesso_status choose_formats(conversion *c, convert_result *out, gesso_err
     plan *p = &c->p;
     const convert_options *o = &c->options;
     TRY(plan_modules(p, err));
-    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
-    if (plan_quantizes(p) && !out->quantized_modules)
+    if (plan_quantizes(p) && !plan_bits_per_weight(p))
         return error_set(err, GESSO_INVALID, "no matrix's width is a multiple of the group size; try a smaller one");
     if (o->target_bpw) TRY(mixed_check(p, err));
     if (o->calibration) TRY(corpus_open(o->calibration, &o->reading, &p->calibration, err));
@@ -162,6 +156,7 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     *out = (convert_result){.source_bytes = tensor_set_bytes(&p->m->source.tensors)};
     TRY(choose_formats(c, out, err));
     TRY(plan_files(p, err));
+    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
     out->tensors = p->tensors.count;
     out->bytes = tensor_set_bytes(&p->tensors);
     out->bits_per_weight = plan_bits_per_weight(p);

@@ -96,7 +96,5 @@ gesso_status fusion_widen(plan *p, convert_result *out, gesso_error *err) {
         if (holds(o)) break;
     }
     out->change_kept = o.change ? o.kept / o.change : 1;
-    out->quantized_modules = 0;
-    for (size_t i = 0; i < p->module_count; i++) out->quantized_modules += p->modules[i].bits > 0;
     return GESSO_OK;
 }

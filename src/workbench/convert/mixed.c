@@ -123,7 +123,7 @@ gesso_status mixed_choose(plan *p, thread_pool *team, json_t **report, gesso_err
     if (status == GESSO_OK) status = measure(&c, with, err);
     probe_close(with);
     if (status == GESSO_OK) spend(&c);
-    if (status == GESSO_OK && !(*report = report_json(&c))) status = error_no_memory(err);
+    if (status == GESSO_OK) status = json_give(report_json(&c), report, err);
     free(c.all);
     return status;
 }

@@ -184,14 +184,6 @@ static gesso_status add_other_tensor(plan *p, const named_tensor *t, gesso_error
                      t->name);
 }
 
-static gesso_status add_tensors(plan *p, gesso_error *err) {
-    for (size_t i = 0; i < p->module_count; i++) TRY(add_module_tensors(p, &p->modules[i], err));
-    const tensor_set *stored = &p->m->source.tensors;
-    for (const named_tensor *t = stored->tensors; t < stored->tensors + stored->count; t++)
-        if (!t->module || !json_object_get(p->rewritten, t->module)) TRY(add_other_tensor(p, t, err));
-    return GESSO_OK;
-}
-
 /* ---- The config ---- */
 
 static json_t *format_json(const planned_module *m) {
@@ -202,12 +194,9 @@ static json_t *format_json(const planned_module *m) {
 static json_t *quantization_json(const plan *p) {
     json_t *all = json_pack("{sI sI ss}", "group_size", (json_int_t)group_size(p), "bits", (json_int_t)p->options->bits,
                             "mode", "affine");
-    for (const planned_module *m = p->modules; all && m < p->modules + p->module_count; m++) {
-        if (m->bits == p->options->bits) continue;
-        if (json_object_set_new(all, m->name, format_json(m)) == 0) continue;
-        json_decref(all);
-        return NULL;
-    }
+    for (const planned_module *m = p->modules; all && m < p->modules + p->module_count; m++)
+        if (m->bits != p->options->bits && json_object_set_new(all, m->name, format_json(m)) != 0)
+            json_keep_if_ok(GESSO_NO_MEMORY, &all);
     return all;
 }
 
@@ -244,7 +233,10 @@ static gesso_status plan_config(plan *p, gesso_error *err) {
 }
 
 gesso_status plan_files(plan *p, gesso_error *err) {
-    TRY(add_tensors(p, err));
+    for (size_t i = 0; i < p->module_count; i++) TRY(add_module_tensors(p, &p->modules[i], err));
+    const tensor_set *stored = &p->m->source.tensors;
+    for (const named_tensor *t = stored->tensors; t < stored->tensors + stored->count; t++)
+        if (!t->module || !json_object_get(p->rewritten, t->module)) TRY(add_other_tensor(p, t, err));
     return plan_config(p, err);
 }
 

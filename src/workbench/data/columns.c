@@ -1,5 +1,6 @@
 #include "workbench/data/columns.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <strings.h>
 
@@ -44,22 +45,15 @@ static const char *key_called(const json_t *row, const char *name) {
     return NULL;
 }
 
-static gesso_status refuse_missing(const json_t *row, const char *name, gesso_error *err) {
-    buffer list = {0};
-    columns_append(&list, row);
-    error_record(err, GESSO_INVALID, "the row has no value for \"%.40s\"; its columns are %s", name,
-                 buffer_text(&list));
-    buffer_free(&list);
-    return GESSO_INVALID;
-}
-
 gesso_status column_find(const column_names *given, const json_t *row, column_role role, const char **key,
                          gesso_error *err) {
     *key = NULL;
     if (given->of[role]) {
         *key = key_called(row, given->of[role]);
         const bool optional = role == COLUMN_SYSTEM || role == COLUMN_INPUT; /* a JSON row may leave these out */
-        return *key || optional ? GESSO_OK : refuse_missing(row, given->of[role], err);
+        if (*key || optional) return GESSO_OK;
+        return error_set(err, GESSO_INVALID, "the row has no value for \"%.40s\"; its columns are %s", given->of[role],
+                         columns_of(row).text);
     }
     for (const char *const *name = usual_names[role]; *name; name++) {
         const char *found = column_is_given(given, *name) ? NULL : key_called(row, *name);
@@ -72,16 +66,19 @@ gesso_status column_find(const column_names *given, const json_t *row, column_ro
     return GESSO_OK;
 }
 
-void columns_append(buffer *out, const json_t *object) {
+column_list columns_of(const json_t *object) {
+    _Static_assert(sizeof(column_list) > (size_t)LISTED_MAX * (LISTED_BYTES + 16) + 32, "the longest list fits");
+    column_list list = {"none"};
+    char *end = list.text;
     size_t listed = 0;
     const char *key;
     const json_t *value;
     json_object_foreach ((json_t *)object, key, value) {
         if (listed == LISTED_MAX) break;
         const size_t bytes = utf8_valid_prefix(key, strnlen(key, LISTED_BYTES));
-        buffer_printf(out, "%s\"%.*s%s\"", listed++ ? ", " : "", (int)bytes, key, key[bytes] ? "…" : "");
-        if (json_is_null(value)) buffer_append_string(out, " (null)");
+        end += sprintf(end, "%s\"%.*s%s\"%s", listed++ ? ", " : "", (int)bytes, key, key[bytes] ? "…" : "",
+                       json_is_null(value) ? " (null)" : "");
     }
-    if (listed < json_object_size(object)) buffer_printf(out, " and %zu more", json_object_size(object) - listed);
-    if (!listed) buffer_append_string(out, "none");
+    if (listed < json_object_size(object)) sprintf(end, " and %zu more", json_object_size(object) - listed);
+    return list;
 }

@@ -30,5 +30,10 @@ bool column_is_given(const column_names *given, const char *name);
 /* The row's key for a role, or NULL if it has none. Fails if it lacks one that the user named, or has two that fit. */
 gesso_status column_find(const column_names *given, const json_t *row, column_role role, const char **key,
                          gesso_error *err);
-/* Appends an object's keys, quoted and separated by commas. A long list is cut short. */
-void columns_append(buffer *out, const json_t *object);
+
+typedef struct {
+    char text[400];
+} column_list;
+
+/* An object's keys, quoted and separated by commas. A long list is cut short. */
+column_list columns_of(const json_t *object);

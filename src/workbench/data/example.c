@@ -94,14 +94,10 @@ static gesso_status add_column(const reading *r, json_t *messages, const char *r
 /* ---- Shapes ---- */
 
 static gesso_status refuse_shape(const reading *r) {
-    buffer list = {0};
-    columns_append(&list, r->row);
-    error_record(r->err, GESSO_INVALID,
-                 "no known shape has the columns %s; name them with --text-column, or --prompt-column and "
-                 "--completion-column",
-                 buffer_text(&list));
-    buffer_free(&list);
-    return GESSO_INVALID;
+    return error_set(r->err, GESSO_INVALID,
+                     "no known shape has the columns %s; name them with --text-column, or --prompt-column and "
+                     "--completion-column",
+                     columns_of(r->row).text);
 }
 
 /* Alpaca's "input" column follows the instruction, or is the prompt if there is no other. A column that is called

@@ -187,8 +187,7 @@ gesso_status data_file_row(const data_file *f, size_t index, json_t **out, gesso
     const char *text = f->text.data + row->start;
     if (f->options.format == DATA_JSON) return json_parse_at(text, row->length, f->name, row->line, out, err);
     if (f->options.format == DATA_CSV) return table_row(f, row, out, err);
-    *out = json_stringn(text, row->length);
-    return *out ? GESSO_OK : error_no_memory(err);
+    return json_give(json_stringn(text, row->length), out, err);
 }
 
 gesso_status data_file_blame(const data_file *f, size_t index, gesso_status status, gesso_error *err) {
@@ -212,14 +211,8 @@ void data_file_describe(const data_file *f, buffer *out) {
     }
     json_t *left = json_copy(f->seen);
     json_object_foreach (f->taken, key, value) json_object_del(left, key);
-    if (json_object_size(f->taken)) {
-        buffer_append_string(out, "; took ");
-        columns_append(out, f->taken);
-    }
-    if (json_object_size(left)) {
-        buffer_append_string(out, "; left ");
-        columns_append(out, left);
-    }
+    if (json_object_size(f->taken)) buffer_printf(out, "; took %s", columns_of(f->taken).text);
+    if (json_object_size(left)) buffer_printf(out, "; left %s", columns_of(left).text);
     json_decref(left);
 }
 
@@ -236,9 +229,8 @@ static gesso_status add_object(const data_file *f, size_t index, row_check *chec
 gesso_status data_read_objects(const char *path, row_check *check, void *context, json_t **out, gesso_error *err) {
     *out = NULL;
     data_file *f = NULL;
-    gesso_status status = data_file_open(path, NULL, DATA_JSON, &f, err);
-    if (!f) return status;
-    status = json_give(json_array(), out, err);
+    TRY(data_file_open(path, NULL, DATA_JSON, &f, err));
+    gesso_status status = json_give(json_array(), out, err);
     for (size_t i = 0; status == GESSO_OK && i < f->count; i++) status = add_object(f, i, check, context, *out, err);
     data_file_close(f);
     return json_keep_if_ok(status, out);

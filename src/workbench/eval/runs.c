@@ -4,10 +4,10 @@
 #include <string.h>
 
 #include "base/clock.h"
-#include "base/folder.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "text/slice.h"
+#include "workbench/entries.h"
 #include "workbench/eval/moments.h"
 
 /* ---- Adding ---- */
@@ -16,19 +16,13 @@ static const char *resolve(const char *folder, char out[PATH_MAX]) {
     return folder && realpath(folder, out) ? out : folder;
 }
 
-/* A snapshot's entries are links, which stat follows. NaN if the folder cannot be read. */
-static double weights_gib(const char *folder) {
-    name_list entries = {0};
-    double bytes = folder_list(folder, &entries, NULL) == GESSO_OK ? 0 : NAN;
-    for (size_t i = 0; i < entries.count; i++) {
-        char path[PATH_MAX];
-        struct stat info;
-        if (text_ends_with(entries.names[i], ".safetensors") &&
-            path_join(path, folder, entries.names[i], NULL) == GESSO_OK && stat(path, &info) == 0)
-            bytes += (double)info.st_size;
-    }
-    name_list_free(&entries);
-    return bytes / (1 << 30);
+/* A snapshot's entries are links, which stat follows. */
+static gesso_status add_weights(void *gib, const char *path, const char *name, gesso_error *err) {
+    (void)err;
+    struct stat info;
+    if (text_ends_with(name, ".safetensors") && stat(path, &info) == 0)
+        *(double *)gib += (double)info.st_size / (1 << 30);
+    return GESSO_OK;
 }
 
 static void describe_machine(const run_origin *origin, char *out, size_t room) {
@@ -57,6 +51,8 @@ static gesso_status insert_run(store *s, void *context, gesso_error *err) {
     const json_t *report = run->result->report;
     char folder[PATH_MAX], reference[PATH_MAX], machine[256];
     describe_machine(o, machine, sizeof machine);
+    double disk_gib = 0;
+    if (entries_visit(o->folder, add_weights, &disk_gib, NULL) != GESSO_OK) disk_gib = NAN;
     store_change change;
     TRY(store_execute(
         s,
@@ -68,7 +64,7 @@ static gesso_status insert_run(store *s, void *context, gesso_error *err) {
             figure(report, "pct"), figure(report, "capability"), figure(report, "perplexity"),
             figure(json_member(report, "perplexity") ? report : NULL, "standard_error"), figure(report, "kl_mean"),
             figure(report, "kl_median"), figure(report, "kl_p95"), store_text(resolve(o->reference_folder, reference)),
-            store_json(report), store_real(weights_gib(o->folder)), store_text(o->notes), store_text(machine)),
+            store_json(report), store_real(disk_gib), store_text(o->notes), store_text(machine)),
         &change, err));
     run->id = change.last_id;
 

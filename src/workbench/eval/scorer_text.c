@@ -2,6 +2,7 @@
 
 #include <ctype.h>
 
+#include "text/grammar/regex.h"
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/unicode.h"
 
@@ -57,13 +58,7 @@ matches search(searcher *s, slice text, const char *expression, match_filter *fi
 matches search_literal(searcher *s, slice text, const char *before, slice literal, const char *after) {
     buffer expression = {0};
     buffer_append_string(&expression, before);
-    for (size_t i = 0; i < literal.length; i++) {
-        const unsigned char byte = (unsigned char)literal.text[i];
-        if (byte < 0x80 && !isalnum(byte))
-            buffer_printf(&expression, "\\x{%x}", byte);
-        else
-            buffer_append_byte(&expression, (char)byte);
-    }
+    regex_quote(&expression, literal.text, literal.length);
     buffer_append_string(&expression, after);
     if (expression.failed) error_record(&s->error, GESSO_NO_MEMORY, "out of memory");
     const matches found = search(s, text, buffer_text(&expression), NULL);

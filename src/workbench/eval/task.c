@@ -1,12 +1,13 @@
 #include "workbench/eval/task.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/size.h"
 #include "runtime/sample/shuffle.h"
+#include "workbench/data/messages.h"
 #include "workbench/eval/moments.h"
 #include "workbench/eval/replies.h"
-#include "workbench/eval/scorer_text.h"
 
 const task *const tasks[] = {&task_mmlu, &task_gsm8k, &task_ifeval, &task_bfcl};
 _Static_assert(COUNT(tasks) == TASK_COUNT, "TASK_COUNT counts the tasks");
@@ -77,6 +78,13 @@ gesso_status task_finish_item(task_run *run, size_t item, json_t *exchange, json
     return status;
 }
 
+double percent_true(const json_t *verdicts, const char *name) {
+    size_t count = 0;
+    for (size_t i = 0; i < json_array_size(verdicts); i++)
+        count += json_is_true(json_member(json_array_get(verdicts, i), name));
+    return 100 * (double)count / (double)size_max(json_array_size(verdicts), 1);
+}
+
 /* ---- Tasks that have the model write ---- */
 
 json_t *chat_of_question(buffer *text) {
@@ -90,11 +98,7 @@ json_t *chat_of_question(buffer *text) {
 static gesso_status prompt_without_template(const gesso_model *model, const json_t *chat, prompt *out,
                                             gesso_error *err) {
     const json_t *messages = json_member(chat, "messages");
-    for (size_t i = 0; i < json_array_size(messages); i++) {
-        const slice content = slice_of_json(json_member(json_array_get(messages, i), "content"));
-        buffer_append_string(&out->text, i ? "\n\n" : "");
-        buffer_append(&out->text, content.text, content.length);
-    }
+    messages_append_text(&out->text, messages, json_array_size(messages));
     if (out->text.failed) return error_no_memory(err);
     return prompt_from_text(model, buffer_text(&out->text), out->text.length, out, err);
 }

@@ -96,6 +96,8 @@ gesso_status task_read(task_data *data, const char *name, row_check *check, void
                        gesso_error *err);
 /* Fails unless the row has this member, of this type: a string, an array or an object. */
 gesso_status row_needs(const json_t *row, const char *name, json_type type, gesso_error *err);
+/* The share of an array's objects in which this member is true, from 0 to 100. */
+double percent_true(const json_t *verdicts, const char *name);
 /* A chat of one user turn. Frees the text. */
 json_t *chat_of_question(buffer *text);
 /* Items come in order. `exchange` is an object with the prompt and the reply. Takes the reference to `verdict`. */

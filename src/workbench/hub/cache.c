@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "workbench/entries.h"
 
 static const char model_prefix[] = "models--";
 
@@ -93,27 +94,22 @@ bool hub_cache_find(const char *cache, const char *repo, const char *revision, h
     return found;
 }
 
-/* The id of the repository that a folder of the cache holds, if it holds a model. */
-static bool repo_of_folder(const char *name, char repo[NAME_MAX + 1]) {
-    if (strncmp(name, model_prefix, sizeof model_prefix - 1) != 0) return false;
+/* Lists the id of the repository that a folder of the cache holds, if it holds a model. */
+static gesso_status add_repo(void *repos, const char *path, const char *name, gesso_error *err) {
+    (void)path;
+    if (strncmp(name, model_prefix, sizeof model_prefix - 1) != 0) return GESSO_OK;
+    char repo[NAME_MAX + 1];
     snprintf(repo, NAME_MAX + 1, "%s", name + sizeof model_prefix - 1);
     char *separator = strstr(repo, "--");
     if (separator) {
         *separator = '/';
         memmove(separator + 1, separator + 2, strlen(separator + 2) + 1);
     }
-    return hub_check_repo(repo, NULL) == GESSO_OK;
+    return hub_check_repo(repo, NULL) != GESSO_OK || name_list_add(repos, repo) ? GESSO_OK : error_no_memory(err);
 }
 
 gesso_status hub_cache_repos(const char *cache, name_list *out, gesso_error *err) {
-    name_list folders = {0};
-    gesso_status status = folder_list(cache, &folders, err);
-    for (size_t i = 0; status == GESSO_OK && i < folders.count; i++) {
-        char repo[NAME_MAX + 1];
-        if (repo_of_folder(folders.names[i], repo) && !name_list_add(out, repo)) status = error_no_memory(err);
-    }
-    name_list_free(&folders);
-    return status;
+    return entries_visit(cache, add_repo, out, err);
 }
 
 /* ---- Writing ---- */

@@ -286,8 +286,7 @@ static gesso_status judge_refused_message(const call *c, const origin *from) {
                  ? " (the token may not write there, or the repository is gated, private or absent)"
                  : "");
     json_t *complaint = json_loads(c->reply.complaint, 0, NULL);
-    const char *words = json_text_or_null(complaint, "error");
-    hub_quote_refusal(c->client, what, words ? words : "", c->err);
+    hub_quote_refusal(c->client, what, json_text(complaint, "error"), c->err);
     json_decref(complaint);
     return GESSO_IO;
 }
@@ -396,16 +395,15 @@ gesso_status hub_get_start(hub_client *client, const char *route, size_t bytes, 
     return out->length == bytes ? GESSO_OK : error_set(err, GESSO_IO, "only %zu of %zu bytes came", out->length, bytes);
 }
 
-static gesso_status call_for_json(hub_client *client, const char *address, const hub_message *message, json_t **out,
-                                  gesso_error *err) {
-    if (out) *out = NULL;
+gesso_status hub_send(hub_client *client, const hub_message *message, json_t **answer, gesso_error *err) {
+    if (answer) *answer = NULL;
     buffer text = {0};
     hub_sink sink = text_sink(&text);
-    call c = {.client = client, .sink = &sink, .message = message, .err = err};
-    gesso_status status = perform(&c, address);
-    if (status == GESSO_OK && out && json_parse(text.data, text.length, "", out, NULL) != GESSO_OK)
+    call c = {.client = client, .sink = &sink, .message = message->method ? message : NULL, .err = err};
+    gesso_status status = perform(&c, message->address);
+    if (status == GESSO_OK && answer && json_parse(text.data, text.length, "", answer, NULL) != GESSO_OK)
         status = error_set(err, GESSO_IO, "the Hub's answer is not valid JSON; check HF_ENDPOINT and any proxy");
-    if (message && message->reply) {
+    if (message->reply) {
         message->reply->status = c.reply.status;
         memcpy(message->reply->etag, c.reply.exact_etag, sizeof message->reply->etag);
     }
@@ -414,11 +412,7 @@ static gesso_status call_for_json(hub_client *client, const char *address, const
 }
 
 gesso_status hub_get_json(hub_client *client, const char *route, json_t **out, gesso_error *err) {
-    return call_for_json(client, route, NULL, out, err);
-}
-
-gesso_status hub_send(hub_client *client, const hub_message *message, json_t **answer, gesso_error *err) {
-    return call_for_json(client, message->address, message, answer, err);
+    return hub_send(client, &(hub_message){.address = route}, out, err);
 }
 
 gesso_status hub_post_json(hub_client *client, hub_message message, json_t *body, json_t **answer, gesso_error *err) {

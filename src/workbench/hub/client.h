@@ -44,9 +44,9 @@ typedef struct {
     char etag[160]; /* as it was sent, quotes and all */
 } hub_reply;
 
-/* A request with a body. */
+/* A request whose reply is short. */
 typedef struct {
-    const char *method;  /* "POST" or "PUT" */
+    const char *method;  /* "POST" or "PUT"; NULL for a GET, which has no body */
     const char *address; /* a route, or a whole URL that the Hub gave */
     const char *type;    /* of the body, or NULL; one that ends in "+json" is also asked for in return */
     const void *body;

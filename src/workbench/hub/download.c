@@ -3,10 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <nettle/base16.h>
-#include <nettle/nettle-meta.h>
 #include <nettle/sha1.h>
-#include <nettle/sha2.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -14,13 +11,13 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "workbench/digest.h"
 #include "workbench/hub/listing.h"
 
 enum { LOCK_POLL_MS = 50 };
 
 typedef struct {
     const hub_settings *settings;
-    const char *cache;
     int pin; /* on the repository: until they are linked, new blobs would look dead to gc */
     const hub_request *request;
     hub_client *client;
@@ -62,14 +59,6 @@ static void add_to_digest(partial_blob *blob, const char *bytes, size_t length) 
     blob->hash->update(&blob->digest, length, (const uint8_t *)bytes);
     blob->bytes += length;
     report(blob->owner, blob->bytes, false);
-}
-
-static bool digest_is_right(partial_blob *blob) {
-    uint8_t digest[SHA256_DIGEST_SIZE];
-    char hex[SHA256_DIGITS + 1] = {0};
-    blob->hash->digest(&blob->digest, blob->hash->digest_size, digest);
-    base16_encode_update(hex, blob->hash->digest_size, digest);
-    return !strcmp(hex, blob->file->id);
 }
 
 static gesso_status empty_blob(void *context, gesso_error *err) {
@@ -114,7 +103,9 @@ static gesso_status complete_blob(partial_blob *blob, const char *final_path, ge
     if (blob->bytes < file->bytes)
         return error_set(err, GESSO_IO, "only %" PRIu64 " of %" PRIu64 " bytes came; run this again to resume",
                          blob->bytes, file->bytes);
-    if (!digest_is_right(blob)) {
+    char id[sizeof file->id];
+    digest_finish(blob->hash, &blob->digest, strlen(file->id), id);
+    if (strcmp(id, file->id) != 0) {
         unlink(blob->path);
         return error_set(err, GESSO_IO, "its checksum is wrong, so it was discarded; run this again");
     }
@@ -152,11 +143,11 @@ static gesso_status wait_for_lock(const download *d, int lock, gesso_error *err)
 
 static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *err) {
     char path[PATH_MAX];
-    TRY(hub_cache_path(path, d->cache, d->request->repo, "blobs", file->id, err));
+    TRY(hub_cache_path(path, d->settings->cache, d->request->repo, "blobs", file->id, err));
     if (has_blob(path, file)) return GESSO_OK;
 
     int lock = -1;
-    TRY(hub_cache_open_lock(d->cache, d->request->repo, file->id, &lock, err));
+    TRY(hub_cache_open_lock(d->settings->cache, d->request->repo, file->id, &lock, err));
     gesso_status status = wait_for_lock(d, lock, err);
     if (status == GESSO_OK && !has_blob(path, file)) status = write_blob(d, file, path, err);
     close(lock);
@@ -166,10 +157,12 @@ static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *e
 static uint64_t bytes_to_come(const download *d, const hub_file *file) {
     char name[sizeof file->id + 16], path[PATH_MAX];
     struct stat partial;
-    if (hub_cache_path(path, d->cache, d->request->repo, "blobs", file->id, NULL) != GESSO_OK || has_blob(path, file))
+    if (hub_cache_path(path, d->settings->cache, d->request->repo, "blobs", file->id, NULL) != GESSO_OK ||
+        has_blob(path, file))
         return 0;
     snprintf(name, sizeof name, "%s.incomplete", file->id);
-    if (hub_cache_path(path, d->cache, d->request->repo, "blobs", name, NULL) != GESSO_OK || stat(path, &partial) != 0)
+    if (hub_cache_path(path, d->settings->cache, d->request->repo, "blobs", name, NULL) != GESSO_OK ||
+        stat(path, &partial) != 0)
         return file->bytes;
     return (uint64_t)partial.st_size < file->bytes ? file->bytes - (uint64_t)partial.st_size : 0;
 }
@@ -184,13 +177,13 @@ static gesso_status check_room(const download *d, const hub_listing *listing, ge
     if (needed <= room) return GESSO_OK;
     return error_set(err, GESSO_IO,
                      "it needs %.3g GB more, but the disk of %s has %.3g GB free; make room, or set HF_HUB_CACHE",
-                     needed / 1e9, d->cache, room / 1e9);
+                     needed / 1e9, d->settings->cache, room / 1e9);
 }
 
 /* With `make`, the repository's folder is made if it is missing, as it may be again after the wait for `gesso rm`. */
 static gesso_status pin_repo(download *d, bool make, gesso_error *err) {
     char folder[PATH_MAX], blobs[PATH_MAX];
-    TRY(hub_cache_repo_folder(folder, d->cache, d->request->repo, err));
+    TRY(hub_cache_repo_folder(folder, d->settings->cache, d->request->repo, err));
     TRY(path_join(blobs, folder, "blobs", err));
     if (make) TRY(make_parent_folders(blobs, err));
     const int pin = folder_pin(folder);
@@ -229,16 +222,14 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
     for (const hub_file *file = listing->files; file < end; file++) {
         d->progress.file = file->path;
         const gesso_status status = fetch_blob(d, file, err);
-        if (status != GESSO_OK) {
-            error_prefix(err, "%s", file->path);
-            return status;
-        }
+        if (status != GESSO_OK) error_prefix(err, "%s", file->path);
+        TRY(status);
         d->progress.done_bytes += file->bytes;
         d->progress.done_files++;
     }
 
     /* Links come after all the blobs and the ref after all the links, so no reader meets half a model. */
-    TRY(hub_cache_path(out->folder, d->cache, d->request->repo, "snapshots", listing->commit, err));
+    TRY(hub_cache_path(out->folder, d->settings->cache, d->request->repo, "snapshots", listing->commit, err));
     for (const hub_file *file = listing->files; file < end; file++)
         TRY(hub_cache_link(out->folder, file->path, file->id, err));
     memcpy(out->commit, listing->commit, sizeof out->commit);
@@ -246,7 +237,7 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
     out->bytes = d->progress.total_bytes;
     out->files = listing->count;
     if (!strcmp(revision, listing->commit)) return hub_cache_mark_wanted(out->folder, err);
-    return hub_cache_write_ref(d->cache, d->request->repo, revision, listing->commit, err);
+    return hub_cache_write_ref(d->settings->cache, d->request->repo, revision, listing->commit, err);
 }
 
 gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
@@ -262,7 +253,7 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
         return GESSO_OK;
     }
 
-    download d = {.settings = settings, .cache = settings->cache, .pin = -1, .request = request};
+    download d = {.settings = settings, .pin = -1, .request = request};
     TRY(pin_repo(&d, false, err));
     hub_listing listing = {0};
     gesso_status status = hub_client_new(settings, &d.client, err);

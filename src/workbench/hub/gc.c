@@ -8,7 +8,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "base/folder.h"
+#include "workbench/entries.h"
 #include "workbench/hub/cache.h"
 #include "workbench/hub/shared_blobs.h"
 
@@ -23,7 +23,7 @@ typedef struct {
     char folder[PATH_MAX];
     int hold;
     snapshot *snapshots;
-    size_t snapshot_count;
+    size_t snapshot_count, snapshot_capacity;
     json_t *named, *linked; /* sets: the commits in refs, and the blobs of the snapshots that stay */
     name_list dead_blobs;
     size_t pruned, skipped;
@@ -55,15 +55,14 @@ static gesso_status check_lock(void *context, const folder_entry *entry, gesso_e
     return held ? busy(err) : GESSO_OK;
 }
 
-static gesso_status lock_snapshots(repository *r, const char *folder, const name_list *names, gesso_error *err) {
-    if (!(r->snapshots = calloc(names->count + 1, sizeof *r->snapshots))) return error_no_memory(err);
-    for (size_t i = 0; i < names->count; i++) {
-        snapshot *s = &r->snapshots[r->snapshot_count];
-        TRY(path_join(s->path, folder, names->names[i], err));
-        if (!path_is_folder(s->path)) continue;
-        s->fate = folder_try_lock(s->path, &s->hold) ? PRUNED : KEPT;
-        r->snapshot_count++;
-    }
+static gesso_status lock_snapshot(void *context, const char *path, const char *name, gesso_error *err) {
+    (void)name;
+    repository *r = context;
+    if (!path_is_folder(path)) return GESSO_OK;
+    if (!ARRAY_RESERVE(r->snapshots, r->snapshot_capacity, r->snapshot_count + 1)) return error_no_memory(err);
+    snapshot *s = &r->snapshots[r->snapshot_count++];
+    snprintf(s->path, sizeof s->path, "%s", path);
+    s->fate = folder_try_lock(path, &s->hold) ? PRUNED : KEPT;
     return GESSO_OK;
 }
 
@@ -77,11 +76,7 @@ static gesso_status lock_repository(repository *r, const char *cache, const char
     TRY(folder_walk(path, check_lock, NULL, err));
 
     TRY(path_join(path, r->folder, "snapshots", err));
-    name_list names = {0};
-    gesso_status status = folder_list(path, &names, err);
-    if (status == GESSO_OK) status = lock_snapshots(r, path, &names, err);
-    name_list_free(&names);
-    return status;
+    return entries_visit(path, lock_snapshot, r, err);
 }
 
 static void unlock_repository(repository *r) {
@@ -118,6 +113,7 @@ static gesso_status keep_named(repository *r, gesso_error *err) {
     TRY(path_join(snapshots, r->folder, "snapshots", err));
     TRY(path_join(blobs, r->folder, "blobs", err));
     TRY(folder_walk(refs, read_ref, r->named, err));
+    if (!r->snapshots) return error_set(err, GESSO_UNSUPPORTED, "it has no snapshot");
     bool any_named = false, plain = is_real_folder(r->folder) && is_real_folder(snapshots);
     for (snapshot *s = r->snapshots; s < r->snapshots + r->snapshot_count; s++) {
         plain = plain && is_real_folder(s->path);
@@ -232,12 +228,11 @@ gesso_status hub_gc(const char *cache, gc_options options, json_t **out, gesso_e
     sum.blobs += (json_int_t)orphans;
     sum.bytes += (json_int_t)orphan_bytes;
     shared_blobs_close(&store);
-    if (status == GESSO_OK) {
-        *out = options.execute ? json_pack("{sI sI sI}", "snapshots", sum.snapshots, "blobs", sum.blobs,
-                                           "reclaimed_bytes", sum.bytes)
-                               : json_pack("{sO sI}", "superseded", sum.rows, "reclaim_bytes", sum.bytes);
-        if (!*out) status = error_no_memory(err);
-    }
+    if (status == GESSO_OK)
+        status = json_give(options.execute ? json_pack("{sI sI sI}", "snapshots", sum.snapshots, "blobs", sum.blobs,
+                                                       "reclaimed_bytes", sum.bytes)
+                                           : json_pack("{sO sI}", "superseded", sum.rows, "reclaim_bytes", sum.bytes),
+                           out, err);
     json_decref(sum.rows);
     name_list_free(&repos);
     folder_unlock(&turn);

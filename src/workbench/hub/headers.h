@@ -4,6 +4,5 @@
 
 #include "workbench/hub/settings.h"
 
-/* Fills an empty folder. `revision` may be NULL for "main". */
-gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, const char *revision, const char *folder,
-                               gesso_error *err);
+/* Fills an empty folder, from the revision "main". */
+gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, const char *folder, gesso_error *err);

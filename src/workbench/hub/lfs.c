@@ -1,11 +1,10 @@
 #include "workbench/hub/lfs.h"
 
-#include <nettle/base16.h>
-#include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
+#include "workbench/digest.h"
 
 enum { HASHED_AT_ONCE = 16 << 20 };
 
@@ -13,16 +12,13 @@ static const char lfs_json[] = "application/vnd.git-lfs+json";
 
 static void compute_oid(lfs_object *object) {
     struct sha256_ctx context;
-    uint8_t digest[SHA256_DIGEST_SIZE];
     sha256_init(&context);
     for (size_t done = 0, length; done < object->bytes; done += length) {
         length = size_min(HASHED_AT_ONCE, object->bytes - done);
         sha256_update(&context, length, object->data + done);
         mapping_release(object->data + done, length);
     }
-    sha256_digest(&context, sizeof digest, digest);
-    base16_encode_update(object->oid, sizeof digest, digest);
-    object->oid[SHA256_DIGITS] = '\0';
+    digest_finish(&nettle_sha256, &context, SHA256_DIGITS, object->oid);
 }
 
 static json_t *object_json(const lfs_object *object) {
@@ -98,8 +94,7 @@ static gesso_status transfer(hub_client *client, const lfs_object *object, const
 
 static gesso_status follow(hub_client *client, const lfs_object *object, const json_t *answer, gesso_error *err) {
     const json_t *refusal = json_member(answer, "error"), *actions = json_member(answer, "actions");
-    const char *reason = json_text_or_null(refusal, "message");
-    if (refusal) return hub_quote_refusal(client, "the Hub will not store it", reason ? reason : "", err);
+    if (refusal) return hub_quote_refusal(client, "the Hub will not store it", json_text(refusal, "message"), err);
     if (!json_is_object(answer)) return malformed(err);
     if (!actions) return GESSO_OK;
     TRY(transfer(client, object, json_member(actions, "upload"), err));

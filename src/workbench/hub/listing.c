@@ -45,10 +45,8 @@ static gesso_status identify(hub_client *client, const json_t *sibling, hub_file
     /* Mirrors list names alone, and leave the rest to each file's headers. */
     hub_file_headers headers;
     const gesso_status status = hub_head(client, file->route, &headers, err);
-    if (status != GESSO_OK) {
-        error_prefix(err, "%s", file->path);
-        return status;
-    }
+    if (status != GESSO_OK) error_prefix(err, "%s", file->path);
+    TRY(status);
     const size_t digits = strlen(headers.etag) == SHA256_DIGITS ? SHA256_DIGITS : COMMIT_DIGITS;
     return set_identity(file, headers.etag, digits, headers.bytes, err);
 }

@@ -5,7 +5,7 @@
 #include <sys/file.h>
 #include <unistd.h>
 
-#include "base/folder.h"
+#include "workbench/entries.h"
 #include "workbench/hub/names.h"
 
 /* The name of the shared blob that a path links to. */
@@ -17,10 +17,8 @@ static bool read_target(const char *path, char name[SHA256_DIGITS + 1]) {
     return true;
 }
 
-static json_int_t user_count(const json_t *users, const char *name) { return json_number(users, name); }
-
 static gesso_status change_count(json_t *users, const char *name, json_int_t change, gesso_error *err) {
-    json_t *count = json_integer(user_count(users, name) + change);
+    json_t *count = json_integer(json_number(users, name) + change);
     return json_object_set_new(users, name, count) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
@@ -29,21 +27,18 @@ static gesso_status count_link(void *context, const folder_entry *entry, gesso_e
     return read_target(entry->path, name) ? change_count(context, name, 1, err) : GESSO_OK;
 }
 
+static gesso_status count_links(void *users, const char *path, const char *name, gesso_error *err) {
+    char blobs[PATH_MAX];
+    if (!strstr(name, "--")) return GESSO_OK;
+    TRY(path_join(blobs, path, "blobs", err));
+    return folder_walk(blobs, count_link, users, err);
+}
+
 /* Over the repositories of every kind: models, data sets and spaces. NULL if any cannot be read. */
 static json_t *count_users(const char *cache) {
-    name_list repos = {0};
     json_t *users = json_object();
-    gesso_status status = users ? folder_list(cache, &repos, NULL) : GESSO_NO_MEMORY;
-    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
-        char blobs[PATH_MAX];
-        if (!strstr(repos.names[i], "--")) continue;
-        const bool fits = snprintf(blobs, sizeof blobs, "%s/%s/blobs", cache, repos.names[i]) < PATH_MAX;
-        status = fits ? folder_walk(blobs, count_link, users, NULL) : GESSO_INVALID;
-    }
-    name_list_free(&repos);
-    if (status == GESSO_OK) return users;
-    json_decref(users);
-    return NULL;
+    json_keep_if_ok(entries_visit(cache, count_links, users, NULL), &users);
+    return users;
 }
 
 shared_blobs shared_blobs_open(const char *cache, bool execute) {
@@ -70,7 +65,7 @@ static bool delete_if_unused(const char *cache, const char *name) {
     const int lock = open(lock_path, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0666);
     if (lock < 0) return false;
     json_t *users = flock(lock, LOCK_EX | LOCK_NB) == 0 ? count_users(cache) : NULL;
-    const bool deleted = users && !user_count(users, name) && unlink(blob) == 0;
+    const bool deleted = users && !json_number(users, name) && unlink(blob) == 0;
     if (deleted) unlink(refs);
     json_decref(users);
     close(lock);
@@ -94,7 +89,7 @@ gesso_status shared_blobs_drop(shared_blobs *store, const char *path, uint64_t *
     if (store->execute) TRY(folder_remove(path, err));
     if (!shared) return GESSO_OK;
     TRY(change_count(store->users, name, -1, err));
-    if (!user_count(store->users, name)) free_blob(store, name, bytes);
+    if (!json_number(store->users, name)) free_blob(store, name, bytes);
     return GESSO_OK;
 }
 

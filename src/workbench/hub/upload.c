@@ -71,8 +71,7 @@ static gesso_status find_owner(upload *u, gesso_error *err) {
     if (strchr(repo, '/')) return GESSO_OK;
     json_t *account = NULL;
     TRY(hub_get_json(u->client, "/api/whoami-v2", &account, err));
-    const char *owner = json_text_or_null(account, "name");
-    snprintf(u->repo, sizeof u->repo, "%s/%s", owner ? owner : "", repo);
+    snprintf(u->repo, sizeof u->repo, "%s/%s", json_text(account, "name"), repo);
     json_decref(account);
     if (hub_check_repo(u->repo, NULL) == GESSO_OK) return GESSO_OK;
     return error_set(err, GESSO_IO, "the Hub did not say whose the token is; name the repository as OWNER/NAME");
@@ -120,16 +119,14 @@ static gesso_status add_large_file(upload *u, const char *name, mapping file, ge
 static const json_t *verdict_on(const json_t *answer, const char *name) {
     size_t index;
     const json_t *verdict;
-    json_array_foreach (json_member(answer, "files"), index, verdict) {
-        const char *path = json_text_or_null(verdict, "path");
-        if (path && strcmp(path, name) == 0) return verdict;
-    }
+    json_array_foreach (json_member(answer, "files"), index, verdict)
+        if (strcmp(json_text(verdict, "path"), name) == 0) return verdict;
     return NULL;
 }
 
 static gesso_status add_file(upload *u, const char *name, const json_t *verdict, gesso_error *err) {
-    const char *mode = json_text_or_null(verdict, "uploadMode");
-    if (!mode || (strcmp(mode, "lfs") != 0 && strcmp(mode, "regular") != 0))
+    const char *mode = json_text(verdict, "uploadMode");
+    if (strcmp(mode, "lfs") != 0 && strcmp(mode, "regular") != 0)
         return error_set(err, GESSO_IO, "the Hub did not say how to send %s", name);
     if (json_is_true(json_member(verdict, "shouldIgnore"))) return GESSO_OK;
     mapping file;

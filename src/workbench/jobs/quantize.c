@@ -1,6 +1,5 @@
 /* The quantize job: converts a model into a new repository of the cache, local/<name>-<bits>bit. The whole repository
  * is staged, ref and all, under the cache's .locks, where huggingface_hub does not look. */
-#include <nettle/base16.h>
 #include <nettle/sha1.h>
 #include <stdlib.h>
 #include <string.h>
@@ -10,6 +9,7 @@
 #include "workbench/catalog/catalog.h"
 #include "workbench/catalog/find.h"
 #include "workbench/convert/convert.h"
+#include "workbench/digest.h"
 #include "workbench/hub/settings.h"
 #include "workbench/jobs/kind.h"
 
@@ -85,12 +85,9 @@ static gesso_status name_output(const char *source, const convert_options *optio
 
 static void name_commit(const char *repo, char commit[COMMIT_DIGITS + 1]) {
     struct sha1_ctx context;
-    uint8_t digest[SHA1_DIGEST_SIZE];
     sha1_init(&context);
     sha1_update(&context, strlen(repo), (const uint8_t *)repo);
-    sha1_digest(&context, sizeof digest, digest);
-    base16_encode_update(commit, sizeof digest, digest);
-    commit[COMMIT_DIGITS] = '\0';
+    digest_finish(&nettle_sha1, &context, COMMIT_DIGITS, commit);
 }
 
 static json_t *options_json(const json_t *request, const convert_options *o) {

@@ -102,10 +102,10 @@ static gesso_status insert_event(store *s, const char *id, json_t *event, gesso_
 static gesso_status apply_event(store *s, void *context, gesso_error *err) {
     const report *r = context;
     TRY(insert_event(s, r->id, json_incref(r->event), err));
-    const char *type = json_text_or_null(r->event, "type"), *message = json_text_or_null(r->event, "message");
-    if (type && strcmp(type, "started") == 0)
+    const char *type = json_text(r->event, "type"), *message = json_text_or_null(r->event, "message");
+    if (strcmp(type, "started") == 0)
         return store_execute(s, SQL("UPDATE jobs SET status = 'running' WHERE id = ?", store_text(r->id)), NULL, err);
-    if (!type || (strcmp(type, "stage") != 0 && strcmp(type, "metric") != 0)) return GESSO_OK;
+    if (strcmp(type, "stage") != 0 && strcmp(type, "metric") != 0) return GESSO_OK;
     return store_execute(
         s,
         SQL("UPDATE jobs SET progress = max(progress, min(?, 1.0)), message = coalesce(?, message) WHERE id = ?",

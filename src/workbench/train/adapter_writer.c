@@ -53,11 +53,7 @@ gesso_status tensors_replace(const char *folder, const char *name, const named_t
 static json_t *config_of(const adapter_writer *w, adapter_heading h) {
     json_t *keys = json_array(), *unused;
     const char *key;
-    json_object_foreach (w->keys, key, unused)
-        if (json_array_append_new(keys, json_string(key)) != 0) {
-            json_decref(keys);
-            return NULL;
-        }
+    json_object_foreach (w->keys, key, unused) json_push(&keys, json_string(key));
     return json_pack("{ss so* sI s{sI so sf so}}", "fine_tune_type", "lora", "model",
                      *h.base ? text_json(h.base) : NULL, "num_layers", h.layers ? (json_int_t)h.layers : -1,
                      "lora_parameters", "rank", (json_int_t)h.rank, "scale", float_json(h.scale), "dropout", 0.0,

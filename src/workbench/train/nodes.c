@@ -122,16 +122,12 @@ node *node_rope(graph *g, node *x, const attention_shape *shape) {
 
 /* ---- Matmuls ---- */
 
-static void project(graph *g, node *n) {
-    g->ops->project(g->be,
-                    &(project_op){.w = n->w, .x = n->in[0]->value, .y = n->value, .scratch = g->project_scratch});
+static void apply_matrix(graph *g, const matrix *w, tensor_view x, tensor_view y, bool back) {
+    g->ops->project(g->be, &(project_op){.w = w, .x = x, .y = y, .back = back, .scratch = g->project_scratch});
 }
 
-static void project_back(graph *g, node *n) {
-    g->ops->project(
-        g->be, &(project_op){
-                   .w = n->w, .x = n->in[0]->gradient, .y = n->gradient, .back = true, .scratch = g->project_scratch});
-}
+static void project(graph *g, node *n) { apply_matrix(g, n->w, n->in[0]->value, n->value, false); }
+static void project_back(graph *g, node *n) { apply_matrix(g, n->w, n->in[0]->gradient, n->gradient, true); }
 
 node *node_project(graph *g, node *x, const matrix *w) {
     static const node_kind kind = {.forward = project, .backward = project_back, .costly = true};

@@ -1,48 +1,37 @@
 #include "workbench/train/output.h"
 
-#include "base/folder.h"
 #include "base/staging.h"
 #include "base/text.h"
 #include "runtime/model/adapter.h"
+#include "workbench/entries.h"
 #include "workbench/train/resume.h"
 
-static bool holds(const train_request *r, const char *name) {
-    char path[PATH_MAX];
-    return path_join(path, r->folder, name, NULL) == GESSO_OK && path_exists(path);
-}
-
-bool output_resumes(const train_request *r) { return r->resume && holds(r, CHECKPOINT_FILE); }
+bool output_resumes(const train_request *r) { return r->resume && path_exists_in(r->folder, CHECKPOINT_FILE); }
 
 gesso_status output_check(const train_request *r, bool keeps_checkpoints, gesso_error *err) {
-    if (holds(r, PEFT_WEIGHTS_FILE))
+    if (path_exists_in(r->folder, PEFT_WEIGHTS_FILE))
         return error_set(err, GESSO_INVALID, "%s holds a PEFT adapter, whose config would be lost; name another folder",
                          r->folder);
     if (output_resumes(r)) return GESSO_OK;
-    if (keeps_checkpoints && holds(r, "checkpoints"))
+    if (keeps_checkpoints && path_exists_in(r->folder, "checkpoints"))
         return error_set(err, GESSO_INVALID,
                          "%s/checkpoints exists, and would mix two runs; move it, or name another folder", r->folder);
-    if (r->overwrite || !(holds(r, ADAPTER_WEIGHTS_FILE) || holds(r, CHECKPOINT_FILE))) return GESSO_OK;
+    if (r->overwrite ||
+        !(path_exists_in(r->folder, ADAPTER_WEIGHTS_FILE) || path_exists_in(r->folder, CHECKPOINT_FILE)))
+        return GESSO_OK;
     if (r->resume)
         return error_set(err, GESSO_INVALID,
                          "%s holds an adapter but no checkpoint; to go on from it, give it as --warm-start-adapter",
                          r->folder);
     return error_set(err, GESSO_INVALID, "%s holds an adapter already; name another folder, or add %s--overwrite",
-                     r->folder, holds(r, CHECKPOINT_FILE) ? "--resume or " : "");
+                     r->folder, path_exists_in(r->folder, CHECKPOINT_FILE) ? "--resume or " : "");
 }
 
-static gesso_status remove_partial_files(const char *folder, gesso_error *err) {
-    name_list entries = {0};
-    gesso_status status = folder_list(folder, &entries, err);
-    for (size_t i = 0; status == GESSO_OK && i < entries.count; i++) {
-        char path[PATH_MAX];
-        if (!text_starts_with(entries.names[i], CHECKPOINT_FILE STAGING_MARK) &&
-            !text_starts_with(entries.names[i], ADAPTER_WEIGHTS_FILE STAGING_MARK))
-            continue;
-        status = path_join(path, folder, entries.names[i], err);
-        if (status == GESSO_OK) status = folder_remove(path, err);
-    }
-    name_list_free(&entries);
-    return status;
+static gesso_status remove_if_partial(void *context, const char *path, const char *name, gesso_error *err) {
+    (void)context;
+    const bool partial = text_starts_with(name, CHECKPOINT_FILE STAGING_MARK) ||
+                         text_starts_with(name, ADAPTER_WEIGHTS_FILE STAGING_MARK);
+    return partial ? folder_remove(path, err) : GESSO_OK;
 }
 
 gesso_status output_take(const train_request *r, bool keeps_checkpoints, int *hold, gesso_error *err) {
@@ -53,6 +42,6 @@ gesso_status output_take(const train_request *r, bool keeps_checkpoints, int *ho
     if (!r->final_folder && !folder_try_lock(r->folder, hold))
         return error_set(err, GESSO_BUSY, "another run is writing to %s", r->folder);
     TRY(output_check(r, keeps_checkpoints, err)); /* again, as another run may have ended there since */
-    TRY(remove_partial_files(r->folder, err));
+    TRY(entries_visit(r->folder, remove_if_partial, NULL, err));
     return r->resume ? GESSO_OK : folder_remove(path, err);
 }

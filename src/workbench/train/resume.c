@@ -1,23 +1,16 @@
 #include "workbench/train/resume.h"
 
 #include <math.h>
-#include <nettle/base16.h>
-#include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
+#include "workbench/digest.h"
 #include "workbench/train/adapter_writer.h"
 
 enum { FORMAT_VERSION = 1, DIGESTED_COLUMNS = 64 };
 
 /* ---- Digests ---- */
-
-static void finish_digest(struct sha256_ctx *context, char out[17]) {
-    uint8_t digest[SHA256_DIGEST_SIZE];
-    sha256_digest(context, sizeof digest, digest);
-    base16_encode_update(out, 8, digest);
-}
 
 static void digest_examples(struct sha256_ctx *context, const example_list *list) {
     if (!list->count) return;
@@ -37,11 +30,11 @@ run_digests run_digests_of(const model *m, const example_list *train, const exam
         tensor_read(&w->values, 0, size_min(DIGESTED_COLUMNS, weight_row_elements(w)), start);
         sha256_update(&context, sizeof start, start);
     }
-    finish_digest(&context, out.model);
+    digest_finish(&nettle_sha256, &context, sizeof out.model - 1, out.model);
     sha256_init(&context);
     digest_examples(&context, train);
     digest_examples(&context, valid);
-    finish_digest(&context, out.data);
+    digest_finish(&nettle_sha256, &context, sizeof out.data - 1, out.data);
     return out;
 }
 

@@ -29,13 +29,11 @@ static gesso_status render(const reader *r, const example *e, const json_t *mess
                            token_list *out, gesso_error *err) {
     out->count = 0;
     json_t *some = json_array();
-    bool whole = true;
-    for (size_t i = 0; i < count; i++) whole = json_array_append(some, json_array_get(messages, i)) == 0 && whole;
+    for (size_t i = 0; i < count; i++) json_push(&some, json_incref(json_array_get(messages, i)));
     json_t *chat = json_pack("{so sO* sb}", "messages", some, "tools", e->tools, "add_generation_prompt", to_answer);
     conversation c = {0};
     buffer text = {0};
-    gesso_status status =
-        chat && whole ? conversation_prepare(chat, r->traits, HISTORY_STRICT, &c, err) : error_no_memory(err);
+    gesso_status status = chat ? conversation_prepare(chat, r->traits, HISTORY_STRICT, &c, err) : error_no_memory(err);
     json_decref(chat);
     TRY(status);
     status = c.images.parts ? error_set(err, GESSO_UNSUPPORTED, "training takes no images")

@@ -7,12 +7,6 @@
 
 enum { INDENT_MAX = 3, DEPTH_MAX = 6, FENCE_MIN = 3 };
 
-static size_t run_of(slice s, char c) {
-    size_t count = 0;
-    while (count < s.length && s.text[count] == c) count++;
-    return count;
-}
-
 heading_part part_named(slice title) {
     return slice_is(title, "See also")     ? PART_SEE_ALSO
            : slice_is(title, "Notes")      ? PART_NOTES

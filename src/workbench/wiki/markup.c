@@ -18,17 +18,17 @@ static size_t length_through(slice s, size_t from, const char *closer) {
     return end ? (size_t)(end - s.text) + strlen(closer) : 0;
 }
 
-static size_t backticks(slice s) {
+size_t run_of(slice s, char c) {
     size_t count = 0;
-    while (count < s.length && s.text[count] == '`') count++;
+    while (count < s.length && s.text[count] == c) count++;
     return count;
 }
 
 /* Backticks that nothing closes are a piece by themselves. */
 static size_t code_length(slice s) {
-    const size_t opener = backticks(s);
+    const size_t opener = run_of(s, '`');
     for (size_t at = opener; opener && at < s.length;) {
-        const size_t run = backticks(slice_from(s, at));
+        const size_t run = run_of(slice_from(s, at), '`');
         if (run == opener) return at + run;
         at += size_max(run, 1);
     }

@@ -18,3 +18,5 @@ typedef struct {
 
 /* Takes the next piece off the front of *line. False at its end. */
 bool markup_next(slice *line, markup *out);
+/* How many times `c` stands at the start. */
+size_t run_of(slice s, char c);

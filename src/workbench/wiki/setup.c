@@ -6,6 +6,7 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "workbench/entries.h"
 #include "workbench/wiki/names.h"
 #include "workbench/wiki/views.h"
 #include "workbench/wiki/writer.h"
@@ -48,10 +49,9 @@ static gesso_status create(const setup *s, const char *relative, const slice *te
     return json_array_append_new(s->created, text_json(path)) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
-static gesso_status import_file(const setup *s, const char *folder, const char *file, gesso_error *err) {
+static gesso_status import_file(void *context, const char *path, const char *file, gesso_error *err) {
+    const setup *s = context;
     const size_t bare = strlen(file) - size_min(strlen(file), strlen(".md"));
-    char path[PATH_MAX];
-    TRY(path_join(path, folder, file, err));
     if (*file == '.' || strcasecmp(file + bare, ".md") != 0 || path_is_folder(path)) return GESSO_OK;
     buffer relative = {0}, bytes = {0};
     buffer_append_string(&relative, ARTICLES_FOLDER "/");
@@ -68,15 +68,7 @@ static gesso_status import_file(const setup *s, const char *folder, const char *
     return status;
 }
 
-static gesso_status import_folder(const setup *s, const char *folder, gesso_error *err) {
-    name_list files = {0};
-    gesso_status status = folder_list(folder, &files, err);
-    for (size_t i = 0; status == GESSO_OK && i < files.count; i++) status = import_file(s, folder, files.names[i], err);
-    name_list_free(&files);
-    return status;
-}
-
-static gesso_status fill(const setup *s, wiki_writer *writer, const char *import, gesso_error *err) {
+static gesso_status fill(setup *s, wiki_writer *writer, const char *import, gesso_error *err) {
     TRY(writer_recover(writer, err));
     const bool first = git_repository_head_unborn(writer->repo) == 1;
     bool done = false;
@@ -85,7 +77,7 @@ static gesso_status fill(const setup *s, wiki_writer *writer, const char *import
         const slice text = slice_of(layout[i].text ? layout[i].text : "");
         TRY(create(s, layout[i].path, layout[i].text ? &text : NULL, &done, err));
     }
-    if (import) TRY(import_folder(s, import, err));
+    if (import) TRY(entries_visit(import, import_file, s, err));
     if (!first && !json_array_size(s->created)) return GESSO_OK;
     return writer_commit_all(writer, import && !first ? "Import articles" : "Set up the wiki", &done, err);
 }
@@ -98,7 +90,7 @@ gesso_status wiki_set_up(const char *import, json_t **reply, gesso_error *err) {
     TRY(path_join(inside, root, ARTICLES_FOLDER, err));
     TRY(home_make_parents(inside, err));
     const bool had_git = repository_exists(root);
-    const setup s = {root, json_array(), json_array()};
+    setup s = {root, json_array(), json_array()};
     wiki_writer writer;
     gesso_status status = writer_open(root, true, &writer, err);
     if (status == GESSO_OK) status = fill(&s, &writer, import, err);

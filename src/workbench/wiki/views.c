@@ -193,13 +193,10 @@ gesso_status view_links(wiki *w, const view_request *request, json_t **out, gess
         status = mark_links(w, &w->pages[i], linked, err);
         if (linked[p - w->pages]) json_push(&inbound, json_string(w->pages[i].name));
     }
-    if (status == GESSO_OK)
-        status =
-            json_give(json_pack("{ss sO sO}", "name", p->name, "outbound", outbound, "inbound", inbound), out, err);
-    json_decref(outbound);
-    json_decref(inbound);
     free(linked);
-    return status;
+    json_t *view = json_pack("{ss so so}", "name", p->name, "outbound", outbound, "inbound", inbound);
+    TRY(json_keep_if_ok(status, &view));
+    return json_give(view, out, err);
 }
 
 /* ---- History ---- */
@@ -208,15 +205,14 @@ gesso_status view_history(wiki *w, const view_request *request, json_t **out, ge
     page *p = NULL;
     TRY(named_page(w, request, &p, err));
     git_repository *repo = NULL;
-    if (repository_exists(w->root)) TRY(repository_open(w->root, false, &repo, err));
+    const bool is_git = repository_exists(w->root);
+    if (is_git) TRY(repository_open(w->root, false, &repo, err));
     json_t *entries = json_array();
-    gesso_status status = repo ? repository_history(repo, p->path, view_limit(request), entries, err) : GESSO_OK;
-    if (status == GESSO_OK)
-        status = json_give(json_pack("{ss sb sO}", "name", p->name, "isGitRepo", repo != NULL, "entries", entries), out,
-                           err);
-    json_decref(entries);
+    const gesso_status status =
+        is_git ? repository_history(repo, p->path, view_limit(request), entries, err) : GESSO_OK;
     git_repository_free(repo);
-    return status;
+    TRY(json_keep_if_ok(status, &entries));
+    return json_give(json_pack("{ss sb so}", "name", p->name, "isGitRepo", is_git, "entries", entries), out, err);
 }
 
 gesso_status view_diff(wiki *w, const view_request *request, json_t **out, gesso_error *err) {

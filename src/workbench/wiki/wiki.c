@@ -5,6 +5,7 @@
 #include "base/home.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "workbench/entries.h"
 #include "workbench/wiki/names.h"
 
 static const char byte_order_mark[] = "\xEF\xBB\xBF";
@@ -30,14 +31,13 @@ static bool is_page_file(const char *file) {
     return *file != '.' && text_ends_with(file, ".md") && utf8_is_valid(file, strlen(file));
 }
 
-static gesso_status add_page(wiki *w, const char *folder, const char *file, gesso_error *err) {
-    char relative[PATH_MAX], path[PATH_MAX];
+static gesso_status add_page(void *context, const char *path, const char *file, gesso_error *err) {
+    wiki *w = context;
+    const char *relative = path + strlen(w->root) + 1;
     struct stat info;
-    TRY(path_join(relative, folder, file, err));
-    TRY(path_join(path, w->root, relative, err));
     if (!is_page_file(file) || lstat(path, &info) != 0 || !S_ISREG(info.st_mode)) return GESSO_OK;
     if (!ARRAY_RESERVE(w->pages, w->capacity, w->count + 1)) return error_no_memory(err);
-    const bool is_reference = !strcmp(folder, REFERENCE_FOLDER);
+    const bool is_reference = text_starts_with(relative, REFERENCE_FOLDER "/");
     const char *name = is_reference ? relative : file;
     page *p = &w->pages[w->count++];
     *p = (page){.name = strndup(name, strlen(name) - strlen(".md")),
@@ -49,12 +49,8 @@ static gesso_status add_page(wiki *w, const char *folder, const char *file, gess
 
 static gesso_status add_folder(wiki *w, const char *folder, gesso_error *err) {
     char path[PATH_MAX];
-    name_list files = {0};
     TRY(path_join(path, w->root, folder, err));
-    gesso_status status = folder_list(path, &files, err);
-    for (size_t i = 0; status == GESSO_OK && i < files.count; i++) status = add_page(w, folder, files.names[i], err);
-    name_list_free(&files);
-    return status;
+    return entries_visit(path, add_page, w, err);
 }
 
 static int compare_pages(const void *left, const void *right) {
@@ -154,13 +150,6 @@ static bool index_name(json_t *index, slice name, size_t number) {
     return whole;
 }
 
-static gesso_status index_names(wiki *w, gesso_error *err) {
-    if (w->by_name) return GESSO_OK;
-    bool whole = (w->by_name = json_object());
-    for (size_t i = 0; whole && i < w->count; i++) whole = index_name(w->by_name, slice_of(w->pages[i].name), i);
-    return whole ? GESSO_OK : error_no_memory(err);
-}
-
 /* A title counts as an alias, since its stem may have lost some of its characters. */
 static gesso_status index_aliases(wiki *w, gesso_error *err) {
     if (w->by_alias) return GESSO_OK;
@@ -176,7 +165,11 @@ static gesso_status index_aliases(wiki *w, gesso_error *err) {
 }
 
 static gesso_status resolve_loosely(wiki *w, const char *loose, page **out, gesso_error *err) {
-    TRY(index_names(w, err));
+    if (!w->by_name) {
+        w->by_name = json_object();
+        for (size_t i = 0; i < w->count; i++)
+            if (!index_name(w->by_name, slice_of(w->pages[i].name), i)) return error_no_memory(err);
+    }
     const json_t *found = json_object_get(w->by_name, loose);
     if (!found && !strpbrk(loose, "/\\")) {
         TRY(index_aliases(w, err));

@@ -177,9 +177,9 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
                                                                                        : NULL;
     json_decref(call);
     TRY(searcher_status(&s, err));
-    *verdict = json_pack("{sb sO* ss? sO}", "correct", !fault, "id", json_member(row, "id"), "fault", fault, "expected",
-                         expected);
-    return *verdict ? GESSO_OK : error_no_memory(err);
+    return json_give(json_pack("{sb sO* ss? sO}", "correct", !fault, "id", json_member(row, "id"), "fault", fault,
+                               "expected", expected),
+                     verdict, err);
 }
 
 static json_t *summarize(const json_t *verdicts) {

@@ -95,9 +95,9 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
     searcher s = {0};
     const double predicted = final_number(&s, text), expected = expected_of(&s, row);
     TRY(searcher_status(&s, err));
-    *verdict = json_pack("{sb sf so?}", "correct", fabs(predicted - expected) < 1e-3, "expected", expected, "predicted",
-                         json_real(predicted));
-    return *verdict ? GESSO_OK : error_no_memory(err);
+    return json_give(json_pack("{sb sf so?}", "correct", fabs(predicted - expected) < 1e-3, "expected", expected,
+                               "predicted", json_real(predicted)),
+                     verdict, err);
 }
 
 /* The files come from GitHub, because the Hub's copy is Parquet. */

@@ -76,54 +76,33 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
 
 /* ---- Figures ---- */
 
-typedef struct {
-    size_t count, strict, loose;
-} tally;
-
-static double percent(size_t part, size_t whole) { return 100 * (double)part / (double)size_max(whole, 1); }
-
-/* Of the instructions with this id, or of all if it is NULL. */
-static tally tally_instructions(const json_t *verdicts, const json_t *id) {
-    tally sum = {0};
-    for (size_t item = 0; item < json_array_size(verdicts); item++) {
-        const json_t *results = json_member(json_array_get(verdicts, item), "instructions");
-        for (size_t i = 0; i < json_array_size(results); i++) {
-            const json_t *result = json_array_get(results, i);
-            if (id && !json_equal(id, json_member(result, "id"))) continue;
-            sum.count++;
-            sum.strict += json_is_true(json_member(result, "strict"));
-            sum.loose += json_is_true(json_member(result, "loose"));
-        }
-    }
-    return sum;
-}
-
-static json_t *rates_by_instruction(const json_t *verdicts) {
-    json_t *rates = json_object();
-    for (size_t item = 0; item < json_array_size(verdicts); item++) {
-        const json_t *results = json_member(json_array_get(verdicts, item), "instructions");
-        for (size_t i = 0; i < json_array_size(results); i++) {
-            const json_t *id = json_member(json_array_get(results, i), "id");
-            if (json_object_get(rates, json_string_value(id))) continue;
-            const tally t = tally_instructions(verdicts, id);
-            json_t *rate = json_pack("{sI sf sf}", "n", (json_int_t)t.count, "pct", percent(t.strict, t.count),
-                                     "loose_pct", percent(t.loose, t.count));
-            if (json_object_set_new(rates, json_string_value(id), rate) == 0) continue;
-            json_decref(rates);
-            return NULL;
-        }
-    }
-    return rates;
+static json_t *rate_of(const json_t *results, const char *id) {
+    json_t *own = json_array(), *result;
+    size_t i;
+    json_array_foreach (results, i, result)
+        if (json_is_text(json_member(result, "id"), id)) json_push(&own, json_incref(result));
+    json_t *rate = own ? json_pack("{sI sf sf}", "n", (json_int_t)json_array_size(own), "pct",
+                                   percent_true(own, "strict"), "loose_pct", percent_true(own, "loose"))
+                       : NULL;
+    json_decref(own);
+    return rate;
 }
 
 static json_t *summarize(const json_t *verdicts) {
-    size_t loose = 0;
-    for (size_t i = 0; i < json_array_size(verdicts); i++)
-        loose += json_is_true(json_member(json_array_get(verdicts, i), "loose"));
-    const tally all = tally_instructions(verdicts, NULL);
-    return json_pack("{sf sf sf so}", "loose_pct", percent(loose, json_array_size(verdicts)), "instruction_pct",
-                     percent(all.strict, all.count), "instruction_loose_pct", percent(all.loose, all.count),
-                     "by_instruction", rates_by_instruction(verdicts));
+    json_t *results = json_array(), *rates = json_object(), *item;
+    size_t i;
+    int failed = 0;
+    json_array_foreach (verdicts, i, item) failed |= json_array_extend(results, json_member(item, "instructions"));
+    json_array_foreach (results, i, item) {
+        const char *id = json_text(item, "id");
+        if (!json_object_get(rates, id)) failed |= json_object_set_new(rates, id, rate_of(results, id));
+    }
+    json_t *figures = json_pack("{sf sf sf sO}", "loose_pct", percent_true(verdicts, "loose"), "instruction_pct",
+                                percent_true(results, "strict"), "instruction_loose_pct",
+                                percent_true(results, "loose"), "by_instruction", failed ? NULL : rates);
+    json_decref(results);
+    json_decref(rates);
+    return figures;
 }
 
 const task task_ifeval = {

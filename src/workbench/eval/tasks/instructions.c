@@ -18,11 +18,10 @@ typedef struct {
 
 static slice text_at(const trial *t, size_t index) { return slice_of_json(t->given[index]); }
 static size_t number_at(const trial *t, size_t index) { return (size_t)json_number_value(t->given[index]); }
-static bool says(const json_t *value, const char *text) { return slice_equal(slice_of_json(value), slice_of(text)); }
 
 /* For the instructions whose arguments start with a number and a relation. */
 static bool within_bound(const trial *t, size_t count) {
-    return says(t->given[1], "at least") == (count >= number_at(t, 0));
+    return json_is_text(t->given[1], "at least") == (count >= number_at(t, 0));
 }
 
 static size_t count_of(const trial *t, const char *expression) {
@@ -277,7 +276,9 @@ static const char *fault_of(argument_kind kind, const json_t *value) {
         const double number = json_is_number(value) ? json_number_value(value) : -1;
         return number >= 0 && number <= INT32_MAX && number == floor(number) ? NULL : "a whole number";
     }
-    case RELATION: return says(value, "at least") || says(value, "less than") ? NULL : "\"at least\" or \"less than\"";
+    case RELATION:
+        return json_is_text(value, "at least") || json_is_text(value, "less than") ? NULL
+                                                                                   : "\"at least\" or \"less than\"";
     default: return scripts_of(slice_of_json(value)) ? NULL : "the code of one of IFEval's languages, such as \"hi\"";
     }
 }

@@ -101,15 +101,11 @@ static gesso_status judge(const json_t *row, const json_t *reply, json_t **verdi
         correct |= exact || gives(&s, text, answer);
     }
     TRY(searcher_status(&s, err));
-    *verdict = json_pack("{sb sb sO}", "correct", correct, "exact", exact, "expected", answers);
-    return *verdict ? GESSO_OK : error_no_memory(err);
+    return json_give(json_pack("{sb sb sO}", "correct", correct, "exact", exact, "expected", answers), verdict, err);
 }
 
 static json_t *summarize(const json_t *verdicts) {
-    size_t exact = 0;
-    for (size_t i = 0; i < json_array_size(verdicts); i++)
-        exact += json_is_true(json_member(json_array_get(verdicts, i), "exact"));
-    return json_pack("{sf}", "exact_pct", 100 * (double)exact / (double)json_array_size(verdicts));
+    return json_pack("{sf}", "exact_pct", percent_true(verdicts, "exact"));
 }
 
 const task task_questions = {

@@ -24,7 +24,6 @@ json_t *dataset_templates_json(void);
 /* ---- For templates ---- */
 
 /* Trims ASCII white space alone: a no-break space is part of what the user pasted. */
-
 slice slice_trim(slice s);
 
 /* Reads through one input. */

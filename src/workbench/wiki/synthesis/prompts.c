@@ -12,35 +12,27 @@
 enum { LEAD_BYTES_SHOWN = 1500, TITLE_BYTES_SHOWN = 1000, STATEMENT_BYTES_SHOWN = 1500, STATEMENTS_BYTES = 8000 };
 
 /* The file's own title and its blank lines say nothing to a model. */
-static gesso_status read_rules(const char *root, const char *file, buffer *out, gesso_error *err) {
+static gesso_status read_rules(const char *root, const char *file, const char *heading, buffer *out, gesso_error *err) {
     char path[PATH_MAX];
     buffer saved = {0}, text = {0};
     TRY(path_join(path, root, file, err));
     gesso_status status = path_exists(path) ? file_read(path, &saved, err) : GESSO_OK;
     if (status == GESSO_OK) status = saved_to_text(&saved, path, &text, err);
+    size_t lines = 0;
     for (slice rest = slice_of(buffer_text(&text)); rest.length;) {
         const slice line = slice_next(&rest, '\n');
-        if (slice_trimmed(line).length && (out->length || !slice_starts_with(line, "# ")))
-            buffer_printf(out, "%.*s\n", SLICE_PRINTED(line));
+        if (slice_trimmed(line).length && (lines || !slice_starts_with(line, "# ")))
+            buffer_printf(out, "%s%.*s\n", lines++ ? "" : heading, SLICE_PRINTED(line));
     }
+    if (lines) buffer_append_byte(out, '\n');
     buffer_free(&saved);
     buffer_free(&text);
     return status == GESSO_OK && out->failed ? error_no_memory(err) : status;
 }
 
-gesso_status policy_read(const char *root, policy *out, gesso_error *err) {
-    TRY(read_rules(root, GUIDELINES_FILE, &out->guidelines, err));
-    return read_rules(root, IGNORED_TOPICS_FILE, &out->ignored_topics, err);
-}
-
-void policy_free(policy *p) {
-    buffer_free(&p->guidelines);
-    buffer_free(&p->ignored_topics);
-}
-
-static void append_policy(buffer *out, const policy *p) {
-    if (p->guidelines.length) buffer_printf(out, "Guidelines:\n%s\n", p->guidelines.data);
-    if (p->ignored_topics.length) buffer_printf(out, "Leave out:\n%s\n", p->ignored_topics.data);
+gesso_status policy_read(const char *root, buffer *out, gesso_error *err) {
+    TRY(read_rules(root, GUIDELINES_FILE, "Guidelines:\n", out, err));
+    return read_rules(root, IGNORED_TOPICS_FILE, "Leave out:\n", out, err);
 }
 
 static slice at_most(slice text, size_t bytes) {
@@ -69,8 +61,8 @@ static void append_quoted_chat(buffer *out, const json_t *messages) {
     buffer_append_byte(out, '\n');
 }
 
-void prompt_to_extract(buffer *out, const policy *p, const json_t *messages) {
-    append_policy(out, p);
+void prompt_to_extract(buffer *out, const char *policy, const json_t *messages) {
+    buffer_append_string(out, policy);
     append_quoted_chat(out, messages);
     /* This asks for keywords, because a small model that is asked for a list of subjects copies the chat. */
     buffer_append_string(out, "What are the keywords of this chat: its specific people, places, projects and things? "
@@ -92,9 +84,9 @@ static void append_outline(buffer *out, const article *a) {
     if (out->length > start) buffer_append_string(out, "\n\n");
 }
 
-void prompt_to_write(buffer *out, const policy *p, const json_t *messages, const char *title, const article *a) {
+void prompt_to_write(buffer *out, const char *policy, const json_t *messages, const char *title, const article *a) {
     buffer_printf(out, "You are adding to an article about \"%s\" in the user's own wiki.\n\n", title);
-    append_policy(out, p);
+    buffer_append_string(out, policy);
     append_outline(out, a);
     append_quoted_chat(out, messages);
     buffer_printf(out,

@@ -4,14 +4,9 @@
 
 #include "workbench/wiki/article.h"
 
-/* The user's two files in Meta/. Starts as {0}. */
-typedef struct {
-    buffer guidelines, ignored_topics;
-} policy;
+/* Appends the user's two files in Meta/, as a prompt shows them. */
+gesso_status policy_read(const char *root, buffer *out, gesso_error *err);
 
-gesso_status policy_read(const char *root, policy *out, gesso_error *err);
-void policy_free(policy *p);
-
-void prompt_to_extract(buffer *out, const policy *p, const json_t *messages);
-void prompt_to_write(buffer *out, const policy *p, const json_t *messages, const char *title, const article *a);
+void prompt_to_extract(buffer *out, const char *policy, const json_t *messages);
+void prompt_to_write(buffer *out, const char *policy, const json_t *messages, const char *title, const article *a);
 void prompt_for_lead(buffer *out, const char *title, const article *a);

@@ -69,7 +69,7 @@ static gesso_status extract_chunk(synthesis *s, const json_t *chunk, gesso_error
     TRY(state_messages(&s->state, chunk, &messages, err));
     gesso_status status = GESSO_OK;
     if (json_array_size(messages)) {
-        prompt_to_extract(&prompt, &s->policy, messages);
+        prompt_to_extract(&prompt, buffer_text(&s->policy), messages);
         status = synthesis_consult(s, &prompt, EXTRACT_TOKENS, &reply, err);
     }
     const verdict v = status == GESSO_OK ? read_names(&reply, &names) : VERDICT_NONE;
@@ -212,7 +212,7 @@ void synthesis_close(synthesis *s) {
     if (!s) return;
     subjects_free(&s->subjects);
     wiki_close(&s->wiki);
-    policy_free(&s->policy);
+    buffer_free(&s->policy);
     state_close(&s->state);
     writer_close(&s->writer);
     json_decref(s->chats);

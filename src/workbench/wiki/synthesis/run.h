@@ -11,7 +11,7 @@ struct synthesis {
     synthesis_options options;
     wiki_writer writer;
     synthesis_state state;
-    policy policy;
+    buffer policy;
     wiki wiki;
     subject_list subjects;
     json_t *chats, *chunks; /* sets of those that had work waiting */

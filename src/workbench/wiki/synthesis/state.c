@@ -1,10 +1,9 @@
 #include "workbench/wiki/synthesis/state.h"
 
-#include <nettle/base16.h>
-#include <nettle/sha2.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "workbench/digest.h"
 #include "workbench/wiki/names.h"
 
 enum { DAY_MS = 24 * 60 * 60 * 1000 };
@@ -236,13 +235,8 @@ gesso_status state_record_folds(const synthesis_state *state, json_t *outcomes, 
 
 lead_hash lead_hash_of(const article *a) {
     const slice lead = article_text(a, a->lead);
-    lead_hash hash = {""};
-    uint8_t digest[sizeof hash.text / 2];
-    struct sha256_ctx context;
-    sha256_init(&context);
-    sha256_update(&context, lead.length, (const uint8_t *)lead.text);
-    sha256_digest(&context, sizeof digest, digest);
-    base16_encode_update(hash.text, sizeof digest, digest);
+    lead_hash hash;
+    digest_sha256(lead.text, lead.length, sizeof hash.text - 1, hash.text);
     return hash;
 }
 

@@ -30,7 +30,7 @@ static gesso_status fold_messages(synthesis *s, draft *d, const json_t *chunk, c
     static const char *const outcomes[] = {
         [VERDICT_USABLE] = "written", [VERDICT_NONE] = "none", [VERDICT_REJECTED] = "rejected"};
     buffer prompt = {0}, section = {0}, paragraph = {0};
-    prompt_to_write(&prompt, &s->policy, messages, d->title, &d->parsed);
+    prompt_to_write(&prompt, buffer_text(&s->policy), messages, d->title, &d->parsed);
     TRY(synthesis_consult(s, &prompt, STATEMENT_TOKENS, &d->reply, err));
     const verdict v = read_statement(&d->reply, &section, &paragraph);
     if (v == VERDICT_USABLE) {
