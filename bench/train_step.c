@@ -8,8 +8,8 @@
 
 #include "base/clock.h"
 #include "runtime/sample/random.h"
+#include "workbench/train/lora.h"
 #include "workbench/train/objective.h"
-#include "workbench/train/optimizer.h"
 
 enum { REPLY_TOKENS = 256, MOST_TOKENS = 1 << 14 };
 

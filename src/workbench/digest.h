@@ -1,11 +1,17 @@
-/* Digests, as hexadecimal text. */
+/* SHA-1 and SHA-256 digests, as hexadecimal text. */
 #pragma once
 
 #include <nettle/base16.h>
 #include <nettle/nettle-meta.h>
+#include <nettle/sha1.h>
 #include <nettle/sha2.h>
 
-/* Ends a SHA-1 or a SHA-256, and writes its first `digits`, an even number, and a NUL. */
+typedef union {
+    struct sha1_ctx sha1;
+    struct sha256_ctx sha256;
+} digest_context;
+
+/* Ends a digest, and writes its first `digits`, an even number, and a NUL. */
 static inline void digest_finish(const struct nettle_hash *hash, void *context, size_t digits, char *out) {
     uint8_t digest[SHA256_DIGEST_SIZE];
     hash->digest(context, digits / 2, digest);
@@ -13,9 +19,10 @@ static inline void digest_finish(const struct nettle_hash *hash, void *context, 
     out[digits] = '\0';
 }
 
-static inline void digest_sha256(const void *data, size_t bytes, size_t digits, char *out) {
-    struct sha256_ctx context;
-    sha256_init(&context);
-    sha256_update(&context, bytes, data);
-    digest_finish(&nettle_sha256, &context, digits, out);
+static inline void digest_bytes(const struct nettle_hash *hash, const void *data, size_t bytes, size_t digits,
+                                char *out) {
+    digest_context context;
+    hash->init(&context);
+    hash->update(&context, bytes, data);
+    digest_finish(hash, &context, digits, out);
 }

@@ -1,8 +1,7 @@
 /* A text, read as an article and as a model's reply. Parts lie within it, and edits leave it UTF-8. */
 #include "fuzz/fuzz.h"
+#include "workbench/wiki/article.h"
 #include "workbench/wiki/synthesis/edit.h"
-#include "workbench/wiki/synthesis/edit_check.h"
-#include "workbench/wiki/synthesis/footnotes.h"
 #include "workbench/wiki/synthesis/replies.h"
 
 static void require_within(slice part, const buffer *whole) {

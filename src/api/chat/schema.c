@@ -5,7 +5,7 @@
 
 #include "base/python_json.h"
 #include "base/size.h"
-#include "text/grammar/references.h"
+#include "text/grammar/schema.h"
 #include "text/reply/shape.h"
 
 /* References that share parts can double a schema at every level. */

@@ -40,7 +40,6 @@ json_t *assets_as_images(json_t *body) {
             done &= replace(json_member(given, "instructions"), name, json_array_size(images)) &&
                     replace(json_member(given, "criteria"), name, json_array_size(images));
     }
-    if (done) return copy;
-    json_decref(copy);
-    return NULL;
+    if (!done) json_keep_if_ok(GESSO_NO_MEMORY, &copy);
+    return copy;
 }

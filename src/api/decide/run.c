@@ -4,7 +4,6 @@
 
 #include "api/decide/reading.h"
 #include "base/clock.h"
-#include "base/size.h"
 
 enum { READINGS_AT_ONCE = 8 };
 

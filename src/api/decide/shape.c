@@ -1,6 +1,5 @@
 /* Checks the shape of a decision's body. Faults are reported as pydantic reports them, since clients parse those. */
 #include <math.h>
-#include <string.h>
 
 #include "api/decide/decision.h"
 #include "base/size.h"

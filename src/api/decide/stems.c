@@ -2,7 +2,6 @@
 #include <stdlib.h>
 
 #include "api/decide/reading.h"
-#include "base/size.h"
 
 typedef struct {
     token_list tokens;

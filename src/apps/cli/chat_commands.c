@@ -9,7 +9,7 @@
 #include "base/size.h"
 #include "workbench/chats/approvals.h"
 #include "workbench/chats/search.h"
-#include "workbench/data/image.h"
+#include "workbench/data/messages.h"
 
 enum { LISTED = 20 };
 

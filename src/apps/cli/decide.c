@@ -8,7 +8,7 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
-#include "workbench/data/plain.h"
+#include "workbench/data/example.h"
 
 enum { STATES_AT_ONCE = 32 };
 

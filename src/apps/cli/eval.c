@@ -8,8 +8,8 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/home.h"
-#include "workbench/eval/fetch.h"
 #include "workbench/eval/scorer_text.h"
+#include "workbench/eval/task.h"
 
 typedef struct {
     const char *data_dir, *output;

@@ -13,7 +13,7 @@
 #include "apps/cli/terminal.h"
 #include "base/file.h"
 #include "base/utf8.h"
-#include "workbench/data/image.h"
+#include "workbench/data/messages.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 

@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "apps/cli/command.h"
-#include "workbench/jobs/child.h"
+#include "workbench/jobs/runner.h"
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     (void)args, (void)err;

@@ -1,7 +1,7 @@
 /* gesso synth: writes the checkpoint that `bench --synthetic` builds. */
-#include "workbench/convert/synth.h"
 #include "apps/cli/command.h"
 #include "apps/cli/output.h"
+#include "workbench/convert/convert.h"
 
 typedef struct {
     synth_job job;

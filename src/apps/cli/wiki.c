@@ -8,10 +8,9 @@
 #include "apps/cli/output.h"
 #include "workbench/catalog/find.h"
 #include "workbench/store/store.h"
-#include "workbench/wiki/format.h"
-#include "workbench/wiki/setup.h"
 #include "workbench/wiki/synthesis.h"
 #include "workbench/wiki/views.h"
+#include "workbench/wiki/wiki.h"
 
 typedef struct {
     const char *import, *scope, *since, *model;

@@ -1,4 +1,5 @@
-#include "text/grammar/formats.h"
+/* The values of JSON Schema's `format` that gesso enforces. */
+#include "text/grammar/schema_set.h"
 
 #include <string.h>
 

@@ -1,4 +1,5 @@
-#include "text/grammar/references.h"
+/* JSON Schema's `$ref`, within one document. */
+#include "text/grammar/schema.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -7,8 +7,6 @@
 
 #include "base/python_json.h"
 #include "text/grammar/compiler.h"
-#include "text/grammar/schema_logic.h"
-#include "text/reply/literal.h"
 
 /* ---- Notations ---- */
 

@@ -13,3 +13,7 @@ rule_id schema_value(grammar *g, json_t *schema);
 /* A call's arguments, as this notation spells them: in braces, or as XML elements. `as_read` is the schema by which the
  * reply parser types them. A NULL `schema` takes any arguments. */
 rule_id schema_arguments(grammar *g, json_t *schema, const json_t *as_read, call_notation calls);
+
+/* The schema at a pointer such as "#/$defs/A", or with that `$id` or `$anchor`. NULL if there is none. Adds the values
+ * that it searched to *work, which may be NULL. */
+json_t *schema_resolve(json_t *root, const char *reference, size_t *work);

@@ -3,7 +3,6 @@
 
 #include "text/grammar/compiler.h"
 #include "text/grammar/regex.h"
-#include "text/grammar/schema_logic.h"
 #include "text/reply/shape.h"
 
 rule_id compile_bracketed(compiler *c, const char *brackets, buffer *members, list_rule list) {

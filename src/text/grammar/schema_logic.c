@@ -1,7 +1,9 @@
-#include "text/grammar/schema_logic.h"
+/* Expands `anyOf`, `oneOf`, `if`, `dependencies` and `not` into branches, each a set of plain schemas. Every branch is
+ * at least as strict as the set that it came from, so whatever is generated under it is valid. The branches together
+ * may still miss some valid values. */
+#include "text/grammar/schema_set.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "text/grammar/regex.h"

@@ -1,11 +1,9 @@
 #include "text/grammar/schema_set.h"
 
 #include <math.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "text/grammar/formats.h"
-#include "text/grammar/references.h"
+#include "text/grammar/schema.h"
 
 static rule_id fail(const schema_reader *r, gesso_status kind, const char *keyword, const char *complaint) {
     if (!r->property) return grammar_fail(r->g, kind, "\"%s\" %s", keyword, complaint);

@@ -20,7 +20,7 @@ enum {
 enum { REFERENCE_DEPTH_MAX = 32 };
 enum { SCHEMA_COST = 200, COMPARISON_COST = 4 }; /* of the grammar's budget */
 
-/* All but the first leave a choice open, which schema_logic.h makes, in this order. */
+/* All but the first leave a choice open, which set_branch makes, in this order. */
 typedef enum {
     FIT,              /* the schema's own keywords */
     FIT_ANY,          /* of a list of schemas */
@@ -73,6 +73,10 @@ bool set_has(const schema_set *set, set_part part);
 /* Whether a choice is open. */
 bool set_is_open(const schema_set *set);
 
+/* Takes one of an open set's choices, and appends a schema_set to `branches` for each way to make it. With
+ * `first_only`, or once a value has had very many, only the first way that seems to have a value is taken. */
+void set_branch(const schema_reader *r, const schema_set *set, bool first_only, buffer *branches);
+
 /* A keyword's value in one of the parts, and its first value in any; or NULL. */
 json_t *set_value(const schema_set *set, size_t part, const char *keyword);
 json_t *set_find(const schema_set *set, const char *keyword);
@@ -102,6 +106,9 @@ schema_set set_of_item(const schema_reader *r, const schema_set *set, size_t ind
 size_t set_tuple_length(const schema_set *set);
 void set_item_counts(const schema_set *set, uint32_t *least, uint32_t *most);
 bool set_wants_distinct(const schema_set *set);
+
+/* A pattern for the format's usual forms; NULL for any other format, which is an annotation. */
+const char *format_pattern(const char *name);
 
 /* `also` lists further patterns, each followed by a NUL. It is released. */
 string_rule set_string(const schema_reader *r, const schema_set *set, buffer *also);

@@ -2,8 +2,7 @@
  * a list or a dict. */
 #include "text/jinja/builtins.h"
 
-#include "text/jinja/eval.h"
-#include "text/jinja/print.h"
+#include "text/jinja/syntax.h"
 
 const builtin *jinja_find_builtin(const builtin *table, string name) {
     for (; name.length && table->name; table++)

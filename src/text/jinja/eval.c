@@ -1,8 +1,8 @@
-#include "text/jinja/eval.h"
+/* Walks the tree and writes the output. */
+#include "text/jinja/syntax.h"
 
 #include "base/size.h"
 #include "text/jinja/builtins.h"
-#include "text/jinja/print.h"
 
 /* A loop, a macro or a block has its own, so that a `set` inside does not outlive it. */
 typedef struct scope {

@@ -5,9 +5,7 @@
 #include <stdlib.h>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/markup.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/print.h"
 
 static value filter_default(jinja_run *r, value self, const arguments *args) {
     (void)r;
@@ -16,8 +14,7 @@ static value filter_default(jinja_run *r, value self, const arguments *args) {
 }
 
 static value filter_string(jinja_run *r, value self, const arguments *args) {
-    (void)args;
-    return string_value(jinja_str(r, self));
+    return (args->function->variant ? safe_value : string_value)(jinja_str(r, self));
 }
 
 static value filter_case(jinja_run *r, value self, const arguments *args) {
@@ -52,11 +49,6 @@ static value filter_format(jinja_run *r, value self, const arguments *args) {
 static value filter_escape(jinja_run *r, value self, const arguments *args) {
     self.safe &= !args->function->variant;
     return jinja_escape(r, self);
-}
-
-static value filter_safe(jinja_run *r, value self, const arguments *args) {
-    (void)args;
-    return safe_value(jinja_str(r, self));
 }
 
 /* An indentation is given as a string, or as a number of spaces. */
@@ -178,7 +170,7 @@ const builtin *jinja_find_filter(string name) {
         {"lower", filter_case, CASE_LOWER},
         {"replace", filter_replace, 0},
         {"round", filter_round, 0},
-        {"safe", filter_safe, 0},
+        {"safe", filter_string, true},
         {"string", filter_string, 0},
         {"title", filter_case, CASE_TITLE_WORDS},
         {"tojson", filter_tojson, 0},

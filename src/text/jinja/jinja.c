@@ -6,7 +6,7 @@
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "text/jinja/eval.h"
+#include "text/jinja/syntax.h"
 
 enum { LEAST_STEPS = 5000000, STEPS_PER_VALUE = 50000, STEPS_PER_BYTE = 100 };
 

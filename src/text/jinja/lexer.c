@@ -1,4 +1,5 @@
-#include "text/jinja/lexer.h"
+/* Cuts a template into tokens, and settles all white-space control on the way. Comments and raw blocks end here. */
+#include "text/jinja/syntax.h"
 
 #include "base/text.h"
 

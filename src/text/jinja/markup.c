@@ -1,7 +1,7 @@
-#include "text/jinja/markup.h"
+/* What calls and operators do with safe strings. */
+#include "text/jinja/builtins.h"
 
 #include "base/size.h"
-#include "text/jinja/print.h"
 
 value jinja_escape(jinja_run *r, value v) {
     static const char special[] = "&<>\"'", *const entities[] = {"&amp;", "&lt;", "&gt;", "&#34;", "&#39;"};

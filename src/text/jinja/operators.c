@@ -3,9 +3,7 @@
 #include <math.h>
 
 #include "text/jinja/builtins.h"
-#include "text/jinja/eval.h"
-#include "text/jinja/markup.h"
-#include "text/jinja/print.h"
+#include "text/jinja/syntax.h"
 
 const operator_syntax jinja_operators[] = {
     [OPERATOR_ADD] = {"+", PRECEDENCE_SUM},

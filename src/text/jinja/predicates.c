@@ -1,7 +1,6 @@
 /* Jinja's tests: what may follow `is`. */
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/print.h"
 
 #define KIND(name) (1 << VALUE_##name)
 

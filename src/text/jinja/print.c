@@ -1,10 +1,9 @@
-#include "text/jinja/print.h"
+#include "text/jinja/value.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdarg.h>
 #include <stdio.h>
-#include <stdlib.h>
 #include <utf8proc.h>
 
 #include "base/python_json.h"

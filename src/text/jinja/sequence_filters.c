@@ -3,7 +3,6 @@
 
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/print.h"
 
 /* Follows an `attribute` argument, such as "function.name" or 0. Without one, the item itself. */
 static value follow(jinja_run *r, value item, value path) {

@@ -5,7 +5,6 @@
 #include "base/size.h"
 #include "text/jinja/builtins.h"
 #include "text/jinja/operators.h"
-#include "text/jinja/print.h"
 
 static value method_case(jinja_run *r, value self, const arguments *args) {
     return string_value(jinja_change_case(r, self.string, (letter_case)args->function->variant));

@@ -1,8 +1,28 @@
-/* The tree of a parsed template. */
+/* A template's tokens, the tree that they are parsed into, and running that. */
 #pragma once
 
-#include "text/jinja/lexer.h"
 #include "text/jinja/operators.h"
+
+typedef enum {
+    TOKEN_END,
+    TOKEN_TEXT,
+    TOKEN_PRINT,     /* {{ */
+    TOKEN_STATEMENT, /* {% */
+    TOKEN_CLOSE,     /* the }} or %} that matches */
+    TOKEN_NAME,
+    TOKEN_SYMBOL,
+    TOKEN_LITERAL,
+} token_kind;
+
+typedef struct {
+    token_kind kind;
+    int line;
+    string text;
+    value literal;
+} token;
+
+/* Ends with two TOKEN_END, so a parser may look one ahead anywhere. Keeps nothing of `source`. */
+const token *jinja_lex(jinja_run *r, string source);
 
 /* Beside each kind: the members of `node` that it uses. */
 typedef enum {
@@ -53,3 +73,15 @@ typedef struct node {
 
 /* The template's statements. */
 const node *jinja_parse_tokens(jinja_run *r, const token *tokens);
+
+/* The `loop` variable. */
+typedef struct loop {
+    const node *statement;
+    struct scope *outer;
+    value sequence; /* a list or a range */
+    size_t index, count, depth;
+    value last_seen; /* by loop.changed */
+} loop;
+
+string jinja_execute(jinja_run *r, const node *body, const dict *variables);
+value jinja_loop_attribute(const loop *l, string name);

@@ -34,7 +34,7 @@ typedef struct {
 
 struct value {
     value_kind kind;
-    bool safe; /* of a string: see markup.h */
+    bool safe; /* of a string: see safe_value */
     union {
         int64_t integer; /* a boolean's too */
         double real;
@@ -114,3 +114,28 @@ size_t jinja_length(jinja_run *r, value v);
 list jinja_items(jinja_run *r, value v);
 /* Of a list of any kind or a range, within its length. */
 value jinja_item_at(value sequence, size_t index);
+
+/* Safe strings, which Python's markupsafe calls Markup. Nothing is escaped when it is printed, but whatever is joined
+ * to a safe string is, and published templates' prompts depend on that. */
+static inline value safe_value(string s) { return (value){.kind = VALUE_STRING, .safe = true, .string = s}; }
+
+/* A safe string, with HTML's special characters escaped unless the value is safe already. */
+value jinja_escape(jinja_run *r, value v);
+/* The same for each string in what follows a safe format's `%`. */
+value jinja_escape_within(jinja_run *r, value v);
+
+/* ---- Values as text, byte for byte as Python writes them ---- */
+
+/* str(v). An undefined value prints as nothing. */
+string jinja_str(jinja_run *r, value v);
+
+/* The arguments of json.dumps. */
+typedef struct {
+    bool ascii, sorted, indented;
+    string indent, item_separator, key_separator;
+} json_style;
+
+string jinja_to_json(jinja_run *r, value v, const json_style *style);
+
+/* format % values */
+string jinja_percent_format(jinja_run *r, string format, value values);

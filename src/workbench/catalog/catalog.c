@@ -3,12 +3,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/home.h"
 #include "base/size.h"
 #include "runtime/engine/fit.h"
 #include "runtime/model/adapter.h"
 #include "workbench/catalog/find.h"
-#include "workbench/hub/headers.h"
+#include "workbench/hub/download.h"
 #include "workbench/store/store.h"
 
 static json_t *bytes_json(size_t count) { return json_integer((json_int_t)count); }
@@ -31,8 +30,7 @@ gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
 bool catalog_knows_family(const char *folder) {
     json_t *file = NULL;
     json_read_optional(folder, "config.json", &file, NULL);
-    const char *type = json_text_or_null(file, "model_type");
-    const bool known = type && model_type_is_known(type);
+    const bool known = model_type_is_known(json_text(file, "model_type"));
     json_decref(file);
     return known;
 }
@@ -89,11 +87,9 @@ static json_t *listed_row(const catalog_setting *setting, const char *repo, cons
     json_t *row = json_pack("{ss sb so}", "repo_id", repo, "serving",
                             served && realpath(folder, resolved) && strcmp(resolved, served) == 0, "assessment",
                             m ? assessment_json(setting, m) : json_null());
-    const bool whole = json_object_update_new(row, row_json(folder, m ? NULL : &refusal)) == 0;
+    if (json_object_update_new(row, row_json(folder, m ? NULL : &refusal)) != 0) json_keep_if_ok(GESSO_NO_MEMORY, &row);
     model_free(m);
-    if (whole) return row;
-    json_decref(row);
-    return NULL;
+    return row;
 }
 
 gesso_status catalog_list(const catalog_setting *setting, const char *served_folder, json_t **out, gesso_error *err) {

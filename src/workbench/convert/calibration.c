@@ -1,7 +1,6 @@
 #include "workbench/convert/calibration.h"
 
 #include "runtime/model/forward.h"
-#include <stdlib.h>
 
 static const char built_in_text[] =
     "The ferry left at six, before the fog had lifted from the harbour. Most of the passengers slept, but a girl by "
@@ -25,33 +24,26 @@ static const char built_in_text[] =
     "to repair the bridge rather than replace it, since the money for a new one would not arrive for three more "
     "years.\n";
 
-static gesso_status read_built_in(const tokenizer *t, size_t most, passages *out, gesso_error *err) {
-    token_list stream = {0};
-    gesso_status status = tokenizer_encode_sequence(t, built_in_text, sizeof built_in_text - 1, &stream, err);
-    if (status == GESSO_OK) status = passages_cut(&stream, tokenizer_bos(t), CALIBRATION_TOKENS, most, out, err);
-    free(stream.ids);
-    return status;
+gesso_status calibration_open(plan *p, gesso_error *err) {
+    const convert_options *o = p->options;
+    if (o->calibration) return corpus_open(o->calibration, &o->reading, &p->calibration, err);
+    buffer text = {0};
+    buffer_append_string(&text, built_in_text);
+    return data_file_from_bytes("the calibration text", &text, &(data_options){.format = DATA_TEXT}, DATA_TEXT,
+                                &p->calibration, err);
 }
 
-gesso_status calibration_read(const plan *p, size_t usual, token_list *rows, gesso_error *err) {
+gesso_status calibration_read(const plan *p, size_t usual, passages *rows, gesso_error *err) {
     const size_t most = p->options->calibration_rows ? p->options->calibration_rows : usual;
     tokenizer *t = NULL;
     TRY(tokenizer_open(p->options->source, &t, err));
-    passages found = {0};
-    const gesso_status status = p->calibration
-                                    ? corpus_rows(p->calibration, t, CALIBRATION_TOKENS, most, 0, &found, err)
-                                    : read_built_in(t, most, &found, err);
+    const gesso_status status = corpus_rows(p->calibration, t, CALIBRATION_TOKENS, most, 0, rows, err);
     tokenizer_close(t);
-    *rows = found.tokens;
-    found.tokens = (token_list){0};
-    passages_free(&found);
     TRY(status);
-    for (size_t i = 0; i < rows->count; i++)
-        if ((size_t)rows->ids[i] >= p->m->vocabulary)
-            return error_set(err, GESSO_INVALID, "the tokenizer's id %d is outside the model's vocabulary",
-                             rows->ids[i]);
-    return rows->count ? GESSO_OK
-                       : error_set(err, GESSO_INVALID, "the calibration text is under %d tokens", CALIBRATION_TOKENS);
+    for (const int32_t *id = rows->tokens.ids; id < rows->tokens.ids + rows->tokens.count; id++)
+        if ((size_t)*id >= p->m->vocabulary)
+            return error_set(err, GESSO_INVALID, "the tokenizer's id %d is outside the model's vocabulary", *id);
+    return GESSO_OK;
 }
 
 gesso_status calibration_run(const model *m, kv_cache *pages, const int32_t *row, float *logits, gesso_error *err) {

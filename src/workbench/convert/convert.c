@@ -2,16 +2,12 @@
 #include "workbench/convert/convert.h"
 
 #include <fnmatch.h>
-#include <stdlib.h>
 
 #include "base/size.h"
 #include "base/staging.h"
 #include "runtime/checkpoint/affine.h"
 #include "runtime/checkpoint/writer.h"
 #include "workbench/convert/calibration.h"
-#include "workbench/convert/fusion.h"
-#include "workbench/convert/imatrix.h"
-#include "workbench/convert/mixed.h"
 #include "workbench/convert/quantize.h"
 #include "workbench/entries.h"
 
@@ -137,7 +133,7 @@ static gesso_status choose_formats(conversion *c, convert_result *out, gesso_err
     if (plan_quantizes(p) && !plan_bits_per_weight(p))
         return error_set(err, GESSO_INVALID, "no matrix's width is a multiple of the group size; try a smaller one");
     if (o->target_bpw) TRY(mixed_check(p, err));
-    if (o->calibration) TRY(corpus_open(o->calibration, &o->reading, &p->calibration, err));
+    TRY(calibration_open(p, err));
     if (o->calibration && o->on_data) o->on_data(o->context, p->calibration);
     if (plan_quantizes(p) && !o->plain) TRY(imatrix_measure(p, err));
     out->uncalibrated = plan_quantizes(p) && !o->plain && !p->importance;

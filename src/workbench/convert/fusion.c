@@ -1,4 +1,7 @@
-#include "workbench/convert/fusion.h"
+/* Chooses the format of the modules that a LoRA adapter is fused (merged) into. The LoRA delta is usually smaller than
+ * a step of a 4-bit grid, and often than one of bfloat16's, so rounding to the base's own format would undo most of it.
+ */
+#include "workbench/convert/plan.h"
 
 #include <math.h>
 #include <stdlib.h>

@@ -1,6 +1,5 @@
 /* The ordinary forward pass runs on a CPU backend whose table of operations is replaced by one that watches them. It
  * loads each matrix only for the operation that reads it, so a model need not fit in memory to be converted. */
-#include "workbench/convert/imatrix.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -119,11 +118,11 @@ static bool is_usable(const float *squares, size_t count) {
 }
 
 gesso_status imatrix_measure(plan *p, gesso_error *err) {
-    token_list tokens = {0};
-    gesso_status status = calibration_read(p, USUAL_ROWS, &tokens, err);
-    const bool untokenized = status != GESSO_OK && status != GESSO_NO_MEMORY && !p->calibration;
-    if (status == GESSO_OK) status = watch_model(p, &tokens, err);
-    free(tokens.ids);
+    passages rows = {0};
+    gesso_status status = calibration_read(p, USUAL_ROWS, &rows, err);
+    const bool untokenized = status != GESSO_OK && status != GESSO_NO_MEMORY && !p->options->calibration;
+    if (status == GESSO_OK) status = watch_model(p, &rows.tokens, err);
+    passages_free(&rows);
     if (untokenized) return GESSO_OK;
     TRY(status);
     for (planned_module *m = p->modules; m < p->modules + p->module_count; m++) {

@@ -1,10 +1,11 @@
-#include "workbench/convert/mixed.h"
+/* Mixed-precision quantization: spends a budget of bits per weight greedily, on the modules whose KL divergence falls
+ * most. */
 
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
 
-#include "workbench/convert/sensitivity.h"
+#include "workbench/convert/calibration.h"
 
 /* The embeddings, the head, the outer layers and shared experts are favoured by this factor: two rows of calibration
  * text understate what quantizing them costs on other text. */
@@ -94,11 +95,9 @@ static json_t *report_json(const bit_allocation *c) {
                                       json_pack("{sI so so}", "bits", (json_int_t)one->m->bits, "kl",
                                                 real_json(one->kl[one->level]), "kl_by_bits", by_bits));
     }
-    json_t *report = json_pack("{sf sf so}", "target_bpw", round(c->p->options->target_bpw * 1e5) / 1e5, "achieved_bpw",
-                               plan_bits_per_weight(c->p), "per_layer", layers);
-    if (!failed) return report;
-    json_decref(report);
-    return NULL;
+    if (failed) json_keep_if_ok(GESSO_NO_MEMORY, &layers);
+    return json_pack("{sf sf so}", "target_bpw", round(c->p->options->target_bpw * 1e5) / 1e5, "achieved_bpw",
+                     plan_bits_per_weight(c->p), "per_layer", layers);
 }
 
 gesso_status mixed_check(const plan *p, gesso_error *err) {

@@ -27,10 +27,10 @@ typedef struct {
 typedef struct {
     const convert_options *options;
     model *m;
-    adapter *fused;         /* or NULL */
-    data_file *calibration; /* or NULL, for the built-in text */
-    float **importance;     /* by matrix number; NULL until it is measured */
-    json_t *rewritten;      /* as keys, the stored modules whose tensors are not copied */
+    adapter *fused; /* or NULL */
+    data_file *calibration;
+    float **importance; /* by matrix number; NULL until it is measured */
+    json_t *rewritten;  /* as keys, the stored modules whose tensors are not copied */
     planned_module *modules;
     size_t module_count, module_capacity;
     tensor_set tensors;
@@ -50,6 +50,9 @@ static inline bool plan_is_text(const plan *p, const planned_module *m) {
 }
 
 gesso_status plan_modules(plan *p, gesso_error *err);
+/* Widens the adapted modules until they hold the change, unless the options forbid it, and tells `out` the outcome. */
+gesso_status fusion_widen(plan *p, convert_result *out, gesso_error *err);
+
 /* Once the modules' formats are final: fills in the tensors and the config. */
 gesso_status plan_files(plan *p, gesso_error *err);
 double plan_bits_per_weight(const plan *p);

@@ -5,7 +5,6 @@
 #include <stdlib.h>
 
 #include "base/float16.h"
-#include "base/size.h"
 #include "runtime/checkpoint/affine.h"
 #include "runtime/sample/random.h"
 #include "runtime/sample/shuffle.h"

@@ -1,5 +1,4 @@
 /* The model is loaded once. For each trial, one matrix is loaded again with the module quantized, and then put back. */
-#include "workbench/convert/sensitivity.h"
 
 #include <stdlib.h>
 
@@ -15,7 +14,7 @@ struct probe {
     model *m;
     thread_pool *team;
     placement place;
-    token_list tokens;
+    passages rows;
     float *reference; /* [tokens, vocabulary] */
     float *logits;    /* [CALIBRATION_TOKENS, vocabulary] */
     size_t first;     /* of the row in hand */
@@ -23,21 +22,21 @@ struct probe {
 };
 
 static gesso_status run_row(probe *p, size_t first, float *logits, gesso_error *err) {
-    return calibration_run(p->m, &p->place.pages, p->tokens.ids + first, logits, err);
+    return calibration_run(p->m, &p->place.pages, p->rows.tokens.ids + first, logits, err);
 }
 
 gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error *err) {
     probe *p = *out = calloc(1, sizeof *p);
     if (!p) return error_no_memory(err);
     *p = (probe){.m = from->m, .team = team};
-    TRY(calibration_read(from, USUAL_ROWS, &p->tokens, err));
+    TRY(calibration_read(from, USUAL_ROWS, &p->rows, err));
     const size_t vocabulary = p->m->vocabulary;
-    const size_t bytes = (p->tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float),
+    const size_t bytes = (p->rows.tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float),
                  budget = from->options->memory_budget;
     TRY(plan_check_budget(from, bytes, err));
     p->reference = malloc(bytes);
     if (!p->reference) return error_no_memory(err);
-    p->logits = p->reference + p->tokens.count * vocabulary;
+    p->logits = p->reference + p->rows.tokens.count * vocabulary;
 
     TRY(place_model(p->m,
                     &GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1,
@@ -45,7 +44,7 @@ gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error 
                                          .memory_budget = budget ? budget - bytes : 0),
                     &p->place, err));
     TRY(model_load(p->m, p->place.be, &p->place.limits, err));
-    for (size_t first = 0; first < p->tokens.count; first += CALIBRATION_TOKENS)
+    for (size_t first = 0; first < p->rows.tokens.count; first += CALIBRATION_TOKENS)
         TRY(run_row(p, first, p->reference + first * vocabulary, err));
     return GESSO_OK;
 }
@@ -57,7 +56,7 @@ void probe_close(probe *p) {
         kv_cache_free(&p->place.pages);
         p->place.be->ops->close(p->place.be);
     }
-    free(p->tokens.ids);
+    passages_free(&p->rows);
     free(p->reference);
     free(p);
 }
@@ -72,10 +71,10 @@ static void compare_position(void *context, size_t index, size_t worker) {
 
 static gesso_status mean_divergence(probe *p, double *kl, gesso_error *err) {
     *kl = 0;
-    for (p->first = 0; p->first < p->tokens.count; p->first += CALIBRATION_TOKENS) {
+    for (p->first = 0; p->first < p->rows.tokens.count; p->first += CALIBRATION_TOKENS) {
         TRY(run_row(p, p->first, p->logits, err));
         parallel_for(p->team, CALIBRATION_TOKENS, compare_position, p);
-        for (size_t i = 0; i < CALIBRATION_TOKENS; i++) *kl += p->divergences[i] / (double)p->tokens.count;
+        for (size_t i = 0; i < CALIBRATION_TOKENS; i++) *kl += p->divergences[i] / (double)p->rows.tokens.count;
     }
     return GESSO_OK;
 }

@@ -1,4 +1,4 @@
-#include "workbench/convert/synth.h"
+#include "workbench/convert/convert.h"
 
 #include "base/size.h"
 #include "base/staging.h"

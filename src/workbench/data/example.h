@@ -18,3 +18,10 @@ gesso_status example_read(data_file *file, size_t index, example *out, gesso_err
 void example_free(example *e);
 /* The row's text, as a string that the caller owns. Of a conversation, that is its turns with blank lines between. */
 gesso_status example_read_text(data_file *file, size_t index, json_t **out, gesso_error *err);
+
+/* As a row of training data. NULL if memory runs out. */
+json_t *example_json(const example *e);
+
+/* The row as a decision's state, which the caller owns. The model is shown a state's names, so only a row that is a
+ * known shape and nothing more is made plain, and none with `as_written`. Notes in the file which columns it took. */
+gesso_status state_read(data_file *file, size_t index, bool as_written, json_t **out, gesso_error *err);

@@ -1,4 +1,4 @@
-#include "workbench/data/image.h"
+#include "workbench/data/messages.h"
 
 #include <stdlib.h>
 

@@ -24,3 +24,7 @@ bool holds_messages(const json_t *value);
 void message_append_text(buffer *out, const json_t *message);
 /* Appends the text of messages [0, count), with blank lines between them. */
 void messages_append_text(buffer *out, const json_t *messages, size_t count);
+
+/* Gives an image file as a chat holds it, a data: URL. It is also decoded here, so that a fault is reported with the
+ * file's name. */
+gesso_status image_file_read(const char *path, json_t **out, gesso_error *err);

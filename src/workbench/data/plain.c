@@ -1,4 +1,5 @@
-#include "workbench/data/plain.h"
+/* Rows written again in their plainest shape, so that the shape that they came in makes no difference. */
+#include "workbench/data/example.h"
 
 #include <strings.h>
 

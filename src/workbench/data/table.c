@@ -1,7 +1,6 @@
 /* CSV and TSV as spreadsheets save them. libcsv reads the fields; this finds the separator and the header, which may
  * stand below a title, and makes each record an object. */
 #include <csv.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"

@@ -70,8 +70,10 @@ void passages_free(passages *p) {
     *p = (passages){0};
 }
 
-gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, size_t most, passages *out,
-                          gesso_error *err) {
+/* Cuts a stream into at most `most` rows of just `length` tokens, 2 or more. Each row is a sequence of its own, and so
+ * starts with `bos` unless that is NO_TOKEN. */
+static gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, size_t most, passages *out,
+                                 gesso_error *err) {
     token_list *tokens = &out->tokens;
     for (size_t at = 0; at < stream->count && out->count < most;) {
         const bool needs_bos = bos != NO_TOKEN && stream->ids[at] != bos;

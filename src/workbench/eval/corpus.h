@@ -22,10 +22,6 @@ static inline const int32_t *passage_tokens(const passages *p, size_t index) {
     return p->tokens.ids + passage_start(p, index);
 }
 void passages_free(passages *p);
-/* Cuts a stream into at most `most` rows of just `length` tokens, 2 or more. Each row is a sequence of its own, and so
- * starts with `bos` unless that is NO_TOKEN. */
-gesso_status passages_cut(const token_list *stream, int32_t bos, size_t length, size_t most, passages *out,
-                          gesso_error *err);
 
 /* Both give at least one passage and at most `most`, where 0 is no limit. */
 

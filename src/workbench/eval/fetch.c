@@ -1,4 +1,5 @@
-#include "workbench/eval/fetch.h"
+/* Downloads a task's files from where their authors publish them. */
+#include "workbench/eval/task.h"
 
 #include <stdlib.h>
 
@@ -34,13 +35,13 @@ static gesso_status check_download(const task_file *file, const buffer *bytes, g
     buffer copy = {0};
     buffer_append(&copy, bytes->data, bytes->length);
     data_file *rows = NULL;
-    gesso_status status = data_file_from_bytes(file->route, &copy, NULL, DATA_JSON, &rows, err);
-    for (size_t i = 0; rows && status == GESSO_OK && i < rows->count; i++) {
+    TRY(data_file_from_bytes(file->route, &copy, NULL, DATA_JSON, &rows, err));
+    gesso_status status = rows->count ? GESSO_OK : error_set(err, GESSO_IO, "%s is empty", file->route);
+    for (size_t i = 0; status == GESSO_OK && i < rows->count; i++) {
         json_t *row = NULL;
         status = data_file_row(rows, i, &row, err);
         json_decref(row);
     }
-    if (rows && status == GESSO_OK && !rows->count) status = error_set(err, GESSO_IO, "%s is empty", file->route);
     data_file_close(rows);
     return status;
 }

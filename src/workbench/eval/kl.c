@@ -8,7 +8,6 @@
 #include "base/thread_pool.h"
 #include "runtime/decode/score.h"
 #include "runtime/engine/bulk.h"
-#include "workbench/eval/moments.h"
 
 enum { REFERENCE, CANDIDATE, SIDES };
 enum { SLICE_BYTES = 128 << 20 };

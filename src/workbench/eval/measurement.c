@@ -1,9 +1,10 @@
 #include "workbench/eval/measurement.h"
 
+#include <stdio.h>
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/file.h"
+#include "base/mapping.h"
 #include "workbench/digest.h"
 
 enum { KEY_DIGITS = 16, FILE_DIGITS = 2 * SHA256_DIGEST_SIZE };
@@ -16,7 +17,7 @@ static gesso_status set_member(json_t **object, const char *key, json_t *value, 
 
 gesso_status measurement_add_item(measurement *m, const void *content, size_t bytes, double score, gesso_error *err) {
     char key[KEY_DIGITS + 24];
-    digest_sha256(content, bytes, KEY_DIGITS, key);
+    digest_bytes(&nettle_sha256, content, bytes, KEY_DIGITS, key);
     if (json_object_get(m->scores, key)) {
         const json_int_t repeat = json_number(m->repeats, key) + 1;
         TRY(set_member(&m->repeats, key, json_integer(repeat), err));
@@ -33,7 +34,7 @@ gesso_status measurement_add_file(measurement *m, const char *path, const char *
     if (regular) {
         mapping file;
         TRY(file_map(path, &file, err));
-        digest_sha256(file.data ? (const void *)file.data : "", file.bytes, FILE_DIGITS, digest);
+        digest_bytes(&nettle_sha256, file.data ? (const void *)file.data : "", file.bytes, FILE_DIGITS, digest);
         file_unmap(&file);
     }
     json_t *key = text_json(name);

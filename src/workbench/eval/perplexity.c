@@ -3,7 +3,6 @@
 #include <stdlib.h>
 
 #include "api/chat/chat_model.h"
-#include "workbench/eval/moments.h"
 
 static gesso_status score_rows(gesso_model *model, const passages *rows, size_t batch_size, gesso_progress progress,
                                gesso_scores **out, gesso_error *err) {

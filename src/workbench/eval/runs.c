@@ -8,7 +8,6 @@
 #include "base/text.h"
 #include "text/slice.h"
 #include "workbench/entries.h"
-#include "workbench/eval/moments.h"
 
 /* ---- Adding ---- */
 

@@ -1,7 +1,5 @@
 #include "workbench/eval/scorer_text.h"
 
-#include <ctype.h>
-
 #include "text/grammar/regex.h"
 #include "text/tokenizer/pattern.h"
 #include "text/tokenizer/unicode.h"

@@ -33,3 +33,10 @@ matches search(searcher *s, slice text, const char *expression, match_filter *fi
 matches search_literal(searcher *s, slice text, const char *before, slice literal, const char *after);
 bool equal_in_any_case(searcher *s, slice a, slice b);
 gesso_status searcher_status(const searcher *s, gesso_error *err);
+
+/* ---- Numbers, as GSM8K reads them. Each gives NaN if there is none ---- */
+
+/* Of a text that is just a number, or a worked answer that ends in "#### NUMBER". */
+double answer_number(searcher *s, slice answer);
+/* The number after the first "####", else the one in the last \boxed{}, else the last. */
+double final_number(searcher *s, slice reply);

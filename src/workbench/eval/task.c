@@ -6,7 +6,6 @@
 #include "base/size.h"
 #include "runtime/sample/shuffle.h"
 #include "workbench/data/messages.h"
-#include "workbench/eval/moments.h"
 #include "workbench/eval/replies.h"
 
 const task *const tasks[] = {&task_mmlu, &task_gsm8k, &task_ifeval, &task_bfcl};

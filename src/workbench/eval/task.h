@@ -80,6 +80,11 @@ gesso_status task_load(const task *t, const char *folder, task_data *out, gesso_
 gesso_status task_load_questions(data_file *file, const char *path, task_data *out, gesso_error *err);
 void task_data_free(task_data *data);
 
+/* Whether the task has files to fetch, and the folder lacks the one with its questions. */
+bool task_needs_fetching(const task *t, const char *folder);
+/* Fetches those that the folder lacks. Each appears whole or not at all. HF_HUB_OFFLINE forbids it. */
+gesso_status task_fetch(const task *t, const char *folder, gesso_error *err);
+
 /* Whether this kind of model can take the task at all. */
 bool task_suits(const task *t, const gesso_model *model);
 /* Fills in data->result. An item's score is 100 or 0. */

@@ -62,5 +62,9 @@ gesso_status hub_post_json(hub_client *client, hub_message message, json_t *body
 /* Records "<what>: <words>", where the words are a server's, with any copy of the token struck out. */
 gesso_status hub_quote_refusal(const hub_client *client, const char *what, const char *words, gesso_error *err);
 
+/* Searching the Hub for models in safetensors. *out is [{id, downloads, likes, size_estimate}], the most downloaded
+ * first. It takes ten seconds at most. */
+gesso_status hub_search(const hub_settings *settings, const char *words, json_t **out, gesso_error *err);
+
 /* Appends `text`, percent-encoded. */
 void url_append_escaped(buffer *url, const char *text, bool keep_slashes);

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
-#include <nettle/sha1.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
@@ -15,6 +14,7 @@
 #include "workbench/hub/listing.h"
 
 enum { LOCK_POLL_MS = 50 };
+static const char partial_ending[] = ".incomplete";
 
 typedef struct {
     const hub_settings *settings;
@@ -32,10 +32,7 @@ typedef struct {
     int fd;
     uint64_t bytes;
     const struct nettle_hash *hash;
-    union {
-        struct sha1_ctx sha1;
-        struct sha256_ctx sha256;
-    } digest;
+    digest_context digest;
 } partial_blob;
 
 static void report(const download *d, uint64_t bytes_of_file, bool waiting) {
@@ -116,7 +113,7 @@ static gesso_status complete_blob(partial_blob *blob, const char *final_path, ge
 
 static gesso_status write_blob(download *d, const hub_file *file, const char *final_path, gesso_error *err) {
     partial_blob blob = {.owner = d, .file = file};
-    if (snprintf(blob.path, sizeof blob.path, "%s.incomplete", final_path) >= PATH_MAX)
+    if (snprintf(blob.path, sizeof blob.path, "%s%s", final_path, partial_ending) >= PATH_MAX)
         return error_set(err, GESSO_INVALID, "the cache's path is too long");
     TRY(make_parent_folders(blob.path, err));
     blob.fd = open(blob.path, O_RDWR | O_CREAT | O_APPEND | O_CLOEXEC | O_NOFOLLOW, 0666);
@@ -155,15 +152,13 @@ static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *e
 }
 
 static uint64_t bytes_to_come(const download *d, const hub_file *file) {
-    char name[sizeof file->id + 16], path[PATH_MAX];
+    char path[PATH_MAX + sizeof partial_ending];
     struct stat partial;
     if (hub_cache_path(path, d->settings->cache, d->request->repo, "blobs", file->id, NULL) != GESSO_OK ||
         has_blob(path, file))
         return 0;
-    snprintf(name, sizeof name, "%s.incomplete", file->id);
-    if (hub_cache_path(path, d->settings->cache, d->request->repo, "blobs", name, NULL) != GESSO_OK ||
-        stat(path, &partial) != 0)
-        return file->bytes;
+    memcpy(path + strlen(path), partial_ending, sizeof partial_ending);
+    if (stat(path, &partial) != 0) return file->bytes;
     return (uint64_t)partial.st_size < file->bytes ? file->bytes - (uint64_t)partial.st_size : 0;
 }
 

@@ -36,3 +36,8 @@ typedef struct {
 /* Offline, it succeeds only if the cache has those parts already. */
 gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
                           gesso_error *err);
+
+/* Fetches enough of a model to size it without downloading it: its configs, and sparse safetensors files that have only
+ * their headers. The real loader can describe it, so no second reader of headers is needed. Fills an empty folder, from
+ * the revision "main". */
+gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, const char *folder, gesso_error *err);

@@ -1,4 +1,4 @@
-#include "workbench/hub/headers.h"
+#include "workbench/hub/download.h"
 
 #include <fnmatch.h>
 #include <string.h>

@@ -1,4 +1,3 @@
-#include "workbench/hub/search.h"
 
 #include "workbench/hub/client.h"
 #include "workbench/hub/names.h"

@@ -16,6 +16,7 @@ typedef struct {
     hub_client *client;
     char root[PATH_MAX], cache[PATH_MAX]; /* without links; the cache may be empty */
     char repo[NAME_MAX + 1];              /* with its owner */
+    char page[NAME_MAX + 16];             /* the route of its page */
     name_list paths;
     buffer commit; /* a line of JSON for the header, and one for each file */
     hub_uploaded *result;
@@ -47,7 +48,6 @@ static gesso_status find_files(upload *u, const char *cache, gesso_error *err) {
 
 static gesso_status map_file(const upload *u, const char *name, mapping *out, gesso_error *err) {
     char path[PATH_MAX];
-    *out = (mapping){0};
     TRY(path_join(path, u->root, name, err));
     return file_map(path, out, err);
 }
@@ -105,11 +105,9 @@ static gesso_status add_to_commit(upload *u, const char *key, json_t *value, ges
 }
 
 static gesso_status add_large_file(upload *u, const char *name, mapping file, gesso_error *err) {
-    char route[PATH_MAX];
-    snprintf(route, sizeof route, "%s/%s", u->request->is_dataset ? "/datasets" : "", u->repo);
     lfs_object object = {.name = name, .data = file.data, .bytes = file.bytes};
     if (u->request->on_file) u->request->on_file(u->request->context, name, file.bytes);
-    TRY(lfs_store(u->client, route, &object, err));
+    TRY(lfs_store(u->client, u->page, &object, err));
     return add_to_commit(
         u, "lfsFile",
         json_pack("{ss ss ss sI}", "path", name, "algo", "sha256", "oid", object.oid, "size", (json_int_t)file.bytes),
@@ -129,7 +127,7 @@ static gesso_status add_file(upload *u, const char *name, const json_t *verdict,
     if (strcmp(mode, "lfs") != 0 && strcmp(mode, "regular") != 0)
         return error_set(err, GESSO_IO, "the Hub did not say how to send %s", name);
     if (json_is_true(json_member(verdict, "shouldIgnore"))) return GESSO_OK;
-    mapping file;
+    mapping file = {0};
     TRY(map_file(u, name, &file, err));
     u->result->files++;
     u->result->bytes += file.bytes;
@@ -145,7 +143,7 @@ static gesso_status add_file(upload *u, const char *name, const json_t *verdict,
 }
 
 static gesso_status add_sample(const upload *u, const char *name, json_t *samples, gesso_error *err) {
-    mapping file;
+    mapping file = {0};
     TRY(map_file(u, name, &file, err));
     json_t *sample = json_pack("{ss sI so}", "path", name, "size", (json_int_t)file.bytes, "sample",
                                base64_json(file.data, size_min(file.bytes, SAMPLE_BYTES)));
@@ -190,13 +188,13 @@ static gesso_status publish(upload *u, const hub_settings *settings, gesso_error
     TRY(find_files(u, settings->cache, err));
     TRY(hub_client_new(settings, &u->client, err));
     TRY(find_owner(u, err));
+    snprintf(u->page, sizeof u->page, "%s/%s", u->request->is_dataset ? "/datasets" : "", u->repo);
     TRY(create_repo(u, err));
     const char *summary = u->request->summary ? u->request->summary : "Upload with gesso";
     TRY(add_to_commit(u, "header", json_pack("{so ss}", "summary", text_json(summary), "description", ""), err));
     for (size_t first = 0; first < u->paths.count; first += FILES_A_CALL)
         TRY(add_files(u, u->paths.names + first, size_min(FILES_A_CALL, u->paths.count - first), err));
-    snprintf(u->result->url, sizeof u->result->url, "%s/%s%s", settings->endpoint,
-             u->request->is_dataset ? "datasets/" : "", u->repo);
+    snprintf(u->result->url, sizeof u->result->url, "%s%s", settings->endpoint, u->page);
     return commit(u, err);
 }
 

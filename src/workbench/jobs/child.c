@@ -1,4 +1,6 @@
-#include "workbench/jobs/child.h"
+/* Runs a job in a process of its own, so that a crash fails only the job, and its memory all comes back. The child gets
+ * its task on standard input and prints events, one a line. Anything else that it prints becomes a log event. */
+#include "workbench/jobs/runner.h"
 
 #include <errno.h>
 #include <fcntl.h>

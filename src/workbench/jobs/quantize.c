@@ -1,6 +1,5 @@
 /* The quantize job: converts a model into a new repository of the cache, local/<name>-<bits>bit. The whole repository
  * is staged, ref and all, under the cache's .locks, where huggingface_hub does not look. */
-#include <nettle/sha1.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -83,13 +82,6 @@ static gesso_status name_output(const char *source, const convert_options *optio
     return hub_check_repo(repo, err);
 }
 
-static void name_commit(const char *repo, char commit[COMMIT_DIGITS + 1]) {
-    struct sha1_ctx context;
-    sha1_init(&context);
-    sha1_update(&context, strlen(repo), (const uint8_t *)repo);
-    digest_finish(&nettle_sha1, &context, COMMIT_DIGITS, commit);
-}
-
 static json_t *options_json(const json_t *request, const convert_options *o) {
     return json_pack("{so* sO* sI sO* sO* sO* sO*}", "bits", o->bits ? json_integer((json_int_t)o->bits) : NULL,
                      "target_bpw", o->target_bpw ? json_member(request, "target_bpw") : NULL, "group_size",
@@ -106,7 +98,7 @@ static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *
     TRY(find_source(json_text_or_null(request, "model_id"), &source, plan->input, err));
     const char *source_name = *source.repo ? source.repo : plan->input;
     TRY(name_output(source_name, &options.work, repo, err));
-    name_commit(repo, commit);
+    digest_bytes(&nettle_sha1, repo, strlen(repo), COMMIT_DIGITS, commit);
 
     snprintf(staged, sizeof staged, ".locks/gesso-%s", plan->id);
     TRY(hub_find_cache(cache, err));

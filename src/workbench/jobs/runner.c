@@ -8,10 +8,8 @@
 
 #include "base/clock.h"
 #include "base/folder.h"
-#include "base/home.h"
 #include "base/random.h"
 #include "base/utf8.h"
-#include "workbench/jobs/child.h"
 #include "workbench/jobs/records.h"
 
 enum { MOST_UNFINISHED = 64 };

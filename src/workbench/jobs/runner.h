@@ -6,8 +6,7 @@
 
 typedef struct job_runner job_runner;
 
-/* Marks the jobs that dead servers left. `child_command` is borrowed; see workbench/jobs/child.h. NULL if memory runs
- * out. */
+/* Marks the jobs that dead servers left. `child_command` is borrowed, for job_run_in_child. NULL if memory runs out. */
 job_runner *jobs_new(char *const *child_command, job_model model);
 /* Fails the unfinished jobs, without waiting for them, and takes no more. */
 void jobs_stop(job_runner *runner);
@@ -25,3 +24,12 @@ gesso_status jobs_submit(job_runner *runner, const job_kind *kind, json_t *reque
 gesso_status jobs_resume(job_runner *runner, const char *id, json_t **out, gesso_error *err);
 /* Returns once the job has ended. GESSO_BUSY if it had ended before, or is another server's. */
 gesso_status jobs_cancel(job_runner *runner, const char *id, gesso_error *err);
+
+/* ---- A job's own process ---- */
+
+/* `command` is a program and its arguments, which must call job_child_main. The child dies with the calling thread. */
+gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t *task, const job_run *run,
+                              gesso_error *err);
+
+/* All of the child's work. Gives its exit status. */
+int job_child_main(FILE *in, FILE *out);

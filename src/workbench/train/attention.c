@@ -1,4 +1,5 @@
-#include "workbench/train/attention.h"
+/* Attention as a node. Only a slice of the queries has its scores at a time, and the backward pass recomputes them. */
+#include "workbench/train/nodes.h"
 
 #include "base/size.h"
 

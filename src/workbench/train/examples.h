@@ -1,7 +1,9 @@
 /* A data file's rows as tokens. A row is one example, or several where its turns or blocks cannot share a sequence. */
 #pragma once
 
+#include "text/chat_template.h"
 #include "text/tokenizer.h"
+#include "workbench/data/file.h"
 
 typedef struct {
     size_t first, length; /* among the tokens */
@@ -40,3 +42,13 @@ gesso_status examples_add(example_list *list, const whole_sequence *sides, size_
 /* A row that got no example counts as skipped. */
 gesso_status examples_end_row(example_list *list, gesso_error *err);
 void examples_free(example_list *list);
+
+/* How a model turns text into tokens. */
+typedef struct {
+    const tokenizer *tokenizer;
+    const chat_template *template; /* or NULL */
+    int32_t end_token;             /* of plain text; or NO_TOKEN */
+    size_t vocabulary;
+} spelling;
+
+gesso_status rows_read(data_file *file, const spelling *how, size_t max_length, example_list *out, gesso_error *err);

@@ -33,3 +33,11 @@ void lora_free(lora *l);
 
 /* Writes `values`, which may also be the gradients, in mlx-lm's layout. `base` names the model. */
 gesso_status lora_save(const lora *l, const float *values, const char *base, const char *folder, gesso_error *err);
+
+/* ---- AdamW ---- */
+
+/* `step` counts from 0. */
+float learning_rate_at(const train_options *o, size_t step);
+double gradient_norm(const lora *l);
+/* `moments` is [2, the adapter's floats], and starts as zeros. `norm` is the gradient's. */
+void adamw_step(lora *l, float *moments, const train_options *o, size_t step, double norm);

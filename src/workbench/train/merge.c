@@ -1,7 +1,6 @@
 /* The ranks of a module's two pairs are laid end to end, and each scale goes into its own part of B. */
 #include "workbench/train/merge.h"
 
-#include <math.h>
 #include <stdlib.h>
 
 #include "base/size.h"

@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include "base/clock.h"
-#include "base/folder.h"
 
 static gesso_status write_line(const metrics_log *log, const json_t *line, gesso_error *err) {
     if (!line) return error_no_memory(err);

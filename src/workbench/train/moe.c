@@ -1,4 +1,7 @@
-#include "workbench/train/moe.h"
+/* A MoE layer as nodes. The rows are sorted by expert, so each expert is one plain matmul.
+ *
+ * The choice of experts has no gradient, but their weights do, through the router's softmax. */
+#include "workbench/train/nodes.h"
 
 #include <stdlib.h>
 #include <string.h>

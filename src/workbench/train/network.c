@@ -6,9 +6,8 @@
 #include "base/size.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
-#include "workbench/train/attention.h"
 #include "workbench/train/head.h"
-#include "workbench/train/moe.h"
+#include "workbench/train/nodes.h"
 
 /* Results kept from the forward pass. They spare a small model, for which speed counts more than memory, most of the
  * recomputation in the backward pass. */

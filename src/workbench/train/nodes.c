@@ -57,20 +57,16 @@ node *node_scaled_sum(graph *g, node *a, node *b, const float scalar[2]) {
 
 /* ---- Rows ---- */
 
-static void norm(graph *g, node *n) {
+static void apply_norm(graph *g, const node *n, tensor_view y, tensor_view gradient) {
     norm_op op = n->norm;
     op.x = n->in[0]->value;
-    op.y = n->value;
+    op.y = y;
+    op.gradient = gradient;
     g->ops->norm(g->be, &op);
 }
 
-static void norm_back(graph *g, node *n) {
-    norm_op op = n->norm;
-    op.x = n->in[0]->value;
-    op.y = n->gradient;
-    op.gradient = n->in[0]->gradient;
-    g->ops->norm(g->be, &op);
-}
+static void norm(graph *g, node *n) { apply_norm(g, n, n->value, (tensor_view){0}); }
+static void norm_back(graph *g, node *n) { apply_norm(g, n, n->gradient, n->in[0]->gradient); }
 
 node *node_norm(graph *g, node *x, size_t length, const vector *weights, float epsilon) {
     static const node_kind kind = {.forward = norm, .backward = norm_back, .rereads = FIRST};

@@ -1,4 +1,5 @@
-#include "workbench/train/noise.h"
+/* What a diffusion model trains on: one block of a reply, partly replaced by noise, after all that comes before it. */
+#include "workbench/train/objective.h"
 
 #include "base/size.h"
 

@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/size.h"
-#include "workbench/train/noise.h"
 
 enum { PACKED_ROWS = 1024 }; /* more would take memory and gain no speed */
 enum { KEY_NOISE, KEY_DROPOUT };

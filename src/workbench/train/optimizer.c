@@ -1,4 +1,5 @@
-#include "workbench/train/optimizer.h"
+/* AdamW, with clipping and the learning rate's schedule. An adapter is small, so this runs on the host. */
+#include "workbench/train/lora.h"
 
 #include "base/size.h"
 

@@ -1,4 +1,4 @@
-#include "workbench/train/output.h"
+/* A run's output folder: checks that nothing in it would be lost, and locks other runs out. */
 
 #include "base/staging.h"
 #include "base/text.h"

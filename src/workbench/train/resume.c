@@ -1,8 +1,6 @@
 #include "workbench/train/resume.h"
 
 #include <math.h>
-#include <stdlib.h>
-#include <string.h>
 
 #include "base/size.h"
 #include "workbench/digest.h"

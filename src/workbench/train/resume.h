@@ -6,6 +6,7 @@
 #include "workbench/train/examples.h"
 #include "workbench/train/lora.h"
 #include "workbench/train/losses.h"
+#include "workbench/train/train.h"
 
 /* It is safetensors, named so that neither an upload of the adapter nor a loader of *.safetensors takes it. */
 #define CHECKPOINT_FILE ".checkpoint"
@@ -42,3 +43,10 @@ gesso_status resume_save(const char *folder, const run_state *state, gesso_error
 gesso_status resume_options(const char *folder, const json_t *given, bool diffusion, json_t **out, gesso_error *err);
 /* Fills in the position, the adapter's values and the moments. */
 gesso_status resume_restore(const char *folder, const run_state *state, gesso_error *err);
+
+/* Whether the request resumes, and there is a checkpoint to resume from. */
+bool output_resumes(const train_request *r);
+/* Refuses a folder in which the run would destroy earlier work. It changes nothing. */
+gesso_status output_check(const train_request *r, bool keeps_checkpoints, gesso_error *err);
+/* Makes the folder, holds it until folder_unlock(hold), and clears away what a killed or replaced run has left. */
+gesso_status output_take(const train_request *r, bool keeps_checkpoints, int *hold, gesso_error *err);

@@ -1,4 +1,5 @@
-#include "workbench/train/rows.h"
+/* Turns rows into tokens, so that each reply is learned after just the prompt that it would be served with. */
+#include "workbench/train/examples.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,5 @@
 #include "workbench/train/stages.h"
 
-#include "workbench/train/attention.h"
-#include "workbench/train/moe.h"
 #include "workbench/train/nodes.h"
 
 typedef struct {

@@ -12,10 +12,7 @@
 #include "workbench/train/forecast.h"
 #include "workbench/train/metrics.h"
 #include "workbench/train/objective.h"
-#include "workbench/train/optimizer.h"
-#include "workbench/train/output.h"
 #include "workbench/train/resume.h"
-#include "workbench/train/rows.h"
 
 enum { KEY_STEPS, KEY_VALIDATION, KEY_ORDER };
 enum { QUICKLY_READ_BYTES = 4 << 20 };

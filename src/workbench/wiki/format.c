@@ -1,4 +1,4 @@
-#include "workbench/wiki/format.h"
+#include "workbench/wiki/views.h"
 
 #include <string.h>
 #include <time.h>

@@ -2,11 +2,9 @@
 
 #include <ctype.h>
 #include <string.h>
-#include <strings.h>
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "text/trim.h"
 
 /* Each of these gives the length of its kind of piece at the start of `s`, or 0. */
 

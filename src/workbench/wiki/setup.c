@@ -1,4 +1,5 @@
-#include "workbench/wiki/setup.h"
+/* Making a wiki. */
+#include "workbench/wiki/wiki.h"
 
 #include <errno.h>
 #include <strings.h>

@@ -1,11 +1,8 @@
 #include "workbench/wiki/tools.h"
 
-#include <stdlib.h>
-
 #include "base/size.h"
 #include "base/text.h"
 #include "workbench/tool_definition.h"
-#include "workbench/wiki/format.h"
 #include "workbench/wiki/names.h"
 #include "workbench/wiki/views.h"
 #include "workbench/wiki/writer.h"

@@ -95,11 +95,10 @@ static json_t *series_json(const article *a) {
 static json_t *part_json(const char *kind, line_range lines, const article_line *heading) {
     json_t *part = json_pack("{ss sI sI}", "kind", kind, "startLine", (json_int_t)lines.first + 1, "endLine",
                              (json_int_t)lines.end);
-    if (!heading || !json_object_update_new(part, json_pack("{so sI}", "title", slice_json(heading->title), "depth",
-                                                            (json_int_t)heading->depth)))
-        return part;
-    json_decref(part);
-    return NULL;
+    if (heading && json_object_update_new(part, json_pack("{so sI}", "title", slice_json(heading->title), "depth",
+                                                          (json_int_t)heading->depth)) != 0)
+        json_keep_if_ok(GESSO_NO_MEMORY, &part);
+    return part;
 }
 
 static json_t *structure_json(const article *a) {

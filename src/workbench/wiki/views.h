@@ -22,6 +22,16 @@ wiki_view view_status, view_list, view_search, view_article, view_toc, view_sect
 /* Opens the wiki for one view. */
 gesso_status wiki_look(wiki_view *view, const view_request *request, json_t **out, gesso_error *err);
 
+/* Formats the wiki's views as plain text, for a terminal and for a model. Each appends whole lines. */
+typedef void view_format(const json_t *view, buffer *out);
+
+/* format_content is for an article or a section. */
+view_format format_status, format_list, format_search, format_content, format_toc, format_links, format_history,
+    format_diff;
+
+/* Such as 2026-03-02 14:05 UTC. */
+void append_utc_time(buffer *out, int64_t epoch_ms);
+
 /* ---- For views ---- */
 
 size_t view_limit(const view_request *request);

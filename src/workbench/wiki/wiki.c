@@ -150,6 +150,13 @@ static bool index_name(json_t *index, slice name, size_t number) {
     return whole;
 }
 
+static gesso_status index_names(wiki *w, gesso_error *err) {
+    if (w->by_name) return GESSO_OK;
+    bool whole = (w->by_name = json_object());
+    for (size_t i = 0; whole && i < w->count; i++) whole = index_name(w->by_name, slice_of(w->pages[i].name), i);
+    return whole ? GESSO_OK : error_no_memory(err);
+}
+
 /* A title counts as an alias, since its stem may have lost some of its characters. */
 static gesso_status index_aliases(wiki *w, gesso_error *err) {
     if (w->by_alias) return GESSO_OK;
@@ -165,11 +172,7 @@ static gesso_status index_aliases(wiki *w, gesso_error *err) {
 }
 
 static gesso_status resolve_loosely(wiki *w, const char *loose, page **out, gesso_error *err) {
-    if (!w->by_name) {
-        w->by_name = json_object();
-        for (size_t i = 0; i < w->count; i++)
-            if (!index_name(w->by_name, slice_of(w->pages[i].name), i)) return error_no_memory(err);
-    }
+    TRY(index_names(w, err));
     const json_t *found = json_object_get(w->by_name, loose);
     if (!found && !strpbrk(loose, "/\\")) {
         TRY(index_aliases(w, err));

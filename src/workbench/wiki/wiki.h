@@ -32,6 +32,10 @@ typedef struct {
 gesso_status wiki_root(char out[PATH_MAX], gesso_error *err);
 bool wiki_exists(const char *root);
 
+/* Makes what is missing, and commits it. `import` is a folder whose *.md become articles, or NULL; none replaces an
+ * article. *reply is {result, status}, and the caller's. */
+gesso_status wiki_set_up(const char *import, json_t **reply, gesso_error *err);
+
 /* GESSO_NOT_FOUND if there is none. Close it whether or not this succeeds. */
 gesso_status wiki_open(wiki *w, gesso_error *err);
 void wiki_close(wiki *w);

@@ -91,6 +91,10 @@ def test_a_model_with_no_template_gets_raw_text_and_tools_in_words(gesso, data, 
     _, items = evaluate(gesso, data, base, "ifeval,bfcl", "--max-tokens", 1)
     assert items[0]["prompt"] == "Hello"
     assert '"type":"object"' in items[4]["prompt"] and '<tool_call>{"name": ' in items[4]["prompt"]
+    question = {"role": "user", "content": [{"type": "text", "text": "Which city?"}]}
+    mine = write_jsonl(tmp_path / "mine.jsonl", [{"messages": [question, {"role": "assistant", "content": "Rome"}]}])
+    gesso.run("eval", base, mine, "--max-tokens", 1, "--output", tmp_path / "asked.jsonl")
+    assert read_jsonl(tmp_path / "asked.jsonl")[0]["prompt"] == "Which city?"
     (base / "chat_template.jinja").write_text("{% broken")
     assert "chat_template.jinja" in gesso.fails("eval", base, "ifeval")
 

@@ -6,7 +6,7 @@
 #include "apps/server/workbench/workbench.h"
 #include "base/folder.h"
 #include "base/home.h"
-#include "workbench/hub/search.h"
+#include "workbench/hub/client.h"
 #include "workbench/hub/upload.h"
 #include "workbench/jobs/records.h"
 

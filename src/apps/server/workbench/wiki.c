@@ -5,8 +5,8 @@
 #include "apps/server/routes.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
-#include "workbench/wiki/setup.h"
 #include "workbench/wiki/views.h"
+#include "workbench/wiki/wiki.h"
 
 static wiki_view *view_of(const exchange *x) {
     static const struct {

@@ -1,5 +1,4 @@
 /* BFCL, the Berkeley Function Calling Leaderboard's "simple" set: one function is offered, and one call is expected. */
-#include <stdlib.h>
 
 #include "base/size.h"
 #include "workbench/eval/replies.h"

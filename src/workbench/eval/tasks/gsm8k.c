@@ -1,5 +1,5 @@
 /* GSM8K, 3-shot: the model writes a reply whose final number must be right. */
-#include "workbench/eval/tasks/gsm8k.h"
+#include "workbench/eval/scorer_text.h"
 
 #include <math.h>
 

@@ -26,8 +26,8 @@ static json_t *ask(const task_run *run, const json_t *row) {
 /* ---- Judging ---- */
 
 static slice without_first_line(slice text) {
-    take_piece(&text, "\n");
-    return text.text ? text : slice_of("");
+    slice_next(&text, '\n');
+    return text;
 }
 
 static slice without_last_line(slice text) {

@@ -3,8 +3,8 @@
 
 #include "base/size.h"
 #include "workbench/data/example.h"
+#include "workbench/eval/scorer_text.h"
 #include "workbench/eval/task.h"
-#include "workbench/eval/tasks/gsm8k.h"
 
 /* ---- Rows ---- */
 

@@ -1,7 +1,6 @@
 /* The templates whose input is a data file, which they write again in the plainest shape. */
-#include <string.h>
 
-#include "workbench/data/plain.h"
+#include "workbench/data/example.h"
 #include "workbench/jobs/dataset/template.h"
 
 static bool has_empty_turn(const json_t *side) {

@@ -78,7 +78,7 @@ gesso_status dataset_by_self_instruction(dataset *d, gesso_error *err) {
     for (slice line; read_line(&text, &line);) {
         line = slice_trim(line);
         if (!line.length) continue;
-        source s = source_at(whole, line, text.line, dataset_count(d, "variants"));
+        source s = source_at(whole, line, text.line, (size_t)json_number(d->inputs, "variants"));
         buffer_printf(
             &s.request,
             "Here is an instruction that someone gave an assistant:\n\n%.*s\n\nWrite one new instruction of the "
@@ -108,11 +108,11 @@ static bool read_passage(reader *text, const char *end, size_t least, slice *pas
 gesso_status dataset_from_documents(dataset *d, gesso_error *err) {
     reader text = dataset_reader(d, "documents");
     const slice whole = {text.rest, strlen(text.rest)};
-    const size_t least = dataset_count(d, "min_chunk_chars");
+    const size_t least = (size_t)json_number(d->inputs, "min_chunk_chars");
     for (slice passage; read_passage(&text, whole.text + whole.length, least, &passage);) {
         if (!has_characters(passage, least))
             return error_set(err, GESSO_INVALID, "documents has fewer than min_chunk_chars (%zu) characters", least);
-        source s = source_at(whole, passage, text.line, dataset_count(d, "questions_per_chunk"));
+        source s = source_at(whole, passage, text.line, (size_t)json_number(d->inputs, "questions_per_chunk"));
         s.passage = passage;
         buffer_printf(&s.request,
                       "Here is a passage:\n\n%.*s\n\nWrite one question that this passage answers. Reply with that "

@@ -1,6 +1,5 @@
 /* The template of "Q:" and "A:" lines. */
 #include <ctype.h>
-#include <string.h>
 
 #include "workbench/jobs/dataset/template.h"
 

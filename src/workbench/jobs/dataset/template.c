@@ -15,8 +15,6 @@ reader dataset_reader(const dataset *d, const char *field) {
     return (reader){.rest = json_text_or_null(d->inputs, field)};
 }
 
-size_t dataset_count(const dataset *d, const char *field) { return (size_t)json_number(d->inputs, field); }
-
 bool read_line(reader *r, slice *line) {
     if (!*r->rest) return false;
     *line = (slice){r->rest, strcspn(r->rest, "\n")};

@@ -34,7 +34,6 @@ typedef struct {
 } reader;
 
 reader dataset_reader(const dataset *d, const char *field);
-size_t dataset_count(const dataset *d, const char *field);
 /* False at the end. A line comes without its end, and a paragraph, which blank lines bound, is trimmed. */
 bool read_line(reader *r, slice *line);
 bool read_paragraph(reader *r, slice *paragraph);

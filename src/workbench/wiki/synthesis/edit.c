@@ -5,10 +5,9 @@
 #include <strings.h>
 
 #include "base/size.h"
-#include "workbench/wiki/format.h"
-#include "workbench/wiki/names.h"
-#include "workbench/wiki/synthesis/footnotes.h"
+#include "base/utf8.h"
 #include "workbench/wiki/synthesis/replies.h"
+#include "workbench/wiki/views.h"
 
 enum { TITLE_CHARACTERS_MAX = 80 };
 

@@ -2,7 +2,7 @@
  * buffer. */
 #pragma once
 
-#include "workbench/wiki/article.h"
+#include "workbench/wiki/wiki.h"
 
 typedef struct {
     const char *chat; /* its UUID */
@@ -14,3 +14,9 @@ typedef struct {
 void edit_add_statement(buffer *text, const char *section, const char *paragraph, const citation *source);
 void edit_set_lead(buffer *text, const char *title, const char *paragraph);
 void edit_add_see_also(buffer *text, const char *entries);
+
+/* The last check of an edit, which trusts neither the model nor the code that made the edit. Each function gives the
+ * reason for a refusal, or NULL. */
+const char *edit_refusal(const article *before, const article *after);
+/* Why no edit of this parsed page could pass, or be saved without changing the rest of its file. */
+const char *edit_obstacle(const page *p);

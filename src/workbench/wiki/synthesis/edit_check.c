@@ -1,10 +1,8 @@
-#include "workbench/wiki/synthesis/edit_check.h"
+#include "workbench/wiki/synthesis/edit.h"
 
 #include <ctype.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "workbench/wiki/synthesis/footnotes.h"
 
 enum { WORDS_KEPT_PERCENT = 70 };
 

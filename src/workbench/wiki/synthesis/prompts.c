@@ -1,13 +1,11 @@
-#include "workbench/wiki/synthesis/prompts.h"
+#include "workbench/wiki/synthesis/run.h"
 
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
 #include "base/utf8.h"
-#include "workbench/wiki/synthesis/footnotes.h"
 #include "workbench/wiki/synthesis/replies.h"
-#include "workbench/wiki/synthesis/state.h"
 
 enum { LEAD_BYTES_SHOWN = 1500, TITLE_BYTES_SHOWN = 1000, STATEMENT_BYTES_SHOWN = 1500, STATEMENTS_BYTES = 8000 };
 

@@ -4,7 +4,6 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
-#include "base/home.h"
 #include "base/size.h"
 #include "workbench/wiki/synthesis/replies.h"
 

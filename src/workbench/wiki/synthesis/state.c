@@ -236,7 +236,7 @@ gesso_status state_record_folds(const synthesis_state *state, json_t *outcomes, 
 lead_hash lead_hash_of(const article *a) {
     const slice lead = article_text(a, a->lead);
     lead_hash hash;
-    digest_sha256(lead.text, lead.length, sizeof hash.text - 1, hash.text);
+    digest_bytes(&nettle_sha256, lead.text, lead.length, sizeof hash.text - 1, hash.text);
     return hash;
 }
 

@@ -1,7 +1,6 @@
 #include "workbench/wiki/synthesis/subjects.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "workbench/wiki/names.h"
 

@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "workbench/wiki/synthesis/edit.h"
-#include "workbench/wiki/synthesis/edit_check.h"
 #include "workbench/wiki/synthesis/replies.h"
 #include "workbench/wiki/synthesis/run.h"
 

@@ -1,4 +1,5 @@
-#include "workbench/wiki/synthesis/footnotes.h"
+/* Reads an article's footnotes, and the citations in them. */
+#include "workbench/wiki/article.h"
 
 #include <stdlib.h>
 #include <string.h>
