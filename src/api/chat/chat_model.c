@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "api/chat/parts.h"
-#include "base/size.h"
 
 size_t tokens_within(const tokenizer *t, const token_list *tokens, size_t bytes) {
     size_t count = 0;

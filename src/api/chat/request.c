@@ -2,7 +2,6 @@
 
 #include <stdatomic.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "api/chat/constraint.h"
 #include "api/chat/infill.h"

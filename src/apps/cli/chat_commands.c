@@ -3,7 +3,6 @@
 #include <time.h>
 
 #include "apps/cli/chat.h"
-#include "apps/cli/input.h"
 #include "apps/cli/output.h"
 #include "base/folder.h"
 #include "base/size.h"

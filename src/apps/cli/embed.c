@@ -1,6 +1,5 @@
 /* gesso embed: a vector for each text, as /v1/embeddings gives it. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "apps/cli/command.h"
 #include "apps/cli/input.h"

@@ -5,7 +5,6 @@
 #include "apps/cli/command.h"
 #include "apps/cli/input.h"
 #include "apps/cli/measuring.h"
-#include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/home.h"
 #include "workbench/eval/scorer_text.h"

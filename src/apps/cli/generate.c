@@ -11,7 +11,6 @@
 #include "apps/cli/output.h"
 #include "apps/cli/printer.h"
 #include "apps/cli/terminal.h"
-#include "base/file.h"
 #include "base/utf8.h"
 #include "workbench/data/messages.h"
 

@@ -2,7 +2,6 @@
 #include "workbench/eval/kl.h"
 
 #include "apps/cli/command.h"
-#include "apps/cli/input.h"
 #include "apps/cli/measuring.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"

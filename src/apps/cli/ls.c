@@ -2,7 +2,6 @@
 #include <string.h>
 
 #include "apps/cli/command.h"
-#include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "apps/cli/table.h"
 #include "base/bandwidth.h"

@@ -2,9 +2,7 @@
 #include "workbench/eval/perplexity.h"
 
 #include "apps/cli/command.h"
-#include "apps/cli/input.h"
 #include "apps/cli/measuring.h"
-#include "apps/cli/model.h"
 #include "apps/cli/output.h"
 
 typedef struct {

@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "apps/cli/command.h"
-#include "apps/cli/input.h"
 #include "apps/cli/interrupt.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"

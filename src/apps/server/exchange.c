@@ -1,6 +1,5 @@
 #include "apps/server/exchange.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "apps/server/client_watch.h"

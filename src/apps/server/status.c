@@ -1,5 +1,4 @@
 /* The routes that describe the server: its model, its health and its counts. */
-#include <stdio.h>
 #include <string.h>
 #include <time.h>
 

@@ -1,6 +1,5 @@
 /* Tells the formats apart by their first bytes, and holds what their readers share. */
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/account.h"
 #include "base/size.h"

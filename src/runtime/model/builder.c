@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/size.h"
-
 enum { EXPERTS_MAX = 1024 };
 
 typedef struct {

@@ -1,7 +1,6 @@
 /* SQLite names the chats that hold the query, and the matches are then placed here, a code point at a time. */
 #include "workbench/chats/search.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/utf8.h"

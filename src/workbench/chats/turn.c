@@ -9,7 +9,6 @@
 #include "api/chat/chat_model.h"
 #include "base/clock.h"
 #include "base/random.h"
-#include "base/utf8.h"
 #include "workbench/chats/approvals.h"
 #include "workbench/chats/history.h"
 #include "workbench/chats/tools.h"

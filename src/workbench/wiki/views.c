@@ -1,7 +1,6 @@
 #include "workbench/wiki/views.h"
 
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/size.h"
 #include "workbench/wiki/names.h"

@@ -1,7 +1,6 @@
 #include "apps/server/protocols/compaction.h"
 
 #include "apps/server/protocols/responses_input.h"
-#include "apps/server/protocols/settings.h"
 #include "base/size.h"
 
 enum {

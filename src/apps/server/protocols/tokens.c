@@ -1,6 +1,5 @@
 /* The routes that show a prompt and run no model: /tokenize, /detokenize and /apply-template, in llama.cpp's and vLLM's
  * spellings at once; and the two protocols' counts of input tokens. */
-#include <stdlib.h>
 
 #include "apps/server/protocols/chat_input.h"
 #include "apps/server/protocols/messages_input.h"

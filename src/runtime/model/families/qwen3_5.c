@@ -1,6 +1,5 @@
 /* Qwen3.5's text model, dense or MoE: Gated DeltaNet (GDN) layers, and every few layers gated attention. */
 #include <math.h>
-#include <string.h>
 
 #include "base/size.h"
 #include "base/text.h"
