@@ -1,5 +1,4 @@
-#include "base/bandwidth.h"
-
+/* Measures the CPU's memory bandwidth, which bounds decode speed and which no system file reports. */
 #include <math.h>
 #include <sys/mman.h>
 

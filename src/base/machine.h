@@ -22,3 +22,9 @@ size_t machine_total_bytes(void);
 size_t machine_free_bytes(void);
 /* The largest resident set so far. */
 size_t machine_peak_bytes(void);
+
+enum { BANDWIDTH_PROBE_BYTES = 256 << 20 }; /* more than most caches hold */
+
+/* The CPU's memory bandwidth in bytes a second, or 0 if there is no room to measure. It takes 256 MiB for a moment. 0
+ * threads is every core. */
+double bandwidth_measure(size_t threads);

@@ -56,7 +56,7 @@ void session_close(session *s) {
     backend *be = s->place.be;
     kv_cache_release(&s->place.pages, &s->pages);
     CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
-    kv_cache_free(&s->place.pages);
+    kv_cache_free_idle(&s->place.pages);
     be->ops->release(be, s->soft_embedding);
     model_free(s->model);
     be->ops->close(be);

@@ -150,11 +150,6 @@ void gesso_request_free(gesso_request *request) {
 }
 
 const char *gesso_finish_name(gesso_finish finish) {
-    switch (finish) {
-    case GESSO_FINISH_STOP: return "stop";
-    case GESSO_FINISH_LENGTH: return "length";
-    case GESSO_FINISH_TOOL_CALLS: return "tool_calls";
-    case GESSO_FINISH_CANCELLED: return "cancelled";
-    default: return "error";
-    }
+    static const char *const names[] = {"stop", "length", "tool_calls", "cancelled"};
+    return (size_t)finish < COUNT(names) ? names[finish] : "error";
 }

@@ -1,7 +1,7 @@
 /* gesso fit: predicts a model's memory and speed here, without loading it or downloading its weights. */
 #include "apps/cli/command.h"
 #include "apps/cli/output.h"
-#include "base/bandwidth.h"
+#include "base/machine.h"
 #include "workbench/catalog/catalog.h"
 
 typedef struct {

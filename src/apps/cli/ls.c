@@ -4,7 +4,7 @@
 #include "apps/cli/command.h"
 #include "apps/cli/output.h"
 #include "apps/cli/table.h"
-#include "base/bandwidth.h"
+#include "base/machine.h"
 #include "workbench/catalog/catalog.h"
 
 static const setting rows[] = {{"json", SETTING_BOOL, 0, NULL, "print one JSON object"}};

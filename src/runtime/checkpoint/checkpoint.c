@@ -6,7 +6,6 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "runtime/checkpoint/layouts.h"
-#include "runtime/checkpoint/synthetic.h"
 #include "runtime/checkpoint/writer.h"
 
 #define VISION_SIDECAR_FILE "optiq_vision.safetensors"

@@ -1,5 +1,4 @@
-#include "runtime/checkpoint/synthetic.h"
-
+/* Made-up tensors, chosen so that a model of them stays finite and spreads tokens over its MoE experts. */
 #include <fnmatch.h>
 #include <math.h>
 #include <string.h>

@@ -28,9 +28,8 @@ struct bulk_state {
 };
 
 gesso_status progress_report(gesso_progress progress, size_t done, size_t total, gesso_error *err) {
-    return !progress.report || progress.report(progress.context, done, total)
-               ? GESSO_OK
-               : error_set(err, GESSO_BUSY, "stopped early");
+    if (!progress.report || progress.report(progress.context, done, total)) return GESSO_OK;
+    return error_set(err, GESSO_BUSY, "stopped early");
 }
 
 static void on_end(void *context, const gesso_end *end) {

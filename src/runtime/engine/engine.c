@@ -252,9 +252,8 @@ void engine_close(engine *e) {
     model_free(e->model);
     backend *be = e->layout.be;
     if (be) {
-        while (prefix_cache_evict(&e->schedule.prefixes)) {
-        }
-        kv_cache_free(&e->layout.pages);
+        while (prefix_cache_evict(&e->schedule.prefixes)) continue;
+        kv_cache_free_idle(&e->layout.pages);
         be->ops->release(be, e->soft_embedding_memory);
         be->ops->close(be);
     }

@@ -56,3 +56,8 @@ gesso_status adapter_summarize(const char *folder, adapter_summary *out, gesso_e
 gesso_status adapter_map_tensors(const char *folder, tensor_set *out, gesso_error *err);
 /* What modules are matched by: from "layers.<n>." on; outside the layers, from the module's own name on. */
 const char *adapter_relative_name(const char *name);
+
+/* Refuses an adapter_config.json that asks for more than plain LoRA. */
+void adapter_config_check(config c);
+/* The factor of a module's b a. */
+float adapter_config_scale(config c, const char *name, size_t rank);

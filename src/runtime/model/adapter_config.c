@@ -1,5 +1,4 @@
-#include "runtime/model/adapter_config.h"
-
+/* adapter_config.json, as mlx-lm and PEFT write it. */
 #include <math.h>
 
 #include "base/size.h"

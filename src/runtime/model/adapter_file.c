@@ -6,7 +6,6 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "runtime/model/adapter.h"
-#include "runtime/model/adapter_config.h"
 
 typedef enum { LAYOUT_MLX, LAYOUT_PEFT, LAYOUT_PEFT_EMBEDDING } layout;
 

@@ -45,8 +45,7 @@ static bool add_slab(kv_cache *c, size_t pool) {
     return true;
 }
 
-/* Gives back the slabs that are wholly spare, so that one pool's past needs cannot starve the others. */
-static void drop_idle_slabs(kv_cache *c) {
+void kv_cache_free_idle(kv_cache *c) {
     for (size_t pool = 0; pool < CACHE_POOLS; pool++)
         for (kv_page **link = &c->spare[pool]; *link;) {
             if ((*link)->owner->in_use)
@@ -66,10 +65,8 @@ static void drop_idle_slabs(kv_cache *c) {
     }
 }
 
-void kv_cache_free(kv_cache *c) { drop_idle_slabs(c); }
-
 bool kv_cache_give_up(kv_cache *c, size_t bytes) {
-    if (c->budget - c->held_bytes < bytes) drop_idle_slabs(c);
+    if (c->budget - c->held_bytes < bytes) kv_cache_free_idle(c);
     if (c->budget - c->held_bytes < bytes) return false;
     c->budget -= bytes;
     return true;
@@ -77,7 +74,7 @@ bool kv_cache_give_up(kv_cache *c, size_t bytes) {
 
 static kv_page *page_take(kv_cache *c, size_t pool) {
     if (!c->spare[pool] && !add_slab(c, pool)) {
-        drop_idle_slabs(c);
+        kv_cache_free_idle(c);
         if (!add_slab(c, pool)) return NULL;
     }
     kv_page *p = c->spare[pool];

@@ -42,8 +42,8 @@ typedef struct {
 
 static inline bool kv_cache_is_recurrent(const kv_cache *c) { return c->page_bytes[CACHE_STATES] > 0; }
 
-/* Every sequence must have been released. */
-void kv_cache_free(kv_cache *c);
+/* Gives the device back the slabs that no sequence uses, so that one pool's past needs cannot starve the others. */
+void kv_cache_free_idle(kv_cache *c);
 
 /* Takes `bytes` out of the budget for another use. False if pages in use are in the way. */
 bool kv_cache_give_up(kv_cache *c, size_t bytes);

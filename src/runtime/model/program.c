@@ -16,7 +16,7 @@ program_step *program_find(const program *p, size_t layer, step_kind kind) {
 static void raise_to(size_t *limit, size_t size) { *limit = size_max(*limit, size); }
 
 backend_limits program_limits(const program *p, size_t rows) {
-    backend_limits limits = {.rows = rows};
+    backend_limits limits = {.rows = rows, .spans = 1, .context = rows};
     for (size_t i = 0; i < p->matrix_count; i++) {
         if (!(p->matrices[i]->uses & USE_LINEAR)) continue;
         raise_to(&limits.widest_input, p->matrices[i]->cols);

@@ -95,7 +95,7 @@ typedef struct {
 static inline step_value program_output(const program *p) { return p->steps[p->step_count - 1]; }
 /* A layer's step of this kind, or NULL. */
 program_step *program_find(const program *p, size_t layer, step_kind kind);
-/* The backend's limits for passes of up to `rows` rows, as far as the steps and the weights decide them. */
+/* The backend's limits for one span of up to `rows` rows, as far as the steps and the weights decide them. */
 backend_limits program_limits(const program *p, size_t rows);
 
 size_t program_weight_bytes(const program *p, const backend *be, const backend_limits *limits);

@@ -89,7 +89,7 @@ static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, ges
         if (status == GESSO_OK && fault->kind) status = error_set(err, fault->kind, "%s", fault->message);
     }
     model_unload(p->m);
-    kv_cache_free(&place.pages);
+    kv_cache_free_idle(&place.pages);
     return status;
 }
 

@@ -53,7 +53,7 @@ void probe_close(probe *p) {
     if (!p) return;
     if (p->place.be) {
         model_unload(p->m);
-        kv_cache_free(&p->place.pages);
+        kv_cache_free_idle(&p->place.pages);
         p->place.be->ops->close(p->place.be);
     }
     passages_free(&p->rows);

@@ -7,7 +7,6 @@
 #include "base/staging.h"
 #include "base/text.h"
 #include "runtime/model/adapter.h"
-#include "runtime/model/adapter_config.h"
 #include "workbench/train/adapter_writer.h"
 
 /* Each half is [experts, rank, length] if it is `rank_first`, else [experts, length, rank]. */

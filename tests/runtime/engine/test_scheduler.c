@@ -60,7 +60,7 @@ static void stage_free(stage *b) {
     CHECK(b->pages.pages_in_use == b->pages.retained_pages, "pages leaked");
     while (prefix_cache_evict(&b->s.prefixes)) {
     }
-    kv_cache_free(&b->pages);
+    kv_cache_free_idle(&b->pages);
     CHECK(!b->pages.pages_in_use && !b->pages.retained_bytes && !b->pages.held_bytes, "prefixes leaked");
     free(b);
 }

@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "apps/server/workbench/workbench.h"
-#include "base/bandwidth.h"
+#include "base/machine.h"
 #include "workbench/catalog/catalog.h"
 #include "workbench/catalog/find.h"
 #include "workbench/hub/gc.h"

@@ -88,3 +88,10 @@ extern const training_ops cpu_training;
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* The scratch that one worker needs for attention. */
 size_t cpu_attention_floats(size_t head_dim);
+
+/* out [hidden] = p [vocabulary] times the table, over the tokens that runtime/backend/sparse_soft_embedding.h keeps.
+ * Returns false, and writes nothing, if they are so many that soft_embedding_dense is quicker. */
+bool soft_embedding_sparse(const cpu_backend *cpu, const matrix *table, const float *p, float *out, size_t worker);
+
+/* scratch.mixed = the first `rows` rows of scratch.logits, which hold probabilities, times the table. */
+void soft_embedding_dense(const cpu_backend *cpu, const matrix *table, size_t rows);

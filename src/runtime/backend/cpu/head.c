@@ -2,11 +2,11 @@
 #include <string.h>
 
 #include "base/size.h"
+#include "runtime/backend/cpu/cpu.h"
 #include "runtime/backend/cpu/logprobs.h"
 #include "runtime/backend/cpu/lora.h"
 #include "runtime/backend/cpu/rms_norm.h"
 #include "runtime/backend/cpu/sample.h"
-#include "runtime/backend/cpu/soft_embedding.h"
 
 typedef struct {
     const cpu_backend *cpu;

@@ -1,6 +1,6 @@
 /* The dense GEMM sums down the embedding table's columns, so the LM head's panels do not serve. A quantized table has a
  * transposed copy for the integer kernels. Any other is turned into float32 panels MIX_DEPTH rows at a time. */
-#include "runtime/backend/cpu/soft_embedding.h"
+#include "runtime/backend/cpu/cpu.h"
 
 #include <string.h>
 
