@@ -191,7 +191,7 @@ class Uploads:
 
 class Hub:
     def __init__(self, files, tls=None):
-        self.files = files
+        self.repo, self.files = REPO, files
         self.lists_digests = True  # mirrors do not
         self.uploads = Uploads(self)
         self.front, self.store = Server(self.answer, tls), Server(self.send_from_store)
@@ -208,17 +208,17 @@ class Hub:
         return sibling | ({"lfs": large} if is_large(path) else {})
 
     def listing(self):
-        return {"id": REPO, "sha": self.commit, "siblings": [self.describe(*file) for file in self.files.items()]}
+        return {"id": self.repo, "sha": self.commit, "siblings": [self.describe(*file) for file in self.files.items()]}
 
     def answer(self, request):
         route = urlsplit(request.path).path
         if request.method == "POST" or route == "/api/whoami-v2":
             return self.uploads.answer(request, route)
         if route == "/api/models":
-            return send_json([{"id": REPO, "downloads": 7, "likes": 2, "private": False}])
-        if re.fullmatch(rf"/api/models/{REPO}/revision/[^/]+", route):
+            return send_json([{"id": self.repo, "downloads": 7, "likes": 2, "private": False}])
+        if re.fullmatch(rf"/api/models/{self.repo}/revision/[^/]+", route):
             return Reply(200, json.dumps(self.listing()).encode())
-        found = re.fullmatch(rf"/{REPO}/resolve/(?:main|{self.commit})/(.+)", route)
+        found = re.fullmatch(rf"/{self.repo}/resolve/(?:main|{self.commit})/(.+)", route)
         if not found or (path := unquote(found[1])) not in self.files:
             return Reply(404)
         data = self.files[path]

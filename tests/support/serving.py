@@ -90,7 +90,8 @@ class Server(Client):
     """As a context manager it stops the server, and checks that it exited cleanly, as sanitizers may have it not."""
 
     def __init__(self, model, *flags, program=PROGRAM, preexec_fn=None, **env):
-        command = [program, "serve", *([MODELS / model] if model else []), "--port", 0, *flags]
+        models = model if isinstance(model, list) else [model] if model else []
+        command = [program, "serve", *(MODELS / name for name in models), "--port", 0, *flags]
         inherited = {
             name: value for name, value in os.environ.items() if name not in ["GESSO_API_KEY", "GESSO_ADMIN_KEY"]
         }
@@ -125,7 +126,7 @@ class Server(Client):
             self.process.stderr.close()
 
     def metrics(self):
-        lines = [line.split() for line in self.get("/metrics").text.splitlines() if not line.startswith("#")]
+        lines = [line.rsplit(maxsplit=1) for line in self.get("/metrics").text.splitlines() if not line.startswith("#")]
         return {name.removeprefix("gesso_"): float(value) for name, value in lines}
 
     def wait_for(self, **wanted):

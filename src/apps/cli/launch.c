@@ -63,6 +63,15 @@ static gesso_status ask_for_models(const target *t, buffer *body, gesso_error *e
                          : error_set(err, GESSO_IO, "%.200s answers with the status %ld", t->url.data, status);
 }
 
+static const json_t *first_that_generates(const json_t *models) {
+    for (size_t i = 0; i < json_array_size(models); i++) {
+        const json_t *model = json_array_get(models, i), *abilities = json_member(model, "abilities");
+        for (size_t j = 0; j < json_array_size(abilities); j++)
+            if (json_is_text(json_array_get(abilities, j), "generate")) return model;
+    }
+    return NULL;
+}
+
 static gesso_status find_target(const launch_options *options, target *t, gesso_error *err) {
     buffer_append_string(&t->url, options->url);
     if (text_ends_with(buffer_text(&t->url), "/")) buffer_truncate(&t->url, t->url.length - 1);
@@ -76,11 +85,11 @@ static gesso_status find_target(const launch_options *options, target *t, gesso_
         status = json_parse(buffer_text(&body), body.length, "the list of models", &t->listing, err);
     buffer_free(&body);
     TRY(status);
-    const json_t *model = json_array_get(json_member(t->listing, "data"), 0);
+    const json_t *model = first_that_generates(json_member(t->listing, "data"));
     t->model = json_text(model, "id");
     t->context = json_number(model, "context_length");
     if (t->context > 0) return GESSO_OK;
-    return error_set(err, GESSO_NOT_FOUND, "%.200s has no model loaded, or is not a gesso server", t->url.data);
+    return error_set(err, GESSO_NOT_FOUND, "%.200s has no model that generates, or is not a gesso server", t->url.data);
 }
 
 /* ---- The agents. Each sets its environment, and adds its arguments to `words`. False if memory runs out ---- */

@@ -12,7 +12,7 @@
 #include "apps/cli/output.h"
 #include "apps/server/server.h"
 #include "base/clock.h"
-#include "workbench/catalog/catalog.h"
+#include "base/size.h"
 #include "workbench/chats/workspace.h"
 
 typedef struct {
@@ -39,7 +39,7 @@ static const setting rows[] = {
      "further names of the server, such as a proxy's"},
     {"workspace", SETTING_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
     {"model", SETTING_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
-    {"model-name", SETTING_TEXT, OPTION(model_name), "NAME", "what replies call the model; default: MODEL"},
+    {"model-name", SETTING_TEXT, OPTION(model_name), "NAME", "what replies call the first model; default: MODEL"},
     {"chat-template-args", SETTING_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
     {"thinking-budget", SETTING_INT, OPTION(thinking_budget), "N", "close a thought after this many tokens"},
     {"temp", SETTING_FLOAT, OPTION(temperature), "T", "the same as --temperature"},
@@ -89,7 +89,7 @@ static gesso_status read_template_arguments(const char *text, json_t **out, gess
 static gesso_status check(const arguments *args, gesso_error *err) {
     const serve_options o = options_from(args);
     if (flag_was_given(args, "model") && args->operand_count)
-        return error_set(err, GESSO_INVALID, "serve takes one MODEL, alone or after --model");
+        return error_set(err, GESSO_INVALID, "give the models as operands, or one after --model");
     if (!o.model && (o.model_name || flag_was_given(args, "chat-template") || flag_was_given(args, "adapter") ||
                      flag_was_given(args, "adapter-path")))
         return error_set(err, GESSO_INVALID, "--model-name, --chat-template and --adapter need a MODEL");
@@ -114,7 +114,7 @@ static gesso_status warn_if_open(const server_options *http, gesso_error *err) {
     bool loopback = false;
     TRY(server_host_is_loopback(http->host, &loopback, err));
     if (!loopback && !http->api_key)
-        note("warning: anyone who can reach %s can use its model; set --api-key", http->host);
+        note("warning: anyone who can reach %s can use its models; set --api-key", http->host);
     return GESSO_OK;
 }
 
@@ -136,10 +136,12 @@ static void restrain_malloc(void) {
 typedef struct {
     const arguments *args;
     serve_options options;
-    char first_folder[PATH_MAX]; /* of the command line's MODEL, without links; or empty */
+    named_model models[MODELS_MAX];
+    char first_folder[PATH_MAX]; /* of the command line's first MODEL, without links; or empty */
 } serve_call;
 
-static gesso_model_options options_for(const serve_call *call, const char *folder) {
+static gesso_model_options options_for(void *context, const char *folder) {
+    const serve_call *call = context;
     const serve_options *o = &call->options;
     gesso_model_options open = o->http.model_settings;
     open.path = folder;
@@ -157,20 +159,12 @@ static gesso_model_options options_for(const serve_call *call, const char *folde
     return open;
 }
 
-static gesso_status check_model(void *context, const char *folder, gesso_error *err) {
-    const gesso_model_options open = options_for(context, folder);
-    TRY(gesso_model_check(&open, err));
-    return catalog_check_tokenizer(folder, err);
-}
-
-static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,
+static gesso_status open_model(void *context, const char *name, const gesso_model_options *options, served_model *out,
                                gesso_error *err) {
     const serve_call *call = context;
     const arguments *args = call->args;
     const serve_options *o = &call->options;
-    const gesso_model_options open = options_for(call, folder);
-    if (catalog_knows_family(folder)) TRY(catalog_check_tokenizer(folder, err)); /* or the loader has more to say */
-    TRY(model_open(&open, &out->model, err));
+    TRY(model_open(options, &out->model, err));
     const gesso_model_info *info = gesso_model_describe(out->model);
     note("%s is %s on %s, with %s kernels and a context of %zu", name, info->family, info->device, info->kernels,
          info->context);
@@ -196,23 +190,41 @@ static bool stop_comes_within_a_second(void) {
     return sem_clockwait(&stop_requested, CLOCK_MONOTONIC, &deadline) == 0;
 }
 
-static gesso_status serve_until_stopped(server *s, const char *name, gesso_error *err) {
+static gesso_status serve_until_stopped(server *s, const server_options *http, gesso_error *err) {
     sem_init(&stop_requested, 0, 0);
     const struct sigaction action = {.sa_handler = on_stop_signal, .sa_flags = SA_RESTART};
     sigaction(SIGTERM, &action, NULL);
     sigaction(SIGINT, &action, NULL);
     signal(SIGPIPE, SIG_IGN); /* whoever read the log may be gone by the last note */
-    note("serving %s at %s", name ? name : "no model yet", server_url(s));
+    buffer names = {0};
+    for (size_t i = 0; i < http->model_count; i++) buffer_printf(&names, "%s%s", i ? ", " : "", http->models[i].name);
+    note("serving %s at %s", names.length ? buffer_text(&names) : "no model yet", server_url(s));
+    buffer_free(&names);
     note("to chat, open %s/ in a browser", server_url(s));
-    while (!stop_comes_within_a_second()) TRY(server_check(s, err));
+    while (!stop_comes_within_a_second()) TRY(server_tend(s, err));
     note("stopping once the running requests have finished");
     return GESSO_OK;
+}
+
+static gesso_status locate_models(serve_call *call, gesso_error *err) {
+    serve_options *o = &call->options;
+    if (!o->model) return GESSO_OK;
+    o->http.models = call->models;
+    o->http.model_count = size_max(call->args->operand_count, 1);
+    for (size_t i = 0; i < o->http.model_count; i++) {
+        named_model *m = &call->models[i];
+        m->name = i ? call->args->operands[i] : o->model;
+        TRY(model_locate(m->name, HUB_MODEL, m->folder, err));
+    }
+    named_model *first = call->models;
+    if (o->model_name) first->name = o->model_name;
+    return realpath(first->folder, call->first_folder) ? GESSO_OK : error_from_errno(err, "open", first->folder);
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
     serve_call call = {.args = args, .options = options_from(args)};
     serve_options *o = &call.options;
-    o->http.opener = (model_opener){open_model, &call, check_model};
+    o->http.opener = (model_opener){options_for, open_model, &call};
     o->http.model_settings =
         GESSO_MODEL_OPTIONS(.max_requests = o->max_requests, .max_waiting = o->max_queue,
                             .prefix_cache_bytes = o->prompt_cache_bytes,
@@ -220,7 +232,6 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     flags_apply(args, &model_settings, &o->http.model_settings);
     /* This very build, even if the file has been replaced since. */
     o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
-    char folder[PATH_MAX];
     server *s = NULL;
     char workspace[PATH_MAX];
     if (o->http.workspace) {
@@ -228,24 +239,22 @@ static gesso_status run(const arguments *args, gesso_error *err) {
         o->http.workspace = workspace;
     }
     TRY(warn_if_open(&o->http, err));
-    if (o->model) TRY(model_locate(o->model, HUB_MODEL, folder, err));
-    if (o->model && !realpath(folder, call.first_folder)) return error_from_errno(err, "open", folder);
+    TRY(locate_models(&call, err));
     raise_descriptor_limit();
     restrain_malloc();
     TRY(server_start(&o->http, &s, err));
 
-    const char *name = o->model_name ? o->model_name : o->model;
-    gesso_status status = server_serve(s, name, o->model ? folder : NULL, err);
-    if (status == GESSO_OK) status = serve_until_stopped(s, name, err);
+    gesso_status status = server_serve(s, err);
+    if (status == GESSO_OK) status = serve_until_stopped(s, &o->http, err);
     server_stop(s);
     return status;
 }
 
 const command command_serve = {
     .name = "serve",
-    .operands = "[MODEL]",
-    .summary = "serve the chat page, and the OpenAI and Anthropic APIs",
-    .most_operands = 1,
+    .operands = "[MODEL...]",
+    .summary = "serve the chat page, and the OpenAI, Anthropic and Ollama APIs",
+    .most_operands = MODELS_MAX,
     .tables = {&serve_flags, &sampling_settings, &diffusion_settings, &model_settings},
     .check = check,
     .run = run,

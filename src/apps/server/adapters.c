@@ -1,4 +1,4 @@
-/* /v1/adapters: mounting LoRA adapters on the served model. */
+/* /v1/adapters: mounting LoRA adapters on the model that a request names. */
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -18,8 +18,7 @@ typedef struct {
 static mounted_list list_mounted(exchange *x) {
     mounted_list list = {0};
     gesso_error err;
-    gesso_model *served = x->server->served.model;
-    if (served && gesso_adapter_list(served, &list.adapters, &list.count, &err) != GESSO_OK)
+    if (x->served && gesso_adapter_list(x->served->model, &list.adapters, &list.count, &err) != GESSO_OK)
         refuse_error(&x->refusal, &err);
     return list;
 }
@@ -52,7 +51,7 @@ void route_mount_adapter(exchange *x) {
     const char *id = field_word(r, x->body, "id"), *path = field_word(r, x->body, "path");
     if (r->status) return;
     gesso_error err;
-    if (gesso_adapter_mount(x->server->served.model, id, path, &err) != GESSO_OK) {
+    if (gesso_adapter_mount(x->served->model, id, path, &err) != GESSO_OK) {
         if (err.kind == GESSO_NOT_FOUND || err.kind == GESSO_IO)
             err.kind = GESSO_INVALID; /* the route itself is there */
         refuse_error(r, &err);
@@ -71,7 +70,7 @@ void route_unmount_adapter(exchange *x) {
     const size_t modules = mounted ? mounted->modules : 0;
     free((void *)list.adapters);
     gesso_error err;
-    if (!x->refusal.status && gesso_adapter_unmount(x->server->served.model, x->tail, &err) != GESSO_OK)
+    if (!x->refusal.status && gesso_adapter_unmount(x->served->model, x->tail, &err) != GESSO_OK)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "%s", err.message);
     answer_unless_refused(x, json_pack("{so sI}", "id", text_json(x->tail), "removed_layers", (json_int_t)modules));
 }
@@ -86,10 +85,8 @@ static void add_if_suitable(exchange *x, const char *root, const char *id, mount
     if (path_join(path, root, id, NULL) != GESSO_OK || !realpath(path, folder)) return;
     json_t *row = catalog_describe_adapter(id, folder);
     const char *base = json_text_or_null(row, "base_model");
-    model_folders served;
-    manager_folders(&x->server->models, &served);
-    if (row && (!base || !*served.folder || names_agree(base, served.folder) ||
-                names_agree(base, x->server->served.given_name))) {
+    if (row &&
+        (!base || !x->served || names_agree(base, x->hold.slot->folder) || names_agree(base, x->served->given_name))) {
         put(&x->refusal, row, "mounted", json_boolean(find_mounted(mounted, NULL, folder)));
         push(&x->refusal, adapters, json_incref(row));
     }

@@ -4,12 +4,14 @@
 
 #include "base/size.h"
 
-client_watch client_watch_of(const exchange *x) { return (client_watch){.server = x->server, .socket = x->socket}; }
+client_watch client_watch_of(const exchange *x) {
+    return (client_watch){.server = x->server, .socket = x->socket, .abort_descriptor = exchange_abort_descriptor(x)};
+}
 
 bool client_is_waiting(void *context, size_t done, size_t total) {
     client_watch *client = context;
     struct pollfd watched[] = {{.fd = client->socket, .events = POLLRDHUP},
-                               {.fd = client->server->abort_descriptor, .events = POLLIN}};
+                               {.fd = client->abort_descriptor, .events = POLLIN}};
     if (done == total || poll(watched, COUNT(watched), 0) <= 0) return true;
     client->hung_up = watched[0].revents;
     client->aborted = watched[1].revents;

@@ -5,7 +5,7 @@
 
 typedef struct {
     server *server;
-    int socket;
+    int socket, abort_descriptor;
     bool hung_up, aborted;
 } client_watch;
 

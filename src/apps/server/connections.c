@@ -1,7 +1,6 @@
 #include "apps/server/connections.h"
 
 #include <math.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/socket.h>
 
@@ -26,7 +25,7 @@ struct connection {
      */
     double since_ms;
     double stalled_ms;
-    bool holds_model;
+    const atomic_bool *model_leaving; /* or NULL */
     const char *why_cut;
 };
 
@@ -85,16 +84,16 @@ static bool is_overdue(const connection *c, double now_ms) {
     return now_ms > c->since_ms + t->read_timeout_ms + (c->stage == KEPT_ALIVE ? t->idle_timeout_ms : 0);
 }
 
-void connections_sweep(connection_table *t, double tick_ms, reader_rule rule) {
+void connections_sweep(connection_table *t, double tick_ms, bool closing) {
     const double now_ms = clock_ms();
     connection *c = NULL;
     pthread_mutex_lock(&t->lock);
     LIST_FOREACH(c, &t->open, link) {
         /* The time adds up, so a client that reads a little now and then is no better off. */
-        const bool in_the_way = rule == CUT_ALL_READERS || (rule == CUT_MODEL_READERS && c->holds_model);
+        const bool in_the_way = closing || (c->model_leaving && *c->model_leaving);
         c->stalled_ms = in_the_way ? c->stalled_ms + (c->writing ? tick_ms : 0) : 0;
-        if (awaits_request(c) && (rule == CUT_ALL_READERS || is_overdue(c, now_ms)))
-            cut(c, rule == CUT_ALL_READERS ? "shutdown" : "read_timeout");
+        if (awaits_request(c) && (closing || is_overdue(c, now_ms)))
+            cut(c, closing ? "shutdown" : "read_timeout");
         else if (!c->why_cut && c->stalled_ms >= SLOW_READER_MS)
             cut(c, "slow_reader");
     }
@@ -135,9 +134,9 @@ bool connection_serve(connection *c) {
     return room;
 }
 
-void connection_hold_model(connection *c) {
+void connection_hold_model(connection *c, const atomic_bool *leaving) {
     pthread_mutex_lock(&c->table->lock);
-    c->holds_model = true;
+    c->model_leaving = leaving;
     pthread_mutex_unlock(&c->table->lock);
 }
 
@@ -146,7 +145,6 @@ void connection_set_writing(connection *c, bool writing) { c->writing = writing;
 const char *connection_end_request(connection *c) {
     pthread_mutex_lock(&c->table->lock);
     c->table->served -= c->stage == SERVED;
-    c->holds_model = false;
     c->writing = false;
     c->stage = KEPT_ALIVE;
     c->since_ms = clock_ms();

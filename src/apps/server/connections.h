@@ -3,6 +3,7 @@
 #pragma once
 
 #include <pthread.h>
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <sys/queue.h>
@@ -27,14 +28,9 @@ connection *connections_add(connection_table *t, int socket);
 const char *connections_remove(connection *c);
 size_t connections_count(connection_table *t);
 
-typedef enum {
-    CUT_NO_READERS,
-    CUT_MODEL_READERS, /* the slow readers that keep a switch of models waiting */
-    CUT_ALL_READERS,   /* every slow reader, and every connection that is not being served */
-} reader_rule;
-
-/* Cuts the connections that are past their deadline. Call it every `tick_ms`. */
-void connections_sweep(connection_table *t, double tick_ms, reader_rule rule);
+/* Cuts the connections that are past their deadline, and the slow readers that keep a model from leaving. `closing`
+ * cuts every slow reader, and every connection that is not being served. Call it every `tick_ms`. */
+void connections_sweep(connection_table *t, double tick_ms, bool closing);
 
 /* ---- A request's course, in order ---- */
 
@@ -45,7 +41,8 @@ void connection_resume(connection *c, size_t bytes);
 /* Call it once the body has come. False if the server is at its limit. Health probes and refusals skip this, and so
  * keep their deadline while they are answered. */
 bool connection_serve(connection *c);
-void connection_hold_model(connection *c);
+/* Names the flag that says when the model which the connection holds is to leave; NULL before it lets that go. */
+void connection_hold_model(connection *c, const atomic_bool *leaving);
 /* Whether its thread is now waiting for the client to read. */
 void connection_set_writing(connection *c, bool writing);
 /* Returns why it was cut, such as "read_timeout", or NULL. */

@@ -4,7 +4,10 @@
 
 #include "apps/server/client_watch.h"
 #include "apps/server/protocols/typesafe.h"
+#include "apps/server/routes.h"
+#include "base/clock.h"
 #include "base/size.h"
+#include "base/text.h"
 
 const char *exchange_header(const exchange *x, const char *name) {
     return MHD_lookup_connection_value(x->connection, MHD_HEADER_KIND, name);
@@ -15,11 +18,58 @@ const char *exchange_query(const exchange *x, const char *name) {
     return value && *value ? value : NULL;
 }
 
+/* The tail of a path that needs a model is an adapter's id. */
+static const char *model_asked_for(const exchange *x) {
+    const char *name = json_text_or_null(x->body, "model");
+    if (!name) name = exchange_query(x, "model");
+    return name ? name : text_ends_with(x->route->path, "*") ? x->tail : NULL;
+}
+
+bool exchange_hold_model(exchange *x, bool only_if_loaded) {
+    client_watch client = client_watch_of(x);
+    const model_wish wish = {model_asked_for(x), x->route->task, only_if_loaded, {client_is_waiting, &client}};
+    const double began_ms = clock_ms();
+    gesso_error err;
+    const gesso_status status = manager_acquire(&x->server->models, &wish, &x->hold, &err);
+    x->load_ms = clock_ms() - began_ms;
+    if (status == GESSO_BUSY && !client.hung_up)
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
+    if (status != GESSO_OK) client_refuse(&client, &x->refusal, &err);
+    if (!x->hold.slot) return !x->refusal.status;
+    x->served = &x->hold.slot->served;
+    connection_hold_model(x->client, &x->hold.slot->leaving);
+    return !x->refusal.status;
+}
+
+bool exchange_need_model(exchange *x) {
+    if (!exchange_hold_model(x, false) || x->served) return !x->refusal.status;
+    refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; %schoose one with POST /api/hub/serve",
+           x->server->models.loaded.on_demand ? "name a downloaded one as `model`, or " : "");
+    x->refusal.code = "no_model";
+    return false;
+}
+
+void exchange_release_model(exchange *x) {
+    if (!x->served) return;
+    x->served = NULL;
+    connection_hold_model(x->client, NULL);
+    manager_release(&x->server->models, &x->hold);
+}
+
+int exchange_abort_descriptor(const exchange *x) {
+    return x->served ? x->hold.slot->abort_descriptor : x->server->abort_descriptor;
+}
+
+static void count_tokens(exchange *x, counter which, size_t amount) {
+    if (!amount) return;
+    metrics_add(x->server->metrics, which, amount);
+    if (x->served) x->hold.slot->counts[which] += amount;
+}
+
 void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t generated) {
-    metrics *m = x->server->metrics;
-    if (prompt) metrics_add(m, COUNT_PROMPT_TOKENS, prompt);
-    if (cached) metrics_add(m, COUNT_CACHED_TOKENS, cached);
-    if (generated) metrics_add(m, COUNT_GENERATED_TOKENS, generated);
+    count_tokens(x, COUNT_PROMPT_TOKENS, prompt);
+    count_tokens(x, COUNT_CACHED_TOKENS, cached);
+    count_tokens(x, COUNT_GENERATED_TOKENS, generated);
     x->record.prompt_tokens += prompt;
     x->record.cached_tokens += cached;
     x->record.generated_tokens += generated;
@@ -84,7 +134,7 @@ static void add_header(struct MHD_Response *response, const char *name, const ch
 static void add_cors_headers(const exchange *x, unsigned status, struct MHD_Response *response) {
     add_header(response, "Access-Control-Allow-Origin", x->allowed_origin);
     add_header(response, "Vary", "Origin");
-    add_header(response, "Access-Control-Expose-Headers", "X-Request-Id");
+    add_header(response, "Access-Control-Expose-Headers", "X-Request-Id, X-Model");
     if (status != MHD_HTTP_NO_CONTENT) return;
     add_header(response, "Access-Control-Allow-Methods", x->allowed_methods);
     add_header(response, "Access-Control-Allow-Headers", exchange_header(x, "Access-Control-Request-Headers"));
@@ -103,6 +153,7 @@ void answer(exchange *x, unsigned status, const char *content_type, struct MHD_R
     if (x->dialect == DIALECT_ANTHROPIC) add_header(response, "Request-Id", x->record.id);
     add_header(response, "Cache-Control", "no-store");
     add_header(response, "X-Content-Type-Options", "nosniff");
+    if (x->served) add_header(response, "X-Model", x->served->name);
     if (*x->response_id && status == MHD_HTTP_OK) add_header(response, "X-Response-Id", x->response_id);
     if (x->allowed_origin) add_cors_headers(x, status, response);
     add_header(response, "WWW-Authenticate", x->challenge);
@@ -123,6 +174,11 @@ void append_event(buffer *out, const char *name, json_t *data) {
     buffer_append_string(out, "data: ");
     append_json(out, data);
     buffer_append_string(out, "\n\n");
+}
+
+void append_json_line(buffer *out, json_t *data) {
+    append_json(out, data);
+    buffer_append_byte(out, '\n');
 }
 
 int heartbeat_ms(const server *s) {
@@ -161,7 +217,7 @@ void answer_events(exchange *x, event_stream stream) {
         MHD_create_response_from_callback(MHD_SIZE_UNKNOWN, CHUNK_BYTES, read_events, x, NULL);
     if (response)
         MHD_add_response_header(response, "X-Accel-Buffering", "no"); /* or nginx would hold the events back */
-    answer(x, MHD_HTTP_OK, "text/event-stream; charset=utf-8", response);
+    answer(x, MHD_HTTP_OK, stream.json_lines ? "application/x-ndjson" : "text/event-stream; charset=utf-8", response);
 }
 
 void answer_text(exchange *x, unsigned status, const char *content_type, buffer *text) {

@@ -10,7 +10,7 @@
 #include "apps/server/connections.h"
 #include "apps/server/fields.h"
 #include "apps/server/metrics.h"
-#include "apps/server/model_manager.h"
+#include "apps/server/models/manager.h"
 #include "apps/server/request_log.h"
 #include "apps/server/response_store.h"
 #include "apps/server/server.h"
@@ -32,7 +32,7 @@ struct server {
     char url[128];
     time_t started_at;
     struct MHD_Daemon *daemon;
-    int abort_descriptor; /* polls readable while a drain, for the exit or for a switch of models, is out of time */
+    int abort_descriptor; /* polls readable once `aborted` is set */
     atomic_bool aborted;  /* the drain for the exit is out of time */
     pthread_t sweeper;
     bool sweeping;
@@ -40,7 +40,6 @@ struct server {
 
     _Atomic server_phase phase;
     model_manager models;
-    served_model served; /* read it only after manager_acquire, which an exchange calls for its route */
     connection_table connections;
     ledger *memory;
     atomic_size_t exchanges;
@@ -61,7 +60,7 @@ enum { HTTP_OVERLOADED = 529 }; /* TypeSafe's */
 
 typedef struct route route;
 
-/* A response of server-sent events. */
+/* A response of server-sent events, or of a JSON object a line. */
 typedef struct {
     /* Called once all of `out` has been sent and cleared. It waits for more, and appends it. Appending nothing ends the
      * stream, and returning false breaks it off. */
@@ -69,6 +68,7 @@ typedef struct {
     void (*release)(void *context); /* called when the exchange ends, so the context may point to the exchange */
     void *context;
     buffer *out; /* belongs to the context */
+    bool json_lines;
     size_t sent;
 } event_stream;
 
@@ -87,21 +87,31 @@ typedef struct {
     char response_id[40];       /* for a proxy to know where a stored response is; or empty */
     bool is_admin;              /* the client may use an administrator's routes */
     const char *challenge;      /* says which key a refused client needs; or NULL */
-    bool last_on_connection, answered, holds_model;
+    bool last_on_connection, answered;
+    model_hold hold;            /* until the handler returns, or its stream ends */
+    const served_model *served; /* the hold's model, or NULL */
     buffer upload;
     size_t received_bytes, reserved_bytes, answer_bytes;
     json_t *body;        /* an object; of a POST, and under /api of a DELETE too */
     refusal refusal;     /* a stream that fails sets it too, for the log */
     event_stream stream; /* its context is NULL unless the answer is streamed */
     request_record record;
-    double started_ms, model_ms;
+    double started_ms, load_ms, model_ms;
 } exchange;
 
 /* NULL if the request has no such header. */
 const char *exchange_header(const exchange *x, const char *name);
 /* A parameter after the path's "?", decoded; it may not be UTF-8. NULL if it is absent or empty. */
 const char *exchange_query(const exchange *x, const char *name);
-/* Adds to the server's counts of tokens, and to the request's own. */
+/* Waits for the model that the request names, and sets `served`, which stays NULL if there is none. False if the
+ * request is refused. */
+bool exchange_hold_model(exchange *x, bool only_if_loaded);
+/* The same, and refuses the request if there is no model. */
+bool exchange_need_model(exchange *x);
+void exchange_release_model(exchange *x);
+/* Polls readable once the request must give up, since a drain, for the exit or for a switch, is out of time. */
+int exchange_abort_descriptor(const exchange *x);
+/* Adds to the server's counts of tokens, to the model's, and to the request's own. */
 void exchange_count_tokens(exchange *x, size_t prompt, size_t cached, size_t generated);
 /* Frees the large members of the body, but for those in `kept`, which ends with NULL and may be NULL. */
 void exchange_trim_body(exchange *x, const char *const *kept);
@@ -124,5 +134,6 @@ void answer_refusal(exchange *x);
 json_t *refusal_json(const refusal *r, dialect d);
 /* Appends a server-sent event. `name` may be NULL. Takes the reference to `data`. */
 void append_event(buffer *out, const char *name, json_t *data);
+void append_json_line(buffer *out, json_t *data); /* takes the reference */
 /* How long a stream may stay silent before it sends something, so that no one takes the connection for idle. */
 int heartbeat_ms(const server *s);

@@ -22,11 +22,14 @@ static void draw_id(char id[ID_DIGITS + 1]) {
 
 json_t *id_json(const char *prefix, const char *id) { return json_pack("s+", prefix, id); }
 
-json_t *generation_model_json(const generation *g) { return text_json(g->server->served.name); }
+json_t *generation_model_json(const generation *g) { return text_json(g->served->name); }
 
 void generation_send(generation *g, const char *name, json_t *data) {
     const size_t before = g->out.length;
-    append_event(&g->out, name, data);
+    if (g->protocol->json_lines)
+        append_json_line(&g->out, data);
+    else
+        append_event(&g->out, name, data);
     g->events += !g->out.failed;
     if (!g->out.failed) return;
     /* The half-written event is dropped, so that the stream can still end with the error. */
@@ -236,7 +239,7 @@ static void advance(generation *g, int timeout_ms) {
     enum { CLIENT, ABORT, FIRST_CHOICE };
     struct pollfd watched[FIRST_CHOICE + CHOICES_MAX];
     watched[CLIENT] = (struct pollfd){.fd = g->exchange->socket, .events = POLLRDHUP};
-    watched[ABORT] = (struct pollfd){.fd = g->server->abort_descriptor, .events = POLLIN};
+    watched[ABORT] = (struct pollfd){.fd = exchange_abort_descriptor(g->exchange), .events = POLLIN};
     for (size_t i = 0; i < g->choice_count; i++)
         watched[FIRST_CHOICE + i] =
             (struct pollfd){.fd = gesso_request_descriptor(g->choices[i].request), .events = POLLIN};
@@ -275,7 +278,6 @@ static void generation_free(void *context) {
     json_decref(g->notes);
     json_decref(g->body);
     buffer_free(&g->out);
-    manager_release(&g->server->models);
     free(g);
 }
 
@@ -314,8 +316,7 @@ static bool refill(void *context) {
 /* The response owns the generation from here on. */
 static void answer_streamed(exchange *x, generation *g) {
     if (g->protocol->begin) g->protocol->begin(g);
-    connection_hold_model(x->client);
-    answer_events(x, (event_stream){refill, generation_free, g, .out = &g->out});
+    answer_events(x, (event_stream){refill, generation_free, g, .out = &g->out, .json_lines = g->protocol->json_lines});
 }
 
 static void answer_whole(exchange *x, generation *g) {
@@ -352,14 +353,14 @@ void generation_run(exchange *x, const protocol *p) {
     *g = (generation){.protocol = p,
                       .server = x->server,
                       .exchange = x,
-                      .model = x->server->served.model,
+                      .served = x->served,
+                      .model = x->served->model,
                       .body = json_incref(x->body),
                       .created = time(NULL),
-                      .options = x->server->served.defaults,
+                      .options = x->served->defaults,
                       .replies_per_prompt = 1,
                       .notes = json_object(),
                       .arrived_ms = clock_ms()};
-    manager_try_acquire(&g->server->models); /* a stream outlives its handler */
     draw_id(g->id);
     if (p->stored_as) snprintf(x->response_id, sizeof x->response_id, "%s%s", p->stored_as, g->id);
     read_request(g);

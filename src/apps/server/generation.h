@@ -40,6 +40,7 @@ typedef struct generation generation;
 
 typedef struct {
     const char *stored_as; /* what an id starts with, if its reply can be asked for again; else NULL */
+    bool json_lines;       /* its stream is a JSON object a line, and not server-sent events; it then needs `ping` */
     /* The members of the body that are still needed after `read`, however large; ends with NULL. May be NULL. */
     const char *const *kept;
     /* Reads the body into the generation's settings, and calls generation_submit. */
@@ -68,7 +69,8 @@ struct generation {
     const protocol *protocol;
     server *server;
     exchange *exchange;
-    gesso_model *model;
+    const served_model *served;
+    gesso_model *model;   /* the served one's */
     gesso_client *client; /* open while `read` runs */
     json_t *body;         /* after `read`, without its large members: see `kept` */
     refusal refusal;
@@ -108,7 +110,7 @@ void generation_submit(generation *g, const gesso_prompt *p);
 /* Prepares a prompt, and submits it. */
 void generation_submit_new(generation *g, gesso_prompt_options options);
 
-/* Adds a server-sent event to the stream. `name` may be NULL. Takes the reference. */
+/* Adds an event to the stream. `name` may be NULL. Takes the reference. */
 void generation_send(generation *g, const char *name, json_t *data);
 
 /* Adds an event's tokens and steps to the metrics. */

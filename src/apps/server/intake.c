@@ -150,14 +150,8 @@ static bool read_body(exchange *x) {
 
 /* Returns whether the route may run. */
 static bool hold_model(exchange *x) {
-    if (x->route->model == MODEL_UNUSED) return true;
-    if (!(x->holds_model = manager_acquire(&x->server->models))) {
-        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
-    } else if (x->route->model == MODEL_NEEDED && !x->server->served.model) {
-        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; choose one with POST /api/hub/serve");
-        x->refusal.code = "no_model";
-    }
-    return !x->refusal.status;
+    if (x->route->model == MODEL_NEEDED) return exchange_need_model(x);
+    return x->route->model != MODEL_OPTIONAL || exchange_hold_model(x, false);
 }
 
 static void run_handler(exchange *x) {
@@ -169,10 +163,10 @@ static void run_handler(exchange *x) {
     account_settle();
     terms->exempt = x->route->exempt;
     if (parsed && hold_model(x)) x->route->handle(x);
-    if (x->holds_model) manager_release(&x->server->models);
     terms->exempt = false;
     if (!x->stream.context) {
         /* A client may be slow to read its answer, so everything else is released now. */
+        exchange_release_model(x);
         json_decref(x->body);
         x->body = NULL;
         account_rewind(x->answer_bytes);
@@ -256,6 +250,7 @@ void intake_completed(void *context, struct MHD_Connection *link, void **state, 
     exchange *x = *state;
     if (!x) return;
     if (x->stream.context) x->stream.release(x->stream.context);
+    exchange_release_model(x);
     drop_body(x);
     json_decref(x->body);
     complete_record(x, connection_end_request(x->client), how == MHD_REQUEST_TERMINATED_COMPLETED_OK);

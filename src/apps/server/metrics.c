@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/account.h"
+#include "base/json.h"
 #include "base/size.h"
 
 enum { BUCKETS = 12, STATUSES = 600 };
@@ -119,9 +120,25 @@ static void write_heading(buffer *out, const char *name, const char *type, const
     buffer_printf(out, "# HELP gesso_%s %s\n# TYPE gesso_%s %s\n", name, help, name, type);
 }
 
-void metrics_write_value(buffer *out, const char *name, const char *help, size_t value) {
+void metrics_write_heading(buffer *out, const char *name, const char *help) {
     write_heading(out, name, strstr(name, "_total") ? "counter" : "gauge", help);
+}
+
+void metrics_write_value(buffer *out, const char *name, const char *help, size_t value) {
+    metrics_write_heading(out, name, help);
     buffer_printf(out, "gesso_%s %zu\n", name, value);
+}
+
+void metrics_write_of_model(buffer *out, const char *name, const char *model, size_t value) {
+    json_t *label = text_json(model); /* a folder's name may not be UTF-8, which a label must be */
+    out->failed |= !label;
+    buffer_printf(out, "gesso_%s{model=\"", name);
+    for (const char *c = label ? json_string_value(label) : ""; *c; c++) {
+        if (strchr("\\\"\n", *c)) buffer_append_byte(out, '\\');
+        buffer_append_byte(out, *c == '\n' ? 'n' : *c);
+    }
+    buffer_printf(out, "\"} %zu\n", value);
+    json_decref(label);
 }
 
 /* `labels` may be empty. */

@@ -21,3 +21,6 @@ void metrics_count_request(metrics *m, const request_record *r);
 void metrics_write(metrics *m, buffer *out);
 /* One value that is kept elsewhere. A name that ends in "_total" is a counter, and any other a gauge. */
 void metrics_write_value(buffer *out, const char *name, const char *help, size_t value);
+/* The same for a value that each model has: one heading, and then a line for each. */
+void metrics_write_heading(buffer *out, const char *name, const char *help);
+void metrics_write_of_model(buffer *out, const char *name, const char *model, size_t value);

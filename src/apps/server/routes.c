@@ -3,6 +3,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "apps/server/ollama/ollama.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "base/text.h"
@@ -10,7 +11,7 @@
 static const route routes[] = {
     {"POST", "/v1/chat/completions", INFERENCE, .handle = route_chat_completions},
     {"POST", "/v1/completions", INFERENCE, .handle = route_completions},
-    {"POST", "/v1/embeddings", INFERENCE, .handle = route_embeddings},
+    {"POST", "/v1/embeddings", INFERENCE, .handle = route_embeddings, .task = TASK_EMBED},
     {"POST", "/v1/responses", INFERENCE, .handle = route_responses},
     {"POST", "/v1/responses/input_tokens", INFERENCE, .handle = route_input_tokens},
     {"POST", "/v1/responses/compact", INFERENCE, .handle = route_compact},
@@ -22,17 +23,29 @@ static const route routes[] = {
     {"POST", "/v1/tokenize", INFERENCE, .handle = route_tokenize},
     {"POST", "/v1/detokenize", INFERENCE, .handle = route_detokenize},
     {"POST", "/v1/apply-template", INFERENCE, .handle = route_apply_template},
-    {"POST", "/v1/systemone", INFERENCE, .handle = route_decide, .dialect = DIALECT_TYPESAFE, .model = MODEL_OPTIONAL},
-    {"GET", "/v1/models", INFERENCE, .handle = route_models, .model = MODEL_OPTIONAL},
-    {"GET", "/v1/models/*", INFERENCE, .handle = route_model, .model = MODEL_OPTIONAL},
+    {"POST", "/v1/systemone", INFERENCE, .handle = route_decide, .dialect = DIALECT_TYPESAFE, .model = MODEL_OPTIONAL,
+     .task = TASK_DECIDE},
+    {"POST", "/v1/decisions", INFERENCE, .handle = route_decisions, .task = TASK_DECIDE},
+    {"GET", "/v1/models", INFERENCE, .handle = route_models, .model = MODEL_BY_HAND},
+    {"GET", "/v1/models/*", INFERENCE, .handle = route_model, .model = MODEL_BY_HAND},
     {"GET", "/v1/adapters", INFERENCE, .handle = route_adapters, .model = MODEL_OPTIONAL},
     {"GET", "/v1/adapters/available", ADMIN, .handle = route_available_adapters, .model = MODEL_OPTIONAL},
     {"POST", "/v1/adapters", ADMIN, .handle = route_mount_adapter, .exempt = true},
     {"DELETE", "/v1/adapters/*", ADMIN, .handle = route_unmount_adapter},
     {"GET", "/health", OPEN, .handle = route_health, .model = MODEL_UNUSED},
     {"GET", "/ready", OPEN, .handle = route_ready, .model = MODEL_UNUSED},
-    {"GET", "/stats", INFERENCE, .handle = route_stats, .model = MODEL_OPTIONAL},
+    {"GET", "/stats", INFERENCE, .handle = route_stats, .model = MODEL_BY_HAND},
     {"GET", "/metrics", INFERENCE, .handle = route_metrics, .model = MODEL_UNUSED},
+
+    {"POST", "/api/chat", INFERENCE, .handle = route_ollama_chat, .model = MODEL_BY_HAND},
+    {"POST", "/api/generate", INFERENCE, .handle = route_ollama_generate, .model = MODEL_BY_HAND},
+    {"POST", "/api/embed", INFERENCE, .handle = route_ollama_embed, .task = TASK_EMBED},
+    {"POST", "/api/embeddings", INFERENCE, .handle = route_ollama_embeddings, .task = TASK_EMBED},
+    {"GET", "/api/tags", INFERENCE, .handle = route_ollama_tags, .model = MODEL_BY_HAND},
+    {"POST", "/api/show", INFERENCE, .handle = route_ollama_show, .model = MODEL_BY_HAND},
+    {"GET", "/api/ps", INFERENCE, .handle = route_ollama_ps, .model = MODEL_BY_HAND},
+    {"GET", "/api/version", INFERENCE, .handle = route_ollama_version, .model = MODEL_UNUSED},
+    {"POST", "/api/pull", ADMIN, .handle = route_ollama_pull, .model = MODEL_BY_HAND},
 
     {"GET", "/", OPEN, .handle = route_page, .model = MODEL_UNUSED},
     {"GET", "/web/*", OPEN, .handle = route_page, .model = MODEL_UNUSED},

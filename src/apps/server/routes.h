@@ -3,18 +3,19 @@
 
 #include "apps/server/exchange.h"
 
-/* What a route has to do with the served model. The first two wait while models are switched, and then keep the next
- * switch waiting until their handler returns; a stream that goes on using the model takes a hold of its own. */
+/* What a route has to do with models. The first two wait for the model that the request names, and hold it until their
+ * handler returns, or their stream ends. */
 typedef enum {
     MODEL_NEEDED,   /* refused if there is none */
-    MODEL_OPTIONAL, /* server->served.model may be NULL */
-    MODEL_UNUSED,   /* must not read server->served */
+    MODEL_OPTIONAL, /* the exchange's `served` may be NULL */
+    MODEL_BY_HAND,  /* the handler takes a survey or a hold itself */
+    MODEL_UNUSED,   /* answers even while the first models load */
 } model_use;
 
 /* Who may use a route. Each level includes those below it. */
 typedef enum {
     ADMIN,     /* reaches the host's files, or changes the server for everyone */
-    INFERENCE, /* asks the served model, or reads the server's counts */
+    INFERENCE, /* asks a model, or reads the server's counts */
     OPEN,      /* the probes and the page's files: needs no key, and answers in every phase */
 } access_level;
 
@@ -25,6 +26,7 @@ struct route {
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
+    model_task task;    /* chooses the model for a request that names none that is known */
     bool exempt;        /* its handler loads a model or does a job's work, so only its body counts as request memory */
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
 };
@@ -32,10 +34,15 @@ struct route {
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */
 void route_find(exchange *x, const char *method, const char *path);
 
+/* Embeds a member of the body as /v1/embeddings does its `input`. NULL if the request is refused; else gesso_free it.
+ */
+gesso_embeddings *embeddings_compute(exchange *x, const char *field);
+
 void route_chat_completions(exchange *x);
 void route_completions(exchange *x);
 void route_embeddings(exchange *x);
 void route_decide(exchange *x);
+void route_decisions(exchange *x);
 void route_responses(exchange *x);
 void route_get_response(exchange *x);
 void route_delete_response(exchange *x);

@@ -11,6 +11,7 @@
 
 #include "apps/server/exchange.h"
 #include "apps/server/intake.h"
+#include "apps/server/models/survey.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/size.h"
@@ -82,7 +83,6 @@ static void write_url(server *s, const address *a) {
 static gesso_status open_listener(server *s, int *descriptor, gesso_error *err) {
     address a;
     TRY(resolve(s->options.host, s->options.port, &a, err));
-    s->loopback = is_loopback(&a);
     write_url(s, &a);
     *descriptor = socket(a.any.sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (*descriptor < 0) return error_from_errno(err, "listen on", s->url);
@@ -105,10 +105,7 @@ static bool stops_within(server *s, long ms) {
 static void *sweep(void *context) {
     server *s = context;
     while (!stops_within(s, SWEEP_MS)) {
-        const reader_rule rule = s->aborted                         ? CUT_ALL_READERS
-                                 : manager_is_switching(&s->models) ? CUT_MODEL_READERS
-                                                                    : CUT_NO_READERS;
-        connections_sweep(&s->connections, SWEEP_MS, rule);
+        connections_sweep(&s->connections, SWEEP_MS, s->aborted);
         ledger_tidy(s->memory);
     }
     return NULL;
@@ -133,10 +130,14 @@ static gesso_status start_daemon(server *s, gesso_error *err) {
 }
 
 gesso_status server_start(const server_options *options, server **out, gesso_error *err) {
+    bool loopback = false;
+    *out = NULL;
+    TRY(server_host_is_loopback(options->host, &loopback, err));
     server *s = *out = calloc(1, sizeof *s);
     if (!s) return error_no_memory(err);
     json_prepare();
     s->options = *options;
+    s->loopback = loopback;
     s->started_at = time(NULL);
     s->turns = (live_turns){.lock = PTHREAD_MUTEX_INITIALIZER};
     s->connections = (connection_table){.lock = PTHREAD_MUTEX_INITIALIZER,
@@ -145,8 +146,8 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
                                         .idle_timeout_ms = (double)options->idle_timeout_s * 1e3};
     pthread_mutex_init(&s->probe_lock, NULL);
     sem_init(&s->stop_sweeping, 0, 0);
-    s->abort_descriptor = eventfd(0, EFD_CLOEXEC | EFD_SEMAPHORE);
-    manager_init(&s->models, &s->served, options->opener, (double)options->drain_timeout_s * 1e3, s->abort_descriptor);
+    s->abort_descriptor = eventfd(0, EFD_CLOEXEC);
+    manager_init(&s->models, options, s->loopback);
     s->memory = ledger_new(options->request_memory);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
@@ -162,17 +163,23 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
 
 const char *server_url(const server *s) { return s->url; }
 
-gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err) {
-    if (folder) TRY(manager_switch(&s->models, name, folder, err));
+gesso_status server_serve(server *s, gesso_error *err) {
+    TRY(manager_start(&s->models, s->options.models, s->options.model_count, err));
     s->phase = SERVER_READY;
     return GESSO_OK;
 }
 
-gesso_status server_check(server *s, gesso_error *err) {
-    if (!manager_try_acquire(&s->models)) return GESSO_OK;
-    const gesso_error loss = model_stats(s->served.model).device_error;
-    manager_release(&s->models);
-    return loss.kind == GESSO_OK ? GESSO_OK : error_set(err, loss.kind, "stopping, since %s", loss.message);
+gesso_status server_tend(server *s, gesso_error *err) {
+    manager_unload_expired(&s->models);
+    model_survey survey;
+    survey_served(&s->models, &survey, NULL);
+    gesso_status status = GESSO_OK;
+    for (size_t i = 0; i < survey.count; i++) {
+        const gesso_error *loss = &survey.models[i].stats.device_error;
+        if (loss->kind != GESSO_OK) status = error_set(err, loss->kind, "stopping, since %s", loss->message);
+    }
+    survey_free(&survey);
+    return status;
 }
 
 /* ---- Stopping ---- */
@@ -201,7 +208,7 @@ void server_stop(server *s) {
     jobs_free(s->jobs);
     hub_downloads_free(s->downloads);
     manager_destroy(&s->models);
-    ledger_free(s->memory); /* after the model, whose last requests hold some of it */
+    ledger_free(s->memory); /* after the models, whose last requests hold some of it */
     metrics_free(s->metrics);
     response_store_free(s->responses);
     free(s);

@@ -2,6 +2,8 @@
  * still loads. Each connection has a thread of its own. These functions are for one thread, the server's owner. */
 #pragma once
 
+#include <limits.h>
+
 #include "base/json.h"
 
 typedef struct server server;
@@ -16,14 +18,22 @@ typedef struct {
     json_t *template_arguments; /* an object, or NULL */
 } served_model;
 
-/* Opens each model that the server is to serve, with the operator's settings. One call at a time, on any thread. */
+/* Opens each model that the server is to serve, with the operator's settings. Any thread may call these. */
 typedef struct {
+    /* The result's path is `folder`, and its other strings last as long as the server. */
+    gesso_model_options (*options)(void *context, const char *folder);
     /* Fills in all of `out` but the names. The server releases what a failure leaves there. */
-    gesso_status (*open)(void *context, const char *name, const char *folder, served_model *out, gesso_error *err);
+    gesso_status (*open)(void *context, const char *name, const gesso_model_options *options, served_model *out,
+                         gesso_error *err);
     void *context;
-    /* Fails for a model that would not open, while the old one still serves. May be NULL. */
-    gesso_status (*check)(void *context, const char *folder, gesso_error *err);
 } model_opener;
+
+enum { MODELS_MAX = 32 }; /* that the operator may list */
+
+typedef struct {
+    const char *name;
+    char folder[PATH_MAX];
+} named_model;
 
 /* Strings and lists are borrowed until server_stop. */
 typedef struct {
@@ -42,10 +52,12 @@ typedef struct {
     bool log_requests;             /* all of them, and not only those that went wrong */
     bool log_as_json;
     size_t response_store_bytes;
-    const char *workspace; /* of the page's chat, from workspace_open; or NULL */
+    const char *workspace;     /* of the page's chat, from workspace_open; or NULL */
+    const named_model *models; /* with none, a server on loopback loads any downloaded model that is asked for */
+    size_t model_count;
     model_opener opener;
     gesso_model_options model_settings; /* those that the opener uses, for predicting what would fit */
-    char *const *job_command;           /* starts a job's child process; see workbench/jobs/child.h */
+    char *const *job_command;           /* starts a job's child process; see workbench/jobs/runner.h */
 } server_options;
 
 server_options server_default_options(void);
@@ -55,10 +67,11 @@ gesso_status server_host_is_loopback(const char *host, bool *loopback, gesso_err
 gesso_status server_start(const server_options *options, server **out, gesso_error *err);
 /* Such as http://127.0.0.1:8080. */
 const char *server_url(const server *s);
-/* Opens the first model, or with a `folder` of NULL begins without one. Called once. */
-gesso_status server_serve(server *s, const char *name, const char *folder, gesso_error *err);
-/* Fails once the model's device is lost, which only a new process can mend. */
-gesso_status server_check(server *s, gesso_error *err);
+/* Loads the options' models, as many as fit together, and begins to take requests. Called once. */
+gesso_status server_serve(server *s, gesso_error *err);
+/* Call it every second. It unloads the models whose time is up, and fails once a model's device is lost, which only a
+ * new process can mend. */
+gesso_status server_tend(server *s, gesso_error *err);
 /* Refuses new work, lets what is under way finish within the drain timeout, ends the rest with an error, and frees
  * the server. Accepts NULL. */
 void server_stop(server *s);

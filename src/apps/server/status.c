@@ -1,21 +1,23 @@
-/* The routes that describe the server: its model, its health and its counts. */
+/* The routes that describe the server: its models, its health and its counts. */
 #include <string.h>
 #include <time.h>
 
+#include "apps/server/models/survey.h"
 #include "apps/server/protocols/typesafe.h"
 #include "apps/server/routes.h"
-#include "base/machine.h"
-#include "base/size.h"
 
 void route_health(exchange *x) { answer_json(x, MHD_HTTP_OK, json_pack("{ss}", "status", "ok")); }
 
 static const char *readiness(server *s) {
     const server_phase phase = s->phase;
     if (phase != SERVER_READY) return phase == SERVER_LOADING ? "loading" : "draining";
-    if (manager_is_switching(&s->models) || !manager_try_acquire(&s->models)) return "switching";
-    const gesso_model *model = s->served.model;
-    const char *status = !model ? "no_model" : model_stats(model).weights_changed ? "model_changed" : "ready";
-    manager_release(&s->models);
+    if (manager_is_switching(&s->models)) return "switching";
+    model_survey served;
+    survey_served(&s->models, &served, NULL);
+    const char *status = served.count ? "ready" : "no_model";
+    for (size_t i = 0; i < served.count; i++)
+        if (served.models[i].stats.weights_changed) status = "model_changed";
+    survey_free(&served);
     return status;
 }
 
@@ -25,64 +27,67 @@ void route_ready(exchange *x) {
                 json_pack("{ss}", "status", status));
 }
 
+/* ---- Models ---- */
+
 /* Both dialects ask at one path, so the object has the members of both. */
-static json_t *model_json(const server *s, const char *name) {
+static json_t *model_json(exchange *x, const model_status *m, const char *name) {
+    static const char *const tasks[TASKS] = {"generate", "embed", "rerank", "decide"};
+    const server *s = x->server;
     char created_at[32];
     struct tm utc;
     strftime(created_at, sizeof created_at, "%Y-%m-%dT%H:%M:%SZ", gmtime_r(&s->started_at, &utc));
-    return json_pack("{so ss sI ss so ss so ss ss}", "id", text_json(name), "object", "model", "created",
-                     (json_int_t)s->started_at, "owned_by", "gesso", "context_length",
-                     count_json(gesso_model_describe(s->served.model)->context), "type", "model", "display_name",
-                     text_json(name), "created_at", created_at, "lifecycle", "active");
+    json_t *abilities = json_array();
+    for (model_task task = 0; task < TASKS; task++)
+        if (model_does(&m->profile, task)) push(&x->refusal, abilities, json_string(tasks[task]));
+    return json_pack("{so ss sI ss so ss so ss ss so sb}", "id", text_json(name), "object", "model", "created",
+                     (json_int_t)s->started_at, "owned_by", "gesso", "context_length", count_json(m->profile.context),
+                     "type", "model", "display_name", text_json(name), "created_at", created_at, "lifecycle", "active",
+                     "abilities", abilities, "loaded", m->loaded);
 }
 
-static json_t *name_json(const server *s) { return s->served.model ? text_json(s->served.name) : json_null(); }
-
-/* The served model, and then its adapters, since a request's `model` may name those. */
-static json_t *models_json(exchange *x) {
-    const server *s = x->server;
-    json_t *models = json_array();
-    if (!s->served.model) return models;
-    push(&x->refusal, models, model_json(s, s->served.name));
-    gesso_adapter_info **mounted = NULL;
-    size_t count = 0;
+/* Each model, and then its adapters, since a request's `model` may name those. Free the survey afterwards. */
+static json_t *models_json(exchange *x, model_survey *offered) {
     gesso_error err;
-    if (gesso_adapter_list(s->served.model, &mounted, &count, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
-    for (size_t i = 0; i < count; i++) {
-        if (strcmp(mounted[i]->id, s->served.name) == 0) continue;
-        json_t *adapter = model_json(s, mounted[i]->id);
-        put(&x->refusal, adapter, "parent", name_json(s));
-        push(&x->refusal, models, adapter);
+    if (survey_offered(&x->server->models, offered, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
+    json_t *models = json_array();
+    for (const model_status *m = offered->models; m < offered->models + offered->count; m++) {
+        push(&x->refusal, models, model_json(x, m, m->name));
+        for (size_t i = 0; i < m->adapters.count; i++) {
+            if (strcmp(m->adapters.names[i], m->name) == 0) continue;
+            json_t *adapter = model_json(x, m, m->adapters.names[i]);
+            put(&x->refusal, adapter, "parent", text_json(m->name));
+            push(&x->refusal, models, adapter);
+        }
     }
-    gesso_free((void *)mounted);
     return models;
 }
 
 void route_models(exchange *x) {
-    json_t *models = models_json(x), *last_id = json_member(json_array_get(models, json_array_size(models) - 1), "id");
-    answer_unless_refused(x, json_pack("{ss so sb so sO? so}", "object", "list", "data", models, "has_more", false,
-                                       "first_id", name_json(x->server), "last_id", last_id, "models",
-                                       typesafe_models(x->server)));
+    model_survey offered;
+    json_t *models = models_json(x, &offered), *first_id = json_member(json_array_get(models, 0), "id"),
+           *last_id = json_member(json_array_get(models, json_array_size(models) - 1), "id");
+    answer_unless_refused(x, json_pack("{ss so sb sO? sO? so}", "object", "list", "data", models, "has_more", false,
+                                       "first_id", first_id, "last_id", last_id, "models",
+                                       typesafe_models(x->server, &offered)));
+    survey_free(&offered);
 }
 
 void route_model(exchange *x) {
-    const served_model *served = &x->server->served;
-    json_t *models = models_json(x), *found = NULL, *model;
-    for (size_t i = 0; (model = json_array_get(models, i)); i++)
+    model_survey offered;
+    json_t *models = models_json(x, &offered), *found = NULL, *model;
+    for (size_t i = 0; !found && (model = json_array_get(models, i)); i++)
         if (string_is(json_member(model, "id"), x->tail)) found = model;
-    if (!served->model)
+    if (!offered.count)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has none loaded", x->tail);
     else if (!found)
-        refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has \"%.100s\"", x->tail,
-               served->name);
+        refuse(&x->refusal, MHD_HTTP_NOT_FOUND, "there is no model \"%.100s\"; this server has \"%.100s\"%s", x->tail,
+               offered.models->name, offered.count > 1 ? " and others" : "");
     answer_unless_refused(x, json_incref(found));
     json_decref(models);
+    survey_free(&offered);
 }
 
-/* Without a model, every figure is zero. */
-static gesso_model_info model_info(const gesso_model *model) {
-    return model ? *gesso_model_describe(model) : (gesso_model_info){0};
-}
+/* ---- Counts ---- */
 
 static json_t *kv_cache_json(refusal *r, const gesso_model_info *info) {
     const char *plain = info->precision == GESSO_PRECISION_EXACT ? "f32" : "bf16";
@@ -101,16 +106,18 @@ static json_t *kv_cache_json(refusal *r, const gesso_model_info *info) {
                      count_json(info->sliding_window_layers));
 }
 
-void route_stats(exchange *x) {
+/* Without a model, or for one that is not loaded, its figures are zero. */
+static json_t *stats_json(exchange *x, const model_status *m) {
     const server *s = x->server;
-    const gesso_model_info info = model_info(s->served.model);
-    const gesso_stats e = model_stats(s->served.model);
+    const gesso_model_info info = m->info;
+    const gesso_stats e = m->stats;
+    const size_t budget = s->options.model_settings.memory_budget;
     const response_store_stats stored = response_store_statistics(s->responses);
     refusal *r = &x->refusal;
     json_t *stats = json_object();
     put(r, stats, "server",
-        json_pack("{so sI ss?}", "model", name_json(s), "started_at", (json_int_t)s->started_at * 1000, "device",
-                  info.device));
+        json_pack("{so sI ss?}", "model", *m->name ? text_json(m->name) : json_null(), "started_at",
+                  (json_int_t)s->started_at * 1000, "device", m->loaded ? m->device : NULL));
     put(r, stats, "prompt_cache",
         json_pack("{so so so so so}", "entries", count_json(e.prefix_entries), "bytes", count_json(e.prefix_bytes),
                   "max_bytes", count_json(info.prefix_cache_bytes), "hits", count_json(e.prefix_hits), "misses",
@@ -125,48 +132,21 @@ void route_stats(exchange *x) {
     put(r, stats, "kv_quant", kv_cache_json(r, &info));
     put(r, stats, "admission",
         json_pack("{so so so so}", "max_safe_context", count_json(info.context), "memory_budget_bytes",
-                  info.memory_budget ? count_json(info.memory_budget) : json_null(), "usable_bytes",
-                  count_json(info.usable_bytes), "weights_bytes", count_json(info.weight_bytes)));
+                  budget ? count_json(budget) : json_null(), "usable_bytes", count_json(info.usable_bytes),
+                  "weights_bytes", count_json(info.weight_bytes)));
     put(r, stats, "batch",
         json_pack("{so sb so so}", "configured", count_json(info.max_requests), "batched", info.max_requests > 1,
                   "active_rows", count_json(e.running), "waiting", count_json(e.waiting)));
-    answer_unless_refused(x, stats);
+    return stats;
 }
 
-void route_metrics(exchange *x) {
-    server *s = x->server;
-    const bool held = manager_try_acquire(&s->models); /* a scrape must not wait for a model to load */
-    const gesso_model_info info = model_info(held ? s->served.model : NULL);
-    const gesso_stats e = model_stats(held ? s->served.model : NULL);
-    if (held) manager_release(&s->models);
-    const ledger_stats memory = ledger_statistics(s->memory);
-    const struct {
-        const char *name, *help;
-        size_t value;
-    } values[] = {
-        {"requests_running", "Replies that the engine is working on.", e.running},
-        {"requests_waiting", "Replies in the queue.", e.waiting},
-        {"connections", "Open HTTP connections.", connections_count(&s->connections)},
-        {"request_body_bytes", "Bodies of the requests that are under way.", s->body_bytes},
-        {"request_memory_bytes", "Host memory that requests hold.", memory.used},
-        {"request_memory_peak_bytes", "The most that they have held.", memory.peak},
-        {"preemptions_total", "Replies that were preempted, and gave their batch slot to another request.",
-         e.preemptions},
-        {"passes_total", "Forward passes.", e.passes},
-        {"pass_rows_total", "Tokens in the batches of all forward passes.", e.batched_tokens},
-        {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", e.prefix_hits},
-        {"prefix_cache_misses_total", "Replies that began with none of it cached.", e.prefix_misses},
-        {"prefix_cache_bytes", "KV cache that the prefix cache holds.", e.prefix_bytes},
-        {"prefix_cache_pages", "The same, in pages.", e.prefix_pages},
-        {"cache_pages", "KV cache pages that replies or the prefix cache hold.", e.kv_cache_pages},
-        {"cache_bytes", "Memory taken from the device for the KV cache.", e.kv_cache_bytes},
-        {"weight_bytes", "The model's weights, as held on the device.", info.weight_bytes},
-        {"usable_bytes", "Memory that weights, scratch and the KV cache may take together.", info.usable_bytes},
-        {"peak_resident_bytes", "The process's largest resident set so far.", machine_peak_bytes()},
-    };
-    buffer text = {0};
-    for (size_t i = 0; i < COUNT(values); i++)
-        metrics_write_value(&text, values[i].name, values[i].help, values[i].value);
-    metrics_write(s->metrics, &text);
-    answer_text(x, MHD_HTTP_OK, "text/plain; version=0.0.4; charset=utf-8", &text);
+void route_stats(exchange *x) {
+    const char *name = exchange_query(x, "model");
+    model_manager *models = &x->server->models;
+    model_survey survey;
+    gesso_error err;
+    if ((name ? survey_named(models, name, &survey, &err) : survey_served(models, &survey, &err)) != GESSO_OK)
+        refuse_error(&x->refusal, &err);
+    answer_unless_refused(x, stats_json(x, survey.count ? survey.models : &(model_status){0}));
+    survey_free(&survey);
 }

@@ -114,19 +114,26 @@ gesso_status placement_check_options(const gesso_model_options *o, gesso_error *
     return GESSO_OK;
 }
 
-gesso_status place_model(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
-    *out = (placement){0};
-    TRY(placement_check_options(o, err));
+static gesso_status place(placing call, gesso_error *err) {
+    *call.result = (placement){0};
+    TRY(placement_check_options(call.options, err));
     backend *be = NULL;
-    const gesso_status status = device_choose(o, place_on, &(placing){m, o, false, out}, &be, err);
-    out->be = be;
+    const gesso_status status = device_choose(call.options, place_on, &call, &be, err);
+    call.result->be = be;
     return status;
 }
 
+gesso_status place_model(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
+    return place((placing){m, o, false, out}, err);
+}
+
+gesso_status place_model_alone(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
+    return place((placing){m, o, true, out}, err);
+}
+
 gesso_status placement_check(const model *m, const gesso_model_options *o, gesso_error *err) {
-    TRY(placement_check_options(o, err));
-    backend *be = NULL;
-    const gesso_status status = device_choose(o, place_on, &(placing){m, o, true, &(placement){0}}, &be, err);
-    if (be) be->ops->close(be);
+    placement p;
+    const gesso_status status = place_model_alone(m, o, &p, err);
+    if (p.be) p.be->ops->close(p.be);
     return status;
 }

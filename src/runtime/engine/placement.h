@@ -18,7 +18,9 @@ typedef struct {
 } placement;
 
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
-/* Fails as place_model would on devices that held nothing else. */
+/* As place_model, on devices that hold nothing else. */
+gesso_status place_model_alone(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
+/* Fails as that would. */
 gesso_status placement_check(const model *m, const gesso_model_options *options, gesso_error *err);
 
 /* ---- Its parts, from which runtime/engine/fit.h predicts what it would do ---- */

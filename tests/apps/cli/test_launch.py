@@ -56,5 +56,5 @@ def test_what_is_missing_is_named(gesso, server, tmp_path):
     assert "on the PATH" in gesso.fails("launch", "codex", "--url", server.url, "--api-key", KEY)
     assert "claude or codex" in gesso.fails("launch", "vi", status=2)
     with Server(None) as empty:
-        assert "no model loaded" in gesso.fails("launch", "codex", "--url", empty.url)
+        assert "no model that generates" in gesso.fails("launch", "codex", "--url", empty.url)
     assert "gesso serve" in gesso.fails("launch", "codex", "--url", empty.url)

@@ -23,6 +23,8 @@ def level_by_policy(method, path):
         return "OPEN"
     if (method, path) in [("GET", "/v1/adapters"), ("GET", "/api/assistant")]:
         return "INFERENCE"
+    if re.fullmatch("/api/(chat|generate|embed|embeddings|tags|show|ps|version)", path):
+        return "INFERENCE"
     return "ADMIN" if re.match("/api/|/v1/adapters|/v1/memory|/library|/fit|/downloads", path) else "INFERENCE"
 
 

@@ -34,7 +34,7 @@ static json_t *read_images(refusal *r, const json_t *body) {
 
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
-    const served_model *served = &g->server->served;
+    const served_model *served = g->served;
     turn_stream *s = g->state = calloc(1, sizeof *s);
     if (!s) {
         refuse_no_memory(r);
@@ -146,9 +146,9 @@ void route_approve(exchange *x) {
 
 /* What the page needs to know of the served model. */
 void route_assistant(exchange *x) {
-    const served_model *served = &x->server->served;
+    const served_model *served = x->served;
     const char *workspace = x->is_admin ? x->server->options.workspace : NULL;
-    if (!served->model) {
+    if (!served) {
         answer_ok(x, json_pack("{sn}", "model"));
         return;
     }

@@ -22,7 +22,7 @@ static void read_request(generation *g) {
         if (has_type(tool, "custom")) push(r, custom, json_string(json_text(json_member(tool, "custom"), "name")));
     g->options.call_pieces &= !json_array_size(custom); /* this protocol has no delta for their input */
     put(r, g->notes, "custom", custom);
-    settings_submit_chat(g, chat_read(r, &g->server->served, g->body));
+    settings_submit_chat(g, chat_read(r, g->served, g->body));
 }
 
 static json_t *call_json(const generation *g, const part *p) {

@@ -47,7 +47,7 @@ static bool shorten(json_t *items) {
 /* The request for a summary goes last, and the tools stay the same, so that the prefix cache has the rest. */
 static json_t *chat_of(generation *g, const json_t *items) {
     refusal *r = &g->refusal;
-    json_t *offered = json_object(), *chat = responses_read_chat(r, &g->server->served, g->body, items, offered);
+    json_t *offered = json_object(), *chat = responses_read_chat(r, g->served, g->body, items, offered);
     push(r, json_member(chat, "messages"), json_pack("{ss ss}", "role", "user", "content", summary_request));
     put(r, chat, "tool_choice", json_string("none"));
     json_decref(offered);

@@ -41,52 +41,55 @@ void embedding_append_array(const float *vector, size_t dimensions, buffer *out)
 }
 
 /* The texts point into the body. */
-static void read_inputs(refusal *r, const json_t *input, size_t count, const char **texts, size_t *lengths) {
+static void read_inputs(refusal *r, const char *field, const json_t *input, size_t count, const char **texts,
+                        size_t *lengths) {
     for (size_t i = 0; i < count; i++) {
         const json_t *text = json_is_array(input) ? json_array_get(input, i) : input;
         /* Clients that send token ids have taken them from another model's tokenizer. */
-        if (!json_is_string(text)) refuse_field(r, "input", "must be a string or a list of strings, not token ids");
+        if (!json_is_string(text)) refuse_field(r, field, "must be a string or a list of strings, not token ids");
         texts[i] = json_string_value(text);
         lengths[i] = json_string_length(text);
     }
 }
 
-static void embed(exchange *x, gesso_embed_options options, bool base64) {
-    const served_model *served = &x->server->served;
+gesso_embeddings *embeddings_compute(exchange *x, const char *field) {
+    refusal *r = &x->refusal;
+    const json_t *input = required(r, field, json_member(x->body, field));
+    const size_t count = json_is_array(input) ? json_array_size(input) : 1;
+    if (!count || count > INPUTS_MAX) refuse_field(r, field, "must list from 1 to %d strings", INPUTS_MAX);
+    gesso_embed_options options = GESSO_EMBED_OPTIONS(.instruction = field_word(r, x->body, "instruction"),
+                                                      .dimensions = field_count(r, x->body, "dimensions", 1, 0),
+                                                      .adapter = settings_read_adapter(r, x->served, x->body));
+    settings_refuse_unsupported(r, x->body);
+    if (r->status) return NULL;
+
+    const char *texts[INPUTS_MAX];
+    size_t lengths[INPUTS_MAX];
+    read_inputs(r, field, input, count, texts, lengths);
+    options.texts = texts;
+    options.text_lengths = lengths;
+    options.text_count = count;
+    exchange_trim_body(x, (const char *const[]){field, "instruction", "adapter", "model", NULL});
+    account_settle();
+    if (r->status) return NULL;
+
     client_watch client = client_watch_of(x);
     options.progress = (gesso_progress){client_is_waiting, &client};
     gesso_embeddings *vectors = NULL;
     gesso_error err;
-    if (gesso_embed(served->model, &options, &vectors, &err) != GESSO_OK) {
-        client_refuse(&client, &x->refusal, &err);
-        return;
-    }
-    exchange_count_tokens(x, vectors->tokens, 0, 0);
-    buffer reply = {0};
-    embeddings_append_json(vectors, served->name, base64, &reply);
-    gesso_free(vectors);
-    answer_text(x, MHD_HTTP_OK, "application/json", &reply);
+    if (gesso_embed(x->served->model, &options, &vectors, &err) == GESSO_OK)
+        exchange_count_tokens(x, vectors->tokens, 0, 0);
+    else
+        client_refuse(&client, r, &err);
+    return vectors;
 }
 
 void route_embeddings(exchange *x) {
-    refusal *r = &x->refusal;
-    const json_t *input = required(r, "input", json_member(x->body, "input"));
-    const size_t count = json_is_array(input) ? json_array_size(input) : 1;
-    if (!count || count > INPUTS_MAX) refuse_field(r, "input", "must list from 1 to %d strings", INPUTS_MAX);
-    const bool base64 = field_choice(r, x->body, "encoding_format", "float|base64") == FORMAT_BASE64;
-    gesso_embed_options options = GESSO_EMBED_OPTIONS(.instruction = field_word(r, x->body, "instruction"),
-                                                      .dimensions = field_count(r, x->body, "dimensions", 1, 0),
-                                                      .adapter = settings_read_adapter(r, &x->server->served, x->body));
-    settings_refuse_unsupported(r, x->body);
-    if (r->status) return;
-
-    const char *texts[INPUTS_MAX];
-    size_t lengths[INPUTS_MAX];
-    read_inputs(r, input, count, texts, lengths);
-    options.texts = texts;
-    options.text_lengths = lengths;
-    options.text_count = count;
-    exchange_trim_body(x, (const char *const[]){"input", "instruction", "adapter", "model", NULL});
-    account_settle();
-    if (!r->status) embed(x, options, base64);
+    const bool base64 = field_choice(&x->refusal, x->body, "encoding_format", "float|base64") == FORMAT_BASE64;
+    gesso_embeddings *vectors = embeddings_compute(x, "input");
+    if (!vectors) return;
+    buffer reply = {0};
+    embeddings_append_json(vectors, x->served->name, base64, &reply);
+    gesso_free(vectors);
+    answer_text(x, MHD_HTTP_OK, "application/json", &reply);
 }

@@ -10,7 +10,7 @@ static void read_request(generation *g) {
     settings_read_format(g, g->body, "output_format");
     settings_read_format(g, field_object(r, g->body, "output_config"), "format");
     g->single_call |= field_flag(r, json_member(g->body, "tool_choice"), "disable_parallel_tool_use", false);
-    settings_submit_chat(g, messages_read_chat(r, &g->server->served, g->body));
+    settings_submit_chat(g, messages_read_chat(r, g->served, g->body));
 }
 
 /* A stream opens a block while its part has no text yet. Clients send a thought back only if it has a signature, so

@@ -35,8 +35,7 @@ static void read_request(generation *g) {
     if (is_compacting(g))
         compaction_submit(g, items);
     else
-        settings_submit_chat(
-            g, responses_read_chat(r, &g->server->served, g->body, items, json_member(g->notes, "offered")));
+        settings_submit_chat(g, responses_read_chat(r, g->served, g->body, items, json_member(g->notes, "offered")));
 }
 
 /* ---- The response ---- */

@@ -135,7 +135,7 @@ static void read_guides(generation *g) {
 static void read_seed(generation *g) {
     const json_t *seed = json_member(g->body, "seed");
     const double real = json_real_value(seed); /* what an integer beyond 64 signed bits was parsed as */
-    if (!seed && !g->server->served.fixed_seed) g->options.seed = random_fresh_seed();
+    if (!seed && !g->served->fixed_seed) g->options.seed = random_fresh_seed();
     if (!seed) return;
     if (json_is_integer(seed))
         g->options.seed = (uint64_t)json_integer_value(seed);
@@ -221,7 +221,7 @@ void settings_read(generation *g) {
 
     read_max_tokens(g);
     sampling_fields_read(r, body, o, &g->lists);
-    o->adapter = settings_read_adapter(r, &g->server->served, body);
+    o->adapter = settings_read_adapter(r, g->served, body);
     read_thinking_budget(r, body, o);
     read_guides(g);
     read_seed(g);

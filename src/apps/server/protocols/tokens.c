@@ -13,7 +13,7 @@ static gesso_prompt *prepare(exchange *x, gesso_prompt_options options) {
     gesso_prompt *p = NULL;
     gesso_error err;
     settings_refuse_unsupported(&x->refusal, x->body);
-    if (!x->refusal.status && gesso_prompt_new(x->server->served.model, &options, &p, &err) != GESSO_OK)
+    if (!x->refusal.status && gesso_prompt_new(x->served->model, &options, &p, &err) != GESSO_OK)
         refuse_error(&x->refusal, &err);
     return p;
 }
@@ -32,14 +32,11 @@ static void answer_count(exchange *x, json_t *chat, const char *object) {
     gesso_prompt_free(p);
 }
 
-void route_count_tokens(exchange *x) {
-    answer_count(x, messages_read_chat(&x->refusal, &x->server->served, x->body), NULL);
-}
+void route_count_tokens(exchange *x) { answer_count(x, messages_read_chat(&x->refusal, x->served, x->body), NULL); }
 
 void route_input_tokens(exchange *x) {
     json_t *items = responses_read_items(&x->refusal, x->server->responses, x->body), *offered = json_object();
-    answer_count(x, responses_read_chat(&x->refusal, &x->server->served, x->body, items, offered),
-                 "response.input_tokens");
+    answer_count(x, responses_read_chat(&x->refusal, x->served, x->body, items, offered), "response.input_tokens");
     json_decref(items);
     json_decref(offered);
 }
@@ -47,13 +44,13 @@ void route_input_tokens(exchange *x) {
 void route_apply_template(exchange *x) {
     refusal *r = &x->refusal;
     buffer chat = {0};
-    append_json(&chat, chat_read(r, &x->server->served, x->body));
+    append_json(&chat, chat_read(r, x->served, x->body));
     settings_refuse_unsupported(r, x->body);
     if (chat.failed) refuse_no_memory(r);
     char *text = NULL;
     size_t length = 0;
     gesso_error err;
-    if (!r->status && gesso_render_chat(x->server->served.model, chat.data, &text, &length, &err) != GESSO_OK)
+    if (!r->status && gesso_render_chat(x->served->model, chat.data, &text, &length, &err) != GESSO_OK)
         refuse_error(r, &err);
     buffer_free(&chat);
     answer_unless_refused(x, json_pack("{so}", "prompt", json_stringn(text, length)));
@@ -92,11 +89,11 @@ static json_t *piece_json(refusal *r, const gesso_model *model, int32_t id, bool
 
 void route_tokenize(exchange *x) {
     refusal *r = &x->refusal;
-    const gesso_model *model = x->server->served.model;
+    const gesso_model *model = x->served->model;
     const bool with_pieces = field_flag(r, x->body, "with_pieces", false);
     json_t *ids = json_array(), *texts = field_flag(r, x->body, "return_token_strs", false) ? json_array() : NULL;
     gesso_prompt *p =
-        json_member(x->body, "messages") ? prepare_chat(x, chat_read(r, &x->server->served, x->body)) : prepare_text(x);
+        json_member(x->body, "messages") ? prepare_chat(x, chat_read(r, x->served, x->body)) : prepare_text(x);
     for (size_t i = 0; i < gesso_prompt_length(p) && !r->status; i++) {
         const int32_t id = gesso_prompt_ids(p)[i];
         push(r, ids,
@@ -111,7 +108,7 @@ void route_tokenize(exchange *x) {
 
 void route_detokenize(exchange *x) {
     refusal *r = &x->refusal;
-    const gesso_model *model = x->server->served.model;
+    const gesso_model *model = x->served->model;
     struct {
         const int32_t *ids;
         size_t count;

@@ -48,26 +48,29 @@ void typesafe_answer_refusal(exchange *x) {
         answer_detail(x, r->status, message);
 }
 
-json_t *typesafe_models(const server *s) {
-    json_t *models = json_array();
-    if (!s->served.model) return models;
+json_t *typesafe_models(const server *s, const model_survey *survey) {
     char date[16];
     struct tm utc;
     strftime(date, sizeof date, "%Y-%m-%d", gmtime_r(&s->started_at, &utc));
-    json_array_append_new(models, json_pack("{so ss ss}", "name", text_json(s->served.name), "description",
-                                            "The served model.", "release_date", date));
-    for (const char *const *alias = gesso_decide_aliases(); *alias; alias++)
-        json_array_append_new(models, json_pack("{ss ss ss}", "name", *alias, "description",
-                                                "Another name for the served model.", "release_date", date));
+    json_t *models = json_array();
+    for (const model_status *m = survey->models; m < survey->models + survey->count; m++)
+        if (model_does(&m->profile, TASK_DECIDE))
+            json_push(&models, json_pack("{so ss ss}", "name", text_json(m->name), "description", "A served model.",
+                                         "release_date", date));
+    for (const char *const *alias = gesso_decide_aliases(); json_array_size(models) && *alias; alias++)
+        json_push(&models, json_pack("{ss ss ss}", "name", *alias, "description",
+                                     "Another name for the first served model.", "release_date", date));
     return models;
 }
 
 void route_decide(exchange *x) {
-    const served_model *served = &x->server->served;
+    const served_model *served = x->served ? x->served : &(const served_model){0};
+    if (x->hold.by_name && json_is_string(json_member(x->body, "model")))
+        put(&x->refusal, x->body, "model", text_json(served->name)); /* the library knows only this spelling */
     client_watch client = client_watch_of(x);
     const gesso_decide_options options =
-        GESSO_DECIDE_OPTIONS(.request_value = x->body, .model_name = served->model ? served->name : NULL,
-                             .require_model = true, .progress = {client_is_waiting, &client});
+        GESSO_DECIDE_OPTIONS(.request_value = x->body, .model_name = served->name, .require_model = true,
+                             .progress = {client_is_waiting, &client});
     gesso_decision *d = NULL;
     gesso_error err;
     gesso_decide_detailed(served->model, &options, &d, &err);

@@ -1,7 +1,9 @@
-/* Lets a job or the wiki ask the served model, and tells a job what the model leaves of the machine. The model is held
- * for one reply at a time, so long work does not keep the server from switching models. Runs on that work's thread. */
+/* Lets a job or the wiki ask the first model that generates, and tells a job what the models leave of the machine. The
+ * model is held for one reply at a time, so long work does not keep the server from switching models. Runs on that
+ * work's thread. */
 #include <poll.h>
 
+#include "apps/server/models/survey.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/random.h"
@@ -11,7 +13,7 @@
 enum { RETRY_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
 
 typedef struct {
-    server *server;
+    int abort_descriptor;
     const atomic_bool *cancelled;
 } asker;
 
@@ -19,19 +21,30 @@ static bool goes_on(void *context, size_t done, size_t total) {
     (void)done;
     (void)total;
     const asker *a = context;
-    return !*a->cancelled && poll(&(struct pollfd){.fd = a->server->abort_descriptor, .events = POLLIN}, 1, 0) <= 0;
+    return !*a->cancelled && poll(&(struct pollfd){.fd = a->abort_descriptor, .events = POLLIN}, 1, 0) <= 0;
+}
+
+static gesso_status ask_once(server *s, served_question *question, void *context, const atomic_bool *cancelled,
+                             buffer *reply, gesso_error *err) {
+    asker a = {s->abort_descriptor, cancelled};
+    const gesso_progress progress = {goes_on, &a};
+    model_hold hold;
+    TRY(manager_acquire(&s->models, &(model_wish){.task = TASK_GENERATE, .waiting = progress}, &hold, err));
+    if (hold.slot) a.abort_descriptor = hold.slot->abort_descriptor;
+    const gesso_status status =
+        question(context, hold.slot ? &hold.slot->served : &(served_model){0}, progress, reply, err);
+    manager_release(&s->models, &hold);
+    return status;
 }
 
 gesso_status ask_served(server *s, served_question *question, void *context, const atomic_bool *cancelled,
                         buffer *reply, gesso_error *err) {
-    const gesso_progress progress = {goes_on, &(asker){s, cancelled}};
-    for (; !*cancelled && manager_acquire(&s->models); clock_sleep_ms(RETRY_MS)) {
-        const gesso_status status = question(context, &s->served, progress, reply, err);
-        manager_release(&s->models);
+    for (; !*cancelled && !s->aborted; clock_sleep_ms(RETRY_MS)) {
+        const gesso_status status = ask_once(s, question, context, cancelled, reply, err);
         if (status != GESSO_BUSY) return status;
         buffer_truncate(reply, 0);
     }
-    return error_set(err, GESSO_IO, *cancelled && !s->aborted ? "cancelled" : "the server is shutting down");
+    return error_set(err, GESSO_IO, s->aborted ? "the server is shutting down" : "cancelled");
 }
 
 /* ---- Jobs ---- */
@@ -50,16 +63,17 @@ static gesso_status ask(void *context, json_t *messages, const atomic_bool *canc
     return ask_served(context, job_question, messages, cancelled, reply, err);
 }
 
-/* The budget is for the served model and the job together. */
+/* The budget is for the loaded models and the job together. */
 static job_limits limits(void *context) {
     server *s = context;
     const gesso_model_options *o = &s->options.model_settings;
     size_t taken = 0;
-    if (o->memory_budget && manager_acquire(&s->models)) {
-        const gesso_model_info *info = s->served.model ? gesso_model_describe(s->served.model) : NULL;
-        if (info) taken = info->weight_bytes + info->scratch_bytes + model_stats(s->served.model).kv_cache_bytes;
+    if (o->memory_budget) {
+        model_survey served;
+        survey_served(&s->models, &served, NULL);
+        for (size_t i = 0; i < served.count; i++) taken += status_bytes(&served.models[i]);
+        survey_free(&served);
         taken = size_min(taken, o->memory_budget - 1);
-        manager_release(&s->models);
     }
     return (job_limits){o->threads, o->memory_budget - taken};
 }

@@ -1,6 +1,7 @@
 /* The routes of the models on this machine: listing, fitting, switching and cleaning up. */
 #include <string.h>
 
+#include "apps/server/models/survey.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/machine.h"
 #include "workbench/catalog/catalog.h"
@@ -33,11 +34,13 @@ static catalog_setting setting_of(server *s) {
 
 static json_t *models_json(exchange *x) {
     const catalog_setting target = setting_of(x->server);
-    model_folders folders;
-    manager_folders(&x->server->models, &folders);
+    model_survey served;
     json_t *rows = NULL;
     gesso_error err;
-    if (catalog_list(&target, folders.folder, &rows, &err) != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
+    gesso_status status = survey_served(&x->server->models, &served, &err);
+    if (status == GESSO_OK) status = catalog_list(&target, served.count ? served.models->folder : NULL, &rows, &err);
+    if (status != GESSO_OK) refuse_outcome(x, &err, MHD_HTTP_BAD_REQUEST);
+    survey_free(&served);
     return json_pack("{so}", "models", redact_errors(rows));
 }
 
@@ -45,30 +48,30 @@ void route_library(exchange *x) { answer_unless_refused(x, models_json(x)); }
 
 void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
 
-/* The served model's folder, and its device as the options spell it. */
-static bool look_at_served(exchange *x, model_folders *folders, char device[32]) {
-    server *s = x->server;
-    if (!manager_acquire(&s->models)) {
-        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "the server is shutting down");
-        return false;
+/* The first model's folder, and its device as the options spell it; that is empty while it is not loaded. */
+static bool look_at_first(exchange *x, char folder[PATH_MAX], char device[32]) {
+    model_survey served;
+    gesso_error err;
+    if (survey_served(&x->server->models, &served, &err) != GESSO_OK) {
+        refuse_error(&x->refusal, &err);
+    } else if (!served.count) {
+        refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");
+    } else {
+        memcpy(folder, served.models->folder, PATH_MAX);
+        snprintf(device, 32, "%.*s", (int)strcspn(served.models->device, " "), served.models->device);
     }
-    manager_folders(&s->models, folders);
-    const char *name = s->served.model ? gesso_model_describe(s->served.model)->device : "";
-    snprintf(device, 32, "%.*s", (int)strcspn(name, " "), name);
-    manager_release(&s->models);
-    if (!*device) refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");
-    return *device;
+    survey_free(&served);
+    return !x->refusal.status;
 }
 
 void route_fit(exchange *x) {
     catalog_setting target = setting_of(x->server);
     const char *name = exchange_query(x, "model");
-    model_folders folders;
-    char device[32];
+    char folder[PATH_MAX], device[32] = "";
     if (!name) {
-        if (!look_at_served(x, &folders, device)) return;
-        name = folders.folder;
-        target.options.device = device;
+        if (!look_at_first(x, folder, device)) return;
+        name = folder;
+        if (*device) target.options.device = device;
     }
     json_t *fit = NULL;
     gesso_error err;

@@ -1,0 +1,38 @@
+/* A copy of what the manager knows of its models, for the routes that list and count. Taking one never loads a model,
+ * and never waits for one. Any thread may call these. */
+#pragma once
+
+#include "apps/server/models/manager.h"
+
+typedef struct {
+    char name[PATH_MAX], folder[PATH_MAX];
+    model_profile profile;
+    name_list adapters;
+    bool loaded, infills;
+    char device[128];      /* empty unless it is loaded */
+    gesso_model_info info; /* without its strings; all zeros unless it is loaded */
+    gesso_stats stats;
+    size_t loads, counts[COUNTERS];
+    double expires_in_ms; /* of a loaded model; or INFINITY */
+} model_status;
+
+typedef struct {
+    model_status *models;
+    size_t count, capacity;
+    size_t waiting; /* the requests that wait for a model to load */
+} model_survey;
+
+/* Free the survey whether or not these succeed. */
+
+/* The operator's models, and those that have loaded on demand, first to last. */
+gesso_status survey_served(model_manager *m, model_survey *out, gesso_error *err);
+/* Those, and then the downloaded ones that a request may ask for. */
+gesso_status survey_offered(model_manager *m, model_survey *out, gesso_error *err);
+/* The one model that has this name, or an adapter of this name. GESSO_NOT_FOUND if none does. */
+gesso_status survey_named(model_manager *m, const char *name, model_survey *out, gesso_error *err);
+void survey_free(model_survey *survey);
+
+/* What the model holds of its device now. */
+static inline size_t status_bytes(const model_status *s) {
+    return s->info.weight_bytes + s->info.scratch_bytes + s->stats.kv_cache_bytes;
+}

@@ -1,0 +1,111 @@
+#include "workbench/catalog/profile.h"
+
+#include <string.h>
+#include <strings.h>
+
+#include "api/chat/traits.h"
+#include "base/size.h"
+#include "runtime/engine/devices.h"
+#include "runtime/engine/placement.h"
+#include "runtime/model/vision.h"
+#include "workbench/hub/settings.h"
+
+static size_t quantization_bits(const char *folder) {
+    json_t *file = NULL;
+    json_read_optional(folder, "config.json", &file, NULL);
+    const json_t *quantization = json_member(file, "quantization");
+    const json_int_t bits = json_number(quantization ? quantization : json_member(file, "quantization_config"), "bits");
+    json_decref(file);
+    return bits > 0 ? (size_t)bits : 0;
+}
+
+gesso_status catalog_profile(const gesso_model_options *options, model_profile *out, gesso_error *err) {
+    model *m = NULL;
+    TRY(model_describe(options, &m, err));
+    struct stat info;
+    *out = (model_profile){.family = m->family,
+                           .abilities = {.generates = m->head != NULL, .embeds = true, .decides = m->head != NULL},
+                           .context = options->context ? options->context : m->context,
+                           .hidden_size = m->hidden,
+                           .bits = quantization_bits(options->path),
+                           .takes_images = m->vision != NULL,
+                           .file_bytes = catalog_weight_bytes(options->path),
+                           .modified_at = stat(options->path, &info) == 0 ? info.st_mtime : 0};
+    for (size_t i = 0; i < m->text.matrix_count; i++) {
+        const matrix *w = m->text.matrices[i];
+        out->parameters += w->count * w->rows * w->cols;
+    }
+    model_free(m);
+    return GESSO_OK;
+}
+
+/* ---- Memory ---- */
+
+/* A generous context or prefix cache only means that there is no limit. */
+static size_t add_or_saturate(size_t sum, size_t count, size_t bytes) {
+    return size_mul(count, bytes, &bytes) && size_add(sum, bytes, &sum) ? sum : SIZE_MAX;
+}
+
+static model_needs needs_on(const model *m, const gesso_model_options *o, const placement *p) {
+    const size_t fixed = p->weight_bytes + p->scratch_bytes + (m->vision ? vision_bytes(m->vision, p->be) : 0);
+    const size_t sequence = placement_sequence_bytes(p, o->context ? o->context : m->context);
+    const size_t free_bytes = device_free_bytes(p->be);
+    const size_t spare = strcmp(p->be->name, "cpu") == 0 ? size_min(o->spare_host_bytes, free_bytes / 2) : 0;
+    model_needs needs = {.free_bytes = free_bytes - spare,
+                         .least_bytes = fixed + placement_sequence_bytes(p, placement_least_context(m, o)),
+                         .whole_bytes = fixed + sequence};
+    needs.most_bytes = add_or_saturate(fixed, p->max_requests, sequence);
+    needs.most_bytes = add_or_saturate(needs.most_bytes, p->max_packed, placement_sequence_bytes(p, 2 * PAGE_TOKENS));
+    needs.most_bytes = add_or_saturate(needs.most_bytes, m->head != NULL, o->prefix_cache_bytes);
+    snprintf(needs.device, sizeof needs.device, "%s", p->be->name);
+    return needs;
+}
+
+gesso_status catalog_needs(const gesso_model_options *options, model_needs *out, gesso_error *err) {
+    model *m = NULL;
+    placement p = {0};
+    TRY(model_describe(options, &m, err));
+    const gesso_status status = place_model_alone(m, options, &p, err);
+    if (status == GESSO_OK) *out = needs_on(m, options, &p);
+    if (p.be) p.be->ops->close(p.be);
+    model_free(m);
+    return status;
+}
+
+/* ---- Chat ---- */
+
+void catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks) {
+    chat_template *template = NULL;
+    template_traits traits;
+    *chats = chat_template_load(options->path, options->chat_template, &template, NULL) == GESSO_OK;
+    *thinks = *chats && template_traits_probe(template, NULL, &traits, NULL) == GESSO_OK &&
+              traits.format.thoughts != THOUGHTS_NONE;
+    chat_template_free(template);
+}
+
+/* ---- Names ---- */
+
+bool catalog_name_matches(const char *name, const char *id) {
+    const char *slash = strrchr(id, '/');
+    return strcasecmp(name, id) == 0 || (slash && strcasecmp(name, slash + 1) == 0);
+}
+
+gesso_status catalog_find_downloaded(const char *name, local_model *out, gesso_error *err) {
+    char cache[PATH_MAX];
+    TRY(hub_find_cache(cache, err));
+    *out = (local_model){0};
+    name_list repos = {0};
+    gesso_status status = hub_cache_repos(cache, &repos, err);
+    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
+        const char *repo = repos.names[i];
+        local_model match = {0};
+        if (!catalog_name_matches(name, repo) || !catalog_snapshot(cache, repo, HUB_WEIGHTS, match.folder)) continue;
+        if (*out->repo)
+            status = error_set(err, GESSO_INVALID, "%s could mean %s or %s; name one of them", name, out->repo, repo);
+        snprintf(match.repo, sizeof match.repo, "%s", repo);
+        *out = match;
+    }
+    name_list_free(&repos);
+    TRY(status);
+    return *out->repo ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "no downloaded model is called %.200s", name);
+}
