@@ -7,6 +7,7 @@ import jsonschema
 import ollama
 import pytest
 
+from support import tickets
 from support.hub import REPO, contents
 from support.pictures import plain, saved
 from support.serving import MODELS, Server, Workbench, eventually, user
@@ -119,6 +120,13 @@ def test_images(diffusion):
         assert client.generate(NAME, question, images=[picture], think=False).response == "The image is green."
 
 
+def test_a_decision_on_an_image(diffusion):
+    with ollama.Client(diffusion.url) as client:
+        asked = {"state": "See the picture.", "questions": tickets.questions("picture")}
+        reply = client.systemone(model=f"{NAME}:latest", images=[saved(plain((30, 170, 50)))], **asked)
+    assert (reply.model, reply.answers["picture 0"].choice) == (NAME, "green")
+
+
 def test_embeddings_are_those_of_openais_route(gemma):
     same = gemma.post("/v1/embeddings", {"input": ["a", "a longer one"]}).json
     with ollama.Client(gemma.url) as client:
@@ -158,6 +166,7 @@ def test_a_stream_is_the_default_and_has_an_object_a_line(gemma):
         ({"format": "yaml"}, "format"),
         ({"options": {"temperature": "hot"}}, "temperature"),
         ({"options": {"typical_p": 0.5}}, "typical_p"),
+        ({"options": {"cache_salt": "a"}}, "cache_salt"),
         ({"options": 7}, "options"),
         ({"template": "{{ .Prompt }}"}, "template"),
         ({"context": [1, 2]}, "context"),

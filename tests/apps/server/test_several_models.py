@@ -4,6 +4,7 @@ Each model is a puppet that says its own name, so a reply shows which weights ma
 """
 
 import itertools
+import os
 import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -70,14 +71,14 @@ def test_the_request_names_its_model(puppets):
         assert loaded(server) == ["owner/first", "bo", "cy"]
         for name in "bo", "BO", "bo:latest":
             assert who(server, name) == ("bo", "I am bo.")
-        for name in "owner/first", "first", "other/bo", "gpt-4o", "", None:
+        for name in "owner/first", "first", "ada", "other/bo", "gpt-4o", "", None:
             assert who(server, name) == ("owner/first", "I am ada.")
         assert server.post("/tokenize?model=cy", {"content": "a"}).headers["X-Model"] == "cy"
         assert server.get("/stats?model=cy").json["server"]["model"] == "cy"
         server.get("/stats?model=absent").refusal(404)
         metrics = server.metrics()
         by_model = [metrics[f'model_generated_tokens_total{{model="{name}"}}'] for name in ["owner/first", "bo", "cy"]]
-        assert by_model == [6, 3, 0] and metrics["generated_tokens_total"] == metrics["loads_total"] * 3
+        assert by_model == [7, 3, 0] and metrics["generated_tokens_total"] == 10
 
 
 def test_a_list_with_a_fault_is_refused_at_the_start(puppets, one_model, tmp_path):
@@ -226,3 +227,5 @@ def test_a_server_with_no_model_loads_downloaded_ones_by_name(gesso, hub, puppet
         assert who(server, "two/twin") == ("two/twin", "I am bo.")
     with Workbench(gesso, puppets[2], *FLAGS) as server:
         assert who(server, REPO) == ("cy", "I am cy.") and loaded(server) == ["cy"]
+    with Workbench(gesso, None, "two/twin", "mode", f"{os.path.relpath(puppets[2])}/", *FLAGS) as server:
+        assert who(server, REPO) == ("mode", "I am ada.") and who(server, "cy")[1] == "I am cy."

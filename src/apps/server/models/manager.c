@@ -57,6 +57,8 @@ static model_slot *slot_of_adapter(const residency *r, const char *id) {
 static model_slot *slot_loosely_called(const residency *r, const char *name) {
     FOR_EACH_SLOT (s, r)
         if (!s->on_demand && catalog_name_matches(name, s->shown_name)) return s;
+    FOR_EACH_SLOT (s, r)
+        if (!s->on_demand && catalog_name_matches(name, s->id)) return s;
     return NULL;
 }
 

@@ -10,10 +10,22 @@
 #include "base/size.h"
 #include "workbench/catalog/catalog.h"
 
+static void take_id_from_folder(model_slot *s) {
+    static const char mark[] = "/models--";
+    const char *name = s->folder, *repo = strstr(s->folder, mark);
+    const int length = (int)model_bare_name(&name);
+    const char *owner = repo ? repo + strlen(mark) : name;
+    if (name > owner && name[-1] == '-')
+        snprintf(s->id, sizeof s->id, "%.*s/%.*s", (int)(name - owner - strlen("--")), owner, length, name);
+    else
+        snprintf(s->id, sizeof s->id, "%.*s", length, name);
+}
+
 static gesso_status fill_in(model_slot *s, const model_opener *opener, const char *folder, bool shared,
                             gesso_error *err) {
     if (s->abort_descriptor < 0) return error_from_errno(err, "make a descriptor for", s->shown_name);
     if (!realpath(folder, s->folder)) return error_from_errno(err, "open", folder);
+    take_id_from_folder(s);
     if (!s->on_demand) s->pin = folder_pin(s->folder);
     s->options = opener->options(opener->context, s->folder);
     if (catalog_knows_family(s->folder))

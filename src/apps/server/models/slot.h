@@ -16,7 +16,8 @@ typedef struct model_slot {
 
     /* These never change. */
     char name[PATH_MAX], shown_name[PATH_MAX]; /* as served_model's `given_name` and `name` */
-    char folder[PATH_MAX];                     /* without links */
+    char id[PATH_MAX];     /* what its folder calls it: a snapshot's Hub id, or the folder's own name */
+    char folder[PATH_MAX]; /* without links */
     gesso_model_options options;
     model_needs needs;    /* all zeros if the server never has a second model. `free_bytes` is the budget to share */
     bool on_demand;       /* a request asked for it, and not the operator */

@@ -17,6 +17,7 @@ static void rename_member(refusal *r, json_t *object, const char *from, const ch
 static void read_settings(generation *g) {
     refusal *r = &g->refusal;
     json_t *options = field_object(r, g->body, "options"), *format = json_member(g->body, "format");
+    if (json_member(options, "cache_salt")) refuse_field(r, "cache_salt", "belongs beside options, and not in them");
     rename_member(r, options, "num_predict", "n_predict");
     if (json_number(options, "seed") == -1) json_object_del(options, "seed");
     json_object_del(options, "mirostat"); /* Ollama has dropped it, and skips it too */

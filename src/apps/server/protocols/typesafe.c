@@ -4,6 +4,8 @@
 #include "apps/server/client_watch.h"
 #include "apps/server/routes.h"
 #include "base/clock.h"
+#include "base/size.h"
+#include "base/text.h"
 
 static const char USAGE_ERROR[] = "api_usage_error";
 
@@ -63,10 +65,27 @@ json_t *typesafe_models(const server *s, const model_survey *survey) {
     return models;
 }
 
+/* Ollama's client sends an image as bare base64, whose first letters tell its type. */
+static void reword_bare_images(refusal *r, json_t *images) {
+    static const struct {
+        const char *start, *type;
+    } kinds[] = {{"iVBORw0KGg", "image/png"}, {"/9j/", "image/jpeg"}, {"UklGR", "image/webp"}};
+    for (size_t i = 0; i < json_array_size(images); i++)
+        for (size_t k = 0; k < COUNT(kinds); k++) {
+            json_t *image = json_array_get(images, i);
+            if (!json_is_string(image) || !text_starts_with(json_string_value(image), kinds[k].start)) continue;
+            if (json_array_set_new(images, i, json_pack("{ss sO}", "content_type", kinds[k].type, "base64", image)) !=
+                0)
+                refuse_no_memory(r);
+        }
+}
+
 void route_decide(exchange *x) {
     const served_model *served = x->served ? x->served : &(const served_model){0};
     if (x->hold.by_name && json_is_string(json_member(x->body, "model")))
         put(&x->refusal, x->body, "model", text_json(served->name)); /* the library knows only this spelling */
+    reword_bare_images(&x->refusal, json_member(x->body, "images"));
+    if (x->refusal.status) return;
     client_watch client = client_watch_of(x);
     const gesso_decide_options options =
         GESSO_DECIDE_OPTIONS(.request_value = x->body, .model_name = served->name, .require_model = true,
