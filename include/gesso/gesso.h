@@ -111,6 +111,7 @@ typedef struct {
     bool deterministic; /* a reply does not depend on what else runs, nor on the prefix cache. The CPU always is */
     bool peaked;        /* with `synthetic`: give each row's probability to few tokens, as a trained head does */
     gesso_activations activations;
+    const char *draft_model; /* the folder of a smaller model with the same tokenizer, for speculative decoding */
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
@@ -154,6 +155,7 @@ typedef struct {
     size_t prefix_hits, prefix_misses; /* requests that began with some of their prompt cached, and with none */
     bool weights_changed;     /* mapped weights have changed on disk, so requests fail until the model is reopened */
     gesso_error device_error; /* GESSO_DEVICE once the device is lost, which only a new process can mend */
+    size_t drafted_tokens, accepted_tokens; /* by speculative decoding, in the requests that have ended */
 } gesso_stats;
 
 typedef enum {
@@ -289,7 +291,7 @@ GESSO_API void gesso_client_close(gesso_model *model, gesso_client *client);
 
 typedef struct gesso_request gesso_request;
 
-enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_CURVE_POINTS_MAX = 64 };
+enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_DRAFT_TOKENS_MAX = 16, GESSO_CURVE_POINTS_MAX = 64 };
 
 /* As a penalty's context size: all of the reply, and none of the prompt. */
 #define GESSO_WHOLE_REPLY SIZE_MAX
@@ -319,6 +321,12 @@ typedef enum {
 typedef enum { GESSO_PIVOT_TOP, GESSO_PIVOT_ENTROPY, GESSO_PIVOT_MEDIAN } gesso_hlg_pivot;
 
 typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND } gesso_diffusion_sampler;
+
+/* How a diffusion model writes. An autoregressive model always decodes causally. */
+typedef enum { GESSO_DECODING_DIFFUSION, GESSO_DECODING_CAUSAL } gesso_decoding;
+
+/* Where speculative decoding gets its drafts. See docs/speculation.md. */
+typedef enum { GESSO_DRAFT_AUTO, GESSO_DRAFT_NONE, GESSO_DRAFT_MODEL, GESSO_DRAFT_NGRAM } gesso_draft_kind;
 
 /* Start from gesso_request_defaults. Everything pointed to is copied by gesso_submit. */
 typedef struct {
@@ -401,6 +409,13 @@ typedef struct {
 
     const gesso_prompt *prepared; /* in place of `chat`, `prompt` and `prompt_ids` */
     gesso_client *client;         /* an open client of this model, or NULL */
+
+    gesso_decoding decoding; /* with GESSO_DECODING_CAUSAL, all that is "autoregressive only" applies */
+    gesso_draft_kind draft_kind;
+    size_t num_draft_tokens;       /* in each round; 0: as many as are worth verifying */
+    size_t ngram_min, ngram_max;   /* how many of the last tokens prompt lookup must match, and compares */
+    const int32_t *prediction_ids; /* a text that much of the reply is expected to repeat */
+    size_t prediction_id_count;
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */
@@ -447,6 +462,7 @@ typedef struct {
     const char *stop_string; /* the one that ended the reply, or NULL */
     size_t thought_tokens;   /* among the generated ones */
     float stop_logprob;      /* of stop_id, if an autoregressive request asked for logprobs */
+    size_t drafted_tokens, accepted_tokens, draft_rounds; /* of speculative decoding */
 } gesso_end;
 
 typedef struct {
@@ -502,6 +518,7 @@ typedef struct {
     size_t max_parallel;     /* the most sequences that are queued at once; default: enough to fill the batches */
     bool use_prefix_cache;   /* leave the sequences in the prefix cache, for requests that continue them */
     gesso_progress progress; /* counts the sequences that have more than one token */
+    size_t decoding;         /* a gesso_decoding. A diffusion model scores only with GESSO_DECODING_CAUSAL */
 } gesso_score_options;
 
 #define GESSO_SCORE_OPTIONS(...) ((gesso_score_options){.size = sizeof(gesso_score_options), __VA_ARGS__})

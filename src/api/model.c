@@ -1,8 +1,10 @@
 /* Opens a model's engine, tokenizer and chat template, and describes them. */
 #include <stdlib.h>
+#include <string.h>
 
 #include "api/chat/infill.h"
 #include "api/options.h"
+#include "base/size.h"
 #include "text/grammar/token_trie.h"
 
 const char *gesso_version(void) { return GESSO_VERSION; }
@@ -25,6 +27,22 @@ static gesso_status open_text(gesso_model *m, const char *folder, gesso_error *e
     return GESSO_OK;
 }
 
+/* A draft model reads and writes the target's ids, so each must stand for the same bytes in both. */
+static gesso_status check_draft_tokenizer(const tokenizer *own, const char *folder, gesso_error *err) {
+    tokenizer *draft = NULL;
+    gesso_status status = tokenizer_open(folder, &draft, err);
+    for (int32_t id = 0; status == GESSO_OK && (size_t)id < size_min(tokenizer_size(own), tokenizer_size(draft));
+         id++) {
+        size_t length = 0, draft_length = 0;
+        const char *bytes = tokenizer_bytes(own, id, &length), *draft_bytes = tokenizer_bytes(draft, id, &draft_length);
+        if (length != draft_length || memcmp(bytes, draft_bytes, length) != 0)
+            status = error_set(err, GESSO_INVALID, "its tokenizer is not the model's: they differ in token %d", id);
+    }
+    tokenizer_close(draft);
+    if (status != GESSO_OK) error_prefix(err, "the draft model");
+    return status;
+}
+
 static gesso_status open_parts(gesso_model *m, const gesso_model_options *options, gesso_error *err) {
     const char *folder = options->synthetic ? NULL : options->path;
     /* First, so that a slip in its name is reported before the weights load. */
@@ -39,6 +57,7 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
         error_record(&m->no_tokenizer, GESSO_UNSUPPORTED, "a synthetic model has no tokenizer; give it token ids");
         m->no_template = m->no_tokenizer;
     }
+    if (options->draft_model && m->tokenizer) TRY(check_draft_tokenizer(m->tokenizer, options->draft_model, err));
     if (m->template) {
         TRY(template_traits_probe(m->template, m->tokenizer, &m->traits, err));
         m->format = m->traits.format;

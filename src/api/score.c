@@ -31,7 +31,11 @@ static gesso_status make_decoder(void *context, size_t index, const decoder_mode
                                   .of_ids = job->logprobs + second,
                                   .top_count = o->top_logprobs,
                                   .top = job->top + second * o->top_logprobs};
-    const score_request request = {.tokens = ids, .count = length - 1, .logprobs = wanted, .keep = o->use_prefix_cache};
+    const score_request request = {.tokens = ids,
+                                   .count = length - 1,
+                                   .logprobs = wanted,
+                                   .causal = o->decoding == GESSO_DECODING_CAUSAL,
+                                   .keep = o->use_prefix_cache};
     TRY(score_new(m, &request, to, out, err));
     (*out)->options.adapter = o->adapter;
     return GESSO_OK;

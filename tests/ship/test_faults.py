@@ -159,3 +159,13 @@ def test_steps_that_are_queued_ahead_change_no_reply(gpu, tmp_path):
 
     assert replies(GPU_RUNS_AHEAD=str(tmp_path / "log")) == replies()
     assert "3 of 3" in (tmp_path / "log").read_text()
+
+
+def test_drafts_take_turns_with_steps_that_are_queued_ahead(gpu, tmp_path):
+    with Server("tiny-gemma4", program=tmp_path / "gesso", **gpu.env, GPU_RUNS_AHEAD=str(tmp_path / "log")) as server:
+        settings = {"max_tokens": 90, "temperature": 0, "logprobs": True}
+        plain = server.chat("Tell me a long story.", **settings)
+        text = plain["choices"][0]["message"]["content"]
+        second_half = {"type": "content", "content": text[len(text) // 2 :]}
+        drafted = server.chat("Tell me a long story.", prediction=second_half, **settings)
+    assert drafted["choices"] == plain["choices"] and drafted["usage"]["speculation"]["accepted"] > 10

@@ -120,6 +120,7 @@ static gesso_status prepare_requests(bench *b, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "--tokens is the canvas length here, so at most %zu",
                          b->info->canvas_length);
     gesso_request_defaults(b->model, r, sizeof *r);
+    r->draft_kind = GESSO_DRAFT_NONE; /* random weights repeat themselves, so drafts would flatter them */
     /* In a batch, a third block keeps the first requests running while the last ones finish their second. */
     r->max_tokens = b->diffusion ? o->tokens * (o->batch > 1 ? 3 : 2) : o->tokens + 1;
     if (o->prompt_tokens > b->info->context || o->tokens > b->info->context ||

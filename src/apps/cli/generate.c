@@ -163,7 +163,8 @@ static gesso_status answer(gesso_model *model, gesso_request_options *wanted, co
     const bool live = !options->plain && terminal_can_redraw(STDOUT_FILENO);
     const print_style style = options->json ? PRINT_JSON : live ? PRINT_TERMINAL : PRINT_PLAIN;
     const gesso_model_info *info = gesso_model_describe(model);
-    wanted->drafts = style == PRINT_TERMINAL && info->kind == GESSO_MODEL_DIFFUSION;
+    wanted->drafts =
+        style == PRINT_TERMINAL && info->kind == GESSO_MODEL_DIFFUSION && wanted->decoding == GESSO_DECODING_DIFFUSION;
 
     gesso_request *request;
     TRY(gesso_submit(model, wanted, &request, err));

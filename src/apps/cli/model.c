@@ -35,6 +35,13 @@ gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX]
     return GESSO_OK;
 }
 
+gesso_status model_find_draft(gesso_model_options *options, char folder[PATH_MAX], gesso_error *err) {
+    if (!options->draft_model) return GESSO_OK;
+    TRY(model_find(options->draft_model, HUB_MODEL, folder, err));
+    options->draft_model = folder;
+    return GESSO_OK;
+}
+
 gesso_status model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err) {
     TRY(gesso_model_open(options, out, err));
     const gesso_model_info *info = gesso_model_describe(*out);
@@ -53,6 +60,8 @@ gesso_status model_open_with(const char *name, const arguments *args, gesso_mode
     TRY(model_find(name, HUB_MODEL, folder, err));
     options.path = folder;
     flags_apply(args, &model_settings, &options);
+    char draft_folder[PATH_MAX];
+    TRY(model_find_draft(&options, draft_folder, err));
     return model_open(&options, out, err);
 }
 

@@ -17,6 +17,7 @@ static const setting rows[] = {
     {"num-samples", SETTING_LIMIT, OPTION(rows.num_samples), "N", "rows to score; 0: all", .initial = 256},
     {"batch-size", SETTING_INT, OPTION(rows.batch_size), "N", "rows scored at once, which changes only the speed",
      .initial = 8, .least = 1},
+    {"decoding", SETTING_ENUM, OPTION(rows.decoding), "diffusion|causal", "a diffusion model needs causal"},
     {"seed", SETTING_SEED, OPTION(rows.seed), "N", "of the samples' order", .initial = 123},
 };
 static const setting_table perplexity_flags = SETTING_TABLE("Data", rows);

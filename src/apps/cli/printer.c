@@ -105,7 +105,7 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
     const gesso_model_info *info = gesso_model_describe(p->model);
     if (p->text.failed || p->reasoning.failed) return error_no_memory(err);
     /* clang-format off */
-    return print_json(json_pack("{ss% ss% sO sO ss so sI sI sI sf sf ss sO* sO*}",
+    return print_json(json_pack("{ss% ss% sO sO ss so sI sI sI sf sf ss sO* so* sO*}",
         "text", buffer_text(&p->text), p->text.length,
         "reasoning", buffer_text(&p->reasoning), p->reasoning.length,
         "tool_calls", p->tool_calls,
@@ -119,6 +119,8 @@ static gesso_status print_reply(const printer *p, const gesso_end *end, gesso_er
         "decode_ms", to_microseconds(end->decode_ms),
         "device", info->device,
         "logprobs", p->logprobs,
+        "speculation", end->draft_rounds ? json_pack("{sI sI sI}", "drafted", (json_int_t)end->drafted_tokens,
+            "accepted", (json_int_t)end->accepted_tokens, "rounds", (json_int_t)end->draft_rounds) : NULL,
         "blocks", info->kind == GESSO_MODEL_DIFFUSION ? p->blocks : NULL), err);
     /* clang-format on */
 }

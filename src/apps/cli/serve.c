@@ -152,7 +152,7 @@ static gesso_model_options options_for(void *context, const char *folder) {
     /* Files that were made for one model do not suit another. */
     char resolved[PATH_MAX];
     if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
-        open.chat_template = NULL;
+        open.chat_template = open.draft_model = NULL;
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
     }
@@ -240,6 +240,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     }
     TRY(warn_if_open(&o->http, err));
     TRY(locate_models(&call, err));
+    char draft_folder[PATH_MAX];
+    TRY(model_find_draft(&o->http.model_settings, draft_folder, err));
     raise_descriptor_limit();
     restrain_malloc();
     TRY(server_start(&o->http, &s, err));

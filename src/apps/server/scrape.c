@@ -20,6 +20,8 @@ static const struct {
      OF(stats.preemptions), true},
     {"passes_total", "Forward passes.", OF(stats.passes), true},
     {"pass_rows_total", "Tokens in the batches of all forward passes.", OF(stats.batched_tokens), true},
+    {"speculation_drafted_total", "Draft tokens that were verified.", OF(stats.drafted_tokens), true},
+    {"speculation_accepted_total", "Draft tokens that were accepted.", OF(stats.accepted_tokens), true},
     {"prefix_cache_hits_total", "Replies that began with part of their prompt cached.", OF(stats.prefix_hits), true},
     {"prefix_cache_misses_total", "Replies that began with none of it cached.", OF(stats.prefix_misses), true},
     {"prefix_cache_bytes", "KV cache that the prefix cache holds.", OF(stats.prefix_bytes), true},

@@ -46,6 +46,13 @@ static const setting sampling_rows[] = {
     {"logprobs", SETTING_BOOL, CUSTOM(logprobs), NULL, "report each token's logprob"},
     {"top-logprobs", SETTING_LIMIT, FIELD(top_logprobs), "K", "report the logprobs of the K best too, up to 20",
      .most = GESSO_TOP_LOGPROBS_MAX},
+    {"draft-kind", SETTING_ENUM, FIELD(draft_kind), "auto|none|model|ngram", "where speculative decoding gets drafts"},
+    {"num-draft-tokens", SETTING_INT, FIELD(num_draft_tokens), "N", "draft this many a round; default: it adapts",
+     .most = GESSO_DRAFT_TOKENS_MAX},
+    {"ngram-min", SETTING_INT, FIELD(ngram_min), "N", "the last tokens that must match for an n-gram draft",
+     .initial = 1, .least = 1, .most = 64},
+    {"ngram-max", SETTING_INT, FIELD(ngram_max), "N", "the most that are compared", .initial = 3, .least = 1,
+     .most = 64},
     {"curve", SETTING_POINTS, NESTED("curve.points", curve), "X:Y,...", "draw a token of X percent with the weight Y",
      .most = GESSO_CURVE_POINTS_MAX},
     {"hlg", SETTING_BOOL, NESTED("hlg.enabled", hlg), NULL, "draw through an HLG tone curve"},
@@ -87,6 +94,8 @@ const setting_table sampling_settings = SETTING_TABLE(
 
 /* The defaults that a generation config can replace are those of transformers. */
 static const setting diffusion_rows[] = {
+    {"decoding", SETTING_ENUM, FIELD(decoding), "diffusion|causal", "causal writes token by token, and is slower",
+     .label = "Decoding"},
     {"diffusion-sampler", SETTING_ENUM, FIELD(diffusion_sampler), "confidence-threshold|entropy-bound",
      "how a step chooses the positions to keep", .initial = GESSO_SAMPLER_ENTROPY_BOUND, .label = "Sampler"},
     {"diffusion-threshold", SETTING_FLOAT, FIELD(diffusion_threshold), "P", "the probability that reveals a position",

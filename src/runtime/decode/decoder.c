@@ -25,6 +25,10 @@ static gesso_status check_request(const decoder_model *m, const gesso_request_op
             "the prompt has %zu tokens, which leaves no room for a reply in the context of %zu; shorten it "
             "or raise the context",
             o->prompt_id_count, m->context);
+    if (o->prediction_id_count > m->context)
+        return error_set(err, GESSO_INVALID, "the prediction has %zu tokens, more than the context of %zu",
+                         o->prediction_id_count, m->context);
+    TRY(check_ids(o->prediction_ids, o->prediction_id_count, m->vocabulary, "prediction id", err));
     return check_ids(o->prompt_ids, o->prompt_id_count, m->vocabulary, "prompt id", err);
 }
 
@@ -50,7 +54,8 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
     decoder *d = *out = NULL;
     TRY(decoder_need_head(m, err));
     TRY(check_request(m, options, err));
-    TRY(m->kind == GESSO_MODEL_DIFFUSION ? diffusion_new(m, options, &d, err) : autoregressive_new(&d, err));
+    const bool denoises = m->kind == GESSO_MODEL_DIFFUSION && options->decoding == GESSO_DECODING_DIFFUSION;
+    TRY((denoises ? diffusion_new : autoregressive_new)(m, options, &d, err));
     d->to = *to;
     gesso_status status = sampler_new(options, m->vocabulary, &d->sampler, err);
     if (status == GESSO_OK && !copy_request(d, m, options)) status = error_no_memory(err);

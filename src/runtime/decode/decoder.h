@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "runtime/backend/batch.h"
+#include "runtime/decode/draft.h"
 #include "runtime/decode/key.h"
 #include "runtime/decode/listener.h"
 #include "runtime/sample/sampler.h"
@@ -21,6 +22,10 @@ typedef struct decoder_model {
     size_t end_id_count;
     bool headless;
     size_t hidden;
+    bool recurrent;
+    gesso_draft_kind default_draft_kind;
+    struct draft_model *draft_model; /* or NULL */
+    gesso_status (*new_model_source)(struct draft_model *d, draft_source **out, gesso_error *err);
 } decoder_model;
 
 /* The rows that a plan may take. */
@@ -28,6 +33,8 @@ typedef struct {
     size_t rows;
     size_t chunk_rows; /* at most this many of them from the prompt */
     size_t forks;      /* spans with `fork` set, beside the others */
+    size_t draft_rows;
+    float draft_row_cost; /* the time that one of those adds, in decode steps of this request */
 } decoder_room;
 
 typedef struct {
@@ -74,7 +81,8 @@ struct decoder {
      * for them. */
     size_t rows_owed;
     bool packed; /* it ends with its prompt and needs no soft embedding, so it runs beside the engine's max_requests */
-    bool transient; /* its pages are not kept for later prompts */
+    bool wants_to_draft; /* in its last plan, even if that had no room for drafts */
+    bool transient;      /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;
     size_t kind_bytes; /* of its kind's own arrays */
@@ -106,7 +114,8 @@ void decoder_report_end(decoder *d, double now_ms);
 
 /* ---- For the kinds of decoder ---- */
 
-gesso_status autoregressive_new(decoder **out, gesso_error *err);
+gesso_status autoregressive_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
+                                gesso_error *err);
 gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
                            gesso_error *err);
 

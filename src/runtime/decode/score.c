@@ -51,9 +51,10 @@ static void absorb(decoder *d, const pass_report *report) {
 static void free_scorer(decoder *d) { free(d); }
 
 static gesso_status check_request(const decoder_model *m, const score_request *r, gesso_error *err) {
-    if (m->kind == GESSO_MODEL_DIFFUSION)
+    if (m->kind == GESSO_MODEL_DIFFUSION && !r->causal)
         return error_set(err, GESSO_UNSUPPORTED,
-                         "a diffusion model does not predict the next token, so it cannot score a text");
+                         "a diffusion model does not predict the next token, so it cannot score a text unless its "
+                         "decoding is \"causal\"");
     TRY(decoder_need_head(m, err));
     if (r->first_row >= r->count) return error_set(err, GESSO_INVALID, "there is no token to score");
     for (size_t i = 0; i < (r->count - r->first_row) * r->logprobs.id_count; i++)

@@ -11,6 +11,7 @@ typedef struct {
     size_t first_row;
     logprob_query logprobs;
     float *logits;       /* [outputs, vocabulary], or NULL */
+    bool causal;         /* a diffusion model may score it, as it would decode causally */
     bool keep;           /* in the prefix cache, for later texts that start alike */
     size_t resume_point; /* as in gesso_request_options */
 } score_request;

@@ -9,10 +9,12 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "runtime/engine/admission.h"
+#include "runtime/engine/draft_model.h"
 
 struct engine {
     model *model;
     placement layout;
+    draft_model *draft; /* or NULL */
     mount_table mounts;
     gesso_model_info info;
     size_t expert_layers;
@@ -24,7 +26,7 @@ struct engine {
     scheduler schedule;
     span *spans;
     lookahead ahead;
-    size_t passes, rows;
+    size_t passes, rows, drafted, accepted;
     gesso_error loss, damage;
     char *soft_embedding_memory;
 
@@ -55,6 +57,8 @@ static void retire(engine *e, request *ended) {
         gesso_end *end = &r->decoder->end;
         if (end->finish == GESSO_FINISH_ERROR && be->ops->check_alive && be->ops->check_alive(be, &e->loss) != GESSO_OK)
             end->error = e->loss; /* a lost device may first show as another error, such as lack of memory */
+        e->drafted += end->drafted_tokens;
+        e->accepted += end->accepted_tokens;
         scheduler_release(&e->schedule, r);
         decoder_report_end(r->decoder, clock_ms());
         request_destroy(e, r);
@@ -93,6 +97,8 @@ static void publish_stats(engine *e) {
     stats->weights_changed = e->damage.kind != GESSO_OK;
     stats->passes = e->passes;
     stats->batched_tokens = e->rows;
+    stats->drafted_tokens = e->drafted;
+    stats->accepted_tokens = e->accepted;
     stats->kv_cache_bytes = pages->held_bytes;
     stats->kv_cache_pages = pages->pages_in_use;
     stats->prefix_entries = e->schedule.prefixes.count;
@@ -128,6 +134,11 @@ static void *engine_loop(void *context) {
 
 /* ---- Opening and closing ---- */
 
+static bool is_on_cpu(const engine *e) { return strcmp(e->layout.be->name, "cpu") == 0; }
+
+/* The time that a row adds to a pass, as a share of a one-row pass. In a MoE, each row brings experts of its own. */
+static float row_cost(const engine *e) { return e->layout.limits.experts ? 0.5f : is_on_cpu(e) ? 0.2f : 0.04f; }
+
 static gesso_status make_room_for_requests(engine *e, const gesso_model_options *options, gesso_error *err) {
     const placement *p = &e->layout;
     admission *queue = &e->queue;
@@ -138,6 +149,7 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .prefixes = {.pages = &e->layout.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
         .vision = {e->model->vision, &e->model->source.tensors},
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
+        .row_cost = row_cost(e),
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     queue->spare_soft_embeddings = (float **)calloc(p->max_requests, sizeof(float *));
@@ -202,6 +214,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     const model *m = e->model;
     TRY(place_model(m, options, &e->layout, err));
     TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
+    if (options->draft_model) TRY(draft_model_open(options, &e->layout, &e->draft, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
@@ -249,6 +262,7 @@ void engine_close(engine *e) {
         pthread_join(e->thread, NULL);
     }
     mounts_destroy(&e->mounts);
+    draft_model_close(e->draft);
     model_free(e->model);
     backend *be = e->layout.be;
     if (be) {
@@ -326,7 +340,14 @@ decoder_model engine_decoder_model(const engine *e) {
                            .end_ids = e->model->end_ids,
                            .end_id_count = e->model->end_id_count,
                            .headless = !e->model->head,
-                           .hidden = e->model->hidden};
+                           .hidden = e->model->hidden,
+                           .recurrent = e->info.recurrent,
+                           /* On a GPU, a draft stops the next step from being queued ahead. */
+                           .default_draft_kind = e->draft       ? GESSO_DRAFT_MODEL
+                                                 : is_on_cpu(e) ? GESSO_DRAFT_NGRAM
+                                                                : GESSO_DRAFT_NONE,
+                           .draft_model = e->draft,
+                           .new_model_source = draft_model_source_new};
 }
 
 gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to, decoder **out,

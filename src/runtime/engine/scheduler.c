@@ -169,8 +169,8 @@ static void count_step(scheduler *s, request *r, const span *only) {
     const decoder *d = r->decoder;
     if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || only->position + 1 != d->count) return;
     s->steps++;
-    s->continuing_steps +=
-        d->count + 1 < d->limit && kv_cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
+    s->continuing_steps += !d->wants_to_draft && d->count + 1 < d->limit &&
+                           kv_cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
 }
 
 /* Adds a request's next spans to the batch, and returns their rows. */
@@ -211,7 +211,10 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
         resume(s, r);
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
-    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count};
+    /* The more requests share a pass, the less each pays for reading the weights, and the dearer a draft's row is. */
+    const float requests = (float)s->count, row_cost = s->row_cost * requests / (1 + s->row_cost * (requests - 1));
+    const size_t draft_rows = s->layers_queued ? 0 : size_max(s->room.rows / s->count, 1) - 1;
+    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count, draft_rows, row_cost};
     return plan_spans(s, index, room, work);
 }
 
@@ -261,7 +264,7 @@ static size_t plan_phase(scheduler *s, phase wanted, size_t rows, batch *work) {
     return taken;
 }
 
-static void plan_pass(scheduler *s, bool decode_first, batch *work) {
+static void plan_pass(scheduler *s, batch *work) {
     work->count = s->steps = s->continuing_steps = 0;
     s->passes++;
     const size_t reserved = s->reserved_prefill_rows;
@@ -275,7 +278,7 @@ static void plan_pass(scheduler *s, bool decode_first, batch *work) {
         const request *r = s->running[i];
         if (r->runs_alone && !r->decoder->finished && plan_request(s, i, s->room.rows, work)) return;
     }
-    if (decode_first && !reserved && plan_phase(s, DECODE, s->room.rows, work)) return;
+    if (s->layers_queued && !reserved && plan_phase(s, DECODE, s->room.rows, work)) return;
     const size_t prefilled = plan_phase(s, PREFILL, reserved, work);
     const size_t left = s->room.rows - prefilled - plan_phase(s, DECODE, s->room.rows - prefilled, work);
     plan_phase(s, PREFILL, left, work);
@@ -283,8 +286,9 @@ static void plan_pass(scheduler *s, bool decode_first, batch *work) {
         s->reserved_prefill_rows = size_max(s->reserved_prefill_rows, s->room.rows / 2);
 }
 
-batch_kind scheduler_plan(scheduler *s, bool decode_first, batch *work) {
-    plan_pass(s, decode_first, work);
+batch_kind scheduler_plan(scheduler *s, bool layers_queued, batch *work) {
+    s->layers_queued = layers_queued;
+    plan_pass(s, work);
     return s->steps < work->count ? BATCH_ANY : s->continuing_steps < s->count ? BATCH_STEP : BATCH_CONTINUES;
 }
 

@@ -69,7 +69,9 @@ typedef struct {
     bool tower_needed;            /* the current pass runs the vision tower */
     kv_sequence forks[FORKS_MAX]; /* in the current pass */
     size_t fork_count;
-    bool looks_ahead;               /* a decode step also gets the page for the token that it will sample */
+    float row_cost;     /* the time that a row adds to a pass, as a share of the time of a pass with one row */
+    bool layers_queued; /* the next step's layers are running ahead, with one row for each request */
+    bool looks_ahead;   /* a decode step also gets the page for the token that it will sample */
     size_t steps, continuing_steps; /* the current pass's decode steps, and those of them that have that page */
     size_t hits, misses;            /* requests that began with some of their prompt cached, and with none */
 } scheduler;
@@ -77,8 +79,8 @@ typedef struct {
 /* Fills `work`, whose spans have room for DECODER_SPANS_MAX a request and FORKS_MAX. When the KV cache is full, the
  * prefix cache is evicted first, and then an idle vision tower. After that, younger requests are preempted, and
  * recompute their tokens later, so the oldest always makes progress. A request that cannot fit even alone fails. With
- * `decode_first`, prefill waits for the next pass if any request can decode. */
-batch_kind scheduler_plan(scheduler *s, bool decode_first, batch *work);
+ * `layers_queued`, drafts wait for the next pass, and so does prefill if any request can decode. */
+batch_kind scheduler_plan(scheduler *s, bool layers_queued, batch *work);
 /* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. GESSO_NO_MEMORY
  * means that nothing ran. One request's grammar masks may be the cause, so each request is then retried alone. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);

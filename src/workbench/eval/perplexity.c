@@ -4,8 +4,8 @@
 
 #include "api/chat/chat_model.h"
 
-static gesso_status score_rows(gesso_model *model, const passages *rows, size_t batch_size, gesso_progress progress,
-                               gesso_scores **out, gesso_error *err) {
+static gesso_status score_rows(gesso_model *model, const passages *rows, perplexity_settings settings,
+                               gesso_progress progress, gesso_scores **out, gesso_error *err) {
     const int32_t **sequences = (const int32_t **)calloc(rows->count, sizeof *sequences);
     size_t *lengths = calloc(rows->count, sizeof *lengths);
     for (size_t i = 0; sequences && lengths && i < rows->count; i++) {
@@ -14,7 +14,7 @@ static gesso_status score_rows(gesso_model *model, const passages *rows, size_t 
     }
     const gesso_score_options options =
         GESSO_SCORE_OPTIONS(.sequences = sequences, .lengths = lengths, .sequence_count = rows->count,
-                            .max_parallel = batch_size, .progress = progress);
+                            .max_parallel = settings.batch_size, .decoding = settings.decoding, .progress = progress);
     const gesso_status status = sequences && lengths ? gesso_score(model, &options, out, err) : error_no_memory(err);
     free((void *)sequences);
     free(lengths);
@@ -51,7 +51,7 @@ gesso_status perplexity_measure(gesso_model *model, data_file *text, perplexity_
     gesso_scores *scores = NULL;
     gesso_status status = corpus_rows(text, model->tokenizer, settings.sequence_length, settings.num_samples,
                                       (uint32_t)settings.seed, &rows, err);
-    if (status == GESSO_OK) status = score_rows(model, &rows, settings.batch_size, progress, &scores, err);
+    if (status == GESSO_OK) status = score_rows(model, &rows, settings, progress, &scores, err);
     if (status == GESSO_OK) status = report(&rows, scores->logprobs, out, err);
     gesso_free(scores);
     passages_free(&rows);

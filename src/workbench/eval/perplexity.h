@@ -9,6 +9,7 @@ typedef struct {
     size_t sequence_length, num_samples; /* the `length` and `most` of corpus_rows */
     uint64_t seed;
     size_t batch_size; /* the rows that are queued at once */
+    gesso_decoding decoding;
 } perplexity_settings;
 
 /* An item is a row, and its score is its mean loss. */

@@ -23,7 +23,8 @@ gesso_scores *echo_score(generation *g, gesso_prompt *const *prompts, size_t cou
     const gesso_score_options options =
         GESSO_SCORE_OPTIONS(.sequences = sequences, .lengths = lengths, .sequence_count = count,
                             .top_logprobs = g->options.top_logprobs, .adapter = g->options.adapter,
-                            .use_prefix_cache = true, .progress = {client_is_waiting, &client});
+                            .decoding = g->options.decoding, .use_prefix_cache = true,
+                            .progress = {client_is_waiting, &client});
     gesso_scores *scores = NULL;
     gesso_error err;
     if (!listing_could_fit(g, tokens))

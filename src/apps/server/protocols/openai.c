@@ -48,6 +48,7 @@ static json_t *envelope(const generation *g, json_t *choices) {
 /* A prompt counts once, however many replies it has. Times are those of the slowest reply. */
 static json_t *with_usage(generation *g, json_t *object) {
     size_t prompt_tokens = 0, cached = 0, generated = 0, thought = 0, blocks = 0, steps = 0;
+    size_t drafted = 0, accepted = 0, rounds = 0;
     double prefill_ms = 0, decode_ms = 0;
     for (const choice *c = g->choices; c < g->choices + g->choice_count; c++) {
         const bool first = c->index % g->replies_per_prompt == 0;
@@ -55,6 +56,9 @@ static json_t *with_usage(generation *g, json_t *object) {
         cached += first ? c->end.cached_tokens : 0;
         generated += c->end.generated_tokens;
         thought += c->end.thought_tokens;
+        drafted += c->end.drafted_tokens;
+        accepted += c->end.accepted_tokens;
+        rounds += c->end.draft_rounds;
         blocks += c->blocks;
         steps += c->steps;
         prefill_ms = fmax(prefill_ms, c->end.prefill_ms);
@@ -65,6 +69,10 @@ static json_t *with_usage(generation *g, json_t *object) {
                   count_json(generated), "total_tokens", count_json(prompt_tokens + generated), "prompt_tokens_details",
                   "cached_tokens", count_json(cached), "completion_tokens_details", "reasoning_tokens",
                   count_json(thought)));
+    if (rounds && json_member(object, "usage"))
+        put(&g->refusal, json_member(object, "usage"), "speculation",
+            json_pack("{so so so}", "drafted", count_json(drafted), "accepted", count_json(accepted), "rounds",
+                      count_json(rounds)));
     put(&g->refusal, object, "timings",
         json_pack("{sf sf so so}", "prefill_ms", prefill_ms, "decode_ms", decode_ms, "blocks", count_json(blocks),
                   "steps", count_json(steps)));

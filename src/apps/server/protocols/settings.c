@@ -209,6 +209,30 @@ const char *settings_read_adapter(refusal *r, const served_model *served, const 
     return named;
 }
 
+/* OpenAI's Predicted Outputs. The content is a string, or a list of text parts. */
+static void read_prediction(generation *g) {
+    refusal *r = &g->refusal;
+    const json_t *prediction = field_object(r, g->body, "prediction"), *content = json_member(prediction, "content");
+    if (!prediction) return;
+    buffer text = {0};
+    bool valid = has_type(prediction, "content") && content;
+    for (size_t i = 0; valid && i < (json_is_array(content) ? json_array_size(content) : 1); i++) {
+        const json_t *piece = json_is_array(content) ? json_member(json_array_get(content, i), "text") : content;
+        if ((valid = json_is_string(piece))) buffer_append(&text, json_string_value(piece), json_string_length(piece));
+    }
+    int32_t *ids = NULL;
+    gesso_error err;
+    if (!valid)
+        refuse_field(r, "prediction", "must have the type \"content\", and a string or text parts as its content");
+    else if (text.failed)
+        refuse_no_memory(r);
+    else if (gesso_tokenize(g->model, buffer_text(&text), text.length, false, &ids, &g->options.prediction_id_count,
+                            &err) != GESSO_OK)
+        refuse_error(r, &err);
+    if (ids) g->options.prediction_ids = keep(g, ids);
+    buffer_free(&text);
+}
+
 void settings_read(generation *g) {
     refusal *r = &g->refusal;
     const json_t *body = g->body;
@@ -225,6 +249,7 @@ void settings_read(generation *g) {
     read_thinking_budget(r, body, o);
     read_guides(g);
     read_seed(g);
+    read_prediction(g);
     read_stop_ids(g);
 }
 

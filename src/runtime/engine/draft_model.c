@@ -1,0 +1,132 @@
+#include "runtime/engine/draft_model.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/size.h"
+#include "runtime/model/forward.h"
+
+struct draft_model {
+    model *m;
+    placement layout;
+    size_t target_vocabulary;
+    float cost;
+};
+
+/* ---- Loading ---- */
+
+/* The draft model's KV cache gets a share of what is left in proportion to its size, up to what its requests can use.
+ */
+static gesso_status divide_memory(placement *own, placement *target, gesso_error *err) {
+    const size_t fixed = own->weight_bytes + own->scratch_bytes;
+    const size_t sequence = placement_sequence_bytes(own, own->context);
+    const size_t needed = placement_sequence_bytes(target, size_min(target->context, LEAST_USEFUL_CONTEXT));
+    const size_t whole = placement_sequence_bytes(target, target->context);
+    if (target->pages.budget < fixed + whole + placement_sequence_bytes(own, size_min(own->context, PAGE_TOKENS)))
+        return error_set(err, GESSO_NO_MEMORY,
+                         "%s has no room for its %.3g GB beside a context of %zu tokens; %sraise the memory budget",
+                         own->be->name, (double)fixed / 1e9, target->context,
+                         whole > needed ? "lower the context, or " : "");
+    const size_t left = target->pages.budget - fixed;
+    const size_t share = (size_t)((double)left * (double)sequence / (double)(sequence + whole));
+    own->pages.budget = size_min(size_min(share, left - whole), sequence * target->max_requests);
+    target->pages.budget = left - own->pages.budget;
+    target->weight_bytes += own->weight_bytes;
+    target->scratch_bytes += own->scratch_bytes;
+    return GESSO_OK;
+}
+
+static gesso_status load(draft_model *d, const gesso_model_options *options, placement *target, gesso_error *err) {
+    const gesso_model_options own =
+        GESSO_MODEL_OPTIONS(.path = options->draft_model, .synthetic = options->synthetic, .max_requests = 1);
+    TRY(model_describe(&own, &d->m, err));
+    if (d->m->kind != GESSO_MODEL_AUTOREGRESSIVE || !d->m->head || program_limits(&d->m->text, 1).gdn_channels)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "it must be an autoregressive language model without recurrent layers");
+    backend *be = NULL;
+    TRY(target->be->ops->open_sibling(target->be, &be, err));
+    const size_t context = size_min(d->m->context, target->context);
+    d->layout = placement_measure(d->m, &own, be, context);
+    d->layout.context = context;
+    d->target_vocabulary = target->limits.vocabulary;
+    /* A step's time goes by the bytes that it reads, but a small model's kernels are less efficient. */
+    d->cost = 1.5f * (float)d->layout.weight_bytes / (float)target->weight_bytes;
+    TRY(placement_check_kernels(d->m, &d->layout, err));
+    TRY(divide_memory(&d->layout, target, err));
+    TRY(model_load(d->m, be, &d->layout.limits, err));
+    return tensor_set_check(&d->m->source.tensors, err);
+}
+
+gesso_status draft_model_open(const gesso_model_options *options, placement *target, draft_model **out,
+                              gesso_error *err) {
+    if (!(*out = calloc(1, sizeof **out))) return error_no_memory(err);
+    const gesso_status status = load(*out, options, target, err);
+    if (status != GESSO_OK) error_prefix(err, "the draft model");
+    return status;
+}
+
+void draft_model_close(draft_model *d) {
+    if (!d) return;
+    model_free(d->m);
+    if (d->layout.be) {
+        kv_cache_free_idle(&d->layout.pages);
+        d->layout.be->ops->close(d->layout.be);
+    }
+    free(d);
+}
+
+/* ---- Drafting ---- */
+
+typedef struct {
+    draft_source base;
+    draft_model *owner;
+    kv_sequence pages;
+    size_t cached;
+} model_source;
+
+/* Any failure only means that there is no draft. A long prompt is prefilled one chunk a call, so that other requests
+ * never wait long for it. */
+static draft_token predict(draft_source *source, const int32_t *tokens, size_t count, const sampling *how) {
+    const draft_token none = {NO_DRAFT, 0};
+    model_source *s = (model_source *)source;
+    draft_model *d = s->owner;
+    if (count > d->layout.context) return none;
+    s->cached = size_min(s->cached, count - 1);
+    row_choice choice;
+    span chunk = {.tokens = tokens + s->cached,
+                  .rows = size_min(count - s->cached, d->layout.chunk_rows),
+                  .position = s->cached,
+                  .choices = &choice};
+    for (size_t i = 0; i < chunk.rows; i++)
+        if ((size_t)chunk.tokens[i] >= d->m->vocabulary) return none;
+    chunk.outputs = s->cached + chunk.rows == count;
+    /* With the target's own random numbers, two models that agree on the probabilities draw the same token. */
+    chunk.sampling = d->m->vocabulary == d->target_vocabulary ? *how : (sampling){.divisor = 1};
+    if (kv_cache_prepare(&d->layout.pages, &s->pages, chunk.position, chunk.rows, NULL) != GESSO_OK) return none;
+    kv_cache_attach(&s->pages, &chunk);
+    if (model_forward(d->m, &(batch){.spans = &chunk, .count = 1}, NULL) != GESSO_OK) return none;
+    s->cached += chunk.rows;
+    if (!chunk.outputs || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
+    const float p = choice.probability;
+    return (draft_token){choice.pick, (size_t)(p > 0.3f) + (p > 0.6f) + (p > 0.9f)};
+}
+
+static void commit(draft_source *source, size_t count) {
+    model_source *s = (model_source *)source;
+    s->cached = size_min(s->cached, count);
+    kv_cache_trim(&s->owner->layout.pages, &s->pages, s->cached);
+}
+
+static void free_source(draft_source *source) {
+    model_source *s = (model_source *)source;
+    kv_cache_release(&s->owner->layout.pages, &s->pages);
+    free(s);
+}
+
+gesso_status draft_model_source_new(draft_model *d, draft_source **out, gesso_error *err) {
+    model_source *s = malloc(sizeof *s);
+    if (!s) return error_no_memory(err);
+    *s = (model_source){.base = {predict, commit, free_source, .longest = 8, .cost = d->cost}, .owner = d};
+    *out = &s->base;
+    return GESSO_OK;
+}
