@@ -1,4 +1,4 @@
-"""Applies the sparse soft embedding's rule (src/runtime/backend/sparse_soft_embedding.h) to a real model's logits and embeddings.
+"""Applies the rule of src/runtime/backend/sparse_soft_embedding.h to a real model's logits and embeddings.
 
     .venv/reference/bin/python bench/sparse_fidelity.py [MODEL]
 
