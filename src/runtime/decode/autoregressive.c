@@ -177,8 +177,8 @@ static gesso_status choose_source(const decoder_model *m, const gesso_request_op
                                   gesso_error *err) {
     gesso_draft_kind kind = o->draft_kind;
     if (kind == GESSO_DRAFT_AUTO) kind = o->prediction_id_count ? GESSO_DRAFT_NGRAM : m->default_draft_kind;
-    if (kind == GESSO_DRAFT_NONE) return GESSO_OK;
     if (kind == GESSO_DRAFT_NGRAM) return ngram_source_new(o, out, err);
+    if (kind != GESSO_DRAFT_MODEL) return GESSO_OK;
     if (m->draft_model) return m->new_model_source(m->draft_model, out, err);
     return error_set(err, GESSO_INVALID, "draft_kind is \"model\", but no draft model is loaded; give --draft-model");
 }
