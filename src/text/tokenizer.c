@@ -1,6 +1,8 @@
 /* The pipeline of a tokenizer.json, whose stages are in tokenizer/:
  *
- *   text -> added tokens -> normalizer -> normalized added tokens -> pre-tokenizer -> BPE -> post-processor */
+ *   text -> added tokens -> normalizer -> normalized added tokens -> pre-tokenizer -> model -> post-processor
+ *
+ * The model is BPE, WordPiece or Unigram. */
 #include "text/tokenizer.h"
 
 #include <stdlib.h>
@@ -8,12 +10,16 @@
 
 #include "base/account.h"
 #include "base/file.h"
+#include "base/model_folder.h"
 #include "base/size.h"
 #include "text/tokenizer/added.h"
 #include "text/tokenizer/bpe.h"
 #include "text/tokenizer/decoder.h"
 #include "text/tokenizer/normalizer.h"
+#include "text/tokenizer/post_processor.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/unigram.h"
+#include "text/tokenizer/wordpiece.h"
 
 struct tokenizer {
     json_t *tree; /* the stages borrow its strings */
@@ -21,8 +27,11 @@ struct tokenizer {
     added_set raw_added, normalized_added;
     normalizer normalizer;
     pre_tokenizer pre_tokenizer;
+    /* One of these three is the model. */
     bpe *bpe;
-    token_list before, after; /* a sequence */
+    wordpiece wordpiece;
+    unigram unigram;
+    post_processor frames;
 
     json_t *added_ids;  /* by spelling */
     string_table bytes; /* of each token */
@@ -41,6 +50,8 @@ typedef struct {
     buffer normalized[2];
     splitting splitting;
     bpe_scratch bpe;
+    buffer piece;
+    unigram_lattice lattice;
 } encoder;
 
 gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, gesso_error *err) {
@@ -55,7 +66,11 @@ gesso_status tokens_append(token_list *list, const int32_t *ids, size_t count, g
 static gesso_status encode_word(void *context, const char *word, size_t length, gesso_error *err) {
     encoder *e = context;
     if (length > LONGEST_WORD) return error_set(err, GESSO_INVALID, "the text is too long to tokenize");
-    return bpe_encode(e->t->bpe, word, length, &e->bpe, e->out) ? GESSO_OK : error_no_memory(err);
+    const tokenizer *t = e->t;
+    const bool done = t->bpe              ? bpe_encode(t->bpe, word, length, &e->bpe, e->out)
+                      : t->unigram.scores ? unigram_encode(&t->unigram, word, length, &e->lattice, e->out)
+                                          : wordpiece_encode(&t->wordpiece, word, length, &e->piece, e->out);
+    return done ? GESSO_OK : error_no_memory(err);
 }
 
 typedef gesso_status encoder_stage(encoder *e, const char *text, size_t length, bool first, gesso_error *err);
@@ -91,6 +106,8 @@ static void encoder_finish(encoder *e) {
     pcre2_match_data_free(e->splitting.scratch);
     splitting_free(&e->splitting);
     bpe_scratch_free(&e->bpe);
+    buffer_free(&e->piece);
+    free(e->lattice.nodes);
     buffer_free(&e->normalized[0]);
     buffer_free(&e->normalized[1]);
 }
@@ -107,9 +124,11 @@ static gesso_status encode(const tokenizer *t, added_search search, bool add_spe
     encoder e;
     search.set = &t->raw_added;
     gesso_status status = encoder_start(&e, t, out, err);
-    if (status == GESSO_OK && add_special) status = tokens_append(out, t->before.ids, t->before.count, err);
+    if (status == GESSO_OK && add_special)
+        status = tokens_append(out, t->frames.single.before.ids, t->frames.single.before.count, err);
     if (status == GESSO_OK) status = encode_around(&e, search, true, encode_raw, err);
-    if (status == GESSO_OK && add_special) status = tokens_append(out, t->after.ids, t->after.count, err);
+    if (status == GESSO_OK && add_special)
+        status = tokens_append(out, t->frames.single.after.ids, t->frames.single.after.count, err);
     encoder_finish(&e);
     account_rewind(balance + (out->capacity - capacity) * sizeof *out->ids);
     return status;
@@ -138,7 +157,30 @@ gesso_status tokenizer_encode_quoting(const tokenizer *t, const char *text, size
     return encode(t, search, false, out, err);
 }
 
-size_t tokenizer_fewest_tokens(const tokenizer *t, size_t length) { return length / size_max(t->longest, 1); }
+/* WordPiece and Unigram may make one token, or none, of a text of any length. */
+size_t tokenizer_fewest_tokens(const tokenizer *t, size_t length) {
+    return t->bpe ? length / size_max(t->longest, 1) : 0;
+}
+
+/* ---- Sequences for an encoder ---- */
+
+size_t tokenizer_frame_length(const tokenizer *t, bool is_pair) {
+    const sequence_frame *frame = is_pair ? &t->frames.pair : &t->frames.single;
+    return frame->before.count + frame->between.count + frame->after.count;
+}
+
+gesso_status tokenizer_frame(const tokenizer *t, const token_list *first, const token_list *second, token_list *out,
+                             size_t *second_segment, gesso_error *err) {
+    if (second && t->frames.refuses_pairs)
+        return error_set(err, GESSO_UNSUPPORTED, "the tokenizer's template for a pair of texts is not supported");
+    const sequence_frame *frame = second ? &t->frames.pair : &t->frames.single;
+    const token_list *parts[] = {&frame->before, first, &frame->between, second, &frame->after};
+    *second_segment = frame->has_segments ? frame->before.count + first->count + frame->first_segment_tail : 0;
+    out->count = 0;
+    for (size_t i = 0; i < COUNT(parts); i++)
+        if (parts[i]) TRY(tokens_append(out, parts[i]->ids, parts[i]->count, err));
+    return GESSO_OK;
+}
 
 /* ---- Tokens ---- */
 
@@ -191,14 +233,25 @@ gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t cou
 
 /* ---- Opening ---- */
 
+/* The oldest files name no type, and are told apart by their members. */
+static const char *model_type(const json_t *model) {
+    if (json_text_or_null(model, "type")) return json_text_or_null(model, "type");
+    return json_member(model, "unk_id")                     ? "Unigram"
+           : json_member(model, "max_input_chars_per_word") ? "WordPiece"
+                                                            : "BPE";
+}
+
 static gesso_status read_model(tokenizer *t, const merge_list *merges, gesso_error *err) {
     const json_t *model = json_member(t->tree, "model");
-    const char *type = json_text_or_null(model, "type"); /* the oldest files name none */
-    if (type && strcmp(type, "BPE") != 0)
-        return error_set(err, GESSO_UNSUPPORTED, "the model %.80s is not supported, only BPE", type);
+    const char *type = model_type(model);
+    TRY(vocabulary_index(&t->vocabulary, err));
+    if (strcmp(type, "WordPiece") == 0) return wordpiece_read(model, &t->vocabulary, &t->wordpiece, err);
+    if (strcmp(type, "Unigram") == 0) return unigram_read(model, &t->vocabulary, &t->unigram, err);
+    if (strcmp(type, "BPE") != 0)
+        return error_set(err, GESSO_UNSUPPORTED, "the model %.80s is not supported; BPE, WordPiece and Unigram are",
+                         type);
     if (!t->vocabulary.spellings.count || !json_is_array(json_member(model, "merges")))
         return error_set(err, GESSO_INVALID, "there is no BPE model with a vocab and merges");
-    TRY(vocabulary_index(&t->vocabulary, err));
     return bpe_new(model, &t->vocabulary, merges, &t->bpe, err);
 }
 
@@ -246,39 +299,12 @@ static gesso_status read_added_tokens(tokenizer *t, gesso_error *err) {
     return status;
 }
 
-/* Only the template for a single sequence matters: special tokens, the sequence, and more special tokens. */
-static gesso_status read_template(void *stage, const json_t *step, gesso_error *err) {
-    tokenizer *t = stage;
-    if (t->before.count || t->after.count) return error_set(err, GESSO_UNSUPPORTED, "only one template is supported");
-    const json_t *pieces = json_member(step, "single");
-    size_t sequences = 0;
-    for (size_t i = 0; i < json_array_size(pieces); i++) {
-        const json_t *piece = json_array_get(pieces, i);
-        if (json_member(piece, "Sequence")) {
-            sequences++;
-            continue;
-        }
-        const char *name = json_text_or_null(json_member(piece, "SpecialToken"), "id");
-        const json_t *ids = name ? json_member(json_member(json_member(step, "special_tokens"), name), "ids") : NULL;
-        if (!json_is_array(ids))
-            return error_set(err, GESSO_INVALID, "piece %zu names no special token with ids", i + 1);
-        for (size_t j = 0; j < json_array_size(ids); j++) {
-            int32_t id;
-            if (!read_token_id(json_array_get(ids, j), &id) || (size_t)id >= t->vocabulary.spellings.count)
-                return error_set(err, GESSO_INVALID, "%.80s has an invalid id", name);
-            TRY(tokens_append(sequences ? &t->after : &t->before, &id, 1, err));
-        }
-    }
-    return sequences == 1 ? GESSO_OK : error_set(err, GESSO_UNSUPPORTED, "\"single\" must hold the sequence once");
-}
-
 static gesso_status read_stages(tokenizer *t, const merge_list *merges, gesso_error *err) {
-    static const step_reader processors[] = {{"ByteLevel", NULL}, {"TemplateProcessing", read_template}};
     TRY(read_model(t, merges, err));
     TRY(normalizer_read(t->tree, &t->normalizer, err));
     TRY(pre_tokenizer_read(t->tree, &t->pre_tokenizer, err));
     TRY(read_added_tokens(t, err));
-    TRY(read_stage(t->tree, &(stage_format){"post_processor", "processors", processors, COUNT(processors)}, t, err));
+    TRY(post_processor_read(t->tree, t->vocabulary.spellings.count, &t->frames, err));
     TRY(decode_spellings(t->tree, &t->vocabulary.spellings, &t->bytes, &t->drops_first_space, err));
     for (size_t id = 0, length = 0; id < t->bytes.count; id++) {
         tokenizer_bytes(t, (int32_t)id, &length);
@@ -295,7 +321,7 @@ static int32_t named_token(const tokenizer *t, const json_t *token) {
 /* That a config names a bos_token says nothing: Qwen and SmolLM2 were trained without theirs. Gemma was trained with
  * <bos> and writes nonsense without it, but Gemma 4's tokenizer.json leaves it to the chat template. */
 static int32_t find_bos(const tokenizer *t, const json_t *config) {
-    if (t->before.count) return t->before.ids[0];
+    if (t->frames.single.before.count) return t->frames.single.before.ids[0];
     if (member_flag(config, "add_bos_token", false)) return named_token(t, json_member(config, "bos_token"));
     const int32_t gemma_bos = tokenizer_find(t, "<bos>");
     return tokenizer_is_special(t, gemma_bos) ? gemma_bos : NO_TOKEN;
@@ -303,7 +329,7 @@ static int32_t find_bos(const tokenizer *t, const json_t *config) {
 
 static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_error *err) {
     json_t *config;
-    TRY(json_read_optional(folder, "tokenizer_config.json", &config, err));
+    TRY(json_read_optional(folder, model_tokenizer_config_file(folder), &config, err));
     t->bos = find_bos(t, config);
     t->eos = named_token(t, json_member(config, "eos_token"));
     t->pad = named_token(t, json_member(config, "pad_token"));
@@ -314,12 +340,12 @@ static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_er
 gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *err) {
     *out = NULL;
     char path[PATH_MAX];
-    TRY(path_join(path, folder, "tokenizer.json", err));
+    TRY(path_join(path, folder, model_tokenizer_file(folder), err));
     tokenizer *t = calloc(1, sizeof *t);
     if (!t) return error_no_memory(err);
 
     merge_list merges = {0};
-    gesso_status status = tokenizer_json_read(path, &t->tree, &t->vocabulary.spellings, &merges, err);
+    gesso_status status = tokenizer_json_read(path, &t->tree, &t->vocabulary, &merges, err);
     if (status == GESSO_OK && (status = read_stages(t, &merges, err)) != GESSO_OK) error_prefix(err, "%s", path);
     if (status == GESSO_OK) status = read_named_tokens(t, folder, err);
     merge_list_free(&merges);
@@ -336,8 +362,7 @@ void tokenizer_close(tokenizer *t) {
     free(t->special);
     string_table_free(&t->bytes);
     json_decref(t->added_ids);
-    free(t->before.ids);
-    free(t->after.ids);
+    post_processor_free(&t->frames);
     bpe_free(t->bpe);
     pre_tokenizer_free(&t->pre_tokenizer);
     normalizer_free(&t->normalizer);

@@ -43,6 +43,13 @@ size_t tokenizer_fewest_tokens(const tokenizer *t, size_t length);
 /* Appends the text of a whole sequence, special tokens included. Fails on an id that the tokenizer lacks. */
 gesso_status tokenizer_decode(const tokenizer *t, const int32_t *ids, size_t count, buffer *out, gesso_error *err);
 
+/* Replaces `out` with one sequence, or a pair if `second` is not NULL, among the special tokens that the tokenizer puts
+ * there. *second_segment is the first token whose segment id is 1, or 0 if none has that. */
+gesso_status tokenizer_frame(const tokenizer *t, const token_list *first, const token_list *second, token_list *out,
+                             size_t *second_segment, gesso_error *err);
+/* How many special tokens that adds. */
+size_t tokenizer_frame_length(const tokenizer *t, bool is_pair);
+
 /* One more than the highest id. A model's vocabulary may be padded beyond it. */
 size_t tokenizer_size(const tokenizer *t);
 /* The token that tokenizer.json spells `text`, such as "<|im_end|>", or NO_TOKEN. */

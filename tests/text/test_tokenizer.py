@@ -133,11 +133,44 @@ def test_pipelines_of_published_families(gesso, tmp_path, family):
     assert_same_ids(gesso, folder, "No BOS here", special=False)
 
 
+def lines_to_learn():
+    text = mixed_text(100_000, seed=1)
+    return [text[i : i + 40] for i in range(0, len(text), 40)]
+
+
+@pytest.mark.parametrize("lowercase", [True, False])
+def test_wordpiece(gesso, tmp_path, lowercase):
+    tokenizer = Tokenizer(models.WordPiece(unk_token="<unk>", max_input_chars_per_word=40))
+    tokenizer.normalizer = normalizers.BertNormalizer(lowercase=lowercase)
+    tokenizer.pre_tokenizer = pre.BertPreTokenizer()
+    tokenizer.post_processor = processors.BertProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.decoder = decoders.WordPiece()
+    trainer = trainers.WordPieceTrainer(vocab_size=3000, special_tokens=SPECIALS, show_progress=False)
+    tokenizer.train_from_iterator(lines_to_learn(), trainer)
+    for text in [mixed_text(MEGABYTE // 4), "", "a\u166da a\u1734a a\u1885a a\u1886a", *SHORT_TEXTS]:
+        assert_same_both_ways(gesso, save(tokenizer, tmp_path), text)
+
+
+def test_unigram(gesso, tmp_path):
+    tokenizer = Tokenizer(models.Unigram())
+    tokenizer.normalizer = normalizers.Sequence([normalizers.NFKD(), normalizers.StripAccents()])
+    tokenizer.pre_tokenizer = pre.Sequence([pre.WhitespaceSplit(), pre.Metaspace()])
+    tokenizer.post_processor = processors.RobertaProcessing(("</s>", 2), ("<s>", 1))
+    tokenizer.decoder = decoders.Metaspace()
+    trainer = trainers.UnigramTrainer(vocab_size=4000, special_tokens=SPECIALS, unk_token="<unk>", show_progress=False)
+    tokenizer.train_from_iterator(lines_to_learn(), trainer)
+    for text in [mixed_text(MEGABYTE // 4), "", *SHORT_TEXTS]:
+        assert_same_both_ways(gesso, save(tokenizer, tmp_path), text)
+
+
 def test_tiny_gemma(gesso, models_dir):
     assert_same_both_ways(gesso, models_dir / "tiny-gemma4", mixed_text(MEGABYTE))
 
 
-@pytest.mark.parametrize("repo", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "Qwen/Qwen3-0.6B"])
+@pytest.mark.parametrize(
+    "repo",
+    ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2", "Qwen/Qwen3-0.6B", "FacebookAI/xlm-roberta-base"],
+)
 def test_published_tokenizers(gesso, online_gesso, repo):
     online_gesso.run("tokenize", repo, status=None, timeout=600).skip_if_hub_is_unavailable()
     stored = online_gesso.program.parent / "hub-cache" / f"models--{repo.replace('/', '--')}"
@@ -261,7 +294,13 @@ def split_on(expression):
 @pytest.mark.parametrize(
     ("member", "value", "words"),
     [
-        ("model.type", "Unigram", "model Unigram is not supported"),
+        ("model.type", "WordLevel", "model WordLevel is not supported"),
+        ("model.type", "Unigram", "pairs of a token and its score"),
+        ("model.type", "WordPiece", "unk_token"),
+        ("model", {"unk_id": 1, "vocab": [["a", -1.5]]}, "unk_id"),
+        ("model", {"unk_id": 0, "vocab": [["a", -1.5], ["b"]]}, "pairs of a token and its score"),
+        ("model", {"unk_id": 0, "vocab": [[-1.5, "a"]]}, "pairs of a token and its score"),
+        ("model", {"unk_id": 0, "vocab": [["a", 0]], "byte_fallback": True}, "byte_fallback"),
         ("model.dropout", 0.1, "dropout"),
         ("model.end_of_word_suffix", "</w>", "end_of_word_suffix"),
         ("model.merges", [["a", "no such token"]], 'merge 1, of "a" and "no such token"'),
@@ -273,15 +312,16 @@ def split_on(expression):
         ("model.vocab", {"a": 2**40}, "id must be a whole number"),
         ("model.vocab", {"a": {}}, "id must be a whole number"),
         ("model", None, "no BPE model"),
-        ("normalizer", {"type": "Precompiled"}, "normalizer Precompiled is not supported"),
+        ("normalizer", {"type": "Nmt"}, "normalizer Nmt is not supported"),
+        ("normalizer", {"type": "Precompiled", "precompiled_charsmap": "QAAAAAAA"}, "is damaged"),
         ("normalizer", {"type": "Replace", "pattern": {"String": ""}, "content": "x"}, "needs a String or a Regex"),
         ("normalizer", json.loads("[" * 50 + "]" * 50), "nested too deeply"),
-        ("pre_tokenizer", {"type": "Sequence", "pretokenizers": [{"type": "BertPreTokenizer"}]}, "BertPreTokenizer"),
+        ("pre_tokenizer", {"type": "Sequence", "pretokenizers": [{"type": "UnicodeScripts"}]}, "UnicodeScripts"),
         ("pre_tokenizer", split_on("(a"), "cannot compile the pattern"),
         ("pre_tokenizer", split_on(r"[\p{L}&&[^a]]"), "&&"),
-        ("post_processor", {"type": "BertProcessing"}, "post_processor BertProcessing is not supported"),
+        ("post_processor", {"type": "BertProcessing"}, '"cls" has an invalid id'),
         ("post_processor", {"type": "TemplateProcessing", "single": [{"SpecialToken": {"id": "x"}}]}, "piece 1"),
-        ("decoder", {"type": "WordPiece"}, "decoder WordPiece is not supported"),
+        ("decoder", {"type": "CTC"}, "decoder CTC is not supported"),
         ("decoder", {"type": "Strip", "content": " ", "start": 0, "stop": 1}, "decoder Strip"),
         ("added_tokens", [{"content": "<new>"}], "<new> has no valid id"),
     ],

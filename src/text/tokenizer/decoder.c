@@ -12,6 +12,9 @@ typedef struct {
     pattern replaced; /* a literal, if any */
     const char *replacement;
     size_t replacement_length;
+    const char *word_prefix; /* of a WordPiece token that continues a word; or NULL */
+    size_t word_prefix_length;
+    bool joins_punctuation;
     bool byte_level, byte_fallback, drops_first_space;
     bool fused; /* the steps so far have joined the tokens into one text */
 } decoder;
@@ -55,6 +58,14 @@ static gesso_status read_byte_fallback(void *stage, const json_t *step, gesso_er
     return check_token_by_token(d, err);
 }
 
+static gesso_status read_wordpiece(void *stage, const json_t *step, gesso_error *err) {
+    decoder *d = stage;
+    TRY(check_token_by_token(d, err));
+    d->drops_first_space = true;
+    d->joins_punctuation = member_flag(step, "cleanup", true);
+    return member_text(step, "prefix", &d->word_prefix, &d->word_prefix_length, err);
+}
+
 static gesso_status read_fuse(void *stage, const json_t *step, gesso_error *err) {
     (void)step, (void)err;
     ((decoder *)stage)->fused = true;
@@ -94,11 +105,29 @@ static void unspell_bytes(buffer *spelling) {
     buffer_truncate(spelling, bytes);
 }
 
+static bool has_prefix(const char *spelling, size_t length, const char *prefix, size_t prefix_length) {
+    return length >= prefix_length && memcmp(spelling, prefix, prefix_length) == 0;
+}
+
+/* A token that opens a word gets a space before it. */
+static void append_wordpiece(const decoder *d, const char *spelling, size_t length, buffer *out) {
+    static const char *const clinging[] = {".", "?", "!", ",", "n't", "'m", "'s", "'ve", "'re"};
+    const bool continues = has_prefix(spelling, length, d->word_prefix, d->word_prefix_length);
+    bool spaced = !continues;
+    for (size_t i = 0; d->joins_punctuation && i < COUNT(clinging); i++)
+        spaced &= !has_prefix(spelling, length, clinging[i], strlen(clinging[i]));
+    if (spaced) buffer_append_byte(out, ' ');
+    const size_t skipped = continues ? d->word_prefix_length : 0;
+    buffer_append(out, spelling + skipped, length - skipped);
+}
+
 static gesso_status decode_token(const decoder *d, const char *spelling, size_t length, buffer *out, gesso_error *err) {
     buffer_truncate(out, 0);
     if (d->replaced.literal) {
         pattern_search search = {.pattern = &d->replaced, .text = spelling, .length = length};
         TRY(pattern_replace(&search, d->replacement, d->replacement_length, out, err));
+    } else if (d->word_prefix) {
+        append_wordpiece(d, spelling, length, out);
     } else {
         buffer_append(out, spelling, length);
     }
@@ -117,6 +146,7 @@ gesso_status decode_spellings(const json_t *tree, const string_table *spellings,
     static const step_reader readers[] = {
         {"ByteFallback", read_byte_fallback}, {"ByteLevel", read_byte_level}, {"Fuse", read_fuse},
         {"Metaspace", read_metaspace},        {"Replace", read_replace},      {"Strip", read_strip},
+        {"WordPiece", read_wordpiece},
     };
     decoder d = {0};
     if (!json_member(tree, "decoder"))

@@ -65,7 +65,18 @@ static gesso_status read_digits(void *s, const json_t *given, gesso_error *err) 
 static gesso_status read_punctuation(void *s, const json_t *given, gesso_error *err) {
     behavior how;
     TRY(read_behavior(given, &how, err));
-    return add_split(s, "[\\p{P}$+<=>^`|~]", how, err); /* ASCII's symbols count as punctuation */
+    /* ASCII's symbols count as punctuation, and so does U+166D, as it did in Unicode 8. */
+    return add_split(s, "[\\p{P}$+<=>^`|~\\x{166D}]", how, err);
+}
+
+static gesso_status read_whitespace_split(void *s, const json_t *given, gesso_error *err) {
+    (void)given;
+    return add_split(s, "\\s+", REMOVED, err);
+}
+
+static gesso_status read_bert(void *s, const json_t *given, gesso_error *err) {
+    TRY(read_whitespace_split(s, given, err));
+    return read_punctuation(s, NULL, err);
 }
 
 static gesso_status read_byte_level(void *s, const json_t *given, gesso_error *err) {
@@ -94,7 +105,8 @@ static gesso_status read_metaspace(void *s, const json_t *given, gesso_error *er
 gesso_status pre_tokenizer_read(const json_t *tree, pre_tokenizer *out, gesso_error *err) {
     static const step_reader readers[] = {
         {"ByteLevel", read_byte_level},    {"Digits", read_digits}, {"Metaspace", read_metaspace},
-        {"Punctuation", read_punctuation}, {"Split", read_split},
+        {"Punctuation", read_punctuation}, {"Split", read_split},   {"WhitespaceSplit", read_whitespace_split},
+        {"BertPreTokenizer", read_bert},
     };
     return read_stage(tree, &(stage_format){"pre_tokenizer", "pretokenizers", readers, COUNT(readers)}, out, err);
 }

@@ -1,5 +1,6 @@
 #include "text/tokenizer/tokenizer_json.h"
 
+#include <math.h>
 #include <setjmp.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,14 +12,14 @@
 enum { DEEPEST = 32 }; /* yajl has no limit of its own, and the tree is read and freed by recursion */
 
 typedef struct {
-    enum { IN_TREE, IN_VOCABULARY, IN_MERGES, IN_MERGE_PAIR } place;
+    enum { IN_TREE, IN_VOCABULARY, IN_SCORES, IN_SCORE_PAIR, IN_MERGES, IN_MERGE_PAIR } place;
     json_t *root, *open[DEEPEST];
     size_t depth;
     buffer key;
-    string_table *spellings;
+    vocabulary *words;
     merge_list *merges;
-    uint32_t pair[2]; /* the lengths of the merge being read */
-    size_t pair_count;
+    uint32_t pair[2];  /* the lengths of the merge being read */
+    size_t pair_count; /* of the values read in the current pair, of either kind */
     gesso_error problem;
     void *blocks[16]; /* all that yajl holds */
     jmp_buf escape;
@@ -36,6 +37,8 @@ static int stop_unless(reader *r, bool allocated) {
 }
 
 static int stop_at_misfit(reader *r) {
+    if (r->place == IN_SCORES || r->place == IN_SCORE_PAIR)
+        return stop(r, "a vocab that is a list must hold under 4194304 pairs of a token and its score");
     return stop(r, r->place == IN_VOCABULARY ? "a token's id must be a whole number below 4194304"
                                              : "a merge must be a pair of tokens");
 }
@@ -63,21 +66,55 @@ static int on_null(void *context) { return add_to_tree(context, json_null()); }
 
 static int on_boolean(void *context, int value) { return add_to_tree(context, json_boolean(value)); }
 
-/* The only numbers that matter are ids and counts. Any other is kept as -1, which no reader accepts. */
+/* The tokenizers library reads a number as its digits divided by a power of ten, which rounds twice. The last bit
+ * decides between cuts that tie, so this does the same. */
+static double read_score(const char *text, size_t length) {
+    uint64_t digits = 0;
+    int exponent = 0;
+    size_t at = text[0] == '-';
+    for (bool fraction = false; at < length && (text[at] | 0x20) != 'e'; at++) {
+        const bool fits = digits < UINT64_MAX / 10;
+        if (text[at] == '.') {
+            fraction = true;
+            continue;
+        }
+        if (fits) digits = digits * 10 + (uint64_t)(text[at] - '0');
+        exponent += !fits - fraction;
+    }
+    char written[8] = "";
+    if (at < length) memcpy(written, text + at + 1, size_min(length - at - 1, sizeof written - 1));
+    const double power = exponent + (double)strtol(written, NULL, 10);
+    const double size = power < 0 ? (double)digits / pow(10, -power) : (double)digits * pow(10, power);
+    return text[0] == '-' ? -size : size;
+}
+
+static int add_score(reader *r, double score) {
+    vocabulary *v = r->words;
+    if (r->pair_count++ != 1) return stop_at_misfit(r);
+    if (!stop_unless(r, ARRAY_RESERVE(v->scores, v->score_capacity, v->spellings.count))) return 0;
+    v->scores[v->spellings.count - 1] = score;
+    return 1;
+}
+
+/* Beside scores, the only numbers that matter are ids and counts. Any other is kept as -1, which no reader accepts. */
 static int on_number(void *context, const char *digits, size_t length) {
     reader *r = context;
+    if (r->place == IN_SCORE_PAIR) return add_score(r, read_score(digits, length));
     int32_t number = 0;
     for (size_t i = 0; i < length && number >= 0; i++) {
         number = number * 10 + (digits[i] - '0');
         if (digits[i] < '0' || digits[i] > '9' || number >= MOST_TOKENS) number = -1;
     }
     if (r->place != IN_VOCABULARY || number < 0) return add_to_tree(r, json_integer(number));
-    return stop_unless(r, string_table_set(r->spellings, number, r->key.data, r->key.length));
+    return stop_unless(r, string_table_set(&r->words->spellings, number, r->key.data, r->key.length));
 }
 
 static int on_string(void *context, const unsigned char *bytes, size_t length) {
     reader *r = context;
     const char *text = (const char *)bytes;
+    string_table *spellings = &r->words->spellings;
+    if (r->place == IN_SCORE_PAIR && !r->pair_count++ && spellings->count < MOST_TOKENS)
+        return stop_unless(r, string_table_set(spellings, (int32_t)spellings->count, text, length));
     if (r->place == IN_MERGE_PAIR && r->pair_count < 2) {
         buffer_append(&r->merges->text, text, length);
         r->pair[r->pair_count++] = (uint32_t)length;
@@ -107,16 +144,19 @@ static int open_container(reader *r, json_t *container, const char *streamed_key
     if (!add_to_tree(r, container)) return 0;
     if (r->depth == DEEPEST) return stop(r, "values are nested too deeply");
     r->open[r->depth++] = container;
-    if (in_model && !strcmp(buffer_text(&r->key), streamed_key)) r->place = streamed_place;
-    return 1;
+    if (!in_model || strcmp(buffer_text(&r->key), streamed_key) != 0) return 1;
+    r->place = streamed_place;
+    return r->place == IN_MERGES || !r->words->spellings.count ? 1 : stop(r, "the model has two vocabs");
 }
 
 static int on_object(void *context) { return open_container(context, json_object(), "vocab", IN_VOCABULARY); }
 
 static int on_array(void *context) {
     reader *r = context;
-    if (r->place != IN_MERGES) return open_container(r, json_array(), "merges", IN_MERGES);
-    r->place = IN_MERGE_PAIR;
+    if (r->place != IN_MERGES && r->place != IN_SCORES)
+        return strcmp(buffer_text(&r->key), "vocab") == 0 ? open_container(r, json_array(), "vocab", IN_SCORES)
+                                                          : open_container(r, json_array(), "merges", IN_MERGES);
+    r->place = r->place == IN_MERGES ? IN_MERGE_PAIR : IN_SCORE_PAIR;
     r->pair_count = 0;
     return 1;
 }
@@ -126,6 +166,10 @@ static int on_end(void *context) {
     if (r->place == IN_MERGE_PAIR) {
         r->place = IN_MERGES;
         return r->pair_count == 2 ? add_merge(r, r->pair[0], r->pair[1]) : stop_at_misfit(r);
+    }
+    if (r->place == IN_SCORE_PAIR) {
+        r->place = IN_SCORES;
+        return r->pair_count == 2 ? 1 : stop_at_misfit(r);
     }
     r->place = IN_TREE;
     r->depth--;
@@ -180,9 +224,9 @@ static gesso_status parse(reader *r, const char *path, const unsigned char *text
     return error_set(err, r->problem.kind, "%s:%zu: %s", path, line, r->problem.message);
 }
 
-gesso_status tokenizer_json_read(const char *path, json_t **tree, string_table *spellings, merge_list *merges,
+gesso_status tokenizer_json_read(const char *path, json_t **tree, vocabulary *words, merge_list *merges,
                                  gesso_error *err) {
-    reader r = {.spellings = spellings, .merges = merges};
+    reader r = {.words = words, .merges = merges};
     buffer converted = {0};
     mapping file;
     gesso_status status = file_map(path, &file, err);

@@ -14,7 +14,7 @@ typedef struct {
 } merge_list;
 
 /* *tree lacks the contents of model.vocab and model.merges. The caller frees all three results, on failure too. */
-gesso_status tokenizer_json_read(const char *path, json_t **tree, string_table *spellings, merge_list *merges,
+gesso_status tokenizer_json_read(const char *path, json_t **tree, vocabulary *words, merge_list *merges,
                                  gesso_error *err);
 void merge_list_free(merge_list *merges);
 

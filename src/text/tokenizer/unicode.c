@@ -3,6 +3,8 @@
 #include <stdlib.h>
 #include <utf8proc.h>
 
+#include "base/size.h"
+
 static bool is_space(int32_t code) {
     const utf8proc_category_t category = utf8proc_category(code);
     return (code >= '\t' && code <= '\r') || code == 0x85 ||
@@ -110,6 +112,51 @@ void append_lowercase(buffer *out, const char *text, size_t length) {
         at += utf8_decode(text + at, length - at, &code);
         utf8_append(out, utf8proc_tolower(code));
         if (code == CAPITAL_I_WITH_DOT) utf8_append(out, COMBINING_DOT);
+    }
+}
+
+/* ---- BERT's rules ---- */
+
+/* The tokenizers library has Unicode 8's categories here, and three characters have changed theirs since. */
+static bool is_nonspacing_mark(int32_t code) {
+    return code == 0x1734 || (utf8proc_category(code) == UTF8PROC_CATEGORY_MN && code != 0x1885 && code != 0x1886);
+}
+
+void append_without_marks(buffer *out, const char *text, size_t length, bool all) {
+    for (size_t at = 0; at < length;) {
+        int32_t code;
+        at += utf8_decode(text + at, length - at, &code);
+        const utf8proc_category_t category = utf8proc_category(code);
+        const bool is_mark = category >= UTF8PROC_CATEGORY_MN && category <= UTF8PROC_CATEGORY_ME;
+        if (all ? !is_mark : !is_nonspacing_mark(code)) utf8_append(out, code);
+    }
+}
+
+void append_cleaned(buffer *out, const char *text, size_t length) {
+    for (size_t at = 0; at < length;) {
+        int32_t code;
+        at += utf8_decode(text + at, length - at, &code);
+        const bool is_control = utf8proc_category(code) >= UTF8PROC_CATEGORY_CC || code == REPLACEMENT_CHARACTER;
+        if (!is_control || code == '\t' || code == '\n' || code == '\r') utf8_append(out, is_space(code) ? ' ' : code);
+    }
+}
+
+/* The blocks that the tokenizers library counts, which leave out the start of extension E and all later extensions. */
+static bool is_ideograph(int32_t code) {
+    static const int32_t blocks[][2] = {{0x3400, 0x4DBF},   {0x4E00, 0x9FFF},   {0xF900, 0xFAFF},  {0x20000, 0x2A6DF},
+                                        {0x2A700, 0x2B81F}, {0x2B920, 0x2CEAF}, {0x2F800, 0x2FA1F}};
+    for (size_t i = 0; i < COUNT(blocks) && code >= blocks[i][0]; i++)
+        if (code <= blocks[i][1]) return true;
+    return false;
+}
+
+void append_spaced_ideographs(buffer *out, const char *text, size_t length) {
+    for (size_t at = 0; at < length;) {
+        int32_t code;
+        at += utf8_decode(text + at, length - at, &code);
+        if (is_ideograph(code)) buffer_append_byte(out, ' ');
+        utf8_append(out, code);
+        if (is_ideograph(code)) buffer_append_byte(out, ' ');
     }
 }
 

@@ -60,6 +60,7 @@ gesso_status vocabulary_index(vocabulary *v, gesso_error *err) {
         const char *spelling = string_table_get(&v->spellings, id, &length);
         const uint32_t hash = hash_text(spelling, length);
         if (length) *find_slot(v, spelling, length, hash) = (struct vocabulary_slot){hash, id};
+        if (length > v->longest) v->longest = length;
     }
     return GESSO_OK;
 }
@@ -70,6 +71,7 @@ int32_t vocabulary_find(const vocabulary *v, const char *spelling, size_t length
 
 void vocabulary_free(vocabulary *v) {
     string_table_free(&v->spellings);
+    free(v->scores);
     free(v->slots);
     *v = (vocabulary){0};
 }

@@ -29,6 +29,9 @@ static inline const char *string_table_get(const string_table *table, int32_t id
 /* Starts as {0}. Fill in `spellings`, then call vocabulary_index. */
 typedef struct {
     string_table spellings;
+    double *scores; /* of a Unigram model, by id; else NULL */
+    size_t score_capacity;
+    size_t longest;                /* of the spellings that are indexed, in bytes */
     struct vocabulary_slot *slots; /* [slot_mask + 1], open addressing */
     size_t slot_mask;
 } vocabulary;
