@@ -98,6 +98,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_intermixed_args()
     print("| Beside | Passes | At most | ms |\n|---|---|---|---|")
+    options.flags += ["--pooling", "last"]  # one hog asks for embeddings
     with serving(options) as url:
         first_token(url)
         for name, clients in crowds(url):

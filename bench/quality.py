@@ -72,7 +72,7 @@ def main() -> None:
 
     if options.rounds:
         texts = sentences(256, 12)
-        with serving(options) as url:
+        with serving(argparse.Namespace(**vars(options) | {"flags": [*options.flags, "--pooling", "last"]})) as url:
             embedding_speed(url, texts[:64])
             pairs = [(embedding_speed(url, texts), prefill_speed(options)) for _ in range(options.rounds)]
         embedding, prefill = (statistics.median(column) for column in zip(*pairs, strict=True))

@@ -61,7 +61,7 @@ typedef struct {
 
 typedef struct gesso_model gesso_model;
 
-typedef enum { GESSO_MODEL_AUTOREGRESSIVE, GESSO_MODEL_DIFFUSION } gesso_model_kind;
+typedef enum { GESSO_MODEL_AUTOREGRESSIVE, GESSO_MODEL_DIFFUSION, GESSO_MODEL_ENCODER } gesso_model_kind;
 
 typedef enum {
     GESSO_PRECISION_FAST,
@@ -112,9 +112,20 @@ typedef struct {
     bool peaked;        /* with `synthetic`: give each row's probability to few tokens, as a trained head does */
     gesso_activations activations;
     const char *draft_model; /* the folder of a smaller model with the same tokenizer, for speculative decoding */
+    /* "cls", "mean", "max" or "last": embed so, whether or not the model was trained for it. An autoregressive model
+     * has only "last". Default: as the checkpoint's files say. */
+    const char *pooling;
 } gesso_model_options;
 
 #define GESSO_MODEL_OPTIONS(...) ((gesso_model_options){.size = sizeof(gesso_model_options), __VA_ARGS__})
+
+/* Which calls a model takes. This struct will never grow. */
+typedef struct {
+    bool generates; /* gesso_submit */
+    bool embeds;    /* gesso_embed */
+    bool reranks;   /* gesso_rerank */
+    bool decides;   /* gesso_decide */
+} gesso_abilities;
 
 typedef struct {
     const char *family;  /* the config's model_type */
@@ -141,6 +152,8 @@ typedef struct {
     size_t kv4_layers, kv8_layers;                       /* those of them whose KV cache is quantized */
     bool has_kv_config;                                  /* a `kv_config` file chose those */
     bool recurrent;                                      /* some layers keep a state in place of a KV cache */
+
+    gesso_abilities abilities;
 } gesso_model_info;
 
 /* The engine's counts, as of the end of its last forward pass. */
@@ -549,20 +562,56 @@ typedef struct {
     size_t dimensions;          /* keep this many values of each vector, before it is scaled; default: all */
     const char *adapter;        /* as a request's */
     gesso_progress progress;    /* counts texts */
+    bool truncate;              /* cut a text that is past the context, which is otherwise refused */
+    const char *prompt_name; /* one of the checkpoint's prompts, such as "query"; default: its default prompt, if any */
 } gesso_embed_options;
 
 #define GESSO_EMBED_OPTIONS(...) ((gesso_embed_options){.size = sizeof(gesso_embed_options), __VA_ARGS__})
 
 typedef struct {
     size_t count, dimensions;
-    const float *vectors; /* [count, dimensions], each of length 1 */
-    size_t tokens;        /* of all the inputs, with their end tokens */
+    const float *vectors; /* [count, dimensions], each of length 1 unless the checkpoint says not to scale them */
+    size_t tokens;        /* of all the inputs, with their special tokens */
 } gesso_embeddings;
 
 /* Waits for one vector for each text. The texts share passes with each other and with the model's requests. The caller
  * releases *out, vectors and all, with gesso_free. */
 GESSO_API gesso_status gesso_embed(gesso_model *model, const gesso_embed_options *options, gesso_embeddings **out,
                                    gesso_error *err);
+
+/* ---- Reranking ---- */
+
+/* Zero means the default. Everything pointed to is borrowed for the call. */
+typedef struct {
+    size_t size;
+    const char *query;   /* UTF-8 */
+    size_t query_length; /* in bytes; default: it ends at a NUL */
+    const char *const *documents;
+    size_t document_count;
+    const size_t *document_lengths; /* in bytes; default: each document ends at a NUL */
+    size_t top_n;                   /* keep this many of the best; default: all */
+    bool truncate;                  /* cut a pair that is past the context, which is otherwise refused */
+    gesso_progress progress;        /* counts documents */
+} gesso_rerank_options;
+
+#define GESSO_RERANK_OPTIONS(...) ((gesso_rerank_options){.size = sizeof(gesso_rerank_options), __VA_ARGS__})
+
+/* This is used in arrays, so it will never grow. */
+typedef struct {
+    size_t index; /* among the documents */
+    float score;
+} gesso_ranked;
+
+typedef struct {
+    size_t count;
+    const gesso_ranked *results; /* [count], best first, and the lower index first among equals */
+    size_t tokens;               /* of all the pairs, with their special tokens */
+} gesso_ranking;
+
+/* Waits for a cross-encoder's score of each document, paired with the query. The caller releases *out, results and
+ * all, with gesso_free. */
+GESSO_API gesso_status gesso_rerank(gesso_model *model, const gesso_rerank_options *options, gesso_ranking **out,
+                                    gesso_error *err);
 
 /* ---- Decisions ---- */
 

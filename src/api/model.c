@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "api/chat/infill.h"
+#include "api/decide/trained.h"
 #include "api/options.h"
 #include "base/size.h"
 #include "text/grammar/token_trie.h"
@@ -53,11 +54,15 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
     m->needs_points = options->prefix_cache_bytes && (info->sliding_window_layers || info->recurrent);
     if (folder) {
         TRY(open_text(m, folder, err));
+        TRY(trained_open(m, folder, err));
     } else {
         error_record(&m->no_tokenizer, GESSO_UNSUPPORTED, "a synthetic model has no tokenizer; give it token ids");
         m->no_template = m->no_tokenizer;
     }
     if (options->draft_model && m->tokenizer) TRY(check_draft_tokenizer(m->tokenizer, options->draft_model, err));
+    if (info->kind == GESSO_MODEL_ENCODER && !m->template)
+        error_record(&m->no_template, GESSO_UNSUPPORTED,
+                     "this model is an encoder, which writes no text; use a chat model");
     if (m->template) {
         TRY(template_traits_probe(m->template, m->tokenizer, &m->traits, err));
         m->format = m->traits.format;
@@ -100,6 +105,7 @@ void gesso_model_close(gesso_model *model) {
     pthread_mutex_destroy(&model->token_trie_lock);
     tokenizer_close(model->tokenizer);
     chat_template_free(model->template);
+    json_decref(model->decider_settings);
     free(model);
 }
 

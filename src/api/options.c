@@ -10,11 +10,12 @@ enum { LARGEST_SIZE = 4096 };
 /* Padding at the end of a struct would be read, from older programs, as whatever member came next. */
 #define ENDS_WITH(type, member)                                                                                        \
     _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
-ENDS_WITH(gesso_model_options, draft_model);
+ENDS_WITH(gesso_model_options, pooling);
 ENDS_WITH(gesso_request_options, prediction_id_count);
 ENDS_WITH(gesso_prompt_options, max_tokens);
 ENDS_WITH(gesso_score_options, decoding);
-ENDS_WITH(gesso_embed_options, progress);
+ENDS_WITH(gesso_embed_options, prompt_name);
+ENDS_WITH(gesso_rerank_options, progress);
 ENDS_WITH(gesso_decide_options, progress);
 
 gesso_status options_adopt(void *whole, size_t whole_size, const void *given, const char *name, gesso_error *err) {

@@ -14,7 +14,7 @@ static gesso_status open_model(void *context, const char *name, const char *fold
                                gesso_error *err) {
     (void)context, (void)name;
     TRY(gesso_model_open(&GESSO_MODEL_OPTIONS(.path = folder, .device = "cpu", .threads = 1, .context = 400,
-                                              .prefix_cache_bytes = 1 << 24),
+                                              .pooling = "last", .prefix_cache_bytes = 1 << 24),
                          &out->model, err));
     gesso_request_defaults(out->model, &out->defaults, sizeof out->defaults);
     out->defaults.max_tokens = 4;

@@ -8,6 +8,8 @@
 #include "runtime/engine/engine.h"
 #include "text/reply/reply.h"
 
+typedef struct decision_format decision_format; /* api/decide/trained.h */
+
 struct gesso_model {
     engine *engine;
     /* Either may be NULL, with the reason beside it. The model still serves the requests that do not need it. */
@@ -18,6 +20,8 @@ struct gesso_model {
     bool lacks_template; /* the checkpoint has none at all, as a base model may not */
     template_traits traits;
     reply_format format;
+    const decision_format *decider; /* if it was trained to decide; else NULL */
+    json_t *decider_settings;
     gesso_fetching fetching;
     bool needs_points; /* prompts need resume points: it has a prefix cache, and sliding or recurrent layers */
     struct token_trie *token_trie; /* made under its lock, by the first request that needs it */

@@ -5,7 +5,13 @@
 #include "api/chat/chat_model.h"
 #include "runtime/engine/bulk.h"
 
-enum { QUESTIONS_MAX = 256, CHOICES_MAX_PER_QUESTION = 255, DECISION_IMAGES_MAX = 8, SAMPLES_MAX = 32 };
+enum {
+    QUESTIONS_MAX = 256,
+    CHOICES_MAX_PER_QUESTION = 255,
+    DECISION_IMAGES_MAX = 8,
+    SAMPLES_MAX = 32,
+    SCORE_LEVELS_MAX = 10
+};
 
 typedef enum { QUESTION_NOUL, QUESTION_CHOICE, QUESTION_SCORE } question_type;
 
@@ -40,6 +46,9 @@ typedef struct {
 /* Checks all that can be checked without running the model, and decodes the images. `model` is NULL if there is none
  * yet, and `name` is what a body may call it. */
 gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model, const char *name, gesso_error *err);
+/* Checks the questions' numbers of options, and lists those that are not forced in asked[*count]. */
+gesso_status decision_list_asked(const decision *d, size_t most_choices, question **asked, size_t *count,
+                                 gesso_error *err);
 /* Waits for the answers. */
 gesso_status decision_run(decision *d, gesso_model *model, gesso_progress progress, gesso_error *err);
 void decision_append_reply(const decision *d, const char *name, buffer *out);
@@ -47,6 +56,8 @@ void decision_free(decision *d);
 
 /* Hashes the request into the seed of its canvases' noise. False if memory runs out. */
 bool decision_seed(const decision *d, uint32_t *seed);
+/* jansson's iterator at a choice question's label. */
+void *question_choice(const question *q, size_t label);
 /* The index of the first most likely label. */
 size_t question_best(const question *q);
 

@@ -4,7 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
-#include "api/decide/decision.h"
+#include "api/decide/trained.h"
 #include "base/data_url.h"
 #include "base/python_json.h"
 #include "base/size.h"
@@ -75,6 +75,27 @@ static gesso_status read_questions(decision *d, json_t *questions, gesso_error *
     return GESSO_OK;
 }
 
+gesso_status decision_list_asked(const decision *d, size_t most_choices, question **asked, size_t *count,
+                                 gesso_error *err) {
+    for (question *q = d->questions; q < d->questions + d->question_count; q++) {
+        if (!q->label_count)
+            return error_set(err, GESSO_INVALID, "Choice question must have at least one choice: %.200s", q->id);
+        if (q->type == QUESTION_CHOICE && q->label_count > most_choices)
+            return error_set(err, GESSO_INVALID, "Too many choices. Must have at most %zu choices.", most_choices);
+        if (q->type == QUESTION_SCORE && q->label_count > SCORE_LEVELS_MAX)
+            return error_set(err, GESSO_INVALID, "Too many score levels. Must have at most %d levels.",
+                             SCORE_LEVELS_MAX);
+        if (q->label_count > 1) asked[(*count)++] = q;
+    }
+    return GESSO_OK;
+}
+
+void *question_choice(const question *q, size_t label) {
+    void *choice = json_object_iter(q->criteria);
+    while (label--) choice = json_object_iter_next(q->criteria, choice);
+    return choice;
+}
+
 /* ---- Images ---- */
 
 static gesso_status check_url(const json_t *url, data_url *parts, gesso_error *err) {
@@ -142,6 +163,7 @@ gesso_status decision_parse(decision *d, json_t *body, const gesso_model *model,
     d->samples = (size_t)json_figure(body, "samples");
     d->think = (size_t)json_figure(body, "think");
     d->sequential = json_is_true(json_member(body, "sequential"));
+    if (model && model->decider) TRY(trained_check_fields(d, d->body, name, err));
     TRY(read_questions(d, json_member(d->body, "questions"), err));
     return read_images(d, json_member(d->body, "images"), model, err);
 }

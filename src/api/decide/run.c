@@ -3,6 +3,7 @@
 #include <stdlib.h>
 
 #include "api/decide/reading.h"
+#include "api/decide/trained.h"
 #include "base/clock.h"
 
 enum { READINGS_AT_ONCE = 8 };
@@ -111,6 +112,10 @@ static gesso_status run(job *j, gesso_model *model, gesso_progress progress, ges
 }
 
 gesso_status decision_run(decision *d, gesso_model *model, gesso_progress progress, gesso_error *err) {
+    if (!engine_info(model->engine)->abilities.decides)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "this model cannot decide; use a chat model, or one such as Verdict or Laya");
+    if (model->decider) return trained_run(d, model, progress, err);
     job *j = calloc(1, sizeof *j);
     if (!j) return error_no_memory(err);
     j->decision = d;

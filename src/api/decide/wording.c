@@ -7,7 +7,7 @@
 #include "base/size.h"
 #include "base/text.h"
 
-enum { LINES_MAX = 10, SCORE_LEVELS_MAX = 10, LETTERS = 26, DECISION_TOKENS_MAX = 32768 };
+enum { LINES_MAX = 10, LETTERS = 26, DECISION_TOKENS_MAX = 32768 };
 
 /* The template renders these placeholders, and never a request's own text. */
 #define SYSTEM_GAP "[the system text]"
@@ -60,17 +60,7 @@ static gesso_status check_questions(wording *w, gesso_error *err) {
     for (const question *q = d->questions; q < d->questions + d->question_count; q++)
         if (q->type == QUESTION_CHOICE) wanted = size_max(wanted, size_min(q->label_count, CHOICES_MAX_PER_QUESTION));
     TRY(find_choice_labels(w, wanted, &found, err));
-    for (question *q = d->questions; q < d->questions + d->question_count; q++) {
-        if (!q->label_count)
-            return error_set(err, GESSO_INVALID, "Choice question must have at least one choice: %.200s", q->id);
-        if (q->type == QUESTION_CHOICE && q->label_count > found)
-            return error_set(err, GESSO_INVALID, "Too many choices. Must have at most %zu choices.", found);
-        if (q->type == QUESTION_SCORE && q->label_count > SCORE_LEVELS_MAX)
-            return error_set(err, GESSO_INVALID, "Too many score levels. Must have at most %d levels.",
-                             SCORE_LEVELS_MAX);
-        if (q->label_count > 1) w->asked[w->asked_count++] = q;
-    }
-    return GESSO_OK;
+    return decision_list_asked(d, found, w->asked, &w->asked_count, err);
 }
 
 /* ---- The template ---- */

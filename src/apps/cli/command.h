@@ -53,6 +53,7 @@ extern const command command_rm;
 extern const command command_gc;
 extern const command command_upload;
 extern const command command_embed;
+extern const command command_rerank;
 extern const command command_perplexity;
 extern const command command_kl;
 extern const command command_eval;

@@ -20,6 +20,7 @@ const command *const commands[] = {
     &command_train,
     &command_fuse,
     &command_embed,
+    &command_rerank,
     &command_perplexity,
     &command_kl,
     &command_eval,

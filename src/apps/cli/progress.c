@@ -96,3 +96,8 @@ gesso_status upload_with_progress(const hub_settings *hub, const hub_upload_requ
     watched.on_file = announce_file;
     return hub_upload(hub, &watched, out, err);
 }
+
+bool progress_follow(void *bar, size_t done, size_t total) {
+    progress_show(bar, (double)done, (double)total);
+    return true;
+}

@@ -15,6 +15,8 @@ typedef struct {
 /* Cheap enough to call for every item. */
 void progress_show(progress_bar *bar, double done, double total);
 /* Call it before printing anything else, and at the end. */
+/* progress_show as a gesso_progress's report, whose context is the bar. */
+bool progress_follow(void *bar, size_t done, size_t total);
 void progress_erase(progress_bar *bar);
 
 /* Outside a terminal it prints one line, when the download starts. */

@@ -12,6 +12,7 @@ static const route routes[] = {
     {"POST", "/v1/chat/completions", INFERENCE, .handle = route_chat_completions},
     {"POST", "/v1/completions", INFERENCE, .handle = route_completions},
     {"POST", "/v1/embeddings", INFERENCE, .handle = route_embeddings, .task = TASK_EMBED},
+    {"POST", "/v1/rerank", INFERENCE, .handle = route_rerank, .task = TASK_RERANK},
     {"POST", "/v1/responses", INFERENCE, .handle = route_responses},
     {"POST", "/v1/responses/input_tokens", INFERENCE, .handle = route_input_tokens},
     {"POST", "/v1/responses/compact", INFERENCE, .handle = route_compact},

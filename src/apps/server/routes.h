@@ -41,6 +41,7 @@ gesso_embeddings *embeddings_compute(exchange *x, const char *field);
 void route_chat_completions(exchange *x);
 void route_completions(exchange *x);
 void route_embeddings(exchange *x);
+void route_rerank(exchange *x);
 void route_decide(exchange *x);
 void route_decisions(exchange *x);
 void route_responses(exchange *x);

@@ -24,6 +24,8 @@ static const setting model_rows[] = {
     {"kv-config", SETTING_TEXT, FIELD(kv_config), "FILE|auto", "quantize the KV cache layer by layer"},
     {"quantized-kv-start", SETTING_INT, FIELD(quantized_kv_start), "N",
      "leave this many first tokens of the KV cache unquantized"},
+    {"pooling", SETTING_WORD, FIELD(pooling), POOLING_NAMES,
+     "embed by this pooling, whatever the model was trained for"},
     {"image-tokens", SETTING_INT, FIELD(image_tokens), "N", "the most tokens of an image; default: the checkpoint's"},
     {"fetch-images", SETTING_ENUM, FIELD(fetch_images), "none|public|any", "the image URLs to follow; default: none"},
 };

@@ -26,6 +26,8 @@ typedef enum {
     SETTING_POINTS, /* of gesso_curve_point; the flag takes 1:0.2,100:60, or a JSON file */
 } setting_type;
 
+#define POOLING_NAMES "cls|mean|max|last"
+
 /* Two values of `least`. */
 #define ABOVE_ZERO FLT_TRUE_MIN
 #define ANY_SIGN (-FLT_MAX)

@@ -10,6 +10,7 @@
 
 typedef struct backend backend;
 typedef struct training_ops training_ops; /* runtime/backend/training.h */
+typedef struct encoder_ops encoder_ops;   /* runtime/backend/encoder.h */
 
 /* ---- Weights ---- */
 
@@ -19,7 +20,15 @@ typedef struct {
     const float *data;
 } vector;
 
-typedef enum { ACTIVATION_NONE, ACTIVATION_SILU, ACTIVATION_GELU_TANH } activation;
+typedef enum {
+    ACTIVATION_NONE,
+    ACTIVATION_SILU,
+    ACTIVATION_GELU_TANH,
+    /* Only the operations of encoder.h take the rest. */
+    ACTIVATION_GELU,
+    ACTIVATION_RELU,
+    ACTIVATION_TANH,
+} activation;
 
 /* What a matrix will be asked to do, so that a backend can choose its layout. */
 typedef enum {
@@ -40,6 +49,7 @@ typedef struct {
     unsigned uses;
     activation gate;    /* if set, the matmul gives gate(first half of the rows) * (second half): rows / 2 wide */
     const vector *bias; /* [rows], added before the gate; or NULL */
+    bool may_round;     /* an encoder's: a backend may round float weights, and their inputs, to 16-bit integers */
     void *packed;       /* the backend's own */
 } matrix;
 
@@ -276,6 +286,7 @@ typedef struct {
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
     size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
+    size_t encoder_head_dim;                    /* 0 unless the model is an encoder */
 } backend_limits;
 
 enum { DEVICE_NAME_MAX = 128, BACKEND_ALIGNMENT = 256 };
@@ -342,6 +353,7 @@ typedef struct {
     void (*gdn)(backend *be, const gdn_op *op);
     void (*clip)(backend *be, const clip_op *op);
 
+    const encoder_ops *encoder;
     const training_ops *training;
 } backend_ops;
 

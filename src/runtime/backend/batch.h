@@ -77,6 +77,9 @@ typedef struct {
     size_t adapter_count;
     const placed_image *images; /* in order; each lies wholly inside it */
     size_t image_count;
+    /* An encoder's segment ids: rows have `segment`, and one more from the row `second_segment` on, unless that is 0.
+     */
+    size_t segment, second_segment;
 
     size_t outputs;              /* this many rows go through the head */
     const uint32_t *output_rows; /* host [outputs], rising, counted from the span's first row; NULL: the last rows */
@@ -88,6 +91,7 @@ typedef struct {
     row_choice *choices; /* host [outputs], or NULL */
     float *logits;       /* host [outputs, vocabulary], after the cap and before any edit; or NULL */
     float *last_state;   /* host [hidden]: the last row after the final norm; or NULL. model_forward fills it in */
+    float *results;      /* host [outputs, width]: an encoder's output; model_forward fills it in */
 
     /* Self-conditioning: device [rows, hidden], or NULL. They may be the same memory. */
     const float *soft_embedding_in; /* NULL stands for zeros */
@@ -126,6 +130,10 @@ static inline size_t span_sampling_count(const span *s) { return s->row_sampling
 
 static inline bool span_wants_logprobs(const span *s) {
     return s->logprobs.id_count || s->logprobs.top_count || s->logprobs.of_picks;
+}
+
+static inline size_t span_segment(const span *s, size_t row) {
+    return s->segment + (s->second_segment && row >= s->second_segment);
 }
 
 /* The image that a span's row belongs to, or NULL. */

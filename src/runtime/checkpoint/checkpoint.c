@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/folder.h"
+#include "base/model_folder.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "runtime/checkpoint/layouts.h"
@@ -100,7 +101,7 @@ static gesso_status add_shards(checkpoint *c, const char *folder, gesso_error *e
 
 gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err) {
     *c = (checkpoint){0};
-    TRY(path_join(c->config_path, folder, "config.json", err));
+    TRY(path_join(c->config_path, folder, model_config_file(folder), err));
     TRY(json_read_optional(folder, "generation_config.json", &c->generation_config, err));
     TRY(read_config(c, err));
     TRY(add_shards(c, folder, err));

@@ -133,6 +133,8 @@ void decoder_report_end(decoder *d, double now_ms) {
 
 gesso_status decoder_need_head(const decoder_model *m, gesso_error *err) {
     if (!m->headless) return GESSO_OK;
+    if (m->kind == GESSO_MODEL_ENCODER)
+        return error_set(err, GESSO_UNSUPPORTED, "this model is an encoder, which writes no text; use a chat model");
     return error_set(err, GESSO_UNSUPPORTED, "this checkpoint has no lm_head, so it can only give embeddings");
 }
 

@@ -150,6 +150,7 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .vision = {e->model->vision, &e->model->source.tensors},
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
         .row_cost = row_cost(e),
+        .enough_rows = e->model->kind == GESSO_MODEL_ENCODER ? p->chunk_rows : 0,
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     queue->spare_soft_embeddings = (float **)calloc(p->max_requests, sizeof(float *));
@@ -198,6 +199,7 @@ static void describe(engine *e, const gesso_model_options *options) {
                                .prefix_cache_bytes = e->schedule.prefixes.budget,
                                .has_kv_config = m->cache_by_file,
                                .recurrent = kv_cache_is_recurrent(&p->pages)};
+    info->abilities = model_abilities(m);
     for (size_t i = 0; i < m->text.step_count; i++) {
         const program_step *s = m->text.steps[i];
         e->expert_layers += s->kind == STEP_MOE;
@@ -297,6 +299,8 @@ gesso_stats engine_statistics(engine *e) {
 }
 
 size_t engine_max_packed(const engine *e) { return e->layout.max_packed; }
+
+const sentence_config *engine_sentences(const engine *e) { return &e->model->sentences; }
 
 mount_table *engine_mounts(engine *e) { return &e->mounts; }
 

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "runtime/decode/listener.h"
 #include "runtime/image/image.h"
+#include "runtime/model/sentence_config.h"
 
 typedef struct engine engine;
 struct decoder;
@@ -26,6 +27,7 @@ size_t engine_peak_bytes(engine *e);
 gesso_stats engine_statistics(engine *e);
 /* How many packed decoders may run beside the replies. */
 size_t engine_max_packed(const engine *e);
+const sentence_config *engine_sentences(const engine *e);
 struct mount_table *engine_mounts(engine *e);
 /* The end tokens of the checkpoint's configs. */
 const int32_t *engine_end_ids(const engine *e, size_t *count);

@@ -10,9 +10,10 @@ enum {
     DEFAULT_REQUESTS = 16,
     REQUESTS_MAX = 1024,
     PACKED_MAX = 256,
-    SHORT_TEXT_TOKENS = 8,   /* there is room for a pass full of texts this short */
-    SHORT_READ_TOKENS = 128, /* the same for a diffusion model's decisions: a prompt and a canvas */
-    ROWS_LEAST = 16,         /* a probe of an autoregressive model is never split */
+    SHORT_TEXT_TOKENS = 8,    /* there is room for a pass full of texts this short */
+    SHORT_READ_TOKENS = 128,  /* the same for a diffusion model's decisions: a prompt and a canvas */
+    ENCODER_ROWS_LEAST = 512, /* a pass of whole texts is never quite full */
+    ROWS_LEAST = 16,          /* a probe of an autoregressive model is never split */
 };
 
 static double gigabytes(size_t bytes) { return (double)bytes / 1e9; }
@@ -39,8 +40,11 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
                    .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, context),
                    .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
                    .soft_embedding_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
+    const bool encodes = m->kind == GESSO_MODEL_ENCODER; /* it takes a sequence in one pass */
+    if (encodes)
+        p.chunk_rows = o->prefill_step_size ? o->prefill_step_size : size_max(be->prefill_rows, ENCODER_ROWS_LEAST);
     const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
-    const size_t whole_rows = size_max(size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
+    const size_t whole_rows = size_max(encodes ? context : size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
     const size_t rows = size_max(size_max(p.chunk_rows, whole_rows), p.max_requests);
     p.max_packed =
         size_min(div_up(rows, m->kind == GESSO_MODEL_DIFFUSION ? SHORT_READ_TOKENS : SHORT_TEXT_TOKENS), PACKED_MAX);
@@ -62,6 +66,7 @@ gesso_status placement_check_kernels(const model *m, const placement *p, gesso_e
 
 /* A context that the user asked for must fit. The default context shrinks to fit the memory. */
 size_t placement_least_context(const model *m, const gesso_model_options *o) {
+    if (m->kind == GESSO_MODEL_ENCODER) return m->context;
     return o->context ? o->context : size_min(m->context, LEAST_USEFUL_CONTEXT);
 }
 
@@ -81,7 +86,7 @@ typedef struct {
 static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     const placing *call = context;
     const gesso_model_options *o = call->options;
-    const size_t wanted = o->context ? o->context : call->m->context, least = placement_least_context(call->m, o);
+    const size_t least = placement_least_context(call->m, o), wanted = o->context ? least : call->m->context;
     placement *p = call->result;
     *p = placement_measure(call->m, o, be, wanted);
     TRY(placement_check_kernels(call->m, p, err));
@@ -92,7 +97,7 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     p->usable_bytes = available;
     p->pages.budget = available > fixed ? available - fixed : 0;
     p->context = context_that_fits(p, wanted);
-    if (p->context >= least) {
+    if (p->context >= least && available >= fixed) {
         if (strcmp(be->name, "cpu") == 0) leave_spare(p, free_bytes - fixed, o->spare_host_bytes);
         return GESSO_OK;
     }

@@ -250,7 +250,8 @@ static size_t next_to_schedule(const scheduler *s, phase wanted) {
 static size_t plan_phase(scheduler *s, phase wanted, size_t rows, batch *work) {
     size_t taken = 0;
     s->rounds++;
-    for (size_t i; taken < rows && (i = next_to_schedule(s, wanted)) < s->count;) {
+    const size_t enough = s->enough_rows ? size_min(rows, s->enough_rows) : rows;
+    for (size_t i; taken < enough && (i = next_to_schedule(s, wanted)) < s->count;) {
         request *r = s->running[i];
         r->last_offer = s->rounds;
         if (s->clients_compete && r->client->planning_ms > PLANNING_MS) continue;

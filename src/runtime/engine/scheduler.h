@@ -61,6 +61,8 @@ typedef struct {
     prefix_cache prefixes; /* its `pages` are the KV cache */
     tower_lease vision;
     decoder_room room; /* the token budget of a whole pass; its `forks` is not read */
+    /* An encoder's pass has room for its longest sequence, but takes no more once it has this many rows; else 0. */
+    size_t enough_rows;
     request **running; /* oldest first */
     size_t count;
     size_t passes, rounds;

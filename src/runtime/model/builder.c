@@ -109,6 +109,15 @@ static weight find_weight(builder *b, tensor_name module, shape wanted) {
     return w;
 }
 
+vector *build_floats(builder *b, const char *module, size_t rows, size_t cols) {
+    weight w = find_weight(b, scoped(b, "%s", module), SHAPE(rows, cols));
+    vector *v = build_zeros(b, rows * cols);
+    if (!v) return NULL;
+    const weight_stack stack = weight_stack_of(&w, 1);
+    for (size_t row = 0; row < rows; row++) weight_stack_read_floats(&stack, row, v->host + row * cols);
+    return v;
+}
+
 /* Takes `parts`, which is NULL only after a fault. */
 static matrix *adopt(builder *b, weight *parts, size_t part_count, size_t experts, matrix_use use) {
     program *p = b->program;
@@ -122,6 +131,7 @@ static matrix *adopt(builder *b, weight *parts, size_t part_count, size_t expert
     const weight_stack source = weight_stack_of(parts, part_count);
     *w = (matrix){.source = source, .count = experts, .rows = source.rows / experts, .cols = source.cols, .uses = use};
     w->number = p->matrix_count;
+    w->may_round = b->m->kind == GESSO_MODEL_ENCODER;
     return p->matrices[p->matrix_count++] = w;
 }
 

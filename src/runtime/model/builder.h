@@ -37,6 +37,8 @@ vector *build_zeros(builder *b, size_t length);
 vector *build_vector(builder *b, const char *name, size_t length);
 /* An RMSNorm's <module>.weight. */
 vector *build_norm(builder *b, const char *module, size_t length);
+/* A module's small matrix, dequantized: [rows, cols]. */
+vector *build_floats(builder *b, const char *module, size_t rows, size_t cols);
 float build_scalar(builder *b, const char *name);
 
 typedef struct {

@@ -109,6 +109,26 @@ static void read_defaults(config c, model *m) {
         read_autoregressive_defaults(c, &m->defaults);
 }
 
+/* An encoder takes as many tokens as it was tuned on, or as the options ask for, but no more than it has positions. */
+static void settle_embeddings(const gesso_model_options *options, const builder *b) {
+    model *m = b->m;
+    sentence_config *s = &m->sentences;
+    const size_t wanted = options->context ? options->context : s->max_tokens;
+    if (m->kind == GESSO_MODEL_ENCODER && wanted) m->context = size_min(m->context, wanted);
+    if (m->kind == GESSO_MODEL_AUTOREGRESSIVE) sentence_config_for_causal(s, !m->head || !*b->root);
+    if (m->kind != GESSO_MODEL_DIFFUSION) return;
+    s->pooling = POOLING_NONE;
+    error_record(&s->no_pooling, GESSO_UNSUPPORTED,
+                 "a diffusion model gives no embeddings; use a model such as sentence-transformers/all-MiniLM-L6-v2");
+}
+
+gesso_abilities model_abilities(const model *m) {
+    return (gesso_abilities){.generates = m->head != NULL,
+                             .embeds = m->sentences.pooling != POOLING_NONE,
+                             .reranks = m->encoder_head == HEAD_SCORE,
+                             .decides = m->head || m->encoder_head == HEAD_DECISION};
+}
+
 /* The model's source is open. */
 static gesso_status describe(const gesso_model_options *options, model *m, gesso_error *err) {
     first_error fault = {0};
@@ -120,7 +140,9 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
                  .image_tokens = options->image_tokens,
                  .top = {m->source.config, m->source.config_path, &fault},
                  .fault = &fault};
+    m->sentences = sentence_config_read(m->source.synthetic ? NULL : options->path, b.top, options->pooling);
     describe_family(&b);
+    settle_embeddings(options, &b);
     const config generation = {m->source.generation_config, "the generation config", &fault};
     if (!read_end_ids(generation, m) && !read_end_ids(b.top, m) && !m->end_id_count)
         read_end_ids(config_section(b.top, "text_config"), m);

@@ -95,10 +95,27 @@ static gesso_status encode_images(const model *m, const span *s, gesso_error *er
     return GESSO_OK;
 }
 
+static void encoder_pass(backend *be, const batch *work, void *context) {
+    const model *m = context;
+    exec_run(m->text.plan, be, &(exec_pass){.rows = {[ROWS_ALL] = work->rows, [ROWS_OUTPUTS] = work->outputs}});
+}
+
+static gesso_status run_encoder(const model *m, batch *work, gesso_error *err) {
+    const size_t width = program_output(&m->text)->width;
+    work->replayable = false; /* the same lengths seldom come twice */
+    TRY(m->be->ops->run(m->be, work, encoder_pass, (void *)m, err));
+    TRY(m->be->ops->download(m->be, m->results, m->text.plan->output, work->outputs * width * sizeof(float), err));
+    const float *next = m->results;
+    for (const span *s = work->spans; s < work->spans + work->count; next += s++->outputs * width)
+        memcpy(s->results, next, s->outputs * width * sizeof *next);
+    return GESSO_OK;
+}
+
 gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     TRY(run_heads(m, work, err));
     forward_prepare(work);
     if (!work->count) return GESSO_OK;
+    if (m->kind == GESSO_MODEL_ENCODER) return run_encoder(m, work, err);
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
     TRY(m->be->ops->run(m->be, work, forward_pass, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)

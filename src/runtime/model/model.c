@@ -12,7 +12,7 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
     limits.spans = spans;
     limits.context = context + m->canvas_length; /* a last canvas may reach past the context */
     limits.canvas_length = m->canvas_length;
-    limits.vocabulary = m->vocabulary;
+    limits.vocabulary = m->kind == GESSO_MODEL_ENCODER ? 0 : m->vocabulary; /* sizes the logits */
     return limits;
 }
 
@@ -54,6 +54,9 @@ gesso_status model_load(model *m, backend *be, const backend_limits *limits, ges
     m->be = be;
     m->limits = *limits;
     place_in_pages(m);
+    if (m->kind == GESSO_MODEL_ENCODER &&
+        !(m->results = calloc(limits->rows, program_output(&m->text)->width * sizeof(float))))
+        return error_no_memory(err);
     TRY(be->ops->reserve(be, limits, err));
     if (!(m->text.workspace = be->ops->allocate(be, exec_workspace_bytes(m->text.plan, be, limits->rows))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
@@ -64,6 +67,8 @@ gesso_status model_load(model *m, backend *be, const backend_limits *limits, ges
 
 void model_unload(model *m) {
     if (m->be) program_unload(&m->text, m->be);
+    free(m->results);
+    m->results = NULL;
     m->be = NULL;
 }
 
@@ -73,6 +78,7 @@ void model_free(model *m) {
     model_unload(m);
     program_free(&m->text);
     checkpoint_close(&m->source);
+    json_decref(m->sentences.settings);
     free(m->suppressed_ids);
     free(m);
 }

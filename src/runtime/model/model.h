@@ -5,10 +5,18 @@
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/model/kv_cache.h"
 #include "runtime/model/program.h"
+#include "runtime/model/sentence_config.h"
 
 enum { END_IDS_MAX = 32 };
 
 typedef struct vision_tower vision_tower;
+
+/* What an encoder's program gives for each output of a span. */
+typedef enum {
+    HEAD_NONE,     /* a pooled hidden state */
+    HEAD_SCORE,    /* a cross-encoder's logit */
+    HEAD_DECISION, /* what a decision model's reader takes: see api/decide */
+} encoder_head;
 
 typedef struct {
     const char *family;
@@ -19,6 +27,8 @@ typedef struct {
     program text;                    /* from tokens to the final hidden states */
     const matrix *embeddings, *head; /* a model that only embeds has no head */
     float embedding_scale, logit_cap;
+    encoder_head encoder_head;
+    sentence_config sentences;
 
     bool cache_by_file; /* a kv_config.json chose the layers' cache_bits */
     size_t plain_pages; /* a quantized KV cache leaves this many of a sequence's first pages unquantized */
@@ -36,13 +46,15 @@ typedef struct {
     /* From model_load on. */
     backend *be;
     backend_limits limits;
+    float *results; /* on the host: an encoder's output of the last pass */
 } model;
 
 /* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
- * experts_touched, image_tokens and the cache's quantization. */
+ * experts_touched, image_tokens, pooling, the cache's quantization and, for an encoder, context. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
 /* Fails as model_describe would for what a config.json says, with no need for the tensors. */
 gesso_status model_check_config(const json_t *settings, gesso_error *err);
+gesso_abilities model_abilities(const model *m);
 bool model_type_is_known(const char *model_type);
 /* A part of model_describe: sets which layers quantize their KV cache, from the options and any kv_config.json. */
 gesso_status kv_quantization_apply(model *m, const gesso_model_options *options, gesso_error *err);

@@ -32,7 +32,7 @@ gesso_status patch_embedder_load(vision_tower *t, gesso_error *err) {
     return GESSO_OK;
 }
 
-static void apply_layer_norm(layer_norm norm, float *x) {
+static void apply_layer_norm(layer_norm_weights norm, float *x) {
     const size_t width = norm.weight->length;
     double mean = 0, variance = 0;
     for (size_t i = 0; i < width; i++) mean += x[i];

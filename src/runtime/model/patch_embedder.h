@@ -11,10 +11,10 @@
 
 typedef struct {
     const vector *weight, *bias;
-} layer_norm;
+} layer_norm_weights;
 
 typedef struct {
-    layer_norm patch_norm, dense_norm, position_norm;
+    layer_norm_weights patch_norm, dense_norm, position_norm;
     const matrix *dense; /* NULL if the tower is an encoder */
     tensor stored_positions;
     float *positions; /* [most_tokens, 2, hidden], while the tower is loaded */

@@ -21,10 +21,10 @@ static int by_first_op(const void *left, const void *right) {
     return a->first_op != b->first_op ? (a->first_op > b->first_op) - (a->first_op < b->first_op) : (a > b) - (a < b);
 }
 
-/* The best home is the narrowest that is wide enough, or else the one that has to grow least. */
-static bool fits_better(const plan_buffer *home, const plan_buffer *best, size_t width) {
-    if (!best || best->home_width < width) return !best || home->home_width > best->home_width;
-    return home->home_width >= width && home->home_width < best->home_width;
+/* The best slot is the narrowest that is wide enough, or else the one that has to grow least. */
+static bool fits_better(const plan_buffer *slot, const plan_buffer *best, size_t width) {
+    if (!best || best->slot_width < width) return !best || slot->slot_width > best->slot_width;
+    return slot->slot_width >= width && slot->slot_width < best->slot_width;
 }
 
 bool exec_share_buffers(exec_plan *p) {
@@ -32,16 +32,16 @@ bool exec_share_buffers(exec_plan *p) {
     if (!order) return false;
     for (size_t i = 0; i < p->buffer_count; i++) order[i] = &p->buffers[i];
     qsort((void *)order, p->buffer_count, sizeof *order, by_first_op);
-    /* The homes found so far collect at the front of `order`. */
-    for (size_t i = 0, homes = 0; i < p->buffer_count; i++) {
+    /* The slots found so far collect at the front of `order`. */
+    for (size_t i = 0, slots = 0; i < p->buffer_count; i++) {
         plan_buffer *b = order[i];
-        for (size_t h = 0; h < homes; h++)
-            if (order[h]->type == b->type && order[h]->home_last_op < b->first_op &&
-                fits_better(order[h], b->home, b->width))
-                b->home = order[h];
-        if (!b->home) order[homes++] = b->home = b;
-        b->home->home_width = size_max(b->home->home_width, b->width);
-        b->home->home_last_op = b->last_op;
+        for (size_t h = 0; h < slots; h++)
+            if (order[h]->type == b->type && order[h]->slot_last_op < b->first_op &&
+                fits_better(order[h], b->slot, b->width))
+                b->slot = order[h];
+        if (!b->slot) order[slots++] = b->slot = b;
+        b->slot->slot_width = size_max(b->slot->slot_width, b->width);
+        b->slot->slot_last_op = b->last_op;
     }
     free((void *)order);
     return true;
@@ -52,7 +52,7 @@ static size_t element_bytes(const plan_buffer *b, const backend *be) {
 }
 
 static char *carve_buffer(carver *c, const plan_buffer *b, const backend *be, size_t rows) {
-    return carve(c, rows * b->home_width * element_bytes(b, be));
+    return carve(c, rows * b->slot_width * element_bytes(b, be));
 }
 
 size_t exec_workspace_bytes(const exec_plan *p, const backend *be, size_t rows) {
@@ -65,7 +65,7 @@ void exec_bind(exec_plan *p, const backend *be, size_t rows, void *workspace) {
     carver c = {.memory = workspace, .alignment = BACKEND_ALIGNMENT};
     for (size_t i = 0; i < p->buffer_count; i++) p->buffers[i].data = carve_buffer(&c, &p->buffers[i], be, rows);
     for (const plan_binding *b = p->bindings; b < p->bindings + p->binding_count; b++) {
-        const char *address = b->buffer->home->data + b->column * element_bytes(b->buffer, be);
+        const char *address = b->buffer->slot->data + b->column * element_bytes(b->buffer, be);
         memcpy(b->pointer, (const void *)&address, sizeof address);
     }
 }
@@ -73,6 +73,7 @@ void exec_bind(exec_plan *p, const backend *be, size_t rows, void *workspace) {
 /* ---- Running ---- */
 
 static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
+    const encoder_ops *encoder = be->ops->encoder;
     switch (op->kind) {
     case OP_EMBED: be->ops->embed(be, &op->embed); break;
     case OP_PATCHES: op->patches.grid = grid, be->ops->patches(be, &op->patches); break;
@@ -87,6 +88,12 @@ static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
     case OP_LAYER_INPUT: op->layer_input.rows = rows, be->ops->layer_input(be, &op->layer_input); break;
     case OP_CLIP: op->clip.rows = rows, be->ops->clip(be, &op->clip); break;
     case OP_POOL: op->pool.grid = grid, be->ops->pool(be, &op->pool); break;
+    case OP_ADD_EMBEDDINGS: encoder->add_embeddings(be, &op->embeddings); break;
+    case OP_LAYER_NORM: op->layer_norm.rows = rows, encoder->layer_norm(be, &op->layer_norm); break;
+    case OP_ACTIVATE: op->activate.rows = rows, encoder->activate(be, &op->activate); break;
+    case OP_ENCODER_ATTENTION: encoder->attention(be, &op->encoder_attention); break;
+    case OP_POOL_ROWS: encoder->pool_rows(be, &op->pool_rows); break;
+    case OP_DENSE: op->dense.rows = rows, encoder->dense(be, &op->dense); break;
     }
 }
 

@@ -15,6 +15,12 @@ typedef enum {
     OP_LAYER_INPUT,
     OP_CLIP,
     OP_POOL,
+    OP_ADD_EMBEDDINGS,
+    OP_LAYER_NORM,
+    OP_ACTIVATE,
+    OP_ENCODER_ATTENTION,
+    OP_POOL_ROWS,
+    OP_DENSE,
 } op_kind;
 
 typedef struct {
@@ -31,6 +37,12 @@ typedef struct {
         layer_input_op layer_input;
         clip_op clip;
         pool_op pool;
+        add_embeddings_op embeddings;
+        layer_norm_op layer_norm;
+        activate_op activate;
+        encoder_attention_op encoder_attention;
+        pool_rows_op pool_rows;
+        dense_op dense;
     };
 } planned_op;
 
@@ -41,9 +53,9 @@ typedef struct plan_buffer {
     element_type type;
     size_t width; /* elements for each row of a pass */
     size_t first_op, last_op;
-    struct plan_buffer *home; /* the first of the buffers that take turns in the same memory; it may be this one */
-    size_t home_width, home_last_op; /* of a home: the largest width and last_op among those */
-    char *data;                      /* of a home, once the plan is bound */
+    struct plan_buffer *slot; /* owns the memory: the first of the buffers that take turns in it; it may be this one */
+    size_t slot_width, slot_last_op; /* of a slot: the largest width and last_op among those */
+    char *data;                      /* of a slot, once the plan is bound */
 } plan_buffer;
 
 /* A pointer in an operation or in the plan, which exec_bind sets to a column of a buffer. */

@@ -28,6 +28,8 @@ backend_limits program_limits(const program *p, size_t rows) {
             raise_to(&limits.heads, s->attention.heads);
             raise_to(&limits.head_dim, s->attention.head_dim);
             raise_to(&limits.window, s->attention.window);
+        } else if (s->kind == STEP_ENCODER_ATTENTION) {
+            raise_to(&limits.encoder_head_dim, s->encoder_attention.head_dim);
         } else if (s->kind == STEP_GDN) {
             raise_to(&limits.gdn_channels, gdn_channels(&s->gdn));
             raise_to(&limits.gdn_heads, s->gdn.value_heads);

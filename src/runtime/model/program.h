@@ -2,7 +2,7 @@
  * (steps.h). Serving runs the plan that is made from it (plan.h), and training differentiates the steps themselves. */
 #pragma once
 
-#include "runtime/backend/backend.h"
+#include "runtime/backend/encoder.h"
 
 typedef struct program_step program_step;
 typedef struct exec_plan exec_plan;
@@ -15,28 +15,39 @@ typedef enum {
     STEP_SOFT_EMBEDDING, /* what the last denoising step predicted for the canvas rows of the embedding in[0] */
     STEP_PATCHES,        /* an image's pixel values, with a row for each patch */
     STEP_POSITIONS,      /* the learned position embeddings of the patches in[0] */
-    STEP_MATMUL,         /* in[0] w^T, with w's bias and gated activation */
+    STEP_LINEAR,         /* in[0] w^T, with w's bias and gated activation */
     STEP_RMS_NORM,       /* RMSNorm(in[0]) * norm */
-    STEP_ADD,          /* in[0] + in[1], and with `normalize` the RMSNorm of that. Rows that in[1] lacks are in[0]'s */
-    STEP_SCALE,        /* in[0] * scalar[the row's role] */
+    STEP_ADD,   /* in[0] + in[1], and with `normalize` the RMSNorm of that. in[1] may cover only the canvas rows; the
+                   other rows pass through */
+    STEP_SCALE, /* in[0] * scalar[the row's role] */
     STEP_SIGMOID_GATE, /* in[0] * sigmoid(in[1]), which is one column wide */
     STEP_GLU,          /* glu.gate(in[0]) * as many columns of in[1], from glu.first_column on */
-    STEP_CLAMP,        /* in[0], held within [clamp.low, clamp.high] */
+    STEP_CLIP,         /* in[0], held within [clip.low, clip.high] */
     STEP_CONCAT,       /* the inputs side by side */
     STEP_LAYER_INPUTS, /* (RMSNorm(in[0]) * norm + in[1]) / sqrt(2), in runs of layer_inputs.width: one per layer */
     STEP_ATTENTION,    /* of the queries, keys and values in[0], through the KV cache */
     STEP_GDN,          /* Gated DeltaNet of in[0], with the rates in[1], through the recurrent state */
     STEP_MOE,          /* the weighted sum of the experts of in[0] that the router picks for in[1] */
     STEP_POOL,         /* a row for each square of patches of in[0] */
+
+    /* An encoder's. The operations of the same names, in runtime/backend/encoder.h, have their formulas. */
+    STEP_ADD_EMBEDDINGS, /* in[0], with learned embeddings of positions and segments */
+    STEP_LAYER_NORM,
+    STEP_ACTIVATE,
+    STEP_ENCODER_ATTENTION,
+    STEP_POOL_ROWS, /* a row for each output of a span */
+    STEP_DENSE,
+    STEP_KINDS,
 } step_kind;
 
 typedef enum {
     VALUE_ACTIVATIONS, /* in the backend's own type */
     VALUE_RESIDUAL,    /* float32, as the residual stream is */
+    VALUE_FLOATS,      /* float32, of an encoder's outputs */
 } value_type;
 
 /* Which rows of a pass a step works on. */
-typedef enum { ROWS_ALL, ROWS_CANVAS, ROWS_POOLED, ROW_SETS } row_set;
+typedef enum { ROWS_ALL, ROWS_CANVAS, ROWS_POOLED, ROWS_OUTPUTS, ROW_SETS } row_set;
 
 enum { STEP_INPUTS = 3 };
 #define NO_LAYER SIZE_MAX
@@ -51,7 +62,7 @@ struct program_step {
     size_t layer;   /* or NO_LAYER */
     size_t readers; /* how many inputs of later steps it is */
 
-    /* The weights and constants of each kind. Those that are backend operations have no buffers yet. */
+    /* Parameters by kind. The planner fills in their buffer pointers. */
     union {
         const matrix *w;
         const vector *norm;
@@ -68,10 +79,16 @@ struct program_step {
         gdn_shape gdn;
         embed_op embed;
         patches_op patches;
-        clip_op clamp;
+        clip_op clip;
         layer_input_op layer_inputs;
         moe_op moe;
         pool_op pool;
+        add_embeddings_op embeddings;
+        layer_norm_op layer_norm;
+        activate_op activate;
+        encoder_attention_op encoder_attention;
+        pool_rows_op pool_rows;
+        dense_op dense;
     };
 };
 
@@ -82,7 +99,7 @@ typedef struct {
     program_step **steps; /* the last one's value is the program's output */
     size_t step_count, step_capacity;
     size_t layer_count;
-    float epsilon; /* of every RMSNorm */
+    float epsilon; /* of every RMSNorm and LayerNorm */
     exec_plan *plan;
 
     matrix **matrices;

@@ -39,7 +39,7 @@ value embed_tokens(builder *b, bool tied) {
                                       .embed = {.table = table, .scale = m->embedding_scale}});
 }
 
-size_t count_layers(builder *b, size_t count) {
+size_t set_layer_count(builder *b, size_t count) {
     if (count > LAYERS_MAX)
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu layers are more than %d", b->top.file, count, LAYERS_MAX);
     return b->program->layer_count = builder_ok(b) ? count : 0;
@@ -59,7 +59,7 @@ void final_norm(builder *b, value x) {
 /* ---- Steps ---- */
 
 value matmul(builder *b, const matrix *w, value x) {
-    return add_step(b, (program_step){STEP_MATMUL, {x}, .width = w ? matrix_width(w) : 0, .w = w});
+    return add_step(b, (program_step){STEP_LINEAR, {x}, .width = w ? matrix_width(w) : 0, .w = w});
 }
 
 value linear(builder *b, const char *module, value x, size_t width, bool biased) {
@@ -108,11 +108,11 @@ value attend(builder *b, attention_shape heads, value qkv, value kv_owner) {
 }
 
 value self_attention(builder *b, value x, attention_config c) {
-    check_heads(b, &c.heads); /* first, since the tensors' shapes would only hint at the cause */
-    const size_t keys = c.kv_owner ? 0 : c.heads.kv_heads * c.heads.head_dim;
-    const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(&c.heads)},
+    check_heads(b, &c.shape); /* first, since the tensors' shapes would only hint at the cause */
+    const size_t keys = c.kv_owner ? 0 : c.shape.kv_heads * c.shape.head_dim;
+    const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(&c.shape)},
                                  {"self_attn.k_proj", keys},
-                                 {"self_attn.v_proj", c.heads.values_from_keys ? 0 : keys}};
+                                 {"self_attn.v_proj", c.shape.values_from_keys ? 0 : keys}};
     value qkv = matmul(b, build_stack(b, parts, COUNT(parts), x->width, c.qkv_biased), x);
-    return linear(b, "self_attn.o_proj", attend(b, c.heads, qkv, c.kv_owner), x->width, c.out_biased);
+    return linear(b, "self_attn.o_proj", attend(b, c.shape, qkv, c.kv_owner), x->width, c.out_biased);
 }

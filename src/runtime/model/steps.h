@@ -19,7 +19,7 @@ value add_step(builder *b, program_step s);
 /* The tokens' embeddings, from <root>embed_tokens. Also finds the head, which is the same matrix if `tied`. */
 value embed_tokens(builder *b, bool tied);
 /* Sets the number of layers. */
-size_t count_layers(builder *b, size_t count);
+size_t set_layer_count(builder *b, size_t count);
 /* The steps that follow are this layer's, and their scope is <root>layers.<index>. */
 void begin_layer(builder *b, size_t index);
 /* Ends the program with <root>norm. */
@@ -32,6 +32,7 @@ value matmul(builder *b, const matrix *w, value x);
 value linear(builder *b, const char *module, value x, size_t width, bool biased);
 value rms_norm(builder *b, const char *module, value x);
 value rms_norm_by(builder *b, const vector *weights, value x);
+/* x is the residual stream, unless both are parts of one branch. */
 value add(builder *b, value x, value y);
 
 /* down_proj(gate(gate_proj(x)) * up_proj(x)), under <module>. */
@@ -44,7 +45,7 @@ value moe(builder *b, moe_op experts, value x, value router_x);
 value attend(builder *b, attention_shape heads, value qkv, value kv_owner);
 
 typedef struct {
-    attention_shape heads;
+    attention_shape shape;
     bool qkv_biased, out_biased;
     value kv_owner; /* as for attend */
 } attention_config;

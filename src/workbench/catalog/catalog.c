@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/model_folder.h"
 #include "base/size.h"
 #include "runtime/engine/fit.h"
 #include "runtime/model/adapter.h"
@@ -23,13 +24,13 @@ gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {
 }
 
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
-    if (path_exists_in(folder, "tokenizer.json")) return GESSO_OK;
+    if (path_exists_in(folder, model_tokenizer_file(folder))) return GESSO_OK;
     return error_set(err, GESSO_UNSUPPORTED, "the model has no tokenizer.json, so it can neither read nor write text");
 }
 
 bool catalog_knows_family(const char *folder) {
     json_t *file = NULL;
-    json_read_optional(folder, "config.json", &file, NULL);
+    json_read_optional(folder, model_config_file(folder), &file, NULL);
     const bool known = model_type_is_known(json_text(file, "model_type"));
     json_decref(file);
     return known;
@@ -47,7 +48,7 @@ static json_t *row_json(const char *folder, const gesso_error *refusal) {
     gesso_error no_tokenizer;
     if (!refusal && catalog_check_tokenizer(folder, &no_tokenizer) != GESSO_OK) refusal = &no_tokenizer;
     json_t *file = NULL;
-    json_read_optional(folder, "config.json", &file, NULL);
+    json_read_optional(folder, model_config_file(folder), &file, NULL);
     const json_t *quantization = json_member(file, "quantization");
     if (!quantization) quantization = json_member(file, "quantization_config");
     json_t *row =

@@ -24,8 +24,8 @@ gesso_status catalog_profile(const gesso_model_options *options, model_profile *
     TRY(model_describe(options, &m, err));
     struct stat info;
     *out = (model_profile){.family = m->family,
-                           .abilities = {.generates = m->head != NULL, .embeds = true, .decides = m->head != NULL},
-                           .context = options->context ? options->context : m->context,
+                           .abilities = model_abilities(m),
+                           .context = options->context ? placement_least_context(m, options) : m->context,
                            .hidden_size = m->hidden,
                            .bits = quantization_bits(options->path),
                            .takes_images = m->vision != NULL,

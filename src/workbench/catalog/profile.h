@@ -7,12 +7,8 @@
 #include "workbench/catalog/find.h"
 
 typedef struct {
-    bool generates, embeds, reranks, decides;
-} model_abilities;
-
-typedef struct {
     const char *family; /* a literal */
-    model_abilities abilities;
+    gesso_abilities abilities;
     size_t context, hidden_size;
     size_t parameters; /* of the text model's matrices */
     size_t bits;       /* of its quantization, or 0 if its config states none */

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/model_folder.h"
 #include "workbench/entries.h"
 
 static const char model_prefix[] = "models--";
@@ -70,8 +71,8 @@ static bool has_weights(const char *folder) {
 }
 
 static bool has_parts(const char *folder, hub_parts parts) {
-    return (parts == HUB_WEIGHTS || path_exists_in(folder, "tokenizer.json")) &&
-           (parts == HUB_TOKENIZER || (path_exists_in(folder, "config.json") && has_weights(folder)));
+    return (parts == HUB_WEIGHTS || path_exists_in(folder, model_tokenizer_file(folder))) &&
+           (parts == HUB_TOKENIZER || (path_exists_in(folder, model_config_file(folder)) && has_weights(folder)));
 }
 
 gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *err) {

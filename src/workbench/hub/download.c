@@ -10,6 +10,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/model_folder.h"
 #include "workbench/digest.h"
 #include "workbench/hub/listing.h"
 
@@ -188,8 +189,11 @@ static gesso_status pin_repo(download *d, bool make, gesso_error *err) {
 }
 
 static gesso_status check_config(const download *d, const hub_listing *listing, gesso_error *err) {
+    const char *name = "config.json";
+    for (size_t i = 0; i < listing->count; i++)
+        if (strcmp(listing->files[i].path, LAYA_SETTINGS_FILE) == 0) name = LAYA_CONFIG_FILE;
     for (const hub_file *file = listing->files; file < listing->files + listing->count; file++) {
-        if (strcmp(file->path, "config.json") != 0) continue;
+        if (strcmp(file->path, name) != 0) continue;
         buffer text = {0};
         json_t *config = NULL;
         gesso_status status = hub_get_text(d->client, file->route, &text, err);

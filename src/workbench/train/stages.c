@@ -24,7 +24,7 @@ static bool is_stream(const program_step *s) {
 }
 
 static bool has_backward_pass(const program_step *s) {
-    const unsigned kinds = 1U << STEP_EMBED | 1U << STEP_SOFT_EMBEDDING | 1U << STEP_MATMUL | 1U << STEP_RMS_NORM |
+    const unsigned kinds = 1U << STEP_EMBED | 1U << STEP_SOFT_EMBEDDING | 1U << STEP_LINEAR | 1U << STEP_RMS_NORM |
                            1U << STEP_ADD | 1U << STEP_SCALE | 1U << STEP_GLU | 1U << STEP_LAYER_INPUTS |
                            1U << STEP_MOE;
     return s->kind == STEP_ATTENTION ? !s->attention.gated : kinds >> s->kind & 1;
@@ -141,7 +141,7 @@ static node *translate(const translation *t, const program_step *s) {
     switch (s->kind) {
     case STEP_EMBED: return scaled(t, node_look_up(g, s->embed.table, t->edges->tokens), NULL, s->embed.scale);
     case STEP_SOFT_EMBEDDING: return soft.rows ? graph_input(g, soft, (tensor_view){0}) : NULL;
-    case STEP_MATMUL: return x ? matmul_with_lora(t, x, s->w) : NULL;
+    case STEP_LINEAR: return x ? matmul_with_lora(t, x, s->w) : NULL;
     case STEP_RMS_NORM: return x ? node_norm(g, x, s->width, s->norm, t->p->epsilon) : NULL;
     case STEP_ADD:
         x = scales_sum(next) ? node_scaled_sum(g, x, y, next->scalar) : scaled(t, x, y, 1);

@@ -7,7 +7,9 @@ from support.serving import Server, recorded_cases
 
 @pytest.fixture(scope="session")
 def gemma():
-    with Server("tiny-gemma4", "--model-name", "tiny/model", "--temp", 0, "--context", 8192) as server:
+    with Server(
+        "tiny-gemma4", "--model-name", "tiny/model", "--temp", 0, "--context", 8192, "--pooling", "last"
+    ) as server:
         yield server
 
 

@@ -102,7 +102,7 @@ def test_the_models_name_holds_no_folder_of_the_host(gesso, tmp_path, place):
         "/v1/embeddings": {"input": "Hello"},
         "/v1/systemone": decision,
     }
-    with Workbench(gesso, None, "--model", folder, *KEYS) as server:
+    with Workbench(gesso, None, "--model", folder, "--pooling", "last", *KEYS) as server:
         for _ in "started", "switched":
             answers = [server.post(path, body, API) for path, body in bodies.items()]
             answers += [server.get(path, API) for path in ["/v1/models/my%20model", "/stats", "/api/assistant"]]

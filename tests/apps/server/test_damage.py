@@ -110,7 +110,7 @@ def test_nan_weights_are_the_servers_fault_on_every_route(gesso, tmp_path):
     calls = [(path, hello) for path in [CHAT, MESSAGES, RESPONSES, "/v1/embeddings"]]
     calls.append((COMPLETIONS, {"prompt": "Hello there", "echo": True, "logprobs": 1, "max_tokens": 0}))
     calls.append(("/v1/systemone", {"model": "jev-latest", "state": "Hello", "questions": tickets.questions("refund")}))
-    with Workbench(gesso, served) as server:
+    with Workbench(gesso, served, "--pooling", "last") as server:
         for path, body in calls:
             answer = server.post(path, body)
             assert answer.status >= 500 and "not finite" in answer.text, (path, answer.text)

@@ -39,7 +39,7 @@ def answers_rightly(server, case=FACT, **fields):
 @pytest.mark.parametrize("name", hogs.TIME)
 def test_a_bystander_is_answered_beside_a_hog_that_never_ends(name):
     hog = hogs.TIME[name]
-    with Server("tiny-gemma4") as server, contextlib.ExitStack() as stack:
+    with Server("tiny-gemma4", "--pooling", "last") as server, contextlib.ExitStack() as stack:
         for _ in range(hog.copies):
             stack.enter_context(hogs.send(server, hog))
         eventually(lambda: (now := server.metrics())["requests_running"] + now["requests_waiting"] >= 16)
@@ -73,7 +73,7 @@ def test_the_operator_can_cap_replies():
 
 
 def test_embeddings_count_against_the_queue_and_what_can_never_fit_is_a_400():
-    with Server("tiny-gemma4", "--max-requests", 1, "--max-queue", 1) as server:
+    with Server("tiny-gemma4", "--max-requests", 1, "--max-queue", 1, "--pooling", "last") as server:
         assert "at most 2" in server.post(CHAT, HELLO | {"n": 3}).refusal(400)
         with hogs.send(server, hogs.TIME["embeddings"]), hogs.send(server, hogs.TIME["embeddings"]):
             eventually(lambda: server.metrics()["requests_waiting"] > 64)

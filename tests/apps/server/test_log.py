@@ -35,7 +35,7 @@ def test_by_default_only_what_goes_wrong_is_logged():
 
 
 def test_every_request_as_json_and_by_route():
-    with Server("tiny-gemma4", "--log-requests", "--log-format", "json") as server:
+    with Server("tiny-gemma4", "--log-requests", "--log-format", "json", "--pooling", "last") as server:
         answers = [server.post(CHAT, FACT.chat), server.post(CHAT, FACT.chat | {"stream": True})]
         embedded = server.post("/v1/embeddings", {"input": "Hello"})
         refused = server.post(MESSAGES, {})

@@ -72,7 +72,10 @@ def test_all_the_hogs_at_once(gesso, cap, model, cases, tmp_path):
         return answer.json["error"]["code"] or answer.status if answer.status != 200 else 200
 
     flags = ["--prompt-cache-bytes", "16M", "--threads", 1]
-    with Server(model, *flags, preexec_fn=cap, **gesso.env) as server, ThreadPoolExecutor(32) as pool:
+    with (
+        Server(model, *flags, "--pooling", "last", preexec_fn=cap, **gesso.env) as server,
+        ThreadPoolExecutor(32) as pool,
+    ):
         server.chat(**cases["fact"].chat)
         idle, lasting = status_bytes(server, "VmRSS"), []
         bystanders = [pool.submit(probe), pool.submit(chat)]
@@ -110,7 +113,7 @@ def test_what_each_hog_takes_alone(name, most):
 
 def test_a_long_instruction_is_not_held_for_every_input():
     body = {"input": ["a"] * 2048, "instruction": "The baker walked to the mill. " * 200}
-    with Server("tiny-gemma4") as server, server.send("/v1/embeddings", body):
+    with Server("tiny-gemma4", "--pooling", "last") as server, server.send("/v1/embeddings", body):
         server.wait_for(requests_running=2)
         # Every input's tokens would take 2048 x 1400 x 4 bytes, beside the vectors' 1 MiB.
         assert server.metrics()["request_memory_peak_bytes"] < 4 * MIB

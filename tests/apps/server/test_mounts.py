@@ -22,7 +22,7 @@ def home(tmp_path_factory):
 
 @pytest.fixture
 def server(home):
-    flags = ["--adapter-path", home / "adapters" / "a", "--precision", "exact"]
+    flags = ["--adapter-path", home / "adapters" / "a", "--precision", "exact", "--pooling", "last"]
     with Server("tiny-gemma4", *flags, GESSO_HOME=str(home)) as server:
         yield server
 
@@ -49,7 +49,9 @@ def test_the_model_field_picks_an_adapter(server, home):
     def vector(running, **fields):
         return running.post("/v1/embeddings", {"input": "Hello"} | fields).json["data"][0]["embedding"]
 
-    with Server("tiny-gemma4", "--adapter", home / "adapters" / "b", "--precision", "exact") as with_b:
+    with Server(
+        "tiny-gemma4", "--adapter", home / "adapters" / "b", "--precision", "exact", "--pooling", "last"
+    ) as with_b:
         assert vector(server, model="b") == vector(with_b) != vector(server)
         assert vector(server, adapter="none") == vector(with_b, adapter="none") != vector(with_b)
     assert "lost" in server.post("/v1/embeddings", {"input": "Hello", "adapter": "lost"}).refusal(400)

@@ -101,7 +101,7 @@ def soaked(request, tmp_path_factory):
     mlp_adapter(MODELS / request.param, adapter, seed=1, rank=8)
     empty = {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
     with (
-        Server(request.param, *budgets, **empty) as server,
+        Server(request.param, *budgets, "--pooling", "last", **empty) as server,
         ThreadPoolExecutor(CLIENTS) as pool,
         ThreadPoolExecutor(3) as others,
     ):

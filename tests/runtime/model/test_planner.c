@@ -1,4 +1,6 @@
 /* The planner, on programs that are written by hand. What each must become follows from runtime/backend/backend.h. */
+#include <string.h>
+
 #include "runtime/model/plan.h"
 #include "runtime/model/steps.h"
 #include "support/check.h"
@@ -95,6 +97,29 @@ static void test_the_workspace_does_not_grow_with_depth(void **state) {
     program_free(&t.p);
 }
 
+static void test_a_post_norm_takes_in_its_add_and_feeds_the_next_matmul(void **state) {
+    (void)state;
+    bench t;
+    gesso_error err;
+    value x = begin(&t);
+    for (size_t i = 0; i < 2; i++)
+        x = add_step(&t.b, (program_step){STEP_LAYER_NORM,
+                                          {add(&t.b, x, matmul(&t.b, &square, x))},
+                                          VALUE_RESIDUAL,
+                                          .width = HIDDEN,
+                                          .layer_norm.in_place = true});
+    add_step(&t.b, (program_step){STEP_POOL_ROWS, {x}, VALUE_FLOATS, ROWS_OUTPUTS, .width = HIDDEN});
+    CHECK_OK(exec_plan_make(&t.p, &err));
+    const op_kind kinds[] = {OP_EMBED, OP_LINEAR, OP_LAYER_NORM, OP_LINEAR, OP_LAYER_NORM, OP_POOL_ROWS};
+    check_kinds(t.p.plan, kinds, COUNT(kinds));
+    static char workspace[1 << 20];
+    exec_bind(t.p.plan, &floats, ROWS, workspace);
+    const planned_op *ops = t.p.plan->ops;
+    CHECK(ops[2].layer_norm.branch == ops[1].linear.y && ops[2].layer_norm.out == ops[3].linear.x, "no chain");
+    CHECK(!ops[4].layer_norm.out && ops[5].pool_rows.residual == ops[4].layer_norm.residual, "pooling reads a copy");
+    program_free(&t.p);
+}
+
 static void test_what_no_operation_computes_is_refused(void **state) {
     (void)state;
     for (int stale = 0; stale < 2; stale++) {
@@ -107,7 +132,9 @@ static void test_what_no_operation_computes_is_refused(void **state) {
             x = add(&t.b, x, matmul(&t.b, &square, rms_norm_by(&t.b, &norm, y))); /* a norm between two matmuls */
         }
         rms_norm_by(&t.b, &norm, x);
-        CHECK(exec_plan_make(&t.p, NULL) == GESSO_UNSUPPORTED, "case %d was planned", stale);
+        gesso_error err;
+        CHECK(exec_plan_make(&t.p, &err) == GESSO_UNSUPPORTED, "case %d was planned", stale);
+        CHECK(strstr(err.message, "outside the layers): it "), "case %d names no rule: %s", stale, err.message);
         program_free(&t.p);
     }
 }
@@ -117,6 +144,7 @@ int main(void) {
                                        cmocka_unit_test(test_a_result_with_two_readers_is_written_whole),
                                        cmocka_unit_test(test_a_shared_expert_joins_the_moe_and_keeps_its_buffers),
                                        cmocka_unit_test(test_the_workspace_does_not_grow_with_depth),
+                                       cmocka_unit_test(test_a_post_norm_takes_in_its_add_and_feeds_the_next_matmul),
                                        cmocka_unit_test(test_what_no_operation_computes_is_refused)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -87,7 +87,7 @@ def test_a_folder_of_data(gesso, tmp_path):
 
 def test_embed(gesso, shapes, tmp_path):
     def vectors(*flags, **options):
-        return gesso.run("embed", GEMMA, *flags, **options).out.splitlines()
+        return gesso.run("embed", GEMMA, "--pooling", "last", *flags, **options).out.splitlines()
 
     def of_texts(texts):
         return vectors(*(flag for text in texts for flag in ("--text", text)))

@@ -17,7 +17,7 @@ static gesso_status check_with(flaw f) {
     for (b.layer = 0; b.layer < LAYERS; b.layer++) {
         value y = matmul(&b, &square, rms_norm_by(&b, &norm, f == READS_THE_EMBEDDING ? embedding : x));
         if (f != LACKS_ATTENTION || !b.layer) y = attend(&b, heads, y, NULL);
-        if (f == CLAMPS) y = add_step(&b, (program_step){STEP_CLAMP, {y}, .width = HIDDEN});
+        if (f == CLAMPS) y = add_step(&b, (program_step){STEP_CLIP, {y}, .width = HIDDEN});
         x = add(&b, x, y);
     }
     b.layer = NO_LAYER;

@@ -135,7 +135,7 @@ gesso_status manager_find(model_manager *m, const char *name, model_hold *out, g
 }
 
 bool model_does(const model_profile *profile, model_task task) {
-    const model_abilities *can = &profile->abilities;
+    const gesso_abilities *can = &profile->abilities;
     const bool does[TASKS] = {can->generates, can->embeds, can->reranks, can->decides};
     return does[task];
 }

@@ -11,6 +11,7 @@ static gesso_embeddings *embed(exchange *x, const char *field) {
     if (!input || string_is(input, "") || (json_is_array(input) && !json_array_size(input))) return NULL;
     if (json_is_integer(json_member(x->body, "dimensions")) && !json_number(x->body, "dimensions"))
         json_object_del(x->body, "dimensions"); /* 0 is all of them */
+    if (!json_member(x->body, "truncate")) put(&x->refusal, x->body, "truncate", json_true()); /* Ollama's default */
     return embeddings_compute(x, field);
 }
 

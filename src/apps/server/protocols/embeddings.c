@@ -46,7 +46,10 @@ static void read_inputs(refusal *r, const char *field, const json_t *input, size
     for (size_t i = 0; i < count; i++) {
         const json_t *text = json_is_array(input) ? json_array_get(input, i) : input;
         /* Clients that send token ids have taken them from another model's tokenizer. */
-        if (!json_is_string(text)) refuse_field(r, field, "must be a string or a list of strings, not token ids");
+        if (!json_is_string(text))
+            refuse_field(r, field,
+                         "must be a string or a list of strings, not token ids; in LangChain's OpenAIEmbeddings, set "
+                         "check_embedding_ctx_length=False");
         texts[i] = json_string_value(text);
         lengths[i] = json_string_length(text);
     }
@@ -58,6 +61,8 @@ gesso_embeddings *embeddings_compute(exchange *x, const char *field) {
     const size_t count = json_is_array(input) ? json_array_size(input) : 1;
     if (!count || count > INPUTS_MAX) refuse_field(r, field, "must list from 1 to %d strings", INPUTS_MAX);
     gesso_embed_options options = GESSO_EMBED_OPTIONS(.instruction = field_word(r, x->body, "instruction"),
+                                                      .prompt_name = field_word(r, x->body, "prompt_name"),
+                                                      .truncate = field_flag(r, x->body, "truncate", false),
                                                       .dimensions = field_count(r, x->body, "dimensions", 1, 0),
                                                       .adapter = settings_read_adapter(r, x->served, x->body));
     settings_refuse_unsupported(r, x->body);
@@ -69,7 +74,7 @@ gesso_embeddings *embeddings_compute(exchange *x, const char *field) {
     options.texts = texts;
     options.text_lengths = lengths;
     options.text_count = count;
-    exchange_trim_body(x, (const char *const[]){field, "instruction", "adapter", "model", NULL});
+    exchange_trim_body(x, (const char *const[]){field, "instruction", "prompt_name", "adapter", "model", NULL});
     account_settle();
     if (r->status) return NULL;
 

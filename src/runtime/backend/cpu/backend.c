@@ -18,8 +18,10 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const size_t inputs = round_up(size_max(size_max(l->rows * widest, slots * l->expert_width), mixed), MIX_GROUP);
     const integer_kernels *integers = cpu->kernels->integers;
     const size_t quantized =
-        size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs));
-    const size_t mixing = size_max(cpu_attention_floats(l->head_dim), l->gdn_matrix);
+        size_max(size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs)),
+                 l->encoder_head_dim ? l->rows * int16_row_bytes(widest) : 0);
+    const size_t mixing = size_max(size_max(cpu_attention_floats(l->head_dim), l->gdn_matrix),
+                                   cpu_encoder_attention_floats(l->encoder_head_dim, l->context));
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
     s.workers = carve(c, thread_pool_size(cpu->team) * s.worker_floats * sizeof(float));
     s.quantized = carve(c, cpu->exact ? 0 : quantized);
@@ -144,6 +146,7 @@ static const backend_ops operations = {
     .layer_input = cpu_layer_input,
     .gdn = cpu_gdn,
     .clip = cpu_clip,
+    .encoder = &cpu_encoder,
     .training = &cpu_training,
 };
 

@@ -8,6 +8,7 @@
 #include "runtime/backend/cpu/kernels.h"
 #include "runtime/backend/cpu/memory.h"
 #include "runtime/backend/cpu/ranking.h"
+#include "runtime/backend/encoder.h"
 #include "runtime/backend/training.h"
 
 enum {
@@ -83,11 +84,14 @@ void cpu_gdn(backend *be, const gdn_op *op);
 void cpu_clip(backend *be, const clip_op *op);
 void cpu_project(backend *be, const project_op *op);
 void cpu_matmul(backend *be, const matmul_op *op);
+void cpu_encoder_attention(backend *be, const encoder_attention_op *op);
+extern const encoder_ops cpu_encoder;
 extern const training_ops cpu_training;
 
 size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* The scratch that one worker needs for attention. */
 size_t cpu_attention_floats(size_t head_dim);
+size_t cpu_encoder_attention_floats(size_t head_dim, size_t rows);
 
 /* out [hidden] = p [vocabulary] times the table, over the tokens that runtime/backend/sparse_soft_embedding.h keeps.
  * Returns false, and writes nothing, if they are so many that soft_embedding_dense is quicker. */

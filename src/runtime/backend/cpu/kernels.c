@@ -26,13 +26,13 @@ static bool has_neon(void) { return getauxval(AT_HWCAP) & HWCAP_ASIMDDP; }
 /* Fastest first. */
 static const kernel_set sets[] = {
 #ifdef __x86_64__
-    {"avx512", has_avx512, &avx512_floats, &avx512_integers, &avx512_rows},
-    {"avx2", has_avx2, &avx2_floats, &avx2_integers, &avx2_rows},
+    {"avx512", has_avx512, &avx512_floats, &avx512_integers, &avx512_rows, &avx512_int16},
+    {"avx2", has_avx2, &avx2_floats, &avx2_integers, &avx2_rows, &avx2_int16},
 #endif
 #ifdef HAVE_NEON_KERNELS
-    {"neon", has_neon, &neon_floats, &neon_integers, &neon_rows},
+    {"neon", has_neon, &neon_floats, &neon_integers, &neon_rows, NULL},
 #endif
-    {"portable", always, &portable_floats, &portable_integers, &portable_rows},
+    {"portable", always, &portable_floats, &portable_integers, &portable_rows, NULL},
 };
 
 gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_error *err) {

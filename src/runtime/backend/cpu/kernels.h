@@ -28,11 +28,13 @@ static const uint8_t e2m1_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 
  * A panel of codes is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
  * [group * bits / 32, PANEL]. With 8 bits, byte i of a word is its column i. With 4 bits, the low half of byte i is
  * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane.
- * E2M1 has no biases, and a weight is scale * (level - E2M1_RAISE). */
+ * E2M1 has no biases, and a weight is scale * (level - E2M1_RAISE).
+ * A panel of 16-bit integers is [depth / 2, PANEL, 2], and then float32 scales [PANEL]. */
 typedef struct {
     code_kind codes;
     size_t group;
     dtype type; /* of the floats, or of the scales and biases */
+    bool int16; /* in place of floats */
 } panel_format;
 
 static inline size_t factor_bytes(panel_format f) {
@@ -41,7 +43,11 @@ static inline size_t factor_bytes(panel_format f) {
 
 static inline size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * code_bits(f.codes) / 8 * PANEL; }
 
+/* Of a row of 16-bit integers, and its scale. */
+static inline size_t int16_row_bytes(size_t count) { return count * sizeof(int16_t) + sizeof(float); }
+
 static inline size_t panel_bytes(panel_format f, size_t depth) {
+    if (f.int16) return PANEL * int16_row_bytes(depth);
     return f.codes ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
 }
 
@@ -82,6 +88,13 @@ typedef struct {
     void (*multiply)(const tile *work);
 } integer_kernels;
 
+typedef struct {
+    /* Writes x [count] as 16-bit integers, and then their scale. `count` is a multiple of PANEL. */
+    void (*round_row)(const float *x, size_t count, void *out);
+    /* Not with `accumulate` or `stream_bytes`. */
+    void (*multiply)(const tile *work);
+} int16_kernels;
+
 /* Lines of PANEL codes from a quantized KV cache page, with float16 scales and biases. */
 typedef struct {
     const uint8_t *codes;
@@ -103,6 +116,8 @@ typedef struct {
     void (*gate)(float *sums, size_t rows, activation kind);
     /* The values and the derivatives of kind(x). */
     void (*activate)(const float *x, size_t count, activation kind, float *values, float *slopes);
+    /* y = kind(x), of any kind, times `factors` unless that is NULL. y may be x. */
+    void (*apply)(activation kind, const float *x, const float *factors, size_t count, float *y);
     /* x = cap * tanh(x / cap) */
     void (*cap)(float *x, size_t count, float cap);
     /* x /= divisor */
@@ -128,6 +143,7 @@ typedef struct {
     const float_kernels *floats;
     const integer_kernels *integers;
     const row_kernels *rows;
+    const int16_kernels *int16; /* NULL where floats are as fast */
 } kernel_set;
 
 /* NULL or "auto" gives the best set that this CPU runs. */
@@ -135,6 +151,7 @@ gesso_status kernel_set_find(const char *name, const kernel_set **out, gesso_err
 
 extern const float_kernels portable_floats, avx2_floats, avx512_floats, neon_floats;
 extern const integer_kernels portable_integers, avx2_integers, avx512_integers, neon_integers;
+extern const int16_kernels avx2_int16, avx512_int16;
 extern const row_kernels portable_rows, avx2_rows, avx512_rows, neon_rows;
 
 /* Before version 16, Clang's arm_neon.h hides the dot product from functions that ask for it by attribute. */

@@ -22,7 +22,7 @@ typedef struct {
     const cpu_backend *cpu;
     const float *x;
     size_t rows, cols, padded;
-    code_kind codes;
+    panel_format format;
     size_t row_bytes, rows_per_task;
 } quantize_job;
 
@@ -30,20 +30,26 @@ static void quantize_part(void *context, size_t index, size_t worker) {
     (void)worker;
     const quantize_job *job = context;
     const size_t first = index * job->rows_per_task, end = size_min(first + job->rows_per_task, job->rows);
-    for (size_t row = first; row < end; row++)
-        job->cpu->kernels->integers->quantize(job->x + row * job->cols, job->cols, job->padded, job->codes,
-                                              job->cpu->scratch.quantized + row * job->row_bytes);
+    for (size_t row = first; row < end; row++) {
+        const float *x = job->x + row * job->cols;
+        void *out = job->cpu->scratch.quantized + row * job->row_bytes;
+        if (job->format.int16)
+            job->cpu->kernels->int16->round_row(x, job->cols, out);
+        else
+            job->cpu->kernels->integers->quantize(x, job->cols, job->padded, job->format.codes, out);
+    }
 }
 
 size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
-    const size_t padded = round_up(cols, format.group);
+    const size_t padded = format.int16 ? cols : round_up(cols, format.group);
     quantize_job job = {.cpu = cpu,
                         .x = x,
                         .rows = rows,
                         .cols = cols,
                         .padded = padded,
-                        .codes = format.codes,
-                        .row_bytes = cpu->kernels->integers->quantized_bytes(format.codes, padded),
+                        .format = format,
+                        .row_bytes = format.int16 ? int16_row_bytes(cols)
+                                                  : cpu->kernels->integers->quantized_bytes(format.codes, padded),
                         .rows_per_task = div_up(VALUES_PER_QUANTIZE, cols)};
     parallel_for(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
     return job.row_bytes;
@@ -71,7 +77,10 @@ static void multiply_packed(const matmul_job *job, size_t expert, size_t panel, 
                        .out_stride = PANEL,
                        .stream_bytes = spacing * packed->panel_bytes};
     const kernel_set *kernels = job->cpu->kernels;
-    (work.format.codes ? kernels->integers->multiply : kernels->floats->multiply)(&work);
+    if (work.format.int16)
+        kernels->int16->multiply(&work);
+    else
+        (work.format.codes ? kernels->integers->multiply : kernels->floats->multiply)(&work);
 }
 
 static void multiply_exactly(const matmul_job *job, size_t expert, size_t panel, const void *const *x, size_t rows,
@@ -119,7 +128,7 @@ static void finish_tile(const matmul_job *job, size_t panel, const row_set *set,
 static void multiply_panels(const matmul_job *job, size_t expert, size_t first, size_t end, const row_set *rows,
                             size_t worker) {
     alignas(64) float out[TILE_ROWS * PANEL];
-    const size_t spacing = job->packed && rows->count == 1 ? (end - first) / STREAMS : 0;
+    const size_t spacing = job->packed && !job->packed->format.int16 && rows->count == 1 ? (end - first) / STREAMS : 0;
     for (size_t panel = first; panel < first + spacing; panel++) {
         multiply_packed(job, expert, panel, spacing, rows, out);
         for (size_t i = 0; i < STREAMS; i++) finish_tile(job, panel + i * spacing, rows, out + i * PANEL);
@@ -162,7 +171,7 @@ void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
                       .panels = panel_count(p->w),
                       .first_panel = p->first_output / PANEL,
                       .wanted = p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w)};
-    if (job.packed && job.packed->format.codes) {
+    if (job.packed && (job.packed->format.codes || job.packed->format.int16)) {
         job.row_bytes = matmul_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
         job.input = cpu->scratch.quantized;
     }

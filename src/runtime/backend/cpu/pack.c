@@ -17,25 +17,28 @@ static bool is_packed(const cpu_backend *cpu, const matrix *m) {
     return !cpu->exact && (m->uses & ~USE_ADAPTER) != USE_LOOKUP;
 }
 
-static panel_format format_of(const matrix *m) {
+static panel_format format_of(const cpu_backend *cpu, const matrix *m) {
     const weight_stack *source = &m->source;
-    if (source->format == WEIGHT_FLOAT) return (panel_format){.type = source->type};
+    if (source->format == WEIGHT_FLOAT)
+        return (panel_format){.type = source->type,
+                              .int16 = m->may_round && cpu->kernels->int16 && m->cols % PANEL == 0};
     /* A router is small, and rounding its input would change which experts are chosen. */
     if (m->uses & USE_ROUTER) return (panel_format){.type = DTYPE_F32};
-    if (source->format == WEIGHT_E2M1) return (panel_format){CODES_E2M1, source->group, DTYPE_BF16};
-    if (source->format == WEIGHT_E4M3) return (panel_format){CODES_8, source->group, DTYPE_F32};
-    return (panel_format){source->bits <= 4 ? CODES_4 : CODES_8, source->group, source->type};
+    if (source->format == WEIGHT_E2M1) return (panel_format){CODES_E2M1, source->group, DTYPE_BF16, false};
+    if (source->format == WEIGHT_E4M3) return (panel_format){CODES_8, source->group, DTYPE_F32, false};
+    return (panel_format){source->bits <= 4 ? CODES_4 : CODES_8, source->group, source->type, false};
 }
 
 static size_t transposed_bytes(const matrix *m) {
-    if (!(m->uses & USE_SOFT_EMBEDDING) || !format_of(m).codes || m->cols % PANEL) return 0;
+    if (!(m->uses & USE_SOFT_EMBEDDING) || m->source.format == WEIGHT_FLOAT || m->cols % PANEL) return 0;
     return div_up(m->rows, MIX_DEPTH) * (m->cols / PANEL) * panel_bytes(MIX_FORMAT, MIX_DEPTH);
 }
 
 size_t cpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     (void)limits;
     if (!is_packed((const cpu_backend *)be, m)) return 0;
-    return HEADER_BYTES + m->count * panel_count(m) * panel_bytes(format_of(m), m->cols) + transposed_bytes(m);
+    return HEADER_BYTES + m->count * panel_count(m) * panel_bytes(format_of((const cpu_backend *)be, m), m->cols) +
+           transposed_bytes(m);
 }
 
 unsigned char *transposed_group(const matrix *table, size_t row, size_t panel) {
@@ -110,6 +113,13 @@ static void pack_panel(void *context, size_t index, size_t worker) {
     float *scratch = worker_scratch(job->cpu, worker);
     for (size_t place = 0; place < PANEL; place++) {
         const size_t row = number / panel_count(m) * m->rows + panel_row(m, number % panel_count(m), place);
+        if (f.int16) { /* each pair of integers, and then the scale, takes the place of a float */
+            weight_stack_read_floats(&m->source, row, scratch);
+            job->cpu->kernels->int16->round_row(scratch, m->cols, scratch + m->cols);
+            scatter(kernels, scratch + m->cols, m->cols / 2 + 1, DTYPE_F32, panel + place * sizeof(float),
+                    PANEL * sizeof(float));
+            continue;
+        }
         if (!f.codes) {
             weight_stack_read_floats(&m->source, row, scratch);
             scatter(kernels, scratch, m->cols, f.type, panel + place * bytes, PANEL * bytes);
@@ -191,8 +201,8 @@ gesso_status cpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     unsigned char *memory = arena_take(&cpu->weights, bytes);
     if (!memory) return error_set(err, GESSO_NO_MEMORY, "no room for %zu MiB more of weights", div_up(bytes, 1 << 20));
     m->packed = memory;
-    *(packed_matrix *)m->packed = (packed_matrix){.format = format_of(m),
-                                                  .panel_bytes = panel_bytes(format_of(m), m->cols),
+    *(packed_matrix *)m->packed = (packed_matrix){.format = format_of(cpu, m),
+                                                  .panel_bytes = panel_bytes(format_of(cpu, m), m->cols),
                                                   .panels = memory + HEADER_BYTES,
                                                   .transposed = transposed ? memory + bytes - transposed : NULL};
     pack_panels(cpu, m);

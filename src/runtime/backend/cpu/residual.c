@@ -10,10 +10,6 @@ typedef struct {
     const residual_op *op;
 } update;
 
-static void add_row(float *restrict sum, const float *restrict x, size_t count) {
-    for (size_t i = 0; i < count; i++) sum[i] += x[i];
-}
-
 /* `scratch` is [2, hidden]. */
 static void add_branches(const residual_op *op, size_t row, float *scratch) {
     const size_t hidden = op->hidden;

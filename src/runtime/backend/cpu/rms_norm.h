@@ -20,6 +20,10 @@ static inline float inverse_rms(const float *x, size_t count, float epsilon) {
     return 1 / sqrtf(dot_product(x, x, count) / (float)count + epsilon);
 }
 
+static inline void add_row(float *restrict sum, const float *restrict x, size_t count) {
+    for (size_t i = 0; i < count; i++) sum[i] += x[i];
+}
+
 static inline void scale_row(float *out, const float *x, size_t count, float gain) {
     for (size_t i = 0; i < count; i++) out[i] = x[i] * gain;
 }

@@ -205,6 +205,7 @@ static const backend_ops operations = {
     .layer_input = gpu_layer_input,
     .gdn = gpu_gdn,
     .clip = gpu_clip,
+    .encoder = &gpu_encoder,
     .training = &gpu_training,
 };
 

@@ -215,7 +215,7 @@ gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, 
 split_values take_parts(gpu *c, const void *y, size_t values);
 bool takes_int8(const gpu *c, size_t rows);
 
-/* The operations, in attention.c, head.c, matmul.c, moe.c, operations.c and training.c */
+/* The operations, in attention.c, encoder_ops.c, head.c, matmul.c, moe.c, operations.c and training.c */
 void gpu_embed(backend *be, const embed_op *op);
 void gpu_residual(backend *be, const residual_op *op);
 void gpu_linear(backend *be, const linear_op *op);
@@ -227,4 +227,5 @@ void gpu_pool(backend *be, const pool_op *op);
 void gpu_layer_input(backend *be, const layer_input_op *op);
 void gpu_gdn(backend *be, const gdn_op *op);
 void gpu_clip(backend *be, const clip_op *op);
+extern const encoder_ops gpu_encoder;
 extern const training_ops gpu_training;

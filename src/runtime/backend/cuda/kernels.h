@@ -7,6 +7,7 @@
 extern "C" {
 #endif
 
+#include "runtime/backend/encoder.h"
 #include "runtime/backend/training.h"
 
 typedef uint16_t device_bf16;
@@ -42,6 +43,7 @@ typedef struct {
     float *soft_embedding_out, *recurrent_state;
     device_bf16 *states_out;
     device_query query;
+    int segment, second_segment;
 } device_span;
 
 typedef struct {
@@ -365,6 +367,18 @@ void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_row
 /* tokens[i] = choices[i].pick */
 void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens);
 void launch_copy_word(cuda_queue *q, const int *from, int *to);
+
+/* ---- Encoders ---- */
+
+/* `positions` is NULL if the operation has none. */
+void launch_add_embeddings(cuda_queue *q, const device_batch *work, const device_matrix *positions,
+                           const add_embeddings_op *op);
+void launch_layer_norm(cuda_queue *q, const layer_norm_op *op, split_values branch);
+void launch_activate(cuda_queue *q, const activate_op *op);
+void launch_encoder_attention(cuda_queue *q, const device_batch *work, int longest_span,
+                              const encoder_attention_op *op);
+void launch_pool_rows(cuda_queue *q, const device_batch *work, int outputs, const pool_rows_op *op);
+void launch_dense(cuda_queue *q, const dense_op *op);
 
 /* ---- Training ---- */
 

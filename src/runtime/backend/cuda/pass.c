@@ -74,7 +74,9 @@ static size_t stage_batch(gpu *c, const batch *work) {
                             .soft_embedding_in = s->soft_embedding_in,
                             .soft_embedding_out = s->soft_embedding_out,
                             .recurrent_state = s->recurrent_state,
-                            .states_out = s->states_out};
+                            .states_out = s->states_out,
+                            .segment = (int)s->segment,
+                            .second_segment = (int)s->second_segment};
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);
         if (s->tokens) memcpy(tokens + s->first_row, s->tokens, s->rows * sizeof *tokens);
         for (size_t row = 0; row < s->rows; row++) row_spans[s->first_row + row] = (int)i;

@@ -1,8 +1,7 @@
-/* A family reads its config.json, and writes its model's program in the words of steps.h. */
+/* A family reads its config.json, and writes its model's program in the words of steps.h and encoder_steps.h. */
 #pragma once
 
-#include "runtime/model/rope.h"
-#include "runtime/model/steps.h"
+#include "runtime/model/encoder_steps.h"
 
 /* Each model_type, and the function that describes it. */
 #define FAMILIES(ROW)                                                                                                  \
@@ -19,13 +18,28 @@
     ROW("qwen3_5_text", describe_qwen3_5)                                                                              \
     ROW("qwen3_5_moe", describe_qwen3_5_moe)                                                                           \
     ROW("qwen3_5_moe_text", describe_qwen3_5_moe)                                                                      \
-    ROW("smollm3", describe_smollm3)
+    ROW("smollm3", describe_smollm3)                                                                                   \
+    ROW("bert", describe_bert)                                                                                         \
+    ROW("roberta", describe_roberta)                                                                                   \
+    ROW("xlm-roberta", describe_roberta)                                                                               \
+    ROW("mpnet", describe_mpnet)                                                                                       \
+    ROW("nomic_bert", describe_nomic_bert)                                                                             \
+    ROW("modernbert", describe_modernbert)                                                                             \
+    ROW("GLiClass", describe_gliclass)
 
 #define DECLARE_FAMILY(model_type, describe) void describe(builder *b);
 FAMILIES(DECLARE_FAMILY)
 
 /* The router and the experts of the layer in scope, as Qwen's MoE models store them. */
 value qwen_moe(builder *b, config c, value x, bool softmax_of_all);
+
+/* Ends an encoder with its pooling, or a cross-encoder with classifier(tanh(pooler(the first row))). */
+void end_like_bert(builder *b, value x, const char *pooler, const char *classifier);
+/* All of a ModernBERT up to its final norm, from this section of the config. */
+value modernbert_layers(builder *b, config c, const char *wrapper);
+
+/* A ModernBERT checkpoint that has Laya's head. */
+void describe_laya(builder *b);
 
 /* Gemma 4's tower, or if `unified` its patch embedder, if the checkpoint has one under `prefix`. A fault in it leaves
  * the model without vision, and with the reason, since the text model is still of use. */

@@ -170,7 +170,7 @@ static void describe_text(builder *b, config c, const gemma_defaults *d) {
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: \"use_bidirectional_attention\": \"all\" is not supported", c.file);
     const activation gate = config_activation(c, "hidden_activation", "gelu_pytorch_tanh");
     const bool tied = config_flag(c, "tie_word_embeddings", true) && config_flag(b->top, "tie_word_embeddings", true);
-    const size_t layers = count_layers(b, config_size(c, "num_hidden_layers", 30));
+    const size_t layers = set_layer_count(b, config_size(c, "num_hidden_layers", 30));
 
     value x = embed_tokens(b, tied), inputs = NULL;
     if (m->kind == GESSO_MODEL_DIFFUSION)

@@ -81,17 +81,17 @@ static float build_bound(builder *b, const char *name, float fallback) {
     return bound;
 }
 
-static value clamp(builder *b, const char *low, const char *high, value x) {
+static value clip(builder *b, const char *low, const char *high, value x) {
     const clip_op bounds = {
         .width = x->width, .low = build_bound(b, low, -INFINITY), .high = build_bound(b, high, INFINITY)};
-    return add_step(b, (program_step){STEP_CLAMP, {x}, .width = x->width, .clamp = bounds});
+    return add_step(b, (program_step){STEP_CLIP, {x}, .width = x->width, .clip = bounds});
 }
 
 static value clipped_linear(builder b, matrix_part part, value x) {
     const size_t used = strlen(b.scope);
     snprintf(b.scope + used, sizeof b.scope - used, "%s.", part.module);
-    value y = linear(&b, "linear", clamp(&b, "input_min", "input_max", x), part.rows, false);
-    return clamp(&b, "output_min", "output_max", y);
+    value y = linear(&b, "linear", clip(&b, "input_min", "input_max", x), part.rows, false);
+    return clip(&b, "output_min", "output_max", y);
 }
 
 /* The modules' outputs side by side, or with a gate gate(the first) * the second. Modules that are clipped each have
@@ -153,7 +153,7 @@ static value describe_tower(builder *b, config c, vision_tower *t) {
     b->never_quantize = true; /* as in the published checkpoints */
     const attention_shape heads = describe_attention(b, c, d);
     value x = embed_patches(b, c, &t->format.budget, config_size(c, "hidden_size", d->hidden));
-    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", d->layers)); i < layers; i++) {
+    for (size_t i = 0, layers = set_layer_count(b, config_size(c, "num_hidden_layers", d->layers)); i < layers; i++) {
         builder layer = *b;
         layer.layer = i;
         builder_scope(&layer, "%sencoder.layers.%zu.", b->scope, i);
@@ -169,11 +169,11 @@ static value describe_tower(builder *b, config c, vision_tower *t) {
     return add_step(b, (program_step){STEP_POOL, {x}, .rows = ROWS_POOLED, .width = x->width, .pool = squares});
 }
 
-static layer_norm build_layer_norm(builder *b, const char *module, size_t length) {
+static layer_norm_weights build_layer_norm(builder *b, const char *module, size_t length) {
     char bias[TENSOR_NAME_MAX / 4];
     snprintf(bias, sizeof bias, "%s.bias", module);
     const vector *gain = build_norm(b, module, length);
-    return (layer_norm){gain, build_vector(b, bias, length)};
+    return (layer_norm_weights){gain, build_vector(b, bias, length)};
 }
 
 /* The scope is the embedder's. Returns the width of its features. */

@@ -39,8 +39,8 @@ static void describe(builder *b, variant v) {
     m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
     m->embedding_scale = 1;
 
-    attention_config attention = {.heads.heads = config_size(c, "num_attention_heads", 0)};
-    attention_shape *a = &attention.heads;
+    attention_config attention = {.shape.heads = config_size(c, "num_attention_heads", 0)};
+    attention_shape *a = &attention.shape;
     a->kv_heads = config_size(c, "num_key_value_heads", a->heads);
     a->head_dim = config_size(c, "head_dim", v.head_dim ? v.head_dim : m->hidden / a->heads);
     a->scale = 1 / sqrtf((float)a->head_dim);
@@ -54,7 +54,7 @@ static void describe(builder *b, variant v) {
     const activation gate = config_activation(c, "hidden_act", "silu");
 
     value x = embed_tokens(b, config_flag(c, "tie_word_embeddings", false));
-    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", 0)); i < layers; i++) {
+    for (size_t i = 0, layers = set_layer_count(b, config_size(c, "num_hidden_layers", 0)); i < layers; i++) {
         begin_layer(b, i);
         a->window = config_layer_is(c, i, "sliding_attention", i >= first_sliding) ? window : 0;
         a->q_norm = v.qk_norm ? build_norm(b, "self_attn.q_norm", a->head_dim) : NULL;

@@ -100,7 +100,7 @@ static void describe(builder *b, bool experts) {
 
     const size_t period = config_size(c, "full_attention_interval", 4);
     value x = embed_tokens(b, config_flag(b->top, "tie_word_embeddings", config_flag(c, "tie_word_embeddings", false)));
-    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", 0)); i < layers; i++) {
+    for (size_t i = 0, layers = set_layer_count(b, config_size(c, "num_hidden_layers", 0)); i < layers; i++) {
         begin_layer(b, i);
         const bool recurrent = config_layer_is(c, i, "linear_attention", (i + 1) % period != 0);
         x = add(b, x, (recurrent ? linear_attention : gated_attention)(b, c, rms_norm(b, "input_layernorm", x)));

@@ -34,10 +34,10 @@ void describe_smollm3(builder *b) {
     const bool biased = config_flag(c, "attention_bias", false), mlp_biased = config_flag(c, "mlp_bias", false);
 
     value x = embed_tokens(b, config_flag(c, "tie_word_embeddings", true));
-    for (size_t i = 0, layers = count_layers(b, config_size(c, "num_hidden_layers", 36)); i < layers; i++) {
+    for (size_t i = 0, layers = set_layer_count(b, config_size(c, "num_hidden_layers", 36)); i < layers; i++) {
         begin_layer(b, i);
         attention_config attention = {has_rope(c, i) ? rope : nope, .qkv_biased = biased, .out_biased = biased};
-        attention.heads.window = config_layer_is(c, i, "sliding_attention", !has_rope(c, i)) ? window : 0;
+        attention.shape.window = config_layer_is(c, i, "sliding_attention", !has_rope(c, i)) ? window : 0;
         x = add(b, x, self_attention(b, rms_norm(b, "input_layernorm", x), attention));
         x = add(b, x, gated_mlp(b, "mlp", rms_norm(b, "post_attention_layernorm", x), width, gate, mlp_biased));
     }

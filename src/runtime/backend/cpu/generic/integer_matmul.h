@@ -129,7 +129,7 @@ INLINE void multiply_group(panel_format format, code_kind kind, const unsigned c
 
 INLINE void multiply_block(const tile *work, code_kind kind, size_t row, size_t rows, size_t place, size_t vectors,
                            prefetcher *ahead) {
-    const panel_format format = {kind, work->format.group, work->format.type};
+    const panel_format format = {.codes = kind, .group = work->format.group, .type = work->format.type};
     const unsigned char *w = work->w, *x[TILE_HEIGHT];
     float *out = work->out + row * work->out_stride + place;
     floats totals[SUMS_MAX];
@@ -150,7 +150,7 @@ INLINE void multiply_block(const tile *work, code_kind kind, size_t row, size_t 
 }
 
 INLINE void multiply_streams(const tile *work, code_kind kind) {
-    const panel_format format = {kind, work->format.group, work->format.type};
+    const panel_format format = {.codes = kind, .group = work->format.group, .type = work->format.type};
     const unsigned char *w = work->w, *x = work->x[0];
     floats totals[STREAMS][PANEL_VECTORS] = {0};
     prefetcher ahead[STREAMS];

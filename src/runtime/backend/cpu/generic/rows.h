@@ -1,6 +1,8 @@
 /* Row-wise SIMD kernels: activations, the soft cap, softmax, KV cache dequantization and the gated delta rule. */
 #pragma once
 
+#include <math.h>
+
 #include "base/size.h"
 #include "runtime/backend/cpu/kernels.h"
 
@@ -38,6 +40,39 @@ KERNEL void activate(const float *from, size_t count, activation kind, float *va
         const floats s = 1.0f / (1.0f + exponential(-x * (square + linear)));
         store_some(values + i, count - i, x * s);
         store_some(slopes + i, count - i, s + x * s * (1.0f - s) * (3.0f * square + linear));
+    }
+}
+
+/* x times the normal distribution's CDF, whose tail is by Abramowitz and Stegun's 7.1.26, to within 1e-7. */
+INLINE floats exact_gelu(floats x) {
+    static const float terms[] = {-1.453152027f, 1.421413741f, -0.284496736f, 0.254829592f};
+    const floats size = larger(-x, x), t = 1.0f / multiply_add(size, splat(0.3275911f * (float)M_SQRT1_2), splat(1));
+    floats series = splat(1.061405429f / 2);
+    UNROLL for (size_t i = 0; i < COUNT(terms); i++) series = multiply_add(series, t, splat(terms[i] / 2));
+    return larger(splat(0), x) - size * t * series * exponential(x * x * -0.5f);
+}
+
+INLINE floats activation_of(activation kind, floats x) {
+    switch (kind) {
+    case ACTIVATION_NONE: return x;
+    case ACTIVATION_GELU: return exact_gelu(x);
+    case ACTIVATION_RELU: return larger(splat(0), x);
+    case ACTIVATION_TANH: return 2.0f / (1.0f + exponential(x * -2.0f)) - 1.0f;
+    default: return x / (1.0f + exponential(-x * multiply_add(x * cubic_part(kind), x, splat(linear_part(kind)))));
+    }
+}
+
+KERNEL void apply(activation kind, const float *x, const float *factors, size_t count, float *y) {
+    size_t i = 0;
+    /* The common case gets a loop with no branch, whose long chains the CPU can overlap. */
+    for (; kind == ACTIVATION_GELU && !factors && i + PANEL <= count; i += PANEL) {
+        floats values[PANEL / LANES];
+        UNROLL for (size_t v = 0; v < PANEL / LANES; v++) values[v] = exact_gelu(load(x + i + v * LANES));
+        memcpy(y + i, values, sizeof values);
+    }
+    for (; i < count; i += LANES) {
+        const floats value = activation_of(kind, load_some(x + i, count - i, 0));
+        store_some(y + i, count - i, factors ? value * load_some(factors + i, count - i, 0) : value);
     }
 }
 
@@ -177,7 +212,7 @@ KERNEL void delta_rule(const delta_step *step) {
 
 #define ROW_KERNELS                                                                                                    \
     {                                                                                                                  \
-        .gate = gate, .activate = activate, .cap = cap_values, .divide = divide, .largest = largest,                   \
+        .gate = gate, .activate = activate, .apply = apply, .cap = cap_values, .divide = divide, .largest = largest,   \
         .find_at_least = find_at_least, .exponentiate = exponentiate, .narrow = narrow, .expand_keys = expand_keys,    \
         .expand_values = expand_values, .delta_rule = delta_rule                                                       \
     }
