@@ -134,7 +134,7 @@ static void test_what_no_operation_computes_is_refused(void **state) {
         rms_norm_by(&t.b, &norm, x);
         gesso_error err;
         CHECK(exec_plan_make(&t.p, &err) == GESSO_UNSUPPORTED, "case %d was planned", stale);
-        CHECK(strstr(err.message, "outside the layers): it "), "case %d names no rule: %s", stale, err.message);
+        CHECK(strstr(err.message, ", in layer 0): it "), "case %d names no rule: %s", stale, err.message);
         program_free(&t.p);
     }
 }
