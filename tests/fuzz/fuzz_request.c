@@ -7,15 +7,28 @@
 #include "apps/server/server.h"
 #include "fuzz/fuzz.h"
 
-static const char *const routes[] = {"/v1/chat/completions",      "/v1/completions", "/v1/responses", "/v1/embeddings",
-                                     "/v1/messages/count_tokens", "/v1/messages",    "/v1/systemone"};
+static const char *const routes[] = {"/v1/chat/completions",
+                                     "/v1/completions",
+                                     "/v1/responses",
+                                     "/v1/embeddings",
+                                     "/v1/messages/count_tokens",
+                                     "/v1/messages",
+                                     "/v1/systemone",
+                                     "/v1/decisions",
+                                     "/api/chat",
+                                     "/api/generate",
+                                     "/api/embed"};
 
-static gesso_status open_model(void *context, const char *name, const char *folder, served_model *out,
+static gesso_model_options options_for(void *context, const char *folder) {
+    (void)context;
+    return GESSO_MODEL_OPTIONS(.path = folder, .device = "cpu", .threads = 1, .context = 400, .pooling = "last",
+                               .prefix_cache_bytes = 1 << 24);
+}
+
+static gesso_status open_model(void *context, const char *name, const gesso_model_options *options, served_model *out,
                                gesso_error *err) {
     (void)context, (void)name;
-    TRY(gesso_model_open(&GESSO_MODEL_OPTIONS(.path = folder, .device = "cpu", .threads = 1, .context = 400,
-                                              .pooling = "last", .prefix_cache_bytes = 1 << 24),
-                         &out->model, err));
+    TRY(gesso_model_open(options, &out->model, err));
     gesso_request_defaults(out->model, &out->defaults, sizeof out->defaults);
     out->defaults.max_tokens = 4;
     return GESSO_OK;
@@ -26,12 +39,15 @@ static server *served;
 static void stop_server(void) { server_stop(served); }
 
 static uint16_t server_port(void) {
+    static const named_model tiny = {"tiny", "tests/models/tiny-gemma4"};
     if (!served) {
         server_options options = server_default_options();
         options.port = 0;
-        options.opener.open = open_model;
+        options.opener = (model_opener){.options = options_for, .open = open_model};
+        options.models = &tiny;
+        options.model_count = 1;
         REQUIRE(setenv("GESSO_HOME", scratch_folder(), true) == 0 && server_start(&options, &served, NULL) == GESSO_OK);
-        REQUIRE(server_serve(served, "tiny", "tests/models/tiny-gemma4", NULL) == GESSO_OK && atexit(stop_server) == 0);
+        REQUIRE(server_serve(served, NULL) == GESSO_OK && atexit(stop_server) == 0);
     }
     return (uint16_t)strtoul(strrchr(server_url(served), ':') + 1, NULL, 10);
 }

@@ -13,6 +13,7 @@
 #include "apps/server/server.h"
 #include "base/clock.h"
 #include "base/size.h"
+#include "workbench/catalog/profile.h"
 #include "workbench/chats/workspace.h"
 
 typedef struct {
@@ -140,6 +141,15 @@ typedef struct {
     char first_folder[PATH_MAX]; /* of the command line's first MODEL, without links; or empty */
 } serve_call;
 
+/* A --context that suits the chat model must not give an encoder longer texts than it was tuned on. */
+static size_t context_among_several(gesso_model_options options) {
+    const size_t asked = options.context;
+    options.context = 0;
+    model_profile own;
+    const bool capped = catalog_profile(&options, &own, NULL) == GESSO_OK && !own.abilities.generates;
+    return capped ? size_min(asked, own.context) : asked;
+}
+
 static gesso_model_options options_for(void *context, const char *folder) {
     const serve_call *call = context;
     const serve_options *o = &call->options;
@@ -149,13 +159,14 @@ static gesso_model_options options_for(void *context, const char *folder) {
         open.adapters = &o->adapter;
         open.adapter_count = 1;
     }
-    /* Files that were made for one model do not suit another. */
+    /* What was chosen for one model does not suit another. */
     char resolved[PATH_MAX];
     if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
-        open.chat_template = open.draft_model = NULL;
+        open.chat_template = open.draft_model = open.pooling = NULL;
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
     }
+    if (open.context && o->http.model_count != 1) open.context = context_among_several(open);
     return open;
 }
 

@@ -4,6 +4,7 @@
 #include <strings.h>
 
 #include "api/chat/traits.h"
+#include "base/model_folder.h"
 #include "base/size.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
@@ -12,7 +13,7 @@
 
 static size_t quantization_bits(const char *folder) {
     json_t *file = NULL;
-    json_read_optional(folder, "config.json", &file, NULL);
+    json_read_optional(folder, model_config_file(folder), &file, NULL);
     const json_t *quantization = json_member(file, "quantization");
     const json_int_t bits = json_number(quantization ? quantization : json_member(file, "quantization_config"), "bits");
     json_decref(file);
@@ -61,12 +62,29 @@ static model_needs needs_on(const model *m, const gesso_model_options *o, const 
     return needs;
 }
 
+/* A draft model takes its memory out of its target's. */
+static gesso_status add_draft(const gesso_model_options *o, const placement *target, model_needs *needs,
+                              gesso_error *err) {
+    const gesso_model_options own =
+        GESSO_MODEL_OPTIONS(.path = o->draft_model, .context = o->context, .max_requests = 1);
+    model *m = NULL;
+    TRY(model_describe(&own, &m, err));
+    const placement p = placement_measure(m, &own, target->be, size_min(m->context, target->context));
+    const model_needs draft = needs_on(m, &own, &p);
+    model_free(m);
+    needs->least_bytes += draft.least_bytes;
+    needs->whole_bytes += draft.whole_bytes;
+    needs->most_bytes = add_or_saturate(needs->most_bytes, 1, draft.most_bytes);
+    return GESSO_OK;
+}
+
 gesso_status catalog_needs(const gesso_model_options *options, model_needs *out, gesso_error *err) {
     model *m = NULL;
     placement p = {0};
     TRY(model_describe(options, &m, err));
-    const gesso_status status = place_model_alone(m, options, &p, err);
+    gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
+    if (status == GESSO_OK && options->draft_model) status = add_draft(options, &p, out, err);
     if (p.be) p.be->ops->close(p.be);
     model_free(m);
     return status;

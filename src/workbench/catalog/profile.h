@@ -19,7 +19,7 @@ typedef struct {
 
 gesso_status catalog_profile(const gesso_model_options *options, model_profile *out, gesso_error *err);
 
-/* Memory budgets, each with room for the weights, the scratch memory and any vision tower. */
+/* Memory budgets, each with room for the weights, the scratch memory, and any vision tower or draft model. */
 typedef struct {
     char device[128];   /* that the model would choose if it were alone */
     size_t free_bytes;  /* there, now, less the options' `spare_host_bytes` */

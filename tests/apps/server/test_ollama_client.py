@@ -131,9 +131,9 @@ def test_embeddings_are_those_of_openais_route(gemma):
     same = gemma.post("/v1/embeddings", {"input": ["a", "a longer one"]}).json
     with ollama.Client(gemma.url) as client:
         reply = client.embed(NAME, ["a", "a longer one"])
-        assert reply.embeddings == [item["embedding"] for item in same["data"]]
+        assert reply.embeddings == [pytest.approx(item["embedding"], abs=1e-6) for item in same["data"]]
         assert (reply.model, reply.prompt_eval_count) == (NAME, same["usage"]["prompt_tokens"])
-        assert client.embeddings(NAME, "a").embedding == reply.embeddings[0]
+        assert client.embeddings(NAME, "a").embedding == same["data"][0]["embedding"]
         assert len(client.embed(NAME, "a", dimensions=8).embeddings[0]) == 8
         assert client.embed(NAME).embeddings == client.embeddings(NAME).embedding == []
 

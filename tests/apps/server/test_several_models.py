@@ -81,6 +81,14 @@ def test_the_request_names_its_model(puppets):
         assert by_model == [7, 3, 0] and metrics["generated_tokens_total"] == 10
 
 
+def test_a_draft_model_and_pooling_are_the_first_models(puppets, one_model):
+    """The first model's share must have room for its draft model."""
+    with Server(puppets[:2], *room_for(3, one_model), "--draft-model", puppets[0], "--pooling", "last") as server:
+        listed = server.get("/v1/models").json["data"]
+        assert [(model["loaded"], "embed" in model["abilities"]) for model in listed] == [(True, True), (True, False)]
+        assert who(server, "ada") == ("ada", "I am ada.")
+
+
 def test_a_list_with_a_fault_is_refused_at_the_start(puppets, one_model, tmp_path):
     with pytest.raises(StartError, match="another model is called ada too"):
         Server([puppets[0], shutil.copytree(puppets[1], tmp_path / "ada")])

@@ -157,6 +157,8 @@ void slot_will_close(model_slot *s) {
     s->past = (gesso_stats){.passes = now.passes,
                             .batched_tokens = now.batched_tokens,
                             .preemptions = now.preemptions,
+                            .drafted_tokens = now.drafted_tokens,
+                            .accepted_tokens = now.accepted_tokens,
                             .prefix_hits = now.prefix_hits,
                             .prefix_misses = now.prefix_misses,
                             .device_error = now.device_error};
@@ -184,6 +186,8 @@ gesso_stats slot_stats(const model_slot *s) {
     stats.passes += s->past.passes;
     stats.batched_tokens += s->past.batched_tokens;
     stats.preemptions += s->past.preemptions;
+    stats.drafted_tokens += s->past.drafted_tokens;
+    stats.accepted_tokens += s->past.accepted_tokens;
     stats.prefix_hits += s->past.prefix_hits;
     stats.prefix_misses += s->past.prefix_misses;
     return stats;

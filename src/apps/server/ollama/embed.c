@@ -1,4 +1,6 @@
 /* POST /api/embed, and the older /api/embeddings. An empty input only loads the model. */
+#include <math.h>
+
 #include "apps/server/ollama/ollama.h"
 #include "apps/server/protocols/embeddings.h"
 #include "apps/server/routes.h"
@@ -10,7 +12,7 @@ static gesso_embeddings *embed(exchange *x, const char *field) {
     const json_t *input = json_member(x->body, field);
     if (!input || string_is(input, "") || (json_is_array(input) && !json_array_size(input))) return NULL;
     if (json_is_integer(json_member(x->body, "dimensions")) && !json_number(x->body, "dimensions"))
-        json_object_del(x->body, "dimensions"); /* 0 is all of them */
+        json_object_del(x->body, "dimensions");                                                /* 0 is all of them */
     if (!json_member(x->body, "truncate")) put(&x->refusal, x->body, "truncate", json_true()); /* Ollama's default */
     return embeddings_compute(x, field);
 }
@@ -22,6 +24,13 @@ static void answer_reply(exchange *x, buffer *reply) {
         answer_text(x, MHD_HTTP_OK, "application/json", reply);
 }
 
+/* Ollama's newer route always does this, whatever the checkpoint says. */
+static void scale_to_unit_length(float *vector, size_t dimensions) {
+    double squares = 0;
+    for (size_t i = 0; i < dimensions; i++) squares += (double)vector[i] * vector[i];
+    for (size_t i = 0; squares > 0 && i < dimensions; i++) vector[i] = (float)(vector[i] / sqrt(squares));
+}
+
 void route_ollama_embed(exchange *x) {
     gesso_embeddings *e = embed(x, "input");
     buffer reply = {0};
@@ -30,7 +39,9 @@ void route_ollama_embed(exchange *x) {
     buffer_append_string(&reply, ",\"embeddings\":[");
     for (size_t i = 0; e && i < e->count; i++) {
         if (i) buffer_append_byte(&reply, ',');
-        embedding_append_array(e->vectors + i * e->dimensions, e->dimensions, &reply);
+        float *vector = (float *)e->vectors + i * e->dimensions;
+        scale_to_unit_length(vector, e->dimensions);
+        embedding_append_array(vector, e->dimensions, &reply);
     }
     buffer_printf(&reply, "],\"total_duration\":%.0f,\"load_duration\":%.0f,\"prompt_eval_count\":%zu}",
                   (clock_ms() - x->started_ms) * 1e6, x->load_ms * 1e6, e ? e->tokens : 0);
