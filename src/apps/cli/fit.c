@@ -1,5 +1,6 @@
 /* gesso fit: predicts a model's memory and speed here, without loading it or downloading its weights. */
 #include "apps/cli/command.h"
+#include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/machine.h"
 #include "workbench/catalog/catalog.h"
@@ -51,6 +52,8 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     flags_apply(args, &fit_flags, &o);
     catalog_setting target = {GESSO_MODEL_OPTIONS(.synthetic = o.synthetic != NULL, .max_requests = o.max_requests), 0};
     flags_apply(args, &model_settings, &target.options);
+    char draft_folder[PATH_MAX];
+    TRY(model_find_draft(&target.options, draft_folder, err));
     target.cpu_bandwidth = bandwidth_measure(target.options.threads);
     json_t *fit = NULL;
     TRY(catalog_fit(&target, o.synthetic ? o.synthetic : args->operands[0], &fit, err));

@@ -16,7 +16,7 @@ enum {
 static const double dense_efficiency = 0.82, expert_efficiency = 0.76;
 
 typedef struct {
-    const model *m;
+    const model *m, *draft; /* the second may be NULL */
     const gesso_model_options *options;
     double cpu_bandwidth;
     backend *be;
@@ -64,6 +64,10 @@ static fit_point fit_at(const fitting *f, size_t context) {
     at.total_bytes =
         p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context) + f->report->facts.runtime_bytes;
     if (is_cpu(f->be) && !f->m->source.synthetic) at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;
+    if (f->draft) {
+        const placement own = placement_measure(f->draft, &GESSO_MODEL_OPTIONS(.max_requests = 1), f->be, context);
+        at.total_bytes += own.weight_bytes + own.scratch_bytes + placement_sequence_bytes(&own, context);
+    }
     at.transient_bytes = at.total_bytes - at.weight_bytes - at.kv_bytes;
     at.fits = at.total_bytes <= f->report->usable_bytes;
     at.decode_tps = predict_speed(f, &p.limits, &at);
@@ -107,10 +111,13 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
                        gesso_error *err) {
     *out = (fit_report){0};
     TRY(placement_check_options(options, err));
-    fitting f = {.m = m, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
+    model *draft = NULL;
+    if (options->draft_model) TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
+    fitting f = {.m = m, .draft = draft, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;
     const gesso_status status = device_choose(options, report_on, &f, &be, err);
     if (be) memcpy(out->passed_over, be->passed_over, sizeof out->passed_over);
     if (be) be->ops->close(be);
+    model_free(draft);
     return status == GESSO_NO_MEMORY && *out->device ? GESSO_OK : status;
 }

@@ -151,3 +151,9 @@ def test_what_cannot_draft_is_refused(gesso, gemma, random_model):
     (random_model / "tokenizer.json").chmod(0o600)
     (random_model / "tokenizer.json").write_text(json.dumps(tokenizer))
     assert "differ in token 700" in gesso.fails(*generate, random_model)
+
+
+def test_fit_counts_the_draft_model(gesso):
+    fit = ["fit", MODELS / "tiny-gemma4", "--context", 512, "--json"]
+    alone, beside = (gesso.run(*fit, *more).json["report"] for more in ([], ["--draft-model", MODELS / "tiny-gemma4"]))
+    assert beside["total_bytes"] - alone["total_bytes"] > alone["weights_bytes"]
