@@ -37,6 +37,8 @@ def cosine(a: list[float], b: list[float]) -> float:
 
 def main(path: str, question: str) -> None:
     passages = [line.strip() for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
+    if not passages:
+        sys.exit(f"{path} has no passages")
     asked, *vectors = embed([question, *passages])
     nearest = sorted(range(len(passages)), key=lambda i: -cosine(asked, vectors[i]))
     candidates = [passages[i] for i in nearest[:CANDIDATES]]
@@ -47,9 +49,8 @@ def main(path: str, question: str) -> None:
 
     prompt = "\n".join([*sources, "", f"Answer from the text above. {question}"])
     reply = post("/v1/chat/completions", messages=[{"role": "user", "content": prompt}], temperature=0, max_tokens=512)
-    print(reply["choices"][0]["message"]["content"])
-    for source in sources:
-        print(f"> {source}")
+    lines = [reply["choices"][0]["message"]["content"], *(f"> {source}" for source in sources)]
+    sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode())
 
 
 if __name__ == "__main__":
