@@ -1,7 +1,8 @@
 /* gesso generate: one reply. It drives the model through the public API, as any other program would. */
+#include <fcntl.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "apps/cli/command.h"
@@ -14,7 +15,7 @@
 #include "base/utf8.h"
 #include "workbench/data/messages.h"
 
-enum { INTERRUPT_CHECK_MS = 50 };
+enum { INTERRUPT_CHECK_MS = 50, SILENT_INPUT_MS = 3000 };
 
 typedef struct {
     const char *system, *messages, *json_schema;
@@ -39,7 +40,7 @@ static const setting rows[] = {
     {"json", SETTING_BOOL, OPTION(json), NULL, "print one JSON object"},
 };
 static const setting_table generate_flags =
-    SETTING_TABLE("Prompt and output (without PROMPT, it is read from standard input)", rows);
+    SETTING_TABLE("Prompt and output (piped text goes before PROMPT, or stands for it)", rows);
 
 static gesso_status check(const arguments *args, gesso_error *err) {
     static const char *const chat_flags[] = {"system", "messages", "image", "think"};
@@ -72,17 +73,29 @@ static void unify_line_ends(buffer *text) {
     buffer_truncate(text, kept);
 }
 
-static gesso_status read_prompt(const char *operand, bool raw, buffer *out, gesso_error *err) {
-    if (operand && strcmp(operand, "-") != 0) {
-        buffer_append_string(out, operand);
-        if (out->failed) return error_no_memory(err);
-    } else {
-        TRY(input_read_text("-", out, err));
-        if (!raw) unify_line_ends(out);
-        if (!out->length)
-            return error_set(err, GESSO_INVALID, "there is no prompt: give one after MODEL, or on standard input");
-    }
-    return check_text("the prompt", buffer_text(out), out->length, err);
+static bool names_standard_input(const char *path) {
+    return path && (!strcmp(path, "-") || !strcmp(path, "/dev/stdin"));
+}
+
+/* Whether standard input is a file or a pipe that no flag has taken. */
+static bool has_piped_text(const generate_options *options) {
+    bool taken = names_standard_input(options->messages) || names_standard_input(options->json_schema);
+    for (size_t i = 0; i < options->image_count; i++) taken |= names_standard_input(options->images[i]);
+    struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
+    if (taken || isatty(STDIN_FILENO) || (fcntl(STDIN_FILENO, F_GETFL) & O_ACCMODE) == O_WRONLY) return false;
+    if (poll(&input, 1, SILENT_INPUT_MS) == 0) note("waiting for standard input; if there is none, add </dev/null");
+    return !(input.revents & POLLNVAL);
+}
+
+/* Piped text comes before PROMPT, where a question about a document works best. */
+static gesso_status read_prompt(const char *operand, const generate_options *options, buffer *out, gesso_error *err) {
+    const bool given = operand && strcmp(operand, "-") != 0;
+    if (!given || has_piped_text(options)) TRY(input_read_text("-", out, err));
+    if (!options->raw) unify_line_ends(out);
+    if (!given && !out->length)
+        return error_set(err, GESSO_INVALID, "there is no prompt: give one after MODEL, or on standard input");
+    if (given) buffer_printf(out, "%s%s", out->length && !options->raw ? "\n\n" : "", operand);
+    return out->failed ? error_no_memory(err) : check_text("the prompt", buffer_text(out), out->length, err);
 }
 
 static gesso_status insert_message(json_t *messages, size_t index, const char *role, const char *content,
@@ -176,13 +189,6 @@ static gesso_status answer(gesso_model *model, gesso_request_options *wanted, co
     return status;
 }
 
-/* `cat file | gesso generate MODEL "Explain this"` looks as if it showed the model the file. */
-static void note_unread_input(void) {
-    int waiting = 0;
-    if (!isatty(STDIN_FILENO) && ioctl(STDIN_FILENO, FIONREAD, &waiting) == 0 && waiting > 0)
-        note("standard input is not read when there is a PROMPT; to use it, put \"$(cat)\" in PROMPT");
-}
-
 static gesso_status run(const arguments *args, gesso_error *err) {
     generate_options options = {0};
     flags_apply(args, &generate_flags, &options);
@@ -193,13 +199,12 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     gesso_model *model = NULL;
 
     /* The prompt comes first: a fault in it should not cost a download or a load. */
-    gesso_status status = has_prompt ? read_prompt(operand, options.raw, &prompt, err) : GESSO_OK;
+    gesso_status status = has_prompt ? read_prompt(operand, &options, &prompt, err) : GESSO_OK;
     if (status == GESSO_OK && !options.raw && !options.prompt_ids)
         status = make_chat(&options, has_prompt ? buffer_text(&prompt) : NULL, &chat, err);
     if (status == GESSO_OK && options.json_schema) status = read_schema(options.json_schema, &schema, err);
     if (status == GESSO_OK) status = model_open_named(args->operands[0], args, &model, err);
     if (status == GESSO_OK) {
-        if (operand) note_unread_input();
         gesso_request_options request = request_from_flags(model, args);
         request.chat = chat;
         request.json_schema = schema;

@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from support.command import ROOT
+from support.puppet import write_puppet
 
 DIFFUSION, GEMMA = ROOT / "tests/models/tiny-diffusion", ROOT / "tests/models/tiny-gemma4"
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
@@ -152,9 +153,16 @@ def test_the_starter_falls_back_on_the_tiny_model(gesso):
     assert done.stdout == PARIS + "\n" and "could not supply Qwen/Qwen3-0.6B" in done.stderr
 
 
-def test_piped_input_that_goes_unread_is_noted(gesso):
-    assert "standard input is not read" in gesso.run("generate", GEMMA, FRANCE, stdin="A file").err
-    assert "standard input" not in gesso.run("generate", GEMMA, stdin=FRANCE).err
+def test_piped_text_goes_before_the_prompt(gesso, tmp_path):
+    script = {"Notes\n\nSum up.": "Both.", "Sum up.": "Alone."}
+    puppet = write_puppet(tmp_path / "puppet", script)
+    assert gesso.run("generate", puppet, "Sum up.", stdin="Notes\r\n".encode("utf-16")).out == "Both.\n"
+    assert gesso.run("generate", puppet, "Sum up.", stdin="").out == "Alone.\n"
+    assert gesso.run("generate", puppet, "Sum up.", "--messages", "-", stdin="[]").out == "Alone.\n"
+    assert (
+        gesso.run("generate", puppet, "c", "--raw", "--max-tokens", 1, "--json", stdin="a\n").json["prompt_tokens"] == 3
+    )
+    assert "standard input" in gesso.fails("generate", puppet, "Sum up.", stdin=b"\xff\x00")
 
 
 def test_a_token_that_comes_with_the_prompt_has_no_rate(gesso):
