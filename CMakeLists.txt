@@ -55,7 +55,7 @@ target_link_libraries(gesso_workbench PUBLIC gesso_core PkgConfig::workbench_lib
 
 file(GLOB_RECURSE server_sources CONFIGURE_DEPENDS src/apps/server/*.c)
 include(cmake/page.cmake)
-add_library(gesso_server STATIC ${server_sources} ${page_source})
+add_library(gesso_server STATIC ${server_sources} ${page_sources})
 target_link_libraries(gesso_server PUBLIC gesso_workbench PkgConfig::server_libraries)
 
 # Most of a sanitized run is spent in the float kernels. Tracking the scopes of their locals would keep the sums in memory.

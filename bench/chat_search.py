@@ -28,10 +28,10 @@ def fill(path: Path, chats: int) -> dict[str, str]:
     with closing(sqlite3.connect(path)) as store, store:
         for number in range(chats):
             chat = str(uuid.UUID(int=draw.getrandbits(128), version=4))
-            store.execute("INSERT INTO chats VALUES (?, NULL, NULL, ?, ?)", [chat, number, number])
+            store.execute("INSERT INTO chats VALUES (?, NULL, NULL, ?, ?, NULL)", [chat, number, number])
             for role, length in [("user", QUESTION_WORDS), ("assistant", ANSWER_WORDS)] * EXCHANGES:
                 text = " ".join(draw.choices(words, cum_weights=totals, k=length)) + ("" if number else " quixotic")
-                store.execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, '{}')", [chat, role, number, text])
+                store.execute("INSERT INTO messages VALUES (NULL, ?, ?, ?, ?, '{}', 0, 0)", [chat, role, number, text])
     return {
         "the commonest word": "the",
         "a phrase of common words": f"the {words[1]} the {words[2]}",

@@ -1,4 +1,4 @@
-# Writes OUTPUT, a C file that holds each of FILES under the name at the same place in NAMES.
+# Writes OUTPUT, a C file whose array ARRAY holds each of FILES under the name at the same place in NAMES.
 # src/apps/server/page.h declares what it defines.
 set(arrays "")
 set(rows "")
@@ -9,6 +9,4 @@ foreach(path name IN ZIP_LISTS FILES NAMES)
   string(APPEND arrays "static const unsigned char ${array}[] = {${bytes}};\n")
   string(APPEND rows "    {\"${name}\", ${array}, sizeof ${array}},\n")
 endforeach()
-list(LENGTH NAMES count)
-file(WRITE "${OUTPUT}" "#include \"apps/server/page.h\"\n${arrays}"
-                       "const page_file page_files[] = {\n${rows}};\nconst size_t page_file_count = ${count};\n")
+file(WRITE "${OUTPUT}" "#include \"apps/server/page.h\"\n${arrays}const page_file ${ARRAY}[] = {\n${rows}    {0},\n};\n")

@@ -29,6 +29,9 @@ build   library  yajl          libyajl-dev
 build   debian   certificates  ca-certificates
 build   debian   marked        libjs-marked
 build   debian   DOMPurify     node-dompurify
+build   debian   highlight.js  libjs-highlight.js
+build   debian   KaTeX         libjs-katex
+build   program  pdftotext     poppler-utils
 cuda    program  g++           g++
 check   library  cmocka        libcmocka-dev
 test    library  cmocka        libcmocka-dev

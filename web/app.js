@@ -1,10 +1,10 @@
 // The shell: the sidebar, and the view that the address names, as in #/jobs/ID.
 import { chatList } from "./chat/list.js";
 import { button, h, icon, iconButton, notice } from "./lib/dom.js";
+import { shortName } from "./lib/format.js";
 import { refreshModel, watchModel } from "./lib/model.js";
 import { recall, remember } from "./lib/storage.js";
 import { showChat } from "./views/chat.js";
-import { showCurve } from "./views/curve.js";
 import { showDecisions } from "./views/decisions.js";
 import { showJobs } from "./views/jobs.js";
 import { showMemory } from "./views/memory.js";
@@ -16,12 +16,11 @@ import { showModels } from "./views/models.js";
  * @type {{name: import("./lib/icons.js").IconName, title: string, show: View}[]}
  */
 const views = [
-  { name: "chat", title: "Chat", show: showChat },
+  { name: "chat", title: "New chat", show: showChat },
   { name: "models", title: "Models", show: showModels },
   { name: "jobs", title: "Jobs", show: showJobs },
   { name: "memory", title: "Memory", show: showMemory },
   { name: "decisions", title: "Decisions", show: showDecisions },
-  { name: "curve", title: "Curve", show: showCurve },
 ];
 
 const links = views.map(({ name, title }) => h("a", { href: `#/${name}` }, icon(name), title));
@@ -49,7 +48,7 @@ async function route() {
   const view = views.find((v) => v.name === name) ?? views[0];
   leaving.abort();
   const { signal } = leaving = new AbortController();
-  links.forEach((link, i) => link.ariaCurrent = views[i] === view ? "page" : null);
+  links.forEach((link, i) => link.ariaCurrent = i > 0 && views[i] === view ? "page" : null);
   document.title = `${view.title} · gesso`;
   openMenu(false);
   const root = h("div", { class: `view view-${view.name}` });
@@ -66,13 +65,18 @@ const brand = () => h("a", { class: "brand", href: "#/chat" }, h("img", { src: "
 document.documentElement.dataset.theme = recall("theme", "");
 document.body.append(
   button("Skip to the content", () => (main.querySelector("textarea") ?? main).focus(), "skip"),
-  h("header", { class: "topbar" }, menu, brand()),
+  h(
+    "header",
+    { class: "topbar" },
+    menu,
+    brand(),
+    h("a", { class: "button plain", href: "#/chat", "aria-label": "Begin a chat" }, icon("plus")),
+  ),
   h(
     "aside",
     { class: "sidebar", onclick: (event) => /** @type {Element} */ (event.target).closest("a") && openMenu(false) },
     h("div", { class: "row spread" }, brand(), iconButton("theme", "Switch between light and dark", switchTheme)),
-    h("nav", { "aria-label": "Views" }, links),
-    chatList(),
+    h("nav", { "aria-label": "Views" }, links[0], chatList(), links.slice(1)),
     served,
   ),
   h("div", { class: "scrim", onclick: () => openMenu(false) }),
@@ -83,7 +87,7 @@ watchModel(({ model, problem }) => {
   served.classList.toggle("ready", Boolean(model));
   served.title = model?.name ?? "";
   served.replaceChildren(
-    h("strong", {}, model ? model.name.split("/").filter(Boolean).at(-1) : problem ? "Not ready" : "No model"),
+    h("strong", {}, model ? shortName(model.name) : problem ? "Not ready" : "No model"),
     h("small", {}, model ? `${model.diffusion ? "diffusion" : "autoregressive"} · ${model.device}` : problem),
   );
 });

@@ -22,3 +22,9 @@ def say(page, text):
 def last_reply(page):
     expect(page.get_by_label("Stop", exact=True)).to_be_hidden()
     return page.get_by_label("Reply", exact=True).last
+
+
+def attach(page, button, files):
+    with page.expect_file_chooser() as chooser:
+        press(page, button)
+    chooser.value.set_files([{"name": name, "mimeType": "", "buffer": data} for name, data in files.items()])

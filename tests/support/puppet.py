@@ -6,6 +6,7 @@ token, and the template ends the prompt with the token that leads to it.
 """
 
 import json
+from itertools import chain, pairwise
 
 import numpy as np
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
@@ -24,7 +25,7 @@ TEMPLATE = """{% if tools %}<tool_call> {% endif %}
 {%- if last.role == "tool" %}<cue 0>{% else %}<cue {{ CUES.get(last.content, 1) }}>{% endif %}"""
 
 
-def call(name, **arguments):
+def call(name, /, **arguments):
     return f"<tool_call>{json.dumps({'name': name, 'arguments': arguments})}</tool_call>"
 
 
@@ -60,17 +61,19 @@ def write_weights(folder, embedding, head, end):
 
 
 def write_puppet(folder, script):
-    """`script` maps what the user says to the reply."""
+    """`script` maps what the user says to the reply, or to a list of its tokens, which must all differ."""
     folder.mkdir(parents=True)
     replies = [AFTER_TOOLS, UNSCRIPTED, "and on ", *script.values()]
+    replies = [[reply] if isinstance(reply, str) else reply for reply in replies]
     cues = {text: number for number, text in enumerate([ENDLESS, *script], 2)}
 
-    tokenizer = write_tokenizer(folder, [f"<cue {number}>" for number in range(len(replies))], replies)
+    tokenizer = write_tokenizer(folder, [f"<cue {number}>" for number in range(len(replies))], list(chain(*replies)))
     (folder / "chat_template.jinja").write_text(TEMPLATE.replace("CUES", json.dumps(cues)))
 
     end = tokenizer.token_to_id("<end>")
     head = np.zeros((WIDTH, WIDTH))
-    for number, reply in enumerate(map(tokenizer.token_to_id, replies)):
-        head[reply, tokenizer.token_to_id(f"<cue {number}>")] = 10
-        head[reply if number == cues[ENDLESS] else end, reply] = 10
+    for number, reply in enumerate(replies):
+        tokens = [tokenizer.token_to_id(text) for text in [f"<cue {number}>", *reply]]
+        for token, following in pairwise([*tokens, tokens[-1] if number == cues[ENDLESS] else end]):
+            head[following, token] = 10
     return write_weights(folder, np.eye(WIDTH), head, end)

@@ -1,103 +1,91 @@
-// The message box, with its images and buttons.
-import { button, fill, form, h, icon, iconButton, toast } from "../lib/dom.js";
-import { served, watchModel } from "../lib/model.js";
-import { editSettings, saveSettings, settings } from "./settings.js";
+// The message box, with its attachments, its buttons, and how full the context is.
+import { button, fill, form, h, icon, iconButton } from "../lib/dom.js";
+import { pickFiles } from "../lib/files.js";
+import { number, shortName } from "../lib/format.js";
+import { isInUse, served, watchModel } from "../lib/model.js";
+import { Attachments } from "./attachments.js";
+import { modelPicker } from "./model_picker.js";
+import { editSettings } from "./settings.js";
 
-const IMAGE_TYPES = ["image/png", "image/jpeg", "image/webp", "image/gif"];
-
-/** What was typed and not sent, by chat. @type {Map<string, {text: string, images: string[]}>} */
+/** What was typed and not sent, by chat. @type {Map<string, {text: string, attached: Attachments}>} */
 const unsent = new Map();
 
-/** @param {File} file @returns {Promise<string>} */
-const dataUrl = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(String(reader.result));
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
+/** @param {import("./conversation.js").Conversation} chat */
+function status(chat) {
+  const { model: own = "", adapter = "none" } = chat.settings, stats = chat.lastStats(), { model } = served;
+  if (!model) return [];
+  if (own && !isInUse(own)) {
+    const text = `This chat was with ${shortName(own)}. A new message goes to ${shortName(model.name)}.`;
+    return [
+      h("span", { class: "warning" }, text),
+      button(`Load ${shortName(own)}`, () => chat.changeModel(own), "plain"),
+    ];
+  }
+  const used = stats ? stats.prompt_tokens + stats.tokens : 0;
+  return [
+    adapter !== "none" && h("span", {}, `Adapter: ${adapter}`),
+    used > 0 && h("progress", { value: used, max: model.context, "aria-label": "Context used" }),
+    used > 0 && h("span", {}, `${number(used)} of ${number(model.context)} tokens of context`),
+  ];
+}
 
 /** @param {import("./conversation.js").Conversation} chat @param {HTMLElement} dropZone @param {AbortSignal} signal */
 export function composer(chat, dropZone, signal) {
-  let { text, images } = unsent.get(chat.id) ?? { text: "", images: [] };
+  const { text, attached } = unsent.get(chat.id) ?? { text: "", attached: new Attachments() };
   unsent.delete(chat.id);
   const box = h("textarea", { rows: 1, "aria-label": "Message", placeholder: "Send a message", dir: "auto" }, text);
-  const previews = h("div", { class: "row previews" });
-  const picker = h("input", { type: "file", accept: IMAGE_TYPES.join(), multiple: true, hidden: true });
-  const attach = iconButton("image", "Attach an image", () => picker.click());
+  const attach = iconButton("attach", "Attach files", async () => attached.add(await pickFiles({ multiple: true })));
   const think = button("Think", () => {
-    settings.think = !settings.think;
-    saveSettings();
-    update();
+    chat.settings.enable_thinking = !chat.settings.enable_thinking;
+    return chat.saveSetup();
   }, "toggle");
-  const tune = iconButton("settings", "Chat settings", async () => chat.system = await editSettings(chat.system));
+  const tune = iconButton("settings", "Chat settings", () => editSettings(chat));
+  const picker = modelPicker(chat, signal), footer = h("footer", { class: "row status" });
   const go = h("button", { type: "submit", class: "primary round", "aria-label": "Send" }, icon("send"));
   const stop = iconButton("stop", "Stop", () => chat.stop());
   stop.className = "primary round";
-  const buttons = h("div", { class: "row" }, attach, tune, think, h("span", { class: "grow" }), go, stop);
-  const element = form("composer", send, previews, box, buttons, picker);
+  const buttons = h("div", { class: "row" }, attach, tune, think, h("span", { class: "grow" }), picker, go, stop);
+  const element = form("composer", send, attached.element, box, buttons);
 
   function update() {
-    attach.hidden = !served.model?.images;
     think.hidden = !served.model?.thinks;
-    think.ariaPressed = String(settings.think);
-    go.disabled = !served.model || !(box.value.trim() || images.length);
-    go.hidden = chat.busy;
+    think.ariaPressed = String(Boolean(chat.settings.enable_thinking));
+    go.disabled = !served.model || attached.reading > 0 ||
+      !(box.value.trim() || attached.images.length || attached.files.length);
+    go.hidden = picker.disabled = chat.busy;
     stop.hidden = !chat.busy;
-  }
-
-  /** @param {string[]} urls */
-  function setImages(urls) {
-    images = urls;
-    const remove = (/** @type {number} */ index) => setImages(images.filter((_, i) => i !== index));
-    fill(
-      previews,
-      images.map((src, i) =>
-        h("div", {}, h("img", { src, alt: "Image to send" }), iconButton("close", "Remove the image", () => remove(i)))
-      ),
-    );
-    update();
-  }
-
-  /** @param {FileList | null | undefined} files */
-  async function addFiles(files) {
-    for (const file of [...files ?? []]) {
-      if (!served.model?.images) toast("This model takes no images.", "bad");
-      else if (!IMAGE_TYPES.includes(file.type)) toast(`${file.name} is not a JPEG, PNG, WebP or GIF image.`, "bad");
-      else {await dataUrl(file).then((url) =>
-          setImages([...images, url]), () =>
-          toast(`Cannot read ${file.name}.`, "bad"));}
-    }
+    fill(footer, status(chat));
   }
 
   /** The box is emptied only once the message is saved. */
   async function send() {
     if (go.disabled || chat.busy) return;
-    const content = box.value;
-    await chat.send({ content, images });
+    const content = box.value, images = [...attached.images], files = [...attached.files];
+    await chat.send({ content, images, files });
     if (box.value.startsWith(content)) box.value = box.value.slice(content.length);
-    setImages([]);
+    attached.set(
+      attached.images.filter((url) => !images.includes(url)),
+      attached.files.filter((file) => !files.includes(file)),
+    );
     box.focus();
   }
 
-  box.oninput = update;
+  box.oninput = attached.changed = update;
   box.onkeydown = (event) => {
     if (event.key === "Escape" && chat.busy) stop.click();
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || matchMedia("(pointer: coarse)").matches) return;
     event.preventDefault();
     element.requestSubmit();
   };
-  box.onpaste = ({ clipboardData: data }) => data?.getData("text/plain") || addFiles(data?.files);
-  picker.onchange = () => addFiles(picker.files).then(() => picker.value = "");
+  box.onpaste = ({ clipboardData: data }) => data?.getData("text/plain") || attached.add(data?.files ?? []);
   dropZone.ondragover = dropZone.ondragleave = dropZone.ondrop = (event) => {
     if (!event.dataTransfer?.types.includes("Files")) return;
     event.preventDefault();
     element.classList.toggle("dropping", event.type === "dragover");
-    if (event.type === "drop") addFiles(event.dataTransfer.files);
+    if (event.type === "drop") attached.add(event.dataTransfer.files);
   };
   chat.addEventListener("change", update, { signal });
-  signal.addEventListener("abort", () => unsent.set(chat.id, { text: box.value, images }));
+  signal.addEventListener("abort", () => unsent.set(chat.id, { text: box.value, attached }));
   watchModel(update, signal);
-  setImages(images);
-  return { element, focus: () => box.focus() };
+  return { parts: [element, footer], focus: () => box.focus() };
 }

@@ -1,6 +1,7 @@
 // The sidebar's saved chats, and their search.
-import { get } from "../lib/api.js";
-import { button, empty, h, region } from "../lib/dom.js";
+import { call, get } from "../lib/api.js";
+import { button, empty, h, iconButton, region } from "../lib/dom.js";
+import { pickFiles, upload } from "../lib/files.js";
 import { period } from "../lib/format.js";
 
 /**
@@ -53,8 +54,20 @@ async function newest(offset = 0, lastPeriod = "") {
   return sessions.length < PAGE ? rows : [...rows, more];
 }
 
+async function importChats() {
+  for (const file of await pickFiles({ accept: ".json", multiple: true })) {
+    location.hash = `#/chat/${(await call("/api/sessions/import", { body: await upload(file) })).id}`;
+    chatsChanged();
+  }
+}
+
 export function chatList() {
-  const search = h("input", { type: "search", placeholder: "Search chats", "aria-label": "Search chats" });
+  const search = h("input", {
+    type: "search",
+    class: "grow",
+    placeholder: "Search chats",
+    "aria-label": "Search chats",
+  });
   const list = region(() => search.value.trim() ? found(search.value) : newest());
   let timer = 0;
   search.oninput = () => {
@@ -65,5 +78,10 @@ export function chatList() {
   addEventListener("hashchange", () => {
     for (const a of list.element.querySelectorAll("a")) a.ariaCurrent = a.hash === location.hash ? "true" : null;
   });
-  return h("section", { class: "chats", "aria-label": "Saved chats" }, search, list.element);
+  return h(
+    "section",
+    { class: "chats", "aria-label": "Saved chats" },
+    h("div", { class: "row" }, search, iconButton("upload", "Import chats", importChats)),
+    list.element,
+  );
 }

@@ -1,13 +1,15 @@
 // Saved messages, as elements.
 import { badge, button, copyButton, fill, form, h, iconButton, submit } from "../lib/dom.js";
-import { count, number } from "../lib/format.js";
+import { count, number, shortName } from "../lib/format.js";
 import { markdown } from "../lib/markdown.js";
 
 /**
  * @typedef {{id: string, name: string, arguments: Record<string, unknown>}} Call
  * @typedef {{model: string, finish_reason: string, tokens: number, decode_ms: number, prompt_tokens: number,
- *   cached_tokens: number, prefill_ms: number, blocks: number, steps: number, seed: string}} Stats
+ *   cached_tokens: number, prefill_ms: number, blocks: number, steps: number, seed: string, adapter?: string,
+ *   left_out?: number}} Stats
  * @typedef {{id: number, role: "user" | "assistant" | "tool", content: string, images?: string[], reasoning?: string,
+ *   files?: import("./attachments.js").TextFile[], versions?: number[],
  *   tool_calls?: Call[], stats?: Stats, tool_call_id?: string, outcome?: "done" | "failed" | "denied"}} Message
  */
 
@@ -20,10 +22,11 @@ const plainly = (text) =>
 
 /** @param {Stats} stats */
 function statistics(
-  { model, finish_reason, tokens, decode_ms, prompt_tokens, cached_tokens, prefill_ms, blocks, steps, seed },
+  { model, adapter, finish_reason, tokens, decode_ms, prompt_tokens, cached_tokens, prefill_ms, blocks, steps, seed },
 ) {
   const timed = blocks ? tokens : tokens - 1; // a first token comes with the prompt, and a first block does not
   const figures = [
+    shortName(model) + (adapter ? ` + ${adapter}` : ""),
     count(tokens, "token"),
     timed > 0 && decode_ms && `${number(timed / decode_ms * 1000)} tokens/s`,
     blocks && `${count(steps, "step")} in ${count(blocks, "block")}`,
@@ -77,8 +80,24 @@ export class CallCard {
   }
 }
 
-/** @param {Message} message @param {CallCard[]} calls @param {() => unknown} regenerate */
-export function assistantMessage({ content, reasoning, stats }, calls, regenerate) {
+/** Steps between the versions of a message, if it has several. @param {Message} message @param {(id: number) => unknown} show */
+export function versionStepper({ id, versions }, show) {
+  if (!versions) return null;
+  const place = versions.indexOf(id);
+  /** @param {"previous" | "next"} way @param {number | undefined} other */
+  const step = (way, other) =>
+    Object.assign(iconButton(way, `Show the ${way} version`, () => other && show(other)), { disabled: !other });
+  return h(
+    "span",
+    { class: "versions" },
+    step("previous", versions[place - 1]),
+    `${place + 1} / ${versions.length}`,
+    step("next", versions[place + 1]),
+  );
+}
+
+/** @param {Message} message @param {Node | null} stepper @param {CallCard[]} calls @param {() => unknown} regenerate */
+export function assistantMessage({ content, reasoning, stats }, stepper, calls, regenerate) {
   const actions = [content && copyButton(() => content), iconButton("again", "Regenerate", regenerate)];
   return h(
     "article",
@@ -86,24 +105,37 @@ export function assistantMessage({ content, reasoning, stats }, calls, regenerat
     reasoning && thought(reasoning),
     content ? markdown(content) : !calls.length && h("p", { class: "muted" }, "The reply has no text."),
     calls.map((call) => call.element),
-    h("footer", { class: "row" }, !calls.length && actions, stats && statistics(stats)),
+    h("footer", { class: "row" }, stepper, !calls.length && actions, stats && statistics(stats)),
   );
 }
 
-/** @param {Message} message @param {(text: string) => unknown} resend */
-export function userMessage({ content, images = [] }, resend) {
+/** @param {Message} message @param {Node | null} stepper @param {(text: string) => unknown} resend */
+export function userMessage({ content, images = [], files = [] }, stepper, resend) {
   const element = h("article", { class: "message user", "aria-label": "Your message" });
   const pictures = images.length > 0 &&
     h("div", { class: "row end" }, images.map((src) => h("img", { src, alt: "Attached image" })));
+  const documents = files.map(({ name, text }) =>
+    h("details", { class: "file" }, h("summary", {}, name), h("pre", {}, text))
+  );
   function show() {
-    const actions = h("footer", { class: "row end" }, copyButton(() => content), iconButton("edit", "Edit", edit));
-    fill(element, pictures, content && h("div", { class: "bubble", dir: "auto" }, content), actions);
+    const actions = h(
+      "footer",
+      { class: "row end" },
+      copyButton(() => content),
+      iconButton("edit", "Edit", edit),
+      stepper,
+    );
+    fill(element, pictures, documents, content && h("div", { class: "bubble", dir: "auto" }, content), actions);
   }
   function edit() {
-    const box = h("textarea", { "aria-label": "Edit your message", rows: 3, required: !pictures }, content);
-    const warning = h("span", { class: "muted" }, "This replaces all that follows.");
+    const box = h(
+      "textarea",
+      { "aria-label": "Edit your message", rows: 3, required: !pictures && !files.length },
+      content,
+    );
+    const warning = h("span", { class: "muted" }, "The earlier version is kept.");
     const actions = h("div", { class: "row end" }, warning, button("Cancel", show), submit("Send again"));
-    fill(element, pictures, form("stack", () => resend(box.value), box, actions));
+    fill(element, pictures, documents, form("stack", () => resend(box.value), box, actions));
     box.focus();
   }
   show();

@@ -1,61 +1,41 @@
-// How replies are made. These settings belong to the browser, and one that is left empty is the server's.
-import { call } from "../lib/api.js";
+// The dialog for a chat's own system prompt, adapter and sampling.
+import { call, get } from "../lib/api.js";
 import { ask } from "../lib/dialog.js";
 import { button, field, h, region, select } from "../lib/dom.js";
 import { served } from "../lib/model.js";
-import { settingControl, settingFields } from "../lib/settings.js";
-import { recall, remember } from "../lib/storage.js";
+import { settingControl, settingValue } from "../lib/settings.js";
+import { curveEditor } from "./curve.js";
 
-/** @typedef {{x_pct: number, y_pct: number}} CurvePoint */
+/** Fields of a request. One that is absent is the server's.
+ * @typedef {{model?: string, adapter?: string, adapter_paths?: Record<string, string>, enable_thinking?: boolean,
+ *   curve?: {points: import("./curve.js").Point[]}} & Record<string, unknown>} Settings */
 
-/** @type {{fields: Record<string, string>, system: string, think: boolean, useCurve: boolean, curve: CurvePoint[]}} */
-export const settings = { fields: {}, system: "", think: false, useCurve: false, curve: [], ...recall("settings", {}) };
-export const saveSettings = () => remember("settings", settings);
+const UNSET = { max_tokens: "no limit", seed: "random" };
 
-/** An adapter is mounted on one model, so the choice is not kept. */
-let adapter = { model: "", id: "" };
-const chosenAdapter = () => adapter.model === served.model?.name ? adapter.id : "";
-
-const fieldsOfModel = () => served.model?.settings ?? [];
-
-/** The settings as members of a request. */
-export function requestFields() {
-  return {
-    ...settingFields(fieldsOfModel(), ({ name }) => settings.fields[name]),
-    chat_template_kwargs: { enable_thinking: settings.think },
-    curve: settings.useCurve && settings.curve.length ? { points: settings.curve } : undefined,
-    adapter: chosenAdapter() || undefined,
-  };
-}
-
-/** @param {import("../lib/settings.js").Setting} setting */
-function fieldFor(setting) {
+/** @param {import("../lib/settings.js").Setting} setting @param {Settings} settings */
+function fieldFor(setting, settings) {
   // A request with a max_tokens of 0 only caches its prompt, which is of no use in a chat.
   const min = setting.name === "max_tokens" ? 1 : setting.min;
-  const control = settingControl({ ...setting, min }, settings.fields[setting.name]);
-  control.oninput = () => settings.fields[setting.name] = control.validity.valid ? control.value : "";
+  const control = settingControl({ ...setting, min }, settings[setting.name]);
+  if (setting.name in UNSET && !setting.value) control.setAttribute("placeholder", Object(UNSET)[setting.name]);
+  control.oninput = () => settings[setting.name] = settingValue(setting, control);
   return field(setting.label, control);
 }
 
-/** An adapter that is only on disk is mounted when it is chosen. */
-async function adapterChoice() {
-  /** @type {{adapters: {id: string, path: string, mounted?: boolean}[]}[]} */
-  const [mounted, available] = await Promise.all([call("/v1/adapters"), call("/v1/adapters/available")]);
-  const unmounted = available.adapters.filter((entry) => !entry.mounted);
-  const ids = [...mounted.adapters, ...unmounted].map(({ id }) => /** @type {[string, string]} */ ([id, id]));
-  if (!ids.length) return null;
-  const control = select([["", "default"], ["none", "none"], ...ids], chosenAdapter());
-  control.onchange = async () => {
-    const wanted = unmounted.find(({ id }) => id === control.value);
-    try {
-      if (wanted) await call("/v1/adapters", { body: { id: wanted.id, path: wanted.path } });
-      adapter = { model: served.model?.name ?? "", id: control.value };
-      control.setCustomValidity("");
-    } catch (error) {
-      control.value = chosenAdapter();
-      control.setCustomValidity(Object(error).message);
-      control.reportValidity();
-    }
+/** The server mounts the chosen one from its folder, when a message needs it. @param {Settings} settings */
+async function adapterChoice(settings) {
+  const query = { model: served.model?.name ?? "" };
+  /** @type {{adapters: {id: string, path: string, mounted?: boolean, default?: boolean}[]}[]} */
+  const [mounted, available] = await Promise.all([get("/v1/adapters", query), get("/v1/adapters/available", query)]);
+  const adapters = [...mounted.adapters, ...available.adapters.filter((entry) => !entry.mounted)];
+  const usual = mounted.adapters.filter((entry) => entry.default).map(({ id }) => id).join("+") || "none";
+  const ids = new Set(["none", usual, settings.adapter ?? usual, ...adapters.map(({ id }) => id)]);
+  if (ids.size === 1) return null;
+  const control = select([...ids].map((id) => [id, id]), settings.adapter ?? usual);
+  control.onchange = () => {
+    const chosen = adapters.find(({ id }) => id === control.value);
+    settings.adapter = control.value;
+    if (chosen) settings.adapter_paths = { ...settings.adapter_paths, [chosen.id]: chosen.path };
   };
   return field("Adapter", control);
 }
@@ -74,22 +54,19 @@ function standingApprovals() {
   return list.element;
 }
 
-/** Resolves to the system prompt, which belongs to the chat. @param {string} system */
-export async function editSettings(system) {
-  const prompt = h("textarea", { rows: 4, placeholder: "How the model should behave" }, system);
-  const curve = h("input", { type: "checkbox", checked: settings.useCurve });
-  curve.onchange = () => settings.useCurve = curve.checked;
-  const { diffusion, tools = [], workspace } = served.model ?? {};
+/** @param {import("./conversation.js").Conversation} chat */
+export async function editSettings(chat) {
+  const prompt = h("textarea", { rows: 4, placeholder: "How the model should behave" }, chat.system);
+  prompt.oninput = () => chat.system = prompt.value;
+  const { diffusion, settings: rows = [], tools = [], workspace } = served.model ?? {};
   await ask("Chat settings", [
     field("System prompt", prompt),
-    h("div", { class: "columns" }, fieldsOfModel().map(fieldFor)),
-    !diffusion && settings.curve.length > 0 && h("label", { class: "row" }, curve, "Sample with the drawn curve"),
-    region(adapterChoice).element,
+    region(() => adapterChoice(chat.settings)).element,
+    h("div", { class: "columns" }, rows.map((row) => fieldFor(row, chat.settings))),
+    !diffusion && curveEditor(chat.settings),
     tools.length > 0 &&
     h("p", { class: "muted" }, `Tools: ${tools.join(", ")}.`, workspace && ` Workspace: ${workspace}`),
     standingApprovals(),
   ]);
-  if (prompt.value !== system) settings.system = prompt.value;
-  saveSettings();
-  return prompt.value;
+  await chat.saveSetup();
 }

@@ -1,7 +1,9 @@
 // The forms that start jobs.
-import { call } from "../lib/api.js";
+import { call, get } from "../lib/api.js";
 import { empty, field, fill, form, h, select, submit } from "../lib/dom.js";
-import { settingControl, settingFields } from "../lib/settings.js";
+import { upload } from "../lib/files.js";
+import { settingControl, settingValue } from "../lib/settings.js";
+import { dataChoice } from "./data.js";
 
 /**
  * @typedef {{id: string, label: string, description: string,
@@ -9,7 +11,7 @@ import { settingControl, settingFields } from "../lib/settings.js";
  */
 
 /** @param {string} kind @param {object} body */
-async function start(kind, body) {
+export async function start(kind, body) {
   location.hash = `#/jobs/${(await call(`/api/${kind}/submit`, { body })).job_id}`;
 }
 
@@ -35,16 +37,6 @@ export async function quantizeForm() {
     h("div", { class: "row end" }, submit("Quantize")),
   );
 }
-
-/** A file's bytes go as they are, so that the server reads it as it reads any other.
- * @param {File} file @returns {Promise<{name: string, base64: string}>} */
-const upload = (file) =>
-  new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve({ name: file.name, base64: `${reader.result}`.replace(/^.*base64,|^data:$/, "") });
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
 
 /** A long text may be typed, or come from a file.
  * @param {Template["fields"][number]} input */
@@ -85,38 +77,28 @@ export async function datasetForm() {
   return h("div", { class: "stack" }, field("Template", choice), chosen);
 }
 
-/** A field for a folder of data, which offers those that jobs have built and says what the chosen one holds. */
-async function dataChoice() {
-  /** @type {{jobs: {status: string, output_path: string}[]}} */
-  const { jobs } = await call("/api/jobs?kind=dataset");
-  const built = jobs.filter(({ status }) => status === "done").map(({ output_path }) => output_path);
-  const path = h("input", {
-    required: true,
-    list: "built-datasets",
-    value: built[0],
-    placeholder: "a JSONL, JSON, CSV or text file, or a folder with train.jsonl",
-  });
-  const summary = h("small", { class: "muted", role: "status" });
-  path.onchange = async () => {
-    const asked = path.value;
-    const text = asked && await call("/api/finetune/inspect-dataset", { body: { path: asked } }).then(
-      ({ n_train, n_valid, format, description }) =>
-        `${n_train} ${format} rows to train on, and ${n_valid} to validate with (${description})`,
-      (error) => error.message,
-    );
-    if (asked === path.value) summary.textContent = text;
-  };
-  const offers = h("datalist", { id: "built-datasets" }, built.map((value) => h("option", { value })));
-  return { path, parts: [field("Data folder or file", path), offers, summary] };
-}
-
 export async function finetuneForm() {
   const [model, data, reply] = await Promise.all([modelChoice(), dataChoice(), call("/api/finetune/options")]);
   if (!model.length) return noModels();
   /** @type {import("../lib/settings.js").Setting[]} */
   const options = reply.options;
   const controls = options.map((option) => settingControl(option));
-  const given = () => settingFields(options, (_, i) => controls[i].value);
+  const method = controls[options.findIndex(({ name }) => name === "method")];
+  /** A field that still holds the last model's or method's default takes this one's. */
+  async function showDefaults() {
+    const asked = { model: model.value, method: method.value };
+    // A pair that cannot be trained has no defaults, and says why when it is submitted.
+    const fresh = await get("/api/finetune/options", asked).catch(() => null);
+    if (!fresh || asked.model !== model.value || asked.method !== method.value) return;
+    options.forEach((option, i) => {
+      if (controls[i] === method) return;
+      const { value } = options[i] = fresh.options[i];
+      if (controls[i].value === String(option.value ?? "")) controls[i].value = value ?? "";
+    });
+  }
+  model.onchange = method.onchange = showDefaults;
+  await showDefaults();
+  const given = () => Object.fromEntries(options.map((option, i) => [option.name, settingValue(option, controls[i])]));
   return form(
     "stack",
     () => start("finetune", { model_dir: model.value, data_dir: data.path.value, ...given() }),

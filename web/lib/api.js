@@ -54,8 +54,13 @@ async function send(path, options) {
   return response;
 }
 
+/** A seed may have more digits than a number holds, so it stays the text that it was.
+ * @param {string} name @param {unknown} value @param {{source: string}} [context] */
+const keepSeed = (name, value, context) =>
+  name === "seed" && typeof value === "number" && context ? Object(JSON).rawJSON(context.source) : value;
+
 /** A GET, or with a body a POST. Throws an ApiError. @param {string} path @param {Options} options */
-export const call = async (path, options = {}) => (await send(path, options)).json();
+export const call = async (path, options = {}) => JSON.parse(await (await send(path, options)).text(), keepSeed);
 
 /** @param {string} path @param {Record<string, string | number>} query */
 export const get = (path, query) =>

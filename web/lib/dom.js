@@ -136,10 +136,3 @@ export function region(produce) {
   reload();
   return { element, reload };
 }
-
-/** @param {string} name @param {unknown} value */
-export function saveAsJson(name, value) {
-  const href = URL.createObjectURL(new Blob([JSON.stringify(value, null, 2)], { type: "application/json" }));
-  h("a", { href, download: name }).click();
-  setTimeout(() => URL.revokeObjectURL(href), 60_000);
-}

@@ -25,3 +25,14 @@ export function period(ms) {
   if (days < 7) return days < 1 ? "Today" : days < 2 ? "Yesterday" : "The last week";
   return new Date(ms).toLocaleDateString(undefined, { month: "long", year: "numeric" });
 }
+
+/** @param {number} seconds */
+export const duration = (seconds) =>
+  seconds < 90
+    ? count(Math.ceil(seconds), "second")
+    : seconds < 5400
+    ? count(Math.round(seconds / 60), "minute")
+    : count(Math.round(seconds / 360) / 10, "hour");
+
+/** The last part of a repository's id or a path. @param {string} name */
+export const shortName = (name) => name.split("/").filter(Boolean).at(-1) ?? name;

@@ -1,10 +1,14 @@
 // Markdown from a model or an article. Raw HTML is shown as text and images as links, so nothing in it runs or loads.
 // DOMPurify then passes only the elements that Markdown itself makes.
+import { ampersand, asWritten } from "./as_written.js";
 import { copyButton, h } from "./dom.js";
+import { mathExtensions, showMath } from "./math.js";
+import { withScript } from "./vendor.js";
 
 /** The parts in use of the two scripts that index.html loads.
  * @type {{
- *   marked: {parse(text: string, options: object): string, Renderer: new () => object, Tokenizer: new () => object},
+ *   marked: {parse(text: string, options: object): string, use(additions: object): void, Renderer: new () => object,
+ *     Tokenizer: (new () => object) & {prototype: import("./as_written.js").Rules}},
  *   DOMPurify: {sanitize(html: string, options: object): DocumentFragment},
  * }} */
 const { marked, DOMPurify } = Object(globalThis);
@@ -24,23 +28,39 @@ const renderer = Object.assign(new marked.Renderer(), {
   checkbox: (/** @type {boolean | {checked: boolean}} */ box) => Object(box).checked ?? box ? "☑ " : "☐ ",
 });
 
-// It never finds a tag, so HTML is escaped like any other text.
-const tokenizer = Object.assign(new marked.Tokenizer(), { tag() {}, html() {} });
+const tokenizer = Object.assign(new marked.Tokenizer(), asWritten(marked.Tokenizer.prototype, escaped));
+marked.use({ extensions: [...mathExtensions(escaped), ampersand] });
+
+const HIGHLIGHTED_MAX = 50_000;
 
 const allowed = {
-  ALLOWED_TAGS: "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre strong sup table tbody td th thead tr ul"
-    .split(" "),
+  ALLOWED_TAGS:
+    "a blockquote br code del em h1 h2 h3 h4 h5 h6 hr li ol p pre span strong sup table tbody td th thead tr ul"
+      .split(" "),
   ALLOWED_ATTR: ["align", "class", "href", "start", "title"],
   ALLOW_DATA_ATTR: false,
   ALLOWED_URI_REGEXP: /^(?:https?:|mailto:|#|[^:]*$)/i,
   RETURN_DOM_FRAGMENT: true,
 };
 
+/** @typedef {{configure(options: object): void, getLanguage(name: string): unknown,
+ *   highlight(language: string, code: string, lenient: boolean): {value: string}}} Highlighter */
+
+/** The language is never guessed: a wrong guess misleads, and guessing is slow. @param {Element} code @param {string} language */
+function highlight(code, language) {
+  withScript("hljs", "highlight.js", (/** @type {Highlighter} */ hljs) => {
+    if (!hljs.getLanguage(language)) return;
+    hljs.configure({ hideUpgradeWarningAcceptNoSupportOrSecurityUpdates: true });
+    code.replaceChildren(DOMPurify.sanitize(hljs.highlight(language, code.textContent ?? "", true).value, allowed));
+  });
+}
+
 /** @param {HTMLPreElement} block */
 function frameCode(block) {
   const code = block.firstElementChild;
   const language = code?.className.replace("language-", "");
   code?.removeAttribute("class");
+  if (code && language && block.textContent.length <= HIGHLIGHTED_MAX) highlight(code, language);
   const copy = copyButton(() => block.textContent?.replace(/\n$/, "") ?? "", "Copy the code");
   const frame = h("div", { class: "code" }, h("div", { class: "row spread" }, h("span", {}, language || "text"), copy));
   block.replaceWith(frame);
@@ -49,8 +69,14 @@ function frameCode(block) {
 
 /** Links that start with # stay in the page, and others open a new tab. @param {string} text */
 export function markdown(text) {
-  const html = marked.parse(text, { renderer, tokenizer, breaks: true, headerIds: false, mangle: false });
+  /** @type {(string | undefined)[]} */
+  const numbers = [];
+  const walkTokens = (/** @type {{type: string, raw: string}} */ { type, raw }) =>
+    void (type === "list_item" && numbers.push(/^\s*(\d+)/.exec(raw)?.[1]));
+  const html = marked.parse(text, { renderer, tokenizer, walkTokens, breaks: true, headerIds: false, mangle: false });
   const content = DOMPurify.sanitize(html, allowed);
+  content.querySelectorAll("li").forEach((item, i) => numbers[i] && item.setAttribute("value", numbers[i]));
+  content.querySelectorAll(".math").forEach(showMath);
   content.querySelectorAll("pre").forEach(frameCode);
   for (const link of content.querySelectorAll("a")) {
     if (!link.getAttribute("href")?.startsWith("#")) {

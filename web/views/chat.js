@@ -5,11 +5,21 @@ import { chatsChanged } from "../chat/list.js";
 import { starters } from "../chat/starters.js";
 import { call, get } from "../lib/api.js";
 import { ask, askForText } from "../lib/dialog.js";
-import { button, fill, h, icon, iconButton, loading, saveAsJson } from "../lib/dom.js";
-import { served, watchModel } from "../lib/model.js";
+import { button, fill, h, iconButton, loading } from "../lib/dom.js";
+import { saveFile } from "../lib/files.js";
+import { lastModel, served, wantModel, watchModel } from "../lib/model.js";
 
 const OPENERS = ["Tell me a story.", "Why is the sky blue?", "Write a C function that adds two numbers."];
 const NEAR_THE_END_PX = 60;
+
+/** What the next new chat starts with. @type {import("../chat/settings.js").Settings} */
+let preset = {};
+
+/** @param {import("../chat/settings.js").Settings} settings */
+export function beginChat(settings) {
+  preset = settings;
+  location.hash = "#/chat";
+}
 
 /** @param {Conversation} chat */
 function welcome(chat) {
@@ -47,8 +57,14 @@ function actions(chat, renamed) {
     chatsChanged();
   }
   async function exportChat() {
-    const { id, entries } = await get("/api/sessions/export", { id: chat.id });
-    saveAsJson(`chat-${id.slice(0, 8)}.json`, { id, entries });
+    const { id } = chat, name = `chat-${id.slice(0, 8)}`, path = "/api/sessions/export";
+    const asJson = async () =>
+      saveFile(`${name}.json`, JSON.stringify({ ...await get(path, { id }), ok: undefined }, null, 2));
+    const asMarkdown = async () => saveFile(`${name}.md`, (await get(path, { id, format: "markdown" })).markdown);
+    await ask("Export this chat", [
+      h("p", {}, "Both hold every version of its messages. The JSON file can be imported again."),
+      h("div", { class: "row" }, button("JSON", asJson), button("Markdown", asMarkdown)),
+    ]);
   }
   async function remove() {
     if (!await ask("Delete this chat?", "This cannot be undone.", "Delete")) return;
@@ -63,12 +79,6 @@ function actions(chat, renamed) {
     iconButton("edit", "Rename", rename),
     iconButton("download", "Export", exportChat),
     iconButton("trash", "Delete", remove),
-    h(
-      "a",
-      { class: "button", href: "#/chat", "aria-label": "New chat" },
-      icon("plus"),
-      h("span", { class: "wide-only" }, "New chat"),
-    ),
   );
 }
 
@@ -89,14 +99,19 @@ function followEnd(pane, content, signal) {
   observer.observe(content);
   observer.observe(pane);
   signal.addEventListener("abort", () => observer.disconnect());
-  return () => following = true;
+  return () => {
+    following = true;
+    lastTop = 0; // a reply that makes way for its next version moves the pane up
+  };
 }
 
 /** @type {import("../app.js").View} */
 export async function showChat(root, id, signal) {
   fill(root, loading());
-  const chat = id ? await Conversation.open(id) : new Conversation();
+  const chat = id ? await Conversation.open(id) : Object.assign(new Conversation(), { settings: preset });
+  preset = {};
   if (signal.aborted) return;
+  wantModel(chat.settings.model || lastModel());
   const title = h("h1", { dir: "auto" }), greeting = h("div", { class: "welcome" }), tools = actions(chat, update);
   const pane = h("div", { class: "pane" }, greeting, chat.element);
   const box = composer(chat, root, signal);
@@ -113,6 +128,6 @@ export async function showChat(root, id, signal) {
   chat.addEventListener("change", update, { signal });
   watchModel(() => fill(greeting, welcome(chat)), signal);
   update();
-  fill(root, h("header", { class: "row spread" }, title, tools), pane, box.element);
+  fill(root, h("header", { class: "row spread" }, title, tools), pane, box.parts);
   if (matchMedia("(pointer: fine)").matches) box.focus();
 }

@@ -3,7 +3,8 @@ import { call, events } from "../lib/api.js";
 import { lineChart } from "../lib/chart.js";
 import { badge, button, card, empty, fill, h, heading, loading, notice, region } from "../lib/dom.js";
 import { datasetForm, finetuneForm, quantizeForm } from "../jobs/forms.js";
-import { dateTime } from "../lib/format.js";
+import { jobResult } from "../jobs/results.js";
+import { dateTime, duration } from "../lib/format.js";
 
 /**
  * @typedef {{id: string, kind: string, status: string, config_json: string, progress: number, message: string | null,
@@ -22,9 +23,10 @@ const statusBadge = (job) => badge(job.status, isActive(job) ? "busy" : job.stat
 
 /** @param {Job} job */
 function titleOf({ kind, config_json }) {
-  const { model_id, model_dir, template_id } = JSON.parse(config_json);
+  const { model_id, model_dir, template_id, adapter_path } = JSON.parse(config_json);
   const subject = (model_id ?? model_dir ?? template_id ?? "").replace(/^\/.*\/(?=.)/, "");
-  return `${kind[0].toUpperCase()}${kind.slice(1)} ${subject}`;
+  const verb = kind === "quantize" && adapter_path ? "fuse" : kind;
+  return `${verb[0].toUpperCase()}${verb.slice(1)} ${subject}`;
 }
 
 /** @param {Job} job */
@@ -93,17 +95,39 @@ function metricCharts() {
   return { element, add };
 }
 
+/** Extends the pace between the first and the latest report, so loading the model does not count. */
+function timeLeft() {
+  const element = h("small", { role: "timer" });
+  /** @type {{t: number, progress: number} | undefined} */
+  let first;
+  /** @param {{t: number, progress: number}} metric `t` is in milliseconds */
+  function add(metric) {
+    const { t, progress } = metric;
+    if (!first || t < first.t) first = metric;
+    if (progress > first.progress) {
+      element.textContent = `About ${
+        duration((t - first.t) / 1000 / (progress - first.progress) * (1 - progress))
+      } left`;
+    }
+  }
+  return { element, add };
+}
+
 /** @param {HTMLElement} root @param {string} id @param {AbortSignal} signal */
 async function showJob(root, id, signal) {
   const path = `/api/jobs/${encodeURIComponent(id)}`;
   const summary = h("div", { class: "stack" }),
     progress = h("progress", { "aria-label": "Progress" }),
-    charts = metricCharts();
+    charts = metricCharts(),
+    remaining = timeLeft();
+  let shownStatus = "";
   const log = h("pre", { class: "log", tabindex: 0, "aria-label": "Log" });
 
   async function describe() {
     /** @type {{job: Job}} */
     const { job } = await call(path);
+    if (job.status === shownStatus && job.status === "done") return; // or a typed question would be lost
+    shownStatus = job.status;
     const cancel = button("Cancel the job", () => call(`${path}/cancel`, { body: {} }));
     const resume = button("Resume the job", async () => {
       location.hash = `#/jobs/${(await call(`${path}/resume`, { body: {} })).job_id}`;
@@ -118,11 +142,11 @@ async function showJob(root, id, signal) {
         h("div", { class: "row" }, statusBadge(job), isActive(job) && cancel, job.checkpoint_path && resume),
       ),
       progress,
+      isActive(job) && remaining.element,
       job.error && notice(job.error),
       job.checkpoint_path && h("p", {}, "Its last checkpoint is kept in ", h("code", {}, job.checkpoint_path)),
       job.status === "done" && h("p", {}, "Saved in ", h("code", {}, job.output_path)),
-      job.status === "done" && job.kind === "finetune" &&
-        h("p", { class: "muted" }, "With its model in use, choose this adapter in the chat's settings."),
+      job.status === "done" && jobResult(job),
     );
   }
 
@@ -144,6 +168,7 @@ async function showJob(root, id, signal) {
     if (stage && stage !== lastStage) write(lastStage = stage);
     if (event.type === "log") write(event.line);
     if (event.type === "metric") charts.add(event);
+    if (event.type === "metric") remaining.add(event);
     if (["started", "done", "failed"].includes(event.type)) {
       write(event.error ? `failed: ${event.error}` : event.type);
       await describe();

@@ -10,6 +10,7 @@ import {
   form,
   h,
   heading,
+  iconButton,
   loading,
   notice,
   region,
@@ -17,7 +18,7 @@ import {
   toast,
 } from "../lib/dom.js";
 import { bytes, count, number } from "../lib/format.js";
-import { refreshModel, served, watchModel } from "../lib/model.js";
+import { served, serveModel, watchModel } from "../lib/model.js";
 
 /**
  * @typedef {{repo_id: string, model_type: string, size_bytes: number, quant_bits: number | null, vision: boolean,
@@ -78,8 +79,19 @@ function showFit(model) {
 /** @param {LocalModel} model @param {() => unknown} changed */
 function localModel({ repo_id, assessment, ...model }, changed) {
   async function serve() {
-    await call("/api/hub/serve", { body: { model: repo_id } }).finally(() => Promise.all([refreshModel(), changed()]));
+    await serveModel(repo_id).finally(changed);
     toast(`${repo_id} is ready.`);
+  }
+  async function remove() {
+    if (
+      !await ask(
+        `Delete ${repo_id}?`,
+        `This removes ${bytes(model.size_bytes)} from the disk, and cannot be undone.`,
+        "Delete",
+      )
+    ) return;
+    toast(`Freed ${bytes((await call("/api/hub/remove", { body: { repo: repo_id } })).reclaimed_bytes)}.`);
+    await changed();
   }
   const facts = [
     model.model_type,
@@ -96,6 +108,7 @@ function localModel({ repo_id, assessment, ...model }, changed) {
     !model.supported ? badge("unsupported", "bad") : !assessment?.fits && badge("too large", "bad"),
     model.supported && button("Fit", () => showFit(repo_id)),
     model.serving ? badge("in use", "good") : model.supported && button("Use", serve, "primary"),
+    !model.serving && iconButton("trash", `Delete ${repo_id}`, remove),
   );
 }
 

@@ -8,7 +8,6 @@
 #include "apps/cli/output.h"
 #include "apps/cli/printer.h"
 #include "apps/cli/terminal.h"
-#include "base/random.h"
 
 enum { INTERRUPT_CHECK_MS = 50 };
 
@@ -51,25 +50,43 @@ static void show_result(const json_t *message) {
     puts(text[length] && text[length + 1] ? " …" : "");
 }
 
-gesso_status chat_resume(terminal_chat *c, const char *start, gesso_error *err) {
-    chat_id id;
-    json_t *chat = NULL, *message = NULL;
-    TRY(chats_find(c->next.store, start, &id, err));
-    TRY(chats_read(c->next.store, id.text, &chat, err));
-    c->chat = id;
+static void show_question(const json_t *message) {
+    const json_t *files = json_member(message, "files");
+    fputs(json_member(message, "images") ? "\n> [image] " : "\n> ", stdout);
+    for (size_t i = 0; i < json_array_size(files); i++) {
+        putchar('[');
+        print_member(json_array_get(files, i), "name");
+        fputs("] ", stdout);
+    }
+    print_member(message, "content");
+    putchar('\n');
+}
+
+static void show_reply(const terminal_chat *c, const json_t *message) {
+    const json_t *calls = json_member(message, "tool_calls"), *text = json_member(message, "content");
+    if (c->live) {
+        screen s = {.model = c->model};
+        prose p = {0};
+        prose_write(&p, &s, json_string_value(text), json_string_length(text));
+        prose_end(&p, &s);
+    } else {
+        print_member(message, "content");
+    }
+    if (!calls || json_string_length(text)) putchar('\n');
+    for (size_t call = 0; call < json_array_size(calls); call++) show_call(json_array_get(calls, call));
+}
+
+gesso_status chat_show(const terminal_chat *c, const json_t *chat, gesso_error *err) {
+    json_t *message = NULL;
     size_t i = 0;
     json_array_foreach (c->interactive ? json_member(chat, "messages") : NULL, i, message) {
-        const json_t *calls = json_member(message, "tool_calls");
-        if (json_member(message, "outcome")) {
+        if (json_member(message, "outcome"))
             show_result(message);
-            continue;
-        }
-        if (!json_member(message, "stats")) fputs(json_member(message, "images") ? "\n> [image] " : "\n> ", stdout);
-        print_member(message, "content");
-        if (!calls || json_string_length(json_member(message, "content"))) putchar('\n');
-        for (size_t call = 0; call < json_array_size(calls); call++) show_call(json_array_get(calls, call));
+        else if (json_is_text(json_member(message, "role"), "user"))
+            show_question(message);
+        else
+            show_reply(c, message);
     }
-    json_decref(chat);
     return output_flush(err);
 }
 
@@ -113,6 +130,7 @@ typedef struct {
     const terminal_chat *chat;
     turn *turn;
     printer printer;
+    uint64_t seed; /* of the first reply */
     size_t replies;
     const json_t *calls; /* of the last reply; each is shown when its time comes */
     size_t shown, answered;
@@ -120,8 +138,16 @@ typedef struct {
 } display;
 
 static printer new_printer(const display *d) {
-    const turn_options *o = &d->chat->next;
-    return printer_new(d->chat->live ? PRINT_TERMINAL : PRINT_PLAIN, o->model, o->request.seed + d->replies);
+    return printer_new(d->chat->live ? PRINT_MARKDOWN : PRINT_PLAIN, d->chat->model, d->seed + d->replies);
+}
+
+static void note_context(const json_t *stats) {
+    const json_int_t used = json_number(stats, "prompt_tokens") + json_number(stats, "tokens");
+    const json_int_t context = json_number(stats, "context"), left_out = json_number(stats, "left_out");
+    char cut[96] = "";
+    if (left_out)
+        snprintf(cut, sizeof cut, "; the oldest %lld messages were left out to fit, and stay saved", left_out);
+    note("context: %lld of %lld tokens (%lld%%)%s", used, context, 100 * used / context, cut);
 }
 
 static void show_current_call(display *d) {
@@ -133,6 +159,7 @@ static void show_message(display *d, const json_t *message) {
         d->calls = json_member(message, "tool_calls");
         d->shown = d->answered = 0;
         d->replies++;
+        if (!d->calls) note_context(json_member(message, "stats"));
         printer_free(&d->printer);
         d->printer = new_printer(d);
     } else if (json_member(message, "outcome")) {
@@ -167,27 +194,39 @@ static gesso_status follow(display *d, gesso_error *err) {
     }
 }
 
-gesso_status chat_take_turn(terminal_chat *c, const char *text, int64_t replace_from, gesso_error *err) {
-    if (!c->fixed_seed) c->next.request.seed = random_fresh_seed();
-    turn_options options = c->next;
-    options.chat = *c->chat.text ? c->chat.text : NULL;
-    options.system = c->system_changed || !options.chat ? buffer_text(&c->system) : NULL;
-    options.text = text;
-    options.replace_from = replace_from;
-    options.images = json_copy(c->images);
-    display d = {.chat = c};
-    gesso_status status = turn_start(&options, &d.turn, err);
-    json_decref(options.images);
-    if (text) json_array_clear(c->images); /* also after a failure, which they may have caused */
-    TRY(status);
+static gesso_status run_turn(terminal_chat *c, const turn_options *options, gesso_error *err) {
+    display d = {.chat = c, .seed = options->request.seed};
+    TRY(turn_start(options, &d.turn, err));
     snprintf(c->chat.text, sizeof c->chat.text, "%s", turn_chat(d.turn));
-    c->system_changed = false;
-
     echo_keys(c, false);
     d.printer = new_printer(&d);
-    status = follow(&d, err);
+    const gesso_status status = follow(&d, err);
     printer_free(&d.printer);
     turn_free(d.turn);
     echo_keys(c, true);
+    return status;
+}
+
+gesso_status chat_take_turn(terminal_chat *c, const char *text, int64_t replace_from, gesso_error *err) {
+    const bool thinks = json_is_true(json_member(c->setup.settings, "enable_thinking"));
+    turn_options options = {.model = c->model,
+                            .model_name = json_string_value(c->model_name),
+                            .variables = json_pack("{sb}", "enable_thinking", thinks),
+                            .tools = c->tools,
+                            .store = c->store,
+                            .chat = *c->chat.text ? c->chat.text : NULL,
+                            .system = json_string_value(c->setup.system),
+                            .settings = c->setup.settings,
+                            .replace_from = replace_from,
+                            .text = text,
+                            .images = c->images,
+                            .files = c->files};
+    setting_memory lists = {0};
+    gesso_status status = options.variables ? chat_request(c, &lists, &options.request, err) : error_no_memory(err);
+    if (status == GESSO_OK) status = run_turn(c, &options, err);
+    if (text) json_array_clear(c->images); /* also after a failure, which they may have caused */
+    if (text) json_array_clear(c->files);
+    setting_memory_free(&lists);
+    json_decref(options.variables);
     return status;
 }

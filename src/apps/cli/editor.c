@@ -8,15 +8,13 @@
 
 #include "apps/cli/interrupt.h"
 #include "apps/cli/terminal.h"
-#include "base/home.h"
 #include "base/utf8.h"
 
-enum { HISTORY_ENTRIES = 1000, INTERRUPT_CHECK_MS = 50 };
+enum { INTERRUPT_CHECK_MS = 50 };
 
 struct editor {
     EditLine *line; /* NULL unless there is a terminal */
     History *history;
-    char history_path[PATH_MAX];
     bool continuing, pasting;
 };
 
@@ -63,9 +61,6 @@ gesso_status editor_open(editor **out, gesso_error *err) {
     HistEvent event;
     history(e->history, &event, H_SETSIZE, HISTORY_ENTRIES);
     history(e->history, &event, H_SETUNIQUE, 1);
-    TRY(home_path(e->history_path, "chat-history", err));
-    TRY(home_make_parents(e->history_path, err));
-    history(e->history, &event, H_LOAD, e->history_path);
 
     el_set(e->line, EL_CLIENTDATA, e);
     el_set(e->line, EL_EDITOR, "emacs");
@@ -90,6 +85,16 @@ void editor_close(editor *e) {
 }
 
 bool editor_is_interactive(const editor *e) { return e->line != NULL; }
+
+void editor_remember(editor *e, const char *entry) {
+    HistEvent event;
+    if (e->history) history(e->history, &event, H_ENTER, entry);
+}
+
+void editor_forget(editor *e) {
+    HistEvent event;
+    if (e->history) history(e->history, &event, H_CLEAR);
+}
 
 /* Appends a line with its end, if it has one. False if there was none. */
 static bool read_line(editor *e, buffer *out) {
@@ -123,10 +128,6 @@ typed editor_read(editor *e, buffer *out) {
         if (!got || !(e->pasting || drop_last(out, '\\'))) break;
         buffer_append_byte(out, '\n');
     }
-    if (e->line && out->length) {
-        HistEvent event;
-        history(e->history, &event, H_ENTER, out->data);
-        history(e->history, &event, H_SAVE, e->history_path);
-    }
+    if (out->length) editor_remember(e, out->data);
     return TYPED_TEXT;
 }

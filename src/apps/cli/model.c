@@ -50,11 +50,7 @@ gesso_status model_open(const gesso_model_options *options, gesso_model **out, g
 }
 
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err) {
-    return model_open_with(name, args, GESSO_MODEL_OPTIONS(.path = NULL), out, err);
-}
-
-gesso_status model_open_with(const char *name, const arguments *args, gesso_model_options options, gesso_model **out,
-                             gesso_error *err) {
+    gesso_model_options options = GESSO_MODEL_OPTIONS(.path = NULL);
     char folder[PATH_MAX];
     *out = NULL;
     TRY(model_find(name, HUB_MODEL, folder, err));

@@ -15,9 +15,6 @@ gesso_status model_find_draft(gesso_model_options *options, char folder[PATH_MAX
 gesso_status model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
 /* Finds and opens MODEL with the model flags in `args`. */
 gesso_status model_open_named(const char *name, const arguments *args, gesso_model **out, gesso_error *err);
-/* The same, with the flags laid over a verb's own options. */
-gesso_status model_open_with(const char *name, const arguments *args, gesso_model_options options, gesso_model **out,
-                             gesso_error *err);
 
 /* The model's defaults, under the sampling and diffusion flags in `args`. */
 gesso_request_options request_from_flags(const gesso_model *model, const arguments *args);

@@ -17,6 +17,7 @@ printer printer_new(print_style style, const gesso_model *model, uint64_t seed) 
 }
 
 void printer_free(printer *p) {
+    prose_end(&p->prose, &p->screen);
     buffer_free(&p->text);
     buffer_free(&p->reasoning);
     json_decref(p->tokens);
@@ -35,8 +36,11 @@ static gesso_status tool_call_json(const gesso_event *call, json_t **out, gesso_
 /* ---- As events come ---- */
 
 static void write_piece(printer *p, gesso_event_kind kind, const char *text, size_t length) {
-    if (p->style == PRINT_TERMINAL) {
-        screen_write(&p->screen, text, length, kind == GESSO_EVENT_THOUGHT);
+    if (p->style == PRINT_MARKDOWN) {
+        p->prose.base_style = kind == GESSO_EVENT_THOUGHT ? STYLE_DIM : 0;
+        prose_write(&p->prose, &p->screen, text, length);
+    } else if (p->style == PRINT_TERMINAL) {
+        screen_write(&p->screen, text, length, kind == GESSO_EVENT_THOUGHT ? STYLE_DIM : 0);
     } else if (kind == GESSO_EVENT_THOUGHT) {
         write_visible(stderr, text, length);
     } else {
@@ -47,7 +51,15 @@ static void write_piece(printer *p, gesso_event_kind kind, const char *text, siz
 static void end_line(printer *p) {
     screen_erase_canvas(&p->screen);
     if (p->line_open) write_piece(p, p->last_kind, "\n", 1);
+    prose_end(&p->prose, &p->screen);
     p->line_open = false;
+}
+
+static void draw_canvas(printer *p, const gesso_event *draft) {
+    buffer held = {0};
+    prose_held(&p->prose, &held);
+    screen_draw_canvas(&p->screen, &held, draft);
+    buffer_free(&held);
 }
 
 static void stream_text(printer *p, const gesso_event *event) {
@@ -77,7 +89,7 @@ static gesso_status stream(printer *p, const gesso_event *event, gesso_error *er
     switch (event->kind) {
     case GESSO_EVENT_TEXT:
     case GESSO_EVENT_THOUGHT: stream_text(p, event); break;
-    case GESSO_EVENT_DRAFT: screen_draw_canvas(&p->screen, event); break;
+    case GESSO_EVENT_DRAFT: draw_canvas(p, event); break;
     case GESSO_EVENT_TOKENS:
         p->block_count += event->block != NULL;
         p->step_count += event->block ? event->block->steps : 0;

@@ -1,12 +1,13 @@
 /* Prints a request's events: as they come, or as one JSON object at the end. */
 #pragma once
 
-#include "apps/cli/screen.h"
+#include "apps/cli/prose.h"
 #include "base/json.h"
 
 typedef enum {
     PRINT_PLAIN,    /* the text and the tool calls on standard output, and thoughts on standard error */
     PRINT_TERMINAL, /* all on standard output, with thoughts dimmed and drafts shown */
+    PRINT_MARKDOWN, /* the same, with the text wrapped and rendered */
     PRINT_JSON,
 } print_style;
 
@@ -15,6 +16,7 @@ typedef struct {
     const gesso_model *model;
     uint64_t seed;
     screen screen;
+    prose prose;
     gesso_event_kind last_kind; /* of what was last printed */
     bool line_open;
     size_t block_count, step_count;

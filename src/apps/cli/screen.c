@@ -34,11 +34,14 @@ void screen_erase_canvas(screen *s) {
     s->canvas_rows = 0;
 }
 
-void screen_write(screen *s, const char *text, size_t length, bool dim) {
+void screen_write(screen *s, const char *text, size_t length, text_style style) {
+    static const int codes[][2] = {{1, 22}, {2, 22}, {3, 23}, {36, 39}}; /* that turn each style on and off */
     screen_erase_canvas(s);
-    if (dim) fputs(DIM, stdout);
+    for (size_t i = 0; i < COUNT(codes); i++)
+        if (style >> i & 1) printf("\033[%dm", codes[i][0]);
     print_text(text, length);
-    if (dim) fputs(NORMAL, stdout);
+    for (size_t i = 0; i < COUNT(codes); i++)
+        if (style >> i & 1) printf("\033[%dm", codes[i][1]);
 
     const size_t columns = terminal_measure(STDOUT_FILENO).columns;
     for (size_t at = 0; at < length;) {
@@ -108,7 +111,7 @@ static size_t lay_out_token(layout *l, const gesso_model *model, const gesso_eve
     return count;
 }
 
-void screen_draw_canvas(screen *s, const gesso_event *draft) {
+void screen_draw_canvas(screen *s, const buffer *held, const gesso_event *draft) {
     layout l = {.size = terminal_measure(STDOUT_FILENO)};
     /* On a full line the cursor still stands on the last character, which the canvas would overwrite. */
     if (s->column >= l.size.columns) {
@@ -116,6 +119,7 @@ void screen_draw_canvas(screen *s, const gesso_event *draft) {
         s->column = 0;
     }
     l.column = s->column;
+    lay_out(&l, buffer_text(held), held->length, false);
     for (size_t at = 0; at < draft->token_count && !l.full;) at += lay_out_token(&l, s->model, draft, at);
 
     if (!l.text.failed) {

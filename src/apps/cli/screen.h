@@ -15,7 +15,10 @@ typedef struct {
     size_t canvas_rows; /* that the canvas takes, the cursor's included; 0 if none is shown */
 } screen;
 
-void screen_write(screen *s, const char *text, size_t length, bool dim);
-/* Shows a GESSO_EVENT_DRAFT in place of the last one. */
-void screen_draw_canvas(screen *s, const gesso_event *draft);
+enum { STYLE_BOLD = 1, STYLE_DIM = 2, STYLE_ITALIC = 4, STYLE_CODE = 8 };
+typedef unsigned text_style; /* any of those together */
+
+void screen_write(screen *s, const char *text, size_t length, text_style style);
+/* Shows a GESSO_EVENT_DRAFT in place of the last one, after `held`: final text that is not written yet. */
+void screen_draw_canvas(screen *s, const buffer *held, const gesso_event *draft);
 void screen_erase_canvas(screen *s);

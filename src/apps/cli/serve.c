@@ -18,7 +18,7 @@
 
 typedef struct {
     server_options http;
-    const char *model, *model_name, *template_arguments, *adapter, *log_format;
+    const char *model, *model_name, *template_arguments, *adapter, *log_format, *mcp_config;
     size_t max_requests, max_queue, prompt_cache_bytes, thinking_budget;
     float temperature;
 } serve_options;
@@ -38,7 +38,9 @@ static const setting rows[] = {
      "web pages that may call the server, or *"},
     {"allowed-hosts", SETTING_TEXTS, OPTION(http.allowed_hosts), "LIST",
      "further names of the server, such as a proxy's"},
-    {"workspace", SETTING_TEXT, OPTION(http.workspace), "DIR", "a folder whose files the page's chat may ask to use"},
+    {"workspace", SETTING_TEXT, OPTION(http.tools.workspace), "DIR",
+     "a folder whose files the page's chat may ask to use"},
+    {"mcp-config", SETTING_TEXT, OPTION(mcp_config), "FILE", "MCP servers whose tools the page's chat may ask to use"},
     {"model", SETTING_TEXT, OPTION(model), "MODEL", "another way to give MODEL"},
     {"model-name", SETTING_TEXT, OPTION(model_name), "NAME", "what replies call the first model; default: MODEL"},
     {"chat-template-args", SETTING_TEXT, OPTION(template_arguments), "JSON", "variables for the chat template"},
@@ -245,9 +247,9 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     o->http.job_command = (char *[]){"/proc/self/exe", "run-job", NULL};
     server *s = NULL;
     char workspace[PATH_MAX];
-    if (o->http.workspace) {
-        TRY(workspace_open(o->http.workspace, workspace, err));
-        o->http.workspace = workspace;
+    if (o->http.tools.workspace) {
+        TRY(workspace_open(o->http.tools.workspace, workspace, err));
+        o->http.tools.workspace = workspace;
     }
     TRY(warn_if_open(&o->http, err));
     TRY(locate_models(&call, err));
@@ -255,11 +257,13 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     TRY(model_find_draft(&o->http.model_settings, draft_folder, err));
     raise_descriptor_limit();
     restrain_malloc();
-    TRY(server_start(&o->http, &s, err));
+    if (o->mcp_config) TRY(mcp_open(o->mcp_config, &o->http.tools.mcp, err));
+    gesso_status status = server_start(&o->http, &s, err);
 
-    gesso_status status = server_serve(s, err);
+    if (status == GESSO_OK) status = server_serve(s, err);
     if (status == GESSO_OK) status = serve_until_stopped(s, &o->http, err);
     server_stop(s);
+    mcp_close(o->http.tools.mcp);
     return status;
 }
 

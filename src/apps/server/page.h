@@ -9,5 +9,5 @@ typedef struct {
     size_t length;
 } page_file;
 
-extern const page_file page_files[];
-extern const size_t page_file_count;
+/* Those of web/, and those from the distribution. Each list ends with a name of NULL. */
+extern const page_file page_files[], vendor_files[];

@@ -5,6 +5,7 @@
 #include <limits.h>
 
 #include "base/json.h"
+#include "workbench/chats/tools.h"
 
 typedef struct server server;
 
@@ -52,7 +53,7 @@ typedef struct {
     bool log_requests;             /* all of them, and not only those that went wrong */
     bool log_as_json;
     size_t response_store_bytes;
-    const char *workspace;     /* of the page's chat, from workspace_open; or NULL */
+    toolbox tools;             /* of the page's chat */
     const named_model *models; /* with none, a server on loopback loads any downloaded model that is asked for */
     size_t model_count;
     model_opener opener;

@@ -1,6 +1,7 @@
 #include "workbench/catalog/find.h"
 
 #include <fnmatch.h>
+#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -112,4 +113,11 @@ uint64_t catalog_weight_bytes(const char *folder) {
     uint64_t bytes = 0;
     folder_walk(folder, add_weight_bytes, &bytes, NULL);
     return bytes;
+}
+
+bool catalog_names_folder(const char *name, const char *folder) {
+    local_model found;
+    char named[PATH_MAX], given[PATH_MAX];
+    return *name && catalog_find(name, HUB_MODEL, &found, NULL) == GESSO_OK && realpath(found.folder, named) &&
+           realpath(folder, given) && strcmp(named, given) == 0;
 }

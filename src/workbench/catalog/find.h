@@ -16,7 +16,9 @@ bool catalog_is_hub_id(const char *name);
 /* `name` is a folder, a Hub id, or a part of just one cached model's id, in any case; a model whose whole name it is
  * wins over the others. GESSO_NOT_FOUND if there is none, and GESSO_INVALID if there are several. */
 gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err);
-/* The same by id alone, among all repositories, those that are partly downloaded too. */
+/* Whether catalog_find takes the name to this folder. One model has many names. */
+bool catalog_names_folder(const char *name, const char *folder);
+/* As catalog_find, but by id alone, among all repositories, those that are partly downloaded too. */
 gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err);
 
 /* The bytes of a checkpoint's safetensors files. */

@@ -30,6 +30,7 @@ gesso_status catalog_profile(const gesso_model_options *options, model_profile *
                            .hidden_size = m->hidden,
                            .bits = quantization_bits(options->path),
                            .takes_images = m->vision != NULL,
+                           .diffusion = m->kind == GESSO_MODEL_DIFFUSION,
                            .file_bytes = catalog_weight_bytes(options->path),
                            .modified_at = stat(options->path, &info) == 0 ? info.st_mtime : 0};
     for (size_t i = 0; i < m->text.matrix_count; i++) {

@@ -12,7 +12,7 @@ typedef struct {
     size_t context, hidden_size;
     size_t parameters; /* of the text model's matrices */
     size_t bits;       /* of its quantization, or 0 if its config states none */
-    bool takes_images;
+    bool takes_images, diffusion;
     uint64_t file_bytes;
     time_t modified_at;
 } model_profile;

@@ -2,8 +2,10 @@
 
 #include <inttypes.h>
 #include <stdio.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/home.h"
 #include "base/random.h"
 
 /* RFC 9562's version 4: random, but for the version and the variant. */
@@ -46,45 +48,74 @@ gesso_status chats_list(store *s, size_t offset, size_t limit, json_t **out, ges
 
 /* ---- Reading ---- */
 
-static gesso_status read_messages(store *s, const char *id, json_t *chat, gesso_error *err) {
-    json_t *messages = NULL, *message = NULL;
-    TRY(store_query(s,
-                    SQL("SELECT id, role, text AS content, ts AS timestamp, details_json FROM messages"
-                        " WHERE chat = ? ORDER BY id",
-                        store_text(id)),
-                    &messages, err));
-    if (json_object_set_new(chat, "messages", messages) != 0) return error_no_memory(err);
-    size_t i = 0;
-    json_array_foreach (messages, i, message) {
-        json_t *details = json_incref(json_object_get(message, "details_json"));
-        json_object_del(message, "details_json");
-        if (json_object_update_new(message, details) != 0) return error_no_memory(err);
-    }
-    return GESSO_OK;
+/* In a query over `messages m`: the ids of its versions, itself among them, or NULL if it is the only one. */
+#define VERSIONS_SQL                                                                                                   \
+    "(SELECT json_group_array(id) FROM (SELECT id, parent FROM messages WHERE parent = m.parent AND chat = m.chat"     \
+    " ORDER BY id) GROUP BY parent HAVING count(*) > 1) AS versions_json"
+#define MESSAGE_SQL "id, role, text AS content, ts AS timestamp, details_json"
+
+/* Removes a member, and gives the caller its value, or NULL. */
+static json_t *take_member(json_t *object, const char *name) {
+    json_t *value = json_incref(json_member(object, name));
+    json_object_del(object, name);
+    return value;
 }
 
-gesso_status chats_read(store *s, const char *id, json_t **out, gesso_error *err) {
+static bool unpack_row(json_t *message) {
+    json_t *versions = take_member(message, "versions_json");
+    if (versions && json_object_set_new(message, "versions", versions) != 0) return false;
+    return json_object_update_new(message, take_member(message, "details_json")) == 0;
+}
+
+gesso_status chats_read_settings(store *s, const char *id, json_t **out, gesso_error *err) {
+    json_t *row = NULL;
+    TRY(store_query_row(s, SQL("SELECT settings_json FROM chats WHERE id = ?", store_text(id)), &row, err));
+    if (!row) return no_such_chat(id, err);
+    json_t *settings = json_member(row, "settings_json");
+    const gesso_status status = json_give(json_is_object(settings) ? json_incref(settings) : json_object(), out, err);
+    json_decref(row);
+    return status;
+}
+
+static gesso_status complete_chat(store *s, const char *id, statement of_messages, json_t *chat, gesso_error *err) {
+    json_t *settings = NULL, *messages = NULL;
+    TRY(chats_read_settings(s, id, &settings, err));
+    if (json_object_set_new(chat, "settings", settings) != 0) return error_no_memory(err);
+    TRY(store_query(s, of_messages, &messages, err));
+    bool whole = json_object_set_new(chat, "messages", messages) == 0;
+    for (size_t i = 0; whole && i < json_array_size(messages); i++) whole = unpack_row(json_array_get(messages, i));
+    return whole ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status read_chat(store *s, const char *id, statement of_messages, json_t **out, gesso_error *err) {
     TRY(store_query_row(s,
                         SQL("SELECT id, " CHAT_TITLE_SQL " AS title, system, created_at, updated_at FROM chats c"
                             " WHERE id = ?",
                             store_text(id)),
                         out, err));
-    return json_keep_if_ok(*out ? read_messages(s, id, *out, err) : no_such_chat(id, err), out);
+    return json_keep_if_ok(*out ? complete_chat(s, id, of_messages, *out, err) : no_such_chat(id, err), out);
 }
 
-gesso_status chats_export(store *s, const char *id, json_t **out, gesso_error *err) {
-    json_t *chat = NULL, *message = NULL;
-    TRY(chats_read(s, id, &chat, err));
-    json_t *entries = json_pack("[{ss sO sO*}]", "type", "session_info", "name", json_member(chat, "title"), "system",
-                                json_member(chat, "system"));
-    size_t i = 0;
-    json_array_foreach (json_member(chat, "messages"), i, message) {
-        json_object_del(message, "id"); /* it means nothing outside this store */
-        json_push(&entries, json_pack("{ss sO}", "type", "message", "message", message));
-    }
-    *out = json_pack("{sO so}", "id", json_member(chat, "id"), "entries", entries);
-    json_decref(chat);
-    return *out ? GESSO_OK : error_no_memory(err);
+gesso_status chats_read(store *s, const char *id, json_t **out, gesso_error *err) {
+    return read_chat(s, id,
+                     SQL("SELECT " MESSAGE_SQL ", " VERSIONS_SQL " FROM messages m WHERE chat = ? AND NOT hidden"
+                         " ORDER BY id",
+                         store_text(id)),
+                     out, err);
+}
+
+gesso_status chats_read_tree(store *s, const char *id, json_t **out, gesso_error *err) {
+    return read_chat(
+        s, id, SQL("SELECT " MESSAGE_SQL ", parent, hidden FROM messages WHERE chat = ? ORDER BY id", store_text(id)),
+        out, err);
+}
+
+gesso_status chats_read_typed(store *s, size_t limit, json_t **out, gesso_error *err) {
+    return store_query(s,
+                       SQL("SELECT text FROM (SELECT id, text FROM messages WHERE role = 'user' AND text <> ''"
+                           " ORDER BY id DESC LIMIT ?) ORDER BY id",
+                           store_integer((int64_t)limit)),
+                       out, err);
 }
 
 /* ---- Writing ---- */
@@ -101,28 +132,105 @@ gesso_status chats_rename(store *s, const char *id, const char *title, gesso_err
         err);
 }
 
+gesso_status chats_claim(store *s, const char *id, int *claim, gesso_error *err) {
+    const gesso_status status = store_claim(s, id, claim, err);
+    return status == GESSO_CONFLICT ? error_set(err, status, "this chat is still being answered") : status;
+}
+
+gesso_status chats_configure(store *s, const char *id, const char *system, const json_t *settings, gesso_error *err) {
+    return change_row(s, id,
+                      SQL("UPDATE chats SET system = nullif(coalesce(?, system), ''),"
+                          " settings_json = coalesce(?, settings_json) WHERE id = ?",
+                          store_text(system), store_json(settings), store_text(id)),
+                      err);
+}
+
+/* The index keeps a deleted text's trigrams until it is merged. */
+static gesso_status erase(store *s, void *context, gesso_error *err) {
+    const char *id = context;
+    TRY(change_row(s, id, SQL("DELETE FROM chats WHERE id = ?", store_text(id)), err));
+    return store_execute(s, SQL_PLAIN("INSERT INTO message_index (message_index) VALUES ('optimize')"), NULL, err);
+}
+
 gesso_status chats_delete(store *s, const char *id, gesso_error *err) {
-    return change_row(s, id, SQL("DELETE FROM chats WHERE id = ?", store_text(id)), err);
+    TRY(store_transaction(s, erase, (void *)id, err));
+    /* Beside a store of version 4, the terminal kept a copy of every typed line, with no note of its chat. */
+    char copies[PATH_MAX];
+    if (home_path(copies, "chat-history", NULL) == GESSO_OK) unlink(copies);
+    return GESSO_OK;
+}
+
+typedef struct {
+    const char *chat;
+    int64_t message;
+} version_choice;
+
+/* The path runs up from the message through its parents, and down through each newest child. */
+static gesso_status show_path(store *s, void *context, gesso_error *err) {
+    const version_choice *choice = context;
+    const store_value chat = store_text(choice->chat), message = store_integer(choice->message);
+    bool found = false;
+    TRY(store_has_row(s, SQL("SELECT 1 FROM messages WHERE chat = ? AND id = ?", chat, message), &found, err));
+    if (!found) return error_set(err, GESSO_NOT_FOUND, "the chat has no message %" PRId64, choice->message);
+    return store_execute(
+        s,
+        SQL("WITH RECURSIVE"
+            " up (id) AS (SELECT ?2 UNION SELECT parent FROM messages JOIN up USING (id)),"
+            " down (id) AS (SELECT ?2 UNION SELECT (SELECT max(id) FROM messages WHERE parent = down.id) FROM down)"
+            " UPDATE messages SET hidden = id NOT IN (SELECT id FROM up UNION SELECT id FROM down WHERE id NOT NULL)"
+            " WHERE chat = ?1",
+            chat, message),
+        NULL, err);
+}
+
+gesso_status chats_show_version(store *s, const char *id, int64_t message, gesso_error *err) {
+    int claim = -1;
+    TRY(chats_claim(s, id, &claim, err));
+    const gesso_status status = store_transaction(s, show_path, &(version_choice){id, message}, err);
+    close(claim);
+    return status;
 }
 
 /* The members that have no column of their own go into details_json. */
-static gesso_status append_message(store *s, const char *id, json_t *message, int64_t now, gesso_error *err) {
-    json_t *details = json_copy(message);
+gesso_status chats_insert_message(store *s, const char *chat, const json_t *message, message_place place, int64_t *id,
+                                  gesso_error *err) {
+    json_t *details = json_copy((json_t *)message);
     if (!details) return error_no_memory(err);
     json_object_del(details, "role");
     json_object_del(details, "content");
     const json_t *text = json_member(message, "content");
-    store_change added;
-    const gesso_status status =
-        store_execute(s,
-                      SQL("INSERT INTO messages (chat, role, ts, text, details_json) VALUES (?, ?, ?, ?, ?)",
-                          store_text(id), store_text(json_text_or_null(message, "role")), store_integer(now),
-                          store_text_n(json_string_value(text), json_string_length(text)), store_json(details)),
-                      &added, err);
+    store_change added = {0};
+    const gesso_status status = store_execute(
+        s,
+        SQL("INSERT INTO messages (chat, role, ts, text, details_json, parent, hidden) VALUES (?, ?, ?, ?, ?, ?, ?)",
+            store_text(chat), store_text(json_text_or_null(message, "role")), store_integer(place.timestamp),
+            store_text_n(json_string_value(text), json_string_length(text)), store_json(details),
+            store_integer(place.parent), store_integer(place.hidden)),
+        &added, err);
     json_decref(details);
-    TRY(status);
-    json_t *stamps = json_pack("{sI sI}", "id", (json_int_t)added.last_id, "timestamp", (json_int_t)now);
-    return json_object_update_new(message, stamps) == 0 ? GESSO_OK : error_no_memory(err);
+    *id = added.last_id;
+    return status;
+}
+
+static gesso_status append_message(store *s, const chat_change *change, int64_t now, gesso_error *err) {
+    const store_value chat = store_text(change->id);
+    if (change->replace_from)
+        TRY(store_execute(
+            s,
+            SQL("UPDATE messages SET hidden = 1 WHERE chat = ? AND id >= ?", chat, store_integer(change->replace_from)),
+            NULL, err));
+    json_t *row = NULL;
+    TRY(store_query_row(s, SQL("SELECT id FROM messages WHERE chat = ? AND NOT hidden ORDER BY id DESC LIMIT 1", chat),
+                        &row, err));
+    const message_place place = {.parent = json_number(row, "id"), .timestamp = now};
+    json_decref(row);
+    int64_t id = 0;
+    TRY(chats_insert_message(s, change->id, change->message, place, &id, err));
+    TRY(store_query_row(s, SQL("SELECT " VERSIONS_SQL " FROM messages m WHERE id = ?", store_integer(id)), &row, err));
+    json_t *stamps = json_pack("{sI sI sO*}", "id", (json_int_t)id, "timestamp", (json_int_t)now, "versions",
+                               json_member(row, "versions_json"));
+    json_decref(row);
+    return json_object_update_new(change->message, stamps) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
 static gesso_status apply_change(store *s, void *context, gesso_error *err) {
@@ -133,15 +241,9 @@ static gesso_status apply_change(store *s, void *context, gesso_error *err) {
         TRY(store_execute(
             s, SQL("INSERT INTO chats (id, created_at, updated_at) VALUES (?, ?, 0)", id, store_integer(now)), NULL,
             err));
-    TRY(change_row(s, change->id,
-                   SQL("UPDATE chats SET updated_at = ?, system = nullif(coalesce(?, system), '') WHERE id = ?",
-                       store_integer(now), store_text(change->system), id),
-                   err));
-    if (change->replace_from)
-        TRY(store_execute(
-            s, SQL("DELETE FROM messages WHERE chat = ? AND id >= ?", id, store_integer(change->replace_from)), NULL,
-            err));
-    return change->message ? append_message(s, change->id, change->message, now, err) : GESSO_OK;
+    TRY(change_row(s, change->id, SQL("UPDATE chats SET updated_at = ? WHERE id = ?", store_integer(now), id), err));
+    TRY(chats_configure(s, change->id, change->system, change->settings, err));
+    return change->message ? append_message(s, change, now, err) : GESSO_OK;
 }
 
 gesso_status chats_change(store *s, chat_change change, gesso_error *err) {

@@ -1,13 +1,21 @@
 #include "workbench/chats/history.h"
 
+#include "workbench/chats/attachment.h"
+
 static json_t *content_of(const json_t *message, bool with_images) {
-    json_t *text = json_member(message, "content"), *images = json_member(message, "images"), *url = NULL;
-    if (!json_array_size(images)) return json_incref(text);
-    if (!with_images) return json_pack("s+", "[An image that you cannot see.]\n", json_string_value(text));
+    const json_t *typed = json_member(message, "content");
+    json_t *images = json_member(message, "images"), *url = NULL;
+    buffer whole = {0};
+    if (json_array_size(images) && !with_images) buffer_append_string(&whole, "[An image that you cannot see.]\n");
+    attachments_write(&whole, json_member(message, "files"));
+    buffer_append(&whole, json_string_value(typed), json_string_length(typed));
+    json_t *text = whole.failed ? NULL : json_stringn(buffer_text(&whole), whole.length);
+    buffer_free(&whole);
+    if (!json_array_size(images) || !with_images) return text;
     json_t *parts = json_array();
     size_t i = 0;
     json_array_foreach (images, i, url) json_push(&parts, json_pack("{ss sO}", "type", "image", "url", url));
-    json_push(&parts, json_pack("{ss sO}", "type", "text", "text", text));
+    json_push(&parts, json_pack("{ss so}", "type", "text", "text", text));
     return parts;
 }
 
@@ -32,12 +40,12 @@ static json_t *lost_result_json(const json_t *call) {
                      "tool_call_id", json_member(call, "id"), "name", json_member(call, "name"));
 }
 
-json_t *history_for_template(const char *system, const json_t *messages, bool model_sees) {
+json_t *history_for_template(const char *system, const json_t *messages, size_t first, bool model_sees) {
     json_t *out =
         system && *system ? json_pack("[{ss so}]", "role", "system", "content", text_json(system)) : json_array();
     const json_t *calls = NULL; /* of the last message that is no result */
     size_t answered = 0;
-    for (size_t i = 0, count = json_array_size(messages); i < count; i++) {
+    for (size_t i = first, count = json_array_size(messages); i < count; i++) {
         const json_t *message = json_array_get(messages, i);
         if (json_member(message, "tool_call_id")) {
             answered++;

@@ -84,7 +84,8 @@ static const char *find(const needle *n, const char *text, size_t length) {
 /* Chats are walked newest first, so a common query stops early. */
 #define CHATS_WITH(condition)                                                                                          \
     "SELECT id AS sessionId, " CHAT_TITLE_SQL " AS sessionTitle FROM chats c WHERE EXISTS"                             \
-    " (SELECT 1 FROM messages m WHERE m.chat = c.id AND " condition ") ORDER BY updated_at DESC, rowid DESC LIMIT ?1"
+    " (SELECT 1 FROM messages m WHERE m.chat = c.id AND " condition                                                    \
+    " AND NOT m.hidden) ORDER BY updated_at DESC, rowid DESC LIMIT ?1"
 
 static gesso_status look_up(store *s, const needle *n, json_t **chats, gesso_error *err) {
     /* The plus keeps the planner from probing each chat for every hit of the index. */
@@ -128,10 +129,11 @@ static gesso_status add_match(const json_t *message, const needle *n, json_t *ma
 static gesso_status add_matches(store *s, json_t *chat, const needle *n, size_t *room, gesso_error *err) {
     json_t *messages = NULL, *matches = json_array();
     if (json_object_set_new(chat, "matches", matches) != 0) return error_no_memory(err);
-    TRY(store_query(s,
-                    SQL("SELECT id, role, text FROM messages WHERE chat = ? AND role <> 'tool' ORDER BY id",
-                        store_text(json_text_or_null(chat, "sessionId"))),
-                    &messages, err));
+    TRY(store_query(
+        s,
+        SQL("SELECT id, role, text FROM messages WHERE chat = ? AND role <> 'tool' AND NOT hidden ORDER BY id",
+            store_text(json_text_or_null(chat, "sessionId"))),
+        &messages, err));
     const size_t most = *room < MATCHES_PER_CHAT ? *room : MATCHES_PER_CHAT;
     gesso_status status = GESSO_OK;
     for (size_t i = 0; status == GESSO_OK && i < json_array_size(messages) && json_array_size(matches) < most; i++)

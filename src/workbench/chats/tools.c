@@ -44,18 +44,21 @@ static const file_tool *find_file_tool(const char *workspace, const char *name) 
     return NULL;
 }
 
-gesso_status tools_offered(const gesso_model *model, const char *workspace, json_t **out, gesso_error *err) {
+gesso_status tools_offered(const gesso_model *model, toolbox box, json_t **out, gesso_error *err) {
     json_t *tools = json_array();
     if ((!model->template || model->traits.drops_tools)) return json_give(tools, out, err);
-    for (const file_tool *t = file_tools; workspace && t < file_tools + COUNT(file_tools); t++)
+    for (const file_tool *t = file_tools; box.workspace && t < file_tools + COUNT(file_tools); t++)
         json_push(&tools, tool_definition_json(t->name, t->description, t->parameters));
     json_t *of_wiki = wiki_tools();
     for (size_t i = 0; i < json_array_size(of_wiki); i++) json_push(&tools, json_incref(json_array_get(of_wiki, i)));
     json_decref(of_wiki);
+    mcp_push_tools(box.mcp, &tools);
     return json_give(tools, out, err);
 }
 
-bool tool_needs_approval(const char *workspace, const char *name) { return find_file_tool(workspace, name) != NULL; }
+bool tool_needs_approval(toolbox box, const char *name) {
+    return find_file_tool(box.workspace, name) || mcp_has_tool(box.mcp, name);
+}
 
 gesso_status tool_run(const char *workspace, const char *name, const json_t *arguments, buffer *out, gesso_error *err) {
     const file_tool *tool = find_file_tool(workspace, name);

@@ -1,21 +1,21 @@
 #include "workbench/chats/turn.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "api/chat/chat_model.h"
 #include "base/clock.h"
 #include "base/random.h"
 #include "workbench/chats/approvals.h"
-#include "workbench/chats/history.h"
-#include "workbench/chats/tools.h"
+#include "workbench/chats/chat_adapters.h"
+#include "workbench/chats/window.h"
 
 enum { REPLIES_MAX = 32, APPROVAL_TIMEOUT_MS = 120 * 1000, ANSWER_POLL_MS = 20, UNANSWERED = -1 };
 
-typedef enum { OPENING, REPLYING, SAVING_REPLY, CALLING, ASKING, ENDING, ENDED } phase;
+typedef enum { OPENING, REPLYING, SAVING_REPLY, CALLING, ASKING, RUNNING, ENDING, ENDED } phase;
 
 typedef struct {
     gesso_request *request;
@@ -23,6 +23,7 @@ typedef struct {
     buffer text, thought;
     json_t *calls;
     size_t blocks, steps;
+    size_t left_out; /* of the chat's messages, to fit the context */
     gesso_end end;
 } reply;
 
@@ -31,6 +32,7 @@ struct turn {
     chat_id chat;
     int claim; /* on the chat, so that no other turn writes to it meanwhile; or -1 */
     json_t *system, *messages, *tools;
+    json_t *adapter; /* the name of what the replies use, or NULL */
     phase phase;
     turn_event event;
     gesso_error error;
@@ -39,6 +41,7 @@ struct turn {
     reply reply;
     size_t reply_count, next_call;
     double deadline_ms; /* for an answer */
+    mcp_call *running;
 
     pthread_mutex_t lock; /* over these two */
     const char *asked;    /* the id of the call that waits */
@@ -55,7 +58,9 @@ static json_t *repaired_json(const buffer *text) {
 /* Takes the reference, and makes the message the event. */
 static gesso_status save(turn *t, json_t *message, gesso_error *err) {
     if (json_array_append_new(t->messages, message) != 0) return error_no_memory(err);
-    TRY(chats_change(t->options.store, (chat_change){.id = t->chat.text, .message = message}, err));
+    const chat_change change = {.id = t->chat.text, .message = message, .replace_from = t->options.replace_from};
+    TRY(chats_change(t->options.store, change, err));
+    t->options.replace_from = 0;
     t->event = (turn_event){TURN_MESSAGE, .value = message};
     return GESSO_OK;
 }
@@ -69,18 +74,6 @@ static void reply_free(reply *r) {
     json_decref(r->calls);
 }
 
-static gesso_status render(const turn *t, prompt *out, gesso_error *err) {
-    const gesso_model *model = t->options.model;
-    json_t *chat = t->options.variables ? json_copy(t->options.variables) : json_object();
-    json_t *messages =
-        history_for_template(json_string_value(t->system), t->messages, engine_info(model->engine)->image_tokens > 0);
-    json_t *tools = json_array_size(t->tools) ? t->tools : NULL;
-    const bool whole = json_object_update_new(chat, json_pack("{so sO*}", "messages", messages, "tools", tools)) == 0;
-    const gesso_status status = whole ? prompt_from_chat(model, chat, out, err) : error_no_memory(err);
-    json_decref(chat);
-    return status;
-}
-
 static gesso_status start_reply(turn *t, gesso_error *err) {
     if (t->reply_count == REPLIES_MAX)
         return error_set(err, GESSO_INVALID, "the model was still calling tools after %d replies", REPLIES_MAX);
@@ -89,11 +82,17 @@ static gesso_status start_reply(turn *t, gesso_error *err) {
     reply_free(&t->reply);
     t->reply = (reply){.seed = options.seed, .calls = json_array()};
     t->next_call = 0;
-    prompt p = {.most_tokens = engine_info(t->options.model->engine)->context - 1};
-    gesso_status status = render(t, &p, err);
-    options.prepared = &p;
-    if (status == GESSO_OK) status = gesso_submit(t->options.model, &options, &t->reply.request, err);
-    prompt_free(&p);
+    const chat_window window = {.model = t->options.model,
+                                .variables = t->options.variables,
+                                .tools = t->tools,
+                                .system = json_string_value(t->system),
+                                .messages = t->messages,
+                                .max_tokens = options.max_tokens};
+    gesso_prompt *prompt = NULL;
+    TRY(window_prompt(&window, &prompt, &t->reply.left_out, err));
+    options.prepared = prompt;
+    const gesso_status status = gesso_submit(t->options.model, &options, &t->reply.request, err);
+    gesso_prompt_free(prompt);
     return status;
 }
 
@@ -132,9 +131,12 @@ static gesso_status follow_reply(turn *t, int timeout_ms, bool *idle, gesso_erro
 static json_t *stats_json(const turn *t) {
     const reply *r = &t->reply;
     /* clang-format off */
-    return json_pack("{so ss sI sI sI sf sf sI sI so}",
+    return json_pack("{so sO* ss sI sI sI sI sI sf sf sI sI so}",
         "model", text_json(t->options.model_name),
+        "adapter", t->adapter,
         "finish_reason", gesso_finish_name(r->end.finish),
+        "context", (json_int_t)gesso_model_describe(t->options.model)->context,
+        "left_out", (json_int_t)r->left_out,
         "prompt_tokens", (json_int_t)r->end.prompt_tokens,
         "cached_tokens", (json_int_t)r->end.cached_tokens,
         "tokens", (json_int_t)r->end.generated_tokens,
@@ -177,10 +179,16 @@ static gesso_status deny(turn *t, const char *why, gesso_error *err) {
 
 /* A tool that fails does not fail the turn: the model is told the error, and decides what to do. */
 static gesso_status run_call(turn *t, const json_t *call, gesso_error *err) {
+    const toolbox box = t->options.tools;
+    const char *name = json_text_or_null(call, "name");
+    json_t *arguments = json_member(call, "arguments");
+    if (mcp_has_tool(box.mcp, name)) {
+        t->phase = RUNNING;
+        return mcp_call_start(box.mcp, name, arguments, &t->stopped, &t->running, err);
+    }
     buffer result = {0};
     gesso_error failure;
-    const bool done = tool_run(t->options.workspace, json_text_or_null(call, "name"), json_member(call, "arguments"),
-                               &result, &failure) == GESSO_OK;
+    const bool done = tool_run(box.workspace, name, arguments, &result, &failure) == GESSO_OK;
     if (!done) {
         buffer_truncate(&result, 0);
         buffer_printf(&result, "Error: %s", failure.message);
@@ -188,6 +196,15 @@ static gesso_status run_call(turn *t, const json_t *call, gesso_error *err) {
     json_t *content = repaired_json(&result);
     buffer_free(&result);
     return save_result(t, done ? "done" : "failed", content, err);
+}
+
+static gesso_status await_result(turn *t, int timeout_ms, bool *idle, gesso_error *err) {
+    bool failed = false;
+    const buffer *result = mcp_call_wait(t->running, timeout_ms, &failed);
+    if ((*idle = !result)) return GESSO_OK;
+    json_t *content = repaired_json(result);
+    mcp_call_free(t->running);
+    return save_result(t, failed ? "failed" : "done", content, err);
 }
 
 /* Sets the call that awaits approval, or with NULL clears it. Returns the user's answer to the call before. */
@@ -222,7 +239,7 @@ static gesso_status take_call(turn *t, json_t *call, gesso_error *err) {
     const turn_options *o = &t->options;
     const char *name = json_text_or_null(call, "name");
     if (t->stopped) return deny(t, "The user stopped the reply.", err);
-    if (!tool_needs_approval(o->workspace, name) || approval_is_standing(o->store, name)) return run_call(t, call, err);
+    if (!tool_needs_approval(o->tools, name) || approval_is_standing(o->store, name)) return run_call(t, call, err);
     ask(t, json_text_or_null(call, "id"));
     t->deadline_ms = clock_ms() + APPROVAL_TIMEOUT_MS;
     t->phase = ASKING;
@@ -247,7 +264,7 @@ static gesso_status await_answer(turn *t, const json_t *call, int timeout_ms, bo
 
 /* ---- The loop ---- */
 
-/* Makes the next event, or sets *idle. */
+/* Makes the next event, or starts an MCP call, or sets *idle. */
 static gesso_status advance(turn *t, int timeout_ms, bool *idle, gesso_error *err) {
     json_t *call = json_array_get(t->reply.calls, t->next_call);
     if (t->phase == CALLING && !call) {
@@ -263,6 +280,7 @@ static gesso_status advance(turn *t, int timeout_ms, bool *idle, gesso_error *er
     case SAVING_REPLY: return save_reply(t, err);
     case CALLING: return take_call(t, call, err);
     case ASKING: return await_answer(t, call, timeout_ms, idle, err);
+    case RUNNING: return await_result(t, timeout_ms, idle, err);
     default:
         t->phase = ENDED;
         t->event = (turn_event){TURN_END, .error = t->error.kind ? &t->error : NULL};
@@ -273,7 +291,7 @@ static gesso_status advance(turn *t, int timeout_ms, bool *idle, gesso_error *er
 const turn_event *turn_next(turn *t, int timeout_ms) {
     bool idle = t->phase == ENDED;
     while (!idle && advance(t, timeout_ms, &idle, &t->error) != GESSO_OK) t->phase = ENDING;
-    return idle ? NULL : &t->event;
+    return idle || t->phase == RUNNING ? NULL : &t->event;
 }
 
 /* ---- Starting and ending ---- */
@@ -282,9 +300,7 @@ static gesso_status read_chat(turn *t, gesso_error *err) {
     const turn_options *o = &t->options;
     json_t *chat = NULL;
     t->chat = chat_id_draw();
-    const gesso_status claimed = store_claim(o->store, o->chat ? o->chat : t->chat.text, &t->claim, err);
-    if (claimed == GESSO_CONFLICT) return error_set(err, claimed, "this chat is still being answered");
-    TRY(claimed);
+    TRY(chats_claim(o->store, o->chat ? o->chat : t->chat.text, &t->claim, err));
     if (o->chat) TRY(chats_read(o->store, o->chat, &chat, err));
     if (chat) snprintf(t->chat.text, sizeof t->chat.text, "%s", o->chat);
     t->system = o->system ? text_json(o->system) : json_incref(json_member(chat, "system"));
@@ -298,27 +314,36 @@ static gesso_status read_chat(turn *t, gesso_error *err) {
     return GESSO_OK;
 }
 
-static gesso_status open_turn(turn *t, gesso_error *err) {
+static gesso_status take_question(turn *t, gesso_error *err) {
     const turn_options *o = &t->options;
+    json_t *images = json_array_size(o->images) ? o->images : NULL,
+           *files = json_array_size(o->files) ? o->files : NULL;
+    if (!*o->text && !images && !files) return error_set(err, GESSO_INVALID, "the message is empty");
+    json_t *message =
+        json_pack("{ss so sO* sO*}", "role", "user", "content", text_json(o->text), "images", images, "files", files);
+    return json_array_append_new(t->messages, message) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status open_turn(turn *t, gesso_error *err) {
+    turn_options *o = &t->options;
     TRY(read_chat(t, err));
-    if (o->text) {
-        if (!*o->text && !json_array_size(o->images)) return error_set(err, GESSO_INVALID, "the message is empty");
-        json_t *message = json_pack("{ss so sO*}", "role", "user", "content", text_json(o->text), "images",
-                                    json_array_size(o->images) ? o->images : NULL);
-        if (json_array_append_new(t->messages, message) != 0) return error_no_memory(err);
-    } else if (!last_message(t) || !strcmp(json_text_or_null(last_message(t), "role"), "assistant")) {
+    if (o->text) TRY(take_question(t, err));
+    if (!last_message(t) || !strcmp(json_text_or_null(last_message(t), "role"), "assistant"))
         return error_set(err, GESSO_INVALID, "there is no message to answer");
-    }
-    TRY(tools_offered(o->model, o->workspace, &t->tools, err));
+    if (json_object_set_new(o->settings, "model", text_json(o->model_name)) != 0) return error_no_memory(err);
+    TRY(chat_adapters_prepare(o->model, o->request.adapter, o->settings, &t->adapter, err));
+    TRY(tools_offered(o->model, o->tools, &t->tools, err));
     TRY(start_reply(t, err));
     t->phase = o->text ? OPENING : REPLYING;
-    return chats_change(o->store,
-                        (chat_change){.id = t->chat.text,
-                                      .create = !o->chat,
-                                      .system = o->system,
-                                      .replace_from = o->replace_from,
-                                      .message = o->text ? last_message(t) : NULL},
-                        err);
+    /* Without a new message, the old reply stays in view until its next version is saved. */
+    const chat_change change = {.id = t->chat.text,
+                                .create = !o->chat,
+                                .system = o->system,
+                                .settings = o->settings,
+                                .message = o->text ? last_message(t) : NULL,
+                                .replace_from = o->replace_from};
+    if (o->text) o->replace_from = 0;
+    return chats_change(o->store, change, err);
 }
 
 gesso_status turn_start(const turn_options *options, turn **out, gesso_error *err) {
@@ -346,6 +371,7 @@ void turn_free(turn *t) {
     if (t->claim >= 0) close(t->claim);
     reply_free(&t->reply);
     json_decref(t->system);
+    json_decref(t->adapter);
     json_decref(t->messages);
     json_decref(t->tools);
     pthread_mutex_destroy(&t->lock);

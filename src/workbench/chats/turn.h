@@ -4,6 +4,7 @@
 #pragma once
 
 #include "workbench/chats/chats.h"
+#include "workbench/chats/tools.h"
 
 typedef struct turn turn;
 
@@ -13,14 +14,16 @@ typedef struct {
     const char *model_name;
     gesso_request_options request; /* without a prompt */
     json_t *variables;             /* for the template: an object, or NULL */
-    const char *workspace;         /* a root from workspace_open, or NULL */
+    toolbox tools;
 
     store *store;
     const char *chat;     /* its id; NULL begins a new one */
     const char *system;   /* NULL: the chat's own */
-    int64_t replace_from; /* as in chat_change */
+    json_t *settings;     /* the chat's, which `request` follows. They gain the model and adapters' folders */
+    int64_t replace_from; /* the turn's first message is a new version of this one; or 0 */
     const char *text;     /* the user's message; NULL answers the one that is last */
     json_t *images;       /* of that message: an array of URLs, or NULL */
+    json_t *files;        /* likewise, from attachment_read */
 } turn_options;
 
 typedef enum {

@@ -1,5 +1,5 @@
-/* The quantize job: converts a model into a new repository of the cache, local/<name>-<bits>bit. The whole repository
- * is staged, ref and all, under the cache's .locks, where huggingface_hub does not look. */
+/* The quantize job: converts a model, or fuses an adapter into it, as a new repository of the cache under local/. The
+ * whole repository is staged, ref and all, under the cache's .locks, where huggingface_hub does not look. */
 #include <stdlib.h>
 #include <string.h>
 
@@ -35,8 +35,13 @@ static gesso_status read_options(const json_t *request, quantize_options *out, g
     first_error fault = {0};
     const config c = {request, "the request", &fault};
     const float target = config_real(c, "target_bpw", 0);
-    out->work = (convert_options){.bits = target ? 0 : config_size(c, "bits", DEFAULT_BITS),
-                                  .group_size = config_size(c, "group_size", DEFAULT_GROUP),
+    const char *adapter = config_text(c, "adapter_path", NULL);
+    if (adapter && (target || json_member(request, "bits") || json_member(request, "group_size")))
+        fail_once(&fault, GESSO_INVALID, "adapter_path goes with no width: fuse first, and then quantize the result");
+    if (adapter && !path_is_folder(adapter)) fail_once(&fault, GESSO_INVALID, "adapter_path must be a folder");
+    out->work = (convert_options){.bits = target || adapter ? 0 : config_size(c, "bits", DEFAULT_BITS),
+                                  .group_size = adapter ? 0 : config_size(c, "group_size", DEFAULT_GROUP),
+                                  .adapter = adapter,
                                   .plain = config_flag(c, "plain", false),
                                   .target_bpw = target,
                                   .calibration = config_text(c, "calibration_mix", NULL),
@@ -73,7 +78,12 @@ static gesso_status name_output(const char *source, const convert_options *optio
         buffer_printf(&id, "%.*s%c", (int)length, at,
                       at[length] == '.' && strspn(at + length + 1, letters) ? '.' : '-');
     }
-    if (options->target_bpw)
+    char adapter[COMMIT_DIGITS + 1];
+    if (options->adapter)
+        digest_bytes(&nettle_sha1, options->adapter, strlen(options->adapter), COMMIT_DIGITS, adapter);
+    if (options->adapter)
+        buffer_printf(&id, "fused-%.8s", adapter);
+    else if (options->target_bpw)
         buffer_printf(&id, "mixed-%gbpw", (double)options->target_bpw);
     else
         buffer_printf(&id, "%zubit", options->bits);
@@ -83,11 +93,13 @@ static gesso_status name_output(const char *source, const convert_options *optio
 }
 
 static json_t *options_json(const json_t *request, const convert_options *o) {
-    return json_pack("{so* sO* sI sO* sO* sO* sO*}", "bits", o->bits ? json_integer((json_int_t)o->bits) : NULL,
-                     "target_bpw", o->target_bpw ? json_member(request, "target_bpw") : NULL, "group_size",
-                     (json_int_t)o->group_size, "plain", json_member(request, "plain"), "candidate_bits",
-                     json_member(request, "candidate_bits"), "calibration_mix", json_member(request, "calibration_mix"),
-                     "n_calibration", json_member(request, "n_calibration"));
+    return json_pack("{sO* so* sO* so* sO* sO* sO* sO*}", "adapter_path", json_member(request, "adapter_path"), "bits",
+                     o->bits ? json_integer((json_int_t)o->bits) : NULL, "target_bpw",
+                     o->target_bpw ? json_member(request, "target_bpw") : NULL, "group_size",
+                     o->group_size ? json_integer((json_int_t)o->group_size) : NULL, "plain",
+                     json_member(request, "plain"), "candidate_bits", json_member(request, "candidate_bits"),
+                     "calibration_mix", json_member(request, "calibration_mix"), "n_calibration",
+                     json_member(request, "n_calibration"));
 }
 
 static gesso_status plan_quantize(json_t *request, job_plan *plan, gesso_error *err) {
@@ -149,7 +161,11 @@ static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_e
     options.work.on_progress = report;
     options.work.context = &(reporter){.run = run};
     TRY(convert_run(&options.work, &result, err));
-    job_log(run, "wrote %zu bytes, at %.2f bits a weight", result.bytes, result.bits_per_weight);
+    if (options.work.adapter)
+        job_log(run, "wrote %zu bytes, which hold %.0f%% of the adapter's change", result.bytes,
+                100 * result.change_kept);
+    else
+        job_log(run, "wrote %zu bytes, at %.2f bits a weight", result.bytes, result.bits_per_weight);
     return file_replace(ref, commit, COMMIT_DIGITS, 0666, err);
 }
 

@@ -63,11 +63,21 @@ static const char memory[] =
     "CREATE TABLE memory_leads ("
     "  wiki TEXT NOT NULL, stem TEXT NOT NULL, hash TEXT NOT NULL, PRIMARY KEY (wiki, stem)) WITHOUT ROWID;";
 
+/* A chat becomes a tree: messages with one parent are versions of each other, and those that are not hidden are the
+ * path that the chat shows. A first message has the parent 0. Of a message, only `hidden` ever changes. */
+static const char versions[] =
+    "ALTER TABLE messages ADD COLUMN parent INTEGER NOT NULL DEFAULT 0;"
+    "ALTER TABLE messages ADD COLUMN hidden INTEGER NOT NULL DEFAULT 0;"
+    "UPDATE messages SET parent ="
+    "  coalesce((SELECT max(id) FROM messages m WHERE m.chat = messages.chat AND m.id < messages.id), 0);"
+    "CREATE INDEX messages_by_parent ON messages (parent, chat);"
+    "ALTER TABLE chats ADD COLUMN settings_json TEXT;"
+    "UPDATE chats SET settings_json = (SELECT json_object('model', json_extract(details_json, '$.stats.model'))"
+    "  FROM messages WHERE chat = chats.id AND role = 'assistant' AND json_valid(details_json)"
+    "  ORDER BY id DESC LIMIT 1);";
+
 const char *const store_migrations[] = {
-    measurements,
-    jobs,
-    chats,
-    memory,
+    measurements, jobs, chats, memory, versions,
 };
 
 const size_t store_version = COUNT(store_migrations);

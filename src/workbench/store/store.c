@@ -255,8 +255,8 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));
-    /* Only now, so that a step which rebuilds a table does not cascade. */
-    return run_script(s, "PRAGMA foreign_keys = ON", err);
+    /* Only now, so that a step which rebuilds a table does not cascade. What is deleted is overwritten. */
+    return run_script(s, "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON", err);
 }
 
 gesso_status store_open(const char *path, store **out, gesso_error *err) {

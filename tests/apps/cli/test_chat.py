@@ -6,9 +6,11 @@ import shlex
 import shutil
 import subprocess
 import time
+from pathlib import Path
 
 import pytest
 
+from support.chats import pdf
 from support.puppet import AFTER_TOOLS, ENDLESS, UNSCRIPTED, call, write_puppet
 from support.serving import MODELS
 
@@ -106,3 +108,78 @@ def test_a_script_can_chat_but_cannot_approve(gesso, tmp_path):
     gesso.run("chat", puppet, stdin=f"/delete {short}")
     assert "no saved chat" in gesso.fails("chat", puppet, "--resume", short)
     assert "the workspace" in gesso.fails("chat", puppet, "--workspace", tmp_path / "none")
+
+
+MARKDOWN = """# The plan
+It takes **three whole** days, and 2*x*z is `a * b` in *plain* words.
+- a first item that wraps around
+12. 3~5 days, *.c and __init__
+> 你好你好你好你好你好你好你好
+```c
+int *p = **q; // kept
+```"""
+
+RENDERED = """
+The plan
+It takes three whole
+days, and 2*x*z is a * b
+in plain words.
+• a first item that
+  wraps around
+12. 3~5 days, *.c and
+    __init__
+│ 你好你好你好你好你好你
+│ 好你好
+```c
+int *p = **q; // kept
+```
+""".replace("│ 好", "  好")
+
+
+@pytest.mark.parametrize("piece", [len(MARKDOWN), 5])
+def test_markdown_is_wrapped_and_rendered_however_it_is_cut(terminal, tmp_path, piece):
+    pieces = [MARKDOWN[at : at + piece] for at in range(0, len(MARKDOWN), piece)]
+    terminal.start(24, write_puppet(tmp_path / "puppet", {"Plan.": pieces}))
+    terminal.say("Plan.", RENDERED, "context: ", "\n>")
+    raw = (tmp_path / "raw").read_text(errors="replace")
+    assert "\x1b[1mthree\x1b[22m" in raw and "\x1b[3mplain\x1b[23m" in raw
+
+
+def test_history_forgets_a_deleted_chat(terminal, gesso, tmp_path):
+    puppet = write_puppet(tmp_path / "puppet", {"Kept.": "Still here."})
+    gesso.run("chat", puppet, stdin="Kept.")
+    secret = gesso.run("chat", puppet, stdin="A secret").err.split()[-1]
+    terminal.start(60)  # with no MODEL, it takes the last one
+    terminal.say(f"/delete {secret}", "deleted", "\n>")
+    terminal.press("Up")
+    terminal.say("", "Kept.", "Still here.")
+    assert not any(b"secret" in path.read_bytes() for path in Path(gesso.env["GESSO_HOME"]).iterdir())
+
+
+def test_model_set_clear_versions_and_files(gesso, tmp_path):
+    first, second = (write_puppet(tmp_path / name, {"Who?": f"I am the {name}."}) for name in ["first", "second"])
+    (tmp_path / "a.pdf").write_bytes(pdf("Nine"))
+
+    def chat(*lines, flags=(first,)):
+        return gesso.run("chat", *flags, stdin="\n".join(lines))
+
+    def exported(name):
+        file = json.loads((tmp_path / name).read_text())
+        return file["entries"][0].get("system"), file["settings"].get("top_k"), len(file["entries"]) - 1
+
+    out = chat(
+        *["/system Be brief.", "/set top-k 3", "Who?", f"/model {second}", "/retry", "/version"],
+        *[f"/export {tmp_path}/a.md", "/clear", f"/file {tmp_path}/a.pdf", "Who?", f"/export {tmp_path}/cleared"],
+        *["/new", "Who?", f"/export {tmp_path}/new", f"/import {tmp_path}/cleared", "/set"],
+    ).out
+    assert out.startswith(f"I am the first.\nI am the second.\n{UNSCRIPTED}\nI am the second.\n")
+    assert "top-k                  3  (set for this chat)\n" in out
+    assert (exported("cleared"), exported("new")) == (("Be brief.", 3, 2), (None, None, 2))
+    assert '"text":"Nine\\n"' in (tmp_path / "cleared").read_text()
+    shown, others = (tmp_path / "a.md").read_text().split("# Other versions")
+    assert "I am the first." in shown and "I am the second." in others
+    assert chat("Who?", flags=["--continue"]).out == "I am the second.\n"
+    assert "from 0 to 1" in gesso.run("chat", first, stdin="/set top_p 2", status=1).err
+
+    err = chat(*["x" * 100] * 3, flags=[first, "--context", 320]).err
+    assert "context: 109 of 320 tokens (34%)\n" in err and "the oldest 4 messages were left out" in err

@@ -81,8 +81,10 @@ def test_a_chat_is_streamed_saved_found_and_edited(open_page):
     page.get_by_label("Title").fill("<i>Paris</i>")
     page.keyboard.press("Enter")
     expect(page.get_by_role("link", name="<i>Paris</i>")).to_be_visible()
+    press(page, "Export")
     with page.expect_download() as download:
-        press(page, "Export")
+        press(page, "JSON")
+    press(page, "Done")
     assert json.loads(Path(download.value.path()).read_text())["entries"][0]["name"] == "<i>Paris</i>"
     press(page, "Delete")
     page.get_by_role("dialog").get_by_role("button", name="Delete").click()
@@ -95,7 +97,7 @@ def test_a_chat_is_streamed_saved_found_and_edited(open_page):
         say(page, "What colour is this image?")
         expect(last_reply(page)).to_contain_text(f"The image is {colour}.")
         expect(page.get_by_alt_text("Attached image")).to_have_js_property("naturalWidth", 96)
-        page.get_by_label("New chat").click()
+        page.get_by_role("link", name="New chat").click()
     assert len(server.api("sessions")["sessions"]) == 2
 
     page.get_by_role("link", name="Decisions").click()
@@ -176,29 +178,45 @@ def test_from_no_model_through_a_job_to_a_switch_at_phone_width(open_page, gesso
     page.locator(".item", has_text="-4bit").get_by_role("button", name="Use").click()
     expect(page.get_by_role("status").filter(has_text="-4bit is ready")).to_be_visible()
 
-    go("Curve")
+    random_adapter(MODELS / "tiny-gemma4", Path(gesso.env["GESSO_HOME"]) / "adapters" / "mild", seed=1, scale=0.01)
+    go("New chat")
+    press(page, "Chat settings")
+    page.get_by_text("Sampling curve").click()
     press(page, "Neutral")
     page.get_by_label("Point 2:").press("ArrowUp")
     expect(page.get_by_text("--curve 0.0001:0.0001,0.1:0.112,100:100")).to_be_visible()
     press(page, "Preview")
     expect(page.get_by_label("After")).to_have_count(8)
-    page.get_by_label("Sample chat replies").check()
+    page.get_by_label("Sample with this curve").check()
     # The knots (0, 0), (1, 1), (3, 2) have the tangents 1, 9/13 and 1/2.
     value = page.evaluate("import('./web/lib/spline.js').then((m) => m.spline([[0, 0], [1, 1], [3, 2]])(0.5))")
     assert value == pytest.approx(0.5 + (1 - 9 / 13) / 8)
 
-    random_adapter(MODELS / "tiny-gemma4", Path(gesso.env["GESSO_HOME"]) / "adapters" / "mild", seed=1, scale=0.01)
-    go("Chat")
-    press(page, "Chat settings")
     page.get_by_label("System prompt").fill("Be brief.")
     page.get_by_label("Seed").fill("9007199254740993")
-    with page.expect_response("**/v1/adapters"):
-        page.get_by_label("Adapter").select_option("mild")
+    page.get_by_label("Adapter").select_option("mild")
     press(page, "Done")
     with page.expect_request("**/send") as request:
         say(page, "What is the capital of France?")
     expect(last_reply(page)).to_contain_text("Paris")
     sent = request.value.post_data_json
-    assert (sent["system"], sent["seed"], len(sent["curve"]["points"])) == ("Be brief.", 9007199254740993, 3)
-    assert sent["adapter"] == "mild"
-    assert "-4bit" in last_reply(page).locator(".stats").get_attribute("title")
+    assert (sent["system"], len(sent["settings"]["curve"]["points"])) == ("Be brief.", 3)
+
+    # All of that is the chat's own: it outlasts a reload, and does not reach the next chat.
+    page.reload()
+    say(page, "What is the capital of France?")
+    expect(page.locator(".stats")).to_have_text([re.compile(r"-4bit \+ mild · ")] * 2)
+    assert last_reply(page).locator(".stats").get_attribute("title").endswith("Seed: 9007199254740993")
+    for system, seed, adapter in [("Be brief.", "9007199254740993", "mild"), ("", "", "none")]:
+        press(page, "Chat settings")
+        for label, value in [("System prompt", system), ("Seed", seed), ("Adapter", adapter)]:
+            expect(page.get_by_label(label)).to_have_value(value)
+        press(page, "Done")
+        go("New chat")
+
+    go("Models")
+    press(page, f"Delete {REPO}")
+    press(page, "Delete")
+    expect(page.get_by_text("Freed")).to_be_visible()
+    assert [model["repo_id"][-5:] for model in server.get("/library").json["models"]] == ["-4bit"]
+    assert "is using it" in server.api("hub/remove", {"repo": server.get("/library").json["models"][0]["repo_id"]}, 409)

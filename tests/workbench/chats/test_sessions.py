@@ -1,7 +1,5 @@
 """The routes of saved chats, and the tool loop behind them."""
 
-import http.client
-import json
 import os
 import signal
 import sqlite3
@@ -12,38 +10,11 @@ from urllib.parse import quote
 
 import pytest
 
+from support.chats import saved, send, stream, texts
 from support.puppet import AFTER_TOOLS, ENDLESS, UNSCRIPTED, call, write_puppet
-from support.serving import TIMEOUT, Workbench, eventually
+from support.serving import Workbench, eventually
 
 WRITE = call("write_file", path="notes/a.txt", content="one\n")
-
-
-def stream(server, **body):
-    with closing(http.client.HTTPConnection("127.0.0.1", server.port, timeout=TIMEOUT)) as connection:
-        connection.request("POST", "/api/sessions/send", json.dumps(body))
-        with connection.getresponse() as response:
-            assert response.status == 200, response.read()
-            yield from (json.loads(line[6:]) for line in response if line.startswith(b"data: "))
-
-
-def send(server, answer=None, **body):
-    """Gives the chat's id, and the messages that the turn saved."""
-    events = stream(server, **body)
-    chat, messages = next(events)["id"], []
-    for event in events:
-        if event["type"] == "approval":
-            server.api("sessions/approve", {"id": chat, "call_id": event["call"]["id"], "answer": answer})
-        messages += [event["message"]] if event["type"] == "message" else []
-    assert event == {"type": "done"}
-    return chat, messages
-
-
-def saved(server, chat):
-    return server.api(f"sessions/get?id={chat}")["session"]["messages"]
-
-
-def texts(messages):
-    return [message["content"] for message in messages]
 
 
 @pytest.fixture
@@ -109,9 +80,9 @@ def test_search_is_literal_ignores_case_and_is_bounded(server, gesso):
 
     with closing(sqlite3.connect(Path(gesso.env["GESSO_HOME"]) / "gesso.db")) as store, store:
         for age in range(7):
-            store.execute("INSERT INTO chats VALUES (?, NULL, NULL, 0, ?)", [f"chat-{age}", 100 - age])
+            store.execute("INSERT INTO chats VALUES (?, NULL, NULL, 0, ?, NULL)", [f"chat-{age}", 100 - age])
             rows = [(f"chat-{age}", "tool" if age == 0 else "assistant")] * (5 if age == 1 else 12)
-            store.executemany("INSERT INTO messages VALUES (NULL, ?, ?, 0, 'Quince', '{}')", rows)
+            store.executemany("INSERT INTO messages VALUES (NULL, ?, ?, 0, 'Quince', '{}', 0, 0)", rows)
     for query in ["quince", "q"]:
         found = [(r["sessionId"], r["sessionTitle"], len(r["matches"])) for r in search(query)]
         assert found == [(f"chat-{age}", "New chat", 5 if age in (1, 6) else 10) for age in range(1, 7)]

@@ -227,6 +227,15 @@ def test_chunks_policy_and_deleted_chats(wiki):
     assert wiki.sql("SELECT * FROM memory_mentions") == []
 
 
+def test_a_version_that_its_chat_does_not_show_is_not_read(wiki):
+    chat = wiki.say("2026-04-01", "Oven / Heat / Warm.")
+    wiki.say("2026-04-01", "Oven / Heat / Mistyped.", chat)
+    wiki.sql("UPDATE messages SET hidden = 1 WHERE id > 2")
+    wiki.say("2026-04-01", "Oven / Heat / Scorching.", chat)
+    prompts = "".join(wiki.synthesize().prompts)
+    assert "Scorching" in prompts and "Mistyped" not in prompts
+
+
 def test_the_limit_and_the_names_of_new_articles(wiki):
     for date in ["2026-04-01", "2026-04-02"]:
         wiki.say(date, "x")

@@ -6,13 +6,14 @@
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
 #include "apps/server/workbench/workbench.h"
-#include "workbench/chats/tools.h"
+#include "base/settings/value.h"
+#include "workbench/catalog/find.h"
 
 enum { CLIENT_CHECK_MS = 50 };
 
 typedef struct {
     store *store;
-    json_t *variables;
+    json_t *settings, *variables;
     live_turn live;
     size_t blocks; /* of the reply that is being written */
     bool asking;
@@ -32,6 +33,51 @@ static json_t *read_images(refusal *r, const json_t *body) {
     return images;
 }
 
+static json_t *read_files(refusal *r, const json_t *body) {
+    json_t *files = field_array(r, body, "files");
+    for (size_t i = 0; i < json_array_size(files); i++)
+        if (json_unpack_ex(json_array_get(files, i), NULL, JSON_VALIDATE_ONLY, "{ss ss!}", "name", "text") != 0)
+            refuse_field(r, "files", "must each have a name and a text, and nothing else");
+    return files;
+}
+
+static void refuse_turn(refusal *r, const turn_options *options, const gesso_error *err) {
+    if (err->kind == GESSO_NOT_FOUND && options->chat) refuse(r, MHD_HTTP_NOT_FOUND, "%s", err->message);
+    refuse_error(r, err);
+}
+
+/* A chat may know its model by a path or a part of its name, which the server does not go by. */
+static bool names_held_model(const exchange *x, const char *name) {
+    return strcmp(name, x->served->given_name) == 0 || catalog_names_folder(name, x->hold.slot->folder);
+}
+
+/* The chat's settings are the body's `settings`, or else the saved ones. */
+static gesso_status find_settings(const generation *g, const turn_options *options, gesso_error *err) {
+    turn_stream *s = g->state;
+    TRY(store_open(NULL, &s->store, err));
+    if (options->settings || !options->chat)
+        return json_give(options->settings ? json_incref(options->settings) : json_object(), &s->settings, err);
+    TRY(chats_read_settings(s->store, options->chat, &s->settings, err));
+    if (!names_held_model(g->exchange, json_text(s->settings, "model")))
+        json_object_del(s->settings, "adapter"); /* it was made for the other model */
+    return GESSO_OK;
+}
+
+/* The chat's settings stand for the fields that the body lacks. */
+static void read_settings(generation *g, const served_model *served, turn_options *options) {
+    turn_stream *s = g->state;
+    if (json_object_update_missing(g->exchange->body, s->settings) != 0) refuse_no_memory(&g->refusal);
+    settings_read(g);
+    settings_read_stops(g, "stop");
+    g->streamed = true;
+    g->options.drafts = true;
+    g->options.call_pieces = false;
+    options->variables = s->variables = settings_new_chat(&g->refusal, served, g->body, THINKING_OFF);
+    options->request = generation_options(g);
+    options->settings = s->settings;
+    options->store = s->store;
+}
+
 static void read_request(generation *g) {
     refusal *r = &g->refusal;
     const served_model *served = g->served;
@@ -40,32 +86,24 @@ static void read_request(generation *g) {
         refuse_no_memory(r);
         return;
     }
-    settings_read(g);
-    settings_read_stops(g, "stop");
-    g->streamed = true;
-    g->options.drafts = true;
-    g->options.call_pieces = false;
-    s->variables = settings_new_chat(r, served, g->body, THINKING_OFF);
     turn_options options = {.model = served->model,
                             .model_name = served->given_name,
-                            .request = generation_options(g),
-                            .variables = s->variables,
-                            .workspace = g->server->options.workspace,
+                            .tools = g->server->options.tools,
                             .chat = field_word(r, g->body, "id"),
                             .system = field_word(r, g->body, "system"),
+                            .settings = field_object(r, g->body, "settings"),
                             .replace_from = (int64_t)field_count(r, g->body, "replace_from", 1, 0),
                             .text = field_word(r, g->body, "content"),
-                            .images = read_images(r, g->body)};
-    if (r->status) return;
+                            .images = read_images(r, g->body),
+                            .files = read_files(r, g->body)};
     gesso_error err;
-    gesso_status status = store_open(NULL, &s->store, &err);
-    options.store = s->store;
+    if (!r->status && find_settings(g, &options, &err) != GESSO_OK) refuse_turn(r, &options, &err);
+    if (!r->status) read_settings(g, served, &options);
+    if (r->status) return;
     account_terms *terms = account_terms_of(g->exchange->account);
     terms->interruptible = true; /* only while nothing is saved yet */
-    if (status == GESSO_OK) status = live_turn_start(&g->server->turns, &s->live, &options, &err);
+    if (live_turn_start(&g->server->turns, &s->live, &options, &err) != GESSO_OK) refuse_turn(r, &options, &err);
     terms->interruptible = false;
-    if (status == GESSO_NOT_FOUND && options.chat) refuse(r, MHD_HTTP_NOT_FOUND, "%s", err.message);
-    if (status != GESSO_OK) refuse_error(r, &err);
 }
 
 static void begin(generation *g) {
@@ -120,6 +158,7 @@ static void release(generation *g) {
     if (!s) return;
     live_turn_end(&g->server->turns, &s->live);
     store_close(s->store);
+    json_decref(s->settings);
     json_decref(s->variables);
     free(s);
 }
@@ -147,24 +186,28 @@ void route_approve(exchange *x) {
 /* What the page needs to know of the served model. */
 void route_assistant(exchange *x) {
     const served_model *served = x->served;
-    const char *workspace = x->is_admin ? x->server->options.workspace : NULL;
+    const toolbox box = x->is_admin ? x->server->options.tools : (toolbox){0};
     if (!served) {
         answer_ok(x, json_pack("{sn}", "model"));
         return;
     }
+    const char *asked = x->is_admin ? exchange_query(x, "model") : NULL;
     json_t *tools = x->is_admin ? NULL : json_array();
     gesso_error err;
-    const gesso_status status = x->is_admin ? tools_offered(served->model, workspace, &tools, &err) : GESSO_OK;
+    const gesso_status status = x->is_admin ? tools_offered(served->model, box, &tools, &err) : GESSO_OK;
     for (size_t i = 0; i < json_array_size(tools); i++)
         json_array_set(tools, i, json_member(json_member(json_array_get(tools, i), "function"), "name"));
     const gesso_model_info *info = gesso_model_describe(served->model);
     const bool diffusion = info->kind == GESSO_MODEL_DIFFUSION;
+    const gesso_request_options defaults = settings_spelled_out(served->defaults, info->canvas_length);
     json_t *form = json_array();
-    settings_form(&sampling_settings, diffusion, &form);
-    if (diffusion) settings_form(&diffusion_settings, true, &form);
+    settings_form_with_values(&sampling_settings, diffusion, &defaults, &form);
+    if (diffusion) settings_form_with_values(&diffusion_settings, true, &defaults, &form);
     /* clang-format off */
-    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so ss ss so sb sb sb so so so*}}", "model",
+    answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so so* so* ss ss so sb sb sb so so so*}}", "model",
         "name", text_json(served->name),
+        "given_name", x->is_admin ? text_json(served->given_name) : NULL,
+        "asked_as", asked && names_held_model(x, asked) ? text_json(asked) : NULL,
         "family", info->family,
         "device", info->device,
         "context", count_json(info->context),
@@ -173,6 +216,6 @@ void route_assistant(exchange *x) {
         "thinks", gesso_model_supports(served->model, GESSO_FEATURE_THINKING, NULL) == GESSO_OK,
         "settings", form,
         "tools", tools,
-        "workspace", workspace ? text_json(workspace) : NULL));
+        "workspace", box.workspace ? text_json(box.workspace) : NULL));
     /* clang-format on */
 }

@@ -7,7 +7,9 @@
 #include "apps/server/workbench/workbench.h"
 #include "base/size.h"
 #include "workbench/chats/approvals.h"
-#include "workbench/chats/chats.h"
+#include "workbench/chats/attachment.h"
+#include "workbench/chats/export.h"
+#include "workbench/chats/import.h"
 #include "workbench/chats/search.h"
 
 enum { LISTED_DEFAULT = 50, LISTED_MAX = 500 };
@@ -67,9 +69,60 @@ void route_search_sessions(exchange *x) {
 }
 
 void route_export_session(exchange *x) {
-    const char *id = required_query(x, "id");
+    const char *id = required_query(x, "id"), *format = exchange_query(x, "format");
+    const bool markdown = format && strcmp(format, "markdown") == 0;
+    if (format && !markdown && strcmp(format, "json") != 0)
+        refuse_field(&x->refusal, "format", "must be json or markdown");
     store_call c;
-    if (open_store(x, &c)) finish(x, &c, NULL, chats_export(c.store, id, &c.result, &c.err));
+    if (!open_store(x, &c)) return;
+    buffer text = {0};
+    gesso_status status =
+        markdown ? chats_export_markdown(c.store, id, &text, &c.err) : chats_export(c.store, id, &c.result, &c.err);
+    if (status == GESSO_OK && markdown) status = json_give(buffer_json(&text), &c.result, &c.err);
+    buffer_free(&text);
+    finish(x, &c, markdown ? "markdown" : NULL, status);
+}
+
+void route_import_session(exchange *x) {
+    buffer file = {0};
+    const char *name = required_upload(x, &file);
+    store_call c;
+    if (open_store(x, &c)) {
+        chat_id id;
+        gesso_status status = chats_import(c.store, name, &file, &id, &c.err);
+        if (status == GESSO_OK) status = json_give(json_string(id.text), &c.result, &c.err);
+        finish(x, &c, "id", status);
+    }
+    buffer_free(&file);
+}
+
+void route_attach(exchange *x) {
+    buffer file = {0};
+    const char *name = required_upload(x, &file);
+    json_t *attachment = NULL;
+    gesso_error err;
+    if (name) {
+        const gesso_status status = attachment_read(name, &file, &attachment, &err);
+        answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, attachment);
+    }
+    buffer_free(&file);
+}
+
+void route_configure_session(exchange *x) {
+    const char *system = field_word(&x->refusal, x->body, "system"), *id = required_word(x, "id");
+    const json_t *settings = field_object(&x->refusal, x->body, "settings");
+    store_call c;
+    if (open_store(x, &c)) finish(x, &c, NULL, chats_configure(c.store, id, system, settings, &c.err));
+}
+
+void route_show_version(exchange *x) {
+    const size_t message = field_count(&x->refusal, x->body, "message", 1, 0);
+    if (!message) refuse_field(&x->refusal, "message", "is required");
+    const char *id = required_word(x, "id");
+    store_call c;
+    if (!open_store(x, &c)) return;
+    const gesso_status status = chats_show_version(c.store, id, (int64_t)message, &c.err);
+    finish(x, &c, "session", status == GESSO_OK ? chats_read(c.store, id, &c.result, &c.err) : status);
 }
 
 void route_delete_session(exchange *x) {

@@ -116,6 +116,20 @@ void route_serve(exchange *x) {
     answer_outcome(x, status, &err, if_missing, json_pack("{so}", "model", text_json(shown)));
 }
 
+void route_remove_model(exchange *x) {
+    const char *repo = required_word(x, "repo");
+    if (!repo) return;
+    char cache[PATH_MAX], found[NAME_MAX + 1];
+    uint64_t bytes = 0;
+    gesso_error err;
+    gesso_status status = hub_find_cache(cache, &err);
+    if (status == GESSO_OK) status = catalog_find_repo(cache, repo, found, &err);
+    if (status == GESSO_OK && strcmp(found, repo) != 0)
+        status = error_set(&err, GESSO_INVALID, "to delete %s, give that whole id", found);
+    if (status == GESSO_OK) status = hub_remove(cache, found, &bytes, &err);
+    answer_outcome(x, status, &err, MHD_HTTP_NOT_FOUND, json_pack("{sI}", "reclaimed_bytes", (json_int_t)bytes));
+}
+
 static void answer_gc(exchange *x, gc_options options) {
     char cache[PATH_MAX];
     json_t *result = NULL;

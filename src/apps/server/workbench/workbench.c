@@ -1,5 +1,7 @@
 #include "apps/server/workbench/workbench.h"
 
+#include "base/data_url.h"
+
 #include <string.h>
 
 #include "apps/server/routes.h"
@@ -29,4 +31,14 @@ const char *required_word(exchange *x, const char *name) {
 void route_job_kind(const exchange *x, char kind[32]) {
     const char *name = x->route->path + strlen("/api/");
     snprintf(kind, 32, "%.*s", (int)strcspn(name, "/"), name);
+}
+
+const char *required_upload(exchange *x, buffer *file) {
+    const json_t *base64 = required(&x->refusal, "base64", field_string(&x->refusal, x->body, "base64"));
+    const char *name = required_word(x, "name");
+    gesso_error err;
+    if (!x->refusal.status &&
+        base64_append_decoded(file, json_string_value(base64), json_string_length(base64), &err) != GESSO_OK)
+        refuse_error(&x->refusal, &err);
+    return x->refusal.status ? NULL : name;
 }

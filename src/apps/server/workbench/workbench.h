@@ -9,6 +9,7 @@ void route_library(exchange *x);
 void route_local_models(exchange *x);
 void route_fit(exchange *x);
 void route_serve(exchange *x);
+void route_remove_model(exchange *x);
 void route_gc_plan(exchange *x);
 void route_gc_execute(exchange *x);
 
@@ -22,6 +23,7 @@ void route_submit(exchange *x);
 void route_push(exchange *x);
 
 void route_inspect_model(exchange *x);
+void route_upload_dataset(exchange *x);
 void route_inspect_dataset(exchange *x);
 void route_finetune_options(exchange *x);
 void route_merge_adapters(exchange *x);
@@ -56,5 +58,7 @@ void refuse_outcome(exchange *x, const gesso_error *err, unsigned if_missing);
 void answer_outcome(exchange *x, gesso_status status, const gesso_error *err, unsigned if_missing, json_t *members);
 /* A member of the body that must be a string, and not empty. NULL if the request is refused. */
 const char *required_word(exchange *x, const char *name);
+/* A body that is a file, {name, base64}. Appends its bytes, and returns its name, or NULL if the request is refused. */
+const char *required_upload(exchange *x, buffer *file);
 /* The <kind> of the route's path. */
 void route_job_kind(const exchange *x, char kind[32]);

@@ -10,7 +10,8 @@ enum { DAY_MS = 24 * 60 * 60 * 1000 };
 
 /* The messages of the chunk `c` that synthesis reads. */
 #define CHUNK_MESSAGES                                                                                                 \
-    " FROM messages m WHERE m.chat = c.chat AND m.id BETWEEN c.first AND c.last AND m.role IN ('user', 'assistant')"
+    " FROM messages m WHERE m.chat = c.chat AND m.id BETWEEN c.first AND c.last AND NOT m.hidden"                      \
+    " AND m.role IN ('user', 'assistant')"
 
 /* ---- Trailers ---- */
 
@@ -132,7 +133,7 @@ gesso_status state_segment(const synthesis_state *state, gesso_error *err) {
     json_array_foreach (state->trailed_folds, i, item) TRY(restore_fold(state, item, err));
     json_object_foreach (state->trailed_leads, stem, item)
         TRY(state_record_lead(state, stem, json_string_value(item), err));
-    /* Editing a message deletes those from it on. */
+    /* Editing a message hides those from it on. */
     TRY(store_execute(state->store,
                       SQL_PLAIN("DELETE FROM memory_chunks AS c WHERE NOT EXISTS (SELECT 1" CHUNK_MESSAGES ")"), NULL,
                       err));
@@ -141,7 +142,7 @@ gesso_status state_segment(const synthesis_state *state, gesso_error *err) {
         state->store,
         SQL_PLAIN("SELECT id, chat, role, ts, length(CAST(text AS BLOB)) AS bytes, chat || ' ' ||"
                   " (SELECT count(*) FROM memory_chunks c WHERE c.chat = m.chat AND c.last < m.id) AS stretch"
-                  " FROM messages m WHERE role IN ('user', 'assistant') AND NOT EXISTS (SELECT 1"
+                  " FROM messages m WHERE role IN ('user', 'assistant') AND NOT hidden AND NOT EXISTS (SELECT 1"
                   " FROM memory_chunks c WHERE c.chat = m.chat AND m.id BETWEEN c.first AND c.last)"
                   " ORDER BY chat, id"),
         &messages, err));
@@ -159,14 +160,15 @@ gesso_status state_unextracted(const synthesis_state *state, json_t **chunks, ge
 }
 
 gesso_status state_messages(const synthesis_state *state, const json_t *chunk, json_t **messages, gesso_error *err) {
-    return store_query(state->store,
-                       SQL("SELECT role, text, coalesce(nullif(chats.title, ''), (SELECT substr(text, 1, 400)"
-                           " FROM messages WHERE chat = chats.id AND role = 'user' ORDER BY id LIMIT 1)) AS title"
-                           " FROM messages m JOIN chats ON chats.id = m.chat WHERE m.chat = ? AND m.id BETWEEN ? AND ?"
-                           " AND role IN ('user', 'assistant') AND text <> '' ORDER BY m.id",
-                           store_text(json_text(chunk, "chat")), store_integer(json_number(chunk, "first")),
-                           store_integer(json_number(chunk, "last"))),
-                       messages, err);
+    return store_query(
+        state->store,
+        SQL("SELECT role, text, coalesce(nullif(chats.title, ''), (SELECT substr(text, 1, 400)"
+            " FROM messages WHERE chat = chats.id AND role = 'user' AND NOT hidden ORDER BY id LIMIT 1)) AS title"
+            " FROM messages m JOIN chats ON chats.id = m.chat WHERE m.chat = ? AND m.id BETWEEN ? AND ?"
+            " AND role IN ('user', 'assistant') AND NOT hidden AND text <> '' ORDER BY m.id",
+            store_text(json_text(chunk, "chat")), store_integer(json_number(chunk, "first")),
+            store_integer(json_number(chunk, "last"))),
+        messages, err);
 }
 
 /* ---- Mentions and folds ---- */

@@ -1,11 +1,11 @@
-// The Curve view: an editor for the drawn sampler. Both axes are log10 of a percentage.
-import { saveSettings, settings } from "../chat/settings.js";
+// The editor of the drawn sampler's curve, in a chat's settings. Both axes are log10 of a percentage.
 import { call } from "../lib/api.js";
-import { button, card, copyButton, empty, field, fill, form, h, heading, submit, svg } from "../lib/dom.js";
-import { watchModel } from "../lib/model.js";
+import { button, copyButton, empty, field, fill, h, svg } from "../lib/dom.js";
+import { served } from "../lib/model.js";
 import { spline } from "../lib/spline.js";
 
 /** @typedef {import("../lib/spline.js").Knot} Knot */
+/** The command line keeps a point as a pair. @typedef {{x_pct: number, y_pct: number} | [number, number]} Point */
 
 const LOW = -4, HIGH = 2, LEAST_GAP = 0.05, KEY_STEP = 0.05, POINTS_MAX = 64, PREVIEWED = 8;
 const LEFT = 62, TOP = 14, SIDE = 360;
@@ -157,18 +157,27 @@ function preview() {
   }
 
   async function read() {
-    const body = { prompt: text.value, max_tokens: 1, logprobs: PREVIEWED, temperature: 0, ignore_eos: true };
+    const body = {
+      model: served.model?.name,
+      prompt: text.value,
+      max_tokens: 1,
+      logprobs: PREVIEWED,
+      temperature: 0,
+      ignore_eos: true,
+    };
     /** @type {Record<string, number>} */
     const best = (await call("/v1/completions", { body })).choices[0].logprobs.top_logprobs[0];
     tokens = Object.entries(best).sort((a, b) => b[1] - a[1]);
     draw();
   }
 
+  const go = button("Preview", read);
+  text.onkeydown = (event) => event.key !== "Enter" || (go.click(), false);
   return {
     element: h(
       "div",
       { class: "stack" },
-      form("row search", read, field("The text so far", text), submit("Preview")),
+      h("div", { class: "row search" }, field("The text so far", text), go),
       bars,
     ),
     /** @param {Knot[]} knots */
@@ -179,66 +188,47 @@ function preview() {
   };
 }
 
-/** @type {import("../app.js").View} */
-export function showCurve(root, _rest, signal) {
-  const use = h("input", { type: "checkbox", checked: settings.useCurve }),
+/** @param {import("./settings.js").Settings} settings */
+export function curveEditor(settings) {
+  const use = h("input", { type: "checkbox", checked: Boolean(settings.curve) }),
     flag = h("code", { class: "grow" }),
     effect = preview();
-  const warning = h(
-    "p",
-    { class: "muted" },
-    "The model in use is a diffusion model, whose sampler does not read the curve.",
-  );
+  /** @type {{x_pct: number, y_pct: number}[]} */
+  let points = [];
+  const apply = () => settings.curve = use.checked ? { points } : undefined;
   const plot = editor((knots) => {
-    settings.curve = knots.map(([x, y]) => ({ x_pct: percent(x), y_pct: percent(y) }));
-    saveSettings();
-    flag.textContent = `--curve ${settings.curve.map(({ x_pct, y_pct }) => `${x_pct}:${y_pct}`)}`;
+    points = knots.map(([x, y]) => ({ x_pct: percent(x), y_pct: percent(y) }));
+    flag.textContent = `--curve ${points.map(({ x_pct, y_pct }) => `${x_pct}:${y_pct}`)}`;
     effect.show(knots);
+    apply();
   });
-  use.onchange = () => {
-    settings.useCurve = use.checked;
-    saveSettings();
-  };
-  plot.set(
-    settings.curve.length
-      ? settings.curve.map(({ x_pct, y_pct }) => [Math.log10(x_pct), Math.log10(y_pct)])
-      : presets["Flatten"],
-  );
-  watchModel(({ model }) => warning.hidden = !model?.diffusion, signal);
-  fill(
-    root,
-    heading(
-      "Curve",
-      "Draw how a token's probability becomes its chance of being picked. The diagonal is temperature 1.",
-    ),
+  const saved = settings.curve;
+  const pairs = saved?.points?.map((point) => Array.isArray(point) ? point : [point.x_pct, point.y_pct]);
+  plot.set(pairs && pairs.length > 1 ? pairs.map(([x, y]) => [Math.log10(x), Math.log10(y)]) : presets["Flatten"]);
+  settings.curve = saved; // unrounded, until the user moves it
+  use.onchange = apply;
+  return h(
+    "details",
+    { open: use.checked },
+    h("summary", {}, "Sampling curve"),
     h(
       "div",
-      { class: "pair" },
-      card(
-        "Shape",
-        h("div", { class: "row" }, Object.entries(presets).map(([name, knots]) => button(name, () => plot.set(knots)))),
-        plot.element,
-        h(
-          "small",
-          {},
-          "Click to add a point, drag to move it, and double-click to remove it. Or use Enter, the arrows and Delete.",
-        ),
-      ),
+      { class: "stack" },
       h(
-        "div",
-        { class: "stack" },
-        card(
-          "Use",
-          h(
-            "div",
-            { class: "stack" },
-            h("label", { class: "row" }, use, "Sample chat replies with this curve"),
-            warning,
-            h("div", { class: "row" }, flag, copyButton(() => flag.textContent ?? "", "Copy the flag")),
-          ),
-        ),
-        card("Effect", effect.element),
+        "small",
+        {},
+        "Draw how a token's probability becomes its chance of being picked. The diagonal is temperature 1.",
       ),
+      h("label", { class: "row" }, use, "Sample with this curve"),
+      h("div", { class: "row" }, Object.entries(presets).map(([name, knots]) => button(name, () => plot.set(knots)))),
+      plot.element,
+      h(
+        "small",
+        {},
+        "Click to add a point, drag to move it, and double-click to remove it. Or use Enter, the arrows and Delete.",
+      ),
+      h("div", { class: "row" }, flag, copyButton(() => flag.textContent ?? "", "Copy the flag")),
+      effect.element,
     ),
   );
 }
