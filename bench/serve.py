@@ -60,7 +60,7 @@ def stream(url: str, number: int, tokens: int) -> float:
 def generate(options: argparse.Namespace) -> float:
     flags = ["--max-tokens", str(options.tokens), "--temperature", "0", "--seed", "0", "--ignore-eos", "--json"]
     command = [options.gesso, "generate", options.model, PROMPT.format(0), *flags, *options.flags]
-    reply = json.loads(subprocess.run(command, check=True, capture_output=True).stdout)
+    reply = json.loads(subprocess.run(command, check=True, stdin=subprocess.DEVNULL, capture_output=True).stdout)
     return float(len(reply["tokens"]) / reply["decode_ms"] * 1e3)
 
 

@@ -45,7 +45,7 @@ PROMPTS = {
 def generate(args: argparse.Namespace, prompt: str, *flags: str) -> dict[str, Any]:
     command = [args.build / "gesso", "generate", args.model, prompt, "--json", "--temperature", "0"]
     command += ["--max-tokens", str(args.tokens), *flags, *args.flags]
-    reply: dict[str, Any] = json.loads(subprocess.check_output(command))
+    reply: dict[str, Any] = json.loads(subprocess.check_output(command, stdin=subprocess.DEVNULL))
     return reply
 
 
