@@ -71,15 +71,12 @@ static draft_token look_up(draft_source *source, const int32_t *tokens, size_t c
 static void free_ngram_source(draft_source *s) { free(s); }
 
 gesso_status ngram_source_new(const gesso_request_options *o, draft_source **out, gesso_error *err) {
-    if (o->ngram_min > o->ngram_max)
-        return error_set(err, GESSO_INVALID, "ngram_min must be at most ngram_max, which is %zu, not %zu", o->ngram_max,
-                         o->ngram_min);
     const size_t bytes = sizeof(ngram_source) + o->prediction_id_count * sizeof *o->prediction_ids;
     ngram_source *s = malloc(bytes);
     if (!s) return error_no_memory(err);
     *s = (ngram_source){.base = {.next = look_up, .free = free_ngram_source, .longest = 10, .bytes = bytes},
                         .least = o->ngram_min,
-                        .most = o->ngram_max,
+                        .most = size_max(o->ngram_max, o->ngram_min),
                         .prediction_count = o->prediction_id_count};
     if (s->prediction_count) memcpy(s->prediction, o->prediction_ids, bytes - sizeof *s);
     *out = &s->base;

@@ -139,7 +139,6 @@ def test_a_diffusion_model_decodes_causally(diffusion):
 
 def test_what_cannot_draft_is_refused(gesso, gemma, random_model):
     assert "--draft-model" in gemma.post(COMPLETIONS, {"prompt": "Hi", "draft_kind": "model"}).refusal(400)
-    assert "ngram_max" in gemma.post(COMPLETIONS, {"prompt": "Hi", "ngram_min": 4}).refusal(400)
     assert "prediction" in gemma.post(COMPLETIONS, {"prompt": "Hi", "prediction": {"type": "content"}}).refusal(400)
 
     generate = ["generate", MODELS / "tiny-gemma4", "Hi", "--draft-model"]
