@@ -195,6 +195,8 @@ static gesso_status measure(bench *b, const arguments *args, gesso_error *err) {
     TRY(model_open(&open, &b->model, err));
     const double load_s = (clock_ms() - start_ms) / 1e3;
     b->info = gesso_model_describe(b->model);
+    if (!b->info->abilities.generates)
+        return error_set(err, GESSO_UNSUPPORTED, "this model writes no text, and bench measures only that");
     b->diffusion = b->info->kind == GESSO_MODEL_DIFFUSION;
 
     TRY(prepare_requests(b, err));

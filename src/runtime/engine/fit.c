@@ -29,7 +29,7 @@ static bool is_cpu(const backend *be) { return strcmp(be->name, "cpu") == 0; }
 static double predict_speed(const fitting *f, const backend_limits *limits, const fit_point *at) {
     const device_facts *device = &f->report->facts;
     const size_t canvas = f->m->canvas_length;
-    if (!device->bandwidth || (canvas && !device->flops)) return 0;
+    if (!device->bandwidth || f->m->kind == GESSO_MODEL_ENCODER || (canvas && !device->flops)) return 0;
 
     const double rows = canvas ? (double)canvas : 1;
     const double chosen = limits->experts ? (double)limits->experts_per_row / (double)limits->experts : 1;

@@ -285,6 +285,8 @@ gesso_status adapter_read(const model *m, const char *folder, adapter **out, ges
     char path[PATH_MAX];
     json_t *file = NULL;
     *out = NULL;
+    if (m->kind == GESSO_MODEL_ENCODER)
+        return error_set(err, GESSO_UNSUPPORTED, "an encoder takes no adapters; merge this one with PEFT first");
     TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, err));
     TRY(json_read_object(path, &file, err));
     reader r = {.m = m, .settings = {file, ADAPTER_CONFIG_FILE, &(first_error){0}}, .out = calloc(1, sizeof(adapter))};

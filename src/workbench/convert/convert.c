@@ -148,6 +148,8 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     size_t candidates[CONVERT_CANDIDATES_MAX];
     if (c->options.target_bpw && mixed_candidates(&c->options, candidates)) c->options.bits = candidates[0];
     TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
+    if (p->m->kind == GESSO_MODEL_ENCODER)
+        return error_set(err, GESSO_UNSUPPORTED, "an encoder cannot be converted; gesso runs it as it is");
     TRY(thread_pool_new(c->options.threads, &c->team, err));
     *out = (convert_result){.source_bytes = tensor_set_bytes(&p->m->source.tensors)};
     TRY(choose_formats(c, out, err));

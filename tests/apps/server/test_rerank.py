@@ -66,6 +66,14 @@ def test_each_model_refuses_the_others_work(folders, gesso, models_dir):
         assert "writes no text" in gesso.fails("generate", folders["embedder"], "Hello", *flags)
 
 
+def test_an_encoder_is_not_converted_adapted_or_benchmarked(folders, gesso, tmp_path):
+    model = folders["embedder"]
+    assert "cannot be converted" in gesso.fails("convert", model, "--bits", 8, "--output", tmp_path / "out")
+    assert "takes no adapters" in gesso.fails("embed", model, "--text", "a", "--adapter", tmp_path)
+    assert "writes no text" in gesso.fails("bench", model)
+    assert "Predicted" not in gesso.run("fit", model).out
+
+
 def test_texts_of_every_length_share_passes_and_keep_their_vectors(folders):
     texts = ["cat " * (i * 37 % 257) for i in range(60)]  # up to the whole context
     with Server(folders["embedder"], "--device", "cpu") as server, ThreadPoolExecutor(8) as pool:

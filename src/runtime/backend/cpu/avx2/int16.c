@@ -3,10 +3,11 @@
 #ifdef __x86_64__
 #include "runtime/backend/cpu/avx2/simd.h"
 
+/* Given intrinsics, GCC starts all of a tile's products before any addition, and the sums spill to memory. */
 INLINE ints add_pair_dots(ints sums, ints a, ints b) {
-    __m256i result = _mm256_add_epi32((__m256i)sums, _mm256_madd_epi16((__m256i)a, (__m256i)b));
-    __asm__("" : "+x"(result)); /* or the compiler starts all the products first, and runs out of registers */
-    return (ints)result;
+    ints products;
+    __asm__ volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sums), "=&x"(products) : "x"(a), "x"(b));
+    return sums;
 }
 
 INLINE void store_rounded(void *to, floats v) {

@@ -3,10 +3,10 @@
 #ifdef __x86_64__
 #include "runtime/backend/cpu/avx512/simd.h"
 
+/* Given the intrinsic, GCC copies each sum to another register and back. */
 INLINE ints add_pair_dots(ints sums, ints a, ints b) {
-    __m512i result = _mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-    __asm__("" : "+v"(result)); /* or the compiler copies the sums from register to register */
-    return (ints)result;
+    __asm__ volatile("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
 }
 
 INLINE void store_rounded(void *to, floats v) {
