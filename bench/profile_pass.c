@@ -65,7 +65,7 @@ static void sift_linear(backend *be, const linear_op *op) {
     for (size_t i = 0; i < m->text.step_count; i++) {
         const program_step *s = m->text.steps[i];
         if (is_mixer(s) && s->in[0]->w == op->w) k = PROJECTIONS;
-        if (s->kind == STEP_MATMUL && s->w == op->w && is_mixer(s->in[0])) k = PROJECTIONS;
+        if (s->kind == STEP_LINEAR && s->w == op->w && is_mixer(s->in[0])) k = PROJECTIONS;
     }
     if ((be = passes(be, k, weight_bytes(be, op->w), matmul_flop(op->w, op->rows)))) be->ops->linear(be, op);
 }

@@ -3,8 +3,7 @@
  *     x = patch_norm(pixels / 255) dense^T + bias
  *     features = RMSNorm(position_norm(dense_norm(x) + positions[column, 0] + positions[line, 1])) projection^T
  *
- * The two GEMMs run on the tower's device. The three LayerNorms run on the host: no other model has one, and they take
- * a few milliseconds an image. */
+ * The two GEMMs run on the tower's device. The three LayerNorms run on the host, in a few milliseconds an image. */
 #pragma once
 
 #include "runtime/model/model.h"
