@@ -18,13 +18,14 @@ import time
 import urllib.request
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeAlias
 
 import numpy as np
 import psutil
 from numpy.typing import NDArray
 from serve import LOCAL, serving
 
-Vectors = NDArray[np.float32]
+Vectors: TypeAlias = NDArray[np.float32]
 Embedder = Callable[[list[str]], Vectors]
 BATCH = 32
 REQUEST_TEXTS = 2048

@@ -130,7 +130,7 @@ static gesso_status read_heats(contest *c, heat *heats, size_t count, gesso_erro
 
 /* ---- The knockout ---- */
 
-static size_t group_count(const question *q) { return div_up(q->label_count, LETTERS); }
+static size_t group_count(const question *q) { return 1 + (q->label_count - 1) / LETTERS; }
 
 /* The groups' sizes differ by one at most, and the larger ones come first. */
 static size_t group_start(const question *q, size_t group) {
@@ -150,10 +150,11 @@ static void promote_best(const question *q, size_t first, size_t end, bool *is_f
 static heat choose_final(question *q) {
     const size_t groups = group_count(q);
     bool is_finalist[CHOICES_MAX_PER_QUESTION] = {0};
+    size_t places = LETTERS;
     for (size_t group = 0; group < groups; group++)
-        for (size_t i = 0; i < LETTERS / groups; i++)
+        for (size_t i = 0; i < LETTERS / groups; i++, places--)
             promote_best(q, group_start(q, group), group_start(q, group + 1), is_finalist);
-    for (size_t i = 0; i < LETTERS % groups; i++) promote_best(q, 0, q->label_count, is_finalist);
+    for (; places; places--) promote_best(q, 0, q->label_count, is_finalist);
     heat final = {.q = q};
     for (size_t i = 0; i < q->label_count; i++)
         if (is_finalist[i]) final.options[final.count++] = (uint8_t)i;

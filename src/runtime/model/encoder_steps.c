@@ -71,7 +71,7 @@ void make_decision_model(builder *b, size_t tokens) {
 
 value add_embeddings(builder *b, value x, const char *positions, int32_t padding_id, const char *segments,
                      size_t segment_count) {
-    const size_t rows = b->m->context + (size_t)(padding_id + 1);
+    const size_t rows = b->m->context + (size_t)padding_id + 1;
     const add_embeddings_op tables = {.hidden = x->width,
                                       .positions =
                                           positions ? build_matrix(b, positions, rows, x->width, USE_LOOKUP) : NULL,

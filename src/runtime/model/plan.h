@@ -78,7 +78,7 @@ struct exec_plan {
 };
 
 /* Gives the program its plan. Fails if the steps combine in a way that no backend operation computes. */
-gesso_status exec_plan_make(program *p, gesso_error *err);
+gesso_status exec_plan_make(program *from, gesso_error *err);
 void exec_plan_free(exec_plan *p); /* accepts NULL */
 
 /* Lets buffers whose lifetimes do not overlap share memory. False if the host has no memory for that. */

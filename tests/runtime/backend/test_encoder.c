@@ -55,7 +55,7 @@ static void check_embeddings(rig *r, size_t hidden, int32_t padding_id) {
     double *position = rig_host(r, hidden, sizeof *position);
     tally t = {.what = "residual"};
     for (const span *s = spans; s < spans + COUNT(spans); s++)
-        for (size_t i = 0, next = (size_t)(padding_id + 1); i < s->rows; i++) {
+        for (size_t i = 0, next = (size_t)padding_id + 1; i < s->rows; i++) {
             const size_t row = s->first_row + i, id = s->segment + (s->second_segment && i >= s->second_segment);
             const float *segment = op.segments->host + size_min(id, SEGMENTS - 1) * hidden;
             reference_row(table, s->tokens[i] == padding_id ? (size_t)padding_id : next++, position);
@@ -134,7 +134,7 @@ static void check_activate(rig *r, size_t width, activation kind, bool gated) {
 static double rotated(const encoder_attention_op *op, const float *x, size_t position, size_t i) {
     if (!op->rotations) return x[i];
     const size_t half = op->head_dim / 2;
-    const float *cosine = op->rotations->host + position * op->head_dim + i % half;
+    const float *cosine = op->rotations->host + position * op->head_dim + (i < half ? i : i - half);
     return (double)x[i] * cosine[0] + (i < half ? -(double)x[i + half] : x[i - half]) * cosine[half];
 }
 
@@ -190,7 +190,7 @@ static void check_attention(rig *r, encoder_attention_op op, bool rope, size_t l
     for (const span *s = spans; s < spans + COUNT(spans); s++)
         for (size_t i = 0; i < s->rows; i++) {
             const size_t row = s->first_row + i, head = i % op.heads;
-            estimate want[ENCODER_HEAD_DIM_MAX];
+            estimate want[ENCODER_HEAD_DIM_MAX] = {0};
             reference_attention(r, &op, qkv + s->first_row * 3 * width + head * dim, s->rows, head, i, want);
             for (size_t c = 0; c < dim; c++)
                 tally_add(&t, row, head * dim + c, out[row * width + head * dim + c], want[c]);

@@ -64,9 +64,10 @@ static const float *rotate(const head_task *t, size_t row, size_t part, float *r
 /* Places past the last key or dimension repeat an earlier one or hold zeros; their results are dropped. */
 static void pack_keys_and_values(const head_task *t) {
     const size_t dim = t->op->head_dim;
+    float rotated[ENCODER_HEAD_DIM_MAX] = {0};
     for (size_t i = 0; i < t->key_count; i++) {
         const size_t row = size_min(t->first_key + i, t->rows - 1);
-        float rotated[ENCODER_HEAD_DIM_MAX], *column = t->keys + i / PANEL * dim * PANEL + i % PANEL;
+        float *column = t->keys + i / PANEL * dim * PANEL + i % PANEL;
         const float *key = rotate(t, row, KEY, rotated), *value = part_of(t, row, VALUE);
         for (size_t c = 0; c < dim; c++) column[c * PANEL] = key[c];
         for (size_t c = 0; c < dim; c += PANEL) {
@@ -102,9 +103,10 @@ static void attend_tile(const head_task *t, size_t first_row, size_t count) {
     const size_t dim = t->op->head_dim, skipped = (first_key_of(t, first_row) - t->first_key) / PANEL * PANEL;
     const size_t first = t->first_key + skipped, end = end_key_of(t, first_row + count - 1);
     float queries[TILE_QUERIES][ENCODER_HEAD_DIM_MAX], sums[TILE_QUERIES][PANEL], masses[TILE_QUERIES];
+    float rotated[ENCODER_HEAD_DIM_MAX] = {0};
     const void *x[TILE_QUERIES];
     for (size_t q = 0; q < count; q++) {
-        scale_row(queries[q], rotate(t, first_row + q, QUERY, queries[q]), dim, t->op->scale);
+        scale_row(queries[q], rotate(t, first_row + q, QUERY, rotated), dim, t->op->scale);
         x[q] = queries[q];
     }
     tile work = {.format.type = DTYPE_F32, .depth = dim, .x = x, .rows = count, .out_stride = t->key_count};
