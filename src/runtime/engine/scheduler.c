@@ -182,7 +182,15 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     size_t own = 1, rows = 0;
     while (own < count && !spans[own].fork) own++;
     attach_images(r->decoder, spans);
-    if (!find_pages(s, index, spans, &spans[own - 1])) return 0;
+    const span *drafts = spans[own - 1].row_sampling ? &spans[own - 1] : NULL;
+    if (!find_pages(s, index, spans, drafts ? spans : &spans[own - 1])) return 0;
+    /* Drafts may never be needed, so they evict and preempt nothing. Without a free page, they end with this one. */
+    if (drafts &&
+        kv_cache_prepare_pages(s->prefixes.pages, &r->pages, drafts->position, drafts->rows, NULL) != GESSO_OK) {
+        const size_t rest = div_up(drafts->position, PAGE_TOKENS) * PAGE_TOKENS - drafts->position;
+        room.draft_rows = size_min(rest, drafts->rows - 1);
+        return plan_spans(s, index, room, work);
+    }
     if (s->looks_ahead && count == 1) count_step(s, r, spans);
     for (size_t i = 0; i < count; rows += spans[i++].rows) {
         if (i < own) {

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_recurrent import qwen  # noqa: F401
 
+from support.puppet import write_puppet
 from support.serving import COMPLETIONS, MODELS, Server
 
 EXACT = ["--device", "cpu", "--precision", "exact"]
@@ -123,6 +124,21 @@ def test_a_right_prediction_spares_passes():
         predicted = server.chat(STORY, temperature=0, prediction={"type": "content", "content": parts})
         assert predicted["choices"] == plain["choices"]
         assert server.wait_for(requests_running=0)["passes_total"] - before < before / 2
+
+
+def test_drafts_evict_nothing_from_the_prefix_cache(tmp_path):
+    """Of three pages, two hold cached prompts and one a short reply, whose wrong drafts would reach into a fourth."""
+    puppet, flags = write_puppet(tmp_path / "puppet", {}), [*EXACT, "--context", 128]
+    with Server(puppet, *flags, "--memory-budget", "1G") as server:
+        fixed = (1 << 30) - server.get("/stats").json["prompt_cache"]["max_bytes"]
+    page = 64 * 2 * 64 * 4
+    with Server(puppet, *flags, "--memory-budget", fixed + 3 * page) as server:
+        cached = {"prompt": "a" * 40, "max_tokens": 1}
+        server.post(COMPLETIONS, cached)
+        wrong = {"type": "content", "content": "I have no line for that." + "z" * 20}
+        reply = server.post(COMPLETIONS, {"prompt": "b" * 59 + "<cue 1>", "prediction": wrong, "num_draft_tokens": 16})
+        assert server.post(COMPLETIONS, cached).json["usage"]["prompt_tokens_details"]["cached_tokens"] == 39
+        assert reply.json["usage"]["speculation"] == {"drafted": 3, "accepted": 0, "rounds": 1}
 
 
 def test_a_diffusion_model_decodes_causally(diffusion):
