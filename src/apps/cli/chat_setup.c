@@ -65,11 +65,19 @@ static gesso_status note_adapters(terminal_chat *c, gesso_error *err) {
     size_t count = 0;
     TRY(gesso_adapter_list(c->model, &mounted, &count, err));
     buffer stack = {0};
-    for (size_t i = 0; i < count; i++) buffer_printf(&stack, "%s%s", i ? "+" : "", mounted[i]->id);
+    json_t *paths = json_object();
+    for (size_t i = 0; i < count; i++) {
+        buffer_printf(&stack, "%s%s", i ? "+" : "", mounted[i]->id);
+        stack.failed |= json_object_set_new(paths, mounted[i]->id, text_json(mounted[i]->path)) != 0;
+    }
     gesso_free((void *)mounted);
     json_object_del(c->from_flags.settings, "adapter");
+    json_object_del(c->from_flags.settings, "adapter_paths");
     const bool whole =
-        !count || (!stack.failed && json_object_set_new(c->from_flags.settings, "adapter", text_json(stack.data)) == 0);
+        !count || (!stack.failed &&
+                   json_object_update_new(c->from_flags.settings, json_pack("{so sO}", "adapter", text_json(stack.data),
+                                                                            "adapter_paths", paths)) == 0);
+    json_decref(paths);
     buffer_free(&stack);
     return whole ? GESSO_OK : error_no_memory(err);
 }

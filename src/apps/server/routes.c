@@ -51,7 +51,7 @@ static const route routes[] = {
     {"GET", "/", OPEN, .handle = route_page, .model = MODEL_UNUSED},
     {"GET", "/web/*", OPEN, .handle = route_page, .model = MODEL_UNUSED},
     {"GET", "/api/assistant", INFERENCE, .handle = route_assistant, .model = MODEL_OPTIONAL},
-    {"POST", "/api/sessions/send", ADMIN, .handle = route_send},
+    {"POST", "/api/sessions/send", ADMIN, .handle = route_send, .model = MODEL_BY_HAND},
     {"POST", "/api/sessions/stop", ADMIN, .handle = route_stop, .model = MODEL_UNUSED},
     {"POST", "/api/sessions/approve", ADMIN, .handle = route_approve, .model = MODEL_UNUSED},
     {"GET", "/api/sessions", ADMIN, .handle = route_sessions, .model = MODEL_UNUSED},

@@ -138,6 +138,44 @@ def test_a_chat_keeps_its_settings_and_adapter_over_a_restart(gesso, tmp_path):
     assert gesso.run("chat", "--resume", chat, stdin="/set adapter\nHi").out
 
 
+def test_a_turn_that_names_no_model_goes_to_the_chats_own(gesso, puppet, tmp_path):
+    second = write_puppet(tmp_path / "second", {"A": "From the second"})
+    with Workbench(gesso, [puppet, second]) as server:
+
+        def reply(**body):
+            return send(server, content="A", **body)[1][1]["content"]
+
+        chat, _ = send(server, content="A", model="second")
+        assert reply(id=chat) == reply(id=chat, settings={"seed": 1}) == "From the second"
+        assert reply(id=chat, model="puppet") == reply(id=chat) == "Reply to A"
+        (tmp_path / "link").symlink_to(second)
+        assert reply(settings={"model": str(tmp_path / "link")}) == "From the second"
+        assert reply(settings={"model": "gone"}) == "Reply to A"
+
+
+def test_a_chats_adapter_is_neither_forgotten_nor_mistaken(gesso, tmp_path):
+    own, other = (tmp_path.resolve() / run / "final" for run in "ab")
+    for seed, folder in enumerate([own, other]):
+        folder.parent.mkdir()
+        random_adapter(MODELS / "tiny-gemma4", folder, seed=seed, scale=0.01)
+    with Workbench(gesso, "tiny-gemma4") as server:
+
+        def used(**body):
+            return send(server, id=chat, content="Hi", **body)[1][1]["stats"].get("adapter")
+
+        chat, _ = send(server, content="Hi", max_tokens=1)
+        settings = {"adapter": "final", "adapter_paths": {"final": str(own)}, "max_tokens": 1}
+        server.api("sessions/configure", {"id": chat, "settings": settings})
+        server.post("/v1/adapters", {"id": "once", "path": str(other)})
+        assert [used(adapter="once"), used(), used(adapter="final,once")] == ["once", "final", "once+final"]
+
+        server.ask("DELETE", "/v1/adapters/final")
+        server.post("/v1/adapters", {"id": "final", "path": str(other)})
+        assert "already mounted" in server.api("sessions/send", {"id": chat, "content": "Hi"}, 409)
+        gesso.run("chat", "--resume", chat, "--adapter", other, stdin="Hi")
+        assert used() == "final"
+
+
 def test_text_and_pdf_files_reach_the_model(server):
     code = server.api("sessions/attach", upload("a.md", "één\r\n```\r\n \r\n\r\n".encode("utf-16")))
     assert code == {"name": "a.md", "text": "één\n```\n"}

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "apps/server/client_watch.h"
+#include "apps/server/models/survey.h"
 #include "apps/server/protocols/settings.h"
 #include "apps/server/routes.h"
 #include "apps/server/workbench/workbench.h"
@@ -58,7 +59,8 @@ static gesso_status find_settings(const generation *g, const turn_options *optio
     if (options->settings || !options->chat)
         return json_give(options->settings ? json_incref(options->settings) : json_object(), &s->settings, err);
     TRY(chats_read_settings(s->store, options->chat, &s->settings, err));
-    if (!names_held_model(g->exchange, json_text(s->settings, "model")))
+    const char *own = json_text(s->settings, "model");
+    if (*own && !names_held_model(g->exchange, own))
         json_object_del(s->settings, "adapter"); /* it was made for the other model */
     return GESSO_OK;
 }
@@ -163,10 +165,41 @@ static void release(generation *g) {
     free(s);
 }
 
+/* NULL for a new chat. A store that cannot be read is reported when the turn opens it. */
+static json_t *saved_settings(const char *chat) {
+    store *s = NULL;
+    json_t *settings = NULL;
+    if (chat && store_open(NULL, &s, NULL) == GESSO_OK) chats_read_settings(s, chat, &settings, NULL);
+    store_close(s);
+    return settings;
+}
+
+/* Puts the model into the body, under the server's own name for it if it has one. */
+static void ask_for_model(exchange *x, const char *name) {
+    model_survey survey;
+    gesso_error err;
+    if (survey_served(&x->server->models, &survey, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
+    size_t i = 0;
+    while (i < survey.count && !catalog_names_folder(name, survey.models[i].folder)) i++;
+    put(&x->refusal, x->body, "model", text_json(i < survey.count ? survey.models[i].name : name));
+    survey_free(&survey);
+}
+
+/* A turn that names no model goes to the chat's own, if the server offers that. */
+static bool hold_model(exchange *x) {
+    if (json_member(x->body, "model") || exchange_query(x, "model")) return exchange_need_model(x);
+    json_t *saved = saved_settings(json_text_or_null(x->body, "id"));
+    const char *given = json_text(json_member(x->body, "settings"), "model");
+    const char *name = *given ? given : json_text(saved, "model");
+    if (*name) ask_for_model(x, name);
+    json_decref(saved);
+    return !x->refusal.status && exchange_need_model(x);
+}
+
 void route_send(exchange *x) {
     static const protocol turns = {
         .read = read_request, .advance = advance, .release = release, .begin = begin, .finish = finish, .fail = fail};
-    generation_run(x, &turns);
+    if (hold_model(x)) generation_run(x, &turns);
 }
 
 void route_stop(exchange *x) {
