@@ -149,6 +149,7 @@ export class Conversation extends EventTarget {
   /** The server has taken the turn. @param {string} id @param {Turn} turn */
   #accepted(id, { content, replace_from = Infinity }) {
     remember("model", this.settings.model);
+    if (!this.id) remember("settings", null); // this chat now holds what browserSetup gave it
     if (!this.id) this.title = [...content || this.title].slice(0, 80).join("");
     running.set(this.id = id, this);
     this.element.querySelector(":scope > .notice")?.remove();

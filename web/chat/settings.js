@@ -3,12 +3,24 @@ import { call, get } from "../lib/api.js";
 import { ask } from "../lib/dialog.js";
 import { button, field, h, region, select } from "../lib/dom.js";
 import { served } from "../lib/model.js";
-import { settingControl, settingValue } from "../lib/settings.js";
+import { exactNumber, settingControl, settingValue } from "../lib/settings.js";
+import { recall } from "../lib/storage.js";
 import { curveEditor } from "./curve.js";
 
 /** Fields of a request. One that is absent is the server's.
  * @typedef {{model?: string, adapter?: string, adapter_paths?: Record<string, string>, enable_thinking?: boolean,
  *   curve?: {points: import("./curve.js").Point[]}} & Record<string, unknown>} Settings */
+
+/** The setup that the last release's page kept for the whole browser. New chats start with it until one is saved.
+ * @returns {{system: string, settings: Settings}} */
+export function browserSetup() {
+  const { system = "", fields = {}, think, useCurve, curve } = Object(recall("settings", {}));
+  const given = Object.entries(fields).filter(([, text]) => text);
+  const settings = Object.fromEntries(given.map(([name, text]) => [name, isNaN(text) ? text : exactNumber(text)]));
+  if (think) settings.enable_thinking = true;
+  if (useCurve && curve?.length) settings.curve = { points: curve };
+  return { system, settings };
+}
 
 const UNSET = { max_tokens: "no limit", seed: "random" };
 

@@ -18,7 +18,7 @@ export function settingControl({ help, choices, whole, min, max, value: usual },
 }
 
 /** A seed may have more digits than a number holds. @param {string} text */
-const exactNumber = (text) => /^[1-9]\d+$/.test(text) && Object(JSON).rawJSON?.(text) || Number(text);
+export const exactNumber = (text) => /^[1-9]\d+$/.test(text) && Object(JSON).rawJSON?.(text) || Number(text);
 
 /** What a request should say: nothing, if the control is empty or holds the default.
  * @param {Setting} setting @param {HTMLInputElement | HTMLSelectElement} control */

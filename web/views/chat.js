@@ -2,6 +2,7 @@
 import { composer } from "../chat/composer.js";
 import { Conversation } from "../chat/conversation.js";
 import { chatsChanged } from "../chat/list.js";
+import { browserSetup } from "../chat/settings.js";
 import { starters } from "../chat/starters.js";
 import { call, get } from "../lib/api.js";
 import { ask, askForText } from "../lib/dialog.js";
@@ -108,7 +109,8 @@ function followEnd(pane, content, signal) {
 /** @type {import("../app.js").View} */
 export async function showChat(root, id, signal) {
   fill(root, loading());
-  const chat = id ? await Conversation.open(id) : Object.assign(new Conversation(), { settings: preset });
+  const chat = id ? await Conversation.open(id) : Object.assign(new Conversation(), browserSetup());
+  if (!id) Object.assign(chat.settings, preset);
   preset = {};
   if (signal.aborted) return;
   wantModel(chat.settings.model || lastModel());

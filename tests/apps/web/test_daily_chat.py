@@ -162,3 +162,21 @@ def test_an_mcp_tool_is_approved_and_its_result_stays_text(open_page, tmp_path):
     press(page, "Allow")
     expect(page.locator(".call pre")).to_have_text(MARKUP)
     assert page.locator(".messages img").count() == 0
+
+
+def test_the_setup_that_a_browser_kept_goes_to_the_next_new_chat(open_page, tmp_path):
+    page, server = open_page(write_puppet(tmp_path / "puppet", {"A": "Reply to A"}))
+    curve = [{"x_pct": 1, "y_pct": 1}, {"x_pct": 100, "y_pct": 100}]
+    fields = {"temperature": "0.25", "top_k": "", "diffusion_sampler": "entropy-bound"}
+    kept = {"fields": fields, "system": "Be brief.", "think": True, "useCurve": True, "curve": curve}
+    page.evaluate("(text) => localStorage['gesso.settings'] = text", json.dumps(kept))
+    chats = []
+    for _ in range(2):
+        page.goto(server.url)
+        say(page, "A")
+        expect(last_reply(page)).to_contain_text("Reply to A")
+        chats.append(server.api(f"sessions/get?id={page.url.rpartition('/')[2]}")["session"])
+    first, second = chats
+    own = {"temperature": 0.25, "diffusion_sampler": "entropy-bound", "curve": {"points": curve}}
+    assert first["system"] == "Be brief." and first["settings"] == second["settings"] | own | {"enable_thinking": True}
+    assert not second.get("system") and set(second["settings"]) == {"model", "enable_thinking"}
