@@ -170,7 +170,8 @@ gesso_status gesso_embed(gesso_model *model, const gesso_embed_options *options,
                          .encodes = engine_info(model->engine)->kind == GESSO_MODEL_ENCODER,
                          .hidden = engine_info(model->engine)->hidden_size,
                          .window = size_min(bulk_window(model->engine), o->text_count)};
-    job.dimensions = o->dimensions ? o->dimensions : job.hidden;
+    job.dimensions = o->dimensions ? o->dimensions : job.sentences->dimensions;
+    if (!job.dimensions || job.dimensions > job.hidden) job.dimensions = job.hidden;
     job.states = calloc(size_max(job.window, 1), job.hidden * sizeof *job.states);
     gesso_embeddings *result = NULL;
     size_t bytes = 0;

@@ -16,11 +16,16 @@ gesso_status framing_tokenize(const gesso_model *model, const char *text, size_t
     return status;
 }
 
-/* The longer text loses its end first, and then both do. The longer, or else the second, keeps an odd token. */
+/* The longer text is cut first, and then both are. The longer, or else the second, keeps an odd token. */
 static void cut_longest_first(size_t *first, size_t *second, size_t room) {
     size_t *shorter = *first > *second ? second : first, *longer = shorter == first ? second : first;
     *shorter = size_min(*shorter, room / 2);
     *longer = room - *shorter;
+}
+
+static void cut(token_list *text, size_t count, bool keeps_end) {
+    if (keeps_end && count < text->count) text->ids += text->count - count;
+    text->count = count;
 }
 
 gesso_status framing_fit(const gesso_model *model, token_list first, const token_list *second, bool truncate,
@@ -32,6 +37,9 @@ gesso_status framing_fit(const gesso_model *model, token_list first, const token
     if (total > context && (!truncate || special >= context))
         return error_set(err, GESSO_INVALID, "it has %zu tokens, but the context holds %zu; " TOO_LONG_ADVICE, total,
                          context);
-    if (total > context) cut_longest_first(&first.count, &other.count, context - special);
+    size_t first_count = first.count, other_count = other.count;
+    if (total > context) cut_longest_first(&first_count, &other_count, context - special);
+    cut(&first, first_count, engine_sentences(model->engine)->keeps_end);
+    cut(&other, other_count, engine_sentences(model->engine)->keeps_end);
     return tokenizer_frame(model->tokenizer, &first, second ? &other : NULL, out, second_segment, err);
 }

@@ -95,9 +95,10 @@ static void read_input_settings(const char *folder, sentence_config *s, first_er
     s->max_tokens = config_count(c, "max_seq_length", 0);
     json_decref(input);
     /* A tokenizer with no limit says 1e30. A damaged file is for the tokenizer to report. */
-    json_t *tokenizer = s->max_tokens ? NULL : read_file(folder, "tokenizer_config.json", &(first_error){0});
+    json_t *tokenizer = read_file(folder, "tokenizer_config.json", &(first_error){0});
     const double most = json_figure(tokenizer, "model_max_length");
-    if (most >= 1 && most <= CONFIG_SIZE_MAX) s->max_tokens = (size_t)most;
+    if (!s->max_tokens && most >= 1 && most <= CONFIG_SIZE_MAX) s->max_tokens = (size_t)most;
+    s->keeps_end = json_is_text(json_member(tokenizer, "truncation_side"), "left");
     json_decref(tokenizer);
 }
 
@@ -121,6 +122,8 @@ sentence_config sentence_config_read(const char *folder, config top, const char 
         read_modules(folder, &s, top.fault);
     }
     read_input_settings(folder, &s, top.fault);
+    s.dimensions =
+        config_count((config){s.settings, "config_sentence_transformers.json", top.fault}, "truncate_dim", 0);
     s.raw_scores = has_raw_scores(top, s.settings);
     return s;
 }

@@ -14,6 +14,8 @@ typedef struct {
     bool skips_prompt;      /* a prompt's tokens are not pooled */
     bool lowercase;
     size_t max_tokens;      /* of an input, as the model was tuned; 0 if no file says */
+    bool keeps_end;         /* a text that is cut loses its start */
+    size_t dimensions;      /* that a vector keeps unless the caller says; 0: all */
     bool raw_scores;        /* a cross-encoder's score is its logit, with no sigmoid */
     bool has_modules;       /* there is a modules.json */
     bool pooling_file_lost; /* modules.json lists a pooling module, but a conversion has dropped its folder */

@@ -103,6 +103,22 @@ def test_what_would_give_other_vectors_is_refused(folders, gesso, tmp_path, file
     assert words in gesso.fails("embed", folder, "--text", "a")
 
 
+def test_the_checkpoint_says_where_texts_and_vectors_are_cut(folders, gesso, tmp_path):
+    def run(verb, folder, *words):
+        return gesso.run(verb, folder, *words, "--truncate", "--json").json
+
+    copies = {name: shutil.copytree(folder, tmp_path / name) for name, folder in folders.items()}
+    write_modules(copies["embedder"], config_sentence_transformers={"truncate_dim": 16})
+    for folder in copies.values():
+        (folder / "tokenizer_config.json").write_text('{"truncation_side": "left", "model_max_length": 7}')
+    cut = run("embed", copies["embedder"], "--text", "a dog the cat sat in paris")
+    assert (
+        cut["data"] == run("embed", folders["embedder"], "--text", "the cat sat in paris", "--dimensions", 16)["data"]
+    )
+    cut = run("rerank", copies["reranker"], "the capital of france", "--document", "a dog in paris")
+    assert cut["results"] == run("rerank", folders["reranker"], "of france", "--document", "in paris")["results"]
+
+
 def test_damaged_module_lists_are_named(folders, gesso, tmp_path):
     folder = shutil.copytree(folders["embedder"], tmp_path / "model")
     shutil.rmtree(folder / "1_Pooling")
