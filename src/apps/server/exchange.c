@@ -25,9 +25,9 @@ static const char *model_asked_for(const exchange *x) {
     return name ? name : text_ends_with(x->route->path, "*") ? x->tail : NULL;
 }
 
-bool exchange_hold_model(exchange *x, bool only_if_loaded) {
+bool exchange_hold_model(exchange *x, hold_use use) {
     client_watch client = client_watch_of(x);
-    const model_wish wish = {model_asked_for(x), x->route->task, only_if_loaded, {client_is_waiting, &client}};
+    const model_wish wish = {model_asked_for(x), x->route->task, use, x->sees_downloads, {client_is_waiting, &client}};
     const double began_ms = clock_ms();
     gesso_error err;
     const gesso_status status = manager_acquire(&x->server->models, &wish, &x->hold, &err);
@@ -38,16 +38,23 @@ bool exchange_hold_model(exchange *x, bool only_if_loaded) {
     if (!x->hold.slot) return !x->refusal.status;
     x->served = &x->hold.slot->served;
     connection_hold_model(x->client, &x->hold.slot->leaving);
+    /* The protocols find the adapter by its bare id, in the body. */
+    if (x->hold.adapter_length && json_is_object(x->body))
+        put(&x->refusal, x->body, "model", json_stringn(wish.name, x->hold.adapter_length));
     return !x->refusal.status;
 }
 
-bool exchange_need_model(exchange *x) {
-    if (!exchange_hold_model(x, false) || x->served) return !x->refusal.status;
+static bool need_model(exchange *x, hold_use use) {
+    if (!exchange_hold_model(x, use) || x->served) return !x->refusal.status;
     refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; %schoose one with POST /api/hub/serve",
-           x->server->models.loaded.on_demand ? "name a downloaded one as `model`, or " : "");
+           x->server->models.loaded.on_demand && x->sees_downloads ? "name a downloaded one as `model`, or " : "");
     x->refusal.code = "no_model";
     return false;
 }
+
+bool exchange_need_model(exchange *x) { return need_model(x, HOLD_FOR_TASK); }
+
+bool exchange_need_any_model(exchange *x) { return need_model(x, HOLD_ANY_MODEL); }
 
 void exchange_release_model(exchange *x) {
     if (!x->served) return;

@@ -86,6 +86,7 @@ typedef struct {
     char allowed_methods[48];   /* of this path, for 405 and for a preflight */
     char response_id[40];       /* for a proxy to know where a stored response is; or empty */
     bool is_admin;              /* the client may use an administrator's routes */
+    bool sees_downloads;        /* it is an administrator, or on this machine */
     const char *challenge;      /* says which key a refused client needs; or NULL */
     bool last_on_connection, answered;
     model_hold hold;            /* until the handler returns, or its stream ends */
@@ -105,9 +106,10 @@ const char *exchange_header(const exchange *x, const char *name);
 const char *exchange_query(const exchange *x, const char *name);
 /* Waits for the model that the request names, and sets `served`, which stays NULL if there is none. False if the
  * request is refused. */
-bool exchange_hold_model(exchange *x, bool only_if_loaded);
-/* The same, and refuses the request if there is no model. */
+bool exchange_hold_model(exchange *x, hold_use use);
+/* The same, and these refuse the request if there is no model. The first wants one that can do the route's task. */
 bool exchange_need_model(exchange *x);
+bool exchange_need_any_model(exchange *x);
 void exchange_release_model(exchange *x);
 /* Polls readable once the request must give up, since a drain, for the exit or for a switch, is out of time. */
 int exchange_abort_descriptor(const exchange *x);

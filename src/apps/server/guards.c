@@ -113,14 +113,17 @@ static bool presents(const exchange *x, const char *key) {
     return is_key(bearer, key) || is_key(exchange_header(x, "x-api-key"), key);
 }
 
+static bool is_local(const exchange *x) {
+    const bool proxied = exchange_header(x, "Forwarded") || exchange_header(x, "X-Forwarded-For");
+    return x->server->loopback && !x->server->options.allowed_host_count && !proxied;
+}
+
 /* A server with no key trusts its clients as administrators, unless others can reach it: through a wider address, a
  * proxy, or a page of another site. */
 static bool is_own_user(const exchange *x) {
-    const server_options *o = &x->server->options;
     const char *site = exchange_header(x, "Sec-Fetch-Site");
     const bool foreign_page = x->allowed_origin || (site && !strcasecmp(site, "cross-site"));
-    const bool proxied = exchange_header(x, "Forwarded") || exchange_header(x, "X-Forwarded-For");
-    return !o->api_key && x->server->loopback && !o->allowed_host_count && !proxied && !foreign_page;
+    return !x->server->options.api_key && is_local(x) && !foreign_page;
 }
 
 /* The challenges are RFC 6750's. The page reads from them which key to ask for. */
@@ -135,6 +138,7 @@ void guard_key(exchange *x) {
     const server_options *o = &x->server->options;
     const bool has_api_key = presents(x, o->api_key);
     x->is_admin = o->admin_key ? presents(x, o->admin_key) : is_own_user(x);
+    x->sees_downloads = x->is_admin || is_local(x);
     if (x->refusal.status || x->is_admin) return;
     const bool needs_admin = x->route && x->route->level == ADMIN;
     if (needs_admin && o->admin_key && has_api_key)

@@ -9,5 +9,5 @@ void guard_host(exchange *x);
 void guard_origin(exchange *x);
 /* Browsers send no Origin with an image's or a script's GET, but do say that it comes from another site. */
 void guard_site(exchange *x);
-/* Holds the client to its route's level. Also sets x->is_admin. */
+/* Holds the client to its route's level. Also sets x->is_admin and x->sees_downloads. */
 void guard_key(exchange *x);

@@ -150,8 +150,9 @@ static bool read_body(exchange *x) {
 
 /* Returns whether the route may run. */
 static bool hold_model(exchange *x) {
-    if (x->route->model == MODEL_NEEDED) return exchange_need_model(x);
-    return x->route->model != MODEL_OPTIONAL || exchange_hold_model(x, false);
+    const bool any = x->route->any_model;
+    if (x->route->model == MODEL_NEEDED) return any ? exchange_need_any_model(x) : exchange_need_model(x);
+    return x->route->model != MODEL_OPTIONAL || exchange_hold_model(x, any ? HOLD_ANY_MODEL : HOLD_FOR_TASK);
 }
 
 static void run_handler(exchange *x) {

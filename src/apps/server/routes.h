@@ -27,6 +27,7 @@ struct route {
     dialect dialect;
     model_use model;
     model_task task;    /* chooses the model for a request that names none that is known */
+    bool any_model;     /* a model that cannot do the task will do too */
     bool exempt;        /* its handler loads a model or does a job's work, so only its body counts as request memory */
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
 };

@@ -48,7 +48,8 @@ static json_t *model_json(exchange *x, const model_status *m, const char *name) 
 /* Each model, and then its adapters, since a request's `model` may name those. Free the survey afterwards. */
 static json_t *models_json(exchange *x, model_survey *offered) {
     gesso_error err;
-    if (survey_offered(&x->server->models, offered, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
+    if (survey_offered(&x->server->models, x->sees_downloads, offered, &err) != GESSO_OK)
+        refuse_error(&x->refusal, &err);
     json_t *models = json_array();
     for (const model_status *m = offered->models; m < offered->models + offered->count; m++) {
         push(&x->refusal, models, model_json(x, m, m->name));
@@ -145,8 +146,9 @@ void route_stats(exchange *x) {
     model_manager *models = &x->server->models;
     model_survey survey;
     gesso_error err;
-    if ((name ? survey_named(models, name, &survey, &err) : survey_served(models, &survey, &err)) != GESSO_OK)
-        refuse_error(&x->refusal, &err);
+    const gesso_status status =
+        name ? survey_named(models, name, x->sees_downloads, &survey, &err) : survey_served(models, &survey, &err);
+    if (status != GESSO_OK) refuse_error(&x->refusal, &err);
     answer_unless_refused(x, stats_json(x, survey.count ? survey.models : &(model_status){0}));
     survey_free(&survey);
 }

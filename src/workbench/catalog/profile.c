@@ -26,6 +26,7 @@ gesso_status catalog_profile(const gesso_model_options *options, model_profile *
     struct stat info;
     *out = (model_profile){.family = m->family,
                            .abilities = model_abilities(m),
+                           .no_embeddings = m->sentences.no_pooling,
                            .context = options->context ? placement_least_context(m, options) : m->context,
                            .hidden_size = m->hidden,
                            .bits = quantization_bits(options->path),

@@ -9,6 +9,7 @@
 typedef struct {
     const char *family; /* a literal */
     gesso_abilities abilities;
+    gesso_error no_embeddings; /* the reason, if it does not embed */
     size_t context, hidden_size;
     size_t parameters; /* of the text model's matrices */
     size_t bits;       /* of its quantization, or 0 if its config states none */

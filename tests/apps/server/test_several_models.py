@@ -13,6 +13,7 @@ import pytest
 
 from support import puppet
 from support.adapters import random_adapter
+from support.encoders import synthesize
 from support.hub import REPO, contents
 from support.serving import (
     CHAT,
@@ -109,6 +110,24 @@ def test_the_least_recently_used_idle_model_makes_way(puppets, one_model):
         assert server.get("/ready").status == 200 and server.metrics()["loads_total"] == 5
 
 
+def test_no_model_makes_way_for_one_that_cannot_do_the_job(puppets, one_model, build_dir, tmp_path):
+    embedder = synthesize(build_dir / "gesso", tmp_path / "embedder")
+    with Server([*puppets[:2], embedder], *room_for(1, one_model)) as server:
+        server.post("/api/generate", {"model": "embedder", "keep_alive": 0})
+        for name, path, body, words in [
+            ("bo", "/v1/embeddings", {"input": "a"}, "all-MiniLM-L6-v2"),
+            ("bo", "/v1/rerank", {"query": "a", "documents": ["b"]}, "cannot rerank"),
+            ("embedder", CHAT, {"messages": user(WHO)}, "cannot generate"),
+            ("embedder", "/api/chat", {"messages": user(WHO)}, "cannot generate"),
+            ("embedder", "/v1/decisions", {}, "cannot decide"),
+        ]:
+            answer = server.post(path, body | {"model": name})
+            assert answer.status == 400 and words in answer.text and loaded(server) == ["ada"]
+        for path, body in ("/tokenize", {"content": "a"}), ("/api/generate", {}):
+            assert server.post(path, body | {"model": "embedder"}).status == 200 and "embedder" in loaded(server)
+            server.post("/api/generate", {"model": "embedder", "keep_alive": 0})
+
+
 def test_a_request_waits_for_a_busy_model_and_newer_ones_wait_behind_it(puppets, one_model):
     """The drain timeout is for switches, and cuts no reply here."""
     with Server(puppets, *room_for(1, one_model), "--drain-timeout", 0) as server:
@@ -167,8 +186,8 @@ def test_three_models_in_a_budget_for_two_under_32_clients(puppets, one_model):
 
 
 def test_adapters_and_counts_outlast_an_unloading(tmp_path):
-    def ask(name):
-        return server.post(CHAT, FACT.chat | {"model": name, "max_tokens": 2, "logprobs": True})
+    def ask(name, query=""):
+        return server.post(CHAT + query, FACT.chat | {"model": name, "max_tokens": 2, "logprobs": True})
 
     for seed, name in enumerate(["kept", "lost"]):
         random_adapter(MODELS / "tiny-gemma4", tmp_path / name, seed=seed)
@@ -180,6 +199,7 @@ def test_adapters_and_counts_outlast_an_unloading(tmp_path):
             assert mounted.status == 200, mounted.text
         adapted = ask("kept").json
         assert adapted["model"] == "tiny-gemma4" and adapted["choices"] != ask("tiny-gemma4").json["choices"]
+        assert ask("kept:latest").json["choices"] == ask(None, "?model=kept").json["choices"] == adapted["choices"]
         passes = server.wait_for(requests_running=0)['model_passes_total{model="tiny-gemma4"}']
 
         assert server.get("/v1/adapters").json == {"adapters": []}
@@ -187,7 +207,7 @@ def test_adapters_and_counts_outlast_an_unloading(tmp_path):
         assert server.metrics()['model_passes_total{model="tiny-gemma4"}'] == passes
         shutil.rmtree(tmp_path / "lost")
         assert ask("kept").json["choices"] == adapted["choices"]
-        assert "did not mount again" in ask("lost").refusal(404)
+        assert "did not mount again" in ask("lost").refusal(404) and ask("lost:latest").status == 404
         assert server.ask("DELETE", "/v1/adapters/kept").status == 200
 
 
@@ -224,6 +244,7 @@ def test_a_server_with_no_model_loads_downloaded_ones_by_name(gesso, hub, puppet
         )
         for name in "mode", str(puppets[0]), "../ada", "absent/model":
             assert "no model is loaded" in server.post(CHAT, {"model": name, "messages": user(WHO)}).refusal(503)
+        assert server.post("/api/show", {"model": REPO}).status == 200
         assert who(server, "two/twin") == ("two/twin", "I am cy.")
         assert who(server, "Model:latest") == (REPO, "I am ada.")
         assert who(server, "gpt-4o") == ("two/twin", "I am cy.")
@@ -232,8 +253,37 @@ def test_a_server_with_no_model_loads_downloaded_ones_by_name(gesso, hub, puppet
 
         server.post("/api/generate", {"model": "two/twin", "keep_alive": 0})
         download("two/twin", puppets[1])
-        assert who(server, "two/twin") == ("two/twin", "I am bo.")
+        assert who(server, "two/twin") == who(server, "gpt-4o") == ("two/twin", "I am bo.")
+
+        server.post("/api/generate", {"model": "two/twin", "keep_alive": 0})
+        gesso.run("rm", "two/twin")
+        assert who(server, "gpt-4o") == (REPO, "I am ada.") and server.get("/v1/models/two/twin").status == 404
+    download("two/twin", puppets[1])
     with Workbench(gesso, puppets[2], *FLAGS) as server:
         assert who(server, REPO) == ("cy", "I am cy.") and loaded(server) == ["cy"]
     with Workbench(gesso, None, "two/twin", "mode", f"{os.path.relpath(puppets[2])}/", *FLAGS) as server:
         assert who(server, REPO) == ("mode", "I am ada.") and who(server, "cy")[1] == "I am cy."
+
+
+@pytest.mark.parametrize(
+    ("flags", "headers"), [([], {"X-Forwarded-For": "192.0.2.1"}), (["--allowed-hosts", "gesso.test"], {})]
+)
+def test_only_the_administrator_reaches_the_downloads_from_elsewhere(gesso, hub, puppets, flags, headers):
+    for repo, folder in zip(["one/public", "one/private"], puppets, strict=False):
+        hub.repo, hub.files = repo, contents(folder)
+        gesso.run("get", repo)
+    admin = headers | {"x-api-key": "secret"}
+
+    def ask(name, given):
+        return server.post(CHAT, {"model": name, "messages": user(WHO)}, given)
+
+    with Workbench(gesso, None, *FLAGS, *flags, "--admin-key", "secret") as server:
+        assert server.post("/api/show", {"model": "one/private"}, admin).status == 200
+        assert "downloaded" not in ask("one/private", headers).refusal(503)
+        assert ask("one/public", admin).json["model"] == "one/public"
+        server.post("/api/generate", {"model": "one/public", "keep_alive": 0}, admin)
+        assert server.post("/api/show", {"model": "public"}, headers).status == 200
+        assert server.post("/api/show", {"model": "one/private"}, headers).status == 404
+        assert ask("one/private", headers).json["model"] == "one/public"
+        for path in "/v1/models", "/api/tags":
+            assert "private" in server.get(path, admin).text and "private" not in server.get(path, headers).text

@@ -53,10 +53,10 @@ static model_slot *slot_of_adapter(const residency *r, const char *id) {
     return NULL;
 }
 
-/* A model on demand is looked for in the cache instead, where the name may turn out to mean two. */
-static model_slot *slot_loosely_called(const residency *r, const char *name) {
+/* A search of the cache finds a model on demand instead, since there the name may turn out to mean two. */
+static model_slot *slot_loosely_called(const residency *r, const char *name, bool searches) {
     FOR_EACH_SLOT (s, r)
-        if (!s->on_demand && catalog_name_matches(name, s->shown_name)) return s;
+        if ((searches ? !s->on_demand : slot_is_served(s)) && catalog_name_matches(name, s->shown_name)) return s;
     FOR_EACH_SLOT (s, r)
         if (!s->on_demand && catalog_name_matches(name, s->id)) return s;
     return NULL;
@@ -85,8 +85,7 @@ static gesso_status adopt(model_manager *m, const local_model *found, gesso_erro
     model_slot *old = slot_called(r, found->repo);
     if (fresh && status == GESSO_OK && !is_current(old, folder)) {
         residency_add(r, fresh);
-        if (old) slot_take_adapters(fresh, old);
-        if (old) residency_remove(r, old);
+        if (old) residency_succeed(r, fresh, old);
         fresh = NULL;
     }
     pthread_mutex_unlock(&r->lock);
@@ -110,27 +109,30 @@ static gesso_status find_downloaded(model_manager *m, const char *name, model_sl
     return status == GESSO_OK || unknown ? GESSO_OK : error_set(err, status, "%s", why.message);
 }
 
-gesso_status manager_find(model_manager *m, const char *name, model_hold *out, gesso_error *err) {
+gesso_status manager_find(model_manager *m, const char *asked, bool sees_downloads, model_hold *out, gesso_error *err) {
     static const char tag[] = ":latest"; /* which Ollama's clients add */
     const residency *r = &m->loaded;
+    char name[PATH_MAX];
+    snprintf(name, sizeof name, "%s", asked);
+    if (text_ends_with(name, tag) && !slot_called(r, name) && !slot_of_adapter(r, name))
+        name[strlen(name) - strlen(tag)] = '\0';
+
     model_slot *s = slot_called(r, name);
-    *out = (model_hold){s, true};
+    *out = (model_hold){s, .by_name = true};
     if (s && (!s->on_demand || s->state != SLOT_CLOSED)) return GESSO_OK;
-    if (!s && (out->slot = slot_of_adapter(r, name))) {
-        out->by_name = false;
-        return GESSO_OK;
+    if (!s) {
+        *out = (model_hold){slot_of_adapter(r, name), .adapter_length = strlen(name)};
+        if (out->slot) return GESSO_OK;
     }
     FOR_EACH_SLOT (owner, r)
         if (slot_lost_adapter(owner, name))
-            return error_set(err, GESSO_NOT_FOUND, "the adapter \"%s\" did not mount again when %s loaded", name,
-                             owner->shown_name);
+            return error_set(err, GESSO_NOT_FOUND, "the adapter \"%.200s\" did not mount again when %.200s loaded",
+                             name, owner->shown_name);
 
-    char untagged[PATH_MAX];
-    snprintf(untagged, sizeof untagged, "%s", name);
-    if (text_ends_with(untagged, tag)) untagged[strlen(untagged) - strlen(tag)] = '\0';
-    out->slot = slot_loosely_called(r, untagged);
-    if (!out->slot && r->on_demand) TRY(find_downloaded(m, untagged, &out->slot, err));
-    out->by_name = out->slot != NULL;
+    const bool searches = r->on_demand && sees_downloads;
+    s = slot_loosely_called(r, name, searches);
+    if (!s && searches) TRY(find_downloaded(m, name, &s, err));
+    *out = (model_hold){s, .by_name = s != NULL};
     return GESSO_OK;
 }
 
@@ -153,17 +155,29 @@ static model_slot *first_for(const residency *r, model_task task) {
 
 /* ---- Holding ---- */
 
+static gesso_status check_ability(const model_slot *s, model_task task, gesso_error *err) {
+    static const char *const verbs[TASKS] = {"generate text", "embed", "rerank", "decide"};
+    const gesso_error *why = &s->profile.no_embeddings;
+    if (model_does(&s->profile, task)) return GESSO_OK;
+    if (task == TASK_EMBED) return error_set(err, why->kind, "%s", why->message);
+    return error_set(err, GESSO_UNSUPPORTED, "this model cannot %s; GET /v1/models lists what each one can do",
+                     verbs[task]);
+}
+
 static gesso_status acquire(model_manager *m, const model_wish *wish, model_hold *out, gesso_error *err) {
     residency *r = &m->loaded;
     /* A switch may take the chosen model away, or bring the first. */
     do {
-        if (wish->name) TRY(manager_find(m, wish->name, out, err));
+        if (wish->name) TRY(manager_find(m, wish->name, wish->sees_downloads, out, err));
         if (r->closed) return error_set(err, GESSO_BUSY, "the server is shutting down");
-        if (!out->slot) *out = (model_hold){first_for(r, wish->task), false};
-        if (out->slot && wish->only_if_loaded && (out->slot->state != SLOT_OPEN || out->slot->leaving)) {
+        if (!out->slot) *out = (model_hold){.slot = first_for(r, wish->task)};
+        const bool must_wait = out->slot && (out->slot->state != SLOT_OPEN || out->slot->leaving);
+        if (must_wait && wish->use == HOLD_IF_LOADED) {
             out->slot = NULL;
             break;
         }
+        /* No model makes way for a request that would only be refused. A loaded model gives its own reason. */
+        if (must_wait && wish->use == HOLD_FOR_TASK) TRY(check_ability(out->slot, wish->task, err));
         if (out->slot)
             TRY(residency_hold(r, &out->slot, wish->waiting, err));
         else if (m->switching == SWITCH_UNDER_WAY)

@@ -27,16 +27,24 @@ typedef enum { TASK_GENERATE, TASK_EMBED, TASK_RERANK, TASK_DECIDE, TASKS } mode
 
 bool model_does(const model_profile *profile, model_task task);
 
+typedef enum {
+    HOLD_FOR_TASK,  /* a model that cannot do the task is not loaded */
+    HOLD_ANY_MODEL, /* the task only chooses among them */
+    HOLD_IF_LOADED,
+} hold_use;
+
 typedef struct {
     const char *name; /* of a model or an adapter. With NULL, or one that is unknown, the task chooses */
     model_task task;
-    bool only_if_loaded;
+    hold_use use;
+    bool sees_downloads;    /* the name may be that of any downloaded model, if the server has no list */
     gesso_progress waiting; /* may end the wait, which is then GESSO_BUSY */
 } model_wish;
 
 typedef struct {
-    model_slot *slot; /* NULL if there is no model */
-    bool by_name;     /* the name was this model's own */
+    model_slot *slot;      /* NULL if there is no model */
+    bool by_name;          /* the name was this model's own */
+    size_t adapter_length; /* or else this much of it was the id of one of its adapters; or 0 */
 } model_hold;
 
 /* Waits until the model is loaded. The caller must not hold another. */
@@ -71,4 +79,4 @@ static inline void manager_unlock(model_manager *m, account *client) {
 }
 
 /* Finds a name's slot, without holding it; that is NULL if the name is unknown. The caller has the lock. */
-gesso_status manager_find(model_manager *m, const char *name, model_hold *out, gesso_error *err);
+gesso_status manager_find(model_manager *m, const char *asked, bool sees_downloads, model_hold *out, gesso_error *err);

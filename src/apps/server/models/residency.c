@@ -146,6 +146,14 @@ void residency_remove(residency *r, model_slot *s) {
     settle(r);
 }
 
+void residency_succeed(residency *r, model_slot *s, model_slot *old) {
+    TAILQ_REMOVE(&r->slots, s, link);
+    TAILQ_INSERT_BEFORE(old, s, link);
+    s->loads = old->loads;
+    slot_take_adapters(s, old);
+    residency_remove(r, old);
+}
+
 /* ---- Opening and closing, by the thread that has set `changing` ---- */
 
 static void close_slot(residency *r, model_slot *s) {
@@ -215,6 +223,10 @@ static void load(residency *r, waiter *w) {
         dismiss(r, w);
         for (model_slot *s; (s = first_that(r, is_replaced));) residency_remove(r, s);
         TAILQ_INSERT_HEAD(&r->slots, wanted, link);
+    } else if (wanted->on_demand && wanted->loads == 1) {
+        /* It may have been looked at early, but must not take over the requests that name no model. */
+        TAILQ_REMOVE(&r->slots, wanted, link);
+        TAILQ_INSERT_TAIL(&r->slots, wanted, link);
     }
     admit_waiters(r); /* before the next in the queue can make this model leave */
     r->changing = false;

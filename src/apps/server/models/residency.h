@@ -30,6 +30,8 @@ typedef struct {
 void residency_add(residency *r, model_slot *s);
 /* Frees a closed slot. Those who wait for it return without a hold. */
 void residency_remove(residency *r, model_slot *s);
+/* Gives a newer snapshot's slot, which has been added, the place and adapters of the closed one, and removes that. */
+void residency_succeed(residency *r, model_slot *s, model_slot *old);
 /* Whether the model could load once those that are leaving have left. */
 bool residency_has_room(const residency *r, const model_slot *s);
 

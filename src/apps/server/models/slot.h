@@ -7,6 +7,7 @@
 
 #include "apps/server/metrics.h"
 #include "apps/server/server.h"
+#include "base/file.h"
 #include "workbench/catalog/profile.h"
 
 typedef enum { SLOT_CLOSED, SLOT_CHANGING, SLOT_OPEN } slot_state;
@@ -59,8 +60,10 @@ void slot_close(model_slot *s);
 
 /* These need the lock. */
 
-/* A model that was only looked at, or that never loaded, answers no request but one that names it. */
-static inline bool slot_is_served(const model_slot *s) { return !s->on_demand || s->loads; }
+/* A model on demand is not served until it has loaded, nor once its download has been removed. */
+static inline bool slot_is_served(const model_slot *s) {
+    return !s->on_demand || (s->loads && (s->state != SLOT_CLOSED || path_is_folder(s->folder)));
+}
 
 /* The engine's counts, whose counters include those from before it last loaded. */
 gesso_stats slot_stats(const model_slot *s);

@@ -62,10 +62,10 @@ static gesso_status add_download(model_survey *survey, const model_opener *opene
     return GESSO_OK;
 }
 
-gesso_status survey_offered(model_manager *m, model_survey *out, gesso_error *err) {
+gesso_status survey_offered(model_manager *m, bool sees_downloads, model_survey *out, gesso_error *err) {
     char cache[PATH_MAX];
     TRY(survey_served(m, out, err));
-    if (!m->loaded.on_demand || hub_find_cache(cache, NULL) != GESSO_OK) return GESSO_OK;
+    if (!m->loaded.on_demand || !sees_downloads || hub_find_cache(cache, NULL) != GESSO_OK) return GESSO_OK;
     name_list repos = {0};
     gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
@@ -74,11 +74,12 @@ gesso_status survey_offered(model_manager *m, model_survey *out, gesso_error *er
     return status;
 }
 
-gesso_status survey_named(model_manager *m, const char *name, model_survey *out, gesso_error *err) {
+gesso_status survey_named(model_manager *m, const char *name, bool sees_downloads, model_survey *out,
+                          gesso_error *err) {
     *out = (model_survey){0};
     model_hold found;
     account *client = manager_lock(m);
-    gesso_status status = manager_find(m, name, &found, err);
+    gesso_status status = manager_find(m, name, sees_downloads, &found, err);
     if (status == GESSO_OK)
         status = found.slot ? add_slot(out, found.slot, err)
                             : error_set(err, GESSO_NOT_FOUND, "there is no model \"%.100s\"", name);

@@ -26,10 +26,10 @@ typedef struct {
 
 /* The operator's models, and those that have loaded on demand, first to last. */
 gesso_status survey_served(model_manager *m, model_survey *out, gesso_error *err);
-/* Those, and then the downloaded ones that a request may ask for. */
-gesso_status survey_offered(model_manager *m, model_survey *out, gesso_error *err);
+/* Those, and then the downloaded ones that the client may ask for. `sees_downloads` is as in model_wish. */
+gesso_status survey_offered(model_manager *m, bool sees_downloads, model_survey *out, gesso_error *err);
 /* The one model that has this name, or an adapter of this name. GESSO_NOT_FOUND if none does. */
-gesso_status survey_named(model_manager *m, const char *name, model_survey *out, gesso_error *err);
+gesso_status survey_named(model_manager *m, const char *name, bool sees_downloads, model_survey *out, gesso_error *err);
 void survey_free(model_survey *survey);
 
 /* What the model holds of its device now. */

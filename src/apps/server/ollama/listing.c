@@ -40,7 +40,7 @@ void route_ollama_tags(exchange *x) {
     refusal *r = &x->refusal;
     model_survey offered;
     gesso_error err;
-    if (survey_offered(&x->server->models, &offered, &err) != GESSO_OK) refuse_error(r, &err);
+    if (survey_offered(&x->server->models, x->sees_downloads, &offered, &err) != GESSO_OK) refuse_error(r, &err);
     json_t *rows = json_array();
     for (const model_status *m = offered.models; m < offered.models + offered.count; m++) {
         push(r, rows, row_json(m, m->name, m->profile.file_bytes));
@@ -94,7 +94,7 @@ void route_ollama_show(exchange *x) {
     if (!name) return;
     model_survey found;
     gesso_error err;
-    if (survey_named(&x->server->models, name, &found, &err) != GESSO_OK) {
+    if (survey_named(&x->server->models, name, x->sees_downloads, &found, &err) != GESSO_OK) {
         refuse_error(&x->refusal, &err);
     } else {
         const model_status *m = found.models;

@@ -89,7 +89,7 @@ static void start(pull *p, const char *name) {
         return;
     }
     model_survey found;
-    p->done = survey_named(&x->server->models, name, &found, &err) == GESSO_OK;
+    p->done = survey_named(&x->server->models, name, x->sees_downloads, &found, &err) == GESSO_OK;
     survey_free(&found);
     if (!p->done)
         refuse(&x->refusal, MHD_HTTP_NOT_FOUND,

@@ -209,7 +209,7 @@ static void fail(generation *g, const refusal *why) { generation_send(g, NULL, r
 static void load_or_unload(exchange *x, double keep_alive_ms) {
     const bool unloads = keep_alive_ms == 0;
     if (unloads && !x->is_admin) refuse(&x->refusal, MHD_HTTP_FORBIDDEN, "only an administrator may unload a model");
-    if (x->refusal.status || !(unloads ? exchange_hold_model(x, true) : exchange_need_model(x))) return;
+    if (x->refusal.status || !(unloads ? exchange_hold_model(x, HOLD_IF_LOADED) : exchange_need_any_model(x))) return;
     ollama_keep_alive(x, keep_alive_ms);
     json_t *model = text_json(x->served ? x->served->name : json_text(x->body, "model"));
     json_t *reply = reply_json(x, &x->refusal, model, json_object());
