@@ -4,8 +4,10 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "base/gguf.h"
 #include "base/text.h"
 #include "text/jinja/jinja.h"
+#include "text/tokenizer/tokenizer_gguf.h"
 
 struct chat_template {
     jinja_template *plain, *tool_use; /* the second may be absent */
@@ -85,7 +87,8 @@ static gesso_status parse_folder(chat_template *t, const char *folder, const jso
     const gesso_status status = parse_config(t, legacy, "chat_template in chat_template.json", err);
     json_decref(legacy);
     TRY(status);
-    TRY(parse_config(t, config, "chat_template in tokenizer_config.json", err));
+    TRY(parse_config(
+        t, config, path_is_folder(folder) ? "chat_template in tokenizer_config.json" : "tokenizer.chat_template", err));
     return t->plain ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "%s has no chat template", folder);
 }
 
@@ -95,7 +98,9 @@ gesso_status chat_template_load(const char *folder, const char *file, chat_templ
     chat_template *t = calloc(1, sizeof *t);
     if (!t) return error_no_memory(err);
     json_t *config = NULL;
-    gesso_status status = folder ? json_read_optional(folder, "tokenizer_config.json", &config, err) : GESSO_OK;
+    gesso_status status = !folder                ? GESSO_OK
+                          : gguf_is_file(folder) ? tokenizer_gguf_config(folder, &config, err)
+                                                 : json_read_optional(folder, "tokenizer_config.json", &config, err);
     if (status == GESSO_OK) status = gather_special_tokens(folder, config, &t->special_tokens, err);
     if (status == GESSO_OK)
         status = file ? parse_file(&t->plain, file, basename(file), err) : parse_folder(t, folder, config, err);

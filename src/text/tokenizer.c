@@ -10,6 +10,7 @@
 
 #include "base/account.h"
 #include "base/file.h"
+#include "base/gguf.h"
 #include "base/model_folder.h"
 #include "base/size.h"
 #include "text/tokenizer/added.h"
@@ -18,6 +19,7 @@
 #include "text/tokenizer/normalizer.h"
 #include "text/tokenizer/post_processor.h"
 #include "text/tokenizer/pre_tokenizer.h"
+#include "text/tokenizer/tokenizer_gguf.h"
 #include "text/tokenizer/unigram.h"
 #include "text/tokenizer/wordpiece.h"
 
@@ -329,7 +331,8 @@ static int32_t find_bos(const tokenizer *t, const json_t *config) {
 
 static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_error *err) {
     json_t *config;
-    TRY(json_read_optional(folder, model_tokenizer_config_file(folder), &config, err));
+    TRY(gguf_is_file(folder) ? tokenizer_gguf_config(folder, &config, err)
+                             : json_read_optional(folder, model_tokenizer_config_file(folder), &config, err));
     t->bos = find_bos(t, config);
     t->eos = named_token(t, json_member(config, "eos_token"));
     t->pad = named_token(t, json_member(config, "pad_token"));
@@ -340,12 +343,17 @@ static gesso_status read_named_tokens(tokenizer *t, const char *folder, gesso_er
 gesso_status tokenizer_open(const char *folder, tokenizer **out, gesso_error *err) {
     *out = NULL;
     char path[PATH_MAX];
-    TRY(path_join(path, folder, model_tokenizer_file(folder), err));
+    const bool gguf = gguf_is_file(folder);
+    if (gguf)
+        gguf_first_path(folder, path);
+    else
+        TRY(path_join(path, folder, model_tokenizer_file(folder), err));
     tokenizer *t = calloc(1, sizeof *t);
     if (!t) return error_no_memory(err);
 
     merge_list merges = {0};
-    gesso_status status = tokenizer_json_read(path, &t->tree, &t->vocabulary, &merges, err);
+    gesso_status status =
+        (gguf ? tokenizer_gguf_read : tokenizer_json_read)(path, &t->tree, &t->vocabulary, &merges, err);
     if (status == GESSO_OK && (status = read_stages(t, &merges, err)) != GESSO_OK) error_prefix(err, "%s", path);
     if (status == GESSO_OK) status = read_named_tokens(t, folder, err);
     merge_list_free(&merges);

@@ -12,6 +12,7 @@
 #include "apps/cli/output.h"
 #include "apps/server/server.h"
 #include "base/clock.h"
+#include "base/gguf.h"
 #include "base/size.h"
 #include "workbench/catalog/profile.h"
 #include "workbench/chats/workspace.h"
@@ -163,7 +164,7 @@ static gesso_model_options options_for(void *context, const char *folder) {
     }
     /* What was chosen for one model does not suit another. */
     char resolved[PATH_MAX];
-    if (!realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
+    if (!model_realpath(folder, resolved) || strcmp(resolved, call->first_folder) != 0) {
         open.chat_template = open.draft_model = open.pooling = NULL;
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
@@ -231,7 +232,7 @@ static gesso_status locate_models(serve_call *call, gesso_error *err) {
     }
     named_model *first = call->models;
     if (o->model_name) first->name = o->model_name;
-    return realpath(first->folder, call->first_folder) ? GESSO_OK : error_from_errno(err, "open", first->folder);
+    return model_realpath(first->folder, call->first_folder) ? GESSO_OK : error_from_errno(err, "open", first->folder);
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {

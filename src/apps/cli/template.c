@@ -5,6 +5,7 @@
 #include "apps/cli/input.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
+#include "base/gguf.h"
 #include "text/chat_template.h"
 
 typedef struct {
@@ -20,7 +21,8 @@ static const setting rows[] = {
 static const setting_table template_flags = SETTING_TABLE("Flags", rows);
 
 static bool names_a_file(const char *operand) {
-    return !path_is_folder(operand) && (path_exists(operand) || fnmatch("*.jinja", operand, 0) == 0);
+    return !path_is_folder(operand) && !gguf_is_file(operand) &&
+           (path_exists(operand) || fnmatch("*.jinja", operand, 0) == 0);
 }
 
 static gesso_status check(const arguments *args, gesso_error *err) {

@@ -10,6 +10,7 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
+#include "base/gguf.h"
 #include "workbench/catalog/find.h"
 #include "workbench/train/options.h"
 
@@ -114,9 +115,9 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     if (!options) return error_no_memory(err);
     progress_bar bar = {.what = "training", .unit = "steps"};
     train_request request = {.model = GESSO_MODEL_OPTIONS(.path = folder),
-                             .model_name = *found.repo               ? found.repo
-                                           : realpath(folder, whole) ? whole
-                                                                     : folder,
+                             .model_name = *found.repo                     ? found.repo
+                                           : model_realpath(folder, whole) ? whole
+                                                                           : folder,
                              .data = o.data,
                              .options = options,
                              .folder = o.adapter_path,

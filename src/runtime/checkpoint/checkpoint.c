@@ -6,6 +6,7 @@
 #include "base/model_folder.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "runtime/checkpoint/gguf_checkpoint.h"
 #include "runtime/checkpoint/layouts.h"
 #include "runtime/checkpoint/writer.h"
 
@@ -99,7 +100,7 @@ static gesso_status add_shards(checkpoint *c, const char *folder, gesso_error *e
     return status;
 }
 
-gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err) {
+static gesso_status open_folder(checkpoint *c, const char *folder, gesso_error *err) {
     *c = (checkpoint){0};
     TRY(path_join(c->config_path, folder, model_config_file(folder), err));
     TRY(json_read_optional(folder, "generation_config.json", &c->generation_config, err));
@@ -107,6 +108,10 @@ gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err
     TRY(add_shards(c, folder, err));
     const char *sidecar = find_vision_sidecar(folder);
     return sidecar && !has_vision_tensors(c) ? add_shard(c, folder, sidecar, err) : GESSO_OK;
+}
+
+gesso_status checkpoint_open(checkpoint *c, const char *path, gesso_error *err) {
+    return gguf_is_file(path) ? gguf_checkpoint_open(c, path, err) : open_folder(c, path, err);
 }
 
 gesso_status checkpoint_open_config(checkpoint *c, const json_t *settings, gesso_error *err) {
@@ -171,7 +176,7 @@ void checkpoint_skip(checkpoint *c, const char *prefix) {
 gesso_status checkpoint_check_all_used(const checkpoint *c, const char *prefix, gesso_error *err) {
     for (const named_tensor *t = c->tensors.tensors; t < c->tensors.tensors + c->tensors.count; t++)
         if (!t->used && !checkpoint_ignores(t) && strncmp(t->name, prefix, strlen(prefix)) == 0)
-            return error_set(err, GESSO_UNSUPPORTED, "tensor %s has no place in the model that config.json describes",
-                             t->name);
+            return error_set(err, GESSO_UNSUPPORTED, "tensor %s has no place in the model that %s describes", t->name,
+                             c->gguf ? "the file's metadata" : "config.json");
     return GESSO_OK;
 }

@@ -16,13 +16,14 @@ typedef struct {
     char config_path[PATH_MAX];
     tensor_set tensors;
     json_t *module_names; /* holds the text that weights and tensors point to */
+    bool gguf;            /* the configs and the tensors' names were translated from a GGUF file's */
     bool synthetic;
     size_t experts_touched; /* synthetic: see gesso_model_options */
     bool peaked;            /* likewise */
 } checkpoint;
 
-/* Close the checkpoint whether or not opening succeeds. */
-gesso_status checkpoint_open(checkpoint *c, const char *folder, gesso_error *err);
+/* `path` is a folder or a GGUF file. Close the checkpoint whether or not opening succeeds. */
+gesso_status checkpoint_open(checkpoint *c, const char *path, gesso_error *err);
 gesso_status checkpoint_open_synthetic(checkpoint *c, const char *config_path, size_t experts_touched,
                                        gesso_error *err);
 /* A synthetic checkpoint of unquantized weights, if gesso reads the quantization that this config.json names. */

@@ -5,6 +5,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "runtime/checkpoint/affine.h"
+#include "runtime/checkpoint/gguf_blocks.h"
 
 #define SUPPORTED                                                                                                      \
     "gesso reads f32, f16, bf16, FP8 E4M3, NVFP4, MXFP4, MXFP8, compressed-tensors' packed integers, and MLX affine "  \
@@ -123,6 +124,9 @@ static named_tensor *adopt(const reader *r, named_tensor *t) {
 static named_tensor *part(const reader *r, const char *name) { return adopt(r, find_part(r->c, r->w.module, name)); }
 
 static gesso_status wrong_type(const named_tensor *t, gesso_error *err) {
+    if (t->blocks)
+        return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s, but only matrices may be quantized", t->name,
+                         t->type_name);
     return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s; " SUPPORTED, t->name, t->type_name);
 }
 
@@ -270,9 +274,19 @@ static gesso_status read_small_floats(reader *r, const named_tensor *scales, ges
                      r->w.module);
 }
 
+static gesso_status read_blocks(reader *r, gesso_error *err) {
+    r->w.blocks = r->values->blocks;
+    r->w.format = r->w.blocks->format;
+    r->w.bits = r->w.blocks->bits;
+    r->w.values = r->values->values;
+    r->w.scales.block_cols = BLOCK_GROUP;
+    return check_shape(r->values, r->shape, err);
+}
+
 static gesso_status read_module(reader *r, gesso_error *err) {
     static const char *const scale_names[] = {"weight_scale", "weight_scale_inv", "scale_inv"};
     const dtype type = r->values->values.type;
+    if (r->values->blocks) return read_blocks(r, err);
     if (dtype_is_wide_float(type)) return layouts_take_floats(r->values, r->shape, &r->w.values, err);
     if (type != DTYPE_U32 && type != DTYPE_U8 && type != DTYPE_E4M3) return wrong_type(r->values, err);
 

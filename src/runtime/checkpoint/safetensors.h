@@ -27,8 +27,9 @@ typedef struct {
     shape shape;
     size_t bytes;
     tensor values;
-    bool used, skipped; /* by the model's description; a skipped one is known to have no effect */
-    const char *module; /* the matrix that it is a part of, once that has been asked for; else NULL */
+    const struct block_format *blocks; /* of a quantized GGUF tensor, whose `values` are bytes; else NULL */
+    bool used, skipped;                /* by the model's description; a skipped one is known to have no effect */
+    const char *module;                /* the matrix that it is a part of, once that has been asked for; else NULL */
 } named_tensor;
 
 /* Starts as {0}. */

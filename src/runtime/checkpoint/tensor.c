@@ -55,8 +55,18 @@ static void make_e4m3(const tensor_recipe *recipe, size_t first, size_t count, u
     }
 }
 
+static void read_reordered(const tensor *t, size_t first, size_t count, unsigned char *out) {
+    const size_t each = dtype_bytes(t->type), start = t->order.start, unit = t->order.unit;
+    for (size_t run; count; first += run, out += run * each, count -= run) {
+        run = size_min(count, first < start ? start - first : unit - (first - start) % unit);
+        memcpy(out, t->data + tensor_stored_index(t, first) * each, run * each);
+    }
+}
+
 void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
-    if (t->data)
+    if (t->order.unit && t->type != DTYPE_OTHER)
+        read_reordered(t, first, count, out);
+    else if (t->data)
         memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
     else if (t->type == DTYPE_U32)
         make_words(t->recipe.seed, first, count, out);

@@ -33,14 +33,30 @@ typedef struct {
     uint32_t rows, row_length;
 } tensor_recipe;
 
+/* How a converter has moved rows or columns, which reading undoes. From value `start` on, readers get runs of `unit`
+ * values as [any, outer, inner], which are stored as [any, inner, outer]. A unit of 0 means that nothing has moved. */
+typedef struct {
+    size_t start, unit, outer, inner;
+} tensor_order;
+
 typedef struct {
     dtype type;
     const unsigned char *data; /* possibly unaligned; NULL when synthetic */
     bool unmapped;             /* `data` is ordinary memory, which cannot be released and read again */
     tensor_recipe recipe;
+    tensor_order order;
 } tensor;
 
-/* Copies `count` values, from number `first` on, in their stored type. For DTYPE_OTHER both count bytes. */
+/* The place in storage of the value that readers get as this number. */
+static inline size_t tensor_stored_index(const tensor *t, size_t index) {
+    const tensor_order *o = &t->order;
+    if (!o->unit || index < o->start) return index;
+    const size_t run = (index - o->start) / o->unit % (o->outer * o->inner);
+    return index - run * o->unit + (run % o->inner * o->outer + run / o->inner) * o->unit;
+}
+
+/* Copies `count` values, from number `first` on, in their stored type. For DTYPE_OTHER both count bytes,
+ * as they are stored. */
 void tensor_read(const tensor *t, size_t first, size_t count, void *out);
 /* The same, widened to float32. Not for packed codes. */
 void tensor_read_floats(const tensor *t, size_t first, size_t count, float *out);

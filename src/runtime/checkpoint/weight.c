@@ -2,6 +2,8 @@
 
 #include "base/minifloat.h"
 #include "base/size.h"
+#include "runtime/checkpoint/affine.h"
+#include "runtime/checkpoint/gguf_blocks.h"
 
 enum { RUN = 1024, WIDEST_GROUP = 128 }; /* rows are read in runs of RUN values, a multiple of every group */
 
@@ -10,9 +12,16 @@ size_t weight_group(const weight *w) {
     return both & -both; /* the largest power of two that divides them all */
 }
 
-/* The type that holds the values, or the scales and biases, exactly. */
+size_t weight_row_elements(const weight *w) {
+    if (w->blocks) return w->cols / w->blocks->values * w->blocks->bytes;
+    return weight_packed_bytes(w) / dtype_bytes(w->values.type);
+}
+
+/* The type that holds the values, or the scales and biases, exactly. The factors of a K-quant are an f16 times a small
+ * integer, and are rounded to f16. */
 static dtype float_type(const weight *w) {
     if (w->format == WEIGHT_FLOAT) return w->values.type;
+    if (w->blocks) return DTYPE_F16;
     return w->bias == BIAS_STORED || w->bias == BIAS_CENTRE ? w->scales.values.type : DTYPE_F32;
 }
 
@@ -23,17 +32,18 @@ weight_stack weight_stack_of(weight *parts, size_t count) {
                           .format = parts->format,
                           .group = WIDEST_GROUP,
                           .type = float_type(parts)};
-    bool tiles = true;
+    bool tiles = true, has_blocks = false;
     for (const weight *part = parts; part < parts + count; part++) {
         stack.rows += part->rows;
         stack.bits = size_max(stack.bits, part->bits);
         stack.group = size_min(stack.group, weight_group(part));
         if (float_type(part) != stack.type) stack.type = DTYPE_F32;
         tiles = tiles && part->format == parts->format;
+        has_blocks = has_blocks || part->blocks;
     }
     if (!tiles || (stack.bits && stack.group < (stack.format == WEIGHT_E2M1 ? 16 : 32))) {
         stack.format = WEIGHT_FLOAT;
-        stack.type = DTYPE_F32;
+        stack.type = has_blocks ? DTYPE_F16 : DTYPE_F32;
     }
     return stack;
 }
@@ -113,8 +123,24 @@ static void read_factors(const weight *w, size_t row, size_t col, size_t group, 
         biases[i] = -scales[i] * (w->bias == BIAS_ZERO_POINTS ? zero_point(w, row, col + i * group) : centre);
 }
 
-void weight_read_factors(const weight *w, size_t row, size_t group, float *scales, float *biases) {
-    read_factors(w, row, 0, group, w->cols / group, scales, biases);
+static void pack_blocks(const weight *w, size_t row, uint8_t *out, float *scales, float *biases) {
+    uint8_t codes[RUN];
+    for (size_t col = 0; col < w->cols; col += RUN) {
+        const size_t count = size_min(RUN, w->cols - col);
+        blocks_read_codes(w, row, col, count, codes, scales + col / BLOCK_GROUP, biases + col / BLOCK_GROUP);
+        affine_pack(codes, count, w->bits, out + col * w->bits / 8);
+    }
+}
+
+void weight_read_packed(const weight *w, size_t row, size_t rows, void *out, float *scales, float *biases) {
+    const size_t group = weight_group(w), groups = w->cols / group, length = weight_row_elements(w);
+    if (!w->blocks) tensor_read(&w->values, row * length, rows * length, out);
+    for (size_t i = 0; w->format != WEIGHT_FLOAT && i < rows; i++, scales += groups, biases += groups) {
+        if (w->blocks)
+            pack_blocks(w, row + i, (uint8_t *)out + i * weight_packed_bytes(w), scales, biases);
+        else
+            read_factors(w, row + i, 0, group, groups, scales, biases);
+    }
 }
 
 /* ---- Rows of a stack ---- */
@@ -135,6 +161,10 @@ void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out)
         tensor_read_floats(&w->values, row * w->cols, w->cols, out);
         return;
     }
+    if (w->blocks) {
+        blocks_read_floats(w, row, 0, w->cols, out);
+        return;
+    }
     const size_t group = weight_group(w);
     uint8_t codes[RUN];
     float scales[RUN], biases[RUN];
@@ -149,8 +179,12 @@ void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out)
 
 void weight_stack_read_codes(const weight_stack *stack, size_t row, uint8_t *codes, float *scales, float *biases) {
     const weight *w = weight_stack_find(stack, &row);
+    if (w->blocks) {
+        blocks_read_codes(w, row, 0, w->cols, codes, scales, biases);
+        return;
+    }
     for (size_t col = 0; col < w->cols; col += RUN) read_codes(w, row, col, size_min(RUN, w->cols - col), codes + col);
-    weight_read_factors(w, row, stack->group, scales, biases);
+    read_factors(w, row, 0, stack->group, w->cols / stack->group, scales, biases);
 }
 
 void weight_stack_release(const weight_stack *stack, size_t first_row, size_t rows) {
@@ -159,7 +193,7 @@ void weight_stack_release(const weight_stack *stack, size_t first_row, size_t ro
         const weight *w = weight_stack_find(stack, &row);
         run = size_min(rows, w->first_row + w->rows - row);
         tensor_release(&w->values, row * weight_row_elements(w), run * weight_row_elements(w));
-        if (w->format == WEIGHT_FLOAT) continue;
+        if (w->format == WEIGHT_FLOAT || w->blocks) continue;
         const size_t first = grid_row(&w->scales, row), end = grid_row(&w->scales, row + run - 1) + w->scales.across;
         tensor_release(&w->scales.values, first, end - first);
         if (w->bias == BIAS_STORED) tensor_release(&w->biases, first, end - first);

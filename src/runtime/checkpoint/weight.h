@@ -10,7 +10,7 @@
  * Scales are often negative. "Factors" are the scales and the biases together. */
 typedef enum {
     WEIGHT_FLOAT,  /* f32, f16 or bf16, with no scale */
-    WEIGHT_AFFINE, /* INT2 to INT8, unsigned: MLX affine, and compressed-tensors' INT4 and INT8 */
+    WEIGHT_AFFINE, /* INT2 to INT8, unsigned: MLX affine, compressed-tensors' INT4 and INT8, and most of GGUF */
     WEIGHT_E2M1,   /* FP4, with no bias: NVFP4 and MXFP4 */
     WEIGHT_E4M3,   /* FP8, with no bias: per tensor, channel or block, and MXFP8 */
 } weight_format;
@@ -52,11 +52,15 @@ typedef struct {
     bool global_divides;
     bias_kind bias;
     tensor biases;
+    /* GGUF's quantized types: `values` are the bytes of blocks, which hold their own factors. The members above then
+     * describe the codes and factors that the readers below make of them. */
+    const struct block_format *blocks;
 } weight;
 
 /* Weights of equal width that one matmul takes as a single matrix: fused QKV, fused gate and up, or an MoE layer's
  * experts. Their formats may differ. The stack's own format is the smallest that holds every part exactly, and that
- * kernels can tile. */
+ * kernels can tile. GGUF's blocks alone are held less exactly: their factors as f16, or if they are stacked with
+ * another format, their values. */
 typedef struct {
     weight *parts;
     size_t part_count;
@@ -69,12 +73,15 @@ typedef struct {
 
 /* The most columns, up to 128, that every scale covers whole and that divide the row. */
 size_t weight_group(const weight *w);
-/* The scales and biases [cols / group] of a quantized weight's stored row, for a `group` that divides its own. */
-void weight_read_factors(const weight *w, size_t row, size_t group, float *scales, float *biases);
 /* How many of the elements of `values` make a row. */
-static inline size_t weight_row_elements(const weight *w) {
-    return w->format == WEIGHT_FLOAT ? w->cols : w->cols * w->bits / 8 / dtype_bytes(w->values.type);
+size_t weight_row_elements(const weight *w);
+/* A row's floats in their stored type, or its codes as one stream of bits, take this many bytes. */
+static inline size_t weight_packed_bytes(const weight *w) {
+    return w->format == WEIGHT_FLOAT ? w->cols * dtype_bytes(w->values.type) : w->cols * w->bits / 8;
 }
+/* Stored rows in that form: out [rows, weight_packed_bytes]. If they are quantized, also their scales and biases
+ * [rows, cols / weight_group]. */
+void weight_read_packed(const weight *w, size_t row, size_t rows, void *out, float *scales, float *biases);
 
 /* The stack borrows `parts`. */
 weight_stack weight_stack_of(weight *parts, size_t count);

@@ -58,6 +58,16 @@ static void apply_yarn(builder *b, config parameters, float theta, vector *frequ
         for (size_t i = 0; i < 2 * frequencies->length; i++) a->q_norm->host[i] *= gain;
 }
 
+/* GGUF states Llama 3's scaling, and Gemma's unrotated pairs, as a number for each pair. */
+static void divide_frequencies(config parameters, vector *frequencies) {
+    const json_t *divisors = json_member(parameters.object, "frequency_divisors");
+    if (divisors && json_array_size(divisors) != frequencies->length)
+        fail_once(parameters.fault, GESSO_INVALID, "%s: RoPE has %zu pairs, but %zu divisors of their frequencies",
+                  parameters.file, frequencies->length, json_array_size(divisors));
+    for (size_t i = 0; i < size_min(json_array_size(divisors), frequencies->length); i++)
+        frequencies->host[i] /= (float)json_number_value(json_array_get(divisors, i));
+}
+
 void build_rope(builder *b, config parameters, rope_defaults defaults, attention_shape *a) {
     const char *type = config_text(parameters, "rope_type", config_text(parameters, "type", defaults.type));
     const bool plain = strcmp(type, "default") == 0, llama3 = strcmp(type, "llama3") == 0;
@@ -89,6 +99,7 @@ void build_rope(builder *b, config parameters, rope_defaults defaults, attention
                                : yarn ? frequency
                                       : frequency / factor;
     }
+    divide_frequencies(parameters, frequencies);
     if (yarn) apply_yarn(b, parameters, theta, frequencies, a);
     a->frequencies = frequencies;
 }

@@ -3,10 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/gguf.h"
 #include "base/model_folder.h"
 #include "base/size.h"
 #include "runtime/engine/fit.h"
 #include "runtime/model/adapter.h"
+#include "text/tokenizer/tokenizer_gguf.h"
 #include "workbench/catalog/find.h"
 #include "workbench/hub/download.h"
 #include "workbench/store/store.h"
@@ -23,14 +25,32 @@ gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {
     return model_check_config(settings, err);
 }
 
+static gesso_status check_gguf_tokenizer(const char *path, gesso_error *err) {
+    const gesso_status status = tokenizer_gguf_check(path, err);
+    if (status != GESSO_NOT_FOUND) return status;
+    return error_set(err, GESSO_UNSUPPORTED, "the file has no tokenizer, so the model can neither read nor write text");
+}
+
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
+    if (gguf_is_file(folder)) return check_gguf_tokenizer(folder, err);
     if (path_exists_in(folder, model_tokenizer_file(folder))) return GESSO_OK;
     return error_set(err, GESSO_UNSUPPORTED, "the model has no tokenizer.json, so it can neither read nor write text");
 }
 
-bool catalog_knows_family(const char *folder) {
+json_t *catalog_read_config(const char *path) {
     json_t *file = NULL;
-    json_read_optional(folder, model_config_file(folder), &file, NULL);
+    if (!gguf_is_file(path)) {
+        json_read_optional(path, model_config_file(path), &file, NULL);
+        return file;
+    }
+    checkpoint c;
+    if (checkpoint_open(&c, path, NULL) == GESSO_OK) file = json_incref(c.config);
+    checkpoint_close(&c);
+    return file;
+}
+
+bool catalog_knows_family(const char *folder) {
+    json_t *file = catalog_read_config(folder);
     const bool known = model_type_is_known(json_text(file, "model_type"));
     json_decref(file);
     return known;
@@ -47,8 +67,7 @@ static json_t *integer_or_null(const json_t *object, const char *key) {
 static json_t *row_json(const char *folder, const gesso_error *refusal) {
     gesso_error no_tokenizer;
     if (!refusal && catalog_check_tokenizer(folder, &no_tokenizer) != GESSO_OK) refusal = &no_tokenizer;
-    json_t *file = NULL;
-    json_read_optional(folder, model_config_file(folder), &file, NULL);
+    json_t *file = catalog_read_config(folder);
     const json_t *quantization = json_member(file, "quantization");
     if (!quantization) quantization = json_member(file, "quantization_config");
     json_t *row =
@@ -86,7 +105,7 @@ static json_t *listed_row(const catalog_setting *setting, const char *repo, cons
     char resolved[PATH_MAX];
     describe(setting->options, folder, &m, &refusal);
     json_t *row = json_pack("{ss sb so}", "repo_id", repo, "serving",
-                            served && realpath(folder, resolved) && strcmp(resolved, served) == 0, "assessment",
+                            served && model_realpath(folder, resolved) && strcmp(resolved, served) == 0, "assessment",
                             m ? assessment_json(setting, m) : json_null());
     if (json_object_update_new(row, row_json(folder, m ? NULL : &refusal)) != 0) json_keep_if_ok(GESSO_NO_MEMORY, &row);
     model_free(m);
@@ -115,7 +134,7 @@ static json_t *latest_run(const char *folder) {
     char resolved[PATH_MAX];
     store *s = NULL;
     json_t *run = NULL;
-    if (realpath(folder, resolved) && store_exists() && store_open(NULL, &s, NULL) == GESSO_OK)
+    if (model_realpath(folder, resolved) && store_exists() && store_open(NULL, &s, NULL) == GESSO_OK)
         store_query_row(s,
                         SQL("SELECT decode_tps, ts FROM runs WHERE model_path = ? AND decode_tps IS NOT NULL"
                             " ORDER BY id DESC LIMIT 1",

@@ -14,6 +14,8 @@ typedef struct {
 gesso_status catalog_check_config(const json_t *settings, gesso_error *err);
 /* Without a tokenizer a model takes only token ids, and cannot be served. */
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err);
+/* A folder's config.json, or what a GGUF file's metadata comes to; NULL if it cannot be read. The caller frees it. */
+json_t *catalog_read_config(const char *path);
 /* Whether the folder's config.json names a family that gesso has. */
 bool catalog_knows_family(const char *folder);
 

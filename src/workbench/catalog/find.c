@@ -5,6 +5,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/gguf.h"
 #include "workbench/hub/settings.h"
 
 static bool is_later(struct timespec a, struct timespec b) {
@@ -74,12 +75,13 @@ bool catalog_is_hub_id(const char *name) {
 
 gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err) {
     *out = (local_model){0};
-    if (path_is_folder(name)) {
+    if (path_is_folder(name) || gguf_is_file(name)) {
         snprintf(out->folder, PATH_MAX, "%s", name);
         return GESSO_OK;
     }
     if (path_exists(name))
-        return error_set(err, GESSO_INVALID, "%s is a file; MODEL is the folder that holds config.json", name);
+        return error_set(err, GESSO_INVALID, "%s is a file; MODEL is the folder that holds config.json, or a GGUF file",
+                         name);
     char cache[PATH_MAX];
     TRY(hub_find_cache(cache, err));
     /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
@@ -109,7 +111,20 @@ static gesso_status add_weight_bytes(void *context, const folder_entry *entry, g
     return GESSO_OK;
 }
 
+static uint64_t gguf_bytes(const char *path) {
+    struct stat info;
+    size_t number, count;
+    if (!gguf_split_name(path, &number, &count)) return stat(path, &info) == 0 ? (uint64_t)info.st_size : 0;
+    uint64_t bytes = 0;
+    for (char part[PATH_MAX]; count; count--) {
+        gguf_split_path(path, count, part);
+        if (stat(part, &info) == 0) bytes += (uint64_t)info.st_size;
+    }
+    return bytes;
+}
+
 uint64_t catalog_weight_bytes(const char *folder) {
+    if (gguf_is_file(folder)) return gguf_bytes(folder);
     uint64_t bytes = 0;
     folder_walk(folder, add_weight_bytes, &bytes, NULL);
     return bytes;

@@ -150,6 +150,10 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
     if (p->m->kind == GESSO_MODEL_ENCODER)
         return error_set(err, GESSO_UNSUPPORTED, "an encoder cannot be converted; gesso runs it as it is");
+    if (p->m->source.gguf)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "%s is GGUF, which runs as it is; convert and fuse take the folder that it was made from",
+                         p->options->source);
     TRY(thread_pool_new(c->options.threads, &c->team, err));
     *out = (convert_result){.source_bytes = tensor_set_bytes(&p->m->source.tensors)};
     TRY(choose_formats(c, out, err));

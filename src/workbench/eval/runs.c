@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/gguf.h"
 #include "base/machine.h"
 #include "base/text.h"
 #include "text/slice.h"
@@ -12,7 +13,7 @@
 /* ---- Adding ---- */
 
 static const char *resolve(const char *folder, char out[PATH_MAX]) {
-    return folder && realpath(folder, out) ? out : folder;
+    return folder && model_realpath(folder, out) ? out : folder;
 }
 
 /* A snapshot's entries are links, which stat follows. */
@@ -105,7 +106,7 @@ gesso_status runs_add_speed(store *s, const run_origin *origin, const speed_figu
 
 gesso_status runs_list(store *s, const char *model, const char *task, size_t limit, json_t **rows, gesso_error *err) {
     char folder[PATH_MAX];
-    const bool is_folder = model && path_is_folder(model);
+    const bool is_folder = model && (path_is_folder(model) || gguf_is_file(model));
     /* The cache spells the id owner/name as models--owner--name. */
     return store_query(s,
                        SQL("SELECT * FROM quality_runs WHERE (?1 IS NULL OR model_path = ?1) AND (?2 IS NULL"

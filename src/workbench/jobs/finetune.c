@@ -3,6 +3,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/gguf.h"
 #include "base/home.h"
 #include "base/size.h"
 #include "base/staging.h"
@@ -46,7 +47,7 @@ static gesso_status plan_finetune(json_t *request, job_plan *plan, gesso_error *
     }
     local_model base;
     TRY(catalog_find(json_text(request, "model_dir"), HUB_MODEL, &base, err));
-    if (!realpath(base.folder, plan->input)) return error_from_errno(err, "open", base.folder);
+    if (!model_realpath(base.folder, plan->input)) return error_from_errno(err, "open", base.folder);
     TRY(place_output(request, plan, err));
 
     json_t *options = json_copy(request);

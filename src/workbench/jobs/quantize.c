@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/gguf.h"
 #include "runtime/checkpoint/config.h"
 #include "workbench/catalog/catalog.h"
 #include "workbench/catalog/find.h"
@@ -57,7 +58,7 @@ static gesso_status read_options(const json_t *request, quantize_options *out, g
 static gesso_status find_source(const char *name, local_model *out, char folder[PATH_MAX], gesso_error *err) {
     if (!name || !*name) return error_set(err, GESSO_INVALID, "model_id is required");
     TRY(catalog_find(name, HUB_WEIGHTS, out, err));
-    if (!realpath(out->folder, folder)) return error_from_errno(err, "open", out->folder);
+    if (!model_realpath(out->folder, folder)) return error_from_errno(err, "open", out->folder);
     json_t *row = NULL;
     TRY(catalog_describe(folder, &row, err));
     const char *reason = json_text_or_null(row, "unsupported_reason");

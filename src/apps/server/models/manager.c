@@ -4,6 +4,7 @@
 #include <string.h>
 #include <sys/eventfd.h>
 
+#include "base/gguf.h"
 #include "base/size.h"
 #include "base/text.h"
 
@@ -71,7 +72,7 @@ static bool is_current(const model_slot *s, const char *folder) {
 static gesso_status adopt(model_manager *m, const local_model *found, gesso_error *err) {
     residency *r = &m->loaded;
     char folder[PATH_MAX];
-    if (!realpath(found->folder, folder)) return error_from_errno(err, "open", found->folder);
+    if (!model_realpath(found->folder, folder)) return error_from_errno(err, "open", found->folder);
     pthread_mutex_lock(&m->adopting);
     pthread_mutex_lock(&r->lock);
     const bool known = is_current(slot_called(r, found->repo), folder);

@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include "apps/server/redact.h"
+#include "base/gguf.h"
 #include "base/size.h"
 #include "workbench/catalog/catalog.h"
 
@@ -24,7 +25,7 @@ static void take_id_from_folder(model_slot *s) {
 static gesso_status fill_in(model_slot *s, const model_opener *opener, const char *folder, bool shared,
                             gesso_error *err) {
     if (s->abort_descriptor < 0) return error_from_errno(err, "make a descriptor for", s->shown_name);
-    if (!realpath(folder, s->folder)) return error_from_errno(err, "open", folder);
+    if (!model_realpath(folder, s->folder)) return error_from_errno(err, "open", folder);
     take_id_from_folder(s);
     if (!s->on_demand) s->pin = folder_pin(s->folder);
     s->options = opener->options(opener->context, s->folder);

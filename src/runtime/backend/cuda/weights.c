@@ -114,17 +114,13 @@ typedef struct {
 
 static size_t row_groups(const weight *w) { return w->format == WEIGHT_FLOAT ? 0 : w->cols / weight_group(w); }
 
-static size_t staged_row_bytes(const weight *w) {
-    return weight_row_elements(w) * dtype_bytes(w->values.type) + 2 * row_groups(w) * sizeof(float);
-}
+static size_t staged_row_bytes(const weight *w) { return weight_packed_bytes(w) + 2 * row_groups(w) * sizeof(float); }
 
 /* Fills the lane's pinned memory with scales, biases and then values, and returns where they will be on the GPU. */
 static stored_rows stage(const upload_lane *l, const weight *w, size_t row, size_t rows) {
-    const size_t groups = row_groups(w), factors = rows * groups, length = weight_row_elements(w);
+    const size_t factors = rows * row_groups(w);
     float *scales = (float *)l->pinned, *biases = scales + factors;
-    for (size_t i = 0; groups && i < rows; i++)
-        weight_read_factors(w, row + i, w->cols / groups, scales + i * groups, biases + i * groups);
-    tensor_read(&w->values, row * length, rows * length, biases + factors);
+    weight_read_packed(w, row, rows, biases + factors, scales, biases);
     const float *device = (const float *)l->device;
     return (stored_rows){.format = w->format,
                          .scales = device,

@@ -52,7 +52,8 @@ static value linear_attention(builder *b, config c, value x) {
     value rates = matmul(b, build_stack(b, small, COUNT(small), x->width, false), x);
     d.convolution = build_convolution(b, gdn_channels(&d), d.taps);
     vector *decay = build_vector(b, "linear_attn.A_log", d.value_heads);
-    for (size_t i = 0; decay && i < decay->length; i++) decay->host[i] = expf(decay->host[i]);
+    for (size_t i = 0; decay && i < decay->length; i++) /* GGUF stores -exp(A_log) */
+        decay->host[i] = b->source->gguf ? -decay->host[i] : expf(decay->host[i]);
     d.decay = decay;
     d.decay_bias = build_vector(b, "linear_attn.dt_bias", d.value_heads);
     d.out_norm = build_vector(b, "linear_attn.norm.weight", d.value_dim); /* the one norm that is never stored less 1 */

@@ -1,0 +1,24 @@
+/* A GGUF file as a checkpoint. llama.cpp's converter renames a model's settings and tensors, and reorders some rows.
+ * This undoes that, so that a family reads the same config and tensors as in a Hugging Face folder. */
+#pragma once
+
+#include "base/gguf.h"
+#include "runtime/checkpoint/checkpoint.h"
+
+/* As checkpoint_open. `path` may be any file of a split model. */
+gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *err);
+
+/* ---- Its two halves ---- */
+
+typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA } gguf_lineage;
+
+typedef struct {
+    const char *name; /* general.architecture */
+    const char *model_type;
+    gguf_lineage lineage;
+    bool experts; /* it may have them */
+} gguf_architecture;
+
+gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture **out, gesso_error *err);
+/* Makes both configs. The tensors have been added, since some settings show only in them. */
+gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err);

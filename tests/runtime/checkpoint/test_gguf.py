@@ -1,0 +1,134 @@
+"""GGUF files that the gguf package writes, against folders of the weights as that package expands them."""
+
+import json
+import struct
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+
+from support import gguf_files
+from support.gguf_files import MERGES, SPECIAL, TOKENS, TYPES, VOCABULARY, write_llama
+from support.logits import gesso_logits, row_error
+
+PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 24).tolist()
+MIXES = {
+    "Q4_K_M": {None: "Q4_K", "attn_v": "Q6_K", "ffn_down": "Q6_K", "token_embd": "Q6_K"},
+    "floats among codes": {None: "Q4_K", "attn_q": "BF16", "ffn_up": "MXFP4"},
+}
+
+
+@pytest.mark.parametrize("kind", [*TYPES, *MIXES])
+def test_logits(build_dir, tmp_path, kind):
+    file = write_llama(tmp_path / "m.gguf", MIXES.get(kind, kind), twin=tmp_path / "twin")
+    want = gesso_logits(build_dir, tmp_path / "twin", PROMPT, precision="exact")
+    assert abs(gesso_logits(build_dir, file, PROMPT, precision="exact") - want).max() <= 1e-4
+    # Rounding a group to 8 bits errs by about 0.6%, and five matmuls in a row round their inputs or weights.
+    assert row_error(gesso_logits(build_dir, file, PROMPT), want) <= 0.03
+
+
+@pytest.mark.parametrize("kind", ["Q4_K_M", "MXFP4", "floats among codes"])
+@pytest.mark.reference
+def test_logits_on_a_gpu(build_dir, tmp_path, gpu_kernels, kind):
+    file = write_llama(tmp_path / "m.gguf", MIXES.get(kind, kind), twin=tmp_path / "twin")
+    want = gesso_logits(build_dir, tmp_path / "twin", PROMPT, precision="exact")
+    assert row_error(gesso_logits(build_dir, file, PROMPT, device="cuda", kernels=gpu_kernels), want) <= 0.03
+
+
+@pytest.mark.parametrize(("kind", "bits"), [("Q4_K", 5), ("MXFP4", 4.5), ("Q6_K", 9), ("IQ4_XS", 9), ("F16", 16)])
+def test_memory_is_as_documented(gesso, tmp_path, kind, bits):
+    report = gesso.run("fit", write_llama(tmp_path / "m.gguf", kind), "--device", "cpu", "--json").json["report"]
+    weights = VOCABULARY * gguf_files.HIDDEN + sum(rows * cols for _, rows, cols in gguf_files.MATRICES.values())
+    assert report["weights_bytes"] == pytest.approx(weights * bits / 8, rel=0.03)
+
+
+def test_a_split_model_opens_by_any_of_its_files(gesso, build_dir, tmp_path):
+    want = gesso_logits(build_dir, write_llama(tmp_path / "whole.gguf"), PROMPT)
+    write_llama(tmp_path / "m.gguf", split_max_tensors=4)
+    first, second, third = (tmp_path / f"m-0000{i}-of-00003.gguf" for i in (1, 2, 3))
+    assert np.array_equal(gesso_logits(build_dir, first, PROMPT), want)
+    assert gesso.run("generate", third, "hello", "--max-tokens", 2, "--json").json
+    third.write_bytes(second.read_bytes())
+    assert "is not part 3 of 3" in gesso.fails("fit", first)
+    third.unlink()
+    assert third.name in gesso.fails("fit", first)
+    assert "is one of 3 files" in gesso.fails("fit", first.rename(tmp_path / "renamed.gguf"))
+
+
+def test_the_tokenizer_and_the_template(gesso, tmp_path):
+    file = write_llama(tmp_path / "sha256-with-no-ending")
+    model = tokenizers.models.BPE({t: i for i, t in enumerate(TOKENS)}, [tuple(m.split()) for m in MERGES])
+    theirs, steps = tokenizers.Tokenizer(model), tokenizers.pre_tokenizers
+    theirs.pre_tokenizer = steps.Sequence([steps.Digits(True), steps.ByteLevel(add_prefix_space=False)])
+    theirs.add_special_tokens(SPECIAL)
+    theirs.add_tokens(["<think>"])
+    text = "<|im_start|>hello world  12\n\n<think>é🎨 [PAD280]<|im_end|>"
+    assert gesso.run("tokenize", file, "--json", stdin=text.encode()).json["ids"] == theirs.encode(text).ids
+    chat = json.dumps({"messages": [{"role": "user", "content": "hi"}], "add_generation_prompt": True})
+    rendered = gesso.run("template", file, stdin=chat.encode()).out
+    assert rendered.startswith("<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_training_adapters_and_kl(gesso, build_dir, tmp_path):
+    """An adapter's rows are in Hugging Face's order, so it does the same to the file and to the folder."""
+    file = write_llama(tmp_path / "m.gguf", MIXES["Q4_K_M"], twin=tmp_path / "twin")
+    data, adapter = tmp_path / "train.jsonl", tmp_path / "adapter"
+    data.write_text((json.dumps({"text": "hello world, hello again"}) + "\n") * 4)
+    gesso.run("train", file, "--data", data, "--adapter-path", adapter, "--iters", 3, "--learning-rate", 1e-3)
+    tuned = {"precision": "exact", "adapters": [str(adapter)]}
+    want = gesso_logits(build_dir, tmp_path / "twin", PROMPT, **tuned)
+    assert abs(gesso_logits(build_dir, file, PROMPT, **tuned) - want).max() <= 1e-4
+    assert abs(gesso_logits(build_dir, file, PROMPT, precision="exact") - want).max() > 1e-2
+    sizes = ["--num-samples", 1, "--sequence-length", 16]
+    assert gesso.run("kl", file, file, "--data-path", data, *sizes, "--json").json["kl_mean"] < 1e-3
+    assert "take the folder that it was made from" in gesso.fails("convert", file, "--output", tmp_path / "out")
+
+
+def add_tensor(name, kind):
+    size = gguf.GGML_QUANT_SIZES[kind][1]
+    return lambda writer: writer.add_tensor(name, np.zeros((2, size), np.uint8), raw_dtype=kind)
+
+
+def set_key(key, value):
+    return lambda writer: setattr(writer.kv_data[0][key], "value", value)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (
+            add_tensor("output.weight", gguf.GGMLQuantizationType.IQ2_XXS),
+            "tensor output.weight is IQ2_XXS; gesso reads",
+        ),
+        (add_tensor("blk.0.extra.weight", gguf.GGMLQuantizationType.Q8_0), "extra.weight has no place"),
+        (set_key("general.architecture", "phi3"), 'the architecture "phi3" is not supported'),
+        (set_key("general.architecture", "clip"), "this is an image tower"),
+        (set_key("tokenizer.ggml.model", "llama"), 'the tokenizer "llama" is not supported'),
+        (set_key("tokenizer.ggml.pre", "tekken"), 'the pre-tokenizer "tekken"'),
+        (set_key("llama.block_count", 2), "lacks tensor model.layers.1."),
+        (set_key("llama.attention.head_count", 3), "does not fit the model's heads"),
+        (lambda writer: writer.add_expert_count(8), 'a MoE of the architecture "llama"'),
+        (lambda writer: writer.add_rope_dimension_count(32), "partial_rotary_factor"),
+    ],
+)
+def test_a_refusal_names_its_cause(gesso, tmp_path, change, words):
+    assert words in gesso.fails("generate", write_llama(tmp_path / "m.gguf", change=change), "hi")
+
+
+@pytest.mark.parametrize(
+    ("damage", "words"),
+    [
+        (lambda data: b"", "not a GGUF file"),
+        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        (lambda data: data[:1000], "cut short inside its header"),
+        (lambda data: data[:-1], "cut short before the end of tensor output_norm.weight"),
+        (lambda data: b"GGUF\0\0\0\3" + data[8:], "big-endian"),
+        (lambda data: b"GGUF\4\0\0\0" + data[8:], "version 4 of GGUF"),
+        (lambda data: data[:8] + struct.pack("<Q", 1 << 40) + data[16:], "the limits are 65536 and 16384"),
+    ],
+)
+def test_a_damaged_file(gesso, tmp_path, damage, words):
+    file = write_llama(tmp_path / "m.gguf")
+    file.write_bytes(damage(file.read_bytes()))
+    assert words in gesso.fails("fit", file)

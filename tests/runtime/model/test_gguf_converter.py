@@ -1,0 +1,151 @@
+"""Files from llama.cpp's own converter and quantizer, against transformers on the weights as the gguf package expands
+them. LLAMA_CPP names a folder with llama.cpp's source, and llama-quantize is on the PATH."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import tokenizers
+
+torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-slow`")
+transformers = pytest.importorskip("transformers")
+
+from support import reference  # noqa: E402
+from support.command import ROOT  # noqa: E402
+from support.families import FAMILIES, build  # noqa: E402
+from support.gguf_files import MERGES, TOKENS  # noqa: E402
+
+SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
+HAS_TOOLS = (SOURCE / "convert_hf_to_gguf.py").exists() and shutil.which("llama-quantize")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs LLAMA_CPP and llama-quantize")]
+
+# Each family has a mix of its own, so that together they cover the quantizer's types.
+MIXES = {"smollm2": "Q4_0", "minicpm5": "Q4_1", "llama3": "Q4_K_M", "llama-biased": "Q5_0", "smollm3": "Q3_K_M"}
+MIXES |= {"qwen2": "Q5_1", "qwen3": "Q2_K", "qwen3-yarn": "IQ4_XS", "qwen3_moe": "MXFP4_MOE", "qwen3_5": "Q4_K_M"}
+MIXES |= {"qwen3_5_moe": "Q5_K_M", "gemma4-e2b": "IQ4_NL", "gemma4-dense": "Q6_K", "gemma4-moe": "Q8_0"}
+GEMMA_TOKENIZER = ROOT / "tests" / "models" / "tiny-gemma4"
+FIRST_TAG = 0x30000000  # the bits of a small, normal float32
+TEXT = "Hello, world's 12345 \n\n\n\t\t x e\u0301 é 🎨 日本語 <|im_end|><think> I'LL   go\r\n<turn|><|channel>"
+
+# The converter knows a pre-tokenizer by the ids that it gives, so it has to be told that of the made-up vocabulary.
+CONVERT = """
+import runpy, sys
+source, *folders = sys.argv[1:]
+sys.path[:0] = [source, source + "/gguf-py"]
+import conversion.base
+conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
+for folder in folders:
+    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
+    sys.argv += ["--no-mtp"] * ("qwen3_5" in folder)
+    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
+"""
+
+
+def small_model(family):
+    """Its rows are whole blocks of 256."""
+    changes = {"hidden_size": 256, "num_attention_heads": 4, "vocab_size": 2048}
+    if "gemma4-e" in family:
+        changes["vocab_size_per_layer_input"] = 2048
+    if "qwen3_5" in family:
+        changes |= {"linear_value_head_dim": 128, "linear_key_head_dim": 128, "linear_num_value_heads": 6}
+    if "moe_intermediate_size" in FAMILIES[family][1]:
+        changes["moe_intermediate_size"] = 256
+    return build(family, **changes)[:2]
+
+
+def matrices(model):
+    return [parameter for parameter in model.parameters() if parameter.ndim > 1]
+
+
+def save(model, family, folder):
+    model.save_pretrained(folder)
+    if "gemma" in family:
+        for name in ["tokenizer.json", "tokenizer_config.json"]:
+            shutil.copy(GEMMA_TOKENIZER / name, folder)
+        return
+    words = tokenizers.models.BPE({t: i for i, t in enumerate(TOKENS)}, [tuple(m.split()) for m in MERGES])
+    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+
+
+@pytest.fixture(scope="module")
+def converted(tmp_path_factory):
+    """Each family's float32 file, and one whose weights are tags that say which weight the converter put where."""
+    root = tmp_path_factory.mktemp("converted")
+    for family in MIXES:
+        model, _ = small_model(family)
+        save(model, family, root / family)
+        tag = FIRST_TAG
+        for matrix in matrices(model):
+            matrix.view(-1).copy_(torch.arange(tag, tag + matrix.numel(), dtype=torch.int32).view(torch.float32))
+            tag += matrix.numel()
+        save(model, family, root / f"{family}-tags")
+    subprocess.run([sys.executable, "-c", CONVERT, SOURCE, *root.iterdir()], check=True)
+    return root
+
+
+def quantize(file, mix, out):
+    subprocess.run(["llama-quantize", file, out, mix, "1"], check=True)
+    return out
+
+
+def check_logits(build_dir, file, model, prompt):
+    want = reference.reference_logits(model, prompt)
+    assert abs(reference.gesso_logits(build_dir, file, prompt, precision="exact") - want).max() <= 1e-3
+    assert reference.row_error(reference.gesso_logits(build_dir, file, prompt), want) <= 0.1
+
+
+@pytest.mark.parametrize("family", MIXES)
+def test_small_random_models(build_dir, converted, tmp_path, family):
+    model, prompt = small_model(family)
+    check_logits(build_dir, converted / f"{family}.gguf", model, prompt)
+
+    file = quantize(converted / f"{family}.gguf", MIXES[family], tmp_path / "quantized.gguf")
+    tags = {tensor.name: tensor.data for tensor in gguf.GGUFReader(converted / f"{family}-tags.gguf").tensors}
+    weights = torch.nn.utils.parameters_to_vector(matrices(model))
+    for tensor in gguf.GGUFReader(file).tensors:
+        if tensor.tensor_type != gguf.GGMLQuantizationType.F32:
+            places = tags[tensor.name].view(np.int32).ravel() - FIRST_TAG
+            weights.numpy()[places] = gguf.dequantize(tensor.data, tensor.tensor_type).ravel()
+    torch.nn.utils.vector_to_parameters(weights, matrices(model))
+    check_logits(build_dir, file, model, prompt)
+
+
+def token_ids(gesso, model, text):
+    return gesso.run("tokenize", model, "--json", stdin=text.encode()).json["ids"]
+
+
+def check_tokens(gesso, file, folder):
+    theirs = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    for text in [TEXT, (ROOT / "docs" / "architecture.md").read_text()]:
+        assert token_ids(gesso, file, text) == theirs.encode(text).ids
+
+
+def test_gemmas_tokenizer(gesso, converted):
+    check_tokens(gesso, converted / "gemma4-dense.gguf", GEMMA_TOKENIZER)
+
+
+def test_smollm2(gesso, build_dir, hub_model, tmp_path):
+    folder, whole = hub_model("HuggingFaceTB/SmolLM2-135M-Instruct"), tmp_path / "whole.gguf"
+    subprocess.run([sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outfile", whole], check=True)
+    file = quantize(whole, "Q4_K_M", tmp_path / "quantized.gguf")
+    check_tokens(gesso, file, folder)
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path, gguf_file=file.name, dtype=torch.float32)
+    check_logits(build_dir, file, model.requires_grad_(False), token_ids(gesso, file, TEXT))
+
+
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2"])
+def test_published_vocabularies(gesso, name):
+    """llama.cpp keeps texts beside each vocabulary, with the ids that the original tokenizer gave them."""
+    file = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
+    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    lines = Path(f"{file}.out").read_text().splitlines()
+    start = token_ids(gesso, file, "")
+    for text, line in list(zip(texts, lines, strict=True))[-4:]:
+        assert token_ids(gesso, file, text) == start + [int(word) for word in line.split()]
