@@ -17,7 +17,8 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def private_home(tmp_path_factory):
-    """Keeps every test out of the user's own store."""
+    """Keeps every test out of the user's own store, and away from the models of their Ollama."""
+    os.environ["OLLAMA_MODELS"] = str(tmp_path_factory.mktemp("ollama"))
     os.environ["GESSO_HOME"] = str(tmp_path_factory.mktemp("home"))
 
 
@@ -39,6 +40,7 @@ def gesso(build_dir, tmp_path):
     """The command, offline and with an empty cache and store, whatever the user's own settings are."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "GESSO_HOME": str(tmp_path / "home")}
+    env["HOME"] = str(tmp_path / "user")  # which holds LM Studio's models
     return Gesso(build_dir / "gesso", env)
 
 

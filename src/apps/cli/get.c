@@ -1,9 +1,11 @@
-/* gesso get: downloads a model into the Hugging Face cache, and prints its folder. */
+/* gesso get: downloads a model into the Hugging Face cache, and prints its folder or its GGUF file. */
 #include <string.h>
 
 #include "apps/cli/command.h"
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
+#include "workbench/catalog/gguf_files.h"
+#include "workbench/hub/tags.h"
 
 typedef struct {
     const char *revision;
@@ -17,15 +19,31 @@ static const setting rows[] = {
 };
 static const setting_table get_flags = SETTING_TABLE("Flags", rows);
 
+static bool find_cached_gguf(const hub_settings *hub, const char *name, hub_snapshot *out) {
+    local_model found;
+    if (!strchr(name, '/') || gguf_models_find(hub->cache, name, &found, NULL) != GESSO_OK) return false;
+    const char *snapshots = strstr(found.folder, "/snapshots/");
+    if (!snapshots) return false; /* it is another program's */
+    *out = (hub_snapshot){0};
+    memcpy(out->folder, found.folder, PATH_MAX);
+    snprintf(out->commit, sizeof out->commit, "%.*s", COMMIT_DIGITS, snapshots + strlen("/snapshots/"));
+    return true;
+}
+
 static gesso_status run(const arguments *args, gesso_error *err) {
     get_options options = {0};
     flags_apply(args, &get_flags, &options);
+    char repo[PATH_MAX];
+    const char *tag = hub_split_tag(args->operands[0], repo);
     const hub_request request = {
-        .repo = args->operands[0], .revision = options.revision, .parts = options.all ? HUB_EVERYTHING : HUB_MODEL};
+        .repo = repo, .tag = tag, .revision = options.revision, .parts = options.all ? HUB_EVERYTHING : HUB_MODEL};
     hub_settings hub;
     hub_snapshot snapshot;
     TRY(hub_settings_from_environment(&hub, err));
-    TRY(download_with_progress(&hub, &request, &snapshot, err));
+    const gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
+    if (status != GESSO_OK &&
+        !(hub.offline && !options.revision && !options.all && find_cached_gguf(&hub, args->operands[0], &snapshot)))
+        return status;
     if (options.json)
         return print_json(json_pack("{ss ss ss sI}", "repo_id", request.repo, "commit", snapshot.commit, "path",
                                     snapshot.folder, "downloaded_bytes", (json_int_t)snapshot.fetched_bytes),

@@ -6,23 +6,33 @@
 #include "apps/cli/progress.h"
 #include "workbench/catalog/catalog.h"
 #include "workbench/catalog/find.h"
+#include "workbench/catalog/gguf_files.h"
+#include "workbench/hub/tags.h"
 
-static gesso_status find_or_download(const char *repo, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
+static gesso_status find_or_download(const char *name, const char *repo, const char *tag, hub_parts parts,
+                                     char folder[PATH_MAX], gesso_error *err) {
     hub_settings hub;
     TRY(hub_settings_from_environment(&hub, err));
-    if (hub_cache_find(hub.cache, repo, "main", parts, folder)) return GESSO_OK;
+    if (!*tag && hub_cache_find(hub.cache, repo, "main", parts, folder)) return GESSO_OK;
+    local_model file;
+    if (gguf_models_find(hub.cache, name, &file, NULL) == GESSO_OK) {
+        memcpy(folder, file.folder, PATH_MAX);
+        return GESSO_OK;
+    }
 
     hub_snapshot snapshot;
     const hub_request request = {
-        .repo = repo, .parts = parts, .check_config = parts == HUB_MODEL ? catalog_check_config : NULL};
+        .repo = repo, .parts = parts, .tag = tag, .check_config = parts == HUB_MODEL ? catalog_check_config : NULL};
     const gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
     if (status == GESSO_OK) memcpy(folder, snapshot.folder, PATH_MAX);
-    if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", repo);
+    if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", name);
     return status;
 }
 
 gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
-    if (catalog_is_hub_id(name)) return find_or_download(name, parts, folder, err);
+    char repo[PATH_MAX];
+    const char *tag = hub_split_tag(name, repo);
+    if (catalog_is_hub_id(repo) && !path_exists(name)) return find_or_download(name, repo, tag, parts, folder, err);
     local_model found;
     TRY(catalog_find(name, parts, &found, err));
     memcpy(folder, found.folder, PATH_MAX);

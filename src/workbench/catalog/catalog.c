@@ -10,6 +10,7 @@
 #include "runtime/model/adapter.h"
 #include "text/tokenizer/tokenizer_gguf.h"
 #include "workbench/catalog/find.h"
+#include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/download.h"
 #include "workbench/store/store.h"
 
@@ -104,7 +105,7 @@ static json_t *listed_row(const catalog_setting *setting, const char *repo, cons
     gesso_error refusal;
     char resolved[PATH_MAX];
     describe(setting->options, folder, &m, &refusal);
-    json_t *row = json_pack("{ss sb so}", "repo_id", repo, "serving",
+    json_t *row = json_pack("{so sb so}", "repo_id", text_json(repo), "serving",
                             served && model_realpath(folder, resolved) && strcmp(resolved, served) == 0, "assessment",
                             m ? assessment_json(setting, m) : json_null());
     if (json_object_update_new(row, row_json(folder, m ? NULL : &refusal)) != 0) json_keep_if_ok(GESSO_NO_MEMORY, &row);
@@ -118,11 +119,16 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
     TRY(hub_find_cache(cache, err));
     name_list repos = {0};
     json_t *rows = json_array();
-    const gesso_status status = hub_cache_repos(cache, &repos, err);
+    gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
         if (catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder))
             json_push(&rows, listed_row(setting, repos.names[i], folder, served_folder));
     name_list_free(&repos);
+    gguf_models files = {0};
+    if (status == GESSO_OK) status = gguf_models_list(cache, &files, err);
+    for (size_t i = 0; status == GESSO_OK && i < files.names.count; i++)
+        json_push(&rows, listed_row(setting, files.names.names[i], files.paths.names[i], served_folder));
+    gguf_models_free(&files);
     TRY(json_give(rows, out, err));
     return json_keep_if_ok(status, out);
 }

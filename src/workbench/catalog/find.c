@@ -6,7 +6,9 @@
 #include <strings.h>
 
 #include "base/gguf.h"
+#include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
+#include "workbench/hub/tags.h"
 
 static bool is_later(struct timespec a, struct timespec b) {
     return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
@@ -73,6 +75,18 @@ bool catalog_is_hub_id(const char *name) {
     return strchr(name, '/') && hub_check_repo(name, NULL) == GESSO_OK && !path_exists(name);
 }
 
+static gesso_status find_snapshot(const char *cache, const char *name, hub_parts parts, local_model *out,
+                                  gesso_error *err) {
+    /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
+    if (!strchr(name, '/')) return search(cache, name, &parts, out, err);
+    char repo[PATH_MAX];
+    const char *tag = hub_split_tag(name, repo);
+    if (!catalog_is_hub_id(repo)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
+    snprintf(out->repo, sizeof out->repo, "%s", name);
+    if (!*tag && catalog_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
+    return error_set(err, GESSO_NOT_FOUND, "%s is neither a folder nor a downloaded model; download it first", name);
+}
+
 gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err) {
     *out = (local_model){0};
     if (path_is_folder(name) || gguf_is_file(name)) {
@@ -84,12 +98,8 @@ gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, g
                          name);
     char cache[PATH_MAX];
     TRY(hub_find_cache(cache, err));
-    /* With an owner, a name is a whole id: Qwen/Qwen3-0.6B must not find a cached Qwen/Qwen3-0.6B-Base. */
-    if (!strchr(name, '/')) return search(cache, name, &parts, out, err);
-    if (!catalog_is_hub_id(name)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
-    snprintf(out->repo, sizeof out->repo, "%s", name);
-    if (catalog_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
-    return error_set(err, GESSO_NOT_FOUND, "%s is neither a folder nor a downloaded model; download it first", name);
+    const gesso_status status = find_snapshot(cache, name, parts, out, err);
+    return status == GESSO_NOT_FOUND ? gguf_models_find(cache, name, out, err) : status;
 }
 
 gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err) {

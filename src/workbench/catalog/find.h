@@ -14,7 +14,8 @@ bool catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char
 /* Whether the name is OWNER/NAME, and no path. */
 bool catalog_is_hub_id(const char *name);
 /* `name` is a folder, a Hub id, or a part of just one cached model's id, in any case; a model whose whole name it is
- * wins over the others. GESSO_NOT_FOUND if there is none, and GESSO_INVALID if there are several. */
+ * wins over the others. Failing that, it is a GGUF model, as in gguf_files.h; then `folder` is a file.
+ * GESSO_NOT_FOUND if there is none, and GESSO_INVALID if there are several. */
 gesso_status catalog_find(const char *name, hub_parts parts, local_model *out, gesso_error *err);
 /* Whether catalog_find takes the name to this folder. One model has many names. */
 bool catalog_names_folder(const char *name, const char *folder);

@@ -71,6 +71,7 @@ static bool has_weights(const char *folder) {
 }
 
 static bool has_parts(const char *folder, hub_parts parts) {
+    if (parts == HUB_ANYTHING) return path_is_folder(folder);
     return (parts == HUB_WEIGHTS || path_exists_in(folder, model_tokenizer_file(folder))) &&
            (parts == HUB_TOKENIZER || (path_exists_in(folder, model_config_file(folder)) && has_weights(folder)));
 }

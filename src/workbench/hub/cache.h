@@ -17,7 +17,8 @@ typedef enum {
     HUB_TOKENIZER, /* all but the weights */
     HUB_MODEL,     /* all but weights in formats other than safetensors */
     HUB_EVERYTHING,
-    HUB_WEIGHTS, /* for looking in the cache alone: a config and safetensors, with or without a tokenizer */
+    HUB_WEIGHTS,  /* for looking in the cache alone: a config and safetensors, with or without a tokenizer */
+    HUB_ANYTHING, /* likewise: a snapshot with whatever files */
 } hub_parts;
 
 /* Finds a revision's snapshot, if it has those parts. Other programs leave snapshots with only the files they read. */

@@ -235,7 +235,15 @@ static gesso_status fetch_snapshot(download *d, const char *revision, const hub_
     out->fetched_bytes = d->progress.fetched_bytes;
     out->bytes = d->progress.total_bytes;
     out->files = listing->count;
-    if (!strcmp(revision, listing->commit)) return hub_cache_mark_wanted(out->folder, err);
+    /* A later revision does not supersede a quantization that was fetched alone. */
+    const bool by_commit = !strcmp(revision, listing->commit);
+    if (by_commit || *listing->gguf) TRY(hub_cache_mark_wanted(out->folder, err));
+    if (*listing->gguf) {
+        char file[PATH_MAX];
+        TRY(path_join(file, out->folder, listing->gguf, err));
+        memcpy(out->folder, file, PATH_MAX);
+    }
+    if (by_commit) return GESSO_OK;
     return hub_cache_write_ref(d->settings->cache, d->request->repo, revision, listing->commit, err);
 }
 
@@ -246,7 +254,9 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     TRY(hub_check_revision(revision, err));
 
     *out = (hub_snapshot){0};
-    if (settings->offline && hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
+    const bool tagged = request->tag && *request->tag;
+    if (settings->offline && !tagged &&
+        hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
         memcpy(out->commit, strrchr(out->folder, '/') + 1, sizeof out->commit);
         if (!strcmp(revision, out->commit)) hub_cache_mark_wanted(out->folder, NULL); /* the cache may be read-only */
         return GESSO_OK;
@@ -257,8 +267,9 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     hub_listing listing = {0};
     gesso_status status = hub_client_new(settings, &d.client, err);
     if (status == GESSO_OK) hub_client_watch_pauses(d.client, report_pause, &d);
-    if (status == GESSO_OK) status = hub_list(d.client, request->repo, revision, request->parts, &listing, err);
-    if (status == GESSO_OK && request->check_config) status = check_config(&d, &listing, err);
+    if (status == GESSO_OK)
+        status = hub_list(d.client, request->repo, revision, request->parts, request->tag, &listing, err);
+    if (status == GESSO_OK && request->check_config && !*listing.gguf) status = check_config(&d, &listing, err);
     if (status == GESSO_OK) status = fetch_snapshot(&d, revision, &listing, out, err);
     if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
     hub_listing_free(&listing);

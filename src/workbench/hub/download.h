@@ -19,6 +19,9 @@ typedef struct {
     const char *repo;
     const char *revision; /* a branch, a tag or a commit; NULL is "main" */
     hub_parts parts;
+    /* Fetches only the GGUF model with this tag. With "", HUB_MODEL takes the usual one from a repository that has no
+     * safetensors. NULL never takes one. */
+    const char *tag;
     /* Optional: sees config.json before any file is fetched, and may refuse the repository. */
     gesso_status (*check_config)(const json_t *config, gesso_error *err);
     void (*on_progress)(void *context, const hub_progress *progress); /* optional; not called if all is cached */
@@ -26,7 +29,7 @@ typedef struct {
 } hub_request;
 
 typedef struct {
-    char folder[PATH_MAX];
+    char folder[PATH_MAX]; /* or the GGUF file that was chosen */
     char commit[COMMIT_DIGITS + 1];
     uint64_t fetched_bytes;
     uint64_t bytes; /* of all its `files`; both are 0 offline */

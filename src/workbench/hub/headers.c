@@ -46,7 +46,7 @@ gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, c
     hub_client *client = NULL;
     hub_listing listing = {0};
     gesso_status status = hub_client_new(settings, &client, err);
-    if (status == GESSO_OK) status = hub_list(client, repo, "main", HUB_MODEL, &listing, err);
+    if (status == GESSO_OK) status = hub_list(client, repo, "main", HUB_MODEL, NULL, &listing, err);
     for (size_t i = 0; status == GESSO_OK && i < listing.count; i++)
         status = fetch_file(client, &listing.files[i], folder, err);
     if (status != GESSO_OK) error_prefix(err, "cannot read the headers of %s", repo);

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/size.h"
+#include "workbench/hub/tags.h"
 
 /* Repositories often hold the same weights several times over, for other runtimes. */
 static const char *const other_formats[] = {
@@ -51,14 +52,50 @@ static gesso_status identify(hub_client *client, const json_t *sibling, hub_file
     return set_identity(file, headers.etag, digits, headers.bytes, err);
 }
 
+static gesso_status refuse_tag(const name_list *paths, const char *tag, gesso_error *err) {
+    buffer known = {0};
+    for (size_t i = 0; i < paths->count; i++) {
+        char own[NAME_MAX + 1];
+        hub_tag_of(paths, paths->names[i], own);
+        buffer_printf(&known, i ? ", %s" : "; it has %s", own);
+    }
+    error_record(err, GESSO_NOT_FOUND, "it has no GGUF file with the tag %.40s%s", *tag ? tag : "Q4_K_M",
+                 buffer_text(&known));
+    buffer_free(&known);
+    return GESSO_NOT_FOUND;
+}
+
+/* Leaves `first` empty if there is no tag, and the repository has safetensors or no GGUF. */
+static gesso_status choose_gguf(const json_t *siblings, const char *tag, char first[PATH_MAX], gesso_error *err) {
+    name_list paths = {0};
+    bool has_safetensors = false, whole = true;
+    for (size_t i = 0; whole && i < json_array_size(siblings); i++) {
+        const char *path = plain_string(json_array_get(siblings, i), "rfilename");
+        if (!path || !path_stays_inside(path) || strlen(path) >= PATH_MAX) continue;
+        has_safetensors |= part_of(path) == HUB_MODEL;
+        if (hub_is_gguf_model(path)) whole = name_list_add(&paths, path);
+    }
+    gesso_status status = whole ? GESSO_OK : error_no_memory(err);
+    if (whole && (*tag || (paths.count && !has_safetensors))) {
+        const char *chosen = !*tag && paths.count == 1 ? paths.names[0] : hub_choose_gguf(&paths, tag);
+        if (chosen)
+            snprintf(first, PATH_MAX, "%s", chosen);
+        else
+            status = refuse_tag(&paths, tag, err);
+    }
+    name_list_free(&paths);
+    return status;
+}
+
 static gesso_status read_listing(hub_client *client, const char *repo, const json_t *answer, hub_parts parts,
-                                 hub_listing *out, gesso_error *err) {
+                                 const char *tag, hub_listing *out, gesso_error *err) {
     const json_t *siblings = json_member(answer, "siblings"), *sibling;
     const char *commit = plain_string(answer, "sha");
     if (!hub_is_hex(commit, COMMIT_DIGITS) || !json_is_array(siblings))
         return error_set(err, GESSO_INVALID, "the Hub gave no valid commit and list of files");
     memcpy(out->commit, commit, sizeof out->commit);
     if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
+    if (tag && (*tag || parts == HUB_MODEL)) TRY(choose_gguf(siblings, tag, out->gguf, err));
 
     size_t index;
     bool listed[HUB_EVERYTHING + 1] = {0};
@@ -69,7 +106,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
                              path ? path : "");
         const hub_parts part = part_of(path);
         listed[part] = true;
-        if (part > parts) continue;
+        if (*out->gguf ? !hub_is_part_of(path, out->gguf) : part > parts) continue;
 
         buffer route = {0};
         buffer_printf(&route, "/%s/resolve/%s/", repo, commit);
@@ -79,14 +116,14 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
         if (!file->path || route.failed) return error_no_memory(err);
         TRY(identify(client, sibling, file, err));
     }
-    if (parts == HUB_MODEL && listed[HUB_EVERYTHING] && !listed[HUB_MODEL])
+    if (parts == HUB_MODEL && !*out->gguf && listed[HUB_EVERYTHING] && !listed[HUB_MODEL])
         return error_set(err, GESSO_UNSUPPORTED,
-                         "its weights are not in safetensors, the only format that gesso reads");
+                         "its weights are not in safetensors; if they are GGUF, `gesso get` fetches them");
     return out->count ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "the repository holds no files that gesso reads");
 }
 
-gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, hub_listing *out,
-                      gesso_error *err) {
+gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, const char *tag,
+                      hub_listing *out, gesso_error *err) {
     *out = (hub_listing){0};
     buffer route = {0};
     json_t *answer = NULL;
@@ -94,7 +131,7 @@ gesso_status hub_list(hub_client *client, const char *repo, const char *revision
     url_append_escaped(&route, revision, false);
     buffer_append_string(&route, "?blobs=true");
     gesso_status status = route.failed ? error_no_memory(err) : hub_get_json(client, route.data, &answer, err);
-    if (status == GESSO_OK) status = read_listing(client, repo, answer, parts, out, err);
+    if (status == GESSO_OK) status = read_listing(client, repo, answer, parts, tag, out, err);
     json_decref(answer);
     buffer_free(&route);
     return status;

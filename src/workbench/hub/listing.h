@@ -17,9 +17,11 @@ typedef struct {
     char commit[COMMIT_DIGITS + 1];
     hub_file *files;
     size_t count;
+    char gguf[PATH_MAX]; /* if the files are one GGUF model, its first; else empty */
 } hub_listing;
 
-/* Lists the files that make up `parts`. Call hub_listing_free whether or not this succeeds. */
-gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, hub_listing *out,
-                      gesso_error *err);
+/* Lists the files that make up `parts`, or the GGUF model that `tag` chooses, as in hub_request.
+ * Call hub_listing_free whether or not this succeeds. */
+gesso_status hub_list(hub_client *client, const char *repo, const char *revision, hub_parts parts, const char *tag,
+                      hub_listing *out, gesso_error *err);
 void hub_listing_free(hub_listing *listing);
