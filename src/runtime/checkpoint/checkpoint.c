@@ -165,7 +165,7 @@ bool checkpoint_ignores(const named_tensor *t) {
         ".prob_scale",         "_proj_shape"};
     for (size_t i = 0; i < COUNT(endings); i++)
         if (text_ends_with(t->name, endings[i])) return true;
-    return t->skipped;
+    return t->skipped && !t->used;
 }
 
 void checkpoint_skip(checkpoint *c, const char *prefix) {

@@ -10,6 +10,8 @@
 
 /* ---- Names ---- */
 
+enum { PREFIX_MAX = 48 };
+
 /* Both are a module, which ".weight" or ".bias" follows, or both are a whole name. */
 typedef struct {
     const char *stored, *name;
@@ -75,6 +77,24 @@ static const renaming layer_names[] = {
     {"ssm_out", "linear_attn.out_proj"},
 };
 
+static const renaming tower_names[] = {
+    {"v.patch_embd", "vision_tower.patch_embedder.input_proj"},
+    {"v.position_embd.weight", "vision_tower.patch_embedder.position_embedding_table"},
+    {"v.std_bias", "vision_tower.std_bias"},
+    {"v.std_scale", "vision_tower.std_scale"},
+    {"mm.input_projection", "embed_vision.embedding_projection"},
+};
+
+static const renaming tower_layer_names[] = {
+    {"ln1", "input_layernorm"},           {"attn_post_norm", "post_attention_layernorm"},
+    {"ln2", "pre_feedforward_layernorm"}, {"ffn_post_norm", "post_feedforward_layernorm"},
+    {"attn_q_norm", "self_attn.q_norm"},  {"attn_k_norm", "self_attn.k_norm"},
+    {"attn_q", "self_attn.q_proj"},       {"attn_k", "self_attn.k_proj"},
+    {"attn_v", "self_attn.v_proj"},       {"attn_out", "self_attn.o_proj"},
+    {"ffn_gate", "mlp.gate_proj"},        {"ffn_up", "mlp.up_proj"},
+    {"ffn_down", "mlp.down_proj"},
+};
+
 static bool rename_by(const renaming *row, const renaming *end, const char *prefix, const char *stored, char *out) {
     for (; row < end; row++) {
         if (!text_starts_with(stored, row->stored)) continue;
@@ -86,19 +106,39 @@ static bool rename_by(const renaming *row, const renaming *end, const char *pref
     return false;
 }
 
+/* If the name starts with `mark` and a layer's number, takes those off it, and writes the layer's prefix. */
+static bool take_layer(const char **stored, const char *mark, const char *layers, char prefix[PREFIX_MAX]) {
+    if (!text_starts_with(*stored, mark)) return false;
+    const char *number = *stored + strlen(mark);
+    const size_t digits = strspn(number, "0123456789");
+    if (!digits || digits > 4 || number[digits] != '.') return false;
+    snprintf(prefix, PREFIX_MAX, "%s%.*s.", layers, (int)digits, number);
+    *stored = number + digits + 1;
+    return true;
+}
+
 /* A tensor that is not known goes under "model." too, where it is refused as having no place. */
-static void rename_tensor(const char *stored, gguf_lineage lineage, char out[TENSOR_NAME_MAX]) {
-    char prefix[48] = "model.";
-    const size_t digits = text_starts_with(stored, "blk.") ? strspn(stored + 4, "0123456789") : 0;
-    if (digits && digits < 8 && stored[4 + digits] == '.') {
-        snprintf(prefix, sizeof prefix, "model.layers.%.*s.", (int)digits, stored + 4);
-        stored += 4 + digits + 1;
-        const renaming *first = layer_names + (lineage == GGUF_GEMMA ? 0 : GEMMA_NAMES);
-        if (rename_by(first, layer_names + COUNT(layer_names), prefix, stored, out)) return;
-    } else if (rename_by(outer_names, outer_names + COUNT(outer_names), "", stored, out)) {
-        return;
-    }
-    snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
+static void rename_text(const char *stored, gguf_lineage lineage, char out[TENSOR_NAME_MAX]) {
+    char prefix[PREFIX_MAX] = "model.";
+    const renaming *first = layer_names + (lineage == GGUF_GEMMA ? 0 : GEMMA_NAMES);
+    const bool known = take_layer(&stored, "blk.", "model.layers.", prefix)
+                           ? rename_by(first, layer_names + COUNT(layer_names), prefix, stored, out)
+                           : rename_by(outer_names, outer_names + COUNT(outer_names), "", stored, out);
+    if (!known) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
+}
+
+/* These get MLX's names, which are outside the text model's "model.". The audio tower's stay as they are. */
+static void rename_tower(const char *stored, char out[TENSOR_NAME_MAX]) {
+    char prefix[PREFIX_MAX];
+    snprintf(prefix, sizeof prefix, "%s", text_starts_with(stored, "v.") ? "vision_tower." : "");
+    const bool in_layer = take_layer(&stored, "v.blk.", "vision_tower.encoder.layers.", prefix);
+    const bool known =
+        in_layer ? rename_by(tower_layer_names, tower_layer_names + COUNT(tower_layer_names), prefix, stored, out)
+                 : rename_by(tower_names, tower_names + COUNT(tower_names), "", stored, out);
+    if (!known) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
+    if (!known || !in_layer || !text_ends_with(out, "_proj.weight")) return;
+    const size_t module = strlen(out) - strlen("weight");
+    snprintf(out + module, TENSOR_NAME_MAX - module, "linear.weight");
 }
 
 /* ---- Tensors ---- */
@@ -113,7 +153,10 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
         return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s; gesso reads " GGUF_TYPES_READ, stored->name,
                          format->name);
     char name[TENSOR_NAME_MAX];
-    rename_tensor(stored->name, lineage, name);
+    if (lineage == GGUF_GEMMA_TOWER)
+        rename_tower(stored->name, name);
+    else
+        rename_text(stored->name, lineage, name);
     named_tensor t = {.name = name, .shape.rank = stored->rank, .blocks = format->unpack ? format : NULL};
     snprintf(t.type_name, sizeof t.type_name, "%s", format->name);
     size_t count = 1;
@@ -130,6 +173,12 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
     /* The converter drops axes of 1. The convolution gets MLX's, since its norms have their 1 added as MLX's do. */
     if (text_ends_with(name, "conv1d.weight") && t.shape.rank == 2) t.shape.extent[t.shape.rank++] = 1;
     if (text_ends_with(name, "shared_expert_gate.weight") && t.shape.rank == 1) t.shape = SHAPE(1, count);
+    if (count == 1 && (text_ends_with(name, "put_min") || text_ends_with(name, "put_max"))) t.shape.rank = 0;
+    if (text_ends_with(name, "input_proj.weight") && t.shape.rank == 4 && !t.blocks) {
+        /* A convolution's [rows, channels, side, side], for a matrix that takes a patch pixel by pixel. */
+        t.values.order = (tensor_order){0, 1, t.shape.extent[2] * t.shape.extent[3], t.shape.extent[1]};
+        t.shape = SHAPE(t.shape.extent[0], count / t.shape.extent[0]);
+    }
     return tensor_set_add(&c->tensors, &t, err);
 }
 
@@ -221,6 +270,18 @@ static gesso_status add_part(checkpoint *c, size_t number, size_t count, gguf_li
     return status;
 }
 
+static gesso_status add_tower(checkpoint *c, const gguf_file *text, gesso_error *err) {
+    char path[PATH_MAX];
+    if (!gguf_find_tower(c, text, path)) return GESSO_OK;
+    gguf_file f;
+    gesso_status status = gguf_open(&f, path, err);
+    if (status == GESSO_OK && (status = add_tensors(c, &f, GGUF_GEMMA_TOWER, err)) != GESSO_OK)
+        error_prefix(err, "%s", path);
+    if (status == GESSO_OK) status = gguf_read_tower_config(c, text, &f, err);
+    gguf_close(&f);
+    return status;
+}
+
 static gesso_status read_first(checkpoint *c, gguf_file *f, const gguf_architecture **a, size_t *parts,
                                gesso_error *err) {
     const json_int_t count = json_number(f->metadata, "split.count");
@@ -243,7 +304,7 @@ static gesso_status read_files(checkpoint *c, gguf_file *first, gesso_error *err
     if (status == GESSO_OK) status = gguf_read_config(c, first, a, err);
     if (status == GESSO_OK) status = reorder_tensors(c, a->lineage, err);
     if (status != GESSO_OK) error_prefix(err, "%s", c->config_path);
-    return status;
+    return status == GESSO_OK && a->lineage == GGUF_GEMMA ? add_tower(c, first, err) : status;
 }
 
 gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *err) {

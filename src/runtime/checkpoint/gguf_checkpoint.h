@@ -8,9 +8,9 @@
 /* As checkpoint_open. `path` may be any file of a split model. */
 gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *err);
 
-/* ---- Its two halves ---- */
+/* ---- Its parts ---- */
 
-typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA } gguf_lineage;
+typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA, GGUF_GEMMA_TOWER } gguf_lineage;
 
 typedef struct {
     const char *name; /* general.architecture */
@@ -22,3 +22,8 @@ typedef struct {
 gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture **out, gesso_error *err);
 /* Makes both configs. The tensors have been added, since some settings show only in them. */
 gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err);
+
+/* Looks beside a Gemma 4 model, whose config has been read, for the file of its vision tower. */
+bool gguf_find_tower(const checkpoint *c, const gguf_file *text, char out[PATH_MAX]);
+/* Adds to the config, once the tower's tensors have been added. */
+gesso_status gguf_read_tower_config(checkpoint *c, const gguf_file *text, const gguf_file *tower, gesso_error *err);

@@ -8,7 +8,8 @@
 #include "runtime/checkpoint/gguf_blocks.h"
 
 #define SUPPORTED                                                                                                      \
-    "gesso reads f32, f16, bf16, FP8 E4M3, NVFP4, MXFP4, MXFP8, compressed-tensors' packed integers, and MLX affine "  \
+    "gesso reads f32, f16, bf16, FP8 E4M3, NVFP4, MXFP4, MXFP8, compressed-tensors' packed integers, GPTQ, AWQ, and "  \
+    "MLX affine "                                                                                                      \
     "at 2, 3, 4, 5, 6 or 8 bits in groups of 32, 64 or 128"
 
 enum { USUAL_FP8_BLOCK = 128 };
@@ -21,7 +22,8 @@ config layouts_settings(const checkpoint *c, first_error *fault) {
 }
 
 static gesso_status check_method(config settings, gesso_error *err) {
-    static const char *const known[] = {"affine", "mxfp4", "mxfp8", "nvfp4", "modelopt", "compressed-tensors", "fp8"};
+    static const char *const known[] = {"affine", "mxfp4", "mxfp8", "nvfp4", "modelopt", "compressed-tensors",
+                                        "fp8",    "gptq",  "awq"};
     const char *method = config_text(settings, "quant_method", NULL);
     if (!method || strcmp(method, "mlx") == 0) method = config_text(settings, "mode", "affine");
     if (settings.fault->kind != GESSO_OK) return error_set(err, settings.fault->kind, "%s", settings.fault->message);
@@ -44,10 +46,32 @@ static bool transforms_activations(const json_t *settings) {
     return false;
 }
 
+/* PACKING_ROWS for a checkpoint that is neither GPTQ nor AWQ. */
+static gesso_status read_packing(const checkpoint *c, weight_packing *out, gesso_error *err) {
+    first_error fault = {0};
+    const config s = layouts_settings(c, &fault);
+    const char *method = config_text(s, "quant_method", "");
+    const bool awq = strcmp(method, "awq") == 0;
+    *out = PACKING_ROWS;
+    if (!awq && strcmp(method, "gptq") != 0) return GESSO_OK;
+    const char *format =
+        config_text(s, awq ? "version" : "checkpoint_format", config_text(s, "format", awq ? "gemm" : "gptq"));
+    *out = awq ? PACKING_AWQ : strcasecmp(format, "gptq_v2") == 0 ? PACKING_GPTQ_V2 : PACKING_GPTQ;
+    if (*out != PACKING_GPTQ_V2 && strcasecmp(format, awq ? "gemm" : "gptq") != 0)
+        return error_set(err, GESSO_UNSUPPORTED, "%s: the format \"%s\" of %s is not supported; %s", s.file, format,
+                         method, awq ? "gemm is" : "gptq and gptq_v2 are");
+    if (config_flag(s, "desc_act", false) && !config_flag(s, "static_groups", false) &&
+        json_number(s.object, "group_size") != -1)
+        return error_set(err, GESSO_UNSUPPORTED, "%s: GPTQ with reordered activations (\"desc_act\") is not supported",
+                         s.file);
+    return GESSO_OK;
+}
+
 gesso_status layouts_check_config(const checkpoint *c, gesso_error *err) {
     first_error fault = {0};
     const config settings = layouts_settings(c, &fault);
     TRY(check_method(settings, err));
+    TRY(read_packing(c, &(weight_packing){0}, err));
     if (!transforms_activations(settings.object)) return GESSO_OK;
     return error_set(
         err, GESSO_UNSUPPORTED,
@@ -110,6 +134,7 @@ static named_tensor *find_part(const checkpoint *c, const char *module, const ch
 named_tensor *layouts_find_values(const checkpoint *c, const char *module) {
     named_tensor *t = tensor_set_find(&c->tensors, module);
     if (!t) t = find_part(c, module, "weight");
+    if (!t) t = find_part(c, module, "qweight");
     return t ? t : find_part(c, module, "weight_packed");
 }
 
@@ -274,6 +299,62 @@ static gesso_status read_small_floats(reader *r, const named_tensor *scales, ges
                      r->w.module);
 }
 
+/* GPTQ's g_idx gives each column's group. The kernels need a group's columns side by side. */
+static gesso_status check_group_index(const reader *r, gesso_error *err) {
+    const named_tensor *t = part(r, "g_idx");
+    if (!t) return GESSO_OK;
+    if (t->values.type != DTYPE_U32) return wrong_type(t, err);
+    TRY(check_shape(t, SHAPE(r->w.cols), err));
+    bool in_order = true, blank = true; /* as it is where `gesso fit` has fetched only the headers */
+    for (size_t col = 0; col < r->w.cols; col++) {
+        uint32_t group;
+        tensor_read(&t->values, col, 1, &group);
+        in_order = in_order && group == col / r->w.scales.block_cols;
+        blank = blank && !group;
+    }
+    if (in_order || blank) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED, "tensor %s reorders the columns, which is not supported", t->name);
+}
+
+/* AutoGPTQ stores a bias of zeros for a module that has none. */
+static void skip_zero_bias(const reader *r) {
+    named_tensor *t = find_part(r->c, r->w.module, "bias");
+    size_t zeros = 0;
+    while (t && zeros < t->bytes && !t->values.data[zeros]) zeros++;
+    if (t && zeros == t->bytes) t->skipped = true;
+}
+
+static gesso_status read_gptq(reader *r, gesso_error *err) {
+    weight *w = &r->w;
+    TRY(read_packing(r->c, &w->packing, err));
+    named_tensor *scales = part(r, "scales"), *zeros = part(r, "qzeros");
+    if (!scales || !zeros)
+        return error_set(err, GESSO_INVALID, "the checkpoint lacks tensor %s.%s", w->module,
+                         scales ? "qzeros" : "scales");
+    if (r->values->values.type != DTYPE_U32) return wrong_type(r->values, err);
+    if (zeros->values.type != DTYPE_U32) return wrong_type(zeros, err);
+    w->bits = shape_elements(&r->values->shape) * 32 / w->cols / r->rows;
+    const size_t groups = shape_elements(&scales->shape) / r->rows;
+    if (!w->packing || r->shape.rank != 2 || (w->bits != 4 && w->bits != 8) || r->rows % 8 || !groups ||
+        w->cols % groups || w->cols / groups % 32)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "tensor %s is not GPTQ or AWQ of 4 or 8 bits, in groups that are a multiple of 32",
+                         r->values->name);
+    const size_t per_word = 32 / w->bits;
+    TRY(check_shape(r->values,
+                    w->packing == PACKING_AWQ ? SHAPE(w->cols, r->rows / per_word) : SHAPE(w->cols / per_word, r->rows),
+                    err));
+    TRY(check_shape(zeros, SHAPE(groups, r->rows / per_word), err));
+    w->format = WEIGHT_AFFINE;
+    w->values = r->values->values;
+    w->bias = BIAS_ZERO_POINTS;
+    w->biases = zeros->values;
+    w->scales = (block_grid){.block_rows = 1, .block_cols = w->cols / groups, .across = groups, .expert_rows = r->rows};
+    TRY(layouts_take_floats(scales, SHAPE(groups, r->rows), &w->scales.values, err));
+    skip_zero_bias(r);
+    return check_group_index(r, err);
+}
+
 static gesso_status read_blocks(reader *r, gesso_error *err) {
     r->w.blocks = r->values->blocks;
     r->w.format = r->w.blocks->format;
@@ -286,6 +367,7 @@ static gesso_status read_blocks(reader *r, gesso_error *err) {
 static gesso_status read_module(reader *r, gesso_error *err) {
     static const char *const scale_names[] = {"weight_scale", "weight_scale_inv", "scale_inv"};
     const dtype type = r->values->values.type;
+    if (text_ends_with(r->values->name, "qweight")) return read_gptq(r, err);
     if (r->values->blocks) return read_blocks(r, err);
     if (dtype_is_wide_float(type)) return layouts_take_floats(r->values, r->shape, &r->w.values, err);
     if (type != DTYPE_U32 && type != DTYPE_U8 && type != DTYPE_E4M3) return wrong_type(r->values, err);

@@ -1,5 +1,5 @@
-/* How each producer stores a matrix as tensors: MLX, ModelOpt, compressed-tensors and transformers. A module's own
- * tensors decide its format. The config is asked only for what they leave open. */
+/* How each producer stores a matrix as tensors: MLX, ModelOpt, compressed-tensors, GPTQ, AWQ and transformers. A
+ * module's own tensors decide its format. The config is asked only for what they leave open. */
 #pragma once
 
 #include "runtime/checkpoint/checkpoint.h"

@@ -4,6 +4,7 @@
 #include "base/size.h"
 #include "runtime/checkpoint/affine.h"
 #include "runtime/checkpoint/gguf_blocks.h"
+#include "runtime/checkpoint/gptq.h"
 
 enum { RUN = 1024, WIDEST_GROUP = 128 }; /* rows are read in runs of RUN values, a multiple of every group */
 
@@ -63,6 +64,10 @@ static unsigned code_at(const uint8_t *bytes, size_t bit, size_t bits) {
 
 /* `col` is a multiple of RUN, and `count` at most that. */
 static void read_codes(const weight *w, size_t row, size_t col, size_t count, uint8_t *restrict codes) {
+    if (w->packing) {
+        gptq_read_codes(w, row, col, count, codes);
+        return;
+    }
     uint32_t words[RUN / 4 + 1];
     uint8_t *bytes = (uint8_t *)words;
     const size_t bits = w->bits, element_bits = 8 * dtype_bytes(w->values.type);
@@ -107,6 +112,10 @@ static float zero_point(const weight *w, size_t row, size_t col) {
 
 static void read_factors(const weight *w, size_t row, size_t col, size_t group, size_t count, float *scales,
                          float *biases) {
+    if (w->packing) {
+        gptq_read_factors(w, row, col, group, count, scales, biases);
+        return;
+    }
     read_grid(&w->scales, &w->scales.values, row, col, group, count, scales);
     if (w->global.block_rows) {
         float global;
@@ -123,23 +132,26 @@ static void read_factors(const weight *w, size_t row, size_t col, size_t group, 
         biases[i] = -scales[i] * (w->bias == BIAS_ZERO_POINTS ? zero_point(w, row, col + i * group) : centre);
 }
 
-static void pack_blocks(const weight *w, size_t row, uint8_t *out, float *scales, float *biases) {
+/* For a row whose codes are not stored as one stream. */
+static void pack_row(const weight *w, size_t row, uint8_t *out, float *scales, float *biases) {
     uint8_t codes[RUN];
     for (size_t col = 0; col < w->cols; col += RUN) {
         const size_t count = size_min(RUN, w->cols - col);
-        blocks_read_codes(w, row, col, count, codes, scales + col / BLOCK_GROUP, biases + col / BLOCK_GROUP);
+        if (w->blocks)
+            blocks_read_codes(w, row, col, count, codes, scales + col / BLOCK_GROUP, biases + col / BLOCK_GROUP);
+        else
+            read_codes(w, row, col, count, codes);
         affine_pack(codes, count, w->bits, out + col * w->bits / 8);
     }
 }
 
 void weight_read_packed(const weight *w, size_t row, size_t rows, void *out, float *scales, float *biases) {
     const size_t group = weight_group(w), groups = w->cols / group, length = weight_row_elements(w);
-    if (!w->blocks) tensor_read(&w->values, row * length, rows * length, out);
+    const bool as_stored = !w->blocks && !w->packing;
+    if (as_stored) tensor_read(&w->values, row * length, rows * length, out);
     for (size_t i = 0; w->format != WEIGHT_FLOAT && i < rows; i++, scales += groups, biases += groups) {
-        if (w->blocks)
-            pack_blocks(w, row + i, (uint8_t *)out + i * weight_packed_bytes(w), scales, biases);
-        else
-            read_factors(w, row + i, 0, group, groups, scales, biases);
+        if (!as_stored) pack_row(w, row + i, (uint8_t *)out + i * weight_packed_bytes(w), scales, biases);
+        if (!w->blocks) read_factors(w, row + i, 0, group, groups, scales, biases);
     }
 }
 

@@ -37,6 +37,14 @@ typedef enum {
     BIAS_ZERO_POINTS, /* `biases` are the codes that stand for zero, packed down the columns of the scales */
 } bias_kind;
 
+typedef enum {
+    PACKING_ROWS,
+    /* The rest lie as gptq.h says. */
+    PACKING_GPTQ, /* its zero points are stored less 1 */
+    PACKING_GPTQ_V2,
+    PACKING_AWQ,
+} weight_packing;
+
 /* Consecutive rows of one stored matrix. */
 typedef struct {
     const char *module; /* its name, which belongs to the checkpoint */
@@ -45,6 +53,7 @@ typedef struct {
     size_t first_row, rows, cols;
     size_t bits;   /* of a code */
     tensor values; /* [stored rows, cols]; codes are one stream of bits, the lowest first */
+    weight_packing packing;
     block_grid scales;
     /* Scales are times global_gain * global, or with `global_divides` over it. It is constant along a row. */
     block_grid global;

@@ -87,6 +87,18 @@ static gesso_status choose_gguf(const json_t *siblings, const char *tag, char fi
     return status;
 }
 
+/* Gemma is the one family whose vision tower gesso runs from GGUF. A repository has it in several types, and F16's name
+ * is the shortest. */
+static const char *choose_tower(const json_t *siblings, const char *first) {
+    const char *best = "";
+    for (size_t i = 0; strcasestr(first, "gemma") && i < json_array_size(siblings); i++) {
+        const char *path = plain_string(json_array_get(siblings, i), "rfilename");
+        if (path && fnmatch("*mmproj*f16*.gguf", path, FNM_CASEFOLD) == 0 && (!*best || strlen(path) < strlen(best)))
+            best = path;
+    }
+    return best;
+}
+
 static gesso_status read_listing(hub_client *client, const char *repo, const json_t *answer, hub_parts parts,
                                  const char *tag, hub_listing *out, gesso_error *err) {
     const json_t *siblings = json_member(answer, "siblings"), *sibling;
@@ -96,6 +108,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
     memcpy(out->commit, commit, sizeof out->commit);
     if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
     if (tag && (*tag || parts == HUB_MODEL)) TRY(choose_gguf(siblings, tag, out->gguf, err));
+    const char *tower = choose_tower(siblings, out->gguf);
 
     size_t index;
     bool listed[HUB_EVERYTHING + 1] = {0};
@@ -106,7 +119,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
                              path ? path : "");
         const hub_parts part = part_of(path);
         listed[part] = true;
-        if (*out->gguf ? !hub_is_part_of(path, out->gguf) : part > parts) continue;
+        if (*out->gguf ? !hub_is_part_of(path, out->gguf) && strcmp(path, tower) != 0 : part > parts) continue;
 
         buffer route = {0};
         buffer_printf(&route, "/%s/resolve/%s/", repo, commit);

@@ -109,7 +109,7 @@ def test_missing_and_escaping_shards(quantized):
     ("section", "fields", "words"),
     [
         (None, {"model_type": "made_up"}, '"made_up" is not supported; gesso runs diffusion_gemma, gemma4'),
-        (None, {"quantization": {"quant_method": "awq"}}, '"awq" is not supported; gesso reads f32'),
+        (None, {"quantization": {"quant_method": "hqq"}}, '"hqq" is not supported; gesso reads f32'),
         (None, {"quantization": None, "quantization_config": None}, "has scales, but"),
         ("quantization", {"mode": "mxfp6"}, '"mxfp6" is not supported'),
         ("quantization", {"bits": 7}, "7 bits in groups of 64"),

@@ -16,7 +16,7 @@ import tokenizers
 torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-slow`")
 transformers = pytest.importorskip("transformers")
 
-from support import reference  # noqa: E402
+from support import pictures, reference  # noqa: E402
 from support.command import ROOT  # noqa: E402
 from support.families import FAMILIES, build  # noqa: E402
 from support.gguf_files import MERGES, TOKENS  # noqa: E402
@@ -149,3 +149,33 @@ def test_published_vocabularies(gesso, name):
     start = token_ids(gesso, file, "")
     for text, line in list(zip(texts, lines, strict=True))[-4:]:
         assert token_ids(gesso, file, text) == start + [int(word) for word in line.split()]
+
+
+@pytest.mark.parametrize("small", [False, True])
+def test_gemmas_tower(build_dir, tmp_path, small):
+    vocabulary = tokenizers.Tokenizer.from_file(str(GEMMA_TOKENIZER / "tokenizer.json")).get_vocab()
+    begin, soft, end = (vocabulary[token] for token in ["<|image>", "<|image|>", "<image|>"])
+    text = FAMILIES["gemma4-e4b" if small else "gemma4-dense"][1] | {"vocab_size": 2048, "tie_word_embeddings": True}
+    text |= {"vocab_size_per_layer_input": 2048, "use_bidirectional_attention": None if small else "vision"}
+    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
+    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
+    tower |= {"use_clipped_linears": small, "standardize": not small}
+    ids = {"boi_token_id": begin, "image_token_id": soft, "eoi_token_id": end}
+    config = transformers.Gemma4Config(text_config=text, vision_config=tower, **ids)
+    model = reference.random_model(transformers.Gemma4ForConditionalGeneration, config)
+    for name, buffer in model.named_buffers():
+        if "std_" in name or name.endswith(("put_min", "put_max")):
+            buffer.uniform_(0.7, 1.5).mul_(-1 if name.endswith("min") else 1)
+    save(model, "gemma", folder := tmp_path / "source")
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0] * 3, "image_std": [1] * 3}))
+    for name, flags in [("model.gguf", []), ("mmproj.gguf", ["--mmproj"])]:
+        command = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f32"]
+        subprocess.run([*command, "--outfile", tmp_path / name, *flags], check=True)
+
+    picture = pictures.scene(300, 170)
+    picture.save(tmp_path / "scene.png")
+    inputs, count = reference.image_inputs([picture], 70)
+    prompt = [*range(300, 330), begin, *[soft] * count, end, *range(400, 409)]
+    job = {"image": str(tmp_path / "scene.png"), "image_tokens": 70, "features": str(tmp_path / "features")}
+    got = reference.gesso_logits(build_dir, tmp_path / "model.gguf", prompt, precision="exact", **job)
+    assert abs(got - reference.reference_logits(model, prompt, None, inputs)).max() <= 1e-3

@@ -44,6 +44,12 @@ def test_a_tag_downloads_only_its_files(gesso, quantizations, cache, tag, files)
     assert Path(gesso.run("get", REPO + tag, HF_HUB_OFFLINE="1").out.strip()).name == files[0]
 
 
+def test_gemma_comes_with_its_tower(gesso, hub, cache):
+    hub.files = {f"{name}.gguf": name.encode() for name in ["gemma-4-Q4_0", "mmproj-BF16", "mmproj-F16", "mmproj-F32"]}
+    gesso.run("get", REPO)
+    assert cached(cache) == ["gemma-4-Q4_0.gguf", "mmproj-F16.gguf"]
+
+
 def test_a_wrong_tag_lists_the_right_ones(gesso, quantizations, cache):
     line = gesso.fails("get", REPO + ":Q2_K")
     assert set(line.split("; it has ")[1].split(", ")) == {"Q4_K_M", "UD-Q4_K_M", "q4_0", "Q8_0"}
