@@ -10,8 +10,10 @@ shift 2
 fuzz() {
     local name=${1##*/}
     local work=$build/fuzz/$name
+    local longest=4096
+    [ "$name" != gguf ] || longest=8192 # its seed is a whole model
     mkdir -p "$work/corpus"
-    if "$build/tests/fuzz_$name" "$work/corpus" "tests/fuzz/seeds/$name" -max_total_time="$seconds" -max_len=4096 \
+    if "$build/tests/fuzz_$name" "$work/corpus" "tests/fuzz/seeds/$name" -max_total_time="$seconds" -max_len="$longest" \
         -timeout=60 -len_control=0 -artifact_prefix="$work/" >"$work/log" 2>&1; then
         echo "$name: $(tail -n 1 "$work/log")"
     else

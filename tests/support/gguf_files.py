@@ -6,7 +6,7 @@ import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as Type
 
-from support.tensors import Tensor, write_tensors
+from support.tensors import Tensor, read_tensors, write_tensors
 
 HIDDEN, HEADS, KV_HEADS, HEAD_DIM, WIDTH = 256, 4, 2, 64, 256
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -57,6 +57,13 @@ def random_matrix(rng, kind, rows, cols):
     return with_gain(cols**-0.5 / gguf.dequantize(with_gain(1), Type[kind]).std())
 
 
+def finish(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write_llama(path, kinds="Q8_0", architecture="llama", change=None, twin=None, **options):
     """One layer. `kinds` is a type, or types by module with a default under None. `change(writer)` may add to the file.
     `twin` is a folder for the same model in float32."""
@@ -95,10 +102,7 @@ def write_llama(path, kinds="Q8_0", architecture="llama", change=None, twin=None
         writer.add_tensor(key + ".weight", plain[name])
     if change:
         change(writer)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    finish(writer)
     if twin:
         write_twin(twin, plain)
     return path
@@ -112,3 +116,67 @@ def write_twin(folder, plain):
     (folder / "config.json").write_text(json.dumps(config))
     tensors = {name + ".weight": Tensor("F32", list(t.shape), t.astype("<f4").tobytes()) for name, t in plain.items()}
     write_tensors(folder / "model.safetensors", tensors)
+
+
+def diffusion_gemma_name(name, names):
+    """None for the vision tower, which the converter drops."""
+    parts = name.split(".")
+    if name.startswith("model.encoder."):
+        return f"blk.{parts[4]}.enc_layer_output_scale.weight" if parts[2] == "language_model" else None
+    if parts[2] == "self_conditioning":
+        return f"self_cond_{parts[3].removesuffix('_proj')}.weight"
+    if name.endswith(("router.scale", "per_expert_scale")):
+        return f"blk.{parts[3]}.{'ffn_gate_inp' if parts[-1] == 'scale' else 'ffn_down_exps'}.scale"
+    return names.get_name(name.replace(".decoder.", ".").removesuffix(".weight")) + ".weight"
+
+
+def write_diffusion_gemma(folder, path):
+    """A bfloat16 folder, in the layout of llama.cpp's pull request 24423: Gemma 4's, and a few more names."""
+    config = json.loads((folder / "config.json").read_text())
+    text, writer = config["text_config"], gguf.GGUFWriter(path, "diffusion-gemma")
+    slides = [kind == "sliding_attention" for kind in text["layer_types"]]
+    tensors = read_tensors(folder)
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.GEMMA4, len(slides))
+    for name, tensor in tensors.items():
+        if stored := diffusion_gemma_name(name, names):
+            values = gguf.dequantize(np.frombuffer(tensor.data, np.uint8), Type.BF16)
+            writer.add_tensor(stored, values.reshape(tensor.shape))
+
+    def length(layer, module):
+        return tensors[f"model.decoder.layers.{layer}.self_attn.{module}.weight"].shape[0]
+
+    full, ropes = length(len(slides) - 1, "k_norm"), text["rope_parameters"]
+    rotated = int(full * ropes["full_attention"]["partial_rotary_factor"] / 2)
+    writer.add_tensor("rope_freqs.weight", np.float32([1] * rotated + [1e30] * (full // 2 - rotated)))
+    keys = {
+        "block_count": len(slides),
+        "context_length": text["max_position_embeddings"],
+        "embedding_length": text["hidden_size"],
+        "feed_forward_length": text["intermediate_size"],
+        "expert_count": text["num_experts"],
+        "expert_used_count": text["top_k_experts"],
+        "expert_feed_forward_length": text["moe_intermediate_size"],
+        "attention.head_count": text["num_attention_heads"],
+        "attention.head_count_kv": [length(i, "k_proj") // length(i, "k_norm") for i in range(len(slides))],
+        "attention.key_length": full,
+        "attention.key_length_swa": text["head_dim"],
+        "attention.sliding_window": text["sliding_window"],
+        "attention.sliding_window_pattern": slides,
+        "rope.dimension_count": full,
+        "rope.freq_base": ropes["full_attention"]["rope_theta"],
+        "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
+    }
+    for key, value in keys.items():
+        writer.add_key_value(f"diffusion-gemma.{key}", value, gguf.GGUFValueType.get_type(value))
+    writer.add_uint32("diffusion.canvas_length", config["canvas_length"])
+
+    words = json.loads((folder / "tokenizer.json").read_text())
+    added = {token["content"]: token["id"] for token in words["added_tokens"]}
+    ids = words["model"]["vocab"] | added
+    tokens = sorted(ids, key=ids.get)
+    writer.add_tokenizer_model("gemma4")
+    writer.add_token_list(tokens)
+    writer.add_token_types([3 if token in added else 1 for token in tokens])
+    gguf.SpecialVocab(folder, load_merges=True).add_to_gguf(writer, quiet=True)
+    finish(writer)
+    return path

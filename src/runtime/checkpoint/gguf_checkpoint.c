@@ -18,12 +18,15 @@ typedef struct {
 } renaming;
 
 static const renaming outer_names[] = {
-    {"token_embd", "model.embed_tokens"},
-    {"output_norm", "model.norm"},
-    {"output", "lm_head"},
-    {"per_layer_token_embd", "model.embed_tokens_per_layer"},
-    {"per_layer_model_proj", "model.per_layer_model_projection"},
-    {"per_layer_proj_norm", "model.per_layer_projection_norm"},
+    {"token_embd", "embed_tokens"},
+    {"output_norm", "norm"},
+    {"per_layer_token_embd", "embed_tokens_per_layer"},
+    {"per_layer_model_proj", "per_layer_model_projection"},
+    {"per_layer_proj_norm", "per_layer_projection_norm"},
+    {"self_cond_pre_norm", "self_conditioning.pre_norm"},
+    {"self_cond_gate", "self_conditioning.gate_proj"},
+    {"self_cond_up", "self_conditioning.up_proj"},
+    {"self_cond_down", "self_conditioning.down_proj"},
 };
 
 /* Gemma's come first, and the other families start after them. */
@@ -68,6 +71,8 @@ static const renaming layer_names[] = {
     {"ffn_down_shexp", "mlp.shared_expert.down_proj"},
     {"attn_qkv", "linear_attn.in_proj_qkv"},
     {"attn_gate", "linear_attn.in_proj_z"},
+    {"attn_qkv_gate", "linear_attn.in_proj_qkv_z"},
+    {"ssm_beta_alpha", "linear_attn.in_proj_b_a"},
     {"ssm_beta", "linear_attn.in_proj_b"},
     {"ssm_alpha", "linear_attn.in_proj_a"},
     {"ssm_conv1d", "linear_attn.conv1d"},
@@ -107,31 +112,37 @@ static bool rename_by(const renaming *row, const renaming *end, const char *pref
 }
 
 /* If the name starts with `mark` and a layer's number, takes those off it, and writes the layer's prefix. */
-static bool take_layer(const char **stored, const char *mark, const char *layers, char prefix[PREFIX_MAX]) {
+static bool take_layer(const char **stored, const char *mark, const char *root, char prefix[PREFIX_MAX]) {
     if (!text_starts_with(*stored, mark)) return false;
     const char *number = *stored + strlen(mark);
     const size_t digits = strspn(number, "0123456789");
     if (!digits || digits > 4 || number[digits] != '.') return false;
-    snprintf(prefix, PREFIX_MAX, "%s%.*s.", layers, (int)digits, number);
+    snprintf(prefix, PREFIX_MAX, "%slayers.%.*s.", root, (int)digits, number);
     *stored = number + digits + 1;
     return true;
 }
 
-/* A tensor that is not known goes under "model." too, where it is refused as having no place. */
+/* A tensor that is not known goes under the root too, where it is refused as having no place. */
 static void rename_text(const char *stored, gguf_lineage lineage, char out[TENSOR_NAME_MAX]) {
-    char prefix[PREFIX_MAX] = "model.";
-    const renaming *first = layer_names + (lineage == GGUF_GEMMA ? 0 : GEMMA_NAMES);
-    const bool known = take_layer(&stored, "blk.", "model.layers.", prefix)
-                           ? rename_by(first, layer_names + COUNT(layer_names), prefix, stored, out)
-                           : rename_by(outer_names, outer_names + COUNT(outer_names), "", stored, out);
-    if (!known) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
+    static const renaming head = {"output", "lm_head"}, encoder = {"enc_layer_output_scale.weight", "layer_scalar"};
+    if (rename_by(&head, &head + 1, "", stored, out)) return;
+    const bool encodes = lineage == GGUF_DIFFUSION_GEMMA && text_ends_with(stored, encoder.stored);
+    const char *root = encodes ? "model.encoder.language_model." : gguf_root(lineage);
+    char prefix[PREFIX_MAX];
+    snprintf(prefix, sizeof prefix, "%s", root);
+    const renaming *first = outer_names, *end = outer_names + COUNT(outer_names);
+    if (take_layer(&stored, "blk.", root, prefix)) {
+        first = encodes ? &encoder : layer_names + (gguf_is_gemma(lineage) ? 0 : GEMMA_NAMES);
+        end = encodes ? &encoder + 1 : layer_names + COUNT(layer_names);
+    }
+    if (!rename_by(first, end, prefix, stored, out)) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
 }
 
 /* These get MLX's names, which are outside the text model's "model.". The audio tower's stay as they are. */
 static void rename_tower(const char *stored, char out[TENSOR_NAME_MAX]) {
     char prefix[PREFIX_MAX];
     snprintf(prefix, sizeof prefix, "%s", text_starts_with(stored, "v.") ? "vision_tower." : "");
-    const bool in_layer = take_layer(&stored, "v.blk.", "vision_tower.encoder.layers.", prefix);
+    const bool in_layer = take_layer(&stored, "v.blk.", "vision_tower.encoder.", prefix);
     const bool known =
         in_layer ? rename_by(tower_layer_names, tower_layer_names + COUNT(tower_layer_names), prefix, stored, out)
                  : rename_by(tower_names, tower_names + COUNT(tower_names), "", stored, out);
@@ -203,6 +214,31 @@ static gesso_status add_tensors(checkpoint *c, gguf_file *f, gguf_lineage lineag
 
 /* ---- The order of rows and columns ---- */
 
+/* Where the converter has put two matrices of Gated DeltaNet below each other, makes them two tensors again. */
+static gesso_status split_stacked(checkpoint *c, size_t index, gesso_error *err) {
+    static const char *const halves[2][2] = {{"b", "a"}, {"qkv", "z"}};
+    const named_tensor whole = c->tensors.tensors[index];
+    const char *ending = strstr(whole.name, "in_proj_");
+    const bool wide = ending && strcmp(ending, "in_proj_qkv_z.weight") == 0;
+    if (!wide && (!ending || strcmp(ending, "in_proj_b_a.weight") != 0)) return GESSO_OK;
+    const size_t heads = (size_t)json_number(c->config, "linear_num_value_heads"), rows = whole.shape.extent[0];
+    const size_t last = wide ? heads * (size_t)json_number(c->config, "linear_value_head_dim") : heads;
+    if (whole.shape.rank != 2 || !last || last >= rows) return GESSO_OK; /* the family will find the two missing */
+    c->tensors.tensors[index].skipped = true;
+    c->tensors.tensors[index].bytes = 0;
+    for (size_t i = 0; i < 2; i++) {
+        char name[TENSOR_NAME_MAX];
+        snprintf(name, sizeof name, "%.*sin_proj_%s.weight", (int)(ending - whole.name), whole.name, halves[wide][i]);
+        named_tensor half = whole;
+        half.name = name;
+        half.shape.extent[0] = i ? last : rows - last;
+        half.bytes = whole.bytes / rows * half.shape.extent[0];
+        if (i) half.values.data += whole.bytes - half.bytes;
+        TRY(tensor_set_add(&c->tensors, &half, err));
+    }
+    return GESSO_OK;
+}
+
 /* Swaps the two axes [inner, outer] of runs of `unit` values, from value `start` on. */
 static gesso_status reorder(named_tensor *t, size_t start, size_t unit, size_t outer, size_t inner, gesso_error *err) {
     const size_t count = shape_elements(&t->shape);
@@ -231,7 +267,7 @@ static gesso_status reorder_llama(config c, named_tensor *t, gesso_error *err) {
  * Face keeps a key head's value heads together. */
 static gesso_status reorder_qwen3_5(config c, named_tensor *t, gesso_error *err) {
     const char *module = strstr(t->name, "linear_attn.");
-    if (!module || strstr(module, ".norm.")) return GESSO_OK;
+    if (!module || t->skipped || strstr(module, ".norm.")) return GESSO_OK;
     const size_t keys = config_size(c, "linear_num_key_heads", 0), values = config_size(c, "linear_num_value_heads", 0);
     const size_t value_dim = config_size(c, "linear_value_head_dim", 0);
     if (values <= keys) return GESSO_OK;
@@ -248,7 +284,9 @@ static gesso_status reorder_tensors(checkpoint *c, gguf_lineage lineage, gesso_e
     gesso_status status = GESSO_OK;
     for (size_t i = 0; i < c->tensors.count && status == GESSO_OK; i++) {
         if (lineage == GGUF_LLAMA) status = reorder_llama(settings, &c->tensors.tensors[i], err);
-        if (lineage == GGUF_QWEN3_5) status = reorder_qwen3_5(settings, &c->tensors.tensors[i], err);
+        if (lineage != GGUF_QWEN3_5) continue;
+        status = split_stacked(c, i, err);
+        if (status == GESSO_OK) status = reorder_qwen3_5(settings, &c->tensors.tensors[i], err);
     }
     return fault.kind == GESSO_OK ? status : error_set(err, fault.kind, "%s", fault.message);
 }

@@ -10,7 +10,13 @@ gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *
 
 /* ---- Its parts ---- */
 
-typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA, GGUF_GEMMA_TOWER } gguf_lineage;
+typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA, GGUF_GEMMA_TOWER, GGUF_DIFFUSION_GEMMA } gguf_lineage;
+
+static inline bool gguf_is_gemma(gguf_lineage lineage) { return lineage >= GGUF_GEMMA; }
+/* The text model's tensors start with this. */
+static inline const char *gguf_root(gguf_lineage lineage) {
+    return lineage == GGUF_DIFFUSION_GEMMA ? "model.decoder." : "model.";
+}
 
 typedef struct {
     const char *name; /* general.architecture */

@@ -15,6 +15,7 @@ static const gguf_architecture architectures[] = {
     {"qwen35", "qwen3_5_text", GGUF_QWEN3_5, false},
     {"qwen35moe", "qwen3_5_moe_text", GGUF_QWEN3_5, true},
     {"gemma4", "gemma4_text", GGUF_GEMMA, true},
+    {"diffusion-gemma", "diffusion_gemma", GGUF_DIFFUSION_GEMMA, true},
 };
 
 gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture **out, gesso_error *err) {
@@ -36,7 +37,8 @@ gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture 
 typedef struct {
     checkpoint *c;
     const gguf_file *file;
-    const char *architecture; /* the model's keys start with this */
+    const char *architecture; /* the keys that are being read start with this */
+    const char *root;         /* of the tensors' names */
     size_t layers;
     bool out_of_memory;
 } translator;
@@ -87,17 +89,23 @@ static void copy(translator *t, json_t *object, const renaming *rows, size_t cou
     }
 }
 
-static bool layer_has(const translator *t, size_t layer, const char *name) {
+static const named_tensor *find_tensor(const translator *t, const char *name) {
     char full[TENSOR_NAME_MAX];
-    snprintf(full, sizeof full, "model.layers.%zu.%s", layer, name);
-    return tensor_set_find(&t->c->tensors, full) != NULL;
+    snprintf(full, sizeof full, "%s%s", t->root, name);
+    return tensor_set_find(&t->c->tensors, full);
+}
+
+static bool layer_has(const translator *t, size_t layer, const char *name) {
+    char own[TENSOR_NAME_MAX / 2];
+    snprintf(own, sizeof own, "layers.%zu.%s", layer, name);
+    return find_tensor(t, own) != NULL;
 }
 
 /* ---- RoPE ---- */
 
 /* Llama 3's scaling and Gemma's unrotated pairs are stored as a tensor that divides each pair's frequency. */
 static gesso_status read_divisors(translator *t, json_t *rope, gesso_error *err) {
-    const named_tensor *stored = tensor_set_find(&t->c->tensors, "model.rope_freqs.weight");
+    const named_tensor *stored = find_tensor(t, "rope_freqs.weight");
     if (!stored) return GESSO_OK;
     const size_t count = size_min(shape_elements(&stored->shape), PAIRS_MAX);
     float divisors[PAIRS_MAX];
@@ -205,7 +213,7 @@ static gesso_status read_model(translator *t, const gguf_architecture *a, json_t
     copy(t, out, fields, COUNT(fields));
     if (json_number(out, "num_experts") > 0 && !a->experts)
         return error_set(err, GESSO_UNSUPPORTED, "a MoE of the architecture \"%s\" is not supported", a->name);
-    const named_tensor *table = tensor_set_find(&t->c->tensors, "model.embed_tokens.weight");
+    const named_tensor *table = find_tensor(t, "embed_tokens.weight");
     if (!table) return error_set(err, GESSO_INVALID, "the file lacks tensor token_embd.weight");
     put(t, out, "model_type", json_string(a->model_type));
     put(t, out, "num_hidden_layers", json_integer((json_int_t)t->layers));
@@ -213,7 +221,7 @@ static gesso_status read_model(translator *t, const gguf_architecture *a, json_t
     put(t, out, "tie_word_embeddings", json_boolean(!checkpoint_has(t->c, "lm_head")));
     put(t, out, "attention_bias", json_boolean(layer_has(t, 0, "self_attn.o_proj.bias")));
     put(t, out, "mlp_bias", json_boolean(layer_has(t, 0, "mlp.down_proj.bias")));
-    if (a->lineage == GGUF_GEMMA) return read_gemma(t, out, err);
+    if (gguf_is_gemma(a->lineage)) return read_gemma(t, out, err);
     if (a->lineage == GGUF_QWEN3_5) read_qwen3_5(t, out);
     if (a->lineage == GGUF_QWEN && a->experts) read_qwen_experts(t, out);
     const json_int_t heads = json_number(out, "num_attention_heads");
@@ -268,19 +276,34 @@ static void read_generation(translator *t, json_t *out) {
         append(t, ids, json_integer(gguf_next_integer(&suppressed)));
 }
 
+static void read_diffusion(translator *t, json_t *model, json_t *generation) {
+    static const renaming fields[] = {
+        {"eb_max_steps", "max_denoising_steps"},
+        {"eb_t_min", "t_min"},
+        {"eb_t_max", "t_max"},
+        {"eb_stability_threshold", "stability_threshold"},
+        {"eb_confidence_threshold", "confidence_threshold"},
+    };
+    t->architecture = "diffusion";
+    copy(t, model, &(renaming){"canvas_length", "canvas_length"}, 1);
+    copy(t, generation, fields, COUNT(fields));
+    copy(t, put(t, generation, "sampler_config", json_object()), &(renaming){"eb_entropy_bound", "entropy_bound"}, 1);
+}
+
 gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err) {
-    translator t = {.c = c, .file = f, .architecture = a->name};
+    translator t = {.c = c, .file = f, .architecture = a->name, .root = gguf_root(a->lineage)};
     const json_int_t blocks = layer_value(&t, "block_count", 0), drafting = layer_value(&t, "nextn_predict_layers", 0);
     if (blocks < 1 || blocks > LAYERS_MAX || drafting < 0 || drafting >= blocks)
         return error_set(err, GESSO_INVALID, "%s.block_count must be from 1 to %d", a->name, LAYERS_MAX);
     t.layers = (size_t)(blocks - drafting);
     for (size_t i = t.layers; i < (size_t)blocks; i++) { /* a head that drafts tokens, stored as more layers */
         char prefix[48];
-        snprintf(prefix, sizeof prefix, "model.layers.%zu.", i);
+        snprintf(prefix, sizeof prefix, "%slayers.%zu.", t.root, i);
         checkpoint_skip(c, prefix);
     }
     if (!(c->config = json_object()) || !(c->generation_config = json_object())) return error_no_memory(err);
     TRY(read_model(&t, a, c->config, err));
     read_generation(&t, c->generation_config);
+    if (a->lineage == GGUF_DIFFUSION_GEMMA) read_diffusion(&t, c->config, c->generation_config);
     return t.out_of_memory ? error_no_memory(err) : GESSO_OK;
 }

@@ -91,7 +91,7 @@ static gesso_status choose_gguf(const json_t *siblings, const char *tag, char fi
  * is the shortest. */
 static const char *choose_tower(const json_t *siblings, const char *first) {
     const char *best = "";
-    for (size_t i = 0; strcasestr(first, "gemma") && i < json_array_size(siblings); i++) {
+    for (size_t i = 0; strcasestr(first, "gemma-4") && i < json_array_size(siblings); i++) {
         const char *path = plain_string(json_array_get(siblings, i), "rfilename");
         if (path && fnmatch("*mmproj*f16*.gguf", path, FNM_CASEFOLD) == 0 && (!*best || strlen(path) < strlen(best)))
             best = path;

@@ -11,6 +11,7 @@ import tokenizers
 from support import gguf_files
 from support.gguf_files import MERGES, SPECIAL, TOKENS, TYPES, VOCABULARY, write_llama
 from support.logits import gesso_logits, row_error
+from support.serving import Server
 
 PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 24).tolist()
 MIXES = {
@@ -68,6 +69,26 @@ def test_the_tokenizer_and_the_template(gesso, tmp_path):
     chat = json.dumps({"messages": [{"role": "user", "content": "hi"}], "add_generation_prompt": True})
     rendered = gesso.run("template", file, stdin=chat.encode()).out
     assert rendered.startswith("<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n")
+
+
+def test_serving_a_split_model_through_links(tmp_path):
+    """As in the Hub's cache, where only the links have the names that tie the files together."""
+    write_llama(tmp_path / "m.gguf", split_max_tensors=6)
+    for number, part in enumerate(sorted(tmp_path.glob("*.gguf"))):
+        part.symlink_to(part.rename(tmp_path / f"blob{number}"))
+    with Server(tmp_path / "m-00001-of-00002.gguf") as server:
+        usage = server.chat("hello", max_tokens=3, ignore_eos=True)["usage"]
+    # <|im_start|>, "user\n", hello, <|im_end|>, "\n", <|im_start|> and "assistant\n"
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (1 + 5 + 1 + 1 + 1 + 1 + 10, 3)
+
+
+def test_diffusion_gemma(gesso, build_dir, models_dir, tmp_path):
+    folder = models_dir / "tiny-diffusion"
+    file, canvas = gguf_files.write_diffusion_gemma(folder, tmp_path / "m.gguf"), list(range(300, 316))
+    want = gesso_logits(build_dir, folder, PROMPT, canvas, precision="exact")
+    assert abs(gesso_logits(build_dir, file, PROMPT, canvas, precision="exact") - want).max() <= 1e-4
+    flags = ["What is the capital of France?", "--seed", 1, "--max-tokens", 64]
+    assert gesso.run("generate", file, *flags).out == gesso.run("generate", folder, *flags).out != ""
 
 
 def test_training_adapters_and_kl(gesso, build_dir, tmp_path):

@@ -6,6 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
+import unicodedata
 from pathlib import Path
 
 import gguf
@@ -143,11 +144,13 @@ def test_smollm2(gesso, build_dir, hub_model, tmp_path):
 @pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2"])
 def test_published_vocabularies(gesso, name):
     """llama.cpp keeps texts beside each vocabulary, with the ids that the original tokenizer gave them."""
-    file = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
-    texts = Path(f"{file}.inp").read_bytes().decode().split("\n__ggml_vocab_test__\n")[:-1]
+    file, separator = SOURCE / "models" / f"ggml-vocab-{name}.gguf", "\n__ggml_vocab_test__\n"
+    texts = Path(f"{file}.inp").read_bytes().decode().removesuffix(separator).split(separator)
     lines = Path(f"{file}.out").read_text().splitlines()
     start = token_ids(gesso, file, "")
-    for text, line in list(zip(texts, lines, strict=True))[-4:]:
+    # Qwen3.5's last cases hold llama.cpp's own ids, without the NFC that transformers applies.
+    cases = [case for case in zip(texts, lines, strict=True) if unicodedata.is_normalized("NFC", case[0])]
+    for text, line in cases[-4:]:
         assert token_ids(gesso, file, text) == start + [int(word) for word in line.split()]
 
 
