@@ -40,7 +40,7 @@ def gesso(build_dir, tmp_path):
     """The command, offline and with an empty cache and store, whatever the user's own settings are."""
     env = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "GESSO_HOME": str(tmp_path / "home")}
-    env["HOME"] = str(tmp_path / "user")  # which holds LM Studio's models
+    env["HOME"] = str(tmp_path / "empty-home")  # away from the user's LM Studio
     return Gesso(build_dir / "gesso", env)
 
 
