@@ -106,14 +106,15 @@ static const char *model_digest(const json_t *manifest) {
 }
 
 static gesso_status add_manifest(void *context, const folder_entry *entry, gesso_error *err) {
-    static const char *const implied[] = {"registry.ollama.ai/library/", "registry.ollama.ai/", ""};
+    static const char *const implied[] = {"registry.ollama.ai/library/", "registry.ollama.ai/"};
     (void)err;
     const scope *store = context;
     if (!S_ISREG(entry->info.st_mode) || !strchr(entry->relative, '/')) return GESSO_OK;
-    const char *const *prefix = implied;
-    while (!text_starts_with(entry->relative, *prefix)) prefix++;
+    size_t skipped = 0;
+    for (size_t i = 0; !skipped && i < COUNT(implied); i++)
+        if (text_starts_with(entry->relative, implied[i])) skipped = strlen(implied[i]);
     char repo[PATH_MAX], blob[PATH_MAX];
-    snprintf(repo, sizeof repo, "%s", entry->relative + strlen(*prefix));
+    snprintf(repo, sizeof repo, "%s", entry->relative + skipped);
     char *slash = strrchr(repo, '/');
     if (!slash) return GESSO_OK;
     *slash = 0;
@@ -174,8 +175,9 @@ static size_t find_in_repo(const gguf_models *models, const char *name) {
         if (!name_list_add(&paths, mine ? models->paths.names[i] : "")) break;
     }
     const char *chosen = hub_choose_gguf(&paths, tag);
-    size_t found = chosen ? 0 : models->names.count;
-    while (chosen && paths.names[found] != chosen) found++;
+    size_t found = models->names.count;
+    for (size_t i = 0; i < paths.count; i++)
+        if (paths.names[i] == chosen) found = i;
     name_list_free(&paths);
     return found;
 }
