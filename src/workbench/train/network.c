@@ -178,6 +178,8 @@ static gesso_status load(network *n, gesso_error *err) {
     n->nodes = (node **)calloc(n->m->text.step_count, sizeof *n->nodes);
     if (!n->nodes || !n->saved_before || !n->lent || !n->head.host_gains || !n->head.known_on_host)
         return error_no_memory(err);
+    for (size_t i = 0; i < n->m->text.step_count; i++)
+        if (n->m->text.steps[i]->kind == STEP_LAYER_INPUTS) n->layer_inputs_width = n->m->text.steps[i]->width;
     TRY(placement_check_options(n->where, err));
     TRY(device_choose(n->where, fits_on, n, &n->g.be, err));
     backend *be = n->g.be;
@@ -203,8 +205,6 @@ gesso_status network_open(model *m, lora *adapter, const gesso_model_options *wh
     n->adapter = adapter;
     n->where = where;
     n->limits = model_limits(m, rows, 1, rows);
-    for (size_t i = 0; i < m->text.step_count; i++)
-        if (m->text.steps[i]->kind == STEP_LAYER_INPUTS) n->layer_inputs_width = m->text.steps[i]->width;
     const gesso_status status = load(n, err);
     if (status == GESSO_OK)
         *out = n;

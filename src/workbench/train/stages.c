@@ -129,8 +129,8 @@ static node *experts(const translation *t, node *x, node *router_x, const moe_op
 
 /* Whether `s` scales a sum that nothing else reads. The two are then one node. */
 static bool scales_sum(const program_step *s) {
-    return s->kind == STEP_SCALE && s->in[0]->kind == STEP_ADD && s->in[0]->readers == 1 && !s->in[0]->normalize &&
-           s->in[0]->number + 1 == s->number;
+    step_value sum = s->kind == STEP_SCALE ? s->in[0] : NULL;
+    return sum && sum->kind == STEP_ADD && sum->readers == 1 && !sum->normalize && sum->number + 1 == s->number;
 }
 
 static node *translate(const translation *t, const program_step *s) {

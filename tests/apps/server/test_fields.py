@@ -198,7 +198,7 @@ def test_flags_set_the_defaults(models_dir):
 @pytest.mark.parametrize(
     "flags",
     [
-        ["--draft-model", "x"],
+        ["--no-such-flag", "x"],
         ["--min-p", "2"],
         ["--chat-template-args", "[]"],
         ["--port", 70000],
