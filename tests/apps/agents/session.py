@@ -29,7 +29,7 @@ PROGRAMS = {
     "claude": ("claude-agent-sdk", "claude_agent_sdk/_bundled"),
     "codex": ("openai-codex-cli-bin", "codex_cli_bin/bin"),
 }
-LONG_TEXT = "".join(f"line {number:06}\n" for number in range(10000))
+LONG_TEXT = "".join(f"line {number:06}\n" for number in range(14000))
 
 # Gemma's template, and then the cue. The model keeps its place by the last @@N@@ in the history, which is in each
 # thought and each summary. Odd cues are the summaries.
