@@ -126,7 +126,9 @@ def main() -> None:
     options.flags = ["--device", options.device, "--threads", str(options.threads)]
     os.environ |= {"RAYON_NUM_THREADS": str(options.threads), "HF_HUB_DISABLE_TELEMETRY": "1"}
 
-    folder = json.loads(subprocess.check_output([options.gesso, "get", options.model, "--json"]))["path"]
+    folder = options.model
+    if not Path(folder).is_dir():
+        folder = json.loads(subprocess.check_output([options.gesso, "get", folder, "--json"]))["path"]
     with serving(options) as url:
         embedders = {"gesso": with_gesso(url), "sentence-transformers": with_sentence_transformers(folder, options)}
         if options.device == "cpu":

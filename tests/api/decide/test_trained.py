@@ -15,6 +15,7 @@ from support.families import build  # noqa: E402
 
 pytestmark = pytest.mark.reference
 
+EXACT = ["--precision", "exact"]
 STATES = ["I was charged twice.\nPlease hurry! ", {"ticket": "Größe", "items": [1, 2.5, None]}]
 QUESTIONS = {
     "urgent": {"type": "noul", "instructions": "The ticket is urgent"},
@@ -52,10 +53,20 @@ def randomize(model):
     return model.eval()
 
 
-def decide(gesso, folder, state, questions):
+@pytest.fixture(params=["exact", "gpu"])
+def computing(request):
+    """The flags, and how far a probability may be from the reference's. A GPU's activations keep 8 bits."""
+    if request.param == "exact":
+        return EXACT, 1e-4
+    if not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
+    return ["--device", "cuda"], 0.02
+
+
+def decide(gesso, folder, state, questions, flags=EXACT):
     """Each question's probabilities, with yes before no, and the tokens billed."""
     body = json.dumps({"state": state, "questions": questions})
-    reply = gesso.run("decide", folder, "--precision", "exact", stdin=body).json
+    reply = gesso.run("decide", folder, *flags, stdin=body).json
     return {
         name: [answer["noul"], 1 - answer["noul"]] if "noul" in answer else list(answer["probabilities"].values())
         for name, answer in reply["answers"].items()
@@ -85,7 +96,8 @@ def verdict_prompt(question, state):
 
 
 @pytest.mark.slow
-def test_verdict(gesso, tmp_path, monkeypatch):
+def test_verdict(gesso, tmp_path, monkeypatch, computing):
+    flags, tolerance = computing
     # gliclass imports transformers' DeBERTa, which uses a decorator that torch no longer has.
     monkeypatch.setattr(torch.jit, "script", lambda function: function, raising=False)
     gliclass = pytest.importorskip("gliclass", reason="needs tests/requirements-slow.txt")
@@ -101,14 +113,14 @@ def test_verdict(gesso, tmp_path, monkeypatch):
 
     questions = QUESTIONS | {"many": choices(24)}
     for state in STATES:
-        got, billed = decide(gesso, tmp_path, state, questions)
+        got, billed = decide(gesso, tmp_path, state, questions, flags)
         text = state if isinstance(state, str) else json.dumps(state, ensure_ascii=False)
         for name, question in questions.items():
             ids = torch.tensor([tokenizer.encode(verdict_prompt(question, text)).ids])
             count, billed = len(got[name]) + 1, billed - ids.numel()
             logits = model(ids, attention_mask=torch.ones_like(ids), max_num_classes=25).logits[0, :count]
             want = (logits / (0.6 if count == 3 else 1.7)).softmax(0)[:-1]
-            assert got[name] == pytest.approx((want / want.sum()).tolist(), abs=1e-4), name
+            assert got[name] == pytest.approx((want / want.sum()).tolist(), abs=tolerance), name
         assert billed == 0
     check_refusals(gesso, tmp_path)
     assert "at most 24" in gesso.fails(
@@ -117,7 +129,8 @@ def test_verdict(gesso, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-def test_laya(gesso, tmp_path):
+def test_laya(gesso, tmp_path, computing):
+    flags, tolerance = computing
     laya = pytest.importorskip("laya", reason="needs tests/requirements-slow.txt")
     from laya.common import build_model
 
@@ -137,10 +150,10 @@ def test_laya(gesso, tmp_path):
     questions = QUESTIONS | {"many": choices(40), "wordy": wordy, "crowded": crowded}
     del questions["bare"]  # the package needs instructions
     for state in STATES:
-        (got, billed), want = decide(gesso, tmp_path, state, questions), agent.system_one(state, questions)
+        (got, billed), want = decide(gesso, tmp_path, state, questions, flags), agent.system_one(state, questions)
         for name, answer in want["answers"].items():
             rounded = [answer["noul"], 1 - answer["noul"]] if "noul" in answer else answer["probabilities"].values()
-            assert got[name] == pytest.approx(list(rounded), abs=1e-4), name
+            assert got[name] == pytest.approx(list(rounded), abs=tolerance), name
         assert billed == want["usage"]["input_tokens"]
     check_refusals(gesso, tmp_path)
     assert gesso.run("tokenize", tmp_path, "--json", stdin="a").json["ids"] == tokenizer.encode("a")
@@ -169,7 +182,8 @@ def knockout(read, options):
     return (weights.log() / 0.77).softmax(0)
 
 
-def test_jevk5(gesso, tmp_path):
+def test_jevk5(gesso, tmp_path, computing):
+    flags, tolerance = computing
     model, _, _ = build("qwen3_5")
     model.config.max_position_embeddings = 2048
     model.save_pretrained(tmp_path)
@@ -193,9 +207,9 @@ def test_jevk5(gesso, tmp_path):
         letters = [tokenizer.token_to_id(option["letter"]) for option in lettered]
         return (model(torch.tensor([ids])).logits[0, -1, letters] / 1.5).softmax(0)
 
-    got, billed = decide(gesso, tmp_path, STATES[1], questions)
+    got, billed = decide(gesso, tmp_path, STATES[1], questions, flags)
     for name, question in questions.items():
         want = knockout(lambda options, question=question: read(question, options), jevk5_options(question))
-        assert got[name] == pytest.approx(want.tolist(), abs=1e-4), name
+        assert got[name] == pytest.approx(want.tolist(), abs=tolerance), name
     assert billed == sum(lengths)
     check_refusals(gesso, tmp_path)

@@ -1,5 +1,6 @@
 """Every encoder family's vectors and scores against transformers, on small random checkpoints."""
 
+import copy
 import json
 
 import pytest
@@ -26,6 +27,7 @@ FAMILIES = {
         MODERN | dict(norm_bias=True, mlp_bias=True, attention_bias=True, classifier_pooling="mean"),
     ),
 }
+RAW_SCORES = {"activation_fn": "torch.nn.modules.linear.Identity"}
 LONG = "The capital of France is Paris, 1789. " * 17
 TEXTS = ["a", "The cat sat.", " ", "A [PAD] in the dog's text", LONG]
 
@@ -42,12 +44,13 @@ def save(folder, family, maker=transformers.AutoModel, **more):
     tokenizer.save(str(folder / "tokenizer.json"))
 
     @torch.no_grad()
-    def run(*texts, truncate=None):
+    def run(*texts, truncate=None, bfloat16=False):
         if truncate:
             tokenizer.enable_truncation(truncate)
         tokens = tokenizer.encode(*texts)
         segments = {"token_type_ids": torch.tensor([tokens.type_ids])} if has_segments else {}
-        return model(torch.tensor([tokens.ids]), **segments, output_hidden_states=True)
+        network = copy.deepcopy(model).bfloat16() if bfloat16 else model
+        return network(torch.tensor([tokens.ids]), **segments, output_hidden_states=True)
 
     return run
 
@@ -58,9 +61,9 @@ def embed(gesso, folder, *flags, texts=TEXTS, precision="exact"):
     return torch.tensor([json.loads(line) for line in out.splitlines()])
 
 
-def rerank(gesso, folder, query, documents, *flags):
+def rerank(gesso, folder, query, documents, *flags, precision="exact"):
     documents = [word for text in documents for word in ("--document", text)]
-    results = gesso.run("rerank", folder, query, "--precision", "exact", "--json", *flags, *documents).json["results"]
+    results = gesso.run("rerank", folder, query, "--precision", precision, "--json", *flags, *documents).json["results"]
     scores = [result["relevance_score"] for result in results]
     assert scores == sorted(scores, reverse=True)
     return [result["relevance_score"] for result in sorted(results, key=lambda result: result["index"])]
@@ -89,10 +92,35 @@ def test_scores(gesso, tmp_path, family):
     assert "cross-encoder" in gesso.fails("embed", tmp_path, "--text", "a")
 
 
-def test_long_pairs_are_refused_or_cut_as_tokenizers_cuts_them(gesso, tmp_path):
-    identity = {"activation_fn": "torch.nn.modules.linear.Identity"}
+@pytest.mark.parametrize("family", FAMILIES)
+def test_vectors_on_a_gpu_are_as_close_as_bfloat16(gesso, tmp_path, gpu_kernels, family):
+    run = save(tmp_path, family)
+    write_modules(tmp_path, modules=["Transformer", "Pooling"])
+    want, rounded = (
+        torch.stack([run(text, bfloat16=bfloat16).last_hidden_state[0].float().mean(0) for text in TEXTS])
+        for bfloat16 in (False, True)
+    )
+    got = embed(gesso, tmp_path, "--device", "cuda", "--kernels", gpu_kernels, precision="fast")
+    assert (got - want).norm() <= 2 * (rounded - want).norm()
+    assert torch.cosine_similarity(got, want).min() >= 0.999
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_scores_on_a_gpu_are_as_close_as_bfloat16(gesso, tmp_path, gpu_kernels, family):
     maker = transformers.AutoModelForSequenceClassification
-    run = save(tmp_path, "bert", maker, num_labels=1, sentence_transformers=identity)
+    run = save(tmp_path, family, maker, num_labels=1, sentence_transformers=RAW_SCORES)
+    query, texts = "Is the cat in Paris?", [*TEXTS, *(LONG[:length] for length in range(20, 600, 30))]
+    want, rounded = (
+        torch.tensor([run(query, text, bfloat16=bfloat16).logits.item() for text in texts])
+        for bfloat16 in (False, True)
+    )
+    got = rerank(gesso, tmp_path, query, texts, "--device", "cuda", "--kernels", gpu_kernels, precision="fast")
+    assert (torch.tensor(got) - want).norm() <= 2 * (rounded - want).norm()
+
+
+def test_long_pairs_are_refused_or_cut_as_tokenizers_cuts_them(gesso, tmp_path):
+    maker = transformers.AutoModelForSequenceClassification
+    run = save(tmp_path, "bert", maker, num_labels=1, sentence_transformers=RAW_SCORES)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 24}))
     texts = [" ".join(f"{i % 10}" for i in range(count)) for count in (2, 10, 11, 15, 20)]
     for query in texts:
