@@ -198,9 +198,12 @@ static double dot(const double *a, const double *b, size_t count) {
 
 /* The slope of either activation is at most 1.13. A device's fast tanh is good to about 2^-11 of 1. */
 estimate reference_gate(const rig *r, activation kind, estimate g, estimate up) {
-    const double x = g.value;
-    const double active =
-        kind == ACTIVATION_SILU ? x / (1 + exp(-x)) : 0.5 * x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
+    const bool clamps = kind == ACTIVATION_CLAMPED_SWIGLU;
+    const double x = clamps ? fmin(g.value, 7) : g.value;
+    if (clamps) up.value = fmax(fmin(up.value, 7), -7) + 1;
+    const double active = clamps                    ? x / (1 + exp(-1.702 * x))
+                          : kind == ACTIVATION_SILU ? x / (1 + exp(-x))
+                                                    : 0.5 * x * (1 + tanh(sqrt(2 / M_PI) * (x + 0.044715 * x * x * x)));
     const double slack = 1.13 * g.bound + 2 * r->units.output * fabs(x);
     return (estimate){active * up.value, slack * (fabs(up.value) + up.bound) + fabs(active) * up.bound};
 }
@@ -223,7 +226,8 @@ estimate *reference_matmul(rig *r, const matrix *m, size_t expert, const estimat
         reference_row(m, expert * m->rows + j, w);
         const extent weights = extent_of(w, cols);
         for (size_t t = 0; t < rows; t++) {
-            const double sum = dot(w, values + t * padded, padded) + (m->bias ? m->bias->host[j] : 0);
+            const double sum =
+                dot(w, values + t * padded, padded) + (m->bias ? m->bias->host[expert * m->rows + j] : 0);
             const double operands = hypot(r->units.input * inputs[t].peak * weights.length,
                                           weight_rounding(r, m) * weights.peak * inputs[t].length);
             /* No partial sum exceeds the product of the lengths. */

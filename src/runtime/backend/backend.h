@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "runtime/backend/batch.h"
+#include "runtime/backend/query_gain.h"
 #include "runtime/checkpoint/weight.h"
 
 typedef struct backend backend;
@@ -24,11 +25,17 @@ typedef enum {
     ACTIVATION_NONE,
     ACTIVATION_SILU,
     ACTIVATION_GELU_TANH,
+    /* gpt-oss's, which only experts take: with the gate g held under SWIGLU_LIMIT, and the other half u within it on
+     * both sides, g * sigmoid(SWIGLU_SLOPE * g) * (u + 1). */
+    ACTIVATION_CLAMPED_SWIGLU,
     /* Only the operations of encoder.h take the rest. */
     ACTIVATION_GELU,
     ACTIVATION_RELU,
     ACTIVATION_TANH,
 } activation;
+
+#define SWIGLU_LIMIT 7.0f
+#define SWIGLU_SLOPE 1.702f
 
 /* What a matrix will be asked to do, so that a backend can choose its layout. */
 typedef enum {
@@ -48,7 +55,7 @@ typedef struct {
     size_t rows, cols;
     unsigned uses;
     activation gate;    /* if set, the matmul gives gate(first half of the rows) * (second half): rows / 2 wide */
-    const vector *bias; /* [rows], added before the gate; or NULL */
+    const vector *bias; /* [count, rows], added before the gate; or NULL */
     bool may_round;     /* an encoder's: a backend may round float weights, and their inputs, to 16-bit integers */
     void *packed;       /* the backend's own */
 } matrix;
@@ -141,6 +148,8 @@ typedef struct {
     /* RoPE rotates dimensions i and i + length by the angle position * frequencies[i], computed in float32. A length
      * under head_dim / 2 leaves the rest of the head as it is. */
     const vector *frequencies;
+    query_gain gain;
+    const vector *sinks; /* [heads], or NULL: one more score in each softmax, of a key whose value is zero */
     image_mask images;
     size_t cache_kind;
     size_t page_offset; /* bytes from the start of a page to this layer's part, which is page_bytes long */
@@ -214,6 +223,31 @@ typedef struct {
     void *out;         /* activations [rows, value_heads * value_dim] */
 } gdn_op;
 
+/* LFM2's gated short convolution. Its float32 state is its last inputs, [taps - 1, width]. */
+typedef struct {
+    size_t width, taps;
+    const vector *convolution; /* [taps, width], the oldest input's first */
+    const vector *bias;        /* [width], or NULL */
+    size_t state_offset;       /* floats from the start of a span's state to this layer's part */
+} short_conv_shape;
+
+/* For every row of the batch: out = c * (bias + each channel's causal convolution of b * x). */
+typedef struct {
+    const short_conv_shape *shape;
+    const void *bcx; /* activations [rows, 3, width] */
+    void *out;       /* activations [rows, width] */
+} short_conv_op;
+
+/* DeepSeek-V3's routing. Experts are ranked by sigmoid(score) + bias, and only those of the `kept_groups` best groups
+ * can be chosen. A group is a run of experts, and is ranked by the sum of its best two. The weights are the chosen
+ * experts' shares of their sigmoids. */
+typedef struct {
+    const vector *bias;         /* [experts]; NULL: routing is by softmax */
+    size_t groups, kept_groups; /* up to ROUTING_GROUPS_MAX */
+} sigmoid_routing;
+
+enum { EXPERTS_MAX = 1024, ROUTING_GROUPS_MAX = 32 };
+
 /* A MoE layer. Scores a row with the router, takes the top `per_row` experts (the lower number among equals), and
  * writes each one's down(gate_up(x)) times its weight, best first. The weights are the softmax of the chosen scores,
  * times expert_scale[expert]. Adds the number of experts that any row chose to the batch's experts_touched. */
@@ -221,7 +255,8 @@ typedef struct {
     const matrix *router, *gate_up, *down;
     const vector *expert_scale; /* [experts], or NULL */
     size_t rows, per_row;
-    bool softmax_of_all;      /* the weights are the chosen ones' shares of the softmax of every score */
+    bool softmax_of_all; /* the weights are the chosen ones' shares of the softmax of every score */
+    sigmoid_routing sigmoid;
     const void *router_x, *x; /* activations [rows, hidden] */
     void *y;                  /* activations [rows, per_row, hidden] */
     /* A dense MLP over as many rows, which a backend may run beside the experts; or NULL matrices. Only the next
@@ -286,6 +321,7 @@ typedef struct {
     size_t window; /* of the sliding layers */
     size_t experts, experts_per_row, expert_width;
     size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
+    bool recurrent;                             /* some layer keeps a state that cannot be rewound */
     size_t encoder_head_dim;                    /* 0 unless the model is an encoder */
 } backend_limits;
 
@@ -351,6 +387,7 @@ typedef struct {
     void (*pool)(backend *be, const pool_op *op);
     void (*layer_input)(backend *be, const layer_input_op *op);
     void (*gdn)(backend *be, const gdn_op *op);
+    void (*short_conv)(backend *be, const short_conv_op *op);
     void (*clip)(backend *be, const clip_op *op);
 
     const encoder_ops *encoder;

@@ -116,6 +116,14 @@ typedef struct {
     size_t experts_touched; /* a result: distinct experts used, summed over the layers */
 } batch;
 
+/* A tentative span starts from the recurrent state that its sequence's other span leaves, so those run in a second
+ * round. */
+static inline bool batch_has_tentative(const batch *work) {
+    for (size_t i = 0; i < work->count; i++)
+        if (work->spans[i].tentative) return true;
+    return false;
+}
+
 /* The row of the batch that gives a span's output number `output`. */
 static inline size_t span_output_row(const span *s, size_t output) {
     return s->first_row + (s->output_rows ? s->output_rows[output] : s->rows - s->outputs + output);

@@ -92,11 +92,13 @@ typedef struct {
     tensor_view x_gradient, u_gradient;
 } gate_op;
 
-/* y = RoPE of each head of x, as in attention_shape, its first row being at `position`; or `back`, x += its inverse. */
+/* y = RoPE of each head of x, as in attention_shape, its first row being at `position`; or `back`, x += its transpose.
+ */
 typedef struct {
     tensor_view x, y;
     size_t head_dim, position;
     const vector *frequencies;
+    query_gain gain;
     bool back;
 } rope_op;
 

@@ -40,7 +40,7 @@ static gesso_status load(draft_model *d, const gesso_model_options *options, pla
     const gesso_model_options own =
         GESSO_MODEL_OPTIONS(.path = options->draft_model, .synthetic = options->synthetic, .max_requests = 1);
     TRY(model_describe(&own, &d->m, err));
-    if (d->m->kind != GESSO_MODEL_AUTOREGRESSIVE || !d->m->head || program_limits(&d->m->text, 1).gdn_channels)
+    if (d->m->kind != GESSO_MODEL_AUTOREGRESSIVE || !d->m->head || program_limits(&d->m->text, 1).recurrent)
         return error_set(err, GESSO_UNSUPPORTED,
                          "it must be an autoregressive language model without recurrent layers");
     backend *be = NULL;

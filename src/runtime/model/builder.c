@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { EXPERTS_MAX = 1024 };
-
 typedef struct {
     char text[TENSOR_NAME_MAX];
 } tensor_name;

@@ -19,6 +19,7 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
 /* A page holds the KV cache of all the layers of one kind. This adds a step's part to the size of its pages. */
 static void grow_pages(const backend *be, const program_step *s, size_t page[CACHE_POOLS]) {
     if (s->kind == STEP_GDN) page[CACHE_STATES] += gdn_state_floats(&s->gdn) * sizeof(float);
+    if (s->kind == STEP_SHORT_CONV) page[CACHE_STATES] += (s->short_conv.taps - 1) * s->width * sizeof(float);
     if (!step_has_pages(s)) return;
     attention_shape a = s->attention;
     page[a.cache_kind] += be->ops->page_bytes(be, &a);
@@ -40,6 +41,7 @@ static void place_in_pages(model *m) {
     for (size_t i = 0; i < m->text.step_count; i++) {
         program_step *s = m->text.steps[i];
         if (s->kind == STEP_GDN) s->gdn.state_offset = page[CACHE_STATES] / sizeof(float);
+        if (s->kind == STEP_SHORT_CONV) s->short_conv.state_offset = page[CACHE_STATES] / sizeof(float);
         if (s->kind == STEP_ATTENTION) {
             attention_shape *a = &s->attention;
             const attention_shape *owner = s->kv_owner ? &s->kv_owner->attention : NULL;

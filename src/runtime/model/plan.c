@@ -81,6 +81,7 @@ static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
     case OP_LINEAR: op->linear.rows = rows, be->ops->linear(be, &op->linear); break;
     case OP_ATTENTION: op->attention.grid_across = grid.across, be->ops->attention(be, &op->attention); break;
     case OP_GDN: be->ops->gdn(be, &op->gdn); break;
+    case OP_SHORT_CONV: be->ops->short_conv(be, &op->short_conv); break;
     case OP_MOE:
         op->moe.rows = op->moe.shared_gate_up.rows = op->moe.shared_down.rows = rows;
         be->ops->moe(be, &op->moe);

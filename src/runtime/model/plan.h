@@ -11,6 +11,7 @@ typedef enum {
     OP_LINEAR,
     OP_ATTENTION,
     OP_GDN,
+    OP_SHORT_CONV,
     OP_MOE,
     OP_LAYER_INPUT,
     OP_CLIP,
@@ -33,6 +34,7 @@ typedef struct {
         linear_op linear;
         attention_op attention;
         gdn_op gdn;
+        short_conv_op short_conv;
         moe_op moe;
         layer_input_op layer_input;
         clip_op clip;

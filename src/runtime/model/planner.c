@@ -351,6 +351,14 @@ static location plan_gdn(planner *p, value v) {
     return (location){.buffer = BIND(p, op, gdn.out, buffer_for(p, v)), .writer = op};
 }
 
+static location plan_short_conv(planner *p, value v) {
+    plan_buffer *bcx = activations(p, v->in[0]);
+    p->out->last_cache_write = p->out->op_count;
+    planned_op *op = add_op(p, (planned_op){OP_SHORT_CONV, .short_conv = {&v->short_conv}});
+    BIND(p, op, short_conv.bcx, bcx);
+    return (location){.buffer = BIND(p, op, short_conv.out, buffer_for(p, v)), .writer = op};
+}
+
 /* Writes the clip `v` to some columns of y, or with a gate multiplies gate(y) by it. */
 static location clip_into(planner *p, value v, plan_buffer *y, size_t column, activation gate) {
     if (!fuses(v, STEP_CLIP))
@@ -419,6 +427,7 @@ static const struct {
     [STEP_LAYER_INPUTS] = {"per-layer inputs", NULL},
     [STEP_ATTENTION] = {"attention", plan_attention},
     [STEP_GDN] = {"Gated DeltaNet", plan_gdn},
+    [STEP_SHORT_CONV] = {"short convolution", plan_short_conv},
     [STEP_MOE] = {"MoE", NULL},
     [STEP_POOL] = {"patch pooling", plan_pool},
     [STEP_ADD_EMBEDDINGS] = {"learned embeddings", plan_add_embeddings},

@@ -24,6 +24,7 @@ backend_limits program_limits(const program *p, size_t rows) {
     }
     for (size_t i = 0; i < p->step_count; i++) {
         const program_step *s = p->steps[i];
+        limits.recurrent |= s->kind == STEP_GDN || s->kind == STEP_SHORT_CONV;
         if (s->kind == STEP_ATTENTION) {
             raise_to(&limits.heads, s->attention.heads);
             raise_to(&limits.head_dim, s->attention.head_dim);

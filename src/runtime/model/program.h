@@ -27,6 +27,7 @@ typedef enum {
     STEP_LAYER_INPUTS, /* (RMSNorm(in[0]) * norm + in[1]) / sqrt(2), in runs of layer_inputs.width: one per layer */
     STEP_ATTENTION,    /* of the queries, keys and values in[0], through the KV cache */
     STEP_GDN,          /* Gated DeltaNet of in[0], with the rates in[1], through the recurrent state */
+    STEP_SHORT_CONV,   /* the gated short convolution of in[0], through the recurrent state */
     STEP_MOE,          /* the weighted sum of the experts of in[0] that the router picks for in[1] */
     STEP_POOL,         /* a row for each square of patches of in[0] */
 
@@ -77,6 +78,7 @@ struct program_step {
             step_value kv_owner; /* the earlier step whose KV cache it borrows, if it does */
         };
         gdn_shape gdn;
+        short_conv_shape short_conv;
         embed_op embed;
         patches_op patches;
         clip_op clip;

@@ -45,6 +45,10 @@ struct node {
         activation gate;
         const attention_shape *attention;
         struct {
+            const attention_shape *shape;
+            query_gain gain;
+        } rope;
+        struct {
             const matrix *table;
             const int32_t *ids;
         } rows;

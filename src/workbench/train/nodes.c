@@ -96,23 +96,28 @@ node *node_gate(graph *g, node *x, node *u, activation kind_of_gate) {
     return n;
 }
 
-static void apply_rope(graph *g, const attention_shape *shape, tensor_view x, tensor_view y, bool back) {
+static void apply_rope(graph *g, const attention_shape *shape, query_gain gain, tensor_view x, tensor_view y,
+                       bool back) {
     for (const span *s = g->work.spans; s < g->work.spans + g->work.count; s++)
         g->ops->rope(g->be, &(rope_op){.x = view_rows(x, s->first_row, s->rows),
                                        .y = view_rows(y, s->first_row, s->rows),
                                        .head_dim = shape->head_dim,
                                        .position = s->position,
                                        .frequencies = shape->frequencies,
+                                       .gain = gain,
                                        .back = back});
 }
 
-static void rope(graph *g, node *n) { apply_rope(g, n->attention, n->in[0]->value, n->value, false); }
-static void rope_back(graph *g, node *n) { apply_rope(g, n->attention, n->in[0]->gradient, n->gradient, true); }
+static void rope(graph *g, node *n) { apply_rope(g, n->rope.shape, n->rope.gain, n->in[0]->value, n->value, false); }
+static void rope_back(graph *g, node *n) {
+    apply_rope(g, n->rope.shape, n->rope.gain, n->in[0]->gradient, n->gradient, true);
+}
 
-node *node_rope(graph *g, node *x, const attention_shape *shape) {
+node *node_rope(graph *g, node *x, const attention_shape *shape, query_gain gain) {
     static const node_kind kind = {.forward = rope, .backward = rope_back};
     node *n = like(g, &kind, x, NULL);
-    n->attention = shape;
+    n->rope.shape = shape;
+    n->rope.gain = gain;
     return n;
 }
 

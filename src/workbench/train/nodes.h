@@ -14,7 +14,7 @@ node *node_norm(graph *g, node *x, size_t length, const vector *weights, float e
 /* x w^T and w's bias, before any gate. */
 node *node_project(graph *g, node *x, const matrix *w);
 node *node_gate(graph *g, node *x, node *u, activation gate);
-node *node_rope(graph *g, node *x, const attention_shape *shape);
+node *node_rope(graph *g, node *x, const attention_shape *shape, query_gain gain);
 
 /* The parts of a LoRA delta. node_up adds ranks b * scale to some of y's columns, in place, so y must have no other
  * reader. */

@@ -25,9 +25,9 @@ static bool is_stream(const program_step *s) {
 
 static bool has_backward_pass(const program_step *s) {
     const unsigned kinds = 1U << STEP_EMBED | 1U << STEP_SOFT_EMBEDDING | 1U << STEP_LINEAR | 1U << STEP_RMS_NORM |
-                           1U << STEP_ADD | 1U << STEP_SCALE | 1U << STEP_GLU | 1U << STEP_LAYER_INPUTS |
-                           1U << STEP_MOE;
-    return s->kind == STEP_ATTENTION ? !s->attention.gated : kinds >> s->kind & 1;
+                           1U << STEP_ADD | 1U << STEP_SCALE | 1U << STEP_GLU | 1U << STEP_LAYER_INPUTS;
+    if (s->kind == STEP_MOE) return !s->moe.sigmoid.bias && !s->moe.down->bias;
+    return s->kind == STEP_ATTENTION ? !s->attention.gated && !s->attention.sinks : kinds >> s->kind & 1;
 }
 
 /* Why the program cannot be cut into stages and differentiated, or NULL. */
@@ -37,7 +37,7 @@ static const char *obstacle(const program *p) {
     for (size_t i = 0; i < p->step_count; i++) {
         const program_step *s = p->steps[i];
         if (!has_backward_pass(s))
-            return "it has recurrent layers, gated attention or another step with no backward pass";
+            return "it has recurrent layers, gated attention, attention sinks or another step with no backward pass";
         if (i && stage_of(p, s) != stage_of(p, p->steps[i - 1])) entering = stream;
         for (const step_value *in = s->in; in < s->in + STEP_INPUTS && *in; in++)
             if (stage_of(p, *in) != stage_of(p, s) && *in != entering && (*in)->kind != STEP_LAYER_INPUTS)
@@ -102,7 +102,7 @@ static node *attention(const translation *t, node *qkv, const attention_shape *a
     graph *g = t->g;
     const kept keys = t->edges->keys, values = t->edges->values;
     const size_t dim = a->head_dim, q_width = attention_query_width(a), kv_width = a->kv_heads * dim;
-    node *q = node_rope(g, norm_heads(t, node_columns(g, qkv, 0, q_width), dim, a->q_norm), a), *k, *v;
+    node *q = node_rope(g, norm_heads(t, node_columns(g, qkv, 0, q_width), dim, a->q_norm), a, a->gain), *k, *v;
     if (a->borrows_cache) {
         k = graph_input(g, keys.value, keys.gradient);
         v = graph_input(g, values.value, values.gradient);
@@ -110,7 +110,7 @@ static node *attention(const translation *t, node *qkv, const attention_shape *a
     }
     k = node_columns(g, qkv, q_width, kv_width);
     v = a->values_from_keys ? k : node_columns(g, qkv, q_width + kv_width, kv_width);
-    k = node_rope(g, norm_heads(t, k, dim, a->k_norm), a);
+    k = node_rope(g, norm_heads(t, k, dim, a->k_norm), a, (query_gain){0});
     if (a->normalize_values) v = node_norm(g, v, dim, NULL, t->p->epsilon);
     if (keys.value.rows) {
         graph_output(g, k, keys.value, keys.gradient);

@@ -32,6 +32,9 @@ typedef struct {
     bool images; /* the last span has 200 rows from position 90, and holds two images */
     image_mask mask;
     size_t cache_bits, cache_group, plain_pages;
+    bool sinks;
+    query_gain gain;
+    bool partial; /* RoPE leaves the last quarter of a head alone */
 } extras;
 
 /* Positions [first, end) of a sequence. Those before `cached` are written by earlier passes. */
@@ -75,7 +78,7 @@ static attention_shape shape_of(rig *r, const geometry *g, size_t window) {
 }
 
 static size_t grid_across(const attention_shape *a) {
-    return a->frequencies->length < a->head_dim / 2 ? GRID_ACROSS : 0;
+    return a->frequencies->length == a->head_dim / 4 ? GRID_ACROSS : 0;
 }
 
 static void reference_rotate(const vector *frequencies, size_t place, double *x) {
@@ -189,9 +192,12 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
     }
     const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
-    double q[512], mass = 0, *shifts = weights + keys;
+    double q[512], mass = a->sinks ? exp(a->sinks->host[head]) : 0, *shifts = weights + keys;
     reference_rope(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
                    s->position + row, q);
+    const double periods = a->gain.period ? floor((double)position / a->gain.period) : 0;
+    for (size_t i = 0; i < 2 * a->frequencies->length; i++)
+        q[i] *= (1 + a->gain.excess) * (1 + a->gain.growth * log1p(periods));
     for (size_t j = 0; j < keys; j++) {
         double score = 0, squares = 0;
         for (size_t i = 0; i < dim; i++) {
@@ -255,13 +261,16 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
     }
     limits.spans = count;
     limits.rows = size_max(rows, HISTORY_CHUNK);
-    if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu cache_bits=%zu", c->name, g->heads, g->kv_heads,
-                   g->head_dim, more.cache_bits))
+    if (!rig_begin(r, limits, "%s, heads=%zu/%zu head_dim=%zu cache_bits=%zu%s%s", c->name, g->heads, g->kv_heads,
+                   g->head_dim, more.cache_bits, more.sinks ? " sinks" : "", more.gain.period ? " gain" : ""))
         return;
 
     attention_shape a = shape_of(r, g, c->window);
     if (more.cache_bits) quantize_cache(r, &a, &more);
     a.images = more.mask;
+    a.gain = more.gain;
+    if (more.sinks) a.sinks = rig_vector(r, a.heads, 4, 6); /* from no share of the softmax to nearly all of it */
+    if (more.partial) a.frequencies = rig_vector_of(r, a.frequencies->host, a.head_dim * 3 / 8);
     spans[count - 1].images = shown;
     spans[count - 1].image_count = more.images ? COUNT(shown) : 0;
     for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
@@ -338,6 +347,11 @@ static void cases(rig *r) {
         check_with(r, &(geometry){4, 2, s % 3 ? 128 : 96, STYLE_LLAMA}, &scenarios[s], cache);
         if (r->cuda) /* where each size of head has a kernel of its own */
             check_with(r, &(geometry){4, 1, 64U << (s % 3 ? 2 + s / 2 % 2 : 0), STYLE_LLAMA}, &scenarios[s], cache);
+    }
+    for (size_t s = 0; s < COUNT(scenarios); s++) {
+        check_with(r, &(geometry){8, 1, 64, STYLE_LLAMA}, &scenarios[s], (extras){.sinks = true});
+        check_with(r, &geometries[s % COUNT(geometries)], &scenarios[s],
+                   (extras){.sinks = s % 2, .gain = {0.2f, 0.1f, 20}, .partial = s % 3 == 1});
     }
     for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
     check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, MASK_BIDIRECTIONAL, 0, 135}}, false});

@@ -1,9 +1,9 @@
-/* The operations that only some families use (Gated DeltaNet, per-layer inputs, clipping), against float64. */
+/* The operations that only some families use (recurrent layers, per-layer inputs, clipping), against float64. */
 #include <math.h>
 
 #include "support/rig.h"
 
-enum { TOKENS = 14, STATE_OFFSET = 5 };
+enum { TOKENS = 14, CHUNKS = 4, STATE_OFFSET = 5 };
 #define EPSILON 1e-6f
 /* Outputs are near 1, and the rule never enlarges an error in its state: a few hundred float32 roundings at most. */
 static estimate as_output(const rig *r, double value) {
@@ -70,6 +70,23 @@ static const double *reference(rig *r, const sequence *s) {
     return out;
 }
 
+typedef struct {
+    size_t count;
+    span spans[2];
+} chunk;
+
+/* A sequence's passes. The state starts as NaN. The tentative rows come again, and must find the state as it was. */
+static chunk *chunks_of(rig *r, size_t state_floats) {
+    const chunk passes[CHUNKS] = {{1, {{.position = 0, .rows = 1}}},
+                                  {2, {{.position = 1, .rows = 5}, {.position = 6, .rows = 4, .tentative = true}}},
+                                  {1, {{.position = 6, .rows = 2}}},
+                                  {1, {{.position = 8, .rows = TOKENS - 8}}}};
+    chunk *chunks = memcpy(rig_host(r, CHUNKS, sizeof *chunks), passes, sizeof passes);
+    float *state = rig_floats(r, NULL, STATE_OFFSET + state_floats);
+    for (size_t i = 0; i < CHUNKS; i++) chunks[i].spans[0].recurrent_state = chunks[i].spans[1].recurrent_state = state;
+    return chunks;
+}
+
 static void gdn_pass(backend *be, const batch *work, void *op) {
     (void)work;
     be->ops->gdn(be, op);
@@ -113,18 +130,45 @@ static void check_gdn(rig *r, size_t key_heads, size_t value_heads, size_t key_d
     s.rates = rig_values(r, value_heads * 2 * TOKENS, 2);
     const double *want = reference(r, &s);
 
-    /* The state starts as NaN. The tentative rows come again, and must find the state as it was. */
-    float *state = rig_floats(r, NULL, STATE_OFFSET + gdn_state_floats(d));
-    span spans[] = {{.position = 0, .rows = 1},
-                    {.position = 1, .rows = 5},
-                    {.position = 6, .rows = 4, .tentative = true},
-                    {.position = 6, .rows = 2},
-                    {.position = 8, .rows = TOKENS - 8}};
-    for (size_t i = 0; i < COUNT(spans); i++) spans[i].recurrent_state = state;
-    check_pass(r, &s, want, &spans[0], 1);
-    check_pass(r, &s, want, &spans[1], 2);
-    check_pass(r, &s, want, &spans[3], 1);
-    check_pass(r, &s, want, &spans[4], 1);
+    chunk *chunks = chunks_of(r, gdn_state_floats(d));
+    for (size_t i = 0; i < CHUNKS; i++) check_pass(r, &s, want, chunks[i].spans, chunks[i].count);
+    rig_end(r);
+}
+
+static void short_conv_pass(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->short_conv(be, op);
+}
+
+/* `bcx` is the whole sequence's. */
+static void check_conv_pass(rig *r, const short_conv_shape *d, const float *bcx, span *spans, size_t count) {
+    const size_t first = spans->position, rows = spans[count - 1].position + spans[count - 1].rows - first,
+                 width = d->width;
+    short_conv_op op = {d, rig_activations(r, bcx + first * 3 * width, rows * 3 * width),
+                        rig_activations(r, NULL, rows * width)};
+    rig_run(r, spans, count, short_conv_pass, &op);
+    const float *got = rig_read_activations(r, op.out, rows * width);
+    tally t = {.what = "out"};
+    for (size_t token = first; token < first + rows; token++)
+        for (size_t c = 0; c < width; c++) {
+            double sum = d->bias ? d->bias->host[c] : 0;
+            for (size_t back = 0; back < d->taps && back <= token; back++) {
+                const float *b = bcx + (token - back) * 3 * width + c;
+                sum += (double)b[0] * b[2 * width] * d->convolution->host[(d->taps - 1 - back) * width + c];
+            }
+            tally_add(&t, token, c, *got++, as_output(r, sum * bcx[(token * 3 + 1) * width + c]));
+        }
+    rig_judge(r, &t);
+}
+
+static void check_short_conv(rig *r, size_t width, size_t taps) {
+    if (!rig_begin(r, (backend_limits){.rows = TOKENS, .spans = 2}, "short convolution of %zu, %zu taps", width, taps))
+        return;
+    const short_conv_shape d = {width, taps, rig_vector(r, taps * width, 0, 1),
+                                taps % 2 ? NULL : rig_vector(r, width, 0, 1), STATE_OFFSET};
+    const float *bcx = rig_values(r, width * 3 * TOKENS, 2);
+    chunk *chunks = chunks_of(r, (taps - 1) * width);
+    for (size_t i = 0; i < CHUNKS; i++) check_conv_pass(r, &d, bcx, chunks[i].spans, chunks[i].count);
     rig_end(r);
 }
 
@@ -194,6 +238,9 @@ static void cases(rig *r) {
     check_gdn(r, 2, 6, 24, 85, 4);
     check_gdn(r, 1, 2, 128, 128, 4); /* Qwen3.5's heads */
     check_gdn(r, 1, 1, 200, 20, 2);
+    check_short_conv(r, 8, 2);
+    check_short_conv(r, 520, 3);
+    check_short_conv(r, 257, 4);
     check_layer_input(r, 9, ACTIVATION_SILU);
     check_layer_input(r, 256, ACTIVATION_GELU_TANH);
     check_clip(r, ACTIVATION_NONE);

@@ -11,6 +11,12 @@ typedef struct {
     size_t canvas_length;
 } experts_case;
 
+/* Options that a case may have in addition. */
+typedef struct {
+    bool biased; /* as in gpt-oss: every matrix has biases, and the gate clamps */
+    size_t groups, kept_groups;
+} extras;
+
 typedef struct {
     size_t experts[MOST_PER_ROW];
     estimate gains[MOST_PER_ROW];
@@ -51,18 +57,39 @@ static void aim_row(rig *r, const experts_case *c, const double *router, float *
     for (size_t i = 0; i < c->hidden; i++) x[i] = bf16_to_f32(f32_to_bf16((float)sum[i]));
 }
 
-static route reference_route(const rig *r, const moe_op *op, estimate *scores) {
+/* What ranks the experts: minus infinity for those that cannot be chosen. */
+static double *reference_ranks(rig *r, const moe_op *op, const estimate *scores) {
+    const sigmoid_routing *by = &op->sigmoid;
+    const size_t experts = op->router->rows;
+    double *ranks = rig_host(r, experts, sizeof *ranks), sums[ROUTING_GROUPS_MAX] = {0};
+    for (size_t e = 0; e < experts; e++)
+        ranks[e] = by->bias ? 1 / (1 + exp(-scores[e].value)) + by->bias->host[e] : scores[e].value;
+    if (!by->bias) return ranks;
+    const size_t each = experts / by->groups;
+    for (size_t e = 0; e < experts; e++)
+        for (size_t other = e / each * each; other < e; other++)
+            sums[e / each] = fmax(sums[e / each], ranks[e] + ranks[other]);
+    for (size_t e = 0; e < experts; e++) {
+        size_t better = 0;
+        for (size_t g = 0; g < by->groups; g++) better += sums[g] > sums[e / each];
+        if (better >= by->kept_groups) ranks[e] = -INFINITY;
+    }
+    return ranks;
+}
+
+static route reference_route(rig *r, const moe_op *op, const estimate *scores) {
+    double *ranks = reference_ranks(r, op, scores);
     route chosen = {0};
     double mass = 0, slack = 0;
     for (size_t rank = 0; rank < op->per_row; rank++) {
         size_t best = 0;
         for (size_t e = 1; e < op->router->rows; e++)
-            if (scores[e].value > scores[best].value) best = e;
+            if (ranks[e] > ranks[best]) best = e;
         chosen.experts[rank] = best;
-        chosen.gains[rank].value = exp(scores[best].value);
-        mass += exp(scores[best].value);
+        mass += chosen.gains[rank].value =
+            op->sigmoid.bias ? 1 / (1 + exp(-scores[best].value)) : exp(scores[best].value);
         slack = fmax(slack, scores[best].bound);
-        scores[best].value = -INFINITY;
+        ranks[best] = -INFINITY;
     }
     for (size_t rank = 0; rank < op->per_row; rank++) {
         estimate *gain = &chosen.gains[rank];
@@ -141,7 +168,7 @@ static void compare_shared_mlp(rig *r, const operations *ops, const float *x) {
     rig_judge(r, &t);
 }
 
-static void check(rig *r, experts_case c) {
+static void check_with(rig *r, experts_case c, extras more) {
     const size_t shared_width = c.canvas_length ? 3 * c.width : 0;
     const backend_limits limits = {.rows = c.rows,
                                    .canvas_length = c.canvas_length,
@@ -151,8 +178,11 @@ static void check(rig *r, experts_case c) {
                                    .experts = c.experts,
                                    .experts_per_row = c.per_row,
                                    .expert_width = c.width};
-    if (!rig_begin(r, limits, "%s hidden=%zu width=%zu top %zu of %zu%s rows=%zu canvas_length=%zu", c.format->name,
-                   c.hidden, c.width, c.per_row, c.experts, c.skewed ? " skewed" : "", c.rows, c.canvas_length))
+    if (!rig_begin(r, limits, "%s hidden=%zu width=%zu top %zu of %zu%s rows=%zu canvas_length=%zu%s", c.format->name,
+                   c.hidden, c.width, c.per_row, c.experts, c.skewed ? " skewed" : "", c.rows, c.canvas_length,
+                   more.biased   ? " biased"
+                   : more.groups ? " sigmoid"
+                                 : ""))
         return;
     const stored_format *router_format = c.format == &format_4bit ? &format_8bit : c.format;
     matrix *router = random_matrix(r, router_format, (matrix){.rows = c.experts, .cols = c.hidden, .uses = USE_ROUTER});
@@ -160,20 +190,32 @@ static void check(rig *r, experts_case c) {
     matrix *down = random_matrix(r, c.format, (matrix){.count = c.experts, .rows = c.hidden, .cols = c.width});
     gate_up->uses = down->uses = USE_EXPERTS;
     gate_up->gate = c.rows % 4 == 1 ? ACTIVATION_SILU : ACTIVATION_GELU_TANH;
+    if (more.biased) {
+        gate_up->gate = ACTIVATION_CLAMPED_SWIGLU;
+        gate_up->bias = rig_vector(r, c.experts * gate_up->rows, 0, 10);
+        down->bias = rig_vector(r, c.experts * down->rows, 0, 30);
+    }
+    /* Ranks that are close could be reordered by rounding. So these cases' scores are the router's biases alone. */
+    const bool aimed = !more.groups && !(more.biased && c.rows % 2);
+    if (!aimed) router->bias = rig_vector(r, c.experts, 0, 2);
     rig_load(r, router);
     rig_load(r, gate_up);
     rig_load(r, down);
 
-    const float *router_x = router_inputs(r, &c, router, c.rows), *x = rig_values(r, PERIOD * c.hidden, 1);
-    const moe_op op = {.router = router,
-                       .gate_up = gate_up,
-                       .down = down,
-                       .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
-                       .rows = c.rows,
-                       .per_row = c.per_row,
-                       .router_x = rig_activations(r, router_x, c.rows * c.hidden),
-                       .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
-                       .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
+    const float *router_x =
+        aimed ? router_inputs(r, &c, router, c.rows) : rig_host(r, c.rows * c.hidden, sizeof(float));
+    const float *x = rig_values(r, PERIOD * c.hidden, 1);
+    const moe_op op = {
+        .router = router,
+        .gate_up = gate_up,
+        .down = down,
+        .expert_scale = c.rows % 3 ? rig_vector(r, c.experts, 1, 0.5f) : NULL,
+        .rows = c.rows,
+        .per_row = c.per_row,
+        .sigmoid = {more.groups ? rig_vector(r, c.experts, 1, 0.3f) : NULL, more.groups, more.kept_groups},
+        .router_x = rig_activations(r, router_x, c.rows * c.hidden),
+        .x = rig_activations(r, repeat_rows(r, x, PERIOD, c.rows, c.hidden), c.rows * c.hidden),
+        .y = rig_activations(r, NULL, c.rows * c.per_row * c.hidden)};
     operations ops = {.mix = op};
     if (shared_width) add_shared_mlp(r, router_format, shared_width, &ops);
     /* The second pass finds whatever the first left in the scratch memory. */
@@ -184,6 +226,8 @@ static void check(rig *r, experts_case c) {
     rig_end(r);
 }
 
+static void check(rig *r, experts_case c) { check_with(r, c, (extras){0}); }
+
 static void cases(rig *r) {
     for (size_t i = 0; i < all_format_count; i++)
         check(r, (experts_case){all_formats[i], i % 2 ? 20 : 41, 256, 128, 6, 2, false, i % 3 ? 256 : 0});
@@ -193,6 +237,17 @@ static void cases(rig *r) {
     for (size_t i = 0; i < COUNT(rows); i++)
         for (size_t f = 0; f < COUNT(formats); f++)
             check(r, (experts_case){formats[f], rows[i], 192, 64, 8, 2, true, (i + f) % 2 ? 256 : 0});
+
+    for (size_t i = 0; i < COUNT(rows); i += 2) {
+        const stored_format *format = all_formats[i / 2 % all_format_count];
+        check_with(r, (experts_case){format, rows[i + i / 2 % 2], 256, 128, 6, 2, false, 0}, (extras){.biased = true});
+    }
+    static const size_t groupings[][4] = {{256, 8, 4, 8}, {12, 3, 1, 4}, {32, 1, 1, 4}, {64, 32, 3, 5}, {300, 5, 2, 6}};
+    for (size_t i = 0; i < COUNT(groupings); i++) {
+        const size_t *g = groupings[i];
+        check_with(r, (experts_case){&format_4bit, 1 + 4 * i, 128, 64, g[0], g[3], false, 0},
+                   (extras){.groups = g[1], .kept_groups = g[2]});
+    }
 
     check(r, (experts_case){&format_bf16, 19, 200, 72, 5, 3, false, 0});
     check(r, (experts_case){&format_4bit, 10, 128, 64, 4, 4, false, 0});

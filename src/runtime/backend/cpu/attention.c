@@ -55,10 +55,12 @@ static void write_row(const attention_job *job, size_t row) {
 
     rope_angles angles;
     rope_angles_at(op, position, &angles);
+    const float gain = query_gain_at(shape->gain, (unsigned)position);
     for (size_t h = 0; op->out && h < shape->heads; h++) {
         float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;
         rms_norm(query, q + h * dim * (shape->gated ? 2 : 1), dim, shape->q_norm, op->epsilon);
         apply_rope(query, &angles);
+        if (gain != 1) scale_row(query, query, 2 * angles.pairs, gain);
         scale_row(query, query, dim, shape->scale);
     }
     if (shape->borrows_cache) return;
@@ -182,7 +184,8 @@ static void attend_tile(void *context, size_t index, size_t worker) {
         const placed_image *own = shape->images == IMAGE_MASK_CAUSAL ? NULL : span_image_at(s, row);
         if (own) set.end_key[q] = image_end(own);
         if (own && shape->images == IMAGE_MASK_WHOLE) set.first_key[q] = size_min(set.first_key[q], own->position);
-        set.top[q] = -INFINITY;
+        set.top[q] = shape->sinks ? shape->sinks->data[head] : -INFINITY;
+        set.mass[q] = shape->sinks ? 1 : 0;
     }
     const size_t end = set.end_key[set.count - 1];
     for (size_t start = set.first_key[0] / PAGE_TOKENS * PAGE_TOKENS; start < end; start += PAGE_TOKENS) {

@@ -145,6 +145,7 @@ static const backend_ops operations = {
     .pool = cpu_pool,
     .layer_input = cpu_layer_input,
     .gdn = cpu_gdn,
+    .short_conv = cpu_short_conv,
     .clip = cpu_clip,
     .encoder = &cpu_encoder,
     .training = &cpu_training,

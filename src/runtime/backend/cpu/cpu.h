@@ -81,6 +81,7 @@ void cpu_patches(backend *be, const patches_op *op);
 void cpu_pool(backend *be, const pool_op *op);
 void cpu_layer_input(backend *be, const layer_input_op *op);
 void cpu_gdn(backend *be, const gdn_op *op);
+void cpu_short_conv(backend *be, const short_conv_op *op);
 void cpu_clip(backend *be, const clip_op *op);
 void cpu_project(backend *be, const project_op *op);
 void cpu_matmul(backend *be, const matmul_op *op);

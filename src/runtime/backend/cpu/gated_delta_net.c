@@ -102,9 +102,7 @@ void cpu_gdn(backend *be, const gdn_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const batch *work = cpu->work;
     const gdn_shape *d = op->shape;
-    size_t rounds = 1;
-    for (size_t i = 0; i < work->count; i++)
-        if (work->spans[i].tentative) rounds = 2;
+    const size_t rounds = batch_has_tentative(work) ? 2 : 1;
     for (size_t round = 0; round < rounds; round++) {
         gdn_job job = {cpu, op, gdn_channels(d), gdn_channels(d) + d->value_heads * d->value_dim, round > 0};
         parallel_for(cpu->team, work->rows, convolve_row, &job);

@@ -95,12 +95,13 @@ static void multiply_exactly(const matmul_job *job, size_t expert, size_t panel,
     }
 }
 
-static void finish_tile(const matmul_job *job, size_t panel, const row_set *set, float *sums) {
+static void finish_tile(const matmul_job *job, size_t expert, size_t panel, const row_set *set, float *sums) {
     const size_t rows = set->count, *slots = set->slots;
     const matrix *m = job->p.w;
     if (m->bias) {
         float bias[PANEL];
-        for (size_t place = 0; place < PANEL; place++) bias[place] = m->bias->data[panel_row(m, panel, place)];
+        for (size_t place = 0; place < PANEL; place++)
+            bias[place] = m->bias->data[expert * m->rows + panel_row(m, panel, place)];
         for (size_t t = 0; t < rows; t++)
             for (size_t place = 0; place < PANEL; place++) sums[t * PANEL + place] += bias[place];
     }
@@ -131,14 +132,14 @@ static void multiply_panels(const matmul_job *job, size_t expert, size_t first, 
     const size_t spacing = job->packed && !job->packed->format.int16 && rows->count == 1 ? (end - first) / STREAMS : 0;
     for (size_t panel = first; panel < first + spacing; panel++) {
         multiply_packed(job, expert, panel, spacing, rows, out);
-        for (size_t i = 0; i < STREAMS; i++) finish_tile(job, panel + i * spacing, rows, out + i * PANEL);
+        for (size_t i = 0; i < STREAMS; i++) finish_tile(job, expert, panel + i * spacing, rows, out + i * PANEL);
     }
     for (size_t panel = first + spacing * STREAMS; panel < end; panel++) {
         if (job->packed)
             multiply_packed(job, expert, panel, 0, rows, out);
         else
             multiply_exactly(job, expert, panel, rows->x, rows->count, out, worker);
-        finish_tile(job, panel, rows, out);
+        finish_tile(job, expert, panel, rows, out);
     }
 }
 

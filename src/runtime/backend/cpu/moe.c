@@ -1,5 +1,6 @@
 /* The MoE operation: routes rows to experts, and sorts them by expert so that each expert's weights are read once. */
 #include "runtime/backend/cpu/lora.h"
+#include "runtime/backend/cpu/rms_norm.h"
 #include "runtime/backend/moe_routing.h"
 
 typedef struct {
@@ -7,14 +8,42 @@ typedef struct {
     const moe_op *op;
 } routing;
 
+static void route_by_sigmoid(routing_rule rule, const sigmoid_routing *by, const float *scores, uint32_t *chosen,
+                             float *gains) {
+    const size_t each = rule.experts / by->groups;
+    float ranked[EXPERTS_MAX], group_scores[ROUTING_GROUPS_MAX], mass = 1e-20f;
+    uint32_t groups[ROUTING_GROUPS_MAX];
+    for (size_t g = 0; g < by->groups; g++) {
+        float best = -INFINITY, second = -INFINITY;
+        for (size_t e = g * each; e < (g + 1) * each; e++) {
+            ranked[e] = sigmoid(scores[e]) + by->bias->data[e];
+            second = fmaxf(second, fminf(best, ranked[e]));
+            best = fmaxf(best, ranked[e]);
+        }
+        group_scores[g] = best + second;
+    }
+    choose_best(group_scores, by->groups, by->groups, groups);
+    for (size_t rank = by->kept_groups; rank < by->groups; rank++)
+        for (size_t i = 0; i < each; i++) ranked[groups[rank] * each + i] = -INFINITY;
+    choose_best(ranked, each * by->groups, rule.per_row, chosen);
+    for (size_t rank = 0; rank < rule.per_row; rank++) mass += gains[rank] = sigmoid(scores[chosen[rank]]);
+    for (size_t rank = 0; rank < rule.per_row; rank++)
+        gains[rank] *= (rule.expert_scale ? rule.expert_scale[chosen[rank]] : 1) / mass;
+}
+
 static void route_row(void *context, size_t row, size_t worker) {
     (void)worker;
     const routing *job = context;
     const moe_op *op = job->op;
     const routing_rule rule = {op->router->rows, op->per_row, op->softmax_of_all,
                                op->expert_scale ? op->expert_scale->data : NULL};
-    route_scores(rule, job->scratch->scores + row * rule.experts, job->scratch->chosen + row * op->per_row,
-                 job->scratch->gains + row * op->per_row);
+    const float *scores = job->scratch->scores + row * rule.experts;
+    uint32_t *chosen = job->scratch->chosen + row * op->per_row;
+    float *gains = job->scratch->gains + row * op->per_row;
+    if (op->sigmoid.bias)
+        route_by_sigmoid(rule, &op->sigmoid, scores, chosen, gains);
+    else
+        route_scores(rule, scores, chosen, gains);
 }
 
 /* A counting sort. Returns the number of segments: one for each expert in use. */

@@ -58,6 +58,7 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .page_offset = shape->page_offset,
                                .plain_page_offset = shape->plain_page_offset,
                                .scale = shape->scale,
+                               .sinks = shape->sinks ? shape->sinks->data : NULL,
                                .queries = c->scratch.queries,
                                .out = op->out,
                                .partial_out = c->scratch.partial_out,

@@ -204,6 +204,7 @@ static const backend_ops operations = {
     .pool = gpu_pool,
     .layer_input = gpu_layer_input,
     .gdn = gpu_gdn,
+    .short_conv = gpu_short_conv,
     .clip = gpu_clip,
     .encoder = &gpu_encoder,
     .training = &gpu_training,

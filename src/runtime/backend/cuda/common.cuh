@@ -178,9 +178,17 @@ __device__ inline float fast_reciprocal(float x) {
 
 __device__ inline float sigmoid(float x) { return fast_reciprocal(1 + fast_exp2(-LOG2_E * x)); }
 
-/* Both activations are x * sigmoid(something): GELU's 0.5 (1 + tanh u) is sigmoid(2 u). */
+/* What ACTIVATION_CLAMPED_SWIGLU does to the two halves before they are gated as any others are. */
+__device__ inline void clamp_for_swiglu(float &gate, float &up) {
+    gate = fminf(gate, SWIGLU_LIMIT);
+    up = fminf(fmaxf(up, -SWIGLU_LIMIT), SWIGLU_LIMIT) + 1;
+}
+
+/* Each activation is x * sigmoid(something): GELU's 0.5 (1 + tanh u) is sigmoid(2 u). */
 __device__ inline float activate(activation kind, float x) {
-    const float linear = kind == ACTIVATION_SILU ? -LOG2_E : -LOG2_E * 1.5957691216f;
-    const float cubic = kind == ACTIVATION_SILU ? 0 : -LOG2_E * 0.0713548163f;
+    const float linear = kind == ACTIVATION_SILU        ? -LOG2_E
+                         : kind == ACTIVATION_GELU_TANH ? -LOG2_E * 1.5957691216f
+                                                        : -LOG2_E * SWIGLU_SLOPE;
+    const float cubic = kind == ACTIVATION_GELU_TANH ? -LOG2_E * 0.0713548163f : 0;
     return x * fast_reciprocal(1 + fast_exp2(x * fmaf(cubic * x, x, linear)));
 }

@@ -180,9 +180,17 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int query = warp_query + 8 * half + lane / 4;
-        const float sum = softmax[half].total(), factor = sum == 0 ? 0 : 1 / sum;
+        float sum = softmax[half].total(), top = softmax[half].top, fade = 1;
+        if (job.sinks && blockIdx.z == 0 && query < mine.count) {
+            const float sink =
+                job.sinks[mine.kv_head * mine.gqa_ratio + (mine.first_query + query) % mine.gqa_ratio] * LOG2_E;
+            fade = fast_exp2(fminf(top - sink, 0));
+            top = fmaxf(top, sink);
+            sum = sum * fade + fast_exp2(sink - top);
+        }
+        const float factor = sum == 0 ? 0 : fade / sum;
         if (job.splits > 1 && query < mine.count && lane % 4 == 0 && group_dim == 0)
-            job.partial_lse[share + mine.index(job, query)] = softmax[half].top + __log2f(sum);
+            job.partial_lse[share + mine.index(job, query)] = top + __log2f(sum);
 #pragma unroll
         for (int n = 0; n < C::OUT_DIM / 8; n++)
             *reinterpret_cast<uint32_t *>(shared + swizzled(C::DIM, query, group_dim / 8 + n) + lane % 4 * 4) =

@@ -150,6 +150,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
             const float2 state = shared.softmax[from][at / DIM];
             warps.add(state.x, state.y, vec8::load(&shared.warps[from].out[at / DIM][at % DIM]));
         }
+        if (job.sinks && split == 0) warps.add(job.sinks[kv_head * gqa_ratio + at / DIM] * LOG2_E, 1, vec8{});
         const size_t share = split * all_queries + first_query;
         warps.result().store((job.splits > 1 ? job.partial_out : job.out) + share * DIM + at);
         if (job.splits > 1 && at % DIM == 0) job.partial_lse[share + at / DIM] = warps.top + __log2f(warps.sum);

@@ -89,7 +89,7 @@ struct result_writer {
     bool is_f32, aligned;
     float bias[4];
 
-    __device__ result_writer(const gemm_job &job, int slot, int split = 0)
+    __device__ result_writer(const gemm_job &job, int expert, int slot, int split)
         : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
         const int first = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows, bytes = is_f32 ? 4 : 2;
         column = static_cast<char *>(job.y) + first * bytes;
@@ -98,11 +98,13 @@ struct result_writer {
         valid = min(gate ? 2 : 4, width - first);
         aligned = valid == (gate ? 2 : 4) && job.y_pitch % 4 == 0 && !is_f32;
         for (int i = 0; job.bias && split == 0 && i < 4; i++)
-            if ((gate ? i / 2 : i) < valid) bias[i] = job.bias[gate ? first + i / 2 + i % 2 * width : first + i];
+            if ((gate ? i / 2 : i) < valid)
+                bias[i] = job.bias[expert * job.w.rows + (gate ? first + i / 2 + i % 2 * width : first + i)];
     }
 
     __device__ void write(int target, float weight, float4 sums) const {
         float4 y = {sums.x + bias[0], sums.y + bias[1], sums.z + bias[2], sums.w + bias[3]};
+        if (gate == ACTIVATION_CLAMPED_SWIGLU) clamp_for_swiglu(y.x, y.y), clamp_for_swiglu(y.z, y.w);
         if (gate) y = {activate(gate, y.x) * y.y, activate(gate, y.z) * y.w, 0, 0};
         y = {y.x * weight, y.y * weight, y.z * weight, y.w * weight};
         char *to = column + size_t(target) * row_bytes;

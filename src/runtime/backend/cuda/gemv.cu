@@ -71,7 +71,7 @@ __global__ void __launch_bounds__(WARPS *WARP, 2) gemv(const __grid_constant__ g
         total = {total.x + part.x, total.y + part.y, total.z + part.z, total.w + part.w};
     }
     const int target = mine.target(job, row);
-    result_writer(job, blockIdx.x * 32 + lane / 4 * 4, blockIdx.z)
+    result_writer(job, mine.expert, blockIdx.x * 32 + lane / 4 * 4, blockIdx.z)
         .write(target, job.from_pairs ? job.route.weights[target] : 1, true_sums<LAYOUT>(total));
 }
 

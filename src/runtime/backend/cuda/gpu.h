@@ -207,6 +207,7 @@ void lora_embeddings(gpu *c, const embed_op *op);
 /* matmul.c */
 typedef enum { KERNEL_GEMV, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
 gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split);
+static inline const float *bias_of(const matrix *m) { return m->bias ? m->bias->data : NULL; }
 gemm_job gemm_job_of(const linear_op *op);
 void matmul_tiles_with_lora(gpu *c, const matrix *m, const gemm_job *job, device_bf16 *before_gate);
 /* Writes y [rows, pitch] in float32, for an ungated matrix. cuBLASLt also multiplies the matrix's padding rows. */
@@ -226,6 +227,7 @@ void gpu_patches(backend *be, const patches_op *op);
 void gpu_pool(backend *be, const pool_op *op);
 void gpu_layer_input(backend *be, const layer_input_op *op);
 void gpu_gdn(backend *be, const gdn_op *op);
+void gpu_short_conv(backend *be, const short_conv_op *op);
 void gpu_clip(backend *be, const clip_op *op);
 extern const encoder_ops gpu_encoder;
 extern const training_ops gpu_training;

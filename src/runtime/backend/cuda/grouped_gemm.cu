@@ -239,19 +239,36 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_st
     pin(sums[0]), pin(sums[1]);
 }
 
+/* Adds the bias, and clamps what gpt-oss's experts gate. Few matrices need either, so it stays out of the stores. */
+template <matrix_layout LAYOUT, int N>
+__device__ __forceinline__ void bias_and_clamp(const gemm_job &job, const piece &p, int output, int width,
+                                               float (&sums)[2][N / 2]) {
+    constexpr float GAIN = sum_gain(LAYOUT);
+    const activation gate = job.w.gate;
+    float bias[4] = {};
+    if (job.bias && p.split == 0) {
+        const float *own = job.bias + p.expert * job.w.rows;
+#pragma unroll
+        for (int i = 0; i < 4; i++)
+            bias[i] = own[min(output + (gate ? i / 2 : i), width - 1) + (gate ? i % 2 * width : 0)];
+    }
+#pragma unroll
+    for (int i = 0; i < N / 2; i++) {
+        const int side = i % 2, at = i / 4 * 4 + i / 2 % 2;
+        float first = fmaf(sums[side][at], GAIN, bias[2 * side]),
+              second = fmaf(sums[side][at + 2], GAIN, bias[2 * side + 1]);
+        if (gate == ACTIVATION_CLAMPED_SWIGLU) clamp_for_swiglu(first, second);
+        sums[side][at] = first * (1 / GAIN), sums[side][at + 2] = second * (1 / GAIN);
+    }
+}
+
 /* The epilogue. A lane has the four results from `slot` on, in the tiles' row order, for a quarter of the chunk. */
 template <matrix_layout LAYOUT, int N>
-__device__ __forceinline__ void store_results(const gemm_job &job, const piece &p, int slot,
-                                              const float (&sums)[2][N / 2]) {
+__device__ __forceinline__ void store_results(const gemm_job &job, const piece &p, int slot, float (&sums)[2][N / 2]) {
     if (slot >= job.w.rows) return;
     const activation gate = job.w.gate;
     const int output = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows;
-    float bias[4] = {};
-    if (job.bias && p.split == 0) {
-#pragma unroll
-        for (int i = 0; i < 4; i++)
-            bias[i] = job.bias[min(output + (gate ? i / 2 : i), width - 1) + (gate ? i % 2 * width : 0)];
-    }
+    if (job.bias || gate == ACTIVATION_CLAMPED_SWIGLU) bias_and_clamp<LAYOUT, N>(job, p, output, width, sums);
     const auto *targets = p.targets + threadIdx.x % 4 * 2;
     const uint32_t value_bytes = job.y_is_f32 ? 4 : 2, row_bytes = job.y_pitch * value_bytes;
     char *column = static_cast<char *>(job.y) + output * value_bytes;
@@ -260,7 +277,7 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
         for (int i = 0; i < N / 4; i++) {
             const auto target = targets[i / 2 * 8 + i % 2];
             const auto result = [&](int j) {
-                return fmaf(sums[j / 2][i / 2 * 4 + i % 2 + j % 2 * 2], gain_of(target.weight), bias[j]);
+                return sums[j / 2][i / 2 * 4 + i % 2 + j % 2 * 2] * gain_of(target.weight);
             };
             store(column + uint64_t(uint32_t(target.row)) * row_bytes, i < (N - WIDTH_STEP) / 4 || target.row >= 0,
                   float4{result(0), result(1), result(2), result(3)});

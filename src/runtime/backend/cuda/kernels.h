@@ -133,7 +133,7 @@ typedef struct {
 
 typedef struct {
     device_matrix w;
-    const float *bias;
+    const float *bias; /* [experts, w.rows], or NULL */
     int rows;
     const device_bf16 *x; /* [rows, cols]; by pair if `from_pairs` */
     void *y;              /* [rows, y_pitch]; by pair if routed */
@@ -187,6 +187,8 @@ typedef struct {
     moe_counters *next; /* is zeroed, for the next layer */
     int *touched;
     bool softmax_of_all;
+    const float *sigmoid_bias; /* this and the rest are as in sigmoid_routing */
+    int groups, kept_groups;
 } moe_router_job;
 
 void launch_moe_router(cuda_queue *q, const moe_router_job *job);
@@ -225,6 +227,7 @@ void launch_clip(cuda_queue *q, const clip_op *op);
 
 /* Runs only the spans whose `tentative` is as given. `convolved` is scratch for [rows, channels]. */
 void launch_gdn(cuda_queue *q, const device_batch *work, const gdn_op *op, bool tentative, float *convolved);
+void launch_short_conv(cuda_queue *q, const device_batch *work, const short_conv_op *op, bool tentative);
 
 /* ---- Flash attention ---- */
 
@@ -236,6 +239,7 @@ typedef struct {
     int cache_bits, cache_group, plain_pages;
     size_t page_offset, plain_page_offset;
     float scale;
+    const float *sinks;   /* [heads], or NULL. The first split of the keys counts them */
     device_bf16 *queries; /* [rows, heads, head_dim] */
     device_bf16 *out;
     /* Split-KV: when too few thread blocks would fill the GPU, each takes part of the keys, and a merge follows. */

@@ -90,7 +90,8 @@ static bool uses_cublas(const gpu *c, const matrix *m, size_t rows) {
 
 gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, float *y, int pitch) {
     const device_matrix *w = on_gpu(m);
-    const gemm_job job = {.w = *w, .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
+    const gemm_job job = {
+        .w = *w, .bias = bias_of(m), .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
     if (uses_cublas(c, m, (size_t)rows))
         blas_gemm(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x, y);
     else
@@ -141,7 +142,7 @@ static void matmul_cublas(gpu *c, const matrix *m, const gemm_job *job) {
 
 gemm_job gemm_job_of(const linear_op *op) {
     return (gemm_job){.w = *on_gpu(op->w),
-                      .bias = op->w->bias ? op->w->bias->data : NULL,
+                      .bias = bias_of(op->w),
                       .rows = (int)op->rows,
                       .x = op->x,
                       .y = op->y,

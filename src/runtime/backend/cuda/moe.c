@@ -55,8 +55,12 @@ void gpu_moe(backend *be, const moe_op *op) {
                                                    .queue = (work_queue *)s->expert_queue,
                                                    .next = &counters->layers[1 - parity],
                                                    .touched = &counters->experts_touched,
-                                                   .softmax_of_all = op->softmax_of_all});
+                                                   .softmax_of_all = op->softmax_of_all,
+                                                   .sigmoid_bias = op->sigmoid.bias ? op->sigmoid.bias->data : NULL,
+                                                   .groups = (int)op->sigmoid.groups,
+                                                   .kept_groups = (int)op->sigmoid.kept_groups});
     const gemm_job gate_up = {.w = *on_gpu(op->gate_up),
+                              .bias = bias_of(op->gate_up),
                               .rows = rows,
                               .x = op->x,
                               .y = s->expert_middle,
@@ -64,6 +68,7 @@ void gpu_moe(backend *be, const moe_op *op) {
                               .splits = 1,
                               .route = route};
     const gemm_job down = {.w = *on_gpu(op->down),
+                           .bias = bias_of(op->down),
                            .rows = rows,
                            .x = s->expert_middle,
                            .y = op->y,

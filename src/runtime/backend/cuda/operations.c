@@ -27,12 +27,16 @@ void gpu_layer_input(backend *be, const layer_input_op *op) { launch_layer_input
 
 void gpu_clip(backend *be, const clip_op *op) { launch_clip(&gpu_of(be)->queue, op); }
 
-/* A tentative span starts from the state that its sequence's other span leaves, so those run in a second round. */
 void gpu_gdn(backend *be, const gdn_op *op) {
     gpu *c = gpu_of(be);
-    bool any_tentative = false;
-    for (size_t i = 0; i < c->work->count; i++) any_tentative |= c->work->spans[i].tentative;
     c->quantized_of = NULL;
     launch_gdn(&c->queue, &c->device_work, op, false, c->scratch.convolved);
-    if (any_tentative) launch_gdn(&c->queue, &c->device_work, op, true, c->scratch.convolved);
+    if (batch_has_tentative(c->work)) launch_gdn(&c->queue, &c->device_work, op, true, c->scratch.convolved);
+}
+
+void gpu_short_conv(backend *be, const short_conv_op *op) {
+    gpu *c = gpu_of(be);
+    c->quantized_of = NULL;
+    launch_short_conv(&c->queue, &c->device_work, op, false);
+    if (batch_has_tentative(c->work)) launch_short_conv(&c->queue, &c->device_work, op, true);
 }

@@ -65,11 +65,12 @@ __device__ void rope_head(const head_task &task, const float2 *cos_sin, int angl
         squares += values.squares();
         (task.norm ? values * vec8::load(task.norm + dim) : values).store(x + dim);
     }
-    const float factor = task.norm_factor(squares);
+    const float factor = task.norm_factor(squares),
+                gain = task.is_query ? query_gain_at(task.op.gain, task.position) : 1;
     __syncwarp();
     for (int i = lane; !task.is_value && i < angle_count; i += WARP) {
         const int first = i < pairs ? i : i + pairs;
-        rotate(x[first], x[first + pairs], cos_sin[i]);
+        rotate(x[first], x[first + pairs], {cos_sin[i].x * gain, cos_sin[i].y * gain});
     }
     __syncwarp();
     for (int piece = lane; (piece - lane) * 8 < job.head_dim; piece += WARP) {

@@ -9,6 +9,7 @@ struct rope_job {
     int pairs, grid_across; /* pairs of dimensions that RoPE rotates on each axis; and as in attention_op */
     int row_width, query_stride, written_heads, cached_dim;
     bool normalize_values, values_from_keys;
+    query_gain gain;
 };
 
 /* Where a row of the batch goes in the KV cache. */
@@ -98,13 +99,15 @@ struct rope_angles {
         vec4 of[RUNS][2];
     };
     int half;
+    float gain; /* of the queries */
     float2 cos_sin[RUNS][4];
     share q_norm, k_norm;
 
     __device__ static int first_dim(int run) { return int(run * WARP + threadIdx.x % WARP) * 4; }
 
     /* Reads only weights, so it need not await the kernel's inputs. */
-    __device__ rope_angles(const attention_job &job, const rope_job &op, int position) : half(job.head_dim / 2) {
+    __device__ rope_angles(const attention_job &job, const rope_job &op, int position)
+        : half(job.head_dim / 2), gain(query_gain_at(op.gain, position)) {
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             const int dim = min(first_dim(run), half - 4);
@@ -149,7 +152,7 @@ struct rope_angles {
 #pragma unroll
         for (int i = 0; i < RUNS * 2; i++)
             for (float value : x.of[i / 2][i % 2].v) squares = fmaf(value, value, squares);
-        const float factor = task.norm_factor(squares);
+        const float factor = task.norm_factor(squares) * (task.is_query ? gain : 1);
 #pragma unroll
         for (int run = 0; run < RUNS; run++) {
             if (first_dim(run) >= half) break;
@@ -180,5 +183,6 @@ inline rope_job rope_job_of(const attention_op *op) {
             int(shape.heads + (shape.borrows_cache ? 0 : 2 * shape.kv_heads)),
             cached_head_dim(shape.head_dim),
             shape.normalize_values,
-            shape.values_from_keys};
+            shape.values_from_keys,
+            shape.gain};
 }

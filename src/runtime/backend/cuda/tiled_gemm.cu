@@ -140,7 +140,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     }
 
     const int slot = work.tile * TILE_ROWS + thread / 4 * 4;
-    const result_writer writer(job, slot, work.split);
+    const result_writer writer(job, mine.expert, slot, work.split);
     float4 scales = {};
     if constexpr (LAYOUT == LAYOUT_TILES_INT8) scales = *reinterpret_cast<const float4 *>(job.w.row_scales + slot);
 #pragma unroll

@@ -114,7 +114,7 @@ __global__ void rope(rope_op op, const float *frequencies, int pairs) {
             float sine, cosine;
             sincosf(float(op.position + row) * frequencies[place % pairs], &sine, &cosine);
             const float partner = place < pairs ? -from[i + pairs] : from[i - pairs];
-            value = value * cosine + partner * (op.back ? -sine : sine);
+            value = (value * cosine + partner * (op.back ? -sine : sine)) * query_gain_at(op.gain, op.position + row);
         }
         to[i] = op.back ? to[i] + value : value;
     }

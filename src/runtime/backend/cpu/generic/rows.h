@@ -24,7 +24,21 @@ INLINE floats exponential(floats x) {
 INLINE float linear_part(activation kind) { return kind == ACTIVATION_SILU ? 1 : 1.59576912f; }
 INLINE float cubic_part(activation kind) { return kind == ACTIVATION_SILU ? 0 : 1.59576912f * 0.044715f; }
 
+KERNEL void clamped_gate(float *sums, size_t rows) {
+    const floats limit = splat(SWIGLU_LIMIT);
+    for (float *row = sums; row < sums + rows * PANEL; row += PANEL)
+        for (size_t i = 0; i < PANEL / 2; i += LANES) {
+            const floats g = load(row + i), u = load(row + PANEL / 2 + i), x = choose(g > limit, limit, g);
+            const floats held = choose(u > limit, limit, choose(u < -limit, -limit, u));
+            store(row + i, x / (1.0f + exponential(x * -SWIGLU_SLOPE)) * (held + 1.0f));
+        }
+}
+
 KERNEL void gate(float *sums, size_t rows, activation kind) {
+    if (kind == ACTIVATION_CLAMPED_SWIGLU) {
+        clamped_gate(sums, rows);
+        return;
+    }
     const float linear = linear_part(kind), cubic = cubic_part(kind);
     for (float *row = sums; row < sums + rows * PANEL; row += PANEL)
         for (size_t i = 0; i < PANEL / 2; i += LANES) {

@@ -124,8 +124,12 @@ static void rope_row(const row_kernels *kernels, const void *context, size_t row
     const rope_op *op = context;
     const size_t pairs = op->frequencies->length;
     float cosines[HEAD_DIM_MAX / 2], sines[HEAD_DIM_MAX / 2];
-    for (size_t i = 0; i < pairs; i++)
+    const float gain = query_gain_at(op->gain, (unsigned)(op->position + row));
+    for (size_t i = 0; i < pairs; i++) {
         sincosf((float)(op->position + row) * op->frequencies->data[i], &sines[i], &cosines[i]);
+        sines[i] *= gain;
+        cosines[i] *= gain;
+    }
     for (size_t first = 0; first < op->x.width; first += op->head_dim) {
         float *restrict x = row_of(op->x, row) + first, *restrict y = row_of(op->y, row) + first;
         for (size_t i = 0; !op->back && i < pairs; i++) {
