@@ -18,6 +18,7 @@ static double activation_of(activation kind, double x) {
     case ACTIVATION_GELU: return 0.5 * x * (1 + erf(x / sqrt(2)));
     case ACTIVATION_RELU: return fmax(x, 0);
     case ACTIVATION_TANH: return tanh(x);
+    case ACTIVATION_CLAMPED_SWIGLU: break;
     }
     return NAN;
 }
