@@ -111,7 +111,7 @@ typedef struct {
     bool deterministic; /* a reply does not depend on what else runs, nor on the prefix cache. The CPU always is */
     bool peaked;        /* with `synthetic`: give each row's probability to few tokens, as a trained head does */
     gesso_activations activations;
-    const char *draft_model; /* the folder of a smaller model with the same tokenizer, for speculative decoding */
+    const char *draft_model; /* the folder of a smaller model with the same tokenizer, or of a draft head */
     /* "cls", "mean", "max" or "last": embed so, whether or not the model was trained for it. An autoregressive model
      * has only "last". Default: as the checkpoint's files say. */
     const char *pooling;
@@ -304,7 +304,7 @@ GESSO_API void gesso_client_close(gesso_model *model, gesso_client *client);
 
 typedef struct gesso_request gesso_request;
 
-enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_DRAFT_TOKENS_MAX = 16, GESSO_CURVE_POINTS_MAX = 64 };
+enum { GESSO_TOP_LOGPROBS_MAX = 20, GESSO_DRAFT_TOKENS_MAX = 64, GESSO_CURVE_POINTS_MAX = 64 };
 
 /* As a penalty's context size: all of the reply, and none of the prompt. */
 #define GESSO_WHOLE_REPLY SIZE_MAX
@@ -339,7 +339,15 @@ typedef enum { GESSO_SAMPLER_CONFIDENCE_THRESHOLD, GESSO_SAMPLER_ENTROPY_BOUND }
 typedef enum { GESSO_DECODING_DIFFUSION, GESSO_DECODING_CAUSAL } gesso_decoding;
 
 /* Where speculative decoding gets its drafts. See docs/speculation.md. */
-typedef enum { GESSO_DRAFT_AUTO, GESSO_DRAFT_NONE, GESSO_DRAFT_MODEL, GESSO_DRAFT_NGRAM } gesso_draft_kind;
+typedef enum {
+    GESSO_DRAFT_AUTO,
+    GESSO_DRAFT_NONE,
+    GESSO_DRAFT_MODEL,
+    GESSO_DRAFT_NGRAM,
+    GESSO_DRAFT_CANVAS,
+    GESSO_DRAFT_ASSISTANT,
+    GESSO_DRAFT_MTP,
+} gesso_draft_kind;
 
 /* Start from gesso_request_defaults. Everything pointed to is copied by gesso_submit. */
 typedef struct {

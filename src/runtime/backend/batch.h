@@ -63,6 +63,7 @@ typedef struct {
     /* A tentative span that gets KV cache pages of its own for this pass, so that the forks of one sequence do not see
      * each other. All before `position` must have been cached by earlier passes. */
     bool fork;
+    bool speculative; /* drafts, or a step towards them: the pass could do without it */
 
     const int32_t *tokens; /* [rows] */
     size_t rows;
@@ -97,9 +98,9 @@ typedef struct {
     const float *soft_embedding_in; /* NULL stands for zeros */
     float *soft_embedding_out;      /* gets softmax(z) @ embeddings * their scale; needs outputs == rows */
 
-    /* Device activations [rows, hidden], or NULL. The head's inputs take a hundredth of the room of its logits, so a
+    /* Device activations [outputs, hidden], or NULL. The head's inputs take a hundredth of the room of its logits, so a
      * decoder that may have more to ask of a pass keeps those. */
-    void *states_out;      /* gets the head's inputs; needs outputs == rows */
+    void *states_out;      /* gets the head's inputs */
     const void *states_in; /* model_forward runs only the head, on these; tokens and pages are not read */
 
     size_t first_row; /* in the batch */

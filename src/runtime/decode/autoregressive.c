@@ -9,7 +9,10 @@
 #include "base/size.h"
 #include "runtime/decode/decoder.h"
 
-enum { ROWS_MAX = GESSO_DRAFT_TOKENS_MAX + 1, RETRY_ROUNDS = 64 };
+enum { ROWS_MAX = VERIFIED_ROWS_MAX };
+
+/* A source that would not pay even if it were right this often is not tried. */
+static const float BEST_CHANCE = 0.9f;
 
 /* A copy of what a row's sampling points to, which the sampler and the matcher overwrite for the next row. */
 typedef struct {
@@ -22,10 +25,12 @@ typedef struct {
     draft_source *source; /* or NULL */
     size_t fixed_length;  /* of every draft; 0 if it adapts */
     bool recurrent;
-    acceptance accepted;
+    draft_record record;
 
     size_t planned_rows;
     size_t drafts, guesses; /* the last guess may have no row */
+    bool source_steps;      /* the pass has a span of the source's */
+    float round_cost;       /* of the planned drafting, in tokens */
     draft_token guess[ROWS_MAX];
     sampling how[ROWS_MAX];
     row_lists lists[ROWS_MAX];
@@ -63,40 +68,65 @@ static bool add_draft(autoregressive *self, int32_t token) {
     return true;
 }
 
-static draft_token next_guess(autoregressive *self, round_estimate *round, float row_cost) {
-    const decoder *d = &self->base;
-    draft_source *source = self->source;
-    const int32_t forced = d->to.matcher ? matcher_forced(d->to.matcher) : NO_DRAFT;
-    if (forced >= 0) return (draft_token){forced, CONFIDENCE_LEVELS - 1};
-    /* A source that costs time is rested while it is mostly wrong, and tried again now and then. */
-    const bool retry = !self->drafts && self->accepted.idle_rounds >= RETRY_ROUNDS;
-    if (source->cost > 0 && !self->fixed_length && !retry &&
-        !round_gains(*round, self->accepted.overall, source->cost + row_cost))
-        return (draft_token){NO_DRAFT, 0};
-    round->cost += source->cost;
-    return source->next(source, d->tokens, d->count + self->drafts, &self->how[self->drafts]);
+/* A recurrent state cannot be rewound, so drafts leave it alone, and the accepted ones run again in the next pass. */
+static float verifying_cost(const autoregressive *self, const draft_load *load, size_t drafts) {
+    return rows_cost(load, self->recurrent ? 2 * drafts : drafts);
 }
 
-static void draft(autoregressive *self, decoder_room room) {
+/* Whether to pay for a guess. The first of a round is how a source shows that it has become good, so only debt or the
+ * load rules that out. */
+static bool is_worth_asking(const autoregressive *self, round_estimate round, float cost) {
+    if (self->fixed_length) return true;
+    return self->record.credit > 0 && round_gains(round, self->drafts ? self->record.overall : BEST_CHANCE, cost);
+}
+
+/* Fills the round with up to `longest` drafts, of which the pass has room for `most`. */
+static void draft(autoregressive *self, const draft_load *load, size_t longest, size_t most) {
     decoder *d = &self->base;
-    const size_t longest =
-        size_min(self->fixed_length ? self->fixed_length : self->source->longest, d->limit - d->count - 1);
-    if (!ARRAY_RESERVE(d->tokens, d->capacity, d->count + longest)) return;
-    /* A recurrent state cannot be rewound, so drafts leave it alone, and the accepted ones run again in the next pass.
-     */
-    const float row_cost = room.draft_row_cost * (self->recurrent ? 2 : 1);
-    for (round_estimate round = {1, 1, 1}; self->drafts < longest;) {
-        const draft_token guess = next_guess(self, &round, row_cost);
+    draft_source *source = self->source;
+    const float guess_cost = tokens_lost(load, source->cost);
+    round_estimate round = {1, 1, 1};
+    for (bool asked = false; self->drafts < longest;) {
+        const float row_cost = verifying_cost(self, load, self->drafts + 1) - verifying_cost(self, load, self->drafts);
+        draft_token guess = {d->to.matcher ? matcher_forced(d->to.matcher) : NO_DRAFT, CONFIDENCE_LEVELS - 1};
+        if (guess.token < 0) {
+            if (guess_cost > 0 && !is_worth_asking(self, round, guess_cost + row_cost)) break;
+            d->wants_to_draft |= guess_cost > 0;
+            if (guess_cost > 0 && self->drafts == most) break;
+            guess = source->next(source, &(draft_query){d, self->drafts, asked, &self->how[self->drafts]});
+            asked = true;
+            round.cost += guess_cost;
+        }
         if (guess.token == NO_DRAFT) break;
         self->guess[self->guesses++] = guess;
-        const float chance = self->accepted.of_level[guess.confidence];
+        const float chance = self->record.of_level[guess.confidence];
         if (!self->fixed_length && !round_gains(round, chance, row_cost)) break;
         d->wants_to_draft = true;
-        if (self->drafts == size_min(room.draft_rows, room.rows - self->planned_rows) || !add_draft(self, guess.token))
-            break;
+        if (self->drafts == most || !add_draft(self, guess.token)) break;
         round = (round_estimate){round.reach * chance, round.tokens + round.reach * chance, round.cost + row_cost};
     }
     if (d->to.matcher) matcher_commit(d->to.matcher, NULL, 0); /* undoes the tries */
+    self->round_cost = round.cost - 1;
+}
+
+/* A canvas's rows run at least twice: to be denoised, and to be verified. */
+static void offer_step(autoregressive *self, const draft_load *load, size_t most) {
+    const size_t rows = self->source->step_rows;
+    const float cost = rows_cost(load, rows);
+    const bool may_pay = self->record.credit > 0 && 2 * cost < BEST_CHANCE * (float)rows;
+    if (!self->fixed_length && !self->source->mid_draft && !may_pay) return;
+    self->base.wants_to_draft = true;
+    self->source_steps = rows <= most;
+    if (self->source_steps) self->round_cost += cost;
+}
+
+static void speculate(autoregressive *self, decoder_room room) {
+    decoder *d = &self->base;
+    const size_t left = d->limit - d->count - 1, most = size_min(room.draft_rows, room.rows - self->planned_rows);
+    const size_t longest = size_min(self->fixed_length ? self->fixed_length : self->source->longest, left);
+    if (!ARRAY_RESERVE(d->tokens, d->capacity, d->count + longest)) return;
+    draft(self, &room.load, longest, most);
+    if (self->source->plan_step && !self->drafts && left > 1) offer_step(self, &room.load, most);
 }
 
 /* ---- A pass ---- */
@@ -105,6 +135,8 @@ static void ask_for_outputs(autoregressive *self, span *s, size_t first, size_t 
     const size_t top_count = self->base.options.top_logprobs;
     s->outputs = count;
     s->choices = self->choices + first;
+    if (self->source && self->source->state_bytes)
+        s->states_out = (char *)self->base.states + first * self->source->state_bytes;
     if (self->base.options.logprobs)
         s->logprobs = (logprob_query){
             .top_count = top_count, .top = self->top + first * top_count, .of_picks = self->logprobs + first};
@@ -114,22 +146,29 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     autoregressive *self = (autoregressive *)d;
     self->planned_rows = size_min(d->count - d->cached, size_min(room.rows, room.chunk_rows));
     self->drafts = self->guesses = 0;
-    d->wants_to_draft = false;
+    d->wants_to_draft = self->source_steps = false;
+    self->round_cost = 0;
     if (!self->planned_rows) return 0;
     const bool samples = d->cached + self->planned_rows == d->count;
     if (samples) {
         self->how[0] = sampler_step(d->sampler, d->tokens, d->count, d->count - d->end.prompt_tokens);
         if (!decoder_mask(d, &self->how[0])) return 0;
-        if (self->source && !decoder_in_prompt(d)) draft(self, room);
+        if (self->source && !decoder_in_prompt(d)) speculate(self, room);
     }
     spans[0] = decoder_catch_up(d, self->planned_rows); /* after drafting, which may move the tokens */
     if (!samples) return 1;
     spans[0].sampling = self->how[0];
     ask_for_outputs(self, &spans[0], 0, 1);
-    if (!self->drafts) return 1;
-    spans[1] = (span){
-        .tokens = d->tokens + d->count, .rows = self->drafts, .position = d->count, .row_sampling = self->how + 1};
-    ask_for_outputs(self, &spans[1], 1, self->drafts);
+    if (self->source_steps) {
+        spans[1] = self->source->plan_step(self->source, d);
+    } else if (self->drafts) {
+        spans[1] = (span){
+            .tokens = d->tokens + d->count, .rows = self->drafts, .position = d->count, .row_sampling = self->how + 1};
+        ask_for_outputs(self, &spans[1], 1, self->drafts);
+    } else {
+        return 1;
+    }
+    spans[1].speculative = true;
     return 2;
 }
 
@@ -139,7 +178,7 @@ static bool take_row(autoregressive *self, size_t row) {
     const int32_t pick = self->choices[row].pick;
     const size_t count = d->count;
     if (!decoder_check_choices(d, &self->choices[row], 1)) return false;
-    if (row < self->guesses) acceptance_update(&self->accepted, self->guess[row], self->guess[row].token == pick);
+    if (row < self->guesses) draft_record_guess(&self->record, self->guess[row], self->guess[row].token == pick);
     if (d->options.logprobs)
         d->to.logprobs(d->to.context,
                        (token_logprobs){&self->logprobs[row], self->top + row * d->options.top_logprobs});
@@ -153,15 +192,20 @@ static void absorb(decoder *d, const pass_report *report) {
     autoregressive *self = (autoregressive *)d;
     decoder_advance(d, self->planned_rows, report);
     if (d->cached < d->count) return;
-    self->accepted.idle_rounds++;
+    const size_t count = d->count;
     size_t accepted = 0;
     while (take_row(self, accepted)) accepted++;
-    if (self->source && self->source->commit) self->source->commit(self->source, d->cached + accepted);
     /* The keys and values of rejected drafts lie past the sequence's end, where later passes overwrite them. */
     if (!self->recurrent) d->cached += accepted;
     d->end.drafted_tokens += self->drafts;
     d->end.accepted_tokens += accepted;
     d->end.draft_rounds += self->drafts > 0;
+    if (!self->source || d->finished) return;
+    draft_record_round(&self->record, accepted, self->round_cost);
+    if (self->source_steps)
+        self->source->absorb_step(self->source, d);
+    else if (self->source->commit)
+        self->source->commit(self->source, d, count, accepted);
 }
 
 /* ---- Making one ---- */
@@ -178,9 +222,9 @@ static gesso_status choose_source(const decoder_model *m, const gesso_request_op
     gesso_draft_kind kind = o->draft_kind;
     if (kind == GESSO_DRAFT_AUTO) kind = o->prediction_id_count ? GESSO_DRAFT_NGRAM : m->default_draft_kind;
     if (kind == GESSO_DRAFT_NGRAM) return ngram_source_new(o, out, err);
-    if (kind != GESSO_DRAFT_MODEL) return GESSO_OK;
-    if (m->draft_model) return m->new_model_source(m->draft_model, out, err);
-    return error_set(err, GESSO_INVALID, "draft_kind is \"model\", but no draft model is loaded; give --draft-model");
+    if (kind == GESSO_DRAFT_CANVAS) return canvas_source_new(m, o, out, err);
+    return kind == GESSO_DRAFT_NONE || !m->new_draft_source ? GESSO_OK
+                                                            : m->new_draft_source(m->draft_context, kind, out, err);
 }
 
 gesso_status autoregressive_new(const decoder_model *m, const gesso_request_options *options, decoder **out,
@@ -191,7 +235,7 @@ gesso_status autoregressive_new(const decoder_model *m, const gesso_request_opti
     self->base.ops = &ops;
     self->fixed_length = options->num_draft_tokens;
     self->recurrent = m->recurrent;
-    self->accepted = acceptance_prior();
+    self->record = draft_record_prior();
     const gesso_status status = choose_source(m, options, &self->source, err);
     self->base.kind_bytes = sizeof *self + (self->source ? self->source->bytes : 0);
     if (status == GESSO_OK)

@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "runtime/backend/batch.h"
-#include "runtime/decode/draft.h"
+#include "runtime/decode/draft_policy.h"
 #include "runtime/decode/key.h"
 #include "runtime/decode/listener.h"
 #include "runtime/sample/sampler.h"
@@ -24,8 +24,9 @@ typedef struct decoder_model {
     size_t hidden;
     bool recurrent;
     gesso_draft_kind default_draft_kind;
-    struct draft_model *draft_model; /* or NULL */
-    gesso_status (*new_model_source)(struct draft_model *d, draft_source **out, gesso_error *err);
+    /* Makes the sources that run weights of their own: a draft model's and a draft head's. */
+    gesso_status (*new_draft_source)(const void *context, gesso_draft_kind kind, draft_source **out, gesso_error *err);
+    const void *draft_context;
 } decoder_model;
 
 /* The rows that a plan may take. */
@@ -34,7 +35,7 @@ typedef struct {
     size_t chunk_rows; /* at most this many of them from the prompt */
     size_t forks;      /* spans with `fork` set, beside the others */
     size_t draft_rows;
-    float draft_row_cost; /* the time that one of those adds, in decode steps of this request */
+    draft_load load;
 } decoder_room;
 
 typedef struct {
@@ -89,6 +90,7 @@ struct decoder {
 
     float *soft_embedding; /* device [canvas_length, hidden], lent by the engine while the request runs */
     void *states;          /* likewise, for a span's states_out */
+    void *pages;           /* its kv_sequence, which only a draft head reads */
     double started_ms, prefilled_ms;
     bool finished;
     gesso_end end;

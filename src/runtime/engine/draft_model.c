@@ -4,6 +4,8 @@
 #include <stdlib.h>
 
 #include "base/size.h"
+#include "runtime/decode/decoder.h"
+#include "runtime/engine/costs.h"
 #include "runtime/model/forward.h"
 
 struct draft_model {
@@ -36,7 +38,8 @@ static gesso_status divide_memory(placement *own, placement *target, gesso_error
     return GESSO_OK;
 }
 
-static gesso_status load(draft_model *d, const gesso_model_options *options, placement *target, gesso_error *err) {
+static gesso_status load(draft_model *d, const gesso_model_options *options, const model *served, placement *target,
+                         gesso_error *err) {
     const gesso_model_options own =
         GESSO_MODEL_OPTIONS(.path = options->draft_model, .synthetic = options->synthetic, .max_requests = 1);
     TRY(model_describe(&own, &d->m, err));
@@ -49,18 +52,17 @@ static gesso_status load(draft_model *d, const gesso_model_options *options, pla
     d->layout = placement_measure(d->m, &own, be, context);
     d->layout.context = context;
     d->target_vocabulary = target->limits.vocabulary;
-    /* A step's time goes by the bytes that it reads, but a small model's kernels are less efficient. */
-    d->cost = 1.5f * (float)d->layout.weight_bytes / (float)target->weight_bytes;
     TRY(placement_check_kernels(d->m, &d->layout, err));
     TRY(divide_memory(&d->layout, target, err));
     TRY(model_load(d->m, be, &d->layout.limits, err));
+    d->cost = costs_of_drafting(d->m, served);
     return tensor_set_check(&d->m->source.tensors, err);
 }
 
-gesso_status draft_model_open(const gesso_model_options *options, placement *target, draft_model **out,
-                              gesso_error *err) {
+gesso_status draft_model_open(const gesso_model_options *options, const model *served, placement *target,
+                              draft_model **out, gesso_error *err) {
     if (!(*out = calloc(1, sizeof **out))) return error_no_memory(err);
-    const gesso_status status = load(*out, options, target, err);
+    const gesso_status status = load(*out, options, served, target, err);
     if (status != GESSO_OK) error_prefix(err, "the draft model");
     return status;
 }
@@ -86,14 +88,15 @@ typedef struct {
 
 /* Any failure only means that there is no draft. A long prompt is prefilled one chunk a call, so that other requests
  * never wait long for it. */
-static draft_token predict(draft_source *source, const int32_t *tokens, size_t count, const sampling *how) {
+static draft_token predict(draft_source *source, const draft_query *q) {
     const draft_token none = {NO_DRAFT, 0};
     model_source *s = (model_source *)source;
     draft_model *d = s->owner;
+    const size_t count = q->d->count + q->drafts;
     if (count > d->layout.context) return none;
     s->cached = size_min(s->cached, count - 1);
     row_choice choice;
-    span chunk = {.tokens = tokens + s->cached,
+    span chunk = {.tokens = q->d->tokens + s->cached,
                   .rows = size_min(count - s->cached, d->layout.chunk_rows),
                   .position = s->cached,
                   .choices = &choice};
@@ -101,19 +104,19 @@ static draft_token predict(draft_source *source, const int32_t *tokens, size_t c
         if ((size_t)chunk.tokens[i] >= d->m->vocabulary) return none;
     chunk.outputs = s->cached + chunk.rows == count;
     /* With the target's own random numbers, two models that agree on the probabilities draw the same token. */
-    chunk.sampling = d->m->vocabulary == d->target_vocabulary ? *how : (sampling){.divisor = 1};
+    chunk.sampling = d->m->vocabulary == d->target_vocabulary ? *q->how : (sampling){.divisor = 1};
     if (kv_cache_prepare(&d->layout.pages, &s->pages, chunk.position, chunk.rows, NULL) != GESSO_OK) return none;
     kv_cache_attach(&s->pages, &chunk);
     if (model_forward(d->m, &(batch){.spans = &chunk, .count = 1}, NULL) != GESSO_OK) return none;
     s->cached += chunk.rows;
     if (!chunk.outputs || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
-    const float p = choice.probability;
-    return (draft_token){choice.pick, (size_t)(p > 0.3f) + (p > 0.6f) + (p > 0.9f)};
+    return draft_with_probability(choice.pick, choice.probability);
 }
 
-static void commit(draft_source *source, size_t count) {
+static void commit(draft_source *source, const decoder *d, size_t count, size_t accepted) {
+    (void)d;
     model_source *s = (model_source *)source;
-    s->cached = size_min(s->cached, count);
+    s->cached = size_min(s->cached, count + accepted);
     kv_cache_trim(&s->owner->layout.pages, &s->pages, s->cached);
 }
 
@@ -126,7 +129,7 @@ static void free_source(draft_source *source) {
 gesso_status draft_model_source_new(draft_model *d, draft_source **out, gesso_error *err) {
     model_source *s = malloc(sizeof *s);
     if (!s) return error_no_memory(err);
-    *s = (model_source){.base = {predict, commit, free_source, .longest = 8, .cost = d->cost}, .owner = d};
+    *s = (model_source){.base = {predict, commit, .free = free_source, .longest = 8, .cost = d->cost}, .owner = d};
     *out = &s->base;
     return GESSO_OK;
 }

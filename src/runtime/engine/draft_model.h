@@ -9,8 +9,8 @@ typedef struct draft_model draft_model;
 
 /* Loads options->draft_model beside a target that has been placed, and takes its memory out of the target's KV cache
  * budget. Close *out whether or not this succeeds. */
-gesso_status draft_model_open(const gesso_model_options *options, placement *target, draft_model **out,
-                              gesso_error *err);
+gesso_status draft_model_open(const gesso_model_options *options, const model *served, placement *target,
+                              draft_model **out, gesso_error *err);
 /* Its sources must have been freed. Accepts NULL. */
 void draft_model_close(draft_model *d);
 /* One request's use of it. */

@@ -9,6 +9,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "runtime/engine/admission.h"
+#include "runtime/engine/costs.h"
 #include "runtime/engine/draft_model.h"
 
 struct engine {
@@ -134,11 +135,6 @@ static void *engine_loop(void *context) {
 
 /* ---- Opening and closing ---- */
 
-static bool is_on_cpu(const engine *e) { return strcmp(e->layout.be->name, "cpu") == 0; }
-
-/* The time that a row adds to a pass, as a share of a one-row pass. In a MoE, each row brings experts of its own. */
-static float row_cost(const engine *e) { return e->layout.limits.experts ? 0.5f : is_on_cpu(e) ? 0.2f : 0.04f; }
-
 static gesso_status make_room_for_requests(engine *e, const gesso_model_options *options, gesso_error *err) {
     const placement *p = &e->layout;
     admission *queue = &e->queue;
@@ -149,7 +145,7 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .prefixes = {.pages = &e->layout.pages, .budget = size_min(options->prefix_cache_bytes, p->pages.budget)},
         .vision = {e->model->vision, &e->model->source.tensors},
         .room = {.rows = p->limits.rows, .chunk_rows = p->chunk_rows},
-        .row_cost = row_cost(e),
+        .costs = costs_of_passes(e->model),
         .enough_rows = e->model->kind == GESSO_MODEL_ENCODER ? p->chunk_rows : 0,
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
@@ -216,7 +212,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     const model *m = e->model;
     TRY(place_model(m, options, &e->layout, err));
     TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
-    if (options->draft_model) TRY(draft_model_open(options, &e->layout, &e->draft, err));
+    if (options->draft_model) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
@@ -336,6 +332,17 @@ void engine_leave(engine *e, gesso_client *client) {
     pthread_mutex_unlock(&e->lock);
 }
 
+static gesso_draft_kind best_draft_kind(const engine *e) {
+    if (e->draft) return GESSO_DRAFT_MODEL;
+    return e->model->kind == GESSO_MODEL_DIFFUSION ? GESSO_DRAFT_CANVAS : GESSO_DRAFT_NGRAM;
+}
+
+static gesso_status new_draft_source(const void *context, gesso_draft_kind kind, draft_source **out, gesso_error *err) {
+    const engine *e = context;
+    if (kind == GESSO_DRAFT_MODEL && e->draft) return draft_model_source_new(e->draft, out, err);
+    return error_set(err, GESSO_INVALID, "draft_kind is \"model\", but no draft model is loaded; give --draft-model");
+}
+
 decoder_model engine_decoder_model(const engine *e) {
     return (decoder_model){.vocabulary = e->info.vocabulary,
                            .context = e->info.context,
@@ -346,12 +353,9 @@ decoder_model engine_decoder_model(const engine *e) {
                            .headless = !e->model->head,
                            .hidden = e->model->hidden,
                            .recurrent = e->info.recurrent,
-                           /* On a GPU, a draft stops the next step from being queued ahead. */
-                           .default_draft_kind = e->draft       ? GESSO_DRAFT_MODEL
-                                                 : is_on_cpu(e) ? GESSO_DRAFT_NGRAM
-                                                                : GESSO_DRAFT_NONE,
-                           .draft_model = e->draft,
-                           .new_model_source = draft_model_source_new};
+                           .default_draft_kind = best_draft_kind(e),
+                           .new_draft_source = new_draft_source,
+                           .draft_context = e};
 }
 
 gesso_status engine_make_reply(const engine *e, const gesso_request_options *options, const listener *to, decoder **out,

@@ -167,7 +167,8 @@ static void attach_images(const decoder *d, span *to) {
 /* Counts an autoregressive step. The page for the next step is allocated only if that evicts nothing. */
 static void count_step(scheduler *s, request *r, const span *only) {
     const decoder *d = r->decoder;
-    if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || only->position + 1 != d->count) return;
+    if (!d->sampler || decoder_in_prompt(d) || only->rows != 1 || !only->outputs || only->position + 1 != d->count)
+        return;
     s->steps++;
     s->continuing_steps += !d->wants_to_draft && d->count + 1 < d->limit &&
                            kv_cache_prepare_pages(s->prefixes.pages, &r->pages, d->count, 1, NULL) == GESSO_OK;
@@ -182,7 +183,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     size_t own = 1, rows = 0;
     while (own < count && !spans[own].fork) own++;
     attach_images(r->decoder, spans);
-    const span *drafts = spans[own - 1].row_sampling ? &spans[own - 1] : NULL;
+    const span *drafts = spans[own - 1].speculative ? &spans[own - 1] : NULL;
     if (!find_pages(s, index, spans, drafts ? spans : &spans[own - 1])) return 0;
     /* Drafts may never be needed, so they evict and preempt nothing. Without a free page, they end with this one. */
     if (drafts &&
@@ -219,10 +220,8 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
         resume(s, r);
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
-    /* The more requests share a pass, the less each pays for reading the weights, and the dearer a draft's row is. */
-    const float requests = (float)s->count, row_cost = s->row_cost * requests / (1 + s->row_cost * (requests - 1));
     const size_t draft_rows = s->layers_queued ? 0 : size_max(s->room.rows / s->count, 1) - 1;
-    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count, draft_rows, row_cost};
+    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count, draft_rows, {s->costs, s->count}};
     return plan_spans(s, index, room, work);
 }
 

@@ -71,9 +71,9 @@ typedef struct {
     bool tower_needed;            /* the current pass runs the vision tower */
     kv_sequence forks[FORKS_MAX]; /* in the current pass */
     size_t fork_count;
-    float row_cost;     /* the time that a row adds to a pass, as a share of the time of a pass with one row */
-    bool layers_queued; /* the next step's layers are running ahead, with one row for each request */
-    bool looks_ahead;   /* a decode step also gets the page for the token that it will sample */
+    pass_costs costs;
+    bool layers_queued;             /* the next step's layers are running ahead, with one row for each request */
+    bool looks_ahead;               /* a decode step also gets the page for the token that it will sample */
     size_t steps, continuing_steps; /* the current pass's decode steps, and those of them that have that page */
     size_t hits, misses;            /* requests that began with some of their prompt cached, and with none */
 } scheduler;

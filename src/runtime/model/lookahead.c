@@ -7,7 +7,7 @@
 
 /* A recurrent state could not be rewound if the queued step were not wanted. */
 bool lookahead_suits(const model *m) {
-    return m->be->ops->run_ahead && m->kind == GESSO_MODEL_AUTOREGRESSIVE && !m->limits.recurrent;
+    return m->be->ops->run_ahead && m->kind != GESSO_MODEL_ENCODER && !m->limits.recurrent;
 }
 
 static row_ahead row_at(const span *s, size_t position, int32_t token) {

@@ -144,7 +144,7 @@ def test_drafts_evict_nothing_from_the_prefix_cache(tmp_path):
 def test_a_diffusion_model_decodes_causally(diffusion):
     """A token's logprob as it is drawn must be that of scoring the finished text in one pass."""
     with Server("tiny-diffusion", *EXACT) as server:
-        check_against_no_drafts(server, ["prediction"], 6, decoding="causal")
+        check_against_no_drafts(server, ["prediction", "canvas"], 6, decoding="causal")
         settings = {"decoding": "causal", "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
         drawn = server.post(COMPLETIONS, {"prompt": [2, 500, 600], "max_tokens": 9} | settings).json["choices"][0]
         whole = {"prompt": [2, 500, 600, *drawn["token_ids"]], "max_tokens": 0, "echo": True}

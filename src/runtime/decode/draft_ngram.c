@@ -1,22 +1,9 @@
-#include "runtime/decode/draft.h"
-
+/* Prompt lookup, the draft source that needs no model. */
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/size.h"
-
-/* ---- Acceptance ---- */
-
-acceptance acceptance_prior(void) { return (acceptance){.of_level = {0.1f, 0.3f, 0.6f, 0.9f}, .overall = 0.7f}; }
-
-/* Moving averages. A level's follows quickly, since a reply may begin or stop copying at any token. */
-void acceptance_update(acceptance *a, draft_token guess, bool right) {
-    a->of_level[guess.confidence] += ((float)right - a->of_level[guess.confidence]) / 8;
-    a->overall += ((float)right - a->overall) / 16;
-    a->idle_rounds = 0;
-}
-
-/* ---- Prompt lookup ---- */
+#include "runtime/decode/decoder.h"
 
 /* A match that goes back this far is a copy in progress. */
 enum { COPYING = 8 };
@@ -47,10 +34,10 @@ static size_t match_length(token_run text, size_t at, token_run sequence, size_t
 
 /* Among equally long matches, the one that goes on from the last guess wins, so that a copy keeps its place in a text
  * that repeats itself. Then the prediction's first wins, and then the sequence's latest. */
-static draft_token look_up(draft_source *source, const int32_t *tokens, size_t count, const sampling *how) {
-    (void)how;
+static draft_token look_up(draft_source *source, const draft_query *q) {
+    const size_t count = q->d->count + q->drafts;
     ngram_source *s = (ngram_source *)source;
-    const token_run sequence = {tokens, count}, texts[] = {sequence, {s->prediction, s->prediction_count}};
+    const token_run sequence = {q->d->tokens, count}, texts[] = {sequence, {s->prediction, s->prediction_count}};
     bool in_prediction = s->last_in_prediction;
     size_t at = s->last_at + count - s->last_count;
     size_t best = at < texts[in_prediction].count ? match_length(texts[in_prediction], at, sequence, s->most) : 0;

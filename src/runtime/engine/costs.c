@@ -1,0 +1,50 @@
+/* The constants are rounded from what bench/draft_costs measures on two Zen 3 cores and on an H100. */
+#include "runtime/engine/costs.h"
+
+#include <string.h>
+
+#include "runtime/model/plan.h"
+
+/* A GPU's small kernels are bound by latency. These are the bytes that it could read in the time of one operation, and
+ * in that of handing a pass over and back. */
+static const float GPU_OPERATION_BYTES = 12e6f, GPU_PASS_BYTES = 150e6f;
+
+static bool is_on_cpu(const model *m) { return strcmp(m->be->name, "cpu") == 0; }
+
+static float chosen_share(const model *m) {
+    return m->limits.experts ? (float)m->limits.experts_per_row / (float)m->limits.experts : 1;
+}
+
+static float matrix_bytes(const model *m, const matrix *w) {
+    return (float)m->be->ops->matrix_bytes(m->be, &m->limits, w);
+}
+
+/* What a decode step reads of the matrices with these uses. */
+static float bytes_read(const model *m, unsigned uses) {
+    float bytes = 0;
+    for (size_t i = 0; i < m->text.matrix_count; i++) {
+        const matrix *w = m->text.matrices[i];
+        if (w->uses & uses) bytes += matrix_bytes(m, w) * (w->uses & USE_EXPERTS ? chosen_share(m) : 1);
+    }
+    return bytes;
+}
+
+/* A decode step's time, as the bytes that the device could read in it. */
+static float step_time(const model *m) {
+    const float bytes = bytes_read(m, USE_LINEAR | USE_EXPERTS | USE_ROUTER) + matrix_bytes(m, m->head);
+    return is_on_cpu(m) ? bytes : bytes + GPU_OPERATION_BYTES * (float)m->text.plan->op_count + GPU_PASS_BYTES;
+}
+
+/* On a GPU, a pass with drafts cannot be queued ahead, and takes GEMMs and the general attention kernel. */
+pass_costs costs_of_passes(const model *m) {
+    if (!m->head) return (pass_costs){0};
+    return (pass_costs){.row = is_on_cpu(m) ? 0.2f : 0.01f,
+                        .experts = bytes_read(m, USE_EXPERTS) / step_time(m),
+                        .chosen = chosen_share(m),
+                        .mixed = is_on_cpu(m) ? 0 : 0.2f};
+}
+
+/* A small model's kernels are less efficient on the CPU. */
+float costs_of_drafting(const model *drafter, const model *target) {
+    return (is_on_cpu(target) ? 1.5f : 1) * step_time(drafter) / step_time(target);
+}
