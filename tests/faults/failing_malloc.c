@@ -1,5 +1,6 @@
-/* For LD_PRELOAD: fails the first allocation at the $FAILING_SITE-th distinct call stack, counted from 1, and then says
- * so on standard error. With $FAILING_FROM, counting starts once a file of that name exists. */
+/* For LD_PRELOAD: fails the allocation at the $FAILING_SITE-th site, counted from 1, and then says so on standard
+ * error. A site is the first or the second allocation with a call stack: a loop's second turn has something to clean
+ * up. With $FAILING_FROM, counting starts once a file of that name exists. */
 #include <errno.h>
 #include <execinfo.h>
 #include <stdatomic.h>
@@ -15,7 +16,7 @@ void *__libc_realloc(void *memory, size_t bytes);
 enum { FRAMES = 6, SLOTS = 1 << 16 };
 
 static _Atomic uint64_t seen[SLOTS];
-static atomic_long sites_left;
+static atomic_long visits[SLOTS], sites_left;
 static const char *signal_file;
 
 __attribute__((constructor)) static void start(void) {
@@ -30,7 +31,11 @@ static bool is_new_site(void) {
     void *frames[FRAMES];
     uint64_t hash = 1;
     for (int i = backtrace(frames, FRAMES); i--;) hash = (hash ^ (uintptr_t)frames[i]) * 0x9E3779B97F4A7C15U | 1;
-    return atomic_exchange(&seen[hash >> 48], hash) != hash;
+    /* Each stack keeps a slot of its own. Addresses differ from run to run, so collisions would too. */
+    for (size_t slot = hash >> 48;; slot = (slot + 1) % SLOTS) {
+        uint64_t owner = 0;
+        if (atomic_compare_exchange_strong(&seen[slot], &owner, hash) || owner == hash) return visits[slot]++ < 2;
+    }
 }
 
 static bool fails(void) {

@@ -17,7 +17,7 @@ from support.training import LESSON, write_data
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
 ASKED = {"messages": user(QUESTION), "temperature": 0, "max_tokens": 20}
 FAILED = "an allocation was failed"
-STRIDES = [23, pytest.param(1, marks=pytest.mark.slow)]
+STRIDES = [37, pytest.param(1, marks=pytest.mark.slow)]
 
 
 @pytest.fixture

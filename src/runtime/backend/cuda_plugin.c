@@ -2,11 +2,12 @@
 
 #include <dlfcn.h>
 #include <fnmatch.h>
-#include <glob.h>
 #include <string.h>
 #include <unistd.h>
 
-#include "base/file.h"
+#include "base/folder.h"
+
+#define PCI_DEVICES "/sys/bus/pci/devices"
 
 /* The plug-in beside the program, as in a build folder, else a bare name for the dynamic linker to search for. */
 static void locate_plugin(char path[PATH_MAX]) {
@@ -20,17 +21,23 @@ static void locate_plugin(char path[PATH_MAX]) {
 static bool has_driver(void) { return dlopen("libcuda.so.1", RTLD_LAZY) != NULL; }
 
 /* A PCI device's modalias spells its vendor and its class: here NVIDIA, and a display controller. */
+static bool is_nvidia_gpu(const char *device) {
+    char path[PATH_MAX];
+    buffer alias = {0};
+    snprintf(path, sizeof path, PCI_DEVICES "/%s/modalias", device);
+    const bool found =
+        file_read(path, &alias, NULL) == GESSO_OK && fnmatch("pci:v000010DE*bc03*", buffer_text(&alias), 0) == 0;
+    buffer_free(&alias);
+    return found;
+}
+
+/* Not by glob, which in glibc frees a name twice if memory runs out. */
 static bool has_gpu_on_the_bus(void) {
-    glob_t devices;
+    name_list devices = {0};
     bool found = false;
-    if (glob("/sys/bus/pci/devices/*/modalias", 0, NULL, &devices) != 0) return false;
-    for (size_t i = 0; i < devices.gl_pathc && !found; i++) {
-        buffer alias = {0};
-        found = file_read(devices.gl_pathv[i], &alias, NULL) == GESSO_OK &&
-                fnmatch("pci:v000010DE*bc03*", buffer_text(&alias), 0) == 0;
-        buffer_free(&alias);
-    }
-    globfree(&devices);
+    folder_list(PCI_DEVICES, &devices, NULL);
+    for (size_t i = 0; i < devices.count && !found; i++) found = is_nvidia_gpu(devices.names[i]);
+    name_list_free(&devices);
     return found;
 }
 
