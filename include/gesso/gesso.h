@@ -192,6 +192,10 @@ GESSO_API gesso_status gesso_model_supports(const gesso_model *model, gesso_feat
 GESSO_API void gesso_model_stats(const gesso_model *model, gesso_stats *stats, size_t size);
 /* The most memory in use so far: on a GPU, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
+/* Leaves `bytes` of the model's memory budget unused until the next call, so that other work may have them. They come
+ * out of the KV cache, whose prefixes are evicted as needed, and a sequence that no longer fits fails. Returns the
+ * bytes lent, which are fewer if running requests hold the rest, or a context of 2,048 tokens needs it. */
+GESSO_API size_t gesso_model_lend(gesso_model *m, size_t bytes);
 
 /* ---- Adapters ---- */
 

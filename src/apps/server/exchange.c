@@ -25,9 +25,15 @@ static const char *model_asked_for(const exchange *x) {
     return name ? name : text_ends_with(x->route->path, "*") ? x->tail : NULL;
 }
 
+model_wish exchange_wish(const exchange *x) {
+    return (model_wish){.name = model_asked_for(x), .task = x->route->task, .sees_downloads = x->sees_downloads};
+}
+
 bool exchange_hold_model(exchange *x, hold_use use) {
     client_watch client = client_watch_of(x);
-    const model_wish wish = {model_asked_for(x), x->route->task, use, x->sees_downloads, {client_is_waiting, &client}};
+    model_wish wish = exchange_wish(x);
+    wish.use = use;
+    wish.waiting = (gesso_progress){client_is_waiting, &client};
     const double began_ms = clock_ms();
     gesso_error err;
     const gesso_status status = manager_acquire(&x->server->models, &wish, &x->hold, &err);

@@ -104,6 +104,8 @@ typedef struct {
 const char *exchange_header(const exchange *x, const char *name);
 /* A parameter after the path's "?", decoded; it may not be UTF-8. NULL if it is absent or empty. */
 const char *exchange_query(const exchange *x, const char *name);
+/* The model that the request names, or that its route's task chooses. */
+model_wish exchange_wish(const exchange *x);
 /* Waits for the model that the request names, and sets `served`, which stays NULL if there is none. False if the
  * request is refused. */
 bool exchange_hold_model(exchange *x, hold_use use);

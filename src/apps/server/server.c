@@ -152,7 +152,7 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
     s->downloads = hub_downloads_new();
-    s->jobs = jobs_new(options->job_command, served_job_model(s));
+    s->jobs = jobs_new(options->job_command, served_job_model(s), served_job_limits(s));
     const bool whole = s->abort_descriptor >= 0 && s->memory && s->metrics && s->responses && s->downloads && s->jobs;
     const gesso_status status = whole ? start_daemon(s, err) : error_no_memory(err);
     if (status == GESSO_OK) return GESSO_OK;

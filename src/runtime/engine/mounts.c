@@ -113,18 +113,33 @@ static size_t loaded_bytes(const adapter *a) {
     return bytes;
 }
 
-/* The caller holds `device`. */
+/* Evicts prefixes until the KV cache can give up the bytes. The caller holds `device`. */
+static bool take_from_cache(mount_table *t, size_t bytes) {
+    while (!kv_cache_give_up(t->prefixes->pages, bytes))
+        if (!prefix_cache_evict(t->prefixes)) return false;
+    t->room -= bytes;
+    return true;
+}
+
+size_t mounts_lend(mount_table *t, size_t bytes) {
+    kv_cache *pages = t->prefixes->pages;
+    mounts_take_device(t);
+    t->room += t->lent;
+    pages->budget += t->lent;
+    bytes = size_min(bytes, t->room);
+    while (!take_from_cache(t, bytes)) bytes = pages->budget - pages->held_bytes; /* running requests have the rest */
+    t->lent = bytes;
+    mounts_leave_device(t);
+    return bytes;
+}
+
 static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error *err) {
     if (bytes > t->room)
         return error_set(err, GESSO_INVALID,
                          "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",
                          (double)bytes / 1e6, (double)t->room / 1e6);
-    while (!kv_cache_give_up(t->prefixes->pages, bytes))
-        if (!prefix_cache_evict(t->prefixes))
-            return error_set(err, GESSO_NO_MEMORY,
-                             "running requests have the memory that the adapter needs; try again");
-    t->room -= bytes;
-    return GESSO_OK;
+    if (take_from_cache(t, bytes)) return GESSO_OK;
+    return error_set(err, GESSO_NO_MEMORY, "running requests have the memory that the adapter needs; try again");
 }
 
 /* Takes over the adapter. */

@@ -25,8 +25,9 @@ typedef struct mount_table {
     /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it. That makes the lock fair, so
      * back-to-back passes cannot starve a mount. */
     pthread_mutex_t device, turn;
-    prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it and `room` */
+    prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it, `room` and `lent` */
     size_t room;              /* the bytes that further adapters may take */
+    size_t lent;              /* by mounts_lend */
     pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
 
     pthread_mutex_t lock; /* guards what follows */
@@ -43,6 +44,8 @@ void mounts_take_device(mount_table *t);
 void mounts_leave_device(mount_table *t);
 /* Frees the weights that no id and no request has any more. The caller holds `device`. */
 void mounts_free_unused(mount_table *t);
+/* As gesso_model_lend. A loan comes out of the same room as the adapters. */
+size_t mounts_lend(mount_table *t, size_t bytes);
 
 /* Mounts each folder under its own name, as the stack for requests that name none. */
 gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err);

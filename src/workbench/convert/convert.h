@@ -1,6 +1,7 @@
 /* Writes a checkpoint anew: quantized, expanded, in another type, or with an adapter fused in. Any thread may call. */
 #pragma once
 
+#include "base/memory_claim.h"
 #include "workbench/data/file.h"
 
 enum { CONVERT_CANDIDATES_MAX = 6 };
@@ -23,7 +24,7 @@ typedef struct {
     const char *adapter;  /* a folder, or NULL */
     bool keep_format;     /* adapted modules are not widened to hold the change */
     size_t threads;       /* 0: every core */
-    size_t memory_budget; /* for a model that is run to calibrate or to measure; 0: what is free */
+    memory_source memory; /* for a model that is run to calibrate or to measure */
 
     const char *calibration; /* a data file, as for perplexity; NULL: a built-in text */
     data_options reading;    /* of that file */

@@ -78,7 +78,8 @@ static gesso_status run_rows(plan *p, backend *be, const token_list *tokens, ges
     size_t largest = 0;            /* the matrices are loaded as they are needed, and dropped again */
     for (size_t i = 0; i < p->m->text.matrix_count; i++)
         largest = size_max(largest, be->ops->matrix_bytes(be, &place.limits, p->m->text.matrices[i]));
-    TRY(plan_check_budget(p, largest + place.scratch_bytes, err));
+    TRY(plan_claim_memory(p, largest + place.scratch_bytes + placement_sequence_bytes(&place, CALIBRATION_TOKENS),
+                          err));
     gesso_status status = model_load(p->m, be, &place.limits, err);
     convert_progress progress = {"calibrating", "rows", 0, tokens->count / CALIBRATION_TOKENS};
     for (; status == GESSO_OK && progress.done < progress.total; progress.done++) {

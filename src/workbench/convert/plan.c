@@ -240,11 +240,11 @@ gesso_status plan_files(plan *p, gesso_error *err) {
     return plan_config(p, err);
 }
 
-gesso_status plan_check_budget(const plan *p, size_t bytes, gesso_error *err) {
-    const size_t budget = p->options->memory_budget;
-    if (!budget || bytes < budget) return GESSO_OK;
+gesso_status plan_claim_memory(const plan *p, size_t bytes, gesso_error *err) {
+    const size_t granted = memory_claim(p->options->memory, bytes);
+    if (granted >= bytes) return GESSO_OK;
     return error_set(err, GESSO_NO_MEMORY, "calibrating needs %.3g GB, but the memory budget leaves %.3g GB",
-                     (double)bytes / 1e9, (double)budget / 1e9);
+                     (double)bytes / 1e9, (double)granted / 1e9);
 }
 
 gesso_status plan_report(const plan *p, const convert_progress *progress, gesso_error *err) {

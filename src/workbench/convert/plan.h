@@ -56,8 +56,8 @@ gesso_status fusion_widen(plan *p, convert_result *out, gesso_error *err);
 /* Once the modules' formats are final: fills in the tensors and the config. */
 gesso_status plan_files(plan *p, gesso_error *err);
 double plan_bits_per_weight(const plan *p);
-/* Fails if a stage's memory is not within the caller's budget. */
-gesso_status plan_check_budget(const plan *p, size_t bytes, gesso_error *err);
+/* Claims a stage's memory in place of the last one's, and fails if less is granted. */
+gesso_status plan_claim_memory(const plan *p, size_t bytes, gesso_error *err);
 /* Fails if the caller cancels. */
 gesso_status plan_report(const plan *p, const convert_progress *progress, gesso_error *err);
 void plan_free(plan *p);

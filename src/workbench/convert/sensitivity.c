@@ -31,18 +31,17 @@ gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error 
     *p = (probe){.m = from->m, .team = team};
     TRY(calibration_read(from, USUAL_ROWS, &p->rows, err));
     const size_t vocabulary = p->m->vocabulary;
-    const size_t bytes = (p->rows.tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float),
-                 budget = from->options->memory_budget;
-    TRY(plan_check_budget(from, bytes, err));
+    const size_t bytes = (p->rows.tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float);
+    const gesso_model_options one_row =
+        GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1, .threads = from->options->threads);
+    TRY(place_model(p->m, &one_row, &p->place, err));
+    const size_t model_bytes =
+        p->place.weight_bytes + p->place.scratch_bytes + placement_sequence_bytes(&p->place, CALIBRATION_TOKENS);
+    TRY(plan_claim_memory(from, bytes + model_bytes, err));
     p->reference = malloc(bytes);
     if (!p->reference) return error_no_memory(err);
     p->logits = p->reference + p->rows.tokens.count * vocabulary;
 
-    TRY(place_model(p->m,
-                    &GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1,
-                                         .threads = from->options->threads,
-                                         .memory_budget = budget ? budget - bytes : 0),
-                    &p->place, err));
     TRY(model_load(p->m, p->place.be, &p->place.limits, err));
     for (size_t first = 0; first < p->rows.tokens.count; first += CALIBRATION_TOKENS)
         TRY(run_row(p, first, p->reference + first * vocabulary, err));

@@ -1,9 +1,9 @@
 /* Runs a job in a process of its own, so that a crash fails only the job, and its memory all comes back. The child gets
- * its task on standard input and prints events, one a line. Anything else that it prints becomes a log event. */
+ * its task on standard input and prints events, one a line. Anything else that it prints becomes a log event.
+ * Its output is a socket, on which it also claims memory and reads back how much is granted. */
 #include "workbench/jobs/runner.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <poll.h>
 #include <signal.h>
 #include <spawn.h>
@@ -11,6 +11,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -28,15 +29,20 @@ static void print_event(void *out, json_t *event) {
     json_decref(event);
 }
 
+static size_t ask_parent(void *out, size_t bytes) {
+    print_event(out, json_pack("{ss sI}", "type", "claim", "bytes", (json_int_t)bytes));
+    size_t granted = 0;
+    return recv(fileno(out), &granted, sizeof granted, MSG_WAITALL) == sizeof granted ? granted : 0;
+}
+
 int job_child_main(FILE *in, FILE *out) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     json_t *order = json_loadf(in, 0, NULL);
     const job_kind *kind = job_kind_named(json_text_or_null(order, "kind"));
-    const job_run run = {
-        .folder = json_text_or_null(order, "folder"),
-        .emit = print_event,
-        .context = out,
-        .limits = {(size_t)json_number(order, "threads"), (size_t)json_number(order, "memory_budget")}};
+    const job_run run = {.folder = json_text_or_null(order, "folder"),
+                         .emit = print_event,
+                         .context = out,
+                         .limits = {(size_t)json_number(order, "threads"), {ask_parent, out}}};
     const bool parent_lives = json_number(order, "parent") == getppid();
     gesso_error err;
     const gesso_status status = kind && kind->in_child && run.folder && parent_lives
@@ -75,7 +81,7 @@ static gesso_status start(char *const *command, json_t *order, pid_t *child, int
     int ends[2] = {-1, -1};
     const int input = memfd_create("task", MFD_CLOEXEC);
     bool started = input >= 0 && json_dumpfd(order, input, JSON_COMPACT) == 0 && lseek(input, 0, SEEK_SET) == 0 &&
-                   pipe2(ends, O_CLOEXEC) == 0;
+                   socketpair(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0, ends) == 0;
     if (started) {
         errno = spawn(command, input, ends[1], child);
         started = errno == 0;
@@ -89,13 +95,20 @@ static gesso_status start(char *const *command, json_t *order, pid_t *child, int
     return status;
 }
 
+static void answer_claim(const job_run *run, int events, const json_t *claim) {
+    const size_t granted = memory_claim(run->limits.memory, (size_t)json_number(claim, "bytes"));
+    send(events, &granted, sizeof granted, MSG_NOSIGNAL); /* it fails only if the child has ended */
+}
+
 /* The child's own account of its failure goes to `reason`. How a job ends is for the runner to record. */
-static void relay(const job_run *run, buffer *line, gesso_error *reason) {
+static void relay(const job_run *run, int events, buffer *line, gesso_error *reason) {
     json_t *event = json_loadb(buffer_text(line), line->length, 0, NULL);
     const char *type = json_text_or_null(event, "type");
     const char *error = json_text_or_null(event, "error");
     if (type && error && strcmp(type, "failed") == 0)
         error_record(reason, GESSO_IO, "%s", error);
+    else if (type && strcmp(type, "claim") == 0)
+        answer_claim(run, events, event);
     else if (type)
         job_emit(run, json_incref(event));
     else if (line->length)
@@ -119,10 +132,10 @@ static bool follow(pid_t child, double grace_ms, int events, const job_run *run,
         closed = length <= 0;
         for (ssize_t i = 0; i < length; i++) {
             if (chunk[i] != '\n') buffer_append_byte(&line, chunk[i]);
-            if (chunk[i] == '\n' || line.length == LONGEST_LINE) relay(run, &line, reason);
+            if (chunk[i] == '\n' || line.length == LONGEST_LINE) relay(run, events, &line, reason);
         }
     }
-    if (closed) relay(run, &line, reason);
+    if (closed) relay(run, events, &line, reason);
     buffer_free(&line);
     return closed;
 }
@@ -131,16 +144,16 @@ gesso_status job_run_in_child(char *const *command, const job_kind *kind, json_t
                               gesso_error *err) {
     pid_t child = 0;
     int events = -1, how = -1;
-    json_t *order = json_pack("{ss so si sO sI sI}", "kind", kind->name, "folder", text_json(run->folder), "parent",
-                              (int)getpid(), "task", task, "threads", (json_int_t)run->limits.threads, "memory_budget",
-                              (json_int_t)run->limits.memory_budget);
+    json_t *order = json_pack("{ss so si sO sI}", "kind", kind->name, "folder", text_json(run->folder), "parent",
+                              (int)getpid(), "task", task, "threads", (json_int_t)run->limits.threads);
     if (!order) return error_no_memory(err);
     TRY(start(command, order, &child, &events, err));
     gesso_error reason = {0};
     if (!follow(child, kind->checkpoint ? SAVING_MS : 0, events, run, &reason)) kill(child, SIGKILL);
     close(events);
-    while (waitpid(child, &how, 0) < 0)
-        if (errno != EINTR) return error_from_errno(err, "wait for", "the job's process");
+    const bool reaped = TEMP_FAILURE_RETRY(waitpid(child, &how, 0)) == child;
+    if (!reaped) error_from_errno(&reason, "wait for", "the job's process");
+    memory_claim(run->limits.memory, 0);
 
     if (reason.kind != GESSO_OK) return error_set(err, reason.kind, "%s", reason.message);
     if (WIFSIGNALED(how))

@@ -91,7 +91,7 @@ static void emit_metric(void *run, const json_t *metric) { job_emit(run, json_de
 static gesso_status run_finetune(const json_t *task, const job_run *run, gesso_error *err) {
     train_request work = request_of(task);
     work.model.threads = run->limits.threads;
-    work.model.memory_budget = run->limits.memory_budget;
+    work.memory = run->limits.memory;
     work.final_folder = work.folder;
     work.folder = run->folder;
     work.context = (void *)run;

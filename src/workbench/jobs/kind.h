@@ -9,6 +9,7 @@
 
 #include "base/file.h"
 #include "base/json.h"
+#include "base/memory_claim.h"
 
 enum { JOB_ID_LENGTH = 20 };
 
@@ -25,16 +26,16 @@ typedef struct {
         *resumes; /* the id of the failed job whose staging folder it takes over, or NULL. Read only while queueing */
 } job_plan;
 
-/* As in gesso_model_options: 0 is no limit. */
+/* What a job may take of the machine. */
 typedef struct {
-    size_t threads, memory_budget;
+    size_t threads;       /* 0: every core */
+    memory_source memory; /* only for a job in a child process, since those take turns */
 } job_limits;
 
-/* The served model, for jobs that ask it, and that share the machine with it. */
+/* The served model, for jobs that ask it. */
 typedef struct {
     /* Appends the reply to an array of messages. Fails soon after `cancelled` is set. */
     gesso_status (*ask)(void *context, json_t *messages, const atomic_bool *cancelled, buffer *reply, gesso_error *err);
-    job_limits (*limits)(void *context); /* for a job that starts now */
     void *context;
 } job_model;
 

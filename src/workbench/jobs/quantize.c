@@ -158,7 +158,7 @@ static gesso_status run_quantize(const json_t *task, const job_run *run, gesso_e
     options.work.source = json_text_or_null(task, "source");
     options.work.output = snapshot;
     options.work.threads = run->limits.threads;
-    options.work.memory_budget = run->limits.memory_budget;
+    options.work.memory = run->limits.memory;
     options.work.on_progress = report;
     options.work.context = &(reporter){.run = run};
     TRY(convert_run(&options.work, &result, err));

@@ -33,6 +33,7 @@ typedef struct job {
 struct job_runner {
     char *const *child_command;
     job_model model;
+    job_limits limits;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
@@ -70,7 +71,7 @@ static gesso_status work(job *j, gesso_error *err) {
     pthread_mutex_unlock(&r->lock);
     if (j->cancelled) return error_set(err, GESSO_IO, "cancelled");
 
-    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->model.limits(r->model.context)};
+    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->limits};
     job_emit(&run, json_pack("{ss sI}", "type", "started", "ts", (json_int_t)clock_epoch_ms()));
     return j->kind->in_child ? job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err)
                              : j->kind->run(j->plan.task, &run, err);
@@ -171,11 +172,12 @@ bool jobs_unrecorded_failure(job_runner *runner, const char *id, gesso_error *wh
     return why->kind != GESSO_OK;
 }
 
-job_runner *jobs_new(char *const *child_command, job_model model) {
+job_runner *jobs_new(char *const *child_command, job_model model, job_limits limits) {
     job_runner *runner = calloc(1, sizeof *runner);
     if (!runner) return NULL;
     runner->child_command = child_command;
     runner->model = model;
+    runner->limits = limits;
     pthread_mutex_init(&runner->lock, NULL);
     pthread_cond_init(&runner->changed, NULL);
     /* A store that does not open is reported to whoever asks about jobs, and does not stop the server. */

@@ -7,7 +7,7 @@
 typedef struct job_runner job_runner;
 
 /* Marks the jobs that dead servers left. `child_command` is borrowed, for job_run_in_child. NULL if memory runs out. */
-job_runner *jobs_new(char *const *child_command, job_model model);
+job_runner *jobs_new(char *const *child_command, job_model model, job_limits limits);
 /* Fails the unfinished jobs, without waiting for them, and takes no more. */
 void jobs_stop(job_runner *runner);
 void jobs_free(job_runner *runner); /* stops and waits; accepts NULL */

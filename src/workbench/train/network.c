@@ -17,6 +17,7 @@ struct network {
     model *m;
     lora *adapter;
     const gesso_model_options *where;
+    memory_source source;
     backend_limits limits;
     graph g;
     node **nodes; /* for stage_graph */
@@ -156,8 +157,8 @@ static gesso_status fits_on(void *context, backend *be, gesso_error *err) {
     lay_out(n, be);
     const size_t weights = program_weight_bytes(&n->m->text, be, &n->limits);
     const size_t work = n->bytes + be->ops->scratch_bytes(be, &n->limits);
-    const size_t available =
-        size_min(device_free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
+    const size_t usable = size_min(device_free_bytes(be), n->where->memory_budget ? n->where->memory_budget : SIZE_MAX);
+    const size_t available = memory_claim(n->source, size_min(usable, weights + work + SAVINGS_FLOATS * sizeof(float)));
     if (weights + work <= available) {
         n->savings_floats = size_min(SAVINGS_FLOATS, (available - weights - work) / sizeof(float));
         lay_out(n, be);
@@ -193,8 +194,8 @@ static gesso_status load(network *n, gesso_error *err) {
     return program_load_weights(&n->m->text, be, err);
 }
 
-gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, size_t rows, network **out,
-                          gesso_error *err) {
+gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, memory_source memory, size_t rows,
+                          network **out, gesso_error *err) {
     *out = NULL;
     TRY(stages_check(m, err));
     network *n = calloc(1, sizeof *n);
@@ -204,6 +205,7 @@ gesso_status network_open(model *m, lora *adapter, const gesso_model_options *wh
     n->head.m = n->m = m;
     n->adapter = adapter;
     n->where = where;
+    n->source = memory;
     n->limits = model_limits(m, rows, 1, rows);
     const gesso_status status = load(n, err);
     if (status == GESSO_OK)

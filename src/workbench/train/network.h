@@ -6,14 +6,15 @@
  */
 #pragma once
 
+#include "base/memory_claim.h"
 #include "workbench/train/stages.h"
 
 typedef struct network network;
 
 /* Chooses a device as serving does, and loads the model there, for passes of up to `rows`. It borrows the model and the
  * adapter. */
-gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, size_t rows, network **out,
-                          gesso_error *err);
+gesso_status network_open(model *m, lora *adapter, const gesso_model_options *where, memory_source memory, size_t rows,
+                          network **out, gesso_error *err);
 void network_close(network *n); /* accepts NULL */
 backend *network_backend(const network *n);
 

@@ -184,7 +184,7 @@ static gesso_status set_up(training *t, gesso_error *err) {
     t->goal.adapter = &t->adapter;
     t->goal.rows = size_max(objective_rows(t->m, o, &t->train), objective_rows(t->m, o, &t->valid));
     TRY(objective_init(&t->goal, err));
-    TRY(network_open(t->m, &t->adapter, &t->request->model, t->goal.rows, &t->goal.net, err));
+    TRY(network_open(t->m, &t->adapter, &t->request->model, t->request->memory, t->goal.rows, &t->goal.net, err));
     TRY(output_take(t->request, o->save_checkpoints, &t->folder_hold, err));
     announce(t);
     return metrics_log_open(&t->log, t->request, o, t->at.log_bytes, err);

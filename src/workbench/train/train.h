@@ -2,10 +2,12 @@
 #pragma once
 
 #include "base/json.h"
+#include "base/memory_claim.h"
 
 typedef struct {
     gesso_model_options model; /* its path, device, threads, precision, kernels, memory budget and chat template */
-    const char *model_name;    /* for the adapter's config */
+    memory_source memory;
+    const char *model_name; /* for the adapter's config */
     const char *data;
     const json_t *options; /* as train_options_read takes them */
     const char *folder;

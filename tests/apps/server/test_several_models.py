@@ -29,6 +29,7 @@ from support.serving import (
     recorded_cases,
     user,
 )
+from support.training import LESSON, write_data
 
 NAMES = ["ada", "bo", "cy"]
 WHO = "Who are you?"
@@ -189,12 +190,12 @@ def test_adapters_and_counts_outlast_an_unloading(tmp_path):
     def ask(name, query=""):
         return server.post(CHAT + query, FACT.chat | {"model": name, "max_tokens": 2, "logprobs": True})
 
-    for seed, name in enumerate(["kept", "lost"]):
+    for seed, name in enumerate(["kept", "dropped", "lost"]):
         random_adapter(MODELS / "tiny-gemma4", tmp_path / name, seed=seed)
     other = shutil.copytree(MODELS / "tiny-gemma4", tmp_path / "other")
     budget = int(float(least_budget(other, *FLAGS).removesuffix("MB")) * 1.5e6)
     with Server([other, "tiny-gemma4"], *FLAGS, "--memory-budget", budget) as server:
-        for name in "kept", "lost":
+        for name in "kept", "dropped", "lost":
             mounted = server.post("/v1/adapters", {"model": "tiny-gemma4", "id": name, "path": str(tmp_path / name)})
             assert mounted.status == 200, mounted.text
         adapted = ask("kept").json
@@ -202,13 +203,65 @@ def test_adapters_and_counts_outlast_an_unloading(tmp_path):
         assert ask("kept:latest").json["choices"] == ask(None, "?model=kept").json["choices"] == adapted["choices"]
         passes = server.wait_for(requests_running=0)['model_passes_total{model="tiny-gemma4"}']
 
-        assert server.get("/v1/adapters").json == {"adapters": []}
+        assert ask("other").status == 200 and server.get("/v1/adapters").json == {"adapters": []}
+        removed = server.ask("DELETE", "/v1/adapters/dropped")
+        assert removed.json["removed_layers"] == mounted.json["mounted_layers"]
+        assert server.ask("DELETE", "/v1/adapters/dropped?model=tiny-gemma4").status == 404
+        listed = server.get("/v1/adapters?model=tiny-gemma4").json["adapters"]
+        assert [adapter["id"] for adapter in listed] == ["kept", "lost"]
+        assert server.get("/v1/adapters/available?model=tiny-gemma4").status == 200
         assert loaded(server) == ["other"] and server.get("/v1/models/kept").json["parent"] == "tiny-gemma4"
         assert server.metrics()['model_passes_total{model="tiny-gemma4"}'] == passes
         shutil.rmtree(tmp_path / "lost")
         assert ask("kept").json["choices"] == adapted["choices"]
         assert "did not mount again" in ask("lost").refusal(404) and ask("lost:latest").status == 404
+        assert server.get("/v1/adapters?model=tiny-gemma4").json["adapters"] == listed[:1]
         assert server.ask("DELETE", "/v1/adapters/kept").status == 200
+
+
+def start_training(server, tmp_path):
+    request = {
+        "model_dir": str(MODELS / "tiny-gemma4"),
+        "data_dir": str(write_data(tmp_path, [LESSON])),
+        "iters": 10**6,
+    }
+    job = server.api("finetune/submit", request)["job_id"]
+    eventually(lambda: server.job(job)["progress"] > 0)
+    return job
+
+
+def test_a_model_that_does_not_fit_beside_a_job_waits_for_its_end(gesso, puppets, one_model, tmp_path):
+    """Training takes all that the budget has left, up to 200 MB more than it needs."""
+    with Workbench(gesso, puppets[:2], *room_for(2, one_model)) as server:
+        server.post("/api/generate", {"model": "bo", "keep_alive": 0})
+        job = start_training(server, tmp_path)
+        assert who(server, "bo") == ("bo", "I am bo.") and loaded(server) == ["bo"]  # ada had to make way
+        server.api(f"jobs/{job}/cancel", {})
+        assert who(server, "ada") == ("ada", "I am ada.") and loaded(server) == ["ada", "bo"]
+
+        for name in "ada", "bo":
+            server.post("/api/generate", {"model": name, "keep_alive": 0})
+        job = start_training(server, tmp_path)
+        waiting = server.send(CHAT, {"model": "bo", "messages": user(WHO), "temperature": 0})
+        server.wait_for(requests_awaiting_model=1)
+        assert "a job has the memory" in server.post("/api/hub/serve", {"model": str(puppets[2])}).text
+        assert loaded(server) == []
+        server.api(f"jobs/{job}/cancel", {})
+        assert "I am bo." in receive(waiting).text
+
+
+def test_a_job_borrows_from_the_kv_cache_and_gives_it_back(gesso, puppets, tmp_path):
+    def prefill():
+        return server.post("/v1/completions", {"prompt": [5] * 3000, "max_tokens": 1})
+
+    with Workbench(gesso, puppets[0], "--device", "cpu", "--threads", 1, "--memory-budget", "64M") as server:
+        assert prefill().status == 200
+        job = start_training(server, tmp_path)
+        assert "no room to cache" in prefill().text and who(server, "ada") == ("ada", "I am ada.")
+        server.api("hub/serve", {"model": str(puppets[1])})
+        assert "no room to cache" in prefill().text and who(server, "bo") == ("bo", "I am bo.")
+        server.api(f"jobs/{job}/cancel", {})
+        assert prefill().status == 200
 
 
 def test_a_model_that_fails_to_load_fails_only_its_own_requests(puppets, one_model, tmp_path):

@@ -10,8 +10,10 @@
 
 void manager_init(model_manager *m, const server_options *options, bool loopback) {
     const bool on_demand = loopback && !options->model_count;
-    *m = (model_manager){.loaded = {.opener = options->opener, .on_demand = on_demand},
-                         .shared = on_demand || options->model_count > 1,
+    *m = (model_manager){.loaded = {.opener = options->opener,
+                                    .on_demand = on_demand,
+                                    .shared = on_demand || options->model_count > 1,
+                                    .memory_budget = options->model_settings.memory_budget},
                          .drain_timeout_ms = (double)options->drain_timeout_s * 1e3};
     TAILQ_INIT(&m->loaded.slots);
     TAILQ_INIT(&m->loaded.queue);
@@ -154,6 +156,13 @@ static model_slot *first_for(const residency *r, model_task task) {
     return first;
 }
 
+gesso_status manager_choose(model_manager *m, const model_wish *wish, model_hold *out, gesso_error *err) {
+    *out = (model_hold){0};
+    if (wish->name) TRY(manager_find(m, wish->name, wish->sees_downloads, out, err));
+    if (!out->slot) *out = (model_hold){.slot = first_for(&m->loaded, wish->task)};
+    return GESSO_OK;
+}
+
 /* ---- Holding ---- */
 
 static gesso_status check_ability(const model_slot *s, model_task task, gesso_error *err) {
@@ -169,9 +178,8 @@ static gesso_status acquire(model_manager *m, const model_wish *wish, model_hold
     residency *r = &m->loaded;
     /* A switch may take the chosen model away, or bring the first. */
     do {
-        if (wish->name) TRY(manager_find(m, wish->name, wish->sees_downloads, out, err));
+        TRY(manager_choose(m, wish, out, err));
         if (r->closed) return error_set(err, GESSO_BUSY, "the server is shutting down");
-        if (!out->slot) *out = (model_hold){.slot = first_for(r, wish->task)};
         const bool must_wait = out->slot && (out->slot->state != SLOT_OPEN || out->slot->leaving);
         if (must_wait && wish->use == HOLD_IF_LOADED) {
             out->slot = NULL;
@@ -218,12 +226,30 @@ void manager_unload_expired(model_manager *m) {
     manager_unlock(m, client);
 }
 
+size_t manager_lend(model_manager *m, size_t bytes) {
+    if (!m->loaded.memory_budget) return bytes;
+    account *client = manager_lock(m);
+    const size_t lent = residency_lend(&m->loaded, bytes);
+    manager_unlock(m, client);
+    return lent;
+}
+
+bool manager_forget_adapter(model_manager *m, const model_wish *wish, const char *id, size_t *modules) {
+    model_hold chosen;
+    account *client = manager_lock(m);
+    const bool closed =
+        manager_choose(m, wish, &chosen, NULL) == GESSO_OK && chosen.slot && chosen.slot->state == SLOT_CLOSED;
+    *modules = closed ? slot_forget_adapter(chosen.slot, id) : 0;
+    manager_unlock(m, client);
+    return closed;
+}
+
 /* ---- Starting and switching ---- */
 
 static gesso_status add_listed(model_manager *m, const named_model *model, gesso_error *err) {
     residency *r = &m->loaded;
     model_slot *s = NULL;
-    TRY(slot_new(&r->opener, model->name, model->folder, m->shared, false, &s, err));
+    TRY(slot_new(&r->opener, model->name, model->folder, r->shared, false, &s, err));
     pthread_mutex_lock(&r->lock);
     const bool taken = slot_called(r, s->shown_name);
     residency_add(r, s);
@@ -264,7 +290,7 @@ gesso_status manager_switch(model_manager *m, const char *name, const char *fold
     if (busy) return error_set(err, GESSO_BUSY, "the server is loading another model; try again when it has finished");
 
     model_slot *s = NULL;
-    gesso_status status = slot_new(&m->loaded.opener, name, folder, m->shared, false, &s, err);
+    gesso_status status = slot_new(&m->loaded.opener, name, folder, m->loaded.shared, false, &s, err);
     if (status == GESSO_OK) status = slot_check(s, err);
 
     client = manager_lock(m);

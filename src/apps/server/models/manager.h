@@ -7,7 +7,6 @@
 
 typedef struct {
     residency loaded; /* has the slots, and the lock */
-    bool shared;      /* there may be more than one model */
     double drain_timeout_ms;
     pthread_mutex_t adopting; /* checking a model takes much memory, so requests do it one at a time */
     enum { SWITCH_NONE, SWITCH_CHECKING, SWITCH_UNDER_WAY } switching;
@@ -55,6 +54,13 @@ void manager_release(model_manager *m, model_hold *hold);
 void manager_keep(model_manager *m, model_slot *held, double idle_ms);
 /* Unloads those whose time has come. Call it every second or so. */
 void manager_unload_expired(model_manager *m);
+/* Sets aside up to `bytes` of the operator's memory budget for the job that runs, in place of its earlier part, and
+ * returns how many. With no such budget, that is all of them. */
+size_t manager_lend(model_manager *m, size_t bytes);
+/* Takes an adapter from a model that is not loaded, without loading it: it will not be mounted when the model returns.
+ * *modules becomes the number that it adapted, or 0 if there is no such adapter. False unless the wish means such a
+ * model. */
+bool manager_forget_adapter(model_manager *m, const model_wish *wish, const char *id, size_t *modules);
 
 /* ---- Switching ---- */
 
@@ -80,3 +86,5 @@ static inline void manager_unlock(model_manager *m, account *client) {
 
 /* Finds a name's slot, without holding it; that is NULL if the name is unknown. The caller has the lock. */
 gesso_status manager_find(model_manager *m, const char *asked, bool sees_downloads, model_hold *out, gesso_error *err);
+/* The same for the slot that a wish would get, which is NULL only if there is no model. */
+gesso_status manager_choose(model_manager *m, const model_wish *wish, model_hold *out, gesso_error *err);

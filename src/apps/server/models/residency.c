@@ -6,6 +6,7 @@
 
 #include "apps/server/models/shares.h"
 #include "base/clock.h"
+#include "base/size.h"
 
 enum { CLIENT_CHECK_MS = 100 };
 
@@ -30,6 +31,7 @@ static void inherit_budget(const residency *r, model_slot *s) {
 }
 
 static size_t share_of(const residency *r, const model_slot *s) {
+    if (!r->shared) return s->needs.free_bytes;
     if (r->on_demand) return share_on_demand(s->needs.free_bytes, &s->needs);
     const model_needs *others[MODELS_MAX];
     size_t count = 0;
@@ -38,11 +40,30 @@ static size_t share_of(const residency *r, const model_slot *s) {
     return share_among(s->needs.free_bytes, &s->needs, others, count);
 }
 
+static size_t less_or_zero(size_t bytes, size_t taken) { return bytes - size_min(bytes, taken); }
+
+/* What is left of the operator's budget beside the job and the other models. */
+static size_t unclaimed_bytes(const residency *r, const model_slot *s, bool once_others_leave) {
+    size_t bytes = r->job_bytes;
+    FOR_EACH_SLOT (other, r)
+        if (other != s && !(once_others_leave && other->leaving)) bytes += other->share_bytes - other->lent_bytes;
+    return less_or_zero(r->memory_budget, bytes);
+}
+
+/* A model that has less than this would not serve its shortest context. */
+static size_t least_of(const residency *r, const model_slot *s) {
+    return size_min(s->needs.least_bytes, share_of(r, s));
+}
+
+static bool waits_for_job(const residency *r, const model_slot *s) {
+    return r->job_bytes && s->state == SLOT_CLOSED && least_of(r, s) > r->memory_budget - r->job_bytes;
+}
+
 bool residency_has_room(const residency *r, const model_slot *s) {
     size_t bytes = share_of(r, s);
     FOR_EACH_SLOT (other, r)
         if (!other->leaving && share_a_budget(s, other)) bytes += other->share_bytes;
-    return bytes <= s->needs.free_bytes;
+    return bytes <= s->needs.free_bytes && (!r->job_bytes || least_of(r, s) <= unclaimed_bytes(r, s, true));
 }
 
 static bool is_twin(const model_slot *a, const model_slot *b) {
@@ -124,11 +145,17 @@ static void turn_away(residency *r, const model_slot *s, const gesso_error *why)
     }
 }
 
+static waiter *first_in_queue(const residency *r) {
+    waiter *w = TAILQ_FIRST(&r->queue);
+    while (w && waits_for_job(r, w->slot)) w = TAILQ_NEXT(w, link);
+    return w;
+}
+
 /* Runs after each change: decides who must make way for the first in the queue, and lets in all who need not wait. */
 static void settle(residency *r) {
     if (!r->changing) {
-        for (waiter *w; (w = TAILQ_FIRST(&r->queue)) && w->slot->state == SLOT_OPEN;) admit(r, w);
-        mark_leaving(r, TAILQ_FIRST(&r->queue));
+        for (waiter *w; (w = first_in_queue(r)) && w->slot->state == SLOT_OPEN;) admit(r, w);
+        mark_leaving(r, first_in_queue(r));
     }
     admit_waiters(r);
     pthread_cond_broadcast(&r->changed);
@@ -163,13 +190,14 @@ static void close_slot(residency *r, model_slot *s) {
     pthread_mutex_lock(&r->lock);
     if (!r->closed) eventfd_read(s->abort_descriptor, &(eventfd_t){0});
     s->state = SLOT_CLOSED;
-    s->share_bytes = 0;
+    s->share_bytes = s->lent_bytes = 0;
     s->leaving = false;
 }
 
 static gesso_status open_slot(residency *r, model_slot *s, gesso_error *lost, gesso_error *err) {
     s->state = SLOT_CHANGING;
     s->share_bytes = share_of(r, s);
+    s->lent_bytes = r->job_bytes ? less_or_zero(s->share_bytes, unclaimed_bytes(r, s, false)) : 0;
     pthread_mutex_unlock(&r->lock);
     const gesso_status status = slot_open(s, &r->opener, lost, err);
     pthread_mutex_lock(&r->lock);
@@ -178,7 +206,7 @@ static gesso_status open_slot(residency *r, model_slot *s, gesso_error *lost, ge
         slot_did_open(s);
     } else {
         s->state = SLOT_CLOSED;
-        s->share_bytes = 0;
+        s->share_bytes = s->lent_bytes = 0;
     }
     return status;
 }
@@ -246,6 +274,39 @@ void residency_unload_expired(residency *r) {
     }
 }
 
+/* ---- Lending to a job ---- */
+
+/* It waits for the model's pass to end, so it gives up the lock. */
+static void set_loan(residency *r, model_slot *s, size_t bytes) {
+    if (bytes == s->lent_bytes) return;
+    pthread_mutex_unlock(&r->lock);
+    const size_t lent = gesso_model_lend(s->served.model, bytes);
+    pthread_mutex_lock(&r->lock);
+    s->lent_bytes = lent;
+}
+
+static void borrow(residency *r, size_t bytes, bool keeps_whole_context) {
+    FOR_EACH_SLOT (s, r) {
+        const size_t lacking = less_or_zero(bytes, unclaimed_bytes(r, NULL, false));
+        const size_t spare =
+            less_or_zero(s->share_bytes, keeps_whole_context ? s->needs.whole_bytes : s->needs.least_bytes);
+        if (s->state == SLOT_OPEN) set_loan(r, s, size_min(s->lent_bytes + lacking, size_max(spare, s->lent_bytes)));
+    }
+}
+
+size_t residency_lend(residency *r, size_t bytes) {
+    while (r->changing) pthread_cond_wait(&r->changed, &r->lock);
+    r->changing = true;
+    r->job_bytes = 0;
+    FOR_EACH_SLOT (s, r) set_loan(r, s, 0);
+    borrow(r, bytes, true);
+    borrow(r, bytes, false);
+    r->job_bytes = size_min(bytes, unclaimed_bytes(r, NULL, false));
+    r->changing = false;
+    settle(r);
+    return r->job_bytes;
+}
+
 /* ---- Waiting ---- */
 
 gesso_status residency_wait(residency *r, gesso_progress waiting, gesso_error *err) {
@@ -264,7 +325,7 @@ static gesso_status wait_in_queue(residency *r, waiter *w, gesso_progress waitin
     r->waiting++;
     settle(r);
     for (double deadline_ms = INFINITY; !w->done;) {
-        const bool has_turn = w == TAILQ_FIRST(&r->queue) && !r->changing && !r->closed;
+        const bool has_turn = w == first_in_queue(r) && !r->changing && !r->closed;
         if (has_turn && !first_that(r, is_in_the_way)) {
             load(r, w);
             continue;
@@ -272,7 +333,10 @@ static gesso_status wait_in_queue(residency *r, waiter *w, gesso_progress waitin
         if (has_turn) deadline_ms = fmin(deadline_ms, clock_ms() + drain_timeout_ms);
         FOR_EACH_SLOT (s, r)
             if (s->replaced && s->holders && clock_ms() >= deadline_ms) eventfd_write(s->abort_descriptor, 1);
-        if (residency_wait(r, waiting, &w->error) == GESSO_OK) continue;
+        if (w->replaces && waits_for_job(r, w->slot))
+            error_record(&w->error, GESSO_BUSY, JOB_HAS_THE_MEMORY);
+        else if (residency_wait(r, waiting, &w->error) == GESSO_OK)
+            continue;
         dismiss(r, w);
         settle(r);
     }

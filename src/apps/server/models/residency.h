@@ -3,6 +3,9 @@
  * their holders, and closes them. All who then wait for the new model hold it at once. A model that is leaving takes
  * no new holders, so every request's turn comes.
  *
+ * A job takes its memory from what no model has, and then borrows from the open models' KV caches. A request for a
+ * model that cannot fit beside the job waits for the job's end, and the others pass it.
+ *
  * The caller of each function holds the lock, which is given up during waits and loads. */
 #pragma once
 
@@ -12,14 +15,17 @@
 
 typedef struct {
     model_opener opener;
-    bool on_demand; /* any downloaded model may be asked for */
+    bool on_demand;       /* any downloaded model may be asked for */
+    bool shared;          /* there may be more than one model */
+    size_t memory_budget; /* the operator's, or 0 */
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
     TAILQ_HEAD(slot_list, model_slot) slots;
     TAILQ_HEAD(waiter_list, waiter) queue;
     size_t waiting;
-    bool changing; /* a thread is opening or closing models; only one does at a time */
+    size_t job_bytes; /* of that budget */
+    bool changing;    /* a thread is opening or closing models, or borrowing from them; only one does at a time */
     bool closed;
 } residency;
 
@@ -41,6 +47,8 @@ void residency_release(residency *r, model_slot *s);
 /* As manager_switch, for a slot that has not been added. It takes the slot over if it succeeds. */
 gesso_status residency_replace(residency *r, model_slot *s, double drain_timeout_ms, gesso_error *err);
 void residency_unload_expired(residency *r);
+/* As manager_lend, for a server with a memory budget. */
+size_t residency_lend(residency *r, size_t bytes);
 
 /* Waits for a change, or a moment. Fails once the server closes or `waiting` says so. */
 gesso_status residency_wait(residency *r, gesso_progress waiting, gesso_error *err);

@@ -32,7 +32,7 @@ static gesso_status fill_in(model_slot *s, const model_opener *opener, const cha
     if (catalog_knows_family(s->folder))
         TRY(catalog_check_tokenizer(s->folder, err)); /* or the loader has more to say */
     TRY(catalog_profile(&s->options, &s->profile, err));
-    if (shared) TRY(catalog_needs(&s->options, &s->needs, err));
+    if (shared || s->options.memory_budget) TRY(catalog_needs(&s->options, &s->needs, err));
     if (s->options.memory_budget) {
         s->needs.free_bytes = size_min(s->needs.free_bytes, s->options.memory_budget);
         *s->needs.device = '\0'; /* the operator's budget is for all devices together */
@@ -97,6 +97,16 @@ bool slot_lost_adapter(const model_slot *s, const char *id) {
     return is_among(&s->lost_adapters, id) && !slot_has_adapter(s, id);
 }
 
+size_t slot_forget_adapter(model_slot *s, const char *id) {
+    for (size_t i = 0; i < s->adapter_count; i++) {
+        if (strcmp(s->adapters[i]->id, id) != 0) continue;
+        const size_t modules = s->adapters[i]->modules;
+        memmove((void *)&s->adapters[i], (void *)&s->adapters[i + 1], (--s->adapter_count - i) * sizeof *s->adapters);
+        return modules;
+    }
+    return 0;
+}
+
 void slot_take_adapters(model_slot *s, model_slot *from) {
     s->adapters = from->adapters;
     s->adapter_count = from->adapter_count;
@@ -131,13 +141,13 @@ gesso_status slot_open(model_slot *s, const model_opener *opener, gesso_error *l
     gesso_model_options options = s->options;
     if (s->share_bytes < s->needs.free_bytes) options.memory_budget = s->share_bytes;
     if (s->on_demand) s->pin = folder_pin(s->folder);
-    const gesso_status status = opener->open(opener->context, s->name, &options, &s->served, err);
+    gesso_status status = opener->open(opener->context, s->name, &options, &s->served, err);
     s->served.name = s->shown_name;
     s->served.given_name = s->name;
-    if (status != GESSO_OK)
-        slot_close(s);
-    else if (s->adapters)
-        remount(s, lost);
+    if (status == GESSO_OK && s->adapters) remount(s, lost);
+    if (status == GESSO_OK && s->lent_bytes && gesso_model_lend(s->served.model, s->lent_bytes) < s->lent_bytes)
+        status = error_set(err, GESSO_NO_MEMORY, JOB_HAS_THE_MEMORY);
+    if (status != GESSO_OK) slot_close(s);
     return status;
 }
 

@@ -10,6 +10,8 @@
 #include "base/file.h"
 #include "workbench/catalog/profile.h"
 
+#define JOB_HAS_THE_MEMORY "a job has the memory that this model needs; try again when the job has ended"
+
 typedef enum { SLOT_CLOSED, SLOT_CHANGING, SLOT_OPEN } slot_state;
 
 typedef struct model_slot {
@@ -20,7 +22,7 @@ typedef struct model_slot {
     char id[PATH_MAX];     /* what its folder calls it: a snapshot's Hub id, or the folder's own name */
     char folder[PATH_MAX]; /* without links */
     gesso_model_options options;
-    model_needs needs;    /* all zeros if the server never has a second model. `free_bytes` is the budget to share */
+    model_needs needs;    /* all zeros if neither a second model nor a job shares the budget, which is `free_bytes` */
     bool on_demand;       /* a request asked for it, and not the operator */
     int abort_descriptor; /* an eventfd that polls readable once the holders must give up their replies */
 
@@ -35,6 +37,7 @@ typedef struct model_slot {
     bool infills;  /* known once it has loaded */
     size_t holders, loads;
     size_t share_bytes;            /* of the budget; 0 while it is closed */
+    size_t lent_bytes;             /* of that share, to a job */
     double used_ms, keep_ms;       /* it unloads this long after its last use; INFINITY: only to make way */
     gesso_adapter_info **adapters; /* that it had when it last closed; NULL before that */
     size_t adapter_count;
@@ -43,7 +46,8 @@ typedef struct model_slot {
     int pin;                 /* keeps gc and rm off the folder; of a model on demand, only while it is loaded */
 } model_slot;
 
-/* Reads the model's configs, and loads nothing. With `shared`, it also measures the model's needs. */
+/* Reads the model's configs, and loads nothing. With `shared` or a memory budget, it also measures the model's needs.
+ */
 gesso_status slot_new(const model_opener *opener, const char *name, const char *folder, bool shared, bool on_demand,
                       model_slot **out, gesso_error *err);
 void slot_free(model_slot *s); /* accepts NULL; closes the model */
@@ -52,7 +56,8 @@ gesso_status slot_check(const model_slot *s, gesso_error *err);
 
 /* Loading and unloading each have a slow half, which runs without the lock while the slot is SLOT_CHANGING. */
 
-/* An adapter that does not mount again is no failure: `lost` then says why. */
+/* Opens it within its share, less `lent_bytes`. An adapter that does not mount again is no failure: `lost` then says
+ * why. */
 gesso_status slot_open(model_slot *s, const model_opener *opener, gesso_error *lost, gesso_error *err);
 void slot_did_open(model_slot *s);
 void slot_will_close(model_slot *s);
@@ -71,5 +76,7 @@ gesso_stats slot_stats(const model_slot *s);
 bool slot_list_adapters(const model_slot *s, name_list *out);
 bool slot_has_adapter(const model_slot *s, const char *id);
 bool slot_lost_adapter(const model_slot *s, const char *id);
+/* Drops an adapter from a closed slot. Returns how many modules it adapted, or 0 if the slot had none of that id. */
+size_t slot_forget_adapter(model_slot *s, const char *id);
 /* Moves a closed slot's adapters to a new one, for a newer snapshot of its model. */
 void slot_take_adapters(model_slot *s, model_slot *from);

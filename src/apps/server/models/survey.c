@@ -87,6 +87,35 @@ gesso_status survey_named(model_manager *m, const char *name, bool sees_download
     return status;
 }
 
+static gesso_status copy_adapters(const model_slot *s, adapter_survey *out, gesso_error *err) {
+    snprintf(out->given_name, sizeof out->given_name, "%s", s->name);
+    snprintf(out->folder, sizeof out->folder, "%s", s->folder);
+    gesso_adapter_info **mounted = NULL;
+    size_t count = s->adapter_count;
+    if (s->state == SLOT_OPEN) TRY(gesso_adapter_list(s->served.model, &mounted, &count, err));
+    out->adapters = calloc(count + 1, sizeof *out->adapters);
+    for (; out->adapters && out->count < count; out->count++) {
+        adapter_status *to = &out->adapters[out->count];
+        to->info = *(mounted ? mounted : s->adapters)[out->count];
+        snprintf(to->id, sizeof to->id, "%s", to->info.id);
+        snprintf(to->path, sizeof to->path, "%s", to->info.path);
+        to->info.id = to->id;
+        to->info.path = to->path;
+    }
+    gesso_free((void *)mounted);
+    return out->adapters ? GESSO_OK : error_no_memory(err);
+}
+
+gesso_status survey_adapters(model_manager *m, const model_wish *wish, adapter_survey *out, gesso_error *err) {
+    *out = (adapter_survey){0};
+    model_hold chosen;
+    account *client = manager_lock(m);
+    gesso_status status = manager_choose(m, wish, &chosen, err);
+    if (status == GESSO_OK && chosen.slot) status = copy_adapters(chosen.slot, out, err);
+    manager_unlock(m, client);
+    return status;
+}
+
 void survey_free(model_survey *survey) {
     for (size_t i = 0; i < survey->count; i++) name_list_free(&survey->models[i].adapters);
     free(survey->models);

@@ -32,6 +32,20 @@ gesso_status survey_offered(model_manager *m, bool sees_downloads, model_survey 
 gesso_status survey_named(model_manager *m, const char *name, bool sees_downloads, model_survey *out, gesso_error *err);
 void survey_free(model_survey *survey);
 
+typedef struct {
+    gesso_adapter_info info; /* its strings are these */
+    char id[PATH_MAX], path[PATH_MAX];
+} adapter_status;
+
+/* The adapters that one model has mounted, or will mount when it loads. */
+typedef struct {
+    char given_name[PATH_MAX], folder[PATH_MAX]; /* the model's; empty if there is none */
+    adapter_status *adapters;                    /* the caller frees it */
+    size_t count;
+} adapter_survey;
+
+gesso_status survey_adapters(model_manager *m, const model_wish *wish, adapter_survey *out, gesso_error *err);
+
 /* What the model holds of its device now. */
 static inline size_t status_bytes(const model_status *s) {
     return s->info.weight_bytes + s->info.scratch_bytes + s->stats.kv_cache_bytes;

@@ -1,13 +1,11 @@
-/* Lets a job or the wiki ask the first model that generates, and tells a job what the models leave of the machine. The
+/* Lets a job or the wiki ask the first model that generates, and gives a job its part of the machine. The
  * model is held for one reply at a time, so long work does not keep the server from switching models. Runs on that
  * work's thread. */
 #include <poll.h>
 
-#include "apps/server/models/survey.h"
 #include "apps/server/workbench/workbench.h"
 #include "base/clock.h"
 #include "base/random.h"
-#include "base/size.h"
 #include "workbench/answer.h"
 
 enum { RETRY_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
@@ -63,19 +61,8 @@ static gesso_status ask(void *context, json_t *messages, const atomic_bool *canc
     return ask_served(context, job_question, messages, cancelled, reply, err);
 }
 
-/* The budget is for the loaded models and the job together. */
-static job_limits limits(void *context) {
-    server *s = context;
-    const gesso_model_options *o = &s->options.model_settings;
-    size_t taken = 0;
-    if (o->memory_budget) {
-        model_survey served;
-        survey_served(&s->models, &served, NULL);
-        for (size_t i = 0; i < served.count; i++) taken += status_bytes(&served.models[i]);
-        survey_free(&served);
-        taken = size_min(taken, o->memory_budget - 1);
-    }
-    return (job_limits){o->threads, o->memory_budget - taken};
-}
+job_model served_job_model(server *s) { return (job_model){ask, s}; }
 
-job_model served_job_model(server *s) { return (job_model){ask, limits, s}; }
+static size_t grant(void *models, size_t bytes) { return manager_lend(models, bytes); }
+
+job_limits served_job_limits(server *s) { return (job_limits){s->options.model_settings.threads, {grant, &s->models}}; }

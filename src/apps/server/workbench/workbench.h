@@ -48,6 +48,7 @@ gesso_status ask_served(server *s, served_question *question, void *context, con
                         buffer *reply, gesso_error *err);
 /* The served model, as jobs ask it. */
 job_model served_job_model(server *s);
+job_limits served_job_limits(server *s);
 
 /* ---- For these routes ---- */
 
