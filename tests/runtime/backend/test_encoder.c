@@ -312,6 +312,7 @@ static void cases(rig *r) {
     check_layer_norm(r, 3, 1024, (norm_case){.biased = true, .has_out = true});
     check_layer_norm(r, 1, 264, (norm_case){.in_place = true});
     for (activation kind = ACTIVATION_SILU; kind <= ACTIVATION_TANH; kind++) {
+        if (kind == ACTIVATION_CLAMPED_SWIGLU) continue; /* only experts take it */
         check_activate(r, 72, kind, true);
         check_activate(r, 2056, kind, false);
     }
