@@ -1,8 +1,9 @@
 """Answers a question from a file of passages, one a line, through one server: it embeds, reranks, and then asks.
 
     gesso serve smollm2 sentence-transformers/all-MiniLM-L6-v2 cross-encoder/ms-marco-MiniLM-L6-v2
-    python3 examples/retrieve.py passages.txt "Who built the lighthouse?"
+    python3 examples/retrieve.py passages.txt "Who built the lighthouse?" [vectors.jsonl]
 
+vectors.jsonl is what `gesso embed` printed for the passages. Without it, they are embedded anew for each question.
 No request names a model, so each gets the first one that can do its job. GESSO_URL sets the server's address.
 """
 
@@ -35,12 +36,19 @@ def cosine(a: list[float], b: list[float]) -> float:
     return sum(x * y for x, y in zip(a, b, strict=True)) / math.hypot(*a) / math.hypot(*b)
 
 
-def main(path: str, question: str) -> None:
-    passages = [line.strip() for line in Path(path).read_text(encoding="utf-8-sig").splitlines() if line.strip()]
-    if not passages:
+def read_lines(path: str) -> list[str]:
+    return [line.strip() for line in Path(path).read_text(encoding="utf-8-sig").rstrip().split("\n")]
+
+
+def main(path: str, question: str, vectors_path: str | None = None) -> None:
+    passages = read_lines(path)
+    if not any(passages):
         sys.exit(f"{path} has no passages")
-    asked, *vectors = embed([question, *passages])
-    nearest = sorted(range(len(passages)), key=lambda i: -cosine(asked, vectors[i]))
+    vectors = [json.loads(line) for line in read_lines(vectors_path)] if vectors_path else embed(passages)
+    if len(vectors) != len(passages):
+        sys.exit(f"{vectors_path} has {len(vectors)} vectors for {len(passages)} passages; embed them again")
+    [asked] = embed([question])
+    nearest = sorted((i for i, text in enumerate(passages) if text), key=lambda i: -cosine(asked, vectors[i]))
     candidates = [passages[i] for i in nearest[:CANDIDATES]]
 
     # A reranker reads the question beside each passage. That is more accurate than comparing vectors, and slower.
@@ -54,6 +62,6 @@ def main(path: str, question: str) -> None:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) != 3:
+    if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
     main(*sys.argv[1:])

@@ -36,7 +36,9 @@ cuda    program  g++           g++
 check   library  cmocka        libcmocka-dev
 test    library  cmocka        libcmocka-dev
 test    program  chromium      chromium
+test    program  curl          curl
 test    program  haproxy       haproxy
+test    program  jq            jq
 test    program  git           git
 test    program  openssl       openssl
 test    program  tmux          tmux

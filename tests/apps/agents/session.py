@@ -3,13 +3,10 @@
 test_real_agents.py starts this in a network namespace that has only loopback. Usage: session.py AGENT SCENE FOLDER
 """
 
-import fcntl
 import http.client
 import http.server
 import json
 import os
-import socket
-import struct
 import subprocess
 import sys
 import threading
@@ -136,15 +133,7 @@ def agent_arguments(agent, scene, work):
     ]
 
 
-def raise_loopback():
-    set_flags, up = 0x8914, 1
-    assert [name for _, name in socket.if_nameindex()] == ["lo"]
-    with socket.socket() as handle:
-        fcntl.ioctl(handle, set_flags, struct.pack("16sH14x", b"lo", up))
-
-
 def main(agent, scene, folder):
-    raise_loopback()
     work, home = Path(folder, "work"), Path(folder, "home")
     work.mkdir()
     home.mkdir()

@@ -10,17 +10,15 @@ from pathlib import Path
 import pytest
 
 from apps.agents.session import IDLE_TIMEOUT_S, LONG_TEXT, ROUNDS
+from support.isolation import isolated
 from support.serving import ROOT
 
 pytestmark = [pytest.mark.slow, pytest.mark.parametrize("agent", ["claude", "codex"])]
-ISOLATED = ["unshare", "--map-root-user", "--net"]
 
 
 def run_session(agent, scene, folder):
-    if subprocess.run([*ISOLATED, "true"]).returncode:
-        pytest.skip("this system allows no network namespace")
     env = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "tests"), *sys.path])}
-    command = [*ISOLATED, sys.executable, Path(__file__).with_name("session.py"), agent, scene, folder]
+    command = isolated(sys.executable, Path(__file__).with_name("session.py"), agent, scene, folder)
     done = subprocess.run(command, env=env, stdout=subprocess.PIPE, check=True)
     (folder / "session.json").write_bytes(done.stdout)
     session = json.loads(done.stdout)

@@ -50,7 +50,7 @@ def three(tmp_path_factory):
 
 def test_the_example_reaches_the_model_for_each_job(three, tmp_path):
     answer, sources, asked = retrieve(three, tmp_path)
-    assert (answer, asked) == (puppet.UNSCRIPTED, ["embedder", "ranker", "talker"])
+    assert (answer, asked) == (puppet.UNSCRIPTED, ["embedder", "embedder", "ranker", "talker"])
     assert len(set(sources) & set(PASSAGES)) == 2
 
 
