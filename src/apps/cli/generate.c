@@ -3,6 +3,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <unistd.h>
 
 #include "apps/cli/command.h"
@@ -10,6 +11,7 @@
 #include "apps/cli/interrupt.h"
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
+#include "apps/cli/pipeline.h"
 #include "apps/cli/printer.h"
 #include "apps/cli/terminal.h"
 #include "base/utf8.h"
@@ -78,19 +80,40 @@ static bool names_standard_input(const char *path) {
 }
 
 /* Whether standard input is a file or a pipe that no flag has taken. */
-static bool has_piped_text(const generate_options *options) {
+static bool may_have_piped_text(const generate_options *options) {
     bool taken = names_standard_input(options->messages) || names_standard_input(options->json_schema);
     for (size_t i = 0; i < options->image_count; i++) taken |= names_standard_input(options->images[i]);
+    const int mode = fcntl(STDIN_FILENO, F_GETFL);
+    return !taken && mode >= 0 && (mode & O_ACCMODE) != O_WRONLY && !isatty(STDIN_FILENO);
+}
+
+/* A pipeline's earlier command may take any time. Whoever started gesso, and holds the pipe itself, sends at once. */
+static bool input_is_coming(void) {
     struct pollfd input = {.fd = STDIN_FILENO, .events = POLLIN};
-    if (taken || isatty(STDIN_FILENO) || (fcntl(STDIN_FILENO, F_GETFL) & O_ACCMODE) == O_WRONLY) return false;
-    if (poll(&input, 1, SILENT_INPUT_MS) == 0) note("waiting for standard input; if there is none, add </dev/null");
-    return !(input.revents & POLLNVAL);
+    if (poll(&input, 1, SILENT_INPUT_MS) != 0) return true;
+    if (pipeline_has_writer()) {
+        note("waiting for standard input");
+        return true;
+    }
+    if (poll(&input, 1, 0) != 0) return true; /* the writer has just finished */
+    note("standard input is open but silent, so PROMPT alone is answered; </dev/null saves this wait");
+    return false;
+}
+
+static gesso_status check_no_input_came(gesso_error *err) {
+    int bytes = 0;
+    if (ioctl(STDIN_FILENO, FIONREAD, &bytes) != 0 || !bytes) return GESSO_OK;
+    return error_set(err, GESSO_IO,
+                     "standard input came too late, and the reply lacks it; send the whole prompt there, with - as "
+                     "PROMPT, and gesso waits for it");
 }
 
 /* Piped text comes before PROMPT, where a question about a document works best. */
-static gesso_status read_prompt(const char *operand, const generate_options *options, buffer *out, gesso_error *err) {
-    const bool given = operand && strcmp(operand, "-") != 0;
-    if (!given || has_piped_text(options)) TRY(input_read_text("-", out, err));
+static gesso_status read_prompt(const char *operand, const generate_options *options, buffer *out, bool *input_silent,
+                                gesso_error *err) {
+    const bool given = operand && strcmp(operand, "-") != 0, piped = given && may_have_piped_text(options);
+    *input_silent = piped && !input_is_coming();
+    if (!given || (piped && !*input_silent)) TRY(input_read_text("-", out, err));
     if (!options->raw) unify_line_ends(out);
     if (!given && !out->length)
         return error_set(err, GESSO_INVALID, "there is no prompt: give one after MODEL, or on standard input");
@@ -194,12 +217,13 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     flags_apply(args, &generate_flags, &options);
     const char *operand = args->operands[1];
     const bool has_prompt = operand || (!options.messages && !options.prompt_ids);
+    bool input_silent = false;
     buffer prompt = {0};
     char *chat = NULL, *schema = NULL;
     gesso_model *model = NULL;
 
     /* The prompt comes first: a fault in it should not cost a download or a load. */
-    gesso_status status = has_prompt ? read_prompt(operand, &options, &prompt, err) : GESSO_OK;
+    gesso_status status = has_prompt ? read_prompt(operand, &options, &prompt, &input_silent, err) : GESSO_OK;
     if (status == GESSO_OK && !options.raw && !options.prompt_ids)
         status = make_chat(&options, has_prompt ? buffer_text(&prompt) : NULL, &chat, err);
     if (status == GESSO_OK && options.json_schema) status = read_schema(options.json_schema, &schema, err);
@@ -213,6 +237,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
         request.prompt_id_count = options.prompt_id_count;
         status = answer(model, &request, &options, err);
     }
+    if (status == GESSO_OK && input_silent && !interrupted()) status = check_no_input_came(err);
     gesso_model_close(model);
     free(chat);
     free(schema);

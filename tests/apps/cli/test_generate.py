@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from support.command import ROOT
-from support.puppet import write_puppet
+from support.puppet import ENDLESS, write_puppet
 
 DIFFUSION, GEMMA = ROOT / "tests/models/tiny-diffusion", ROOT / "tests/models/tiny-gemma4"
 FRANCE, PARIS = "What is the capital of France?", "The capital of France is Paris."
@@ -151,6 +151,23 @@ def test_the_starter_falls_back_on_the_tiny_model(gesso):
     script = [ROOT / "scripts/run-starter.sh", gesso.program, "Qwen/Qwen3-0.6B", FRANCE]
     done = subprocess.run(script, env=gesso.env, capture_output=True, text=True, check=True)
     assert done.stdout == PARIS + "\n" and "could not supply Qwen/Qwen3-0.6B" in done.stderr
+
+
+def test_a_slow_pipeline_is_waited_for_and_an_idle_pipe_is_not(gesso, tmp_path):
+    puppet = write_puppet(tmp_path / "puppet", {"Notes\n\nSum up.": "Both.", "Sum up.": "Alone."})
+    writer = subprocess.Popen(["cat"], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+    slow = gesso.start("generate", puppet, "Sum up.", stdin=writer.stdout)
+    idle = gesso.start("generate", puppet, "Sum up.", stdin=subprocess.PIPE)
+    late = gesso.start("generate", puppet, ENDLESS, "--max-tokens", 2000, stdin=subprocess.PIPE, pipesize=4096)
+    with writer, slow, idle, late:
+        assert b"silent" in late.stderr.readline()
+        late.stdin.write(b"Notes")  # its reply is more than a pipe holds, so it cannot have ended
+        assert b"too late" in late.communicate()[1] and late.returncode == 1
+        assert b"waiting" in slow.stderr.readline()
+        writer.stdin.write(b"Notes")
+        writer.stdin.close()
+        assert slow.stdout.read() == b"Both.\n"
+        assert idle.wait(60) == 0 and idle.stdout.read() == b"Alone.\n"
 
 
 def test_piped_text_goes_before_the_prompt(gesso, tmp_path):
