@@ -77,10 +77,12 @@ def synthesize(program: str, home: Path, model: str) -> int:
         for day, exchange in enumerate(CHATS):
             chat, ms = str(uuid.uuid4()), FIRST_DAY_MS + day * DAY_MS
             store.execute("INSERT INTO chats (id, created_at, updated_at) VALUES (?, ?, ?)", (chat, ms, ms))
-            store.executemany(
-                "INSERT INTO messages (chat, role, ts, text, details_json) VALUES (?, ?, ?, ?, '{}')",
-                [(chat, role, ms, text) for role, text in zip(["user", "assistant"], exchange, strict=True)],
-            )
+            parent: int | None = 0
+            for role, text in zip(["user", "assistant"], exchange, strict=True):
+                parent = store.execute(
+                    "INSERT INTO messages (chat, role, ts, text, details_json, parent) VALUES (?, ?, ?, ?, '{}', ?)",
+                    (chat, role, ms, text, parent),
+                ).lastrowid
     status = subprocess.run([program, "memory", "synthesize", "--model", model]).returncode
     for path in sorted((home / "wiki" / "articles").glob("*.md")):
         print(f"\n{path.read_text(encoding='utf-8')}")

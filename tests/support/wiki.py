@@ -104,8 +104,12 @@ class Wiki:
             self.chats += 1
             chat = f"{self.chats:08x}{str(uuid.uuid4())[8:]}"
             self.sql("INSERT INTO chats (id, title, created_at, updated_at) VALUES (?, ?, ?, ?)", chat, title, ms, ms)
-        insert = "INSERT INTO messages (chat, role, ts, text, details_json) VALUES"
-        self.sql(f"{insert} (?1, 'user', ?2, ?3, '{{}}'), (?1, 'assistant', ?2, ?4, '{{}}')", chat, ms, text, reply)
+        insert = (
+            "INSERT INTO messages (chat, role, ts, text, details_json, parent)"
+            " SELECT ?1, ?2, ?3, ?4, '{}', coalesce(max(id), 0) FROM messages WHERE chat = ?1 AND NOT hidden"
+        )
+        for role, said in [("user", text), ("assistant", reply)]:
+            self.sql(insert, chat, role, ms, said)
         return chat
 
     def synthesize(self, model=faithful, kill_at=0, limit=20, on_event=None, status=0):

@@ -236,6 +236,24 @@ def test_a_version_that_its_chat_does_not_show_is_not_read(wiki):
     assert "Scorching" in prompts and "Mistyped" not in prompts
 
 
+@pytest.mark.parametrize("read_before_the_edit", [False, True])
+def test_a_version_is_read_once_it_is_shown_again(wiki, read_before_the_edit):
+    """Its ids lie between those of a chunk's messages, or it was the end of a chunk that no article has yet."""
+    chat = wiki.say("2026-04-01", "Kettle / Use / Tea.")
+    wiki.say("2026-04-01", "Oven / Heat / Warm.", chat)
+    if read_before_the_edit:
+        wiki.synthesize()
+    wiki.sql("UPDATE messages SET hidden = 1 WHERE id > 2")
+    wiki.say("2026-04-01", "Oven / Heat / Scorching.", chat)
+    wiki.say("2026-04-02", "Oven / Use / Bread.")
+    wiki.synthesize()
+    assert "Warm" not in wiki.read("Oven")
+    wiki.sql("UPDATE messages SET hidden = id IN (5, 6)")
+    wiki.synthesize()
+    assert [wiki.read("Oven").count(f"\n{fact}.[^") for fact in ["Warm", "Scorching", "Bread"]] == [1, 1, 1]
+    assert wiki.synthesize().prompts == []
+
+
 def test_the_limit_and_the_names_of_new_articles(wiki):
     for date in ["2026-04-01", "2026-04-02"]:
         wiki.say(date, "x")

@@ -8,10 +8,14 @@
 
 enum { DAY_MS = 24 * 60 * 60 * 1000 };
 
+/* Whether the message `m` is in the chunk `c`: on the path through the chat's tree from its first message to its last.
+ * Other versions may have ids between those. A store of version 4 may have lost the last to an edit. */
+#define IN_CHUNK                                                                                                       \
+    " m.chat = c.chat AND m.id BETWEEN c.first AND c.last AND m.id IN (WITH RECURSIVE path (id) AS"                    \
+    " (SELECT max(id) FROM messages WHERE chat = c.chat AND id <= c.last"                                              \
+    " UNION SELECT parent FROM messages JOIN path USING (id) WHERE parent >= c.first) SELECT id FROM path)"
 /* The messages of the chunk `c` that synthesis reads. */
-#define CHUNK_MESSAGES                                                                                                 \
-    " FROM messages m WHERE m.chat = c.chat AND m.id BETWEEN c.first AND c.last AND NOT m.hidden"                      \
-    " AND m.role IN ('user', 'assistant')"
+#define CHUNK_MESSAGES " FROM messages m WHERE" IN_CHUNK " AND NOT m.hidden AND m.role IN ('user', 'assistant')"
 
 /* ---- Trailers ---- */
 
@@ -133,17 +137,20 @@ gesso_status state_segment(const synthesis_state *state, gesso_error *err) {
     json_array_foreach (state->trailed_folds, i, item) TRY(restore_fold(state, item, err));
     json_object_foreach (state->trailed_leads, stem, item)
         TRY(state_record_lead(state, stem, json_string_value(item), err));
-    /* Editing a message hides those from it on. */
+    /* Editing a message hides those from it on. A chunk that has lost only its end is cut afresh, unless an article has
+     * it already, so that the end is still read if it is shown again. */
     TRY(store_execute(state->store,
-                      SQL_PLAIN("DELETE FROM memory_chunks AS c WHERE NOT EXISTS (SELECT 1" CHUNK_MESSAGES ")"), NULL,
-                      err));
+                      SQL_PLAIN("DELETE FROM memory_chunks AS c WHERE NOT EXISTS (SELECT 1" CHUNK_MESSAGES ")"
+                                " OR ((SELECT hidden FROM messages WHERE id = c.last)"
+                                " AND NOT EXISTS (SELECT 1 FROM memory_folds WHERE chunk = c.id))"),
+                      NULL, err));
     /* A stretch is a run of one chat's messages that no chunk interrupts. */
     TRY(store_query(
         state->store,
         SQL_PLAIN("SELECT id, chat, role, ts, length(CAST(text AS BLOB)) AS bytes, chat || ' ' ||"
-                  " (SELECT count(*) FROM memory_chunks c WHERE c.chat = m.chat AND c.last < m.id) AS stretch"
+                  " (SELECT count(*) FROM memory_chunks c WHERE c.chat = m.chat AND c.first < m.id) AS stretch"
                   " FROM messages m WHERE role IN ('user', 'assistant') AND NOT hidden AND NOT EXISTS (SELECT 1"
-                  " FROM memory_chunks c WHERE c.chat = m.chat AND m.id BETWEEN c.first AND c.last)"
+                  " FROM memory_chunks c WHERE" IN_CHUNK ")"
                   " ORDER BY chat, id"),
         &messages, err));
     const gesso_status status = cut_chunks(state, messages, err);
@@ -164,8 +171,8 @@ gesso_status state_messages(const synthesis_state *state, const json_t *chunk, j
         state->store,
         SQL("SELECT role, text, coalesce(nullif(chats.title, ''), (SELECT substr(text, 1, 400)"
             " FROM messages WHERE chat = chats.id AND role = 'user' AND NOT hidden ORDER BY id LIMIT 1)) AS title"
-            " FROM messages m JOIN chats ON chats.id = m.chat WHERE m.chat = ? AND m.id BETWEEN ? AND ?"
-            " AND role IN ('user', 'assistant') AND NOT hidden AND text <> '' ORDER BY m.id",
+            " FROM (SELECT ? AS chat, ? AS first, ? AS last) c JOIN chats ON chats.id = c.chat, messages m"
+            " WHERE" IN_CHUNK " AND role IN ('user', 'assistant') AND NOT hidden AND text <> '' ORDER BY m.id",
             store_text(json_text(chunk, "chat")), store_integer(json_number(chunk, "first")),
             store_integer(json_number(chunk, "last"))),
         messages, err);
