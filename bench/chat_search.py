@@ -1,4 +1,4 @@
-"""Times the search of saved chats over HTTP, on a store of synthetic ones. Run it on an idle machine."""
+"""Times searching and deleting saved chats over HTTP, on a store of synthetic ones. Run it on an idle machine."""
 
 import argparse
 import itertools
@@ -13,6 +13,7 @@ import time
 import urllib.parse
 import urllib.request
 import uuid
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -36,17 +37,18 @@ def fill(path: Path, chats: int) -> dict[str, str]:
         "the commonest word": "the",
         "a phrase of common words": f"the {words[1]} the {words[2]}",
         "a word of the oldest chat": "Quixotic",
+        "common words in an order that no chat has": "the the the the the the the the the",
         "a common letter": "e",
         "two letters that no chat has": "ez",
         "two accented letters that no chat has": "éü",
     }
 
 
-def median_ms(url: str, rounds: int) -> float:
+def median_ms(url: str, bodies: Sequence[bytes | None]) -> float:
     times = []
-    for _ in range(rounds):
+    for body in bodies:
         start = time.perf_counter()
-        with urllib.request.urlopen(url) as response:
+        with urllib.request.urlopen(url, body) as response:
             json.load(response)
         times.append((time.perf_counter() - start) * 1e3)
     return statistics.median(times)
@@ -64,11 +66,15 @@ def main() -> None:
             try:
                 assert server.stderr
                 url = next(line for line in server.stderr if " at http" in line).split()[-1] + "/api/sessions"
-                median_ms(url, 1)  # makes the store
+                median_ms(url, [None])  # makes the store
                 queries = fill(path := Path(home) / "gesso.db", args.chats)
                 print(f"{args.chats} chats, in a store of {path.stat().st_size / 1e6:.0f} MB; medians of {args.rounds}")
                 for name, query in queries.items():
-                    print(f"{median_ms(f'{url}/search?q={urllib.parse.quote(query)}', args.rounds):7.1f} ms  {name}")
+                    taken = median_ms(f"{url}/search?q={urllib.parse.quote(query)}", [None] * args.rounds)
+                    print(f"{taken:7.1f} ms  {name}")
+                with urllib.request.urlopen(f"{url}?limit={args.rounds}") as response:
+                    bodies = [json.dumps({"id": chat["id"]}).encode() for chat in json.load(response)["sessions"]]
+                print(f"{median_ms(f'{url}/delete', bodies):7.1f} ms  deleting a chat")
             finally:
                 server.terminate()
 

@@ -145,15 +145,8 @@ gesso_status chats_configure(store *s, const char *id, const char *system, const
                       err);
 }
 
-/* The index keeps a deleted text's trigrams until it is merged. */
-static gesso_status erase(store *s, void *context, gesso_error *err) {
-    const char *id = context;
-    TRY(change_row(s, id, SQL("DELETE FROM chats WHERE id = ?", store_text(id)), err));
-    return store_execute(s, SQL_PLAIN("INSERT INTO message_index (message_index) VALUES ('optimize')"), NULL, err);
-}
-
 gesso_status chats_delete(store *s, const char *id, gesso_error *err) {
-    TRY(store_transaction(s, erase, (void *)id, err));
+    TRY(change_row(s, id, SQL("DELETE FROM chats WHERE id = ?", store_text(id)), err));
     /* Beside a store of version 4, the terminal kept a copy of every typed line, with no note of its chat. */
     char copies[PATH_MAX];
     if (home_path(copies, "chat-history", NULL) == GESSO_OK) unlink(copies);

@@ -10,14 +10,12 @@ enum {
     MATCHES_MAX = 50,
     MATCHES_PER_CHAT = 10,
     CONTEXT_CHARACTERS = 60,
-    TRIGRAM = 3,
     QUERY_CHARACTERS_MAX = 1000,
     SPELLINGS_MAX = 8,   /* of one letter; Unicode has at most four */
     CASED_END = 0x20000, /* no letter from here on has a case */
 };
 
 typedef struct {
-    const char *text;
     int32_t folded[QUERY_CHARACTERS_MAX];
     size_t length;
     bool may_begin[256][256]; /* a match, by its first two bytes. Few places pass, and only those are folded */
@@ -49,7 +47,7 @@ static gesso_status read_needle(const char *query, needle *n, gesso_error *err) 
     const size_t bytes = strlen(query);
     if (!bytes) return error_set(err, GESSO_INVALID, "there is nothing to search for");
     if (!utf8_is_valid(query, bytes)) return error_set(err, GESSO_INVALID, "the query is not UTF-8");
-    *n = (needle){.text = query};
+    *n = (needle){0};
     for (size_t at = 0; at < bytes;) {
         if (n->length == QUERY_CHARACTERS_MAX)
             return error_set(err, GESSO_INVALID, "a query may have at most %d characters", QUERY_CHARACTERS_MAX);
@@ -81,29 +79,18 @@ static const char *find(const needle *n, const char *text, size_t length) {
 
 /* ---- Which chats ---- */
 
-/* Chats are walked newest first, so a common query stops early. */
-#define CHATS_WITH(condition)                                                                                          \
-    "SELECT id AS sessionId, " CHAT_TITLE_SQL " AS sessionTitle FROM chats c WHERE EXISTS"                             \
-    " (SELECT 1 FROM messages m WHERE m.chat = c.id AND " condition                                                    \
-    " AND NOT m.hidden) ORDER BY updated_at DESC, rowid DESC LIMIT ?1"
-
-static gesso_status look_up(store *s, const needle *n, json_t **chats, gesso_error *err) {
-    /* The plus keeps the planner from probing each chat for every hit of the index. */
-    return store_query(s,
-                       SQL(CHATS_WITH("+m.id IN (SELECT rowid FROM message_index"
-                                      " WHERE message_index MATCH '\"' || replace(?2, '\"', '\"\"') || '\"')"),
-                           store_integer(MATCHES_MAX), store_text(n->text)),
-                       chats, err);
-}
-
 static bool holds_needle(const void *n, const char *text, size_t length) { return find(n, text, length) != NULL; }
 
-/* The index has nothing shorter than a trigram. */
+/* Chats are walked newest first, so a common query stops early. There is no index: SQLite's would keep a deleted chat's
+ * text until all of it had been rewritten, which takes seconds. */
 static gesso_status scan(store *s, const needle *n, json_t **chats, gesso_error *err) {
     const text_test test = {holds_needle, n};
-    return store_query(
-        s, SQL(CHATS_WITH("m.role <> 'tool' AND passes(?2, m.text)"), store_integer(MATCHES_MAX), store_test(&test)),
-        chats, err);
+    return store_query(s,
+                       SQL("SELECT id AS sessionId, " CHAT_TITLE_SQL " AS sessionTitle FROM chats c WHERE EXISTS"
+                           " (SELECT 1 FROM messages m WHERE m.chat = c.id AND m.role <> 'tool' AND passes(?2, m.text)"
+                           " AND NOT m.hidden) ORDER BY updated_at DESC, rowid DESC LIMIT ?1",
+                           store_integer(MATCHES_MAX), store_test(&test)),
+                       chats, err);
 }
 
 /* ---- Where in a message ---- */
@@ -147,7 +134,7 @@ gesso_status chats_search(store *s, const char *query, json_t **out, gesso_error
     needle n;
     json_t *chats = NULL;
     TRY(read_needle(query, &n, err));
-    TRY(n.length < TRIGRAM ? scan(s, &n, &chats, err) : look_up(s, &n, &chats, err));
+    TRY(scan(s, &n, &chats, err));
     gesso_status status = GESSO_OK;
     for (size_t i = 0, room = MATCHES_MAX; status == GESSO_OK && i < json_array_size(chats);) {
         json_t *chat = json_array_get(chats, i);

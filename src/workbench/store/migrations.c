@@ -76,8 +76,10 @@ static const char versions[] =
     "  FROM messages WHERE chat = chats.id AND role = 'assistant' AND json_valid(details_json)"
     "  ORDER BY id DESC LIMIT 1);";
 
+static const char no_index[] = "DROP TRIGGER message_added; DROP TRIGGER message_removed; DROP TABLE message_index;";
+
 const char *const store_migrations[] = {
-    measurements, jobs, chats, memory, versions,
+    measurements, jobs, chats, memory, versions, no_index,
 };
 
 const size_t store_version = COUNT(store_migrations);

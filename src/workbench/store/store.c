@@ -252,11 +252,12 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
               err));
     make_private(s->path); /* again, for a file system on which only SQLite could make it */
+    TRY(run_script(s, "PRAGMA secure_delete = ON", err)); /* what is deleted is overwritten, in a migration too */
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));
-    /* Only now, so that a step which rebuilds a table does not cascade. What is deleted is overwritten. */
-    return run_script(s, "PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON", err);
+    /* Only now, so that a step which rebuilds a table does not cascade. */
+    return run_script(s, "PRAGMA foreign_keys = ON", err);
 }
 
 gesso_status store_open(const char *path, store **out, gesso_error *err) {

@@ -85,7 +85,8 @@ static json_t *schema_of(store *s) {
     return rows;
 }
 
-/* Each table of the store at `old_path` must have lost no row, in the columns that it had there. */
+/* Each table of the store at `old_path` must have lost no row, in the columns that it had there. The search
+ * index held only copies. */
 static void check_rows_kept(store *s, const char *old_path) {
     json_t *queries = NULL, *query = NULL, *lost = NULL;
     CHECK_OK(store_execute(s, SQL("ATTACH ? AS old", store_text(old_path)), NULL, &err));
@@ -93,7 +94,7 @@ static void check_rows_kept(store *s, const char *old_path) {
                          SQL_PLAIN("SELECT printf('SELECT * FROM old.%s EXCEPT SELECT %s FROM main.%s', m.name,"
                                    " group_concat(printf('\"%w\"', c.name)), m.name) AS sql"
                                    " FROM old.sqlite_master m, pragma_table_info(m.name, 'old') c"
-                                   " WHERE m.type = 'table' GROUP BY m.name"),
+                                   " WHERE m.type = 'table' AND m.name NOT LIKE 'message_index%' GROUP BY m.name"),
                          &queries, &err));
     assert_true(json_array_size(queries) >= 3);
     size_t i = 0;
