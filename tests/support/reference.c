@@ -24,6 +24,7 @@ const stored_format *const all_formats[] = {
     FORMAT("4bit/128", 1, {DTYPE_BF16, 4, 128, WEIGHT_AFFINE}),
     FORMAT("5bit/32", 1, {DTYPE_BF16, 5, 32, WEIGHT_AFFINE}),
     FORMAT("6bit/64", 1, {DTYPE_BF16, 6, 64, WEIGHT_AFFINE}),
+    FORMAT("6bit/32", 1, {DTYPE_F16, 6, 32, WEIGHT_AFFINE}),
     FORMAT("8bit/32", 1, {DTYPE_BF16, 8, 32, WEIGHT_AFFINE}),
     FORMAT("8bit/128", 1, {DTYPE_BF16, 8, 128, WEIGHT_AFFINE}),
     FORMAT("4bit/64/f16", 1, {DTYPE_F16, 4, 64, WEIGHT_AFFINE}),

@@ -358,7 +358,7 @@ static gesso_status read_gptq(reader *r, gesso_error *err) {
 static gesso_status read_blocks(reader *r, gesso_error *err) {
     r->w.blocks = r->values->blocks;
     r->w.format = r->w.blocks->format;
-    r->w.bits = r->w.blocks->bits;
+    r->w.bits = blocks_code_bits(r->w.blocks);
     r->w.values = r->values->values;
     r->w.scales.block_cols = BLOCK_GROUP;
     return check_shape(r->values, r->shape, err);

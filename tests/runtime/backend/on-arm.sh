@@ -16,7 +16,8 @@ emulate() { qemu-aarch64 -L /usr/aarch64-linux-gnu -cpu "$@"; }
 compile -r -o "$build/backend.o" src/runtime/backend/*.c src/runtime/backend/cpu/*.c src/runtime/backend/cpu/*/*.c \
     src/base/account.c src/base/buffer.c src/base/error.c src/base/file.c src/base/machine.c src/base/mapping.c \
     src/base/thread_pool.c src/runtime/checkpoint/affine.c src/runtime/checkpoint/tensor.c \
-    src/runtime/checkpoint/weight.c tests/support/reference.c tests/support/rig.c
+    src/runtime/checkpoint/gguf_blocks.c src/runtime/checkpoint/gptq.c src/runtime/checkpoint/weight.c \
+    tests/support/reference.c tests/support/rig.c
 for source in tests/runtime/backend/test_*.c; do
     name=$(basename "$source" .c)
     # Dropping unused functions drops their calls into libraries that a bare cross compiler lacks.

@@ -6,6 +6,7 @@
 #include "support/reference.h"
 
 enum { ROWS = 200, HIDDEN = 512, HEADS = 8, HEAD_DIM = 64, QKV = 640, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
+enum { START = 140 }; /* so that the rows cross position 256, where the CPU may split a query's keys */
 enum {
     RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN
 }; /* of a row: its experts' outputs, logits and soft embedding */
@@ -64,12 +65,12 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
     const char *x = rig_activations(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
     float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits),
           *soft_embedding = rig_floats(r, NULL, ROWS * HIDDEN);
-    void *pages[ROWS / PAGE_TOKENS + 1];
+    void *pages[(START + ROWS) / PAGE_TOKENS + 1];
     for (size_t i = 0; i < COUNT(pages); i++) pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
     for (size_t position = 0; position < ROWS; position += chunk) {
         const size_t rows = size_min(chunk, ROWS - position);
         span s = {.rows = rows,
-                  .position = position,
+                  .position = START + position,
                   .pages = {NULL, pages},
                   .outputs = rows,
                   .sampling.divisor = 0.5f,
@@ -93,6 +94,7 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
 static void check(rig *r, const stored_format *format) {
     static const struct { size_t threads, chunk; } ways[] = {{1, ROWS}, {5, ROWS}, {1, 1}, {4, 2}, {2, 37}};
     const backend_limits limits = {.rows = ROWS,
+                                   .context = START + ROWS,
                                    .canvas_length = 64,
                                    .hidden = HIDDEN,
                                    .vocabulary = VOCABULARY,
@@ -127,6 +129,7 @@ static void cases(rig *r) {
     check(r, &format_bf16);
     check(r, &format_4bit);
     check(r, &format_8bit);
+    if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1});
     r->options.int8 = true;
     if (r->cuda) check(r, &format_4bit);
 }

@@ -93,9 +93,34 @@ static void check_int8(rig *r) {
     r->units = usual;
 }
 
+/* Each row's codes are all the lowest or all the highest, and each row of x is all 1 or all -1. */
+static void check_extremes(rig *r, size_t bits) {
+    enum { COLS = 64, OUTPUTS = 2, ROWS = 2 };
+    if (!rig_begin(r, (backend_limits){.rows = ROWS}, "extremes of %zu bits", bits)) return;
+    const stored_format format = {"", {{DTYPE_BF16, bits, 32, WEIGHT_AFFINE}}, 1};
+    matrix *w = random_matrix(r, &format, (matrix){.rows = OUTPUTS, .cols = COLS, .uses = USE_LINEAR});
+    unsigned char *codes = (unsigned char *)w->source.parts->values.data;
+    for (size_t row = 0; row < OUTPUTS; row++) memset(codes + row * COLS * bits / 8, row ? 255 : 0, COLS * bits / 8);
+    rig_load(r, w);
+    float x[ROWS * COLS];
+    for (size_t i = 0; i < COUNT(x); i++) x[i] = i < COLS ? 1 : -1;
+    operations ops = {.matmul = {.w = w,
+                                 .rows = ROWS,
+                                 .x = rig_activations(r, x, COUNT(x)),
+                                 .y = rig_activations(r, NULL, (size_t)ROWS * OUTPUTS)}};
+    rig_run(r, &(span){.rows = ROWS}, 1, pass, &ops);
+    const float *y = rig_read_activations(r, ops.matmul.y, (size_t)ROWS * OUTPUTS);
+    const estimate *want = reference_matmul(r, w, 0, estimates_of(r, x, COUNT(x)), ROWS);
+    tally t = {.what = "y"};
+    for (size_t i = 0; i < (size_t)ROWS * OUTPUTS; i++) tally_add(&t, i / OUTPUTS, i % OUTPUTS, y[i], want[i]);
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
 static void check_formats(rig *r, size_t canvas) {
     for (size_t i = 0; i < all_format_count; i++) {
         check(r, (linear_case){all_formats[i], 1, 96, 384, ACTIVATION_NONE, i % 2, canvas});
+        check(r, (linear_case){all_formats[i], 2 + i % 5, 96, 640, ACTIVATION_NONE, false, canvas});
         check(r, (linear_case){all_formats[i], 67, 144, 256, (activation)(i % 3), i % 2 == 0, canvas});
     }
 }
@@ -118,6 +143,8 @@ static void check_edges(rig *r, size_t canvas) {
     const stored_format small_groups = {"4bit/32", {{DTYPE_BF16, 4, 32, WEIGHT_AFFINE}}, 1};
     check(r, (linear_case){&small_groups, 2, 8, 96, ACTIVATION_NONE, false, canvas});
     check(r, (linear_case){&small_groups, 40, 72, 160, ACTIVATION_NONE, false, canvas});
+    /* The largest sums that integer kernels meet, which random codes and activations never come near. */
+    for (size_t bits = 2; !r->cuda && bits <= 8; bits += 1 + (bits == 6)) check_extremes(r, bits);
     const stored_format nvfp4 = {"e2m1/16", {{DTYPE_F32, 4, 16, WEIGHT_E2M1}}, 1};
     check(r, (linear_case){&nvfp4, 2, 8, 48, ACTIVATION_NONE, false, canvas});
     check(r, (linear_case){&nvfp4, 40, 72, 208, ACTIVATION_NONE, false, canvas});

@@ -14,18 +14,20 @@ static cpu_scratch lay_out_scratch(const cpu_backend *cpu, const backend_limits 
     const size_t slots = l->rows * l->experts_per_row, slice = size_min(HEAD_SLICE, l->rows);
     const size_t widest = size_max(l->widest_input, size_max(l->hidden, l->expert_width));
     const size_t padded_hidden = round_up(l->hidden, PANEL);
-    const size_t mixed = l->canvas_length ? slice * round_up(l->vocabulary, MIX_GROUP) : 0;
-    const size_t inputs = round_up(size_max(size_max(l->rows * widest, slots * l->expert_width), mixed), MIX_GROUP);
-    const integer_kernels *integers = cpu->kernels->integers;
-    const size_t quantized =
-        size_max(size_max(integers->quantized_bytes(CODES_8, inputs), integers->quantized_bytes(CODES_E2M1, inputs)),
-                 l->encoder_head_dim ? l->rows * int16_row_bytes(widest) : 0);
+    const size_t mixed = l->canvas_length ? slice * round_up(l->vocabulary, STRIPE) : 0;
+    const size_t inputs =
+        size_max(size_max(l->rows * round_up(widest, STRIPE), slots * round_up(l->expert_width, STRIPE)), mixed);
+    size_t quantized = l->encoder_head_dim ? l->rows * int16_row_bytes(widest) : 0;
+    for (code_kind kind = CODES_NONE + 1; kind < CODE_KIND_END; kind++)
+        quantized = size_max(quantized, cpu->kernels->integers->quantized_bytes(kind, inputs));
     const size_t mixing = size_max(size_max(cpu_attention_floats(l->head_dim), l->gdn_matrix),
                                    cpu_encoder_attention_floats(l->encoder_head_dim, l->context));
     cpu_scratch s = {.worker_floats = round_up(size_max(DOT_ROWS * widest, mixing), PANEL)};
     s.workers = carve(c, thread_pool_size(cpu->team) * s.worker_floats * sizeof(float));
     s.quantized = carve(c, cpu->exact ? 0 : quantized);
     s.queries = carve(c, l->rows * l->heads * l->head_dim * sizeof(float));
+    s.partial_floats = cpu_attention_partial_floats(l);
+    s.partials = carve(c, s.partial_floats * sizeof(float));
     s.scores = carve(c, l->rows * l->experts * sizeof(float));
     s.chosen = carve(c, slots * sizeof(uint32_t));
     s.gains = carve(c, slots * sizeof(float));

@@ -29,21 +29,23 @@ typedef struct {
     size_t worker_floats;
     unsigned char *quantized; /* the current matmul's quantized input */
     float *queries;           /* [rows, heads * head_dim], after RMSNorm, RoPE and scale */
-    float *scores;            /* [rows, experts] */
-    uint32_t *chosen;         /* [slots]: the expert */
-    float *gains;             /* [slots]: its weight */
-    uint32_t *order;          /* [slots], sorted by expert */
-    segment *segments;        /* [experts] */
-    float *expert_hidden;     /* [slots, expert_width] */
-    float *head_input;        /* [HEAD_SLICE, hidden] */
-    float *logits;            /* [HEAD_SLICE, vocabulary] */
-    candidate *candidates;    /* [threads, vocabulary] */
-    float *table_panels;      /* [hidden / PANEL, MIX_DEPTH, PANEL] */
-    float *mixed;             /* [HEAD_SLICE, hidden rounded up to PANEL] */
-    float *ranks;             /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
-    float *before_gate;       /* [slots, a gated matrix's rows]: the sum of its LoRA deltas */
-    segment *lora_segments;   /* [experts] */
-    float *convolved;         /* [rows, gdn_channels] */
+    float *partials;          /* [partial_floats], for attention that is split by keys */
+    size_t partial_floats;
+    float *scores;          /* [rows, experts] */
+    uint32_t *chosen;       /* [slots]: the expert */
+    float *gains;           /* [slots]: its weight */
+    uint32_t *order;        /* [slots], sorted by expert */
+    segment *segments;      /* [experts] */
+    float *expert_hidden;   /* [slots, expert_width] */
+    float *head_input;      /* [HEAD_SLICE, hidden] */
+    float *logits;          /* [HEAD_SLICE, vocabulary] */
+    candidate *candidates;  /* [threads, vocabulary] */
+    float *table_panels;    /* [hidden / PANEL, MIX_DEPTH, PANEL] */
+    float *mixed;           /* [HEAD_SLICE, hidden rounded up to PANEL] */
+    float *ranks;           /* [slots, LORA_RANK_MAX]: an adapter's down(x) */
+    float *before_gate;     /* [slots, a gated matrix's rows]: the sum of its LoRA deltas */
+    segment *lora_segments; /* [experts] */
+    float *convolved;       /* [rows, gdn_channels] */
 } cpu_scratch;
 
 typedef struct {
@@ -93,6 +95,8 @@ size_t cpu_page_bytes(const backend *be, const attention_shape *shape);
 /* The scratch that one worker needs for attention. */
 size_t cpu_attention_floats(size_t head_dim);
 size_t cpu_encoder_attention_floats(size_t head_dim, size_t rows);
+/* And what all of them share, to split one token's keys. */
+size_t cpu_attention_partial_floats(const backend_limits *limits);
 
 /* out [hidden] = p [vocabulary] times the table, over the tokens that runtime/backend/sparse_soft_embedding.h keeps.
  * Returns false, and writes nothing, if they are so many that soft_embedding_dense is quicker. */

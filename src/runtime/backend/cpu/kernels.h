@@ -4,52 +4,15 @@
 #pragma once
 
 #include "runtime/backend/backend.h"
+#include "runtime/backend/cpu/panel_format.h"
 
 enum {
-    PANEL = 32,     /* weight rows that are multiplied together */
     TILE_ROWS = 64, /* the most activation rows in one call */
     DOT_ROWS = 4,
     /* A GEMV is bound by memory, and a core's prefetcher runs only so far ahead in any one stream of addresses. So a
      * GEMV reads this many distant panels at once. */
     STREAMS = 3,
 };
-
-typedef enum { CODES_NONE, CODES_4, CODES_8, CODES_E2M1 } code_kind;
-
-static inline size_t code_bits(code_kind kind) { return kind == CODES_8 ? 8 : 4; }
-/* How many activations share a scale when they are quantized. */
-static inline size_t block_length(code_kind kind) { return kind == CODES_E2M1 ? 16 : 32; }
-
-/* Twice an E2M1 value is an integer. Adding E2M1_RAISE makes it an unsigned level, which kernels treat as a code. */
-enum { E2M1_RAISE = 12 };
-static const uint8_t e2m1_levels[16] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
-
-/* A panel of floats is [depth, PANEL].
- * A panel of codes is a run of groups. Each is scales [PANEL], biases [PANEL], and then 32-bit words of codes
- * [group * bits / 32, PANEL]. With 8 bits, byte i of a word is its column i. With 4 bits, the low half of byte i is
- * column i and the high half column 4 + i. So one vector load feeds a dot-product instruction, a weight row a lane.
- * E2M1 has no biases, and a weight is scale * (level - E2M1_RAISE).
- * A panel of 16-bit integers is [depth / 2, PANEL, 2], and then float32 scales [PANEL]. */
-typedef struct {
-    code_kind codes;
-    size_t group;
-    dtype type; /* of the floats, or of the scales and biases */
-    bool int16; /* in place of floats */
-} panel_format;
-
-static inline size_t factor_bytes(panel_format f) {
-    return dtype_bytes(f.type) * PANEL * (f.codes == CODES_E2M1 ? 1 : 2);
-}
-
-static inline size_t group_bytes(panel_format f) { return factor_bytes(f) + f.group * code_bits(f.codes) / 8 * PANEL; }
-
-/* Of a row of 16-bit integers, and its scale. */
-static inline size_t int16_row_bytes(size_t count) { return count * sizeof(int16_t) + sizeof(float); }
-
-static inline size_t panel_bytes(panel_format f, size_t depth) {
-    if (f.int16) return PANEL * int16_row_bytes(depth);
-    return f.codes ? depth / f.group * group_bytes(f) : depth * PANEL * dtype_bytes(f.type);
-}
 
 /* One call of a GEMM microkernel: out[t][j] = sum over c of x[t][c] * w[c][j], in float32 and in the order of c. */
 typedef struct {
@@ -81,7 +44,7 @@ typedef struct {
 
 /* Each kernel set quantizes activations in its own way, which may depend on the weights' codes. */
 typedef struct {
-    /* The size of `count` quantized activations, which are whole blocks. */
+    /* The size of `count` quantized activations, which are whole units. */
     size_t (*quantized_bytes)(code_kind kind, size_t count);
     /* Writes x [count], and then zeros up to `padded`. */
     void (*quantize)(const float *x, size_t count, size_t padded, code_kind kind, void *out);

@@ -2,20 +2,21 @@
 #include "runtime/backend/cpu/matmul.h"
 
 #include <stdalign.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #include "runtime/backend/cpu/pack.h"
 
-enum { TASKS_PER_THREAD = 4, VALUES_PER_QUANTIZE = 16384 };
+enum { RUNS_PER_THREAD = 2, VALUES_PER_QUANTIZE = 16384, LEAST_COLUMNS = 1024 };
 
 typedef struct {
     const cpu_backend *cpu;
     matmul_args p;
-    const packed_matrix *packed; /* NULL on the exact path */
-    const unsigned char *input;  /* x as the kernels take it */
+    const band *packed;         /* NULL on the exact path */
+    const unsigned char *input; /* x as the kernels take it */
     size_t row_bytes;
-    size_t panels;                     /* of one expert */
-    size_t first_panel, wanted, parts; /* a part is a task's run of the wanted panels */
+    size_t first_panel, wanted;
+    alignas(64) atomic_size_t claimed; /* of the wanted panels, counted through all the segments */
 } matmul_job;
 
 typedef struct {
@@ -24,24 +25,28 @@ typedef struct {
     size_t rows, cols, padded;
     panel_format format;
     size_t row_bytes, rows_per_task;
+    size_t pieces, piece_cols; /* of a row */
 } quantize_job;
 
 static void quantize_part(void *context, size_t index, size_t worker) {
     (void)worker;
     const quantize_job *job = context;
-    const size_t first = index * job->rows_per_task, end = size_min(first + job->rows_per_task, job->rows);
-    for (size_t row = first; row < end; row++) {
+    const integer_kernels *kernels = job->cpu->kernels->integers;
+    const size_t first = index / job->pieces * job->rows_per_task, col = index % job->pieces * job->piece_cols;
+    for (size_t row = first; row < size_min(first + job->rows_per_task, job->rows); row++) {
         const float *x = job->x + row * job->cols;
-        void *out = job->cpu->scratch.quantized + row * job->row_bytes;
+        unsigned char *out = job->cpu->scratch.quantized + row * job->row_bytes;
         if (job->format.int16)
             job->cpu->kernels->int16->round_row(x, job->cols, out);
         else
-            job->cpu->kernels->integers->quantize(x, job->cols, job->padded, job->format.codes, out);
+            kernels->quantize(x + col, size_min(job->piece_cols, job->cols - col),
+                              size_min(job->piece_cols, job->padded - col), job->format.codes,
+                              out + kernels->quantized_bytes(job->format.codes, col));
     }
 }
 
 size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format) {
-    const size_t padded = format.int16 ? cols : round_up(cols, format.group);
+    const size_t padded = format.int16 ? cols : round_up(cols, STRIPE);
     quantize_job job = {.cpu = cpu,
                         .x = x,
                         .rows = rows,
@@ -51,7 +56,13 @@ size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size
                         .row_bytes = format.int16 ? int16_row_bytes(cols)
                                                   : cpu->kernels->integers->quantized_bytes(format.codes, padded),
                         .rows_per_task = div_up(VALUES_PER_QUANTIZE, cols)};
-    parallel_for(cpu->team, div_up(rows, job.rows_per_task), quantize_part, &job);
+    /* With few rows, threads share each one. Its values are in other cores' caches, and one core fetches them slowly.
+     */
+    const size_t tasks = div_up(rows, job.rows_per_task);
+    const size_t sharers = format.int16 ? 1 : div_up(thread_pool_size(cpu->team), tasks);
+    job.piece_cols = round_up(size_max(div_up(cols, sharers), LEAST_COLUMNS), STRIPE);
+    job.pieces = div_up(cols, job.piece_cols);
+    parallel_for(cpu->team, tasks * job.pieces, quantize_part, &job);
     return job.row_bytes;
 }
 
@@ -65,8 +76,8 @@ typedef struct {
 /* With a `spacing`, this is a GEMV over STREAMS panels that lie that many panels apart. */
 static void multiply_packed(const matmul_job *job, size_t expert, size_t panel, size_t spacing, const row_set *rows,
                             float *out) {
-    const packed_matrix *packed = job->packed;
-    const unsigned char *w = packed->panels + (expert * job->panels + panel) * packed->panel_bytes;
+    const band *packed = job->packed;
+    const unsigned char *w = band_panel(packed, expert, panel);
     const tile work = {.w = w,
                        .next = rows->count > 1 ? w + packed->panel_bytes : NULL,
                        .format = packed->format,
@@ -143,13 +154,8 @@ static void multiply_panels(const matmul_job *job, size_t expert, size_t first, 
     }
 }
 
-static void multiply_part(void *context, size_t index, size_t worker) {
-    const matmul_job *job = context;
+static void multiply_run(const matmul_job *job, const segment *s, size_t first, size_t end, size_t worker) {
     const matmul_args *p = &job->p;
-    const segment *s = &p->segments[index / job->parts];
-    const size_t part = index % job->parts;
-    const size_t first = job->first_panel + job->wanted * part / job->parts;
-    const size_t end = job->first_panel + job->wanted * (part + 1) / job->parts;
     row_set rows;
     for (size_t done = 0, tiles = div_up(s->count, TILE_ROWS); tiles; done += rows.count, tiles--) {
         rows.count = div_up(s->count - done, tiles);
@@ -161,25 +167,54 @@ static void multiply_part(void *context, size_t index, size_t worker) {
     }
 }
 
-void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
-    if (!p->rows) return;
+/* Threads claim runs of panels that shrink with what is left: long runs read memory best, and short ones let all the
+ * threads finish together. */
+static void multiply_part(void *context, size_t index, size_t worker) {
+    (void)index;
+    matmul_job *job = context;
+    const size_t total = job->p.segment_count * job->wanted, runs = RUNS_PER_THREAD * thread_pool_size(job->cpu->team);
+    for (size_t at = atomic_load(&job->claimed); at < total;) {
+        const size_t share = div_up(total - at, runs), first = at % job->wanted;
+        const size_t count = size_min(share < STREAMS ? 1 : share / STREAMS * STREAMS, job->wanted - first);
+        if (!atomic_compare_exchange_weak(&job->claimed, &at, at + count)) continue;
+        multiply_run(job, &job->p.segments[at / job->wanted], job->first_panel + first,
+                     job->first_panel + first + count, worker);
+        at = atomic_load(&job->claimed);
+    }
+}
+
+/* Multiplies by the wanted panels of a band, or on the exact path, where that is NULL, of the matrix. */
+static void multiply_band(const cpu_backend *cpu, const matmul_args *p, const band *b) {
+    size_t first = p->first_output / PANEL;
+    size_t end = first + (p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w));
+    if (b) {
+        first = size_max(first, b->first_panel);
+        end = size_min(end, b->first_panel + b->panel_count);
+    }
+    if (first >= end) return;
     const segment whole = {.count = p->rows};
     matmul_job job = {.cpu = cpu,
                       .p = *p,
-                      .packed = p->w->packed,
+                      .packed = b,
                       .input = (const unsigned char *)p->x,
                       .row_bytes = p->w->cols * sizeof(float),
-                      .panels = panel_count(p->w),
-                      .first_panel = p->first_output / PANEL,
-                      .wanted = p->plain_outputs ? div_up(p->plain_outputs, PANEL) : panel_count(p->w)};
-    if (job.packed && (job.packed->format.codes || job.packed->format.int16)) {
-        job.row_bytes = matmul_quantize(cpu, p->x, p->rows, p->w->cols, job.packed->format);
+                      .first_panel = first,
+                      .wanted = end - first};
+    if (b && (b->format.codes || b->format.int16)) {
+        job.row_bytes = matmul_quantize(cpu, p->x, p->rows, p->w->cols, b->format);
         job.input = cpu->scratch.quantized;
     }
     if (!p->segments) {
         job.p.segments = &whole;
         job.p.segment_count = job.p.slots_per_row = 1;
     }
-    job.parts = size_min(job.wanted, div_up(TASKS_PER_THREAD * thread_pool_size(cpu->team), job.p.segment_count));
-    parallel_for(cpu->team, job.p.segment_count * job.parts, multiply_part, &job);
+    parallel_for(cpu->team, size_min(job.p.segment_count * job.wanted, thread_pool_size(cpu->team)), multiply_part,
+                 &job);
+}
+
+void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
+    if (!p->rows) return;
+    const packed_matrix *packed = p->w->packed;
+    for (size_t i = 0; i < (packed ? packed->band_count : 1); i++)
+        multiply_band(cpu, p, packed ? &packed->bands[i] : NULL);
 }

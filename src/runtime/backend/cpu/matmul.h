@@ -23,5 +23,5 @@ typedef struct {
 } matmul_args;
 
 void matmul_run(const cpu_backend *cpu, const matmul_args *p);
-/* Quantizes x [rows, cols] into scratch.quantized, padding each row to whole groups. Returns a row's bytes. */
+/* Quantizes x [rows, cols] into scratch.quantized, padding each row to whole stripes. Returns a row's bytes. */
 size_t matmul_quantize(const cpu_backend *cpu, const float *x, size_t rows, size_t cols, panel_format format);

@@ -4,13 +4,20 @@
 #include "base/size.h"
 #include "runtime/backend/cpu/cpu.h"
 
-enum { MIX_GROUP = 64 };
-#define MIX_FORMAT ((panel_format){.codes = CODES_8, .group = MIX_GROUP, .type = DTYPE_BF16})
+enum { MIX_GROUP = 64, MOST_BANDS = 4 };
+#define MIX_FORMAT ((panel_format){.codes = CODES_8_CENTRED, .group = MIX_GROUP, .type = DTYPE_BF16})
 
+/* A run of a matrix's panels in one format. So in a fused QKV, a wider v does not widen q and k. */
 typedef struct {
     panel_format format;
-    size_t panel_bytes;
-    unsigned char *panels; /* [count, panel_count] */
+    size_t first_panel, panel_count, panel_bytes;
+    unsigned char *panels; /* [experts, panel_count] */
+    weight_stack source;   /* its parts of the matrix's */
+} band;
+
+typedef struct {
+    band bands[MOST_BANDS]; /* one, if the matrix is gated or has experts */
+    size_t band_count;
     /* For soft embeddings from a quantized table: its transpose, quantized again in MIX_FORMAT.
      * [rows / MIX_DEPTH, cols / PANEL] panels, each MIX_DEPTH deep. Else NULL. */
     unsigned char *transposed;
@@ -26,8 +33,12 @@ static inline size_t panel_row(const matrix *m, size_t panel, size_t place) {
     return place / outputs * width + size_min(panel * outputs + place % outputs, width - 1);
 }
 
-/* The group of the transposed copy that starts at a row of the table, a multiple of MIX_GROUP. */
-unsigned char *transposed_group(const matrix *table, size_t row, size_t panel);
+static inline unsigned char *band_panel(const band *b, size_t expert, size_t panel) {
+    return b->panels + (expert * b->panel_count + panel - b->first_panel) * b->panel_bytes;
+}
+
+/* The panel of the transposed copy that covers a row of the table. */
+unsigned char *transposed_panel(const matrix *table, size_t row, size_t panel);
 /* Dequantizes columns [first, first + count) of a row of a packed matrix. */
 void matrix_read_packed(const matrix *m, size_t expert, size_t row, size_t first, size_t count, float *out);
 /* Reads a row of a dense matrix to out [cols]. It uses the panels if there are any, so the file stays out of memory. */

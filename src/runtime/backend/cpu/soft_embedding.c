@@ -80,14 +80,13 @@ static void mix_integers(void *context, size_t part, size_t worker) {
     const mix_job *job = context;
     const cpu_scratch *scratch = &job->cpu->scratch;
     const integer_kernels *kernels = job->cpu->kernels->integers;
-    const size_t vocabulary = round_up(job->table->rows, MIX_GROUP);
+    const size_t vocabulary = round_up(job->table->rows, STRIPE);
     for (size_t first = 0; first < vocabulary; first += MIX_DEPTH) {
         const void *x[HEAD_SLICE];
         for (size_t t = 0; t < job->rows; t++)
-            x[t] = scratch->quantized + t * job->row_bytes + kernels->quantized_bytes(CODES_8, first);
+            x[t] = scratch->quantized + t * job->row_bytes + kernels->quantized_bytes(MIX_FORMAT.codes, first);
         for (size_t panel = job->panels * part / job->parts; panel < job->panels * (part + 1) / job->parts; panel++)
-            kernels->multiply(&(tile){.w = transposed_group(job->table, first, panel),
-                                      .next = transposed_group(job->table, first, panel + 1),
+            kernels->multiply(&(tile){.w = transposed_panel(job->table, first, panel),
                                       .format = MIX_FORMAT,
                                       .depth = size_min(MIX_DEPTH, vocabulary - first),
                                       .x = x,

@@ -1,4 +1,4 @@
-/* VNNI adds a dot product of four unsigned and four signed bytes to each 32-bit lane, for codes of either width. */
+/* VNNI adds a dot product of four unsigned and four signed bytes to each 32-bit lane, for codes of any width. */
 #include "runtime/backend/cpu/kernels.h"
 
 #ifdef __x86_64__
@@ -11,21 +11,24 @@ INLINE size_t code_bytes(code_kind kind) {
     return 1;
 }
 
-INLINE float code_offset(code_kind kind) {
-    (void)kind;
-    return 0;
-}
-
 INLINE void store_codes(code_kind kind, void *to, floats q) {
     (void)kind;
     _mm_storeu_si128(to, _mm512_cvtsepi32_epi8(_mm512_cvtps_epi32(q)));
 }
 
-INLINE uints unpack(code_kind kind, uints words, size_t part) {
-    if (kind == CODES_8) return words;
-    const uints codes = (part ? words >> 4 : words) & 0x0F0F0F0F;
-    const __m512i levels = _mm512_maskz_broadcast_i32x4(0xFFFF, _mm_loadu_si128((const void *)e2m1_levels));
-    return kind == CODES_4 ? codes : (uints)_mm512_shuffle_epi8(levels, (__m512i)codes);
+INLINE uints look_up(const uint8_t levels[16], uints codes) {
+    return (uints)_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xFFFF, _mm_loadu_si128((const void *)levels)),
+                                      (__m512i)codes);
+}
+
+INLINE uints operand(code_kind kind, uints quads, size_t part) {
+    (void)kind, (void)part;
+    return quads;
+}
+
+INLINE uint32_t first_dots(code_kind kind, float low, float high) {
+    (void)kind;
+    return (uint32_t)(int32_t)(low + high);
 }
 
 INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {

@@ -20,6 +20,8 @@
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#define ROLLED _Pragma("GCC unroll 1")
+
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
 typedef uint32_t uints __attribute__((vector_size(LANES * 4)));

@@ -1,4 +1,4 @@
-/* SDOT adds four products of signed bytes to each 32-bit lane. Flipping an 8-bit code's top bit takes 128 off it. */
+/* SDOT adds four products of signed bytes to each 32-bit lane. Flipping an 8-bit level's top bit centres it. */
 #include "runtime/backend/cpu/kernels.h"
 
 #ifdef HAVE_NEON_KERNELS
@@ -11,8 +11,6 @@ INLINE size_t code_bytes(code_kind kind) {
     return 1;
 }
 
-INLINE float code_offset(code_kind kind) { return kind == CODES_8 ? 128 : 0; }
-
 INLINE void store_codes(code_kind kind, void *to, floats q) {
     (void)kind;
     const int16x4_t shorts = vmovn_s32(vcvtq_s32_f32((float32x4_t)q));
@@ -20,10 +18,17 @@ INLINE void store_codes(code_kind kind, void *to, floats q) {
     memcpy(to, &bytes, LANES);
 }
 
-INLINE uints unpack(code_kind kind, uints words, size_t part) {
-    if (kind == CODES_8) return words ^ 0x80808080;
-    const uints codes = part ? (uints)vshrq_n_u8((uint8x16_t)words, 4) : words & 0x0F0F0F0F;
-    return kind == CODES_4 ? codes : (uints)vqtbl1q_u8(vld1q_u8(e2m1_levels), (uint8x16_t)codes);
+INLINE uints look_up(const uint8_t levels[16], uints codes) {
+    return (uints)vqtbl1q_u8(vld1q_u8(levels), (uint8x16_t)codes);
+}
+
+INLINE uints operand(code_kind kind, uints quads, size_t part) {
+    (void)part;
+    return level_bits(kind) == 8 ? quads ^ 0x80808080 : quads;
+}
+
+INLINE uint32_t first_dots(code_kind kind, float low, float high) {
+    return level_bits(kind) == 8 ? 0 : (uint32_t)(int32_t)(low + high);
 }
 
 INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {

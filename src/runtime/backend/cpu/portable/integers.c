@@ -2,6 +2,7 @@
 #include "runtime/backend/cpu/kernels.h"
 #include "runtime/backend/cpu/portable/simd.h"
 
+#define UNROLL_QUADS ROLLED
 enum { TILE_VECTORS = 2, TILE_HEIGHT = 4 };
 
 INLINE size_t code_bytes(code_kind kind) {
@@ -9,17 +10,25 @@ INLINE size_t code_bytes(code_kind kind) {
     return sizeof(float);
 }
 
-INLINE float code_offset(code_kind kind) { return kind == CODES_4 ? 8 : kind == CODES_8 ? 128 : E2M1_RAISE; }
-
 INLINE void store_codes(code_kind kind, void *to, floats q) {
     (void)kind;
     store(to, q);
 }
 
-INLINE uints unpack(code_kind kind, uints words, size_t part) {
-    uints codes = words >> (uint32_t)(part % 4 * 8 + part / 4 * 4) & ((1U << code_bits(kind)) - 1);
-    for (size_t i = 0; kind == CODES_E2M1 && i < LANES; i++) codes[i] = e2m1_levels[codes[i]];
-    return (uints)(__builtin_convertvector((ints)codes, floats) - code_offset(kind));
+INLINE uints look_up(const uint8_t levels[16], uints codes) {
+    uint8_t bytes[sizeof codes];
+    memcpy(bytes, &codes, sizeof codes);
+    for (size_t i = 0; i < sizeof bytes; i++) bytes[i] = levels[bytes[i]];
+    return (uints)load(bytes);
+}
+
+INLINE uints operand(code_kind kind, uints quads, size_t part) {
+    return (uints)(__builtin_convertvector((ints)(quads >> (uint32_t)(part * 8) & 255), floats) - code_centre(kind));
+}
+
+INLINE uint32_t first_dots(code_kind kind, float low, float high) {
+    (void)kind, (void)low, (void)high;
+    return 0;
 }
 
 INLINE ints add_dots(code_kind kind, ints sums, uints codes, uints q) {
