@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/float16.h"
 #include "base/size.h"
 #include "base/text.h"
 
@@ -108,6 +109,12 @@ int64_t gguf_next_integer(gguf_list *list) {
     return is_integer(list->type) ? take_integer(&list->items, list->type) : 0;
 }
 
+float gguf_next_float(gguf_list *list) {
+    if (!list->left) return 0;
+    list->left--;
+    return list->type == F32 ? f32_from_bits((uint32_t)take_bits(&list->items, sizeof(float))) : 0;
+}
+
 /* False for a list of lists, or of an unknown type. */
 static bool skip_list(gguf_cursor *c) {
     gguf_list list = begin_list(*c);
@@ -178,6 +185,7 @@ static gesso_status read_header(gguf_file *f, gesso_error *err) {
     for (size_t i = 0; i < f->tensor_count && !c.failed; i++) TRY(gguf_next_tensor(&c, &(gguf_tensor){0}, err));
     if (c.failed && f->file.bytes > HEADER_BYTES_MAX)
         return error_set(err, GESSO_INVALID, "its header is damaged, or longer than %d bytes", HEADER_BYTES_MAX);
+    f->cut_short = c.failed;
     if (c.failed) return error_set(err, GESSO_INVALID, "the file is cut short inside its header; download it again");
 
     const json_t *given = json_member(f->metadata, "general.alignment");

@@ -18,6 +18,7 @@ typedef struct {
 typedef struct {
     mapping file;
     bool lent;        /* the mapping has a new owner, who keeps it after this is closed */
+    bool cut_short;   /* opening failed because the file ends inside its header */
     json_t *metadata; /* the values that are no lists, by key */
     json_t *lists;    /* key -> where the list starts. A vocabulary is too long to make a tree of. */
     size_t tensor_count;
@@ -54,6 +55,7 @@ gguf_list gguf_find_list(const gguf_file *f, const char *key);
 /* Each takes the next item. False or 0 at the end, and for a list of another type. The text is followed by no NUL. */
 bool gguf_next_text(gguf_list *list, const char **text, size_t *length);
 int64_t gguf_next_integer(gguf_list *list);
+float gguf_next_float(gguf_list *list);
 
 /* The items of tokenizer.ggml.token_type that stand for added tokens, and for padding. */
 enum { GGUF_TOKEN_UNKNOWN = 2, GGUF_TOKEN_CONTROL = 3, GGUF_TOKEN_USER_DEFINED = 4, GGUF_TOKEN_UNUSED = 5 };

@@ -1,12 +1,14 @@
 /* GGUF keeps a tokenizer's vocabulary and merges, but of its other stages only a name. */
 #include "text/tokenizer/tokenizer_gguf.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/gguf.h"
 #include "base/size.h"
 #include "base/utf8.h"
 #include "text/slice.h"
+#include "text/tokenizer/scored_merges.h"
 
 #define KEY(name) "tokenizer.ggml." name
 
@@ -63,6 +65,31 @@ static json_t *gemma_stages(void) {
                      "type", "ByteFallback", "type", "Fuse");
 }
 
+/* Whether the vocabulary starts with a control token of this name. */
+static bool has_early_token(const gguf_file *f, const char *name) {
+    gguf_list tokens = gguf_find_list(f, KEY("tokens"));
+    slice token;
+    for (int i = 0; i < 16 && gguf_next_text(&tokens, &token.text, &token.length); i++)
+        if (slice_equal(token, slice_of(name))) return true;
+    return false;
+}
+
+/* Llama 2 and Phi-3 put a space after every added token, and Mistral only at the start of a text that has none there.
+ * The file says only that there is such a space. */
+static json_t *sentencepiece_stages(const gguf_file *f) {
+    json_t *tree = gemma_stages();
+    if (!member_flag(f->metadata, KEY("add_space_prefix"), true)) return tree;
+    const bool mistral = strcasestr(json_text(f->metadata, "general.name"), "mistral") || has_early_token(f, "[INST]");
+    json_t *spaces = mistral ? json_pack("{sn s{ss ss ss sb}}", "normalizer", "pre_tokenizer", "type", "Metaspace",
+                                         "replacement", "▁", "prepend_scheme", "first", "split", false)
+                             : json_pack("{s{ss s[{ss ss} o]}}", "normalizer", "type", "Sequence", "normalizers",
+                                         "type", "Prepend", "prepend", "▁", replace(" ", "▁"));
+    json_t *strip = json_pack("{ss ss si si}", "type", "Strip", "content", " ", "start", 1, "stop", 0);
+    const bool stripped = json_array_append_new(json_member(json_member(tree, "decoder"), "decoders"), strip) == 0;
+    if (json_object_update_new(tree, spaces) != 0 || !stripped) json_keep_if_ok(GESSO_NO_MEMORY, &tree);
+    return tree;
+}
+
 /* Puts a token before or after a text, if `id` is not NULL. */
 static json_t *post_processor(json_t *bos, json_t *eos) {
     json_t *single = json_array();
@@ -75,12 +102,25 @@ static json_t *post_processor(json_t *bos, json_t *eos) {
 
 static bool is_gemma(const gguf_file *f) { return member_is(f->metadata, KEY("model"), "gemma4"); }
 
+static bool is_sentencepiece(const gguf_file *f) { return member_is(f->metadata, KEY("model"), "llama"); }
+
+static gesso_status add_frame(const gguf_file *f, bool adds_bos, json_t *tree, gesso_error *err) {
+    json_t *bos = json_member(f->metadata, KEY("bos_token_id")), *eos = json_member(f->metadata, KEY("eos_token_id"));
+    json_t *frame = post_processor(member_flag(f->metadata, KEY("add_bos_token"), adds_bos) ? bos : NULL,
+                                   member_flag(f->metadata, KEY("add_eos_token"), false) ? eos : NULL);
+    return json_object_set_new(tree, "post_processor", frame) == 0 ? GESSO_OK : error_no_memory(err);
+}
+
 static gesso_status read_stages(const gguf_file *f, json_t **tree, gesso_error *err) {
     if (!gguf_find_list(f, KEY("tokens")).left) return error_set(err, GESSO_NOT_FOUND, "it has no tokenizer");
     /* The converter sets add_bos_token for Gemma, whose own tokenizer leaves that to the chat template. */
     if (is_gemma(f)) return json_give(gemma_stages(), tree, err);
+    if (is_sentencepiece(f)) {
+        TRY(json_give(sentencepiece_stages(f), tree, err));
+        return add_frame(f, true, *tree, err);
+    }
     if (!member_is(f->metadata, KEY("model"), "gpt2"))
-        return error_set(err, GESSO_UNSUPPORTED, "the tokenizer \"%.40s\" is not supported; gpt2 and gemma4 are",
+        return error_set(err, GESSO_UNSUPPORTED, "the tokenizer \"%.40s\" is not supported; gpt2, llama and gemma4 are",
                          json_text(f->metadata, KEY("model")));
     const byte_level *b = byte_levels;
     while (b < byte_levels + COUNT(byte_levels) && !member_is(f->metadata, KEY("pre"), b->name)) b++;
@@ -88,10 +128,7 @@ static gesso_status read_stages(const gguf_file *f, json_t **tree, gesso_error *
         return error_set(err, GESSO_UNSUPPORTED, "the pre-tokenizer \"%.40s\" (" KEY("pre") ") is not supported",
                          json_text(f->metadata, KEY("pre")));
     TRY(json_give(byte_level_stages(b), tree, err));
-    json_t *bos = json_member(f->metadata, KEY("bos_token_id")), *eos = json_member(f->metadata, KEY("eos_token_id"));
-    json_t *frame = post_processor(member_flag(f->metadata, KEY("add_bos_token"), b->adds_bos) ? bos : NULL,
-                                   member_flag(f->metadata, KEY("add_eos_token"), false) ? eos : NULL);
-    return json_object_set_new(*tree, "post_processor", frame) == 0 ? GESSO_OK : error_no_memory(err);
+    return add_frame(f, b->adds_bos, *tree, err);
 }
 
 /* ---- Tokens and merges ---- */
@@ -103,6 +140,13 @@ static bool is_gemma_marker(slice token) {
     for (size_t i = 0; i < COUNT(markers); i++)
         if (slice_equal(token, slice_of(markers[i]))) return true;
     return false;
+}
+
+/* Phi-3's chat markers take in the white space after them, which the file does not record. */
+static bool strips_right(const gguf_file *f, slice token) {
+    return is_sentencepiece(f) && member_is(f->metadata, "general.architecture", "phi3") &&
+           !slice_equal(token, slice_of("<|endoftext|>")) &&
+           (slice_starts_with(token, "<|") || slice_equal(token, slice_of("</s>")));
 }
 
 static gesso_status read_tokens(const gguf_file *f, json_t *tree, vocabulary *words, gesso_error *err) {
@@ -118,8 +162,9 @@ static gesso_status read_tokens(const gguf_file *f, json_t *tree, vocabulary *wo
         if (!string_table_set(&words->spellings, id, token.text, token.length)) return error_no_memory(err);
         if (type < GGUF_TOKEN_UNKNOWN || type > GGUF_TOKEN_USER_DEFINED) continue;
         const bool special = type != GGUF_TOKEN_USER_DEFINED || (is_gemma(f) && is_gemma_marker(token));
-        if (json_array_append_new(added, json_pack("{so si sb sb}", "content", slice_json(token), "id", id, "special",
-                                                   special, "normalized", false)) != 0)
+        if (json_array_append_new(added,
+                                  json_pack("{so si sb sb sb}", "content", slice_json(token), "id", id, "special",
+                                            special, "normalized", false, "rstrip", strips_right(f, token))) != 0)
             return error_no_memory(err);
     }
     return GESSO_OK;
@@ -133,20 +178,30 @@ static gesso_status read_merges(const gguf_file *f, merge_list *merges, gesso_er
         if (!space) return error_set(err, GESSO_INVALID, "merge %zu is not a pair of tokens", merges->count);
         const slice left = {right.text, (size_t)(space - right.text)};
         right = slice_from(right, left.length + 1);
-        buffer_append(&merges->text, left.text, left.length);
-        buffer_append(&merges->text, right.text, right.length);
-        if (merges->text.failed || !ARRAY_RESERVE(merges->lengths, merges->capacity, merges->count + 1))
-            return error_no_memory(err);
-        merges->lengths[merges->count++] = (struct merge_lengths){(uint32_t)left.length, (uint32_t)right.length};
+        if (!merge_list_add(merges, left, right)) return error_no_memory(err);
     }
     return GESSO_OK;
+}
+
+static gesso_status derive_merges(const gguf_file *f, const vocabulary *words, merge_list *merges, gesso_error *err) {
+    gguf_list scores = gguf_find_list(f, KEY("scores")), types = gguf_find_list(f, KEY("token_type"));
+    scored_token *tokens = calloc(words->spellings.count + 1, sizeof *tokens);
+    if (!tokens) return error_no_memory(err);
+    size_t count = 0;
+    for (int32_t id = 0; (size_t)id < words->spellings.count; id++) {
+        const float score = gguf_next_float(&scores);
+        if (gguf_next_integer(&types) < GGUF_TOKEN_UNKNOWN) tokens[count++] = (scored_token){id, score};
+    }
+    const gesso_status status = merges_from_scores(&words->spellings, tokens, count, merges, err);
+    free(tokens);
+    return status;
 }
 
 static gesso_status read_tokenizer(const gguf_file *f, json_t **tree, vocabulary *words, merge_list *merges,
                                    gesso_error *err) {
     TRY(read_stages(f, tree, err));
     TRY(read_tokens(f, *tree, words, err));
-    return read_merges(f, merges, err);
+    return is_sentencepiece(f) ? derive_merges(f, words, merges, err) : read_merges(f, merges, err);
 }
 
 static gesso_status open_first(gguf_file *f, const char *path, gesso_error *err) {

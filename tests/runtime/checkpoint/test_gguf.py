@@ -16,6 +16,8 @@ from support.serving import Server
 PROMPT = np.random.default_rng(1).integers(0, VOCABULARY, 24).tolist()
 MIXES = {
     "Q4_K_M": {None: "Q4_K", "attn_v": "Q6_K", "ffn_down": "Q6_K", "token_embd": "Q6_K"},
+    "three types in QKV": {None: "Q3_K", "attn_k": "Q8_0", "attn_v": "IQ4_XS"},
+    "two types in a gate": {None: "Q4_K", "ffn_up": "Q5_K"},
     "floats among codes": {None: "Q4_K", "attn_q": "BF16", "ffn_up": "MXFP4"},
 }
 
@@ -27,9 +29,11 @@ def test_logits(build_dir, tmp_path, kind):
     assert abs(gesso_logits(build_dir, file, PROMPT, precision="exact") - want).max() <= 1e-4
     # Rounding a group to 8 bits errs by about 0.6%, and five matmuls in a row round their inputs or weights.
     assert row_error(gesso_logits(build_dir, file, PROMPT), want) <= 0.03
+    # These kernels round no input, so with the file's own weights only the KV cache's float16 errs, by 2^-11.
+    assert row_error(gesso_logits(build_dir, file, PROMPT, kernels="portable"), want) <= 1e-3
 
 
-@pytest.mark.parametrize("kind", ["Q4_K_M", "MXFP4", "floats among codes"])
+@pytest.mark.parametrize("kind", [*TYPES, *MIXES])
 @pytest.mark.reference
 def test_logits_on_a_gpu(build_dir, tmp_path, gpu_kernels, kind):
     file = write_llama(tmp_path / "m.gguf", MIXES.get(kind, kind), twin=tmp_path / "twin")
@@ -37,11 +41,11 @@ def test_logits_on_a_gpu(build_dir, tmp_path, gpu_kernels, kind):
     assert row_error(gesso_logits(build_dir, file, PROMPT, device="cuda", kernels=gpu_kernels), want) <= 0.03
 
 
-@pytest.mark.parametrize(("kind", "bits"), [("Q4_K", 5), ("MXFP4", 4.5), ("Q6_K", 9), ("IQ4_XS", 9), ("F16", 16)])
-def test_memory_is_as_documented(gesso, tmp_path, kind, bits):
-    report = gesso.run("fit", write_llama(tmp_path / "m.gguf", kind), "--device", "cpu", "--json").json["report"]
-    weights = VOCABULARY * gguf_files.HIDDEN + sum(rows * cols for _, rows, cols in gguf_files.MATRICES.values())
-    assert report["weights_bytes"] == pytest.approx(weights * bits / 8, rel=0.03)
+@pytest.mark.parametrize("kind", [*TYPES, "Q4_K_M", "three types in QKV"])
+def test_weights_take_little_more_than_in_the_file(gesso, tmp_path, kind):
+    file = write_llama(tmp_path / "m.gguf", MIXES.get(kind, kind))
+    held = gesso.run("fit", file, "--device", "cpu", "--json").json["report"]["weights_bytes"]
+    assert 1 <= held / sum(tensor.n_bytes for tensor in gguf.GGUFReader(file).tensors) <= 1.08
 
 
 def test_a_split_model_opens_by_any_of_its_files(gesso, build_dir, tmp_path):
@@ -69,6 +73,26 @@ def test_the_tokenizer_and_the_template(gesso, tmp_path):
     chat = json.dumps({"messages": [{"role": "user", "content": "hi"}], "add_generation_prompt": True})
     rendered = gesso.run("template", file, stdin=chat.encode()).out
     assert rendered.startswith("<|im_start|>user\nhi<|im_end|>\n<|im_start|>assistant\n")
+
+
+@pytest.mark.parametrize(("name", "spaced"), [("Llama 2", True), ("Mistral 7B", True), ("Gemma 3", False)])
+def test_a_sentencepiece_vocabulary(gesso, tmp_path, name, spaced):
+    """The scores rank "bc" before "ab" and "▁a", which their ids do not."""
+    scores = {"▁a": -4, "ab": -2, "bc": -1, "abc": -3, "▁▁": -9, "▁": -20, "a": -21, "b": -22, "c": -23}
+    tokens = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *scores]
+    writer = gguf.GGUFWriter(file := tmp_path / "m.gguf", "llama")
+    writer.add_name(name)
+    writer.add_tokenizer_model("llama")
+    writer.add_token_list(tokens)
+    writer.add_token_types([2, 3, 3] + [6] * 256 + [1] * len(scores))
+    writer.add_token_scores([float(scores.get(token, 0)) for token in tokens])
+    writer.add_bos_token_id(1)
+    writer.add_add_space_prefix(spaced)
+    gguf_files.finish(writer)
+    first, later = ["▁"] * spaced, ["▁"] * (name == "Llama 2")
+    want = ["<s>", *first, "abc", "▁", "ab", "<0xC3>", "<0xA9>", "</s>", *later, "bc", "▁", "▁a"]
+    ids = gesso.run("tokenize", file, "--json", stdin="abc abé</s>bc  a".encode()).json["ids"]
+    assert [tokens[i] for i in ids] == want
 
 
 def test_serving_a_split_model_through_links(tmp_path):
@@ -125,7 +149,7 @@ def set_key(key, value):
         (add_tensor("blk.0.extra.weight", gguf.GGMLQuantizationType.Q8_0), "extra.weight has no place"),
         (set_key("general.architecture", "phi3"), 'the architecture "phi3" is not supported'),
         (set_key("general.architecture", "clip"), "this is an image tower"),
-        (set_key("tokenizer.ggml.model", "llama"), 'the tokenizer "llama" is not supported'),
+        (set_key("tokenizer.ggml.model", "rwkv"), 'the tokenizer "rwkv" is not supported'),
         (set_key("tokenizer.ggml.pre", "tekken"), 'the pre-tokenizer "tekken"'),
         (set_key("llama.block_count", 2), "lacks tensor model.layers.1."),
         (set_key("llama.attention.head_count", 3), "does not fit the model's heads"),

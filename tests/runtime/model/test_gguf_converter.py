@@ -141,7 +141,7 @@ def test_smollm2(gesso, build_dir, hub_model, tmp_path):
     check_logits(build_dir, file, model.requires_grad_(False), token_ids(gesso, file, TEXT))
 
 
-@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2"])
+@pytest.mark.parametrize("name", ["llama-bpe", "qwen2", "qwen35", "gemma-4", "gpt-2", "llama-spm", "phi-3"])
 def test_published_vocabularies(gesso, name):
     """llama.cpp keeps texts beside each vocabulary, with the ids that the original tokenizer gave them."""
     file, separator = SOURCE / "models" / f"ggml-vocab-{name}.gguf", "\n__ggml_vocab_test__\n"
