@@ -1,21 +1,29 @@
-"""Times llama.cpp on a GPU, on Qwen3-8B's shapes with synthetic Q4_0 weights: 4.5 bits each, as gesso's 4-bit ones.
+"""Compares gesso with llama.cpp on one GGUF file. Each verb but the first prints JSON.
 
-    python3 bench/llama_cpp.py
+    python3 bench/llama_cpp.py write FILE [--type Q4_0]      Qwen3-8B's shapes with synthetic weights: 5 GB
+    python3 bench/llama_cpp.py speed FILE [--device cuda]    a prompt, and then tokens after it, in turns
+    python3 bench/llama_cpp.py perplexity FILE TEXT          on the same tokens
+    python3 bench/llama_cpp.py batches FILE                  llama.cpp alone, with 1 to 64 requests on a GPU
 
-It needs NumPy, the gguf package, llama.cpp's llama-batched-bench on PATH, and 5 GB of temporary files.
+It needs NumPy and the gguf package, and on PATH llama-bench, llama-perplexity or llama-batched-bench.
 """
 
+import argparse
 import json
+import math
+import re
+import statistics
 import subprocess
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
+from numpy.typing import NDArray
 
 CONFIG = Path(__file__).resolve().parent / "geometry" / "qwen3-8b-4bit.json"
-BLOCK_WEIGHTS, BLOCK_BYTES = 32, 18  # of Q4_0: a float16 scale, and then the codes
+# The float16 factors of a block, by their offsets in it. They centre random codes, with a deviation of about 0.015.
+FACTORS = {"Q4_0": {0: 3e-3}, "Q4_K": {0: 6e-5, 2: 7.5 * 6e-5}, "Q6_K": {208: 1e-5}}
 
 
 def tensor_shapes(c: dict[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -33,10 +41,25 @@ def tensor_shapes(c: dict[str, Any]) -> dict[str, tuple[int, ...]]:
     return shapes
 
 
-def write_model(path: Path) -> None:
-    c = json.loads(CONFIG.read_text())
-    writer = gguf.GGUFWriter(path, "qwen3")
-    writer.add_tokenizer_model("none")
+def type_in_q4_k_m(name: str, layers: int) -> str:
+    """Q6_K is for the head, and for v and down in the first and last eighths of the layers and in every third other."""
+    if not name.endswith(("attn_v", "ffn_down")):
+        return "Q6_K" if name == "output" else "Q4_K"
+    layer, eighth = int(name.split(".")[1]), layers // 8
+    return "Q6_K" if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else "Q4_K"
+
+
+def random_blocks(kind: str, weights: int) -> NDArray[np.uint8]:
+    rng = np.random.default_rng(0)
+    values, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
+    blocks = rng.integers(0, 256, (weights // values, size), np.uint8)
+    signs = rng.choice([-1, 1], len(blocks))
+    for offset, factor in FACTORS[kind].items():
+        blocks.view(np.float16)[:, offset // 2] = signs * factor
+    return blocks
+
+
+def add_settings(writer: gguf.GGUFWriter, c: dict[str, Any]) -> None:
     for name, value in {
         "vocab_size": c["vocab_size"],
         "context_length": c["max_position_embeddings"],
@@ -51,30 +74,117 @@ def write_model(path: Path) -> None:
         writer.add_uint32(f"qwen3.{name}", value)
     writer.add_float32("qwen3.attention.layer_norm_rms_epsilon", c["rms_norm_eps"])
     writer.add_float32("qwen3.rope.freq_base", c["rope_theta"])
+    shown = [*range(33, 127), *range(161, 173), *range(174, 324)]  # how byte-level BPE spells the 256 bytes
+    tokens = [*map(chr, shown), "ab"]
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("qwen2")
+    writer.add_token_list(tokens + [f"t{i}" for i in range(len(tokens), c["vocab_size"])])
+    writer.add_token_merges(["a b"])
 
-    # Every matrix is the start of one run of random blocks. Scales of both signs keep the weights centred.
-    rng = np.random.default_rng(0)
-    blocks = rng.integers(0, 256, (c["vocab_size"] * c["hidden_size"] // BLOCK_WEIGHTS, BLOCK_BYTES), np.uint8)
-    blocks.view(np.float16)[:, 0] = rng.choice([-0.003, 0.003], len(blocks))
-    for name, shape in tensor_shapes(c).items():
+
+def write(args: argparse.Namespace) -> None:
+    c = json.loads(args.config.read_text())
+    writer = gguf.GGUFWriter(args.file, "qwen3")
+    add_settings(writer, c)
+    runs: dict[str, NDArray[np.uint8]] = {}  # every matrix is the start of one run of random blocks
+    shapes = tensor_shapes(c)
+    for name, shape in shapes.items():
         if len(shape) == 1:
             writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
-        else:
-            rows = blocks[: shape[0] * shape[1] // BLOCK_WEIGHTS].reshape(shape[0], -1)
-            writer.add_tensor(f"{name}.weight", rows, raw_dtype=gguf.GGMLQuantizationType.Q4_0)
+            continue
+        kind = type_in_q4_k_m(name, c["num_hidden_layers"]) if args.type == "Q4_K_M" else args.type
+        if kind not in runs:
+            runs[kind] = random_blocks(kind, max(map(math.prod, shapes.values())))
+        stored = gguf.GGMLQuantizationType[kind]
+        rows = runs[kind][: math.prod(shape) // gguf.GGML_QUANT_SIZES[stored][0]].reshape(shape[0], -1)
+        writer.add_tensor(f"{name}.weight", rows, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
+def run(*command: object) -> subprocess.CompletedProcess[str]:
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
+    return done
+
+
+def run_gesso(args: argparse.Namespace, verb: str, *flags: object) -> Any:
+    common = ["--device", args.device, "--threads", args.threads, "--no-record", "--json"]
+    return json.loads(run(args.gesso, verb, args.file, *flags, *common).stdout)
+
+
+def time_gesso(args: argparse.Namespace) -> dict[str, float]:
+    sizes = ["--prompt-tokens", args.prompt_tokens, "--tokens", args.tokens]
+    report = run_gesso(args, "bench", *sizes, "--rounds", args.repeats, "--warmups", int(args.device != "cpu"))
+    return {phase: report[f"{phase}_tokens_per_s"] for phase in ("prefill", "decode")} | {"peak": report["peak_bytes"]}
+
+
+def time_peer(args: argparse.Namespace) -> dict[str, float]:
+    """The best of the settings that --peer-flags lists."""
+    on_cpu = ["-ngl", 0, "--no-warmup"] if args.device == "cpu" else []
+    command = ["llama-bench", "-m", args.file, "-t", args.threads, "-r", args.repeats, "-o", "json", *on_cpu]
+    sizes = {
+        "prefill": ["-p", args.prompt_tokens, "-n", 0],
+        "decode": ["-p", 0, "-n", args.tokens, "-d", args.prompt_tokens],
+    }
+    reports = {phase: json.loads(run(*command, *args.peer_flags.split(), *sizes[phase]).stdout) for phase in sizes}
+    return {phase: max(statistics.median(row["samples_ts"]) for row in rows) for phase, rows in reports.items()}
+
+
+def speed(args: argparse.Namespace) -> None:
+    ratios = []
+    for _ in range(args.rounds):
+        ours, theirs = time_gesso(args), time_peer(args)
+        ratios.append({phase: ours[phase] / theirs[phase] for phase in theirs})
+        print(json.dumps({"gesso": ours, "llama.cpp": theirs}), flush=True)
+    print(json.dumps({f"{phase}_ratio": statistics.median(r[phase] for r in ratios) for phase in ratios[0]}))
+
+
+def perplexity(args: argparse.Namespace) -> None:
+    """llama.cpp scores only the second half of a row, so gesso's loss on the first half is taken off its total."""
+
+    def loss(length: int) -> float:
+        flags = ["--data-path", args.text, "--data-format", "text", "--sequence-length", length, "--num-samples", 1]
+        report = run_gesso(args, "perplexity", *flags)
+        return float(report["mean_loss"] * report["tokens"])
+
+    scored = args.length - args.length // 2 - 1
+    ours = math.exp((loss(args.length) - loss(args.length - scored)) / scored)
+    flags = ["-c", args.length, "-b", args.length, "--chunks", 1, "-t", args.threads, "--no-warmup"]
+    done = run("llama-perplexity", "-m", args.file, "-f", args.text, *flags)
+    theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
+    print(json.dumps({"tokens": scored, "gesso": ours, "llama.cpp": theirs, "ratio": ours / theirs}))
+
+
+def batches(args: argparse.Namespace) -> None:
+    command = ["llama-batched-bench", "-m", args.file, "-ngl", 99, "-fa", "on", "-b", 4096, "-ub", 4096]
+    command += ["--output-format", "jsonl"]
+    print(run(*command, "-c", 49152, "-npp", 512, "-ntg", 128, "-npl", "1,1,8,32,64").stdout)
+    print(run(*command, "-c", 8192, "-npp", "4096,4096", "-ntg", 4, "-npl", 1).stdout)
+
+
 def main() -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        model = Path(folder) / "model.gguf"
-        write_model(model)
-        command = ["llama-batched-bench", "-m", str(model), "-ngl", "99", "-fa", "on", "-b", "4096", "-ub", "4096"]
-        subprocess.run([*command, "-c", "49152", "-npp", "512", "-ntg", "128", "-npl", "1,1,8,32,64"], check=True)
-        subprocess.run([*command, "-c", "8192", "-npp", "4096,4096", "-ntg", "4", "-npl", "1"], check=True)
+    verbs = {verb.__name__: verb for verb in (write, speed, perplexity, batches)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("verb", choices=verbs)
+    parser.add_argument("file", type=Path)
+    parser.add_argument("text", type=Path, nargs="?")
+    parser.add_argument("--type", choices=["Q4_K_M", "Q4_0"], default="Q4_K_M")
+    parser.add_argument("--config", type=Path, default=CONFIG, help="of the Qwen3 model to write")
+    parser.add_argument("--gesso", default="build/gesso")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--prompt-tokens", type=int, default=512)
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=1, help="within a round")
+    parser.add_argument("--peer-flags", default="-fa 0,1", help="for llama-bench")
+    parser.add_argument("--length", type=int, default=1024, help="of the row whose perplexity is measured")
+    args = parser.parse_args()
+    verbs[args.verb](args)
 
 
 if __name__ == "__main__":
