@@ -21,8 +21,11 @@ static gesso_status find_or_download(const char *name, const char *repo, const c
     }
 
     hub_snapshot snapshot;
-    const hub_request request = {
-        .repo = repo, .parts = parts, .tag = tag, .check_config = parts == HUB_MODEL ? catalog_check_config : NULL};
+    const hub_request request = {.repo = repo,
+                                 .parts = parts,
+                                 .tag = tag,
+                                 .check_config = parts == HUB_MODEL ? catalog_check_config : NULL,
+                                 .check_gguf = parts == HUB_MODEL ? catalog_check_gguf : NULL};
     const gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
     if (status == GESSO_OK) memcpy(folder, snapshot.folder, PATH_MAX);
     if (status != GESSO_OK) error_prefix(err, "%s is neither a folder nor in the cache", name);
@@ -41,7 +44,7 @@ gesso_status model_locate(const char *name, hub_parts parts, char folder[PATH_MA
 
 gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX], gesso_error *err) {
     TRY(model_locate(name, parts, folder, err));
-    folder_pin(folder);
+    catalog_pin(folder);
     return GESSO_OK;
 }
 

@@ -12,6 +12,7 @@
 #include "workbench/catalog/find.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/download.h"
+#include "workbench/hub/tags.h"
 #include "workbench/store/store.h"
 
 static json_t *bytes_json(size_t count) { return json_integer((json_int_t)count); }
@@ -24,6 +25,14 @@ static gesso_status describe(gesso_model_options options, const char *path, mode
 
 gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {
     return model_check_config(settings, err);
+}
+
+gesso_status catalog_check_gguf(void *unused, const char *path, gesso_error *err) {
+    (void)unused;
+    model *m = NULL;
+    TRY(describe(GESSO_MODEL_OPTIONS(.path = NULL), path, &m, err));
+    model_free(m);
+    return catalog_check_tokenizer(path, err);
 }
 
 static gesso_status check_gguf_tokenizer(const char *path, gesso_error *err) {
@@ -182,17 +191,14 @@ static gesso_status fit_path(const catalog_setting *setting, const char *path, j
     return *out ? GESSO_OK : error_no_memory(err);
 }
 
-static gesso_status fit_from_headers(const catalog_setting *setting, const char *repo, json_t **out, gesso_error *err) {
-    hub_settings hub;
-    TRY(hub_settings_from_environment(&hub, err));
-    char folder[PATH_MAX];
-    const char *temporary = getenv("TMPDIR");
-    TRY(path_join(folder, temporary && *temporary ? temporary : "/tmp", "gesso-headers-XXXXXX", err));
-    if (!mkdtemp(folder)) return error_from_errno(err, "make the folder", folder);
-    gesso_status status = hub_fetch_headers(&hub, repo, folder, err);
-    if (status == GESSO_OK && (status = fit_path(setting, folder, out, err)) != GESSO_OK) error_prefix(err, "%s", repo);
-    folder_remove(folder, NULL);
-    return status;
+typedef struct {
+    const catalog_setting *setting;
+    json_t **out;
+} fit_request;
+
+static gesso_status fit_headers(void *context, const char *path, gesso_error *err) {
+    const fit_request *request = context;
+    return fit_path(request->setting, path, request->out, err);
 }
 
 gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_t **out, gesso_error *err) {
@@ -201,7 +207,12 @@ gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_
     local_model found;
     const gesso_status status = catalog_find(name, HUB_WEIGHTS, &found, err);
     if (status == GESSO_OK) return fit_path(setting, found.folder, out, err);
-    return catalog_is_hub_id(name) ? fit_from_headers(setting, name, out, err) : status;
+    char repo[PATH_MAX];
+    hub_split_tag(name, repo);
+    if (!catalog_is_hub_id(repo)) return status;
+    hub_settings hub;
+    TRY(hub_settings_from_environment(&hub, err));
+    return hub_with_headers(&hub, name, fit_headers, &(fit_request){setting, out}, err);
 }
 
 json_t *catalog_describe_adapter(const char *id, const char *folder) {

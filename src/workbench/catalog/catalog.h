@@ -12,6 +12,8 @@ typedef struct {
 
 /* Whether gesso would run the model of this config.json. */
 gesso_status catalog_check_config(const json_t *settings, gesso_error *err);
+/* And the model of this GGUF file, which needs only its header. */
+gesso_status catalog_check_gguf(void *unused, const char *path, gesso_error *err);
 /* Without a tokenizer a model takes only token ids, and cannot be served. */
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err);
 /* A folder's config.json, or what a GGUF file's metadata comes to; NULL if it cannot be read. The caller frees it. */

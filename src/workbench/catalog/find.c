@@ -112,6 +112,16 @@ gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NA
     return GESSO_OK;
 }
 
+int catalog_pin(const char *path) {
+    static const char mark[] = "/snapshots/";
+    char resolved[PATH_MAX];
+    char *commit = gguf_is_file(path) && model_realpath(path, resolved) ? strstr(resolved, "/models--") : NULL;
+    if (!commit || !(commit = strstr(commit, mark))) return folder_pin(path);
+    commit += strlen(mark);
+    commit[strcspn(commit, "/")] = 0;
+    return folder_pin(resolved);
+}
+
 static gesso_status add_weight_bytes(void *context, const folder_entry *entry, gesso_error *err) {
     (void)err;
     struct stat info; /* of what a link leads to */

@@ -22,5 +22,8 @@ bool catalog_names_folder(const char *name, const char *folder);
 /* As catalog_find, but by id alone, among all repositories, those that are partly downloaded too. */
 gesso_status catalog_find_repo(const char *cache, const char *name, char repo[NAME_MAX + 1], gesso_error *err);
 
+/* folder_pin for a model. A GGUF file pins the snapshot that it is in, if any. */
+int catalog_pin(const char *path);
+
 /* The bytes of a checkpoint's safetensors or GGUF files. */
 uint64_t catalog_weight_bytes(const char *folder);

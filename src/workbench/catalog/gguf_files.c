@@ -165,6 +165,7 @@ static size_t find_in_repo(const gguf_models *models, const char *name) {
     char repo[PATH_MAX], own[PATH_MAX];
     const char *tag = hub_split_tag(name, repo);
     name_list paths = {0};
+    size_t count = 0, last = 0; /* of the repository's models */
     for (size_t i = 0; i < models->names.count; i++) {
         const char *own_tag = hub_split_tag(models->names.names[i], own);
         const bool mine = strcasecmp(own, repo) == 0;
@@ -172,10 +173,12 @@ static size_t find_in_repo(const gguf_models *models, const char *name) {
             name_list_free(&paths);
             return i;
         }
+        count += mine;
+        last = mine ? i : last;
         if (!name_list_add(&paths, mine ? models->paths.names[i] : "")) break;
     }
     const char *chosen = hub_choose_gguf(&paths, tag);
-    size_t found = models->names.count;
+    size_t found = !*tag && count == 1 ? last : models->names.count;
     for (size_t i = 0; i < paths.count; i++)
         if (paths.names[i] == chosen) found = i;
     name_list_free(&paths);
@@ -197,13 +200,31 @@ static gesso_status find_by_part(const gguf_models *models, const char *part, si
     return status;
 }
 
-gesso_status gguf_models_find(const char *cache, const char *name, local_model *out, gesso_error *err) {
+/* `name` is what follows the owner's. */
+static gesso_status find_without_owner(const gguf_models *models, const char *name, size_t *found, gesso_error *err) {
+    for (size_t i = 0; i < models->names.count; i++) {
+        const char *own = models->names.names[i], *slash = memrchr(own, '/', strcspn(own, ":"));
+        char whole[PATH_MAX];
+        if (!slash || snprintf(whole, sizeof whole, "%.*s/%s", (int)(slash - own), own, name) >= PATH_MAX) continue;
+        if (find_in_repo(models, whole) != i && strcasecmp(own, whole) != 0) continue;
+        if (*found < models->names.count)
+            return error_set(err, GESSO_INVALID, "%s could mean %s or %s; name one of them", name,
+                             models->names.names[*found], own);
+        *found = i;
+    }
+    return GESSO_OK;
+}
+
+typedef gesso_status loose_search(const gguf_models *models, const char *name, size_t *found, gesso_error *err);
+
+static gesso_status find(const char *cache, const char *name, loose_search *search, local_model *out,
+                         gesso_error *err) {
     gguf_models models = {0};
     gesso_status status = gguf_models_list(cache, &models, err);
     size_t found = find_name(&models, name);
     if (found == models.names.count) found = find_in_repo(&models, name);
     if (status == GESSO_OK && found == models.names.count && *name && !strchr(name, '/'))
-        status = find_by_part(&models, name, &found, err);
+        status = search(&models, name, &found, err);
     if (status == GESSO_OK && found == models.names.count) status = GESSO_NOT_FOUND;
     if (status == GESSO_OK) {
         snprintf(out->repo, sizeof out->repo, "%s", models.names.names[found]);
@@ -211,4 +232,12 @@ gesso_status gguf_models_find(const char *cache, const char *name, local_model *
     }
     gguf_models_free(&models);
     return status;
+}
+
+gesso_status gguf_models_find(const char *cache, const char *name, local_model *out, gesso_error *err) {
+    return find(cache, name, find_by_part, out, err);
+}
+
+gesso_status gguf_models_find_whole(const char *cache, const char *name, local_model *out, gesso_error *err) {
+    return find(cache, name, find_without_owner, out, err);
 }

@@ -16,3 +16,5 @@ void gguf_models_free(gguf_models *models);
 /* `name` is a model's name, a repository with any tag or none, or a part of just one model's name that has no slash.
  * GESSO_NOT_FOUND, with no change to `err`, if there is none, and GESSO_INVALID if there are several. */
 gesso_status gguf_models_find(const char *cache, const char *name, local_model *out, gesso_error *err);
+/* The same with no part of a name, though the owner may be left out. */
+gesso_status gguf_models_find_whole(const char *cache, const char *name, local_model *out, gesso_error *err);

@@ -9,7 +9,9 @@
 #include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
 #include "runtime/model/vision.h"
+#include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
+#include "workbench/hub/tags.h"
 
 static size_t quantization_bits(const char *folder) {
     json_t *file = NULL;
@@ -110,7 +112,7 @@ bool catalog_name_matches(const char *name, const char *id) {
     return strcasecmp(name, id) == 0 || (slash && strcasecmp(name, slash + 1) == 0);
 }
 
-gesso_status catalog_find_downloaded(const char *name, local_model *out, gesso_error *err) {
+static gesso_status find_downloaded(const char *name, local_model *out, gesso_error *err) {
     char cache[PATH_MAX];
     TRY(hub_find_cache(cache, err));
     *out = (local_model){0};
@@ -127,5 +129,12 @@ gesso_status catalog_find_downloaded(const char *name, local_model *out, gesso_e
     }
     name_list_free(&repos);
     TRY(status);
-    return *out->repo ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "no downloaded model is called %.200s", name);
+    if (*out->repo || (status = gguf_models_find_whole(cache, name, out, err)) != GESSO_NOT_FOUND) return status;
+    return error_set(err, GESSO_NOT_FOUND, "no downloaded model is called %.200s", name);
+}
+
+gesso_status catalog_find_downloaded(const char *name, local_model *out, gesso_error *err) {
+    const gesso_status status = find_downloaded(name, out, err);
+    const char *id = hub_skip_host(name);
+    return status == GESSO_NOT_FOUND && id != name ? find_downloaded(id, out, err) : status;
 }

@@ -35,8 +35,8 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
 /* Whether the model has a chat template, and whether that has a place for thoughts. */
 void catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks);
 
-/* Finds a downloaded model by its Hub id, or by all of the id but its owner, in any case. Unlike catalog_find it takes
- * no folder and no part of a name, so the name may come from any client. */
+/* Finds a downloaded model by its Hub id or its GGUF name, or by all of that but its owner, in any case. Unlike
+ * catalog_find it takes no folder and no part of a name, so the name may come from any client. */
 gesso_status catalog_find_downloaded(const char *name, local_model *out, gesso_error *err);
 /* Whether `name` calls the model of this id in that way. */
 bool catalog_name_matches(const char *name, const char *id);

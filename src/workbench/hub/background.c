@@ -6,6 +6,7 @@
 
 #include "base/clock.h"
 #include "workbench/hub/download.h"
+#include "workbench/hub/tags.h"
 
 enum { MOST_ACTIVE = 16, ENDED_KEPT = 5, RATE_WINDOW_MS = 5000, SAMPLE_MS = 250, SAMPLES = RATE_WINDOW_MS / SAMPLE_MS };
 
@@ -13,7 +14,7 @@ typedef struct download {
     hub_downloads *owner;
     struct download *next;
     hub_settings settings;
-    char repo[NAME_MAX + 1], revision[NAME_MAX + 1];
+    char repo[NAME_MAX + 1], revision[NAME_MAX + 1]; /* the first with any tag */
     pthread_t thread;
 
     /* Under the owner's lock. */
@@ -77,8 +78,13 @@ static void on_progress(void *context, const hub_progress *progress) {
 
 static void *run(void *context) {
     download *d = context;
-    const hub_request request = {
-        .repo = d->repo, .revision = d->revision, .parts = HUB_MODEL, .on_progress = on_progress, .context = d};
+    char repo[PATH_MAX];
+    const hub_request request = {.repo = repo,
+                                 .tag = hub_split_tag(d->repo, repo),
+                                 .revision = d->revision,
+                                 .parts = HUB_MODEL,
+                                 .on_progress = on_progress,
+                                 .context = d};
     hub_snapshot snapshot;
     gesso_error error;
     const gesso_status status = hub_download(&d->settings, &request, &snapshot, &error);
@@ -148,7 +154,7 @@ static json_t *download_json(download *d) {
 
 gesso_status hub_downloads_start(hub_downloads *all, const char *repo, const char *revision, gesso_error *err) {
     if (!revision) revision = "main";
-    TRY(hub_check_repo(repo, err));
+    TRY(hub_check_tagged(repo, err));
     TRY(hub_check_revision(revision, err));
     download *d = malloc(sizeof *d);
     if (!d) return error_no_memory(err);

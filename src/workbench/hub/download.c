@@ -12,7 +12,7 @@
 #include "base/clock.h"
 #include "base/model_folder.h"
 #include "workbench/digest.h"
-#include "workbench/hub/listing.h"
+#include "workbench/hub/headers.h"
 
 enum { LOCK_POLL_MS = 50 };
 static const char partial_ending[] = ".incomplete";
@@ -270,6 +270,8 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
     if (status == GESSO_OK)
         status = hub_list(d.client, request->repo, revision, request->parts, request->tag, &listing, err);
     if (status == GESSO_OK && request->check_config && !*listing.gguf) status = check_config(&d, &listing, err);
+    if (status == GESSO_OK && request->check_gguf && *listing.gguf)
+        status = hub_with_listed_headers(d.client, &listing, request->check_gguf, NULL, err);
     if (status == GESSO_OK) status = fetch_snapshot(&d, revision, &listing, out, err);
     if (status != GESSO_OK) error_prefix(err, "cannot download %s", request->repo);
     hub_listing_free(&listing);

@@ -15,6 +15,8 @@ typedef struct {
     uint64_t fetched_bytes; /* by this call */
 } hub_progress;
 
+typedef gesso_status hub_header_user(void *context, const char *path, gesso_error *err);
+
 typedef struct {
     const char *repo;
     const char *revision; /* a branch, a tag or a commit; NULL is "main" */
@@ -24,6 +26,7 @@ typedef struct {
     const char *tag;
     /* Optional: sees config.json before any file is fetched, and may refuse the repository. */
     gesso_status (*check_config)(const json_t *config, gesso_error *err);
+    hub_header_user *check_gguf; /* likewise, for the headers of a GGUF model; it gets no context */
     void (*on_progress)(void *context, const hub_progress *progress); /* optional; not called if all is cached */
     void *context;
 } hub_request;
@@ -40,7 +43,8 @@ typedef struct {
 gesso_status hub_download(const hub_settings *settings, const hub_request *request, hub_snapshot *out,
                           gesso_error *err);
 
-/* Fetches enough of a model to size it without downloading it: its configs, and sparse safetensors files that have only
- * their headers. The real loader can describe it, so no second reader of headers is needed. Fills an empty folder, from
- * the revision "main". */
-gesso_status hub_fetch_headers(const hub_settings *settings, const char *repo, const char *folder, gesso_error *err);
+/* Fetches enough of a model to size it without downloading it: its configs, and sparse safetensors or GGUF files that
+ * have only their headers. The real loader can describe it, so no second reader of headers is needed. `name` may have a
+ * tag, and the revision is "main". `use` gets the model's path, which is deleted afterwards. */
+gesso_status hub_with_headers(const hub_settings *settings, const char *name, hub_header_user *use, void *context,
+                              gesso_error *err);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/json.h"
+#include "base/machine.h"
 #include "base/size.h"
 #include "workbench/hub/tags.h"
 
@@ -65,6 +66,30 @@ static gesso_status refuse_tag(const name_list *paths, const char *tag, gesso_er
     return GESSO_NOT_FOUND;
 }
 
+/* Of a model's files; 0 from a mirror that lists no sizes. */
+static double gguf_bytes(const json_t *siblings, const char *first) {
+    double bytes = 0;
+    for (size_t i = 0; i < json_array_size(siblings); i++) {
+        const json_t *sibling = json_array_get(siblings, i);
+        const char *path = plain_string(sibling, "rfilename");
+        if (path && hub_is_part_of(path, first)) bytes += json_number_value(json_member(sibling, "size"));
+    }
+    return bytes;
+}
+
+/* The usual model among those that leave a quarter of the memory free, or if none does, among all. */
+static const char *choose_fitting(const json_t *siblings, const name_list *paths) {
+    name_list fitting = {0};
+    for (size_t i = 0; i < paths->count; i++)
+        if (gguf_bytes(siblings, paths->names[i]) <= 0.75 * (double)machine_total_bytes())
+            name_list_add(&fitting, paths->names[i]);
+    const char *fits = hub_choose_gguf(&fitting, ""), *chosen = hub_choose_gguf(paths, "");
+    for (size_t i = 0; fits && i < paths->count; i++)
+        if (strcmp(paths->names[i], fits) == 0) chosen = paths->names[i];
+    name_list_free(&fitting);
+    return chosen;
+}
+
 /* Leaves `first` empty if there is no tag, and the repository has safetensors or no GGUF. */
 static gesso_status choose_gguf(const json_t *siblings, const char *tag, char first[PATH_MAX], gesso_error *err) {
     name_list paths = {0};
@@ -77,7 +102,9 @@ static gesso_status choose_gguf(const json_t *siblings, const char *tag, char fi
     }
     gesso_status status = whole ? GESSO_OK : error_no_memory(err);
     if (whole && (*tag || (paths.count && !has_safetensors))) {
-        const char *chosen = !*tag && paths.count == 1 ? paths.names[0] : hub_choose_gguf(&paths, tag);
+        const char *chosen = *tag               ? hub_choose_gguf(&paths, tag)
+                             : paths.count == 1 ? paths.names[0]
+                                                : choose_fitting(siblings, &paths);
         if (chosen)
             snprintf(first, PATH_MAX, "%s", chosen);
         else
@@ -130,8 +157,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
         TRY(identify(client, sibling, file, err));
     }
     if (parts == HUB_MODEL && !*out->gguf && listed[HUB_EVERYTHING] && !listed[HUB_MODEL])
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "its weights are not in safetensors; if they are GGUF, `gesso get` fetches them");
+        return error_set(err, GESSO_UNSUPPORTED, "its weights are neither safetensors nor GGUF");
     return out->count ? GESSO_OK : error_set(err, GESSO_NOT_FOUND, "the repository holds no files that gesso reads");
 }
 

@@ -6,11 +6,25 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "text/slice.h"
+#include "workbench/hub/cache.h"
 
 const char *hub_split_tag(const char *name, char repo[PATH_MAX]) {
     const size_t length = strcspn(name, ":");
     snprintf(repo, PATH_MAX, "%.*s", (int)size_min(length, PATH_MAX - 1), name);
     return name + length + (name[length] == ':');
+}
+
+const char *hub_skip_host(const char *name) {
+    return text_starts_with(name, "hf.co/") || text_starts_with(name, "huggingface.co/") ? strchr(name, '/') + 1 : name;
+}
+
+gesso_status hub_check_tagged(const char *name, gesso_error *err) {
+    static const char allowed[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-._/";
+    char repo[PATH_MAX];
+    const char *tag = hub_split_tag(name, repo);
+    TRY(hub_check_repo(repo, err));
+    if (strlen(name) <= NAME_MAX && !tag[strspn(tag, allowed)]) return GESSO_OK;
+    return error_set(err, GESSO_INVALID, "a tag is the end of a GGUF file's name, as in %.100s:Q4_K_M", repo);
 }
 
 bool hub_is_gguf_model(const char *path) {
@@ -49,9 +63,10 @@ static const char *find_tag(const name_list *paths, const char *tag) {
 }
 
 const char *hub_choose_gguf(const name_list *paths, const char *tag) {
-    /* First those that take the least memory once loaded. The rest take the same as Q8_0, or more. */
-    static const char *const usual[] = {"Q4_K_M", "Q4_K_S", "Q4_0",   "Q4_1", "MXFP4_MOE", "MXFP4", "Q8_0", "Q6_K",
-                                        "Q5_K_M", "IQ4_XS", "IQ4_NL", "BF16", "F16",       "FP16",  "F32"};
+    /* Those of about 4 bits, then wider ones, and then those that lose more. Floats are only slower. */
+    static const char *const usual[] = {"Q4_K_M", "Q4_K_S", "IQ4_NL", "Q4_0", "IQ4_XS", "Q4_1", "MXFP4_MOE", "MXFP4",
+                                        "Q5_K_S", "Q5_K_M", "Q5_0",   "Q5_1", "Q6_K",   "Q8_0", "Q3_K_L",    "Q3_K_M",
+                                        "Q3_K_S", "Q2_K",   "BF16",   "F16",  "FP16",   "F32"};
     const char *found = *tag ? find_tag(paths, tag) : NULL;
     for (size_t i = 0; !*tag && !found && i < COUNT(usual); i++) found = find_tag(paths, usual[i]);
     return found;

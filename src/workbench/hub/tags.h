@@ -6,6 +6,10 @@
 
 /* Writes what comes before any colon to `repo`, and gives what follows it, or "". */
 const char *hub_split_tag(const char *name, char repo[PATH_MAX]);
+/* Ollama writes a Hub id as hf.co/OWNER/NAME. This gives the id, or any other name as it is. */
+const char *hub_skip_host(const char *name);
+/* As hub_check_repo, for OWNER/NAME with any tag, or none. */
+gesso_status hub_check_tagged(const char *name, gesso_error *err);
 
 /* Whether the path is named as a GGUF model or its first file, and not as an image tower or a draft head. */
 bool hub_is_gguf_model(const char *path);

@@ -8,6 +8,7 @@ import ollama
 import pytest
 
 from support import tickets
+from support.gguf_files import write_llama
 from support.hub import REPO, contents
 from support.pictures import plain, saved
 from support.serving import MODELS, Server, Workbench, eventually, user
@@ -226,5 +227,20 @@ def test_pull_and_then_chat(gesso, hub):
             client.pull("llama3.2")
         hub.repo, hub.files = "a/gguf", {"README.md": b"", "model.gguf": b"GGUF"}
         for stream in False, True:
-            with pytest.raises(ollama.ResponseError, match="safetensors"):
+            with pytest.raises(ollama.ResponseError, match=r"cannot be served.*not a GGUF file"):
                 list(client.pull("a/gguf", stream=stream))
+
+
+def test_pull_a_gguf_and_then_chat(gesso, hub, tmp_path):
+    hub.files = {f"m-{kind}.gguf": write_llama(tmp_path / kind, kind).read_bytes() for kind in ["Q4_0", "Q8_0"]}
+    name = f"{REPO}:Q8_0"
+    with Workbench(gesso) as server, ollama.Client(server.url) as client:
+        *_, last, end = client.pull(f"hf.co/{name}", stream=True)
+        assert (last.total, end.status) == (len(hub.files["m-Q8_0.gguf"]), "success")
+        assert [listed.model for listed in client.list().models] == [name]
+        for asked in f"hf.co/{name}", name, "model:q8_0", f"{REPO}:latest":
+            assert client.chat(asked, user("Hello"), options={"num_predict": 1}).eval_count == 1
+            assert [loaded.model for loaded in client.ps().models] == [name]
+        assert "is using it" in gesso.fails("rm", REPO, "--yes")
+        with pytest.raises(ollama.ResponseError, match="it has Q4_0, Q8_0"):
+            client.pull(f"{REPO}:Q2_K")

@@ -137,7 +137,7 @@ def test_other_formats_come_only_on_request(gesso, hub):
     get(gesso)
     assert contents(gesso.run("get", REPO, "--all").out.strip()) == hub.files
     del hub.files["model.safetensors"]
-    assert "not in safetensors" in gesso.fails("get", REPO)
+    assert "neither safetensors nor GGUF" in gesso.fails("get", REPO)
 
 
 def test_a_lost_or_cut_blob_is_fetched_again(gesso, hub, stored):

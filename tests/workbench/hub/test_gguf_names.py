@@ -50,6 +50,32 @@ def test_gemma_comes_with_its_tower(gesso, hub, cache):
     assert cached(cache) == ["gemma-4-Q4_0.gguf", "mmproj-F16.gguf"]
 
 
+def test_with_no_tag_a_model_that_fits(gesso, hub, cache):
+    hub.files = {f"m-{kind}.gguf": kind.encode() for kind in ["Q8_0", "Q4_K_M", "Q3_K_M", "Q2_K"]}
+    describe, too_large = hub.describe, {"m-Q8_0.gguf", "m-Q4_K_M.gguf"}
+    hub.describe = lambda path, data: describe(path, data) | ({"size": 1 << 50} if path in too_large else {})
+    gesso.run("get", REPO)
+    assert cached(cache) == ["m-Q3_K_M.gguf"]
+
+
+@pytest.mark.parametrize("tag", ["", ":Q8_0"])
+def test_fit_reads_only_the_headers(gesso, hub, quantizations, cache, tag):
+    remote = gesso.run("fit", REPO + tag, "--device", "cpu", "--json").json["report"]
+    ranges = {request.headers.get("Range") for request in hub.front.requests if request.path.endswith(".gguf")}
+    assert cached(cache) == [] and ranges == {"bytes=0-65535"}
+    gesso.run("get", REPO + tag)
+    assert (
+        gesso.run("fit", REPO + tag, "--device", "cpu", "--json").json["report"]["total_bytes"] == remote["total_bytes"]
+    )
+
+
+def test_a_long_header_of_a_model_that_cannot_run(gesso, hub, cache, tmp_path):
+    file = write_llama(tmp_path / "m.gguf", architecture="rwkv7", change=lambda w: w.add_description("a" * 100_000))
+    hub.files = {"m.gguf": file.read_bytes()}
+    assert f'{REPO}: m.gguf: the architecture "rwkv7" is not supported' in gesso.fails("generate", REPO, "hi")
+    assert cached(cache) == []
+
+
 def test_a_wrong_tag_lists_the_right_ones(gesso, quantizations, cache):
     line = gesso.fails("get", REPO + ":Q2_K")
     assert set(line.split("; it has ")[1].split(", ")) == {"Q4_K_M", "UD-Q4_K_M", "q4_0", "Q8_0"}

@@ -27,7 +27,7 @@ static gesso_status fill_in(model_slot *s, const model_opener *opener, const cha
     if (s->abort_descriptor < 0) return error_from_errno(err, "make a descriptor for", s->shown_name);
     if (!model_realpath(folder, s->folder)) return error_from_errno(err, "open", folder);
     take_id_from_folder(s);
-    if (!s->on_demand) s->pin = folder_pin(s->folder);
+    if (!s->on_demand) s->pin = catalog_pin(s->folder);
     s->options = opener->options(opener->context, s->folder);
     if (catalog_knows_family(s->folder))
         TRY(catalog_check_tokenizer(s->folder, err)); /* or the loader has more to say */
@@ -140,7 +140,7 @@ static void remount(const model_slot *s, gesso_error *lost) {
 gesso_status slot_open(model_slot *s, const model_opener *opener, gesso_error *lost, gesso_error *err) {
     gesso_model_options options = s->options;
     if (s->share_bytes < s->needs.free_bytes) options.memory_budget = s->share_bytes;
-    if (s->on_demand) s->pin = folder_pin(s->folder);
+    if (s->on_demand) s->pin = catalog_pin(s->folder);
     gesso_status status = opener->open(opener->context, s->name, &options, &s->served, err);
     s->served.name = s->shown_name;
     s->served.given_name = s->name;

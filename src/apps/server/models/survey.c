@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
 
 static model_status *add_status(model_survey *survey, const char *name, const char *folder) {
@@ -48,11 +49,10 @@ static bool has_model(const model_survey *survey, const char *name) {
     return false;
 }
 
-/* Leaves out a repository that gesso cannot serve. */
-static gesso_status add_download(model_survey *survey, const model_opener *opener, const char *cache, const char *repo,
+/* Leaves out a model that gesso cannot serve. */
+static gesso_status add_download(model_survey *survey, const model_opener *opener, const char *repo, const char *folder,
                                  gesso_error *err) {
-    char folder[PATH_MAX];
-    if (has_model(survey, repo) || !catalog_snapshot(cache, repo, HUB_MODEL, folder)) return GESSO_OK;
+    if (has_model(survey, repo)) return GESSO_OK;
     const gesso_model_options options = opener->options(opener->context, folder);
     model_profile profile;
     if (catalog_profile(&options, &profile, NULL) != GESSO_OK) return GESSO_OK;
@@ -63,14 +63,20 @@ static gesso_status add_download(model_survey *survey, const model_opener *opene
 }
 
 gesso_status survey_offered(model_manager *m, bool sees_downloads, model_survey *out, gesso_error *err) {
-    char cache[PATH_MAX];
+    char cache[PATH_MAX], folder[PATH_MAX];
     TRY(survey_served(m, out, err));
     if (!m->loaded.on_demand || !sees_downloads || hub_find_cache(cache, NULL) != GESSO_OK) return GESSO_OK;
     name_list repos = {0};
     gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        status = add_download(out, &m->loaded.opener, cache, repos.names[i], err);
+        if (catalog_snapshot(cache, repos.names[i], HUB_MODEL, folder))
+            status = add_download(out, &m->loaded.opener, repos.names[i], folder, err);
     name_list_free(&repos);
+    gguf_models files = {0};
+    if (status == GESSO_OK) status = gguf_models_list(cache, &files, err);
+    for (size_t i = 0; status == GESSO_OK && i < files.names.count; i++)
+        status = add_download(out, &m->loaded.opener, files.names.names[i], files.paths.names[i], err);
+    gguf_models_free(&files);
     return status;
 }
 

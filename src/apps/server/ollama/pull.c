@@ -9,6 +9,7 @@
 #include "apps/server/workbench/workbench.h"
 #include "base/text.h"
 #include "workbench/catalog/catalog.h"
+#include "workbench/hub/tags.h"
 
 enum { REPORT_MS = 200 };
 
@@ -19,13 +20,14 @@ typedef struct {
     buffer out;
 } pull;
 
-/* A repository of GGUF files downloads without a fault, but leaves nothing to serve. */
+/* A repository may download without a fault, and leave nothing to serve. */
 static void check_result(pull *p) {
     local_model found;
     json_t *row = NULL;
     gesso_error err;
     if (catalog_find_downloaded(p->repo, &found, &err) != GESSO_OK)
-        refuse(&p->exchange->refusal, MHD_HTTP_BAD_REQUEST, "%s has no config.json with safetensors weights", p->repo);
+        refuse(&p->exchange->refusal, MHD_HTTP_BAD_REQUEST,
+               "%s has no config.json with safetensors weights, and no GGUF", p->repo);
     else if (catalog_describe(found.folder, &row, &err) != GESSO_OK)
         refuse_error(&p->exchange->refusal, &err);
     else if (!json_is_true(json_member(row, "supported")))
@@ -76,10 +78,10 @@ static void release(void *context) {
     free(p);
 }
 
-/* Ollama writes a Hub id as hf.co/OWNER/NAME. A name with no owner is of its own registry, which has only GGUF. */
+/* A name with no owner is of Ollama's own registry. */
 static void start(pull *p, const char *name) {
     exchange *x = p->exchange;
-    if (text_starts_with(name, "hf.co/") || text_starts_with(name, "huggingface.co/")) name = strchr(name, '/') + 1;
+    name = hub_skip_host(name);
     const size_t length = strlen(name) - (text_ends_with(name, ":latest") ? strlen(":latest") : 0);
     snprintf(p->repo, sizeof p->repo, "%.*s", (int)length, name);
     gesso_error err;
