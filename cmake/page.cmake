@@ -1,4 +1,5 @@
 # Makes page_sources: page_files.c from web/, and vendor_files.c from what the page takes from the distribution.
+# openapi_files.c has the routes' descriptions.
 find_file(GESSO_MARKED NAMES marked.umd.js marked.min.js PATHS /usr/share/javascript/marked /usr/share/nodejs/marked/lib
           REQUIRED DOC "marked's browser build")
 find_file(GESSO_DOMPURIFY purify.js PATHS /usr/share/nodejs/dompurify/dist REQUIRED DOC "DOMPurify's browser build")
@@ -21,6 +22,7 @@ set(web ${PROJECT_SOURCE_DIR}/web)
 file(GLOB_RECURSE page_names CONFIGURE_DEPENDS RELATIVE ${web} ${web}/*.html ${web}/*.js ${web}/*.css ${web}/*.svg)
 list(TRANSFORM page_names PREPEND ${web}/ OUTPUT_VARIABLE page_paths)
 embed(page_files "${page_names}" "${page_paths}")
+embed(openapi_files openapi.json ${PROJECT_SOURCE_DIR}/src/apps/server/openapi.json)
 
 file(GLOB katex RELATIVE ${GESSO_KATEX} ${GESSO_KATEX}/katex.min.js ${GESSO_KATEX}/katex.min.css
      ${GESSO_KATEX}/fonts/*.woff2)

@@ -11,3 +11,5 @@ typedef struct {
 
 /* Those of web/, and those from the distribution. Each list ends with a name of NULL. */
 extern const page_file page_files[], vendor_files[];
+/* src/apps/server/openapi.json alone. */
+extern const page_file openapi_files[];

@@ -35,6 +35,7 @@ static const route routes[] = {
     {"DELETE", "/v1/adapters/*", ADMIN, .handle = route_unmount_adapter, .model = MODEL_BY_HAND},
     {"GET", "/health", OPEN, .handle = route_health, .model = MODEL_UNUSED},
     {"GET", "/ready", OPEN, .handle = route_ready, .model = MODEL_UNUSED},
+    {"GET", "/openapi.json", OPEN, .handle = route_openapi, .model = MODEL_UNUSED},
     {"GET", "/stats", INFERENCE, .handle = route_stats, .model = MODEL_BY_HAND},
     {"GET", "/metrics", INFERENCE, .handle = route_metrics, .model = MODEL_UNUSED},
 
@@ -109,6 +110,8 @@ static const route routes[] = {
     {"GET", "/v1/memory/synthesize", ADMIN, .handle = route_synthesize, .model = MODEL_UNUSED},
     {"POST", "/v1/memory/synthesize", ADMIN, .handle = route_synthesize, .model = MODEL_UNUSED, .needs_no_body = true},
 };
+
+const route *route_at(size_t index) { return index < COUNT(routes) ? &routes[index] : NULL; }
 
 /* What follows the route's own part of the path, or NULL if they do not match. */
 static const char *match(const char *pattern, const char *path) {

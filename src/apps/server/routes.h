@@ -1,4 +1,4 @@
-/* The table of routes. A new route is a function and a row. */
+/* The table of routes. A new route is a function, a row, and an entry in openapi.json. */
 #pragma once
 
 #include "apps/server/exchange.h"
@@ -16,7 +16,7 @@ typedef enum {
 typedef enum {
     ADMIN,     /* reaches the host's files, or changes the server for everyone */
     INFERENCE, /* asks a model, or reads the server's counts */
-    OPEN,      /* the probes and the page's files: needs no key, and answers in every phase */
+    OPEN,      /* the probes and the fixed files: needs no key, and answers in every phase */
 } access_level;
 
 struct route {
@@ -32,6 +32,8 @@ struct route {
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
 };
 
+/* NULL past the table's end. */
+const route *route_at(size_t index);
 /* Sets the exchange's route, tail, dialect and allowed methods. The route stays NULL if there is none. */
 void route_find(exchange *x, const char *method, const char *path);
 
@@ -64,10 +66,11 @@ void route_mount_adapter(exchange *x);
 void route_unmount_adapter(exchange *x);
 void route_health(exchange *x);
 void route_ready(exchange *x);
+void route_openapi(exchange *x);
 void route_stats(exchange *x);
 void route_metrics(exchange *x);
 
-/* The page and its saved chats, which docs/chat.md describes. */
+/* The page and its saved chats, which docs/workbench.md describes. */
 void route_page(exchange *x);
 void route_assistant(exchange *x);
 void route_send(exchange *x);

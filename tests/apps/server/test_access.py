@@ -19,7 +19,7 @@ HELLO = {"messages": user("Hello"), "max_tokens": 2}
 
 
 def level_by_policy(method, path):
-    if path in ["/", "/web/*", "/health", "/ready"]:
+    if path in ["/", "/web/*", "/health", "/ready", "/openapi.json"]:
         return "OPEN"
     if (method, path) in [("GET", "/v1/adapters"), ("GET", "/api/assistant")]:
         return "INFERENCE"

@@ -1,4 +1,4 @@
-/* The routes of the model catalogue and of jobs, in docs/workbench.md, and of the wiki, in docs/memory.md. */
+/* The routes of the model catalogue and of jobs, and of the wiki, in docs/workbench.md. */
 #pragma once
 
 #include "apps/server/exchange.h"
