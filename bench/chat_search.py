@@ -44,14 +44,19 @@ def fill(path: Path, chats: int) -> dict[str, str]:
     }
 
 
-def median_ms(url: str, bodies: Sequence[bytes | None]) -> float:
-    times = []
+def processor_ms(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().split()[13:15]
+    return (int(user) + int(system)) * 1e3 / os.sysconf("SC_CLK_TCK")
+
+
+def report(name: str, pid: int, url: str, bodies: Sequence[bytes | None]) -> None:
+    times, used = [], processor_ms(pid)
     for body in bodies:
         start = time.perf_counter()
         with urllib.request.urlopen(url, body) as response:
             json.load(response)
         times.append((time.perf_counter() - start) * 1e3)
-    return statistics.median(times)
+    print(f"{statistics.median(times):7.1f} ms {(processor_ms(pid) - used) / len(bodies):7.1f} ms  {name}")
 
 
 def main() -> None:
@@ -66,15 +71,15 @@ def main() -> None:
             try:
                 assert server.stderr
                 url = next(line for line in server.stderr if " at http" in line).split()[-1] + "/api/sessions"
-                median_ms(url, [None])  # makes the store
+                urllib.request.urlopen(url).close()  # makes the store
                 queries = fill(path := Path(home) / "gesso.db", args.chats)
-                print(f"{args.chats} chats, in a store of {path.stat().st_size / 1e6:.0f} MB; medians of {args.rounds}")
+                print(f"{args.chats} chats, in a store of {path.stat().st_size / 1e6:.0f} MB")
+                print("The median time by the clock, and the server's mean processor time:")
                 for name, query in queries.items():
-                    taken = median_ms(f"{url}/search?q={urllib.parse.quote(query)}", [None] * args.rounds)
-                    print(f"{taken:7.1f} ms  {name}")
+                    report(name, server.pid, f"{url}/search?q={urllib.parse.quote(query)}", [None] * args.rounds)
                 with urllib.request.urlopen(f"{url}?limit={args.rounds}") as response:
                     bodies = [json.dumps({"id": chat["id"]}).encode() for chat in json.load(response)["sessions"]]
-                print(f"{median_ms(f'{url}/delete', bodies):7.1f} ms  deleting a chat")
+                report("deleting a chat", server.pid, f"{url}/delete", bodies)
             finally:
                 server.terminate()
 

@@ -1,4 +1,4 @@
-"""Input that asks for far too much is refused in words, by a process that may take 1 GB. docs/limits.md lists them."""
+"""Input that asks for far too much is refused in words, by a process that may take 1 GB. docs/testing.md lists them."""
 
 import json
 import resource

@@ -10,7 +10,7 @@
 /* What a chat keeps beside its messages. */
 typedef struct {
     json_t *system;   /* a string */
-    json_t *settings; /* as docs/chat.md describes them */
+    json_t *settings; /* as docs/workbench.md describes them */
 } chat_setup;
 
 typedef struct {

@@ -1,5 +1,5 @@
 /* Saved chats. A chat is a UUID, a title, a system prompt, settings and a tree of messages, of which it shows one path.
- * docs/chat.md describes them as JSON. An unknown chat is GESSO_NOT_FOUND. The caller owns each result. */
+ * docs/workbench.md describes them as JSON. An unknown chat is GESSO_NOT_FOUND. The caller owns each result. */
 #pragma once
 
 #include "workbench/store/store.h"

@@ -1,5 +1,5 @@
-/* What can be asked of the wiki, as the JSON that docs/memory.md describes. The routes send it, and the verbs and the
- * tools format it as text. */
+/* What can be asked of the wiki, as the JSON that docs/workbench.md describes. The routes send it, and the verbs and
+ * the tools format it as text. */
 #pragma once
 
 #include "workbench/wiki/wiki.h"

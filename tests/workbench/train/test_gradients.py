@@ -8,7 +8,7 @@ from support.gradients import adapter_values, gesso_gradients, random_start, who
 from support.serving import MODELS
 
 FORMATS = ["ct-fp8-block", "ct-int4-asymmetric", "mlx-nvfp4", "modelopt-nvfp4-experts"]
-BFLOAT16_BOUND = 0.1  # of the whole gradient's norm; docs/training.md has the reason
+BFLOAT16_BOUND = 0.1  # of the whole gradient's norm; docs/testing.md has the reason
 
 
 def examples_of(length, prompt, vocabulary, count=2, sides=1):
