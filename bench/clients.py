@@ -29,6 +29,7 @@ def first_token_ms(url: str, diffusion: bool) -> float:
         "prompt": random.choices(range(1000, 100_000), k=PROMPT_TOKENS),
         "max_tokens": REPLY_TOKENS,
         "ignore_eos": True,
+        "draft_kind": "none",  # random weights repeat themselves, so drafts would flatter them
         "stream": True,
         "stream_options": {"include_usage": True},
         **({"max_denoising_steps": 16, "confidence_threshold": 0, "min_canvas_length": 256} if diffusion else {}),

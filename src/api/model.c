@@ -59,7 +59,8 @@ static gesso_status open_parts(gesso_model *m, const gesso_model_options *option
         error_record(&m->no_tokenizer, GESSO_UNSUPPORTED, "a synthetic model has no tokenizer; give it token ids");
         m->no_template = m->no_tokenizer;
     }
-    if (options->draft_model && m->tokenizer) TRY(check_draft_tokenizer(m->tokenizer, options->draft_model, err));
+    if (engine_has_draft_model(m->engine) && m->tokenizer)
+        TRY(check_draft_tokenizer(m->tokenizer, options->draft_model, err));
     if (info->kind == GESSO_MODEL_ENCODER && !m->template)
         error_record(&m->no_template, GESSO_UNSUPPORTED,
                      "this model is an encoder, which writes no text; use a chat model");

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/file.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/forward.h"
 
 const setup setup_exact = {"exact", "cpu", NULL, GESSO_PRECISION_EXACT};
@@ -31,7 +32,7 @@ void setup_require(const setup *s) {
 void session_open(session *s, const gesso_model_options *options) {
     gesso_error err;
     *s = (session){0};
-    CHECK_OK(model_describe(options, &s->model, &err));
+    CHECK_OK(model_describe_served(options, &s->model, &err));
     CHECK_OK(place_model(s->model, options, &s->place, &err));
     CHECK_OK(model_load(s->model, s->place.be, &s->place.limits, &err));
     mounts_init(&s->mounts);
@@ -89,6 +90,7 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
         rows = shows ? s->image.image->tokens : size_min(rows, until_image);
         const size_t after = count - first - rows, wanted = outputs > after ? size_min(outputs - after, rows) : 0;
         run_span(s, (span){.tokens = tokens + first,
+                           .continues = after > 0 || s->goes_on,
                            .rows = rows,
                            .images = &s->image,
                            .image_count = shows,
@@ -100,6 +102,29 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
     }
     image_release(s->image.image);
     s->image.image = NULL;
+}
+
+void session_draft(session *s, const int32_t *tokens, size_t count, float *logits) {
+    gesso_error err;
+    const model *m = s->model;
+    CHECK(m->draft_head, "%s", m->no_mtp.message);
+    run_span(s,
+             (span){.tokens = tokens, .rows = 1, .outputs = 1, .sampling.divisor = 1, .states_out = s->soft_embedding});
+    kv_cache_trim(&s->place.pages, &s->pages, ++s->length);
+    const token_clusters *clusters = &m->draft_head->clusters;
+    for (size_t i = 0; i + 1 < count; i++, logits += m->vocabulary) {
+        span row = {.tokens = tokens + 1 + i,
+                    .rows = 1,
+                    .position = s->length - 1 + (model_has_mtp(m) ? i : 0),
+                    .outputs = 1,
+                    .sampling.divisor = 1,
+                    .logits = logits};
+        CHECK_OK(kv_cache_prepare_pages(&s->place.pages, &s->pages, row.position, 1, &err));
+        kv_cache_attach(&s->pages, &row);
+        CHECK_OK(draft_head_step(m, i ? NULL : s->soft_embedding, &row, &err));
+        for (uint32_t id = 0; clusters->centroids && id < m->vocabulary; id++)
+            if (!token_set_has(clusters->allowed, id)) logits[id] = -INFINITY;
+    }
 }
 
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits) {

@@ -11,6 +11,7 @@ typedef struct {
     placement place;
     kv_sequence pages;
     size_t length;
+    bool goes_on; /* the tokens that are fed have another after them */
     float *soft_embedding;
     placed_image image;    /* of the next prompt, if any */
     prefix_cache prefixes; /* empty; adapters borrow from the pages through it */
@@ -39,6 +40,9 @@ void session_show(session *s, placed_image shown);
 /* Caches the tokens, in chunks of the options' prefill_step_size. `logits`, if not NULL, gets the last `outputs` rows.
  */
 void session_feed(session *s, const int32_t *tokens, size_t count, size_t outputs, float *logits);
+/* Caches the first token, and runs the draft head over the others, with a row of logits for each. Tokens outside its
+ * best clusters get minus infinity. */
+void session_draft(session *s, const int32_t *tokens, size_t count, float *logits);
 /* One denoising pass. A `conditioned` one reads the soft embedding that the pass before it made with its `divisor`. */
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits);
 

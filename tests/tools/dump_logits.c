@@ -5,7 +5,8 @@
  * The job has "model", "device", "kernels", "precision", "chunk", "kv_bits", "adapters", "prompt_ids", "outputs" and
  * "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one
  * that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at most
- * "image_tokens", whose features go to the file "features". */
+ * "image_tokens", whose features go to the file "features". With "drafts", those rows are a draft head's, which
+ * takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,6 +49,7 @@ int main(int argc, char **argv) {
     options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
     options.kv_bits = (size_t)json_integer_value(json_member(job, "kv_bits"));
     options.kv_group_size = options.kv_bits ? 32 : 0;
+    options.draft_model = json_string_value(json_member(job, "draft_model"));
     session s;
     session_open(&s, &options);
     for (size_t i = 0; i < json_array_size(json_member(job, "adapters")); i++)
@@ -66,7 +68,13 @@ int main(int argc, char **argv) {
     FILE *out = fopen(json_string_value(json_member(job, "file")), "wb");
     CHECK(logits && out, "cannot set up the output");
 
-    session_feed(&s, prompt, json_array_size(json_member(job, "prompt_ids")), outputs, logits);
+    const size_t length = json_array_size(json_member(job, "prompt_ids"));
+    if ((s.goes_on = json_is_true(json_member(job, "drafts")))) {
+        session_feed(&s, prompt, length - outputs - 1, 0, NULL);
+        session_draft(&s, prompt + s.length, outputs + 1, logits);
+    } else {
+        session_feed(&s, prompt, length, outputs, logits);
+    }
     write_rows(out, logits, outputs, vocabulary);
     for (int conditioned = 0; width && conditioned <= 1; conditioned++) {
         session_denoise(&s, canvas, width, conditioned, (float)json_number_value(json_member(job, "divisor")), logits);

@@ -66,6 +66,7 @@ typedef struct {
     bool speculative; /* drafts, or a step towards them: the pass could do without it */
 
     const int32_t *tokens; /* [rows] */
+    bool continues;        /* tokens[rows] is there too: it is the sequence's next token */
     size_t rows;
     size_t position; /* of the first token in its sequence */
     /* Device addresses, indexed by position / PAGE_TOKENS. Only the pages from span_first_key of the first row to the

@@ -139,8 +139,9 @@ gesso_status decoder_need_head(const decoder_model *m, gesso_error *err) {
 }
 
 span decoder_catch_up(const decoder *d, size_t most_rows) {
+    const size_t rows = size_min(d->count - d->cached, most_rows);
     return (span){
-        .tokens = d->tokens + d->cached, .rows = size_min(d->count - d->cached, most_rows), .position = d->cached};
+        .tokens = d->tokens + d->cached, .continues = d->cached + rows < d->count, .rows = rows, .position = d->cached};
 }
 
 void decoder_advance(decoder *d, size_t rows, const pass_report *report) {

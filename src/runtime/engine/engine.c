@@ -10,7 +10,9 @@
 #include "base/size.h"
 #include "runtime/engine/admission.h"
 #include "runtime/engine/costs.h"
+#include "runtime/engine/draft_head_source.h"
 #include "runtime/engine/draft_model.h"
+#include "runtime/model/draft_head.h"
 
 struct engine {
     model *model;
@@ -208,11 +210,11 @@ static void describe(engine *e, const gesso_model_options *options) {
 }
 
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
-    TRY(model_describe(options, &e->model, err));
+    TRY(model_describe_served(options, &e->model, err));
     const model *m = e->model;
     TRY(place_model(m, options, &e->layout, err));
     TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
-    if (options->draft_model) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
+    if (options->draft_model && !m->draft_head) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
@@ -244,7 +246,7 @@ gesso_status engine_open(const gesso_model_options *options, engine **out, gesso
 
 gesso_status engine_check(const gesso_model_options *options, gesso_error *err) {
     model *m = NULL;
-    gesso_status status = model_describe(options, &m, err);
+    gesso_status status = model_describe_served(options, &m, err);
     if (status == GESSO_OK) status = placement_check(m, options, err);
     model_free(m);
     return status;
@@ -296,6 +298,8 @@ gesso_stats engine_statistics(engine *e) {
 
 size_t engine_max_packed(const engine *e) { return e->layout.max_packed; }
 
+bool engine_has_draft_model(const engine *e) { return e->draft != NULL; }
+
 const sentence_config *engine_sentences(const engine *e) { return &e->model->sentences; }
 
 mount_table *engine_mounts(engine *e) { return &e->mounts; }
@@ -334,13 +338,19 @@ void engine_leave(engine *e, gesso_client *client) {
 
 static gesso_draft_kind best_draft_kind(const engine *e) {
     if (e->draft) return GESSO_DRAFT_MODEL;
+    if (e->model->draft_head) return e->model->draft_head->kind;
     return e->model->kind == GESSO_MODEL_DIFFUSION ? GESSO_DRAFT_CANVAS : GESSO_DRAFT_NGRAM;
 }
 
 static gesso_status new_draft_source(const void *context, gesso_draft_kind kind, draft_source **out, gesso_error *err) {
-    const engine *e = context;
+    engine *e = (engine *)context;
+    const model *m = e->model;
     if (kind == GESSO_DRAFT_MODEL && e->draft) return draft_model_source_new(e->draft, out, err);
-    return error_set(err, GESSO_INVALID, "draft_kind is \"model\", but no draft model is loaded; give --draft-model");
+    if (m->draft_head && m->draft_head->kind == kind) return draft_head_source_new(m, &e->layout.pages, out, err);
+    if (kind == GESSO_DRAFT_MTP)
+        return error_set(err, GESSO_INVALID, "draft_kind is \"mtp\", but %s", m->no_mtp.message);
+    return error_set(err, GESSO_INVALID, "draft_kind is \"%s\", but none is loaded; give one with --draft-model",
+                     kind == GESSO_DRAFT_MODEL ? "model" : "assistant");
 }
 
 decoder_model engine_decoder_model(const engine *e) {
@@ -410,6 +420,7 @@ gesso_status engine_run(engine *e, gesso_client *joined, bool counted, decoder *
         return error_no_memory(err);
     }
     *r = (request){.decoder = d, .counted = counted, .memory = holding_open()};
+    d->pages = &r->pages;
     /* The engine's thread will free the tokens, so their charge moves from this thread to the holding. */
     account_credit(d->capacity * sizeof *d->tokens);
     gesso_status status = holding_grow(&r->memory, decoder_host_bytes(d)) ? GESSO_OK : error_no_memory(err);

@@ -27,6 +27,8 @@ size_t engine_peak_bytes(engine *e);
 gesso_stats engine_statistics(engine *e);
 /* How many packed decoders may run beside the replies. */
 size_t engine_max_packed(const engine *e);
+/* Whether options->draft_model is a model of its own, and not a draft head. */
+bool engine_has_draft_model(const engine *e);
 const sentence_config *engine_sentences(const engine *e);
 struct mount_table *engine_mounts(engine *e);
 /* The end tokens of the checkpoint's configs. */

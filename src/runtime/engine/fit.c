@@ -112,7 +112,8 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
     *out = (fit_report){0};
     TRY(placement_check_options(options, err));
     model *draft = NULL;
-    if (options->draft_model) TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
+    if (options->draft_model && !m->draft_head)
+        TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
     fitting f = {.m = m, .draft = draft, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;
     const gesso_status status = device_choose(options, report_on, &f, &be, err);

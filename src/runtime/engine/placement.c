@@ -5,6 +5,7 @@
 #include "base/settings/table.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/scheduler.h"
+#include "runtime/model/draft_head.h"
 
 enum {
     DEFAULT_REQUESTS = 16,
@@ -35,11 +36,14 @@ static size_t context_that_fits(const placement *p, size_t wanted) {
     return low;
 }
 
+/* A request keeps the hidden states of its canvas, or for a draft head those of the rows that it has verified. */
+static size_t kept_rows(const model *m) { return size_max(m->canvas_length, m->draft_head ? VERIFIED_ROWS_MAX : 0); }
+
 placement placement_measure(const model *m, const gesso_model_options *o, backend *be, size_t context) {
     placement p = {.be = be,
                    .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, context),
                    .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
-                   .soft_embedding_bytes = 2 * m->canvas_length * m->hidden * sizeof(float)};
+                   .soft_embedding_bytes = 2 * kept_rows(m) * m->hidden * sizeof(float)};
     const bool encodes = m->kind == GESSO_MODEL_ENCODER; /* it takes a sequence in one pass */
     if (encodes)
         p.chunk_rows = o->prefill_step_size ? o->prefill_step_size : size_max(be->prefill_rows, ENCODER_ROWS_LEAST);
@@ -61,7 +65,7 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
 gesso_status placement_check_kernels(const model *m, const placement *p, gesso_error *err) {
     for (size_t i = 0; p->be->ops->accepts && i < m->text.matrix_count; i++)
         TRY(p->be->ops->accepts(&p->limits, m->text.matrices[i], err));
-    return GESSO_OK;
+    return m->draft_head ? placement_check_kernels(m->draft_head->own, p, err) : GESSO_OK;
 }
 
 /* A context that the user asked for must fit. The default context shrinks to fit the memory. */

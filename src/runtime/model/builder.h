@@ -11,6 +11,7 @@ typedef struct {
     program *program; /* the one being written: the model's text program, or its vision tower's */
     size_t layer;     /* of the next steps, or NO_LAYER */
     checkpoint *source;
+    const model *target; /* if `m` is a draft head: the model that it drafts for */
     size_t image_tokens; /* as in gesso_model_options */
     bool never_quantize; /* in a synthetic checkpoint */
     bool norms_less_one; /* the checkpoint stores each RMSNorm's weights minus 1 */

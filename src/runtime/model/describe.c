@@ -21,6 +21,9 @@ bool model_type_is_known(const char *model_type) {
 
 static void describe_family(builder *b) {
     const char *model_type = config_text(b->top, "model_type", "");
+    if (model_type_is_draft_head(model_type))
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a \"%s\" only drafts for another model; give it as --draft-model",
+                  b->top.file, model_type);
     buffer known = {0};
     for (size_t i = 0; i < COUNT(families) && !b->m->family; i++) {
         buffer_printf(&known, i ? ", %s" : "%s", families[i].model_type);
@@ -172,6 +175,7 @@ gesso_status model_describe(const gesso_model_options *options, model **out, ges
 }
 
 gesso_status model_check_config(const json_t *settings, gesso_error *err) {
+    if (model_type_is_draft_head(json_text(settings, "model_type"))) return GESSO_OK; /* it depends on its target */
     model *m = calloc(1, sizeof *m);
     if (!m) return error_no_memory(err);
     gesso_status status = checkpoint_open_config(&m->source, settings, err);

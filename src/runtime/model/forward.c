@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "base/float16.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/plan.h"
 #include "runtime/model/vision.h"
 
@@ -25,7 +26,7 @@ void forward_head_pass(backend *be, const batch *work, void *context) {
 }
 
 void forward_pass(backend *be, const batch *work, void *context) {
-    run_layers(be, context, work, !work->outputs && !work->wants_states);
+    run_layers(be, context, work, !work->outputs && !work->wants_states && !model_has_mtp(context));
     forward_head_pass(be, work, context);
 }
 
@@ -49,18 +50,20 @@ void forward_prepare(batch *work) {
     if (work->wants_states) work->replayable = false;
 }
 
-static gesso_status fetch_last_state(const model *m, const span *s, gesso_error *err) {
-    backend *be = m->be;
-    const size_t bytes = m->hidden * be->activation_bytes;
-    const char *normed = m->text.plan->output;
-    TRY(be->ops->download(be, s->last_state, normed + (s->first_row + s->rows - 1) * bytes, bytes, err));
+gesso_status forward_download(backend *be, const void *from, size_t count, float *to, gesso_error *err) {
+    TRY(be->ops->download(be, to, from, count * be->activation_bytes, err));
     /* Widened in place, from the end. */
-    for (size_t i = m->hidden; be->activation_bytes == sizeof(bf16) && i--;) {
+    for (size_t i = count; be->activation_bytes == sizeof(bf16) && i--;) {
         bf16 narrow = 0;
-        memcpy(&narrow, (const char *)s->last_state + i * sizeof narrow, sizeof narrow);
-        s->last_state[i] = bf16_to_f32(narrow);
+        memcpy(&narrow, (const char *)to + i * sizeof narrow, sizeof narrow);
+        to[i] = bf16_to_f32(narrow);
     }
     return GESSO_OK;
+}
+
+static gesso_status fetch_last_state(const model *m, const span *s, gesso_error *err) {
+    const size_t offset = (s->first_row + s->rows - 1) * m->hidden * m->be->activation_bytes;
+    return forward_download(m->be, (const char *)m->text.plan->output + offset, m->hidden, s->last_state, err);
 }
 
 static void states_pass(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
@@ -117,7 +120,8 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     if (!work->count) return GESSO_OK;
     if (m->kind == GESSO_MODEL_ENCODER) return run_encoder(m, work, err);
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
-    TRY(m->be->ops->run(m->be, work, forward_pass, (void *)m, err));
+    TRY(model_has_mtp(m) ? draft_head_run_with_target(m, work, forward_pass, err)
+                         : m->be->ops->run(m->be, work, forward_pass, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         if (s->last_state) TRY(fetch_last_state(m, s, err));
     return GESSO_OK;

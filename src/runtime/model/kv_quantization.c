@@ -67,6 +67,11 @@ gesso_status kv_quantization_apply(model *m, const gesso_model_options *o, gesso
     for (size_t i = 0; !file && o->kv_bits && i < m->text.layer_count; i++)
         TRY(quantize_layer(m, i, o->kv_bits, o->kv_group_size ? o->kv_group_size : USUAL_GROUP, err));
     if (file || o->kv_bits) m->plain_pages = div_up(size_min(o->quantized_kv_start, CONFIG_SIZE_MAX), PAGE_TOKENS);
+    kv_quantization_share(m);
+    return GESSO_OK;
+}
+
+void kv_quantization_share(model *m) {
     for (size_t i = 0; i < m->text.step_count; i++) {
         program_step *s = m->text.steps[i];
         if (s->kind == STEP_ATTENTION) s->attention.plain_pages = m->plain_pages;
@@ -74,5 +79,4 @@ gesso_status kv_quantization_apply(model *m, const gesso_model_options *o, gesso
         s->attention.cache_bits = s->kv_owner->attention.cache_bits;
         s->attention.cache_group = s->kv_owner->attention.cache_group;
     }
-    return GESSO_OK;
 }

@@ -3,11 +3,12 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "runtime/model/draft_head.h"
 #include "runtime/model/forward.h"
 
-/* A recurrent state could not be rewound if the queued step were not wanted. */
+/* A recurrent state could not be rewound if the queued step were not wanted. An MTP head queues a pass of its own. */
 bool lookahead_suits(const model *m) {
-    return m->be->ops->run_ahead && m->kind != GESSO_MODEL_ENCODER && !m->limits.recurrent;
+    return m->be->ops->run_ahead && m->kind != GESSO_MODEL_ENCODER && !m->limits.recurrent && !model_has_mtp(m);
 }
 
 static row_ahead row_at(const span *s, size_t position, int32_t token) {

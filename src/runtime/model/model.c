@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "base/size.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/plan.h"
 #include "runtime/model/vision.h"
 
@@ -13,6 +15,10 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
     limits.context = context + m->canvas_length; /* a last canvas may reach past the context */
     limits.canvas_length = m->canvas_length;
     limits.vocabulary = m->kind == GESSO_MODEL_ENCODER ? 0 : m->vocabulary; /* sizes the logits */
+    if (m->draft_head) {
+        program_raise_limits(&m->draft_head->own->text, &limits);
+        limits.hidden = size_max(limits.hidden, m->draft_head->own->hidden);
+    }
     return limits;
 }
 
@@ -33,13 +39,18 @@ model_footprint model_measure(const model *m, const backend *be, const backend_l
                              .scratch = be->ops->scratch_bytes(be, limits) +
                                         exec_workspace_bytes(text->plan, be, limits->rows)};
     for (size_t i = 0; i < text->step_count; i++) grow_pages(be, text->steps[i], bytes.page);
+    if (!m->draft_head) return bytes;
+    const program *head = &m->draft_head->own->text;
+    bytes.weights += program_weight_bytes(head, be, limits);
+    bytes.scratch += draft_head_scratch_bytes(m->draft_head, be, limits);
+    for (size_t i = 0; i < head->step_count; i++) grow_pages(be, head->steps[i], bytes.page);
     return bytes;
 }
 
-static void place_in_pages(model *m) {
-    size_t page[CACHE_POOLS] = {0};
-    for (size_t i = 0; i < m->text.step_count; i++) {
-        program_step *s = m->text.steps[i];
+/* Puts the program's layers after what the pages hold so far. */
+static void place_in_pages(const backend *be, const program *p, size_t page[CACHE_POOLS]) {
+    for (size_t i = 0; i < p->step_count; i++) {
+        program_step *s = p->steps[i];
         if (s->kind == STEP_GDN) s->gdn.state_offset = page[CACHE_STATES] / sizeof(float);
         if (s->kind == STEP_SHORT_CONV) s->short_conv.state_offset = page[CACHE_STATES] / sizeof(float);
         if (s->kind == STEP_ATTENTION) {
@@ -48,14 +59,16 @@ static void place_in_pages(model *m) {
             a->page_offset = owner ? owner->page_offset : page[a->cache_kind];
             a->plain_page_offset = owner ? owner->plain_page_offset : page[CACHE_KINDS + a->cache_kind];
         }
-        grow_pages(m->be, s, page);
+        grow_pages(be, s, page);
     }
 }
 
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
     m->be = be;
     m->limits = *limits;
-    place_in_pages(m);
+    size_t page[CACHE_POOLS] = {0};
+    place_in_pages(be, &m->text, page);
+    if (m->draft_head) place_in_pages(be, &m->draft_head->own->text, page);
     if (m->kind == GESSO_MODEL_ENCODER &&
         !(m->results = calloc(limits->rows, program_output(&m->text)->width * sizeof(float))))
         return error_no_memory(err);
@@ -64,7 +77,8 @@ gesso_status model_load(model *m, backend *be, const backend_limits *limits, ges
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for passes of %zu tokens; lower the prefill step size",
                          be->name, limits->rows);
     exec_bind(m->text.plan, be, limits->rows, m->text.workspace);
-    return program_load_weights(&m->text, be, err);
+    TRY(program_load_weights(&m->text, be, err));
+    return m->draft_head ? draft_head_load(m, err) : GESSO_OK;
 }
 
 void model_unload(model *m) {
@@ -77,6 +91,7 @@ void model_unload(model *m) {
 void model_free(model *m) {
     if (!m) return;
     vision_free(m->vision);
+    draft_head_free(m->draft_head);
     model_unload(m);
     program_free(&m->text);
     checkpoint_close(&m->source);

@@ -10,6 +10,7 @@
 enum { END_IDS_MAX = 32 };
 
 typedef struct vision_tower vision_tower;
+typedef struct draft_head draft_head;
 
 /* What an encoder's program gives for each output of a span. */
 typedef enum {
@@ -36,6 +37,10 @@ typedef struct {
     vision_tower *vision; /* or NULL, with the reason beside it */
     gesso_error no_vision;
 
+    bool stores_mtp;        /* the checkpoint has an MTP head */
+    draft_head *draft_head; /* or NULL */
+    gesso_error no_mtp;     /* why that is no MTP head */
+
     gesso_request_options defaults;
     int32_t *suppressed_ids; /* the defaults' */
     int32_t end_ids[END_IDS_MAX];
@@ -52,12 +57,18 @@ typedef struct {
 /* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
  * experts_touched, image_tokens, pooling, the cache's quantization and, for an encoder, context. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
+/* The same for a model that will generate, with its draft head: options->draft_model if that is one, or without a
+ * draft_model, the checkpoint's own. */
+gesso_status model_describe_served(const gesso_model_options *options, model **out, gesso_error *err);
 /* Fails as model_describe would for what a config.json says, with no need for the tensors. */
 gesso_status model_check_config(const json_t *settings, gesso_error *err);
 gesso_abilities model_abilities(const model *m);
 bool model_type_is_known(const char *model_type);
+bool model_type_is_draft_head(const char *model_type);
 /* A part of model_describe: sets which layers quantize their KV cache, from the options and any kv_config.json. */
 gesso_status kv_quantization_apply(model *m, const gesso_model_options *options, gesso_error *err);
+/* The end of that: tells each layer of the plain pages, and one that borrows a KV cache of its quantization. */
+void kv_quantization_share(model *m);
 /* Before its backend is closed. Accepts NULL. */
 void model_free(model *m);
 

@@ -318,6 +318,13 @@ static location plan_embed(planner *p, value v) {
     return (location){.buffer = BIND(p, op, embed.residual, buffer_for(p, v)), .writer = op};
 }
 
+/* A step writes its successor's input while its own output is still wanted, so nothing shares this buffer. */
+static location plan_states(planner *p, value v) {
+    plan_buffer *input = add_input(p, ELEMENT_ACTIVATION, v->width);
+    input->last_op = SIZE_MAX;
+    return (location){.buffer = input, .writer = p->out->ops};
+}
+
 static location plan_positions(planner *p, value v) {
     planned_op *op = add_op(p, (planned_op){OP_PATCHES, .patches = v->patches});
     BIND(p, op, patches.pixels, add_input(p, ELEMENT_BYTE, v->in[0]->width));
@@ -414,6 +421,7 @@ static const struct {
 } kinds[STEP_KINDS] = {
     [STEP_EMBED] = {"embedding", plan_embed},
     [STEP_SOFT_EMBEDDING] = {"soft embedding", NULL},
+    [STEP_STATES] = {"hidden states", plan_states},
     [STEP_PATCHES] = {"patches", NULL},
     [STEP_POSITIONS] = {"patch positions", plan_positions},
     [STEP_LINEAR] = {"linear", plan_linear},

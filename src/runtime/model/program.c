@@ -15,32 +15,36 @@ program_step *program_find(const program *p, size_t layer, step_kind kind) {
 
 static void raise_to(size_t *limit, size_t size) { *limit = size_max(*limit, size); }
 
-backend_limits program_limits(const program *p, size_t rows) {
-    backend_limits limits = {.rows = rows, .spans = 1, .context = rows};
+void program_raise_limits(const program *p, backend_limits *limits) {
     for (size_t i = 0; i < p->matrix_count; i++) {
         if (!(p->matrices[i]->uses & USE_LINEAR)) continue;
-        raise_to(&limits.widest_input, p->matrices[i]->cols);
-        raise_to(&limits.widest_output, p->matrices[i]->rows);
+        raise_to(&limits->widest_input, p->matrices[i]->cols);
+        raise_to(&limits->widest_output, p->matrices[i]->rows);
     }
     for (size_t i = 0; i < p->step_count; i++) {
         const program_step *s = p->steps[i];
-        limits.recurrent |= s->kind == STEP_GDN || s->kind == STEP_SHORT_CONV;
+        limits->recurrent |= s->kind == STEP_GDN || s->kind == STEP_SHORT_CONV;
         if (s->kind == STEP_ATTENTION) {
-            raise_to(&limits.heads, s->attention.heads);
-            raise_to(&limits.head_dim, s->attention.head_dim);
-            raise_to(&limits.window, s->attention.window);
+            raise_to(&limits->heads, s->attention.heads);
+            raise_to(&limits->head_dim, s->attention.head_dim);
+            raise_to(&limits->window, s->attention.window);
         } else if (s->kind == STEP_ENCODER_ATTENTION) {
-            raise_to(&limits.encoder_head_dim, s->encoder_attention.head_dim);
+            raise_to(&limits->encoder_head_dim, s->encoder_attention.head_dim);
         } else if (s->kind == STEP_GDN) {
-            raise_to(&limits.gdn_channels, gdn_channels(&s->gdn));
-            raise_to(&limits.gdn_heads, s->gdn.value_heads);
-            raise_to(&limits.gdn_matrix, s->gdn.key_dim * s->gdn.value_dim);
+            raise_to(&limits->gdn_channels, gdn_channels(&s->gdn));
+            raise_to(&limits->gdn_heads, s->gdn.value_heads);
+            raise_to(&limits->gdn_matrix, s->gdn.key_dim * s->gdn.value_dim);
         } else if (s->kind == STEP_MOE) {
-            raise_to(&limits.experts, s->moe.router->rows);
-            raise_to(&limits.experts_per_row, s->moe.per_row);
-            raise_to(&limits.expert_width, s->moe.down->cols);
+            raise_to(&limits->experts, s->moe.router->rows);
+            raise_to(&limits->experts_per_row, s->moe.per_row);
+            raise_to(&limits->expert_width, s->moe.down->cols);
         }
     }
+}
+
+backend_limits program_limits(const program *p, size_t rows) {
+    backend_limits limits = {.rows = rows, .spans = 1, .context = rows};
+    program_raise_limits(p, &limits);
     return limits;
 }
 

@@ -13,6 +13,7 @@ typedef const program_step *step_value;
 typedef enum {
     STEP_EMBED,          /* embed.table[token] * embed.scale, or for a row of an image its features */
     STEP_SOFT_EMBEDDING, /* what the last denoising step predicted for the canvas rows of the embedding in[0] */
+    STEP_STATES,         /* a draft head's input: its target's hidden states */
     STEP_PATCHES,        /* an image's pixel values, with a row for each patch */
     STEP_POSITIONS,      /* the learned position embeddings of the patches in[0] */
     STEP_LINEAR,         /* in[0] w^T, with w's bias and gated activation */
@@ -116,6 +117,8 @@ static inline step_value program_output(const program *p) { return p->steps[p->s
 program_step *program_find(const program *p, size_t layer, step_kind kind);
 /* The backend's limits for one span of up to `rows` rows, as far as the steps and the weights decide them. */
 backend_limits program_limits(const program *p, size_t rows);
+/* Raises limits so that they cover this program too. */
+void program_raise_limits(const program *p, backend_limits *limits);
 
 size_t program_weight_bytes(const program *p, const backend *be, const backend_limits *limits);
 /* The backend must have reserved its scratch memory. */

@@ -1,5 +1,7 @@
 #include "runtime/model/steps.h"
 
+#include <float.h>
+
 enum { LAYERS_MAX = 1024 };
 
 /* A sum on the residual stream may change only some rows, but the stream always has them all. */
@@ -54,6 +56,39 @@ void final_norm(builder *b, value x) {
     b->layer = NO_LAYER;
     builder_scope(b, "%s", b->root);
     rms_norm(b, "norm", x);
+}
+
+/* ---- The frame of a draft head ---- */
+
+value target_states(builder *b, size_t hidden) {
+    const model *target = b->target;
+    if (hidden != target->hidden || b->m->vocabulary != target->vocabulary)
+        fail_once(b->fault, GESSO_INVALID,
+                  "it drafts for a model with a hidden size of %zu and %zu tokens, but this one has %zu and %zu",
+                  hidden, b->m->vocabulary, target->hidden, target->vocabulary);
+    return add_step(b, (program_step){STEP_STATES, .width = hidden});
+}
+
+static value look_up(builder *b, const matrix *table, float scale) {
+    return add_step(b, (program_step){STEP_EMBED, .type = VALUE_RESIDUAL, .width = table ? table->cols : 0,
+                                      .embed = {.table = table, .scale = scale}});
+}
+
+value target_embedding(builder *b) { return look_up(b, b->target->embeddings, b->target->embedding_scale); }
+
+/* Only an embedding starts a stream, so x is added to one that is scaled to zero. */
+value start_stream(builder *b, const matrix *table, value x) { return add(b, look_up(b, table, 0), x); }
+
+/* A backend moves columns only while it clips them. */
+static value unclipped(builder *b, value x) {
+    return add_step(
+        b, (program_step){
+               STEP_CLIP, {x}, .width = x->width, .clip = {.width = x->width, .low = -FLT_MAX, .high = FLT_MAX}});
+}
+
+value concatenate(builder *b, value x, value y) {
+    value left = unclipped(b, x), right = unclipped(b, y);
+    return add_step(b, (program_step){STEP_CONCAT, {left, right}, .width = x->width + y->width});
 }
 
 /* ---- Steps ---- */

@@ -25,6 +25,17 @@ void begin_layer(builder *b, size_t index);
 /* Ends the program with <root>norm. */
 void final_norm(builder *b, value x);
 
+/* ---- The frame of a draft head ---- */
+
+/* Its first step: the target's hidden states. The head must have been made for this hidden size and vocabulary. */
+value target_states(builder *b, size_t hidden);
+/* The tokens' embeddings in the target. */
+value target_embedding(builder *b);
+/* A residual stream that starts as x. `table` is any embedding table that is as wide. */
+value start_stream(builder *b, const matrix *table, value x);
+/* x and y side by side. */
+value concatenate(builder *b, value x, value y);
+
 /* ---- Steps ---- */
 
 value matmul(builder *b, const matrix *w, value x);

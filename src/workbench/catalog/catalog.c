@@ -20,7 +20,7 @@ static json_t *positive_or_null(double value) { return value > 0 ? json_real(val
 
 static gesso_status describe(gesso_model_options options, const char *path, model **out, gesso_error *err) {
     options.path = path;
-    return model_describe(&options, out, err);
+    return model_describe_served(&options, out, err);
 }
 
 gesso_status catalog_check_config(const json_t *settings, gesso_error *err) {

@@ -85,10 +85,10 @@ static gesso_status add_draft(const gesso_model_options *o, const placement *tar
 gesso_status catalog_needs(const gesso_model_options *options, model_needs *out, gesso_error *err) {
     model *m = NULL;
     placement p = {0};
-    TRY(model_describe(options, &m, err));
+    TRY(model_describe_served(options, &m, err));
     gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
-    if (status == GESSO_OK && options->draft_model) status = add_draft(options, &p, out, err);
+    if (status == GESSO_OK && options->draft_model && !m->draft_head) status = add_draft(options, &p, out, err);
     if (p.be) p.be->ops->close(p.be);
     model_free(m);
     return status;

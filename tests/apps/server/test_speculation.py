@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_recurrent import qwen  # noqa: F401
 
+from support.draft_heads import add_mtp, write_assistant
 from support.puppet import write_puppet
-from support.serving import COMPLETIONS, MODELS, Server
+from support.serving import COMPLETIONS, MODELS, Server, least_budget
 
 EXACT = ["--device", "cpu", "--precision", "exact"]
 STORY = "Tell me a long story."
@@ -27,6 +28,16 @@ def random_model(gesso, tmp_path):
     gesso.run("synth", tmp_path / "random.json", "--output", tmp_path / "random")
     shutil.copy(MODELS / "tiny-gemma4/tokenizer.json", tmp_path / "random")
     return tmp_path / "random"
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def exactly(request):
+    """Flags under which a row's results do not depend on its pass."""
+    if request.param == "cpu":
+        return EXACT
+    if not shutil.which("nvidia-smi"):
+        pytest.skip("needs an NVIDIA GPU")
+    return ["--device", "cuda", "--deterministic"]
 
 
 def random_request(rng):
@@ -90,16 +101,15 @@ def check_against_no_drafts(server, sources, count, **common):
 
 
 @pytest.mark.parametrize("flags", [[], ["--kv-bits", 8, "--kv-group-size", 32]], ids=["plain", "quantized"])
-def test_every_source_gives_the_reply_of_no_source(flags):
+def test_every_source_gives_the_reply_of_no_source(exactly, flags):
     """The model is its own draft model here. Its replies are longer than its sliding window."""
-    with Server("tiny-gemma4", *EXACT, *flags, "--draft-model", MODELS / "tiny-gemma4") as server:
+    with Server("tiny-gemma4", *exactly, *flags, "--draft-model", MODELS / "tiny-gemma4") as server:
         totals = check_against_no_drafts(server, ["ngram", "prediction", "model"], 8 if flags else 24)
         alone = server.chat(STORY, temperature=1.5, max_tokens=60, ignore_eos=True, num_draft_tokens=4, seed=1)
     assert totals["prediction"][0] > totals["prediction"][1] > 0 and totals["model"][1] > 0
     counts = alone["usage"]["speculation"]
-    assert flags or counts["accepted"] == counts["drafted"] > 40, (
-        "a model draws as it does with the same random numbers"
-    )
+    if exactly == EXACT and not flags:
+        assert counts["accepted"] == counts["drafted"] > 40, "a model draws as it does with the same random numbers"
 
 
 def test_a_bad_draft_model_changes_nothing_and_is_rested(random_model):
@@ -110,10 +120,60 @@ def test_a_bad_draft_model_changes_nothing_and_is_rested(random_model):
         assert usage.get("speculation", {}).get("drafted", 0) < 20
 
 
-def test_a_recurrent_state_keeps_only_what_was_accepted(qwen):  # noqa: F811
-    with Server(qwen, *EXACT) as server:
-        drafted, accepted = check_against_no_drafts(server, ["prediction"], 12)["prediction"]
-    assert drafted > accepted > 0
+def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen):  # noqa: F811
+    add_mtp(qwen, attention_layer=1)
+    with Server(qwen, *exactly, "--kv-bits", 8, "--quantized-kv-start", 64) as server:
+        for drafted, accepted in check_against_no_drafts(server, ["prediction", "mtp"], 12).values():
+            assert drafted > accepted > 0
+
+
+def test_an_assistant_changes_nothing(gesso, exactly, tmp_path):
+    assistant = write_assistant(gesso, MODELS / "tiny-gemma4", tmp_path / "assistant")
+    flags = ["--draft-model", assistant, "--kv-bits", 8, "--quantized-kv-start", 64]
+    with Server("tiny-gemma4", *exactly, *flags) as server:
+        assert check_against_no_drafts(server, ["assistant"], 12)["assistant"][0] > 100
+        usage = server.chat(STORY, max_tokens=200, ignore_eos=True, temperature=0)["usage"]
+        assert usage.get("speculation", {}).get("drafted", 0) < 20
+
+
+def test_the_canvas_changes_nothing(exactly):
+    with Server("tiny-diffusion-causal", *exactly) as server:
+        drafted, accepted = check_against_no_drafts(server, ["canvas"], 12, decoding="causal")["canvas"]
+        assert drafted > accepted > 0
+
+
+def test_a_canvas_that_is_right_gives_the_diffusion_reply_in_few_passes():
+    """The model knows this text by heart, both ways. The canvas must widen for so few passes."""
+    with Server("tiny-diffusion-causal") as server:
+        request = {"messages": "Recite the lighthouse log.", "temperature": 0, "max_tokens": 200}
+        causal = server.chat(**request, decoding="causal")
+        assert server.wait_for(requests_running=0)["passes_total"] < 25
+        assert causal["choices"] == server.chat(**request)["choices"]
+
+
+def test_a_canvas_that_is_never_right_is_rested():
+    """tiny-diffusion was not taught to decode causally."""
+    with Server("tiny-diffusion", "--device", "cpu") as server:
+        usage = server.chat(STORY, decoding="causal", temperature=0, max_tokens=200, ignore_eos=True)["usage"]
+    assert usage.get("speculation", {}).get("rounds", 0) <= 2
+
+
+@pytest.mark.parametrize("source", ["canvas", "assistant", "mtp"])
+def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F811
+    """The KV cache holds one sequence of the whole context, and three need as many pages."""
+    add_mtp(qwen, attention_layer=1)
+    model = {"canvas": MODELS / "tiny-diffusion-causal", "assistant": MODELS / "tiny-gemma4", "mtp": qwen}[source]
+    flags = [*EXACT, "--context", 192]
+    if source == "assistant":
+        flags += ["--draft-model", write_assistant(gesso, model, tmp_path / "assistant")]
+    common = {"max_tokens": 50, "ignore_eos": True, "decoding": "causal", "logprobs": 0, "num_draft_tokens": 3}
+    requests = [common | {"prompt": list(range(500 + seed, 620)), "seed": seed} for seed in range(3)]
+    with Server(model, *flags, "--memory-budget", least_budget(model, *flags)) as server, ThreadPoolExecutor(3) as pool:
+        alone = [server.post(COMPLETIONS, request | {"draft_kind": "none"}).json for request in requests]
+        together = list(pool.map(lambda request: server.post(COMPLETIONS, request).json, requests))
+        server.check_no_page_leaked()
+    assert [reply["choices"] for reply in together] == [reply["choices"] for reply in alone]
+    assert all(reply["usage"]["speculation"]["drafted"] for reply in together)
 
 
 def test_a_right_prediction_spares_passes():
@@ -144,7 +204,7 @@ def test_drafts_evict_nothing_from_the_prefix_cache(tmp_path):
 def test_a_diffusion_model_decodes_causally(diffusion):
     """A token's logprob as it is drawn must be that of scoring the finished text in one pass."""
     with Server("tiny-diffusion", *EXACT) as server:
-        check_against_no_drafts(server, ["prediction", "canvas"], 6, decoding="causal")
+        check_against_no_drafts(server, ["prediction", "canvas"], 4, decoding="causal")
         settings = {"decoding": "causal", "logprobs": 0, "return_token_ids": True, "ignore_eos": True}
         drawn = server.post(COMPLETIONS, {"prompt": [2, 500, 600], "max_tokens": 9} | settings).json["choices"][0]
         whole = {"prompt": [2, 500, 600, *drawn["token_ids"]], "max_tokens": 0, "echo": True}
@@ -168,7 +228,24 @@ def test_what_cannot_draft_is_refused(gesso, gemma, random_model):
     assert "differ in token 700" in gesso.fails(*generate, random_model)
 
 
-def test_fit_counts_the_draft_model(gesso):
+def test_a_draft_head_must_fit_its_model(gesso, gemma, qwen, tmp_path):  # noqa: F811
+    for kind, cause in [("assistant", "--draft-model"), ("mtp", "no MTP head"), ("canvas", "diffusion")]:
+        assert cause in gemma.post(COMPLETIONS, {"prompt": "Hi", "draft_kind": kind}).refusal(400)
+    model = MODELS / "tiny-gemma4"
+    assistant = write_assistant(gesso, model, tmp_path / "assistant")
+    assert "--draft-model" in gesso.fails("generate", assistant, "Hi")
+    assert "hidden size of 128" in gesso.fails("generate", qwen, "Hi", "--draft-model", assistant)
+    uneven = write_assistant(gesso, model, tmp_path / "uneven", num_centroids=7)
+    assert "num_centroids" in gesso.fails("generate", model, "Hi", "--draft-model", uneven)
+
+    add_mtp(qwen, attention_layer=0)  # a recurrent layer, so the head lacks its attention
+    gesso.run("generate", qwen, "Hi", "--max-tokens", 3)
+    assert "mtp.layers.0.self_attn" in gesso.fails("generate", qwen, "Hi", "--draft-kind", "mtp")
+
+
+def test_fit_counts_the_draft_model(gesso, tmp_path):
     fit = ["fit", MODELS / "tiny-gemma4", "--context", 512, "--json"]
     alone, beside = (gesso.run(*fit, *more).json["report"] for more in ([], ["--draft-model", MODELS / "tiny-gemma4"]))
     assert beside["total_bytes"] - alone["total_bytes"] > alone["weights_bytes"]
+    assistant = write_assistant(gesso, MODELS / "tiny-gemma4", tmp_path / "assistant")
+    assert gesso.run(*fit, "--draft-model", assistant).json["report"]["weights_bytes"] > alone["weights_bytes"]

@@ -27,8 +27,15 @@
     ROW("modernbert", describe_modernbert)                                                                             \
     ROW("GLiClass", describe_gliclass)
 
+/* The same for checkpoints that only draft for another model. */
+#define DRAFT_HEADS(ROW)                                                                                               \
+    ROW("gemma4_assistant", describe_gemma4_assistant)                                                                 \
+    ROW("gemma4_unified_assistant", describe_gemma4_assistant)                                                         \
+    ROW("qwen3_5_mtp", describe_qwen3_5_mtp)
+
 #define DECLARE_FAMILY(model_type, describe) void describe(builder *b);
 FAMILIES(DECLARE_FAMILY)
+DRAFT_HEADS(DECLARE_FAMILY)
 
 /* The router and the experts of the layer in scope, as Qwen's MoE models store them. */
 value qwen_moe(builder *b, config c, value x, bool softmax_of_all);
@@ -40,6 +47,9 @@ value modernbert_layers(builder *b, config c, const char *wrapper);
 
 /* A ModernBERT checkpoint that has Laya's head. */
 void describe_laya(builder *b);
+
+/* The layers and the final norm of a Gemma 4 whose attention all reads its target's KV cache. */
+void gemma_assistant_layers(builder *b, config c, value x);
 
 /* Gemma 4's tower, or if `unified` its patch embedder, if the checkpoint has one under `prefix`. A fault in it leaves
  * the model without vision, and with the reason, since the text model is still of use. */

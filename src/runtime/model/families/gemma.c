@@ -27,23 +27,30 @@ static config layer_overrides(config c, size_t index) {
     return (config){NULL, c.file, c.fault};
 }
 
-/* In the small variants, the last layers have no keys or values of their own. */
+/* In the small variants, the last layers have no keys or values of their own. In an assistant, none has. */
 static bool shares_kv(const builder *b, config c) {
+    if (b->target) return true;
     return b->m->kind != GESSO_MODEL_DIFFUSION &&
            b->layer + config_count(c, "num_kv_shared_layers", 0) >= b->program->layer_count;
 }
 
-/* Such a layer reads the KV cache of the last layer with the same window that has one. */
+/* Such a layer reads the KV cache of the last layer of its kind that has one: its own model's, or its target's. */
 static value find_kv_owner(builder *b, config c, attention_shape *a) {
     static const char *const unused[] = {"self_attn.k_proj", "self_attn.v_proj", "self_attn.k_norm"};
     for (size_t i = 0; i < COUNT(unused); i++) builder_skip(b, unused[i]); /* the published files have them */
-    for (size_t i = b->program->step_count; i--;) {
-        value owner = b->program->steps[i];
-        if (!step_has_pages(owner) || owner->attention.window != a->window) continue;
+    const program *layers = b->target ? &b->target->text : b->program;
+    for (size_t i = layers->step_count; i--;) {
+        value owner = layers->steps[i];
+        if (!step_has_pages(owner) || !owner->attention.window != !a->window) continue;
         a->kv_heads = owner->attention.kv_heads;
-        if (owner->attention.head_dim == a->head_dim) return owner;
+        if (owner->attention.head_dim != a->head_dim) break;
+        if (!b->target || !a->window) return owner;
+        /* An assistant's row stands before the target's next one, for whose window alone the cache keeps pages. */
+        if ((a->window = size_min(a->window, owner->attention.window) - 1)) return owner;
         break;
     }
+    if (b->target)
+        fail_once(b->fault, GESSO_INVALID, "the model has no attention layer whose KV cache fits layer %zu", b->layer);
     fail_once(b->fault, GESSO_INVALID, "%s: \"num_kv_shared_layers\" leaves layer %zu no layer like it to share with",
               c.file, b->layer);
     return NULL;
@@ -158,6 +165,18 @@ static value layer_scalar(builder *b, value x) {
                                       .scalar = {[ROLE_CONTEXT] = in_context, [ROLE_DENOISE] = own}});
 }
 
+/* `inputs` are the per-layer inputs, or NULL. */
+static void layers_and_norm(builder *b, config c, const gemma_defaults *d, activation gate, value x, value inputs) {
+    for (size_t i = 0; i < b->program->layer_count; i++) {
+        begin_layer(b, i);
+        x = add(b, x, rms_norm(b, "post_attention_layernorm", attention(b, c, d, rms_norm(b, "input_layernorm", x))));
+        x = add(b, x, rms_norm(b, "post_feedforward_layernorm", feed_forward(b, c, d, gate, x)));
+        if (inputs) x = add(b, x, layer_input_branch(b, inputs, gate, x));
+        x = layer_scalar(b, x);
+    }
+    final_norm(b, x);
+}
+
 static void describe_text(builder *b, config c, const gemma_defaults *d) {
     model *m = b->m;
     m->hidden = config_size(c, "hidden_size", d->hidden);
@@ -170,27 +189,26 @@ static void describe_text(builder *b, config c, const gemma_defaults *d) {
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: \"use_bidirectional_attention\": \"all\" is not supported", c.file);
     const activation gate = config_activation(c, "hidden_activation", "gelu_pytorch_tanh");
     const bool tied = config_flag(c, "tie_word_embeddings", true) && config_flag(b->top, "tie_word_embeddings", true);
-    const size_t layers = set_layer_count(b, config_size(c, "num_hidden_layers", 30));
+    set_layer_count(b, config_size(c, "num_hidden_layers", 30));
 
     value x = embed_tokens(b, tied), inputs = NULL;
     if (m->kind == GESSO_MODEL_DIFFUSION)
         x = self_conditioning(b, config_size(c, "intermediate_size", d->width), gate, x);
     else
         inputs = per_layer_inputs(b, c, x);
-    for (size_t i = 0; i < layers; i++) {
-        begin_layer(b, i);
-        x = add(b, x, rms_norm(b, "post_attention_layernorm", attention(b, c, d, rms_norm(b, "input_layernorm", x))));
-        x = add(b, x, rms_norm(b, "post_feedforward_layernorm", feed_forward(b, c, d, gate, x)));
-        if (inputs) x = add(b, x, layer_input_branch(b, inputs, gate, x));
-        x = layer_scalar(b, x);
-    }
-    final_norm(b, x);
+    layers_and_norm(b, c, d, gate, x, inputs);
+}
+
+static const gemma_defaults gemma4_defaults = {
+    .hidden = 2304, .width = 9216, .heads = 8, .kv_heads = 4, .window = 512, .context = 131072};
+
+void gemma_assistant_layers(builder *b, config c, value x) {
+    set_layer_count(b, config_size(c, "num_hidden_layers", 30));
+    layers_and_norm(b, c, &gemma4_defaults, config_activation(c, "hidden_activation", "gelu_pytorch_tanh"), x, NULL);
 }
 
 void describe_gemma4(builder *b) {
-    static const gemma_defaults defaults = {
-        .hidden = 2304, .width = 9216, .heads = 8, .kv_heads = 4, .window = 512, .context = 131072};
-    describe_text(b, builder_find_text(b), &defaults);
+    describe_text(b, builder_find_text(b), &gemma4_defaults);
     describe_gemma_vision(b, "model.", false);
 }
 

@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/families/families.h"
 
 enum { TAPS_MAX = 64, GDN_HEADS_MAX = 1024 };
@@ -85,6 +86,11 @@ static value moe_with_shared_expert(builder *b, config c, value x) {
     return add(b, add_step(b, (program_step){STEP_SIGMOID_GATE, {shared, gate}, .width = x->width}), routed);
 }
 
+static value feed_forward(builder *b, config c, bool experts, value x) {
+    if (experts) return moe_with_shared_expert(b, c, x);
+    return gated_mlp(b, "mlp", x, config_size(c, "intermediate_size", 0), ACTIVATION_SILU, false);
+}
+
 static void describe(builder *b, bool experts) {
     model *m = b->m;
     const config c = builder_find_text(b);
@@ -97,7 +103,9 @@ static void describe(builder *b, bool experts) {
     if (config_activation(c, "hidden_act", "silu") != ACTIVATION_SILU)
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: Qwen3.5's \"hidden_act\" must be silu", c.file);
     error_record(&m->no_vision, GESSO_UNSUPPORTED, "gesso runs only Qwen3.5's text model, so it cannot take images");
-    checkpoint_skip(b->source, "mtp."); /* a head that drafts tokens */
+    m->stores_mtp =
+        b->source->synthetic ? config_count(c, "mtp_num_hidden_layers", 0) > 0 : checkpoint_has(b->source, "mtp.fc");
+    checkpoint_skip(b->source, "mtp."); /* only drafting reads them */
 
     const size_t period = config_size(c, "full_attention_interval", 4);
     value x = embed_tokens(b, config_flag(b->top, "tie_word_embeddings", config_flag(c, "tie_word_embeddings", false)));
@@ -105,14 +113,38 @@ static void describe(builder *b, bool experts) {
         begin_layer(b, i);
         const bool recurrent = config_layer_is(c, i, "linear_attention", (i + 1) % period != 0);
         x = add(b, x, (recurrent ? linear_attention : gated_attention)(b, c, rms_norm(b, "input_layernorm", x)));
-        value normed = rms_norm(b, "post_attention_layernorm", x);
-        if (experts)
-            x = add(b, x, moe_with_shared_expert(b, c, normed));
-        else
-            x = add(b, x, gated_mlp(b, "mlp", normed, config_size(c, "intermediate_size", 0), ACTIVATION_SILU, false));
+        x = add(b, x, feed_forward(b, c, experts, rms_norm(b, "post_attention_layernorm", x)));
     }
     final_norm(b, x);
 }
 
 void describe_qwen3_5(builder *b) { describe(b, false); }
 void describe_qwen3_5_moe(builder *b) { describe(b, true); }
+
+/* The MTP head, within its model's checkpoint, or as mlx-vlm splits it off: with no prefix, and whole norms. */
+void describe_qwen3_5_mtp(builder *b) {
+    model *m = b->m;
+    const config c = builder_find_text(b);
+    const bool within = b->source == &b->target->source;
+    snprintf(b->root, sizeof b->root, "%s", within ? "mtp." : "");
+    builder_scope(b, "%s", b->root);
+    b->norms_less_one = within && !is_mlx_layout(b->source);
+    b->target->draft_head->kind = GESSO_DRAFT_MTP;
+    m->hidden = config_size(c, "hidden_size", 0);
+    m->vocabulary = config_size(c, "vocab_size", 248320);
+    m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    m->head = b->target->head;
+    const bool experts = config_has(c, "num_experts") || config_has(c, "num_local_experts");
+
+    const matrix *table = b->target->embeddings;
+    value hidden = rms_norm(b, "pre_fc_norm_hidden", start_stream(b, table, target_states(b, m->hidden)));
+    value embedding = rms_norm(b, "pre_fc_norm_embedding", target_embedding(b));
+    value x = start_stream(b, table, linear(b, "fc", concatenate(b, embedding, hidden), m->hidden, false));
+    const size_t layers = set_layer_count(b, size_max(config_count(c, "mtp_num_hidden_layers", 1), 1));
+    for (size_t i = 0; i < layers; i++) {
+        begin_layer(b, i);
+        x = add(b, x, gated_attention(b, c, rms_norm(b, "input_layernorm", x)));
+        x = add(b, x, feed_forward(b, c, experts, rms_norm(b, "post_attention_layernorm", x)));
+    }
+    final_norm(b, x);
+}
