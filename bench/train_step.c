@@ -36,7 +36,7 @@ static gesso_status set_up(bench *b, size_t tokens, gesso_error *err) {
     b->goal = (objective){
         .m = b->m, .options = &b->options, .adapter = &b->adapter, .rows = objective_rows(b->m, &b->options, &b->data)};
     TRY(objective_init(&b->goal, err));
-    return network_open(b->m, &b->adapter, &b->where, b->goal.rows, &b->goal.net, err);
+    return network_open(b->m, &b->adapter, &b->where, (memory_source){0}, b->goal.rows, &b->goal.net, err);
 }
 
 static gesso_status time_steps(bench *b, size_t steps, gesso_error *err) {

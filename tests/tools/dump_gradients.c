@@ -70,7 +70,7 @@ int main(int argc, char **argv) {
     objective goal = {.m = m, .options = &options, .adapter = &trained, .rows = objective_rows(m, &options, &data)};
     tally sums;
     CHECK_OK(objective_init(&goal, &err));
-    CHECK_OK(network_open(m, &trained, &where, goal.rows, &goal.net, &err));
+    CHECK_OK(network_open(m, &trained, &where, (memory_source){0}, goal.rows, &goal.net, &err));
     CHECK_OK(objective_run(&goal, &(minibatch){&data, chosen, data.count, random_seed(options.seed), .learn = true},
                            &sums, &err));
     CHECK_OK(lora_save(&trained, trained.gradients, "", json_text(job, "folder"), &err));
