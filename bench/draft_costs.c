@@ -1,6 +1,7 @@
 /* Times what speculative decoding costs, whatever it gains, through the public API.
  *
- *     draft_costs MODEL|CONFIG.json [draft=MODEL|CONFIG.json] [prompt=1024] [tokens=256] [rounds=3] [experts=0] CASE...
+ *     draft_costs MODEL|CONFIG.json [draft=MODEL|CONFIG.json] [prompt=1024] [tokens=256] [rounds=3] [experts=0]
+ *                 [temperature=8] CASE...
  *
  * A config.json stands for synthetic weights. A diffusion model decodes causally. The cases:
  *
@@ -8,8 +9,9 @@
  *     verify=N   a pass that verifies N tokens: the pending one and N - 1 drafts
  *     canvas=N   a denoising step for N - 1 drafts, and the speed that follows for each accepted length
  *
- * The replies are random draws from a few hundred tokens. So n-grams match all the time, and no source can be right but
- * by luck. The figures are medians of decode time, of runs that take turns with their baseline. */
+ * The replies are random draws from a few hundred tokens. So n-grams match all the time, and are right only by luck.
+ * A draft model or head shares the target's random numbers, so to make it wrong, give synthetic ones temperature=0.
+ * The figures are medians of decode time, of runs that take turns with their baseline. */
 #include <gesso/gesso.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,6 +25,7 @@ enum { ALPHABET = 256, FIRST_ID = 1000, REQUESTS_MAX = 64, ROUNDS_MAX = 32, PROM
 
 static gesso_model *model;
 static size_t prompt_tokens, tokens, rounds;
+static float temperature;
 static gesso_error err;
 
 static void must(gesso_status status) {
@@ -52,7 +55,7 @@ static timing run(workload w, size_t seed) {
     gesso_request_defaults(model, &o, sizeof o);
     o.prompt_ids = prompt, o.prompt_id_count = prompt_tokens;
     o.logit_bias = bias, o.logit_bias_count = ALPHABET;
-    o.temperature = 8, o.top_p = 0, o.top_k = 0;
+    o.temperature = temperature, o.top_p = 0, o.top_k = 0;
     o.max_tokens = tokens + 1, o.ignore_eos = true;
     o.decoding = GESSO_DECODING_CAUSAL, o.draft_kind = w.kind, o.num_draft_tokens = w.drafts;
 
@@ -145,6 +148,7 @@ int main(int argc, char **argv) {
     if (argc < 3) return fputs("the top of draft_costs.c lists the arguments\n", stderr), EXIT_FAILURE;
     prompt_tokens = size_min(number(setting(argv, "prompt", "1024")), PROMPT_MAX);
     tokens = number(setting(argv, "tokens", "256"));
+    temperature = strtof(setting(argv, "temperature", "8"), NULL);
     rounds = size_min(size_max(number(setting(argv, "rounds", "3")), 1), ROUNDS_MAX);
     const gesso_model_options options =
         GESSO_MODEL_OPTIONS(.path = argv[1], .synthetic = text_ends_with(argv[1], ".json"),

@@ -121,10 +121,11 @@ def test_the_rows_say_what_the_docs_say(probe):
 
 
 def test_the_forms_come_from_the_rows(gesso):
-    for model, shown, hidden in [("tiny-gemma4", "top_p", "t_max"), ("tiny-diffusion", "max_canvas_length", "top_p")]:
+    for model, shown in [("tiny-gemma4", "top_p"), ("tiny-diffusion", "max_canvas_length")]:
         with Workbench(gesso, model) as server:
             form = {entry["name"]: entry for entry in server.api("assistant")["model"]["settings"]}
-            assert shown in form and hidden not in form and form["max_tokens"]["label"] == "Max tokens"
+            assert shown in form and "t_max" not in form and form["max_tokens"]["label"] == "Max tokens"
+            assert form["top_p"]["decoding"] == "causal" and "decoding" not in form["temperature"]
             assert ("entropy_bound" in form) == (model == "tiny-diffusion")
             options = {entry["name"]: entry for entry in server.api("finetune/options")["options"]}
     length = options["max_seq_length"]

@@ -4,15 +4,12 @@ import json
 
 import numpy as np
 
+from support.adapters import tensor_of
 from support.tensors import Tensor, read_tensors, write_tensors
 
 
-def floats(values):
-    return Tensor("F32", list(values.shape), values.astype(np.float32).tobytes())
-
-
 def matrix(rows, cols):
-    return floats(np.random.default_rng(rows * cols).normal(0, cols**-0.5, (rows, cols)))
+    return tensor_of(np.random.default_rng(rows * cols).normal(0, cols**-0.5, (rows, cols)))
 
 
 def add_mtp(folder, attention_layer):
@@ -21,7 +18,7 @@ def add_mtp(folder, attention_layer):
     (hidden,) = tensors["model.norm.weight"].shape
     head = {name.replace(prefix, "mtp.layers.0."): t for name, t in tensors.items() if name.startswith(prefix)}
     for norm in ("norm", "pre_fc_norm_hidden", "pre_fc_norm_embedding"):
-        head[f"mtp.{norm}.weight"] = floats(np.zeros(hidden))
+        head[f"mtp.{norm}.weight"] = tensor_of(np.zeros(hidden))
     write_tensors(folder / "model.safetensors", tensors | head | {"mtp.fc.weight": matrix(hidden, 2 * hidden)})
 
 

@@ -66,16 +66,31 @@ function standingApprovals() {
   return list.element;
 }
 
+/** @param {import("../lib/settings.js").Setting} setting */
+const isSwitch = (setting) => setting.name === "decoding";
+
 /** @param {import("./conversation.js").Conversation} chat */
 export async function editSettings(chat) {
   const prompt = h("textarea", { rows: 4, placeholder: "How the model should behave" }, chat.system);
   prompt.oninput = () => chat.system = prompt.value;
   const { diffusion, settings: rows = [], tools = [], workspace } = served.model ?? {};
+  const fields = h("div", { class: "columns" }), curve = h("div", {});
+  // A diffusion model has other settings while it decodes causally.
+  const show = () => {
+    const decoding = !diffusion ? "causal" : chat.settings.decoding ?? rows.find(isSwitch)?.value;
+    for (const [row, element] of controls) element.hidden = (row.decoding ?? decoding) !== decoding;
+    curve.hidden = decoding !== "causal";
+  };
+  const controls = new Map(rows.map((row) => [row, fieldFor(row, chat.settings)]));
+  for (const [row, element] of controls) isSwitch(row) ? fields.prepend(element) : fields.append(element);
+  fields.oninput = show;
+  curve.append(curveEditor(chat.settings));
+  show();
   await ask("Chat settings", [
     field("System prompt", prompt),
     region(() => adapterChoice(chat.settings)).element,
-    h("div", { class: "columns" }, rows.map((row) => fieldFor(row, chat.settings))),
-    !diffusion && curveEditor(chat.settings),
+    fields,
+    curve,
     tools.length > 0 &&
     h("p", { class: "muted" }, `Tools: ${tools.join(", ")}.`, workspace && ` Workspace: ${workspace}`),
     standingApprovals(),

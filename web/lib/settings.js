@@ -3,7 +3,7 @@ import { h, select } from "./dom.js";
 
 /** `value` is the default, unless only the help can say what that is.
  * @typedef {{name: string, label: string, help: string, choices?: string, whole: boolean, min: number, max?: number,
- *   value?: string | number}} Setting */
+ *   value?: string | number, decoding?: "diffusion" | "causal"}} Setting */
 
 /** A control shows the value in force: `own`, or else the default. @param {Setting} setting @param {unknown} [own] */
 export function settingControl({ help, choices, whole, min, max, value: usual }, own) {

@@ -213,11 +213,12 @@ static gesso_status list_settings(const terminal_chat *c) {
     const gesso_model_info *info = gesso_model_describe(c->model);
     defaults = settings_spelled_out(defaults, info->canvas_length);
     const bool diffusion = info->kind == GESSO_MODEL_DIFFUSION;
+    const bool causal = strcmp(json_text(c->setup.settings, "decoding"), "causal") == 0;
     json_t *adapter = json_member(c->setup.settings, "adapter");
     print_setting("adapter", adapter, adapter != NULL);
     for (size_t i = 0; tables[i]; i++) {
         FOR_EACH_SETTING (row, tables[i]) {
-            const bool applies = diffusion ? !row->autoregressive : tables[i] != &diffusion_settings;
+            const bool applies = diffusion ? causal || !row->autoregressive : tables[i] != &diffusion_settings;
             json_t *own = own_value(c->setup.settings, row->field), *usual = setting_value(row, &defaults);
             if (own || (row->label && applies)) print_setting(row->name, own ? own : usual, own != NULL);
             json_decref(usual);

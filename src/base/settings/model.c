@@ -18,7 +18,7 @@ static const setting model_rows[] = {
      "on a GPU; int8 is faster and a little less accurate"},
     {"deterministic", SETTING_BOOL, FIELD(deterministic), NULL, "on a GPU, keep replies the same whatever else runs"},
     {"adapter", SETTING_TEXTS, FIELD(adapters), "DIR", "apply a LoRA adapter (repeatable)"},
-    {"draft-model", SETTING_TEXT, FIELD(draft_model), "MODEL", "a smaller model that drafts for speculative decoding"},
+    {"draft-model", SETTING_TEXT, FIELD(draft_model), "MODEL", "a smaller model or draft head for speculative decoding"},
     {"kv-bits", SETTING_INT, FIELD(kv_bits), "4|8", "quantize the KV cache"},
     {"kv-group-size", SETTING_INT, FIELD(kv_group_size), "N", "32, 64 (the default) or 128"},
     {"kv-config", SETTING_TEXT, FIELD(kv_config), "FILE|auto", "quantize the KV cache layer by layer"},

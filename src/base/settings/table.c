@@ -126,13 +126,19 @@ setting_text setting_help(const setting *row) {
     return out;
 }
 
-void settings_form(const setting_table *table, bool diffusion, json_t **form) {
+/* The one kind of decoding that a row applies to, or NULL. */
+static const char *decoding_of(const setting_table *table, const setting *row) {
+    if (row->autoregressive) return "causal";
+    return table == &diffusion_settings && strcmp(row->name, "decoding") != 0 ? "diffusion" : NULL;
+}
+
+void settings_form(const setting_table *table, json_t **form) {
     FOR_EACH_SETTING (row, table) {
-        if (!row->label || (diffusion && row->autoregressive)) continue;
+        if (!row->label) continue;
         json_t *entry =
-            json_pack("{ss ss ss ss* sb sf so*}", "name", row->field, "label", row->label, "help", row->help, "choices",
-                      has_words(row) ? row->value : NULL, "whole", row->type != SETTING_FLOAT, "min", row->least, "max",
-                      row->most ? json_real(row->most) : NULL);
+            json_pack("{ss ss ss ss* sb sf so* ss*}", "name", row->field, "label", row->label, "help", row->help,
+                      "choices", has_words(row) ? row->value : NULL, "whole", row->type != SETTING_FLOAT, "min",
+                      row->least, "max", row->most ? json_real(row->most) : NULL, "decoding", decoding_of(table, row));
         if (json_array_append_new(*form, entry) == 0) continue;
         json_decref(*form);
         *form = NULL;

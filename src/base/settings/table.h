@@ -73,7 +73,7 @@ void settings_defaults(const setting_table *table, void *values);
  * default is 0, a 0 means "not set" and passes. */
 gesso_status settings_check(const setting_table *table, const void *values, size_t vocabulary, gesso_error *err);
 /* Appends the labelled rows to a JSON array, as the page's forms take them. *form is NULL if memory runs out. */
-void settings_form(const setting_table *table, bool diffusion, json_t **form);
+void settings_form(const setting_table *table, json_t **form);
 
 /* Owns the lists that a struct of settings points to. Starts as {0}. */
 typedef struct {

@@ -32,9 +32,9 @@ gesso_request_options settings_spelled_out(gesso_request_options options, size_t
     return options;
 }
 
-void settings_form_with_values(const setting_table *table, bool diffusion, const void *values, json_t **form) {
+void settings_form_with_values(const setting_table *table, const void *values, json_t **form) {
     size_t next = json_array_size(*form);
-    settings_form(table, diffusion, form);
+    settings_form(table, form);
     FOR_EACH_SETTING (row, table) {
         json_t *entry = json_array_get(*form, next);
         if (!row->label || !json_is_text(json_member(entry, "name"), row->field)) continue;

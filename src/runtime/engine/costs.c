@@ -1,4 +1,4 @@
-/* The constants are rounded from what bench/draft_costs measures on two Zen 3 cores and on an H100. */
+/* The constants are rounded from what bench/draft_costs measures on two Zen 3 cores and on an H200. */
 #include "runtime/engine/costs.h"
 
 #include <string.h>
@@ -35,13 +35,16 @@ static float step_time(const model *m) {
     return is_on_cpu(m) ? bytes : bytes + GPU_OPERATION_BYTES * (float)m->text.plan->op_count + GPU_PASS_BYTES;
 }
 
-/* On a GPU, a pass with drafts cannot be queued ahead, and takes GEMMs and the general attention kernel. */
+/* On a GPU, a pass with drafts cannot be queued ahead, and takes GEMMs and the general attention kernel. Its later
+ * rows' experts cost less than the first row's, which are too few to fill it. */
 pass_costs costs_of_passes(const model *m) {
     if (!m->head) return (pass_costs){0};
-    return (pass_costs){.row = is_on_cpu(m) ? 0.2f : 0.01f,
-                        .experts = bytes_read(m, USE_EXPERTS) / step_time(m),
+    const float experts = bytes_read(m, USE_EXPERTS) / step_time(m);
+    if (is_on_cpu(m)) return (pass_costs){.row = 0.2f, .experts = experts, .chosen = chosen_share(m)};
+    return (pass_costs){.row = 0.02f * bytes_read(m, USE_LINEAR | USE_HEAD) / step_time(m),
+                        .experts = 0.4f * experts,
                         .chosen = chosen_share(m),
-                        .mixed = is_on_cpu(m) ? 0 : 0.2f};
+                        .mixed = 0.2f};
 }
 
 /* A small model's kernels are less efficient on the CPU. */

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_recurrent import qwen  # noqa: F401
 
+from support.adapters import mlp_adapter
 from support.draft_heads import add_mtp, write_assistant
 from support.puppet import write_puppet
 from support.serving import COMPLETIONS, MODELS, Server, least_budget
@@ -129,7 +130,8 @@ def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen):  # noqa:
 
 def test_an_assistant_changes_nothing(gesso, exactly, tmp_path):
     assistant = write_assistant(gesso, MODELS / "tiny-gemma4", tmp_path / "assistant")
-    flags = ["--draft-model", assistant, "--kv-bits", 8, "--quantized-kv-start", 64]
+    mlp_adapter(MODELS / "tiny-gemma4", tmp_path / "adapter", seed=1, rank=4)
+    flags = ["--draft-model", assistant, "--adapter", tmp_path / "adapter", "--kv-bits", 8, "--quantized-kv-start", 64]
     with Server("tiny-gemma4", *exactly, *flags) as server:
         assert check_against_no_drafts(server, ["assistant"], 12)["assistant"][0] > 100
         usage = server.chat(STORY, max_tokens=200, ignore_eos=True, temperature=0)["usage"]

@@ -106,6 +106,20 @@ def test_a_chat_is_streamed_saved_found_and_edited(open_page):
     assert page.get_by_role("progressbar", name="furious").evaluate("bar => bar.value") > 0.5
 
 
+def test_a_chat_switches_to_causal_decoding(open_page):
+    page, server = open_page("tiny-diffusion-causal")
+    press(page, "Chat settings")
+    expect(page.get_by_label("Top-p")).to_be_hidden()
+    page.get_by_label("Decoding").select_option("causal")
+    expect(page.get_by_label("Entropy bound")).to_be_hidden()
+    page.get_by_label("Top-p").fill("0.5")
+    press(page, "Done")
+    say(page, "List the planets.")
+    expect(last_reply(page)).to_contain_text(re.compile("Neptune.*tokens/s", re.S))
+    expect(last_reply(page)).not_to_contain_text("block")
+    assert server.wait_for(requests_running=0)["speculation_accepted_total"] > 0
+
+
 def test_approvals_markup_and_stop_behind_a_key(open_page, tmp_path):
     (work := tmp_path / "work").mkdir()
     script = {"Write.": call("write_file", path="a.txt", content="<b>\u202ehi</b>"), "Attack.": MARKUP}

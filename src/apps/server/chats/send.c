@@ -234,8 +234,8 @@ void route_assistant(exchange *x) {
     const bool diffusion = info->kind == GESSO_MODEL_DIFFUSION;
     const gesso_request_options defaults = settings_spelled_out(served->defaults, info->canvas_length);
     json_t *form = json_array();
-    settings_form_with_values(&sampling_settings, diffusion, &defaults, &form);
-    if (diffusion) settings_form_with_values(&diffusion_settings, true, &defaults, &form);
+    settings_form_with_values(&sampling_settings, &defaults, &form);
+    if (diffusion) settings_form_with_values(&diffusion_settings, &defaults, &form);
     /* clang-format off */
     answer_outcome(x, status, &err, MHD_HTTP_BAD_REQUEST, json_pack("{s{so so* so* ss ss so sb sb sb so so so*}}", "model",
         "name", text_json(served->name),

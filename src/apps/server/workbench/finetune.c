@@ -89,7 +89,7 @@ void route_finetune_options(exchange *x) {
     train_options defaults;
     gesso_error err;
     const gesso_status status = find_defaults(exchange_query(x, "model"), given, &defaults, &err);
-    if (status == GESSO_OK) settings_form_with_values(&train_settings, false, &defaults, &form);
+    if (status == GESSO_OK) settings_form_with_values(&train_settings, &defaults, &form);
     answer_outcome(x, status, &err, MHD_HTTP_NOT_FOUND, json_pack("{so}", "options", form));
     json_decref(given);
 }
