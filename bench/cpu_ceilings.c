@@ -2,8 +2,10 @@
  *
  *     cpu_ceilings [THREADS]
  *
- * Memory is read in huge pages, in the best of several numbers of streams. Arithmetic is AVX2's, on registers alone,
- * with a multiply-add counted as two operations. Each figure is the best of many short runs. */
+ * Memory is read in huge pages, in the best of several numbers of streams, with and without prefetching. Arithmetic is
+ * AVX2's, on registers alone, with a multiply-add counted as two operations. Each figure is the best of many short
+ * runs. */
+#include <math.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,10 +16,12 @@
 #include "runtime/backend/cpu/memory.h"
 
 enum { RUNS = 40, MEMORY_BYTES = 1 << 30, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };
+enum { NEAR_BYTES = 1024, FAR_BYTES = 4096 };
 
 typedef struct {
     const unsigned char *memory;
     size_t threads, streams, run;
+    bool prefetches;
 } experiment;
 
 static double best_per_second(thread_pool *team, parallel_task *task, experiment *e, double work) {
@@ -38,7 +42,20 @@ static void read_share(void *context, size_t index, size_t worker) {
     const size_t share = READ_BYTES / e->threads, length = share / e->streams / LINE * LINE - LINE;
     const volatile unsigned char *from = e->memory + e->run * READ_BYTES % MEMORY_BYTES + index * share;
     for (size_t i = 0; i < length; i += LINE)
-        for (size_t stream = 0; stream < e->streams; stream++) (void)from[stream * length + i];
+        for (size_t stream = 0; stream < e->streams; stream++) {
+            const volatile unsigned char *line = from + stream * length + i;
+            (void)*line;
+            if (!e->prefetches) continue;
+            __builtin_prefetch((const void *)(line + NEAR_BYTES));
+            __builtin_prefetch((const void *)(line + FAR_BYTES), 0, 2);
+        }
+}
+
+static double best_bandwidth(thread_pool *team, experiment *e) {
+    double best = 0;
+    for (e->streams = 1; e->streams <= MOST_STREAMS; e->streams++)
+        best = fmax(best, best_per_second(team, read_share, e, READ_BYTES * 1e-9));
+    return best;
 }
 
 #ifdef __x86_64__
@@ -68,7 +85,7 @@ static void print_arithmetic(thread_pool *team, experiment *e) { (void)team, (vo
 int main(int argc, char **argv) {
     gesso_error err = {.message = "out of memory"};
     thread_pool *team = NULL;
-    unsigned char *memory = block_new(MEMORY_BYTES);
+    unsigned char *memory = block_new(MEMORY_BYTES + FAR_BYTES);
     if (!memory || thread_pool_new(argc > 1 ? strtoul(argv[1], NULL, 10) : 0, &team, &err) != GESSO_OK) {
         fprintf(stderr, "%s\n", err.message);
         block_free(memory);
@@ -76,12 +93,10 @@ int main(int argc, char **argv) {
     }
     memset(memory, 1, MEMORY_BYTES);
     experiment e = {.memory = memory, .threads = thread_pool_size(team)};
-    double bandwidth = 0;
-    for (e.streams = 1; e.streams <= MOST_STREAMS; e.streams++) {
-        const double rate = best_per_second(team, read_share, &e, READ_BYTES * 1e-9);
-        if (rate > bandwidth) bandwidth = rate;
-    }
-    printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f", e.threads, bandwidth);
+    const double plain = best_bandwidth(team, &e);
+    e.prefetches = true;
+    printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f, \"without_prefetching\": %.1f", e.threads,
+           fmax(plain, best_bandwidth(team, &e)), plain);
     print_arithmetic(team, &e);
     puts("}");
     thread_pool_free(team);

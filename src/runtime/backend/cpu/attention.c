@@ -209,12 +209,12 @@ static size_t tiles_per_head(const attention_job *job, const span *s) {
     return div_up(s->rows * job->gqa_ratio, job->tile_queries);
 }
 
-/* Applies gated attention's sigmoid to the head that starts at `offset` in the output. */
-static void gate_output(const attention_op *op, size_t offset) {
-    const size_t dim = op->shape->head_dim, width = op->shape->heads * dim;
-    const float *gates =
-        (const float *)op->qkv + offset / width * attention_input_width(op->shape) + 2 * (offset % width) + dim;
-    for (size_t i = 0; i < dim; i++) ((float *)op->out)[offset + i] *= sigmoid(gates[i]);
+/* Applies gated attention's sigmoid to one head of a row. */
+static void gate_output(const attention_op *op, size_t row, size_t head) {
+    const size_t dim = op->shape->head_dim;
+    const float *gates = (const float *)op->qkv + row * attention_input_width(op->shape) + (2 * head + 1) * dim;
+    float *out = (float *)op->out + (row * op->shape->heads + head) * dim;
+    for (size_t i = 0; i < dim; i++) out[i] *= sigmoid(gates[i]);
 }
 
 static void find_queries(const attention_job *job, size_t index, size_t worker, query_set *set) {
@@ -285,7 +285,7 @@ static void attend_tile(void *context, size_t index, size_t worker) {
     for (size_t q = 0; q < set.count; q++) {
         const partial *total = partial_at(set.merged, &set, q);
         scale_row((float *)job->op->out + set.numbers[q] * dim, total->sums, dim, 1 / total->mass);
-        if (shape->gated) gate_output(job->op, set.numbers[q] * dim);
+        if (shape->gated) gate_output(job->op, set.numbers[q] / shape->heads, set.numbers[q] % shape->heads);
     }
 }
 

@@ -56,7 +56,8 @@ INLINE void multiply_streams(const tile *work, dtype type) {
     floats sums[STREAMS][PANEL_VECTORS] = {0};
     for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
         UNROLL for (size_t i = 0; i < STREAMS; i++) {
-            __builtin_prefetch(w + i * stream_bytes + NEAR_BYTES);
+            prefetcher ahead = prefetch_stream(w + i * stream_bytes);
+            prefetch_step(&ahead);
             UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
                 sums[i][v] =
                     multiply_add(load_as(type, w + i * stream_bytes + v * LANES * bytes), splat(x[c]), sums[i][v]);

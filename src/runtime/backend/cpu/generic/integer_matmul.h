@@ -240,14 +240,14 @@ INLINE void gemv(const tile *work, code_kind kind) {
     for (size_t first = 0; first < depth; first += STRIPE) {
         const size_t columns = size_min(STRIPE, depth - first), bytes = factor_bytes(work->format, columns);
         ROLLED for (size_t s = 0; s < streams; s++) {
-            prefetcher ahead = prefetch_near(w + s * work->stream_bytes);
+            prefetcher ahead = prefetch_stream(w + s * work->stream_bytes);
             prefetch_lines(&ahead, bytes);
             unpack_factors(&work->format, w + s * work->stream_bytes, columns, factors[s]);
         }
         w += bytes;
         ROLLED for (size_t b = 0; b < columns / block_length(kind); b += unit_blocks(kind), w += unit_bytes(kind)) {
             ROLLED for (size_t s = 0; s < streams; s++) {
-                prefetcher ahead = prefetch_near(w + s * work->stream_bytes);
+                prefetcher ahead = prefetch_stream(w + s * work->stream_bytes);
                 multiply_unit(kind, (tile_shape){1, PANEL_VECTORS, 0}, w + s * work->stream_bytes, &factors[s][b], &x,
                               0, totals[s], &ahead);
             }

@@ -12,21 +12,32 @@ enum {
     NEAR_BYTES = 1024,
 };
 
+/* A set may have a GEMV also prefetch this far ahead, into the L2 cache. */
+#ifndef FAR_BYTES
+#define FAR_BYTES 0
+#endif
+
 /* The address is an integer, because it runs past the end of the last panel. */
 typedef struct {
     uintptr_t address;
     size_t pace;
+    bool far;
 } prefetcher;
 
-INLINE prefetcher prefetch_near(const void *w) { return (prefetcher){(uintptr_t)w + NEAR_BYTES, CACHE_LINE}; }
+INLINE prefetcher prefetch_near(const void *w) { return (prefetcher){(uintptr_t)w + NEAR_BYTES, CACHE_LINE, false}; }
+INLINE prefetcher prefetch_stream(const void *w) {
+    return (prefetcher){(uintptr_t)w + NEAR_BYTES, CACHE_LINE, FAR_BYTES > 0};
+}
 
 /* Spreads the prefetch of the next panel over a kernel that reads its own `passes` times, one step a cache line. */
 INLINE prefetcher prefetch_next(const tile *work, size_t passes) {
-    return work->next ? (prefetcher){(uintptr_t)work->next, div_up(CACHE_LINE, passes)} : prefetch_near(work->w);
+    return work->next ? (prefetcher){(uintptr_t)work->next, div_up(CACHE_LINE, passes), false} : prefetch_near(work->w);
 }
 
 INLINE void prefetch_step(prefetcher *p) {
-    __builtin_prefetch((const void *)p->address); /* NOLINT(performance-no-int-to-ptr) */
+    const char *near = (const char *)p->address; /* NOLINT(performance-no-int-to-ptr) */
+    __builtin_prefetch(near);
+    if (p->far) __builtin_prefetch(near + (FAR_BYTES - NEAR_BYTES), 0, 2);
     p->address += p->pace;
 }
 
