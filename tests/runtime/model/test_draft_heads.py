@@ -71,7 +71,9 @@ class Mtp:
         self.target, self.prompt, _ = build(family, vocab_size=VOCABULARY, **changes)
         self.head, _, _ = build(family, vocab_size=8, num_hidden_layers=1, layer_types=["full_attention"], **changes)
         self.fc = (torch.randn(128, 256) / 16).bfloat16().float()
-        self.norms = (torch.rand(2, 128) * 0.4 - 0.2).bfloat16().float()
+        self.norms = torch.rand(2, 128) * 0.4 - 0.2
+        for norm in [self.norms, *(t for t in self.head.parameters() if t.ndim == 1)]:
+            norm.mul_(128).round_().div_(128)  # mlx-vlm adds the 1 in bfloat16
         tensors = {f"mtp.{name}": t for name, t in self.head.model.state_dict().items() if "embed" not in name}
         tensors |= {"mtp.fc.weight": self.fc, "mtp.pre_fc_norm_embedding.weight": self.norms[0]}
         tensors |= {"mtp.pre_fc_norm_hidden.weight": self.norms[1]}
@@ -153,8 +155,10 @@ def expected_counts(pair, prompt, reply, bias):
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-@pytest.mark.parametrize("head", ["assistant", "mtp"])
-def test_a_server_accepts_what_the_reference_would_draft(tmp_path, head, device):
+@pytest.mark.parametrize(
+    ("head", "tokens"), [("assistant", [1300, 1400]), ("mtp", [600, 800])], ids=["assistant", "mtp"]
+)
+def test_a_server_accepts_what_the_reference_would_draft(tmp_path, head, tokens, device):
     """With two tokens to choose from, a random head is right half of the time, but which half shows its inputs. The
     second reply resumes from the prefix cache."""
     if device == "cuda" and not torch.cuda.is_available():
@@ -163,8 +167,8 @@ def test_a_server_accepts_what_the_reference_would_draft(tmp_path, head, device)
     shutil.copy(MODELS / "tiny-gemma4/tokenizer.json", tmp_path)
     flags = ["--device", device, "--prefill-step-size", 32, *["--precision", "exact"] * (device == "cpu")]
     flags += [word for folder in pair.settings.values() for word in ("--draft-model", folder)]
-    prompt, bias = pair.prompt[:70], torch.zeros(VOCABULARY).index_fill(0, torch.tensor([600, 800]), 50)
-    body = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "logit_bias": {"600": 50, "800": 50}}
+    prompt, bias = pair.prompt[:70], torch.zeros(VOCABULARY).index_fill(0, torch.tensor(tokens), 50)
+    body = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "logit_bias": dict.fromkeys(tokens, 50)}
     body |= {"num_draft_tokens": 2, "return_token_ids": True}
     with Server(tmp_path, *flags) as server:
         cold, warm = (server.post(COMPLETIONS, body).json for _ in range(2))
