@@ -67,6 +67,12 @@ function frameCode(block) {
   frame.append(block);
 }
 
+/** Numbers hang in their list's padding, and would be clipped if they were wider. @param {HTMLOListElement} list */
+function fitNumbers(list) {
+  const digits = [...list.children].reduce((most, item) => Math.max(most, item.getAttribute("value")?.length ?? 0), 1);
+  list.style.paddingInlineStart = `${digits + 1.5}ch`;
+}
+
 /** Links that start with # stay in the page, and others open a new tab. @param {string} text */
 export function markdown(text) {
   /** @type {(string | undefined)[]} */
@@ -76,6 +82,7 @@ export function markdown(text) {
   const html = marked.parse(text, { renderer, tokenizer, walkTokens, breaks: true, headerIds: false, mangle: false });
   const content = DOMPurify.sanitize(html, allowed);
   content.querySelectorAll("li").forEach((item, i) => numbers[i] && item.setAttribute("value", numbers[i]));
+  content.querySelectorAll("ol").forEach(fitNumbers);
   content.querySelectorAll(".math").forEach(showMath);
   content.querySelectorAll("pre").forEach(frameCode);
   for (const link of content.querySelectorAll("a")) {

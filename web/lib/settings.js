@@ -9,7 +9,7 @@ import { h, select } from "./dom.js";
 export function settingControl({ help, choices, whole, min, max, value: usual }, own) {
   const words = choices?.split("|").map((word) => /** @type {[string, string]} */ ([word, word]));
   const value = String(Object(own).rawJSON ?? own ?? usual ?? ""),
-    placeholder = usual ?? /default: (.*)/.exec(help)?.[1] ?? "automatic";
+    placeholder = usual ?? /default: ([^,;]*)$/.exec(help)?.[1] ?? "automatic";
   const control = words
     ? select(words, value)
     : h("input", { type: "number", placeholder, value, min, max, step: whole ? 1 : "any" });

@@ -53,6 +53,11 @@ HOSTILE = (
 )
 MARKUP = "<img src=x onerror='window.pwned = 1'>"
 
+ROOM_FOR_NUMBER = """(list, number) => {
+  const style = getComputedStyle(list), pen = document.createElement("canvas").getContext("2d");
+  pen.font = style.font;
+  return pen.measureText(number).width <= parseFloat(style.paddingInlineStart);
+}"""
 READ = """async (texts) => {
   const { markdown } = await import("./web/lib/markdown.js");
   return texts.map((text) => document.body.appendChild(markdown(text)).innerText.trim());
@@ -71,6 +76,7 @@ def test_a_reply_is_rendered_and_the_rest_stays_as_written(open_page, tmp_path):
     expect(prose.locator("del")).to_have_text("gone")
     expect(prose).to_contain_text("内容 *star*")
     assert prose.locator("li").evaluate_all("items => items.map((item) => item.value)") == [2019, 2021]
+    assert prose.locator("ol").evaluate(ROOM_FOR_NUMBER, "2021. ")
     expect(prose.locator(".hljs-string")).to_have_text('"<img src=x>"')
     expect(prose.locator("pre")).to_have_text('def f(): return "<img src=x>"  # $a$')
     assert page.evaluate("document.fonts.load('1em KaTeX_Main').then((fonts) => fonts.length)")
