@@ -11,6 +11,7 @@ import json
 import math
 import os
 import sys
+import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any
@@ -64,4 +65,9 @@ def main(path: str, question: str, vectors_path: str | None = None) -> None:
 if __name__ == "__main__":
     if len(sys.argv) not in (3, 4):
         sys.exit(__doc__)
-    main(*sys.argv[1:])
+    try:
+        main(*sys.argv[1:])
+    except urllib.error.HTTPError as refusal:
+        sys.exit(refusal.read().decode())
+    except urllib.error.URLError as failure:
+        sys.exit(f"cannot reach the server: {failure.reason}; start `gesso serve`")

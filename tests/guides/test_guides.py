@@ -50,7 +50,7 @@ def check_output(command, shown, printed, differs):
 def follow(gesso, cache, tmp_path):
     """follow(guide, {repo: folder}) gives all that was printed. Shown lines that match `differs` are not compared."""
 
-    def run(guide, models, programs=(), differs=None, serve_flags=""):
+    def run(guide, models, programs=(), differs=None, edits=()):
         for repo, folder in models.items():
             entry, commit = cache / f"models--{repo.replace('/', '--')}", "0" * 40
             for name in ["refs", "snapshots"]:
@@ -62,9 +62,12 @@ def follow(gesso, cache, tmp_path):
         (clone / "examples").symlink_to(ROOT / "examples")
         Path(gesso.env["HOME"]).mkdir()
 
-        text = (GUIDES / f"{guide}.md").read_text(encoding="utf-8").replace(" & server=", f" {serve_flags} & server=")
+        text = (GUIDES / f"{guide}.md").read_text(encoding="utf-8")
+        for old, new in edits:
+            text = text.replace(old, new)
         steps = [(command, shown) for skipped, command, shown in STEP.findall(text) if not skipped]
         script = "set -e -o pipefail\n" + "".join(f"{command}echo '{END_OF_STEP}'\n" for command, _ in steps)
+        script += f'[ "$PWD" = "{clone}" -a -z "$GESSO_API_KEY" ]'  # the next guide starts afresh
         env = {name: value for name, value in gesso.env.items() if name.startswith(("HF_", "HOME", "GESSO_HOME"))}
         env["PATH"] = os.pathsep.join(map(str, [PROGRAM.parent, *programs, os.environ["PATH"]]))
         with log.open("wb") as output:
@@ -100,37 +103,58 @@ def has_a_gpu():
     return Path("/dev/nvidiactl").exists()
 
 
-# Stands in for both agents: it asks the server that `gesso launch` names in its arguments.
 AGENT = """#!/bin/sh
+case "$*" in *--version) echo "trusts $NODE_EXTRA_CA_CERTS"; exit; esac
 url=$(echo "$@" | grep -o 'http://[0-9.:]*')
 curl -fs "$url/v1/messages" -d '{"max_tokens": 99, "messages": [{"role": "user", "content": "List the planets."}]}'
 echo
 """
+TRIAL_FLAGS = "--thinking-budget 1 --stop e"
 
 
-def test_coding_agent(follow, tmp_path):
+@pytest.fixture
+def agents(tmp_path):
+    """A folder of stand-ins, which ask the server that `gesso launch` names in their arguments."""
     for name in PROGRAMS:
         (tmp_path / name).write_text(AGENT)
         (tmp_path / name).chmod(0o755)
-    printed = follow("coding-agent", {DIFFUSION_GEMMA: MODELS / "tiny-diffusion-4bit"}, [tmp_path])
-    assert printed.count("Neptune") == 2
+    return [tmp_path]
+
+
+@pytest.fixture
+def real_agents():
+    return [distribution(package).locate_file(folder) for package, folder in PROGRAMS.values()]
+
+
+def test_coding_agent(follow, agents):
+    printed = follow("coding-agent", {DIFFUSION_GEMMA: MODELS / "tiny-diffusion-4bit"}, agents)
+    assert printed.count("Neptune") == 3
 
 
 @pytest.mark.slow
-def test_coding_agent_with_the_real_agents(follow):
-    programs = [distribution(package).locate_file(folder) for package, folder in PROGRAMS.values()]
-    printed = follow(
-        "coding-agent",
-        {DIFFUSION_GEMMA: MODELS / "tiny-diffusion-4bit"},
-        programs,
-        serve_flags="--thinking-budget 1 --stop e",
-    )
+def test_coding_agent_with_the_real_agents(follow, real_agents):
+    edits = [("FLAGS=\n", f'FLAGS="{TRIAL_FLAGS}"\n')]
+    printed = follow("coding-agent", {DIFFUSION_GEMMA: MODELS / "tiny-diffusion-4bit"}, real_agents, edits=edits)
     print(printed)
-    assert int(re.search(r"^gesso_prompt_tokens_total (\d+)", printed, re.M)[1]) > 10_000
+    assert int(re.search(r"^gesso_cached_tokens_total (\d+)", printed, re.M)[1]) > 10_000
 
 
-def test_team(follow):
-    follow("team", {SMOLLM2: MODELS / "tiny-gemma4"})
+def test_team(follow, agents):
+    assert re.search(r"trusts /\S+/team.crt", follow("team", {SMOLLM2: MODELS / "tiny-gemma4"}, agents))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("agent", "words", "route"), [("claude", "-p", "messages"), ("codex", "exec --skip-git-repo-check", "responses")]
+)
+def test_a_real_agent_trusts_the_teams_certificate(follow, real_agents, gesso, agent, words, route):
+    edits = [
+        ("launch claude", f"launch {agent}"),
+        ("-- --version", f"-- {words} Hello"),
+        ("--max-requests 8", TRIAL_FLAGS),
+    ]
+    follow("team", {SMOLLM2: MODELS / "tiny-gemma4"}, real_agents, "Paris", edits)
+    assert f"route=/v1/{route} status=200" in Path(gesso.env["HOME"], "gesso-team", "gesso.log").read_text()
 
 
 def test_fine_tune(follow):
@@ -149,5 +173,5 @@ def test_search(follow, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", ["team", "fine-tune", "search"])
-def test_with_the_published_models(follow, hub_model, guide):
-    print(follow(guide, {repo: hub_model(repo) for repo in [SMOLLM2, EMBEDDER, RERANKER]}))
+def test_with_the_published_models(follow, hub_model, real_agents, guide):
+    print(follow(guide, {repo: hub_model(repo) for repo in [SMOLLM2, EMBEDDER, RERANKER]}, real_agents))

@@ -37,6 +37,12 @@ static size_t take_bytes(char *bytes, size_t size, size_t count, void *context) 
     return body->failed || body->length > LISTING_BYTES_MAX ? 0 : size * count;
 }
 
+/* The variable that OpenSSL and Codex read too. NULL if it is not set. */
+static const char *trusted_certificates(void) {
+    const char *path = getenv("SSL_CERT_FILE");
+    return path && *path ? path : NULL;
+}
+
 static gesso_status ask_for_models(const target *t, buffer *body, gesso_error *err) {
     buffer url = {0};
     buffer_printf(&url, "%s/v1/models", buffer_text(&t->url));
@@ -47,6 +53,7 @@ static gesso_status ask_for_models(const target *t, buffer *body, gesso_error *e
         curl_easy_setopt(curl, CURLOPT_URL, url.data);
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, t->api_key);
+        if (trusted_certificates()) curl_easy_setopt(curl, CURLOPT_CAINFO, trusted_certificates());
         curl_easy_setopt(curl, CURLOPT_TIMEOUT, (long)ASKING_TIMEOUT_S);
         curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_bytes);
         curl_easy_setopt(curl, CURLOPT_WRITEDATA, body);
@@ -55,6 +62,10 @@ static gesso_status ask_for_models(const target *t, buffer *body, gesso_error *e
     }
     curl_easy_cleanup(curl);
     buffer_free(&url);
+    if (result == CURLE_PEER_FAILED_VERIFICATION || result == CURLE_SSL_CACERT_BADFILE)
+        return error_set(err, GESSO_IO,
+                         "cannot verify the certificate of %.150s; set SSL_CERT_FILE to a file that has it",
+                         t->url.data);
     if (result != CURLE_OK)
         return error_set(err, GESSO_IO, "cannot reach %.200s: %s; start `gesso serve`, or give --url", t->url.data,
                          curl_easy_strerror(result));
@@ -123,6 +134,7 @@ static bool prepare_claude(const target *t, json_t *words) {
                   "CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1", "ENABLE_TOOL_SEARCH", "true",
                   "CLAUDE_CODE_USE_BEDROCK", "", "CLAUDE_CODE_USE_VERTEX", "", "CLAUDE_CODE_USE_FOUNDRY", "");
     int failures = setenv("ANTHROPIC_AUTH_TOKEN", t->api_key, true) | unsetenv("ANTHROPIC_API_KEY");
+    if (trusted_certificates()) failures |= setenv("NODE_EXTRA_CA_CERTS", trusted_certificates(), false);
     for (size_t i = 0; i < COUNT(model_variables); i++)
         failures |= json_object_set_new(env, model_variables[i], json_string(t->model));
     const char *name;

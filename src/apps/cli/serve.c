@@ -214,6 +214,7 @@ static gesso_status serve_until_stopped(server *s, const server_options *http, g
     for (size_t i = 0; i < http->model_count; i++) buffer_printf(&names, "%s%s", i ? ", " : "", http->models[i].name);
     note("serving %s at %s", names.length ? buffer_text(&names) : "no model yet", server_url(s));
     buffer_free(&names);
+    if (http->api_key) note("clients need the API key from --api-key or GESSO_API_KEY");
     note("to chat, open %s/ in a browser", server_url(s));
     while (!stop_comes_within_a_second()) TRY(server_tend(s, err));
     note("stopping once the running requests have finished");
