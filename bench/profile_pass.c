@@ -19,9 +19,9 @@ static const double BYTES_PER_MS = 3.03e9, FLOP_PER_MS = 786e9;
 enum { RUNS = 9, BATCH_MAX = 16 };
 
 typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, DELTA, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
-static const char *const kind_names[KINDS] = {
-    "embedding and norms", "attention projections",  "sliding attention",    "full attention", "delta rule",
-    "dense MLP",           "experts and shared MLP", "head, soft embedding", "the whole pass"};
+static const char *const kind_names[KINDS] = {"embedding and norms",    "attention projections", "sliding attention",
+                                              "full attention",         "recurrent layers",      "dense MLP",
+                                              "experts and shared MLP", "head, soft embedding",  "the whole pass"};
 
 /* A backend that passes on one kind of operation, and adds up what that kind must do. */
 typedef struct {
@@ -57,7 +57,9 @@ static void sift_residual(backend *be, const residual_op *op) {
     if ((be = passes(be, ROWS, (double)(op->rows * op->hidden * value_bytes), 0))) be->ops->residual(be, op);
 }
 
-static bool is_mixer(const program_step *s) { return s->kind == STEP_ATTENTION || s->kind == STEP_GDN; }
+static bool is_mixer(const program_step *s) {
+    return s->kind == STEP_ATTENTION || s->kind == STEP_GDN || s->kind == STEP_SHORT_CONV;
+}
 
 static void sift_linear(backend *be, const linear_op *op) {
     const model *m = ((sieve *)be)->m;
@@ -94,6 +96,11 @@ static void sift_gdn(backend *be, const gdn_op *op) {
         be->ops->gdn(be, op);
 }
 
+static void sift_short_conv(backend *be, const short_conv_op *op) {
+    const double values = (double)(((sieve *)be)->work->rows * op->shape->width);
+    if ((be = passes(be, DELTA, 8 * values, 0))) be->ops->short_conv(be, op);
+}
+
 static void sift_moe(backend *be, const moe_op *op) {
     const size_t pairs = op->rows * op->per_row;
     double bytes = (weight_bytes(be, op->gate_up) + weight_bytes(be, op->down)) * ((sieve *)be)->touched_share;
@@ -107,8 +114,9 @@ static void sift_moe(backend *be, const moe_op *op) {
 
 static void sift_head(backend *be, const head_op *op) {
     const batch *work = ((sieve *)be)->work;
-    const double matmuls = work->canvas_rows ? 2 : 1;
-    const double table_bytes = work->canvas_rows ? 2.0 * (double)(op->w->rows * op->w->cols) : 0;
+    const bool mixes = work->spans->soft_embedding_out;
+    const double matmuls = mixes ? 2 : 1;
+    const double table_bytes = mixes ? 2.0 * (double)(op->w->rows * op->w->cols) : 0;
     /* Where the head has a bfloat16 copy for the soft embedding, its bytes already count both. */
     const double held = weight_bytes(be, op->w), bytes = held > table_bytes ? held : held + table_bytes;
     if ((be = passes(be, HEAD, bytes, matmuls * matmul_flop(op->w, work->outputs)))) be->ops->head(be, op);
@@ -156,8 +164,12 @@ static void report(const model *m, batch *work) {
                                         .moe = sift_moe,
                                         .head = sift_head,
                                         .layer_input = sift_layer_input,
-                                        .gdn = sift_gdn};
+                                        .gdn = sift_gdn,
+                                        .short_conv = sift_short_conv};
     static sieve sieves[KINDS]; /* apart, because a backend tells its CUDA graphs apart by their context */
+    size_t expert_layers = 0;
+    for (size_t i = 0; i + !work->outputs < m->text.layer_count; i++)
+        expert_layers += program_find(&m->text, i, STEP_MOE) != NULL;
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {
         sieve *s = &sieves[k];
@@ -165,7 +177,7 @@ static void report(const model *m, batch *work) {
         s->base.ops = &sifting;
         must(model_forward(m, work, &err)); /* leaves real activations behind for the operations that run alone */
         const double ms = median_ms(s, work);
-        const double touched = (double)work->experts_touched / (double)(m->text.layer_count - !work->outputs);
+        const double touched = (double)work->experts_touched / (double)size_max(expert_layers, 1);
         s->touched_share = m->limits.experts ? touched / (double)m->limits.experts : 0;
         work->replayable = false;
         must(m->be->ops->run(m->be, work, sifted_pass, s, &err)); /* counts again, now with that share */
@@ -218,8 +230,7 @@ int main(int argc, char **argv) {
             must(model_forward(m, &(batch){.spans = &spans[i], .count = 1}, &err));
         }
         if (setting(argv, "prefill", 0)) break;
-        float *soft_embedding =
-            m->kind == GESSO_MODEL_DIFFUSION ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
+        float *soft_embedding = model_self_conditions(m) ? p.be->ops->allocate(p.be, p.soft_embedding_bytes) : NULL;
         spans[i] = place_span(&p, &pages[i],
                               (span){.mask = m->kind == GESSO_MODEL_DIFFUSION ? MASK_BIDIRECTIONAL : MASK_CAUSAL,
                                      .role = m->kind == GESSO_MODEL_DIFFUSION ? ROLE_DENOISE : ROLE_CONTEXT,

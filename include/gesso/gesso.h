@@ -441,6 +441,10 @@ typedef struct {
     size_t ngram_min, ngram_max;   /* how many of the last tokens prompt lookup must match, and compares */
     const int32_t *prediction_ids; /* a text that much of the reply is expected to repeat */
     size_t prediction_id_count;
+
+    /* Masked diffusion only: a revealed token gives way to another that has more than this probability; 1 is off. */
+    float editing_threshold;
+    float reserved;
 } gesso_request_options;
 
 /* Fills in the model's defaults, with a freshly drawn seed. `size` is sizeof(gesso_request_options). */

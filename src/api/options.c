@@ -11,7 +11,7 @@ enum { LARGEST_SIZE = 4096 };
 #define ENDS_WITH(type, member)                                                                                        \
     _Static_assert(offsetof(type, member) + sizeof(((type *)0)->member) == sizeof(type), #type " ends in padding")
 ENDS_WITH(gesso_model_options, pooling);
-ENDS_WITH(gesso_request_options, prediction_id_count);
+ENDS_WITH(gesso_request_options, reserved);
 ENDS_WITH(gesso_prompt_options, max_tokens);
 ENDS_WITH(gesso_score_options, decoding);
 ENDS_WITH(gesso_embed_options, prompt_name);

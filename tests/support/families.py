@@ -23,6 +23,17 @@ SMALL_GEMMA |= {"num_hidden_layers": 6, "layer_types": ["sliding_attention", "fu
 QWEN3_5 = COMMON | {"num_hidden_layers": 5, "head_dim": 64, "linear_num_key_heads": 2, "linear_num_value_heads": 4}
 QWEN3_5 |= {"linear_key_head_dim": 32, "linear_value_head_dim": 80}
 SECTIONS = {"mrope_section": [3, 3, 2], "mrope_interleaved": True, "partial_rotary_factor": 0.25}
+MINISTRAL3_ROPE = YARN | {"factor": 64.0, "original_max_position_embeddings": 64, "llama_4_scaling_beta": 0.1}
+MINISTRAL3_ROPE |= {"mscale": 1.0, "mscale_all_dim": 1.0, "beta_fast": 32.0, "beta_slow": 1.0}
+GEMMA3_ROPE = {"full_attention": {"rope_type": "linear", "rope_theta": 1e6, "factor": 8.0}}
+GEMMA3_ROPE |= {"sliding_attention": {"rope_type": "default", "rope_theta": 2e4}}
+GEMMA3 = COMMON | {"num_hidden_layers": 7, "head_dim": 64, "sliding_window": 48, "query_pre_attn_scalar": 64}
+PHI3 = COMMON | {"pad_token_id": 0, "eos_token_id": 2}
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": [1 + i / 50 for i in range(24)], "long_factor": [1.15**i for i in range(24)]}
+PHI4_MINI = PHI3 | {"hidden_size": 256, "original_max_position_embeddings": 128, "rope_parameters": LONGROPE}
+GPT_OSS = COMMON | {"head_dim": 64, "sliding_window": 48, "num_local_experts": 6, "num_experts_per_tok": 2}
+GPT_OSS |= {"intermediate_size": 192, "max_position_embeddings": 131072}
 
 FAMILIES = {
     "smollm2": ("Llama", COMMON | {"hidden_size": 192, "num_attention_heads": 6, "tie_word_embeddings": True}),
@@ -52,6 +63,17 @@ FAMILIES = {
         GEMMA4 | EXPERTS | {"enable_moe_block": True, "attention_k_eq_v": True, "final_logit_softcapping": 3.0},
     ),
     "gemma4-12b": ("Gemma4Unified", GEMMA | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "mistral": ("Mistral", COMMON | {"sliding_window": 40}),
+    "ministral": (
+        "Ministral",
+        COMMON | {"head_dim": 64, "sliding_window": 40, "layer_types": ["full_attention"] + 2 * ["sliding_attention"]},
+    ),
+    "ministral3": ("Ministral3", COMMON | {"rope_parameters": MINISTRAL3_ROPE, "tie_word_embeddings": True}),
+    "gemma3": ("Gemma3", GEMMA3 | {"rope_parameters": GEMMA3_ROPE}),
+    "phi3": ("Phi3", PHI3 | {"hidden_size": 384, "sliding_window": 40}),
+    "phi4-mini": ("Phi3", PHI4_MINI | {"tie_word_embeddings": True}),
+    "gpt_oss": ("GptOss", GPT_OSS),
+    "lfm2": ("Lfm2", COMMON | {"num_hidden_layers": 4, "full_attn_idxs": [2], "block_multiple_of": 64}),
     "diffusion_gemma": (None, GEMMA | EXPERTS),
 }
 

@@ -17,7 +17,7 @@ def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
         job |= {"canvas": canvas, "divisor": DIVISOR} if canvas else {"outputs": len(prompt)}
         Path(scratch, "job.json").write_text(json.dumps(job | settings))
         subprocess.run([build_dir / "tests" / "dump_logits", f"{scratch}/job.json"], check=True)
-        rows = 2 * len(canvas) if canvas else (job | settings)["outputs"]
+        rows = 2 * len(canvas or []) + (job | settings).get("outputs", 0)
         return np.fromfile(job["file"], np.float32).reshape(rows, -1)
 
 

@@ -71,11 +71,39 @@ def llama(name, arguments):
     return as_json({"name": name, "parameters": arguments})
 
 
+def mistral_list(name, arguments):
+    return [*marks("[TOOL_CALLS]", "["), *as_json({"name": name, "arguments": arguments}), Mark("]")]
+
+
+def mistral(name, arguments):
+    return [Mark("[TOOL_CALLS]"), name, Mark("[ARGS]"), *as_json(arguments)]
+
+
+def phi(name, arguments):
+    return [
+        *marks("<|tool_call|>", "["),
+        *as_json({"name": name, "arguments": arguments}),
+        *marks("]", "<|/tool_call|>"),
+    ]
+
+
+def lfm2(name, arguments):
+    keywords = [[key, Mark("="), *literal(v, json_string, json_string, " ", repr)] for key, v in arguments.items()]
+    call = [name, Mark("("), *joined(keywords, [Mark(","), " "]), Mark(")")]
+    return [*marks("<|tool_call_start|>", "["), *call, *marks("]", "<|tool_call_end|>")]
+
+
+def harmony(name, arguments):
+    return [f"<|channel|>commentary to=functions.{name} <|constrain|>json", Mark("<|message|>"), *as_json(arguments)]
+
+
 WRITERS = {"gemma": gemma, "qwen3": qwen3, "qwen3.5": qwen35, "minicpm": minicpm, "llama": llama}
+WRITERS |= {"mistral-list": mistral_list, "mistral": mistral, "phi": phi, "lfm2": lfm2, "harmony": harmony}
 # The values of thought_notation and call_notation.
-FORMATS = {name: {"thoughts": [1, 2, 2, 2, 0][n], "calls": n + 1} for n, name in enumerate(WRITERS)}
+FORMATS = {name: {"thoughts": [1, 2, 2, 2, 0, 0, 3, 0, 2, 4][n], "calls": n + 1} for n, name in enumerate(WRITERS)}
 MARKERS = ["<|tool_call>", "<tool_call|>", '<|"|>', "<tool_call>", "</tool_call>", "<channel|>"]
 MARKERS += ["<function", "</function>", "<param", "</param"]
+MARKERS += ["[TOOL_CALLS]", "<|tool_call|>", "<|/tool_call|>", "<|tool_call_", "<|channel|>", "<|constrain|>"]
 
 
 def written(notation, name, /, **arguments):

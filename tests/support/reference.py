@@ -19,7 +19,11 @@ def random_model(model_class, config, device="cpu"):
         model = model_class(config).eval().requires_grad_(False)
     scalars = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith("layer_scalar")]
     for name, tensor in [*model.named_parameters(), *scalars]:
-        if tensor.ndim > 1:
+        if "gpt_oss" in config.model_type and name.endswith(
+            "_proj"
+        ):  # transposed; and gates large enough to be clamped
+            tensor.normal_(0, tensor.shape[1] ** -0.5 * (4 if "gate" in name else 0.1))
+        elif tensor.ndim > 1 and not name.endswith("bias"):
             tensor.normal_(0, tensor.shape[-1] ** -0.5)
         elif name.endswith("bias"):
             tensor.normal_(0, 0.3)
@@ -27,9 +31,14 @@ def random_model(model_class, config, device="cpu"):
             tensor.uniform_(0.8, 1.2)
         if name.endswith("A_log"):  # from heads that remember the whole prompt to those that forget at once
             tensor.copy_(torch.linspace(-5, 1, len(tensor)))
-        if "qwen3_5" in config.model_type and name.endswith("norm.weight") and "linear_attn" not in name:
-            tensor -= 1  # as it stores them
-        if "q_norm" in name and "gemma" in config.model_type:  # its attention has scale 1, and would be chaotic
+        if name.endswith("sinks"):
+            tensor.copy_(torch.linspace(-1, 5, len(tensor)))
+        less_one = config.model_type.startswith(("qwen3_5", "gemma3"))
+        if less_one and name.endswith("norm.weight") and "linear_attn" not in name and "vis" not in name:
+            tensor -= 1  # as they store them
+        if (
+            "q_norm" in name and "gemma" in config.model_type and not less_one
+        ):  # its attention has scale 1, and would be chaotic
             tensor *= len(tensor) ** -0.5
         tensor.copy_(tensor.bfloat16())
     return model

@@ -66,6 +66,7 @@ void session_close(session *s) {
 static void run_span(session *s, span one) {
     gesso_error err;
     one.position = s->length;
+    one.rope_shift = s->rope_shift;
     one.adapters = s->adapters.deltas;
     one.adapter_count = s->adapters.count;
     one.choices = calloc(size_max(one.outputs, 1), sizeof *one.choices);
@@ -89,7 +90,9 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
         const bool shows = until_image == 0;
         rows = shows ? s->image.image->tokens : size_min(rows, until_image);
         const size_t after = count - first - rows, wanted = outputs > after ? size_min(outputs - after, rows) : 0;
-        run_span(s, (span){.tokens = tokens + first,
+        run_span(s, (span){.mask = s->model->masks.block ? MASK_BLOCK_CAUSAL : MASK_CAUSAL,
+                           .mask_block = s->model->masks.block,
+                           .tokens = tokens + first,
                            .continues = after > 0 || s->goes_on,
                            .rows = rows,
                            .images = &s->image,
@@ -98,6 +101,7 @@ void session_feed(session *s, const int32_t *tokens, size_t count, size_t output
                            .sampling.divisor = 1,
                            .logits = wanted ? logits + (outputs - after - wanted) * s->model->vocabulary : NULL});
         s->length += rows;
+        if (shows) s->rope_shift += image_rope_shift(s->image.image);
         kv_cache_trim(&s->place.pages, &s->pages, s->length);
     }
     image_release(s->image.image);
@@ -128,6 +132,7 @@ void session_draft(session *s, const int32_t *tokens, size_t count, float *logit
 }
 
 void session_denoise(session *s, const int32_t *canvas, size_t width, bool conditioned, float divisor, float *logits) {
+    float *soft_embedding = model_self_conditions(s->model) ? s->soft_embedding : NULL;
     run_span(s, (span){.mask = MASK_BIDIRECTIONAL,
                        .role = ROLE_DENOISE,
                        .tokens = canvas,
@@ -135,8 +140,8 @@ void session_denoise(session *s, const int32_t *canvas, size_t width, bool condi
                        .outputs = width,
                        .sampling.divisor = divisor,
                        .logits = logits,
-                       .soft_embedding_in = conditioned ? s->soft_embedding : NULL,
-                       .soft_embedding_out = s->soft_embedding});
+                       .soft_embedding_in = conditioned ? soft_embedding : NULL,
+                       .soft_embedding_out = soft_embedding});
 }
 
 int32_t *ids_from_json(const json_t *array) {

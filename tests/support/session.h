@@ -13,6 +13,7 @@ typedef struct {
     size_t length;
     bool goes_on; /* the tokens that are fed have another after them */
     float *soft_embedding;
+    size_t rope_shift;
     placed_image image;    /* of the next prompt, if any */
     prefix_cache prefixes; /* empty; adapters borrow from the pages through it */
     mount_table mounts;

@@ -1,6 +1,7 @@
 """Damaged calls. The helper program also checks that no result depends on how the text is cut into pieces, and that
 the arguments which are streamed while a call is written are the start of those that it has in the end."""
 
+import ast
 import json
 import random
 import re
@@ -181,6 +182,52 @@ def test_a_call_in_a_thought_is_real_only_if_the_reply_ends_with_it(read):
     assert read("qwen3", f"<think>{call}", cut=True)["parts"] == [["thought", call]]
 
 
+FIND, TAG = '{"q": "a", "n": 2}', '{"names": ["x"]}'
+LISTED = f'[{{"name": "find", "arguments": {FIND}, "id": "a1b2c3d4e"}}, {{"name": "tag", "arguments": {TAG}}}]'
+
+
+@pytest.mark.parametrize(
+    ("notation", "text"),
+    [
+        ("mistral-list", f"So.[TOOL_CALLS] {LISTED}"),
+        ("mistral", f"[THINK]Hm.[/THINK]So.[TOOL_CALLS]find[CALL_ID]a1b2c3d4e[ARGS]{FIND}[TOOL_CALLS]tag[ARGS]{TAG}"),
+        ("phi", f"So.<|tool_call|>{LISTED}<|/tool_call|>"),
+        ("phi", f"So. {LISTED}<|/tool_call|>"),
+        ("lfm2", """<|tool_call_start|>[find(q="a", n=2), tag(names=['x'])]<|tool_call_end|>So."""),
+        ("lfm2", """<|tool_call_start|>[find(q="a", n=2, tag(names=['x'])]<|tool_call_end|>So."""),
+        (
+            "harmony",
+            "<|channel|>analysis<|message|>Hm.<|end|><|start|>assistant<|channel|>commentary<|message|>So.<|end|>"
+            f"<|start|>assistant to=functions.find<|channel|>commentary json<|message|>{FIND}<|call|>"
+            f"<|start|>assistant<|channel|>commentary to=functions.tag <|constrain|>json<|message|>{TAG}",
+        ),
+    ],
+)
+def test_several_calls_beside_text(read, notation, text):
+    result = read(notation, text)
+    assert calls_of(result) == [FOUND, ("tag", {"names": ["x"]})]
+    assert (text_of(result), text_of(result, "thought")) == ("So.", "Hm." * ("Hm." in text))
+
+
+@pytest.mark.parametrize(
+    ("text", "parts"),
+    [
+        ("<|channel|>final<|message|>Set x to=functions.y <b>", [["text", "Set x to=functions.y <b>"]]),
+        ("<|channel|>final <|constrain|>JSON<|message|>{}", [["text", "{}"]]),
+        ("<|channel|>final Paris.", [["text", "Paris."]]),
+        ("Paris.", [["text", "Paris."]]),
+        (
+            "<|channel|>commentary<|message|>A.<|end|><|start|>assistant<|channel|>final<|message|>B.",
+            [["text", "A.\n\nB."]],
+        ),
+        (f" to=functions.find<|channel|>analysis<|message|>{FIND}", [["find", '{"q":"a","n":2}']]),
+        ("<|channel|>analysis to=python code<|message|> print(1)", [["text", "python print(1)"]]),
+    ],
+)
+def test_harmonys_messages(read, text, parts):
+    assert read("harmony", text)["parts"] == parts
+
+
 @pytest.mark.parametrize("notation", WRITERS)
 def test_a_cut_call_is_never_completed(read_all, notation):
     text = written(notation, "find", n=12, q="rm -r {x}/tmp")
@@ -245,10 +292,17 @@ def sound_arguments(notation, text):
             parts[::2] = [re.sub(r"([^{}\[\],:]+):", r'"\1":', part) for part in parts[::2]]
             parts[1::2] = map(json.dumps, parts[1::2])
             return json.loads("".join(parts))
+        if notation in ("mistral", "harmony"):
+            return json.loads(text[text.index("{") :])
+        if notation in ("mistral-list", "phi"):
+            return json.loads(text[text.index("[{") : text.rindex("]") + 1])[0].get("arguments")
+        if notation == "lfm2":
+            [call] = ast.parse(text[text.index("[") : text.rindex("]") + 1], mode="eval").body.elts
+            return {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
         if notation in ("qwen3", "llama"):
             call = json.loads(text.removeprefix("<tool_call>").removesuffix("</tool_call>"))
             return call.get("arguments", call.get("parameters"))
-    except (TypeError, ValueError):
+    except (SyntaxError, TypeError, ValueError):
         return None
     return None
 

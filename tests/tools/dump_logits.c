@@ -2,10 +2,10 @@
  *
  *     dump_logits JOB.json
  *
- * The job has "model", "device", "kernels", "precision", "chunk", "kv_bits", "adapters", "prompt_ids", "outputs" and
- * "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows, and then one
- * that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at most
- * "image_tokens", whose features go to the file "features". With "drafts", those rows are a draft head's, which
+ * The job has "model", "device", "kernels", "precision", "chunk", "context", "kv_bits", "adapters", "prompt_ids",
+ * "outputs" and "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows,
+ * and then one that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at
+ * most "image_tokens", whose features go to the file "features". With "drafts", those rows are a draft head's, which
  * takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. */
 #include <stdio.h>
 #include <stdlib.h>
@@ -46,6 +46,7 @@ int main(int argc, char **argv) {
                          precision && strcmp(precision, "exact") == 0 ? GESSO_PRECISION_EXACT : GESSO_PRECISION_FAST};
     gesso_model_options options = setup_options(&where, json_string_value(json_member(job, "model")));
     options.prefill_step_size = (size_t)json_integer_value(json_member(job, "chunk"));
+    options.context = (size_t)json_integer_value(json_member(job, "context"));
     options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
     options.kv_bits = (size_t)json_integer_value(json_member(job, "kv_bits"));
     options.kv_group_size = options.kv_bits ? 32 : 0;

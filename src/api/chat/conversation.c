@@ -10,6 +10,7 @@
 #include "base/random.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "text/reply/harmony.h"
 #include "text/reply/shape.h"
 #include "text/trim.h"
 
@@ -111,6 +112,25 @@ static gesso_status keep_unknown_role(json_t *message, const chat_template *temp
     return put(message, "role", json_string("user"), err);
 }
 
+/* Mistral's templates take only ids of nine characters. The same id always becomes the same one. */
+static gesso_status shorten_id(json_t *object, const char *key, gesso_error *err) {
+    const char *id = json_text(object, key);
+    if (strlen(id) == 9 && strspn(id, "0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ") == 9)
+        return GESSO_OK;
+    uint64_t hash = 0xCBF29CE484222325U; /* FNV-1a */
+    for (; *id; id++) hash = (hash ^ (unsigned char)*id) * 0x100000001B3U;
+    return put(object, key, json_sprintf("%09" PRIx64, (hash ^ hash >> 36) & 0xFFFFFFFFF), err);
+}
+
+/* If the template cannot take both beside a call, the text joins the thought. */
+static gesso_status rename_thought(json_t *message, bool takes_one, gesso_error *err) {
+    const json_t *thought = json_member(message, "reasoning_content");
+    if (!json_string_length(thought) || json_member(message, "thinking")) return GESSO_OK;
+    const bool joins = takes_one && json_member(message, "tool_calls");
+    TRY(put_joined(message, "thinking", thought, joins ? json_member(message, "content") : NULL, err));
+    return joins ? put(message, "content", json_string(""), err) : GESSO_OK;
+}
+
 static gesso_status tidy_message(json_t *message, template_traits traits, part_reader *parts, gesso_error *err) {
     if (!json_is_string(json_member(message, "role"))) return error_set(err, GESSO_INVALID, "a message needs a role");
     if (!traits.developer_role && member_is(message, "role", "developer"))
@@ -129,9 +149,11 @@ static gesso_status tidy_message(json_t *message, template_traits traits, part_r
     if (calls && !json_is_array(calls)) return error_set(err, GESSO_INVALID, "tool_calls must be a list");
     for (size_t i = 0; i < json_array_size(calls); i++) {
         TRY(parse_arguments(tool_function(json_array_get(calls, i)), parts->replayed, err));
+        if (traits.short_ids) TRY(shorten_id(json_array_get(calls, i), "id", err));
     }
+    if (traits.short_ids && member_is(message, "role", "tool")) TRY(shorten_id(message, "tool_call_id", err));
     if (!json_array_size(calls)) json_object_del(message, "tool_calls"); /* Llama's template asks only if it is there */
-    return GESSO_OK;
+    return traits.reads_thinking ? rename_thought(message, traits.text_or_thought, err) : GESSO_OK;
 }
 
 /* The user's newest message, or SIZE_MAX if the model has spoken since. Files alone, right after a tool's result, are
@@ -237,13 +259,10 @@ static gesso_status split_text_from_calls(json_t *messages, size_t caller, gesso
 }
 
 static gesso_status write_calls_as_text(json_t *message, call_notation notation, gesso_error *err) {
-    const json_t *calls = json_member(message, "tool_calls");
     buffer text = {0};
     append_content(&text, json_member(message, "content"));
-    for (size_t i = 0; i < json_array_size(calls); i++) {
-        if (text.length) buffer_append_byte(&text, '\n');
-        tool_text_call(tool_function(json_array_get(calls, i)), notation, &text);
-    }
+    if (text.length) buffer_append_byte(&text, '\n');
+    tool_text_calls(json_member(message, "tool_calls"), notation, &text);
     json_object_del(message, "tool_calls");
     return put_text(message, "content", &text, err);
 }
@@ -343,6 +362,29 @@ static gesso_status join_runs(json_t *messages, gesso_error *err) {
     return GESSO_OK;
 }
 
+/* To such a template, two turns with only calls and results between them are a run. A user's second turn joins the
+ * result before it, and an assistant's first one joins its second. */
+static gesso_status join_across_rounds(json_t *messages, gesso_error *err) {
+    for (size_t i = 0, last = SIZE_MAX; i < json_array_size(messages); i++) {
+        json_t *message = json_array_get(messages, i);
+        if (has_role(messages, i, "tool") || json_member(message, "tool_calls")) continue;
+        if (!has_role(messages, last, json_text(message, "role"))) {
+            last = i;
+        } else if (has_role(messages, i, "assistant")) {
+            TRY(put_joined(message, "content", json_member(json_array_get(messages, last), "content"),
+                           json_member(message, "content"), err));
+            json_array_remove(messages, last);
+            last = --i;
+        } else if (has_role(messages, i - 1, "tool")) {
+            TRY(join_to_previous(messages, i--, err));
+        } else { /* after calls that got no result */
+            TRY(put(message, "role", json_string("tool"), err));
+            TRY(shorten_id(message, "tool_call_id", err));
+        }
+    }
+    return GESSO_OK;
+}
+
 /* Puts the system text at the start of the last user turn, as the template itself would if that turn were the last. */
 static gesso_status move_system_to_last_turn(json_t *messages, gesso_error *err) {
     size_t user = json_array_size(messages) - 1;
@@ -368,10 +410,10 @@ static gesso_status guard_quoted_markers(conversation *c, json_t *message, reply
         at = close ? close + 1 : end;
     }
     buffer guarded = {0};
-    for (; (at = memchr(at, '<', (size_t)(end - at))); at++) {
+    for (; (at = memchr(at, *markers.thought_open, (size_t)(end - at))); at++) {
         if (!text_starts_with(at, markers.thought_open) && !text_starts_with(at, markers.thought_close)) continue;
         if (!*c->guard) snprintf(c->guard, sizeof c->guard, "[%016" PRIx64 "]", random_fresh_seed());
-        const char *middle = at + strlen(markers.thought_open) / 2;
+        const char *middle = at + size_min(strlen(markers.thought_open), strlen(markers.thought_close)) / 2;
         buffer_append(&guarded, copied, (size_t)(middle - copied));
         buffer_append_string(&guarded, c->guard);
         copied = middle;
@@ -412,6 +454,17 @@ static gesso_status write_documents_as_text(json_t *messages, const json_t *docu
     return extend_system_text(messages, &text, err);
 }
 
+static gesso_status declare_in_system(json_t *messages, const json_t *tools, gesso_error *err) {
+    if (!is_system(messages, 0) &&
+        json_array_insert_new(
+            messages, 0,
+            json_pack("{ss ss}", "role", "system", "content", "You are a helpful assistant with some tools.")) != 0)
+        return error_no_memory(err);
+    buffer text = {0};
+    tool_text_declare(tools, &text);
+    return put_text(json_array_get(messages, 0), "tools", &text, err);
+}
+
 /* The prompt's start has the same tools whatever `tool_choice` says, and none that come late, so that its cache lasts.
  */
 static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
@@ -423,6 +476,7 @@ static gesso_status prepare_tools(conversation *c, template_traits traits, gesso
     TRY(put(c->variables, "tools", shown, err));
     for (size_t i = json_array_size(shown); i--;)
         if (tool_is_deferred(json_array_get(shown, i))) json_array_remove(shown, i);
+    if (c->tools && traits.tools_in_system) TRY(declare_in_system(json_member(c->variables, "messages"), shown, err));
     if (c->tools && traits.drops_tools) {
         buffer offer = {0};
         tool_text_offer(shown, traits.calls, &offer);
@@ -431,14 +485,28 @@ static gesso_status prepare_tools(conversation *c, template_traits traits, gesso
     return json_array_size(shown) && !traits.drops_tools ? GESSO_OK : put(c->variables, "tools", json_null(), err);
 }
 
-static gesso_status take_opening(conversation *c, json_t *messages, gesso_error *err) {
+static gesso_status take_opening(conversation *c, json_t *messages, reply_format format, gesso_error *err) {
     const size_t last = json_array_size(messages) - 1;
     const json_t *message = json_array_get(messages, last);
     if (!last || !has_role(messages, last, "assistant") || json_member(message, "tool_calls"))
         return error_set(err, GESSO_INVALID, "only an assistant's text, after another message, can be continued");
-    c->opening = json_incref(json_member(message, "content"));
+    buffer opening = {0};
+    if (format.thoughts == THOUGHTS_HARMONY) buffer_append_string(&opening, HARMONY_ANSWER);
+    append_content(&opening, json_member(message, "content"));
+    c->opening = opening.failed ? NULL : json_stringn_nocheck(buffer_text(&opening), opening.length);
+    buffer_free(&opening);
+    if (!c->opening) return error_no_memory(err);
     json_array_remove(messages, last);
     return put(c->variables, "add_generation_prompt", json_true(), err);
+}
+
+/* gpt-oss knows three efforts, and cannot be told not to think. */
+static gesso_status settle_effort(json_t *variables, gesso_error *err) {
+    const json_t *effort = json_member(variables, "reasoning_effort");
+    const bool least = effort ? json_is_text(effort, "none") || json_is_text(effort, "minimal")
+                              : json_is_false(json_member(variables, "enable_thinking"));
+    if (!least && !json_is_text(effort, "xhigh") && !json_is_text(effort, "max")) return GESSO_OK;
+    return put(variables, "reasoning_effort", json_string(least ? "low" : "high"), err);
 }
 
 static gesso_status prepare(conversation *c, template_traits traits, history_rule history, gesso_error *err) {
@@ -446,13 +514,16 @@ static gesso_status prepare(conversation *c, template_traits traits, history_rul
     if (!json_array_size(messages)) return error_set(err, GESSO_INVALID, "a chat needs a list of one or more messages");
     TRY(check_tools(json_member(c->variables, "tools"), err));
     TRY(tidy_messages(c, traits, history, err));
-    if (json_is_true(json_member(c->variables, "continue_final_message"))) TRY(take_opening(c, messages, err));
+    if (json_is_true(json_member(c->variables, "continue_final_message")))
+        TRY(take_opening(c, messages, traits.format, err));
     TRY(prepare_tools(c, traits, err));
     if (traits.drops_documents) TRY(write_documents_as_text(messages, json_member(c->variables, "documents"), err));
     if (!traits.late_system) TRY(fold_system(messages, traits.lacks_system ? 0 : 1, err));
     TRY(tidy_tool_rounds(messages, traits, err));
     TRY(open_with_user(messages, traits, json_member(c->variables, "tools"), err));
     if (traits.alternates) TRY(join_runs(messages, err));
+    if (traits.alternates && traits.skips_rounds) TRY(join_across_rounds(messages, err));
+    if (traits.format.thoughts == THOUGHTS_HARMONY) TRY(settle_effort(c->variables, err));
     if (traits.system_in_last_turn) TRY(move_system_to_last_turn(messages, err));
     for (size_t i = 0; i < json_array_size(messages); i++)
         TRY(guard_quoted_markers(c, json_array_get(messages, i), reply_format_markers(traits.format), err));

@@ -40,11 +40,14 @@ static gesso_status check_options(const gesso_model *model, const gesso_request_
 /* Configs often list only the token that ends a document, or leave the one that ends a turn to the tokenizer's config.
  * A model that ran on through these would go on to write its user's part, or its tools' results. */
 static gesso_status append_turn_ends(const gesso_model *model, token_list *out, gesso_error *err) {
-    static const char *const spellings[] = {"<turn|>",    "<|tool_response>", "<end_of_turn>",
-                                            "<|eot_id|>", "<|eom_id|>",       "<|im_end|>"};
+    static const char *const spellings[] = {"<turn|>",    "<|tool_response>", "<end_of_turn>", "<|eot_id|>",
+                                            "<|eom_id|>", "<|im_end|>",       "<|role_end|>",  "<|return|>",
+                                            "<|call|>",   "<|end|>"};
+    const size_t count =
+        COUNT(spellings) - (model->format.thoughts == THOUGHTS_HARMONY); /* there the last ends any message */
     const tokenizer *t = model->tokenizer;
-    for (size_t i = 0; t && i <= COUNT(spellings); i++) {
-        const bool is_eos = i == COUNT(spellings);
+    for (size_t i = 0; t && i <= count; i++) {
+        const bool is_eos = i == count;
         const int32_t id = is_eos ? tokenizer_eos(t) : tokenizer_find(t, spellings[i]);
         if ((is_eos || tokenizer_is_special(t, id)) && (size_t)id < engine_info(model->engine)->vocabulary)
             TRY(tokens_append(out, &id, 1, err));
@@ -81,7 +84,8 @@ static gesso_status enqueue(const gesso_model *model, const prompt *p, gesso_req
 static gesso_status suppress_calls(const gesso_model *model, reply_format format, gesso_request_options *options,
                                    token_list *ids, gesso_error *err) {
     const int32_t opening = tokenizer_find(model->tokenizer, reply_format_markers(format).call_open);
-    if ((size_t)opening >= engine_info(model->engine)->vocabulary) return GESSO_OK;
+    /* In Harmony every message opens as a call does. */
+    if ((size_t)opening >= engine_info(model->engine)->vocabulary || format.calls == CALLS_HARMONY) return GESSO_OK;
     TRY(tokens_append(ids, options->suppress_tokens, options->suppress_token_count, err));
     TRY(tokens_append(ids, &opening, 1, err));
     options->suppress_tokens = ids->ids;

@@ -8,8 +8,10 @@
 void tool_text_offer(const json_t *tools, call_notation calls, buffer *out);
 /* That one more tool can be called from here on. `tool` is NULL if the model has seen it, or if it is unknown. */
 void tool_text_announce(const char *name, const json_t *tool, buffer *out);
-/* A call, so that the reply parser would read it back. `function` has a `name`, and `arguments` as an object. */
-void tool_text_call(const json_t *function, call_notation calls, buffer *out);
+/* The tools as one JSON list. */
+void tool_text_declare(const json_t *tools, buffer *out);
+/* A message's calls, as the model would write them. */
+void tool_text_calls(const json_t *calls, call_notation notation, buffer *out);
 void tool_text_result(const json_t *content, buffer *out);
 
 /* Whether the model is shown the tool only where a `tool_reference` names it. */

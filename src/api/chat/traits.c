@@ -18,6 +18,7 @@
     "\"parameters\": {\"type\": \"object\", \"properties\": {\"x\": {\"type\": \"string\", "                           \
     "\"description\": \"A text.\"" keywords "}}}}}]"
 #define TOOL TOOLS("f", "")
+#define SYSTEM_WITH_TOOLS(text) "{\"role\": \"system\", \"content\": \"\", \"tools\": \"" text "\"}"
 
 typedef struct {
     const chat_template *template;
@@ -79,6 +80,7 @@ static reply_format reply_format_of(prober *p, const tokenizer *t) {
     render(p, USER, TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": false", &sample);
     render(p, USER "," CALLS("", CALL("123456789", "f"), ", \"reasoning_content\": \"Hm\"") "," RESULT("done"),
            TOOL ", \"add_generation_prompt\": true, \"enable_thinking\": true", &sample);
+    render(p, SYSTEM_WITH_TOOLS("[]") "," USER, "", &sample);
     /* Some only take the thoughts out of earlier replies. */
     if (shows(p, USER "," SAYS("assistant", "<think>Hm</think>" PROBE) "," USER, "") &&
         !shows(p, USER "," SAYS("assistant", "<think>" PROBE "</think>Yes") "," USER, ""))
@@ -95,11 +97,14 @@ gesso_status template_traits_probe(const chat_template *template, const tokenize
     const reply_format format = reply_format_of(p, t);
     const bool shows_user = shows(p, SAYS("user", PROBE), "");
     const bool shows_system = shows(p, SAYS("system", PROBE) "," USER, "");
-    const bool drops_tools = format.calls == CALLS_NONE || !shows(p, USER, TOOLS(PROBE, ""));
+    const bool shows_tools = shows(p, USER, TOOLS(PROBE, ""));
+    const bool tools_in_system =
+        !shows_tools && format.calls == CALLS_PHI && shows(p, SYSTEM_WITH_TOOLS(PROBE) "," USER, "");
+    const bool drops_tools = format.calls == CALLS_NONE || !(shows_tools || tools_in_system);
     const bool shows_call = shows(p, USER "," ROUND("", PROBE, "done"), TOOL);
     const size_t call_text = probe_position(p, USER "," ROUND(PROBE, "f", "done"), TOOL);
     const size_t result = probe_position(p, USER "," ROUND("Wait", "f", PROBE), TOOL);
-    const char *two_calls = USER "," CALLS("", CALL("123456789", PROBE) "," CALL("987654321", PROBE), "");
+    const char *two_calls = USER "," CALLS("", CALL("123456789", "f") "," CALL("987654321", PROBE), "");
     const char *responses = USER
         "," CALLS("", CALL("123456789", "f"), ", \"tool_responses\": [{\"name\": \"f\", \"response\": \"" PROBE "\"}]");
     *out = (template_traits){
@@ -115,7 +120,11 @@ gesso_status template_traits_probe(const chat_template *template, const tokenize
         .needs_question = shows_user && !shows(p, SAYS("user", "<tool_response>" PROBE "</tool_response>"), ""),
         .user_first = shows_user && !shows(p, ANSWER "," SAYS("user", PROBE), ""),
         .drops_documents = !shows(p, USER, ", \"documents\": [{\"title\": \"A\", \"text\": \"" PROBE "\"}]"),
+        .reads_thinking =
+            shows(p, USER "," CALLS("", CALL("123456789", "f"), ", \"thinking\": \"" PROBE "\""), TOOL) &&
+            !shows(p, USER "," CALLS("", CALL("123456789", "f"), ", \"reasoning_content\": \"" PROBE "\""), TOOL),
         .drops_tools = drops_tools,
+        .tools_in_system = tools_in_system,
         .tools_in_turn = shows_call && !shows(p, ROUND("", PROBE, "done") "," USER, TOOL),
         .plain_schemas = shows(p, USER, TOOLS("f", ", \"enum\": [\"" PROBE "\"]")) &&
                          !shows(p, USER, TOOLS("f", ", \"pattern\": \"" PROBE "\"")),
@@ -123,6 +132,10 @@ gesso_status template_traits_probe(const chat_template *template, const tokenize
         .drops_calls = drops_tools || !shows_call,
         .drops_call_text = shows_call && !call_text,
         .single_calls = shows_call && !shows(p, two_calls, TOOL),
+        .text_or_thought =
+            shows_call && !shows(p, USER "," CALLS("Wait", CALL("123456789", PROBE), ", \"thinking\": \"Hm\""), TOOL),
+        .short_ids = shows_call && !shows(p, USER "," CALLS("", CALL("call_1234567", PROBE), ""), TOOL),
+        .skips_rounds = shows_call && !shows(p, USER "," ROUND("", "f", "done") "," SAYS("user", PROBE), TOOL),
         .drops_results = drops_tools || !result,
         .drops_lone_results = !shows(p, USER "," ANSWER "," RESULT(PROBE), TOOL),
         .results_inline = result && call_text > result,

@@ -18,15 +18,20 @@ typedef struct {
     bool needs_user;          /* it refuses a conversation in which the user says nothing, or drops its system text */
     bool needs_question;      /* it refuses one in which all the user's turns are <tool_response> tags */
     bool user_first;          /* it refuses one that the assistant opens */
+    bool reads_thinking;      /* it takes an earlier thought as `thinking`, and not as `reasoning_content` */
     bool drops_documents;     /* it has no place for the variable `documents` */
 
     bool drops_tools;        /* it has no place for tools, or asks for calls in a notation that gesso cannot read */
     bool tools_in_turn;      /* it writes the tools into the first turn, whoever's that is, and as the user's */
+    bool tools_in_system;    /* it takes them as JSON text in the system message's `tools`, as Phi-4-mini's does */
     bool plain_schemas;      /* it spells tool schemas out itself, and leaves out the keywords that it does not know */
     bool reads_nullable;     /* `nullable` is among those that it knows */
     bool drops_calls;        /* it leaves an assistant's calls out */
     bool drops_call_text;    /* it leaves out what an assistant says beside its calls */
-    bool single_calls;       /* it refuses two calls in one message */
+    bool single_calls;       /* it refuses two calls in one message, or drops the second */
+    bool text_or_thought;    /* it refuses a call that has both beside it */
+    bool short_ids;          /* it refuses a call whose id is not nine characters long */
+    bool skips_rounds;       /* turns must alternate even if calls and results stand between them */
     bool drops_results;      /* it leaves tools' results out */
     bool drops_lone_results; /* it leaves out, or refuses, a result that follows no call */
     bool results_inline;     /* a result goes inside the model's turn, before the text of that turn, as in Gemma 4 */

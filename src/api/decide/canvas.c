@@ -5,6 +5,7 @@
 
 #include "api/decide/reading.h"
 #include "base/size.h"
+#include "runtime/decode/decoder.h"
 #include "runtime/sample/mt19937.h"
 
 enum { CANVAS_MAX = 64, CANVAS_STEP = 16, TOP_TOKENS = 20, REREADS = 3, GROUP_STRIDE = 104729, READ_STRIDE = 7919 };
@@ -37,6 +38,9 @@ typedef struct {
 } canvas_plan;
 
 static size_t size_of(const group *g) { return g->questions.end - g->questions.first; }
+
+/* A masked model's noise is always the same, so it reads each canvas once, in one step. */
+static masking masks_of(const wording *w) { return engine_decoder_model(w->model->engine).masks; }
 
 /* ---- Planning ---- */
 
@@ -132,7 +136,7 @@ static gesso_status make_readings(layout *l, token_list *scratch, reading *out, 
 }
 
 static gesso_status plan(const wording *w, reading *out, size_t *count, gesso_error *err) {
-    const int32_t pad = tokenizer_pad(w->model->tokenizer);
+    const int32_t pad = masks_of(w).masked ? masks_of(w).mask_id : tokenizer_pad(w->model->tokenizer);
     layout l = {.w = w,
                 .widest = size_min(CANVAS_MAX, engine_info(w->model->engine)->canvas_length),
                 .pad = pad == NO_TOKEN ? 0 : pad};
@@ -145,17 +149,22 @@ static gesso_status plan(const wording *w, reading *out, size_t *count, gesso_er
 
 /* ---- Reading ---- */
 
+/* 0: one, and more if that is unsure. */
+static size_t samples_of(const wording *w) { return masks_of(w).masked ? 1 : w->decision->samples; }
+
 static read_round add_reads(canvas_plan *p, size_t count) {
     const group *g = &p->groups[p->current];
     const uint32_t vocabulary = (uint32_t)engine_info(p->w->model->engine)->vocabulary;
+    const masking masks = masks_of(p->w);
     const read_round round = {p->sequence.ids, p->sequence.count, p->probes + p->reads, count};
     for (const size_t end = p->reads + count; p->reads < end; p->reads++) {
         int32_t *canvas = p->canvases[p->reads];
         mt19937 noise;
         mt19937_seed(&noise, (uint64_t)p->seed + GROUP_STRIDE * g->number + READ_STRIDE * p->reads);
         for (size_t i = 0; i < g->width; i++) canvas[i] = g->canvas[i];
-        for (size_t i = 0; i < size_of(g); i++) canvas[g->label_rows[i]] = (int32_t)mt19937_below(&noise, vocabulary);
-        const bool judged = !p->reads && !p->w->decision->samples;
+        for (size_t i = 0; i < size_of(g); i++)
+            canvas[g->label_rows[i]] = masks.masked ? masks.mask_id : (int32_t)mt19937_below(&noise, vocabulary);
+        const bool judged = !p->reads && !samples_of(p->w);
         p->probes[p->reads] = (probe){canvas,
                                       g->width,
                                       g->label_rows,
@@ -171,7 +180,7 @@ static read_round add_reads(canvas_plan *p, size_t count) {
 
 static gesso_status begin_group(canvas_plan *p, read_round *out, gesso_error *err) {
     const group *g = &p->groups[p->current];
-    const size_t samples = size_max(p->w->decision->samples, 1);
+    const size_t samples = size_max(samples_of(p->w), 1);
     TRY(wording_check_length(p->w, p->sequence.count, err));
     free(p->logprobs);
     free(p->top);
@@ -206,7 +215,7 @@ static gesso_status next(void *context, read_round *out, gesso_error *err) {
     canvas_plan *p = context;
     const wording *w = p->w;
     const group *g = &p->groups[p->current];
-    if (!w->decision->samples && p->reads == 1 && is_unsure(p, g)) {
+    if (!samples_of(w) && p->reads == 1 && is_unsure(p, g)) {
         *out = add_reads(p, REREADS);
         return GESSO_OK;
     }
@@ -225,7 +234,7 @@ static gesso_status next(void *context, read_round *out, gesso_error *err) {
 
 static gesso_status start(reading *r, read_script *out, gesso_error *err) {
     canvas_plan *p = r->plan;
-    *out = (read_script){.steps = p->w->decision->steps, .next = next, .context = p};
+    *out = (read_script){.steps = masks_of(p->w).masked ? 1 : p->w->decision->steps, .next = next, .context = p};
     TRY(tokens_append(&p->sequence, r->prompt.tokens.ids, r->prompt.tokens.count, err));
     return begin_group(p, &out->first, err);
 }

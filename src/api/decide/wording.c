@@ -6,6 +6,7 @@
 #include "base/python_json.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "text/reply/harmony.h"
 
 enum { LINES_MAX = 10, LETTERS = 26, DECISION_TOKENS_MAX = 32768 };
 
@@ -104,12 +105,19 @@ static gesso_status make_frame(wording *w, gesso_error *err) {
 
 static gesso_status find_thought_markers(wording *w, gesso_error *err) {
     static const struct {
-        const char *marker, *open, *close;
-    } kinds[] = {{"<|channel>", "<|channel>thought\n", "<channel|>"}, {"<think>", "<think>\n", "</think>"}};
+        const char *marker, *end_marker, *open, *close;
+    } kinds[] = {{"<|channel>", "<channel|>", "<|channel>thought\n", "<channel|>"},
+                 {"<think>", "</think>", "<think>\n", "</think>"},
+                 {"[THINK]", "[/THINK]", "[THINK]", "[/THINK]"},
+                 {"<|channel|>", "<|end|>", HARMONY_THOUGHT, HARMONY_NEXT HARMONY_ANSWER}};
     const tokenizer *t = w->model->tokenizer;
+    if (w->model->format.thoughts == THOUGHTS_HARMONY && !w->decision->think)
+        buffer_append_string(&w->frame, HARMONY_ANSWER);
+    if (w->frame.failed) return error_no_memory(err);
     const char *ending = buffer_text(&w->frame) + w->state_gap.end;
     for (size_t i = 0; i < COUNT(kinds); i++) {
-        if (tokenizer_find(t, kinds[i].marker) == NO_TOKEN || tokenizer_find(t, kinds[i].close) == NO_TOKEN) continue;
+        if (tokenizer_find(t, kinds[i].marker) == NO_TOKEN || tokenizer_find(t, kinds[i].end_marker) == NO_TOKEN)
+            continue;
         w->tagged = i == 1;
         w->prompt_opens_thought = text_ends_with(ending, kinds[i].open) || text_ends_with(ending, kinds[i].marker);
         w->prompt_closes_thought = strstr(ending, kinds[i].close) != NULL;

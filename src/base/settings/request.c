@@ -101,6 +101,8 @@ static const setting diffusion_rows[] = {
      "how a step chooses the positions to keep", .initial = GESSO_SAMPLER_ENTROPY_BOUND, .label = "Sampler"},
     {"diffusion-threshold", SETTING_FLOAT, FIELD(diffusion_threshold), "P", "the probability that reveals a position",
      .initial = 0.9, .most = 1, .label = "Diffusion threshold"},
+    {"editing-threshold", SETTING_FLOAT, FIELD(editing_threshold), "P",
+     "LLaDA 2.1: the probability that replaces a revealed token; 1 is off", .initial = 1, .most = 1},
     {"entropy-bound", SETTING_FLOAT, FIELD(entropy_bound), "NATS", "the entropy that a step may accept", .initial = 0.1,
      .most = INFINITY, .label = "Entropy bound"},
     {"max-denoising-steps", SETTING_INT, FIELD(max_denoising_steps), "N", "the most steps for one block", .initial = 48,

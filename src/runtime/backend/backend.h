@@ -149,6 +149,9 @@ typedef struct {
      * under head_dim / 2 leaves the rest of the head as it is. */
     const vector *frequencies;
     query_gain gain;
+    /* Interleaved M-RoPE, if these are above 0: pair i takes its position from axis i % 3 of span_rope_places, but the
+     * first axis from pair 3 * mrope_pairs[axis - 1] on. Only where RoPE leaves a part of the head alone. */
+    unsigned mrope_pairs[2];
     const vector *sinks; /* [heads], or NULL: one more score in each softmax, of a key whose value is zero */
     image_mask images;
     size_t cache_kind;

@@ -79,6 +79,7 @@ typedef struct {
     size_t adapter_count;
     const placed_image *images; /* in order; each lies wholly inside it */
     size_t image_count;
+    size_t rope_shift; /* the image_rope_shift of all its sequence's images before it */
     /* An encoder's segment ids: rows have `segment`, and one more from the row `second_segment` on, unless that is 0.
      */
     size_t segment, second_segment;
@@ -152,6 +153,19 @@ static inline const placed_image *span_image_at(const span *s, size_t row) {
         if (s->position + row >= s->images[i].position && s->position + row < image_end(&s->images[i]))
             return &s->images[i];
     return NULL;
+}
+
+/* A row's positions under M-RoPE: in time, and an image's line and column. In text all three are the same. */
+static inline void span_rope_places(const span *s, size_t row, int places[3]) {
+    const size_t position = s->position + row;
+    size_t shift = s->rope_shift;
+    for (size_t i = 0; i < s->image_count && image_end(&s->images[i]) <= position; i++)
+        shift += image_rope_shift(s->images[i].image);
+    const placed_image *own = span_image_at(s, row);
+    const size_t token = own ? position - own->position : 0, across = own ? own->image->across : 1;
+    places[0] = (int)(position - token - shift);
+    places[1] = places[0] + (int)(token / across);
+    places[2] = places[0] + (int)(token % across);
 }
 
 /* Every mask is block-causal, with blocks of this many positions. */

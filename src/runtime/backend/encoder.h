@@ -40,7 +40,7 @@ typedef struct {
 
 /* Bidirectional attention within each span. */
 typedef struct {
-    size_t heads, head_dim; /* head_dim is a multiple of 8, or with RoPE of 16, up to ENCODER_HEAD_DIM_MAX */
+    size_t heads, head_dim; /* head_dim is a multiple of 8, up to ENCODER_HEAD_DIM_MAX */
     size_t radius;          /* a row sees this many rows on each side; 0: all */
     float scale;            /* of the scores */
     /* [positions, 2, head_dim / 2]: the cosines and the sines by which RoPE rotates dimensions i and i + head_dim / 2;

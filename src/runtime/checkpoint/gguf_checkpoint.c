@@ -82,6 +82,27 @@ static const renaming layer_names[] = {
     {"ssm_out", "linear_attn.out_proj"},
 };
 
+/* The names in which a lineage differs from those. */
+static const struct {
+    gguf_lineage lineage;
+    renaming row;
+} own_names[] = {
+    {GGUF_PHI, {"attn_qkv", "self_attn.qkv_proj"}},
+    {GGUF_PHI, {"ffn_up", "mlp.gate_up_proj"}},
+    {GGUF_GPT_OSS, {"attn_sinks.weight", "self_attn.sinks"}},
+    {GGUF_GPT_OSS, {"ffn_gate_inp", "mlp.router"}},
+    {GGUF_LFM2, {"token_embd_norm", "embedding_norm"}},
+    {GGUF_LFM2, {"attn_norm", "operator_norm"}},
+    {GGUF_LFM2, {"attn_output", "self_attn.out_proj"}},
+    {GGUF_LFM2, {"attn_q_norm", "self_attn.q_layernorm"}},
+    {GGUF_LFM2, {"attn_k_norm", "self_attn.k_layernorm"}},
+    {GGUF_LFM2, {"shortconv", "conv"}},
+    {GGUF_LFM2, {"ffn_norm", "ffn_norm"}},
+    {GGUF_LFM2, {"ffn_gate", "feed_forward.w1"}},
+    {GGUF_LFM2, {"ffn_down", "feed_forward.w2"}},
+    {GGUF_LFM2, {"ffn_up", "feed_forward.w3"}},
+};
+
 static const renaming tower_names[] = {
     {"v.patch_embd", "vision_tower.patch_embedder.input_proj"},
     {"v.position_embd.weight", "vision_tower.patch_embedder.position_embedding_table"},
@@ -135,6 +156,9 @@ static void rename_text(const char *stored, gguf_lineage lineage, char out[TENSO
         first = encodes ? &encoder : layer_names + (gguf_is_gemma(lineage) ? 0 : GEMMA_NAMES);
         end = encodes ? &encoder + 1 : layer_names + COUNT(layer_names);
     }
+    for (size_t i = 0; i < COUNT(own_names); i++)
+        if (own_names[i].lineage == lineage && rename_by(&own_names[i].row, &own_names[i].row + 1, prefix, stored, out))
+            return;
     if (!rename_by(first, end, prefix, stored, out)) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
 }
 
@@ -182,7 +206,8 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
                          stored->name);
     t.values = (tensor){.type = format->type, .data = f->file.data + f->data_start + stored->offset};
     /* The converter drops axes of 1. The convolution gets MLX's, since its norms have their 1 added as MLX's do. */
-    if (text_ends_with(name, "conv1d.weight") && t.shape.rank == 2) t.shape.extent[t.shape.rank++] = 1;
+    if ((text_ends_with(name, "conv1d.weight") || text_ends_with(name, "conv.conv.weight")) && t.shape.rank == 2)
+        t.shape.extent[t.shape.rank++] = 1;
     if (text_ends_with(name, "shared_expert_gate.weight") && t.shape.rank == 1) t.shape = SHAPE(1, count);
     if (count == 1 && (text_ends_with(name, "put_min") || text_ends_with(name, "put_max"))) t.shape.rank = 0;
     if (text_ends_with(name, "input_proj.weight") && t.shape.rank == 4 && !t.blocks) {

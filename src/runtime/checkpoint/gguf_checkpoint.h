@@ -10,9 +10,20 @@ gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *
 
 /* ---- Its parts ---- */
 
-typedef enum { GGUF_LLAMA, GGUF_QWEN, GGUF_QWEN3_5, GGUF_GEMMA, GGUF_GEMMA_TOWER, GGUF_DIFFUSION_GEMMA } gguf_lineage;
+typedef enum {
+    GGUF_LLAMA,
+    GGUF_QWEN,
+    GGUF_QWEN3_5,
+    GGUF_PHI,
+    GGUF_LFM2,
+    GGUF_GPT_OSS,
+    GGUF_GEMMA3,
+    GGUF_GEMMA,
+    GGUF_GEMMA_TOWER,
+    GGUF_DIFFUSION_GEMMA
+} gguf_lineage;
 
-static inline bool gguf_is_gemma(gguf_lineage lineage) { return lineage >= GGUF_GEMMA; }
+static inline bool gguf_is_gemma(gguf_lineage lineage) { return lineage >= GGUF_GEMMA3; }
 /* The text model's tensors start with this. */
 static inline const char *gguf_root(gguf_lineage lineage) {
     return lineage == GGUF_DIFFUSION_GEMMA ? "model.decoder." : "model.";

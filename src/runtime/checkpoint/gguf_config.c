@@ -9,6 +9,11 @@ enum { LAYERS_MAX = 1024, PAIRS_MAX = 256, END_IDS_MOST = 8 };
 static const gguf_architecture architectures[] = {
     {"llama", "llama", GGUF_LLAMA, false},
     {"smollm3", "smollm3", GGUF_LLAMA, false},
+    {"mistral3", "ministral3", GGUF_LLAMA, false},
+    {"phi3", "phi3", GGUF_PHI, false},
+    {"lfm2", "lfm2", GGUF_LFM2, false},
+    {"gpt-oss", "gpt_oss", GGUF_GPT_OSS, true},
+    {"gemma3", "gemma3_text", GGUF_GEMMA3, false},
     {"qwen2", "qwen2", GGUF_QWEN, false},
     {"qwen3", "qwen3", GGUF_QWEN, false},
     {"qwen3moe", "qwen3_moe", GGUF_QWEN, true},
@@ -103,19 +108,19 @@ static bool layer_has(const translator *t, size_t layer, const char *name) {
 
 /* ---- RoPE ---- */
 
-/* Llama 3's scaling and Gemma's unrotated pairs are stored as a tensor that divides each pair's frequency. */
-static gesso_status read_divisors(translator *t, json_t *rope, gesso_error *err) {
-    const named_tensor *stored = find_tensor(t, "rope_freqs.weight");
+/* Llama 3's scaling, LongRoPE and Gemma's unrotated pairs are stored as tensors that divide each pair's frequency. */
+static gesso_status read_divisors(translator *t, json_t *rope, renaming from, gesso_error *err) {
+    const named_tensor *stored = find_tensor(t, from.key);
     if (!stored) return GESSO_OK;
     const size_t count = size_min(shape_elements(&stored->shape), PAIRS_MAX);
     float divisors[PAIRS_MAX];
     tensor values;
     TRY(checkpoint_floats(t->c, stored->name, SHAPE(count), &values, err));
     tensor_read_floats(&values, 0, count, divisors);
-    json_t *list = put(t, rope, "frequency_divisors", json_array());
+    json_t *list = put(t, rope, from.field, json_array());
     for (size_t i = 0; i < count; i++) {
         if (!(divisors[i] >= 0x1p-10f && divisors[i] <= 0x1p127f))
-            return error_set(err, GESSO_INVALID, "tensor rope_freqs.weight has a value that is out of range");
+            return error_set(err, GESSO_INVALID, "tensor %s has a value that is out of range", from.key);
         append(t, list, json_real(divisors[i]));
     }
     return GESSO_OK;
@@ -128,6 +133,8 @@ static gesso_status read_rope(translator *t, json_t *rope, json_int_t head_dim, 
         {"rope.scaling.factor", "factor"},
         {"rope.scaling.original_context_length", "original_max_position_embeddings"},
         {"rope.scaling.yarn_attn_factor", "attention_factor"},
+        {"rope.scaling.attn_factor", "attention_factor"},
+        {"attention.temperature_scale", "llama_4_scaling_beta"},
         {"rope.scaling.yarn_beta_fast", "beta_fast"},
         {"rope.scaling.yarn_beta_slow", "beta_slow"},
         {"rope.scaling.yarn_truncate", "truncate"},
@@ -135,11 +142,18 @@ static gesso_status read_rope(translator *t, json_t *rope, json_int_t head_dim, 
     copy(t, rope, fields, COUNT(fields));
     const char *type = json_string_value(value_of(t, "rope.scaling.type"));
     if (!type) type = json_figure(rope, "factor") > 0 ? "linear" : "none";
+    if (find_tensor(t, "rope_factors_long.weight")) type = "longrope";
+    if (value_of(t, "rope.scaling.yarn_log_multiplier")) { /* Ministral 3's; the converter drops "mscale", which is 1 */
+        put(t, rope, "mscale", json_integer(1));
+        copy(t, rope, &(renaming){"rope.scaling.yarn_log_multiplier", "mscale_all_dim"}, 1);
+    }
     put(t, rope, "rope_type", json_string(strcmp(type, "none") == 0 ? "default" : type));
     const json_int_t rotated = json_integer_value(value_of(t, "rope.dimension_count"));
     if (rotated > 0 && head_dim > 0)
         put(t, rope, "partial_rotary_factor", json_real((double)rotated / (double)head_dim));
-    return read_divisors(t, rope, err);
+    TRY(read_divisors(t, rope, (renaming){"rope_factors_long.weight", "long_factor"}, err));
+    TRY(read_divisors(t, rope, (renaming){"rope_factors_short.weight", "short_factor"}, err));
+    return read_divisors(t, rope, (renaming){"rope_freqs.weight", "frequency_divisors"}, err);
 }
 
 /* ---- Families ---- */
@@ -166,6 +180,29 @@ static void read_qwen3_5(translator *t, json_t *out) {
     json_t *types = put(t, out, "layer_types", json_array());
     for (size_t i = 0; i < t->layers; i++)
         append(t, types, json_string(layer_has(t, i, "linear_attn.A_log") ? "linear_attention" : "full_attention"));
+}
+
+static void read_lfm2(translator *t, json_t *out) {
+    copy(t, out, &(renaming){"shortconv.l_cache", "conv_L_cache"}, 1);
+    put(t, out, "block_auto_adjust_ff_dim", json_false());
+    json_t *types = put(t, out, "layer_types", json_array());
+    for (size_t i = 0; i < t->layers; i++) {
+        const json_int_t kv_heads = layer_value(t, "attention.head_count_kv", i);
+        append(t, types, json_string(kv_heads ? "full_attention" : "conv"));
+        if (kv_heads) put(t, out, "num_key_value_heads", json_integer(kv_heads));
+    }
+}
+
+/* The converter drops the scores' scale. Only the 27B, which has 62 layers, does not take it from its heads' size. */
+static gesso_status read_gemma3(translator *t, json_t *out, gesso_error *err) {
+    static const renaming fields[] = {{"rope.freq_base_swa", "rope_local_base_freq"},
+                                      {"final_logit_softcapping", "final_logit_softcapping"}};
+    copy(t, out, fields, COUNT(fields));
+    const json_int_t heads = json_number(out, "num_attention_heads"), head_dim = json_number(out, "head_dim");
+    put(t, out, "query_pre_attn_scalar",
+        json_integer(t->layers == 62 && heads > 0 ? json_number(out, "hidden_size") / heads : head_dim));
+    if (!json_number(out, "sliding_window")) put(t, out, "sliding_window_pattern", json_integer(1));
+    return read_rope(t, put(t, out, "rope_scaling", json_object()), head_dim, err);
 }
 
 static gesso_status read_gemma(translator *t, json_t *out, gesso_error *err) {
@@ -221,13 +258,19 @@ static gesso_status read_model(translator *t, const gguf_architecture *a, json_t
     put(t, out, "tie_word_embeddings", json_boolean(!checkpoint_has(t->c, "lm_head")));
     put(t, out, "attention_bias", json_boolean(layer_has(t, 0, "self_attn.o_proj.bias")));
     put(t, out, "mlp_bias", json_boolean(layer_has(t, 0, "mlp.down_proj.bias")));
+    if (a->lineage == GGUF_PHI || a->lineage == GGUF_GPT_OSS || a->lineage == GGUF_GEMMA3)
+        copy(t, out, &(renaming){"attention.sliding_window", "sliding_window"}, 1);
+    if (a->lineage == GGUF_GEMMA3) return read_gemma3(t, out, err);
     if (gguf_is_gemma(a->lineage)) return read_gemma(t, out, err);
+    if (a->lineage == GGUF_LFM2) read_lfm2(t, out);
     if (a->lineage == GGUF_QWEN3_5) read_qwen3_5(t, out);
     if (a->lineage == GGUF_QWEN && a->experts) read_qwen_experts(t, out);
     const json_int_t heads = json_number(out, "num_attention_heads");
     if (!json_member(out, "head_dim") && heads > 0)
         put(t, out, "head_dim", json_integer(json_number(out, "hidden_size") / heads));
-    return read_rope(t, put(t, out, "rope_parameters", json_object()), json_number(out, "head_dim"), err);
+    json_t *rope = put(t, out, "rope_parameters", json_object());
+    if (a->lineage == GGUF_GPT_OSS) put(t, rope, "truncate", json_false()); /* as published; older files do not say */
+    return read_rope(t, rope, json_number(out, "head_dim"), err);
 }
 
 /* ---- Generation ---- */
@@ -239,11 +282,13 @@ static void add_end_id(translator *t, json_t *ids, json_int_t id) {
 }
 
 /* GGUF has no place for a generation config's list of stop ids, so the rest are known by their spelling. */
-static void read_end_ids(translator *t, json_t *ids) {
+static void read_end_ids(translator *t, gguf_lineage lineage, json_t *ids) {
     static const char *const keys[] = {"tokenizer.ggml.eos_token_id", "tokenizer.ggml.eot_token_id",
                                        "tokenizer.ggml.eom_token_id"};
     static const char *const endings[] = {"<|im_end|>",      "<|endoftext|>", "<|eot_id|>", "<|eom_id|>",
-                                          "<|end_of_text|>", "<eos>",         "<turn|>",    "<|tool_response>"};
+                                          "<|end_of_text|>", "<eos>",         "<turn|>",    "<|tool_response>",
+                                          "<end_of_turn>",   "<|return|>",    "<|call|>",   "<|end|>"};
+    const size_t ending_count = COUNT(endings) - (lineage == GGUF_GPT_OSS); /* in Harmony the last ends any message */
     for (size_t i = 0; i < COUNT(keys); i++)
         if (json_member(t->file->metadata, keys[i])) add_end_id(t, ids, json_number(t->file->metadata, keys[i]));
     gguf_list tokens = gguf_find_list(t->file, "tokenizer.ggml.tokens");
@@ -253,12 +298,12 @@ static void read_end_ids(translator *t, json_t *ids) {
     for (json_int_t id = 0; gguf_next_text(&tokens, &text, &length); id++) {
         const int64_t type = gguf_next_integer(&types);
         if (type != GGUF_TOKEN_CONTROL && type != GGUF_TOKEN_USER_DEFINED) continue;
-        for (size_t i = 0; i < COUNT(endings); i++)
+        for (size_t i = 0; i < ending_count; i++)
             if (length == strlen(endings[i]) && memcmp(text, endings[i], length) == 0) add_end_id(t, ids, id);
     }
 }
 
-static void read_generation(translator *t, json_t *out) {
+static void read_generation(translator *t, gguf_lineage lineage, json_t *out) {
     static const renaming fields[] = {
         {"sampling.temp", "temperature"},
         {"sampling.top_k", "top_k"},
@@ -269,7 +314,7 @@ static void read_generation(translator *t, json_t *out) {
     t->architecture = "general";
     copy(t, out, fields, COUNT(fields));
     if (json_number(out, "top_k") < 0) json_object_del(out, "top_k"); /* which turns it off in llama.cpp */
-    read_end_ids(t, put(t, out, "eos_token_id", json_array()));
+    read_end_ids(t, lineage, put(t, out, "eos_token_id", json_array()));
     gguf_list suppressed = gguf_find_list(t->file, "tokenizer.ggml.suppress_tokens");
     json_t *ids = suppressed.left ? put(t, out, "suppress_tokens", json_array()) : NULL;
     for (size_t i = size_min(suppressed.left, 1 << 20); i--;)
@@ -303,7 +348,7 @@ gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_arch
     }
     if (!(c->config = json_object()) || !(c->generation_config = json_object())) return error_no_memory(err);
     TRY(read_model(&t, a, c->config, err));
-    read_generation(&t, c->generation_config);
+    read_generation(&t, a->lineage, c->generation_config);
     if (a->lineage == GGUF_DIFFUSION_GEMMA) read_diffusion(&t, c->config, c->generation_config);
     return t.out_of_memory ? error_no_memory(err) : GESSO_OK;
 }

@@ -20,6 +20,6 @@ gesso_status layouts_take_floats(named_tensor *t, shape wanted, tensor *out, ges
 gesso_status layouts_read(const checkpoint *c, const char *module, shape wanted, weight *out, gesso_error *err);
 
 /* In a synthetic checkpoint, each adds the tensors that checkpoint_floats or checkpoint_weight will look for. A matrix
- * is bfloat16, MLX affine, or ModelOpt's NVFP4 or FP8, as the config's quantization says. */
+ * is bfloat16, MLX affine, MXFP4, or ModelOpt's NVFP4 or FP8, as the config's quantization says. */
 gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, gesso_error *err);
 gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err);

@@ -67,6 +67,16 @@ gesso_status tensor_set_add(tensor_set *set, const named_tensor *t, gesso_error 
     return GESSO_OK;
 }
 
+gesso_status tensor_set_remove(tensor_set *set, size_t index, gesso_error *err) {
+    const named_tensor last = set->tensors[set->count - 1];
+    if (json_object_set_new(set->numbers, last.name, json_integer((json_int_t)index)) != 0) return error_no_memory(err);
+    json_object_del(set->numbers, set->tensors[index].name);
+    free(set->tensors[index].name);
+    set->tensors[index] = last;
+    set->count--;
+    return GESSO_OK;
+}
+
 size_t tensor_set_bytes(const tensor_set *set) {
     size_t bytes = 0;
     for (size_t i = 0; i < set->count; i++) bytes += set->tensors[i].bytes;

@@ -45,6 +45,8 @@ typedef struct {
 gesso_status tensor_set_add_file(tensor_set *set, const char *path, gesso_error *err);
 /* Copies the name. */
 gesso_status tensor_set_add(tensor_set *set, const named_tensor *t, gesso_error *err);
+/* The last tensor takes its place. */
+gesso_status tensor_set_remove(tensor_set *set, size_t index, gesso_error *err);
 named_tensor *tensor_set_find(const tensor_set *set, const char *name);
 size_t tensor_set_bytes(const tensor_set *set);
 /* Fails if a file has changed since it was mapped, so that what was read from it cannot be trusted. */

@@ -27,7 +27,9 @@ static gesso_status add(checkpoint *c, const char *module, const char *suffix, d
  * share many of them. The final norm's weights have random signs, or a tied head would give each row its own token. */
 static const float PEAKED_NORM_SPREAD = 6;
 
-static bool is_head(const char *module) { return strstr(module, "lm_head") || !fnmatch("*.embed_tokens", module, 0); }
+static bool is_head(const char *module) {
+    return strstr(module, "lm_head") || strstr(module, "diffusion_head") || !fnmatch("*.embed_tokens", module, 0);
+}
 
 static bool is_final_norm(const char *name) { return !strstr(name, "layers") && !fnmatch("*.norm.weight", name, 0); }
 
@@ -74,6 +76,14 @@ static gesso_status add_modelopt(checkpoint *c, const char *module, shape wanted
     return add(c, module, ".weight_scale_2", DTYPE_BF16, SHAPE(1), (tensor_recipe){.mean = range / 5 / 256}, err);
 }
 
+/* In MLX's layout. `range` is that of the same matrix in bfloat16; random codes spread as values within 5 do. */
+static gesso_status add_mxfp4(checkpoint *c, const char *module, shape wanted, float range, gesso_error *err) {
+    wanted.extent[wanted.rank - 1] /= 8;
+    TRY(add(c, module, ".weight", DTYPE_U32, wanted, (tensor_recipe){0}, err));
+    wanted.extent[wanted.rank - 1] /= 4;
+    return add(c, module, ".scales", DTYPE_U8, wanted, (tensor_recipe){.mean = 127 + roundf(log2f(range / 5))}, err);
+}
+
 gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err) {
     size_t *last = &wanted.extent[wanted.rank - 1], bits = 0, group = 0;
     const size_t cols = *last;
@@ -90,16 +100,18 @@ gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, 
     const bool nvfp4 = strcmp(algorithm, "NVFP4") == 0;
     if (strcmp(method, "modelopt") == 0 && (nvfp4 || strcmp(algorithm, "FP8") == 0)) {
         if (!is_ignored(settings, module) && cols % 16 == 0) return add_modelopt(c, module, wanted, nvfp4, recipe, err);
+    } else if (strcmp(method, "mxfp4") == 0) { /* as in gpt-oss, only experts are quantized */
+        if (wanted.rank == 3 && cols % 32 == 0) return add_mxfp4(c, module, wanted, range, err);
     } else if (strcmp(method, "affine") == 0 || strcmp(method, "mlx") == 0) {
         TRY(layouts_affine_format(c, module, &bits, &group, err));
     } else {
         return error_set(err, GESSO_UNSUPPORTED,
-                         "%s: synthetic weights are MLX affine, or ModelOpt's NVFP4 or FP8, not \"%s\"", c->config_path,
-                         method);
+                         "%s: synthetic weights are MLX affine, MXFP4, or ModelOpt's NVFP4 or FP8, not \"%s\"",
+                         c->config_path, method);
     }
     /* Hugging Face stores fused experts as parameters, not as modules. */
-    if (!bits || cols % group)
-        return add(c, module, wanted.rank == 3 ? "" : ".weight", DTYPE_BF16, wanted, recipe, err);
+    const bool bare = wanted.rank == 3 && !json_is_text(json_member(c->config, "model_type"), "gpt_oss");
+    if (!bits || cols % group) return add(c, module, bare ? "" : ".weight", DTYPE_BF16, wanted, recipe, err);
 
     *last = cols * bits / 32;
     TRY(add(c, module, ".weight", DTYPE_U32, wanted, (tensor_recipe){0}, err));

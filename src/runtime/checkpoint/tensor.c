@@ -63,13 +63,39 @@ static void read_reordered(const tensor *t, size_t first, size_t count, unsigned
     }
 }
 
+static const unsigned char *viewed_at(const tensor *t, size_t index) {
+    const tensor_strides *v = &t->view;
+    const size_t row = index / v->cols;
+    return t->data +
+           (row / v->rows * v->matrix_stride + row % v->rows * v->row_stride + index % v->cols * v->col_stride) *
+               dtype_bytes(t->type);
+}
+
+static void read_viewed(const tensor *t, size_t first, size_t count, unsigned char *out) {
+    const size_t each = dtype_bytes(t->type), step = t->view.col_stride * each;
+    for (size_t run; count; first += run, out += run * each, count -= run) {
+        run = size_min(count, t->view.cols - first % t->view.cols);
+        const unsigned char *from = viewed_at(t, first);
+        if (step == each)
+            memcpy(out, from, run * each);
+        else if (each == sizeof(bf16)) /* a constant size is copied with no call */
+            for (size_t i = 0; i < run; i++) memcpy(out + i * sizeof(bf16), from + i * step, sizeof(bf16));
+        else
+            for (size_t i = 0; i < run; i++) memcpy(out + i * each, from + i * step, each);
+    }
+}
+
 void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
-    if (t->order.unit && t->type != DTYPE_OTHER)
+    if (t->view.rows)
+        read_viewed(t, first, count, out);
+    else if (t->order.unit && t->type != DTYPE_OTHER)
         read_reordered(t, first, count, out);
     else if (t->data)
         memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
     else if (t->type == DTYPE_U32)
         make_words(t->recipe.seed, first, count, out);
+    else if (t->type == DTYPE_U8 && t->recipe.mean)
+        memset(out, (int)t->recipe.mean, count);
     else if (t->type == DTYPE_U8)
         make_bytes(t->recipe.seed, first, count, out);
     else if (t->type == DTYPE_E4M3)
@@ -116,5 +142,12 @@ void floats_narrow(const float *values, size_t count, dtype type, void *out) {
 }
 
 void tensor_release(const tensor *t, size_t first, size_t count) {
-    if (t->data && !t->unmapped) mapping_release(t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
+    if (!t->data || t->unmapped || !count) return;
+    if (!t->view.rows) {
+        mapping_release(t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
+        return;
+    }
+    /* Other rows share a view's pages, so those are kept until the range reaches the end of a matrix. */
+    const size_t each = t->view.rows * t->view.cols, start = first / each * each, end = (first + count) / each * each;
+    if (end > start) mapping_release(viewed_at(t, start), (size_t)(viewed_at(t, end - 1) - viewed_at(t, start)));
 }

@@ -23,8 +23,9 @@ static inline size_t dtype_bytes(dtype type) {
     return type == DTYPE_F32 || type == DTYPE_U32 ? 4 : type == DTYPE_F16 || type == DTYPE_BF16 ? 2 : 1;
 }
 
-/* Synthetic U8 and U32 values are random. Synthetic BF16 and E4M3 values are gain * (mean + spread * u), with u uniform
- * in [-1, 1). The gain is 1, except in a skewed MoE router, where it falls with the row's rank. */
+/* Synthetic U8 and U32 values are random, or U8 ones all the mean if there is one. Synthetic BF16 and E4M3 values are
+ * gain * (mean + spread * u), with u uniform in [-1, 1). The gain is 1, except in a skewed MoE router, where it falls
+ * with the row's rank. */
 typedef struct {
     uint64_t seed;
     float mean, spread;
@@ -39,12 +40,19 @@ typedef struct {
     size_t start, unit, outer, inner;
 } tensor_order;
 
+/* Readers get [any, rows, cols], and these are the distances in storage, in values. Without rows it is all dense. */
+typedef struct {
+    size_t rows, cols;
+    size_t matrix_stride, row_stride, col_stride;
+} tensor_strides;
+
 typedef struct {
     dtype type;
     const unsigned char *data; /* possibly unaligned; NULL when synthetic */
     bool unmapped;             /* `data` is ordinary memory, which cannot be released and read again */
     tensor_recipe recipe;
     tensor_order order;
+    tensor_strides view;
 } tensor;
 
 /* The place in storage of the value that readers get as this number. */

@@ -43,6 +43,7 @@ static bool copy_request(decoder *d, const decoder_model *m, const gesso_request
     d->count = o->prompt_id_count;
     d->limit = d->count + (o->max_tokens ? size_min(o->max_tokens, room) : room);
     d->context = m->context;
+    d->masks = m->masks;
     d->vocabulary = m->vocabulary;
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = d->count};
     d->options = (decoder_options){o->adapter, o->resume_point, o->logprobs || o->top_logprobs, o->top_logprobs};
@@ -55,6 +56,7 @@ gesso_status decoder_new(const decoder_model *m, const gesso_request_options *op
     TRY(decoder_need_head(m, err));
     TRY(check_request(m, options, err));
     const bool denoises = m->kind == GESSO_MODEL_DIFFUSION && options->decoding == GESSO_DECODING_DIFFUSION;
+    if (!denoises) TRY(decoder_need_causal(m, err));
     TRY((denoises ? diffusion_new : autoregressive_new)(m, options, &d, err));
     d->to = *to;
     gesso_status status = sampler_new(options, m->vocabulary, &d->sampler, err);
@@ -79,6 +81,7 @@ gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_mode
     if (!ARRAY_RESERVE(d->tokens, d->capacity, count)) return error_no_memory(err);
     memcpy(d->tokens, tokens, count * sizeof *tokens);
     d->count = d->limit = d->context = count;
+    d->masks = m->masks;
     d->vocabulary = m->vocabulary;
     d->end = (gesso_end){.stop_id = -1, .prompt_tokens = count};
     return GESSO_OK;
@@ -138,10 +141,20 @@ gesso_status decoder_need_head(const decoder_model *m, gesso_error *err) {
     return error_set(err, GESSO_UNSUPPORTED, "this checkpoint has no lm_head, so it can only give embeddings");
 }
 
+gesso_status decoder_need_causal(const decoder_model *m, gesso_error *err) {
+    if (!m->masks.block) return GESSO_OK;
+    return error_set(err, GESSO_UNSUPPORTED,
+                     "this model only fills in blocks, so it can neither decode causally nor score a text");
+}
+
 span decoder_catch_up(const decoder *d, size_t most_rows) {
-    const size_t rows = size_min(d->count - d->cached, most_rows);
-    return (span){
-        .tokens = d->tokens + d->cached, .continues = d->cached + rows < d->count, .rows = rows, .position = d->cached};
+    const size_t rows = decoder_cacheable(d, size_min(d->count - d->cached, most_rows));
+    return (span){.mask = d->masks.block ? MASK_BLOCK_CAUSAL : MASK_CAUSAL,
+                  .mask_block = d->masks.block,
+                  .tokens = d->tokens + d->cached,
+                  .continues = d->cached + rows < d->count,
+                  .rows = rows,
+                  .position = d->cached};
 }
 
 void decoder_advance(decoder *d, size_t rows, const pass_report *report) {

@@ -7,6 +7,7 @@
 #include "runtime/decode/draft_policy.h"
 #include "runtime/decode/key.h"
 #include "runtime/decode/listener.h"
+#include "runtime/model/masking.h"
 #include "runtime/sample/sampler.h"
 #include "text/grammar/matcher.h"
 
@@ -18,6 +19,7 @@ typedef struct decoder decoder;
 typedef struct decoder_model {
     gesso_model_kind kind;
     size_t vocabulary, context, canvas_length;
+    masking masks;
     const int32_t *end_ids;
     size_t end_id_count;
     bool headless;
@@ -67,6 +69,7 @@ struct decoder {
     listener to;
     sampler *sampler; /* NULL if it writes no reply */
     size_t vocabulary;
+    masking masks;
 
     int32_t *tokens; /* the prompt, then the reply so far */
     size_t count, capacity;
@@ -107,8 +110,14 @@ gesso_status decoder_add_images(decoder *d, const placed_image *images, size_t c
 /* About how much host memory it has touched, with its sampler and its matcher. */
 size_t decoder_host_bytes(const decoder *d);
 
+/* How many of a sequence's first `count` tokens can be cached: of a block-causal model's, only whole blocks. */
+static inline size_t decoder_cacheable(const decoder *d, size_t count) {
+    return d->masks.block ? count - count % d->masks.block : count;
+}
 /* Whether the next plan is a chunk of the prompt. */
-static inline bool decoder_in_prompt(const decoder *d) { return d->cached < d->end.prompt_tokens; }
+static inline bool decoder_in_prompt(const decoder *d) {
+    return d->cached < decoder_cacheable(d, d->end.prompt_tokens);
+}
 /* Marks the reply as over. The listener is told by decoder_report_end. */
 void decoder_finish(decoder *d, gesso_finish finish);
 void decoder_fail(decoder *d, const gesso_error *why);
@@ -128,7 +137,9 @@ gesso_status decoder_init(decoder *d, const decoder_ops *ops, const decoder_mode
 
 /* Fails for a model that has no logits to give. */
 gesso_status decoder_need_head(const decoder_model *m, gesso_error *err);
-/* A causal span over the next tokens that are not cached. */
+/* Fails for a model that does not predict the next token in any mode. */
+gesso_status decoder_need_causal(const decoder_model *m, gesso_error *err);
+/* A span of the context, over the next tokens that are not cached. */
 span decoder_catch_up(const decoder *d, size_t most_rows);
 /* `rows` more tokens are cached. */
 void decoder_advance(decoder *d, size_t rows, const pass_report *report);

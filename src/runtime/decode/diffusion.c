@@ -1,146 +1,73 @@
-/* Block diffusion: a canvas of random tokens is denoised step by step, sent, and committed to the cache.
+/* Block diffusion: a canvas of noise is denoised step by step, sent, and committed to the cache. What the noise is, and
+ * how a step goes, is the model's rule: diffusion_uniform.c or diffusion_masked.c.
  *
- * The backend reduces each row of logits to a row_choice. The samplers and the stop test run here on those few
- * numbers, while a GPU is still busy with the step's soft embedding.
+ * The backend reduces each row of logits to a row_choice. The samplers and the stop test run on those few numbers,
+ * while a GPU is still busy with the step's soft embedding.
  *
  * A block settles in any order, so a grammar is checked only once it has. The first token that is forbidden gives way
  * to the best allowed one, all up to there is pinned, and the rest is denoised again. After max_repairs of those, the
- * remaining faults are corrected from the last pass alone. */
-#include <math.h>
+ * remaining faults are corrected one by one. */
+#include "runtime/decode/diffusion.h"
+
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/size.h"
-#include "runtime/decode/decoder.h"
-#include "runtime/sample/random.h"
-
-typedef struct {
-    gesso_diffusion_sampler sampler;
-    float temperature, t_min, t_max;
-    float diffusion_threshold, entropy_bound, confidence_threshold;
-    size_t max_steps, stability_threshold, max_repairs;
-    size_t min_canvas, max_canvas;
-    bool drafts;
-} denoising_options;
-
-typedef struct {
-    float entropy;
-    uint32_t position;
-} ranked_position;
-
-typedef enum {
-    DENOISING,
-    CORRECTING, /* the head is asked for the best allowed token after the pinned ones */
-    SCORING,    /* the block is final, and the head is asked for its logprobs */
-} phase;
-
-typedef struct {
-    decoder base;
-    denoising_options options;
-    random_key stream;
-    size_t retries_left;
-    double last_pass_ms;
-
-    size_t planned_causal_rows;
-    bool planned_step;
-
-    /* The block under way; a width of 0 means that the next one has not been drawn. */
-    size_t width;
-    size_t steps_done, unchanged_steps; /* since its last repair */
-    size_t block_steps, repairs;
-    size_t length;   /* of it that is sent: less than the width if the grammar ends in it */
-    uint32_t pinned; /* the first positions, which the grammar has passed */
-    phase phase;
-    float experts_touched;
-    int32_t *canvas, *best, *noise;
-    bool *settled;
-    row_choice *choices;
-    ranked_position *ranking;
-    float *step_ms;
-    float *logprobs;    /* [width], if the request wants them */
-    gesso_logprob *top; /* [width, top_logprobs] */
-} diffusion;
 
 static void begin_denoising(diffusion *self) {
-    self->steps_done = self->unchanged_steps = 0;
+    self->steps_done = self->unchanged_steps = self->editing_steps = 0;
     self->phase = DENOISING;
-    random_integers(random_next(&self->stream), self->base.vocabulary, self->width, self->canvas);
+    self->rule->add_noise(self);
     for (size_t i = 0; i < self->width; i++) self->settled[i] = i < self->pinned;
     for (size_t i = 0; i < self->pinned; i++) self->canvas[i] = self->best[i];
 }
 
 static void begin_block(diffusion *self) {
+    decoder *d = &self->base;
     const denoising_options *o = &self->options;
-    const size_t wanted = size_max(decoder_tokens_left(&self->base, NULL, o->max_canvas), o->min_canvas);
-    self->length = self->width = size_min(o->max_canvas, wanted);
+    const size_t lead = d->count - decoder_cacheable(d, d->count);
+    const size_t wanted = size_max(decoder_tokens_left(d, NULL, o->max_canvas), o->min_canvas);
+    self->length = self->width = d->masks.block ? d->masks.block - lead : size_min(o->max_canvas, wanted);
     self->block_steps = self->repairs = self->pinned = 0;
+    memcpy(self->rows, d->tokens + d->count - lead, lead * sizeof *self->rows);
+    self->canvas = self->rows + lead;
     begin_denoising(self);
+    if (!d->masks.masked || d->masks.block) return;
+    self->phase = SEEDING;
+    d->cached = size_min(d->cached, d->count - 1);
 }
 
-static bool is_last_step(const diffusion *self) { return self->steps_done + 1 == self->options.max_steps; }
-
-static span step_span(diffusion *self) {
-    const decoder *d = &self->base;
-    const denoising_options *o = &self->options;
-    const double remaining = (double)(o->max_steps - self->steps_done) / (double)o->max_steps;
-    random_key stream = self->stream; /* absorb makes the same draw for real */
-    sampling how = sampler_bias(d->sampler);
-    how.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining);
-    how.temperature = is_last_step(self) ? 0 : o->temperature;
-    how.key = random_next(&stream);
-    return (span){.mask = MASK_BIDIRECTIONAL,
-                  .role = ROLE_DENOISE,
-                  .tokens = self->canvas,
-                  .rows = self->width,
-                  .position = d->count,
-                  .outputs = self->width,
-                  .sampling = how,
-                  .choices = self->choices,
-                  .soft_embedding_in = self->steps_done ? d->soft_embedding : NULL,
-                  .soft_embedding_out = is_last_step(self) ? NULL : d->soft_embedding,
-                  .states_out = d->options.logprobs || d->to.matcher ? d->states : NULL};
-}
-
-/* Asks the head alone about the last step. */
-static span review_span(diffusion *self) {
-    const decoder *d = &self->base;
-    span s = {.mask = MASK_BIDIRECTIONAL,
-              .role = ROLE_DENOISE,
-              .rows = self->width,
-              .position = d->count,
-              .sampling = sampler_bias(d->sampler),
-              .states_in = d->states};
-    if (self->phase == CORRECTING) {
-        s.outputs = 1;
-        s.output_rows = &self->pinned;
-        s.choices = self->choices;
-        return s;
-    }
-    s.outputs = self->width;
-    s.logprobs = (logprob_query){.id_count = 1,
-                                 .ids = self->best,
-                                 .of_ids = self->logprobs,
-                                 .top_count = d->options.top_logprobs,
-                                 .top = self->top};
-    return s;
+/* Has the span that completes the context give the block's first token. */
+static bool ask_for_seed(diffusion *self, span *context) {
+    random_key stream = self->stream; /* take_seed makes the same draw for real */
+    context->outputs = 1;
+    context->choices = self->choices;
+    context->sampling = sampler_bias(self->base.sampler);
+    context->sampling.temperature = self->options.temperature;
+    context->sampling.key = random_next(&stream);
+    *context = masked_with_logprobs(self, *context);
+    return decoder_mask(&self->base, &context->sampling);
 }
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
     diffusion *self = (diffusion *)d;
     if (!self->width) begin_block(self);
-    /* A block's commit rides with the next block's first step, and so shares its read of the weights. */
-    const size_t behind = d->count - d->cached;
+    const size_t behind = decoder_cacheable(d, d->count) - d->cached,
+                 rows = (size_t)(self->canvas - self->rows) + self->width;
     const bool only_commit = !decoder_in_prompt(d) && behind <= self->options.max_canvas;
-    self->planned_step = only_commit && behind + self->width <= room.rows;
-    const span causal = decoder_catch_up(d, only_commit ? room.rows : size_min(room.rows, room.chunk_rows));
-    self->planned_causal_rows = causal.rows;
+    span context = decoder_catch_up(d, only_commit ? room.rows : size_min(room.rows, room.chunk_rows));
+    self->planned_context_rows = context.rows;
+    /* A block's commit rides with the next block's first step, and so shares its read of the weights. */
+    self->planned_step = self->phase == SEEDING ? context.rows == behind : only_commit && behind + rows <= room.rows;
+    if (self->planned_step && self->phase == SEEDING && !ask_for_seed(self, &context)) return 0;
     size_t count = 0;
-    if (causal.rows) spans[count++] = causal;
-    if (self->planned_step) spans[count++] = self->phase == DENOISING ? step_span(self) : review_span(self);
+    if (context.rows) spans[count++] = context;
+    if (self->planned_step && self->phase != SEEDING) spans[count++] = self->rule->next_span(self);
     if (self->planned_step && self->phase == CORRECTING && !decoder_mask(d, &spans[count - 1].sampling)) return 0;
     return count;
 }
 
-/* ---- The samplers: each marks what is settled, and puts those positions' tokens on the canvas ---- */
+/* ---- The samplers ---- */
 
 /* Returns whether every position is now revealed. */
 static bool reveal_confident(diffusion *self, float threshold) {
@@ -174,41 +101,14 @@ static void accept_within_entropy(diffusion *self, float bound) {
     }
 }
 
-static bool is_stable_and_confident(const diffusion *self) {
+bool diffusion_settle(diffusion *self) {
     const denoising_options *o = &self->options;
-    double entropy = 0;
-    for (size_t i = 0; i < self->width; i++) entropy += self->choices[i].entropy;
-    return o->confidence_threshold > 0 && self->unchanged_steps >= o->stability_threshold &&
-           entropy / (double)self->width < o->confidence_threshold;
+    if (o->sampler != GESSO_SAMPLER_ENTROPY_BOUND) return reveal_confident(self, o->diffusion_threshold);
+    accept_within_entropy(self, o->entropy_bound);
+    return false;
 }
 
-/* Makes the next step's canvas. Returns whether the block is finished. */
-static bool resample(diffusion *self) {
-    const denoising_options *o = &self->options;
-    if (o->temperature > 0) random_next(&self->stream);
-    random_integers(random_next(&self->stream), self->base.vocabulary, self->width, self->noise);
-    bool all_revealed = false;
-    if (o->sampler == GESSO_SAMPLER_ENTROPY_BOUND)
-        accept_within_entropy(self, o->entropy_bound);
-    else
-        all_revealed = reveal_confident(self, o->diffusion_threshold);
-    for (size_t i = 0; i < self->width; i++)
-        if (!self->settled[i]) self->canvas[i] = self->noise[i];
-    return all_revealed || is_stable_and_confident(self);
-}
-
-/* ---- Taking a step's results ---- */
-
-static void note_best(diffusion *self) {
-    /* To the samplers, a pinned position is one that the model is certain of. */
-    for (size_t i = 0; i < self->pinned; i++) self->choices[i] = (row_choice){self->best[i], self->best[i], 1, 0};
-    bool unchanged = self->steps_done > 0;
-    for (size_t i = 0; i < self->width; i++) {
-        unchanged = unchanged && self->best[i] == self->choices[i].best;
-        self->best[i] = self->choices[i].best;
-    }
-    self->unchanged_steps = unchanged ? self->unchanged_steps + 1 : 0;
-}
+/* ---- Sending a block ---- */
 
 static void send_block(diffusion *self) {
     decoder *d = &self->base;
@@ -219,7 +119,7 @@ static void send_block(diffusion *self) {
 }
 
 static void accept_block(diffusion *self) {
-    if (self->base.options.logprobs)
+    if (self->base.options.logprobs && !self->base.masks.masked)
         self->phase = SCORING;
     else
         send_block(self);
@@ -243,19 +143,24 @@ static bool pin(diffusion *self, int32_t id) {
     return allowed;
 }
 
+/* A masked model needs a pass even then, if the token's logprob is wanted. */
+static bool pin_forced(diffusion *self) {
+    const decoder *d = &self->base;
+    return !(d->masks.masked && d->options.logprobs) && pin(self, matcher_forced(d->to.matcher));
+}
+
 /* Goes on along the block. Where the grammar leaves no choice, a fault is corrected with no pass. */
 static void check_block(diffusion *self, bool corrected) {
-    matcher *grammar = self->base.to.matcher;
     while (has_unchecked(self)) {
         if (corrected && self->repairs < self->options.max_repairs) {
             /* Or the next repair would be spent on the rest of a key. */
-            if (pin(self, matcher_forced(grammar))) continue;
+            if (pin_forced(self)) continue;
             self->repairs++;
             begin_denoising(self);
             return;
         }
         if (pin(self, self->best[self->pinned])) continue;
-        if (!(corrected = pin(self, matcher_forced(grammar)))) {
+        if (!(corrected = pin_forced(self))) {
             self->phase = CORRECTING;
             return;
         }
@@ -263,12 +168,17 @@ static void check_block(diffusion *self, bool corrected) {
     accept_block(self);
 }
 
+static void leave_grammar(diffusion *self) {
+    decoder_fail(&self->base, &(gesso_error){GESSO_INVALID, "the reply has left its grammar"});
+}
+
 static void take_correction(diffusion *self) {
     if (!decoder_check_choices(&self->base, self->choices, 1)) return;
+    if (self->base.masks.masked) masked_keep_logprobs(self, self->pinned, 0);
     if (pin(self, self->choices->best))
         check_block(self, true);
     else
-        decoder_fail(&self->base, &(gesso_error){GESSO_INVALID, "the reply has left its grammar"});
+        leave_grammar(self);
 }
 
 /* ---- A pass's end ---- */
@@ -285,11 +195,29 @@ static void end_block(diffusion *self) {
     }
 }
 
+static void take_seed(diffusion *self) {
+    decoder *d = &self->base;
+    const int32_t id = self->choices->pick;
+    if (!decoder_check_choices(d, self->choices, 1)) return;
+    if (d->to.matcher && !matcher_try(d->to.matcher, id)) {
+        leave_grammar(self);
+        return;
+    }
+    if (self->options.temperature > 0) random_next(&self->stream);
+    masked_keep_logprobs(self, 0, 0);
+    self->best[self->pinned++] = id;
+    if (self->width > 1 && !decoder_is_stop(d, id) && (!d->to.matcher || has_unchecked(self))) {
+        begin_denoising(self);
+        return;
+    }
+    self->length = 1;
+    send_block(self);
+}
+
 static void take_step(diffusion *self, const pass_report *report, double elapsed_ms) {
     const decoder *d = &self->base;
     self->experts_touched = report->experts_touched;
-    note_best(self);
-    const bool finished = is_last_step(self) || resample(self);
+    const bool finished = self->rule->take_step(self);
     self->step_ms[self->block_steps++] = (float)elapsed_ms;
     self->steps_done++;
     for (size_t i = 0; finished && i < self->width; i++) self->settled[i] = true;
@@ -301,10 +229,12 @@ static void absorb(decoder *d, const pass_report *report) {
     diffusion *self = (diffusion *)d;
     const double elapsed_ms = report->end_ms - (self->last_pass_ms > 0 ? self->last_pass_ms : d->started_ms);
     self->last_pass_ms = report->end_ms;
-    decoder_advance(d, self->planned_causal_rows, report);
+    decoder_advance(d, self->planned_context_rows, report);
     if (!self->planned_step) return;
     if (self->phase == SCORING)
         send_block(self);
+    else if (self->phase == SEEDING)
+        take_seed(self);
     else if (self->phase == CORRECTING)
         take_correction(self);
     else if (decoder_check_choices(d, self->choices, self->width))
@@ -315,7 +245,7 @@ static void absorb(decoder *d, const pass_report *report) {
 
 static void free_diffusion(decoder *d) {
     diffusion *self = (diffusion *)d;
-    free(self->canvas);
+    free(self->rows);
     free(self->best);
     free(self->noise);
     free(self->settled);
@@ -324,6 +254,8 @@ static void free_diffusion(decoder *d) {
     free(self->step_ms);
     free(self->logprobs);
     free(self->top);
+    free(self->step_logprobs);
+    free(self->step_top);
     free(self);
 }
 
@@ -336,15 +268,20 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
     static const decoder_ops ops = {plan, absorb, free_diffusion};
     TRY(check_canvas("max_canvas_length", o->max_canvas_length, m, err));
     TRY(check_canvas("min_canvas_length", o->min_canvas_length, m, err));
+    if (m->masks.block && o->max_canvas_length != m->masks.block)
+        return error_set(err, GESSO_INVALID,
+                         "max_canvas_length must be %zu, the block that this model attends in, not %zu", m->masks.block,
+                         o->max_canvas_length);
     if (o->t_min > o->t_max)
         return error_set(err, GESSO_INVALID, "t_min must be at most t_max, which is %g, not %g", o->t_max, o->t_min);
     diffusion *self = calloc(1, sizeof *self);
     if (!self) return error_no_memory(err);
     const size_t longest = o->full_canvas ? m->canvas_length : o->max_canvas_length;
     const size_t most_steps = o->max_denoising_steps * (o->max_repairs + 1);
-    const size_t position_bytes =
-        5 * sizeof(int32_t) + sizeof(row_choice) + sizeof(ranked_position) + o->top_logprobs * sizeof(gesso_logprob);
+    const size_t position_bytes = 6 * sizeof(int32_t) + sizeof(row_choice) + sizeof(ranked_position) +
+                                  2 * o->top_logprobs * sizeof(gesso_logprob);
     *self = (diffusion){.base = {.ops = &ops, .kind_bytes = longest * position_bytes + most_steps * sizeof(float)},
+                        .rule = m->masks.masked ? &masked_rule : &uniform_rule,
                         .options = {.sampler = o->diffusion_sampler,
                                     .temperature = o->temperature < TEMPERATURE_MIN ? 0 : o->temperature,
                                     .t_min = o->t_min,
@@ -352,6 +289,7 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
                                     .diffusion_threshold = o->diffusion_threshold,
                                     .entropy_bound = o->entropy_bound,
                                     .confidence_threshold = o->confidence_threshold,
+                                    .editing_threshold = o->editing_threshold,
                                     .max_steps = o->max_denoising_steps,
                                     .stability_threshold = o->stability_threshold,
                                     .max_repairs = o->max_repairs,
@@ -359,8 +297,8 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
                                     .max_canvas = longest,
                                     .drafts = o->drafts},
                         .stream = random_seed(o->seed),
-                        .retries_left = o->empty_retries,
-                        .canvas = calloc(longest, sizeof *self->canvas),
+                        .retries_left = m->masks.masked ? 0 : o->empty_retries, /* masks are the same each time */
+                        .rows = calloc(longest, sizeof *self->rows),
                         .best = calloc(longest, sizeof *self->best),
                         .noise = calloc(longest, sizeof *self->noise),
                         .settled = calloc(longest, sizeof *self->settled),
@@ -368,9 +306,11 @@ gesso_status diffusion_new(const decoder_model *m, const gesso_request_options *
                         .ranking = calloc(longest, sizeof *self->ranking),
                         .step_ms = calloc(most_steps, sizeof *self->step_ms),
                         .logprobs = calloc(longest, sizeof *self->logprobs),
-                        .top = calloc(longest * o->top_logprobs + 1, sizeof *self->top)};
-    if (!self->canvas || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||
-        !self->step_ms || !self->logprobs || !self->top) {
+                        .top = calloc(longest * o->top_logprobs + 1, sizeof *self->top),
+                        .step_logprobs = calloc(longest, sizeof *self->step_logprobs),
+                        .step_top = calloc(longest * o->top_logprobs + 1, sizeof *self->step_top)};
+    if (!self->rows || !self->best || !self->noise || !self->settled || !self->choices || !self->ranking ||
+        !self->step_ms || !self->logprobs || !self->top || !self->step_logprobs || !self->step_top) {
         free_diffusion(&self->base);
         return error_no_memory(err);
     }

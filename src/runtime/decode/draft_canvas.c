@@ -1,8 +1,9 @@
-/* DiffusionGemma as its own draft model. A canvas after the sequence's end is denoised for a few steps, and its best
+/* A diffusion model as its own draft model. A canvas after the sequence's end is denoised for a few steps, and its best
  * tokens are the draft.
  *
  * Each of those steps shares its pass with a causal step, which decides the canvas's first token. So the reply never
- * stalls, and the canvas loses a row at its start with every step. */
+ * stalls, and the canvas loses a row at its start with every step. A masked model takes one step, over masks alone,
+ * as in Nemotron's linear self-speculation. */
 #include <stdlib.h>
 
 #include "base/size.h"
@@ -16,7 +17,7 @@ static const float SETTLED_PROBABILITY = 0.9f;
 
 typedef struct {
     draft_source base;
-    size_t hidden;
+    size_t hidden, most_steps;
     float divisor;
     size_t next_width, least_width, most_width; /* of a new canvas */
 
@@ -55,8 +56,12 @@ static span plan_step(draft_source *source, const decoder *d) {
     const size_t rows = source->step_rows, steps = source->mid_draft ? s->steps : 0;
     s->planned_position = d->count;
     random_integers(random_seed(d->count), d->vocabulary, rows, s->canvas);
-    for (size_t i = 0; i < rows; i++)
-        if (is_settled(s, d->count + i)) s->canvas[i] = s->results[d->count + i - s->position].best;
+    for (size_t i = 0; i < rows; i++) {
+        if (d->masks.masked)
+            s->canvas[i] = d->masks.mask_id;
+        else if (is_settled(s, d->count + i))
+            s->canvas[i] = s->results[d->count + i - s->position].best;
+    }
     float *soft_embedding = d->soft_embedding + (steps ? d->count - s->start : 0) * s->hidden;
     return (span){.mask = MASK_BIDIRECTIONAL,
                   .role = ROLE_DENOISE,
@@ -67,7 +72,7 @@ static span plan_step(draft_source *source, const decoder *d) {
                   .sampling.divisor = s->divisor,
                   .choices = s->choices,
                   .soft_embedding_in = steps ? soft_embedding : NULL,
-                  .soft_embedding_out = steps + 1 < STEPS_MAX ? soft_embedding : NULL};
+                  .soft_embedding_out = steps + 1 < s->most_steps ? soft_embedding : NULL};
 }
 
 /* Denoising goes on while it lengthens the settled run, which is all that a verification could accept. */
@@ -83,7 +88,7 @@ static void absorb_step(draft_source *source, const decoder *d) {
     const size_t settled_before = s->settled_end;
     for (s->settled_end = d->count; is_settled(s, s->settled_end);) s->settled_end++;
     const bool stalled = s->steps > 1 && s->settled_end <= size_max(settled_before, d->count);
-    s->ready = s->steps == STEPS_MAX || stalled || (s->settled_end == s->end && agrees(s, d));
+    s->ready = s->steps == s->most_steps || stalled || (s->settled_end == s->end && agrees(s, d));
     choose_step(s, d, !s->ready);
 }
 
@@ -115,13 +120,15 @@ gesso_status canvas_source_new(const decoder_model *m, const gesso_request_optio
         return error_set(err, GESSO_INVALID, "draft_kind is \"canvas\", but only a diffusion model has a canvas");
     canvas_source *s = malloc(sizeof *s);
     if (!s) return error_no_memory(err);
-    const size_t fixed = o->num_draft_tokens ? o->num_draft_tokens + STEPS_MAX : 0;
+    const size_t most_steps = m->masks.masked ? 1 : STEPS_MAX;
+    const size_t fixed = o->num_draft_tokens ? o->num_draft_tokens + most_steps : 0;
     const size_t most = size_min(fixed ? fixed : GESSO_DRAFT_TOKENS_MAX, m->canvas_length);
     const size_t first = fixed ? most : size_min(WIDTH_FIRST, most);
     *s = (canvas_source){.base = {next, commit, plan_step, absorb_step, free_source, .step_rows = first,
                                   .longest = GESSO_DRAFT_TOKENS_MAX, .bytes = sizeof *s},
                          .hidden = m->hidden,
-                         .divisor = o->t_max,
+                         .most_steps = most_steps,
+                         .divisor = m->masks.masked ? 1 : o->t_max,
                          .next_width = first,
                          .least_width = fixed ? most : size_min(WIDTH_LEAST, most),
                          .most_width = most};

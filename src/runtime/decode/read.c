@@ -9,6 +9,9 @@
 typedef struct {
     size_t steps_done;
     row_choice *choices; /* [rows] */
+    /* For a block-causal model: the probe after the tokens that cannot be cached, with masks to the end of a block. */
+    int32_t *tokens;
+    uint32_t *slots;
 } progress;
 
 typedef struct {
@@ -20,6 +23,8 @@ typedef struct {
     const probe *probes;
     progress *of_probe;
     row_choice *choices; /* of all the probes */
+    int32_t *tokens;     /* likewise */
+    uint32_t *slots;
     size_t probe_count;
     size_t first_open; /* probes go in order, so those before this one are done */
     size_t planned_causal_rows, planned_probes;
@@ -28,6 +33,11 @@ typedef struct {
 /* With several steps, each probe under way holds a part of the request's soft embedding. */
 static size_t most_at_once(const reader *self) {
     return self->script.steps > 1 ? size_max(self->canvas_length / self->probes->rows, 1) : SIZE_MAX;
+}
+
+static size_t rows_of(const reader *self, const probe *p) {
+    const decoder *d = &self->base;
+    return d->masks.block ? round_up(d->count % d->masks.block + p->rows, d->masks.block) : p->rows;
 }
 
 static span probe_span(const reader *self, size_t index) {
@@ -53,6 +63,13 @@ static span probe_span(const reader *self, size_t index) {
         s.output_rows = p->slots;
         s.logprobs = p->logprobs;
     }
+    if (!d->masks.block) return s;
+    s.mask = MASK_BLOCK_CAUSAL;
+    s.mask_block = d->masks.block;
+    s.tokens = so_far->tokens;
+    s.rows = rows_of(self, p);
+    s.position = decoder_cacheable(d, d->count);
+    s.output_rows = so_far->slots;
     return s;
 }
 
@@ -63,13 +80,31 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     size_t most = size_min(size_min(self->probe_count - self->first_open, most_at_once(self)), room.forks + 1);
     if (causal.rows) spans[count++] = causal;
     /* A lone probe rides with the end of its prompt. Several wait for it, since a fork needs a finished cache. */
-    if (d->cached < d->count) most = d->cached + causal.rows == d->count && self->probe_count == 1;
+    const size_t context = decoder_cacheable(d, d->count);
+    if (d->cached < context) most = d->cached + causal.rows == context && self->probe_count == 1;
     for (self->planned_probes = 0; self->planned_probes < most; self->planned_probes++) {
         const size_t index = self->first_open + self->planned_probes;
-        if ((rows += self->probes[index].rows) > room.rows) break;
+        if ((rows += rows_of(self, &self->probes[index])) > room.rows) break;
         spans[count++] = probe_span(self, index);
     }
     return count;
+}
+
+static void fill_blocks(const reader *self, const probe *p, const progress *to) {
+    const decoder *d = &self->base;
+    const size_t lead = d->count % d->masks.block;
+    for (size_t i = 0; i < rows_of(self, p); i++)
+        to->tokens[i] = i < lead             ? d->tokens[d->count - lead + i]
+                        : i < lead + p->rows ? p->tokens[i - lead]
+                                             : d->masks.mask_id;
+    for (size_t i = 0; i < p->slot_count; i++) to->slots[i] = (uint32_t)lead + p->slots[i];
+}
+
+static void free_round(reader *self) {
+    free(self->of_probe);
+    free(self->choices);
+    free(self->tokens);
+    free(self->slots);
 }
 
 static gesso_status begin_round(reader *self, const read_round *round, gesso_error *err) {
@@ -80,14 +115,17 @@ static gesso_status begin_round(reader *self, const read_round *round, gesso_err
     d->count = d->limit = round->count;
 
     size_t rows = 0;
-    for (size_t i = 0; i < round->probe_count; i++) rows += round->probes[i].rows;
-    free(self->of_probe);
-    free(self->choices);
+    for (size_t i = 0; i < round->probe_count; i++) rows += rows_of(self, &round->probes[i]);
+    free_round(self);
     self->of_probe = calloc(round->probe_count + 1, sizeof *self->of_probe);
     self->choices = calloc(rows + 1, sizeof *self->choices);
-    if (!self->of_probe || !self->choices) return error_no_memory(err);
-    for (size_t i = 0, row = 0; i < round->probe_count; row += round->probes[i++].rows)
-        self->of_probe[i].choices = self->choices + row;
+    self->tokens = calloc(rows + 1, sizeof *self->tokens);
+    self->slots = calloc(rows + 1, sizeof *self->slots);
+    if (!self->of_probe || !self->choices || !self->tokens || !self->slots) return error_no_memory(err);
+    for (size_t i = 0, row = 0; i < round->probe_count; row += rows_of(self, &round->probes[i++])) {
+        self->of_probe[i] = (progress){0, self->choices + row, self->tokens + row, self->slots + row};
+        if (d->masks.block) fill_blocks(self, &round->probes[i], &self->of_probe[i]);
+    }
     self->probes = round->probes;
     self->probe_count = round->probe_count;
     self->first_open = 0;
@@ -118,10 +156,8 @@ static void absorb(decoder *d, const pass_report *report) {
 }
 
 static void free_reader(decoder *d) {
-    reader *self = (reader *)d;
-    free(self->of_probe);
-    free(self->choices);
-    free(self);
+    free_round((reader *)d);
+    free(d);
 }
 
 gesso_status read_new(const decoder_model *m, const read_script *script, const listener *to, decoder **out,

@@ -23,7 +23,7 @@ typedef struct {
 typedef struct {
     read_round first;
     /* Passes over each canvas. After each but the last, its slots take their best tokens, and the next is conditioned
-     * on it. 1 for an autoregressive model. */
+     * on it. 1 unless the model self-conditions. */
     size_t steps;
     size_t resume_point; /* as in gesso_request_options */
     /* Called on the engine's thread when a round's logprobs are in. It sets the next round, or leaves it zero. */

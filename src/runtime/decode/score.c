@@ -51,6 +51,7 @@ static void absorb(decoder *d, const pass_report *report) {
 static void free_scorer(decoder *d) { free(d); }
 
 static gesso_status check_request(const decoder_model *m, const score_request *r, gesso_error *err) {
+    TRY(decoder_need_causal(m, err));
     if (m->kind == GESSO_MODEL_DIFFUSION && !r->causal)
         return error_set(err, GESSO_UNSUPPORTED,
                          "a diffusion model does not predict the next token, so it cannot score a text unless its "

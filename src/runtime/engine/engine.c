@@ -358,6 +358,7 @@ decoder_model engine_decoder_model(const engine *e) {
                            .context = e->info.context,
                            .kind = e->info.kind,
                            .canvas_length = e->info.canvas_length,
+                           .masks = e->model->masks,
                            .end_ids = e->model->end_ids,
                            .end_id_count = e->model->end_id_count,
                            .headless = !e->model->head,

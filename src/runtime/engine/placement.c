@@ -47,6 +47,7 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     const bool encodes = m->kind == GESSO_MODEL_ENCODER; /* it takes a sequence in one pass */
     if (encodes)
         p.chunk_rows = o->prefill_step_size ? o->prefill_step_size : size_max(be->prefill_rows, ENCODER_ROWS_LEAST);
+    p.chunk_rows = size_max(p.chunk_rows, m->masks.block); /* a block is never cut */
     const size_t image_rows = m->vision ? m->vision->format.budget.most_tokens : 0;
     const size_t whole_rows = size_max(encodes ? context : size_max(2 * m->canvas_length, image_rows), ROWS_LEAST);
     const size_t rows = size_max(size_max(p.chunk_rows, whole_rows), p.max_requests);

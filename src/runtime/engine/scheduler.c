@@ -95,7 +95,8 @@ static void resume(scheduler *s, request *r) {
     decoder *d = r->decoder;
     /* The last token is always run, since its row gives the first logits. */
     const prefix_match match = prefix_cache_resume(&s->prefixes, text_of(d, d->count - 1 - d->rows_owed), &r->pages);
-    d->cached = match.resumed;
+    d->cached = decoder_cacheable(d, match.resumed); /* a row's keys depend on the rest of its block */
+    if (!d->cached) release_pages(s, r);
     r->diverged_at = match.shared > match.resumed + PAGE_TOKENS ? match.shared : 0;
 }
 
@@ -160,6 +161,7 @@ static size_t chunk_rows_for(scheduler *s, const decoder *d, size_t most_rows) {
 static void attach_images(const decoder *d, span *to) {
     for (size_t i = 0; i < d->image_count; i++) {
         const placed_image *p = &d->images[i];
+        if (p->position < to->position) to->rope_shift += image_rope_shift(p->image);
         if (p->position >= to->position && p->position < to->position + to->rows && !to->image_count++) to->images = p;
     }
 }
@@ -182,7 +184,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     if (!count) return 0;
     size_t own = 1, rows = 0;
     while (own < count && !spans[own].fork) own++;
-    attach_images(r->decoder, spans);
+    for (size_t i = 0; i < count; i++) attach_images(r->decoder, &spans[i]);
     const span *drafts = spans[own - 1].speculative ? &spans[own - 1] : NULL;
     if (!find_pages(s, index, spans, drafts ? spans : &spans[own - 1])) return 0;
     /* Drafts may never be needed, so they evict and preempt nothing. Without a free page, they end with this one. */

@@ -16,17 +16,36 @@ typedef struct {
     holding memory;
 } counted_image;
 
+/* As transformers' smart_resize, which refuses an image that is over 200 times as long as it is thick. */
+static void fit_within(const bitmap *b, image_budget budget, size_t *across, size_t *down) {
+    const double side = (double)(budget.patch * budget.pool), width = (double)b->width, height = (double)b->height;
+    double columns = rint(width / side), lines = rint(height / side);
+    if (columns * lines > (double)budget.most_tokens) {
+        const double beta = sqrt(height * width / ((double)budget.most_tokens * side * side));
+        columns = floor(width / beta / side), lines = floor(height / beta / side);
+    } else if (columns * lines < (double)budget.least_tokens) {
+        const double beta = sqrt((double)budget.least_tokens * side * side / (height * width));
+        columns = ceil(width * beta / side), lines = ceil(height * beta / side);
+    }
+    /* A thin strip, or rounding up, may still be over the budget. */
+    *down = size_min(size_max((size_t)lines, 1), budget.most_tokens);
+    *across = size_min(size_max((size_t)columns, 1), budget.most_tokens / *down);
+}
+
 /* The arithmetic is in the order of transformers' processor, so that a side on the edge of a token rounds alike. */
 static gesso_status fit(image *to, image_budget budget, gesso_error *err) {
     const size_t side = budget.patch * budget.pool, width = to->pixels.width, height = to->pixels.height;
     const double factor = sqrt((double)(budget.most_tokens * side * side) / (double)(width * height));
     size_t across = (size_t)(factor * (double)width / (double)side);
     size_t down = (size_t)(factor * (double)height / (double)side);
-    if (!across || !down) { /* a thin strip is stretched to one token's thickness */
+    if (budget.least_tokens) {
+        fit_within(&to->pixels, budget, &across, &down);
+    } else if (!across || !down) { /* a thin strip is stretched to one token's thickness */
         across = size_max(size_min(width / height, budget.most_tokens), 1);
         down = size_max(size_min(height / width, budget.most_tokens), 1);
     }
     to->tokens = across * down;
+    to->across = across;
     return bitmap_resize(&to->pixels, across * side, down * side, err);
 }
 

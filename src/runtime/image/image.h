@@ -11,6 +11,7 @@ typedef struct {
     size_t patch; /* pixels on a side */
     size_t pool;  /* patches on a side */
     size_t most_tokens;
+    size_t least_tokens; /* above 0, as for Qwen: an image that is between the two keeps its size */
 } image_budget;
 
 /* How images enter a prompt: `begin_id`, then `soft_id` for each of the image's tokens, then `end_id`. */
@@ -20,8 +21,8 @@ typedef struct {
 } image_format;
 
 typedef struct {
-    bitmap pixels; /* both sides are whole tokens */
-    size_t tokens;
+    bitmap pixels;                /* both sides are whole tokens */
+    size_t tokens, across;        /* in all, and in one of its lines */
     uint8_t digest[DIGEST_BYTES]; /* of the file and the pixels' shape */
 } image;
 
@@ -33,8 +34,14 @@ typedef struct {
 
 static inline size_t image_end(const placed_image *p) { return p->position + p->image->tokens; }
 
-/* Decodes a file's bytes, and scales it up or down to the most tokens that keep its shape within the budget. The
- * caller owns one reference to *out. */
+/* Under M-RoPE an image takes as many positions as its longer side has tokens, which is this many fewer than it has. */
+static inline size_t image_rope_shift(const image *i) {
+    const size_t down = i->tokens / i->across;
+    return i->tokens - (down > i->across ? down : i->across);
+}
+
+/* Decodes a file's bytes, and scales it to whole tokens within the budget: without `least_tokens`, to the most that
+ * keep its shape. The caller owns one reference to *out. */
 gesso_status image_new(const void *bytes, size_t length, image_budget budget, const image **out, gesso_error *err);
 const image *image_retain(const image *shared);
 void image_release(const image *shared); /* accepts NULL */

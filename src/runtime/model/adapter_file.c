@@ -142,6 +142,9 @@ static gesso_status place_on_experts(const reader *r, const char *rest, stored_p
     const program_step *moe = program_find(&r->m->text, number, STEP_MOE);
     if (!moe) return no_module(p, err);
     const moe_op *experts = &moe->moe;
+    if (experts->down->bias)
+        return error_set(err, GESSO_UNSUPPORTED, "tensor %s adapts experts that have biases, which is not supported",
+                         p->halves[0]->name);
     if (!*rest || strcmp(rest, ".base_layer") == 0) {
         const size_t fits = fit_fused(experts, p), length = (size_t)(rest - p->place.name);
         if (fits != 1) return misfit(p, fits ? "fit the experts in more than one way" : DO_NOT_FIT, err);
@@ -160,7 +163,7 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
     adapter_pair *place = &p->place;
     if (strstr(place->name, "_tower.")) return no_module(p, err);
     /* To PEFT, DiffusionGemma's encoder and decoder are two models that happen to share their weights. */
-    const bool one_role = r->m->kind == GESSO_MODEL_DIFFUSION && p->layout != LAYOUT_MLX &&
+    const bool one_role = model_self_conditions(r->m) && p->layout != LAYOUT_MLX &&
                           !strstr(place->name, "self_conditioning") && !strstr(place->name, "lm_head");
     place->roles = !one_role ? EVERY_ROLE : 1U << (strstr(place->name, "encoder.") ? ROLE_CONTEXT : ROLE_DENOISE);
     place->on_matmuls = true;

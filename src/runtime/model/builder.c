@@ -1,8 +1,11 @@
 #include "runtime/model/builder.h"
 
+#include <math.h>
 #include <stdarg.h>
 #include <stdlib.h>
 #include <string.h>
+
+#include "runtime/model/vision.h"
 
 typedef struct {
     char text[TENSOR_NAME_MAX];
@@ -47,6 +50,21 @@ void *builder_allocate(builder *b, size_t count, size_t bytes) {
     return memory;
 }
 
+void add_vision_tower(builder b, void (*describe)(builder *b, config c, vision_tower *t)) {
+    vision_tower *t = builder_allocate(&b, 1, sizeof *t);
+    if (!t) return;
+    first_error fault = {0};
+    b.fault = b.top.fault = &fault;
+    b.program = &t->program;
+    describe(&b, config_section(b.top, "vision_config"), t);
+    if (builder_ok(&b)) {
+        b.m->vision = t;
+        return;
+    }
+    error_record(&b.m->no_vision, fault.kind, "this model's vision tower cannot be used: %s", fault.message);
+    vision_free(t);
+}
+
 /* ---- Vectors ---- */
 
 vector *build_zeros(builder *b, size_t length) {
@@ -86,6 +104,26 @@ float build_scalar(builder *b, const char *name) {
     float value = 1;
     read_floats(b, &full, 1, &value);
     return value;
+}
+
+vector *build_convolution(builder *b, const char *module, size_t channels, size_t taps) {
+    const tensor_name name = scoped(b, "%s.weight", module);
+    if (taps > TAPS_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a convolution of %zu is longer than %d", b->top.file, taps,
+                  TAPS_MAX);
+    const named_tensor *found = tensor_set_find(&b->source->tensors, name.text);
+    const bool as_mlx = found && found->shape.extent[1] > 1;
+    tensor stored;
+    if (builder_ok(b))
+        checkpoint_floats(b->source, name.text, as_mlx ? SHAPE(channels, taps, 1) : SHAPE(channels, 1, taps), &stored,
+                          b->fault);
+    vector *by_tap = build_zeros(b, taps * channels);
+    for (size_t channel = 0; by_tap && channel < channels; channel++) {
+        float values[TAPS_MAX];
+        tensor_read_floats(&stored, channel * taps, taps, values);
+        for (size_t tap = 0; tap < taps; tap++) by_tap->host[tap * channels + channel] = values[tap];
+    }
+    return by_tap;
 }
 
 /* ---- Matrices ---- */
@@ -158,6 +196,18 @@ matrix *build_matrix(builder *b, const char *module, size_t rows, size_t cols, m
     return w;
 }
 
+matrix *build_patch_matrix(builder *b, const char *module, shape stored) {
+    const matrix_part whole = {module, stored.extent[0]};
+    weight *part = builder_allocate(b, 1, sizeof *part);
+    if (part) {
+        *part = float_weight(b, scoped(b, "%s.weight", module).text, stored, whole.rows);
+        part->cols = shape_elements(&stored) / whole.rows;
+    }
+    matrix *w = adopt(b, part, 1, 1, USE_LINEAR);
+    if (w) w->bias = stack_biases(b, &whole, 1, whole.rows);
+    return w;
+}
+
 matrix *build_tables(builder *b, const char *name, shape stored, size_t rows) {
     const size_t count = stored.extent[0];
     weight *tables = builder_allocate(b, count, sizeof *tables);
@@ -193,11 +243,16 @@ static matrix *stack_experts(builder *b, expert_layout layout, const char *const
     return adopt(b, parts, part_count, experts, USE_EXPERTS);
 }
 
-void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, moe_op *moe) {
-    static const char *const fused[] = {"gate_up_proj"}, *const halves[] = {"gate_proj", "up_proj"};
-    static const char *const down[] = {"down_proj"};
+static const char *const fused[] = {"gate_up_proj"}, *const halves[] = {"gate_proj", "up_proj"},
+                         *const down[] = {"down_proj"};
+
+static void check_expert_count(builder *b, size_t count) {
     if (count > EXPERTS_MAX)
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: %zu experts are more than %d", b->top.file, count, EXPERTS_MAX);
+}
+
+void build_experts(builder *b, const char *module, size_t count, size_t width, activation gate, moe_op *moe) {
+    check_expert_count(b, count);
     builder inner = *b;
     builder_scope(&inner, "%s%s.", b->scope, module);
     if (builder_has(&inner, "switch_glu.gate_proj")) builder_scope(&inner, "%s%s.switch_glu.", b->scope, module);
@@ -212,7 +267,69 @@ void build_experts(builder *b, const char *module, size_t count, size_t width, a
     moe->down = stack_experts(&inner, layout, down, 1, SHAPE(count, hidden, width));
 }
 
+static matrix *stack_with_biases(builder *b, const char *const *projections, size_t projection_count, shape each) {
+    const size_t experts = each.extent[0], rows = each.extent[1];
+    matrix *w = stack_experts(b, EXPERTS_SWITCH, projections, projection_count, each);
+    vector *bias = build_zeros(b, experts * projection_count * rows);
+    for (size_t i = 0; i < projection_count && builder_ok(b); i++) {
+        tensor stored;
+        checkpoint_floats(b->source, scoped(b, "%s.bias", projections[i]).text, SHAPE(experts, rows), &stored,
+                          b->fault);
+        for (size_t e = 0; e < experts && builder_ok(b); e++)
+            tensor_read_floats(&stored, e * rows, rows, bias->host + (e * projection_count + i) * rows);
+    }
+    if (w) w->bias = bias;
+    return w;
+}
+
+void build_biased_experts(builder *b, const char *module, size_t count, size_t width, activation gate, moe_op *moe) {
+    check_expert_count(b, count);
+    builder inner = *b;
+    builder_scope(&inner, "%s%s.", b->scope, module);
+    matrix *gate_up = stack_with_biases(&inner, halves, 2, SHAPE(count, width, b->m->hidden));
+    if (gate_up) gate_up->gate = gate;
+    moe->gate_up = gate_up;
+    moe->down = stack_with_biases(&inner, down, 1, SHAPE(count, b->m->hidden, width));
+}
+
 /* ---- Fields that families share ---- */
+
+void config_text_model(builder *b, config c, text_defaults d) {
+    model *m = b->m;
+    m->hidden = config_size(c, "hidden_size", d.hidden);
+    m->vocabulary = config_size(c, "vocab_size", d.vocabulary);
+    m->context = config_size(c, "max_position_embeddings", d.context);
+    m->text.epsilon = config_real(c, "rms_norm_eps", d.epsilon);
+    m->embedding_scale = 1;
+}
+
+attention_shape config_heads(const builder *b, config c, attention_shape d) {
+    d.heads = config_size(c, "num_attention_heads", d.heads);
+    d.kv_heads = config_size(c, "num_key_value_heads", d.kv_heads ? d.kv_heads : d.heads);
+    d.head_dim = config_size(c, "head_dim", d.head_dim ? d.head_dim : b->m->hidden / d.heads);
+    d.scale = 1 / sqrtf((float)d.head_dim);
+    return d;
+}
+
+size_t config_window(const builder *b, config c, size_t fallback) {
+    const size_t window = config_count(c, "sliding_window", json_object_get(c.object, "sliding_window") ? 0 : fallback);
+    return window < b->m->context ? window : 0;
+}
+
+void config_masking(builder *b, config c, masking d, size_t canvas_length) {
+    enum { CANVAS_MAX = 256 };
+    model *m = b->m;
+    d.masked = true;
+    d.mask_id = (int32_t)config_count(c, "mask_token_id", (size_t)d.mask_id);
+    if ((size_t)d.mask_id >= m->vocabulary)
+        fail_once(b->fault, GESSO_INVALID, "%s: \"mask_token_id\" must be an id of the vocabulary", c.file);
+    if (canvas_length > CANVAS_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a block of %zu is longer than %d", c.file, canvas_length,
+                  CANVAS_MAX);
+    m->kind = GESSO_MODEL_DIFFUSION;
+    m->masks = d;
+    m->canvas_length = canvas_length;
+}
 
 activation config_activation(config c, const char *key, const char *fallback) {
     const char *name = config_text(c, key, fallback);

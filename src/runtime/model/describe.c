@@ -24,17 +24,15 @@ static void describe_family(builder *b) {
     if (model_type_is_draft_head(model_type))
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a \"%s\" only drafts for another model; give it as --draft-model",
                   b->top.file, model_type);
-    buffer known = {0};
     for (size_t i = 0; i < COUNT(families) && !b->m->family; i++) {
-        buffer_printf(&known, i ? ", %s" : "%s", families[i].model_type);
         if (strcmp(model_type, families[i].model_type) != 0) continue;
         b->m->family = families[i].model_type;
         families[i].describe(b);
     }
     if (!b->m->family)
-        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: the model_type \"%s\" is not supported; gesso runs %s", b->top.file,
-                  model_type, buffer_text(&known));
-    buffer_free(&known);
+        fail_once(b->fault, GESSO_UNSUPPORTED,
+                  "%s: the model_type \"%s\" is not supported; docs/models.md lists those that are", b->top.file,
+                  model_type);
 }
 
 /* "eos_token_id" is one id or a list. Returns whether the config has it. */
@@ -101,12 +99,24 @@ static void read_diffusion_defaults(config c, size_t canvas_length, gesso_reques
     d->min_canvas_length = size_min(d->min_canvas_length, canvas_length);
 }
 
+/* As in mlx-vlm, a reply is greedy unless the checkpoint says otherwise. */
+static void read_masked_defaults(config c, const model *m, gesso_request_options *d) {
+    d->temperature = config_flag(c, "do_sample", false) ? config_real(c, "temperature", 1) : 0;
+    d->diffusion_sampler = GESSO_SAMPLER_CONFIDENCE_THRESHOLD;
+    d->diffusion_threshold = config_real(c, "threshold", m->masks.threshold);
+    d->editing_threshold = config_real(c, "editing_threshold", d->editing_threshold);
+    d->max_canvas_length = m->canvas_length;
+    d->min_canvas_length = 1;
+}
+
 static void read_defaults(config c, model *m) {
     m->defaults = (gesso_request_options){.size = sizeof m->defaults};
     settings_defaults(&sampling_settings, &m->defaults);
     settings_defaults(&diffusion_settings, &m->defaults);
     read_suppressed(c, m);
-    if (m->kind == GESSO_MODEL_DIFFUSION)
+    if (m->masks.masked)
+        read_masked_defaults(c, m, &m->defaults);
+    else if (m->kind == GESSO_MODEL_DIFFUSION)
         read_diffusion_defaults(c, m->canvas_length, &m->defaults);
     else
         read_autoregressive_defaults(c, &m->defaults);
@@ -141,6 +151,7 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
                  .layer = NO_LAYER,
                  .source = &m->source,
                  .image_tokens = options->image_tokens,
+                 .context = options->context,
                  .top = {m->source.config, m->source.config_path, &fault},
                  .fault = &fault};
     m->sentences = sentence_config_read(m->source.synthetic ? NULL : options->path, b.top, options->pooling);

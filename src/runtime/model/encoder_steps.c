@@ -111,23 +111,18 @@ value plain_mlp(builder *b, const char *up, const char *down, value x, size_t wi
     return linear(b, down, activate(b, linear(b, up, x, width, true), kind, false), x->width, true);
 }
 
-static void check_head_dim(builder *b, size_t heads, size_t multiple) {
-    const size_t hidden = b->m->hidden;
+encoder_attention_op encoder_heads(builder *b, size_t hidden, size_t heads) {
+    const size_t multiple = 8;
     if (hidden % (heads * multiple) || hidden / heads > ENCODER_HEAD_DIM_MAX)
         fail_once(b->fault, GESSO_UNSUPPORTED,
                   "%s: %zu attention heads in a hidden size of %zu are not supported; each must take a multiple of %zu "
                   "up to %d",
                   b->top.file, heads, hidden, multiple, ENCODER_HEAD_DIM_MAX);
-}
-
-encoder_attention_op encoder_heads(builder *b, size_t heads) {
-    check_head_dim(b, heads, 8);
-    const size_t head_dim = b->m->hidden / heads;
+    const size_t head_dim = hidden / heads;
     return (encoder_attention_op){.heads = heads, .head_dim = head_dim, .scale = 1 / sqrtf((float)head_dim)};
 }
 
 void add_rope(builder *b, config parameters, float theta, encoder_attention_op *heads) {
-    check_head_dim(b, heads->heads, 16);
     const size_t positions = b->m->context, half = heads->head_dim / 2;
     attention_shape rope = {.head_dim = heads->head_dim, .scale = heads->scale};
     build_rope(b, parameters, (rope_defaults){.type = "default", .theta = theta}, &rope);

@@ -41,8 +41,8 @@ value activate(builder *b, value x, activation kind, bool gated);
 /* down(kind(up(x))), with biases. */
 value plain_mlp(builder *b, const char *up, const char *down, value x, size_t width, activation kind);
 
-/* Attention with this many heads over the model's hidden size, with no RoPE, window or bias. */
-encoder_attention_op encoder_heads(builder *b, size_t heads);
+/* Attention with this many heads over this hidden size, with no RoPE, window or bias. */
+encoder_attention_op encoder_heads(builder *b, size_t hidden, size_t heads);
 /* Gives the heads RoPE, for all of the model's positions. */
 void add_rope(builder *b, config parameters, float theta, encoder_attention_op *heads);
 /* Of queries, keys and values side by side. */

@@ -4,6 +4,7 @@
 
 #include "runtime/checkpoint/checkpoint.h"
 #include "runtime/model/kv_cache.h"
+#include "runtime/model/masking.h"
 #include "runtime/model/program.h"
 #include "runtime/model/sentence_config.h"
 
@@ -24,6 +25,7 @@ typedef struct {
     gesso_model_kind kind;
     size_t hidden, vocabulary, context;
     size_t canvas_length; /* of a diffusion model: the most tokens that it denoises at once */
+    masking masks;
 
     program text;                    /* from tokens to the final hidden states */
     const matrix *embeddings, *head; /* a model that only embeds has no head */
@@ -54,8 +56,12 @@ typedef struct {
     float *results; /* on the host: an encoder's output of the last pass */
 } model;
 
+static inline bool model_self_conditions(const model *m) {
+    return m->kind == GESSO_MODEL_DIFFUSION && !m->masks.masked;
+}
+
 /* Reads the configs and finds every tensor, but touches no device. Of `options` it reads path, synthetic,
- * experts_touched, image_tokens, pooling, the cache's quantization and, for an encoder, context. */
+ * experts_touched, image_tokens, pooling, the cache's quantization and, for an encoder or LongRoPE, context. */
 gesso_status model_describe(const gesso_model_options *options, model **out, gesso_error *err);
 /* The same for a model that will generate, with its draft head: options->draft_model if that is one, or without a
  * draft_model, the checkpoint's own. */

@@ -75,7 +75,8 @@ struct exec_plan {
     size_t last_cache_write; /* the last operation that writes the KV cache or a recurrent state */
 
     /* On the device. The caller writes the input before a pass, and may read the output until the next one. */
-    void *input; /* activations [rows, hidden] with images' features in their rows, or an image's pixels */
+    void *input;  /* activations [rows, hidden] with images' features in their rows, or an image's pixels */
+    void *stream; /* float32 [rows, hidden], if the program's residual stream starts as an input */
     const void *output;
 };
 

@@ -310,6 +310,20 @@ static plan_buffer *add_input(planner *p, element_type type, size_t width) {
     return bind_at(p, p->out->ops, (void *)&p->out->input, add_buffer(p, type, width), 0);
 }
 
+static location plan_input(planner *p, value v) {
+    if (v->type == VALUE_ACTIVATIONS)
+        return (location){.buffer = add_input(p, ELEMENT_ACTIVATION, v->width), .writer = p->out->ops};
+    return (location){.buffer = bind_at(p, p->out->ops, (void *)&p->out->stream, buffer_for(p, v), 0),
+                      .writer = p->out->ops};
+}
+
+/* Rows are dense, so nothing moves. */
+static location plan_merge_rows(planner *p, value v) {
+    plan_buffer *x = activations(p, v->in[0]);
+    p->pool_area = v->width / v->in[0]->width;
+    return (location){.buffer = x, .writer = location_of(p, v->in[0])->writer};
+}
+
 /* The first embedding is the one that takes images' features. */
 static location plan_embed(planner *p, value v) {
     planned_op *op = add_op(p, (planned_op){OP_EMBED, .embed = v->embed});
@@ -442,6 +456,8 @@ static const struct {
     [STEP_LAYER_NORM] = {"LayerNorm", plan_layer_norm},
     [STEP_ACTIVATE] = {"activation", plan_activate},
     [STEP_ENCODER_ATTENTION] = {"bidirectional attention", plan_encoder_attention},
+    [STEP_INPUT] = {"input", plan_input},
+    [STEP_MERGE_ROWS] = {"merging of rows", plan_merge_rows},
     [STEP_POOL_ROWS] = {"pooling", plan_pool_rows},
     [STEP_DENSE] = {"dense", plan_dense},
 };

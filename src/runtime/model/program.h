@@ -37,7 +37,9 @@ typedef enum {
     STEP_LAYER_NORM,
     STEP_ACTIVATE,
     STEP_ENCODER_ATTENTION,
-    STEP_POOL_ROWS, /* a row for each output of a span */
+    STEP_INPUT,      /* what the caller writes before a pass: activations, or the start of the residual stream */
+    STEP_MERGE_ROWS, /* each run of rows of in[0] as one row, which is as many times as wide */
+    STEP_POOL_ROWS,  /* a row for each output of a span */
     STEP_DENSE,
     STEP_KINDS,
 } step_kind;

@@ -40,6 +40,14 @@ static float yarn_gain(config parameters, float factor) {
                        own > 0 && all > 0 ? (1 + own * growth) / (1 + all * growth) : 1 + growth);
 }
 
+/* Only the dot products of q and k matter, so q takes the gain of both. */
+static void scale_rotated(attention_shape *a, float gain) {
+    if (a->frequencies->length == a->head_dim / 2)
+        a->scale *= gain * gain;
+    else
+        a->gain.excess = gain * gain - 1;
+}
+
 static void apply_yarn(builder *b, config parameters, float theta, vector *frequencies, attention_shape *a) {
     static const char *const trained_key = "original_max_position_embeddings";
     model *m = b->m;
@@ -49,37 +57,50 @@ static void apply_yarn(builder *b, config parameters, float theta, vector *frequ
     /* Model cards tell users to add the scaling, and to leave max_position_embeddings as it was. */
     if (config_has(parameters, trained_key))
         m->context = size_max(m->context, (size_t)fmin(trained * factor, CONFIG_SIZE_MAX));
-
-    /* Only the dot products of q and k matter, so q takes the gain of both. */
-    const float gain = powf(yarn_gain(parameters, factor), 2);
-    if (frequencies->length == a->head_dim / 2)
-        a->scale *= gain;
-    else
-        for (size_t i = 0; i < 2 * frequencies->length; i++) a->q_norm->host[i] *= gain;
+    scale_rotated(a, yarn_gain(parameters, factor));
 }
 
-/* GGUF states Llama 3's scaling, and Gemma's unrotated pairs, as a number for each pair. */
-static void divide_frequencies(config parameters, vector *frequencies) {
-    const json_t *divisors = json_member(parameters.object, "frequency_divisors");
-    if (divisors && json_array_size(divisors) != frequencies->length)
-        fail_once(parameters.fault, GESSO_INVALID, "%s: RoPE has %zu pairs, but %zu divisors of their frequencies",
-                  parameters.file, frequencies->length, json_array_size(divisors));
-    for (size_t i = 0; i < size_min(json_array_size(divisors), frequencies->length); i++)
-        frequencies->host[i] /= (float)json_number_value(json_array_get(divisors, i));
+/* The list has a number for each pair. */
+static void divide_frequencies(config parameters, const char *key, vector *frequencies) {
+    const json_t *divisors = json_member(parameters.object, key);
+    bool valid = json_array_size(divisors) == frequencies->length;
+    for (size_t i = 0; valid && i < frequencies->length; i++) {
+        const float divisor = (float)json_number_value(json_array_get(divisors, i));
+        valid = divisor >= 0x1p-10f;
+        frequencies->host[i] /= valid ? divisor : 1;
+    }
+    if (!valid)
+        fail_once(parameters.fault, GESSO_INVALID,
+                  "%s: RoPE has %zu pairs, so \"%s\" must be as many positive divisors of their frequencies",
+                  parameters.file, frequencies->length, key);
+}
+
+/* LongRoPE has divisors for sequences of up to the trained length, and others for longer ones. A sequence's cached keys
+ * cannot change as it grows, so the context chooses for all sequences, as it does in vLLM and llama.cpp. */
+static void apply_longrope(builder *b, config parameters, vector *frequencies, attention_shape *a) {
+    static const char *const trained_key = "original_max_position_embeddings";
+    const size_t trained = config_size(b->top, trained_key, config_size(parameters, trained_key, b->m->context));
+    const size_t context = b->context ? b->context : b->m->context;
+    divide_frequencies(parameters, context > trained ? "long_factor" : "short_factor", frequencies);
+    const float factor = config_real(parameters, "factor", (float)b->m->context / (float)trained);
+    const float gain = sqrtf(1 + logf(fmaxf(factor, 1)) / logf(fmaxf((float)trained, 2)));
+    scale_rotated(a, config_real(parameters, "attention_factor", gain));
 }
 
 void build_rope(builder *b, config parameters, rope_defaults defaults, attention_shape *a) {
     const char *type = config_text(parameters, "rope_type", config_text(parameters, "type", defaults.type));
     const bool plain = strcmp(type, "default") == 0, llama3 = strcmp(type, "llama3") == 0;
     const bool proportional = strcmp(type, "proportional") == 0, yarn = strcmp(type, "yarn") == 0;
+    const bool longrope = strcmp(type, "longrope") == 0 || strcmp(type, "su") == 0;
     const bool shares = proportional || defaults.partial;
     const float theta = config_real(parameters, "rope_theta", defaults.theta);
     const float factor = plain ? 1 : config_real(parameters, "factor", 1);
     const float share = config_real(parameters, "partial_rotary_factor", shares ? defaults.rotated_share : 1);
-    if (!plain && !llama3 && !proportional && !yarn && strcmp(type, "linear") != 0)
-        fail_once(b->fault, GESSO_UNSUPPORTED,
-                  "%s: the RoPE type \"%s\" is not supported; default, linear, llama3, proportional and yarn are",
-                  parameters.file, type);
+    if (!plain && !llama3 && !proportional && !yarn && !longrope && strcmp(type, "linear") != 0)
+        fail_once(
+            b->fault, GESSO_UNSUPPORTED,
+            "%s: the RoPE type \"%s\" is not supported; default, linear, llama3, longrope, proportional and yarn are",
+            parameters.file, type);
     if (share != 1 && !shares)
         fail_once(b->fault, GESSO_UNSUPPORTED,
                   "%s: in this family \"partial_rotary_factor\" is supported only in proportional RoPE",
@@ -95,11 +116,13 @@ void build_rope(builder *b, config parameters, rope_defaults defaults, attention
     if (!frequencies) return;
     for (size_t i = 0; i < rotated; i++) {
         const float frequency = 1 / powf(theta, (float)i / (float)pairs);
-        frequencies->host[i] = llama3 ? llama3_frequency(parameters, frequency, factor)
-                               : yarn ? frequency
-                                      : frequency / factor;
+        frequencies->host[i] = llama3             ? llama3_frequency(parameters, frequency, factor)
+                               : yarn || longrope ? frequency
+                                                  : frequency / factor;
     }
-    divide_frequencies(parameters, frequencies);
-    if (yarn) apply_yarn(b, parameters, theta, frequencies, a);
     a->frequencies = frequencies;
+    /* GGUF states Llama 3's scaling, and Gemma's unrotated pairs, in this way. */
+    if (config_has(parameters, "frequency_divisors")) divide_frequencies(parameters, "frequency_divisors", frequencies);
+    if (yarn) apply_yarn(b, parameters, theta, frequencies, a);
+    if (longrope) apply_longrope(b, parameters, frequencies, a);
 }

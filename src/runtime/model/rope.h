@@ -15,6 +15,6 @@ static inline config config_rope(config c) {
     return config_section(c, config_has(c, "rope_scaling") ? "rope_scaling" : "rope_parameters");
 }
 
-/* Sets the frequencies of a shape that is complete but for them. YaRN also scales the attention scores up, and
- * lengthens the model's context. */
+/* Sets the frequencies of a shape that is complete but for them. YaRN and LongRoPE also scale the attention scores
+ * up, and YaRN lengthens the model's context. */
 void build_rope(builder *b, config parameters, rope_defaults defaults, attention_shape *a);

@@ -24,19 +24,22 @@ value add_step(builder *b, program_step s) {
 
 /* ---- The frame of a text model ---- */
 
-static const matrix *untied_head(builder b) {
-    if (!*b.root && !checkpoint_has(b.source, "lm_head")) return NULL;
-    builder_scope(&b, "%s", checkpoint_has(b.source, "language_model.lm_head") ? "language_model." : "");
-    return build_matrix(&b, "lm_head", b.m->vocabulary, b.m->hidden, USE_HEAD);
+static const matrix *untied_head(builder b, const char *head) {
+    if (!*b.root && !checkpoint_has(b.source, head)) return NULL;
+    builder_scope(&b, "language_model.");
+    if (!builder_has(&b, head)) b.scope[0] = '\0';
+    return build_matrix(&b, head, b.m->vocabulary, b.m->hidden, USE_HEAD);
 }
 
-value embed_tokens(builder *b, bool tied) {
+value embed_tokens(builder *b, bool tied) { return embed_tokens_as(b, "embed_tokens", "lm_head", tied); }
+
+value embed_tokens_as(builder *b, const char *module, const char *head, bool tied) {
     model *m = b->m;
     builder_scope(b, "%s", b->root);
-    matrix *table = build_matrix(b, "embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP);
-    if (table) table->uses |= (tied ? USE_HEAD : 0) | (m->kind == GESSO_MODEL_DIFFUSION ? USE_SOFT_EMBEDDING : 0);
+    matrix *table = build_matrix(b, module, m->vocabulary, m->hidden, USE_LOOKUP);
+    if (table) table->uses |= (tied ? USE_HEAD : 0) | (model_self_conditions(m) ? USE_SOFT_EMBEDDING : 0);
     m->embeddings = table;
-    m->head = tied ? table : untied_head(*b);
+    m->head = tied ? table : untied_head(*b, head);
     return add_step(b, (program_step){STEP_EMBED, .type = VALUE_RESIDUAL, .width = m->hidden,
                                       .embed = {.table = table, .scale = m->embedding_scale}});
 }
@@ -52,10 +55,10 @@ void begin_layer(builder *b, size_t index) {
     builder_scope(b, "%slayers.%zu.", b->root, index);
 }
 
-void final_norm(builder *b, value x) {
+void final_norm(builder *b, const char *module, value x) {
     b->layer = NO_LAYER;
     builder_scope(b, "%s", b->root);
-    rms_norm(b, "norm", x);
+    rms_norm(b, module, x);
 }
 
 /* ---- The frame of a draft head ---- */
@@ -111,13 +114,17 @@ value add(builder *b, value x, value y) {
     return add_step(b, (program_step){STEP_ADD, {x, y}, x->type, rows_of(y), x->width, .normalize = false});
 }
 
+value gated_linear(builder *b, const matrix_part *parts, size_t count, value x, activation gate, bool biased) {
+    matrix *gate_up = build_stack(b, parts, count, x->width, biased);
+    if (gate_up) gate_up->gate = gate;
+    return matmul(b, gate_up, x);
+}
+
 value gated_mlp(builder *b, const char *module, value x, size_t width, activation gate, bool biased) {
     builder inner = *b;
     builder_scope(&inner, "%s%s.", b->scope, module);
     const matrix_part halves[] = {{"gate_proj", width}, {"up_proj", width}};
-    matrix *gate_up = build_stack(&inner, halves, COUNT(halves), x->width, biased);
-    if (gate_up) gate_up->gate = gate;
-    return linear(&inner, "down_proj", matmul(b, gate_up, x), x->width, biased);
+    return linear(&inner, "down_proj", gated_linear(&inner, halves, COUNT(halves), x, gate, biased), x->width, biased);
 }
 
 value moe(builder *b, moe_op experts, value x, value router_x) {
@@ -148,6 +155,7 @@ value self_attention(builder *b, value x, attention_config c) {
     const matrix_part parts[] = {{"self_attn.q_proj", attention_query_width(&c.shape)},
                                  {"self_attn.k_proj", keys},
                                  {"self_attn.v_proj", c.shape.values_from_keys ? 0 : keys}};
-    value qkv = matmul(b, build_stack(b, parts, COUNT(parts), x->width, c.qkv_biased), x);
-    return linear(b, "self_attn.o_proj", attend(b, c.shape, qkv, c.kv_owner), x->width, c.out_biased);
+    value qkv = c.qkv ? linear(b, c.qkv, x, attention_input_width(&c.shape), c.qkv_biased)
+                      : matmul(b, build_stack(b, parts, COUNT(parts), x->width, c.qkv_biased), x);
+    return linear(b, c.out ? c.out : "self_attn.o_proj", attend(b, c.shape, qkv, c.kv_owner), x->width, c.out_biased);
 }

@@ -18,12 +18,14 @@ value add_step(builder *b, program_step s);
 
 /* The tokens' embeddings, from <root>embed_tokens. Also finds the head, which is the same matrix if `tied`. */
 value embed_tokens(builder *b, bool tied);
+/* The same, for a family with other names for the two. */
+value embed_tokens_as(builder *b, const char *module, const char *head, bool tied);
 /* Sets the number of layers. */
 size_t set_layer_count(builder *b, size_t count);
 /* The steps that follow are this layer's, and their scope is <root>layers.<index>. */
 void begin_layer(builder *b, size_t index);
-/* Ends the program with <root>norm. */
-void final_norm(builder *b, value x);
+/* Ends the program with an RMSNorm under the root. */
+void final_norm(builder *b, const char *module, value x);
 
 /* ---- The frame of a draft head ---- */
 
@@ -46,6 +48,8 @@ value rms_norm_by(builder *b, const vector *weights, value x);
 /* x is the residual stream, unless both are parts of one branch. */
 value add(builder *b, value x, value y);
 
+/* gate(the first half) * (the second half) of the parts' stack, times x. */
+value gated_linear(builder *b, const matrix_part *parts, size_t count, value x, activation gate, bool biased);
 /* down_proj(gate(gate_proj(x)) * up_proj(x)), under <module>. */
 value gated_mlp(builder *b, const char *module, value x, size_t width, activation gate, bool biased);
 /* The router scores `router_x`, and the experts that it picks read x. */
@@ -58,7 +62,8 @@ value attend(builder *b, attention_shape heads, value qkv, value kv_owner);
 typedef struct {
     attention_shape shape;
     bool qkv_biased, out_biased;
-    value kv_owner; /* as for attend */
+    value kv_owner;        /* as for attend */
+    const char *qkv, *out; /* NULL, or the one module for q, k and v; and the module in place of o_proj */
 } attention_config;
 
 /* Attention between self_attn.{q,k,v}_proj and self_attn.o_proj. */

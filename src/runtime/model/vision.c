@@ -20,6 +20,7 @@ typedef struct {
 static workspace lay_out(const vision_tower *t, const backend *be) {
     if (t->embedder.dense) return (workspace){.bytes = patch_embedder_workspace_bytes(t, be)};
     const size_t rows = limits_of(t).rows;
+    if (t->inputs.positions) return (workspace){.bytes = exec_workspace_bytes(t->program.plan, be, rows)};
     workspace w = {.pages_at = exec_workspace_bytes(t->program.plan, be, rows),
                    .page_count = div_up(rows, PAGE_TOKENS),
                    .page_bytes = be->ops->page_bytes(be, &program_find(&t->program, 0, STEP_ATTENTION)->attention)};
@@ -46,7 +47,7 @@ static gesso_status load(vision_tower *t, const backend *beside, gesso_error *er
         return error_set(err, GESSO_NO_MEMORY, "%s has no room to run it", be->name);
     if (t->embedder.dense) return patch_embedder_load(t, err);
     exec_bind(p->plan, be, limits.rows, p->workspace);
-    if (!(t->pages = (void **)calloc(w.page_count, sizeof *t->pages))) return error_no_memory(err);
+    if (!(t->pages = (void **)calloc(w.page_count + 1, sizeof *t->pages))) return error_no_memory(err);
     for (size_t i = 0; i < w.page_count; i++) t->pages[i] = (char *)p->workspace + w.pages_at + i * w.page_bytes;
     return GESSO_OK;
 }
@@ -91,9 +92,12 @@ gesso_status vision_encode(const vision_tower *t, const image *picture, const vo
     if (t->embedder.dense) return patch_embedder_encode(t, picture, features, err);
     const bitmap *b = &picture->pixels;
     const patch_grid grid = {b->width / t->format.budget.patch, b->height / t->format.budget.patch};
-    span all = {.mask = MASK_BIDIRECTIONAL, .rows = grid.across * grid.down, .pages[CACHE_FULL] = t->pages};
+    span all = {.mask = MASK_BIDIRECTIONAL,
+                .rows = grid.across * grid.down,
+                .pages[CACHE_FULL] = t->inputs.positions ? NULL : t->pages};
     image_pass p = {t->program.plan, {.rows = {[ROWS_ALL] = all.rows, [ROWS_POOLED] = picture->tokens}, .grid = grid}};
-    TRY(t->be->ops->upload(t->be, p.plan->input, b->rgb, b->width * b->height * CHANNELS, err));
+    TRY(t->inputs.positions ? patch_inputs_write(t, picture, err)
+                            : t->be->ops->upload(t->be, p.plan->input, b->rgb, b->width * b->height * CHANNELS, err));
     *features = p.plan->output;
     return t->be->ops->run(t->be, &(batch){.spans = &all, .count = 1, .rows = all.rows}, issue_pass, &p, err);
 }

@@ -5,16 +5,18 @@
 #pragma once
 
 #include "runtime/model/patch_embedder.h"
+#include "runtime/model/patch_inputs.h"
 
 struct vision_tower {
     image_format format;
     program program;          /* from pixels to features. With a patch embedder it has only the weights */
     patch_embedder embedder;  /* which Gemma 4 12B has in place of a tower */
+    patch_inputs inputs;      /* of Qwen's tower */
     const matrix *projection; /* to the text model's width */
 
     /* While it is loaded. It has a backend of its own, so that the text model's scratch need not fit its passes. */
     backend *be;
-    void **pages; /* the KV cache, which holds one layer at a time */
+    void **pages; /* the KV cache, which holds one layer at a time; Qwen's tower has none */
 };
 
 /* All that vision_load takes of the device. */

@@ -6,7 +6,7 @@
 typedef enum {
     AS_VALUE,
     AS_KEY,
-    AS_ARGUMENTS, /* the outermost object of a call in XML, and of that: */
+    AS_ARGUMENTS, /* the outermost object of a call in XML or Python, and of that: */
     AS_PARAMETER, /* a key */
     AS_TEXT,      /* a value that the parser takes as it is written */
     AS_CDATA,     /* the same, wrapped */
@@ -22,7 +22,8 @@ typedef struct {
 
 typedef struct {
     spelling strings[ROLES];
-    const char *parameter[3]; /* before the key, after it, and after the value; NULL unless it is XML */
+    const char *parameter[3]; /* before the key, after it, and after the value; NULL unless it is XML or Python */
+    bool is_python;           /* parameters have commas between them, and their strings are quoted */
 } notation;
 
 typedef struct {

@@ -4,6 +4,7 @@
 
 #include "text/grammar/regex.h"
 #include "text/grammar/schema.h"
+#include "text/reply/harmony.h"
 #include "text/reply/shape.h"
 
 /* ---- Calls ---- */
@@ -36,11 +37,25 @@ static rule_id json_call(grammar *g, rule_id name, const char *arguments_key, ru
                     g->blank, grammar_text(g, "}"));
 }
 
+static rule_id harmony_call(grammar *g, rule_id name, rule_id arguments) {
+    const rule_id channel = grammar_text(g, "<|channel|>commentary"),
+                  to = SEQUENCE(g, grammar_text(g, " to=functions."), name);
+    const rule_id type = CHOICE(g, grammar_text(g, " json"), grammar_text(g, " <|constrain|>json"),
+                                grammar_text(g, "<|constrain|>json"));
+    return SEQUENCE(g, CHOICE(g, SEQUENCE(g, channel, to), SEQUENCE(g, to, channel)), OPTIONAL(g, type),
+                    grammar_text(g, HARMONY_BODY), arguments);
+}
+
+/* A call in a list comes without the list's markers. */
 static rule_id call_of(grammar *g, reply_format format, rule_id name, rule_id arguments) {
+    if (format.calls == CALLS_HARMONY) return harmony_call(g, name, arguments);
+    if (format.calls == CALLS_PYTHON) return SEQUENCE(g, name, grammar_text(g, "("), arguments, grammar_text(g, ")"));
+    if (calls_are_listed(format.calls)) return json_call(g, name, "\"arguments\":", arguments);
     const reply_markers markers = reply_format_markers(format);
     const rule_id open = grammar_text(g, markers.call_open);
     if (format.calls == CALLS_LLAMA)
         return SEQUENCE(g, OPTIONAL(g, open), json_call(g, name, "\"parameters\":", arguments));
+    if (format.calls == CALLS_MISTRAL) return SEQUENCE(g, open, name, grammar_text(g, "[ARGS]"), arguments);
     const rule_id close = grammar_text(g, markers.call_close);
     switch (format.calls) {
     case CALLS_GEMMA: return SEQUENCE(g, open, grammar_text(g, "call:"), name, arguments, close);
@@ -71,9 +86,15 @@ static rule_id any_call(grammar *g, const reply_rules *rules) {
 
 /* One call or more, with `between` them. */
 static rule_id calls_of(grammar *g, const reply_rules *rules, rule_id between) {
-    const rule_id call = any_call(g, rules);
-    if (rules->single_call || rules->format.calls == CALLS_LLAMA) return call;
-    return grammar_list(g, &(buffer){0}, (list_rule){LIST_IN_TURN, call, between, 1, NO_LIMIT});
+    const call_notation notation = rules->format.calls;
+    const bool single = rules->single_call || notation == CALLS_LLAMA || notation == CALLS_HARMONY;
+    if (calls_are_listed(notation)) between = SEQUENCE(g, grammar_text(g, ","), g->blank);
+    rule_id calls = any_call(g, rules);
+    if (!single) calls = grammar_list(g, &(buffer){0}, (list_rule){LIST_IN_TURN, calls, between, 1, NO_LIMIT});
+    if (!calls_are_listed(notation)) return calls;
+    const reply_markers m = reply_format_markers(rules->format);
+    return SEQUENCE(g, grammar_text(g, m.call_open), g->blank, grammar_text(g, "["), calls, grammar_text(g, "]"),
+                    grammar_text(g, m.call_close ? m.call_close : ""));
 }
 
 /* ---- Prose ---- */
@@ -120,7 +141,27 @@ static rule_id after_thought(grammar *g, const reply_rules *rules, rule_id rest,
     return rules->thought == THOUGHT_OPEN ? inside : CHOICE(g, rest, SEQUENCE(g, open, inside));
 }
 
+/* A thought, then one answer or one call. Free text may also come before a call. */
+static rule_id harmony_reply(grammar *g, const reply_rules *rules) {
+    static const char *const markers[] = {"<|end|>",    "<|start|>",     "<|channel|>",
+                                          HARMONY_BODY, "<|constrain|>", "<|call|>"};
+    const rule_id text = prose(g, markers, COUNT(markers), ""), next = grammar_text(g, HARMONY_NEXT);
+    const rule_id answer = rules->schema  ? schema_value(g, rules->schema)
+                           : rules->regex ? matching_whole(g, rules->regex, "^(?![ \t\r\n])")
+                                          : text;
+    if (grammar_failed(g) && rules->schema) error_prefix(&g->fault, "the JSON Schema");
+    rule_id call = json_array_size(rules->tools) ? calls_of(g, rules, NOTHING) : NOTHING;
+    if (!rules->schema && !rules->regex && !rules->must_call)
+        call = SEQUENCE(g, OPTIONAL(g, SEQUENCE(g, grammar_text(g, "<|channel|>commentary" HARMONY_BODY), text, next)),
+                        call);
+    const rule_id rest =
+        rules->must_call ? call : CHOICE(g, call, SEQUENCE(g, grammar_text(g, HARMONY_ANSWER), answer));
+    if (rules->thought == THOUGHT_NONE) return rest;
+    return SEQUENCE(g, OPTIONAL(g, SEQUENCE(g, grammar_text(g, HARMONY_THOUGHT), text, next)), rest);
+}
+
 static rule_id whole_reply(grammar *g, const reply_rules *rules) {
+    if (rules->format.thoughts == THOUGHTS_HARMONY) return harmony_reply(g, rules);
     const reply_markers m = reply_format_markers(rules->format);
     const bool may_call = json_array_size(rules->tools) && m.call_open, llama = rules->format.calls == CALLS_LLAMA;
     if (rules->must_call || rules->schema || rules->regex) {
@@ -137,7 +178,8 @@ static rule_id whole_reply(grammar *g, const reply_rules *rules) {
     /* Llama's parser takes a reply that opens with a brace for a call. */
     const char *const markers[] = {m.thought_open, m.thought_close, m.call_open};
     const rule_id text = prose(g, markers, COUNT(markers), llama ? "(?![ \t\r\n]*\\{)" : "");
-    const rule_id calls = llama ? calls_of(g, rules, NOTHING) : SEQUENCE(g, calls_of(g, rules, text), text);
+    /* Without a closing marker, no text follows a call. */
+    const rule_id calls = m.call_close ? SEQUENCE(g, calls_of(g, rules, text), text) : calls_of(g, rules, g->blank);
     const rule_id rest = CHOICE(g, text, SEQUENCE(g, llama ? g->blank : text, calls));
     return after_thought(g, rules, rest, rest, calls);
 }

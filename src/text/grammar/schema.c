@@ -31,6 +31,10 @@ static const notation param_notation = {.strings = {[AS_VALUE] = QUOTED(WITHOUT(
                                                     [AS_TEXT] = BARE(WITHOUT("<")),
                                                     [AS_CDATA] = {"<![CDATA[", "]]>", false, WITHOUT("\\]\\]>")}},
                                         .parameter = {"<param name=\"", "\">", "</param>"}};
+static const notation python_notation = {
+    .strings = {[AS_VALUE] = QUOTED(""), [AS_KEY] = QUOTED(""), [AS_PARAMETER] = BARE(WORDS_WITHOUT(":=,{}()<\"'\\]"))},
+    .parameter = {"", "=", ""},
+    .is_python = true};
 
 /* ---- The queue ---- */
 
@@ -219,6 +223,7 @@ rule_id schema_arguments(grammar *g, json_t *schema, const json_t *as_read, call
     const notation *n = calls == CALLS_GEMMA       ? &gemma_notation
                         : calls == CALLS_QWEN_XML  ? &qwen_notation
                         : calls == CALLS_PARAM_XML ? &param_notation
+                        : calls == CALLS_PYTHON    ? &python_notation
                                                    : &json_notation;
     return compile((compiler){{g, .root = schema}, g, n, .in_call = true, .as_read = as_read},
                    (task){.role = n->parameter[0] ? AS_ARGUMENTS : AS_VALUE, .set.types = TYPE_OBJECT});

@@ -135,7 +135,8 @@ static rule_id member_value(compiler *c, const task *object, member_key key) {
     task t = {.set = set_of_member(&c->reader, &object->set, key)};
     const json_t *as_read =
         object->role == AS_ARGUMENTS ? shape_member(c->as_read, key.name ? key.name : "", c->reader.kept) : NULL;
-    if (object->role != AS_ARGUMENTS || (c->reader.root && !shape_is_text(as_read))) return value_of(c, &t, key.name);
+    if (object->role != AS_ARGUMENTS || c->notation->is_python || (c->reader.root && !shape_is_text(as_read)))
+        return value_of(c, &t, key.name);
     if (grammar_recover(c->g)) return NOTHING;
     const bool nullable = t.set.types & TYPE_NULL && as_read && shape_types(as_read) & SHAPE_NULL;
     task wrapped = {.role = AS_CDATA, .set = t.set};
@@ -230,6 +231,6 @@ rule_id compile_object(compiler *c, const task *t) {
     if (list.least || !leaves_out_options(c)) list.rest = any_unnamed_member(c, t, &keys, names);
     require_enough(c, &members, list.least);
     if (t->role != AS_ARGUMENTS) return compile_bracketed(c, "{}", &members, list);
-    list.separator = grammar_text(c->g, "");
+    list.separator = c->notation->is_python ? c->comma : grammar_text(c->g, "");
     return grammar_list(c->g, &members, list);
 }

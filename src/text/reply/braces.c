@@ -213,6 +213,7 @@ static void add_key(search *s, path p, cursor key, bool escapes, search_step *ne
 
 static void after_colon(search *s, path p) {
     search_skip_doubled(s, p, ":", after_colon);
+    search_skip_doubled(s, p, "=", after_colon);
     braces_value(s, p);
 }
 
@@ -430,6 +431,8 @@ static void at_name(search *s, path p) {
     search_name(s, &p, name);
     named_arguments(s, p);
 }
+
+void braces_python_call(search *s, path p) { at_name(s, p); }
 
 void braces_named_call(search *s, path p) {
     if (s->source->notation == CALLS_LLAMA || take_text(&p.c, "call:")) {

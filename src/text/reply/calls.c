@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "base/utf8.h"
+#include "text/reply/harmony.h"
 #include "text/reply/search.h"
 
 enum { LOOKAHEAD_BYTES = 24 }; /* more than any marker or escape */
@@ -20,8 +21,11 @@ static bool closes_later(search *s, cursor rest) {
 
 /* Whether a further call starts here, inside this one's markers. */
 static bool at_further_call(const search *s, cursor c) {
-    static const char *const starts[] = {
-        [CALLS_GEMMA] = "call:", [CALLS_JSON] = "{\"name\"", [CALLS_QWEN_XML] = "<function=", [CALLS_LLAMA] = "{\""};
+    static const char *const starts[] = {[CALLS_GEMMA] = "call:",
+                                         [CALLS_JSON] = "{\"name\"",
+                                         [CALLS_QWEN_XML] = "<function=",
+                                         [CALLS_LLAMA] = "{\"",
+                                         [CALLS_HARMONY] = NULL};
     return !s->lone_value && at_text(c, starts[s->source->notation]);
 }
 
@@ -31,8 +35,55 @@ static bool may_lack_closing(const search *s, cursor rest) {
     return !s->markerless || s->source->notation == CALLS_QWEN_XML || find_text(call, gemma_quotes.open) < call.end;
 }
 
+static bool is_mistral(call_notation notation) { return notation == CALLS_MISTRAL || notation == CALLS_MISTRAL_LIST; }
+
+/* Mistral has no closing marker, and Harmony's ends the reply, so it is seldom seen. */
+static void unmarked_closing(search *s, path p) {
+    const bool on_new_line = at_text(p.c, "\n"), harmony = s->source->notation == CALLS_HARMONY;
+    skip_blanks(&p.c);
+    if (search_pauses(s, p, p.c.at)) return;
+    const bool at_marker =
+        take_text(&p.c, s->markers.call_close) || at_text(p.c, harmony ? "<|" : s->markers.call_open);
+    const bool at_prose = on_new_line && !p.repairs && !at_one_of(p.c, ",:]})\"'");
+    if (at_marker || at_prose || (p.c.at == p.c.end && !(s->source->cut && p.repairs))) search_accept(s, p);
+}
+
+/* After a call in a list. Only what starts like a call counts as the next one, since it may be this one's arguments. */
+static void list_closing(search *s, path p) {
+    skip_blanks(&p.c);
+    if (search_pauses(s, p, p.c.at)) return;
+    path next = p;
+    const bool has_comma = take_text(&next.c, ",");
+    skip_blanks(&next.c);
+    cursor ahead = next.c;
+    const bool python = s->source->notation == CALLS_PYTHON;
+    const cursor name = python ? take_until(&ahead, "()[]{}=,:\"' \n<") : (cursor){0};
+    const bool starts = python ? name.at < name.end && at_text(ahead, "(")
+                               : take_text(&ahead, "{") && (take_after_blanks(&ahead, "\"name\"") || !p.repairs);
+    search_spend(s, (size_t)(ahead.at - p.c.at));
+    if (search_pauses(s, p, ahead.at)) return;
+    next.list_goes_on = true;
+    if (starts && (has_comma || search_repair(s, &next, 1))) search_accept(s, next);
+    if (starts) return;
+    p.c = next.c;
+    p.in_brackets = false;
+    if (take_text(&p.c, "]"))
+        p.wary = false;
+    else if (has_comma || (s->source->cut && p.c.at == p.c.end) || !search_charge(s, &p, 1))
+        return;
+    else
+        p.repairs++;
+    search_skip_doubled(s, p, "]", call_closing);
+    call_closing(s, p);
+}
+
 void call_closing(search *s, path p) {
     const reply_markers *m = &s->markers;
+    if (p.in_brackets ||
+        (!s->lone_value && (is_mistral(s->source->notation) || s->source->notation == CALLS_HARMONY))) {
+        (p.in_brackets ? list_closing : unmarked_closing)(s, p);
+        return;
+    }
     const char *arguments_end = p.c.at;
     if (s->source->notation == CALLS_LLAMA && !s->lone_value) take_after_blanks(&p.c, ";");
     skip_blanks(&p.c);
@@ -58,11 +109,52 @@ void call_closing(search *s, path p) {
     }
 }
 
+static void listed_call(search *s, path p) {
+    search_skip_doubled(s, p, "[", listed_call);
+    skip_blanks(&p.c);
+    if (search_pauses(s, p, p.c.at) || at_text(p.c, "[")) return;
+    p.in_brackets = true;
+    const bool is_json = at_one_of(p.c, "{\"");
+    if (is_json || s->source->notation == CALLS_PYTHON)
+        search_fork(s, p, is_json ? braces_json_call : braces_python_call);
+}
+
+static void name_then_arguments(search *s, path p, cursor name) {
+    if (name.at == name.end || cursor_length(name) > KEY_BYTES_MAX || search_pauses(s, p, p.c.at)) return;
+    search_name(s, &p, name);
+    search_expect_arguments(&p);
+    search_fork(s, p, braces_value);
+}
+
+/* NAME[ARGS]{...}. Some models write an id, as their template does, and some leave [ARGS] out. */
+static void mistral_call(search *s, path p) {
+    const cursor name = trimmed(take_until(&p.c, "[{\"\n"));
+    if (take_text(&p.c, "[CALL_ID]")) take_until(&p.c, "[{\"");
+    while (take_text(&p.c, "[ARGS]")) continue;
+    name_then_arguments(s, p, name);
+}
+
+static void harmony_call(search *s, path p) {
+    const harmony_header header = harmony_read_header(p.c);
+    p.c.at = header.body;
+    name_then_arguments(s, p, header.function);
+}
+
 static void after_opening(search *s, path p) {
     search_skip_doubled(s, p, s->markers.call_open, after_opening);
     skip_blanks(&p.c);
     if (search_pauses(s, p, p.c.at)) return;
     const call_notation notation = s->source->notation;
+    if (is_mistral(notation) && !at_one_of(p.c, "[{")) {
+        mistral_call(s, p);
+        return;
+    }
+    if (is_mistral(notation) || calls_are_listed(notation)) {
+        if (!take_text(&p.c, "[") && !search_repair(s, &p, 1)) return;
+        p.wary = false;
+        listed_call(s, p);
+        return;
+    }
     const bool is_tagged = notation == CALLS_JSON || notation == CALLS_QWEN_XML;
     if (notation == CALLS_GEMMA || (notation == CALLS_LLAMA && !s->markerless)) search_fork(s, p, braces_named_call);
     if (is_tagged) search_fork(s, p, tags_function);
@@ -70,12 +162,13 @@ static void after_opening(search *s, path p) {
 }
 
 static void call_opening(search *s, path p) {
-    if (s->source->notation == CALLS_PARAM_XML) {
-        search_fork(s, p, tags_function);
+    const call_notation notation = s->source->notation;
+    if (s->source->in_list || notation == CALLS_PARAM_XML || notation == CALLS_HARMONY) {
+        search_fork(s, p, s->source->in_list ? listed_call : notation == CALLS_HARMONY ? harmony_call : tags_function);
         return;
     }
     s->markerless = !take_text(&p.c, s->markers.call_open);
-    if (s->markerless && s->source->notation != CALLS_LLAMA && !search_repair(s, &p, 1)) return;
+    if (s->markerless && notation != CALLS_LLAMA && !search_repair(s, &p, 1)) return;
     p.wary = false;
     search_fork(s, p, after_opening);
 }

@@ -12,6 +12,7 @@ typedef struct {
     bool exact;          /* a grammar has shaped the text, so it means just what it says */
     bool cut;            /* the model was stopped, so the end of the text closes nothing */
     cursor text;         /* from the call's opening marker, or from where that is missing */
+    bool in_list;        /* the call follows another in a list, and so has no opening marker */
 } call_source;
 
 /* Starts as {0}. Its buffers fail if memory runs out. */
@@ -20,6 +21,7 @@ typedef struct {
     buffer arguments; /* a JSON object */
     size_t length;    /* of the text that it took */
     bool is_offered;
+    bool list_goes_on; /* with another call, right after that text */
 } tool_call;
 
 void tool_call_free(tool_call *call);

@@ -6,6 +6,7 @@
 
 #include "base/size.h"
 #include "text/reply/calls.h"
+#include "text/reply/harmony.h"
 #include "text/reply/shape.h"
 
 typedef struct {
@@ -19,6 +20,8 @@ static const markers thought_markers[] = {
     [THOUGHTS_NONE] = {0},
     [THOUGHTS_CHANNEL] = {.open = "<|channel>", .close = "<channel|>"},
     [THOUGHTS_TAG] = {.open = "<think>", .close = "</think>"},
+    [THOUGHTS_BRACKETS] = {.open = "[THINK]", .close = "[/THINK]"},
+    [THOUGHTS_HARMONY] = {.open = HARMONY_THOUGHT, .close = "<|end|>"},
 };
 
 static const markers call_markers[] = {
@@ -28,15 +31,20 @@ static const markers call_markers[] = {
     [CALLS_QWEN_XML] = {"<tool_call>", "</tool_call>", "<function=</function><parameter=</parameter>", "<function="},
     [CALLS_PARAM_XML] = {"<function name=", "</function>", "<param name=</param><![CDATA[", "\""},
     [CALLS_LLAMA] = {"<|python_tag|>", NULL, NULL, NULL},
+    [CALLS_MISTRAL_LIST] = {"[TOOL_CALLS]", NULL, "[ARGS][CALL_ID]", NULL},
+    [CALLS_MISTRAL] = {"[TOOL_CALLS]", NULL, "[ARGS][CALL_ID]", NULL},
+    [CALLS_PHI] = {"<|tool_call|>", "<|/tool_call|>", NULL, "[ { \"name\" : \""},
+    [CALLS_PYTHON] = {"<|tool_call_start|>", "<|tool_call_end|>", NULL, NULL},
+    [CALLS_HARMONY] = {"<|channel|>", "<|call|>", "<|start|><|constrain|>", NULL},
 };
 
 /* The markup of a call that is passed on as text. A tag's name is kept, and its ">" becomes a colon. */
 static const struct {
     const char *text;
     bool is_named;
-} call_markup[] = {{"<function=", true},   {"<function name=", true}, {"<parameter=", true},
-                   {"<param name=", true}, {"</function>", false},    {"</parameter>", false},
-                   {"</param>", false},    {"<![CDATA[", false},      {"]]>", false}};
+} call_markup[] = {{"<function=", true},   {"<function name=", true}, {"<parameter=", true}, {"<param name=", true},
+                   {"</function>", false}, {"</parameter>", false},   {"</param>", false},   {"<![CDATA[", false},
+                   {"]]>", false},         {"[ARGS]", false}};
 
 /* A call's arguments are streamed from this length on. A shorter call is sent whole, so a client never sees the start
  * of one that then turns out to be text. */
@@ -48,38 +56,58 @@ static bool has_marker(const char *sample, const tokenizer *t, const char *marke
     return strstr(sample, marker) || (t && tokenizer_find(t, marker) != NO_TOKEN);
 }
 
+/* The first marker that the sample has decides; else the first that is a token. */
+static call_notation detect_calls(const char *sample, const tokenizer *t) {
+    static const struct {
+        const char *marker;
+        call_notation calls;
+    } signs[] = {
+        {"<|python_tag|>", CALLS_LLAMA},       {"<tool_call>", CALLS_JSON}, {"<|tool_call_start|>", CALLS_PYTHON},
+        {"<|tool_list_start|>", CALLS_PYTHON}, {"<|/tool|>", CALLS_PHI},    {"[ARGS]", CALLS_MISTRAL},
+        {"[TOOL_CALLS]", CALLS_MISTRAL_LIST}};
+    if (strstr(sample, "<function=")) return CALLS_QWEN_XML;
+    if (strstr(sample, "<function name=")) return CALLS_PARAM_XML;
+    if (strstr(sample, "<tool_call>")) return CALLS_JSON;
+    if (strstr(sample, "{\"name\": \"f\", \"parameters\":")) return CALLS_LLAMA;
+    for (size_t i = 0; i < COUNT(signs); i++)
+        if (strstr(sample, signs[i].marker)) return signs[i].calls;
+    for (size_t i = 0; i < COUNT(signs); i++)
+        if (has_marker(sample, t, signs[i].marker)) return signs[i].calls;
+    return CALLS_NONE;
+}
+
 reply_format reply_format_detect(const char *sample, const tokenizer *t) {
+    if (has_marker(sample, t, "<|channel|>") && has_marker(sample, t, HARMONY_BODY))
+        return (reply_format){THOUGHTS_HARMONY, CALLS_HARMONY};
     if (has_marker(sample, t, "<|tool_call>") || has_marker(sample, t, "<|channel>"))
         return (reply_format){THOUGHTS_CHANNEL, CALLS_GEMMA};
-    const bool llama = strstr(sample, "{\"name\": \"f\", \"parameters\":") || has_marker(sample, t, "<|python_tag|>");
-    return (reply_format){
-        .thoughts = has_marker(sample, t, "</think>") ? THOUGHTS_TAG : THOUGHTS_NONE,
-        .calls = strstr(sample, "<function=")           ? CALLS_QWEN_XML
-                 : strstr(sample, "<function name=")    ? CALLS_PARAM_XML
-                 : strstr(sample, "<tool_call>")        ? CALLS_JSON
-                 : llama                                ? CALLS_LLAMA
-                 : has_marker(sample, t, "<tool_call>") ? CALLS_JSON
-                                                        : CALLS_NONE,
-    };
+    const thought_notation thoughts = has_marker(sample, t, "</think>")   ? THOUGHTS_TAG
+                                      : has_marker(sample, t, "[/THINK]") ? THOUGHTS_BRACKETS
+                                                                          : THOUGHTS_NONE;
+    return (reply_format){thoughts, detect_calls(sample, t)};
 }
 
 bool reply_format_reads(reply_format format, const char *token, size_t length) {
     const markers *thoughts = &thought_markers[format.thoughts], *calls = &call_markers[format.calls];
     const char *const all[] = {thoughts->open, thoughts->close, calls->open, calls->close, calls->inner};
-    for (size_t i = 0; length > 2 && token[0] == '<' && i < COUNT(all); i++)
+    for (size_t i = 0; length > 2 && (token[0] == '<' || token[0] == '[') && i < COUNT(all); i++)
         if (all[i] && memmem(all[i], strlen(all[i]), token, length)) return true;
     return false;
 }
 
 const char *reply_format_thought_end(reply_format format) {
-    static const char *const ends[] = {
-        [THOUGHTS_NONE] = "", [THOUGHTS_CHANNEL] = "<channel|>", [THOUGHTS_TAG] = "\n</think>\n\n"};
+    static const char *const ends[] = {[THOUGHTS_NONE] = "",
+                                       [THOUGHTS_CHANNEL] = "<channel|>",
+                                       [THOUGHTS_TAG] = "\n</think>\n\n",
+                                       [THOUGHTS_BRACKETS] = "[/THINK]",
+                                       [THOUGHTS_HARMONY] = HARMONY_NEXT};
     return ends[format.thoughts];
 }
 
 typedef enum {
     IN_TEXT,
     IN_CHANNEL_NAME,
+    IN_HEADER, /* of a message in Harmony */
     IN_THOUGHT,
     IN_CALL,
     IN_UNOPENED_THOUGHT, /* the reply opens with the channel's name alone: a thought, if a marker ends it */
@@ -106,6 +134,7 @@ struct reply_parser {
 
     bool in_malformed_call, in_tag_name; /* its text is being passed on */
     bool skips_opening;                  /* what is at `at` has been tried, and is prose */
+    bool in_list;                        /* the call at `at` follows another in a list */
     tool_call call;
     size_t streamed, next_look; /* bytes of the arguments that were passed on; and of the call, for the next try */
 };
@@ -118,7 +147,7 @@ reply_markers reply_format_markers(reply_format format) {
 bool reply_starts_in_thought(reply_format format, const char *prompt, size_t prompt_length) {
     const markers *thoughts = &thought_markers[format.thoughts];
     /* A closing marker, or the start of a later turn, would be the last tag instead. */
-    const char *tag = thoughts->open && prompt_length ? memrchr(prompt, '<', prompt_length) : NULL;
+    const char *tag = thoughts->open && prompt_length ? memrchr(prompt, *thoughts->open, prompt_length) : NULL;
     return tag && at_text((cursor){tag, prompt + prompt_length}, thoughts->open);
 }
 
@@ -152,7 +181,9 @@ void reply_parser_expect_exact(reply_parser *p) { p->exact = true; }
 
 void reply_parser_forbid_calls(reply_parser *p) { p->forbids_calls = true; }
 
-bool reply_parser_in_markup(const reply_parser *p) { return p->state == IN_CALL || p->state == IN_CHANNEL_NAME; }
+bool reply_parser_in_markup(const reply_parser *p) {
+    return p->state == IN_CALL || p->state == IN_CHANNEL_NAME || p->state == IN_HEADER;
+}
 
 bool reply_parser_in_thought(const reply_parser *p) {
     return p->state == IN_THOUGHT || p->state == IN_THOUGHT_CALL || p->state == IN_UNOPENED_THOUGHT;
@@ -224,6 +255,7 @@ static void cross_frame(reply_parser *p, size_t length, parser_state next) {
 
 static void wait_in(reply_parser *p, parser_state state) {
     p->state = state;
+    p->in_list = false;
     p->searched = p->streamed = p->next_look = 0;
 }
 
@@ -237,7 +269,7 @@ static bool take_prose(reply_parser *p) {
         p->at++;
         return true;
     }
-    take_until(&c, p->in_malformed_call ? "<>] \n\t\r" : may_repair(p) ? "<{c\" \n\t\r" : "< \n\t\r");
+    take_until(&c, p->in_malformed_call ? "<>[] \n\t\r" : may_repair(p) ? "<[{c\" \n\t\r" : "<[ \n\t\r");
     pass_on(p, (cursor){start, c.at}, (size_t)(c.at - start));
     return true;
 }
@@ -274,10 +306,23 @@ static presence call_at(const reply_parser *p) {
     return marked != ABSENT ? marked : bare_call_at(p);
 }
 
+/* In Harmony, all prose goes on until the next header. */
+static bool step_message(reply_parser *p) {
+    static const char *const starts[] = {"<|end|>", "<|start|>", "<|channel|>", "to=functions."};
+    const bool opens_reply = p->state == IN_TEXT && !p->spoke && !p->after_frame;
+    presence found = drop_marker(p, p->calls->close);
+    if (found == PRESENT) return true;
+    for (size_t i = 0; found != PRESENT && i < COUNT(starts) - !opens_reply; i++)
+        if (marker_at(p, p->at, starts[i]) != ABSENT) found = marker_at(p, p->at, starts[i]);
+    if (found == PRESENT) wait_in(p, IN_HEADER);
+    return found == ABSENT ? take_prose(p) : found == PRESENT;
+}
+
 /* Each step returns false if it needs more input. */
 static bool step_prose(reply_parser *p) {
     if (p->at == p->input.length) return false;
     if (p->plain_answer && p->spoke) return take_prose(p);
+    if (p->format.thoughts == THOUGHTS_HARMONY) return step_message(p);
     const bool thinking = p->state == IN_THOUGHT, channel = p->format.thoughts == THOUGHTS_CHANNEL;
     /* Once the answer has begun, <think> is something that it talks about. Gemma's markers never are. */
     const bool may_think = channel || thinking || !p->spoke;
@@ -328,7 +373,7 @@ static size_t through_next(const reply_parser *p, const char *marker) {
 /* Notes that no marker is in the input so far, but for one that its last bytes may start. */
 static bool keep_waiting(reply_parser *p) {
     const size_t left = p->input.length - p->at;
-    p->searched = size_max(p->searched, left - size_min(left, strlen("</tool_call>")));
+    p->searched = size_max(p->searched, left - size_min(left, strlen("<|tool_call_end|>")));
     return false;
 }
 
@@ -349,20 +394,47 @@ static bool step_unopened_thought(reply_parser *p) {
     return true;
 }
 
+/* Text that follows other text starts a paragraph. */
+static void begin_message(reply_parser *p, const harmony_header *header, parser_state state) {
+    cross_frame(p, (size_t)(header->body - unread(p).at), state);
+    if (state == IN_TEXT && p->spoke && !(p->ended && header->body == unread(p).end))
+        buffer_append_string(&p->space, "\n\n");
+}
+
+static bool step_header(reply_parser *p) {
+    const bool whole = through_next(p, HARMONY_BODY);
+    if (!whole && !p->ended) return keep_waiting(p);
+    harmony_header header = harmony_read_header(unread(p));
+    if (!whole && p->cut) header = (harmony_header){.body = unread(p).end};
+    if (cursor_length(header.function))
+        wait_in(p, IN_CALL);
+    else
+        begin_message(p, &header, header.is_thought ? IN_THOUGHT : IN_TEXT);
+    return true;
+}
+
 /* ---- Calls ---- */
 
 static call_source source_of(const reply_parser *p) {
-    return (call_source){p->format.calls, p->tools, p->exact, p->cut, unread(p)};
+    return (call_source){p->format.calls, p->tools, p->exact, p->cut, unread(p), p->in_list};
 }
 
 static void pass_on_call(reply_parser *p) {
     p->sink.take(p->sink.context, REPLY_CALL, p->call.arguments.data, p->call.arguments.length, p->call.name.data);
     cross_frame(p, p->call.length, IN_TEXT);
+    if (p->call.list_goes_on) wait_in(p, IN_CALL);
+    p->in_list = p->call.list_goes_on;
 }
 
 /* A call that cannot be parsed is passed on as text, so that the client, or the model in its next turn, can see what
  * went wrong. */
 static void pass_on_malformed(reply_parser *p) {
+    if (p->format.calls == CALLS_HARMONY) {
+        const harmony_header header = harmony_read_header(unread(p));
+        begin_message(p, &header, IN_TEXT);
+        pass_on(p, header.function, 0);
+        return;
+    }
     const bool is_marked = drop_marker(p, p->calls->open) == PRESENT;
     /* A doubled marker must not start the call again, since its pieces may have been passed on. */
     for (cursor c = unread(p); is_marked && take_after_blanks(&c, p->calls->open);)
@@ -389,9 +461,11 @@ static bool step_call(reply_parser *p) {
     }
     if (!p->ended) return keep_waiting(p);
     source = source_of(p);
+    const bool is_marked = *source.text.at == '<' || at_text(source.text, p->calls->open) || p->in_list ||
+                           p->format.calls == CALLS_HARMONY;
     if (call_read(&source, &p->call))
         pass_on_call(p);
-    else if (p->cut && call_read_partial(&source, &p->call) && (*source.text.at == '<' || p->call.is_offered))
+    else if (p->cut && call_read_partial(&source, &p->call) && (is_marked || p->call.is_offered))
         cross_frame(p, cursor_length(source.text), IN_TEXT);
     else
         pass_on_malformed(p);
@@ -406,7 +480,7 @@ static bool step_thought_call(reply_parser *p) {
     if (!closes && !p->cut && !p->forbids_calls && call_read(&source, &p->call)) {
         cursor rest = {source.text.at + p->call.length, source.text.end};
         skip_blanks(&rest);
-        if (rest.at == rest.end || *rest.at == '<') {
+        if (rest.at == rest.end || *rest.at == *p->calls->open || *rest.at == '<' || p->call.list_goes_on) {
             pass_on_call(p);
             return true;
         }
@@ -419,8 +493,9 @@ static bool step_thought_call(reply_parser *p) {
 
 static bool advance(reply_parser *p) {
     static bool (*const steps[])(reply_parser *) = {
-        [IN_TEXT] = step_prose, [IN_CHANNEL_NAME] = step_channel_name,         [IN_THOUGHT] = step_prose,
-        [IN_CALL] = step_call,  [IN_UNOPENED_THOUGHT] = step_unopened_thought, [IN_THOUGHT_CALL] = step_thought_call,
+        [IN_TEXT] = step_prose,    [IN_CHANNEL_NAME] = step_channel_name,         [IN_THOUGHT] = step_prose,
+        [IN_CALL] = step_call,     [IN_UNOPENED_THOUGHT] = step_unopened_thought, [IN_THOUGHT_CALL] = step_thought_call,
+        [IN_HEADER] = step_header,
     };
     while (steps[p->state](p)) continue;
     if (p->at) {

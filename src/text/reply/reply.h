@@ -9,18 +9,30 @@
 
 typedef enum {
     CALLS_NONE,
-    CALLS_GEMMA,     /* <|tool_call>call:NAME{KEY:VALUE}<tool_call|> */
-    CALLS_JSON,      /* Qwen2.5, Qwen3: <tool_call>{"name": ..., "arguments": ...}</tool_call> */
-    CALLS_QWEN_XML,  /* Qwen3.5: <tool_call><function=NAME><parameter=KEY>... */
-    CALLS_PARAM_XML, /* MiniCPM5: <function name="NAME"><param name="KEY">... */
-    CALLS_LLAMA,     /* the whole reply is {"name": ..., "parameters": ...} */
+    CALLS_GEMMA,        /* <|tool_call>call:NAME{KEY:VALUE}<tool_call|> */
+    CALLS_JSON,         /* Qwen2.5, Qwen3: <tool_call>{"name": ..., "arguments": ...}</tool_call> */
+    CALLS_QWEN_XML,     /* Qwen3.5: <tool_call><function=NAME><parameter=KEY>... */
+    CALLS_PARAM_XML,    /* MiniCPM5: <function name="NAME"><param name="KEY">... */
+    CALLS_LLAMA,        /* the whole reply is {"name": ..., "parameters": ...} */
+    CALLS_MISTRAL_LIST, /* [TOOL_CALLS][{"name": ..., "arguments": ...}, ...] */
+    CALLS_MISTRAL,      /* since Mistral Small 3.2: [TOOL_CALLS]NAME[ARGS]{...} */
+    CALLS_PHI,          /* <|tool_call|>[{"name": ..., "arguments": ...}, ...]<|/tool_call|> */
+    CALLS_PYTHON,       /* LFM2: <|tool_call_start|>[NAME(KEY=VALUE), ...]<|tool_call_end|> */
+    CALLS_HARMONY,      /* gpt-oss: a message to a function; see harmony.h */
 } call_notation;
 
 typedef enum {
     THOUGHTS_NONE,
-    THOUGHTS_CHANNEL, /* <|channel>thought\n...<channel|> */
-    THOUGHTS_TAG,     /* <think>...</think> */
+    THOUGHTS_CHANNEL,  /* <|channel>thought\n...<channel|> */
+    THOUGHTS_TAG,      /* <think>...</think> */
+    THOUGHTS_BRACKETS, /* [THINK]...[/THINK] */
+    THOUGHTS_HARMONY,  /* a message on the analysis channel */
 } thought_notation;
+
+/* Whether a reply's calls are one list, inside one pair of markers. */
+static inline bool calls_are_listed(call_notation calls) {
+    return calls == CALLS_MISTRAL_LIST || calls == CALLS_PHI || calls == CALLS_PYTHON;
+}
 
 typedef struct {
     thought_notation thoughts;

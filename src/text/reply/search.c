@@ -203,6 +203,7 @@ static void write_reading(search *s, const path *p, tool_call *out) {
     buffer_truncate(&out->arguments, 0);
     if (p->name.at) buffer_append(&out->name, p->name.at, cursor_length(p->name));
     out->is_offered = p->function;
+    out->list_goes_on = p->list_goes_on;
     out->length = (size_t)(p->c.at - s->source->text.at);
     buffer order = {0}; /* of node ids, last first */
     node_id id = p->arguments_last ? p->arguments_last : p->last;
@@ -268,6 +269,7 @@ void search_accept(search *s, path p) {
         s->doubtful = p.doubtful;
     } else if (same_text(&s->best->name, &s->other.name) && same_text(&s->best->arguments, &s->other.arguments)) {
         s->doubtful &= p.doubtful;
+        if (s->other.length > s->best->length) s->best->list_goes_on = s->other.list_goes_on;
         s->best->length = size_max(s->best->length, s->other.length);
     } else {
         s->readings++;

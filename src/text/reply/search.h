@@ -51,6 +51,7 @@ struct path {
     node_id envelope;                        /* the object around a JSON call's name and arguments */
     node_id arguments_after, arguments_last; /* the second is 0 while they are being read */
     bool has_arguments, has_foreign_key;
+    bool in_brackets, list_goes_on; /* of a list of calls */
 
     cursor name;
     const json_t *function; /* NULL if the name is not offered */
@@ -136,8 +137,9 @@ bool search_value(const call_source *within, cursor text, const json_t *schema, 
 
 /* ---- The notations' steps ---- */
 
-search_step braces_value;      /* any value in JSON, Python's literals or Gemma's notation */
-search_step braces_json_call;  /* {"name": ..., "arguments": ...} */
-search_step braces_named_call; /* NAME{...}, or NAME(...) */
-search_step tags_function;     /* from <function, in either form of XML */
-search_step call_closing;      /* after the arguments */
+search_step braces_value;       /* any value in JSON, Python's literals or Gemma's notation */
+search_step braces_json_call;   /* {"name": ..., "arguments": ...} */
+search_step braces_named_call;  /* NAME{...}, or NAME(...) */
+search_step braces_python_call; /* NAME(...) alone */
+search_step tags_function;      /* from <function, in either form of XML */
+search_step call_closing;       /* after the arguments */

@@ -19,6 +19,12 @@
 #define WORDS(letters, digits)                                                                                         \
     CONTRACTIONS "|[^\\r\\n\\p{L}\\p{N}]?[" letters "]+|" digits "| ?[^\\s" letters "\\p{N}]+[\\r\\n]*|" SPACES
 
+#define CAPITALS "[\\p{Lu}\\p{Lt}\\p{Lm}\\p{Lo}\\p{M}]"
+#define SMALL "[\\p{Ll}\\p{Lm}\\p{Lo}\\p{M}]"
+#define CASED_WORDS(ending, digits)                                                                                    \
+    "[^\\r\\n\\p{L}\\p{N}]?" CAPITALS "*" SMALL "+" ending "|[^\\r\\n\\p{L}\\p{N}]?" CAPITALS "+" SMALL "*" ending     \
+    "|" digits "| ?[^\\s\\p{L}\\p{N}]+[\\r\\n/]*|" SPACES
+
 /* A byte-level BPE tokenizer, by the name in tokenizer.ggml.pre. */
 typedef struct {
     const char *name;
@@ -36,6 +42,11 @@ static const byte_level byte_levels[] = {
     {"llama-v3", .words = WORDS("\\p{L}", "\\p{N}{1,3}"), .ignore_merges = true, .adds_bos = true},
     {"smaug-bpe", .words = WORDS("\\p{L}", "\\p{N}{1,3}"), .ignore_merges = true}, /* SmolLM3 */
     {"minicpm5", "\\p{N}{1,3}", WORDS("\\p{L}", "\\p{N}+"), .ignore_merges = true},
+    {"lfm2", .words = WORDS("\\p{L}", "\\p{N}{1,3}"), .ignore_merges = true, .adds_bos = true},
+    {"tekken", .words = CASED_WORDS("", "\\p{N}"), .ignore_merges = true, .adds_bos = true},
+    {"pixtral", .words = CASED_WORDS("", "\\p{N}"), .ignore_merges = true, .adds_bos = true},
+    {"gpt-4o", .words = CASED_WORDS(CONTRACTIONS "?", "\\p{N}{1,3}")}, /* gpt-oss, Phi-4-mini */
+    {"dbrx", .words = WORDS("\\p{L}", "\\p{N}{1,3}")},                 /* Phi-4 */
     {"qwen2", .words = WORDS("\\p{L}", "\\p{N}"), .nfc = true},
     {"deepseek-r1-qwen", .words = WORDS("\\p{L}", "\\p{N}"), .nfc = true},
     {"qwen35", .words = WORDS("\\p{L}\\p{M}", "\\p{N}"), .nfc = true},

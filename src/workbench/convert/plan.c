@@ -42,11 +42,12 @@ static bool is_sensitive(const model *m, const module *one) {
  */
 static size_t bits_for(const plan *p, const module *m) {
     const convert_options *o = p->options;
-    if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.")) return 0;
-    if (m->in->uses & USE_ROUTER) return 8;
+    if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.") || strstr(m->name, "visual."))
+        return 0;
+    if (m->in->uses & USE_ROUTER) return p->m->masks.masked ? 0 : 8; /* mlx-vlm reads LLaDA2's only as floats */
     if (o->uniform || o->target_bpw) return o->bits;
     const bool dense = !(m->in->uses & USE_EXPERTS) && (module_layer(m->name) != SIZE_MAX || m->in == p->m->embeddings);
-    if (p->m->kind == GESSO_MODEL_DIFFUSION && dense) return 8;
+    if (model_self_conditions(p->m) && dense) return 8;
     if (o->plain || !is_sensitive(p->m, m)) return o->bits;
     return o->bits <= 4 ? o->bits + 2 : 8;
 }
@@ -151,7 +152,8 @@ static gesso_status add_module_tensors(plan *p, const planned_module *m, gesso_e
     static const char *const suffixes[] = {".weight", ".scales", ".biases"};
     const size_t cols = m->from.in->cols;
     /* Hugging Face stores fused experts as parameters, not as modules. */
-    const bool bare = m->from.stacked && !plan_quantizes(p) && !m->bits && !strstr(m->name, ".switch_");
+    const bool bare =
+        m->from.stacked && !plan_quantizes(p) && !m->bits && !strstr(m->name, ".switch_") && !m->from.in->bias;
     for (size_t part = 0; part < (m->bits ? COUNT(suffixes) : 1); part++) {
         char name[TENSOR_NAME_MAX + 8];
         snprintf(name, sizeof name, "%s%s", m->name, bare ? "" : suffixes[part]);

@@ -18,7 +18,8 @@ static bool name_ends_with(const char *name, const char *ending) {
 }
 
 static bool is_target(const train_options *o, const char *name) {
-    static const char *const usual[] = {"q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"};
+    static const char *const usual[] = {"q_proj",  "k_proj",    "v_proj",   "o_proj",      "gate_proj",
+                                        "up_proj", "down_proj", "qkv_proj", "gate_up_proj"};
     for (size_t i = 0; i < (o->target_modules ? json_array_size(o->target_modules) : COUNT(usual)); i++)
         if (name_ends_with(name,
                            o->target_modules ? json_string_value(json_array_get(o->target_modules, i)) : usual[i]))

@@ -53,7 +53,7 @@ static const char *obstacle(const program *p) {
 gesso_status stages_check(const model *m, gesso_error *err) {
     if (!m->head)
         return error_set(err, GESSO_UNSUPPORTED, "this %s model only embeds, so it cannot be trained", m->family);
-    const char *why = obstacle(&m->text);
+    const char *why = m->masks.masked ? "there is no objective for masked diffusion" : obstacle(&m->text);
     return why ? error_set(err, GESSO_UNSUPPORTED, "the %s family cannot be trained: %s", m->family, why) : GESSO_OK;
 }
 

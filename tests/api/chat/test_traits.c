@@ -16,6 +16,13 @@
     "], `tools`: [{`type`: `function`, `function`: {`name`: `f`, `description`: `F.`, `parameters`: " parameters       \
     "}}]}"
 #define WITH_PROPERTY(schema) WITH_TOOL("{`type`: `object`, `properties`: {`max_n`: " schema "}}")
+#define CALL(id, text) "{`id`: `" id "`, `type`: `function`, `function`: {`name`: `f`, `arguments`: {`x`: `" text "`}}}"
+#define ROUND(text, second, result)                                                                                    \
+    "{`role`: `assistant`, `content`: `" text "`, `reasoning_content`: `h`, `tool_calls`: [" CALL(                     \
+        "call_1", "a") "," CALL("call_2", second) "]},"                                                                \
+                                                  "{`role`: `tool`, `tool_call_id`: `call_1`, `content`: `q`}, "       \
+                                                  "{`role`: `tool`, `tool_call_id`: `call_2`, `content`: `" result     \
+                                                  "`}"
 #define EACH_MESSAGE(body) "{% for m in messages %}" body "{% endfor %}"
 #define PLAIN EACH_MESSAGE("[{{ m.role }}]{{ m.content }}")
 
@@ -88,6 +95,43 @@ static void test_a_result_is_no_question(void **state) {
     check_prompt(state, PLAIN, chat, "[user] <tool_response>r</tool_response> ");
 }
 
+/* As Mistral's: ids have nine characters, and turns alternate even around a round of calls. */
+static void test_rounds_that_do_not_count_as_turns(void **state) {
+    static const char source[] = "{% set n = namespace(turns=0) %}{{ tools | tojson if tools }}" EACH_MESSAGE(
+        "{% if m.role == 'tool' %}{{ raise_exception('id') if m.tool_call_id | length != 9 }}({{ m.content }})"
+        "{% elif m.tool_calls %}[TOOL_CALLS]{% for c in m.tool_calls %}{{ raise_exception('id') if c.id | length != 9 "
+        "}}"
+        "{{ c.function.name }}{{ c.function.arguments.x }}{% endfor %}"
+        "{% else %}{{ raise_exception('turns') if (m.role == 'user') != (n.turns % 2 == 0) }}"
+        "{% set n.turns = n.turns + 1 %}[{{ m.content }}]{% endif %}");
+    check_prompt(state, source, "[" USER "," ROUND("", "b", "r") "," USER "]", "[u][TOOL_CALLS]fafb(q)(r\n\nu)");
+    check_prompt(state, source, "[" USER "," ROUND("t", "b", "r") "," SAYS("assistant", "a") "]",
+                 "[u][TOOL_CALLS]fafb(q)(r)[t\n\na]");
+}
+
+/* As gpt-oss's: a message has one call, with either a text or a thought beside it. */
+static void test_harmony(void **state) {
+    static const char source[] = "{{ tools | tojson if tools }}{{ reasoning_effort }}" EACH_MESSAGE(
+        "{{ raise_exception('both') if m.tool_calls and m.content and m.thinking }}[{{ m.thinking }}{{ m.content }}"
+        "{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}<|channel|>{{ f.name }}<|message|>{{ f.arguments.x "
+        "}}{% endif %}]");
+    check_prompt(state, source, "[" USER "," ROUND("t", "b", "r") "]",
+                 "[u][h\n\nt<|channel|>f<|message|>a][q][<|channel|>f<|message|>b][r]");
+    check_prompt(state, source,
+                 "{`messages`: [" USER
+                 "," SAYS("assistant", "a") "], `continue_final_message`: true, `enable_thinking`: false}",
+                 "low[u]<|channel|>final<|message|>a");
+}
+
+/* As Phi-4-mini's, which knows no calls. */
+static void test_tools_in_the_system_message(void **state) {
+    static const char source[] = EACH_MESSAGE("[{{ m.content }}{{ '<|tool|>' ~ m.tools ~ '<|/tool|>' if m.tools }}]");
+    check_prompt(
+        state, source, "{`messages`: [" SAYS("system", "s") "," ROUND("", "b", "r") "], `tools`: [{`name`: `f`}]}",
+        "[s<|tool|>[{\"name\": \"f\"}]<|/tool|>][<|tool_call|>[{\"name\": \"f\", \"arguments\": {\"x\": \"a\"}}, "
+        "{\"name\": \"f\", \"arguments\": {\"x\": \"b\"}}]<|/tool_call|>][q][r]");
+}
+
 static void test_roles(void **state) {
     static const char picky[] =
         EACH_MESSAGE("{% if m.role in ['user', 'developer', 'ipython'] %}[{{ m.role }}]{{ m.content }}{% endif %}");
@@ -142,17 +186,20 @@ static void check_published_format(const char *path, template_traits t) {
     static const struct {
         const char *name;
         reply_format format;
-    } known[] = {{"gemma", {THOUGHTS_CHANNEL, CALLS_GEMMA}},  {"qwen2.5.", {THOUGHTS_NONE, CALLS_JSON}},
-                 {"qwen3.jinja", {THOUGHTS_TAG, CALLS_JSON}}, {"smollm3", {THOUGHTS_TAG, CALLS_JSON}},
-                 {"qwen3.5", {THOUGHTS_TAG, CALLS_QWEN_XML}}, {"minicpm5", {THOUGHTS_TAG, CALLS_PARAM_XML}},
-                 {"llama3", {THOUGHTS_NONE, CALLS_LLAMA}},    {"mistral", {THOUGHTS_NONE, CALLS_NONE}}};
+    } known[] = {
+        {"gemma", {THOUGHTS_CHANNEL, CALLS_GEMMA}},         {"qwen2.5.", {THOUGHTS_NONE, CALLS_JSON}},
+        {"qwen3.jinja", {THOUGHTS_TAG, CALLS_JSON}},        {"smollm3", {THOUGHTS_TAG, CALLS_JSON}},
+        {"qwen3.5", {THOUGHTS_TAG, CALLS_QWEN_XML}},        {"minicpm5", {THOUGHTS_TAG, CALLS_PARAM_XML}},
+        {"llama3", {THOUGHTS_NONE, CALLS_LLAMA}},           {"mistral-nemo", {THOUGHTS_NONE, CALLS_MISTRAL_LIST}},
+        {"ministral3", {THOUGHTS_BRACKETS, CALLS_MISTRAL}}, {"phi4-mini", {THOUGHTS_NONE, CALLS_PHI}},
+        {"lfm2.jinja", {THOUGHTS_NONE, CALLS_PYTHON}},      {"gpt-oss", {THOUGHTS_HARMONY, CALLS_HARMONY}}};
     const char *name = basename(path);
     for (size_t i = 0; i < COUNT(known); i++)
         if (strstr(name, known[i].name))
             CHECK(t.format.thoughts == known[i].format.thoughts && t.format.calls == known[i].format.calls, "%s", name);
-    const bool gemma = strstr(name, "gemma");
-    CHECK(t.developer_role == gemma && t.plain_schemas == gemma && t.results_inline == gemma &&
-              t.tool_responses == gemma,
+    const bool gemma = strstr(name, "gemma"), harmony = strstr(name, "gpt-oss");
+    CHECK(t.developer_role == (gemma || harmony) && t.plain_schemas == (gemma || harmony) &&
+              t.results_inline == gemma && t.tool_responses == gemma,
           "%s", name);
 }
 
@@ -165,6 +212,10 @@ static void test_published_templates_lose_nothing(void **state) {
         "[" SAYS("user", "<tool_response>KEPT</tool_response>") "]",
         "[" USER "," SAYS("assistant", "a") "," SAYS("tool", "KEPT") "]",
         "{`messages`: [" USER "], `documents`: [{`text`: `KEPT`}]}",
+        "[" USER "," ROUND("KEPT", "b", "r") "," SAYS("assistant", "a") "," USER "]",
+        "[" USER "," ROUND("t", "KEPT", "r") "]",
+        "[" USER "," ROUND("t", "b", "KEPT") "," USER "]",
+        "[" USER "," ROUND("t", "b", "r") "," SAYS("user", "KEPT") "]",
         WITH_PROPERTY("{`type`: `string`, `default`: `KEPT`}"),
         WITH_PROPERTY("{`type`: `array`, `items`: {`type`: `object`, `properties`: {`a`: {`format`: `KEPT`}}}}"),
         WITH_PROPERTY("{`type`: `object`, `properties`: {}, `additionalProperties`: {`description`: `KEPT`}}"),
@@ -199,6 +250,9 @@ int main(void) {
         cmocka_unit_test(test_quoted_thought_markers),
         cmocka_unit_test(test_system_text_that_follows_the_last_turn),
         cmocka_unit_test(test_a_result_is_no_question),
+        cmocka_unit_test(test_rounds_that_do_not_count_as_turns),
+        cmocka_unit_test(test_harmony),
+        cmocka_unit_test(test_tools_in_the_system_message),
         cmocka_unit_test(test_roles),
         cmocka_unit_test(test_documents),
         cmocka_unit_test(test_schema_keywords),

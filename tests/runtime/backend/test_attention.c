@@ -238,7 +238,7 @@ static void compare_span(rig *r, const attention_shape *a, const sequence *seq, 
 }
 
 static void check_with(rig *r, const geometry *g, const scenario *c, extras more) {
-    static const image small = {.tokens = 5}, large = {.tokens = 140};
+    static const image small = {.tokens = 5, .across = 5}, large = {.tokens = 140, .across = 7};
     static const placed_image shown[] = {{&small, 90}, {&large, 120}};
     span spans[MOST_SPANS] = {0};
     sequence sequences[MOST_SPANS] = {0};

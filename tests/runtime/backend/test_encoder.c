@@ -321,6 +321,7 @@ static void cases(rig *r) {
     check_attention(r, (encoder_attention_op){.heads = 2, .head_dim = 64, .radius = 64}, true, 450);
     check_attention(r, (encoder_attention_op){.heads = 1, .head_dim = 48, .radius = 3, .bias_reach = 2}, true, 65);
     check_attention(r, (encoder_attention_op){.heads = 2, .head_dim = 128}, true, 70);
+    check_attention(r, (encoder_attention_op){.heads = 3, .head_dim = 72}, true, 90); /* Qwen3.5's tower */
     for (row_reduction reduction = REDUCE_FIRST; reduction <= REDUCE_MAX; reduction++) check_pooling(r, 264, reduction);
     check_dense(r, 384, 1, ACTIVATION_NONE, true);
     check_dense(r, 72, 41, ACTIVATION_TANH, true);

@@ -108,7 +108,7 @@ def test_missing_and_escaping_shards(quantized):
 @pytest.mark.parametrize(
     ("section", "fields", "words"),
     [
-        (None, {"model_type": "made_up"}, '"made_up" is not supported; gesso runs diffusion_gemma, gemma4'),
+        (None, {"model_type": "made_up"}, '"made_up" is not supported; docs/models.md lists'),
         (None, {"quantization": {"quant_method": "hqq"}}, '"hqq" is not supported; gesso reads f32'),
         (None, {"quantization": None, "quantization_config": None}, "has scales, but"),
         ("quantization", {"mode": "mxfp6"}, '"mxfp6" is not supported'),

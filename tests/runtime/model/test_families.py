@@ -9,10 +9,12 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-reference`")
 transformers = pytest.importorskip("transformers")
 
-from support import reference  # noqa: E402
-from support.families import FAMILIES, PROMPT_TOKENS, VOCABULARY, build  # noqa: E402
+from support import family_table, masked, reference  # noqa: E402
+from support.families import FAMILIES, LONGROPE, PROMPT_TOKENS, VOCABULARY, build  # noqa: E402
 
 pytestmark = pytest.mark.reference
+CASES = family_table.cases(lambda row: "transformers" in row["Reference"])
+MASKED_CASES = family_table.cases(lambda row: row["Reference"] == "mlx-vlm")
 
 
 def check_exact(build_dir, folder, model, prompt, canvas, chunks=(PROMPT_TOKENS,)):
@@ -22,23 +24,50 @@ def check_exact(build_dir, folder, model, prompt, canvas, chunks=(PROMPT_TOKENS,
         assert abs(got - want).max() <= 1e-3, f"in chunks of {chunk}"
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+def save_gpt_oss_in_mxfp4(model, folder):
+    """Random codes in the published layout. The model gets what transformers expands them to."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    tensors, packed = reference.stored_tensors(model), {}
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        weight = tensors.pop(name)
+        experts, cols, rows = weight.shape
+        blocks = torch.randint(0, 256, (experts, rows, cols // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(0, 3, blocks.shape[:3], dtype=torch.uint8) + (123 if "gate" in name else 117)
+        weight.copy_(convert_moe_packed_tensors(blocks, scales, dtype=torch.float32))
+        packed |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+    model.config.save_pretrained(folder)
+    edit_config(folder, lambda config: config | {"quantization_config": {"quant_method": "mxfp4"}})
+    reference.save_file({name: t.bfloat16() for name, t in tensors.items()} | packed, folder / "model.safetensors")
+
+
+def edit_config(folder, edit):
+    (folder / "config.json").write_text(json.dumps(edit(json.loads((folder / "config.json").read_text()))))
+
+
+@pytest.mark.parametrize("family", CASES)
 def test_exact_logits_whole_and_in_chunks(build_dir, tmp_path, family):
     model, prompt, canvas = build(family)
     model.save_pretrained(tmp_path, max_shard_size="1MB")
     check_exact(build_dir, tmp_path, model, prompt, canvas, chunks=(PROMPT_TOKENS, 64, 23, 1))
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "diffusion_gemma"])
+@pytest.mark.parametrize("family", [name for name in CASES if name != "diffusion_gemma"])
 @pytest.mark.parametrize("bits", [None, 4])
 def test_logits_on_a_gpu_are_as_close_as_bfloat16(build_dir, tmp_path, gpu_kernels, family, bits):
     # A recurrent state carries each expert that rounding swaps to every later row, so here none can be swapped.
     # In bfloat16, gemma4-moe's fifth row has a near tie, and a swap that early reaches most rows through attention.
     every_expert = {"num_experts_per_tok": 6} if family == "qwen3_5_moe" else {}
+    if family == "gpt_oss":
+        every_expert = {"num_experts_per_tok": 6}
     if family == "gemma4-moe" and not bits:
         every_expert = {"top_k_experts": 6}
     model, prompt, _ = build(family, **every_expert)
-    reference.save(model, tmp_path, formats=bits and (lambda module: None if "conv1d" in module else (bits, 64)))
+    floats = ("conv1d", "conv.conv", "_bias")
+    if family == "gpt_oss" and bits:
+        save_gpt_oss_in_mxfp4(model, tmp_path)
+    else:
+        reference.save(model, tmp_path, formats=bits and (lambda name: None if name.endswith(floats) else (bits, 64)))
     want = reference.reference_logits(model, prompt)
     theirs = reference.row_error(reference.reference_logits(reference.to_bfloat16(model), prompt), want)
     assert theirs < 0.05
@@ -164,6 +193,71 @@ def test_qwen3_5_with_its_tower_and_draft_head(build_dir, tmp_path):
     config = transformers.Qwen3_5MoeConfig(text_config=fields, vision_config=tower | {"num_position_embeddings": 16})
     model = reference.random_model(transformers.Qwen3_5MoeForConditionalGeneration, config)
     reference.save(model, tmp_path, reference.stored_tensors(model) | {"mtp.fc.weight": torch.ones(8, 8)})
+    check_exact(build_dir, tmp_path, model, reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3), None)
+
+
+@pytest.mark.parametrize("family", MASKED_CASES)
+def test_exact_logits_of_a_masked_model(build_dir, tmp_path, family):
+    want = masked.their_logits(masked.build(family, tmp_path), family)
+    for chunk in (256, 64, masked.BLOCK if family == "llada2" else 23):
+        assert abs(masked.our_logits(build_dir, tmp_path, precision="exact", chunk=chunk) - want).max() <= 1e-3, chunk
+
+
+@pytest.mark.parametrize("family", MASKED_CASES)
+def test_a_masked_model_on_a_gpu_is_as_close_as_bfloat16(build_dir, tmp_path, gpu_kernels, family):
+    model = masked.build(family, tmp_path, num_experts=8, num_experts_per_tok=8, topk_group=4)  # so none is swapped
+    want = masked.their_logits(model, family)
+    theirs = reference.row_error(masked.their_logits(reference.to_bfloat16(model), family), want)
+    assert theirs < 0.05
+    for chunk in (256, masked.BLOCK):
+        got = masked.our_logits(build_dir, tmp_path, device="cuda", kernels=gpu_kernels, chunk=chunk)
+        assert reference.row_error(got, want) <= 1.5 * theirs
+        assert reference.row_error(got[-masked.BLOCK :], want[-masked.BLOCK :]) <= 1.5 * theirs
+
+
+def test_gpt_oss_as_it_is_published(gesso, build_dir, tmp_path):
+    model, prompt, _ = build("gpt_oss")
+    save_gpt_oss_in_mxfp4(model, tmp_path / "source")
+    gesso.run("convert", tmp_path / "source", "--output", tmp_path / "expanded", "--dequantize")
+    for folder in ("source", "expanded"):
+        check_exact(build_dir, tmp_path / folder, model, prompt, None)
+    fast = reference.gesso_logits(build_dir, tmp_path / "source", prompt)
+    assert reference.row_error(fast, reference.reference_logits(model, prompt)) < 0.05
+
+
+def test_longrope_within_the_trained_length(build_dir, tmp_path):
+    """transformers chooses the divisors by the sequence's length, and gesso by the context."""
+    model, prompt, _ = build("phi4-mini")
+    model.save_pretrained(tmp_path)
+    got = reference.gesso_logits(build_dir, tmp_path, prompt[:100], precision="exact", context=128)
+    assert abs(got - reference.reference_logits(model, prompt[:100])).max() <= 1e-3
+
+
+@pytest.mark.parametrize("family", ["gemma3", "phi4-mini"])
+def test_rope_fields_as_published(build_dir, tmp_path, family):
+    model, prompt, _ = build(family)
+    model.save_pretrained(tmp_path)
+    if family == "gemma3":
+        older = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 2e4}
+    else:
+        older = {"rope_scaling": {"type": "longrope"} | {k: LONGROPE[k] for k in ("short_factor", "long_factor")}}
+        older |= {"partial_rotary_factor": 0.75, "sliding_window": 262144}
+    edit_config(tmp_path, lambda config: config | older | {"rope_parameters": None, "layer_types": None})
+    check_exact(build_dir, tmp_path, model, prompt, None)
+
+
+@pytest.mark.parametrize(
+    ("outer", "family"), [("Gemma3", "gemma3"), ("Mistral3", "mistral"), ("Mistral3", "ministral3")]
+)
+def test_a_text_model_beside_a_tower_that_is_not_run(build_dir, tmp_path, outer, family):
+    text = build(family)[0].config
+    tower = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = getattr(transformers, f"{outer}Config")(
+        text_config=text, vision_config=tower, tie_word_embeddings=text.tie_word_embeddings
+    )
+    model = reference.random_model(getattr(transformers, f"{outer}ForConditionalGeneration"), config)
+    model.save_pretrained(tmp_path)
+    edit_config(tmp_path, lambda config: config | {"tie_word_embeddings": None})  # as Mistral Small's leaves it out
     check_exact(build_dir, tmp_path, model, reference.random_ids(PROMPT_TOKENS, VOCABULARY, seed=3), None)
 
 

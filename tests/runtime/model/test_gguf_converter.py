@@ -17,7 +17,7 @@ import tokenizers
 torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-slow`")
 transformers = pytest.importorskip("transformers")
 
-from support import pictures, reference  # noqa: E402
+from support import family_table, pictures, reference  # noqa: E402
 from support.command import ROOT  # noqa: E402
 from support.families import FAMILIES, build  # noqa: E402
 from support.gguf_files import MERGES, TOKENS  # noqa: E402
@@ -30,6 +30,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs 
 MIXES = {"smollm2": "Q4_0", "minicpm5": "Q4_1", "llama3": "Q4_K_M", "llama-biased": "Q5_0", "smollm3": "Q3_K_M"}
 MIXES |= {"qwen2": "Q5_1", "qwen3": "Q2_K", "qwen3-yarn": "IQ4_XS", "qwen3_moe": "MXFP4_MOE", "qwen3_5": "Q4_K_M"}
 MIXES |= {"qwen3_5_moe": "Q5_K_M", "gemma4-e2b": "IQ4_NL", "gemma4-dense": "Q6_K", "gemma4-moe": "Q8_0"}
+MIXES |= {"ministral3": "Q4_K_M", "gemma3": "Q5_K_M", "phi4-mini": "Q4_0", "gpt_oss": "MXFP4_MOE", "lfm2": "Q8_0"}
 GEMMA_TOKENIZER = ROOT / "tests" / "models" / "tiny-gemma4"
 FIRST_TAG = 0x30000000  # the bits of a small, normal float32
 TEXT = "Hello, world's 12345 \n\n\n\t\t x e\u0301 é 🎨 日本語 <|im_end|><think> I'LL   go\r\n<turn|><|channel>"
@@ -55,6 +56,8 @@ def small_model(family):
         changes["vocab_size_per_layer_input"] = 2048
     if "qwen3_5" in family:
         changes |= {"linear_value_head_dim": 128, "linear_key_head_dim": 128, "linear_num_value_heads": 6}
+    if family == "gpt_oss":
+        changes["intermediate_size"] = 256
     if "moe_intermediate_size" in FAMILIES[family][1]:
         changes["moe_intermediate_size"] = 256
     return build(family, **changes)[:2]
@@ -66,13 +69,14 @@ def matrices(model):
 
 def save(model, family, folder):
     model.save_pretrained(folder)
-    if "gemma" in family:
+    if "gemma" in family and "gemma3" not in family:
         for name in ["tokenizer.json", "tokenizer_config.json"]:
             shutil.copy(GEMMA_TOKENIZER / name, folder)
         return
     words = tokenizers.models.BPE({t: i for i, t in enumerate(TOKENS)}, [tuple(m.split()) for m in MERGES])
     tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "PreTrainedTokenizerFast"}))
+    kind = "GPT2Tokenizer" if "phi" in family else "PreTrainedTokenizerFast"
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
 
 
 @pytest.fixture(scope="module")
@@ -100,6 +104,11 @@ def check_logits(build_dir, file, model, prompt):
     want = reference.reference_logits(model, prompt)
     assert abs(reference.gesso_logits(build_dir, file, prompt, precision="exact") - want).max() <= 1e-3
     assert reference.row_error(reference.gesso_logits(build_dir, file, prompt), want) <= 0.1
+
+
+def test_each_family_that_the_docs_list_is_converted():
+    listed = family_table.first_cases(lambda row: "GGUF" in row["Formats"] and row["Reference"] == "transformers")
+    assert set(listed) <= set(MIXES)
 
 
 @pytest.mark.parametrize("family", MIXES)

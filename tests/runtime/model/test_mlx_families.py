@@ -1,6 +1,7 @@
 """gesso and mlx-lm read each other's conversions of small random checkpoints."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,10 +11,11 @@ mx = pytest.importorskip("mlx.core", reason="needs MLX: run `make test-slow`")
 
 from mlx_lm import utils as mlx_lm  # noqa: E402
 
-from support import reference  # noqa: E402
+from support import family_table, masked, reference  # noqa: E402
 from support.families import build  # noqa: E402
 
-FAMILIES = ["qwen3-yarn", "qwen3_moe", "gemma4-e2b", "qwen3_5", "qwen3_5_moe"]
+FAMILIES = family_table.first_cases(lambda row: "MLX" in row["Formats"] and row["Reference"] == "transformers")
+FAMILIES += ["qwen3-yarn", "qwen3_moe", "qwen3_5_moe", "ministral", "phi3"]
 
 
 def mlx_logits(model, prompt):
@@ -23,7 +25,7 @@ def mlx_logits(model, prompt):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_both_ways(gesso, build_dir, tmp_path, family):
     source, prompt, _ = build(family)
-    prompt = prompt[:60]
+    prompt = prompt[: 130 if family == "phi4-mini" else 60]  # LongRoPE's long divisors
     source.save_pretrained(tmp_path / "source")
     gesso.run("convert", tmp_path / "source", "--output", tmp_path / "ours", "--bits", 8)
     model, config = mlx_lm.load_model(tmp_path / "ours")
@@ -36,3 +38,22 @@ def test_both_ways(gesso, build_dir, tmp_path, family):
     for folder in ("ours", "theirs"):
         got = reference.gesso_logits(build_dir, tmp_path / folder, prompt, precision="exact")
         assert abs(got - want).max() <= 1e-3, folder
+
+
+@pytest.mark.parametrize("family", masked.MASKED)
+def test_masked_models_both_ways(gesso, build_dir, tmp_path, family):
+    from mlx_vlm import utils as mlx_vlm
+
+    masked.build(family, tmp_path / "source")
+    gesso.run("convert", tmp_path / "source", "--output", tmp_path / "ours", "--bits", 8)
+    for folder in ("source", "ours"):
+        model = mlx_vlm.load_model(tmp_path / folder)
+        model.set_dtype(mx.float32)
+        sees = mx.array(masked.visibility(family).numpy())[None, None]
+        want = np.array(
+            model.language_model(mx.array([masked.PROMPT + masked.CANVAS]), mask=sees, use_causal_mask=False).logits[0]
+        )
+        mlx_lm.save_model(tmp_path / f"{folder}-saved", model)
+        shutil.copy(tmp_path / folder / "config.json", tmp_path / f"{folder}-saved")
+        for name in (folder, f"{folder}-saved"):
+            assert abs(masked.our_logits(build_dir, tmp_path / name, precision="exact") - want).max() <= 1e-3, name

@@ -19,6 +19,8 @@ from support.schemas import FORMATS, RARE_FORMATS, random_schema, tangle, valida
 
 GEMMA, TAGGED, QWEN_XML, PARAM_XML, LLAMA = ({"thoughts": t, "calls": c} for c, t in enumerate([1, 2, 2, 2, 0], 1))
 CALL_MARKERS = [None, "<|tool_call>", "<tool_call>", "<tool_call>", "<function name=", "<|python_tag|>"]
+MISTRAL_LIST, MISTRAL, PHI, PYTHON, HARMONY = ({"thoughts": t, "calls": c} for c, t in enumerate([0, 3, 0, 2, 4], 6))
+CALL_MARKERS += ["[TOOL_CALLS]", "[TOOL_CALLS]", "<|tool_call|>", "<|tool_call_start|>", "<|channel|>"]
 FREE, OPEN = {"thought": 1}, {"thought": 2}
 
 
@@ -66,15 +68,21 @@ def test_every_walk_is_valid(run, bounded, seeds):
         check_walks(run, random_schema(seed, bounded), 6, **rules)
 
 
-@pytest.mark.parametrize("notation", [GEMMA, TAGGED, QWEN_XML, PARAM_XML, LLAMA], ids=lambda n: n["calls"])
+@pytest.mark.parametrize(
+    "notation",
+    [GEMMA, TAGGED, QWEN_XML, PARAM_XML, LLAMA, MISTRAL_LIST, MISTRAL, PHI, PYTHON, HARMONY],
+    ids=lambda n: n["calls"],
+)
 @pytest.mark.parametrize(
     "seeds", [range(14), pytest.param(range(14, 400), marks=pytest.mark.slow)], ids=["few", "many"]
 )
 def test_every_call_is_read_back_valid(run, notation, seeds):
     for seed in seeds:
         schemas = {name: random_schema(f"{seed}{name}", seed % 2, of_object=True) for name in ("get-a", "get.ab")}
-        if notation in (QWEN_XML, PARAM_XML):  # which have no way to write these in a parameter's name
+        if notation in (QWEN_XML, PARAM_XML, PYTHON):  # which have no way to write these in a parameter's name
             schemas = json.loads(json.dumps(schemas).replace('a\\"b', "ab"))
+        if notation == PYTHON:
+            schemas = json.loads(json.dumps(schemas).replace("x:y", "xy"))
         tools = [{"function": {"name": name, "strict": True, "parameters": s}} for name, s in schemas.items()]
         forced = seed % 3 > 0
         for reply in finished(run(tools=tools, must_call=int(forced), walks=6, **notation, **FREE)):
@@ -99,12 +107,19 @@ WEATHER = {"type": "object", "properties": {"id": {"type": "string"}, "grams": {
         (PARAM_XML, '<function name="mix"><param name="id"><![CDATA[x < y\nz]]></param>'
                     '<param name="grams">40</param></function>'),
         (LLAMA, '{"name": "mix", "parameters": {"id": "007", "grams": 40}}'),
+        (MISTRAL_LIST, '[TOOL_CALLS] [{"name": "mix", "arguments": {"id": "7", "grams": 40}}]'),
+        (MISTRAL, '[THINK]Blue.[/THINK][TOOL_CALLS]mix[ARGS]{"id": "7", "grams": 40}[TOOL_CALLS]mix[ARGS]{"id": ""}'),
+        (PHI, '<|tool_call|>[{"name": "mix", "arguments": {"id": "7", "grams": 40}}]<|/tool_call|>'),
+        (PYTHON, '<|tool_call_start|>[mix(id="7", grams=40), mix(id="8")]<|tool_call_end|>'),
+        (HARMONY, "<|channel|>analysis<|message|>Blue.<|end|><|start|>assistant<|channel|>commentary "
+                  'to=functions.mix <|constrain|>json<|message|>{"id":"7","grams":40}'),
     ],
-    ids=["gemma", "tagged", "qwen", "param", "llama"],
+    ids=["gemma", "tagged", "qwen", "param", "llama", "mistral-list", "mistral", "phi", "python", "harmony"],
 )  # fmt: skip
 @pytest.mark.parametrize("must_call", [0, 1])
 def test_calls_as_models_write_them(run, notation, text, must_call):
     texts = [text, text.replace("40", "4.5"), text.replace("mix", "max"), "It is <b>blue</b>."]
+    texts[-1] = "<|channel|>final<|message|>" * (notation == HARMONY) + texts[-1]
     tools = [{"name": "mix", "strict": True, "parameters": WEATHER}]
     result = run(tools=tools, texts=texts, must_call=must_call, **notation, **FREE)
     assert result["accepted"] == [True, False, False, not must_call]

@@ -115,6 +115,9 @@ def load(folder):
         ("gemma4-e2b", {}),
         ("gemma4-e4b", {"num_layers": 3, "target_modules": ["q_proj", "k_proj", "per_layer_input_gate"]}),
         ("gemma4-moe", {"batch_size": 2}),
+        ("gemma3", {}),
+        ("ministral3", {}),
+        ("phi4-mini", {}),
     ],
 )
 def test_sft_on_every_family(build_dir, tmp_path, family, options):

@@ -45,6 +45,17 @@ typedef struct {
     float cos[HEAD_DIM_MAX / 2], sin[HEAD_DIM_MAX / 2];
 } rope_angles;
 
+static void mrope_angles_at(const attention_shape *shape, const span *s, size_t row, rope_angles *out) {
+    int places[3];
+    span_rope_places(s, row, places);
+    out->axes = 1;
+    out->pairs = shape->frequencies->length;
+    for (size_t i = 0; i < out->pairs; i++) {
+        const size_t axis = i % 3 && i / 3 < shape->mrope_pairs[i % 3 - 1] ? i % 3 : 0;
+        sincosf((float)places[axis] * shape->frequencies->data[i], &out->sin[i], &out->cos[i]);
+    }
+}
+
 static void rope_angles_at(const attention_op *op, size_t position, rope_angles *out) {
     const size_t across = op->grid_across;
     out->axes = across ? 2 : 1;
@@ -74,7 +85,10 @@ static void write_row(const attention_job *job, size_t row, size_t first_head, s
     const float *q = (const float *)op->qkv + row * attention_input_width(shape);
 
     rope_angles angles;
-    rope_angles_at(op, position, &angles);
+    if (shape->mrope_pairs[0])
+        mrope_angles_at(shape, s, row - s->first_row, &angles);
+    else
+        rope_angles_at(op, position, &angles);
     const float gain = query_gain_at(shape->gain, (unsigned)position);
     for (size_t h = first_head * job->gqa_ratio; op->out && h < end_head * job->gqa_ratio; h++) {
         float *query = job->cpu->scratch.queries + (row * shape->heads + h) * dim;

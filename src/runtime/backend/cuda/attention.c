@@ -69,7 +69,7 @@ void gpu_attention(backend *be, const attention_op *op) {
     if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
         attend_decoding(c, job, op);
     } else {
-        launch_rope_and_cache(&c->queue, &job, op);
+        launch_rope_and_cache(&c->queue, &job, op, c->row_images);
         if (!op->out) return;
         if (c->deterministic)
             attend_deterministically(c, &job);

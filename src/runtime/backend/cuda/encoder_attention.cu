@@ -18,12 +18,26 @@ struct head_view {
     const float *rotations;
     int rows, width, dim; /* `width` is that of all the heads */
 
+    /* For a head of 72, whose halves are not whole vectors. */
+    __device__ vec8 rotate_one_by_one(const device_bf16 *x, const float *cosines, int col) const {
+        const int half = dim / 2;
+        vec8 y;
+#pragma unroll
+        for (int i = 0; i < 8; i++) {
+            const int at = col + i, pair = at < half ? at : at - half;
+            const float partner = at < half ? -widen(x[at + half]) : widen(x[pair]);
+            y.v[i] = widen(x[at]) * cosines[pair] + partner * cosines[half + pair];
+        }
+        return y;
+    }
+
     /* Eight dimensions of a row's query, key or value, after RoPE; zeros past the span's end or the head's. */
     __device__ vec8 read(int part, int row, int col) const {
         if (row >= rows || col >= dim) return {};
         const device_bf16 *x = qkv + (size_t(row) * 3 + part) * width;
         if (!rotations || part == VALUE) return vec8::load(x + col);
         const int half = dim / 2;
+        if (half % 8) return rotate_one_by_one(x, rotations + size_t(row) * dim, col);
         const float *cosines = rotations + size_t(row) * dim + col % half;
         const vec8 partner = col < half ? vec8::load(x + col + half) * -1 : vec8::load(x + col - half);
         return vec8::load(x + col) * vec8::load(cosines) + partner * vec8::load(cosines + half);

@@ -44,6 +44,7 @@ typedef struct {
     device_bf16 *states_out;
     device_query query;
     int segment, second_segment;
+    int rope_shift;
 } device_span;
 
 typedef struct {
@@ -57,6 +58,7 @@ typedef struct {
 /* The positions of the image that a row belongs to; zeros for a row of text. */
 typedef struct {
     int first, end;
+    int places[3]; /* of any row: span_rope_places */
 } image_extent;
 
 /* ---- Weights ---- */
@@ -264,7 +266,9 @@ static inline bool attends_in_pairs(const cuda_queue *q, const attention_job *jo
     return q->hopper && !job->cache_bits;
 }
 
-void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op);
+/* `row_images` is NULL for text alone. */
+void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op,
+                           const image_extent *row_images);
 /* `query_blocks` is the number of thread blocks that all the spans need for one KV head. */
 void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks);

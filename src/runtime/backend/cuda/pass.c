@@ -47,8 +47,9 @@ static size_t stage_images(gpu *c, const batch *work, size_t bytes) {
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         for (size_t row = 0; row < s->rows; row++) {
             const placed_image *own = span_image_at(s, row);
-            rows[s->first_row + row] =
-                own ? (image_extent){(int)own->position, (int)image_end(own)} : (image_extent){0};
+            image_extent *to = &rows[s->first_row + row];
+            *to = (image_extent){.first = own ? (int)own->position : 0, .end = own ? (int)image_end(own) : 0};
+            span_rope_places(s, row, to->places);
         }
     return bytes + work->rows * sizeof *rows;
 }
@@ -75,6 +76,7 @@ static size_t stage_batch(gpu *c, const batch *work) {
                             .soft_embedding_out = s->soft_embedding_out,
                             .recurrent_state = s->recurrent_state,
                             .states_out = s->states_out,
+                            .rope_shift = (int)s->rope_shift,
                             .segment = (int)s->segment,
                             .second_segment = (int)s->second_segment};
         pages = stage_pages(s, to, (void **)(host + at.pages), pages);

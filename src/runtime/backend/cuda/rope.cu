@@ -86,8 +86,20 @@ __device__ void rope_head(const head_task &task, const float2 *cos_sin, int angl
     }
 }
 
+/* As attention_shape's mrope_pairs, and the rows' positions if the batch has images. */
+struct mrope {
+    unsigned line_pairs, column_pairs;
+    const image_extent *row_images;
+
+    __device__ int place(const device_batch &work, const cached_row &at, int pair) const {
+        if (!row_images) return at.position - work.spans[work.row_spans[at.row]].rope_shift;
+        const int axis = pair % 3;
+        return row_images[at.row].places[pair / 3 < (axis == 1 ? line_pairs : column_pairs) ? axis : 0];
+    }
+};
+
 __global__ void __launch_bounds__(WARPS *WARP)
-    rope_any(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
+    rope_any(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op, mrope axes) {
     __shared__ __align__(16) float heads[WARPS][HEAD_DIM_MAX];
     __shared__ float2 cos_sin[HEAD_DIM_MAX / 2];
     const cached_row row(job, blockIdx.x);
@@ -96,7 +108,8 @@ __global__ void __launch_bounds__(WARPS *WARP)
     for (int i = threadIdx.x; i < angle_count; i += WARPS * WARP) {
         const int axis = i >= op.pairs;
         const int place = !op.grid_across ? position : axis ? position / op.grid_across : position % op.grid_across;
-        cos_sin[i] = rope_cos_sin(place, op.frequencies[i - axis * op.pairs]);
+        cos_sin[i] =
+            rope_cos_sin(axes.line_pairs ? axes.place(job.work, row, i) : place, op.frequencies[i - axis * op.pairs]);
     }
     __syncthreads();
     await_inputs();
@@ -106,14 +119,17 @@ __global__ void __launch_bounds__(WARPS *WARP)
 
 } // namespace
 
-void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op) {
+void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op,
+                           const image_extent *row_images) {
     const rope_job task = rope_job_of(op);
     const int rows = job->work.rows;
-    const auto launch_with = [&](auto kernel, int heads) {
-        launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task);
+    const auto launch_with = [&](auto kernel, int heads, auto... more) {
+        launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task,
+               more...);
     };
     if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with many rows, a thread block takes all heads */
-        launch_with(rope_any, rows >= 4 * q->sm_count ? task.written_heads : 1);
+        launch_with(rope_any, rows >= 4 * q->sm_count ? task.written_heads : 1,
+                    mrope{op->shape->mrope_pairs[0], op->shape->mrope_pairs[1], row_images});
     else if (job->head_dim > 256)
         launch_with(rope_halves<2, 3, 1>, 3);
     else if (rows < q->sm_count)

@@ -34,9 +34,9 @@ static matrix_layout choose_layout(const gpu *c, const backend_limits *limits, c
     if (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD)) return LAYOUT_PLAIN;
     if (c->deterministic) return tiled; /* cuBLASLt orders its sums by the number of rows */
     if (tiled == LAYOUT_TILES_16) return LAYOUT_PLAIN;
-    /* A canvas has so many rows that dense GEMMs are compute-bound, and without Hopper's kernel cuBLASLt does them
+    /* A wide canvas has so many rows that dense GEMMs are compute-bound, and without Hopper's kernel cuBLASLt does them
      * twice as fast. On the 26B, the bfloat16 copies that it needs take 0.7 GB more. */
-    return limits->canvas_length && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
+    return limits->canvas_length > 64 && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
 }
 
 static bool needs_plain_copy(const matrix *m, matrix_layout layout) {

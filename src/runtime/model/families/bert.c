@@ -9,7 +9,7 @@ static value bert_layers(builder *b, const char *wrapper, int32_t padding_id) {
     const size_t width = config_size(c, "intermediate_size", 3072);
     const size_t rows = config_size(c, "max_position_embeddings", 512), reserved = (size_t)padding_id + 1;
     const activation kind = config_any_activation(c, "hidden_act", "gelu");
-    const encoder_attention_op heads = encoder_heads(b, config_size(c, "num_attention_heads", 12));
+    const encoder_attention_op heads = encoder_heads(b, b->m->hidden, config_size(c, "num_attention_heads", 12));
     b->m->vocabulary = config_size(c, "vocab_size", 30522);
     b->program->epsilon = config_real(c, "layer_norm_eps", 1e-12f);
     if (strcmp(config_text(c, "position_embedding_type", "absolute"), "absolute") != 0 ||

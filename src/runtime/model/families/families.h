@@ -6,10 +6,21 @@
 /* Each model_type, and the function that describes it. */
 #define FAMILIES(ROW)                                                                                                  \
     ROW("diffusion_gemma", describe_diffusion_gemma)                                                                   \
+    ROW("llada2_moe", describe_llada2)                                                                                 \
+    ROW("nemotron_labs_diffusion", describe_nemotron_diffusion)                                                        \
     ROW("gemma4", describe_gemma4)                                                                                     \
     ROW("gemma4_text", describe_gemma4)                                                                                \
     ROW("gemma4_unified", describe_gemma4_unified)                                                                     \
     ROW("gemma4_unified_text", describe_gemma4_unified)                                                                \
+    ROW("gemma3", describe_gemma3)                                                                                     \
+    ROW("gemma3_text", describe_gemma3)                                                                                \
+    ROW("gpt_oss", describe_gpt_oss)                                                                                   \
+    ROW("lfm2", describe_lfm2)                                                                                         \
+    ROW("mistral", describe_mistral)                                                                                   \
+    ROW("ministral", describe_mistral)                                                                                 \
+    ROW("ministral3", describe_mistral)                                                                                \
+    ROW("mistral3", describe_mistral)                                                                                  \
+    ROW("phi3", describe_phi3)                                                                                         \
     ROW("llama", describe_llama)                                                                                       \
     ROW("qwen2", describe_qwen2)                                                                                       \
     ROW("qwen3", describe_qwen3)                                                                                       \
@@ -37,6 +48,15 @@
 FAMILIES(DECLARE_FAMILY)
 DRAFT_HEADS(DECLARE_FAMILY)
 
+/* For a checkpoint whose vision tower gesso does not run. */
+static inline void refuse_images(const builder *b, const char *name) {
+    error_record(&b->m->no_vision, GESSO_UNSUPPORTED, "gesso runs only %s's text model, so it cannot take images",
+                 name);
+}
+
+/* All of a Mistral, or if `third` a Ministral 3, under the builder's root. */
+void mistral_layers(builder *b, config c, bool third, const char *head, bool tied);
+
 /* The router and the experts of the layer in scope, as Qwen's MoE models store them. */
 value qwen_moe(builder *b, config c, value x, bool softmax_of_all);
 
@@ -51,6 +71,6 @@ void describe_laya(builder *b);
 /* The layers and the final norm of a Gemma 4 whose attention all reads its target's KV cache. */
 void gemma_assistant_layers(builder *b, config c, value x);
 
-/* Gemma 4's tower, or if `unified` its patch embedder, if the checkpoint has one under `prefix`. A fault in it leaves
- * the model without vision, and with the reason, since the text model is still of use. */
-void describe_gemma_vision(const builder *text, const char *prefix, bool unified);
+/* Gemma 4's tower, or if `unified` its patch embedder; and Qwen3.5's tower. Each only if the checkpoint has one. */
+void describe_gemma_vision(const builder *text, bool unified);
+void describe_qwen_vision(const builder *text);

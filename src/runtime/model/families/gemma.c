@@ -89,7 +89,7 @@ static value attention(builder *b, config c, const gemma_defaults *d, value x) {
                         full = {"proportional", 1e6f, rope.object && !denoises ? 1 : 0.25f, false};
     build_rope(b, rope, slides ? sliding : full, &a);
     const bool biased = config_flag(c, "attention_bias", false);
-    return self_attention(b, x, (attention_config){a, biased, biased, kv_owner});
+    return self_attention(b, x, (attention_config){a, biased, biased, .kv_owner = kv_owner});
 }
 
 static value routed_experts(builder *b, config c, const gemma_defaults *d, activation gate, value x) {
@@ -174,7 +174,7 @@ static void layers_and_norm(builder *b, config c, const gemma_defaults *d, activ
         if (inputs) x = add(b, x, layer_input_branch(b, inputs, gate, x));
         x = layer_scalar(b, x);
     }
-    final_norm(b, x);
+    final_norm(b, "norm", x);
 }
 
 static void describe_text(builder *b, config c, const gemma_defaults *d) {
@@ -209,7 +209,7 @@ void gemma_assistant_layers(builder *b, config c, value x) {
 
 void describe_gemma4(builder *b) {
     describe_text(b, builder_find_text(b), &gemma4_defaults);
-    describe_gemma_vision(b, "model.", false);
+    describe_gemma_vision(b, false);
 }
 
 void describe_gemma4_unified(builder *b) {
@@ -221,7 +221,7 @@ void describe_gemma4_unified(builder *b) {
                                             .context = 262144,
                                             .images_look_ahead = true};
     describe_text(b, builder_find_text(b), &defaults);
-    describe_gemma_vision(b, "model.", true);
+    describe_gemma_vision(b, true);
 }
 
 void describe_diffusion_gemma(builder *b) {
@@ -248,5 +248,5 @@ void describe_diffusion_gemma(builder *b) {
     snprintf(b->root, sizeof b->root, "model.decoder.");
     const config text = config_section(b->top, "text_config");
     describe_text(b, json_object_size(text.object) ? text : b->top, &defaults);
-    describe_gemma_vision(b, "model.encoder.", false);
+    describe_gemma_vision(b, false);
 }

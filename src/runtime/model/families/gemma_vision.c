@@ -206,37 +206,30 @@ static bool find_scope(builder *b, const char *prefix, const char *part, const c
     return builder_has(b, module);
 }
 
-void describe_gemma_vision(const builder *text, const char *prefix, bool unified) {
-    model *m = text->m;
-    first_error fault = {0};
+static const char *prefix_of(const model *m) { return m->kind == GESSO_MODEL_DIFFUSION ? "model.encoder." : "model."; }
+
+static void describe(builder *b, config c, vision_tower *t, bool unified) {
+    t->program.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
+    t->format = read_format(b, c);
+    value pooled = unified ? NULL : describe_tower(b, c, t);
+    const size_t width = pooled ? pooled->width : describe_patch_embedder(b, c, t);
+    if (!find_scope(b, prefix_of(b->m), "embed_vision.multimodal_embedder", "embedding_projection"))
+        find_scope(b, prefix_of(b->m), "embed_vision", "embedding_projection");
+    t->projection = build_matrix(b, "embedding_projection", b->m->hidden, width, USE_LINEAR);
+    if (pooled) matmul(b, t->projection, pooled);
+    if (pooled && builder_ok(b)) exec_plan_make(&t->program, b->fault);
+}
+
+static void with_tower(builder *b, config c, vision_tower *t) { describe(b, c, t, false); }
+static void with_embedder(builder *b, config c, vision_tower *t) { describe(b, c, t, true); }
+
+void describe_gemma_vision(const builder *text, bool unified) {
     builder b = *text;
-    b.fault = b.top.fault = &fault;
-    const config c = config_section(b.top, "vision_config");
+    const char *prefix = prefix_of(b.m);
     /* transformers renames the embedder as it loads it, and a state_dict that is saved as it is keeps those names. */
     const bool stored = unified ? find_scope(&b, prefix, "embed_vision", "patch_dense") ||
                                       find_scope(&b, prefix, "vision_embedder", "patch_dense")
                                 : find_scope(&b, prefix, "vision_tower", "patch_embedder.input_proj");
-    if (!builder_ok(text) || !(b.source->synthetic ? c.object != NULL : stored)) return;
-
-    vision_tower *t = calloc(1, sizeof *t);
-    if (!t) {
-        fail_once(text->fault, GESSO_NO_MEMORY, "out of memory");
-        return;
-    }
-    b.program = &t->program;
-    t->program.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
-    t->format = read_format(&b, c);
-    value pooled = unified ? NULL : describe_tower(&b, c, t);
-    const size_t width = pooled ? pooled->width : describe_patch_embedder(&b, c, t);
-    if (!find_scope(&b, prefix, "embed_vision.multimodal_embedder", "embedding_projection"))
-        find_scope(&b, prefix, "embed_vision", "embedding_projection");
-    t->projection = build_matrix(&b, "embedding_projection", m->hidden, width, USE_LINEAR);
-    if (pooled) matmul(&b, t->projection, pooled);
-    if (pooled && builder_ok(&b)) exec_plan_make(&t->program, &fault);
-    if (builder_ok(&b)) {
-        m->vision = t;
-        return;
-    }
-    error_record(&m->no_vision, fault.kind, "this model's vision tower cannot be used: %s", fault.message);
-    vision_free(t);
+    if (b.source->synthetic ? config_has(b.top, "vision_config") : stored)
+        add_vision_tower(b, unified ? with_embedder : with_tower);
 }

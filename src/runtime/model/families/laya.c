@@ -13,7 +13,8 @@ static value head_layer(builder *b, value x) {
     value normed = layer_norm(b, "norm1", x, true);
     matrix *qkv = build_matrix(b, "self_attn.in_proj_weight", 3 * hidden, hidden, USE_LINEAR);
     if (qkv) qkv->bias = build_vector(b, "self_attn.in_proj_bias", 3 * hidden);
-    value mixed = attend_both_ways(b, encoder_heads(b, size_max(hidden / HEAD_DIM, 1)), matmul(b, qkv, normed));
+    value mixed =
+        attend_both_ways(b, encoder_heads(b, b->m->hidden, size_max(hidden / HEAD_DIM, 1)), matmul(b, qkv, normed));
     x = add(b, x, linear(b, "self_attn.out_proj", mixed, hidden, true));
     return add(b, x, plain_mlp(b, "linear1", "linear2", layer_norm(b, "norm2", x, true), 4 * hidden, ACTIVATION_RELU));
 }

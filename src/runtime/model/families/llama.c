@@ -1,7 +1,5 @@
 /* Llama and Qwen: pre-norm layers with a gated MLP or a MoE. They differ in biases, norms on q and k, and
  * defaults. */
-#include <math.h>
-
 #include "runtime/model/families/families.h"
 
 typedef struct {
@@ -29,21 +27,13 @@ static bool has_experts(config c, size_t index) {
 }
 
 static void describe(builder *b, variant v) {
-    model *m = b->m;
     const config c = b->top;
     /* Embedding models are saved as the bare stack of layers, with no prefix and no head. */
-    snprintf(b->root, sizeof b->root, "%s", checkpoint_has(&m->source, "embed_tokens") ? "" : "model.");
-    m->hidden = config_size(c, "hidden_size", 0);
-    m->vocabulary = config_size(c, "vocab_size", 0);
-    m->context = config_size(c, "max_position_embeddings", v.context);
-    m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
-    m->embedding_scale = 1;
+    snprintf(b->root, sizeof b->root, "%s", checkpoint_has(b->source, "embed_tokens") ? "" : "model.");
+    config_text_model(b, c, (text_defaults){.context = v.context, .epsilon = 1e-6f});
 
-    attention_config attention = {.shape.heads = config_size(c, "num_attention_heads", 0)};
+    attention_config attention = {.shape = config_heads(b, c, (attention_shape){.head_dim = v.head_dim})};
     attention_shape *a = &attention.shape;
-    a->kv_heads = config_size(c, "num_key_value_heads", a->heads);
-    a->head_dim = config_size(c, "head_dim", v.head_dim ? v.head_dim : m->hidden / a->heads);
-    a->scale = 1 / sqrtf((float)a->head_dim);
     build_rope(b, config_rope(c), (rope_defaults){"default", config_real(c, "rope_theta", 10000), 1, false}, a);
     attention.out_biased = !v.qkv_bias_only && config_flag(c, "attention_bias", false);
     attention.qkv_biased = v.qkv_bias_only || attention.out_biased;
@@ -66,7 +56,7 @@ static void describe(builder *b, variant v) {
         else
             x = add(b, x, gated_mlp(b, "mlp", normed, width, gate, config_flag(c, "mlp_bias", false)));
     }
-    final_norm(b, x);
+    final_norm(b, "norm", x);
 }
 
 void describe_llama(builder *b) { describe(b, (variant){.context = 2048}); }

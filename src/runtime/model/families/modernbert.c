@@ -22,7 +22,8 @@ value modernbert_layers(builder *b, config c, const char *wrapper) {
 
     value x = begin_encoder(b, wrapper, "embeddings.tok_embeddings", config_size(c, "max_position_embeddings", 8192));
     x = post_norm(b, "embeddings.norm", x, norm_biased);
-    encoder_attention_op global = encoder_heads(b, config_size(c, "num_attention_heads", 12)), local = global;
+    encoder_attention_op global = encoder_heads(b, b->m->hidden, config_size(c, "num_attention_heads", 12)),
+                         local = global;
     add_rope_of(b, c, "full_attention", "global_rope_theta", 160000, &global);
     add_rope_of(b, c, "sliding_attention", "local_rope_theta", 10000, &local);
     if (!(local.radius = config_size(c, "local_attention", 128) / 2))

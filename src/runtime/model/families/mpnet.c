@@ -31,7 +31,7 @@ void describe_mpnet(builder *b) {
     const size_t width = config_size(c, "intermediate_size", 3072);
     const size_t rows = size_max(config_size(c, "max_position_embeddings", 512), PADDING_ID + 2);
     const activation kind = config_any_activation(c, "hidden_act", "gelu");
-    encoder_attention_op heads = encoder_heads(b, config_size(c, "num_attention_heads", 12));
+    encoder_attention_op heads = encoder_heads(b, b->m->hidden, config_size(c, "num_attention_heads", 12));
     b->m->vocabulary = config_size(c, "vocab_size", 30527);
     b->program->epsilon = config_real(c, "layer_norm_eps", 1e-12f);
 

@@ -31,7 +31,8 @@ void describe_nomic_bert(builder *b) {
     const size_t layers = set_layer_count(b, size_by_either_name(c, "num_hidden_layers", "n_layer", 12));
     const size_t positions = size_by_either_name(c, "max_position_embeddings", "max_trained_positions", 2048);
     const activation gate = config_any_activation(c, "hidden_act", "silu");
-    encoder_attention_op heads = encoder_heads(b, size_by_either_name(c, "num_attention_heads", "n_head", 12));
+    encoder_attention_op heads =
+        encoder_heads(b, b->m->hidden, size_by_either_name(c, "num_attention_heads", "n_head", 12));
     b->m->vocabulary = config_size(c, "vocab_size", 30528);
     b->program->epsilon = config_real(c, "layer_norm_eps", config_real(c, "layer_norm_epsilon", 1e-12f));
     check_variant(c);

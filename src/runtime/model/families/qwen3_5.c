@@ -1,4 +1,4 @@
-/* Qwen3.5's text model, dense or MoE: Gated DeltaNet (GDN) layers, and every few layers gated attention. */
+/* Qwen3.5, dense or MoE: Gated DeltaNet (GDN) layers, and every few layers gated attention. */
 #include <math.h>
 
 #include "base/size.h"
@@ -6,7 +6,7 @@
 #include "runtime/model/draft_head.h"
 #include "runtime/model/families/families.h"
 
-enum { TAPS_MAX = 64, GDN_HEADS_MAX = 1024 };
+enum { GDN_HEADS_MAX = 1024 };
 
 /* Hugging Face stores a norm's weights less 1, and convolutions as [channels, 1, taps]. MLX adds the 1 and swaps those
  * axes, and only the second shows. */
@@ -14,22 +14,6 @@ static bool is_mlx_layout(const checkpoint *source) {
     for (const named_tensor *t = source->tensors.tensors; t < source->tensors.tensors + source->tensors.count; t++)
         if (text_ends_with(t->name, "linear_attn.conv1d.weight")) return t->shape.rank == 3 && t->shape.extent[1] > 1;
     return false;
-}
-
-static const vector *build_convolution(builder *b, size_t channels, size_t taps) {
-    char name[TENSOR_NAME_MAX];
-    snprintf(name, sizeof name, "%slinear_attn.conv1d.weight", b->scope);
-    tensor stored;
-    if (builder_ok(b))
-        checkpoint_floats(b->source, name, b->norms_less_one ? SHAPE(channels, 1, taps) : SHAPE(channels, taps, 1),
-                          &stored, b->fault);
-    vector *by_tap = build_zeros(b, taps * channels);
-    for (size_t channel = 0; by_tap && channel < channels; channel++) {
-        float values[TAPS_MAX];
-        tensor_read_floats(&stored, channel * taps, taps, values);
-        for (size_t tap = 0; tap < taps; tap++) by_tap->host[tap * channels + channel] = values[tap];
-    }
-    return by_tap;
 }
 
 static value linear_attention(builder *b, config c, value x) {
@@ -41,17 +25,16 @@ static value linear_attention(builder *b, config c, value x) {
     if (d.value_heads % d.key_heads)
         fail_once(b->fault, GESSO_INVALID, "%s: \"linear_num_value_heads\" is no multiple of \"linear_num_key_heads\"",
                   c.file);
-    if (d.value_heads > GDN_HEADS_MAX || size_max(d.key_dim, d.value_dim) > HEAD_DIM_MAX || d.taps > TAPS_MAX)
-        fail_once(b->fault, GESSO_UNSUPPORTED,
-                  "%s: linear attention takes up to %d heads of up to %d, and a convolution of up to %d", c.file,
-                  GDN_HEADS_MAX, HEAD_DIM_MAX, TAPS_MAX);
+    if (d.value_heads > GDN_HEADS_MAX || size_max(d.key_dim, d.value_dim) > HEAD_DIM_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: linear attention takes up to %d heads of up to %d", c.file,
+                  GDN_HEADS_MAX, HEAD_DIM_MAX);
     /* These are two matmuls, since quantizers often leave the small one in floating point. */
     const size_t values = d.value_heads * d.value_dim;
     const matrix_part wide[] = {{"linear_attn.in_proj_qkv", gdn_channels(&d)}, {"linear_attn.in_proj_z", values}};
     const matrix_part small[] = {{"linear_attn.in_proj_b", d.value_heads}, {"linear_attn.in_proj_a", d.value_heads}};
     value qkvz = matmul(b, build_stack(b, wide, COUNT(wide), x->width, false), x);
     value rates = matmul(b, build_stack(b, small, COUNT(small), x->width, false), x);
-    d.convolution = build_convolution(b, gdn_channels(&d), d.taps);
+    d.convolution = build_convolution(b, "linear_attn.conv1d", gdn_channels(&d), d.taps);
     vector *decay = build_vector(b, "linear_attn.A_log", d.value_heads);
     for (size_t i = 0; decay && i < decay->length; i++) /* GGUF stores -exp(A_log) */
         decay->host[i] = b->source->gguf ? -decay->host[i] : expf(decay->host[i]);
@@ -62,18 +45,27 @@ static value linear_attention(builder *b, config c, value x) {
     return linear(b, "linear_attn.out_proj", mixed, x->width, false);
 }
 
+/* How many of RoPE's pairs follow an image's lines, and its columns. */
+static void read_sections(builder *b, config rope, attention_shape *a) {
+    const json_t *sections = json_member(rope.object, "mrope_section");
+    for (size_t axis = 1; axis < 3; axis++) {
+        const json_int_t pairs = sections ? json_integer_value(json_array_get(sections, axis)) : 12 - (json_int_t)axis;
+        if (pairs < 1 || pairs > HEAD_DIM_MAX)
+            fail_once(b->fault, GESSO_INVALID, "%s: \"mrope_section\" must be three numbers of pairs", rope.file);
+        a->mrope_pairs[axis - 1] = (unsigned)pairs;
+    }
+    if (builder_ok(b) && 2 * a->frequencies->length == a->head_dim)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: with images, \"partial_rotary_factor\" must be under 1", rope.file);
+}
+
 static value gated_attention(builder *b, config c, value x) {
-    attention_shape a = {.heads = config_size(c, "num_attention_heads", 0),
-                         .kv_heads = config_size(c, "num_key_value_heads", 0),
-                         .head_dim = config_size(c, "head_dim", 256),
-                         .gated = true};
-    a.scale = 1 / sqrtf((float)a.head_dim);
+    attention_shape a = config_heads(b, c, (attention_shape){.head_dim = 256, .gated = true});
     a.q_norm = build_norm(b, "self_attn.q_norm", a.head_dim);
     a.k_norm = build_norm(b, "self_attn.k_norm", a.head_dim);
-    /* Its RoPE has sections for time, height and width. In text all three are the position. */
     const rope_defaults fallback = {"default", config_real(c, "rope_theta", 10000),
                                     config_real(c, "partial_rotary_factor", 0.25f), true};
     build_rope(b, config_rope(c), fallback, &a);
+    if (b->m->vision) read_sections(b, config_rope(c), &a);
     const bool biased = config_flag(c, "attention_bias", false);
     return self_attention(b, x, (attention_config){a, .qkv_biased = biased, .out_biased = biased});
 }
@@ -92,20 +84,16 @@ static value feed_forward(builder *b, config c, bool experts, value x) {
 }
 
 static void describe(builder *b, bool experts) {
-    model *m = b->m;
     const config c = builder_find_text(b);
     b->norms_less_one = !is_mlx_layout(b->source);
-    m->hidden = config_size(c, "hidden_size", 0);
-    m->vocabulary = config_size(c, "vocab_size", 248320);
-    m->context = config_size(c, "max_position_embeddings", 32768);
-    m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
-    m->embedding_scale = 1;
+    config_text_model(b, c, (text_defaults){.vocabulary = 248320, .context = 32768, .epsilon = 1e-6f});
     if (config_activation(c, "hidden_act", "silu") != ACTIVATION_SILU)
         fail_once(b->fault, GESSO_UNSUPPORTED, "%s: Qwen3.5's \"hidden_act\" must be silu", c.file);
-    error_record(&m->no_vision, GESSO_UNSUPPORTED, "gesso runs only Qwen3.5's text model, so it cannot take images");
-    m->stores_mtp =
+    b->m->stores_mtp =
         b->source->synthetic ? config_count(c, "mtp_num_hidden_layers", 0) > 0 : checkpoint_has(b->source, "mtp.fc");
     checkpoint_skip(b->source, "mtp."); /* only drafting reads them */
+
+    describe_qwen_vision(b);
 
     const size_t period = config_size(c, "full_attention_interval", 4);
     value x = embed_tokens(b, config_flag(b->top, "tie_word_embeddings", config_flag(c, "tie_word_embeddings", false)));
@@ -115,7 +103,7 @@ static void describe(builder *b, bool experts) {
         x = add(b, x, (recurrent ? linear_attention : gated_attention)(b, c, rms_norm(b, "input_layernorm", x)));
         x = add(b, x, feed_forward(b, c, experts, rms_norm(b, "post_attention_layernorm", x)));
     }
-    final_norm(b, x);
+    final_norm(b, "norm", x);
 }
 
 void describe_qwen3_5(builder *b) { describe(b, false); }
@@ -146,5 +134,5 @@ void describe_qwen3_5_mtp(builder *b) {
         x = add(b, x, gated_attention(b, c, rms_norm(b, "input_layernorm", x)));
         x = add(b, x, feed_forward(b, c, experts, rms_norm(b, "post_attention_layernorm", x)));
     }
-    final_norm(b, x);
+    final_norm(b, "norm", x);
 }

@@ -1,6 +1,4 @@
 /* SmolLM3: Llama's layers, of which every fourth has no position embedding (NoPE). */
-#include <math.h>
-
 #include "runtime/model/families/families.h"
 
 static bool has_rope(config c, size_t layer) {
@@ -12,18 +10,10 @@ static bool has_rope(config c, size_t layer) {
 }
 
 void describe_smollm3(builder *b) {
-    model *m = b->m;
     const config c = builder_find_text(b);
-    m->hidden = config_size(c, "hidden_size", 2048);
-    m->vocabulary = config_size(c, "vocab_size", 128256);
-    m->context = config_size(c, "max_position_embeddings", 32768);
-    m->text.epsilon = config_real(c, "rms_norm_eps", 1e-6f);
-    m->embedding_scale = 1;
+    config_text_model(b, c, (text_defaults){.hidden = 2048, .vocabulary = 128256, .context = 32768, .epsilon = 1e-6f});
 
-    attention_shape nope = {.heads = config_size(c, "num_attention_heads", 16),
-                            .kv_heads = config_size(c, "num_key_value_heads", 4)};
-    nope.head_dim = config_size(c, "head_dim", m->hidden / nope.heads);
-    nope.scale = 1 / sqrtf((float)nope.head_dim);
+    attention_shape nope = config_heads(b, c, (attention_shape){.heads = 16, .kv_heads = 4});
     attention_shape rope = nope;
     build_rope(b, config_rope(c), (rope_defaults){"default", config_real(c, "rope_theta", 2e6f), 1, false}, &rope);
     nope.frequencies = build_zeros(b, nope.head_dim / 2);
@@ -41,5 +31,5 @@ void describe_smollm3(builder *b) {
         x = add(b, x, self_attention(b, rms_norm(b, "input_layernorm", x), attention));
         x = add(b, x, gated_mlp(b, "mlp", rms_norm(b, "post_attention_layernorm", x), width, gate, mlp_biased));
     }
-    final_norm(b, x);
+    final_norm(b, "norm", x);
 }
