@@ -45,7 +45,7 @@ static void run_cases(rig *r, void (*cases)(rig *r)) {
 }
 
 int rig_main(int argc, char **argv, void (*cases)(rig *r)) {
-    static const char *const labels[] = {"exact", "portable", "avx2", "avx512", "neon", "sm90", "sm80"};
+    static const char *const labels[] = {"exact", "portable", "avx2", "avx512", "neon", "sm90", "sm80", "sm86"};
     const char *wanted = argc > 1 ? argv[1] : "all";
     (void)setvbuf(stdout, NULL, _IOLBF, 0);
     size_t ran = 0, failures = 0;

@@ -7,7 +7,8 @@ static const setting model_rows[] = {
     {"device", SETTING_WORD, FIELD(device), "auto|cpu|cuda|cuda:N", "auto takes a GPU that the model fits"},
     {"threads", SETTING_INT, FIELD(threads), "N", "default: the cores that this process may use"},
     {"precision", SETTING_ENUM, FIELD(precision), "fast|exact", "exact computes in float32, on the CPU"},
-    {"kernels", SETTING_WORD, FIELD(kernels), "auto|portable|avx2|avx512|neon|sm80|sm90", "force one set of kernels"},
+    {"kernels", SETTING_WORD, FIELD(kernels), "auto|portable|avx2|avx512|neon|sm80|sm86|sm90",
+     "force one set of kernels"},
     {"memory-budget", SETTING_BYTES, FIELD(memory_budget), "SIZE", "for weights, scratch and KV cache, such as 24G"},
     {"chat-template", SETTING_TEXT, FIELD(chat_template), "FILE", "use this template, not the checkpoint's"},
     /* The rows above are loading_settings. */

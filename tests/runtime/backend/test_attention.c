@@ -374,6 +374,8 @@ static void cases(rig *r) {
     check(r, &sliding, &(scenario){"26B sliding chunk", 1024, {{0, MASK_CAUSAL, 900, 600}}, false});
     check(r, &full,
           &(scenario){"26B full commit", 0, {{0, MASK_BIDIRECTIONAL, 756, 256}, {0, MASK_CAUSAL, 500, 256}}, false});
+    for (size_t s = 0; s < COUNT(scenarios); s++) /* keys that are not their values, as in Gemma 4 E2B */
+        check(r, &(geometry){8, 1, 512, STYLE_GEMMA}, &scenarios[s]);
     check(r, &full, &(scenario){"26B long prompt", 0, {{0, MASK_BIDIRECTIONAL, 5000, 250}}, false});
     check(r, &(geometry){64, 8, 128, STYLE_QWEN},
           &(scenario){"steps of many heads",
@@ -381,6 +383,12 @@ static void cases(rig *r) {
                       {{0, MASK_CAUSAL, 1500, 1}, {1, MASK_CAUSAL, 15, 1}, {2, MASK_CAUSAL, 400, 1}},
                       true});
     check(r, &(geometry){16, 8, 128, STYLE_QWEN}, &(scenario){"0.6B step", 0, {{0, MASK_CAUSAL, 9000, 1}}, false});
+
+    r->options.deterministic = true; /* decoding then has a kernel of its own */
+    for (size_t s = 0; s < COUNT(scenarios); s++) {
+        check(r, &(geometry){4, 2, 128, STYLE_QWEN}, &scenarios[s]);
+        check_with(r, &(geometry){8, 1, 64, STYLE_LLAMA}, &scenarios[s], (extras){.sinks = true});
+    }
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

@@ -5,7 +5,7 @@
 
 #include "support/reference.h"
 
-enum { ROWS = 200, HIDDEN = 512, HEADS = 8, HEAD_DIM = 64, QKV = 640, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
+enum { ROWS = 200, HIDDEN = 512, QKV = 768, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
 enum { START = 140 }; /* so that the rows cross position 256, where the CPU may split a query's keys */
 enum {
     RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN
@@ -40,7 +40,7 @@ static layer layer_new(rig *r, const stored_format *format, const attention_shap
                .attend = {.shape = shape, .qkv = qkv, .out = attended},
                .mix = {.per_row = PER_ROW, .router_x = attended, .x = attended},
                .head = {.table_scale = 1, .cap = 30, .x = attended}};
-    l.project.w = loaded(r, format, (matrix){.rows = QKV, .cols = HIDDEN, .uses = USE_LINEAR});
+    l.project.w = loaded(r, format, (matrix){.rows = attention_input_width(shape), .cols = HIDDEN, .uses = USE_LINEAR});
     l.mix.router = loaded(r, format, (matrix){.rows = EXPERTS, .cols = HIDDEN, .uses = USE_ROUTER});
     l.mix.gate_up =
         loaded(r, format,
@@ -53,14 +53,14 @@ static layer layer_new(rig *r, const stored_format *format, const attention_shap
 }
 
 /* results [ROWS, RESULTS], from passes of `chunk` rows. */
-static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, float *results) {
-    const attention_shape shape = {.heads = HEADS,
-                                   .kv_heads = 1,
-                                   .head_dim = HEAD_DIM,
-                                   .window = 70,
-                                   .scale = 0.3f,
-                                   .frequencies = rig_vector(r, HEAD_DIM / 2, 0.5f, 0.5f),
-                                   .cache_kind = 1};
+static void run_in_chunks(rig *r, const stored_format *format, attention_shape shape, size_t chunk, float *results) {
+    shape.scale = 0.3f;
+    shape.frequencies = rig_vector(r, shape.head_dim / 2, 0.5f, 0.5f);
+    shape.cache_kind = 1;
+    if (shape.window)
+        shape.sinks = rig_vector(r, shape.heads, 0, 2);
+    else
+        shape.q_norm = shape.k_norm = rig_vector(r, shape.head_dim, 1, 0.5f);
     layer l = layer_new(r, format, &shape);
     const char *x = rig_activations(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
     float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits),
@@ -91,8 +91,8 @@ static void run_in_chunks(rig *r, const stored_format *format, size_t chunk, flo
     }
 }
 
-static void check(rig *r, const stored_format *format) {
-    static const struct { size_t threads, chunk; } ways[] = {{1, ROWS}, {5, ROWS}, {1, 1}, {4, 2}, {2, 37}};
+static void check(rig *r, const stored_format *format, attention_shape shape) {
+    static const struct { size_t threads, chunk; } ways[] = {{1, ROWS}, {5, ROWS}, {1, 1}, {4, 2}, {3, 13}, {2, 37}};
     const backend_limits limits = {.rows = ROWS,
                                    .context = START + ROWS,
                                    .canvas_length = 64,
@@ -100,8 +100,8 @@ static void check(rig *r, const stored_format *format) {
                                    .vocabulary = VOCABULARY,
                                    .widest_input = HIDDEN,
                                    .widest_output = QKV,
-                                   .heads = HEADS,
-                                   .head_dim = HEAD_DIM,
+                                   .heads = shape.heads,
+                                   .head_dim = shape.head_dim,
                                    .experts = EXPERTS,
                                    .experts_per_row = PER_ROW,
                                    .expert_width = 64};
@@ -112,7 +112,7 @@ static void check(rig *r, const stored_format *format) {
         /* The name seeds the values, so it is the same each time. */
         if (!rig_begin(r, limits, "%s", format->name)) break;
         float *results = way ? first + ROWS * RESULTS : first;
-        run_in_chunks(r, format, ways[way].chunk, results);
+        run_in_chunks(r, format, shape, ways[way].chunk, results);
         char what[64];
         (void)snprintf(what, sizeof what, "%zu threads, chunks of %zu", ways[way].threads, ways[way].chunk);
         tally t = {.what = what};
@@ -126,12 +126,14 @@ static void check(rig *r, const stored_format *format) {
 
 static void cases(rig *r) {
     r->options.deterministic = true;
-    check(r, &format_bf16);
-    check(r, &format_4bit);
-    check(r, &format_8bit);
-    if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1});
+    const attention_shape sliding = {.heads = 8, .kv_heads = 2, .head_dim = 64, .window = 70},
+                          full = {.heads = 4, .kv_heads = 1, .head_dim = 128};
+    check(r, &format_bf16, sliding);
+    check(r, &format_4bit, full);
+    check(r, &format_8bit, sliding);
+    if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1}, sliding);
     r->options.int8 = true;
-    if (r->cuda) check(r, &format_4bit);
+    if (r->cuda) check(r, &format_4bit, sliding);
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

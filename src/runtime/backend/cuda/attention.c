@@ -41,6 +41,16 @@ static void attend_decoding(gpu *c, attention_job job, const attention_op *op) {
     launch_decode_attention(&c->queue, &job, op);
 }
 
+/* As in Gemma 4's full attention, whose RoPE leaves three quarters of a head as they are. */
+static bool has_keys_from_values(const gpu *c, const attention_shape *a) {
+    if (!c->queue.hopper || a->cache_bits || a->head_dim != 512 || a->frequencies->length != a->head_dim / 2 ||
+        !a->values_from_keys || !a->normalize_values || !a->k_norm || a->borrows_cache)
+        return false;
+    for (size_t i = ROTATED_DIMS; i < a->frequencies->length; i++)
+        if (a->frequencies->host[i] != 0) return false;
+    return true;
+}
+
 void gpu_attention(backend *be, const attention_op *op) {
     gpu *c = gpu_of(be);
     const attention_shape *shape = op->shape;
@@ -65,9 +75,13 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .partial_lse = c->scratch.partial_lse,
                                .splits_done = c->scratch.splits_done,
                                .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
-                               .whole_images = shape->images == IMAGE_MASK_WHOLE};
-    if (c->only_decodes && !c->deterministic && decode_attention_takes(op)) {
+                               .whole_images = shape->images == IMAGE_MASK_WHOLE,
+                               .keys_from_values = has_keys_from_values(c, shape)};
+    const bool decodes = c->only_decodes && decode_attention_takes(op);
+    if (decodes && !c->deterministic) {
         attend_decoding(c, job, op);
+    } else if (decodes && c->queue.hopper) {
+        launch_ordered_attention(&c->queue, &job, op);
     } else {
         launch_rope_and_cache(&c->queue, &job, op, c->row_images);
         if (!op->out) return;

@@ -8,7 +8,7 @@
 #include "runtime/backend/cuda/gpu.h"
 #include "runtime/backend/cuda_plugin.h"
 
-enum { PREFILL_ROWS = 4096 };
+enum { PREFILL_ROWS = 4096, SM86_SHARED_BYTES = 100 * 1024 };
 
 gesso_status gpu_status(const gpu *c, cudaError_t result, const char *doing, gesso_error *err) {
     if (result == cudaSuccess) return GESSO_OK;
@@ -216,12 +216,18 @@ static gesso_status choose_kernels(gpu *c, const char *wanted, const struct cuda
         return error_set(err, GESSO_UNSUPPORTED, "%s has compute capability %d.%d; gesso needs 8.0 or later",
                          c->base.name, facts->major, facts->minor);
     const bool hopper = wanted ? strcmp(wanted, "sm90") == 0 : is_hopper;
-    if (wanted && !hopper && strcmp(wanted, "sm80") != 0)
-        return error_set(err, GESSO_INVALID, "the kernels \"%s\" are not for CUDA, which has sm80 and sm90", wanted);
+    const bool imitates = wanted && strcmp(wanted, "sm86") == 0;
+    if (wanted && !hopper && !imitates && strcmp(wanted, "sm80") != 0)
+        return error_set(err, GESSO_INVALID, "the kernels \"%s\" are not for CUDA, which has sm80, sm86 and sm90",
+                         wanted);
     if (hopper && !is_hopper)
         return error_set(err, GESSO_UNSUPPORTED, "%s cannot run the sm90 kernels; use sm80", c->base.name);
-    c->base.kernels = hopper ? "sm90" : "sm80";
-    c->queue = c->side = (cuda_queue){.hopper = hopper, .sm_count = facts->multiProcessorCount};
+    c->base.kernels = hopper ? "sm90" : imitates ? "sm86" : "sm80";
+    const size_t shared_bytes = facts->sharedMemPerMultiprocessor;
+    c->queue = c->side = (cuda_queue){.hopper = hopper,
+                                      .sm_count = facts->multiProcessorCount,
+                                      .real_shared_bytes = (int)shared_bytes,
+                                      .shared_bytes = (int)(imitates ? SM86_SHARED_BYTES : shared_bytes)};
     return GESSO_OK;
 }
 

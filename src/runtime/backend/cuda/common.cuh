@@ -17,10 +17,18 @@ inline int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) *
 
 inline const float *data_of(const vector *v) { return v ? v->data : nullptr; }
 
+/* Pads a request for shared memory until no more thread blocks fit on an SM than would within q->shared_bytes. */
+inline int padded_shared_bytes(const cuda_queue *q, int bytes) {
+    constexpr int RESERVED = 1024, UNIT = 128; /* what CUDA adds to each thread block's request, and its rounding */
+    if (q->shared_bytes == q->real_shared_bytes || !bytes) return bytes;
+    return max(bytes, q->real_shared_bytes / (q->shared_bytes / (bytes + RESERVED) + 1) - RESERVED + UNIT);
+}
+
 /* On Hopper, programmatic dependent launch (PDL) starts a kernel while the previous one drains. See await_inputs. */
 template <class... Parameters, class... Arguments>
 void launch_clusters(cuda_queue *q, unsigned cluster_blocks, void (*kernel)(Parameters...), dim3 grid, int threads,
                      int shared_bytes, const Arguments &...arguments) {
+    shared_bytes = padded_shared_bytes(q, shared_bytes);
     if (shared_bytes > 32 * 1024)
         queue_note(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},

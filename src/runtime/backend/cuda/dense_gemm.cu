@@ -61,6 +61,8 @@ __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
             fetch(mine, step, at.stage);
         }
     }
+    /* The thread block must outlive the other's last arrivals at its barriers. */
+    for (int i = 0; i < r.STAGES; i++, at.advance(r.STAGES)) r.drained[at.stage].template await<true>(at.lap - 1);
 }
 
 /* The weights start to arrive while the previous kernel is still running. */
@@ -184,7 +186,7 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_gemm(const __grid_c
             fence_for_async<true>();
         }
         if (threadIdx.x == WARP) asm volatile("prefetch.tensormap [%0];" ::"l"(&job.x));
-        sync_cluster();
+        meet_cluster();
         if (warp < MULTIPLIERS) {
             if constexpr (trades_registers(N)) claim_registers<224>();
             await_inputs();
@@ -194,7 +196,6 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_gemm(const __grid_c
             if (warp == MULTIPLIERS && elect_one()) feed_weights(job, r);
             if (warp == MULTIPLIERS + 1 && elect_one()) feed_x(job, r);
         }
-        sync_cluster(); /* the other thread block may still arrive at this one's barriers */
     }
 }
 

@@ -73,6 +73,20 @@ struct online_softmax {
         const float pair = sum + __shfl_xor_sync(ALL_LANES, sum, 1);
         return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
     }
+    /* The factor that normalizes the output, and log2 of the sum of weights. `sink` is the head's, or NULL. */
+    __device__ auto finish(const float *sink) const {
+        struct ending {
+            float factor, log_sum;
+        };
+        float all = total(), shift = top, fade = 1;
+        if (sink) {
+            const float score = __fmul_rn(*sink, LOG2_E);
+            fade = fast_exp2(fminf(top - score, 0));
+            shift = fmaxf(top, score);
+            all = fmaf(all, fade, fast_exp2(score - shift));
+        }
+        return ending{all == 0 ? 0 : fade / all, shift + __log2f(all)};
+    }
 };
 
 /* Masks and raises both of a thread's queries. One `if` covers both, so that their arithmetic can be interleaved. */
@@ -135,9 +149,10 @@ struct assignment {
         return a;
     }
     __device__ int row(int query) const { return (first_query + query) / gqa_ratio; }
+    __device__ int head(int query) const { return kv_head * gqa_ratio + (first_query + query) % gqa_ratio; }
     /* The query's number among all of the batch's [rows, heads]. */
     __device__ size_t index(const attention_job &job, int query) const {
-        return size_t(s.first_row + row(query)) * job.heads + kv_head * gqa_ratio + (first_query + query) % gqa_ratio;
+        return size_t(s.first_row + row(query)) * job.heads + head(query);
     }
 };
 
@@ -149,10 +164,7 @@ __device__ inline void copy_to_cluster(uint32_t to, const char *from, int bytes,
                      "l"(from), "r"(bytes), "r"(shared_address(&filled)), "h"(uint16_t(3))
                      : "memory");
     else
-        asm volatile(
-            "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-            "l"(from), "r"(bytes), "r"(shared_address(&filled))
-            : "memory");
+        copy_bulk(to, from, bytes, filled);
 }
 
 /* Both warpgroups copy the queries to shared memory. A barrier must follow. */
@@ -180,17 +192,10 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int query = warp_query + 8 * half + lane / 4;
-        float sum = softmax[half].total(), top = softmax[half].top, fade = 1;
-        if (job.sinks && blockIdx.z == 0 && query < mine.count) {
-            const float sink =
-                job.sinks[mine.kv_head * mine.gqa_ratio + (mine.first_query + query) % mine.gqa_ratio] * LOG2_E;
-            fade = fast_exp2(fminf(top - sink, 0));
-            top = fmaxf(top, sink);
-            sum = sum * fade + fast_exp2(sink - top);
-        }
-        const float factor = sum == 0 ? 0 : fade / sum;
+        const auto [factor, log_sum] =
+            softmax[half].finish(job.sinks && blockIdx.z == 0 ? job.sinks + mine.head(query) : nullptr);
         if (job.splits > 1 && query < mine.count && lane % 4 == 0 && group_dim == 0)
-            job.partial_lse[share + mine.index(job, query)] = top + __log2f(sum);
+            job.partial_lse[share + mine.index(job, query)] = log_sum;
 #pragma unroll
         for (int n = 0; n < C::OUT_DIM / 8; n++)
             *reinterpret_cast<uint32_t *>(shared + swizzled(C::DIM, query, group_dim / 8 + n) + lane % 4 * 4) =

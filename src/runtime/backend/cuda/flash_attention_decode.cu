@@ -6,22 +6,21 @@
  *           fetches the first while the previous kernel is still running. The last split to finish does the merge.
  * Budget:   memory in a batch: each key and value is read once. For one request, the latency of one launch.
  * Numerics: as flash_attention.cu, with the sums in another fixed order. */
-#include "runtime/backend/cuda/flash_attention.cuh"
-#include "runtime/backend/cuda/rope.cuh"
+#include "runtime/backend/cuda/flash_attention_decode.cuh"
 
 namespace {
 
-constexpr int WARPS = 4, HELPERS = 2, THREADS = (WARPS + HELPERS) * WARP, KEYS = 16, QUERIES = 8, STAGES = 2;
+constexpr int WARPS = 4, HELPERS = 2, THREADS = (WARPS + HELPERS) * WARP, KEYS = 16, STAGES = 2;
 
 template <int DIM, bool HOPPER>
 struct shared_storage {
     static constexpr int TILE_BYTES = KEYS * DIM * 2;
     union {
         char tiles[2][STAGES][TILE_BYTES]; /* keys, then values */
-        float out[QUERIES][DIM + 8];
+        float out[DECODE_QUERIES][DIM + 8];
     } warps[WARPS];
-    device_bf16 heads[QUERIES + 2][DIM + 8]; /* the queries, then the row's own key and value */
-    float2 softmax[WARPS][QUERIES];          /* top and sum */
+    decode_heads<DIM> heads;
+    float2 softmax[WARPS][DECODE_QUERIES]; /* top and sum */
     async_fetch<HOPPER> filled[WARPS][2][STAGES];
     bool is_last;
 };
@@ -59,34 +58,12 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
 
     /* The last split covers the new token. Its helper warps compute that key and value while the others do q. */
     const bool writes = split == job.splits - 1 && op.written_heads > job.heads;
-    const cached_row cached(job, row, s);
-    const auto task_for = [&](int place) {
-        return head_task(job, op, cached,
-                         place < QUERIES ? kv_head * gqa_ratio + min(place, gqa_ratio - 1)
-                                         : job.heads + (place - QUERIES) * job.kv_heads + kv_head);
-    };
-    const int own_place = warp < WARPS ? warp : QUERIES + warp - WARPS;
-    const head_task own = task_for(own_place);
-    const rope_angles<1> rope(job, op, position);
-    char *page = warp < WARPS ? nullptr : own.target();
-    await_inputs();
-    for (int place = own_place; warp < WARPS ? place < gqa_ratio : writes && place == own_place; place += WARPS) {
-        const head_task task = place == own_place ? own : task_for(place);
-        auto x = rope.load<SPLITS_MAX>(task);
-        rope.apply(task, x, [&](int dim, vec4 x) {
-            x.store(&shared.heads[place][dim]);
-            if (page) x.store(page + own.offset_in_target(dim));
-        });
-    }
+    shared.heads.template compute<WARPS>(job, op, row, kv_head, writes);
     __syncthreads();
 
     if (warp < WARPS) {
-        uint32_t queries[DIM / 16][4] = {};
-#pragma unroll
-        for (int i = 0; i < DIM / 8; i++)
-            if (lane / 4 < gqa_ratio)
-                queries[i / 2][i % 2 * 2] =
-                    *reinterpret_cast<const uint32_t *>(&shared.heads[lane / 4][8 * i + lane % 4 * 2]);
+        uint32_t queries[DIM / 16][4];
+        shared.heads.load_queries(gqa_ratio, queries);
         online_softmax softmax = {sees};
         float out[DIM / 8][2] = {};
         ring_cursor at;
@@ -96,21 +73,11 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
             const auto await_tile = [&](int is_value) {
                 char *data = shared.warps[warp].tiles[is_value][at.stage];
                 shared.filled[warp][is_value][at.stage].await(at.lap);
-                if (writes && tile == position / KEYS && lane < DIM / 8) /* the tile was fetched before the write */
-                    *reinterpret_cast<uint4 *>(data + swizzled(DIM, position % KEYS, lane)) =
-                        *reinterpret_cast<const uint4 *>(&shared.heads[QUERIES + is_value][lane * 8]);
-                __syncwarp();
+                if (writes && tile == position / KEYS) shared.heads.patch(data, position % KEYS, is_value);
                 return shared_address(data);
             };
-            const uint32_t keys = await_tile(0);
             float scores[8] = {};
-#pragma unroll
-            for (int k = 0; k < DIM / 16; k++) {
-                uint32_t b[4];
-                ldmatrix(b, keys + swizzled(DIM, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
-                mma(scores, queries[k], b[0], b[1]);
-                mma(scores + 4, queries[k], b[2], b[3]);
-            }
+            score_keys<DIM>(scores, queries, await_tile(0));
             softmax.mask(scores, 0, tile * KEYS);
             const float factor = softmax.raise(scores, 0, job.scale * LOG2_E);
             softmax.weigh(scores, 0, job.scale * LOG2_E);
@@ -188,7 +155,7 @@ void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
 bool decode_attention_takes(const attention_op *op) {
     const attention_shape &shape = *op->shape;
     return op->out && !op->grid_across && !shape.cache_bits && (shape.head_dim == 64 || shape.head_dim == 128) &&
-           2 * shape.frequencies->length == shape.head_dim && shape.heads / shape.kv_heads <= QUERIES;
+           2 * shape.frequencies->length == shape.head_dim && shape.heads / shape.kv_heads <= DECODE_QUERIES;
 }
 
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op) {

@@ -56,6 +56,9 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
                             shared.filled[at.stage], paired ? PAIR : 1);
         }
     }
+    /* The thread block must outlive the other's last arrivals at its barriers. The last item is not released. */
+#pragma unroll 1
+    for (int i = 1; i < C::SLOTS; i++, at.advance(C::SLOTS)) shared.drained[at.stage].template await<true>(at.lap - 1);
 }
 
 template <class C>
@@ -165,7 +168,7 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention_paired(const __gri
                                              warps_for(mine.cluster_queries - C::QUERIES));
             fence_for_async<true>();
         }
-        sync_cluster();
+        meet_cluster();
         if (warp < 8) {
             claim_registers<240>();
             if (busy) attend<C>(job, mine, shared, warp);
@@ -173,7 +176,6 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention_paired(const __gri
             yield_registers<24>();
             if (busy && warp == 8) feed<C>(job, mine, shared);
         }
-        sync_cluster(); /* the other thread block may still arrive at this one's barriers */
     }
 }
 

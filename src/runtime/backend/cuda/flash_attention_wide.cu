@@ -4,7 +4,8 @@
  *           warpgroups alternate on tiles of 32 keys: one scores a tile and passes its softmax weights to the other, so
  *           one multiplies while the other does its softmax. Each has a producer warp. Thread blocks run in clusters of
  *           two, as in flash_attention_paired.cu.
- * Budget:   a tile takes 1,024 cycles of the tensor cores, and 1,340 of shared memory.
+ * Budget:   a tile takes 1,024 cycles of the tensor cores, and 1,340 of shared memory. With keys_from_values it fetches
+ *           40 KB in place of 64, and takes 1,150.
  * Numerics: as flash_attention.cu. The softmax's reference maxima are integers, so rescaling rounds nothing. */
 #include "runtime/backend/cuda/flash_attention.cuh"
 
@@ -23,16 +24,58 @@ constexpr int HELD_STEPS = 10; /* steps of 16 query dimensions that stay in regi
 /* A warpgroup's buffers: the keys of its own tile, and its half of the values of the previous tile and of its own. */
 enum { KEYS_SLOT, EARLIER_VALUES, OWN_VALUES, SLOTS };
 
+/* With keys_from_values, a warpgroup's keys are only their rotated parts, and whole tiles of values are shared. */
+constexpr int ROTATED_COLS = 2 * ROTATED_DIMS, VALUE_STAGES = 4;
+static_assert(ROTATED_DIMS == ATOM_COLS);
+
+template <bool FROM_VALUES>
 struct shared_storage {
-    char queries[C::QUERIES * C::DIM * 2], keys[2][TILE_BYTES], values[2][2][TILE_BYTES / 2];
+    char queries[C::QUERIES * C::DIM * 2];
+    char keys[2][C::KEYS * (FROM_VALUES ? ROTATED_COLS : C::DIM) * 2];
+    std::conditional_t<FROM_VALUES, char[VALUE_STAGES][TILE_BYTES], char[2][2][TILE_BYTES / 2]> values;
     uint4 weights[2][C::KEYS / 16][GROUP_THREADS]; /* from each warpgroup to the other */
     float2 tops[2][GROUP_THREADS];
     barrier filled[2][SLOTS], drained[2][SLOTS];
 };
 
+/* The barriers of a tile's shared values. Those of the tiles of each warpgroup are its two slots for values. */
+__device__ barrier &of_values(barrier (&barriers)[2][SLOTS], int tile) {
+    return barriers[tile % 2][EARLIER_VALUES + tile / 2 % 2];
+}
+
+__device__ const char *find_keys(const attention_job &job, const assignment &mine, int tile) {
+    const int page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
+    const int position = (mine.first_tile + min(tile, mine.tiles - 1)) * C::KEYS;
+    return page_keys(job, page_base, position, mine.kv_head, C::DIM) + position % PAGE_TOKENS * C::DIM * 2;
+}
+
+/* The producer warp of one warpgroup's tiles, with keys_from_values. */
+__device__ void feed(const attention_job &job, const assignment &mine, shared_storage<true> &shared, int group) {
+    constexpr int KEY_ATOMS = sizeof shared.keys[0] / ATOM_BYTES, ATOMS_APART = C::DIM / 2 / ATOM_COLS;
+    const int blocks = mine.cluster_queries > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
+    const int bytes = TILE_BYTES / blocks;
+    const char *found = nullptr;
+    for (int count = 0, tile = group; tile < mine.tiles; count++, tile += 2) {
+        if (count % WARP == 0) found = find_keys(job, mine, tile + threadIdx.x % WARP * 2); /* a tile for each lane */
+        if (count == 0) await_inputs();
+        const char *keys = reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, uint64_t(found), count % WARP));
+        if (!elect_one()) continue;
+        of_values(shared.drained, tile).await<true>(tile / VALUE_STAGES - 1);
+        of_values(shared.filled, tile).expect(TILE_BYTES);
+        copy_to_cluster(shared_address(shared.values[tile % VALUE_STAGES]) + rank * bytes,
+                        keys + TO_VALUES + rank * bytes, bytes, of_values(shared.filled, tile), blocks);
+        shared.drained[group][KEYS_SLOT].await<true>(count - 1);
+        shared.filled[group][KEYS_SLOT].expect(sizeof shared.keys[0]);
+#pragma unroll 1
+        for (int atom = rank; atom < KEY_ATOMS; atom += blocks)
+            copy_to_cluster(shared_address(shared.keys[group]) + atom * ATOM_BYTES,
+                            keys + atom * ATOMS_APART * ATOM_BYTES, ATOM_BYTES, shared.filled[group][KEYS_SLOT],
+                            blocks);
+    }
+}
+
 /* The producer warp of one warpgroup. */
-__device__ void feed(const attention_job &job, const assignment &mine, shared_storage &shared, int group) {
-    const int lane = threadIdx.x % WARP, page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
+__device__ void feed(const attention_job &job, const assignment &mine, shared_storage<false> &shared, int group) {
     const int blocks = mine.cluster_queries > C::QUERIES ? PAIR : 1, rank = blockIdx.x % PAIR;
     const auto start = [&](int slot, int count, int bytes) {
         shared.drained[group][slot].await<true>(count - 1);
@@ -50,11 +93,8 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
     };
     const char *found = nullptr;
     for (int tile = 0; tile < mine.tiles; tile++) {
-        if (tile % WARP == 0) { /* each lane looks up a tile's page */
-            const int position = (mine.first_tile + min(tile + lane, mine.tiles - 1)) * C::KEYS;
-            found = page_keys(job, page_base, position, mine.kv_head, C::DIM) + position % PAGE_TOKENS * C::DIM * 2;
-            if (tile == 0) await_inputs();
-        }
+        if (tile % WARP == 0) found = find_keys(job, mine, tile + threadIdx.x % WARP);
+        if (tile == 0) await_inputs();
         const auto keys_of = [&](int wanted) {
             return reinterpret_cast<const char *>(__shfl_sync(ALL_LANES, uint64_t(found), wanted % WARP));
         };
@@ -74,8 +114,19 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
     }
 }
 
-__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, shared_storage &shared,
-                                       int warp) {
+/* The thread block must outlive the other's last arrivals at its barriers. */
+template <bool FROM_VALUES>
+__device__ void await_last_releases(const assignment &mine, shared_storage<FROM_VALUES> &shared, int group) {
+    const int own = (mine.tiles + 1 - group) / 2;
+    barrier(&drained)[SLOTS] = shared.drained[group];
+    drained[KEYS_SLOT].template await<true>(own - 1);
+    drained[EARLIER_VALUES].template await<true>((FROM_VALUES ? (own + 1) / 2 : mine.tiles - own) - 1);
+    drained[OWN_VALUES].template await<true>((FROM_VALUES ? own / 2 : own) - 1);
+}
+
+template <bool FROM_VALUES>
+__device__ __forceinline__ void attend(const attention_job &job, const assignment &mine,
+                                       shared_storage<FROM_VALUES> &shared, int warp) {
     const int lane = threadIdx.x % WARP, thread = threadIdx.x % GROUP_THREADS, group = warp / 4,
               warp_query = warp % 4 * 16;
     online_softmax softmax[2];
@@ -91,22 +142,30 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
                  shared_address(shared.queries) + swizzled(C::DIM, warp_query + lane % 16, 2 * k + lane / 16));
 
     const bool signals = lane < (mine.cluster_queries > C::QUERIES ? PAIR : 1);
-    const auto release = [&](int slot) {
-        if (signals) shared.drained[group][slot].arrive_in_block(lane);
+    const auto release = [&](barrier &drained) {
+        if (signals) drained.arrive_in_block(lane);
     };
     float out[C::OUT_DIM / 2] = {};
     const auto mix = [&](int slot, int tile, uint32_t(&weights)[C::KEYS / 16][4]) {
-        shared.filled[group][slot].await<true>(tile / 2);
-        const uint64_t b = describe_operand(shared_address(shared.values[group][slot - EARLIER_VALUES]), C::OUT_DIM);
+        constexpr int COLS = FROM_VALUES ? C::DIM : C::OUT_DIM;
+        uint64_t b;
+        if constexpr (FROM_VALUES) {
+            if (slot == EARLIER_VALUES) of_values(shared.filled, tile).template await<true>(tile / VALUE_STAGES);
+            b = describe_operand(
+                shared_address(shared.values[tile % VALUE_STAGES]) + swizzled(COLS, 0, group * C::OUT_DIM / 8), COLS);
+        } else {
+            shared.filled[group][slot].template await<true>(tile / 2);
+            b = describe_operand(shared_address(shared.values[group][slot - EARLIER_VALUES]), COLS);
+        }
         pin(out), pin(weights[0]), pin(weights[1]);
         wgmma_begin();
 #pragma unroll
         for (int k = 0; k < C::KEYS / 16; k++)
-            wgmma_transposed<C::OUT_DIM>(out, weights[k], b + (swizzled(C::OUT_DIM, 16 * k, 0) >> 4));
+            wgmma_transposed<C::OUT_DIM>(out, weights[k], b + (swizzled(COLS, 16 * k, 0) >> 4));
         wgmma_commit();
         wgmma_await<0>();
         pin(out);
-        release(slot);
+        release(FROM_VALUES ? of_values(shared.drained, tile) : shared.drained[group][slot]);
     };
     /* Takes the weights from the matching warp of the other warpgroup, and the factors that rescale the output. */
     const auto receive = [&](uint32_t(&weights)[C::KEYS / 16][4], float(&factors)[2]) {
@@ -126,22 +185,31 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     for (; tile < tiles; tile += 2) {
         float scores[C::KEYS / 2], earlier_factors[2] = {1, 1}, factors[2];
         const uint64_t a = describe_operand(shared_address(shared.queries), C::DIM);
-        const uint64_t b = describe_operand(shared_address(shared.keys[group]), C::DIM);
-        shared.filled[group][KEYS_SLOT].await<true>(tile / 2);
+        const uint64_t keys = describe_operand(shared_address(shared.keys[group]), FROM_VALUES ? ROTATED_COLS : C::DIM);
+        uint64_t others = keys;
+        if constexpr (FROM_VALUES) {
+            others = describe_operand(shared_address(shared.values[tile % VALUE_STAGES]), C::DIM);
+            of_values(shared.filled, tile).template await<true>(tile / VALUE_STAGES);
+        }
+        shared.filled[group][KEYS_SLOT].template await<true>(tile / 2);
         wgmma_begin();
-        wgmma_first<C::KEYS>(scores, queries[0], b);
+        wgmma_first<C::KEYS>(scores, queries[0], keys);
 #pragma unroll
         for (int k = 1; k < C::DIM / 16; k++) {
-            const int along = swizzled(C::DIM, 0, 2 * k) >> 4;
+            const int along = swizzled(C::DIM, 0, 2 * k) >> 4, side = 16 * k / (C::DIM / 2),
+                      dim = 16 * k % (C::DIM / 2);
+            const uint64_t b = FROM_VALUES && dim < ROTATED_DIMS
+                                   ? keys + (swizzled(ROTATED_COLS, 0, (side * ROTATED_DIMS + dim) / 8) >> 4)
+                                   : others + along;
             if (k < HELD_STEPS)
-                wgmma<C::KEYS>(scores, queries[k], b + along);
+                wgmma<C::KEYS>(scores, queries[k], b);
             else
-                wgmma_shared<C::KEYS>(scores, a + along, b + along, true);
+                wgmma_shared<C::KEYS>(scores, a + along, b, true);
         }
         wgmma_commit();
         wgmma_await<0>();
         pin(scores);
-        release(KEYS_SLOT);
+        release(shared.drained[group][KEYS_SLOT]);
 
         uint32_t earlier[C::KEYS / 16][4] = {}, own[C::KEYS / 16][4];
         if (tile) receive(earlier, earlier_factors);
@@ -178,33 +246,37 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     store_output<C>(job, mine, softmax, out, warp_query, group * C::OUT_DIM, shared.queries);
 }
 
+template <bool FROM_VALUES>
 __global__ void __launch_bounds__(THREADS, 1) flash_attention_wide(const __grid_constant__ attention_job job) {
 #ifdef __CUDA_ARCH_FEAT_SM90_ALL
     extern __shared__ __align__(ATOM_BYTES) char memory[];
-    auto &shared = *reinterpret_cast<shared_storage *>(memory);
+    auto &shared = *reinterpret_cast<shared_storage<FROM_VALUES> *>(memory);
     const assignment mine = assignment::find<C, PAIR>(job);
     const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
     if (threadIdx.x < 2 * SLOTS) {
         shared.filled[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(1);
-        shared.drained[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(mine.cluster_queries > C::QUERIES ? 4 * PAIR : 4);
+        const int readers = FROM_VALUES && threadIdx.x % SLOTS != KEYS_SLOT ? 8 : 4;
+        shared.drained[threadIdx.x / SLOTS][threadIdx.x % SLOTS].init(mine.cluster_queries > C::QUERIES ? readers * PAIR
+                                                                                                        : readers);
         fence_for_async<true>();
     }
-    sync_cluster();
+    meet_cluster();
     if (warp < 8) {
         claim_registers<232>();
         if (busy) attend(job, mine, shared, warp);
     } else {
         yield_registers<40>();
-        if (busy && warp < 10) feed(job, mine, shared, warp - 8);
+        if (busy && warp < 10) feed(job, mine, shared, warp - 8), await_last_releases(mine, shared, warp - 8);
     }
-    sync_cluster(); /* the other thread block may still arrive at this one's barriers */
 #endif
 }
 
 } // namespace
 
 void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks) {
-    launch_clusters(q, PAIR, flash_attention_wide, dim3(job->kv_heads * PAIR, query_blocks / PAIR, job->splits),
-                    THREADS, sizeof(shared_storage), *job);
+    const bool from_values = job->keys_from_values;
+    launch_clusters(q, PAIR, from_values ? flash_attention_wide<true> : flash_attention_wide<false>,
+                    dim3(job->kv_heads * PAIR, query_blocks / PAIR, job->splits), THREADS,
+                    from_values ? sizeof(shared_storage<true>) : sizeof(shared_storage<false>), *job);
 }

@@ -16,13 +16,31 @@ namespace {
 
 constexpr int GROUPS = GROUPED_TILES, MULTIPLIERS = 4 * GROUPS, GATHERERS = 2, THREADS = (MULTIPLIERS + 4) * WARP;
 constexpr int CAPACITY = GROUPED_ROWS_MAX, WIDTH_STEP = 16;
-constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 20, PIECES_AHEAD = 3;
+constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 8, PIECES_AHEAD = 3;
 constexpr int LEAD_STEPS = 8; /* finding the next piece takes about this many steps */
+
+/* With few rows, a step of 4-bit weights takes less time than its barriers. So a stage then holds two steps. */
+constexpr int NARROW = 64;
+__host__ __device__ constexpr int depth_of(matrix_layout layout, int rows) {
+    return LAYOUT_BITS(layout) == 4 && rows <= NARROW ? 2 : 1;
+}
+
+/* A stage holds DEPTH steps of each warpgroup's weights, and then of x. */
+template <matrix_layout LAYOUT, int DEPTH>
+struct stage_map {
+    static constexpr int GROUP_STRIDE = DEPTH * most_step_bytes(LAYOUT), X = GROUPS * GROUP_STRIDE;
+    static constexpr int X_STEP = (DEPTH > 1 ? NARROW : CAPACITY) * TILE_COLS * 2, END = X + DEPTH * X_STEP;
+    static_assert(X % ATOM_BYTES == 0);
+};
+
+template <matrix_layout LAYOUT>
+constexpr int STAGE_BYTES = stage_map<LAYOUT, depth_of(LAYOUT, 1)>::END;
+template <matrix_layout LAYOUT>
+constexpr int STAGES = RING_BYTES / STAGE_BYTES<LAYOUT>;
 
 struct grouped_job {
     gemm_chain chain;
-    int chunk_rows;                   /* of a dense job */
-    int x_bytes, stage_bytes, stages; /* a stage is one step of x, and then of each warpgroup's weights */
+    int chunk_rows; /* of a dense job */
 };
 
 struct piece {
@@ -126,35 +144,40 @@ __device__ void stream_weights(const grouped_job &all, shared_storage &shared) {
         const piece &p = shared.pieces[slot.stage];
         const device_matrix &w = all.chain.jobs[p.second].w;
         const int bytes = step_bytes(w), tiles = p.tiles, steps = p.end_step - p.first_step,
-                  tile_bytes = w.steps * bytes;
+                  tile_bytes = w.steps * bytes, depth = depth_of(LAYOUT, p.rows), lead = min(LEAD_STEPS, steps);
         const char *from = first_step(w, p.expert, p.tile) + p.first_step * bytes;
 #pragma unroll 1
-        for (int left = steps; left; left--, from += bytes, at.advance(all.stages)) {
+        for (int left = steps; left > 0; left -= depth, from += depth * bytes, at.advance(STAGES<LAYOUT>)) {
             static_assert(GROUPS == 2);
-            if (left == min(LEAD_STEPS, steps)) shared.running_out.arrive();
+            if (left >= lead && left - depth < lead) shared.running_out.arrive();
+            const int run_bytes = min(left, depth) * bytes;
             shared.drained[at.stage].await<true>(at.lap - 1);
-            shared.filled[at.stage].expect(tiles * bytes);
-            const uint32_t to = shared_address(shared.ring) + at.stage * all.stage_bytes + all.x_bytes;
-            stream.copy(to, from, bytes, shared.filled[at.stage]);
+            shared.filled[at.stage].expect(tiles * run_bytes);
+            const uint32_t to = shared_address(shared.ring) + at.stage * STAGE_BYTES<LAYOUT>;
+            stream.copy(to, from, run_bytes, shared.filled[at.stage]);
             if (tiles == 2)
-                stream.copy(to + most_step_bytes(LAYOUT), from + tile_bytes, bytes, shared.filled[at.stage]);
+                stream.copy(to + depth * most_step_bytes(LAYOUT), from + tile_bytes, run_bytes,
+                            shared.filled[at.stage]);
         }
     }
 }
 
-/* Eight threads copy a row, so each round of copies fills one atom. Rows past the chunk's end stay as they are: they
- * only reach sums that are dropped. A copy holds its address's register for 50 cycles, and ptxas makes
- * all addresses in one register unless they outlive the step. So each row has a pointer that serves a run of steps. */
-template <int ROUNDS = 2>
+/* Eight threads copy a row, so each round of copies fills one atom. Rows past the chunk's end are zeroed, since
+ * the tensor cores draw less power on zeros, and power limits a step. A copy holds its address's register for 50
+ * cycles, and ptxas makes all addresses in one register unless they outlive the step. So each row has a pointer that
+ * serves a run of steps. */
+template <matrix_layout LAYOUT, int ROUNDS = 2>
 __device__ void gather_piece(const grouped_job &all, shared_storage &shared, const piece &p, int thread,
                              ring_cursor &at) {
     static_assert(GATHERERS * WARP == 8 * 8);
-    constexpr int MORE = ROUNDS < 4 ? 2 : 4, RUN_STEPS = 4;
+    constexpr int MORE = ROUNDS < 4 ? 2 : 4, RUN_STEPS = 4, DEPTH = depth_of(LAYOUT, 8 * ROUNDS);
+    using map = stage_map<LAYOUT, DEPTH>;
     if constexpr (8 * ROUNDS < CAPACITY)
-        if (p.rows > 8 * ROUNDS) return gather_piece<ROUNDS + MORE>(all, shared, p, thread, at);
+        if (p.rows > 8 * ROUNDS) return gather_piece<LAYOUT, ROUNDS + MORE>(all, shared, p, thread, at);
     const gemm_job &job = all.chain.jobs[p.second];
-    const int rows_left = p.rows - thread / 8, cols = job.w.cols, end_col = p.end_step * TILE_COLS;
-    const uint32_t corner = shared_address(shared.ring) + swizzled(TILE_COLS, thread / 8, thread % 8);
+    const int rows_left = p.rows - thread / 8, end_col = p.end_step * TILE_COLS, cols = min(job.w.cols, end_col);
+    const int width = ceil_div(p.rows, WIDTH_STEP) * WIDTH_STEP;
+    const uint32_t corner = shared_address(shared.ring) + map::X + swizzled(TILE_COLS, thread / 8, thread % 8);
 #pragma unroll 1
     for (int col = p.first_step * TILE_COLS + thread % 8 * 8; col < end_col;) {
         const uint4 *x = reinterpret_cast<const uint4 *>(job.x + col), *from[ROUNDS];
@@ -162,26 +185,33 @@ __device__ void gather_piece(const grouped_job &all, shared_storage &shared, con
         for (int i = 0; i < ROUNDS; i++)
             from[i] = x + *const_cast<const volatile uint32_t *>(&p.sources[8 * i + thread / 8]);
 #pragma unroll
-        for (int step = 0; step < RUN_STEPS; step++, col += TILE_COLS, at.advance(all.stages)) {
-            if (col >= end_col) break;
-            shared.drained[at.stage].await<true>(at.lap - 1);
+        for (int step = 0; step < RUN_STEPS; step++, col += TILE_COLS) {
+            if (step % DEPTH == 0) {
+                if (col >= end_col) break;
+                shared.drained[at.stage].await<true>(at.lap - 1);
+            }
+            const uint32_t to = corner + at.stage * STAGE_BYTES<LAYOUT> + step % DEPTH * map::X_STEP;
 #pragma unroll
             for (int i = 0; i < ROUNDS; i++)
-                if (i < ROUNDS - (ROUNDS <= 4 ? 2 : 4) || 8 * i < rows_left)
-                    copy_async(corner + at.stage * all.stage_bytes + i * ATOM_BYTES, from[i] + step * TILE_COLS / 8,
-                               col < cols);
+                if (i < ROUNDS - (ROUNDS <= 4 ? 2 : 4))
+                    copy_async(to + i * ATOM_BYTES, from[i] + step * TILE_COLS / 8, col < cols);
+                else if (8 * i < width)
+                    copy_async(to + i * ATOM_BYTES, from[i] + step * TILE_COLS / 8, col < cols && 8 * i < rows_left);
+            if (step % DEPTH < DEPTH - 1) continue;
             shared.filled[at.stage].arrive_after_copies();
+            at.advance(STAGES<LAYOUT>);
         }
     }
 }
 
+template <matrix_layout LAYOUT>
 __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int thread) {
     await_inputs();
     ring_cursor at;
     for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
         const piece &p = shared.pieces[slot.stage];
         if (p.second) await_count(&all.chain.queue->done[p.chunk], pieces_in_chunk(all.chain.jobs[0]));
-        gather_piece(all, shared, p, thread, at);
+        gather_piece<LAYOUT>(all, shared, p, thread, at);
     }
     commit_copies();
     await_copies<0>();
@@ -192,16 +222,19 @@ __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int 
 /* The main loop. A warp's strip is two fragments of 16 rows. No wgmma stays outstanding from one step to the next,
  * because ptxas would then keep the operands of every width N in registers at once. */
 template <matrix_layout LAYOUT, int N>
-__device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_storage &shared, const device_matrix &w,
-                                               int steps, bool in_turns, ring_cursor &at, float (&sums)[2][N / 2]) {
+__device__ __forceinline__ void multiply_steps(shared_storage &shared, const device_matrix &w, int steps, bool in_turns,
+                                               ring_cursor &at, float (&sums)[2][N / 2]) {
+    using map = stage_map<LAYOUT, 1>;
     using share = strip_share<LAYOUT, 1>;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
-    const int strip = all.x_bytes + warp / 4 * most_step_bytes(LAYOUT) + warp % 4 * w.strip_bytes;
+    const int strip = warp / 4 * map::GROUP_STRIDE + warp % 4 * w.strip_bytes;
     const typename share::offsets own[2] = {{w.groups, strip, lane, 0}, {w.groups, strip, lane, 1}};
     share codes[2];
     uint32_t a[2][4][4];
     const ping_pong turn = {__shfl_sync(ALL_LANES, warp / 4, 0)};
-    const auto load = [&](int frag, int stage) { codes[frag].load(shared.ring + stage * all.stage_bytes, own[frag]); };
+    const auto load = [&](int frag, int stage) {
+        codes[frag].load(shared.ring + stage * STAGE_BYTES<LAYOUT>, own[frag]);
+    };
     const auto unpack = [&](int frag, int stage) {
         if constexpr (share::BITS == 16) load(frag, stage); /* loads into `a`, so `a` must be free first */
 #pragma unroll
@@ -220,8 +253,9 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_st
 #pragma unroll 1
     do {
         const int stage = at.stage;
-        const uint64_t x = describe_operand(shared_address(shared.ring) + stage * all.stage_bytes, TILE_COLS);
-        at.advance(all.stages);
+        const uint64_t x =
+            describe_operand(shared_address(shared.ring) + stage * STAGE_BYTES<LAYOUT> + map::X, TILE_COLS);
+        at.advance(STAGES<LAYOUT>);
         const bool ready = shared.filled[at.stage].has_passed(at.lap);
         unpack(1, stage);
         if (--steps && !ready) shared.filled[at.stage].await<true>(at.lap);
@@ -236,6 +270,61 @@ __device__ __forceinline__ void multiply_steps(const grouped_job &all, shared_st
         wgmma_await<0>();
         shared.drained[stage].arrive_if(lane == 0);
     } while (steps);
+    pin(sums[0]), pin(sums[1]);
+}
+
+/* The main loop for stages of two steps. The second is dequantized while the first multiplies. */
+template <matrix_layout LAYOUT, int N>
+__device__ __forceinline__ void multiply_step_pairs(shared_storage &shared, const device_matrix &w, int steps,
+                                                    ring_cursor &at, float (&sums)[2][N / 2]) {
+    using map = stage_map<LAYOUT, 2>;
+    using share = strip_share<LAYOUT>;
+    const int warp = threadIdx.x / WARP, strip = warp / 4 * map::GROUP_STRIDE + warp % 4 * w.strip_bytes;
+    const typename share::offsets own[2] = {{w.groups, strip}, {w.groups, strip + step_bytes(w)}};
+    share codes[2];
+    uint32_t a[2][8][4];
+    const auto load = [&] {
+        for (int step = 0; step < 2; step++) codes[step].load(shared.ring + at.stage * STAGE_BYTES<LAYOUT>, own[step]);
+    };
+    const auto unpack = [&](int step) {
+#pragma unroll
+        for (int i = 0; i < 8; i++) codes[step].operand(i % 2, i / 2, a[step][i]), pin(a[step][i]);
+    };
+    const auto multiply_step = [&](int step, uint64_t x) {
+        wgmma_begin();
+#pragma unroll
+        for (int i = 0; i < 8; i++) wgmma<N>(sums[i % 2], a[step][i], x + step * (map::X_STEP >> 4) + i / 2 * 2);
+        wgmma_commit();
+    };
+    const auto x_in = [&](int stage) {
+        return describe_operand(shared_address(shared.ring) + stage * STAGE_BYTES<LAYOUT> + map::X, TILE_COLS);
+    };
+    pin(sums[0]), pin(sums[1]);
+    shared.filled[at.stage].await<true>(at.lap);
+    load();
+    unpack(0);
+#pragma unroll 1
+    while (steps >= 2) {
+        const int stage = at.stage;
+        at.advance(STAGES<LAYOUT>);
+        steps -= 2;
+        const bool ready = shared.filled[at.stage].has_passed(at.lap);
+        multiply_step(0, x_in(stage));
+        unpack(1);
+        if (steps && !ready) shared.filled[at.stage].await<true>(at.lap);
+        load();
+        multiply_step(1, x_in(stage));
+        wgmma_await<1>();
+        if (steps) unpack(0);
+        wgmma_await<0>();
+        shared.drained[stage].arrive_if(threadIdx.x % WARP == 0);
+    }
+    if (steps) {
+        multiply_step(0, x_in(at.stage));
+        wgmma_await<0>();
+        shared.drained[at.stage].arrive_if(threadIdx.x % WARP == 0);
+        at.advance(STAGES<LAYOUT>);
+    }
     pin(sums[0]), pin(sums[1]);
 }
 
@@ -300,12 +389,15 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
 
 /* Runs the main loop with the smallest width N that holds the piece's rows. */
 template <matrix_layout LAYOUT, int N = WIDTH_STEP>
-__device__ __forceinline__ void multiply_piece(const grouped_job &all, shared_storage &shared, const gemm_job &job,
-                                               const piece &p, int rows, int steps, ring_cursor &at) {
+__device__ __forceinline__ void multiply_piece(shared_storage &shared, const gemm_job &job, const piece &p, int rows,
+                                               int steps, ring_cursor &at) {
     if constexpr (N < CAPACITY)
-        if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(all, shared, job, p, rows, steps, at);
+        if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(shared, job, p, rows, steps, at);
     float sums[2][N / 2] = {};
-    multiply_steps<LAYOUT, N>(all, shared, job.w, steps, __shfl_sync(ALL_LANES, p.tiles, 0) == GROUPS, at, sums);
+    if constexpr (depth_of(LAYOUT, N) == 2)
+        multiply_step_pairs<LAYOUT, N>(shared, job.w, steps, at, sums);
+    else
+        multiply_steps<LAYOUT, N>(shared, job.w, steps, __shfl_sync(ALL_LANES, p.tiles, 0) == GROUPS, at, sums);
     store_results<LAYOUT, N>(job, p, p.tile * TILE_ROWS + threadIdx.x / 4 * 4, sums);
 }
 
@@ -319,11 +411,12 @@ __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage 
         const piece &p = shared.pieces[slot.stage];
         /* The shuffles tell the compiler that the warp's branches stay together, as wgmma needs. */
         const gemm_job &job = all.chain.jobs[__shfl_sync(ALL_LANES, p.second, 0)];
+        const int rows = __shfl_sync(ALL_LANES, p.rows, 0);
         int steps = __shfl_sync(ALL_LANES, p.end_step - p.first_step, 0);
         if (group < __shfl_sync(ALL_LANES, p.tiles, 0)) {
-            multiply_piece<LAYOUT>(all, shared, job, p, __shfl_sync(ALL_LANES, p.rows, 0), steps, at);
+            multiply_piece<LAYOUT>(shared, job, p, rows, steps, at);
         } else {
-            for (; steps; steps--, at.advance(all.stages)) {
+            for (; steps > 0; steps -= depth_of(LAYOUT, rows), at.advance(STAGES<LAYOUT>)) {
                 shared.filled[at.stage].await<true>(at.lap);
                 __syncwarp();
                 if (leads) shared.drained[at.stage].arrive();
@@ -337,6 +430,7 @@ __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage 
 template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ grouped_job all) {
     if constexpr (HAS_HOPPER) {
+        static_assert(STAGES<LAYOUT> <= STAGES_MAX && stage_map<LAYOUT, 1>::END <= STAGE_BYTES<LAYOUT>);
         extern __shared__ __align__(ATOM_BYTES) char memory[];
         auto &shared = *reinterpret_cast<shared_storage *>(memory);
         const int thread = threadIdx.x, warp = __shfl_sync(ALL_LANES, thread / WARP, 0);
@@ -353,7 +447,7 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
             yield_registers<56>();
             if (warp == MULTIPLIERS) post_pieces(all, shared);
             if (warp == MULTIPLIERS + 1 && elect_one()) stream_weights<LAYOUT>(all, shared);
-            if (warp >= MULTIPLIERS + 2) gather_rows(all, shared, thread - (MULTIPLIERS + 2) * WARP);
+            if (warp >= MULTIPLIERS + 2) gather_rows<LAYOUT>(all, shared, thread - (MULTIPLIERS + 2) * WARP);
         }
     }
 }
@@ -361,10 +455,7 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
 void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
     const gemm_job &job = chain.jobs[0];
     const int chunks = most_chunks(job, CAPACITY);
-    grouped_job all = {chain, job.route.counts ? min(job.rows, CAPACITY) : ceil_div(job.rows, chunks)};
-    all.x_bytes = ceil_div(all.chunk_rows, WIDTH_STEP) * WIDTH_STEP * TILE_COLS * 2;
-    all.stage_bytes = all.x_bytes + GROUPS * most_step_bytes(job.w.layout);
-    all.stages = min(RING_BYTES / all.stage_bytes, STAGES_MAX);
+    const grouped_job all = {chain, ceil_div(job.rows, chunks)};
     const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
     const auto kernel = with_layout(job.w.layout, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
     launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);

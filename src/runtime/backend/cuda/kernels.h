@@ -16,6 +16,8 @@ typedef struct {
     cudaStream_t stream;
     bool hopper; /* use wgmma, TMA bulk copies and programmatic dependent launch */
     int sm_count;
+    /* Shared memory on an SM: the GPU's, and what kernels are held to. The second is less to imitate a smaller GPU. */
+    int real_shared_bytes, shared_bytes;
     cudaError_t fault; /* the first error since take_fault */
 } cuda_queue;
 
@@ -157,6 +159,10 @@ typedef struct {
 enum { GEMV_ROWS = 8 };
 void launch_gemv(cuda_queue *q, const gemm_job *job); /* for up to a few times GEMV_ROWS rows */
 
+/* On Hopper, for a matrix that is not routed and whose columns are whole steps. It has the GEMMs' bits. */
+enum { ORDERED_GEMV_ROWS = 16 };
+void launch_ordered_gemv(cuda_queue *q, const gemm_job *job);
+
 /* The mma.sync GEMM, for any GPU. An MLP's two matrices must have one layout, and its first GEMM takes no split-K. */
 enum { SPLITS_MAX = 8 };
 void launch_tiled_gemm(cuda_queue *q, const gemm_job *job);
@@ -194,6 +200,9 @@ typedef struct {
 } moe_router_job;
 
 void launch_moe_router(cuda_queue *q, const moe_router_job *job);
+/* The same launch also computes `scores`, whose y it leaves unwritten. Returns false, having launched nothing, for a
+ * router or a GPU that it does not take. */
+bool launch_fused_router(cuda_queue *q, const gemm_job *scores, const moe_router_job *job);
 
 /* The epilogue that a cuBLASLt GEMM lacks: y = gate(x + bias), with x [rows, w.rows]. */
 void launch_bias_and_gate(cuda_queue *q, const device_matrix *w, const float *bias, int rows, const device_bf16 *x,
@@ -251,7 +260,12 @@ typedef struct {
     int *splits_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
     const image_extent *row_images; /* [rows]; NULL if images are masked as text is */
     bool whole_images;              /* IMAGE_MASK_WHOLE */
+    /* Outside the first ROTATED_DIMS of each half of a head, a key is its value times k_norm. The queries then take
+     * that factor, and attention reads the values in place of those parts of the keys. */
+    bool keys_from_values;
 } attention_job;
+
+enum { ROTATED_DIMS = 64 };
 
 /* The KV cache pads heads to a size that has a kernel. */
 static inline int cached_head_dim(size_t head_dim) {
@@ -280,6 +294,8 @@ void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_
 enum { DECODE_SPLITS_MAX = 32 };
 bool decode_attention_takes(const attention_op *op);
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
+/* The same on Hopper with no split-KV, and the bits of launch_paired_attention. */
+void launch_ordered_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* ---- Images ---- */
 

@@ -1,4 +1,4 @@
-/* Matmuls with weights: whether each goes to cuBLASLt, the GEMV or one of the three GEMMs, and with what split-K. */
+/* Matmuls with weights: whether each goes to cuBLASLt, a GEMV or a GEMM, and with what split-K. */
 #include "base/size.h"
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cuda/gpu.h"
@@ -12,17 +12,24 @@ static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
     return ((const gpu_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
+static bool suits_ordered_gemv(const gpu *c, const gemm_job *job) {
+    return c->queue.hopper && !job->route.counts && job->rows <= ORDERED_GEMV_ROWS && job->w.tiles > 1 &&
+           job->w.layout != LAYOUT_TILES_INT8 && job->w.cols % TILE_COLS == 0;
+}
+
 /* The GEMV adds in another order than the GEMMs, so in deterministic mode a matrix uses it always or never. A matrix of
  * one tile, such as a router, cannot fill the GPU with a GEMM, whatever the rows. */
 static bool suits_gemv(const gpu *c, const gemm_job *job) {
     const bool is_short = job->w.tiles == 1 && !job->route.counts;
     if (job->w.layout == LAYOUT_TILES_INT8) return false;
     if (c->deterministic) return is_short;
-    if (job->route.counts) return job->rows <= GEMV_ROWS;
+    /* Two rows already choose enough experts to fill the GPU with Hopper's grouped GEMM. */
+    if (job->route.counts) return job->rows <= (c->queue.hopper ? 1 : GEMV_ROWS);
     return job->rows <= (is_short ? 64 * GEMV_ROWS : c->queue.hopper ? GEMV_ROWS : 3 * GEMV_ROWS);
 }
 
 gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split) {
+    if (suits_ordered_gemv(c, job)) return KERNEL_ORDERED_GEMV;
     if (suits_gemv(c, job)) return KERNEL_GEMV;
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
     if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
@@ -43,6 +50,7 @@ static int choose_splits(const gpu *c, gemm_job job) {
             to_fill =
                 size_min(2 * sm_count / (tiles * TILE_STRIPS * div_up(rows, GEMV_ROWS)), (size_t)job.w.steps / 24);
         break;
+    case KERNEL_ORDERED_GEMV: to_fill = 2 * sm_count / tiles; break;
     case KERNEL_TILED: to_fill = 2 * sm_count / (tiles * div_up(rows, 64)); break;
     case KERNEL_GROUPED: to_fill = sm_count / (div_up(tiles, GROUPED_TILES) * div_up(rows, GROUPED_ROWS_MAX)); break;
     case KERNEL_DENSE: return dense_gemm_splits(&c->queue, &job);
@@ -63,8 +71,8 @@ static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quant
 
 /* With `may_split`, the result may be left as split-K partial sums, which the reader gets from take_parts. */
 static void matmul_tiles(gpu *c, const matrix *m, gemm_job job, bool may_split) {
-    static void (*const launchers[])(cuda_queue *, const gemm_job *) = {launch_gemv, launch_tiled_gemm,
-                                                                        launch_grouped_gemm, launch_dense_gemm};
+    static void (*const launchers[])(cuda_queue *, const gemm_job *) = {
+        launch_gemv, launch_ordered_gemv, launch_tiled_gemm, launch_grouped_gemm, launch_dense_gemm};
     if (uses_int8(c, m, (size_t)job.rows)) {
         job = in_int8(c, m, job, c->quantized_of);
         c->quantized_of = NULL;

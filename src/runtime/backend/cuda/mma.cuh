@@ -121,12 +121,33 @@ struct ring_cursor {
 /* Waits for every thread of the cluster. */
 __device__ inline void sync_cluster() { asm volatile("barrier.cluster.arrive;\nbarrier.cluster.wait;" ::: "memory"); }
 
+/* The same, but of earlier writes only the initialization of mbarriers is visible afterwards. That spares a wait for
+ * all of the thread's stores to reach the L2 cache. */
+__device__ inline void meet_cluster() {
+    asm volatile("fence.mbarrier_init.release.cluster;\nbarrier.cluster.arrive.relaxed;\nbarrier.cluster.wait;" ::
+                     : "memory");
+}
+
+/* The same place in the shared memory of another thread block of the cluster. */
+template <class T>
+__device__ T *in_block(T *own, int block) {
+    asm("mapa.u64 %0, %0, %1;" : "+l"(own) : "r"(block));
+    return own;
+}
+
 /* True in one lane of the warp. Unlike a test of the lane's number, it lets the compiler keep the operands of bulk
  * copies in uniform registers, without which each copy takes a loop of 20 instructions. Hopper only. */
 __device__ inline bool elect_one() {
     uint32_t elected;
     asm volatile("{\n.reg .pred own;\nelect.sync _|own, 0xFFFFFFFF;\nselp.u32 %0, 1, 0, own;\n}" : "=r"(elected));
     return elected;
+}
+
+/* A TMA bulk copy. Hopper only. */
+__device__ inline void copy_bulk(uint32_t to, const void *from, int bytes, barrier &filled) {
+    asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
+                 "l"(from), "r"(bytes), "r"(shared_address(&filled))
+                 : "memory");
 }
 
 /* TMA bulk copies for weights. They are marked evict-first, or they would sweep the activations and the code of every
@@ -156,19 +177,15 @@ struct async_fetch {
     __device__ void init() { filled.init(HOPPER ? 1 : WARP); }
     /* All lanes of the warp must call this. */
     __device__ void fetch(uint32_t to, const char *from, int bytes) {
-        const uint32_t self = shared_address(&filled), lane = threadIdx.x % WARP;
         if constexpr (HOPPER) {
             if (elect_one()) {
                 filled.expect(bytes);
-                asm volatile(
-                    "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::"r"(to),
-                    "l"(from), "r"(bytes), "r"(self)
-                    : "memory");
+                copy_bulk(to, from, bytes, filled);
             }
             __syncwarp();
         } else {
 #pragma unroll 8
-            for (int at = lane * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
+            for (int at = threadIdx.x % WARP * 16; at < bytes; at += WARP * 16) copy_async(to + at, from + at);
             filled.arrive_after_copies();
         }
     }

@@ -2,10 +2,12 @@
 #include "runtime/backend/adapters.h"
 #include "runtime/backend/cuda/gpu.h"
 
+static bool is_gemv(gemm_kernel kernel) { return kernel == KERNEL_GEMV || kernel == KERNEL_ORDERED_GEMV; }
+
 /* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_GEMV if none can. */
 static gemm_kernel chain_kernel(const gpu *c, const gemm_job *gate_up, const gemm_job *down) {
     const gemm_kernel first = choose_gemm(c, gate_up, true), second = choose_gemm(c, down, true);
-    if (first == KERNEL_GEMV || second == KERNEL_GEMV || gate_up->w.layout != down->w.layout) return KERNEL_GEMV;
+    if (is_gemv(first) || is_gemv(second) || gate_up->w.layout != down->w.layout) return KERNEL_GEMV;
     if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_GEMV;
     return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
 }
@@ -35,6 +37,16 @@ static void run_shared_mlp(gpu *c, const moe_op *op, moe_counters *counters) {
     gpu_linear(&c->base, &second);
 }
 
+/* The fused kernel takes only some batches and adds in an order of its own, so deterministic mode does without it. */
+static void run_router(gpu *c, const moe_op *op, const moe_router_job *job) {
+    const gemm_job fused = gemm_job_of(&(linear_op){.w = op->router, .rows = op->rows, .x = op->router_x});
+    if (!c->deterministic && !batch_adapts(c->work, op->router) && launch_fused_router(&c->queue, &fused, job)) return;
+    const gemm_job scores =
+        matmul_to_f32(c, op->router, job->rows, op->router_x, c->scratch.router_scores, job->route.experts);
+    lora_matmul(c, op->router, &scores);
+    launch_moe_router(&c->queue, job);
+}
+
 void gpu_moe(backend *be, const moe_op *op) {
     gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
@@ -46,19 +58,18 @@ void gpu_moe(backend *be, const moe_op *op) {
     join_side(c);
     if (op->shared_gate_up.w) run_shared_mlp(c, op, &counters->layers[parity]);
 
-    const gemm_job scores = matmul_to_f32(c, op->router, rows, op->router_x, s->router_scores, experts);
-    lora_matmul(c, op->router, &scores);
-    launch_moe_router(&c->queue, &(moe_router_job){.scores = s->router_scores,
-                                                   .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
-                                                   .rows = rows,
-                                                   .route = route,
-                                                   .queue = (work_queue *)s->expert_queue,
-                                                   .next = &counters->layers[1 - parity],
-                                                   .touched = &counters->experts_touched,
-                                                   .softmax_of_all = op->softmax_of_all,
-                                                   .sigmoid_bias = op->sigmoid.bias ? op->sigmoid.bias->data : NULL,
-                                                   .groups = (int)op->sigmoid.groups,
-                                                   .kept_groups = (int)op->sigmoid.kept_groups});
+    run_router(c, op,
+               &(moe_router_job){.scores = s->router_scores,
+                                 .expert_scale = op->expert_scale ? op->expert_scale->data : NULL,
+                                 .rows = rows,
+                                 .route = route,
+                                 .queue = (work_queue *)s->expert_queue,
+                                 .next = &counters->layers[1 - parity],
+                                 .touched = &counters->experts_touched,
+                                 .softmax_of_all = op->softmax_of_all,
+                                 .sigmoid_bias = op->sigmoid.bias ? op->sigmoid.bias->data : NULL,
+                                 .groups = (int)op->sigmoid.groups,
+                                 .kept_groups = (int)op->sigmoid.kept_groups});
     const gemm_job gate_up = {.w = *on_gpu(op->gate_up),
                               .bias = bias_of(op->gate_up),
                               .rows = rows,

@@ -1,7 +1,9 @@
 /* MoE routing: chooses each row's top-k experts and their weights, and lists each expert's rows.
- * Tiling:   a warp takes a row. The work is tiny, so what counts is that it is one launch.
+ * Tiling:   a warp takes a row. The work is tiny and the experts wait for it, so what counts is its latency. On Hopper,
+ *           up to 128 experts are also scored here: a cluster takes 16 rows, and each of its four thread blocks a
+ *           quarter of the columns, whose weights arrive while the previous kernel is still running.
  * Numerics: atomics order an expert's list differently from run to run, but no result depends on that order. */
-#include "runtime/backend/cuda/common.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 
 namespace {
 
@@ -17,14 +19,14 @@ __device__ unsigned key_of(float score) {
 
 /* The keys of sigmoid_routing, which are 0 outside the best groups. Lane g ranks group g. */
 template <int EACH>
-__device__ void rank_by_sigmoid(const moe_router_job &job, int row, unsigned (&keys)[EACH]) {
+__device__ void rank_by_sigmoid(const moe_router_job &job, const float *scores, unsigned (&keys)[EACH]) {
     __shared__ float all_ranked[WARPS][EACH * WARP];
     float *ranked = all_ranked[threadIdx.x / WARP];
     const int lane = threadIdx.x % WARP, experts = job.route.experts, each = experts / job.groups;
 #pragma unroll
     for (int i = 0; i < EACH; i++) {
         const int expert = i * WARP + lane;
-        if (expert < experts) ranked[expert] = sigmoid(job.scores[row * experts + expert]) + job.sigmoid_bias[expert];
+        if (expert < experts) ranked[expert] = sigmoid(scores[expert]) + job.sigmoid_bias[expert];
     }
     __syncwarp();
     float best = -INFINITY, second = -INFINITY;
@@ -46,25 +48,27 @@ __device__ void rank_by_sigmoid(const moe_router_job &job, int row, unsigned (&k
     }
 }
 
-template <int EACH, bool SIGMOID>
-__global__ void __launch_bounds__(WARPS *WARP) moe_router(moe_router_job job) {
-    const routing &to = job.route;
-    const int lane = threadIdx.x % WARP, row = blockIdx.x * WARPS + threadIdx.x / WARP;
-    if (job.expert_scale && threadIdx.x * 32 < to.experts) prefetch(job.expert_scale + threadIdx.x * 32);
-    await_inputs();
-    if (blockIdx.x + 1 == gridDim.x) { /* an extra thread block, which has no rows, zeroes the counters */
-        for (int i = threadIdx.x; i < sizeof *job.next / sizeof(int); i += WARPS * WARP)
-            reinterpret_cast<int *>(job.next)[i] = 0;
-        for (int i = threadIdx.x; i < to.experts + job.rows * to.per_row / 64; i += WARPS * WARP)
-            job.queue->done[i] = 0;
-        job.queue->next = 0;
-    }
-    if (row >= job.rows) return;
+/* WARPS warps call this. */
+__device__ void zero_counters(const moe_router_job &job) {
+    const int thread = threadIdx.x % (WARPS * WARP);
+    for (int i = thread; i < sizeof *job.next / sizeof(int); i += WARPS * WARP)
+        reinterpret_cast<int *>(job.next)[i] = 0;
+    for (int i = thread; i < job.route.experts + job.rows * job.route.per_row / 64; i += WARPS * WARP)
+        job.queue->done[i] = 0;
+    job.queue->next = 0;
+}
 
-    const float *scores = job.scores + row * to.experts;
+__device__ void prefetch_scales(const moe_router_job &job) {
+    if (job.expert_scale && threadIdx.x * 32 < job.route.experts) prefetch(job.expert_scale + threadIdx.x * 32);
+}
+
+template <int EACH, bool SIGMOID>
+__device__ void route_row(const moe_router_job &job, int row, const float *scores) {
+    const routing &to = job.route;
+    const int lane = threadIdx.x % WARP;
     unsigned keys[EACH];
     if constexpr (SIGMOID) {
-        rank_by_sigmoid(job, row, keys);
+        rank_by_sigmoid(job, scores, keys);
     } else {
 #pragma unroll
         for (int i = 0; i < EACH; i++) keys[i] = i * WARP + lane < to.experts ? key_of(scores[i * WARP + lane]) : 0;
@@ -98,7 +102,97 @@ __global__ void __launch_bounds__(WARPS *WARP) moe_router(moe_router_job job) {
     if (place == 0) atomicAdd(job.touched, 1);
 }
 
+template <int EACH, bool SIGMOID>
+__global__ void __launch_bounds__(WARPS *WARP) moe_router(const __grid_constant__ moe_router_job job) {
+    const int row = blockIdx.x * WARPS + threadIdx.x / WARP;
+    prefetch_scales(job);
+    await_inputs();
+    if (blockIdx.x + 1 == gridDim.x) zero_counters(job); /* an extra thread block, which has no rows */
+    if (row < job.rows) route_row<EACH, SIGMOID>(job, row, job.scores + row * job.route.experts);
+}
+
+/* ---- With the scores ---- */
+
+constexpr int CLUSTER = 4, CLUSTER_ROWS = CLUSTER * WARPS;
+constexpr int HALVES = 2; /* of a thread block's steps, each for one warp a strip */
+
+/* A thread block's columns of the weights follow it, and then those of x. */
+struct alignas(128) fused_storage {
+    float parts[CLUSTER * HALVES][WARPS][TILE_ROWS]; /* of the scores of the rows that this thread block routes */
+    barrier filled;
+};
+
+__host__ __device__ int x_pitch(int steps) { return steps * TILE_COLS + 8; /* spreads the rows over the banks */ }
+
+template <matrix_layout LAYOUT>
+__global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
+    score_and_route(const __grid_constant__ gemm_job gemm, const __grid_constant__ moe_router_job job) {
+    if constexpr (HAS_HOPPER) {
+        extern __shared__ __align__(128) char memory[];
+        auto &shared = *reinterpret_cast<fused_storage *>(memory);
+        const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rank = blockIdx.x;
+        const int first = gemm.w.steps * rank / CLUSTER, steps = gemm.w.steps * (rank + 1) / CLUSTER - first;
+        const int first_row = blockIdx.y * CLUSTER_ROWS, rows = min(CLUSTER_ROWS, job.rows - first_row);
+        const int bytes = step_bytes(gemm.w);
+        const char *weights = memory + sizeof shared;
+        const auto *x = reinterpret_cast<const device_bf16 *>(weights + steps * bytes);
+        if (threadIdx.x == 0) {
+            shared.filled.init(1);
+            fence_for_async<true>();
+            shared.filled.expect(steps * (bytes + rows * TILE_COLS * 2));
+            copy_bulk(shared_address(weights), gemm.w.data + first * bytes, steps * bytes, shared.filled);
+        }
+        prefetch_scales(job);
+        meet_cluster();
+        await_inputs();
+        for (int row = warp; row < rows; row += HALVES * TILE_STRIPS)
+            if (elect_one())
+                copy_bulk(shared_address(x + row * x_pitch(steps)),
+                          gemm.x + size_t(first_row + row) * gemm.w.cols + first * TILE_COLS, steps * TILE_COLS * 2,
+                          shared.filled);
+        if (warp >= WARPS && rank == 0 && blockIdx.y == 0) zero_counters(job);
+
+        const int strip = warp % TILE_STRIPS, half = warp / TILE_STRIPS;
+        const typename strip_share<LAYOUT>::offsets own(gemm.w.groups, strip * gemm.w.strip_bytes);
+        float sums[2][2][4] = {};
+        shared.filled.await<true>(0);
+#pragma unroll 2
+        for (int step = half; step < steps; step += HALVES)
+            multiply_padded_step<LAYOUT>(sums, weights + step * bytes, own, x + step * TILE_COLS, x_pitch(steps));
+#pragma unroll
+        for (int i = 0; i < CLUSTER_ROWS / 4; i++) {
+            const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
+            float *to = &shared.parts[rank * HALVES + half][row % WARPS][strip * 32 + lane / 4 * 4];
+            *reinterpret_cast<float4 *>(in_block(to, row / WARPS)) = row_sums<LAYOUT>(sums[i / 2], i % 2);
+        }
+        sync_cluster();
+
+        const int row = rank * WARPS + warp;
+        if (warp >= WARPS || row >= rows) return;
+#pragma unroll
+        for (int expert = lane; expert < TILE_ROWS; expert += WARP) {
+            float score = gemm.bias && expert < gemm.w.rows ? gemm.bias[expert] : 0;
+            for (const auto &part : shared.parts) score += part[warp][expert];
+            shared.parts[0][warp][expert] = score;
+        }
+        route_row<TILE_ROWS / WARP, false>(job, first_row + row, shared.parts[0][warp]);
+    }
+}
+
 } // namespace
+
+bool launch_fused_router(cuda_queue *q, const gemm_job *scores, const moe_router_job *job) {
+    constexpr int SHARED_BYTES_MAX = 227 * 1024;
+    const device_matrix &w = scores->w;
+    const int steps = ceil_div(w.steps, CLUSTER), clusters = ceil_div(job->rows, CLUSTER_ROWS);
+    const int bytes = sizeof(fused_storage) + steps * TILE_STRIPS * w.strip_bytes + CLUSTER_ROWS * x_pitch(steps) * 2;
+    if (!q->hopper || job->sigmoid_bias || w.tiles > 1 || w.cols % TILE_COLS || w.steps < CLUSTER ||
+        clusters * CLUSTER > q->sm_count || bytes > SHARED_BYTES_MAX)
+        return false;
+    const auto kernel = with_layout(w.layout, [](auto layout) { return score_and_route<decltype(layout)::value>; });
+    launch_clusters(q, CLUSTER, kernel, dim3(CLUSTER, clusters), HALVES * TILE_STRIPS * WARP, bytes, *scores, *job);
+    return true;
+}
 
 void launch_moe_router(cuda_queue *q, const moe_router_job *job) {
     constexpr int MOST = ROUTE_EXPERTS_MAX / WARP;

@@ -38,10 +38,15 @@ struct residual_norms {
 
 constexpr int NARROW_THREADS = 384;
 
+/* A row is WIDE past NARROW_THREADS. With MANY rows, a third thread block on an SM gains more than early loads do. */
+enum row_kind { FEW, MANY, WIDE };
+
 /* RMSNorm weights are not in the L2 cache, and each would add a trip to memory. So the four that a layer usually needs
  * here are loaded before await_inputs, unless the row is so wide that there are no registers for them. */
-template <bool WIDE, bool AFTER_EXPERTS>
-__global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ? 1 : 2)
+template <row_kind KIND, bool AFTER_EXPERTS>
+__global__ void __launch_bounds__(KIND == WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, KIND == WIDE  ? 1
+                                                                                  : KIND == FEW ? 2
+                                                                                                : 3)
     residual_rms_norm(residual_op op, residual_norms norms, int canvas_rows, split_values branch, int8_rows quantized) {
     __shared__ float2 slots[3][WARP];
     const int hidden = op.hidden, row = blockIdx.x;
@@ -54,7 +59,8 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
         return float2{inverse_rms(squares.x, hidden, op.epsilon), inverse_rms(squares.y, hidden, op.epsilon)};
     };
     const auto is_early = [](int norm) {
-        return norm == READER || (!WIDE && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
+        if (KIND == MANY) return false;
+        return norm == READER || (KIND == FEW && (norm == BRANCH || AFTER_EXPERTS == (norm == EXPERTS || norm == SUM)));
     };
     vec8 early[NORMS];
 #pragma unroll
@@ -73,7 +79,8 @@ __global__ void __launch_bounds__(WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS, WIDE ?
             experts = add_parts<8>({static_cast<const device_bf16 *>(op.experts), int(op.experts_per_row), op.hidden},
                                    row * op.experts_per_row * hidden + col);
         const split_values others = {branch.data + branch.stride, branch.parts - 1, branch.stride};
-        added = add_parts < WIDE && !AFTER_EXPERTS ? SPLITS_MAX - 1 : 2 > (others, at);
+        constexpr int AHEAD = KIND == WIDE && !AFTER_EXPERTS ? SPLITS_MAX - 1 : 2;
+        added = add_parts<AHEAD>(others, at);
         added = added + vec8::unpack(first);
         if (norms.of[BRANCH] || norms.of[EXPERTS]) {
             const float2 factor = factors(added, experts, 0);
@@ -120,9 +127,8 @@ void launch_residual(cuda_queue *q, const residual_op *op, int canvas_rows, spli
         {data_of(op->branch_norm), op->experts ? data_of(op->experts_norm) : nullptr, data_of(op->sum_norm)}};
     for (int i = 0; i < RESIDUAL_READERS; i++) norms.of[READER + i] = data_of(op->readers[i].norm);
     const int threads = row_threads(op->hidden);
-    const auto kernel = threads > NARROW_THREADS
-                            ? op->experts ? residual_rms_norm<true, true> : residual_rms_norm<true, false>
-                        : op->experts ? residual_rms_norm<false, true>
-                                      : residual_rms_norm<false, false>;
+    auto kernel = op->experts ? residual_rms_norm<FEW, true> : residual_rms_norm<FEW, false>;
+    if (op->experts && op->rows > 4 * q->sm_count) kernel = residual_rms_norm<MANY, true>;
+    if (threads > NARROW_THREADS) kernel = op->experts ? residual_rms_norm<WIDE, true> : residual_rms_norm<WIDE, false>;
     launch(q, kernel, op->rows, threads, 0, *op, norms, canvas_rows, branch, quantized);
 }

@@ -115,6 +115,8 @@ struct rope_angles {
             for (int side = 0; side < 2; side++) {
                 q_norm.of[run][side] = op.q_norm ? vec4::load(op.q_norm + side * half + dim) : ones;
                 k_norm.of[run][side] = op.k_norm ? vec4::load(op.k_norm + side * half + dim) : ones;
+                for (int i = 0; job.keys_from_values && dim >= ROTATED_DIMS && i < 4; i++)
+                    q_norm.of[run][side].v[i] *= k_norm.of[run][side].v[i];
             }
             for (int i = 0; i < 4; i++) cos_sin[run][i] = rope_cos_sin(position, frequencies.v[i]);
         }

@@ -20,6 +20,9 @@ struct config {
     static constexpr int WIDTH_STEP = CAPACITY > 64 ? 32 : 16;
     static constexpr int BLOCKS = CAPACITY > 64 || BITS == 16 ? 2 : BITS == 8 ? 3 : 4; /* thread blocks on an SM */
     static constexpr int SHARED_BYTES = BLOCKS == 2 ? 97 * 1024 : BLOCKS == 3 ? 73 * 1024 : 54 * 1024;
+    /* On an SM with less shared memory than Hopper's, the ring shrinks so that two or three thread blocks still fit. */
+    static constexpr int SMALL_BYTES =
+        2 * (CAPACITY * TILE_COLS * 2 + STEP_BYTES) <= 47 * 1024 ? 47 * 1024 : SHARED_BYTES;
 };
 
 template <int N, matrix_layout LAYOUT>
@@ -45,9 +48,13 @@ __device__ void multiply_step(sum_type<LAYOUT> (&sums)[2][N / 2], const strip_sh
 
 constexpr int STAGES_MAX = 8;
 
-template <class Config, int CAPACITY>
-struct shared_storage {
-    char ring[Config::SHARED_BYTES];
+__host__ __device__ constexpr int stages_in(int ring_bytes, int stage_bytes) {
+    return ring_bytes / stage_bytes < STAGES_MAX ? ring_bytes / stage_bytes : STAGES_MAX;
+}
+
+/* The ring buffer follows it. */
+template <int CAPACITY>
+struct alignas(128) shared_storage {
     int piece;
     struct {
         int target;
@@ -62,18 +69,22 @@ struct task {
     chunk mine;
     const int *tiles_done; /* x is ready once this reaches `tiles_awaited` */
     int tiles_awaited;
+    bool small_ring;
 };
 
 template <class Config, matrix_layout LAYOUT, int N, class Memory>
 __device__ void multiply_chunk(const task &work, Memory &shared) {
     constexpr int X_BYTES = N * TILE_COLS * 2, STAGE_BYTES = X_BYTES + Config::STEP_BYTES;
-    constexpr int ROOM = Config::SHARED_BYTES / STAGE_BYTES, STAGES = ROOM < STAGES_MAX ? ROOM : STAGES_MAX;
+    constexpr int MOST = stages_in(Config::SHARED_BYTES, STAGE_BYTES),
+                  FEWER = stages_in(Config::SMALL_BYTES, STAGE_BYTES);
+    const int stages = work.small_ring ? FEWER : MOST;
     static_assert(STAGE_BYTES % ATOM_BYTES == 0);
     const gemm_job &job = work.job;
     const chunk mine = work.mine;
     const int thread = threadIdx.x, bytes = step_bytes(job.w), skipped = job.w.steps * work.split / job.splits;
     const int steps = job.w.steps * (work.split + 1) / job.splits - skipped;
-    const uint32_t ring = shared_address(shared.ring);
+    const char *ring_memory = reinterpret_cast<const char *>(&shared + 1);
+    const uint32_t ring = shared_address(ring_memory);
 
     const char *weights = first_step(job.w, mine.expert, work.tile) + size_t(skipped) * bytes;
     const auto fetch_weights = [&](int stage) {
@@ -109,7 +120,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
         __syncthreads();
     }
 #pragma unroll 1
-    for (int stage = 0; stage < STAGES - 1; stage++) {
+    for (int stage = 0; stage < stages - 1; stage++) {
         if (stage < steps) fetch_weights(stage), fetch_x(stage);
         commit_copies();
     }
@@ -124,19 +135,19 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     sum_type<LAYOUT> sums[2][N / 2] = {};
     const typename strip_share<LAYOUT>::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
 #pragma unroll 1
-    for (int step = 0, now = 0, before = STAGES - 1; step < steps; step++) {
-        await_copies<STAGES - 2>();
+    for (int step = 0, now = 0, before = stages - 1; step < steps; step++) {
+        work.small_ring ? await_copies<FEWER - 2>() : await_copies<MOST - 2>();
         __syncthreads();
-        if (step + STAGES - 1 < steps) {
+        if (step + stages - 1 < steps) {
             fetch_weights(before);
             fetch_x(before);
         }
         commit_copies();
         strip_share<LAYOUT> share;
-        share.load(shared.ring + now * STAGE_BYTES, own);
+        share.load(ring_memory + now * STAGE_BYTES, own);
         multiply_step<N>(sums, share, ring + now * STAGE_BYTES);
         before = now;
-        if (++now == STAGES) now = 0;
+        if (++now == stages) now = 0;
     }
 
     const int slot = work.tile * TILE_ROWS + thread / 4 * 4;
@@ -169,10 +180,10 @@ __device__ void multiply_narrowest(const task &work, Memory &shared) {
 
 template <matrix_layout LAYOUT, int CAPACITY>
 __global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
-    tiled_gemm(const __grid_constant__ gemm_chain chain, int first_pieces) {
+    tiled_gemm(const __grid_constant__ gemm_chain chain, int first_pieces, bool small_ring) {
     using Config = config<LAYOUT, CAPACITY>;
     extern __shared__ __align__(ATOM_BYTES) char memory[];
-    auto &shared = *reinterpret_cast<shared_storage<Config, CAPACITY> *>(memory);
+    auto &shared = *reinterpret_cast<shared_storage<CAPACITY> *>(memory);
     await_inputs();
     if (threadIdx.x == 0) shared.piece = chain.queue ? atomicAdd(&chain.queue->next, 1) : blockIdx.x;
     __syncthreads();
@@ -182,8 +193,13 @@ __global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
     const chunk mine = find_chunk<CAPACITY>(job, index);
     if (mine.rows == 0) return;
     int *done = chain.queue ? &chain.queue->done[index] : nullptr;
-    const task work = {
-        job, piece % job.w.tiles, piece / job.w.tiles % job.splits, mine, done, second ? chain.jobs[0].w.tiles : 0};
+    const task work = {job,
+                       piece % job.w.tiles,
+                       piece / job.w.tiles % job.splits,
+                       mine,
+                       done,
+                       second ? chain.jobs[0].w.tiles : 0,
+                       small_ring};
     multiply_narrowest<Config, LAYOUT, CAPACITY>(work, shared);
     if (!done || second) return;
     __syncthreads();
@@ -195,8 +211,11 @@ void launch_chunks(cuda_queue *q, const gemm_chain &chain) {
     const auto pieces = [&](const gemm_job &job) {
         return most_chunks(chain.jobs[0], CAPACITY) * job.w.tiles * job.splits;
     };
+    using Config = config<LAYOUT, CAPACITY>;
+    const bool small_ring = Config::BLOCKS * Config::SHARED_BYTES > q->shared_bytes;
     launch(q, tiled_gemm<LAYOUT, CAPACITY>, pieces(chain.jobs[0]) + pieces(chain.jobs[1]), THREADS,
-           sizeof(shared_storage<config<LAYOUT, CAPACITY>, CAPACITY>), chain, pieces(chain.jobs[0]));
+           sizeof(shared_storage<CAPACITY>) + (small_ring ? Config::SMALL_BYTES : Config::SHARED_BYTES), chain,
+           pieces(chain.jobs[0]), small_ring);
 }
 
 template <matrix_layout LAYOUT>

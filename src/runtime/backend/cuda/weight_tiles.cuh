@@ -206,6 +206,33 @@ struct strip_share {
     }
 };
 
+/* One step of a strip, in mma.sync, times GROUPS groups of 8 rows of x, which lie in shared memory `pitch` apart. */
+template <matrix_layout LAYOUT, int GROUPS>
+__device__ void multiply_padded_step(float (&sums)[GROUPS][2][4], const char *step,
+                                     const typename strip_share<LAYOUT>::offsets &own, const device_bf16 *x,
+                                     int pitch) {
+    const int lane = threadIdx.x % WARP;
+    strip_share<LAYOUT> share;
+    share.load(step, own);
+    uint32_t a[4], b[GROUPS][4];
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int k = i / 2, frag = i % 2;
+        share.operand(frag, k, a);
+#pragma unroll
+        for (int n = 0; n < GROUPS; n++) {
+            if (i % 4 == 0) ldmatrix(b[n], shared_address(x + (8 * n + lane % 8) * pitch + 16 * k + lane / 8 * 8));
+            mma(sums[n][frag], a, b[n][k % 2 * 2], b[n][k % 2 * 2 + 1]);
+        }
+    }
+}
+
+/* From one such group, a lane's four results for row lane % 4 * 2 + odd. */
+template <matrix_layout LAYOUT>
+__device__ float4 row_sums(const float (&sums)[2][4], int odd) {
+    return true_sums<LAYOUT>({sums[0][odd], sums[0][odd + 2], sums[1][odd], sums[1][odd + 2]});
+}
+
 /* Reads eight weights of a row, from column 8 * piece on, in any layout. */
 __device__ inline vec8 read_weights(const device_matrix &w, int row, int piece, int expert = 0) {
     if (w.layout == LAYOUT_PLAIN)

@@ -1,0 +1,69 @@
+/* What the decoding kernels share: RMSNorm and RoPE of a row's q and k, and the write of its k and v to the KV cache.
+ */
+#pragma once
+
+#include "runtime/backend/cuda/flash_attention.cuh"
+#include "runtime/backend/cuda/rope.cuh"
+
+constexpr int DECODE_QUERIES = 8; /* the most query heads for one KV head */
+
+/* One KV head's part of a row, in shared memory: its queries, then its key, then its value. */
+template <int DIM>
+struct decode_heads {
+    device_bf16 of[DECODE_QUERIES + 2][DIM + 8];
+
+    /* Awaits the kernel's inputs. The first WARPS warps compute the queries, and with `writes` the next two compute the
+     * key and the value. A barrier must follow. */
+    template <int WARPS>
+    __device__ void compute(const attention_job &job, const rope_job &op, int row, int kv_head, bool writes) {
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), gqa_ratio = job.heads / job.kv_heads;
+        const cached_row cached(job, row, job.work.spans[row]);
+        const auto task_for = [&](int place) {
+            return head_task(job, op, cached,
+                             place < DECODE_QUERIES ? kv_head * gqa_ratio + min(place, gqa_ratio - 1)
+                                                    : job.heads + (place - DECODE_QUERIES) * job.kv_heads + kv_head);
+        };
+        const int own_place = warp < WARPS ? warp : DECODE_QUERIES + warp - WARPS;
+        const head_task own = task_for(own_place);
+        const rope_angles<1> rope(job, op, cached.position);
+        char *page = warp < WARPS ? nullptr : own.target();
+        await_inputs();
+        for (int place = own_place; warp < WARPS ? place < gqa_ratio : writes && place == own_place; place += WARPS) {
+            const head_task task = place == own_place ? own : task_for(place);
+            rope.apply(task, rope.load<SPLITS_MAX>(task), [&](int dim, vec4 x) {
+                x.store(&of[place][dim]);
+                if (page) x.store(page + own.offset_in_target(dim));
+            });
+        }
+    }
+    /* The queries as the first rows of an MMA's A operand. */
+    __device__ void load_queries(int gqa_ratio, uint32_t (&queries)[DIM / 16][4]) const {
+        const int lane = threadIdx.x % WARP;
+#pragma unroll
+        for (int i = 0; i < DIM / 8; i++) {
+            queries[i / 2][i % 2 * 2 + 1] = 0;
+            queries[i / 2][i % 2 * 2] =
+                lane / 4 < gqa_ratio ? *reinterpret_cast<const uint32_t *>(&of[lane / 4][8 * i + lane % 4 * 2]) : 0;
+        }
+    }
+    /* A warp puts the key or the value into a tile that was fetched before it was written. */
+    __device__ void patch(char *tile, int token, int is_value) const {
+        if (const int lane = threadIdx.x % WARP; lane < DIM / 8)
+            *reinterpret_cast<uint4 *>(tile + swizzled(DIM, token, lane)) =
+                *reinterpret_cast<const uint4 *>(&of[DECODE_QUERIES + is_value][lane * 8]);
+        __syncwarp();
+    }
+};
+
+/* scores [8] += the queries times 16 keys, which start at the shared address `keys`. */
+template <int DIM>
+__device__ void score_keys(float *scores, const uint32_t (&queries)[DIM / 16][4], uint32_t keys) {
+    const int lane = threadIdx.x % WARP;
+#pragma unroll
+    for (int k = 0; k < DIM / 16; k++) {
+        uint32_t b[4];
+        ldmatrix(b, keys + swizzled(DIM, lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2));
+        mma(scores, queries[k], b[0], b[1]);
+        mma(scores + 4, queries[k], b[2], b[3]);
+    }
+}
