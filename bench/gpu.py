@@ -1,9 +1,9 @@
 """Checks the CUDA kernels, then profiles and times the published geometries on a GPU. The weights are synthetic.
 
-    python3 bench/gpu.py [--build build] [--output figures.json] [check] [profile] [workloads]
+    python3 bench/gpu.py [--build build] [--baseline BUILD] [--output figures.json] [check] [profile] [workloads]
 
 With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and the loading one
-17 GB of temporary files.
+17 GB of temporary files. With --baseline, the workloads that the last release can run also run in that build, in turns.
 """
 
 import argparse
@@ -39,6 +39,7 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "skewed, deterministic": (FOUR_BIT, [*SKEWED, "--deterministic"]),
     "even, 8-bit KV cache": (FOUR_BIT, ["--kv-bits", "8"]),
     "skewed, sm80": (FOUR_BIT, [*SKEWED, "--kernels", "sm80"]),
+    "skewed, sm86": (FOUR_BIT, [*SKEWED, "--kernels", "sm86"]),
     "bf16, even": (BF16, []),
     "NVFP4, skewed": (GEOMETRY / "diffusiongemma-26b-nvfp4.json", SKEWED),
     "FP8, skewed": (GEOMETRY / "diffusiongemma-26b-fp8.json", SKEWED),
@@ -57,6 +58,7 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "qwen3-8b, 32 requests, deterministic": (QWEN, [*SHORT, "--batch", "32", "--rounds", "2", "--deterministic"]),
     "qwen3-8b, prefill of 4096": (QWEN, ["--prompt-tokens", "4096", "--tokens", "4"]),
 }
+NEWER_FLAGS = {"--peaked", "--deterministic", "sm86"}
 SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s", "experts_touched", "load_s"]
 
 
@@ -80,10 +82,13 @@ def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
     return report
 
 
-def workloads(build: Path) -> dict[str, Any]:
-    reports = {
-        name: bench(build, name, ["--synthetic", str(config), *flags]) for name, (config, flags) in WORKLOADS.items()
-    }
+def workloads(build: Path, baseline: Path | None) -> dict[str, Any]:
+    reports = {}
+    for name, (config, flags) in WORKLOADS.items():
+        arguments = ["--synthetic", str(config), *flags]
+        reports[name] = bench(build, name, arguments)
+        if baseline and NEWER_FLAGS.isdisjoint(flags):
+            reports[name]["baseline"] = bench(baseline, "    the baseline", arguments)
     with tempfile.TemporaryDirectory() as folder:
         subprocess.run([build / "gesso", "synth", FOUR_BIT, "--output", f"{folder}/model"], check=True)
         reports["from files"] = bench(build, "from files", [f"{folder}/model", "--rounds", "1"])
@@ -94,6 +99,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--build", type=Path, default=Path("build"))
+    parser.add_argument("--baseline", type=Path, help="a build of the last release")
     parser.add_argument("--output", type=Path, help="where to save the workloads' reports")
     args = parser.parse_args()
     known = ["check", "profile", "workloads"]
@@ -105,7 +111,7 @@ def main() -> None:
     if "profile" in parts:
         profile(args.build)
     if "workloads" in parts:
-        reports = workloads(args.build)
+        reports = workloads(args.build, args.baseline)
         if args.output:
             args.output.write_text(json.dumps(reports, indent=1) + "\n")
 
