@@ -153,7 +153,7 @@ static gesso_status tidy_message(json_t *message, template_traits traits, part_r
     }
     if (traits.short_ids && member_is(message, "role", "tool")) TRY(shorten_id(message, "tool_call_id", err));
     if (!json_array_size(calls)) json_object_del(message, "tool_calls"); /* Llama's template asks only if it is there */
-    return traits.reads_thinking ? rename_thought(message, traits.text_or_thought, err) : GESSO_OK;
+    return GESSO_OK;
 }
 
 /* The user's newest message, or SIZE_MAX if the model has spoken since. Files alone, right after a tool's result, are
@@ -208,7 +208,7 @@ static gesso_status order_results(json_t *messages, size_t caller, size_t end, g
 
 /* Gemma's templates write a message's text after its results and then close the turn, which leaves what the model says
  * next outside any turn. In the current turn the text joins the thought, which is written before the calls. Earlier
- * thoughts are not shown, so there it opens the model's next message. */
+ * thoughts are not shown, so there it opens the model's next message. gpt-oss's takes the text for a thought. */
 static gesso_status move_text_from_calls(json_t *messages, size_t caller, size_t end, bool current, gesso_error *err) {
     json_t *message = json_array_get(messages, caller), *next = json_array_get(messages, end);
     const json_t *text = json_member(message, "content");
@@ -295,6 +295,8 @@ static gesso_status tidy_tool_rounds(json_t *messages, template_traits traits, g
         while (has_role(messages, end, "tool")) end++;
         TRY(order_results(messages, caller, end, err));
         json_t *message = json_array_get(messages, caller);
+        if (traits.text_or_thought)
+            TRY(move_text_from_calls(messages, caller, end, json_array_size(messages) - caller <= current, err));
         if (traits.drops_calls)
             TRY(write_calls_as_text(message, traits.calls, err));
         else if (traits.drops_call_text && json_string_length(json_member(message, "content")))
@@ -520,6 +522,8 @@ static gesso_status prepare(conversation *c, template_traits traits, history_rul
     if (traits.drops_documents) TRY(write_documents_as_text(messages, json_member(c->variables, "documents"), err));
     if (!traits.late_system) TRY(fold_system(messages, traits.lacks_system ? 0 : 1, err));
     TRY(tidy_tool_rounds(messages, traits, err));
+    for (size_t i = 0; traits.reads_thinking && i < json_array_size(messages); i++)
+        TRY(rename_thought(json_array_get(messages, i), traits.text_or_thought, err));
     TRY(open_with_user(messages, traits, json_member(c->variables, "tools"), err));
     if (traits.alternates) TRY(join_runs(messages, err));
     if (traits.alternates && traits.skips_rounds) TRY(join_across_rounds(messages, err));

@@ -64,7 +64,9 @@ static bool set_size_if_missing(json_t *object, const char *key, size_t size) {
 /* The fields that transformers wrote before "rope_parameters". */
 static bool set_older_rope(json_t *settings, json_t *rope) {
     const char *type = json_string_value(json_member(rope, "rope_type"));
-    return set_if_missing(settings, "rope_theta", json_member(rope, "rope_theta")) &&
+    const bool longrope = type && strcmp(type, "longrope") == 0;
+    return set_if_missing(rope, "type", longrope ? json_member(rope, "rope_type") : NULL) &&
+           set_if_missing(settings, "rope_theta", json_member(rope, "rope_theta")) &&
            set_if_missing(settings, "partial_rotary_factor", json_member(rope, "partial_rotary_factor")) &&
            set_if_missing(settings, "rope_scaling", type && strcmp(type, "default") != 0 ? rope : NULL);
 }

@@ -204,7 +204,6 @@ static void check_published_format(const char *path, template_traits t) {
 }
 
 static void test_published_templates_lose_nothing(void **state) {
-    (void)state;
     static const char *const chats[] = {
         AFTER_REPLY("KEPT </think> a"),
         AFTER_REPLY("a <|channel> KEPT"),
@@ -227,13 +226,15 @@ static void test_published_templates_lose_nothing(void **state) {
         skip();
     }
     gesso_error err = {0};
+    static const char tokens[] = "{\"bos_token\": \"<s>\", \"eos_token\": \"</s>\"}";
     char pattern[PATH_MAX];
+    scratch_file(pattern, state, "tokenizer_config.json", tokens, strlen(tokens));
     CHECK_OK(path_join(pattern, folder, "*.jinja", &err));
     glob_t found;
     CHECK(glob(pattern, 0, NULL, &found) == 0, "nothing matches %s", pattern);
     for (size_t i = 0; i < found.gl_pathc; i++) {
         chat_template *template = NULL;
-        CHECK_OK(chat_template_load(NULL, found.gl_pathv[i], &template, &err));
+        CHECK_OK(chat_template_load(*state, found.gl_pathv[i], &template, &err));
         check_published_format(found.gl_pathv[i], traits_of(template));
         for (size_t j = 0; j < COUNT(chats); j++) {
             buffer prompt = render(template, chats[j]);

@@ -38,8 +38,9 @@ static gesso_request_options settings(void) {
 static gesso_status try_start(script *s, const gesso_request_options *options, gesso_error *err) {
     static const int32_t end = END;
     *s = (script){0};
-    return decoder_new(&(decoder_model){GESSO_MODEL_DIFFUSION, VOCABULARY, 100, WIDTH, &end, .end_id_count = 1},
-                       options, &(listener){s, .tokens = on_tokens}, &s->d, err);
+    return decoder_new(
+        &(decoder_model){GESSO_MODEL_DIFFUSION, VOCABULARY, 100, WIDTH, .end_ids = &end, .end_id_count = 1}, options,
+        &(listener){s, .tokens = on_tokens}, &s->d, err);
 }
 
 static const span *plan(script *s) {

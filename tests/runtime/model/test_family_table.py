@@ -16,7 +16,7 @@ def source(name):
 
 
 def test_each_model_type_has_one_row():
-    built = re.findall(r'ROW\("([^"]+)"', source("src/runtime/model/families/families.h"))
+    built = re.findall(r'ROW\("([^"]+)"', source("src/runtime/model/families/families.h").partition("DRAFT_HEADS")[0])
     listed = [name for row in ROWS for name in words(row["`model_type`"])]
     assert len(listed) == len(set(listed))
     assert {*listed, *(name for row in ENCODER_ROWS for name in words(row["Encoder's `model_type`"]))} == set(built)

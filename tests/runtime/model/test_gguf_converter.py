@@ -69,7 +69,7 @@ def matrices(model):
 
 def save(model, family, folder):
     model.save_pretrained(folder)
-    if "gemma" in family and "gemma3" not in family:
+    if "gemma" in family:
         for name in ["tokenizer.json", "tokenizer_config.json"]:
             shutil.copy(GEMMA_TOKENIZER / name, folder)
         return

@@ -12,10 +12,12 @@ mx = pytest.importorskip("mlx.core", reason="needs MLX: run `make test-slow`")
 from mlx_lm import utils as mlx_lm  # noqa: E402
 
 from support import family_table, masked, reference  # noqa: E402
-from support.families import build  # noqa: E402
+from support.families import YARN, build  # noqa: E402
 
 FAMILIES = family_table.first_cases(lambda row: "MLX" in row["Formats"] and row["Reference"] == "transformers")
 FAMILIES += ["qwen3-yarn", "qwen3_moe", "qwen3_5_moe", "ministral", "phi3"]
+# mlx-lm ignores Phi-3's window, and always rounds the bounds of YaRN's ramp, which gpt-oss's config says not to.
+AS_IN_MLX = {"phi3": {"sliding_window": None}, "gpt_oss": {"rope_parameters": YARN}}
 
 
 def mlx_logits(model, prompt):
@@ -24,7 +26,7 @@ def mlx_logits(model, prompt):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_both_ways(gesso, build_dir, tmp_path, family):
-    source, prompt, _ = build(family)
+    source, prompt, _ = build(family, **AS_IN_MLX.get(family, {}))
     prompt = prompt[: 130 if family == "phi4-mini" else 60]  # LongRoPE's long divisors
     source.save_pretrained(tmp_path / "source")
     gesso.run("convert", tmp_path / "source", "--output", tmp_path / "ours", "--bits", 8)
