@@ -144,6 +144,7 @@ static void ask_for_outputs(autoregressive *self, span *s, size_t first, size_t 
 
 static size_t plan(decoder *d, decoder_room room, span *spans) {
     autoregressive *self = (autoregressive *)d;
+    draft_source *source = self->source;
     self->planned_rows = size_min(d->count - d->cached, size_min(room.rows, room.chunk_rows));
     self->drafts = self->guesses = 0;
     d->wants_to_draft = self->source_steps = false;
@@ -153,14 +154,14 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     if (samples) {
         self->how[0] = sampler_step(d->sampler, d->tokens, d->count, d->count - d->end.prompt_tokens);
         if (!decoder_mask(d, &self->how[0])) return 0;
-        if (self->source && !decoder_in_prompt(d)) speculate(self, room);
+        if (source && !decoder_in_prompt(d)) speculate(self, room);
     }
     spans[0] = decoder_catch_up(d, self->planned_rows); /* after drafting, which may move the tokens */
     if (!samples) return 1;
     spans[0].sampling = self->how[0];
     ask_for_outputs(self, &spans[0], 0, 1);
-    if (self->source_steps) {
-        spans[1] = self->source->plan_step(self->source, d);
+    if (source && self->source_steps) {
+        spans[1] = source->plan_step(source, d);
     } else if (self->drafts) {
         spans[1] = (span){
             .tokens = d->tokens + d->count, .rows = self->drafts, .position = d->count, .row_sampling = self->how + 1};

@@ -67,6 +67,6 @@ static inline void draft_record_guess(draft_record *r, draft_token guess, bool r
 /* Each round earns an allowance, which bounds what trying a useless source again and again can cost. The cap bounds
  * what a source can waste after a good run. */
 static inline void draft_record_round(draft_record *r, size_t accepted, float cost) {
-    const float allowance = 0.01f, cap = 16;
+    const float allowance = 0.005f, cap = 16;
     r->credit = fminf(r->credit + (float)accepted - cost + allowance, cap);
 }

@@ -32,12 +32,12 @@ def random_model(gesso, tmp_path):
 
 
 @pytest.fixture(params=["cpu", "cuda"])
-def exactly(request):
+def exactly(request, gesso):
     """Flags under which a row's results do not depend on its pass."""
     if request.param == "cpu":
         return EXACT
-    if not shutil.which("nvidia-smi"):
-        pytest.skip("needs an NVIDIA GPU")
+    if gesso.run("generate", MODELS / "tiny-gemma4", "Hi", "--device", "cuda", "--max-tokens", 1, status=None).status:
+        pytest.skip("needs an NVIDIA GPU and the CUDA plug-in")
     return ["--device", "cuda", "--deterministic"]
 
 
