@@ -472,7 +472,7 @@ static gesso_status declare_in_system(json_t *messages, const json_t *tools, ges
 static gesso_status prepare_tools(conversation *c, template_traits traits, gesso_error *err) {
     json_t *tools = json_member(c->variables, "tools");
     if (json_array_size(tools)) TRY(tools_simplify(tools, &c->tools, err));
-    json_t *shown = traits.plain_schemas && c->tools ? tools_describe_keywords(c->tools, traits.reads_nullable)
+    json_t *shown = traits.plain_schemas && c->tools ? tools_describe_keywords(c->tools, traits)
                     : tools                          ? json_copy(tools)
                                                      : json_array();
     TRY(put(c->variables, "tools", shown, err));

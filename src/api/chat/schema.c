@@ -15,7 +15,8 @@ typedef struct {
     json_t *root;
     const json_t *open[MAX_DEPTH]; /* the schemas that enclose this one */
     size_t depth, count;
-    bool reads_nullable, too_large, failed;
+    template_traits traits;
+    bool too_large, failed;
 } walk;
 
 static json_t *simplify(walk *w, json_t *schema);
@@ -111,11 +112,15 @@ static bool is_written(const walk *w, const json_t *schema, const char *keyword)
     const json_t *type = json_member(schema, "type");
     if (!strcmp(keyword, "type")) return true;
     if (!strcmp(keyword, "properties") || !strcmp(keyword, "required"))
-        return schema == w->root || json_is_text(type, "object");
+        return schema == w->root || (json_is_text(type, "object") && !w->traits.flat_schemas);
     if (schema == w->root) return false;
-    if (!strcmp(keyword, "items")) return json_is_text(type, "array") && json_is_object(json_member(schema, keyword));
+    if (!strcmp(keyword, "items")) {
+        const json_t *items = json_member(schema, keyword);
+        const bool only_a_type = json_object_size(items) == 1 && json_member(items, "type");
+        return json_is_text(type, "array") && json_is_object(items) && (only_a_type || !w->traits.flat_schemas);
+    }
     if (!strcmp(keyword, "enum")) return json_is_text(type, "string");
-    return !strcmp(keyword, "description") || (w->reads_nullable && !strcmp(keyword, "nullable"));
+    return !strcmp(keyword, "description") || (w->traits.reads_nullable && !strcmp(keyword, "nullable"));
 }
 
 /* Whether two names differ only in case, spaces and underscores, as "File Path" and "file_path" do. */
@@ -162,13 +167,16 @@ static void describe_keywords(walk *w, const char *name, json_t *schema, json_t 
     json_decref(moved);
 }
 
-json_t *tools_describe_keywords(const json_t *tools, bool reads_nullable) {
+json_t *tools_describe_keywords(const json_t *tools, template_traits traits) {
     json_t *copy = json_deep_copy(tools);
-    walk w = {.reads_nullable = reads_nullable};
+    walk w = {.traits = traits};
     for (size_t i = 0; i < json_array_size(copy); i++) {
         json_t *function = tool_function(json_array_get(copy, i));
         w.root = json_member(function, "parameters");
         describe_keywords(&w, NULL, w.root, function);
+        if (traits.needs_description && json_is_object(function) &&
+            !json_is_string(json_member(function, "description")))
+            put(&w, function, "description", json_string(""));
     }
     if (!w.failed) return copy;
     json_decref(copy);

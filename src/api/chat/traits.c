@@ -18,6 +18,8 @@
     "\"parameters\": {\"type\": \"object\", \"properties\": {\"x\": {\"type\": \"string\", "                           \
     "\"description\": \"A text.\"" keywords "}}}}}]"
 #define TOOL TOOLS("f", "")
+#define TOOL_WITH(members) ", \"tools\": [{\"type\": \"function\", \"function\": {\"name\": \"" PROBE "\"" members "}}]"
+#define OBJECT_OF(schema) "{\"type\": \"object\", \"properties\": {\"x\": " schema "}}"
 #define SYSTEM_WITH_TOOLS(text) "{\"role\": \"system\", \"content\": \"\", \"tools\": \"" text "\"}"
 
 typedef struct {
@@ -55,6 +57,17 @@ static bool shows(prober *p, const char *messages, const char *variables) {
 static bool reads_nullable(prober *p) {
     return probe_position(p, USER "," SAYS("assistant", PROBE), TOOLS("f", ", \"nullable\": true")) !=
            probe_position(p, USER "," SAYS("assistant", PROBE), TOOL);
+}
+
+static bool shows_inner_descriptions(prober *p) {
+    buffer prompt = {0};
+    render(p, USER,
+           TOOL_WITH(", \"description\": \"A tool.\", \"parameters\": " OBJECT_OF(
+               OBJECT_OF("{\"type\": \"string\", \"description\": \"Inner.\"}"))),
+           &prompt);
+    const bool shown = strstr(buffer_text(&prompt), "Inner.");
+    buffer_free(&prompt);
+    return shown;
 }
 
 /* Many templates copy any role's name into the prompt. One that knows this role treats it unlike a made-up one. */
@@ -129,6 +142,9 @@ gesso_status template_traits_probe(const chat_template *template, const tokenize
         .plain_schemas = shows(p, USER, TOOLS("f", ", \"enum\": [\"" PROBE "\"]")) &&
                          !shows(p, USER, TOOLS("f", ", \"pattern\": \"" PROBE "\"")),
         .reads_nullable = reads_nullable(p),
+        .flat_schemas = !shows_inner_descriptions(p),
+        .needs_description =
+            shows_tools && !shows(p, USER, TOOL_WITH(", \"parameters\": " OBJECT_OF("{\"type\": \"string\"}"))),
         .drops_calls = drops_tools || !shows_call,
         .drops_call_text = shows_call && !call_text,
         .single_calls = shows_call && !shows(p, two_calls, TOOL),

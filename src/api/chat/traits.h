@@ -26,6 +26,8 @@ typedef struct {
     bool tools_in_system;    /* it takes them as JSON text in the system message's `tools`, as Phi-4-mini's does */
     bool plain_schemas;      /* it spells tool schemas out itself, and leaves out the keywords that it does not know */
     bool reads_nullable;     /* `nullable` is among those that it knows */
+    bool flat_schemas;       /* it also leaves out the descriptions inside a parameter, as gpt-oss's does */
+    bool needs_description;  /* it refuses a tool without one */
     bool drops_calls;        /* it leaves an assistant's calls out */
     bool drops_call_text;    /* it leaves out what an assistant says beside its calls */
     bool single_calls;       /* it refuses two calls in one message, or drops the second */

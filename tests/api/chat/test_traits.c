@@ -165,6 +165,8 @@ static void test_schema_keywords(void **state) {
         WITH_TOOL(
             "{`properties`: {}, `$schema`: `s`, `title`: `T`, `description`: `D.`, `additionalProperties`: false}"),
         "<tool_call>f:F.\n{\"description\": \"D.\"}");
+    check_prompt(state, source, WITH_PROPERTY("{`type`: `array`, `items`: {`description`: `D.`}}"),
+                 "<tool_call>f:F.|{\"items\": {\"description\": \"D.\"}}");
     check_prompt(state, "<tool_call>{{ tools[0].function.parameters.properties }}{{ tools[0].function.name }}",
                  WITH_PROPERTY("{`minimum`: 1}"), "<tool_call>{'max_n': {'minimum': 1}}f");
 }
@@ -219,6 +221,8 @@ static void test_published_templates_lose_nothing(void **state) {
         WITH_PROPERTY("{`type`: `array`, `items`: {`type`: `object`, `properties`: {`a`: {`format`: `KEPT`}}}}"),
         WITH_PROPERTY("{`type`: `object`, `properties`: {}, `additionalProperties`: {`description`: `KEPT`}}"),
         WITH_PROPERTY("{`properties`: {`KEPT`: {`type`: `string`}}}"),
+        "{`messages`: [" USER "], `tools`: [{`type`: `function`, `function`: {`name`: `KEPT`, `parameters`: {`type`: "
+                              "`object`, `properties`: {}}}}]}",
     };
     const char *folder = getenv("GESSO_TEMPLATE_CASES");
     if (!folder || !*folder) {
