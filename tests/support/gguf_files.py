@@ -118,6 +118,35 @@ def write_twin(folder, plain):
     write_tensors(folder / "model.safetensors", tensors)
 
 
+def write_bert(folder, path):
+    """A bfloat16 folder with a WordPiece tokenizer, pooled by its mean. The matrices of its layers become Q8_0."""
+    config, writer = json.loads((folder / "config.json").read_text()), gguf.GGUFWriter(path, "bert")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.BERT, config["num_hidden_layers"])
+    for name, tensor in read_tensors(folder).items():
+        values = gguf.dequantize(np.frombuffer(tensor.data, np.uint8), Type.BF16).reshape(tensor.shape)
+        stored = names.get_name(name.removeprefix("bert."), [".weight", ".bias"])
+        kind = Type.Q8_0 if values.ndim == 2 and stored.startswith("blk.") else Type.F32
+        writer.add_tensor(stored, gguf.quantize(values, kind), raw_dtype=kind)
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(config["num_attention_heads"])
+    writer.add_pooling_type(gguf.PoolingType.MEAN)
+
+    ids = json.loads((folder / "tokenizer.json").read_text())["model"]["vocab"]
+    tokens = sorted(ids, key=ids.get)
+    special = [token.isupper() for token in tokens]
+    marked = [token[2:] if token.startswith("##") else "▁" + token for token in tokens]
+    writer.add_tokenizer_model("bert")
+    writer.add_token_list([token if own else mark for token, mark, own in zip(tokens, marked, special, strict=True)])
+    writer.add_token_types([3 if own else 1 for own in special])
+    writer.add_bos_token_id(ids["[CLS]"])
+    writer.add_sep_token_id(ids["[SEP]"])
+    finish(writer)
+    return path
+
+
 def diffusion_gemma_name(name, names):
     """None for the vision tower, which the converter drops."""
     parts = name.split(".")

@@ -190,6 +190,8 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
     char name[TENSOR_NAME_MAX];
     if (lineage == GGUF_GEMMA_TOWER)
         rename_tower(stored->name, name);
+    else if (lineage == GGUF_ENCODER)
+        gguf_rename_encoder(f, stored->name, name);
     else
         rename_text(stored->name, lineage, name);
     named_tensor t = {.name = name, .shape.rank = stored->rank, .blocks = format->unpack ? format : NULL};

@@ -13,6 +13,7 @@ gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *
 typedef enum {
     GGUF_LLAMA,
     GGUF_QWEN,
+    GGUF_ENCODER,
     GGUF_QWEN3_5,
     GGUF_PHI,
     GGUF_LFM2,
@@ -39,6 +40,12 @@ typedef struct {
 gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture **out, gesso_error *err);
 /* Makes both configs. The tensors have been added, since some settings show only in them. */
 gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err);
+
+/* For GGUF_ENCODER. A name that is not known stays as it is. */
+void gguf_rename_encoder(const gguf_file *f, const char *stored, char out[TENSOR_NAME_MAX]);
+gesso_status gguf_read_encoder_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err);
+/* sentence-transformers' name for a pooling_type, or NULL. A config made from GGUF has it as "pooling_mode". */
+const char *gguf_pooling_mode(const json_t *type);
 
 /* Looks beside a Gemma 4 model, whose config has been read, for the file of its vision tower. */
 bool gguf_find_tower(const checkpoint *c, const gguf_file *text, char out[PATH_MAX]);

@@ -21,6 +21,9 @@ static const gguf_architecture architectures[] = {
     {"qwen35moe", "qwen3_5_moe_text", GGUF_QWEN3_5, true},
     {"gemma4", "gemma4_text", GGUF_GEMMA, true},
     {"diffusion-gemma", "diffusion_gemma", GGUF_DIFFUSION_GEMMA, true},
+    {"bert", "bert", GGUF_ENCODER, false},
+    {"nomic-bert", "nomic_bert", GGUF_ENCODER, false},
+    {"modern-bert", "modernbert", GGUF_ENCODER, false},
 };
 
 gesso_status gguf_find_architecture(const gguf_file *f, const gguf_architecture **out, gesso_error *err) {
@@ -336,6 +339,7 @@ static void read_diffusion(translator *t, json_t *model, json_t *generation) {
 }
 
 gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_architecture *a, gesso_error *err) {
+    if (a->lineage == GGUF_ENCODER) return gguf_read_encoder_config(c, f, a, err);
     translator t = {.c = c, .file = f, .architecture = a->name, .root = gguf_root(a->lineage)};
     const json_int_t blocks = layer_value(&t, "block_count", 0), drafting = layer_value(&t, "nextn_predict_layers", 0);
     if (blocks < 1 || blocks > LAYERS_MAX || drafting < 0 || drafting >= blocks)
@@ -347,6 +351,8 @@ gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_arch
         checkpoint_skip(c, prefix);
     }
     if (!(c->config = json_object()) || !(c->generation_config = json_object())) return error_no_memory(err);
+    const char *pooling = gguf_pooling_mode(value_of(&t, "pooling_type"));
+    if (pooling) put(&t, c->config, "pooling_mode", json_string(pooling));
     TRY(read_model(&t, a, c->config, err));
     read_generation(&t, a->lineage, c->generation_config);
     if (a->lineage == GGUF_DIFFUSION_GEMMA) read_diffusion(&t, c->config, c->generation_config);

@@ -4,6 +4,7 @@
 
 #include "base/file.h"
 #include "base/folder.h"
+#include "base/gguf.h"
 #include "base/settings/table.h"
 #include "base/text.h"
 
@@ -118,6 +119,9 @@ sentence_config sentence_config_read(const char *folder, config top, const char 
     if (pooling) {
         s.pooling = (pooling_mode)(choice_index(POOLING_NAMES, pooling) + 1);
         s.normalize = true;
+    } else if (folder && gguf_is_file(folder) && config_has(top, "pooling_mode")) {
+        read_pooling_mode(top, &s);
+        s.normalize = true; /* the file does not say, and llama.cpp and Ollama do so */
     } else if (top.fault->kind == GESSO_OK) {
         read_modules(folder, &s, top.fault);
     }

@@ -1,6 +1,7 @@
 /* GGUF keeps a tokenizer's vocabulary and merges, but of its other stages only a name. */
 #include "text/tokenizer/tokenizer_gguf.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -8,6 +9,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "text/slice.h"
+#include "text/tokenizer/gguf_encoder_stages.h"
 #include "text/tokenizer/scored_merges.h"
 
 #define KEY(name) "tokenizer.ggml." name
@@ -31,11 +33,14 @@ typedef struct {
     const char *first_split; /* a pattern that is isolated before words are; may be NULL */
     const char *words;       /* NULL: GPT-2's pattern */
     bool nfc, ignore_merges;
-    bool adds_bos; /* where the file does not say */
+    bool adds_bos;     /* where the file does not say */
+    const char *frame; /* an encoder's post-processor */
 } byte_level;
 
 static const byte_level byte_levels[] = {
     {"gpt-2", .words = NULL},
+    {"roberta-bpe", .frame = "RobertaProcessing"},
+    {"modern-bert", .nfc = true, .frame = "BertProcessing"},
     {"smollm", .first_split = "\\p{N}"},
     {"llama-bpe", .words = WORDS("\\p{L}", "\\p{N}{1,3}"), .ignore_merges = true, .adds_bos = true},
     {"llama3", .words = WORDS("\\p{L}", "\\p{N}{1,3}"), .ignore_merges = true, .adds_bos = true},
@@ -115,6 +120,9 @@ static bool is_gemma(const gguf_file *f) { return member_is(f->metadata, KEY("mo
 
 static bool is_sentencepiece(const gguf_file *f) { return member_is(f->metadata, KEY("model"), "llama"); }
 
+static bool is_wordpiece(const gguf_file *f) { return member_is(f->metadata, KEY("model"), "bert"); }
+static bool is_unigram(const gguf_file *f) { return member_is(f->metadata, KEY("model"), "t5"); }
+
 static gesso_status add_frame(const gguf_file *f, bool adds_bos, json_t *tree, gesso_error *err) {
     json_t *bos = json_member(f->metadata, KEY("bos_token_id")), *eos = json_member(f->metadata, KEY("eos_token_id"));
     json_t *frame = post_processor(member_flag(f->metadata, KEY("add_bos_token"), adds_bos) ? bos : NULL,
@@ -126,12 +134,15 @@ static gesso_status read_stages(const gguf_file *f, json_t **tree, gesso_error *
     if (!gguf_find_list(f, KEY("tokens")).left) return error_set(err, GESSO_NOT_FOUND, "it has no tokenizer");
     /* The converter sets add_bos_token for Gemma, whose own tokenizer leaves that to the chat template. */
     if (is_gemma(f)) return json_give(gemma_stages(), tree, err);
+    if (is_wordpiece(f)) return json_give(gguf_wordpiece_stages(f), tree, err);
+    if (is_unigram(f)) return json_give(gguf_unigram_stages(f), tree, err);
     if (is_sentencepiece(f)) {
         TRY(json_give(sentencepiece_stages(f), tree, err));
         return add_frame(f, true, *tree, err);
     }
     if (!member_is(f->metadata, KEY("model"), "gpt2"))
-        return error_set(err, GESSO_UNSUPPORTED, "the tokenizer \"%.40s\" is not supported; gpt2, llama and gemma4 are",
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "the tokenizer \"%.40s\" is not supported; gpt2, llama, gemma4, bert and t5 are",
                          json_text(f->metadata, KEY("model")));
     const byte_level *b = byte_levels;
     while (b < byte_levels + COUNT(byte_levels) && !member_is(f->metadata, KEY("pre"), b->name)) b++;
@@ -139,7 +150,9 @@ static gesso_status read_stages(const gguf_file *f, json_t **tree, gesso_error *
         return error_set(err, GESSO_UNSUPPORTED, "the pre-tokenizer \"%.40s\" (" KEY("pre") ") is not supported",
                          json_text(f->metadata, KEY("pre")));
     TRY(json_give(byte_level_stages(b), tree, err));
-    return add_frame(f, b->adds_bos, *tree, err);
+    if (!b->frame) return add_frame(f, b->adds_bos, *tree, err);
+    return json_object_set_new(*tree, "post_processor", gguf_cls_and_sep(f, b->frame)) == 0 ? GESSO_OK
+                                                                                            : error_no_memory(err);
 }
 
 /* ---- Tokens and merges ---- */
@@ -160,17 +173,32 @@ static bool strips_right(const gguf_file *f, slice token) {
            (slice_starts_with(token, "<|") || slice_equal(token, slice_of("</s>")));
 }
 
+/* The converter marks the pieces that start a word with "▁", where WordPiece marks the others with "##". */
+static bool set_wordpiece(string_table *spellings, int32_t id, int64_t type, slice *token) {
+    const bool starts = slice_starts_with(*token, "▁");
+    if (starts) *token = slice_from(*token, strlen("▁"));
+    buffer piece = {0};
+    if (!starts && type < GGUF_TOKEN_UNKNOWN) buffer_append_string(&piece, "##");
+    buffer_append(&piece, token->text, token->length);
+    const bool set = !piece.failed && string_table_set(spellings, id, buffer_text(&piece), piece.length);
+    buffer_free(&piece);
+    return set;
+}
+
 static gesso_status read_tokens(const gguf_file *f, json_t *tree, vocabulary *words, gesso_error *err) {
     gguf_list tokens = gguf_find_list(f, KEY("tokens")), types = gguf_find_list(f, KEY("token_type"));
     if (tokens.left > MOST_TOKENS) return error_set(err, GESSO_UNSUPPORTED, "it has over %d tokens", MOST_TOKENS);
     json_t *added = json_array();
     if (json_object_set_new(tree, "added_tokens", added) != 0) return error_no_memory(err);
+    const bool wordpiece = is_wordpiece(f);
     slice token;
     for (int32_t id = 0; gguf_next_text(&tokens, &token.text, &token.length); id++) {
         const int64_t type = gguf_next_integer(&types);
         if (type == GGUF_TOKEN_UNUSED && slice_starts_with(token, "[PAD")) continue; /* a spare row of the embeddings */
         if (!utf8_is_valid(token.text, token.length)) return error_set(err, GESSO_INVALID, "token %d is not UTF-8", id);
-        if (!string_table_set(&words->spellings, id, token.text, token.length)) return error_no_memory(err);
+        if (!(wordpiece ? set_wordpiece(&words->spellings, id, type, &token)
+                        : string_table_set(&words->spellings, id, token.text, token.length)))
+            return error_no_memory(err);
         if (type < GGUF_TOKEN_UNKNOWN || type > GGUF_TOKEN_USER_DEFINED) continue;
         const bool special = type != GGUF_TOKEN_USER_DEFINED || (is_gemma(f) && is_gemma_marker(token));
         if (json_array_append_new(added,
@@ -208,10 +236,20 @@ static gesso_status derive_merges(const gguf_file *f, const vocabulary *words, m
     return status;
 }
 
+static gesso_status read_scores(const gguf_file *f, vocabulary *words, gesso_error *err) {
+    gguf_list scores = gguf_find_list(f, KEY("scores"));
+    if (!ARRAY_RESERVE(words->scores, words->score_capacity, words->spellings.count + 1)) return error_no_memory(err);
+    for (size_t id = 0; id < words->spellings.count; id++)
+        if (!isfinite(words->scores[id] = gguf_next_float(&scores)))
+            return error_set(err, GESSO_INVALID, "token %zu's score is not finite", id);
+    return GESSO_OK;
+}
+
 static gesso_status read_tokenizer(const gguf_file *f, json_t **tree, vocabulary *words, merge_list *merges,
                                    gesso_error *err) {
     TRY(read_stages(f, tree, err));
     TRY(read_tokens(f, *tree, words, err));
+    if (is_unigram(f)) return read_scores(f, words, err);
     return is_sentencepiece(f) ? derive_merges(f, words, merges, err) : read_merges(f, merges, err);
 }
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 
-from support import gguf_files
+from support import encoders, gguf_files
 from support.gguf_files import MERGES, SPECIAL, TOKENS, TYPES, VOCABULARY, write_llama
 from support.logits import gesso_logits, row_error
 from support.serving import Server
@@ -115,6 +115,24 @@ def test_diffusion_gemma(gesso, build_dir, models_dir, tmp_path):
     assert gesso.run("generate", file, *flags).out == gesso.run("generate", folder, *flags).out != ""
 
 
+def test_an_encoder(gesso, tmp_path):
+    folder = encoders.synthesize(gesso.program, tmp_path / "bert")
+    file, text = gguf_files.write_bert(folder, tmp_path / "m.gguf"), "The CAT is sitting in Paris [MASK] é!"
+    assert (
+        gesso.run("tokenize", file, "--json", stdin=text.encode()).json["ids"] == encoders.wordpiece().encode(text).ids
+    )
+    got, want = (np.array(json.loads(gesso.run("embed", model, "--text", text).out)) for model in (file, folder))
+    assert np.linalg.norm(got - want) <= 0.03
+
+
+def test_a_causal_model_embeds_if_its_file_names_a_pooling(gesso, tmp_path):
+    plain = write_llama(tmp_path / "plain.gguf")
+    assert "not trained for embeddings" in gesso.fails("embed", plain, "--text", "hello")
+    file = write_llama(tmp_path / "m.gguf", change=lambda writer: writer.add_pooling_type(gguf.PoolingType.LAST))
+    want = gesso.run("embed", plain, "--text", "hello", "--pooling", "last").out
+    assert gesso.run("embed", file, "--text", "hello").out == want
+
+
 def test_training_adapters_and_kl(gesso, build_dir, tmp_path):
     """An adapter's rows are in Hugging Face's order, so it does the same to the file and to the folder."""
     file = write_llama(tmp_path / "m.gguf", MIXES["Q4_K_M"], twin=tmp_path / "twin")
@@ -147,10 +165,10 @@ def set_key(key, value):
             "tensor output.weight is IQ2_XXS; gesso reads",
         ),
         (add_tensor("blk.0.extra.weight", gguf.GGMLQuantizationType.Q8_0), "extra.weight has no place"),
-        (set_key("general.architecture", "phi3"), 'the architecture "phi3" is not supported'),
+        (set_key("general.architecture", "rwkv7"), 'the architecture "rwkv7" is not supported'),
         (set_key("general.architecture", "clip"), "this is an image tower"),
         (set_key("tokenizer.ggml.model", "rwkv"), 'the tokenizer "rwkv" is not supported'),
-        (set_key("tokenizer.ggml.pre", "tekken"), 'the pre-tokenizer "tekken"'),
+        (set_key("tokenizer.ggml.pre", "falcon"), 'the pre-tokenizer "falcon"'),
         (set_key("llama.block_count", 2), "lacks tensor model.layers.1."),
         (set_key("llama.attention.head_count", 3), "does not fit the model's heads"),
         (lambda writer: writer.add_expert_count(8), 'a MoE of the architecture "llama"'),

@@ -104,6 +104,8 @@ def check_logits(build_dir, file, model, prompt):
     want = reference.reference_logits(model, prompt)
     assert abs(reference.gesso_logits(build_dir, file, prompt, precision="exact") - want).max() <= 1e-3
     assert reference.row_error(reference.gesso_logits(build_dir, file, prompt), want) <= 0.1
+    # These kernels round no activation, so they show that `fast` has the file's own weights.
+    assert reference.row_error(reference.gesso_logits(build_dir, file, prompt, kernels="portable"), want) <= 0.005
 
 
 def test_each_family_that_the_docs_list_is_converted():
