@@ -14,8 +14,8 @@
 #include "runtime/model/forward.h"
 #include "runtime/sample/random.h"
 
-/* An H100 80GB HBM3's copy bandwidth and bfloat16 matrix rate. */
-static const double BYTES_PER_MS = 3.03e9, FLOP_PER_MS = 786e9;
+/* An H100's or H200's bfloat16 matrix rate, and the share of the memory's peak that a copy reaches on both. */
+static const double FLOP_PER_MS = 786e9, COPY_SHARE = 0.9;
 enum { RUNS = 9, BATCH_MAX = 16 };
 
 typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, DELTA, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
@@ -167,8 +167,9 @@ static void report(const model *m, batch *work) {
                                         .gdn = sift_gdn,
                                         .short_conv = sift_short_conv};
     static sieve sieves[KINDS]; /* apart, because a backend tells its CUDA graphs apart by their context */
+    const double bytes_per_ms = COPY_SHARE * m->be->ops->describe(m->be).bandwidth / 1e3;
     size_t expert_layers = 0;
-    for (size_t i = 0; i + !work->outputs < m->text.layer_count; i++)
+    for (size_t i = 0; i + !work->spans->outputs < m->text.layer_count; i++)
         expert_layers += program_find(&m->text, i, STEP_MOE) != NULL;
     printf("%-24s %8s %8s %8s  %s\n", "operation", "ms", "GB", "TFLOP", "share of its ceiling");
     for (kind k = 0; k < KINDS; k++) {
@@ -181,7 +182,7 @@ static void report(const model *m, batch *work) {
         s->touched_share = m->limits.experts ? touched / (double)m->limits.experts : 0;
         work->replayable = false;
         must(m->be->ops->run(m->be, work, sifted_pass, s, &err)); /* counts again, now with that share */
-        const double memory_ms = s->bytes / BYTES_PER_MS, arithmetic_ms = s->flop / FLOP_PER_MS;
+        const double memory_ms = s->bytes / bytes_per_ms, arithmetic_ms = s->flop / FLOP_PER_MS;
         if (s->bytes == 0) continue;
         printf("%-24s %8.3f %8.2f %8.2f  %3.0f%% of %s", kind_names[k], ms, s->bytes / 1e9, s->flop / 1e12,
                100 * fmax(memory_ms, arithmetic_ms) / ms, memory_ms > arithmetic_ms ? "memory" : "arithmetic");
