@@ -245,7 +245,8 @@ INLINE void gemv(const tile *work, code_kind kind) {
             unpack_factors(&work->format, w + s * work->stream_bytes, columns, factors[s]);
         }
         w += bytes;
-        ROLLED for (size_t b = 0; b < columns / block_length(kind); b += unit_blocks(kind), w += unit_bytes(kind)) {
+        const size_t blocks = columns / block_length(kind);
+        ROLLED for (size_t b = 0; b < blocks; b += unit_blocks(kind), w += unit_bytes(kind)) {
             ROLLED for (size_t s = 0; s < streams; s++) {
                 prefetcher ahead = prefetch_stream(w + s * work->stream_bytes);
                 multiply_unit(kind, (tile_shape){1, PANEL_VECTORS, 0}, w + s * work->stream_bytes, &factors[s][b], &x,
@@ -292,6 +293,9 @@ INLINE bool has_height(code_kind kind, size_t height) {
 }
 
 INLINE void gemm_rows(const tile *work, code_kind kind, const stripe *s, size_t row, size_t rows, prefetcher *ahead) {
+#ifdef LOOPS_STAY_ROLLED
+    gemm_tiles(work, kind, s, row, rows, rows, ahead);
+#else
     if (has_height(kind, 2) && rows <= 2)
         gemm_tiles(work, kind, s, row, rows, 2, ahead);
     else if (has_height(kind, 3) && rows <= 3)
@@ -302,6 +306,7 @@ INLINE void gemm_rows(const tile *work, code_kind kind, const stripe *s, size_t 
         gemm_tiles(work, kind, s, row, rows, 5, ahead);
     else
         gemm_tiles(work, kind, s, row, rows, TILE_HEIGHT, ahead);
+#endif
 }
 
 /* Rows are divided evenly among tiles: 16 rows as 5, 5, 5 and 1 would unpack all the weights for the last row alone.
@@ -331,12 +336,23 @@ INLINE void gemm(const tile *work, code_kind kind) {
 /* A function for each kind keeps the compiler's work, and the stack frames, small. */
 #define DEFINE_MULTIPLY(kind, ...)                                                                                     \
     KERNEL void multiply_##kind(const tile *work) { work->rows == 1 ? gemv(work, kind) : gemm(work, kind); }
-CODE_KINDS(DEFINE_MULTIPLY)
+#define NAME_MULTIPLY(kind, ...) [kind] = multiply_##kind,
+
+/* Under a sanitizer each copy takes seconds to compile, so only the commonest kinds get their own. */
+#ifdef LOOPS_STAY_ROLLED
+#define COMPILED_KINDS(X) X(CODES_4, 4) X(CODES_8, 8)
+KERNEL void multiply_any(const tile *work) {
+    work->rows == 1 ? gemv(work, work->format.codes) : gemm(work, work->format.codes);
+}
+#else
+#define COMPILED_KINDS CODE_KINDS
+#define multiply_any NULL
+#endif
+COMPILED_KINDS(DEFINE_MULTIPLY)
 
 KERNEL void multiply(const tile *work) {
-#define NAME_MULTIPLY(kind, ...) [kind] = multiply_##kind,
-    static void (*const kernels[])(const tile *) = {CODE_KINDS(NAME_MULTIPLY)};
-    kernels[work->format.codes](work);
+    static void (*const kernels[CODE_KIND_END])(const tile *) = {multiply_any, COMPILED_KINDS(NAME_MULTIPLY)};
+    kernels[kernels[work->format.codes] ? work->format.codes : CODES_NONE](work);
 }
 
 #define INTEGER_KERNELS                                                                                                \

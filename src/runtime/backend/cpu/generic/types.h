@@ -14,13 +14,18 @@
  * that takes the compiler minutes, except in the small float kernels. */
 #if defined(__SANITIZE_ADDRESS__) && !defined(UNROLL_UNDER_SANITIZERS)
 #define UNROLL
+#define LOOPS_STAY_ROLLED
 #elif defined(__clang__) /* given a count, it would unroll before the bounds are known */
 #define UNROLL _Pragma("clang loop unroll(full)")
 #else
 #define UNROLL _Pragma("GCC unroll 32")
 #endif
 
+#ifdef LOOPS_STAY_ROLLED
+#define ROLLED
+#else
 #define ROLLED _Pragma("GCC unroll 1")
+#endif
 
 typedef float floats __attribute__((vector_size(LANES * 4)));
 typedef int32_t ints __attribute__((vector_size(LANES * 4)));
