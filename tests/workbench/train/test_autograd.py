@@ -123,7 +123,9 @@ def load(folder):
 def test_sft_on_every_family(build_dir, tmp_path, family, options):
     model = families.build(family)[0]
     reference.save(model, tmp_path / "model", formats=lambda name: (4, 32) if "1.mlp.down" in name else None)
-    examples = [[side(*sizes, families.VOCABULARY, seed)] for seed, sizes in enumerate([(150, 20), (9, 8), (40, 1)])]
+    # transformers takes LongRoPE's long divisors only for a long sequence, and gesso for a long context.
+    lengths = [(150, 20), (130, 129)] if family == "phi4-mini" else [(150, 20), (9, 8), (40, 1)]
+    examples = [[side(*sizes, families.VOCABULARY, seed)] for seed, sizes in enumerate(lengths)]
     check_sft(build_dir, tmp_path, tmp_path / "model", model, examples, **options)
 
 
