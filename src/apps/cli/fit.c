@@ -53,7 +53,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     catalog_setting target = {GESSO_MODEL_OPTIONS(.synthetic = o.synthetic != NULL, .max_requests = o.max_requests), 0};
     flags_apply(args, &model_settings, &target.options);
     char draft_folder[PATH_MAX];
-    TRY(model_find_draft(&target.options, draft_folder, err));
+    TRY(model_find_draft(args, &target.options, draft_folder, err));
     target.cpu_bandwidth = bandwidth_measure(target.options.threads);
     json_t *fit = NULL;
     TRY(catalog_fit(&target, o.synthetic ? o.synthetic : args->operands[0], &fit, err));

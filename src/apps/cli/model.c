@@ -48,8 +48,12 @@ gesso_status model_find(const char *name, hub_parts parts, char folder[PATH_MAX]
     return GESSO_OK;
 }
 
-gesso_status model_find_draft(gesso_model_options *options, char folder[PATH_MAX], gesso_error *err) {
-    if (!options->draft_model) return GESSO_OK;
+gesso_status model_find_draft(const arguments *args, gesso_model_options *options, char folder[PATH_MAX],
+                              gesso_error *err) {
+    gesso_request_options request = {0};
+    flags_apply(args, &sampling_settings, &request);
+    if (!options->draft_model && request.draft_kind == GESSO_DRAFT_NONE) options->draft_model = "none";
+    if (!options->draft_model || strcmp(options->draft_model, "none") == 0) return GESSO_OK;
     TRY(model_find(options->draft_model, HUB_MODEL, folder, err));
     options->draft_model = folder;
     return GESSO_OK;
@@ -70,7 +74,7 @@ gesso_status model_open_named(const char *name, const arguments *args, gesso_mod
     options.path = folder;
     flags_apply(args, &model_settings, &options);
     char draft_folder[PATH_MAX];
-    TRY(model_find_draft(&options, draft_folder, err));
+    TRY(model_find_draft(args, &options, draft_folder, err));
     return model_open(&options, out, err);
 }
 

@@ -256,7 +256,7 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     TRY(warn_if_open(&o->http, err));
     TRY(locate_models(&call, err));
     char draft_folder[PATH_MAX];
-    TRY(model_find_draft(&o->http.model_settings, draft_folder, err));
+    TRY(model_find_draft(args, &o->http.model_settings, draft_folder, err));
     raise_descriptor_limit();
     restrain_malloc();
     if (o->mcp_config) TRY(mcp_open(o->mcp_config, &o->http.tools.mcp, err));

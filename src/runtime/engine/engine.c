@@ -214,7 +214,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     const model *m = e->model;
     TRY(place_model(m, options, &e->layout, err));
     TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
-    if (options->draft_model && !m->draft_head) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
+    if (options_name_draft_model(options, m)) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;

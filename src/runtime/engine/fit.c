@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
+#include "runtime/model/draft_head.h"
 
 enum {
     PASSES_PER_BLOCK = 17,          /* a typical block's steps, and its commit */
@@ -112,7 +113,7 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
     *out = (fit_report){0};
     TRY(placement_check_options(options, err));
     model *draft = NULL;
-    if (options->draft_model && !m->draft_head)
+    if (options_name_draft_model(options, m))
         TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
     fitting f = {.m = m, .draft = draft, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;

@@ -54,6 +54,10 @@ static gesso_status add_named_head(model *target, const gesso_model_options *opt
 }
 
 static gesso_status add_head(model *target, const gesso_model_options *options, gesso_error *err) {
+    if (options_refuse_draft_head(options)) {
+        error_record(&target->no_mtp, GESSO_INVALID, "the model was loaded without a draft head");
+        return GESSO_OK;
+    }
     error_record(&target->no_mtp, GESSO_INVALID, "%s",
                  options->draft_model ? "the draft model is no MTP head" : "the checkpoint has no MTP head");
     if (!options->draft_model && !(target->stores_mtp && target->head)) return GESSO_OK;

@@ -8,6 +8,8 @@
  * Used by the thread that runs the target. */
 #pragma once
 
+#include <string.h>
+
 #include "runtime/model/model.h"
 
 /* An assistant may group the vocabulary into clusters, and then picks only among the tokens of the best few. */
@@ -33,6 +35,15 @@ struct draft_head {
 };
 
 static inline bool model_has_mtp(const model *m) { return m->draft_head && m->draft_head->kind == GESSO_DRAFT_MTP; }
+
+static inline bool options_refuse_draft_head(const gesso_model_options *o) {
+    return o->draft_model && strcmp(o->draft_model, "none") == 0;
+}
+
+/* Whether the options that described `m` name a draft model that runs as a model of its own. */
+static inline bool options_name_draft_model(const gesso_model_options *o, const model *m) {
+    return o->draft_model && !options_refuse_draft_head(o) && !m->draft_head;
+}
 
 /* The parts of model_measure, model_load and model_free. The target's matrices must be loaded first. */
 size_t draft_head_scratch_bytes(const draft_head *h, const backend *be, const backend_limits *limits);

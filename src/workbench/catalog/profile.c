@@ -8,6 +8,7 @@
 #include "base/size.h"
 #include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/vision.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
@@ -88,7 +89,7 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
     TRY(model_describe_served(options, &m, err));
     gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
-    if (status == GESSO_OK && options->draft_model && !m->draft_head) status = add_draft(options, &p, out, err);
+    if (status == GESSO_OK && options_name_draft_model(options, m)) status = add_draft(options, &p, out, err);
     if (p.be) p.be->ops->close(p.be);
     model_free(m);
     return status;

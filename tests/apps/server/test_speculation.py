@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from test_recurrent import qwen  # noqa: F401
 
-from support.adapters import mlp_adapter
-from support.draft_heads import add_mtp, write_assistant
+from support.adapters import mlp_adapter, write_adapter
+from support.draft_heads import add_mtp, matrix, write_assistant
 from support.puppet import write_puppet
 from support.serving import COMPLETIONS, MODELS, Server, least_budget
 
@@ -121,9 +121,13 @@ def test_a_bad_draft_model_changes_nothing_and_is_rested(random_model):
         assert usage.get("speculation", {}).get("drafted", 0) < 20
 
 
-def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen):  # noqa: F811
+def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen, tmp_path):  # noqa: F811
     add_mtp(qwen, attention_layer=1)
-    with Server(qwen, *exactly, "--kv-bits", 8, "--quantized-kv-start", 64) as server:
+    delta = {
+        f"model.layers.1.mlp.up_proj.lora_{half}": matrix(*shape) for half, shape in [("a", (64, 4)), ("b", (4, 64))]
+    }
+    adapter = write_adapter(tmp_path / "adapter", delta, fine_tune_type="lora", lora_parameters={"rank": 4, "scale": 1})
+    with Server(qwen, *exactly, "--adapter", adapter, "--kv-bits", 8, "--quantized-kv-start", 64) as server:
         for drafted, accepted in check_against_no_drafts(server, ["prediction", "mtp"], 12).values():
             assert drafted > accepted > 0
 
@@ -138,8 +142,21 @@ def test_an_assistant_changes_nothing(gesso, exactly, tmp_path):
         assert usage.get("speculation", {}).get("drafted", 0) < 20
 
 
-def test_the_canvas_changes_nothing(exactly):
-    with Server("tiny-diffusion-causal", *exactly) as server:
+def test_the_mtp_head_can_be_left_unloaded(gesso, qwen):  # noqa: F811
+    def weights(*flags):
+        return gesso.run("fit", qwen, "--json", *flags).json["report"]["weights_bytes"]
+
+    without = weights()
+    add_mtp(qwen, attention_layer=1)
+    assert weights() > weights("--draft-model", "none") == without
+    with Server(qwen, "--draft-kind", "none") as server:
+        assert "without a draft head" in server.post(COMPLETIONS, {"prompt": "Hi", "draft_kind": "mtp"}).refusal(400)
+
+
+@pytest.mark.parametrize("adapted", [False, True], ids=["plain", "adapted-and-quantized"])
+def test_the_canvas_changes_nothing(exactly, tmp_path, adapted):
+    adapter = mlp_adapter(MODELS / "tiny-diffusion-causal", tmp_path / "adapter", seed=1, rank=4)
+    with Server("tiny-diffusion-causal", *exactly, *["--adapter", adapter, "--kv-bits", 8] * adapted) as server:
         drafted, accepted = check_against_no_drafts(server, ["canvas"], 12, decoding="causal")["canvas"]
         assert drafted > accepted > 0
 
@@ -160,11 +177,11 @@ def test_a_canvas_that_is_never_right_is_rested():
     assert usage.get("speculation", {}).get("rounds", 0) <= 2
 
 
-@pytest.mark.parametrize("source", ["canvas", "assistant", "mtp"])
+@pytest.mark.parametrize("source", ["canvas", "assistant", "mtp", "ngram"])
 def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F811
     """The KV cache holds one sequence of the whole context, and three need as many pages."""
     add_mtp(qwen, attention_layer=1)
-    model = {"canvas": MODELS / "tiny-diffusion-causal", "assistant": MODELS / "tiny-gemma4", "mtp": qwen}[source]
+    model = {"canvas": MODELS / "tiny-diffusion-causal", "mtp": qwen}.get(source, MODELS / "tiny-gemma4")
     flags = [*EXACT, "--context", 192]
     if source == "assistant":
         flags += ["--draft-model", write_assistant(gesso, model, tmp_path / "assistant")]
