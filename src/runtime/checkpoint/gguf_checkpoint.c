@@ -178,6 +178,14 @@ static void rename_tower(const char *stored, char out[TENSOR_NAME_MAX]) {
 
 /* ---- Tensors ---- */
 
+/* Ollama's files hold the vision and audio towers, and a head that drafts tokens, beside the text model. */
+static bool is_beside_text(const char *stored) {
+    static const char *const marks[] = {"v.", "a.", "mm.", "mtp."};
+    for (size_t i = 0; i < COUNT(marks); i++)
+        if (text_starts_with(stored, marks[i])) return true;
+    return false;
+}
+
 static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_tensor *stored, gguf_lineage lineage,
                                gesso_error *err) {
     const block_format *format = block_format_of(stored->type);
@@ -228,7 +236,7 @@ static gesso_status add_tensors(checkpoint *c, gguf_file *f, gguf_lineage lineag
     for (size_t i = 0; i < f->tensor_count; i++) {
         gguf_tensor stored;
         TRY(gguf_next_tensor(&table, &stored, err));
-        TRY(add_tensor(c, f, &stored, lineage, err));
+        if (lineage == GGUF_GEMMA_TOWER || !is_beside_text(stored.name)) TRY(add_tensor(c, f, &stored, lineage, err));
     }
     /* Or a small file could describe a model of any size. */
     if (tensor_set_bytes(set) - bytes_before > f->file.bytes)

@@ -153,6 +153,17 @@ def add_tensor(name, kind):
     return lambda writer: writer.add_tensor(name, np.zeros((2, size), np.uint8), raw_dtype=kind)
 
 
+def test_towers_in_the_same_file_are_left_out(build_dir, tmp_path):
+    """As in Ollama's files of the models that take images."""
+
+    def add_towers(writer):
+        for name in ["v.blk.0.attn_q.weight", "mm.mm_input_projection.weight", "a.conv1d.0.weight", "mtp.fc.weight"]:
+            writer.add_tensor(name, np.zeros((2, 32), np.float16))
+
+    got = gesso_logits(build_dir, write_llama(tmp_path / "towers.gguf", change=add_towers), PROMPT)
+    assert np.array_equal(got, gesso_logits(build_dir, write_llama(tmp_path / "plain.gguf"), PROMPT))
+
+
 def set_key(key, value):
     return lambda writer: setattr(writer.kv_data[0][key], "value", value)
 
