@@ -154,7 +154,7 @@ def perplexity(args: argparse.Namespace) -> None:
     scored = args.length - args.length // 2 - 1
     ours = math.exp((loss(args.length) - loss(args.length - scored)) / scored)
     flags = ["-c", args.length, "-b", args.length, "--chunks", 1, "-t", args.threads, "--no-warmup"]
-    flags += ["-fa", "off"]  # on a CPU, its flash attention is the less accurate
+    flags += ["-fa", "off"]  # so that mainly the matmuls differ
     done = run("llama-perplexity", "-m", args.file, "-f", args.text, *flags)
     theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
     print(json.dumps({"tokens": scored, "gesso": ours, "llama.cpp": theirs, "ratio": ours / theirs}))
