@@ -95,7 +95,7 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
             if (guess_cost > 0 && self->drafts == most) break;
             guess = source->next(source, &(draft_query){d, self->drafts, asked, &self->how[self->drafts]});
             asked = true;
-            round.cost += guess_cost;
+            round.cost += tokens_lost(load, source->cost); /* which `next` may have waived */
         }
         if (guess.token == NO_DRAFT) break;
         self->guess[self->guesses++] = guess;

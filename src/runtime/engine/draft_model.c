@@ -109,6 +109,8 @@ static draft_token predict(draft_source *source, const draft_query *q) {
     kv_cache_attach(&s->pages, &chunk);
     if (model_forward(d->m, &(batch){.spans = &chunk, .count = 1}, NULL) != GESSO_OK) return none;
     s->cached += chunk.rows;
+    /* The prompt is paid for once. Were its chunks charged as guesses, a long one would rest the source unheard. */
+    source->cost = chunk.outputs ? d->cost : 0;
     if (!chunk.outputs || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
     return draft_with_probability(choice.pick, choice.probability);
 }
@@ -116,6 +118,7 @@ static draft_token predict(draft_source *source, const draft_query *q) {
 static void commit(draft_source *source, const decoder *d, size_t count, size_t accepted) {
     (void)d;
     model_source *s = (model_source *)source;
+    source->cost = s->owner->cost;
     s->cached = size_min(s->cached, count + accepted);
     kv_cache_trim(&s->owner->layout.pages, &s->pages, s->cached);
 }

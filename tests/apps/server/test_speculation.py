@@ -195,6 +195,27 @@ def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F81
     assert all(reply["usage"]["speculation"]["drafted"] for reply in together)
 
 
+def test_a_long_prompt_does_not_rest_the_draft_model(random_model):
+    """Its 40 chunks take 40 tokens. At a high temperature, the shared random numbers make most drafts right."""
+    flags = ["--device", "cpu", "--prefill-step-size", 8, "--draft-model", random_model]
+    with Server("tiny-gemma4", *flags) as server:
+        body = {"prompt": list(range(500, 820)), "max_tokens": 80, "ignore_eos": True, "temperature": 100, "seed": 1}
+        assert server.post(COMPLETIONS, body | {"top_k": 0, "top_p": 1}).json["usage"]["speculation"]["drafted"] > 0
+
+
+def test_causal_perplexity_is_that_of_the_scored_text(gesso, tmp_path):
+    model, text = "tiny-diffusion-causal", "The old keeper met me on the steps. " * 8
+    (tmp_path / "text.txt").write_text(text)
+    flags = ["--data-path", tmp_path / "text.txt", "--data-format", "text", "--sequence-length", 16, "--num-samples", 1]
+    report = gesso.run(
+        "perplexity", MODELS / model, *flags, *EXACT, "--decoding", "causal", "--no-record", "--json"
+    ).json
+    with Server(model, *EXACT) as server:
+        body = {"prompt": text, "max_tokens": 0, "echo": True, "logprobs": 0, "decoding": "causal"}
+        logprobs = server.post(COMPLETIONS, body).json["choices"][0]["logprobs"]["token_logprobs"]
+    assert report["mean_loss"] == pytest.approx(-sum(logprobs[1:16]) / 15, abs=1e-3)
+
+
 def test_a_right_prediction_spares_passes():
     with Server("tiny-gemma4", "--device", "cpu") as server:
         plain = server.chat(STORY, temperature=0, draft_kind="none")
