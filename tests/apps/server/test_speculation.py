@@ -132,6 +132,18 @@ def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen, tmp_path)
             assert drafted > accepted > 0
 
 
+def test_short_convolutions_keep_only_what_was_accepted(gesso, tmp_path):
+    config = {"model_type": "lfm2", "vocab_size": 2048, "hidden_size": 64, "intermediate_size": 96}
+    config |= {"num_hidden_layers": 3, "full_attn_idxs": [1], "num_attention_heads": 2, "num_key_value_heads": 1}
+    (tmp_path / "config.json").write_text(json.dumps(config | {"block_multiple_of": 64}))
+    gesso.run("synth", tmp_path / "config.json", "--output", tmp_path / "lfm2")
+    for name in ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja"):
+        shutil.copy(MODELS / "tiny-gemma4" / name, tmp_path / "lfm2")
+    with Server(tmp_path / "lfm2", *EXACT) as server:
+        drafted, accepted = check_against_no_drafts(server, ["prediction"], 12)["prediction"]
+    assert drafted > accepted > 0
+
+
 def test_an_assistant_changes_nothing(gesso, exactly, tmp_path):
     assistant = write_assistant(gesso, MODELS / "tiny-gemma4", tmp_path / "assistant")
     mlp_adapter(MODELS / "tiny-gemma4", tmp_path / "adapter", seed=1, rank=4)
