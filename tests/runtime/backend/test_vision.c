@@ -101,7 +101,7 @@ static void check_splice(rig *r, size_t hidden) {
     if (!rig_begin(r, (backend_limits){.rows = ROWS, .spans = 2, .hidden = hidden}, "splice hidden=%zu", hidden))
         return;
     static const int32_t tokens[ROWS];
-    const placed_image shown = {&(image){.tokens = 4}, 102};
+    const placed_image shown = {&(image){.tokens = 4, .across = 2}, 102};
     span spans[] = {{.tokens = tokens, .rows = 5},
                     {.tokens = tokens, .rows = 8, .position = 100, .images = &shown, .image_count = 1}};
     const float *features = rig_values(r, ROWS * hidden, 1);
