@@ -222,7 +222,7 @@ static void test_published_templates_lose_nothing(void **state) {
         WITH_PROPERTY("{`type`: `object`, `properties`: {}, `additionalProperties`: {`description`: `KEPT`}}"),
         WITH_PROPERTY("{`properties`: {`KEPT`: {`type`: `string`}}}"),
         "{`messages`: [" USER "], `tools`: [{`type`: `function`, `function`: {`name`: `KEPT`, `parameters`: {`type`: "
-                              "`object`, `properties`: {}}}}]}",
+        "`object`, `properties`: {}}}}]}",
     };
     const char *folder = getenv("GESSO_TEMPLATE_CASES");
     if (!folder || !*folder) {
