@@ -52,8 +52,10 @@ static void write_position(const patch_inputs *p, size_t hidden, patch_place at,
 
 static void write_rotations(const vector *frequencies, patch_place at, float *out) {
     const size_t count = frequencies->length;
-    for (size_t i = 0; i < 2 * count; i++)
-        sincosf((float)(i < count ? at.line : at.column) * frequencies->host[i % count], &out[2 * count + i], &out[i]);
+    for (size_t i = 0; i < count; i++) {
+        sincosf((float)at.line * frequencies->host[i], &out[2 * count + i], &out[i]);
+        sincosf((float)at.column * frequencies->host[i], &out[3 * count + i], &out[count + i]);
+    }
 }
 
 gesso_status patch_inputs_write(const vision_tower *t, const image *picture, gesso_error *err) {

@@ -192,7 +192,7 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
     }
     const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
-    double q[512], mass = a->sinks ? exp(a->sinks->host[head]) : 0, *shifts = weights + keys;
+    double q[512], mass = a->sinks ? exp((double)a->sinks->host[head]) : 0, *shifts = weights + keys;
     reference_rope(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
                    s->position + row, q);
     const double periods = a->gain.period ? floor((double)position / a->gain.period) : 0;
