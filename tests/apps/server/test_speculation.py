@@ -189,7 +189,7 @@ def test_a_canvas_that_is_never_right_is_rested():
     assert usage.get("speculation", {}).get("rounds", 0) <= 2
 
 
-@pytest.mark.parametrize("source", ["canvas", "assistant", "mtp", "ngram"])
+@pytest.mark.parametrize("source", ["canvas", "assistant", "mtp", "ngram", "model"])
 def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F811
     """The KV cache holds one sequence of the whole context, and three need as many pages."""
     add_mtp(qwen, attention_layer=1)
@@ -197,9 +197,14 @@ def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F81
     flags = [*EXACT, "--context", 192]
     if source == "assistant":
         flags += ["--draft-model", write_assistant(gesso, model, tmp_path / "assistant")]
+    if source == "model":
+        flags += ["--draft-model", model]
     common = {"max_tokens": 50, "ignore_eos": True, "decoding": "causal", "logprobs": 0, "num_draft_tokens": 3}
     requests = [common | {"prompt": list(range(500 + seed, 620)), "seed": seed} for seed in range(3)]
-    with Server(model, *flags, "--memory-budget", least_budget(model, *flags)) as server, ThreadPoolExecutor(3) as pool:
+    budget = least_budget(model, *flags)
+    if source == "model":  # the draft is the model again, and takes as much
+        budget = f"{2 * float(budget.removesuffix('MB')):.1f}MB"
+    with Server(model, *flags, "--memory-budget", budget) as server, ThreadPoolExecutor(3) as pool:
         alone = [server.post(COMPLETIONS, request | {"draft_kind": "none"}).json for request in requests]
         together = list(pool.map(lambda request: server.post(COMPLETIONS, request).json, requests))
         server.check_no_page_leaked()
