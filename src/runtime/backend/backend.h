@@ -57,6 +57,7 @@ typedef struct {
     activation gate;    /* if set, the matmul gives gate(first half of the rows) * (second half): rows / 2 wide */
     const vector *bias; /* [count, rows], added before the gate; or NULL */
     bool may_round;     /* an encoder's: a backend may round float weights, and their inputs, to 16-bit integers */
+    backend *device;    /* of a split model: where it is, unless that is the first device */
     void *packed;       /* the backend's own */
 } matrix;
 
@@ -326,6 +327,11 @@ typedef struct {
     size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
     bool recurrent;                             /* some layer keeps a state that cannot be rewound */
     size_t encoder_head_dim;                    /* 0 unless the model is an encoder */
+
+    /* How a GPU saves memory. The CPU ignores these. */
+    bool lean;               /* it keeps no bfloat16 copies of quantized weights */
+    size_t host_experts;     /* of each MoE layer, this many are in host memory at any time */
+    size_t host_layer_bytes; /* the most that those of one layer take */
 } backend_limits;
 
 enum { DEVICE_NAME_MAX = 128, BACKEND_ALIGNMENT = 256 };
@@ -336,6 +342,9 @@ typedef struct {
     size_t runtime_bytes;    /* what the program and the driver take there, whatever the model */
     double bandwidth, flops; /* the ceilings, in bytes and bfloat16 operations a second; 0 if unknown */
 } device_facts;
+
+/* How a pass uses an expert: in place on the GPU, or from host memory over the link, or there on the CPU. */
+typedef enum { EXPERT_RESIDENT, EXPERT_STREAMED, EXPERT_ON_CPU, EXPERT_PATHS } expert_path;
 
 /* Issues a pass's operations. */
 typedef void backend_pass(backend *be, const batch *work, void *context);
@@ -348,6 +357,10 @@ typedef struct {
     /* A fresh backend on the same device, with the same settings. Each may read the other's memory between runs.
      * One thread at a time uses the two, and the sibling closes first. */
     gesso_status (*open_sibling)(const backend *be, backend **out, gesso_error *err);
+
+    /* Measures the bytes a second at which the device reads host memory, or gives 0 if that fails. NULL if the
+     * backend takes no host_experts. */
+    double (*link_rate)(backend *be);
 
     /* How much is free to take, and the most that the process has held. */
     size_t (*free_bytes)(backend *be);
@@ -406,6 +419,7 @@ struct backend {
     size_t prefill_rows;                   /* the prompt chunk that suits the device */
     bool shares_host_memory;               /* a GPU with no memory of its own, as in DGX Spark */
     char passed_over[sizeof(gesso_error)]; /* why the first GPU was not chosen instead; or empty */
+    size_t expert_uses[EXPERT_PATHS];      /* with host_experts: in all passes so far, once a layer and expert */
 };
 
 typedef struct {

@@ -75,6 +75,7 @@ typedef struct {
     /* Device memory: what the recurrent layers have made of all before `position`, and then of the span too. At
      * position 0 it is not read. */
     float *recurrent_state;
+    const struct kv_sequence *sequence;  /* owns those, and their parts on a split model's other devices */
     const lora_adapter *const *adapters; /* host [adapter_count] */
     size_t adapter_count;
     const placed_image *images; /* in order; each lies wholly inside it */

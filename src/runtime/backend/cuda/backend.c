@@ -63,6 +63,8 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     CARVE(group_weights, soft_rows * pitch / HEAD_GROUP);
     CARVE(kept_counts, soft_rows + 1);
     CARVE(mixed, soft_rows * l->hidden);
+    CARVE(table_slice, l->lean && soft_rows ? size_min(pitch, TABLE_SLICE_ROWS) * l->hidden : 0);
+    CARVE(streamed, l->host_layer_bytes);
     CARVE(batch, batch_bytes(l));
     CARVE(blas_workspace, BLAS_WORKSPACE_BYTES);
 #undef CARVE
@@ -102,7 +104,8 @@ static gesso_status reserve(backend *be, const backend_limits *limits, gesso_err
     }
     TRY(gpu_status(c, cudaMallocHost((void **)&c->logprobs, limits->rows * sizeof *c->logprobs), "pinning memory",
                    err));
-    return gpu_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err);
+    TRY(gpu_status(c, cudaMallocHost((void **)&c->results, result_bytes), "pinning memory", err));
+    return limits->host_experts ? host_experts_open(c, err) : GESSO_OK;
 }
 
 /* ---- Opening and closing ---- */
@@ -143,6 +146,7 @@ static void close_gpu(backend *be) {
     gpu *c = gpu_of(be);
     cudaSetDevice(c->device);
     gpu_finish_loading(c);
+    host_experts_close(c);
     gpu_release(be, c->scratch_memory);
     free(c->own_ledger.entries);
     for (const staging_buffer *b = c->staging; b < c->staging + COUNT(c->staging); b++) {
@@ -178,6 +182,7 @@ static const backend_ops operations = {
     .describe = describe,
     .check_alive = check_alive,
     .open_sibling = open_sibling,
+    .link_rate = gpu_link_rate,
     .free_bytes = gpu_free_bytes,
     .peak_bytes = gpu_peak_bytes,
     .allocate = gpu_allocate,

@@ -8,8 +8,9 @@
 #include "runtime/backend/cuda/kernels.h"
 
 enum {
-    HEAD_ROWS = 256,    /* output rows that the LM head takes at a time; their logits are 268 MB on the 26B */
-    COLS_MAX = 1 << 18, /* a stored row must fit the uploader's buffers */
+    HEAD_ROWS = 256,          /* output rows that the LM head takes at a time; their logits are 268 MB on the 26B */
+    COLS_MAX = 1 << 18,       /* a stored row must fit the uploader's buffers */
+    TABLE_SLICE_ROWS = 16384, /* of a quantized embedding table, that a lean soft embedding dequantizes at a time */
     BLAS_PLANS = 64,
     GRAPH_CACHE_SIZE = 96,
     /* An allowance for CUDA's context, which a GPU cannot report apart from other programs' memory. */
@@ -49,13 +50,14 @@ typedef struct {
 } pass_counters;
 
 typedef struct {
-    device_bf16 *before_gate, *parts, *queries, *partial_out, *expert_middle, *head_in, *soft_weights;
+    device_bf16 *before_gate, *parts, *queries, *partial_out, *expert_middle, *head_in, *soft_weights, *table_slice;
     float *partial_lse, *router_scores, *pair_weights, *logits, *group_weights, *mixed, *convolved;
     int *expert_pairs, *expert_queue, *splits_done, *kept_counts;
     int8_rows quantized;
     segment_summary *segments;
     row_summary *summaries;
     char *blas_workspace, *batch;
+    char *streamed; /* one layer's experts from host memory */
     size_t bytes;
 } scratch;
 
@@ -77,6 +79,8 @@ typedef struct {
 } staging_buffer;
 
 typedef struct uploader uploader;
+typedef struct host_experts host_experts;
+typedef struct host_matrix host_matrix;
 
 typedef struct {
     backend base;
@@ -96,7 +100,8 @@ typedef struct {
     memory_ledger own_ledger, *ledger; /* a sibling backend records its allocations in its parent's ledger */
     void *scratch_memory;
     scratch scratch;
-    uploader *uploader; /* exists from the first matrix loaded until the first pass */
+    uploader *uploader;         /* exists from the first matrix loaded until the first pass */
+    host_experts *host_experts; /* NULL if all are on the GPU */
     staging_buffer staging[2];
     char *staged_batch; /* the staging buffer of this pass */
     pass_results *results;
@@ -138,8 +143,9 @@ gesso_status gpu_copy(backend *be, void *to, const void *from, size_t bytes, ges
 /* weights.c */
 typedef struct {
     device_matrix w;
-    device_matrix plain; /* for the soft embedding: a second copy, unless w is plain */
+    device_matrix plain; /* for the soft embedding: a second copy, unless w is plain or the limits are lean */
     device_matrix int8;  /* a copy for INT8 activations; its data is NULL if there is none */
+    host_matrix *host;   /* the experts that w.data leaves out, or NULL */
 } gpu_matrix;
 
 static inline const device_matrix *on_gpu(const matrix *m) { return &((const gpu_matrix *)m->packed)->w; }
@@ -148,6 +154,21 @@ size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const m
 gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err);
 void gpu_free_matrix(backend *be, matrix *m);
 void gpu_finish_loading(gpu *c);
+
+/* host_experts.c. Unless limits.host_experts is set, it is not opened, and the last five do nothing. */
+double gpu_link_rate(backend *be);
+gesso_status host_experts_open(gpu *c, gesso_error *err);
+/* Between these two the matrix is written through m->w, whose data holds the resident experts. */
+gesso_status host_matrix_begin(gpu *c, gpu_matrix *m, size_t expert_bytes, gesso_error *err);
+gesso_status host_matrix_end(gpu *c, const gpu_matrix *m, gesso_error *err);
+void host_matrix_free(host_matrix *w); /* accepts NULL */
+void host_experts_close(gpu *c);
+/* Before a pass is queued, and after it has run. */
+void host_experts_wake(gpu *c);
+void host_experts_count(gpu *c);
+/* Before and after the experts' GEMMs. */
+void host_experts_fetch(gpu *c, const moe_op *op, routing route);
+void host_experts_collect(gpu *c, const moe_op *op, routing route);
 
 /* cublas.c */
 enum { BLAS_WORKSPACE_BYTES = 32 << 20 };

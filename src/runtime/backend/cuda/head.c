@@ -46,19 +46,35 @@ static head_extras serve_spans(gpu *c, head_job *job) {
     return extras;
 }
 
+/* mixed = weights @ table. A table with no bfloat16 copy is dequantized a slice at a time. */
+static void mix_densely(gpu *c, const head_job *job, const device_matrix *table) {
+    const scratch *s = &c->scratch;
+    const size_t rows = (size_t)job->rows, hidden = (size_t)job->hidden, pitch = (size_t)job->pitch;
+    const blas_shape whole = {
+        .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true};
+    if (table->layout == LAYOUT_PLAIN) blas_gemm(c, &whole, table->data, job->weights, s->mixed);
+    for (size_t first = 0; table->layout != LAYOUT_PLAIN && first < pitch; first += TABLE_SLICE_ROWS) {
+        const size_t tokens = size_min(pitch - first, TABLE_SLICE_ROWS);
+        blas_operand weights = bf16_operand(job->weights + first, rows, tokens, false);
+        weights.stride = pitch;
+        launch_dequantize_tiles(&c->queue, table, (int)first / TILE_ROWS, (int)tokens / TILE_ROWS, s->table_slice);
+        blas_batched_gemm(c, weights, bf16_operand(s->table_slice, tokens, hidden, false),
+                          (blas_operand){.data = s->mixed, .rows = rows, .width = hidden, .stride = hidden}, 1, 1,
+                          first > 0);
+    }
+}
+
 /* The lists of kept tokens overwrite the logits, which no later kernel reads. */
 static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     const scratch *s = &c->scratch;
-    const device_bf16 *table = (const device_bf16 *)((const gpu_matrix *)op->table->packed)->plain.data;
+    const device_matrix *table = &((const gpu_matrix *)op->table->packed)->plain;
     const sparse_rows lists = {.row_capacity = (int)size_min(KEPT_TOKENS_MAX, (size_t)job->pitch / 2),
                                .kept = (kept_token *)s->logits,
                                .counts = s->kept_counts + 1,
                                .is_dense = s->kept_counts};
-    const blas_shape dense = {
-        .rows = job->rows, .inner = job->pitch, .outputs = job->hidden, .w_is_inner_major = true, .y_is_f32 = true};
     launch_select_tokens(&c->queue, job, lists, graph_condition(c));
     graph_begin_if(c);
-    blas_gemm(c, &dense, table, job->weights, s->mixed);
+    mix_densely(c, job, table);
     graph_end_if(c);
     launch_store_soft_embeddings(&c->queue, job, lists, table, s->mixed, op->table_scale);
 }

@@ -92,6 +92,8 @@ typedef struct {
     int groups;        /* of scales in a step: 0, 1 or 2 */
     int strip_bytes;   /* a tile's step is TILE_STRIPS strips */
     float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
+    /* [count]: where each expert starts, if some are not in `data`; else NULL. Read it only after await_inputs. */
+    char *const *experts;
 } device_matrix;
 
 /* Rows of a checkpoint's matrix, copied to the GPU: its values or codes as they are stored. */
@@ -385,8 +387,10 @@ void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
                           const cudaGraphConditionalHandle *need_dense);
 /* Writes the spans' soft_embedding_out from the lists and `table` [vocabulary, hidden], or from `mixed`, which is the
  * GEMM weights @ table. */
-void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
+void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_matrix *table,
                                   const float *mixed, float scale);
+/* Writes some tiles of an ungated, quantized matrix as bfloat16 [tiles * TILE_ROWS, cols]. */
+void launch_dequantize_tiles(cuda_queue *q, const device_matrix *w, int first_tile, int tiles, device_bf16 *to);
 
 /* tokens[i] = choices[i].pick */
 void launch_take_picks(cuda_queue *q, const row_choice *choices, int count, int *tokens);

@@ -88,7 +88,10 @@ void gpu_moe(backend *be, const moe_op *op) {
                            .route = route,
                            .from_pairs = true};
     const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
-    if (!adapted && launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) return;
-    matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
-    matmul_tiles_with_lora(c, op->down, &down, NULL);
+    host_experts_fetch(c, op, route);
+    if (adapted || !launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) {
+        matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
+        matmul_tiles_with_lora(c, op->down, &down, NULL);
+    }
+    host_experts_collect(c, op, route);
 }

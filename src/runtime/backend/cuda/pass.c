@@ -167,6 +167,7 @@ static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, back
     cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
     gpu_finish_loading(c);
+    host_experts_wake(c);
     c->work = work;
     c->takes_picks = takes_picks;
     const staging_buffer *buffer = &c->staging[++c->passes % COUNT(c->staging)];
@@ -189,6 +190,7 @@ static gesso_status collect(gpu *c, batch *work, gesso_error *err) {
     for (const span *s = work->spans; s < work->spans + work->count; choices += s++->outputs)
         if (s->choices) memcpy(s->choices, choices, s->outputs * sizeof *choices);
     gpu_deliver_logprobs(c, work);
+    host_experts_count(c);
     work->experts_touched += (size_t)c->results->experts_touched;
     return GESSO_OK;
 }

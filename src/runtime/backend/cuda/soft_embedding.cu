@@ -6,6 +6,7 @@
  *           once, so a slice that keeps nearly as many tokens as the vocabulary has uses the GEMM.
  * Numerics: float32, in a fixed order. Masses are counted in integers, so the order of atomics changes nothing. */
 #include "runtime/backend/cuda/row_sweep.cuh"
+#include "runtime/backend/cuda/weight_tiles.cuh"
 #include "runtime/backend/sparse_soft_embedding.h"
 
 namespace {
@@ -132,9 +133,10 @@ __global__ void decide(sparse_rows lists, int rows, int budget, bool in_graph, c
 
 constexpr int SUM_WARPS = 8, SUM_COLS = WARP * 8;
 
+template <bool PLAIN>
 __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
-    store_soft_embeddings(const __grid_constant__ head_job job, sparse_rows lists, const device_bf16 *table,
-                          const float *mixed, float scale) {
+    store_soft_embeddings(const __grid_constant__ head_job job, sparse_rows lists,
+                          const __grid_constant__ device_matrix table, const float *mixed, float scale) {
     __shared__ __align__(16) float partial[SUM_WARPS][SUM_COLS];
     const int row = blockIdx.y, lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     const int col = blockIdx.x * SUM_COLS + threadIdx.x;
@@ -150,7 +152,8 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
     constexpr int AHEAD = 8;
     const kept_token *kept = lists.kept + size_t(row) * lists.row_capacity;
     const int count = lists.counts[row];
-    table += min(blockIdx.x * SUM_COLS + lane * 8, job.hidden - 8);
+    const int piece = min(blockIdx.x * WARP + lane, job.hidden / 8 - 1);
+    const device_bf16 *plain = reinterpret_cast<const device_bf16 *>(table.data) + piece * 8;
     const auto entry = [&](int first) {
         return first + lane % AHEAD < count ? kept[first + lane % AHEAD] : kept_token{};
     };
@@ -159,13 +162,19 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
     for (int first = warp * AHEAD; first < count; first += SUM_WARPS * AHEAD) {
         const kept_token own = next;
         next = entry(first + SUM_WARPS * AHEAD);
-        uint4 bits[AHEAD];
+        if constexpr (!PLAIN) {
+            for (int i = 0; i < AHEAD; i++)
+                sum = sum + read_weights(table, __shfl_sync(ALL_LANES, own.token, i), piece) *
+                                __shfl_sync(ALL_LANES, own.weight, i);
+        } else {
+            uint4 bits[AHEAD];
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++)
-            bits[i] =
-                *reinterpret_cast<const uint4 *>(table + size_t(__shfl_sync(ALL_LANES, own.token, i)) * job.hidden);
+            for (int i = 0; i < AHEAD; i++)
+                bits[i] =
+                    *reinterpret_cast<const uint4 *>(plain + size_t(__shfl_sync(ALL_LANES, own.token, i)) * job.hidden);
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) sum = sum + vec8::unpack(bits[i]) * __shfl_sync(ALL_LANES, own.weight, i);
+            for (int i = 0; i < AHEAD; i++) sum = sum + vec8::unpack(bits[i]) * __shfl_sync(ALL_LANES, own.weight, i);
+        }
     }
     sum.store(&partial[warp][lane * 8]);
     __syncthreads();
@@ -174,7 +183,41 @@ __global__ void __launch_bounds__(SUM_WARPS *WARP, 4)
     if (col < job.hidden) soft_embedding[col] = total * scale;
 }
 
+/* A warp takes a strip of one step. It goes through shared memory, so that the stores are whole rows. */
+template <matrix_layout LAYOUT>
+__global__ void __launch_bounds__(TILE_STRIPS *WARP)
+    dequantize_tiles(device_matrix w, int first_tile, device_bf16 *to) {
+    constexpr int PITCH = TILE_COLS / 2 + 4; /* in pairs; it spreads the rows over the banks */
+    __shared__ __align__(16) uint32_t pairs[TILE_STRIPS][WARP][PITCH];
+    const int strip = threadIdx.x / WARP, lane = threadIdx.x % WARP, step = blockIdx.x;
+    strip_share<LAYOUT> share;
+    share.load(first_step(w, 0, first_tile + blockIdx.y) + size_t(step) * step_bytes(w) + strip * w.strip_bytes,
+               {w.groups});
+#pragma unroll
+    for (int i = 0; i < 8; i++) {
+        const int frag = i % 2, k = i / 2;
+        uint32_t a[4];
+        share.operand(frag, k, a);
+#pragma unroll
+        for (int j = 0; j < 4; j++)
+            pairs[strip][(frag * 2 + j % 2) * 8 + lane / 4][8 * k + j / 2 * 4 + lane % 4] = a[j];
+    }
+    __syncwarp();
+    await_inputs();
+    const int col = step * TILE_COLS + lane % 8 * 8;
+    for (int place = lane / 8; col < w.cols && place < WARP; place += 4) {
+        const size_t row = blockIdx.y * TILE_ROWS + strip * WARP + place % 8 * 4 + place / 8;
+        const uint4 bits = *reinterpret_cast<const uint4 *>(&pairs[strip][place][lane % 8 * 4]);
+        (vec8::unpack(bits) * sum_gain(LAYOUT)).store(to + row * w.cols + col);
+    }
+}
+
 } // namespace
+
+void launch_dequantize_tiles(cuda_queue *q, const device_matrix *w, int first_tile, int tiles, device_bf16 *to) {
+    const auto kernel = with_layout(w->layout, [](auto layout) { return dequantize_tiles<decltype(layout)::value>; });
+    launch(q, kernel, dim3(w->steps, tiles), TILE_STRIPS * WARP, 0, *w, first_tile, to);
+}
 
 void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
                           const cudaGraphConditionalHandle *need_dense) {
@@ -183,8 +226,8 @@ void launch_select_tokens(cuda_queue *q, const head_job *job, sparse_rows to,
            need_dense ? *need_dense : 0);
 }
 
-void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_bf16 *table,
+void launch_store_soft_embeddings(cuda_queue *q, const head_job *job, sparse_rows from, const device_matrix *table,
                                   const float *mixed, float scale) {
-    launch(q, store_soft_embeddings, dim3(ceil_div(job->hidden, SUM_COLS), job->rows), SUM_WARPS * WARP, 0, *job, from,
-           table, mixed, scale);
+    launch(q, table->layout == LAYOUT_PLAIN ? store_soft_embeddings<true> : store_soft_embeddings<false>,
+           dim3(ceil_div(job->hidden, SUM_COLS), job->rows), SUM_WARPS * WARP, 0, *job, from, *table, mixed, scale);
 }

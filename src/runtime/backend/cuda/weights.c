@@ -31,16 +31,16 @@ static matrix_layout choose_layout(const gpu *c, const backend_limits *limits, c
     if (m->uses & USE_ADAPTER) return LAYOUT_FLOATS;
     const matrix_layout tiled = tiled_layout(&m->source);
     if (m->uses & (USE_EXPERTS | USE_ROUTER)) return tiled;
-    if (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD)) return LAYOUT_PLAIN;
+    if (m->uses & USE_SOFT_EMBEDDING && !(m->uses & USE_HEAD) && !limits->lean) return LAYOUT_PLAIN;
     if (c->deterministic) return tiled; /* cuBLASLt orders its sums by the number of rows */
     if (tiled == LAYOUT_TILES_16) return LAYOUT_PLAIN;
     /* A wide canvas has so many rows that dense GEMMs are compute-bound, and without Hopper's kernel cuBLASLt does them
      * twice as fast. On the 26B, the bfloat16 copies that it needs take 0.7 GB more. */
-    return limits->canvas_length > 64 && !c->queue.hopper ? LAYOUT_PLAIN : tiled;
+    return limits->canvas_length > 64 && !c->queue.hopper && !limits->lean ? LAYOUT_PLAIN : tiled;
 }
 
-static bool needs_plain_copy(const matrix *m, matrix_layout layout) {
-    return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN;
+static bool needs_plain_copy(const backend_limits *limits, const matrix *m, matrix_layout layout) {
+    return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN && !limits->lean;
 }
 
 static bool needs_int8_copy(const gpu *c, const matrix *m) {
@@ -69,11 +69,17 @@ static size_t layout_bytes(const matrix *m, matrix_layout layout) {
     return round_up(m->rows, TILE_ROWS) * m->cols * sizeof(device_bf16); /* the LM head's GEMM reads the padding */
 }
 
+/* The part of those that stays in host memory. */
+static size_t host_bytes(const backend_limits *limits, const matrix *m, matrix_layout layout) {
+    return m->uses & USE_EXPERTS ? layout_bytes(m, layout) / m->count * limits->host_experts : 0;
+}
+
 static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
 
 size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     const matrix_layout layout = choose_layout((const gpu *)be, limits, m);
-    return layout_bytes(m, layout) + (needs_plain_copy(m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
+    return layout_bytes(m, layout) - host_bytes(limits, m, layout) +
+           (needs_plain_copy(limits, m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
            (needs_int8_copy((const gpu *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
 }
 
@@ -164,8 +170,10 @@ static gesso_status allocate_weights(backend *be, size_t bytes, device_matrix *w
 static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, device_matrix *w, gesso_error *err) {
     gpu *c = gpu_of(be);
     const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = layout_bytes(m, layout);
+    const size_t on_host = host_bytes(&c->limits, m, layout);
     *w = describe(m, layout);
-    TRY(allocate_weights(be, bytes, w, err));
+    TRY(allocate_weights(be, bytes - on_host, w, err));
+    if (on_host) TRY(host_matrix_begin(c, m->packed, bytes / m->count, err));
     if (w->layout == LAYOUT_FLOATS) return be->ops->upload(be, w->data, m->source.parts->values.data, bytes, err);
     if (!c->uploader) TRY(start_uploader(c, err));
     TRY(gpu_status(c, cudaStreamSynchronize(c->queue.stream), "loading weights", err));
@@ -174,7 +182,7 @@ static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, 
     upload job = {c, &m->source, w, size_min(run_rows, div_up(m->source.rows, threads))};
     parallel_for(c->uploader->team, div_up(m->source.rows, job.run_rows), upload_run, &job);
     for (size_t i = 0; i < threads; i++) TRY(gpu_status(c, c->uploader->lanes[i].queue.fault, "loading weights", err));
-    return GESSO_OK;
+    return on_host ? host_matrix_end(c, m->packed, err) : GESSO_OK;
 }
 
 static gesso_status copy_as_int8(backend *be, const matrix *m, gpu_matrix *copies, gesso_error *err) {
@@ -192,8 +200,8 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     gpu_matrix *copies = m->packed = calloc(1, sizeof *copies);
     if (!copies) return error_no_memory(err);
     TRY(load_as(be, m, layout, &copies->w, err));
-    if (layout == LAYOUT_PLAIN) copies->plain = copies->w;
-    if (needs_plain_copy(m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
+    copies->plain = copies->w;
+    if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
     if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
@@ -205,6 +213,7 @@ void gpu_free_matrix(backend *be, matrix *m) {
     if (copies->plain.data != copies->w.data) be->ops->release(be, copies->plain.data);
     be->ops->release(be, copies->w.data);
     be->ops->release(be, copies->int8.data);
+    host_matrix_free(copies->host);
     free(copies);
     m->packed = NULL;
 }
