@@ -193,8 +193,8 @@ GESSO_API void gesso_model_stats(const gesso_model *model, gesso_stats *stats, s
 /* The most memory in use so far: on a GPU, all that this process holds there; on the CPU, its resident set. */
 GESSO_API size_t gesso_model_peak_bytes(const gesso_model *model);
 /* Leaves `bytes` of the model's memory budget unused until the next call, so that other work may have them. They come
- * out of the KV cache, whose prefixes are evicted as needed, and a sequence that no longer fits fails. Returns the
- * bytes lent, which are fewer if running requests hold the rest, or a context of 2,048 tokens needs it. */
+ * out of the KV cache, whose prefixes are evicted as needed. It keeps room for one sequence of the whole context, so
+ * no request fails for the loan. Returns the bytes lent, which are fewer if that or running requests hold the rest. */
 GESSO_API size_t gesso_model_lend(gesso_model *m, size_t bytes);
 
 /* ---- Adapters ---- */

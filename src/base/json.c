@@ -97,6 +97,10 @@ gesso_status json_parse_at(const char *text, size_t length, const char *name, si
     return error_set(err, GESSO_INVALID, "%s:%zu: not valid JSON: %s", name, line, problem.text);
 }
 
+gesso_status json_parse_if_valid(const char *text, size_t length, json_t **out, gesso_error *err) {
+    return json_parse(text, length, "", out, NULL) == GESSO_NO_MEMORY ? error_no_memory(err) : GESSO_OK;
+}
+
 gesso_status json_read_object(const char *path, json_t **out, gesso_error *err) {
     *out = NULL;
     buffer text = {0};
@@ -119,19 +123,24 @@ json_t *json_member(const json_t *object, const char *key) {
     return json_is_null(value) ? NULL : value;
 }
 
-static char *terminated_key(const char *key, size_t length) {
-    return length && memchr(key, 0, length) ? NULL : strndup(length ? key : "", length);
+static json_t *search_members(json_t *object, const char *key, size_t length) {
+    const char *name = NULL;
+    json_t *value = NULL;
+    json_object_foreach (object, name, value)
+        if (strlen(name) == length && memcmp(name, key, length) == 0) return value;
+    return NULL;
 }
 
+/* It allocates nothing, since its callers could not tell a failure from a missing key. */
 json_t *json_get_sized(const json_t *object, const char *key, size_t length) {
-    char *terminated = terminated_key(key, length);
-    json_t *value = json_object_get(object, terminated);
-    free(terminated);
-    return value;
+    char terminated[256] = "";
+    if (length >= sizeof terminated) return search_members((json_t *)object, key, length);
+    if (length) memcpy(terminated, key, length);
+    return strlen(terminated) == length ? json_object_get(object, terminated) : NULL;
 }
 
 int json_set_sized(json_t *object, const char *key, size_t length, json_t *value) {
-    char *terminated = terminated_key(key, length);
+    char *terminated = length && memchr(key, 0, length) ? NULL : strndup(length ? key : "", length);
     const int result = json_object_set_new(object, terminated, value);
     free(terminated);
     return result;

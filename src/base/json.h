@@ -16,6 +16,8 @@ gesso_status json_parse(const char *text, size_t length, const char *name, json_
 /* The same for text that starts on a later line of its file. */
 gesso_status json_parse_at(const char *text, size_t length, const char *name, size_t first_line, json_t **out,
                            gesso_error *err);
+/* For text that need not be JSON, which gives GESSO_OK and NULL. It fails only for lack of memory. */
+gesso_status json_parse_if_valid(const char *text, size_t length, json_t **out, gesso_error *err);
 /* Reads a file that must hold an object. A missing file is GESSO_NOT_FOUND. */
 gesso_status json_read_object(const char *path, json_t **out, gesso_error *err);
 /* As json_read_object for <folder>/<name>, but a missing file gives GESSO_OK and NULL. */

@@ -91,8 +91,8 @@ bool response_store_put(response_store *s, const char *id, const json_t *value) 
     return true;
 }
 
-json_t *response_store_get(response_store *s, const char *id) {
-    json_t *value = NULL;
+bool response_store_get(response_store *s, const char *id, json_t **out) {
+    *out = NULL;
     lock_and_prune(s, 0);
     entry *e = find(s, id);
     if (e) {
@@ -102,10 +102,10 @@ json_t *response_store_get(response_store *s, const char *id) {
         e->references++;
     }
     pthread_mutex_unlock(&s->lock);
-    if (!e) return NULL;
-    json_parse(e->text, e->length, id, &value, NULL); /* outside the lock, since it may wait for memory */
+    if (!e) return false;
+    json_parse(e->text, e->length, id, out, NULL); /* outside the lock, since it may wait for memory */
     release(e);
-    return value;
+    return true;
 }
 
 bool response_store_delete(response_store *s, const char *id) {

@@ -16,7 +16,7 @@ void response_store_free(response_store *s); /* accepts NULL */
 
 /* False if the value is too large to keep. */
 bool response_store_put(response_store *s, const char *id, const json_t *value);
-/* The caller owns the result; NULL if there is no such entry. */
-json_t *response_store_get(response_store *s, const char *id);
+/* False if there is no such entry. Otherwise the caller owns *out, which is NULL if memory ran out. */
+bool response_store_get(response_store *s, const char *id, json_t **out);
 bool response_store_delete(response_store *s, const char *id);
 response_store_stats response_store_statistics(response_store *s);

@@ -222,8 +222,9 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     e->cache_budget = e->layout.pages.budget;
     e->mounts.m = m;
     e->mounts.prefixes = &e->schedule.prefixes;
-    e->mounts.room =
-        e->cache_budget - placement_sequence_bytes(&e->layout, size_min(e->layout.context, LEAST_USEFUL_CONTEXT));
+    const size_t least_bytes = placement_sequence_bytes(&e->layout, size_min(e->layout.context, LEAST_USEFUL_CONTEXT));
+    e->mounts.room = e->cache_budget - least_bytes;
+    e->mounts.never_lent = e->tower_bytes + placement_sequence_bytes(&e->layout, e->layout.context) - least_bytes;
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
     describe(e, options);
     return start_thread(e, err);

@@ -121,12 +121,15 @@ static bool take_from_cache(mount_table *t, size_t bytes) {
     return true;
 }
 
+/* Preemption lets the requests take turns in a smaller KV cache, as long as each would fit there alone. */
+static size_t spare_bytes(const mount_table *t) { return t->room - size_min(t->room, t->never_lent); }
+
 size_t mounts_lend(mount_table *t, size_t bytes) {
     kv_cache *pages = t->prefixes->pages;
     mounts_take_device(t);
     t->room += t->lent;
     pages->budget += t->lent;
-    bytes = size_min(bytes, t->room);
+    bytes = size_min(bytes, spare_bytes(t));
     while (!take_from_cache(t, bytes)) bytes = pages->budget - pages->held_bytes; /* running requests have the rest */
     t->lent = bytes;
     mounts_leave_device(t);
@@ -134,6 +137,8 @@ size_t mounts_lend(mount_table *t, size_t bytes) {
 }
 
 static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error *err) {
+    if (t->lent && bytes > spare_bytes(t) && bytes <= t->room + t->lent)
+        return error_set(err, GESSO_BUSY, "a job has the memory that the adapter needs; try again when it has ended");
     if (bytes > t->room)
         return error_set(err, GESSO_INVALID,
                          "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",

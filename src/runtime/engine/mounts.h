@@ -28,6 +28,7 @@ typedef struct mount_table {
     prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it, `room` and `lent` */
     size_t room;              /* the bytes that further adapters may take */
     size_t lent;              /* by mounts_lend */
+    size_t never_lent;        /* of `room`: what one request of the whole context may need of it */
     pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
 
     pthread_mutex_t lock; /* guards what follows */

@@ -40,14 +40,14 @@ static gesso_status take(const reading *r, column c) {
 static bool is_filled(const json_t *value) { return value && !json_is_text(value, ""); }
 static json_t *last_of(const json_t *list) { return json_array_get(list, json_array_size(list) - 1); }
 
-/* A table's cell holds a list as JSON. NULL if the value is no list. */
-static json_t *list_of(json_t *value) {
-    json_t *parsed = NULL;
-    if (!json_is_string(value)) return json_is_array(value) ? json_incref(value) : NULL;
-    json_parse(json_string_value(value), json_string_length(value), "", &parsed, NULL);
-    if (json_is_array(parsed)) return parsed;
+/* A table's cell holds a list as JSON. *out is NULL if the value is no list. */
+static gesso_status list_of(json_t *value, json_t **out, gesso_error *err) {
+    json_t *parsed = json_is_string(value) ? NULL : json_incref(value);
+    if (json_is_string(value))
+        TRY(json_parse_if_valid(json_string_value(value), json_string_length(value), &parsed, err));
+    *out = json_is_array(parsed) ? json_incref(parsed) : NULL;
     json_decref(parsed);
-    return NULL;
+    return GESSO_OK;
 }
 
 /* ---- Columns as messages ---- */
@@ -207,7 +207,8 @@ static gesso_status read_conversation(const reading *r, column c, example *e) {
     TRY(refuse_python(r, c));
     e->shape = "messages";
     e->side[e->sides++] = json_array();
-    json_t *list = list_of(c.value);
+    json_t *list = NULL;
+    TRY(list_of(c.value, &list, r->err));
     const gesso_status status =
         json_array_size(list)
             ? messages_add_list(e->side[0], list, c.key, r->err)
@@ -221,7 +222,8 @@ static gesso_status read_setting(const reading *r, example *e) {
     column system, tools;
     TRY(find(r, COLUMN_SYSTEM, &system));
     TRY(find(r, COLUMN_TOOLS, &tools));
-    if (is_filled(tools.value) && !(e->tools = list_of(tools.value)))
+    if (is_filled(tools.value)) TRY(list_of(tools.value, &e->tools, r->err));
+    if (is_filled(tools.value) && !e->tools)
         return error_set(r->err, GESSO_INVALID, "\"%s\" must be a list", tools.key);
     TRY(tools_wrap_functions(e->tools, r->err));
     TRY(take(r, tools));

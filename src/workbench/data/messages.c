@@ -18,8 +18,9 @@ static const char *role_of(const char *written) {
 
 /* ShareGPT gives calls a turn of their own, whose value is the JSON of one call or of a list. */
 static gesso_status add_calls(json_t *messages, const json_t *value, gesso_error *err) {
-    json_t *written = NULL, *calls = json_array();
-    if (json_is_string(value)) json_parse(json_string_value(value), json_string_length(value), "", &written, NULL);
+    json_t *written = NULL;
+    TRY(json_parse_if_valid(json_string_value(value), json_string_length(value), &written, err));
+    json_t *calls = json_array();
     bool named = true;
     for (size_t i = 0; named && i < size_max(json_array_size(written), 1); i++) {
         json_t *call = json_is_array(written) ? json_array_get(written, i) : written;

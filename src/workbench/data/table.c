@@ -228,8 +228,9 @@ gesso_status table_split(data_file *f, gesso_error *err) {
 static json_t *value_of(json_t *field) {
     if (!json_is_string(field)) return json_string("");
     json_t *list = NULL;
-    if (*json_string_value(field) == '[')
-        json_parse(json_string_value(field), json_string_length(field), "", &list, NULL);
+    if (*json_string_value(field) == '[' &&
+        json_parse_if_valid(json_string_value(field), json_string_length(field), &list, NULL) != GESSO_OK)
+        return NULL;
     const json_t *first = json_array_get(list, 0);
     if ((json_member(first, "role") && json_member(first, "content")) ||
         (json_member(first, "from") && json_member(first, "value")))

@@ -29,7 +29,8 @@ typedef struct {
 
 bool append_tool_call(json_t *calls, const char *name, const char *arguments, size_t length) {
     json_t *parsed = NULL;
-    if (json_parse(arguments, length, name, &parsed, NULL) != GESSO_OK) parsed = json_stringn(arguments, length);
+    if (json_parse_if_valid(arguments, length, &parsed, NULL) != GESSO_OK) return false;
+    if (!parsed) parsed = json_stringn(arguments, length);
     return json_array_append_new(calls, json_pack("{ss so}", "name", name, "arguments", parsed)) == 0;
 }
 

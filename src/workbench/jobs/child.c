@@ -96,7 +96,12 @@ static gesso_status start(char *const *command, json_t *order, pid_t *child, int
 }
 
 static void answer_claim(const job_run *run, int events, const json_t *claim) {
-    const size_t granted = memory_claim(run->limits.memory, (size_t)json_number(claim, "bytes"));
+    const size_t wanted = (size_t)json_number(claim, "bytes"), granted = memory_claim(run->limits.memory, wanted);
+    if (granted < wanted)
+        job_log(run,
+                "The job gets %.3g of the %.3g GB that it could use, since each loaded model keeps room for its whole "
+                "context. For more, unload a model, lower --context or raise --memory-budget.",
+                (double)granted / 1e9, (double)wanted / 1e9);
     send(events, &granted, sizeof granted, MSG_NOSIGNAL); /* it fails only if the child has ended */
 }
 

@@ -106,8 +106,8 @@ static json_t *text_column(sqlite3_stmt *prepared, int column, const char *name)
     const char *text = (const char *)sqlite3_column_text(prepared, column);
     const size_t length = (size_t)sqlite3_column_bytes(prepared, column);
     json_t *value = NULL;
-    if (is_json_column(name) && json_parse(text, length, name, &value, NULL) == GESSO_OK) return value;
-    return json_repaired(text, length);
+    if (is_json_column(name) && json_parse_if_valid(text, length, &value, NULL) != GESSO_OK) return NULL;
+    return value ? value : json_repaired(text, length);
 }
 
 static json_t *column_value(sqlite3_stmt *prepared, int column, const char *name) {

@@ -3,7 +3,8 @@
 #include "support/check.h"
 
 static bool holds(response_store *s, const char *id, const json_t *value) {
-    json_t *found = response_store_get(s, id);
+    json_t *found = NULL;
+    response_store_get(s, id, &found);
     const bool same = json_equal(found, value);
     json_decref(found);
     return same;

@@ -17,6 +17,7 @@ from support.encoders import synthesize
 from support.hub import REPO, contents
 from support.serving import (
     CHAT,
+    COMPLETIONS,
     MESSAGES,
     MODELS,
     RESPONSES,
@@ -219,13 +220,17 @@ def test_adapters_and_counts_outlast_an_unloading(tmp_path):
         assert server.ask("DELETE", "/v1/adapters/kept").status == 200
 
 
-def start_training(server, tmp_path):
+def submit_training(server, tmp_path):
     request = {
         "model_dir": str(MODELS / "tiny-gemma4"),
         "data_dir": str(write_data(tmp_path, [LESSON])),
         "iters": 10**6,
     }
-    job = server.api("finetune/submit", request)["job_id"]
+    return server.api("finetune/submit", request)["job_id"]
+
+
+def start_training(server, tmp_path):
+    job = submit_training(server, tmp_path)
     eventually(lambda: server.job(job)["progress"] > 0)
     return job
 
@@ -251,17 +256,40 @@ def test_a_model_that_does_not_fit_beside_a_job_waits_for_its_end(gesso, puppets
 
 
 def test_a_job_borrows_from_the_kv_cache_and_gives_it_back(gesso, puppets, tmp_path):
-    def prefill():
-        return server.post("/v1/completions", {"prompt": [5] * 3000, "max_tokens": 1})
+    """Training takes all that it is lent. Both models still serve their whole context, one sequence at a time."""
 
-    with Workbench(gesso, puppets[0], "--device", "cpu", "--threads", 1, "--memory-budget", "64M") as server:
-        assert prefill().status == 200
+    def cached_after_two_prompts():
+        for token in 5, 6:
+            assert server.post(COMPLETIONS, {"prompt": [token] * 4000, "max_tokens": 90}).status == 200
+        usage = server.post(COMPLETIONS, {"prompt": [5] * 4000, "max_tokens": 1}).json["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    flags = ["--device", "cpu", "--threads", 1, "--context", 4096, "--memory-budget", "64M"]
+    with Workbench(gesso, puppets[0], *flags) as server:
+        assert cached_after_two_prompts() > 0
         job = start_training(server, tmp_path)
-        assert "no room to cache" in prefill().text and who(server, "ada") == ("ada", "I am ada.")
+        assert cached_after_two_prompts() == 0
         server.api("hub/serve", {"model": str(puppets[1])})
-        assert "no room to cache" in prefill().text and who(server, "bo") == ("bo", "I am bo.")
+        assert cached_after_two_prompts() == 0 and who(server, "bo") == ("bo", "I am bo.")
         server.api(f"jobs/{job}/cancel", {})
-        assert prefill().status == 200
+        assert cached_after_two_prompts() > 0
+
+
+def test_an_adapter_cannot_take_what_a_job_left_for_the_context(gesso, tmp_path):
+    random_adapter(MODELS / "tiny-gemma4", tmp_path / "new", seed=0)
+    mount = {"id": "new", "path": str(tmp_path / "new")}
+    budget = int(float(least_budget("tiny-gemma4", *FLAGS).removesuffix("MB")) * 1e6 + 60e6)
+    with Workbench(gesso, "tiny-gemma4", *FLAGS, "--memory-budget", budget) as server:
+        job = start_training(server, tmp_path)
+        assert "a job has the memory" in server.post("/v1/adapters", mount).text
+        server.api(f"jobs/{job}/cancel", {})
+        assert server.post("/v1/adapters", mount).status == 200
+
+
+def test_a_job_is_refused_the_memory_that_the_context_needs(gesso, puppets, one_model, tmp_path):
+    with Workbench(gesso, puppets[0], *FLAGS, "--memory-budget", int(one_model)) as server:
+        events = server.follow(submit_training(server, tmp_path))
+        assert "is to be had" in events[-1]["error"] and "lower --context" in str(events)
 
 
 def test_a_model_that_fails_to_load_fails_only_its_own_requests(puppets, one_model, tmp_path):

@@ -50,9 +50,9 @@ static size_t unclaimed_bytes(const residency *r, const model_slot *s, bool once
     return less_or_zero(r->memory_budget, bytes);
 }
 
-/* A model that has less than this would not serve its shortest context. */
+/* What a model keeps of its share beside a job, so that it still serves its whole context. */
 static size_t least_of(const residency *r, const model_slot *s) {
-    return size_min(s->needs.least_bytes, share_of(r, s));
+    return size_min(s->needs.whole_bytes, share_of(r, s));
 }
 
 static bool waits_for_job(const residency *r, const model_slot *s) {
@@ -285,22 +285,13 @@ static void set_loan(residency *r, model_slot *s, size_t bytes) {
     s->lent_bytes = lent;
 }
 
-static void borrow(residency *r, size_t bytes, bool keeps_whole_context) {
-    FOR_EACH_SLOT (s, r) {
-        const size_t lacking = less_or_zero(bytes, unclaimed_bytes(r, NULL, false));
-        const size_t spare =
-            less_or_zero(s->share_bytes, keeps_whole_context ? s->needs.whole_bytes : s->needs.least_bytes);
-        if (s->state == SLOT_OPEN) set_loan(r, s, size_min(s->lent_bytes + lacking, size_max(spare, s->lent_bytes)));
-    }
-}
-
 size_t residency_lend(residency *r, size_t bytes) {
     while (r->changing) pthread_cond_wait(&r->changed, &r->lock);
     r->changing = true;
     r->job_bytes = 0;
     FOR_EACH_SLOT (s, r) set_loan(r, s, 0);
-    borrow(r, bytes, true);
-    borrow(r, bytes, false);
+    FOR_EACH_SLOT (s, r)
+        if (s->state == SLOT_OPEN) set_loan(r, s, less_or_zero(bytes, unclaimed_bytes(r, NULL, false)));
     r->job_bytes = size_min(bytes, unclaimed_bytes(r, NULL, false));
     r->changing = false;
     settle(r);

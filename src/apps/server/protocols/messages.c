@@ -21,7 +21,7 @@ static json_t *block_json(const part *p) {
         return json_pack("{ss so ss}", "type", "thinking", "thinking", buffer_json(&p->text), "signature",
                          p->text.length ? p->id : "");
     json_t *input = NULL;
-    if (p->text.length) json_parse(p->text.data, p->text.length, "arguments", &input, NULL);
+    if (json_parse_if_valid(p->text.data, p->text.length, &input, NULL) != GESSO_OK) return NULL;
     return json_pack("{ss so so so}", "type", "tool_use", "id", id_json("toolu_", p->id), "name", buffer_json(&p->name),
                      "input", input ? input : json_object());
 }

@@ -77,7 +77,7 @@ static json_t *text_of(const generation *g, const part *p) {
     if (kind == ITEM_CUSTOM) return custom_input_json(&p->text, p->text.length && !p->unfinished);
     if (kind != ITEM_SEARCH) return buffer_json(&p->text);
     json_t *arguments = NULL;
-    json_parse(buffer_text(&p->text), p->text.length, "arguments", &arguments, NULL);
+    if (json_parse_if_valid(p->text.data, p->text.length, &arguments, NULL) != GESSO_OK) return NULL;
     return arguments ? arguments : json_object();
 }
 
@@ -307,8 +307,8 @@ void route_compact(exchange *x) {
 }
 
 void route_get_response(exchange *x) {
-    json_t *stored = response_store_get(x->server->responses, x->tail);
-    if (stored)
+    json_t *stored = NULL;
+    if (response_store_get(x->server->responses, x->tail, &stored))
         answer_json(x, MHD_HTTP_OK, json_incref(json_member(stored, "response")));
     else
         responses_refuse_missing(&x->refusal, x->tail);

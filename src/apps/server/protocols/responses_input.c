@@ -17,8 +17,8 @@ void responses_refuse_missing(refusal *r, const char *id) {
 }
 
 static void add_history(refusal *r, response_store *responses, const char *id, json_t *items) {
-    json_t *stored = response_store_get(responses, id);
-    if (!stored) {
+    json_t *stored = NULL;
+    if (!response_store_get(responses, id, &stored)) {
         responses_refuse_missing(r, id);
         r->field = "previous_response_id";
         r->code = "previous_response_not_found";
@@ -34,12 +34,14 @@ static bool is_reference(const json_t *item) {
            (!json_member(item, "type") && !json_member(item, "role") && json_is_string(json_member(item, "id")));
 }
 
-/* The digits of an output item's id start with its response's. The caller owns the result. */
+/* The digits of an output item's id start with its response's. The caller owns the result, which is NULL if memory ran
+ * out. */
 static json_t *resolve(response_store *responses, json_t *reference) {
     const char *id = json_text(reference, "id"), *digits = strchr(id, '_');
     char response_id[sizeof "resp_" + ID_DIGITS];
     snprintf(response_id, sizeof response_id, "resp_%.*s", ID_DIGITS, digits ? digits + 1 : "");
-    json_t *stored = response_store_get(responses, response_id), *found = reference, *item;
+    json_t *stored = NULL, *found = reference, *item;
+    if (response_store_get(responses, response_id, &stored) && !stored) return NULL;
     for (size_t i = 0; (item = json_array_get(json_member(json_member(stored, "response"), "output"), i)); i++)
         if (string_is(json_member(item, "id"), id)) found = item;
     json_incref(found);

@@ -28,18 +28,20 @@ json_t *custom_tool_json(refusal *r, const char *name, const json_t *custom) {
 
 json_t *custom_arguments_json(json_t *input) { return json_pack("{sO*}", "input", input); }
 
-static json_t *parse_with(const buffer *start, const char *ending) {
+/* False if memory runs out. */
+static bool parse_with(const buffer *start, const char *ending, json_t **out) {
     buffer text = {0};
-    json_t *value = NULL;
     buffer_printf(&text, "%s%s", buffer_text(start), ending);
-    json_parse(buffer_text(&text), text.length, "arguments", &value, NULL);
+    const bool whole = !text.failed && json_parse_if_valid(text.data, text.length, out, NULL) == GESSO_OK;
     buffer_free(&text);
-    return value;
+    return whole;
 }
 
 /* A model may give its one string another name. Other arguments are passed on as they are, for the tool to refuse. */
 json_t *custom_input_json(const buffer *arguments, bool whole) {
-    json_t *parsed = parse_with(arguments, whole ? "" : "\"}"), *input = json_member(parsed, "input");
+    json_t *parsed = NULL;
+    if (!parse_with(arguments, whole ? "" : "\"}", &parsed)) return NULL;
+    json_t *input = json_member(parsed, "input");
     if (whole && json_object_size(parsed) == 1) input = json_object_iter_value(json_object_iter(parsed));
     json_t *result = json_is_string(input) ? json_incref(input) : whole ? buffer_json(arguments) : json_string("");
     json_decref(parsed);

@@ -103,8 +103,8 @@ static bool value_matches(searcher *s, json_t *given, json_t *wanted) {
         if (json_is_boolean(wanted))
             return equal_in_any_case(s, text, slice_of(json_is_true(wanted) ? "true" : "false"));
         json_t *parsed = NULL;
-        const bool same = json_parse(text.text, text.length, "", &parsed, NULL) == GESSO_OK &&
-                          !json_is_string(parsed) && value_matches(s, parsed, wanted);
+        json_parse_if_valid(text.text, text.length, &parsed, &s->error);
+        const bool same = parsed && !json_is_string(parsed) && value_matches(s, parsed, wanted);
         json_decref(parsed);
         return same;
     }

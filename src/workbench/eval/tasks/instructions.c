@@ -171,7 +171,8 @@ static bool is_json(const trial *t) {
     take_suffix(&text, "```");
     text = slice_trimmed(text);
     json_t *value = NULL;
-    const bool parses = json_parse(text.text, text.length, "", &value, NULL) == GESSO_OK;
+    json_parse_if_valid(text.text, text.length, &value, &t->searcher->error);
+    const bool parses = value != NULL;
     json_decref(value);
     return parses;
 }

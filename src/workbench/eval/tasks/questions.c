@@ -11,7 +11,7 @@
 /* An answer that is a JSON list of strings accepts any of them. NULL if memory runs out. */
 static json_t *accepted_answers(const buffer *answer) {
     json_t *list = NULL;
-    json_parse(answer->data, answer->length, "", &list, NULL);
+    if (json_parse_if_valid(answer->data, answer->length, &list, NULL) != GESSO_OK) return NULL;
     bool strings = json_array_size(list) > 0;
     for (size_t i = 0; i < json_array_size(list); i++) strings &= json_string_length(json_array_get(list, i)) > 0;
     if (strings) return list;
