@@ -1,9 +1,12 @@
 #include "support/reference.h"
 
 #include "base/float16.h"
+#include "runtime/checkpoint/gguf_blocks.h"
 
 #define FORMAT(name, count, ...)                                                                                       \
     &(const stored_format) { name, {__VA_ARGS__}, count }
+#define K_QUANT(bits)                                                                                                  \
+    { DTYPE_OTHER, bits, 0, WEIGHT_AFFINE }
 
 const stored_format format_f32 = {"f32", {{DTYPE_F32, 0, 0, WEIGHT_FLOAT}}, 1};
 const stored_format format_f16 = {"f16", {{DTYPE_F16, 0, 0, WEIGHT_FLOAT}}, 1};
@@ -42,6 +45,19 @@ const stored_format *const all_formats[] = {
 };
 const size_t all_format_count = COUNT(all_formats);
 
+const stored_format *const narrow_formats[] = {
+    FORMAT("2bit/64", 1, {DTYPE_BF16, 2, 64, WEIGHT_AFFINE}),
+    FORMAT("3bit/32", 1, {DTYPE_BF16, 3, 32, WEIGHT_AFFINE}),
+    FORMAT("5bit/64", 1, {DTYPE_BF16, 5, 64, WEIGHT_AFFINE}),
+    FORMAT("6bit/32", 1, {DTYPE_BF16, 6, 32, WEIGHT_AFFINE}),
+    FORMAT("Q2_K", 1, K_QUANT(2)),
+    FORMAT("Q3_K", 1, K_QUANT(3)),
+    FORMAT("Q6_K", 1, K_QUANT(6)),
+    FORMAT("Q2_K+Q3_K", 2, K_QUANT(2), K_QUANT(3)),
+    FORMAT("Q4_K+Q6_K", 2, K_QUANT(4), K_QUANT(6)),
+};
+const size_t narrow_format_count = COUNT(narrow_formats);
+
 /* ---- Making matrices ---- */
 
 /* Truncates: any nearby value will do. */
@@ -73,10 +89,36 @@ static double code_value(weight_format format, unsigned code) {
            (exponent ? ldexp(1 + fraction, exponent - exponent_bias) : ldexp(fraction, 1 - exponent_bias));
 }
 
+/* Random bytes, but for the two f16 factors of each block, which bring its values within `spread`. */
+static weight random_blocks(rig *r, size_t bits, size_t rows, size_t cols, float spread) {
+    static const struct {
+        size_t d_offset;
+        float d_range, dmin_range;
+    } types[] = {[2] = {80, 45, 30}, [3] = {108, 128, 0}, [4] = {0, 945, 126}, [6] = {208, 4096, 0}};
+    const block_format *f = block_format_of(8 + (uint32_t)bits);
+    const size_t bytes = rows * cols / f->values * f->bytes;
+    const weight w = {.format = WEIGHT_AFFINE,
+                      .rows = rows,
+                      .cols = cols,
+                      .bits = blocks_code_bits(f),
+                      .values = new_tensor(r, DTYPE_U8, bytes),
+                      .scales.block_cols = BLOCK_GROUP,
+                      .blocks = f};
+    unsigned char *data = (unsigned char *)w.values.data;
+    for (size_t i = 0; i < bytes; i++) data[i] = (unsigned char)rig_word(r);
+    for (size_t at = types[bits].d_offset; at < bytes; at += f->bytes) {
+        const tensor factors = {.type = DTYPE_F16, .data = data + at};
+        put_float(&factors, 0, spread * (1.5f + 0.5f * rig_uniform(r)) / types[bits].d_range);
+        if (types[bits].dmin_range) put_float(&factors, 1, 1.5f * spread / types[bits].dmin_range);
+    }
+    return w;
+}
+
 static weight random_weight(rig *r, const stored_format *format, size_t part, size_t rows, size_t cols) {
     const float spread = 3 / sqrtf((float)cols);
     const dtype type = format->parts[part].type;
     const size_t bits = format->parts[part].bits, group = format->parts[part].group;
+    if (type == DTYPE_OTHER) return random_blocks(r, bits, rows, cols, spread);
     weight w = {.format = format->parts[part].format, .rows = rows, .cols = cols, .bits = bits};
     if (!bits) {
         w.values = new_tensor(r, type, rows * cols);
@@ -149,6 +191,14 @@ static double get_float(const tensor *t, size_t index) {
 void reference_row(const matrix *m, size_t row, double *out) {
     const weight *w = weight_stack_find(&m->source, &row);
     const size_t first = row * w->cols;
+    if (w->blocks) { /* test_gguf.py holds this reader to the gguf package */
+        float values[BLOCK_GROUP];
+        for (size_t c = 0; c < w->cols; c++) {
+            if (c % BLOCK_GROUP == 0) blocks_read_floats(w, row, c, BLOCK_GROUP, values);
+            out[c] = values[c % BLOCK_GROUP];
+        }
+        return;
+    }
     if (!w->bits) {
         for (size_t c = 0; c < w->cols; c++) out[c] = get_float(&w->values, first + c);
         return;

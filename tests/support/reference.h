@@ -12,7 +12,7 @@ enum { MARGIN = 4 };
 typedef struct {
     const char *name;
     struct {
-        dtype type;         /* of the values, or of the scales */
+        dtype type;         /* of the values, or of the scales; DTYPE_OTHER for GGUF's Q2_K, Q3_K, Q4_K and Q6_K */
         size_t bits, group; /* 0: floats */
         weight_format format;
     } parts[3];
@@ -23,6 +23,9 @@ extern const stored_format format_f32, format_f16, format_bf16, format_4bit, for
 /* Those, and all the other widths, groups, types of scale and mixtures. Each suits columns in multiples of 128. */
 extern const stored_format *const all_formats[];
 extern const size_t all_format_count;
+/* Every layout in which a GPU packs codes of 2, 3, 5 or 6 bits. Each suits columns in multiples of 256. */
+extern const stored_format *const narrow_formats[];
+extern const size_t narrow_format_count;
 
 /* Fills in the source of a matrix with the given count, rows, cols, uses, gate and bias. Its outputs for inputs in
  * [-1, 1) have a deviation of about 1. It is not yet loaded. */

@@ -4,6 +4,7 @@
 
 #include "base/minifloat.h"
 #include "base/size.h"
+#include "runtime/checkpoint/affine.h"
 
 enum { HALF = BLOCK_GROUP / 2 };
 
@@ -232,6 +233,17 @@ void blocks_read_floats(const weight *w, size_t row, size_t col, size_t count, f
         affine_group g;
         read_affine(w, row, col + i, &g);
         dequantize(&g, w->format, out + i);
+    }
+}
+
+void blocks_read_packed(const weight *w, size_t row, size_t rows, void *out, float *scales, float *biases) {
+    const size_t groups = w->cols / BLOCK_GROUP, bits = w->blocks->bits;
+    for (size_t i = 0; i < rows * groups; i++) {
+        affine_group g;
+        read_affine(w, row + i / groups, i % groups * BLOCK_GROUP, &g);
+        affine_pack(g.stored.codes, BLOCK_GROUP, bits, (uint8_t *)out + i * BLOCK_GROUP * bits / 8);
+        memcpy(scales + 2 * i, g.scales, sizeof g.scales);
+        memcpy(biases + 2 * i, g.biases, sizeof g.biases);
     }
 }
 

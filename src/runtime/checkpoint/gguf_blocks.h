@@ -38,7 +38,11 @@ void blocks_read_group(const weight *w, size_t row, size_t col, block_group *out
 /* The values, exactly: out [count]. */
 void blocks_read_floats(const weight *w, size_t row, size_t col, size_t count, float *out);
 
-/* The same weights as other formats have them, for a GPU and for a matrix that mixes types: codes [count], a byte each;
+/* As weight_read_packed, but exactly: codes of the type's own width, and a scale and a bias for every 16. Not for IQ4.
+ */
+void blocks_read_packed(const weight *w, size_t row, size_t rows, void *out, float *scales, float *biases);
+
+/* The same weights as other formats have them: codes [count], a byte each;
  * scales and biases [count / BLOCK_GROUP]. IQ4's levels become 8-bit codes, and a type with a scale for each 16 values
  * is quantized again, to 8 bits. */
 void blocks_read_codes(const weight *w, size_t row, size_t col, size_t count, uint8_t *codes, float *scales,

@@ -125,6 +125,17 @@ static void check_formats(rig *r, size_t canvas) {
     }
 }
 
+/* Each GEMV and GEMM has a main loop for each of these. */
+static void check_narrow_codes(rig *r) {
+    static const size_t rows[] = {1, 12, 40, 100, 300};
+    for (size_t f = 0; f < narrow_format_count; f++) {
+        for (size_t i = 0; i < COUNT(rows); i++)
+            check_with(r, (linear_case){narrow_formats[f], rows[i], 328, 768, ACTIVATION_NONE, i % 2, 0}, i < 4);
+        check(r, (linear_case){narrow_formats[f], 70, 272, 256, ACTIVATION_SILU, false, 0});
+        check(r, (linear_case){narrow_formats[f], 5, 96, 512, ACTIVATION_NONE, false, 0});
+    }
+}
+
 static void check_edges(rig *r, size_t canvas) {
     static const size_t rows[] = {2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 127, 128, 129, 256, 300};
     const stored_format *const formats[] = {&format_bf16, &format_4bit, &format_8bit};
@@ -158,6 +169,7 @@ static void cases(rig *r) {
     }
     check_splits(r);
     if (r->cuda) {
+        check_narrow_codes(r);
         check_int8(r);
         r->options.deterministic = true;
         check_edges(r, 0);

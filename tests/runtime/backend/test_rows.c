@@ -190,6 +190,7 @@ static void cases(rig *r) {
     for (size_t u = 0; u < COUNT(uses); u++) {
         for (size_t i = 0; i < all_format_count; i++)
             if (all_formats[i]->part_count == 1) check_embed(r, all_formats[i], 256, uses[u]);
+        for (size_t i = 0; r->cuda && i < narrow_format_count; i++) check_embed(r, narrow_formats[i], 256, uses[u]);
         check_embed(r, &format_bf16, 72, uses[u]);
         check_embed(r, &format_8bit, 2816, uses[u]);
     }

@@ -128,14 +128,43 @@ __device__ void store_results(const gemm_job &job, int slot, int first_row, int 
                      [](device_bf16 *to, float a, float b) { *reinterpret_cast<uint32_t *>(to) = pack_pair(a, b); });
 }
 
+template <matrix_layout LAYOUT, int N, class Ring>
+__device__ __forceinline__ void multiply_steps(Ring &r, const typename strip_share<LAYOUT, 1>::offsets own, int steps,
+                                               ring_cursor &at, sum_type<LAYOUT> (&sums)[N / 2]) {
+    const int lane = threadIdx.x % WARP;
+    int last_stage = -1;
+    pin(sums);
+#pragma unroll 1
+    for (; steps > 0; steps--, last_stage = at.stage, at.advance(r.STAGES)) {
+        r.filled[at.stage].template await<true>(at.lap);
+        strip_share<LAYOUT, 1> share;
+        if constexpr (LAYOUT != LAYOUT_TILES_INT8) share.load(r.stages[at.stage], own);
+        uint32_t a[4][4];
+#pragma unroll
+        for (int k = 0; k < 4; k++) {                  /* two wgmmas run while the next is unpacked */
+            if constexpr (LAYOUT == LAYOUT_TILES_INT8) /* a[k] was in use until the last wait */
+                share.load_plane(r.stages[at.stage], own, k);
+            else
+                share.pin();
+            share.operand(0, k, a[k]);
+            wgmma_begin();
+            wgmma<N>(sums, a[k], describe_operand(shared_address(r.stages[at.stage]), TILE_COLS) + 2 * k);
+            wgmma_commit();
+            wgmma_await<2>();
+            if (k == 1 && last_stage >= 0 && lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
+        }
+    }
+    wgmma_await<0>();
+    pin(sums);
+    if (lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
+}
+
 template <matrix_layout LAYOUT, int N>
 __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
     const device_matrix &w = job.gemm.w;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
     /* A warp takes half of the lanes of each fragment, which makes 16 adjacent outputs: a whole sector of y. */
     const int frag = lane / 16, strip_lane = warp % 2 * 16 + lane % 16;
-    const typename strip_share<LAYOUT, 1>::offsets own(w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane,
-                                                       frag);
     ring_cursor at;
     for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
         const piece mine(job, index);
@@ -144,31 +173,11 @@ __device__ void multiply(const dense_job &job, ring<LAYOUT, N> &r) {
 #pragma unroll
         for (int i = 0; LAYOUT == LAYOUT_TILES_INT8 && i < N / WARP; i++)
             x_scales[i] = job.gemm.x_scales[mine.chunk * N + i * WARP + lane];
-        int last_stage = -1;
-        pin(sums);
-#pragma unroll 1
-        for (int step = mine.first_step; step < mine.end_step; step++, last_stage = at.stage, at.advance(r.STAGES)) {
-            r.filled[at.stage].template await<true>(at.lap);
-            strip_share<LAYOUT, 1> share;
-            if constexpr (LAYOUT != LAYOUT_TILES_INT8) share.load(r.stages[at.stage], own);
-            uint32_t a[4][4];
-#pragma unroll
-            for (int k = 0; k < 4; k++) {                  /* two wgmmas run while the next is unpacked */
-                if constexpr (LAYOUT == LAYOUT_TILES_INT8) /* a[k] was in use until the last wait */
-                    share.load_plane(r.stages[at.stage], own, k);
-                else
-                    share.pin();
-                share.operand(0, k, a[k]);
-                wgmma_begin();
-                wgmma<N>(sums, a[k], describe_operand(shared_address(r.stages[at.stage]), TILE_COLS) + 2 * k);
-                wgmma_commit();
-                wgmma_await<2>();
-                if (k == 1 && last_stage >= 0 && lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
-            }
-        }
-        wgmma_await<0>();
-        pin(sums);
-        if (lane < PAIR) r.drained[last_stage].arrive_in_block(lane);
+        with_own_layout<LAYOUT>(w.layout, [&](auto layout) {
+            multiply_steps<decltype(layout)::value, N>(
+                r, {w.groups, r.X_BYTES + warp / 2 * w.strip_bytes, strip_lane, frag}, mine.end_step - mine.first_step,
+                at, sums);
+        });
         store_results<LAYOUT, N>(job.gemm, mine.tile * TILE_ROWS + warp / 2 * 32 + strip_lane / 4 * 4 + 2 * frag,
                                  mine.chunk * N + lane % 4 * 2, mine.split, sums, x_scales);
     }
@@ -266,5 +275,5 @@ void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm) {
                             : launch_width<LAYOUT, 256>)(q, job, min(job.pieces, q->sm_count / PAIR * PAIR));
     };
     if (gemm->w.layout == LAYOUT_TILES_INT8) return launch_layout(layout_constant<LAYOUT_TILES_INT8>());
-    with_layout(gemm->w.layout, launch_layout);
+    with_kernel_layout(gemm->w.layout, launch_layout);
 }

@@ -13,8 +13,13 @@ struct chunk {
     }
 };
 
+/* The row of x for a row of y. */
+__device__ inline int source_of(const gemm_job &job, int target) {
+    return job.route.counts && !job.from_pairs ? target / job.route.per_row : target;
+}
+
 __device__ inline const device_bf16 *source_row(const gemm_job &job, int target) {
-    return job.x + size_t(job.route.counts && !job.from_pairs ? target / job.route.per_row : target) * job.w.cols;
+    return job.x + size_t(source_of(job, target)) * job.w.cols;
 }
 
 inline int most_chunks(const gemm_job &job, int capacity) {

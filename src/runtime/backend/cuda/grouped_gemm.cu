@@ -9,7 +9,7 @@
  *           limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from the
  *           L2 cache again, which would be the limit with only 128 rows of w.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
- *           falls in. Split-K writes partial sums, as in dense_gemm.cu. */
+ *           falls in. Split-K writes partial sums, as in dense_gemm.cu. INT8 is for experts with no bias. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -20,16 +20,16 @@ constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 8, PIECES_AHEAD = 3;
 constexpr int LEAD_STEPS = 8; /* finding the next piece takes about this many steps */
 
 /* With few rows, a step of 4-bit weights takes less time than its barriers. So a stage then holds two steps. */
-constexpr int NARROW = 64;
+constexpr int FEW_ROWS = 64;
 __host__ __device__ constexpr int depth_of(matrix_layout layout, int rows) {
-    return LAYOUT_BITS(layout) == 4 && rows <= NARROW ? 2 : 1;
+    return LAYOUT_BITS(layout) == 4 && rows <= FEW_ROWS ? 2 : 1;
 }
 
 /* A stage holds DEPTH steps of each warpgroup's weights, and then of x. */
 template <matrix_layout LAYOUT, int DEPTH>
 struct stage_map {
     static constexpr int GROUP_STRIDE = DEPTH * most_step_bytes(LAYOUT), X = GROUPS * GROUP_STRIDE;
-    static constexpr int X_STEP = (DEPTH > 1 ? NARROW : CAPACITY) * TILE_COLS * 2, END = X + DEPTH * X_STEP;
+    static constexpr int X_STEP = (DEPTH > 1 ? FEW_ROWS : CAPACITY) * TILE_COLS * 2, END = X + DEPTH * X_STEP;
     static_assert(X % ATOM_BYTES == 0);
 };
 
@@ -75,6 +75,7 @@ __device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
 __host__ __device__ int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
 
 /* Pieces are numbered so that those that share rows of x are adjacent, followed by those that share weights. */
+template <matrix_layout LAYOUT>
 __device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
     const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
     const bool second = all.chain.queue && number >= first_pieces;
@@ -99,6 +100,8 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
         targets[i] = i * WARP + lane < mine.rows ? mine.target(job, i * WARP + lane) : 0;
 #pragma unroll
     for (int i = 0; i < CAPACITY / WARP; i++) weights[i] = job.from_pairs ? job.route.weights[targets[i]] : 1;
+    if constexpr (LAYOUT == LAYOUT_TILES_INT8)
+        for (int i = 0; i < CAPACITY / WARP; i++) weights[i] *= job.x_scales[source_of(job, targets[i])];
 #pragma unroll
     for (int i = 0; i < CAPACITY / WARP; i++) {
         out.sources[i * WARP + lane] = (source_row(job, targets[i]) - job.x) / 8;
@@ -107,6 +110,7 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
 }
 
 /* The scheduler warp. It takes a piece only just before it is needed, so that idle thread blocks get the work. */
+template <matrix_layout LAYOUT>
 __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
     const gemm_job &job = all.chain.jobs[0];
     work_queue *queue = all.chain.queue;
@@ -120,7 +124,7 @@ __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
     ring_cursor at, last;
     for (int count = 0;; last = at, at.advance(PIECES_AHEAD), number = draw(++count)) {
         if (at.lap) shared.retired[at.stage].await<true>(at.lap - 1);
-        describe_piece(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
+        describe_piece<LAYOUT>(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
         __syncwarp();
         if (lane == 0) shared.posted[at.stage].arrive();
         /* Marking a piece as done waits for its stores, so this warp does it in place of the consumer warps. */
@@ -223,7 +227,7 @@ __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int 
  * because ptxas would then keep the operands of every width N in registers at once. */
 template <matrix_layout LAYOUT, int N>
 __device__ __forceinline__ void multiply_steps(shared_storage &shared, const device_matrix &w, int steps, bool in_turns,
-                                               ring_cursor &at, float (&sums)[2][N / 2]) {
+                                               ring_cursor &at, sum_type<LAYOUT> (&sums)[2][N / 2]) {
     using map = stage_map<LAYOUT, 1>;
     using share = strip_share<LAYOUT, 1>;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -351,13 +355,15 @@ __device__ __forceinline__ void bias_and_clamp(const gemm_job &job, const piece 
     }
 }
 
-/* The epilogue. A lane has the four results from `slot` on, in the tiles' row order, for a quarter of the chunk. */
-template <matrix_layout LAYOUT, int N>
+/* The epilogue. A lane has the four results from `slot` on, in the tiles' row order, for a quarter of the chunk.
+ * The chunk is known to have more than LEAST rows. */
+template <matrix_layout LAYOUT, int N, int LEAST>
 __device__ __forceinline__ void store_results(const gemm_job &job, const piece &p, int slot, float (&sums)[2][N / 2]) {
     if (slot >= job.w.rows) return;
     const activation gate = job.w.gate;
     const int output = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows;
-    if (job.bias || gate == ACTIVATION_CLAMPED_SWIGLU) bias_and_clamp<LAYOUT, N>(job, p, output, width, sums);
+    if (LAYOUT != LAYOUT_TILES_INT8 && (job.bias || gate == ACTIVATION_CLAMPED_SWIGLU))
+        bias_and_clamp<LAYOUT, N>(job, p, output, width, sums);
     const auto *targets = p.targets + threadIdx.x % 4 * 2;
     const uint32_t value_bytes = job.y_is_f32 ? 4 : 2, row_bytes = job.y_pitch * value_bytes;
     char *column = static_cast<char *>(job.y) + output * value_bytes;
@@ -368,12 +374,12 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
             const auto result = [&](int j) {
                 return sums[j / 2][i / 2 * 4 + i % 2 + j % 2 * 2] * gain_of(target.weight);
             };
-            store(column + uint64_t(uint32_t(target.row)) * row_bytes, i < (N - WIDTH_STEP) / 4 || target.row >= 0,
+            store(column + uint64_t(uint32_t(target.row)) * row_bytes, i < LEAST / 4 || target.row >= 0,
                   float4{result(0), result(1), result(2), result(3)});
         }
     };
     if (gate)
-        for_each_row([](float) { return sum_gain(LAYOUT); },
+        for_each_row([](float weight) { return LAYOUT == LAYOUT_TILES_INT8 ? weight : sum_gain(LAYOUT); },
                      [&](char *to, bool real, float4 y) {
                          const uint32_t pair = pack_pair(activate(gate, y.x) * y.y, activate(gate, y.z) * y.w);
                          if (real) *reinterpret_cast<uint32_t *>(to) = pair;
@@ -387,21 +393,40 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
                      });
 }
 
-/* Runs the main loop with the smallest width N that holds the piece's rows. */
-template <matrix_layout LAYOUT, int N = WIDTH_STEP>
+/* Runs the main loop with the smallest width N that holds the piece's rows. A kernel for narrow codes has a loop for
+ * each of their layouts, and so has fewer widths: they take minutes to compile. */
+template <matrix_layout LAYOUT, bool NARROW, int N = WIDTH_STEP>
 __device__ __forceinline__ void multiply_piece(shared_storage &shared, const gemm_job &job, const piece &p, int rows,
                                                int steps, ring_cursor &at) {
+    constexpr int STRIDE = (NARROW || LAYOUT == LAYOUT_TILES_INT8 ? 2 : 1) * WIDTH_STEP;
     if constexpr (N < CAPACITY)
-        if (rows > N) return multiply_piece<LAYOUT, N + WIDTH_STEP>(shared, job, p, rows, steps, at);
-    float sums[2][N / 2] = {};
-    if constexpr (depth_of(LAYOUT, N) == 2)
-        multiply_step_pairs<LAYOUT, N>(shared, job.w, steps, at, sums);
+        if (rows > N)
+            return multiply_piece<LAYOUT, NARROW, N + (N < STRIDE ? N : STRIDE)>(shared, job, p, rows, steps, at);
+    sum_type<LAYOUT> sums[2][N / 2] = {};
+    const auto main_loop = [&](auto own) {
+        constexpr matrix_layout OWN = decltype(own)::value;
+        if constexpr (depth_of(OWN, N) == 2)
+            multiply_step_pairs<OWN, N>(shared, job.w, steps, at, sums);
+        else
+            multiply_steps<OWN, N>(shared, job.w, steps, __shfl_sync(ALL_LANES, p.tiles, 0) == GROUPS, at, sums);
+    };
+    if constexpr (NARROW)
+        with_own_layout<LAYOUT>(matrix_layout(__shfl_sync(ALL_LANES, job.w.layout, 0)), main_loop);
     else
-        multiply_steps<LAYOUT, N>(shared, job.w, steps, __shfl_sync(ALL_LANES, p.tiles, 0) == GROUPS, at, sums);
-    store_results<LAYOUT, N>(job, p, p.tile * TILE_ROWS + threadIdx.x / 4 * 4, sums);
+        main_loop(layout_constant<LAYOUT>());
+    const int slot = p.tile * TILE_ROWS + threadIdx.x / 4 * 4;
+    if constexpr (LAYOUT == LAYOUT_TILES_INT8) {
+        float scales[4], scaled[2][N / 2];
+        for (int i = 0; i < 4; i++) scales[i] = job.w.row_scales[p.expert * job.w.tiles * TILE_ROWS + slot + i];
+#pragma unroll
+        for (int i = 0; i < N; i++) scaled[i % 2][i / 2] = sums[i % 2][i / 2] * scales[i % 2 * 2 + i / 4 % 2];
+        store_results<LAYOUT, N, N - STRIDE>(job, p, slot, scaled);
+    } else {
+        store_results<LAYOUT, N, N - STRIDE>(job, p, slot, sums);
+    }
 }
 
-template <matrix_layout LAYOUT>
+template <matrix_layout LAYOUT, bool NARROW>
 __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage &shared, int group) {
     const bool leads = threadIdx.x % WARP == 0;
     ping_pong{group}.begin();
@@ -414,7 +439,7 @@ __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage 
         const int rows = __shfl_sync(ALL_LANES, p.rows, 0);
         int steps = __shfl_sync(ALL_LANES, p.end_step - p.first_step, 0);
         if (group < __shfl_sync(ALL_LANES, p.tiles, 0)) {
-            multiply_piece<LAYOUT>(shared, job, p, rows, steps, at);
+            multiply_piece<LAYOUT, NARROW>(shared, job, p, rows, steps, at);
         } else {
             for (; steps > 0; steps -= depth_of(LAYOUT, rows), at.advance(STAGES<LAYOUT>)) {
                 shared.filled[at.stage].await<true>(at.lap);
@@ -427,7 +452,7 @@ __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage 
     }
 }
 
-template <matrix_layout LAYOUT>
+template <matrix_layout LAYOUT, bool NARROW = false>
 __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ grouped_job all) {
     if constexpr (HAS_HOPPER) {
         static_assert(STAGES<LAYOUT> <= STAGES_MAX && stage_map<LAYOUT, 1>::END <= STAGE_BYTES<LAYOUT>);
@@ -442,14 +467,22 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
         __syncthreads();
         if (warp < MULTIPLIERS) {
             claim_registers<224>();
-            multiply<LAYOUT>(all, shared, warp / 4);
+            multiply<LAYOUT, NARROW>(all, shared, warp / 4);
         } else {
             yield_registers<56>();
-            if (warp == MULTIPLIERS) post_pieces(all, shared);
+            if (warp == MULTIPLIERS) post_pieces<LAYOUT>(all, shared);
             if (warp == MULTIPLIERS + 1 && elect_one()) stream_weights<LAYOUT>(all, shared);
             if (warp >= MULTIPLIERS + 2) gather_rows<LAYOUT>(all, shared, thread - (MULTIPLIERS + 2) * WARP);
         }
     }
+}
+
+auto kernel_for(const gemm_chain &chain) {
+    const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
+    if (first == LAYOUT_TILES_INT8) return grouped_gemm<LAYOUT_TILES_INT8>;
+    if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
+        return LAYOUT_BITS(first) == 4 ? grouped_gemm<LAYOUT_TILES_4, true> : grouped_gemm<LAYOUT_TILES_8, true>;
+    return with_kernel_layout(first, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
 }
 
 void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
@@ -457,8 +490,7 @@ void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
     const int chunks = most_chunks(job, CAPACITY);
     const grouped_job all = {chain, ceil_div(job.rows, chunks)};
     const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
-    const auto kernel = with_layout(job.w.layout, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
-    launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);
+    launch(q, kernel_for(chain), min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);
 }
 
 } // namespace

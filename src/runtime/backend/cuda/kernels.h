@@ -65,21 +65,31 @@ typedef struct {
 
 /* ---- Weights ---- */
 
+/* weight_tiles.cuh describes the tiled layouts. The low five bits of one's number are the width of its codes. */
 typedef enum {
-    LAYOUT_PLAIN,   /* bf16 [rows, cols], for cuBLASLt */
-    LAYOUT_FLOATS,  /* float32 [count, rows, cols], for adapters */
-    LAYOUT_TILES_4, /* weight_tiles.cuh describes this and the next four */
-    LAYOUT_TILES_8,
-    LAYOUT_TILES_16,
-    LAYOUT_TILES_E2M1,
-    LAYOUT_TILES_E4M3,
-    LAYOUT_TILES_INT8, /* int8.cu describes it */
+    LAYOUT_PLAIN,  /* bf16 [rows, cols], for cuBLASLt */
+    LAYOUT_FLOATS, /* float32 [count, rows, cols], for adapters */
+    LAYOUT_TILES_2,
+    LAYOUT_TILES_3,
+    LAYOUT_TILES_4,
+    LAYOUT_TILES_5,
+    LAYOUT_TILES_6,
+    LAYOUT_TILES_8 = 8,
+    LAYOUT_TILES_16 = 16,
+    LAYOUT_FINE_2 = 32 + 2, /* a scale for every 16 columns */
+    LAYOUT_FINE_3 = 32 + 3,
+    LAYOUT_FINE_6 = 32 + 6,
+    LAYOUT_TILES_E2M1 = 64 + 4,
+    LAYOUT_TILES_E4M3 = 64 + 8,
+    LAYOUT_TILES_INT8 = 64 + 16, /* int8.cu describes it */
 } matrix_layout;
 
-#define LAYOUT_BITS(layout)                                                                                            \
-    ((layout) == LAYOUT_TILES_4 || (layout) == LAYOUT_TILES_E2M1   ? 4                                                 \
-     : (layout) == LAYOUT_TILES_8 || (layout) == LAYOUT_TILES_E4M3 ? 8                                                 \
-                                                                   : 16)
+#define LAYOUT_IS_FINE(layout) ((layout) / 32 == 1)
+/* The width of a code in memory, and in registers. */
+#define CODE_BITS(layout) ((layout) < LAYOUT_TILES_2 ? 16 : (layout) % 32)
+#define LAYOUT_BITS(layout) (CODE_BITS(layout) <= 4 ? 4 : CODE_BITS(layout) <= 8 ? 8 : 16)
+/* Narrow codes run in the GEMM kernels of the width that they have in registers. */
+#define KERNEL_LAYOUT(layout) (CODE_BITS(layout) % 4 ? (matrix_layout)LAYOUT_BITS(layout) : (layout))
 
 enum { TILE_ROWS = 128, TILE_COLS = 64, TILE_STRIPS = 4 };
 
@@ -89,9 +99,9 @@ typedef struct {
     int count, rows, cols;
     activation gate;
     int tiles, steps;  /* of one expert: its rows over TILE_ROWS, and its columns over TILE_COLS */
-    int groups;        /* of scales in a step: 0, 1 or 2 */
+    int groups;        /* words of scales and biases in a row's step: 0, 1, 2 or 4 */
     int strip_bytes;   /* a tile's step is TILE_STRIPS strips */
-    float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
+    float *row_scales; /* LAYOUT_TILES_INT8: [count, tiles * TILE_ROWS], in the tiles' order of rows */
     /* [count]: where each expert starts, if some are not in `data`; else NULL. Read it only after await_inputs. */
     char *const *experts;
 } device_matrix;
@@ -146,7 +156,7 @@ typedef struct {
     int y_pitch;
     bool y_is_f32;
     int splits;            /* split-K. Each split writes a [rows, y_pitch] of its own, and those add up to the result */
-    const float *x_scales; /* [rows], with LAYOUT_TILES_INT8: x then holds the rows' codes */
+    const float *x_scales; /* of the rows of x, with LAYOUT_TILES_INT8: x then holds their codes */
 
     routing route;   /* counts is NULL for a dense GEMM */
     bool from_pairs; /* set for the experts' down projection, whose results are scaled by the pairs' weights */
@@ -165,7 +175,8 @@ void launch_gemv(cuda_queue *q, const gemm_job *job); /* for up to a few times G
 enum { ORDERED_GEMV_ROWS = 16 };
 void launch_ordered_gemv(cuda_queue *q, const gemm_job *job);
 
-/* The mma.sync GEMM, for any GPU. An MLP's two matrices must have one layout, and its first GEMM takes no split-K. */
+/* The mma.sync GEMM, for any GPU. An MLP's two matrices must have one KERNEL_LAYOUT, and its first GEMM takes no
+ * split-K. */
 enum { SPLITS_MAX = 8 };
 void launch_tiled_gemm(cuda_queue *q, const gemm_job *job);
 void launch_tiled_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *down, work_queue *queue);

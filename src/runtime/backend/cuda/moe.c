@@ -7,7 +7,8 @@ static bool is_gemv(gemm_kernel kernel) { return kernel == KERNEL_GEMV || kernel
 /* The kernel that can take both of an MLP's GEMMs in one launch, or KERNEL_GEMV if none can. */
 static gemm_kernel chain_kernel(const gpu *c, const gemm_job *gate_up, const gemm_job *down) {
     const gemm_kernel first = choose_gemm(c, gate_up, true), second = choose_gemm(c, down, true);
-    if (is_gemv(first) || is_gemv(second) || gate_up->w.layout != down->w.layout) return KERNEL_GEMV;
+    if (is_gemv(first) || is_gemv(second) || KERNEL_LAYOUT(gate_up->w.layout) != KERNEL_LAYOUT(down->w.layout))
+        return KERNEL_GEMV;
     if ((first == KERNEL_TILED) != (second == KERNEL_TILED)) return KERNEL_GEMV;
     return first == KERNEL_TILED ? KERNEL_TILED : KERNEL_GROUPED;
 }
@@ -88,8 +89,9 @@ void gpu_moe(backend *be, const moe_op *op) {
                            .route = route,
                            .from_pairs = true};
     const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
+    const bool int8 = uses_int8(c, op->gate_up, op->rows) || uses_int8(c, op->down, op->rows);
     host_experts_fetch(c, op, route);
-    if (adapted || !launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) {
+    if (adapted || int8 || !launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) {
         matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
         matmul_tiles_with_lora(c, op->down, &down, NULL);
     }

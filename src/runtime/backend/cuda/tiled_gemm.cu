@@ -91,7 +91,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
         const uint32_t to = ring + stage * STAGE_BYTES + X_BYTES;
 #pragma unroll
         for (int at = 0; at < Config::STEP_BYTES; at += THREADS * 16)
-            if (at < TILE_STRIPS * 2 * frag_bytes(Config::BITS) || at + thread * 16 < bytes)
+            if (at < TILE_STRIPS * frag_bytes(Config::BITS) || at + thread * 16 < bytes)
                 copy_async(to + at + thread * 16, weights + at + thread * 16);
         weights += bytes;
     };
@@ -133,22 +133,25 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     }
 
     sum_type<LAYOUT> sums[2][N / 2] = {};
-    const typename strip_share<LAYOUT>::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
+    with_own_layout<LAYOUT>(job.w.layout, [&](auto layout) {
+        using own_share = strip_share<decltype(layout)::value>;
+        const typename own_share::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
 #pragma unroll 1
-    for (int step = 0, now = 0, before = stages - 1; step < steps; step++) {
-        work.small_ring ? await_copies<FEWER - 2>() : await_copies<MOST - 2>();
-        __syncthreads();
-        if (step + stages - 1 < steps) {
-            fetch_weights(before);
-            fetch_x(before);
+        for (int step = 0, now = 0, before = stages - 1; step < steps; step++) {
+            work.small_ring ? await_copies<FEWER - 2>() : await_copies<MOST - 2>();
+            __syncthreads();
+            if (step + stages - 1 < steps) {
+                fetch_weights(before);
+                fetch_x(before);
+            }
+            commit_copies();
+            own_share share;
+            share.load(ring_memory + now * STAGE_BYTES, own);
+            multiply_step<N>(sums, share, ring + now * STAGE_BYTES);
+            before = now;
+            if (++now == stages) now = 0;
         }
-        commit_copies();
-        strip_share<LAYOUT> share;
-        share.load(ring_memory + now * STAGE_BYTES, own);
-        multiply_step<N>(sums, share, ring + now * STAGE_BYTES);
-        before = now;
-        if (++now == stages) now = 0;
-    }
+    });
 
     const int slot = work.tile * TILE_ROWS + thread / 4 * 4;
     const result_writer writer(job, mine.expert, slot, work.split);
@@ -228,7 +231,7 @@ void launch_layout(cuda_queue *q, const gemm_chain &chain) {
 
 void launch_chain(cuda_queue *q, const gemm_chain &chain) {
     if (chain.jobs[0].w.layout == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
-    with_layout(chain.jobs[0].w.layout, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
+    with_kernel_layout(chain.jobs[0].w.layout, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
 }
 
 } // namespace

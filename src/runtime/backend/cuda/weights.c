@@ -5,6 +5,7 @@
 #include "base/machine.h"
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
+#include "runtime/checkpoint/gguf_blocks.h"
 
 enum { RUN_BYTES = 4 << 20, THREADS_MAX = 16 };
 
@@ -18,13 +19,34 @@ struct uploader {
     upload_lane lanes[THREADS_MAX];
 };
 
+/* The most bits of a stack of GGUF blocks of which some have a scale for every 16 values; otherwise 0. */
+static size_t fine_bits(const weight_stack *source) {
+    size_t bits = 0;
+    bool fine = false;
+    for (const weight *w = source->parts; w < source->parts + source->part_count; w++) {
+        if (!w->blocks || w->blocks->codes == BLOCK_IQ4) return 0;
+        fine |= w->blocks->group < BLOCK_GROUP;
+        bits = size_max(bits, w->blocks->bits);
+    }
+    return fine ? bits : 0;
+}
+
+static bool is_centred(const weight_stack *source, size_t bits) {
+    for (const weight *w = source->parts; w < source->parts + source->part_count; w++)
+        if (w->blocks->codes != BLOCK_CENTRED || w->blocks->bits != bits) return false;
+    return true;
+}
+
 static matrix_layout tiled_layout(const weight_stack *source) {
     switch (source->format) {
-    case WEIGHT_AFFINE: return source->bits <= 4 ? LAYOUT_TILES_4 : LAYOUT_TILES_8;
+    case WEIGHT_AFFINE: break;
     case WEIGHT_E2M1: return LAYOUT_TILES_E2M1;
     case WEIGHT_E4M3: return LAYOUT_TILES_E4M3;
     default: return LAYOUT_TILES_16;
     }
+    const size_t fine = fine_bits(source);
+    if (fine && fine <= 6) return fine == 2 ? LAYOUT_FINE_2 : fine == 3 ? LAYOUT_FINE_3 : LAYOUT_FINE_6;
+    return source->bits <= 6 ? (matrix_layout)size_max(source->bits, 2) : LAYOUT_TILES_8;
 }
 
 static matrix_layout choose_layout(const gpu *c, const backend_limits *limits, const matrix *m) {
@@ -43,8 +65,12 @@ static bool needs_plain_copy(const backend_limits *limits, const matrix *m, matr
     return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN && !limits->lean;
 }
 
-static bool needs_int8_copy(const gpu *c, const matrix *m) {
-    return c->int8 && m->uses & (USE_LINEAR | USE_HEAD) && m->rows > TILE_ROWS && m->cols % HADAMARD_COLS == 0;
+/* Only Hopper's grouped GEMM takes INT8 experts, and only for many rows, which deterministic mode must not look at. */
+static bool needs_int8_copy(const gpu *c, const backend_limits *limits, const matrix *m) {
+    const bool experts = m->uses & USE_EXPERTS && c->queue.hopper && !c->deterministic && !limits->lean && !m->bias &&
+                         m->gate != ACTIVATION_CLAMPED_SWIGLU;
+    return c->int8 && (experts || m->uses & (USE_LINEAR | USE_HEAD)) && m->rows > TILE_ROWS &&
+           m->cols % HADAMARD_COLS == 0;
 }
 
 static device_matrix describe(const matrix *m, matrix_layout layout) {
@@ -56,8 +82,9 @@ static device_matrix describe(const matrix *m, matrix_layout layout) {
                        .gate = m->gate,
                        .tiles = (int)div_up(m->rows, TILE_ROWS),
                        .steps = (int)div_up(cols, TILE_COLS)};
-    const int bits = LAYOUT_BITS(w.layout), strip_rows = TILE_ROWS / TILE_STRIPS;
+    const int bits = CODE_BITS(w.layout), strip_rows = TILE_ROWS / TILE_STRIPS;
     w.groups = bits == 16 ? 0 : m->source.group < TILE_COLS ? 2 : 1;
+    if (LAYOUT_IS_FINE(layout)) w.groups = is_centred(&m->source, (size_t)bits) ? 2 : 4;
     w.strip_bytes = strip_rows * (TILE_COLS * bits / 8 + w.groups * 2 * (int)sizeof(device_bf16));
     return w;
 }
@@ -74,13 +101,13 @@ static size_t host_bytes(const backend_limits *limits, const matrix *m, matrix_l
     return m->uses & USE_EXPERTS ? layout_bytes(m, layout) / m->count * limits->host_experts : 0;
 }
 
-static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
+static size_t row_scale_bytes(const matrix *m) { return m->count * round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
 
 size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     const matrix_layout layout = choose_layout((const gpu *)be, limits, m);
     return layout_bytes(m, layout) - host_bytes(limits, m, layout) +
            (needs_plain_copy(limits, m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
-           (needs_int8_copy((const gpu *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
+           (needs_int8_copy((const gpu *)be, limits, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
 }
 
 /* ---- Uploading ---- */
@@ -118,24 +145,34 @@ typedef struct {
     size_t run_rows;
 } upload;
 
-static size_t row_groups(const weight *w) { return w->format == WEIGHT_FLOAT ? 0 : w->cols / weight_group(w); }
+/* How a part's rows are staged for a layout, with no pointers yet. */
+static stored_rows staged_form(const weight *w, matrix_layout layout) {
+    const bool fine = LAYOUT_IS_FINE(layout);
+    return (stored_rows){.format = w->format,
+                         .type = w->values.type,
+                         .bits = (int)(fine ? w->blocks->bits : w->bits),
+                         .group = fine ? BLOCK_GROUP / 2 : (int)weight_group(w)};
+}
 
-static size_t staged_row_bytes(const weight *w) { return weight_packed_bytes(w) + 2 * row_groups(w) * sizeof(float); }
+static size_t row_groups(const weight *w, matrix_layout layout) {
+    return w->format == WEIGHT_FLOAT ? 0 : w->cols / (size_t)staged_form(w, layout).group;
+}
+
+static size_t staged_row_bytes(const weight *w, matrix_layout layout) {
+    return weight_packed_bytes(w) + 2 * row_groups(w, layout) * sizeof(float);
+}
 
 /* Fills the lane's pinned memory with scales, biases and then values, and returns where they will be on the GPU. */
-static stored_rows stage(const upload_lane *l, const weight *w, size_t row, size_t rows) {
-    const size_t factors = rows * row_groups(w);
+static stored_rows stage(const upload_lane *l, const weight *w, matrix_layout layout, size_t row, size_t rows) {
+    const size_t factors = rows * row_groups(w, layout);
     float *scales = (float *)l->pinned, *biases = scales + factors;
-    weight_read_packed(w, row, rows, biases + factors, scales, biases);
-    const float *device = (const float *)l->device;
-    return (stored_rows){.format = w->format,
-                         .scales = device,
-                         .biases = device + factors,
-                         .values = device + 2 * factors,
-                         .type = w->values.type,
-                         .bits = (int)w->bits,
-                         .group = (int)weight_group(w),
-                         .rows = (int)rows};
+    (LAYOUT_IS_FINE(layout) ? blocks_read_packed : weight_read_packed)(w, row, rows, biases + factors, scales, biases);
+    stored_rows staged = staged_form(w, layout);
+    staged.scales = (const float *)l->device;
+    staged.biases = staged.scales + factors;
+    staged.values = staged.biases + factors;
+    staged.rows = (int)rows;
+    return staged;
 }
 
 static void upload_run(void *context, size_t index, size_t worker) {
@@ -147,18 +184,18 @@ static void upload_run(void *context, size_t index, size_t worker) {
         size_t row = first;
         const weight *w = weight_stack_find(job->from, &row);
         rows = size_min(end - first, w->first_row + w->rows - row);
-        stored_rows staged = stage(l, w, row, rows);
+        stored_rows staged = stage(l, w, job->to->layout, row, rows);
         staged.first_row = first;
-        const size_t used = rows * staged_row_bytes(w);
+        const size_t used = rows * staged_row_bytes(w, job->to->layout);
         queue_note(&l->queue, cudaMemcpyAsync(l->device, l->pinned, used, cudaMemcpyHostToDevice, l->queue.stream));
         launch_repack(&l->queue, &staged, job->to);
         queue_note(&l->queue, cudaStreamSynchronize(l->queue.stream));
     }
 }
 
-static size_t widest_row_bytes(const weight_stack *stack) {
+static size_t widest_row_bytes(const weight_stack *stack, matrix_layout layout) {
     size_t bytes = 1;
-    for (size_t i = 0; i < stack->part_count; i++) bytes = size_max(bytes, staged_row_bytes(&stack->parts[i]));
+    for (size_t i = 0; i < stack->part_count; i++) bytes = size_max(bytes, staged_row_bytes(&stack->parts[i], layout));
     return bytes;
 }
 
@@ -169,7 +206,7 @@ static gesso_status allocate_weights(backend *be, size_t bytes, device_matrix *w
 
 static gesso_status load_as(backend *be, const matrix *m, matrix_layout layout, device_matrix *w, gesso_error *err) {
     gpu *c = gpu_of(be);
-    const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source), bytes = layout_bytes(m, layout);
+    const size_t run_rows = RUN_BYTES / widest_row_bytes(&m->source, layout), bytes = layout_bytes(m, layout);
     const size_t on_host = host_bytes(&c->limits, m, layout);
     *w = describe(m, layout);
     TRY(allocate_weights(be, bytes - on_host, w, err));
@@ -202,7 +239,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     TRY(load_as(be, m, layout, &copies->w, err));
     copies->plain = copies->w;
     if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
-    if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
+    if (needs_int8_copy(c, &c->limits, m)) TRY(copy_as_int8(be, m, copies, err));
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
 }
