@@ -27,6 +27,22 @@ static gesso_status add(checkpoint *c, const char *module, const char *suffix, d
  * share many of them. The final norm's weights have random signs, or a tied head would give each row its own token. */
 static const float PEAKED_NORM_SPREAD = 6;
 
+/* Random attention gives every row nearly the same average. At full strength that would send all rows to the same few
+ * experts, and a benchmark would read few weights. Gemma has a norm after attention, which takes this gain. In other
+ * families the output projection does. */
+static const float ATTENTION_GAIN = 0.1f;
+
+static bool is_gemma(const checkpoint *c) {
+    const char *type = json_string_value(json_member(c->config, "model_type"));
+    return type && strstr(type, "gemma");
+}
+
+static bool is_attention_output(const char *module) {
+    return !fnmatch("*attn.o*_proj", module, 0) || !fnmatch("*.attention.dense", module, 0);
+}
+
+static bool is_router(const char *module) { return strstr(module, "router") || !fnmatch("*.gate", module, 0); }
+
 static bool is_head(const char *module) {
     return strstr(module, "lm_head") || strstr(module, "diffusion_head") || !fnmatch("*.embed_tokens", module, 0);
 }
@@ -37,9 +53,7 @@ gesso_status synthesize_floats(checkpoint *c, const char *name, shape wanted, ge
     float mean = 1;
     /* Gemma's attention has scale 1, and with unit queries it is chaotic. */
     if (strstr(name, "q_norm")) mean = 1 / sqrtf((float)wanted.extent[0]);
-    /* Random attention gives every row nearly the same average. At full strength that would send all rows to the same
-     * few experts, and a benchmark would read few weights. */
-    if (strstr(name, "post_attention_layernorm")) mean = 0.1f;
+    if (is_gemma(c) && strstr(name, "post_attention_layernorm")) mean = ATTENTION_GAIN;
     tensor_recipe recipe = {.mean = mean, .spread = mean / 10};
     if (wanted.rank > 1 || strstr(name, "bias")) recipe = (tensor_recipe){.spread = 0.03f};
     if (c->peaked && is_final_norm(name)) recipe = (tensor_recipe){.spread = PEAKED_NORM_SPREAD};
@@ -87,9 +101,10 @@ static gesso_status add_mxfp4(checkpoint *c, const char *module, shape wanted, f
 gesso_status synthesize_weight(checkpoint *c, const char *module, shape wanted, gesso_error *err) {
     size_t *last = &wanted.extent[wanted.rank - 1], bits = 0, group = 0;
     const size_t cols = *last;
-    const float range = sqrtf(3.0f / (float)cols); /* uniform in +-range, so that a matmul keeps the variance */
+    float range = sqrtf(3.0f / (float)cols); /* uniform in +-range, so that a matmul keeps the variance */
+    if (!is_gemma(c) && is_attention_output(module)) range *= ATTENTION_GAIN;
     tensor_recipe recipe = {.spread = range, .rows = (uint32_t)wanted.extent[0]};
-    if (strstr(module, "router")) recipe.skewed_rows = (uint32_t)c->experts_touched;
+    if (is_router(module)) recipe.skewed_rows = (uint32_t)c->experts_touched;
     recipe.zipf = c->peaked && is_head(module);
     if (recipe.zipf) recipe.skewed_rows = recipe.rows;
 
