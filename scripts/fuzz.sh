@@ -11,7 +11,7 @@ fuzz() {
     local name=${1##*/}
     local work=$build/fuzz/$name
     local longest=4096
-    [ "$name" != gguf ] || longest=8192 # its seed is a whole model
+    [ "$name" != gguf ] || longest=16384 # its seeds are whole models
     mkdir -p "$work/corpus"
     if "$build/tests/fuzz_$name" "$work/corpus" "tests/fuzz/seeds/$name" -max_total_time="$seconds" -max_len="$longest" \
         -timeout=60 -len_control=0 -artifact_prefix="$work/" >"$work/log" 2>&1; then

@@ -1,29 +1,16 @@
-/* A GGUF file. Every matrix of a model that is accepted can be read, in both of its forms. */
-#include "fuzz/fuzz.h"
-#include "runtime/model/model.h"
+/* A GGUF file. From a second "GGUF" on, the input is the file of its vision tower. */
+#include "fuzz/matrices.h"
 #include "text/chat_template.h"
 #include "text/tokenizer.h"
 
-static void read_matrix(const weight_stack *stack) {
-    float *values = calloc(3 * stack->cols, sizeof *values);
-    uint8_t *codes = calloc(stack->cols, 1);
-    for (size_t row = 0; row < stack->rows; row++) {
-        weight_stack_read_floats(stack, row, values);
-        if (stack->format != WEIGHT_FLOAT)
-            weight_stack_read_codes(stack, row, codes, values + stack->cols, values + 2 * stack->cols);
-    }
-    free(codes);
-    free(values);
-}
-
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
-    const char *path = scratch_write("model.gguf", data, size);
-    gesso_error err;
-    model *m = NULL;
-    if (went_well(model_describe(&GESSO_MODEL_OPTIONS(.path = path), &m, &err), &err))
-        for (size_t i = 0; i < m->text.matrix_count; i++) read_matrix(&m->text.matrices[i]->source);
-    model_free(m);
+    const uint8_t *tower = size ? memmem(data + 1, size - 1, "GGUF", 4) : NULL;
+    const size_t own = tower ? (size_t)(tower - data) : size;
+    scratch_write("mmproj.gguf", tower, size - own);
+    const char *path = scratch_write("model.gguf", data, own);
+    read_model(path);
 
+    gesso_error err;
     tokenizer *words = NULL;
     if (went_well(tokenizer_open(path, &words, &err), &err)) REQUIRE(tokenizer_size(words) <= size);
     tokenizer_close(words);
