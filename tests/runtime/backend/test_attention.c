@@ -29,13 +29,17 @@ typedef struct {
 
 /* Options that a case may have in addition to its geometry and scenario. */
 typedef struct {
-    bool images; /* the last span has 200 rows from position 90, and holds two images */
+    bool images; /* the last span's sequence holds SHOWN */
     image_mask mask;
     size_t cache_bits, cache_group, plain_pages;
     bool sinks;
     query_gain gain;
     bool partial; /* RoPE leaves the last quarter of a head alone */
+    unsigned mrope_pairs[2];
 } extras;
+
+static const image WIDE = {.tokens = 5, .across = 5}, TALL = {.tokens = 140, .across = 7};
+static const placed_image SHOWN[] = {{&WIDE, 90}, {&TALL, 120}};
 
 /* Positions [first, end) of a sequence. Those before `cached` are written by earlier passes. */
 typedef struct {
@@ -43,6 +47,7 @@ typedef struct {
     float *qkv;            /* [end - first, width] */
     double *keys, *values; /* [end - first, kv_heads, head_dim] */
     void **pages;
+    size_t image_count; /* of SHOWN */
 } sequence;
 
 static void pass(backend *be, const batch *work, void *op) {
@@ -81,22 +86,58 @@ static size_t grid_across(const attention_shape *a) {
     return a->frequencies->length == a->head_dim / 4 ? GRID_ACROSS : 0;
 }
 
-static void reference_rotate(const vector *frequencies, size_t place, double *x) {
+typedef struct {
+    size_t time, line, column;
+} rope_place;
+
+/* Under M-RoPE text counts up on all axes. An image stands still in time, and text goes on after its longer side. */
+static rope_place reference_place(const sequence *s, size_t position) {
+    size_t next = 0, at = 0;
+    for (const placed_image *p = SHOWN; p < SHOWN + s->image_count && p->position <= position; p++) {
+        const size_t token = position - p->position, tokens = p->image->tokens, across = p->image->across;
+        next += p->position - at;
+        if (token < tokens) return (rope_place){next, next + token / across, next + token % across};
+        next += size_max(across, tokens / across);
+        at = p->position + tokens;
+    }
+    next += position - at;
+    return (rope_place){next, next, next};
+}
+
+/* Pairs take the three axes in turn, until an axis has had its number. */
+static void reference_rotate(const attention_shape *a, rope_place at, double *x) {
+    const vector *frequencies = a->frequencies;
     const size_t half = frequencies->length;
+    size_t places[256];
+    for (size_t i = 0; i < half; i++) places[i] = at.time;
+    for (size_t i = 0; i < a->mrope_pairs[0]; i++) places[3 * i + 1] = at.line;
+    for (size_t i = 0; i < a->mrope_pairs[1]; i++) places[3 * i + 2] = at.column;
     for (size_t i = 0; i < half; i++) {
-        const double angle = (float)place * frequencies->host[i], low = x[i], high = x[half + i];
+        const double angle = (float)places[i] * frequencies->host[i], low = x[i], high = x[half + i];
         const double cosine = cos(angle), sine = sin(angle);
         x[i] = low * cosine - high * sine;
         x[half + i] = high * cosine + low * sine;
     }
 }
 
-static void reference_rope(const attention_shape *a, const float *from, const vector *norm, size_t position,
-                           double *x) {
+static void reference_rope(const attention_shape *a, const float *from, const vector *norm, const sequence *s,
+                           size_t position, double *x) {
     for (size_t i = 0; i < a->head_dim; i++) x[i] = from[i];
     if (norm) reference_norm(x, a->head_dim, norm, EPSILON);
-    reference_rotate(a->frequencies, grid_across(a) ? position % GRID_ACROSS : position, x);
-    if (grid_across(a)) reference_rotate(a->frequencies, position / GRID_ACROSS, x + a->head_dim / 2);
+    const rope_place plain = {.time = grid_across(a) ? position % GRID_ACROSS : position};
+    reference_rotate(a, a->mrope_pairs[0] ? reference_place(s, position) : plain, x);
+    if (grid_across(a)) reference_rotate(a, (rope_place){.time = position / GRID_ACROSS}, x + a->head_dim / 2);
+}
+
+/* Gives a span the images that it overlaps, and the shift of those before them. */
+static void show_images(const attention_shape *a, const sequence *seq, span *s) {
+    size_t start = s->position;
+    for (const placed_image *p = SHOWN; p < SHOWN + seq->image_count; p++) {
+        if (image_end(p) <= s->position || p->position >= s->position + s->rows) continue;
+        if (!s->image_count++) s->images = p;
+        start = size_min(start, p->position);
+    }
+    if (a->mrope_pairs[0]) s->rope_shift = start - reference_place(seq, start).time;
 }
 
 /* Leaves in a page what a request that overflowed would. */
@@ -144,7 +185,7 @@ static void fill_sequence(rig *r, const attention_shape *a, sequence *s, bool st
             for (size_t i = 0; i < kv; i++) v[i] *= 64;
         for (size_t i = 0; i < kv; i++) s->values[t * kv + i] = v[i];
         for (size_t i = 0; i < kv; i += dim) {
-            reference_rope(a, k + i, a->k_norm, position, s->keys + t * kv + i);
+            reference_rope(a, k + i, a->k_norm, s, position, s->keys + t * kv + i);
             if (a->normalize_values) reference_norm(s->values + t * kv + i, dim, NULL, EPSILON);
         }
         if (!page_is_quantized(a, position)) continue;
@@ -164,6 +205,7 @@ static void write_history(rig *r, const attention_shape *a, sequence *s) {
     for (size_t position = s->first; position < s->cached; position += HISTORY_CHUNK) {
         span chunk = {.position = position, .rows = size_min(HISTORY_CHUNK, s->cached - position)};
         chunk.pages[a->cache_kind] = s->pages;
+        show_images(a, s, &chunk);
         const void *qkv = rig_activations(r, s->qkv + (position - s->first) * width, chunk.rows * width);
         rig_run(r, &chunk, 1, pass, &(attention_op){.shape = a, .epsilon = EPSILON, .qkv = qkv});
     }
@@ -193,7 +235,7 @@ static void reference_query(const rig *r, const attention_shape *a, const sequen
     const size_t keys = end - first;
     const size_t start = (first - seq->first) * kv + head / (a->heads / a->kv_heads) * dim;
     double q[512], mass = a->sinks ? exp((double)a->sinks->host[head]) : 0, *shifts = weights + keys;
-    reference_rope(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm,
+    reference_rope(a, seq->qkv + (s->position + row - seq->first) * qkv_width(a) + head * dim, a->q_norm, seq,
                    s->position + row, q);
     const double periods = a->gain.period ? floor((double)position / a->gain.period) : 0;
     for (size_t i = 0; i < 2 * a->frequencies->length; i++)
@@ -238,8 +280,6 @@ static void compare_span(rig *r, const attention_shape *a, const sequence *seq, 
 }
 
 static void check_with(rig *r, const geometry *g, const scenario *c, extras more) {
-    static const image small = {.tokens = 5, .across = 5}, large = {.tokens = 140, .across = 7};
-    static const placed_image shown[] = {{&small, 90}, {&large, 120}};
     span spans[MOST_SPANS] = {0};
     sequence sequences[MOST_SPANS] = {0};
     backend_limits limits = {.heads = g->heads, .head_dim = g->head_dim, .window = c->window};
@@ -271,8 +311,8 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
     a.gain = more.gain;
     if (more.sinks) a.sinks = rig_vector(r, a.heads, 4, 6); /* from no share of the softmax to nearly all of it */
     if (more.partial) a.frequencies = rig_vector_of(r, a.frequencies->host, a.head_dim * 3 / 8);
-    spans[count - 1].images = shown;
-    spans[count - 1].image_count = more.images ? COUNT(shown) : 0;
+    memcpy(a.mrope_pairs, more.mrope_pairs, sizeof a.mrope_pairs);
+    sequences[c->spans[count - 1].sequence].image_count = more.images ? COUNT(SHOWN) : 0;
     for (sequence *seq = sequences; seq < sequences + MOST_SPANS && seq->end; seq++) {
         fill_sequence(r, &a, seq, c->stale_nan);
         write_history(r, &a, seq);
@@ -283,6 +323,7 @@ static void check_with(rig *r, const geometry *g, const scenario *c, extras more
         const sequence *seq = &sequences[c->spans[i].sequence];
         memcpy(next, seq->qkv + (spans[i].position - seq->first) * width, spans[i].rows * width * sizeof *qkv);
         spans[i].pages[a.cache_kind] = seq->pages;
+        show_images(&a, seq, &spans[i]);
     }
     attention_op op = {.shape = &a,
                        .epsilon = EPSILON,
@@ -306,6 +347,20 @@ static void check_images(rig *r, const geometry *g) {
         check_with(r, g,
                    &(scenario){names[mask], 50, {{0, MASK_BIDIRECTIONAL, 7, 9}, {1, MASK_CAUSAL, 90, 200}}, false},
                    (extras){.images = true, .mask = mask});
+}
+
+static void check_mrope(rig *r) {
+    static const scenario scenarios[] = {
+        {"M-RoPE, two images", 0, {{0, MASK_CAUSAL, 7, 9}, {1, MASK_CAUSAL, 80, 200}}, false},
+        {"M-RoPE, a chunk inside an image", 0, {{0, MASK_CAUSAL, 150, 33}}, false},
+        {"M-RoPE, steps after images", 0, {{0, MASK_CAUSAL, 300, 1}, {1, MASK_CAUSAL, 300, 1}}, false},
+    };
+    for (const scenario *c = scenarios; c < scenarios + COUNT(scenarios); c++) {
+        check_with(r, &(geometry){4, 2, 64, STYLE_QWEN}, c,
+                   (extras){.images = true, .partial = true, .mrope_pairs = {4, 2}});
+        check_with(r, &(geometry){4, 1, 256, STYLE_QWEN}, c,
+                   (extras){.images = true, .partial = true, .mrope_pairs = {11, 10}});
+    }
 }
 
 static void cases(rig *r) {
@@ -354,6 +409,7 @@ static void cases(rig *r) {
                    (extras){.sinks = s % 2, .gain = {0.2f, 0.1f, 20}, .partial = s % 3 == 1});
     }
     for (size_t g = 0; g < COUNT(geometries); g += r->cuda ? 1 : 5) check_images(r, &geometries[g]);
+    check_mrope(r);
     check(r, &(geometry){3, 3, 72, STYLE_TOWER}, &(scenario){"patches", 0, {{0, MASK_BIDIRECTIONAL, 0, 135}}, false});
     check(r, &(geometry){2, 1, 32, STYLE_TOWER}, &(scenario){"patches", 0, {{0, MASK_BIDIRECTIONAL, 0, 27}}, false});
 
