@@ -5,10 +5,11 @@ import re
 from support.command import ROOT
 
 
-def read_table(heading):
-    lines = (ROOT / "docs" / "models.md").read_text().partition(f"\n{heading}")[2].partition("\n\n")[0].splitlines()
+def read_table(heading, page="models.md"):
+    lines = (ROOT / "docs" / page).read_text().partition(f"\n{heading}")[2].partition("\n\n")[0].splitlines()
     names, _, *rows = (
-        [cell.strip() for cell in line.strip("|").split("|")] for line in [heading + lines[0], *lines[1:]]
+        [cell.strip().replace("\\|", "|") for cell in re.split(r"(?<!\\)\|", line)[1:-1]]
+        for line in [heading + lines[0], *lines[1:]]
     )
     return [dict(zip(names, row, strict=True)) for row in rows]
 
@@ -18,6 +19,7 @@ def words(cell):
 
 
 ROWS, ENCODER_ROWS = read_table("| Family |"), read_table("| Encoder's")
+NOTATION_ROWS = read_table("| Models | Thought |", "templates.md")
 
 
 def cases(wanted=lambda row: True):

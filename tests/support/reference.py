@@ -114,6 +114,23 @@ def image_inputs(images, tokens, device="cpu"):
     return inputs, int(made["num_soft_tokens_per_image"][0])
 
 
+def merge_patches(inputs):
+    """For Gemma 4 12B, whose own processor needs torchvision. It only merges each square of 3 x 3 of Gemma 4's."""
+    across, down = ((inputs["image_position_ids"][0].amax(0) + 1) // 3).tolist()
+    patches = inputs["pixel_values"][0, : 9 * across * down].view(down, 3, across, 3, 16, 16, 3)
+    places = torch.tensor([[[x, y] for y in range(down) for x in range(across)]])
+    merged = patches.permute(0, 2, 1, 4, 3, 5, 6).reshape(1, across * down, -1)
+    return {"pixel_values": merged, "image_position_ids": places}
+
+
+def qwen_image_inputs(images, most_tokens):
+    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+    size = {"shortest_edge": 64 * 32 * 32, "longest_edge": most_tokens * 32 * 32}
+    processor = Qwen2VLImageProcessorPil(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
+    return dict(processor(images, return_tensors="pt"))
+
+
 def prompt_inputs(model, prompt, images=None):
     ids = torch.tensor([prompt], device=model.device)
     if not images:

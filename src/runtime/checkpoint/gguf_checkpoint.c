@@ -10,14 +10,7 @@
 
 /* ---- Names ---- */
 
-enum { PREFIX_MAX = 48 };
-
-/* Both are a module, which ".weight" or ".bias" follows, or both are a whole name. */
-typedef struct {
-    const char *stored, *name;
-} renaming;
-
-static const renaming outer_names[] = {
+static const gguf_renaming outer_names[] = {
     {"token_embd", "embed_tokens"},
     {"output_norm", "norm"},
     {"per_layer_token_embd", "embed_tokens_per_layer"},
@@ -31,7 +24,7 @@ static const renaming outer_names[] = {
 
 /* Gemma's come first, and the other families start after them. */
 enum { GEMMA_NAMES = 15 };
-static const renaming layer_names[] = {
+static const gguf_renaming layer_names[] = {
     {"ffn_norm", "pre_feedforward_layernorm"},
     {"post_ffw_norm", "post_feedforward_layernorm"},
     {"pre_ffw_norm_2", "pre_feedforward_layernorm_2"},
@@ -85,7 +78,7 @@ static const renaming layer_names[] = {
 /* The names in which a lineage differs from those. */
 static const struct {
     gguf_lineage lineage;
-    renaming row;
+    gguf_renaming row;
 } own_names[] = {
     {GGUF_PHI, {"attn_qkv", "self_attn.qkv_proj"}},
     {GGUF_PHI, {"ffn_up", "mlp.gate_up_proj"}},
@@ -103,25 +96,8 @@ static const struct {
     {GGUF_LFM2, {"ffn_up", "feed_forward.w3"}},
 };
 
-static const renaming tower_names[] = {
-    {"v.patch_embd", "vision_tower.patch_embedder.input_proj"},
-    {"v.position_embd.weight", "vision_tower.patch_embedder.position_embedding_table"},
-    {"v.std_bias", "vision_tower.std_bias"},
-    {"v.std_scale", "vision_tower.std_scale"},
-    {"mm.input_projection", "embed_vision.embedding_projection"},
-};
-
-static const renaming tower_layer_names[] = {
-    {"ln1", "input_layernorm"},           {"attn_post_norm", "post_attention_layernorm"},
-    {"ln2", "pre_feedforward_layernorm"}, {"ffn_post_norm", "post_feedforward_layernorm"},
-    {"attn_q_norm", "self_attn.q_norm"},  {"attn_k_norm", "self_attn.k_norm"},
-    {"attn_q", "self_attn.q_proj"},       {"attn_k", "self_attn.k_proj"},
-    {"attn_v", "self_attn.v_proj"},       {"attn_out", "self_attn.o_proj"},
-    {"ffn_gate", "mlp.gate_proj"},        {"ffn_up", "mlp.up_proj"},
-    {"ffn_down", "mlp.down_proj"},
-};
-
-static bool rename_by(const renaming *row, const renaming *end, const char *prefix, const char *stored, char *out) {
+bool gguf_rename_by(const gguf_renaming *row, const gguf_renaming *end, const char *prefix, const char *stored,
+                    char *out) {
     for (; row < end; row++) {
         if (!text_starts_with(stored, row->stored)) continue;
         const char *rest = stored + strlen(row->stored);
@@ -132,48 +108,36 @@ static bool rename_by(const renaming *row, const renaming *end, const char *pref
     return false;
 }
 
-/* If the name starts with `mark` and a layer's number, takes those off it, and writes the layer's prefix. */
-static bool take_layer(const char **stored, const char *mark, const char *root, char prefix[PREFIX_MAX]) {
+bool gguf_take_layer(const char **stored, const char *mark, const char *layers, char prefix[GGUF_PREFIX_MAX]) {
     if (!text_starts_with(*stored, mark)) return false;
     const char *number = *stored + strlen(mark);
     const size_t digits = strspn(number, "0123456789");
     if (!digits || digits > 4 || number[digits] != '.') return false;
-    snprintf(prefix, PREFIX_MAX, "%slayers.%.*s.", root, (int)digits, number);
+    snprintf(prefix, GGUF_PREFIX_MAX, "%s%.*s.", layers, (int)digits, number);
     *stored = number + digits + 1;
     return true;
 }
 
 /* A tensor that is not known goes under the root too, where it is refused as having no place. */
 static void rename_text(const char *stored, gguf_lineage lineage, char out[TENSOR_NAME_MAX]) {
-    static const renaming head = {"output", "lm_head"}, encoder = {"enc_layer_output_scale.weight", "layer_scalar"};
-    if (rename_by(&head, &head + 1, "", stored, out)) return;
+    static const gguf_renaming head = {"output", "lm_head"},
+                               encoder = {"enc_layer_output_scale.weight", "layer_scalar"};
+    if (gguf_rename_by(&head, &head + 1, "", stored, out)) return;
     const bool encodes = lineage == GGUF_DIFFUSION_GEMMA && text_ends_with(stored, encoder.stored);
     const char *root = encodes ? "model.encoder.language_model." : gguf_root(lineage);
-    char prefix[PREFIX_MAX];
+    char prefix[GGUF_PREFIX_MAX], layers[GGUF_PREFIX_MAX];
     snprintf(prefix, sizeof prefix, "%s", root);
-    const renaming *first = outer_names, *end = outer_names + COUNT(outer_names);
-    if (take_layer(&stored, "blk.", root, prefix)) {
+    snprintf(layers, sizeof layers, "%slayers.", root);
+    const gguf_renaming *first = outer_names, *end = outer_names + COUNT(outer_names);
+    if (gguf_take_layer(&stored, "blk.", layers, prefix)) {
         first = encodes ? &encoder : layer_names + (gguf_is_gemma(lineage) ? 0 : GEMMA_NAMES);
         end = encodes ? &encoder + 1 : layer_names + COUNT(layer_names);
     }
     for (size_t i = 0; i < COUNT(own_names); i++)
-        if (own_names[i].lineage == lineage && rename_by(&own_names[i].row, &own_names[i].row + 1, prefix, stored, out))
+        if (own_names[i].lineage == lineage &&
+            gguf_rename_by(&own_names[i].row, &own_names[i].row + 1, prefix, stored, out))
             return;
-    if (!rename_by(first, end, prefix, stored, out)) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
-}
-
-/* These get MLX's names, which are outside the text model's "model.". The audio tower's stay as they are. */
-static void rename_tower(const char *stored, char out[TENSOR_NAME_MAX]) {
-    char prefix[PREFIX_MAX];
-    snprintf(prefix, sizeof prefix, "%s", text_starts_with(stored, "v.") ? "vision_tower." : "");
-    const bool in_layer = take_layer(&stored, "v.blk.", "vision_tower.encoder.", prefix);
-    const bool known =
-        in_layer ? rename_by(tower_layer_names, tower_layer_names + COUNT(tower_layer_names), prefix, stored, out)
-                 : rename_by(tower_names, tower_names + COUNT(tower_names), "", stored, out);
-    if (!known) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
-    if (!known || !in_layer || !text_ends_with(out, "_proj.weight")) return;
-    const size_t module = strlen(out) - strlen("weight");
-    snprintf(out + module, TENSOR_NAME_MAX - module, "linear.weight");
+    if (!gguf_rename_by(first, end, prefix, stored, out)) snprintf(out, TENSOR_NAME_MAX, "%s%s", prefix, stored);
 }
 
 /* ---- Tensors ---- */
@@ -196,8 +160,8 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
         return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s; gesso reads " GGUF_TYPES_READ, stored->name,
                          format->name);
     char name[TENSOR_NAME_MAX];
-    if (lineage == GGUF_GEMMA_TOWER)
-        rename_tower(stored->name, name);
+    if (lineage == GGUF_TOWER)
+        gguf_rename_tower(f, stored->name, name);
     else if (lineage == GGUF_ENCODER)
         gguf_rename_encoder(f, stored->name, name);
     else
@@ -219,12 +183,6 @@ static gesso_status add_tensor(checkpoint *c, const gguf_file *f, const gguf_ten
     if ((text_ends_with(name, "conv1d.weight") || text_ends_with(name, "conv.conv.weight")) && t.shape.rank == 2)
         t.shape.extent[t.shape.rank++] = 1;
     if (text_ends_with(name, "shared_expert_gate.weight") && t.shape.rank == 1) t.shape = SHAPE(1, count);
-    if (count == 1 && (text_ends_with(name, "put_min") || text_ends_with(name, "put_max"))) t.shape.rank = 0;
-    if (text_ends_with(name, "input_proj.weight") && t.shape.rank == 4 && !t.blocks) {
-        /* A convolution's [rows, channels, side, side], for a matrix that takes a patch pixel by pixel. */
-        t.values.order = (tensor_order){0, 1, t.shape.extent[2] * t.shape.extent[3], t.shape.extent[1]};
-        t.shape = SHAPE(t.shape.extent[0], count / t.shape.extent[0]);
-    }
     return tensor_set_add(&c->tensors, &t, err);
 }
 
@@ -236,7 +194,7 @@ static gesso_status add_tensors(checkpoint *c, gguf_file *f, gguf_lineage lineag
     for (size_t i = 0; i < f->tensor_count; i++) {
         gguf_tensor stored;
         TRY(gguf_next_tensor(&table, &stored, err));
-        if (lineage == GGUF_GEMMA_TOWER || !is_beside_text(stored.name)) TRY(add_tensor(c, f, &stored, lineage, err));
+        if (lineage == GGUF_TOWER || !is_beside_text(stored.name)) TRY(add_tensor(c, f, &stored, lineage, err));
     }
     /* Or a small file could describe a model of any size. */
     if (tensor_set_bytes(set) - bytes_before > f->file.bytes)
@@ -343,14 +301,15 @@ static gesso_status add_part(checkpoint *c, size_t number, size_t count, gguf_li
     return status;
 }
 
-static gesso_status add_tower(checkpoint *c, const gguf_file *text, gesso_error *err) {
+static gesso_status add_tower(checkpoint *c, const gguf_file *text, gguf_lineage lineage, gesso_error *err) {
     char path[PATH_MAX];
-    if (!gguf_find_tower(c, text, path)) return GESSO_OK;
+    if (!gguf_find_tower(c, text, lineage, path)) return GESSO_OK;
     gguf_file f;
     gesso_status status = gguf_open(&f, path, err);
-    if (status == GESSO_OK && (status = add_tensors(c, &f, GGUF_GEMMA_TOWER, err)) != GESSO_OK)
-        error_prefix(err, "%s", path);
-    if (status == GESSO_OK) status = gguf_read_tower_config(c, text, &f, err);
+    const bool opened = status == GESSO_OK;
+    if (opened) status = add_tensors(c, &f, GGUF_TOWER, err);
+    if (status == GESSO_OK) status = gguf_read_tower(c, text, &f, err);
+    if (opened && status != GESSO_OK) error_prefix(err, "%s", path);
     gguf_close(&f);
     return status;
 }
@@ -377,7 +336,7 @@ static gesso_status read_files(checkpoint *c, gguf_file *first, gesso_error *err
     if (status == GESSO_OK) status = gguf_read_config(c, first, a, err);
     if (status == GESSO_OK) status = reorder_tensors(c, a->lineage, err);
     if (status != GESSO_OK) error_prefix(err, "%s", c->config_path);
-    return status == GESSO_OK && a->lineage == GGUF_GEMMA ? add_tower(c, first, err) : status;
+    return status == GESSO_OK ? add_tower(c, first, a->lineage, err) : status;
 }
 
 gesso_status gguf_checkpoint_open(checkpoint *c, const char *path, gesso_error *err) {

@@ -244,11 +244,17 @@ static gesso_status read_gemma(translator *t, json_t *out, gesso_error *err) {
 
 static gesso_status read_model(translator *t, const gguf_architecture *a, json_t *out, gesso_error *err) {
     static const renaming fields[] = {
-        {"context_length", "max_position_embeddings"},        {"embedding_length", "hidden_size"},
-        {"feed_forward_length", "intermediate_size"},         {"attention.head_count", "num_attention_heads"},
-        {"attention.head_count_kv", "num_key_value_heads"},   {"attention.key_length", "head_dim"},
-        {"attention.layer_norm_rms_epsilon", "rms_norm_eps"}, {"expert_count", "num_experts"},
-        {"expert_used_count", "num_experts_per_tok"},         {"expert_feed_forward_length", "moe_intermediate_size"},
+        {"context_length", "max_position_embeddings"},
+        {"embedding_length", "hidden_size"},
+        {"feed_forward_length", "intermediate_size"},
+        {"attention.head_count", "num_attention_heads"},
+        {"attention.head_count_kv", "num_key_value_heads"},
+        {"attention.key_length", "head_dim"},
+        {"attention.layer_norm_rms_epsilon", "rms_norm_eps"},
+        {"expert_count", "num_experts"},
+        {"expert_used_count", "num_experts_per_tok"},
+        {"expert_feed_forward_length", "moe_intermediate_size"},
+        {"attention.causal", "is_causal"},
     };
     copy(t, out, fields, COUNT(fields));
     if (json_number(out, "num_experts") > 0 && !a->experts)

@@ -35,6 +35,16 @@ static void describe_family(builder *b) {
                   model_type);
 }
 
+/* Some encoders, such as LFM2.5's, have a causal family's model_type and tensors, and would run to wrong results. */
+static void refuse_bidirectional(const builder *b) {
+    const char *architecture = json_string_value(json_array_get(json_member(b->top.object, "architectures"), 0));
+    const bool causal =
+        config_flag(b->top, "is_causal", true) && !(architecture && strstr(architecture, "Bidirectional"));
+    if (!causal && b->m->kind == GESSO_MODEL_AUTOREGRESSIVE)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: a bidirectional variant of \"%s\" is not supported", b->top.file,
+                  b->m->family);
+}
+
 /* "eos_token_id" is one id or a list. Returns whether the config has it. */
 static bool read_end_ids(config c, model *m) {
     const json_t *field = json_member(c.object, "eos_token_id");
@@ -145,7 +155,8 @@ gesso_abilities model_abilities(const model *m) {
 /* The model's source is open. */
 static gesso_status describe(const gesso_model_options *options, model *m, gesso_error *err) {
     first_error fault = {0};
-    error_record(&m->no_vision, GESSO_UNSUPPORTED, "this model has no vision tower, so it cannot take images");
+    error_record(&m->no_vision, GESSO_UNSUPPORTED, "this model has no vision tower%s, so it cannot take images",
+                 m->source.gguf ? " (an mmproj file beside it that gesso can run)" : "");
     builder b = {.m = m,
                  .program = &m->text,
                  .layer = NO_LAYER,
@@ -156,6 +167,7 @@ static gesso_status describe(const gesso_model_options *options, model *m, gesso
                  .fault = &fault};
     m->sentences = sentence_config_read(m->source.synthetic ? NULL : options->path, b.top, options->pooling);
     describe_family(&b);
+    if (m->family) refuse_bidirectional(&b);
     settle_embeddings(options, &b);
     const config generation = {m->source.generation_config, "the generation config", &fault};
     if (!read_end_ids(generation, m) && !read_end_ids(b.top, m) && !m->end_id_count)

@@ -7,12 +7,13 @@
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "workbench/hub/tags.h"
 
 /* Repositories often hold the same weights several times over, for other runtimes. */
 static const char *const other_formats[] = {
-    "*.onnx",   "*.onnx_data",          "*.gguf", "*.pt",       "*.pth",    "*.h5",       "*.msgpack",     "*.ot",
-    "*.tflite", "*pytorch_model*.bin*", "onnx/*", "openvino/*", "coreml/*", "original/*", "consolidated*",
+    "*.onnx",   "*.onnx_data",          "*.gguf", "*.pt",       "*.pth",    "*.h5",    "*.msgpack",  "*.ot",
+    "*.tflite", "*pytorch_model*.bin*", "onnx/*", "openvino/*", "coreml/*", "metal/*", "original/*", "consolidated*",
 };
 
 /* A string that holds no NUL, or NULL. */
@@ -114,11 +115,17 @@ static gesso_status choose_gguf(const json_t *siblings, const char *tag, char fi
     return status;
 }
 
-/* Gemma is the one family whose vision tower gesso runs from GGUF. A repository has it in several types, and F16's name
- * is the shortest. */
-static const char *choose_tower(const json_t *siblings, const char *first) {
+/* Whether gesso runs this GGUF model's vision tower, going by its name, or by the architecture if the Hub gives one. */
+static bool takes_images(const json_t *answer, const char *first) {
+    const char *architecture = json_text(json_member(answer, "gguf"), "architecture");
+    return *first && (strcmp(architecture, "gemma4") == 0 || text_starts_with(architecture, "qwen35") ||
+                      strcasestr(first, "gemma-4") || strcasestr(first, "qwen3.5"));
+}
+
+/* A repository has its tower in several types, and F16's name is the shortest. */
+static const char *choose_tower(const json_t *siblings) {
     const char *best = "";
-    for (size_t i = 0; strcasestr(first, "gemma-4") && i < json_array_size(siblings); i++) {
+    for (size_t i = 0; i < json_array_size(siblings); i++) {
         const char *path = plain_string(json_array_get(siblings, i), "rfilename");
         if (path && fnmatch("*mmproj*f16*.gguf", path, FNM_CASEFOLD) == 0 && (!*best || strlen(path) < strlen(best)))
             best = path;
@@ -135,7 +142,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
     memcpy(out->commit, commit, sizeof out->commit);
     if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
     if (tag && (*tag || parts == HUB_MODEL)) TRY(choose_gguf(siblings, tag, out->gguf, err));
-    const char *tower = choose_tower(siblings, out->gguf);
+    const char *tower = takes_images(answer, out->gguf) ? choose_tower(siblings) : "";
 
     size_t index;
     bool listed[HUB_EVERYTHING + 1] = {0};

@@ -184,6 +184,7 @@ def set_key(key, value):
         (set_key("llama.attention.head_count", 3), "does not fit the model's heads"),
         (lambda writer: writer.add_expert_count(8), 'a MoE of the architecture "llama"'),
         (lambda writer: writer.add_rope_dimension_count(32), "partial_rotary_factor"),
+        (lambda writer: writer.add_causal_attention(False), 'a bidirectional variant of "llama"'),
     ],
 )
 def test_a_refusal_names_its_cause(gesso, tmp_path, change, words):

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from support.command import ROOT
-from support.family_table import ENCODER_ROWS, ROWS, cases, words
+from support.family_table import ENCODER_ROWS, NOTATION_ROWS, ROWS, cases, words
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: words(row["Test cases"])[0])
 
@@ -23,11 +23,24 @@ def test_each_model_type_has_one_row():
 
 
 @every_row
-def test_gguf_and_tools(row):
+def test_gguf(row):
     from_gguf = re.findall(r'\{"[^"]+", "([^"]+)", GGUF_', source("src/runtime/checkpoint/gguf_config.c"))
+    from_gguf += re.findall(r'"(gemma4\w+_text)"', source("src/runtime/checkpoint/gguf_tower.c"))  # its tower decides
     assert ("GGUF" in row["Formats"]) == bool({*words(row["`model_type`"])} & {*from_gguf})
-    notations = source("docs/templates.md").partition("## Replies")[2].partition("###")[0]
-    assert all(name in notations for name in row["Tools"].split(", "))
+
+
+@every_row
+def test_tools(row):
+    """Each notation is one that docs/templates.md spells out, with a marker that the reply parser knows."""
+    markers = re.findall(r'\[CALLS_\w+\] = \{"([^"]+)"', source("src/text/reply/reply.c"))
+    for name in row["Tools"].removesuffix(", taught").split(", "):
+        calls = [n["Tool call"] for n in NOTATION_ROWS if re.search(rf"\b{re.escape(name)}(?![\w.])", n["Models"])]
+        assert calls and all(any(marker in call for marker in markers) for call in calls), name
+
+
+@every_row
+def test_the_readme_names_the_family(row):
+    assert re.match(r"[a-zA-Z]+(-oss)?", row["Family"])[0] in source("README.md")
 
 
 @pytest.mark.reference
@@ -35,20 +48,43 @@ def test_each_case_has_one_row():
     from support import families, masked
 
     assert sorted(cases()) == sorted([*families.FAMILIES, *masked.MASKED])
+    assert sorted(cases(lambda row: "transformers" in row["Reference"])) == sorted(families.FAMILIES)
+    assert sorted(cases(lambda row: row["Reference"] == "mlx-vlm")) == sorted(masked.MASKED)
 
 
-@pytest.mark.reference
-@every_row
-def test_training_and_drafts(gesso, tmp_path, row):
+def save_first_case(row, folder):
+    """As a Hugging Face folder, which every row lists. Returns its config."""
     from support import families, masked
 
-    case, folder = words(row["Test cases"])[0], tmp_path / "model"
+    case = words(row["Test cases"])[0]
     if case in masked.MASKED:
         masked.build(case, folder)
     else:
         families.build(case)[0].save_pretrained(folder)
     config = json.loads((folder / "config.json").read_text())
-    assert config["model_type"] in words(row["`model_type`"])
+    assert "HF" in row["Formats"] and config["model_type"] in words(row["`model_type`"])
+    return config
+
+
+@pytest.mark.reference
+@every_row
+def test_images(gesso, tmp_path, row):
+    """Given a config with a tower, a family that takes images counts the tower's memory, and any other ignores it."""
+    config = save_first_case(row, tmp_path) | {"vision_config": None}
+    ids = ["boi_token_id", "eoi_token_id", "vision_start_token_id", "vision_end_token_id", "image_token_id"]
+    needs = []
+    for tower in [{}, {"vision_config": {}} | dict.fromkeys(ids, 0)]:
+        (tmp_path / "config.json").write_text(json.dumps(config | tower))
+        needs.append(gesso.run("fit", "--synthetic", tmp_path / "config.json", "--json").json["report"]["total_bytes"])
+    assert (needs[1] > needs[0]) == row["Images"].startswith("yes")
+
+
+@pytest.mark.reference
+@every_row
+def test_training_and_drafts(gesso, tmp_path, row):
+    from support import families
+
+    save_first_case(row, folder := tmp_path / "model")
     refusal = gesso.fails("train", folder, "--data", tmp_path / "none", "--adapter-path", tmp_path / "out")
     assert ("cannot be trained" in refusal) == (row["Training"] == "no"), refusal
 

@@ -1,9 +1,6 @@
 """Files from llama.cpp's own converter and quantizer, against transformers on the weights as the gguf package expands
-them. LLAMA_CPP names a folder with llama.cpp's source, and llama-quantize is on the PATH."""
+them."""
 
-import json
-import os
-import shutil
 import subprocess
 import sys
 import unicodedata
@@ -17,36 +14,21 @@ import tokenizers
 torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-slow`")
 transformers = pytest.importorskip("transformers")
 
-from support import family_table, pictures, reference  # noqa: E402
+from support import family_table, reference  # noqa: E402
 from support.command import ROOT  # noqa: E402
 from support.families import FAMILIES, build  # noqa: E402
-from support.gguf_files import MERGES, TOKENS  # noqa: E402
+from support.llama_cpp import GEMMA_TOKENIZER, SOURCE, convert, needs_llama_cpp, save  # noqa: E402
 
-SOURCE = Path(os.environ.get("LLAMA_CPP", ""))
-HAS_TOOLS = (SOURCE / "convert_hf_to_gguf.py").exists() and shutil.which("llama-quantize")
-pytestmark = [pytest.mark.slow, pytest.mark.skipif(not HAS_TOOLS, reason="needs LLAMA_CPP and llama-quantize")]
+pytestmark = [pytest.mark.slow, needs_llama_cpp]
 
 # Each family has a mix of its own, so that together they cover the quantizer's types.
 MIXES = {"smollm2": "Q4_0", "minicpm5": "Q4_1", "llama3": "Q4_K_M", "llama-biased": "Q5_0", "smollm3": "Q3_K_M"}
 MIXES |= {"qwen2": "Q5_1", "qwen3": "Q2_K", "qwen3-yarn": "IQ4_XS", "qwen3_moe": "MXFP4_MOE", "qwen3_5": "Q4_K_M"}
 MIXES |= {"qwen3_5_moe": "Q5_K_M", "gemma4-e2b": "IQ4_NL", "gemma4-dense": "Q6_K", "gemma4-moe": "Q8_0"}
 MIXES |= {"ministral3": "Q4_K_M", "gemma3": "Q5_K_M", "phi4-mini": "Q4_0", "gpt_oss": "MXFP4_MOE", "lfm2": "Q8_0"}
-GEMMA_TOKENIZER = ROOT / "tests" / "models" / "tiny-gemma4"
+MIXES |= {"gemma4-12b": "Q4_K_M"}
 FIRST_TAG = 0x30000000  # the bits of a small, normal float32
 TEXT = "Hello, world's 12345 \n\n\n\t\t x e\u0301 é 🎨 日本語 <|im_end|><think> I'LL   go\r\n<turn|><|channel>"
-
-# The converter knows a pre-tokenizer by the ids that it gives, so it has to be told that of the made-up vocabulary.
-CONVERT = """
-import runpy, sys
-source, *folders = sys.argv[1:]
-sys.path[:0] = [source, source + "/gguf-py"]
-import conversion.base
-conversion.base.TextModel.get_vocab_base_pre = lambda self, tokenizer: "gpt-2"
-for folder in folders:
-    sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", folder + ".gguf"]
-    sys.argv += ["--no-mtp"] * ("qwen3_5" in folder)
-    runpy.run_path(source + "/convert_hf_to_gguf.py", run_name="__main__")
-"""
 
 
 def small_model(family):
@@ -67,18 +49,6 @@ def matrices(model):
     return [parameter for parameter in model.parameters() if parameter.ndim > 1]
 
 
-def save(model, family, folder):
-    model.save_pretrained(folder)
-    if "gemma" in family:
-        for name in ["tokenizer.json", "tokenizer_config.json"]:
-            shutil.copy(GEMMA_TOKENIZER / name, folder)
-        return
-    words = tokenizers.models.BPE({t: i for i, t in enumerate(TOKENS)}, [tuple(m.split()) for m in MERGES])
-    tokenizers.Tokenizer(words).save(str(folder / "tokenizer.json"))
-    kind = "GPT2Tokenizer" if "phi" in family else "PreTrainedTokenizerFast"
-    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": kind}))
-
-
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """Each family's float32 file, and one whose weights are tags that say which weight the converter put where."""
@@ -91,7 +61,7 @@ def converted(tmp_path_factory):
             matrix.view(-1).copy_(torch.arange(tag, tag + matrix.numel(), dtype=torch.int32).view(torch.float32))
             tag += matrix.numel()
         save(model, family, root / f"{family}-tags")
-    subprocess.run([sys.executable, "-c", CONVERT, SOURCE, *root.iterdir()], check=True)
+    convert([folder, f"{folder}.gguf", "f32", *["--no-mtp"] * ("qwen3_5" in folder.name)] for folder in root.iterdir())
     return root
 
 
@@ -163,33 +133,3 @@ def test_published_vocabularies(gesso, name):
     cases = [case for case in zip(texts, lines, strict=True) if unicodedata.is_normalized("NFC", case[0])]
     for text, line in cases[-4:]:
         assert token_ids(gesso, file, text) == start + [int(word) for word in line.split()]
-
-
-@pytest.mark.parametrize("small", [False, True])
-def test_gemmas_tower(build_dir, tmp_path, small):
-    vocabulary = tokenizers.Tokenizer.from_file(str(GEMMA_TOKENIZER / "tokenizer.json")).get_vocab()
-    begin, soft, end = (vocabulary[token] for token in ["<|image>", "<|image|>", "<image|>"])
-    text = FAMILIES["gemma4-e4b" if small else "gemma4-dense"][1] | {"vocab_size": 2048, "tie_word_embeddings": True}
-    text |= {"vocab_size_per_layer_input": 2048, "use_bidirectional_attention": None if small else "vision"}
-    tower = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 32}
-    tower |= {"num_attention_heads": 2, "num_key_value_heads": 2, "position_embedding_size": 256}
-    tower |= {"use_clipped_linears": small, "standardize": not small}
-    ids = {"boi_token_id": begin, "image_token_id": soft, "eoi_token_id": end}
-    config = transformers.Gemma4Config(text_config=text, vision_config=tower, **ids)
-    model = reference.random_model(transformers.Gemma4ForConditionalGeneration, config)
-    for name, buffer in model.named_buffers():
-        if "std_" in name or name.endswith(("put_min", "put_max")):
-            buffer.uniform_(0.7, 1.5).mul_(-1 if name.endswith("min") else 1)
-    save(model, "gemma", folder := tmp_path / "source")
-    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0] * 3, "image_std": [1] * 3}))
-    for name, flags in [("model.gguf", []), ("mmproj.gguf", ["--mmproj"])]:
-        command = [sys.executable, SOURCE / "convert_hf_to_gguf.py", folder, "--outtype", "f32"]
-        subprocess.run([*command, "--outfile", tmp_path / name, *flags], check=True)
-
-    picture = pictures.scene(300, 170)
-    picture.save(tmp_path / "scene.png")
-    inputs, count = reference.image_inputs([picture], 70)
-    prompt = [*range(300, 330), begin, *[soft] * count, end, *range(400, 409)]
-    job = {"image": str(tmp_path / "scene.png"), "image_tokens": 70, "features": str(tmp_path / "features")}
-    got = reference.gesso_logits(build_dir, tmp_path / "model.gguf", prompt, precision="exact", **job)
-    assert abs(got - reference.reference_logits(model, prompt, None, inputs)).max() <= 1e-3

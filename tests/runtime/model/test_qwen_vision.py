@@ -37,12 +37,8 @@ def make_model():
 
 def image_inputs(images, most_tokens):
     """What the model takes, and each image's tokens."""
-    from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
-
-    size = {"shortest_edge": 64 * 32 * 32, "longest_edge": most_tokens * 32 * 32}
-    processor = Qwen2VLImageProcessorPil(size=size, patch_size=16, image_mean=[0.5] * 3, image_std=[0.5] * 3)
-    made = processor(images, return_tensors="pt")
-    return dict(made), [[BEGIN, *[SOFT] * (int(grid.prod()) // 4), END] for grid in made["image_grid_thw"]]
+    made = reference.qwen_image_inputs(images, most_tokens)
+    return made, [[BEGIN, *[SOFT] * (int(grid.prod()) // 4), END] for grid in made["image_grid_thw"]]
 
 
 def features_of(model, inputs):

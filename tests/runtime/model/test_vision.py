@@ -142,12 +142,7 @@ def check_gemma4_12b(build_dir, folder, write, **settings):
     model = reference.random_model(transformers.Gemma4UnifiedForConditionalGeneration, config)
     write(model, folder)
     scene = Scene(folder, (300, 170), 70)
-    # Its own processor needs torchvision. It differs from Gemma 4's only in merging each square of 3 x 3 patches.
-    across, down = ((scene.inputs["image_position_ids"][0].amax(0) + 1) // 3).tolist()
-    patches = scene.inputs["pixel_values"][0, : 9 * across * down].view(down, 3, across, 3, 16, 16, 3)
-    places = torch.tensor([[[x, y] for y in range(down) for x in range(across)]])
-    merged = patches.permute(0, 2, 1, 4, 3, 5, 6).reshape(1, across * down, -1)
-    inputs = reference.prompt_inputs(model, scene.prompt, {"pixel_values": merged, "image_position_ids": places})
+    inputs = reference.prompt_inputs(model, scene.prompt, reference.merge_patches(scene.inputs))
 
     def outputs_of(model):
         shape = torch.empty(1, len(scene.prompt), 0, dtype=model.dtype)

@@ -134,6 +134,7 @@ def test_revisions(gesso, hub, stored):
 
 def test_other_formats_come_only_on_request(gesso, hub):
     hub.files |= {"onnx/model.onnx": b"onnx", "pytorch_model.bin": b"pickle"}
+    hub.files |= {"original/model.safetensors": b"as in gpt-oss's repository", "metal/model.bin": b"that too"}
     get(gesso)
     assert contents(gesso.run("get", REPO, "--all").out.strip()) == hub.files
     del hub.files["model.safetensors"]

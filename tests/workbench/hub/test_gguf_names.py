@@ -44,10 +44,16 @@ def test_a_tag_downloads_only_its_files(gesso, quantizations, cache, tag, files)
     assert Path(gesso.run("get", REPO + tag, HF_HUB_OFFLINE="1").out.strip()).name == files[0]
 
 
-def test_gemma_comes_with_its_tower(gesso, hub, cache):
-    hub.files = {f"{name}.gguf": name.encode() for name in ["gemma-4-Q4_0", "mmproj-BF16", "mmproj-F16", "mmproj-F32"]}
+@pytest.mark.parametrize(
+    ("model", "architecture", "has_tower"),
+    [("gemma-4", None, True), ("Qwen3.5", None, True), ("a-tune", "qwen35moe", True), ("gemma-3", "gemma3", False)],
+)
+def test_a_model_comes_with_a_tower_that_gesso_runs(gesso, hub, cache, model, architecture, has_tower):
+    hub.files = {f"{name}.gguf": name.encode() for name in [f"{model}-Q4_0", "mmproj-BF16", "mmproj-F16", "mmproj-F32"]}
+    listing = hub.listing() | ({"gguf": {"architecture": architecture}} if architecture else {})
+    hub.listing = lambda: listing
     gesso.run("get", REPO)
-    assert cached(cache) == ["gemma-4-Q4_0.gguf", "mmproj-F16.gguf"]
+    assert cached(cache) == [f"{model}-Q4_0.gguf", *["mmproj-F16.gguf"] * has_tower]
 
 
 def test_with_no_tag_a_model_that_fits(gesso, hub, cache):
