@@ -212,7 +212,7 @@ int main(int argc, char **argv) {
     static model *m;
     static placement p;
     must(model_describe(&options, &m, &err));
-    must(place_model(m, &options, &p, &err));
+    must(place_model_whole(m, &options, &p, &err));
     must(model_load(m, p.be, &p.limits, &err));
 
     const size_t rows =

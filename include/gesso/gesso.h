@@ -86,7 +86,7 @@ typedef enum {
 typedef struct {
     size_t size;
     const char *path;          /* a checkpoint's folder; with `synthetic`, a config.json */
-    const char *device;        /* "auto" (a GPU that the model fits, else the CPU), "cpu", "cuda" or "cuda:N" */
+    const char *device;        /* "auto" (GPUs first), "cpu", "cuda", "cuda:N", or a list such as "cuda:0,cuda:1" */
     const char *kernels;       /* "auto", or one set: "portable", "avx2", "avx512", "neon", "sm80", "sm90" */
     const char *chat_template; /* a file to use in place of the checkpoint's template */
     gesso_precision precision;
@@ -154,6 +154,9 @@ typedef struct {
     bool recurrent;                                      /* some layers keep a state in place of a KV cache */
 
     gesso_abilities abilities;
+
+    const char *split;        /* what went where, and the speed to expect; NULL if `device` holds the model as it is */
+    size_t host_expert_bytes; /* of the experts that stay in host memory; `weight_bytes` leaves them out */
 } gesso_model_info;
 
 /* The engine's counts, as of the end of its last forward pass. */
@@ -169,6 +172,8 @@ typedef struct {
     bool weights_changed;     /* mapped weights have changed on disk, so requests fail until the model is reopened */
     gesso_error device_error; /* GESSO_DEVICE once the device is lost, which only a new process can mend */
     size_t drafted_tokens, accepted_tokens; /* by speculative decoding, in the requests that have ended */
+    /* With experts in host memory: how often a pass found one on the GPU, streamed it there, or ran it on the CPU. */
+    size_t experts_resident, experts_streamed, experts_on_cpu;
 } gesso_stats;
 
 typedef enum {

@@ -34,7 +34,7 @@ void session_open(session *s, const gesso_model_options *options) {
     *s = (session){0};
     CHECK_OK(model_describe_served(options, &s->model, &err));
     CHECK_OK(place_model(s->model, options, &s->place, &err));
-    CHECK_OK(model_load(s->model, s->place.be, &s->place.limits, &err));
+    CHECK_OK(placement_load(s->model, &s->place, &err));
     mounts_init(&s->mounts);
     s->prefixes.pages = &s->place.pages;
     s->mounts.m = s->model;
@@ -57,10 +57,9 @@ void session_close(session *s) {
     backend *be = s->place.be;
     kv_cache_release(&s->place.pages, &s->pages);
     CHECK(s->place.pages.pages_in_use == 0, "%zu pages leaked", s->place.pages.pages_in_use);
-    kv_cache_free_idle(&s->place.pages);
     be->ops->release(be, s->soft_embedding);
     model_free(s->model);
-    be->ops->close(be);
+    placement_close(&s->place);
 }
 
 static void run_span(session *s, span one) {

@@ -139,6 +139,18 @@ static gesso_status prepare_requests(bench *b, gesso_error *err) {
     return b->prompt && b->running ? GESSO_OK : error_no_memory(err);
 }
 
+/* Where the passes found their experts, as percentages. */
+static void add_expert_paths(const bench *b, json_t *report) {
+    gesso_stats s;
+    gesso_model_stats(b->model, &s, sizeof s);
+    const double percent = (double)(s.experts_resident + s.experts_streamed + s.experts_on_cpu) / 100;
+    json_object_update_new(report,
+                           json_pack("{sI sf sf sf}", "host_expert_bytes", (json_int_t)b->info->host_expert_bytes,
+                                     "experts_resident_pct", (double)s.experts_resident / percent,
+                                     "experts_streamed_pct", (double)s.experts_streamed / percent, "experts_on_cpu_pct",
+                                     (double)s.experts_on_cpu / percent));
+}
+
 static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
     const bench_options *o = &b->options;
     json_t *report =
@@ -150,6 +162,7 @@ static gesso_status print_report(bench *b, double load_s, gesso_error *err) {
     for (int figure = 0; figure < FIGURES; figure++)
         if (b->samples[figure].length)
             json_object_set_new(report, figure_names[figure], json_real(median(&b->samples[figure])));
+    if (b->info->host_expert_bytes) add_expert_paths(b, report);
     if (o->output.json || !report) return print_json(report, err);
 
     const char *name = NULL;

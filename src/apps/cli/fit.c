@@ -32,9 +32,12 @@ static void print_report(const json_t *fit) {
     print_bytes("scratch", report, "transient_bytes");
     print_bytes("total", report, "total_bytes");
     print_bytes("usable", report, "usable_bytes");
+    if (json_figure(report, "host_bytes")) print_bytes("host", report, "host_bytes");
+    if (json_member(fit, "split")) printf("Split: %s.\n", json_text(fit, "split"));
     if (json_member(fit, "gpu_passed_over")) printf("Not on the GPU: %s.\n", json_text(fit, "gpu_passed_over"));
     if (!json_figure(report, "max_safe_context")) return;
-    printf("The longest context that fits is %.0f tokens.\n", json_figure(report, "max_safe_context"));
+    if (!json_member(fit, "split"))
+        printf("The longest context that fits is %.0f tokens.\n", json_figure(report, "max_safe_context"));
     if (json_figure(fit, "typical_decode_tps"))
         printf("Predicted at %.0f tokens: %.1f tokens/s.\n", json_figure(fit, "typical_context_tokens"),
                json_figure(fit, "typical_decode_tps"));

@@ -63,6 +63,7 @@ gesso_status model_open(const gesso_model_options *options, gesso_model **out, g
     TRY(gesso_model_open(options, out, err));
     const gesso_model_info *info = gesso_model_describe(*out);
     if (info->gpu_passed_over) note("running on %s: %s", info->device, info->gpu_passed_over);
+    if (info->split) note("%s", info->split);
     return GESSO_OK;
 }
 

@@ -4,7 +4,8 @@
 #define FIELD(member) SETTING_FIELD(gesso_model_options, member)
 
 static const setting model_rows[] = {
-    {"device", SETTING_WORD, FIELD(device), "auto|cpu|cuda|cuda:N", "auto takes a GPU that the model fits"},
+    {"device", SETTING_WORD, FIELD(device), "auto|cpu|cuda|cuda:N|cuda:N,cuda:N",
+     "auto takes the GPUs, and host memory for what does not fit"},
     {"threads", SETTING_INT, FIELD(threads), "N", "default: the cores that this process may use"},
     {"precision", SETTING_ENUM, FIELD(precision), "fast|exact", "exact computes in float32, on the CPU"},
     {"kernels", SETTING_WORD, FIELD(kernels), "auto|portable|avx2|avx512|neon|sm80|sm86|sm90",

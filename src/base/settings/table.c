@@ -74,6 +74,7 @@ size_t setting_bytes(const setting *row) { return is_list(row) ? sizeof(list) : 
 int choice_index(const char *words, const char *text) {
     for (int index = 0; *words; index++) {
         const size_t length = strcspn(words, "|"), stem = length - (words[length - 1] == 'N');
+        if (memchr(words, ',', length) && strchr(text, ',')) return index; /* its reader checks a list */
         if (strncmp(words, text, stem) == 0) {
             const size_t digits = strspn(text + stem, "0123456789");
             if (!text[stem + digits] && (digits > 0) == (stem < length)) return index;

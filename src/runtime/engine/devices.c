@@ -2,30 +2,106 @@
 
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/machine.h"
 
-enum { GPUS_MAX = 64, THE_CPU = -1 };
+enum { GPUS_MAX = 64, THE_CPU = -1, NO_DEVICE = -2 };
 
 typedef struct {
     const gesso_model_options *options;
     device_test *test;
+    device_splitter *split; /* or NULL */
     void *context;
     backend **chosen;
 } search;
 
-static gesso_status try_device(const search *s, int gpu, gesso_error *err) {
-    const gesso_model_options *o = s->options;
-    const bool any_kernels = !o->kernels || strcmp(o->kernels, "auto") == 0;
-    const backend_options options = {.kernels = any_kernels ? NULL : o->kernels,
+static gesso_status open_device(const gesso_model_options *o, const char *kernels, int gpu, backend **out,
+                                gesso_error *err) {
+    const backend_options options = {.kernels = kernels && strcmp(kernels, "auto") != 0 ? kernels : NULL,
                                      .precision = o->precision,
                                      .threads = o->threads,
                                      .gpu = gpu,
                                      .int8 = o->activations == GESSO_ACTIVATIONS_INT8,
                                      .deterministic = o->deterministic};
+    return gpu == THE_CPU ? cpu_backend_open(&options, out, err) : cuda_backend_open(&options, out, err);
+}
+
+static bool are_for_gpus(const char *kernels) { return kernels && strncmp(kernels, "sm", 2) == 0; }
+
+/* Reads "cpu" or "cuda:N", which is `length` long. */
+static int parse_device(const char *name, size_t length) {
+    if (length == 3 && strncmp(name, "cpu", 3) == 0) return THE_CPU;
+    if (length <= 5 || strncmp(name, "cuda:", 5) != 0 || strspn(name + 5, "0123456789") != length - 5) return NO_DEVICE;
+    const long gpu = strtol(name + 5, NULL, 10);
+    return gpu < GPUS_MAX ? (int)gpu : NO_DEVICE;
+}
+
+/* ---- Several devices ---- */
+
+/* Beside a GPU, the CPU does not take the GPU's kernels for its own. */
+static gesso_status add_device(const gesso_model_options *o, int gpu, device_list *to, gesso_error *err) {
+    const bool beside_gpu = gpu == THE_CPU && to->count && !backend_is_cpu(to->be[0]);
+    TRY(open_device(o, beside_gpu && are_for_gpus(o->kernels) ? NULL : o->kernels, gpu, &to->be[to->count], err));
+    to->count++;
+    return GESSO_OK;
+}
+
+static void close_devices(const device_list *devices) {
+    for (size_t i = 0; i < devices->count; i++)
+        if (devices->be[i]) devices->be[i]->ops->close(devices->be[i]);
+}
+
+static gesso_status open_named(const gesso_model_options *o, device_list *to, gesso_error *err) {
+    for (const char *name = o->device;; name++) {
+        const size_t length = strcspn(name, ",");
+        const int gpu = parse_device(name, length);
+        if (gpu == NO_DEVICE || to->count == DEVICES_MAX)
+            return error_set(err, GESSO_INVALID, "a list of devices has up to %d of cuda:N and cpu, unlike \"%s\"",
+                             DEVICES_MAX, o->device);
+        if (gpu != THE_CPU && to->count && backend_is_cpu(to->be[to->count - 1]))
+            return error_set(err, GESSO_INVALID, "in the devices \"%s\", the GPUs must come before the CPU", o->device);
+        TRY(add_device(o, gpu, to, err));
+        if (!*(name += length)) return GESSO_OK;
+    }
+}
+
+static gesso_status split_among_named(const search *s, gesso_error *err) {
+    if (!s->split) return error_set(err, GESSO_INVALID, "this runs on one device, not on \"%s\"", s->options->device);
+    device_list devices = {.named = true};
+    gesso_status status = open_named(s->options, &devices, err);
+    const bool opened = status == GESSO_OK;
+    if (opened) status = s->split(s->context, &devices, err);
+    close_devices(&devices);
+    if (status != GESSO_UNSUPPORTED || !opened) return status;
+    return err ? (err->kind = GESSO_NO_MEMORY) : GESSO_NO_MEMORY;
+}
+
+/* Tries the GPUs [first, end) and the CPU together, if `whole` says that memory was what the model lacked. Gives
+ * GESSO_UNSUPPORTED if that does not help. A GPU with no memory of its own gains nothing from the CPU. */
+static gesso_status split_among_found(const search *s, int first, int end, const gesso_error *whole, gesso_error *err) {
+    if (!s->split || whole->kind != GESSO_NO_MEMORY) return GESSO_UNSUPPORTED;
+    device_list devices = {0};
+    for (int gpu = first; gpu < end && devices.count < DEVICES_MAX - 1; gpu++)
+        if (add_device(s->options, gpu, &devices, NULL) == GESSO_NOT_FOUND) break;
+    gesso_status status = devices.count ? GESSO_OK : GESSO_UNSUPPORTED;
+    if (status == GESSO_OK && !devices.be[0]->shares_host_memory)
+        status = add_device(s->options, THE_CPU, &devices, err);
+    if (status == GESSO_OK) status = s->split(s->context, &devices, err);
+    close_devices(&devices);
+    return status;
+}
+
+size_t device_list_copies(const device_list *devices, size_t index) {
+    size_t copies = 0;
+    for (size_t i = 0; i < devices->count; i++) copies += strcmp(devices->be[i]->name, devices->be[index]->name) == 0;
+    return copies;
+}
+
+/* ---- One device ---- */
+
+static gesso_status try_device(const search *s, int gpu, gesso_error *err) {
     backend *be = NULL;
-    TRY(gpu == THE_CPU ? cpu_backend_open(&options, &be, err) : cuda_backend_open(&options, &be, err));
+    TRY(open_device(s->options, s->options->kernels, gpu, &be, err));
     const gesso_status status = s->test(s->context, be, err);
     if (status == GESSO_OK)
         *s->chosen = be;
@@ -34,23 +110,25 @@ static gesso_status try_device(const search *s, int gpu, gesso_error *err) {
     return status;
 }
 
-/* `first` gets the reason why the first GPU failed the test, even if a later GPU passes it. */
-static gesso_status try_gpus(const search *s, gesso_error *first) {
-    gesso_status status = try_device(s, 0, first);
-    for (int gpu = 1; status != GESSO_OK && status != GESSO_NOT_FOUND && gpu < GPUS_MAX; gpu++)
+/* `reason` gets why the first of the GPUs [first, end) failed the test, even if a later one passes it. */
+static gesso_status try_each_gpu(const search *s, int first, int end, gesso_error *reason) {
+    gesso_status status = try_device(s, first, reason);
+    for (int gpu = first + 1; status != GESSO_OK && status != GESSO_NOT_FOUND && gpu < end; gpu++)
         status = try_device(s, gpu, NULL);
-    return status == GESSO_OK ? GESSO_OK : first->kind;
+    return status == GESSO_OK ? GESSO_OK : reason->kind;
 }
 
-static gesso_status try_any(const search *s, bool cpu_too, gesso_error *err) {
-    gesso_error first = {0};
-    if (try_gpus(s, &first) != GESSO_OK) {
-        if (!cpu_too) return error_set(err, first.kind, "%s", first.message);
+static gesso_status try_gpus(const search *s, int first, int end, bool cpu_too, gesso_error *err) {
+    gesso_error reason = {0};
+    if (try_each_gpu(s, first, end, &reason) != GESSO_OK) {
+        const gesso_status split = split_among_found(s, first, end, &reason, err);
+        if (split != GESSO_UNSUPPORTED) return split;
+        if (!cpu_too) return error_set(err, reason.kind, "%s", reason.message);
         TRY(try_device(s, THE_CPU, err));
     }
     backend *be = *s->chosen;
-    if (first.kind != GESSO_OK && cuda_is_expected())
-        snprintf(be->passed_over, sizeof be->passed_over, "%s", first.message);
+    if (reason.kind != GESSO_OK && cuda_is_expected())
+        snprintf(be->passed_over, sizeof be->passed_over, "%s", reason.message);
     return GESSO_OK;
 }
 
@@ -60,22 +138,26 @@ size_t device_free_bytes(backend *be) {
     return be->shares_host_memory ? machine_free_bytes() : be->ops->free_bytes(be);
 }
 
-gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
-                           gesso_error *err) {
+gesso_status device_choose_or_split(const gesso_model_options *options, device_test *test, device_splitter *split,
+                                    void *context, backend **out, gesso_error *err) {
     *out = NULL;
-    const search s = {options, test, context, out};
+    const search s = {options, test, split, context, out};
     const char *device = options->device ? options->device : "auto";
     const char *kernels = options->kernels ? options->kernels : "auto";
-    if (strcmp(device, "cpu") == 0) return try_device(&s, THE_CPU, err);
-    if (strcmp(device, "cuda") == 0) return try_any(&s, false, err);
+    if (strchr(device, ',')) return split_among_named(&s, err);
+    if (strcmp(device, "cuda") == 0) return try_gpus(&s, 0, GPUS_MAX, false, err);
     if (strcmp(device, "auto") == 0) {
-        if (strncmp(kernels, "sm", 2) == 0) return try_any(&s, false, err);
+        if (are_for_gpus(kernels)) return try_gpus(&s, 0, GPUS_MAX, false, err);
         const bool any_device = strcmp(kernels, "auto") == 0 && options->precision == GESSO_PRECISION_FAST;
-        return any_device ? try_any(&s, true, err) : try_device(&s, THE_CPU, err);
+        return any_device ? try_gpus(&s, 0, GPUS_MAX, true, err) : try_device(&s, THE_CPU, err);
     }
-    char *end = NULL;
-    const long gpu = strncmp(device, "cuda:", 5) == 0 ? strtol(device + 5, &end, 10) : -1;
-    if (gpu < 0 || gpu >= GPUS_MAX || *end || end == device + 5)
+    const int gpu = parse_device(device, strlen(device));
+    if (gpu == NO_DEVICE)
         return error_set(err, GESSO_INVALID, "the device \"%s\" is unknown; use auto, cpu, cuda or cuda:N", device);
-    return try_device(&s, (int)gpu, err);
+    return gpu == THE_CPU ? try_device(&s, THE_CPU, err) : try_gpus(&s, gpu, gpu + 1, false, err);
+}
+
+gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
+                           gesso_error *err) {
+    return device_choose_or_split(options, test, NULL, context, out, err);
 }

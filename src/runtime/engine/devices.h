@@ -1,7 +1,11 @@
-/* Turns the options' device and kernels into an open backend. */
+/* Turns the options' device and kernels into open backends. */
 #pragma once
 
-#include "runtime/backend/backend.h"
+#include <string.h>
+
+#include "runtime/model/kv_cache.h"
+
+static inline bool backend_is_cpu(const backend *be) { return strcmp(be->name, "cpu") == 0; }
 
 /* Fails if the model cannot run on a device. The next device that the options allow is then tried. */
 typedef gesso_status device_test(void *context, backend *be, gesso_error *err);
@@ -10,5 +14,22 @@ typedef gesso_status device_test(void *context, backend *be, gesso_error *err);
 gesso_status device_choose(const gesso_model_options *options, device_test *test, void *context, backend **out,
                            gesso_error *err);
 
+/* The devices that a split model may use, in order. */
+typedef struct {
+    backend *be[DEVICES_MAX];
+    size_t count;
+    bool named; /* the options list them, and so each is to be used. Else they are the GPUs, and then the CPU */
+} device_list;
+
+/* Takes over the backends that it keeps, by setting them to NULL. GESSO_UNSUPPORTED means that no split fits. */
+typedef gesso_status device_splitter(void *context, device_list *devices, gesso_error *err);
+
+/* As device_choose, but where the options list devices, or no GPU passes the test for lack of memory, it tries
+ * `split` first. If that succeeds, *out is NULL. */
+gesso_status device_choose_or_split(const gesso_model_options *options, device_test *test, device_splitter *split,
+                                    void *context, backend **out, gesso_error *err);
+
 /* What a model may still take of the device. */
 size_t device_free_bytes(backend *be);
+/* How many of the list's devices are this one, whose memory they then share. */
+size_t device_list_copies(const device_list *devices, size_t index);

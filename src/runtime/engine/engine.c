@@ -6,12 +6,15 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/machine.h"
 #include "base/random.h"
 #include "base/size.h"
 #include "runtime/engine/admission.h"
 #include "runtime/engine/costs.h"
 #include "runtime/engine/draft_head_source.h"
 #include "runtime/engine/draft_model.h"
+#include "runtime/engine/speed.h"
+#include "runtime/engine/split.h"
 #include "runtime/model/draft_head.h"
 
 struct engine {
@@ -20,6 +23,7 @@ struct engine {
     draft_model *draft; /* or NULL */
     mount_table mounts;
     gesso_model_info info;
+    split_summary split;
     size_t expert_layers;
     size_t tower_bytes, cache_budget; /* the KV cache's budget, before the vision tower and adapters borrow from it */
     bool reads_files;                 /* some weights are used where they are mapped, and were not copied */
@@ -56,10 +60,12 @@ static void request_destroy(engine *e, request *r) {
 static void retire(engine *e, request *ended) {
     for (request *r; (r = ended);) {
         ended = r->next;
-        backend *be = e->layout.be;
         gesso_end *end = &r->decoder->end;
-        if (end->finish == GESSO_FINISH_ERROR && be->ops->check_alive && be->ops->check_alive(be, &e->loss) != GESSO_OK)
-            end->error = e->loss; /* a lost device may first show as another error, such as lack of memory */
+        for (size_t i = 0; end->finish == GESSO_FINISH_ERROR && i < e->layout.stage_count; i++) {
+            backend *be = e->layout.stages[i].be;
+            if (be->ops->check_alive && be->ops->check_alive(be, &e->loss) != GESSO_OK)
+                end->error = e->loss; /* a lost device may first show as another error, such as lack of memory */
+        }
         e->drafted += end->drafted_tokens;
         e->accepted += end->accepted_tokens;
         scheduler_release(&e->schedule, r);
@@ -90,6 +96,12 @@ static void run_pass(engine *e) {
     scheduler_absorb(&e->schedule, &report, status == GESSO_OK ? NULL : &err);
 }
 
+static size_t count_expert_uses(const placement *p, expert_path path) {
+    size_t uses = 0;
+    for (size_t i = 0; i < p->stage_count; i++) uses += p->stages[i].be->expert_uses[path];
+    return uses;
+}
+
 /* Copies the counts that are this thread's own to where others may read them. */
 static void publish_stats(engine *e) {
     const kv_cache *pages = &e->layout.pages;
@@ -103,6 +115,10 @@ static void publish_stats(engine *e) {
     stats->drafted_tokens = e->drafted;
     stats->accepted_tokens = e->accepted;
     stats->kv_cache_bytes = pages->held_bytes;
+    for (size_t i = 0; i < pages->part_count; i++) stats->kv_cache_bytes += pages->parts[i].held_bytes;
+    stats->experts_resident = count_expert_uses(&e->layout, EXPERT_RESIDENT);
+    stats->experts_streamed = count_expert_uses(&e->layout, EXPERT_STREAMED);
+    stats->experts_on_cpu = count_expert_uses(&e->layout, EXPERT_ON_CPU);
     stats->kv_cache_pages = pages->pages_in_use;
     stats->prefix_entries = e->schedule.prefixes.count;
     stats->prefix_bytes = pages->retained_bytes;
@@ -195,6 +211,8 @@ static void describe(engine *e, const gesso_model_options *options) {
                                .weight_bytes = p->weight_bytes,
                                .scratch_bytes = p->scratch_bytes,
                                .prefix_cache_bytes = e->schedule.prefixes.budget,
+                               .split = p->is_split ? e->split.text : NULL,
+                               .host_expert_bytes = p->host_expert_bytes,
                                .has_kv_config = m->cache_by_file,
                                .recurrent = kv_cache_is_recurrent(&p->pages)};
     info->abilities = model_abilities(m);
@@ -209,11 +227,21 @@ static void describe(engine *e, const gesso_model_options *options) {
     }
 }
 
+/* Before loading, while there is room for the probes. */
+static void summarize_split(engine *e, const gesso_model_options *options) {
+    const placement *p = &e->layout;
+    const bool uses_cpu = p->host_expert_bytes || backend_is_cpu(p->stages[p->stage_count - 1].be);
+    const host_rates rates = {uses_cpu ? bandwidth_measure(options->threads) : 0,
+                              p->host_expert_bytes ? p->be->ops->link_rate(p->be) : 0};
+    e->split = split_describe(p, speed_predict(e->model, p, speed_kv_bytes(p, p->context) / 2, rates));
+}
+
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
     TRY(model_describe_served(options, &e->model, err));
     const model *m = e->model;
     TRY(place_model(m, options, &e->layout, err));
-    TRY(model_load(e->model, e->layout.be, &e->layout.limits, err));
+    if (e->layout.is_split) summarize_split(e, options);
+    TRY(placement_load(e->model, &e->layout, err));
     if (options_name_draft_model(options, m)) TRY(draft_model_open(options, m, &e->layout, &e->draft, err));
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
@@ -268,9 +296,8 @@ void engine_close(engine *e) {
     backend *be = e->layout.be;
     if (be) {
         while (prefix_cache_evict(&e->schedule.prefixes)) continue;
-        kv_cache_free_idle(&e->layout.pages);
         be->ops->release(be, e->soft_embedding_memory);
-        be->ops->close(be);
+        placement_close(&e->layout);
     }
     free((void *)e->schedule.running);
     free((void *)e->queue.spare_soft_embeddings);

@@ -1,20 +1,14 @@
 #include "runtime/engine/fit.h"
 
-#include <math.h>
 #include <string.h>
 
+#include "base/machine.h"
 #include "base/size.h"
-#include "runtime/engine/devices.h"
-#include "runtime/engine/placement.h"
+#include "runtime/engine/speed.h"
+#include "runtime/engine/split.h"
 #include "runtime/model/draft_head.h"
 
-enum {
-    PASSES_PER_BLOCK = 17,          /* a typical block's steps, and its commit */
-    TOKENIZER_BYTES_PER_TOKEN = 96, /* its text, its merge, and their hash tables */
-};
-
-/* The shares of a device's peak bandwidth and FLOP/s that dense and MoE models are assumed to reach. */
-static const double dense_efficiency = 0.82, expert_efficiency = 0.76;
+enum { TOKENIZER_BYTES_PER_TOKEN = 96 }; /* its text, its merge, and their hash tables */
 
 typedef struct {
     const model *m, *draft; /* the second may be NULL */
@@ -24,54 +18,21 @@ typedef struct {
     fit_report *report;
 } fitting;
 
-static bool is_cpu(const backend *be) { return strcmp(be->name, "cpu") == 0; }
-
-/* A roofline model: a pass takes as long as reading its bytes or doing its arithmetic, whichever is slower. */
-static double predict_speed(const fitting *f, const backend_limits *limits, const fit_point *at) {
-    const device_facts *device = &f->report->facts;
-    const size_t canvas = f->m->canvas_length;
-    if (!device->bandwidth || f->m->kind == GESSO_MODEL_ENCODER || (canvas && !device->flops)) return 0;
-
-    const double rows = canvas ? (double)canvas : 1;
-    const double chosen = limits->experts ? (double)limits->experts_per_row / (double)limits->experts : 1;
-    const double untouched = pow(1 - chosen, rows); /* the share of experts that no row chooses */
-    double bytes = (double)(at->weight_bytes + at->kv_bytes), operations = 0;
-    for (size_t i = 0; i < f->m->text.matrix_count; i++) {
-        const matrix *w = f->m->text.matrices[i];
-        const bool experts = w->uses & USE_EXPERTS;
-        const int matmuls = __builtin_popcount(w->uses & ~(unsigned)USE_LOOKUP);
-        if (experts) bytes -= untouched * (double)f->be->ops->matrix_bytes(f->be, limits, w);
-        operations += 2 * rows * matmuls * (double)(w->count * w->rows * w->cols) * (experts ? chosen : 1);
-    }
-    const double efficiency = limits->experts ? expert_efficiency : dense_efficiency;
-    const double reading_s = bytes / device->bandwidth;
-    if (!canvas) return efficiency / reading_s;
-    return efficiency * rows / (PASSES_PER_BLOCK * fmax(reading_s, operations / device->flops));
-}
-
-/* The KV cache's bytes for a sequence's first tokens, without the empty part of their last page. */
-static size_t token_bytes(const kv_cache *c, size_t kind, size_t tokens) {
-    const size_t pages = tokens / PAGE_TOKENS;
-    return kv_cache_range_bytes(c, kind, 0, pages) +
-           kv_cache_range_bytes(c, kind, pages, pages + 1) * (tokens % PAGE_TOKENS) / PAGE_TOKENS;
-}
-
 static fit_point fit_at(const fitting *f, size_t context) {
     const placement p = placement_measure(f->m, f->options, f->be, context);
     fit_point at = {.context = context, .weight_bytes = p.weight_bytes};
-    at.kv_bytes = token_bytes(&p.pages, CACHE_FULL, context) +
-                  token_bytes(&p.pages, CACHE_SLIDING, size_min(context, p.pages.window)) +
-                  p.pages.page_bytes[CACHE_STATES];
+    at.kv_bytes = speed_kv_bytes(&p, context);
     at.total_bytes =
         p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context) + f->report->facts.runtime_bytes;
-    if (is_cpu(f->be) && !f->m->source.synthetic) at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;
+    if (backend_is_cpu(f->be) && !f->m->source.synthetic)
+        at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;
     if (f->draft) {
         const placement own = placement_measure(f->draft, &GESSO_MODEL_OPTIONS(.max_requests = 1), f->be, context);
         at.total_bytes += own.weight_bytes + own.scratch_bytes + placement_sequence_bytes(&own, context);
     }
     at.transient_bytes = at.total_bytes - at.weight_bytes - at.kv_bytes;
     at.fits = at.total_bytes <= f->report->usable_bytes;
-    at.decode_tps = predict_speed(f, &p.limits, &at);
+    at.decode_tps = speed_predict(f->m, &p, at.kv_bytes, (host_rates){.cpu = f->cpu_bandwidth});
     return at;
 }
 
@@ -87,6 +48,20 @@ static size_t find_max_safe_context(const fitting *f) {
     return low;
 }
 
+/* Other programs need some of the memory: more of the host's than of a GPU's. */
+static size_t usable_bytes(const gesso_model_options *o, const backend *be) {
+    if (o->memory_budget) return o->memory_budget;
+    return be->ops->describe(be).memory_bytes / 100 * (backend_is_cpu(be) || be->shares_host_memory ? 75 : 90);
+}
+
+static void name_device(fitting *f, backend *be) {
+    fit_report *r = f->report;
+    f->be = be;
+    snprintf(r->device, sizeof r->device, "%s", be->name);
+    r->facts = be->ops->describe(be);
+    if (backend_is_cpu(be)) r->facts.bandwidth = f->cpu_bandwidth;
+}
+
 static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     fitting *f = context;
     const gesso_model_options *o = f->options;
@@ -95,17 +70,57 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     const placement smallest = placement_measure(f->m, o, be, least);
     TRY(placement_check_kernels(f->m, &smallest, err));
 
-    f->be = be;
-    snprintf(r->device, sizeof r->device, "%s", be->name);
-    r->facts = be->ops->describe(be);
-    if (is_cpu(be)) r->facts.bandwidth = f->cpu_bandwidth;
-    /* Other programs need some of the memory: more of the host's than of a GPU's. */
-    r->usable_bytes = o->memory_budget ? o->memory_budget
-                                       : r->facts.memory_bytes / 100 * (is_cpu(be) || be->shares_host_memory ? 75 : 90);
+    name_device(f, be);
+    r->usable_bytes = usable_bytes(o, be);
     r->max_safe_context = find_max_safe_context(f);
     r->asked = fit_at(f, o->context ? o->context : size_max(r->max_safe_context, least));
     r->typical = fit_at(f, size_min(FIT_TYPICAL_CONTEXT, r->max_safe_context));
     return r->asked.fits ? GESSO_OK : error_set(err, GESSO_NO_MEMORY, "the model does not fit %s", be->name);
+}
+
+/* The figures are those of the GPUs together. What the CPU holds beside them is only in `host_bytes`. */
+static gesso_status report_on_split(void *context, device_list *devices, gesso_error *err) {
+    fitting *f = context;
+    const gesso_model_options *o = f->options;
+    fit_report *r = f->report;
+    split_request request = {f->m, o, devices, .host_room = machine_total_bytes() / 100 * 75};
+    for (size_t i = 0; i < devices->count; i++) {
+        const size_t usable = usable_bytes(o, devices->be[i]) / (o->memory_budget ? 1 : device_list_copies(devices, i));
+        request.room[i] =
+            usable - (o->memory_budget ? 0 : size_min(usable, split_overhead_bytes(f->m, devices->be[i])));
+    }
+    TRY(placement_beside_bytes(f->m, o, devices->be[0], &request.beside_bytes, err));
+    placement p;
+    const gesso_status status = split_place(&request, &p, err);
+    if (status != GESSO_OK && err) snprintf(r->split, sizeof r->split, "%s", err->message);
+    TRY(status);
+
+    name_device(f, p.be);
+    const host_rates rates = {f->cpu_bandwidth, p.host_expert_bytes ? p.be->ops->link_rate(p.be) : 0};
+    fit_point at = {.context = p.context, .total_bytes = request.beside_bytes, .fits = true};
+    at.decode_tps = speed_predict(f->m, &p, speed_kv_bytes(&p, p.context), rates);
+    r->host_bytes = p.host_expert_bytes;
+    r->usable_bytes = 0;
+    placement on_gpus = p;
+    for (size_t i = 0; i < p.stage_count; i++) {
+        const backend *be = p.stages[i].be;
+        if (backend_is_cpu(be) && !backend_is_cpu(p.be)) {
+            r->host_bytes += p.stage_bytes[i];
+            on_gpus.pages.part_count--;
+            continue;
+        }
+        at.weight_bytes += p.stage_weight_bytes[i];
+        at.total_bytes += p.stage_bytes[i] + split_overhead_bytes(f->m, be);
+        r->usable_bytes += usable_bytes(o, be);
+    }
+    at.kv_bytes = speed_kv_bytes(&on_gpus, p.context);
+    at.transient_bytes = at.total_bytes - at.weight_bytes - at.kv_bytes;
+    r->asked = r->typical = at;
+    r->max_safe_context = p.context;
+    r->typical.context = size_min(FIT_TYPICAL_CONTEXT, p.context);
+    r->typical.decode_tps = speed_predict(f->m, &p, speed_kv_bytes(&p, r->typical.context), rates);
+    snprintf(r->split, sizeof r->split, "%s", split_describe(&p, 0).text);
+    return GESSO_OK;
 }
 
 gesso_status fit_model(const model *m, const gesso_model_options *options, double cpu_bandwidth, fit_report *out,
@@ -117,7 +132,8 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
         TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
     fitting f = {.m = m, .draft = draft, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;
-    const gesso_status status = device_choose(options, report_on, &f, &be, err);
+    const gesso_status status = device_choose_or_split(options, report_on, report_on_split, &f, &be, err);
+    if (be) *out->split = '\0';
     if (be) memcpy(out->passed_over, be->passed_over, sizeof out->passed_over);
     if (be) be->ops->close(be);
     model_free(draft);

@@ -106,13 +106,6 @@ static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
 }
 
 /* Counts the floats as they were read, and the backend's copies, each of which is no larger. */
-static size_t loaded_bytes(const adapter *a) {
-    size_t bytes = 0;
-    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
-        bytes += (1U + p->on_lookups + p->on_matmuls) * pair_bytes(p, p->target->cols + p->rows);
-    return bytes;
-}
-
 /* Evicts prefixes until the KV cache can give up the bytes. The caller holds `device`. */
 static bool take_from_cache(mount_table *t, size_t bytes) {
     while (!kv_cache_give_up(t->prefixes->pages, bytes))
@@ -174,7 +167,7 @@ static gesso_status read_weights(mount_table *t, const char *folder, loaded_adap
     loaded_adapter wanted = {0};
     TRY(adapter_read(t->m, folder, &wanted.adapter, err));
     take_digest(wanted.adapter, wanted.digest);
-    wanted.bytes = loaded_bytes(wanted.adapter);
+    wanted.bytes = adapter_loaded_bytes(wanted.adapter);
     pthread_mutex_lock(&t->lock);
     loaded_adapter *same = t->loaded;
     while (same && (!same->references || memcmp(same->digest, wanted.digest, sizeof wanted.digest) != 0))

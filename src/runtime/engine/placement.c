@@ -2,9 +2,11 @@
 
 #include <string.h>
 
+#include "base/machine.h"
 #include "base/settings/table.h"
-#include "runtime/engine/devices.h"
 #include "runtime/engine/scheduler.h"
+#include "runtime/engine/split.h"
+#include "runtime/model/adapter.h"
 #include "runtime/model/draft_head.h"
 
 enum {
@@ -41,6 +43,8 @@ static size_t kept_rows(const model *m) { return size_max(m->canvas_length, m->d
 
 placement placement_measure(const model *m, const gesso_model_options *o, backend *be, size_t context) {
     placement p = {.be = be,
+                   .stages = {{be, 0, m->text.layer_count}},
+                   .stage_count = 1,
                    .chunk_rows = size_min(o->prefill_step_size ? o->prefill_step_size : be->prefill_rows, context),
                    .max_requests = o->max_requests ? o->max_requests : DEFAULT_REQUESTS,
                    .soft_embedding_bytes = 2 * kept_rows(m) * m->hidden * sizeof(float)};
@@ -56,7 +60,7 @@ placement placement_measure(const model *m, const gesso_model_options *o, backen
     p.limits = model_limits(m, rows, (p.max_requests + p.max_packed) * DECODER_SPANS_MAX + FORKS_MAX, context);
 
     const model_footprint bytes = model_measure(m, be, &p.limits);
-    p.weight_bytes = bytes.weights;
+    p.weight_bytes = p.stage_weight_bytes[0] = bytes.weights;
     p.scratch_bytes = bytes.scratch + p.max_requests * p.soft_embedding_bytes;
     p.pages = (kv_cache){.be = be, .plain_pages = m->plain_pages, .window = p.limits.window};
     memcpy(p.pages.page_bytes, bytes.page, sizeof bytes.page);
@@ -103,7 +107,7 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     p->pages.budget = available > fixed ? available - fixed : 0;
     p->context = context_that_fits(p, wanted);
     if (p->context >= least && available >= fixed) {
-        if (strcmp(be->name, "cpu") == 0) leave_spare(p, free_bytes - fixed, o->spare_host_bytes);
+        if (backend_is_cpu(be)) leave_spare(p, free_bytes - fixed, o->spare_host_bytes);
         return GESSO_OK;
     }
     return error_set(
@@ -117,6 +121,48 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
                                                    : "is free");
 }
 
+/* ---- Splitting ---- */
+
+gesso_status placement_beside_bytes(const model *m, const gesso_model_options *o, backend *be, size_t *out,
+                                    gesso_error *err) {
+    *out = 0;
+    for (size_t i = 0; i < o->adapter_count; i++) {
+        adapter *a = NULL;
+        TRY(adapter_read(m, o->adapters[i], &a, err));
+        *out += adapter_loaded_bytes(a);
+        adapter_free(a);
+    }
+    if (!options_name_draft_model(o, m)) return GESSO_OK;
+    const gesso_model_options own =
+        GESSO_MODEL_OPTIONS(.path = o->draft_model, .synthetic = o->synthetic, .max_requests = 1);
+    model *draft = NULL;
+    TRY(model_describe(&own, &draft, err));
+    const size_t context = size_min(draft->context, o->context ? o->context : SPLIT_CONTEXT);
+    const placement p = placement_measure(draft, &own, be, context);
+    *out += p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context);
+    model_free(draft);
+    return GESSO_OK;
+}
+
+static gesso_status split_among(void *context, device_list *devices, gesso_error *err) {
+    const placing *call = context;
+    const gesso_model_options *o = call->options;
+    const size_t host_bytes = call->alone ? machine_total_bytes() : machine_free_bytes();
+    split_request r = {call->m, o, devices, .host_room = host_bytes - size_min(o->spare_host_bytes, host_bytes / 4)};
+    for (size_t i = 0; i < devices->count; i++) {
+        backend *be = devices->be[i];
+        r.room[i] =
+            (call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be)) / device_list_copies(devices, i);
+    }
+    TRY(placement_beside_bytes(call->m, o, devices->be[0], &r.beside_bytes, err));
+    TRY(split_place(&r, call->result, err));
+    for (size_t i = 0, stage = 0; i < devices->count && stage < call->result->stage_count; i++)
+        if (devices->be[i] == call->result->stages[stage].be) devices->be[i] = NULL, stage++;
+    return GESSO_OK;
+}
+
+/* ---- Placing ---- */
+
 gesso_status placement_check_options(const gesso_model_options *o, gesso_error *err) {
     TRY(settings_check(&model_settings, o, 0, err));
     if (o->max_requests > REQUESTS_MAX)
@@ -124,26 +170,40 @@ gesso_status placement_check_options(const gesso_model_options *o, gesso_error *
     return GESSO_OK;
 }
 
-static gesso_status place(placing call, gesso_error *err) {
+static gesso_status place(placing call, device_splitter *split, gesso_error *err) {
     *call.result = (placement){0};
     TRY(placement_check_options(call.options, err));
     backend *be = NULL;
-    const gesso_status status = device_choose(call.options, place_on, &call, &be, err);
-    call.result->be = be;
+    const gesso_status status = device_choose_or_split(call.options, place_on, split, &call, &be, err);
+    if (status != GESSO_OK) *call.result = (placement){0};
     return status;
 }
 
 gesso_status place_model(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
-    return place((placing){m, o, false, out}, err);
+    return place((placing){m, o, false, out}, split_among, err);
+}
+
+gesso_status place_model_whole(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
+    return place((placing){m, o, false, out}, NULL, err);
 }
 
 gesso_status place_model_alone(const model *m, const gesso_model_options *o, placement *out, gesso_error *err) {
-    return place((placing){m, o, true, out}, err);
+    return place((placing){m, o, true, out}, split_among, err);
 }
 
 gesso_status placement_check(const model *m, const gesso_model_options *o, gesso_error *err) {
     placement p;
     const gesso_status status = place_model_alone(m, o, &p, err);
-    if (p.be) p.be->ops->close(p.be);
+    placement_close(&p);
     return status;
+}
+
+gesso_status placement_load(model *m, const placement *p, gesso_error *err) {
+    return pipeline_load(m, p->stages, p->stage_count, &p->limits, err);
+}
+
+void placement_close(placement *p) {
+    kv_cache_free_idle(&p->pages);
+    for (size_t i = 0; i < p->stage_count; i++) p->stages[i].be->ops->close(p->stages[i].be);
+    *p = (placement){0};
 }

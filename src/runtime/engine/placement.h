@@ -1,13 +1,13 @@
-/* Chooses the device for a model, and divides its memory among weights, scratch and the KV cache. */
+/* Chooses the devices for a model, and divides their memory among weights, scratch and the KV cache. */
 #pragma once
 
-#include "runtime/model/kv_cache.h"
-#include "runtime/model/model.h"
+#include "runtime/engine/devices.h"
+#include "runtime/model/pipeline.h"
 
 enum { LEAST_USEFUL_CONTEXT = 2048 };
 
 typedef struct {
-    backend *be; /* the caller closes it */
+    backend *be; /* the first stage's */
     backend_limits limits;
     size_t context, chunk_rows, max_requests;
     size_t max_packed; /* packed decoders that may run beside those */
@@ -15,13 +15,28 @@ typedef struct {
     size_t scratch_bytes;        /* with every request's soft embedding */
     size_t soft_embedding_bytes; /* of one request: its soft embedding, and as much again for the head's states */
     kv_cache pages;              /* the empty KV cache; its budget holds a sequence of the whole context */
+
+    /* The sizes above are of all stages together, but the KV cache counts those of the first. */
+    bool is_split; /* split.h made it */
+    pipeline_stage stages[DEVICES_MAX];
+    size_t stage_count;
+    size_t stage_weight_bytes[DEVICES_MAX];
+    size_t stage_bytes[DEVICES_MAX]; /* of a split: with scratch and one sequence */
+    size_t host_expert_bytes;
 } placement;
 
+/* The caller closes the placement, even on failure. */
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
 /* As place_model, on devices that hold nothing else. */
 gesso_status place_model_alone(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
 /* Fails as that would. */
 gesso_status placement_check(const model *m, const gesso_model_options *options, gesso_error *err);
+/* As place_model, but on one device, and as the model is. */
+gesso_status place_model_whole(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
+
+gesso_status placement_load(model *m, const placement *p, gesso_error *err);
+/* Frees the KV cache's idle pages, and closes the backends. The model must have been unloaded. */
+void placement_close(placement *p);
 
 /* ---- Its parts, from which runtime/engine/fit.h predicts what it would do ---- */
 
@@ -32,5 +47,8 @@ size_t placement_least_context(const model *m, const gesso_model_options *o);
 placement placement_measure(const model *m, const gesso_model_options *o, backend *be, size_t context);
 /* Whether the backend's kernels take the model. */
 gesso_status placement_check_kernels(const model *m, const placement *p, gesso_error *err);
+/* What a draft model and the options' adapters will take of a device. */
+gesso_status placement_beside_bytes(const model *m, const gesso_model_options *o, backend *be, size_t *out,
+                                    gesso_error *err);
 /* The most bytes of KV cache that one sequence holds. */
 size_t placement_sequence_bytes(const placement *p, size_t context);

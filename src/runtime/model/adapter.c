@@ -6,6 +6,7 @@
 struct loaded_delta {
     lora_delta delta;
     weight down, up;
+    backend *be; /* its matrix's */
     loaded_delta *older;
     float transposed[]; /* a lookup's `up`: [cols, rank] */
 };
@@ -22,6 +23,7 @@ static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p
     const size_t experts = p->target->count, cols = p->target->cols;
     loaded_delta *t = calloc(1, sizeof *t + (on_lookup ? cols * p->rank * sizeof(float) : 0));
     if (!t) return error_no_memory(err);
+    backend *be = t->be = matrix_backend(p->target, a->be);
     t->older = a->loaded;
     a->loaded = t;
     const lora_delta **first = &a->deltas.by_matrix[p->target->number];
@@ -35,10 +37,16 @@ static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p
         t->delta.down = matrix_of(&t->down, p->a, SHAPE(experts, p->rank, cols), USE_ADAPTER);
         t->delta.up = matrix_of(&t->up, p->b, SHAPE(experts, p->rows, p->rank), USE_ADAPTER);
     }
-    const backend_ops *ops = a->be->ops;
-    if (ops->accepts) TRY(ops->accepts(&m->limits, &t->delta.down, err));
-    TRY(ops->load_matrix(a->be, &t->delta.down, err));
-    return ops->load_matrix(a->be, &t->delta.up, err);
+    if (be->ops->accepts) TRY(be->ops->accepts(&m->limits, &t->delta.down, err));
+    TRY(be->ops->load_matrix(be, &t->delta.down, err));
+    return be->ops->load_matrix(be, &t->delta.up, err);
+}
+
+size_t adapter_loaded_bytes(const adapter *a) {
+    size_t floats = 0;
+    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
+        floats += (1U + p->on_lookups + p->on_matmuls) * p->target->count * p->rank * (p->target->cols + p->rows);
+    return floats * sizeof(float);
 }
 
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {
@@ -56,8 +64,8 @@ void adapter_free(adapter *a) {
     if (!a) return;
     for (loaded_delta *t; (t = a->loaded);) {
         a->loaded = t->older;
-        a->be->ops->free_matrix(a->be, &t->delta.down);
-        a->be->ops->free_matrix(a->be, &t->delta.up);
+        t->be->ops->free_matrix(t->be, &t->delta.down);
+        t->be->ops->free_matrix(t->be, &t->delta.up);
         free(t);
     }
     for (size_t i = 0; i < a->pair_count; i++) {

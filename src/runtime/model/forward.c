@@ -4,6 +4,7 @@
 
 #include "base/float16.h"
 #include "runtime/model/draft_head.h"
+#include "runtime/model/pipeline.h"
 #include "runtime/model/plan.h"
 #include "runtime/model/vision.h"
 
@@ -25,8 +26,12 @@ void forward_head_pass(backend *be, const batch *work, void *context) {
     if (work->outputs) head(be, m, m->text.plan->output);
 }
 
+static bool only_fills_cache(const model *m, const batch *work) {
+    return !work->outputs && !work->wants_states && !model_has_mtp(m);
+}
+
 void forward_pass(backend *be, const batch *work, void *context) {
-    run_layers(be, context, work, !work->outputs && !work->wants_states && !model_has_mtp(context));
+    run_layers(be, context, work, only_fills_cache(context, work));
     forward_head_pass(be, work, context);
 }
 
@@ -59,6 +64,14 @@ gesso_status forward_download(backend *be, const void *from, size_t count, float
         to[i] = bf16_to_f32(narrow);
     }
     return GESSO_OK;
+}
+
+gesso_status forward_upload(backend *be, float *from, size_t count, void *to, gesso_error *err) {
+    for (size_t i = 0; be->activation_bytes == sizeof(bf16) && i < count; i++) {
+        const bf16 narrow = f32_to_bf16(from[i]);
+        memcpy((char *)from + i * sizeof narrow, &narrow, sizeof narrow);
+    }
+    return be->ops->upload(be, to, from, count * be->activation_bytes, err);
 }
 
 static gesso_status fetch_last_state(const model *m, const span *s, gesso_error *err) {
@@ -120,8 +133,10 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
     if (!work->count) return GESSO_OK;
     if (m->kind == GESSO_MODEL_ENCODER) return run_encoder(m, work, err);
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
-    TRY(model_has_mtp(m) ? draft_head_run_with_target(m, work, forward_pass, err)
-                         : m->be->ops->run(m->be, work, forward_pass, (void *)m, err));
+    if (m->pipeline) TRY(pipeline_run_layers(m, work, only_fills_cache(m, work), err));
+    backend_pass *rest = m->pipeline ? forward_head_pass : forward_pass;
+    TRY(model_has_mtp(m) ? draft_head_run_with_target(m, work, rest, err)
+                         : m->be->ops->run(m->be, work, rest, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)
         if (s->last_state) TRY(fetch_last_state(m, s, err));
     return GESSO_OK;

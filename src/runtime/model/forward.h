@@ -10,6 +10,8 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err);
 void forward_prepare(batch *work);
 /* Copies activations to the host, as floats. */
 gesso_status forward_download(backend *be, const void *from, size_t count, float *to, gesso_error *err);
+/* The reverse. It overwrites `from`. */
+gesso_status forward_upload(backend *be, float *from, size_t count, void *to, gesso_error *err);
 /* The pass; `context` is the model. */
 backend_pass forward_pass;
 /* Its two halves: all the layers, whatever the outputs; and the head, on the rows that those have left. */

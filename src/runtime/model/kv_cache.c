@@ -9,7 +9,7 @@
 enum { SLAB_BYTES = 32 << 20, SLAB_PAGES_MAX = 16 };
 
 struct kv_page {
-    void *memory;
+    void *memory[DEVICES_MAX];
     size_t references;
     size_t retainers; /* the references from retained sequences */
     kv_slab *owner;
@@ -24,22 +24,56 @@ struct kv_slab {
 
 /* ---- The pools ---- */
 
-static bool add_slab(kv_cache *c, size_t pool) {
-    const size_t bytes = c->page_bytes[pool], affordable = (c->budget - c->held_bytes) / bytes;
-    const size_t count = size_min(size_min(div_up(SLAB_BYTES, bytes), SLAB_PAGES_MAX), div_up(affordable, 8));
-    kv_slab *s = count ? calloc(1, sizeof *s + count * sizeof(kv_page)) : NULL;
-    char *memory = s ? c->be->ops->allocate(c->be, count * bytes) : NULL;
-    if (!memory) {
-        free(s);
-        return false;
+/* One pool on one device. */
+typedef struct {
+    backend *be;
+    size_t page_bytes, budget, *held_bytes;
+} pool_part;
+
+static pool_part part_of(kv_cache *c, size_t pool, size_t device) {
+    if (!device) return (pool_part){c->be, c->page_bytes[pool], c->budget, &c->held_bytes};
+    kv_part *p = &c->parts[device - 1];
+    return (pool_part){p->be, p->page_bytes[pool], p->budget, &p->held_bytes};
+}
+
+static void free_slab(kv_cache *c, kv_slab *s) {
+    for (size_t device = 0; device <= c->part_count; device++) {
+        const pool_part p = part_of(c, s->pool, device);
+        if (!s->pages[0].memory[device]) continue;
+        *p.held_bytes -= s->count * p.page_bytes;
+        p.be->ops->release(p.be, s->pages[0].memory[device]);
     }
-    s->next = c->slabs;
+    free(s);
+}
+
+static bool add_slab(kv_cache *c, size_t pool) {
+    size_t count = SLAB_PAGES_MAX;
+    for (size_t device = 0; device <= c->part_count; device++) {
+        const pool_part p = part_of(c, pool, device);
+        if (!p.page_bytes) continue;
+        const size_t affordable = (p.budget - *p.held_bytes) / p.page_bytes;
+        count = size_min(size_min(count, div_up(SLAB_BYTES, p.page_bytes)), div_up(affordable, 8));
+    }
+    kv_slab *s = count ? calloc(1, sizeof *s + count * sizeof(kv_page)) : NULL;
+    if (!s) return false;
     s->pool = pool;
     s->count = count;
+    for (size_t device = 0; device <= c->part_count; device++) {
+        const pool_part p = part_of(c, pool, device);
+        if (!p.page_bytes) continue;
+        char *memory = p.be->ops->allocate(p.be, count * p.page_bytes);
+        if (!memory) {
+            free_slab(c, s);
+            return false;
+        }
+        *p.held_bytes += count * p.page_bytes;
+        for (size_t i = 0; i < count; i++) s->pages[i].memory[device] = memory + i * p.page_bytes;
+    }
+    s->next = c->slabs;
     c->slabs = s;
-    c->held_bytes += count * bytes;
     for (size_t i = count; i--;) {
-        s->pages[i] = (kv_page){.memory = memory + i * bytes, .owner = s, .next_spare = c->spare[pool]};
+        s->pages[i].owner = s;
+        s->pages[i].next_spare = c->spare[pool];
         c->spare[pool] = &s->pages[i];
     }
     return true;
@@ -59,9 +93,7 @@ void kv_cache_free_idle(kv_cache *c) {
             continue;
         }
         *link = s->next;
-        c->held_bytes -= s->count * c->page_bytes[s->pool];
-        c->be->ops->release(c->be, s->pages[0].memory);
-        free(s);
+        free_slab(c, s);
     }
 }
 
@@ -116,7 +148,7 @@ static bool table_reserve(struct page_table *t, size_t count) {
 
 static void table_set(struct page_table *t, size_t index, kv_page *p) {
     t->pages[index] = p;
-    t->addresses[index] = p ? p->memory : NULL;
+    t->addresses[index] = p ? p->memory[0] : NULL;
 }
 
 /* Makes *slot, which may be NULL, a page that no other sequence has. */
@@ -130,7 +162,11 @@ static gesso_status own_page(kv_cache *c, size_t pool, kv_page **slot, size_t to
     *slot = own;
     if (!shared) return GESSO_OK;
     page_drop(c, shared);
-    return c->be->ops->copy(c->be, own->memory, shared->memory, bytes_of(c, own), err);
+    for (size_t device = 0; device <= c->part_count; device++) {
+        const pool_part p = part_of(c, pool, device);
+        if (p.page_bytes) TRY(p.be->ops->copy(p.be, own->memory[device], shared->memory[device], p.page_bytes, err));
+    }
+    return GESSO_OK;
 }
 
 gesso_status kv_cache_prepare_pages(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err) {
@@ -158,7 +194,21 @@ gesso_status kv_cache_prepare(kv_cache *c, kv_sequence *s, size_t position, size
 
 void kv_cache_attach(const kv_sequence *s, span *to) {
     for (size_t kind = 0; kind < CACHE_KINDS; kind++) to->pages[kind] = s->kinds[kind].addresses;
-    to->recurrent_state = s->state ? s->state->memory : NULL;
+    to->recurrent_state = s->state ? s->state->memory[0] : NULL;
+    to->sequence = s;
+}
+
+size_t kv_cache_attach_part(span *s, size_t device, void **table) {
+    const kv_sequence *own = s->sequence;
+    const size_t count = div_up(s->position + s->rows, PAGE_TOKENS);
+    for (size_t kind = 0; kind < CACHE_KINDS; kind++, table += count) {
+        if (!s->pages[kind]) continue;
+        kv_page *const *pages = own->kinds[kind].pages;
+        for (size_t i = 0; i < count; i++) table[i] = pages[i] ? pages[i]->memory[device] : NULL;
+        s->pages[kind] = table;
+    }
+    s->recurrent_state = own->state ? own->state->memory[device] : NULL;
+    return CACHE_KINDS * count;
 }
 
 static void drop_before(kv_cache *c, struct page_table *t, size_t index) {

@@ -13,9 +13,19 @@ enum {
     CACHE_POOLS,
 };
 
+enum { DEVICES_MAX = 8 }; /* among which a model's layers may be divided */
+
 typedef struct kv_page kv_page;
 typedef struct kv_slab kv_slab;
 
+/* What the pages have on a later device of a split model (pipeline.h), for the layers that are there. */
+typedef struct {
+    backend *be;
+    size_t page_bytes[CACHE_POOLS];
+    size_t budget, held_bytes;
+} kv_part;
+
+/* Its bytes are those of the first device. */
 typedef struct {
     backend *be;
     size_t page_bytes[CACHE_POOLS]; /* 0 for a pool that no layer uses */
@@ -27,10 +37,12 @@ typedef struct {
     size_t retained_pages, retained_bytes; /* of those, the ones that retained sequences hold */
     kv_slab *slabs;
     kv_page *spare[CACHE_POOLS];
+    kv_part parts[DEVICES_MAX - 1];
+    size_t part_count;
 } kv_cache;
 
 /* One sequence's pages. Starts as {0}. */
-typedef struct {
+typedef struct kv_sequence {
     struct page_table {
         kv_page **pages;  /* by position / PAGE_TOKENS */
         void **addresses; /* the same, as spans want them */
@@ -60,6 +72,8 @@ gesso_status kv_cache_prepare(kv_cache *c, kv_sequence *s, size_t position, size
 gesso_status kv_cache_prepare_pages(kv_cache *c, kv_sequence *s, size_t position, size_t rows, gesso_error *err);
 /* Points the span at the sequence's pages. Valid until the next kv_cache_prepare. */
 void kv_cache_attach(const kv_sequence *s, span *to);
+/* Points an attached span at the same pages on a later device. Their addresses go to `table`; returns how many. */
+size_t kv_cache_attach_part(span *s, size_t device, void **table);
 /* Frees the pages behind the sliding window of `position`, so the sequence can no longer be rewound past them. */
 void kv_cache_trim(kv_cache *c, kv_sequence *s, size_t position);
 /* Makes the empty `to` share the first `length` positions of `from`, which must not be trimmed beyond them. With a

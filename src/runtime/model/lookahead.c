@@ -8,7 +8,8 @@
 
 /* A recurrent state could not be rewound if the queued step were not wanted. An MTP head queues a pass of its own. */
 bool lookahead_suits(const model *m) {
-    return m->be->ops->run_ahead && m->kind != GESSO_MODEL_ENCODER && !m->limits.recurrent && !model_has_mtp(m);
+    return m->be->ops->run_ahead && !m->pipeline && m->kind != GESSO_MODEL_ENCODER && !m->limits.recurrent &&
+           !model_has_mtp(m);
 }
 
 static row_ahead row_at(const span *s, size_t position, int32_t token) {

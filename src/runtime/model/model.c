@@ -5,6 +5,7 @@
 
 #include "base/size.h"
 #include "runtime/model/draft_head.h"
+#include "runtime/model/pipeline.h"
 #include "runtime/model/plan.h"
 #include "runtime/model/vision.h"
 
@@ -22,7 +23,6 @@ backend_limits model_limits(const model *m, size_t rows, size_t spans, size_t co
     return limits;
 }
 
-/* A page holds the KV cache of all the layers of one kind. This adds a step's part to the size of its pages. */
 static void grow_pages(const backend *be, const program_step *s, size_t page[CACHE_POOLS]) {
     if (s->kind == STEP_GDN) page[CACHE_STATES] += gdn_state_floats(&s->gdn) * sizeof(float);
     if (s->kind == STEP_SHORT_CONV) page[CACHE_STATES] += (s->short_conv.taps - 1) * s->width * sizeof(float);
@@ -31,6 +31,11 @@ static void grow_pages(const backend *be, const program_step *s, size_t page[CAC
     page[a.cache_kind] += be->ops->page_bytes(be, &a);
     a.cache_bits = 0;
     page[CACHE_KINDS + a.cache_kind] += be->ops->page_bytes(be, &a);
+}
+
+void layers_grow_pages(const program *p, size_t first, size_t end, const backend *be, size_t page[CACHE_POOLS]) {
+    for (size_t i = 0; i < p->step_count; i++)
+        if (p->steps[i]->layer >= first && p->steps[i]->layer < end) grow_pages(be, p->steps[i], page);
 }
 
 model_footprint model_measure(const model *m, const backend *be, const backend_limits *limits) {
@@ -47,10 +52,10 @@ model_footprint model_measure(const model *m, const backend *be, const backend_l
     return bytes;
 }
 
-/* Puts the program's layers after what the pages hold so far. */
-static void place_in_pages(const backend *be, const program *p, size_t page[CACHE_POOLS]) {
+void layers_place_in_pages(const program *p, size_t first, size_t end, const backend *be, size_t page[CACHE_POOLS]) {
     for (size_t i = 0; i < p->step_count; i++) {
         program_step *s = p->steps[i];
+        if (s->layer < first || s->layer >= end) continue;
         if (s->kind == STEP_GDN) s->gdn.state_offset = page[CACHE_STATES] / sizeof(float);
         if (s->kind == STEP_SHORT_CONV) s->short_conv.state_offset = page[CACHE_STATES] / sizeof(float);
         if (s->kind == STEP_ATTENTION) {
@@ -64,11 +69,16 @@ static void place_in_pages(const backend *be, const program *p, size_t page[CACH
 }
 
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err) {
+    return model_load_first_layers(m, NO_LAYER, be, limits, err);
+}
+
+gesso_status model_load_first_layers(model *m, size_t end, backend *be, const backend_limits *limits,
+                                     gesso_error *err) {
     m->be = be;
     m->limits = *limits;
     size_t page[CACHE_POOLS] = {0};
-    place_in_pages(be, &m->text, page);
-    if (m->draft_head) place_in_pages(be, &m->draft_head->own->text, page);
+    layers_place_in_pages(&m->text, 0, end, be, page);
+    if (m->draft_head) layers_place_in_pages(&m->draft_head->own->text, 0, NO_LAYER, be, page);
     if (m->kind == GESSO_MODEL_ENCODER &&
         !(m->results = calloc(limits->rows, program_output(&m->text)->width * sizeof(float))))
         return error_no_memory(err);
@@ -83,6 +93,7 @@ gesso_status model_load(model *m, backend *be, const backend_limits *limits, ges
 
 void model_unload(model *m) {
     if (m->be) program_unload(&m->text, m->be);
+    pipeline_unload(m);
     free(m->results);
     m->results = NULL;
     m->be = NULL;

@@ -12,6 +12,7 @@ enum { END_IDS_MAX = 32 };
 
 typedef struct vision_tower vision_tower;
 typedef struct draft_head draft_head;
+typedef struct pipeline pipeline;
 
 /* What an encoder's program gives for each output of a span. */
 typedef enum {
@@ -52,6 +53,7 @@ typedef struct {
 
     /* From model_load on. */
     backend *be;
+    pipeline *pipeline; /* NULL unless its later layers are on other devices */
     backend_limits limits;
     float *results; /* on the host: an encoder's output of the last pass */
 } model;
@@ -92,3 +94,12 @@ model_footprint model_measure(const model *m, const backend *be, const backend_l
 gesso_status model_load(model *m, backend *be, const backend_limits *limits, gesso_error *err);
 /* Takes it off its backend again, if it is on one. */
 void model_unload(model *m);
+
+/* ---- For pipeline.c. A KV cache page holds all of one device's layers of one kind. ---- */
+
+/* Adds the layers [first, end) to the sizes of the pages. */
+void layers_grow_pages(const program *p, size_t first, size_t end, const backend *be, size_t page[CACHE_POOLS]);
+/* The same, and tells each layer its offset. */
+void layers_place_in_pages(const program *p, size_t first, size_t end, const backend *be, size_t page[CACHE_POOLS]);
+/* As model_load, where the layers from `end` on have their pages on other devices, and their matrices name those. */
+gesso_status model_load_first_layers(model *m, size_t end, backend *be, const backend_limits *limits, gesso_error *err);

@@ -47,12 +47,12 @@ bool exec_share_buffers(exec_plan *p) {
     return true;
 }
 
-static size_t element_bytes(const plan_buffer *b, const backend *be) {
+size_t exec_element_bytes(const plan_buffer *b, const backend *be) {
     return b->type == ELEMENT_ACTIVATION ? be->activation_bytes : b->type == ELEMENT_FLOAT ? sizeof(float) : 1;
 }
 
 static char *carve_buffer(carver *c, const plan_buffer *b, const backend *be, size_t rows) {
-    return carve(c, rows * b->slot_width * element_bytes(b, be));
+    return carve(c, rows * b->slot_width * exec_element_bytes(b, be));
 }
 
 size_t exec_workspace_bytes(const exec_plan *p, const backend *be, size_t rows) {
@@ -65,7 +65,7 @@ void exec_bind(exec_plan *p, const backend *be, size_t rows, void *workspace) {
     carver c = {.memory = workspace, .alignment = BACKEND_ALIGNMENT};
     for (size_t i = 0; i < p->buffer_count; i++) p->buffers[i].data = carve_buffer(&c, &p->buffers[i], be, rows);
     for (const plan_binding *b = p->bindings; b < p->bindings + p->binding_count; b++) {
-        const char *address = b->buffer->slot->data + b->column * element_bytes(b->buffer, be);
+        const char *address = b->buffer->slot->data + b->column * exec_element_bytes(b->buffer, be);
         memcpy(b->pointer, (const void *)&address, sizeof address);
     }
 }
@@ -98,9 +98,11 @@ static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
     }
 }
 
-void exec_run(const exec_plan *p, backend *be, const exec_pass *pass) {
+void exec_run(const exec_plan *p, backend *be, const exec_pass *pass) { exec_run_range(p, 0, p->op_count, be, pass); }
+
+void exec_run_range(const exec_plan *p, size_t first_op, size_t end_op, backend *be, const exec_pass *pass) {
     const size_t count = pass->cache_only ? p->last_cache_write + 1 : p->op_count;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = first_op; i < size_min(count, end_op); i++) {
         planned_op op = p->ops[i];
         if (op.kind == OP_EMBED && !pass->rows[ROWS_CANVAS]) op.embed.self_conditioning_norm = NULL;
         if (op.kind == OP_ATTENTION && pass->cache_only && i + 1 == count) op.attention.out = NULL;

@@ -86,6 +86,7 @@ void exec_plan_free(exec_plan *p); /* accepts NULL */
 
 /* Lets buffers whose lifetimes do not overlap share memory. False if the host has no memory for that. */
 bool exec_share_buffers(exec_plan *p);
+size_t exec_element_bytes(const plan_buffer *b, const backend *be);
 /* The size of the workspace for passes of up to `rows` rows. */
 size_t exec_workspace_bytes(const exec_plan *p, const backend *be, size_t rows);
 /* Points the operations into a zeroed workspace of that size. */
@@ -99,3 +100,5 @@ typedef struct {
 
 /* Issues the operations. Call it from a backend_pass. */
 void exec_run(const exec_plan *p, backend *be, const exec_pass *pass);
+/* The same for those in [first_op, end_op). */
+void exec_run_range(const exec_plan *p, size_t first_op, size_t end_op, backend *be, const exec_pass *pass);

@@ -48,33 +48,50 @@ backend_limits program_limits(const program *p, size_t rows) {
     return limits;
 }
 
-static size_t vector_bytes(const program *p) {
+size_t program_vector_bytes(const program *p) {
     size_t floats = 0;
     for (size_t i = 0; i < p->vector_count; i++) floats += round_up(p->vectors[i]->length, VECTOR_ALIGNMENT);
     return floats * sizeof(float);
 }
 
 size_t program_weight_bytes(const program *p, const backend *be, const backend_limits *limits) {
-    size_t bytes = vector_bytes(p);
+    size_t bytes = program_vector_bytes(p);
     for (size_t i = 0; i < p->matrix_count; i++) bytes += be->ops->matrix_bytes(be, limits, p->matrices[i]);
     return bytes;
 }
 
-gesso_status program_load_weights(program *p, backend *be, gesso_error *err) {
-    float *next = p->vector_memory = be->ops->allocate(be, vector_bytes(p));
-    if (!next) return error_set(err, GESSO_NO_MEMORY, "%s has no room for the weights", be->name);
+void program_point_vectors(const program *p, const void *memory) {
+    const float *next = memory;
+    for (size_t i = 0; i < p->vector_count; next += round_up(p->vectors[i++]->length, VECTOR_ALIGNMENT))
+        p->vectors[i]->data = next;
+}
+
+gesso_status program_load_vectors(const program *p, backend *be, void **memory, gesso_error *err) {
+    if (!(*memory = be->ops->allocate(be, program_vector_bytes(p))))
+        return error_set(err, GESSO_NO_MEMORY, "%s has no room for the weights", be->name);
+    program_point_vectors(p, *memory);
     for (size_t i = 0; i < p->vector_count; i++) {
-        vector *v = p->vectors[i];
-        TRY(be->ops->upload(be, next, v->host, v->length * sizeof(float), err));
-        v->data = next;
-        next += round_up(v->length, VECTOR_ALIGNMENT);
+        const vector *v = p->vectors[i];
+        TRY(be->ops->upload(be, (void *)v->data, v->host, v->length * sizeof(float), err));
     }
-    for (size_t i = 0; i < p->matrix_count; i++) TRY(be->ops->load_matrix(be, p->matrices[i], err));
+    return GESSO_OK;
+}
+
+gesso_status program_load_weights(program *p, backend *be, gesso_error *err) {
+    TRY(program_load_vectors(p, be, &p->vector_memory, err));
+    for (size_t i = 0; i < p->matrix_count; i++) {
+        backend *own = matrix_backend(p->matrices[i], be);
+        TRY(own->ops->load_matrix(own, p->matrices[i], err));
+    }
     return GESSO_OK;
 }
 
 void program_unload(program *p, backend *be) {
-    for (size_t i = 0; i < p->matrix_count; i++) be->ops->free_matrix(be, p->matrices[i]);
+    for (size_t i = 0; i < p->matrix_count; i++) {
+        backend *own = matrix_backend(p->matrices[i], be);
+        own->ops->free_matrix(own, p->matrices[i]);
+        p->matrices[i]->device = NULL;
+    }
     be->ops->release(be, p->vector_memory);
     be->ops->release(be, p->workspace);
     p->vector_memory = p->workspace = NULL;

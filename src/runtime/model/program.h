@@ -53,7 +53,7 @@ typedef enum {
 /* Which rows of a pass a step works on. */
 typedef enum { ROWS_ALL, ROWS_CANVAS, ROWS_POOLED, ROWS_OUTPUTS, ROW_SETS } row_set;
 
-enum { STEP_INPUTS = 3 };
+enum { STEP_INPUTS = 3, LAYERS_MAX = 1024 };
 #define NO_LAYER SIZE_MAX
 
 struct program_step {
@@ -121,6 +121,13 @@ program_step *program_find(const program *p, size_t layer, step_kind kind);
 backend_limits program_limits(const program *p, size_t rows);
 /* Raises limits so that they cover this program too. */
 void program_raise_limits(const program *p, backend_limits *limits);
+
+size_t program_vector_bytes(const program *p);
+/* Copies the vectors to new memory on a device, which the caller releases, and points them there. */
+gesso_status program_load_vectors(const program *p, backend *be, void **memory, gesso_error *err);
+void program_point_vectors(const program *p, const void *memory);
+
+static inline backend *matrix_backend(const matrix *m, backend *first) { return m->device ? m->device : first; }
 
 size_t program_weight_bytes(const program *p, const backend *be, const backend_limits *limits);
 /* The backend must have reserved its scratch memory. */

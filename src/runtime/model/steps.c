@@ -2,8 +2,6 @@
 
 #include <float.h>
 
-enum { LAYERS_MAX = 1024 };
-
 /* A sum on the residual stream may change only some rows, but the stream always has them all. */
 static row_set rows_of(value v) { return !v || v->type == VALUE_RESIDUAL ? ROWS_ALL : v->rows; }
 

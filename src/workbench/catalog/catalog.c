@@ -164,17 +164,18 @@ static json_t *fit_json(const char *family, const fit_report *fit, const json_t 
     json_t *machine =
         json_pack("{so so so}", "chip", text_json(fit->facts.chip), "ram_bytes", bytes_json(fit->facts.memory_bytes),
                   "bandwidth_gbs", positive_or_null(fit->facts.bandwidth / 1e9));
-    json_t *report = json_pack(
-        "{sb so so so so so so so}", "fits", at->fits, "weights_bytes", bytes_json(at->weight_bytes), "kv_bytes",
-        bytes_json(at->kv_bytes), "transient_bytes", bytes_json(at->transient_bytes), "total_bytes",
-        bytes_json(at->total_bytes), "usable_bytes", bytes_json(fit->usable_bytes), "max_safe_context",
-        bytes_json(fit->max_safe_context), "predicted_decode_tps", positive_or_null(at->decode_tps));
-    return json_pack("{ss so so so so so so sO? sO? so}", "model_type", family, "device", text_json(fit->device),
-                     "gpu_passed_over", *fit->passed_over ? text_json(fit->passed_over) : json_null(), "machine",
-                     machine, "context_tokens", bytes_json(at->context), "typical_context_tokens",
-                     bytes_json(fit->typical.context), "typical_decode_tps", positive_or_null(fit->typical.decode_tps),
-                     "measured_decode_tps", json_member(run, "decode_tps"), "measured_at", json_member(run, "ts"),
-                     "report", report);
+    json_t *report =
+        json_pack("{sb so so so so so so so so}", "fits", at->fits, "weights_bytes", bytes_json(at->weight_bytes),
+                  "kv_bytes", bytes_json(at->kv_bytes), "transient_bytes", bytes_json(at->transient_bytes),
+                  "total_bytes", bytes_json(at->total_bytes), "usable_bytes", bytes_json(fit->usable_bytes),
+                  "host_bytes", bytes_json(fit->host_bytes), "max_safe_context", bytes_json(fit->max_safe_context),
+                  "predicted_decode_tps", positive_or_null(at->decode_tps));
+    return json_pack("{ss so so so so so so so sO? sO? so}", "model_type", family, "device", text_json(fit->device),
+                     "gpu_passed_over", *fit->passed_over ? text_json(fit->passed_over) : json_null(), "split",
+                     *fit->split ? text_json(fit->split) : json_null(), "machine", machine, "context_tokens",
+                     bytes_json(at->context), "typical_context_tokens", bytes_json(fit->typical.context),
+                     "typical_decode_tps", positive_or_null(fit->typical.decode_tps), "measured_decode_tps",
+                     json_member(run, "decode_tps"), "measured_at", json_member(run, "ts"), "report", report);
 }
 
 static gesso_status fit_path(const catalog_setting *setting, const char *path, json_t **out, gesso_error *err) {

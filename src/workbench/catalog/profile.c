@@ -6,7 +6,6 @@
 #include "api/chat/traits.h"
 #include "base/model_folder.h"
 #include "base/size.h"
-#include "runtime/engine/devices.h"
 #include "runtime/engine/placement.h"
 #include "runtime/model/draft_head.h"
 #include "runtime/model/vision.h"
@@ -56,7 +55,7 @@ static model_needs needs_on(const model *m, const gesso_model_options *o, const 
     const size_t fixed = p->weight_bytes + p->scratch_bytes + (m->vision ? vision_bytes(m->vision, p->be) : 0);
     const size_t sequence = placement_sequence_bytes(p, o->context ? o->context : m->context);
     const size_t free_bytes = device_free_bytes(p->be);
-    const size_t spare = strcmp(p->be->name, "cpu") == 0 ? size_min(o->spare_host_bytes, free_bytes / 2) : 0;
+    const size_t spare = backend_is_cpu(p->be) ? size_min(o->spare_host_bytes, free_bytes / 2) : 0;
     model_needs needs = {.free_bytes = free_bytes - spare,
                          .least_bytes = fixed + placement_sequence_bytes(p, placement_least_context(m, o)),
                          .whole_bytes = fixed + sequence};
@@ -90,7 +89,9 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
     gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
     if (status == GESSO_OK && options_name_draft_model(options, m)) status = add_draft(options, &p, out, err);
-    if (p.be) p.be->ops->close(p.be);
+    /* A model that has to be split wants all of its first device. */
+    if (status == GESSO_OK && p.is_split) out->least_bytes = out->whole_bytes = out->most_bytes = p.usable_bytes;
+    placement_close(&p);
     model_free(m);
     return status;
 }

@@ -34,7 +34,7 @@ gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error 
     const size_t bytes = (p->rows.tokens.count + CALIBRATION_TOKENS) * vocabulary * sizeof(float);
     const gesso_model_options one_row =
         GESSO_MODEL_OPTIONS(.context = CALIBRATION_TOKENS, .max_requests = 1, .threads = from->options->threads);
-    TRY(place_model(p->m, &one_row, &p->place, err));
+    TRY(place_model_whole(p->m, &one_row, &p->place, err));
     const size_t model_bytes =
         p->place.weight_bytes + p->place.scratch_bytes + placement_sequence_bytes(&p->place, CALIBRATION_TOKENS);
     TRY(plan_claim_memory(from, bytes + model_bytes, err));
@@ -50,11 +50,8 @@ gesso_status probe_open(plan *from, thread_pool *team, probe **out, gesso_error 
 
 void probe_close(probe *p) {
     if (!p) return;
-    if (p->place.be) {
-        model_unload(p->m);
-        kv_cache_free_idle(&p->place.pages);
-        p->place.be->ops->close(p->place.be);
-    }
+    if (p->place.be) model_unload(p->m);
+    placement_close(&p->place);
     passages_free(&p->rows);
     free(p->reference);
     free(p);

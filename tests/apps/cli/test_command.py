@@ -43,7 +43,7 @@ def test_version(gesso):
         ("generate M --temperature 0,7", "--temperature takes"),
         ("generate M --top-p 1.5", "from 0 to 1"),
         ("generate M --precision half", "fast|exact"),
-        ("generate M --device gpu", 'takes auto|cpu|cuda|cuda:N, not "gpu"'),
+        ("generate M --device gpu", 'takes auto|cpu|cuda|cuda:N|cuda:N,cuda:N, not "gpu"'),
         ("generate M --device cuda:", "--device takes"),
         ("generate M --device cuda:N", "--device takes"),
         ("generate M --device cpu:0", "--device takes"),

@@ -197,14 +197,16 @@ static void plant_tie(rig *r, matrix *w, float *x) {
     for (size_t i = 0; i < w->cols; i += 2) x[i] = row[i] > 0 ? 1 : -1;
 }
 
-static void check(rig *r, const stored_format *format, size_t vocabulary, size_t hidden, const scenario *c) {
-    backend_limits limits = {.hidden = hidden, .vocabulary = vocabulary};
+static void check_with(rig *r, const stored_format *format, size_t vocabulary, size_t hidden, const scenario *c,
+                       bool lean) {
+    backend_limits limits = {.hidden = hidden, .vocabulary = vocabulary, .lean = lean};
     for (; limits.spans < MOST_SPANS && c->spans[limits.spans].rows; limits.spans++) {
         limits.rows += c->spans[limits.spans].rows;
         if (c->spans[limits.spans].role == ROLE_DENOISE) limits.canvas_length = 256;
     }
     const size_t count = limits.spans, rows = limits.rows, period = distinct_rows(rows, vocabulary * hidden);
-    if (!rig_begin(r, limits, "%s, %s [%zu, %zu]", c->name, format->name, vocabulary, hidden)) return;
+    if (!rig_begin(r, limits, "%s, %s [%zu, %zu]%s", c->name, format->name, vocabulary, hidden, lean ? " lean" : ""))
+        return;
     const unsigned uses = USE_HEAD | (limits.canvas_length ? USE_LOOKUP | USE_SOFT_EMBEDDING : 0);
     matrix *w = random_matrix(r, format, (matrix){.rows = vocabulary, .cols = hidden, .uses = uses});
     float *x = rig_values(r, period * hidden, 2);
@@ -242,6 +244,12 @@ static void check(rig *r, const stored_format *format, size_t vocabulary, size_t
     { ROLE_CONTEXT, rows, outputs, {__VA_ARGS__}, false }
 #define CANVAS(rows, soft_embedding, ...)                                                                              \
     { ROLE_DENOISE, rows, rows, {__VA_ARGS__}, soft_embedding }
+
+/* A lean GPU makes soft embeddings from the quantized table. */
+static void check(rig *r, const stored_format *format, size_t vocabulary, size_t hidden, const scenario *c) {
+    check_with(r, format, vocabulary, hidden, c, false);
+    if (r->cuda && c->spans[0].role == ROLE_DENOISE) check_with(r, format, vocabulary, hidden, c, true);
+}
 
 static void cases(rig *r) {
     static const scenario scenarios[] = {

@@ -15,6 +15,7 @@ typedef struct {
 typedef struct {
     bool biased; /* as in gpt-oss: every matrix has biases, and the gate clamps */
     size_t groups, kept_groups;
+    size_t host_experts;
 } extras;
 
 typedef struct {
@@ -168,6 +169,18 @@ static void compare_shared_mlp(rig *r, const operations *ops, const float *x) {
     rig_judge(r, &t);
 }
 
+/* Passes that choose the same experts get them promoted. Other rows then choose the ones that were evicted. */
+static void check_swaps(rig *r, const experts_case *c, operations *ops, const float *router_x, const float *x) {
+    span whole = {.rows = c->rows};
+    for (int round = 0; round < 3 && !r->failed; round++) {
+        for (int i = 0; i < 6 << round; i++) rig_run(r, &whole, 1, pass, ops);
+        if (!ops->mix.router->bias) router_x = router_inputs(r, c, ops->mix.router, c->rows);
+        ops->mix.router_x = rig_activations(r, router_x, c->rows * c->hidden);
+        ops->mix.y = rig_activations(r, NULL, c->rows * c->per_row * c->hidden);
+        compare(r, &ops->mix, router_x, x, rig_run(r, &whole, 1, pass, ops).experts_touched);
+    }
+}
+
 static void check_with(rig *r, experts_case c, extras more) {
     const size_t shared_width = c.canvas_length ? 3 * c.width : 0;
     const backend_limits limits = {.rows = c.rows,
@@ -177,12 +190,16 @@ static void check_with(rig *r, experts_case c, extras more) {
                                    .widest_output = size_max(c.hidden, 2 * shared_width),
                                    .experts = c.experts,
                                    .experts_per_row = c.per_row,
-                                   .expert_width = c.width};
-    if (!rig_begin(r, limits, "%s hidden=%zu width=%zu top %zu of %zu%s rows=%zu canvas_length=%zu%s", c.format->name,
+                                   .expert_width = c.width,
+                                   .host_experts = more.host_experts,
+                                   .host_layer_bytes =
+                                       more.host_experts * 3 * round_up(c.width, 128) * round_up(c.hidden, 128) * 2};
+    if (!rig_begin(r, limits, "%s hidden=%zu width=%zu top %zu of %zu%s rows=%zu canvas_length=%zu%s%s", c.format->name,
                    c.hidden, c.width, c.per_row, c.experts, c.skewed ? " skewed" : "", c.rows, c.canvas_length,
                    more.biased   ? " biased"
                    : more.groups ? " sigmoid"
-                                 : ""))
+                                 : "",
+                   more.host_experts ? " on the host" : ""))
         return;
     const stored_format *router_format = c.format == &format_4bit ? &format_8bit : c.format;
     matrix *router = random_matrix(r, router_format, (matrix){.rows = c.experts, .cols = c.hidden, .uses = USE_ROUTER});
@@ -223,6 +240,7 @@ static void check_with(rig *r, experts_case c, extras more) {
     rig_run(r, &whole, 1, pass, &ops);
     compare(r, &op, router_x, x, rig_run(r, &whole, 1, pass, &ops).experts_touched);
     if (shared_width) compare_shared_mlp(r, &ops, x);
+    if (more.host_experts) check_swaps(r, &c, &ops, router_x, x);
     rig_end(r);
 }
 
@@ -241,7 +259,24 @@ static void check_int8(rig *r) {
     r->units = usual;
 }
 
+/* The CPU takes 4-bit and 8-bit experts that have few rows, and the link the rest. */
+static void host_cases(rig *r) {
+    for (size_t i = 0; i < all_format_count; i++)
+        for (size_t rows = 1; rows < 50; rows += 20)
+            check_with(r, (experts_case){all_formats[i], rows, 256, 128, 12, 3, false, i % 2 ? 256 : 0},
+                       (extras){.biased = i % 3 == 1, .host_experts = 7});
+    static const size_t rows[] = {1, 2, 5, 9, 64, 513};
+    for (size_t i = 0; i < COUNT(rows); i++) {
+        check_with(r, (experts_case){&format_4bit, rows[i], 512, 192, 128, 8, false, 0}, (extras){.host_experts = 64});
+        check_with(r, (experts_case){&format_8bit, rows[i], 192, 64, 8, 2, true, 0},
+                   (extras){.biased = i % 2, .host_experts = 8});
+    }
+    check_with(r, (experts_case){&format_bf16, 19, 200, 72, 5, 3, false, 0}, (extras){.host_experts = 1});
+    check_with(r, (experts_case){&format_4bit, 2, 2816, 704, 12, 4, false, 256}, (extras){.host_experts = 8});
+}
+
 static void cases(rig *r) {
+    if (r->cuda) host_cases(r);
     for (size_t i = 0; i < all_format_count; i++)
         check(r, (experts_case){all_formats[i], i % 2 ? 20 : 41, 256, 128, 6, 2, false, i % 3 ? 256 : 0});
 

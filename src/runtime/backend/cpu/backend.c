@@ -96,7 +96,6 @@ static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, 
 
 static gesso_status run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
     (void)err;
-    work->experts_touched = 0;
     cpu_of(be)->work = work;
     pass(be, work, context);
     cpu_of(be)->work = NULL;
