@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "base/size.h"
+
 static uint32_t word_at(const tensor *t, size_t index) {
     uint32_t word;
     memcpy(&word, t->data + index * sizeof word, sizeof word);
@@ -14,13 +16,13 @@ typedef struct {
 } row_place;
 
 static row_place place_of(const weight *w, size_t row) {
-    const size_t per_word = 32 / w->bits, own = row % per_word;
+    const size_t per_word = 32 / gptq_stored_bits(w), own = row % per_word;
     const size_t slot = w->packing == PACKING_AWQ ? own / 2 + own % 2 * (per_word / 2) : own;
-    return (row_place){row / per_word, w->scales.expert_rows / per_word, slot * w->bits};
+    return (row_place){row / per_word, w->scales.expert_rows / per_word, slot * gptq_stored_bits(w)};
 }
 
 void gptq_read_codes(const weight *w, size_t row, size_t col, size_t count, uint8_t *codes) {
-    const size_t bits = w->bits, per_word = 32 / bits;
+    const size_t bits = gptq_stored_bits(w), per_word = 32 / bits;
     const uint32_t mask = (1U << bits) - 1;
     if (w->packing == PACKING_AWQ) {
         const row_place at = place_of(w, row);
@@ -37,11 +39,24 @@ void gptq_read_codes(const weight *w, size_t row, size_t col, size_t count, uint
 void gptq_read_factors(const weight *w, size_t row, size_t col, size_t group, size_t count, float *scales,
                        float *biases) {
     const row_place at = place_of(w, row);
-    const uint32_t mask = (1U << w->bits) - 1;
+    const uint32_t mask = (1U << gptq_stored_bits(w)) - 1;
     for (size_t i = 0; i < count; i++) {
         const size_t stored = (col + i * group) / w->scales.block_cols;
         const uint32_t zero = word_at(&w->biases, stored * at.stride + at.word) >> at.shift;
         tensor_read_floats(&w->scales.values, stored * w->scales.expert_rows + row, 1, &scales[i]);
         biases[i] = -scales[i] * (float)((zero + (w->packing == PACKING_GPTQ)) & mask);
+    }
+}
+
+void gptq_read_scattered(const weight *w, size_t row, size_t col, size_t count, float *out) {
+    const size_t groups = w->scales.across;
+    float scales[GPTQ_SCATTERED_GROUPS_MAX], biases[GPTQ_SCATTERED_GROUPS_MAX];
+    gptq_read_factors(w, row, 0, w->scales.block_cols, groups, scales, biases);
+    const tensor of_columns = {.data = w->scattered.of_columns};
+    uint8_t codes[256];
+    for (size_t i = 0; i < count; i++) {
+        if (i % COUNT(codes) == 0) gptq_read_codes(w, row, col + i, size_min(COUNT(codes), count - i), codes);
+        const size_t group = size_min(word_at(&of_columns, col + i), groups - 1); /* the file may change while mapped */
+        out[i] = scales[group] * (float)codes[i % COUNT(codes)] + biases[group];
     }
 }

@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "runtime/checkpoint/affine.h"
 #include "runtime/checkpoint/gguf_blocks.h"
+#include "runtime/checkpoint/gptq.h"
 
 #define SUPPORTED                                                                                                      \
     "gesso reads f32, f16, bf16, FP8 E4M3, NVFP4, MXFP4, MXFP8, compressed-tensors' packed integers, GPTQ, AWQ, and "  \
@@ -60,11 +61,7 @@ static gesso_status read_packing(const checkpoint *c, weight_packing *out, gesso
     if (*out != PACKING_GPTQ_V2 && strcasecmp(format, awq ? "gemm" : "gptq") != 0)
         return error_set(err, GESSO_UNSUPPORTED, "%s: the format \"%s\" of %s is not supported; %s", s.file, format,
                          method, awq ? "gemm is" : "gptq and gptq_v2 are");
-    if (config_flag(s, "desc_act", false) && !config_flag(s, "static_groups", false) &&
-        json_number(s.object, "group_size") != -1)
-        return error_set(err, GESSO_UNSUPPORTED, "%s: GPTQ with reordered activations (\"desc_act\") is not supported",
-                         s.file);
-    return GESSO_OK;
+    return fault.kind == GESSO_OK ? GESSO_OK : error_set(err, fault.kind, "%s", fault.message);
 }
 
 gesso_status layouts_check_config(const checkpoint *c, gesso_error *err) {
@@ -299,21 +296,35 @@ static gesso_status read_small_floats(reader *r, const named_tensor *scales, ges
                      r->w.module);
 }
 
-/* GPTQ's g_idx gives each column's group. The kernels need a group's columns side by side. */
-static gesso_status check_group_index(const reader *r, gesso_error *err) {
+/* With "desc_act", GPTQ groups the columns by their activations, and g_idx gives each one's group. */
+static gesso_status take_group_index(reader *r, gesso_error *err) {
+    weight *w = &r->w;
+    const json_t *settings = layouts_settings(r->c, &(first_error){0}).object;
+    const bool announced = json_is_true(json_member(settings, "desc_act")) &&
+                           !json_is_true(json_member(settings, "static_groups")) && w->scales.across > 1;
     const named_tensor *t = part(r, "g_idx");
-    if (!t) return GESSO_OK;
+    if (!t)
+        return announced ? error_set(err, GESSO_INVALID, "the checkpoint lacks tensor %s.g_idx", w->module) : GESSO_OK;
     if (t->values.type != DTYPE_U32) return wrong_type(t, err);
-    TRY(check_shape(t, SHAPE(r->w.cols), err));
+    TRY(check_shape(t, SHAPE(w->cols), err));
     bool in_order = true, blank = true; /* as it is where `gesso fit` has fetched only the headers */
-    for (size_t col = 0; col < r->w.cols; col++) {
+    for (size_t col = 0; col < w->cols; col++) {
         uint32_t group;
         tensor_read(&t->values, col, 1, &group);
-        in_order = in_order && group == col / r->w.scales.block_cols;
+        if (group >= w->scales.across)
+            return error_set(err, GESSO_INVALID, "tensor %s names a group that has no scales", t->name);
+        in_order = in_order && group == col / w->scales.block_cols;
         blank = blank && !group;
     }
-    if (in_order || blank) return GESSO_OK;
-    return error_set(err, GESSO_UNSUPPORTED, "tensor %s reorders the columns, which is not supported", t->name);
+    if (in_order || (blank && !announced)) return GESSO_OK;
+    if (w->packing == PACKING_AWQ || w->scales.across > GPTQ_SCATTERED_GROUPS_MAX)
+        return error_set(err, GESSO_UNSUPPORTED,
+                         "tensor %s reorders the columns, which needs GPTQ in at most %d groups", t->name,
+                         GPTQ_SCATTERED_GROUPS_MAX);
+    w->scattered.of_columns = t->values.data;
+    w->scattered.bits = w->bits;
+    w->bits = 8;
+    return GESSO_OK;
 }
 
 /* AutoGPTQ stores a bias of zeros for a module that has none. */
@@ -327,6 +338,11 @@ static void skip_zero_bias(const reader *r) {
 static gesso_status read_gptq(reader *r, gesso_error *err) {
     weight *w = &r->w;
     TRY(read_packing(r->c, &w->packing, err));
+    if (!w->packing)
+        return error_set(
+            err, GESSO_INVALID,
+            "tensor %s is GPTQ's or AWQ's, but %s has no \"quantization_config\" with that \"quant_method\"",
+            r->values->name, r->c->config_path);
     named_tensor *scales = part(r, "scales"), *zeros = part(r, "qzeros");
     if (!scales || !zeros)
         return error_set(err, GESSO_INVALID, "the checkpoint lacks tensor %s.%s", w->module,
@@ -335,8 +351,8 @@ static gesso_status read_gptq(reader *r, gesso_error *err) {
     if (zeros->values.type != DTYPE_U32) return wrong_type(zeros, err);
     w->bits = shape_elements(&r->values->shape) * 32 / w->cols / r->rows;
     const size_t groups = shape_elements(&scales->shape) / r->rows;
-    if (!w->packing || r->shape.rank != 2 || (w->bits != 4 && w->bits != 8) || r->rows % 8 || !groups ||
-        w->cols % groups || w->cols / groups % 32)
+    if (r->shape.rank != 2 || (w->bits != 4 && w->bits != 8) || r->rows % 8 || !groups || w->cols % groups ||
+        w->cols / groups % 32)
         return error_set(err, GESSO_UNSUPPORTED,
                          "tensor %s is not GPTQ or AWQ of 4 or 8 bits, in groups that are a multiple of 32",
                          r->values->name);
@@ -352,7 +368,7 @@ static gesso_status read_gptq(reader *r, gesso_error *err) {
     w->scales = (block_grid){.block_rows = 1, .block_cols = w->cols / groups, .across = groups, .expert_rows = r->rows};
     TRY(layouts_take_floats(scales, SHAPE(groups, r->rows), &w->scales.values, err));
     skip_zero_bias(r);
-    return check_group_index(r, err);
+    return take_group_index(r, err);
 }
 
 static gesso_status read_blocks(reader *r, gesso_error *err) {

@@ -15,6 +15,7 @@ size_t weight_group(const weight *w) {
 
 size_t weight_row_elements(const weight *w) {
     if (w->blocks) return w->cols / w->blocks->values * w->blocks->bytes;
+    if (w->packing) return w->cols * gptq_stored_bits(w) / 32;
     return weight_packed_bytes(w) / dtype_bytes(w->values.type);
 }
 
@@ -132,6 +133,18 @@ static void read_factors(const weight *w, size_t row, size_t col, size_t group, 
         biases[i] = -scales[i] * (w->bias == BIAS_ZERO_POINTS ? zero_point(w, row, col + i * group) : centre);
 }
 
+/* Codes of 8 bits, with their factors, for columns whose stored groups are scattered. `count` is at most RUN. */
+static void gather_groups(const weight *w, size_t row, size_t col, size_t count, size_t group, uint8_t *codes,
+                          float *scales, float *biases) {
+    float values[RUN];
+    gptq_read_scattered(w, row, col, count, values);
+    for (size_t i = 0; i < count; i += group) {
+        const affine_factors f = affine_quantize(values + i, group, 8, codes + i);
+        scales[(col + i) / group] = f.scale;
+        biases[(col + i) / group] = f.bias;
+    }
+}
+
 /* For a row whose codes are not stored as one stream. */
 static void pack_row(const weight *w, size_t row, uint8_t *out, float *scales, float *biases) {
     uint8_t codes[RUN];
@@ -139,6 +152,8 @@ static void pack_row(const weight *w, size_t row, uint8_t *out, float *scales, f
         const size_t count = size_min(RUN, w->cols - col);
         if (w->blocks)
             blocks_read_codes(w, row, col, count, codes, scales + col / BLOCK_GROUP, biases + col / BLOCK_GROUP);
+        else if (w->scattered.of_columns)
+            gather_groups(w, row, col, count, weight_group(w), codes, scales, biases);
         else
             read_codes(w, row, col, count, codes);
         affine_pack(codes, count, w->bits, out + col * w->bits / 8);
@@ -151,7 +166,7 @@ void weight_read_packed(const weight *w, size_t row, size_t rows, void *out, flo
     if (as_stored) tensor_read(&w->values, row * length, rows * length, out);
     for (size_t i = 0; w->format != WEIGHT_FLOAT && i < rows; i++, scales += groups, biases += groups) {
         if (!as_stored) pack_row(w, row + i, (uint8_t *)out + i * weight_packed_bytes(w), scales, biases);
-        if (!w->blocks) read_factors(w, row + i, 0, group, groups, scales, biases);
+        if (!w->blocks && !w->scattered.of_columns) read_factors(w, row + i, 0, group, groups, scales, biases);
     }
 }
 
@@ -177,6 +192,10 @@ void weight_stack_read_floats(const weight_stack *stack, size_t row, float *out)
         blocks_read_floats(w, row, 0, w->cols, out);
         return;
     }
+    if (w->scattered.of_columns) {
+        gptq_read_scattered(w, row, 0, w->cols, out);
+        return;
+    }
     const size_t group = weight_group(w);
     uint8_t codes[RUN];
     float scales[RUN], biases[RUN];
@@ -195,8 +214,15 @@ void weight_stack_read_codes(const weight_stack *stack, size_t row, uint8_t *cod
         blocks_read_codes(w, row, 0, w->cols, codes, scales, biases);
         return;
     }
-    for (size_t col = 0; col < w->cols; col += RUN) read_codes(w, row, col, size_min(RUN, w->cols - col), codes + col);
-    read_factors(w, row, 0, stack->group, w->cols / stack->group, scales, biases);
+    const bool scattered = w->scattered.of_columns;
+    for (size_t col = 0; col < w->cols; col += RUN) {
+        const size_t count = size_min(RUN, w->cols - col);
+        if (scattered)
+            gather_groups(w, row, col, count, stack->group, codes + col, scales, biases);
+        else
+            read_codes(w, row, col, count, codes + col);
+    }
+    if (!scattered) read_factors(w, row, 0, stack->group, w->cols / stack->group, scales, biases);
 }
 
 void weight_stack_release(const weight_stack *stack, size_t first_row, size_t rows) {

@@ -54,6 +54,12 @@ typedef struct {
     size_t bits;   /* of a code */
     tensor values; /* [stored rows, cols]; codes are one stream of bits, the lowest first */
     weight_packing packing;
+    /* GPTQ's g_idx, if a group's columns are not side by side. No kernel takes that, so the readers of codes quantize
+     * the values again, and `bits` is 8 whatever the stored codes have. */
+    struct {
+        const unsigned char *of_columns;
+        size_t bits;
+    } scattered;
     block_grid scales;
     /* Scales are times global_gain * global, or with `global_divides` over it. It is constant along a row. */
     block_grid global;

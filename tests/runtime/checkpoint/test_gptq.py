@@ -30,8 +30,9 @@ def write(root, method, bits, group, **settings):
     order = AWQ_ORDER[bits] if method == "awq" else range(32 // bits)
     for name, rows, cols in MATRICES.values():
         name, groups = f"model.layers.0.{name}", np.arange(cols) // (cols if group == -1 else group)
+        groups = rng.permutation(groups) if settings.get("desc_act") else groups
         codes = rng.integers(0, 2**bits, (cols, rows))
-        zeros = rng.integers(2 ** (bits - 1) - 3, 2 ** (bits - 1) + 3, (groups[-1] + 1, rows))
+        zeros = rng.integers(2 ** (bits - 1) - 3, 2 ** (bits - 1) + 3, (groups.max() + 1, rows))
         scales = (rng.uniform(2, 4, zeros.shape) / 2**bits / cols**0.5).astype(np.float16)
         plain[name] = (scales[groups].astype(np.float32) * (codes - zeros[groups])).T
         lowered = method == "gptq" and settings.get("checkpoint_format") != "gptq_v2"
@@ -51,16 +52,18 @@ def write(root, method, bits, group, **settings):
     return folder
 
 
-@pytest.mark.parametrize(
-    ("method", "bits", "group", "settings"),
-    [
-        ("gptq", 4, 128, {}),
-        ("gptq", 8, 32, {"checkpoint_format": "gptq_v2"}),
-        ("gptq", 4, -1, {"desc_act": True}),
-        ("awq", 4, 64, {"version": "GEMM"}),
-        ("awq", 8, 128, {}),
-    ],
-)
+CASES = [
+    ("gptq", 4, 128, {}),
+    ("gptq", 8, 32, {"checkpoint_format": "gptq_v2"}),
+    ("gptq", 4, -1, {"desc_act": True}),
+    ("gptq", 4, 128, {"desc_act": True}),
+    ("gptq", 8, 32, {"desc_act": True}),
+    ("awq", 4, 64, {"version": "GEMM"}),
+    ("awq", 8, 128, {}),
+]
+
+
+@pytest.mark.parametrize(("method", "bits", "group", "settings"), CASES)
 def test_logits(gesso, build_dir, tmp_path, method, bits, group, settings):
     folder = write(tmp_path, method, bits, group, **settings)
     want = gesso_logits(build_dir, tmp_path / "twin", PROMPT, precision="exact")
@@ -70,10 +73,18 @@ def test_logits(gesso, build_dir, tmp_path, method, bits, group, settings):
     assert abs(gesso_logits(build_dir, tmp_path / "out", PROMPT, precision="exact") - want).max() <= 1e-4
 
 
+@pytest.mark.parametrize(("method", "bits", "group", "settings"), CASES)
+def test_logits_on_a_gpu(build_dir, tmp_path, gpu_kernels, method, bits, group, settings):
+    folder = write(tmp_path, method, bits, group, **settings)
+    want = gesso_logits(build_dir, tmp_path / "twin", PROMPT, precision="exact")
+    assert row_error(gesso_logits(build_dir, folder, PROMPT, device="cuda", kernels=gpu_kernels), want) <= 0.03
+
+
 @pytest.mark.parametrize(
     ("method", "settings", "words"),
     [
-        ("gptq", {"desc_act": True}, "desc_act"),
+        ("gptq", {"quant_method": None}, 'no "quantization_config" with that "quant_method"'),
+        ("gptq", {"checkpoint_format": 2}, '"checkpoint_format" must be'),
         ("gptq", {"checkpoint_format": "marlin"}, '"marlin"'),
         ("awq", {"version": "gemv"}, '"gemv"'),
     ],
@@ -85,7 +96,7 @@ def test_a_refused_setting(gesso, tmp_path, method, settings, words):
 @pytest.mark.parametrize(
     ("part", "replacement", "words"),
     [
-        ("g_idx", stored(np.arange(256, dtype=np.uint32) % 2), "reorders the columns"),
+        ("g_idx", stored(np.arange(256, dtype=np.uint32) % 3), "names a group that has no scales"),
         ("bias", stored(np.ones(256, np.float16)), "bias has no place"),
         ("qzeros", None, "lacks tensor " + DOWN + "qzeros"),
         ("qzeros", stored(np.zeros((2, 31), np.uint32)), "qzeros has shape [2, 31]"),
