@@ -101,6 +101,10 @@ void build_rope(builder *b, config parameters, rope_defaults defaults, attention
             b->fault, GESSO_UNSUPPORTED,
             "%s: the RoPE type \"%s\" is not supported; default, linear, llama3, longrope, proportional and yarn are",
             parameters.file, type);
+    if (plain && !config_has(parameters, "rope_type") && !config_has(parameters, "type") &&
+        config_real(parameters, "factor", 1) != 1)
+        fail_once(b->fault, GESSO_INVALID, "%s: RoPE has a \"factor\", but no \"rope_type\" that says how it scales",
+                  parameters.file);
     if (share != 1 && !shares)
         fail_once(b->fault, GESSO_UNSUPPORTED,
                   "%s: in this family \"partial_rotary_factor\" is supported only in proportional RoPE",

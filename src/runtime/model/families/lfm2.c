@@ -7,7 +7,7 @@ static bool convolves(config c, size_t layer) {
     const json_t *attending = json_member(c.object, "full_attn_idxs");
     bool listed = !attending;
     for (size_t i = 0; i < json_array_size(attending); i++)
-        listed |= (size_t)json_integer_value(json_array_get(attending, i)) == layer;
+        listed |= json_number_value(json_array_get(attending, i)) == (double)layer;
     return config_layer_is(c, layer, "conv", !listed);
 }
 

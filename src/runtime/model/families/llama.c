@@ -22,7 +22,7 @@ value qwen_moe(builder *b, config c, value x, bool softmax_of_all) {
 static bool has_experts(config c, size_t index) {
     const json_t *dense = json_member(c.object, "mlp_only_layers");
     for (size_t i = 0; i < json_array_size(dense); i++)
-        if ((size_t)json_integer_value(json_array_get(dense, i)) == index) return false;
+        if (json_number_value(json_array_get(dense, i)) == (double)index) return false;
     return (index + 1) % config_size(c, "decoder_sparse_step", 1) == 0;
 }
 
