@@ -14,12 +14,14 @@ import math
 import re
 import statistics
 import subprocess
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import gguf
 import numpy as np
 from numpy.typing import NDArray
+from serve import LOCAL, serving
 
 CONFIG = Path(__file__).resolve().parent / "geometry" / "qwen3-8b-4bit.json"
 # The float16 factors of a block, by their offsets in it. They centre random codes, with a deviation of about 0.015.
@@ -105,7 +107,7 @@ def write(args: argparse.Namespace) -> None:
 
 
 def run(*command: object) -> subprocess.CompletedProcess[str]:
-    done = subprocess.run([str(word) for word in command], capture_output=True, text=True, check=False)
+    done = subprocess.run([str(word) for word in command], input="", capture_output=True, text=True, check=False)
     if done.returncode:
         raise SystemExit(f"{command[0]} failed:\n{done.stderr[-2000:]}")
     return done
@@ -143,21 +145,40 @@ def speed(args: argparse.Namespace) -> None:
     print(json.dumps({f"{phase}_ratio": statistics.median(r[phase] for r in ratios) for phase in ratios[0]}))
 
 
+def peer_losses(args: argparse.Namespace) -> tuple[float, NDArray[np.int32], NDArray[np.float64]]:
+    """llama.cpp's perplexity, its chunks of tokens, and its loss on each token of their second halves but the first."""
+    flags = ["-c", args.length, "-b", args.length, "--chunks", args.chunks, "-t", args.threads, "--no-warmup"]
+    with tempfile.NamedTemporaryFile() as saved:
+        done = run("llama-perplexity", "-m", args.file, "-f", args.text, *flags, "--kl-divergence-base", saved.name)
+        length, vocabulary, count = map(int, np.fromfile(saved.name, np.int32, 3, offset=len("_logits_")))
+        chunks = np.fromfile(saved.name, np.int32, count * length, offset=20).reshape(count, length)
+        # Each row's logprobs are 16-bit steps above the least of them.
+        row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
+        rows, targets = np.memmap(saved.name, row, "r", 20 + chunks.nbytes), chunks[:, length // 2 + 1 :].ravel()
+        logprobs = rows["least"] + rows["step"] * rows["codes"][np.arange(len(rows)), targets]
+    reported = re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0]
+    return float(reported), chunks, -logprobs.astype(np.float64)
+
+
+def gesso_losses(args: argparse.Namespace, chunks: NDArray[np.int32]) -> NDArray[np.float64]:
+    start = json.loads(run(args.gesso, "tokenize", args.file, "--json").stdout)["ids"]  # a BOS, or nothing
+    prompts = [start + chunk[len(start) :] for chunk in chunks.tolist()]
+    flags = ["--device", args.device, "--threads", str(args.threads), "--precision", args.precision]
+    with serving(argparse.Namespace(gesso=args.gesso, model=args.file, flags=flags)) as url:
+        body = {"prompt": prompts, "echo": True, "logprobs": 0, "max_tokens": 0}
+        with LOCAL.open(f"{url}/v1/completions", json.dumps(body).encode()) as response:
+            choices = json.load(response)["choices"]
+    return -np.array([choice["logprobs"]["token_logprobs"][args.length // 2 + 1 :] for choice in choices]).ravel()
+
+
 def perplexity(args: argparse.Namespace) -> None:
-    """llama.cpp scores only the second half of a row, so gesso's loss on the first half is taken off its total."""
-
-    def loss(length: int) -> float:
-        flags = ["--data-path", args.text, "--data-format", "text", "--sequence-length", length, "--num-samples", 1]
-        report = run_gesso(args, "perplexity", *flags)
-        return float(report["mean_loss"] * report["tokens"])
-
-    scored = args.length - args.length // 2 - 1
-    ours = math.exp((loss(args.length) - loss(args.length - scored)) / scored)
-    flags = ["-c", args.length, "-b", args.length, "--chunks", 1, "-t", args.threads, "--no-warmup"]
-    flags += ["-fa", "off"]  # so that mainly the matmuls differ
-    done = run("llama-perplexity", "-m", args.file, "-f", args.text, *flags)
-    theirs = float(re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0])
-    print(json.dumps({"tokens": scored, "gesso": ours, "llama.cpp": theirs, "ratio": ours / theirs}))
+    """gesso scores llama.cpp's own tokens. The ratio's standard error is from the differences token by token."""
+    theirs, chunks, their_losses = peer_losses(args)
+    losses = gesso_losses(args, chunks)
+    ours, error = math.exp(losses.mean()), (losses - their_losses).std() / math.sqrt(len(losses))
+    print(
+        json.dumps({"tokens": len(losses), "gesso": ours, "llama.cpp": theirs, "ratio": ours / theirs, "error": error})
+    )
 
 
 def batches(args: argparse.Namespace) -> None:
@@ -183,7 +204,9 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--repeats", type=int, default=1, help="within a round")
     parser.add_argument("--peer-flags", default="-fa 0,1", help="for llama-bench")
-    parser.add_argument("--length", type=int, default=1024, help="of the row whose perplexity is measured")
+    parser.add_argument("--length", type=int, default=512, help="of a chunk of the text, for perplexity")
+    parser.add_argument("--chunks", type=int, default=8)
+    parser.add_argument("--precision", default="fast", help="gesso's, for perplexity")
     args = parser.parse_args()
     verbs[args.verb](args)
 
