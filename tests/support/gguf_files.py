@@ -191,7 +191,11 @@ def write_diffusion_gemma(folder, path):
         "attention.key_length_swa": text["head_dim"],
         "attention.sliding_window": text["sliding_window"],
         "attention.sliding_window_pattern": slides,
+        "attention.causal": False,
+        "attention.shared_kv_layers": 0,
+        "embedding_length_per_layer_input": 0,
         "rope.dimension_count": full,
+        "rope.dimension_count_swa": text["head_dim"],
         "rope.freq_base": ropes["full_attention"]["rope_theta"],
         "rope.freq_base_swa": ropes["sliding_attention"]["rope_theta"],
     }

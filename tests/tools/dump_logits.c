@@ -6,7 +6,8 @@
  * "outputs" and "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows,
  * and then one that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at
  * most "image_tokens", whose features go to the file "features". With "drafts", those rows are a draft head's, which
- * takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. */
+ * takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. If it is "synthetic", the
+ * model is a config. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -51,6 +52,7 @@ int main(int argc, char **argv) {
     options.kv_bits = (size_t)json_integer_value(json_member(job, "kv_bits"));
     options.kv_group_size = options.kv_bits ? 32 : 0;
     options.draft_model = json_string_value(json_member(job, "draft_model"));
+    options.synthetic = json_is_true(json_member(job, "synthetic"));
     session s;
     session_open(&s, &options);
     for (size_t i = 0; i < json_array_size(json_member(job, "adapters")); i++)

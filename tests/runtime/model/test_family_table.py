@@ -2,11 +2,14 @@
 
 import json
 import re
+import subprocess
 
 import pytest
+from PIL import Image
 
 from support.command import ROOT
 from support.family_table import ENCODER_ROWS, NOTATION_ROWS, ROWS, cases, words
+from support.logits import gesso_logits
 
 every_row = pytest.mark.parametrize("row", ROWS, ids=lambda row: words(row["Test cases"])[0])
 
@@ -68,15 +71,26 @@ def save_first_case(row, folder):
 
 @pytest.mark.reference
 @every_row
-def test_images(gesso, tmp_path, row):
-    """Given a config with a tower, a family that takes images counts the tower's memory, and any other ignores it."""
-    config = save_first_case(row, tmp_path) | {"vision_config": None}
-    ids = ["boi_token_id", "eoi_token_id", "vision_start_token_id", "vision_end_token_id", "image_token_id"]
-    needs = []
-    for tower in [{}, {"vision_config": {}} | dict.fromkeys(ids, 0)]:
-        (tmp_path / "config.json").write_text(json.dumps(config | tower))
-        needs.append(gesso.run("fit", "--synthetic", tmp_path / "config.json", "--json").json["report"]["total_bytes"])
-    assert (needs[1] > needs[0]) == row["Images"].startswith("yes")
+def test_images(build_dir, tmp_path, capfd, row):
+    """With a synthetic tower in its config, a family's logits depend on the picture, or it refuses pictures."""
+    tower = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 32, "mm_embed_dim": 64}
+    tower |= dict.fromkeys(["depth", "num_hidden_layers", "num_heads", "num_attention_heads", "num_key_value_heads"], 2)
+    ids = {"boi_token_id": 3, "image_token_id": 4, "eoi_token_id": 5}
+    ids |= {"vision_start_token_id": 3, "vision_end_token_id": 5}
+    file = tmp_path / "config.json"
+    file.write_text(json.dumps(save_first_case(row, tmp_path) | ids | {"vision_config": tower}))
+
+    def logits_after(colour):
+        Image.new("RGB", (48, 48), colour).save(tmp_path / "image.png")
+        job = {"image": str(tmp_path / "image.png"), "image_tokens": 1, "features": str(tmp_path / "features")}
+        return gesso_logits(build_dir, file, [3, 4, 5, 6], synthetic=True, context=64, **job)
+
+    if row["Images"].startswith("yes"):
+        assert abs(logits_after("red") - logits_after("blue")).max() > 0
+    else:
+        with pytest.raises(subprocess.CalledProcessError):
+            logits_after("red")
+        assert "cannot take images" in capfd.readouterr().err
 
 
 @pytest.mark.reference
