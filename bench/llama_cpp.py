@@ -154,7 +154,8 @@ def peer_losses(args: argparse.Namespace) -> tuple[float, NDArray[np.int32], NDA
         chunks = np.fromfile(saved.name, np.int32, count * length, offset=20).reshape(count, length)
         # Each row's logprobs are 16-bit steps above the least of them.
         row = np.dtype([("step", "f4"), ("least", "f4"), ("codes", "u2", vocabulary + vocabulary % 2)])
-        rows, targets = np.memmap(saved.name, row, "r", 20 + chunks.nbytes), chunks[:, length // 2 + 1 :].ravel()
+        rows: NDArray[Any] = np.memmap(saved.name, row, "r", 20 + chunks.nbytes)
+        targets = chunks[:, length // 2 + 1 :].ravel()
         logprobs = rows["least"] + rows["step"] * rows["codes"][np.arange(len(rows)), targets]
     reported = re.findall(r"Final estimate: PPL = ([\d.]+)", done.stdout + done.stderr)[0]
     return float(reported), chunks, -logprobs.astype(np.float64)

@@ -21,7 +21,7 @@ static void write_tensors(json_t *tensors) {
         if (bytes > MOST_BYTES - end) continue;
         json_object_set_new(header, name,
                             json_pack("{ss sO? s[II]}", "dtype", type, "shape", json_array_get(entry, 1),
-                                      "data_offsets", (json_int_t)end, (json_int_t)(end + bytes)));
+                                      "data_offsets", (json_int_t)end, (json_int_t)end + (json_int_t)bytes));
         end += bytes;
     }
     const uint64_t length = json_dumpb(header, NULL, 0, JSON_COMPACT);

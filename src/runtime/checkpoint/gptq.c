@@ -52,11 +52,16 @@ void gptq_read_scattered(const weight *w, size_t row, size_t col, size_t count, 
     const size_t groups = w->scales.across;
     float scales[GPTQ_SCATTERED_GROUPS_MAX], biases[GPTQ_SCATTERED_GROUPS_MAX];
     gptq_read_factors(w, row, 0, w->scales.block_cols, groups, scales, biases);
-    const tensor of_columns = {.data = w->scattered.of_columns};
-    uint8_t codes[256];
-    for (size_t i = 0; i < count; i++) {
-        if (i % COUNT(codes) == 0) gptq_read_codes(w, row, col + i, size_min(COUNT(codes), count - i), codes);
-        const size_t group = size_min(word_at(&of_columns, col + i), groups - 1); /* the file may change while mapped */
-        out[i] = scales[group] * (float)codes[i % COUNT(codes)] + biases[group];
+    const tensor of_columns = {.type = DTYPE_U32, .data = w->scattered.of_columns};
+    for (size_t run; count; col += run, out += run, count -= run) {
+        uint8_t codes[256] = {0};
+        uint32_t own[COUNT(codes)];
+        run = size_min(count, COUNT(codes));
+        gptq_read_codes(w, row, col, run, codes);
+        tensor_read(&of_columns, col, run, own);
+        for (size_t i = 0; i < run; i++) {
+            const size_t group = size_min(own[i], groups - 1); /* the file may change while it is mapped */
+            out[i] = scales[group] * (float)codes[i] + biases[group];
+        }
     }
 }
