@@ -2,12 +2,12 @@
  *
  *     dump_logits JOB.json
  *
- * The job has "model", "device", "kernels", "precision", "chunk", "context", "kv_bits", "adapters", "prompt_ids",
- * "outputs" and "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass over it follows,
- * and then one that is self-conditioned on the plain one's logits over "divisor". The prompt may hold an "image", of at
- * most "image_tokens", whose features go to the file "features". With "drafts", those rows are a draft head's, which
- * takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. If it is "synthetic", the
- * model is a config. */
+ * The job has "model", "device", "kernels", "precision", "chunk", "context", "kv_bits", "memory_budget", "adapters",
+ * "prompt_ids", "outputs" and "file". The file gets the prompt's last `outputs` rows. With a "canvas", a plain pass
+ * over it follows, and then one that is self-conditioned on the plain one's logits over "divisor". The prompt may hold
+ * an "image", of at most "image_tokens", whose features go to the file "features". With "drafts", those rows are a
+ * draft head's, which takes the last tokens for its own drafts. That is "draft_model", or the checkpoint's own. If it
+ * is "synthetic", the model is a config. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -49,6 +49,7 @@ int main(int argc, char **argv) {
     options.prefill_step_size = (size_t)json_integer_value(json_member(job, "chunk"));
     options.context = (size_t)json_integer_value(json_member(job, "context"));
     options.image_tokens = (size_t)json_integer_value(json_member(job, "image_tokens"));
+    options.memory_budget = (size_t)json_integer_value(json_member(job, "memory_budget"));
     options.kv_bits = (size_t)json_integer_value(json_member(job, "kv_bits"));
     options.kv_group_size = options.kv_bits ? 32 : 0;
     options.draft_model = json_string_value(json_member(job, "draft_model"));

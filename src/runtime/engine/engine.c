@@ -236,6 +236,17 @@ static void summarize_split(engine *e, const gesso_model_options *options) {
     e->split = split_describe(p, speed_predict(e->model, p, speed_kv_bytes(p, p->context) / 2, rates));
 }
 
+/* A split model gives its GPU to the weights, so a larger budget would leave no more room for the vision tower. */
+static gesso_status place_tower(engine *e, const gesso_model_options *options, gesso_error *err) {
+    const placement *p = &e->layout;
+    const size_t bytes = e->model->vision ? vision_bytes(e->model->vision, p->be) : 0;
+    if (bytes && p->is_split && !backend_is_cpu(p->be) &&
+        bytes + placement_sequence_bytes(p, p->context) > p->pages.budget)
+        return cpu_backend_open(&(backend_options){.threads = options->threads}, &e->schedule.vision.cpu, err);
+    e->tower_bytes = bytes;
+    return GESSO_OK;
+}
+
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
     TRY(model_describe_served(options, &e->model, err));
     const model *m = e->model;
@@ -246,7 +257,7 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(make_room_for_requests(e, options, err));
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
-    e->tower_bytes = m->vision ? vision_bytes(m->vision, e->layout.be) : 0;
+    TRY(place_tower(e, options, err));
     e->cache_budget = e->layout.pages.budget;
     e->mounts.m = m;
     e->mounts.prefixes = &e->schedule.prefixes;
@@ -293,7 +304,8 @@ void engine_close(engine *e) {
     mounts_destroy(&e->mounts);
     draft_model_close(e->draft);
     model_free(e->model);
-    backend *be = e->layout.be;
+    backend *be = e->layout.be, *tower_cpu = e->schedule.vision.cpu;
+    if (tower_cpu) tower_cpu->ops->close(tower_cpu);
     if (be) {
         while (prefix_cache_evict(&e->schedule.prefixes)) continue;
         be->ops->release(be, e->soft_embedding_memory);

@@ -2,7 +2,8 @@
 
 gesso_status tower_hold(tower_lease *lease, kv_cache *pages, gesso_error *err) {
     TRY(tensor_set_check(lease->files, err));
-    if (lease->bytes) return GESSO_OK;
+    if (lease->tower->be) return GESSO_OK;
+    if (lease->cpu) return vision_load(lease->tower, lease->cpu, err);
     const size_t bytes = vision_bytes(lease->tower, pages->be);
     if (!kv_cache_give_up(pages, bytes))
         return error_set(err, GESSO_NO_MEMORY,

@@ -9,6 +9,7 @@ typedef struct {
     vision_tower *tower;     /* NULL if the model has none */
     const tensor_set *files; /* that it is read from */
     size_t bytes;            /* borrowed; 0 while the tower is not loaded */
+    backend *cpu;            /* if set, the tower runs there, and borrows nothing */
 } tower_lease;
 
 /* Loads the tower, unless it is loaded. GESSO_NO_MEMORY if the KV cache is too full, and GESSO_FAULT if its files have

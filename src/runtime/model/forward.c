@@ -105,8 +105,11 @@ static gesso_status encode_images(const model *m, const span *s, gesso_error *er
         const placed_image *p = &s->images[i];
         const void *features = NULL;
         TRY(vision_encode(m->vision, p->image, &features, err));
-        TRY(m->be->ops->copy(m->be, rows + (p->position - s->position) * row_bytes, features,
-                             p->image->tokens * row_bytes, err));
+        char *to = rows + (p->position - s->position) * row_bytes;
+        if (m->vision->be->activation_bytes == m->be->activation_bytes)
+            TRY(m->be->ops->copy(m->be, to, features, p->image->tokens * row_bytes, err));
+        else /* the tower is on the CPU, beside a GPU */
+            TRY(forward_upload(m->be, (float *)features, p->image->tokens * m->hidden, to, err));
     }
     return GESSO_OK;
 }
