@@ -99,6 +99,7 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
     const host_rates rates = {f->cpu_bandwidth, p.host_expert_bytes ? p.be->ops->link_rate(p.be) : 0};
     fit_point at = {.context = p.context, .total_bytes = request.beside_bytes, .fits = true};
     at.decode_tps = speed_predict(f->m, &p, speed_kv_bytes(&p, p.context), rates);
+    r->link_rate = rates.link;
     r->host_bytes = p.host_expert_bytes;
     r->usable_bytes = 0;
     placement on_gpus = p;

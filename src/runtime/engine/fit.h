@@ -21,6 +21,7 @@ typedef struct {
     char passed_over[sizeof(gesso_error)]; /* as a backend's */
     char split[512];                       /* what would go where; or why no split fits; or empty */
     size_t host_bytes;                     /* of a split, beside the GPUs' bytes */
+    double link_rate;                      /* measured only if experts would be on the host */
     device_facts facts;
     size_t usable_bytes, max_safe_context;
     fit_point asked;   /* at the options' context, or without one at max_safe_context */

@@ -162,8 +162,9 @@ static json_t *latest_run(const char *folder) {
 static json_t *fit_json(const char *family, const fit_report *fit, const json_t *run) {
     const fit_point *at = &fit->asked;
     json_t *machine =
-        json_pack("{so so so}", "chip", text_json(fit->facts.chip), "ram_bytes", bytes_json(fit->facts.memory_bytes),
-                  "bandwidth_gbs", positive_or_null(fit->facts.bandwidth / 1e9));
+        json_pack("{so so so so}", "chip", text_json(fit->facts.chip), "ram_bytes", bytes_json(fit->facts.memory_bytes),
+                  "bandwidth_gbs", positive_or_null(fit->facts.bandwidth / 1e9), "link_gbs",
+                  positive_or_null(fit->link_rate / 1e9));
     json_t *report =
         json_pack("{sb so so so so so so so so}", "fits", at->fits, "weights_bytes", bytes_json(at->weight_bytes),
                   "kv_bytes", bytes_json(at->kv_bytes), "transient_bytes", bytes_json(at->transient_bytes),

@@ -83,7 +83,7 @@ static void test_the_fewest_experts_go_to_the_host(void **state) {
     assert_non_null(strstr(split_describe(&p, 0).text, "of each layer's 128 experts"));
 
     const size_t unbudgeted = p.limits.host_experts;
-    CHECK_OK(split_on((machine){MOE, {80 * GB}, 64 * GB, 11 * GB, CONTEXT}, &p, &err));
+    CHECK_OK(split_on((machine){MOE, {80 * GB}, 64 * GB, .budget = 11 * GB, .context = CONTEXT}, &p, &err));
     assert_true(p.limits.host_experts > unbudgeted && p.usable_bytes + OVERHEAD_BYTES <= 11 * GB);
 }
 

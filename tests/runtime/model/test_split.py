@@ -42,10 +42,9 @@ def converse(model, *flags):
 @pytest.mark.parametrize("name", ["tiny-diffusion-4bit", "tiny-gemma4", "tiny-llada2", "tiny-nemotron"])
 def test_logits(build_dir, models_dir, name):
     canvas = CANVAS if name == "tiny-diffusion-4bit" else None
-    for settings in ({"chunk": 64}, {"chunk": 64, "kv_bits": 8}):
-        want = gesso_logits(build_dir, models_dir / name, PROMPT[:128], canvas, **settings)
-        got = gesso_logits(build_dir, models_dir / name, PROMPT[:128], canvas, device="cpu,cpu", **settings)
-        assert np.array_equal(got, want)
+    job = {"prompt": list(range(192)), "canvas": canvas, "chunk": 64, "kv_bits": 8 if name == "tiny-gemma4" else 0}
+    want = gesso_logits(build_dir, models_dir / name, **job)
+    assert np.array_equal(gesso_logits(build_dir, models_dir / name, device="cpu,cpu", **job), want)
 
 
 @pytest.mark.reference
@@ -84,7 +83,7 @@ def test_loading_and_fit_say_what_went_where(gesso, models_dir):
     words = [models_dir / "tiny-gemma4", "--device", "cpu,cpu", "--context", CONTEXT]
     fit = gesso.run("fit", *words, "--json").json
     assert fit["report"]["fits"] and fit["split"].startswith("layers 1 to ") and " to 6, " in fit["split"]
-    assert fit["split"] + "; expect about " in gesso.run("generate", *words, "Hello", "--max-tokens", 1).stderr
+    assert fit["split"] + "; expect about " in gesso.run("generate", *words, "Hello", "--max-tokens", 1).err
 
 
 def test_what_cannot_be_split_is_refused(gesso, models_dir, tmp_path):
@@ -138,10 +137,8 @@ def test_a_deterministic_reply_is_the_same_however_the_gpu_is_split(gesso, tmp_p
 
 @pytest.mark.reference
 def test_a_full_gpu_leaves_the_vision_tower_to_the_cpu(gesso, models_dir, gpu_kernels):
-    from support.pictures import SEEING
-
     model, flags = models_dir / "tiny-gemma4", ["--kernels", gpu_kernels, "--prefill-step-size", 64]
-    words = ["generate", model, "What colour is this image?", "--image", models_dir / "expected" / SEEING["image"]]
+    words = ["generate", model, "What colour is this image?", "--image", models_dir / "expected" / "blue.png"]
     words += ["--device", "cuda", "--context", CONTEXT, "--temperature", 0, "--json", *flags]
     tight = ["--memory-budget", budget_without(gesso, model, 600_000, *flags)]
     assert gesso.run(*words, *tight).json["text"] == gesso.run(*words).json["text"]

@@ -1,6 +1,7 @@
-/* Tiling:   a thread takes a run of strips (weight_tiles.cuh), and up to four rows of x at a time. A word of codes
- *           unpacks into pairs of 16-bit integers with a shift and a mask, so x is permuted to match, and not w.
- * Budget:   with one row, about 5 bytes of weights a cycle and core, which is more than memory gives.
+/* Tiling:   a thread takes a run of strips (weight_tiles.cuh), and up to eight rows of x at a time. It unpacks one step
+ *           of a strip into 16-bit integers, with a row of w in each lane, so nothing is summed across lanes. Only the
+ *           unpacking depends on the layout.
+ * Budget:   with one row of x and 4 bits, about 5 bytes of weights a cycle and core, which is more than memory gives.
  * Numerics: a row of x is rounded to 16-bit integers of one scale, and the weights are not rounded at all.
  * Only x86-64 has the kernel. The ARM machines that have NVIDIA GPUs share memory with them, or have a faster link. */
 #include "runtime/backend/cuda/cpu_experts.h"
@@ -12,13 +13,13 @@
 #include "base/float16.h"
 #include "base/size.h"
 
-enum { LANES = 8, ROWS_AT_ONCE = 4, STRIP_ROWS = TILE_ROWS / TILE_STRIPS };
+enum { ROWS_AT_ONCE = 8, STRIP_ROWS = TILE_ROWS / TILE_STRIPS, STEP_PAIRS = TILE_COLS / 2, GROUPS_MAX = 4 };
 
-/* One step of a row of x, as the kernel reads it. */
+/* One step of a row of x. */
 typedef struct {
-    uint32_t pairs[8][LANES]; /* two integers for each pair of codes in 64 bytes; 8-bit codes use half */
-    float sums[LANES];        /* of the integers that each lane meets, for the biases */
-    float scale, padding[LANES - 1];
+    int32_t pairs[STEP_PAIRS]; /* of 16-bit integers */
+    float sums[GROUPS_MAX];    /* of each group's integers, for the biases */
+    float scale, padding[11];
 } x_step;
 
 struct cpu_experts {
@@ -36,131 +37,209 @@ struct cpu_experts {
 
 #define KERNEL __attribute__((target("avx2,fma")))
 #define INLINE_KERNEL KERNEL __attribute__((always_inline)) static inline
+#define UNROLL _Pragma("GCC unroll 8")
 
 bool cpu_experts_take(const device_matrix *w) {
-    return (w->layout == LAYOUT_TILES_4 || w->layout == LAYOUT_TILES_8) && __builtin_cpu_supports("avx2") &&
+    return CODE_BITS(w->layout) <= 8 && w->layout != LAYOUT_TILES_E4M3 && __builtin_cpu_supports("avx2") &&
            __builtin_cpu_supports("fma");
+}
+
+/* The groups of a step's columns that have a scale each. */
+static inline int scale_groups(const device_matrix *w) {
+    return LAYOUT_IS_FINE(w->layout) || w->layout == LAYOUT_TILES_E2M1 ? 4 : w->groups;
 }
 
 /* ---- Rounding x ---- */
 
-INLINE_KERNEL __m256i load_words(const void *from) { return _mm256_loadu_si256((const __m256i *)from); }
-
 KERNEL static float largest_magnitude(const float *x, int cols) {
     __m256 tops = _mm256_setzero_ps(), poison = tops;
-    for (int col = 0; col < cols; col += LANES) {
+    for (int col = 0; col < cols; col += 8) {
         const __m256 values = _mm256_loadu_ps(x + col);
         tops = _mm256_max_ps(tops, _mm256_andnot_ps(_mm256_set1_ps(-0.0f), values));
         poison = _mm256_fmadd_ps(values, _mm256_setzero_ps(), poison); /* max would drop a NaN */
     }
     float top = 0, nan_or_zero = 0;
-    for (int lane = 0; lane < LANES; lane++) top = tops[lane] > top ? tops[lane] : top, nan_or_zero += poison[lane];
+    for (int lane = 0; lane < 8; lane++) top = tops[lane] > top ? tops[lane] : top, nan_or_zero += poison[lane];
     return top + nan_or_zero;
 }
 
-/* Lane 4t + k of a fragment's 16 words holds `slots` pairs, from pair k * slots on, wrapping into its second row. */
 KERNEL static void round_row(const device_matrix *w, const float *x, x_step *to) {
-    const int slots = 16 / LAYOUT_BITS(w->layout);
-    const float top = largest_magnitude(x, w->cols);
-    const __m256 gain = _mm256_set1_ps(top > 1e-30f ? INT16_MAX / top : 0);
+    const float top = largest_magnitude(x, w->cols), gain = top > 1e-30f ? INT16_MAX / top : 0;
+    const int groups = scale_groups(w);
     for (int first = 0; first < w->cols; first += TILE_COLS, to++) {
-        __m128i pairs[8] = {0}; /* pair p of each t */
-        for (int p = 0, col = first; p < 8 && col < w->cols; p++, col += 8) {
-            const __m256i whole = _mm256_cvtps_epi32(_mm256_mul_ps(_mm256_loadu_ps(x + col), gain));
-            pairs[p] = _mm_packs_epi32(_mm256_castsi256_si128(whole), _mm256_extracti128_si256(whole, 1));
+        __m128i sums[GROUPS_MAX] = {0};
+        for (int col = 0; col < TILE_COLS; col += 8) {
+            const __m256 values = first + col < w->cols ? _mm256_loadu_ps(x + first + col) : _mm256_setzero_ps();
+            const __m256i whole = _mm256_cvtps_epi32(values * gain);
+            const __m128i low = _mm256_castsi256_si128(whole), high = _mm256_extracti128_si256(whole, 1);
+            __m128i *sum = &sums[col * groups / TILE_COLS];
+            _mm_storeu_si128((__m128i *)&to->pairs[col / 2], _mm_packs_epi32(low, high));
+            *sum = _mm_add_epi32(*sum, _mm_add_epi32(low, high));
         }
-        __m256i sums = _mm256_setzero_si256();
-        for (int slot = 0; slot < slots; slot++) {
-            __m128 by_t[4];
-            for (int k = 0; k < 4; k++) by_t[k] = _mm_castsi128_ps(pairs[(k * slots + slot) % 8]);
-            _MM_TRANSPOSE4_PS(by_t[0], by_t[1], by_t[2], by_t[3]);
-            for (int side = 0; side < 2; side++) {
-                const __m256i both = _mm256_castps_si256(_mm256_set_m128(by_t[2 * side + 1], by_t[2 * side]));
-                _mm256_storeu_si256((__m256i *)to->pairs[side * slots + slot], both);
-                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(both, _mm256_set1_epi16(1)));
-            }
-        }
-        _mm256_storeu_ps(to->sums, _mm256_cvtepi32_ps(sums));
+        const __m128i totals = _mm_hadd_epi32(_mm_hadd_epi32(sums[0], sums[1]), _mm_hadd_epi32(sums[2], sums[3]));
+        _mm_storeu_ps(to->sums, _mm_cvtepi32_ps(totals));
         to->scale = top / INT16_MAX;
     }
 }
 
-/* ---- Multiplying ---- */
+/* ---- Unpacking ---- */
 
-/* These undo the gains with which scales and biases are stored: see scale_gain in weight_tiles.cuh. */
-static const float SCALE_FACTOR = 0x1p-117f, BIAS_FACTOR = 0x1p16f;
+/* One step of a strip. In each vector [.][r], lane g is the strip's row 4g + r, and r is 2 * fragment + half. */
+typedef struct {
+    __m256i codes[STEP_PAIRS][4];
+    __m256 scales[GROUPS_MAX][4], biases[GROUPS_MAX][4];
+} strip_step;
 
-/* A "run" is the 64 bytes of a strip that hold two rows of 4-bit codes, or one of 8-bit codes. This is its first row.
- */
-static inline int run_row(int bits, int run) { return run % 8 * 4 + run / 8 * (8 / bits); }
+/* These undo the gains with which factors are stored: see scale_gain in weight_tiles.cuh. E2M1 unpacks doubled. */
+static const float SCALE_FACTOR = 0x1p-117f, BIAS_FACTOR = 0x1p16f, E2M1_SCALE_FACTOR = 0x1p-111f;
 
-/* Each lane's scale and bias. */
-INLINE_KERNEL __m256i run_factors(int bits, const char *first_group, const char *last_group) {
-    int64_t first = 0, last = 0;
-    memcpy(&first, first_group, 32 / bits);
-    memcpy(&last, last_group, 32 / bits);
-    if (bits == 4) return _mm256_unpacklo_epi32(_mm256_set1_epi64x(first), _mm256_set1_epi64x(last));
-    return _mm256_unpacklo_epi64(_mm256_set1_epi32((int)first), _mm256_set1_epi32((int)last));
+/* Lane g of to[i] gets word i from `from + g * stride` on. */
+INLINE_KERNEL void load_transposed(const char *from, size_t stride, __m256i to[4]) {
+    __m256i in[4];
+    UNROLL for (size_t g = 0; g < 4; g++) in[g] =
+        _mm256_loadu2_m128i((const __m128i *)(from + (g + 4) * stride), (const __m128i *)(from + g * stride));
+    const __m256i a = _mm256_unpacklo_epi32(in[0], in[1]), b = _mm256_unpacklo_epi32(in[2], in[3]);
+    const __m256i c = _mm256_unpackhi_epi32(in[0], in[1]), d = _mm256_unpackhi_epi32(in[2], in[3]);
+    to[0] = _mm256_unpacklo_epi64(a, b), to[1] = _mm256_unpackhi_epi64(a, b);
+    to[2] = _mm256_unpacklo_epi64(c, d), to[3] = _mm256_unpackhi_epi64(c, d);
 }
 
-INLINE_KERNEL void multiply_strip(int bits, const device_matrix *w, const char *strip, const x_step *const *x, int step,
-                                  int rows, __m256 (*sums)[ROWS_AT_ONCE]) {
-    const int slots = 16 / bits, runs = 4 * bits, ahead = 2 * TILE_STRIPS * w->strip_bytes;
-    const char *first_group = strip + runs * 64, *last_group = strip + w->strip_bytes - STRIP_ROWS * 4;
-    for (const char *line = first_group; line < strip + w->strip_bytes; line += 64) __builtin_prefetch(line + ahead);
-    for (int run = 0; run < runs; run++, strip += 64) {
-        __builtin_prefetch(strip + ahead);
-        const __m256i factors =
-            run_factors(bits, first_group + 4 * run_row(bits, run), last_group + 4 * run_row(bits, run));
-        const __m256 scale = _mm256_castsi256_ps(_mm256_slli_epi32(factors, 16)) * SCALE_FACTOR;
-        const __m256 bias =
-            _mm256_castsi256_ps(_mm256_blend_epi16(factors, _mm256_setzero_si256(), 0x55)) * BIAS_FACTOR;
-        __m256i codes[8];
-#pragma GCC unroll 8
-        for (int i = 0; i < 2 * slots; i++) {
-            codes[i] = _mm256_srli_epi16(load_words(strip + i / slots * 32), i % slots * bits);
-            if (i % slots < slots - 1) codes[i] &= _mm256_set1_epi16((short)((1 << bits) - 1));
+/* As restore_word in weight_tiles.cuh. A code's field is `field` bits wide, and its top bits are left as they come. */
+INLINE_KERNEL __m256i restore_word(int bits, int field, const __m256i *stored, int word) {
+    if (word < bits) return stored[word];
+    const int spare = field - bits, first = (word - bits) * bits, fields = field == 4 ? 0x11111111 : 0x01010101;
+    __m256i codes = _mm256_setzero_si256();
+    UNROLL for (int i = 0; i < bits; i++) {
+        const int from = i * spare > first ? i * spare - first : 0;
+        const int to = (i + 1) * spare - first < bits ? (i + 1) * spare - first : bits;
+        if (from < to)
+            codes |= _mm256_srli_epi32(stored[i], bits + first - i * spare) &
+                     _mm256_set1_epi32(((1 << to) - (1 << from)) * fields);
+    }
+    return codes;
+}
+
+/* The pair of codes in a word's `slot`, as place_code in weight_tiles.cuh has put it. */
+INLINE_KERNEL __m256i pair_of_codes(matrix_layout layout, __m256i word, int slot) {
+    const int bits = CODE_BITS(layout), shift = slot * LAYOUT_BITS(layout);
+    if (layout != LAYOUT_TILES_E2M1)
+        return _mm256_srli_epi16(word, shift) & _mm256_set1_epi16((short)(shift + bits < 16 ? (1 << bits) - 1 : -1));
+    const __m256i doubled = _mm256_set1_epi64x(0x0C08060403020100);
+    const __m256i magnitude = slot < 3 ? _mm256_srli_epi16(word, 6 - 3 * slot) & _mm256_set1_epi16(7)
+                                       : (_mm256_srli_epi16(word, 11) & _mm256_set1_epi16(4)) |
+                                             (_mm256_srli_epi16(word, 10) & _mm256_set1_epi16(3));
+    return _mm256_sign_epi16(_mm256_shuffle_epi8(doubled, magnitude), _mm256_slli_epi16(word, slot < 3 ? 3 * slot : 1));
+}
+
+INLINE_KERNEL void unpack_codes(matrix_layout layout, const char *strip, strip_step *to) {
+    const int bits = CODE_BITS(layout), field = LAYOUT_BITS(layout), slots = 16 / field;
+    for (int frag = 0; frag < 2; frag++, strip += (size_t)bits * 128) UNROLL for (int t = 0; t < 4; t++) {
+            __m256i stored[8], four[4];
+            UNROLL for (int word = 0; word < bits; word++) {
+                const int plane_words = word < bits / 4 * 4 ? 4 : word < bits / 2 * 2 ? 2 : 1;
+                const int index = t * plane_words + word % plane_words;
+                const int offset = (word - word % plane_words) * 128 + index / 4 * 16;
+                if (word % plane_words == 0) load_transposed(strip + offset, (size_t)plane_words * 16, four);
+                stored[word] = four[index % 4];
+            }
+            UNROLL for (int word = 0; word < field; word++) {
+                const __m256i codes = restore_word(bits, field, stored, word);
+                UNROLL for (int slot = 0; slot < slots; slot++) {
+                    const int half = word / (field / 2), p = word % (field / 2) * slots + slot;
+                    to->codes[4 * p + t][2 * frag + half] = pair_of_codes(layout, codes, slot);
+                }
+            }
         }
-        for (int row = 0; row < rows; row++) {
-            const x_step *own = x[row] + step;
-            __m256i dot = _mm256_setzero_si256();
-#pragma GCC unroll 8
-            for (int i = 0; i < 2 * slots; i++)
-                dot = _mm256_add_epi32(dot, _mm256_madd_epi16(codes[i], load_words(own->pairs[i])));
-            sums[run][row] = _mm256_fmadd_ps(_mm256_cvtepi32_ps(dot), scale,
-                                             _mm256_fmadd_ps(bias, _mm256_loadu_ps(own->sums), sums[run][row]));
+}
+
+INLINE_KERNEL __m256 half_of(__m256i words, int high) {
+    return _mm256_castsi256_ps(high ? _mm256_and_si256(words, _mm256_set1_epi32(~0xFFFF))
+                                    : _mm256_slli_epi32(words, 16));
+}
+
+INLINE_KERNEL void unpack_factors(const device_matrix *w, const char *factors, strip_step *to) {
+    __m256i words[4];
+    if (!LAYOUT_IS_FINE(w->layout)) {
+        const bool e2m1 = w->layout == LAYOUT_TILES_E2M1;
+        for (size_t group = 0; group < (e2m1 ? 2 : (size_t)w->groups); group++) {
+            load_transposed(factors + group * (w->groups - 1) * 128, 16, words);
+            UNROLL for (int r = 0; r < 4; r++) {
+                if (!e2m1) to->scales[group][r] = half_of(words[r], 0) * SCALE_FACTOR;
+                if (!e2m1) to->biases[group][r] = half_of(words[r], 1) * BIAS_FACTOR;
+                for (int i = 0; e2m1 && i < 2; i++) {
+                    to->scales[2 * group + i][r] = half_of(words[r], i) * E2M1_SCALE_FACTOR;
+                    to->biases[2 * group + i][r] = _mm256_setzero_ps();
+                }
+            }
         }
+        return;
+    }
+    const float middle_code = (float)(1 << (CODE_BITS(w->layout) - 1));
+    for (size_t frag = 0; frag < 2; frag++) {
+        __m256i biases[4];
+        load_transposed(factors + 16 * frag, 32, words);
+        load_transposed(factors + 16 * frag + (w->groups == 4 ? 256 : 0), 32, biases);
+        UNROLL for (int i = 0; i < 8; i++) {
+            const __m256 scale = to->scales[i / 2][2 * frag + i % 2] = half_of(words[i / 2], i % 2) * SCALE_FACTOR;
+            to->biases[i / 2][2 * frag + i % 2] =
+                w->groups == 4 ? half_of(biases[i / 2], i % 2) * BIAS_FACTOR : scale * -middle_code;
+        }
+    }
+}
+
+KERNEL static void unpack_strip(const device_matrix *w, const char *strip, strip_step *to) {
+    switch (w->layout == LAYOUT_TILES_E2M1 ? 0 : CODE_BITS(w->layout)) {
+    case 0: unpack_codes(LAYOUT_TILES_E2M1, strip, to); break;
+    case 2: unpack_codes(LAYOUT_TILES_2, strip, to); break;
+    case 3: unpack_codes(LAYOUT_TILES_3, strip, to); break;
+    case 4: unpack_codes(LAYOUT_TILES_4, strip, to); break;
+    case 5: unpack_codes(LAYOUT_TILES_5, strip, to); break;
+    case 6: unpack_codes(LAYOUT_TILES_6, strip, to); break;
+    default: unpack_codes(LAYOUT_TILES_8, strip, to);
+    }
+    unpack_factors(w, strip + (size_t)CODE_BITS(w->layout) * 256, to);
+}
+
+/* ---- Multiplying ---- */
+
+/* It also prefetches up to 2 KB from `ahead` to `end`, spread out so that the loads never wait for each other. */
+INLINE_KERNEL void multiply_step(const strip_step *w, int groups, const x_step *x, __m256 sums[4], const char *ahead,
+                                 const char *end) {
+    for (int group = 0, pair = 0; group < groups; group++) {
+        __m256i dots[4] = {0};
+        do {
+            UNROLL for (int i = 0; i < 8; i++, pair++) {
+                const __m256i both = _mm256_set1_epi32(x->pairs[pair]);
+                UNROLL for (int r = 0; r < 4; r++) dots[r] =
+                    _mm256_add_epi32(dots[r], _mm256_madd_epi16(w->codes[pair][r], both));
+                if (ahead < end) __builtin_prefetch(ahead), ahead += 64;
+            }
+        } while (pair * groups < (group + 1) * STEP_PAIRS);
+        UNROLL for (int r = 0; r < 4; r++) sums[r] =
+            _mm256_fmadd_ps(_mm256_cvtepi32_ps(dots[r]), w->scales[group][r],
+                            _mm256_fmadd_ps(w->biases[group][r], _mm256_set1_ps(x->sums[group]), sums[r]));
     }
 }
 
 /* Writes y [rows, TILE_ROWS], in the tiles' order of rows, for strips [first, end) of one tile. */
 KERNEL static void multiply_strips(const device_matrix *w, const char *tile, int first, int end, const x_step *const *x,
                                    int rows, float (*y)[TILE_ROWS]) {
-    const int bits = LAYOUT_BITS(w->layout), runs = 4 * bits;
-    __m256 sums[TILE_STRIPS][STRIP_ROWS][ROWS_AT_ONCE];
-    for (int s = first; s < end; s++) memset(sums[s], 0, (size_t)runs * sizeof sums[s][0]);
-    for (int step = 0; step < w->steps; step++)
+    const size_t strip_bytes = (size_t)w->strip_bytes, step_bytes = TILE_STRIPS * strip_bytes;
+    const int groups = scale_groups(w);
+    __m256 sums[ROWS_AT_ONCE][TILE_STRIPS][4];
+    strip_step unpacked;
+    memset(sums, 0, (size_t)rows * sizeof *sums);
+    for (int step = 0; step < w->steps; step++, tile += step_bytes)
         for (int s = first; s < end; s++) {
-            const char *strip = tile + (size_t)(step * TILE_STRIPS + s) * w->strip_bytes;
-            if (bits == 8)
-                multiply_strip(8, w, strip, x, step, rows, sums[s]);
-            else if (rows == 1)
-                multiply_strip(4, w, strip, x, step, 1, sums[s]);
-            else
-                multiply_strip(4, w, strip, x, step, rows, sums[s]);
+            const char *strip = tile + s * strip_bytes, *ahead = strip + 2 * step_bytes;
+            unpack_strip(w, strip, &unpacked);
+            multiply_step(&unpacked, groups, x[0] + step, sums[0][s], ahead, ahead + strip_bytes);
+            for (int row = 1; row < rows; row++)
+                multiply_step(&unpacked, groups, x[row] + step, sums[row][s], NULL, NULL);
         }
     for (int row = 0; row < rows; row++)
-        for (int s = first; s < end; s++)
-            for (int run = 0; run < runs; run++) {
-                const __m256 all = sums[s][run][row] * x[row]->scale;
-                const __m128 by_k = _mm256_castps256_ps128(all) + _mm256_extractf128_ps(all, 1);
-                float *to = &y[row][s * STRIP_ROWS + run_row(bits, run)];
-                to[0] = by_k[0] + by_k[1];
-                if (bits == 4)
-                    to[1] = by_k[2] + by_k[3];
-                else
-                    to[0] += by_k[2] + by_k[3];
-            }
+        for (int at = first * STRIP_ROWS; at < end * STRIP_ROWS; at++)
+            y[row][at] = sums[row][at / STRIP_ROWS][at % 4][at % STRIP_ROWS / 4] * x[row]->scale;
 }
 
 static float gated(activation kind, float gate, float up) {
