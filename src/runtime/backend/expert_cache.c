@@ -2,6 +2,10 @@
 
 static const float USE_DECAY = 1 - 1.0f / 128; /* so a new topic's experts are on the GPU within some 100 tokens */
 
+/* The GPU's GEMMs follow the streaming, and the CPU works on through them. They take as long as this many experts'
+ * streams. */
+static const double GEMM_STREAMS = 0.5;
+
 void expert_cache_init(expert_cache *c, size_t experts, size_t resident) {
     *c = (expert_cache){.experts = experts, .resident = resident};
     for (size_t e = 0; e < experts; e++) c->slots[e] = (uint16_t)e;
@@ -28,7 +32,7 @@ static size_t list_missing(const expert_cache *c, const int *rows, uint16_t *mis
 static size_t count_streamed(const uint16_t *missing, size_t count, const int *rows, expert_costs costs) {
     for (double cpu = 0; count; count--) {
         cpu += costs.cpu_row * rows[missing[count - 1]];
-        if (cpu >= costs.stream * (double)count) break;
+        if (cpu >= costs.stream * ((double)count + GEMM_STREAMS)) break;
     }
     return count;
 }

@@ -28,7 +28,7 @@ static void test_the_link_and_the_cpu_end_together(void **state) {
     assert_int_equal(experts_on_cpu(token, LINK_ONLY, orders), 0);
     assert_int_equal(count_path(orders, EXPERT_STREAMED), 4);
     assert_int_equal(experts_on_cpu(token, (expert_costs){1, 1}, orders), 2);
-    assert_int_equal(experts_on_cpu(token, (expert_costs){3, 1}, orders), 3);
+    assert_int_equal(experts_on_cpu(token, (expert_costs){2, 1}, orders), 3);
     assert_int_equal(experts_on_cpu(token, (expert_costs){9, 1}, orders), 4);
     assert_int_equal(experts_on_cpu(token, (expert_costs){1, 9}, orders), 0);
 
