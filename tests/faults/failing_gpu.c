@@ -39,8 +39,14 @@ static size_t nothing_free(backend *be) {
     return 0;
 }
 
+static size_t little_free(backend *be) {
+    (void)be;
+    return strtoul(getenv("GPU_FREE_BYTES"), NULL, 10);
+}
+
 static gesso_status open_gpu(const backend_options *options, backend **out, gesso_error *err) {
-    if (options->gpu) return error_set(err, GESSO_NOT_FOUND, "there is one GPU");
+    if (options->gpu > (getenv("GPU_HAS_A_TWIN") != NULL))
+        return error_set(err, GESSO_NOT_FOUND, "there is no such GPU");
     TRY(cpu_backend_open(options, out, err));
     failing = sound = *(*out)->ops;
     failing.allocate = allocate;
@@ -48,9 +54,10 @@ static gesso_status open_gpu(const backend_options *options, backend **out, gess
     if (getenv("GPU_RUNS_AHEAD")) failing.run_ahead = run_ahead;
     failing.check_alive = check_alive;
     if (getenv("GPU_REPORTS_NOTHING_FREE")) failing.free_bytes = nothing_free;
+    if (getenv("GPU_FREE_BYTES")) failing.free_bytes = little_free;
     (*out)->shares_host_memory = getenv("GPU_SHARES_HOST_MEMORY") != NULL;
     (*out)->ops = &failing;
-    snprintf((*out)->name, sizeof(*out)->name, "cuda:0");
+    snprintf((*out)->name, sizeof(*out)->name, "cuda:%d", options->gpu);
     return GESSO_OK;
 }
 

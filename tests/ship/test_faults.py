@@ -89,6 +89,18 @@ def test_a_gpu_that_shares_the_hosts_memory_has_what_the_host_has(gpu):
     assert gpu.run(*generate, GPU_REPORTS_NOTHING_FREE="1", GPU_SHARES_HOST_MEMORY="1").json["device"] == "cuda:0"
 
 
+def test_a_model_that_one_gpu_cannot_hold_goes_on_to_the_next_or_to_the_cpu(gpu):
+    """The vision tower then has no room either."""
+    flags = [MODELS / "tiny-diffusion", "--context", 2048, "--prefill-step-size", 64]
+    needs = gpu.run("fit", *flags, "--json").json["report"]["total_bytes"] - (12 << 20)  # less the program's own
+    generate = ["generate", *flags, "What colour is this image?", "--image", MODELS / "expected" / "blue.png"]
+    want = gpu.run(*generate, "--temperature", 0).out
+    for twin, second in [({}, "cpu"), ({"GPU_HAS_A_TWIN": "1"}, "cuda:1")]:
+        split = gpu.run(*generate, "--temperature", 0, GPU_FREE_BYTES=str(needs - 500_000), **twin)
+        assert re.search(rf"layers 1 to \d, .* on cuda:0; layers \d to 6, .* on {second};", split.err)
+        assert split.out == want
+
+
 def test_a_full_gpu_fails_a_load_or_a_request_and_the_server_goes_on(gpu, tmp_path):
     with Server("tiny-gemma4", "--device", "cuda", program=gpu.program, **gpu.env) as server:
         (tmp_path / "full").touch()

@@ -93,6 +93,7 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
     placement p;
     const gesso_status status = split_place(&request, &p, err);
     if (status != GESSO_OK && err) snprintf(r->split, sizeof r->split, "%s", err->message);
+    if (status != GESSO_OK && devices->named) report_on(f, devices->be[0], NULL), r->asked.fits = false;
     TRY(status);
 
     name_device(f, p.be);

@@ -137,7 +137,7 @@ def test_a_deterministic_reply_is_the_same_however_the_gpu_is_split(gesso, tmp_p
 
 @pytest.mark.reference
 def test_a_full_gpu_leaves_the_vision_tower_to_the_cpu(gesso, models_dir, gpu_kernels):
-    model, flags = models_dir / "tiny-gemma4", ["--kernels", gpu_kernels, "--prefill-step-size", 64]
+    model, flags = models_dir / "tiny-diffusion", ["--kernels", gpu_kernels, "--prefill-step-size", 64]
     words = ["generate", model, "What colour is this image?", "--image", models_dir / "expected" / "blue.png"]
     words += ["--device", "cuda", "--context", CONTEXT, "--temperature", 0, "--json", *flags]
     tight = ["--memory-budget", budget_without(gesso, model, 600_000, *flags)]
