@@ -114,7 +114,6 @@ void session_draft(session *s, const int32_t *tokens, size_t count, float *logit
     run_span(s,
              (span){.tokens = tokens, .rows = 1, .outputs = 1, .sampling.divisor = 1, .states_out = s->soft_embedding});
     kv_cache_trim(&s->place.pages, &s->pages, ++s->length);
-    const token_clusters *clusters = &m->draft_head->clusters;
     for (size_t i = 0; i + 1 < count; i++, logits += m->vocabulary) {
         span row = {.tokens = tokens + 1 + i,
                     .rows = 1,
@@ -125,8 +124,6 @@ void session_draft(session *s, const int32_t *tokens, size_t count, float *logit
         CHECK_OK(kv_cache_prepare_pages(&s->place.pages, &s->pages, row.position, 1, &err));
         kv_cache_attach(&s->pages, &row);
         CHECK_OK(draft_head_step(m, i ? NULL : s->soft_embedding, &row, &err));
-        for (uint32_t id = 0; clusters->centroids && id < m->vocabulary; id++)
-            if (!token_set_has(clusters->allowed, id)) logits[id] = -INFINITY;
     }
 }
 

@@ -268,13 +268,22 @@ typedef struct {
     linear_op shared_gate_up, shared_down;
 } moe_op;
 
+/* The vocabulary in clusters of equal size, of which only the `kept` best have logits: the lower number among equals.
+ * The other tokens are masked. */
+typedef struct {
+    size_t count, kept;
+    const uint32_t *tokens; /* [count, vocabulary / count]: each token once */
+    const void *scores;     /* activations [count] */
+} head_clusters;
+
 /* Fills in every span's choices, logprobs, logits, soft_embedding_out and states_out. */
 typedef struct {
     const matrix *w;     /* [vocabulary, hidden] */
     const matrix *table; /* the embeddings that soft_embedding_out mixes */
     float table_scale;
-    float cap;     /* logits = cap * tanh(x w^T / cap); 0: none */
-    const void *x; /* activations [rows, hidden], for every row of the batch */
+    float cap;                     /* logits = cap * tanh(x w^T / cap); 0: none */
+    const void *x;                 /* activations [rows, hidden], for every row of the batch */
+    const head_clusters *clusters; /* or NULL. Only for a batch of one row, with no cap or adapter; w has USE_LOOKUP */
 } head_op;
 
 /* An image's patches, which are rows line by line. */

@@ -15,8 +15,10 @@ static float chosen_share(const model *m) {
     return m->limits.experts ? (float)m->limits.experts_per_row / (float)m->limits.experts : 1;
 }
 
+/* The CPU's exact path holds no copy of a matrix, and its time goes by the number of weights. */
 static float matrix_bytes(const model *m, const matrix *w) {
-    return (float)m->be->ops->matrix_bytes(m->be, &m->limits, w);
+    const size_t held = m->be->ops->matrix_bytes(m->be, &m->limits, w);
+    return (float)(held || !is_on_cpu(m) ? held : w->count * w->rows * w->cols);
 }
 
 /* What a decode step reads of the matrices with these uses. */
@@ -46,7 +48,8 @@ static float host_time(const model *m, unsigned uses) {
 
 /* A decode step's time, as the bytes that the device could read in it. */
 static float step_time(const model *m) {
-    const float bytes = bytes_read(m, USE_LINEAR | USE_EXPERTS | USE_ROUTER) + matrix_bytes(m, m->head);
+    const float head = m->head->uses & USE_HEAD ? matrix_bytes(m, m->head) : 0; /* a clustered one reads few rows */
+    const float bytes = bytes_read(m, USE_LINEAR | USE_EXPERTS | USE_ROUTER) + head;
     return is_on_cpu(m) ? bytes
                         : bytes + GPU_OPERATION_BYTES * (float)m->text.plan->op_count + GPU_PASS_BYTES +
                               host_time(m, USE_LINEAR | USE_EXPERTS);

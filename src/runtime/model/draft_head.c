@@ -15,14 +15,16 @@ static size_t most_rows(const draft_head *h, const backend_limits *limits) {
 }
 
 size_t draft_head_scratch_bytes(const draft_head *h, const backend *be, const backend_limits *limits) {
-    return exec_workspace_bytes(h->own->text.plan, be, most_rows(h, limits));
+    return exec_workspace_bytes(h->own->text.plan, be, most_rows(h, limits)) +
+           (h->clusters.centroids ? h->own->vocabulary * sizeof *h->clusters.tokens : 0);
 }
 
 static gesso_status load_clusters(token_clusters *c, const model *own, gesso_error *err) {
-    c->scores = own->be->ops->allocate(own->be, c->centroids->rows * own->be->activation_bytes);
-    c->host_scores = calloc(c->centroids->rows, sizeof *c->host_scores);
-    c->allowed = calloc(token_set_words(own->vocabulary), sizeof *c->allowed);
-    return c->scores && c->host_scores && c->allowed ? GESSO_OK : error_no_memory(err);
+    backend *be = own->be;
+    c->scores = be->ops->allocate(be, c->centroids->rows * be->activation_bytes);
+    c->device_tokens = be->ops->allocate(be, own->vocabulary * sizeof *c->tokens);
+    if (!c->scores || !c->device_tokens) return error_no_memory(err);
+    return be->ops->upload(be, c->device_tokens, c->tokens, own->vocabulary * sizeof *c->tokens, err);
 }
 
 gesso_status draft_head_load(const model *target, gesso_error *err) {
@@ -34,7 +36,7 @@ gesso_status draft_head_load(const model *target, gesso_error *err) {
     h->spans = calloc(own->limits.spans, sizeof *h->spans);
     h->tokens = calloc(rows, sizeof *h->tokens);
     if (!h->spans || !h->tokens) return error_no_memory(err);
-    if (!(own->text.workspace = be->ops->allocate(be, draft_head_scratch_bytes(h, be, &own->limits))))
+    if (!(own->text.workspace = be->ops->allocate(be, exec_workspace_bytes(own->text.plan, be, rows))))
         return error_set(err, GESSO_NO_MEMORY, "%s has no room for the draft head", be->name);
     exec_bind(own->text.plan, be, rows, own->text.workspace);
     if (h->clusters.centroids) TRY(load_clusters(&h->clusters, own, err));
@@ -44,11 +46,11 @@ gesso_status draft_head_load(const model *target, gesso_error *err) {
 
 void draft_head_free(draft_head *h) {
     if (!h) return;
-    if (h->own && h->own->be) h->own->be->ops->release(h->own->be, h->clusters.scores);
+    backend *be = h->own ? h->own->be : NULL;
+    if (be) be->ops->release(be, h->clusters.scores);
+    if (be) be->ops->release(be, h->clusters.device_tokens);
     model_free(h->own);
     free(h->clusters.tokens);
-    free(h->clusters.host_scores);
-    free(h->clusters.allowed);
     free(h->spans);
     free(h->tokens);
     free(h);
@@ -67,55 +69,36 @@ static void take_states(backend *be, const model *target, const void *states, si
                                  .y_stride = target->hidden});
 }
 
+static void clustered_head(backend *be, const draft_head *h) {
+    const token_clusters *c = &h->clusters;
+    const void *x = h->own->text.plan->output;
+    be->ops->linear(be, &(linear_op){c->centroids, 1, .x = x, .y = c->scores});
+    const head_clusters scored = {c->centroids->rows, c->kept, c->device_tokens, c->scores};
+    be->ops->head(be, &(head_op){.w = h->own->head, .x = x, .clusters = &scored});
+}
+
 static void step_pass(backend *be, const batch *work, void *context) {
     const model *target = context;
     const draft_head *h = target->draft_head;
     const exec_plan *plan = h->own->text.plan;
     forward_layers_pass(be, work, h->own);
-    if (h->clusters.centroids)
-        be->ops->linear(be, &(linear_op){h->clusters.centroids, 1, .x = plan->output, .y = h->clusters.scores});
     if (h->projection)
         be->ops->linear(be, &(linear_op){h->projection, 1, .x = plan->output, .y = plan->input});
     else
         take_states(be, target, plan->output, 1);
-    forward_head_pass(be, work, h->own);
-}
-
-/* Sets `allowed` to the tokens of the best clusters that `also`, unless it is NULL, has too. */
-static void allow_best_clusters(token_clusters *c, size_t vocabulary, const uint32_t *also) {
-    const size_t count = c->centroids->rows, size = vocabulary / count;
-    memset(c->allowed, 0, token_set_words(vocabulary) * sizeof *c->allowed);
-    for (size_t taken = 0; taken < c->kept; taken++) {
-        size_t best = 0;
-        float top = -INFINITY;
-        for (size_t i = 0; i < count; i++)
-            if (c->host_scores[i] > top) top = c->host_scores[best = i];
-        c->host_scores[best] = -INFINITY;
-        for (const uint32_t *id = c->tokens + best * size; id < c->tokens + (best + 1) * size; id++)
-            if (!also || token_set_has(also, *id)) token_set_add(c->allowed, *id);
-    }
-}
-
-static gesso_status run_row(backend *be, span *row, backend_pass *pass, const void *context, gesso_error *err) {
-    batch work = {.spans = row, .count = 1};
-    forward_prepare(&work);
-    return be->ops->run(be, &work, pass, (void *)context, err);
+    if (h->clusters.centroids && work->outputs)
+        clustered_head(be, h);
+    else
+        forward_head_pass(be, work, h->own);
 }
 
 gesso_status draft_head_step(const model *target, const void *state, span *row, gesso_error *err) {
-    draft_head *h = target->draft_head;
-    token_clusters *c = &h->clusters;
+    const draft_head *h = target->draft_head;
     backend *be = target->be;
     if (state) TRY(be->ops->copy(be, h->own->text.plan->input, state, target->hidden * be->activation_bytes, err));
-    if (!c->centroids || !row->outputs) return run_row(be, row, step_pass, target, err);
-
-    span layers = *row, masked = *row;
-    layers.outputs = 0;
-    TRY(run_row(be, &layers, step_pass, target, err));
-    TRY(forward_download(be, c->scores, c->centroids->rows, c->host_scores, err));
-    allow_best_clusters(c, target->vocabulary, row->sampling.allowed);
-    masked.sampling.allowed = c->allowed;
-    return run_row(be, &masked, forward_head_pass, h->own, err);
+    batch work = {.spans = row, .count = 1};
+    forward_prepare(&work);
+    return be->ops->run(be, &work, step_pass, (void *)target, err);
 }
 
 /* ---- An MTP head's KV cache ---- */

@@ -12,15 +12,15 @@
 
 #include "runtime/model/model.h"
 
-/* An assistant may group the vocabulary into clusters, and then picks only among the tokens of the best few. */
+/* An assistant may group the vocabulary into clusters, and then scores only the tokens of the best few. */
 typedef struct {
     const matrix *centroids; /* [clusters, hidden], or NULL */
     size_t kept;
     uint32_t *tokens; /* [clusters, vocabulary / clusters] */
 
-    void *scores;       /* on the device: activations [clusters] */
-    float *host_scores; /* [clusters] */
-    uint32_t *allowed;  /* a token set */
+    /* On the device. */
+    uint32_t *device_tokens;
+    void *scores; /* activations [clusters] */
 } token_clusters;
 
 struct draft_head {

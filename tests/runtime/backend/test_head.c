@@ -240,6 +240,44 @@ static void check_with(rig *r, const stored_format *format, size_t vocabulary, s
     rig_end(r);
 }
 
+/* Many clusters' scores are equal. The tokens are dealt out in steps of 11, which divides no vocabulary here. */
+static void check_clusters(rig *r, const stored_format *format, size_t count, size_t size, size_t hidden, size_t kept) {
+    const size_t vocabulary = count * size;
+    const backend_limits limits = {.rows = 1, .spans = 1, .hidden = hidden, .vocabulary = vocabulary};
+    if (!rig_begin(r, limits, "%zu of %zu clusters, %s [%zu, %zu]", kept, count, format->name, vocabulary, hidden))
+        return;
+    matrix *w = random_matrix(r, format, (matrix){.rows = vocabulary, .cols = hidden, .uses = USE_LOOKUP});
+    rig_load(r, w);
+    float *x = rig_values(r, hidden, 2), *scores = rig_host(r, count, sizeof *scores);
+    ranked *order = rig_host(r, count, sizeof *order);
+    for (size_t i = 0; i < count; i++) order[i] = (ranked){scores[i] = (float)(rig_word(r) % 9) - 4, i};
+    qsort(order, count, sizeof *order, by_rank);
+    uint32_t *tokens = rig_host(r, vocabulary, sizeof *tokens);
+    for (size_t i = 0; i < vocabulary; i++) tokens[i] = (uint32_t)(11 * i % vocabulary);
+    const head_clusters clusters = {count, kept, (uint32_t *)rig_floats(r, (float *)tokens, vocabulary),
+                                    rig_activations(r, scores, count)};
+    span row = {.rows = 1,
+                .outputs = 1,
+                .sampling.divisor = 1,
+                .choices = rig_host(r, 1, sizeof(row_choice)),
+                .logits = rig_host(r, vocabulary, sizeof(float))};
+    rig_run(r, &row, 1, head_pass, &(head_op){.w = w, .x = rig_activations(r, x, hidden), .clusters = &clusters});
+
+    const estimate *want = reference_matmul(r, w, 0, estimates_of(r, x, hidden), 1);
+    tally t = {.what = "logits"};
+    for (size_t i = 0; i < vocabulary; i++) {
+        const uint32_t token = tokens[order[i / size].id * size + i % size];
+        if (i / size < kept)
+            tally_add(&t, 0, token, row.logits[token], want[token]);
+        else if (row.logits[token] != -INFINITY && !r->failed)
+            rig_fail(r, "token %u is not masked", token);
+        if (row.logits[token] > row.logits[row.choices->pick] && !r->failed)
+            rig_fail(r, "token %u beats the pick", token);
+    }
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
 #define CAUSAL(rows, outputs, ...)                                                                                     \
     { ROLE_CONTEXT, rows, outputs, {__VA_ARGS__}, false }
 #define CANVAS(rows, soft_embedding, ...)                                                                              \
@@ -310,6 +348,9 @@ static void cases(rig *r) {
                       {CANVAS(100, true, .divisor = 0.5f), CANVAS(200, true, .divisor = 2, .temperature = 1)},
                       false});
     check(r, &format_8bit, 4160, 320, &(scenario){"wide and sharp", 30, {CANVAS(7, true, .divisor = 0.1f)}, false});
+    check_clusters(r, &format_bf16, 8, 65, 72, 8);
+    check_clusters(r, &format_4bit, 416, 10, 320, 7);
+    check_clusters(r, &format_bf16, 2048, 128, r->cuda ? 256 : 32, 32);
     const size_t many = rig_heavy_rows(r, 256);
     check(r, &format_8bit, 4160, 2816,
           &(scenario){"26B's width", 30, {CANVAS(many, true, .divisor = 0.8f, .temperature = 1)}, false});

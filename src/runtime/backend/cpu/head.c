@@ -5,6 +5,7 @@
 #include "runtime/backend/cpu/cpu.h"
 #include "runtime/backend/cpu/logprobs.h"
 #include "runtime/backend/cpu/lora.h"
+#include "runtime/backend/cpu/pack.h"
 #include "runtime/backend/cpu/rms_norm.h"
 #include "runtime/backend/cpu/sample.h"
 
@@ -63,13 +64,46 @@ static void dense_soft_embeddings(slice *job) {
                   job->cpu->scratch.mixed + t * round_up(hidden, PANEL), hidden, job->op->table_scale);
 }
 
-static void finish_slice(slice *job) {
+static void score_cluster(void *context, size_t rank, size_t worker) {
+    const slice *job = context;
+    const cpu_scratch *scratch = &job->cpu->scratch;
+    const matrix *w = job->op->w;
+    const size_t size = w->rows / job->op->clusters->count;
+    const uint32_t *tokens = job->op->clusters->tokens + scratch->candidates[rank].id * size;
+    float *row = worker_scratch(job->cpu, worker);
+    for (size_t i = 0; i < size; i++) {
+        matrix_read_row(w, tokens[i], row);
+        scratch->logits[tokens[i]] = dot_product(row, scratch->head_input, w->cols);
+    }
+}
+
+static void score_best_clusters(slice *job) {
+    const head_clusters *clusters = job->op->clusters;
+    candidate *best = job->cpu->scratch.candidates; /* [kept], best first, and one place to fall out of */
+    for (uint32_t id = 0; id < clusters->count; id++) {
+        const candidate next = {.id = id, .value = ((const float *)clusters->scores)[id]};
+        size_t rank = size_min(id, clusters->kept);
+        for (; rank && ranks_before(next, best[rank - 1]); rank--) best[rank] = best[rank - 1];
+        best[rank] = next;
+    }
+    for (size_t token = 0; token < job->op->w->rows; token++) job->cpu->scratch.logits[token] = -INFINITY;
+    parallel_for(job->cpu->team, clusters->kept, score_cluster, job);
+}
+
+static void score_vocabulary(const slice *job) {
     const cpu_scratch *scratch = &job->cpu->scratch;
     const span *owners[HEAD_SLICE];
     for (size_t t = 0; t < job->count; t++) owners[t] = job->rows[t].s;
     matmul_with_lora(
         job->cpu, &(matmul_args){.w = job->op->w, .x = scratch->head_input, .rows = job->count, .y = scratch->logits},
         (slot_owners){1, owners});
+}
+
+static void finish_slice(slice *job) {
+    if (job->op->clusters)
+        score_best_clusters(job);
+    else
+        score_vocabulary(job);
     parallel_for(job->cpu->team, job->count, reduce_row, job);
     dense_soft_embeddings(job);
     job->count = 0;

@@ -12,7 +12,10 @@ static void download_logits(gpu *c, const head_job *job, size_t first, size_t ro
     queue_note(&c->queue, cudaMemcpy2DAsync(to, row_bytes, job->logits + first * job->pitch, job->pitch * sizeof *to,
                                             row_bytes, rows, cudaMemcpyDeviceToHost, c->queue.stream));
     queue_note(&c->queue, cudaStreamSynchronize(c->queue.stream));
-    for (size_t i = 0; job->cap > 0 && i < rows * job->vocabulary; i++) to[i] = job->cap * tanhf(to[i] / job->cap);
+    for (size_t i = 0; i < rows * job->vocabulary; i++) {
+        if (job->cap > 0) to[i] = job->cap * tanhf(to[i] / job->cap);
+        if (to[i] == MASKED_LOGIT) to[i] = -INFINITY;
+    }
 }
 
 /* The optional kernels. A slice launches each only if one of its spans needs it. */
@@ -112,8 +115,12 @@ void gpu_head(backend *be, const head_op *op) {
             launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
             x = s->head_in;
         }
-        const gemm_job logits = matmul_to_f32(c, op->w, job.rows, x, s->logits, job.pitch);
-        lora_logits(c, op->w, &logits, first);
+        if (op->clusters) {
+            launch_cluster_logits(&c->queue, on_gpu(op->w), op->clusters, x, s->logits);
+        } else {
+            const gemm_job logits = matmul_to_f32(c, op->w, job.rows, x, s->logits, job.pitch);
+            lora_logits(c, op->w, &logits, first);
+        }
         const head_extras extras = serve_spans(c, &job);
         if (extras.states) launch_store_states(&c->queue, &job, x);
         if (extras.edits) {

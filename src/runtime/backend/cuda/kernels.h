@@ -365,6 +365,8 @@ typedef struct {
 } row_logprobs;
 
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered);
+void launch_cluster_logits(cuda_queue *q, const device_matrix *w, const head_clusters *clusters, const device_bf16 *x,
+                           float *logits);
 /* Copies the slice's inputs, x [rows, hidden], to the spans' states_out. */
 void launch_store_states(cuda_queue *q, const head_job *job, const device_bf16 *x);
 /* Caps, masks and edits the job's logits in place. Later launches must have `edited` set. */

@@ -17,12 +17,16 @@ static void read_ordering(builder *b, uint32_t *ids) {
         return;
     }
     t->used = true;
-    for (size_t i = 0; i < count; i++) {
+    bool *seen = builder_allocate(b, count, sizeof *seen);
+    for (size_t i = 0; seen && i < count; i++) {
         uint64_t id = 0;
         tensor_read(&t->values, wide ? i * sizeof id : i, wide ? sizeof id : 1, &id);
-        if (id >= count) fail_once(b->fault, GESSO_INVALID, "tensor " ORDERING " has an id outside the vocabulary");
-        ids[i] = (uint32_t)id;
+        if (id >= count || seen[id])
+            fail_once(b->fault, GESSO_INVALID, "tensor " ORDERING " must hold each of the vocabulary's ids once");
+        else
+            seen[ids[i] = (uint32_t)id] = true;
     }
+    free(seen);
 }
 
 static void describe_clusters(builder *b, token_clusters *c) {
@@ -51,11 +55,13 @@ void describe_gemma4_assistant(builder *b) {
     value hidden = target_states(b, config_size(b->top, "backbone_hidden_size", 1536));
     /* Its own embeddings serve only as its head. */
     const bool tied = config_flag(b->top, "tie_word_embeddings", true);
+    const bool clustered = config_flag(b->top, "use_ordered_embeddings", false);
+    const unsigned head_use = clustered ? USE_LOOKUP : USE_HEAD; /* a few of its rows are read, one by one */
     const matrix *table =
-        build_matrix(b, "model.embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP | (tied ? USE_HEAD : 0));
-    m->head = tied ? table : build_matrix(b, "lm_head", m->vocabulary, m->hidden, USE_HEAD);
+        build_matrix(b, "model.embed_tokens", m->vocabulary, m->hidden, USE_LOOKUP | (tied ? head_use : 0));
+    m->head = tied ? table : build_matrix(b, "lm_head", m->vocabulary, m->hidden, head_use);
     h->projection = build_matrix(b, "post_projection", hidden->width, m->hidden, USE_LINEAR);
-    if (config_flag(b->top, "use_ordered_embeddings", false)) describe_clusters(b, &h->clusters);
+    if (clustered) describe_clusters(b, &h->clusters);
 
     value x = linear(b, "pre_projection", concatenate(b, target_embedding(b), hidden), m->hidden, false);
     gemma_assistant_layers(b, c, start_stream(b, table, x));
