@@ -21,7 +21,9 @@ static gesso_status make_token_trie(gesso_model *model, gesso_error *err) {
         if (tokenizer_is_special(model->tokenizer, id) && !reply_format_reads(model->format, text->bytes, text->length))
             text->length = 0;
     }
-    return token_trie_new(texts, vocabulary, &model->token_trie, err);
+    TRY(token_trie_new(texts, vocabulary, &model->token_trie, err));
+    model->token_trie->tokenizer = model->tokenizer;
+    return GESSO_OK;
 }
 
 static gesso_status need_token_trie(gesso_model *model, gesso_error *err) {

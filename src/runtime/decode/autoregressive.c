@@ -33,11 +33,22 @@ typedef struct {
     float round_cost;       /* of the planned drafting, in tokens */
     draft_token guess[ROWS_MAX];
     sampling how[ROWS_MAX];
+    int32_t forced[ROWS_MAX]; /* the only token that a row's mask allows, or NO_DRAFT */
     row_lists lists[ROWS_MAX];
     row_choice choices[ROWS_MAX];
     float logprobs[ROWS_MAX];
     gesso_logprob top[ROWS_MAX * GESSO_TOP_LOGPROBS_MAX];
 } autoregressive;
+
+/* Works out how a row is sampled. The mask is the same with or without drafts, so a forced draft cannot be wrong. */
+static gesso_status prepare_row(autoregressive *self, size_t row, gesso_error *err) {
+    decoder *d = &self->base;
+    const size_t count = d->count + row;
+    self->how[row] = sampler_step(d->sampler, d->tokens, count, count - d->end.prompt_tokens);
+    self->forced[row] = NO_DRAFT;
+    return d->to.matcher ? matcher_forcing_mask(d->to.matcher, &self->how[row].allowed, &self->forced[row], err)
+                         : GESSO_OK;
+}
 
 /* ---- Drafting ---- */
 
@@ -53,17 +64,14 @@ static bool keep_lists(autoregressive *self, size_t row) {
     return true;
 }
 
-/* Appends a draft to the tokens, and works out how its row is sampled. False if no token could follow it. */
+/* Appends a draft to the tokens, and prepares its row. False if no token could follow it. */
 static bool add_draft(autoregressive *self, int32_t token) {
     decoder *d = &self->base;
     matcher *grammar = d->to.matcher;
-    const size_t count = d->count + self->drafts + 1;
     if (decoder_is_stop(d, token) || !keep_lists(self, self->drafts)) return false;
     if (grammar && (!matcher_try(grammar, token) || matcher_is_over(grammar))) return false;
-    d->tokens[count - 1] = token;
-    sampling *how = &self->how[self->drafts + 1];
-    *how = sampler_step(d->sampler, d->tokens, count, count - d->end.prompt_tokens);
-    if (grammar && matcher_mask(grammar, &how->allowed, NULL) != GESSO_OK) return false;
+    d->tokens[d->count + self->drafts] = token;
+    if (prepare_row(self, self->drafts + 1, NULL) != GESSO_OK) return false;
     self->drafts++;
     return true;
 }
@@ -88,8 +96,9 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
     round_estimate round = {1, 1, 1};
     for (bool asked = false; self->drafts < longest;) {
         const float row_cost = verifying_cost(self, load, self->drafts + 1) - verifying_cost(self, load, self->drafts);
-        draft_token guess = {d->to.matcher ? matcher_forced(d->to.matcher) : NO_DRAFT, CONFIDENCE_LEVELS - 1};
-        if (guess.token < 0) {
+        draft_token guess = {.token = self->forced[self->drafts]};
+        const bool forced = guess.token != NO_DRAFT;
+        if (!forced) {
             if (guess_cost > 0 && !is_worth_asking(self, round, guess_cost + row_cost)) break;
             d->wants_to_draft |= guess_cost > 0;
             if (guess_cost > 0 && self->drafts == most) break;
@@ -99,7 +108,7 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
         }
         if (guess.token == NO_DRAFT) break;
         self->guess[self->guesses++] = guess;
-        const float chance = self->record.of_level[guess.confidence];
+        const float chance = forced ? 1 : self->record.of_level[guess.confidence];
         if (!self->fixed_length && !round_gains(round, chance, row_cost)) break;
         d->wants_to_draft = true;
         if (self->drafts == most || !add_draft(self, guess.token)) break;
@@ -152,8 +161,11 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     if (!self->planned_rows) return 0;
     const bool samples = d->cached + self->planned_rows == d->count;
     if (samples) {
-        self->how[0] = sampler_step(d->sampler, d->tokens, d->count, d->count - d->end.prompt_tokens);
-        if (!decoder_mask(d, &self->how[0])) return 0;
+        gesso_error err;
+        if (prepare_row(self, 0, &err) != GESSO_OK) {
+            decoder_fail(d, &err);
+            return 0;
+        }
         if (source && !decoder_in_prompt(d)) speculate(self, room);
     }
     spans[0] = decoder_catch_up(d, self->planned_rows); /* after drafting, which may move the tokens */
@@ -179,7 +191,8 @@ static bool take_row(autoregressive *self, size_t row) {
     const int32_t pick = self->choices[row].pick;
     const size_t count = d->count;
     if (!decoder_check_choices(d, &self->choices[row], 1)) return false;
-    if (row < self->guesses) draft_record_guess(&self->record, self->guess[row], self->guess[row].token == pick);
+    if (row < self->guesses && self->forced[row] == NO_DRAFT)
+        draft_record_guess(&self->record, self->guess[row], self->guess[row].token == pick);
     if (d->options.logprobs)
         d->to.logprobs(d->to.context,
                        (token_logprobs){&self->logprobs[row], self->top + row * d->options.top_logprobs});
@@ -201,9 +214,9 @@ static void absorb(decoder *d, const pass_report *report) {
     d->end.drafted_tokens += self->drafts;
     d->end.accepted_tokens += accepted;
     d->end.draft_rounds += self->drafts > 0;
-    if (!self->source || d->finished) return;
+    if (!self->source) return;
     draft_record_round(&self->record, accepted, self->round_cost);
-    if (self->source_steps)
+    if (self->source_steps && !d->finished)
         self->source->absorb_step(self->source, d);
     else if (self->source->commit)
         self->source->commit(self->source, d, count, accepted);

@@ -32,7 +32,8 @@ typedef struct draft_source draft_source;
 /* The first member of each source's own struct. */
 struct draft_source {
     draft_token (*next)(draft_source *s, const draft_query *q);
-    /* The decoder, which had `count` tokens, has accepted some drafts and sampled one token more. May be NULL. */
+    /* The decoder, which had `count` tokens, has accepted some drafts and sampled one token more, which may have ended
+     * it. May be NULL. */
     void (*commit)(draft_source *s, const struct decoder *d, size_t count, size_t accepted);
     /* Of a source that the target itself runs for, else NULL. It gives a span of `step_rows` rows for a pass without
      * drafts, and if that has run, `absorb_step` is called in place of `commit`. */

@@ -104,6 +104,7 @@ static draft_token next(draft_source *source, const draft_query *q) {
 static void commit(draft_source *source, const decoder *d, size_t count, size_t accepted) {
     (void)count, (void)accepted;
     canvas_source *s = (canvas_source *)source;
+    if (d->finished) return;
     if (s->ready && (d->count >= s->end || !agrees(s, d))) {
         s->ready = false;
         if (d->count >= s->end) s->next_width = size_min(2 * s->next_width, s->most_width);

@@ -6,11 +6,13 @@
 #include "base/size.h"
 #include "runtime/decode/decoder.h"
 #include "runtime/engine/costs.h"
+#include "runtime/engine/prefix_cache.h"
 #include "runtime/model/forward.h"
 
 struct draft_model {
     model *m;
     placement layout;
+    prefix_cache prefixes;
     size_t target_vocabulary;
     float cost;
 };
@@ -51,9 +53,15 @@ static gesso_status load(draft_model *d, const gesso_model_options *options, con
     const size_t context = size_min(d->m->context, target->context);
     d->layout = placement_measure(d->m, &own, be, context);
     d->layout.context = context;
+    d->layout.chunk_rows = size_min(d->layout.chunk_rows, target->chunk_rows);
     d->target_vocabulary = target->limits.vocabulary;
     TRY(placement_check_kernels(d->m, &d->layout, err));
     TRY(divide_memory(&d->layout, target, err));
+    /* It keeps as many tokens as the target's prefix cache does. */
+    const double scale =
+        (double)placement_sequence_bytes(&d->layout, context) / (double)placement_sequence_bytes(target, context);
+    d->prefixes.pages = &d->layout.pages;
+    d->prefixes.budget = (size_t)fmin(scale * (double)options->prefix_cache_bytes, (double)d->layout.pages.budget);
     TRY(model_load(d->m, be, &d->layout.limits, err));
     d->cost = costs_of_drafting(d->m, served);
     return tensor_set_check(&d->m->source.tensors, err);
@@ -71,6 +79,7 @@ void draft_model_close(draft_model *d) {
     if (!d) return;
     model_free(d->m);
     if (d->layout.be) {
+        while (prefix_cache_evict(&d->prefixes)) continue;
         kv_cache_free_idle(&d->layout.pages);
         d->layout.be->ops->close(d->layout.be);
     }
@@ -86,6 +95,30 @@ typedef struct {
     size_t cached;
 } model_source;
 
+static prefix_text text_of(const decoder *d, size_t length) { return (prefix_text){d->tokens, &d->key, length}; }
+
+static void resume(model_source *s, const decoder *d) {
+    prefix_cache *prefixes = &s->owner->prefixes;
+    kv_cache_release(prefixes->pages, &s->pages);
+    s->cached = prefix_cache_resume(prefixes, text_of(d, d->count - 1), &s->pages).resumed;
+    prefix_cache_supersede(prefixes, text_of(d, d->end.prompt_tokens));
+}
+
+/* Keeps the ends of the system prompt and of the prompt, if the last `rows` have reached them. */
+static void keep_passed_points(model_source *s, const decoder *d, size_t rows) {
+    const size_t points[] = {d->options.resume_point, d->end.prompt_tokens};
+    for (size_t i = 0; i < COUNT(points); i++)
+        if (points[i] > s->cached - rows && points[i] <= size_min(s->cached, d->count))
+            prefix_cache_keep(&s->owner->prefixes, text_of(d, points[i]), i ? d->end.prompt_tokens : 0, &s->pages);
+}
+
+static bool find_pages(model_source *s, const span *chunk) {
+    prefix_cache *prefixes = &s->owner->prefixes;
+    while (kv_cache_prepare(prefixes->pages, &s->pages, chunk->position, chunk->rows, NULL) != GESSO_OK)
+        if (!prefix_cache_evict(prefixes)) return false;
+    return true;
+}
+
 /* Any failure only means that there is no draft. A long prompt is prefilled one chunk a call, so that other requests
  * never wait long for it. */
 static draft_token predict(draft_source *source, const draft_query *q) {
@@ -94,6 +127,7 @@ static draft_token predict(draft_source *source, const draft_query *q) {
     draft_model *d = s->owner;
     const size_t count = q->d->count + q->drafts;
     if (count > d->layout.context) return none;
+    if (!s->cached) resume(s, q->d);
     s->cached = size_min(s->cached, count - 1);
     row_choice choice;
     span chunk = {.tokens = q->d->tokens + s->cached,
@@ -105,10 +139,11 @@ static draft_token predict(draft_source *source, const draft_query *q) {
     chunk.outputs = s->cached + chunk.rows == count;
     /* With the target's own random numbers, two models that agree on the probabilities draw the same token. */
     chunk.sampling = d->m->vocabulary == d->target_vocabulary ? *q->how : (sampling){.divisor = 1};
-    if (kv_cache_prepare(&d->layout.pages, &s->pages, chunk.position, chunk.rows, NULL) != GESSO_OK) return none;
+    if (!find_pages(s, &chunk)) return none;
     kv_cache_attach(&s->pages, &chunk);
     if (model_forward(d->m, &(batch){.spans = &chunk, .count = 1}, NULL) != GESSO_OK) return none;
     s->cached += chunk.rows;
+    keep_passed_points(s, q->d, chunk.rows);
     /* The prompt is paid for once. Were its chunks charged as guesses, a long one would rest the source unheard. */
     source->cost = chunk.outputs ? d->cost : 0;
     if (!chunk.outputs || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
@@ -116,10 +151,10 @@ static draft_token predict(draft_source *source, const draft_query *q) {
 }
 
 static void commit(draft_source *source, const decoder *d, size_t count, size_t accepted) {
-    (void)d;
     model_source *s = (model_source *)source;
     source->cost = s->owner->cost;
-    s->cached = size_min(s->cached, count + accepted);
+    s->cached = size_min(s->cached, size_min(count + accepted, d->count));
+    if (d->finished) prefix_cache_keep(&s->owner->prefixes, text_of(d, s->cached), d->end.prompt_tokens, &s->pages);
     kv_cache_trim(&s->owner->layout.pages, &s->pages, s->cached);
 }
 

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/account.h"
+#include "base/size.h"
 #include "text/grammar/automaton.h"
 #include "text/grammar/token_trie.h"
 
@@ -28,7 +29,7 @@ struct matcher {
     const int32_t *stop_ids;
     size_t stop_count;
 
-    uint32_t *masks; /* [KEPT_MASKS, words], reused in turn */
+    uint32_t *masks; /* [KEPT_MASKS + 1, words], reused in turn but for the last, which is a forced token's */
     state_id masked[KEPT_MASKS];
     size_t masks_made;
 };
@@ -43,7 +44,7 @@ static void release_grammar(shared_grammar *shared) {
 
 /* Takes over one of the grammar's references, even on failure. */
 static gesso_status start(shared_grammar *shared, const token_trie *l, matcher **out, gesso_error *err) {
-    uint32_t *masks = calloc(KEPT_MASKS * token_set_words(l->vocabulary), sizeof *masks);
+    uint32_t *masks = calloc((KEPT_MASKS + 1) * token_set_words(l->vocabulary), sizeof *masks);
     if (!(*out = masks ? malloc(sizeof **out) : NULL)) {
         free(masks);
         release_grammar(shared);
@@ -156,17 +157,6 @@ bool matcher_is_over(matcher *m) {
     return automaton_accepts(m->automaton, m->at[TRIED]) && !count_ways_on(m, m->at[TRIED], &(char){0});
 }
 
-int32_t matcher_forced(matcher *m) {
-    automaton *a = m->automaton;
-    char text[TOKEN_BYTES_MAX];
-    size_t length = 0;
-    state_id state = m->at[TRIED];
-    while (length < sizeof text && !automaton_accepts(a, state) && count_ways_on(m, state, &text[length]) == 1)
-        state = automaton_next(a, state, (unsigned char)text[length++]);
-    const int32_t id = token_trie_longest(m->token_trie, text, length);
-    return id >= 0 && m->token_trie->texts[id].length < length && !is_stop(m, id) ? id : -1;
-}
-
 /* Every other request waits for a mask, and some grammars have a new state for each token. So past `most_work`, only
  * tokens of one byte are looked at, which can still spell any reply. */
 static void walk(automaton *a, const trie *t, state_id from, size_t most_work, uint32_t *set) {
@@ -211,4 +201,50 @@ gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err) {
     for (size_t i = 0; i < words; i++)
         if ((*out)[i]) return GESSO_OK;
     return error_set(err, GESSO_UNSUPPORTED, "the model has no token with which its reply can go on to fit the schema");
+}
+
+static size_t longest_allowed(const token_trie *l, const uint32_t *mask) {
+    size_t longest = 0;
+    for (size_t word = 0; word < token_set_words(l->vocabulary); word++)
+        for (uint32_t bits = mask[word]; bits; bits &= bits - 1)
+            longest = size_max(longest, l->texts[32 * word + (size_t)__builtin_ctz(bits)].length);
+    return longest;
+}
+
+/* How the end of dictated text is best tokenized depends on what the model writes next: "inte" may become "integer".
+ * So that part is left to the model. */
+static gesso_status find_forced(matcher *m, const uint32_t *mask, int32_t *out, gesso_error *err) {
+    automaton *a = m->automaton;
+    const token_trie *l = m->token_trie;
+    char text[TOKEN_BYTES_MAX];
+    size_t length = 0;
+    state_id state = m->at[TRIED];
+    while (length < sizeof text && !automaton_accepts(a, state) && count_ways_on(m, state, &text[length]) == 1)
+        state = automaton_next(a, state, (unsigned char)text[length++]);
+    if (!length || longest_allowed(l, mask) > length) return GESSO_OK;
+    int32_t id = -1;
+    TRY(token_trie_first(l, text, length, &id, err));
+    if (id < 0 || is_stop(m, id)) return GESSO_OK;
+    if (l->texts[id].length < length || !count_ways_on(m, state, &(char){0})) *out = id;
+    return a->failed ? error_no_memory(err) : GESSO_OK;
+}
+
+gesso_status matcher_forcing_mask(matcher *m, const uint32_t **out, int32_t *forced, gesso_error *err) {
+    *forced = -1;
+    TRY(matcher_mask(m, out, err));
+    TRY(find_forced(m, *out, forced, err));
+    if (*forced < 0) return GESSO_OK;
+    const size_t words = token_set_words(m->token_trie->vocabulary);
+    uint32_t *only = m->masks + KEPT_MASKS * words;
+    memset(only, 0, words * sizeof *only);
+    token_set_add(only, (uint32_t)*forced);
+    *out = only;
+    return GESSO_OK;
+}
+
+int32_t matcher_forced(matcher *m) {
+    const uint32_t *mask = NULL;
+    int32_t forced = -1;
+    if (count_ways_on(m, m->at[TRIED], &(char){0}) == 1) matcher_forcing_mask(m, &mask, &forced, NULL);
+    return forced;
 }

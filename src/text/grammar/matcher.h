@@ -31,9 +31,11 @@ bool matcher_commit(matcher *m, const int32_t *ids, size_t count);
 /* Whether the grammar has ended, and nothing can follow. */
 bool matcher_is_over(matcher *m);
 
-/* The set of the tokens that are allowed, valid until the next call of this function. Fails if it is empty, as it
+/* The set of the tokens that are allowed, valid until the next call of any function below. Fails if it is empty, as it
  * may be where the vocabulary lacks a byte. Under a very ambiguous grammar it leaves out some longer tokens. */
 gesso_status matcher_mask(matcher *m, const uint32_t **out, gesso_error *err);
-/* For jump-forward decoding: where the grammar dictates the next bytes, the longest token that spells them; else -1.
- * The last token of such a stretch is never given, since the model may want a longer one that runs on past it. */
+/* For jump-forward decoding: where the grammar dictates the next bytes, allows only the token that the tokenizer starts
+ * them with, and gives it in *forced. Elsewhere, that is -1 and this is matcher_mask. */
+gesso_status matcher_forcing_mask(matcher *m, const uint32_t **out, int32_t *forced, gesso_error *err);
+/* Only that token, or -1. */
 int32_t matcher_forced(matcher *m);

@@ -6,6 +6,7 @@
 #include "base/size.h"
 #include "base/utf8.h"
 #include "text/grammar/strings.h"
+#include "text/tokenizer.h"
 
 /* 0 unless the token is whole, plain characters. */
 static uint8_t plain_characters(token_text text) {
@@ -128,4 +129,26 @@ int32_t token_trie_longest(const token_trie *l, const char *text, size_t length)
             at = follows ? at + 1 : node->end;
         }
     return best ? best->token : -1;
+}
+
+static bool starts_with_token(const token_trie *l, const char *text, size_t length, int32_t id) {
+    const token_text own = (size_t)id < l->vocabulary ? l->texts[id] : (token_text){0};
+    return own.length && own.length <= length && memcmp(own.bytes, text, own.length) == 0;
+}
+
+/* Some tokenizers put a space before a text. So this one follows a control character, which merges with nothing. */
+gesso_status token_trie_first(const token_trie *l, const char *text, size_t length, int32_t *out, gesso_error *err) {
+    *out = token_trie_longest(l, text, length);
+    if (!l->tokenizer) return GESSO_OK;
+    char marked[1 + TOKEN_BYTES_MAX] = "\2";
+    memcpy(marked + 1, text, length);
+    token_list tokens = {0};
+    const gesso_status status =
+        tokenizer_encode(l->tokenizer, marked, utf8_valid_prefix(marked, 1 + length), false, &tokens, err);
+    size_t mark = 0;
+    while (mark < tokens.count && !starts_with_token(l, marked, 1, tokens.ids[mark])) mark++;
+    if (mark + 1 < tokens.count && starts_with_token(l, text, length, tokens.ids[mark + 1]))
+        *out = tokens.ids[mark + 1];
+    free(tokens.ids);
+    return status;
 }

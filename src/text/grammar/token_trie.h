@@ -30,7 +30,8 @@ typedef struct {
 
 typedef struct token_trie {
     size_t vocabulary;
-    token_text *texts; /* [vocabulary]; empty for a token that is never allowed */
+    token_text *texts;                 /* [vocabulary]; empty for a token that is never allowed */
+    const struct tokenizer *tokenizer; /* that the texts are from, or NULL; the owner sets it */
     trie plain, others;
     uint32_t *plain_sets;  /* [READY_LENGTHS + 1, words]: the plain tokens of up to so many characters */
     trie_node *long_plain; /* the rest of them */
@@ -45,3 +46,6 @@ void token_trie_free(token_trie *l); /* accepts NULL */
 void token_trie_plain_set(const token_trie *l, size_t characters, uint32_t *set);
 /* The longest token that `text` starts with, or -1. */
 int32_t token_trie_longest(const token_trie *l, const char *text, size_t length);
+/* The token that the tokenizer would start `text` with in the middle of a reply, or failing that the longest; or -1.
+ * The text has up to TOKEN_BYTES_MAX. */
+gesso_status token_trie_first(const token_trie *l, const char *text, size_t length, int32_t *out, gesso_error *err);

@@ -12,6 +12,7 @@ from support.adapters import mlp_adapter, write_adapter
 from support.draft_heads import add_mtp, matrix, write_assistant
 from support.puppet import write_puppet
 from support.serving import COMPLETIONS, MODELS, Server, least_budget
+from support.tensors import read_tensors, write_tensors
 
 EXACT = ["--device", "cpu", "--precision", "exact"]
 STORY = "Tell me a long story."
@@ -220,6 +221,41 @@ def test_a_long_prompt_does_not_rest_the_draft_model(random_model):
         assert server.post(COMPLETIONS, body | {"top_k": 0, "top_p": 1}).json["usage"]["speculation"]["drafted"] > 0
 
 
+def test_a_draft_model_has_a_prefix_cache(random_model):
+    """Without a hit it reads 8 tokens of the prompt with each of the reply's, so a short reply gets no draft."""
+    flags = [*EXACT, "--prefill-step-size", 8, "--draft-model"]
+    body = {"ignore_eos": True, "temperature": 1.5, "seed": 1, "num_draft_tokens": 3, "return_token_ids": True}
+
+    def ask(prompt, max_tokens, **more):
+        reply = server.post(COMPLETIONS, body | {"prompt": prompt, "max_tokens": max_tokens} | more).json
+        return reply["choices"][0]["token_ids"], reply["usage"].get("speculation", {"drafted": 0})
+
+    for draft in MODELS / "tiny-gemma4", random_model:
+        with Server("tiny-gemma4", *flags, draft) as server:
+            prompt = list(range(500, 820))
+            reply, _ = ask(prompt, 200)
+            for known in prompt, [*prompt, *reply, 7]:
+                assert ask(known, 10, cache_salt="another")[1]["drafted"] == 0
+                counts = ask(known, 10)[1]
+                assert counts["drafted"] > 0 and (draft == random_model or counts["accepted"] == counts["drafted"])
+
+
+@pytest.mark.parametrize("source", ["ngram", "model"])
+def test_forced_tokens_are_always_accepted(exactly, random_model, source):
+    """At this temperature the model would spell the text in any of its tokenizations."""
+    text = "The old keeper met me on the steps, with a lantern and his logbook. Très bien"
+    body = {"prompt": "Hi", "guided_regex": text.replace(".", r"\."), "temperature": 50, "top_k": 0, "top_p": 1}
+    body |= {"max_tokens": 100, "logprobs": 0, "return_token_ids": True}
+    with Server("tiny-gemma4", *exactly, "--draft-model", random_model) as server:
+        tokens = server.post("/tokenize", {"content": text, "add_special": False}).json["tokens"]
+        for seed in range(3):
+            plain = server.post(COMPLETIONS, body | {"seed": seed, "draft_kind": "none"}).json
+            drafting = server.post(COMPLETIONS, body | {"seed": seed, "draft_kind": source}).json
+            assert drafting["choices"] == plain["choices"] and plain["choices"][0]["token_ids"] == tokens
+            counts = drafting["usage"]["speculation"]
+            assert counts["accepted"] == counts["drafted"] > 0.7 * len(tokens)
+
+
 def test_causal_perplexity_is_that_of_the_scored_text(gesso, tmp_path):
     model, text = "tiny-diffusion-causal", "The old keeper met me on the steps. " * 8
     (tmp_path / "text.txt").write_text(text)
@@ -294,6 +330,11 @@ def test_a_draft_head_must_fit_its_model(gesso, gemma, qwen, tmp_path):  # noqa:
     assert "hidden size of 128" in gesso.fails("generate", qwen, "Hi", "--draft-model", assistant)
     uneven = write_assistant(gesso, model, tmp_path / "uneven", num_centroids=7)
     assert "num_centroids" in gesso.fails("generate", model, "Hi", "--draft-model", uneven)
+    tensors = read_tensors(assistant)
+    order = tensors["masked_embedding.token_ordering"]
+    tensors["masked_embedding.token_ordering"] = order._replace(data=bytes(len(order.data)))
+    write_tensors(assistant / "model.safetensors", tensors)
+    assert "ids once" in gesso.fails("generate", model, "Hi", "--draft-model", assistant)
 
     add_mtp(qwen, attention_layer=0)  # a recurrent layer, so the head lacks its attention
     gesso.run("generate", qwen, "Hi", "--max-tokens", 3)

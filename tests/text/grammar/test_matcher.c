@@ -87,8 +87,36 @@ static void test_one_mask_takes_bounded_memory(void **state) {
     token_trie_free(l);
 }
 
+static void test_dictated_text_is_forced_until_a_token_could_run_past_it(void **state) {
+    (void)state;
+    token_trie *l = make_token_trie();
+    grammar *g = NULL;
+    matcher *m = NULL;
+    gesso_error err;
+    CHECK_OK(reply_grammar(&(reply_rules){.regex = "abcde[xy]z-012345"}, &g, &err));
+    CHECK_OK(matcher_new(g, l, &m, &err));
+    static const struct {
+        const char *token;
+        bool forced;
+    } steps[] = {{"abc", true}, {"dex", false}, {"z", true}, {"-", true}, {"012", true}, {"345", true}};
+    for (size_t i = 0; i < sizeof steps / sizeof *steps; i++) {
+        const int32_t id = token_trie_longest(l, steps[i].token, strlen(steps[i].token));
+        const uint32_t *mask = NULL;
+        int32_t forced = 0;
+        size_t allowed = 0;
+        CHECK_OK(matcher_forcing_mask(m, &mask, &forced, &err));
+        for (size_t other = 0; other < VOCABULARY; other++) allowed += allows(mask, other);
+        CHECK(forced == (steps[i].forced ? id : -1) && allows(mask, (size_t)id), "%s", steps[i].token);
+        assert_int_equal(allowed, steps[i].forced ? 1 : 4); /* d, de, dex and dey */
+        assert_true(matcher_commit(m, &id, 1));
+    }
+    matcher_free(m);
+    token_trie_free(l);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(test_a_mask_is_exact),
+                                       cmocka_unit_test(test_dictated_text_is_forced_until_a_token_could_run_past_it),
                                        cmocka_unit_test(test_one_mask_takes_bounded_memory)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
