@@ -3,6 +3,7 @@
 
 #include "base/size.h"
 #include "runtime/checkpoint/gguf_checkpoint.h"
+#include "runtime/checkpoint/gguf_mtp.h"
 
 enum { LAYERS_MAX = 1024, PAIRS_MAX = 256, END_IDS_MOST = 8 };
 
@@ -360,6 +361,7 @@ gesso_status gguf_read_config(checkpoint *c, const gguf_file *f, const gguf_arch
     const char *pooling = gguf_pooling_mode(value_of(&t, "pooling_type"));
     if (pooling) put(&t, c->config, "pooling_mode", json_string(pooling));
     TRY(read_model(&t, a, c->config, err));
+    if (drafting && a->lineage == GGUF_QWEN3_5) TRY(gguf_name_mtp(c, t.layers, (size_t)drafting, err));
     read_generation(&t, a->lineage, c->generation_config);
     if (a->lineage == GGUF_DIFFUSION_GEMMA) read_diffusion(&t, c->config, c->generation_config);
     return t.out_of_memory ? error_no_memory(err) : GESSO_OK;

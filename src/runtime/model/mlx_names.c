@@ -8,10 +8,11 @@ void mlx_name(const model *m, const char *stored, char out[TENSOR_NAME_MAX]) {
         const char *from, *to;
     } nested[] = {
         {"model.language_model.", "language_model.model."}, {"lm_head", "language_model.lm_head"}, {"model.", ""}};
-    /* mlx-lm nests Qwen3.5 even if it is text alone, and drops its tower only under Hugging Face's name. */
+    /* mlx-lm nests Qwen3.5 even if it is text alone, and drops its tower only under Hugging Face's name. mlx-vlm finds
+     * the MTP head under that one's. */
     if (text_starts_with(m->family, "qwen3_5") && !text_starts_with(stored, nested->from)) {
         const bool placed = text_starts_with(stored, "language_model.") || strstr(stored, "visual.") ||
-                            text_starts_with(stored, "vision_tower.");
+                            text_starts_with(stored, "mtp.") || text_starts_with(stored, "vision_tower.");
         snprintf(out, TENSOR_NAME_MAX, "%s%s", placed ? "" : "language_model.", stored);
         return;
     }

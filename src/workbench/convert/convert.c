@@ -147,7 +147,9 @@ static gesso_status convert(conversion *c, convert_result *out, gesso_error *err
     TRY(staging_check_free(p->options->output, err));
     size_t candidates[CONVERT_CANDIDATES_MAX];
     if (c->options.target_bpw && mixed_candidates(&c->options, candidates)) c->options.bits = candidates[0];
-    TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
+    TRY(model_describe_served(&GESSO_MODEL_OPTIONS(.path = p->options->source), &p->m, err));
+    p->mtp = p->m->draft_head;
+    p->m->draft_head = NULL;
     if (p->m->kind == GESSO_MODEL_ENCODER)
         return error_set(err, GESSO_UNSUPPORTED, "an encoder cannot be converted; gesso runs it as it is");
     if (p->m->source.gguf)

@@ -4,6 +4,7 @@
 
 #include "base/size.h"
 #include "base/text.h"
+#include "runtime/model/draft_head.h"
 #include "runtime/model/mlx_names.h"
 #include "runtime/model/vision.h"
 
@@ -45,6 +46,8 @@ static size_t bits_for(const plan *p, const module *m) {
     if (!plan_quantizes(p) || m->in->cols % group_size(p) || strstr(m->name, "_tower.") || strstr(m->name, "visual."))
         return 0;
     if (m->in->uses & USE_ROUTER) return p->m->masks.masked ? 0 : 8; /* mlx-vlm reads LLaDA2's only as floats */
+    /* Only the model's own loss is measured, so its MTP head gets a safe width where the target leaves room. */
+    if (o->target_bpw && text_starts_with(m->name, "mtp.")) return size_max(o->bits, o->target_bpw < 4.5 ? 0 : 4);
     if (o->uniform || o->target_bpw) return o->bits;
     const bool dense = !(m->in->uses & USE_EXPERTS) && (module_layer(m->name) != SIZE_MAX || m->in == p->m->embeddings);
     if (model_self_conditions(p->m) && dense) return 8;
@@ -125,6 +128,7 @@ gesso_status plan_modules(plan *p, gesso_error *err) {
     module_list list = {0};
     gesso_status status = modules_list(&p->m->text, &list, err);
     if (status == GESSO_OK && p->m->vision) status = modules_list(&p->m->vision->program, &list, err);
+    if (status == GESSO_OK && p->mtp) status = modules_list(&p->mtp->own->text, &list, err);
     for (size_t i = 0; status == GESSO_OK && i < list.count; i++) status = consider(p, &list.modules[i], err);
     free(list.modules);
     return status;
@@ -259,6 +263,7 @@ void plan_free(plan *p) {
     free((void *)p->importance);
     data_file_close(p->calibration);
     adapter_free(p->fused);
+    draft_head_free(p->mtp);
     json_decref(p->rewritten);
     free(p->modules);
     free(p->origins);

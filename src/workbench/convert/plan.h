@@ -27,7 +27,8 @@ typedef struct {
 typedef struct {
     const convert_options *options;
     model *m;
-    adapter *fused; /* or NULL */
+    struct draft_head *mtp; /* taken from the model, so that calibration does not run it; or NULL */
+    adapter *fused;         /* or NULL */
     data_file *calibration;
     float **importance; /* by matrix number; NULL until it is measured */
     json_t *rewritten;  /* as keys, the stored modules whose tensors are not copied */
@@ -43,7 +44,7 @@ static inline bool plan_quantizes(const plan *p) { return p->options->bits > 0; 
 
 static inline size_t planned_weights(const planned_module *m) { return module_rows(&m->from) * m->from.in->cols; }
 
-/* Whether the module is the text model's, and not a vision tower's. */
+/* Whether the module is the text model's, and not a vision tower's or an MTP head's. */
 static inline bool plan_is_text(const plan *p, const planned_module *m) {
     const size_t number = m->from.in->number;
     return number < p->m->text.matrix_count && p->m->text.matrices[number] == m->from.in;

@@ -9,9 +9,10 @@ import pytest
 torch = pytest.importorskip("torch", reason="needs torch and transformers: run `make test-reference`")
 transformers = pytest.importorskip("transformers")
 
-from support import reference  # noqa: E402
+from support import llama_cpp, reference  # noqa: E402
 from support.families import FAMILIES, SECTIONS, build  # noqa: E402
 from support.serving import COMPLETIONS, MODELS, Server  # noqa: E402
+from support.tensors import read_tensors  # noqa: E402
 
 pytestmark = pytest.mark.reference
 
@@ -177,6 +178,55 @@ def test_a_server_accepts_what_the_reference_would_draft(tmp_path, head, tokens,
     assert cold["usage"]["speculation"] == (want if device == "cpu" else pytest.approx(want, abs=4))
     assert warm["usage"]["prompt_tokens_details"]["cached_tokens"] > 0
     assert device == "cuda" or warm["usage"]["speculation"] == want
+
+
+@pytest.mark.parametrize("head", ["mtp", "mtp-moe"])
+def test_a_conversion_keeps_the_mtp_head(gesso, build_dir, tmp_path, head):
+    """Unrelated logits would be 1.4 apart. Rounding to 8 bits moves those of a random Qwen3.5 by up to 0.25."""
+    pair = HEADS[head](tmp_path / "source")
+    shutil.copy(MODELS / "tiny-gemma4/tokenizer.json", tmp_path / "source")
+    want = reference_logits(pair)
+
+    def convert(source, name, *flags):
+        gesso.run("convert", tmp_path / source, "--output", tmp_path / name, *flags)
+        return gesso_logits(build_dir, tmp_path / name, pair, precision="exact")
+
+    np.testing.assert_allclose(convert("source", "floats", "--dequantize"), want, rtol=0, atol=1e-3)
+    quantized = convert("source", "8bit", "--bits", 8, "--n-calibration", 1)
+    assert "mtp.fc.scales" in read_tensors(tmp_path / "8bit") and reference.row_error(quantized, want) < 0.25
+    expanded = convert("8bit", "expanded", "--dequantize", "--dtype", "float32")
+    np.testing.assert_allclose(expanded, quantized, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("head", ["mtp", "mtp-moe"])
+def test_mlx_loads_a_conversion_with_an_mtp_head(gesso, build_dir, tmp_path, head):
+    mx = pytest.importorskip("mlx.core", reason="needs mlx-lm: run `make test-slow`")
+    from mlx_lm.utils import load_model
+
+    pair = HEADS[head](tmp_path / "source")
+    gesso.run("convert", tmp_path / "source", "--output", tmp_path / "out", "--bits", 8, "--dtype", "float32")
+    want = np.array(load_model(tmp_path / "out")[0](mx.array([pair.prompt[:60]]))[0])
+    got = reference.gesso_logits(build_dir, tmp_path / "out", pair.prompt[:60], precision="exact")
+    np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
+
+
+@pytest.mark.slow
+@llama_cpp.needs_llama_cpp
+@pytest.mark.parametrize("head", ["mtp", "mtp-moe"])
+def test_mtp_from_llama_cpps_converter(build_dir, tmp_path, head):
+    """It writes the head within the model's file, or as a file of its own."""
+    source, whole, bare, alone = (tmp_path / name for name in ["source", "whole.gguf", "bare.gguf", "mtp.gguf"])
+    pair = HEADS[head](source)
+    llama_cpp.save(pair.target, "qwen3_5", tmp_path / "tokenized")
+    for file in (tmp_path / "tokenized").glob("*.json"):
+        shutil.copy(file, source)
+    llama_cpp.convert([(source, whole, "f32"), (source, bare, "f32", "--no-mtp")])
+    llama_cpp.convert([(source, alone, "f32", "--mtp")])  # --no-mtp stays set in its process
+    want = reference_logits(pair)
+    for file, settings in [(whole, {}), (bare, {"draft_model": str(alone)})]:
+        got = gesso_logits(build_dir, file, pair, precision="exact", **settings)
+        np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
 
 
 def test_causal_logits_of_a_diffusion_model(build_dir, tmp_path):
