@@ -67,8 +67,16 @@ void add_vision_tower(builder b, void (*describe)(builder *b, config c, vision_t
 
 /* ---- Vectors ---- */
 
+/* Vectors are read while a model is described, and so before any budget applies. Real models have a few million. */
+enum { VECTOR_VALUES_MAX = 1 << 26 };
+
 vector *build_zeros(builder *b, size_t length) {
     program *p = b->program;
+    size_t values = length;
+    for (size_t i = 0; i < p->vector_count && builder_ok(b); i++) values += p->vectors[i]->length;
+    if (values > VECTOR_VALUES_MAX)
+        fail_once(b->fault, GESSO_UNSUPPORTED, "%s: its sizes need over %d values in norms and biases", b->top.file,
+                  VECTOR_VALUES_MAX);
     if (!ARRAY_RESERVE(p->vectors, p->vector_capacity, p->vector_count + 1))
         fail_once(b->fault, GESSO_NO_MEMORY, "out of memory");
     vector *v = builder_allocate(b, 1, sizeof *v + length * sizeof(float));

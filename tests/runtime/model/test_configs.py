@@ -19,6 +19,7 @@ def changed(tmp_path, family, fields):
         ("lfm2", {"architectures": ["Lfm2BidirectionalModel"]}, 'a bidirectional variant of "lfm2"'),
         ("llama", {"is_causal": False}, 'a bidirectional variant of "llama"'),
         ("gemma3", {"rope_scaling": {"factor": 8.0}}, 'a "factor", but no "rope_type"'),
+        ("gpt_oss", {"num_attention_heads": 1 << 24}, "values in norms and biases"),
     ],
 )
 def test_a_refusal_names_its_cause(gesso, tmp_path, family, fields, words):
