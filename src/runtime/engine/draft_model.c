@@ -45,9 +45,8 @@ static gesso_status load(draft_model *d, const gesso_model_options *options, con
     const gesso_model_options own =
         GESSO_MODEL_OPTIONS(.path = options->draft_model, .synthetic = options->synthetic, .max_requests = 1);
     TRY(model_describe(&own, &d->m, err));
-    if (d->m->kind != GESSO_MODEL_AUTOREGRESSIVE || !d->m->head || program_limits(&d->m->text, 1).recurrent)
-        return error_set(err, GESSO_UNSUPPORTED,
-                         "it must be an autoregressive language model without recurrent layers");
+    if (d->m->kind != GESSO_MODEL_AUTOREGRESSIVE || !d->m->head)
+        return error_set(err, GESSO_UNSUPPORTED, "it must be an autoregressive language model");
     backend *be = NULL;
     TRY(target->be->ops->open_sibling(target->be, &be, err));
     const size_t context = size_min(d->m->context, target->context);
@@ -95,6 +94,8 @@ typedef struct {
     size_t cached;
 } model_source;
 
+static bool is_recurrent(const model_source *s) { return kv_cache_is_recurrent(&s->owner->layout.pages); }
+
 static prefix_text text_of(const decoder *d, size_t length) { return (prefix_text){d->tokens, &d->key, length}; }
 
 static void resume(model_source *s, const decoder *d) {
@@ -104,49 +105,79 @@ static void resume(model_source *s, const decoder *d) {
     prefix_cache_supersede(prefixes, text_of(d, d->end.prompt_tokens));
 }
 
-/* Keeps the ends of the system prompt and of the prompt, if the last `rows` have reached them. */
-static void keep_passed_points(model_source *s, const decoder *d, size_t rows) {
-    const size_t points[] = {d->options.resume_point, d->end.prompt_tokens};
-    for (size_t i = 0; i < COUNT(points); i++)
-        if (points[i] > s->cached - rows && points[i] <= size_min(s->cached, d->count))
-            prefix_cache_keep(&s->owner->prefixes, text_of(d, points[i]), i ? d->end.prompt_tokens : 0, &s->pages);
+/* The prefixes to keep: the system prompt, and the prompt. A recurrent state is saved early, as the scheduler does. */
+enum { SYSTEM_POINT, PROMPT_POINT, POINTS };
+
+static size_t point_at(const model_source *s, const decoder *d, size_t point) {
+    const size_t early = is_recurrent(s) ? size_min(PREFIX_SLACK, d->end.prompt_tokens) : 0;
+    return point == SYSTEM_POINT ? d->options.resume_point : d->end.prompt_tokens - early;
 }
 
-static bool find_pages(model_source *s, const span *chunk) {
+/* The next tokens to cache, of the first `count`. A recurrent state can be kept only where a chunk ends. */
+static span next_chunk(const model_source *s, const decoder *d, size_t count) {
+    size_t end = size_min(count, s->cached + s->owner->layout.chunk_rows);
+    for (size_t i = 0; is_recurrent(s) && i < POINTS; i++)
+        if (point_at(s, d, i) > s->cached) end = size_min(end, point_at(s, d, i));
+    return (span){.tokens = d->tokens + s->cached, .rows = end - s->cached, .position = s->cached};
+}
+
+static void advance(model_source *s, const decoder *d, size_t rows) {
+    for (size_t i = 0; i < POINTS; i++) {
+        const size_t length = point_at(s, d, i);
+        if (length > s->cached && length <= size_min(s->cached + rows, d->count))
+            prefix_cache_keep(&s->owner->prefixes, text_of(d, length), i == PROMPT_POINT ? d->end.prompt_tokens : 0,
+                              &s->pages);
+    }
+    s->cached += rows;
+}
+
+static bool prepare(model_source *s, const span *next) {
     prefix_cache *prefixes = &s->owner->prefixes;
-    while (kv_cache_prepare(prefixes->pages, &s->pages, chunk->position, chunk->rows, NULL) != GESSO_OK)
+    for (size_t i = 0; i < next->rows; i++)
+        if ((size_t)next->tokens[i] >= s->owner->m->vocabulary) return false;
+    while ((next->tentative ? kv_cache_prepare_pages : kv_cache_prepare)(prefixes->pages, &s->pages, next->position,
+                                                                         next->rows, NULL) != GESSO_OK)
         if (!prefix_cache_evict(prefixes)) return false;
     return true;
 }
 
+static bool run(model_source *s, span *spans, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (!prepare(s, &spans[i])) return false;
+    for (size_t i = 0; i < count; i++) kv_cache_attach(&s->pages, &spans[i]);
+    return model_forward(s->owner->m, &(batch){.spans = spans, .count = count}, NULL) == GESSO_OK;
+}
+
 /* Any failure only means that there is no draft. A long prompt is prefilled one chunk a call, so that other requests
- * never wait long for it. */
+ * never wait long for it. A recurrent state cannot be rewound, so the pending token and the drafts stay out of it, and
+ * run again for each guess. */
 static draft_token predict(draft_source *source, const draft_query *q) {
     const draft_token none = {NO_DRAFT, 0};
     model_source *s = (model_source *)source;
     draft_model *d = s->owner;
-    const size_t count = q->d->count + q->drafts;
+    const size_t count = q->d->count + q->drafts, settled = is_recurrent(s) ? q->d->count - 1 : count;
     if (count > d->layout.context) return none;
     if (!s->cached) resume(s, q->d);
     s->cached = size_min(s->cached, count - 1);
+    const span chunk = next_chunk(s, q->d, settled);
+    const span rest = {
+        .tentative = true, .tokens = q->d->tokens + settled, .rows = count - settled, .position = settled};
+    const bool guesses = s->cached + chunk.rows == settled && chunk.rows + rest.rows <= d->layout.limits.rows;
+    span spans[2];
+    size_t used = 0;
+    if (chunk.rows) spans[used++] = chunk;
+    if (guesses && rest.rows) spans[used++] = rest;
+    if (!used) return none;
     row_choice choice;
-    span chunk = {.tokens = q->d->tokens + s->cached,
-                  .rows = size_min(count - s->cached, d->layout.chunk_rows),
-                  .position = s->cached,
-                  .choices = &choice};
-    for (size_t i = 0; i < chunk.rows; i++)
-        if ((size_t)chunk.tokens[i] >= d->m->vocabulary) return none;
-    chunk.outputs = s->cached + chunk.rows == count;
+    spans[used - 1].outputs = guesses;
+    spans[used - 1].choices = &choice;
     /* With the target's own random numbers, two models that agree on the probabilities draw the same token. */
-    chunk.sampling = d->m->vocabulary == d->target_vocabulary ? *q->how : (sampling){.divisor = 1};
-    if (!find_pages(s, &chunk)) return none;
-    kv_cache_attach(&s->pages, &chunk);
-    if (model_forward(d->m, &(batch){.spans = &chunk, .count = 1}, NULL) != GESSO_OK) return none;
-    s->cached += chunk.rows;
-    keep_passed_points(s, q->d, chunk.rows);
+    spans[used - 1].sampling = d->m->vocabulary == d->target_vocabulary ? *q->how : (sampling){.divisor = 1};
+    if (!run(s, spans, used)) return none;
+    advance(s, q->d, chunk.rows);
     /* The prompt is paid for once. Were its chunks charged as guesses, a long one would rest the source unheard. */
-    source->cost = chunk.outputs ? d->cost : 0;
-    if (!chunk.outputs || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
+    source->cost = guesses ? d->cost : 0;
+    if (!guesses || !isfinite(choice.entropy) || (size_t)choice.pick >= d->target_vocabulary) return none;
     return draft_with_probability(choice.pick, choice.probability);
 }
 

@@ -133,6 +133,16 @@ def test_a_recurrent_state_keeps_only_what_was_accepted(exactly, qwen, tmp_path)
             assert drafted > accepted > 0
 
 
+def test_a_recurrent_model_drafts_for_itself_without_a_miss(exactly, qwen):  # noqa: F811
+    """The second reply is too short to read the prompt in, so its state comes from the prefix cache."""
+    body = {"prompt": list(range(500, 820)), "ignore_eos": True, "temperature": 1.5, "seed": 1, "num_draft_tokens": 4}
+    with Server(qwen, *exactly, "--prefill-step-size", 8, "--draft-model", qwen) as server:
+        assert check_against_no_drafts(server, ["model"], 6)["model"][1] > 0
+        for tokens in 90, 20:
+            counts = server.post(COMPLETIONS, body | {"max_tokens": tokens}).json["usage"]["speculation"]
+            assert counts["accepted"] == counts["drafted"] > 5
+
+
 def test_short_convolutions_keep_only_what_was_accepted(gesso, tmp_path):
     config = {"model_type": "lfm2", "vocab_size": 2048, "hidden_size": 64, "intermediate_size": 96}
     config |= {"num_hidden_layers": 3, "full_attn_idxs": [1], "num_attention_heads": 2, "num_key_value_heads": 1}

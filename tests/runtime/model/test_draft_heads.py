@@ -216,16 +216,15 @@ def test_mlx_loads_a_conversion_with_an_mtp_head(gesso, build_dir, tmp_path, hea
 @pytest.mark.parametrize("head", ["mtp", "mtp-moe"])
 def test_mtp_from_llama_cpps_converter(build_dir, tmp_path, head):
     """It writes the head within the model's file, or as a file of its own."""
-    source, whole, bare, alone = (tmp_path / name for name in ["source", "whole.gguf", "bare.gguf", "mtp.gguf"])
+    source, whole, alone = (tmp_path / name for name in ["source", "whole.gguf", "mtp.gguf"])
     pair = HEADS[head](source)
     llama_cpp.save(pair.target, "qwen3_5", tmp_path / "tokenized")
     for file in (tmp_path / "tokenized").glob("*.json"):
         shutil.copy(file, source)
-    llama_cpp.convert([(source, whole, "f32"), (source, bare, "f32", "--no-mtp")])
-    llama_cpp.convert([(source, alone, "f32", "--mtp")])  # --no-mtp stays set in its process
+    llama_cpp.convert([(source, whole, "f32"), (source, alone, "f32", "--mtp")])
     want = reference_logits(pair)
-    for file, settings in [(whole, {}), (bare, {"draft_model": str(alone)})]:
-        got = gesso_logits(build_dir, file, pair, precision="exact", **settings)
+    for settings in {}, {"draft_model": str(alone)}:
+        got = gesso_logits(build_dir, whole, pair, precision="exact", **settings)
         np.testing.assert_allclose(got, want, rtol=0, atol=1e-3)
 
 
