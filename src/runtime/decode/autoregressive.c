@@ -94,7 +94,8 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
     draft_source *source = self->source;
     const float guess_cost = tokens_lost(load, source->cost);
     round_estimate round = {1, 1, 1};
-    for (bool asked = false; self->drafts < longest;) {
+    bool asked = false;
+    while (self->drafts < longest) {
         const float row_cost = verifying_cost(self, load, self->drafts + 1) - verifying_cost(self, load, self->drafts);
         draft_token guess = {.token = self->forced[self->drafts]};
         const bool forced = guess.token != NO_DRAFT;
@@ -116,6 +117,8 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
     }
     if (d->to.matcher) matcher_commit(d->to.matcher, NULL, 0); /* undoes the tries */
     self->round_cost = round.cost - 1;
+    /* Asking a source that runs on the GPU kept this step from being queued ahead, even if it gave no row. */
+    if (asked && guess_cost > 0 && !self->drafts) self->round_cost += load->costs.mixed * (float)load->requests;
 }
 
 /* A canvas's rows run at least twice: to be denoised, and to be verified. */
