@@ -25,6 +25,7 @@ typedef struct {
     draft_source *source; /* or NULL */
     size_t fixed_length;  /* of every draft; 0 if it adapts */
     bool recurrent;
+    bool waited; /* the last pass had no room for the source that it wanted to ask */
     draft_record record;
 
     size_t planned_rows;
@@ -117,8 +118,10 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
     }
     if (d->to.matcher) matcher_commit(d->to.matcher, NULL, 0); /* undoes the tries */
     self->round_cost = round.cost - 1;
-    /* Asking a source that runs on the GPU kept this step from being queued ahead, even if it gave no row. */
-    if (asked && guess_cost > 0 && !self->drafts) self->round_cost += load->costs.mixed * (float)load->requests;
+    /* To ask a source that runs on the GPU, steps go without lookahead: any that waited, and this one even with no row.
+     */
+    const int stalls = asked && guess_cost > 0 ? self->waited + !self->drafts : 0;
+    self->round_cost += (float)stalls * load->costs.mixed * (float)load->requests;
 }
 
 /* A canvas's rows run at least twice: to be denoised, and to be verified. */
@@ -218,6 +221,7 @@ static void absorb(decoder *d, const pass_report *report) {
     d->end.accepted_tokens += accepted;
     d->end.draft_rounds += self->drafts > 0;
     if (!self->source) return;
+    self->waited = d->wants_to_draft && self->round_cost == 0;
     draft_record_round(&self->record, accepted, self->round_cost);
     if (self->source_steps && !d->finished)
         self->source->absorb_step(self->source, d);
