@@ -3,9 +3,10 @@
  * Tiling:   the (row, head) queries that share a KV head are packed together. A thread block is two groups of four
  *           warps, each with 64 queries and their online softmax and output in registers. A head of 512 would not fit
  *           there, so both groups then take the same 64 queries, and half of the output's dimensions each. Tiles of
- *           keys and of values pass through a ring buffer in shared memory. The last warp to finish with a slot refills
- *           it, so no warp waits for another, and one group's softmax overlaps the other's MMAs. A quantized cache has
- *           no ring: the whole thread block dequantizes one tile at a time.
+ *           keys and of values pass through a ring buffer in shared memory. With TMA, the last warp to finish with a
+ *           slot refills it, so no warp waits for another, and one group's softmax overlaps the other's MMAs. Without,
+ *           one warp's copies would hold up the rest, so all of them copy the next tile. A quantized cache has no ring:
+ *           the whole thread block dequantizes one tile at a time.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
  * Numerics: float32 scores and sums; the softmax weights are rounded to bfloat16 to multiply the values. */
 #include "runtime/backend/cuda/flash_attention.cuh"
@@ -17,13 +18,14 @@ constexpr int THREADS = 2 * GROUP_THREADS;
 template <int DIM_, bool HOPPER_, bool QUANTIZED_>
 struct config {
     static constexpr int DIM = DIM_, OUT_DIM = DIM < 256 ? DIM : 256, QUERIES = DIM <= 256 ? 128 : 64;
-    static constexpr bool HOPPER = HOPPER_, QUANTIZED = QUANTIZED_;
-    /* Without Hopper, all shared memory must fit in 99 KB. */
+    static constexpr bool HOPPER = HOPPER_, QUANTIZED = QUANTIZED_, TMA = HOPPER && !QUANTIZED;
+    /* Without Hopper, all shared memory must fit in 99 KB. The queries then stay in registers. */
     static constexpr int TILE_BYTES = DIM <= 128 ? PAGE_TOKENS * DIM * 2 : (HOPPER ? 32 : 16) * 1024;
-    static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = !QUANTIZED && (HOPPER || DIM <= 128) ? 4 : 2;
-    static constexpr int QUERY_BYTES = QUERIES * DIM * 2, RING_END = QUERY_BYTES + SLOTS * TILE_BYTES;
-    /* Groups that share queries each score half of the dimensions, if there is room to exchange the halves. */
-    static constexpr bool HALVES = HOPPER && DIM > OUT_DIM;
+    static constexpr int KEYS = TILE_BYTES / (DIM * 2), SLOTS = QUANTIZED ? 2 : 4;
+    static constexpr int QUERY_BYTES = QUERIES * DIM * 2, RING = HOPPER ? QUERY_BYTES : 0;
+    /* The output is staged at the start, in as many bytes as the queries have. */
+    static constexpr int RING_END = RING + SLOTS * TILE_BYTES > QUERY_BYTES ? RING + SLOTS *TILE_BYTES : QUERY_BYTES;
+    static constexpr bool HALVES = DIM > OUT_DIM; /* groups that share queries each score half of the dimensions */
 };
 
 template <class C>
@@ -33,39 +35,72 @@ struct ring_state {
     float4 halves[C::HALVES ? 2 : 1][C::HALVES ? C::KEYS / 8 : 1][C::HALVES ? THREADS : 1]; /* for even and odd tiles */
 };
 
-/* scores [64, KEYS] = queries keys^T */
-template <class C>
-__device__ void score(float (&scores)[C::KEYS / 2], uint32_t queries, uint32_t keys) {
-    if constexpr (C::HOPPER) {
-        const uint64_t a = describe_operand(queries, C::DIM), b = describe_operand(keys, C::DIM);
+/* A group's queries, as far as it scores them: for wgmma, in shared memory. */
+template <class C, bool HOPPER = C::HOPPER>
+struct query_operand {
+    uint32_t address;
+
+    __device__ query_operand(const attention_job &job, const assignment &mine, int warp_query, int group_dim,
+                             char *shared)
+        : address(shared_address(shared) + swizzled(C::DIM, warp_query / 64 * 64, group_dim / 8)) {
+        load_queries<C>(job, mine, shared);
+        __syncthreads();
+    }
+
+    /* scores [64, KEYS] = queries keys^T */
+    __device__ void score(float (&scores)[C::KEYS / 2], uint32_t keys) const {
+        const uint64_t a = describe_operand(address, C::DIM), b = describe_operand(keys, C::DIM);
         wgmma_begin();
 #pragma unroll
-        for (int k = 0; k < C::OUT_DIM / 16; k++) { /* all of the head, or with HALVES the group's half */
+        for (int k = 0; k < C::OUT_DIM / 16; k++) {
             const int along = swizzled(C::DIM, 0, 2 * k) >> 4;
             wgmma_shared<C::KEYS>(scores, a + along, b + along, k > 0);
         }
         wgmma_commit();
         wgmma_await<0>();
         pin(scores);
-    } else {
-        const int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP % 4;
+    }
+};
+
+/* For mma.sync, each warp's 16 in its registers. */
+template <class C>
+struct query_operand<C, false> {
+    uint32_t a[C::OUT_DIM / 16][4];
+
+    __device__ query_operand(const attention_job &job, const assignment &mine, int warp_query, int group_dim, char *) {
+        const int lane = threadIdx.x % WARP;
 #pragma unroll
-        for (float &s : scores) s = 0;
+        for (int half = 0; half < 2; half++) {
+            const int query = min(warp_query + 8 * half + lane / 4, mine.count - 1);
+            const device_bf16 *from = job.queries + mine.index(job, query) * job.head_dim + group_dim + lane % 4 * 2;
 #pragma unroll
-        for (int k = 0; k < C::DIM / 16; k++) {
-            uint32_t a[4], b[4];
-            const int across = k / 4 * ATOM_BYTES, piece = k % 4 * 2;
-            ldmatrix(a, queries + swizzled(C::DIM, 16 * warp + lane % 16, piece + lane / 16) + across);
-            const uint32_t corner = keys + swizzled(C::DIM, lane / 16 * 8 + lane % 8, piece + lane / 8 % 2) + across;
-#pragma unroll
-            for (int n = 0; n < C::KEYS / 16; n++) {
-                ldmatrix(b, corner + swizzled(C::DIM, 16 * n, 0));
-                mma(&scores[8 * n], a, b[0], b[1]);
-                mma(&scores[8 * n + 4], a, b[2], b[3]);
-            }
+            for (int p = 0; p < C::OUT_DIM / 8; p++)
+                a[p / 2][p % 2 * 2 + half] =
+                    group_dim + 8 * p < job.head_dim ? *reinterpret_cast<const uint32_t *>(from + 8 * p) : 0;
         }
     }
-}
+
+    __device__ void score(float (&scores)[C::KEYS / 2], uint32_t keys) const {
+        const int lane = threadIdx.x % WARP;
+        /* With few keys, one chain of dependent MMAs for each score would leave the tensor cores idle. */
+        constexpr int CHAINS = C::KEYS == 16 ? 2 : 1;
+        float sums[CHAINS][C::KEYS / 2] = {};
+#pragma unroll
+        for (int k = 0; k < C::OUT_DIM / 16; k++) {
+            const uint32_t corner =
+                keys + swizzled(C::DIM, lane / 16 * 8 + lane % 8, k % 4 * 2 + lane / 8 % 2) + k / 4 * ATOM_BYTES;
+#pragma unroll
+            for (int n = 0; n < C::KEYS / 16; n++) {
+                uint32_t b[4];
+                ldmatrix(b, corner + swizzled(C::DIM, 16 * n, 0));
+                mma(&sums[k % CHAINS][8 * n], a[k], b[0], b[1]);
+                mma(&sums[k % CHAINS][8 * n + 4], a[k], b[2], b[3]);
+            }
+        }
+#pragma unroll
+        for (int i = 0; i < C::KEYS / 2; i++) scores[i] = CHAINS == 1 ? sums[0][i] : sums[0][i] + sums[CHAINS - 1][i];
+    }
+};
 
 /* Adds the scores of the thread at the same place in the other group. */
 template <int COUNT>
@@ -113,6 +148,14 @@ __device__ void mix(float (&out)[C::OUT_DIM / 2], const float (&weights)[C::KEYS
     }
 }
 
+/* The whole thread block starts to copy a tile. */
+template <class C>
+__device__ void copy_tile(uint32_t to, const char *from) {
+#pragma unroll
+    for (int at = 0; at < C::TILE_BYTES; at += THREADS * 16)
+        copy_async(to + at + threadIdx.x * 16, from + at + threadIdx.x * 16);
+}
+
 /* The whole thread block loads the keys from `position` on into the first slot, and their values into the second. */
 template <class C>
 __device__ void fill_slots(const attention_job &job, int page_base, int kv_head, int position, char *slots) {
@@ -129,8 +172,7 @@ __device__ void fill_slots(const attention_job &job, int page_base, int kv_head,
         } else {
             const char *from =
                 page_keys(job, page_base, position, kv_head, C::DIM) + (is_value * PAGE_TOKENS + token) * C::DIM * 2;
-            for (int at = threadIdx.x * 16; at < C::TILE_BYTES; at += THREADS * 16)
-                copy_async(shared_address(slots + at), from + at);
+            copy_tile<C>(shared_address(slots), from);
         }
     }
     commit_copies();
@@ -157,9 +199,7 @@ __device__ void attend(const attention_job &job) {
         return page_keys(job, page_base, position, mine.kv_head, C::DIM) +
                (item % 2 * PAGE_TOKENS + position % PAGE_TOKENS) * C::DIM * 2;
     };
-    const auto slot_of = [&](int item) {
-        return shared_address(shared) + C::QUERY_BYTES + item % C::SLOTS * C::TILE_BYTES;
-    };
+    const auto slot_of = [&](int item) { return shared_address(shared) + C::RING + item % C::SLOTS * C::TILE_BYTES; };
     const auto finish_with = [&](int item, const char *next) {
         if (!next) return;
         __syncwarp();
@@ -167,7 +207,14 @@ __device__ void attend(const attention_job &job) {
         if (__shfl_sync(ALL_LANES, before, 0) == readers - 1)
             ring.filled[item % C::SLOTS].fetch(slot_of(item), next, C::TILE_BYTES);
     };
-    const char *first_source = warp < C::SLOTS ? source(warp) : nullptr;
+    const auto copy_ahead = [&](int item, const char *keys) {
+        if (!keys) return;
+        copy_tile<C>(slot_of(item), keys);
+        copy_tile<C>(slot_of(item + 1), keys + PAGE_TOKENS * C::DIM * 2);
+        commit_copies();
+    };
+    const char *first_source = !C::TMA ? source(0) : warp < C::SLOTS ? source(warp) : nullptr;
+    const char *ahead = C::TMA ? nullptr : source(2);
     if (thread < C::SLOTS) {
         ring.filled[thread].init();
         ring.readers_done[thread] = 0;
@@ -176,12 +223,14 @@ __device__ void attend(const attention_job &job) {
     __syncthreads();
     await_inputs();
 
-    if (first_source) ring.filled[warp].fetch(slot_of(warp), first_source, C::TILE_BYTES);
-    load_queries<C>(job, mine, shared);
-    __syncthreads();
-    if (!C::QUANTIZED && warp >= readers) return;
-
+    if constexpr (!C::TMA)
+        copy_ahead(0, first_source);
+    else if (first_source)
+        ring.filled[warp].fetch(slot_of(warp), first_source, C::TILE_BYTES);
     const int warp_query = group_query + warp % 4 * 16;
+    const query_operand<C> queries(job, mine, warp_query, group_dim, shared);
+    if (C::TMA && warp >= readers) return;
+
     online_softmax softmax[2];
     for (int half = 0; half < 2; half++)
         softmax[half].sees = visible_keys(job, mine.s, mine.row(min(warp_query + 8 * half + lane / 4, mine.count - 1)));
@@ -191,31 +240,33 @@ __device__ void attend(const attention_job &job) {
         const int first_key = (mine.first_tile + item / 2) * C::KEYS;
         const char *next_keys = source(item + C::SLOTS);
         float scores[C::KEYS / 2];
-        if constexpr (C::QUANTIZED) {
-            fill_slots<C>(job, page_base, mine.kv_head, first_key, shared + C::QUERY_BYTES);
-            if (warp >= readers) continue;
-        } else {
+        if constexpr (C::TMA) {
             ring.filled[item % C::SLOTS].await(item / C::SLOTS);
+        } else if constexpr (C::QUANTIZED) {
+            fill_slots<C>(job, page_base, mine.kv_head, first_key, shared + C::RING);
+        } else {
+            await_copies<0>();
+            __syncthreads();
+            copy_ahead(item + 2, ahead);
+            ahead = next_keys;
         }
-        const int scored = C::HALVES ? group_dim / ATOM_COLS * ATOM_BYTES : 0;
-        score<C>(scores, shared_address(shared) + group_query * C::DIM * 2 + scored, slot_of(item) + scored);
-        finish_with(item, next_keys);
+        if (!C::TMA && warp >= readers) continue;
+        queries.score(scores, slot_of(item) + group_dim / ATOM_COLS * ATOM_BYTES);
+        if constexpr (C::TMA) finish_with(item, next_keys);
         if constexpr (C::HALVES) add_other_half(scores, ring.halves[item / 2 % 2]);
 
         float factors[2];
         mask_and_raise(softmax, scores, first_key, job.scale, factors);
         weigh(softmax, scores, job.scale);
         rescale(out, factors);
-        if constexpr (!C::QUANTIZED) ring.filled[(item + 1) % C::SLOTS].await(item / C::SLOTS);
+        if constexpr (C::TMA) ring.filled[(item + 1) % C::SLOTS].await(item / C::SLOTS);
         mix<C>(out, scores, slot_of(item + 1) + group_dim / ATOM_COLS * ATOM_BYTES);
-        finish_with(item + 1, next_keys ? next_keys + PAGE_TOKENS * C::DIM * 2 : nullptr);
+        if constexpr (C::TMA) finish_with(item + 1, next_keys ? next_keys + PAGE_TOKENS * C::DIM * 2 : nullptr);
     }
 
     if (warp >= readers) return;
 
-    asm volatile("bar.sync %0, %1;" ::"r"(C::QUERIES == 128 ? 1 + group : 1),
-                 "n"(C::QUERIES == 128 ? GROUP_THREADS : THREADS)
-                 : "memory");
+    asm volatile("bar.sync 1, %0;" ::"r"(readers * WARP) : "memory");
     store_output<C>(job, mine, softmax, out, warp_query, group_dim, shared);
 }
 

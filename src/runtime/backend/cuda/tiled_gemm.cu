@@ -13,16 +13,20 @@ namespace {
 
 constexpr int THREADS = 4 * WARP;
 
-template <matrix_layout LAYOUT, int CAPACITY>
+/* A kernel for NARROW codes has a main loop for each of their layouts, and so fewer widths. */
+template <matrix_layout LAYOUT, int CAPACITY, bool NARROW_>
 struct config {
+    static constexpr bool NARROW = NARROW_;
     static constexpr int BITS = LAYOUT_BITS(LAYOUT);
     static constexpr int STEP_BYTES = most_step_bytes(LAYOUT);
-    static constexpr int WIDTH_STEP = CAPACITY > 64 ? 32 : 16;
+    static constexpr int WIDTH_STEP = CAPACITY / (NARROW ? 2 : 4);
     static constexpr int BLOCKS = CAPACITY > 64 || BITS == 16 ? 2 : BITS == 8 ? 3 : 4; /* thread blocks on an SM */
     static constexpr int SHARED_BYTES = BLOCKS == 2 ? 97 * 1024 : BLOCKS == 3 ? 73 * 1024 : 54 * 1024;
     /* On an SM with less shared memory than Hopper's, the ring shrinks so that two or three thread blocks still fit. */
-    static constexpr int SMALL_BYTES =
-        2 * (CAPACITY * TILE_COLS * 2 + STEP_BYTES) <= 47 * 1024 ? 47 * 1024 : SHARED_BYTES;
+    static constexpr int LEAST_BYTES = 2 * (CAPACITY * TILE_COLS * 2 + STEP_BYTES);
+    static constexpr int SMALL_BYTES = LEAST_BYTES <= 31 * 1024   ? 31 * 1024
+                                       : LEAST_BYTES <= 47 * 1024 ? 47 * 1024
+                                                                  : SHARED_BYTES;
 };
 
 template <int N, matrix_layout LAYOUT>
@@ -133,7 +137,7 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
     }
 
     sum_type<LAYOUT> sums[2][N / 2] = {};
-    with_own_layout<LAYOUT>(job.w.layout, [&](auto layout) {
+    const auto main_loop = [&](auto layout) {
         using own_share = strip_share<decltype(layout)::value>;
         const typename own_share::offsets own(job.w.groups, X_BYTES + thread / WARP * job.w.strip_bytes);
 #pragma unroll 1
@@ -151,7 +155,11 @@ __device__ void multiply_chunk(const task &work, Memory &shared) {
             before = now;
             if (++now == stages) now = 0;
         }
-    });
+    };
+    if constexpr (Config::NARROW)
+        with_own_layout<LAYOUT>(job.w.layout, main_loop);
+    else
+        main_loop(layout_constant<LAYOUT>());
 
     const int slot = work.tile * TILE_ROWS + thread / 4 * 4;
     const result_writer writer(job, mine.expert, slot, work.split);
@@ -181,10 +189,10 @@ __device__ void multiply_narrowest(const task &work, Memory &shared) {
     multiply_chunk<Config, LAYOUT, N>(work, shared);
 }
 
-template <matrix_layout LAYOUT, int CAPACITY>
-__global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
+template <matrix_layout LAYOUT, int CAPACITY, bool NARROW>
+__global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY, NARROW>::BLOCKS)
     tiled_gemm(const __grid_constant__ gemm_chain chain, int first_pieces, bool small_ring) {
-    using Config = config<LAYOUT, CAPACITY>;
+    using Config = config<LAYOUT, CAPACITY, NARROW>;
     extern __shared__ __align__(ATOM_BYTES) char memory[];
     auto &shared = *reinterpret_cast<shared_storage<CAPACITY> *>(memory);
     await_inputs();
@@ -209,29 +217,33 @@ __global__ void __launch_bounds__(THREADS, config<LAYOUT, CAPACITY>::BLOCKS)
     if (threadIdx.x == 0) add_to_count(done);
 }
 
-template <matrix_layout LAYOUT, int CAPACITY>
+template <matrix_layout LAYOUT, int CAPACITY, bool NARROW>
 void launch_chunks(cuda_queue *q, const gemm_chain &chain) {
     const auto pieces = [&](const gemm_job &job) {
         return most_chunks(chain.jobs[0], CAPACITY) * job.w.tiles * job.splits;
     };
-    using Config = config<LAYOUT, CAPACITY>;
+    using Config = config<LAYOUT, CAPACITY, NARROW>;
     const bool small_ring = Config::BLOCKS * Config::SHARED_BYTES > q->shared_bytes;
-    launch(q, tiled_gemm<LAYOUT, CAPACITY>, pieces(chain.jobs[0]) + pieces(chain.jobs[1]), THREADS,
+    launch(q, tiled_gemm<LAYOUT, CAPACITY, NARROW>, pieces(chain.jobs[0]) + pieces(chain.jobs[1]), THREADS,
            sizeof(shared_storage<CAPACITY>) + (small_ring ? Config::SMALL_BYTES : Config::SHARED_BYTES), chain,
            pieces(chain.jobs[0]), small_ring);
 }
 
-template <matrix_layout LAYOUT>
+template <matrix_layout LAYOUT, bool NARROW = false>
 void launch_layout(cuda_queue *q, const gemm_chain &chain) {
     const gemm_job &job = chain.jobs[0];
     const bool wide = job.route.counts ? job.rows * job.route.per_row > 48 * job.route.experts
                                        : job.w.tiles * ceil_div(job.rows, 128) >= 2 * q->sm_count;
-    (wide ? launch_chunks<LAYOUT, 128> : launch_chunks<LAYOUT, 64>)(q, chain);
+    (wide ? launch_chunks<LAYOUT, 128, NARROW> : launch_chunks<LAYOUT, 64, NARROW>)(q, chain);
 }
 
 void launch_chain(cuda_queue *q, const gemm_chain &chain) {
-    if (chain.jobs[0].w.layout == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
-    with_kernel_layout(chain.jobs[0].w.layout, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
+    const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
+    if (first == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
+    if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
+        return (LAYOUT_BITS(first) == 4 ? launch_layout<LAYOUT_TILES_4, true>
+                                        : launch_layout<LAYOUT_TILES_8, true>)(q, chain);
+    with_kernel_layout(first, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
 }
 
 } // namespace
