@@ -190,6 +190,18 @@ static void report(const model *m, batch *work) {
     }
 }
 
+/* Kernels may be faster on NaNs, and routers are stuck on them. */
+static void check_finite(const model *m, batch *work) {
+    span *s = work->spans;
+    if (!s->outputs) return;
+    if (!(s->choices = calloc(s->outputs, sizeof *s->choices))) must(error_no_memory(&err));
+    must(model_forward(m, work, &err));
+    for (size_t i = 0; i < s->outputs; i++)
+        if (!isfinite(s->choices[i].entropy)) must(error_set(&err, GESSO_FAULT, "the logits are not finite"));
+    free(s->choices);
+    s->choices = NULL;
+}
+
 static size_t setting(char **argv, const char *name, size_t fallback) {
     for (const size_t length = strlen(name); *argv; argv++)
         if (strncmp(*argv, name, length) == 0 && (*argv)[length] == '=') return strtoul(*argv + length + 1, NULL, 10);
@@ -244,6 +256,8 @@ int main(int argc, char **argv) {
                                      .soft_embedding_out = soft_embedding});
     }
     printf("%s, %s kernels, synthetic weights of %s\n", p.be->name, p.be->kernels, argv[1]);
-    report(m, &(batch){.spans = spans, .count = setting(argv, "prefill", 0) ? 1 : requests});
+    batch work = {.spans = spans, .count = setting(argv, "prefill", 0) ? 1 : requests};
+    check_finite(m, &work);
+    report(m, &work);
     return 0;
 }

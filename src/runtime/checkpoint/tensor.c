@@ -94,7 +94,7 @@ void tensor_read(const tensor *t, size_t first, size_t count, void *out) {
         memcpy(out, t->data + first * dtype_bytes(t->type), count * dtype_bytes(t->type));
     else if (t->type == DTYPE_U32)
         make_words(t->recipe.seed, first, count, out);
-    else if (t->type == DTYPE_U8 && t->recipe.mean)
+    else if (t->type == DTYPE_E8M0 || (t->type == DTYPE_U8 && t->recipe.mean))
         memset(out, (int)t->recipe.mean, count);
     else if (t->type == DTYPE_U8)
         make_bytes(t->recipe.seed, first, count, out);

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from support.command import ROOT
+from support.logits import gesso_logits
 
 
 def changed(tmp_path, family, fields):
@@ -35,3 +36,11 @@ def test_a_layer_may_be_numbered_with_a_point(gesso, tmp_path, family, key):
         return gesso.run("fit", "--synthetic", file, "--json").json["report"]["weights_bytes"]
 
     assert weight_bytes([1.0, 2.0]) == weight_bytes([1, 2]) != weight_bytes([0])
+
+
+@pytest.mark.parametrize("quantization", [None, {"quant_method": "mxfp4"}])
+def test_synthetic_weights_keep_the_variance(build_dir, tmp_path, quantization):
+    """So the final norm's unit rows give logits of unit deviation. Weights that overflow give zeros or NaNs."""
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "quantization_config": quantization}
+    logits = gesso_logits(build_dir, changed(tmp_path, "gpt_oss", sizes), [1, 2, 3, 4], synthetic=True)
+    assert 0.7 < logits.std() < 1.4
