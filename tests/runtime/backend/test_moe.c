@@ -246,19 +246,6 @@ static void check_with(rig *r, experts_case c, extras more) {
 
 static void check(rig *r, experts_case c) { check_with(r, c, (extras){0}); }
 
-/* The bounds are those of test_linear.c. Experts take INT8 from 80 rows each. */
-static void check_int8(rig *r) {
-    const rounding usual = r->units;
-    r->options.int8 = true;
-    r->units.input = 3 / 254.0;
-    r->units.weight += 3 / 254.0;
-    check(r, (experts_case){&format_4bit, 250, 256, 192, 6, 2, true, 0});
-    check(r, (experts_case){&format_bf16, 700, 384, 64, 8, 2, false, 256});
-    check(r, (experts_case){&format_4bit, 330, 2816, 704, 16, 8, true, 256});
-    r->options.int8 = false;
-    r->units = usual;
-}
-
 /* The CPU takes 4-bit and 8-bit experts that have few rows, and the link the rest. */
 static void host_cases(rig *r) {
     for (size_t i = 0; i < all_format_count; i++)
@@ -306,7 +293,6 @@ static void cases(rig *r) {
     if (r->cuda) {
         for (size_t i = 0; i < 3 * narrow_format_count; i++)
             check(r, (experts_case){narrow_formats[i / 3], (size_t[]){1, 41, 150}[i % 3], 256, 256, 6, 2, true, 0});
-        check_int8(r);
         check(r, (experts_case){&format_4bit, 1, 2816, 704, 9, 8, false, 0});
         check(r, (experts_case){&format_4bit, 2100, 1024, 192, 64, 8, true, 256}); /* several pieces for each SM */
         check(r, (experts_case){&format_bf16, 140, 2816, 704, 10, 8, true, 256});

@@ -43,9 +43,8 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     /* Split-K stops at one wave of thread blocks, except in deterministic mode, where it ignores the row count. */
     const size_t wave = (size_t)c->queue.sm_count * GROUPED_TILES * TILE_ROWS;
     CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * GROUPED_ROWS_MAX);
-    CARVE(quantized.codes,
-          c->int8 ? l->rows * size_max(size_max(l->widest_input, l->hidden), l->experts_per_row * l->expert_width) : 0);
-    CARVE(quantized.scales, c->int8 ? l->rows * size_max(l->experts_per_row, 1) + DENSE_ROWS_MAX : 0);
+    CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
+    CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);
     CARVE(partial_out, split_queries * 256);
     CARVE(partial_lse, split_queries);

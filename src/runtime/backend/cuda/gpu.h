@@ -236,7 +236,6 @@ gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, 
 /* Where the last GEMM's result is: in `y` [values], or in scratch as split-K partial sums. */
 split_values take_parts(gpu *c, const void *y, size_t values);
 bool takes_int8(const gpu *c, size_t rows);
-bool uses_int8(const gpu *c, const matrix *m, size_t rows);
 
 /* The operations, in attention.c, encoder_ops.c, head.c, matmul.c, moe.c, operations.c and training.c */
 void gpu_embed(backend *be, const embed_op *op);

@@ -9,7 +9,7 @@
  *           limit, 141 us at 3.03 TB/s. From about 70 rows an expert, arithmetic is. Every piece reads its x from the
  *           L2 cache again, which would be the limit with only 128 rows of w.
  * Numerics: each weight is rounded once to bfloat16; float32 sums in the order of the columns, whatever chunk a row
- *           falls in. Split-K writes partial sums, as in dense_gemm.cu. INT8 is for experts with no bias. */
+ *           falls in. Split-K writes partial sums, as in dense_gemm.cu. */
 #include "runtime/backend/cuda/gemm.cuh"
 
 namespace {
@@ -75,7 +75,6 @@ __device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
 __host__ __device__ int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
 
 /* Pieces are numbered so that those that share rows of x are adjacent, followed by those that share weights. */
-template <matrix_layout LAYOUT>
 __device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
     const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
     const bool second = all.chain.queue && number >= first_pieces;
@@ -100,8 +99,6 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
         targets[i] = i * WARP + lane < mine.rows ? mine.target(job, i * WARP + lane) : 0;
 #pragma unroll
     for (int i = 0; i < CAPACITY / WARP; i++) weights[i] = job.from_pairs ? job.route.weights[targets[i]] : 1;
-    if constexpr (LAYOUT == LAYOUT_TILES_INT8)
-        for (int i = 0; i < CAPACITY / WARP; i++) weights[i] *= job.x_scales[source_of(job, targets[i])];
 #pragma unroll
     for (int i = 0; i < CAPACITY / WARP; i++) {
         out.sources[i * WARP + lane] = (source_row(job, targets[i]) - job.x) / 8;
@@ -110,7 +107,6 @@ __device__ void describe_piece(const grouped_job &all, int number, int chunks, p
 }
 
 /* The scheduler warp. It takes a piece only just before it is needed, so that idle thread blocks get the work. */
-template <matrix_layout LAYOUT>
 __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
     const gemm_job &job = all.chain.jobs[0];
     work_queue *queue = all.chain.queue;
@@ -124,7 +120,7 @@ __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
     ring_cursor at, last;
     for (int count = 0;; last = at, at.advance(PIECES_AHEAD), number = draw(++count)) {
         if (at.lap) shared.retired[at.stage].await<true>(at.lap - 1);
-        describe_piece<LAYOUT>(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
+        describe_piece(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
         __syncwarp();
         if (lane == 0) shared.posted[at.stage].arrive();
         /* Marking a piece as done waits for its stores, so this warp does it in place of the consumer warps. */
@@ -227,7 +223,7 @@ __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int 
  * because ptxas would then keep the operands of every width N in registers at once. */
 template <matrix_layout LAYOUT, int N>
 __device__ __forceinline__ void multiply_steps(shared_storage &shared, const device_matrix &w, int steps, bool in_turns,
-                                               ring_cursor &at, sum_type<LAYOUT> (&sums)[2][N / 2]) {
+                                               ring_cursor &at, float (&sums)[2][N / 2]) {
     using map = stage_map<LAYOUT, 1>;
     using share = strip_share<LAYOUT, 1>;
     const int warp = threadIdx.x / WARP, lane = threadIdx.x % WARP;
@@ -362,8 +358,7 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
     if (slot >= job.w.rows) return;
     const activation gate = job.w.gate;
     const int output = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows;
-    if (LAYOUT != LAYOUT_TILES_INT8 && (job.bias || gate == ACTIVATION_CLAMPED_SWIGLU))
-        bias_and_clamp<LAYOUT, N>(job, p, output, width, sums);
+    if (job.bias || gate == ACTIVATION_CLAMPED_SWIGLU) bias_and_clamp<LAYOUT, N>(job, p, output, width, sums);
     const auto *targets = p.targets + threadIdx.x % 4 * 2;
     const uint32_t value_bytes = job.y_is_f32 ? 4 : 2, row_bytes = job.y_pitch * value_bytes;
     char *column = static_cast<char *>(job.y) + output * value_bytes;
@@ -379,7 +374,7 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
         }
     };
     if (gate)
-        for_each_row([](float weight) { return LAYOUT == LAYOUT_TILES_INT8 ? weight : sum_gain(LAYOUT); },
+        for_each_row([](float) { return sum_gain(LAYOUT); },
                      [&](char *to, bool real, float4 y) {
                          const uint32_t pair = pack_pair(activate(gate, y.x) * y.y, activate(gate, y.z) * y.w);
                          if (real) *reinterpret_cast<uint32_t *>(to) = pair;
@@ -398,11 +393,11 @@ __device__ __forceinline__ void store_results(const gemm_job &job, const piece &
 template <matrix_layout LAYOUT, bool NARROW, int N = WIDTH_STEP>
 __device__ __forceinline__ void multiply_piece(shared_storage &shared, const gemm_job &job, const piece &p, int rows,
                                                int steps, ring_cursor &at) {
-    constexpr int STRIDE = (NARROW || LAYOUT == LAYOUT_TILES_INT8 ? 2 : 1) * WIDTH_STEP;
+    constexpr int STRIDE = (NARROW ? 2 : 1) * WIDTH_STEP;
     if constexpr (N < CAPACITY)
         if (rows > N)
             return multiply_piece<LAYOUT, NARROW, N + (N < STRIDE ? N : STRIDE)>(shared, job, p, rows, steps, at);
-    sum_type<LAYOUT> sums[2][N / 2] = {};
+    float sums[2][N / 2] = {};
     const auto main_loop = [&](auto own) {
         constexpr matrix_layout OWN = decltype(own)::value;
         if constexpr (depth_of(OWN, N) == 2)
@@ -414,16 +409,7 @@ __device__ __forceinline__ void multiply_piece(shared_storage &shared, const gem
         with_own_layout<LAYOUT>(matrix_layout(__shfl_sync(ALL_LANES, job.w.layout, 0)), main_loop);
     else
         main_loop(layout_constant<LAYOUT>());
-    const int slot = p.tile * TILE_ROWS + threadIdx.x / 4 * 4;
-    if constexpr (LAYOUT == LAYOUT_TILES_INT8) {
-        float scales[4], scaled[2][N / 2];
-        for (int i = 0; i < 4; i++) scales[i] = job.w.row_scales[p.expert * job.w.tiles * TILE_ROWS + slot + i];
-#pragma unroll
-        for (int i = 0; i < N; i++) scaled[i % 2][i / 2] = sums[i % 2][i / 2] * scales[i % 2 * 2 + i / 4 % 2];
-        store_results<LAYOUT, N, N - STRIDE>(job, p, slot, scaled);
-    } else {
-        store_results<LAYOUT, N, N - STRIDE>(job, p, slot, sums);
-    }
+    store_results<LAYOUT, N, N - STRIDE>(job, p, p.tile * TILE_ROWS + threadIdx.x / 4 * 4, sums);
 }
 
 template <matrix_layout LAYOUT, bool NARROW>
@@ -470,7 +456,7 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
             multiply<LAYOUT, NARROW>(all, shared, warp / 4);
         } else {
             yield_registers<56>();
-            if (warp == MULTIPLIERS) post_pieces<LAYOUT>(all, shared);
+            if (warp == MULTIPLIERS) post_pieces(all, shared);
             if (warp == MULTIPLIERS + 1 && elect_one()) stream_weights<LAYOUT>(all, shared);
             if (warp >= MULTIPLIERS + 2) gather_rows<LAYOUT>(all, shared, thread - (MULTIPLIERS + 2) * WARP);
         }
@@ -479,7 +465,6 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
 
 auto kernel_for(const gemm_chain &chain) {
     const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
-    if (first == LAYOUT_TILES_INT8) return grouped_gemm<LAYOUT_TILES_INT8>;
     if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
         return LAYOUT_BITS(first) == 4 ? grouped_gemm<LAYOUT_TILES_4, true> : grouped_gemm<LAYOUT_TILES_8, true>;
     return with_kernel_layout(first, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });

@@ -1,4 +1,4 @@
-/* Quantizes the operands of --activations int8: a copy of a matrix at load, and rows of x in each pass.
+/* Quantizes the operands of --activations int8: a copy of a dense matrix at load, and rows of x in each pass.
  *
  * Both are rotated, in runs of 64 columns, by the same Hadamard matrix. That leaves x w^T unchanged and spreads a row's
  * outliers, so that one scale serves a whole row and only the GEMM's epilogue needs it. Two codes take the place of one
@@ -32,8 +32,8 @@ __device__ float quantize_row(int cols, Load load, Store store) {
 
 __global__ void __launch_bounds__(THREADS_MAX) quantize_weights(device_matrix from, device_matrix to) {
     await_inputs();
-    const int row = blockIdx.x, expert = blockIdx.y;
-    const row_place at = place_row(to, expert, row);
+    const int row = blockIdx.x;
+    const row_place at = place_row(to, 0, row);
     const auto store = [&](int piece, uint2 codes) {
         char *frag = at.strip + size_t(piece / 16) * step_bytes(to) + at.frag * frag_bytes(16);
         const int lane = at.g * 4 + piece % 2 * 2, word = word_number(16, at.half, piece % 16 / 2);
@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(THREADS_MAX) quantize_weights(device_matrix fr
         *reinterpret_cast<uint32_t *>(frag + word_offset(16, lane + 1, word)) = codes.y;
     };
     const float scale = quantize_row(
-        from.cols, [&](int piece) { return read_weights(from, row, piece, expert); }, store);
-    if (threadIdx.x == 0) to.row_scales[expert * to.tiles * TILE_ROWS + slot_of_row(to, row)] = scale;
+        from.cols, [&](int piece) { return read_weights(from, row, piece); }, store);
+    if (threadIdx.x == 0) to.row_scales[slot_of_row(to, row)] = scale;
 }
 
 __global__ void __launch_bounds__(THREADS_MAX) quantize_rows(const device_bf16 *x, int cols, int8_rows to) {
@@ -59,7 +59,7 @@ int threads_for(int cols) { return min(row_threads(cols), THREADS_MAX); }
 } // namespace
 
 void launch_quantize_weights(cuda_queue *q, const device_matrix *from, const device_matrix *to) {
-    launch(q, quantize_weights, dim3(from->rows, from->count), threads_for(from->cols), 0, *from, *to);
+    launch(q, quantize_weights, from->rows, threads_for(from->cols), 0, *from, *to);
 }
 
 void launch_quantize_rows(cuda_queue *q, const device_bf16 *x, int rows, int cols, int8_rows to) {

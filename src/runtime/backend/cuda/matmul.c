@@ -4,14 +4,12 @@
 #include "runtime/backend/cuda/gpu.h"
 
 /* Below this many rows a GEMM is bound by reading its weights, and their INT8 copy is no smaller. */
-enum { INT8_ROWS_LEAST = 128, INT8_EXPERT_ROWS_LEAST = 80 };
+enum { INT8_ROWS_LEAST = 128 };
 
 bool takes_int8(const gpu *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
 
-bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
-    if (!((const gpu_matrix *)m->packed)->int8.data) return false;
-    return m->uses & USE_EXPERTS ? rows * c->limits.experts_per_row >= INT8_EXPERT_ROWS_LEAST * m->count
-                                 : takes_int8(c, rows);
+static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
+    return ((const gpu_matrix *)m->packed)->int8.data && takes_int8(c, rows);
 }
 
 static bool suits_ordered_gemv(const gpu *c, const gemm_job *job) {
@@ -34,7 +32,7 @@ gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split) {
     if (suits_ordered_gemv(c, job)) return KERNEL_ORDERED_GEMV;
     if (suits_gemv(c, job)) return KERNEL_GEMV;
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
-    if (job->w.layout == LAYOUT_TILES_INT8 && !job->route.counts) return KERNEL_DENSE;
+    if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
     if (job->route.counts || job->w.layout == LAYOUT_TILES_16) return KERNEL_GROUPED;
     const bool fills_gpu = may_split || job->w.tiles > c->queue.sm_count;
     return job->rows <= 128 && fills_gpu ? KERNEL_GROUPED : KERNEL_DENSE;
@@ -62,8 +60,7 @@ static int choose_splits(const gpu *c, gemm_job job) {
 
 /* Returns the job with INT8 operands. x is quantized here, unless the residual kernel has done that already. */
 static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quantized_of) {
-    const int rows = job.from_pairs ? job.rows * job.route.per_row : job.rows;
-    if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, rows, job.w.cols, c->scratch.quantized);
+    if (quantized_of != job.x) launch_quantize_rows(&c->queue, job.x, job.rows, job.w.cols, c->scratch.quantized);
     const activation gate = job.w.gate;
     job.w = ((const gpu_matrix *)m->packed)->int8;
     job.w.gate = gate;

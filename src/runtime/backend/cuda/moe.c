@@ -89,9 +89,8 @@ void gpu_moe(backend *be, const moe_op *op) {
                            .route = route,
                            .from_pairs = true};
     const bool adapted = batch_adapts(c->work, op->gate_up) || batch_adapts(c->work, op->down);
-    const bool int8 = uses_int8(c, op->gate_up, op->rows) || uses_int8(c, op->down, op->rows);
     host_experts_fetch(c, op, route);
-    if (adapted || int8 || !launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) {
+    if (adapted || !launch_mlp(c, &c->queue, &gate_up, &down, s->expert_queue)) {
         matmul_tiles_with_lora(c, op->gate_up, &gate_up, op->gate_up->rows <= op->down->rows ? op->y : s->before_gate);
         matmul_tiles_with_lora(c, op->down, &down, NULL);
     }

@@ -65,12 +65,8 @@ static bool needs_plain_copy(const backend_limits *limits, const matrix *m, matr
     return m->uses & USE_SOFT_EMBEDDING && layout != LAYOUT_PLAIN && !limits->lean;
 }
 
-/* Only Hopper's grouped GEMM takes INT8 experts, and only for many rows, which deterministic mode must not look at. */
-static bool needs_int8_copy(const gpu *c, const backend_limits *limits, const matrix *m) {
-    const bool experts = m->uses & USE_EXPERTS && c->queue.hopper && !c->deterministic && !limits->lean && !m->bias &&
-                         m->gate != ACTIVATION_CLAMPED_SWIGLU;
-    return c->int8 && (experts || m->uses & (USE_LINEAR | USE_HEAD)) && m->rows > TILE_ROWS &&
-           m->cols % HADAMARD_COLS == 0;
+static bool needs_int8_copy(const gpu *c, const matrix *m) {
+    return c->int8 && m->uses & (USE_LINEAR | USE_HEAD) && m->rows > TILE_ROWS && m->cols % HADAMARD_COLS == 0;
 }
 
 static device_matrix describe(const matrix *m, matrix_layout layout) {
@@ -101,13 +97,13 @@ static size_t host_bytes(const backend_limits *limits, const matrix *m, matrix_l
     return m->uses & USE_EXPERTS ? layout_bytes(m, layout) / m->count * limits->host_experts : 0;
 }
 
-static size_t row_scale_bytes(const matrix *m) { return m->count * round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
+static size_t row_scale_bytes(const matrix *m) { return round_up(m->rows, 2 * TILE_ROWS) * sizeof(float); }
 
 size_t gpu_matrix_bytes(const backend *be, const backend_limits *limits, const matrix *m) {
     const matrix_layout layout = choose_layout((const gpu *)be, limits, m);
     return layout_bytes(m, layout) - host_bytes(limits, m, layout) +
            (needs_plain_copy(limits, m, layout) ? layout_bytes(m, LAYOUT_PLAIN) : 0) +
-           (needs_int8_copy((const gpu *)be, limits, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
+           (needs_int8_copy((const gpu *)be, m) ? layout_bytes(m, LAYOUT_TILES_INT8) + row_scale_bytes(m) : 0);
 }
 
 /* ---- Uploading ---- */
@@ -239,7 +235,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     TRY(load_as(be, m, layout, &copies->w, err));
     copies->plain = copies->w;
     if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
-    if (needs_int8_copy(c, &c->limits, m)) TRY(copy_as_int8(be, m, copies, err));
+    if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
 }
