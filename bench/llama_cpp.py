@@ -1,6 +1,7 @@
 """Compares gesso with llama.cpp on one GGUF file. Each verb but the first prints JSON.
 
     python3 bench/llama_cpp.py write FILE [--type Q4_0]      Qwen3-8B's shapes with synthetic weights: 5 GB
+    python3 bench/llama_cpp.py write FILE --config CONFIG    another Qwen3, with or without experts
     python3 bench/llama_cpp.py speed FILE [--device cuda]    a prompt, and then tokens after it, in turns
     python3 bench/llama_cpp.py perplexity FILE TEXT          on the same tokens
     python3 bench/llama_cpp.py batches FILE                  llama.cpp alone, with 1 to 64 requests on a GPU
@@ -38,14 +39,20 @@ def tensor_shapes(c: dict[str, Any]) -> dict[str, tuple[int, ...]]:
         shapes[f"{block}.attn_q_norm"] = shapes[f"{block}.attn_k_norm"] = (head,)
         shapes[f"{block}.attn_q"], shapes[f"{block}.attn_output"] = (queries, hidden), (hidden, queries)
         shapes[f"{block}.attn_k"] = shapes[f"{block}.attn_v"] = (keys, hidden)
-        shapes[f"{block}.ffn_gate"] = shapes[f"{block}.ffn_up"] = (inner, hidden)
-        shapes[f"{block}.ffn_down"] = (hidden, inner)
+        if experts := c.get("num_experts"):
+            width = c["moe_intermediate_size"]
+            shapes[f"{block}.ffn_gate_inp"] = (experts, hidden)
+            shapes[f"{block}.ffn_gate_exps"] = shapes[f"{block}.ffn_up_exps"] = (experts, width, hidden)
+            shapes[f"{block}.ffn_down_exps"] = (experts, hidden, width)
+        else:
+            shapes[f"{block}.ffn_gate"] = shapes[f"{block}.ffn_up"] = (inner, hidden)
+            shapes[f"{block}.ffn_down"] = (hidden, inner)
     return shapes
 
 
 def type_in_q4_k_m(name: str, layers: int) -> str:
     """Q6_K is for the head, and for v and down in the first and last eighths of the layers and in every third other."""
-    if not name.endswith(("attn_v", "ffn_down")):
+    if not name.endswith(("attn_v", "ffn_down", "ffn_down_exps")):
         return "Q6_K" if name == "output" else "Q4_K"
     layer, eighth = int(name.split(".")[1]), layers // 8
     return "Q6_K" if layer < eighth or layer >= 7 * layers // 8 or (layer - eighth) % 3 == 2 else "Q4_K"
@@ -73,9 +80,13 @@ def add_settings(writer: gguf.GGUFWriter, c: dict[str, Any]) -> None:
         "attention.key_length": c["head_dim"],
         "attention.value_length": c["head_dim"],
     }.items():
-        writer.add_uint32(f"qwen3.{name}", value)
-    writer.add_float32("qwen3.attention.layer_norm_rms_epsilon", c["rms_norm_eps"])
-    writer.add_float32("qwen3.rope.freq_base", c["rope_theta"])
+        writer.add_uint32(f"{writer.arch}.{name}", value)
+    if "num_experts" in c:
+        writer.add_expert_count(c["num_experts"])
+        writer.add_expert_used_count(c["num_experts_per_tok"])
+        writer.add_expert_feed_forward_length(c["moe_intermediate_size"])
+    writer.add_layer_norm_rms_eps(c["rms_norm_eps"])
+    writer.add_rope_freq_base(c["rope_theta"])
     shown = [*range(33, 127), *range(161, 173), *range(174, 324)]  # how byte-level BPE spells the 256 bytes
     tokens = [*map(chr, shown), "ab"]
     writer.add_tokenizer_model("gpt2")
@@ -86,19 +97,24 @@ def add_settings(writer: gguf.GGUFWriter, c: dict[str, Any]) -> None:
 
 def write(args: argparse.Namespace) -> None:
     c = json.loads(args.config.read_text())
-    writer = gguf.GGUFWriter(args.file, "qwen3")
+    writer = gguf.GGUFWriter(args.file, "qwen3moe" if "num_experts" in c else "qwen3")
     add_settings(writer, c)
     runs: dict[str, NDArray[np.uint8]] = {}  # every matrix is the start of one run of random blocks
-    shapes = tensor_shapes(c)
+    shapes, routers = tensor_shapes(c), np.random.default_rng(0)
     for name, shape in shapes.items():
         if len(shape) == 1:
-            writer.add_tensor(f"{name}.weight", np.ones(shape, np.float32))
+            # Random attention gives every token nearly the same average, which would send them all to the same experts.
+            gain = 0.02 if "num_experts" in c and name.endswith("attn_norm") else 1
+            writer.add_tensor(f"{name}.weight", np.full(shape, gain, np.float32))
+            continue
+        if name.endswith("ffn_gate_inp"):
+            writer.add_tensor(f"{name}.weight", routers.normal(0, 0.015, shape).astype(np.float32))
             continue
         kind = type_in_q4_k_m(name, c["num_hidden_layers"]) if args.type == "Q4_K_M" else args.type
         if kind not in runs:
             runs[kind] = random_blocks(kind, max(map(math.prod, shapes.values())))
         stored = gguf.GGMLQuantizationType[kind]
-        rows = runs[kind][: math.prod(shape) // gguf.GGML_QUANT_SIZES[stored][0]].reshape(shape[0], -1)
+        rows = runs[kind][: math.prod(shape) // gguf.GGML_QUANT_SIZES[stored][0]].reshape(*shape[:-1], -1)
         writer.add_tensor(f"{name}.weight", rows, raw_dtype=stored)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()

@@ -202,7 +202,7 @@ KERNEL static void unpack_strip(const device_matrix *w, const char *strip, strip
 
 /* ---- Multiplying ---- */
 
-/* It also prefetches up to 2 KB from `ahead` to `end`, spread out so that the loads never wait for each other. */
+/* It also prefetches up to 2 KB from `ahead` to `end`, into L2, which keeps more misses in flight than L1 does. */
 INLINE_KERNEL void multiply_step(const strip_step *w, int groups, const x_step *x, __m256 sums[4], const char *ahead,
                                  const char *end) {
     for (int group = 0, pair = 0; group < groups; group++) {
@@ -212,7 +212,7 @@ INLINE_KERNEL void multiply_step(const strip_step *w, int groups, const x_step *
                 const __m256i both = _mm256_set1_epi32(x->pairs[pair]);
                 UNROLL for (int r = 0; r < 4; r++) dots[r] =
                     _mm256_add_epi32(dots[r], _mm256_madd_epi16(w->codes[pair][r], both));
-                if (ahead < end) __builtin_prefetch(ahead), ahead += 64;
+                if (ahead < end) __builtin_prefetch(ahead, 0, 2), ahead += 64;
             }
         } while (pair * groups < (group + 1) * STEP_PAIRS);
         UNROLL for (int r = 0; r < 4; r++) sums[r] =
