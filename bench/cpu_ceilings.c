@@ -10,17 +10,20 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/size.h"
 #include "base/thread_pool.h"
 #include "runtime/backend/cpu/memory.h"
 
-enum { RUNS = 40, MEMORY_BYTES = 1 << 30, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };
+enum { RUNS = 40, READ_BYTES = 1 << 27, LINE = 64, MOST_STREAMS = 6, REPEATS = 500000 };
+enum { LEAST_MEMORY_BYTES = 1 << 30, CACHES_OF_MEMORY = 16 };
 enum { NEAR_BYTES = 1024, FAR_BYTES = 4096 };
 
 typedef struct {
     const unsigned char *memory;
-    size_t threads, streams, run;
+    size_t bytes, threads, streams, run;
     bool prefetches;
 } experiment;
 
@@ -40,7 +43,7 @@ static void read_share(void *context, size_t index, size_t worker) {
     (void)worker;
     const experiment *e = context;
     const size_t share = READ_BYTES / e->threads, length = share / e->streams / LINE * LINE - LINE;
-    const volatile unsigned char *from = e->memory + e->run * READ_BYTES % MEMORY_BYTES + index * share;
+    const volatile unsigned char *from = e->memory + e->run * READ_BYTES % e->bytes + index * share;
     for (size_t i = 0; i < length; i += LINE)
         for (size_t stream = 0; stream < e->streams; stream++) {
             const volatile unsigned char *line = from + stream * length + i;
@@ -85,14 +88,18 @@ static void print_arithmetic(thread_pool *team, experiment *e) { (void)team, (vo
 int main(int argc, char **argv) {
     gesso_error err = {.message = "out of memory"};
     thread_pool *team = NULL;
-    unsigned char *memory = block_new(MEMORY_BYTES + FAR_BYTES);
+    /* A cache keeps a share of even a longer cycle of reads, and a server's last level has hundreds of megabytes. */
+    const long cache_bytes = sysconf(_SC_LEVEL3_CACHE_SIZE);
+    const size_t wanted = size_max(LEAST_MEMORY_BYTES, cache_bytes > 0 ? CACHES_OF_MEMORY * (size_t)cache_bytes : 0);
+    const size_t bytes = size_min(div_up(wanted, READ_BYTES), RUNS) * READ_BYTES;
+    unsigned char *memory = block_new(bytes + FAR_BYTES);
     if (!memory || thread_pool_new(argc > 1 ? strtoul(argv[1], NULL, 10) : 0, &team, &err) != GESSO_OK) {
         fprintf(stderr, "%s\n", err.message);
         block_free(memory);
         return EXIT_FAILURE;
     }
-    memset(memory, 1, MEMORY_BYTES);
-    experiment e = {.memory = memory, .threads = thread_pool_size(team)};
+    memset(memory, 1, bytes);
+    experiment e = {.memory = memory, .bytes = bytes, .threads = thread_pool_size(team)};
     const double plain = best_bandwidth(team, &e);
     e.prefetches = true;
     printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f, \"without_prefetching\": %.1f", e.threads,
