@@ -168,14 +168,15 @@ static void multiply_run(const matmul_job *job, const segment *s, size_t first, 
 }
 
 /* Threads claim runs of panels that shrink with what is left: long runs read memory best, and short ones let all the
- * threads finish together. */
+ * threads finish together. A GEMV keeps to whole sets of streams if every run can have one. */
 static void multiply_part(void *context, size_t index, size_t worker) {
     (void)index;
     matmul_job *job = context;
-    const size_t total = job->p.segment_count * job->wanted, runs = RUNS_PER_THREAD * thread_pool_size(job->cpu->team);
+    const size_t threads = thread_pool_size(job->cpu->team), total = job->p.segment_count * job->wanted;
+    const size_t runs = RUNS_PER_THREAD * threads, least = job->p.rows == 1 && total >= runs * STREAMS ? STREAMS : 1;
     for (size_t at = atomic_load(&job->claimed); at < total;) {
         const size_t share = div_up(total - at, runs), first = at % job->wanted;
-        const size_t count = size_min(share < STREAMS ? 1 : share / STREAMS * STREAMS, job->wanted - first);
+        const size_t count = size_min(share < STREAMS ? least : share / STREAMS * STREAMS, job->wanted - first);
         if (!atomic_compare_exchange_weak(&job->claimed, &at, at + count)) continue;
         multiply_run(job, &job->p.segments[at / job->wanted], job->first_panel + first,
                      job->first_panel + first + count, worker);
