@@ -159,6 +159,7 @@ static void test_a_client_keeps_its_room_in_the_queue(void **state) {
     gesso_request *request = NULL;
     CHECK_FAILS(gesso_submit(small, &options, &request, &err), GESSO_BUSY, "queue is full");
     options.client = first;
+    options.draft_kind = GESSO_DRAFT_NONE; /* rejected drafts would count as rows */
     CHECK_OK(gesso_submit(small, &options, &request, &err));
     gesso_prompt_free(p);
     gesso_client_close(small, first);

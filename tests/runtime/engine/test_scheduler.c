@@ -131,7 +131,8 @@ static void test_a_short_prompt_need_not_wait_for_a_long_one(void **state) {
 static void test_an_image_is_neither_split_nor_starved(void **state) {
     (void)state;
     stage *b = stage_new(0, 0);
-    b->s.vision = (tower_lease){.files = &(tensor_set){0}, .bytes = 1}; /* as if the tower were loaded */
+    vision_tower loaded = {.be = b->s.prefixes.pages->be};
+    b->s.vision = (tower_lease){.tower = &loaded, .files = &(tensor_set){0}, .bytes = 1};
     for (size_t i = 0; i < 3; i++) admit(b, 2);
     run_pass(b);
     decoder *d = admit(b, 2 * (size_t)ROWS)->decoder;
