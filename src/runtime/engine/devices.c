@@ -91,6 +91,14 @@ static gesso_status split_among_found(const search *s, int first, int end, const
     return status;
 }
 
+gesso_model_options device_first_of_list(const gesso_model_options *options, char name[DEVICE_NAME_MAX]) {
+    gesso_model_options first = *options;
+    if (!options->device || !strchr(options->device, ',')) return first;
+    snprintf(name, DEVICE_NAME_MAX, "%.*s", (int)strcspn(options->device, ","), options->device);
+    first.device = name;
+    return first;
+}
+
 size_t device_list_copies(const device_list *devices, size_t index) {
     size_t copies = 0;
     for (size_t i = 0; i < devices->count; i++) copies += strcmp(devices->be[i]->name, devices->be[index]->name) == 0;

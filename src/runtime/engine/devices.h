@@ -29,6 +29,10 @@ typedef gesso_status device_splitter(void *context, device_list *devices, gesso_
 gesso_status device_choose_or_split(const gesso_model_options *options, device_test *test, device_splitter *split,
                                     void *context, backend **out, gesso_error *err);
 
+/* For a model that is never divided, such as an encoder beside a server's split model: the options with a list of
+ * devices cut to its first, whose name goes to `name`. */
+gesso_model_options device_first_of_list(const gesso_model_options *options, char name[DEVICE_NAME_MAX]);
+
 /* What a model may still take of the device. */
 size_t device_free_bytes(backend *be);
 /* How many of the list's devices are this one, whose memory they then share. */

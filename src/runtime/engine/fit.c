@@ -129,6 +129,9 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
                        gesso_error *err) {
     *out = (fit_report){0};
     TRY(placement_check_options(options, err));
+    char name[DEVICE_NAME_MAX];
+    const gesso_model_options on_first = device_first_of_list(options, name);
+    if (m->kind == GESSO_MODEL_ENCODER) options = &on_first;
     model *draft = NULL;
     if (options_name_draft_model(options, m))
         TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));

@@ -173,6 +173,9 @@ gesso_status placement_check_options(const gesso_model_options *o, gesso_error *
 static gesso_status place(placing call, device_splitter *split, gesso_error *err) {
     *call.result = (placement){0};
     TRY(placement_check_options(call.options, err));
+    char name[DEVICE_NAME_MAX];
+    const gesso_model_options on_first = device_first_of_list(call.options, name);
+    if (call.m->kind == GESSO_MODEL_ENCODER) call.options = &on_first;
     backend *be = NULL;
     const gesso_status status = device_choose_or_split(call.options, place_on, split, &call, &be, err);
     if (status != GESSO_OK) *call.result = (placement){0};

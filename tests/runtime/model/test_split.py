@@ -7,6 +7,7 @@ import pytest
 
 from support.adapters import random_adapter
 from support.draft_heads import add_mtp, write_assistant
+from support.encoders import synthesize
 from support.logits import gesso_logits, row_error
 from support.serving import COMPLETIONS, Server
 
@@ -84,6 +85,18 @@ def test_loading_and_fit_say_what_went_where(gesso, models_dir):
     fit = gesso.run("fit", *words, "--json").json
     assert fit["report"]["fits"] and fit["split"].startswith("layers 1 to ") and " to 6, " in fit["split"]
     assert fit["split"] + "; expect about " in gesso.run("generate", *words, "Hello", "--max-tokens", 1).err
+
+
+def test_an_encoder_is_served_whole_beside_a_split_model(gesso, build_dir, models_dir, tmp_path):
+    embedder = synthesize(build_dir / "gesso", tmp_path / "embedder")
+
+    def embed(device):
+        with Server([models_dir / "tiny-gemma4", embedder], "--context", CONTEXT, "--device", device) as server:
+            return server.post("/v1/embeddings", {"model": "embedder", "input": "a"}).json["data"]
+
+    assert embed("cpu,cpu") == embed("cpu")
+    fit = gesso.run("fit", embedder, "--device", "cpu,cpu", "--json").json
+    assert fit["report"]["fits"] and not fit["split"]
 
 
 def test_what_cannot_be_split_is_refused(gesso, models_dir, tmp_path):
