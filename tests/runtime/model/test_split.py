@@ -87,6 +87,11 @@ def test_loading_and_fit_say_what_went_where(gesso, models_dir):
     assert fit["split"] + "; expect about " in gesso.run("generate", *words, "Hello", "--max-tokens", 1).err
 
 
+def test_a_servers_fit_is_that_of_its_split_model():
+    with Server("tiny-gemma4", "--device", "cpu,cpu") as server:
+        assert server.get("/fit").json["split"].startswith("layers 1 to ")
+
+
 def test_an_encoder_is_served_whole_beside_a_split_model(gesso, build_dir, models_dir, tmp_path):
     embedder = synthesize(build_dir / "gesso", tmp_path / "embedder")
 

@@ -9,7 +9,8 @@ typedef struct {
     model_profile profile;
     name_list adapters;
     bool loaded, infills;
-    char device[128];      /* empty unless it is loaded */
+    char device[128]; /* empty unless it is loaded */
+    bool is_split;
     gesso_model_info info; /* without its strings; all zeros unless it is loaded */
     gesso_stats stats;
     size_t loads, counts[COUNTERS];

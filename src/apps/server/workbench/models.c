@@ -48,7 +48,7 @@ void route_library(exchange *x) { answer_unless_refused(x, models_json(x)); }
 
 void route_local_models(exchange *x) { answer_ok(x, models_json(x)); }
 
-/* The first model's folder, and its device as the options spell it; that is empty while it is not loaded. */
+/* The first model's folder, and its device as the options spell it; that is empty if it is split or not loaded. */
 static bool look_at_first(exchange *x, char folder[PATH_MAX], char device[32]) {
     model_survey served;
     gesso_error err;
@@ -58,7 +58,8 @@ static bool look_at_first(exchange *x, char folder[PATH_MAX], char device[32]) {
         refuse(&x->refusal, MHD_HTTP_SERVICE_UNAVAILABLE, "no model is loaded; name one with ?model=");
     } else {
         memcpy(folder, served.models->folder, PATH_MAX);
-        snprintf(device, 32, "%.*s", (int)strcspn(served.models->device, " "), served.models->device);
+        if (!served.models->is_split)
+            snprintf(device, 32, "%.*s", (int)strcspn(served.models->device, " "), served.models->device);
     }
     survey_free(&served);
     return !x->refusal.status;
