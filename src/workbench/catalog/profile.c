@@ -89,8 +89,9 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
     gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
     if (status == GESSO_OK && options_name_draft_model(options, m)) status = add_draft(options, &p, out, err);
-    /* A model that has to be split wants all of its first device. */
-    if (status == GESSO_OK && p.is_split) out->least_bytes = out->whole_bytes = out->most_bytes = p.usable_bytes;
+    /* A split model wants all of its first device. Its `usable_bytes` would leave out CUDA's own memory, which
+     * loading takes from the share again. */
+    if (status == GESSO_OK && p.is_split) out->least_bytes = out->whole_bytes = out->most_bytes = SIZE_MAX;
     placement_close(&p);
     model_free(m);
     return status;

@@ -92,6 +92,14 @@ def test_a_servers_fit_is_that_of_its_split_model():
         assert server.get("/fit").json["split"].startswith("layers 1 to ")
 
 
+def test_split_models_take_turns_in_a_server(models_dir):
+    names = ["tiny-gemma4", "tiny-nemotron"]
+    with Server([models_dir / name for name in names], "--device", "cpu,cpu", "--memory-budget", "200MB") as server:
+        for name in reversed(names):
+            assert server.chat("Hello", model=name, max_tokens=1)["model"] == name
+            assert [model["id"] for model in server.get("/v1/models").json["data"] if model["loaded"]] == [name]
+
+
 def test_an_encoder_is_served_whole_beside_a_split_model(gesso, build_dir, models_dir, tmp_path):
     embedder = synthesize(build_dir / "gesso", tmp_path / "embedder")
 
