@@ -23,8 +23,8 @@ static double untouched_share(const model *m, const backend_limits *limits) {
     return pow(1 - chosen_share(limits), pass_rows(m));
 }
 
-/* A roofline model of the whole model on one device: a pass takes as long as reading its bytes or doing its
- * arithmetic, whichever is slower. INFINITY if the device's ceilings are unknown. */
+/* A pass of the whole model on one device takes the time to read its bytes. A canvas's arithmetic adds to that, since
+ * different kernels are bound by each. INFINITY if the device's ceilings are unknown. */
 static double pass_seconds(const model *m, const backend *be, backend_limits limits, size_t read_bytes,
                            host_rates rates) {
     device_facts device = be->ops->describe(be);
@@ -41,7 +41,7 @@ static double pass_seconds(const model *m, const backend *be, backend_limits lim
             2 * pass_rows(m) * matmuls * (double)(w->count * w->rows * w->cols) * (experts ? chosen_share(&limits) : 1);
     }
     const double arithmetic_s = m->canvas_length ? operations / device.flops : 0;
-    return fmax(bytes / device.bandwidth, arithmetic_s) / (limits.experts ? expert_efficiency : dense_efficiency);
+    return (bytes / device.bandwidth + arithmetic_s) / (limits.experts ? expert_efficiency : dense_efficiency);
 }
 
 /* The link and the CPU work at once, and both read host memory. The CPU does little of a canvas. */
