@@ -220,6 +220,9 @@ void gguf_rename_tower(const gguf_file *tower, const char *stored, char out[TENS
 gesso_status gguf_read_tower(checkpoint *c, const gguf_file *text, const gguf_file *tower, gesso_error *err) {
     const tower_kind *k = kind_of(tower);
     if (!k) return error_set(err, GESSO_IO, "it changed while it was being read");
+    const named_tensor *patches = tensor_set_find(&c->tensors, EMBEDDER "patch_dense.weight");
+    if (patches && patches->blocks) /* its columns could not be put back in order */
+        return error_set(err, GESSO_UNSUPPORTED, "tensor v.patch_embd.weight is quantized; it must be floats");
     json_t *more = k->read(c, text, tower->metadata);
     const bool added = json_object_update_recursive(c->config, more) == 0;
     json_decref(more);

@@ -5,6 +5,7 @@ import json
 import shutil
 import subprocess
 
+import gguf
 import pytest
 import tokenizers
 
@@ -120,6 +121,16 @@ def test_the_published_types(build_dir, converted, tmp_path, case, kind):
     folder, prompt, want = converted[case]
     gather(tmp_path, [folder / "model.gguf", folder / f"mmproj-{kind}.gguf"])
     assert row_error(logits_with(build_dir, tmp_path, prompt), want) <= (0.01 if kind == "f16" else 0.1)
+
+
+def test_a_quantized_patch_embedding_is_refused(gesso, converted, tmp_path):
+    folder = converted["gemma4-12b"][0]
+    gather(tmp_path, [folder / "model.gguf", folder / "mmproj-f32.gguf"])
+    tower = gguf.GGUFReader(tmp_path / "mmproj-1.gguf", "r+")
+    *_, kind, _offset = next(t for t in tower.tensors if t.name == "v.patch_embd.weight").field.parts
+    kind[0] = gguf.GGMLQuantizationType.Q8_0
+    tower.data.flush()
+    assert "v.patch_embd.weight is quantized" in gesso.fails("fit", tmp_path / "model.gguf")
 
 
 def test_the_most_precise_tower_of_the_models_name_is_taken(build_dir, converted, tmp_path):
