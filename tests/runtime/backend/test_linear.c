@@ -161,6 +161,22 @@ static void check_edges(rig *r, size_t canvas) {
     check(r, (linear_case){&nvfp4, 40, 72, 208, ACTIVATION_NONE, false, canvas});
 }
 
+/* The shapes of decoding: several pieces of work for each SM, several laps of a ring buffer, and odd numbers of steps.
+ */
+static void check_decoding(rig *r) {
+    check(r, (linear_case){&format_bf16, 1, 2501, 2888, ACTIVATION_NONE, true, 0});
+    check(r, (linear_case){&format_bf16, 1, 2300, 3136, ACTIVATION_SILU, true, 0});
+    check(r, (linear_case){&format_4bit, 1, 328, 4160, ACTIVATION_NONE, true, 0});
+    check(r, (linear_case){&format_8bit, 13, 328, 2112, ACTIVATION_GELU_TANH, false, 0});
+    check(r, (linear_case){&format_4bit, 64, 24576, 1088, ACTIVATION_SILU, false, 0});
+    check_with(r, (linear_case){&format_4bit, 32, 4096, 4160, ACTIVATION_NONE, true, 0}, true);
+    for (size_t i = 0; i < 2 * (all_format_count + narrow_format_count); i++) {
+        const stored_format *format =
+            i / 2 < all_format_count ? all_formats[i / 2] : narrow_formats[i / 2 - all_format_count];
+        check(r, (linear_case){format, i % 2 ? 50 : 20, 208, 512, (activation)(i % 3), i % 4 == 0, 0});
+    }
+}
+
 static void cases(rig *r) {
     /* Only CUDA chooses layouts by the canvas's length. */
     for (size_t canvas = 0; canvas <= (r->cuda ? 256 : 0); canvas += 256) {
@@ -170,6 +186,7 @@ static void cases(rig *r) {
     check_splits(r);
     if (r->cuda) {
         check_narrow_codes(r);
+        check_decoding(r);
         check_int8(r);
         r->options.deterministic = true;
         check_edges(r, 0);

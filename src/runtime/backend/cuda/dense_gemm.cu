@@ -7,13 +7,11 @@
  *           at N = 128 a thread block reads 33 bytes a cycle from it, and would read 49 without its partner.
  * Numerics: the same bits as grouped_gemm.cu. Split-K writes partial sums in bfloat16 for the next kernel to add:
  *           adding them here costs 5 us, in waits for memory. INT8 sums are exact until they are scaled. */
-#include <cuda.h>
-
-#include "runtime/backend/cuda/weight_tiles.cuh"
+#include "runtime/backend/cuda/dense_gemm.cuh"
 
 namespace {
 
-constexpr int PAIR = 2, MULTIPLIERS = 8;
+constexpr int MULTIPLIERS = 8;
 
 /* At width 256 the consumers need the producers' registers, and setmaxnreg moves those only between warpgroups. */
 __host__ __device__ constexpr bool trades_registers(int width) { return width == 256; }
@@ -84,48 +82,9 @@ __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
     const int own_row = blockIdx.x % PAIR * (N / PAIR);
     await_inputs();
     feed(job, r, [&](const piece &mine, int step, int stage) {
-        asm volatile(
-            "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-            " [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(r.stages[stage]) + own_row * TILE_COLS * 2),
-            "l"(&job.x), "r"(step * TILE_COLS), "r"(mine.chunk * N + own_row), "r"(shared_address(&r.filled[stage])),
-            "h"(uint16_t((1 << PAIR) - 1))
-            : "memory");
+        multicast_box(shared_address(r.stages[stage]) + own_row * TILE_COLS * 2, job.x, step, mine.chunk * N + own_row,
+                      r.filled[stage]);
     });
-}
-
-/* The epilogue. A lane has the tile's rows `slot` and `slot` + 1, for a quarter of the chunk's rows. */
-template <matrix_layout LAYOUT, int N>
-__device__ void store_results(const gemm_job &job, int slot, int first_row, int split,
-                              const sum_type<LAYOUT> (&sums)[N / 2], const float (&x_scales)[N / WARP]) {
-    const int rows = slot < job.w.rows ? job.rows - first_row : 0;
-    const activation gate = job.w.gate;
-    const int output = gate ? slot / 2 : slot, second = gate ? output + job.w.rows / 2 : min(slot + 1, job.w.rows - 1);
-    const float2 bias = job.bias && split == 0 && rows > 0 ? float2{job.bias[output], job.bias[second]} : float2{};
-    float2 gains = {sum_gain(LAYOUT), sum_gain(LAYOUT)};
-    if constexpr (LAYOUT == LAYOUT_TILES_INT8) gains = *reinterpret_cast<const float2 *>(job.w.row_scales + slot);
-    const auto for_each_row = [&](auto *y, auto store) {
-        y += (size_t(split) * job.rows + first_row) * job.y_pitch + output;
-#pragma unroll
-        for (int i = 0; i < N / 4; i++) {
-            const int row = i / 2 * 8 + i % 2, at = i / 2 * 4 + i % 2;
-            const float scale = LAYOUT == LAYOUT_TILES_INT8
-                                    ? __shfl_sync(ALL_LANES, x_scales[row / WARP], row % WARP + threadIdx.x % 4 * 2)
-                                    : 1;
-            if (row < rows)
-                store(y + row * job.y_pitch, fmaf(sums[at] * scale, gains.x, bias.x),
-                      fmaf(sums[at + 2] * scale, gains.y, bias.y));
-        }
-    };
-    if (job.y_is_f32)
-        for_each_row(static_cast<float *>(job.y), [](float *to, float a, float b) {
-            __stcs(reinterpret_cast<float2 *>(to), {a, b});
-        });
-    else if (gate)
-        for_each_row(static_cast<device_bf16 *>(job.y),
-                     [&](device_bf16 *to, float a, float b) { *to = narrow(activate(gate, a) * b); });
-    else
-        for_each_row(static_cast<device_bf16 *>(job.y),
-                     [](device_bf16 *to, float a, float b) { *reinterpret_cast<uint32_t *>(to) = pack_pair(a, b); });
 }
 
 template <matrix_layout LAYOUT, int N, class Ring>
@@ -208,30 +167,9 @@ __global__ void __launch_bounds__(block_threads(N), 1) dense_gemm(const __grid_c
     }
 }
 
-/* Makes the TMA descriptor of x. Rows and columns past its ends read as zeros. */
-void map_rows(cuda_queue *q, const gemm_job &job, int box_rows, CUtensorMap *map) {
-    static const auto encode = [] {
-        void *function = nullptr;
-#if CUDART_VERSION >= 12050
-        cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault);
-#else
-        cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, cudaEnableDefault);
-#endif
-        return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
-    }();
-    const cuuint64_t size[] = {cuuint64_t(job.w.cols), cuuint64_t(job.rows)}, pitch = job.w.cols * sizeof *job.x;
-    const cuuint32_t box[] = {TILE_COLS, cuuint32_t(box_rows)}, strides[] = {1, 1};
-    if (!encode || encode(map, CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2, const_cast<device_bf16 *>(job.x), size, &pitch, box,
-                          strides, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) != CUDA_SUCCESS)
-        queue_note(q, cudaErrorInvalidValue);
-}
-
 struct plan {
     int width, splits;
 };
-
-int paired(int count) { return ceil_div(count, PAIR) * PAIR; }
 
 /* Picks the width with the fewest estimated cycles, and unless `keep_splits` the split-K too, within one wave. Choosing
  * by timing would change the rounding from run to run. */

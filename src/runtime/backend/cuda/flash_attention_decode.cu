@@ -25,6 +25,20 @@ struct shared_storage {
     bool is_last;
 };
 
+/* Each key and value is read once, so like weights they should not displace what else is in the L2 cache. */
+template <bool HOPPER>
+__device__ void fetch_once(async_fetch<HOPPER> &run, uint32_t to, const char *from, int bytes) {
+    if constexpr (HOPPER) {
+        if (elect_one()) {
+            run.filled.expect(bytes);
+            weight_stream().copy(to, from, bytes, run.filled);
+        }
+        __syncwarp();
+    } else {
+        run.fetch(to, from, bytes);
+    }
+}
+
 template <int DIM, bool HOPPER>
 __device__ void attend(const attention_job &job, const rope_job &op) {
     extern __shared__ __align__(ATOM_BYTES) char memory[];
@@ -44,8 +58,8 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
     };
     const auto fetch = [&](const char *keys, int is_value, int stage) {
         if (keys)
-            shared.filled[warp][is_value][stage].fetch(shared_address(shared.warps[warp].tiles[is_value][stage]),
-                                                       keys + is_value * PAGE_TOKENS * DIM * 2, shared.TILE_BYTES);
+            fetch_once(shared.filled[warp][is_value][stage], shared_address(shared.warps[warp].tiles[is_value][stage]),
+                       keys + is_value * PAGE_TOKENS * DIM * 2, shared.TILE_BYTES);
     };
     if (warp < WARPS && lane < 2 * STAGES)
         shared.filled[warp][lane / STAGES][lane % STAGES].init(), fence_for_async<HOPPER>();

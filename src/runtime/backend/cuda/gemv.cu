@@ -1,5 +1,5 @@
-/* GEMV: y = x w^T for tiled weights and a few rows of x, as in autoregressive decoding. On Hopper, a matrix that is not
- * routed usually takes ordered_gemv.cu.
+/* GEMV: y = x w^T for tiled weights and a few rows of x, as in autoregressive decoding. On Hopper, most matrices take
+ * ordered_gemv.cu.
  *
  * Tiling:   a thread block takes 32 rows of w and 8 rows of x. Its 8 warps share out the steps of 64 columns, load them
  *           straight from memory to registers, and add their sums at the end.

@@ -226,7 +226,14 @@ void lora_logits(gpu *c, const matrix *m, const gemm_job *gemm, size_t first_out
 void lora_embeddings(gpu *c, const embed_op *op);
 
 /* matmul.c */
-typedef enum { KERNEL_GEMV, KERNEL_ORDERED_GEMV, KERNEL_TILED, KERNEL_GROUPED, KERNEL_DENSE } gemm_kernel;
+typedef enum {
+    KERNEL_GEMV,
+    KERNEL_ORDERED_GEMV,
+    KERNEL_TILED,
+    KERNEL_GROUPED,
+    KERNEL_DENSE,
+    KERNEL_SKINNY
+} gemm_kernel;
 gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split);
 static inline const float *bias_of(const matrix *m) { return m->bias ? m->bias->data : NULL; }
 gemm_job gemm_job_of(const linear_op *op);

@@ -1,5 +1,5 @@
 /* Grouped GEMM on Hopper: y = x w^T for tiled weights, where each piece of w meets at most 160 rows of x. It runs all
- * of a MoE layer's experts, their shared MLP, and the dense matrices of a batch of decoding steps.
+ * of a MoE layer's experts, their shared MLP, and the dense matrices of a large batch of decoding steps.
  *
  * Tiling:   thread blocks are persistent, and take pieces of work: 256 rows of w, and a chunk of x's rows. One warp
  *           finds the next piece, one streams its weights into a ring buffer, and two gather its rows of x. Two

@@ -101,7 +101,7 @@ typedef struct {
     int tiles, steps;  /* of one expert: its rows over TILE_ROWS, and its columns over TILE_COLS */
     int groups;        /* words of scales and biases in a row's step: 0, 1, 2 or 4 */
     int strip_bytes;   /* a tile's step is TILE_STRIPS strips */
-    float *row_scales; /* LAYOUT_TILES_INT8: [count, tiles * TILE_ROWS], in the tiles' order of rows */
+    float *row_scales; /* LAYOUT_TILES_INT8: [tiles * TILE_ROWS], in the tiles' order of rows */
     /* [count]: where each expert starts, if some are not in `data`; else NULL. Read it only after await_inputs. */
     char *const *experts;
 } device_matrix;
@@ -156,7 +156,7 @@ typedef struct {
     int y_pitch;
     bool y_is_f32;
     int splits;            /* split-K. Each split writes a [rows, y_pitch] of its own, and those add up to the result */
-    const float *x_scales; /* of the rows of x, with LAYOUT_TILES_INT8: x then holds their codes */
+    const float *x_scales; /* [rows], with LAYOUT_TILES_INT8: x then holds the rows' codes */
 
     routing route;   /* counts is NULL for a dense GEMM */
     bool from_pairs; /* set for the experts' down projection, whose results are scaled by the pairs' weights */
@@ -171,7 +171,7 @@ typedef struct {
 enum { GEMV_ROWS = 8 };
 void launch_gemv(cuda_queue *q, const gemm_job *job); /* for up to a few times GEMV_ROWS rows */
 
-/* On Hopper, for a matrix that is not routed and whose columns are whole steps. It has the GEMMs' bits. */
+/* On Hopper, for a matrix whose columns are whole steps. It has the GEMMs' bits. */
 enum { ORDERED_GEMV_ROWS = 16 };
 void launch_ordered_gemv(cuda_queue *q, const gemm_job *job);
 

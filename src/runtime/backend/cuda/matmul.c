@@ -1,10 +1,14 @@
 /* Matmuls with weights: whether each goes to cuBLASLt, a GEMV or a GEMM, and with what split-K. */
 #include "base/size.h"
 #include "runtime/backend/adapters.h"
+#include "runtime/backend/cuda/few_rows.h"
 #include "runtime/backend/cuda/gpu.h"
 
 /* Below this many rows a GEMM is bound by reading its weights, and their INT8 copy is no smaller. */
 enum { INT8_ROWS_LEAST = 128 };
+
+/* More rows than this choose enough experts to fill the GPU with Hopper's grouped GEMM. */
+enum { EXPERT_GEMV_ROWS = 1 };
 
 bool takes_int8(const gpu *c, size_t rows) { return c->int8 && (rows >= INT8_ROWS_LEAST || c->deterministic); }
 
@@ -13,8 +17,9 @@ static bool uses_int8(const gpu *c, const matrix *m, size_t rows) {
 }
 
 static bool suits_ordered_gemv(const gpu *c, const gemm_job *job) {
-    return c->queue.hopper && !job->route.counts && job->rows <= ORDERED_GEMV_ROWS && job->w.tiles > 1 &&
-           job->w.layout != LAYOUT_TILES_INT8 && job->w.cols % TILE_COLS == 0;
+    const int most_rows = job->route.counts ? EXPERT_GEMV_ROWS : ORDERED_GEMV_ROWS;
+    return c->queue.hopper && job->rows <= most_rows && job->w.tiles > 1 && job->w.layout != LAYOUT_TILES_INT8 &&
+           job->w.cols % TILE_COLS == 0;
 }
 
 /* The GEMV adds in another order than the GEMMs, so in deterministic mode a matrix uses it always or never. A matrix of
@@ -23,8 +28,7 @@ static bool suits_gemv(const gpu *c, const gemm_job *job) {
     const bool is_short = job->w.tiles == 1 && !job->route.counts;
     if (job->w.layout == LAYOUT_TILES_INT8) return false;
     if (c->deterministic) return is_short;
-    /* Two rows already choose enough experts to fill the GPU with Hopper's grouped GEMM. */
-    if (job->route.counts) return job->rows <= (c->queue.hopper ? 1 : GEMV_ROWS);
+    if (job->route.counts) return job->rows <= (c->queue.hopper ? EXPERT_GEMV_ROWS : GEMV_ROWS);
     return job->rows <= (is_short ? 64 * GEMV_ROWS : c->queue.hopper ? GEMV_ROWS : 3 * GEMV_ROWS);
 }
 
@@ -34,6 +38,7 @@ gemm_kernel choose_gemm(const gpu *c, const gemm_job *job, bool may_split) {
     if (!c->queue.hopper || job->y_pitch % (job->w.gate ? 2 : 4)) return KERNEL_TILED;
     if (job->w.layout == LAYOUT_TILES_INT8) return KERNEL_DENSE;
     if (job->route.counts || job->w.layout == LAYOUT_TILES_16) return KERNEL_GROUPED;
+    if (job->rows <= SKINNY_ROWS_MAX) return KERNEL_SKINNY;
     const bool fills_gpu = may_split || job->w.tiles > c->queue.sm_count;
     return job->rows <= 128 && fills_gpu ? KERNEL_GROUPED : KERNEL_DENSE;
 }
@@ -54,6 +59,7 @@ static int choose_splits(const gpu *c, gemm_job job) {
     case KERNEL_TILED: to_fill = 2 * sm_count / (tiles * div_up(rows, 64)); break;
     case KERNEL_GROUPED: to_fill = sm_count / (div_up(tiles, GROUPED_TILES) * div_up(rows, GROUPED_ROWS_MAX)); break;
     case KERNEL_DENSE: return dense_gemm_splits(&c->queue, &job);
+    case KERNEL_SKINNY: return skinny_gemm_splits(&c->queue, &job);
     }
     return (int)size_max(size_min(size_min(to_fill, SPLITS_MAX), (size_t)job.w.steps / STEPS_LEAST), 1);
 }
@@ -71,8 +77,9 @@ static gemm_job in_int8(gpu *c, const matrix *m, gemm_job job, const void *quant
 
 /* With `may_split`, the result may be left as split-K partial sums, which the reader gets from take_parts. */
 static void matmul_tiles(gpu *c, const matrix *m, gemm_job job, bool may_split) {
-    static void (*const launchers[])(cuda_queue *, const gemm_job *) = {
-        launch_gemv, launch_ordered_gemv, launch_tiled_gemm, launch_grouped_gemm, launch_dense_gemm};
+    static void (*const launchers[])(cuda_queue *, const gemm_job *) = {launch_gemv,       launch_ordered_gemv,
+                                                                        launch_tiled_gemm, launch_grouped_gemm,
+                                                                        launch_dense_gemm, launch_skinny_gemm};
     if (uses_int8(c, m, (size_t)job.rows)) {
         job = in_int8(c, m, job, c->quantized_of);
         c->quantized_of = NULL;
@@ -100,10 +107,10 @@ gemm_job matmul_to_f32(gpu *c, const matrix *m, int rows, const device_bf16 *x, 
     const device_matrix *w = on_gpu(m);
     const gemm_job job = {
         .w = *w, .bias = bias_of(m), .rows = rows, .x = x, .y = y, .y_pitch = pitch, .y_is_f32 = true};
-    if (uses_cublas(c, m, (size_t)rows))
-        blas_gemm(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x, y);
-    else
+    if (!uses_cublas(c, m, (size_t)rows))
         matmul_tiles(c, m, job, false);
+    else if (!launch_plain_gemv(&c->queue, &job))
+        blas_gemm(c, &(blas_shape){.rows = rows, .inner = w->cols, .outputs = pitch, .y_is_f32 = true}, w->data, x, y);
     return job;
 }
 
@@ -163,7 +170,7 @@ void gpu_linear(backend *be, const linear_op *op) {
     gemm_job job = gemm_job_of(op);
     if (c->quantized_of == op->y) c->quantized_of = NULL; /* the planner has given that buffer to another value */
     if (uses_cublas(c, op->w, op->rows)) {
-        matmul_cublas(c, op->w, &job);
+        if (batch_adapts(c->work, op->w) || !launch_plain_gemv(&c->queue, &job)) matmul_cublas(c, op->w, &job);
     } else if (job.w.gate) {
         matmul_tiles_with_lora(c, op->w, &job, c->scratch.before_gate);
     } else {

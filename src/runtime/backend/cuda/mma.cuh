@@ -331,16 +331,8 @@ __device__ void wgmma(float *d, uint32_t (&a)[4], uint64_t b) {
 /* The same in INT8, where the operands' bytes make 32 columns. */
 template <int N>
 __device__ void wgmma(int *d, uint32_t (&a)[4], uint64_t b) {
-    if constexpr (N == 16) INTEGERS(16);
-    else if constexpr (N == 32) INTEGERS(32);
-    else if constexpr (N == 48) INTEGERS(48);
-    else if constexpr (N == 64) INTEGERS(64);
-    else if constexpr (N == 80) INTEGERS(80);
-    else if constexpr (N == 96) INTEGERS(96);
-    else if constexpr (N == 112) INTEGERS(112);
+    if constexpr (N == 64) INTEGERS(64);
     else if constexpr (N == 128) INTEGERS(128);
-    else if constexpr (N == 144) INTEGERS(144);
-    else if constexpr (N == 160) INTEGERS(160);
     else if constexpr (N == 256) INTEGERS(256);
     else static_assert(N < 0, "no such width");
 }

@@ -124,6 +124,11 @@ struct alignas(128) fused_storage {
 
 __host__ __device__ int x_pitch(int steps) { return steps * TILE_COLS + 8; /* spreads the rows over the banks */ }
 
+/* A router of few experts leaves some of its tile's strips empty, and those are not fetched. */
+__host__ __device__ int used_bytes(const device_matrix &w) {
+    return ceil_div(w.rows, TILE_ROWS / TILE_STRIPS) * w.strip_bytes;
+}
+
 template <matrix_layout LAYOUT>
 __global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
     score_and_route(const __grid_constant__ gemm_job gemm, const __grid_constant__ moe_router_job job) {
@@ -133,16 +138,22 @@ __global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
         const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), rank = blockIdx.x;
         const int first = gemm.w.steps * rank / CLUSTER, steps = gemm.w.steps * (rank + 1) / CLUSTER - first;
         const int first_row = blockIdx.y * CLUSTER_ROWS, rows = min(CLUSTER_ROWS, job.rows - first_row);
-        const int bytes = step_bytes(gemm.w);
+        const int bytes = used_bytes(gemm.w);
         const char *weights = memory + sizeof shared;
         const auto *x = reinterpret_cast<const device_bf16 *>(weights + steps * bytes);
         if (threadIdx.x == 0) {
             shared.filled.init(1);
             fence_for_async<true>();
             shared.filled.expect(steps * (bytes + rows * TILE_COLS * 2));
-            copy_bulk(shared_address(weights), gemm.w.data + first * bytes, steps * bytes, shared.filled);
+            for (int step = 0; step < steps; step++)
+                copy_bulk(shared_address(weights + step * bytes), gemm.w.data + (first + step) * step_bytes(gemm.w),
+                          bytes, shared.filled);
         }
         prefetch_scales(job);
+        float bias[TILE_ROWS / WARP];
+#pragma unroll
+        for (int i = 0; i < TILE_ROWS / WARP; i++)
+            bias[i] = gemm.bias && i * WARP + lane < gemm.w.rows ? gemm.bias[i * WARP + lane] : 0;
         meet_cluster();
         await_inputs();
         for (int row = warp; row < rows; row += HALVES * TILE_STRIPS)
@@ -150,28 +161,31 @@ __global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
                 copy_bulk(shared_address(x + row * x_pitch(steps)),
                           gemm.x + size_t(first_row + row) * gemm.w.cols + first * TILE_COLS, steps * TILE_COLS * 2,
                           shared.filled);
-        if (warp >= WARPS && rank == 0 && blockIdx.y == 0) zero_counters(job);
 
         const int strip = warp % TILE_STRIPS, half = warp / TILE_STRIPS;
         const typename strip_share<LAYOUT>::offsets own(gemm.w.groups, strip * gemm.w.strip_bytes);
         float sums[2][2][4] = {};
         shared.filled.await<true>(0);
 #pragma unroll 2
-        for (int step = half; step < steps; step += HALVES)
+        for (int step = half; step < steps && strip * gemm.w.strip_bytes < bytes; step += HALVES)
             multiply_padded_step<LAYOUT>(sums, weights + step * bytes, own, x + step * TILE_COLS, x_pitch(steps));
 #pragma unroll
         for (int i = 0; i < CLUSTER_ROWS / 4; i++) {
             const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
             float *to = &shared.parts[rank * HALVES + half][row % WARPS][strip * 32 + lane / 4 * 4];
-            *reinterpret_cast<float4 *>(in_block(to, row / WARPS)) = row_sums<LAYOUT>(sums[i / 2], i % 2);
+            if (row < rows)
+                *reinterpret_cast<float4 *>(in_block(to, row / WARPS)) = row_sums<LAYOUT>(sums[i / 2], i % 2);
         }
         sync_cluster();
+        /* Before the barrier, its fence would wait for these stores. */
+        if (warp >= WARPS && rank == 0 && blockIdx.y == 0) zero_counters(job);
 
         const int row = rank * WARPS + warp;
         if (warp >= WARPS || row >= rows) return;
 #pragma unroll
-        for (int expert = lane; expert < TILE_ROWS; expert += WARP) {
-            float score = gemm.bias && expert < gemm.w.rows ? gemm.bias[expert] : 0;
+        for (int i = 0; i < TILE_ROWS / WARP; i++) {
+            const int expert = i * WARP + lane;
+            float score = bias[i];
             for (const auto &part : shared.parts) score += part[warp][expert];
             shared.parts[0][warp][expert] = score;
         }
@@ -185,7 +199,7 @@ bool launch_fused_router(cuda_queue *q, const gemm_job *scores, const moe_router
     constexpr int SHARED_BYTES_MAX = 227 * 1024;
     const device_matrix &w = scores->w;
     const int steps = ceil_div(w.steps, CLUSTER), clusters = ceil_div(job->rows, CLUSTER_ROWS);
-    const int bytes = sizeof(fused_storage) + steps * TILE_STRIPS * w.strip_bytes + CLUSTER_ROWS * x_pitch(steps) * 2;
+    const int bytes = sizeof(fused_storage) + steps * used_bytes(w) + CLUSTER_ROWS * x_pitch(steps) * 2;
     if (!q->hopper || job->sigmoid_bias || w.tiles > 1 || w.cols % TILE_COLS || w.steps < CLUSTER ||
         clusters * CLUSTER > q->sm_count || bytes > SHARED_BYTES_MAX)
         return false;
