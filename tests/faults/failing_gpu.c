@@ -41,7 +41,8 @@ static size_t nothing_free(backend *be) {
 
 static size_t little_free(backend *be) {
     (void)be;
-    return strtoul(getenv("GPU_FREE_BYTES"), NULL, 10);
+    const char *bytes = getenv("GPU_FREE_BYTES");
+    return bytes ? strtoul(bytes, NULL, 10) : 0;
 }
 
 static gesso_status open_gpu(const backend_options *options, backend **out, gesso_error *err) {

@@ -142,7 +142,7 @@ gesso_status pipeline_load(model *m, const pipeline_stage *stages, size_t count,
     pipeline *p = m->pipeline = calloc(1, sizeof *p);
     if (!p) return error_no_memory(err);
     const program *text = &m->text;
-    size_t widest = m->hidden;
+    size_t widest = size_max(m->hidden, 1);
     for (size_t i = 0; i < count; i++) {
         loaded_stage *s = &p->stages[p->count++];
         *s = (loaded_stage){.plan = text->plan,
