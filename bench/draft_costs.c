@@ -11,7 +11,9 @@
  *
  * The replies are random draws from a few hundred tokens. So n-grams match all the time, and are right only by luck.
  * A draft model or head shares the target's random numbers, so to make it wrong, give synthetic ones temperature=0.
- * The figures are medians of decode time, of runs that take turns with their baseline. */
+ * The figures are of decode time, in runs that take turns with their baseline. They are medians, but for `default`'s
+ * cost. That is a mean, since a model tries a useless source only in some requests, and it includes the first run,
+ * which is also given alone: nothing has been learned or warmed up for that one, if `default` is the first case. */
 #include <gesso/gesso.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -84,26 +86,52 @@ static int by_ms(const void *left, const void *right) {
     return (a->ms > b->ms) - (a->ms < b->ms);
 }
 
-/* Gives the workload's median run, and the time of a step without drafts. A GPU first captures its CUDA graphs. */
-static timing compare(workload w, double *step_ms) {
-    timing plain[ROUNDS_MAX], drafting[ROUNDS_MAX];
+/* A GPU captures its CUDA graphs. */
+static void warm_up(workload w) {
     if (strcmp(gesso_model_describe(model)->device, "cpu") != 0) run(w, ROUNDS_MAX);
+}
+
+static timing median(timing *runs) {
+    qsort(runs, rounds, sizeof *runs, by_ms);
+    return runs[rounds / 2];
+}
+
+static void take_turns(workload w, timing *plain, timing *drafting) {
+    warm_up((workload){GESSO_DRAFT_NONE, 0, w.requests});
     for (size_t i = 0; i < rounds; i++) {
         plain[i] = run((workload){GESSO_DRAFT_NONE, 0, w.requests}, i);
         drafting[i] = run(w, i);
     }
-    qsort(plain, rounds, sizeof *plain, by_ms);
-    qsort(drafting, rounds, sizeof *drafting, by_ms);
-    *step_ms = plain[rounds / 2].ms / (double)tokens;
-    return drafting[rounds / 2];
 }
 
+/* Gives the workload's median run, and the time of a step without drafts. */
+static timing compare(workload w, double *step_ms) {
+    timing plain[ROUNDS_MAX], drafting[ROUNDS_MAX];
+    warm_up(w);
+    take_turns(w, plain, drafting);
+    *step_ms = median(plain).ms / (double)tokens;
+    return median(drafting);
+}
+
+static timing total(const timing *runs) {
+    timing sum = {0};
+    for (const timing *t = runs; t < runs + rounds; t++)
+        sum = (timing){sum.ms + t->ms, sum.drafted + t->drafted, sum.accepted + t->accepted, sum.rounds + t->rounds};
+    return sum;
+}
+
+static double percent_slower(timing t, timing baseline) { return 100 * (t.ms / baseline.ms - 1); }
+
 static void time_default(size_t requests) {
-    double step_ms = 0;
-    const timing t = compare((workload){GESSO_DRAFT_AUTO, 0, size_min(requests, REQUESTS_MAX)}, &step_ms);
+    timing plain[ROUNDS_MAX] = {0}, drafting[ROUNDS_MAX] = {0};
+    take_turns((workload){GESSO_DRAFT_AUTO, 0, size_min(requests, REQUESTS_MAX)}, plain, drafting);
+    const timing with = total(drafting), without = total(plain), first = drafting[0];
+    const double all_tokens = (double)(tokens * rounds);
     printf("default, %zu at once: %.3f ms a token, and %.3f with no source: %+.1f%%. %.1f of %.1f drafts accepted\n",
-           requests, t.ms / (double)tokens, step_ms, 100 * (t.ms / (double)tokens / step_ms - 1), t.accepted,
-           t.drafted);
+           requests, with.ms / all_tokens, without.ms / all_tokens, percent_slower(with, without), with.accepted,
+           with.drafted);
+    printf("  the first run: %+.1f%%. The median run: %+.1f%%\n", percent_slower(first, median(plain)),
+           percent_slower(median(drafting), median(plain)));
 }
 
 /* Passes that had no drafts are taken to be plain steps. */

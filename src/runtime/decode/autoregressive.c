@@ -23,15 +23,18 @@ typedef struct {
 typedef struct {
     decoder base;
     draft_source *source; /* or NULL */
-    size_t fixed_length;  /* of every draft; 0 if it adapts */
+    gesso_draft_kind kind;
+    size_t fixed_length; /* of every draft; 0 if it adapts */
     bool recurrent;
-    bool waited; /* the last pass had no room for the source that it wanted to ask */
+    bool waited; /* the last pass had no room for the drafts that it wanted, and went without lookahead */
     draft_record record;
+    draft_account account, *model_account;
 
     size_t planned_rows;
     size_t drafts, guesses; /* the last guess may have no row */
     bool source_steps;      /* the pass has a span of the source's */
     float round_cost;       /* of the planned drafting, in tokens */
+    float withheld_gain;    /* if the last guess is right, and only debt kept it from a row */
     draft_token guess[ROWS_MAX];
     sampling how[ROWS_MAX];
     int32_t forced[ROWS_MAX]; /* the only token that a row's mask allows, or NO_DRAFT */
@@ -82,11 +85,18 @@ static float verifying_cost(const autoregressive *self, const draft_load *load, 
     return rows_cost(load, self->recurrent ? 2 * drafts : drafts);
 }
 
+/* A request whose source has gained spends its own savings. Any other is making a try, which both accounts must allow.
+ */
+static bool may_spend(const autoregressive *self) {
+    return self->fixed_length || draft_account_has_gained(&self->account) ||
+           (draft_account_is_open(&self->account) && draft_account_is_open(self->model_account));
+}
+
 /* Whether to pay for a guess. The first of a round is how a source shows that it has become good, so only debt or the
  * load rules that out. */
 static bool is_worth_asking(const autoregressive *self, round_estimate round, float cost) {
     if (self->fixed_length) return true;
-    return self->record.credit > 0 && round_gains(round, self->drafts ? self->record.overall : BEST_CHANCE, cost);
+    return may_spend(self) && round_gains(round, self->drafts ? self->record.overall : BEST_CHANCE, cost);
 }
 
 /* Fills the round with up to `longest` drafts, of which the pass has room for `most`. */
@@ -112,23 +122,26 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
         self->guess[self->guesses++] = guess;
         const float chance = forced ? 1 : self->record.of_level[guess.confidence];
         if (!self->fixed_length && !round_gains(round, chance, row_cost)) break;
+        /* A guess that has been paid for is verified even in debt. */
+        if (!forced && guess_cost == 0 && !source->plan_step && !may_spend(self)) {
+            self->withheld_gain = 1 - row_cost;
+            break;
+        }
         d->wants_to_draft = true;
         if (self->drafts == most || !add_draft(self, guess.token)) break;
         round = (round_estimate){round.reach * chance, round.tokens + round.reach * chance, round.cost + row_cost};
     }
     if (d->to.matcher) matcher_commit(d->to.matcher, NULL, 0); /* undoes the tries */
     self->round_cost = round.cost - 1;
-    /* To ask a source that runs on the GPU, steps go without lookahead: any that waited, and this one even with no row.
-     */
-    const int stalls = asked && guess_cost > 0 ? self->waited + !self->drafts : 0;
-    self->round_cost += (float)stalls * load->costs.mixed * (float)load->requests;
+    /* To ask a source that runs on the GPU, a step goes without lookahead even if it gets no row. */
+    if (asked && guess_cost > 0 && !self->drafts) self->round_cost += stall_cost(load);
 }
 
 /* A canvas's rows run at least twice: to be denoised, and to be verified. */
 static void offer_step(autoregressive *self, const draft_load *load, size_t most) {
     const size_t rows = self->source->step_rows;
     const float cost = rows_cost(load, rows);
-    const bool may_pay = self->record.credit > 0 && 2 * cost < BEST_CHANCE * (float)rows;
+    const bool may_pay = may_spend(self) && 2 * cost < BEST_CHANCE * (float)rows;
     if (!self->fixed_length && !self->source->mid_draft && !may_pay) return;
     self->base.wants_to_draft = true;
     self->source_steps = rows <= most;
@@ -142,6 +155,10 @@ static void speculate(autoregressive *self, decoder_room room) {
     if (!ARRAY_RESERVE(d->tokens, d->capacity, d->count + longest)) return;
     draft(self, &room.load, longest, most);
     if (self->source->plan_step && !self->drafts && left > 1) offer_step(self, &room.load, most);
+    if (self->waited && self->round_cost > 0) self->round_cost += stall_cost(&room.load);
+    if (self->fixed_length || draft_account_has_gained(&self->account)) return;
+    self->model_account->planned += self->round_cost;
+    d->tries_source = (self->drafts || self->source_steps) && !draft_account_has_gained(self->model_account);
 }
 
 /* ---- A pass ---- */
@@ -162,8 +179,9 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     draft_source *source = self->source;
     self->planned_rows = size_min(d->count - d->cached, size_min(room.rows, room.chunk_rows));
     self->drafts = self->guesses = 0;
-    d->wants_to_draft = self->source_steps = false;
-    self->round_cost = 0;
+    d->wants_to_draft = d->tries_source = self->source_steps = false;
+    self->round_cost = self->withheld_gain = 0;
+    self->model_account = source ? &room.accounts[self->kind] : NULL;
     if (!self->planned_rows) return 0;
     const bool samples = d->cached + self->planned_rows == d->count;
     if (samples) {
@@ -208,6 +226,19 @@ static bool take_row(autoregressive *self, size_t row) {
     return row < self->drafts && self->guess[row].token == pick && !d->finished && d->count == count + 1;
 }
 
+/* A withheld guess that was right counts as if it had been drafted, so that debt ends when a reply starts to copy. A
+ * fixed length is the caller's own choice, and is not held against other requests. */
+static void settle_accounts(autoregressive *self, size_t count, size_t accepted) {
+    const decoder *d = &self->base;
+    if (self->fixed_length) return;
+    float gain = (float)accepted - self->round_cost;
+    if (self->withheld_gain > 0 && count + self->drafts < d->count &&
+        d->tokens[count + self->drafts] == self->guess[self->drafts].token)
+        gain += self->withheld_gain;
+    draft_account_round(&self->account, gain, REQUEST_ALLOWANCE);
+    draft_account_round(self->model_account, gain, MODEL_ALLOWANCE);
+}
+
 static void absorb(decoder *d, const pass_report *report) {
     autoregressive *self = (autoregressive *)d;
     decoder_advance(d, self->planned_rows, report);
@@ -222,7 +253,7 @@ static void absorb(decoder *d, const pass_report *report) {
     d->end.draft_rounds += self->drafts > 0;
     if (!self->source) return;
     self->waited = d->wants_to_draft && self->round_cost == 0;
-    draft_record_round(&self->record, accepted, self->round_cost);
+    settle_accounts(self, count, accepted);
     if (self->source_steps && !d->finished)
         self->source->absorb_step(self->source, d);
     else if (self->source->commit)
@@ -238,10 +269,13 @@ static void free_autoregressive(decoder *d) {
     free(self);
 }
 
-static gesso_status choose_source(const decoder_model *m, const gesso_request_options *o, draft_source **out,
-                                  gesso_error *err) {
-    gesso_draft_kind kind = o->draft_kind;
-    if (kind == GESSO_DRAFT_AUTO) kind = o->prediction_id_count ? GESSO_DRAFT_NGRAM : m->default_draft_kind;
+static gesso_draft_kind choose_kind(const decoder_model *m, const gesso_request_options *o) {
+    if (o->draft_kind != GESSO_DRAFT_AUTO) return o->draft_kind;
+    return o->prediction_id_count ? GESSO_DRAFT_NGRAM : m->default_draft_kind;
+}
+
+static gesso_status new_source(const decoder_model *m, const gesso_request_options *o, gesso_draft_kind kind,
+                               draft_source **out, gesso_error *err) {
     if (kind == GESSO_DRAFT_NGRAM) return ngram_source_new(o, out, err);
     if (kind == GESSO_DRAFT_CANVAS) return canvas_source_new(m, o, out, err);
     return kind == GESSO_DRAFT_NONE || !m->new_draft_source ? GESSO_OK
@@ -257,7 +291,8 @@ gesso_status autoregressive_new(const decoder_model *m, const gesso_request_opti
     self->fixed_length = options->num_draft_tokens;
     self->recurrent = m->recurrent;
     self->record = draft_record_prior();
-    const gesso_status status = choose_source(m, options, &self->source, err);
+    self->kind = choose_kind(m, options);
+    const gesso_status status = new_source(m, options, self->kind, &self->source, err);
     self->base.kind_bytes = sizeof *self + (self->source ? self->source->bytes : 0);
     if (status == GESSO_OK)
         *out = &self->base;

@@ -38,6 +38,7 @@ typedef struct {
     size_t forks;      /* spans with `fork` set, beside the others */
     size_t draft_rows;
     draft_load load;
+    draft_account *accounts; /* the model's, [DRAFT_KINDS] */
 } decoder_room;
 
 typedef struct {
@@ -47,7 +48,7 @@ typedef struct {
 
 typedef struct {
     /* Fills in up to DECODER_SPANS_MAX spans and then any forks, but for their pages and images, and returns how
-     * many: 0 if there is too little room. A plan that is never run leaves no trace. */
+     * many: 0 if there is too little room. A plan that is never run leaves no trace beyond its pass. */
     size_t (*plan)(decoder *d, decoder_room room, span *spans);
     /* The last plan has been run. */
     void (*absorb)(decoder *d, const pass_report *report);
@@ -86,6 +87,7 @@ struct decoder {
     size_t rows_owed;
     bool packed; /* it ends with its prompt and needs no soft embedding, so it runs beside the engine's max_requests */
     bool wants_to_draft; /* in its last plan, even if that had no room for drafts */
+    bool tries_source;   /* its last plan has rows of a source that has not paid off, so their shape may not recur */
     bool transient;      /* its pages are not kept for later prompts */
     int32_t *stop_ids;
     size_t stop_id_count;

@@ -5,6 +5,7 @@
 #include "base/error.h"
 #include "runtime/backend/batch.h"
 
+enum { DRAFT_KINDS = GESSO_DRAFT_MTP + 1 };
 enum { NO_DRAFT = -1, CONFIDENCE_LEVELS = 4, VERIFIED_ROWS_MAX = GESSO_DRAFT_TOKENS_MAX + 1 };
 
 struct decoder;

@@ -1,5 +1,5 @@
 /* How much to draft: what a draft costs, and how likely it is to be accepted. The costs are estimates and not timings,
- * so a request drafts alike each time that it runs alone. */
+ * so the same requests, one after another, draft alike each time. */
 #pragma once
 
 #include <math.h>
@@ -37,6 +37,9 @@ static inline float rows_cost(const draft_load *load, size_t rows) {
     return rows ? tokens_lost(load, added) : 0;
 }
 
+/* What a GPU's step costs for going without lookahead, in tokens. */
+static inline float stall_cost(const draft_load *load) { return load->costs.mixed * (float)load->requests; }
+
 /* A round so far: the chance that all its drafts are accepted, the tokens that it should give, and its cost. */
 typedef struct {
     float reach, tokens, cost;
@@ -50,11 +53,10 @@ static inline bool round_gains(round_estimate r, float chance, float cost) {
 /* What a request has learned of its source. */
 typedef struct {
     float of_level[CONFIDENCE_LEVELS], overall; /* how often its guesses are right */
-    float credit; /* the tokens that drafting has gained lately, less its cost. A costly source rests while in debt */
 } draft_record;
 
 static inline draft_record draft_record_prior(void) {
-    return (draft_record){.of_level = {0.1f, 0.3f, 0.6f, 0.9f}, .overall = 0.7f, .credit = 1};
+    return (draft_record){.of_level = {0.1f, 0.3f, 0.6f, 0.9f}, .overall = 0.7f};
 }
 
 /* Moving averages. A level's follows quickly, since a reply may begin or stop copying at any token. Guesses that were
@@ -64,9 +66,26 @@ static inline void draft_record_guess(draft_record *r, draft_token guess, bool r
     r->overall += ((float)right - r->overall) / 16;
 }
 
-/* Each round earns an allowance, which bounds what trying a useless source again and again can cost. The cap bounds
- * what a source can waste after a good run. */
-static inline void draft_record_round(draft_record *r, size_t accepted, float cost) {
-    const float allowance = 0.005f, cap = 16;
-    r->credit = fminf(r->credit + (float)accepted - cost + allowance, cap);
+/* ---- What drafting may lose ---- */
+
+/* An account of a source, in tokens: what its drafts have gained lately, less their cost. The source rests while that
+ * is below -DRAFT_OVERDRAFT. A request has an account, and so has the model for each kind of source, or else every
+ * short reply would pay anew to learn that the source is useless. Both start from zero. */
+typedef struct {
+    float balance;
+    float planned; /* of the model's: what other requests' tries will cost in the pass that is being planned */
+} draft_account;
+
+/* Each round writes off this much debt, which is thus the share of the time that a useless source can take. The model's
+ * is the larger, so that one request's debt is soon out of the next one's way. */
+static const float REQUEST_ALLOWANCE = 0.005f, MODEL_ALLOWANCE = 0.01f;
+static const float DRAFT_OVERDRAFT = 1;
+static const float DRAFT_SAVINGS_MAX = 15; /* bounds what a source can waste after a good run */
+
+static inline void draft_account_round(draft_account *a, float gain, float allowance) {
+    const float balance = a->balance + gain;
+    a->balance = balance < 0 ? fminf(balance + allowance, 0) : fminf(balance, DRAFT_SAVINGS_MAX);
 }
+
+static inline bool draft_account_has_gained(const draft_account *a) { return a->balance > 0; }
+static inline bool draft_account_is_open(const draft_account *a) { return a->balance - a->planned > -DRAFT_OVERDRAFT; }

@@ -204,6 +204,7 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
             return plan_spans(s, index, room, work);
         }
     }
+    s->tries_source |= r->decoder->tries_source;
     s->tower_needed |= spans->image_count > 0;
     for (size_t i = 0; i < count; i++) {
         spans[i].tentative = spans[i].position >= r->decoder->count;
@@ -223,7 +224,8 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
     const size_t draft_rows = s->layers_queued ? 0 : size_max(s->room.rows / s->count, 1) - 1;
-    const decoder_room room = {most_rows, chunk_rows, FORKS_MAX - s->fork_count, draft_rows, {s->costs, s->count}};
+    const decoder_room room = {most_rows,  chunk_rows,           FORKS_MAX - s->fork_count,
+                               draft_rows, {s->costs, s->count}, s->accounts};
     return plan_spans(s, index, room, work);
 }
 
@@ -279,7 +281,8 @@ static void plan_pass(scheduler *s, batch *work) {
     s->passes++;
     const size_t reserved = s->reserved_prefill_rows;
     s->reserved_prefill_rows = 0;
-    s->tower_needed = s->clients_compete = false;
+    s->tower_needed = s->clients_compete = s->tries_source = false;
+    for (size_t kind = 0; kind < DRAFT_KINDS; kind++) s->accounts[kind].planned = 0;
     for (size_t i = 0; i < s->count; i++) {
         s->running[i]->client->planning_ms = 0;
         s->clients_compete |= s->running[i]->client != s->running[0]->client;
@@ -299,6 +302,7 @@ static void plan_pass(scheduler *s, batch *work) {
 batch_kind scheduler_plan(scheduler *s, bool layers_queued, batch *work) {
     s->layers_queued = layers_queued;
     plan_pass(s, work);
+    if (s->tries_source) return BATCH_RARE;
     return s->steps < work->count ? BATCH_ANY : s->continuing_steps < s->count ? BATCH_STEP : BATCH_CONTINUES;
 }
 

@@ -72,6 +72,8 @@ typedef struct {
     kv_sequence forks[FORKS_MAX]; /* in the current pass */
     size_t fork_count;
     pass_costs costs;
+    draft_account accounts[DRAFT_KINDS];
+    bool tries_source;              /* some request does, in the current pass */
     bool layers_queued;             /* the next step's layers are running ahead, with one row for each request */
     bool looks_ahead;               /* a decode step also gets the page for the token that it will sample */
     size_t steps, continuing_steps; /* the current pass's decode steps, and those of them that have that page */

@@ -130,9 +130,10 @@ static gesso_status run_encoder(const model *m, batch *work, gesso_error *err) {
     return GESSO_OK;
 }
 
-gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
+static gesso_status run_batch(const model *m, batch *work, bool rare, gesso_error *err) {
     TRY(run_heads(m, work, err));
     forward_prepare(work);
+    if (rare) work->replayable = false;
     if (!work->count) return GESSO_OK;
     if (m->kind == GESSO_MODEL_ENCODER) return run_encoder(m, work, err);
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
@@ -144,3 +145,7 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err) {
         if (s->last_state) TRY(fetch_last_state(m, s, err));
     return GESSO_OK;
 }
+
+gesso_status model_forward(const model *m, batch *work, gesso_error *err) { return run_batch(m, work, false, err); }
+
+gesso_status model_forward_rare(const model *m, batch *work, gesso_error *err) { return run_batch(m, work, true, err); }

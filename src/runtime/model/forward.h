@@ -6,6 +6,9 @@
 /* One pass of a loaded model over spans whose pages are in place. Puts the canvas spans first, numbers the rows, and
  * fills in each span's results. `work` needs only `spans` and `count`. With images, the tower must be loaded. */
 gesso_status model_forward(const model *m, batch *work, gesso_error *err);
+/* For a batch whose shape is not expected again. It gets no CUDA graph, since capturing one takes several passes' time.
+ */
+gesso_status model_forward_rare(const model *m, batch *work, gesso_error *err);
 /* As model_forward up to running it, for tools that issue the pass in their own way. */
 void forward_prepare(batch *work);
 /* Copies activations to the host, as floats. */

@@ -59,6 +59,7 @@ static batch following(const lookahead *a, const batch *work) {
 gesso_status lookahead_forward(lookahead *a, const model *m, batch *work, batch_kind kind, gesso_error *err) {
     const bool only_head = kind >= BATCH_STEP && take_rows(a, work);
     a->count = 0;
+    if (kind == BATCH_RARE) return model_forward_rare(m, work, err);
     if (!only_head && kind != BATCH_CONTINUES) return model_forward(m, work, err);
     if (!only_head) forward_prepare(work);
     backend_pass *pass = only_head ? forward_head_pass : forward_pass;

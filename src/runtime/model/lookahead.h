@@ -20,11 +20,13 @@ typedef struct {
     size_t count;    /* 0: no layers are queued */
 } lookahead;
 
-/* How far a batch suits running ahead. Each implies the one before. */
+/* How well a batch foretells the next ones. */
 typedef enum {
+    BATCH_RARE, /* its shape is not expected again */
     BATCH_ANY,
     BATCH_STEP,      /* each span is the last token of a reply, and draws the next */
-    BATCH_CONTINUES, /* the next batch should be the same spans one token on, and their pages are in place */
+    BATCH_CONTINUES, /* a step, and the next batch should be the same spans one token on, and their pages are in place
+                      */
 } batch_kind;
 
 bool lookahead_suits(const model *m);
