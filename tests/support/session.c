@@ -37,9 +37,7 @@ void session_open(session *s, const gesso_model_options *options) {
     CHECK_OK(placement_load(s->model, &s->place, &err));
     mounts_init(&s->mounts);
     s->prefixes.pages = &s->place.pages;
-    s->mounts.m = s->model;
-    s->mounts.prefixes = &s->prefixes;
-    s->mounts.room = s->place.pages.budget;
+    mounts_attach(&s->mounts, s->model, &s->place, &s->prefixes, 0);
     if (s->place.soft_embedding_bytes)
         s->soft_embedding = s->place.be->ops->allocate(s->place.be, s->place.soft_embedding_bytes);
 }

@@ -99,6 +99,12 @@ gesso_model_options device_first_of_list(const gesso_model_options *options, cha
     return first;
 }
 
+size_t device_list_index(const device_list *devices, const backend *be) {
+    size_t i = 0;
+    while (devices->be[i] != be) i++;
+    return i;
+}
+
 size_t device_list_copies(const device_list *devices, size_t index) {
     size_t copies = 0;
     for (size_t i = 0; i < devices->count; i++) copies += strcmp(devices->be[i]->name, devices->be[index]->name) == 0;

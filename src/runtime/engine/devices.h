@@ -35,5 +35,6 @@ gesso_model_options device_first_of_list(const gesso_model_options *options, cha
 
 /* What a model may still take of the device. */
 size_t device_free_bytes(backend *be);
+size_t device_list_index(const device_list *devices, const backend *be);
 /* How many of the list's devices are this one, whose memory they then share. */
 size_t device_list_copies(const device_list *devices, size_t index);

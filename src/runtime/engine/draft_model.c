@@ -26,15 +26,16 @@ static gesso_status divide_memory(placement *own, placement *target, gesso_error
     const size_t sequence = placement_sequence_bytes(own, own->context);
     const size_t needed = placement_sequence_bytes(target, size_min(target->context, LEAST_USEFUL_CONTEXT));
     const size_t whole = placement_sequence_bytes(target, target->context);
-    if (target->pages.budget < fixed + whole + placement_sequence_bytes(own, size_min(own->context, PAGE_TOKENS)))
+    const size_t budget = target->pages.budget - target->adapter_bytes;
+    if (budget < fixed + whole + placement_sequence_bytes(own, size_min(own->context, PAGE_TOKENS)))
         return error_set(err, GESSO_NO_MEMORY,
                          "%s has no room for its %.3g GB beside a context of %zu tokens; %sraise the memory budget",
                          own->be->name, (double)fixed / 1e9, target->context,
                          whole > needed ? "lower the context, or " : "");
-    const size_t left = target->pages.budget - fixed;
+    const size_t left = budget - fixed;
     const size_t share = (size_t)((double)left * (double)sequence / (double)(sequence + whole));
     own->pages.budget = size_min(size_min(share, left - whole), sequence * target->max_requests);
-    target->pages.budget = left - own->pages.budget;
+    target->pages.budget -= fixed + own->pages.budget;
     target->weight_bytes += own->weight_bytes;
     target->scratch_bytes += own->scratch_bytes;
     return GESSO_OK;

@@ -25,8 +25,9 @@ struct engine {
     gesso_model_info info;
     split_summary split;
     size_t expert_layers;
-    size_t tower_bytes, cache_budget; /* the KV cache's budget, before the vision tower and adapters borrow from it */
-    bool reads_files;                 /* some weights are used where they are mapped, and were not copied */
+    size_t tower_bytes;   /* that the vision tower borrows from the KV cache */
+    size_t request_bytes; /* of the first device's KV budget, which neither adapters nor loans may take */
+    bool reads_files;     /* some weights are used where they are mapped, and were not copied */
 
     /* These belong to the engine's thread, with two exceptions: the scheduler's `running` and `count` change only under
      * the lock, and whoever holds the device's lock may take memory from the KV cache. */
@@ -43,6 +44,7 @@ struct engine {
     pthread_cond_t wake;
     admission queue;
     gesso_stats stats;
+    size_t cpu_kv_bytes; /* of stats.kv_cache_bytes, on a split's later devices */
     engine_ticket last_ticket;
     bool closing;
 };
@@ -115,7 +117,11 @@ static void publish_stats(engine *e) {
     stats->drafted_tokens = e->drafted;
     stats->accepted_tokens = e->accepted;
     stats->kv_cache_bytes = pages->held_bytes;
-    for (size_t i = 0; i < pages->part_count; i++) stats->kv_cache_bytes += pages->parts[i].held_bytes;
+    e->cpu_kv_bytes = 0;
+    for (const kv_part *part = pages->parts; part < pages->parts + pages->part_count; part++) {
+        stats->kv_cache_bytes += part->held_bytes;
+        if (backend_is_cpu(part->be)) e->cpu_kv_bytes += part->held_bytes;
+    }
     stats->experts_resident = count_expert_uses(&e->layout, EXPERT_RESIDENT);
     stats->experts_streamed = count_expert_uses(&e->layout, EXPERT_STREAMED);
     stats->experts_on_cpu = count_expert_uses(&e->layout, EXPERT_ON_CPU);
@@ -240,11 +246,20 @@ static void summarize_split(engine *e, const gesso_model_options *options) {
 static gesso_status place_tower(engine *e, const gesso_model_options *options, gesso_error *err) {
     const placement *p = &e->layout;
     const size_t bytes = e->model->vision ? vision_bytes(e->model->vision, p->be) : 0;
-    if (bytes && p->is_split && !backend_is_cpu(p->be) &&
-        bytes + placement_sequence_bytes(p, p->context) > p->pages.budget)
+    if (bytes && p->is_split && !backend_is_cpu(p->be) && bytes + p->adapter_bytes > placement_spare_bytes(p, 0))
         return cpu_backend_open(&(backend_options){.threads = options->threads}, &e->schedule.vision.cpu, err);
     e->tower_bytes = bytes;
     return GESSO_OK;
+}
+
+/* What one request can count on: the whole context, and the vision tower beside it. Where the two do not fit together,
+ * images get what leaves some headroom. */
+static size_t bytes_for_one_request(const engine *e) {
+    const placement *p = &e->layout;
+    const size_t sequence = placement_sequence_bytes(p, p->context), budget = p->pages.budget - p->adapter_bytes;
+    if (e->tower_bytes >= budget) return sequence;
+    const size_t beside_tower = budget - e->tower_bytes;
+    return size_max(sequence, e->tower_bytes + size_min(sequence, beside_tower - beside_tower / 8));
 }
 
 static gesso_status start(engine *e, const gesso_model_options *options, gesso_error *err) {
@@ -258,12 +273,9 @@ static gesso_status start(engine *e, const gesso_model_options *options, gesso_e
     TRY(tensor_set_check(&m->source.tensors, err));
     for (size_t i = 0; i < m->text.matrix_count; i++) e->reads_files |= !m->text.matrices[i]->packed;
     TRY(place_tower(e, options, err));
-    e->cache_budget = e->layout.pages.budget;
-    e->mounts.m = m;
-    e->mounts.prefixes = &e->schedule.prefixes;
-    const size_t least_bytes = placement_sequence_bytes(&e->layout, size_min(e->layout.context, LEAST_USEFUL_CONTEXT));
-    e->mounts.room = e->cache_budget - least_bytes;
-    e->mounts.never_lent = e->tower_bytes + placement_sequence_bytes(&e->layout, e->layout.context) - least_bytes;
+    e->request_bytes = bytes_for_one_request(e);
+    mounts_attach(&e->mounts, m, &e->layout, &e->schedule.prefixes,
+                  e->request_bytes - placement_sequence_bytes(&e->layout, e->layout.context));
     TRY(mounts_add_defaults(&e->mounts, options->adapters, options->adapter_count, err));
     describe(e, options);
     return start_thread(e, err);
@@ -326,6 +338,15 @@ void engine_close(engine *e) {
 const gesso_model_info *engine_info(const engine *e) { return &e->info; }
 
 size_t engine_peak_bytes(engine *e) { return e->layout.be->ops->peak_bytes(e->layout.be); }
+
+size_t engine_gpu_bytes(engine *e) {
+    const placement *p = &e->layout;
+    if (backend_is_cpu(p->be)) return 0;
+    pthread_mutex_lock(&e->lock);
+    const size_t kv_bytes = e->stats.kv_cache_bytes - e->cpu_kv_bytes;
+    pthread_mutex_unlock(&e->lock);
+    return p->weight_bytes + p->scratch_bytes - p->cpu_bytes + kv_bytes;
+}
 
 gesso_stats engine_statistics(engine *e) {
     pthread_mutex_lock(&e->lock);
@@ -431,11 +452,12 @@ static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* The budget holds any one sequence, but perhaps not beside the vision tower. */
+/* The budget holds any one sequence, but perhaps not beside the vision tower, which stays for the last image's chunk.
+ */
 static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_error *err) {
     if (!d->image_count) return GESSO_OK;
-    const size_t tokens = image_end(&d->images[d->image_count - 1]);
-    if (e->tower_bytes + kv_cache_bytes_for(&e->layout.pages, tokens, 0) <= e->cache_budget) return GESSO_OK;
+    const size_t tokens = size_min(image_end(&d->images[d->image_count - 1]) + e->layout.chunk_rows, d->count);
+    if (e->tower_bytes + placement_sequence_bytes(&e->layout, tokens) <= e->request_bytes) return GESSO_OK;
     return error_set(err, GESSO_INVALID,
                      "the memory budget has no room for the vision tower's %.3g GB beside %zu tokens; raise it",
                      (double)e->tower_bytes / 1e9, tokens);

@@ -24,6 +24,8 @@ void engine_close(engine *e);
 
 const gesso_model_info *engine_info(const engine *e);
 size_t engine_peak_bytes(engine *e);
+/* What GPUs hold now of the weights, the scratch and the KV cache. */
+size_t engine_gpu_bytes(engine *e);
 gesso_stats engine_statistics(engine *e);
 /* How many packed decoders may run beside the replies. */
 size_t engine_max_packed(const engine *e);

@@ -6,30 +6,28 @@
 #include "base/size.h"
 #include "runtime/engine/speed.h"
 #include "runtime/engine/split.h"
-#include "runtime/model/draft_head.h"
 
 enum { TOKENIZER_BYTES_PER_TOKEN = 96 }; /* its text, its merge, and their hash tables */
 
 typedef struct {
-    const model *m, *draft; /* the second may be NULL */
+    const model *m;
     const gesso_model_options *options;
     double cpu_bandwidth;
     backend *be;
+    beside_bytes beside;
     fit_report *report;
 } fitting;
 
 static fit_point fit_at(const fitting *f, size_t context) {
-    const placement p = placement_measure(f->m, f->options, f->be, context);
+    /* As in loading, a default context that has shrunk keeps the scratch of the whole one. */
+    const placement p = placement_measure(f->m, f->options, f->be, f->options->context ? context : f->m->context);
     fit_point at = {.context = context, .weight_bytes = p.weight_bytes};
     at.kv_bytes = speed_kv_bytes(&p, context);
     at.total_bytes =
         p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context) + f->report->facts.runtime_bytes;
     if (backend_is_cpu(f->be) && !f->m->source.synthetic)
         at.total_bytes += f->m->vocabulary * TOKENIZER_BYTES_PER_TOKEN;
-    if (f->draft) {
-        const placement own = placement_measure(f->draft, &GESSO_MODEL_OPTIONS(.max_requests = 1), f->be, context);
-        at.total_bytes += own.weight_bytes + own.scratch_bytes + placement_sequence_bytes(&own, context);
-    }
+    at.total_bytes += beside_stage(&f->beside, p.stages);
     at.transient_bytes = at.total_bytes - at.weight_bytes - at.kv_bytes;
     at.fits = at.total_bytes <= f->report->usable_bytes;
     at.decode_tps = speed_predict(f->m, &p, at.kv_bytes, (host_rates){.cpu = f->cpu_bandwidth});
@@ -69,9 +67,13 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     const size_t least = placement_least_context(f->m, o);
     const placement smallest = placement_measure(f->m, o, be, least);
     TRY(placement_check_kernels(f->m, &smallest, err));
+    TRY(placement_measure_beside(f->m, o, be, &f->beside, err));
 
     name_device(f, be);
+    /* A budget bounds a whole model's own bytes, and CUDA's context comes on top of it. */
     r->usable_bytes = usable_bytes(o, be);
+    if (o->memory_budget && !backend_is_cpu(be) && !size_add(r->usable_bytes, r->facts.runtime_bytes, &r->usable_bytes))
+        r->usable_bytes = SIZE_MAX;
     r->max_safe_context = find_max_safe_context(f);
     r->asked = fit_at(f, o->context ? o->context : size_max(r->max_safe_context, least));
     r->typical = fit_at(f, size_min(FIT_TYPICAL_CONTEXT, r->max_safe_context));
@@ -84,12 +86,11 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
     const gesso_model_options *o = f->options;
     fit_report *r = f->report;
     split_request request = {f->m, o, devices, .host_room = machine_total_bytes() / 100 * 75};
+    TRY(placement_measure_beside(f->m, o, devices->be[0], &request.beside, err));
     for (size_t i = 0; i < devices->count; i++) {
         const size_t usable = usable_bytes(o, devices->be[i]) / (o->memory_budget ? 1 : device_list_copies(devices, i));
-        request.room[i] =
-            usable - (o->memory_budget ? 0 : size_min(usable, split_overhead_bytes(f->m, devices->be[i])));
+        request.room[i] = usable - (o->memory_budget ? 0 : size_min(usable, split_overhead_bytes(&request, i)));
     }
-    TRY(placement_beside_bytes(f->m, o, devices->be[0], &request.beside_bytes, err));
     placement p;
     const gesso_status status = split_place(&request, &p, err);
     if (status != GESSO_OK && err) snprintf(r->split, sizeof r->split, "%s", err->message);
@@ -98,7 +99,7 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
 
     name_device(f, p.be);
     const host_rates rates = {f->cpu_bandwidth, p.host_expert_bytes ? p.be->ops->link_rate(p.be) : 0};
-    fit_point at = {.context = p.context, .total_bytes = request.beside_bytes, .fits = true};
+    fit_point at = {.context = p.context, .fits = true};
     at.decode_tps = speed_predict(f->m, &p, speed_kv_bytes(&p, p.context), rates);
     r->link_rate = rates.link;
     r->host_bytes = p.host_expert_bytes;
@@ -112,7 +113,7 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
             continue;
         }
         at.weight_bytes += p.stage_weight_bytes[i];
-        at.total_bytes += p.stage_bytes[i] + split_overhead_bytes(f->m, be);
+        at.total_bytes += p.stage_bytes[i] + split_overhead_bytes(&request, device_list_index(devices, be));
         r->usable_bytes += usable_bytes(o, be);
     }
     at.kv_bytes = speed_kv_bytes(&on_gpus, p.context);
@@ -132,15 +133,11 @@ gesso_status fit_model(const model *m, const gesso_model_options *options, doubl
     char name[DEVICE_NAME_MAX];
     const gesso_model_options on_first = device_first_of_list(options, name);
     if (m->kind == GESSO_MODEL_ENCODER) options = &on_first;
-    model *draft = NULL;
-    if (options_name_draft_model(options, m))
-        TRY(model_describe(&GESSO_MODEL_OPTIONS(.path = options->draft_model), &draft, err));
-    fitting f = {.m = m, .draft = draft, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
+    fitting f = {.m = m, .options = options, .cpu_bandwidth = cpu_bandwidth, .report = out};
     backend *be = NULL;
     const gesso_status status = device_choose_or_split(options, report_on, report_on_split, &f, &be, err);
     if (be) *out->split = '\0';
     if (be) memcpy(out->passed_over, be->passed_over, sizeof out->passed_over);
     if (be) be->ops->close(be);
-    model_free(draft);
     return status == GESSO_NO_MEMORY && *out->device ? GESSO_OK : status;
 }

@@ -11,7 +11,7 @@ struct loaded_adapter {
     loaded_adapter *next;
     adapter *adapter;
     uint8_t digest[SHA256_DIGEST_SIZE];
-    size_t bytes;
+    size_t bytes[DEVICES_MAX];
     size_t references; /* from ids and requests */
 };
 
@@ -32,6 +32,14 @@ void mounts_init(mount_table *t) {
     pthread_cond_init(&t->released, NULL);
 }
 
+void mounts_attach(mount_table *t, const model *m, const placement *layout, prefix_cache *prefixes, size_t kept_bytes) {
+    t->m = m;
+    t->layout = layout;
+    t->prefixes = prefixes;
+    for (size_t i = 0; i < layout->stage_count; i++)
+        t->room[i] = placement_spare_bytes(layout, i) - (i ? 0 : kept_bytes);
+}
+
 void mounts_take_device(mount_table *t) {
     pthread_mutex_lock(&t->turn);
     pthread_mutex_lock(&t->device);
@@ -39,6 +47,38 @@ void mounts_take_device(mount_table *t) {
 }
 
 void mounts_leave_device(mount_table *t) { pthread_mutex_unlock(&t->device); }
+
+/* ---- Memory. The caller holds `device`. ---- */
+
+/* Evicts prefixes until the KV cache can give up the bytes. */
+static bool take_from_cache(mount_table *t, const size_t bytes[DEVICES_MAX]) {
+    while (!kv_cache_give_up(t->prefixes->pages, bytes))
+        if (!prefix_cache_evict(t->prefixes)) return false;
+    for (size_t i = 0; i < DEVICES_MAX; i++) t->room[i] -= bytes[i];
+    return true;
+}
+
+static void return_to_cache(mount_table *t, const size_t bytes[DEVICES_MAX]) {
+    kv_cache_take_back(t->prefixes->pages, bytes);
+    for (size_t i = 0; i < DEVICES_MAX; i++) t->room[i] += bytes[i];
+}
+
+/* Preemption lets the requests take turns in a smaller KV cache, as long as each would fit there alone. */
+static gesso_status borrow_from_cache(mount_table *t, const size_t bytes[DEVICES_MAX], gesso_error *err) {
+    for (size_t i = 0; i < t->layout->stage_count; i++) {
+        const size_t room = t->room[i] + (i ? 0 : t->lent);
+        if (bytes[i] > room)
+            return error_set(err, GESSO_INVALID,
+                             "the adapter needs %.3g MB on %s, but the memory budget has %.3g MB left beside a context "
+                             "of %zu tokens; unmount one, lower the context, or load it with the model",
+                             (double)bytes[i] / 1e6, t->layout->stages[i].be->name, (double)room / 1e6,
+                             t->layout->context);
+    }
+    if (bytes[0] > t->room[0])
+        return error_set(err, GESSO_BUSY, "a job has the memory that the adapter needs; try again when it has ended");
+    if (take_from_cache(t, bytes)) return GESSO_OK;
+    return error_set(err, GESSO_NO_MEMORY, "running requests have the memory that the adapter needs; try again");
+}
 
 void mounts_free_unused(mount_table *t) {
     pthread_mutex_lock(&t->lock);
@@ -48,13 +88,14 @@ void mounts_free_unused(mount_table *t) {
             continue;
         }
         *link = w->next;
-        t->room += w->bytes;
-        t->prefixes->pages->budget += w->bytes;
+        return_to_cache(t, w->bytes);
         adapter_free(w->adapter);
         free(w);
     }
     pthread_mutex_unlock(&t->lock);
 }
+
+/* ---- The table ---- */
 
 static void take_device_and_free_unused(mount_table *t) {
     mounts_take_device(t);
@@ -105,39 +146,10 @@ static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
     sha256_digest(&context, SHA256_DIGEST_SIZE, digest);
 }
 
-/* Counts the floats as they were read, and the backend's copies, each of which is no larger. */
-/* Evicts prefixes until the KV cache can give up the bytes. The caller holds `device`. */
-static bool take_from_cache(mount_table *t, size_t bytes) {
-    while (!kv_cache_give_up(t->prefixes->pages, bytes))
-        if (!prefix_cache_evict(t->prefixes)) return false;
-    t->room -= bytes;
-    return true;
-}
-
-/* Preemption lets the requests take turns in a smaller KV cache, as long as each would fit there alone. */
-static size_t spare_bytes(const mount_table *t) { return t->room - size_min(t->room, t->never_lent); }
-
-size_t mounts_lend(mount_table *t, size_t bytes) {
-    kv_cache *pages = t->prefixes->pages;
-    mounts_take_device(t);
-    t->room += t->lent;
-    pages->budget += t->lent;
-    bytes = size_min(bytes, spare_bytes(t));
-    while (!take_from_cache(t, bytes)) bytes = pages->budget - pages->held_bytes; /* running requests have the rest */
-    t->lent = bytes;
-    mounts_leave_device(t);
-    return bytes;
-}
-
-static gesso_status borrow_from_cache(mount_table *t, size_t bytes, gesso_error *err) {
-    if (t->lent && bytes > spare_bytes(t) && bytes <= t->room + t->lent)
-        return error_set(err, GESSO_BUSY, "a job has the memory that the adapter needs; try again when it has ended");
-    if (bytes > t->room)
-        return error_set(err, GESSO_INVALID,
-                         "the adapter needs %.3g MB, but the memory budget has %.3g MB left; unmount one, or raise it",
-                         (double)bytes / 1e6, (double)t->room / 1e6);
-    if (take_from_cache(t, bytes)) return GESSO_OK;
-    return error_set(err, GESSO_NO_MEMORY, "running requests have the memory that the adapter needs; try again");
+static void count_bytes(const mount_table *t, loaded_adapter *w) {
+    size_t by_layer[LAYERS_MAX] = {0};
+    adapter_count_bytes(w->adapter, t->m, by_layer);
+    for (size_t i = 0; i < t->layout->stage_count; i++) w->bytes[i] = stage_sum(&t->layout->stages[i], by_layer);
 }
 
 /* Takes over the adapter. */
@@ -167,7 +179,7 @@ static gesso_status read_weights(mount_table *t, const char *folder, loaded_adap
     loaded_adapter wanted = {0};
     TRY(adapter_read(t->m, folder, &wanted.adapter, err));
     take_digest(wanted.adapter, wanted.digest);
-    wanted.bytes = adapter_loaded_bytes(wanted.adapter);
+    count_bytes(t, &wanted);
     pthread_mutex_lock(&t->lock);
     loaded_adapter *same = t->loaded;
     while (same && (!same->references || memcmp(same->digest, wanted.digest, sizeof wanted.digest) != 0))
@@ -178,6 +190,20 @@ static gesso_status read_weights(mount_table *t, const char *folder, loaded_adap
     adapter_free(wanted.adapter);
     *out = same;
     return GESSO_OK;
+}
+
+/* ---- Lending ---- */
+
+size_t mounts_lend(mount_table *t, size_t bytes) {
+    const kv_cache *pages = t->prefixes->pages;
+    mounts_take_device(t);
+    return_to_cache(t, (size_t[DEVICES_MAX]){t->lent});
+    bytes = size_min(bytes, t->room[0]);
+    while (!take_from_cache(t, (size_t[DEVICES_MAX]){bytes}))
+        bytes = pages->budget - pages->held_bytes; /* running requests have the rest */
+    t->lent = bytes;
+    mounts_leave_device(t);
+    return bytes;
 }
 
 /* ---- Mounting ---- */
@@ -241,11 +267,8 @@ static void name_after_folder(mount_table *t, const char *folder, char id[ADAPTE
 }
 
 gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err) {
-    if (count > ADAPTER_STACK_MAX)
-        return error_set(err, GESSO_INVALID, "at most %d adapters can be stacked", ADAPTER_STACK_MAX);
     for (size_t i = 0; i < count; i++) {
         char id[ADAPTER_ID_MAX + 1];
-        if (!folders || !folders[i]) return error_set(err, GESSO_INVALID, "an adapter's folder is NULL");
         name_after_folder(t, folders[i], id);
         TRY(mounts_add(t, id, folders[i], true, err));
     }

@@ -1,9 +1,11 @@
 /* The LoRA adapters that are mounted on a model, by id, and the requests' references to them. Ids whose weights are
- * equal share one copy, whose memory comes out of the KV cache's budget. Any thread may call these. */
+ * equal share one copy, whose memory comes out of the KV cache's budget on the devices of their layers. They leave what
+ * the largest request needs, so none fails for them. Any thread may call these. */
 #pragma once
 
 #include <pthread.h>
 
+#include "runtime/engine/placement.h"
 #include "runtime/engine/prefix_cache.h"
 #include "runtime/model/adapter.h"
 
@@ -25,10 +27,10 @@ typedef struct mount_table {
     /* Whoever uses the backend holds `device`, and holds `turn` while waiting for it. That makes the lock fair, so
      * back-to-back passes cannot starve a mount. */
     pthread_mutex_t device, turn;
+    const placement *layout;
     prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it, `room` and `lent` */
-    size_t room;              /* the bytes that further adapters may take */
-    size_t lent;              /* by mounts_lend */
-    size_t never_lent;        /* of `room`: what one request of the whole context may need of it */
+    size_t room[DEVICES_MAX]; /* what further adapters may take, on each stage's device */
+    size_t lent;              /* of the first device's, by mounts_lend */
     pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
 
     pthread_mutex_t lock; /* guards what follows */
@@ -39,6 +41,9 @@ typedef struct mount_table {
 } mount_table;
 
 void mounts_init(mount_table *t);
+/* Gives the table a loaded model. Adapters and loans may take each device's KV budget, but for one sequence of the
+ * whole context, and on the first `kept_bytes` more. */
+void mounts_attach(mount_table *t, const model *m, const placement *layout, prefix_cache *prefixes, size_t kept_bytes);
 /* No request may hold an adapter. */
 void mounts_destroy(mount_table *t);
 void mounts_take_device(mount_table *t);
@@ -48,7 +53,8 @@ void mounts_free_unused(mount_table *t);
 /* As gesso_model_lend. A loan comes out of the same room as the adapters. */
 size_t mounts_lend(mount_table *t, size_t bytes);
 
-/* Mounts each folder under its own name, as the stack for requests that name none. */
+/* Mounts each folder under its own name, as the stack for requests that name none. placement_check_options has
+ * checked the list. */
 gesso_status mounts_add_defaults(mount_table *t, const char *const *folders, size_t count, gesso_error *err);
 /* As gesso_adapter_mount, gesso_adapter_unmount and gesso_adapter_list. */
 gesso_status mounts_add(mount_table *t, const char *id, const char *folder, bool is_default, gesso_error *err);

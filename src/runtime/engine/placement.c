@@ -1,5 +1,6 @@
 #include "runtime/engine/placement.h"
 
+#include <stdio.h>
 #include <string.h>
 
 #include "base/machine.h"
@@ -25,12 +26,21 @@ size_t placement_sequence_bytes(const placement *p, size_t context) {
     return kv_cache_bytes_for(&p->pages, context + p->limits.canvas_length, p->limits.rows);
 }
 
-/* The largest context, up to `wanted`, whose one sequence fits the cache's budget. */
-static size_t context_that_fits(const placement *p, size_t wanted) {
-    size_t low = 0, high = wanted;
+size_t placement_spare_bytes(const placement *p, size_t stage) {
+    kv_cache own = p->pages;
+    if (stage) {
+        memcpy(own.page_bytes, p->pages.parts[stage - 1].page_bytes, sizeof own.page_bytes);
+        own.budget = p->pages.parts[stage - 1].budget;
+    }
+    return own.budget - kv_cache_bytes_for(&own, p->context + p->limits.canvas_length, p->limits.rows);
+}
+
+/* The longest context from `least` to `wanted` that leaves headroom in `bytes`; `least` if none does. */
+static size_t context_that_fits(const placement *p, size_t least, size_t wanted, size_t bytes) {
+    size_t low = least, high = wanted;
     while (low < high) {
-        const size_t middle = high - (high - low) / 2;
-        if (placement_sequence_bytes(p, middle) <= p->pages.budget)
+        const size_t middle = high - (high - low) / 2, sequence = placement_sequence_bytes(p, middle);
+        if (sequence + headroom_beside(sequence) <= bytes)
             low = middle;
         else
             high = middle - 1;
@@ -79,10 +89,37 @@ size_t placement_least_context(const model *m, const gesso_model_options *o) {
     return o->context ? o->context : size_min(m->context, LEAST_USEFUL_CONTEXT);
 }
 
-/* Shrinks the KV cache's budget to leave `spare` bytes free, but never below one sequence of the whole context. */
+static gesso_status measure_draft(const gesso_model_options *o, backend *be, beside_bytes *out, gesso_error *err) {
+    const gesso_model_options own =
+        GESSO_MODEL_OPTIONS(.path = o->draft_model, .synthetic = o->synthetic, .max_requests = 1);
+    model *draft = NULL;
+    const gesso_status status = model_describe(&own, &draft, err);
+    if (status != GESSO_OK) return error_prefix(err, "the draft model"), status;
+    const size_t context = size_min(draft->context, o->context ? o->context : SPLIT_CONTEXT);
+    const placement p = placement_measure(draft, &own, be, context);
+    out->draft = p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context);
+    out->draft_padding = split_padding_bytes(draft, o, be);
+    model_free(draft);
+    return GESSO_OK;
+}
+
+gesso_status placement_measure_beside(const model *m, const gesso_model_options *o, backend *be, beside_bytes *out,
+                                      gesso_error *err) {
+    *out = (beside_bytes){0};
+    for (size_t i = 0; i < o->adapter_count; i++) {
+        adapter *a = NULL;
+        TRY(adapter_read(m, o->adapters[i], &a, err));
+        adapter_count_bytes(a, m, out->adapters);
+        adapter_free(a);
+    }
+    return options_name_draft_model(o, m) ? measure_draft(o, be, out, err) : GESSO_OK;
+}
+
+/* Shrinks the KV cache's budget to leave `spare` bytes free, but never below what the context needs. */
 static void leave_spare(placement *p, size_t free_bytes, size_t spare) {
-    const size_t most = size_max(free_bytes - size_min(spare, free_bytes), placement_sequence_bytes(p, p->context));
-    p->pages.budget = size_min(p->pages.budget, most);
+    const size_t sequence = placement_sequence_bytes(p, p->context);
+    const size_t least = sequence + headroom_beside(sequence) + p->draft_bytes + p->adapter_bytes;
+    p->pages.budget = size_min(p->pages.budget, size_max(free_bytes - size_min(spare, free_bytes), least));
 }
 
 typedef struct {
@@ -100,49 +137,41 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
     *p = placement_measure(call->m, o, be, wanted);
     TRY(placement_check_kernels(call->m, p, err));
 
-    const size_t fixed = p->weight_bytes + p->scratch_bytes;
+    beside_bytes beside;
+    TRY(placement_measure_beside(call->m, o, be, &beside, err));
+    p->draft_bytes = beside.draft;
+    p->adapter_bytes = stage_sum(p->stages, beside.adapters);
+
+    const size_t fixed = p->weight_bytes + p->scratch_bytes, others = p->draft_bytes + p->adapter_bytes;
+    const size_t needed = fixed + others + placement_sequence_bytes(p, least);
     const size_t free_bytes = call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be);
     const size_t available = size_min(free_bytes, o->memory_budget ? o->memory_budget : SIZE_MAX);
-    p->usable_bytes = available;
-    p->pages.budget = available > fixed ? available - fixed : 0;
-    p->context = context_that_fits(p, wanted);
-    if (p->context >= least && available >= fixed) {
+    if (needed <= available) {
+        p->usable_bytes = available;
+        p->pages.budget = available - fixed;
+        p->context = context_that_fits(p, least, wanted, p->pages.budget - others);
         if (backend_is_cpu(be)) leave_spare(p, free_bytes - fixed, o->spare_host_bytes);
         return GESSO_OK;
     }
+    char also[64] = "";
+    if (others)
+        snprintf(also, sizeof also, "%s %.3g, ",
+                 !p->draft_bytes    ? "adapters"
+                 : p->adapter_bytes ? "adapters and the draft model"
+                                    : "the draft model",
+                 gigabytes(others));
     return error_set(
         err, GESSO_NO_MEMORY,
-        "the model needs %.3g GB on %s (weights %.3g, scratch %.3g, and %.3g for a context of %zu tokens), "
+        "the model needs %.3g GB on %s (weights %.3g, scratch %.3g, %sand %.3g for a context of %zu tokens), "
         "but %.3g GB %s",
-        gigabytes(fixed + placement_sequence_bytes(p, least)), be->name, gigabytes(p->weight_bytes),
-        gigabytes(p->scratch_bytes), gigabytes(placement_sequence_bytes(p, least)), least, gigabytes(available),
+        gigabytes(needed), be->name, gigabytes(p->weight_bytes), gigabytes(p->scratch_bytes), also,
+        gigabytes(placement_sequence_bytes(p, least)), least, gigabytes(available),
         available && available == o->memory_budget ? "is the memory budget"
         : call->alone                              ? "is all that it has"
                                                    : "is free");
 }
 
 /* ---- Splitting ---- */
-
-gesso_status placement_beside_bytes(const model *m, const gesso_model_options *o, backend *be, size_t *out,
-                                    gesso_error *err) {
-    *out = 0;
-    for (size_t i = 0; i < o->adapter_count; i++) {
-        adapter *a = NULL;
-        TRY(adapter_read(m, o->adapters[i], &a, err));
-        *out += adapter_loaded_bytes(a);
-        adapter_free(a);
-    }
-    if (!options_name_draft_model(o, m)) return GESSO_OK;
-    const gesso_model_options own =
-        GESSO_MODEL_OPTIONS(.path = o->draft_model, .synthetic = o->synthetic, .max_requests = 1);
-    model *draft = NULL;
-    TRY(model_describe(&own, &draft, err));
-    const size_t context = size_min(draft->context, o->context ? o->context : SPLIT_CONTEXT);
-    const placement p = placement_measure(draft, &own, be, context);
-    *out += p.weight_bytes + p.scratch_bytes + placement_sequence_bytes(&p, context);
-    model_free(draft);
-    return GESSO_OK;
-}
 
 static gesso_status split_among(void *context, device_list *devices, gesso_error *err) {
     const placing *call = context;
@@ -154,7 +183,7 @@ static gesso_status split_among(void *context, device_list *devices, gesso_error
         r.room[i] =
             (call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be)) / device_list_copies(devices, i);
     }
-    TRY(placement_beside_bytes(call->m, o, devices->be[0], &r.beside_bytes, err));
+    TRY(placement_measure_beside(call->m, o, devices->be[0], &r.beside, err));
     TRY(split_place(&r, call->result, err));
     for (size_t i = 0, stage = 0; i < devices->count && stage < call->result->stage_count; i++)
         if (devices->be[i] == call->result->stages[stage].be) devices->be[i] = NULL, stage++;
@@ -167,6 +196,10 @@ gesso_status placement_check_options(const gesso_model_options *o, gesso_error *
     TRY(settings_check(&model_settings, o, 0, err));
     if (o->max_requests > REQUESTS_MAX)
         return error_set(err, GESSO_INVALID, "max_requests may be at most %d", REQUESTS_MAX);
+    if (o->adapter_count > ADAPTER_STACK_MAX)
+        return error_set(err, GESSO_INVALID, "at most %d adapters can be stacked", ADAPTER_STACK_MAX);
+    for (size_t i = 0; i < o->adapter_count; i++)
+        if (!o->adapters || !o->adapters[i]) return error_set(err, GESSO_INVALID, "an adapter's folder is NULL");
     return GESSO_OK;
 }
 

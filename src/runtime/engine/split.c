@@ -35,7 +35,9 @@ static void keep_on_host(const model *m, placement *p, size_t experts) {
 
 typedef struct {
     model_footprint own;
-    size_t fixed, sequence; /* all but the KV cache, and its part of one sequence */
+    size_t fixed; /* its weights and scratch */
+    size_t least; /* with its part of one sequence, of the adapters and of a draft model */
+    size_t headroom;
 } stage_bytes;
 
 static stage_bytes measure_stage(const split_request *r, const placement *p, const pipeline_stage *s) {
@@ -44,7 +46,10 @@ static stage_bytes measure_stage(const split_request *r, const placement *p, con
     kv_cache pages = p->pages;
     memcpy(pages.page_bytes, bytes.own.page, sizeof pages.page_bytes);
     bytes.fixed = bytes.own.weights + bytes.own.scratch;
-    bytes.sequence = kv_cache_bytes_for(&pages, r->context + p->limits.canvas_length, p->limits.rows);
+    const size_t sequence = kv_cache_bytes_for(&pages, r->context + p->limits.canvas_length, p->limits.rows);
+    bytes.least = bytes.fixed + sequence + beside_stage(&r->beside, s);
+    /* Up to SPLIT_CONTEXT, headroom would push weights off the GPU. */
+    if (!r->options->context && r->context > SPLIT_CONTEXT) bytes.headroom = headroom_beside(sequence);
     return bytes;
 }
 
@@ -74,7 +79,7 @@ static bool fill(const divider *d, size_t count, double share, placement *p) {
             const size_t middle = high - (high - low) / 2;
             s.end_layer = d->cuts[middle - 1];
             const stage_bytes bytes = measure_stage(r, p, &s);
-            if ((double)(bytes.fixed + bytes.sequence + (i ? 0 : r->beside_bytes)) <= room)
+            if ((double)(bytes.least + bytes.headroom) <= room)
                 low = middle;
             else
                 high = middle - 1;
@@ -87,16 +92,10 @@ static bool fill(const divider *d, size_t count, double share, placement *p) {
     return given == d->cut_count;
 }
 
-static size_t index_of(const device_list *devices, const backend *be) {
-    size_t i = 0;
-    while (devices->be[i] != be) i++;
-    return i;
-}
-
 /* Fills as few devices as hold the model, to equal shares of their room, so that each has KV cache to spare. */
 static bool divide(const divider *d, size_t count, placement *p) {
     if (!fill(d, count, 1, p)) return false;
-    count = index_of(d->request->devices, p->stages[p->stage_count - 1].be) + 1;
+    count = device_list_index(d->request->devices, p->stages[p->stage_count - 1].be) + 1;
     if (count == 1 || takes_the_rest(d->request->devices, count - 1)) return true;
     double low = 0, high = 1;
     for (int halvings = 0; halvings < 24; halvings++) {
@@ -135,7 +134,8 @@ static bool find_split(const divider *d, placement *p) {
         p->limits.lean = economy > 0;
         if (!divide(d, without_spare_cpu, p)) continue;
         const pipeline_stage *last = &p->stages[p->stage_count - 1];
-        if (!takes_the_rest(devices, index_of(devices, last->be)) || last->first_layer == least_on_cpu) return true;
+        if (!takes_the_rest(devices, device_list_index(devices, last->be)) || last->first_layer == least_on_cpu)
+            return true;
     }
     const bool can_stream = p->limits.experts && first->ops->link_rate && !first->shares_host_memory &&
                             !takes_the_rest(devices, without_spare_cpu - 1);
@@ -149,26 +149,32 @@ static bool find_split(const divider *d, placement *p) {
 static size_t give_budgets(const split_request *r, placement *p) {
     backend_limits resident = p->limits;
     resident.host_experts = 0;
-    size_t cpu_bytes = 0;
+    size_t host_bytes = 0;
     p->context = r->context;
     p->is_split = true;
-    p->weight_bytes = p->scratch_bytes = p->usable_bytes = p->host_expert_bytes = 0;
+    p->weight_bytes = p->scratch_bytes = p->usable_bytes = p->host_expert_bytes = p->cpu_bytes = 0;
+    p->draft_bytes = r->beside.draft;
+    p->adapter_bytes = stage_sum(p->stages, r->beside.adapters);
     p->pages.part_count = p->stage_count - 1;
     for (size_t i = 0; i < p->stage_count; i++) {
         const pipeline_stage *s = &p->stages[i];
         const stage_bytes bytes = measure_stage(r, p, s);
-        const size_t room = r->room[index_of(r->devices, s->be)];
+        size_t room = r->room[device_list_index(r->devices, s->be)];
+        /* A GPU also rounds up each slab of KV cache pages, and each matrix of a vision tower. */
+        if (r->options->memory_budget && !backend_is_cpu(s->be)) room -= (room - bytes.least - bytes.headroom) / 8;
         if (i) p->pages.parts[i - 1] = (kv_part){.be = s->be, .budget = room - bytes.fixed};
         if (!i) p->pages.budget = room - bytes.fixed;
         memcpy(i ? p->pages.parts[i - 1].page_bytes : p->pages.page_bytes, bytes.own.page, sizeof bytes.own.page);
         p->host_expert_bytes += pipeline_measure(r->m, s, &resident).weights - bytes.own.weights;
         p->weight_bytes += p->stage_weight_bytes[i] = bytes.own.weights;
         p->scratch_bytes += bytes.own.scratch;
-        p->stage_bytes[i] = bytes.fixed + bytes.sequence;
+        p->stage_bytes[i] = bytes.least;
         p->usable_bytes += room;
-        cpu_bytes += backend_is_cpu(s->be) ? p->stage_bytes[i] : 0;
+        if (!backend_is_cpu(s->be)) continue;
+        p->cpu_bytes += bytes.fixed;
+        host_bytes += bytes.least;
     }
-    return cpu_bytes + p->host_expert_bytes;
+    return host_bytes + p->host_expert_bytes;
 }
 
 static gesso_status place_at_context(divider d, placement *out, gesso_error *err) {
@@ -187,7 +193,7 @@ static gesso_status place_at_context(divider d, placement *out, gesso_error *err
                          "the model needs %.3g GB of host memory for what does not fit %s, but %.3g GB is free",
                          gigabytes(host_bytes), out->be->name, gigabytes(r.host_room));
     for (size_t i = 1; i < out->stage_count; i++) {
-        const size_t device = index_of(r.devices, out->stages[i].be);
+        const size_t device = device_list_index(r.devices, out->stages[i].be);
         if (takes_the_rest(r.devices, device))
             r.room[device] = out->stage_bytes[i] + (r.host_room - host_bytes) / device_list_copies(r.devices, device);
     }
@@ -225,9 +231,40 @@ static gesso_status place_within(divider d, placement *out, gesso_error *err) {
     return GESSO_OK;
 }
 
-/* CUDA rounds each matrix up to 2 MiB. */
-size_t split_overhead_bytes(const model *m, const backend *be) {
-    return backend_is_cpu(be) ? 0 : be->ops->describe(be).runtime_bytes + (m->text.matrix_count << 20);
+/* CUDA rounds allocations from 1 MiB on up to 2 MiB. Beside the matrices there are the scratch buffers, and the slabs
+ * of one sequence's pages: some dozens, each of which loses half of that on average. */
+enum { GRANULE_BYTES = 2 << 20, OTHER_PADDING_BYTES = 64 << 20 };
+
+static size_t padding_of(size_t bytes) {
+    return bytes < GRANULE_BYTES / 2 ? 0 : round_up(bytes, GRANULE_BYTES) - bytes;
+}
+
+/* The size of a stack of experts is not known until they have been divided, and a matrix with a second copy hides the
+ * sizes of both. Those count at their worst. */
+static size_t matrix_padding(const matrix *w, const gesso_model_options *o, const backend *be, backend_limits limits) {
+    if (w->uses & USE_EXPERTS) return GRANULE_BYTES;
+    if (w->uses & USE_SOFT_EMBEDDING || o->activations == GESSO_ACTIVATIONS_INT8) return 2 * (size_t)GRANULE_BYTES;
+    const size_t usual = be->ops->matrix_bytes(be, &limits, w);
+    limits.lean = true;
+    return size_max(padding_of(usual), padding_of(be->ops->matrix_bytes(be, &limits, w)));
+}
+
+size_t split_padding_bytes(const model *m, const gesso_model_options *o, const backend *be) {
+    if (backend_is_cpu(be)) return 0;
+    const backend_limits limits = model_limits(m, 1, 1, 1);
+    const program *programs[] = {&m->text, m->draft_head ? &m->draft_head->own->text : NULL};
+    size_t bytes = OTHER_PADDING_BYTES;
+    for (size_t k = 0; k < COUNT(programs) && programs[k]; k++)
+        for (size_t i = 0; i < programs[k]->matrix_count; i++)
+            bytes += matrix_padding(programs[k]->matrices[i], o, be, limits);
+    return bytes;
+}
+
+size_t split_overhead_bytes(const split_request *r, size_t device) {
+    const backend *be = r->devices->be[device];
+    if (backend_is_cpu(be)) return 0;
+    return be->ops->describe(be).runtime_bytes + split_padding_bytes(r->m, r->options, be) +
+           (device ? 0 : r->beside.draft_padding);
 }
 
 gesso_status split_place(const split_request *r, placement *out, gesso_error *err) {
@@ -244,7 +281,7 @@ gesso_status split_place(const split_request *r, placement *out, gesso_error *er
     gesso_status status = GESSO_UNSUPPORTED;
     for (int counts_overhead = budget > 0; counts_overhead >= 0 && status == GESSO_UNSUPPORTED; counts_overhead--) {
         for (size_t i = 0; budget && i < r->devices->count; i++) {
-            const size_t overhead = counts_overhead ? split_overhead_bytes(r->m, r->devices->be[i]) : 0;
+            const size_t overhead = counts_overhead ? split_overhead_bytes(r, i) : 0;
             within.room[i] = size_min(r->room[i], budget - size_min(budget, overhead));
         }
         status = place_within(d, out, err);

@@ -13,17 +13,18 @@ typedef struct {
     const device_list *devices;
     size_t room[DEVICES_MAX]; /* what is free on each. The options' budget then applies to each too */
     size_t host_room;         /* for experts and the CPU's layers together */
-    size_t beside_bytes;      /* of the first device's room, for a draft model and adapters */
-    size_t context;           /* 0: the options', or else the longest from SPLIT_CONTEXT on that costs no speed */
+    beside_bytes beside;
+    size_t context; /* 0: the options', or else the longest from SPLIT_CONTEXT on that costs no speed */
 } split_request;
 
 /* Its placement borrows the devices. GESSO_UNSUPPORTED if no split fits their room, and GESSO_NO_MEMORY if one does
  * but host memory is short. */
 gesso_status split_place(const split_request *r, placement *out, gesso_error *err);
 
-/* What a GPU takes beside the model's own bytes. A split leaves it out of a budget, so that the GPU's peak is within.
- */
-size_t split_overhead_bytes(const model *m, const backend *be);
+/* What a GPU adds to the model's allocations by rounding them up; 0 on the CPU. */
+size_t split_padding_bytes(const model *m, const gesso_model_options *o, const backend *be);
+/* That, and CUDA's own memory. A split leaves it out of a budget, so that the GPU's peak is within. */
+size_t split_overhead_bytes(const split_request *r, size_t device);
 
 /* One line for a person, on what went where and the speed to expect. */
 typedef struct {

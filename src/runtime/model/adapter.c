@@ -3,6 +3,8 @@
 
 #include <stdlib.h>
 
+#include "runtime/model/pipeline.h"
+
 struct loaded_delta {
     lora_delta delta;
     weight down, up;
@@ -42,11 +44,12 @@ static gesso_status load_delta(adapter *a, const model *m, const adapter_pair *p
     return be->ops->load_matrix(be, &t->delta.up, err);
 }
 
-size_t adapter_loaded_bytes(const adapter *a) {
-    size_t floats = 0;
-    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++)
-        floats += (1U + p->on_lookups + p->on_matmuls) * p->target->count * p->rank * (p->target->cols + p->rows);
-    return floats * sizeof(float);
+/* Counts the floats as they were read, and the backend's copies, each of which is no larger. */
+void adapter_count_bytes(const adapter *a, const model *m, size_t by_layer[LAYERS_MAX]) {
+    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
+        const size_t floats = p->target->count * p->rank * (p->target->cols + p->rows);
+        by_layer[pipeline_layer_of(m, p->target)] += (1U + p->on_lookups + p->on_matmuls) * floats * sizeof(float);
+    }
 }
 
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {

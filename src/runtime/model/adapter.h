@@ -40,8 +40,8 @@ typedef struct {
 
 /* Reads all of it or fails, naming the tensor or key at fault. Touches no device. The model must outlive the result. */
 gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err);
-/* What it takes once it is loaded, with the host's copy. */
-size_t adapter_loaded_bytes(const adapter *a);
+/* Adds what it takes once it is loaded, with the host's copy, to the layers that it adapts (pipeline_layer_of). */
+void adapter_count_bytes(const adapter *a, const model *m, size_t by_layer[LAYERS_MAX]);
 /* While no other thread uses the model's backend. */
 gesso_status adapter_load(adapter *a, const model *m, gesso_error *err);
 /* If it has been loaded, no other thread may be using the backend. Accepts NULL. */

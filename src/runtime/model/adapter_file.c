@@ -288,6 +288,8 @@ gesso_status adapter_read(const model *m, const char *folder, adapter **out, ges
     char path[PATH_MAX];
     json_t *file = NULL;
     *out = NULL;
+    if (!folder || !path_is_folder(folder))
+        return error_set(err, GESSO_NOT_FOUND, "there is no adapter folder %s", folder ? folder : "");
     if (m->kind == GESSO_MODEL_ENCODER)
         return error_set(err, GESSO_UNSUPPORTED, "an encoder takes no adapters; merge this one with PEFT first");
     TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, err));

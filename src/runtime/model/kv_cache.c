@@ -97,11 +97,25 @@ void kv_cache_free_idle(kv_cache *c) {
     }
 }
 
-bool kv_cache_give_up(kv_cache *c, size_t bytes) {
-    if (c->budget - c->held_bytes < bytes) kv_cache_free_idle(c);
-    if (c->budget - c->held_bytes < bytes) return false;
-    c->budget -= bytes;
+static bool has_unheld(kv_cache *c, const size_t bytes[DEVICES_MAX]) {
+    for (size_t device = 0; device <= c->part_count; device++) {
+        const pool_part p = part_of(c, 0, device);
+        if (p.budget - *p.held_bytes < bytes[device]) return false;
+    }
     return true;
+}
+
+bool kv_cache_give_up(kv_cache *c, const size_t bytes[DEVICES_MAX]) {
+    if (!has_unheld(c, bytes)) kv_cache_free_idle(c);
+    if (!has_unheld(c, bytes)) return false;
+    c->budget -= bytes[0];
+    for (size_t i = 0; i < c->part_count; i++) c->parts[i].budget -= bytes[1 + i];
+    return true;
+}
+
+void kv_cache_take_back(kv_cache *c, const size_t bytes[DEVICES_MAX]) {
+    c->budget += bytes[0];
+    for (size_t i = 0; i < c->part_count; i++) c->parts[i].budget += bytes[1 + i];
 }
 
 static kv_page *page_take(kv_cache *c, size_t pool) {

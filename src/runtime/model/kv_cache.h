@@ -57,8 +57,9 @@ static inline bool kv_cache_is_recurrent(const kv_cache *c) { return c->page_byt
 /* Gives the device back the slabs that no sequence uses, so that one pool's past needs cannot starve the others. */
 void kv_cache_free_idle(kv_cache *c);
 
-/* Takes `bytes` out of the budget for another use. False if pages in use are in the way. */
-bool kv_cache_give_up(kv_cache *c, size_t bytes);
+/* Takes bytes out of each device's budget for another use. False, and takes none, if pages in use are in the way. */
+bool kv_cache_give_up(kv_cache *c, const size_t bytes[DEVICES_MAX]);
+void kv_cache_take_back(kv_cache *c, const size_t bytes[DEVICES_MAX]);
 
 /* The bytes of a sequence's pages [first, end) of one kind. */
 size_t kv_cache_range_bytes(const kv_cache *c, size_t kind, size_t first, size_t end);

@@ -73,6 +73,24 @@ static size_t matrices_of(const planned_op *op, const matrix *out[OP_MATRICES_MA
     return moe->shared_gate_up.w ? 5 : 3;
 }
 
+static bool multiplies_by(const planned_op *op, const matrix *w) {
+    const matrix *used[OP_MATRICES_MAX];
+    for (size_t i = matrices_of(op, used); i--;)
+        if (used[i] == w) return true;
+    return false;
+}
+
+size_t pipeline_layer_of(const model *m, const matrix *w) {
+    const exec_plan *plan = m->text.plan;
+    size_t op = 0;
+    while (op < plan->op_count && !multiplies_by(&plan->ops[op], w)) op++;
+    for (size_t layer = m->text.layer_count; op < plan->op_count && layer--;) {
+        const size_t start = first_op_of(&m->text, layer);
+        if (start && start <= op) return layer;
+    }
+    return 0;
+}
+
 static size_t layer_weight_bytes(const program *p, size_t first, size_t end, const backend *be,
                                  const backend_limits *limits) {
     const matrix *used[OP_MATRICES_MAX];

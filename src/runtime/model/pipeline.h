@@ -12,6 +12,8 @@ typedef struct {
 
 /* Whether a stage can start at this layer. It cannot between a KV cache and the layers that borrow it. */
 bool pipeline_can_cut(const model *m, size_t layer);
+/* A layer that is always in the matrix's stage: 0 for the embeddings and the head. */
+size_t pipeline_layer_of(const model *m, const matrix *w);
 /* As model_measure, for one stage. */
 model_footprint pipeline_measure(const model *m, const pipeline_stage *stage, const backend_limits *limits);
 /* As model_load, which it is for one stage. */

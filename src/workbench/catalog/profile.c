@@ -3,6 +3,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "api/chat/chat_model.h"
 #include "api/chat/traits.h"
 #include "base/model_folder.h"
 #include "base/size.h"
@@ -52,21 +53,22 @@ static size_t add_or_saturate(size_t sum, size_t count, size_t bytes) {
 }
 
 static model_needs needs_on(const model *m, const gesso_model_options *o, const placement *p) {
-    const size_t fixed = p->weight_bytes + p->scratch_bytes + (m->vision ? vision_bytes(m->vision, p->be) : 0);
+    const size_t fixed = p->weight_bytes + p->scratch_bytes + p->draft_bytes + p->adapter_bytes +
+                         (m->vision ? vision_bytes(m->vision, p->be) : 0);
     const size_t sequence = placement_sequence_bytes(p, o->context ? o->context : m->context);
     const size_t free_bytes = device_free_bytes(p->be);
     const size_t spare = backend_is_cpu(p->be) ? size_min(o->spare_host_bytes, free_bytes / 2) : 0;
     model_needs needs = {.free_bytes = free_bytes - spare,
                          .least_bytes = fixed + placement_sequence_bytes(p, placement_least_context(m, o)),
-                         .whole_bytes = fixed + sequence};
-    needs.most_bytes = add_or_saturate(fixed, p->max_requests, sequence);
+                         .whole_bytes = fixed + sequence + (o->context ? 0 : headroom_beside(sequence))};
+    needs.most_bytes = add_or_saturate(needs.whole_bytes, p->max_requests - 1, sequence);
     needs.most_bytes = add_or_saturate(needs.most_bytes, p->max_packed, placement_sequence_bytes(p, 2 * PAGE_TOKENS));
     needs.most_bytes = add_or_saturate(needs.most_bytes, m->head != NULL, o->prefix_cache_bytes);
     snprintf(needs.device, sizeof needs.device, "%s", p->be->name);
     return needs;
 }
 
-/* A draft model takes its memory out of its target's. */
+/* The needs have a draft model's least already. A larger share also gives it a longer context and more sequences. */
 static gesso_status add_draft(const gesso_model_options *o, const placement *target, model_needs *needs,
                               gesso_error *err) {
     const gesso_model_options own =
@@ -76,8 +78,7 @@ static gesso_status add_draft(const gesso_model_options *o, const placement *tar
     const placement p = placement_measure(m, &own, target->be, size_min(m->context, target->context));
     const model_needs draft = needs_on(m, &own, &p);
     model_free(m);
-    needs->least_bytes += draft.least_bytes;
-    needs->whole_bytes += draft.whole_bytes;
+    needs->whole_bytes += draft.whole_bytes - size_min(draft.whole_bytes, target->draft_bytes);
     needs->most_bytes = add_or_saturate(needs->most_bytes, 1, draft.most_bytes);
     return GESSO_OK;
 }
@@ -96,6 +97,8 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
     model_free(m);
     return status;
 }
+
+size_t catalog_gpu_bytes(const gesso_model *loaded) { return engine_gpu_bytes(loaded->engine); }
 
 /* ---- Chat ---- */
 

@@ -20,7 +20,8 @@ typedef struct {
 
 gesso_status catalog_profile(const gesso_model_options *options, model_profile *out, gesso_error *err);
 
-/* Memory budgets, each with room for the weights, the scratch memory, and any vision tower or draft model. */
+/* Memory budgets, each with room for the weights, the scratch memory, and any vision tower, draft model or
+ * adapters that the options name. */
 typedef struct {
     char device[128];   /* that the model would choose if it were alone */
     size_t free_bytes;  /* there, now, less the options' `spare_host_bytes` */
@@ -31,6 +32,9 @@ typedef struct {
 
 /* Fails for a model that no device could hold. */
 gesso_status catalog_needs(const gesso_model_options *options, model_needs *out, gesso_error *err);
+
+/* What GPUs hold now of a loaded model's weights, scratch and KV cache. */
+size_t catalog_gpu_bytes(const gesso_model *loaded);
 
 /* Whether the model has a chat template, and whether that has a place for thoughts. */
 void catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks);

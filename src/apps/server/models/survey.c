@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/size.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
 
@@ -28,6 +29,7 @@ static gesso_status add_slot(model_survey *survey, const model_slot *s, gesso_er
     gesso_model_info *info = &status->info;
     *info = *gesso_model_describe(s->served.model);
     snprintf(status->device, sizeof status->device, "%s", info->device);
+    status->gpu_bytes = size_min(catalog_gpu_bytes(s->served.model), status_bytes(status)); /* a pass may have ended */
     status->is_split = info->split != NULL;
     info->family = info->device = info->kernels = info->gpu_passed_over = info->split = NULL;
     status->expires_in_ms = s->keep_ms - (s->holders ? 0 : clock_ms() - s->used_ms);

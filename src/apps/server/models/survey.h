@@ -13,6 +13,7 @@ typedef struct {
     bool is_split;
     gesso_model_info info; /* without its strings; all zeros unless it is loaded */
     gesso_stats stats;
+    size_t gpu_bytes; /* of status_bytes */
     size_t loads, counts[COUNTERS];
     double expires_in_ms; /* of a loaded model; or INFINITY */
 } model_status;
@@ -47,7 +48,7 @@ typedef struct {
 
 gesso_status survey_adapters(model_manager *m, const model_wish *wish, adapter_survey *out, gesso_error *err);
 
-/* What the model holds of its device now. */
+/* What the model holds now, on all its devices and in host memory. */
 static inline size_t status_bytes(const model_status *s) {
-    return s->info.weight_bytes + s->info.scratch_bytes + s->stats.kv_cache_bytes;
+    return s->info.weight_bytes + s->info.host_expert_bytes + s->info.scratch_bytes + s->stats.kv_cache_bytes;
 }

@@ -6,7 +6,6 @@
 #include "apps/server/models/survey.h"
 #include "apps/server/ollama/ollama.h"
 #include "base/clock.h"
-#include "base/text.h"
 
 /* Clients decide from this what they may ask for, so it is that of the Ollama whose API these routes follow. */
 static const char API_VERSION[] = "0.33.0";
@@ -62,7 +61,7 @@ void route_ollama_ps(exchange *x) {
         if (!m->loaded) continue;
         json_t *row = row_json(m, m->name, status_bytes(m));
         put(r, row, "expires_at", ollama_time_json(clock_epoch_ms() + (int64_t)fmin(m->expires_in_ms, CENTURY_MS)));
-        put(r, row, "size_vram", count_json(text_starts_with(m->device, "cuda") ? status_bytes(m) : 0));
+        put(r, row, "size_vram", count_json(m->gpu_bytes));
         put(r, row, "context_length", count_json(m->profile.context));
         push(r, rows, row);
     }
