@@ -19,10 +19,11 @@ static const char *const routes[] = {"/v1/chat/completions",
                                      "/api/generate",
                                      "/api/embed"};
 
-static gesso_model_options options_for(void *context, const char *folder) {
-    (void)context;
-    return GESSO_MODEL_OPTIONS(.path = folder, .device = "cpu", .threads = 1, .context = 400, .pooling = "last",
+static gesso_status options_for(void *context, const char *folder, gesso_model_options *out, gesso_error *err) {
+    (void)context, (void)err;
+    *out = GESSO_MODEL_OPTIONS(.path = folder, .device = "cpu", .threads = 1, .context = 400, .pooling = "last",
                                .prefix_cache_bytes = 1 << 24);
+    return GESSO_OK;
 }
 
 static gesso_status open_model(void *context, const char *name, const gesso_model_options *options, served_model *out,

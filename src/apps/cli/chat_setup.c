@@ -6,6 +6,7 @@
 #include "apps/cli/model.h"
 #include "apps/cli/output.h"
 #include "base/file.h"
+#include "base/optional.h"
 #include "base/settings/value.h"
 #include "workbench/catalog/find.h"
 
@@ -169,7 +170,9 @@ gesso_status chat_begin(terminal_chat *c, gesso_error *err) {
 static gesso_status open_own_model(terminal_chat *c, const char *own, gesso_error *err) {
     local_model found;
     if (c->model && catalog_names_folder(own, c->model_folder)) return GESSO_OK;
-    if (*own && catalog_find(own, HUB_MODEL, &found, NULL) == GESSO_OK) return chat_open_model(c, own, err);
+    const gesso_status status = *own ? catalog_find(own, HUB_MODEL, &found, NULL) : GESSO_NOT_FOUND;
+    if (status == GESSO_OK) return chat_open_model(c, own, err);
+    TRY(if_readable(status, err));
     return c->model ? GESSO_OK
                     : error_set(err, GESSO_NOT_FOUND, "the chat's model \"%s\" is not here; give a MODEL", own);
 }

@@ -4,6 +4,7 @@
 #include "apps/cli/command.h"
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
+#include "base/optional.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/tags.h"
 
@@ -19,15 +20,18 @@ static const setting rows[] = {
 };
 static const setting_table get_flags = SETTING_TABLE("Flags", rows);
 
-static bool find_cached_gguf(const hub_settings *hub, const char *name, hub_snapshot *out) {
+/* Writes to `err` only if memory runs out. */
+static gesso_status find_cached_gguf(const hub_settings *hub, const char *name, hub_snapshot *out, gesso_error *err) {
     local_model found;
-    if (!strchr(name, '/') || gguf_models_find(hub->cache, name, &found, NULL) != GESSO_OK) return false;
+    const gesso_status status = strchr(name, '/') ? gguf_models_find(hub->cache, name, &found, NULL) : GESSO_NOT_FOUND;
+    TRY(if_readable(status, err));
+    if (status != GESSO_OK) return status;
     const char *snapshots = strstr(found.folder, "/snapshots/");
-    if (!snapshots) return false; /* it is another program's */
+    if (!snapshots) return GESSO_NOT_FOUND; /* it is another program's */
     *out = (hub_snapshot){0};
     memcpy(out->folder, found.folder, PATH_MAX);
     snprintf(out->commit, sizeof out->commit, "%.*s", COMMIT_DIGITS, snapshots + strlen("/snapshots/"));
-    return true;
+    return GESSO_OK;
 }
 
 static gesso_status run(const arguments *args, gesso_error *err) {
@@ -40,10 +44,10 @@ static gesso_status run(const arguments *args, gesso_error *err) {
     hub_settings hub;
     hub_snapshot snapshot;
     TRY(hub_settings_from_environment(&hub, err));
-    const gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
-    if (status != GESSO_OK &&
-        !(hub.offline && !options.revision && !options.all && find_cached_gguf(&hub, args->operands[0], &snapshot)))
-        return status;
+    gesso_status status = download_with_progress(&hub, &request, &snapshot, err);
+    if (status != GESSO_OK && status != GESSO_NO_MEMORY && hub.offline && !options.revision && !options.all)
+        status = find_cached_gguf(&hub, args->operands[0], &snapshot, err) == GESSO_OK ? GESSO_OK : err->kind;
+    TRY(status);
     if (options.json)
         return print_json(json_pack("{ss ss ss sI}", "repo_id", request.repo, "commit", snapshot.commit, "path",
                                     snapshot.folder, "downloaded_bytes", (json_int_t)snapshot.fetched_bytes),

@@ -4,6 +4,7 @@
 
 #include "apps/cli/output.h"
 #include "apps/cli/progress.h"
+#include "base/optional.h"
 #include "workbench/catalog/catalog.h"
 #include "workbench/catalog/find.h"
 #include "workbench/catalog/gguf_files.h"
@@ -13,9 +14,12 @@ static gesso_status find_or_download(const char *name, const char *repo, const c
                                      char folder[PATH_MAX], gesso_error *err) {
     hub_settings hub;
     TRY(hub_settings_from_environment(&hub, err));
-    if (!*tag && hub_cache_find(hub.cache, repo, "main", parts, folder)) return GESSO_OK;
+    if (!*tag) TRY(hub_cache_find(hub.cache, repo, "main", parts, folder, err));
+    if (!*tag && *folder) return GESSO_OK;
     local_model file;
-    if (gguf_models_find(hub.cache, name, &file, NULL) == GESSO_OK) {
+    const gesso_status located = gguf_models_find(hub.cache, name, &file, NULL);
+    TRY(if_readable(located, err));
+    if (located == GESSO_OK) {
         memcpy(folder, file.folder, PATH_MAX);
         return GESSO_OK;
     }

@@ -13,6 +13,7 @@
 #include "apps/server/server.h"
 #include "base/clock.h"
 #include "base/gguf.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "workbench/catalog/profile.h"
 #include "workbench/chats/workspace.h"
@@ -145,15 +146,16 @@ typedef struct {
 } serve_call;
 
 /* A --context that suits the chat model must not give an encoder longer texts than it was tuned on. */
-static size_t context_among_several(gesso_model_options options) {
-    const size_t asked = options.context;
-    options.context = 0;
+static gesso_status cap_context(gesso_model_options *options, gesso_error *err) {
+    gesso_model_options unasked = *options;
+    unasked.context = 0;
     model_profile own;
-    const bool capped = catalog_profile(&options, &own, NULL) == GESSO_OK && !own.abilities.generates;
-    return capped ? size_min(asked, own.context) : asked;
+    const gesso_status status = catalog_profile(&unasked, &own, NULL);
+    if (status == GESSO_OK && !own.abilities.generates) options->context = size_min(options->context, own.context);
+    return if_readable(status, err);
 }
 
-static gesso_model_options options_for(void *context, const char *folder) {
+static gesso_status options_for(void *context, const char *folder, gesso_model_options *out, gesso_error *err) {
     const serve_call *call = context;
     const serve_options *o = &call->options;
     gesso_model_options open = o->http.model_settings;
@@ -169,8 +171,8 @@ static gesso_model_options options_for(void *context, const char *folder) {
         open.adapter_count = 0;
         if (open.kv_config) open.kv_config = "auto";
     }
-    if (open.context && o->http.model_count != 1) open.context = context_among_several(open);
-    return open;
+    *out = open;
+    return open.context && o->http.model_count != 1 ? cap_context(out, err) : GESSO_OK;
 }
 
 static gesso_status open_model(void *context, const char *name, const gesso_model_options *options, served_model *out,

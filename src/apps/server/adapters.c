@@ -94,7 +94,9 @@ static void add_if_suitable(exchange *x, const char *root, const char *id, const
                             json_t *adapters) {
     char path[PATH_MAX], folder[PATH_MAX];
     if (path_join(path, root, id, NULL) != GESSO_OK || !realpath(path, folder)) return;
-    json_t *row = catalog_describe_adapter(id, folder);
+    json_t *row = NULL;
+    gesso_error err;
+    if (catalog_describe_adapter(id, folder, &row, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
     const char *base = json_text_or_null(row, "base_model");
     if (row &&
         (!base || !*mounted->folder || names_agree(base, mounted->folder) || names_agree(base, mounted->given_name))) {

@@ -22,7 +22,7 @@ typedef struct {
 /* Opens each model that the server is to serve, with the operator's settings. Any thread may call these. */
 typedef struct {
     /* The result's path is `folder`, and its other strings last as long as the server. */
-    gesso_model_options (*options)(void *context, const char *folder);
+    gesso_status (*options)(void *context, const char *folder, gesso_model_options *out, gesso_error *err);
     /* Fills in all of `out` but the names. The server releases what a failure leaves there. */
     gesso_status (*open)(void *context, const char *name, const gesso_model_options *options, served_model *out,
                          gesso_error *err);

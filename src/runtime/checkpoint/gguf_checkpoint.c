@@ -303,7 +303,8 @@ static gesso_status add_part(checkpoint *c, size_t number, size_t count, gguf_li
 
 static gesso_status add_tower(checkpoint *c, const gguf_file *text, gguf_lineage lineage, gesso_error *err) {
     char path[PATH_MAX];
-    if (!gguf_find_tower(c, text, lineage, path)) return GESSO_OK;
+    TRY(gguf_find_tower(c, text, lineage, path, err));
+    if (!*path) return GESSO_OK;
     gguf_file f;
     gesso_status status = gguf_open(&f, path, err);
     const bool opened = status == GESSO_OK;

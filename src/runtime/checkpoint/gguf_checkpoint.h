@@ -60,8 +60,10 @@ gesso_status gguf_read_encoder_config(checkpoint *c, const gguf_file *f, const g
 /* sentence-transformers' name for a pooling_type, or NULL. A config made from GGUF has it as "pooling_mode". */
 const char *gguf_pooling_mode(const json_t *type);
 
-/* Looks beside a model, whose config has been read, for the file of its vision tower. */
-bool gguf_find_tower(const checkpoint *c, const gguf_file *text, gguf_lineage lineage, char out[PATH_MAX]);
+/* Looks beside a model, whose config has been read, for the file of its vision tower. `out` is empty if there is none.
+ */
+gesso_status gguf_find_tower(const checkpoint *c, const gguf_file *text, gguf_lineage lineage, char out[PATH_MAX],
+                             gesso_error *err);
 void gguf_rename_tower(const gguf_file *tower, const char *stored, char out[TENSOR_NAME_MAX]);
 /* Once the tower's tensors have been added, gives them their original shapes, and adds to the config. */
 gesso_status gguf_read_tower(checkpoint *c, const gguf_file *text, const gguf_file *tower, gesso_error *err);

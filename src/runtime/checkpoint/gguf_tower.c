@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/folder.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "runtime/checkpoint/gguf_checkpoint.h"
@@ -237,34 +238,40 @@ static bool has_tower(gguf_lineage lineage) {
     return false;
 }
 
-/* If the file is a tower that fits the model, returns its general.name, as a new string, and sets its size. */
-static json_t *try_tower(const checkpoint *c, gguf_lineage lineage, const char *path, size_t *bytes) {
+/* If the file is a tower that fits the model, gives its general.name, as a new string, and its size. */
+static gesso_status try_tower(const checkpoint *c, gguf_lineage lineage, const char *path, json_t **name, size_t *bytes,
+                              gesso_error *err) {
+    if (!gguf_is_file(path)) return GESSO_OK;
     gguf_file f = {0};
-    const tower_kind *k = gguf_is_file(path) && gguf_open(&f, path, NULL) == GESSO_OK ? kind_of(&f) : NULL;
+    gesso_status status = gguf_open(&f, path, NULL);
+    const tower_kind *k = status == GESSO_OK ? kind_of(&f) : NULL;
     const bool fits = k && k->lineage == lineage &&
                       json_number(f.metadata, KEY("projection_dim")) == json_number(c->config, "hidden_size");
-    json_t *name = fits ? json_string(json_text(f.metadata, "general.name")) : NULL;
+    if (fits) status = json_give(json_string(json_text(f.metadata, "general.name")), name, NULL);
     *bytes = f.file.bytes;
     gguf_close(&f);
-    return name;
+    return if_readable(status, err);
 }
 
 /* A tower that has the model's own name wins, and then the most precise. Where none has, and the towers are of several
  * models, any choice would be a guess. */
-bool gguf_find_tower(const checkpoint *c, const gguf_file *text, gguf_lineage lineage, char out[PATH_MAX]) {
-    if (!has_tower(lineage)) return false;
+gesso_status gguf_find_tower(const checkpoint *c, const gguf_file *text, gguf_lineage lineage, char out[PATH_MAX],
+                             gesso_error *err) {
+    *out = '\0';
+    if (!has_tower(lineage)) return GESSO_OK;
     char own[PATH_MAX], path[PATH_MAX];
     memcpy(own, c->config_path, sizeof own);
     const char *folder = dirname(own);
     name_list files = {0};
-    folder_list(folder, &files, NULL);
+    gesso_status status = if_readable(folder_list(folder, &files, NULL), err);
     json_t *first = NULL;
     size_t largest = 0, bytes = 0;
     bool found_own = false, several = false;
-    for (size_t i = 0; i < files.count; i++) {
+    for (size_t i = 0; status == GESSO_OK && i < files.count; i++) {
         if (!strcasestr(files.names[i], "mmproj") || path_join(path, folder, files.names[i], NULL) != GESSO_OK)
             continue;
-        json_t *name = try_tower(c, lineage, path, &bytes);
+        json_t *name = NULL;
+        status = try_tower(c, lineage, path, &name, &bytes, err);
         if (!name) continue;
         if (!first) first = json_incref(name);
         several |= !json_equal(name, first);
@@ -277,5 +284,6 @@ bool gguf_find_tower(const checkpoint *c, const gguf_file *text, gguf_lineage li
     }
     json_decref(first);
     name_list_free(&files);
-    return largest && (found_own || !several);
+    if (several && !found_own) *out = '\0';
+    return status;
 }

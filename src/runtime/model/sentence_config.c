@@ -96,7 +96,9 @@ static void read_input_settings(const char *folder, sentence_config *s, first_er
     s->max_tokens = config_count(c, "max_seq_length", 0);
     json_decref(input);
     /* A tokenizer with no limit says 1e30. A damaged file is for the tokenizer to report. */
-    json_t *tokenizer = read_file(folder, "tokenizer_config.json", &(first_error){0});
+    first_error damage = {0};
+    json_t *tokenizer = read_file(folder, "tokenizer_config.json", &damage);
+    if (damage.kind == GESSO_NO_MEMORY) fail_once(fault, GESSO_NO_MEMORY, "out of memory");
     const double most = json_figure(tokenizer, "model_max_length");
     if (!s->max_tokens && most >= 1 && most <= CONFIG_SIZE_MAX) s->max_tokens = (size_t)most;
     s->keeps_end = json_is_text(json_member(tokenizer, "truncation_side"), "left");

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/optional.h"
 #include "base/size.h"
 
 static gesso_status add_id(const post_processor *p, const json_t *value, const char *name, token_list *to,
@@ -55,8 +56,9 @@ static gesso_status read_template(void *stage, const json_t *step, gesso_error *
     TRY(check_first(p, err));
     TRY(read_frame(p, step, false, &fits, err));
     if (!fits) return error_set(err, GESSO_UNSUPPORTED, "\"single\" must hold the sequence once");
-    p->refuses_pairs = read_frame(p, step, true, &fits, NULL) != GESSO_OK || !fits;
-    return GESSO_OK;
+    const gesso_status status = read_frame(p, step, true, &fits, NULL);
+    p->refuses_pairs = status != GESSO_OK || !fits;
+    return if_readable(status, err);
 }
 
 /* BERT's is CLS A SEP B SEP, in two segments. RoBERTa's has two SEPs in the middle, and one segment. */

@@ -5,6 +5,7 @@
 
 #include "base/gguf.h"
 #include "base/model_folder.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "runtime/engine/fit.h"
 #include "runtime/model/adapter.h"
@@ -47,20 +48,19 @@ gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err) {
     return error_set(err, GESSO_UNSUPPORTED, "the model has no tokenizer.json, so it can neither read nor write text");
 }
 
-json_t *catalog_read_config(const char *path) {
-    json_t *file = NULL;
-    if (!gguf_is_file(path)) {
-        json_read_optional(path, model_config_file(path), &file, NULL);
-        return file;
-    }
+/* A folder's config.json, or what a GGUF file's metadata comes to; NULL if it cannot be read. */
+static gesso_status read_config(const char *path, json_t **out) {
+    if (!gguf_is_file(path)) return if_readable(json_read_optional(path, model_config_file(path), out, NULL), NULL);
     checkpoint c;
-    if (checkpoint_open(&c, path, NULL) == GESSO_OK) file = json_incref(c.config);
+    const gesso_status status = checkpoint_open(&c, path, NULL);
+    *out = status == GESSO_OK ? json_incref(c.config) : NULL;
     checkpoint_close(&c);
-    return file;
+    return if_readable(status, NULL);
 }
 
 bool catalog_knows_family(const char *folder) {
-    json_t *file = catalog_read_config(folder);
+    json_t *file = NULL;
+    read_config(folder, &file);
     const bool known = model_type_is_known(json_text(file, "model_type"));
     json_decref(file);
     return known;
@@ -73,11 +73,13 @@ static json_t *integer_or_null(const json_t *object, const char *key) {
     return json_is_integer(value) ? json_incref(value) : json_null();
 }
 
-/* `refusal` is why the loader does not take the model, or NULL. A config that cannot be read is such a reason too. */
+/* `refusal` is why the loader does not take the model, or NULL. A config that cannot be read is such a reason too,
+ * but a lack of memory is none, and gives NULL. */
 static json_t *row_json(const char *folder, const gesso_error *refusal) {
     gesso_error no_tokenizer;
     if (!refusal && catalog_check_tokenizer(folder, &no_tokenizer) != GESSO_OK) refusal = &no_tokenizer;
-    json_t *file = catalog_read_config(folder);
+    json_t *file = NULL;
+    if ((refusal && refusal->kind == GESSO_NO_MEMORY) || read_config(folder, &file) != GESSO_OK) return NULL;
     const json_t *quantization = json_member(file, "quantization");
     if (!quantization) quantization = json_member(file, "quantization_config");
     json_t *row =
@@ -103,7 +105,8 @@ static json_t *assessment_json(const catalog_setting *setting, const model *m) {
     gesso_model_options options = setting->options;
     options.context = size_min(FIT_TYPICAL_CONTEXT, m->context);
     fit_report fit;
-    if (fit_model(m, &options, setting->cpu_bandwidth, &fit, NULL) != GESSO_OK) return json_null();
+    const gesso_status status = fit_model(m, &options, setting->cpu_bandwidth, &fit, NULL);
+    if (status != GESSO_OK) return status == GESSO_NO_MEMORY ? NULL : json_null();
     return json_pack("{sb so so so so}", "fits", fit.asked.fits, "max_safe_context", bytes_json(fit.max_safe_context),
                      "predicted_decode_tps", positive_or_null(fit.asked.decode_tps), "total_bytes",
                      bytes_json(fit.asked.total_bytes), "device", text_json(fit.device));
@@ -129,9 +132,10 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
     name_list repos = {0};
     json_t *rows = json_array();
     gesso_status status = hub_cache_repos(cache, &repos, err);
-    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        if (catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder))
-            json_push(&rows, listed_row(setting, repos.names[i], folder, served_folder));
+    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
+        status = catalog_snapshot(cache, repos.names[i], HUB_WEIGHTS, folder, err);
+        if (status == GESSO_OK && *folder) json_push(&rows, listed_row(setting, repos.names[i], folder, served_folder));
+    }
     name_list_free(&repos);
     gguf_models files = {0};
     if (status == GESSO_OK) status = gguf_models_list(cache, &files, err);
@@ -145,18 +149,19 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
 /* ---- Fit ---- */
 
 /* The latest run that was recorded of this model, or NULL. No store is made just to be asked. */
-static json_t *latest_run(const char *folder) {
+static gesso_status latest_run(const char *folder, json_t **run, gesso_error *err) {
     char resolved[PATH_MAX];
     store *s = NULL;
-    json_t *run = NULL;
-    if (model_realpath(folder, resolved) && store_exists() && store_open(NULL, &s, NULL) == GESSO_OK)
-        store_query_row(s,
-                        SQL("SELECT decode_tps, ts FROM runs WHERE model_path = ? AND decode_tps IS NOT NULL"
-                            " ORDER BY id DESC LIMIT 1",
-                            store_text(resolved)),
-                        &run, NULL);
+    if (!model_realpath(folder, resolved) || !store_exists()) return GESSO_OK;
+    gesso_status status = store_open(NULL, &s, NULL);
+    if (status == GESSO_OK)
+        status = store_query_row(s,
+                                 SQL("SELECT decode_tps, ts FROM runs WHERE model_path = ? AND decode_tps IS NOT NULL"
+                                     " ORDER BY id DESC LIMIT 1",
+                                     store_text(resolved)),
+                                 run, NULL);
     store_close(s);
-    return run;
+    return if_readable(status, err);
 }
 
 static json_t *fit_json(const char *family, const fit_report *fit, const json_t *run) {
@@ -187,7 +192,8 @@ static gesso_status fit_path(const catalog_setting *setting, const char *path, j
     const char *family = m->family; /* a literal */
     model_free(m);
     TRY(status);
-    json_t *run = latest_run(path);
+    json_t *run = NULL;
+    TRY(latest_run(path, &run, err));
     *out = fit_json(family, &fit, run);
     json_decref(run);
     return *out ? GESSO_OK : error_no_memory(err);
@@ -211,15 +217,19 @@ gesso_status catalog_fit(const catalog_setting *setting, const char *name, json_
     if (status == GESSO_OK) return fit_path(setting, found.folder, out, err);
     char repo[PATH_MAX];
     hub_split_tag(name, repo);
-    if (!catalog_is_hub_id(repo)) return status;
+    if (status == GESSO_NO_MEMORY || !catalog_is_hub_id(repo)) return status;
     hub_settings hub;
     TRY(hub_settings_from_environment(&hub, err));
     return hub_with_headers(&hub, name, fit_headers, &(fit_request){setting, out}, err);
 }
 
-json_t *catalog_describe_adapter(const char *id, const char *folder) {
+gesso_status catalog_describe_adapter(const char *id, const char *folder, json_t **out, gesso_error *err) {
     adapter_summary s;
-    if (adapter_summarize(folder, &s, NULL) != GESSO_OK) return NULL;
-    return json_pack("{so so sI sf so}", "id", text_json(id), "path", text_json(folder), "rank", (json_int_t)s.rank,
-                     "scale", (double)s.scale, "base_model", *s.base_model ? text_json(s.base_model) : json_null());
+    *out = NULL;
+    const gesso_status status = adapter_summarize(folder, &s, NULL);
+    if (status != GESSO_OK) return if_readable(status, err);
+    return json_give(json_pack("{so so sI sf so}", "id", text_json(id), "path", text_json(folder), "rank",
+                               (json_int_t)s.rank, "scale", (double)s.scale, "base_model",
+                               *s.base_model ? text_json(s.base_model) : json_null()),
+                     out, err);
 }

@@ -16,9 +16,7 @@ gesso_status catalog_check_config(const json_t *settings, gesso_error *err);
 gesso_status catalog_check_gguf(void *unused, const char *path, gesso_error *err);
 /* Without a tokenizer a model takes only token ids, and cannot be served. */
 gesso_status catalog_check_tokenizer(const char *folder, gesso_error *err);
-/* A folder's config.json, or what a GGUF file's metadata comes to; NULL if it cannot be read. The caller frees it. */
-json_t *catalog_read_config(const char *path);
-/* Whether the folder's config.json names a family that gesso has. */
+/* Whether the folder's config.json names a family that gesso has. False if in doubt, as when memory runs out. */
 bool catalog_knows_family(const char *folder);
 
 /* A row for each repository of the cache that has a config and safetensors. `served_folder` has no links; or is NULL.
@@ -27,7 +25,7 @@ gesso_status catalog_list(const catalog_setting *setting, const char *served_fol
 /* The row of one folder, without its id and assessment. */
 gesso_status catalog_describe(const char *folder, json_t **out, gesso_error *err);
 /* The row of the LoRA adapter in this folder; NULL if it holds none. */
-json_t *catalog_describe_adapter(const char *id, const char *folder);
+gesso_status catalog_describe_adapter(const char *id, const char *folder, json_t **out, gesso_error *err);
 
 /* The memory and speed of the model that catalog_find finds by this name, or else of a Hub id, from its headers. With
  * the option `synthetic`, the name is a config's path. */

@@ -6,6 +6,7 @@
 #include <strings.h>
 
 #include "base/gguf.h"
+#include "base/optional.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
 #include "workbench/hub/tags.h"
@@ -14,23 +15,23 @@ static bool is_later(struct timespec a, struct timespec b) {
     return a.tv_sec != b.tv_sec ? a.tv_sec > b.tv_sec : a.tv_nsec > b.tv_nsec;
 }
 
-bool catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]) {
-    if (hub_cache_find(cache, repo, "main", parts, folder)) return true;
+gesso_status catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX],
+                              gesso_error *err) {
     char snapshots[PATH_MAX], candidate[PATH_MAX];
+    TRY(hub_cache_find(cache, repo, "main", parts, folder, err));
+    if (*folder || hub_cache_path(snapshots, cache, repo, "snapshots", "", NULL) != GESSO_OK) return GESSO_OK;
     name_list commits = {0};
-    if (hub_cache_path(snapshots, cache, repo, "snapshots", "", NULL) == GESSO_OK)
-        folder_list(snapshots, &commits, NULL);
+    gesso_status status = if_readable(folder_list(snapshots, &commits, NULL), err);
     struct stat newest = {0}, info;
-    bool found = false;
-    for (size_t i = 0; i < commits.count; i++) {
-        if (!hub_cache_find(cache, repo, commits.names[i], parts, candidate) || stat(candidate, &info) != 0) continue;
-        if (found && !is_later(info.st_mtim, newest.st_mtim)) continue;
+    for (size_t i = 0; status == GESSO_OK && i < commits.count; i++) {
+        status = hub_cache_find(cache, repo, commits.names[i], parts, candidate, err);
+        if (status != GESSO_OK || stat(candidate, &info) != 0) continue;
+        if (*folder && !is_later(info.st_mtim, newest.st_mtim)) continue;
         memcpy(folder, candidate, PATH_MAX);
         newest = info;
-        found = true;
     }
     name_list_free(&commits);
-    return found;
+    return status;
 }
 
 /* `parts` is NULL to take any repository. */
@@ -41,12 +42,13 @@ static gesso_status search(const char *cache, const char *part, const hub_parts 
     size_t matches = 0;
     bool best_is_whole = false;
     gesso_status status = hub_cache_repos(cache, &repos, err);
-    for (size_t i = 0; i < repos.count; i++) {
+    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
         const char *repo = repos.names[i], *slash = strchr(repo, '/');
         const bool whole = !strcasecmp(slash ? slash + 1 : repo, part);
         if (!*part || !strcasestr(repo, part) || (best_is_whole && !whole)) continue;
         local_model match = {0};
-        if (parts && !catalog_snapshot(cache, repo, *parts, match.folder)) continue;
+        if (parts) status = catalog_snapshot(cache, repo, *parts, match.folder, err);
+        if (parts && (status != GESSO_OK || !*match.folder)) continue;
         if (whole && !best_is_whole) {
             matches = 0;
             buffer_truncate(&names, 0);
@@ -63,7 +65,7 @@ static gesso_status search(const char *cache, const char *part, const hub_parts 
                               "give its Hub id, as in Qwen/Qwen3-0.6B"
                             : "\"%s\" is no part of a downloaded model's name; `gesso ls` lists them",
                       part);
-    if (matches > 1)
+    if (status == GESSO_OK && matches > 1)
         status = error_set(err, GESSO_INVALID, "%s could mean %zu models; name one of %s", part, matches,
                            buffer_text(&names));
     buffer_free(&names);
@@ -83,7 +85,8 @@ static gesso_status find_snapshot(const char *cache, const char *name, hub_parts
     const char *tag = hub_split_tag(name, repo);
     if (!catalog_is_hub_id(repo)) return error_set(err, GESSO_NOT_FOUND, "there is no folder %s", name);
     snprintf(out->repo, sizeof out->repo, "%s", name);
-    if (!*tag && catalog_snapshot(cache, name, parts, out->folder)) return GESSO_OK;
+    if (!*tag) TRY(catalog_snapshot(cache, name, parts, out->folder, err));
+    if (*out->folder) return GESSO_OK;
     return error_set(err, GESSO_NOT_FOUND, "%s is neither a folder nor a downloaded model; download it first", name);
 }
 

@@ -8,8 +8,10 @@ typedef struct {
     char folder[PATH_MAX];
 } local_model;
 
-/* The snapshot that stands for a repository: that of `main`, or else the newest, if it has those parts. */
-bool catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX]);
+/* The snapshot that stands for a repository: that of `main`, or else the newest, if it has those parts. `folder` is
+ * empty if there is none. */
+gesso_status catalog_snapshot(const char *cache, const char *repo, hub_parts parts, char folder[PATH_MAX],
+                              gesso_error *err);
 
 /* Whether the name is OWNER/NAME, and no path. */
 bool catalog_is_hub_id(const char *name);

@@ -4,15 +4,11 @@
 #include <string.h>
 
 #include "base/gguf.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "workbench/entries.h"
 #include "workbench/hub/tags.h"
-
-/* A folder that cannot be read, such as another user's, holds no models. So here only a lack of memory is a failure. */
-static gesso_status unless_unreadable(gesso_status status, gesso_error *err) {
-    return status == GESSO_NO_MEMORY ? error_no_memory(err) : GESSO_OK;
-}
 
 static size_t find_name(const gguf_models *models, const char *name) {
     size_t i = 0;
@@ -57,7 +53,7 @@ static gesso_status add_repo_folder(void *context, const char *folder, const cha
     (void)name;
     const scope *repo = context;
     name_list files = {0};
-    gesso_status status = unless_unreadable(folder_walk(folder, note_file, &files, NULL), err);
+    gesso_status status = if_readable(folder_walk(folder, note_file, &files, NULL), err);
     if (files.count) qsort(files.names, files.count, sizeof *files.names, compare_names);
     for (size_t i = 0; status == GESSO_OK && i < files.count; i++) {
         char tag[NAME_MAX + 1], path[PATH_MAX];
@@ -73,7 +69,8 @@ static gesso_status add_repo_folder(void *context, const char *folder, const cha
 static gesso_status add_cached(const char *cache, const char *repo, gguf_models *out, gesso_error *err) {
     char path[PATH_MAX];
     scope s = {out, repo};
-    if (hub_cache_find(cache, repo, "main", HUB_ANYTHING, path)) TRY(add_repo_folder(&s, path, NULL, err));
+    TRY(hub_cache_find(cache, repo, "main", HUB_ANYTHING, path, err));
+    if (*path) TRY(add_repo_folder(&s, path, NULL, err));
     TRY(hub_cache_path(path, cache, repo, "snapshots", "", err));
     path[strlen(path) - 1] = 0;
     return entries_visit(path, add_repo_folder, &s, err);
@@ -89,7 +86,7 @@ static gesso_status add_studio_repo(void *context, const char *path, const char 
 }
 
 static gesso_status add_studio_owner(void *models, const char *path, const char *name, gesso_error *err) {
-    return unless_unreadable(entries_visit(path, add_studio_repo, &(scope){models, name}, NULL), err);
+    return if_readable(entries_visit(path, add_studio_repo, &(scope){models, name}, NULL), err);
 }
 
 /* ---- Ollama: manifests/<host>/<owner>/<name>/<tag>, which names blobs/sha256-<digest> ---- */
@@ -107,7 +104,6 @@ static const char *model_digest(const json_t *manifest) {
 
 static gesso_status add_manifest(void *context, const folder_entry *entry, gesso_error *err) {
     static const char *const implied[] = {"registry.ollama.ai/library/", "registry.ollama.ai/"};
-    (void)err;
     const scope *store = context;
     if (!S_ISREG(entry->info.st_mode) || !strchr(entry->relative, '/')) return GESSO_OK;
     size_t skipped = 0;
@@ -119,7 +115,7 @@ static gesso_status add_manifest(void *context, const folder_entry *entry, gesso
     if (!slash) return GESSO_OK;
     *slash = 0;
     json_t *manifest = NULL;
-    json_read_object(entry->path, &manifest, NULL);
+    TRY(if_readable(json_read_object(entry->path, &manifest, NULL), err));
     const char *digest = model_digest(manifest);
     const bool found =
         digest && snprintf(blob, sizeof blob, "%s/blobs/sha256-%s", store->id, digest) < PATH_MAX && gguf_is_file(blob);
@@ -131,7 +127,7 @@ static gesso_status add_ollama(const char *place, gguf_models *out, gesso_error 
     char root[PATH_MAX], manifests[PATH_MAX];
     if (path_expand(root, place, "", "", NULL) != GESSO_OK || path_join(manifests, root, "manifests", NULL) != GESSO_OK)
         return GESSO_OK;
-    return unless_unreadable(folder_walk(manifests, add_manifest, &(scope){out, root}, NULL), err);
+    return if_readable(folder_walk(manifests, add_manifest, &(scope){out, root}, NULL), err);
 }
 
 /* ---- All of them ---- */
@@ -141,13 +137,13 @@ gesso_status gguf_models_list(const char *cache, gguf_models *out, gesso_error *
     name_list repos = {0};
     gesso_status status = hub_cache_repos(cache, &repos, err);
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        status = unless_unreadable(add_cached(cache, repos.names[i], out, NULL), err);
+        status = if_readable(add_cached(cache, repos.names[i], out, NULL), err);
     name_list_free(&repos);
     TRY(status);
     for (size_t i = 0; i < COUNT(studio); i++) {
         char root[PATH_MAX];
         if (path_expand(root, studio[i], "", "", NULL) == GESSO_OK)
-            TRY(unless_unreadable(entries_visit(root, add_studio_owner, out, NULL), err));
+            TRY(if_readable(entries_visit(root, add_studio_owner, out, NULL), err));
     }
     const char *chosen = getenv("OLLAMA_MODELS");
     if (chosen && *chosen) return add_ollama(chosen, out, err);
@@ -160,8 +156,8 @@ void gguf_models_free(gguf_models *models) {
     name_list_free(&models->paths);
 }
 
-/* The place of the model that a repository and any tag name, or the length of the list. */
-static size_t find_in_repo(const gguf_models *models, const char *name) {
+/* *found is the place of the model that a repository and any tag name, or the length of the list. */
+static gesso_status find_in_repo(const gguf_models *models, const char *name, size_t *found, gesso_error *err) {
     char repo[PATH_MAX], own[PATH_MAX];
     const char *tag = hub_split_tag(name, repo);
     name_list paths = {0};
@@ -171,18 +167,22 @@ static size_t find_in_repo(const gguf_models *models, const char *name) {
         const bool mine = strcasecmp(own, repo) == 0;
         if (mine && !*tag && strcmp(own_tag, "latest") == 0) {
             name_list_free(&paths);
-            return i;
+            *found = i;
+            return GESSO_OK;
         }
         count += mine;
         last = mine ? i : last;
-        if (!name_list_add(&paths, mine ? models->paths.names[i] : "")) break;
+        if (!name_list_add(&paths, mine ? models->paths.names[i] : "")) {
+            name_list_free(&paths);
+            return error_no_memory(err);
+        }
     }
     const char *chosen = hub_choose_gguf(&paths, tag);
-    size_t found = !*tag && count == 1 ? last : models->names.count;
+    *found = !*tag && count == 1 ? last : models->names.count;
     for (size_t i = 0; i < paths.count; i++)
-        if (paths.names[i] == chosen) found = i;
+        if (paths.names[i] == chosen) *found = i;
     name_list_free(&paths);
-    return found;
+    return GESSO_OK;
 }
 
 static gesso_status find_by_part(const gguf_models *models, const char *part, size_t *found, gesso_error *err) {
@@ -206,7 +206,9 @@ static gesso_status find_without_owner(const gguf_models *models, const char *na
         const char *own = models->names.names[i], *slash = memrchr(own, '/', strcspn(own, ":"));
         char whole[PATH_MAX];
         if (!slash || snprintf(whole, sizeof whole, "%.*s/%s", (int)(slash - own), own, name) >= PATH_MAX) continue;
-        if (find_in_repo(models, whole) != i && strcasecmp(own, whole) != 0) continue;
+        size_t named = 0;
+        TRY(find_in_repo(models, whole, &named, err));
+        if (named != i && strcasecmp(own, whole) != 0) continue;
         if (*found < models->names.count)
             return error_set(err, GESSO_INVALID, "%s could mean %s or %s; name one of them", name,
                              models->names.names[*found], own);
@@ -222,7 +224,7 @@ static gesso_status find(const char *cache, const char *name, loose_search *sear
     gguf_models models = {0};
     gesso_status status = gguf_models_list(cache, &models, err);
     size_t found = find_name(&models, name);
-    if (found == models.names.count) found = find_in_repo(&models, name);
+    if (status == GESSO_OK && found == models.names.count) status = find_in_repo(&models, name, &found, err);
     if (status == GESSO_OK && found == models.names.count && *name && !strchr(name, '/'))
         status = search(&models, name, &found, err);
     if (status == GESSO_OK && found == models.names.count) status = GESSO_NOT_FOUND;

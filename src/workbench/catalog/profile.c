@@ -6,6 +6,7 @@
 #include "api/chat/chat_model.h"
 #include "api/chat/traits.h"
 #include "base/model_folder.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "runtime/engine/placement.h"
 #include "runtime/model/draft_head.h"
@@ -14,13 +15,14 @@
 #include "workbench/hub/settings.h"
 #include "workbench/hub/tags.h"
 
-static size_t quantization_bits(const char *folder) {
+static gesso_status read_quantization_bits(const char *folder, size_t *out, gesso_error *err) {
     json_t *file = NULL;
-    json_read_optional(folder, model_config_file(folder), &file, NULL);
+    TRY(if_readable(json_read_optional(folder, model_config_file(folder), &file, NULL), err));
     const json_t *quantization = json_member(file, "quantization");
     const json_int_t bits = json_number(quantization ? quantization : json_member(file, "quantization_config"), "bits");
     json_decref(file);
-    return bits > 0 ? (size_t)bits : 0;
+    *out = bits > 0 ? (size_t)bits : 0;
+    return GESSO_OK;
 }
 
 gesso_status catalog_profile(const gesso_model_options *options, model_profile *out, gesso_error *err) {
@@ -32,7 +34,6 @@ gesso_status catalog_profile(const gesso_model_options *options, model_profile *
                            .no_embeddings = m->sentences.no_pooling,
                            .context = options->context ? placement_least_context(m, options) : m->context,
                            .hidden_size = m->hidden,
-                           .bits = quantization_bits(options->path),
                            .takes_images = m->vision != NULL,
                            .diffusion = m->kind == GESSO_MODEL_DIFFUSION,
                            .file_bytes = catalog_weight_bytes(options->path),
@@ -42,7 +43,7 @@ gesso_status catalog_profile(const gesso_model_options *options, model_profile *
         out->parameters += w->count * w->rows * w->cols;
     }
     model_free(m);
-    return GESSO_OK;
+    return read_quantization_bits(options->path, &out->bits, err);
 }
 
 /* ---- Memory ---- */
@@ -102,13 +103,14 @@ size_t catalog_gpu_bytes(const gesso_model *loaded) { return engine_gpu_bytes(lo
 
 /* ---- Chat ---- */
 
-void catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks) {
+gesso_status catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks, gesso_error *err) {
     chat_template *template = NULL;
     template_traits traits;
-    *chats = chat_template_load(options->path, options->chat_template, &template, NULL) == GESSO_OK;
-    *thinks = *chats && template_traits_probe(template, NULL, &traits, NULL) == GESSO_OK &&
-              traits.format.thoughts != THOUGHTS_NONE;
+    gesso_status status = chat_template_load(options->path, options->chat_template, &template, NULL);
+    if ((*chats = status == GESSO_OK)) status = template_traits_probe(template, NULL, &traits, NULL);
+    *thinks = status == GESSO_OK && traits.format.thoughts != THOUGHTS_NONE;
     chat_template_free(template);
+    return if_readable(status, err);
 }
 
 /* ---- Names ---- */
@@ -127,7 +129,8 @@ static gesso_status find_downloaded(const char *name, local_model *out, gesso_er
     for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
         const char *repo = repos.names[i];
         local_model match = {0};
-        if (!catalog_name_matches(name, repo) || !catalog_snapshot(cache, repo, HUB_WEIGHTS, match.folder)) continue;
+        if (catalog_name_matches(name, repo)) status = catalog_snapshot(cache, repo, HUB_WEIGHTS, match.folder, err);
+        if (status != GESSO_OK || !*match.folder) continue;
         if (*out->repo)
             status = error_set(err, GESSO_INVALID, "%s could mean %s or %s; name one of them", name, out->repo, repo);
         snprintf(match.repo, sizeof match.repo, "%s", repo);

@@ -37,7 +37,7 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
 size_t catalog_gpu_bytes(const gesso_model *loaded);
 
 /* Whether the model has a chat template, and whether that has a place for thoughts. */
-void catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks);
+gesso_status catalog_read_template(const gesso_model_options *options, bool *chats, bool *thinks, gesso_error *err);
 
 /* Finds a downloaded model by its Hub id or its GGUF name, or by all of that but its owner, in any case. Unlike
  * catalog_find it takes no folder and no part of a name, so the name may come from any client. */

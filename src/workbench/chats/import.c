@@ -1,6 +1,7 @@
 /* All other code trusts the shape of a saved message, so each is built afresh here from members that were checked. */
 #include "workbench/chats/import.h"
 
+#include <errno.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -114,9 +115,13 @@ static gesso_status save_node(store *s, const import *in, node *n, gesso_error *
     const message_place place = {.parent = n->parent ? in->nodes[n->parent - 1].id : 0,
                                  .timestamp = timestamp > 0 ? timestamp : clock_epoch_ms(),
                                  .hidden = n->hidden};
+    errno = 0; /* jansson's calls fail alike for a wrong shape and for lack of memory */
     json_t *message = json_pack("{ss}", "role", role);
+    const bool taken =
+        take_content(message, json_member(n->message, "content")) && take_rest[kind](message, n->message);
     const gesso_status status =
-        take_content(message, json_member(n->message, "content")) && take_rest[kind](message, n->message)
+        errno == ENOMEM ? error_no_memory(err)
+        : taken
             ? chats_insert_message(s, in->chat.text, message, place, &n->id, err)
             : error_set(err, GESSO_INVALID,
                         "message %zu has content other than text, data: images, files and whole tool calls", number);

@@ -6,6 +6,7 @@
 
 #include "base/json.h"
 #include "base/model_folder.h"
+#include "base/optional.h"
 #include "workbench/entries.h"
 
 static const char model_prefix[] = "models--";
@@ -41,15 +42,12 @@ gesso_status hub_cache_path(char out[PATH_MAX], const char *cache, const char *r
 
 /* Shards that say in their names how many they are, as model-00001-of-00002.safetensors does. Some checkpoints have
  * them with no index, or with the index of the checkpoint that they were made from. */
-static bool has_numbered_shards(const char *folder) {
+static bool has_numbered_shards(const char *folder, const name_list *files) {
     static const char first[] = "model-00001-of-";
-    name_list files = {0};
-    folder_list(folder, &files, NULL);
     unsigned long count = 0, present = 0;
-    for (size_t i = 0; i < files.count; i++)
-        if (strncmp(files.names[i], first, strlen(first)) == 0)
-            count = strtoul(files.names[i] + strlen(first), NULL, 10);
-    name_list_free(&files);
+    for (size_t i = 0; i < files->count; i++)
+        if (strncmp(files->names[i], first, strlen(first)) == 0)
+            count = strtoul(files->names[i] + strlen(first), NULL, 10);
     for (char name[80]; present < count; present++) {
         snprintf(name, sizeof name, "model-%05lu-of-%05lu.safetensors", present + 1, count);
         if (!path_exists_in(folder, name)) return false;
@@ -57,23 +55,30 @@ static bool has_numbered_shards(const char *folder) {
     return count > 0;
 }
 
-static bool has_weights(const char *folder) {
-    if (path_exists_in(folder, "model.safetensors") || has_numbered_shards(folder)) return true;
+static gesso_status has_weights(const char *folder, bool *out, gesso_error *err) {
+    if ((*out = path_exists_in(folder, "model.safetensors"))) return GESSO_OK;
+    name_list files = {0};
+    const gesso_status status = if_readable(folder_list(folder, &files, NULL), err);
+    *out = has_numbered_shards(folder, &files);
+    name_list_free(&files);
+    if (status != GESSO_OK || *out) return status;
     json_t *index = NULL, *shard;
     const char *tensor;
-    json_read_optional(folder, "model.safetensors.index.json", &index, NULL);
+    TRY(if_readable(json_read_optional(folder, "model.safetensors.index.json", &index, NULL), err));
     json_t *shards = json_member(index, "weight_map");
     bool complete = json_object_size(shards) > 0;
     json_object_foreach (shards, tensor, shard)
         complete = complete && json_is_string(shard) && path_exists_in(folder, json_string_value(shard));
     json_decref(index);
-    return complete;
+    *out = complete;
+    return GESSO_OK;
 }
 
-static bool has_parts(const char *folder, hub_parts parts) {
-    if (parts == HUB_ANYTHING) return path_is_folder(folder);
-    return (parts == HUB_WEIGHTS || path_exists_in(folder, model_tokenizer_file(folder))) &&
-           (parts == HUB_TOKENIZER || (path_exists_in(folder, model_config_file(folder)) && has_weights(folder)));
+static gesso_status has_parts(const char *folder, hub_parts parts, bool *out, gesso_error *err) {
+    if (parts == HUB_ANYTHING) return *out = path_is_folder(folder), GESSO_OK;
+    *out = (parts == HUB_WEIGHTS || path_exists_in(folder, model_tokenizer_file(folder))) &&
+           (parts == HUB_TOKENIZER || path_exists_in(folder, model_config_file(folder)));
+    return *out && parts != HUB_TOKENIZER ? has_weights(folder, out, err) : GESSO_OK;
 }
 
 gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *err) {
@@ -82,18 +87,20 @@ gesso_status hub_cache_read_ref(const char *path, buffer *commit, gesso_error *e
     return GESSO_OK;
 }
 
-bool hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts, char folder[PATH_MAX]) {
+gesso_status hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts,
+                            char folder[PATH_MAX], gesso_error *err) {
     char path[PATH_MAX];
     buffer ref = {0};
-    const char *commit = revision;
-    if (hub_cache_path(path, cache, repo, "refs", revision, NULL) == GESSO_OK &&
-        hub_cache_read_ref(path, &ref, NULL) == GESSO_OK)
-        commit = ref.data;
-    const bool found = hub_is_hex(commit, COMMIT_DIGITS) &&
-                       hub_cache_path(folder, cache, repo, "snapshots", commit, NULL) == GESSO_OK &&
-                       has_parts(folder, parts);
+    gesso_status status = hub_cache_path(path, cache, repo, "refs", revision, NULL);
+    if (status == GESSO_OK) status = hub_cache_read_ref(path, &ref, NULL);
+    const char *commit = status == GESSO_OK ? ref.data : revision;
+    bool found =
+        hub_is_hex(commit, COMMIT_DIGITS) && hub_cache_path(folder, cache, repo, "snapshots", commit, NULL) == GESSO_OK;
     buffer_free(&ref);
-    return found;
+    TRY(if_readable(status, err));
+    if (found) TRY(has_parts(folder, parts, &found, err));
+    if (!found) *folder = '\0';
+    return GESSO_OK;
 }
 
 /* Lists the id of the repository that a folder of the cache holds, if it holds a model. */

@@ -21,8 +21,10 @@ typedef enum {
     HUB_ANYTHING, /* likewise: a snapshot with whatever files */
 } hub_parts;
 
-/* Finds a revision's snapshot, if it has those parts. Other programs leave snapshots with only the files they read. */
-bool hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts, char folder[PATH_MAX]);
+/* Finds a revision's snapshot, if it has those parts; `folder` is otherwise empty. Other programs leave snapshots with
+ * only the files they read. It fails only for lack of memory. */
+gesso_status hub_cache_find(const char *cache, const char *repo, const char *revision, hub_parts parts,
+                            char folder[PATH_MAX], gesso_error *err);
 /* Appends the ids of the cache's model repositories, sorted. Free the list whether or not this succeeds. */
 gesso_status hub_cache_repos(const char *cache, name_list *out, gesso_error *err);
 /* Reads the commit in a ref's file into an empty buffer. */

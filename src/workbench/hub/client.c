@@ -285,7 +285,8 @@ static gesso_status judge_refused_message(const call *c, const origin *from) {
              status == 401 || status == 403
                  ? " (the token may not write there, or the repository is gated, private or absent)"
                  : "");
-    json_t *complaint = json_loads(c->reply.complaint, 0, NULL);
+    json_t *complaint = NULL;
+    TRY(json_parse_if_valid(c->reply.complaint, strlen(c->reply.complaint), &complaint, c->err));
     hub_quote_refusal(c->client, what, json_text(complaint, "error"), c->err);
     json_decref(complaint);
     return GESSO_IO;
@@ -401,7 +402,8 @@ gesso_status hub_send(hub_client *client, const hub_message *message, json_t **a
     hub_sink sink = text_sink(&text);
     call c = {.client = client, .sink = &sink, .message = message->method ? message : NULL, .err = err};
     gesso_status status = perform(&c, message->address);
-    if (status == GESSO_OK && answer && json_parse(text.data, text.length, "", answer, NULL) != GESSO_OK)
+    if (status == GESSO_OK && answer) status = json_parse_if_valid(text.data, text.length, answer, err);
+    if (status == GESSO_OK && answer && !*answer)
         status = error_set(err, GESSO_IO, "the Hub's answer is not valid JSON; check HF_ENDPOINT and any proxy");
     if (message->reply) {
         message->reply->status = c.reply.status;

@@ -255,8 +255,9 @@ gesso_status hub_download(const hub_settings *settings, const hub_request *reque
 
     *out = (hub_snapshot){0};
     const bool tagged = request->tag && *request->tag;
-    if (settings->offline && !tagged &&
-        hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder)) {
+    if (settings->offline && !tagged)
+        TRY(hub_cache_find(settings->cache, request->repo, revision, request->parts, out->folder, err));
+    if (*out->folder) {
         memcpy(out->commit, strrchr(out->folder, '/') + 1, sizeof out->commit);
         if (!strcmp(revision, out->commit)) hub_cache_mark_wanted(out->folder, NULL); /* the cache may be read-only */
         return GESSO_OK;

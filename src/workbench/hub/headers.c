@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include "base/gguf.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "workbench/hub/tags.h"
@@ -34,10 +35,10 @@ static gesso_status fetch_gguf_header(hub_client *client, const hub_file *file, 
         TRY(hub_get_start(client, file->route, size_min(file->bytes, bytes), out, err));
         TRY(file_replace(path, buffer_text(out), out->length, 0600, err));
         gguf_file f;
-        gguf_open(&f, path, NULL);
+        const gesso_status status = if_readable(gguf_open(&f, path, NULL), err);
         const bool wants_more = f.cut_short && bytes < file->bytes;
         gguf_close(&f);
-        if (!wants_more) return GESSO_OK;
+        if (status != GESSO_OK || !wants_more) return status;
     }
 }
 

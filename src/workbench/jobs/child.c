@@ -16,6 +16,7 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/file.h"
 
 enum { SAVING_MS = 20000 }; /* for a cancelled job to end its pass and write a checkpoint */
 enum { CANCEL_POLL_MS = 50, LONGEST_LINE = 1 << 20 };
@@ -37,17 +38,22 @@ static size_t ask_parent(void *out, size_t bytes) {
 
 int job_child_main(FILE *in, FILE *out) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    json_t *order = json_loadf(in, 0, NULL);
+    buffer text = {0};
+    json_t *order = NULL;
+    gesso_error err;
+    gesso_status status = stream_read(in, "the job's order", &text, &err);
+    if (status == GESSO_OK) status = json_parse_if_valid(text.data, text.length, &order, &err);
+    buffer_free(&text);
     const job_kind *kind = job_kind_named(json_text_or_null(order, "kind"));
     const job_run run = {.folder = json_text_or_null(order, "folder"),
                          .emit = print_event,
                          .context = out,
                          .limits = {(size_t)json_number(order, "threads"), {ask_parent, out}}};
     const bool parent_lives = json_number(order, "parent") == getppid();
-    gesso_error err;
-    const gesso_status status = kind && kind->in_child && run.folder && parent_lives
-                                    ? kind->run(json_member(order, "task"), &run, &err)
-                                    : error_set(&err, GESSO_INVALID, "only a server starts jobs");
+    if (status == GESSO_OK)
+        status = kind && kind->in_child && run.folder && parent_lives
+                     ? kind->run(json_member(order, "task"), &run, &err)
+                     : error_set(&err, GESSO_INVALID, "only a server starts jobs");
     if (status != GESSO_OK) job_emit(&run, json_pack("{ss so}", "type", "failed", "error", text_json(err.message)));
     json_decref(order);
     return status == GESSO_OK ? EXIT_SUCCESS : EXIT_FAILURE;
@@ -107,7 +113,11 @@ static void answer_claim(const job_run *run, int events, const json_t *claim) {
 
 /* The child's own account of its failure goes to `reason`. How a job ends is for the runner to record. */
 static void relay(const job_run *run, int events, buffer *line, gesso_error *reason) {
-    json_t *event = json_loadb(buffer_text(line), line->length, 0, NULL);
+    json_t *event = NULL;
+    if (line->failed || json_parse_if_valid(line->data, line->length, &event, NULL) != GESSO_OK) {
+        error_record(reason, GESSO_NO_MEMORY, "out of memory");
+        return;
+    }
     const char *type = json_text_or_null(event, "type");
     const char *error = json_text_or_null(event, "error");
     if (type && error && strcmp(type, "failed") == 0)
@@ -122,12 +132,14 @@ static void relay(const job_run *run, int events, buffer *line, gesso_error *rea
     buffer_truncate(line, 0);
 }
 
-/* Until the child closes its output. False if the job was cancelled, and `grace_ms` have passed since. */
+/* Until the child closes its output. False if the job was cancelled, and `grace_ms` have passed since; or
+ * if a line was lost for lack of memory, since the child may be waiting for an answer to it. */
 static bool follow(pid_t child, double grace_ms, int events, const job_run *run, gesso_error *reason) {
     buffer line = {0};
     char chunk[4096];
     bool closed = false;
-    for (double deadline_ms = 0; !closed && (!deadline_ms || clock_ms() < deadline_ms);) {
+    for (double deadline_ms = 0;
+         !closed && reason->kind != GESSO_NO_MEMORY && (!deadline_ms || clock_ms() < deadline_ms);) {
         if (*run->cancelled && !deadline_ms) {
             kill(child, SIGTERM);
             deadline_ms = clock_ms() + grace_ms;
@@ -135,7 +147,7 @@ static bool follow(pid_t child, double grace_ms, int events, const job_run *run,
         if (poll(&(struct pollfd){.fd = events, .events = POLLIN}, 1, CANCEL_POLL_MS) <= 0) continue;
         const ssize_t length = read(events, chunk, sizeof chunk);
         closed = length <= 0;
-        for (ssize_t i = 0; i < length; i++) {
+        for (ssize_t i = 0; i < length && reason->kind != GESSO_NO_MEMORY; i++) {
             if (chunk[i] != '\n') buffer_append_byte(&line, chunk[i]);
             if (chunk[i] == '\n' || line.length == LONGEST_LINE) relay(run, events, &line, reason);
         }

@@ -261,15 +261,15 @@ gesso_status records_events(store *s, const char *id, int64_t after, json_t **ou
         out, err);
 }
 
-bool records_have_output(store *s, const char *folder) {
+gesso_status records_have_output(store *s, const char *folder, bool *found, gesso_error *err) {
     json_t *rows = NULL;
-    store_query(s, SQL_PLAIN("SELECT output_path FROM jobs WHERE status = 'done'"), &rows, NULL);
-    bool found = false;
-    for (size_t i = 0; !found && i < json_array_size(rows); i++) {
+    *found = false;
+    TRY(store_query(s, SQL_PLAIN("SELECT output_path FROM jobs WHERE status = 'done'"), &rows, err));
+    for (size_t i = 0; !*found && i < json_array_size(rows); i++) {
         char resolved[PATH_MAX];
         const char *output = json_text_or_null(json_array_get(rows, i), "output_path");
-        found = output && realpath(output, resolved) && strcmp(resolved, folder) == 0;
+        *found = output && realpath(output, resolved) && strcmp(resolved, folder) == 0;
     }
     json_decref(rows);
-    return found;
+    return GESSO_OK;
 }

@@ -25,4 +25,4 @@ gesso_status records_resumption(store *s, const char *id, const job_kind **kind,
 /* Some of the events after number `after`, as [{number, event_json}]. */
 gesso_status records_events(store *s, const char *id, int64_t after, json_t **out, gesso_error *err);
 /* Whether a finished job made this folder, which has no links in it. */
-bool records_have_output(store *s, const char *folder);
+gesso_status records_have_output(store *s, const char *folder, bool *found, gesso_error *err);

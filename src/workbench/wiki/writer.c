@@ -12,6 +12,7 @@
 #include <string.h>
 
 #include "base/folder.h"
+#include "base/optional.h"
 #include "workbench/wiki/wiki.h"
 
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err) {
@@ -207,21 +208,23 @@ static gesso_status stage(const wiki_writer *w, const replacement *r, json_t *fi
     return json_array_append_new(files, file) == 0 ? GESSO_OK : error_no_memory(err);
 }
 
-static bool is_as_read(const char *path, const buffer *before) {
+static gesso_status is_as_read(const char *path, const buffer *before, bool *same, gesso_error *err) {
     struct stat info;
-    if (lstat(path, &info) != 0) return !before && errno == ENOENT;
+    const bool exists = lstat(path, &info) == 0;
+    *same = !exists && !before && errno == ENOENT;
+    if (!exists || !before || !S_ISREG(info.st_mode)) return GESSO_OK;
     buffer now = {0};
-    const bool same = before && S_ISREG(info.st_mode) && file_read(path, &now, NULL) == GESSO_OK &&
-                      now.length == before->length && !memcmp(now.data, buffer_text(before), now.length);
+    const gesso_status status = file_read(path, &now, NULL);
+    *same = status == GESSO_OK && now.length == before->length && !memcmp(now.data, buffer_text(before), now.length);
     buffer_free(&now);
-    return same;
+    return if_readable(status, err);
 }
 
 static gesso_status apply(const wiki_writer *w, replacement *r, size_t number, gesso_error *err) {
     char path[PATH_MAX], staged[PATH_MAX];
     TRY(path_join(path, w->root, r->path, err));
     TRY(staged_path(w, number, staged, err));
-    r->applied = is_as_read(path, r->before);
+    TRY(is_as_read(path, r->before, &r->applied, err));
     return !r->applied || rename(staged, path) == 0 ? GESSO_OK : error_from_errno(err, "write", path);
 }
 

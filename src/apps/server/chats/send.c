@@ -36,9 +36,11 @@ static json_t *read_images(refusal *r, const json_t *body) {
 
 static json_t *read_files(refusal *r, const json_t *body) {
     json_t *files = field_array(r, body, "files");
-    for (size_t i = 0; i < json_array_size(files); i++)
-        if (json_unpack_ex(json_array_get(files, i), NULL, JSON_VALIDATE_ONLY, "{ss ss!}", "name", "text") != 0)
+    for (size_t i = 0; i < json_array_size(files); i++) {
+        const json_t *file = json_array_get(files, i);
+        if (json_object_size(file) != 2 || !json_text_or_null(file, "name") || !json_text_or_null(file, "text"))
             refuse_field(r, "files", "must each have a name and a text, and nothing else");
+    }
     return files;
 }
 
@@ -166,10 +168,12 @@ static void release(generation *g) {
 }
 
 /* NULL for a new chat. A store that cannot be read is reported when the turn opens it. */
-static json_t *saved_settings(const char *chat) {
+static json_t *saved_settings(refusal *r, const char *chat) {
     store *s = NULL;
     json_t *settings = NULL;
-    if (chat && store_open(NULL, &s, NULL) == GESSO_OK) chats_read_settings(s, chat, &settings, NULL);
+    gesso_status status = chat ? store_open(NULL, &s, NULL) : GESSO_NOT_FOUND;
+    if (status == GESSO_OK) status = chats_read_settings(s, chat, &settings, NULL);
+    if (status == GESSO_NO_MEMORY) refuse_no_memory(r);
     store_close(s);
     return settings;
 }
@@ -179,8 +183,11 @@ static void ask_for_model(exchange *x, const char *name) {
     model_survey survey;
     gesso_error err;
     if (survey_served(&x->server->models, &survey, &err) != GESSO_OK) refuse_error(&x->refusal, &err);
-    size_t i = 0;
-    while (i < survey.count && !catalog_names_folder(name, survey.models[i].folder)) i++;
+    local_model found;
+    const gesso_status located = catalog_find(name, HUB_MODEL, &found, NULL);
+    if (located == GESSO_NO_MEMORY) refuse_no_memory(&x->refusal);
+    size_t i = located == GESSO_OK ? 0 : survey.count;
+    while (i < survey.count && !catalog_names_folder(found.folder, survey.models[i].folder)) i++;
     put(&x->refusal, x->body, "model", text_json(i < survey.count ? survey.models[i].name : name));
     survey_free(&survey);
 }
@@ -188,7 +195,7 @@ static void ask_for_model(exchange *x, const char *name) {
 /* A turn that names no model goes to the chat's own, if the server offers that. */
 static bool hold_model(exchange *x) {
     if (json_member(x->body, "model") || exchange_query(x, "model")) return exchange_need_model(x);
-    json_t *saved = saved_settings(json_text_or_null(x->body, "id"));
+    json_t *saved = saved_settings(&x->refusal, json_text_or_null(x->body, "id"));
     const char *given = json_text(json_member(x->body, "settings"), "model");
     const char *name = *given ? given : json_text(saved, "model");
     if (*name) ask_for_model(x, name);

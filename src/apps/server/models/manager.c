@@ -50,10 +50,14 @@ static model_slot *slot_called(const residency *r, const char *name) {
     return NULL;
 }
 
-static model_slot *slot_of_adapter(const residency *r, const char *id) {
-    FOR_EACH_SLOT (s, r)
-        if (slot_has_adapter(s, id)) return s;
-    return NULL;
+static gesso_status find_adapter(const residency *r, const char *id, model_slot **owner, gesso_error *err) {
+    *owner = NULL;
+    FOR_EACH_SLOT (s, r) {
+        bool has = false;
+        TRY(slot_has_adapter(s, id, &has, err));
+        if (has) return *owner = s, GESSO_OK;
+    }
+    return GESSO_OK;
 }
 
 /* A search of the cache finds a model on demand instead, since there the name may turn out to mean two. */
@@ -108,7 +112,7 @@ static gesso_status find_downloaded(model_manager *m, const char *name, model_sl
     pthread_mutex_lock(&m->loaded.lock);
     *out = status == GESSO_OK ? slot_called(&m->loaded, found.repo) : NULL;
     /* Without a cache that can be read, no name is known. */
-    const bool unknown = located != GESSO_OK && located != GESSO_INVALID;
+    const bool unknown = located != GESSO_OK && located != GESSO_INVALID && located != GESSO_NO_MEMORY;
     return status == GESSO_OK || unknown ? GESSO_OK : error_set(err, status, "%s", why.message);
 }
 
@@ -117,14 +121,18 @@ gesso_status manager_find(model_manager *m, const char *asked, bool sees_downloa
     const residency *r = &m->loaded;
     char name[PATH_MAX];
     snprintf(name, sizeof name, "%s", asked);
-    if (text_ends_with(name, tag) && !slot_called(r, name) && !slot_of_adapter(r, name))
-        name[strlen(name) - strlen(tag)] = '\0';
+    if (text_ends_with(name, tag) && !slot_called(r, name)) {
+        model_slot *owner = NULL;
+        TRY(find_adapter(r, name, &owner, err));
+        if (!owner) name[strlen(name) - strlen(tag)] = '\0';
+    }
 
     model_slot *s = slot_called(r, name);
     *out = (model_hold){s, .by_name = true};
     if (s && (!s->on_demand || s->state != SLOT_CLOSED)) return GESSO_OK;
     if (!s) {
-        *out = (model_hold){slot_of_adapter(r, name), .adapter_length = strlen(name)};
+        *out = (model_hold){.adapter_length = strlen(name)};
+        TRY(find_adapter(r, name, &out->slot, err));
         if (out->slot) return GESSO_OK;
     }
     FOR_EACH_SLOT (owner, r)

@@ -28,10 +28,9 @@ static gesso_status fill_in(model_slot *s, const model_opener *opener, const cha
     if (!model_realpath(folder, s->folder)) return error_from_errno(err, "open", folder);
     take_id_from_folder(s);
     if (!s->on_demand) s->pin = catalog_pin(s->folder);
-    s->options = opener->options(opener->context, s->folder);
-    if (catalog_knows_family(s->folder))
-        TRY(catalog_check_tokenizer(s->folder, err)); /* or the loader has more to say */
+    TRY(opener->options(opener->context, s->folder, &s->options, err));
     TRY(catalog_profile(&s->options, &s->profile, err));
+    TRY(catalog_check_tokenizer(s->folder, err));
     if (shared || s->options.memory_budget) TRY(catalog_needs(&s->options, &s->needs, err));
     if (s->options.memory_budget) {
         s->needs.free_bytes = size_min(s->needs.free_bytes, s->options.memory_budget);
@@ -85,16 +84,17 @@ bool slot_list_adapters(const model_slot *s, name_list *out) {
     return whole;
 }
 
-bool slot_has_adapter(const model_slot *s, const char *id) {
+gesso_status slot_has_adapter(const model_slot *s, const char *id, bool *has, gesso_error *err) {
     name_list ids = {0};
-    slot_list_adapters(s, &ids);
-    const bool has = is_among(&ids, id);
+    const bool whole = slot_list_adapters(s, &ids);
+    *has = is_among(&ids, id);
     name_list_free(&ids);
-    return has;
+    return whole ? GESSO_OK : error_no_memory(err);
 }
 
 bool slot_lost_adapter(const model_slot *s, const char *id) {
-    return is_among(&s->lost_adapters, id) && !slot_has_adapter(s, id);
+    bool has = false;
+    return is_among(&s->lost_adapters, id) && (slot_has_adapter(s, id, &has, NULL) != GESSO_OK || !has);
 }
 
 size_t slot_forget_adapter(model_slot *s, const char *id) {
@@ -159,7 +159,9 @@ void slot_did_open(model_slot *s) {
     s->infills = gesso_model_supports(s->served.model, GESSO_FEATURE_INFILL, NULL) == GESSO_OK;
     for (size_t i = 0; i < s->adapter_count; i++) {
         const char *id = s->adapters[i]->id;
-        if (!slot_has_adapter(s, id) && !is_among(&s->lost_adapters, id)) name_list_add(&s->lost_adapters, id);
+        bool has = false;
+        slot_has_adapter(s, id, &has, NULL); /* a wrong entry does no harm: slot_lost_adapter looks again */
+        if (!has && !is_among(&s->lost_adapters, id)) name_list_add(&s->lost_adapters, id);
     }
 }
 

@@ -74,7 +74,7 @@ static inline bool slot_is_served(const model_slot *s) {
 gesso_stats slot_stats(const model_slot *s);
 /* Appends the ids of the adapters that are mounted, or will be when it loads. */
 bool slot_list_adapters(const model_slot *s, name_list *out);
-bool slot_has_adapter(const model_slot *s, const char *id);
+gesso_status slot_has_adapter(const model_slot *s, const char *id, bool *has, gesso_error *err);
 bool slot_lost_adapter(const model_slot *s, const char *id);
 /* Drops an adapter from a closed slot. Returns how many modules it adapted, or 0 if the slot had none of that id. */
 size_t slot_forget_adapter(model_slot *s, const char *id);

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "base/clock.h"
+#include "base/optional.h"
 #include "base/size.h"
 #include "workbench/catalog/gguf_files.h"
 #include "workbench/hub/settings.h"
@@ -56,9 +57,11 @@ static bool has_model(const model_survey *survey, const char *name) {
 static gesso_status add_download(model_survey *survey, const model_opener *opener, const char *repo, const char *folder,
                                  gesso_error *err) {
     if (has_model(survey, repo)) return GESSO_OK;
-    const gesso_model_options options = opener->options(opener->context, folder);
+    gesso_model_options options;
+    TRY(opener->options(opener->context, folder, &options, err));
     model_profile profile;
-    if (catalog_profile(&options, &profile, NULL) != GESSO_OK) return GESSO_OK;
+    const gesso_status outcome = catalog_profile(&options, &profile, NULL);
+    if (outcome != GESSO_OK) return if_readable(outcome, err);
     model_status *status = add_status(survey, repo, folder);
     if (!status) return error_no_memory(err);
     status->profile = profile;
@@ -71,9 +74,10 @@ gesso_status survey_offered(model_manager *m, bool sees_downloads, model_survey 
     if (!m->loaded.on_demand || !sees_downloads || hub_find_cache(cache, NULL) != GESSO_OK) return GESSO_OK;
     name_list repos = {0};
     gesso_status status = hub_cache_repos(cache, &repos, err);
-    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++)
-        if (catalog_snapshot(cache, repos.names[i], HUB_MODEL, folder))
-            status = add_download(out, &m->loaded.opener, repos.names[i], folder, err);
+    for (size_t i = 0; status == GESSO_OK && i < repos.count; i++) {
+        status = catalog_snapshot(cache, repos.names[i], HUB_MODEL, folder, err);
+        if (status == GESSO_OK && *folder) status = add_download(out, &m->loaded.opener, repos.names[i], folder, err);
+    }
     name_list_free(&repos);
     gguf_models files = {0};
     if (status == GESSO_OK) status = gguf_models_list(cache, &files, err);

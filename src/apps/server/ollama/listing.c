@@ -71,10 +71,12 @@ void route_ollama_ps(exchange *x) {
 
 static json_t *capabilities_json(const server *s, const model_status *m) {
     const model_opener *opener = &s->options.opener;
-    const gesso_model_options options = opener->options(opener->context, m->folder);
+    gesso_model_options options;
     const bool generates = model_does(&m->profile, TASK_GENERATE);
     bool chats = false, thinks = false;
-    if (generates) catalog_read_template(&options, &chats, &thinks);
+    if (generates && (opener->options(opener->context, m->folder, &options, NULL) != GESSO_OK ||
+                      catalog_read_template(&options, &chats, &thinks, NULL) != GESSO_OK))
+        return NULL;
     return json_pack("[s* s* s* s* s* s*]", generates ? "completion" : NULL, chats ? "tools" : NULL,
                      thinks ? "thinking" : NULL, m->profile.takes_images ? "vision" : NULL,
                      m->infills ? "insert" : NULL, model_does(&m->profile, TASK_EMBED) ? "embedding" : NULL);

@@ -76,10 +76,11 @@ static bool is_in_home(const char *folder, const char *leaf) {
 }
 
 /* A client must not be able to publish just any folder of this machine. */
-static bool may_publish(store *records, const char *cache, const char *folder) {
+static gesso_status may_publish(store *records, const char *cache, const char *folder, bool *may, gesso_error *err) {
     const char *part = part_below(folder, cache);
-    return (part && fnmatch("*--*/snapshots/*", part, FNM_PATHNAME | FNM_PERIOD) == 0) ||
-           is_in_home(folder, "adapters") || is_in_home(folder, "datasets") || records_have_output(records, folder);
+    *may = (part && fnmatch("*--*/snapshots/*", part, FNM_PATHNAME | FNM_PERIOD) == 0) ||
+           is_in_home(folder, "adapters") || is_in_home(folder, "datasets");
+    return *may ? GESSO_OK : records_have_output(records, folder, may, err);
 }
 
 static gesso_status find_job_output(store *records, const char *id, const char *kind, char folder[PATH_MAX],
@@ -104,7 +105,9 @@ static gesso_status find_source(exchange *x, const char *cache, const char *kind
     if (!path || !*path)
         return id ? find_job_output(records, id, kind, folder, err)
                   : error_set(err, GESSO_INVALID, "job_id or source_path is required");
-    if (realpath(path, folder) && path_is_folder(folder) && may_publish(records, cache, folder)) return GESSO_OK;
+    bool may = false;
+    if (realpath(path, folder) && path_is_folder(folder)) TRY(may_publish(records, cache, folder, &may, err));
+    if (may) return GESSO_OK;
     refuse(&x->refusal, MHD_HTTP_FORBIDDEN,
            "source_path must be a job's output, a snapshot in the cache, or a folder in gesso's adapters or datasets");
     return error_set(err, GESSO_INVALID, "%s", x->refusal.cause.message);

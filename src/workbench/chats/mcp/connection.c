@@ -14,6 +14,7 @@ enum { NOTICE_TIMEOUT_MS = 2000, POLL_MS = 20, METHOD_NOT_FOUND = -32601 };
 static const char versions[] = NEWEST_VERSION "|2025-06-18|2025-03-26|2024-11-05";
 
 gesso_status mcp_check_patience(const mcp_exchange *x, gesso_error *err) {
+    if (x->out_of_memory) return error_no_memory(err);
     if (x->stop && *x->stop) return error_set(err, GESSO_BUSY, "the user stopped the call");
     return clock_ms() < x->deadline_ms ? GESSO_OK : error_set(err, GESSO_BUSY, "it did not answer in time");
 }
@@ -38,7 +39,8 @@ static gesso_status tell(mcp_connection *c, json_t *message, gesso_error *err) {
 /* gesso declares no capabilities, so a ping is all that it must answer. */
 void mcp_receive(mcp_exchange *x, const char *text, size_t length) {
     json_t *message = NULL;
-    if (!x->id || json_parse(text, length, "a message", &message, NULL) != GESSO_OK) return;
+    if (x->id) x->out_of_memory |= json_parse_if_valid(text, length, &message, NULL) != GESSO_OK;
+    if (!message) return;
     json_t *id = json_member(message, "id");
     const char *method = json_text_or_null(message, "method");
     if (!method && json_integer_value(id) == x->id && !x->response) x->response = json_incref(message);

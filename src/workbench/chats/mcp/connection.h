@@ -36,9 +36,10 @@ typedef struct {
     double deadline_ms;
     const atomic_bool *stop;
     json_t *response;
+    bool out_of_memory; /* a message was lost, which may have been the response */
 } mcp_exchange;
 
-/* GESSO_BUSY once the wait should end. */
+/* GESSO_BUSY once the wait should end, or GESSO_NO_MEMORY. */
 gesso_status mcp_check_patience(const mcp_exchange *x, gesso_error *err);
 /* Takes a message from the server: keeps the awaited response, answers a request, and skips all else. */
 void mcp_receive(mcp_exchange *x, const char *text, size_t length);

@@ -52,7 +52,11 @@ static size_t take_body(char *bytes, size_t size, size_t count, void *context) {
         else if (bytes[i] != '\r')
             buffer_append_byte(&t->line, bytes[i]);
     }
-    return t->exchange->response || t->line.length + t->data.length > MCP_MESSAGE_BYTES_MAX ? 0 : size * count;
+    t->exchange->out_of_memory |= t->line.failed || t->data.failed;
+    return t->exchange->response || t->exchange->out_of_memory ||
+                   t->line.length + t->data.length > MCP_MESSAGE_BYTES_MAX
+               ? 0
+               : size * count;
 }
 
 static int is_impatient(void *context, curl_off_t to_read, curl_off_t read, curl_off_t to_send, curl_off_t sent) {

@@ -56,7 +56,8 @@ static gesso_status read_piece(mcp_exchange *x, gesso_error *err) {
     const ssize_t count = recv(c->process.socket, piece, sizeof piece, 0);
     if (count <= 0) return error_set(err, GESSO_IO, "it exited before it answered");
     buffer_append(&c->unread, piece, (size_t)count);
-    if (c->unread.failed || c->unread.length > MCP_MESSAGE_BYTES_MAX)
+    if (c->unread.failed) return error_no_memory(err);
+    if (c->unread.length > MCP_MESSAGE_BYTES_MAX)
         return error_set(err, GESSO_IO, "it sent a message of over %d MiB", MCP_MESSAGE_BYTES_MAX >> 20);
     take_lines(x, c->unread.length - (size_t)count);
     return GESSO_OK;
