@@ -113,6 +113,7 @@ format: $(call python_packages,test)
 clean:
 	rm -rf $(BUILD)
 
+.venv/slow/installed: tests/requirements-reference.txt
 .venv/%/installed: tests/requirements-%.txt tests/requirements-test.txt
 	@scripts/install-packages.sh python
 	python3 -m venv $(@D)

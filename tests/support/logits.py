@@ -21,6 +21,6 @@ def gesso_logits(build_dir, folder, prompt, canvas=None, **settings):
         return np.fromfile(job["file"], np.float32).reshape(rows, -1)
 
 
-def row_error(got, want):
-    """The median over rows of the relative L2 error."""
-    return float(np.median(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1)))
+def row_error(got, want, quantile=0.5):
+    """The median over rows of the relative L2 error, or another quantile."""
+    return float(np.quantile(np.linalg.norm(got - want, axis=-1) / np.linalg.norm(want, axis=-1), quantile))

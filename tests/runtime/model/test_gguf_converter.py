@@ -69,14 +69,32 @@ def quantize(file, mix, out):
     return out
 
 
-def check_logits(build_dir, file, model, prompt):
+class RoundedInputs(torch.overrides.TorchFunctionMode):
+    """Rounds the input of each matmul with weights as `fast` may: to 8 bits, in blocks of 32."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function.__name__ in ("linear", "matmul") and args[1].ndim == 2 and args[0].shape[-1] % 32 == 0:
+            blocks = args[0].reshape(-1, 32)
+            step = blocks.abs().amax(1, keepdim=True).clamp(min=1e-20) / 127
+            args = (((blocks / step).round() * step).view(args[0].shape), *args[1:])
+        return function(*args, **kwargs or {})
+
+
+def check_logits(build_dir, file, model, prompt, quantized=True):
     want = reference.reference_logits(model, prompt)
     assert abs(reference.gesso_logits(build_dir, file, prompt, precision="exact") - want).max() <= 1e-3
-    # Unrelated logits would be 1.4 apart. Rounding moves a random Qwen3.5's far more than the others'.
-    bound = 0.25 if "qwen3_5" in model.config.model_type else 0.1
-    assert reference.row_error(reference.gesso_logits(build_dir, file, prompt), want) <= bound
     # These kernels round no activation, so they show that `fast` has the file's own weights.
     assert reference.row_error(reference.gesso_logits(build_dir, file, prompt, kernels="portable"), want) <= 0.005
+    fast = reference.gesso_logits(build_dir, file, prompt)
+    if not quantized:
+        assert reference.row_error(fast, want) <= 0.005
+        return
+    model.set_experts_implementation("eager")
+    with RoundedInputs():
+        rounded = reference.reference_logits(model, prompt)
+    # Rounding sends a quarter of the random Qwen3.5 MoE's rows to other experts, in transformers too, and its recurrent
+    # state carries that to later rows. Which rows those are is chance, so the lower quartiles are compared.
+    assert reference.row_error(fast, want, quantile=0.25) <= 1.5 * reference.row_error(rounded, want, quantile=0.25)
 
 
 def test_each_family_that_the_docs_list_is_converted():
@@ -87,7 +105,7 @@ def test_each_family_that_the_docs_list_is_converted():
 @pytest.mark.parametrize("family", MIXES)
 def test_small_random_models(build_dir, converted, tmp_path, family):
     model, prompt = small_model(family)
-    check_logits(build_dir, converted / f"{family}.gguf", model, prompt)
+    check_logits(build_dir, converted / f"{family}.gguf", model, prompt, quantized=False)
 
     file = quantize(converted / f"{family}.gguf", MIXES[family], tmp_path / "quantized.gguf")
     tags = {tensor.name: tensor.data for tensor in gguf.GGUFReader(converted / f"{family}-tags.gguf").tensors}
