@@ -1,6 +1,9 @@
 """When memory, the disk or the GPU fails, gesso says so, and goes on or exits. It never answers wrongly."""
 
+import contextlib
 import itertools
+import json
+import os
 import re
 import resource
 import shutil
@@ -10,8 +13,11 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from support.adapters import mlp_adapter
 from support.command import Gesso
+from support.encoders import synthesize
 from support.serving import CHAT, MODELS, Server, user
+from support.tensors import read_tensors
 from support.training import LESSON, write_data
 
 QUESTION, ANSWER = "What is the capital of France?", "The capital of France is Paris."
@@ -63,6 +69,61 @@ def test_each_allocation_of_a_request_may_fail(failing_malloc, tmp_path, stride)
     assert site > 50 and not faults
 
 
+def check_failures_change_no_output(gesso, failing_malloc, sites, *call):
+    want, faults = gesso.run(*call).out, {}
+    for site in sites:
+        result = gesso.run(*call, status=None, FAILING_SITE=str(site), **failing_malloc)
+        if FAILED not in result.err:
+            break
+        named = any(cause in result.err for cause in ["memory", "no room", "cannot start"])
+        if not (result.status == 1 and named) and (result.status, result.out) != (0, want):
+            faults[site] = result
+    assert site > 50 and not faults
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_a_failed_allocation_hides_no_snapshot(gesso, failing_malloc, cache, stride):
+    """Only its ref and its index show that the older snapshot is the model. The newer one would not load."""
+    repo = cache / "models--a--model"
+    main, newer = (repo / "snapshots" / (digit * 40) for digit in "01")
+    for snapshot in main, newer:
+        shutil.copytree(MODELS / "tiny-gemma4", snapshot, copy_function=shutil.copyfile)
+    (newer / "config.json").write_text("{")
+    shards = dict.fromkeys(read_tensors(main), "part.safetensors")
+    (main / "model.safetensors").rename(main / "part.safetensors")
+    (main / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    os.utime(main, (0, 0))
+    (repo / "refs").mkdir()
+    (repo / "refs" / "main").write_text("0" * 40)
+    call = ["generate", "model", QUESTION, "--temperature", 0, "--max-tokens", 1, "--threads", 1]
+    check_failures_change_no_output(gesso, failing_malloc, range(1, 200, stride), *call)
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_a_failed_allocation_changes_no_embedding(gesso, build_dir, failing_malloc, tmp_path, stride):
+    """Only the tokenizer's config says where to cut the text."""
+    model = synthesize(build_dir / "gesso", tmp_path / "model")
+    (model / "sentence_bert_config.json").unlink(missing_ok=True)
+    (model / "tokenizer_config.json").write_text(json.dumps({"model_max_length": 8, "truncation_side": "left"}))
+    call = ["embed", model, "--text", QUESTION * 3, "--truncate", "--threads", 1]
+    check_failures_change_no_output(gesso, failing_malloc, itertools.count(1, stride), *call)
+
+
+@pytest.mark.parametrize("stride", STRIDES)
+def test_a_failed_allocation_hides_no_adapter(failing_malloc, tmp_path, stride):
+    armed, adapter = tmp_path / "armed", mlp_adapter(MODELS / "tiny-gemma4", tmp_path / "a", seed=1, rank=8)
+    asked = ASKED | {"model": "a:latest", "max_tokens": 1, "logprobs": True}
+    for site in range(1, 80, stride):
+        with Server("tiny-gemma4", FAILING_SITE=str(site), FAILING_FROM=str(armed), **failing_malloc) as server:
+            server.post("/v1/adapters", {"id": "a", "path": str(adapter)})
+            want = server.post(CHAT, asked | {"cache_salt": "apart"}).json["choices"]
+            armed.touch()
+            with contextlib.suppress(ConnectionError):
+                answer = server.post(CHAT, asked)
+                assert answer.status >= 500 or answer.json["choices"] == want, site
+            armed.unlink()
+
+
 @pytest.fixture
 def gpu(build_dir, gesso, tmp_path):
     """A program that finds tests/faults/failing_gpu.c in place of the driver and of the plug-in."""
@@ -99,6 +160,39 @@ def test_a_model_that_one_gpu_cannot_hold_goes_on_to_the_next_or_to_the_cpu(gpu)
         split = gpu.run(*generate, "--temperature", 0, GPU_FREE_BYTES=str(needs - 500_000), **twin)
         assert re.search(rf"layers 1 to \d, .* on cuda:0; layers \d to 6, .* on {second};", split.err)
         assert split.out == want
+
+
+@pytest.mark.parametrize(
+    "flags", [["--context", 2048], [], ["--context", 2048, "--draft-model", MODELS / "tiny-gemma4"]]
+)
+def test_fit_and_loading_split_under_the_same_budgets(gpu, flags):
+    """`fit` adds the stand-in's 12 MiB, as it does CUDA's context, but a whole model's budget does not hold that."""
+    model = [MODELS / "tiny-gemma4", "--device", "cuda", "--threads", 1, *flags]
+
+    def outcomes(budget):
+        fit = gpu.run("fit", *model, "--memory-budget", budget, "--json").json
+        return fit["split"], gpu.run("generate", *model, "Hi", "--max-tokens", 1, "--memory-budget", budget).err
+
+    needs = gpu.run("fit", *model, "--memory-budget", 1, "--json").json["report"]["total_bytes"] - (12 << 20)
+    split, said = outcomes(needs)
+    assert split is None and "of weights on" not in said
+    split, said = outcomes(needs - 1)
+    assert split in said
+
+
+def test_ollama_counts_only_the_gpus_part_as_vram(gpu):
+    def held(device):
+        with Server("tiny-gemma4", "--device", device, "--context", 2048, program=gpu.program, **gpu.env) as server:
+            server.chat("Hello", max_tokens=1)
+            server.wait_for(requests_running=0)
+            (row,) = server.get("/api/ps").json["models"]
+        return row["size_vram"], row["size"]
+
+    vram, size = held("cuda:0")
+    assert vram == size
+    fit = gpu.run("fit", MODELS / "tiny-gemma4", "--device", "cuda:0,cpu", "--context", 2048, "--json").json["report"]
+    vram, size = held("cuda:0,cpu")
+    assert fit["weights_bytes"] < vram and 0 < size - vram <= fit["host_bytes"]
 
 
 def test_a_full_gpu_fails_a_load_or_a_request_and_the_server_goes_on(gpu, tmp_path):

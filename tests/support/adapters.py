@@ -59,11 +59,11 @@ def random_adapter(base, folder, seed, scale=2.0, **config):
     return changes
 
 
-def mlp_adapter(base, folder, seed, rank):
-    """Adapts the first three MLPs of tiny-gemma4 or tiny-diffusion."""
+def mlp_adapter(base, folder, seed, rank, layers="012"):
+    """Adapts those layers' MLPs, of tiny-gemma4 or tiny-diffusion."""
     random, tensors = np.random.default_rng(seed), {}
     for name, tensor in read_tensors(base).items():
-        if not (found := re.search(r"(?:decoder|language_model)\.layers\.([0-2]\.mlp\.\w+)\.weight", name)):
+        if not (found := re.search(rf"(?:decoder|language_model)\.layers\.([{layers}]\.mlp\.\w+)\.weight", name)):
             continue
         name, (rows, cols) = LAYERS + found[1], tensor.shape
         tensors[name + ".lora_a"] = tensor_of(random.normal(0, 0.01, (cols, rank)))

@@ -54,10 +54,15 @@ int main(int argc, char **argv) {
     options.kv_group_size = options.kv_bits ? 32 : 0;
     options.draft_model = json_string_value(json_member(job, "draft_model"));
     options.synthetic = json_is_true(json_member(job, "synthetic"));
+    const char *adapters[ADAPTER_STACK_MAX];
+    options.adapters = adapters; /* so that the placement leaves room for them */
+    options.adapter_count = json_array_size(json_member(job, "adapters"));
+    CHECK(options.adapter_count <= ADAPTER_STACK_MAX, "too many adapters");
+    for (size_t i = 0; i < options.adapter_count; i++)
+        adapters[i] = json_string_value(json_array_get(json_member(job, "adapters"), i));
     session s;
     session_open(&s, &options);
-    for (size_t i = 0; i < json_array_size(json_member(job, "adapters")); i++)
-        session_adapt(&s, json_string_value(json_array_get(json_member(job, "adapters"), i)));
+    for (size_t i = 0; i < options.adapter_count; i++) session_adapt(&s, options.adapters[i]);
     if (json_member(job, "image")) {
         CHECK(s.model->vision, "%s", s.model->no_vision.message);
         session_show(&s, recorded_image(job, &s.model->vision->format));

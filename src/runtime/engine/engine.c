@@ -457,7 +457,8 @@ static gesso_status complete_key(engine *e, request *r, gesso_error *err) {
 static gesso_status check_images_fit(const engine *e, const decoder *d, gesso_error *err) {
     if (!d->image_count) return GESSO_OK;
     const size_t tokens = size_min(image_end(&d->images[d->image_count - 1]) + e->layout.chunk_rows, d->count);
-    if (e->tower_bytes + placement_sequence_bytes(&e->layout, tokens) <= e->request_bytes) return GESSO_OK;
+    if (e->tower_bytes + kv_cache_bytes_for(&e->layout.pages, tokens, e->layout.limits.rows) <= e->request_bytes)
+        return GESSO_OK;
     return error_set(err, GESSO_INVALID,
                      "the memory budget has no room for the vision tower's %.3g GB beside %zu tokens; raise it",
                      (double)e->tower_bytes / 1e9, tokens);

@@ -155,6 +155,9 @@ static size_t chunk_rows_for(scheduler *s, const decoder *d, size_t most_rows) {
         s->reserved_prefill_rows = size_max(s->reserved_prefill_rows, p->image->tokens);
         return 0;
     }
+    /* The vision tower is sure of room only beside the prompt, so a reply that is recomputed gets a later chunk. */
+    if (d->image_count && d->cached < d->end.prompt_tokens && d->count > d->end.prompt_tokens)
+        return size_min(s->room.chunk_rows, d->end.prompt_tokens - d->cached);
     return s->room.chunk_rows;
 }
 

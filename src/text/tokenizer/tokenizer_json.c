@@ -232,6 +232,7 @@ gesso_status tokenizer_json_read(const char *path, json_t **tree, vocabulary *wo
     gesso_status status = file_map(path, &file, err);
     if (status == GESSO_OK && file.bytes && file.data[0] < 0x80) {
         status = parse(&r, path, file.data, file.bytes, err);
+        if (status == GESSO_OK) status = mapping_check(&file, path, err);
     } else if (status == GESSO_OK) { /* an editor has left a byte-order mark */
         status = file_read_text(path, &converted, err);
         if (status == GESSO_OK) status = parse(&r, path, (const unsigned char *)converted.data, converted.length, err);

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/folder.h"
 #include "base/staging.h"
 #include "runtime/model/adapter.h"
@@ -13,7 +14,7 @@ static float *add_half(adapter_writer *w, const char *name, const char *ending, 
     char whole[2 * TENSOR_NAME_MAX];
     snprintf(whole, sizeof whole, "%s.%s", name, ending);
     named_tensor t = tensor_named(whole, DTYPE_F32, s);
-    float *values = calloc(1, t.bytes);
+    float *values = account_charge(t.bytes) ? calloc(1, t.bytes) : NULL;
     t.values = (tensor){.type = DTYPE_F32, .data = (const unsigned char *)values, .unmapped = true};
     if (values && tensor_set_add(&w->tensors, &t, NULL) == GESSO_OK) return values;
     free(values);

@@ -154,7 +154,7 @@ def test_a_cancel_on_a_full_disk_ends_the_job(gesso, tmp_path):
 
     with Workbench(gesso) as server:
         job = submit_endless_training(server, tmp_path)
-        eventually(lambda: server.job(job)["status"] == "running")
+        eventually(lambda: server.job(job)["progress"] > 0)  # before that, its process would inherit the limit
         limit_files_to(0)
         server.api(f"jobs/{job}/cancel", {})
         assert (server.job(job)["status"], server.job(job)["error"]) == ("failed", "cancelled")

@@ -173,6 +173,15 @@ def test_preparing_stops_when_nobody_waits_for_it(ending):
             assert server.wait() == 0
 
 
+def test_looking_at_a_dataset_and_merging_adapters_are_counted(gesso, tmp_path):
+    (tmp_path / "train.jsonl").write_text('{"text": "The baker walked to the mill."}\n' * 100_000)
+    adapter = str(mlp_adapter(MODELS / "tiny-gemma4", tmp_path / "a", 1, rank=256, layers="012345"))
+    calls = {"inspect-dataset": {"path": str(tmp_path)}, "merge": {"adapter_a": adapter, "adapter_b": adapter}}
+    with Workbench(gesso, None, "--request-memory", "4M") as server:
+        for name, body in calls.items():
+            assert "--request-memory" in server.api("finetune/" + name, body, 400)
+
+
 def test_no_route_waits_on_a_fifo(gesso, tmp_path):
     (folder := tmp_path / "fifos").mkdir()
     for name in "config.json", "adapter_config.json", "train.jsonl", "model.safetensors", "adapters.safetensors":

@@ -213,8 +213,6 @@ def test_preemption_changes_nothing(gesso, qwen, tmp_path, source):  # noqa: F81
     common = {"max_tokens": 50, "ignore_eos": True, "decoding": "causal", "logprobs": 0, "num_draft_tokens": 3}
     requests = [common | {"prompt": list(range(500 + seed, 620)), "seed": seed} for seed in range(3)]
     budget = least_budget(model, *flags)
-    if source == "model":  # the draft is the model again, and takes as much
-        budget = f"{2 * float(budget.removesuffix('MB')):.1f}MB"
     with Server(model, *flags, "--memory-budget", budget) as server, ThreadPoolExecutor(3) as pool:
         alone = [server.post(COMPLETIONS, request | {"draft_kind": "none"}).json for request in requests]
         together = list(pool.map(lambda request: server.post(COMPLETIONS, request).json, requests))

@@ -1,6 +1,7 @@
 /* How a model is split, on the published geometries. The "GPUs" are CPU backends that count bytes as a GPU does. */
 #include <stdio.h>
 
+#include "base/size.h"
 #include "runtime/engine/split.h"
 #include "support/check.h"
 
@@ -30,7 +31,18 @@ typedef struct {
     size_t gpus[3]; /* their free bytes; 0 ends the list */
     size_t host, budget, context;
     bool named;
+    const beside_bytes *beside;   /* or NULL */
+    size_t *weights_as_allocated; /* if set, gets the first GPU's matrices as CUDA rounds them up */
 } machine;
+
+static size_t as_allocated(const model *m, const placement *p) {
+    size_t total = 0;
+    for (size_t i = 0; i < m->text.matrix_count; i++) {
+        const size_t bytes = gpu_matrix_bytes(p->be, &p->limits, m->text.matrices[i]);
+        total += round_up(bytes, bytes < 1 << 20 ? 512 : 2 << 20);
+    }
+    return total + program_vector_bytes(&m->text);
+}
 
 /* The placement's backends are left only as names. */
 static gesso_status split_on(machine on, placement *out, gesso_error *error) {
@@ -43,6 +55,7 @@ static gesso_status split_on(machine on, placement *out, gesso_error *error) {
     CHECK_OK(model_describe(&options, &m, &err));
     device_list devices = {.named = on.named};
     split_request request = {m, &options, &devices, .host_room = on.host};
+    if (on.beside) request.beside = *on.beside;
     for (bool is_gpu = true; is_gpu; devices.count++) {
         is_gpu = devices.count < COUNT(on.gpus) && on.gpus[devices.count];
         if (!is_gpu && on.named) break;
@@ -58,6 +71,7 @@ static gesso_status split_on(machine on, placement *out, gesso_error *error) {
         snprintf(be->name, sizeof be->name, "cuda:%zu (a mock)", devices.count);
     }
     const gesso_status status = split_place(&request, out, error);
+    if (status == GESSO_OK && on.weights_as_allocated) *on.weights_as_allocated = as_allocated(m, out);
     for (size_t i = 0; i < devices.count; i++) {
         backends[i] = *devices.be[i];
         for (size_t s = 0; status == GESSO_OK && s < out->stage_count; s++)
@@ -119,6 +133,34 @@ static void test_gpus_are_filled_evenly_and_before_the_host(void **state) {
     assert_true(p.stage_count == 2 && p.limits.host_experts && !backend_is_cpu(p.stages[1].be));
 }
 
+static void test_a_budget_holds_the_matrices_as_they_are_rounded_up(void **state) {
+    (void)state;
+    gesso_error err;
+    placement p;
+    for (size_t budget = 6 * GB, weights = 0; budget < 19 * GB; budget += GB * 7 / 10) {
+        CHECK_OK(
+            split_on((machine){MOE, {80 * GB}, 64 * GB, budget, CONTEXT, .weights_as_allocated = &weights}, &p, &err));
+        const size_t slabs = div_up(p.pages.budget, 32 << 20); /* each loses under 2 MiB */
+        assert_in_range(OVERHEAD_BYTES + weights + p.scratch_bytes + p.pages.budget + (slabs << 21), budget - GB / 4,
+                        budget);
+    }
+}
+
+static void test_each_gpu_has_room_for_its_layers_of_an_adapter(void **state) {
+    (void)state;
+    gesso_error err;
+    placement bare, p;
+    beside_bytes adapter = {0};
+    adapter.adapters[47] = 3 * GB;
+    machine on = {MOE, {12 * GB, 12 * GB}, 64 * GB, .context = CONTEXT, .named = true};
+    CHECK_OK(split_on(on, &bare, &err));
+    assert_true(placement_spare_bytes(&bare, 1) < 3 * GB);
+    on.beside = &adapter;
+    CHECK_OK(split_on(on, &p, &err));
+    assert_true(placement_spare_bytes(&p, 1) >= 3 * GB && !p.adapter_bytes);
+    assert_true(p.stages[0].end_layer > bare.stages[0].end_layer);
+}
+
 static void test_too_little_memory_is_named(void **state) {
     (void)state;
     gesso_error err;
@@ -136,6 +178,8 @@ int main(void) {
         cmocka_unit_test(test_a_default_context_grows_only_while_that_costs_nothing),
         cmocka_unit_test(test_a_dense_model_ends_on_the_cpu),
         cmocka_unit_test(test_gpus_are_filled_evenly_and_before_the_host),
+        cmocka_unit_test(test_a_budget_holds_the_matrices_as_they_are_rounded_up),
+        cmocka_unit_test(test_each_gpu_has_room_for_its_layers_of_an_adapter),
         cmocka_unit_test(test_too_little_memory_is_named),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from support.adapters import random_adapter
+from support.adapters import mlp_adapter, random_adapter
 from support.draft_heads import add_mtp, write_assistant
 from support.encoders import synthesize
 from support.logits import gesso_logits, row_error
@@ -62,6 +62,25 @@ def test_an_adapter_follows_its_layers(build_dir, models_dir, tmp_path):
     want = gesso_logits(build_dir, base, PROMPT, adapters=[str(tmp_path / "a")])
     assert row_error(gesso_logits(build_dir, base, PROMPT), want) > 0.05
     assert np.array_equal(gesso_logits(build_dir, base, PROMPT, adapters=[str(tmp_path / "a")], device=six), want)
+
+
+def test_an_adapter_counts_against_the_device_of_its_layers(gesso, models_dir, tmp_path):
+    """Each device has the budget, which holds one of these adapters and not two."""
+
+    def mount(name):
+        return server.post("/v1/adapters", {"id": name, "path": str(tmp_path / name)})
+
+    model = models_dir / "tiny-gemma4"
+    for seed, (name, layer) in enumerate({"first": "0", "last": "5", "last too": "5"}.items()):
+        mlp_adapter(model, tmp_path / name, seed, rank=512, layers=layer)
+    held = 2 * (tmp_path / "last" / "adapters.safetensors").stat().st_size
+    flags = ["--device", "cpu,cpu", "--context", 64, "--threads", 1]
+    total = gesso.run("fit", model, *flags, "--json").json["report"]["total_bytes"]
+    with Server(model, *flags, "--memory-budget", total // 2 + held * 3 // 2) as server:
+        assert mount("last").status == 200 and "memory budget" in mount("last too").refusal(400)
+        assert mount("first").status == 200 and server.chat("Hello", max_tokens=2, adapter="first+last")
+        server.ask("DELETE", "/v1/adapters/last")
+        assert mount("last too").status == 200
 
 
 @pytest.mark.parametrize("name", ["tiny-diffusion", "tiny-gemma4"])
