@@ -8,12 +8,14 @@
 #include <stdalign.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/machine.h"
 #include "base/mapping.h"
+#include "base/size.h"
 
-enum { CACHE_LINE = 64, MOST_THREADS = 1024, SPINS_PER_CLOCK = 32 };
+enum { CACHE_LINE = 64, MOST_THREADS = 1024, SPINS_PER_CLOCK = 32, READ_AHEAD_STEP = 4 * CACHE_LINE };
 
 /* The gaps within a forward pass are microseconds, and waking a thread takes tens of them. */
 static const double YIELD_AFTER_MS = 0.05, SLEEP_AFTER_MS = 0.5;
@@ -26,8 +28,9 @@ typedef struct {
 } waiting_room;
 
 typedef struct {
-    thread_pool *team;
+    alignas(CACHE_LINE) thread_pool *team;
     pthread_t thread;
+    read_ahead ahead; /* what is left of it */
 } worker;
 
 struct thread_pool {
@@ -55,7 +58,19 @@ static void relax(void) {
 static bool has_work(thread_pool *team) { return atomic_load(&team->unclaimed) || atomic_load(&team->closing); }
 static bool is_finished(thread_pool *team) { return !atomic_load(&team->unfinished); }
 
-static void wait_until(thread_pool *team, waiting_room *room, bool (*ready)(thread_pool *)) {
+/* A step is short, so that the thread is soon back for a task. */
+static void read_some(read_ahead *a) {
+    const size_t bytes = size_min(a->bytes, READ_AHEAD_STEP);
+    for (size_t stream = 0; stream < a->streams; stream++)
+        for (size_t line = 0; line < bytes; line += CACHE_LINE) /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
+            __builtin_prefetch((const void *)(a->address + stream * a->stride + line), 0, 2);
+    a->address += bytes;
+    a->bytes -= bytes;
+}
+
+static void wait_until(worker *self, waiting_room *room, bool (*ready)(thread_pool *)) {
+    thread_pool *team = self->team;
+    while (self->ahead.bytes && !ready(team)) read_some(&self->ahead);
     if (ready(team)) return;
     const double start_ms = clock_ms();
     double waited_ms = 0;
@@ -93,11 +108,11 @@ static void take_tasks(thread_pool *team, size_t number) {
 }
 
 static void *serve(void *argument) {
-    const worker *self = argument;
+    worker *self = argument;
     thread_pool *team = self->team;
     while (!atomic_load(&team->closing)) {
         take_tasks(team, (size_t)(self - team->workers));
-        wait_until(team, &team->idle, has_work);
+        wait_until(self, &team->idle, has_work);
     }
     return NULL;
 }
@@ -106,6 +121,8 @@ static void *serve(void *argument) {
 static int start_workers(thread_pool *team, size_t threads) {
     sigset_t before;
     signals_block_for_worker(&before);
+    memset(team->workers, 0, threads * sizeof *team->workers);
+    team->workers->team = team;
     int failure = 0;
     while (!failure && team->threads < threads) {
         worker *next = &team->workers[team->threads];
@@ -127,7 +144,7 @@ gesso_status thread_pool_new(size_t threads, thread_pool **out, gesso_error *err
     *team = (thread_pool){.idle = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
                           .caller = {.lock = PTHREAD_MUTEX_INITIALIZER, .changed = PTHREAD_COND_INITIALIZER},
                           .threads = 1,
-                          .workers = calloc(threads, sizeof(worker))};
+                          .workers = aligned_alloc(alignof(worker), threads * sizeof(worker))};
     if (!team->workers || start_workers(team, threads) != 0) {
         thread_pool_free(team);
         return error_set(err, GESSO_NO_MEMORY, "cannot start %zu threads; try fewer", threads);
@@ -147,6 +164,8 @@ void thread_pool_free(thread_pool *team) {
 
 size_t thread_pool_size(const thread_pool *team) { return team->threads; }
 
+void thread_pool_read_ahead(thread_pool *team, size_t number, read_ahead what) { team->workers[number].ahead = what; }
+
 void parallel_for(thread_pool *team, size_t count, parallel_task *task, void *context) {
     if (count <= 1 || team->threads == 1) {
         for (size_t i = 0; i < count; i++) task(context, i, 0);
@@ -159,5 +178,5 @@ void parallel_for(thread_pool *team, size_t count, parallel_task *task, void *co
     atomic_store(&team->unclaimed, count);
     wake(&team->idle);
     take_tasks(team, 0);
-    wait_until(team, &team->caller, is_finished);
+    wait_until(team->workers, &team->caller, is_finished);
 }

@@ -1,6 +1,8 @@
 /* A thread pool for parallel-for loops, as in OpenMP. One thread at a time may call parallel_for. */
 #pragma once
 
+#include <stdint.h>
+
 #include "base/error.h"
 
 typedef struct thread_pool thread_pool;
@@ -14,3 +16,12 @@ void thread_pool_free(thread_pool *team);
 size_t thread_pool_size(const thread_pool *team);
 /* Runs tasks 0 to count - 1 and returns when all are done. */
 void parallel_for(thread_pool *team, size_t count, parallel_task *task, void *context);
+
+/* Some runs of memory, `stride` bytes apart. They need not be mapped. */
+typedef struct {
+    uintptr_t address;
+    size_t bytes, streams, stride;
+} read_ahead;
+
+/* Has a task's own worker prefetch these into its L2 cache whenever it would wait, in place of any earlier ones. */
+void thread_pool_read_ahead(thread_pool *team, size_t number, read_ahead what);

@@ -97,6 +97,7 @@ static gesso_status copy(backend *be, void *to, const void *from, size_t bytes, 
 static gesso_status run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
     (void)err;
     cpu_of(be)->work = work;
+    gemv_shares_begin_pass(cpu_of(be)->shares);
     pass(be, work, context);
     cpu_of(be)->work = NULL;
     return GESSO_OK;
@@ -106,6 +107,7 @@ static void close_backend(backend *be) {
     if (!be) return;
     thread_pool_free(cpu_of(be)->team);
     block_free(cpu_of(be)->scratch_memory);
+    block_free(cpu_of(be)->shares);
     arena_close(&cpu_of(be)->weights);
     free(be);
 }
@@ -159,7 +161,10 @@ gesso_status cpu_backend_open(const backend_options *options, backend **out, ges
     TRY(kernel_set_find(options->kernels, &kernels, err));
     TRY(thread_pool_new(options->threads, &team, err));
     cpu_backend *cpu = malloc(sizeof *cpu);
-    if (!cpu) {
+    gemv_shares *shares = block_new(gemv_shares_bytes(thread_pool_size(team)));
+    if (!cpu || !shares) {
+        free(cpu);
+        block_free(shares);
         thread_pool_free(team);
         return error_no_memory(err);
     }
@@ -170,7 +175,8 @@ gesso_status cpu_backend_open(const backend_options *options, backend **out, ges
                                   .prefill_rows = PREFILL_ROWS},
                          .kernels = kernels,
                          .exact = options->precision == GESSO_PRECISION_EXACT,
-                         .team = team};
+                         .team = team,
+                         .shares = shares};
     *out = &cpu->base;
     return GESSO_OK;
 }

@@ -5,6 +5,7 @@
 #include <math.h>
 
 #include "base/thread_pool.h"
+#include "runtime/backend/cpu/gemv_shares.h"
 #include "runtime/backend/cpu/kernels.h"
 #include "runtime/backend/cpu/memory.h"
 #include "runtime/backend/cpu/ranking.h"
@@ -53,6 +54,7 @@ typedef struct {
     const kernel_set *kernels;
     bool exact;
     thread_pool *team;
+    gemv_shares *shares;
     arena weights;
     void *scratch_memory;
     cpu_scratch scratch;

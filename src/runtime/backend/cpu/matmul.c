@@ -137,14 +137,17 @@ static void finish_tile(const matmul_job *job, size_t expert, size_t panel, cons
     }
 }
 
+static void multiply_set(const matmul_job *job, size_t expert, size_t panel, size_t spacing, const row_set *row) {
+    alignas(64) float out[STREAMS * PANEL];
+    multiply_packed(job, expert, panel, spacing, row, out);
+    for (size_t i = 0; i < STREAMS; i++) finish_tile(job, expert, panel + i * spacing, row, out + i * PANEL);
+}
+
 static void multiply_panels(const matmul_job *job, size_t expert, size_t first, size_t end, const row_set *rows,
                             size_t worker) {
     alignas(64) float out[TILE_ROWS * PANEL];
     const size_t spacing = job->packed && !job->packed->format.int16 && rows->count == 1 ? (end - first) / STREAMS : 0;
-    for (size_t panel = first; panel < first + spacing; panel++) {
-        multiply_packed(job, expert, panel, spacing, rows, out);
-        for (size_t i = 0; i < STREAMS; i++) finish_tile(job, expert, panel + i * spacing, rows, out + i * PANEL);
-    }
+    for (size_t panel = first; panel < first + spacing; panel++) multiply_set(job, expert, panel, spacing, rows);
     for (size_t panel = first + spacing * STREAMS; panel < end; panel++) {
         if (job->packed)
             multiply_packed(job, expert, panel, 0, rows, out);
@@ -168,7 +171,7 @@ static void multiply_run(const matmul_job *job, const segment *s, size_t first, 
 }
 
 /* Threads claim runs of panels that shrink with what is left: long runs read memory best, and short ones let all the
- * threads finish together. A GEMV keeps to whole sets of streams if every run can have one. */
+ * threads finish together. A MoE's GEMV keeps to whole sets of streams if every run can have one. */
 static void multiply_part(void *context, size_t index, size_t worker) {
     (void)index;
     matmul_job *job = context;
@@ -182,6 +185,28 @@ static void multiply_part(void *context, size_t index, size_t worker) {
                      job->first_panel + first + count, worker);
         at = atomic_load(&job->claimed);
     }
+}
+
+/* The first task also takes the panels that fill no set. */
+static void gemv_part(void *context, size_t index, size_t worker) {
+    const matmul_job *job = context;
+    gemv_shares *shares = job->cpu->shares;
+    const size_t first = job->first_panel, sets = shares->sets;
+    const row_set row = {.count = 1, .x = {job->input}};
+    if (!index) multiply_panels(job, 0, first + sets * STREAMS, first + job->wanted, &row, worker);
+    for (size_t i = 0, set = 0; i < shares->threads; i++)
+        while (gemv_shares_claim(shares, (worker + i) % shares->threads, &set))
+            multiply_set(job, 0, first + set, sets, &row);
+    thread_pool_read_ahead(job->cpu->team, worker, gemv_shares_upcoming(shares, worker));
+}
+
+/* Nothing, unless a GEMV of these panels could give each thread a share. Which experts a MoE will read is not known. */
+static gemv_weights weights_to_share(const matmul_job *job) {
+    const band *b = job->packed;
+    const size_t sets = job->wanted / STREAMS;
+    if (!b || b->format.int16 || job->p.segments || sets < RUNS_PER_THREAD * thread_pool_size(job->cpu->team))
+        return (gemv_weights){0};
+    return (gemv_weights){(uintptr_t)band_panel(b, 0, job->first_panel), b->panel_bytes, sets};
 }
 
 /* Multiplies by the wanted panels of a band, or on the exact path, where that is NULL, of the matrix. */
@@ -205,12 +230,19 @@ static void multiply_band(const cpu_backend *cpu, const matmul_args *p, const ba
         job.row_bytes = matmul_quantize(cpu, p->x, p->rows, p->w->cols, b->format);
         job.input = cpu->scratch.quantized;
     }
+    const size_t threads = thread_pool_size(cpu->team);
+    const gemv_weights weights = weights_to_share(&job);
+    gemv_shares_note(cpu->shares, weights);
+    if (p->rows == 1 && weights.sets) {
+        gemv_shares_divide(cpu->shares, weights.sets, threads);
+        parallel_for(cpu->team, threads, gemv_part, &job);
+        return;
+    }
     if (!p->segments) {
         job.p.segments = &whole;
         job.p.segment_count = job.p.slots_per_row = 1;
     }
-    parallel_for(cpu->team, size_min(job.p.segment_count * job.wanted, thread_pool_size(cpu->team)), multiply_part,
-                 &job);
+    parallel_for(cpu->team, size_min(job.p.segment_count * job.wanted, threads), multiply_part, &job);
 }
 
 void matmul_run(const cpu_backend *cpu, const matmul_args *p) {
