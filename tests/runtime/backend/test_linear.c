@@ -207,9 +207,9 @@ static void cases(rig *r) {
         check(r, (linear_case){&format_4bit, 2000, 4224, 2816, ACTIVATION_GELU_TANH, true, 256});
     }
     check(r, (linear_case){&format_4bit, 1, 6144, 1024, ACTIVATION_SILU, false, 0});
-    /* On the CPU, uneven shares of 7 sets of panels, and 3 panels that fill no set. */
-    check(r, (linear_case){&format_4bit, 1, 968, 192, ACTIVATION_NONE, true, 0});
-    check(r, (linear_case){&format_bf16, 1, 976, 192, ACTIVATION_SILU, false, 0});
+    /* On the CPU, uneven shares of 14 sets of panels, and a panel that is in no set. */
+    check(r, (linear_case){&format_4bit, 1, 904, 192, ACTIVATION_NONE, true, 0});
+    check(r, (linear_case){&format_bf16, 1, 912, 192, ACTIVATION_SILU, false, 0});
     check(r, (linear_case){&format_8bit, many, 1024, 3072, ACTIVATION_NONE, false, 0});
 }
 

@@ -10,8 +10,8 @@ enum {
     TILE_ROWS = 64, /* the most activation rows in one call */
     DOT_ROWS = 4,
     /* A GEMV is bound by memory, and a core's prefetcher runs only so far ahead in any one stream of addresses. So a
-     * GEMV reads this many distant panels at once. A power of two divides most models' panels evenly among threads. */
-    STREAMS = 4,
+     * GEMV reads this many distant panels at once. More would leave threads waiting longer for the last one. */
+    STREAMS = 2,
 };
 
 /* One call of a GEMM microkernel: out[t][j] = sum over c of x[t][c] * w[c][j], in float32 and in the order of c. */

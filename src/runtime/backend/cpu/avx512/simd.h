@@ -5,7 +5,7 @@
 
 #define KERNEL static __attribute__((target("avx2,fma,f16c,avx512f,avx512bw,avx512vl,avx512dq,avx512vnni")))
 /* A Xeon's memory is far from its cores: on 16 of them, this makes decoding a sixth faster. */
-#define FAR_BYTES 4096
+#define FAR_BYTES 8192
 enum { LANES = 16, ACCUMULATORS = 16 };
 #include "runtime/backend/cpu/generic/types.h"
 

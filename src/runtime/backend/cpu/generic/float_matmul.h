@@ -49,16 +49,13 @@ INLINE void multiply_narrow(const tile *work, dtype type, size_t row, size_t row
         multiply_block(work, type, row, rows, place, 2, ahead);
 }
 
-/* Their sums have to stay in registers. */
-enum { STREAMS_AT_ONCE = STREAMS * PANEL_VECTORS <= ACCUMULATORS ? STREAMS : STREAMS / 2 };
-
-INLINE void multiply_streams(const tile *work, dtype type, size_t first) {
+INLINE void multiply_streams(const tile *work, dtype type) {
     const size_t bytes = dtype_bytes(type), stream_bytes = work->stream_bytes;
-    const unsigned char *w = (const unsigned char *)work->w + first * stream_bytes;
+    const unsigned char *w = work->w;
     const float *x = work->x[0];
-    floats sums[STREAMS_AT_ONCE][PANEL_VECTORS] = {0};
+    floats sums[STREAMS][PANEL_VECTORS] = {0};
     for (size_t c = 0, depth = work->depth; c < depth; c++, w += PANEL * bytes) {
-        UNROLL for (size_t i = 0; i < STREAMS_AT_ONCE; i++) {
+        UNROLL for (size_t i = 0; i < STREAMS; i++) {
             prefetcher ahead = prefetch_stream(w + i * stream_bytes);
             prefetch_step(&ahead);
             UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++) {
@@ -67,15 +64,15 @@ INLINE void multiply_streams(const tile *work, dtype type, size_t first) {
             }
         }
     }
-    UNROLL for (size_t i = 0; i < STREAMS_AT_ONCE; i++) {
+    UNROLL for (size_t i = 0; i < STREAMS; i++) {
         UNROLL for (size_t v = 0; v < PANEL_VECTORS; v++)
-            store(work->out + (first + i) * work->out_stride + v * LANES, sums[i][v]);
+            store(work->out + i * work->out_stride + v * LANES, sums[i][v]);
     }
 }
 
 INLINE void multiply_as(const tile *work, dtype type) {
     if (work->stream_bytes) {
-        for (size_t first = 0; first < STREAMS; first += STREAMS_AT_ONCE) multiply_streams(work, type, first);
+        multiply_streams(work, type);
         return;
     }
     const size_t steps_per_line = work->rows < 4 ? 1 : div_up(CACHE_LINE, dtype_bytes(type) * 2 * LANES);
