@@ -152,9 +152,21 @@ def budget_without(gesso, model, missing_bytes, *flags):
     return fit["report"]["total_bytes"] - CUDA_CONTEXT_BYTES - missing_bytes
 
 
+def bfloat16_error(gesso, model, folder, canvas):
+    """How far transformers is from its float32 logits when it runs in bfloat16."""
+    transformers = pytest.importorskip("transformers", reason="needs torch and transformers: run `make test-reference`")
+    from support.reference import reference_logits, to_bfloat16
+
+    gesso.run("convert", model, "--output", folder, "--dequantize", "--dtype", "float32")
+    kind = transformers.DiffusionGemmaForBlockDiffusion if canvas else transformers.AutoModelForCausalLM
+    theirs = kind.from_pretrained(folder).requires_grad_(False)
+    want = reference_logits(theirs, PROMPT, canvas)
+    return row_error(reference_logits(to_bfloat16(theirs), PROMPT, canvas), want)
+
+
 @pytest.mark.reference
 @pytest.mark.parametrize("name", ["tiny-diffusion-4bit", "tiny-gemma4"])
-def test_splits_on_a_gpu_are_as_close_to_float32(gesso, build_dir, models_dir, tmp_path, gpu_kernels, name):
+def test_splits_on_a_gpu_are_within_the_bfloat16_bound(gesso, build_dir, models_dir, tmp_path, gpu_kernels, name):
     model, job = models_dir / name, {"context": CONTEXT, "chunk": 64}
     job |= {"canvas": CANVAS} if name == "tiny-diffusion-4bit" else {"adapters": [str(tmp_path / "a")], "chunk": 1}
     random_adapter(models_dir / "tiny-gemma4", tmp_path / "a", seed=1)
@@ -163,9 +175,10 @@ def test_splits_on_a_gpu_are_as_close_to_float32(gesso, build_dir, models_dir, t
     whole = gesso_logits(build_dir, model, PROMPT, device="cuda", **job)
     assert np.array_equal(gesso_logits(build_dir, model, PROMPT, device="cuda:0,cuda:0", **job), whole)
     budget = budget_without(gesso, model, 600_000, "--kernels", gpu_kernels, "--prefill-step-size", job["chunk"])
+    bound = 1.5 * bfloat16_error(gesso, model, tmp_path / "floats", job.get("canvas"))
     for split in ({"device": "cuda:0,cpu"}, {"device": "cuda", "memory_budget": budget}):
         got = gesso_logits(build_dir, model, PROMPT, **split, **job)
-        assert row_error(got, want) <= 1.5 * row_error(whole, want)
+        assert row_error(got, want) <= bound and row_error(got, whole) <= bound
 
 
 @pytest.mark.reference
