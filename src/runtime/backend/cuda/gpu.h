@@ -220,6 +220,11 @@ gesso_status gpu_upload_sampling(gpu *c, device_span *staged, gesso_error *err);
 void gpu_deliver_logprobs(const gpu *c, const batch *work);
 void gpu_free_sampling(gpu *c);
 
+/* head.c */
+/* Runs the dense soft embedding once, on whatever the scratch holds. cuBLASLt's first GEMM takes as long as several
+ * denoising steps, which would otherwise stall every request that is running. */
+void warm_up_soft_embedding(gpu *c, const matrix *table);
+
 /* lora.c: each adds the spans' LoRA deltas to a result that is already written. Without adapters, none launches. */
 void lora_matmul(gpu *c, const matrix *m, const gemm_job *gemm);
 void lora_logits(gpu *c, const matrix *m, const gemm_job *gemm, size_t first_output);

@@ -67,6 +67,16 @@ static void mix_densely(gpu *c, const head_job *job, const device_matrix *table)
     }
 }
 
+void warm_up_soft_embedding(gpu *c, const matrix *table) {
+    const backend_limits *l = &c->limits;
+    if (!l->canvas_length || l->vocabulary != table->rows) return; /* another device has the head */
+    const head_job job = {.rows = (int)size_min(size_min(l->canvas_length, l->rows), HEAD_ROWS),
+                          .pitch = (int)logit_pitch(table->rows),
+                          .hidden = (int)table->cols,
+                          .weights = c->scratch.soft_weights};
+    mix_densely(c, &job, &((const gpu_matrix *)table->packed)->plain);
+}
+
 /* The lists of kept tokens overwrite the logits, which no later kernel reads. */
 static void soft_embedding(gpu *c, const head_job *job, const head_op *op) {
     const scratch *s = &c->scratch;

@@ -228,7 +228,7 @@ static gesso_status copy_as_int8(backend *be, const matrix *m, gpu_matrix *copie
 }
 
 gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
-    const gpu *c = gpu_of(be);
+    gpu *c = gpu_of(be);
     const matrix_layout layout = choose_layout(c, &c->limits, m);
     gpu_matrix *copies = m->packed = calloc(1, sizeof *copies);
     if (!copies) return error_no_memory(err);
@@ -236,6 +236,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     copies->plain = copies->w;
     if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
     if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
+    if (m->uses & USE_SOFT_EMBEDDING) warm_up_soft_embedding(c, m);
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
 }
