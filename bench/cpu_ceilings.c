@@ -3,8 +3,9 @@
  *     cpu_ceilings [THREADS]
  *
  * Memory is read in huge pages, in the best of several numbers of streams, with and without prefetching. Arithmetic is
- * AVX2's, on registers alone, with a multiply-add counted as two operations. Each figure is the best of many short
- * runs. */
+ * AVX2's, on registers alone, with a multiply-add counted as two operations. Each figure is the best of many runs of
+ * about a millisecond, but for the sustained bandwidth. That is the mean over 5 GB, as a token of a large model reads,
+ * and on a machine that shares its memory with others it is well below the best moment's. */
 #include <math.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -25,9 +26,11 @@ typedef struct {
     const unsigned char *memory;
     size_t bytes, threads, streams, run;
     bool prefetches;
+    double best_mean; /* of any call of best_per_second so far */
 } experiment;
 
 static double best_per_second(thread_pool *team, parallel_task *task, experiment *e, double work) {
+    const double first_ms = clock_ms();
     double best = 0;
     for (e->run = 0; e->run < RUNS; e->run++) {
         const double start_ms = clock_ms();
@@ -35,6 +38,7 @@ static double best_per_second(thread_pool *team, parallel_task *task, experiment
         const double rate = work / (clock_ms() - start_ms) * 1e3;
         if (rate > best) best = rate;
     }
+    e->best_mean = fmax(e->best_mean, RUNS * work / (clock_ms() - first_ms) * 1e3);
     return best;
 }
 
@@ -104,6 +108,7 @@ int main(int argc, char **argv) {
     e.prefetches = true;
     printf("{\"threads\": %zu, \"read_gb_per_s\": %.1f, \"without_prefetching\": %.1f", e.threads,
            fmax(plain, best_bandwidth(team, &e)), plain);
+    printf(", \"sustained_gb_per_s\": %.1f", e.best_mean);
     print_arithmetic(team, &e);
     puts("}");
     thread_pool_free(team);
