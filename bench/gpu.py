@@ -2,8 +2,10 @@
 
     python3 bench/gpu.py [--build build] [--baseline BUILD] [--output figures.json] [check] [profile] [workloads]
 
-With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and the loading one
-17 GB of temporary files. With --baseline, the workloads that the last release can run also run in that build, in turns.
+With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and there are
+21 GB of temporary files. With --baseline, the workloads that the last release can run also run in that build, in turns.
+The two builds make different weights for Qwen3-8B, and a GPU at its power limit is slower on some values than on
+others, so both run one checkpoint of it.
 """
 
 import argparse
@@ -75,23 +77,26 @@ def profile(build: Path) -> None:
 
 
 def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
-    command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", *arguments]
+    command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", "--no-record", *arguments]
     report: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     figures = "  ".join(f"{key} {report[key]:.2f}" for key in SHOWN if key in report)
     print(f"{name:40}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
     return report
 
 
-def workloads(build: Path, baseline: Path | None) -> dict[str, Any]:
-    reports = {}
+def synthesize(build: Path, config: Path, folder: Path) -> str:
+    subprocess.run([build / "gesso", "synth", config, "--output", folder / config.stem], check=True)
+    return str(folder / config.stem)
+
+
+def workloads(build: Path, baseline: Path | None, folder: Path) -> dict[str, Any]:
+    reports, qwen = {}, synthesize(build, QWEN, folder)
     for name, (config, flags) in WORKLOADS.items():
-        arguments = ["--synthetic", str(config), *flags]
+        arguments = [qwen, *flags] if config == QWEN else ["--synthetic", str(config), *flags]
         reports[name] = bench(build, name, arguments)
         if baseline and NEWER_FLAGS.isdisjoint(flags):
             reports[name]["baseline"] = bench(baseline, "    the baseline", arguments)
-    with tempfile.TemporaryDirectory() as folder:
-        subprocess.run([build / "gesso", "synth", FOUR_BIT, "--output", f"{folder}/model"], check=True)
-        reports["from files"] = bench(build, "from files", [f"{folder}/model", "--rounds", "1"])
+    reports["from files"] = bench(build, "from files", [synthesize(build, FOUR_BIT, folder), "--rounds", "1"])
     return reports
 
 
@@ -111,7 +116,8 @@ def main() -> None:
     if "profile" in parts:
         profile(args.build)
     if "workloads" in parts:
-        reports = workloads(args.build, args.baseline)
+        with tempfile.TemporaryDirectory() as folder:
+            reports = workloads(args.build, args.baseline, Path(folder))
         if args.output:
             args.output.write_text(json.dumps(reports, indent=1) + "\n")
 
