@@ -167,6 +167,9 @@ static void check_decoding(rig *r) {
     check(r, (linear_case){&format_bf16, 1, 2501, 2888, ACTIVATION_NONE, true, 0});
     check(r, (linear_case){&format_bf16, 1, 2300, 3136, ACTIVATION_SILU, true, 0});
     check(r, (linear_case){&format_4bit, 1, 328, 4160, ACTIVATION_NONE, true, 0});
+    check(r, (linear_case){&format_4bit, 8, 24576, 1088, ACTIVATION_SILU, true, 0});
+    check(r, (linear_case){&format_4bit, 1, 35001, 320, ACTIVATION_NONE, true, 0});
+    check_with(r, (linear_case){&format_4bit, 16, 4104, 2880, ACTIVATION_NONE, true, 0}, true);
     check(r, (linear_case){&format_8bit, 13, 328, 2112, ACTIVATION_GELU_TANH, false, 0});
     check(r, (linear_case){&format_4bit, 64, 24576, 1088, ACTIVATION_SILU, false, 0});
     check_with(r, (linear_case){&format_4bit, 32, 4096, 4160, ACTIVATION_NONE, true, 0}, true);

@@ -296,6 +296,8 @@ static void cases(rig *r) {
         for (size_t i = 0; i < all_format_count; i++) /* a decoding step */
             check_with(r, (experts_case){all_formats[i], 1, 1280, 128, 6, 4, true, 0}, (extras){.biased = true});
         check(r, (experts_case){&format_4bit, 1, 2816, 704, 9, 8, false, 0});
+        for (size_t experts = 32; experts <= 96; experts += 16) /* a router's strips, which its warps share out */
+            check(r, (experts_case){&format_4bit, experts % 32 ? 1 : 18, 1280, 64, experts, 5, false, 0});
         check(r, (experts_case){&format_4bit, 2100, 1024, 192, 64, 8, true, 256}); /* several pieces for each SM */
         check(r, (experts_case){&format_bf16, 140, 2816, 704, 10, 8, true, 256});
     }

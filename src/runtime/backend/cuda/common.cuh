@@ -45,6 +45,15 @@ void launch(cuda_queue *q, Kernel kernel, dim3 grid, int threads, int shared_byt
     launch_clusters(q, 1, kernel, grid, threads, shared_bytes, arguments...);
 }
 
+/* An SM sets aside only the shared memory that its first kernel can use, and keeps the rest as L1 cache until it is
+ * empty. This has it set aside all, so that the next kernel can start beside this one. */
+template <class Kernel>
+void leave_room_beside(cuda_queue *q, Kernel kernel) {
+    if (!q->hopper) return;
+    queue_note(q, cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                                       cudaSharedmemCarveoutMaxShared));
+}
+
 /* Waits for the previous kernel. Every kernel calls it, and until then may only read weights and the batch. Pointers to
  * what other kernels wrote must not be __restrict__, or the compiler may move their loads above the wait. */
 __device__ inline void await_inputs() {

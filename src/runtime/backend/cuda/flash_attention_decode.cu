@@ -1,9 +1,10 @@
 /* Flash decoding in one launch, for a batch of one row a sequence: RMSNorm and RoPE of q and k, the write to the KV
- * cache, attention, and the merge of split-KV.
+ * cache, attention, and the merge of split-KV. For spans of a few rows it does the last two, after rope.cu.
  *
- * Tiling:   a thread block takes one KV head of one sequence, and a split of its keys. The query heads that share it
- *           are the rows of one MMA. Each of four warps takes 16 keys at a time through its own ring buffer, and
- *           fetches the first while the previous kernel is still running. The last split to finish does the merge.
+ * Tiling:   a thread block takes one KV head of one sequence, and a split of its keys. The query heads that share it,
+ *           in as many rows as make up to 8 queries, are the rows of one MMA. Each of four warps takes 16 keys at a
+ *           time through its own ring buffer, and fetches the first while the previous kernel is still running. The
+ *           last split to finish does the merge.
  * Budget:   memory in a batch: each key and value is read once. For one request, the latency of one launch.
  * Numerics: as flash_attention.cu, with the sums in another fixed order. */
 #include "runtime/backend/cuda/flash_attention_decode.cuh"
@@ -39,19 +40,26 @@ __device__ void fetch_once(async_fetch<HOPPER> &run, uint32_t to, const char *fr
     }
 }
 
-template <int DIM, bool HOPPER>
+/* With FUSED, each span is one row, and `op` gives its RoPE. */
+template <int DIM, bool HOPPER, bool FUSED>
 __device__ void attend(const attention_job &job, const rope_job &op) {
     extern __shared__ __align__(ATOM_BYTES) char memory[];
     auto &shared = *reinterpret_cast<shared_storage<DIM, HOPPER> *>(memory);
     const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
     const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, gqa_ratio = job.heads / job.kv_heads;
-    const device_span &s = job.work.spans[row];
+    const device_span &s = job.work.spans[FUSED ? row : job.work.row_spans[row]];
     const int page_base = s.page_base[job.cache_kind], position = s.position;
-    const key_range sees = visible_keys(job, s, 0);
-    const int all = position / KEYS + 1 - sees.first / KEYS;
-    const int first = sees.first / KEYS + all * split / job.splits + warp;
-    const int end = warp < WARPS ? sees.first / KEYS + all * (split + 1) / job.splits : 0;
+    const int in_span = FUSED ? 0 : row - s.first_row, most_rows = FUSED ? 1 : DECODE_QUERIES / gqa_ratio;
+    if (in_span % most_rows) return; /* an earlier row's thread block takes this one */
+    const int rows = FUSED ? 1 : min(most_rows, s.rows - in_span), query_count = rows * gqa_ratio;
+    const auto row_of = [&](int query) { return FUSED ? 0 : min(query / gqa_ratio, rows - 1); };
+    const key_range sees = visible_keys(job, s, in_span + row_of(lane / 4));
+    const int first_tile = (FUSED ? sees : visible_keys(job, s, in_span)).first / KEYS;
+    const int all = (FUSED ? position : visible_keys(job, s, in_span + rows - 1).end - 1) / KEYS + 1 - first_tile;
+    const int first = first_tile + all * split / job.splits + warp;
+    const int end = warp < WARPS ? first_tile + all * (split + 1) / job.splits : 0;
 
+    constexpr int TO_VALUES = PAGE_TOKENS * DIM * 2;
     const auto source = [&](int tile) -> const char * {
         return tile < end ? page_keys(job, page_base, tile * KEYS, kv_head, DIM) + tile * KEYS % PAGE_TOKENS * DIM * 2
                           : nullptr;
@@ -59,34 +67,52 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
     const auto fetch = [&](const char *keys, int is_value, int stage) {
         if (keys)
             fetch_once(shared.filled[warp][is_value][stage], shared_address(shared.warps[warp].tiles[is_value][stage]),
-                       keys + is_value * PAGE_TOKENS * DIM * 2, shared.TILE_BYTES);
+                       keys + is_value * TO_VALUES, shared.TILE_BYTES);
     };
     if (warp < WARPS && lane < 2 * STAGES)
         shared.filled[warp][lane / STAGES][lane % STAGES].init(), fence_for_async<HOPPER>();
     __syncwarp();
+    if constexpr (!FUSED) { /* Some keys are still being written, but a prefetch to the L2 cache cannot go stale. */
+        if constexpr (HOPPER)
+            if (const char *keys = lane < 2 * STAGES ? source(first + lane / 2 * WARPS) : nullptr)
+                prefetch_bulk(keys + lane % 2 * TO_VALUES, shared.TILE_BYTES);
+        await_inputs();
+    }
 #pragma unroll
     for (int stage = 0; stage < STAGES; stage++) {
         const char *keys = source(first + stage * WARPS);
         fetch(keys, 0, stage), fetch(keys, 1, stage);
     }
 
+    /* Outside the main loop, a thread takes 8 dimensions of one query. */
+    static_assert(DECODE_QUERIES * DIM <= THREADS * 8);
+    const int query = threadIdx.x * 8 / DIM, dim = threadIdx.x * 8 % DIM;
+    const int head = (kv_head - row_of(query)) * gqa_ratio + query, in_batch = (row + row_of(query)) * job.heads + head;
+    const bool has_query = query < query_count;
+
     /* The last split covers the new token. Its helper warps compute that key and value while the others do q. */
-    const bool writes = split == job.splits - 1 && op.written_heads > job.heads;
-    shared.heads.template compute<WARPS>(job, op, row, kv_head, writes);
+    const bool writes = FUSED && split == job.splits - 1 && op.written_heads > job.heads;
+    if constexpr (FUSED)
+        shared.heads.template compute<WARPS>(job, op, row, kv_head, writes);
+    else if (has_query)
+        *reinterpret_cast<uint4 *>(&shared.heads.of[query][dim]) =
+            *reinterpret_cast<const uint4 *>(job.queries + in_batch * DIM + dim);
     __syncthreads();
+    const bool has_sink = job.sinks && split == 0 && has_query;
+    const float sink = has_sink ? job.sinks[head] : 0; /* it comes from memory while the main loop runs */
 
     if (warp < WARPS) {
         uint32_t queries[DIM / 16][4];
-        shared.heads.load_queries(gqa_ratio, queries);
+        shared.heads.load_queries(query_count, queries);
         online_softmax softmax = {sees};
         float out[DIM / 8][2] = {};
-        ring_cursor at;
+        ring_cursor slot;
 #pragma unroll 1
-        for (int tile = first; tile < end; tile += WARPS, at.advance(STAGES)) {
+        for (int tile = first; tile < end; tile += WARPS, slot.advance(STAGES)) {
             const char *next = source(tile + STAGES * WARPS);
             const auto await_tile = [&](int is_value) {
-                char *data = shared.warps[warp].tiles[is_value][at.stage];
-                shared.filled[warp][is_value][at.stage].await(at.lap);
+                char *data = shared.warps[warp].tiles[is_value][slot.stage];
+                shared.filled[warp][is_value][slot.stage].await(slot.lap);
                 if (writes && tile == position / KEYS) shared.heads.patch(data, position % KEYS, is_value);
                 return shared_address(data);
             };
@@ -95,7 +121,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
             softmax.mask(scores, 0, tile * KEYS);
             const float factor = softmax.raise(scores, 0, job.scale * LOG2_E);
             softmax.weigh(scores, 0, job.scale * LOG2_E);
-            fetch(next, 0, at.stage);
+            fetch(next, 0, slot.stage);
             const uint32_t weights[4] = {pack_pair(scores[0], scores[1]), 0, pack_pair(scores[4], scores[5]), 0};
             const uint32_t values = await_tile(1);
 #pragma unroll
@@ -110,7 +136,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
                 }
             }
             __syncwarp();
-            fetch(next, 1, at.stage);
+            fetch(next, 1, slot.stage);
         }
         const float sum = softmax.total();
         if (lane % 4 == 0) shared.softmax[warp][lane / 4] = {softmax.top, sum};
@@ -121,20 +147,17 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
     }
     __syncthreads();
 
-    /* From here on a thread takes 8 dimensions of one query. */
-    const size_t all_queries = size_t(job.rows) * job.heads,
-                 first_query = size_t(row) * job.heads + kv_head * gqa_ratio;
-    for (int at = threadIdx.x * 8; at < gqa_ratio * DIM; at += THREADS * 8) {
+    if (has_query) {
         merger warps;
 #pragma unroll
         for (int from = 0; from < WARPS; from++) {
-            const float2 state = shared.softmax[from][at / DIM];
-            warps.add(state.x, state.y, vec8::load(&shared.warps[from].out[at / DIM][at % DIM]));
+            const float2 state = shared.softmax[from][query];
+            warps.add(state.x, state.y, vec8::load(&shared.warps[from].out[query][dim]));
         }
-        if (job.sinks && split == 0) warps.add(job.sinks[kv_head * gqa_ratio + at / DIM] * LOG2_E, 1, vec8{});
-        const size_t share = split * all_queries + first_query;
-        warps.result().store((job.splits > 1 ? job.partial_out : job.out) + share * DIM + at);
-        if (job.splits > 1 && at % DIM == 0) job.partial_lse[share + at / DIM] = warps.top + __log2f(warps.sum);
+        if (has_sink) warps.add(sink * LOG2_E, 1, vec8{});
+        const size_t share = size_t(split) * job.rows * job.heads + in_batch;
+        warps.result().store((job.splits > 1 ? job.partial_out : job.out) + share * DIM + dim);
+        if (job.splits > 1 && dim == 0) job.partial_lse[share] = warps.top + __log2f(warps.sum);
     }
     if (job.splits == 1) return;
     __syncthreads();
@@ -147,19 +170,18 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
         shared.is_last = before == job.splits - 1;
     }
     __syncthreads();
-    for (int at = threadIdx.x * 8; shared.is_last && at < gqa_ratio * DIM; at += THREADS * 8)
-        merge_splits<8>(job, first_query * DIM + at).store(job.out + first_query * DIM + at);
+    if (const int at = in_batch * DIM + dim; shared.is_last && has_query) merge_splits<8>(job, at).store(job.out + at);
 }
 
-template <int DIM, bool HOPPER>
+template <int DIM, bool HOPPER, bool FUSED>
 __global__ void __launch_bounds__(THREADS, 2)
     flash_attention_decode(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
-    if constexpr (HAS_HOPPER || !HOPPER) attend<DIM, HOPPER>(job, op);
+    if constexpr (HAS_HOPPER || !HOPPER) attend<DIM, HOPPER, FUSED>(job, op);
 }
 
-template <int DIM>
+template <int DIM, bool FUSED>
 void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
-    launch(q, q->hopper ? flash_attention_decode<DIM, true> : flash_attention_decode<DIM, false>,
+    launch(q, q->hopper ? flash_attention_decode<DIM, true, FUSED> : flash_attention_decode<DIM, false, FUSED>,
            dim3(job.kv_heads, job.rows, job.splits), THREADS, sizeof(shared_storage<DIM, true>), job, op);
 }
 
@@ -173,5 +195,9 @@ bool decode_attention_takes(const attention_op *op) {
 }
 
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op) {
-    (job->head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, *job, rope_job_of(op));
+    (job->head_dim == 64 ? launch_dim<64, true> : launch_dim<128, true>)(q, *job, rope_job_of(op));
+}
+
+void launch_short_attention(cuda_queue *q, const attention_job *job) {
+    (job->head_dim == 64 ? launch_dim<64, false> : launch_dim<128, false>)(q, *job, {});
 }

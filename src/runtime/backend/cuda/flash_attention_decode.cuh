@@ -5,8 +5,6 @@
 #include "runtime/backend/cuda/flash_attention.cuh"
 #include "runtime/backend/cuda/rope.cuh"
 
-constexpr int DECODE_QUERIES = 8; /* the most query heads for one KV head */
-
 /* One KV head's part of a row, in shared memory: its queries, then its key, then its value. */
 template <int DIM>
 struct decode_heads {
@@ -37,13 +35,13 @@ struct decode_heads {
         }
     }
     /* The queries as the first rows of an MMA's A operand. */
-    __device__ void load_queries(int gqa_ratio, uint32_t (&queries)[DIM / 16][4]) const {
+    __device__ void load_queries(int count, uint32_t (&queries)[DIM / 16][4]) const {
         const int lane = threadIdx.x % WARP;
 #pragma unroll
         for (int i = 0; i < DIM / 8; i++) {
             queries[i / 2][i % 2 * 2 + 1] = 0;
             queries[i / 2][i % 2 * 2] =
-                lane / 4 < gqa_ratio ? *reinterpret_cast<const uint32_t *>(&of[lane / 4][8 * i + lane % 4 * 2]) : 0;
+                lane / 4 < count ? *reinterpret_cast<const uint32_t *>(&of[lane / 4][8 * i + lane % 4 * 2]) : 0;
         }
     }
     /* A warp puts the key or the value into a tile that was fetched before it was written. */

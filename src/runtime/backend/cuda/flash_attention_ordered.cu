@@ -166,6 +166,7 @@ __global__ void __launch_bounds__(THREADS, 2)
 
 template <int DIM>
 void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
+    leave_room_beside(q, flash_attention_ordered<DIM>);
     launch(q, flash_attention_ordered<DIM>, dim3(job.kv_heads, job.rows), THREADS, sizeof(shared_storage<DIM>), job,
            op);
 }

@@ -76,6 +76,17 @@ struct gemm_chain {
     work_queue *queue; /* NULL for one GEMM, whose pieces need no order */
 };
 
+/* Calls action(layout, narrow) with the constants that select the chain's kernel. A narrow kernel has a main loop for
+ * each layout of that width in registers. */
+template <class Action>
+auto with_chain_kernel(const gemm_chain &chain, Action action) {
+    const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
+    if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
+        return with_one_of<LAYOUT_TILES_4, LAYOUT_TILES_8>(
+            matrix_layout(LAYOUT_BITS(first)), [&](auto layout) { return action(layout, std::true_type()); });
+    return with_kernel_layout(first, [&](auto layout) { return action(layout, std::false_type()); });
+}
+
 __device__ inline void await_count(const int *counter, int wanted) {
     for (int seen = 0; seen < wanted;)
         asm volatile("ld.acquire.gpu.s32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
@@ -86,7 +97,7 @@ __device__ inline void add_to_count(int *counter) {
     asm volatile("red.release.gpu.add.s32 [%0], 1;" ::"l"(counter) : "memory");
 }
 
-/* The epilogue: stores a lane's four results for one row of y. `slot` numbers the first, in the tiles' row order. */
+/* The epilogue: stores a lane's four or two sums for a row of y. `slot` numbers the first, in the tiles' row order. */
 struct result_writer {
     char *column;
     int row_bytes, valid;
@@ -94,13 +105,13 @@ struct result_writer {
     bool is_f32, aligned;
     float bias[4];
 
-    __device__ result_writer(const gemm_job &job, int expert, int slot, int split)
+    __device__ result_writer(const gemm_job &job, int expert, int slot, int split, int sums = 4)
         : gate(job.w.gate), is_f32(job.y_is_f32), bias{} {
         const int first = gate ? slot / 2 : slot, width = gate ? job.w.rows / 2 : job.w.rows, bytes = is_f32 ? 4 : 2;
         column = static_cast<char *>(job.y) + first * bytes;
         row_bytes = job.y_pitch * bytes;
         column += size_t(split) * job.rows * row_bytes;
-        valid = min(gate ? 2 : 4, width - first);
+        valid = min(gate ? sums / 2 : sums, width - first);
         aligned = valid == (gate ? 2 : 4) && job.y_pitch % 4 == 0 && !is_f32;
         for (int i = 0; job.bias && split == 0 && i < 4; i++)
             if ((gate ? i / 2 : i) < valid)

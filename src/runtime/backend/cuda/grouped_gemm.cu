@@ -438,7 +438,7 @@ __device__ __forceinline__ void multiply(const grouped_job &all, shared_storage 
     }
 }
 
-template <matrix_layout LAYOUT, bool NARROW = false>
+template <matrix_layout LAYOUT, bool NARROW>
 __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant__ grouped_job all) {
     if constexpr (HAS_HOPPER) {
         static_assert(STAGES<LAYOUT> <= STAGES_MAX && stage_map<LAYOUT, 1>::END <= STAGE_BYTES<LAYOUT>);
@@ -463,19 +463,14 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
     }
 }
 
-auto kernel_for(const gemm_chain &chain) {
-    const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
-    if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
-        return LAYOUT_BITS(first) == 4 ? grouped_gemm<LAYOUT_TILES_4, true> : grouped_gemm<LAYOUT_TILES_8, true>;
-    return with_kernel_layout(first, [](auto layout) { return grouped_gemm<decltype(layout)::value>; });
-}
-
 void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
     const gemm_job &job = chain.jobs[0];
     const int chunks = most_chunks(job, CAPACITY);
     const grouped_job all = {chain, ceil_div(job.rows, chunks)};
     const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
-    launch(q, kernel_for(chain), min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);
+    const auto kernel = with_chain_kernel(
+        chain, [](auto layout, auto narrow) { return grouped_gemm<decltype(layout)::value, decltype(narrow)::value>; });
+    launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);
 }
 
 } // namespace

@@ -304,10 +304,13 @@ void launch_merge_attention(cuda_queue *q, const attention_job *job);
 void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* RoPE, the KV cache write, attention and the merge in one launch, for a batch of one causal row a sequence. */
-enum { DECODE_SPLITS_MAX = 32 };
+enum { DECODE_SPLITS_MAX = 32, DECODE_QUERIES = 8 /* in a thread block, all of one KV head */ };
 bool decode_attention_takes(const attention_op *op);
 void launch_decode_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
-/* The same on Hopper with no split-KV, and the bits of launch_paired_attention. */
+/* Attention and the merge for spans of a few rows, as in verifying drafts. It follows launch_rope_and_cache, for an
+ * operation that launch_decode_attention takes. */
+void launch_short_attention(cuda_queue *q, const attention_job *job);
+/* launch_decode_attention on Hopper with no split-KV, and the bits of launch_paired_attention. */
 void launch_ordered_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* ---- Images ---- */

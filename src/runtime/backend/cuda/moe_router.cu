@@ -96,7 +96,12 @@ __device__ void route_row(const moe_router_job &job, int row, const float *score
     total = warp_sum(total);
     if (SIGMOID) total += 1e-20f;
     if (lane >= to.per_row) return;
-    const int pair = row * to.per_row + lane, place = atomicAdd(&to.counts[mine.index], 1);
+    const int pair = row * to.per_row + lane;
+    int place = 0;
+    if (job.rows == 1) /* spares the wait for an atomic's result */
+        to.counts[mine.index] = 1;
+    else
+        place = atomicAdd(&to.counts[mine.index], 1);
     to.weights[pair] = mass / total * (job.expert_scale ? job.expert_scale[mine.index] : 1);
     to.pairs[mine.index * job.rows + place] = pair;
     if (place == 0) atomicAdd(job.touched, 1);
@@ -114,11 +119,11 @@ __global__ void __launch_bounds__(WARPS *WARP) moe_router(const __grid_constant_
 /* ---- With the scores ---- */
 
 constexpr int CLUSTER = 4, CLUSTER_ROWS = CLUSTER * WARPS;
-constexpr int HALVES = 2; /* of a thread block's steps, each for one warp a strip */
+constexpr int SCORERS = 8; /* warps, which share out the strips and a thread block's steps */
 
 /* A thread block's columns of the weights follow it, and then those of x. */
 struct alignas(128) fused_storage {
-    float parts[CLUSTER * HALVES][WARPS][TILE_ROWS]; /* of the scores of the rows that this thread block routes */
+    float parts[WARPS][CLUSTER * SCORERS][WARP]; /* each scorer's, for the rows that this thread block routes */
     barrier filled;
 };
 
@@ -130,7 +135,7 @@ __host__ __device__ int used_bytes(const device_matrix &w) {
 }
 
 template <matrix_layout LAYOUT>
-__global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
+__global__ void __launch_bounds__(SCORERS *WARP)
     score_and_route(const __grid_constant__ gemm_job gemm, const __grid_constant__ moe_router_job job) {
     if constexpr (HAS_HOPPER) {
         extern __shared__ __align__(128) char memory[];
@@ -156,23 +161,23 @@ __global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
             bias[i] = gemm.bias && i * WARP + lane < gemm.w.rows ? gemm.bias[i * WARP + lane] : 0;
         meet_cluster();
         await_inputs();
-        for (int row = warp; row < rows; row += HALVES * TILE_STRIPS)
+        for (int row = warp; row < rows; row += SCORERS)
             if (elect_one())
                 copy_bulk(shared_address(x + row * x_pitch(steps)),
                           gemm.x + size_t(first_row + row) * gemm.w.cols + first * TILE_COLS, steps * TILE_COLS * 2,
                           shared.filled);
 
-        const int strip = warp % TILE_STRIPS, half = warp / TILE_STRIPS;
+        const int strips = gemm.w.rows <= WARP ? 1 : gemm.w.rows <= 2 * WARP ? 2 : TILE_STRIPS, strip = warp % strips;
         const typename strip_share<LAYOUT>::offsets own(gemm.w.groups, strip * gemm.w.strip_bytes);
         float sums[2][2][4] = {};
         shared.filled.await<true>(0);
 #pragma unroll 2
-        for (int step = half; step < steps && strip * gemm.w.strip_bytes < bytes; step += HALVES)
+        for (int step = warp / strips; step < steps && strip * gemm.w.strip_bytes < bytes; step += SCORERS / strips)
             multiply_padded_step<LAYOUT>(sums, weights + step * bytes, own, x + step * TILE_COLS, x_pitch(steps));
 #pragma unroll
         for (int i = 0; i < CLUSTER_ROWS / 4; i++) {
             const int row = i / 2 * 8 + lane % 4 * 2 + i % 2;
-            float *to = &shared.parts[rank * HALVES + half][row % WARPS][strip * 32 + lane / 4 * 4];
+            float *to = &shared.parts[row % WARPS][rank * SCORERS + warp][lane / 4 * 4];
             if (row < rows)
                 *reinterpret_cast<float4 *>(in_block(to, row / WARPS)) = row_sums<LAYOUT>(sums[i / 2], i % 2);
         }
@@ -182,14 +187,14 @@ __global__ void __launch_bounds__(HALVES *TILE_STRIPS *WARP)
 
         const int row = rank * WARPS + warp;
         if (warp >= WARPS || row >= rows) return;
+        float totals[TILE_STRIPS] = {}, *scores = &shared.parts[warp][0][0];
 #pragma unroll
-        for (int i = 0; i < TILE_ROWS / WARP; i++) {
-            const int expert = i * WARP + lane;
-            float score = bias[i];
-            for (const auto &part : shared.parts) score += part[warp][expert];
-            shared.parts[0][warp][expert] = score;
-        }
-        route_row<TILE_ROWS / WARP, false>(job, first_row + row, shared.parts[0][warp]);
+        for (int i = 0; i < CLUSTER * SCORERS; i++) totals[i % TILE_STRIPS] += shared.parts[warp][i][lane];
+        if (strips <= 2) totals[0] += totals[2], totals[1] += totals[3];
+        if (strips == 1) totals[0] += totals[1];
+#pragma unroll
+        for (int i = 0; i < TILE_STRIPS; i++) scores[i * WARP + lane] = totals[i] + bias[i];
+        route_row<TILE_STRIPS, false>(job, first_row + row, scores);
     }
 }
 
@@ -204,7 +209,7 @@ bool launch_fused_router(cuda_queue *q, const gemm_job *scores, const moe_router
         clusters * CLUSTER > q->sm_count || bytes > SHARED_BYTES_MAX)
         return false;
     const auto kernel = with_layout(w.layout, [](auto layout) { return score_and_route<decltype(layout)::value>; });
-    launch_clusters(q, CLUSTER, kernel, dim3(CLUSTER, clusters), HALVES * TILE_STRIPS * WARP, bytes, *scores, *job);
+    launch_clusters(q, CLUSTER, kernel, dim3(CLUSTER, clusters), SCORERS * WARP, bytes, *scores, *job);
     return true;
 }
 

@@ -10,8 +10,9 @@
 namespace {
 
 constexpr int WARPS = 8, BAND_ROWS = 8, STAGE_COLS = 1024, STAGES_LEAST = 4, STAGES_MAX = 12;
+constexpr int EARLY_STAGES = 3; /* in flight until x arrives. More would delay the previous kernel's own loads */
 constexpr int LANE_COLS = 8, WARP_COLS = 4 * LANE_COLS; /* of one load */
-constexpr int SHARED_BYTES = 184 * 1024; /* leaves room for a thread block of attention with heads of 64 */
+constexpr int SHARED_BYTES = 184 * 1024;
 
 /* The padding puts the two rows that a quarter of a warp reads in different banks. */
 using stage = device_bf16[BAND_ROWS][STAGE_COLS + WARP_COLS];
@@ -34,7 +35,10 @@ __device__ void feed(const device_matrix &w, shared_storage &shared, stage *ring
     for (int band = blockIdx.x; band * BAND_ROWS < w.rows; band += gridDim.x)
         for (int col = 0; col < w.cols; col += STAGE_COLS, at.advance(stages)) {
             const int bytes = min(STAGE_COLS, w.cols - col) * 2;
-            if (at.lap) shared.drained[at.stage].await<true>(at.lap - 1);
+            if (at.lap)
+                shared.drained[at.stage].await<true>(at.lap - 1);
+            else if (at.stage >= EARLY_STAGES && !shared.x_filled.has_passed(0))
+                shared.filled[at.stage - EARLY_STAGES].await<true>(0);
             shared.filled[at.stage].expect(BAND_ROWS * bytes);
 #pragma unroll
             for (int i = 0; i < BAND_ROWS; i++)

@@ -122,29 +122,34 @@ struct rope_angles {
         }
     }
 
-    __device__ uint2 read(const head_task &task, int part, int run, int side) const {
-        const split_values &qkv = task.job.qkv;
-        const device_bf16 *from = qkv.data + part * qkv.stride + task.source() + side * half + first_dim(run);
-        return first_dim(run) < half ? *reinterpret_cast<const uint2 *>(from) : uint2{};
-    }
-
     /* Adds up the head's first AHEAD split-K partial sums, whose loads are all issued before any is used. */
     template <int AHEAD>
     __device__ share load(const head_task &task) const {
+        const split_values &qkv = task.job.qkv;
+        const device_bf16 *from = qkv.data + task.source();
         share x = {};
-        uint2 bits[AHEAD][RUNS * 2] = {};
+        uint2 bits[AHEAD][RUNS * 2];
 #pragma unroll
-        for (int i = 0; i < AHEAD * RUNS * 2; i++)
-            if (i < RUNS * 2 || i / (RUNS * 2) < task.job.qkv.parts)
-                bits[i / (RUNS * 2)][i % (RUNS * 2)] = read(task, i / (RUNS * 2), i / 2 % RUNS, i % 2);
+        for (int part = 0; part < AHEAD; part++, from += qkv.stride)
+            for (int i = 0; i < RUNS * 2; i++) bits[part][i] = read(from, i, part == 0 || part < qkv.parts);
 #pragma unroll
         for (int i = 0; i < AHEAD * RUNS * 2; i++) x.of[i / 2 % RUNS][i % 2].add(bits[i / (RUNS * 2)][i % (RUNS * 2)]);
         return x;
     }
     __device__ void add_parts_from(int part, const head_task &task, share &x) const {
+        const split_values &qkv = task.job.qkv;
 #pragma unroll 2
-        for (; part < task.job.qkv.parts; part++)
-            for (int i = 0; i < RUNS * 2; i++) x.of[i / 2][i % 2].add(read(task, part, i / 2, i % 2));
+        for (; part < qkv.parts; part++)
+            for (int i = 0; i < RUNS * 2; i++)
+                x.of[i / 2][i % 2].add(read(qkv.data + part * qkv.stride + task.source(), i, true));
+    }
+    /* Side i % 2 of run i / 2, or zeros. With an `if`, the compiler computes each address anew behind a branch. */
+    __device__ uint2 read(const device_bf16 *head, int i, bool wanted) const {
+        uint2 bits = {};
+        asm volatile("{\n.reg .pred real;\nsetp.ne.b32 real, %3, 0;\n@real ld.global.v2.u32 {%0, %1}, [%2];\n}"
+                     : "+r"(bits.x), "+r"(bits.y)
+                     : "l"(head + i % 2 * half + first_dim(i / 2)), "r"(int(wanted && first_dim(i / 2) < half)));
+        return bits;
     }
 
     /* Applies RMSNorm and RoPE, and calls store(dim, values) for each run of four that the lane holds. */

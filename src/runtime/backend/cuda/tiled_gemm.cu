@@ -238,12 +238,10 @@ void launch_layout(cuda_queue *q, const gemm_chain &chain) {
 }
 
 void launch_chain(cuda_queue *q, const gemm_chain &chain) {
-    const matrix_layout first = chain.jobs[0].w.layout, last = chain.jobs[chain.queue != nullptr].w.layout;
-    if (first == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
-    if (CODE_BITS(first) % 4 || CODE_BITS(last) % 4)
-        return (LAYOUT_BITS(first) == 4 ? launch_layout<LAYOUT_TILES_4, true>
-                                        : launch_layout<LAYOUT_TILES_8, true>)(q, chain);
-    with_kernel_layout(first, [&](auto layout) { launch_layout<decltype(layout)::value>(q, chain); });
+    if (chain.jobs[0].w.layout == LAYOUT_TILES_INT8) return launch_layout<LAYOUT_TILES_INT8>(q, chain);
+    with_chain_kernel(chain, [&](auto layout, auto narrow) {
+        launch_layout<decltype(layout)::value, decltype(narrow)::value>(q, chain);
+    });
 }
 
 } // namespace

@@ -300,31 +300,33 @@ struct strip_share {
     }
 };
 
-/* One step of a strip, in mma.sync, times GROUPS groups of 8 rows of x, which lie in shared memory `pitch` apart. */
-template <matrix_layout LAYOUT, int GROUPS>
-__device__ void multiply_padded_step(float (&sums)[GROUPS][2][4], const char *step,
-                                     const typename strip_share<LAYOUT>::offsets &own, const device_bf16 *x,
+/* One step of a strip or a fragment, in mma.sync, times GROUPS groups of 8 rows of x, which lie in shared memory
+ * `pitch` apart. */
+template <matrix_layout LAYOUT, int GROUPS, int FRAGS>
+__device__ void multiply_padded_step(float (&sums)[GROUPS][FRAGS][4], const char *step,
+                                     const typename strip_share<LAYOUT, FRAGS>::offsets &own, const device_bf16 *x,
                                      int pitch) {
     const int lane = threadIdx.x % WARP;
-    strip_share<LAYOUT> share;
+    strip_share<LAYOUT, FRAGS> share;
     share.load(step, own);
     uint32_t a[4], b[GROUPS][4];
 #pragma unroll
-    for (int i = 0; i < 8; i++) {
-        const int k = i / 2, frag = i % 2;
+    for (int i = 0; i < 4 * FRAGS; i++) {
+        const int k = i / FRAGS, frag = i % FRAGS;
         share.operand(frag, k, a);
 #pragma unroll
         for (int n = 0; n < GROUPS; n++) {
-            if (i % 4 == 0) ldmatrix(b[n], shared_address(x + (8 * n + lane % 8) * pitch + 16 * k + lane / 8 * 8));
+            if (i % (2 * FRAGS) == 0)
+                ldmatrix(b[n], shared_address(x + (8 * n + lane % 8) * pitch + 16 * k + lane / 8 * 8));
             mma(sums[n][frag], a, b[n][k % 2 * 2], b[n][k % 2 * 2 + 1]);
         }
     }
 }
 
-/* From one such group, a lane's four results for row lane % 4 * 2 + odd. */
-template <matrix_layout LAYOUT>
-__device__ float4 row_sums(const float (&sums)[2][4], int odd) {
-    return true_sums<LAYOUT>({sums[0][odd], sums[0][odd + 2], sums[1][odd], sums[1][odd + 2]});
+/* From one such group, a lane's two results in each fragment, for row lane % 4 * 2 + odd. */
+template <matrix_layout LAYOUT, int FRAGS>
+__device__ float4 row_sums(const float (&sums)[FRAGS][4], int odd) {
+    return true_sums<LAYOUT>({sums[0][odd], sums[0][odd + 2], sums[FRAGS - 1][odd], sums[FRAGS - 1][odd + 2]});
 }
 
 /* The word of factors for a row's pair p, in any quantized layout. */
