@@ -185,7 +185,7 @@ typedef enum {
 
 /* On success the caller owns *out; on failure *out is NULL and err says why. */
 GESSO_API gesso_status gesso_model_open(const gesso_model_options *options, gesso_model **out, gesso_error *err);
-/* Fails as gesso_model_open would on a device that held nothing else, but loads no weights. */
+/* Fails as gesso_model_open would if this process had no other model open, but loads no weights. */
 GESSO_API gesso_status gesso_model_check(const gesso_model_options *options, gesso_error *err);
 /* Free the model's requests and close its clients first. Accepts NULL. */
 GESSO_API void gesso_model_close(gesso_model *model);

@@ -39,8 +39,10 @@ static size_t nothing_free(backend *be) {
     return 0;
 }
 
+/* $GPU_FREE_BYTES, but nothing while the file $GPU_TAKEN exists, as if a loaded model had it all. */
 static size_t little_free(backend *be) {
     (void)be;
+    if (is_marked("GPU_TAKEN")) return 0;
     const char *bytes = getenv("GPU_FREE_BYTES");
     return bytes ? strtoul(bytes, NULL, 10) : 0;
 }

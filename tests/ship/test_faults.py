@@ -180,6 +180,46 @@ def test_fit_and_loading_split_under_the_same_budgets(gpu, flags):
     assert split in said
 
 
+@pytest.mark.parametrize("budget", [[], ["--memory-budget", "1G"]])
+def test_fit_and_loading_split_by_what_is_free(gpu, budget):
+    model = [MODELS / "tiny-gemma4", "--device", "cuda", "--threads", 1, "--context", 2048, *budget]
+    needs = gpu.run("fit", *model, "--json").json["report"]["total_bytes"] - (12 << 20)
+    for free in [needs, needs - 1, needs * 3 // 4]:
+        split = gpu.run("fit", *model, "--json", GPU_FREE_BYTES=str(free)).json["split"]
+        said = gpu.run("generate", *model, "Hi", "--max-tokens", 1, GPU_FREE_BYTES=str(free)).err
+        assert (split is None and "of weights on" not in said) if free == needs else split in said
+
+
+def test_a_servers_fit_counts_what_its_own_models_hold_as_free(gpu, tmp_path):
+    env = gpu.env | {"GPU_FREE_BYTES": str(1 << 30), "GPU_TAKEN": str(tmp_path / "taken")}
+    with Server("tiny-gemma4", "--device", "cuda", program=gpu.program, **env) as server:
+        (tmp_path / "taken").touch()
+        fit = server.get("/fit").json
+        assert (fit["split"], fit["report"]["usable_bytes"]) == (None, (1 << 30) + (12 << 20))
+
+
+@pytest.mark.parametrize("bound", ["free", "budget"])
+def test_a_small_model_stays_loaded_beside_a_split_one(gpu, tmp_path, bound):
+    """The long context makes the chat model much larger than the encoder."""
+    flags = ["--device", "cuda", "--threads", 1, "--context", 1 << 20]
+    chat, encoder = shutil.copytree(MODELS / "tiny-gemma4", tmp_path / "chat"), tmp_path / "encoder"
+    config = json.loads((chat / "config.json").read_text())
+    config.get("text_config", config)["max_position_embeddings"] = 1 << 20
+    (chat / "config.json").chmod(0o600)
+    (chat / "config.json").write_text(json.dumps(config))
+    synthesize(gpu.program, encoder)
+    room = gpu.run("fit", chat, *flags, "--json").json["report"]["total_bytes"] * 3 // 4
+    flags += ["--memory-budget", room] if bound == "budget" else []
+    env = gpu.env | ({"GPU_FREE_BYTES": str(room)} if bound == "free" else {})
+    with Server([chat, encoder], *flags, program=gpu.program, **env) as server:
+        for _ in range(2):
+            assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
+            assert server.post("/v1/embeddings", {"input": QUESTION}).status == 200
+        assert sum("of weights on cpu" in line for line in server.log) == 1
+        assert [model["loaded"] for model in server.get("/v1/models").json["data"]] == [True, True]
+        assert server.get("/stats?model=encoder").json["server"]["device"] == "cuda:0"
+
+
 def test_ollama_counts_only_the_gpus_part_as_vram(gpu):
     def held(device):
         with Server("tiny-gemma4", "--device", device, "--context", 2048, program=gpu.program, **gpu.env) as server:

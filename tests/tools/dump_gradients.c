@@ -57,7 +57,8 @@ int main(int argc, char **argv) {
     lora trained = {0};
     CHECK_OK(model_describe(&where, &m, &err));
     CHECK_OK(train_options_read(json_member(job, "options"), m->kind == GESSO_MODEL_DIFFUSION, &options, &err));
-    CHECK_OK(lora_init(&trained, m, &options, &err));
+    CHECK_OK(lora_choose(&trained, m, &options, &err));
+    CHECK_OK(lora_fill(&trained, m, &options, &err));
 
     const json_t *examples = json_member(job, "examples");
     example_list data = {.sides = json_array_size(json_array_get(examples, 0))};

@@ -26,9 +26,9 @@ struct route {
     void (*handle)(exchange *x);
     dialect dialect;
     model_use model;
-    model_task task;    /* chooses the model for a request that names none that is known */
-    bool any_model;     /* a model that cannot do the task will do too */
-    bool exempt;        /* its handler loads a model or does a job's work, so only its body counts as request memory */
+    model_task task; /* chooses the model for a request that names none that is known */
+    bool any_model;  /* a model that cannot do the task will do too */
+    bool exempt;     /* it loads a model or an adapter within the memory budget, so only its body is request memory */
     bool needs_no_body; /* though it is a POST; no route under /api needs one */
 };
 

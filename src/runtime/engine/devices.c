@@ -1,9 +1,11 @@
 #include "runtime/engine/devices.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 
 #include "base/machine.h"
+#include "base/size.h"
 
 enum { GPUS_MAX = 64, THE_CPU = -1, NO_DEVICE = -2 };
 
@@ -34,6 +36,36 @@ static int parse_device(const char *name, size_t length) {
     if (length <= 5 || strncmp(name, "cuda:", 5) != 0 || strspn(name + 5, "0123456789") != length - 5) return NO_DEVICE;
     const long gpu = strtol(name + 5, NULL, 10);
     return gpu < GPUS_MAX ? (int)gpu : NO_DEVICE;
+}
+
+/* ---- Free memory ---- */
+
+static atomic_size_t most_free_on_host, most_free_on_gpu[GPUS_MAX];
+
+static size_t note_free(atomic_size_t *most, size_t bytes) {
+    for (size_t seen = *most; seen < bytes && !atomic_compare_exchange_weak(most, &seen, bytes);) continue;
+    return bytes;
+}
+
+size_t host_free_bytes(void) { return note_free(&most_free_on_host, machine_free_bytes()); }
+
+size_t host_most_free_bytes(void) { return size_max(host_free_bytes(), most_free_on_host); }
+
+/* NULL if the device's memory is the host's. CUDA then counts the page cache as taken, though the kernel gives it up on
+ * demand, and after a download it is most of the memory. */
+static atomic_size_t *most_free_on(const backend *be) {
+    const int gpu = parse_device(be->name, strcspn(be->name, " "));
+    return gpu < 0 || be->shares_host_memory ? NULL : &most_free_on_gpu[gpu];
+}
+
+size_t device_free_bytes(backend *be) {
+    atomic_size_t *most = most_free_on(be);
+    return most ? note_free(most, be->ops->free_bytes(be)) : host_free_bytes();
+}
+
+size_t device_most_free_bytes(backend *be) {
+    const atomic_size_t *most = most_free_on(be);
+    return most ? size_max(device_free_bytes(be), *most) : host_most_free_bytes();
 }
 
 /* ---- Several devices ---- */
@@ -144,12 +176,6 @@ static gesso_status try_gpus(const search *s, int first, int end, bool cpu_too, 
     if (reason.kind != GESSO_OK && cuda_is_expected())
         snprintf(be->passed_over, sizeof be->passed_over, "%s", reason.message);
     return GESSO_OK;
-}
-
-size_t device_free_bytes(backend *be) {
-    /* CUDA counts the page cache as taken, though the kernel gives it up on demand. After a download it is most of
-     * the memory. */
-    return be->shares_host_memory ? machine_free_bytes() : be->ops->free_bytes(be);
 }
 
 gesso_status device_choose_or_split(const gesso_model_options *options, device_test *test, device_splitter *split,

@@ -35,6 +35,12 @@ gesso_model_options device_first_of_list(const gesso_model_options *options, cha
 
 /* What a model may still take of the device. */
 size_t device_free_bytes(backend *be);
+/* The most that this process has found free there: what a model could take once the process's others had left. */
+size_t device_most_free_bytes(backend *be);
+/* The same two of host memory. */
+size_t host_free_bytes(void);
+size_t host_most_free_bytes(void);
+
 size_t device_list_index(const device_list *devices, const backend *be);
 /* How many of the list's devices are this one, whose memory they then share. */
 size_t device_list_copies(const device_list *devices, size_t index);

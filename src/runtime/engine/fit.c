@@ -2,7 +2,6 @@
 
 #include <string.h>
 
-#include "base/machine.h"
 #include "base/size.h"
 #include "runtime/engine/speed.h"
 #include "runtime/engine/split.h"
@@ -46,10 +45,12 @@ static size_t find_max_safe_context(const fitting *f) {
     return low;
 }
 
-/* Other programs need some of the memory: more of the host's than of a GPU's. */
-static size_t usable_bytes(const gesso_model_options *o, const backend *be) {
-    if (o->memory_budget) return o->memory_budget;
-    return be->ops->describe(be).memory_bytes / 100 * (backend_is_cpu(be) || be->shares_host_memory ? 75 : 90);
+/* A GPU's is what loading would find. CUDA's context is not in what is free, nor in a whole model's budget, so it is
+ * added. Of the host's memory, other programs will need some. */
+static size_t usable_bytes(const gesso_model_options *o, backend *be) {
+    const device_facts facts = be->ops->describe(be);
+    if (backend_is_cpu(be)) return o->memory_budget ? o->memory_budget : facts.memory_bytes / 100 * 75;
+    return size_min(device_most_free_bytes(be), o->memory_budget ? o->memory_budget : SIZE_MAX) + facts.runtime_bytes;
 }
 
 static void name_device(fitting *f, backend *be) {
@@ -70,10 +71,7 @@ static gesso_status report_on(void *context, backend *be, gesso_error *err) {
     TRY(placement_measure_beside(f->m, o, be, &f->beside, err));
 
     name_device(f, be);
-    /* A budget bounds a whole model's own bytes, and CUDA's context comes on top of it. */
     r->usable_bytes = usable_bytes(o, be);
-    if (o->memory_budget && !backend_is_cpu(be) && !size_add(r->usable_bytes, r->facts.runtime_bytes, &r->usable_bytes))
-        r->usable_bytes = SIZE_MAX;
     r->max_safe_context = find_max_safe_context(f);
     r->asked = fit_at(f, o->context ? o->context : size_max(r->max_safe_context, least));
     r->typical = fit_at(f, size_min(FIT_TYPICAL_CONTEXT, r->max_safe_context));
@@ -85,12 +83,8 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
     fitting *f = context;
     const gesso_model_options *o = f->options;
     fit_report *r = f->report;
-    split_request request = {f->m, o, devices, .host_room = machine_total_bytes() / 100 * 75};
-    TRY(placement_measure_beside(f->m, o, devices->be[0], &request.beside, err));
-    for (size_t i = 0; i < devices->count; i++) {
-        const size_t usable = usable_bytes(o, devices->be[i]) / (o->memory_budget ? 1 : device_list_copies(devices, i));
-        request.room[i] = usable - (o->memory_budget ? 0 : size_min(usable, split_overhead_bytes(&request, i)));
-    }
+    split_request request;
+    TRY(split_request_init(&request, f->m, o, devices, true, err));
     placement p;
     const gesso_status status = split_place(&request, &p, err);
     if (status != GESSO_OK && err) snprintf(r->split, sizeof r->split, "%s", err->message);
@@ -113,8 +107,9 @@ static gesso_status report_on_split(void *context, device_list *devices, gesso_e
             continue;
         }
         at.weight_bytes += p.stage_weight_bytes[i];
-        at.total_bytes += p.stage_bytes[i] + split_overhead_bytes(&request, device_list_index(devices, be));
-        r->usable_bytes += usable_bytes(o, be);
+        const size_t device = device_list_index(devices, be), overhead = split_overhead_bytes(&request, device);
+        at.total_bytes += p.stage_bytes[i] + overhead;
+        r->usable_bytes += size_min(request.room[device] + overhead, o->memory_budget ? o->memory_budget : SIZE_MAX);
     }
     at.kv_bytes = speed_kv_bytes(&on_gpus, p.context);
     at.transient_bytes = at.total_bytes - at.weight_bytes - at.kv_bytes;

@@ -1,6 +1,5 @@
 #include "runtime/engine/mounts.h"
 
-#include <nettle/sha2.h>
 #include <stdlib.h>
 
 #include "base/size.h"
@@ -126,50 +125,33 @@ static mount **find(mount_table *t, const char *id, size_t length) {
 
 /* ---- Loading ---- */
 
-static size_t pair_bytes(const adapter_pair *p, size_t width) {
-    return p->target->count * p->rank * width * sizeof(float);
-}
-
-/* Hashes all that an adapter's replies and its listing depend on, so that equal adapters can share their memory. */
-static void take_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
-    struct sha256_ctx context;
-    sha256_init(&context);
-    const double summary[] = {(double)a->modules, (double)a->rank, a->scale, (double)a->file_bytes};
-    sha256_update(&context, sizeof summary, (const uint8_t *)summary);
-    for (const adapter_pair *p = a->pairs; p < a->pairs + a->pair_count; p++) {
-        const size_t position[] = {p->target->number, p->first_row,  p->rows,      p->rank,
-                                   p->roles,          p->on_lookups, p->on_matmuls};
-        sha256_update(&context, sizeof position, (const uint8_t *)position);
-        sha256_update(&context, pair_bytes(p, p->target->cols), (const uint8_t *)p->a);
-        sha256_update(&context, pair_bytes(p, p->rows), (const uint8_t *)p->b);
-    }
-    sha256_digest(&context, SHA256_DIGEST_SIZE, digest);
-}
-
 static void count_bytes(const mount_table *t, loaded_adapter *w) {
     size_t by_layer[LAYERS_MAX] = {0};
     adapter_count_bytes(w->adapter, t->m, by_layer);
     for (size_t i = 0; i < t->layout->stage_count; i++) w->bytes[i] = stage_sum(&t->layout->stages[i], by_layer);
 }
 
-/* Takes over the adapter. */
+/* Takes over the open adapter. Its values are read once their memory is set aside, and meanwhile the passes go on. */
 static gesso_status load(mount_table *t, loaded_adapter wanted, loaded_adapter **out, gesso_error *err) {
     loaded_adapter *w = malloc(sizeof *w);
     mounts_take_device(t);
     gesso_status status = w ? borrow_from_cache(t, wanted.bytes, err) : error_no_memory(err);
+    mounts_leave_device(t);
     if (status != GESSO_OK) {
         adapter_free(wanted.adapter);
         free(w);
-    } else {
-        status = adapter_load(wanted.adapter, t->m, err);
-        pthread_mutex_lock(&t->lock);
-        wanted.adapter->deltas.serial = ++t->last_serial;
-        wanted.references = status == GESSO_OK;
-        wanted.next = t->loaded;
-        *w = wanted;
-        *out = t->loaded = w;
-        pthread_mutex_unlock(&t->lock);
+        return status;
     }
+    status = adapter_read_values(wanted.adapter, err);
+    mounts_take_device(t);
+    if (status == GESSO_OK) status = adapter_load(wanted.adapter, t->m, err);
+    pthread_mutex_lock(&t->lock);
+    wanted.adapter->deltas.serial = ++t->last_serial;
+    wanted.references = status == GESSO_OK; /* or else mounts_free_unused gives the memory back */
+    wanted.next = t->loaded;
+    *w = wanted;
+    *out = t->loaded = w;
+    pthread_mutex_unlock(&t->lock);
     mounts_leave_device(t);
     return status;
 }
@@ -177,8 +159,8 @@ static gesso_status load(mount_table *t, loaded_adapter wanted, loaded_adapter *
 /* On success the caller has a reference to the weights that are in the folder now. */
 static gesso_status read_weights(mount_table *t, const char *folder, loaded_adapter **out, gesso_error *err) {
     loaded_adapter wanted = {0};
-    TRY(adapter_read(t->m, folder, &wanted.adapter, err));
-    take_digest(wanted.adapter, wanted.digest);
+    TRY(adapter_open(t->m, folder, &wanted.adapter, err));
+    adapter_digest(wanted.adapter, wanted.digest);
     count_bytes(t, &wanted);
     pthread_mutex_lock(&t->lock);
     loaded_adapter *same = t->loaded;

@@ -1,6 +1,6 @@
-/* The LoRA adapters that are mounted on a model, by id, and the requests' references to them. Ids whose weights are
- * equal share one copy, whose memory comes out of the KV cache's budget on the devices of their layers. They leave what
- * the largest request needs, so none fails for them. Any thread may call these. */
+/* The LoRA adapters that are mounted on a model, by id, and the requests' references to them. Ids whose files have
+ * equal weights share one copy, whose memory comes out of the KV cache's budget on the devices of their layers. They
+ * leave what the largest request needs, so none fails for them. Any thread may call these. */
 #pragma once
 
 #include <pthread.h>
@@ -31,7 +31,7 @@ typedef struct mount_table {
     prefix_cache *prefixes;   /* its `pages` are the KV cache; `device` guards it, `room` and `lent` */
     size_t room[DEVICES_MAX]; /* what further adapters may take, on each stage's device */
     size_t lent;              /* of the first device's, by mounts_lend */
-    pthread_mutex_t mounting; /* one adapter is read at a time, since that takes memory which nothing counts yet */
+    pthread_mutex_t mounting; /* one adapter is read at a time, so that equal ones find each other */
 
     pthread_mutex_t lock; /* guards what follows */
     pthread_cond_t released;

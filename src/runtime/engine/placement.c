@@ -108,7 +108,7 @@ gesso_status placement_measure_beside(const model *m, const gesso_model_options 
     *out = (beside_bytes){0};
     for (size_t i = 0; i < o->adapter_count; i++) {
         adapter *a = NULL;
-        TRY(adapter_read(m, o->adapters[i], &a, err));
+        TRY(adapter_open(m, o->adapters[i], &a, err));
         adapter_count_bytes(a, m, out->adapters);
         adapter_free(a);
     }
@@ -125,7 +125,7 @@ static void leave_spare(placement *p, size_t free_bytes, size_t spare) {
 typedef struct {
     const model *m;
     const gesso_model_options *options;
-    bool alone; /* as if the device were empty */
+    bool alone; /* as if this process held nothing else */
     placement *result;
 } placing;
 
@@ -144,7 +144,9 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
 
     const size_t fixed = p->weight_bytes + p->scratch_bytes, others = p->draft_bytes + p->adapter_bytes;
     const size_t needed = fixed + others + placement_sequence_bytes(p, least);
-    const size_t free_bytes = call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be);
+    const size_t free_bytes = !call->alone         ? device_free_bytes(be)
+                              : backend_is_cpu(be) ? machine_total_bytes()
+                                                   : device_most_free_bytes(be);
     const size_t available = size_min(free_bytes, o->memory_budget ? o->memory_budget : SIZE_MAX);
     if (needed <= available) {
         p->usable_bytes = available;
@@ -167,7 +169,7 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
         gigabytes(needed), be->name, gigabytes(p->weight_bytes), gigabytes(p->scratch_bytes), also,
         gigabytes(placement_sequence_bytes(p, least)), least, gigabytes(available),
         available && available == o->memory_budget ? "is the memory budget"
-        : call->alone                              ? "is all that it has"
+        : call->alone && backend_is_cpu(be)        ? "is all that it has"
                                                    : "is free");
 }
 
@@ -175,15 +177,8 @@ static gesso_status place_on(void *context, backend *be, gesso_error *err) {
 
 static gesso_status split_among(void *context, device_list *devices, gesso_error *err) {
     const placing *call = context;
-    const gesso_model_options *o = call->options;
-    const size_t host_bytes = call->alone ? machine_total_bytes() : machine_free_bytes();
-    split_request r = {call->m, o, devices, .host_room = host_bytes - size_min(o->spare_host_bytes, host_bytes / 4)};
-    for (size_t i = 0; i < devices->count; i++) {
-        backend *be = devices->be[i];
-        r.room[i] =
-            (call->alone ? be->ops->describe(be).memory_bytes : device_free_bytes(be)) / device_list_copies(devices, i);
-    }
-    TRY(placement_measure_beside(call->m, o, devices->be[0], &r.beside, err));
+    split_request r;
+    TRY(split_request_init(&r, call->m, call->options, devices, call->alone, err));
     TRY(split_place(&r, call->result, err));
     for (size_t i = 0, stage = 0; i < devices->count && stage < call->result->stage_count; i++)
         if (devices->be[i] == call->result->stages[stage].be) devices->be[i] = NULL, stage++;

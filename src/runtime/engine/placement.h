@@ -49,7 +49,7 @@ typedef struct {
 
 /* The caller closes the placement, even on failure. */
 gesso_status place_model(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
-/* As place_model, on devices that hold nothing else. */
+/* As place_model, as if this process had no other model loaded. */
 gesso_status place_model_alone(const model *m, const gesso_model_options *options, placement *out, gesso_error *err);
 /* Fails as that would. */
 gesso_status placement_check(const model *m, const gesso_model_options *options, gesso_error *err);

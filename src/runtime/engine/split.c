@@ -267,6 +267,16 @@ size_t split_overhead_bytes(const split_request *r, size_t device) {
            (device ? 0 : r->beside.draft_padding);
 }
 
+gesso_status split_request_init(split_request *r, const model *m, const gesso_model_options *o,
+                                const device_list *devices, bool alone, gesso_error *err) {
+    const size_t host_bytes = alone ? host_most_free_bytes() : host_free_bytes();
+    *r = (split_request){m, o, devices, .host_room = host_bytes - size_min(o->spare_host_bytes, host_bytes / 4)};
+    for (size_t i = 0; i < devices->count; i++)
+        r->room[i] =
+            (alone ? device_most_free_bytes : device_free_bytes)(devices->be[i]) / device_list_copies(devices, i);
+    return placement_measure_beside(m, o, devices->be[0], &r->beside, err);
+}
+
 gesso_status split_place(const split_request *r, placement *out, gesso_error *err) {
     const size_t layers = r->m->text.layer_count, budget = r->options->memory_budget;
     split_request within = *r;

@@ -17,6 +17,10 @@ typedef struct {
     size_t context; /* 0: the options', or else the longest from SPLIT_CONTEXT on that costs no speed */
 } split_request;
 
+/* Takes the rooms from the memory that is free; with `alone`, from what would be if this process held nothing else. */
+gesso_status split_request_init(split_request *r, const model *m, const gesso_model_options *o,
+                                const device_list *devices, bool alone, gesso_error *err);
+
 /* Its placement borrows the devices. GESSO_UNSUPPORTED if no split fits their room, and GESSO_NO_MEMORY if one does
  * but host memory is short. */
 gesso_status split_place(const split_request *r, placement *out, gesso_error *err);

@@ -65,6 +65,7 @@ gesso_status adapter_load(adapter *a, const model *m, gesso_error *err) {
 
 void adapter_free(adapter *a) {
     if (!a) return;
+    adapter_close_file(a);
     for (loaded_delta *t; (t = a->loaded);) {
         a->loaded = t->older;
         t->be->ops->free_matrix(t->be, &t->delta.down);

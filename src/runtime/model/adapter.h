@@ -1,6 +1,8 @@
 /* A LoRA adapter for one model: read from mlx-lm's or PEFT's layout (adapter_file.c), then put on its backend. */
 #pragma once
 
+#include <nettle/sha2.h>
+
 #include "runtime/backend/adapters.h"
 #include "runtime/model/modules.h"
 
@@ -27,10 +29,11 @@ typedef struct loaded_delta loaded_delta;
 typedef struct {
     adapter_pair *pairs;
     size_t pair_count, pair_capacity;
-    size_t modules;    /* in the file, which may list each expert's apart */
-    size_t rank;       /* the largest in the file */
-    float scale;       /* of a module with that rank */
-    size_t file_bytes; /* of the tensors */
+    size_t modules;                /* in the file, which may list each expert's apart */
+    size_t rank;                   /* the largest in the file */
+    float scale;                   /* of a module with that rank */
+    size_t file_bytes;             /* of the tensors */
+    struct adapter_reader *reader; /* from adapter_open until the values are read */
 
     /* From adapter_load on. */
     backend *be;
@@ -40,6 +43,16 @@ typedef struct {
 
 /* Reads all of it or fails, naming the tensor or key at fault. Touches no device. The model must outlive the result. */
 gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err);
+
+/* adapter_read in two steps, so that its memory can be counted before it is taken. This one gives all but the pairs'
+ * values, and keeps the file mapped. */
+gesso_status adapter_open(const model *m, const char *folder, adapter **out, gesso_error *err);
+/* Between the steps: hashes all that its replies and its listing depend on. */
+void adapter_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]);
+gesso_status adapter_read_values(adapter *a, gesso_error *err);
+/* The second step and adapter_free each do this. */
+void adapter_close_file(adapter *a);
+
 /* Adds what it takes once it is loaded, with the host's copy, to the layers that it adapts (pipeline_layer_of). */
 void adapter_count_bytes(const adapter *a, const model *m, size_t by_layer[LAYERS_MAX]);
 /* While no other thread uses the model's backend. */

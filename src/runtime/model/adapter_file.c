@@ -13,14 +13,6 @@ static const char *const endings[][2] = {[LAYOUT_MLX] = {".lora_a", ".lora_b"},
                                          [LAYOUT_PEFT] = {".lora_A.weight", ".lora_B.weight"},
                                          [LAYOUT_PEFT_EMBEDDING] = {".lora_embedding_A", ".lora_embedding_B"}};
 
-typedef struct {
-    const model *m;
-    module_list modules;
-    tensor_set tensors;
-    config settings;
-    adapter *out;
-} reader;
-
 /* Where element [expert, j, i] of a stored half lies: j counts the rank, and i the inputs or the outputs. */
 typedef struct {
     const named_tensor *t;
@@ -34,7 +26,20 @@ typedef struct {
     adapter_pair place; /* without its values */
     size_t first_expert, experts, rank;
     half a, b;
+    float scale;
+    size_t pair; /* its place among the adapter's pairs */
 } stored_pair;
+
+typedef struct adapter_reader {
+    const model *m;
+    module_list modules;
+    tensor_set tensors;
+    config settings; /* only while the adapter is being opened */
+    stored_pair *stored;
+    size_t stored_count, stored_capacity;
+    adapter *out;
+    char folder[PATH_MAX];
+} reader;
 
 /* ---- Names ---- */
 
@@ -176,30 +181,58 @@ static gesso_status place_pair(const reader *r, stored_pair *p, gesso_error *err
     return fit_matrix(p, place->on_lookups) ? GESSO_OK : misfit(p, DO_NOT_FIT, err);
 }
 
-/* ---- Values ---- */
+/* ---- Pairs ---- */
 
 /* Experts that are stored one by one share a pair, as far as their ranks allow. */
-static gesso_status find_or_add_pair(adapter *a, const stored_pair *p, adapter_pair **out, gesso_error *err) {
+static gesso_status find_or_add_pair(adapter *a, stored_pair *p, gesso_error *err) {
     adapter_pair wanted = p->place;
     wanted.rank = round_up(p->rank, LORA_RANK_STEP);
-    for (*out = a->pairs; p->experts < wanted.target->count && *out < a->pairs + a->pair_count; ++*out)
-        if ((*out)->target == wanted.target && (*out)->first_row == wanted.first_row && (*out)->rows == wanted.rows &&
-            (*out)->rank == wanted.rank && (*out)->roles == wanted.roles)
+    for (p->pair = 0; p->experts < wanted.target->count && p->pair < a->pair_count; p->pair++) {
+        const adapter_pair *old = &a->pairs[p->pair];
+        if (old->target == wanted.target && old->first_row == wanted.first_row && old->rows == wanted.rows &&
+            old->rank == wanted.rank && old->roles == wanted.roles)
             return GESSO_OK;
+    }
     if (!ARRAY_RESERVE(a->pairs, a->pair_capacity, a->pair_count + 1)) return error_no_memory(err);
-    wanted.a = calloc(wanted.target->count * wanted.rank, wanted.target->cols * sizeof(float));
-    wanted.b = calloc(wanted.target->count * wanted.rank, wanted.rows * sizeof(float));
-    *out = &a->pairs[a->pair_count++];
-    **out = wanted;
-    return wanted.a && wanted.b ? GESSO_OK : error_no_memory(err);
+    a->pairs[p->pair = a->pair_count++] = wanted;
+    return GESSO_OK;
 }
+
+static gesso_status add_pair(reader *r, named_tensor *first, layout kind, gesso_error *err) {
+    stored_pair p = {.layout = kind};
+    char other[2 * TENSOR_NAME_MAX];
+    snprintf(p.place.name, sizeof p.place.name, "%.*s", (int)(strlen(first->name) - strlen(endings[kind][0])),
+             first->name);
+    snprintf(other, sizeof other, "%s%s", p.place.name, endings[kind][1]);
+    named_tensor *second = tensor_set_find(&r->tensors, other);
+    if (!second) return error_set(err, GESSO_INVALID, "tensor %s lacks its pair, %s", first->name, other);
+    first->used = second->used = true;
+    p.halves[0] = first;
+    p.halves[1] = second;
+    TRY(place_pair(r, &p, err));
+    if (!p.rank || p.rank > LORA_RANK_MAX)
+        return error_set(err, GESSO_UNSUPPORTED, "tensor %s has rank %zu; 1 to %d are supported", first->name, p.rank,
+                         LORA_RANK_MAX);
+    for (size_t i = 0; i < COUNT(p.halves); i++)
+        if (!dtype_is_wide_float(p.halves[i]->values.type))
+            return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s; an adapter is f32, f16 or bf16",
+                             p.halves[i]->name, p.halves[i]->type_name);
+
+    p.scale = adapter_config_scale(r->settings, p.place.name, p.rank);
+    r->out->modules++;
+    if (p.rank > r->out->rank) r->out->scale = p.scale;
+    r->out->rank = size_max(r->out->rank, p.rank);
+    TRY(find_or_add_pair(r->out, &p, err));
+    if (!ARRAY_RESERVE(r->stored, r->stored_capacity, r->stored_count + 1)) return error_no_memory(err);
+    r->stored[r->stored_count++] = p;
+    return GESSO_OK;
+}
+
+/* ---- Values ---- */
 
 /* `to` gives the strides in `out`. */
 static gesso_status copy_half(const stored_pair *p, half from, size_t length, float scale, half to, float *out,
                               gesso_error *err) {
-    if (!dtype_is_wide_float(from.t->values.type))
-        return error_set(err, GESSO_UNSUPPORTED, "tensor %s is %s; an adapter is f32, f16 or bf16", from.t->name,
-                         from.t->type_name);
     const size_t count = shape_elements(&from.t->shape);
     float *values = malloc(count * sizeof *values);
     if (!values) return error_no_memory(err);
@@ -215,31 +248,36 @@ static gesso_status copy_half(const stored_pair *p, half from, size_t length, fl
     return finite ? GESSO_OK : error_set(err, GESSO_INVALID, "tensor %s has values that are not finite", from.t->name);
 }
 
-static gesso_status read_pair(reader *r, named_tensor *first, layout kind, gesso_error *err) {
-    stored_pair p = {.layout = kind};
-    char other[2 * TENSOR_NAME_MAX];
-    snprintf(p.place.name, sizeof p.place.name, "%.*s", (int)(strlen(first->name) - strlen(endings[kind][0])),
-             first->name);
-    snprintf(other, sizeof other, "%s%s", p.place.name, endings[kind][1]);
-    named_tensor *second = tensor_set_find(&r->tensors, other);
-    if (!second) return error_set(err, GESSO_INVALID, "tensor %s lacks its pair, %s", first->name, other);
-    first->used = second->used = true;
-    p.halves[0] = first;
-    p.halves[1] = second;
-    TRY(place_pair(r, &p, err));
-    if (!p.rank || p.rank > LORA_RANK_MAX)
-        return error_set(err, GESSO_UNSUPPORTED, "tensor %s has rank %zu; 1 to %d are supported", first->name, p.rank,
-                         LORA_RANK_MAX);
+static gesso_status read_values(const reader *r, gesso_error *err) {
+    for (const stored_pair *p = r->stored; p < r->stored + r->stored_count; p++) {
+        adapter_pair *pair = &r->out->pairs[p->pair];
+        const size_t cols = pair->target->cols;
+        if (!pair->a) pair->a = calloc(pair->target->count * pair->rank, cols * sizeof(float));
+        if (!pair->b) pair->b = calloc(pair->target->count * pair->rank, pair->rows * sizeof(float));
+        if (!pair->a || !pair->b) return error_no_memory(err);
+        TRY(copy_half(p, p->a, cols, 1, (half){NULL, pair->rank * cols, cols, 1}, pair->a, err));
+        TRY(copy_half(p, p->b, pair->rows, p->scale, (half){NULL, pair->rows * pair->rank, 1, pair->rank}, pair->b,
+                      err));
+    }
+    return tensor_set_check(&r->tensors, err);
+}
 
-    const float scale = adapter_config_scale(r->settings, p.place.name, p.rank);
-    r->out->modules++;
-    if (p.rank > r->out->rank) r->out->scale = scale;
-    r->out->rank = size_max(r->out->rank, p.rank);
-    adapter_pair *pair = NULL;
-    TRY(find_or_add_pair(r->out, &p, &pair, err));
-    const size_t cols = pair->target->cols;
-    TRY(copy_half(&p, p.a, cols, 1, (half){NULL, pair->rank * cols, cols, 1}, pair->a, err));
-    return copy_half(&p, p.b, pair->rows, scale, (half){NULL, pair->rows * pair->rank, 1, pair->rank}, pair->b, err);
+void adapter_digest(const adapter *a, uint8_t digest[SHA256_DIGEST_SIZE]) {
+    struct sha256_ctx context;
+    sha256_init(&context);
+    sha256_update(&context, sizeof a->file_bytes, (const uint8_t *)&a->file_bytes);
+    for (const stored_pair *p = a->reader->stored; p < a->reader->stored + a->reader->stored_count; p++) {
+        sha256_update(&context, sizeof p->scale, (const uint8_t *)&p->scale);
+        for (size_t i = 0; i < COUNT(p->halves); i++) {
+            const named_tensor *t = p->halves[i];
+            const shape_text extents = shape_format(&t->shape);
+            const char *const words[] = {t->name, t->type_name, extents.text};
+            for (size_t j = 0; j < COUNT(words); j++)
+                sha256_update(&context, strlen(words[j]) + 1, (const uint8_t *)words[j]);
+            sha256_update(&context, t->bytes, t->values.data);
+        }
+    }
+    sha256_digest(&context, SHA256_DIGEST_SIZE, digest);
 }
 
 /* ---- The files ---- */
@@ -267,7 +305,7 @@ gesso_status adapter_map_tensors(const char *folder, tensor_set *out, gesso_erro
                      "there is no %s or %s; gesso does not read pickles such as adapter_model.bin", names[0], names[1]);
 }
 
-static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err) {
+static gesso_status find_pairs(reader *r, const char *folder, gesso_error *err) {
     adapter_config_check(r->settings);
     const first_error *fault = r->settings.fault;
     if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
@@ -276,7 +314,7 @@ static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err
     named_tensor *const all = r->tensors.tensors;
     for (size_t i = 0; i < r->tensors.count; i++)
         for (size_t kind = 0; kind < COUNT(endings); kind++)
-            if (text_ends_with(all[i].name, endings[kind][0])) TRY(read_pair(r, &all[i], (layout)kind, err));
+            if (text_ends_with(all[i].name, endings[kind][0])) TRY(add_pair(r, &all[i], (layout)kind, err));
     for (size_t i = 0; i < r->tensors.count; i++) TRY(check_left_over(r, &all[i], err));
     if (fault->kind != GESSO_OK) return error_set(err, fault->kind, "%s", fault->message);
     TRY(tensor_set_check(&r->tensors, err));
@@ -284,7 +322,7 @@ static gesso_status read_tensors(reader *r, const char *folder, gesso_error *err
     return r->out->pair_count ? GESSO_OK : error_set(err, GESSO_INVALID, "it has no tensors");
 }
 
-gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err) {
+gesso_status adapter_open(const model *m, const char *folder, adapter **out, gesso_error *err) {
     char path[PATH_MAX];
     json_t *file = NULL;
     *out = NULL;
@@ -294,16 +332,43 @@ gesso_status adapter_read(const model *m, const char *folder, adapter **out, ges
         return error_set(err, GESSO_UNSUPPORTED, "an encoder takes no adapters; merge this one with PEFT first");
     TRY(path_join(path, folder, ADAPTER_CONFIG_FILE, err));
     TRY(json_read_object(path, &file, err));
-    reader r = {.m = m, .settings = {file, ADAPTER_CONFIG_FILE, &(first_error){0}}, .out = calloc(1, sizeof(adapter))};
-    const gesso_status status = r.out ? read_tensors(&r, folder, err) : error_no_memory(err);
-    if (status == GESSO_OK) {
-        *out = r.out;
-    } else {
-        error_prefix(err, "the adapter %s", folder);
-        adapter_free(r.out);
-    }
-    free(r.modules.modules);
-    tensor_set_free(&r.tensors);
+    adapter *a = calloc(1, sizeof *a);
+    reader *r = a ? a->reader = malloc(sizeof *r) : NULL;
+    first_error fault = {0};
+    if (r) *r = (reader){.m = m, .settings = {file, ADAPTER_CONFIG_FILE, &fault}, .out = a};
+    const gesso_status status = r ? find_pairs(r, folder, err) : error_no_memory(err);
     json_decref(file);
+    if (status != GESSO_OK) {
+        error_prefix(err, "the adapter %s", folder);
+        adapter_free(a);
+        return status;
+    }
+    r->settings = (config){0};
+    snprintf(r->folder, sizeof r->folder, "%s", folder);
+    *out = a;
+    return GESSO_OK;
+}
+
+gesso_status adapter_read_values(adapter *a, gesso_error *err) {
+    const gesso_status status = read_values(a->reader, err);
+    if (status != GESSO_OK) error_prefix(err, "the adapter %s", a->reader->folder);
+    adapter_close_file(a);
     return status;
+}
+
+gesso_status adapter_read(const model *m, const char *folder, adapter **out, gesso_error *err) {
+    TRY(adapter_open(m, folder, out, err));
+    const gesso_status status = adapter_read_values(*out, err);
+    if (status != GESSO_OK) adapter_free(*out), *out = NULL;
+    return status;
+}
+
+void adapter_close_file(adapter *a) {
+    reader *r = a->reader;
+    if (!r) return;
+    free(r->stored);
+    free(r->modules.modules);
+    tensor_set_free(&r->tensors);
+    free(r);
+    a->reader = NULL;
 }

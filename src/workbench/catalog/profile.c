@@ -84,6 +84,20 @@ static gesso_status add_draft(const gesso_model_options *o, const placement *tar
     return GESSO_OK;
 }
 
+/* A split model wants all of its GPU. It can spare an eighth by keeping more weights on the host, which is far cheaper
+ * than loading again for each request to a small model. One budget bounds all its GPUs, so with several it spares none.
+ */
+static void set_split_needs(const model *m, const gesso_model_options *o, const placement *p, model_needs *needs) {
+    needs->is_split = true;
+    needs->least_bytes = needs->whole_bytes = needs->most_bytes = SIZE_MAX;
+    if (backend_is_cpu(p->be) || (p->stage_count > 1 && !backend_is_cpu(p->stages[1].be))) return;
+    gesso_model_options tighter = *o;
+    tighter.memory_budget =
+        size_min(device_most_free_bytes(p->be), o->memory_budget ? o->memory_budget : SIZE_MAX) / 8 * 7;
+    if (placement_check(m, &tighter, NULL) == GESSO_OK) needs->least_bytes = tighter.memory_budget;
+    if (!o->memory_budget) needs->runtime_bytes = p->be->ops->describe(p->be).runtime_bytes;
+}
+
 gesso_status catalog_needs(const gesso_model_options *options, model_needs *out, gesso_error *err) {
     model *m = NULL;
     placement p = {0};
@@ -91,9 +105,7 @@ gesso_status catalog_needs(const gesso_model_options *options, model_needs *out,
     gesso_status status = place_model_alone(m, options, &p, err);
     if (status == GESSO_OK) *out = needs_on(m, options, &p);
     if (status == GESSO_OK && options_name_draft_model(options, m)) status = add_draft(options, &p, out, err);
-    /* A split model wants all of its first device. Its `usable_bytes` would leave out CUDA's own memory, which
-     * loading takes from the share again. */
-    if (status == GESSO_OK && p.is_split) out->least_bytes = out->whole_bytes = out->most_bytes = SIZE_MAX;
+    if (status == GESSO_OK && p.is_split) set_split_needs(m, options, &p, out);
     placement_close(&p);
     model_free(m);
     return status;

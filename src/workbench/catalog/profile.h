@@ -28,6 +28,8 @@ typedef struct {
     size_t least_bytes; /* for one sequence of the shortest context that the model opens with */
     size_t whole_bytes; /* for one sequence of its whole context */
     size_t most_bytes;  /* for a full batch and a full prefix cache; more is of no use */
+    bool is_split;
+    size_t runtime_bytes; /* CUDA's own, where a split's budget must hold that but `free_bytes` does not */
 } model_needs;
 
 /* Fails for a model that no device could hold. */

@@ -7,6 +7,7 @@
 
 #include <stdatomic.h>
 
+#include "base/account.h"
 #include "base/file.h"
 #include "base/json.h"
 #include "base/memory_claim.h"
@@ -30,6 +31,7 @@ typedef struct {
 typedef struct {
     size_t threads;       /* 0: every core */
     memory_source memory; /* only for a job in a child process, since those take turns */
+    ledger *requests;     /* counts what the other jobs hold, which run in the server's own process */
 } job_limits;
 
 /* The served model, for jobs that ask it. */

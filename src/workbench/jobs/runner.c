@@ -18,6 +18,7 @@ typedef struct job {
     job_runner *runner;
     const job_kind *kind;
     job_plan plan;
+    holding plan_memory; /* in the account of the request that submitted it */
     int staging_pin, input_pin;
     pthread_t thread;
     atomic_bool cancelled;
@@ -48,6 +49,7 @@ static void release_job(job *j) {
     json_decref(j->plan.config);
     json_decref(j->plan.task);
     j->plan.config = j->plan.task = NULL;
+    holding_close(&j->plan_memory);
 }
 
 /* ---- A job's thread ---- */
@@ -61,7 +63,30 @@ static bool has_turn(const job *j) {
 /* A job continues even if an event cannot be stored. If the store is still broken at the end, publishing fails. */
 static void record_event(void *context, json_t *event) {
     const job *j = context;
-    records_add_event(j->runner->store, j->plan.id, event, NULL);
+    account *own = account_enter(NULL); /* no wait for memory may hold the store's lock */
+    records_add_event(j->runner->store, j->plan.id, json_incref(event), NULL);
+    account_enter(own);
+    json_decref(event);
+}
+
+static bool is_wanted(void *context) { return !((const job *)context)->cancelled; }
+
+static gesso_status run_here(job *j, const job_run *run, gesso_error *err) {
+    account *own = account_open(run->limits.requests, (account_terms){.is_wanted = is_wanted, .context = j});
+    if (!own) return error_no_memory(err);
+    account_enter(own);
+    /* The plan moves to this account, or the job might wait for memory that only its own end would free. */
+    const size_t plan_bytes = j->plan_memory.bytes;
+    holding_close(&j->plan_memory);
+    const gesso_status status = account_charge(plan_bytes) ? j->kind->run(j->plan.task, run, err) : GESSO_NO_MEMORY;
+    account_enter(NULL);
+    const denial why = account_denial(own);
+    account_close(own);
+    if (why == DENIED_TOO_LARGE)
+        return error_set(
+            err, GESSO_INVALID,
+            "the job needs more memory than a request may take; divide its input, or raise --request-memory");
+    return why ? error_set(err, GESSO_BUSY, "requests have the memory that the job needs; submit it again") : status;
 }
 
 static gesso_status work(job *j, gesso_error *err) {
@@ -74,7 +99,7 @@ static gesso_status work(job *j, gesso_error *err) {
     const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->limits};
     job_emit(&run, json_pack("{ss sI}", "type", "started", "ts", (json_int_t)clock_epoch_ms()));
     return j->kind->in_child ? job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err)
-                             : j->kind->run(j->plan.task, &run, err);
+                             : run_here(j, &run, err);
 }
 
 static void *run_job(void *context) {
@@ -219,8 +244,15 @@ static gesso_status make_storable(char path[PATH_MAX], gesso_error *err) {
     return error_set(err, GESSO_INVALID, "a job cannot write to %s, whose name is not UTF-8", path);
 }
 
-static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **reply, gesso_error *err) {
-    store *s = NULL;
+/* A plan may hold all that was pasted into it, and outlives its request. */
+static bool count_plan(job *j) {
+    const size_t bytes =
+        json_dumpb(j->plan.config, NULL, 0, JSON_COMPACT) + json_dumpb(j->plan.task, NULL, 0, JSON_COMPACT);
+    j->plan_memory = holding_open();
+    return holding_grow(&j->plan_memory, bytes) && account_goes_on();
+}
+
+static gesso_status plan(job *j, json_t *request, json_t **reply, gesso_error *err) {
     snprintf(j->plan.id, sizeof j->plan.id, "job_%08" PRIx32 "%08" PRIx32, (uint32_t)random_fresh_seed(),
              (uint32_t)random_fresh_seed());
     TRY(j->kind->plan(request, &j->plan, err));
@@ -229,7 +261,11 @@ static gesso_status queue(job_runner *runner, job *j, json_t *request, json_t **
     TRY(make_storable(j->plan.staging, err));
     TRY(make_storable(j->plan.output, err));
     *reply = json_pack("{ss so}", "job_id", j->plan.id, j->kind->output_member, text_json(j->plan.output));
-    if (!*reply || !j->plan.config || !j->plan.task) return error_no_memory(err);
+    return *reply && j->plan.config && j->plan.task && count_plan(j) ? GESSO_OK : error_no_memory(err);
+}
+
+static gesso_status queue(job_runner *runner, job *j, gesso_error *err) {
+    store *s = NULL;
     TRY(jobs_store(runner, &s, err));
     if (*j->plan.input) j->input_pin = folder_pin(j->plan.input);
     pthread_mutex_lock(&runner->lock);
@@ -244,7 +280,10 @@ static gesso_status submit(job_runner *runner, const job_kind *kind, json_t *req
     job *j = malloc(sizeof *j);
     if (!j) return error_no_memory(err);
     *j = (job){.runner = runner, .kind = kind, .plan.resumes = resumes, .staging_pin = -1, .input_pin = -1};
-    const gesso_status status = queue(runner, j, request, out, err);
+    gesso_status status = plan(j, request, out, err);
+    account *client = account_enter(NULL); /* no wait for memory may hold the runner's lock */
+    if (status == GESSO_OK) status = queue(runner, j, err);
+    account_enter(client);
     if (status == GESSO_OK) return GESSO_OK;
     release_job(j);
     free(j);

@@ -91,7 +91,7 @@ static size_t stored_rank(const adapter_pair *p) {
     return div_up(used, p->target->cols);
 }
 
-/* Ranks beyond the old adapter's keep their fresh values, and so add nothing yet. */
+/* Ranks beyond the old adapter's keep their fresh values, and so add nothing yet. Without values it only checks. */
 static gesso_status take_pair(lora *l, const adapter_pair *from, gesso_error *err) {
     const lora_pair *p = l->pairs, *end = p + l->count;
     while (p < end && (p->target != from->target || p->first_row != from->first_row || p->rows != from->rows)) p++;
@@ -99,6 +99,7 @@ static gesso_status take_pair(lora *l, const adapter_pair *from, gesso_error *er
         return error_set(err, GESSO_INVALID, "it adapts %s, which target_modules and num_layers leave out", from->name);
     if (from->roles != EVERY_ROLE)
         return error_set(err, GESSO_UNSUPPORTED, "%s acts in only one of the encoder and the decoder", from->name);
+    if (!l->values) return GESSO_OK;
     const size_t rank = stored_rank(from);
     if (rank > p->rank)
         return error_set(err, GESSO_INVALID, "%s has rank %zu, more than this run's %zu", from->name, rank, p->rank);
@@ -111,7 +112,7 @@ static gesso_status take_pair(lora *l, const adapter_pair *from, gesso_error *er
 
 static gesso_status warm_start(lora *l, const model *m, const char *folder, gesso_error *err) {
     adapter *old = NULL;
-    TRY(adapter_read(m, folder, &old, err));
+    TRY((l->values ? adapter_read : adapter_open)(m, folder, &old, err));
     gesso_status status = GESSO_OK;
     for (size_t i = 0; status == GESSO_OK && i < old->pair_count; i++) status = take_pair(l, &old->pairs[i], err);
     if (status != GESSO_OK) error_prefix(err, "cannot start from %s", folder);
@@ -119,13 +120,17 @@ static gesso_status warm_start(lora *l, const model *m, const char *folder, gess
     return status;
 }
 
-gesso_status lora_init(lora *l, const model *m, const train_options *o, gesso_error *err) {
+gesso_status lora_choose(lora *l, const model *m, const train_options *o, gesso_error *err) {
     l->layers = o->num_layers ? size_min(o->num_layers, m->text.layer_count) : m->text.layer_count;
     l->first_layer = m->text.layer_count - l->layers;
     l->rank = o->rank;
     l->scale = scale_at(o, o->rank);
     TRY(choose_modules(l, m, o, err));
     if (!l->floats) return error_set(err, GESSO_INVALID, "the chosen layers have no module to train");
+    return o->warm_start_adapter ? warm_start(l, m, o->warm_start_adapter, err) : GESSO_OK;
+}
+
+gesso_status lora_fill(lora *l, const model *m, const train_options *o, gesso_error *err) {
     if (!(l->values = calloc(2 * l->floats, sizeof(float)))) return error_no_memory(err);
     l->gradients = l->values + l->floats;
     draw(l, o->seed);

@@ -27,8 +27,10 @@ typedef struct {
     float *device;             /* the values and then the gradients, in a network's memory */
 } lora;
 
-/* Chooses the modules, and draws or reads their first values. Free it whether or not this succeeds. */
-gesso_status lora_init(lora *l, const model *m, const train_options *o, gesso_error *err);
+/* Chooses the modules, which takes little memory. Free it whether or not this succeeds. */
+gesso_status lora_choose(lora *l, const model *m, const train_options *o, gesso_error *err);
+/* Then draws or reads their first values. */
+gesso_status lora_fill(lora *l, const model *m, const train_options *o, gesso_error *err);
 void lora_free(lora *l);
 
 /* Writes `values`, which may also be the gradients, in mlx-lm's layout. `base` names the model. */

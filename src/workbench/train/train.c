@@ -81,7 +81,7 @@ static gesso_status check(training *t, bool with_data, gesso_error *err) {
     if (with_data) TRY(training_data_open(r->data, &t->options.reading, &t->data, err));
     if (with_data) TRY(training_data_check_method(&t->data, t->options.method, err));
     TRY(output_check(r, t->options.save_checkpoints, err));
-    return lora_init(&t->adapter, t->m, &t->options, err);
+    return lora_choose(&t->adapter, t->m, &t->options, err);
 }
 
 static gesso_status read_file(const training *t, data_file *file, const spelling *how, example_list *out,
@@ -175,6 +175,7 @@ static void announce(training *t) {
 static gesso_status set_up(training *t, gesso_error *err) {
     const train_options *o = &t->options;
     TRY(check(t, true, err));
+    TRY(lora_fill(&t->adapter, t->m, o, err));
     TRY(read_data(t, err));
     TRY(train_options_plan(&t->options, t->m->kind == GESSO_MODEL_DIFFUSION, t->train.rows, err));
     TRY(make_state(t, err));

@@ -216,3 +216,49 @@ def test_adapters_count_against_the_budget_and_equal_ones_once(tmp_path):
         for i in range(3):
             server.ask("DELETE", f"/v1/adapters/a{i}")
         assert mount("b", folders[1]).status == 200 and server.chat("Hello", max_tokens=2, adapter="b")
+
+
+def test_an_adapter_that_is_refused_is_not_read(tmp_path):
+    flags = ["--device", "cpu", "--context", 512]
+    folder = mlp_adapter(MODELS / "tiny-gemma4", tmp_path / "a", 0, rank=512)
+    weights = folder / "adapters.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + np.float32("nan").tobytes())
+    body = {"id": "a", "path": str(folder)}
+    least = int(float(least_budget("tiny-gemma4", *flags).removesuffix("MB")) * 1e6)
+    with Server("tiny-gemma4", *flags, "--memory-budget", least) as server:
+        assert "memory budget" in server.post("/v1/adapters", body).refusal(400)
+    with Server("tiny-gemma4", *flags, "--memory-budget", least + 3 * weights.stat().st_size) as server:
+        for _ in range(2):  # there is room for one, so the first try has given its memory back
+            assert "not finite" in server.post("/v1/adapters", body).refusal(400)
+
+
+def submit_dataset(server, template, **inputs):
+    return server.post("/api/dataset/submit", {"template_id": template, "inputs": inputs})
+
+
+def test_a_dataset_job_keeps_its_rows_on_disk(gesso, build_dir):
+    """As JSON values, these rows would take many times the bound."""
+    if not (build_dir / "libgesso.so").exists():
+        pytest.skip("a sanitizer keeps freed memory")
+    with Workbench(gesso, None, "--request-memory", "32M") as server:
+        before = status_bytes(server, "VmHWM")
+        job = submit_dataset(server, "sft_qa_pairs", pairs_text="Q: a\nA: b\n" * 200_000).json
+        assert server.follow(job["job_id"])[-1]["type"] == "done"
+        assert status_bytes(server, "VmHWM") - before < 32 * MIB
+    for name, rows in [("train.jsonl", 180_000), ("valid.jsonl", 20_000)]:
+        lines = Path(job["output_dir"], name).read_text().splitlines()
+        assert len(lines) == rows and len(set(lines)) == 1
+
+
+def test_what_a_dataset_job_holds_is_counted(gesso, tmp_path):
+    def counted():
+        return server.get("/stats").json["request_memory"]["bytes"]
+
+    model = puppet.write_puppet(tmp_path / "puppet", {})
+    with Workbench(gesso, model, "--request-memory", "16M", "--threads", 1) as server:
+        job = submit_dataset(server, "self_instruct", instructions="Count.\n" * 150_000).json["job_id"]
+        assert counted() > 1_000_000
+        server.api(f"jobs/{job}/cancel", {})
+        eventually(lambda: counted() < 1_000_000)
+        job = submit_dataset(server, "dpo_pref_pairs", csv_text="prompt,chosen,rejected\n" + "a,b,c\n" * 300_000)
+        assert "--request-memory" in server.follow(job.json["job_id"])[-1]["error"]

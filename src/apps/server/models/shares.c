@@ -42,9 +42,10 @@ size_t share_among(size_t budget, const model_needs *own, const model_needs *con
 }
 
 /* A quarter of what is spare stays free even at the cost of context, so that a small model, such as one that embeds,
- * can load beside this one. Beyond its whole context a model takes little, so that many fit. */
+ * can load beside this one. Beyond its whole context a model takes little, so that many fit. A split model leaves
+ * nothing, since it would be slower for company that may never come. */
 size_t share_on_demand(size_t budget, const model_needs *own) {
-    if (own->least_bytes >= budget) return budget;
+    if (own->is_split || own->least_bytes >= budget) return budget;
     const size_t affordable = budget - (budget - own->least_bytes) / 4;
     return size_min(affordable, size_min(own->most_bytes, own->whole_bytes + budget / 8));
 }

@@ -139,7 +139,7 @@ static void remount(const model_slot *s, gesso_error *lost) {
 
 gesso_status slot_open(model_slot *s, const model_opener *opener, gesso_error *lost, gesso_error *err) {
     gesso_model_options options = s->options;
-    if (s->share_bytes < s->needs.free_bytes) options.memory_budget = s->share_bytes;
+    if (s->share_bytes < s->needs.free_bytes) options.memory_budget = s->share_bytes + s->needs.runtime_bytes;
     if (s->on_demand) s->pin = catalog_pin(s->folder);
     gesso_status status = opener->open(opener->context, s->name, &options, &s->served, err);
     s->served.name = s->shown_name;

@@ -22,6 +22,9 @@ static bool goes_on(void *context, size_t done, size_t total) {
     return !*a->cancelled && poll(&(struct pollfd){.fd = a->abort_descriptor, .events = POLLIN}, 1, 0) <= 0;
 }
 
+static bool is_wanted(void *context) { return goes_on(context, 0, 1); }
+
+/* Each try has an account of its own, since a denial is final and long work must outlast a crowd of requests. */
 static gesso_status ask_once(server *s, served_question *question, void *context, const atomic_bool *cancelled,
                              buffer *reply, gesso_error *err) {
     asker a = {s->abort_descriptor, cancelled};
@@ -29,10 +32,18 @@ static gesso_status ask_once(server *s, served_question *question, void *context
     model_hold hold;
     TRY(manager_acquire(&s->models, &(model_wish){.task = TASK_GENERATE, .waiting = progress}, &hold, err));
     if (hold.slot) a.abort_descriptor = hold.slot->abort_descriptor;
-    const gesso_status status =
-        question(context, hold.slot ? &hold.slot->served : &(served_model){0}, progress, reply, err);
+    account *own = account_open(s->memory, (account_terms){.is_wanted = is_wanted, .context = &a});
+    account *outer = account_enter(own);
+    const served_model *served = hold.slot ? &hold.slot->served : &(served_model){0};
+    const gesso_status status = own ? question(context, served, progress, reply, err) : error_no_memory(err);
+    account_enter(outer);
+    const denial why = account_denial(own);
+    account_close(own);
     manager_release(&s->models, &hold);
-    return status;
+    if (why == DENIED_TOO_LARGE)
+        return error_set(err, GESSO_INVALID,
+                         "a prompt needs more memory than a request may take; raise --request-memory");
+    return why ? error_set(err, GESSO_BUSY, "requests have the memory") : status;
 }
 
 gesso_status ask_served(server *s, served_question *question, void *context, const atomic_bool *cancelled,
@@ -40,7 +51,7 @@ gesso_status ask_served(server *s, served_question *question, void *context, con
     for (; !*cancelled && !s->aborted; clock_sleep_ms(RETRY_MS)) {
         const gesso_status status = ask_once(s, question, context, cancelled, reply, err);
         if (status != GESSO_BUSY) return status;
-        buffer_truncate(reply, 0);
+        buffer_free(reply);
     }
     return error_set(err, GESSO_IO, s->aborted ? "the server is shutting down" : "cancelled");
 }
@@ -65,4 +76,6 @@ job_model served_job_model(server *s) { return (job_model){ask, s}; }
 
 static size_t grant(void *models, size_t bytes) { return manager_lend(models, bytes); }
 
-job_limits served_job_limits(server *s) { return (job_limits){s->options.model_settings.threads, {grant, &s->models}}; }
+job_limits served_job_limits(server *s) {
+    return (job_limits){s->options.model_settings.threads, {grant, &s->models}, s->memory};
+}

@@ -17,6 +17,7 @@ static bool has_empty_turn(const json_t *side) {
 static gesso_status add_rows(dataset *d, data_file *file, bool only_pairs, gesso_error *err) {
     gesso_error first = {0};
     gesso_status status = GESSO_OK;
+    const size_t balance = account_balance();
     for (size_t i = 0; status == GESSO_OK && i < file->count; i++) {
         example e;
         gesso_error why;
@@ -30,9 +31,10 @@ static gesso_status add_rows(dataset *d, data_file *file, bool only_pairs, gesso
         if (read == GESSO_OK) status = dataset_add(d, example_json(&e), err);
         if (read == GESSO_NO_MEMORY) status = error_no_memory(err);
         example_free(&e);
+        account_rewind(balance);
     }
     TRY(status);
-    if (json_array_size(d->rows) || !first.kind) return GESSO_OK;
+    if (d->rows || !first.kind) return GESSO_OK;
     return error_set(err, GESSO_INVALID, "the input gave no rows: %s", first.message);
 }
 

@@ -57,7 +57,7 @@ static gesso_status add_rows(dataset *d, source *s, gesso_error *err) {
     gesso_status status = GESSO_OK;
     for (size_t i = 0; status == GESSO_OK && i < s->wanted; i++) {
         char message[64];
-        snprintf(message, sizeof message, "%zu rows so far", json_array_size(d->rows));
+        snprintf(message, sizeof message, "%zu rows so far", d->rows);
         job_stage(d->run, "generate", s->first + (s->last - s->first) * (double)i / (double)s->wanted, message);
         status = add_row(d, s, seen, err);
     }

@@ -1,9 +1,9 @@
 /* The dataset job: checks a template's inputs, builds its rows, and splits them into train.jsonl and valid.jsonl. */
 
 #include <string.h>
+#include <unistd.h>
 
 #include "base/data_url.h"
-#include "base/folder.h"
 #include "base/home.h"
 #include "base/size.h"
 #include "base/utf8.h"
@@ -163,28 +163,40 @@ static gesso_status plan_dataset(json_t *request, job_plan *plan, gesso_error *e
 
 /* ---- Running ---- */
 
-static gesso_status write_rows(const dataset *d, const char *name, size_t first, size_t end, gesso_error *err) {
+static gesso_status create(const job_run *run, const char *name, FILE **out, gesso_error *err) {
     char path[PATH_MAX];
-    TRY(path_join(path, d->run->folder, name, err));
-    buffer text = {0};
-    for (size_t i = first; i < end; i++) {
-        append_json(&text, json_incref(json_array_get(d->rows, i)));
-        buffer_append_byte(&text, '\n');
+    TRY(path_join(path, run->folder, name, err));
+    return (*out = fopen(path, "w+be")) ? GESSO_OK : error_from_errno(err, "write", path);
+}
+
+/* Moves all but the first lines of one file to the other, and puts both on the disk. */
+static bool move_tail(FILE *from, size_t kept_lines, FILE *to) {
+    if (fflush(from) != 0 || fseeko(from, 0, SEEK_SET) != 0) return false;
+    off_t kept_bytes = 0;
+    for (int byte; (byte = getc_unlocked(from)) != EOF;) {
+        if (!kept_lines && putc_unlocked(byte, to) == EOF) return false;
+        if (kept_lines) kept_bytes++, kept_lines -= byte == '\n';
     }
+    return !ferror(from) && ftruncate(fileno(from), kept_bytes) == 0 && fsync(fileno(from)) == 0 && fflush(to) == 0 &&
+           fsync(fileno(to)) == 0;
+}
+
+static gesso_status split_rows(const dataset *d, size_t train, gesso_error *err) {
+    FILE *valid = NULL;
+    TRY(create(d->run, "valid.jsonl", &valid, err));
     const gesso_status status =
-        text.failed ? error_no_memory(err) : file_replace(path, text.data, text.length, 0666, err);
-    buffer_free(&text);
+        move_tail(d->lines, train, valid) ? GESSO_OK : error_from_errno(err, "write", "the dataset");
+    fclose(valid);
     return status;
 }
 
 static gesso_status build_and_write(const template *t, dataset *d, gesso_error *err) {
     job_stage(d->run, "build", 0, t->label);
     TRY(t->build(d, err));
-    const size_t rows = json_array_size(d->rows), train = size_max(1, rows * 9 / 10);
+    const size_t rows = d->rows, train = size_max(1, rows * 9 / 10);
     if (!rows)
         return error_set(err, GESSO_INVALID, "the input gave no rows (%zu skipped). %s", d->skipped, t->description);
-    TRY(write_rows(d, "train.jsonl", 0, train, err));
-    TRY(write_rows(d, "valid.jsonl", train, rows, err));
+    TRY(split_rows(d, train, err));
     char message[96];
     snprintf(message, sizeof message, "%zu rows to train on, %zu to validate, %zu skipped", train, rows - train,
              d->skipped);
@@ -195,13 +207,12 @@ static gesso_status build_and_write(const template *t, dataset *d, gesso_error *
 }
 
 static gesso_status run_dataset(const json_t *task, const job_run *run, gesso_error *err) {
-    dataset d = {.run = run,
-                 .inputs = json_member(task, "inputs"),
-                 .file_names = json_member(task, "file_names"),
-                 .rows = json_array()};
+    dataset d = {.run = run, .inputs = json_member(task, "inputs"), .file_names = json_member(task, "file_names")};
     const template *t = template_named(json_text_or_null(task, "template_id"));
-    const gesso_status status = t && d.rows ? build_and_write(t, &d, err) : error_no_memory(err);
-    json_decref(d.rows);
+    if (!t) return error_no_memory(err);
+    TRY(create(run, "train.jsonl", &d.lines, err));
+    const gesso_status status = build_and_write(t, &d, err);
+    fclose(d.lines);
     return status;
 }
 

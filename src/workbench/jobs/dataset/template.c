@@ -45,7 +45,14 @@ json_t *messages_json(json_t *system, json_t *user, json_t *assistant) {
 }
 
 gesso_status dataset_add(dataset *d, json_t *row, gesso_error *err) {
-    if (json_array_append_new(d->rows, row) != 0) return error_no_memory(err);
+    buffer line = {0};
+    append_json(&line, row);
+    gesso_status status = line.failed ? error_no_memory(err) : GESSO_OK;
+    if (status == GESSO_OK && fprintf(d->lines, "%s\n", line.data) < 0)
+        status = error_from_errno(err, "write", "train.jsonl");
+    buffer_free(&line);
+    TRY(status);
+    d->rows++;
     return *d->run->cancelled ? error_set(err, GESSO_IO, "cancelled") : GESSO_OK;
 }
 

@@ -1,6 +1,8 @@
 /* The recipes that turn what a user pastes into rows for training. A new one is a function and a row in job.c. */
 #pragma once
 
+#include <stdio.h>
+
 #include "text/slice.h"
 #include "workbench/jobs/kind.h"
 
@@ -8,8 +10,8 @@ typedef struct {
     const job_run *run;
     json_t *inputs;     /* every field of the template, checked. Text has LF line ends and no byte-order mark */
     json_t *file_names; /* of the fields that were uploaded as files */
-    json_t *rows;
-    size_t skipped;
+    FILE *lines;        /* the rows so far, which may be many times the input's size, and so are not kept in memory */
+    size_t rows, skipped;
 } dataset;
 
 gesso_status dataset_from_qa_pairs(dataset *d, gesso_error *err);
