@@ -34,14 +34,6 @@ static void attend_deterministically(gpu *c, const attention_job *job) {
     if (s < end) attend(c, *job, s, end, false);
 }
 
-/* How many thread blocks the decoding kernel needs for each KV head and split. */
-static size_t count_query_groups(const gpu *c, const attention_job *job) {
-    const size_t most_rows = DECODE_QUERIES / (size_t)(job->heads / job->kv_heads);
-    size_t groups = 0;
-    for (const span *s = c->work->spans; s < c->work->spans + c->work->count; s++) groups += div_up(s->rows, most_rows);
-    return groups;
-}
-
 static size_t most_keys(const gpu *c, const attention_job *job) {
     return job->window ? size_min(c->key_bound, (size_t)job->window) : c->key_bound;
 }
@@ -50,13 +42,24 @@ static int decode_splits(const gpu *c, const attention_job *job, size_t to_fill)
     return (int)size_max(size_min(size_min(to_fill, most_keys(c, job) / (2 * PAGE_TOKENS)), DECODE_SPLITS_MAX), 1);
 }
 
-/* The decoding kernel starts sooner than the others, but reads the keys again for each group of a span's queries. */
-static bool spans_are_short(const gpu *c, const attention_job *job) {
+static void attend_decoding(gpu *c, attention_job job, const attention_op *op) {
+    job.splits = decode_splits(c, &job, 2 * (size_t)c->queue.sm_count / (c->work->rows * (size_t)job.kv_heads));
+    launch_decode_attention(&c->queue, &job, op);
+}
+
+/* The decoding kernel starts sooner than the others, but reads the keys again for each group of a span's queries.
+ * Returns false, having launched nothing, if that would be slower. */
+static bool attend_short_spans(gpu *c, attention_job job) {
     enum { REREAD_BYTES_MAX = 32 << 20 };
-    const size_t groups = count_query_groups(c, job), kv_heads = (size_t)job->kv_heads;
-    const size_t cache_bytes = most_keys(c, job) * kv_heads * 2 * (size_t)job->head_dim * sizeof(device_bf16);
-    return groups * kv_heads <= (size_t)c->queue.sm_count &&
-           (groups - c->work->count) * cache_bytes <= REREAD_BYTES_MAX;
+    const size_t kv_heads = (size_t)job.kv_heads, group_rows = DECODE_QUERIES / (size_t)(job.heads / job.kv_heads);
+    const size_t cache_bytes = most_keys(c, &job) * kv_heads * 2 * (size_t)job.head_dim * sizeof(device_bf16);
+    size_t groups = 0;
+    for (size_t i = 0; i < c->work->count; i++) groups += div_up(c->work->spans[i].rows, group_rows);
+    const size_t to_fill = (size_t)c->queue.sm_count / size_max(groups * kv_heads, 1);
+    if (!to_fill || (groups - c->work->count) * cache_bytes > REREAD_BYTES_MAX) return false;
+    job.splits = decode_splits(c, &job, to_fill);
+    launch_short_attention(&c->queue, &job);
+    return true;
 }
 
 /* As in Gemma 4's full attention, whose RoPE leaves three quarters of a head as they are. */
@@ -72,47 +75,41 @@ static bool has_keys_from_values(const gpu *c, const attention_shape *a) {
 void gpu_attention(backend *be, const attention_op *op) {
     gpu *c = gpu_of(be);
     const attention_shape *shape = op->shape;
-    attention_job job = {.work = c->device_work,
-                         .rows = (int)c->work->rows,
-                         .qkv = take_parts(c, op->qkv, c->work->rows * attention_input_width(shape)),
-                         .heads = (int)shape->heads,
-                         .kv_heads = (int)shape->kv_heads,
-                         .head_dim = (int)shape->head_dim,
-                         .window = (int)shape->window,
-                         .cache_kind = (int)shape->cache_kind,
-                         .cache_bits = (int)shape->cache_bits,
-                         .cache_group = (int)shape->cache_group,
-                         .plain_pages = (int)shape->plain_pages,
-                         .page_offset = shape->page_offset,
-                         .plain_page_offset = shape->plain_page_offset,
-                         .scale = shape->scale,
-                         .sinks = shape->sinks ? shape->sinks->data : NULL,
-                         .queries = c->scratch.queries,
-                         .out = op->out,
-                         .partial_out = c->scratch.partial_out,
-                         .partial_lse = c->scratch.partial_lse,
-                         .splits_done = c->scratch.splits_done,
-                         .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
-                         .whole_images = shape->images == IMAGE_MASK_WHOLE,
-                         .keys_from_values = has_keys_from_values(c, shape)};
-    const size_t sm_count = (size_t)c->queue.sm_count;
+    const attention_job job = {.work = c->device_work,
+                               .rows = (int)c->work->rows,
+                               .qkv = take_parts(c, op->qkv, c->work->rows * attention_input_width(shape)),
+                               .heads = (int)shape->heads,
+                               .kv_heads = (int)shape->kv_heads,
+                               .head_dim = (int)shape->head_dim,
+                               .window = (int)shape->window,
+                               .cache_kind = (int)shape->cache_kind,
+                               .cache_bits = (int)shape->cache_bits,
+                               .cache_group = (int)shape->cache_group,
+                               .plain_pages = (int)shape->plain_pages,
+                               .page_offset = shape->page_offset,
+                               .plain_page_offset = shape->plain_page_offset,
+                               .scale = shape->scale,
+                               .sinks = shape->sinks ? shape->sinks->data : NULL,
+                               .queries = c->scratch.queries,
+                               .out = op->out,
+                               .partial_out = c->scratch.partial_out,
+                               .partial_lse = c->scratch.partial_lse,
+                               .splits_done = c->scratch.splits_done,
+                               .row_images = shape->images == IMAGE_MASK_CAUSAL ? NULL : c->row_images,
+                               .whole_images = shape->images == IMAGE_MASK_WHOLE,
+                               .keys_from_values = has_keys_from_values(c, shape)};
     const bool decodes = c->only_decodes && decode_attention_takes(op);
     if (decodes && !c->deterministic) {
-        job.splits = decode_splits(c, &job, 2 * sm_count / (c->work->rows * shape->kv_heads));
-        launch_decode_attention(&c->queue, &job, op);
+        attend_decoding(c, job, op);
     } else if (decodes && c->queue.hopper) {
         launch_ordered_attention(&c->queue, &job, op);
     } else {
         launch_rope_and_cache(&c->queue, &job, op, c->row_images);
         if (!op->out) return;
-        if (c->deterministic) {
+        if (c->deterministic)
             attend_deterministically(c, &job);
-        } else if (!c->row_images && decode_attention_takes(op) && spans_are_short(c, &job)) {
-            job.splits = decode_splits(c, &job, sm_count / (count_query_groups(c, &job) * shape->kv_heads));
-            launch_short_attention(&c->queue, &job);
-        } else {
+        else if (c->row_images || !decode_attention_takes(op) || !attend_short_spans(c, job))
             attend(c, job, c->work->spans, c->work->spans + c->work->count, true);
-        }
     }
     if (shape->gated) launch_gate_heads(&c->queue, &job, op);
 }
