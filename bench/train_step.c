@@ -29,7 +29,8 @@ static gesso_status set_up(bench *b, size_t tokens, gesso_error *err) {
     TRY(model_describe(&b->where, &described, err));
     b->m = described;
     TRY(train_options_read(NULL, b->m->kind == GESSO_MODEL_DIFFUSION, &b->options, err));
-    TRY(lora_init(&b->adapter, b->m, &b->options, err));
+    TRY(lora_choose(&b->adapter, b->m, &b->options, err));
+    TRY(lora_fill(&b->adapter, b->m, &b->options, err));
     random_integers(random_seed(0), b->m->vocabulary, tokens, ids);
     TRY(examples_add(&b->data, &(whole_sequence){ids, tokens, tokens - REPLY_TOKENS, NULL}, tokens, err));
     if (!(b->moments = calloc(b->adapter.floats, 2 * sizeof(float)))) return error_no_memory(err);
