@@ -96,7 +96,10 @@ def workloads(build: Path, baseline: Path | None, folder: Path) -> dict[str, Any
         reports[name] = bench(build, name, arguments)
         if baseline and NEWER_FLAGS.isdisjoint(flags):
             reports[name]["baseline"] = bench(baseline, "    the baseline", arguments)
-    reports["from files"] = bench(build, "from files", [synthesize(build, FOUR_BIT, folder), "--rounds", "1"])
+    from_files = [synthesize(build, FOUR_BIT, folder), "--rounds", "1"]
+    reports["from files"] = bench(build, "from files", from_files)
+    if baseline:
+        reports["from files"]["baseline"] = bench(baseline, "    the baseline", from_files)
     return reports
 
 
