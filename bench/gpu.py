@@ -2,7 +2,7 @@
 
     python3 bench/gpu.py [--build build] [--baseline BUILD] [--output figures.json] [check] [profile] [workloads]
 
-With no part named, all three run, in about three minutes. The bf16 workload needs 52 GB on the GPU, and there are
+With no part named, all three run, in about four minutes. The bf16 workload needs 52 GB on the GPU, and there are
 21 GB of temporary files. With --baseline, the workloads that the last release can run also run in that build, in turns.
 The two builds make different weights for Qwen3-8B, and a GPU at its power limit is slower on some values than on
 others, so both run one checkpoint of it.
