@@ -31,22 +31,25 @@ struct account {
     account_terms terms;
     atomic_size_t references;
     _Atomic denial denial;
-    size_t held; /* under the ledger's lock: the grant and all holdings */
+    size_t held;       /* under the ledger's lock: the grant and all holdings */
+    size_t outer_held; /* by the accounts that this one is nested in, which free nothing until it closes */
 
     /* Only the request's thread touches these. `grant` is reserved in the ledger, and `balance` of it is in use. */
     size_t balance, grant, unwatched_bytes;
 };
 
 static _Thread_local account *current;
+static _Thread_local unsigned locks_held;
 
 /* ---- The ledger ---- */
 
 static size_t most_for_one(const ledger *l) { return l->bound / 4 * 3; }
 
 /* How full a request of this size may make the ledger. Large ones leave room for the usual ones, and those for the
- * smallest, so no crowd of large requests shuts a chat out. */
+ * smallest, so no crowd of large requests shuts a chat out. Under a lock a large one cannot wait, so it may go as far
+ * as a usual one. */
 static size_t fill_limit(const ledger *l, size_t request_bytes) {
-    if (request_bytes > l->bound / 64) return most_for_one(l);
+    if (request_bytes > l->bound / 64 && !locks_held) return most_for_one(l);
     return request_bytes > l->bound / 512 ? l->bound / 8 * 7 : l->bound;
 }
 
@@ -82,7 +85,7 @@ void ledger_tidy(ledger *l) {
 static denial wait_for_room(account *a, size_t bytes, size_t limit) {
     ledger *l = a->ledger;
     const size_t held = a->held;
-    if (a != current || l->stalled + held + bytes > limit) return DENIED_FOR_NOW;
+    if (a != current || locks_held || l->stalled + held + bytes > limit) return DENIED_FOR_NOW;
     denial outcome = DENIED_NOTHING;
     l->stalled += held;
     for (const double deadline_ms = clock_ms() + WAIT_MS; !outcome && l->used + bytes > limit;) {
@@ -106,6 +109,7 @@ static bool take(account *a, size_t bytes) {
     pthread_mutex_lock(&l->lock);
     denial outcome = bytes > most_for_one(l) - size_min(a->held, most_for_one(l)) ? DENIED_TOO_LARGE : DENIED_NOTHING;
     const size_t limit = fill_limit(l, a->held + bytes);
+    if (!outcome && a->outer_held + a->held + bytes > limit) outcome = DENIED_TOO_LARGE;
     if (!outcome && l->used + bytes > limit) outcome = wait_for_room(a, bytes, limit);
     if (!outcome) {
         a->held += bytes;
@@ -166,6 +170,33 @@ account *account_enter(account *a) {
 
 account *account_current(void) { return current; }
 
+ledger *account_ledger(const account *a) { return a ? a->ledger : NULL; }
+
+static gesso_status explain(denial why, const ledger *l, const char *what, gesso_error *err) {
+    if (why == DENIED_TOO_LARGE)
+        return error_set(err, GESSO_INVALID,
+                         "%s needs more than the %zu MiB of memory that a request may take; raise --request-memory",
+                         what, most_for_one(l) >> 20);
+    if (why == DENIED_UNWANTED) return error_set(err, GESSO_BUSY, "%s was stopped while it waited for memory", what);
+    return error_set(err, GESSO_BUSY,
+                     "other requests have the memory that %s needs; try again, or raise --request-memory", what);
+}
+
+gesso_status account_run(ledger *l, account_terms terms, const char *what, counted_work *work, void *context,
+                         gesso_error *err) {
+    if (!l) return work(context, err);
+    account *own = account_open(l, terms);
+    if (!own) return error_no_memory(err);
+    account_settle();
+    account *outer = account_enter(own);
+    if (outer) own->outer_held = outer->outer_held + outer->grant;
+    const gesso_status status = work(context, err);
+    account_enter(outer);
+    const denial why = own->denial;
+    account_close(own);
+    return why ? explain(why, l, what, err) : status;
+}
+
 /* ---- This thread's account ---- */
 
 static account *charged(void) { return current && !current->terms.exempt ? current : NULL; }
@@ -224,6 +255,10 @@ size_t account_balance(void) { return current ? current->balance : 0; }
 void account_rewind(size_t balance) {
     if (current) current->balance = size_min(current->balance, balance);
 }
+
+void account_begin_locked(void) { locks_held++; }
+
+void account_end_locked(void) { locks_held--; }
 
 /* ---- Holdings ---- */
 

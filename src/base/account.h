@@ -13,6 +13,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/error.h"
+
 typedef struct ledger ledger;
 typedef struct account account;
 
@@ -59,6 +61,14 @@ denial account_denial(const account *a); /* accepts NULL */
 /* Makes `a`, which may be NULL, this thread's account. Returns the one before. */
 account *account_enter(account *a);
 account *account_current(void);
+ledger *account_ledger(const account *a); /* NULL for NULL */
+
+/* Does work that has a thread of its own, such as a job or a download, in a new account that closes after it. A denial
+ * replaces the work's outcome with an error that calls the work `what`: GESSO_INVALID if it could never fit, and else
+ * GESSO_BUSY. Calls may nest. With no ledger the work is not counted. */
+typedef gesso_status counted_work(void *context, gesso_error *err);
+gesso_status account_run(ledger *l, account_terms terms, const char *what, counted_work *work, void *context,
+                         gesso_error *err);
 
 /* ---- This thread's account ---- */
 
@@ -78,6 +88,10 @@ size_t account_balance(void);
 void account_rewind(size_t balance);
 /* For long work that allocates little. False once the request has been denied. */
 bool account_goes_on(void);
+/* These go around the use of a lock, and may nest. Between them a charge never waits, since the requests that would
+ * free memory may need that lock to end. */
+void account_begin_locked(void);
+void account_end_locked(void);
 
 /* ---- Holdings: charges for objects that other threads grow or free. One thread at a time may use each ---- */
 

@@ -21,6 +21,16 @@ bool array_reserve(void *items, size_t *capacity, size_t needed, size_t element_
     return true;
 }
 
+void *array_new(size_t count, size_t element_bytes) {
+    size_t bytes = 0;
+    return size_mul(count, element_bytes, &bytes) && account_charge(bytes) ? calloc(count, element_bytes) : NULL;
+}
+
+void array_free(void *items, size_t capacity, size_t element_bytes) {
+    if (items) account_credit(capacity * element_bytes);
+    free(items);
+}
+
 bool buffer_reserve(buffer *b, size_t extra) {
     size_t needed = 0;
     b->failed = b->failed || !size_add(b->length + 1, extra, &needed) || !ARRAY_RESERVE(b->data, b->capacity, needed);
@@ -60,7 +70,6 @@ void buffer_truncate(buffer *b, size_t length) {
 const char *buffer_text(const buffer *b) { return b->data ? b->data : ""; }
 
 void buffer_free(buffer *b) {
-    account_credit(b->capacity);
-    free(b->data);
+    ARRAY_FREE(b->data, b->capacity);
     *b = (buffer){0};
 }

@@ -27,3 +27,9 @@ void buffer_free(buffer *b);
 bool array_reserve(void *items, size_t *capacity, size_t needed, size_t element_bytes);
 #define ARRAY_RESERVE(items, capacity, needed)                                                                         \
     array_reserve(&(items), &(capacity), needed, sizeof(__typeof__(*(items))))
+
+/* calloc, charged to the thread's account as the arrays above are. */
+void *array_new(size_t count, size_t element_bytes);
+/* free, for either kind. It credits the account, so that long work is not charged for what it no longer holds. */
+void array_free(void *items, size_t capacity, size_t element_bytes);
+#define ARRAY_FREE(items, capacity) array_free((void *)(items), capacity, sizeof(__typeof__(*(items))))

@@ -16,7 +16,7 @@ bool name_list_add(name_list *list, const char *name) {
 
 void name_list_free(name_list *list) {
     for (size_t i = 0; i < list->count; i++) free(list->names[i]);
-    free((void *)list->names);
+    ARRAY_FREE(list->names, list->capacity);
     *list = (name_list){0};
 }
 

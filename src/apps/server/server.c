@@ -151,7 +151,7 @@ gesso_status server_start(const server_options *options, server **out, gesso_err
     s->memory = ledger_new(options->request_memory);
     s->metrics = metrics_new();
     s->responses = response_store_new(options->response_store_bytes, RESPONSE_TTL_MS);
-    s->downloads = hub_downloads_new();
+    s->downloads = hub_downloads_new(s->memory);
     s->jobs = jobs_new(options->job_command, served_job_model(s), served_job_limits(s));
     const bool whole = s->abort_descriptor >= 0 && s->memory && s->metrics && s->responses && s->downloads && s->jobs;
     const gesso_status status = whole ? start_daemon(s, err) : error_no_memory(err);
@@ -208,7 +208,7 @@ void server_stop(server *s) {
     jobs_free(s->jobs);
     hub_downloads_free(s->downloads);
     manager_destroy(&s->models);
-    ledger_free(s->memory); /* after the models, whose last requests hold some of it */
+    ledger_free(s->memory); /* after the jobs, the downloads and the models, which have accounts in it */
     metrics_free(s->metrics);
     response_store_free(s->responses);
     free(s);

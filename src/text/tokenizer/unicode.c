@@ -101,8 +101,8 @@ void append_normal_form(buffer *out, const char *text, size_t length, bool compo
                                                             UTF8PROC_COMPOSE | UTF8PROC_STABLE);
         for (size_t i = 0; i < points.count; i++) utf8_append(out, points.codes[i]);
     }
-    free(points.codes);
-    free(points.keys);
+    ARRAY_FREE(points.codes, points.capacity);
+    ARRAY_FREE(points.keys, points.key_capacity);
 }
 
 void append_lowercase(buffer *out, const char *text, size_t length) {

@@ -16,6 +16,7 @@ typedef struct download {
     hub_settings settings;
     char repo[NAME_MAX + 1], revision[NAME_MAX + 1]; /* the first with any tag */
     pthread_t thread;
+    hub_snapshot snapshot;
 
     /* Under the owner's lock. */
     hub_progress progress;
@@ -29,15 +30,16 @@ typedef struct download {
 } download;
 
 struct hub_downloads {
+    ledger *memory;
     pthread_mutex_t lock;
     download *first;
     size_t active, ended;
     atomic_bool cancelled;
 };
 
-hub_downloads *hub_downloads_new(void) {
-    hub_downloads *all = calloc(1, sizeof *all);
-    if (all) pthread_mutex_init(&all->lock, NULL);
+hub_downloads *hub_downloads_new(ledger *memory) {
+    hub_downloads *all = malloc(sizeof *all);
+    if (all) *all = (hub_downloads){.memory = memory, .lock = PTHREAD_MUTEX_INITIALIZER};
     return all;
 }
 
@@ -76,7 +78,9 @@ static void on_progress(void *context, const hub_progress *progress) {
     pthread_mutex_unlock(&d->owner->lock);
 }
 
-static void *run(void *context) {
+static bool is_wanted(void *context) { return !((const hub_downloads *)context)->cancelled; }
+
+static gesso_status fetch(void *context, gesso_error *err) {
     download *d = context;
     char repo[PATH_MAX];
     const hub_request request = {.repo = repo,
@@ -85,16 +89,21 @@ static void *run(void *context) {
                                  .parts = HUB_MODEL,
                                  .on_progress = on_progress,
                                  .context = d};
-    hub_snapshot snapshot;
+    return hub_download(&d->settings, &request, &d->snapshot, err);
+}
+
+static void *run(void *context) {
+    download *d = context;
+    const account_terms terms = {.is_wanted = is_wanted, .context = d->owner};
     gesso_error error;
-    const gesso_status status = hub_download(&d->settings, &request, &snapshot, &error);
+    const gesso_status status = account_run(d->owner->memory, terms, "the download", fetch, d, &error);
 
     pthread_mutex_lock(&d->owner->lock);
     if (status == GESSO_OK)
-        d->progress = (hub_progress){.done_bytes = snapshot.bytes,
-                                     .total_bytes = snapshot.bytes,
-                                     .done_files = snapshot.files,
-                                     .total_files = snapshot.files};
+        d->progress = (hub_progress){.done_bytes = d->snapshot.bytes,
+                                     .total_bytes = d->snapshot.bytes,
+                                     .done_files = d->snapshot.files,
+                                     .total_files = d->snapshot.files};
     else
         d->error = error;
     d->finished_at = clock_epoch_ms();
@@ -174,7 +183,9 @@ json_t *hub_downloads_json(hub_downloads *all) {
     json_t *rows = json_array();
     pthread_mutex_lock(&all->lock);
     forget_old(all);
+    account_begin_locked();
     for (download *d = all->first; d; d = d->next) json_push(&rows, download_json(d));
+    account_end_locked();
     pthread_mutex_unlock(&all->lock);
     return rows;
 }

@@ -1,11 +1,13 @@
 /* Downloads that run on threads of their own, and the record of the last few. Any thread may call these. */
 #pragma once
 
+#include "base/account.h"
 #include "base/json.h"
 
 typedef struct hub_downloads hub_downloads;
 
-hub_downloads *hub_downloads_new(void); /* NULL if memory runs out */
+/* Each download has an account in `memory`, which must outlive them. NULL if memory runs out. */
+hub_downloads *hub_downloads_new(ledger *memory);
 /* Stops those that run. What they have fetched stays for the next try. Accepts NULL. */
 void hub_downloads_free(hub_downloads *all);
 

@@ -9,6 +9,7 @@
 #include <sys/statvfs.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/clock.h"
 #include "base/model_folder.h"
 #include "workbench/digest.h"
@@ -147,7 +148,9 @@ static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *e
     int lock = -1;
     TRY(hub_cache_open_lock(d->settings->cache, d->request->repo, file->id, &lock, err));
     gesso_status status = wait_for_lock(d, lock, err);
+    account_begin_locked();
     if (status == GESSO_OK && !has_blob(path, file)) status = write_blob(d, file, path, err);
+    account_end_locked();
     close(lock);
     return status;
 }
@@ -214,6 +217,7 @@ static void report_pause(void *context, long seconds) {
 static gesso_status fetch_snapshot(download *d, const char *revision, const hub_listing *listing, hub_snapshot *out,
                                    gesso_error *err) {
     const hub_file *const end = listing->files + listing->count;
+    account_settle(); /* the Hub's answer has been freed, and the files may take hours */
     TRY(pin_repo(d, true, err));
     TRY(check_room(d, listing, err));
     d->progress.total_files = listing->count;

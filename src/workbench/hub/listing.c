@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/json.h"
 #include "base/machine.h"
 #include "base/size.h"
@@ -140,7 +141,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
     if (!hub_is_hex(commit, COMMIT_DIGITS) || !json_is_array(siblings))
         return error_set(err, GESSO_INVALID, "the Hub gave no valid commit and list of files");
     memcpy(out->commit, commit, sizeof out->commit);
-    if (!(out->files = calloc(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
+    if (!(out->files = array_new(json_array_size(siblings) + 1, sizeof *out->files))) return error_no_memory(err);
     if (tag && (*tag || parts == HUB_MODEL)) TRY(choose_gguf(siblings, tag, out->gguf, err));
     const char *tower = takes_images(answer, out->gguf) ? choose_tower(siblings) : "";
 
@@ -159,7 +160,7 @@ static gesso_status read_listing(hub_client *client, const char *repo, const jso
         buffer_printf(&route, "/%s/resolve/%s/", repo, commit);
         url_append_escaped(&route, path, true);
         hub_file *file = &out->files[out->count++];
-        *file = (hub_file){.path = strdup(path), .route = route.data};
+        *file = (hub_file){.path = account_charge(strlen(path) + 1) ? strdup(path) : NULL, .route = route.data};
         if (!file->path || route.failed) return error_no_memory(err);
         TRY(identify(client, sibling, file, err));
     }

@@ -71,22 +71,13 @@ static void record_event(void *context, json_t *event) {
 
 static bool is_wanted(void *context) { return !((const job *)context)->cancelled; }
 
-static gesso_status run_here(job *j, const job_run *run, gesso_error *err) {
-    account *own = account_open(run->limits.requests, (account_terms){.is_wanted = is_wanted, .context = j});
-    if (!own) return error_no_memory(err);
-    account_enter(own);
+static gesso_status run_here(void *context, gesso_error *err) {
+    const job_run *run = context;
+    job *j = run->context;
     /* The plan moves to this account, or the job might wait for memory that only its own end would free. */
     const size_t plan_bytes = j->plan_memory.bytes;
     holding_close(&j->plan_memory);
-    const gesso_status status = account_charge(plan_bytes) ? j->kind->run(j->plan.task, run, err) : GESSO_NO_MEMORY;
-    account_enter(NULL);
-    const denial why = account_denial(own);
-    account_close(own);
-    if (why == DENIED_TOO_LARGE)
-        return error_set(
-            err, GESSO_INVALID,
-            "the job needs more memory than a request may take; divide its input, or raise --request-memory");
-    return why ? error_set(err, GESSO_BUSY, "requests have the memory that the job needs; submit it again") : status;
+    return account_charge(plan_bytes) ? j->kind->run(j->plan.task, run, err) : error_no_memory(err);
 }
 
 static gesso_status work(job *j, gesso_error *err) {
@@ -96,10 +87,11 @@ static gesso_status work(job *j, gesso_error *err) {
     pthread_mutex_unlock(&r->lock);
     if (j->cancelled) return error_set(err, GESSO_IO, "cancelled");
 
-    const job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->limits};
+    job_run run = {j->plan.staging, record_event, j, &j->cancelled, r->model, r->limits};
     job_emit(&run, json_pack("{ss sI}", "type", "started", "ts", (json_int_t)clock_epoch_ms()));
-    return j->kind->in_child ? job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err)
-                             : run_here(j, &run, err);
+    if (j->kind->in_child) return job_run_in_child(r->child_command, j->kind, j->plan.task, &run, err);
+    const account_terms terms = {.is_wanted = is_wanted, .context = j};
+    return account_run(r->limits.requests, terms, "the job", run_here, &run, err);
 }
 
 static void *run_job(void *context) {
@@ -180,11 +172,13 @@ static void cancel(job *j, const char *why) {
 /* ---- Callers ---- */
 
 gesso_status jobs_store(job_runner *runner, store **out, gesso_error *err) {
+    account *client = account_enter(NULL); /* the store outlives the request */
     pthread_mutex_lock(&runner->lock);
     const gesso_status status = runner->store ? GESSO_OK : store_open(NULL, &runner->store, err);
     *out = runner->store;
     reap(runner, &(size_t){0});
     pthread_mutex_unlock(&runner->lock);
+    account_enter(client);
     return status;
 }
 

@@ -13,20 +13,34 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/home.h"
+#include "base/size.h"
 #include "base/utf8.h"
 #include "workbench/store/migrations.h"
 
 enum {
     APPLICATION_ID = 0x6773736F, /* "gsso" */
     LOCK_WAIT_MS = 30000,
+    PAGE_CACHE_BYTES = 2000 << 10, /* SQLite's default for each handle */
 };
 
 struct store {
     sqlite3 *db;
     pthread_mutex_t lock; /* recursive, since a transaction holds it across its statements */
     char path[PATH_MAX];
+    size_t charged_bytes; /* for its page cache */
 };
+
+static void lock_store(store *s) {
+    pthread_mutex_lock(&s->lock);
+    account_begin_locked();
+}
+
+static void unlock_store(store *s) {
+    account_end_locked();
+    pthread_mutex_unlock(&s->lock);
+}
 
 static gesso_status check(const store *s, int code, gesso_error *err) {
     if (code == SQLITE_OK || code == SQLITE_ROW || code == SQLITE_DONE) return GESSO_OK;
@@ -134,10 +148,14 @@ static bool append_row(sqlite3_stmt *prepared, json_t *rows) {
 
 /* ---- Statements ---- */
 
-static gesso_status step_through(store *s, sqlite3_stmt *prepared, statement what, json_t *rows, gesso_error *err) {
+static gesso_status bind_values(store *s, sqlite3_stmt *prepared, statement what, gesso_error *err) {
     if ((size_t)sqlite3_bind_parameter_count(prepared) != what.value_count)
         return error_set(err, GESSO_INVALID, "%zu values do not fit \"%s\"", what.value_count, what.sql);
     for (size_t i = 0; i < what.value_count; i++) TRY(check(s, bind_value(prepared, (int)i + 1, &what.values[i]), err));
+    return GESSO_OK;
+}
+
+static gesso_status step_through(store *s, sqlite3_stmt *prepared, json_t *rows, gesso_error *err) {
     int code = SQLITE_OK;
     while ((code = sqlite3_step(prepared)) == SQLITE_ROW)
         if (rows && !append_row(prepared, rows)) return error_no_memory(err);
@@ -145,13 +163,17 @@ static gesso_status step_through(store *s, sqlite3_stmt *prepared, statement wha
 }
 
 static gesso_status run(store *s, statement what, json_t *rows, store_change *change, gesso_error *err) {
-    pthread_mutex_lock(&s->lock);
+    lock_store(s);
     sqlite3_stmt *prepared = NULL;
     gesso_status status = check(s, sqlite3_prepare_v2(s->db, what.sql, -1, &prepared, NULL), err);
-    if (status == GESSO_OK) status = step_through(s, prepared, what, rows, err);
+    const size_t balance = account_balance();
+    if (status == GESSO_OK) status = bind_values(s, prepared, what, err);
+    const size_t bound_bytes = account_balance() - balance;
+    if (status == GESSO_OK) status = step_through(s, prepared, rows, err);
     sqlite3_finalize(prepared);
+    account_credit(bound_bytes); /* SQLite has freed the values */
     if (change) *change = (store_change){sqlite3_changes(s->db), sqlite3_last_insert_rowid(s->db)};
-    pthread_mutex_unlock(&s->lock);
+    unlock_store(s);
     return status;
 }
 
@@ -181,7 +203,7 @@ gesso_status store_has_row(store *s, statement what, bool *found, gesso_error *e
 }
 
 gesso_status store_transaction(store *s, store_work *work, void *context, gesso_error *err) {
-    pthread_mutex_lock(&s->lock);
+    lock_store(s);
     /* IMMEDIATE takes the write lock now. SQLite does not wait for it in a transaction that has already read. */
     gesso_status status = run_script(s, "BEGIN IMMEDIATE", err);
     if (status == GESSO_OK) {
@@ -189,7 +211,7 @@ gesso_status store_transaction(store *s, store_work *work, void *context, gesso_
         if (status == GESSO_OK) status = run_script(s, "COMMIT", err);
         if (status != GESSO_OK) run_script(s, "ROLLBACK", NULL);
     }
-    pthread_mutex_unlock(&s->lock);
+    unlock_store(s);
     return status;
 }
 
@@ -240,6 +262,15 @@ static void make_private(const char *path) {
         chmod(path, info.st_mode & S_IRWXU);
 }
 
+/* A small store cannot fill the cache, so it is charged its present size. */
+static bool charge_page_cache(store *s) {
+    struct stat info;
+    const size_t bytes = stat(s->path, &info) == 0 ? size_min((size_t)info.st_size, PAGE_CACHE_BYTES) : 0;
+    if (!account_charge(bytes)) return false;
+    s->charged_bytes = bytes;
+    return true;
+}
+
 static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     if (!path)
         TRY(home_path(s->path, "gesso.db", err));
@@ -247,6 +278,7 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "the store's path is too long");
     if (home_make_parents(s->path, err) != GESSO_OK) return blame_store(err);
     make_private(s->path);
+    if (!charge_page_cache(s)) return error_no_memory(err);
     TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
     sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
     TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
@@ -285,6 +317,7 @@ bool store_exists(void) {
 void store_close(store *s) {
     if (!s) return;
     sqlite3_close(s->db);
+    account_credit(s->charged_bytes);
     pthread_mutex_destroy(&s->lock);
     free(s);
 }

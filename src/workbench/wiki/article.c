@@ -1,6 +1,5 @@
 #include "workbench/wiki/article.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "workbench/wiki/names.h"
@@ -103,7 +102,7 @@ bool article_parse(const buffer *text, article *out) {
     *out = (article){.text = {buffer_text(text), text->length}};
     size_t count = 0;
     for (slice rest = out->text; rest.length; slice_next(&rest, '\n')) count++;
-    if (text->failed || !(out->lines = calloc(count + 1, sizeof *out->lines))) return false;
+    if (text->failed || !(out->lines = array_new(count + 1, sizeof *out->lines))) return false;
     for (slice rest = out->text; rest.length;) out->lines[out->line_count++].whole = slice_next(&rest, '\n');
     out->lines[count].whole = slice_from(out->text, text->length); /* so that a range may begin at the end */
     const size_t body = front_matter_end(out);
@@ -113,7 +112,7 @@ bool article_parse(const buffer *text, article *out) {
 }
 
 void article_free(article *a) {
-    free(a->lines);
+    ARRAY_FREE(a->lines, a->line_count + 1);
     *a = (article){0};
 }
 

@@ -67,7 +67,7 @@ typedef struct {
     slice chat, date; /* of a definition that is a citation; else empty */
 } footnote;
 
-/* Starts as {0}; free `items`. They are in the order of the text. */
+/* Starts as {0}. The items are in the order of the text. */
 typedef struct {
     footnote *items;
     size_t count, capacity;
@@ -75,5 +75,6 @@ typedef struct {
 
 /* False if memory runs out. */
 bool footnotes_read(const article *a, footnote_list *out);
+void footnotes_free(footnote_list *notes);
 /* The first definition with that label, or NULL. */
 const footnote *footnote_definition(const footnote_list *notes, slice label);

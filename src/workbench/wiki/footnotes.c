@@ -29,6 +29,11 @@ bool footnotes_read(const article *a, footnote_list *out) {
     return true;
 }
 
+void footnotes_free(footnote_list *notes) {
+    ARRAY_FREE(notes->items, notes->capacity);
+    *notes = (footnote_list){0};
+}
+
 const footnote *footnote_definition(const footnote_list *notes, slice label) {
     for (size_t i = 0; i < notes->count; i++)
         if (notes->items[i].is_definition && slice_equal(notes->items[i].label, label)) return &notes->items[i];

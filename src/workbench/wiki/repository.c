@@ -7,6 +7,8 @@
 #include "base/file.h"
 #include "base/utf8.h"
 
+enum { OBJECT_CACHE_BYTES = 1 << 20 };
+
 bool repository_exists(const char *root) { return path_exists_in(root, ".git"); }
 
 gesso_status repository_check(int code, gesso_error *err) {
@@ -19,6 +21,8 @@ static void start_library(void) {
     git_libgit2_init();
     /* A commit must be on disk before the record of what it was to hold is removed. */
     git_libgit2_opts(GIT_OPT_ENABLE_FSYNC_GITDIR, 1);
+    /* A walk reads each commit once or twice. By default libgit2 would keep 256 MB of them, which no account counts. */
+    git_libgit2_opts(GIT_OPT_SET_CACHE_MAX_SIZE, (ssize_t)OBJECT_CACHE_BYTES);
 }
 
 gesso_status repository_open(const char *root, bool create, git_repository **out, gesso_error *err) {

@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "base/account.h"
 #include "base/home.h"
 #include "base/size.h"
 #include "base/text.h"
@@ -31,12 +32,16 @@ static bool is_page_file(const char *file) {
     return *file != '.' && text_ends_with(file, ".md") && utf8_is_valid(file, strlen(file));
 }
 
+/* Of a page's path and its name, which is shorter. */
+static size_t names_bytes(const char *path) { return 2 * strlen(path); }
+
 static gesso_status add_page(void *context, const char *path, const char *file, gesso_error *err) {
     wiki *w = context;
     const char *relative = path + strlen(w->root) + 1;
     struct stat info;
     if (!is_page_file(file) || lstat(path, &info) != 0 || !S_ISREG(info.st_mode)) return GESSO_OK;
-    if (!ARRAY_RESERVE(w->pages, w->capacity, w->count + 1)) return error_no_memory(err);
+    if (!ARRAY_RESERVE(w->pages, w->capacity, w->count + 1) || !account_charge(names_bytes(relative)))
+        return error_no_memory(err);
     const bool is_reference = text_starts_with(relative, REFERENCE_FOLDER "/");
     const char *name = is_reference ? relative : file;
     page *p = &w->pages[w->count++];
@@ -73,10 +78,11 @@ gesso_status wiki_open(wiki *w, gesso_error *err) {
 void wiki_close(wiki *w) {
     for (page *p = w->pages; w->count--; p++) {
         page_forget(p);
+        if (p->path) account_credit(names_bytes(p->path));
         free(p->name);
         free(p->path);
     }
-    free(w->pages);
+    ARRAY_FREE(w->pages, w->capacity);
     json_decref(w->by_name);
     json_decref(w->by_alias);
     *w = (wiki){0};

@@ -13,6 +13,10 @@ enum { RETRY_MS = 50, DEFAULT_MAX_TOKENS = 2048 };
 typedef struct {
     int abort_descriptor;
     const atomic_bool *cancelled;
+    served_question *question;
+    void *context;
+    buffer *reply;
+    const served_model *served;
 } asker;
 
 static bool goes_on(void *context, size_t done, size_t total) {
@@ -24,32 +28,30 @@ static bool goes_on(void *context, size_t done, size_t total) {
 
 static bool is_wanted(void *context) { return goes_on(context, 0, 1); }
 
+static gesso_status put_question(void *context, gesso_error *err) {
+    asker *a = context;
+    return a->question(a->context, a->served, (gesso_progress){goes_on, a}, a->reply, err);
+}
+
 /* Each try has an account of its own, since a denial is final and long work must outlast a crowd of requests. */
-static gesso_status ask_once(server *s, served_question *question, void *context, const atomic_bool *cancelled,
-                             buffer *reply, gesso_error *err) {
-    asker a = {s->abort_descriptor, cancelled};
-    const gesso_progress progress = {goes_on, &a};
+static gesso_status ask_once(server *s, asker a, gesso_error *err) {
     model_hold hold;
-    TRY(manager_acquire(&s->models, &(model_wish){.task = TASK_GENERATE, .waiting = progress}, &hold, err));
+    TRY(manager_acquire(&s->models, &(model_wish){.task = TASK_GENERATE, .waiting = {goes_on, &a}}, &hold, err));
     if (hold.slot) a.abort_descriptor = hold.slot->abort_descriptor;
-    account *own = account_open(s->memory, (account_terms){.is_wanted = is_wanted, .context = &a});
-    account *outer = account_enter(own);
-    const served_model *served = hold.slot ? &hold.slot->served : &(served_model){0};
-    const gesso_status status = own ? question(context, served, progress, reply, err) : error_no_memory(err);
-    account_enter(outer);
-    const denial why = account_denial(own);
-    account_close(own);
+    a.served = hold.slot ? &hold.slot->served : &(served_model){0};
+    const size_t capacity = a.reply->capacity;
+    const account_terms terms = {.is_wanted = is_wanted, .context = &a};
+    const gesso_status status = account_run(s->memory, terms, "a prompt", put_question, &a, err);
     manager_release(&s->models, &hold);
-    if (why == DENIED_TOO_LARGE)
-        return error_set(err, GESSO_INVALID,
-                         "a prompt needs more memory than a request may take; raise --request-memory");
-    return why ? error_set(err, GESSO_BUSY, "requests have the memory") : status;
+    /* The reply passes to the asker's account, which is credited when it is freed. */
+    return account_charge(a.reply->capacity - capacity) ? status : error_no_memory(err);
 }
 
 gesso_status ask_served(server *s, served_question *question, void *context, const atomic_bool *cancelled,
                         buffer *reply, gesso_error *err) {
+    const asker a = {s->abort_descriptor, cancelled, question, context, .reply = reply};
     for (; !*cancelled && !s->aborted; clock_sleep_ms(RETRY_MS)) {
-        const gesso_status status = ask_once(s, question, context, cancelled, reply, err);
+        const gesso_status status = ask_once(s, a, err);
         if (status != GESSO_BUSY) return status;
         buffer_free(reply);
     }

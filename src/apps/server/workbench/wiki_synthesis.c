@@ -56,12 +56,23 @@ static gesso_status ask(void *context, const char *prompt, size_t max_tokens, bu
     return ask_served(host, put_question, &(question){prompt, max_tokens}, &host->aborted, reply, err);
 }
 
+static bool is_wanted(void *context) { return !should_stop(context); }
+
+/* It closes the run before the last frame, after which a client may start another. */
+static gesso_status run_and_close(void *context, gesso_error *err) {
+    synthesis_stream *s = context;
+    const gesso_status status = synthesis_run(s->run, err);
+    synthesis_close(s->run);
+    s->run = NULL;
+    return status;
+}
+
 static void *work(void *context) {
     static const char done[] = "data: [DONE]\n\n";
     synthesis_stream *s = context;
-    const bool succeeded = s->run && synthesis_run(s->run, &s->err) == GESSO_OK;
-    synthesis_close(s->run); /* before the last frame, after which a client may start another run */
-    s->run = NULL;
+    const account_terms terms = {.is_wanted = is_wanted, .context = s};
+    const bool succeeded =
+        s->run && account_run(s->server->memory, terms, "the synthesis", run_and_close, s, &s->err) == GESSO_OK;
     if (!succeeded) redact_paths(s->err.message);
     json_t *failure = succeeded ? NULL : json_pack("{ss so}", "type", "error", "message", text_json(s->err.message));
     if (succeeded) send_text(s, done, strlen(done));

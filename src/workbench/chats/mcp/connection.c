@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/clock.h"
 #include "base/settings/table.h"
 
@@ -90,10 +91,12 @@ gesso_status mcp_request(mcp_connection *c, const char *method, json_t *params, 
     const mcp_exchange x = {.connection = c, .deadline_ms = clock_ms() + timeout_ms, .stop = stop};
     *result = NULL;
     for (; pthread_mutex_trylock(&c->lock) != 0; clock_sleep_ms(POLL_MS)) TRY(mcp_check_patience(&x, err));
+    account_begin_locked();
     gesso_status status = c->ready ? ask(x, method, params, result, err) : GESSO_NOT_FOUND;
     /* A transport gives that status only for a request that the server cannot have run, so it is safe to repeat. */
     if (status == GESSO_NOT_FOUND && (status = shake_hands(x, err)) == GESSO_OK)
         status = ask(x, method, params, result, err);
+    account_end_locked();
     pthread_mutex_unlock(&c->lock);
     if (status != GESSO_OK) error_prefix(err, "the MCP server %s", c->name);
     return status;
@@ -102,8 +105,7 @@ gesso_status mcp_request(mcp_connection *c, const char *method, json_t *params, 
 void mcp_disconnect(mcp_connection *c) {
     if (*c->session) mcp_http_end_session(c);
     process_end(&c->process);
-    buffer_free(&c->unread);
-    c->unread = (buffer){0};
+    c->line_start_length = 0;
     *c->session = *c->version = 0;
-    c->ready = false;
+    c->ready = c->skips_line = false;
 }

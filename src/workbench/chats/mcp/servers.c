@@ -15,6 +15,7 @@ enum {
     CALL_TIMEOUT_MS = 10 * 60 * 1000,
     PAGES_MAX = 100,
     RESULT_BYTES_MAX = 32000,
+    CUT_NOTE_BYTES = 80,
     POLL_MS = 5,
 };
 
@@ -138,7 +139,8 @@ struct mcp_call {
     pthread_t thread;
     atomic_bool ended;
     bool failed;
-    buffer text; /* charged to no account, since the call's thread has none */
+    ledger *memory; /* the turn's, or NULL */
+    buffer text;    /* reserved in the turn's account, since it outlives the call's own */
 };
 
 static void write_result(const json_t *result, buffer *out) {
@@ -155,23 +157,39 @@ static void write_result(const json_t *result, buffer *out) {
     }
     json_t *structured = json_member(result, "structuredContent");
     if (!out->length && structured) append_json(out, json_incref(structured));
-    if (out->length <= RESULT_BYTES_MAX) return;
-    const size_t whole = out->length;
-    buffer_truncate(out, utf8_valid_prefix(out->data, RESULT_BYTES_MAX));
-    buffer_printf(out, "\n[The result is cut here. All of it has %zu bytes.]", whole);
 }
+
+static void append_cut(buffer *out, const buffer *whole) {
+    const bool fits = whole->length <= RESULT_BYTES_MAX;
+    buffer_append(out, whole->data, fits ? whole->length : utf8_valid_prefix(whole->data, RESULT_BYTES_MAX));
+    if (!fits) buffer_printf(out, "\n[The result is cut here. All of it has %zu bytes.]", whole->length);
+}
+
+static gesso_status call_tool(void *context, gesso_error *err) {
+    mcp_call *call = context;
+    json_t *result = NULL;
+    TRY(mcp_request(call->connection, "tools/call", call->params, CALL_TIMEOUT_MS, call->stop, &result, err));
+    buffer whole = {0};
+    write_result(result, &whole);
+    append_cut(&call->text, &whole);
+    call->failed = json_is_true(json_member(result, "isError"));
+    const gesso_status status = whole.failed ? error_no_memory(err) : GESSO_OK;
+    buffer_free(&whole);
+    json_decref(result);
+    return status;
+}
+
+static bool is_wanted(void *context) { return !*((const mcp_call *)context)->stop; }
 
 static void *run_call(void *context) {
     mcp_call *call = context;
-    json_t *result = NULL;
+    const account_terms terms = {.is_wanted = is_wanted, .context = call};
     gesso_error err;
-    if (mcp_request(call->connection, "tools/call", call->params, CALL_TIMEOUT_MS, call->stop, &result, &err) ==
-        GESSO_OK)
-        write_result(result, &call->text);
-    else
+    if (account_run(call->memory, terms, "the tool's answer", call_tool, call, &err) != GESSO_OK) {
+        buffer_truncate(&call->text, 0);
         buffer_printf(&call->text, "Error: %s", err.message);
-    call->failed = !result || json_is_true(json_member(result, "isError"));
-    json_decref(result);
+        call->failed = true;
+    }
     call->ended = true;
     return NULL;
 }
@@ -184,8 +202,12 @@ gesso_status mcp_call_start(mcp_servers *m, const char *name, json_t *arguments,
     call->connection = &m->connections[json_number(tool, "server")];
     call->params = json_pack("{sO sO}", "name", json_member(tool, "name"), "arguments", arguments);
     call->stop = stop;
-    if (call->params && pthread_create(&call->thread, NULL, run_call, call) == 0) return GESSO_OK;
+    call->memory = account_ledger(account_current());
+    if (call->params && buffer_reserve(&call->text, RESULT_BYTES_MAX + CUT_NOTE_BYTES) &&
+        pthread_create(&call->thread, NULL, run_call, call) == 0)
+        return GESSO_OK;
     json_decref(call->params);
+    buffer_free(&call->text);
     free(call);
     *out = NULL;
     return error_no_memory(err);
@@ -201,8 +223,6 @@ const buffer *mcp_call_wait(mcp_call *call, int timeout_ms, bool *failed) {
 void mcp_call_free(mcp_call *call) {
     pthread_join(call->thread, NULL);
     json_decref(call->params);
-    account *request = account_enter(NULL);
     buffer_free(&call->text);
-    account_enter(request);
     free(call);
 }

@@ -1,6 +1,5 @@
 #include "workbench/wiki/synthesis/edit.h"
 
-#include <stdlib.h>
 #include <string.h>
 #include <strings.h>
 
@@ -91,7 +90,7 @@ static size_t cite(const article *a, const citation *source, buffer *definition)
         append_chat_title(definition, source->title);
         buffer_append_byte(definition, '\n');
     }
-    free(notes.items);
+    footnotes_free(&notes);
     buffer_free(&date);
     return known ? known : highest + 1;
 }

@@ -1,7 +1,6 @@
 #include "workbench/wiki/synthesis/edit.h"
 
 #include <ctype.h>
-#include <stdlib.h>
 #include <string.h>
 
 enum { WORDS_KEPT_PERCENT = 70 };
@@ -51,8 +50,8 @@ static const char *footnote_refusal(const article *before, const article *after)
     const bool whole = footnotes_read(before, &old) && footnotes_read(after, &new);
     unsigned faults = 0;
     for (size_t i = 0; i < new.count; i++) faults |= faults_of(&new, &new.items[i]) & ~faults_of(&old, &new.items[i]);
-    free(old.items);
-    free(new.items);
+    footnotes_free(&old);
+    footnotes_free(&new);
     return !whole                      ? no_memory
            : faults & NOT_DEFINED_ONCE ? "a footnote would not have exactly one definition"
            : faults & NOT_MARKED       ? "a footnote would have no marker"

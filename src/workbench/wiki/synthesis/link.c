@@ -1,5 +1,4 @@
 /* The link stage. A second pass over its own result finds nothing to add. */
-#include <stdlib.h>
 #include <string.h>
 
 #include "workbench/wiki/synthesis/edit.h"
@@ -186,9 +185,9 @@ gesso_status stage_link(synthesis *s, gesso_error *err) {
     linker l = {.run = s,
                 .wiki = &s->wiki,
                 .by_chunk = json_object(),
-                .relations = calloc(pages, sizeof *l.relations),
-                .files = calloc(pages, sizeof *l.files),
-                .linked = calloc(pages, sizeof *l.linked)};
+                .relations = array_new(pages, sizeof *l.relations),
+                .files = array_new(pages, sizeof *l.files),
+                .linked = array_new(pages, sizeof *l.linked)};
     const gesso_status status = link_all(&l, err);
     for (size_t i = 0; i < l.count; i++) {
         buffer_free(&l.files[i].after);
@@ -196,8 +195,8 @@ gesso_status stage_link(synthesis *s, gesso_error *err) {
     }
     finder_free(&l.finder);
     json_decref(l.by_chunk);
-    free(l.relations);
-    free(l.files);
-    free(l.linked);
+    ARRAY_FREE(l.relations, pages);
+    ARRAY_FREE(l.files, pages);
+    ARRAY_FREE(l.linked, pages);
     return status;
 }

@@ -127,7 +127,7 @@ static dated_paragraph date_paragraph(const article *a, const footnote_list *not
  * they do not all fit, the latest are kept. */
 void prompt_for_lead(buffer *out, const char *title, const article *a) {
     footnote_list notes = {0};
-    dated_paragraph *paragraphs = calloc(a->line_count + 1, sizeof *paragraphs);
+    dated_paragraph *paragraphs = array_new(a->line_count + 1, sizeof *paragraphs);
     size_t count = 0;
     bool in_section = false;
     out->failed |= !footnotes_read(a, &notes) || !paragraphs;
@@ -150,6 +150,6 @@ void prompt_for_lead(buffer *out, const char *title, const article *a) {
                   "\nSum up what the notes say about \"%s\" as it stands now, in 2 to 4 plain sentences in the third "
                   "person. Where notes disagree, the later one is right. Give only the sentences.",
                   title);
-    free(paragraphs);
-    free(notes.items);
+    ARRAY_FREE(paragraphs, a->line_count + 1);
+    footnotes_free(&notes);
 }

@@ -4,6 +4,7 @@
 #include <stdarg.h>
 #include <stdlib.h>
 
+#include "base/account.h"
 #include "base/size.h"
 #include "workbench/wiki/synthesis/replies.h"
 
@@ -24,6 +25,7 @@ void synthesis_log(const synthesis *s, const char *format, ...) {
 }
 
 gesso_status synthesis_go_on(const synthesis *s, gesso_error *err) {
+    if (!account_goes_on()) return error_no_memory(err);
     if (!s->options.should_stop(s->options.context)) return GESSO_OK;
     return error_set(err, GESSO_IO, "the run was stopped; the next one goes on from here");
 }
@@ -182,6 +184,8 @@ static void emit_summary(const synthesis *s) {
 }
 
 gesso_status synthesis_run(synthesis *s, gesso_error *err) {
+    TRY(json_give(json_object(), &s->chats, err));
+    TRY(json_give(json_object(), &s->chunks, err));
     TRY(s->options.dry ? prepare_dry(s, err) : prepare(s, err));
     for (size_t i = 0; i < COUNT(stages); i++) {
         TRY(synthesis_go_on(s, err));
@@ -197,10 +201,9 @@ gesso_status synthesis_open(const synthesis_options *options, synthesis **out, g
     if (!s) return error_no_memory(err);
     s->options = *options;
     s->writer.lock = -1;
-    s->chats = json_object();
-    s->chunks = json_object();
     gesso_status status = wiki_open(&s->wiki, err);
     if (status == GESSO_OK) status = writer_open(s->wiki.root, false, &s->writer, err);
+    wiki_close(&s->wiki); /* the run lists it again, perhaps in another thread's account */
     if (status == GESSO_OK) return GESSO_OK;
     synthesis_close(s);
     *out = NULL;

@@ -18,7 +18,7 @@ struct synthesis {
 };
 
 void synthesis_log(const synthesis *s, const char *format, ...) __attribute__((format(printf, 2, 3)));
-/* Fails once the run has been asked to stop. */
+/* Fails once the run has been asked to stop, or denied memory. */
 gesso_status synthesis_go_on(const synthesis *s, gesso_error *err);
 /* Asks the model, and releases the prompt. *reply is as `ask` leaves it, but always UTF-8 without a NUL. */
 gesso_status synthesis_consult(const synthesis *s, buffer *prompt, size_t max_tokens, buffer *reply, gesso_error *err);

@@ -1,7 +1,5 @@
 #include "workbench/wiki/synthesis/subjects.h"
 
-#include <stdlib.h>
-
 #include "workbench/wiki/names.h"
 
 enum { CHUNKS_FOR_AN_ARTICLE = 2 };
@@ -106,7 +104,7 @@ void subjects_free(subject_list *r) {
         json_decref(s->chunks);
         json_decref(s->pending);
     }
-    free(r->items);
+    ARRAY_FREE(r->items, r->capacity);
     json_decref(r->owners);
     *r = (subject_list){0};
 }
