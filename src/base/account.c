@@ -46,10 +46,10 @@ static _Thread_local unsigned locks_held;
 static size_t most_for_one(const ledger *l) { return l->bound / 4 * 3; }
 
 /* How full a request of this size may make the ledger. Large ones leave room for the usual ones, and those for the
- * smallest, so no crowd of large requests shuts a chat out. Under a lock a large one cannot wait, so it may go as far
- * as a usual one. */
-static size_t fill_limit(const ledger *l, size_t request_bytes) {
-    if (request_bytes > l->bound / 64 && !locks_held) return most_for_one(l);
+ * smallest, so no crowd of large requests shuts a chat out. A large one may go as far as a usual one if it is
+ * `pressed`. */
+static size_t fill_limit(const ledger *l, size_t request_bytes, bool pressed) {
+    if (request_bytes > l->bound / 64 && !pressed) return most_for_one(l);
     return request_bytes > l->bound / 512 ? l->bound / 8 * 7 : l->bound;
 }
 
@@ -84,7 +84,7 @@ void ledger_tidy(ledger *l) {
  * waiting has ended. */
 static denial wait_for_room(account *a, size_t bytes, size_t limit) {
     ledger *l = a->ledger;
-    const size_t held = a->held;
+    const size_t held = a->outer_held + a->held;
     if (a != current || locks_held || l->stalled + held + bytes > limit) return DENIED_FOR_NOW;
     denial outcome = DENIED_NOTHING;
     l->stalled += held;
@@ -104,12 +104,19 @@ static bool deny(account *a, denial why) {
     return false;
 }
 
+/* What an account may still take. The caller holds the lock. */
+static size_t allowance(const account *a) {
+    const size_t most = most_for_one(a->ledger);
+    return most - size_min(a->outer_held + a->held, most);
+}
+
 static bool take(account *a, size_t bytes) {
     ledger *l = a->ledger;
     pthread_mutex_lock(&l->lock);
-    denial outcome = bytes > most_for_one(l) - size_min(a->held, most_for_one(l)) ? DENIED_TOO_LARGE : DENIED_NOTHING;
-    const size_t limit = fill_limit(l, a->held + bytes);
-    if (!outcome && a->outer_held + a->held + bytes > limit) outcome = DENIED_TOO_LARGE;
+    denial outcome = bytes > allowance(a) ? DENIED_TOO_LARGE : DENIED_NOTHING;
+    /* Under a lock it cannot wait. Nested work must not wait for the request that streams its events, which ends only
+     * after it: the work is tried until it fits, so that wait would never end. */
+    const size_t limit = fill_limit(l, a->held + bytes, locks_held || a->outer_held);
     if (!outcome && l->used + bytes > limit) outcome = wait_for_room(a, bytes, limit);
     if (!outcome) {
         a->held += bytes;
@@ -131,11 +138,10 @@ static void give_back(account *a, size_t bytes) {
     pthread_mutex_unlock(&l->lock);
 }
 
-/* What an account may still take. */
 static size_t headroom(account *a) {
     ledger *l = a->ledger;
     pthread_mutex_lock(&l->lock);
-    const size_t bytes = most_for_one(l) - size_min(a->held, most_for_one(l));
+    const size_t bytes = allowance(a);
     pthread_mutex_unlock(&l->lock);
     return bytes;
 }

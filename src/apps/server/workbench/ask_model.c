@@ -41,7 +41,7 @@ static gesso_status ask_once(server *s, asker a, gesso_error *err) {
     a.served = hold.slot ? &hold.slot->served : &(served_model){0};
     const size_t capacity = a.reply->capacity;
     const account_terms terms = {.is_wanted = is_wanted, .context = &a};
-    const gesso_status status = account_run(s->memory, terms, "a prompt", put_question, &a, err);
+    const gesso_status status = account_run(s->memory, terms, "the work with its prompt", put_question, &a, err);
     manager_release(&s->models, &hold);
     /* The reply passes to the asker's account, which is credited when it is freed. */
     return account_charge(a.reply->capacity - capacity) ? status : error_no_memory(err);
