@@ -148,9 +148,7 @@ static gesso_status fetch_blob(download *d, const hub_file *file, gesso_error *e
     int lock = -1;
     TRY(hub_cache_open_lock(d->settings->cache, d->request->repo, file->id, &lock, err));
     gesso_status status = wait_for_lock(d, lock, err);
-    account_begin_locked();
     if (status == GESSO_OK && !has_blob(path, file)) status = write_blob(d, file, path, err);
-    account_end_locked();
     close(lock);
     return status;
 }

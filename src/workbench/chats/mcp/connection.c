@@ -1,10 +1,8 @@
 #include "workbench/chats/mcp/connection.h"
 
 #include <stdio.h>
-#include <stdlib.h>
 #include <string.h>
 
-#include "base/account.h"
 #include "base/clock.h"
 #include "base/settings/table.h"
 
@@ -22,13 +20,12 @@ gesso_status mcp_check_patience(const mcp_exchange *x, gesso_error *err) {
 
 /* Takes the reference to `message`. */
 static gesso_status transmit(mcp_exchange *x, json_t *message, gesso_error *err) {
-    char *text =
-        json_object_set_new(message, "jsonrpc", json_string("2.0")) == 0 ? json_to_text(message, JSON_COMPACT) : NULL;
-    json_decref(message);
-    if (!text) return error_no_memory(err);
+    buffer text = {.failed = json_object_set_new(message, "jsonrpc", json_string("2.0")) != 0};
+    append_json(&text, message);
     const gesso_status status =
-        (json_member(x->connection->config, "url") ? mcp_http_send : mcp_stdio_send)(x, text, err);
-    free(text);
+        text.failed ? error_no_memory(err)
+                    : (json_member(x->connection->config, "url") ? mcp_http_send : mcp_stdio_send)(x, text.data, err);
+    buffer_free(&text);
     return status;
 }
 
@@ -91,12 +88,10 @@ gesso_status mcp_request(mcp_connection *c, const char *method, json_t *params, 
     const mcp_exchange x = {.connection = c, .deadline_ms = clock_ms() + timeout_ms, .stop = stop};
     *result = NULL;
     for (; pthread_mutex_trylock(&c->lock) != 0; clock_sleep_ms(POLL_MS)) TRY(mcp_check_patience(&x, err));
-    account_begin_locked();
     gesso_status status = c->ready ? ask(x, method, params, result, err) : GESSO_NOT_FOUND;
     /* A transport gives that status only for a request that the server cannot have run, so it is safe to repeat. */
     if (status == GESSO_NOT_FOUND && (status = shake_hands(x, err)) == GESSO_OK)
         status = ask(x, method, params, result, err);
-    account_end_locked();
     pthread_mutex_unlock(&c->lock);
     if (status != GESSO_OK) error_prefix(err, "the MCP server %s", c->name);
     return status;
@@ -105,7 +100,6 @@ gesso_status mcp_request(mcp_connection *c, const char *method, json_t *params, 
 void mcp_disconnect(mcp_connection *c) {
     if (*c->session) mcp_http_end_session(c);
     process_end(&c->process);
-    c->line_start_length = 0;
     *c->session = *c->version = 0;
-    c->ready = c->skips_line = false;
+    c->ready = c->inside_line = false;
 }

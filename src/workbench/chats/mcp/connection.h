@@ -6,7 +6,7 @@
 
 #include "workbench/chats/process.h"
 
-enum { MCP_MESSAGE_BYTES_MAX = 16 << 20, MCP_PIECE_BYTES = 1 << 14 };
+enum { MCP_MESSAGE_BYTES_MAX = 16 << 20 };
 
 typedef struct {
     const char *name;
@@ -16,12 +16,8 @@ typedef struct {
     json_int_t last_id;
     char version[32]; /* of the protocol, as agreed */
 
-    /* Over stdio. Between requests no account pays for a line that has come in part, so a long one is skipped. */
-    process process;
-    char line_start[MCP_PIECE_BYTES];
-    size_t line_start_length;
-    bool skips_line;
-
+    process process;   /* over stdio */
+    bool inside_line;  /* reading has stopped in the middle of one */
     char session[256]; /* over HTTP */
 } mcp_connection;
 

@@ -39,45 +39,34 @@ static gesso_status write_all(const mcp_exchange *x, const char *text, gesso_err
     return GESSO_OK;
 }
 
-static void take_lines(mcp_exchange *x, buffer *unread, size_t searched) {
-    size_t at = 0;
-    for (const char *end; (end = memchr(unread->data + searched, '\n', unread->length - searched)); at = searched) {
-        searched = (size_t)(end - unread->data) + 1;
-        mcp_receive(x, unread->data + at, searched - at);
-    }
-    memmove(unread->data, unread->data + at, unread->length - at);
-    buffer_truncate(unread, unread->length - at);
-}
-
-static gesso_status read_piece(mcp_exchange *x, buffer *unread, gesso_error *err) {
+/* Reads no further than the end of a line, so that nothing is held between requests, when no account would pay for it.
+ * The rest of a line that an earlier request gave up on is skipped. */
+static gesso_status read_piece(mcp_exchange *x, buffer *line, gesso_error *err) {
     mcp_connection *c = x->connection;
-    char piece[MCP_PIECE_BYTES];
-    const ssize_t count = recv(c->process.socket, piece, sizeof piece, 0);
+    char piece[1 << 14];
+    ssize_t count = recv(c->process.socket, piece, sizeof piece, MSG_PEEK);
+    const char *end = count > 0 ? memchr(piece, '\n', (size_t)count) : NULL;
+    if (count > 0) count = recv(c->process.socket, piece, (size_t)(end ? end + 1 - piece : count), 0);
     if (count <= 0) return error_set(err, GESSO_IO, "it exited before it answered");
-    const char *start = c->skips_line ? memchr(piece, '\n', (size_t)count) : piece;
-    if (!start) return GESSO_OK;
-    const size_t searched = unread->length;
-    buffer_append(unread, start, (size_t)(piece + count - start));
-    c->skips_line = unread->failed && piece[count - 1] != '\n';
-    if (unread->failed) return error_no_memory(err);
-    if (unread->length > MCP_MESSAGE_BYTES_MAX)
+    const bool skips = c->inside_line && !line->length;
+    c->inside_line = piece[count - 1] != '\n';
+    if (skips) return GESSO_OK;
+    buffer_append(line, piece, (size_t)count);
+    if (line->failed) return error_no_memory(err);
+    if (line->length > MCP_MESSAGE_BYTES_MAX)
         return error_set(err, GESSO_IO, "it sent a message of over %d MiB", MCP_MESSAGE_BYTES_MAX >> 20);
-    take_lines(x, unread, searched);
+    if (c->inside_line) return GESSO_OK;
+    mcp_receive(x, line->data, line->length);
+    buffer_truncate(line, 0);
     return GESSO_OK;
 }
 
 static gesso_status await_response(mcp_exchange *x, gesso_error *err) {
-    mcp_connection *c = x->connection;
-    buffer unread = {0};
-    buffer_append(&unread, c->line_start, c->line_start_length);
+    buffer line = {0};
     gesso_status status = GESSO_OK;
     while (status == GESSO_OK && !x->response && (status = mcp_check_patience(x, err)) == GESSO_OK)
-        if (is_ready(c, POLLIN)) status = read_piece(x, &unread, err);
-    const bool too_long = !unread.failed && unread.length > sizeof c->line_start;
-    c->skips_line |= too_long;
-    c->line_start_length = unread.failed || too_long ? 0 : unread.length;
-    memcpy(c->line_start, buffer_text(&unread), c->line_start_length);
-    buffer_free(&unread);
+        if (is_ready(x->connection, POLLIN)) status = read_piece(x, &line, err);
+    buffer_free(&line);
     return status;
 }
 
