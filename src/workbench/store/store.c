@@ -15,21 +15,21 @@
 
 #include "base/account.h"
 #include "base/home.h"
-#include "base/size.h"
 #include "base/utf8.h"
 #include "workbench/store/migrations.h"
 
 enum {
     APPLICATION_ID = 0x6773736F, /* "gsso" */
     LOCK_WAIT_MS = 30000,
-    PAGE_CACHE_BYTES = 2000 << 10, /* SQLite's default for each handle */
+    /* Each request has a handle, and a turn that awaits approval keeps its own. With SQLite's 2 MB, a few turns would
+     * fill a small bound on request memory. The system caches the file anyway. */
+    PAGE_CACHE_KIB = 128,
 };
 
 struct store {
     sqlite3 *db;
     pthread_mutex_t lock; /* recursive, since a transaction holds it across its statements */
     char path[PATH_MAX];
-    size_t charged_bytes; /* for its page cache */
 };
 
 static void lock_store(store *s) {
@@ -262,15 +262,6 @@ static void make_private(const char *path) {
         chmod(path, info.st_mode & S_IRWXU);
 }
 
-/* A small store cannot fill the cache, so it is charged its present size. */
-static bool charge_page_cache(store *s) {
-    struct stat info;
-    const size_t bytes = stat(s->path, &info) == 0 ? size_min((size_t)info.st_size, PAGE_CACHE_BYTES) : 0;
-    if (!account_charge(bytes)) return false;
-    s->charged_bytes = bytes;
-    return true;
-}
-
 static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
     if (!path)
         TRY(home_path(s->path, "gesso.db", err));
@@ -278,13 +269,15 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "the store's path is too long");
     if (home_make_parents(s->path, err) != GESSO_OK) return blame_store(err);
     make_private(s->path);
-    if (!charge_page_cache(s)) return error_no_memory(err);
     TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
     sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
     TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
               err));
     make_private(s->path); /* again, for a file system on which only SQLite could make it */
     TRY(run_script(s, "PRAGMA secure_delete = ON", err)); /* what is deleted is overwritten, in a migration too */
+    char limit[48];
+    snprintf(limit, sizeof limit, "PRAGMA cache_size = -%d", PAGE_CACHE_KIB);
+    TRY(run_script(s, limit, err));
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));
@@ -294,7 +287,7 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
 
 gesso_status store_open(const char *path, store **out, gesso_error *err) {
     *out = NULL;
-    store *s = calloc(1, sizeof *s);
+    store *s = account_charge(PAGE_CACHE_KIB << 10) ? calloc(1, sizeof *s) : NULL;
     if (!s) return error_no_memory(err);
     pthread_mutexattr_t recursive;
     pthread_mutexattr_init(&recursive);
@@ -317,7 +310,7 @@ bool store_exists(void) {
 void store_close(store *s) {
     if (!s) return;
     sqlite3_close(s->db);
-    account_credit(s->charged_bytes);
+    account_credit(PAGE_CACHE_KIB << 10);
     pthread_mutex_destroy(&s->lock);
     free(s);
 }
