@@ -23,6 +23,12 @@ bool wiki_exists(const char *root) {
            path_exists_in(root, GUIDELINES_FILE);
 }
 
+gesso_status wiki_locate(char out[PATH_MAX], gesso_error *err) {
+    TRY(wiki_root(out, err));
+    if (wiki_exists(out)) return GESSO_OK;
+    return error_set(err, GESSO_NOT_FOUND, "there is no wiki at %s; `gesso memory init` makes one", out);
+}
+
 /* ---- Listing ---- */
 
 /* Wider than the stems that gesso makes, since an editor names a file after its title, spaces and all. */
@@ -65,9 +71,7 @@ static int compare_pages(const void *left, const void *right) {
 
 gesso_status wiki_open(wiki *w, gesso_error *err) {
     *w = (wiki){0};
-    TRY(wiki_root(w->root, err));
-    if (!wiki_exists(w->root))
-        return error_set(err, GESSO_NOT_FOUND, "there is no wiki at %s; `gesso memory init` makes one", w->root);
+    TRY(wiki_locate(w->root, err));
     TRY(add_folder(w, ARTICLES_FOLDER, err));
     w->article_count = w->count;
     TRY(add_folder(w, REFERENCE_FOLDER, err));

@@ -31,6 +31,8 @@ typedef struct {
 /* $GESSO_WIKI, or "wiki" in the user's data folder. */
 gesso_status wiki_root(char out[PATH_MAX], gesso_error *err);
 bool wiki_exists(const char *root);
+/* wiki_root, or GESSO_NOT_FOUND if no wiki is there. */
+gesso_status wiki_locate(char out[PATH_MAX], gesso_error *err);
 
 /* Makes what is missing, and commits it. `import` is a folder whose *.md become articles, or NULL; none replaces an
  * article. *reply is {result, status}, and the caller's. */

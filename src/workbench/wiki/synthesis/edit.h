@@ -20,3 +20,5 @@ void edit_add_see_also(buffer *text, const char *entries);
 const char *edit_refusal(const article *before, const article *after);
 /* Why no edit of this parsed page could pass, or be saved without changing the rest of its file. */
 const char *edit_obstacle(const page *p);
+/* The reason that either gives if memory ran out. It says nothing about the edit, which must not be given up for it. */
+extern const char edit_no_memory[];

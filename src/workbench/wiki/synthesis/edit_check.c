@@ -5,7 +5,7 @@
 
 enum { WORDS_KEPT_PERCENT = 70 };
 
-static const char no_memory[] = "there was no memory to check it";
+const char edit_no_memory[] = "there was no memory to check it";
 
 static size_t count_words(slice text) {
     size_t words = 0;
@@ -52,7 +52,7 @@ static const char *footnote_refusal(const article *before, const article *after)
     for (size_t i = 0; i < new.count; i++) faults |= faults_of(&new, &new.items[i]) & ~faults_of(&old, &new.items[i]);
     footnotes_free(&old);
     footnotes_free(&new);
-    return !whole                      ? no_memory
+    return !whole                      ? edit_no_memory
            : faults & NOT_DEFINED_ONCE ? "a footnote would not have exactly one definition"
            : faults & NOT_MARKED       ? "a footnote would have no marker"
            : faults & AFTER_A_GAP      ? "the footnotes' numbers would have a gap"
@@ -77,6 +77,6 @@ const char *edit_obstacle(const page *p) {
     page_encode(p, &p->text, &again);
     const bool failed = again.failed, same = slice_equal(slice_of_buffer(&again), slice_of_buffer(&p->saved));
     buffer_free(&again);
-    if (failed) return no_memory;
+    if (failed) return edit_no_memory;
     return same ? edit_refusal(&p->parsed, &p->parsed) : "it is not saved as UTF-8 with one kind of line end";
 }

@@ -201,9 +201,9 @@ gesso_status synthesis_open(const synthesis_options *options, synthesis **out, g
     if (!s) return error_no_memory(err);
     s->options = *options;
     s->writer.lock = -1;
-    gesso_status status = wiki_open(&s->wiki, err);
-    if (status == GESSO_OK) status = writer_open(s->wiki.root, false, &s->writer, err);
-    wiki_close(&s->wiki); /* the run lists it again, perhaps in another thread's account */
+    char root[PATH_MAX];
+    gesso_status status = wiki_locate(root, err);
+    if (status == GESSO_OK) status = writer_open(root, false, &s->writer, err);
     if (status == GESSO_OK) return GESSO_OK;
     synthesis_close(s);
     *out = NULL;

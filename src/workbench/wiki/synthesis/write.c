@@ -113,6 +113,7 @@ static gesso_status write_page(synthesis *s, draft *d, const page *p, gesso_erro
     if (!d->written) return state_record_folds(&s->state, d->outcomes, d->subject->keys, err);
     TRY(renew_lead(s, d, err));
     const char *refusal = edit_refusal(&p->parsed, &d->parsed);
+    if (refusal == edit_no_memory) return error_no_memory(err);
     return refusal ? refuse(s, d, refusal, err) : save(s, d, p, err);
 }
 
