@@ -59,7 +59,7 @@ static gesso_status check_name(decision *d, const char *asked, const char *name,
 }
 
 static gesso_status read_questions(decision *d, json_t *questions, gesso_error *err) {
-    if (!(d->questions = calloc(json_object_size(questions), sizeof *d->questions))) return error_no_memory(err);
+    if (!(d->questions = array_new(json_object_size(questions), sizeof *d->questions))) return error_no_memory(err);
     const char *id = NULL;
     const json_t *given = NULL;
     json_object_foreach (questions, id, given) {
@@ -69,7 +69,7 @@ static gesso_status read_questions(decision *d, json_t *questions, gesso_error *
                         .instructions = json_member(given, "instructions"),
                         .criteria = json_member(given, "criteria")};
         q->label_count = q->type == QUESTION_NOUL ? 2 : json_object_size(q->criteria) + json_array_size(q->criteria);
-        if (!(q->probabilities = calloc(q->label_count + 1, sizeof *q->probabilities))) return error_no_memory(err);
+        if (!(q->probabilities = array_new(q->label_count + 1, sizeof *q->probabilities))) return error_no_memory(err);
         q->probabilities[0] = q->label_count == 1;
     }
     return GESSO_OK;

@@ -2,7 +2,6 @@
 #include "workbench/chats/import.h"
 
 #include <errno.h>
-#include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -172,7 +171,7 @@ static gesso_status read_tree(import *in, const json_t *file, gesso_error *err) 
     in->settings = json_is_object(json_member(file, "settings")) ? json_member(file, "settings") : NULL;
     json_object_del(in->settings, "adapter_paths"); /* a file must not choose which folders are read */
     in->count = json_array_size(entries) - first + json_array_size(versions);
-    if (!(in->nodes = calloc(in->count, sizeof *in->nodes))) return error_no_memory(err);
+    if (!(in->nodes = array_new(in->count, sizeof *in->nodes))) return error_no_memory(err);
     TRY(place_entries(in, entries, first, false, err));
     return place_entries(in, versions, 0, true, err);
 }
@@ -185,7 +184,7 @@ import in = {.chat = * out = chat_id_draw() };
     gesso_status status = read_tree(&in, parsed, err);
     if (status == GESSO_OK) status = store_transaction(s, save, &in, err);
     if (status == GESSO_INVALID) error_prefix(err, "%s", name);
-    free(in.nodes);
+    ARRAY_FREE(in.nodes, in.count);
     json_decref(parsed);
     return status;
 }

@@ -1,6 +1,4 @@
 /* POST /v1/completions: text or token ids, continued with no chat template. */
-#include <stdlib.h>
-
 #include "apps/server/protocols/echo.h"
 #include "apps/server/protocols/openai.h"
 #include "apps/server/routes.h"
@@ -13,7 +11,7 @@ static const char prompt_forms[] = "prompt must be a string, a list of token ids
 static gesso_prompt *read_ids(generation *g, const json_t *given) {
     refusal *r = &g->refusal;
     const size_t count = json_array_size(given), vocabulary = gesso_model_describe(g->model)->vocabulary;
-    int32_t *ids = calloc(count + 1, sizeof *ids);
+    int32_t *ids = array_new(count + 1, sizeof *ids);
     if (!ids) refuse_no_memory(r);
     for (size_t i = 0; ids && i < count && !r->status; i++) {
         const json_int_t id = json_integer_value(json_array_get(given, i));
@@ -24,7 +22,7 @@ static gesso_prompt *read_ids(generation *g, const json_t *given) {
         ids[i] = (int32_t)id;
     }
     gesso_prompt *p = generation_prepare(g, GESSO_PROMPT_OPTIONS(.ids = ids, .id_count = count));
-    free(ids);
+    ARRAY_FREE(ids, count + 1);
     return p;
 }
 

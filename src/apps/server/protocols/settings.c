@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/account.h"
 #include "base/random.h"
 #include "base/size.h"
 #include "text/grammar/regex.h"
@@ -79,11 +80,15 @@ static void *keep(generation *g, void *block) {
     return block;
 }
 
+static const char *keep_copy(generation *g, const char *text) {
+    return keep(g, account_charge(strlen(text) + 1) ? strdup(text) : NULL);
+}
+
 /* A string holds a schema's JSON, and NULL stands for any object. */
 static void set_schema(generation *g, const json_t *schema) {
-    g->options.json_schema = keep(g, json_is_string(schema) ? strdup(json_string_value(schema))
-                                     : schema               ? json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY)
-                                                            : strdup("{\"type\":\"object\"}"));
+    g->options.json_schema = json_is_string(schema) ? keep_copy(g, json_string_value(schema))
+                             : schema               ? keep(g, json_to_text(schema, JSON_COMPACT | JSON_ENCODE_ANY))
+                                                    : "{\"type\":\"object\"}";
 }
 
 void settings_read_format(generation *g, const json_t *object, const char *name) {
@@ -106,7 +111,7 @@ static void read_choices(generation *g, const json_t *choices, const char *name)
         if (i) buffer_append_byte(&regex, '|');
         regex_quote(&regex, json_string_value(text), json_string_length(text));
     }
-    g->options.regex = keep(g, regex.failed ? NULL : strdup(buffer_text(&regex)));
+    g->options.regex = regex.failed ? keep(g, NULL) : keep_copy(g, buffer_text(&regex));
     buffer_free(&regex);
 }
 
@@ -127,7 +132,7 @@ static void read_guides(generation *g) {
     if (r->status) return;
     if (schema || any_object) set_schema(g, schema);
     if (json_array_size(choices)) read_choices(g, choices, choice_name);
-    if (has_regex) g->options.regex = keep(g, strdup(regex));
+    if (has_regex) g->options.regex = keep_copy(g, regex);
 }
 
 /* ---- Sampling ---- */
@@ -160,7 +165,7 @@ void settings_read_stops(generation *g, const char *name) {
     if (!given) return;
     const size_t count = json_is_array(given) ? json_array_size(given) : 1;
     if (count > STOPS_MAX) refuse_field(&g->refusal, name, "may list at most %d", STOPS_MAX);
-    const char **stops = g->refusal.status ? NULL : (const char **)keep(g, calloc(count + 1, sizeof *stops));
+    const char **stops = g->refusal.status ? NULL : (const char **)keep(g, array_new(count + 1, sizeof *stops));
     if (!stops) return;
     g->options.stop_strings = stops;
     g->options.stop_string_count = 0;
