@@ -1,0 +1,135 @@
+"""Work on threads of its own counts against --request-memory too: synthesis, downloads and MCP calls."""
+
+import json
+import sys
+import threading
+from contextlib import closing
+
+import pytest
+
+from support.chats import saved, send, stream
+from support.hub import REPO, contents
+from support.puppet import AFTER_TOOLS, call, write_puppet
+from support.serving import ROOT, Workbench, eventually
+from support.wiki import Wiki
+
+MIB = 1 << 20
+SMALL_BOUND = ["--request-memory", "4M", "--threads", 1]
+TOO_LARGE = "needs more than the 3 MiB of memory that a request may take; raise --request-memory"
+
+# ---- Synthesis ----
+
+
+@pytest.fixture
+def wiki(gesso):
+    return Wiki(gesso)
+
+
+@pytest.fixture
+def writer(tmp_path):
+    """Its one reply passes for a list of two subjects, for a section with a paragraph, and for a lead."""
+    folder = write_puppet(tmp_path / "puppet", {"": "Oven\nIt is hot."})
+    (folder / "chat_template.jinja").write_text("<cue 3>")
+    return folder
+
+
+def synthesize(server):
+    return server.post("/v1/memory/synthesize", None).events[-1]
+
+
+def test_a_synthesis_that_is_too_large_loses_nothing(gesso, wiki, writer):
+    wiki.write("Oven", "# Oven\n\nMine.\n")
+    wiki.write("Diary", "# Diary\n\n" + "The baker walked to the mill. " * 150_000)
+    wiki.say("2026-04-01", "About the oven.")
+    before = wiki.articles()
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+        assert wiki.articles() == before
+        server.wait_for(request_memory_bytes=0)
+        wiki.path("Diary").unlink()
+        assert synthesize(server)["patched"] == 1
+    assert wiki.read("Oven").count("It is hot.[^1]") == 1 and "conv:00000001" in wiki.read("Oven")
+
+
+def test_a_long_synthesis_is_charged_only_for_what_it_holds(gesso, wiki, writer):
+    """The chats have 2.4 MB of text, which is read three times. Each edit of an article parses all its lines anew."""
+    pages, chats = 200, 100
+    for number in range(pages):
+        wiki.write(f"Page_{number}", f"# Page {number}\n\nIt is about the oven.\n")
+    for _ in range(chats):
+        wiki.say("2026-04-01", "The baker walked to the mill. " * 800)
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        summary = synthesize(server)
+        assert summary.items() >= {"chats": chats, "created": 2, "rejected": 0}.items()
+        assert server.metrics()["request_memory_peak_bytes"] > MIB / 2
+        server.wait_for(request_memory_bytes=0)
+    assert wiki.read("Oven").count("`conv:") == chats
+    assert all("[[Oven|oven]]" in wiki.read(f"Page_{number}") for number in range(pages))
+
+
+# ---- Downloads ----
+
+
+def outcome_of_download(server):
+    return eventually(lambda: (last := server.get("/downloads").json["downloads"][-1])["state"] != "active" and last)
+
+
+def test_a_download_whose_listing_is_too_large_leaves_nothing(gesso, hub, cache):
+    hub.files = {"config.json": b"{}"} | {f"{number}.onnx": b"" for number in range(10_000)}
+    with Workbench(gesso, None, *SMALL_BOUND) as server:
+        server.api("hub/download", {"repo": REPO})
+        assert outcome_of_download(server)["error"] == f"the download {TOO_LARGE}"
+        assert not contents(cache)
+        server.wait_for(request_memory_bytes=0)
+        hub.files = {"config.json": b"{}", "model.safetensors": b"weights"}
+        server.api("hub/download", {"repo": REPO})
+        assert outcome_of_download(server)["state"] == "done"
+
+
+def test_a_download_is_counted_but_its_files_are_not(gesso, hub, cache):
+    hub.files = {f"{number}.txt": b"%d" % number for number in range(10)} | {"model.safetensors": b"w" * 5 * MIB}
+    go_on = threading.Event()
+    hub.store.script("safetensors", lambda reply: go_on.wait(120) and reply)
+    with Workbench(gesso, None, *SMALL_BOUND) as server:
+        server.api("hub/download", {"repo": REPO})
+        eventually(lambda: hub.store.requests)
+        during = server.metrics()["request_memory_bytes"]
+        go_on.set()
+        assert outcome_of_download(server)["state"] == "done" and during > MIB
+        server.wait_for(request_memory_bytes=0)
+    assert contents(cache / "models--owner--model" / "snapshots" / hub.commit) == hub.files
+
+
+# ---- MCP calls ----
+
+
+def test_a_tools_answer_is_counted_while_it_is_held(gesso, tmp_path):
+    def result(content):
+        *_, answer, reply = send(server, "allow", content=content)[1]
+        assert reply["content"] == AFTER_TOOLS
+        return answer["outcome"], answer["content"]
+
+    sizes = {"Huge.": 4 * MIB, "Large.": 200_000}
+    script = {text: call("t__echo", text="a", times=size) for text, size in sizes.items()}
+    model = write_puppet(tmp_path / "puppet", script | {"Add.": call("t__add", a=2, b=40)})
+    entry = {"command": sys.executable, "args": [str(ROOT / "tests/workbench/chats/mcp_server.py")]}
+    (tmp_path / "mcp.json").write_text(json.dumps({"mcpServers": {"t": entry}}))
+    with Workbench(gesso, model, "--mcp-config", tmp_path / "mcp.json", *SMALL_BOUND) as server:
+        assert result("Huge.") == ("failed", f"Error: the tool's answer {TOO_LARGE}")
+        # Most of that answer is still unread, and is too large for this call too.
+        assert result("Add.") == ("done", "42")
+        assert result("Large.") == ("done", "a" * 32_000 + "\n[The result is cut here. All of it has 200000 bytes.]")
+        server.wait_for(request_memory_bytes=0)
+
+
+def test_chats_can_be_read_while_a_turn_holds_a_large_store(gesso, wiki, tmp_path):
+    """Each handle on the store is charged for a cache of its pages."""
+    wiki.say("2026-04-01", "a" * 3 * MIB)
+    model = write_puppet(tmp_path / "puppet", {"Write.": call("write_file", path="a.txt", content="a")})
+    with (
+        Workbench(gesso, model, "--workspace", model, *SMALL_BOUND) as server,
+        closing(stream(server, content="Write.")) as events,
+    ):
+        chat = next(events)["id"]
+        next(event for event in events if event["type"] == "approval")
+        assert saved(server, chat)[0]["content"] == "Write."
