@@ -185,6 +185,7 @@ static void upload_run(void *context, size_t index, size_t worker) {
         const size_t used = rows * staged_row_bytes(w, job->to->layout);
         queue_note(&l->queue, cudaMemcpyAsync(l->device, l->pinned, used, cudaMemcpyHostToDevice, l->queue.stream));
         launch_repack(&l->queue, &staged, job->to);
+        weight_stack_release(job->from, first, rows); /* on one thread, unmapping takes half as long as uploading */
         queue_note(&l->queue, cudaStreamSynchronize(l->queue.stream));
     }
 }
@@ -237,6 +238,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
     if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
     if (m->uses & USE_SOFT_EMBEDDING) warm_up_soft_embedding(c, m);
+    /* Reading a run maps some of its neighbours' pages again. */
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
 }
