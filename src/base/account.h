@@ -72,6 +72,9 @@ gesso_status account_run(ledger *l, account_terms terms, const char *what, count
 
 /* ---- This thread's account ---- */
 
+/* What a libcurl handle is charged: an allowance for its buffers, connections and TLS, which cannot be counted. */
+enum { CURL_HANDLE_BYTES = 1 << 20 };
+
 /* Charges an allocation that is about to be made. It may wait for other requests to end and free their memory. */
 bool account_charge(size_t bytes);
 void account_credit(size_t bytes);

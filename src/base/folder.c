@@ -9,29 +9,36 @@
 #include <unistd.h>
 
 bool name_list_add(name_list *list, const char *name) {
-    char *copy = ARRAY_RESERVE(list->names, list->capacity, list->count + 1) ? strdup(name) : NULL;
-    if (copy) list->names[list->count++] = copy;
+    const size_t bytes = strlen(name) + 1;
+    char *copy = ARRAY_RESERVE(list->names, list->capacity, list->count + 1) ? array_new(bytes, 1) : NULL;
+    if (copy) list->names[list->count++] = memcpy(copy, name, bytes);
     return copy != NULL;
 }
 
 void name_list_free(name_list *list) {
-    for (size_t i = 0; i < list->count; i++) free(list->names[i]);
+    for (size_t i = 0; i < list->count; i++) ARRAY_FREE(list->names[i], strlen(list->names[i]) + 1);
     ARRAY_FREE(list->names, list->capacity);
     *list = (name_list){0};
 }
 
-static int is_not_dots(const struct dirent *entry) {
-    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+static int compare_names(const void *a, const void *b) { return strcmp(*(char *const *)a, *(char *const *)b); }
+
+static gesso_status read_names(DIR *stream, const char *folder, name_list *out, gesso_error *err) {
+    for (const struct dirent *entry; errno = 0, (entry = readdir(stream));)
+        if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0 && !name_list_add(out, entry->d_name))
+            return error_no_memory(err);
+    return errno ? error_from_errno(err, "list", folder) : GESSO_OK;
 }
 
+/* scandir would read all the names before any could be charged to an account. */
 gesso_status folder_list(const char *folder, name_list *out, gesso_error *err) {
-    struct dirent **entries = NULL;
-    const int count = scandir(folder, &entries, is_not_dots, alphasort);
-    if (count < 0) return errno == ENOENT ? GESSO_OK : error_from_errno(err, "list", folder);
-    bool whole = true;
-    for (int i = 0; i < count; free(entries[i++])) whole = whole && name_list_add(out, entries[i]->d_name);
-    free((void *)entries);
-    return whole ? GESSO_OK : error_no_memory(err);
+    DIR *stream = opendir(folder);
+    if (!stream) return errno == ENOENT ? GESSO_OK : error_from_errno(err, "list", folder);
+    const size_t first = out->count;
+    const gesso_status status = read_names(stream, folder, out, err);
+    closedir(stream);
+    if (out->count > first) qsort((void *)(out->names + first), out->count - first, sizeof *out->names, compare_names);
+    return status;
 }
 
 /* ---- Walking ---- */

@@ -1,4 +1,7 @@
+#include <string.h>
+
 #include "base/account.h"
+#include "base/folder.h"
 #include "support/check.h"
 
 enum { MIB = 1 << 20, BOUND = 64 * MIB }; /* one request may have 48 MiB */
@@ -50,10 +53,30 @@ static void test_nested_work_does_not_wait_for_its_follower(void **state) {
     ledger_free(l);
 }
 
+static void test_a_folders_names_are_charged_while_they_are_held(void **state) {
+    (void)state;
+    gesso_error err;
+    ledger *l = ledger_new(BOUND);
+    account *a = account_open(l, (account_terms){0});
+    account_enter(a);
+    name_list list = {0};
+    CHECK_OK(folder_list("/", &list, &err));
+    size_t bytes = list.capacity * sizeof *list.names;
+    for (size_t i = 0; i < list.count; i++) bytes += strlen(list.names[i]) + 1;
+    assert_true(list.count > 0);
+    assert_int_equal(account_balance(), bytes);
+    name_list_free(&list);
+    assert_int_equal(account_balance(), 0);
+    account_enter(NULL);
+    account_close(a);
+    ledger_free(l);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_nested_work_shares_what_one_request_may_have),
         cmocka_unit_test(test_nested_work_does_not_wait_for_its_follower),
+        cmocka_unit_test(test_a_folders_names_are_charged_while_they_are_held),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

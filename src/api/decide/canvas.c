@@ -78,7 +78,7 @@ static gesso_status find_label_rows(const wording *w, group *g, bool joined, siz
     g->most_labels = 2;
     for (size_t i = range.first; i < range.end; i++)
         g->most_labels = size_max(g->most_labels, w->asked[i]->label_count);
-    if (!(g->label_ids = calloc(size_of(g) + 1, g->most_labels * sizeof *g->label_ids))) return error_no_memory(err);
+    if (!(g->label_ids = array_new(size_of(g) + 1, g->most_labels * sizeof *g->label_ids))) return error_no_memory(err);
     for (size_t i = 0; i < size_of(g) * g->most_labels; i++) g->label_ids[i] = -1;
     for (size_t i = 0, position = 0; i < size_of(g); i++) {
         TRY(wording_find_label(w, range, FIRST_LABELS, joined, range.first + i, &position,
@@ -118,7 +118,7 @@ static gesso_status make_readings(layout *l, token_list *scratch, reading *out, 
     const size_t each = w->decision->sequential ? groups : 1;
     for (size_t first = 0; first < groups; first += each) {
         reading *r = &out[(*count)++];
-        canvas_plan *p = r->plan = calloc(1, sizeof *p + each * sizeof(group));
+        canvas_plan *p = r->plan = array_new(1, sizeof *p + each * sizeof(group));
         if (!p) return error_no_memory(err);
         p->w = w;
         p->owner = r;
@@ -184,8 +184,8 @@ static gesso_status begin_group(canvas_plan *p, read_round *out, gesso_error *er
     TRY(wording_check_length(p->w, p->sequence.count, err));
     free(p->logprobs);
     free(p->top);
-    p->logprobs = calloc(size_max(samples, 1 + REREADS) * size_of(g), g->most_labels * sizeof *p->logprobs);
-    p->top = calloc(size_of(g), TOP_TOKENS * sizeof *p->top);
+    p->logprobs = array_new(size_max(samples, 1 + REREADS) * size_of(g), g->most_labels * sizeof *p->logprobs);
+    p->top = array_new(size_of(g), TOP_TOKENS * sizeof *p->top);
     if (!p->logprobs || !p->top) return error_no_memory(err);
     p->owner->billed_tokens += p->sequence.count * samples;
     p->reads = 0;

@@ -206,7 +206,7 @@ static gesso_status hold_contest(contest *c, heat *heats, gesso_error *err) {
 static gesso_status run(const trained_job *job, gesso_error *err) {
     size_t groups = 0;
     for (size_t i = 0; i < job->asked_count; i++) groups += group_count(job->asked[i]);
-    heat *heats = account_charge(groups * sizeof *heats) ? calloc(size_max(groups, 1), sizeof *heats) : NULL;
+    heat *heats = array_new(size_max(groups, 1), sizeof *heats);
     contest c = {.job = job};
     const gesso_status status = heats ? hold_contest(&c, heats, err) : error_no_memory(err);
     free(heats);

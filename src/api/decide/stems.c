@@ -52,7 +52,7 @@ static probe probe_of(stem_plan *p, size_t index, size_t rows) {
 }
 
 static gesso_status plan(const wording *w, reading *out, size_t *count, gesso_error *err) {
-    stem_plan *p = out->plan = calloc(1, sizeof *p + w->asked_count * sizeof(stem));
+    stem_plan *p = out->plan = array_new(1, sizeof *p + w->asked_count * sizeof(stem));
     *count = 1;
     if (!p) return error_no_memory(err);
     p->w = w;

@@ -74,7 +74,7 @@ static int stop_if_unwanted(void *context, curl_off_t a, curl_off_t b, curl_off_
 }
 
 gesso_status image_fetch(const char *url, address_check *allows, buffer *out, gesso_error *err) {
-    CURL *curl = curl_easy_init();
+    CURL *curl = account_charge(CURL_HANDLE_BYTES) ? curl_easy_init() : NULL;
     if (!curl) return error_no_memory(err);
     transfer t = {.allows = allows, .out = out, .room = FETCH_BYTES_MAX};
     curl_easy_setopt(curl, CURLOPT_URL, url);
@@ -100,6 +100,7 @@ gesso_status image_fetch(const char *url, address_check *allows, buffer *out, ge
     long status = 0;
     curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
     curl_easy_cleanup(curl);
+    account_credit(CURL_HANDLE_BYTES);
 
     if (result == CURLE_OK) return GESSO_OK;
     if (out->failed) return error_no_memory(err);

@@ -5,6 +5,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/size.h"
@@ -27,11 +28,13 @@ static bool read_output(int socket, buffer *out) {
 
 /* Poppler runs in a process of its own, so that a damaged PDF cannot crash or stall a server. */
 static gesso_status extract_text(const char *name, buffer *file, gesso_error *err) {
+    const size_t pdf_bytes = file->length;
+    if (!account_charge(pdf_bytes)) return error_no_memory(err);
     const int copy = memfd_create("pdf", MFD_CLOEXEC);
     if (copy < 0) return error_from_errno(err, "copy", name);
     process reader = {0};
     char *const command[] = {"pdftotext", "-q", "-layout", "-nopgbrk", "-enc", "UTF-8", "/dev/stdin", "-", NULL};
-    const gesso_status status = write(copy, file->data, file->length) == (ssize_t)file->length
+    const gesso_status status = write(copy, file->data, pdf_bytes) == (ssize_t)pdf_bytes
                                     ? process_start((process_options){.command = command, .input = copy}, &reader, err)
                                     : error_from_errno(err, "copy", name);
     close(copy);
@@ -40,6 +43,7 @@ static gesso_status extract_text(const char *name, buffer *file, gesso_error *er
     TRY(status);
     buffer_truncate(file, 0);
     const bool in_time = read_output(reader.socket, file), succeeded = process_end(&reader);
+    account_credit(pdf_bytes);
     if (file->failed) return error_no_memory(err);
     if (file->length > TEXT_BYTES_MAX) return GESSO_OK; /* the caller refuses it */
     if (!in_time) return error_set(err, GESSO_INVALID, "%s took over %d seconds to read", name, PDF_TIMEOUT_MS / 1000);

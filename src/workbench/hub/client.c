@@ -19,7 +19,6 @@ enum {
     NOTICEABLE_WAIT_S = 2,
     CONNECT_TIMEOUT_S = 15,
     RECEIVE_BUFFER_BYTES = 1 << 18,
-    CLIENT_BYTES = 1 << 20, /* charged for libcurl: that buffer, and an allowance for connections and TLS */
     LONGEST_TEXT = 64 << 20,
     CANCEL_POLL_MS = 50,
 };
@@ -445,7 +444,7 @@ gesso_status hub_client_new(const hub_settings *settings, hub_client **out, gess
     if (settings->offline) return error_set(err, GESSO_IO, "HF_HUB_OFFLINE forbids calls to the Hub");
     if (!origin_of(settings->endpoint, &home))
         return error_set(err, GESSO_INVALID, "HF_ENDPOINT must be an address such as https://huggingface.co");
-    hub_client *client = account_charge(CLIENT_BYTES) ? calloc(1, sizeof *client) : NULL;
+    hub_client *client = account_charge(CURL_HANDLE_BYTES) ? calloc(1, sizeof *client) : NULL;
     if (!client || !(client->curl = curl_easy_init())) {
         free(client);
         return error_no_memory(err);
@@ -480,6 +479,6 @@ void hub_client_watch_pauses(hub_client *client, void (*on_pause)(void *context,
 void hub_client_free(hub_client *client) {
     if (!client) return;
     curl_easy_cleanup(client->curl);
-    account_credit(CLIENT_BYTES);
+    account_credit(CURL_HANDLE_BYTES);
     free(client);
 }

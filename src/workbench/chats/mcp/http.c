@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "base/account.h"
 #include "base/clock.h"
 #include "base/text.h"
 #include "workbench/chats/mcp/connection.h"
@@ -89,7 +90,7 @@ static bool make_headers(const mcp_connection *c, struct curl_slist **list) {
 static CURLcode perform(transfer *t, const char *message, long *code) {
     const mcp_connection *c = t->exchange->connection;
     struct curl_slist *headers = NULL;
-    CURL *curl = make_headers(c, &headers) ? curl_easy_init() : NULL;
+    CURL *curl = make_headers(c, &headers) && account_charge(CURL_HANDLE_BYTES) ? curl_easy_init() : NULL;
     CURLcode outcome = CURLE_OUT_OF_MEMORY;
     if (curl) {
         curl_easy_setopt(curl, CURLOPT_URL, json_text(c->config, "url"));
@@ -106,8 +107,9 @@ static CURLcode perform(transfer *t, const char *message, long *code) {
         curl_easy_setopt(curl, CURLOPT_NOPROGRESS, 0L);
         outcome = curl_easy_perform(curl);
         curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, code);
+        curl_easy_cleanup(curl);
+        account_credit(CURL_HANDLE_BYTES);
     }
-    curl_easy_cleanup(curl);
     curl_slist_free_all(headers);
     if (outcome == CURLE_OK && !t->is_stream && t->data.length) mcp_receive(t->exchange, t->data.data, t->data.length);
     buffer_free(&t->line);
