@@ -12,6 +12,9 @@
 namespace {
 
 constexpr int MULTIPLIERS = 8;
+/* All of w passes by one band of x's rows, and then by the next. A larger band does not stay in the L2 cache, so every
+ * wave of pieces reads it from memory again, which takes power from the tensor cores. */
+constexpr int BAND_BYTES = 16 << 20;
 
 /* At width 256 the consumers need the producers' registers, and setmaxnreg moves those only between warpgroups. */
 __host__ __device__ constexpr bool trades_registers(int width) { return width == 256; }
@@ -32,17 +35,20 @@ struct dense_job {
     CUtensorMap x; /* in boxes of N / PAIR rows and one step */
     gemm_job gemm;
     int chunks, splits, pieces;
+    int band_chunks, band_pieces; /* of every band but the last */
 };
 
-/* Pieces that share weights are adjacent, so that the weights are read from memory once. With an odd number of tiles,
+/* Pieces that share weights are adjacent, so that a band reads them from memory once. With an odd number of tiles,
  * the last cluster has a spare thread block, which multicasts its half of x and stores nothing. */
 struct piece {
     int tile, chunk, split, first_step, end_step;
 
     __device__ piece(const dense_job &job, int index) {
-        split = index / PAIR % job.splits;
-        chunk = index / PAIR / job.splits % job.chunks;
-        tile = index / PAIR / job.splits / job.chunks * PAIR + index % PAIR;
+        const int first_chunk = index / job.band_pieces * job.band_chunks, pair = index % job.band_pieces / PAIR;
+        const int chunks = min(job.band_chunks, job.chunks - first_chunk);
+        split = pair % job.splits;
+        chunk = first_chunk + pair / job.splits % chunks;
+        tile = pair / job.splits / chunks * PAIR + index % PAIR;
         first_step = job.gemm.w.steps * split / job.splits;
         end_step = job.gemm.w.steps * (split + 1) / job.splits;
     }
@@ -204,6 +210,8 @@ void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm) {
     const int width = choose_plan(q, *gemm, true).width;
     dense_job job = {{}, *gemm, ceil_div(gemm->rows, width), gemm->splits};
     job.pieces = paired(gemm->w.tiles) * job.chunks * job.splits;
+    job.band_chunks = ceil_div(job.chunks, ceil_div(gemm->rows, BAND_BYTES / (2 * gemm->w.cols)));
+    job.band_pieces = paired(gemm->w.tiles) * job.band_chunks * job.splits;
     map_rows(q, *gemm, width / PAIR, &job.x);
     const auto launch_layout = [&](auto layout) {
         constexpr matrix_layout LAYOUT = decltype(layout)::value;
