@@ -112,6 +112,10 @@ static void sift_moe(backend *be, const moe_op *op) {
     if ((be = passes(be, EXPERTS, bytes, flop))) be->ops->moe(be, op);
 }
 
+static void sift_keep_outputs(backend *be, void *rows, size_t row_bytes) {
+    if ((be = passes(be, ROWS, 0, 0))) be->ops->keep_outputs(be, rows, row_bytes);
+}
+
 static void sift_head(backend *be, const head_op *op) {
     const batch *work = ((sieve *)be)->work;
     const bool mixes = work->spans->soft_embedding_out;
@@ -162,6 +166,7 @@ static void report(const model *m, batch *work) {
                                         .linear = sift_linear,
                                         .attention = sift_attention,
                                         .moe = sift_moe,
+                                        .keep_outputs = sift_keep_outputs,
                                         .head = sift_head,
                                         .layer_input = sift_layer_input,
                                         .gdn = sift_gdn,

@@ -283,6 +283,7 @@ typedef struct {
     float table_scale;
     float cap;                     /* logits = cap * tanh(x w^T / cap); 0: none */
     const void *x;                 /* activations [rows, hidden], for every row of the batch */
+    bool compact;                  /* x has only the outputs' rows, as keep_outputs leaves them */
     const head_clusters *clusters; /* or NULL. Only for a batch of one row, with no cap or adapter; w has USE_LOOKUP */
 } head_op;
 
@@ -407,6 +408,8 @@ typedef struct {
     void (*linear)(backend *be, const linear_op *op);
     void (*attention)(backend *be, const attention_op *op);
     void (*moe)(backend *be, const moe_op *op);
+    /* Moves the row of each of the batch's outputs to the place of its number. A row is a multiple of 16 bytes. */
+    void (*keep_outputs)(backend *be, void *rows, size_t row_bytes);
     void (*head)(backend *be, const head_op *op);
     void (*patches)(backend *be, const patches_op *op);
     void (*pool)(backend *be, const pool_op *op);

@@ -13,26 +13,41 @@ static void run_layers(backend *be, const model *m, const batch *work, bool cach
     exec_run(m->text.plan, be, &pass);
 }
 
-static void head(backend *be, const model *m, const void *x) {
-    be->ops->head(
-        be, &(head_op){
-                .w = m->head, .table = m->embeddings, .table_scale = m->embedding_scale, .cap = m->logit_cap, .x = x});
+static void head(backend *be, const model *m, const void *x, bool compact) {
+    be->ops->head(be, &(head_op){.w = m->head,
+                                 .table = m->embeddings,
+                                 .table_scale = m->embedding_scale,
+                                 .cap = m->logit_cap,
+                                 .x = x,
+                                 .compact = compact});
 }
 
 void forward_layers_pass(backend *be, const batch *work, void *context) { run_layers(be, context, work, false); }
 
 void forward_head_pass(backend *be, const batch *work, void *context) {
     const model *m = context;
-    if (work->outputs) head(be, m, m->text.plan->output);
+    if (work->outputs) head(be, m, m->text.plan->output, false);
 }
 
-static bool only_fills_cache(const model *m, const batch *work) {
-    return !work->outputs && !work->wants_states && !model_has_mtp(m);
+static bool only_head_reads(const model *m, const batch *work) { return !work->wants_states && !model_has_mtp(m); }
+
+static bool only_fills_cache(const model *m, const batch *work) { return !work->outputs && only_head_reads(m, work); }
+
+/* A backend tells canvases' and adapters' rows by their places in the batch, so those cannot move. */
+static bool narrows_to_outputs(const model *m, const batch *work) {
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        if (s->adapter_count) return false;
+    return work->outputs && work->outputs <= work->rows / 2 && !work->canvas_rows && only_head_reads(m, work);
 }
 
 void forward_pass(backend *be, const batch *work, void *context) {
-    run_layers(be, context, work, only_fills_cache(context, work));
-    forward_head_pass(be, work, context);
+    const model *m = context;
+    const bool narrows = narrows_to_outputs(m, work);
+    if (narrows)
+        exec_run_for_outputs(m->text.plan, be, work);
+    else
+        run_layers(be, m, work, only_fills_cache(m, work));
+    if (work->outputs) head(be, m, m->text.plan->output, narrows);
 }
 
 void forward_prepare(batch *work) {
@@ -79,7 +94,9 @@ static gesso_status fetch_last_state(const model *m, const span *s, gesso_error 
     return forward_download(m->be, (const char *)m->text.plan->output + offset, m->hidden, s->last_state, err);
 }
 
-static void states_pass(backend *be, const batch *work, void *context) { head(be, context, work->spans->states_in); }
+static void states_pass(backend *be, const batch *work, void *context) {
+    head(be, context, work->spans->states_in, false);
+}
 
 /* Runs the spans that need only the head, each as a batch of its own, and takes them out of `work`. */
 static gesso_status run_heads(const model *m, batch *work, gesso_error *err) {

@@ -100,6 +100,14 @@ static void run_op(backend *be, planned_op *op, size_t rows, patch_grid grid) {
 
 void exec_run(const exec_plan *p, backend *be, const exec_pass *pass) { exec_run_range(p, 0, p->op_count, be, pass); }
 
+void exec_run_for_outputs(const exec_plan *p, backend *be, const batch *work) {
+    exec_run_range(p, 0, p->first_rowwise, be, &(exec_pass){.rows[ROWS_ALL] = work->rows});
+    for (const plan_buffer *b = p->buffers; b < p->buffers + p->buffer_count; b++)
+        if (b->width && b->first_op < p->first_rowwise && b->last_op >= p->first_rowwise)
+            be->ops->keep_outputs(be, b->slot->data, b->width * exec_element_bytes(b, be));
+    exec_run_range(p, p->first_rowwise, p->op_count, be, &(exec_pass){.rows[ROWS_ALL] = work->outputs});
+}
+
 void exec_run_range(const exec_plan *p, size_t first_op, size_t end_op, backend *be, const exec_pass *pass) {
     const size_t count = pass->cache_only ? p->last_cache_write + 1 : p->op_count;
     for (size_t i = first_op; i < size_min(count, end_op); i++) {

@@ -73,6 +73,7 @@ struct exec_plan {
     plan_binding *bindings;
     size_t op_count, buffer_count, binding_count;
     size_t last_cache_write; /* the last operation that writes the KV cache or a recurrent state */
+    size_t first_rowwise;    /* from this operation on, a row's results depend on that row alone */
 
     /* On the device. The caller writes the input before a pass, and may read the output until the next one. */
     void *input;  /* activations [rows, hidden] with images' features in their rows, or an image's pixels */
@@ -100,5 +101,8 @@ typedef struct {
 
 /* Issues the operations. Call it from a backend_pass. */
 void exec_run(const exec_plan *p, backend *be, const exec_pass *pass);
-/* The same for those in [first_op, end_op). */
+/* For a batch with no canvas or adapter. The rowwise operations, which are most of the last layer, skip the rows that
+ * are not outputs, and so the plan's output has only those that are. */
+void exec_run_for_outputs(const exec_plan *p, backend *be, const batch *work);
+/* As exec_run, for those in [first_op, end_op). */
 void exec_run_range(const exec_plan *p, size_t first_op, size_t end_op, backend *be, const exec_pass *pass);

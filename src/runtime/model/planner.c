@@ -37,6 +37,8 @@ typedef struct {
 } planner;
 
 static planned_op *add_op(planner *p, planned_op op) {
+    if (op.kind == OP_EMBED || op.kind == OP_ATTENTION || op.kind == OP_GDN || op.kind == OP_SHORT_CONV)
+        p->out->first_rowwise = p->out->op_count + 1;
     p->out->ops[p->out->op_count] = op;
     return &p->out->ops[p->out->op_count++];
 }

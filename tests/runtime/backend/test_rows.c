@@ -1,4 +1,5 @@
-/* The embedding and the fused residual add and RMSNorm, against their formulas in float64; and device memory. */
+/* The embedding and the fused residual add and RMSNorm, against their formulas in float64; device memory; and moving
+ * rows. */
 #include "support/reference.h"
 
 static const float EPSILON = 1e-2f; /* large enough that leaving it out shows */
@@ -183,7 +184,46 @@ static void check_memory(rig *r, size_t count) {
     rig_end(r);
 }
 
+/* ---- keep_outputs ---- */
+
+typedef struct {
+    float *rows;
+    size_t width;
+} kept_rows;
+
+static void keep_pass(backend *be, const batch *work, void *context) {
+    (void)work;
+    const kept_rows *k = context;
+    be->ops->keep_outputs(be, k->rows, k->width * sizeof *k->rows);
+}
+
+/* The outputs are rows 1 to 99, which move by one place, then rows 170 and 172, and then row 200. */
+static void check_keep_outputs(rig *r, size_t width) {
+    enum { ROWS = 201, OUTPUTS = 102 };
+    if (!rig_begin(r, (backend_limits){.rows = ROWS, .spans = 4, .hidden = 8}, "keep_outputs width=%zu", width)) return;
+    span spans[] = {
+        {.rows = 100, .outputs = 99},
+        {.rows = 70},
+        {.rows = 10, .outputs = 2, .output_rows = (const uint32_t[]){0, 2}},
+        {.rows = 21, .outputs = 1},
+    };
+    const float *given = rig_values(r, ROWS * width, 1);
+    kept_rows k = {rig_floats(r, given, ROWS * width), width};
+    rig_run(r, spans, COUNT(spans), keep_pass, &k);
+    const float *got = rig_read_floats(r, k.rows, OUTPUTS * width);
+    tally t = {.what = "rows"};
+    for (size_t output = 0; output < OUTPUTS; output++) {
+        const size_t row = output < 99 ? output + 1 : (const size_t[]){170, 172, 200}[output - 99];
+        for (size_t i = 0; i < width; i++)
+            tally_add(&t, output, i, got[output * width + i], (estimate){given[row * width + i], 0});
+    }
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
 static void cases(rig *r) {
+    check_keep_outputs(r, 36);
+    check_keep_outputs(r, 2816);
     check_memory(r, 3);
     check_memory(r, 600000);
     static const unsigned uses[] = {USE_LOOKUP, USE_LOOKUP | USE_HEAD, USE_LOOKUP | USE_HEAD | USE_SOFT_EMBEDDING};

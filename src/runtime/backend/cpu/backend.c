@@ -143,6 +143,7 @@ static const backend_ops operations = {
     .linear = cpu_linear,
     .attention = cpu_attention,
     .moe = cpu_moe,
+    .keep_outputs = cpu_keep_outputs,
     .head = cpu_head,
     .patches = cpu_patches,
     .pool = cpu_pool,

@@ -80,6 +80,7 @@ void cpu_residual(backend *be, const residual_op *op);
 void cpu_linear(backend *be, const linear_op *op);
 void cpu_attention(backend *be, const attention_op *op);
 void cpu_moe(backend *be, const moe_op *op);
+void cpu_keep_outputs(backend *be, void *rows, size_t row_bytes);
 void cpu_head(backend *be, const head_op *op);
 void cpu_patches(backend *be, const patches_op *op);
 void cpu_pool(backend *be, const pool_op *op);

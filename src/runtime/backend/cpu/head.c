@@ -109,13 +109,22 @@ static void finish_slice(slice *job) {
     job->count = 0;
 }
 
+void cpu_keep_outputs(backend *be, void *rows, size_t row_bytes) {
+    const batch *work = cpu_of(be)->work;
+    char *to = rows;
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        for (size_t output = 0; output < s->outputs; output++, to += row_bytes)
+            memmove(to, (const char *)rows + span_output_row(s, output) * row_bytes, row_bytes);
+}
+
 void cpu_head(backend *be, const head_op *op) {
     const cpu_backend *cpu = cpu_of(be);
     const size_t hidden = op->w->cols;
     slice job = {.cpu = cpu, .op = op};
+    size_t done = 0;
     for (const span *s = cpu->work->spans; s < cpu->work->spans + cpu->work->count; s++)
-        for (size_t output = 0; output < s->outputs; output++) {
-            const float *x = (const float *)op->x + span_output_row(s, output) * hidden;
+        for (size_t output = 0; output < s->outputs; output++, done++) {
+            const float *x = (const float *)op->x + (op->compact ? done : span_output_row(s, output)) * hidden;
             memcpy(cpu->scratch.head_input + job.count * hidden, x, hidden * sizeof *x);
             if (s->states_out) memcpy((float *)s->states_out + output * hidden, x, hidden * sizeof *x);
             job.rows[job.count].s = s;

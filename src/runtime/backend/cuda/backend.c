@@ -204,6 +204,7 @@ static const backend_ops operations = {
     .linear = gpu_linear,
     .attention = gpu_attention,
     .moe = gpu_moe,
+    .keep_outputs = gpu_keep_outputs,
     .head = gpu_head,
     .patches = gpu_patches,
     .pool = gpu_pool,

@@ -255,6 +255,7 @@ void gpu_residual(backend *be, const residual_op *op);
 void gpu_linear(backend *be, const linear_op *op);
 void gpu_attention(backend *be, const attention_op *op);
 void gpu_moe(backend *be, const moe_op *op);
+void gpu_keep_outputs(backend *be, void *rows, size_t row_bytes);
 void gpu_head(backend *be, const head_op *op);
 void gpu_patches(backend *be, const patches_op *op);
 void gpu_pool(backend *be, const pool_op *op);

@@ -102,6 +102,11 @@ static size_t slice_rows(const gpu *c, size_t first) {
     return end - first;
 }
 
+void gpu_keep_outputs(backend *be, void *rows, size_t row_bytes) {
+    gpu *c = gpu_of(be);
+    launch_keep_outputs(&c->queue, c->device_work.output_rows, (int)c->work->outputs, rows, (int)row_bytes);
+}
+
 void gpu_head(backend *be, const head_op *op) {
     gpu *c = gpu_of(be);
     const scratch *s = &c->scratch;
@@ -121,7 +126,7 @@ void gpu_head(backend *be, const head_op *op) {
                         .group_weights = s->group_weights,
                         .bounded = logits_are_bounded(op->cap, &(sampling){.divisor = c->least_divisor})};
         const device_bf16 *x = (const device_bf16 *)op->x + first * op->w->cols;
-        if (c->work->outputs < c->work->rows) {
+        if (c->work->outputs < c->work->rows && !op->compact) {
             launch_gather_outputs(&c->queue, &job, op->x, s->head_in);
             x = s->head_in;
         }

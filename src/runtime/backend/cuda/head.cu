@@ -189,6 +189,22 @@ __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const de
         vec8::load(x + from * job.hidden + col).store(gathered + size_t(blockIdx.x) * job.hidden + col);
 }
 
+constexpr int KEPT_COLS = 8; /* of 16 bytes */
+
+/* A thread block takes a few columns of a run of outputs at a time. No row moves to a later place, so a run overwrites
+ * nothing that a later one reads. */
+__global__ void __launch_bounds__(THREADS) keep_outputs(const int *output_rows, int outputs, uint4 *rows, int pitch) {
+    const int col = blockIdx.x * KEPT_COLS + threadIdx.x % KEPT_COLS;
+    await_inputs();
+    for (int first = 0; first < outputs; first += THREADS / KEPT_COLS) {
+        const int output = first + threadIdx.x / KEPT_COLS;
+        const bool real = output < outputs && col < pitch;
+        const uint4 moved = real ? rows[size_t(output_rows[output]) * pitch + col] : uint4{};
+        __syncthreads();
+        if (real) rows[size_t(output) * pitch + col] = moved;
+    }
+}
+
 __global__ void take_picks(const row_choice *choices, int count, int *tokens) {
     await_inputs();
     for (int i = threadIdx.x; i < count; i += blockDim.x) tokens[i] = choices[i].pick;
@@ -200,6 +216,12 @@ __global__ void copy_word(const int *from, int *to) {
 }
 
 } // namespace
+
+void launch_keep_outputs(cuda_queue *q, const int *output_rows, int outputs, void *rows, int row_bytes) {
+    const int pitch = row_bytes / sizeof(uint4);
+    launch(q, keep_outputs, ceil_div(pitch, KEPT_COLS), THREADS, 0, output_rows, outputs, static_cast<uint4 *>(rows),
+           pitch);
+}
 
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered) {
     launch(q, gather_outputs, job->rows, THREADS, 0, *job, x, gathered);

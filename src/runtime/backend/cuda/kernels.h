@@ -367,6 +367,7 @@ typedef struct {
     gesso_logprob top[GESSO_TOP_LOGPROBS_MAX];
 } row_logprobs;
 
+void launch_keep_outputs(cuda_queue *q, const int *output_rows, int outputs, void *rows, int row_bytes);
 void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16 *x, device_bf16 *gathered);
 void launch_cluster_logits(cuda_queue *q, const device_matrix *w, const head_clusters *clusters, const device_bf16 *x,
                            float *logits);
