@@ -1,6 +1,7 @@
 """Work on threads of its own counts against --request-memory too: synthesis, downloads and MCP calls."""
 
 import json
+import subprocess
 import sys
 import threading
 from contextlib import closing
@@ -65,6 +66,47 @@ def test_a_long_synthesis_is_charged_only_for_what_it_holds(gesso, wiki, writer)
         server.wait_for(request_memory_bytes=0)
     assert wiki.read("Oven").count("`conv:") == chats
     assert all("[[Oven|oven]]" in wiki.read(f"Page_{number}") for number in range(pages))
+
+
+def test_a_history_that_is_too_long_is_refused_and_not_cut(gesso, wiki, writer):
+    """libgit2 holds over 160 bytes for each commit, so 20,000 do not fit."""
+    wiki.write("Oven", "# Oven\n")
+    wiki.say("2026-04-01", "About the oven.")
+    commit = "commit refs/heads/long\ncommitter user <user@localhost> 1700000000 +0000\ndata 0\n\n"
+    subprocess.run(["git", "-C", wiki.root, "fast-import", "--quiet"], input=commit * 20_000, text=True, check=True)
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        assert server.api("memory/history?name=Oven")["entries"] == []
+        wiki.git("merge", "--allow-unrelated-histories", "long")
+        assert "3 MiB" in server.api("memory/history?name=Oven", status=400)
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+        server.wait_for(request_memory_bytes=0)
+    assert wiki.read("Oven") == "# Oven\n"
+
+
+@pytest.mark.parametrize("old", ["a\n" * 30_000, "a" * 2 * MIB], ids=["many lines", "many bytes"])
+def test_a_diff_counts_the_version_that_is_gone(gesso, wiki, old):
+    for text in (old, "# Oven\n", "# Oven\n\nHot.\n"):
+        wiki.write("Oven", text)
+        wiki.git("add", ".")
+        wiki.git("commit", "--message", "Edit")
+    small, large = wiki.git("rev-parse", "HEAD", "HEAD^").split()
+    with Workbench(gesso, None, *SMALL_BOUND) as server:
+        assert "3 MiB" in server.api(f"memory/diff?name=Oven&rev={large}", status=400)
+        assert "+Hot." in server.api(f"memory/diff?name=Oven&rev={small}")["diff"]
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_synthesis_counts_the_index_of_files_that_are_no_articles(gesso, wiki, writer, committed):
+    (wiki.root / "scans").mkdir()
+    for number in range(10_000):
+        (wiki.root / "scans" / f"{number}.png").touch()
+    if committed:
+        wiki.git("add", ".")
+        wiki.git("commit", "--message", "Scans")
+    before = wiki.subjects()
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+    assert wiki.subjects() == before
 
 
 # ---- Downloads ----
