@@ -87,6 +87,7 @@ static void check_int8(rig *r) {
     r->options.deterministic = false;
     check(r, (linear_case){&format_bf16, 128, 202, 192, ACTIVATION_NONE, true, 0});
     check(r, (linear_case){&format_4bit, 300, 656, 8448, ACTIVATION_SILU, true, 0});
+    check(r, (linear_case){&format_4bit, 2100, 328, 8448, ACTIVATION_NONE, true, 0}); /* two unequal bands of rows */
     check_with(r, (linear_case){&format_8bit, 256, 2816, 4096, ACTIVATION_NONE, false, 256}, true);
     check(r, (linear_case){&format_8bit, 1500, 4224, 2816, ACTIVATION_GELU_TANH, false, 256});
     r->options.int8 = false;
@@ -208,6 +209,9 @@ static void cases(rig *r) {
         check(r, (linear_case){&format_8bit, 256, 8192, 2816, ACTIVATION_NONE, false, 256});
         check(r, (linear_case){&format_8bit, 1500, 8192, 2816, ACTIVATION_NONE, true, 256});
         check(r, (linear_case){&format_4bit, 2000, 4224, 2816, ACTIVATION_GELU_TANH, true, 256});
+        /* Two and three bands of rows, of which the last is shorter, with an odd number of tiles. */
+        check_with(r, (linear_case){&format_4bit, 1100, 328, 8448, ACTIVATION_NONE, true, 0}, true);
+        check(r, (linear_case){&format_8bit, 2700, 2176, 8192, ACTIVATION_SILU, false, 0});
     }
     check(r, (linear_case){&format_4bit, 1, 6144, 1024, ACTIVATION_SILU, false, 0});
     /* On the CPU, uneven shares of 14 sets of panels, and a panel that is in no set. */
