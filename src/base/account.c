@@ -23,6 +23,7 @@ struct ledger {
     pthread_cond_t returned;
     size_t used, peak;
     size_t stalled; /* of `used`, what waiting requests have */
+    size_t kept;    /* of `stalled`, what long work keeps even if its wait fails, since it then tries again */
     size_t freed;   /* since the last trim, so malloc may still keep it resident */
 };
 
@@ -31,8 +32,7 @@ struct account {
     account_terms terms;
     atomic_size_t references;
     _Atomic denial denial;
-    size_t held;       /* under the ledger's lock: the grant and all holdings */
-    size_t outer_held; /* by the accounts that this one is nested in, which free nothing until it closes */
+    size_t held; /* under the ledger's lock: the grant and all holdings */
 
     /* Only the request's thread touches these. `grant` is reserved in the ledger, and `balance` of it is in use. */
     size_t balance, grant, unwatched_bytes;
@@ -84,10 +84,12 @@ void ledger_tidy(ledger *l) {
  * waiting has ended. */
 static denial wait_for_room(account *a, size_t bytes, size_t limit) {
     ledger *l = a->ledger;
-    const size_t held = a->outer_held + a->held;
+    const size_t outer = a->terms.outer_held, held = outer + a->held;
+    if (outer && l->kept + held + bytes > limit) return DENIED_DEADLOCK;
     if (a != current || locks_held || l->stalled + held + bytes > limit) return DENIED_FOR_NOW;
     denial outcome = DENIED_NOTHING;
     l->stalled += held;
+    l->kept += outer;
     for (const double deadline_ms = clock_ms() + WAIT_MS; !outcome && l->used + bytes > limit;) {
         const struct timespec until = clock_after_ms(WATCH_MS);
         pthread_cond_clockwait(&l->returned, &l->lock, CLOCK_MONOTONIC, &until);
@@ -95,6 +97,7 @@ static denial wait_for_room(account *a, size_t bytes, size_t limit) {
         if (clock_ms() > deadline_ms) outcome = DENIED_FOR_NOW;
     }
     l->stalled -= held;
+    l->kept -= outer;
     return outcome;
 }
 
@@ -107,16 +110,21 @@ static bool deny(account *a, denial why) {
 /* What an account may still take. The caller holds the lock. */
 static size_t allowance(const account *a) {
     const size_t most = most_for_one(a->ledger);
-    return most - size_min(a->outer_held + a->held, most);
+    return most - size_min(a->terms.outer_held + a->held, most);
+}
+
+/* Under a lock it cannot wait. Nor may work wait for the request that streams its events, which ends only after it: a
+ * prompt would be tried for ever, and work that is too large would be told to try again. */
+static bool is_pressed(const account *a) {
+    const ledger *l = a->ledger;
+    return locks_held || a->terms.outer_held || l->used - a->held <= l->bound / 32;
 }
 
 static bool take(account *a, size_t bytes) {
     ledger *l = a->ledger;
     pthread_mutex_lock(&l->lock);
     denial outcome = bytes > allowance(a) ? DENIED_TOO_LARGE : DENIED_NOTHING;
-    /* Under a lock it cannot wait. Nested work must not wait for the request that streams its events, which ends only
-     * after it: the work is tried until it fits, so that wait would never end. */
-    const size_t limit = fill_limit(l, a->held + bytes, locks_held || a->outer_held);
+    const size_t limit = fill_limit(l, a->held + bytes, is_pressed(a));
     if (!outcome && l->used + bytes > limit) outcome = wait_for_room(a, bytes, limit);
     if (!outcome) {
         a->held += bytes;
@@ -183,6 +191,9 @@ static gesso_status explain(denial why, const ledger *l, const char *what, gesso
         return error_set(err, GESSO_INVALID,
                          "%s needs more than the %zu MiB of memory that a request may take; raise --request-memory",
                          what, most_for_one(l) >> 20);
+    if (why == DENIED_DEADLOCK)
+        return error_set(err, GESSO_INVALID,
+                         "other long work has the memory that %s needs; let that end, or raise --request-memory", what);
     if (why == DENIED_UNWANTED) return error_set(err, GESSO_BUSY, "%s was stopped while it waited for memory", what);
     return error_set(err, GESSO_BUSY,
                      "other requests have the memory that %s needs; try again, or raise --request-memory", what);
@@ -195,7 +206,7 @@ gesso_status account_run(ledger *l, account_terms terms, const char *what, count
     if (!own) return error_no_memory(err);
     account_settle();
     account *outer = account_enter(own);
-    if (outer) own->outer_held = outer->outer_held + outer->grant;
+    if (outer) own->terms.outer_held = outer->terms.outer_held + outer->grant;
     const gesso_status status = work(context, err);
     account_enter(outer);
     const denial why = own->denial;

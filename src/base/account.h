@@ -42,6 +42,7 @@ typedef struct {
     void *context;
     bool interruptible; /* call is_wanted as the work goes on, and not only during a wait for memory */
     bool exempt;        /* what the thread takes now belongs to the model, and outlives the request */
+    size_t outer_held;  /* by the requests or work that this is part of, which free nothing until it ends */
     bool salted;
     uint8_t salt[SALT_BYTES]; /* requests share cached prefixes only if they have the same one, or none */
 } account_terms;
@@ -50,6 +51,7 @@ typedef enum {
     DENIED_NOTHING,
     DENIED_TOO_LARGE, /* it needs more than one request may ever have */
     DENIED_FOR_NOW,   /* other requests have the memory */
+    DENIED_DEADLOCK,  /* it is part of long work, and other long work holds the memory and waits for more too */
     DENIED_UNWANTED,
 } denial;
 
@@ -64,8 +66,8 @@ account *account_current(void);
 ledger *account_ledger(const account *a); /* NULL for NULL */
 
 /* Does work that has a thread of its own, such as a job or a download, in a new account that closes after it. A denial
- * replaces the work's outcome with an error that calls the work `what`: GESSO_INVALID if it could never fit, and else
- * GESSO_BUSY. Calls may nest. With no ledger the work is not counted. */
+ * replaces the work's outcome with an error that calls the work `what`: GESSO_BUSY if it is worth another try,
+ * and else GESSO_INVALID. Calls may nest. With no ledger the work is not counted. */
 typedef gesso_status counted_work(void *context, gesso_error *err);
 gesso_status account_run(ledger *l, account_terms terms, const char *what, counted_work *work, void *context,
                          gesso_error *err);

@@ -1,8 +1,13 @@
+#include <pthread.h>
+#include <semaphore.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/account.h"
 #include "base/folder.h"
 #include "support/check.h"
+#include "support/scratch.h"
+#include "workbench/chats/chats.h"
 
 enum { MIB = 1 << 20, BOUND = 64 * MIB }; /* one request may have 48 MiB */
 
@@ -40,7 +45,7 @@ static void test_nested_work_shares_what_one_request_may_have(void **state) {
 }
 
 /* The follower stands for the request that streams the work's events, and ends only after it. */
-static void test_nested_work_does_not_wait_for_its_follower(void **state) {
+static void test_work_does_not_wait_for_its_follower(void **state) {
     (void)state;
     gesso_error err;
     ledger *l = ledger_new(BOUND);
@@ -49,9 +54,103 @@ static void test_nested_work_does_not_wait_for_its_follower(void **state) {
     assert_true(account_charge(MIB));
     account_enter(NULL);
     CHECK_OK(run(l, &(work){46 * MIB, &(work){.bytes = 2 * MIB}}, &err));
+    CHECK_OK(run(l, &(work){.bytes = 48 * MIB}, &err));
     account_close(follower);
     ledger_free(l);
 }
+
+/* ---- Waits ---- */
+
+/* Work on a second thread, which is known to be waiting for memory once it has been asked whether it is wanted. */
+typedef struct {
+    ledger *ledger;
+    size_t outer_held;
+    counted_work *work;
+    void *context;
+    sem_t asked;
+    pthread_t thread;
+    gesso_status status;
+} waiter;
+
+static bool note_wait(void *context) { return sem_post(&((waiter *)context)->asked) == 0; }
+
+static void *run_waiter(void *context) {
+    waiter *w = context;
+    const account_terms terms = {.is_wanted = note_wait, .context = w, .outer_held = w->outer_held};
+    w->status = account_run(w->ledger, terms, "the waiter", w->work, w->context, NULL);
+    sem_post(&w->asked); /* in case it never waited */
+    return NULL;
+}
+
+static void start_waiter(waiter *w) {
+    sem_init(&w->asked, 0, 0);
+    assert_int_equal(pthread_create(&w->thread, NULL, run_waiter, w), 0);
+    sem_wait(&w->asked);
+}
+
+static account *hold(ledger *l, size_t bytes) {
+    account *a = account_open(l, (account_terms){.is_wanted = is_wanted});
+    account_enter(a);
+    assert_true(account_charge(bytes));
+    account_enter(NULL);
+    return a;
+}
+
+/* Each holds 24 MiB and needs 12 more for a prompt, but prompts may fill the ledger only to 56. */
+static void test_one_of_two_works_that_wait_for_each_other_ends(void **state) {
+    (void)state;
+    gesso_error err;
+    ledger *l = ledger_new(BOUND);
+    account *first = hold(l, 24 * MIB), *second = hold(l, 24 * MIB);
+    work prompt = {.bytes = 12 * MIB};
+    waiter w = {.ledger = l, .outer_held = 24 * MIB, .work = charge, .context = &prompt};
+    start_waiter(&w);
+    account_enter(second);
+    CHECK_FAILS(run(l, &prompt, &err), GESSO_INVALID, "other long work has the memory");
+    account_enter(NULL);
+    account_close(second);
+    pthread_join(w.thread, NULL);
+    assert_int_equal(w.status, GESSO_OK);
+    account_close(first);
+    ledger_free(l);
+}
+
+typedef struct {
+    store *store;
+    chat_change change;
+} saving;
+
+static gesso_status save(void *context, gesso_error *err) {
+    const saving *s = context;
+    return chats_change(s->store, s->change, err);
+}
+
+/* The crowd leaves 9 MiB, of which the last 8 are for small requests. */
+static void test_a_message_is_saved_once_a_crowd_has_left(void **state) {
+    enum { TEXT_BYTES = 2 * MIB };
+    gesso_error err;
+    char path[PATH_MAX], *text = memset(malloc(TEXT_BYTES), 'a', TEXT_BYTES);
+    json_t *message = json_pack("{ss ss%}", "role", "assistant", "content", text, (size_t)TEXT_BYTES), *row = NULL;
+    saving s = {.change = {.id = "chat", .create = true, .message = message}};
+    CHECK_OK(store_open(scratch_file(path, state, "chats.db", NULL, 0), &s.store, &err));
+    ledger *l = ledger_new(BOUND);
+    account *crowd[55];
+    for (size_t i = 0; i < COUNT(crowd); i++) crowd[i] = hold(l, MIB);
+    waiter w = {.ledger = l, .work = save, .context = &s};
+    start_waiter(&w);
+    for (size_t i = 0; i < COUNT(crowd); i++) account_close(crowd[i]);
+    pthread_join(w.thread, NULL);
+    assert_int_equal(w.status, GESSO_OK);
+    CHECK_OK(store_query_row(s.store, SQL_PLAIN("SELECT length(text) AS bytes FROM messages"), &row, &err));
+    assert_int_equal(json_number(row, "bytes"), TEXT_BYTES);
+    json_decref(row);
+    json_decref(message);
+    free(text);
+    store_close(s.store);
+    ledger_free(l);
+}
+
+/* ---- What is charged ---- */
 
 static void test_a_folders_names_are_charged_while_they_are_held(void **state) {
     (void)state;
@@ -75,7 +174,9 @@ static void test_a_folders_names_are_charged_while_they_are_held(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_nested_work_shares_what_one_request_may_have),
-        cmocka_unit_test(test_nested_work_does_not_wait_for_its_follower),
+        cmocka_unit_test(test_work_does_not_wait_for_its_follower),
+        cmocka_unit_test(test_one_of_two_works_that_wait_for_each_other_ends),
+        cmocka_unit_test_setup_teardown(test_a_message_is_saved_once_a_crowd_has_left, scratch_make, scratch_remove),
         cmocka_unit_test(test_a_folders_names_are_charged_while_they_are_held),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -4,6 +4,7 @@
 #include <stdio.h>
 #include <unistd.h>
 
+#include "base/account.h"
 #include "base/clock.h"
 #include "base/home.h"
 #include "base/random.h"
@@ -239,6 +240,10 @@ static gesso_status apply_change(store *s, void *context, gesso_error *err) {
     return change->message ? append_message(s, change, now, err) : GESSO_OK;
 }
 
+/* A transaction cannot wait for memory, and a reply must not be lost to a passing crowd. So the wait comes first. */
 gesso_status chats_change(store *s, chat_change change, gesso_error *err) {
+    enum { COPIES = 3, ROW_BYTES = 16 << 10 }; /* a growing buffer's old and new bytes; the rows that are read back */
+    if (!account_expect(COPIES * json_dumpb(change.message, NULL, 0, JSON_COMPACT) + ROW_BYTES))
+        return error_no_memory(err);
     return store_transaction(s, apply_change, &change, err);
 }

@@ -63,7 +63,7 @@ static bool has_turn(const job *j) {
 /* A job continues even if an event cannot be stored. If the store is still broken at the end, publishing fails. */
 static void record_event(void *context, json_t *event) {
     const job *j = context;
-    account *own = account_enter(NULL); /* no wait for memory may hold the store's lock */
+    account *own = account_enter(NULL); /* a job that was denied memory still records its last events */
     records_add_event(j->runner->store, j->plan.id, json_incref(event), NULL);
     account_enter(own);
     json_decref(event);

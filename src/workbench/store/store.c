@@ -24,6 +24,8 @@ enum {
     /* Each request has a handle, and a turn that awaits approval keeps its own. With SQLite's 2 MB, a few turns would
      * fill a small bound on request memory. The system caches the file anyway. */
     PAGE_CACHE_KIB = 128,
+    /* A transaction that spills pages shuts readers out until it ends. Only one handle at a time can be writing. */
+    SPILL_KIB = 2000,
 };
 
 struct store {
@@ -275,9 +277,9 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
               err));
     make_private(s->path); /* again, for a file system on which only SQLite could make it */
     TRY(run_script(s, "PRAGMA secure_delete = ON", err)); /* what is deleted is overwritten, in a migration too */
-    char limit[48];
-    snprintf(limit, sizeof limit, "PRAGMA cache_size = -%d", PAGE_CACHE_KIB);
-    TRY(run_script(s, limit, err));
+    char limits[80];
+    snprintf(limits, sizeof limits, "PRAGMA cache_size = -%d; PRAGMA cache_spill = -%d", PAGE_CACHE_KIB, SPILL_KIB);
+    TRY(run_script(s, limits, err));
     size_t version = 0;
     TRY(read_version(s, &version, err));
     if (version < store_version) TRY(store_transaction(s, migrate, NULL, err));

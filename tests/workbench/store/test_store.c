@@ -241,6 +241,21 @@ static void test_the_journal_is_private(void **state) {
     umask(mask);
 }
 
+/* The write is of a megabyte, which is more than a handle's page cache. */
+static gesso_status write_and_read_beside(store *s, void *reader, gesso_error *error) {
+    TRY(store_execute(s, SQL_PLAIN("CREATE TABLE filler AS SELECT zeroblob(1000000)"), NULL, error));
+    assert_int_equal(count_runs(reader), 0);
+    return GESSO_OK;
+}
+
+static void test_a_transaction_does_not_shut_readers_out(void **state) {
+    char path[PATH_MAX];
+    store *s = open_store(scratch_file(path, state, "shared.db", NULL, 0)), *reader = open_store(path);
+    CHECK_OK(store_transaction(s, write_and_read_beside, reader, &err));
+    store_close(reader);
+    store_close(s);
+}
+
 #define IN_SCRATCH(test) cmocka_unit_test_setup_teardown(test, scratch_make, scratch_remove)
 
 int main(void) {
@@ -251,6 +266,7 @@ int main(void) {
         IN_SCRATCH(test_the_journal_is_private),
         IN_SCRATCH(test_values_come_back_as_they_went_in),
         IN_SCRATCH(test_a_failed_transaction_leaves_nothing),
+        IN_SCRATCH(test_a_transaction_does_not_shut_readers_out),
         IN_SCRATCH(test_threads_and_processes_make_and_share_one_store),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

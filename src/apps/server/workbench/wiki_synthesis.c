@@ -52,8 +52,8 @@ static gesso_status put_question(void *context, const served_model *served, gess
 }
 
 static gesso_status ask(void *context, const char *prompt, size_t max_tokens, buffer *reply, gesso_error *err) {
-    server *host = ((synthesis_stream *)context)->server;
-    return ask_served(host, put_question, &(question){prompt, max_tokens}, &host->aborted, reply, err);
+    const synthesis_stream *s = context;
+    return ask_served(s->server, put_question, &(question){prompt, max_tokens}, &s->abandoned, reply, err);
 }
 
 static bool is_wanted(void *context) { return !should_stop(context); }

@@ -140,7 +140,8 @@ struct mcp_call {
     atomic_bool ended;
     bool failed;
     ledger *memory; /* the turn's, or NULL */
-    buffer text;    /* reserved in the turn's account, since it outlives the call's own */
+    size_t turn_bytes;
+    buffer text; /* reserved in the turn's account, since it outlives the call's own */
 };
 
 static void write_result(const json_t *result, buffer *out) {
@@ -183,7 +184,7 @@ static bool is_wanted(void *context) { return !*((const mcp_call *)context)->sto
 
 static void *run_call(void *context) {
     mcp_call *call = context;
-    const account_terms terms = {.is_wanted = is_wanted, .context = call};
+    const account_terms terms = {.is_wanted = is_wanted, .context = call, .outer_held = call->turn_bytes};
     gesso_error err;
     if (account_run(call->memory, terms, "the tool's answer", call_tool, call, &err) != GESSO_OK) {
         buffer_truncate(&call->text, 0);
@@ -203,9 +204,9 @@ gesso_status mcp_call_start(mcp_servers *m, const char *name, json_t *arguments,
     call->params = json_pack("{sO sO}", "name", json_member(tool, "name"), "arguments", arguments);
     call->stop = stop;
     call->memory = account_ledger(account_current());
-    if (call->params && buffer_reserve(&call->text, RESULT_BYTES_MAX + CUT_NOTE_BYTES) &&
-        pthread_create(&call->thread, NULL, run_call, call) == 0)
-        return GESSO_OK;
+    const bool ready = call->params && buffer_reserve(&call->text, RESULT_BYTES_MAX + CUT_NOTE_BYTES);
+    call->turn_bytes = account_balance();
+    if (ready && pthread_create(&call->thread, NULL, run_call, call) == 0) return GESSO_OK;
     json_decref(call->params);
     buffer_free(&call->text);
     free(call);
