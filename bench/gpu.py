@@ -97,6 +97,7 @@ def workloads(build: Path, baseline: Path | None, folder: Path) -> dict[str, Any
         if baseline and NEWER_FLAGS.isdisjoint(flags):
             reports[name]["baseline"] = bench(baseline, "    the baseline", arguments)
     from_files = [synthesize(build, FOUR_BIT, folder), "--rounds", "1"]
+    bench(build, "from files, unrecorded", from_files)  # the first reading of new files is slower, in either build
     reports["from files"] = bench(build, "from files", from_files)
     if baseline:
         reports["from files"]["baseline"] = bench(baseline, "    the baseline", from_files)

@@ -79,6 +79,7 @@ typedef struct {
 } staging_buffer;
 
 typedef struct uploader uploader;
+typedef struct warm_up warm_up;
 typedef struct host_experts host_experts;
 typedef struct host_matrix host_matrix;
 
@@ -101,6 +102,7 @@ typedef struct {
     void *scratch_memory;
     scratch scratch;
     uploader *uploader;         /* exists from the first matrix loaded until the first pass */
+    warm_up *warm_up;           /* NULL from the first pass on */
     host_experts *host_experts; /* NULL if all are on the GPU */
     staging_buffer staging[2];
     char *staged_batch; /* the staging buffer of this pass */
@@ -221,9 +223,11 @@ void gpu_deliver_logprobs(const gpu *c, const batch *work);
 void gpu_free_sampling(gpu *c);
 
 /* head.c */
-/* Runs the dense soft embedding once, on whatever the scratch holds. cuBLASLt's first GEMM takes as long as several
- * denoising steps, which would otherwise stall every request that is running. */
-void warm_up_soft_embedding(gpu *c, const matrix *table);
+/* Runs the dense soft embedding once, on whatever the scratch holds, on a thread beside the rest of loading. cuBLASLt's
+ * first GEMM takes as long as several denoising steps, which would otherwise stall every request that is running. */
+gesso_status warm_up_begin(gpu *c, const matrix *table, gesso_error *err);
+/* Waits for that. It must come before a pass, and before the table is freed. */
+void warm_up_end(gpu *c);
 
 /* lora.c: each adds the spans' LoRA deltas to a result that is already written. Without adapters, none launches. */
 void lora_matmul(gpu *c, const matrix *m, const gemm_job *gemm);

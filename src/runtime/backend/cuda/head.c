@@ -1,5 +1,7 @@
 /* The LM head, sampling and the soft embedding, as launches, for a slice of the output rows at a time. */
 #include <math.h>
+#include <pthread.h>
+#include <stdlib.h>
 
 #include "base/size.h"
 #include "runtime/backend/cuda/gpu.h"
@@ -67,14 +69,47 @@ static void mix_densely(gpu *c, const head_job *job, const device_matrix *table)
     }
 }
 
-void warm_up_soft_embedding(gpu *c, const matrix *table) {
+struct warm_up {
+    gpu c; /* with a stream, plans and faults of its own. A fault is left for the first step to meet again */
+    head_job job;
+    device_matrix table;
+    pthread_t thread;
+};
+
+static void *run_warm_up(void *context) {
+    warm_up *w = context;
+    cudaSetDevice(w->c.device);
+    mix_densely(&w->c, &w->job, &w->table);
+    cudaStreamSynchronize(w->c.queue.stream);
+    blas_free_plans(&w->c);
+    return NULL;
+}
+
+gesso_status warm_up_begin(gpu *c, const matrix *table, gesso_error *err) {
     const backend_limits *l = &c->limits;
-    if (!l->canvas_length || l->vocabulary != table->rows) return; /* another device has the head */
-    const head_job job = {.rows = (int)size_min(size_min(l->canvas_length, l->rows), HEAD_ROWS),
-                          .pitch = (int)logit_pitch(table->rows),
-                          .hidden = (int)table->cols,
-                          .weights = c->scratch.soft_weights};
-    mix_densely(c, &job, &((const gpu_matrix *)table->packed)->plain);
+    if (c->warm_up || !l->canvas_length || l->vocabulary != table->rows) return GESSO_OK; /* the head is elsewhere */
+    warm_up *w = malloc(sizeof *w);
+    if (!w) return error_no_memory(err);
+    *w = (warm_up){.c = {.device = c->device, .queue = c->queue, .blas = c->blas, .scratch = c->scratch},
+                   .job = {.rows = (int)size_min(size_min(l->canvas_length, l->rows), HEAD_ROWS),
+                           .pitch = (int)logit_pitch(table->rows),
+                           .hidden = (int)table->cols,
+                           .weights = c->scratch.soft_weights},
+                   .table = ((const gpu_matrix *)table->packed)->plain};
+    w->c.queue.stream = c->spare_stream;
+    if (pthread_create(&w->thread, NULL, run_warm_up, w) != 0) {
+        free(w);
+        return error_no_memory(err);
+    }
+    c->warm_up = w;
+    return GESSO_OK;
+}
+
+void warm_up_end(gpu *c) {
+    if (!c->warm_up) return;
+    pthread_join(c->warm_up->thread, NULL);
+    free(c->warm_up);
+    c->warm_up = NULL;
 }
 
 /* The lists of kept tokens overwrite the logits, which no later kernel reads. */

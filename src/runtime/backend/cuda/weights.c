@@ -122,6 +122,7 @@ static gesso_status start_uploader(gpu *c, gesso_error *err) {
 }
 
 void gpu_finish_loading(gpu *c) {
+    warm_up_end(c);
     uploader *u = c->uploader;
     if (!u) return;
     for (upload_lane *l = u->lanes; l < u->lanes + THREADS_MAX && l->queue.stream; l++) {
@@ -237,7 +238,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
     copies->plain = copies->w;
     if (needs_plain_copy(&c->limits, m, layout)) TRY(load_as(be, m, LAYOUT_PLAIN, &copies->plain, err));
     if (needs_int8_copy(c, m)) TRY(copy_as_int8(be, m, copies, err));
-    if (m->uses & USE_SOFT_EMBEDDING) warm_up_soft_embedding(c, m);
+    if (m->uses & USE_SOFT_EMBEDDING) TRY(warm_up_begin(c, m, err));
     /* Reading a run maps some of its neighbours' pages again. */
     if (layout != LAYOUT_FLOATS) weight_stack_release(&m->source, 0, m->source.rows);
     return GESSO_OK;
@@ -246,6 +247,7 @@ gesso_status gpu_load_matrix(backend *be, matrix *m, gesso_error *err) {
 void gpu_free_matrix(backend *be, matrix *m) {
     gpu_matrix *copies = m->packed;
     if (!copies) return;
+    warm_up_end(gpu_of(be));
     if (copies->plain.data != copies->w.data) be->ops->release(be, copies->plain.data);
     be->ops->release(be, copies->w.data);
     be->ops->release(be, copies->int8.data);
