@@ -19,10 +19,12 @@ compile -r -o "$build/backend.o" src/runtime/backend/*.c src/runtime/backend/cpu
     src/runtime/checkpoint/gguf_blocks.c src/runtime/checkpoint/gptq.c src/runtime/checkpoint/weight.c \
     tests/support/reference.c tests/support/rig.c
 for source in tests/runtime/backend/test_*.c; do
+    # The cmocka programs run no CPU kernel, and a bare cross compiler lacks their library.
+    ! grep -q cmocka "$source" || continue
     name=$(basename "$source" .c)
     # Dropping unused functions drops their calls into libraries that a bare cross compiler lacks.
     compile -Wl,--gc-sections -o "$build/$name" "$source" "$build/backend.o" -lm
-    printf '%-16s' "$name"
+    printf '%-17s' "$name"
     emulate cortex-a76 "$build/$name" neon
 done
 # This older core has no dot products, so the same program must fall back to the portable kernels.
