@@ -7,6 +7,7 @@ import http.client
 import http.server
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -82,7 +83,18 @@ def write_model(folder, calls):
     return write_actor(folder, template, replies, piece_length=12 if long else 400)
 
 
-def start_recorder(port, records):
+def slow_down(process, thinking, seconds):
+    """Lets the server run for a twentieth of the time after its first thought, so that a call is long on any CPU."""
+    thinking.wait()
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        process.send_signal(signal.SIGSTOP)
+        time.sleep(0.095)
+        process.send_signal(signal.SIGCONT)
+        time.sleep(0.005)
+
+
+def start_recorder(port, records, thinking):
     """A proxy that notes each generation's status, usage and time."""
 
     class Recorder(http.server.BaseHTTPRequestHandler):
@@ -100,6 +112,8 @@ def start_recorder(port, records):
                 records.append(record)
             for line in response:
                 self.wfile.write(line)
+                if b"@@" in line:
+                    thinking.set()
                 record["summary"] = record.get("summary") or b"We are at" in line
                 event = json.loads(line[6:]) if line.startswith(b"data: ") else {}
                 record["usage"] = event.get("response", event).get("usage") or record.get("usage")
@@ -149,10 +163,13 @@ def main(agent, scene, folder):
         env |= dict.fromkeys(
             ["CLAUDE_STREAM_IDLE_TIMEOUT_MS", "CLAUDE_BYTE_STREAM_IDLE_TIMEOUT_MS"], str(IDLE_TIMEOUT_S[agent] * 1000)
         )
-    records = []
+    records, thinking = [], threading.Event()
     model = write_model(Path(folder, "model"), calls_of(agent, scene, work))
     with Server(model, "--temp", 0, "--context", 98304, "--idle-timeout", 2, "--threads", 1) as server:
-        url = f"http://127.0.0.1:{start_recorder(server.port, records)}"
+        url = f"http://127.0.0.1:{start_recorder(server.port, records, thinking)}"
+        if scene == "long call":
+            slowing = (server.process, thinking, 1.5 * IDLE_TIMEOUT_S[agent])
+            threading.Thread(target=slow_down, args=slowing, daemon=True).start()
         command = [PROGRAM, "launch", agent, "--url", url, "--", *agent_arguments(agent, scene, work)]
         done = subprocess.run(
             command, env=env, cwd=work, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=1500
