@@ -122,6 +122,8 @@ FOUND = ("find", {"q": "a", "n": 2})
         (in_qwen35("tag", '<parameter=names>\n["a" "b"]\n</parameter>'), ("tag", {"names": ["a", "b"]})),
         (("minicpm", '<function name="find"><param name="q">a<param name=n>2</param>'), FOUND),
         (("llama", '{"name": "find", "parameters": {"q": "a", "n": 2}'), FOUND),
+        (("lfm2", '<|tool_call_start|>[tag(names=[":", a"])]<|tool_call_end|>'), ("tag", {"names": [":", "a"]})),
+        (("llama", '<|python_tag|>tag.call(names=[":", a"])'), ("tag", {"names": [":", "a"]})),
     ],
     ids=lambda value: str(value[1])[-50:],
 )

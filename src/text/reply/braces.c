@@ -97,7 +97,9 @@ static void quoted_string(search *s, path p, const quoting *q) {
 static bool is_spaced(const search *s) {
     const cursor text = s->source->text;
     if (s->source->notation == CALLS_GEMMA) return false;
-    return s->lone_value || !at_text((cursor){find_text(text, "\":"), text.end}, "\":\"");
+    /* Python's keywords have no quotes, so there the first quote and colon may be a string's. */
+    if (s->lone_value || find_text(text, "(") < find_text(text, "{")) return true;
+    return !at_text((cursor){find_text(text, "\":"), text.end}, "\":\"");
 }
 
 /* The cursor is before any white space, which may be the string's own. */
