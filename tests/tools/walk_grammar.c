@@ -56,7 +56,7 @@ static int32_t pick(const token_trie *l, const uint32_t *mask, uint64_t *seed) {
     for (int32_t id = 0; id < VOCABULARY; id++) {
         if (!token_set_has(mask, (uint32_t)id)) continue;
         ids[count++] = id;
-        if (id == STOP || (id && strchr("\"\\<>]}\n,:", l->texts[id].bytes[0]))) closers[closer_count++] = id;
+        if (id == STOP || (id && strchr("\"\\<>]})\n,:=", l->texts[id].bytes[0]))) closers[closer_count++] = id;
     }
     require(count, "a mask is empty");
     *seed = *seed * 6364136223846793005U + 1442695040888963407U;

@@ -20,9 +20,10 @@
 static const notation json_notation = {.strings = {[AS_VALUE] = QUOTED(""), [AS_KEY] = QUOTED("")}};
 static const notation gemma_notation = {.strings = {[AS_VALUE] = {"<|\"|>", "<|\"|>", false, WITHOUT("<\\|\"\\|>")},
                                                     [AS_KEY] = BARE(WORDS_WITHOUT(":=,{}()<\"'"))}};
+/* The parser takes <parameter== for a doubled sign, so no name starts with one. */
 static const notation qwen_notation = {.strings = {[AS_VALUE] = QUOTED(WITHOUT("</parameter>")),
                                                    [AS_KEY] = QUOTED(WITHOUT("</parameter>")),
-                                                   [AS_PARAMETER] = BARE(WORDS_WITHOUT("<>\"'\\\\")),
+                                                   [AS_PARAMETER] = BARE("^(?!=)" WORDS_WITHOUT("<>\"'\\\\")),
                                                    [AS_TEXT] = BARE(WITHOUT("</parameter>"))},
                                        .parameter = {"<parameter=", ">\n", "\n</parameter>\n"}};
 static const notation param_notation = {.strings = {[AS_VALUE] = QUOTED(WITHOUT("</param>")),

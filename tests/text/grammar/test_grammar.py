@@ -125,6 +125,13 @@ def test_calls_as_models_write_them(run, notation, text, must_call):
     assert result["accepted"] == [True, False, False, not must_call]
 
 
+def test_no_parameter_starts_with_the_sign_of_its_tag(run):
+    tools = [{"name": "f", "strict": True, "parameters": {"additionalProperties": {"type": "integer"}}}]
+    call = "<tool_call>\n<function=f>\n<parameter={}>\n1\n</parameter>\n</function>\n</tool_call>"
+    texts = [call.format(name) for name in ("a=", "=a")]
+    assert run(tools=tools, must_call=1, texts=texts, **QWEN_XML)["accepted"] == [True, False]
+
+
 def test_only_a_strict_tool_must_be_enforceable(run):
     tool = {"name": "f", "parameters": {"properties": {"a": {"pattern": r"(a)\1"}}, "required": ["a"]}}
     assert run(tools=[tool], must_call=1, texts=["<|tool_call>call:f{a:2}<tool_call|>"], **GEMMA)["accepted"] == [True]
