@@ -154,7 +154,7 @@ def test_list_show_and_version(client, server, model):
 
 
 def test_a_stream_is_the_default_and_has_an_object_a_line(gemma):
-    answer = gemma.post("/api/generate", {"prompt": "Hello", "options": {"num_predict": 3}})
+    answer = gemma.post("/api/generate", {"prompt": "Hello", "options": {"num_predict": 3, "temperature": 0}})
     assert answer.headers["Content-Type"] == "application/x-ndjson"
     assert [json.loads(line) for line in answer.text.splitlines()][-1]["eval_count"] == 3
 
@@ -193,7 +193,7 @@ def test_keep_alive_is_the_administrators():
         ollama.Client(server.url, headers={"Authorization": "Bearer key"}) as owner,
         ollama.Client(server.url) as guest,
     ):
-        short = {"options": {"num_predict": 1}}
+        short = {"options": {"num_predict": 1, "temperature": 0}}
         guest.generate("any", "Hello", keep_alive=0, **short)
         with pytest.raises(ollama.ResponseError, match="only an administrator"):
             guest.generate("any", keep_alive=0)
@@ -239,7 +239,7 @@ def test_pull_a_gguf_and_then_chat(gesso, hub, tmp_path):
         assert (last.total, end.status) == (len(hub.files["m-Q8_0.gguf"]), "success")
         assert [listed.model for listed in client.list().models] == [name]
         for asked in f"hf.co/{name}", name, "model:q8_0", f"{REPO}:latest":
-            assert client.chat(asked, user("Hello"), options={"num_predict": 1}).eval_count == 1
+            assert client.chat(asked, user("Hello"), options={"num_predict": 1, "temperature": 0}).eval_count == 1
             assert [loaded.model for loaded in client.ps().models] == [name]
         assert "is using it" in gesso.fails("rm", REPO, "--yes")
         with pytest.raises(ollama.ResponseError, match="it has Q4_0, Q8_0"):
