@@ -171,6 +171,32 @@ static void test_a_folders_names_are_charged_while_they_are_held(void **state) {
     ledger_free(l);
 }
 
+/* No account would otherwise see these values, which never leave SQLite. */
+static gesso_status write_and_hold_too_much(store *s, void *context, gesso_error *err) {
+    (void)context;
+    TRY(store_execute(s, SQL_PLAIN("CREATE TABLE filler AS SELECT randomblob(4 << 20)"), NULL, err));
+    assert_in_range(account_balance(), 4 * MIB, 16 * MIB);
+    return store_execute(s, SQL_PLAIN("SELECT length(randomblob(50 << 20))"), NULL, err);
+}
+
+static gesso_status transact(void *s, gesso_error *err) {
+    const gesso_status status = store_transaction(s, write_and_hold_too_much, NULL, err);
+    assert_int_equal(account_balance(), 0);
+    return status;
+}
+
+static void test_what_sqlite_holds_is_charged_and_a_denial_rolls_back(void **state) {
+    gesso_error err;
+    char path[PATH_MAX];
+    store *s = NULL;
+    CHECK_OK(store_open(scratch_file(path, state, "large.db", NULL, 0), &s, &err));
+    ledger *l = ledger_new(BOUND);
+    CHECK_FAILS(account_run(l, (account_terms){0}, "the work", transact, s, &err), GESSO_INVALID, "than the 48 MiB");
+    CHECK_OK(store_execute(s, SQL_PLAIN("CREATE TABLE filler (x)"), NULL, &err));
+    store_close(s);
+    ledger_free(l);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(test_nested_work_shares_what_one_request_may_have),
@@ -178,6 +204,8 @@ int main(void) {
         cmocka_unit_test(test_one_of_two_works_that_wait_for_each_other_ends),
         cmocka_unit_test_setup_teardown(test_a_message_is_saved_once_a_crowd_has_left, scratch_make, scratch_remove),
         cmocka_unit_test(test_a_folders_names_are_charged_while_they_are_held),
+        cmocka_unit_test_setup_teardown(test_what_sqlite_holds_is_charged_and_a_denial_rolls_back, scratch_make,
+                                        scratch_remove),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -242,7 +242,10 @@ static gesso_status apply_change(store *s, void *context, gesso_error *err) {
 
 /* A transaction cannot wait for memory, and a reply must not be lost to a passing crowd. So the wait comes first. */
 gesso_status chats_change(store *s, chat_change change, gesso_error *err) {
-    enum { COPIES = 3, ROW_BYTES = 16 << 10 }; /* a growing buffer's old and new bytes; the rows that are read back */
+    enum {
+        COPIES = 5,           /* three while a buffer grows, and SQLite's record and pages */
+        ROW_BYTES = 64 << 10, /* the rows that are read back, and the statements */
+    };
     if (!account_expect(COPIES * json_dumpb(change.message, NULL, 0, JSON_COMPACT) + ROW_BYTES))
         return error_no_memory(err);
     return store_transaction(s, apply_change, &change, err);

@@ -17,6 +17,7 @@
 #include "base/home.h"
 #include "base/utf8.h"
 #include "workbench/store/migrations.h"
+#include "workbench/store/sqlite_memory.h"
 
 enum {
     APPLICATION_ID = 0x6773736F, /* "gsso" */
@@ -37,9 +38,11 @@ struct store {
 static void lock_store(store *s) {
     pthread_mutex_lock(&s->lock);
     account_begin_locked();
+    sqlite_memory_begin(PAGE_CACHE_KIB << 10);
 }
 
 static void unlock_store(store *s) {
+    sqlite_memory_end();
     account_end_locked();
     pthread_mutex_unlock(&s->lock);
 }
@@ -204,6 +207,13 @@ gesso_status store_has_row(store *s, statement what, bool *found, gesso_error *e
     return status;
 }
 
+/* Outside the account, which may have been denied. */
+static void roll_back(store *s) {
+    account *own = account_enter(NULL);
+    run_script(s, "ROLLBACK", NULL);
+    account_enter(own);
+}
+
 gesso_status store_transaction(store *s, store_work *work, void *context, gesso_error *err) {
     lock_store(s);
     /* IMMEDIATE takes the write lock now. SQLite does not wait for it in a transaction that has already read. */
@@ -211,7 +221,7 @@ gesso_status store_transaction(store *s, store_work *work, void *context, gesso_
     if (status == GESSO_OK) {
         status = work(s, context, err);
         if (status == GESSO_OK) status = run_script(s, "COMMIT", err);
-        if (status != GESSO_OK) run_script(s, "ROLLBACK", NULL);
+        if (status != GESSO_OK) roll_back(s);
     }
     unlock_store(s);
     return status;
@@ -271,6 +281,7 @@ static gesso_status connect_to(store *s, const char *path, gesso_error *err) {
         return error_set(err, GESSO_INVALID, "the store's path is too long");
     if (home_make_parents(s->path, err) != GESSO_OK) return blame_store(err);
     make_private(s->path);
+    sqlite_memory_start();
     TRY(check(s, sqlite3_open_v2(s->path, &s->db, SQLITE_OPEN_READWRITE | SQLITE_OPEN_CREATE, NULL), err));
     sqlite3_busy_timeout(s->db, LOCK_WAIT_MS);
     TRY(check(s, sqlite3_create_function(s->db, "passes", 2, SQLITE_UTF8 | SQLITE_DIRECTONLY, NULL, passes, NULL, NULL),
