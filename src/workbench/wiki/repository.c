@@ -7,21 +7,13 @@
 #include "base/account.h"
 #include "base/file.h"
 #include "base/utf8.h"
-
-enum { OBJECT_CACHE_BYTES = 1 << 20 };
-
-/* No account sees libgit2's own allocations, so they are charged by these allowances. */
-enum {
-    WALK_STEP_BYTES = 128, /* a walk takes two steps a commit, and holds about 165 bytes for it */
-    DIFF_COPIES = 4,       /* of each version: as it is unpacked, as a blob, and in the patch's growing text */
-    DIFF_LINE_BYTES = 192, /* xdiff's records and the patch's take about 140 */
-};
+#include "workbench/wiki/git_memory.h"
 
 bool repository_exists(const char *root) { return path_exists_in(root, ".git"); }
 
 gesso_status repository_check(int code, gesso_error *err) {
     if (code >= 0) return GESSO_OK;
-    if (code == REPOSITORY_DENIED) return error_no_memory(err);
+    if (code == GIT_MEMORY_DENIED) return error_no_memory(err);
     const git_error *cause = git_error_last();
     return error_set(err, GESSO_IO, "the wiki's git repository: %s", cause ? cause->message : "unknown error");
 }
@@ -30,8 +22,7 @@ static void start_library(void) {
     git_libgit2_init();
     /* A commit must be on disk before the record of what it was to hold is removed. */
     git_libgit2_opts(GIT_OPT_ENABLE_FSYNC_GITDIR, 1);
-    /* A walk reads each commit once or twice. By default libgit2 would keep 256 MB of them, which no account counts. */
-    git_libgit2_opts(GIT_OPT_SET_CACHE_MAX_SIZE, (ssize_t)OBJECT_CACHE_BYTES);
+    git_memory_limit_caches();
 }
 
 gesso_status repository_open(const char *root, bool create, git_repository **out, gesso_error *err) {
@@ -47,6 +38,15 @@ gesso_status repository_open(const char *root, bool create, git_repository **out
     return repository_check(git_repository_init_ext(out, root, &options), err);
 }
 
+gesso_status repository_open_to_read(const char *root, git_repository **out, gesso_error *err) {
+    TRY(repository_open(root, false, out, err));
+    const gesso_status status = repository_check(git_memory_for_reading(*out), err);
+    if (status == GESSO_OK) return GESSO_OK;
+    git_repository_free(*out);
+    *out = NULL;
+    return status;
+}
+
 gesso_status repository_head(git_repository *repo, git_commit **out, gesso_error *err) {
     git_oid id;
     *out = NULL;
@@ -55,33 +55,19 @@ gesso_status repository_head(git_repository *repo, git_commit **out, gesso_error
     return repository_check(code ? code : git_commit_lookup(out, repo, &id), err);
 }
 
-typedef struct {
-    size_t bytes;
-    bool denied;
-} walk_charges;
-
-/* A sorted walk loads the whole history before it gives a commit. Hiding the rest is the only way to stop that. */
-static int hide_if_denied(const git_oid *commit, void *context) {
-    walk_charges *charges = context;
-    (void)commit;
-    charges->denied = !account_charge(WALK_STEP_BYTES);
-    if (!charges->denied) charges->bytes += WALK_STEP_BYTES;
-    return charges->denied;
-}
-
 gesso_status repository_walk(git_repository *repo, commit_visitor *visit, void *context, gesso_error *err) {
     if (git_repository_head_unborn(repo) == 1) return GESSO_OK;
     git_revwalk *walk = NULL;
     walk_charges charges = {0};
     int code = git_revwalk_new(&walk, repo);
-    if (!code) code = git_revwalk_add_hide_cb(walk, hide_if_denied, &charges);
+    if (!code) code = git_revwalk_add_hide_cb(walk, git_memory_hide_if_denied, &charges);
     if (!code) code = git_revwalk_sorting(walk, GIT_SORT_TOPOLOGICAL | GIT_SORT_TIME);
     if (!code) code = git_revwalk_push_head(walk);
     gesso_status status = GESSO_OK;
     git_oid id;
     for (bool stop = false; !code && !stop && status == GESSO_OK && !(code = git_revwalk_next(&id, walk));) {
         git_commit *commit = NULL;
-        code = charges.denied ? REPOSITORY_DENIED : git_commit_lookup(&commit, repo, &id);
+        code = charges.denied ? GIT_MEMORY_DENIED : git_commit_lookup(&commit, repo, &id);
         if (!code) status = visit(context, commit, &stop, err);
         git_commit_free(commit);
     }
@@ -156,28 +142,13 @@ gesso_status repository_history(git_repository *repo, const char *path, size_t l
     return repository_walk(repo, note_change, &(history){.path = path, .limit = limit, .entries = entries}, err);
 }
 
-/* Loads a version of a file, and charges for its part in a diff. */
-static int load_for_diff(git_repository *repo, const git_oid *id, git_blob **out) {
-    git_odb *objects = NULL;
-    git_object_t type;
-    size_t bytes = 0, lines = 1;
-    int code = git_repository_odb(&objects, repo);
-    if (!code) code = git_odb_read_header(&bytes, &type, objects, id);
-    git_odb_free(objects);
-    if (!code) code = account_charge(DIFF_COPIES * bytes) ? git_blob_lookup(out, repo, id) : REPOSITORY_DENIED;
-    if (code) return code;
-    const char *text = git_blob_rawcontent(*out);
-    for (size_t i = 0; i < bytes; i++) lines += text[i] == '\n';
-    return account_charge(DIFF_LINE_BYTES * lines) ? 0 : REPOSITORY_DENIED;
-}
-
 static int append_patch(git_repository *repo, const char *path, const git_oid ids[2], buffer *out) {
     git_blob *blobs[2] = {NULL, NULL};
     git_patch *patch = NULL;
     git_buf text = {0};
     int code = 0;
     for (size_t i = 0; i < 2 && !code; i++)
-        if (!git_oid_is_zero(&ids[i])) code = load_for_diff(repo, &ids[i], &blobs[i]);
+        if (!git_oid_is_zero(&ids[i])) code = git_memory_load_for_diff(repo, &ids[i], &blobs[i]);
     if (!code) code = git_patch_from_blobs(&patch, blobs[0], path, blobs[1], path, NULL);
     if (!code) code = git_patch_to_buf(&text, patch);
     if (!code) utf8_append_repaired(out, text.ptr, text.size);

@@ -1,5 +1,6 @@
 #include "workbench/wiki/tools.h"
 
+#include "base/account.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "workbench/tool_definition.h"
@@ -88,9 +89,11 @@ static gesso_status tell_last_synthesis(wiki *w, const view_request *request, bu
     (void)request;
     git_repository *repo = NULL;
     git_time_t time = 0;
-    if (repository_exists(w->root)) TRY(repository_open(w->root, false, &repo, err));
+    const size_t balance = account_balance();
+    if (repository_exists(w->root)) TRY(repository_open_to_read(w->root, &repo, err));
     const gesso_status status = repo ? repository_walk(repo, find_synthesis, &time, err) : GESSO_OK;
     git_repository_free(repo);
+    account_rewind(balance);
     buffer_append_string(out, time ? "Last synthesis: " : "Last synthesis: never");
     if (time) append_utc_time(out, time * 1000);
     buffer_append_byte(out, '\n');

@@ -12,13 +12,10 @@
 #include <string.h>
 #include <sys/stat.h>
 
-#include "base/account.h"
 #include "base/folder.h"
 #include "base/optional.h"
+#include "workbench/wiki/git_memory.h"
 #include "workbench/wiki/wiki.h"
-
-/* Allowances for libgit2. A commit holds two indexes and a tree, which take about 3.4 times the index's file. */
-enum { INDEX_COPIES = 5, ADDED_FILE_BYTES = 512 };
 
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err) {
     *out = (wiki_writer){.lock = -1};
@@ -77,11 +74,6 @@ static int fresh_index(git_repository *repo, git_index **out) {
     return code ? code : git_index_read(*out, true);
 }
 
-static int charge_for_file(const char *path, const char *pattern, void *context) {
-    (void)path, (void)pattern, (void)context;
-    return account_charge(ADDED_FILE_BYTES) ? 0 : REPOSITORY_DENIED;
-}
-
 gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *committed, gesso_error *err) {
     git_commit *head = NULL;
     git_index *index = NULL;
@@ -94,7 +86,7 @@ gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *commit
         status = error_set(err, GESSO_INVALID, "a merge or rebase is under way in %s; finish it first", w->root);
     if (status == GESSO_OK) status = repository_head(w->repo, &head, err);
     if (status == GESSO_OK) {
-        int code = git_index_add_all(index, &(git_strarray){0}, GIT_INDEX_ADD_DEFAULT, charge_for_file, NULL);
+        int code = git_memory_add_all(w->repo, index);
         if (!code) code = git_index_write_tree(&tree, index);
         *committed = !code && !(head && git_oid_equal(&tree, git_commit_tree_id(head)));
         if (*committed) code = git_index_write(index);
@@ -173,17 +165,9 @@ static gesso_status remove_own_lock(const wiki_writer *w, const char *locked, ge
     return folder_remove(path, err);
 }
 
-/* Done before the first change, so that no commit is refused once its files have been renamed. */
-static gesso_status charge_for_index(git_repository *repo, gesso_error *err) {
-    char path[PATH_MAX];
-    struct stat index;
-    TRY(path_join(path, git_repository_path(repo), "index", err));
-    const size_t bytes = stat(path, &index) == 0 ? (size_t)index.st_size : 0;
-    return account_charge(INDEX_COPIES * bytes) ? GESSO_OK : error_no_memory(err);
-}
-
 gesso_status writer_recover(wiki_writer *w, gesso_error *err) {
-    TRY(charge_for_index(w->repo, err));
+    /* Before the first change, so that no commit is refused once its files have been renamed. */
+    TRY(repository_check(git_memory_for_index(w->repo), err));
     if (!path_exists(w->journal)) return clear_journal(w, err);
     git_reference *head = NULL;
     TRY(repository_check(git_reference_lookup(&head, w->repo, "HEAD"), err));

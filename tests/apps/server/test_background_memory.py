@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -73,7 +74,8 @@ def test_a_history_that_is_too_long_is_refused_and_not_cut(gesso, wiki, writer):
     wiki.write("Oven", "# Oven\n")
     wiki.say("2026-04-01", "About the oven.")
     commit = "commit refs/heads/long\ncommitter user <user@localhost> 1700000000 +0000\ndata 0\n\n"
-    subprocess.run(["git", "-C", wiki.root, "fast-import", "--quiet"], input=commit * 20_000, text=True, check=True)
+    unpacked = ["git", "-C", wiki.root, "-c", "fastimport.unpackLimit=30000", "fast-import", "--quiet"]
+    subprocess.run(unpacked, input=commit * 20_000, text=True, check=True)
     with Workbench(gesso, writer, *SMALL_BOUND) as server:
         assert server.api("memory/history?name=Oven")["entries"] == []
         wiki.git("merge", "--allow-unrelated-histories", "long")
@@ -93,6 +95,47 @@ def test_a_diff_counts_the_version_that_is_gone(gesso, wiki, old):
     with Workbench(gesso, None, *SMALL_BOUND) as server:
         assert "3 MiB" in server.api(f"memory/diff?name=Oven&rev={large}", status=400)
         assert "+Hot." in server.api(f"memory/diff?name=Oven&rev={small}")["diff"]
+
+
+def test_what_a_pack_unpacks_to_is_counted(gesso, wiki, writer):
+    """libgit2 caches the bases of deltas. Forty versions of 100 kB pack into a few kB, and unpack to 4 MB."""
+
+    def commit_and_pack(versions):
+        for version in versions:
+            wiki.write("Oven", "# Oven\n\n" + "It is hot. " * 9000 + f"{version}\n")
+            wiki.git("add", ".")
+            wiki.git("commit", "--message", f"Edit {version}")
+        wiki.git("gc")
+
+    wiki.say("2026-04-01", "About the oven.")
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        commit_and_pack(range(3))
+        newest = server.api("memory/history?name=Oven")["entries"][0]
+        assert newest["subject"] == "Edit 2"
+        assert "It is hot. 2" in server.api(f"memory/diff?name=Oven&rev={newest['hash']}")["diff"]
+        commit_and_pack(range(3, 40))
+        assert "3 MiB" in server.api("memory/history?name=Oven", status=400)
+        assert "3 MiB" in server.api(f"memory/diff?name=Oven&rev={newest['hash']}", status=400)
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+        server.wait_for(request_memory_bytes=0)
+
+
+@pytest.mark.parametrize("committed", [False, True])
+def test_a_file_is_counted_only_if_git_must_read_it_whole(gesso, wiki, writer, committed):
+    """Converting its line ends takes all of it, even just to find that a touched file has not changed."""
+    scan = wiki.root / "scan.pdf"
+    scan.write_bytes(bytes(4 * MIB))
+    if committed:
+        wiki.git("add", ".")
+        wiki.git("commit", "--message", "Scan")
+        time.sleep(1.1)
+        scan.touch()
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        wiki.git("config", "core.autocrlf", "input")
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+        wiki.git("config", "core.autocrlf", "false")
+        assert synthesize(server)["type"] == "summary"
+    assert "scan.pdf" in wiki.git("ls-tree", "HEAD")
 
 
 @pytest.mark.parametrize("committed", [False, True])

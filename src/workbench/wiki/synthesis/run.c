@@ -6,6 +6,7 @@
 
 #include "base/account.h"
 #include "base/size.h"
+#include "workbench/wiki/git_memory.h"
 #include "workbench/wiki/synthesis/replies.h"
 
 enum { EXTRACT_TOKENS = 128 };
@@ -186,6 +187,7 @@ static void emit_summary(const synthesis *s) {
 gesso_status synthesis_run(synthesis *s, gesso_error *err) {
     TRY(json_give(json_object(), &s->chats, err));
     TRY(json_give(json_object(), &s->chunks, err));
+    TRY(repository_check(git_memory_for_reading(s->writer.repo), err));
     TRY(s->options.dry ? prepare_dry(s, err) : prepare(s, err));
     for (size_t i = 0; i < COUNT(stages); i++) {
         TRY(synthesis_go_on(s, err));
