@@ -51,6 +51,10 @@ json_t *text_json(const char *text);
 json_t *float_json(float value);
 /* Appends the value as compact JSON, and releases it. NULL fails the buffer. */
 void append_json(buffer *out, json_t *value);
+/* The bytes of the value as compact JSON, or 0 for NULL. */
+static inline size_t json_length(const json_t *json) {
+    return json_dumpb(json, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
+}
 /* As json_dumps, which may leave a key out when memory runs short. The caller frees the result; NULL on failure. */
 char *json_to_text(const json_t *value, size_t flags);
 

@@ -125,29 +125,46 @@ static gesso_status save(void *context, gesso_error *err) {
     return chats_change(s->store, s->change, err);
 }
 
-/* The crowd leaves 9 MiB, of which the last 8 are for small requests. */
-static void test_a_message_is_saved_once_a_crowd_has_left(void **state) {
-    enum { TEXT_BYTES = 2 * MIB };
+static json_t *message_of(size_t bytes) {
+    char *text = memset(malloc(bytes), 'a', bytes);
+    json_t *message = json_pack("{ss ss%}", "role", "assistant", "content", text, bytes);
+    free(text);
+    return message;
+}
+
+/* The crowd leaves 9 MiB, of which the last 8 are for small requests. Takes the change's message. */
+static void check_saved_once_a_crowd_has_left(store *chats, chat_change change, size_t bytes) {
     gesso_error err;
-    char path[PATH_MAX], *text = memset(malloc(TEXT_BYTES), 'a', TEXT_BYTES);
-    json_t *message = json_pack("{ss ss%}", "role", "assistant", "content", text, (size_t)TEXT_BYTES), *row = NULL;
-    saving s = {.change = {.id = "chat", .create = true, .message = message}};
-    CHECK_OK(store_open(scratch_file(path, state, "chats.db", NULL, 0), &s.store, &err));
+    json_t *row = NULL;
     ledger *l = ledger_new(BOUND);
     account *crowd[55];
     for (size_t i = 0; i < COUNT(crowd); i++) crowd[i] = hold(l, MIB);
-    waiter w = {.ledger = l, .work = save, .context = &s};
+    waiter w = {.ledger = l, .work = save, .context = &(saving){chats, change}};
     start_waiter(&w);
     for (size_t i = 0; i < COUNT(crowd); i++) account_close(crowd[i]);
     pthread_join(w.thread, NULL);
     assert_int_equal(w.status, GESSO_OK);
-    CHECK_OK(store_query_row(s.store, SQL_PLAIN("SELECT length(text) AS bytes FROM messages"), &row, &err));
-    assert_int_equal(json_number(row, "bytes"), TEXT_BYTES);
+    CHECK_OK(
+        store_query_row(chats, SQL_PLAIN("SELECT length(text) AS bytes FROM messages WHERE NOT hidden"), &row, &err));
+    assert_int_equal(json_number(row, "bytes"), bytes);
     json_decref(row);
-    json_decref(message);
-    free(text);
-    store_close(s.store);
+    json_decref(change.message);
     ledger_free(l);
+}
+
+/* The second message is small, but hiding the first rewrites its row. */
+static void test_a_message_is_saved_once_a_crowd_has_left(void **state) {
+    enum { LARGE = 2 * MIB, SMALL = 10 };
+    gesso_error err;
+    char path[PATH_MAX];
+    store *chats = NULL;
+    CHECK_OK(store_open(scratch_file(path, state, "chats.db", NULL, 0), &chats, &err));
+    check_saved_once_a_crowd_has_left(chats, (chat_change){.id = "chat", .create = true, .message = message_of(LARGE)},
+                                      LARGE);
+    check_saved_once_a_crowd_has_left(
+        chats, (chat_change){.id = "chat", .message = message_of(SMALL), .replace_from = 1, .rewritten_bytes = LARGE},
+        SMALL);
+    store_close(chats);
 }
 
 /* ---- What is charged ---- */

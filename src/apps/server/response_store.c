@@ -72,7 +72,7 @@ static entry *find(response_store *s, const char *id) {
 }
 
 bool response_store_put(response_store *s, const char *id, const json_t *value) {
-    const size_t length = json_dumpb(value, NULL, 0, JSON_COMPACT), bytes = sizeof(entry) + length;
+    const size_t length = json_length(value), bytes = sizeof(entry) + length;
     entry *e = length && bytes <= s->stats.max_bytes ? malloc(bytes) : NULL;
     if (!e) return false;
     snprintf(e->id, sizeof e->id, "%s", id);

@@ -209,10 +209,10 @@ gesso_status chats_insert_message(store *s, const char *chat, const json_t *mess
 static gesso_status append_message(store *s, const chat_change *change, int64_t now, gesso_error *err) {
     const store_value chat = store_text(change->id);
     if (change->replace_from)
-        TRY(store_execute(
-            s,
-            SQL("UPDATE messages SET hidden = 1 WHERE chat = ? AND id >= ?", chat, store_integer(change->replace_from)),
-            NULL, err));
+        TRY(store_execute(s,
+                          SQL("UPDATE messages SET hidden = 1 WHERE chat = ? AND id >= ? AND NOT hidden", chat,
+                              store_integer(change->replace_from)),
+                          NULL, err));
     json_t *row = NULL;
     TRY(store_query_row(s, SQL("SELECT id FROM messages WHERE chat = ? AND NOT hidden ORDER BY id DESC LIMIT 1", chat),
                         &row, err));
@@ -246,7 +246,7 @@ gesso_status chats_change(store *s, chat_change change, gesso_error *err) {
         COPIES = 5,           /* three while a buffer grows, and SQLite's record and pages */
         ROW_BYTES = 64 << 10, /* the rows that are read back, and the statements */
     };
-    if (!account_expect(COPIES * json_dumpb(change.message, NULL, 0, JSON_COMPACT) + ROW_BYTES))
+    if (!account_expect(COPIES * (json_length(change.message) + change.rewritten_bytes) + ROW_BYTES))
         return error_no_memory(err);
     return store_transaction(s, apply_change, &change, err);
 }

@@ -49,6 +49,7 @@ typedef struct {
     const json_t *settings; /* likewise */
     json_t *message;        /* to append, or NULL; it gains its `id`, `timestamp` and `versions` */
     int64_t replace_from;   /* if not 0, `message` is a new version of this one, which is hidden with all after it */
+    size_t rewritten_bytes; /* of the system text, the settings and what is hidden, whose rows SQLite copies */
 } chat_change;
 
 gesso_status chats_change(store *s, chat_change change, gesso_error *err);

@@ -240,8 +240,7 @@ static gesso_status make_storable(char path[PATH_MAX], gesso_error *err) {
 
 /* A plan may hold all that was pasted into it, and outlives its request. */
 static bool count_plan(job *j) {
-    const size_t bytes =
-        json_dumpb(j->plan.config, NULL, 0, JSON_COMPACT) + json_dumpb(j->plan.task, NULL, 0, JSON_COMPACT);
+    const size_t bytes = json_length(j->plan.config) + json_length(j->plan.task);
     j->plan_memory = holding_open();
     return holding_grow(&j->plan_memory, bytes) && account_goes_on();
 }

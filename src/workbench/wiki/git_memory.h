@@ -1,21 +1,23 @@
-/* Charges this thread's account for what libgit2 is about to allocate. These are allowances, worked out from its
- * source. Denying its allocations one by one is not safe: a failure can pin an entry of a cache that threads share.
- *
- * Each function that returns an int gives libgit2's kind of code, or GIT_MEMORY_DENIED. */
+/* Charges this thread's account for the small blocks that libgit2 is about to allocate, by allowances worked out from
+ * its source. Each function that returns an int gives libgit2's kind of code, or GIT_MEMORY_DENIED. */
 #pragma once
 
 #include <git2.h>
 #include <stdbool.h>
 
+#include "base/error.h"
+
 enum { GIT_MEMORY_DENIED = GIT_EUSER };
 
-/* Keeps the caches of the whole process small. */
-void git_memory_limit_caches(void);
+/* Call it once, right after git_libgit2_init. */
+void git_memory_start(void);
+
+typedef enum { READS_FEW_TREES, READS_EVERY_TREE } git_reading;
 
 /* For a handle that will read objects, until it is freed. */
-int git_memory_for_reading(git_repository *repo);
+gesso_status git_memory_for_reading(git_repository *repo, git_reading reads, gesso_error *err);
 /* For commits, until the handle is freed. */
-int git_memory_for_index(git_repository *repo);
+gesso_status git_memory_for_index(git_repository *repo, gesso_error *err);
 
 /* A walk's hide callback. Its context starts as {0}, and `bytes` is to be credited after the walk. */
 typedef struct {
@@ -27,5 +29,5 @@ int git_memory_hide_if_denied(const git_oid *commit, void *charges);
 
 /* Looks up one version of a file, and charges for its part in a diff. */
 int git_memory_load_for_diff(git_repository *repo, const git_oid *id, git_blob **out);
-/* Adds every file that is new or has changed to the index. */
-int git_memory_add_all(git_repository *repo, git_index *index);
+
+int git_memory_for_added_files(size_t count);

@@ -7,22 +7,21 @@
 #include "base/account.h"
 #include "base/file.h"
 #include "base/utf8.h"
-#include "workbench/wiki/git_memory.h"
 
 bool repository_exists(const char *root) { return path_exists_in(root, ".git"); }
 
 gesso_status repository_check(int code, gesso_error *err) {
     if (code >= 0) return GESSO_OK;
-    if (code == GIT_MEMORY_DENIED) return error_no_memory(err);
+    if (code == GIT_MEMORY_DENIED || account_denial(account_current())) return error_no_memory(err);
     const git_error *cause = git_error_last();
     return error_set(err, GESSO_IO, "the wiki's git repository: %s", cause ? cause->message : "unknown error");
 }
 
 static void start_library(void) {
     git_libgit2_init();
+    git_memory_start();
     /* A commit must be on disk before the record of what it was to hold is removed. */
     git_libgit2_opts(GIT_OPT_ENABLE_FSYNC_GITDIR, 1);
-    git_memory_limit_caches();
 }
 
 gesso_status repository_open(const char *root, bool create, git_repository **out, gesso_error *err) {
@@ -38,9 +37,9 @@ gesso_status repository_open(const char *root, bool create, git_repository **out
     return repository_check(git_repository_init_ext(out, root, &options), err);
 }
 
-gesso_status repository_open_to_read(const char *root, git_repository **out, gesso_error *err) {
+gesso_status repository_open_to_read(const char *root, git_reading reads, git_repository **out, gesso_error *err) {
     TRY(repository_open(root, false, out, err));
-    const gesso_status status = repository_check(git_memory_for_reading(*out), err);
+    const gesso_status status = git_memory_for_reading(*out, reads, err);
     if (status == GESSO_OK) return GESSO_OK;
     git_repository_free(*out);
     *out = NULL;

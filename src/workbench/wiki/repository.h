@@ -4,12 +4,13 @@
 #include <git2.h>
 
 #include "base/json.h"
+#include "workbench/wiki/git_memory.h"
 
 bool repository_exists(const char *root);
 /* Release it with git_repository_free. `create` makes one if there is none. */
 gesso_status repository_open(const char *root, bool create, git_repository **out, gesso_error *err);
 /* Also charges this thread's account for what the handle may come to hold. */
-gesso_status repository_open_to_read(const char *root, git_repository **out, gesso_error *err);
+gesso_status repository_open_to_read(const char *root, git_reading reads, git_repository **out, gesso_error *err);
 /* Turns the code from libgit2, or from git_memory.h, into an error. */
 gesso_status repository_check(int code, gesso_error *err);
 /* NULL before the first commit. */

@@ -90,7 +90,7 @@ static gesso_status tell_last_synthesis(wiki *w, const view_request *request, bu
     git_repository *repo = NULL;
     git_time_t time = 0;
     const size_t balance = account_balance();
-    if (repository_exists(w->root)) TRY(repository_open_to_read(w->root, &repo, err));
+    if (repository_exists(w->root)) TRY(repository_open_to_read(w->root, READS_FEW_TREES, &repo, err));
     const gesso_status status = repo ? repository_walk(repo, find_synthesis, &time, err) : GESSO_OK;
     git_repository_free(repo);
     account_rewind(balance);

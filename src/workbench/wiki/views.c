@@ -204,7 +204,7 @@ gesso_status view_history(wiki *w, const view_request *request, json_t **out, ge
     TRY(named_page(w, request, &p, err));
     git_repository *repo = NULL;
     const bool is_git = repository_exists(w->root);
-    if (is_git) TRY(repository_open_to_read(w->root, &repo, err));
+    if (is_git) TRY(repository_open_to_read(w->root, READS_EVERY_TREE, &repo, err));
     json_t *entries = json_array();
     const gesso_status status =
         is_git ? repository_history(repo, p->path, view_limit(request), entries, err) : GESSO_OK;
@@ -218,7 +218,7 @@ gesso_status view_diff(wiki *w, const view_request *request, json_t **out, gesso
     git_repository *repo = NULL;
     if (request->name.length && !request->revision) return error_set(err, GESSO_INVALID, "rev is required");
     TRY(named_page(w, request, &p, err));
-    TRY(repository_open_to_read(w->root, &repo, err));
+    TRY(repository_open_to_read(w->root, READS_FEW_TREES, &repo, err));
     buffer diff = {0};
     gesso_status status = repository_diff(repo, p->path, request->revision, &diff, err);
     if (status == GESSO_OK)

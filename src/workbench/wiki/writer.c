@@ -14,7 +14,6 @@
 
 #include "base/folder.h"
 #include "base/optional.h"
-#include "workbench/wiki/git_memory.h"
 #include "workbench/wiki/wiki.h"
 
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err) {
@@ -74,6 +73,24 @@ static int fresh_index(git_repository *repo, git_index **out) {
     return code ? code : git_index_read(*out, true);
 }
 
+/* git_index_add_all would also read both versions of each changed file whole, for a patch that it never uses. */
+static int add_all(git_repository *repo, git_index *index) {
+    const git_diff_options options = {.version = GIT_DIFF_OPTIONS_VERSION,
+                                      .flags = GIT_DIFF_INCLUDE_TYPECHANGE | GIT_DIFF_INCLUDE_UNTRACKED |
+                                               GIT_DIFF_RECURSE_UNTRACKED_DIRS,
+                                      .ignore_submodules = GIT_SUBMODULE_IGNORE_UNSPECIFIED};
+    git_diff *changes = NULL;
+    int code = git_diff_index_to_workdir(&changes, repo, index, &options);
+    if (!code) code = git_memory_for_added_files(git_diff_num_deltas(changes));
+    for (size_t i = 0; !code && i < git_diff_num_deltas(changes); i++) {
+        const git_diff_delta *change = git_diff_get_delta(changes, i);
+        code = change->new_file.flags & GIT_DIFF_FLAG_EXISTS ? git_index_add_bypath(index, change->new_file.path)
+                                                             : git_index_remove_bypath(index, change->old_file.path);
+    }
+    git_diff_free(changes);
+    return code;
+}
+
 gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *committed, gesso_error *err) {
     git_commit *head = NULL;
     git_index *index = NULL;
@@ -86,7 +103,7 @@ gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *commit
         status = error_set(err, GESSO_INVALID, "a merge or rebase is under way in %s; finish it first", w->root);
     if (status == GESSO_OK) status = repository_head(w->repo, &head, err);
     if (status == GESSO_OK) {
-        int code = git_memory_add_all(w->repo, index);
+        int code = add_all(w->repo, index);
         if (!code) code = git_index_write_tree(&tree, index);
         *committed = !code && !(head && git_oid_equal(&tree, git_commit_tree_id(head)));
         if (*committed) code = git_index_write(index);
@@ -167,7 +184,7 @@ static gesso_status remove_own_lock(const wiki_writer *w, const char *locked, ge
 
 gesso_status writer_recover(wiki_writer *w, gesso_error *err) {
     /* Before the first change, so that no commit is refused once its files have been renamed. */
-    TRY(repository_check(git_memory_for_index(w->repo), err));
+    TRY(git_memory_for_index(w->repo, err));
     if (!path_exists(w->journal)) return clear_journal(w, err);
     git_reference *head = NULL;
     TRY(repository_check(git_reference_lookup(&head, w->repo, "HEAD"), err));

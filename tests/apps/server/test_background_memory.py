@@ -1,10 +1,10 @@
 """Work on threads of its own counts against --request-memory too: synthesis, downloads and MCP calls."""
 
 import json
+import os
 import subprocess
 import sys
 import threading
-import time
 from contextlib import closing
 
 import pytest
@@ -18,6 +18,7 @@ from support.wiki import Wiki
 MIB = 1 << 20
 SMALL_BOUND = ["--request-memory", "4M", "--threads", 1]
 TOO_LARGE = "needs more than the 3 MiB of memory that a request may take; raise --request-memory"
+ROOM_TO_WRITE = ["--request-memory", "8M", "--threads", 1]  # libgit2 stores an article through a buffer of 2 MiB
 
 # ---- Synthesis ----
 
@@ -41,11 +42,11 @@ def synthesize(server):
 
 def test_a_synthesis_that_is_too_large_loses_nothing(gesso, wiki, writer):
     wiki.write("Oven", "# Oven\n\nMine.\n")
-    wiki.write("Diary", "# Diary\n\n" + "The baker walked to the mill. " * 150_000)
+    wiki.write("Diary", "# Diary\n\n" + "The baker walked to the mill. " * 300_000)
     wiki.say("2026-04-01", "About the oven.")
     before = wiki.articles()
-    with Workbench(gesso, writer, *SMALL_BOUND) as server:
-        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
+    with Workbench(gesso, writer, *ROOM_TO_WRITE) as server:
+        assert "the synthesis needs more than the 6 MiB" in synthesize(server)["message"]
         assert wiki.articles() == before
         server.wait_for(request_memory_bytes=0)
         wiki.path("Diary").unlink()
@@ -54,16 +55,16 @@ def test_a_synthesis_that_is_too_large_loses_nothing(gesso, wiki, writer):
 
 
 def test_a_long_synthesis_is_charged_only_for_what_it_holds(gesso, wiki, writer):
-    """The chats have 2.4 MB of text, which is read three times. Each edit of an article parses all its lines anew."""
+    """The chats have 4.8 MB of text, which is read three times. Each edit of an article parses all its lines anew."""
     pages, chats = 200, 100
     for number in range(pages):
         wiki.write(f"Page_{number}", f"# Page {number}\n\nIt is about the oven.\n")
     for _ in range(chats):
-        wiki.say("2026-04-01", "The baker walked to the mill. " * 800)
-    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        wiki.say("2026-04-01", "The baker walked to the mill. " * 1600)
+    with Workbench(gesso, writer, *ROOM_TO_WRITE) as server:
         summary = synthesize(server)
         assert summary.items() >= {"chats": chats, "created": 2, "rejected": 0}.items()
-        assert server.metrics()["request_memory_peak_bytes"] > MIB / 2
+        assert server.metrics()["request_memory_peak_bytes"] > 2.5 * MIB
         server.wait_for(request_memory_bytes=0)
     assert wiki.read("Oven").count("`conv:") == chats
     assert all("[[Oven|oven]]" in wiki.read(f"Page_{number}") for number in range(pages))
@@ -120,6 +121,34 @@ def test_what_a_pack_unpacks_to_is_counted(gesso, wiki, writer):
         server.wait_for(request_memory_bytes=0)
 
 
+def test_only_a_history_is_charged_for_every_pack(gesso, wiki, writer):
+    """Each of six packs unpacks to 16 MB, and a request may take 75 MiB."""
+    for pack in range(6):
+        text = "".join(f"blob\ndata 1000000\n{pack}{version:02}{'a' * 999_997}\n" for version in range(16))
+        packed = ["git", "-C", wiki.root, "-c", "fastimport.unpackLimit=1", "fast-import", "--quiet"]
+        subprocess.run(packed, input=text, text=True, check=True)
+    wiki.write("Oven", "# Oven\n")
+    with Workbench(gesso, writer, "--request-memory", "100M") as server:
+        assert synthesize(server)["type"] == "summary"
+        assert "+# Oven" in server.api(f"memory/diff?name=Oven&rev={wiki.git('rev-parse', 'HEAD').strip()}")["diff"]
+        assert "6 packs need more than the 75 MiB" in server.api("memory/history?name=Oven", status=400)
+        wiki.git("gc", "--prune=now")
+        assert len(server.api("memory/history?name=Oven")["entries"]) == 1
+
+
+def test_a_diff_counts_the_large_version_that_a_small_one_is_packed_against(gesso, wiki):
+    text = "# Oven\n" + "".join(os.urandom(500).hex() + "\n" for _ in range(4000))
+    for length in (len(text), len(text) // 8, 100_000, 99_000):
+        wiki.write("Oven", text[:length])
+        wiki.git("add", ".")
+        wiki.git("commit", "--message", "Cut")
+    diff = f"memory/diff?name=Oven&rev={wiki.git('rev-parse', 'HEAD').strip()}"
+    with Workbench(gesso, None, *SMALL_BOUND) as server:
+        assert text[99_500:99_600] in server.api(diff)["diff"]
+        wiki.git("gc")
+        assert "3 MiB" in server.api(diff, status=400)
+
+
 @pytest.mark.parametrize("committed", [False, True])
 def test_a_file_is_counted_only_if_git_must_read_it_whole(gesso, wiki, writer, committed):
     """Converting its line ends takes all of it, even just to find that a touched file has not changed."""
@@ -128,8 +157,7 @@ def test_a_file_is_counted_only_if_git_must_read_it_whole(gesso, wiki, writer, c
     if committed:
         wiki.git("add", ".")
         wiki.git("commit", "--message", "Scan")
-        time.sleep(1.1)
-        scan.touch()
+        os.utime(scan, (0, 0))
     with Workbench(gesso, writer, *SMALL_BOUND) as server:
         wiki.git("config", "core.autocrlf", "input")
         assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}

@@ -104,7 +104,7 @@ json_t *compaction_kept_json(generation *g, const json_t *items) {
     json_t *kept = json_array();
     for (size_t i = json_array_size(items), bytes = 0; i--;) {
         const json_t *item = json_array_get(items, i);
-        if (has_role(item, "user")) bytes += json_dumpb(item, NULL, 0, JSON_COMPACT);
+        if (has_role(item, "user")) bytes += json_length(item);
         json_t *same =
             is_instruction(item) || (has_role(item, "user") && bytes <= context_of(g)) ? as_output(&g->refusal, item)
             : has_type(item, "configuration_update")                                   ? json_incref((json_t *)item)
