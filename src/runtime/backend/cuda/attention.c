@@ -11,7 +11,7 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
                  cluster_queries = cluster * (size_t)attention_block_queries((size_t)job.head_dim);
     size_t blocks = 0, widest = 0;
     for (const span *s = first; s < end; s++) {
-        blocks += cluster * div_up(s->rows * (size_t)(job.heads / job.kv_heads), cluster_queries);
+        blocks += cluster * div_up(s->rows * (size_t)job.gqa_ratio.value, cluster_queries);
         widest = size_max(widest, s->rows);
     }
     const size_t bound = c->deterministic ? DETERMINISTIC_KEY_BOUND : c->key_bound;
@@ -51,7 +51,7 @@ static void attend_decoding(gpu *c, attention_job job, const attention_op *op) {
  * Returns false, having launched nothing, if that would be slower. */
 static bool attend_short_spans(gpu *c, attention_job job) {
     enum { REREAD_BYTES_MAX = 32 << 20 };
-    const size_t kv_heads = (size_t)job.kv_heads, group_rows = DECODE_QUERIES / (size_t)(job.heads / job.kv_heads);
+    const size_t kv_heads = (size_t)job.kv_heads, group_rows = DECODE_QUERIES / (size_t)job.gqa_ratio.value;
     const size_t cache_bytes = most_keys(c, &job) * kv_heads * 2 * (size_t)job.head_dim * sizeof(device_bf16);
     size_t groups = 0;
     for (size_t i = 0; i < c->work->count; i++) groups += div_up(c->work->spans[i].rows, group_rows);
@@ -80,6 +80,7 @@ void gpu_attention(backend *be, const attention_op *op) {
                                .qkv = take_parts(c, op->qkv, c->work->rows * attention_input_width(shape)),
                                .heads = (int)shape->heads,
                                .kv_heads = (int)shape->kv_heads,
+                               .gqa_ratio = fast_divisor_of((int)(shape->heads / shape->kv_heads)),
                                .head_dim = (int)shape->head_dim,
                                .window = (int)shape->window,
                                .cache_kind = (int)shape->cache_kind,

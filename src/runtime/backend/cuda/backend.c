@@ -40,9 +40,10 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     /* With LoRA, the experts' gate and up results are held in the MoE's output buffer, unless that is too narrow. */
     CARVE(before_gate,
           size_max(l->rows * l->widest_output, 2 * l->expert_width > l->hidden ? pairs * 2 * l->expert_width : 0));
-    /* Split-K stops at one wave of thread blocks, except in deterministic mode, where it ignores the row count. */
+    /* Split-K stops at one wave of the grouped GEMM or two of the dense one, except in deterministic mode, where it
+     * ignores the row count. */
     const size_t wave = (size_t)c->queue.sm_count * GROUPED_TILES * TILE_ROWS;
-    CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * GROUPED_ROWS_MAX);
+    CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * DENSE_ROWS_MAX);
     CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
     CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);
@@ -247,6 +248,9 @@ static gesso_status start(gpu *c, const backend_options *options, gesso_error *e
     TRY(gpu_status(c, cudaSetDevice(c->device), "starting", err));
     TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->queue.stream, cudaStreamNonBlocking), "starting", err));
     TRY(gpu_status(c, cudaEventCreateWithFlags(&c->results_ready, cudaEventDisableTiming), "starting", err));
+    /* If the shared MLP may start early, a CUDA graph does not start the kernel after the experts early, which costs
+     * 2 us a layer. */
+    c->side.no_early_start = true;
     /* The side stream has priority, because the experts' persistent kernel never gives up an SM once it has it. */
     TRY(gpu_status(c, cudaStreamCreateWithPriority(&c->side.stream, cudaStreamNonBlocking, -1), "starting", err));
     TRY(gpu_status(c, cudaStreamCreateWithFlags(&c->spare_stream, cudaStreamNonBlocking), "starting", err));

@@ -10,7 +10,7 @@ namespace {
 constexpr int THREADS = 256, TOKEN_LANES = 8;
 
 __device__ int rank_of(const head_clusters &clusters, int own) {
-    __shared__ float2 slots[WARP];
+    __shared__ float slots[WARP];
     const auto score = [&](int cluster) {
         const uint16_t bits = static_cast<const uint16_t *>(clusters.scores)[cluster];
         return __uint_as_float(uint32_t(bits) << 16);
@@ -19,7 +19,7 @@ __device__ int rank_of(const head_clusters &clusters, int own) {
     float ahead = 0;
     for (int other = threadIdx.x; other < int(clusters.count); other += THREADS)
         ahead += score(other) > bar || (score(other) == bar && other < own);
-    return int(block_sum({ahead, 0}, slots).x);
+    return int(block_sum(ahead, slots));
 }
 
 __global__ void __launch_bounds__(THREADS)

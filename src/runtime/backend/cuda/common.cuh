@@ -12,6 +12,9 @@ constexpr float LOG2_E = 1.4426950408889634f;
 
 __host__ __device__ constexpr int ceil_div(int n, int step) { return (n + step - 1) / step; }
 
+__device__ inline int operator/(int n, fast_divisor d) { return __umulhi(2 * n, d.inverse); }
+__device__ inline int operator%(int n, fast_divisor d) { return n - n / d * d.value; }
+
 /* The threads of a thread block that takes one row, 8 values a thread. */
 inline int row_threads(size_t hidden) { return ceil_div(int(hidden), 8 * WARP) * WARP; }
 
@@ -35,7 +38,7 @@ void launch_clusters(cuda_queue *q, unsigned cluster_blocks, void (*kernel)(Para
                                          {cudaLaunchAttributeClusterDimension}};
     attributes[0].val.programmaticStreamSerializationAllowed = 1;
     attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
-    const unsigned count = !q->hopper ? 0 : cluster_blocks > 1 ? 2 : 1;
+    const unsigned count = !q->hopper || q->no_early_start ? 0 : cluster_blocks > 1 ? 2 : 1;
     const cudaLaunchConfig_t config = {grid, dim3(threads), size_t(shared_bytes), q->stream, attributes, count};
     queue_note(q, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
@@ -65,10 +68,14 @@ __device__ inline void await_inputs() {
 
 __device__ inline void prefetch(const void *address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-__device__ inline float warp_sum(float x) {
-    for (int step = WARP / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
+/* Or the sum of each LANES adjacent lanes. */
+template <int LANES = WARP>
+__device__ float warp_sum(float x) {
+    for (int step = LANES / 2; step; step /= 2) x += __shfl_xor_sync(ALL_LANES, x, step);
     return x;
 }
+
+__device__ inline float2 warp_sum(float2 x) { return {warp_sum(x.x), warp_sum(x.y)}; }
 
 /* A value and its index, for argmax. The lower index wins a tie. */
 struct ranked {
@@ -97,13 +104,13 @@ __device__ T warp_inclusive_sum(T x) {
 }
 
 /* Every thread gets the result. `slots` is shared memory that no other reduction of this kernel uses. */
-__device__ inline float2 block_sum(float2 x, float2 (&slots)[WARP]) {
+template <class T>
+__device__ T block_sum(T x, T (&slots)[WARP]) {
     const int lane = threadIdx.x % WARP;
-    x = {warp_sum(x.x), warp_sum(x.y)};
+    x = warp_sum(x);
     if (lane == 0) slots[threadIdx.x / WARP] = x;
     __syncthreads();
-    x = lane < blockDim.x / WARP ? slots[lane] : float2{};
-    return {warp_sum(x.x), warp_sum(x.y)};
+    return warp_sum(lane < blockDim.x / WARP ? slots[lane] : T{});
 }
 
 __device__ inline ranked block_best(ranked x, ranked (&slots)[WARP]) {
@@ -168,15 +175,31 @@ struct vec8 {
     }
 };
 
+/* Zeros unless `real`. With an `if`, the compiler computes each address anew behind a branch. */
+__device__ inline uint4 load_if(bool real, const device_bf16 *from) {
+    uint4 bits = {};
+    asm volatile("{\n.reg .pred real;\nsetp.ne.b32 real, %5, 0;\n@real ld.global.v4.u32 {%0, %1, %2, %3}, [%4];\n}"
+                 : "+r"(bits.x), "+r"(bits.y), "+r"(bits.z), "+r"(bits.w)
+                 : "l"(from), "r"(int(real)));
+    return bits;
+}
+
 /* Adds up the split-K partial sums of the eight values from `at` on. AHEAD loads are issued before any is used. */
 template <int AHEAD>
 __device__ vec8 add_parts(split_values from, size_t at) {
-    vec8 sum = {};
-    for (int first = 0; first < from.parts; first += AHEAD) {
-        uint4 bits[AHEAD] = {};
+    const device_bf16 *next = from.data + at;
+    uint4 bits[AHEAD];
+    const auto load = [&](int first) {
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++, at += from.stride)
-            if (first + i < from.parts) bits[i] = *reinterpret_cast<const uint4 *>(from.data + at);
+        for (int i = 0; i < AHEAD; i++, next += from.stride) bits[i] = load_if(first + i < from.parts, next);
+    };
+    load(0);
+    vec8 sum = vec8::unpack(bits[0]);
+#pragma unroll
+    for (int i = 1; i < AHEAD; i++) sum = sum + vec8::unpack(bits[i]);
+#pragma unroll 1
+    for (int first = AHEAD; first < from.parts; first += AHEAD) {
+        load(first);
 #pragma unroll
         for (const uint4 &part : bits) sum = sum + vec8::unpack(part);
     }

@@ -55,11 +55,12 @@ struct piece {
 };
 
 /* Calls fetch(piece, step, stage) for each of the thread block's steps, once the cluster has drained that stage. */
-template <class Ring, class Fetch>
+template <bool AWAITS_INPUTS, class Ring, class Fetch>
 __device__ void feed(const dense_job &job, Ring &r, Fetch fetch) {
     ring_cursor at;
     for (int index = blockIdx.x; index < job.pieces; index += gridDim.x) {
         const piece mine(job, index);
+        if (AWAITS_INPUTS && index == blockIdx.x) await_inputs();
         for (int step = mine.first_step; step < mine.end_step; step++, at.advance(r.STAGES)) {
             if (at.lap) r.drained[at.stage].template await<true>(at.lap - 1);
             fetch(mine, step, at.stage);
@@ -75,7 +76,7 @@ __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
     const device_matrix &w = job.gemm.w;
     const weight_stream stream;
     const int bytes = step_bytes(w);
-    feed(job, r, [&](const piece &mine, int step, int stage) {
+    feed<false>(job, r, [&](const piece &mine, int step, int stage) {
         r.filled[stage].expect(r.X_BYTES + bytes);
         stream.copy(shared_address(r.stages[stage]) + r.X_BYTES,
                     first_step(w, 0, min(mine.tile, w.tiles - 1)) + step * bytes, bytes, r.filled[stage]);
@@ -86,8 +87,7 @@ __device__ void feed_weights(const dense_job &job, ring<LAYOUT, N> &r) {
 template <matrix_layout LAYOUT, int N>
 __device__ void feed_x(const dense_job &job, ring<LAYOUT, N> &r) {
     const int own_row = blockIdx.x % PAIR * (N / PAIR);
-    await_inputs();
-    feed(job, r, [&](const piece &mine, int step, int stage) {
+    feed<true>(job, r, [&](const piece &mine, int step, int stage) {
         multicast_box(shared_address(r.stages[stage]) + own_row * TILE_COLS * 2, job.x, step, mine.chunk * N + own_row,
                       r.filled[stage]);
     });
@@ -177,8 +177,9 @@ struct plan {
     int width, splits;
 };
 
-/* Picks the width with the fewest estimated cycles, and unless `keep_splits` the split-K too, within one wave. Choosing
- * by timing would change the rounding from run to run. */
+/* Picks the width with the fewest estimated cycles, and unless `keep_splits` the split-K too. That stays within
+ * one wave, or two for a canvas, where 72 tiles would otherwise leave 60 of 132 SMs idle. Choosing by timing would
+ * change the rounding from run to run. */
 plan choose_plan(const cuda_queue *q, const gemm_job &job, bool keep_splits) {
     constexpr int PIECE_CYCLES = 1500, SPLIT_CYCLES = 2500;
     const int sm_count = q->sm_count / PAIR * PAIR;
@@ -186,7 +187,9 @@ plan choose_plan(const cuda_queue *q, const gemm_job &job, bool keep_splits) {
     int64_t least = INT64_MAX;
     for (int width = 64; width <= DENSE_ROWS_MAX; width *= 2) {
         const int whole = paired(job.w.tiles) * ceil_div(job.rows, width), step_cycles = max(4 * width + 100, 450);
-        const int most_splits = keep_splits ? job.splits : max(1, min(min(sm_count / whole, SPLITS_MAX), job.w.steps));
+        const int waves = width == DENSE_ROWS_MAX && job.rows <= width ? 2 : 1;
+        const int most_splits =
+            keep_splits ? job.splits : max(1, min(min(waves * sm_count / whole, SPLITS_MAX), job.w.steps));
         for (int splits = keep_splits ? job.splits : 1; splits <= most_splits; splits++) {
             const int64_t cycles = int64_t(ceil_div(whole * splits, sm_count)) *
                                        (ceil_div(job.w.steps, splits) * step_cycles + PIECE_CYCLES) +

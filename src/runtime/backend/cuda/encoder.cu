@@ -23,14 +23,14 @@ __device__ float apply(activation kind, float x) {
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     add_embeddings(device_batch work, add_embeddings_op op, device_matrix positions, const float *segments,
                    int segment_count) {
-    __shared__ float2 slots[WARP];
+    __shared__ float slots[WARP];
     await_inputs();
     const device_span &s = work.spans[work.row_spans[blockIdx.x]];
     const int row = blockIdx.x - s.first_row, col = threadIdx.x * 8, hidden = op.hidden;
     const int *tokens = work.tokens + s.first_row;
     float counted = 0;
     for (int i = threadIdx.x; i <= row; i += blockDim.x) counted += tokens[i] != op.padding_id;
-    counted = block_sum({counted, 0}, slots).x;
+    counted = block_sum(counted, slots);
     if (col >= hidden) return;
 
     float *residual = op.residual + size_t(blockIdx.x) * hidden + col;
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
 
 __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     layer_norm(layer_norm_op op, split_values branch, const float *weight, const float *bias) {
-    __shared__ float2 slots[2][WARP];
+    __shared__ float slots[2][WARP];
     await_inputs();
     const int hidden = op.hidden, col = threadIdx.x * 8;
     const size_t at = size_t(blockIdx.x) * hidden + col;
@@ -55,9 +55,9 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
 
     float sum = 0;
     for (float value : x.v) sum += value;
-    const float mean = block_sum({sum, 0}, slots[0]).x / hidden;
+    const float mean = block_sum(sum, slots[0]) / hidden;
     for (float &value : x.v) value = live ? value - mean : 0;
-    const float factor = rsqrtf(block_sum({x.squares(), 0}, slots[1]).x / hidden + op.epsilon);
+    const float factor = rsqrtf(block_sum(x.squares(), slots[1]) / hidden + op.epsilon);
     if (!live) return;
 
     x = x * factor * vec8::load(weight + col);

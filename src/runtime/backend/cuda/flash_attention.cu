@@ -278,11 +278,11 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention(const __grid_const
 constexpr int MERGE_THREADS = 128;
 
 /* Merges the splits of the keys. A thread takes 8 dimensions of one query. */
-template <int AHEAD>
-__global__ void __launch_bounds__(MERGE_THREADS) merge_attention(attention_job job) {
+template <int AHEAD, bool ALL>
+__global__ void __launch_bounds__(MERGE_THREADS, 8) merge_attention(const __grid_constant__ attention_job job) {
+    const unsigned width = job.heads * job.head_dim, at = (blockIdx.x * MERGE_THREADS + threadIdx.x) * 8;
     await_inputs();
-    const size_t width = size_t(job.heads) * job.head_dim, at = (size_t(blockIdx.x) * MERGE_THREADS + threadIdx.x) * 8;
-    if (at < job.rows * width) merge_splits<AHEAD>(job, at).store(job.out + job.first_row * width + at);
+    if (at < job.rows * width) merge_splits<AHEAD, ALL>(job, at).store(job.out + size_t(job.first_row) * width + at);
 }
 
 template <int DIM, bool QUANTIZED>
@@ -313,6 +313,9 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
 }
 
 void launch_merge_attention(cuda_queue *q, const attention_job *job) {
-    launch(q, job->splits <= 4 ? merge_attention<4> : merge_attention<8>,
+    launch(q,
+           job->splits <= 2   ? merge_attention<2, true>
+           : job->splits <= 4 ? merge_attention<4, true>
+                              : merge_attention<8, false>,
            ceil_div(job->rows * job->heads * job->head_dim / 8, MERGE_THREADS), MERGE_THREADS, 0, *job);
 }

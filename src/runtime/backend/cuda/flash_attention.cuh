@@ -115,7 +115,8 @@ __device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
  * blocks of a cluster take the same keys. */
 struct assignment {
     device_span s;
-    int kv_head, gqa_ratio; /* query heads for each KV head */
+    int kv_head;
+    fast_divisor gqa_ratio;
     int first_query, count; /* numbered row * gqa_ratio + head in the span. The count may be 0 or less */
     int cluster_queries;
     int first_tile, tiles;
@@ -124,13 +125,14 @@ struct assignment {
     __device__ static assignment find(const attention_job &job) {
         assignment a;
         a.kv_head = blockIdx.x / CLUSTER;
-        a.gqa_ratio = job.heads / job.kv_heads;
+        a.gqa_ratio = job.gqa_ratio;
         int cluster = gridDim.y - 1 - blockIdx.y; /* later rows see more keys, so they start first */
         int span = job.first_span;
         for (;; span += WARP) { /* each lane counts one span's clusters */
             const int own = span + threadIdx.x % WARP;
-            const int clusters =
-                own < job.work.span_count ? ceil_div(job.work.spans[own].rows * a.gqa_ratio, CLUSTER * C::QUERIES) : 0;
+            const int clusters = own < job.work.span_count
+                                     ? ceil_div(job.work.spans[own].rows * a.gqa_ratio.value, CLUSTER * C::QUERIES)
+                                     : 0;
             const int passed = __popc(__ballot_sync(ALL_LANES, warp_inclusive_sum(clusters) <= cluster));
             cluster -= __reduce_add_sync(ALL_LANES, threadIdx.x % WARP < passed ? clusters : 0);
             if (passed == WARP) continue;
@@ -138,21 +140,21 @@ struct assignment {
             break;
         }
         a.first_query = cluster * CLUSTER * C::QUERIES;
-        a.cluster_queries = min(CLUSTER * C::QUERIES, a.s.rows * a.gqa_ratio - a.first_query);
+        a.cluster_queries = min(CLUSTER * C::QUERIES, a.s.rows * a.gqa_ratio.value - a.first_query);
         const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
         const int all = ceil_div(visible_keys(job, a.s, a.row(a.cluster_queries - 1)).end, C::KEYS) - first;
-        a.first_tile = first + all * int(blockIdx.z) / job.splits;
-        a.tiles = first + all * int(blockIdx.z + 1) / job.splits - a.first_tile;
+        a.first_tile = first + all * blockIdx.z / unsigned(job.splits);
+        a.tiles = first + all * (blockIdx.z + 1) / unsigned(job.splits) - a.first_tile;
         const int before = blockIdx.x % CLUSTER * C::QUERIES;
         a.first_query += before;
         a.count = min(C::QUERIES, a.cluster_queries - before);
         return a;
     }
     __device__ int row(int query) const { return (first_query + query) / gqa_ratio; }
-    __device__ int head(int query) const { return kv_head * gqa_ratio + (first_query + query) % gqa_ratio; }
+    __device__ int head(int query) const { return kv_head * gqa_ratio.value + (first_query + query) % gqa_ratio; }
     /* The query's number among all of the batch's [rows, heads]. */
-    __device__ size_t index(const attention_job &job, int query) const {
-        return size_t(s.first_row + row(query)) * job.heads + head(query);
+    __device__ unsigned index(const attention_job &job, int query) const {
+        return (s.first_row + row(query)) * job.heads + head(query);
     }
 };
 
@@ -171,7 +173,8 @@ __device__ inline void copy_to_cluster(uint32_t to, const char *from, int bytes,
 template <class C>
 __device__ void load_queries(const attention_job &job, const assignment &mine, char *shared) {
     for (int query = threadIdx.x / 8; query < (mine.count <= 64 ? 64 : C::QUERIES); query += 2 * GROUP_THREADS / 8) {
-        const device_bf16 *from = job.queries + mine.index(job, min(query, mine.count - 1)) * job.head_dim;
+        const device_bf16 *from =
+            job.queries + size_t(mine.index(job, min(query, mine.count - 1))) * unsigned(job.head_dim);
 #pragma unroll
         for (int piece = threadIdx.x % 8; piece < C::DIM / 8; piece += 8) {
             const bool real = piece * 8 < job.head_dim;
@@ -188,7 +191,7 @@ template <class C>
 __device__ void store_output(const attention_job &job, const assignment &mine, const online_softmax (&softmax)[2],
                              const float (&out)[C::OUT_DIM / 2], int warp_query, int group_dim, char *shared) {
     const int lane = threadIdx.x % WARP;
-    const size_t share = job.splits > 1 ? (size_t(blockIdx.z) * job.rows - job.first_row) * job.heads : 0;
+    const unsigned share = job.splits > 1 ? (blockIdx.z * job.rows - job.first_row) * job.heads : 0;
 #pragma unroll
     for (int half = 0; half < 2; half++) {
         const int query = warp_query + 8 * half + lane / 4;
@@ -203,8 +206,8 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
     }
     __syncwarp();
     for (int query = warp_query + lane / 8; query < min(warp_query + 16, mine.count); query += 4) {
-        device_bf16 *to =
-            (job.splits > 1 ? job.partial_out : job.out) + (share + mine.index(job, query)) * job.head_dim;
+        device_bf16 *to = (job.splits > 1 ? job.partial_out : job.out) +
+                          size_t(share + mine.index(job, query)) * unsigned(job.head_dim);
 #pragma unroll
         for (int n = 0; n < C::OUT_DIM / 64; n++) {
             const int piece = group_dim / 8 + 8 * n + lane % 8;
@@ -220,32 +223,44 @@ struct merger {
     float top = -1e30f, sum = 0;
     vec8 out = {};
 
-    __device__ void add(float log, float count, const vec8 &part) {
-        const float new_top = fmaxf(top, log), fade = fast_exp2(top - new_top), weight = fast_exp2(log - new_top);
-        out = out * fade + part * weight;
-        sum = sum * fade + count * weight;
-        top = new_top;
+    /* A part's log must be covered before it is added. */
+    __device__ void raise(float log) {
+        const float new_top = fmaxf(top, log), fade = fast_exp2(top - new_top);
+        out = out * fade, sum *= fade, top = new_top;
     }
-    __device__ vec8 result() const { return out * (sum == 0 ? 0 : 1 / sum); }
+    __device__ void add(float log, float count, const vec8 &part) {
+        const float weight = fast_exp2(log - top);
+        out = out + part * weight, sum += count * weight;
+    }
+    __device__ vec8 result() const { return out * (sum == 0 ? 0 : fast_reciprocal(sum)); }
 };
 
-/* Merges the splits of the 8 values from `at` on in [rows, heads, head_dim], loading AHEAD splits at a time. */
-template <int AHEAD>
-__device__ vec8 merge_splits(const attention_job &job, size_t at) {
-    const size_t queries = size_t(job.rows) * job.heads, query = unsigned(at) / unsigned(job.head_dim);
+/* Merges the splits of the 8 values from `at` on in [rows, heads, head_dim], loading AHEAD splits at a time. With
+ * ALL, there are no more than that. */
+template <int AHEAD, bool ALL = false>
+__device__ vec8 merge_splits(const attention_job &job, unsigned at) {
+    const unsigned queries = job.rows * job.heads, values = queries * job.head_dim;
+    const float *log_sums = job.partial_lse + at / job.head_dim;
+    const device_bf16 *partial_out = job.partial_out + at;
     merger splits;
-    for (int first = 0; first < job.splits; first += AHEAD) {
+    int first = 0;
+#pragma unroll 1
+    do {
         float logs[AHEAD];
-        uint4 partial_out[AHEAD];
+        uint4 parts[AHEAD];
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
-            const size_t split = min(first + i, job.splits - 1);
-            logs[i] = first + i < job.splits ? __ldcg(job.partial_lse + split * queries + query) : -INFINITY;
-            partial_out[i] =
-                __ldcg(reinterpret_cast<const uint4 *>(job.partial_out + split * queries * job.head_dim + at));
+            const unsigned split = min(first + i, job.splits - 1);
+            logs[i] = __ldcg(log_sums + split * queries);
+            parts[i] = __ldcg(reinterpret_cast<const uint4 *>(partial_out + split * values));
         }
+        float top = logs[0];
 #pragma unroll
-        for (int i = 0; i < AHEAD; i++) splits.add(logs[i], 1, vec8::unpack(partial_out[i]));
-    }
+        for (int i = 1; i < AHEAD; i++) top = fmaxf(top, logs[i]);
+        splits.raise(top);
+#pragma unroll
+        for (int i = 0; i < AHEAD; i++)
+            splits.add(i && first + i >= job.splits ? -INFINITY : logs[i], 1, vec8::unpack(parts[i]));
+    } while (!ALL && (first += AHEAD) < job.splits);
     return splits.result();
 }

@@ -46,7 +46,7 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
     extern __shared__ __align__(ATOM_BYTES) char memory[];
     auto &shared = *reinterpret_cast<shared_storage<DIM, HOPPER> *>(memory);
     const int lane = threadIdx.x % WARP, warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
-    const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, gqa_ratio = job.heads / job.kv_heads;
+    const int kv_head = blockIdx.x, row = blockIdx.y, split = blockIdx.z, gqa_ratio = job.gqa_ratio.value;
     const device_span &s = job.work.spans[FUSED ? row : job.work.row_spans[row]];
     const int page_base = s.page_base[job.cache_kind], position = s.position;
     const int in_span = FUSED ? 0 : row - s.first_row, most_rows = FUSED ? 1 : DECODE_QUERIES / gqa_ratio;
@@ -149,6 +149,10 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
 
     if (has_query) {
         merger warps;
+        float top = has_sink ? sink * LOG2_E : -INFINITY;
+#pragma unroll
+        for (int from = 0; from < WARPS; from++) top = fmaxf(top, shared.softmax[from][query].x);
+        warps.raise(top);
 #pragma unroll
         for (int from = 0; from < WARPS; from++) {
             const float2 state = shared.softmax[from][query];

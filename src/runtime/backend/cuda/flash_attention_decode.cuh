@@ -14,24 +14,36 @@ struct decode_heads {
      * key and the value. A barrier must follow. */
     template <int WARPS>
     __device__ void compute(const attention_job &job, const rope_job &op, int row, int kv_head, bool writes) {
-        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), gqa_ratio = job.heads / job.kv_heads;
+        const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), gqa_ratio = job.gqa_ratio.value;
         const cached_row cached(job, row, job.work.spans[row]);
-        const auto task_for = [&](int place) {
-            return head_task(job, op, cached,
-                             place < DECODE_QUERIES ? kv_head * gqa_ratio + min(place, gqa_ratio - 1)
-                                                    : job.heads + (place - DECODE_QUERIES) * job.kv_heads + kv_head);
-        };
         const int own_place = warp < WARPS ? warp : DECODE_QUERIES + warp - WARPS;
-        const head_task own = task_for(own_place);
-        const rope_angles<1> rope(job, op, cached.position);
+        const head_task own(job, op, cached,
+                            warp < WARPS ? kv_head * gqa_ratio + min(warp, gqa_ratio - 1)
+                                         : job.heads + (warp - WARPS) * job.kv_heads + kv_head);
+        const int lane = threadIdx.x % WARP, dim = lane % (DIM / 8) * 4;
+        const bool real = lane < DIM / 8;
+        const rope_run weights = rope_run::weights(own.norm, dim, DIM / 2);
+        const float gain = own.is_query ? query_gain_at(op.gain, cached.position) : 1;
+        float2 cos_sin[4];
+        run_angles(op, cached.position, dim, cos_sin);
         char *page = warp < WARPS ? nullptr : own.target();
         await_inputs();
         for (int place = own_place; warp < WARPS ? place < gqa_ratio : writes && place == own_place; place += WARPS) {
-            const head_task task = place == own_place ? own : task_for(place);
-            rope.apply(task, rope.load<SPLITS_MAX>(task), [&](int dim, vec4 x) {
-                x.store(&of[place][dim]);
-                if (page) x.store(page + own.offset_in_target(dim));
-            });
+            const device_bf16 *from = job.qkv.data + own.source() + (place - own_place) * op.query_stride + dim;
+            rope_run::stored parts[SPLITS_MAX];
+#pragma unroll
+            for (int part = 0; part < SPLITS_MAX; part++, from += job.qkv.stride)
+                parts[part].load(from, DIM / 2, real && (part == 0 || part < job.qkv.parts));
+            rope_run x = rope_run::sum(parts);
+            const float factor = own.norm_factor(warp_sum(x.add_squares(0))) * gain;
+            if (own.is_value)
+                x.finish_value(factor);
+            else
+                x.normalize_and_rotate(factor, weights, cos_sin);
+            for (int side = 0; real && side < 2; side++) {
+                x.of[side].store(&of[place][side * DIM / 2 + dim]);
+                if (page) x.of[side].store(page + own.offset_in_target(side * DIM / 2 + dim));
+            }
         }
     }
     /* The queries as the first rows of an MMA's A operand. */

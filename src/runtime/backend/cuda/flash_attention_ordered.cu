@@ -69,7 +69,7 @@ template <int DIM>
 __device__ void score(const attention_job &job, const decode_task &task, shared_storage<DIM> &shared, int quarter) {
     const int lane = threadIdx.x % WARP;
     uint32_t queries[DIM / 16][4];
-    shared.heads.load_queries(job.heads / job.kv_heads, queries);
+    shared.heads.load_queries(job.gqa_ratio.value, queries);
     ring_cursor at;
 #pragma unroll 1
     for (int page = 0; page < task.pages; page++, at.advance(STAGES)) {
@@ -87,7 +87,7 @@ __device__ void score(const attention_job &job, const decode_task &task, shared_
 template <int DIM>
 __device__ void mix(const attention_job &job, const decode_task &task, shared_storage<DIM> &shared, int quarter) {
     constexpr int PIECES = DIM / 8 / MIXERS;
-    const int lane = threadIdx.x % WARP, gqa_ratio = job.heads / job.kv_heads;
+    const int lane = threadIdx.x % WARP, gqa_ratio = job.gqa_ratio.value;
     online_softmax softmax = {task.sees};
     float out[PIECES][4] = {};
     ring_cursor at;

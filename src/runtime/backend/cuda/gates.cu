@@ -20,14 +20,14 @@ __global__ void __launch_bounds__(THREADS)
 }
 
 __global__ void __launch_bounds__(THREADS) gate_layer_input(layer_input_op op, const float *norm) {
-    __shared__ float2 slots[WARP];
+    __shared__ float slots[WARP];
     await_inputs();
     const device_bf16 *projected = static_cast<const device_bf16 *>(op.projected) + blockIdx.x * op.stride;
     const float *looked_up = op.looked_up + blockIdx.x * op.stride;
     device_bf16 *x = static_cast<device_bf16 *>(op.x) + blockIdx.x * op.width;
     float squares = 0;
     for (int i = threadIdx.x; i < op.width; i += THREADS) squares += widen(projected[i]) * widen(projected[i]);
-    const float factor = rsqrtf(block_sum({squares, 0}, slots).x / op.width + op.epsilon);
+    const float factor = rsqrtf(block_sum(squares, slots) / op.width + op.epsilon);
     for (int i = threadIdx.x; i < op.width; i += THREADS) {
         const float input = widen(projected[i]) * factor * norm[i] + looked_up[i];
         x[i] = narrow(activate(op.gate, widen(x[i])) * input * float(M_SQRT1_2));

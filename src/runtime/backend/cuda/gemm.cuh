@@ -28,44 +28,59 @@ inline int most_chunks(const gemm_job &job, int capacity) {
     return min(pairs, job.route.experts + (job.rows > capacity ? pairs / capacity : 0));
 }
 
-/* A whole warp counts the chunks of all the experts. */
+/* The chunks of 128 experts from `first` on. Each warp works them out from the counts, which spares a sorting kernel.
+ */
 template <int CAPACITY>
-__device__ int count_chunks(const gemm_job &job) {
-    int chunks = 0;
-#pragma unroll 4
-    for (int e = threadIdx.x % WARP; e < job.route.experts; e += WARP)
-        chunks += ceil_div(job.route.counts[e], CAPACITY);
-    return __reduce_add_sync(ALL_LANES, chunks);
-}
+struct expert_group {
+    static constexpr int EACH = 4, EXPERTS = EACH * WARP;
+    int first, counts[EACH], before, chunks; /* `before`: the chunks of earlier lanes' experts */
 
-/* Returns chunk number `index`. Each warp works it out from the experts' counts, which spares a sorting kernel. */
+    __device__ expert_group(const gemm_job &job, int first) : first(first) {
+        int own = 0;
+#pragma unroll
+        for (int i = 0; i < EACH; i++) {
+            const int expert = first + threadIdx.x % WARP * EACH + i;
+            counts[i] = job.route.counts && expert < job.route.experts ? job.route.counts[expert] : 0;
+            own += chunks_of(counts[i]);
+        }
+        const int through = warp_inclusive_sum(own);
+        before = through - own, chunks = __shfl_sync(ALL_LANES, through, WARP - 1);
+    }
+    __device__ static int chunks_of(unsigned rows) { return (rows + CAPACITY - 1) / CAPACITY; }
+
+    /* Of this group's experts and all later ones. */
+    __device__ int count_all(const gemm_job &job) const {
+        int total = chunks;
+#pragma unroll 1
+        for (int next = first + EXPERTS; next < job.route.experts; next += EXPERTS)
+            total += expert_group(job, next).chunks;
+        return total;
+    }
+    /* Returns chunk number `index` of those. */
+    __device__ chunk find(const gemm_job &job, int index) const {
+        expert_group group = *this;
+#pragma unroll 1
+        for (; index >= group.chunks; group = expert_group(job, group.first + EXPERTS)) {
+            if (group.first + EXPERTS >= job.route.experts) return {};
+            index -= group.chunks;
+        }
+        int expert = group.first + threadIdx.x % WARP * EACH, part = index - group.before, rows = group.counts[0];
+#pragma unroll
+        for (int i = 1, left = part; i < EACH; i++)
+            if ((left -= chunks_of(group.counts[i - 1])) >= 0) expert++, part = left, rows = group.counts[i];
+        const int finder = __popc(__ballot_sync(ALL_LANES, group.before <= index)) - 1;
+        expert = __shfl_sync(ALL_LANES, expert, finder), part = __shfl_sync(ALL_LANES, part, finder);
+        rows = __shfl_sync(ALL_LANES, rows, finder);
+        if (rows <= CAPACITY) return {expert, 0, rows};
+        const int size = ceil_div(rows, chunks_of(rows));
+        return {expert, part * size, min(size, rows - part * size)};
+    }
+};
+
 template <int CAPACITY>
 __device__ chunk find_chunk(const gemm_job &job, int index) {
     if (!job.route.counts) return {0, index * CAPACITY, min(CAPACITY, job.rows - index * CAPACITY)};
-    constexpr int EACH = 4;
-    for (int base = 0; base < job.route.experts; base += WARP * EACH) {
-        const int first_expert = base + threadIdx.x % WARP * EACH;
-        int counts[EACH], chunks = 0;
-        for (int i = 0; i < EACH; i++) {
-            counts[i] = first_expert + i < job.route.experts ? job.route.counts[first_expert + i] : 0;
-            chunks += ceil_div(counts[i], CAPACITY);
-        }
-        const int through = warp_inclusive_sum(chunks);
-        chunk found = {};
-        for (int i = 0, own = index - (through - chunks); i < EACH; own -= ceil_div(counts[i++], CAPACITY)) {
-            const int parts = ceil_div(counts[i], CAPACITY);
-            if (own < 0 || own >= parts) continue;
-            const int size = ceil_div(counts[i], parts);
-            found = {first_expert + i, own * size, min(size, counts[i] - own * size)};
-        }
-        if (const unsigned finders = __ballot_sync(ALL_LANES, found.rows > 0)) {
-            const int finder = __ffs(finders) - 1;
-            return {__shfl_sync(ALL_LANES, found.expert, finder), __shfl_sync(ALL_LANES, found.first, finder),
-                    __shfl_sync(ALL_LANES, found.rows, finder)};
-        }
-        index -= __shfl_sync(ALL_LANES, through, WARP - 1);
-    }
-    return {};
+    return expert_group<CAPACITY>(job, 0).find(job, index);
 }
 
 /* One GEMM, or two of which the second reads the first. Each piece of the second waits only for its own chunk, so it

@@ -17,7 +17,7 @@ namespace {
 constexpr int GROUPS = GROUPED_TILES, MULTIPLIERS = 4 * GROUPS, GATHERERS = 2, THREADS = (MULTIPLIERS + 4) * WARP;
 constexpr int CAPACITY = GROUPED_ROWS_MAX, WIDTH_STEP = 16;
 constexpr int RING_BYTES = 220 * 1024, STAGES_MAX = 8, PIECES_AHEAD = 3;
-constexpr int LEAD_STEPS = 8; /* finding the next piece takes about this many steps */
+constexpr int LEAD_STEPS = 8; /* enough to find the next piece in */
 
 /* With few rows, a step of 4-bit weights takes less time than its barriers. So a stage then holds two steps. */
 constexpr int FEW_ROWS = 64;
@@ -41,6 +41,9 @@ constexpr int STAGES = RING_BYTES / STAGE_BYTES<LAYOUT>;
 struct grouped_job {
     gemm_chain chain;
     int chunk_rows; /* of a dense job */
+    struct {
+        fast_divisor chunk_pieces, splits, targets_per_source;
+    } of[2];
 };
 
 struct piece {
@@ -72,37 +75,40 @@ __device__ bool await_piece(shared_storage &shared, ring_cursor slot) {
 
 /* ---- Finding work ---- */
 
-__host__ __device__ int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
+int pieces_in_chunk(const gemm_job &job) { return ceil_div(job.w.tiles, GROUPS) * job.splits; }
 
-/* Pieces are numbered so that those that share rows of x are adjacent, followed by those that share weights. */
-__device__ void describe_piece(const grouped_job &all, int number, int chunks, piece &out) {
-    const int lane = threadIdx.x % WARP, first_pieces = chunks * pieces_in_chunk(all.chain.jobs[0]);
+/* Pieces are numbered so that those that share rows of x are adjacent, followed by those that share weights. A piece of
+ * the experts' down projection may last only 3 us, so one warp must take well under that for this. */
+__device__ void describe_piece(const grouped_job &all, const expert_group<CAPACITY> &experts, int number, int chunks,
+                               piece &out) {
+    const int lane = threadIdx.x % WARP, first_pieces = chunks * all.of[0].chunk_pieces.value;
     const bool second = all.chain.queue && number >= first_pieces;
     const gemm_job &job = all.chain.jobs[second];
+    const auto &[chunk_pieces, splits, targets_per_source] = all.of[second];
     number -= second * first_pieces;
-    const int index = number / pieces_in_chunk(job), split = number % job.splits;
-    const int tile = number % pieces_in_chunk(job) / job.splits * GROUPS;
+    const int index = number / chunk_pieces, within = number % chunk_pieces;
     chunk mine = {};
     if (index < chunks)
         mine = job.route.counts
-                   ? find_chunk<CAPACITY>(job, index)
+                   ? experts.find(all.chain.jobs[0], index)
                    : chunk{0, index * all.chunk_rows, min(all.chunk_rows, job.rows - index * all.chunk_rows)};
+    const bool routed = job.route.counts;
+    const int *pairs = job.route.pairs + (mine.expert * job.rows + mine.first + lane);
+    int targets[CAPACITY / WARP];
+#pragma unroll
+    for (int i = 0; i < CAPACITY / WARP; i++)
+        targets[i] = routed && i * WARP + lane < mine.rows ? pairs[i * WARP] : mine.first + i * WARP + lane;
+    const int split = within % splits, tile = within / splits * GROUPS;
     if (lane == 0) {
         out.second = second, out.tile = tile, out.tiles = min(GROUPS, job.w.tiles - tile);
         out.expert = mine.expert, out.chunk = index, out.split = split, out.rows = mine.rows;
-        out.first_step = job.w.steps * split / job.splits, out.end_step = job.w.steps * (split + 1) / job.splits;
+        out.first_step = job.w.steps * split / splits, out.end_step = job.w.steps * (split + 1) / splits;
     }
-    int targets[CAPACITY / WARP];
-    float weights[CAPACITY / WARP];
 #pragma unroll
-    for (int i = 0; i < CAPACITY / WARP; i++)
-        targets[i] = i * WARP + lane < mine.rows ? mine.target(job, i * WARP + lane) : 0;
-#pragma unroll
-    for (int i = 0; i < CAPACITY / WARP; i++) weights[i] = job.from_pairs ? job.route.weights[targets[i]] : 1;
-#pragma unroll
-    for (int i = 0; i < CAPACITY / WARP; i++) {
-        out.sources[i * WARP + lane] = (source_row(job, targets[i]) - job.x) / 8;
-        out.targets[i * WARP + lane] = {i * WARP + lane < mine.rows ? split * job.rows + targets[i] : -1, weights[i]};
+    for (int i = 0; i < CAPACITY / WARP && i * WARP < mine.rows; i++) {
+        const bool real = i * WARP + lane < mine.rows;
+        out.sources[i * WARP + lane] = real ? targets[i] / targets_per_source * (unsigned(job.w.cols) / 8) : 0;
+        out.targets[i * WARP + lane] = {real ? split * job.rows + targets[i] : -1, 1};
     }
 }
 
@@ -116,11 +122,12 @@ __device__ void post_pieces(const grouped_job &all, shared_storage &shared) {
         return !queue ? int(blockIdx.x + count * gridDim.x) : lane == 0 ? atomicAdd(&queue->next, 1) : 0;
     };
     int number = draw(0);
-    const int chunks = job.route.counts ? count_chunks<CAPACITY>(job) : ceil_div(job.rows, all.chunk_rows);
+    const expert_group<CAPACITY> experts(job, 0);
+    const int chunks = job.route.counts ? experts.count_all(job) : ceil_div(job.rows, all.chunk_rows);
     ring_cursor at, last;
     for (int count = 0;; last = at, at.advance(PIECES_AHEAD), number = draw(++count)) {
         if (at.lap) shared.retired[at.stage].await<true>(at.lap - 1);
-        describe_piece(all, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
+        describe_piece(all, experts, __shfl_sync(ALL_LANES, number, 0), chunks, shared.pieces[at.stage]);
         __syncwarp();
         if (lane == 0) shared.posted[at.stage].arrive();
         /* Marking a piece as done waits for its stores, so this warp does it in place of the consumer warps. */
@@ -209,8 +216,13 @@ __device__ void gather_rows(const grouped_job &all, shared_storage &shared, int 
     await_inputs();
     ring_cursor at;
     for (ring_cursor slot; await_piece(shared, slot); slot.advance(PIECES_AHEAD)) {
-        const piece &p = shared.pieces[slot.stage];
-        if (p.second) await_count(&all.chain.queue->done[p.chunk], pieces_in_chunk(all.chain.jobs[0]));
+        piece &p = shared.pieces[slot.stage];
+        /* The pairs' weights arrive with the first stage, which spares the scheduler warp a wait for them. */
+        const gemm_job &job = all.chain.jobs[p.second];
+#pragma unroll 1
+        for (int i = thread; job.from_pairs && i < p.rows; i += GATHERERS * WARP)
+            copy_async(&p.targets[i].weight, job.route.weights + p.targets[i].row);
+        if (p.second) await_count(&all.chain.queue->done[p.chunk], all.of[0].chunk_pieces.value);
         gather_piece<LAYOUT>(all, shared, p, thread, at);
     }
     commit_copies();
@@ -466,8 +478,13 @@ __global__ void __launch_bounds__(THREADS, 1) grouped_gemm(const __grid_constant
 void launch_chain(cuda_queue *q, const gemm_chain &chain, int most_blocks) {
     const gemm_job &job = chain.jobs[0];
     const int chunks = most_chunks(job, CAPACITY);
-    const grouped_job all = {chain, ceil_div(job.rows, chunks)};
-    const int pieces = chunks * max(pieces_in_chunk(job), chain.queue ? pieces_in_chunk(chain.jobs[1]) : 0);
+    grouped_job all = {chain, ceil_div(job.rows, chunks)};
+    for (int i = 0; i < (chain.queue ? 2 : 1); i++) {
+        const gemm_job &own = chain.jobs[i];
+        all.of[i] = {fast_divisor_of(pieces_in_chunk(own)), fast_divisor_of(own.splits),
+                     fast_divisor_of(own.route.counts && !own.from_pairs ? own.route.per_row : 1)};
+    }
+    const int pieces = chunks * max(all.of[0].chunk_pieces.value, all.of[1].chunk_pieces.value);
     const auto kernel = with_chain_kernel(
         chain, [](auto layout, auto narrow) { return grouped_gemm<decltype(layout)::value, decltype(narrow)::value>; });
     launch(q, kernel, min(pieces, most_blocks), THREADS, sizeof(shared_storage), all);

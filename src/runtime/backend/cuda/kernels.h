@@ -14,12 +14,25 @@ typedef uint16_t device_bf16;
 
 typedef struct {
     cudaStream_t stream;
-    bool hopper; /* use wgmma, TMA bulk copies and programmatic dependent launch */
+    bool hopper;         /* use wgmma, TMA bulk copies and programmatic dependent launch */
+    bool no_early_start; /* leaves the last of those out */
     int sm_count;
     /* Shared memory on an SM: the GPU's, and what kernels are held to. The second is less to imitate a smaller GPU. */
     int real_shared_bytes, shared_bytes;
     cudaError_t fault; /* the first error since take_fault */
 } cuda_queue;
+
+/* A division by a number that only the host knows takes a kernel 20 instructions, and by this takes two. It is exact
+ * while the dividend times the divisor is under 2^31. */
+typedef struct {
+    int value;
+    uint32_t inverse;
+} fast_divisor;
+
+static inline fast_divisor fast_divisor_of(int value) {
+    const fast_divisor d = {value, ((1U << 31) + (uint32_t)value - 1) / (uint32_t)value};
+    return d;
+}
 
 static inline void queue_note(cuda_queue *q, cudaError_t result) {
     if (q->fault == cudaSuccess) q->fault = result;
@@ -260,6 +273,7 @@ typedef struct {
     int first_span, first_row, rows; /* that attend in this launch */
     split_values qkv;
     int heads, kv_heads, head_dim, window, cache_kind;
+    fast_divisor gqa_ratio; /* query heads for each KV head */
     int cache_bits, cache_group, plain_pages;
     size_t page_offset, plain_page_offset;
     float scale;

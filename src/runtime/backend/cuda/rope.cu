@@ -1,7 +1,7 @@
 /* Prepares attention's inputs: applies RMSNorm and RoPE to q and k, and writes k and v to the KV cache.
- * Tiling:   a warp takes one or a few heads of one row. Usually a lane holds dimensions i..i+3 and their partners half
- *           a head on. With partial or 2D RoPE, or a quantized KV cache, a head passes through shared memory.
- * Budget:   memory: one read and one write of q, k and v.
+ * Tiling:   usually a team of up to 32 lanes takes a few heads of one row, and keeps them in registers. With partial or
+ *           2D RoPE, or a quantized KV cache, a warp takes a head, which passes through shared memory.
+ * Budget:   memory: one read and one write of q, k and v. Working out addresses for each head would take longer.
  * Numerics: the angle is position * frequency in float32, as in transformers, reduced mod 2 pi for the fast sine. */
 #include "runtime/backend/cuda/rope.cuh"
 
@@ -9,25 +9,106 @@ namespace {
 
 constexpr int WARPS = 8, HEAD_DIM_MAX = 512;
 
-/* A warp takes HEADS of the row's heads, which share their angles. */
-template <int RUNS, int HEADS, int AHEAD>
-__global__ void __launch_bounds__(WARPS *WARP)
-    rope_halves(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
-    const cached_row row(job, blockIdx.x);
-    const rope_angles<RUNS> rope(job, op, row.position);
-    const int first = (blockIdx.y * WARPS + __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0)) * HEADS;
-    await_inputs();
-    typename rope_angles<RUNS>::share x[HEADS];
-#pragma unroll
-    for (int i = 0; i < HEADS; i++)
-        x[i] = rope.template load<AHEAD>(head_task(job, op, row, min(first + i, op.written_heads - 1)));
-#pragma unroll
-    for (int i = 0; i < HEADS; i++) {
-        const head_task task(job, op, row, first + i);
-        if (!task.exists()) break;
-        rope.add_parts_from(AHEAD, task, x[i]);
-        rope.apply(task, x[i], [&](int dim, vec4 values) { values.store(task.target() + task.offset_in_target(dim)); });
+/* How rope_halves deals out a row's heads of up to DIM. A team takes HEADS of one kind, which share their angles and
+ * weights, and lie at even strides. */
+template <int DIM, int HEADS>
+struct teams {
+    static constexpr int LANES = DIM / 8 < WARP ? DIM / 8 : WARP, RUNS = DIM / 8 / LANES, THREADS = 4 * WARP;
+    int of_queries, of_keys;
+
+    __host__ __device__ teams(const attention_job &job, const rope_job &op)
+        : of_queries(ceil_div(job.heads, HEADS)), of_keys(ceil_div((op.written_heads - job.heads) / 2, HEADS)) {}
+    __host__ __device__ int count() const { return of_queries + 2 * of_keys; }
+
+    /* A team's first head, and how many are left of its kind. Past the last team, none are. */
+    __device__ int2 heads_of(const attention_job &job, int team) const {
+        if (team < of_queries) return {team * HEADS, job.heads - team * HEADS};
+        if (team >= count()) return {0, 0};
+        const bool values = team >= of_queries + of_keys;
+        const int first = (team - of_queries - values * of_keys) * HEADS;
+        return {job.heads + values * job.kv_heads + first, job.kv_heads - first};
     }
+};
+
+/* The loads of the first AHEAD split-K partial sums are all issued before any is used. */
+template <int DIM, int HEADS, int AHEAD>
+__global__ void __launch_bounds__(teams<DIM, HEADS>::THREADS)
+    rope_halves(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
+    using layout = teams<DIM, HEADS>;
+    constexpr int LANES = layout::LANES, RUNS = layout::RUNS;
+    const auto [first, count] = layout(job, op).heads_of(job, (blockIdx.y * layout::THREADS + threadIdx.x) / LANES);
+    const head_task task(job, op, cached_row(job, blockIdx.x), first);
+    const int half = job.head_dim / 2, from_stride = task.is_query ? op.query_stride : job.head_dim;
+    const int to_stride = (task.is_query ? job.head_dim : 2 * PAGE_TOKENS * DIM) * sizeof(device_bf16);
+    const float gain = task.is_query ? query_gain_at(op.gain, task.position) : 1;
+    const device_bf16 *from[RUNS];
+    char *to[RUNS][2];
+    int heads[RUNS]; /* none past the head's end */
+    rope_run weights[RUNS];
+    float2 cos_sin[RUNS][4];
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+        const int own = (run * LANES + threadIdx.x % LANES) * 4, dim = min(own, half - 4);
+        heads[run] = own < half ? count : 0;
+        from[run] = job.qkv.data + task.source() + dim;
+        for (int side = 0; side < 2; side++) to[run][side] = task.target() + task.offset_in_target(side * half + dim);
+        weights[run] = rope_run::weights(task.norm, dim, half);
+        if (DIM == HEAD_DIM_MAX && job.keys_from_values && task.is_query && dim >= ROTATED_DIMS) {
+            rope_run of_keys = rope_run::weights(op.k_norm, dim, half);
+            for (int i = 0; i < 8; i++) weights[run][i] *= of_keys[i];
+        }
+        run_angles(op, task.position, dim, cos_sin[run]);
+    }
+    await_inputs();
+
+    const auto load = [&](rope_run::stored &into, int i, int part) {
+        into.load(from[i % RUNS] + part * job.qkv.stride + i / RUNS * from_stride, half,
+                  i / RUNS < heads[i % RUNS] && (part == 0 || part < job.qkv.parts));
+    };
+    rope_run::stored parts[HEADS * RUNS][AHEAD];
+    rope_run x[HEADS * RUNS];
+#pragma unroll
+    for (int i = 0; i < HEADS * RUNS * AHEAD; i++) load(parts[i / AHEAD][i % AHEAD], i / AHEAD, i % AHEAD);
+#pragma unroll
+    for (int i = 0; i < HEADS * RUNS; i++) x[i] = rope_run::sum(parts[i]);
+#pragma unroll 1
+    for (int part = AHEAD; AHEAD > 1 && AHEAD < SPLITS_MAX && part < job.qkv.parts; part++) {
+        rope_run::stored more[HEADS * RUNS];
+        for (int i = 0; i < HEADS * RUNS; i++) load(more[i], i, part);
+        for (int i = 0; i < HEADS * RUNS; i++) x[i].add(more[i]);
+    }
+    float factors[HEADS] = {};
+#pragma unroll
+    for (int i = 0; i < HEADS * RUNS; i++) factors[i / RUNS] = x[i].add_squares(factors[i / RUNS]);
+#pragma unroll
+    for (float &factor : factors) factor = task.norm_factor(warp_sum<LANES>(factor)) * gain;
+    if (task.is_value) {
+#pragma unroll
+        for (int i = 0; i < HEADS * RUNS; i++) x[i].finish_value(factors[i / RUNS]);
+    } else {
+#pragma unroll
+        for (int i = 0; i < HEADS * RUNS; i++)
+            x[i].normalize_and_rotate(factors[i / RUNS], weights[i % RUNS], cos_sin[i % RUNS]);
+    }
+#pragma unroll
+    for (int i = 0; i < HEADS * RUNS; i++)
+        for (int side = 0; side < 2 && i / RUNS < heads[i % RUNS]; side++)
+            x[i].of[side].store(to[i % RUNS][side] + i / RUNS * to_stride);
+}
+
+template <int DIM, int HEADS, int AHEAD>
+void launch_teams(cuda_queue *q, const attention_job &job, const rope_job &op) {
+    const teams<DIM, HEADS> row(job, op);
+    launch(q, rope_halves<DIM, HEADS, AHEAD>, dim3(job.work.rows, ceil_div(row.count() * row.LANES, row.THREADS)),
+           row.THREADS, 0, job, op);
+}
+
+/* With few rows, a team takes one head, so that they fill the GPU. */
+template <int DIM>
+void launch_halves(cuda_queue *q, const attention_job &job, const rope_job &op) {
+    constexpr int HEADS = DIM > 256 ? 2 : 4;
+    if (job.work.rows < q->sm_count) return launch_teams<DIM, 1, SPLITS_MAX>(q, job, op);
+    (job.qkv.parts > 1 ? launch_teams<DIM, HEADS, 3> : launch_teams<DIM, HEADS, 1>)(q, job, op);
 }
 
 /* A whole warp quantizes a head as runtime/checkpoint/affine.c does. Adjacent lanes hold one group. */
@@ -65,7 +146,7 @@ __device__ void rope_head(const head_task &task, const float2 *cos_sin, int angl
         squares += values.squares();
         (task.norm ? values * vec8::load(task.norm + dim) : values).store(x + dim);
     }
-    const float factor = task.norm_factor(squares),
+    const float factor = task.norm_factor(warp_sum(squares)),
                 gain = task.is_query ? query_gain_at(task.op.gain, task.position) : 1;
     __syncwarp();
     for (int i = lane; !task.is_value && i < angle_count; i += WARP) {
@@ -123,17 +204,15 @@ void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attent
                            const image_extent *row_images) {
     const rope_job task = rope_job_of(op);
     const int rows = job->work.rows;
-    const auto launch_with = [&](auto kernel, int heads, auto... more) {
-        launch(q, kernel, dim3(rows, ceil_div(task.written_heads, WARPS * heads)), WARPS * WARP, 0, *job, task,
-               more...);
-    };
-    if (job->cache_bits || 2 * task.pairs != job->head_dim) /* with many rows, a thread block takes all heads */
-        launch_with(rope_any, rows >= 4 * q->sm_count ? task.written_heads : 1,
-                    mrope{op->shape->mrope_pairs[0], op->shape->mrope_pairs[1], row_images});
-    else if (job->head_dim > 256)
-        launch_with(rope_halves<2, 3, 1>, 3);
-    else if (rows < q->sm_count)
-        launch_with(rope_halves<1, 1, SPLITS_MAX>, 1);
-    else
-        launch_with(job->qkv.parts > 1 ? rope_halves<1, 4, 2> : rope_halves<1, 4, 1>, 4);
+    if (job->cache_bits || 2 * task.pairs != job->head_dim) { /* with many rows, a thread block takes all heads */
+        const dim3 grid(rows, rows >= 4 * q->sm_count ? 1 : ceil_div(task.written_heads, WARPS));
+        return launch(q, rope_any, grid, WARPS * WARP, 0, *job, task,
+                      mrope{op->shape->mrope_pairs[0], op->shape->mrope_pairs[1], row_images});
+    }
+    switch (task.cached_dim) {
+    case 64: return launch_halves<64>(q, *job, task);
+    case 128: return launch_halves<128>(q, *job, task);
+    case 256: return launch_halves<256>(q, *job, task);
+    default: return launch_halves<512>(q, *job, task);
+    }
 }

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8) cut_patches(patches_op op, dev
 }
 
 __global__ void __launch_bounds__(HIDDEN_MAX / 8) pool_patches(pool_op op, const float *bias, const float *scale) {
-    __shared__ float2 slots[WARP];
+    __shared__ float slots[WARP];
     await_inputs();
     const int token = blockIdx.x, hidden = op.hidden, side = op.side, col = threadIdx.x * 8;
     const int patches_across = op.grid.across, across = patches_across / side;
@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8) pool_patches(pool_op op, const
         x = x * (sqrtf(hidden) / (side * side));
         if (bias) x = (x + vec8::load(bias + col) * -1) * vec8::load(scale + col);
     }
-    const float factor = rsqrtf(block_sum({x.squares(), 0}, slots).x / hidden + op.epsilon);
+    const float factor = rsqrtf(block_sum(x.squares(), slots) / hidden + op.epsilon);
     if (col < hidden) (x * factor).store(static_cast<device_bf16 *>(op.out) + size_t(token) * hidden + col);
 }
 
