@@ -33,8 +33,8 @@ struct turn {
     chat_id chat;
     int claim; /* on the chat, so that no other turn writes to it meanwhile; or -1 */
     json_t *system, *messages, *tools;
-    json_t *adapter;        /* the name of what the replies use, or NULL */
-    size_t rewritten_bytes; /* as in chat_change */
+    json_t *adapter;                    /* the name of what the replies use, or NULL */
+    size_t setup_bytes, replaced_bytes; /* of the system text and the settings; of the messages to be hidden */
     phase phase;
     turn_event event;
     gesso_error error;
@@ -57,13 +57,17 @@ static json_t *repaired_json(const buffer *text) {
     return text->failed ? NULL : json_repaired(buffer_text(text), text->length);
 }
 
+static size_t rewritten_bytes(const turn *t) {
+    return t->setup_bytes + (t->options.replace_from ? t->replaced_bytes : 0);
+}
+
 /* Takes the reference, and makes the message the event. */
 static gesso_status save(turn *t, json_t *message, gesso_error *err) {
     if (json_array_append_new(t->messages, message) != 0) return error_no_memory(err);
     const chat_change change = {.id = t->chat.text,
                                 .message = message,
                                 .replace_from = t->options.replace_from,
-                                .rewritten_bytes = t->rewritten_bytes};
+                                .rewritten_bytes = rewritten_bytes(t)};
     TRY(chats_change(t->options.store, change, err));
     t->options.replace_from = 0;
     t->event = (turn_event){TURN_MESSAGE, .value = message};
@@ -310,12 +314,12 @@ static gesso_status read_chat(turn *t, gesso_error *err) {
     if (chat) snprintf(t->chat.text, sizeof t->chat.text, "%s", o->chat);
     t->system = o->system ? text_json(o->system) : json_incref(json_member(chat, "system"));
     t->messages = chat ? json_incref(json_member(chat, "messages")) : json_array();
-    t->rewritten_bytes = size_max(json_length(t->system), json_length(json_member(chat, "system"))) +
-                         size_max(json_length(o->settings), json_length(json_member(chat, "settings")));
+    t->setup_bytes = size_max(json_length(t->system), json_length(json_member(chat, "system"))) +
+                     size_max(json_length(o->settings), json_length(json_member(chat, "settings")));
     json_decref(chat);
     for (json_int_t removed = 0; removed != o->replace_from;) {
         removed = json_number(last_message(t), "id");
-        t->rewritten_bytes += json_length(last_message(t));
+        t->replaced_bytes += json_length(last_message(t));
         if (json_array_remove(t->messages, json_array_size(t->messages) - 1) != 0)
             return error_set(err, GESSO_NOT_FOUND, "the chat has no message %" PRId64, o->replace_from);
     }
@@ -350,7 +354,7 @@ static gesso_status open_turn(turn *t, gesso_error *err) {
                                 .settings = o->settings,
                                 .message = o->text ? last_message(t) : NULL,
                                 .replace_from = o->replace_from,
-                                .rewritten_bytes = t->rewritten_bytes};
+                                .rewritten_bytes = rewritten_bytes(t)};
     if (o->text) o->replace_from = 0;
     return chats_change(o->store, change, err);
 }

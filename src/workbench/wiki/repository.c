@@ -12,14 +12,14 @@ bool repository_exists(const char *root) { return path_exists_in(root, ".git"); 
 
 gesso_status repository_check(int code, gesso_error *err) {
     if (code >= 0) return GESSO_OK;
-    if (code == GIT_MEMORY_DENIED || account_denial(account_current())) return error_no_memory(err);
+    if (code == GIT_MEMORY_DENIED) return error_no_memory(err);
     const git_error *cause = git_error_last();
     return error_set(err, GESSO_IO, "the wiki's git repository: %s", cause ? cause->message : "unknown error");
 }
 
 static void start_library(void) {
     git_libgit2_init();
-    git_memory_start();
+    git_memory_limit_caches();
     /* A commit must be on disk before the record of what it was to hold is removed. */
     git_libgit2_opts(GIT_OPT_ENABLE_FSYNC_GITDIR, 1);
 }

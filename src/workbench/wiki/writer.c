@@ -12,6 +12,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "base/account.h"
 #include "base/folder.h"
 #include "base/optional.h"
 #include "workbench/wiki/wiki.h"
@@ -73,22 +74,29 @@ static int fresh_index(git_repository *repo, git_index **out) {
     return code ? code : git_index_read(*out, true);
 }
 
+static gesso_status add_change(git_index *index, const git_diff_delta *change, filter_charges *charges,
+                               gesso_error *err) {
+    if (!(change->new_file.flags & GIT_DIFF_FLAG_EXISTS))
+        return repository_check(git_index_remove_bypath(index, change->old_file.path), err);
+    TRY(git_memory_for_added_file(charges, change->new_file.path, err));
+    return repository_check(git_index_add_bypath(index, change->new_file.path), err);
+}
+
 /* git_index_add_all would also read both versions of each changed file whole, for a patch that it never uses. */
-static int add_all(git_repository *repo, git_index *index) {
+static gesso_status add_all(git_repository *repo, git_index *index, gesso_error *err) {
     const git_diff_options options = {.version = GIT_DIFF_OPTIONS_VERSION,
                                       .flags = GIT_DIFF_INCLUDE_TYPECHANGE | GIT_DIFF_INCLUDE_UNTRACKED |
                                                GIT_DIFF_RECURSE_UNTRACKED_DIRS,
                                       .ignore_submodules = GIT_SUBMODULE_IGNORE_UNSPECIFIED};
     git_diff *changes = NULL;
-    int code = git_diff_index_to_workdir(&changes, repo, index, &options);
-    if (!code) code = git_memory_for_added_files(git_diff_num_deltas(changes));
-    for (size_t i = 0; !code && i < git_diff_num_deltas(changes); i++) {
-        const git_diff_delta *change = git_diff_get_delta(changes, i);
-        code = change->new_file.flags & GIT_DIFF_FLAG_EXISTS ? git_index_add_bypath(index, change->new_file.path)
-                                                             : git_index_remove_bypath(index, change->old_file.path);
-    }
+    filter_charges charges = {.repo = repo};
+    gesso_status status = git_memory_for_touched_files(&charges, index, err);
+    if (status == GESSO_OK) status = repository_check(git_diff_index_to_workdir(&changes, repo, index, &options), err);
+    for (size_t i = 0; status == GESSO_OK && i < git_diff_num_deltas(changes); i++)
+        status = add_change(index, git_diff_get_delta(changes, i), &charges, err);
     git_diff_free(changes);
-    return code;
+    account_credit(charges.bytes);
+    return status;
 }
 
 gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *committed, gesso_error *err) {
@@ -102,9 +110,9 @@ gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *commit
         (git_index_has_conflicts(index) || git_repository_state(w->repo) != GIT_REPOSITORY_STATE_NONE))
         status = error_set(err, GESSO_INVALID, "a merge or rebase is under way in %s; finish it first", w->root);
     if (status == GESSO_OK) status = repository_head(w->repo, &head, err);
+    if (status == GESSO_OK) status = add_all(w->repo, index, err);
     if (status == GESSO_OK) {
-        int code = add_all(w->repo, index);
-        if (!code) code = git_index_write_tree(&tree, index);
+        int code = git_index_write_tree(&tree, index);
         *committed = !code && !(head && git_oid_equal(&tree, git_commit_tree_id(head)));
         if (*committed) code = git_index_write(index);
         if (*committed && !code) code = commit_tree(w->repo, head, &tree, subject);

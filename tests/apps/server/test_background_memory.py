@@ -18,7 +18,6 @@ from support.wiki import Wiki
 MIB = 1 << 20
 SMALL_BOUND = ["--request-memory", "4M", "--threads", 1]
 TOO_LARGE = "needs more than the 3 MiB of memory that a request may take; raise --request-memory"
-ROOM_TO_WRITE = ["--request-memory", "8M", "--threads", 1]  # libgit2 stores an article through a buffer of 2 MiB
 
 # ---- Synthesis ----
 
@@ -42,11 +41,11 @@ def synthesize(server):
 
 def test_a_synthesis_that_is_too_large_loses_nothing(gesso, wiki, writer):
     wiki.write("Oven", "# Oven\n\nMine.\n")
-    wiki.write("Diary", "# Diary\n\n" + "The baker walked to the mill. " * 300_000)
+    wiki.write("Diary", "# Diary\n\n" + "The baker walked to the mill. " * 150_000)
     wiki.say("2026-04-01", "About the oven.")
     before = wiki.articles()
-    with Workbench(gesso, writer, *ROOM_TO_WRITE) as server:
-        assert "the synthesis needs more than the 6 MiB" in synthesize(server)["message"]
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
+        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
         assert wiki.articles() == before
         server.wait_for(request_memory_bytes=0)
         wiki.path("Diary").unlink()
@@ -55,16 +54,16 @@ def test_a_synthesis_that_is_too_large_loses_nothing(gesso, wiki, writer):
 
 
 def test_a_long_synthesis_is_charged_only_for_what_it_holds(gesso, wiki, writer):
-    """The chats have 4.8 MB of text, which is read three times. Each edit of an article parses all its lines anew."""
+    """The chats have 2.4 MB of text, which is read three times. Each edit of an article parses all its lines anew."""
     pages, chats = 200, 100
     for number in range(pages):
         wiki.write(f"Page_{number}", f"# Page {number}\n\nIt is about the oven.\n")
     for _ in range(chats):
-        wiki.say("2026-04-01", "The baker walked to the mill. " * 1600)
-    with Workbench(gesso, writer, *ROOM_TO_WRITE) as server:
+        wiki.say("2026-04-01", "The baker walked to the mill. " * 800)
+    with Workbench(gesso, writer, *SMALL_BOUND) as server:
         summary = synthesize(server)
         assert summary.items() >= {"chats": chats, "created": 2, "rejected": 0}.items()
-        assert server.metrics()["request_memory_peak_bytes"] > 2.5 * MIB
+        assert server.metrics()["request_memory_peak_bytes"] > MIB / 2
         server.wait_for(request_memory_bytes=0)
     assert wiki.read("Oven").count("`conv:") == chats
     assert all("[[Oven|oven]]" in wiki.read(f"Page_{number}") for number in range(pages))
@@ -136,7 +135,8 @@ def test_only_a_history_is_charged_for_every_pack(gesso, wiki, writer):
         assert len(server.api("memory/history?name=Oven")["entries"]) == 1
 
 
-def test_a_diff_counts_the_large_version_that_a_small_one_is_packed_against(gesso, wiki):
+@pytest.mark.parametrize("by_offset", ["true", "false"])
+def test_a_diff_counts_the_large_version_that_a_small_one_is_packed_against(gesso, wiki, by_offset):
     text = "# Oven\n" + "".join(os.urandom(500).hex() + "\n" for _ in range(4000))
     for length in (len(text), len(text) // 8, 100_000, 99_000):
         wiki.write("Oven", text[:length])
@@ -145,23 +145,40 @@ def test_a_diff_counts_the_large_version_that_a_small_one_is_packed_against(gess
     diff = f"memory/diff?name=Oven&rev={wiki.git('rev-parse', 'HEAD').strip()}"
     with Workbench(gesso, None, *SMALL_BOUND) as server:
         assert text[99_500:99_600] in server.api(diff)["diff"]
-        wiki.git("gc")
+        wiki.git("-c", f"repack.useDeltaBaseOffset={by_offset}", "gc")
+        assert "3 MiB" in server.api(diff, status=400)
+        (pack,) = (wiki.root / ".git/objects/pack").glob("*.pack")
+        pack.with_suffix(".idx").unlink()
+        wiki.git("index-pack", "--index-version=2,12", pack)  # offsets of 64 bits, as in a pack of over 2 GB
         assert "3 MiB" in server.api(diff, status=400)
 
 
-@pytest.mark.parametrize("committed", [False, True])
-def test_a_file_is_counted_only_if_git_must_read_it_whole(gesso, wiki, writer, committed):
-    """Converting its line ends takes all of it, even just to find that a touched file has not changed."""
+def test_a_diff_does_not_count_a_large_file_in_the_same_pack(gesso, wiki):
+    (wiki.root / "scan.pdf").write_bytes(os.urandom(4 * MIB))
+    for text in ("It is cold.", "It is hot."):
+        wiki.write("Oven", "# Oven\n\n" + "It bakes bread.\n" * 100 + text)
+        wiki.git("add", ".")
+        wiki.git("commit", "--message", "Edit")
+    wiki.git("gc")
+    with Workbench(gesso, None, *SMALL_BOUND) as server:
+        assert "+It is hot." in server.api(f"memory/diff?name=Oven&rev={wiki.git('rev-parse', 'HEAD').strip()}")["diff"]
+
+
+@pytest.mark.parametrize("state", ["new", "touched", "dated in the future"])
+def test_a_file_is_counted_only_if_git_must_read_it_whole(gesso, wiki, writer, state):
+    """Converting its line ends takes all of it, even just to find that it has not changed."""
     scan = wiki.root / "scan.pdf"
     scan.write_bytes(bytes(4 * MIB))
-    if committed:
+    os.utime(scan, (0, 2**31 - 1 if state == "dated in the future" else 1))
+    if state != "new":
         wiki.git("add", ".")
         wiki.git("commit", "--message", "Scan")
-        os.utime(scan, (0, 0))
+    if state == "touched":
+        os.utime(scan, (0, 2))
+    wiki.git("config", "core.autocrlf", "input")
     with Workbench(gesso, writer, *SMALL_BOUND) as server:
-        wiki.git("config", "core.autocrlf", "input")
-        assert synthesize(server) == {"type": "error", "message": f"the synthesis {TOO_LARGE}"}
-        wiki.git("config", "core.autocrlf", "false")
+        assert "line ends of the wiki's scan.pdf needs more than the 3 MiB" in synthesize(server)["message"]
+        (wiki.root / ".gitattributes").write_text("*.pdf -text\n")
         assert synthesize(server)["type"] == "summary"
     assert "scan.pdf" in wiki.git("ls-tree", "HEAD")
 

@@ -124,6 +124,62 @@ static void check(rig *r, const stored_format *format, attention_shape shape) {
     free(first);
 }
 
+typedef struct {
+    const attention_op *attend; /* or NULL */
+    linear_op project;
+} attention_block;
+
+static void attend_and_project(backend *be, const batch *work, void *context) {
+    const attention_block *block = context;
+    if (block->attend) be->ops->attention(be, block->attend);
+    if (block->attend && work->outputs < work->rows)
+        be->ops->keep_outputs(be, block->attend->out, HIDDEN * be->activation_bytes);
+    be->ops->linear(be, &block->project);
+}
+
+/* The merge of split-KV quantizes its output for the next GEMM. In a pass of its own, that GEMM has to do so itself. */
+static void check_quantizing_merge(rig *r, size_t keys, size_t outputs) {
+    attention_shape shape = {.heads = 8, .kv_heads = 2, .head_dim = 64, .scale = 0.3f, .cache_kind = 1};
+    const backend_limits limits = {.rows = ROWS,
+                                   .context = keys,
+                                   .canvas_length = ROWS,
+                                   .hidden = HIDDEN,
+                                   .widest_input = HIDDEN,
+                                   .widest_output = QKV,
+                                   .heads = shape.heads,
+                                   .head_dim = shape.head_dim};
+    if (!rig_begin(r, limits, "int8 after a merge of %zu keys, for %zu rows", keys, outputs)) return;
+    shape.frequencies = rig_vector(r, shape.head_dim / 2, 0.5f, 0.5f);
+    void **pages = rig_host(r, div_up(keys, PAGE_TOKENS), sizeof *pages);
+    for (size_t i = 0; i < div_up(keys, PAGE_TOKENS); i++)
+        pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
+    span s = {.mask = MASK_BIDIRECTIONAL,
+              .role = ROLE_DENOISE,
+              .rows = ROWS,
+              .position = keys - ROWS,
+              .outputs = outputs,
+              .pages = {NULL, pages}};
+    const attention_op attend = {.shape = &shape,
+                                 .qkv = rig_activations(r, rig_values(r, ROWS * QKV, 1), ROWS * QKV),
+                                 .out = rig_activations(r, NULL, ROWS * HIDDEN)};
+    attention_block block = {
+        &attend,
+        {.w = loaded(r, &format_4bit, (matrix){.rows = HIDDEN, .cols = HIDDEN, .uses = USE_LINEAR}),
+         .rows = outputs,
+         .x = attend.out}};
+    const float *results[2];
+    for (size_t way = 0; way < COUNT(results); way++, block.attend = NULL) {
+        block.project.y = rig_activations(r, NULL, ROWS * HIDDEN);
+        rig_run(r, &s, 1, attend_and_project, &block);
+        results[way] = rig_read_activations(r, block.project.y, ROWS * HIDDEN);
+    }
+    tally t = {.what = "fused"};
+    for (size_t i = 0; i < outputs * HIDDEN; i++)
+        tally_add(&t, i / HIDDEN, i % HIDDEN, results[0][i], (estimate){results[1][i], 0});
+    rig_judge(r, &t);
+    rig_end(r);
+}
+
 static void cases(rig *r) {
     r->options.deterministic = true;
     const attention_shape sliding = {.heads = 8, .kv_heads = 2, .head_dim = 64, .window = 70},
@@ -133,7 +189,12 @@ static void cases(rig *r) {
     check(r, &format_8bit, sliding);
     if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1}, sliding);
     r->options.int8 = true;
-    if (r->cuda) check(r, &format_4bit, sliding);
+    if (!r->cuda) return;
+    check(r, &format_4bit, sliding);
+    r->options.deterministic = false;
+    check_quantizing_merge(r, 256, ROWS); /* two splits */
+    check_quantizing_merge(r, 512, ROWS); /* four */
+    check_quantizing_merge(r, 512, 128);
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

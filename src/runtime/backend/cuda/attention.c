@@ -23,7 +23,11 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
     job.first_row = (int)first->first_row;
     job.rows = (int)(end[-1].first_row + end[-1].rows - first->first_row);
     (paired ? launch_paired_attention : launch_attention)(&c->queue, &job, (int)blocks);
-    if (job.splits > 1) launch_merge_attention(&c->queue, &job);
+    if (job.splits == 1) return;
+    if (takes_int8(c, c->work->rows) && launch_merge_and_quantize(&c->queue, &job, c->scratch.quantized))
+        c->quantized_of = job.out;
+    else
+        launch_merge_attention(&c->queue, &job);
 }
 
 /* A row's bits must not depend on the batch. A canvas always comes whole, so it gets the split-KV that it would get
@@ -112,5 +116,7 @@ void gpu_attention(backend *be, const attention_op *op) {
         else if (c->row_images || !decode_attention_takes(op) || !attend_short_spans(c, job))
             attend(c, job, c->work->spans, c->work->spans + c->work->count, true);
     }
-    if (shape->gated) launch_gate_heads(&c->queue, &job, op);
+    if (!shape->gated) return;
+    launch_gate_heads(&c->queue, &job, op);
+    c->quantized_of = NULL;
 }

@@ -36,9 +36,9 @@ void launch_clusters(cuda_queue *q, unsigned cluster_blocks, void (*kernel)(Para
         queue_note(q, cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
     cudaLaunchAttribute attributes[2] = {{cudaLaunchAttributeProgrammaticStreamSerialization},
                                          {cudaLaunchAttributeClusterDimension}};
-    attributes[0].val.programmaticStreamSerializationAllowed = 1;
+    attributes[0].val.programmaticStreamSerializationAllowed = !q->no_early_start;
     attributes[1].val.clusterDim = {cluster_blocks, 1, 1};
-    const unsigned count = !q->hopper || q->no_early_start ? 0 : cluster_blocks > 1 ? 2 : 1;
+    const unsigned count = !q->hopper ? 0 : cluster_blocks > 1 ? 2 : 1;
     const cudaLaunchConfig_t config = {grid, dim3(threads), size_t(shared_bytes), q->stream, attributes, count};
     queue_note(q, cudaLaunchKernelEx(&config, kernel, arguments...));
 }

@@ -10,6 +10,7 @@
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP; a sliding layer of a 26B step is 5.4 GFLOP.
  * Numerics: float32 scores and sums; the softmax weights are rounded to bfloat16 to multiply the values. */
 #include "runtime/backend/cuda/flash_attention.cuh"
+#include "runtime/backend/cuda/int8.cuh"
 
 namespace {
 
@@ -72,7 +73,8 @@ struct query_operand<C, false> {
 #pragma unroll
         for (int half = 0; half < 2; half++) {
             const int query = min(warp_query + 8 * half + lane / 4, mine.count - 1);
-            const device_bf16 *from = job.queries + mine.index(job, query) * job.head_dim + group_dim + lane % 4 * 2;
+            const device_bf16 *from =
+                job.queries + size_t(mine.index(job, query)) * job.head_dim + group_dim + lane % 4 * 2;
 #pragma unroll
             for (int p = 0; p < C::OUT_DIM / 8; p++)
                 a[p / 2][p % 2 * 2 + half] =
@@ -285,6 +287,17 @@ __global__ void __launch_bounds__(MERGE_THREADS, 8) merge_attention(const __grid
     if (at < job.rows * width) merge_splits<AHEAD, ALL>(job, at).store(job.out + size_t(job.first_row) * width + at);
 }
 
+/* The same with a thread block for each row, which also quantizes it for the output projection. */
+template <int AHEAD>
+__global__ void __launch_bounds__(HIDDEN_MAX / 8)
+    merge_and_quantize(const __grid_constant__ attention_job job, int8_rows quantized) {
+    const unsigned at = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
+    await_inputs();
+    const vec8 merged = merge_splits<AHEAD, true>(job, at);
+    merged.store(job.out + at);
+    store_quantized(merged.rounded(), true, quantized, at);
+}
+
 template <int DIM, bool QUANTIZED>
 void launch_kind(cuda_queue *q, const attention_job &job, int query_blocks) {
     const dim3 grid(job.kv_heads, query_blocks, job.splits);
@@ -310,6 +323,14 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
     case 256: launch_dim<256>(q, *job, query_blocks); break;
     default: launch_dim<512>(q, *job, query_blocks);
     }
+}
+
+bool launch_merge_and_quantize(cuda_queue *q, const attention_job *job, int8_rows quantized) {
+    const int width = job->heads * job->head_dim;
+    if (job->splits > 4 || job->rows != job->work.rows || width % (8 * WARP) || width > HIDDEN_MAX) return false;
+    launch(q, job->splits <= 2 ? merge_and_quantize<2> : merge_and_quantize<4>, job->rows, width / 8, 0, *job,
+           quantized);
+    return true;
 }
 
 void launch_merge_attention(cuda_queue *q, const attention_job *job) {

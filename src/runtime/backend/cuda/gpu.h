@@ -117,9 +117,11 @@ typedef struct {
     const image_extent *row_images; /* on the GPU: [rows], or NULL for text alone */
     size_t key_bound;               /* a power of two that no span's end exceeds */
     size_t moe_layers;
-    int parts;                /* above 1: the last GEMM left that many split-K partial sums in scratch, not in y */
-    const void *quantized_of; /* the activations that the last operation also left in scratch.quantized, or NULL */
-    bool only_decodes;        /* each sequence has one causal row */
+    int parts; /* above 1: the last GEMM left that many split-K partial sums in scratch, not in y */
+    /* The activations that the last operation also left in scratch.quantized, or NULL. What changes activations in
+     * place clears it. */
+    const void *quantized_of;
+    bool only_decodes; /* each sequence has one causal row */
     cudaGraphConditionalHandle condition;
     bool capturing, published, takes_picks, side_is_busy;
     float least_divisor; /* among the spans with a soft_embedding_out, rounded down to 0.4 or 0 */

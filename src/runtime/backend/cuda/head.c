@@ -139,6 +139,7 @@ static size_t slice_rows(const gpu *c, size_t first) {
 
 void gpu_keep_outputs(backend *be, void *rows, size_t row_bytes) {
     gpu *c = gpu_of(be);
+    c->quantized_of = NULL;
     launch_keep_outputs(&c->queue, c->device_work.output_rows, (int)c->work->outputs, rows, (int)row_bytes);
 }
 

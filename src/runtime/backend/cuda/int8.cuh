@@ -46,3 +46,11 @@ __device__ inline uint2 int8_codes(const vec8 &rotated, float largest) {
     };
     return {four(bits), four(bits + 4)};
 }
+
+/* For a thread block that holds row blockIdx.x. The thread's values go to `at`, if they are `real`. */
+__device__ inline void store_quantized(const vec8 &x, bool real, int8_rows to, size_t at) {
+    const vec8 rotated = hadamard(x);
+    const float largest = block_max(max_abs_bits(rotated));
+    if (real) *reinterpret_cast<uint2 *>(to.codes + at) = int8_codes(rotated, largest);
+    if (threadIdx.x == 0) to.scales[blockIdx.x] = int8_scale(largest);
+}

@@ -202,7 +202,7 @@ void launch_grouped_mlp(cuda_queue *q, const gemm_job *gate_up, const gemm_job *
 /* The wgmma GEMM for one quantized matrix and many rows, on Hopper. Without a gate, y_pitch must be even. */
 enum { DENSE_ROWS_MAX = 256 };
 void launch_dense_gemm(cuda_queue *q, const gemm_job *gemm);
-/* The best split-K for that GEMM. Its partial sums fit in sm_count * TILE_ROWS * DENSE_ROWS_MAX values. */
+/* The best split-K for that GEMM. Its partial sums fit in 2 * sm_count * TILE_ROWS * DENSE_ROWS_MAX values. */
 int dense_gemm_splits(const cuda_queue *q, const gemm_job *gemm);
 
 /* A MoE layer's counters. Layers alternate between two sets, and each layer's router zeroes the set of the next. */
@@ -315,6 +315,8 @@ void launch_attention(cuda_queue *q, const attention_job *job, int query_blocks)
 void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_wide_attention(cuda_queue *q, const attention_job *job, int query_blocks);
 void launch_merge_attention(cuda_queue *q, const attention_job *job);
+/* Also quantizes the whole batch's outputs. Returns false, having launched nothing, if it cannot. */
+bool launch_merge_and_quantize(cuda_queue *q, const attention_job *job, int8_rows quantized);
 void launch_gate_heads(cuda_queue *q, const attention_job *job, const attention_op *op);
 
 /* RoPE, the KV cache write, attention and the merge in one launch, for a batch of one causal row a sequence. */

@@ -23,9 +23,17 @@ void gpu_residual(backend *be, const residual_op *op) {
     c->quantized_of = quantizes && op->rows == c->work->rows ? op->readers[0].out : NULL;
 }
 
-void gpu_layer_input(backend *be, const layer_input_op *op) { launch_layer_input(&gpu_of(be)->queue, op); }
+void gpu_layer_input(backend *be, const layer_input_op *op) {
+    gpu *c = gpu_of(be);
+    c->quantized_of = NULL;
+    launch_layer_input(&c->queue, op);
+}
 
-void gpu_clip(backend *be, const clip_op *op) { launch_clip(&gpu_of(be)->queue, op); }
+void gpu_clip(backend *be, const clip_op *op) {
+    gpu *c = gpu_of(be);
+    c->quantized_of = NULL;
+    launch_clip(&c->queue, op);
+}
 
 void gpu_gdn(backend *be, const gdn_op *op) {
     gpu *c = gpu_of(be);

@@ -123,11 +123,7 @@ __global__ void __launch_bounds__(KIND == WIDE ? HIDDEN_MAX / 8 : NARROW_THREADS
         if (!norms.of[READER + i]) break;
         if (real) (x * factor * weights(READER + i)).store(static_cast<device_bf16 *>(op.readers[i].out) + at);
     }
-    if (!quantized.codes) return;
-    const vec8 rotated = hadamard((x * factor * weights(READER)).rounded());
-    const float largest = block_max(max_abs_bits(rotated));
-    if (real) *reinterpret_cast<uint2 *>(quantized.codes + at) = int8_codes(rotated, largest);
-    if (threadIdx.x == 0) quantized.scales[row] = int8_scale(largest);
+    if (quantized.codes) store_quantized((x * factor * weights(READER)).rounded(), real, quantized, at);
 }
 
 } // namespace

@@ -30,8 +30,8 @@ struct teams {
     }
 };
 
-/* The loads of the first AHEAD split-K partial sums are all issued before any is used. */
-template <int DIM, int HEADS, int AHEAD>
+/* There are at most PARTS split-K partial sums, whose loads are all issued before any is used. */
+template <int DIM, int HEADS, int PARTS>
 __global__ void __launch_bounds__(teams<DIM, HEADS>::THREADS)
     rope_halves(const __grid_constant__ attention_job job, const __grid_constant__ rope_job op) {
     using layout = teams<DIM, HEADS>;
@@ -61,22 +61,15 @@ __global__ void __launch_bounds__(teams<DIM, HEADS>::THREADS)
     }
     await_inputs();
 
-    const auto load = [&](rope_run::stored &into, int i, int part) {
-        into.load(from[i % RUNS] + part * job.qkv.stride + i / RUNS * from_stride, half,
-                  i / RUNS < heads[i % RUNS] && (part == 0 || part < job.qkv.parts));
-    };
-    rope_run::stored parts[HEADS * RUNS][AHEAD];
+    rope_run::stored parts[HEADS * RUNS][PARTS];
+#pragma unroll
+    for (int i = 0; i < HEADS * RUNS; i++)
+        for (int part = 0; part < PARTS; part++)
+            parts[i][part].load(from[i % RUNS] + part * job.qkv.stride + i / RUNS * from_stride, half,
+                                i / RUNS < heads[i % RUNS] && (part == 0 || part < job.qkv.parts));
     rope_run x[HEADS * RUNS];
 #pragma unroll
-    for (int i = 0; i < HEADS * RUNS * AHEAD; i++) load(parts[i / AHEAD][i % AHEAD], i / AHEAD, i % AHEAD);
-#pragma unroll
     for (int i = 0; i < HEADS * RUNS; i++) x[i] = rope_run::sum(parts[i]);
-#pragma unroll 1
-    for (int part = AHEAD; AHEAD > 1 && AHEAD < SPLITS_MAX && part < job.qkv.parts; part++) {
-        rope_run::stored more[HEADS * RUNS];
-        for (int i = 0; i < HEADS * RUNS; i++) load(more[i], i, part);
-        for (int i = 0; i < HEADS * RUNS; i++) x[i].add(more[i]);
-    }
     float factors[HEADS] = {};
 #pragma unroll
     for (int i = 0; i < HEADS * RUNS; i++) factors[i / RUNS] = x[i].add_squares(factors[i / RUNS]);
@@ -96,18 +89,18 @@ __global__ void __launch_bounds__(teams<DIM, HEADS>::THREADS)
             x[i].of[side].store(to[i % RUNS][side] + i / RUNS * to_stride);
 }
 
-template <int DIM, int HEADS, int AHEAD>
+template <int DIM, int HEADS, int PARTS>
 void launch_teams(cuda_queue *q, const attention_job &job, const rope_job &op) {
     const teams<DIM, HEADS> row(job, op);
-    launch(q, rope_halves<DIM, HEADS, AHEAD>, dim3(job.work.rows, ceil_div(row.count() * row.LANES, row.THREADS)),
+    launch(q, rope_halves<DIM, HEADS, PARTS>, dim3(job.work.rows, ceil_div(row.count() * row.LANES, row.THREADS)),
            row.THREADS, 0, job, op);
 }
 
-/* With few rows, a team takes one head, so that they fill the GPU. */
+/* With few rows, a team takes one head, so that they fill the GPU. So it does with many partial sums. */
 template <int DIM>
 void launch_halves(cuda_queue *q, const attention_job &job, const rope_job &op) {
     constexpr int HEADS = DIM > 256 ? 2 : 4;
-    if (job.work.rows < q->sm_count) return launch_teams<DIM, 1, SPLITS_MAX>(q, job, op);
+    if (job.work.rows < q->sm_count || job.qkv.parts > 3) return launch_teams<DIM, 1, SPLITS_MAX>(q, job, op);
     (job.qkv.parts > 1 ? launch_teams<DIM, HEADS, 3> : launch_teams<DIM, HEADS, 1>)(q, job, op);
 }
 

@@ -116,11 +116,9 @@ struct rope_run {
     template <int PARTS>
     __device__ static rope_run sum(const stored (&parts)[PARTS]) {
         rope_run x = {{vec4::unpack(parts[0].of[0]), vec4::unpack(parts[0].of[1])}};
-        for (int part = 1; part < PARTS; part++) x.add(parts[part]);
+        for (int part = 1; part < PARTS; part++)
+            for (int i = 0; i < 8; i++) x[i] += vec4::unpack(parts[part].of[i / 4]).v[i % 4];
         return x;
-    }
-    __device__ void add(const stored &part) {
-        for (int i = 0; i < 8; i++) (*this)[i] += vec4::unpack(part.of[i / 4]).v[i % 4];
     }
     __device__ float &operator[](int i) { return of[i / 4].v[i % 4]; }
     __device__ float add_squares(float sum) {
