@@ -27,7 +27,7 @@ typedef struct {
     bool denied;
 } walk_charges;
 
-int git_memory_hide_if_denied(const git_oid *commit, void *charges);
+int git_memory_hide_if_denied(const git_oid *commit, void *context);
 
 /* Looks up one version of a file, and charges for its part in a diff. */
 int git_memory_load_for_diff(git_repository *repo, const git_oid *id, git_blob **out);
