@@ -1,4 +1,4 @@
-"""MCP servers in the chat's tool loop. The server is the official package's."""
+"""MCP servers in the chat's tool loop. The server is the official package's, but for one that misbehaves."""
 
 import json
 import socket
@@ -42,14 +42,18 @@ def check_calls(server):
     [(outcome, text)] = results(server, "Fail.")
     assert outcome == "failed" and "out of paint" in text
     assert results(server, "Long.")[0][1] == "é" * 16_000 + "\n[The result is cut here. All of it has 40000 bytes.]"
+    stop_a_call(server)
+    assert results(server, "Add.", "always") == [("done", "42")]
 
+
+def stop_a_call(server, is_under_way=lambda: True):
     events = stream(server, content="Hang.")
     chat = next(events)["id"]
     asked = next(event for event in events if event["type"] == "approval")["call"]
     server.api("sessions/approve", {"id": chat, "call_id": asked["id"], "answer": "allow"})
+    eventually(is_under_way)
     server.api("sessions/stop", {"id": chat})
     assert "the user stopped" in next(event for event in events if "message" in event)["message"]["content"].lower()
-    assert results(server, "Add.", "always") == [("done", "42")]
 
 
 def test_over_stdio(gesso, tmp_path):
@@ -59,6 +63,18 @@ def test_over_stdio(gesso, tmp_path):
         check_calls(server)
         assert results(server, "Env.") == [("done", "yes"), ("done", "unset")]
         assert results(server, "Crash.") == [("failed", "Error: the MCP server t: it exited before it answered")]
+        assert results(server, "Add.") == [("done", "42")]
+
+
+@pytest.mark.parametrize("ids", ["first", "last"])
+def test_a_late_answer_that_is_too_long_does_not_fail_the_next_call(gesso, tmp_path, ids):
+    hanging = tmp_path / "hanging"
+    arguments = [str(Path(__file__).parent / "late_server.py"), ids, str(hanging)]
+    config = write_config(tmp_path, command=sys.executable, args=arguments)
+    with Workbench(gesso, write_puppet(tmp_path / "puppet", SCRIPT), "--mcp-config", config) as server:
+        stop_a_call(server, hanging.exists)
+        assert results(server, "Add.") == [("done", "42")]
+        assert results(server, "Fail.") == [("failed", "Error: the MCP server t: it sent a message of over 16 MiB")]
         assert results(server, "Add.") == [("done", "42")]
 
 

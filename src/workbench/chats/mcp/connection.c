@@ -101,5 +101,5 @@ void mcp_disconnect(mcp_connection *c) {
     if (*c->session) mcp_http_end_session(c);
     process_end(&c->process);
     *c->session = *c->version = 0;
-    c->ready = c->inside_line = false;
+    c->ready = c->inside_line = c->gave_up = false;
 }

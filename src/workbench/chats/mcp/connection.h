@@ -18,6 +18,7 @@ typedef struct {
 
     process process;   /* over stdio */
     bool inside_line;  /* reading has stopped in the middle of one */
+    bool gave_up;      /* on a request, whose answer may still come */
     char session[256]; /* over HTTP */
 } mcp_connection;
 

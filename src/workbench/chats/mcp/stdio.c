@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include "workbench/chats/mcp/connection.h"
+#include "workbench/chats/mcp/outline.h"
 
 enum { POLL_MS = 50 };
 
@@ -39,34 +40,52 @@ static gesso_status write_all(const mcp_exchange *x, const char *text, gesso_err
     return GESSO_OK;
 }
 
+typedef struct {
+    buffer text; /* left incomplete if it is too long, or answers another request */
+    size_t bytes;
+    message_outline outline;
+} incoming_line;
+
+/* A late answer to a request that was given up must not fail this one, however long it is. */
+static gesso_status take_piece(mcp_exchange *x, incoming_line *line, const char *piece, size_t count,
+                               gesso_error *err) {
+    const mcp_connection *c = x->connection;
+    line->bytes += count;
+    if (c->gave_up) outline_feed(&line->outline, piece, count);
+    const bool is_late = outline_answers_another(&line->outline, (uint64_t)x->id),
+               too_long = line->bytes > MCP_MESSAGE_BYTES_MAX;
+    if (!is_late && !too_long) buffer_append(&line->text, piece, count);
+    if (line->text.failed) return error_no_memory(err);
+    if (too_long && !is_late && !(c->gave_up && c->inside_line))
+        return error_set(err, GESSO_IO, "it sent a message of over %d MiB", MCP_MESSAGE_BYTES_MAX >> 20);
+    if (c->inside_line) return GESSO_OK;
+    if (!is_late) mcp_receive(x, line->text.data, line->text.length);
+    buffer_truncate(&line->text, 0);
+    *line = (incoming_line){.text = line->text};
+    return GESSO_OK;
+}
+
 /* Reads no further than the end of a line, so that nothing is held between requests, when no account would pay for it.
  * The rest of a line that an earlier request gave up on is skipped. */
-static gesso_status read_piece(mcp_exchange *x, buffer *line, gesso_error *err) {
+static gesso_status read_piece(mcp_exchange *x, incoming_line *line, gesso_error *err) {
     mcp_connection *c = x->connection;
     char piece[1 << 14];
     ssize_t count = recv(c->process.socket, piece, sizeof piece, MSG_PEEK);
     const char *end = count > 0 ? memchr(piece, '\n', (size_t)count) : NULL;
     if (count > 0) count = recv(c->process.socket, piece, (size_t)(end ? end + 1 - piece : count), 0);
     if (count <= 0) return error_set(err, GESSO_IO, "it exited before it answered");
-    const bool skips = c->inside_line && !line->length;
+    const bool skips = c->inside_line && !line->bytes;
     c->inside_line = piece[count - 1] != '\n';
-    if (skips) return GESSO_OK;
-    buffer_append(line, piece, (size_t)count);
-    if (line->failed) return error_no_memory(err);
-    if (line->length > MCP_MESSAGE_BYTES_MAX)
-        return error_set(err, GESSO_IO, "it sent a message of over %d MiB", MCP_MESSAGE_BYTES_MAX >> 20);
-    if (c->inside_line) return GESSO_OK;
-    mcp_receive(x, line->data, line->length);
-    buffer_truncate(line, 0);
-    return GESSO_OK;
+    return skips ? GESSO_OK : take_piece(x, line, piece, (size_t)count, err);
 }
 
 static gesso_status await_response(mcp_exchange *x, gesso_error *err) {
-    buffer line = {0};
+    incoming_line line = {0};
     gesso_status status = GESSO_OK;
     while (status == GESSO_OK && !x->response && (status = mcp_check_patience(x, err)) == GESSO_OK)
         if (is_ready(x->connection, POLLIN)) status = read_piece(x, &line, err);
-    buffer_free(&line);
+    buffer_free(&line.text);
+    x->connection->gave_up |= status != GESSO_OK;
     return status;
 }
 
