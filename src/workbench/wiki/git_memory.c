@@ -105,8 +105,11 @@ static gesso_status charge_for_packs(const name_list *packs, size_t enough, gess
     return account_charge(cached) ? GESSO_OK : error_no_memory(err);
 }
 
-gesso_status git_memory_for_reading(git_repository *repo, git_reading reads, gesso_error *err) {
+gesso_status git_memory_for_handle(git_repository *repo, git_reading reads, gesso_error *err) {
     if (!account_current()) return GESSO_OK;
+    struct stat index; /* it lists what the trees do, so it stands for those that are read too */
+    if (stat_in(git_repository_path(repo), "index", &index) && !account_charge(INDEX_COPIES * (size_t)index.st_size))
+        return error_no_memory(err);
     name_list packs = {0};
     gesso_status status = list_packs(repo, &packs, err);
     if (status == GESSO_OK)
@@ -120,7 +123,7 @@ gesso_status git_memory_for_reading(git_repository *repo, git_reading reads, ges
 static int unpack_blob(git_repository *repo, const git_oid *id, git_blob **out) {
     name_list packs = {0};
     size_t bytes = 0;
-    int code = list_packs(repo, &packs, NULL) == GESSO_NO_MEMORY ? GIT_MEMORY_DENIED : 0;
+    int code = account_current() && list_packs(repo, &packs, NULL) == GESSO_NO_MEMORY ? GIT_MEMORY_DENIED : 0;
     for (size_t i = 0; i < packs.count; i++)
         bytes = size_max(bytes, CHAIN_COPIES * pack_chain_bytes(packs.names[i], id));
     name_list_free(&packs);
@@ -158,10 +161,9 @@ int git_memory_load_for_diff(git_repository *repo, const git_oid *id, git_blob *
 
 /* ---- The index ---- */
 
-gesso_status git_memory_for_index(git_repository *repo, gesso_error *err) {
-    struct stat index;
-    const size_t bytes = stat_in(git_repository_path(repo), "index", &index) ? (size_t)index.st_size : 0;
-    return account_charge(INDEX_COPIES * bytes) ? GESSO_OK : error_no_memory(err);
+int git_memory_for_change(const git_diff *diff, const git_diff_delta *change, const char *pattern, void *context) {
+    (void)diff, (void)change, (void)pattern, (void)context;
+    return charge(ADDED_FILE_BYTES);
 }
 
 static gesso_status charge_if_filtered(filter_charges *charges, const char *path, const struct stat *file,
@@ -203,7 +205,6 @@ gesso_status git_memory_for_touched_files(filter_charges *charges, git_index *in
 
 gesso_status git_memory_for_added_file(filter_charges *charges, const char *path, gesso_error *err) {
     struct stat file;
-    if (!account_charge(ADDED_FILE_BYTES)) return error_no_memory(err);
     return stat_in(git_repository_workdir(charges->repo), path, &file) ? charge_if_filtered(charges, path, &file, err)
                                                                        : GESSO_OK;
 }

@@ -16,10 +16,8 @@ void git_memory_limit_caches(void);
 
 typedef enum { READS_FEW_TREES, READS_EVERY_TREE } git_reading;
 
-/* For a handle that will read objects, until it is freed. */
-gesso_status git_memory_for_reading(git_repository *repo, git_reading reads, gesso_error *err);
-/* For commits, until the handle is freed. */
-gesso_status git_memory_for_index(git_repository *repo, gesso_error *err);
+/* For all that a handle holds as it reads and commits, until it is freed. */
+gesso_status git_memory_for_handle(git_repository *repo, git_reading reads, gesso_error *err);
 
 /* A walk's hide callback. Its context starts as {0}, and `bytes` is to be credited after the walk. */
 typedef struct {
@@ -39,6 +37,8 @@ typedef struct {
     size_t bytes;
 } filter_charges;
 
+/* A diff's notify callback. */
+int git_memory_for_change(const git_diff *diff, const git_diff_delta *change, const char *pattern, void *context);
 /* For finding which of the index's files have changed. */
 gesso_status git_memory_for_touched_files(filter_charges *charges, git_index *index, gesso_error *err);
 gesso_status git_memory_for_added_file(filter_charges *charges, const char *path, gesso_error *err);

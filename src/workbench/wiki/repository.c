@@ -39,7 +39,7 @@ gesso_status repository_open(const char *root, bool create, git_repository **out
 
 gesso_status repository_open_to_read(const char *root, git_reading reads, git_repository **out, gesso_error *err) {
     TRY(repository_open(root, false, out, err));
-    const gesso_status status = git_memory_for_reading(*out, reads, err);
+    const gesso_status status = git_memory_for_handle(*out, reads, err);
     if (status == GESSO_OK) return GESSO_OK;
     git_repository_free(*out);
     *out = NULL;

@@ -70,6 +70,7 @@ static gesso_status import_file(void *context, const char *path, const char *fil
 }
 
 static gesso_status fill(setup *s, wiki_writer *writer, const char *import, gesso_error *err) {
+    TRY(git_memory_for_handle(writer->repo, READS_FEW_TREES, err));
     TRY(writer_recover(writer, err));
     const bool first = git_repository_head_unborn(writer->repo) == 1;
     bool done = false;

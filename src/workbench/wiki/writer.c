@@ -87,6 +87,7 @@ static gesso_status add_all(git_repository *repo, git_index *index, gesso_error 
     const git_diff_options options = {.version = GIT_DIFF_OPTIONS_VERSION,
                                       .flags = GIT_DIFF_INCLUDE_TYPECHANGE | GIT_DIFF_INCLUDE_UNTRACKED |
                                                GIT_DIFF_RECURSE_UNTRACKED_DIRS,
+                                      .notify_cb = git_memory_for_change,
                                       .ignore_submodules = GIT_SUBMODULE_IGNORE_UNSPECIFIED};
     git_diff *changes = NULL;
     filter_charges charges = {.repo = repo};
@@ -191,8 +192,6 @@ static gesso_status remove_own_lock(const wiki_writer *w, const char *locked, ge
 }
 
 gesso_status writer_recover(wiki_writer *w, gesso_error *err) {
-    /* Before the first change, so that no commit is refused once its files have been renamed. */
-    TRY(git_memory_for_index(w->repo, err));
     if (!path_exists(w->journal)) return clear_journal(w, err);
     git_reference *head = NULL;
     TRY(repository_check(git_reference_lookup(&head, w->repo, "HEAD"), err));

@@ -17,7 +17,8 @@ typedef struct {
 gesso_status writer_open(const char *root, bool create, wiki_writer *out, gesso_error *err);
 void writer_close(wiki_writer *w);
 
-/* Completes what a killed writer left. It comes before any change. */
+/* Completes what a killed writer left. It comes before any change, and after git_memory_for_handle, so that no commit
+ * is refused once its files have been renamed. */
 gesso_status writer_recover(wiki_writer *w, gesso_error *err);
 /* Commits all that differs from the last commit, if anything does. */
 gesso_status writer_commit_all(wiki_writer *w, const char *subject, bool *committed, gesso_error *err);

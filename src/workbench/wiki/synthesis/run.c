@@ -186,7 +186,7 @@ static void emit_summary(const synthesis *s) {
 gesso_status synthesis_run(synthesis *s, gesso_error *err) {
     TRY(json_give(json_object(), &s->chats, err));
     TRY(json_give(json_object(), &s->chunks, err));
-    TRY(git_memory_for_reading(s->writer.repo, READS_FEW_TREES, err));
+    TRY(git_memory_for_handle(s->writer.repo, READS_FEW_TREES, err));
     TRY(s->options.dry ? prepare_dry(s, err) : prepare(s, err));
     for (size_t i = 0; i < COUNT(stages); i++) {
         TRY(synthesis_go_on(s, err));
