@@ -235,14 +235,21 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
 static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
 
 /* A lower number goes first. A client that has had few passes gets a bounded head start, so that its first block is not
- * slowed by every long reply. */
+ * slowed by every long reply. One that runs several requests uses it up that much sooner. */
 static size_t priority_of(const request *r) {
     enum { HEAD_START_PASSES = 16 };
-    return r->client->last_pass[phase_of(r)] + size_min(div_up(r->client->served[phase_of(r)], 2), HEAD_START_PASSES);
+    const size_t used = div_up(r->client->served[phase_of(r)] * client_running(r->client), 2);
+    return r->client->last_pass[phase_of(r)] + size_min(used, HEAD_START_PASSES);
 }
 
-/* Between clients of equal priority, the one that runs fewer requests goes first. */
-static bool goes_before(const request *a, const request *b) {
+static bool client_is_in_pass(const scheduler *s, const request *r) {
+    return r->client->last_pass[phase_of(r)] == s->passes;
+}
+
+/* Every client has a turn before any has a second, or one with a head start and many requests would fill the pass.
+ * Between clients of equal priority, the one that runs fewer requests goes first. */
+static bool goes_before(const scheduler *s, const request *a, const request *b) {
+    if (client_is_in_pass(s, a) != client_is_in_pass(s, b)) return client_is_in_pass(s, b);
     if (priority_of(a) != priority_of(b)) return priority_of(a) < priority_of(b);
     if (client_running(a->client) != client_running(b->client))
         return client_running(a->client) < client_running(b->client);
@@ -255,7 +262,7 @@ static size_t next_to_schedule(const scheduler *s, phase wanted) {
     for (size_t i = 0; i < s->count; i++) {
         const request *r = s->running[i];
         if (r->planned || r->decoder->finished || r->last_offer == s->rounds) continue;
-        if (phase_of(r) == wanted && (next == s->count || goes_before(r, s->running[next]))) next = i;
+        if (phase_of(r) == wanted && (next == s->count || goes_before(s, r, s->running[next]))) next = i;
     }
     return next;
 }
@@ -272,7 +279,7 @@ static size_t plan_phase(scheduler *s, phase wanted, size_t rows, batch *work) {
         const double start_ms = clock_ms();
         taken += plan_request(s, i, rows - taken, work);
         r->client->planning_ms += clock_ms() - start_ms;
-        if (!r->planned || r->client->last_pass[wanted] == s->passes) continue;
+        if (!r->planned || client_is_in_pass(s, r)) continue;
         r->client->last_pass[wanted] = s->passes;
         r->client->served[wanted]++;
     }

@@ -85,6 +85,7 @@ static request *make_request(stage *b, size_t prompt_tokens) {
 static const request *admit(stage *b, size_t prompt_tokens) {
     request *r = b->running[b->s.count] = make_request(b, prompt_tokens);
     r->client = &b->clients[b->s.count];
+    r->client->running[UNPACKED] = 1;
     r->last_pass = r->client->last_pass[DECODE] = r->client->last_pass[PREFILL] = b->s.passes;
     b->s.count++;
     return r;
@@ -199,10 +200,11 @@ static const request *queue_up(stage *b, admission *a, gesso_client *p, size_t p
 
 /* The passes from a newcomer's arrival to its first token, beside clients that have this many endless replies in all.
  */
-static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t hog_count, size_t their_prompt) {
+static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t hog_count, size_t their_prompt,
+                                    size_t arrival) {
     enum { SLOTS = 8 };
     stage *b = stage_new(canvas_length, 0);
-    b->steps = 6;
+    b->steps = 12;
     const placement layout = {.limits = {.rows = ROWS}, .max_requests = SLOTS, .pages = b->pages};
     admission a = {.layout = &layout, .capacity = SIZE_MAX, .spare_soft_embeddings = (float *[SLOTS]){0}};
     gesso_client *hogs[REQUESTS], *newcomer = NULL;
@@ -210,7 +212,7 @@ static size_t passes_to_first_token(size_t canvas_length, size_t choices, size_t
     for (size_t i = 0; i < hog_count; i++) CHECK_OK(admission_join(&a, NULL, &hogs[i], &err));
     CHECK_OK(admission_join(&a, NULL, &newcomer, &err));
     for (size_t i = 0; i < choices; i++) queue_up(b, &a, hogs[i % hog_count], their_prompt);
-    for (size_t pass = 0; choices && pass < 30; pass++) {
+    for (size_t pass = 0; choices && pass < arrival; pass++) {
         admission_fill(&a, &b->s);
         run_pass(b);
     }
@@ -236,15 +238,28 @@ static void test_a_newcomer_is_within_three_passes_of_an_idle_engine(void **stat
     (void)state;
     static const size_t canvases[] = {0, ROWS / 2}, prompts[] = {2, LONG};
     for (size_t i = 0; i < COUNT(canvases); i++) {
-        const size_t idle = passes_to_first_token(canvases[i], 0, 0, 0);
-        CHECK(idle == (canvases[i] ? 1 + 6 : 1), "%zu passes when idle", idle);
+        const size_t idle = passes_to_first_token(canvases[i], 0, 0, 0, 0);
+        CHECK(idle == (canvases[i] ? 1 + 12 : 1), "%zu passes when idle", idle);
         for (size_t j = 0; j < COUNT(prompts); j++) {
-            const size_t beside = size_max(passes_to_first_token(canvases[i], REQUESTS - 1, 1, prompts[j]),
-                                           passes_to_first_token(canvases[i], REQUESTS - 1, 3, prompts[j]));
+            const size_t beside = size_max(passes_to_first_token(canvases[i], REQUESTS - 1, 1, prompts[j], 30),
+                                           passes_to_first_token(canvases[i], REQUESTS - 1, 3, prompts[j], 30));
             CHECK(beside <= idle + 3, "canvas %zu, prompt %zu: %zu passes, and %zu when idle", canvases[i], prompts[j],
                   beside, idle);
         }
     }
+}
+
+/* The hog is new to decoding then too, while its other prompts leave room for one canvas in every second pass. */
+static void test_a_newcomer_is_not_held_up_by_a_hog_that_starts_to_decode(void **state) {
+    (void)state;
+    const size_t idle = passes_to_first_token(ROWS / 2, 0, 0, 0, 0);
+    for (size_t prompt = 100; prompt <= 400; prompt += 50)
+        for (size_t arrival = 1; arrival < 70; arrival++) {
+            const size_t beside = passes_to_first_token(ROWS / 2, REQUESTS - 1, 1, prompt, arrival);
+            /* The third pass of the bound is for one that is under way. */
+            CHECK(beside <= idle + 2, "prompt %zu, arrival %zu: %zu passes, and %zu when idle", prompt, arrival, beside,
+                  idle);
+        }
 }
 
 /* ---- Prefixes ---- */
@@ -383,6 +398,7 @@ int main(void) {
         cmocka_unit_test(test_canvases_and_a_prompt_share_the_passes),
         cmocka_unit_test(test_a_pass_without_memory_fails_only_the_request_that_caused_it),
         cmocka_unit_test(test_a_newcomer_is_within_three_passes_of_an_idle_engine),
+        cmocka_unit_test(test_a_newcomer_is_not_held_up_by_a_hog_that_starts_to_decode),
         cmocka_unit_test(test_the_tree_finds_what_a_search_of_every_entry_does),
         cmocka_unit_test(test_superseded_turns_go_first),
         cmocka_unit_test(test_a_prompt_resumes_only_where_its_window_was_kept),
