@@ -450,6 +450,17 @@ static void cases(rig *r) {
         check(r, &(geometry){4, 2, 128, STYLE_QWEN}, &scenarios[s]);
         check_with(r, &(geometry){8, 1, 64, STYLE_LLAMA}, &scenarios[s], (extras){.sinks = true});
     }
+    const scenario striped = {
+        "stripes", 0, {{0, MASK_CAUSAL, 2290, 70}, {1, MASK_CAUSAL, 5, 1}, {2, MASK_CAUSAL, 4500, 1}}, false};
+    for (size_t g = 0; g < COUNT(geometries); g++) check(r, &geometries[g], &striped);
+    check(r, &(geometry){8, 1, 512, STYLE_GEMMA}, &striped);
+    check_with(r, &(geometry){4, 2, 128, STYLE_LLAMA}, &striped, (extras){.cache_bits = 8, .cache_group = 64});
+    check_with(r, &(geometry){32, 16, 64, STYLE_LLAMA}, &striped, (extras){.sinks = true}); /* merged in registers */
+    check(r, &(geometry){12, 12, 128, STYLE_QWEN}, &striped);
+    const scenario steps = {
+        "striped steps", 0, {{0, MASK_CAUSAL, 4500, 1}, {1, MASK_CAUSAL, 5, 1}, {2, MASK_CAUSAL, 767, 1}}, false};
+    for (size_t kv_heads = 2; kv_heads <= 64; kv_heads *= 2) /* the more there are, the more splits share a block */
+        check(r, &(geometry){kv_heads, kv_heads, 64, STYLE_LLAMA}, &steps);
 }
 
 int main(int argc, char **argv) { return rig_main(argc, argv, cases); }

@@ -5,8 +5,9 @@
 
 #include "support/reference.h"
 
-enum { ROWS = 200, HIDDEN = 512, QKV = 768, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
-enum { START = 140 }; /* so that the rows cross position 256, where the CPU may split a query's keys */
+enum { ROWS = 200, HIDDEN = 512, QKV = 1536, EXPERTS = 6, PER_ROW = 2, VOCABULARY = 1200 };
+/* The rows then cross position 256, where keys begin to be split, or 4,096, where a GPU's stripes come round again. */
+enum { EARLY = 140, LATE = 4000 };
 enum {
     RESULTS = PER_ROW * HIDDEN + VOCABULARY + HIDDEN
 }; /* of a row: its experts' outputs, logits and soft embedding */
@@ -52,10 +53,19 @@ static layer layer_new(rig *r, const stored_format *format, const attention_shap
     return l;
 }
 
-/* results [ROWS, RESULTS], from passes of `chunk` rows. */
-static void run_in_chunks(rig *r, const stored_format *format, attention_shape shape, size_t chunk, float *results) {
-    shape.scale = 0.3f;
-    shape.frequencies = rig_vector(r, shape.head_dim / 2, 0.5f, 0.5f);
+/* Zeros on the CPU, whose pages have a layout of their own. */
+static void *page_of_history(rig *r, const attention_shape *shape) {
+    const size_t bytes = r->be->ops->page_bytes(r->be, shape), values = bytes / r->be->activation_bytes;
+    return r->cuda ? rig_activations(r, rig_values(r, values, 1), values) : rig_device(r, bytes, 0);
+}
+
+/* results [ROWS, RESULTS] from position `start` on, in passes of `chunk` rows. */
+static void run_in_chunks(rig *r, const stored_format *format, attention_shape shape, size_t start, size_t chunk,
+                          float *results) {
+    float *frequencies = rig_host(r, shape.head_dim / 2, sizeof *frequencies);
+    for (size_t i = 0; i < shape.head_dim / (shape.values_from_keys ? 8 : 2); i++) frequencies[i] = 1 / (1 + (float)i);
+    shape.scale = 2.4f / sqrtf((float)shape.head_dim);
+    shape.frequencies = rig_vector_of(r, frequencies, shape.head_dim / 2);
     shape.cache_kind = 1;
     if (shape.window)
         shape.sinks = rig_vector(r, shape.heads, 0, 2);
@@ -65,12 +75,12 @@ static void run_in_chunks(rig *r, const stored_format *format, attention_shape s
     const char *x = rig_activations(r, rig_values(r, ROWS * HIDDEN, 1), ROWS * HIDDEN);
     float *logits = rig_host(r, ROWS * VOCABULARY, sizeof *logits),
           *soft_embedding = rig_floats(r, NULL, ROWS * HIDDEN);
-    void *pages[(START + ROWS) / PAGE_TOKENS + 1];
-    for (size_t i = 0; i < COUNT(pages); i++) pages[i] = rig_device(r, r->be->ops->page_bytes(r->be, &shape), 0);
+    void *pages[(LATE + ROWS) / PAGE_TOKENS + 1];
+    for (size_t i = 0; i < div_up(start + ROWS, PAGE_TOKENS); i++) pages[i] = page_of_history(r, &shape);
     for (size_t position = 0; position < ROWS; position += chunk) {
         const size_t rows = size_min(chunk, ROWS - position);
         span s = {.rows = rows,
-                  .position = START + position,
+                  .position = start + position,
                   .pages = {NULL, pages},
                   .outputs = rows,
                   .sampling.divisor = 0.5f,
@@ -91,10 +101,10 @@ static void run_in_chunks(rig *r, const stored_format *format, attention_shape s
     }
 }
 
-static void check(rig *r, const stored_format *format, attention_shape shape) {
+static void check(rig *r, const stored_format *format, attention_shape shape, size_t start) {
     static const struct { size_t threads, chunk; } ways[] = {{1, ROWS}, {5, ROWS}, {1, 1}, {4, 2}, {3, 13}, {2, 37}};
     const backend_limits limits = {.rows = ROWS,
-                                   .context = START + ROWS,
+                                   .context = start + ROWS,
                                    .canvas_length = 64,
                                    .hidden = HIDDEN,
                                    .vocabulary = VOCABULARY,
@@ -110,9 +120,9 @@ static void check(rig *r, const stored_format *format, attention_shape shape) {
     for (size_t way = 0; way < COUNT(ways); way++) {
         r->options.threads = ways[way].threads;
         /* The name seeds the values, so it is the same each time. */
-        if (!rig_begin(r, limits, "%s", format->name)) break;
+        if (!rig_begin(r, limits, "%s, heads of %zu from %zu", format->name, shape.head_dim, start)) break;
         float *results = way ? first + ROWS * RESULTS : first;
-        run_in_chunks(r, format, shape, ways[way].chunk, results);
+        run_in_chunks(r, format, shape, start, ways[way].chunk, results);
         char what[64];
         (void)snprintf(what, sizeof what, "%zu threads, chunks of %zu", ways[way].threads, ways[way].chunk);
         tally t = {.what = what};
@@ -122,6 +132,42 @@ static void check(rig *r, const stored_format *format, attention_shape shape) {
         rig_end(r);
     }
     free(first);
+}
+
+static void attend_only(backend *be, const batch *work, void *op) {
+    (void)work;
+    be->ops->attention(be, op);
+}
+
+/* With enough heads to fill a GPU, a whole prompt merges its splits in registers. Short chunks store theirs. */
+static void check_many_heads(rig *r, size_t head_dim) {
+    enum { HEADS = 64, KV_HEADS = 32 };
+    attention_shape shape = {.heads = HEADS, .kv_heads = KV_HEADS, .head_dim = head_dim, .scale = 0.3f};
+    const size_t width = HEADS * head_dim, qkv_width = attention_input_width(&shape);
+    const backend_limits limits = {.rows = ROWS, .context = LATE + ROWS, .heads = HEADS, .head_dim = head_dim};
+    if (!rig_begin(r, limits, "%d heads of %zu", HEADS, head_dim)) return;
+    shape.frequencies = rig_vector(r, head_dim / 2, 0.5f, 0.5f);
+    shape.sinks = rig_vector(r, HEADS, 8, 4);
+    void *pages[(LATE + ROWS) / PAGE_TOKENS + 1];
+    for (size_t i = 0; i < COUNT(pages); i++) pages[i] = page_of_history(r, &shape);
+    const char *qkv = rig_activations(r, rig_values(r, ROWS * qkv_width, 1), ROWS * qkv_width);
+    static const size_t chunks[] = {ROWS, 40, 1};
+    const float *whole = NULL;
+    for (const size_t *rows = chunks; rows < chunks + COUNT(chunks); rows++) {
+        char *out = rig_activations(r, NULL, ROWS * width);
+        for (size_t first = 0; first < ROWS; first += *rows) {
+            attention_op op = {.shape = &shape,
+                               .qkv = qkv + first * qkv_width * r->be->activation_bytes,
+                               .out = out + first * width * r->be->activation_bytes};
+            rig_run(r, &(span){.rows = *rows, .position = LATE + first, .pages = {pages}}, 1, attend_only, &op);
+        }
+        const float *got = rig_read_activations(r, out, ROWS * width);
+        if (!whole) whole = got;
+        tally t = {.what = *rows > 1 ? "chunks" : "steps"};
+        for (size_t i = 0; i < ROWS * width; i++) tally_add(&t, i / width, i % width, got[i], (estimate){whole[i], 0});
+        rig_judge(r, &t);
+    }
+    rig_end(r);
 }
 
 typedef struct {
@@ -184,13 +230,25 @@ static void cases(rig *r) {
     r->options.deterministic = true;
     const attention_shape sliding = {.heads = 8, .kv_heads = 2, .head_dim = 64, .window = 70},
                           full = {.heads = 4, .kv_heads = 1, .head_dim = 128};
-    check(r, &format_bf16, sliding);
-    check(r, &format_4bit, full);
-    check(r, &format_8bit, sliding);
-    if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1}, sliding);
-    r->options.int8 = true;
+    check(r, &format_bf16, sliding, EARLY);
+    check(r, &format_4bit, full, EARLY);
+    check(r, &format_8bit, sliding, EARLY);
+    if (!r->cuda) check(r, &(stored_format){"6bit/64", {{DTYPE_BF16, 6, 64, WEIGHT_AFFINE}}, 1}, sliding, EARLY);
     if (!r->cuda) return;
-    check(r, &format_4bit, sliding);
+    /* Each size of head has a kernel of its own. The last two are the 26B's. */
+    const attention_shape others[] = {
+        full,
+        {.heads = 8, .kv_heads = 1, .head_dim = 64},
+        {.heads = 2, .kv_heads = 1, .head_dim = 256},
+        {.heads = 1, .kv_heads = 1, .head_dim = 512},
+        {.heads = 2, .kv_heads = 1, .head_dim = 256, .window = 1024},
+        {.heads = 1, .kv_heads = 1, .head_dim = 512, .values_from_keys = true, .normalize_values = true}};
+    for (size_t i = 0; i < COUNT(others); i++) check(r, &format_4bit, others[i], LATE);
+    check_many_heads(r, 64);
+    check_many_heads(r, 128);
+    r->options.int8 = true;
+    check(r, &format_4bit, sliding, EARLY);
+    check(r, &format_4bit, full, EARLY);
     r->options.deterministic = false;
     check_quantizing_merge(r, 256, ROWS); /* two splits */
     check_quantizing_merge(r, 512, ROWS); /* four */

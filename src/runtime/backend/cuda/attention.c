@@ -4,8 +4,8 @@
 
 enum { DETERMINISTIC_KEY_BOUND = 2048 }; /* replaces key_bound, which depends on the other spans */
 
-/* Runs attention for the spans [first, end) in one launch. With `split`, it uses split-KV to fill the GPU. */
-static void attend(gpu *c, attention_job job, const span *first, const span *end, bool split) {
+/* Runs attention for the spans [first, end) in one launch. Unless the job has its splits, they fill the GPU. */
+static void attend(gpu *c, attention_job job, const span *first, const span *end) {
     const bool paired = attends_in_pairs(&c->queue, &job);
     const size_t cluster = paired ? 2 : 1,
                  cluster_queries = cluster * (size_t)attention_block_queries((size_t)job.head_dim);
@@ -18,7 +18,9 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
     const size_t keys = job.window ? size_min(bound, (size_t)job.window + widest) : bound;
     const size_t splits =
         size_min((size_t)c->queue.sm_count / size_max(blocks * (size_t)job.kv_heads, 1), keys / (2 * PAGE_TOKENS));
-    job.splits = split ? (int)size_max(splits, 1) : 1;
+    const bool fills_gpu = 2 * blocks * (size_t)job.kv_heads > (size_t)c->queue.sm_count;
+    if (job.stripes == STRIPES_IN_REGISTERS && fills_gpu) job.splits = 1;
+    if (!job.splits) job.splits = (int)size_max(splits, 1);
     job.first_span = (int)(first - c->work->spans);
     job.first_row = (int)first->first_row;
     job.rows = (int)(end[-1].first_row + end[-1].rows - first->first_row);
@@ -30,12 +32,19 @@ static void attend(gpu *c, attention_job job, const span *first, const span *end
         launch_merge_attention(&c->queue, &job);
 }
 
+/* Splits the keys by their positions alone. A sliding window bounds the work, so it stays whole. */
+static attention_job in_stripes(const gpu *c, attention_job job) {
+    if (!job.window) job.stripes = can_merge_in_registers(&c->queue, &job) ? STRIPES_IN_REGISTERS : STRIPES;
+    job.splits = job.stripes ? (int)size_min(div_up(c->key_bound, STRIPE_KEYS), (size_t)job.stripes) : 1;
+    return job;
+}
+
 /* A row's bits must not depend on the batch. A canvas always comes whole, so it gets the split-KV that it would get
- * alone. A causal row may come in a chunk of any size, so its keys are never split. */
+ * alone. A causal row may come in a chunk of any size, so it gets stripes, in a prefill as in a decoding step. */
 static void attend_deterministically(gpu *c, const attention_job *job) {
     const span *s = c->work->spans, *end = s + c->work->count;
-    for (; s < end && s->role == ROLE_DENOISE; s++) attend(c, *job, s, s + 1, true);
-    if (s < end) attend(c, *job, s, end, false);
+    for (; s < end && s->role == ROLE_DENOISE; s++) attend(c, *job, s, s + 1);
+    if (s < end) attend(c, in_stripes(c, *job), s, end);
 }
 
 static size_t most_keys(const gpu *c, const attention_job *job) {
@@ -107,14 +116,14 @@ void gpu_attention(backend *be, const attention_op *op) {
     if (decodes && !c->deterministic) {
         attend_decoding(c, job, op);
     } else if (decodes && c->queue.hopper) {
-        launch_ordered_attention(&c->queue, &job, op);
+        launch_ordered_attention(&c->queue, in_stripes(c, job), op);
     } else {
         launch_rope_and_cache(&c->queue, &job, op, c->row_images);
         if (!op->out) return;
         if (c->deterministic)
             attend_deterministically(c, &job);
         else if (c->row_images || !decode_attention_takes(op) || !attend_short_spans(c, job))
-            attend(c, job, c->work->spans, c->work->spans + c->work->count, true);
+            attend(c, job, c->work->spans, c->work->spans + c->work->count);
     }
     if (!shape->gated) return;
     launch_gate_heads(&c->queue, &job, op);

@@ -34,6 +34,10 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), soft_rows = l->canvas_length ? head_rows : 0;
     const size_t split_queries = (size_t)c->queue.sm_count * 128; /* split-KV stops at one thread block an SM */
+    /* More than STRIPES splits are stored only by decoding steps, and by launches that would not fill the GPU. */
+    const size_t few_queries = size_min(l->rows * l->heads, size_max(l->spans * l->heads, split_queries));
+    const size_t striped_queries =
+        c->deterministic ? size_max(STRIPES * l->rows * l->heads, STRIPES_IN_REGISTERS * few_queries) : 0;
     carver parts = {.memory = memory, .alignment = 1024};
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&parts, sizeof *s.member * (count))
@@ -47,8 +51,8 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
     CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);
-    CARVE(partial_out, split_queries * 256);
-    CARVE(partial_lse, split_queries);
+    CARVE(partial_out, size_max(split_queries * 256, striped_queries * l->head_dim));
+    CARVE(partial_lse, size_max(split_queries, striped_queries));
     CARVE(splits_done, split_queries);
     CARVE(convolved, l->rows * l->gdn_channels);
     CARVE(router_scores, l->rows * l->experts);

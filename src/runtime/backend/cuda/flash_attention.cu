@@ -197,7 +197,7 @@ __device__ void attend(const attention_job &job) {
     /* The ring carries each tile's keys, then its values. */
     const auto source = [&](int item) -> const char * {
         if (C::QUANTIZED || item >= 2 * mine.tiles) return nullptr;
-        const int position = (mine.first_tile + item / 2) * C::KEYS;
+        const int position = mine.first_key<C::KEYS>(job, item / 2);
         return page_keys(job, page_base, position, mine.kv_head, C::DIM) +
                (item % 2 * PAGE_TOKENS + position % PAGE_TOKENS) * C::DIM * 2;
     };
@@ -239,7 +239,7 @@ __device__ void attend(const attention_job &job) {
     float out[C::OUT_DIM / 2] = {};
 #pragma unroll 1
     for (int item = 0; item < 2 * mine.tiles; item += 2) {
-        const int first_key = (mine.first_tile + item / 2) * C::KEYS;
+        const int first_key = mine.first_key<C::KEYS>(job, item / 2);
         const char *next_keys = source(item + C::SLOTS);
         float scores[C::KEYS / 2];
         if constexpr (C::TMA) {
@@ -284,7 +284,8 @@ template <int AHEAD, bool ALL>
 __global__ void __launch_bounds__(MERGE_THREADS, 8) merge_attention(const __grid_constant__ attention_job job) {
     const unsigned width = job.heads * job.head_dim, at = (blockIdx.x * MERGE_THREADS + threadIdx.x) * 8;
     await_inputs();
-    if (at < job.rows * width) merge_splits<AHEAD, ALL>(job, at).store(job.out + size_t(job.first_row) * width + at);
+    if (at < job.rows * width)
+        merge_splits<AHEAD, ALL>(job, at, job.splits).store(job.out + size_t(job.first_row) * width + at);
 }
 
 /* The same with a thread block for each row, which also quantizes it for the output projection. */
@@ -293,7 +294,7 @@ __global__ void __launch_bounds__(HIDDEN_MAX / 8)
     merge_and_quantize(const __grid_constant__ attention_job job, int8_rows quantized) {
     const unsigned at = (blockIdx.x * blockDim.x + threadIdx.x) * 8;
     await_inputs();
-    const vec8 merged = merge_splits<AHEAD, true>(job, at);
+    const vec8 merged = merge_splits<AHEAD, true>(job, at, job.splits);
     merged.store(job.out + at);
     store_quantized(merged.rounded(), true, quantized, at);
 }

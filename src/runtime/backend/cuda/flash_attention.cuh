@@ -23,6 +23,11 @@ __device__ inline key_range visible_keys(const attention_job &job, const device_
     return keys;
 }
 
+/* The factor that normalizes a query's output, and log2 of the sum of its weights. */
+struct ending {
+    float factor, log_sum;
+};
+
 /* The online softmax of one of a thread's two queries, in base 2. Four lanes share a query. */
 struct online_softmax {
     key_range sees;
@@ -73,11 +78,8 @@ struct online_softmax {
         const float pair = sum + __shfl_xor_sync(ALL_LANES, sum, 1);
         return pair + __shfl_xor_sync(ALL_LANES, pair, 2);
     }
-    /* The factor that normalizes the output, and log2 of the sum of weights. `sink` is the head's, or NULL. */
-    __device__ auto finish(const float *sink) const {
-        struct ending {
-            float factor, log_sum;
-        };
+    /* `sink` is the head's, or NULL. */
+    __device__ ending finish(const float *sink) const {
         float all = total(), shift = top, fade = 1;
         if (sink) {
             const float score = __fmul_rn(*sink, LOG2_E);
@@ -85,7 +87,7 @@ struct online_softmax {
             shift = fmaxf(top, score);
             all = fmaf(all, fade, fast_exp2(score - shift));
         }
-        return ending{all == 0 ? 0 : fade / all, shift + __log2f(all)};
+        return {all == 0 ? 0 : fade / all, shift + __log2f(all)};
     }
 };
 
@@ -111,15 +113,44 @@ __device__ void rescale(float (&out)[COUNT], const float (&factors)[2]) {
     for (int i = 0; i < COUNT; i++) out[i] *= factors[i / 2 % 2];
 }
 
+/* The tiles of keys that one split takes. */
+struct key_split {
+    int first_tile, tiles;
+
+    /* Of the tiles that hold `keys`. Striped keys start at 0. */
+    template <int KEYS>
+    __device__ static key_split of(const attention_job &job, key_range keys, unsigned split) {
+        constexpr int RUN = STRIPE_KEYS / KEYS;
+        const int first = keys.first / KEYS, all = ceil_div(keys.end, KEYS) - first, round = job.stripes * RUN;
+        const int start = job.stripes ? split * RUN : all * split / job.splits;
+        if (job.stripes) return {start, all / round * RUN + min(max(all % round - start, 0), RUN)};
+        return {first + start, int(all * (split + 1) / job.splits) - start};
+    }
+    template <int KEYS>
+    __device__ int first_key(const attention_job &job, unsigned tile) const {
+        const int skipped = max(job.stripes - 1, 0) * STRIPE_KEYS;
+        return (first_tile + tile) * KEYS + tile / (STRIPE_KEYS / KEYS) * skipped;
+    }
+};
+
+/* For a thread block that takes every gridDim.z-th split in turn, and numbers their pages in one run. */
+__device__ inline int first_key_in_turn(const attention_job &job, key_range keys, int page) {
+    for (int split = blockIdx.z;; split += gridDim.z) {
+        const key_split own = key_split::of<PAGE_TOKENS>(job, keys, split);
+        if (page < own.tiles) return own.first_key<PAGE_TOKENS>(job, page);
+        page -= own.tiles;
+    }
+}
+
 /* Which queries and keys a thread block takes. The grid is [KV heads * CLUSTER, clusters, splits], and the thread
  * blocks of a cluster take the same keys. */
-struct assignment {
+struct assignment : key_split {
     device_span s;
     int kv_head;
     fast_divisor gqa_ratio;
     int first_query, count; /* numbered row * gqa_ratio + head in the span. The count may be 0 or less */
     int cluster_queries;
-    int first_tile, tiles;
+    key_range keys; /* of all splits */
 
     template <class C, int CLUSTER>
     __device__ static assignment find(const attention_job &job) {
@@ -141,10 +172,8 @@ struct assignment {
         }
         a.first_query = cluster * CLUSTER * C::QUERIES;
         a.cluster_queries = min(CLUSTER * C::QUERIES, a.s.rows * a.gqa_ratio.value - a.first_query);
-        const int first = visible_keys(job, a.s, a.row(0)).first / C::KEYS;
-        const int all = ceil_div(visible_keys(job, a.s, a.row(a.cluster_queries - 1)).end, C::KEYS) - first;
-        a.first_tile = first + all * blockIdx.z / unsigned(job.splits);
-        a.tiles = first + all * (blockIdx.z + 1) / unsigned(job.splits) - a.first_tile;
+        a.keys = {visible_keys(job, a.s, a.row(0)).first, visible_keys(job, a.s, a.row(a.cluster_queries - 1)).end};
+        static_cast<key_split &>(a) = of<C::KEYS>(job, a.keys, blockIdx.z);
         const int before = blockIdx.x % CLUSTER * C::QUERIES;
         a.first_query += before;
         a.count = min(C::QUERIES, a.cluster_queries - before);
@@ -187,8 +216,8 @@ __device__ void load_queries(const attention_job &job, const assignment &mine, c
 }
 
 /* A warp's 16 outputs are staged in the queries' shared memory, so that they are stored 16 bytes at a time. */
-template <class C>
-__device__ void store_output(const attention_job &job, const assignment &mine, const online_softmax (&softmax)[2],
+template <class C, class Softmax>
+__device__ void store_output(const attention_job &job, const assignment &mine, const Softmax (&softmax)[2],
                              const float (&out)[C::OUT_DIM / 2], int warp_query, int group_dim, char *shared) {
     const int lane = threadIdx.x % WARP;
     const unsigned share = job.splits > 1 ? (blockIdx.z * job.rows - job.first_row) * job.heads : 0;
@@ -218,27 +247,40 @@ __device__ void store_output(const attention_job &job, const assignment &mine, c
     }
 }
 
-/* Merges partial attention outputs. A part's softmax weights are relative to 2^log, and add up to `count`. */
-struct merger {
-    float top = -1e30f, sum = 0;
-    vec8 out = {};
+/* The weights with which one query's partial outputs are merged, one after another. Every kernel rounds them alike, and
+ * a part without keys changes no bit. */
+struct merge_weights {
+    float top = -1e30f, sum = 0, fade, weight;
 
-    /* A part's log must be covered before it is added. */
-    __device__ void raise(float log) {
-        const float new_top = fmaxf(top, log), fade = fast_exp2(top - new_top);
-        out = out * fade, sum *= fade, top = new_top;
+    /* Takes the next part, whose softmax weights are relative to 2^log, and add up to `count`. */
+    __device__ void next(float log, float count) {
+        const float new_top = fmaxf(top, log);
+        fade = fast_exp2(top - new_top), weight = fast_exp2(log - new_top), top = new_top;
+        sum = merged(sum, count);
     }
-    __device__ void add(float log, float count, const vec8 &part) {
-        const float weight = fast_exp2(log - top);
-        out = out + part * weight, sum += count * weight;
+    __device__ float merged(float so_far, float part) const { return fmaf(part, weight, __fmul_rn(so_far, fade)); }
+    /* As online_softmax's. The first part has counted the sink. */
+    __device__ ending finish(const float * = nullptr) const {
+        return {sum == 0 ? 0 : fast_reciprocal(sum), top + __log2f(sum)};
     }
-    __device__ vec8 result() const { return out * (sum == 0 ? 0 : fast_reciprocal(sum)); }
 };
 
-/* Merges the splits of the 8 values from `at` on in [rows, heads, head_dim], loading AHEAD splits at a time. With
+/* Merges 8 dimensions of a query's output. */
+struct merger : merge_weights {
+    vec8 out = {};
+
+    __device__ void add(float log, float count, const vec8 &part) {
+        next(log, count);
+#pragma unroll
+        for (int i = 0; i < 8; i++) out.v[i] = merged(out.v[i], part.v[i]);
+    }
+    __device__ vec8 result() const { return out * finish().factor; }
+};
+
+/* Merges `count` splits of the 8 values from `at` on in [rows, heads, head_dim], loading AHEAD splits at a time. With
  * ALL, there are no more than that. */
 template <int AHEAD, bool ALL = false>
-__device__ vec8 merge_splits(const attention_job &job, unsigned at) {
+__device__ vec8 merge_splits(const attention_job &job, unsigned at, int count) {
     const unsigned queries = job.rows * job.heads, values = queries * job.head_dim;
     const float *log_sums = job.partial_lse + at / job.head_dim;
     const device_bf16 *partial_out = job.partial_out + at;
@@ -250,17 +292,13 @@ __device__ vec8 merge_splits(const attention_job &job, unsigned at) {
         uint4 parts[AHEAD];
 #pragma unroll
         for (int i = 0; i < AHEAD; i++) {
-            const unsigned split = min(first + i, job.splits - 1);
+            const unsigned split = min(first + i, count - 1);
             logs[i] = __ldcg(log_sums + split * queries);
-            parts[i] = __ldcg(reinterpret_cast<const uint4 *>(partial_out + split * values));
+            parts[i] = __ldcg(reinterpret_cast<const uint4 *>(partial_out + size_t(split) * values));
         }
-        float top = logs[0];
-#pragma unroll
-        for (int i = 1; i < AHEAD; i++) top = fmaxf(top, logs[i]);
-        splits.raise(top);
 #pragma unroll
         for (int i = 0; i < AHEAD; i++)
-            splits.add(i && first + i >= job.splits ? -INFINITY : logs[i], 1, vec8::unpack(parts[i]));
-    } while (!ALL && (first += AHEAD) < job.splits);
+            splits.add(i && first + i >= count ? -INFINITY : logs[i], 1, vec8::unpack(parts[i]));
+    } while (!ALL && (first += AHEAD) < count);
     return splits.result();
 }

@@ -23,7 +23,6 @@ struct shared_storage {
     decode_heads<DIM> heads;
     float2 softmax[WARPS][DECODE_QUERIES]; /* top and sum */
     async_fetch<HOPPER> filled[WARPS][2][STAGES];
-    bool is_last;
 };
 
 /* Each key and value is read once, so like weights they should not displace what else is in the L2 cache. */
@@ -149,10 +148,6 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
 
     if (has_query) {
         merger warps;
-        float top = has_sink ? sink * LOG2_E : -INFINITY;
-#pragma unroll
-        for (int from = 0; from < WARPS; from++) top = fmaxf(top, shared.softmax[from][query].x);
-        warps.raise(top);
 #pragma unroll
         for (int from = 0; from < WARPS; from++) {
             const float2 state = shared.softmax[from][query];
@@ -161,20 +156,11 @@ __device__ void attend(const attention_job &job, const rope_job &op) {
         if (has_sink) warps.add(sink * LOG2_E, 1, vec8{});
         const size_t share = size_t(split) * job.rows * job.heads + in_batch;
         warps.result().store((job.splits > 1 ? job.partial_out : job.out) + share * DIM + dim);
-        if (job.splits > 1 && dim == 0) job.partial_lse[share] = warps.top + __log2f(warps.sum);
+        if (job.splits > 1 && dim == 0) job.partial_lse[share] = warps.finish().log_sum;
     }
     if (job.splits == 1) return;
-    __syncthreads();
-    if (threadIdx.x == 0) {
-        unsigned before;
-        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
-                     : "=r"(before)
-                     : "l"(job.splits_done + row * job.kv_heads + kv_head), "r"(job.splits - 1)
-                     : "memory");
-        shared.is_last = before == job.splits - 1;
-    }
-    __syncthreads();
-    if (const int at = in_batch * DIM + dim; shared.is_last && has_query) merge_splits<8>(job, at).store(job.out + at);
+    const int at = in_batch * DIM + dim;
+    if (finishes_last(job, job.splits) && has_query) merge_splits<8>(job, at, job.splits).store(job.out + at);
 }
 
 template <int DIM, bool HOPPER, bool FUSED>

@@ -1,5 +1,5 @@
-/* What the decoding kernels share: RMSNorm and RoPE of a row's q and k, and the write of its k and v to the KV cache.
- */
+/* What the decoding kernels share: RMSNorm and RoPE of a row's q and k, the write of its k and v to the KV cache, and
+ * finding the thread block that merges the splits. */
 #pragma once
 
 #include "runtime/backend/cuda/flash_attention.cuh"
@@ -76,4 +76,18 @@ __device__ void score_keys(float *scores, const uint32_t (&queries)[DIM / 16][4]
         mma(scores, queries[k], b[0], b[1]);
         mma(scores + 4, queries[k], b[2], b[3]);
     }
+}
+
+/* Whether this is the last to finish of the `blocks` thread blocks that share a row and a KV head, in a grid of
+ * [KV heads, rows, any]. That one sees what all of them have written. Every thread must call it. */
+__device__ inline bool finishes_last(const attention_job &job, unsigned blocks) {
+    __syncthreads();
+    if (blocks == 1) return true;
+    unsigned before = 0;
+    if (threadIdx.x == 0)
+        asm volatile("atom.acq_rel.gpu.inc.u32 %0, [%1], %2;"
+                     : "=r"(before)
+                     : "l"(job.splits_done + blockIdx.y * job.kv_heads + blockIdx.x), "r"(blocks - 1)
+                     : "memory");
+    return __syncthreads_or(before == blocks - 1);
 }

@@ -1,16 +1,17 @@
 /* Deterministic decoding on Hopper: what flash_attention_decode.cu does in one launch, with the bits of a prefill.
  *
- * Tiling:   a thread block takes one KV head of one sequence, and all of its pages in order. Four warps each score a
- *           quarter of a page's keys. Four more each repeat the page's softmax, and add up a quarter of the output's
- *           dimensions. Two producer warps fetch the keys and the values.
- * Budget:   in a batch, memory. For one request, the rate at which one SM reads the L2 cache.
+ * Tiling:   a thread block takes one KV head of one sequence, and one split of its pages, or in a batch several in
+ *           turn. Four warps each score a quarter of a page's keys. Four more each repeat the page's softmax, and add
+ *           up a quarter of the output's dimensions. Two producer warps fetch the keys and the values. The last thread
+ *           block to finish does the merge.
+ * Budget:   in a batch or a long context, memory. Otherwise the rate at which one SM reads the L2 cache.
  * Numerics: as flash_attention_paired.cu, sum for sum. Hopper's mma.sync and wgmma round alike. */
 #include "runtime/backend/cuda/flash_attention_decode.cuh"
 
 namespace {
 
 constexpr int SCORERS = 4, MIXERS = 4, THREADS = (SCORERS + MIXERS + 2) * WARP, STAGES = 3;
-constexpr int PREFETCHING_BLOCKS = 16; /* more would push each other's pages out of the L2 cache */
+constexpr int PREFETCHED_PAGES = 512; /* by all thread blocks; more would push each other out of the L2 cache */
 
 template <int DIM>
 struct shared_storage {
@@ -21,11 +22,24 @@ struct shared_storage {
     barrier filled[2][STAGES], drained[2][STAGES], scored[STAGES];
 };
 
+/* A thread block's pages, numbered as in first_key_in_turn. */
 struct decode_task {
     key_range sees;
-    int first_page, pages;
-    int own_page,
-        own_token; /* where the row's key and value go, counting from first_page; the page is -1 for nowhere */
+    int splits; /* that have keys */
+    int pages = 0;
+    int own_page = -1, own_token; /* where the row's key and value go; the page is -1 for nowhere */
+
+    __device__ decode_task(const attention_job &job, const device_span &s, bool writes)
+        : sees(visible_keys(job, s, 0)), splits(min(ceil_div(sees.end, STRIPE_KEYS), job.splits)),
+          own_token(s.position % PAGE_TOKENS) {
+        for (int split = blockIdx.z; split < splits; split += gridDim.z) {
+            pages += pages_of(job, split).tiles;
+            if (writes && split == s.position / STRIPE_KEYS % splits) own_page = pages - 1;
+        }
+    }
+    __device__ key_split pages_of(const attention_job &job, int split) const {
+        return key_split::of<PAGE_TOKENS>(job, sees, split);
+    }
 };
 
 /* A producer warp's way through the pages. */
@@ -40,9 +54,9 @@ struct page_feeder {
 #pragma unroll 1
         for (; page < end; page++) {
             if (page % WARP == 0 && page + lane < task.pages) {
-                found = page_keys(job, page_base, (task.first_page + page + lane) * PAGE_TOKENS, blockIdx.x, DIM) +
+                found = page_keys(job, page_base, first_key_in_turn(job, task.sees, page + lane), blockIdx.x, DIM) +
                         is_value * shared.TILE_BYTES;
-                if (gridDim.x * gridDim.y <= PREFETCHING_BLOCKS && lane >= STAGES)
+                if (lane >= STAGES && lane * gridDim.x * gridDim.y * gridDim.z < PREFETCHED_PAGES)
                     prefetch_bulk(found, shared.TILE_BYTES);
             }
             const uint64_t from = __shfl_sync(ALL_LANES, uint64_t(found), page % WARP);
@@ -84,15 +98,17 @@ __device__ void score(const attention_job &job, const decode_task &task, shared_
     }
 }
 
+/* Attends to one split, whose pages are the next at `at`. */
 template <int DIM>
-__device__ void mix(const attention_job &job, const decode_task &task, shared_storage<DIM> &shared, int quarter) {
+__device__ void mix(const attention_job &job, const decode_task &task, shared_storage<DIM> &shared, int quarter,
+                    int split, int &page, ring_cursor &at) {
     constexpr int PIECES = DIM / 8 / MIXERS;
     const int lane = threadIdx.x % WARP, gqa_ratio = job.gqa_ratio.value;
     online_softmax softmax = {task.sees};
     float out[PIECES][4] = {};
-    ring_cursor at;
+    const key_split own = task.pages_of(job, split);
 #pragma unroll 1
-    for (int page = 0; page < task.pages; page++, at.advance(STAGES)) {
+    for (int tile = 0; tile < own.tiles; tile++, page++, at.advance(STAGES)) {
         float scores[PAGE_TOKENS / 2];
         shared.scored[at.stage].template await<true>(at.lap);
 #pragma unroll
@@ -100,7 +116,7 @@ __device__ void mix(const attention_job &job, const decode_task &task, shared_st
             const float4 four = shared.scores[at.stage][k][lane];
             scores[8 * k] = four.x, scores[8 * k + 1] = four.y, scores[8 * k + 4] = four.z, scores[8 * k + 5] = four.w;
         }
-        const int first_key = (task.first_page + page) * PAGE_TOKENS;
+        const int first_key = own.first_key<PAGE_TOKENS>(job, tile);
         if (!softmax.sees_all(first_key, PAGE_TOKENS)) softmax.mask(scores, 0, first_key);
         const float factor = softmax.raise(scores, 0, job.scale * LOG2_E);
         softmax.weigh(scores, 0, job.scale * LOG2_E);
@@ -122,8 +138,10 @@ __device__ void mix(const attention_job &job, const decode_task &task, shared_st
         shared.drained[1][at.stage].arrive_if(lane == 0);
     }
     const int head = blockIdx.x * gqa_ratio + min(lane / 4, gqa_ratio - 1);
-    const float factor = softmax.finish(job.sinks ? job.sinks + head : nullptr).factor;
-    device_bf16 *to = job.out + (size_t(blockIdx.y) * job.heads + head) * DIM + quarter * PIECES * 8 + lane % 4 * 2;
+    const auto [factor, log_sum] = softmax.finish(job.sinks && split == 0 ? job.sinks + head : nullptr);
+    const size_t share = size_t(split * job.rows + blockIdx.y) * job.heads + head;
+    if (task.splits > 1 && quarter == 0 && lane % 4 == 0 && lane / 4 < gqa_ratio) job.partial_lse[share] = log_sum;
+    device_bf16 *to = (task.splits > 1 ? job.partial_out : job.out) + share * DIM + quarter * PIECES * 8 + lane % 4 * 2;
 #pragma unroll
     for (int n = 0; n < PIECES; n++)
         if (lane / 4 < gqa_ratio)
@@ -137,13 +155,8 @@ __global__ void __launch_bounds__(THREADS, 2)
         extern __shared__ __align__(ATOM_BYTES) char memory[];
         auto &shared = *reinterpret_cast<shared_storage<DIM> *>(memory);
         const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0), producer = warp - SCORERS - MIXERS;
-        const device_span &s = job.work.spans[blockIdx.y];
-        const bool writes = op.written_heads > job.heads;
-        decode_task task = {visible_keys(job, s, 0)};
-        task.first_page = task.sees.first / PAGE_TOKENS;
-        task.pages = s.position / PAGE_TOKENS + 1 - task.first_page;
-        task.own_page = writes ? task.pages - 1 : -1;
-        task.own_token = s.position % PAGE_TOKENS;
+        const decode_task task(job, job.work.spans[blockIdx.y], op.written_heads > job.heads);
+        if (!task.pages) return;
         if (const int stage = threadIdx.x; stage < STAGES) {
             shared.filled[0][stage].init(1), shared.drained[0][stage].init(SCORERS);
             shared.filled[1][stage].init(1), shared.drained[1][stage].init(MIXERS);
@@ -153,26 +166,35 @@ __global__ void __launch_bounds__(THREADS, 2)
         __syncthreads();
         page_feeder<DIM> feeder;
         if (producer >= 0) feeder.feed(job, task, shared, producer, min(task.pages, STAGES));
-        shared.heads.template compute<SCORERS + MIXERS>(job, op, blockIdx.y, blockIdx.x, writes);
+        shared.heads.template compute<SCORERS + MIXERS>(job, op, blockIdx.y, blockIdx.x, task.own_page >= 0);
         __syncthreads();
-        if (producer >= 0)
+        if (producer >= 0) {
             feeder.feed(job, task, shared, producer, task.pages);
-        else if (warp < SCORERS)
+        } else if (warp < SCORERS) {
             score(job, task, shared, warp);
-        else
-            mix(job, task, shared, warp - SCORERS);
+        } else {
+            ring_cursor at;
+#pragma unroll 1
+            for (int split = blockIdx.z, page = 0; split < task.splits; split += gridDim.z)
+                mix(job, task, shared, warp - SCORERS, split, page, at);
+        }
+        if (task.splits == 1 || !finishes_last(job, min(task.splits, gridDim.z))) return;
+        const int values = job.gqa_ratio.value * DIM, own = threadIdx.x * 8;
+        const int at = blockIdx.y * job.heads * DIM + blockIdx.x * values + own;
+        if (own < values) merge_splits<8>(job, at, task.splits).store(job.out + at);
     }
 }
 
 template <int DIM>
 void launch_dim(cuda_queue *q, const attention_job &job, const rope_job &op) {
+    const int to_fill = 2 * q->sm_count / (job.kv_heads * job.rows);
+    const dim3 grid(job.kv_heads, job.rows, min(max(to_fill, 1), job.splits));
     leave_room_beside(q, flash_attention_ordered<DIM>);
-    launch(q, flash_attention_ordered<DIM>, dim3(job.kv_heads, job.rows), THREADS, sizeof(shared_storage<DIM>), job,
-           op);
+    launch(q, flash_attention_ordered<DIM>, grid, THREADS, sizeof(shared_storage<DIM>), job, op);
 }
 
 } // namespace
 
-void launch_ordered_attention(cuda_queue *q, const attention_job *job, const attention_op *op) {
-    (job->head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, *job, rope_job_of(op));
+void launch_ordered_attention(cuda_queue *q, attention_job job, const attention_op *op) {
+    (job.head_dim == 64 ? launch_dim<64> : launch_dim<128>)(q, job, rope_job_of(op));
 }

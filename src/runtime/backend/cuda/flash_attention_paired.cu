@@ -3,6 +3,7 @@
  * Tiling:   queries are packed as in flash_attention.cu, and each of two warpgroups takes 64 of them. A producer warp
  *           fills a ring buffer with tiles of keys and values. Thread blocks run in clusters of two, and each
  *           multicasts half of every tile. The warpgroups ping-pong: one does its softmax while the other multiplies.
+ *           With IN_TURN, a thread block takes all the splits of striped keys, and merges them in registers.
  * Budget:   arithmetic: 4 * queries * keys * head_dim FLOP. Without its partner, a thread block would need 32 bytes a
  *           cycle from the L2 cache, which gives an SM about 26.
  * Numerics: as flash_attention.cu. */
@@ -12,13 +13,13 @@ namespace {
 
 constexpr int PAIR = 2, THREADS = 3 * GROUP_THREADS, PREFETCH_BYTES = 160 * 1024;
 
-template <int DIM_>
+template <int DIM_, bool IN_TURN_ = false>
 struct config {
-    static constexpr bool HOPPER = true;
+    static constexpr bool HOPPER = true, IN_TURN = IN_TURN_;
     static constexpr int DIM = DIM_, OUT_DIM = DIM, QUERIES = 128, KEYS = PAGE_TOKENS;
     static constexpr int TILE_BYTES = KEYS * DIM * 2, SLOTS = DIM < 256 ? 8 : 4;
     /* Shared memory's bandwidth is the next limit, so this many steps of 16 query dimensions stay in registers. */
-    static constexpr int HELD_STEPS = DIM < 256 ? DIM / 16 : 6;
+    static constexpr int HELD_STEPS = IN_TURN ? 4 : DIM < 256 ? DIM / 16 : 6;
 };
 
 template <class C>
@@ -38,7 +39,8 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
     constexpr int TO_VALUES = PAGE_TOKENS * C::DIM * 2;
     ring_cursor at;
     for (int first = 0; first < mine.tiles; first += WARP) { /* each lane looks up a tile's page */
-        const int position = (mine.first_tile + min(first + lane, mine.tiles - 1)) * C::KEYS;
+        const int tile = min(first + lane, mine.tiles - 1);
+        const int position = C::IN_TURN ? first_key_in_turn(job, mine.keys, tile) : mine.first_key<C::KEYS>(job, tile);
         const char *keys =
             page_keys(job, page_base, position, mine.kv_head, C::DIM) + position % PAGE_TOKENS * C::DIM * 2 + own;
         if (first == 0) { /* Some keys are still being written, but a prefetch to the L2 cache cannot go stale. */
@@ -60,6 +62,37 @@ __device__ void feed(const attention_job &job, const assignment &mine, shared_st
 #pragma unroll 1
     for (int i = 1; i < C::SLOTS; i++, at.advance(C::SLOTS)) shared.drained[at.stage].template await<true>(at.lap - 1);
 }
+
+/* With IN_TURN: the merged output of the splits that are done, and the place in the one that is not. */
+template <class C>
+struct split_walk {
+    key_range keys;
+    key_split own;
+    int split = 0, tile = 0;
+    merge_weights weights[2];
+    float merged[C::DIM / 2] = {};
+
+    /* Merges the output, rounded as if it had been stored, and starts the next split. */
+    __device__ void end_split(const attention_job &job, const assignment &mine, int query, online_softmax (&softmax)[2],
+                              float (&out)[C::DIM / 2]) {
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            const auto [factor, log_sum] =
+                softmax[half].finish(job.sinks && split == 0 ? job.sinks + mine.head(query + 8 * half) : nullptr);
+            weights[half].next(log_sum, 1);
+            softmax[half] = {softmax[half].sees};
+#pragma unroll
+            for (int i = 2 * half; i < C::DIM / 2; i += 4) {
+                const float2 part = __bfloat1622float2(as_pair(pack_pair(out[i] * factor, out[i + 1] * factor)));
+                merged[i] = weights[half].merged(merged[i], part.x);
+                merged[i + 1] = weights[half].merged(merged[i + 1], part.y);
+                out[i] = out[i + 1] = 0;
+            }
+        }
+        own = key_split::of<C::KEYS>(job, keys, ++split);
+        tile = 0;
+    }
+};
 
 template <class C>
 __device__ __forceinline__ void attend(const attention_job &job, const assignment &mine, shared_storage<C> &shared,
@@ -110,10 +143,17 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
             wgmma_transposed<C::DIM>(out, weights[k], values + (swizzled(C::DIM, 16 * k, 0) >> 4));
         wgmma_commit();
     };
+    const key_range keys = {0, __shfl_sync(ALL_LANES, mine.keys.end, 0)};
+    split_walk<C> walk = {keys, key_split::of<C::KEYS>(job, keys, 0)};
+    const auto first_key = [&](int tile) {
+        if constexpr (!C::IN_TURN) return mine.first_key<C::KEYS>(job, tile);
+        if (walk.tile == walk.own.tiles) walk.end_split(job, mine, warp * 16 + lane / 4, softmax, out);
+        return walk.own.template first_key<C::KEYS>(job, walk.tile++);
+    };
     const auto make_weights = [&](int tile) {
         float factors[2];
         pin(scores), pin(out);
-        mask_and_raise(softmax, scores, (mine.first_tile + tile) * C::KEYS, job.scale, factors);
+        mask_and_raise(softmax, scores, first_key(tile), job.scale, factors);
         weigh(softmax, scores, job.scale);
         rescale(out, factors);
 #pragma unroll
@@ -150,7 +190,12 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
     }
     /* The output takes the place of the queries, which the warpgroup's other warps may still be reading. */
     asm volatile("bar.sync %0, %1;" ::"r"(4 + warp / 4), "n"(GROUP_THREADS) : "memory");
-    store_output<C>(job, mine, softmax, out, warp * 16, 0, shared.queries);
+    if constexpr (C::IN_TURN) {
+        walk.end_split(job, mine, warp * 16 + lane / 4, softmax, out);
+        store_output<C>(job, mine, walk.weights, walk.merged, warp * 16, 0, shared.queries);
+    } else {
+        store_output<C>(job, mine, softmax, out, warp * 16, 0, shared.queries);
+    }
 }
 
 template <class C>
@@ -159,7 +204,8 @@ __global__ void __launch_bounds__(THREADS, 1) flash_attention_paired(const __gri
         static_assert(C::SLOTS % 2 == 0);
         extern __shared__ __align__(ATOM_BYTES) char memory[];
         auto &shared = *reinterpret_cast<shared_storage<C> *>(memory);
-        const assignment mine = assignment::find<C, PAIR>(job);
+        assignment mine = assignment::find<C, PAIR>(job);
+        if (C::IN_TURN) mine.tiles = ceil_div(mine.keys.end, C::KEYS);
         const int warp = __shfl_sync(ALL_LANES, threadIdx.x / WARP, 0);
         const bool busy = __shfl_sync(ALL_LANES, mine.count, 0) > 0;
         if (threadIdx.x < C::SLOTS) {
@@ -185,12 +231,18 @@ void launch_config(cuda_queue *q, const attention_job &job, int query_blocks) {
                     THREADS, sizeof(shared_storage<C>), job);
 }
 
+template <int DIM>
+void launch_narrow(cuda_queue *q, const attention_job &job, int query_blocks) {
+    const bool in_turn = job.stripes && job.splits == 1;
+    (in_turn ? launch_config<config<DIM, true>> : launch_config<config<DIM>>)(q, job, query_blocks);
+}
+
 } // namespace
 
 void launch_paired_attention(cuda_queue *q, const attention_job *job, int query_blocks) {
     switch (cached_head_dim(job->head_dim)) {
-    case 64: return launch_config<config<64>>(q, *job, query_blocks);
-    case 128: return launch_config<config<128>>(q, *job, query_blocks);
+    case 64: return launch_narrow<64>(q, *job, query_blocks);
+    case 128: return launch_narrow<128>(q, *job, query_blocks);
     case 256: return launch_config<config<256>>(q, *job, query_blocks);
     default: return launch_wide_attention(q, job, query_blocks);
     }

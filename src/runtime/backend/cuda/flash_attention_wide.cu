@@ -45,7 +45,7 @@ __device__ barrier &of_values(barrier (&barriers)[2][SLOTS], int tile) {
 
 __device__ const char *find_keys(const attention_job &job, const assignment &mine, int tile) {
     const int page_base = job.cache_kind ? mine.s.page_base[1] : mine.s.page_base[0];
-    const int position = (mine.first_tile + min(tile, mine.tiles - 1)) * C::KEYS;
+    const int position = mine.first_key<C::KEYS>(job, min(tile, mine.tiles - 1));
     return page_keys(job, page_base, position, mine.kv_head, C::DIM) + position % PAGE_TOKENS * C::DIM * 2;
 }
 
@@ -213,7 +213,7 @@ __device__ __forceinline__ void attend(const attention_job &job, const assignmen
 
         uint32_t earlier[C::KEYS / 16][4] = {}, own[C::KEYS / 16][4];
         if (tile) receive(earlier, earlier_factors);
-        mask_and_raise(softmax, scores, (mine.first_tile + tile) * C::KEYS, job.scale, factors);
+        mask_and_raise(softmax, scores, mine.first_key<C::KEYS>(job, tile), job.scale, factors);
         weigh(softmax, scores, job.scale);
 #pragma unroll
         for (int i = 0; i < C::KEYS / 4; i++) {

@@ -268,6 +268,10 @@ void launch_short_conv(cuda_queue *q, const device_batch *work, const short_conv
 
 /* ---- Flash attention ---- */
 
+/* Deterministic split-KV deals the keys out in stripes, so a key's split depends on its position alone. A long prompt
+ * needs memory for all of its rows' splits, unless its kernel can merge them in registers. So that one gets more. */
+enum { STRIPE_KEYS = 256, STRIPES = 8, STRIPES_IN_REGISTERS = 16 };
+
 typedef struct {
     device_batch work;
     int first_span, first_row, rows; /* that attend in this launch */
@@ -282,6 +286,9 @@ typedef struct {
     device_bf16 *out;
     /* Split-KV: when too few thread blocks would fill the GPU, each takes part of the keys, and a merge follows. */
     int splits;
+    /* 0, or split s takes stripes s, s + stripes, ..., in place of an even share. If `splits` is then 1 though the keys
+     * need more, each thread block takes them in turn, and merges them in registers. */
+    int stripes;
     device_bf16 *partial_out;       /* [splits, rows, heads, head_dim] */
     float *partial_lse;             /* [splits, rows, heads]: log2 of each share's sum of weights */
     int *splits_done;               /* [rows, kv_heads] in decode attention; zeros between launches */
@@ -307,6 +314,10 @@ static inline bool attends_in_pairs(const cuda_queue *q, const attention_job *jo
     return q->hopper && !job->cache_bits;
 }
 
+static inline bool can_merge_in_registers(const cuda_queue *q, const attention_job *job) {
+    return attends_in_pairs(q, job) && job->head_dim <= 128;
+}
+
 /* `row_images` is NULL for text alone. */
 void launch_rope_and_cache(cuda_queue *q, const attention_job *job, const attention_op *op,
                            const image_extent *row_images);
@@ -327,7 +338,7 @@ void launch_decode_attention(cuda_queue *q, const attention_job *job, const atte
  * operation that launch_decode_attention takes. */
 void launch_short_attention(cuda_queue *q, const attention_job *job);
 /* launch_decode_attention on Hopper with no split-KV, and the bits of launch_paired_attention. */
-void launch_ordered_attention(cuda_queue *q, const attention_job *job, const attention_op *op);
+void launch_ordered_attention(cuda_queue *q, attention_job job, const attention_op *op);
 
 /* ---- Images ---- */
 
