@@ -31,20 +31,11 @@ SHARED_INLINE random_key threefry(random_key key, uint32_t counter0, uint32_t co
     return x;
 }
 
-typedef struct {
-    uint32_t own, twin;
-} random_words;
-
-/* Word `index` of a draw of `count`. One block fills one place in each half of the draw, so its twin comes free. */
-SHARED_INLINE random_words random_words_at(random_key key, uint32_t index, uint32_t count) {
+/* Word `index` of a draw of `count`. One block of Threefry fills one place in each half of the draw. */
+SHARED_INLINE uint32_t random_word_at(random_key key, uint32_t index, uint32_t count) {
     const uint32_t half = count - count / 2, block = index < half ? index : index - half;
     const random_key words = threefry(key, block, block + half < count ? block + half : 0);
-    const random_words both = {index < half ? words.first : words.second, index < half ? words.second : words.first};
-    return both;
-}
-
-SHARED_INLINE uint32_t random_word_at(random_key key, uint32_t index, uint32_t count) {
-    return random_words_at(key, index, count).own;
+    return index < half ? words.first : words.second;
 }
 
 /* In [0, 1). The conversion rounds to nearest; it is not a shift into the mantissa. */

@@ -52,6 +52,8 @@ __device__ int twin_of(const head_job &job, const logit_row &row, int index) {
     return outputs % 2 == 0 && twin >= 0 && twin < job.rows ? twin : -1;
 }
 
+/* With HAS_TWIN, the row is in the first half of an even draw, which spares random_word_at's comparisons. */
+template <bool HAS_TWIN>
 __device__ void count_leading_ones(const logit_row &row, leading_ones &own, leading_ones &twins) {
 #pragma unroll 1
     for (int four = 0; four < 2 * RUNS; four++) {
@@ -59,9 +61,10 @@ __device__ void count_leading_ones(const logit_row &row, leading_ones &own, lead
 #pragma unroll
         for (int i = 0; i < 4; i++) {
             const uint32_t index = row.first_word + first_token(four / 2) + four % 2 * 4 + i;
-            const random_words words = random_words_at(row.choose.key, index, row.words);
-            bytes[0] += __clz(~words.own) << 8 * i;
-            bytes[1] += __clz(~words.twin) << 8 * i;
+            const random_key words = HAS_TWIN ? threefry(row.choose.key, index, index + row.words / 2)
+                                              : random_key{random_word_at(row.choose.key, index, row.words)};
+            bytes[0] += __clz(~words.first) << 8 * i;
+            bytes[1] += __clz(~words.second) << 8 * i;
         }
         own[four][threadIdx.x] = bytes[0];
         twins[four][threadIdx.x] = bytes[1];
@@ -138,7 +141,14 @@ __global__ void __launch_bounds__(THREADS, 3) summarize_and_draw(const __grid_co
     const bool draws = row.choose.temperature > 0 && !row.is_filtered();
     const int twin = draws ? twin_of(job, row, blockIdx.y) : -1;
     if (twin >= 0 && twin < int(blockIdx.y)) return;
-    if (draws) count_leading_ones(row, ones[0], ones[1]);
+    if (twin >= 0) {
+        /* The logits arrive during Threefry's arithmetic. A prefetch to the L2 cache cannot go stale. */
+        const int token = min(blockIdx.x * HEAD_SEGMENT + threadIdx.x * RUNS * 8, job.vocabulary - 1);
+        prefetch(row.raw + token), prefetch(job.logits + size_t(twin) * job.pitch + token);
+        count_leading_ones<true>(row, ones[0], ones[1]);
+    } else if (draws) {
+        count_leading_ones<false>(row, ones[0], ones[1]);
+    }
     await_inputs();
 #pragma unroll 1
     for (int i = 0; i <= (twin >= 0); i++) summarize_segment(job, i ? twin : blockIdx.y, draws ? &ones[i] : nullptr);
