@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import shutil
 from pathlib import Path
 
 import pytest
@@ -42,6 +43,15 @@ def gesso(build_dir, tmp_path):
     env |= {"HF_HOME": str(tmp_path / "hf"), "HF_HUB_OFFLINE": "1", "GESSO_HOME": str(tmp_path / "home")}
     env["HOME"] = str(tmp_path / "empty-home")  # away from the user's LM Studio
     return Gesso(build_dir / "gesso", env)
+
+
+@pytest.fixture
+def gpu(build_dir, gesso, tmp_path):
+    """A program that finds tests/faults/failing_gpu.c in place of the driver and of the plug-in."""
+    for name in ["libcuda.so.1", "libgesso-cuda.so"]:
+        (tmp_path / name).symlink_to(build_dir / "tests/libfailing_gpu.so")
+    env = {"LD_LIBRARY_PATH": str(tmp_path), "GPU_FULL": str(tmp_path / "full"), "GPU_LOST": str(tmp_path / "lost")}
+    return Gesso(shutil.copy(build_dir / "gesso", tmp_path), gesso.env | env)
 
 
 @pytest.fixture

@@ -22,15 +22,32 @@ static gesso_status run(backend *be, batch *work, backend_pass *program, void *c
     return sound.run(be, work, program, context, err);
 }
 
-/* Runs `next` at once. Each call adds a line to the file $GPU_RUNS_AHEAD. */
+/* Each pass that a GPU would run behind its caller adds a line to the file $GPU_RUNS_AHEAD. */
+static void note(const char *kind, const batch *work) {
+    FILE *log = fopen(getenv("GPU_RUNS_AHEAD"), "a");
+    if (!log || fprintf(log, "%s: %zu of %zu\n", kind, work->count, work->rows) < 0 || fclose(log)) abort();
+}
+
+static gesso_status queue(backend *be, batch *work, backend_pass *program, void *context, gesso_error *err) {
+    note("before its masks", work);
+    return run(be, work, program, context, err);
+}
+
 static gesso_status run_ahead(backend *be, batch *work, backend_pass *program, const batch *next,
                               backend_pass *next_program, void *context, gesso_error *err) {
     TRY(run(be, work, program, context, err));
-    FILE *log = fopen(getenv("GPU_RUNS_AHEAD"), "a");
-    if (!log || fprintf(log, "%zu of %zu\n", work->count, work->rows) < 0 || fclose(log)) abort();
+    note("ahead", work);
     batch ahead = *next;
-    for (size_t i = 0; i < work->count; i++) ahead.spans[i].tokens = &work->spans[i].choices->pick;
-    return run(be, &ahead, next_program, context, err);
+    int32_t *picks = calloc(work->outputs, sizeof *picks), *pick = picks;
+    if (!picks) abort();
+    for (size_t i = 0; i < work->count; i++) {
+        ahead.spans[i].tokens = pick;
+        for (size_t output = 0; output < work->spans[i].outputs; output++)
+            *pick++ = work->spans[i].choices[output].pick;
+    }
+    const gesso_status status = run(be, &ahead, next_program, context, err);
+    free(picks);
+    return status;
 }
 
 /* As DGX Spark's, whose CUDA counts the page cache as taken. */
@@ -54,7 +71,7 @@ static gesso_status open_gpu(const backend_options *options, backend **out, gess
     failing = sound = *(*out)->ops;
     failing.allocate = allocate;
     failing.run = run;
-    if (getenv("GPU_RUNS_AHEAD")) failing.run_ahead = run_ahead;
+    if (getenv("GPU_RUNS_AHEAD")) failing.queue = queue, failing.run_ahead = run_ahead;
     failing.check_alive = check_alive;
     if (getenv("GPU_REPORTS_NOTHING_FREE")) failing.free_bytes = nothing_free;
     if (getenv("GPU_FREE_BYTES")) failing.free_bytes = little_free;

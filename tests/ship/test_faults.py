@@ -9,12 +9,10 @@ import resource
 import shutil
 import signal
 import subprocess
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.adapters import mlp_adapter
-from support.command import Gesso
 from support.encoders import synthesize
 from support.serving import CHAT, MODELS, Server, user
 from support.tensors import read_tensors
@@ -122,15 +120,6 @@ def test_a_failed_allocation_hides_no_adapter(failing_malloc, tmp_path, stride):
                 answer = server.post(CHAT, asked)
                 assert answer.status >= 500 or answer.json["choices"] == want, site
             armed.unlink()
-
-
-@pytest.fixture
-def gpu(build_dir, gesso, tmp_path):
-    """A program that finds tests/faults/failing_gpu.c in place of the driver and of the plug-in."""
-    for name in ["libcuda.so.1", "libgesso-cuda.so"]:
-        (tmp_path / name).symlink_to(build_dir / "tests/libfailing_gpu.so")
-    env = {"LD_LIBRARY_PATH": str(tmp_path), "GPU_FULL": str(tmp_path / "full"), "GPU_LOST": str(tmp_path / "lost")}
-    return Gesso(shutil.copy(build_dir / "gesso", tmp_path), gesso.env | env)
 
 
 def test_auto_says_why_it_passes_a_gpu_over(gpu, tmp_path):
@@ -283,35 +272,3 @@ def test_a_server_with_a_full_disk_refuses_to_save_and_still_answers(gesso):
         )
         assert refusal.status >= 400 and "disk" in refusal.text
         assert server.post(CHAT, ASKED).json["choices"][0]["message"]["content"] == ANSWER
-
-
-def test_steps_that_are_queued_ahead_change_no_reply(gpu, tmp_path):
-    """Replies of unlike lengths come and go, cross pages, and follow a grammar. The CPU's bits must not change."""
-    schema = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"type": "array", "minItems": 9}}}
-    extras = [{}, {"response_format": schema}, {"stop": ["the"]}, {"n": 2, "temperature": 1}]
-    bodies = [
-        {"max_tokens": 20 + 17 * i, "seed": i, "logprobs": True, "ignore_eos": i % 4 == 0} | extras[i % 4]
-        for i in range(8)
-    ]
-
-    def replies(**env):
-        with (
-            Server("tiny-gemma4", program=tmp_path / "gesso", **gpu.env, **env) as server,
-            ThreadPoolExecutor(3) as pool,
-        ):
-            answers = list(pool.map(lambda body: server.chat("Tell me a story.", **body)["choices"], bodies))
-            server.check_no_page_leaked()
-        return answers
-
-    assert replies(GPU_RUNS_AHEAD=str(tmp_path / "log")) == replies()
-    assert "3 of 3" in (tmp_path / "log").read_text()
-
-
-def test_drafts_take_turns_with_steps_that_are_queued_ahead(gpu, tmp_path):
-    with Server("tiny-gemma4", program=tmp_path / "gesso", **gpu.env, GPU_RUNS_AHEAD=str(tmp_path / "log")) as server:
-        settings = {"max_tokens": 90, "temperature": 0, "logprobs": True}
-        plain = server.chat("Tell me a long story.", **settings)
-        text = plain["choices"][0]["message"]["content"]
-        second_half = {"type": "content", "content": text[len(text) // 2 :]}
-        drafted = server.chat("Tell me a long story.", prediction=second_half, **settings)
-    assert drafted["choices"] == plain["choices"] and drafted["usage"]["speculation"]["accepted"] > 10

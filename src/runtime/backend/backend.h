@@ -398,8 +398,11 @@ typedef struct {
     /* Runs the pass, or replays its CUDA graph, and returns once the spans' host results are in. The operations below
      * are called only from a pass. They cannot fail; a device's fault is reported here. */
     gesso_status (*run)(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
+    /* As run, for a pass that has no results for the host, and runs on behind the caller. It makes room for the spans'
+     * masks, so no later pass of the same spans can lack memory. NULL if the backend runs nothing behind its caller. */
+    gesso_status (*queue)(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
     /* As run, but before it waits it queues `next`, which has no outputs, and whose row i is the token that output i of
-     * `work` picks. That runs on behind the caller. NULL if the backend runs nothing behind its caller. */
+     * `work` picks. That runs on behind the caller. NULL if `queue` is. */
     gesso_status (*run_ahead)(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
                               void *context, gesso_error *err);
 

@@ -91,6 +91,10 @@ typedef struct {
     /* Host [outputs], or NULL. In place of `sampling`, each row has its own, and is drawn as if it were the span's only
      * output. Not with a soft_embedding_out. */
     const struct sampling *row_sampling;
+    /* If set, the masks that this span and its drafts point to are still to be written. model_forward calls it once,
+     * while the layers are running, unless the pass fails before then. */
+    void (*write_masks)(void *mask_context);
+    void *mask_context;
     logprob_query logprobs;
     row_choice *choices; /* host [outputs], or NULL */
     float *logits;       /* host [outputs, vocabulary], after the cap and before any edit; or NULL */

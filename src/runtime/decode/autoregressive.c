@@ -14,7 +14,7 @@ enum { ROWS_MAX = VERIFIED_ROWS_MAX };
 /* A source that would not pay even if it were right this often is not tried. */
 static const float BEST_CHANCE = 0.9f;
 
-/* A copy of what a row's sampling points to, which the sampler and the matcher overwrite for the next row. */
+/* A row's mask and then its logit edits. The matcher and the sampler overwrite their own for the next row. */
 typedef struct {
     char *memory;
     size_t capacity;
@@ -32,6 +32,7 @@ typedef struct {
 
     size_t planned_rows;
     size_t drafts, guesses; /* the last guess may have no row */
+    bool late_masks;        /* they are written once the pass has begun */
     bool source_steps;      /* the pass has a span of the source's */
     float round_cost;       /* of the planned drafting, in tokens */
     float withheld_gain;    /* if the last guess is right, and only debt kept it from a row */
@@ -44,35 +45,60 @@ typedef struct {
     gesso_logprob top[ROWS_MAX * GESSO_TOP_LOGPROBS_MAX];
 } autoregressive;
 
-/* Works out how a row is sampled. The mask is the same with or without drafts, so a forced draft cannot be wrong. */
+/* ---- How a row is sampled ---- */
+
+static size_t mask_bytes(const decoder *d) {
+    return d->to.matcher ? token_set_words(d->vocabulary) * sizeof(uint32_t) : 0;
+}
+
+/* The mask is the same with or without drafts, so a forced draft cannot be wrong. */
+static gesso_status write_mask(autoregressive *self, size_t row, gesso_error *err) {
+    const uint32_t *allowed = NULL;
+    TRY(matcher_forcing_mask(self->base.to.matcher, &allowed, &self->forced[row], err));
+    memcpy(self->lists[row].memory, allowed, mask_bytes(&self->base));
+    return GESSO_OK;
+}
+
+/* Walks the grammar along the planned drafts again. A row that no token could fill ends them. */
+static void write_late_masks(void *context) {
+    autoregressive *self = context;
+    decoder *d = &self->base;
+    gesso_error err;
+    if (write_mask(self, 0, &err) != GESSO_OK) decoder_fail(d, &err);
+    size_t row = 0;
+    while (row < self->drafts && matcher_try(d->to.matcher, d->tokens[d->count + row]) &&
+           write_mask(self, row + 1, NULL) == GESSO_OK)
+        row++;
+    self->drafts = row;
+    matcher_commit(d->to.matcher, NULL, 0);
+}
+
 static gesso_status prepare_row(autoregressive *self, size_t row, gesso_error *err) {
     decoder *d = &self->base;
     const size_t count = d->count + row;
-    self->how[row] = sampler_step(d->sampler, d->tokens, count, count - d->end.prompt_tokens);
+    sampling *how = &self->how[row];
+    row_lists *kept = &self->lists[row];
+    *how = sampler_step(d->sampler, d->tokens, count, count - d->end.prompt_tokens);
+    const size_t edit_bytes = how->edit_count * sizeof *how->edits, bytes = mask_bytes(d) + edit_bytes;
+    const size_t held = kept->capacity;
+    if (bytes && !ARRAY_RESERVE(kept->memory, kept->capacity, bytes)) return error_no_memory(err);
+    d->kind_bytes += kept->capacity - held;
+    if (edit_bytes) how->edits = memcpy(kept->memory + mask_bytes(d), how->edits, edit_bytes);
     self->forced[row] = NO_DRAFT;
-    return d->to.matcher ? matcher_forcing_mask(d->to.matcher, &self->how[row].allowed, &self->forced[row], err)
-                         : GESSO_OK;
+    if (!d->to.matcher) return GESSO_OK;
+    how->allowed = (const void *)kept->memory;
+    if (!self->late_masks) return write_mask(self, row, err);
+    if (self->source) self->forced[row] = matcher_forced(d->to.matcher);
+    return GESSO_OK;
 }
 
 /* ---- Drafting ---- */
-
-static bool keep_lists(autoregressive *self, size_t row) {
-    sampling *how = &self->how[row];
-    row_lists *kept = &self->lists[row];
-    const size_t edit_bytes = how->edit_count * sizeof *how->edits, held = kept->capacity;
-    const size_t mask_bytes = how->allowed ? token_set_words(self->base.vocabulary) * sizeof *how->allowed : 0;
-    if (edit_bytes + mask_bytes && !ARRAY_RESERVE(kept->memory, kept->capacity, edit_bytes + mask_bytes)) return false;
-    self->base.kind_bytes += kept->capacity - held;
-    if (edit_bytes) how->edits = memcpy(kept->memory, how->edits, edit_bytes);
-    if (mask_bytes) how->allowed = memcpy(kept->memory + edit_bytes, how->allowed, mask_bytes);
-    return true;
-}
 
 /* Appends a draft to the tokens, and prepares its row. False if no token could follow it. */
 static bool add_draft(autoregressive *self, int32_t token) {
     decoder *d = &self->base;
     matcher *grammar = d->to.matcher;
-    if (decoder_is_stop(d, token) || !keep_lists(self, self->drafts)) return false;
+    if (decoder_is_stop(d, token)) return false;
     if (grammar && (!matcher_try(grammar, token) || matcher_is_over(grammar))) return false;
     d->tokens[d->count + self->drafts] = token;
     if (prepare_row(self, self->drafts + 1, NULL) != GESSO_OK) return false;
@@ -114,6 +140,7 @@ static void draft(autoregressive *self, const draft_load *load, size_t longest, 
             if (guess_cost > 0 && !is_worth_asking(self, round, guess_cost + row_cost)) break;
             d->wants_to_draft |= guess_cost > 0;
             if (guess_cost > 0 && self->drafts == most) break;
+            if (source->samples && self->late_masks && write_mask(self, self->drafts, NULL) != GESSO_OK) break;
             guess = source->next(source, &(draft_query){d, self->drafts, asked, &self->how[self->drafts]});
             asked = true;
             round.cost += tokens_lost(load, source->cost); /* which `next` may have waived */
@@ -182,6 +209,7 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     d->wants_to_draft = d->tries_source = self->source_steps = false;
     self->round_cost = self->withheld_gain = 0;
     self->model_account = source ? &room.accounts[self->kind] : NULL;
+    self->late_masks = room.late_masks && d->to.matcher;
     if (!self->planned_rows) return 0;
     const bool samples = d->cached + self->planned_rows == d->count;
     if (samples) {
@@ -195,6 +223,8 @@ static size_t plan(decoder *d, decoder_room room, span *spans) {
     spans[0] = decoder_catch_up(d, self->planned_rows); /* after drafting, which may move the tokens */
     if (!samples) return 1;
     spans[0].sampling = self->how[0];
+    spans[0].write_masks = self->late_masks ? write_late_masks : NULL;
+    spans[0].mask_context = self;
     ask_for_outputs(self, &spans[0], 0, 1);
     if (source && self->source_steps) {
         spans[1] = source->plan_step(source, d);
@@ -242,7 +272,7 @@ static void settle_accounts(autoregressive *self, size_t count, size_t accepted)
 static void absorb(decoder *d, const pass_report *report) {
     autoregressive *self = (autoregressive *)d;
     decoder_advance(d, self->planned_rows, report);
-    if (d->cached < d->count) return;
+    if (d->cached < d->count || d->finished) return;
     const size_t count = d->count;
     size_t accepted = 0;
     while (take_row(self, accepted)) accepted++;

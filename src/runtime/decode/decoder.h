@@ -39,6 +39,7 @@ typedef struct {
     size_t draft_rows;
     draft_load load;
     draft_account *accounts; /* the model's, [DRAFT_KINDS] */
+    bool late_masks;         /* its first span may have write_masks */
 } decoder_room;
 
 typedef struct {

@@ -43,6 +43,7 @@ struct draft_source {
     void (*free)(draft_source *s);
 
     size_t step_rows;
+    bool samples;       /* it reads a query's `how`, so that row's mask must be written first */
     bool mid_draft;     /* its steps so far are wasted unless it gets another */
     size_t state_bytes; /* of a hidden state, if it reads those of the sampled rows from the decoder's `states` */
     size_t longest;     /* its longest draft, unless the request fixes the length */

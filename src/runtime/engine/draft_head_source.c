@@ -57,7 +57,8 @@ gesso_status draft_head_source_new(const model *target, kv_cache *cache, draft_s
     if (!s) return error_no_memory(err);
     *s = (head_source){.base = {predict, commit, .free = free_source,
                                 .state_bytes = target->hidden * target->be->activation_bytes, .longest = 8,
-                                .cost = costs_of_drafting(target->draft_head->own, target), .bytes = sizeof *s},
+                                .samples = true, .cost = costs_of_drafting(target->draft_head->own, target),
+                                .bytes = sizeof *s},
                        .target = target,
                        .cache = cache};
     *out = &s->base;

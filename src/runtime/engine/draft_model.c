@@ -199,7 +199,8 @@ static void free_source(draft_source *source) {
 gesso_status draft_model_source_new(draft_model *d, draft_source **out, gesso_error *err) {
     model_source *s = malloc(sizeof *s);
     if (!s) return error_no_memory(err);
-    *s = (model_source){.base = {predict, commit, .free = free_source, .longest = 8, .cost = d->cost}, .owner = d};
+    *s = (model_source){.base = {predict, commit, .free = free_source, .samples = true, .longest = 8, .cost = d->cost},
+                        .owner = d};
     *out = &s->base;
     return GESSO_OK;
 }

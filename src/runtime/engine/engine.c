@@ -16,6 +16,7 @@
 #include "runtime/engine/speed.h"
 #include "runtime/engine/split.h"
 #include "runtime/model/draft_head.h"
+#include "runtime/model/forward.h"
 
 struct engine {
     model *model;
@@ -174,6 +175,7 @@ static gesso_status make_room_for_requests(engine *e, const gesso_model_options 
         .running = (request **)calloc(p->max_requests + p->max_packed, sizeof(request *))};
     e->spans = calloc(p->limits.spans, sizeof *e->spans);
     queue->spare_soft_embeddings = (float **)calloc(p->max_requests, sizeof(float *));
+    e->schedule.overlaps_masks = forward_overlaps_masks(e->model);
     e->schedule.looks_ahead = lookahead_suits(e->model);
     e->ahead.spans = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.spans);
     e->ahead.rows = calloc(p->max_requests + p->max_packed, sizeof *e->ahead.rows);

@@ -219,6 +219,18 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     return rows;
 }
 
+static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
+
+static bool client_is_in_pass(const scheduler *s, const request *r) {
+    return r->client->last_pass[phase_of(r)] == s->passes;
+}
+
+/* With layers queued, the GPU is busy during planning already. Once a row's layers run, its mask cannot be put off for
+ * PLANNING_MS, so a client that has rivals gets late masks for only one request. */
+static bool may_write_masks_late(const scheduler *s, const request *r) {
+    return s->overlaps_masks && !s->layers_queued && !(s->clients_compete && client_is_in_pass(s, r));
+}
+
 static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *work) {
     request *r = s->running[index];
     if (!r->decoder->cached) {
@@ -227,12 +239,15 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
     }
     const size_t chunk_rows = size_min(chunk_rows_for(s, r->decoder, most_rows), rows_to_next_point(s, r));
     const size_t draft_rows = s->layers_queued ? 0 : size_max(s->room.rows / s->count, 1) - 1;
-    const decoder_room room = {most_rows,  chunk_rows,           FORKS_MAX - s->fork_count,
-                               draft_rows, {s->costs, s->count}, s->accounts};
+    const decoder_room room = {.rows = most_rows,
+                               .chunk_rows = chunk_rows,
+                               .forks = FORKS_MAX - s->fork_count,
+                               .draft_rows = draft_rows,
+                               .load = {s->costs, s->count},
+                               .accounts = s->accounts,
+                               .late_masks = may_write_masks_late(s, r)};
     return plan_spans(s, index, room, work);
 }
-
-static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
 
 /* A lower number goes first. A client that has had few passes gets a bounded head start, so that its first block is not
  * slowed by every long reply. One that runs several requests uses it up that much sooner. */
@@ -240,10 +255,6 @@ static size_t priority_of(const request *r) {
     enum { HEAD_START_PASSES = 16 };
     const size_t used = div_up(r->client->served[phase_of(r)] * client_running(r->client), 2);
     return r->client->last_pass[phase_of(r)] + size_min(used, HEAD_START_PASSES);
-}
-
-static bool client_is_in_pass(const scheduler *s, const request *r) {
-    return r->client->last_pass[phase_of(r)] == s->passes;
 }
 
 /* Every client has a turn before any has a second, or one with a head start and many requests would fill the pass.

@@ -76,6 +76,7 @@ typedef struct {
     bool tries_source;              /* some request does, in the current pass */
     bool layers_queued;             /* the next step's layers are running ahead, with one row for each request */
     bool looks_ahead;               /* a decode step also gets the page for the token that it will sample */
+    bool overlaps_masks;            /* as forward_overlaps_masks */
     size_t steps, continuing_steps; /* the current pass's decode steps, and those of them that have that page */
     size_t hits, misses;            /* requests that began with some of their prompt cached, and with none */
 } scheduler;

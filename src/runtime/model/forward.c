@@ -40,14 +40,40 @@ static bool narrows_to_outputs(const model *m, const batch *work) {
     return work->outputs && work->outputs <= work->rows / 2 && !work->canvas_rows && only_head_reads(m, work);
 }
 
-void forward_pass(backend *be, const batch *work, void *context) {
+static void pass_before_head(backend *be, const batch *work, void *context) {
     const model *m = context;
-    const bool narrows = narrows_to_outputs(m, work);
-    if (narrows)
+    if (narrows_to_outputs(m, work))
         exec_run_for_outputs(m->text.plan, be, work);
     else
         run_layers(be, m, work, only_fills_cache(m, work));
-    if (work->outputs) head(be, m, m->text.plan->output, narrows);
+}
+
+static void pass_from_head(backend *be, const batch *work, void *context) {
+    const model *m = context;
+    if (work->outputs) head(be, m, m->text.plan->output, narrows_to_outputs(m, work));
+}
+
+void forward_pass(backend *be, const batch *work, void *context) {
+    pass_before_head(be, work, context);
+    pass_from_head(be, work, context);
+}
+
+bool forward_overlaps_masks(const model *m) { return m->be->ops->queue && !m->pipeline; }
+
+gesso_status forward_begin(const model *m, batch *work, backend_pass **rest, gesso_error *err) {
+    bool owes_masks = false;
+    for (size_t i = 0; i < work->count; i++) owes_masks |= work->spans[i].write_masks != NULL;
+    *rest = forward_pass;
+    if (m->pipeline) {
+        TRY(pipeline_run_layers(m, work, only_fills_cache(m, work), err));
+        *rest = forward_head_pass;
+    } else if (owes_masks && !work->canvas_rows) { /* a canvas reports experts_touched, which `queue` does not count */
+        TRY(m->be->ops->queue(m->be, work, pass_before_head, (void *)m, err));
+        *rest = pass_from_head;
+    }
+    for (const span *s = work->spans; s < work->spans + work->count; s++)
+        if (s->write_masks) s->write_masks(s->mask_context);
+    return GESSO_OK;
 }
 
 void forward_prepare(batch *work) {
@@ -154,8 +180,8 @@ static gesso_status run_batch(const model *m, batch *work, bool rare, gesso_erro
     if (!work->count) return GESSO_OK;
     if (m->kind == GESSO_MODEL_ENCODER) return run_encoder(m, work, err);
     for (size_t i = 0; i < work->count; i++) TRY(encode_images(m, &work->spans[i], err));
-    if (m->pipeline) TRY(pipeline_run_layers(m, work, only_fills_cache(m, work), err));
-    backend_pass *rest = m->pipeline ? forward_head_pass : forward_pass;
+    backend_pass *rest = NULL;
+    TRY(forward_begin(m, work, &rest, err));
     TRY(model_has_mtp(m) ? draft_head_run_with_target(m, work, rest, err)
                          : m->be->ops->run(m->be, work, rest, (void *)m, err));
     for (const span *s = work->spans; s < work->spans + work->count; s++)

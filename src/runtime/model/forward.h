@@ -11,6 +11,11 @@ gesso_status model_forward(const model *m, batch *work, gesso_error *err);
 gesso_status model_forward_rare(const model *m, batch *work, gesso_error *err);
 /* As model_forward up to running it, for tools that issue the pass in their own way. */
 void forward_prepare(batch *work);
+/* Whether a pass may have spans with write_masks, whose work then runs beside its layers. */
+bool forward_overlaps_masks(const model *m);
+/* After forward_prepare: starts the layers if they run apart from the head, and has the spans' masks written. `rest`
+ * gets what is left to run. */
+gesso_status forward_begin(const model *m, batch *work, backend_pass **rest, gesso_error *err);
 /* Copies activations to the host, as floats. */
 gesso_status forward_download(backend *be, const void *from, size_t count, float *to, gesso_error *err);
 /* The reverse. It overwrites `from`. */

@@ -47,8 +47,11 @@ static bool take_rows(const lookahead *a, batch *work) {
 static batch following(const lookahead *a, const batch *work) {
     for (size_t i = 0; i < work->count; i++) {
         const span *s = &work->spans[i];
-        a->spans[i] =
-            (span){.rows = 1, .position = s->position + 1, .adapters = s->adapters, .adapter_count = s->adapter_count};
+        a->spans[i] = (span){.rows = 1,
+                             .position = s->position + 1,
+                             .rope_shift = s->rope_shift,
+                             .adapters = s->adapters,
+                             .adapter_count = s->adapter_count};
         memcpy((void *)a->spans[i].pages, (const void *)s->pages, sizeof s->pages);
     }
     batch next = {.spans = a->spans, .count = work->count};
@@ -61,8 +64,11 @@ gesso_status lookahead_forward(lookahead *a, const model *m, batch *work, batch_
     a->count = 0;
     if (kind == BATCH_RARE) return model_forward_rare(m, work, err);
     if (!only_head && kind != BATCH_CONTINUES) return model_forward(m, work, err);
-    if (!only_head) forward_prepare(work);
-    backend_pass *pass = only_head ? forward_head_pass : forward_pass;
+    backend_pass *pass = forward_head_pass;
+    if (!only_head) {
+        forward_prepare(work);
+        TRY(forward_begin(m, work, &pass, err));
+    }
     if (kind != BATCH_CONTINUES) return m->be->ops->run(m->be, work, pass, (void *)m, err);
 
     const batch next = following(a, work);

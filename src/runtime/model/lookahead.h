@@ -30,5 +30,6 @@ typedef enum {
 } batch_kind;
 
 bool lookahead_suits(const model *m);
-/* As model_forward. Every pass of the model must come through here. */
+/* As model_forward. Every pass of the model must come through here. While layers are queued, no span may have
+ * write_masks. */
 gesso_status lookahead_forward(lookahead *a, const model *m, batch *work, batch_kind kind, gesso_error *err);

@@ -23,11 +23,9 @@ TOWER = {"depth": 2, "hidden_size": 144, "num_heads": 2, "intermediate_size": 17
 TOWER |= {"num_position_embeddings": 49}
 
 
-def make_model():
-    text = QWEN3_5 | {
-        "num_hidden_layers": 4,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 100.0} | SECTIONS,
-    }
+def make_model(**changes):
+    rope = {"rope_type": "default", "rope_theta": 100.0} | SECTIONS
+    text = QWEN3_5 | {"num_hidden_layers": 4, "rope_parameters": rope} | changes
     ids = {"vision_start_token_id": BEGIN, "image_token_id": SOFT, "vision_end_token_id": END}
     config = transformers.Qwen3_5Config(text_config=copy.deepcopy(text), vision_config=dict(TOWER), **ids)
     model = reference.random_model(transformers.Qwen3_5ForConditionalGeneration, config)
@@ -109,9 +107,10 @@ def test_a_gpu_is_as_close_as_bfloat16(build_dir, tmp_path, gpu_kernels):
     check_fast(build_dir, tmp_path, device="cuda", kernels=gpu_kernels)
 
 
-def test_a_served_reply_after_two_images(tmp_path):
+@pytest.mark.parametrize("layers", [{}, {"layer_types": ["full_attention"] * 4}], ids=["recurrent", "queued ahead"])
+def test_a_served_reply_after_two_images(gpu, tmp_path, layers):
     """The reply's positions follow both images, also when they come from the prefix cache."""
-    model, images = make_model(), [pictures.scene(350, 230), pictures.scene(200, 380)]
+    model, images = make_model(**layers), [pictures.scene(350, 230), pictures.scene(200, 380)]
     model.save_pretrained(tmp_path)
     letters = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     words = tokenizers.Tokenizer(
@@ -133,8 +132,12 @@ def test_a_served_reply_after_two_images(tmp_path):
         wanted.append(float(logprobs.max()))
         prompt.append(int(logprobs.argmax()))
     messages = [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
-    with Server(tmp_path, "--precision", "exact", "--image-tokens", 100) as server:
+    flags = ["--device", "cuda", "--precision", "exact", "--image-tokens", 100]
+    with Server(
+        tmp_path, *flags, program=tmp_path / "gesso", **gpu.env, GPU_RUNS_AHEAD=str(tmp_path / "log")
+    ) as server:
         for cached in (False, True):
             reply = server.chat(messages, temperature=0, max_tokens=4, logprobs=True)
             assert (reply["usage"]["prompt_tokens_details"]["cached_tokens"] > len(first + second)) == cached
             assert [e["logprob"] for e in reply["choices"][0]["logprobs"]["content"]] == pytest.approx(wanted, abs=1e-3)
+    assert (tmp_path / "log").exists() == bool(layers)

@@ -203,6 +203,7 @@ static const backend_ops operations = {
     .load_matrix = gpu_load_matrix,
     .free_matrix = gpu_free_matrix,
     .run = gpu_run,
+    .queue = gpu_queue,
     .run_ahead = gpu_run_ahead,
     .embed = gpu_embed,
     .residual = gpu_residual,

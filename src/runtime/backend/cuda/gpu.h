@@ -78,6 +78,12 @@ typedef struct {
     cudaEvent_t sent;
 } staging_buffer;
 
+typedef enum {
+    PASS_AWAITED,
+    PASS_QUEUED,      /* the host goes on without it */
+    PASS_AFTER_PICKS, /* likewise, and its tokens are the picks of the pass before */
+} pass_turn;
+
 typedef struct uploader uploader;
 typedef struct warm_up warm_up;
 typedef struct host_experts host_experts;
@@ -123,7 +129,8 @@ typedef struct {
     const void *quantized_of;
     bool only_decodes; /* each sequence has one causal row */
     cudaGraphConditionalHandle condition;
-    bool capturing, published, takes_picks, side_is_busy;
+    pass_turn turn;
+    bool capturing, published, side_is_busy;
     float least_divisor; /* among the spans with a soft_embedding_out, rounded down to 0.4 or 0 */
 
     cached_graph graphs[GRAPH_CACHE_SIZE];
@@ -196,6 +203,7 @@ void blas_batched_gemm(gpu *c, blas_operand a, blas_operand b, blas_operand to, 
 /* pass.c */
 size_t batch_bytes(const backend_limits *limits);
 gesso_status gpu_run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
+gesso_status gpu_queue(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
 gesso_status gpu_run_ahead(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
                            void *context, gesso_error *err);
 /* Makes every launch of the pass, for the batch that has been staged. */

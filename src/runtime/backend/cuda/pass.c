@@ -142,8 +142,8 @@ void issue_pass(gpu *c, backend_pass *pass, void *context) {
     c->moe_layers = 0;
     c->parts = 1;
     c->quantized_of = NULL;
-    c->published = c->takes_picks; /* a run-ahead pass has no results to publish */
-    if (c->takes_picks)
+    c->published = c->turn != PASS_AWAITED; /* no one reads the others' results */
+    if (c->turn == PASS_AFTER_PICKS)
         launch_take_picks(&c->queue, c->results->choices, (int)c->work->rows, (int *)c->device_work.tokens);
     pass(&c->base, c->work, context);
     if (!c->published) publish_results(c);
@@ -162,14 +162,14 @@ gesso_status take_fault(gpu *c, gesso_error *err) {
 }
 
 /* Queues a pass without waiting for it. If it fails, it has queued nothing. */
-static gesso_status queue_pass(gpu *c, const batch *work, bool takes_picks, backend_pass *pass, void *context,
+static gesso_status queue_pass(gpu *c, const batch *work, pass_turn turn, backend_pass *pass, void *context,
                                gesso_error *err) {
     cuda_queue *q = &c->queue;
     cudaSetDevice(c->device);
     gpu_finish_loading(c);
     host_experts_wake(c);
     c->work = work;
-    c->takes_picks = takes_picks;
+    c->turn = turn;
     const staging_buffer *buffer = &c->staging[++c->passes % COUNT(c->staging)];
     queue_note(q, cudaEventSynchronize(buffer->sent));
     c->staged_batch = buffer->memory;
@@ -196,13 +196,17 @@ static gesso_status collect(gpu *c, batch *work, gesso_error *err) {
 }
 
 gesso_status gpu_run(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
-    TRY(queue_pass(gpu_of(be), work, false, pass, context, err));
+    TRY(queue_pass(gpu_of(be), work, PASS_AWAITED, pass, context, err));
     return collect(gpu_of(be), work, err);
+}
+
+gesso_status gpu_queue(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err) {
+    return queue_pass(gpu_of(be), work, PASS_QUEUED, pass, context, err);
 }
 
 gesso_status gpu_run_ahead(backend *be, batch *work, backend_pass *pass, const batch *next, backend_pass *next_pass,
                            void *context, gesso_error *err) {
-    TRY(queue_pass(gpu_of(be), work, false, pass, context, err));
-    TRY(queue_pass(gpu_of(be), next, true, next_pass, context, err));
+    TRY(queue_pass(gpu_of(be), work, PASS_AWAITED, pass, context, err));
+    TRY(queue_pass(gpu_of(be), next, PASS_AFTER_PICKS, next_pass, context, err));
     return collect(gpu_of(be), work, err);
 }
