@@ -23,12 +23,15 @@ OPERATIONS = "linear rows attention moe head logprobs sampling vision lora featu
 SKEWED = ["--prompt-tokens", "4096", "--experts-touched", "84"]
 INT8 = ["--activations", "int8"]
 EIGHT = ["--batch", "8", "--rounds", "1"]
+LONG = ["--prompt-tokens", "32000", "--rounds", "1"]
 SHORT = ["--prompt-tokens", "512"]
 
 PROFILES = {
     "even": [str(FOUR_BIT)],
     "skewed": [str(FOUR_BIT), "prompt=4096", "experts=84"],
     "8 requests": [str(FOUR_BIT), "batch=8"],
+    "8 requests, peaked": [str(FOUR_BIT), "batch=8", "peaked=1"],
+    "8 requests, peaked, int8": [str(FOUR_BIT), "batch=8", "peaked=1", "int8=1"],
     "qwen3-8b": [str(QWEN), "prompt=512"],
 }
 WORKLOADS: dict[str, tuple[Path, list[str]]] = {
@@ -36,6 +39,7 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "even, temperature 1": (FOUR_BIT, ["--temperature", "1"]),
     "even, sm80": (FOUR_BIT, ["--kernels", "sm80"]),
     "skewed": (FOUR_BIT, SKEWED),
+    "skewed, temperature 1": (FOUR_BIT, [*SKEWED, "--temperature", "1"]),
     "skewed, peaked": (FOUR_BIT, [*SKEWED, "--peaked"]),
     "skewed, peaked, int8": (FOUR_BIT, [*SKEWED, "--peaked", *INT8]),
     "skewed, deterministic": (FOUR_BIT, [*SKEWED, "--deterministic"]),
@@ -58,7 +62,10 @@ WORKLOADS: dict[str, tuple[Path, list[str]]] = {
     "qwen3-8b, deterministic": (QWEN, [*SHORT, "--deterministic"]),
     **{f"qwen3-8b, {n} requests": (QWEN, [*SHORT, "--batch", str(n), "--rounds", "2"]) for n in (8, 32, 64)},
     "qwen3-8b, 32 requests, deterministic": (QWEN, [*SHORT, "--batch", "32", "--rounds", "2", "--deterministic"]),
-    "qwen3-8b, prefill of 4096": (QWEN, ["--prompt-tokens", "4096", "--tokens", "4"]),
+    "qwen3-8b, prompt of 4096": (QWEN, ["--prompt-tokens", "4096"]),
+    "qwen3-8b, prompt of 4096, deterministic": (QWEN, ["--prompt-tokens", "4096", "--deterministic"]),
+    "qwen3-8b, prompt of 32000": (QWEN, LONG),
+    "qwen3-8b, prompt of 32000, deterministic": (QWEN, [*LONG, "--deterministic"]),
 }
 NEWER_FLAGS = {"--peaked", "--deterministic", "sm86"}
 SHOWN = ["step_ms", "tokens_per_s", "decode_tokens_per_s", "prefill_tokens_per_s", "experts_touched", "load_s"]

@@ -1,6 +1,7 @@
 /* Times one pass of a synthetic model on a GPU, by operation, each against its ceiling.
  *
- *     profile_pass CONFIG.json [prompt=1024] [rows=CANVAS] [batch=1] [experts=0] [prefill=0] [sm80=0]
+ *     profile_pass CONFIG.json [prompt=1024] [rows=CANVAS] [batch=1] [experts=0] [prefill=0] [sm80=0] [peaked=0]
+ * [int8=0]
  *
  * The pass is a denoising step, an autoregressive step, or with prefill=1 the prompt. Each kind of operation is timed
  * by running the model's own pass with all other kinds left out, so its weights are as cold as in a real pass. */
@@ -223,9 +224,11 @@ int main(int argc, char **argv) {
     if (argc < 2)
         must(error_set(&err, GESSO_INVALID, "name a config.json; the top of profile_pass.c lists the settings"));
     const size_t prompt = setting(argv, "prompt", 1024), requests = size_min(setting(argv, "batch", 1), BATCH_MAX);
-    const gesso_model_options options = GESSO_MODEL_OPTIONS(.path = argv[1], .synthetic = true, .device = "cuda",
-                                                            .experts_touched = setting(argv, "experts", 0),
-                                                            .kernels = setting(argv, "sm80", 0) ? "sm80" : NULL);
+    const gesso_model_options options =
+        GESSO_MODEL_OPTIONS(.path = argv[1], .synthetic = true, .device = "cuda",
+                            .experts_touched = setting(argv, "experts", 0), .peaked = setting(argv, "peaked", 0),
+                            .activations = setting(argv, "int8", 0) ? GESSO_ACTIVATIONS_INT8 : GESSO_ACTIVATIONS_BF16,
+                            .kernels = setting(argv, "sm80", 0) ? "sm80" : NULL);
     static model *m;
     static placement p;
     must(model_describe(&options, &m, &err));
