@@ -6,6 +6,8 @@
 #include "runtime/backend/cuda_plugin.h"
 
 static backend_ops sound, failing;
+static bool
+    next_run_fails; /* the file $GPU_HEAD_FAILS is used up to fail one batched step between its layers and its head */
 
 static bool is_marked(const char *variable) { return getenv(variable) && path_exists(getenv(variable)); }
 
@@ -19,6 +21,10 @@ static void *allocate(backend *be, size_t bytes) {
 
 static gesso_status run(backend *be, batch *work, backend_pass *program, void *context, gesso_error *err) {
     TRY(check_alive(be, err));
+    if (next_run_fails) {
+        next_run_fails = false;
+        return error_no_memory(err);
+    }
     return sound.run(be, work, program, context, err);
 }
 
@@ -30,7 +36,10 @@ static void note(const char *kind, const batch *work) {
 
 static gesso_status queue(backend *be, batch *work, backend_pass *program, void *context, gesso_error *err) {
     note("before its masks", work);
-    return run(be, work, program, context, err);
+    TRY(run(be, work, program, context, err));
+    next_run_fails = work->count > 1 && work->rows == work->count && is_marked("GPU_HEAD_FAILS") &&
+                     remove(getenv("GPU_HEAD_FAILS")) == 0;
+    return GESSO_OK;
 }
 
 static gesso_status run_ahead(backend *be, batch *work, backend_pass *program, const batch *next,

@@ -337,6 +337,7 @@ typedef struct {
     size_t gdn_channels, gdn_heads, gdn_matrix; /* value heads, and the floats of one's S */
     bool recurrent;                             /* some layer keeps a state that cannot be rewound */
     size_t encoder_head_dim;                    /* 0 unless the model is an encoder */
+    bool for_sibling;                           /* the passes run on a sibling backend, which is never deterministic */
 
     /* How a GPU saves memory. The CPU ignores these. */
     bool lean;               /* it keeps no bfloat16 copies of quantized weights */
@@ -398,8 +399,8 @@ typedef struct {
     /* Runs the pass, or replays its CUDA graph, and returns once the spans' host results are in. The operations below
      * are called only from a pass. They cannot fail; a device's fault is reported here. */
     gesso_status (*run)(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
-    /* As run, for a pass that has no results for the host, and runs on behind the caller. It makes room for the spans'
-     * masks, so no later pass of the same spans can lack memory. NULL if the backend runs nothing behind its caller. */
+    /* As run, for a pass that has no results for the host, and runs on behind the caller. The spans' masks need not be
+     * written yet. NULL if the backend runs nothing behind its caller. */
     gesso_status (*queue)(backend *be, batch *work, backend_pass *pass, void *context, gesso_error *err);
     /* As run, but before it waits it queues `next`, which has no outputs, and whose row i is the token that output i of
      * `work` picks. That runs on behind the caller. NULL if `queue` is. */

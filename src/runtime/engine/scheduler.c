@@ -219,16 +219,10 @@ static size_t plan_spans(scheduler *s, size_t index, decoder_room room, batch *w
     return rows;
 }
 
-static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
-
-static bool client_is_in_pass(const scheduler *s, const request *r) {
-    return r->client->last_pass[phase_of(r)] == s->passes;
-}
-
 /* With layers queued, the GPU is busy during planning already. Once a row's layers run, its mask cannot be put off for
- * PLANNING_MS, so a client that has rivals gets late masks for only one request. */
+ * PLANNING_MS, so a client that has rivals gets late masks only while it runs one request. */
 static bool may_write_masks_late(const scheduler *s, const request *r) {
-    return s->overlaps_masks && !s->layers_queued && !(s->clients_compete && client_is_in_pass(s, r));
+    return s->overlaps_masks && !s->layers_queued && (!s->clients_compete || client_running(r->client) == 1);
 }
 
 static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *work) {
@@ -249,12 +243,18 @@ static size_t plan_request(scheduler *s, size_t index, size_t most_rows, batch *
     return plan_spans(s, index, room, work);
 }
 
+static phase phase_of(const request *r) { return decoder_in_prompt(r->decoder) ? PREFILL : DECODE; }
+
 /* A lower number goes first. A client that has had few passes gets a bounded head start, so that its first block is not
  * slowed by every long reply. One that runs several requests uses it up that much sooner. */
 static size_t priority_of(const request *r) {
     enum { HEAD_START_PASSES = 16 };
     const size_t used = div_up(r->client->served[phase_of(r)] * client_running(r->client), 2);
     return r->client->last_pass[phase_of(r)] + size_min(used, HEAD_START_PASSES);
+}
+
+static bool client_is_in_pass(const scheduler *s, const request *r) {
+    return r->client->last_pass[phase_of(r)] == s->passes;
 }
 
 /* Every client has a turn before any has a second, or one with a head start and many requests would fill the pass.
@@ -335,7 +335,9 @@ void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error
         request *r = s->running[i];
         if (!r->planned) continue;
         r->planned = false;
-        if ((r->runs_alone = failure && failure->kind == GESSO_NO_MEMORY && planned > 1)) continue;
+        r->runs_alone = failure && failure->kind == GESSO_NO_MEMORY && planned > 1;
+        if (r->runs_alone && kv_cache_is_recurrent(s->prefixes.pages)) release_pages(s, r);
+        if (r->runs_alone) continue;
         decoder *d = r->decoder;
         const size_t cached_before = d->cached;
         if (!r->begun) {

@@ -86,8 +86,9 @@ typedef struct {
  * recompute their tokens later, so the oldest always makes progress. A request that cannot fit even alone fails. With
  * `layers_queued`, drafts wait for the next pass, and so does prefill if any request can decode. */
 batch_kind scheduler_plan(scheduler *s, bool layers_queued, batch *work);
-/* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. GESSO_NO_MEMORY
- * means that nothing ran. One request's grammar masks may be the cause, so each request is then retried alone. */
+/* Hands the pass's results, or its failure if that is not NULL, to the requests that were in it. One request's grammar
+ * masks may be the cause of GESSO_NO_MEMORY, so each request is then retried alone. The layers may have run, so a
+ * recurrent state is made anew for that. */
 void scheduler_absorb(scheduler *s, const pass_report *report, const gesso_error *failure);
 /* Frees the pages of a request that has ended or is preempted, after offering them to the prefix cache. */
 void scheduler_release(scheduler *s, request *r);

@@ -9,6 +9,7 @@ static backend_limits limits_of(const vision_tower *t) {
     const image_budget *budget = &t->format.budget;
     backend_limits limits = program_limits(&t->program, budget->most_tokens * budget->pool * budget->pool);
     limits.hidden = t->projection->cols;
+    limits.for_sibling = true;
     return limits;
 }
 

@@ -17,8 +17,8 @@ def log(tmp_path):
     return tmp_path / "log"
 
 
-def running_ahead(gpu, log, model, *flags):
-    return Server(model, *flags, program=log.parent / "gesso", **gpu.env, GPU_RUNS_AHEAD=str(log))
+def running_ahead(gpu, log, model, *flags, **env):
+    return Server(model, *flags, program=log.parent / "gesso", **gpu.env, **env, GPU_RUNS_AHEAD=str(log))
 
 
 def test_steps_that_are_queued_ahead_change_no_reply(gpu, tmp_path):
@@ -74,3 +74,13 @@ def test_late_masks_change_no_drafted_reply(gpu, log, qwen, source):  # noqa: F8
     with running_ahead(gpu, log, *model, "--device", "cuda", *EXACT[2:]) as server:
         totals = check_against_no_drafts(server, ["prediction", source], 8, response_format=FORMAT)
     assert all(accepted > 0 for _, accepted in totals.values()) and "before its masks" in log.read_text()
+
+
+def test_a_recurrent_state_does_not_take_a_retried_step_twice(gpu, log, qwen, tmp_path):  # noqa: F811
+    asked = {"response_format": FORMAT, "n": 2, "seed": 1, "max_tokens": 30, "logprobs": True, "draft_kind": "none"}
+    fault = tmp_path / "fault"
+    with running_ahead(gpu, log, qwen, "--device", "cuda", *EXACT[2:], GPU_HEAD_FAILS=str(fault)) as server:
+        wanted = server.chat("Name a fox.", **asked)["choices"]
+        fault.touch()
+        assert server.chat("Name a fox.", **asked)["choices"] == wanted and not fault.exists()
+        server.check_no_page_leaked()

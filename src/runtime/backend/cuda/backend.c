@@ -34,10 +34,11 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     const size_t pairs = l->rows * l->experts_per_row, pitch = logit_pitch(l->vocabulary);
     const size_t head_rows = size_min(l->rows, HEAD_ROWS), soft_rows = l->canvas_length ? head_rows : 0;
     const size_t split_queries = (size_t)c->queue.sm_count * 128; /* split-KV stops at one thread block an SM */
+    const bool deterministic = c->deterministic && !l->for_sibling;
     /* More than STRIPES splits are stored only by decoding steps, and by launches that would not fill the GPU. */
     const size_t few_queries = size_min(l->rows * l->heads, size_max(l->spans * l->heads, split_queries));
     const size_t striped_queries =
-        c->deterministic ? size_max(STRIPES * l->rows * l->heads, STRIPES_IN_REGISTERS * few_queries) : 0;
+        deterministic ? size_max(STRIPES * l->rows * l->heads, STRIPES_IN_REGISTERS * few_queries) : 0;
     carver parts = {.memory = memory, .alignment = 1024};
     scratch s = {0};
 #define CARVE(member, count) s.member = carve(&parts, sizeof *s.member * (count))
@@ -47,7 +48,7 @@ static scratch lay_out(const gpu *c, const backend_limits *l, char *memory) {
     /* Split-K stops at one wave of the grouped GEMM or two of the dense one, except in deterministic mode, where it
      * ignores the row count. */
     const size_t wave = (size_t)c->queue.sm_count * GROUPED_TILES * TILE_ROWS;
-    CARVE(parts, c->deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * DENSE_ROWS_MAX);
+    CARVE(parts, deterministic ? l->rows * size_min(wave, SPLITS_MAX * l->widest_output) : wave * DENSE_ROWS_MAX);
     CARVE(quantized.codes, c->int8 ? l->rows * size_max(l->widest_input, l->hidden) : 0);
     CARVE(quantized.scales, c->int8 ? l->rows + DENSE_ROWS_MAX : 0);
     CARVE(queries, l->rows * l->heads * l->head_dim);

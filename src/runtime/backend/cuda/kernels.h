@@ -337,7 +337,7 @@ void launch_decode_attention(cuda_queue *q, const attention_job *job, const atte
 /* Attention and the merge for spans of a few rows, as in verifying drafts. It follows launch_rope_and_cache, for an
  * operation that launch_decode_attention takes. */
 void launch_short_attention(cuda_queue *q, const attention_job *job);
-/* launch_decode_attention on Hopper with no split-KV, and the bits of launch_paired_attention. */
+/* launch_decode_attention on Hopper for striped keys, with the bits of launch_paired_attention. */
 void launch_ordered_attention(cuda_queue *q, attention_job job, const attention_op *op);
 
 /* ---- Images ---- */
