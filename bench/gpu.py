@@ -87,7 +87,7 @@ def bench(build: Path, name: str, arguments: list[str]) -> dict[str, Any]:
     command = [str(build / "gesso"), "bench", "--device", "cuda", "--json", "--no-record", *arguments]
     report: dict[str, Any] = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
     figures = "  ".join(f"{key} {report[key]:.2f}" for key in SHOWN if key in report)
-    print(f"{name:40}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
+    print(f"{name:42}{figures}  peak_gb {report['peak_bytes'] / 1e9:.2f}", flush=True)
     return report
 
 

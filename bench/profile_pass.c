@@ -4,7 +4,8 @@
  * [int8=0]
  *
  * The pass is a denoising step, an autoregressive step, or with prefill=1 the prompt. Each kind of operation is timed
- * by running the model's own pass with all other kinds left out, so its weights are as cold as in a real pass. */
+ * by running the model's own pass with all other kinds left out, so its weights are as cold as in a real pass. The
+ * ceiling of arithmetic is bfloat16's, which INT8 may pass. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -18,6 +19,7 @@
 /* An H100's or H200's bfloat16 matrix rate, and the share of the memory's peak that a copy reaches on both. */
 static const double FLOP_PER_MS = 786e9, COPY_SHARE = 0.9;
 enum { RUNS = 9, BATCH_MAX = 16 };
+static bool peaked;
 
 typedef enum { ROWS, PROJECTIONS, SLIDING, FULL, DELTA, MLP, EXPERTS, HEAD, EVERYTHING, KINDS } kind;
 static const char *const kind_names[KINDS] = {"embedding and norms",    "attention projections", "sliding attention",
@@ -119,7 +121,7 @@ static void sift_keep_outputs(backend *be, void *rows, size_t row_bytes) {
 
 static void sift_head(backend *be, const head_op *op) {
     const batch *work = ((sieve *)be)->work;
-    const bool mixes = work->spans->soft_embedding_out;
+    const bool mixes = work->spans->soft_embedding_out && !peaked; /* a sparse sum is little work */
     const double matmuls = mixes ? 2 : 1;
     const double table_bytes = mixes ? 2.0 * (double)(op->w->rows * op->w->cols) : 0;
     /* Where the head has a bfloat16 copy for the soft embedding, its bytes already count both. */
@@ -224,9 +226,10 @@ int main(int argc, char **argv) {
     if (argc < 2)
         must(error_set(&err, GESSO_INVALID, "name a config.json; the top of profile_pass.c lists the settings"));
     const size_t prompt = setting(argv, "prompt", 1024), requests = size_min(setting(argv, "batch", 1), BATCH_MAX);
+    peaked = setting(argv, "peaked", 0);
     const gesso_model_options options =
         GESSO_MODEL_OPTIONS(.path = argv[1], .synthetic = true, .device = "cuda",
-                            .experts_touched = setting(argv, "experts", 0), .peaked = setting(argv, "peaked", 0),
+                            .experts_touched = setting(argv, "experts", 0), .peaked = peaked,
                             .activations = setting(argv, "int8", 0) ? GESSO_ACTIVATIONS_INT8 : GESSO_ACTIVATIONS_BF16,
                             .kernels = setting(argv, "sm80", 0) ? "sm80" : NULL);
     static model *m;

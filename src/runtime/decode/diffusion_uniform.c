@@ -15,6 +15,8 @@ static span step_span(diffusion *self) {
     how.divisor = (float)(o->t_min + ((double)o->t_max - o->t_min) * remaining);
     how.temperature = diffusion_at_last_step(self) ? 0 : o->temperature;
     how.key = random_next(&stream);
+    /* Pinned positions count as certain, which the backend cannot know. */
+    if (o->sampler == GESSO_SAMPLER_ENTROPY_BOUND && !self->pinned) how.entropy_bound = o->entropy_bound;
     return (span){.mask = MASK_BIDIRECTIONAL,
                   .role = ROLE_DENOISE,
                   .tokens = self->canvas,

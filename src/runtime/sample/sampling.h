@@ -32,6 +32,9 @@ typedef struct sampling {
      * output row r, that noise comes from random word r * vocabulary + v in a draw of outputs * vocabulary. */
     float temperature;
     random_key key;
+    /* Where the entropies of the span's more certain rows add up to more than this, the entropy-bound sampler discards
+     * the pick. So a backend need not draw that row. */
+    float entropy_bound;
 
     /* The filters, in this order, narrow what may be picked. Equal values rank by lower id first. */
     float top_p; /* in (0, 1): the tokens that have less than this mass of softmax(z) before them */

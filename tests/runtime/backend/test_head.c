@@ -87,6 +87,13 @@ static void audit_pick(audit *a, const span *s, size_t output, const double *p, 
     tally_add(&a->pick, s->first_row + output, 0, (double)got, (estimate){(double)(close ? got : winner), 0.5});
 }
 
+static bool is_past_entropy_bound(const span *s, size_t output) {
+    double lower = 0;
+    for (size_t other = 0; other < s->outputs; other++)
+        if (s->choices[other].entropy < s->choices[output].entropy) lower += s->choices[other].entropy;
+    return s->sampling.entropy_bound > 0 && lower > s->sampling.entropy_bound;
+}
+
 static void audit_row(audit *a, const span *s, size_t output, const float *logits, double *p) {
     const size_t row = s->first_row + output;
     const row_choice got = s->choices[output];
@@ -105,6 +112,7 @@ static void audit_row(audit *a, const span *s, size_t output, const float *logit
     tally_add(&a->best, row, 0, got.best, (estimate){gap > 0 && gap < slack ? got.best : (double)best, 0.5});
     tally_add(&a->entropy, row, 0, got.entropy, (estimate){entropy, 4 * slack * (1 + entropy)});
     tally_add(&a->probability, row, 0, got.probability, (estimate){p[got.pick], 4 * slack * p[got.pick] + 1e-20});
+    if (is_past_entropy_bound(s, output)) return;
     if (s->sampling.temperature > 0)
         audit_pick(a, s, output, p, slack);
     else
@@ -318,9 +326,14 @@ static void cases(rig *r) {
          30,
          {CANVAS(16, true, .divisor = 0.05f), CAUSAL(8, 8, .divisor = 0.05f, .temperature = 1, .top_p = 0.9f)},
          false},
-        {"sharp, with twin rows",
+        {"sharp, with hot draws",
          30,
          {CANVAS(6, true, .divisor = 0.1f, .temperature = 9), CANVAS(4, false, .divisor = 3, .temperature = 1)},
+         false},
+        {"entropy bounds",
+         30,
+         {CANVAS(40, true, .divisor = 0.3f, .temperature = 4, .entropy_bound = 6),
+          CANVAS(9, false, .divisor = 2, .temperature = 1, .entropy_bound = 0.1f)},
          false},
         {"tight cap", 4, {CANVAS(31, true, .divisor = 0.4f, .temperature = 0.7f)}, false},
         {"canvases and a step",
@@ -345,7 +358,8 @@ static void cases(rig *r) {
     check(r, &format_8bit, 520, 64,
           &(scenario){"a draw across slices",
                       30,
-                      {CANVAS(100, true, .divisor = 0.5f), CANVAS(200, true, .divisor = 2, .temperature = 1)},
+                      {CANVAS(100, true, .divisor = 0.5f),
+                       CANVAS(200, true, .divisor = 2, .temperature = 1, .entropy_bound = 900)},
                       false});
     check(r, &format_8bit, 4160, 320, &(scenario){"wide and sharp", 30, {CANVAS(7, true, .divisor = 0.1f)}, false});
     check_clusters(r, &format_bf16, 8, 65, 72, 8);

@@ -35,8 +35,9 @@ static head_extras serve_spans(gpu *c, head_job *job) {
         if (first >= end) continue;
         for (size_t row = first; row < (s->row_sampling ? end : first + 1); row++) {
             const sampling *how = span_sampling(s, row - span_first);
-            job->draws |= how->temperature > 0;
-            job->filters |= how->temperature > 0 && (how->top_p > 0 || how->top_k);
+            const bool filtered = how->top_p > 0 || how->top_k;
+            job->draws |= how->temperature > 0 && !filtered;
+            job->filters |= how->temperature > 0 && filtered;
             extras.edits |= sampling_edits_logits(how);
             extras.shapes |= sampling_shapes_draw(how);
         }

@@ -1,8 +1,8 @@
 /* Reduces each row of logits to its argmax, entropy and Gumbel-max sample, and to the soft embedding's weights.
  * Tiling:   a thread block keeps a segment of 8,192 logits in registers; a warp then merges a row's segments.
  * Budget:   memory. Soft-capped logits are bounded, so their weights need no maximum, and one pass does everything: 268
- *           MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass. Sampling
- *           adds Threefry's arithmetic, about 70 instructions for two tokens.
+ *           MB read and 134 MB written in a 26B step, 133 us at 3.03 TB/s. Unbounded ones take a second pass. So
+ *           does sampling, over the segments that may hold the pick, with Threefry for the tokens that may be it.
  * Numerics: float32, in a fixed order; the weights are rounded to bfloat16. */
 #include "runtime/backend/cuda/row_sweep.cuh"
 
@@ -37,70 +37,11 @@ __device__ void store_weights(const head_job &job, int row, int run, const vec8 
     if (threadIdx.x % 4 == 0) job.group_weights[at / HEAD_GROUP] = sum;
 }
 
-/* ---- Sampling ----
- * If a token's random word has n leading ones, its Gumbel noise is below (n + 2) ln 2. Only the few tokens that could
- * win by that bound need the noise itself. One call of Threefry gives a word in each half of a span's random draw, so a
- * thread block takes two rows where it can: one in the first half, and its twin in the second. */
-
-/* One byte for each of a thread's tokens: the leading ones of its random word. */
-using leading_ones = uint32_t[2 * RUNS][THREADS];
-
-/* The row of the slice that has the other words of this row's Threefry calls, or -1. */
-__device__ int twin_of(const head_job &job, const logit_row &row, int index) {
-    const int outputs = row.words / job.vocabulary;
-    const int twin = row.first_word < row.words / 2 ? index + outputs / 2 : index - outputs / 2;
-    return outputs % 2 == 0 && twin >= 0 && twin < job.rows ? twin : -1;
-}
-
-/* With HAS_TWIN, the row is in the first half of an even draw, which spares random_word_at's comparisons. */
-template <bool HAS_TWIN>
-__device__ void count_leading_ones(const logit_row &row, leading_ones &own, leading_ones &twins) {
-#pragma unroll 1
-    for (int four = 0; four < 2 * RUNS; four++) {
-        uint32_t bytes[2] = {};
-#pragma unroll
-        for (int i = 0; i < 4; i++) {
-            const uint32_t index = row.first_word + first_token(four / 2) + four % 2 * 4 + i;
-            const random_key words = HAS_TWIN ? threefry(row.choose.key, index, index + row.words / 2)
-                                              : random_key{random_word_at(row.choose.key, index, row.words)};
-            bytes[0] += __clz(~words.first) << 8 * i;
-            bytes[1] += __clz(~words.second) << 8 * i;
-        }
-        own[four][threadIdx.x] = bytes[0];
-        twins[four][threadIdx.x] = bytes[1];
-    }
-}
-
-__device__ ranked draw_in_segment(const head_job &job, const logit_row &row, const vec8 (&z)[RUNS], float top,
-                                  const leading_ones &ones) {
-    const float sharpness = 1 / row.choose.temperature;
-    float likeliest = -INFINITY, runner_up = -INFINITY; /* upper bounds on (score - top's) / ln 2 - 2 */
-    int place = 0;
-#pragma unroll
-    for (int i = 0; i < RUNS * 8; i++) {
-        const float count =
-            __uint_as_float(__byte_perm(ones[i / 4][threadIdx.x], 0x4B000000, 0x7440 + i % 4)) - 0x1p23f;
-        const float bound = fmaf(z[i / 8].v[i % 8] - top, sharpness * LOG2_E, count);
-        runner_up = fmaxf(runner_up, fminf(bound, likeliest));
-        if (bound > likeliest) likeliest = bound, place = i;
-    }
-    const auto score = [&](int i) {
-        const int token = first_token(i / 8) + i % 8;
-        return token < job.vocabulary ? row.draw(row.z(row.raw[token]), top, token) : ranked::none();
-    };
-    ranked pick = best_of(score(place));
-    const float rounding = 0x1p-20f * fabsf(top * sharpness) + 0.01f;
-    const bool in_doubt = !((runner_up + 2) / LOG2_E + rounding < pick.value - top * sharpness);
-    if (!__syncthreads_or(in_doubt)) return pick;
-#pragma unroll 1
-    for (int i = 0; in_doubt && i < RUNS * 8; i++) pick.keep_better(score(i));
-    return best_of(pick);
-}
-
 /* ---- Summaries ---- */
 
-/* `ones` is NULL if the row's pick is not drawn here. */
-__device__ void summarize_segment(const head_job &job, int index, const leading_ones *ones) {
+__global__ void __launch_bounds__(THREADS, 4) summarize_segments(const __grid_constant__ head_job job) {
+    await_inputs();
+    const int index = blockIdx.y;
     const logit_row row(job, index);
     vec8 z[RUNS];
     ranked best = {-INFINITY, 0};
@@ -125,46 +66,18 @@ __device__ void summarize_segment(const head_job &job, int index, const leading_
         if (job.weights && row.bounded) store_weights(job, index, run, mass * to_weight);
     }
     sums = total_of(sums);
-    const ranked pick = ones ? draw_in_segment(job, row, z, best.value, *ones) : best;
+    const ranked pick = ranked::none();
     if (threadIdx.x == 0)
         job.segments[index * gridDim.x + blockIdx.x] = {best.value, sums.x, sums.y, pick.value, best.index, pick.index};
-}
-
-__global__ void __launch_bounds__(THREADS, 4) summarize_segments(const __grid_constant__ head_job job) {
-    await_inputs();
-    summarize_segment(job, blockIdx.y, nullptr);
-}
-
-__global__ void __launch_bounds__(THREADS, 3) summarize_and_draw(const __grid_constant__ head_job job) {
-    __shared__ leading_ones ones[2];
-    const logit_row row(job, blockIdx.y);
-    const bool draws = row.choose.temperature > 0 && !row.is_filtered();
-    const int twin = draws ? twin_of(job, row, blockIdx.y) : -1;
-    if (twin >= 0 && twin < int(blockIdx.y)) return;
-    if (twin >= 0) {
-        /* The logits arrive during Threefry's arithmetic. A prefetch to the L2 cache cannot go stale. */
-        const int token = min(blockIdx.x * HEAD_SEGMENT + threadIdx.x * RUNS * 8, job.vocabulary - 1);
-        prefetch(row.raw + token), prefetch(job.logits + size_t(twin) * job.pitch + token);
-        count_leading_ones<true>(row, ones[0], ones[1]);
-    } else if (draws) {
-        count_leading_ones<false>(row, ones[0], ones[1]);
-    }
-    await_inputs();
-#pragma unroll 1
-    for (int i = 0; i <= (twin >= 0); i++) summarize_segment(job, i ? twin : blockIdx.y, draws ? &ones[i] : nullptr);
 }
 
 __global__ void __launch_bounds__(WARP) merge_segments(const __grid_constant__ head_job job, int count) {
     const logit_row row(job, blockIdx.x);
     await_inputs();
     const segment_summary *segments = job.segments + blockIdx.x * count;
-    ranked best = ranked::none(), pick = ranked::none();
-    for (int i = threadIdx.x; i < count; i += WARP) {
-        best.keep_better({segments[i].top, segments[i].best});
-        pick.keep_better({segments[i].pick_score, segments[i].pick});
-    }
+    ranked best = ranked::none();
+    for (int i = threadIdx.x; i < count; i += WARP) best.keep_better({segments[i].top, segments[i].best});
     best = warp_best(best);
-    pick = warp_best(pick);
     float sum = 0, moment = 0;
     for (int i = threadIdx.x; i < count; i += WARP) {
         const float below = segments[i].top - best.value, factor = expf(below);
@@ -174,7 +87,7 @@ __global__ void __launch_bounds__(WARP) merge_segments(const __grid_constant__ h
     sum = warp_sum(sum);
     moment = warp_sum(moment);
     if (threadIdx.x) return;
-    const int picked = min(pick.index, job.vocabulary - 1); /* a row of NaN has no pick */
+    const int picked = min(best.index, job.vocabulary - 1); /* a row of NaN has no best token */
     const float entropy = logf(sum) - moment / sum;
     job.summaries[blockIdx.x] = {best.value, logf(sum), row.bounded ? BOUNDED_SHIFT : best.value, entropy};
     job.choices[blockIdx.x] = {best.index, picked, expf(row.z(row.raw[picked]) - best.value) / sum, entropy};
@@ -191,6 +104,73 @@ __global__ void __launch_bounds__(THREADS) write_weights(const __grid_constant__
         store_weights(job, blockIdx.y, run, z);
     }
 }
+
+/* ---- Sampling ---- */
+
+/* Whether the slice's rows of lower entropy have used up the span's entropy bound, with a margin for the host's
+ * rounding. Every thread must call it. */
+__device__ bool is_past_entropy_bound(const head_job &job, int index, float bound) {
+    const device_span &s = span_of(job, index);
+    const int first = s.first_output - job.first_output;
+    float lower = 0;
+    for (int other = max(first, 0) + threadIdx.x; other < min(first + s.outputs, job.rows); other += THREADS)
+        if (const float entropy = job.summaries[other].entropy; entropy < job.summaries[index].entropy)
+            lower += entropy;
+    return total_of({lower, 0}).x > 1.001f * bound + 0.001f;
+}
+
+/* Of a trained head's tokens, few are near enough to the top to win. They are listed first, so that no lane idles
+ * during Threefry. The list's order changes nothing, since ties go to the lower id. */
+__global__ void __launch_bounds__(THREADS) draw_in_segments(const __grid_constant__ head_job job) {
+    __shared__ uint16_t list[HEAD_SEGMENT];
+    __shared__ int count;
+    const logit_row row(job, blockIdx.y);
+    if (threadIdx.x == 0) count = 0;
+    await_inputs();
+    segment_summary &segment = job.segments[blockIdx.y * gridDim.x + blockIdx.x];
+    const float top = job.summaries[blockIdx.y].top, bound = row.choose.entropy_bound;
+    if (row.is_filtered() || !row.may_win(segment.top, top)) return;
+    if (bound > 0 && is_past_entropy_bound(job, blockIdx.y, bound)) return;
+    static_assert(RUNS * 8 <= 32);
+    uint32_t own = 0;
+#pragma unroll
+    for (int run = 0; run < RUNS; run++) {
+        const vec8 z = read_z(job, row, first_token(run));
+#pragma unroll
+        for (int i = 0; i < 8; i++)
+            own |= uint32_t(row.may_win(z.v[i], top) && first_token(run) + i < job.vocabulary) << (run * 8 + i);
+    }
+    __syncthreads();
+    for (int place = own ? atomicAdd(&count, __popc(own)) : 0; own; own &= own - 1) {
+        const int i = __ffs(own) - 1;
+        list[place++] = (first_token(i / 8) + i % 8) % HEAD_SEGMENT;
+    }
+    __syncthreads();
+    ranked pick = ranked::none();
+#pragma unroll 4
+    for (int place = threadIdx.x; place < count; place += THREADS) {
+        const int token = blockIdx.x * HEAD_SEGMENT + list[place];
+        pick.keep_better(row.draw(row.z(row.raw[token]), top, token));
+    }
+    pick = best_of(pick);
+    if (threadIdx.x == 0) segment.pick_score = pick.value, segment.pick = pick.index;
+}
+
+/* A row in which nothing was drawn keeps its best token as the pick. */
+__global__ void __launch_bounds__(WARP) merge_draws(const __grid_constant__ head_job job, int count) {
+    const logit_row row(job, blockIdx.x);
+    await_inputs();
+    const segment_summary *segments = job.segments + blockIdx.x * count;
+    ranked pick = ranked::none();
+    for (int i = threadIdx.x; i < count; i += WARP) pick.keep_better({segments[i].pick_score, segments[i].pick});
+    pick = warp_best(pick);
+    if (threadIdx.x || pick.index >= job.vocabulary) return;
+    const row_summary summary = job.summaries[blockIdx.x];
+    job.choices[blockIdx.x].pick = pick.index;
+    job.choices[blockIdx.x].probability = expf(row.z(row.raw[pick.index]) - summary.top - summary.log_sum);
+}
+
+/* ---- Around the head ---- */
 
 __global__ void __launch_bounds__(THREADS) gather_outputs(head_job job, const device_bf16 *x, device_bf16 *gathered) {
     const size_t from = job.work.output_rows[job.first_output + blockIdx.x];
@@ -239,8 +219,12 @@ void launch_gather_outputs(cuda_queue *q, const head_job *job, const device_bf16
 
 void launch_choose(cuda_queue *q, const head_job *job) {
     const dim3 grid(ceil_div(job->vocabulary, HEAD_SEGMENT), job->rows);
-    launch(q, job->draws ? summarize_and_draw : summarize_segments, grid, THREADS, 0, *job);
+    launch(q, summarize_segments, grid, THREADS, 0, *job);
     launch(q, merge_segments, job->rows, WARP, 0, *job, int(grid.x));
+    if (job->draws) {
+        launch(q, draw_in_segments, grid, THREADS, 0, *job);
+        launch(q, merge_draws, job->rows, WARP, 0, *job, int(grid.x));
+    }
     if (job->weights && !job->bounded) launch(q, write_weights, grid, THREADS, 0, *job);
 }
 

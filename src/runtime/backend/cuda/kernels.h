@@ -378,7 +378,7 @@ typedef struct {
     device_bf16 *weights;      /* [rows, pitch] for the soft embedding, or NULL */
     float *group_weights;      /* [rows, pitch / HEAD_GROUP]: their sums */
     bool bounded;              /* logits_are_bounded holds in every row that has a soft_embedding_out */
-    bool draws, filters;       /* some row has a temperature; some such row has top-p or top-k too */
+    bool draws, filters;       /* some row has a temperature: without top-p or top-k; with either */
 } head_job;
 
 /* Whether |z| is so small that exp(z - 8) neither underflows nor overflows a sum over 2^24 tokens. */

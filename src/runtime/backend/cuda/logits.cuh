@@ -31,9 +31,12 @@ struct logit_row {
 
     __device__ bool is_filtered() const { return choose.temperature > 0 && (choose.top_p > 0 || choose.top_k > 0); }
 
-    /* The token's Gumbel-max score. Gumbel noise spans less than 20, so a token far below `top` cannot win. */
+    /* Gumbel noise spans less than 20, so a token far below `top` cannot win. At a temperature of 0, none is drawn. */
+    __device__ bool may_win(float z, float top) const { return top - z < 20 * choose.temperature; }
+
+    /* The token's Gumbel-max score. */
     __device__ ranked draw(float z, float top, int token) const {
-        if (!(top - z < 20 * choose.temperature)) return ranked::none();
+        if (!may_win(z, top)) return ranked::none();
         return {z / choose.temperature + random_gumbel(random_word_at(choose.key, first_word + token, words)), token};
     }
 };
